@@ -44,7 +44,7 @@ class Builder:
         return self._compile("kernel.so", arguments, host_ir.encode())
 
     def _compile(self, name, arguments, source):
-        """Run clang unless its output exists. `source` is its standard input and part of the key."""
+        """Run clang unless its output exists. `source` is its input and part of the key."""
         command = [str(self._clang), *arguments]
         folder = self._cache / hashlib.sha256(repr(command).encode() + source).hexdigest()[:24]
         folder.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ from .ir import Module, split
 IGNORED_INTRINSICS = re.compile(
     r"sched\.(group\.)?barrier|iglp\.opt|s\.(waitcnt|setprio|nop|sleep)"
 )
-IGNORED_INSTRUCTIONS = re.compile(r"s_(waitcnt|nop|setprio|sleep)\b.*|")
+IGNORED_INSTRUCTIONS = re.compile(r"s_(waitcnt|nop|setprio|sleep|icache_inv)\b.*|")
 
 # A block of assembly, less its ignored instructions -> the INTRINSIC that takes its inputs.
 ASSEMBLY = {
@@ -105,7 +105,7 @@ class CallLowering:
 
 
 def _value(words):
-    """An operand's value: its last word, or a whole constant expression such as `inttoptr (...)`."""
+    """An operand's value: its last word, or a constant expression such as `inttoptr (...)`."""
     if not words[-1].startswith("("):
         return words[-1]
     start = next(

@@ -62,6 +62,20 @@ void count_lower_lanes(Call& call, uint64_t mask) {
   call.give(call.arg(1) + __builtin_popcountll(mask & ((uint64_t{1} << lane_index()) - 1)));
 }
 
+void vote(const Wave& wave, bool (*agrees)(const Call&)) {
+  uint64_t votes = 0;
+  wave.each([&](int lane, Call& call) { votes |= uint64_t{agrees(call)} << lane; });
+  wave.each([&](int, Call& call) { call.give(votes); });
+}
+
+// The third operand is one of LLVM's integer predicates, which start at 32.
+bool compare(const Call& call) {
+  uint32_t a = call.arg(0), b = call.arg(1);
+  int32_t x = a, y = b;
+  bool outcomes[] = {a == b, a != b, a > b, a >= b, a<b, a <= b, x> y, x >= y, x < y, x <= y};
+  return outcomes[call.arg(2) - 32];
+}
+
 }  // namespace
 
 INTRINSIC(mbcnt_lo) { count_lower_lanes(call, call.arg(0)); }
@@ -76,10 +90,10 @@ WAVE_INTRINSIC(readlane) {
 }
 
 WAVE_INTRINSIC(ballot) {
-  uint64_t votes = 0;
-  wave.each([&](int lane, Call& call) { votes |= uint64_t(call.arg<uint8_t>(0) & 1) << lane; });
-  wave.each([&](int, Call& call) { call.give(votes); });
+  vote(wave, [](const Call& call) -> bool { return call.arg<uint8_t>(0) & 1; });
 }
+
+WAVE_INTRINSIC(icmp_i64_i32) { vote(wave, compare); }
 
 WAVE_INTRINSIC(ds_bpermute) {
   wave.each([&](int, Call& call) { call.give(from_lane(wave, call.arg(0) / 4, 1)); });

@@ -97,10 +97,20 @@ void scaled_mfma(const Wave& wave) {
   tile.multiply(wave);
 }
 
+// A matrix instruction needs the whole wave, so diverged lanes first do whatever else they wait at.
+void wait_for_whole_wave(Call& call, WaveOperation operation) {
+  call.site |= 1u << 31;
+  wait_for_wave(call, operation);
+}
+
 }  // namespace
 
-#define MFMA(name, Sum, side, depth, a, b) \
-  WAVE_INTRINSIC(mfma_##name) { [[clang::always_inline]] mfma<Sum, side, depth>(wave, a, b); }
+#define MFMA(name, Sum, side, depth, a, b)                         \
+  INTRINSIC(mfma_##name) {                                         \
+    wait_for_whole_wave(call, [](const Wave& wave) {               \
+      [[clang::always_inline]] mfma<Sum, side, depth>(wave, a, b); \
+    });                                                            \
+  }
 
 MFMA(i32_16x16x32_i8, int32_t, 16, 32, i8, i8)
 MFMA(i32_32x32x16_i8, int32_t, 32, 16, i8, i8)
@@ -126,5 +136,5 @@ MFMA(f32_16x16x32_f16, float, 16, 32, f16, f16)
 MFMA(f32_32x32x16_f16, float, 32, 16, f16, f16)
 MFMA(f32_16x16x32_bf16, float, 16, 32, b16, b16)
 MFMA(f32_32x32x16_bf16, float, 32, 16, b16, b16)
-WAVE_INTRINSIC(mfma_scale_f32_16x16x128_f8f6f4) { scaled_mfma<16, 128>(wave); }
-WAVE_INTRINSIC(mfma_scale_f32_32x32x64_f8f6f4) { scaled_mfma<32, 64>(wave); }
+INTRINSIC(mfma_scale_f32_16x16x128_f8f6f4) { wait_for_whole_wave(call, scaled_mfma<16, 128>); }
+INTRINSIC(mfma_scale_f32_32x32x64_f8f6f4) { wait_for_whole_wave(call, scaled_mfma<32, 64>); }
