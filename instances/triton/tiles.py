@@ -1,0 +1,121 @@
+"""Parts that our Triton kernels share. Sizes known at tuning time are compile-time constants."""
+
+import triton
+import triton.language as tl
+
+NO_SCALE = tl.constexpr(0)
+ROWWISE = tl.constexpr(1)
+PER_TENSOR = tl.constexpr(2)
+PER_BLOCK = tl.constexpr(3)
+SCALE_BLOCK = tl.constexpr(128)
+
+
+@triton.jit
+def await_inputs(CHAINED: tl.constexpr, MORE_FOLLOWS: tl.constexpr = False):
+    """A chained kernel starts while the one before it ends, and must wait before any access."""
+    if CHAINED:
+        tl.extra.cuda.gdc_wait()
+        if MORE_FOLLOWS:
+            tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def outer(per_row, per_column, FLIP: tl.constexpr):
+    """The two vectors, broadcast over a tile that is stored transposed if FLIP."""
+    if FLIP:
+        rows, columns = per_row[None, :], per_column[:, None]
+    else:
+        rows, columns = per_row[:, None], per_column[None, :]
+    return rows, columns
+
+
+@triton.jit
+def multiply(
+    x_rows,
+    w_rows,
+    row_exists,
+    x_scales,
+    w_scales,
+    first,
+    last,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SCALE: tl.constexpr,
+    FLIP: tl.constexpr,
+):
+    """Steps `first` to `last` of x @ w.T in fp32, or of its transpose if FLIP.
+
+    The first five arguments hold one value for each row of x or of w. Flipping makes a short x
+    the operand whose size the matrix instruction leaves free.
+    """
+    SHAPE: tl.constexpr = (
+        (w_rows.shape[0], x_rows.shape[0]) if FLIP else (x_rows.shape[0], w_rows.shape[0])
+    )
+    SUM: tl.constexpr = tl.int32 if x_rows.dtype.element_ty == tl.int8 else tl.float32
+    # Hopper sums fp8 products with few bits, so each step's sum is added to the total apart.
+    RUN: tl.constexpr = BLOCK_K if x_rows.dtype.element_ty.is_fp8() else None
+    ks = first * BLOCK_K + tl.arange(0, BLOCK_K)
+    xs, ws = x_rows[:, None] + ks[None, :], w_rows[:, None] + ks[None, :]
+    total = tl.zeros(SHAPE, tl.float32 if SCALE == PER_BLOCK else SUM)
+    for step in range(first, last):
+        if K % BLOCK_K == 0:
+            x = tl.load(xs, mask=row_exists[:, None], other=0.0)
+            w = tl.load(ws)
+        else:
+            inside = (tl.arange(0, BLOCK_K) < K - step * BLOCK_K)[None, :]
+            x = tl.load(xs, mask=row_exists[:, None] & inside, other=0.0)
+            w = tl.load(ws, mask=inside, other=0.0)
+        if FLIP:
+            left, right = w, x.T
+        else:
+            left, right = x, w.T
+        if SCALE == PER_BLOCK:
+            x_scale = tl.load(x_scales + step, mask=row_exists, other=0.0)
+            x_scale, w_scale = outer(x_scale, tl.load(w_scales + step), FLIP)
+            total += tl.dot(left, right, out_dtype=SUM).to(tl.float32) * (x_scale * w_scale)
+        else:
+            total = tl.dot(left, right, total, max_num_imprecise_acc=RUN, out_dtype=SUM)
+        xs += BLOCK_K
+        ws += BLOCK_K
+    total = total.to(tl.float32)
+    if SCALE != NO_SCALE and SCALE != PER_BLOCK:
+        x_scale = tl.load(x_scales, mask=row_exists, other=0.0)
+        x_scale, w_scale = outer(x_scale, tl.load(w_scales), FLIP)
+        total = total * x_scale * w_scale
+    return total
+
+
+@triton.jit
+def scale_addresses(
+    x_scale, w_scale, rows, columns, matrix, N: tl.constexpr, K: tl.constexpr, SCALE: tl.constexpr
+):
+    """Where each row's first scale is, for weights that are matrix number `matrix` of several."""
+    if SCALE == PER_BLOCK:
+        STEPS: tl.constexpr = K // SCALE_BLOCK
+        w_blocks = matrix * tl.cdiv(N, SCALE_BLOCK) + columns // SCALE_BLOCK
+        x_scales, w_scales = x_scale + rows * STEPS, w_scale + w_blocks * STEPS
+    elif SCALE == ROWWISE:
+        x_scales, w_scales = x_scale + rows, w_scale + matrix * N + columns
+    else:
+        x_scales, w_scales = x_scale + rows * 0, w_scale + columns * 0
+    return x_scales, w_scales
+
+
+@triton.jit
+def add_slices(
+    slices,
+    out,
+    count,
+    SLICES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    MULTIPLE: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """out[i] is the sum of slices[:, i]. MULTIPLE divides `count`, which allows wide accesses."""
+    count = count // MULTIPLE * MULTIPLE
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(CHAINED)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for index in tl.static_range(SLICES):
+        total += tl.load(slices + index * count + places, mask=places < count)
+    tl.store(out + places, total.to(out.dtype.element_ty), mask=places < count)

@@ -1,0 +1,118 @@
+"""Where tests run kernels: an AMD GPU if there is one, else the CPU in its place."""
+
+import contextlib
+import functools
+import math
+import os
+import shlex
+import time
+from pathlib import Path
+
+import torch
+
+from tests import cpu_hip
+from tuner.backends import registry
+from tuner.backends.ck import toolchain
+from tuner.build.builder import Builder
+from tuner.build.cache import KernelCache
+from tuner.build.recipe import Failure
+from tuner.devices import DEFAULT_TARGET, parse_target
+from tuner.executors.isolated import IsolatedBench
+from tuner.executors.local import LocalExecutor
+from tuner.measure.bench import GpuBench, Setup
+from tuner.measure.gpu import Gpu
+from tuner.measure.trial import Card, Status, Verdict
+from tuner.paths import cache_dir
+from tuner.search.building import as_built, order_builds
+
+HAS_AMD_GPU = bool(torch.version.hip) and torch.cuda.is_available()
+
+
+def prepare_environment():
+    """Builds keep their IR for the CPU runtime, in a cache apart from the user's."""
+    os.environ.setdefault("TUNE_CACHE", str(Path(__file__).parents[1] / "build/test-cache"))
+    if not HAS_AMD_GPU:
+        os.environ["TUNE_CK_FLAGS"] = shlex.join(cpu_hip.COMPILE_FLAGS)
+
+
+class CpuGpu(Gpu):
+    """CPU tensors, and the stand-in HIP runtime. Its times mean nothing."""
+
+    most_launches = 1
+    rotation_bytes = 0
+
+    def __init__(self, index, target="mi300x", count=1, with_hip=True):
+        self.index = index
+        self.where = torch.device("cpu")
+        self.stream = int
+        self.device = parse_target(target)
+        self._count = count
+        if with_hip:
+            cpu_hip.install(toolchain.locate().clang, cache_dir() / "cpu")
+            cpu_hip.set_device(*self.device.key)
+
+    def count(self):
+        return self._count
+
+    @property
+    def card(self):
+        return Card(self.device, "cpu-stand-in", f"GPU {self.index}")
+
+    def activate(self):
+        torch.set_num_threads(1)
+
+    def selected(self):
+        return contextlib.nullcontext()
+
+    def current_index(self):
+        return self.index
+
+    def is_capturing(self):
+        return False
+
+    def synchronize(self):
+        pass
+
+    def timer(self, work):
+        def time_us():
+            start = time.perf_counter()
+            work()
+            return (time.perf_counter() - start) * 1e6
+
+        return time_us
+
+
+def open_gpu(index=0, device=DEFAULT_TARGET):
+    if HAS_AMD_GPU and (real := Gpu(index)).device.gfx == device.gfx:
+        return real
+    if HAS_AMD_GPU:
+        import pytest
+
+        pytest.skip(f"this GPU is not a {device.gfx}")
+    return CpuGpu(index, device.folder)
+
+
+def open_bench(index):
+    return GpuBench(open_gpu(index))
+
+
+def executor(jobs=None, opener=open_bench, deadline_s=300):
+    bench = functools.partial(IsolatedBench, opener=opener, deadline_s=deadline_s)
+    return LocalExecutor(jobs, bench)
+
+
+def build_all(cases, device=DEFAULT_TARGET, jobs=1):
+    """Compiles (problem, candidate) pairs in batches; maps each to its trial or its failure."""
+    with contextlib.closing(LocalExecutor(jobs)) as local:
+        builder = Builder(KernelCache(), local.compilers, local.memory_bytes)
+        with contextlib.closing(builder):
+            orders = as_built(order_builds(builder, device, cases, 0), math.inf)
+            return {(order.problem, order.candidate): built for order, built in orders}
+
+
+def check(built, device=DEFAULT_TARGET):
+    """The product's own verdict on a trial, in this process."""
+    if isinstance(built, Failure):
+        return Verdict(Status.NOT_BUILT, detail=built.message)
+    assert registry.objection(built.problem, device, built.candidate) is None
+    return Setup(built.problem, open_gpu(device=device)).check(built)

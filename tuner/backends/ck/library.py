@@ -1,0 +1,55 @@
+"""Loads a compiled library and calls its entry points."""
+
+import ctypes
+import functools
+import os
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tuner.backends.ck.recipe import symbol
+from tuner.build.recipe import Build
+from tuner.errors import TuneError
+
+_REFUSALS = {-1: "CK rejects these sizes", -2: "K needs another variant than the one built"}
+
+
+def entry_point(build: Build, stream: Callable[[], int], *sizes: int) -> Callable[..., None]:
+    """A function of the tensors (or None) that launches on the current stream.
+
+    The glue gets one array, as `tune::Call` reads it: the stream, `sizes`, then the addresses.
+    """
+    function = getattr(_library(build.file), f"{symbol(build.digest)}_launch")
+    function.argtypes = [ctypes.c_char_p]
+    head = (len(sizes), *sizes)
+
+    def call(*tensors: Any) -> None:
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        packed = struct.pack(f"{1 + len(head) + len(addresses)}q", stream(), *head, *addresses)
+        if status := function(packed):
+            raise RuntimeError(f"launch failed: {_REFUSALS.get(status) or _hip_error(status)}")
+
+    return call
+
+
+def _hip_error(status: int) -> str:
+    describe = hip_runtime().hipGetErrorString
+    describe.restype = ctypes.c_char_p
+    return f"HIP error {status}, {describe(status).decode()}"
+
+
+@functools.cache
+def hip_runtime() -> ctypes.CDLL:
+    """The HIP runtime that torch has loaded, with its symbols opened to our libraries."""
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    paths = [line.split(maxsplit=5)[5] for line in maps if "/libamdhip64" in line]
+    if not paths:
+        raise TuneError("no HIP runtime is loaded; CK kernels need a ROCm build of torch")
+    return ctypes.CDLL(paths[0], mode=os.RTLD_NOLOAD | os.RTLD_GLOBAL)
+
+
+@functools.cache
+def _library(file: Path) -> ctypes.CDLL:
+    hip_runtime()
+    return ctypes.CDLL(str(file))

@@ -1,0 +1,109 @@
+"""The analytic time of a tiled kernel: CU fill, waves, bytes, occupancy and the cost of split-K."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tuner.backends.grid import ceil_div
+from tuner.devices import Device
+from tuner.paths import INSTANCES
+
+# 256 blocks on 304 CUs, or 128 on 132, is as full as a power of two gets.
+FULL_ENOUGH = 0.8
+MAX_THREADS_PER_CU = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
+    """Each field is a number, or an array with one for each kernel."""
+
+    dtype: str
+    blocks: Any
+    """In the whole grid, splits included."""
+    loops: Any
+    """Turns of a block's main loop."""
+    loop_flops: Any
+    loop_bytes: Any
+    """What a block loads in one turn."""
+    loads_in_flight: Any
+    """Turns that a block loads ahead."""
+    wave_reuse: Any
+    """Multiply-adds that a wave does for each element that it reads from LDS."""
+    store_bytes: Any
+    """What a block writes."""
+    threads: Any
+    lds_bytes: Any
+    registers: Any
+    """Of one thread."""
+    memory_bytes: Any
+    """What must cross the memory bus."""
+    split_k: Any = 1
+    traits: Mapping[str, Any] = field(default_factory=dict)
+    """Features that the model has no term for; each has a coefficient in the log of the time."""
+
+
+@dataclass(frozen=True)
+class Coefficients:
+    launch_us: float
+    wave_us: float
+    """Filling and draining the pipeline, for each round of blocks."""
+    loop_us: float
+    latency_us: float
+    """From a load's issue to its data."""
+    memory_share: float
+    """Of the datasheet bandwidth."""
+    compute_share: float
+    half_speed_reuse: float
+    """The `wave_reuse` at which LDS reads halve the matrix rate."""
+    load_bytes_per_clock: float
+    store_bytes_per_clock: float
+    split_us: float
+    """The kernel that zeroes or reduces."""
+    split_bytes_per_clock: float
+    overlap: float
+    """Bounds combine by this norm: 1 adds them up, infinity takes the largest."""
+    rounding: float
+    """How much of a partly filled last round is paid for in full."""
+    traits: Mapping[str, float]
+
+
+def coefficients(backend: str) -> Coefficients:
+    return Coefficients(**json.loads((INSTANCES / backend / "model.json").read_text()))
+
+
+def resident_blocks(device: Device, threads: Any, lds_bytes: Any, registers: Any) -> Any:
+    """Blocks that one CU holds at a time."""
+    architecture = device.architecture
+    by_lds = architecture.lds_bytes // np.maximum(lds_bytes, 1)
+    by_registers = architecture.registers_per_cu // np.maximum(registers * threads, 1)
+    return np.maximum(
+        1, np.minimum(np.minimum(by_lds, by_registers), MAX_THREADS_PER_CU // threads)
+    )
+
+
+def estimate_us(t: Tiling, device: Device, c: Coefficients) -> Any:
+    mean_per_cu = np.maximum(t.blocks / device.cu_num, 1)
+    per_cu = mean_per_cu + min(c.rounding, 1) * (np.ceil(mean_per_cu) - mean_per_cu)
+    resident = np.minimum(resident_blocks(device, t.threads, t.lds_bytes, t.registers), per_cu)
+    rounds = per_cu / resident
+    turns = per_cu * t.loops
+
+    busy_simds = np.minimum(1, resident * ceil_div(t.threads, device.architecture.wave_size) / 4)
+    cu_flops_per_us = device.flops_per_us(t.dtype) / device.cu_num * c.compute_share * busy_simds
+    bounds = (
+        turns * t.loop_flops * (1 + c.half_speed_reuse / t.wave_reuse) / cu_flops_per_us,
+        turns * t.loop_bytes / (c.load_bytes_per_clock * device.clock_mhz),
+        rounds * t.loops * (c.loop_us + c.latency_us / t.loads_in_flight),
+        t.memory_bytes / (c.memory_share * device.bytes_per_us),
+    )
+    main_loop = sum(bound**c.overlap for bound in bounds) ** (1 / c.overlap)
+    stored = t.store_bytes / device.clock_mhz
+    edges = c.launch_us + rounds * c.wave_us + per_cu * stored / c.store_bytes_per_clock
+    split = (t.split_k > 1) * (
+        c.split_us + t.blocks / device.cu_num * stored / c.split_bytes_per_clock
+    )
+    correction = sum(c.traits.get(name, 0) * value for name, value in t.traits.items())
+    return (main_loop + edges + split) * np.exp(correction)

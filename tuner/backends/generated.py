@@ -1,0 +1,200 @@
+"""Families whose kernels are generated from axes and rules, and ranked by the tile model."""
+
+import functools
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Collection, Sequence
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tuner.backends import cost
+from tuner.backends.candidate import Candidate
+from tuner.backends.family import Family, P, Ranked, Ranking
+from tuner.backends.grid import Grid, Rules, apply_rules
+from tuner.backends.naming import NameFormat
+from tuner.backends.space import Axes, Space, read_axes
+from tuner.devices import Device
+from tuner.errors import TuneError
+from tuner.paths import INSTANCES
+
+# Each further kernel of one tile ranks this much lower, so that the leaders are not all twins.
+CROWDING = 0.04
+MAX_SPLIT_K = 64
+
+
+class GeneratedFamily(Family[P]):
+    """A subclass gives the axes, the rules and the cost; `k` is always a `Grid` of kernels."""
+
+    space_file: ClassVar[str]
+    """The default axes, under `instances/`. `split_k` among them turns split-K on."""
+    tile_fields: ClassVar[tuple[str, ...]] = ("block_m", "block_n", "block_k")
+
+    def __init__(self) -> None:
+        self._spaces: dict[object, tuple[Grid, Counter[str]]] = {}
+
+    @abstractmethod
+    def names(self, problem: P) -> NameFormat:
+        """Its fields are the columns of every grid."""
+
+    def generate(self, axes: Axes, problem: P, device: Device) -> Grid:
+        """Every kernel that the axes describe, before pruning. It must not read the sizes."""
+        return Grid.product(**axes)
+
+    @abstractmethod
+    def kernel_rules(self, k: Grid, problem: P, device: Device) -> Rules:
+        """What a kernel needs to compile and fit the device. It must not read the sizes."""
+
+    @abstractmethod
+    def shape_rules(self, k: Grid, problem: P, device: Device) -> Rules:
+        """What a kernel and its `k.split_k` need of the sizes."""
+
+    @abstractmethod
+    def tiling(self, k: Grid, problem: P, device: Device) -> cost.Tiling:
+        """The work of each kernel, as the cost model sees it."""
+
+    def estimate_us(self, k: Grid, problem: P, device: Device) -> Any:
+        return cost.estimate_us(self.tiling(k, problem, device), device, self.coefficients)
+
+    def deterministic(self, k: Any, problem: P) -> Any:
+        return True
+
+    def exportable(self, k: Any, problem: P) -> Any:
+        return False
+
+    @functools.cached_property
+    def coefficients(self) -> cost.Coefficients:
+        return cost.coefficients(self.backend)
+
+    @functools.cached_property
+    def default_axes(self) -> Axes:
+        return read_axes(INSTANCES / self.space_file)
+
+    def parameters(self, problem: P, candidate: Candidate) -> Any:
+        """One kernel's parameters as attributes, for templates and launches."""
+        return SimpleNamespace(**self._parse(problem, candidate))
+
+    def kernels(self, problem: P, device: Device, space: Space) -> tuple[Grid, Counter[str]]:
+        """The kernels that fit the device, and the count of the others by cause."""
+        key = (device.gfx, problem.kind, *space.axes.items(), space.kernels)
+        if key not in self._spaces:
+            grid = self._unpruned(problem, device, space)
+            alive, rejected = apply_rules(self.kernel_rules(grid, problem, device), (len(grid),))
+            self._spaces[key] = grid[alive], rejected
+        return self._spaces[key]
+
+    def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
+        kernels, unfit = self.kernels(problem, device, space)
+        if space.exportable:  # most families have nothing to offer, which is quick to see
+            unsplit = self.exportable(kernels.assign(split_k=1), problem)
+            kernels = kernels[np.broadcast_to(unsplit, len(kernels))]
+        splits: Any = self._axes(space).get("split_k", (1,))
+        k = kernels.against(split_k=splits)
+        rules = self._search_rules(k, problem, device, space)
+        alive, rejected = apply_rules(rules, (len(kernels), len(splits)))
+        kernel_index, split_index = np.nonzero(alive)
+        if not len(kernel_index):
+            return Ranking([], 0, unfit + rejected)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            estimates = np.broadcast_to(self.estimate_us(k, problem, device), alive.shape)[alive]
+        # Crowding only moves kernels down, so the leaders are among the best few by estimate.
+        best = np.argsort(estimates, kind="stable")[: limit and max(4096, 32 * limit)]
+        valid = kernels[kernel_index[best]].assign(split_k=np.array(splits)[split_index[best]])
+        order = self._spread(valid, estimates[best])[:limit]
+        entries = self._entries(problem, valid[order], estimates[best][order])
+        return Ranking(entries, len(estimates), unfit + rejected)
+
+    def describe(self, problem: P, device: Device, candidates: Sequence[Candidate]) -> list[Ranked]:
+        k = self.grid_of(problem, candidates)
+        return self._entries(problem, k, self.estimate_us(k, problem, device))
+
+    def grid_of(self, problem: P, candidates: Sequence[Candidate]) -> Grid:
+        return Grid.of([self._parse(problem, candidate) for candidate in candidates])
+
+    def owns(self, problem: P, kernel: str) -> bool:
+        return self.names(problem).parse(kernel) is not None
+
+    def objection(self, problem: P, device: Device, candidate: Candidate) -> str | None:
+        k = self.grid_of(problem, [candidate])
+        for rules in (self.kernel_rules, self._size_rules):
+            _, rejected = apply_rules(rules(k, problem, device), (1,))
+            if rejected:
+                return next(iter(rejected))
+        return None
+
+    def axis_names(self) -> Collection[str]:
+        return self.default_axes.keys()
+
+    def fills_device(self, problem: P, device: Device, candidate: Candidate) -> bool:
+        tiling = self.tiling(self.grid_of(problem, [candidate]), problem, device)
+        return bool(np.all(tiling.blocks / candidate.split_k >= cost.FULL_ENOUGH * device.cu_num))
+
+    def is_deterministic(self, problem: P, candidate: Candidate) -> bool:
+        return bool(self.deterministic(self.parameters(problem, candidate), problem))
+
+    def is_exportable(self, problem: P, candidate: Candidate) -> bool:
+        return bool(self.exportable(self.parameters(problem, candidate), problem))
+
+    def _parse(self, problem: P, candidate: Candidate) -> dict[str, int | str]:
+        parameters = self.names(problem).parse(candidate.kernel)
+        if parameters is None:
+            raise TuneError(f"'{candidate.kernel}' is not a kernel of {self.title}")
+        return parameters | {"split_k": candidate.split_k}
+
+    def _axes(self, space: Space) -> Axes:
+        axes = {name: space.axes.get(name, usual) for name, usual in self.default_axes.items()}
+        for name, usual in self.default_axes.items():
+            is_word = isinstance(usual[0], str)
+            for value in axes[name]:
+                if value not in usual and (is_word or isinstance(value, str) or not value):
+                    remedy = f"one of {', '.join(map(str, usual))}" if is_word else "1 or more"
+                    raise TuneError(f"--space: {name} cannot be {value!r}; use {remedy}")
+        return axes
+
+    def _unpruned(self, problem: P, device: Device, space: Space) -> Grid:
+        names = self.names(problem)
+        if space.kernels is None:
+            axes = {name: axis for name, axis in self._axes(space).items() if name != "split_k"}
+            return self.generate(axes, problem, device).only(names.fields)
+        if listed := [kernel for kernel in map(names.parse, space.kernels) if kernel]:
+            return Grid.of(listed)
+        return Grid(
+            {name: np.array([], str if name in names.words else int) for name in names.fields}
+        )
+
+    def _size_rules(self, k: Grid, problem: P, device: Device) -> Rules:
+        most = MAX_SPLIT_K if "split_k" in self.default_axes else 1
+        yield f"split_k is over {most}", k.split_k <= most
+        yield from self.shape_rules(k, problem, device)
+
+    def _search_rules(self, k: Grid, problem: P, device: Device, space: Space) -> Rules:
+        yield from self._size_rules(k, problem, device)
+        if space.deterministic:
+            yield "not deterministic", self.deterministic(k, problem)
+        if space.exportable:
+            yield "AITER cannot run it", self.exportable(k, problem)
+
+    def _spread(self, k: Grid, estimates: Any) -> Any:
+        """The order of kernels that are sorted by estimate, with twins of one tile moved down."""
+        tile = np.zeros(len(k), dtype=np.int64)
+        for name in (*self.tile_fields, "split_k"):
+            tile = tile * 4099 + k.columns[name]
+        by_tile = np.argsort(tile, kind="stable")
+        place = np.empty(len(k))
+        place[by_tile] = np.arange(len(k)) - np.searchsorted(tile[by_tile], tile[by_tile])
+        return np.argsort(estimates * (1 + CROWDING * place), kind="stable")
+
+    def _entries(self, problem: P, k: Grid, estimates: Any) -> list[Ranked]:
+        names = self.names(problem)
+        sizes = np.log2([k.columns[name] for name in (*self.tile_fields, "split_k")]).T.tolist()
+        others = [name for name in names.fields if name not in self.tile_fields]
+        return [
+            Ranked(
+                Candidate(self.backend, names.format(kernel), kernel["split_k"]),
+                estimate,
+                tuple(tile),
+                tuple(kernel[name] for name in others),
+            )
+            for kernel, estimate, tile in zip(k.records(), estimates.tolist(), sizes, strict=True)
+        ]

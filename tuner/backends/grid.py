@@ -1,0 +1,98 @@
+"""Many kernels' parameters at once, a numpy array for each, so that a rule is one expression."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tuner.errors import TuneError
+
+Rules = Iterator[tuple[str, Any]]
+"""Pairs of a cause of rejection and what must hold to escape it."""
+
+# Fifty times the largest default space before pruning.
+MAX_POINTS = 20_000_000
+
+
+class Grid:
+    """`grid.block_m` is an array with one value for each kernel."""
+
+    def __init__(self, columns: Mapping[str, Any]) -> None:
+        self.columns = dict(columns)
+
+    @classmethod
+    def product(cls, **axes: Sequence[int | str]) -> "Grid":
+        return cls({}).cross(**axes)
+
+    @classmethod
+    def of(cls, kernels: Sequence[Mapping[str, int | str]]) -> "Grid":
+        return cls({name: np.array([kernel[name] for kernel in kernels]) for name in kernels[0]})
+
+    def cross(self, **axes: Sequence[int | str]) -> "Grid":
+        """Every kernel with every combination of the new axes."""
+        lengths = [len(self), *map(len, axes.values())]
+        if math.prod(lengths) > MAX_POINTS:
+            raise TuneError(
+                f"the space has {math.prod(lengths):,} points before pruning and the limit is "
+                f"{MAX_POINTS:,}; list fewer values in --space"
+            )
+        own, *others = np.indices(lengths, dtype=np.int32).reshape(len(lengths), -1)
+        added = zip(axes.items(), others, strict=True)
+        return self[own].assign(**{name: np.array(axis)[index] for (name, axis), index in added})
+
+    def assign(self, **columns: Any) -> "Grid":
+        shape = (len(self),) if self.columns else np.shape(next(iter(columns.values())))
+        return Grid(self.columns | {n: np.broadcast_to(v, shape) for n, v in columns.items()})
+
+    def only(self, names: Iterable[str]) -> "Grid":
+        return Grid({name: self.columns[name] for name in names})
+
+    def against(self, **row: Sequence[int]) -> "Grid":
+        """Kernels down and `row` across, by broadcasting: no copy of the kernels is made."""
+        down = {name: column[:, None] for name, column in self.columns.items()}
+        return Grid(down | {name: np.array(axis)[None, :] for name, axis in row.items()})
+
+    def records(self) -> list[dict[str, Any]]:
+        columns = (column.tolist() for column in self.columns.values())
+        return [dict(zip(self.columns, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def __getitem__(self, selection: Any) -> "Grid":
+        return Grid({name: column[selection] for name, column in self.columns.items()})
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self.__dict__["columns"][name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()))) if self.columns else 1
+
+
+def apply_rules(rules: Rules, shape: tuple[int, ...]) -> tuple[Any, Counter[str]]:
+    """Which points pass, and how many fell to each cause first."""
+    alive = np.ones(shape, dtype=bool)
+    rejected: Counter[str] = Counter()
+    count = alive.size
+    # A later rule may divide by a zero that an earlier one has already rejected.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        for cause, holds in rules:
+            alive &= holds
+            left = int(np.count_nonzero(alive))
+            rejected[cause] += count - left
+            count = left
+    return alive, +rejected
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    return -(-a // b)
+
+
+def divides(divisor: Any, value: Any) -> Any:
+    return (divisor > 0) & (value > 0) & (value % np.maximum(divisor, 1) == 0)
+
+
+def is_power_of_two(value: Any) -> Any:
+    return (value > 0) & (value & (value - 1) == 0)

@@ -1,0 +1,60 @@
+"""What the user narrows or widens the search to."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tuner import csvfile
+from tuner.errors import TuneError
+from tuner.files import read_text
+
+Axes = Mapping[str, tuple[int | str, ...]]
+MAX_AXIS_VALUE = 65536
+MAX_JSON_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Space:
+    axes: Axes = field(default_factory=dict)
+    """Each replaces the default values of that axis, in every family that has it."""
+    kernels: tuple[str, ...] | None = None
+    """Search just these."""
+    deterministic: bool = False
+    exportable: bool = False
+    """Only what AITER can run."""
+
+
+def read_space(path: Path) -> Space:
+    if path.suffix.lower() == ".json":
+        return Space(axes=read_axes(path))
+    names = ("kernelName", "kernelName1", "kernelName2")
+    sheet = csvfile.read_sheet(path, names, lambda found: any(n in found for n in names), names[0])
+    kernels = {cells.get(name, ""): None for _, cells in sheet.records for name in names}
+    kernels.pop("", None)
+    if not kernels:
+        raise TuneError(f"{path} names no kernel; fill in its kernelName column")
+    return Space(kernels=tuple(kernels))
+
+
+def read_axes(path: Path) -> Axes:
+    try:
+        document = json.loads(read_text(path, MAX_JSON_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise TuneError(f"{path} is not valid JSON ({error}); mend it") from None
+    if not isinstance(document, dict):
+        raise TuneError(f'{path} must hold an object such as {{"block_m": [16, 32]}}')
+    axes = {}
+    for name, given in document.items():
+        listed = given if isinstance(given, list) else [given]
+        if not listed or not all(map(_is_axis_value, listed)):
+            raise TuneError(
+                f"{path}: {name} is {json.dumps(given)[:80]}; give a list of words, or of whole "
+                f"numbers from 0 to {MAX_AXIS_VALUE}"
+            )
+        axes[name.lower()] = tuple(dict.fromkeys(listed))
+    return axes
+
+
+def _is_axis_value(value: object) -> bool:
+    return isinstance(value, str) or (isinstance(value, int) and 0 <= value <= MAX_AXIS_VALUE)

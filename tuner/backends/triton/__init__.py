@@ -1,0 +1,1 @@
+"""Our own Triton kernels, in `instances/triton`. They run on AMD and NVIDIA."""

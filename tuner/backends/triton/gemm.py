@@ -1,0 +1,122 @@
+"""Our Triton GEMM. Split-K writes partial sums that a second kernel adds, in a fixed order."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tuner import dtypes
+from tuner.backends import cost
+from tuner.backends.candidate import Candidate
+from tuner.backends.family import Launch
+from tuner.backends.generated import GeneratedFamily
+from tuner.backends.grid import Grid, Rules, ceil_div
+from tuner.backends.naming import NameFormat
+from tuner.backends.triton import launch as launching
+from tuner.backends.triton import tiles
+from tuner.backends.triton.recipe import TritonRecipe, is_installed
+from tuner.build.recipe import Build
+from tuner.devices import Device
+from tuner.ops.gemm import Gemm
+
+if TYPE_CHECKING:
+    from tuner.measure.gpu import Gpu
+
+_NAMES = NameFormat("triton_" + tiles.FIELDS)
+REDUCE_BLOCK = 512
+MAX_BATCH = 65535  # of a grid's third dimension
+MAX_OFFSET = 2**31
+
+
+class TritonGemm(GeneratedFamily[Gemm]):
+    backend = "triton"
+    title = "Triton GEMM"
+    problem_type = Gemm
+    space_file = "triton/gemm.json"
+
+    def serves(self, problem: Gemm, device: Device) -> bool:
+        return is_installed() and problem.dtype != "fp4" and not problem.preshuffle
+
+    def names(self, problem: Gemm) -> NameFormat:
+        return _NAMES
+
+    def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        return tiles.rules(k, problem.dtype, problem.scale, device)
+
+    def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        yield f"the batch is over {MAX_BATCH}", problem.B <= MAX_BATCH
+        longest = max(problem.N, problem.K)
+        yield "a tile spans 2**31 elements", (k.block_m + k.block_n) * longest < MAX_OFFSET
+        loops = ceil_div(problem.K, k.block_k)
+        yield "the last split is empty", ceil_div(loops, k.split_k) * (k.split_k - 1) < loops
+        partial_sums = k.split_k * math.prod(problem.out_shape)
+        yield "the partial sums are too many", (k.split_k == 1) | (partial_sums < MAX_OFFSET // 16)
+
+    def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
+        m_tiles = ceil_div(problem.mean_rows, k.block_m)
+        return tiles.tiling(
+            k,
+            problem.dtype,
+            device,
+            tiles=problem.B * m_tiles * ceil_div(problem.N, k.block_n),
+            rows=problem.mean_rows / m_tiles,
+            K=problem.K,
+            memory_bytes=problem.traffic_bytes,
+        )
+
+    def recipes(self, problem: Gemm, device: Device, candidate: Candidate) -> list[TritonRecipe]:
+        p, splits = problem, candidate.split_k
+        target = "fp32" if splits > 1 else p.out_dtype
+        product = TritonRecipe.of(
+            device.gfx,
+            "gemm.gemm",
+            (p.dtype, p.dtype, "fp32", "fp32", p.out_dtype, "int32", target),
+            N=p.N,
+            K=p.K,
+            SPLITS=splits,
+            BIAS=p.bias,
+            GROUPED=p.grouped,
+            **tiles.constants(self.parameters(p, candidate), p.scale),
+        )
+        if splits == 1:
+            return [product]
+        reduce = TritonRecipe.of(
+            device.gfx,
+            "tiles.add_slices",
+            ("fp32", p.out_dtype),
+            SLICES=splits,
+            BLOCK=REDUCE_BLOCK,
+            MULTIPLE=math.gcd(p.N, 16),
+        )
+        return [product, reduce]
+
+    def load(
+        self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
+    ) -> Launch:
+        k, splits = self.parameters(problem, candidate), candidate.split_k
+        recipes = self.recipes(problem, gpu.device, candidate)
+        blocks = ceil_div(problem.M, k.block_m) * ceil_div(problem.N, k.block_n)
+        product = launching.bind(recipes[0], builds[0], gpu, (blocks, splits, problem.B), problem.M)
+        shape, dtype = problem.out_shape, dtypes.to_torch(problem.out_dtype, gpu.device.gfx)
+
+        def whole(empty: Any, *inputs: Any) -> Any:
+            out = empty(shape, dtype=dtype)
+            product(*inputs, out)
+            return out
+
+        if splits == 1:
+            return whole
+        count, fp32 = math.prod(shape), dtypes.to_torch("fp32", gpu.device.gfx)
+        grid = (ceil_div(count, REDUCE_BLOCK), 1, 1)
+        reduce = launching.bind(recipes[1], builds[1], gpu, grid, count)
+
+        def split(empty: Any, *inputs: Any) -> Any:
+            partial_sums = empty((splits * count,), dtype=fp32)
+            product(*inputs, partial_sums)
+            out = empty(shape, dtype=dtype)
+            reduce(partial_sums, out)
+            return out
+
+        return split
+
+
+FAMILIES = [TritonGemm()]

@@ -1,0 +1,134 @@
+"""Compiles Triton kernels ahead of time, so that no GPU is needed and no launch specialises."""
+
+import functools
+import importlib
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from tuner.build.recipe import Compiled, Failure, Recipe, Resources, content_hash
+from tuner.devices import ARCHITECTURES
+from tuner.errors import TuneError
+from tuner.paths import INSTANCES
+
+KERNELS = INSTANCES / "triton"
+_PACKAGE = "tuner_triton_kernels"
+_TYPES = {"int8": "i8", "bf16": "bf16", "fp16": "fp16", "fp32": "fp32", "int32": "i32"}
+
+
+@functools.cache
+def is_installed() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+@dataclass(frozen=True)
+class TritonRecipe(Recipe):
+    """A kernel's parameters are its pointers, then its integers, then its constants."""
+
+    gfx: str
+    module: str
+    function: str
+    pointers: tuple[str, ...]
+    """The element type of each; all are aligned to 16 bytes."""
+    constants: tuple[tuple[str, object], ...]
+    warps: int = 4
+    stages: int = 1
+
+    @classmethod
+    def of(
+        cls,
+        gfx: str,
+        kernel: str,
+        pointers: Sequence[str],
+        *,
+        warps: int = 4,
+        stages: int = 1,
+        **constants: object,
+    ) -> Self:
+        """`kernel` is `module.function`. Each kernel takes the constant `CHAINED`."""
+        module, function = kernel.split(".")
+        constants["CHAINED"] = gfx == "sm90"
+        return cls(gfx, module, function, tuple(pointers), tuple(constants.items()), warps, stages)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return content_hash(self, _source_hash(self.module), _source_hash("tiles"))
+
+    @staticmethod
+    @functools.cache
+    def toolchain() -> str:
+        spec = importlib.util.find_spec("triton")
+        if not (spec and spec.origin):
+            raise TuneError("Triton is not installed; install it, or leave it out of --backend")
+        # Its distribution has several names, and importing it takes a quarter of a second.
+        site = Path(spec.origin).parents[1]
+        folders = sorted(site.glob("*triton*.dist-info"))
+        versions = [importlib.metadata.Distribution.at(folder).version for folder in folders]
+        return "triton-" + ("+".join(versions) or importlib.import_module("triton").__version__)
+
+    @classmethod
+    def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
+        import msgpack
+        import triton
+
+        (recipe,) = batch
+        with tempfile.TemporaryDirectory(prefix="tune-") as folder, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = folder
+            try:
+                kernel = triton.compile(recipe.source(), recipe._target(), recipe._options())
+            except Exception as error:  # each pass of the compiler raises its own kind
+                message = str(error).strip().rpartition("\n")[2] or type(error).__name__
+                return Failure(message[:500], lasting=not isinstance(error, OSError | MemoryError))
+            needed = (".json", ".cubin", ".hsaco")
+            paths = [Path(p) for p in kernel.metadata_group.values() if p.endswith(needed)]
+            files = {path.name: path.read_bytes() for path in paths}
+        limit = ARCHITECTURES[recipe.gfx].lds_bytes
+        if kernel.metadata.shared > limit:
+            return Failure(f"it needs {kernel.metadata.shared} bytes of LDS, over {limit}")
+        return Compiled(msgpack.packb(files), [Resources(lds_bytes=kernel.metadata.shared)])
+
+    def jit_function(self) -> Any:
+        return getattr(kernel_module(self.module), self.function)
+
+    def source(self) -> Any:
+        from triton.compiler import ASTSource
+
+        function, constants = self.jit_function(), dict(self.constants)
+        fp8 = "fp8e4b8" if self.gfx == "gfx942" else "fp8e4nv"
+        pointers = ["*" + (_TYPES | {"fp8": fp8})[dtype] for dtype in self.pointers]
+        integers = ["i32"] * (len(function.arg_names) - len(pointers) - len(constants))
+        types = pointers + integers + ["constexpr"] * len(constants)
+        aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(pointers))}
+        return ASTSource(
+            function, dict(zip(function.arg_names, types, strict=True)), constants, aligned
+        )
+
+    def _target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        if ARCHITECTURES[self.gfx].vendor == "amd":
+            return GPUTarget("hip", self.gfx, 64)
+        return GPUTarget("cuda", int(self.gfx.removeprefix("sm")), 32)
+
+    def _options(self) -> dict[str, object]:
+        chained = {"launch_pdl": True} if dict(self.constants)["CHAINED"] else {}
+        return {"num_warps": self.warps, "num_stages": self.stages, **chained}
+
+
+def kernel_module(name: str) -> Any:
+    if _PACKAGE not in sys.modules:
+        spec = importlib.machinery.ModuleSpec(_PACKAGE, None, is_package=True)
+        spec.submodule_search_locations = [str(KERNELS)]
+        sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(f"{_PACKAGE}.{name}")
+
+
+@functools.cache
+def _source_hash(module: str) -> str:
+    return content_hash((KERNELS / f"{module}.py").read_text())

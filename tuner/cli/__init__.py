@@ -1,0 +1,57 @@
+"""The `tune` command. Each module in `commands` defines `command`; each op has one too.
+
+A command's module imports its logic inside the function, so that `tune --help` stays quick.
+"""
+
+import importlib
+import pkgutil
+import signal
+import sys
+from typing import Any
+
+import click
+
+from tuner.cli import commands
+from tuner.errors import TuneError
+from tuner.ops import OPS
+
+INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*OPS, *(module.name for module in pkgutil.iter_modules(commands.__path__))]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in OPS:
+            from tuner.cli.tuning import op_command
+
+            return op_command(OPS[cmd_name])
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TuneError as error:
+            click.echo(f"error: {error}", err=True)
+            ctx.exit(error.exit_code)
+        except KeyboardInterrupt:
+            click.echo("Interrupted. Finished work is saved; the same command goes on.", err=True)
+            ctx.exit(INTERRUPTED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="tuner")
+def tune() -> None:
+    """Find the fastest kernel for each of your shapes, and write tables for dispatch.
+
+    Exit codes: 0 done; 1 the answer is no; 2 bad usage or input.
+    """
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    tune(sys.argv[1:], prog_name="tune")

@@ -1,0 +1,67 @@
+"""Flags that several commands share."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tuner import devices, values
+from tuner.ops.problem import Problem
+
+PATH = click.Path(path_type=Path)
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+results = click.option(
+    "--results", type=PATH, metavar="DIR", help="The tables. Default: TUNE_RESULTS, else ./results."
+)
+target = click.option(
+    "--target",
+    callback=lambda _, __, text: None if text is None else devices.parse_target(text),
+    metavar="GPU",
+    help="Such as mi300x or gfx942:304. Default: this machine's GPU, else mi300x.",
+)
+offline = click.option(
+    "--offline",
+    is_flag=True,
+    expose_value=False,
+    # Workers need it too, and they inherit the environment.
+    callback=lambda _, __, is_set: is_set and os.environ.update(TUNE_OFFLINE="1"),
+    help="Never fetch the toolchain.",
+)
+deterministic = click.option(
+    "--deterministic", is_flag=True, help="Only kernels that give the same bits at every call."
+)
+
+
+def shape_flags(kind: type[Problem]) -> Callable[[Any], Any]:
+    """A flag for each of the op's columns. Read them back with `take_shape_flags`."""
+
+    def decorate(function: Any) -> Any:
+        for column in reversed(kind.columns()):
+            if column.parse is values.boolean:
+                names = f"{column.flag}/--no-{column.flag[2:]}"
+                option = click.option(
+                    names, f"shape_{column.name.lower()}", default=None, help=column.help
+                )
+            else:
+                names_ = dict.fromkeys((column.flag, column.flag.lower()))
+                metavar = "N[,N...]" if column.parse is values.size else "TEXT"
+                option = click.option(
+                    *names_, f"shape_{column.name.lower()}", metavar=metavar, help=column.help
+                )
+            function = option(function)
+        return function
+
+    return decorate
+
+
+def take_shape_flags(kind: type[Problem], arguments: dict[str, Any]) -> dict[str, str]:
+    given = {c.name: arguments.pop(f"shape_{c.name.lower()}") for c in kind.columns()}
+    return {name: str(value) for name, value in given.items() if value is not None}
+
+
+def print_json(document: object) -> None:
+    click.echo(json.dumps(document, indent=2, default=str))

@@ -1,0 +1,66 @@
+"""Progress on standard error: a bar on a terminal, plain lines in a log."""
+
+import os
+import sys
+import time
+from typing import Never
+
+from tqdm import tqdm
+
+from tuner.search.request import Outcome
+
+LINE_INTERVAL_S = 20
+
+
+class PlainProgress:
+    def __init__(self) -> None:
+        self._started = self._last_line = time.monotonic()
+        self._done = self._total = 0
+
+    def note(self, text: str) -> None:
+        print(text, file=sys.stderr, flush=True)
+        self._last_line = time.monotonic()
+
+    def start(self, shapes: int) -> None:
+        self._started, self._done, self._total = time.monotonic(), 0, shapes
+
+    def compiled(self, done: int, total: int) -> None:
+        if done < total and time.monotonic() - self._last_line > LINE_INTERVAL_S:
+            self.note(f"Compiled {done} of {total} kernels so far.")
+
+    def finished(self, outcome: Outcome) -> None:
+        self._done += 1
+        left_s = (time.monotonic() - self._started) / self._done * (self._total - self._done)
+        estimate = f", about {left_s:.0f} s left" if left_s >= 1 else ""
+        self.note(f"[{self._done}/{self._total}{estimate}] {outcome.problem}: {outcome.change}")
+
+    def close(self) -> None:
+        pass
+
+
+class BarProgress:
+    def __init__(self) -> None:
+        self._bar: tqdm[Never] | None = None
+
+    def note(self, text: str) -> None:
+        tqdm.write(text, file=sys.stderr)
+
+    def start(self, shapes: int) -> None:
+        self.close()
+        self._bar = tqdm(total=shapes, unit="shape", leave=False, smoothing=0, dynamic_ncols=True)
+
+    def compiled(self, done: int, total: int) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(f"compiled {done}/{total}")
+
+    def finished(self, outcome: Outcome) -> None:
+        if self._bar is not None:
+            self._bar.update()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def open_progress() -> PlainProgress | BarProgress:
+    return BarProgress() if sys.stderr.isatty() and not os.environ.get("CI") else PlainProgress()

@@ -1,0 +1,122 @@
+"""The tuning commands: one for each op, made from its shape record."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tuner import paths, values
+from tuner.cli import options
+from tuner.devices import DEFAULT_TARGET, Device
+from tuner.ops.problem import Problem
+
+if TYPE_CHECKING:
+    from tuner.executors import Executor
+
+_SEARCH_OPTIONS = (
+    options.target,
+    click.option(
+        "--backend", metavar="A[,B...]", help="ck, triton, vendor... Default: all that fit."
+    ),
+    click.option(
+        "--mode",
+        type=click.Choice(["predict", "guided", "exhaustive"], case_sensitive=False),
+        help="Default: guided on the target GPU, predict without it.",
+    ),
+    click.option(
+        "--space", type=options.PATH, help="A JSON space, or a CSV with a kernelName column."
+    ),
+    click.option(
+        "--list",
+        "listed",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Print each shape's N best-ranked candidates as CSV, and build nothing.",
+    ),
+    click.option(
+        "--jobs", type=click.IntRange(1, 1024), help="Compiles at a time. Default: the cores."
+    ),
+    click.option("--budget", type=values.duration_s, metavar="TIME", help="Stop after, say, 30m."),
+    options.deterministic,
+    options.offline,
+    options.results,
+    options.as_json,
+)
+
+
+def search_options(function: Any) -> Any:
+    """The flags that `tune_shapes` takes."""
+    for option in reversed(_SEARCH_OPTIONS):
+        function = option(function)
+    return function
+
+
+def op_command(kind: type[Problem]) -> click.Command:
+    @click.command(kind.op, help=kind.__doc__)
+    @options.shape_flags(kind)
+    @click.option("--shapes", type=options.PATH, help="A shape list; flags fill in what it lacks.")
+    @search_options
+    def command(shapes: Path | None, **arguments: Any) -> None:
+        from tuner.shapes.lists import from_flags
+
+        problems = from_flags(kind, options.take_shape_flags(kind, arguments), shapes)
+        tune_shapes(problems, **arguments)
+
+    return command
+
+
+def open_executor(jobs: int | None) -> "Executor":
+    from tuner.executors.local import LocalExecutor
+
+    return LocalExecutor(jobs)
+
+
+def local_device(target: Device | None) -> Device:
+    """The target if one was named, else this machine's GPU, else MI300X."""
+    if target:
+        return target
+    with contextlib.closing(open_executor(1)) as executor:
+        benches = executor.benches()
+        return benches[0].card.device if benches else DEFAULT_TARGET
+
+
+def tune_shapes(
+    problems: Sequence[Problem],
+    *,
+    target: Device | None,
+    backend: str | None,
+    mode: str | None,
+    space: Path | None,
+    listed: int | None,
+    jobs: int | None,
+    budget: float | None,
+    deterministic: bool,
+    results: Path | None,
+    as_json: bool,
+) -> None:
+    from tuner.backends.registry import parse_backends
+    from tuner.backends.space import Space, read_space
+    from tuner.cli import outcomes
+    from tuner.cli.progress import open_progress
+    from tuner.search import run
+    from tuner.search.request import Mode, Request
+
+    request = Request(
+        problems=problems,
+        results=paths.results_dir(results),
+        targets=[target] if target else [],
+        mode=Mode(mode.lower()) if mode else None,
+        backends=None if backend is None else parse_backends(backend),
+        space=replace(read_space(space) if space else Space(), deterministic=deterministic),
+        budget_s=budget,
+    )
+    with contextlib.closing(open_progress()) as progress:
+        if listed:
+            rankings = run.rank(request, local_device(target), progress, listed)
+            raise SystemExit(outcomes.print_rankings(rankings, as_json))
+        with contextlib.closing(open_executor(jobs)) as executor:
+            finished = run.tune(request, executor, progress)
+    raise SystemExit(outcomes.print_outcomes(finished, request.results, as_json))

@@ -1,0 +1,111 @@
+"""CSV files as people and spreadsheets save them. Every CSV goes in and out through here."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner.errors import TuneError
+from tuner.files import read_text
+
+SEPARATORS = ",;\t|"
+MAX_LINES_ABOVE_HEADER = 50
+MAX_COLUMNS = 1000
+# Spreadsheets run a cell that starts like this, unless an apostrophe comes first.
+_FORMULA = re.compile(r"'*(?:[=@]|[+-](?![\d.]+(?:e[+-]?\d+)?$))")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    columns: list[str]
+    records: list[tuple[int, dict[str, str]]]
+    """Line number and trimmed cells. A short line's missing cells are absent."""
+    separator: str
+
+
+def fold(name: str) -> str:
+    """A column's name without letter case and punctuation: `Model Dim` is `model_dim`."""
+    return re.sub(r"[\s_-]", "", name).lower()
+
+
+def read_sheet(
+    path: Path, known: Iterable[str], is_header: Callable[[Collection[str]], bool], wanted: str
+) -> Sheet:
+    """Reads the table under the first line that `is_header` accepts.
+
+    Columns that fold to one of `known` take that spelling. `wanted` describes the header for
+    the error when there is none.
+    """
+    spelling = {fold(name): name for name in known}
+    lines = read_text(path).split("\n")
+    try:
+        for (index, line), separator in itertools.product(
+            enumerate(lines[:MAX_LINES_ABOVE_HEADER]), SEPARATORS
+        ):
+            names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            columns = [spelling.get(fold(name), _unescape(name.strip())) for name in names]
+            if is_header(columns):
+                _require_distinct(columns, f"{path}:{index + 1}")
+                records = _records(path, lines, index + 1, columns, separator)
+                return Sheet(path, [name for name in columns if name], records, separator)
+    except csv.Error as error:
+        raise TuneError(f"{path} is not a CSV file ({error}); check its quotes") from None
+    raise TuneError(f"{path}: found no header; the file needs a line that names {wanted}")
+
+
+def render(columns: Sequence[str], records: Iterable[Mapping[str, str]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_escape, columns))
+    for record in records:
+        cells = [record.get(name, "") for name in columns]
+        writer.writerow([_escape(cell) if cell[:1] in "=@+-'" else cell for cell in cells])
+    return text.getvalue()
+
+
+def _records(
+    path: Path, lines: list[str], start: int, columns: list[str], separator: str
+) -> list[tuple[int, dict[str, str]]]:
+    body = (line + "\n" for line in itertools.islice(lines, start, None))
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=True)
+    folded_header = [fold(name) for name in columns]
+    records = []
+    for raw in reader:
+        cells = list(map(str.strip, raw))
+        if not any(cells) or cells[0].startswith("#"):
+            continue
+        if cells[0][:1].isalpha() and cells[0].lower() == columns[0].lower():  # noqa: SIM102
+            if list(map(fold, cells)) == folded_header:  # files joined with `cat`
+                continue
+        line = start + reader.line_num
+        if any(cells[len(columns) :]):
+            raise TuneError(
+                f"{path}:{line} has {len(cells)} cells under {len(columns)} columns; "
+                f"quote any value that holds '{separator}'"
+            )
+        if "'" in lines[line - 1]:
+            cells = list(map(_unescape, cells))
+        record = dict(zip(columns, cells, strict=False))
+        record.pop("", None)
+        records.append((line, record))
+    return records
+
+
+def _require_distinct(columns: list[str], place: str) -> None:
+    if len(columns) > MAX_COLUMNS:
+        raise TuneError(f"{place} has {len(columns)} columns; the limit is {MAX_COLUMNS}")
+    for name in filter(None, columns):
+        if columns.count(name) > 1:
+            raise TuneError(f"{place} names the column '{name}' twice; remove or rename one")
+
+
+def _escape(cell: str) -> str:
+    return "'" + cell if cell and _FORMULA.match(cell) else cell
+
+
+def _unescape(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell

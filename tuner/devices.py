@@ -1,0 +1,116 @@
+"""What we know about each GPU. Rates are the makers' dense datasheet figures."""
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from tuner.errors import TuneError
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+
+
+@dataclass(frozen=True)
+class Architecture:
+    vendor: str
+    wave_size: int
+    lds_bytes: int
+    """Shared memory that one block can have."""
+    registers_per_cu: int
+    """32-bit registers, over all lanes."""
+    flops_per_clock: Mapping[str, int]
+    """Matrix operations that one CU does in a clock, for each type that it supports."""
+
+
+def _rates(half: int, **others: int) -> dict[str, int]:
+    return {"bf16": half, "fp16": half, "int8": 2 * half} | others
+
+
+ARCHITECTURES = {
+    "gfx942": Architecture("amd", 64, 64 * KIB, 131072, _rates(2048, fp8=4096)),
+    "gfx950": Architecture("amd", 64, 160 * KIB, 131072, _rates(4096, fp8=8192, fp4=16384)),
+    "sm80": Architecture("nvidia", 32, 163 * KIB, 65536, _rates(2048)),
+    "sm90": Architecture("nvidia", 32, 227 * KIB, 65536, _rates(4096, fp8=8192)),
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    """One GPU model. Tables are keyed by `gfx` and `cu_num` alone."""
+
+    gfx: str
+    cu_num: int
+    card: str
+    clock_mhz: int
+    bandwidth_gb_s: float
+    memory_bytes: int
+    last_cache_bytes: int
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[self.gfx]
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.gfx, self.cu_num
+
+    @property
+    def folder(self) -> str:
+        return f"{self.gfx}_cu{self.cu_num}"
+
+    def flops_per_us(self, dtype: str) -> float:
+        return self.architecture.flops_per_clock[dtype] * self.cu_num * self.clock_mhz
+
+    @property
+    def bytes_per_us(self) -> float:
+        return self.bandwidth_gb_s * 1e3
+
+
+CARDS = {
+    device.card.lower(): device
+    for device in (
+        Device("gfx942", 304, "MI300X", 2100, 5300, 192 * GIB, 256 * MIB),
+        Device("gfx942", 304, "MI325X", 2100, 6000, 256 * GIB, 256 * MIB),
+        Device("gfx942", 80, "MI308X", 2100, 5300, 192 * GIB, 256 * MIB),
+        Device("gfx950", 256, "MI355X", 2400, 8000, 288 * GIB, 256 * MIB),
+        Device("gfx950", 256, "MI350X", 2200, 8000, 288 * GIB, 256 * MIB),
+        Device("sm80", 108, "A100", 1410, 2039, 80 * GIB, 40 * MIB),
+        Device("sm90", 132, "H100", 1830, 3350, 80 * GIB, 50 * MIB),
+        Device("sm90", 132, "H200", 1830, 4800, 141 * GIB, 60 * MIB),
+    )
+}
+DEFAULT_TARGET = CARDS["mi300x"]
+
+
+@functools.cache
+def describe(gfx: str, cu_num: int, card: str = "") -> Device:
+    """The nearest known card; a partition of one gets its share of the bandwidth."""
+    relatives = [device for device in CARDS.values() if device.gfx == gfx]
+    if not relatives:
+        raise TuneError(f"GPU '{gfx}' is not supported; use one of {', '.join(ARCHITECTURES)}")
+    named = [device for device in relatives if device.card in card.upper()]
+    whole = next((device for device in named + relatives if device.cu_num == cu_num), None)
+    if whole:
+        return replace(whole, card=card or whole.card)
+    parent = (named + relatives)[0]
+    return replace(
+        parent,
+        cu_num=cu_num,
+        card=card or f"{gfx} with {cu_num} CUs",
+        bandwidth_gb_s=parent.bandwidth_gb_s * min(1, cu_num / parent.cu_num),
+    )
+
+
+def parse_target(text: str) -> Device:
+    """A card's name, or `gfx942:304`."""
+    name = text.strip().lower()
+    if name in CARDS:
+        return CARDS[name]
+    match = re.fullmatch(r"(\w+?)(?:(?::|_cu)([1-9]\d{0,3}))?", name)
+    if match and match[1] in ARCHITECTURES:
+        usual = next(device for device in CARDS.values() if device.gfx == match[1])
+        return describe(match[1], int(match[2] or usual.cu_num))
+    raise TuneError(
+        f"unknown target '{text}'; use one of {', '.join(CARDS)}, or ARCH:CUS such as "
+        f"gfx942:304 with ARCH one of {', '.join(ARCHITECTURES)}"
+    )

@@ -1,0 +1,49 @@
+"""Element types by their short names, without importing torch."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tuner import values
+
+if TYPE_CHECKING:
+    import torch
+
+BYTES = {"fp4": 0.5, "int4": 0.5, "int8": 1, "fp8": 1, "bf16": 2, "fp16": 2, "fp32": 4}
+
+_TORCH_NAMES = {
+    "int8": "int8",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "fp32": "float32",
+    "fp4": "float4_e2m1fn_x2",
+    "int4": "int4",
+}
+_BARE_SPELLINGS = {torch_name: name for name, torch_name in _TORCH_NAMES.items()} | {
+    "float8_e4m3fn": "fp8",
+    "float8_e4m3fnuz": "fp8",
+    "half": "fp16",
+    "mxfp4": "fp4",
+}
+SPELLINGS = _BARE_SPELLINGS | {f"torch.{bare}": name for bare, name in _BARE_SPELLINGS.items()}
+
+
+def parser(*names: str) -> Callable[[str], str]:
+    return values.one_of(*names, aliases=SPELLINGS)
+
+
+def is_quantised(dtype: str) -> bool:
+    return BYTES[dtype] < 2
+
+
+def torch_name(dtype: str, gfx: str) -> str:
+    """fp8 is one name for two encodings: the device decides which."""
+    if dtype == "fp8":
+        return "float8_e4m3fnuz" if gfx == "gfx942" else "float8_e4m3fn"
+    return _TORCH_NAMES[dtype]
+
+
+def to_torch(dtype: str, gfx: str) -> "torch.dtype":
+    import torch
+
+    found: torch.dtype = getattr(torch, torch_name(dtype, gfx))
+    return found

@@ -1,0 +1,58 @@
+"""Reading and writing whole files, with errors that name the file."""
+
+import os
+import tempfile
+import uuid
+from pathlib import Path
+
+from tuner.errors import TuneError
+
+# Ten times the largest table that we know of, with room to spare.
+MAX_TEXT_BYTES = 512 * 2**20
+
+
+def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
+    try:
+        if path.stat().st_size > limit_bytes:
+            raise TuneError(f"{path} is over the limit of {limit_bytes >> 20} MiB; split it")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise TuneError(
+            f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8"
+        ) from None
+    except OSError as error:
+        raise TuneError(f"cannot read {path}: {error.strerror}; check the path") from None
+
+
+def write_atomically(path: Path, content: str | bytes, *, durable: bool = True) -> None:
+    """A reader sees the old file or the new one, whole; if `durable`, even after a power cut."""
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise unwritable(path, error) from None
+
+
+def require_writable(folder: Path) -> None:
+    """Fails before the work is done rather than after it, and creates nothing."""
+    nearest = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise unwritable(folder, error) from None
+
+
+def unwritable(path: Path, error: OSError) -> TuneError:
+    return TuneError(
+        f"cannot write to {path}: {error.strerror}; choose a writable folder with free space"
+    )

@@ -1,0 +1,1 @@
+"""Checking and timing: the only code, with dispatch, that touches a GPU."""

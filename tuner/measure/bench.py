@@ -1,0 +1,139 @@
+"""Checks and times trials on one GPU, in the process that owns it."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tuner.backends import registry
+from tuner.backends.candidate import Candidate
+from tuner.backends.family import Launch
+from tuner.measure.check import Checker
+from tuner.measure.gpu import Gpu, Timer
+from tuner.measure.trial import Card, NoRoomError, Status, Trial, Verdict
+from tuner.ops.problem import Problem
+from tuner.ops.workload import Inputs, Random
+
+# A replay has a few microseconds of its own, which a sample of this length makes small.
+SAMPLE_US = 400
+SHORTEST_KERNEL_US = 5
+# Checking takes several times a problem's own memory.
+MEMORY_SHARE = 1 / 8
+
+
+class Setup:
+    """One problem's tensors, and the kernels loaded for it."""
+
+    def __init__(self, problem: Problem, gpu: Gpu) -> None:
+        self._problem = problem
+        self._gpu = gpu
+        self._workload = problem.workload()
+        self.inputs = self._workload.inputs(Random(gpu.device, gpu.where))
+        self._checker = Checker(self._workload, self.inputs)
+        self._launches: dict[Candidate, Launch] = {}
+        self._timers: dict[Candidate, Timer] = {}
+
+    def check(self, trial: Trial) -> Verdict:
+        return self._checker.check(self._launch(trial), self._roundings(trial))
+
+    def sample(self, trial: Trial, count: int) -> Verdict:
+        if trial.candidate not in self._timers:
+            launch, rotation, last = self._launch(trial), self._rotation, [None]
+            empty = self.inputs[0].new_empty
+
+            def work() -> None:
+                for inputs in rotation:
+                    last[0] = launch(empty, *inputs)
+
+            launch(empty, *self.inputs)  # whatever a library sets up lazily, it must do outside
+            timer = self._gpu.timer(work)
+            timer()
+            # Some faults show only in a graph's replay.
+            if not (verdict := self._checker.judge(last.pop(), self._roundings(trial))).passed:
+                return verdict
+            self._timers[trial.candidate] = timer
+        timer = self._timers[trial.candidate]
+        samples = tuple(timer() / len(self._rotation) for _ in range(count))
+        return Verdict(Status.PASSED, samples_us=samples)
+
+    @functools.cached_property
+    def _rotation(self) -> list[Inputs]:
+        """Inputs for each launch of a sample, so that none finds its weights in cache."""
+        least_us = SHORTEST_KERNEL_US + self._problem.roofline_us(self._gpu.device)
+        launches = min(self._gpu.most_launches, math.ceil(SAMPLE_US / least_us))
+        streamed = [i for i in self._workload.streamed if self.inputs[i] is not None]
+        # A launch may read only part of its weights, as with experts that no token chose.
+        read = min(self._problem.traffic_bytes, sum(self.inputs[i].nbytes for i in streamed))
+        copies = [self.inputs] + [
+            tuple(t.clone() if i in streamed else t for i, t in enumerate(self.inputs))
+            for _ in range(min(launches - 1, int(self._gpu.rotation_bytes / read)))
+        ]
+        return [copies[launch % len(copies)] for launch in range(launches)]
+
+    def _launch(self, trial: Trial) -> Launch:
+        if trial.candidate not in self._launches:
+            launch = self._family(trial).load(
+                trial.problem, self._gpu, trial.candidate, trial.builds
+            )
+            self._launches[trial.candidate] = launch
+        return self._launches[trial.candidate]
+
+    def _roundings(self, trial: Trial) -> int:
+        return int(self._family(trial).roundings(trial.problem, trial.candidate))
+
+    def _family(self, trial: Trial) -> Any:
+        return registry.family_of(trial.problem, self._gpu.device, trial.candidate)
+
+
+class GpuBench:
+    """The `Bench` itself. It runs inside a worker, since a kernel can take its process down."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._gpu.activate()
+        self._setups: dict[Problem, Setup] = {}
+
+    def describe(self) -> tuple[Card, int]:
+        return self._gpu.card, self._gpu.count()
+
+    def check(self, trial: Trial) -> Verdict:
+        setup = self._setup(trial.problem)
+        return self._verdict(lambda: setup.check(trial))
+
+    def sample(self, trial: Trial, count: int) -> Verdict:
+        setup = self._setup(trial.problem)
+        return self._verdict(lambda: setup.sample(trial, count))
+
+    def discover(self, problem: Problem, backend: str) -> list[Candidate]:
+        inputs = self._setup(problem).inputs
+        families = registry.families_for(problem, self._gpu.device, [backend])
+        return [
+            found for family in families for found in family.discover(problem, self._gpu, inputs)
+        ]
+
+    def release(self, problem: Problem) -> None:
+        self._setups.pop(problem, None)
+
+    def _setup(self, problem: Problem) -> Setup:
+        if problem not in self._setups:
+            held = sum(other.footprint_bytes for other in (problem, *self._setups))
+            if held > MEMORY_SHARE * self._gpu.device.memory_bytes:
+                self._setups.clear()
+            try:
+                self._setups[problem] = Setup(problem, self._gpu)
+            except torch.OutOfMemoryError:
+                raise NoRoomError(
+                    f"{problem} and its reference do not fit in the GPU's free memory; "
+                    "free the GPU, or choose a smaller shape"
+                ) from None
+        return self._setups[problem]
+
+    def _verdict(self, attempt: Callable[[], Verdict]) -> Verdict:
+        try:
+            return attempt()
+        except (RuntimeError, ValueError, OSError) as error:
+            # After a fault on the device this raises too, which ends the worker.
+            self._gpu.synchronize()
+            return Verdict(Status.REFUSED, detail=str(error).partition("\n")[0][:300])

@@ -1,0 +1,103 @@
+"""Is a kernel's result right? An average would hide a ruined row, so each region is judged."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as functional
+
+from tuner.backends.family import Launch
+from tuner.measure.trial import Status, Verdict
+from tuner.ops.workload import Inputs, Workload
+
+GUARD_BYTES = 2**16
+GUARD = 0x5A
+POISON = 0xFF  # NaN in every float type that we write, and -1 in the integers
+TILE = (16, 32)
+# A region of few or tiny values is judged as if it also held this many typical ones.
+FLOOR_ELEMENTS = 8
+# For each result type: 1.5 times the worst relative error of one rounding, and the most that any
+# number of roundings may add up to. Losing 64 terms of 16,384 gives 0.06.
+ROUNDING = {"bf16": 1.5 * 2**-8, "fp16": 1.5 * 2**-11, "fp32": 1e-6}
+CAP = {"bf16": 0.02, "fp16": 0.004, "fp32": 1e-4}
+
+
+def error_bound(dtype: str, roundings: int, inner_error: float) -> float:
+    rounding = min(CAP[dtype], ROUNDING[dtype] * math.sqrt((roundings + 3) / 4))
+    return math.hypot(rounding, inner_error)
+
+
+class GuardedMemory:
+    """An `empty` whose tensors start poisoned, between bands that must stay as they are."""
+
+    def __init__(self, where: torch.device) -> None:
+        self._where = where
+        self._bands: list[torch.Tensor] = []
+
+    def __call__(self, shape: Sequence[int], *, dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        block = torch.full((size + 2 * GUARD_BYTES,), GUARD, dtype=torch.uint8, device=self._where)
+        before, inside, after = torch.split(block, [GUARD_BYTES, size, GUARD_BYTES])
+        self._bands += [before, after]
+        return inside.fill_(POISON).view(dtype).view(shape)
+
+    def is_intact(self) -> bool:
+        return not self._bands or bool((torch.cat(self._bands) == GUARD).all())
+
+
+class Checker:
+    """Holds one problem's reference, for any number of kernels."""
+
+    def __init__(self, workload: Workload, inputs: Inputs) -> None:
+        self._workload = workload
+        self._inputs = inputs
+        self._references = [_Reference(result) for result in workload.reference(*inputs)]
+
+    def check(self, launch: Launch, roundings: int) -> Verdict:
+        """Two launches, since state that the first leaves behind can spoil the second."""
+        for _ in range(2):
+            memory = GuardedMemory(self._inputs[0].device)
+            results = launch(memory, *self._inputs)
+            if not memory.is_intact():
+                return Verdict(Status.OUT_OF_BOUNDS, detail="a guard band changed")
+            verdict = self.judge(results, roundings)
+            if not verdict.passed:
+                break
+        return verdict
+
+    def judge(self, results: Any, roundings: int) -> Verdict:
+        results = results if isinstance(results, tuple) else (results,)
+        worst = 0.0
+        expected = zip(self._references, self._workload.result_dtypes(), strict=True)
+        for result, (reference, dtype) in zip(results, expected, strict=True):
+            error = reference.error(self._workload.defined(result, self._inputs))
+            bound = error_bound(dtype, roundings, self._workload.inner_error())
+            if math.isnan(error):
+                return Verdict(Status.WRONG, math.inf, "the result holds NaN, or was not written")
+            if error > bound:
+                return Verdict(Status.WRONG, error, f"error {error:.2g} is over {bound:.2g}")
+            worst = max(worst, error)
+        return Verdict(Status.PASSED, worst)
+
+
+class _Reference:
+    def __init__(self, values: torch.Tensor) -> None:
+        self._values = values.float()
+        squares = self._values.square()
+        floor = FLOOR_ELEMENTS * squares.mean() + torch.finfo(torch.float32).tiny
+        self._energy = _region_sums(squares) + floor
+
+    def error(self, result: torch.Tensor) -> float:
+        if result.shape != self._values.shape:
+            return math.inf
+        squares = (result - self._values).square_()
+        return math.sqrt((_region_sums(squares) / self._energy).max())
+
+
+def _region_sums(squares: torch.Tensor) -> torch.Tensor:
+    """The sum over each row, then over each tile."""
+    matrix = squares.reshape(-1, squares.shape[-1])
+    tile = (min(TILE[0], matrix.shape[0]), min(TILE[1], matrix.shape[1]))
+    tiles = functional.avg_pool2d(matrix[None], tile, ceil_mode=True, divisor_override=1)
+    return torch.cat([matrix.sum(1), tiles.flatten()])

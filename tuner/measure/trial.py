@@ -1,0 +1,75 @@
+"""What the search asks of a GPU, and what it hears back. Nothing here imports torch."""
+
+import enum
+from dataclasses import dataclass
+from typing import Protocol
+
+from tuner.backends.candidate import Candidate
+from tuner.build.recipe import Build
+from tuner.devices import Device
+from tuner.errors import TuneError
+from tuner.ops.problem import Problem
+
+
+@dataclass(frozen=True)
+class Trial:
+    problem: Problem
+    candidate: Candidate
+    builds: tuple[Build, ...]
+
+
+class Status(enum.StrEnum):
+    PASSED = "passed"
+    NOT_BUILT = "did not compile"
+    REFUSED = "failed to launch"
+    WRONG = "wrong result"
+    OUT_OF_BOUNDS = "wrote out of bounds"
+    CRASHED = "crashed"
+    HUNG = "hung"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    error: float | None = None
+    """The worst relative error norm of any row or tile."""
+    detail: str = ""
+    samples_us: tuple[float, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return self.status is Status.PASSED
+
+
+@dataclass(frozen=True)
+class Card:
+    """One GPU of a machine."""
+
+    device: Device
+    driver: str
+    """The versions of torch and the GPU runtime."""
+    label: str
+
+
+class NoRoomError(TuneError):
+    """A shape does not fit in the GPU's free memory. Other shapes may."""
+
+
+class GpuLostError(Exception):
+    """The GPU itself fails, whatever runs on it."""
+
+
+class Bench(Protocol):
+    """One GPU. A candidate's failure is a verdict, never an exception."""
+
+    @property
+    def card(self) -> Card: ...
+
+    def check(self, trial: Trial) -> Verdict: ...
+
+    def sample(self, trial: Trial, count: int) -> Verdict: ...
+
+    def discover(self, problem: Problem, backend: str) -> list[Candidate]: ...
+
+    def release(self, problem: Problem) -> None:
+        """Frees the problem's tensors."""

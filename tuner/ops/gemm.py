@@ -1,0 +1,90 @@
+"""out[M, N] = x[M, K] @ w[N, K].T, with scales and bias."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tuner import dtypes, values
+from tuner.devices import Device
+from tuner.ops import scaling
+from tuner.ops.problem import Problem, column
+
+if TYPE_CHECKING:
+    from tuner.ops.workload import Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemm(Problem):
+    """Tune a matrix product: out[M, N] = x[M, K] @ w[N, K].T."""
+
+    op = "gemm"
+    axis = "M"
+
+    M: int = column(values.size, "Rows of the activations: the tokens in a batch.")
+    N: int = column(values.size, "Rows of the weights: the output features.")
+    K: int = column(values.size, "The input features.")
+    dtype: str = column(
+        dtypes.parser("int8", "fp8", "fp4", "bf16", "fp16"), "int8, fp8, fp4, bf16 or fp16."
+    )
+    out_dtype: str = column(
+        dtypes.parser("bf16", "fp16", "fp32"),
+        "bf16, fp16 or fp32. Default: fp16 for fp16 inputs, else bf16.",
+        default="",
+    )
+    scale: str = column(
+        scaling.parse, "rowwise, block or tensor. Default: rowwise for 8-bit types.", default=""
+    )
+    preshuffle: bool = column(values.boolean, "The weights are preshuffled.", default=False)
+    bias: bool = column(values.boolean, "A bias of N values is added.", default=False)
+    B: int = column(values.size, "Batch of independent products.", default=1, flag="--batch")
+    grouped: bool = column(
+        values.boolean, "Each product of the batch has its own row count, up to M.", default=False
+    )
+
+    def __post_init__(self) -> None:
+        self._default("out_dtype", "fp16" if self.dtype == "fp16" else "bf16")
+        self._default("scale", scaling.usual(self.dtype))
+        scaling.require_match(self.dtype, self.scale)
+
+    @property
+    def batched(self) -> bool:
+        """Whether the operands have a leading dimension of B."""
+        return self.B > 1 or self.grouped
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return (self.B, self.M, self.N) if self.batched else (self.M, self.N)
+
+    @property
+    def scale_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of the activations' scales and the weights'."""
+        batch = self.out_shape[:-2]
+        if self.scale == "tensor":
+            return (1,), (1,)
+        if self.scale == "block":
+            blocks = self.K // scaling.BLOCK
+            return (*batch, self.M, blocks), (*batch, -(-self.N // scaling.BLOCK), blocks)
+        return (*batch, self.M, 1), (*batch, self.N, 1)
+
+    @property
+    def mean_rows(self) -> float:
+        """Groups are measured half full on average."""
+        return self.M / 2 if self.grouped else self.M
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.B * self.mean_rows * self.N * self.K
+
+    @property
+    def traffic_bytes(self) -> float:
+        operands = (self.mean_rows + self.N) * self.K * dtypes.BYTES[self.dtype]
+        return self.B * (operands + self.mean_rows * self.N * dtypes.BYTES[self.out_dtype])
+
+    def require_fit(self, device: Device) -> None:
+        super().require_fit(device)
+        if self.scale == "block":
+            scaling.require_whole_blocks(self, self.dtype, K=self.K)
+
+    def workload(self) -> "Workload":
+        from tuner.ops.gemm_workload import GemmWorkload
+
+        return GemmWorkload(self)

@@ -1,0 +1,37 @@
+"""Where the shipped data and the user's cache and tables live."""
+
+import os
+from pathlib import Path
+
+from tuner.errors import TuneError
+
+_PACKAGE = Path(__file__).parent
+# A wheel holds the data inside the package; a checkout holds it at the top.
+_DATA = _PACKAGE.parent if (_PACKAGE.parent / "instances").is_dir() else _PACKAGE / "data"
+INSTANCES = _DATA / "instances"
+SHAPES = _DATA / "shapes"
+
+
+def cache_dir() -> Path:
+    """The kernel cache."""
+    return Path(os.environ.get("TUNE_CACHE") or _user_cache() / "kernels").absolute()
+
+
+def toolchain_dir() -> Path:
+    """Where the pinned toolchain is fetched to."""
+    return Path(os.environ.get("TUNE_TOOLCHAIN") or _user_cache() / "toolchain").absolute()
+
+
+def results_dir(named: str | os.PathLike[str] | None = None, *, must_exist: bool = False) -> Path:
+    """The tables' folder: the argument, else TUNE_RESULTS, else ./results."""
+    chosen = named or os.environ.get("TUNE_RESULTS")
+    if chosen and must_exist and not Path(chosen).is_dir():
+        origin = "the results folder" if named else "TUNE_RESULTS"
+        raise TuneError(f"{origin} '{chosen}' is not a folder; name one that `tune` wrote to")
+    return Path(chosen or "results")
+
+
+def _user_cache() -> Path:
+    import platformdirs
+
+    return platformdirs.user_cache_path("tune")

@@ -1,0 +1,1 @@
+"""Dispatch: the torch functions that run the kernels of the tables."""

@@ -1,0 +1,139 @@
+"""From a problem to a loaded kernel that can be trusted, on one GPU."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tuner.backends import registry
+from tuner.backends.family import Family, Launch, Role
+from tuner.build.cache import KernelCache
+from tuner.build.recipe import Build, Failure, Recipe, build_id, content_hash
+from tuner.errors import NoKernelError, TuneError
+from tuner.files import write_atomically
+from tuner.measure.check import Checker
+from tuner.measure.gpu import Gpu
+from tuner.ops.problem import Problem
+from tuner.ops.workload import Random
+from tuner.tables.lookup import Choice, Tables
+
+MISS_PREFIX = "[tune] missed "
+# Ragged, and more than one tile, without the memory that a long prompt's reference would take.
+CHECKED_SIZE = 259
+
+logger = logging.getLogger("tuner")
+
+
+class Dispatcher:
+    def __init__(self, gpu: Gpu, results: Path, miss_log: Path | None) -> None:
+        self.gpu = gpu
+        self._tables = Tables(results, gpu.device)
+        self._miss_log = miss_log
+        self._cache = KernelCache()
+
+    def launch_for(self, problem: Problem, deterministic: bool) -> tuple[Launch, bool]:
+        """The launch, and whether it is final: a graph capture has to put checks off."""
+        problem = problem.as_run(self.gpu.device)
+        problem.require_fit(self.gpu.device)
+        passed_over, is_final = [], True
+        for choice in self._tables.choices(problem, deterministic=deterministic):
+            try:
+                if choice.objection:
+                    raise _UnusableError(choice.objection)
+                launch = self._load(problem, choice)
+            except _UnusableError as error:
+                is_final &= not isinstance(error, _CapturingError)
+                passed_over.append(f"{choice.candidate}: {error}")
+                logger.info("%s: passed over %s", problem, passed_over[-1])
+                continue
+            logger.debug("%s: %s (%s)", problem, choice.candidate, choice.tier)
+            if not choice.tier.is_measured:
+                self._log_miss(problem)
+            return launch, is_final
+        reasons = "; ".join(passed_over) or "no family has a valid kernel"
+        raise NoKernelError(f"nothing can run {problem} on {self.gpu.device.card}: {reasons}")
+
+    def _load(self, problem: Problem, choice: Choice) -> Launch:
+        family = registry.family_of(problem, self.gpu.device, choice.candidate)
+        recipes = family.recipes(problem, self.gpu.device, choice.candidate)
+        timed_with = choice.row["toolchain"] if choice.row else ""
+        builds = [self._build(recipe, timed_with) for recipe in recipes]
+        was_timed = (
+            choice.tier.is_measured
+            and choice.row
+            and (not builds or choice.row["build"] == build_id(builds))
+        )
+        try:
+            with self.gpu.selected():
+                if not was_timed:
+                    self._require_check(problem, family, choice, builds)
+                return family.load(problem, self.gpu, choice.candidate, builds)
+        except (RuntimeError, ValueError, OSError) as error:
+            raise _UnusableError(str(error)) from None
+
+    def _build(self, recipe: Recipe, timed_with: str) -> Build:
+        if recipe.runs_without_toolchain and isinstance(
+            carried := self._cache.get(recipe.digest, timed_with), Build
+        ):
+            return carried
+        try:
+            toolchain = recipe.toolchain()
+        except TuneError as error:
+            raise _UnusableError(str(error)) from None
+        found = self._cache.get(recipe.digest, toolchain) or self._compile(recipe, toolchain)
+        if isinstance(found, Failure):
+            raise _UnusableError(f"it does not compile: {found.message}")
+        return found
+
+    def _compile(self, recipe: Recipe, toolchain: str) -> Build | Failure:
+        logger.warning("compiling a kernel that is not in %s", self._cache.root)
+        return self._cache.put([recipe], toolchain, type(recipe).compile([recipe]))[0]
+
+    def _require_check(
+        self, problem: Problem, family: Family[Any], choice: Choice, builds: Sequence[Build]
+    ) -> None:
+        """A pass is remembered for this build, series and driver."""
+        card, candidate = self.gpu.card, choice.candidate
+        identity = (card.device.key, card.driver, problem.op, problem.series, candidate)
+        stamp = self._cache.root / "checked" / content_hash(identity, build_id(builds))
+        if stamp in _passed or stamp.exists():
+            return
+        if self.gpu.is_capturing():
+            if family.role is Role.DEFAULT:
+                return
+            raise _CapturingError("it needs a check first; make the call once before capturing")
+        small = problem.resized(min(problem.size, CHECKED_SIZE))
+        small = problem if family.objection(small, card.device, candidate) else small
+        workload = small.workload()
+        checker = Checker(workload, workload.inputs(Random(card.device, self.gpu.where)))
+        launch = family.load(small, self.gpu, candidate, builds)
+        verdict = checker.check(launch, family.roundings(small, candidate))
+        if not verdict.passed:
+            logger.warning("%s fails its check for %s: %s", candidate, problem, verdict.detail)
+            raise _UnusableError(f"{verdict.status}: {verdict.detail}")
+        _passed.add(stamp)
+        if os.access(self._cache.root, os.W_OK):  # a serving image may be read-only
+            write_atomically(stamp, "", durable=False)
+
+    def _log_miss(self, problem: Problem) -> None:
+        line = MISS_PREFIX + json.dumps({"op": problem.op, **problem.cells()})
+        logger.info(line)
+        if self._miss_log:
+            try:
+                with self._miss_log.open("a") as log:
+                    log.write(line + "\n")
+            except OSError as error:  # a full disk must not stop a server
+                logger.warning("cannot write to %s: %s", self._miss_log, error.strerror)
+
+
+_passed: set[Path] = set()
+
+
+class _UnusableError(Exception):
+    pass
+
+
+class _CapturingError(_UnusableError):
+    pass

@@ -1,0 +1,1 @@
+"""From shapes to winners. `run.tune` is the way in; nothing here knows a backend by name."""

@@ -1,0 +1,70 @@
+"""The families that race for a shape, checked before anything is built."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tuner.backends import registry
+from tuner.backends.family import Family, Ranked, Ranking, Role
+from tuner.devices import Device
+from tuner.errors import TuneError
+from tuner.ops.problem import Problem
+from tuner.search.request import Request
+
+PREDICTING_BACKEND = "ck"
+
+
+def racing_families(problem: Problem, device: Device, request: Request) -> list[Family[Any]]:
+    serving = registry.families_for(problem, device)
+    allowed = [
+        f for f in serving if f.role is Role.RIVAL or f.backend in (request.backends or [f.backend])
+    ]
+    if all(family.role is Role.RIVAL for family in allowed):
+        others = sorted({f.backend for f in serving if f.role is not Role.RIVAL})
+        remedy = f"use --backend {','.join(others)}" if others else "see docs/families.md"
+        chosen = f" in {','.join(request.backends)}" if request.backends else ""
+        raise TuneError(f"no kernel family{chosen} runs {problem} on {device.gfx}; {remedy}")
+    return allowed
+
+
+def predicting_families(problem: Problem, device: Device, request: Request) -> list[Family[Any]]:
+    """Estimates of different backends do not compare, so one backend predicts: CK where it can."""
+    racing = [f for f in racing_families(problem, device, request) if f.role is not Role.RIVAL]
+    tuned = [family for family in racing if family.role is Role.TUNED] or racing
+    named = request.space.kernels or ()
+    tuned = [f for f in tuned if any(f.owns(problem, kernel) for kernel in named)] or tuned
+    return [family for family in tuned if family.backend == PREDICTING_BACKEND] or tuned[:1]
+
+
+def require_known_names(request: Request, families: Iterable[Family[Any]]) -> None:
+    known = sorted({name for family in families for name in family.axis_names()})
+    if unknown := [name for name in request.space.axes if name not in known]:
+        raise TuneError(f"--space: no family has the axis '{unknown[0]}'; use {', '.join(known)}")
+
+
+def toolchains(problems: Sequence[Problem], device: Device, request: Request) -> set[str]:
+    """Of every family that will race. A missing one is fetched, or refused, here."""
+    examples = {f: p for p in reversed(problems) for f in racing_families(p, device, request)}
+    return {
+        recipe.toolchain()
+        for family, problem in examples.items()
+        for entry in family.rank(problem, device, request.space, 1).entries
+        for recipe in family.recipes(problem, device, entry.candidate)
+    }
+
+
+def merged(rankings: Sequence[Ranking]) -> Ranking:
+    """Takes each family's next best in turn."""
+    placed: list[tuple[int, float, Ranked]] = [
+        (place, entry.estimate_us, entry)
+        for ranking in rankings
+        for place, entry in enumerate(ranking.entries)
+    ]
+    entries = [entry for *_, entry in sorted(placed, key=lambda item: item[:2])]
+    rejected = sum((ranking.rejected for ranking in rankings), Counter[str]())
+    return Ranking(entries, sum(ranking.valid for ranking in rankings), rejected)
+
+
+def explain_rejections(rejected: Counter[str]) -> str:
+    causes = "; ".join(f"{count:,} x {cause}" for cause, count in rejected.most_common())
+    return f"no valid candidate: {causes or 'the space names no kernel of this family'}"

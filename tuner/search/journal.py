@@ -1,0 +1,153 @@
+"""Every verdict and sample, in SQLite. It gives resume, experience and reports."""
+
+import contextlib
+import functools
+import json
+import sqlite3
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tuner.backends.candidate import Candidate
+from tuner.errors import TuneError
+from tuner.measure.trial import Card, Verdict
+from tuner.ops import OPS
+from tuner.ops.problem import Problem
+from tuner.search.request import Outcome
+from tuner.tables.store import state_dir
+
+FORMAT = 1
+_SCHEMA = f"""
+CREATE TABLE IF NOT EXISTS runs (
+    id INTEGER PRIMARY KEY, signature TEXT NOT NULL, started REAL NOT NULL, ended REAL);
+CREATE TABLE IF NOT EXISTS shapes (
+    id INTEGER PRIMARY KEY, run INTEGER NOT NULL REFERENCES runs, ended REAL NOT NULL,
+    gfx TEXT NOT NULL, cu_num INTEGER NOT NULL, card TEXT NOT NULL, driver TEXT NOT NULL,
+    op TEXT NOT NULL, problem TEXT NOT NULL, change TEXT NOT NULL, valid INTEGER NOT NULL,
+    row TEXT, previous TEXT, previous_us REAL, rejected TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS trials (
+    shape INTEGER NOT NULL REFERENCES shapes, phase TEXT NOT NULL,
+    backend TEXT NOT NULL, kernel TEXT NOT NULL, split_k INTEGER NOT NULL,
+    status TEXT NOT NULL, error REAL, detail TEXT NOT NULL, samples_us TEXT NOT NULL);
+CREATE INDEX IF NOT EXISTS trials_of_shape ON trials (shape);
+PRAGMA user_version = {FORMAT};
+"""
+
+
+class Entry(NamedTuple):
+    phase: str
+    """`screen` or `final`; for a stage of the problem, `stage` and its description."""
+    candidate: Candidate
+    verdict: Verdict
+
+
+def journal_path(results: Path) -> Path:
+    return results / ".tune" / "journal.sqlite"
+
+
+class Journal:
+    """Opens the unfinished run with this signature, or starts one."""
+
+    def __init__(self, results: Path, signature: str) -> None:
+        self._path = state_dir(results) / journal_path(results).name
+        self._lock = threading.Lock()
+        with self._errors():
+            self._connection = sqlite3.connect(self._path, timeout=60, check_same_thread=False)
+        with self._transaction() as database:
+            if (found := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
+                raise TuneError(f"{self._path} has format {found}, from a newer tune; upgrade")
+            database.executescript(_SCHEMA)
+            query = "SELECT id FROM runs WHERE signature = ? AND ended IS NULL"
+            unfinished = database.execute(query, [signature]).fetchone()
+            start = "INSERT INTO runs VALUES (NULL, ?, ?, NULL)"
+            self._run = (
+                unfinished[0]
+                if unfinished
+                else database.execute(start, [signature, time.time()]).lastrowid
+            )
+
+    def finished(self, card: Card) -> set[Problem]:
+        """The shapes for which this run already wrote a winner."""
+        query = f"SELECT op, problem FROM shapes WHERE run = ? AND row IS NOT NULL AND {_SAME_CARD}"
+        return {_problem(*found) for found in self._select(query, self._run, *_card(card))}
+
+    def past(self, card: Card) -> dict[Problem, Callable[[], dict[Candidate, float]]]:
+        """For each shape that this model of card has timed, a reader of its latest times."""
+        query = f"SELECT max(id), op, problem FROM shapes WHERE {_SAME_CARD} GROUP BY op, problem"
+        found = self._select(query, *_card(card))
+        return {_problem(op, text): functools.partial(self._times, i) for i, op, text in found}
+
+    def record(self, card: Card, outcome: Outcome, entries: Sequence[Entry]) -> None:
+        row, previous = (
+            json.dumps(dict(r.cells)) if r else None for r in (outcome.row, outcome.previous)
+        )
+        shape = (
+            *(self._run, time.time(), *_card(card), outcome.problem.op),
+            *(json.dumps(outcome.problem.cells()), outcome.change, outcome.valid),
+            *(row, previous, outcome.previous_us, json.dumps(outcome.rejected)),
+        )
+        with self._transaction() as database:
+            insert = f"INSERT INTO shapes VALUES (NULL{', ?' * len(shape)})"
+            shape_id = database.execute(insert, shape).lastrowid
+            database.executemany(
+                "INSERT INTO trials VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                [
+                    (
+                        shape_id,
+                        phase,
+                        *candidate,
+                        v.status,
+                        v.error,
+                        v.detail,
+                        json.dumps(v.samples_us),
+                    )
+                    for phase, candidate, v in entries
+                ],
+            )
+
+    def close(self, *, complete: bool) -> None:
+        if complete:
+            self._select("UPDATE runs SET ended = ? WHERE id = ?", time.time(), self._run)
+        with self._lock:
+            self._connection.close()
+
+    def _times(self, shape: int) -> dict[Candidate, float]:
+        found = self._select(
+            "SELECT backend, kernel, split_k, samples_us FROM trials "
+            "WHERE shape = ? AND phase = 'screen' AND status = 'passed'",
+            shape,
+        )
+        return {Candidate(*name): statistics.median(json.loads(text)) for *name, text in found}
+
+    def _select(self, query: str, *arguments: object) -> list[Any]:
+        with self._transaction() as database:
+            return database.execute(query, arguments).fetchall()
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._lock, self._errors(), self._connection:
+            yield self._connection
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise TuneError(
+                f"cannot use the journal {self._path}: {error}; free some disk space, or move the "
+                "file away if it is damaged. The tables are whole"
+            ) from None
+
+
+_SAME_CARD = "gfx = ? AND cu_num = ? AND card = ? AND driver = ?"
+
+
+def _card(card: Card) -> tuple[str, int, str, str]:
+    return *card.device.key, card.device.card, card.driver
+
+
+def _problem(op: str, text: str) -> Problem:
+    return OPS[op].from_cells(json.loads(text), "the journal")

@@ -1,0 +1,70 @@
+"""Turns a race's result into table rows, and changes a table only when it should."""
+
+import datetime
+from collections.abc import Sequence
+from pathlib import Path
+
+from tuner.backends import registry
+from tuner.build.recipe import Build, build_id
+from tuner.measure.trial import Card
+from tuner.search import runoff
+from tuner.search.race import Finish, Result
+from tuner.search.request import Change
+from tuner.tables.row import Row
+from tuner.tables.store import Kind, put_row
+
+# Kept only where they apply, and never carried over from the row that was replaced.
+OCCASIONAL_COLUMNS = ("registers", "spills", "lds_bytes", "occupancy", "predicted_us", "aiter_us")
+
+
+def measured_row(card: Card, finish: Finish, result: Result) -> Row:
+    problem, candidate, time_us = finish.trial.problem, finish.trial.candidate, finish.time_us
+    family = registry.family_of(problem, card.device, candidate)
+    cells = {
+        "us": f"{time_us:.3f}",
+        "tflops": f"{problem.flops / time_us / 1e6:.2f}",
+        "bw": f"{problem.traffic_bytes / time_us / 1e3:.2f}",
+        "error": f"{finish.error:.2g}",
+        "noise": f"{runoff.noise(finish.samples_us):.4f}",
+        "deterministic": str(int(family.is_deterministic(problem, candidate))),
+        "card": card.device.card,
+        "date": datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "driver": card.driver,
+        **build_cells(finish.trial.builds),
+    }
+    if default := result.default:
+        name = f"{default.trial.candidate.backend} {default.trial.candidate.kernel}"
+        cells |= {"baseline_us": f"{default.time_us:.3f}", "baseline": name}
+    cells |= {f"{r.trial.candidate.backend}_us": f"{r.time_us:.3f}" for r in result.rivals}
+    return Row.of(card.device, problem, candidate, **cells)
+
+
+def build_cells(builds: Sequence[Build]) -> dict[str, str]:
+    if not builds:
+        return {}
+    cells = {"toolchain": builds[0].toolchain, "build": build_id(builds)}
+    heaviest = max((build.resources for build in builds), key=lambda r: (r.spills, r.registers))
+    if heaviest.registers:
+        cells |= {name: str(value) for name, value in vars(heaviest).items()}
+    return cells
+
+
+def write_if_changed(results: Path, kind: Kind, row: Row, previous: Row | None) -> Change:
+    if previous is None:
+        change = Change.ADDED
+    elif previous.candidate != row.candidate:
+        change = Change.REPLACED
+    elif is_stale(previous, row):
+        change = Change.REFRESHED
+    else:
+        return Change.KEPT
+    put_row(results, kind, row, OCCASIONAL_COLUMNS)
+    return change
+
+
+def is_stale(previous: Row, row: Row) -> bool:
+    """Another build or driver was timed, or the row lacks a time that this run has."""
+    times = (name for name in row.cells if name.endswith("us"))
+    return any(previous[name] != row[name] for name in ("build", "driver")) or any(
+        not 0 < (previous.number(name) or 0) < float("inf") for name in times
+    )

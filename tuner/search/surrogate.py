@@ -1,0 +1,106 @@
+"""Corrects the ranking by what was measured: a Gaussian process on log(time / estimate)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tuner.backends.family import Ranked
+from tuner.ops.problem import Problem
+
+
+class Observation(NamedTuple):
+    problem: Problem
+    entry: Ranked
+    time_us: float
+
+
+@dataclass(frozen=True)
+class Prior:
+    """Standard deviations are of the log of the time; reaches are in octaves."""
+
+    level: float = 0.3
+    """The model's error that all kernels of a shape share."""
+    tile: float = 0.10
+    tile_reach: float = 1.3
+    kernel: float = 0.07
+    """What the tile's other parameters add."""
+    details_reach: float = 0.5
+    """The share of those parameters that may differ before kernels stop being alike."""
+    own: float = 0.025
+    noise: float = 0.015
+    shape_reach: float = 2.5
+    shared: float = 0.75
+    """How much of a kernel's error carries over to a shape next door."""
+
+
+class Surrogate:
+    """The belief about each of a shape's candidates, in one family."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        pool: Sequence[Ranked],
+        observations: Sequence[Observation],
+        prior: Prior = Prior(),
+    ) -> None:
+        self._prior = prior
+        entries = [*pool, *(observation.entry for observation in observations)]
+        problems = [problem] * len(pool) + [observation.problem for observation in observations]
+        self._tiles = np.array([entry.tile for entry in entries])
+        codes: dict[object, int] = {}
+        self._details = np.array(
+            [[codes.setdefault(d, len(codes)) for d in e.details] for e in entries]
+        )
+        places = {p: (i, *np.log2(p.sizes())) for i, p in enumerate(set(problems))}
+        self._places = np.array([places[p] for p in problems])
+        self._log_estimates = np.log([entry.estimate_us for entry in entries])
+        self._pool = len(pool)
+
+        seen = np.arange(len(pool), len(entries))
+        errors = np.log([o.time_us for o in observations]) - self._log_estimates[seen]
+        # A kernel that spills badly says little about its neighbours.
+        errors = np.minimum(errors, np.median(errors) + 0.5) if len(seen) else errors
+        across = self._covariance(seen)
+        lower = np.linalg.cholesky(across[:, seen] + prior.noise**2 * np.eye(len(seen)))
+        self._basis = np.linalg.solve(lower, across)
+        self._mean = self._log_estimates + np.linalg.solve(lower, errors) @ self._basis
+
+    @property
+    def expected_us(self) -> Any:
+        return np.exp(self._mean[: self._pool])
+
+    def expected_gain(self, best_us: float) -> Any:
+        """For each candidate, by how much timing it would lower the log of the best time."""
+        p = self._prior
+        total = p.level**2 + p.tile**2 + p.kernel**2 + p.own**2
+        spread = np.sqrt(np.maximum(total - (self._basis**2).sum(0), 1e-8))[: self._pool]
+        z = (math.log(best_us) - self._mean[: self._pool]) / spread
+        density = np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
+        below = np.array([math.erfc(-value / math.sqrt(2)) / 2 for value in z.tolist()])
+        return spread * (z * below + density)
+
+    def assume_timed(self, index: int) -> None:
+        """As if it took the expected time: its twins then have little left to promise."""
+        row = self._covariance(np.array([index]))[0] - self._basis[:, index] @ self._basis
+        scale = math.sqrt(max(row[index], 0) + self._prior.noise**2)
+        self._basis = np.vstack([self._basis, row / scale])
+
+    def _covariance(self, rows: Any) -> Any:
+        p = self._prior
+        tile_distance = _squared_distances(self._tiles[rows], self._tiles)
+        near_tile = np.exp(-tile_distance / (2 * p.tile_reach**2))
+        differing = (self._details[rows, None] != self._details[None]).sum(2)
+        near_details = np.exp(-differing / max(1, self._details.shape[1]) / p.details_reach)
+        same_kernel = (tile_distance < 1e-6) & (differing == 0)
+        same_shape = self._places[rows, :1] == self._places[:, 0]
+        shape_distance = _squared_distances(self._places[rows, 1:], self._places[:, 1:])
+        near_shape = p.shared * np.exp(-shape_distance / (2 * p.shape_reach**2))
+        kernels = near_tile * (p.tile**2 + p.kernel**2 * near_details) + p.own**2 * same_kernel
+        return (p.level**2 + kernels) * (near_shape + (1 - p.shared) * same_shape)
+
+
+def _squared_distances(some: Any, others: Any) -> Any:
+    return (some**2).sum(1)[:, None] + (others**2).sum(1) - 2 * some @ others.T

@@ -1,0 +1,1 @@
+"""Where the shapes to tune come from."""

@@ -1,0 +1,1 @@
+"""The CSV tables of winners: their rows, their files, and lookup in them."""

@@ -1,0 +1,103 @@
+"""Which kernel serves a shape on a device, and why."""
+
+import enum
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner.backends import registry
+from tuner.backends.candidate import Candidate
+from tuner.backends.default import default_candidates
+from tuner.backends.space import Space
+from tuner.devices import Device
+from tuner.ops.problem import Problem
+from tuner.tables.row import Row
+from tuner.tables.store import Kind, read_table, table_path
+from tuner.values import next_power_of_two
+
+
+class Tier(enum.StrEnum):
+    EXACT = "exact"
+    PADDED = "padded"
+    """The smallest tuned size up to the next power of two."""
+    LARGEST = "largest"
+    """Above the largest tuned size, whose kernel already fills the device."""
+    PREDICTED = "predicted"
+    HEURISTIC = "heuristic"
+
+    @property
+    def is_measured(self) -> bool:
+        return self not in (Tier.PREDICTED, Tier.HEURISTIC)
+
+
+@dataclass(frozen=True)
+class Choice:
+    tier: Tier
+    candidate: Candidate
+    row: Row | None = None
+    objection: str | None = None
+    """Why lookup passes over it."""
+
+
+class Tables:
+    """One device's tables, each read on first use."""
+
+    def __init__(self, results: Path, device: Device) -> None:
+        self.results = results
+        self.device = device
+        self._series: dict[tuple[str, Kind], dict[tuple[str, ...], list[Row]]] = {}
+
+    def choose(self, problem: Problem, *, deterministic: bool = False) -> Choice | None:
+        choices = self.choices(problem, deterministic=deterministic)
+        return next((choice for choice in choices if not choice.objection), None)
+
+    def choices(self, problem: Problem, *, deterministic: bool = False) -> Iterator[Choice]:
+        """Everything that lookup considers, in its order."""
+        tuned = problem.as_tuned(self.device)
+        problem = problem.as_run(self.device)
+        for kind in (Kind.MEASURED, Kind.PREDICTED):
+            for tier, row in reach(self.series(tuned, kind), tuned.size):
+                objection = self._objection(problem, row, tier, deterministic)
+                if kind is Kind.MEASURED and row.time_us is None:
+                    objection = objection or f"its time is '{row['us']}', which is no measurement"
+                tier = tier if kind is Kind.MEASURED else Tier.PREDICTED
+                yield Choice(tier, row.candidate, row, objection)
+        families = registry.families_for(problem, self.device)
+        space = Space(deterministic=deterministic)
+        for candidate in default_candidates(problem, self.device, families, space):
+            yield Choice(Tier.HEURISTIC, candidate)
+
+    def series(self, problem: Problem, kind: Kind = Kind.MEASURED) -> list[Row]:
+        """The rows that differ from the problem only along its axis, smallest first."""
+        if (problem.op, kind) not in self._series:
+            path = table_path(self.results, self.device.key, problem.op, kind)
+            index = defaultdict(list)
+            for row in sorted(read_table(path, problem.op), key=lambda row: row.problem.size):
+                if row.device_key == self.device.key:
+                    index[row.problem.series].append(row)
+            self._series[problem.op, kind] = dict(index)
+        return self._series[problem.op, kind].get(problem.series, [])
+
+    def row(self, problem: Problem, kind: Kind = Kind.MEASURED) -> Row | None:
+        return next((r for r in self.series(problem, kind) if r.problem.size == problem.size), None)
+
+    def _objection(self, problem: Problem, row: Row, tier: Tier, deterministic: bool) -> str | None:
+        if objection := registry.objection(problem, self.device, row.candidate):
+            return objection
+        family = registry.family_of(problem, self.device, row.candidate)
+        if deterministic and not family.is_deterministic(problem, row.candidate):
+            return "it is not deterministic"
+        if tier is Tier.LARGEST and not family.fills_device(
+            row.problem, self.device, row.candidate
+        ):
+            return "it does not fill the device, so a larger size needs another kernel"
+        return None
+
+
+def reach(series: list[Row], size: int) -> Iterator[tuple[Tier, Row]]:
+    for row in series:
+        if size <= row.problem.size <= next_power_of_two(size):
+            yield Tier.EXACT if row.problem.size == size else Tier.PADDED, row
+    if series and series[-1].problem.size < size:
+        yield Tier.LARGEST, series[-1]

@@ -1,0 +1,68 @@
+"""One row of a table. Cells stay text, so that unknown columns and foreign kernels survive."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tuner.backends.candidate import Candidate
+from tuner.devices import Device
+from tuner.ops import OPS
+from tuner.ops.problem import Problem
+
+DEVICE_COLUMNS = ("gfx", "cu_num")
+RESULT_COLUMNS = (
+    *("backend", "kernelName", "split_k", "us", "tflops", "bw", "error", "noise"),
+    *("baseline_us", "baseline", "deterministic", "card", "date", "toolchain", "driver", "build"),
+)
+
+
+def table_columns(op: str) -> list[str]:
+    return [*DEVICE_COLUMNS, *(column.name for column in OPS[op].columns()), *RESULT_COLUMNS]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """Readers normalise the device, the problem's columns and `split_k`; the rest is as found."""
+
+    gfx: str
+    cu_num: int
+    problem: Problem
+    cells: Mapping[str, str]
+    """Every column but the device's and the problem's."""
+    place: str = ""
+    """File and line, for messages."""
+
+    @classmethod
+    def of(cls, device: Device, problem: Problem, candidate: Candidate, **cells: str) -> "Row":
+        kernel = {
+            "backend": candidate.backend,
+            "kernelName": candidate.kernel,
+            "split_k": str(candidate.split_k),
+        }
+        return cls(device.gfx, device.cu_num, problem, kernel | cells)
+
+    @property
+    def device_key(self) -> tuple[str, int]:
+        return self.gfx, self.cu_num
+
+    @property
+    def candidate(self) -> Candidate:
+        return Candidate(self["backend"], self["kernelName"], int(self["split_k"] or 1))
+
+    @property
+    def time_us(self) -> float | None:
+        """None for a prediction, and for a placeholder such as 0, -1 or inf."""
+        value = self.number("us")
+        return value if value is not None and 0 < value < math.inf else None
+
+    def number(self, column: str) -> float | None:
+        try:
+            return float(self[column])
+        except ValueError:
+            return None
+
+    def record(self) -> dict[str, str]:
+        return {"gfx": self.gfx, "cu_num": str(self.cu_num), **self.problem.cells(), **self.cells}
+
+    def __getitem__(self, column: str) -> str:
+        return self.cells.get(column, "")

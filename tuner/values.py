@@ -1,0 +1,71 @@
+"""Parsers for single values as people type them. Each raises ValueError with the remedy."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from tuner.errors import TuneError
+
+T = TypeVar("T")
+
+MAX_SIZE = 2**31 - 1  # kernels index with 32-bit integers
+
+_WHOLE = re.compile(r"\+?(\d{1,20})([.,]0{1,2})?")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,_' \u00a0\u202f]\d{3}){1,5}")
+_DURATION = re.compile(r"(?:(\d+\.?\d*)h)?(?:(\d+\.?\d*)m(?:in)?)?(?:(\d+\.?\d*)s?)?")
+_TRUTH = dict.fromkeys(("1", "1.0", "true", "yes", "y"), True) | dict.fromkeys(
+    ("0", "0.0", "false", "no", "n"), False
+)
+
+
+def read(parse: Callable[[str], T], text: str, subject: str) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise TuneError(f"{subject} is '{text[:80]}'; {error}") from None
+
+
+def size(text: str) -> int:
+    text = text.strip()
+    if whole := _WHOLE.fullmatch(text):
+        value = int(whole[1])
+    elif _GROUPED.fullmatch(text):
+        value = int(re.sub(r"\D", "", text))
+    else:
+        value = 0
+    if not 1 <= value <= MAX_SIZE:
+        raise ValueError(f"use a whole number from 1 to {MAX_SIZE}, in plain digits")
+    return value
+
+
+def boolean(text: str) -> bool:
+    try:
+        return _TRUTH[text.strip().lower()]
+    except KeyError:
+        raise ValueError("use 1 or 0 (or true or false)") from None
+
+
+def one_of(*names: str, aliases: Mapping[str, str] | None = None) -> Callable[[str], str]:
+    spellings = {name: name for name in names}
+    spellings |= {alias: name for alias, name in (aliases or {}).items() if name in names}
+
+    def parse(text: str) -> str:
+        try:
+            return spellings[text.strip().lower()]
+        except KeyError:
+            raise ValueError(f"use one of {', '.join(names)}") from None
+
+    return parse
+
+
+def duration_s(text: str) -> float:
+    match = _DURATION.fullmatch(text.replace(" ", "").lower())
+    parts = [float(part or 0) for part in match.groups()] if match else [0.0] * 3
+    seconds = parts[0] * 3600 + parts[1] * 60 + parts[2]
+    if not 0 < seconds <= 365 * 86400:
+        raise ValueError("use a time such as 90s, 30m or 1h30m")
+    return seconds
+
+
+def next_power_of_two(value: int) -> int:
+    return 1 << (value - 1).bit_length()
