@@ -103,7 +103,7 @@ def test_split_k_is_searched_by_default_and_not_only_in_powers_of_two():
         e.candidate.split_k for e in FAMILY.rank(problem, DEFAULT_TARGET, Space(), 50).entries
     }
     assert min(splits) > 1
-    assert 7 in splits
+    assert any(split & (split - 1) for split in splits)
 
 
 def test_deterministic_space_has_no_unordered_sums():
