@@ -1,11 +1,12 @@
 """CSV files as people and spreadsheets save them. Every CSV goes in and out through here."""
 
 import csv
+import functools
 import io
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tuner.errors import TuneError
@@ -16,15 +17,56 @@ MAX_LINES_ABOVE_HEADER = 50
 MAX_COLUMNS = 1000
 # Spreadsheets run a cell that starts like this, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*(?:[=@]|[+-](?![\d.]+(?:e[+-]?\d+)?$))")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][+-]?\d+| ?%)?")
+
+
+class OtherFileError(TuneError):
+    """The file is text, and not the kind of table that was asked for."""
 
 
 @dataclass(frozen=True)
 class Sheet:
     path: Path
-    columns: list[str]
-    records: list[tuple[int, dict[str, str]]]
-    """Line number and trimmed cells. A short line's missing cells are absent."""
+    header: list[str]
+    """A column without a name is the empty string."""
+    lines: list[tuple[int, list[str]]]
+    """Line number and trimmed cells. A line may be shorter than the header."""
     separator: str
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in self.header if name]
+
+    @functools.cached_property
+    def records(self) -> list[tuple[int, dict[str, str]]]:
+        """Line number and cells by column. A short line's missing cells are absent."""
+        header = self.header
+        records = [(line, dict(zip(header, cells, strict=False))) for line, cells in self.lines]
+        if "" in header:
+            for _, record in records:
+                record.pop("", None)
+        return records
+
+    def respelled(self, known: Iterable[str]) -> "Sheet":
+        """Columns that fold to one of `known` take that spelling."""
+        spelling = {fold(name): name for name in known}
+        header = [spelling.get(fold(name), name) for name in self.header]
+        _require_distinct(header, str(self.path))
+        return replace(self, header=header)
+
+    def with_decimal_points(self, columns: Collection[str]) -> "Sheet":
+        """Rewrites `12,5`, `1.234,5` and `1,234.5` in the columns that hold fractions."""
+        places = [index for index, name in enumerate(self.header) if name in columns]
+        lines = self.lines.copy()
+        for position, (line, cells) in enumerate(lines):
+            if "," in "".join(cells):
+                cells = cells.copy()
+                for index in places:
+                    if index < len(cells):
+                        cells[index] = _with_decimal_point(cells[index], self.separator)
+                lines[position] = line, cells
+        return replace(self, lines=lines)
 
 
 def fold(name: str) -> str:
@@ -50,11 +92,11 @@ def read_sheet(
             columns = [spelling.get(fold(name), _unescape(name.strip())) for name in names]
             if is_header(columns):
                 _require_distinct(columns, f"{path}:{index + 1}")
-                records = _records(path, lines, index + 1, columns, separator)
-                return Sheet(path, [name for name in columns if name], records, separator)
+                body = _body(path, lines, index + 1, columns, separator)
+                return Sheet(path, columns, body, separator)
     except csv.Error as error:
         raise TuneError(f"{path} is not a CSV file ({error}); check its quotes") from None
-    raise TuneError(f"{path}: found no header; the file needs a line that names {wanted}")
+    raise OtherFileError(f"{path}: found no header; the file needs a line that names {wanted}")
 
 
 def render(columns: Sequence[str], records: Iterable[Mapping[str, str]]) -> str:
@@ -67,9 +109,9 @@ def render(columns: Sequence[str], records: Iterable[Mapping[str, str]]) -> str:
     return text.getvalue()
 
 
-def _records(
+def _body(
     path: Path, lines: list[str], start: int, columns: list[str], separator: str
-) -> list[tuple[int, dict[str, str]]]:
+) -> list[tuple[int, list[str]]]:
     body = (line + "\n" for line in itertools.islice(lines, start, None))
     reader = csv.reader(body, delimiter=separator, skipinitialspace=True)
     folded_header = [fold(name) for name in columns]
@@ -89,10 +131,15 @@ def _records(
             )
         if "'" in lines[line - 1]:
             cells = list(map(_unescape, cells))
-        record = dict(zip(columns, cells, strict=False))
-        record.pop("", None)
-        records.append((line, record))
+        records.append((line, cells))
     return records
+
+
+def _with_decimal_point(cell: str, separator: str) -> str:
+    # Where commas part the cells, the spreadsheet's locale has a decimal point.
+    if _THOUSANDS.fullmatch(cell) and ("." in cell or separator == ","):
+        return cell.replace(",", "")
+    return cell.replace(".", "").replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
 
 
 def _require_distinct(columns: list[str], place: str) -> None:

@@ -37,7 +37,9 @@ class Moe(Problem):
         default="",
     )
     scale: str = column(
-        scaling.parse, "rowwise (per token) or block. Default: rowwise for 8-bit types.", default=""
+        scaling.parse_with_block32,
+        "rowwise (per token) or block. Default: rowwise for 8-bit types.",
+        default="",
     )
     preshuffle: bool | None = column(
         values.boolean,
@@ -94,6 +96,8 @@ class Moe(Problem):
 
     def require_fit(self, device: Device) -> None:
         super().require_fit(device)
+        if self.scale == "block32":
+            raise TuneError(f"{self}: no kernel of ours takes this scale; use rowwise or block")
         if self.scale == "block":
             scaling.require_whole_blocks(
                 self, self.weight_dtype, model_dim=self.model_dim, inter_dim=self.inter_dim

@@ -17,6 +17,11 @@ parse = values.one_of(
 )
 
 
+def parse_with_block32(text: str) -> str:
+    """AITER's MoE tables also hold fp8 and int4 weights with a scale for each 32 elements."""
+    return "block32" if text.strip().lower() == "block32" else parse(text)
+
+
 def usual(dtype: str) -> str:
     return "block" if dtype == "fp4" else "rowwise" if dtypes.is_quantised(dtype) else "none"
 

@@ -1,8 +1,11 @@
 """One row of a table. Cells stay text, so that unknown columns and foreign kernels survive."""
 
+import functools
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from tuner.backends.candidate import Candidate
 from tuner.devices import Device
@@ -14,6 +17,25 @@ RESULT_COLUMNS = (
     *("backend", "kernelName", "split_k", "us", "tflops", "bw", "error", "noise"),
     *("baseline_us", "baseline", "deterministic", "card", "date", "toolchain", "driver", "build"),
 )
+# What AITER's tables say of a row's kernel. They go when the kernel is replaced.
+IMPORTED_COLUMNS = (
+    *("kernelId", "errRatio", "us1", "err1", "us2", "err2", "block_m", "run_1stage", "xbf16"),
+    *("flat", "aiter_splitK", "aiter_fp8"),
+)
+TAG = "_tag"
+"""Marks one of AITER's spare rows, which stands beside the main row of its shape."""
+_FRACTIONS = {"tflops", "bw", "error", "noise", "errRatio", "err_ratio", "err1", "err2"}
+
+Identity = tuple[str, int, str, tuple[Any, ...], int, str]
+
+
+def holds_fractions(column: str) -> bool:
+    return column in _FRACTIONS or column in ("us", "us1", "us2") or column.endswith("_us")
+
+
+@functools.cache
+def _series_getter(kind: type[Problem]) -> Callable[[Problem], tuple[Any, ...]]:
+    return operator.attrgetter(*(name for name in kind.key_columns() if name != kind.axis))
 
 
 def table_columns(op: str) -> list[str]:
@@ -44,6 +66,13 @@ class Row:
     @property
     def device_key(self) -> tuple[str, int]:
         return self.gfx, self.cu_num
+
+    @property
+    def identity(self) -> Identity:
+        """Device, op, series, size and tag. A table holds each once, and in this order."""
+        problem = self.problem
+        series, size = _series_getter(type(problem))(problem), getattr(problem, problem.axis)
+        return self.gfx, self.cu_num, problem.op, series, size, self.cells.get(TAG, "")
 
     @property
     def candidate(self) -> Candidate:

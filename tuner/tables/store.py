@@ -1,19 +1,23 @@
 """Table files under a results folder. Reading never writes; writing is locked and atomic."""
 
 import enum
+import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from tuner import csvfile, values
 from tuner.devices import ARCHITECTURES, describe
-from tuner.errors import TuneError
 from tuner.files import unwritable, write_atomically
 from tuner.ops import OPS
-from tuner.tables.row import DEVICE_COLUMNS, RESULT_COLUMNS, Row, table_columns
+from tuner.ops.problem import cell
+from tuner.tables.reading import RowReader, ShapeReader, read_device, read_rows
+from tuner.tables.row import DEVICE_COLUMNS, IMPORTED_COLUMNS, RESULT_COLUMNS, Row, table_columns
 
 DeviceKey = tuple[str, int]
+
+_DEVICE_FOLDER = re.compile(r"(\w+)_cu(\d+)")
 
 
 class Kind(enum.Enum):
@@ -29,8 +33,13 @@ def table_path(results: Path, device: DeviceKey, op: str, kind: Kind = Kind.MEAS
     return results / f"{device[0]}_cu{device[1]}" / f"{op}{kind.value}"
 
 
+def is_table_path(path: Path) -> bool:
+    is_named = any(path.name == f"{op}{kind.value}" for op in OPS for kind in Kind)
+    return is_named and bool(_DEVICE_FOLDER.fullmatch(path.parent.name))
+
+
 def devices_in(results: Path) -> list[DeviceKey]:
-    matches = (re.fullmatch(r"(\w+)_cu(\d+)", folder.name) for folder in results.glob("*_cu*/"))
+    matches = (_DEVICE_FOLDER.fullmatch(folder.name) for folder in results.glob("*_cu*/"))
     return sorted((match[1], int(match[2])) for match in matches if match)
 
 
@@ -52,31 +61,45 @@ def read_table(path: Path, op: str) -> list[Row]:
 
 
 def rows_of(sheet: csvfile.Sheet, op: str) -> list[Row]:
+    return read_rows(sheet, row_reader(sheet, op))
+
+
+def row_reader(sheet: csvfile.Sheet, op: str) -> RowReader:
     kind = OPS[op]
-    rows = []
-    for line, cells in sheet.records:
-        place = f"{sheet.path}:{line}"
-        shape = {column.name: cells.pop(column.name, "") for column in kind.columns()}
-        gfx = cells.pop("gfx", "").lower()
-        if not re.fullmatch(r"[a-z]+\d\w*", gfx, re.ASCII):
-            raise TuneError(f"{place}: gfx is '{gfx}'; name the GPU, such as gfx942")
-        cu_num = values.read(values.size, cells.pop("cu_num", ""), f"{place}: cu_num")
-        splits = values.read(values.size, cells.get("split_k") or "1", f"{place}: split_k")
-        cells["split_k"] = str(splits)
-        problem = kind.from_cells(shape, place)
+    shapes = ShapeReader(
+        [column.name for column in kind.columns()], kind.axis, sheet.columns, kind.from_cells
+    )
+
+    def read(cells: dict[str, str], place: str) -> Row:
+        gfx, cu_num = read_device(cells.pop("gfx", ""), cells.pop("cu_num", ""), place)
+        if cells.get("split_k") != "1":
+            splits = values.read(values.size, cells.get("split_k") or "1", f"{place}: split_k")
+            cells["split_k"] = str(splits)
+        problem = shapes.take(cells, place)
         if gfx in ARCHITECTURES:
             problem = problem.as_run(describe(gfx, cu_num))
-        rows.append(Row(gfx, cu_num, problem, cells, place))
-    return rows
+        return Row(gfx, cu_num, problem, cells, place)
+
+    return read
 
 
 def render_table(op: str, rows: Iterable[Row]) -> str:
     """Sorted by series and then along the axis, so that a git diff reads well."""
-    kind = OPS[op]
-    order = [*(name for name in kind.key_columns() if name != kind.axis), kind.axis]
-    rows = sorted(rows, key=lambda row: (row.device_key, [getattr(row.problem, n) for n in order]))
-    extra = {name for row in rows for name in row.cells} - set(RESULT_COLUMNS)
-    return csvfile.render(table_columns(op) + sorted(extra), (row.record() for row in rows))
+    rows = sorted(rows, key=lambda row: row.identity)
+    extra = set().union(*(row.cells for row in rows)) - set(RESULT_COLUMNS)
+    return csvfile.render(table_columns(op) + sorted(extra), _records(rows))
+
+
+def _records(rows: Iterable[Row]) -> Iterator[dict[str, str]]:
+    """As `Row.record`, spelling each run of one series once."""
+    for _, run in itertools.groupby(rows, key=lambda row: row.identity[:4]):
+        members = list(run)
+        first = members[0].problem
+        shared = replace(members[0], cells={}).record()
+        varying = [first.axis, *(column.name for column in first.columns() if not column.in_key)]
+        for row in members:
+            own = {name: cell(getattr(row.problem, name)) for name in varying}
+            yield {**shared, **own, **row.cells}
 
 
 def update_table(
@@ -98,13 +121,14 @@ def update_table(
 
 def put_row(results: Path, kind: Kind, row: Row, own_columns: Iterable[str] = ()) -> None:
     """Replaces the row of this shape. Cells outside our columns and `own_columns` carry over."""
-    ours = {*RESULT_COLUMNS, *own_columns}
+    ours = {*RESULT_COLUMNS, *IMPORTED_COLUMNS, *own_columns}
+    identity = row.identity
 
     def change(rows: list[Row]) -> list[Row]:
         kept: list[Row] = []
         notes: dict[str, str] = {}
         for old in rows:
-            if (old.device_key, old.problem.key) == (row.device_key, row.problem.key):
+            if old.identity == identity:
                 notes |= {name: text for name, text in old.cells.items() if name not in ours}
             else:
                 kept.append(old)

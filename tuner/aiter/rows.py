@@ -1,0 +1,130 @@
+"""The lines of AITER's tuned tables as our rows, and back, with no value lost."""
+
+import functools
+import re
+
+from tuner import dtypes
+from tuner.aiter import formats
+from tuner.aiter.formats import MOE, Format, Split
+from tuner.csvfile import Sheet
+from tuner.errors import TuneError
+from tuner.tables.reading import RowReader, ShapeReader, read_device
+from tuner.tables.row import Row
+
+MAX_SPLIT_NUMBER = {Split.LOG2: 30, Split.COUNT: 2**30, Split.IGNORED: 2**30}
+STAGE_JOINER = "+"
+
+# Old tables have no gfx column. These are the cards of their time, whole and partitioned.
+_GFX_BY_CU_NUM = dict.fromkeys((304, 228, 152, 80, 76, 40, 38, 20), "gfx942") | dict.fromkeys(
+    (256, 128, 32), "gfx950"
+)
+# The bf16 table has its own names for two columns.
+_OUR_NAMES = {"solidx": "kernelId", "err_ratio": "errRatio"}
+
+
+def row_reader(sheet: Sheet, format: Format) -> RowReader:
+    """`sheet` has AITER's spelling of the columns."""
+    shapes = ShapeReader(format.shape_columns, format.axis, sheet.columns, format.problem)
+    renamed = [(theirs, ours) for theirs, ours in _OUR_NAMES.items() if theirs in sheet.columns]
+    split_column = "ksplit" if format is MOE else "splitK"
+
+    def read(cells: dict[str, str], place: str) -> Row:
+        gfx, cu_num = _device(cells.pop("gfx", ""), cells.pop("cu_num", ""), place)
+        if encoding := _foreign_fp8(cells.get("q_dtype_w", ""), gfx):
+            cells["aiter_fp8"] = encoding
+        problem = shapes.take(cells, place)
+        for theirs, ours in renamed:
+            cells[ours] = cells.pop(theirs, "")
+        if format is MOE:
+            cells["kernelName"] = _joined(
+                cells.pop("kernelName1", ""), cells.pop("kernelName2", "")
+            )
+        backend = cells.pop("libtype", "").lower() or backend_of(cells.get("kernelName", ""))
+        text = cells.pop(split_column, "")
+        try:
+            cells["split_k"], unusual = _split(format, backend, text)
+        except ValueError as error:
+            raise TuneError(f"{place}: {split_column} is '{text[:80]}'; {error}") from None
+        if unusual:
+            cells["aiter_splitK"] = unusual
+        cells["backend"] = backend
+        return Row(gfx, cu_num, problem, cells, place)
+
+    return read
+
+
+def record_of(row: Row, format: Format) -> dict[str, str]:
+    """The row under every column of the current layout. Its split must be one that fits."""
+    split = format.split_of(row["backend"])
+    number = row["aiter_splitK"]
+    if not (number.isdecimal() and split.read(min(int(number), 2**5)) == int(row["split_k"])):
+        number = str(split.write(int(row["split_k"])))
+    first, _, second = row["kernelName"].partition(STAGE_JOINER)
+    shape = format.cells(row.problem, row.gfx)
+    if row["aiter_fp8"]:
+        shape = {n: row["aiter_fp8"] if "float8" in text else text for n, text in shape.items()}
+    special = {
+        **shape,
+        **{theirs: row[ours] for theirs, ours in _OUR_NAMES.items()},
+        "gfx": row.gfx,
+        "cu_num": str(row.cu_num),
+        "libtype": row["backend"],
+        "splitK": number,
+        "ksplit": number,
+        "kernelName1": first,
+        "kernelName2": second,
+    }
+    return {name: special.get(name, row[name]) for name in format.columns}
+
+
+@functools.cache
+def backend_of(kernel: str) -> str:
+    """From a kernel's name, for the tables that have no `libtype`."""
+    if STAGE_JOINER in kernel:
+        return STAGE_JOINER.join(dict.fromkeys(map(backend_of, kernel.split(STAGE_JOINER))))
+    if kernel.startswith("_ZN"):
+        return "asm"
+    if named := re.search("cktile|flydsl|opus|triton", kernel):
+        return named[0]
+    return "ck" if format_of_kernel(kernel) else "unknown"
+
+
+def format_of_kernel(kernel: str) -> Format | None:
+    """The family that a CK kernel's name belongs to."""
+    return next(
+        (f for f in formats.FORMATS if f.ck_prefix and kernel.startswith(f.ck_prefix)), None
+    )
+
+
+def _joined(first: str, second: str) -> str:
+    return first if second in ("", "Null") else f"{first}{STAGE_JOINER}{second}"
+
+
+def _device(gfx: str, cu_num: str, place: str) -> tuple[str, int]:
+    if gfx in ("", "0"):  # AITER's own merge fills a missing column with 0
+        count = read_device("gfx942", cu_num, place)[1]
+        if count not in _GFX_BY_CU_NUM:
+            raise TuneError(f"{place}: no known GPU has {count} CUs; add a gfx column")
+        return _GFX_BY_CU_NUM[count], count
+    return read_device(gfx, cu_num, place)
+
+
+@functools.cache
+def _foreign_fp8(dtype: str, gfx: str) -> str:
+    """An fp8 encoding that this GPU does not use, so that AITER never finds the row."""
+    is_foreign = "float8" in dtype.lower() and not dtype.lower().endswith(
+        dtypes.torch_name("fp8", gfx)
+    )
+    return dtype if is_foreign else ""
+
+
+@functools.cache
+def _split(format: Format, backend: str, text: str) -> tuple[str, str]:
+    """The number of splits, and AITER's number if writing would not give it back."""
+    split = format.split_of(backend)
+    whole = re.fullmatch(r"(\d{1,10})([.,]0*)?", text or "0", re.ASCII)
+    if not whole or int(whole[1]) > MAX_SPLIT_NUMBER[split]:
+        raise ValueError(f"use a whole number from 0 to {MAX_SPLIT_NUMBER[split]}")
+    number = int(whole[1])
+    split_k = split.read(number)
+    return str(split_k), "" if split.write(split_k) == number else str(number)

@@ -1,0 +1,75 @@
+"""What reading any table takes, ours or AITER's: its devices, its shapes and its bad lines."""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from tuner import values
+from tuner.csvfile import Sheet
+from tuner.errors import TuneError
+from tuner.ops.problem import Problem
+from tuner.tables.row import Row, holds_fractions
+
+RowReader = Callable[[dict[str, str], str], Row]
+"""From a line's cells, which it may keep, and its place."""
+
+_devices: dict[tuple[str, str], tuple[str, int]] = {}
+
+
+def read_rows(
+    sheet: Sheet, read: RowReader, faults: list[tuple[str, str]] | None = None
+) -> list[Row]:
+    """A bad line is an error, unless there is a list to take its place and its fault."""
+    rows, path = [], str(sheet.path)
+    sheet = sheet.with_decimal_points(list(filter(holds_fractions, sheet.columns)))
+    for line, cells in sheet.records:
+        place = f"{path}:{line}"
+        try:
+            rows.append(read(cells, place))
+        except TuneError as error:
+            if faults is None:
+                raise
+            faults.append((place, str(error).removeprefix(f"{place}: ")))
+    return rows
+
+
+def read_device(gfx: str, cu_num: str, place: str) -> tuple[str, int]:
+    if (gfx, cu_num) not in _devices:
+        if not re.fullmatch(r"[a-z]+\d\w{0,20}", gfx.lower(), re.ASCII):
+            raise TuneError(f"{place}: gfx is '{gfx[:80]}'; name the GPU, such as gfx942")
+        _devices[gfx, cu_num] = gfx.lower(), values.read(values.size, cu_num, f"{place}: cu_num")
+    return _devices[gfx, cu_num]
+
+
+class ShapeReader:
+    """Parses each series once: most lines of a table differ from another only along the axis."""
+
+    def __init__(
+        self,
+        columns: Sequence[str],
+        axis: str,
+        present: Collection[str],
+        parse: Callable[[Mapping[str, str], str], Problem],
+    ) -> None:
+        self._axis = axis
+        self._others = [name for name in columns if name != axis and name in present]
+        self._parse = parse
+        self._series: dict[tuple[str, ...], tuple[type[Problem], dict[str, Any]]] = {}
+        self._sizes: dict[str, int] = {}
+
+    def take(self, cells: dict[str, str], place: str) -> Problem:
+        """Removes the shape's cells."""
+        size = cells.pop(self._axis, "")
+        series = tuple([cells.pop(name, "") for name in self._others])
+        if series in self._series and size in self._sizes:
+            kind, fields = self._series[series]
+            fields[kind.axis] = self._sizes[size]
+            try:
+                return kind(**fields)
+            except TuneError as error:
+                raise TuneError(f"{place}: {error}") from None
+        shape = dict(zip(self._others, series, strict=True)) | {self._axis: size}
+        problem = self._parse(shape, place)
+        fields = {column.name: getattr(problem, column.name) for column in problem.columns()}
+        self._series[series], self._sizes[size] = (type(problem), fields), problem.size
+        return problem
