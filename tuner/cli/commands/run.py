@@ -1,0 +1,20 @@
+from typing import Any
+
+import click
+
+from tuner.cli.sources import note, source_options, take_source_options
+from tuner.cli.tuning import search_options, tune_shapes
+
+
+@click.command("run")
+@source_options
+@search_options
+def command(sources: tuple[str, ...], **arguments: Any) -> None:
+    """Tune every shape of a list, a model or a log.
+
+    SOURCE is as for `tune shapes`.
+    """
+    from tuner.shapes.sources import load_shapes
+
+    shapes = load_shapes(sources, take_source_options(arguments), note)
+    tune_shapes([shape.problem for shape in shapes], **arguments)

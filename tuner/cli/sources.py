@@ -1,0 +1,72 @@
+"""The argument and flags of the commands that take a model, a log or a shape list."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from tuner import dtypes, values
+from tuner.cli import options
+from tuner.ops import OPS, scaling
+from tuner.shapes.shape import DEFAULT_OPS, Options, parse_tokens
+
+aiter = click.option(
+    "--aiter",
+    type=options.PATH,
+    metavar="DIR",
+    help="Follow the lookup of this AITER checkout or install, over its rows and ours.",
+)
+
+
+def _parsed(flag: str, parse: Callable[[str], Any], metavar: str, help: str) -> Any:
+    def read(_: click.Context, __: click.Parameter, text: str | None) -> Any:
+        return None if text is None else values.read(parse, text, flag)
+
+    return click.option(flag, callback=read, metavar=metavar, help=help)
+
+
+_SOURCE_OPTIONS = (
+    click.argument("sources", metavar="SOURCE...", nargs=-1, required=True),
+    _parsed("--tp", values.size, "N", "GPUs that each of a model's layers is split over."),
+    _parsed("--ep", values.size, "N", "GPUs that a model's experts are spread over."),
+    click.option("--fuse-shared", is_flag=True, help="Shared experts run in the MoE kernel."),
+    _parsed(
+        "--tokens",
+        parse_tokens,
+        "N[,A..B]",
+        "Token counts; a range gives its powers of two. Default: a file's own, else 1..16384.",
+    ),
+    _parsed(
+        "--ops",
+        lambda text: tuple(map(values.one_of(*OPS), text.split(","))),
+        "A[,B...]",
+        f"Of {', '.join(OPS)}. Default: a file's own, else {','.join(DEFAULT_OPS)}.",
+    ),
+    _parsed(
+        "--dtype",
+        dtypes.parser("int8", "fp8", "fp4", "bf16", "fp16"),
+        "TYPE",
+        "int8, fp8, fp4, bf16 or fp16. Overrides a model's; fills in what a file lacks.",
+    ),
+    _parsed("--scale", scaling.parse, "KIND", "rowwise, block or tensor; applies as --dtype does."),
+    click.option(
+        "--preshuffle/--no-preshuffle", default=None, help="Quantised weights are preshuffled."
+    ),
+)
+
+
+def source_options(function: Any) -> Any:
+    """Read the flags back with `take_source_options`."""
+    for option in reversed(_SOURCE_OPTIONS):
+        function = option(function)
+    return function
+
+
+def take_source_options(arguments: dict[str, Any], **settings: Any) -> Options:
+    given = {field.name: arguments.pop(field.name, None) for field in dataclasses.fields(Options)}
+    return Options(**{name: value for name, value in given.items() if value is not None} | settings)
+
+
+def note(text: str) -> None:
+    click.echo(text, err=True)

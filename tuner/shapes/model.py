@@ -1,0 +1,225 @@
+"""The shapes that one GPU runs in a decoder's forward pass, fused as vLLM and SGLang fuse them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from tuner import dtypes
+from tuner.errors import TuneError
+from tuner.ops import scaling
+from tuner.ops.gemm import Gemm
+from tuner.ops.moe import Moe
+from tuner.ops.problem import Problem
+from tuner.shapes.config import Config
+from tuner.shapes.quantisation import Precision, Quantisation
+from tuner.shapes.shape import DEFAULT_OPS, DEFAULT_TOKENS, Note, Options, Shape
+
+MAX_LAYERS = 2000
+# Logits are computed for each sequence, not each token, and servers batch no more sequences.
+MAX_SEQUENCES = 1024
+VOCABULARY_PADDING = 64
+MXFP4_EXPERT_PADDING = 256
+
+_EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+_TOPK = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k")
+_UNGATED_MODELS = ("gpt_neox", "gpt_bigcode", "nemotron", "phi", "starcoder2")
+_QKV_BIAS_MODELS = ("qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl")
+_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
+
+Calls = Iterator[tuple[str, Problem]]
+"""A name and a problem, of size 1, for each kernel call."""
+
+
+def model_shapes(config: Config, options: Options, note: Note) -> list[Shape]:
+    calls: Counter[Problem] = Counter()
+    names: dict[Problem, dict[str, None]] = defaultdict(dict)
+    model = _Model(config, options)
+    for name, problem in model.forward():
+        if problem.op in (options.ops or DEFAULT_OPS):
+            calls[problem] += 1
+            names[problem][name] = None
+    for kind in model.unknown_layers:
+        note(f"{config.place}: left out the '{kind}' mixers; a server's log has their shapes.")
+    return [
+        Shape(problem.resized(size), count, "+".join(names[problem]))
+        for problem, count in calls.items()
+        for size in options.tokens or DEFAULT_TOKENS
+        if size <= MAX_SEQUENCES or [*names[problem]] != ["lm_head"]
+    ]
+
+
+class _Model:
+    def __init__(self, config: Config, options: Options) -> None:
+        self.config = config
+        self.options = options
+        self.hidden = config.size("hidden_size")
+        self.types = Quantisation(config, options)
+        self.unknown_layers: dict[str, None] = {}
+
+    def forward(self) -> Calls:
+        config = self.config
+        layers = config.size("num_hidden_layers")
+        if layers > MAX_LAYERS:
+            raise TuneError(f"{config.place} has {layers} layers; the limit is {MAX_LAYERS}")
+        kinds = dict(enumerate(map(str, config.items("layer_types"))))
+        for layer in range(layers):
+            if kinds.get(layer, "attention") not in _ATTENTION_LAYERS:
+                self.unknown_layers[kinds[layer]] = None
+            elif config.has("kv_lora_rank"):
+                yield from self._latent_attention(layer)
+            else:
+                yield from self._attention(layer)
+            yield from self._experts(layer) if self._has_experts(layer) else self._dense(layer)
+        if config.has("vocab_size"):
+            padded = _round_up(config.size("vocab_size"), VOCABULARY_PADDING)
+            yield self._gemm("lm_head", -(-padded // self.options.tp), self.hidden)
+
+    def _attention(self, layer: int) -> Calls:
+        config, tp = self.config, self.options.tp
+        all_heads = config.size("num_attention_heads")
+        head_dim = config.size("head_dim", default=max(1, self.hidden // all_heads))
+        heads = self._shard("num_attention_heads", all_heads, tp)
+        all_kv_heads = config.size("num_key_value_heads", default=all_heads)
+        # With fewer key-value heads than GPUs, each GPU holds a copy of one.
+        is_copied = tp % all_kv_heads == 0
+        kv_heads = 1 if is_copied else self._shard("num_key_value_heads", all_kv_heads, tp)
+        queries = heads * (2 if config.flag("attn_output_gate") else 1)
+        is_qwen2 = config.text("model_type").removesuffix("_text") in _QKV_BIAS_MODELS
+        bias = config.flag("qkv_bias", "attention_bias", "use_bias", default=is_qwen2)
+        types = self.types.of(layer, "self_attn.q_proj", "self_attn.qkv_proj")
+        yield self._gemm("qkv", (queries + 2 * kv_heads) * head_dim, self.hidden, types, bias)
+        yield self._gemm("o", self.hidden, heads * head_dim, self._types(layer, "o_proj"))
+
+    def _latent_attention(self, layer: int) -> Calls:
+        size = self.config.size
+        heads = self._shard("num_attention_heads", size("num_attention_heads"), self.options.tp)
+        nope, rope, value = size("qk_nope_head_dim"), size("qk_rope_head_dim"), size("v_head_dim")
+        q_rank, kv_rank = size("q_lora_rank", default=0), size("kv_lora_rank")
+        for name, module, n, k in (
+            # Every GPU computes the whole of both low-rank projections, in one product.
+            ("qkv_a", "kv_a_proj_with_mqa", q_rank + kv_rank + rope, self.hidden),
+            ("q_b", "q_b_proj" if q_rank else "q_proj", heads * (nope + rope), q_rank),
+            ("kv_b", "kv_b_proj", heads * (nope + value), kv_rank),
+            ("o", "o_proj", self.hidden, heads * value),
+        ):
+            yield self._gemm(name, n, k or self.hidden, self._types(layer, module))
+
+    def _has_experts(self, layer: int) -> bool:
+        config = self.config
+        if not config.has(*_EXPERTS) or layer in config.items("mlp_only_layers"):
+            return False
+        if isinstance(marks := config.fields.get("moe_layer_freq"), list):
+            return any(marks[layer : layer + 1])
+        step = config.size("decoder_sparse_step", "interleave_moe_layer_step", default=1)
+        return (
+            layer >= config.size("first_k_dense_replace", default=0)
+            and layer % config.size("moe_layer_freq", default=1) == 0
+            and (layer + 1) % step == 0
+        )
+
+    def _dense(self, layer: int) -> Calls:
+        field = self._width_field("intermediate_size_mlp")
+        yield from self._mlp(layer, "", field, self.config.size(field), "mlp", "feed_forward")
+
+    def _width_field(self, special: str) -> str:
+        return special if self.config.has(special) else "intermediate_size"
+
+    def _mlp(self, layer: int, prefix: str, field: str, width: int, *modules: str) -> Calls:
+        up, down = (
+            self.types.of(layer, *(f"{module}.{name}" for module in modules for name in names))
+            for names in (("up_proj", "gate_up_proj"), ("down_proj",))
+        )
+        width = self._shard(field, width, self.options.tp, down)
+        is_gated = self.config.text("model_type") not in _UNGATED_MODELS
+        name, n = ("gate_up", 2 * width) if is_gated else ("up", width)
+        bias = self.config.flag("mlp_bias", "use_bias")
+        yield self._gemm(prefix + name, n, self.hidden, up, bias)
+        yield self._gemm(prefix + "down", self.hidden, width, down)
+
+    def _experts(self, layer: int) -> Calls:
+        config = self.config
+        field = self._width_field("moe_intermediate_size")
+        width, model_type = config.size(field), config.text("model_type")
+        shared = config.size("n_shared_experts", "num_shared_experts", default=0)
+        shared_width = config.size(
+            "shared_expert_intermediate_size",
+            default=width * (shared or model_type.startswith("llama4")),
+        )
+        fused = shared_width // width if self.options.fuse_shared else 0
+        if self.options.fuse_shared and shared_width % width:
+            raise TuneError(
+                f"{config.place}: a shared expert of {shared_width} cannot be fused with "
+                f"experts of {width}; drop --fuse-shared"
+            )
+        has_bias = model_type == "gpt_oss"
+        yield self._gemm("router", config.size(*_EXPERTS), self.hidden, bias=has_bias)
+        yield "experts", self._moe(layer, field, fused)
+        if shared_width and not fused:
+            modules = ("mlp.shared_experts", "mlp.shared_expert", "feed_forward.shared_expert")
+            yield from self._mlp(layer, "shared_", field, shared_width, *modules)
+
+    def _moe(self, layer: int, field: str, fused: int) -> Moe:
+        config, tp, ep = self.config, self.options.tp, self.options.ep
+        experts, model_type = config.size(*_EXPERTS), config.text("model_type")
+        if (tp % ep and ep % tp) or experts % ep:
+            raise TuneError(
+                f"--ep {ep} does not fit --tp {tp} and {experts} experts; choose one that "
+                "divides the experts, and is a divisor or a multiple of --tp"
+            )
+        blocks = ("mlp", "block_sparse_moe", "feed_forward")
+        types = self.types.of(layer, *(f"{block}.experts.0.down_proj" for block in blocks))
+        width = self._shard(field, config.size(field), max(1, tp // ep), types)
+        padding = MXFP4_EXPERT_PADDING if types.weight_dtype else 1
+        is_gelu = "gelu" in config.text("hidden_act", "hidden_activation")
+        return Moe(
+            tokens=1,
+            model_dim=_round_up(self.hidden, padding),
+            inter_dim=_round_up(width, padding),
+            experts=experts + fused * ep,  # each GPU holds its own copy of a shared expert
+            topk=config.size(*_TOPK) + fused,
+            dtype=types.dtype,
+            weight_dtype=types.weight_dtype,
+            out_dtype=self.types.plain.dtype,
+            scale=types.scale,
+            preshuffle=self.options.preshuffle,
+            activation="swiglu" if model_type == "gpt_oss" else "gelu" if is_gelu else "silu",
+            weight_first=model_type.startswith("llama4"),
+            ep=ep,
+        )
+
+    def _types(self, layer: int, projection: str) -> Precision:
+        return self.types.of(layer, f"self_attn.{projection}")
+
+    def _gemm(
+        self, name: str, n: int, k: int, types: Precision | None = None, bias: bool = False
+    ) -> tuple[str, Problem]:
+        if types is None or types.weight_dtype:
+            types = self.types.plain
+        # fp4 kernels take preshuffled weights unless told otherwise; 16-bit ones never do.
+        asked = self.options.preshuffle
+        preshuffle = types.dtype == "fp4" if asked is None else asked
+        return name, Gemm(
+            M=1,
+            N=n,
+            K=k,
+            dtype=types.dtype,
+            out_dtype=self.types.plain.dtype,
+            scale=types.scale,
+            preshuffle=preshuffle and dtypes.is_quantised(types.dtype),
+            bias=bias and types.scale != "block",  # block-scale kernels leave it to the caller
+        )
+
+    def _shard(self, field: str, size: int, gpus: int, types: Precision | None = None) -> int:
+        is_blocked = types and types.scale == "block" and not types.weight_dtype
+        block = scaling.block_size(types.dtype) if types and is_blocked else 1
+        if size % (gpus * block):
+            parts = f"whole scale blocks of {block}" if is_blocked else "equal parts"
+            remedy = ", or spread the experts with --ep" if field.startswith("moe") else ""
+            raise TuneError(
+                f"{self.config.place}: {field} is {size}, which {gpus} GPUs cannot split into "
+                f"{parts}; choose another --tp{remedy}"
+            )
+        return size // gpus
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
