@@ -8,13 +8,15 @@ from tuner.errors import NoKernelError, TuneError
 if TYPE_CHECKING:
     from tuner.ops.layouts import shuffle_weight
     from tuner.runtime.gemm import gemm
+    from tuner.runtime.moe import moe
     from tuner.runtime.plans import configure
 
-__all__ = ["NoKernelError", "TuneError", "configure", "gemm", "shuffle_weight"]
+__all__ = ["NoKernelError", "TuneError", "configure", "gemm", "moe", "shuffle_weight"]
 
 _HOMES = {
     "configure": "tuner.runtime.plans",
     "gemm": "tuner.runtime.gemm",
+    "moe": "tuner.runtime.moe",
     "shuffle_weight": "tuner.ops.layouts",
 }
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .tiles import await_inputs, multiply, outer, scale_addresses
+from .tiles import await_inputs, multiply, outer, scale_addresses, weight_rows
 
 # Tiles go down this many rows before they move across, so that neighbours share operands in L2.
 GROUP = tl.constexpr(8)
@@ -28,6 +28,7 @@ def gemm(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SCALE: tl.constexpr,
+    SHUFFLED: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
     FLIP: tl.constexpr = BLOCK_M < 64 and BLOCK_N >= 64
@@ -57,9 +58,21 @@ def gemm(
     )
     first = split * SPLIT_STEPS
     last = first + SPLIT_STEPS if STEPS % SPLITS == 0 else tl.minimum(first + SPLIT_STEPS, STEPS)
-    x_rows, w_rows = x + first_row * K + down * K, w + (batch * N + n) * K + readable * K
+    x_rows = x + first_row * K + down * K
+    w_rows = weight_rows(w + (batch * N + n) * K, readable, K, SHUFFLED)
     total = multiply(
-        x_rows, w_rows, row_exists, x_scales, w_scales, first, last, K, BLOCK_K, SCALE, FLIP
+        x_rows,
+        w_rows,
+        row_exists,
+        x_scales,
+        w_scales,
+        first,
+        last,
+        K,
+        BLOCK_K,
+        SCALE,
+        SHUFFLED,
+        FLIP,
     )
 
     if BIAS:

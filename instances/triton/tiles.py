@@ -30,6 +30,13 @@ def outer(per_row, per_column, FLIP: tl.constexpr):
 
 
 @triton.jit
+def weight_rows(w, rows, K: tl.constexpr, SHUFFLED: tl.constexpr):
+    """Where each row starts. Shuffled weights interleave 16 rows, 16 bytes at a time."""
+    VECTOR: tl.constexpr = 128 // w.dtype.element_ty.primitive_bitwidth
+    return w + (rows // 16 * (16 * K) + rows % 16 * VECTOR if SHUFFLED else rows * K)
+
+
+@triton.jit
 def multiply(
     x_rows,
     w_rows,
@@ -41,6 +48,7 @@ def multiply(
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SCALE: tl.constexpr,
+    SHUFFLED: tl.constexpr,
     FLIP: tl.constexpr,
 ):
     """Steps `first` to `last` of x @ w.T in fp32, or of its transpose if FLIP.
@@ -55,7 +63,11 @@ def multiply(
     # Hopper sums fp8 products with few bits, so each step's sum is added to the total apart.
     RUN: tl.constexpr = BLOCK_K if x_rows.dtype.element_ty.is_fp8() else None
     ks = first * BLOCK_K + tl.arange(0, BLOCK_K)
-    xs, ws = x_rows[:, None] + ks[None, :], w_rows[:, None] + ks[None, :]
+    xs = x_rows[:, None] + ks[None, :]
+    if SHUFFLED:
+        VECTOR: tl.constexpr = 128 // w_rows.dtype.element_ty.primitive_bitwidth
+        ks = ks // VECTOR * (16 * VECTOR) + ks % VECTOR
+    ws = w_rows[:, None] + ks[None, :]
     total = tl.zeros(SHAPE, tl.float32 if SCALE == PER_BLOCK else SUM)
     for step in range(first, last):
         if K % BLOCK_K == 0:
@@ -76,7 +88,7 @@ def multiply(
         else:
             total = tl.dot(left, right, total, max_num_imprecise_acc=RUN, out_dtype=SUM)
         xs += BLOCK_K
-        ws += BLOCK_K
+        ws += 16 * BLOCK_K if SHUFFLED else BLOCK_K
     total = total.to(tl.float32)
     if SCALE != NO_SCALE and SCALE != PER_BLOCK:
         x_scale = tl.load(x_scales, mask=row_exists, other=0.0)

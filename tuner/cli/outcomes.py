@@ -1,5 +1,6 @@
 """Prints what a run found. Each function returns the exit code."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -39,7 +40,7 @@ def outcome_document(outcome: Outcome) -> dict[str, Any]:
     return {
         "op": outcome.problem.op,
         "device": outcome.device.folder,
-        "shape": vars(outcome.problem),
+        "shape": dataclasses.asdict(outcome.problem),
         "change": outcome.change,
         "measured": bool(outcome.row and outcome.row.time_us),
         "row": outcome.row.record() if outcome.row else None,

@@ -9,7 +9,7 @@ import torch
 
 from tuner.backends import registry
 from tuner.backends.candidate import Candidate
-from tuner.backends.family import Launch
+from tuner.backends.family import Launch, Role
 from tuner.measure.check import Checker
 from tuner.measure.gpu import Gpu, Timer
 from tuner.measure.trial import Card, NoRoomError, Status, Trial, Verdict
@@ -47,7 +47,9 @@ class Setup:
                 for inputs in rotation:
                     last[0] = launch(empty, *inputs)
 
-            launch(empty, *self.inputs)  # whatever a library sets up lazily, it must do outside
+            # Whatever a library sets up lazily, it must do outside the capture.
+            for inputs in rotation if self._family(trial).role is Role.RIVAL else rotation[:1]:
+                launch(empty, *inputs)
             timer = self._gpu.timer(work)
             timer()
             # Some faults show only in a graph's replay.

@@ -1,16 +1,24 @@
 """A fused mixture-of-experts layer: gate and up projection, activation, down projection."""
 
+import functools
+import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from tuner import dtypes, values
 from tuner.devices import Device
 from tuner.errors import TuneError
-from tuner.ops import scaling
+from tuner.ops import routing, scaling
 from tuner.ops.problem import Problem, column
 
 if TYPE_CHECKING:
     from tuner.ops.workload import Workload
+
+SLOT_SHIFT = 24
+"""A sorted pair holds its token in the low bits, and its slot among the topk above them."""
+MAX_TOPK = 127
+MAX_EXPERTS = 8192
+MOST_DRAWS = 2**19  # past this, the experts' loads are scaled up from a sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +63,7 @@ class Moe(Problem):
     )
     ep: int = column(values.size, "GPUs that the experts are spread over.", default=1)
     routing: str = column(
-        str,
+        routing.parse,
         "skewed, uniform, or a file with a token count for each expert.",
         default="skewed",
         in_key=False,
@@ -67,6 +75,9 @@ class Moe(Problem):
         self._default("scale", scaling.usual(self.weight_dtype))
         if self.topk > self.experts:
             raise TuneError(f"topk={self.topk} is more than experts={self.experts}; lower it")
+        if self.experts > MAX_EXPERTS or self.ep > self.experts:
+            raise TuneError(f"experts={self.experts} must be from ep={self.ep} to {MAX_EXPERTS}")
+        routing.require_match(self.routing, self.experts, self.topk)
 
     def as_run(self, device: Device) -> Self:
         if self.preshuffle is None:
@@ -80,30 +91,100 @@ class Moe(Problem):
     def local_experts(self) -> int:
         return -(-self.experts // self.ep)
 
+    def weight_shapes(self, stage: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of a stage's weights and their scales. The first has the gate's rows, then the up's."""
+        first = ((2 if self.gated else 1) * self.inter_dim, self.model_dim)
+        N, K = first if stage == 1 else (self.model_dim, self.inter_dim)
+        scales = (N // scaling.BLOCK, K // scaling.BLOCK) if self.scale == "block" else (N, 1)
+        return (self.local_experts, N, K), (self.local_experts, *scales)
+
+    @functools.cached_property
+    def expert_loads(self) -> list[float]:
+        """Tokens for each expert on this GPU that has any, under the measured routing."""
+        import numpy as np
+
+        drawn = max(1, min(self.tokens, MOST_DRAWS // self.experts))
+        ids = routing.choices(self.routing, drawn, self.experts, self.topk)
+        counts = np.bincount(ids.ravel(), minlength=self.experts) * (self.tokens / drawn)
+        is_local = np.array(routing.local_places(self.experts, self.topk, self.local_experts)) >= 0
+        return list(counts[is_local & (counts > 0)].tolist())
+
     @property
-    def _expert_elements(self) -> int:
+    def expert_elements(self) -> int:
         return (3 if self.gated else 2) * self.model_dim * self.inter_dim
 
     @property
     def flops(self) -> float:
-        return 2 * self.tokens * self.topk / self.ep * self._expert_elements
+        return 2 * sum(self.expert_loads) * self.expert_elements
 
     @property
     def traffic_bytes(self) -> float:
-        active = self.local_experts * (1 - (1 - self.topk / self.experts) ** self.tokens)
-        weights = active * self._expert_elements * dtypes.BYTES[self.weight_dtype]
-        return float(weights + 2 * self.tokens * self.model_dim * dtypes.BYTES[self.out_dtype])
+        weights = len(self.expert_loads) * self.expert_elements * dtypes.BYTES[self.weight_dtype]
+        return weights + 2 * self.tokens * self.model_dim * dtypes.BYTES[self.out_dtype]
+
+    @property
+    def footprint_bytes(self) -> float:
+        weights = self.local_experts * self.expert_elements * dtypes.BYTES[self.weight_dtype]
+        return weights + 2 * self.tokens * (self.topk + 2) * (self.model_dim + self.inter_dim)
 
     def require_fit(self, device: Device) -> None:
         super().require_fit(device)
-        if self.scale == "block32":
-            raise TuneError(f"{self}: no kernel of ours takes this scale; use rowwise or block")
+        scaling.require_match(self.weight_dtype, self.scale)
+        if self.tokens >= 1 << SLOT_SHIFT or self.topk > MAX_TOPK:
+            raise TuneError(
+                f"{self}: use fewer than {1 << SLOT_SHIFT} tokens, and topk up to {MAX_TOPK}"
+            )
         if self.scale == "block":
             scaling.require_whole_blocks(
                 self, self.weight_dtype, model_dim=self.model_dim, inter_dim=self.inter_dim
             )
 
+    def stage_problem(self, stage: int, block_m: int) -> "MoeStage":
+        fields = {column.name: getattr(self, column.name) for column in Moe.columns()}
+        return MoeStage(**fields, stage=stage, block_m=block_m)
+
     def workload(self) -> "Workload":
         from tuner.ops.moe_workload import MoeWorkload
 
         return MoeWorkload(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeStage(Moe):
+    """One of a layer's two products, on tokens that are already sorted and quantised."""
+
+    stage: int = column(int, "1 is gate, up and activation; 2 is down and the routing weights.")
+    block_m: int = column(int, "Each expert's tokens are padded to a multiple of this.")
+
+    @property
+    def N(self) -> int:
+        return self.weight_shapes(self.stage)[0][1]
+
+    @property
+    def K(self) -> int:
+        return self.weight_shapes(self.stage)[0][2]
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        first = (self.tokens, self.topk, self.inter_dim)
+        return first if self.stage == 1 else (self.tokens, self.model_dim)
+
+    @property
+    def expert_elements(self) -> int:
+        return self.N * self.K
+
+    @property
+    def blocks(self) -> int:
+        """Of `block_m` rows, under the measured routing."""
+        return max(1, sum(math.ceil(load / self.block_m) for load in self.expert_loads))
+
+    @property
+    def most_blocks(self) -> int:
+        """Under any routing."""
+        pairs = self.tokens * self.topk
+        return min(pairs, (pairs + self.local_experts * (self.block_m - 1)) // self.block_m)
+
+    def workload(self) -> "Workload":
+        from tuner.ops.moe_workload import MoeStageWorkload
+
+        return MoeStageWorkload(self)

@@ -34,7 +34,8 @@ class TritonGemm(GeneratedFamily[Gemm]):
     space_file = "triton/gemm.json"
 
     def serves(self, problem: Gemm, device: Device) -> bool:
-        return is_installed() and problem.dtype != "fp4" and not problem.preshuffle
+        transposed_scales = problem.preshuffle and problem.scale == "block"
+        return is_installed() and problem.dtype != "fp4" and not transposed_scales
 
     def names(self, problem: Gemm) -> NameFormat:
         return _NAMES
@@ -44,6 +45,7 @@ class TritonGemm(GeneratedFamily[Gemm]):
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         yield f"the batch is over {MAX_BATCH}", problem.B <= MAX_BATCH
+        yield from tiles.layout_rules(problem.preshuffle, problem.dtype, problem.N, problem.K)
         longest = max(problem.N, problem.K)
         yield "a tile spans 2**31 elements", (k.block_m + k.block_n) * longest < MAX_OFFSET
         loops = ceil_div(problem.K, k.block_k)
@@ -75,7 +77,7 @@ class TritonGemm(GeneratedFamily[Gemm]):
             SPLITS=splits,
             BIAS=p.bias,
             GROUPED=p.grouped,
-            **tiles.constants(self.parameters(p, candidate), p.scale),
+            **tiles.constants(self.parameters(p, candidate), p.scale, p.preshuffle),
         )
         if splits == 1:
             return [product]

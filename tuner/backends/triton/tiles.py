@@ -16,7 +16,7 @@ SCALES = {"none": 0, "rowwise": 1, "tensor": 2, "block": 3}
 WIDE_ROWS = 64
 
 
-def constants(k: Any, scale: str) -> dict[str, Any]:
+def constants(k: Any, scale: str, preshuffled: bool) -> dict[str, Any]:
     return {
         "warps": k.warps,
         "stages": k.stages,
@@ -24,23 +24,23 @@ def constants(k: Any, scale: str) -> dict[str, Any]:
         "BLOCK_N": k.block_n,
         "BLOCK_K": k.block_k,
         "SCALE": SCALES[scale],
+        "SHUFFLED": preshuffled,
     }
 
 
-def lds_bytes(k: Any, dtype: str, device: Device, weights: int = 1) -> Any:
+def lds_bytes(k: Any, dtype: str, device: Device) -> Any:
     buffers = k.stages - 1 if device.architecture.vendor == "amd" else k.stages
-    tile = (k.block_m + weights * k.block_n) * k.block_k * dtypes.BYTES[dtype]
+    tile = (k.block_m + k.block_n) * k.block_k * dtypes.BYTES[dtype]
     return np.maximum(buffers, 1) * tile
 
 
-def sums_per_thread(k: Any, dtype: str, device: Device, weights: int = 1) -> Any:
+def sums_per_thread(k: Any, dtype: str, device: Device) -> Any:
     # fp8 products are summed in short runs, each beside the total.
     copies = 2 if dtype == "fp8" else 1
-    return copies * weights * k.block_m * k.block_n / (k.warps * device.architecture.wave_size)
+    return copies * k.block_m * k.block_n / (k.warps * device.architecture.wave_size)
 
 
-def rules(k: Grid, dtype: str, scale: str, device: Device, weights: int = 1) -> Rules:
-    """`weights` is how many weight tiles a block multiplies at once."""
+def rules(k: Grid, dtype: str, scale: str, device: Device) -> Rules:
     sizes = [is_power_of_two(size) & (size >= 16) for size in (k.block_m, k.block_n, k.block_k)]
     yield "a block size is not a power of two of 16 or more", np.logical_and.reduce(sizes)
     yield "warps is not 1, 2, 4 or 8", np.isin(k.warps, (1, 2, 4, 8))
@@ -48,12 +48,17 @@ def rules(k: Grid, dtype: str, scale: str, device: Device, weights: int = 1) -> 
     yield "block_k is under 64 bytes", k.block_k * dtypes.BYTES[dtype] >= 64
     if scale == "block":
         yield "block_k is not the scale block", k.block_k == BLOCK
-    fits = lds_bytes(k, dtype, device, weights) <= device.architecture.lds_bytes
+    fits = lds_bytes(k, dtype, device) <= device.architecture.lds_bytes
     yield "LDS is over the device's limit", fits
-    sums = sums_per_thread(k, dtype, device, weights)
+    sums = sums_per_thread(k, dtype, device)
     yield "registers are far over the limit", sums <= 4 * device.architecture.wave_size + 64
     threads = k.warps * device.architecture.wave_size
     yield "the tile is too small for its warps", k.block_m * k.block_n >= 4 * threads
+
+
+def layout_rules(preshuffled: bool, dtype: str, N: int, K: int) -> Rules:
+    whole = N % 16 == 0 and K * dtypes.BYTES[dtype] % 32 == 0
+    yield "preshuffling needs N in multiples of 16 and K of 32 bytes", whole or not preshuffled
 
 
 def tiling(
@@ -65,10 +70,8 @@ def tiling(
     rows: Any,
     K: int,
     memory_bytes: float,
-    weights: int = 1,
 ) -> cost.Tiling:
     """For `tiles` output tiles, in which `rows` rows are not padding."""
-    columns = weights * k.block_n
     k_bytes = k.block_k * dtypes.BYTES[dtype]
     is_nvidia = device.architecture.vendor == "nvidia"
     long_side = np.where(k.block_m < WIDE_ROWS, k.block_n, k.block_m)
@@ -77,14 +80,14 @@ def tiling(
         dtype=dtype,
         blocks=tiles * k.split_k,
         loops=ceil_div(K, k.block_k * k.split_k),
-        loop_flops=2 * k.block_m * columns * k.block_k * np.where(slow_matrix, 2, 1),
-        loop_bytes=(rows + columns) * k_bytes,
+        loop_flops=2 * k.block_m * k.block_n * k.block_k * np.where(slow_matrix, 2, 1),
+        loop_bytes=(rows + k.block_n) * k_bytes,
         loads_in_flight=np.maximum(k.stages - 1, 0.5),
-        wave_reuse=k.block_m * columns / (k.block_m + columns),
+        wave_reuse=k.block_m * k.block_n / (k.block_m + k.block_n),
         store_bytes=np.where(k.split_k > 1, 4, 2) * rows * k.block_n,
         threads=k.warps * device.architecture.wave_size,
-        lds_bytes=lds_bytes(k, dtype, device, weights),
-        registers=40 + sums_per_thread(k, dtype, device, weights),
+        lds_bytes=lds_bytes(k, dtype, device),
+        registers=40 + sums_per_thread(k, dtype, device),
         memory_bytes=memory_bytes,
         split_k=k.split_k,
         traits={

@@ -1,0 +1,82 @@
+"""Which experts the tokens choose while a layer is measured: seeded, so that runs compare."""
+
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+from tuner import csvfile
+from tuner.errors import TuneError
+from tuner.files import read_text
+
+NAMED = ("skewed", "uniform")
+# Popularity falls with rank to this power: of 256 experts the first gets 12 times the mean.
+SKEW = 0.6
+_COUNT_COLUMNS = ("count", "counts", "tokens")
+
+
+def parse(text: str) -> str:
+    """A file's counts are kept in the value itself, as `3:0:12`, so that a row is complete."""
+    text = text.strip()
+    if text.lower() in NAMED or re.fullmatch(r"\d{1,15}(:\d{1,15})+", text):
+        return text.lower()
+    if not Path(text).is_file():
+        raise ValueError("use skewed, uniform, or a file with a token count for each expert")
+    counts = _read_counts(Path(text))
+    if len(counts) < 2 or not all(re.fullmatch(r"\d{1,15}", count) for count in counts):
+        raise ValueError("the file must hold a whole number of tokens for each expert, in order")
+    return ":".join(counts)
+
+
+def require_match(routing: str, experts: int, topk: int) -> None:
+    if routing in NAMED:
+        return
+    counts = [int(count) for count in routing.split(":")]
+    if len(counts) != experts or sum(map(bool, counts)) < topk:
+        raise TuneError(
+            f"the routing has {len(counts)} counts, {sum(map(bool, counts))} of them above 0; "
+            f"give one for each of the {experts} experts, at least {topk} of them above 0"
+        )
+
+
+def has_shared_expert(experts: int, topk: int) -> bool:
+    """Routed experts come in even numbers, so an odd last one is the shared expert, fused in."""
+    return experts % 2 == 1 and 1 < topk < experts
+
+
+@functools.lru_cache(maxsize=256)
+def choices(routing: str, tokens: int, experts: int, topk: int) -> Any:
+    """[tokens, topk] distinct experts for each token."""
+    import numpy as np
+
+    generator = np.random.default_rng(0)
+    if routing in NAMED:
+        ranks = generator.permutation(experts) + 1.0
+        popularity = ranks ** -(SKEW if routing == "skewed" else 0)
+        if has_shared_expert(experts, topk):
+            popularity[-1] = 1e30
+    else:
+        popularity = np.array(routing.split(":"), dtype=float) + 1e-30
+    # The earliest arrivals of a race at these rates are a draw without replacement.
+    arrivals = generator.standard_exponential((tokens, experts), dtype=np.float32) / popularity
+    return np.argpartition(arrivals, topk - 1, axis=1)[:, :topk].astype(np.int32)
+
+
+def local_places(experts: int, topk: int, local_experts: int) -> list[int]:
+    """Each expert's place on the first GPU, or -1. Every GPU holds the shared expert."""
+    places = [expert if expert < local_experts else -1 for expert in range(experts)]
+    if has_shared_expert(experts, topk) and 1 < local_experts < experts:
+        places[local_experts - 1], places[-1] = -1, local_experts - 1
+    return places
+
+
+def _read_counts(path: Path) -> list[str]:
+    text = read_text(path, 2**20)
+    if not re.search("[a-z]", text, re.IGNORECASE):
+        return re.findall(r"[^\s,;\[\]]+", text)
+    known = ("expert", *_COUNT_COLUMNS)
+    sheet = csvfile.read_sheet(path, known, lambda found: bool({*found} & {*known[1:]}), "count")
+    column = next(name for name in _COUNT_COLUMNS if name in sheet.columns)
+    records = [cells for _, cells in sheet.records]
+    records.sort(key=lambda cells: cells.get("expert", "").zfill(8))
+    return [cells.get(column, "") for cells in records]

@@ -1,0 +1,105 @@
+"""`tuner.moe`."""
+
+import os
+
+import torch
+from torch import Tensor
+
+from tuner.errors import TuneError
+from tuner.ops.moe import Moe
+from tuner.runtime import plans
+
+
+def moe(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    w1_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    *,
+    expert_map: Tensor | None = None,
+    activation: str = "silu",
+    preshuffled: bool = False,
+    deterministic: bool = False,
+    results: str | os.PathLike[str] | None = None,
+) -> Tensor:
+    """A fused MoE layer, by the kernels that the tables name. See docs/moe.md."""
+    call = _traced if torch.compiler.is_compiling() else _moe
+    tensors = (x, w1, w2, topk_weights.float(), topk_ids.int(), w1_scale, w2_scale, expert_map)
+    folder = None if results is None else str(results)
+    out: Tensor = call(*tensors, activation, preshuffled, deterministic, folder)
+    return out
+
+
+def _moe(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    w1_scale: Tensor | None,
+    w2_scale: Tensor | None,
+    expert_map: Tensor | None,
+    activation: str,
+    preshuffled: bool,
+    deterministic: bool,
+    results: str | None,
+) -> Tensor:
+    if not x.numel():
+        return torch.empty_like(x)
+    tensors = (x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map)
+    out: Tensor = plans.run(_describe, tensors, (activation, preshuffled), deterministic, results)
+    return out
+
+
+def _describe(
+    gfx: str,
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    w1_scale: Tensor | None,
+    w2_scale: Tensor | None,
+    expert_map: Tensor | None,
+    activation: str,
+    preshuffled: bool,
+) -> Moe:
+    if (x.dim(), w1.dim(), topk_ids.dim()) != (2, 3, 2) or not w1.numel():
+        raise TuneError(
+            f"x is {list(x.shape)}, w1 {list(w1.shape)} and topk_ids {list(topk_ids.shape)}; "
+            "give [tokens, model_dim], [experts, 2 * inter_dim, model_dim] and [tokens, topk]"
+        )
+    local, rows, _ = w1.shape
+    experts = local if expert_map is None else expert_map.numel()
+    dtype = plans.dtype_name(w1.dtype, gfx, "w1")
+    is_rowwise = w1_scale is not None and w1_scale.shape[1:] in ((rows,), (rows, 1), (1, rows))
+    cells = {
+        **{"tokens": len(x), "model_dim": x.shape[1], "inter_dim": rows // 2},
+        **{"experts": experts, "topk": topk_ids.shape[1], "ep": -(-experts // local)},
+        **{"dtype": dtype, "out_dtype": x.dtype, "activation": activation},
+        "scale": "" if w1_scale is None else "rowwise" if is_rowwise else "block",
+        "preshuffle": preshuffled,
+    }
+    p = Moe.from_cells({name: str(value) for name, value in cells.items()}, "tuner.moe")
+    (w1_shape, w1_scales), (w2_shape, w2_scales) = p.weight_shapes(1), p.weight_shapes(2)
+    is_scaled = p.scale != "none"
+    plans.require(
+        {"w1": w1, "w2": w2, "topk_weights": topk_weights, "topk_ids": topk_ids}
+        | {"w1_scale": w1_scale, "w2_scale": w2_scale, "expert_map": expert_map},
+        gfx,
+        w1=(w1_shape, dtype),
+        w2=(w2_shape, dtype),
+        topk_weights=((p.tokens, p.topk), "fp32"),
+        topk_ids=((p.tokens, p.topk), "int32"),
+        w1_scale=(w1_scales, "fp32") if is_scaled else None,
+        w2_scale=(w2_scales, "fp32") if is_scaled else None,
+        expert_map=((experts,), "int32") if p.ep > 1 else None,
+    )
+    return p
+
+
+_traced = torch.library.custom_op("tuner::moe", _moe, mutates_args=())
+_traced.register_fake(lambda x, *rest: x.new_empty(x.shape))
