@@ -21,7 +21,7 @@ def gemm(
     M,
     N: tl.constexpr,
     K: tl.constexpr,
-    SPLITS: tl.constexpr,
+    SPLIT: tl.constexpr,
     BIAS: tl.constexpr,
     GROUPED: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -34,9 +34,8 @@ def gemm(
     FLIP: tl.constexpr = BLOCK_M < 64 and BLOCK_N >= 64
     PER_GROUP: tl.constexpr = GROUP * ((N + BLOCK_N - 1) // BLOCK_N)
     STEPS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
-    SPLIT_STEPS: tl.constexpr = (STEPS + SPLITS - 1) // SPLITS
     tile, batch = tl.program_id(0), tl.program_id(2).to(tl.int64)
-    split = tl.program_id(1) if SPLITS > 1 else 0
+    split = tl.program_id(1) if SPLIT else 0
     group_start = tile // PER_GROUP * GROUP
     group_rows = tl.minimum(tl.cdiv(M, BLOCK_M) - group_start, GROUP)
     m = (group_start + tile % PER_GROUP % group_rows) * BLOCK_M
@@ -45,7 +44,7 @@ def gemm(
     # Columns past the edge read the last one again, which saves a mask in the loop.
     readable = across if N % BLOCK_N == 0 else tl.minimum(across, N - 1 - n)
 
-    await_inputs(CHAINED, SPLITS > 1)
+    await_inputs(CHAINED, SPLIT)
     height = M
     if GROUPED:
         height = tl.minimum(tl.load(row_counts + batch), M)
@@ -56,8 +55,9 @@ def gemm(
     x_scales, w_scales = scale_addresses(
         x_scale, w_scale, first_row + down, n + readable, batch, N, K, SCALE
     )
-    first = split * SPLIT_STEPS
-    last = first + SPLIT_STEPS if STEPS % SPLITS == 0 else tl.minimum(first + SPLIT_STEPS, STEPS)
+    # One build serves every count of splits.
+    first = split * STEPS // tl.num_programs(1) if SPLIT else 0
+    last = (split + 1) * STEPS // tl.num_programs(1) if SPLIT else STEPS
     x_rows = x + first_row * K + down * K
     w_rows = weight_rows(w + (batch * N + n) * K, readable, K, SHUFFLED)
     total = multiply(

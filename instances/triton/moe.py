@@ -66,7 +66,7 @@ def sort(
         row += tl.sum(is_own.to(tl.int32))
     padding = row + tl.arange(0, BLOCK_M)
     is_padding = padding < (first_block + own_blocks) * BLOCK_M
-    tl.store(sorted_ids + padding, (TOPK << SLOT_SHIFT) + tokens, mask=is_padding)
+    tl.store(sorted_ids + padding, TOPK * (TOKEN_MASK + 1) + tokens, mask=is_padding)
     for start in range(0, own_blocks, CHUNK):
         tl.store(
             sorted_experts + first_block + start + lanes, expert, mask=start + lanes < own_blocks

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.grid import ceil_div
+from tuner.backends.grid import Rules, ceil_div
 from tuner.devices import Device
 from tuner.paths import INSTANCES
 
 # 256 blocks on 304 CUs, or 128 on 132, is as full as a power of two gets.
 FULL_ENOUGH = 0.8
 MAX_THREADS_PER_CU = 2048
+SHORTEST_TILE = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +83,12 @@ def resident_blocks(device: Device, threads: Any, lds_bytes: Any, registers: Any
     return np.maximum(
         1, np.minimum(np.minimum(by_lds, by_registers), MAX_THREADS_PER_CU // threads)
     )
+
+
+def sensible(k: Any, t: Tiling, rows: int, device: Device) -> Rules:
+    """Leaves out what cannot win, which keeps an exhaustive search affordable."""
+    yield "over half of the tile is padding", k.block_m <= max(2 * rows, SHORTEST_TILE)
+    yield "the device is full without split-K", (t.split_k == 1) | (t.blocks <= 4 * device.cu_num)
 
 
 def estimate_us(t: Tiling, device: Device, c: Coefficients) -> Any:

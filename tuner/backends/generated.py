@@ -54,6 +54,10 @@ class GeneratedFamily(Family[P]):
     def tiling(self, k: Grid, problem: P, device: Device) -> cost.Tiling:
         """The work of each kernel, as the cost model sees it."""
 
+    def worth_trying(self, k: Grid, problem: P, device: Device) -> Rules:
+        """What a search also asks. A row that breaks these rules still runs."""
+        yield from ()
+
     def estimate_us(self, k: Grid, problem: P, device: Device) -> Any:
         return cost.estimate_us(self.tiling(k, problem, device), device, self.coefficients)
 
@@ -170,6 +174,8 @@ class GeneratedFamily(Family[P]):
 
     def _search_rules(self, k: Grid, problem: P, device: Device, space: Space) -> Rules:
         yield from self._size_rules(k, problem, device)
+        if not space.axes and space.kernels is None:
+            yield from self.worth_trying(k, problem, device)
         if space.deterministic:
             yield "not deterministic", self.deterministic(k, problem)
         if space.exportable:

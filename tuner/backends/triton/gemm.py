@@ -49,9 +49,12 @@ class TritonGemm(GeneratedFamily[Gemm]):
         longest = max(problem.N, problem.K)
         yield "a tile spans 2**31 elements", (k.block_m + k.block_n) * longest < MAX_OFFSET
         loops = ceil_div(problem.K, k.block_k)
-        yield "the last split is empty", ceil_div(loops, k.split_k) * (k.split_k - 1) < loops
+        yield "a split is empty", k.split_k <= loops
         partial_sums = k.split_k * math.prod(problem.out_shape)
         yield "the partial sums are too many", (k.split_k == 1) | (partial_sums < MAX_OFFSET // 16)
+
+    def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        return cost.sensible(k, self.tiling(k, problem, device), problem.M, device)
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
         m_tiles = ceil_div(problem.mean_rows, k.block_m)
@@ -74,7 +77,7 @@ class TritonGemm(GeneratedFamily[Gemm]):
             (p.dtype, p.dtype, "fp32", "fp32", p.out_dtype, "int32", target),
             N=p.N,
             K=p.K,
-            SPLITS=splits,
+            SPLIT=splits > 1,
             BIAS=p.bias,
             GROUPED=p.grouped,
             **tiles.constants(self.parameters(p, candidate), p.scale, p.preshuffle),

@@ -1,0 +1,75 @@
+"""What only a real GPU, of either make, can show. Skipped without one."""
+
+import json
+
+import pytest
+import torch
+
+import tuner
+from tuner.measure.check import Checker
+from tuner.measure.gpu import Gpu
+from tuner.ops.gemm import Gemm
+from tuner.ops.moe import Moe
+from tuner.ops.workload import Random
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+]
+
+
+def call_gemm(problem, x, w, x_scale, w_scale, bias, row_counts):
+    return tuner.gemm(
+        x, w, x_scale, w_scale, bias, row_counts=row_counts, preshuffled=problem.preshuffle
+    )
+
+
+def call_moe(problem, *inputs):
+    return tuner.moe(*inputs[:-1], expert_map=inputs[-1], preshuffled=problem.preshuffle)
+
+
+MOE = {"tokens": 32, "model_dim": 1024, "inter_dim": 256, "experts": 17, "topk": 3}
+CASES = [
+    (call_gemm, Gemm(M=32, N=1008, K=4112, dtype="int8", bias=True)),
+    (call_gemm, Gemm(M=32, N=1001, K=333, dtype="fp16")),
+    (call_gemm, Gemm(M=32, N=512, K=2048, dtype="fp8", scale="tensor")),
+    (call_gemm, Gemm(M=32, N=512, K=2048, dtype="fp8", preshuffle=True)),
+    (call_gemm, Gemm(M=32, N=512, K=512, dtype="bf16", B=4)),
+    (call_gemm, Gemm(M=32, N=512, K=512, dtype="fp8", B=4, grouped=True)),
+    (call_moe, Moe(**MOE, dtype="fp8")),
+    (call_moe, Moe(**MOE, dtype="bf16", ep=2)),
+]
+
+
+@pytest.mark.parametrize(("call", "problem"), CASES, ids=lambda value: str(value)[:70])
+def test_tuned_winner_is_dispatched_eagerly_compiled_and_in_a_graph(tune, tmp_path, call, problem):
+    gpu = Gpu(0)
+    problem = problem.as_run(gpu.device)
+    cells = problem.cells()
+    (tmp_path / "shapes.csv").write_text(f"{','.join(cells)}\n{','.join(cells.values())}\n")
+    done = tune(f"{problem.op} --shapes shapes.csv --json")
+    assert done.exit_code == 0, done.output
+    (outcome,) = json.loads(done.stdout)
+    assert outcome["measured"]
+    assert not {"wrong result", "crashed", "failed to launch"} & set(outcome["rejected"])
+
+    tuner.configure("results", miss_log="misses")
+    served = problem.resized(27)
+    workload = served.workload()
+    inputs = workload.inputs(Random(gpu.device, gpu.where))
+    checker = Checker(workload, inputs)
+    assert checker.judge(call(served, *inputs), 16).passed
+
+    compiled = torch.compile(
+        lambda *tensors: call(served, *tensors), fullgraph=True, backend="aot_eager"
+    )
+    assert checker.judge(compiled(*inputs), 16).passed
+    torch.compiler.reset()
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = call(served, *inputs)
+    captured.fill_(float("nan"))
+    graph.replay()
+    assert checker.judge(captured, 16).passed
+    assert not (tmp_path / "misses").exists()

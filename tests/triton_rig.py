@@ -1,0 +1,94 @@
+"""Runs the Triton families' own launches through Triton's interpreter, on the CPU.
+
+The interpreter must be chosen before Triton is imported, so it lives in a worker.
+"""
+
+import functools
+import os
+
+import numpy as np
+import torch
+
+from tests import rig
+from tuner.backends import registry
+from tuner.devices import CARDS
+from tuner.executors.process import Worker
+from tuner.measure.bench import Setup
+from tuner.measure.trial import Trial
+
+DEVICE = CARDS["mi355x"]  # its fp8 is the one that the interpreter knows
+
+
+def check(problem, candidate):
+    """The product's verdict on a Triton candidate."""
+    assert registry.objection(problem, DEVICE, candidate) is None
+    return _worker().call("check", problem, candidate, deadline_s=600)
+
+
+@functools.cache
+def _worker():
+    return Worker(Interpreter)
+
+
+class Interpreter:
+    def __init__(self):
+        os.environ["TRITON_INTERPRET"] = "1"
+        from tuner.backends.triton import launch
+
+        launch.bind = _bind
+        _round_like_hardware()
+        _allow_loop_bounds()
+        self._gpu = rig.CpuGpu(0, DEVICE.folder, with_hip=False)
+        self._gpu.activate()
+
+    def check(self, problem, candidate):
+        family = registry.family_of(problem, DEVICE, candidate)
+        builds = (None,) * len(family.recipes(problem, DEVICE, candidate))
+        with np.errstate(all="ignore"):
+            return Setup(problem, self._gpu).check(Trial(problem, candidate, builds))
+
+
+def _bind(recipe, build, gpu, grid, *integers):
+    def call(*tensors):
+        given = [torch.zeros(1) if tensor is None else tensor for tensor in tensors]
+        recipe.jit_function()[grid](*given, *integers, **dict(recipe.constants))
+
+    return call
+
+
+def _allow_loop_bounds():
+    """The interpreter calls `int` on an array of one element, which numpy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_index_too
+
+
+def _round_like_hardware():
+    """The interpreter holds bf16 and fp8 as integers, and truncates or mangles them."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, _get_np_dtype
+
+    narrow = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}
+    raw = {1: torch.uint8, 2: torch.uint16}
+    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+    def convert(self, source, kind, rounding=None):
+        held, wanted = narrow.get(source.dtype.scalar.name), narrow.get(kind.scalar.name)
+        if not (held or wanted):
+            return cast(self, source, kind)
+        values = torch.from_numpy(np.array(source.data))
+        values = (values.view(held) if held else values).float()
+        values = values.to(wanted).view(raw[wanted.itemsize]) if wanted else values
+        return TensorHandle(values.numpy().astype(_get_np_dtype(kind)), kind.scalar)
+
+    def multiply(self, a, b, total, *rest):
+        a, b = (convert(self, operand, total.dtype) for operand in (a, b))
+        return dot(self, a, b, total, *rest)
+
+    InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = convert
+    InterpreterBuilder.create_dot = multiply
