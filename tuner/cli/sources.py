@@ -2,14 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tuner import dtypes, values
 from tuner.cli import options
+from tuner.cli.tuning import local_device
+from tuner.devices import Device
 from tuner.ops import OPS, scaling
 from tuner.shapes.shape import DEFAULT_OPS, Options, parse_tokens
+
+if TYPE_CHECKING:
+    from tuner.aiter.lookup import AiterTables
+    from tuner.tables.catalogue import Catalogue
 
 aiter = click.option(
     "--aiter",
@@ -66,6 +73,18 @@ def source_options(function: Any) -> Any:
 def take_source_options(arguments: dict[str, Any], **settings: Any) -> Options:
     given = {field.name: arguments.pop(field.name, None) for field in dataclasses.fields(Options)}
     return Options(**{name: value for name, value in given.items() if value is not None} | settings)
+
+
+def open_tables(
+    results: Path | None, target: Device | None, aiter: Path | None
+) -> tuple["Catalogue", "AiterTables | None"]:
+    from tuner.aiter.install import Install
+    from tuner.aiter.lookup import AiterTables
+    from tuner.tables.catalogue import Catalogue
+
+    install = Install.at(aiter) if aiter else None
+    ours = Catalogue(results, local_device(target))
+    return ours, AiterTables(install, ours) if install else None
 
 
 def note(text: str) -> None:

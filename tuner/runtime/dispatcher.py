@@ -1,6 +1,5 @@
 """From a problem to a loaded kernel that can be trusted, on one GPU."""
 
-import json
 import logging
 import os
 from collections.abc import Sequence
@@ -17,9 +16,9 @@ from tuner.measure.check import Checker
 from tuner.measure.gpu import Gpu
 from tuner.ops.problem import Problem
 from tuner.ops.workload import Random
+from tuner.shapes.misses import miss_line
 from tuner.tables.lookup import Choice, Tables
 
-MISS_PREFIX = "[tune] missed "
 # Ragged, and more than one tile, without the memory that a long prompt's reference would take.
 CHECKED_SIZE = 259
 
@@ -118,7 +117,7 @@ class Dispatcher:
             write_atomically(stamp, "", durable=False)
 
     def _log_miss(self, problem: Problem) -> None:
-        line = MISS_PREFIX + json.dumps({"op": problem.op, **problem.cells()})
+        line = miss_line(problem)
         logger.info(line)
         if self._miss_log:
             try:

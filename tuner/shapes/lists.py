@@ -1,18 +1,34 @@
 """Shape lists: CSV files with the tables' shape columns, for one op or several."""
 
+import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuner import csvfile, values
+from tuner.aiter import formats
+from tuner.aiter.formats import Format
+from tuner.aiter.rows import format_of_kernel
 from tuner.errors import TuneError
+from tuner.files import write_atomically
 from tuner.ops import OPS
+from tuner.ops.gemm import Gemm
 from tuner.ops.problem import Problem
 from tuner.shapes.shape import MAX_SHAPES, Shape, distinct
 
 Cells = dict[str, str]
+
+# A flag's spelling and AITER's, in a list that is otherwise ours.
+_ALIASES = {
+    "batch": "B",
+    "q_dtype_w": "dtype",
+    "bpreshuffle": "preshuffle",
+    "token": "tokens",
+    "expert": "experts",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +38,8 @@ class Entry:
     kind: type[Problem]
     cells: Cells
     place: str
+    defaults: Cells = field(default_factory=dict)
+    """For what neither the line nor a flag says."""
 
 
 def from_flags(
@@ -50,25 +68,34 @@ def complete(entries: Iterable[Entry], flags: Mapping[str, str]) -> list[Shape]:
             raise TuneError(f"{place}: more than {MAX_SHAPES:,} shapes; tune them in several runs")
         calls = values.read(values.size, cells.get("calls") or "1", f"{place}: calls")
         for texts in itertools.product(*lacking.values()):
-            problem = kind.from_cells(cells | dict(zip(lacking, texts, strict=True)), place)
+            filled = dict(zip(lacking, texts, strict=True))
+            problem = kind.from_cells(entry.defaults | cells | filled, place)
             shapes.append(Shape(problem, calls, cells.get("layer", "")))
     return distinct(shapes)
 
 
 def read_entries(path: Path, expected: type[Problem] | None = None) -> list[Entry]:
-    """`expected` is the op of a list whose columns do not tell."""
-    names = {column.name for kind in OPS.values() for column in kind.columns()}
+    """Ours or AITER's, a list or a table. `expected` is the op if the columns do not tell."""
     kinds = [expected] if expected else list(OPS.values())
     wanted = " or ".join(", ".join(_dimensions(kind)) for kind in kinds)
-    known = sorted({*names, "op", "calls", "layer", "batch"})
-    sheet = csvfile.read_sheet(path, known, lambda found: len({*found} & names) >= 2, wanted)
-    if not sheet.records:
+    sheet = csvfile.read_sheet(path, _known_columns(), is_header, wanted)
+    if not sheet.lines:
         raise TuneError(f"{path} lists no shape; add a line under its header")
+    if format := _aiter_format(sheet):
+        theirs = sheet.respelled(format.shape_columns).records
+        return [
+            _aiter_entry(format, cells, ours, f"{path}:{line}")
+            for (line, cells), (_, ours) in zip(theirs, sheet.records, strict=True)
+        ]
     return list(_entries(sheet, _kinds_in(sheet.columns, expected)))
 
 
+def is_header(columns: Collection[str]) -> bool:
+    return len({*map(csvfile.fold, columns)} & _folded_shape_columns()) >= 2
+
+
 def render(shapes: Sequence[Shape]) -> str:
-    kinds = dict.fromkeys(type(shape.problem) for shape in shapes)
+    kinds = [*dict.fromkeys(type(shape.problem) for shape in shapes)] or [Gemm]
     columns = dict.fromkeys(column.name for kind in kinds for column in kind.columns())
     records = (
         {"op": s.problem.op, **s.problem.cells(), "calls": str(s.calls), "layer": s.layer}
@@ -77,7 +104,62 @@ def render(shapes: Sequence[Shape]) -> str:
     return csvfile.render(["op", *columns, "calls", "layer"], records)
 
 
+def describe(shapes: Sequence[Shape]) -> str:
+    """Such as `150 shapes (120 gemm fp8 block, 30 gemm bf16)`."""
+    families = Counter(
+        " ".join(filter(None, (p.op, p.dtype, getattr(p, "scale", "").replace("none", ""))))
+        + " preshuffled" * bool(getattr(p, "preshuffle", False))
+        for p in (shape.problem for shape in shapes)
+    )
+    counts = ", ".join(f"{count:,} {family}" for family, count in families.items())
+    return f"{len(shapes):,} shape{'s' * (len(shapes) != 1)}" + (f" ({counts})" if counts else "")
+
+
+def save(
+    path: Path, shapes: Sequence[Shape], sources: Iterable[Path], *, may_be_a_source: bool = True
+) -> None:
+    """The only source that may be overwritten is a list as `render` writes it."""
+    if path.resolve() in map(Path.resolve, sources) and path.is_file():
+        with path.open("rb") as file:
+            header = file.readline().strip()
+        if not (may_be_a_source and header.startswith(b"op,") and header.endswith(b",calls,layer")):
+            raise TuneError(f"{path} is a source, and would be overwritten; choose another -o")
+    write_atomically(path, render(shapes))
+
+
+@functools.cache
+def _folded_shape_columns() -> set[str]:
+    return {csvfile.fold(column.name) for kind in OPS.values() for column in kind.columns()}
+
+
+def _known_columns() -> list[str]:
+    ours = (column.name for kind in OPS.values() for column in kind.columns())
+    return [*formats.COLUMNS, *_ALIASES, *ours, "op", "calls", "layer"]
+
+
+def _aiter_format(sheet: csvfile.Sheet) -> Format | None:
+    if {"op", "scale", "preshuffle", "tokens"} & {*sheet.columns}:
+        return None
+    by_kernel = (format_of_kernel(cells.get("kernelName", "")) for _, cells in sheet.records)
+    by_name = formats.format_for(sheet.path, sheet.columns)
+    return by_name or (next(filter(None, by_kernel), None) if "kernelId" in sheet.columns else None)
+
+
+def _aiter_entry(format: Format, cells: Cells, ours: Cells, place: str) -> Entry:
+    """What AITER's columns leave open, a column of ours or a flag may still say."""
+    problem = format.problem(cells, place)
+    said = problem.cells()
+    unsaid = ["routing"] if format is formats.MOE else ["out_dtype", "bias"]
+    if {"dtype", "q_dtype_w"} & {*format.shape_columns} and not cells.get("q_dtype_w"):
+        unsaid.append("dtype")
+    defaults = {name: said.pop(name) for name in unsaid}
+    defaults.pop("out_dtype", None)  # it follows dtype
+    given = {name: ours[name] for name in (*unsaid, "calls", "layer") if ours.get(name)}
+    return Entry(type(problem), said | given, place, defaults)
+
+
 def _entries(sheet: csvfile.Sheet, kinds: Sequence[type[Problem]]) -> Iterator[Entry]:
+    aliases = [alias for alias in _ALIASES if alias in sheet.columns]
     for line, cells in sheet.records:
         place = f"{sheet.path}:{line}"
         if cells.get("op"):
@@ -91,14 +173,16 @@ def _entries(sheet: csvfile.Sheet, kinds: Sequence[type[Problem]]) -> Iterator[E
                 f"{place}: the columns fit no single op; add a column 'op' that says "
                 f"{' or '.join(OPS)}"
             )
-        if "batch" in cells and "B" in kind.key_columns() and not cells.get("B"):
-            cells["B"] = cells["batch"]  # as its flag is spelled
+        for alias in aliases:
+            if alias not in kind.key_columns() and not cells.get(_ALIASES[alias]):
+                cells[_ALIASES[alias]] = cells.get(alias, "")
         yield Entry(kind, cells, place)
 
 
 def _kinds_in(columns: Collection[str], expected: type[Problem] | None) -> list[type[Problem]]:
     """The ops that a header can describe: M, N and K are a GEMM, though M and N are a norm."""
-    shared = {kind: {*_dimensions(kind)} & {*columns} for kind in OPS.values()}
+    named = {*columns, *(_ALIASES.get(name, name) for name in columns)}
+    shared = {kind: {*_dimensions(kind)} & named for kind in OPS.values()}
     if expected and not any(shared[expected] < others for others in shared.values()):
         shared = {
             k: found for k, found in shared.items() if k is expected or found - shared[expected]
@@ -108,6 +192,7 @@ def _kinds_in(columns: Collection[str], expected: type[Problem] | None) -> list[
     return whole or kinds
 
 
+@functools.cache
 def _dimensions(kind: type[Problem]) -> list[str]:
     return [c.name for c in kind.columns() if c.required and c.parse is values.size]
 

@@ -22,6 +22,10 @@ class Shape:
     """In one forward pass on one GPU. A log cannot tell, and says 1."""
     layer: str = ""
 
+    def document(self) -> dict[str, object]:
+        problem = self.problem
+        return {"op": problem.op, **vars(problem), "calls": self.calls, "layer": self.layer}
+
 
 class Buckets(enum.Enum):
     """Which sources have their sizes moved up to those that lookup reaches."""
@@ -72,3 +76,8 @@ def parse_tokens(text: str) -> tuple[int, ...]:
             raise ValueError("write a range with its smaller end first, such as 1..8192")
         sizes |= {low, high, *(2**power for power in range(31) if low < 2**power < high)}
     return tuple(sorted(sizes))
+
+
+def buckets_of(sizes: Iterable[int]) -> dict[int, int | None]:
+    """Lookup reaches from a size up to the next power of two, so a row there serves it."""
+    return {size: min(values.next_power_of_two(size), 2**30) for size in sizes}

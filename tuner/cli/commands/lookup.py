@@ -3,9 +3,7 @@ from typing import Any
 
 import click
 
-from tuner import paths
-from tuner.cli import options
-from tuner.cli.tuning import local_device
+from tuner.cli import options, sources
 from tuner.devices import Device
 from tuner.ops import OPS
 from tuner.ops.problem import Problem
@@ -21,27 +19,33 @@ def _add_op(kind: type[Problem]) -> None:
     @options.shape_flags(kind)
     @options.target
     @options.results
+    @sources.aiter
     @options.deterministic
     @options.as_json
     def lookup(
         target: Device | None,
         results: Path | None,
+        aiter: Path | None,
         deterministic: bool,
         as_json: bool,
         **flags: Any,
     ) -> None:
         from tuner.shapes.lists import from_flags
-        from tuner.tables.explain import explain
-        from tuner.tables.lookup import Tables
+        from tuner.tables.explain import explain, explain_aiter
 
         problems = from_flags(kind, options.take_shape_flags(kind, flags))
-        tables = Tables(paths.results_dir(results, must_exist=True), local_device(target))
-        explanations = [explain(tables, problem, deterministic) for problem in problems]
+        if aiter and deterministic:
+            raise click.UsageError("AITER's lookup has no --deterministic; drop one of the two")
+        ours, theirs = sources.open_tables(results, target, aiter)
+        explanations = [
+            explain_aiter(theirs, problem) if theirs else explain(ours, problem, deterministic)
+            for problem in problems
+        ]
         if as_json:
             options.print_json([explanation.document() for explanation in explanations])
         else:
             click.echo("\n".join(map(str, explanations)))
-        raise SystemExit(0 if all(explanation.choice for explanation in explanations) else 1)
+        raise SystemExit(0 if all(explanation.is_served for explanation in explanations) else 1)
 
 
 for _kind in OPS.values():

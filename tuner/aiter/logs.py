@@ -1,0 +1,71 @@
+"""The lines that AITER logs when it looks a shape up, found or not, old and current."""
+
+import re
+from collections.abc import Mapping
+
+from tuner.aiter import formats
+from tuner.aiter.formats import Format
+from tuner.errors import TuneError
+from tuner.ops.gemm import Gemm
+from tuner.ops.problem import Problem
+from tuner.shapes.lines import PLACE, LineFormat
+
+_FIELD = re.compile(r"(\w+)[:=]'?([\w.]+)")
+
+
+def _gemm(text: str, flags: Mapping[str, str]) -> Problem:
+    # Ranks share a stream, so another line may begin inside this one.
+    text = re.split(r"shape (?:is )?[BM]:", text)[0]
+    cells = dict(_FIELD.findall(text))
+    if "otype" in cells:
+        cells["outdtype"] = cells["otype"]
+    format = _format(text, cells)
+    if format in (formats.ROWWISE, formats.PRESHUFFLE) and flags.get("dtype") in ("int8", "fp8"):
+        cells.setdefault("q_dtype_w", flags["dtype"])  # old releases do not log it
+    if format:
+        return format.problem(cells, PLACE)
+    table = re.search(r"[^\s/]+\.csv|CKGEMM", text)
+    if not table:
+        raise TuneError("a line of AITER's is cut short")
+    if "dtype" not in flags:
+        raise TuneError(
+            f"'{table[0]}' does not tell which family AITER looked in; "
+            "name it with --dtype, --scale and --preshuffle"
+        )
+    return Gemm.from_cells(
+        {**flags, **cells, "dtype": cells.get("q_dtype_w", flags["dtype"])}, PLACE
+    )
+
+
+def _format(text: str, cells: Mapping[str, str]) -> Format | None:
+    if "B" in cells:
+        return formats.BF16_BATCHED if "dtype is bf16" in text else formats.BATCHED
+    if "CKGEMM or asmGEMM" in text:
+        return formats.A4W4
+    table = re.search(r"\S+\.csv", text)
+    return formats.format_for(table[0], cells) if table else None
+
+
+def _moe(text: str, _: Mapping[str, str]) -> Problem:
+    # int4 weights are packed eight to a word.
+    key = [word.strip("' ").replace("torch.uint32", "torch.int4") for word in text.split(",")]
+    return formats.MOE.problem(dict(zip(formats.MOE.shape_columns, key, strict=False)), PLACE)
+
+
+def _gemm_line(marker: bytes, table: bytes) -> LineFormat:
+    """Looking ahead leaves a line that starts inside this one to be found as well."""
+    shape = rb"shape (?:is )?((?:B:\d+, )?M:)(\d+)"
+    return LineFormat(marker, re.compile(shape + rb"(?=(, N:.{0,400}" + table + rb"))"), _gemm)
+
+
+LINE_FORMATS = (
+    _gemm_line(b".csv", rb"\.csv"),
+    _gemm_line(b"in CKGEMM", rb"in CKGEMM(?: or asmGEMM)?"),
+    LineFormat(
+        b"[fused_moe] using",
+        re.compile(
+            rb"\[fused_moe\] using .{0,600} for \((?:'gfx\w+', )?\d+, ()(\d+)(, [^)]{0,400})\)"
+        ),
+        _moe,
+    ),
+)

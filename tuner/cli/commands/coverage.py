@@ -1,0 +1,48 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tuner.cli import options
+from tuner.cli.sources import aiter, note, open_tables, source_options, take_source_options
+from tuner.devices import Device
+from tuner.shapes.shape import Buckets
+
+
+@click.command("coverage")
+@source_options
+@options.target
+@options.results
+@aiter
+@click.option(
+    "-o", "--output", type=options.PATH, metavar="FILE", help="Write the missing buckets as a list."
+)
+@options.as_json
+def command(
+    sources: tuple[str, ...],
+    target: Device | None,
+    results: Path | None,
+    aiter: Path | None,
+    output: Path | None,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Say which tier serves each shape, and what is missing.
+
+    SOURCE is as for `tune shapes`. --results may name AITER's tables. The exit code is 1 if a
+    shape has no tuned row.
+    """
+    from tuner.shapes import lists
+    from tuner.shapes.sources import load_shapes
+    from tuner.tables.coverage import coverage
+
+    shapes = load_shapes(sources, take_source_options(flags, buckets=Buckets.NONE), note)
+    found = coverage(shapes, *open_tables(results, target, aiter))
+    if output:
+        lists.save(output, found.missing, map(Path, sources), may_be_a_source=False)
+        note(f"Wrote {lists.describe(found.missing)} to {output}.")
+    if as_json:
+        options.print_json(found.document())
+    else:
+        click.echo("\n".join([f"On {found.device.folder}:", *found.lines(), found.summary()]))
+    raise SystemExit(1 if found.missing else 0)

@@ -1,0 +1,127 @@
+"""The shapes in a log of any length. Memory grows with the distinct shapes alone."""
+
+import contextlib
+import gzip
+import re
+import sys
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO
+
+from tuner.aiter import logs as aiter_logs
+from tuner.errors import TuneError
+from tuner.ops.problem import Problem
+from tuner.shapes import blas, misses
+from tuner.shapes.lines import PLACE, LineFormat
+from tuner.shapes.shape import MAX_SHAPES, Note
+
+STANDARD_INPUT = Path("-")
+# Small enough to stay in the processor's cache while each format searches it.
+CHUNK_BYTES = 256 * 2**10
+MAX_MESSAGE_BYTES = 4096
+# Every size up to 131,072 for each of thirty layers.
+MAX_OBSERVED = 4_000_000
+MAX_REMEMBERED_TEXTS = 50_000
+MAX_NOTES = 10
+
+_COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")
+
+Observed = dict[Problem, set[int]]
+"""Each series, as its problem of size 1, and the sizes that it was seen at."""
+
+
+def read_log(path: Path, flags: Mapping[str, str], note: Note) -> Observed:
+    """`flags` name the family of the lines that do not."""
+    scanner = _Scanner(flags)
+    try:
+        with _open(path) as stream:
+            for chunk in _chunks(stream):
+                scanner.scan(chunk, path)
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise TuneError(f"cannot read {path}: {reason}; check the file") from None
+    observed = {problem: sizes for problem, sizes in scanner.observed.items() if sizes}
+    if not observed:
+        reason = next(iter(scanner.left_out), "") or (
+            "give a UTF-8 log of AITER (at level INFO), TunableOp, hipBLASLt or tune's dispatch, "
+            "a shape list, or a config.json"
+        )
+        raise TuneError(f"found no shape in {path}: {reason}")
+    for reason in scanner.left_out:
+        note(f"Left out lines of {path}: {reason}.")
+    return observed
+
+
+class _Scanner:
+    def __init__(self, flags: Mapping[str, str]) -> None:
+        self.observed: Observed = defaultdict(set)
+        self.left_out: dict[str, None] = {}
+        self._flags = flags
+        formats = (
+            *aiter_logs.LINE_FORMATS,
+            blas.TUNABLE_OP,
+            blas.HIPBLASLT,
+            *misses.line_formats(),
+        )
+        self._sizes_by_text: dict[LineFormat, dict[tuple[bytes, bytes], set[int] | None]] = {
+            format: {} for format in formats
+        }
+
+    def scan(self, chunk: bytes, path: Path) -> None:
+        if b"\x1b" in chunk:
+            chunk = _COLOUR.sub(b"", chunk)
+        markers = {marker for marker in {f.marker for f in self._sizes_by_text} if marker in chunk}
+        for format, known in self._sizes_by_text.items():
+            if format.marker not in markers:
+                continue
+            if len(known) > MAX_REMEMBERED_TEXTS:
+                known.clear()
+            for before, digits, after in format.pattern.findall(chunk):
+                try:
+                    sizes = known[before, after]
+                except KeyError:
+                    sizes = known[before, after] = self._sizes_of(format, before + b"1" + after)
+                # A rank without tokens logs a size of 0.
+                if sizes is not None and len(digits) < 10 and (size := int(digits)):
+                    sizes.add(size)
+        if markers:
+            self._require_within_limits(path)
+
+    def _sizes_of(self, format: LineFormat, text: bytes) -> set[int] | None:
+        try:
+            return self.observed[format.parse(text.decode(errors="replace"), self._flags)]
+        except TuneError as error:
+            if len(self.left_out) < MAX_NOTES:
+                self.left_out[str(error).removeprefix(f"{PLACE}: ")] = None
+            return None
+
+    def _require_within_limits(self, path: Path) -> None:
+        observed = self.observed
+        if len(observed) > MAX_SHAPES or sum(map(len, observed.values())) > MAX_OBSERVED:
+            raise TuneError(
+                f"{path} has over {MAX_SHAPES:,} distinct layers or {MAX_OBSERVED:,} distinct "
+                "shapes; split it"
+            )
+
+
+def _open(path: Path) -> contextlib.AbstractContextManager[IO[bytes] | gzip.GzipFile]:
+    if path == STANDARD_INPUT:
+        return contextlib.nullcontext(sys.stdin.buffer)
+    return gzip.open(path) if path.suffix == ".gz" else path.open("rb")
+
+
+def _chunks(stream: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:
+    """Whole lines. An endless one, such as a progress bar, comes in pieces that overlap."""
+    rest = b""
+    while block := stream.read(CHUNK_BYTES):
+        block = rest + block
+        end = block.rfind(b"\n") + 1
+        if len(block) - end > MAX_MESSAGE_BYTES:
+            yield block
+            rest = block[-MAX_MESSAGE_BYTES:]
+        else:
+            yield block[:end]
+            rest = block[end:]
+    yield rest + b"\n"

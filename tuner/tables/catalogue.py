@@ -1,0 +1,82 @@
+"""The tables that `--results` names, for commands that explain lookup: ours, or AITER's."""
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from tuner import paths, values
+from tuner.devices import Device
+from tuner.ops.problem import Problem
+from tuner.tables import sources
+from tuner.tables.lookup import Tables
+from tuner.tables.row import TAG, Row
+from tuner.tables.store import DeviceKey, Kind, devices_in, read_table, table_path
+
+# Fusing a small projection into a large one changes a dimension by about this much at most.
+NEAR_SHARE = 0.1
+
+Series = dict[tuple[str, ...], list[Row]]
+
+
+class Catalogue(Tables):
+    """A results folder reads as it does in dispatch; anything else, as every table in it."""
+
+    def __init__(self, named: Path | None, device: Device) -> None:
+        is_file = bool(named and os.path.isfile(named))  # noqa: PTH113 (never raises)
+        super().__init__(paths.results_dir(named, must_exist=not is_file), device)
+        self._indexes: dict[tuple[DeviceKey, str, Kind], Series] = {}
+
+    def rows(self, op: str, kind: Kind, device: DeviceKey) -> list[Row]:
+        if self._loose is None:
+            rows = read_table(table_path(self.results, device, op, kind), op)
+        else:
+            rows = self._loose.rows(kind)
+        return [r for r in rows if r.device_key == device and r.problem.op == op and not r[TAG]]
+
+    @functools.cached_property
+    def devices(self) -> list[DeviceKey]:
+        if self._loose is None:
+            return devices_in(self.results)
+        return sorted({row.device_key for row in self._loose.rows()})
+
+    def series(self, problem: Problem, kind: Kind = Kind.MEASURED) -> list[Row]:
+        return self._index(self.device.key, problem.op, kind).get(problem.series, [])
+
+    def elsewhere(self, problem: Problem) -> list[str]:
+        """Other devices that have rows of this series. Their rows never serve this one."""
+        series = problem.as_run(self.device).series
+        others = (key for key in self.devices if key != self.device.key)
+        return folders(key for key in others if series in self._index(key, problem.op))
+
+    def near(self, problem: Problem) -> list[str]:
+        """The one column in which a tuned series differs, as when a server fuses projections."""
+        problem = problem.as_run(self.device)
+        columns = [c for c in problem.columns() if c.in_key and c.name != problem.axis]
+        wanted, found = problem.series, []
+        for series in self._index(self.device.key, problem.op):
+            changes = [c for c in zip(columns, wanted, series, strict=True) if c[1] != c[2]]
+            if len(changes) == 1:
+                column, ours, theirs = changes[0]
+                if column.parse is not values.size or abs(int(theirs) / int(ours) - 1) < NEAR_SHARE:
+                    found.append(f"{column.name}={theirs}")
+        return found
+
+    @functools.cached_property
+    def _loose(self) -> sources.Sources | None:
+        if not self.results.exists() or devices_in(self.results):
+            return None
+        return sources.read_sources([self.results])
+
+    def _index(self, device: DeviceKey, op: str, kind: Kind = Kind.MEASURED) -> Series:
+        if (device, op, kind) not in self._indexes:
+            index = defaultdict(list)
+            for row in sorted(self.rows(op, kind, device), key=lambda row: row.problem.size):
+                index[row.problem.series].append(row)
+            self._indexes[device, op, kind] = dict(index)
+        return self._indexes[device, op, kind]
+
+
+def folders(devices: Iterable[DeviceKey]) -> list[str]:
+    return [f"{gfx}_cu{cu_num}" for gfx, cu_num in sorted(set(devices))]
