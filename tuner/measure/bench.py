@@ -53,7 +53,8 @@ class Setup:
             timer = self._gpu.timer(work)
             timer()
             # Some faults show only in a graph's replay.
-            if not (verdict := self._checker.judge(last.pop(), self._roundings(trial))).passed:
+            verdict, last[0] = self._checker.judge(last[0], self._roundings(trial)), None
+            if not verdict.passed:
                 return verdict
             self._timers[trial.candidate] = timer
         timer = self._timers[trial.candidate]
