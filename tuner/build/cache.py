@@ -1,0 +1,70 @@
+"""Builds and failures by content. A damaged entry reads as absent, so it is built again."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from tuner.build.recipe import Build, Compiled, Failure, Recipe, Resources, content_hash
+from tuner.files import write_atomically
+from tuner.paths import cache_dir
+
+
+class KernelCache:
+    """`entries/<key>.json` describes one recipe and names a file `blobs/<its sha256>`."""
+
+    def __init__(self, root: Path | None = None) -> None:
+        self.root = root or cache_dir()
+        self._whole: set[str] = set()
+
+    def get(self, digest: str, toolchain: str) -> Build | Failure | None:
+        try:
+            entry = json.loads(self.entry_path(digest, toolchain).read_bytes())
+            if (entry["digest"], entry["toolchain"]) != (digest, toolchain):
+                return None
+            if "failure" in entry:
+                return Failure(entry["failure"])
+            if not self.holds_blob(entry["blob"]):
+                return None
+            resources = Resources(**entry["resources"])
+            return Build(digest, toolchain, self.blob_path(entry["blob"]), resources)
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def put(
+        self, batch: Sequence[Recipe], toolchain: str, outcome: Compiled | Failure
+    ) -> list[Build | Failure]:
+        if isinstance(outcome, Failure):
+            for recipe in batch if outcome.lasting else ():
+                self._write(recipe.digest, toolchain, failure=outcome.message)
+            return [outcome] * len(batch)
+        file = self.put_blob(outcome.blob)
+        builds: list[Build | Failure] = []
+        for recipe, resources in zip(batch, outcome.resources, strict=True):
+            self._write(recipe.digest, toolchain, blob=file.name, resources=asdict(resources))
+            builds.append(Build(recipe.digest, toolchain, file, resources))
+        return builds
+
+    def put_blob(self, blob: bytes) -> Path:
+        path = self.blob_path(hashlib.sha256(blob).hexdigest())
+        write_atomically(path, blob, durable=False)
+        return path
+
+    def holds_blob(self, name: str) -> bool:
+        path = self.blob_path(name)
+        if not path.is_file():
+            return False
+        if name not in self._whole and hashlib.sha256(path.read_bytes()).hexdigest() == name:
+            self._whole.add(name)
+        return name in self._whole
+
+    def blob_path(self, name: str) -> Path:
+        return self.root / "blobs" / name
+
+    def entry_path(self, digest: str, toolchain: str) -> Path:
+        return self.root / "entries" / f"{content_hash(digest, toolchain)}.json"
+
+    def _write(self, digest: str, toolchain: str, **details: object) -> None:
+        entry = json.dumps({"digest": digest, "toolchain": toolchain, **details})
+        write_atomically(self.entry_path(digest, toolchain), entry, durable=False)
