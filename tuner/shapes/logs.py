@@ -27,6 +27,7 @@ MAX_REMEMBERED_TEXTS = 50_000
 MAX_NOTES = 10
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")
+_FORMATS = (*aiter_logs.LINE_FORMATS, blas.TUNABLE_OP, blas.HIPBLASLT, *misses.line_formats())
 
 Observed = dict[Problem, set[int]]
 """Each series, as its problem of size 1, and the sizes that it was seen at."""
@@ -54,25 +55,23 @@ def read_log(path: Path, flags: Mapping[str, str], note: Note) -> Observed:
     return observed
 
 
+def shows_a_shape(text: bytes) -> bool:
+    return any(format.pattern.search(text) for format in _FORMATS)
+
+
 class _Scanner:
     def __init__(self, flags: Mapping[str, str]) -> None:
         self.observed: Observed = defaultdict(set)
         self.left_out: dict[str, None] = {}
         self._flags = flags
-        formats = (
-            *aiter_logs.LINE_FORMATS,
-            blas.TUNABLE_OP,
-            blas.HIPBLASLT,
-            *misses.line_formats(),
-        )
         self._sizes_by_text: dict[LineFormat, dict[tuple[bytes, bytes], set[int] | None]] = {
-            format: {} for format in formats
+            format: {} for format in _FORMATS
         }
 
     def scan(self, chunk: bytes, path: Path) -> None:
         if b"\x1b" in chunk:
             chunk = _COLOUR.sub(b"", chunk)
-        markers = {marker for marker in {f.marker for f in self._sizes_by_text} if marker in chunk}
+        markers = {marker for marker in {f.marker for f in _FORMATS} if marker in chunk}
         for format, known in self._sizes_by_text.items():
             if format.marker not in markers:
                 continue

@@ -12,7 +12,7 @@ from tuner.aiter.lookup import AiterTables
 from tuner.devices import DEFAULT_TARGET
 from tuner.errors import TuneError
 from tuner.ops.problem import Problem
-from tuner.shapes import blas, builtin, lists, logs
+from tuner.shapes import builtin, lists, logs
 from tuner.shapes.config import read_config
 from tuner.shapes.model import model_shapes
 from tuner.shapes.shape import Buckets, Note, Options, Shape, buckets_of, distinct
@@ -69,13 +69,13 @@ def classify(path: Path) -> Source:
 
 
 def _classify_file(suffix: str, head: bytes) -> Source:
-    if suffix in (".log", ".gz") or blas.TUNABLE_OP.marker in head:
+    if suffix in (".log", ".gz") or logs.shows_a_shape(head):
         return Source.LOG
     text = head.decode("utf-8-sig", errors="replace")
     if suffix == ".json" or re.match(r'\s*\{\s*\n[^\0]*"hidden_size"', text):
         return Source.CONFIG
     top = text.splitlines()[: csvfile.MAX_LINES_ABOVE_HEADER]
-    names = (re.split(f'[{csvfile.SEPARATORS}"]', line) for line in top)
+    names = (re.split(f"[{csvfile.SEPARATORS}]", line.replace('"', "")) for line in top)
     is_list = suffix in (".csv", ".tsv") or any(map(lists.is_header, names))
     return Source.LIST if is_list else Source.LOG
 

@@ -1,0 +1,57 @@
+"""Small tables and a stand-in for AITER's folders, for the tests of shapes and coverage."""
+
+import json
+from pathlib import Path
+
+from tuner.backends.candidate import Candidate
+from tuner.devices import DEFAULT_TARGET
+from tuner.ops.gemm import Gemm
+from tuner.tables.row import Row
+from tuner.tables.store import Kind, put_row
+
+KERNEL = "a8w8_rowwise_256x128x128x128_32x32_2x2_8x32x1_8x32x1_1x32x1x8_8x8x1_1x1_intrawave_v3"
+BLOCK_KERNEL = "a8w8_blockscale_1x128x128_256x16x128x256"
+BLOCK_TABLE = "a8w8_blockscale_tuned_gemm.csv"
+
+
+def write(name, *lines):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f"{line}\n" for line in lines))
+    return path
+
+
+def miss(m, n, k, table=BLOCK_TABLE):
+    return (
+        f"[aiter] shape is M:{m}, N:{n}, K:{k}, not found tuned config in /run/configs/{table}, "
+        "will use default config!"
+    )
+
+
+def block(m, n=512, k=7168):
+    return Gemm(M=m, N=n, K=k, dtype="fp8", scale="block")
+
+
+def add_row(problem, kernel=KERNEL, device=DEFAULT_TARGET, backend="ck", kind=Kind.MEASURED):
+    time = "" if kind is Kind.PREDICTED else "50"
+    row = Row.of(device, problem.as_run(device), Candidate(backend, kernel, 1), us=time)
+    put_row(Path("results"), kind, row)
+
+
+def aiter(sizes=(), *, n=512, cu_num=304, is_current=True):
+    """Ships block-scale rows of these sizes, in a model's file as AITER does."""
+    write("aiter/aiter/jit/core.py", 'keys = ["gfx"]' if is_current else "")
+    header = "cu_num,M,N,K,kernelId,splitK,us,kernelName"
+    rows = (f"{cu_num},{m},{n},7168,0,0,9.5,{BLOCK_KERNEL}" for m in sizes)
+    write(f"aiter/aiter/configs/model_configs/x_{BLOCK_TABLE}", header, *rows)
+    return Path("aiter")
+
+
+def document(result, exit_code=0):
+    assert result.exit_code == exit_code, result.stderr
+    return json.loads(result.stdout)
+
+
+def refusal(result):
+    assert result.exit_code == 2, result.output
+    return result.stderr

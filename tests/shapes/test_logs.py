@@ -1,0 +1,149 @@
+import gzip
+import json
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.shapes.support import BLOCK_TABLE, block, document, miss, refusal, write
+from tuner import cli
+from tuner.ops.gemm import Gemm
+from tuner.ops.moe import Moe
+from tuner.shapes import logs
+from tuner.shapes.misses import miss_line
+from tuner.shapes.shape import Buckets, Options
+from tuner.shapes.sources import load_shapes
+
+MISSED = "not found tuned config in {}, will use default config!"
+MOE_TYPES = (
+    "'torch.bfloat16', 'torch.float8_e4m3fnuz', 'torch.float8_e4m3fnuz', 'QuantType.per_1x128'"
+)
+MOE_KEY = f"64, 7168, 256, 257, 9, <ActivationType.Silu: 0>, {MOE_TYPES}, True, False"
+MOE = Moe(
+    tokens=64, model_dim=7168, inter_dim=256, experts=257, topk=9,
+    dtype="fp8", scale="block", preshuffle=True,
+)  # fmt: skip
+BENCH = "hipblaslt-bench --api_method c -m 640 -n 7 -k 512 --lda 512  --transA T --transB N"
+
+
+def gemm(dtype, **fields):
+    return Gemm(M=7, N=640, K=512, dtype=dtype, **fields)
+
+
+LINES = {
+    miss(7, 640, 512): gemm("fp8", scale="block"),
+    miss(7, 640, 512, "a8w8_tuned_gemm.csv"): gemm("int8"),
+    miss(7, 640, 512, "bf16_tuned_gemm.csv"): gemm("bf16"),
+    "shape is M:7, N:640, K:512, q_dtype_w:torch.float8_e4m3fnuz, "
+    + MISSED.format("/a/a8w8_bpreshuffle_tuned_gemm.csv"): gemm("fp8", preshuffle=True),
+    "shape M:7, N:640, K:512 q_dtype_w:torch.float8_e4m3fn, found padded_M: 16, N:640, K:512 "
+    "is tuned, in /a/a8w8_tuned_gemm.csv!": gemm("fp8"),
+    "shape is M:7, N:640, K:512 dtype='torch.float16' otype='torch.float32' bias=True, "
+    "scaleAB=False, bpreshuffle=False, " + MISSED.format("/a/mine.csv"): gemm(
+        "fp16", out_dtype="fp32", bias=True
+    ),
+    "shape is M:7, N:640, K:512, " + MISSED.format("CKGEMM or asmGEMM"): gemm(
+        "fp4", preshuffle=True
+    ),
+    "shape is B:4, M:7, N:640, K:512, " + MISSED.format("CKGEMM"): gemm("int8", B=4),
+    "shape is B:4, M:7, N:640, K:512 dtype is bf16, " + MISSED.format("CKGEMM"): gemm("bf16", B=4),
+    f"[fused_moe] using 1stage xbf16 default for ('gfx942', 304, {MOE_KEY}) ": MOE,
+    f"[fused_moe] using 2stage (kernelName1='a', kernelName2='b') for (304, {MOE_KEY}) ": MOE,
+    "GemmTunableOp_BFloat16_TN,tn_640_7_512_ld_512_512_640": gemm("bf16"),
+    "GemmAndBiasTunableOp_Half_TN,tn_640_7_512,Gemm_Hipblaslt_9,0.01": gemm("fp16", bias=True),
+    "GemmStridedBatchedTunableOp_BFloat16_TN,tn_640_7_512_B_4_ld_1_1_1": gemm("bf16", B=4),
+    "ScaledGemmTunableOp_Float8_e4m3fnuz_Float8_e4m3fnuz_Half_TN,"
+    "tn_640_7_512_ld_1_1_1_rw_1_bias_Half": gemm("fp8", out_dtype="fp16", bias=True),
+    f"{BENCH} --batch_count 4 --a_type bf16_r --b_type bf16_r --d_type bf16_r": gemm("bf16", B=4),
+    f"{BENCH} --scaleA 1 --scaleB 1 --bias_vector --a_type f8_r --b_type f8_r --d_type bf16_r "
+    "--solution_index 3": gemm("fp8", scale="tensor", bias=True),
+    miss_line(gemm("fp8", grouped=True)): gemm("fp8", grouped=True),
+    miss_line(MOE): MOE,
+}
+
+
+def exact(path, notes=None, **options):
+    note = [].append if notes is None else notes.append
+    return [s.problem for s in load_shapes([path], Options(buckets=Buckets.NONE, **options), note)]
+
+
+@pytest.mark.parametrize("line", LINES, ids=range(len(LINES)))
+def test_a_line_gives_its_shape_whatever_surrounds_it(line):
+    dressed = (
+        f"\x1b[1;36m(Worker_TP3 pid=811)\x1b[0;0m {line}\x1b[0m\r",
+        json.dumps({"log": f"{line}\n", "time": "12:00"}),
+    )
+    for text in (line, *dressed):
+        assert exact(write("server.out", "starting", text, text)) == [LINES[line]]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(list(LINES)), st.binary(), st.integers(0, 6000)), min_size=1
+    ),
+    st.sampled_from([b"\n", b"\r"]),
+    st.integers(100, 9000),
+)
+def test_no_shape_is_lost_at_the_edge_of_a_chunk(monkeypatch, parts, ending, chunk_bytes):
+    monkeypatch.setattr(logs, "CHUNK_BYTES", chunk_bytes)
+    lines = (noise + b"." * width + b" " + line.encode() for line, noise, width in parts)
+    Path("server.log").write_bytes(ending.join(lines))
+    assert set(exact("server.log")) == {LINES[line] for line, *_ in parts}
+
+
+def test_a_line_that_another_rank_cuts_into_lends_its_shape_to_no_family():
+    torn = miss(7, 640, 512, "a8w8_tuned_gemm.csv")[:60] + miss(48, 512, 7168)
+    assert exact(write("server.log", torn, miss(0, 512, 7168))) == [block(48)]
+
+
+def test_thousands_of_sizes_collapse_to_the_buckets_that_lookup_reaches(tune):
+    log = write("server.log", *(miss(m, 512, 7168) for m in range(3, 5000)))
+    assert [s["M"] for s in document(tune("shapes --json", log))] == [2**n for n in range(2, 14)]
+    assert [s["M"] for s in document(tune("shapes --json --tokens 1,48", log))] == [1, 48]
+
+
+def test_lines_that_cannot_be_tuned_are_reported_once():
+    other = "GemmTunableOp_BFloat16_NN,nn_640_{}_512"
+    notes = []
+    log = write("tunableop_untuned0.csv", other.format(1), other.format(2), miss(48, 512, 7168))
+    assert exact(log, notes) == [block(48)]
+    assert [("NN products" in note) for note in notes] == [True]
+
+
+def test_flags_name_the_family_only_where_a_line_does_not(tune):
+    log = write("server.log", miss(7, 640, 512, "mine.csv"))
+    assert "'mine.csv' does not tell which family" in refusal(tune("shapes", log))
+    assert exact(log, dtype="fp8", scale="block") == [gemm("fp8", scale="block")]
+    log = write(
+        log, miss(7, 640, 512, "a8w8_tuned_gemm.csv"), miss(7, 640, 512, "bf16_tuned_gemm.csv")
+    )
+    assert exact(log, dtype="fp8") == [gemm("fp8"), gemm("bf16")]
+
+
+def test_a_log_may_be_piped_or_compressed(tune):
+    text = miss(64, 512, 7168)
+    Path("server.log.gz").write_bytes(gzip.compress(text.encode()))
+    piped = CliRunner().invoke(cli.tune, ["shapes", "-", "--json"], input=text)
+    assert [s["M"] for s in document(piped)] == [64]
+    assert exact("server.log.gz") == [block(64)]
+    assert "cannot read cut.gz" in refusal(tune("shapes", write("cut.gz", "plain")))
+
+
+def test_a_log_without_shapes_is_refused(tune):
+    assert "found no shape" in refusal(tune("shapes", write("server.log", f"loaded {BLOCK_TABLE}")))
+
+
+@pytest.mark.parametrize("ending", [b"\n", b"\r"])
+def test_memory_stays_far_below_the_size_of_the_log(ending):
+    noise = (b"x" * 999 + ending) * 200
+    Path("server.log").write_bytes((noise + miss(48, 512, 7168).encode() + ending) * 100)
+    tracemalloc.start()
+    try:
+        assert exact("server.log") == [block(48)]
+        assert tracemalloc.get_traced_memory()[1] < Path("server.log").stat().st_size / 10
+    finally:
+        tracemalloc.stop()

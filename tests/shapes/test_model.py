@@ -1,0 +1,238 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.shapes.support import document, refusal, write
+from tuner import dtypes
+from tuner.shapes import builtin
+from tuner.shapes.shape import Options
+from tuner.shapes.sources import load_shapes
+
+DENSE = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 32000,
+}
+FP8 = {"num_bits": 8, "type": "float"}
+MXFP4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32}
+
+
+def config(base=DENSE, **fields):
+    return write("model/config.json", json.dumps(base | fields))
+
+
+def layers(source, **options):
+    return {shape.layer: shape for shape in load_shapes([source], Options(tokens=(1,), **options))}
+
+
+def sizes(source, **options):
+    found = layers(source, **options).items()
+    return {name: (s.problem.N, s.problem.K, s.calls) for name, s in found if name != "experts"}
+
+
+def compressed(weights, inputs):
+    group = {"weights": weights, "input_activations": inputs}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+
+
+def test_llama_has_fused_projections_split_over_the_gpus():
+    assert sizes("llama-70b", tp=8) == {
+        "qkv": (1280, 8192, 80),
+        "o": (8192, 1024, 80),
+        "gate_up": (7168, 8192, 80),
+        "down": (8192, 3584, 80),
+        "lm_head": (16032, 8192, 1),
+    }
+
+
+def test_deepseek_has_latent_attention_three_dense_layers_and_a_shared_expert():
+    assert sizes("DeepSeek_V3", tp=8) == {
+        "qkv_a": (2112, 7168, 61),
+        "q_b": (3072, 1536, 61),
+        "kv_b": (4096, 512, 61),
+        "o": (7168, 2048, 61),
+        "gate_up": (4608, 7168, 3),
+        "down": (7168, 2304, 3),
+        "router": (256, 7168, 58),
+        "shared_gate_up": (512, 7168, 58),
+        "shared_down": (7168, 256, 58),
+        "lm_head": (16160, 7168, 1),
+    }
+    found = layers("deepseek-v3", tp=8)
+    assert {n for n, s in found.items() if s.problem.scale != "block"} == {"router", "lm_head"}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "expected"),
+    [
+        ("deepseek-v3", {}, (7168, 256, 256, 8, 58)),
+        ("deepseek-v3", {"fuse_shared": True}, (7168, 256, 257, 9, 58)),
+        ("deepseek-v3", {"ep": 8}, (7168, 2048, 32, 8, 58)),
+        ("deepseek-v3", {"ep": 8, "fuse_shared": True}, (7168, 2048, 33, 9, 58)),
+        ("mixtral", {}, (4096, 1792, 8, 2, 32)),
+        ("qwen3-moe", {"ep": 2}, (4096, 384, 64, 8, 94)),
+    ],
+)
+def test_experts_are_split_or_spread(name, options, expected):
+    shape = layers(name, tp=8, **options)["experts"]
+    moe = shape.problem
+    assert (moe.model_dim, moe.inter_dim, moe.local_experts, moe.topk, shape.calls) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("llama-8b", 8.03),
+        ("llama-70b", 70.6),
+        ("llama-405b", 405.9),
+        ("mixtral-8x7b", 46.7),
+        ("mixtral-8x22b", 141),
+        ("qwen3-30b-a3b", 30.5),
+        ("qwen3-235b-a22b", 235),
+        ("deepseek-v3", 671),
+    ],
+)
+def test_a_built_in_model_adds_up_to_its_published_size(name, billions):
+    assert name in builtin.names()
+    weights = 0
+    for layer, shape in layers(name).items():
+        p = shape.problem
+        each = 3 * p.experts * p.model_dim * p.inter_dim if p.op == "moe" else p.N * p.K
+        weights += each * shape.calls * (2 if layer == "lm_head" else 1)  # and the embedding
+    assert weights / 1e9 == pytest.approx(billions, rel=0.004)
+
+
+def test_key_value_heads_are_copied_when_gpus_outnumber_them():
+    assert sizes("qwen3-moe", tp=8)["qkv"] == ((8 + 2) * 128, 4096, 94)
+
+
+def test_layers_of_one_shape_add_their_calls():
+    found = sizes(config(intermediate_size=4096))
+    assert found["o+down"] == (4096, 4096, 8)
+
+
+def test_dimensions_under_text_config_are_read_with_the_outer_quantisation():
+    outer = {"hidden_size": 1152, "quantization_config": {"quant_method": "fbgemm_fp8"}}
+    qkv = layers(config(outer, text_config=DENSE).parent, tp=2)["qkv"].problem
+    assert (qkv.N, qkv.K, qkv.dtype) == (3072, 4096, "fp8")
+
+
+@pytest.mark.parametrize("field", sorted(DENSE.keys() - {"num_key_value_heads", "vocab_size"}))
+def test_a_missing_field_is_named(tune, field):
+    path = config({}, text_config={name: v for name, v in DENSE.items() if name != field})
+    assert f"text_config: {field} is missing" in refusal(tune("shapes", path))
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "expected"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, ("fp8", "block")),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, ("fp8", "tensor")),
+        (
+            compressed(FP8 | {"strategy": "channel"}, FP8 | {"strategy": "token"}),
+            ("fp8", "rowwise"),
+        ),
+        (compressed(*[FP8 | {"strategy": "tensor"}] * 2), ("fp8", "tensor")),
+        (
+            compressed(*[{"num_bits": 8, "type": "int", "strategy": "channel"}] * 2),
+            ("int8", "rowwise"),
+        ),
+        (
+            {
+                "quant_method": "quark",
+                "global_quant_config": {"weight": MXFP4, "input_tensors": MXFP4},
+            },
+            ("fp4", "block"),
+        ),
+    ],
+)
+def test_the_family_comes_from_the_quantisation_config(quantisation, expected):
+    found = layers(config(quantization_config=quantisation))
+    assert (found["down"].problem.dtype, found["down"].problem.scale) == expected
+    assert found["lm_head"].problem.dtype == "bf16"
+
+
+@pytest.mark.parametrize(
+    "quantisation",
+    [
+        {"quant_method": "awq", "bits": 4},
+        {"quant_method": "fp8", "weight_block_size": [64, 64]},
+        compressed(FP8 | {"strategy": "channel"}, None),
+    ],
+)
+def test_a_scheme_without_kernels_is_refused_until_a_type_is_named(tune, quantisation):
+    path = config(quantization_config=quantisation)
+    assert "--dtype" in refusal(tune("shapes", path))
+    assert {s["dtype"] for s in document(tune("shapes --json --dtype fp16", path))} == {"fp16"}
+
+
+@pytest.mark.parametrize("attention", ["self_attn", "re:.*self_attn.*", "model.layers.*.self_attn"])
+def test_excluded_modules_keep_the_plain_type(attention):
+    excluded = [
+        attention,
+        "model.layers.0.mlp.down_proj",
+        "mlp.gate",
+        "visual.layers.1.mlp.up_proj",
+    ]
+    path = config(quantization_config={"quant_method": "fbgemm_fp8", "ignore": excluded})
+    found = {(s.layer, s.problem.dtype): s.calls for s in load_shapes([path], Options())}
+    assert found == {
+        ("qkv", "bf16"): 4,
+        ("o", "bf16"): 4,
+        ("gate_up", "fp8"): 4,
+        ("down", "bf16"): 1,
+        ("down", "fp8"): 3,
+        ("lm_head", "bf16"): 1,
+    }
+
+
+def test_flags_override_the_family_of_the_quantised_layers_alone():
+    found = layers("mixtral", dtype="fp8", scale="block", preshuffle=True)
+    for name, shape in found.items():
+        is_quantised = name not in ("router", "lm_head")
+        assert dtypes.is_quantised(shape.problem.dtype) == shape.problem.preshuffle == is_quantised
+
+
+def test_chosen_token_counts_stay_but_moe_moves_to_its_bucket(tune):
+    shapes = document(tune("shapes mixtral --json --tokens 96,500..3000"))
+    by_layer = {
+        name: [s for s in shapes if s["layer"] == name] for name in ("o", "experts", "lm_head")
+    }
+    assert [s["M"] for s in by_layer["o"]] == [96, 500, 512, 1024, 2048, 3000]
+    assert [s["tokens"] for s in by_layer["experts"]] == [128, 512, 1024, 2048, 4096]
+    assert [s["M"] for s in by_layer["lm_head"]] == [96, 500, 512, 1024]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("llama-70b --tp 3", "num_attention_heads is 64, which 3 GPUs cannot split"),
+        ("qwen3-moe --tp 8 --dtype fp8 --scale block", "spread the experts with --ep"),
+        ("mixtral --tp 8 --ep 3", "--ep 3 does not fit"),
+        ("llama-8b --scale block", "bf16 cannot take scale 'block'"),
+        ("llama-8b --ops moe", "no moe shape"),
+        ("llama-8b --tokens 64..1", "smaller end first"),
+        ("llama-9b", "llama-8b"),
+    ],
+)
+def test_an_impossible_request_names_its_cause(tune, arguments, message):
+    assert message in refusal(tune(f"shapes {arguments}"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[1]",
+        "{",
+        "[" * 100_000,
+        *(json.dumps(DENSE | {n: [[3]]}) for n in ("hidden_size", "text_config")),
+    ],
+    ids=range(5),
+)
+def test_a_damaged_config_is_refused(tune, text):
+    Path("config.json").write_text(text)
+    assert "config.json" in refusal(tune("shapes config.json"))

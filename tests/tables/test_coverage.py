@@ -1,0 +1,87 @@
+from pathlib import Path
+
+from tests.shapes.support import KERNEL, add_row, document, miss, refusal, write
+from tuner.devices import CARDS
+from tuner.ops.gemm import Gemm
+from tuner.tables.store import Kind
+
+ROWWISE_TABLE = "a8w8_tuned_gemm.csv"
+
+
+def int8(m, n=5120, k=4096):
+    return Gemm(M=m, N=n, K=k, dtype="int8")
+
+
+def log(*sizes, n=5120):
+    return write("server.log", *(miss(m, n, 4096, ROWWISE_TABLE) for m in sizes))
+
+
+def coverage(tune, *arguments, exit_code=1):
+    return document(tune("coverage --json --target mi300x", *arguments), exit_code)
+
+
+def test_each_shape_names_its_tier_and_only_measured_rows_count(tune):
+    add_row(int8(256))
+    add_row(int8(8192))
+    add_row(int8(512), kind=Kind.PREDICTED)
+    found = coverage(tune, log(5, 7, 200, 256, 300, 9000))
+    assert [(s["tier"], s["row_size"]) for s in found["shapes"]] == [
+        *[("heuristic", None)] * 2,
+        *[("padded", 256), ("exact", 256), ("predicted", 512), ("largest", 8192)],
+    ]
+    assert (found["covered"], found["total"]) == (3, 6)
+    assert [shape["M"] for shape in found["missing"]] == [8, 512]
+
+
+def test_tuning_the_missing_buckets_covers_everything(tune):
+    coverage(tune, log(*range(100, 700, 7)), "-o", "missing.csv")
+    for shape in document(tune("shapes missing.csv --exact --json")):
+        add_row(int8(shape["M"]))
+    assert coverage(tune, "server.log", exit_code=0)["missing"] == []
+    assert "would be overwritten" in refusal(
+        tune("coverage missing.csv -o missing.csv --target mi300x")
+    )
+
+
+def test_rows_of_another_device_are_named_and_never_used(tune):
+    add_row(int8(8192, 1536), device=CARDS["mi308x"])
+    message = "no rows for gfx942_cu304; gfx942_cu80 has some"
+    result = tune("coverage --target mi300x", log(8192, n=1536))
+    assert (result.exit_code, message in result.stdout) == (1, True)
+    result = tune("lookup gemm --M 8192 --N 1536 --K 4096 --dtype int8 --target mi300x")
+    assert message in result.stdout
+    assert "tier: heuristic" in result.stdout
+
+
+def test_five_moe_tokens_miss_the_bucket_of_eight(tune):
+    found = coverage(tune, "mixtral", "--ops", "moe", "--tokens", "5")
+    assert [shape["tokens"] for shape in found["missing"]] == [8]
+
+
+def test_a_table_for_the_unfused_projection_covers_nothing(tune):
+    add_row(int8(256, 2624))
+    result = tune("coverage --target mi300x", log(256, n=2688))
+    for words in ("0 of 1 shapes (0%)", "N=2688", "missing: M=256", "rows exist with N=2624"):
+        assert words in result.stdout
+
+
+def test_a_huge_size_is_explained_by_the_largest_row(tune):
+    add_row(int8(8192))
+    result = tune("lookup gemm --M 61366 --N 5120 --K 4096 --dtype int8 --target mi300x")
+    assert "tier: largest" in result.stdout
+    assert "row: M=8192" in result.stdout
+
+
+def test_results_may_name_aiters_tables_as_a_file_or_a_folder(tune):
+    rows = (f"304,256,5120,4096,0,0,9.5,{KERNEL}", "304,512,5120,4096,0,0,9.5,_ZN5aiter3asm")
+    table = write(f"theirs/{ROWWISE_TABLE}", "cu_num,M,N,K,kernelId,splitK,us,kernelName", *rows)
+    for results in (table, table.parent):
+        served, foreign = coverage(tune, log(200, 512), "--results", results)["shapes"]
+        assert (served["tier"], served["place"]) == ("padded", f"{table}:2")
+        assert foreign["tier"] == "heuristic"
+        assert "not a kernel that tune can build" in foreign["remark"]
+    assert not Path("theirs/.tune").exists()
+
+
+def test_a_results_folder_that_is_not_there_is_an_error(tune):
+    assert "'gone'" in refusal(tune("coverage llama-8b --target mi300x --results gone"))
