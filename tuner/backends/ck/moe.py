@@ -1,0 +1,37 @@
+"""`DeviceMoeGemm`: bf16 and fp16, and int8 and fp8 with a scale for each token and weight row."""
+
+from tuner.backends.ck.moe_layer import CkMoe
+from tuner.backends.ck.moe_stage import CkMoeStage, loads, mfmas_per_repeat
+from tuner.backends.grid import Grid, Rules, ceil_div
+from tuner.devices import Device
+from tuner.ops.moe import MoeStage
+
+
+class RowwiseMoeStage(CkMoeStage):
+    title = "CK rowwise MoE stage"
+    space_file = "ck/moe.json"
+    template = "moe.hip.j2"
+
+    def takes(self, problem: MoeStage, device: Device) -> bool:
+        return bool(problem.preshuffle) and problem.scale in ("none", "rowwise")
+
+    def operation(self, problem: MoeStage) -> tuple[str, int]:
+        weighted = "ExpertWeight" if problem.stage == 2 else ""
+        if problem.scale == "none":
+            return f"TypeCast{weighted}", 0
+        return f"MulABScale{weighted}", 2
+
+    def pipeline_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
+        yield "no such pipeline", (k.pipeline >= 1) & (k.pipeline <= 3)
+        yield "pipeline v2 has no gate", (k.pipeline != 2) | (problem.stage == 2)
+        a_loads, b_loads = loads(k, problem)
+        yield "pipeline v3 needs four repeats along M", (k.pipeline != 3) | (k.m_repeat >= 4)
+        if problem.stage == 1:
+            # It spreads a turn's loads over the matrix instructions of all repeats but two.
+            spread = (a_loads + b_loads) / (k.m_repeat - 2)
+            fits = (spread >= 1) & (ceil_div(spread, 1) <= mfmas_per_repeat(k, problem, device))
+            yield "the loads cannot be scheduled", (k.pipeline != 3) | fits
+
+
+_STAGES = RowwiseMoeStage()
+FAMILIES = [CkMoe(_STAGES), _STAGES]

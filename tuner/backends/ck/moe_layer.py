@@ -1,0 +1,83 @@
+"""CK's stages as a layer, with HIP kernels of our own that sort and quantise the tokens."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tuner import dtypes
+from tuner.backends import two_stage
+from tuner.backends.ck.library import entry_point
+from tuner.backends.ck.recipe import CkRecipe
+from tuner.backends.family import Launch
+from tuner.backends.grid import ceil_div
+from tuner.build.recipe import Build, Recipe
+from tuner.devices import Device
+from tuner.ops import scaling
+from tuner.ops.moe import MoeStage
+from tuner.values import next_power_of_two
+
+if TYPE_CHECKING:
+    from tuner.measure.gpu import Gpu
+
+# One block sorts this many pairs in a single launch. More are cut into chunks and counted first.
+PAIRS_PER_CHUNK = 4096
+MOST_CHUNKS = 64
+QUANTISE_THREADS = 256
+QUANTISE_VECTOR = 8
+
+
+class CkMoe(two_stage.TwoStageMoe):
+    backend = "ck"
+    title = "CK MoE"
+
+    def glue_recipes(self, first: MoeStage, device: Device) -> list[Recipe]:
+        """Every size is an argument of the launch, so all layers share these builds."""
+        kernels: list[dict[str, str]] = [{}]
+        if first.scale != "none":
+            kernels.append({"source": first.out_dtype, "target": first.dtype})
+        return [
+            CkRecipe.render("moe_glue.hip.j2", device.gfx, types, flags=(), gigabytes=1)
+            for types in kernels
+        ]
+
+    def load_glue(self, first: MoeStage, gpu: "Gpu", builds: Sequence[Build]) -> two_stage.Glue:
+        shapes = [] if first.scale == "none" else [(first.tokens, first.model_dim), first.out_shape]
+        quantisers = [_quantiser(first, shape, gpu, builds[1]) for shape in shapes]
+        return two_stage.Glue(_sorter(first, gpu, builds[0]), quantisers)
+
+
+def _sorter(first: MoeStage, gpu: "Gpu", build: Build) -> Launch:
+    import torch
+
+    p = first
+    chunks = min(MOST_CHUNKS, ceil_div(p.tokens * p.topk, PAIRS_PER_CHUNK))
+    sizes = (p.tokens, p.topk, p.experts, p.local_experts, p.block_m, chunks)
+    call = entry_point(build, gpu.stream, *sizes)
+
+    def sort(empty: Any, *routes: Any) -> tuple[Any, ...]:
+        routed = two_stage.empty_sorted(empty, p)
+        counts = empty((chunks, p.local_experts), dtype=torch.int32) if chunks > 1 else None
+        call(*routes, *routed, counts)
+        return routed
+
+    return sort
+
+
+def _quantiser(first: MoeStage, shape: tuple[int, ...], gpu: "Gpu", build: Build) -> Launch:
+    import torch
+
+    *rows, length = shape
+    width = scaling.block_size(first.dtype) if first.scale == "block" else length
+    lanes = min(QUANTISE_THREADS, next_power_of_two(width // QUANTISE_VECTOR))
+    call = entry_point(build, gpu.stream, math.prod(shape) // width, width, lanes)
+    is_mx = first.dtype == "fp4"
+    stored, scales = (*rows, length // 2 if is_mx else length), (*rows, length // width)
+    dtype = dtypes.to_torch(first.dtype, gpu.device.gfx)
+    scale_dtype = torch.uint8 if is_mx else torch.float32
+
+    def quantise(empty: Any, values: Any) -> tuple[Any, Any]:
+        results = empty(stored, dtype=dtype), empty(scales, dtype=scale_dtype)
+        call(values, *results)
+        return results
+
+    return quantise

@@ -1,0 +1,274 @@
+"""What CK's MoE stages share: AITER's names, the rules, the cost and the launch.
+
+A block takes `block_m` sorted rows of one expert. In stage 1 it computes `block_n` columns of the
+gate and as many of the up projection, and writes their activated product. In stage 2 it adds
+`block_n` weighted columns to each row's token, atomically.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from tuner import dtypes
+from tuner.backends import cost, two_stage
+from tuner.backends.candidate import Candidate
+from tuner.backends.ck import xdl
+from tuner.backends.ck.library import entry_point
+from tuner.backends.ck.recipe import CkRecipe
+from tuner.backends.family import Launch
+from tuner.backends.generated import GeneratedFamily
+from tuner.backends.grid import Grid, Rules, ceil_div, divides, is_power_of_two
+from tuner.backends.naming import NameFormat
+from tuner.backends.space import Axes
+from tuner.build.recipe import Build, Recipe
+from tuner.devices import Device
+from tuner.ops.moe import MoeStage
+
+if TYPE_CHECKING:
+    from tuner.measure.gpu import Gpu
+
+XDL = 16  # preshuffled weights store 16 rows together
+MAX_GRID_ROWS = 65535
+MAX_LOCAL_EXPERTS = 4096  # the sort keeps three counters for each in LDS
+
+SUFFIXES = {"aiter": "", **{f"shuffle{n}": f"_shuffle{n}" for n in (1, 2, 4)}}
+"""For each epilogue. AITER's names imply theirs; ours take so many repeats along M at a time."""
+_AITER_TYPES = {"bf16": "B16", "fp16": "F16", "fp8": "F8", "int8": "I8", "fp4": "FP4X2"}
+
+
+class Epilogue(NamedTuple):
+    """A shuffle is always as wide as the tile, and every thread takes part."""
+
+    m_shuffle: Any
+    c_columns: Any
+    c_vector: Any
+
+
+class CkMoeStage(GeneratedFamily[MoeStage]):
+    backend = "ck"
+    problem_type = MoeStage
+    template: ClassVar[str]
+
+    @abstractmethod
+    def takes(self, problem: MoeStage, device: Device) -> bool: ...
+
+    @abstractmethod
+    def operation(self, problem: MoeStage) -> tuple[str, int]:
+        """The epilogue's functor and the kind of quantisation, as AITER's names give them."""
+
+    @abstractmethod
+    def pipeline_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
+        """What this class needs beyond the layout. `k` is `derived`."""
+
+    def serves(self, problem: MoeStage, device: Device) -> bool:
+        is_amd = device.architecture.vendor == "amd"
+        return is_amd and two_stage.is_standard(problem) and self.takes(problem, device)
+
+    def names(self, problem: MoeStage) -> NameFormat:
+        p = problem
+        functor, quantisation = self.operation(p)
+        parts = (
+            *(f"moe_ck2stages_gemm{p.stage}", xdl.TILE, "{m_waves}x{n_waves}", functor),
+            f"v{{pipeline}}_Nswizzle0_Quant{quantisation}_MulRoutedWeight{p.stage - 1}",
+            *([p.activation] if p.stage == 1 else []),
+            *(_AITER_TYPES[dtype] for dtype in (p.dtype, p.weight_dtype, p.out_dtype)),
+        )
+        return NameFormat("_".join(parts) + "{suffix}", suffix=tuple(SUFFIXES.values()))
+
+    def generate(self, axes: Axes, problem: MoeStage, device: Device) -> Grid:
+        k = Grid.product(**{name: axis for name, axis in axes.items() if name != "epilogue"})
+        k = k.assign(n_waves=k.threads // xdl.WAVE // k.m_waves)
+        k = k[divides(XDL * k.m_waves, k.block_m) & divides(XDL * k.n_waves, k.block_n)]
+        return k.cross(suffix=[SUFFIXES[str(name)] for name in axes["epilogue"]])
+
+    def derived(self, k: Grid, problem: MoeStage) -> Grid:
+        """With every template argument that follows from the name, as `xdl` calls them."""
+        k0 = k.block_k * _element_bytes(problem) // xdl.MAX_VECTOR_BYTES
+        rows = k.threads // np.maximum(k0, 1)
+        k = _with(k, xdl=XDL, scheduler="intrawave", a_k0=k0, b_k0=k0, a_rows=rows, b_rows=rows)
+        n_repeat = k.block_n // (XDL * k.n_waves)
+        k = _with(k, m_repeat=k.block_m // (XDL * k.m_waves), n_repeat=n_repeat, n_shuffle=n_repeat)
+        chosen = np.where(
+            k.suffix == "",
+            np.broadcast_arrays(*self.aiters_epilogue(k, problem), k.threads)[:3],
+            np.broadcast_arrays(*_own_epilogue(k, problem)),
+        )
+        k = _with(k, **Epilogue(*chosen)._asdict())
+        return _with(k, c_rows=k.threads // k.c_columns)
+
+    def aiters_epilogue(self, k: Grid, problem: MoeStage) -> Epilogue:
+        return Epilogue(2, 8, 8) if problem.stage == 1 else Epilogue(2, 8 * k.n_waves, 2)
+
+    def kernel_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
+        k = self.derived(k, problem)
+        step_bytes = k.block_k * _element_bytes(problem)
+        yield "the block is not 64, 128 or 256 threads", np.isin(k.threads, (64, 128, 256))
+        yield (
+            "the waves do not cover the tile",
+            divides(XDL * k.m_waves, k.block_m)
+            & divides(XDL * k.n_waves, k.block_n)
+            & (k.m_waves * k.n_waves * xdl.WAVE == k.threads),
+        )
+        yield (
+            "block_k is not a power of two that holds a matrix instruction",
+            is_power_of_two(k.block_k) & (step_bytes >= max(64, _mfma_bytes(problem, device))),
+        )
+        # A thread with no row to gather would leave before the barriers.
+        yield (
+            "not every thread gathers rows",
+            divides(k.a_rows, k.block_m) & (k.a_k0 * k.a_rows == k.threads),
+        )
+        yield (
+            "the output cluster does not cover the shuffle",
+            xdl.covers_shuffle(k) & (k.c_rows * k.c_columns == k.threads),
+        )
+        ours, theirs = _own_epilogue(k, problem), self.aiters_epilogue(k, problem)
+        differs = (ours[0] != theirs[0]) | (ours[1] != theirs[1]) | (ours[2] != theirs[2])
+        yield "the name without a suffix is this kernel", (k.suffix == "") | differs
+        yield from self.pipeline_rules(k, problem, device)
+        used = self.usage(k, problem)
+        yield from xdl.resource_rules(used.lds_bytes, used.registers, device)
+
+    def shape_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
+        p = problem
+        yield "the stages must share block_m", k.block_m == p.block_m
+        yield "a stage's width is not a multiple of block_n", p.out_shape[-1] % k.block_n == 0
+        yield "a stage's K is not a multiple of block_k", _stored_k(p) % k.block_k == 0
+        yield "K is too short for the pipeline", (k.pipeline != 2) | (_stored_k(p) > k.block_k)
+        # Padding is addressed too, as the rows after the last token's.
+        pairs = (p.tokens + 1) * p.topk + 1
+        rows_in, rows_out = (p.tokens + 1, pairs) if p.stage == 1 else (pairs, p.tokens + 1)
+        sizes = (max(rows_in, p.N) * p.K * dtypes.BYTES[p.dtype], rows_out * p.out_shape[-1] * 2)
+        yield "a tensor is 2 GiB or more", max(sizes) < xdl.MAX_BUFFER_BYTES
+        yield "the weights' offsets overflow", self.weight_offset(p) < 2**31
+        yield f"the rows fill over {MAX_GRID_ROWS} blocks", p.most_blocks <= MAX_GRID_ROWS
+        yield f"over {MAX_LOCAL_EXPERTS} experts on a GPU", p.local_experts <= MAX_LOCAL_EXPERTS
+
+    def weight_offset(self, problem: MoeStage) -> int:
+        """The largest that the kernel computes in 32 bits."""
+        return (problem.local_experts - 1) * problem.N * _stored_k(problem)
+
+    def usage(self, k: Grid, problem: MoeStage) -> xdl.Usage:
+        """Only A passes through LDS. B has two buffers in registers."""
+        step_bytes = k.block_k * _element_bytes(problem)
+        lds = np.maximum(k.block_m * step_bytes, xdl.shuffle_bytes(k))
+        products = matrices(problem)
+        sums = products * k.block_m * k.block_n / k.threads
+        a_words = k.block_m * step_bytes / k.threads / 4
+        b_words = 2 * products * k.block_n * step_bytes / k.threads / 4
+        # v1 holds a wave's whole A, v2 two of them, and v3 only two repeats.
+        held = np.where(k.pipeline == 3, 2 / k.m_repeat, k.pipeline) * k.n_waves
+        as_ck_counts = a_words * (1 + k.n_waves) + b_words + sums
+        return xdl.Usage(
+            lds_bytes=lds * np.where(k.pipeline == 1, 1, 2),
+            registers=24 + sums + a_words * (1 + held) + b_words * k.m_waves,
+            loads_in_flight=np.where(k.pipeline == 2, 2, 1.5),
+            minimum_occupancy=np.where(as_ck_counts < 256, 2, 1),
+        )
+
+    def tiling(self, k: Grid, problem: MoeStage, device: Device) -> cost.Tiling:
+        p, k = problem, self.derived(k, problem)
+        rows, columns = max(1, sum(p.expert_loads) / p.blocks), matrices(p) * k.block_n
+        tiling = xdl.tiling(
+            k,
+            "int8" if p.dtype == "fp4" else p.dtype,
+            device,
+            tiles=p.blocks * ceil_div(p.N, columns),
+            rows=rows,
+            K=_stored_k(p),
+            memory_bytes=p.traffic_bytes,
+            used=self.usage(k, p),
+        )
+        return replace(
+            tiling,
+            dtype=p.dtype,
+            loop_flops=2 * k.block_m * columns * k.block_k * (p.K // _stored_k(p)),
+            # Each wave along M loads the weights for itself.
+            loop_bytes=(rows + columns * k.m_waves) * k.block_k * _element_bytes(p),
+            wave_reuse=columns / k.n_waves,
+            split_k=p.stage,  # stage 2 zeroes and adds atomically, as a split does
+        )
+
+    def deterministic(self, k: Any, problem: MoeStage) -> Any:
+        return problem.stage == 1 or problem.topk <= 2  # two terms give one sum in either order
+
+    def roundings(self, problem: MoeStage, candidate: Candidate) -> int:
+        return 1 if problem.stage == 1 else problem.topk
+
+    def exportable(self, k: Any, problem: MoeStage) -> Any:
+        return (k.suffix == "") & (k.pipeline != 2)
+
+    def recipes(self, problem: MoeStage, device: Device, candidate: Candidate) -> list[Recipe]:
+        p = problem
+        grid = self.derived(self.grid_of(p, [candidate]), p)
+        grid = grid.assign(minimum_occupancy=self.usage(grid, p).minimum_occupancy)
+        k = SimpleNamespace(**grid.records()[0])
+        prefetched = 3 if k.pipeline == 2 else 2
+        arguments = {
+            "k": k,
+            "p": p,
+            "loops": xdl.fewest_loops(_stored_k(p) // k.block_k, prefetched, period=2),
+        }
+        order = (p.dtype, p.stage, *xdl.batch_order(k))
+        return [CkRecipe.render(self.template, device.gfx, arguments, order=order)]
+
+    def load(
+        self, problem: MoeStage, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
+    ) -> Launch:
+        p = problem
+        sizes = (p.tokens, p.topk, p.most_blocks * p.block_m, p.out_shape[-1], p.K)
+        call = entry_point(builds[0], gpu.stream, *sizes)
+        shape, dtype = p.out_shape, dtypes.to_torch(p.out_dtype, gpu.device.gfx)
+
+        def launch(empty: Any, *inputs: Any) -> Any:
+            out = empty(shape, dtype=dtype)
+            call(*inputs[:-1], out)
+            return out
+
+        return launch
+
+
+def matrices(problem: MoeStage) -> int:
+    """That a block multiplies its rows with: gate and up, or down."""
+    return 2 if problem.stage == 1 else 1
+
+
+def loads(k: Grid, problem: MoeStage) -> tuple[Any, Any]:
+    """Of A and of B, for a thread in one turn, as CK's instruction schedulers count them."""
+    return k.block_m // k.a_rows, matrices(problem) * (k.block_n // k.b_rows)
+
+
+def mfmas_per_repeat(k: Grid, problem: MoeStage, device: Device) -> Any:
+    step_bytes = k.block_k * _element_bytes(problem)
+    return matrices(problem) * k.n_repeat * step_bytes // _mfma_bytes(problem, device)
+
+
+def _mfma_bytes(problem: MoeStage, device: Device) -> int:
+    """Of a row, that one matrix instruction takes."""
+    return 32 if device.gfx == "gfx942" else 128 if problem.dtype == "fp8" else 64
+
+
+def _element_bytes(problem: MoeStage) -> int:
+    """CK's element of MXFP4 is a pair of values."""
+    return int(max(1, dtypes.BYTES[problem.dtype]))
+
+
+def _stored_k(problem: MoeStage) -> int:
+    return problem.K // 2 if problem.dtype == "fp4" else problem.K
+
+
+def _own_epilogue(k: Grid, problem: MoeStage) -> Epilogue:
+    """Neighbouring threads write neighbouring columns, as widely as stores or atomics allow."""
+    m_shuffle = np.select([k.suffix == f"_shuffle{n}" for n in (2, 4)], [2, 4], 1)
+    c_vector = np.minimum(8 if problem.stage == 1 else 2, 4 * m_shuffle * k.n_repeat)
+    return Epilogue(m_shuffle, np.minimum(k.block_n // c_vector, k.threads), c_vector)
+
+
+def _with(k: Grid, **columns: Any) -> Grid:
+    """Unlike `assign`, it suits a grid that stands against the splits."""
+    shape = np.shape(k.threads)
+    return Grid(k.columns | {name: np.broadcast_to(v, shape) for name, v in columns.items()})
