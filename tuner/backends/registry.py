@@ -19,6 +19,12 @@ def backend_names() -> list[str]:
     return [module.name for module in pkgutil.iter_modules(backends.__path__) if module.ispkg]
 
 
+def warm_up() -> None:
+    """Runs each backend's `warm_up`, if it has one, in a process that is about to compile."""
+    for name in backend_names():
+        getattr(importlib.import_module(f"{backends.__name__}.{name}"), "warm_up", lambda: None)()
+
+
 def parse_backends(text: str) -> tuple[str, ...]:
     names = tuple(dict.fromkeys(name.strip().lower() for name in text.split(",")))
     if unknown := [name for name in names if name not in backend_names()]:

@@ -29,6 +29,7 @@ class Gpu:
             )
         self.index = index
         self.where = torch.device("cuda", index)
+        self._read_timers: dict[int, Timer] = {}
         # The public `current_stream()` builds an object, at several times the cost of this.
         self.stream: Callable[[], int] = functools.partial(
             torch._C._cuda_getCurrentRawStream, index
@@ -72,16 +73,13 @@ class Gpu:
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.index)
 
+    def attach_thread(self) -> None:
+        """Any call of the runtime gives this thread the context that the driver's calls need."""
+        torch.cuda.mem_get_info(self.index)
+
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         """A replay of `work`, without the host's cost of launching it."""
-        graph = torch.cuda.CUDAGraph()
-        # `torch.cuda.graph` would collect garbage and empty the allocator at every capture.
-        graph.capture_begin(self._graph_memory.id)
-        try:
-            work()
-        finally:
-            graph.capture_end()
-        return graph.replay
+        return _record(work, self._first_graph.pool()).replay
 
     def timer(self, work: Callable[[], object]) -> Timer:
         replay = self.capture(work)
@@ -98,6 +96,19 @@ class Gpu:
 
         return time_us
 
+    def read_timer(self, reads: int) -> Timer:
+        """Times so many reads of `rotation_bytes`."""
+        if reads not in self._read_timers:
+            filler = self._cache_filler
+            self._read_timers[reads] = self.timer(lambda: [filler.sum() for _ in range(reads)])
+            self._read_timers[reads]()  # the first replay uploads the graph
+        return self._read_timers[reads]
+
+    def used_bytes(self) -> int:
+        """By every process."""
+        free, total = torch.cuda.mem_get_info(self.index)
+        return total - free
+
     @property
     def rotation_bytes(self) -> int:
         """Enough that nothing is left in the last-level cache after reading it."""
@@ -108,6 +119,17 @@ class Gpu:
         return torch.zeros(self.rotation_bytes // 4, device=self.where)
 
     @functools.cached_property
-    def _graph_memory(self) -> Any:
-        """Graphs replay one at a time, so they can share their scratch memory."""
-        return torch.cuda.MemPool()
+    def _first_graph(self) -> torch.cuda.CUDAGraph:
+        """Graphs replay one at a time, so they share one pool of memory. This one keeps it open."""
+        return _record(lambda: torch.zeros(1, device=self.where), None)
+
+
+def _record(work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    # `torch.cuda.graph` would collect garbage and empty the allocator at every capture.
+    graph.capture_begin(pool)
+    try:
+        work()
+    finally:
+        graph.capture_end()
+    return graph

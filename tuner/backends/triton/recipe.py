@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from tuner.backends.driver import Kernel
 from tuner.build.recipe import Compiled, Failure, Recipe, Resources, content_hash
 from tuner.devices import ARCHITECTURES
 from tuner.errors import TuneError
@@ -30,6 +31,8 @@ def is_installed() -> bool:
 @dataclass(frozen=True)
 class TritonRecipe(Recipe):
     """A kernel's parameters are its pointers, then its integers, then its constants."""
+
+    runs_without_toolchain = True
 
     gfx: str
     module: str
@@ -85,13 +88,16 @@ class TritonRecipe(Recipe):
             except Exception as error:  # each pass of the compiler raises its own kind
                 message = str(error).strip().rpartition("\n")[2] or type(error).__name__
                 return Failure(message[:500], lasting=not isinstance(error, OSError | MemoryError))
-            needed = (".json", ".cubin", ".hsaco")
-            paths = [Path(p) for p in kernel.metadata_group.values() if p.endswith(needed)]
-            files = {path.name: path.read_bytes() for path in paths}
-        limit = ARCHITECTURES[recipe.gfx].lds_bytes
-        if kernel.metadata.shared > limit:
-            return Failure(f"it needs {kernel.metadata.shared} bytes of LDS, over {limit}")
-        return Compiled(msgpack.packb(files), [Resources(lds_bytes=kernel.metadata.shared)])
+        found, architecture = kernel.metadata, ARCHITECTURES[recipe.gfx]
+        if found.shared > architecture.lds_bytes:
+            return Failure(f"it needs {found.shared} bytes of LDS, over {architecture.lds_bytes}")
+        threads = found.num_warps * architecture.wave_size
+        loadable = Kernel(kernel.kernel, found.name, threads, found.shared, recipe.is_chained)
+        return Compiled(msgpack.packb(vars(loadable)), [Resources(lds_bytes=found.shared)])
+
+    @property
+    def is_chained(self) -> bool:
+        return bool(dict(self.constants)["CHAINED"])
 
     def jit_function(self) -> Any:
         return getattr(kernel_module(self.module), self.function)
@@ -117,8 +123,7 @@ class TritonRecipe(Recipe):
         return GPUTarget("cuda", int(self.gfx.removeprefix("sm")), 32)
 
     def _options(self) -> dict[str, object]:
-        chained = {"launch_pdl": True} if dict(self.constants)["CHAINED"] else {}
-        return {"num_warps": self.warps, "num_stages": self.stages, **chained}
+        return {"num_warps": self.warps, "num_stages": self.stages}
 
 
 def kernel_module(name: str) -> Any:
