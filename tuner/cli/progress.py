@@ -7,7 +7,7 @@ from typing import Never
 
 from tqdm import tqdm
 
-from tuner.search.request import Outcome
+from tuner.search.request import Change, Outcome
 
 LINE_INTERVAL_S = 20
 
@@ -15,22 +15,28 @@ LINE_INTERVAL_S = 20
 class PlainProgress:
     def __init__(self) -> None:
         self._started = self._last_line = time.monotonic()
-        self._done = self._total = 0
+        self._done = self._total = self._resumed = 0
 
     def note(self, text: str) -> None:
         print(text, file=sys.stderr, flush=True)
         self._last_line = time.monotonic()
 
     def start(self, shapes: int) -> None:
-        self._started, self._done, self._total = time.monotonic(), 0, shapes
+        self._started, self._total = time.monotonic(), shapes
+        self._done = self._resumed = 0
 
     def compiled(self, done: int, total: int) -> None:
         if done < total and time.monotonic() - self._last_line > LINE_INTERVAL_S:
             self.note(f"Compiled {done} of {total} kernels so far.")
 
     def finished(self, outcome: Outcome) -> None:
+        if outcome.change is Change.LEFT:
+            return
         self._done += 1
-        left_s = (time.monotonic() - self._started) / self._done * (self._total - self._done)
+        self._resumed += outcome.change is Change.RESUMED
+        worked = self._done - self._resumed
+        each_s = (time.monotonic() - self._started) / worked if worked else 0
+        left_s = each_s * (self._total - self._done)
         estimate = f", about {left_s:.0f} s left" if left_s >= 1 else ""
         self.note(f"[{self._done}/{self._total}{estimate}] {outcome.problem}: {outcome.change}")
 

@@ -1,6 +1,7 @@
 """The tuning commands: one for each op, made from its shape record."""
 
 import contextlib
+import importlib.util
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +12,24 @@ import click
 from tuner import paths, values
 from tuner.cli import options
 from tuner.devices import DEFAULT_TARGET, Device
+from tuner.errors import TuneError
 from tuner.ops.problem import Problem
 
 if TYPE_CHECKING:
     from tuner.executors import Executor
+
+jobs = click.option(
+    "--jobs", type=click.IntRange(1, 1024), help="Compiles at a time. Default: the cores."
+)
+budget = click.option(
+    "--budget",
+    callback=lambda _, __, text: (
+        None if text is None else values.read(values.duration_s, text, "--budget")
+    ),
+    metavar="TIME",
+    help="Stop after, say, 30m.",
+)
+ray = click.option("--ray", metavar="ADDRESS", help="Work on this Ray cluster: auto, or HOST:PORT.")
 
 _SEARCH_OPTIONS = (
     options.target,
@@ -36,10 +51,9 @@ _SEARCH_OPTIONS = (
         metavar="N",
         help="Print each shape's N best-ranked candidates as CSV, and build nothing.",
     ),
-    click.option(
-        "--jobs", type=click.IntRange(1, 1024), help="Compiles at a time. Default: the cores."
-    ),
-    click.option("--budget", type=values.duration_s, metavar="TIME", help="Stop after, say, 30m."),
+    jobs,
+    budget,
+    ray,
     options.deterministic,
     options.offline,
     options.results,
@@ -68,7 +82,13 @@ def op_command(kind: type[Problem]) -> click.Command:
     return command
 
 
-def open_executor(jobs: int | None) -> "Executor":
+def open_executor(jobs: int | None, ray_address: str | None = None) -> "Executor":
+    if ray_address is not None:
+        if not importlib.util.find_spec("ray"):
+            raise TuneError("--ray needs Ray; install it with `pip install 'tuner[ray]'`")
+        from tuner.executors.ray_cluster import RayExecutor
+
+        return RayExecutor(ray_address, jobs)
     from tuner.executors.local import LocalExecutor
 
     return LocalExecutor(jobs)
@@ -93,6 +113,7 @@ def tune_shapes(
     listed: int | None,
     jobs: int | None,
     budget: float | None,
+    ray: str | None,
     deterministic: bool,
     results: Path | None,
     as_json: bool,
@@ -117,6 +138,6 @@ def tune_shapes(
         if listed:
             rankings = run.rank(request, local_device(target), progress, listed)
             raise SystemExit(outcomes.print_rankings(rankings, as_json))
-        with contextlib.closing(open_executor(jobs)) as executor:
+        with contextlib.closing(open_executor(jobs, ray)) as executor:
             finished = run.tune(request, executor, progress)
     raise SystemExit(outcomes.print_outcomes(finished, request.results, as_json))

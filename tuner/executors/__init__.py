@@ -19,4 +19,7 @@ class Executor(Protocol):
     def benches(self) -> Sequence[Bench]:
         """One for each GPU; none where there is no GPU. A GPU that torch cannot use is an error."""
 
+    def keep_only(self, benches: Sequence[Bench]) -> None:
+        """Gives the other GPUs back."""
+
     def close(self) -> None: ...

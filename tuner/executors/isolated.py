@@ -101,6 +101,12 @@ class IsolatedBench:
 
 
 class _Compiler:
+    def __init__(self, warm: bool = False) -> None:
+        if warm:
+            from tuner.backends.registry import warm_up
+
+            warm_up()
+
     def compile(self, batch: Sequence[Recipe]) -> Compiled | Failure:
         return type(batch[0]).compile(batch)
 
@@ -109,6 +115,11 @@ class IsolatedCompiler:
     def __init__(self) -> None:
         # Below the timing workers, which must never wait for a core.
         self.worker = Worker(_Compiler, niceness=5)
+
+    def warm_up(self) -> None:
+        """Gets ready in the background, for a run that is sure to compile."""
+        self.worker = Worker(functools.partial(_Compiler, warm=True), niceness=5)
+        self.worker.start()
 
     def __call__(self, batch: Sequence[Recipe]) -> Compiled | Failure:
         deadline_s = sum(recipe.deadline_s for recipe in batch)

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from tuner.errors import TuneError
 from tuner.executors.isolated import IsolatedBench, IsolatedCompiler
-from tuner.measure.trial import GpuLostError
+from tuner.measure.trial import Bench, GpuLostError
 
 DEVICE_FILES = ("/dev/kfd", "/dev/nvidiactl")
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 # Vendor and class: AMD's accelerators, and NVIDIA's cards without a display.
 COMPUTE_CARDS = {("0x1002", "0x1200"), ("0x1002", "0x0380"), ("0x10de", "0x0302")}
+WARM_COMPILERS = 16
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -52,16 +53,35 @@ class LocalExecutor:
 
     def benches(self) -> Sequence[IsolatedBench]:
         if self._bench and not self._benches:
-            self._benches.append(self._bench(0))
+            # These start while the first GPU's worker imports torch.
+            for compiler in self.compilers[:WARM_COMPILERS] if self._bench is IsolatedBench else ():
+                compiler.warm_up()
             try:
-                _, count = self._benches[0].description
+                count = self._count_gpus(self._bench)
             except (TuneError, GpuLostError) as error:
                 raise TuneError(
                     f"this machine has a GPU, but it cannot be used: {error}. "
-                    "To go on without timing, pass --mode predict"
+                    "To tune without timing, pass --mode predict"
                 ) from None
-            self._benches += map(self._bench, range(1, count))
+            self._benches += map(self._bench, range(len(self._benches), count))
         return self._benches
+
+    def keep_only(self, benches: Sequence[Bench]) -> None:
+        for bench in self._benches:
+            if bench not in benches:
+                bench.worker.stop()
+
+    def _count_gpus(self, open_bench: Callable[[int], IsolatedBench]) -> int:
+        """Asks the first GPU's worker; if that one is broken, the second's."""
+        self._benches.append(open_bench(0))
+        try:
+            return self._benches[0].description[1]
+        except GpuLostError as loss:
+            self._benches.append(open_bench(1))
+            try:
+                return self._benches[1].description[1]
+            except GpuLostError:
+                raise loss from None
 
     def close(self) -> None:
         for worker in [c.worker for c in self.compilers] + [b.worker for b in self._benches]:

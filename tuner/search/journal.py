@@ -7,16 +7,20 @@ import sqlite3
 import statistics
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuner.backends.candidate import Candidate
+from tuner.devices import describe
 from tuner.errors import TuneError
 from tuner.measure.trial import Card, Verdict
 from tuner.ops import OPS
 from tuner.ops.problem import Problem
-from tuner.search.request import Outcome
+from tuner.search.request import Change, Outcome
+from tuner.tables.row import Row
 from tuner.tables.store import state_dir
 
 FORMAT = 1
@@ -69,10 +73,11 @@ class Journal:
                 else database.execute(start, [signature, time.time()]).lastrowid
             )
 
-    def finished(self, card: Card) -> set[Problem]:
-        """The shapes for which this run already wrote a winner."""
-        query = f"SELECT op, problem FROM shapes WHERE run = ? AND row IS NOT NULL AND {_SAME_CARD}"
-        return {_problem(*found) for found in self._select(query, self._run, *_card(card))}
+    def finished(self, card: Card) -> dict[Problem, Outcome]:
+        """The shapes for which this run already has a winner."""
+        query = f"{_OUTCOMES} WHERE run = ? AND row IS NOT NULL AND {_SAME_CARD} ORDER BY id"
+        outcomes = (_outcome(*found) for found in self._select(query, self._run, *_card(card)))
+        return {o.problem: replace(o, device=card.device, change=Change.RESUMED) for o in outcomes}
 
     def past(self, card: Card) -> dict[Problem, Callable[[], dict[Candidate, float]]]:
         """For each shape that this model of card has timed, a reader of its latest times."""
@@ -108,9 +113,11 @@ class Journal:
                 ],
             )
 
-    def close(self, *, complete: bool) -> None:
-        if complete:
-            self._select("UPDATE runs SET ended = ? WHERE id = ?", time.time(), self._run)
+    def end_run(self) -> None:
+        """After this, the same command starts afresh."""
+        self._select("UPDATE runs SET ended = ? WHERE id = ?", time.time(), self._run)
+
+    def close(self) -> None:
         with self._lock:
             self._connection.close()
 
@@ -142,7 +149,21 @@ class Journal:
             ) from None
 
 
+_OUTCOMES = (
+    "SELECT gfx, cu_num, card, op, problem, change, valid, row, previous, previous_us, rejected "
+    "FROM shapes"
+)
 _SAME_CARD = "gfx = ? AND cu_num = ? AND card = ? AND driver = ?"
+
+
+def _outcome(gfx: str, cu_num: int, card: str, op: str, *stored: Any) -> Outcome:
+    text, change, valid, *cells, previous_us, rejected = stored
+    problem, device = _problem(op, text), describe(gfx, cu_num, card)
+    row, previous = (Row(gfx, cu_num, problem, json.loads(c)) if c else None for c in cells)
+    causes = Counter(json.loads(rejected))
+    return Outcome(
+        problem, device, Change(change), row, previous, previous_us, valid, rejected=causes
+    )
 
 
 def _card(card: Card) -> tuple[str, int, str, str]:

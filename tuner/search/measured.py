@@ -1,150 +1,171 @@
-"""Races shapes on every GPU of one model, and writes each winner as soon as it is known."""
+"""Races shapes on every GPU of one model. Its threads write nothing: the run saves results."""
 
-import collections
-import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tuner.backends.candidate import Candidate
 from tuner.build.builder import Builder
-from tuner.measure.trial import Bench, GpuLostError, NoRoomError
+from tuner.measure.trial import Bench, GpuLostError, NoRoomError, SharedGpuError, Status
 from tuner.ops.problem import Problem
 from tuner.search import field, record
 from tuner.search.experience import Experience
-from tuner.search.journal import Journal
-from tuner.search.race import OutOfTimeError, Race, Track
+from tuner.search.journal import Entry, Journal
+from tuner.search.race import OutOfTimeError, Race, Result, Track
 from tuner.search.request import Change, Mode, Outcome, Request
+from tuner.search.schedule import RACES_PER_GPU, Job, Schedule, Slot
+from tuner.search.staleness import need_of
 from tuner.tables.lookup import Tables
+from tuner.tables.row import Row
 from tuner.tables.store import Kind, devices_in, read_table, table_path
 
-# While one race waits for its compiles, the others keep the GPU busy.
-RACES_PER_GPU = 4
 
-Event = Outcome | str | BaseException
-"""A finished shape, a note for the user, or the end of the run."""
+class Raced(NamedTuple):
+    """A shape's result, before it is saved."""
+
+    outcome: Outcome
+    entries: Sequence[Entry] = ()
+    exportable: Row | None = None
+
+
+Event = Raced | Outcome | str | BaseException
+"""A result to save, a shape that needs no saving, a note for the user, or the end of the run."""
 
 
 class Fleet:
-    """The GPUs of one model. Each takes the next shape when it has room, and finishes it."""
+    """The GPUs of one model. A shape's whole race stays on one of them."""
 
     def __init__(
         self,
         benches: Sequence[Bench],
         problems: Sequence[Problem],
         request: Request,
-        builder: Builder,
         journal: Journal,
-        deadline: float,
+        tell: Callable[[Event], None],
     ) -> None:
+        self.has_abandoned_shapes = False
         self._card = benches[0].card
         self._device = self._card.device
         self._request = request
         self._journal = journal
-        self._deadline = deadline
+        self._tell = tell
         self._tables = Tables(request.results, self._device)
-        self._waiting = collections.deque(enumerate(problems))
-        self._running = 0
-        self._changed = threading.Condition()
-        self._finished = journal.finished(self._card)
-        experience = Experience(self._device, journal.past(self._card), self._winners(problems))
-        exhaustive = request.mode is Mode.EXHAUSTIVE
-        self._tracks = [
-            Track(bench, builder, experience, exhaustive, deadline) for bench in benches
-        ]
+        finished = journal.finished(self._card)
+        self._problems = [p for p in problems if not self._resume(finished.get(p))]
+        self._schedule = Schedule(benches, self._problems, tell, self._abandon)
 
-    def start(self, events: queue.SimpleQueue[Event]) -> None:
-        # Lane by lane, so that a short list spreads over the GPUs before any GPU gets two shapes.
-        for lane in range(RACES_PER_GPU):
-            for track in self._tracks:
-                arguments = (track, lane, events.put)
-                threading.Thread(target=self._serve, args=arguments, daemon=True).start()
+    def start(self, builder: Builder, deadline: float) -> None:
+        experience = Experience(self._device, self._journal.past(self._card), self._winners())
+        exhaustive = self._request.mode is Mode.EXHAUSTIVE
+        slots = self._schedule.slots
+        tracks = [Track(slot.bench, builder, experience, exhaustive, deadline) for slot in slots]
+        for lane in list(zip(slots, tracks, strict=True)) * RACES_PER_GPU:
+            threading.Thread(target=self._serve, args=lane, daemon=True).start()
 
-    def _serve(self, track: Track, lane: int, tell: Callable[[Event], None]) -> None:
-        while job := self._take(track, lane):
-            try:
-                tell(self._tune(track, *job))
-            except GpuLostError as loss:
-                self._drop(track, job, loss, tell)
-            except BaseException as error:  # the main thread raises it
-                tell(error)
-                return
-            finally:
-                with self._changed:
-                    self._running -= 1
-                    self._changed.notify_all()
+    def stop(self) -> None:
+        self._schedule.stop()
 
-    def _take(self, track: Track, lane: int) -> tuple[int, Problem] | None:
-        with self._changed:
-            while track in self._tracks and (self._waiting or self._running):
-                # The last shapes go to GPUs that are free, not to the spare lanes of busy ones.
-                if self._waiting and (lane == 0 or len(self._waiting) >= len(self._tracks)):
-                    self._running += 1
-                    return self._waiting.popleft()
-                self._changed.wait()
-        return None
+    def save(self, raced: Raced) -> Outcome:
+        """The journal goes before the table, so that a resumed run can supply a missing row."""
+        outcome, results = raced.outcome, self._request.results
+        if raced.exportable:
+            exported = self._tables.row(outcome.problem, Kind.EXPORTABLE)
+            record.write_if_changed(results, Kind.EXPORTABLE, raced.exportable, exported)
+        self._journal.record(self._card, outcome, raced.entries)
+        if outcome.row:
+            record.write_if_changed(results, Kind.MEASURED, outcome.row, outcome.previous)
+        return outcome
 
-    def _drop(
-        self, track: Track, job: tuple[int, Problem], loss: Exception, tell: Callable[[Event], None]
-    ) -> None:
-        with self._changed:
-            self._waiting.appendleft(job)
-            if track in self._tracks:
-                self._tracks.remove(track)
-                tell(f"Dropped {track.bench.card.label}: {loss}")
-            while self._waiting and not self._tracks:
-                _, problem = self._waiting.popleft()
-                tell(
-                    Outcome(problem, self._device, Change.FAILED, reason=f"no GPU is left: {loss}")
-                )
+    def _resume(self, finished: Outcome | None) -> bool:
+        if not (finished and finished.row) or need_of(finished.row, self._card):
+            return False
+        held = self._tables.row(finished.problem)
+        if held is None or (finished.previous and _is_same_timing(held, finished.previous)):
+            record.write_if_changed(self._request.results, Kind.MEASURED, finished.row, held)
+        self._tell(finished)
+        return True
 
-    def _tune(self, track: Track, place: int, problem: Problem) -> Outcome:
-        previous = self._tables.row(problem)
-        if previous and problem in self._finished:
-            return Outcome(problem, self._device, Change.RESUMED, previous)
-        if time.monotonic() >= self._deadline:
-            return Outcome(problem, self._device, Change.LEFT)
-        exported = self._tables.row(problem, Kind.EXPORTABLE)
-        families = field.racing_families(problem, self._device, self._request)
-        race = Race(track, problem, families, self._request.space, priority=place)
+    def _serve(self, slot: Slot, track: Track) -> None:
         try:
-            result = race.run([row.candidate if row else None for row in (previous, exported)])
-        except OutOfTimeError:
-            return Outcome(problem, self._device, Change.LEFT)
-        except NoRoomError as refusal:
-            return Outcome(problem, self._device, Change.FAILED, reason=str(refusal))
+            while job := self._schedule.take(slot):
+                if raced := self._attempt(slot, track, job):
+                    self._schedule.finish(slot, job, has_winner=bool(raced.outcome.row))
+                    self._tell(raced.outcome if raced.outcome.change is Change.LEFT else raced)
+                else:
+                    self._schedule.put_back(slot, job)
+        except BaseException as error:  # the main thread raises it
+            self._tell(error)
 
-        results, card = self._request.results, track.bench.card
-        if result.exportable:
-            row = record.measured_row(card, result.exportable, result)
-            record.write_if_changed(results, Kind.EXPORTABLE, row, exported)
-        winner = record.measured_row(card, result.winner, result) if result.winner else None
+    def _attempt(self, slot: Slot, track: Track, job: Job) -> Raced | None:
+        """None where the GPU may be at fault, so that the shape has to race again."""
+        upsets = slot.upsets
+        try:
+            raced = self._race(track, job)
+        except GpuLostError as loss:
+            self._schedule.drop(slot, str(loss))
+            return None
+        except SharedGpuError as sharing:
+            self._schedule.pause(slot, str(sharing))
+            return None
+        if slot.upsets != upsets:
+            return None
+        rejected = raced.outcome.rejected
+        has_crashed = not raced.outcome.row and (rejected[Status.CRASHED] or rejected[Status.HUNG])
+        return None if has_crashed and self._schedule.grants_second_opinion(slot, job) else raced
+
+    def _race(self, track: Track, job: Job) -> Raced:
+        problem = job.problem
+        left = Raced(Outcome(problem, self._device, Change.LEFT))
+        if time.monotonic() >= track.deadline:
+            return left
+        holders = [self._tables.row(problem, kind) for kind in (Kind.MEASURED, Kind.EXPORTABLE)]
+        families = field.racing_families(problem, self._device, self._request)
+        race = Race(track, problem, families, self._request.space, priority=job.place)
+        try:
+            result = race.run([row.candidate if row else None for row in holders])
+        except OutOfTimeError:
+            return left
+        except NoRoomError as refusal:
+            return Raced(Outcome(problem, self._device, Change.FAILED, reason=str(refusal)))
+        return self._conclude(problem, race, result, previous=holders[0])
+
+    def _conclude(
+        self, problem: Problem, race: Race, result: Result, previous: Row | None
+    ) -> Raced:
+        winner, exportable = (
+            record.measured_row(self._card, finish, result) if finish else None
+            for finish in (result.winner, result.exportable)
+        )
         outcome = Outcome(
             problem,
             self._device,
-            record.write_if_changed(results, Kind.MEASURED, winner, previous)
-            if winner
-            else Change.FAILED,
+            record.change_for(winner, previous) if winner else Change.FAILED,
             winner,
             previous,
             previous_us=result.incumbent.time_us if result.incumbent else None,
             valid=race.valid,
-            timed=sum(
-                entry.phase != "final" and bool(entry.verdict.samples_us) for entry in race.entries
-            ),
+            timed=sum(e.phase != "final" and bool(e.verdict.samples_us) for e in race.entries),
             rejected=race.rejected,
             reason="" if winner else field.explain_rejections(race.rejected) + race.first_fault(),
         )
-        self._journal.record(card, outcome, race.entries)
-        return outcome
+        return Raced(outcome, race.entries, exportable)
 
-    def _winners(self, problems: Sequence[Problem]) -> list[tuple[Problem, Candidate]]:
+    def _abandon(self, problem: Problem, reason: str) -> None:
+        self.has_abandoned_shapes = True
+        self._tell(Outcome(problem, self._device, Change.FAILED, reason=reason))
+
+    def _winners(self) -> list[tuple[Problem, Candidate]]:
         """Of every GPU model with this architecture, and this model's predictions."""
         results, gfx = self._request.results, self._device.gfx
         tables = [(key, Kind.MEASURED) for key in devices_in(results) if key[0] == gfx]
         return [
             (row.problem, row.candidate)
-            for op in {problem.op for problem in problems}
+            for op in {problem.op for problem in self._problems}
             for key, kind in (*tables, (self._device.key, Kind.PREDICTED))
             for row in read_table(table_path(results, key, op, kind), op)
         ]
+
+
+def _is_same_timing(one: Row, other: Row) -> bool:
+    return all(one[name] == other[name] for name in ("kernelName", "us", "date"))

@@ -1,6 +1,8 @@
 """What a run is asked to do, and what comes of each shape."""
 
 import enum
+import math
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -30,6 +32,22 @@ class Request:
     backends: tuple[str, ...] | None = None
     space: Space = field(default_factory=Space)
     budget_s: float | None = None
+    started: float = field(default_factory=time.monotonic)
+    """The budget runs from here."""
+
+    @property
+    def search_deadline(self) -> float:
+        """No more candidates are screened; finalists may still meet."""
+        return self._before_the_end(share=0.1, most_s=10)
+
+    @property
+    def deadline(self) -> float:
+        """Unfinished shapes are given up, which leaves time to stop the workers."""
+        return self._before_the_end(share=0.05, most_s=3)
+
+    def _before_the_end(self, share: float, most_s: float) -> float:
+        budget_s = self.budget_s or math.inf
+        return self.started + budget_s - min(share * budget_s, most_s)
 
 
 class Change(enum.StrEnum):

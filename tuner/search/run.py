@@ -1,168 +1,130 @@
-"""A whole run: choose the devices and the mode, refuse bad input, then tune every shape."""
+"""A whole run: choose the devices, refuse bad input, then tune every shape within the budget."""
 
-import collections
 import contextlib
-import math
 import queue
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tuner.backends.family import Family, Ranking
+from tuner.backends.family import Ranking
 from tuner.build.builder import Builder
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import content_hash
-from tuner.devices import DEFAULT_TARGET, Device
-from tuner.errors import TuneError
+from tuner.devices import Device
 from tuner.executors import Executor
 from tuner.files import require_writable
-from tuner.measure.trial import Bench, Card, GpuLostError
 from tuner.ops.problem import Problem
 from tuner.search import field
+from tuner.search.admission import admit
+from tuner.search.gpus import Twins, choose_devices
 from tuner.search.journal import Journal
-from tuner.search.measured import Event, Fleet
+from tuner.search.measured import Event, Fleet, Raced
 from tuner.search.predict import predict, ranking_for
 from tuner.search.request import Change, Mode, Outcome, Progress, Request
-from tuner.tables.lookup import Tables
-from tuner.tables.store import Kind
+from tuner.tables.drafts import remove_drafts
 
 PROGRESS_INTERVAL_S = 0.2
+
+Work = Mapping[Device, Sequence[Problem]]
 
 
 def tune(request: Request, executor: Executor, progress: Progress) -> list[Outcome]:
     """Tables are written as shapes finish, so an interrupted run loses none of them."""
-    deadline = time.monotonic() + (request.budget_s or math.inf)
     require_writable(request.results)
-    fleets, unseen = choose_devices(request, executor, progress)
-    work = {device: prepare(request, device, progress, predicting=True) for device in unseen}
-    work |= {b[0].card.device: prepare(request, b[0].card.device, progress) for b in fleets}
-    builder = Builder(KernelCache(), executor.compilers, executor.memory_bytes)
-    require_writable(builder.cache.root)
-    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    outcomes: list[Outcome] = []
-    total = sum(map(len, work.values()))
-    with contextlib.closing(builder), _journal(request, fleets, work, outcomes, total) as journal:
-        progress.start(total)
-        for benches in fleets if journal else ():
-            Fleet(benches, work[benches[0].card.device], request, builder, journal, deadline).start(
-                events
-            )
-        for device in unseen:
-            _relay(predict(work[device], device, request, builder, deadline), events)
-        while len(outcomes) < total:
-            with contextlib.suppress(queue.Empty):
-                _handle(events.get(timeout=PROGRESS_INTERVAL_S), outcomes, progress)
-            progress.compiled(*builder.counts())
-    places = {(d.key, p): i for d, problems in work.items() for i, p in enumerate(problems)}
-    return sorted(outcomes, key=lambda o: (o.device.key, places[o.device.key, o.problem]))
+    gpus, unseen = choose_devices(request, executor, progress)
+    work = {
+        device: admit(request.problems, device, request, progress, predicting=device in unseen)
+        for device in (*unseen, *(twins[0].card.device for twins in gpus))
+    }
+    return execute(request, work, gpus, executor, progress)
 
 
 def rank(
     request: Request, device: Device, progress: Progress, count: int
 ) -> dict[Problem, Ranking]:
     """Each shape's best candidates by estimate. Nothing is built."""
-    problems = prepare(request, device, progress, predicting=True)
+    problems = admit(request.problems, device, request, progress, predicting=True)
     return {problem: ranking_for(problem, device, request, count) for problem in problems}
 
 
-def choose_devices(
-    request: Request, executor: Executor, progress: Progress
-) -> tuple[list[list[Bench]], list[Device]]:
-    """The GPUs to time on, by model, and the devices to predict for."""
-    if request.mode is Mode.PREDICT:
-        return [], list(request.targets) or [DEFAULT_TARGET]
-    fleets: dict[tuple[str, int], list[Bench]] = collections.defaultdict(list)
-    for bench in executor.benches():
-        try:
-            fleet = fleets[bench.card.device.key]
-        except (GpuLostError, TuneError) as loss:
-            progress.note(f"Dropped a GPU: {loss}")
-            continue
-        if fleet and fleet[0].card.device.card != bench.card.device.card:
-            progress.note(
-                f"Left out {bench.card.label}: {bench.card.device.card} would share "
-                f"a table with {fleet[0].card.device.card}"
-            )
-        else:
-            fleet.append(bench)
-    targets = request.targets or [f[0].card.device for f in fleets.values()] or [DEFAULT_TARGET]
-    unseen = [target for target in targets if target.key not in fleets]
-    if unseen and request.mode:
-        found = ", ".join(fleet[0].card.device.card for fleet in fleets.values()) or "no GPU"
-        raise TuneError(
-            f"{request.mode} tuning times kernels on {unseen[0].card}, and found {found}; "
-            "run it where that GPU is, or use --mode predict"
+def execute(
+    request: Request, work: Work, gpus: Sequence[Twins], executor: Executor, progress: Progress
+) -> list[Outcome]:
+    """Races admitted shapes on the devices that `gpus` has, and predicts for the others."""
+    timed = {twins[0].card.device: twins for twins in gpus if twins[0].card.device in work}
+    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    builder = Builder(KernelCache(), executor.compilers, executor.memory_bytes)
+    with contextlib.ExitStack() as stack:
+        stack.callback(builder.close)
+        require_writable(builder.cache.root)
+        remove_drafts(request.results)
+        journal = _open_journal(request, {device: work[device] for device in timed})
+        if journal:
+            stack.callback(journal.close)
+        fleets: dict[Device, Fleet] = {}
+        for device, problems in work.items():
+            if journal and device in timed:
+                fleets[device] = Fleet(timed[device], problems, request, journal, events.put)
+                stack.callback(fleets[device].stop)
+                fleets[device].start(builder, request.search_deadline)
+            else:
+                predicted = predict(problems, device, request, builder, request.search_deadline)
+                _relay(predicted, events.put)
+        outcomes = _collect(work, events, fleets, builder, request.deadline, progress)
+        is_cut_short = any(outcome.change is Change.LEFT for outcome in outcomes) or any(
+            fleet.has_abandoned_shapes for fleet in fleets.values()
         )
-    return [fleets[key] for key in {t.key: None for t in targets} if key in fleets], unseen
+        if journal and not is_cut_short:
+            journal.end_run()
+    return outcomes
 
 
-def prepare(
-    request: Request, device: Device, progress: Progress, *, predicting: bool = False
-) -> list[Problem]:
-    """The shapes as they will be tuned, once everything that could be refused has been tried."""
-    problems: dict[tuple[str, ...], Problem] = {}
-    families: dict[Family[Any], None] = {}
-    tables = Tables(request.results, device)
-    choose = field.predicting_families if predicting else field.racing_families
-    for given in request.problems:
-        problem = given.as_tuned(device)
-        problem.require_fit(device)
-        if problem != given.as_run(device):
-            progress.note(f"Moved {given} to its bucket, {problem}.")
-        problems.setdefault((problem.op, *problem.key), problem)
-        families |= dict.fromkeys(choose(problem, device, request))
-        for kind in Kind:
-            tables.series(problem, kind)  # a broken table stops the run before it starts
-    field.require_known_names(request, families)
-    action = "Predicting" if predicting else "Tuning"
-    titles = ", ".join(family.title for family in families)
-    shapes = f"{len(problems)} shape{'s' * (len(problems) != 1)}"
-    progress.note(f"{action} {shapes} for {device.card} ({device.folder}): {titles}.")
-    return list(problems.values())
-
-
-@contextlib.contextmanager
-def _journal(
-    request: Request,
-    fleets: Sequence[Sequence[Bench]],
-    work: Mapping[Device, Sequence[Problem]],
-    outcomes: list[Outcome],
-    total: int,
-) -> Iterator[Any]:
+def _open_journal(request: Request, timed: Work) -> Journal | None:
     """A prediction has no samples, so it needs no journal."""
-    if not fleets:
-        yield None
-        return
-    cards: list[Card] = [benches[0].card for benches in fleets]
-    toolchains = sorted(
-        {name for c in cards for name in field.toolchains(work[c.device], c.device, request)}
-    )
+    if not timed:
+        return None
+    toolchains = {
+        name for d, shapes in timed.items() for name in field.toolchains(shapes, d, request)
+    }
     asked = (sorted(map(repr, request.problems)), request.mode or Mode.GUIDED, request.backends)
-    journal = Journal(request.results, content_hash(asked, request.space, toolchains))
-    try:
-        yield journal
-    finally:
-        unfinished = len(outcomes) < total or any(o.change is Change.LEFT for o in outcomes)
-        journal.close(complete=not unfinished)
+    return Journal(request.results, content_hash(asked, request.space, sorted(toolchains)))
 
 
-def _relay(outcomes: Iterator[Outcome], events: queue.SimpleQueue[Event]) -> None:
+def _collect(
+    work: Work,
+    events: queue.SimpleQueue[Event],
+    fleets: Mapping[Device, Fleet],
+    builder: Builder,
+    deadline: float,
+    progress: Progress,
+) -> list[Outcome]:
+    """In the order of `work`. It waits for no kernel and no compile past the deadline."""
+    shapes = [(device, problem) for device, problems in work.items() for problem in problems]
+    done: dict[tuple[Device, Problem], Outcome] = {}
+    progress.start(len(shapes))
+    while len(done) < len(shapes) and (left_s := deadline - time.monotonic()) > 0:
+        progress.compiled(*builder.counts())
+        try:
+            event = events.get(timeout=min(left_s, PROGRESS_INTERVAL_S))
+        except queue.Empty:
+            continue
+        if isinstance(event, BaseException):
+            raise event
+        if isinstance(event, str):
+            progress.note(event)
+            continue
+        outcome = fleets[event.outcome.device].save(event) if isinstance(event, Raced) else event
+        done[outcome.device, outcome.problem] = outcome
+        progress.finished(outcome)
+    return [done.get((d, problem)) or Outcome(problem, d, Change.LEFT) for d, problem in shapes]
+
+
+def _relay(outcomes: Iterable[Outcome], tell: Callable[[Event], None]) -> None:
     def run() -> None:
         try:
             for outcome in outcomes:
-                events.put(outcome)
+                tell(outcome)
         except BaseException as error:  # the main thread raises it
-            events.put(error)
+            tell(error)
 
     threading.Thread(target=run, daemon=True).start()
-
-
-def _handle(event: Event, outcomes: list[Outcome], progress: Progress) -> None:
-    if isinstance(event, BaseException):
-        raise event
-    if isinstance(event, str):
-        progress.note(event)
-    else:
-        outcomes.append(event)
-        progress.finished(event)

@@ -1,0 +1,79 @@
+import pytest
+
+from tests import rig
+from tests.backends.ck.gemm_families import assert_holds_aiters_list, assert_right, best
+from tuner.backends import registry
+from tuner.backends.candidate import Candidate
+from tuner.backends.ck.gemm_block import BlockGemm, PreshuffledBlockGemm
+from tuner.devices import DEFAULT_TARGET
+from tuner.errors import TuneError
+from tuner.ops.gemm import Gemm
+
+PLAIN, PRESHUFFLED = BlockGemm(), PreshuffledBlockGemm()
+SMALL = "a8w8_blockscale_1x128x128_64x16x16x128_16x16_16x16_1x1_8x8x1_8x8x1_1x16x1x4_4_1x1"
+SHUFFLED = (
+    "a8w8_blockscale_bpreshuffle_1x128x128_64x{}x16x128_16x16_16x16_8x8x1_8x8x1_1x16x1x4_4_1x1"
+)
+
+
+def gemm(**shape):
+    return Gemm(**{"M": 21, "N": 144, "K": 640, "dtype": "fp8", "scale": "block"} | shape)
+
+
+def case(kernel, pipeline, **shape):
+    return gemm(**shape), Candidate("ck", f"{kernel}_intrawave_v{pipeline}")
+
+
+CASES = {
+    "ragged N with bias": case(SMALL, 3, N=140, bias=True),
+    "int8": case(SMALL, 1, dtype="int8"),
+    "preshuffled": case(SHUFFLED.format(16), 1, preshuffle=True, bias=True),
+}
+
+
+@pytest.fixture(scope="module")
+def built():
+    return rig.build_all(CASES.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_kernel_matches_the_reference(built, name):
+    assert_right(built[CASES[name]])
+
+
+def test_spaces_hold_all_of_aiters_kernels_and_ten_times_more():
+    assert_holds_aiters_list(PLAIN, gemm(), "a8w8_blockscale")
+    assert_holds_aiters_list(PRESHUFFLED, gemm(preshuffle=True), "a8w8_blockscale_bpreshuffle")
+
+
+def test_a_split_that_the_kernel_would_ignore_is_refused():
+    problem, candidate = case(SMALL, 1, K=1024)
+    assert registry.objection(problem, DEFAULT_TARGET, candidate) is None
+    assert "split_k" in registry.objection(problem, DEFAULT_TARGET, candidate._replace(split_k=2))
+
+
+@pytest.mark.parametrize(
+    ("shape", "reason"),
+    [({"K": 200}, "pad it to 256"), ({"dtype": "int8", "preshuffle": True}, "integer for int8")],
+)
+def test_what_cannot_run_is_refused_with_the_reason(shape, reason):
+    with pytest.raises(TuneError, match=reason):
+        gemm(**shape).require_fit(DEFAULT_TARGET)
+
+
+def test_only_what_aiter_can_run_is_exportable():
+    assert best(PLAIN, gemm(), exportable=True)
+    assert not best(PLAIN, gemm(bias=True), exportable=True)
+    assert not best(PLAIN, gemm(dtype="int8"), exportable=True)
+    ragged = gemm(N=16 * 9, preshuffle=True)
+    exported = best(PRESHUFFLED, ragged, exportable=True)
+    assert {PRESHUFFLED.parameters(ragged, candidate).block_n for candidate in exported} == {16}
+
+
+def test_one_build_serves_every_row_count():
+    problem, candidate = CASES["preshuffled"]
+    first, second = (
+        PRESHUFFLED.recipes(problem.resized(M), DEFAULT_TARGET, candidate) for M in (1, 4096)
+    )
+    assert first == second

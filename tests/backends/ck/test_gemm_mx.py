@@ -1,0 +1,28 @@
+import pytest
+
+from tests import rig
+from tests.backends.ck.gemm_families import assert_holds_aiters_list, assert_right
+from tuner.backends.candidate import Candidate
+from tuner.backends.ck.gemm_mx import MxGemm
+from tuner.devices import CARDS, DEFAULT_TARGET
+from tuner.errors import TuneError
+from tuner.ops.gemm import Gemm
+
+MI355X = CARDS["mi355x"]
+PROBLEM = Gemm(M=37, N=96, K=1280, dtype="fp4", bias=True)
+SMALL = "a4w4_blockscale_64x32x32x128_16x16_16x16_8x8x1_8x8x1_1x16x1x4_8_2x2_intrawave_v3"
+
+
+@pytest.mark.slow
+def test_kernel_matches_the_reference():
+    (trial,) = rig.build_all([(PROBLEM, Candidate("ck", SMALL))], MI355X).values()
+    assert_right(trial, MI355X)
+
+
+def test_space_holds_all_of_aiters_kernels_and_ten_times_more():
+    assert_holds_aiters_list(MxGemm(), PROBLEM, "a4w4_blockscale", MI355X)
+
+
+def test_gfx942_is_refused_with_the_reason():
+    with pytest.raises(TuneError, match="gfx942 has no fp4 matrix instructions"):
+        PROBLEM.require_fit(DEFAULT_TARGET)

@@ -1,0 +1,67 @@
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tuner.cli import options, tuning
+from tuner.cli.terminal import print_table
+from tuner.devices import Device
+
+# GitHub cuts a pull request's text at 65,536 characters.
+SUMMARY_ROWS = 40
+
+
+@click.command("nightly")
+@click.argument("config_file", metavar="CONFIG.toml", type=options.PATH)
+@click.option("--all", "retime_all", is_flag=True, help="Then time the current rows again too.")
+@click.option("--summary", type=options.PATH, metavar="FILE", help="Also write it as Markdown.")
+@options.target
+@options.results
+@tuning.budget
+@tuning.jobs
+@tuning.ray
+@options.offline
+@options.as_json
+def command(
+    config_file: Path,
+    retime_all: bool,
+    summary: Path | None,
+    target: Device | None,
+    jobs: int | None,
+    ray: str | None,
+    as_json: bool,
+    **overrides: Any,
+) -> None:
+    """Tune what a config's models lack, then re-time rows that are out of date.
+
+    Flags override the config. Exits 1 if a shape failed or a row got slower.
+    """
+    from tuner.cli.progress import open_progress
+    from tuner.files import require_writable, write_atomically
+    from tuner.nightly.config import read_config
+    from tuner.nightly.run import run_night
+    from tuner.tables.comparison import NUMERIC_COLUMNS, Comparison, grid
+
+    overrides["targets"] = (target,) if target else None
+    config = replace(read_config(config_file), **{k: v for k, v in overrides.items() if v})
+    if summary:
+        require_writable(summary.parent)
+    with (
+        contextlib.closing(open_progress()) as progress,
+        contextlib.closing(tuning.open_executor(jobs, ray)) as executor,
+    ):
+        summaries = run_night(config, executor, progress, retime_all=retime_all)
+    night = Comparison([s.section() for s in summaries], [])
+    if as_json:
+        options.print_json(night.document()["sections"])
+    for section in () if as_json else night.sections:
+        title = f"{section.title}: {section.sentence}"
+        if section.records:
+            print_table(title, *grid(section.records), NUMERIC_COLUMNS)
+        else:
+            click.echo(title)
+    if summary:
+        write_atomically(summary, night.markdown(SUMMARY_ROWS))
+    raise SystemExit(int(any(s.needs_attention for s in summaries)))

@@ -1,0 +1,146 @@
+"""Reads a nightly config. Paths in it are relative to the file."""
+
+import difflib
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tuner import dtypes, values
+from tuner.backends.registry import parse_backends
+from tuner.devices import Device, parse_target
+from tuner.errors import TuneError
+from tuner.files import read_text
+from tuner.ops import OPS, scaling
+from tuner.search.request import Mode
+from tuner.shapes import builtin
+from tuner.shapes.shape import Options, parse_tokens
+from tuner.tables.comparison import parse_share
+
+MAX_CONFIG_BYTES = 2**20
+
+Parsers = Mapping[str, Callable[[str], Any]]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model, a shape list or a log."""
+
+    location: str
+    options: Options
+    place: str
+    weight: int = 1
+    targets: tuple[Device, ...] = ()
+    """Empty means every target of the run."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    sources: tuple[Source, ...]
+    results: Path | None = None
+    budget: float | None = None
+    """In seconds."""
+    targets: tuple[Device, ...] = ()
+    mode: Mode = Mode.GUIDED
+    backends: tuple[str, ...] | None = None
+    space: Path | None = None
+    deterministic: bool = False
+    slowdown: float = 0.05
+    """A row that is slower than its recorded time by this share is reported."""
+
+
+def read_config(path: Path) -> Config:
+    try:
+        document = _folded(tomllib.loads(read_text(path, MAX_CONFIG_BYTES)))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise TuneError(f"{path} is not valid TOML ({error}); mend it") from None
+    sources = tuple(
+        _source(entry, key, path, f"{path}: [[{table}]] number {number}")
+        for table, key in _SOURCE_KEYS.items()
+        for number, entry in enumerate(_entries(document, table, path), 1)
+    )
+    settings = _parse(document, _settings(path.parent), str(path), (*_SOURCE_KEYS,))
+    if not sources:
+        raise TuneError(
+            f'{path} names no shapes; add [[models]] with name = "deepseek-v3", '
+            'or [[shapes]] with file = "shapes.csv"'
+        )
+    return Config(sources=sources, **settings)
+
+
+def _each(parse: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
+    return lambda text: tuple(map(parse, text.split(",")))
+
+
+def _settings(folder: Path) -> Parsers:
+    return {
+        "results": folder.joinpath,
+        "budget": values.duration_s,
+        "targets": _each(parse_target),
+        "mode": lambda text: Mode(values.one_of(Mode.GUIDED, Mode.EXHAUSTIVE)(text)),
+        "backends": parse_backends,
+        "space": folder.joinpath,
+        "deterministic": values.boolean,
+        "slowdown": parse_share,
+    }
+
+
+_SOURCE_KEYS = {"models": "name", "shapes": "file"}
+_SOURCE_SETTINGS: Parsers = {"weight": values.size, "targets": _each(parse_target)}
+_SHAPE_OPTIONS: Parsers = {
+    "tp": values.size,
+    "ep": values.size,
+    "fuse_shared": values.boolean,
+    "tokens": parse_tokens,
+    "ops": _each(values.one_of(*OPS)),
+    "dtype": dtypes.parser("int8", "fp8", "fp4", "bf16", "fp16"),
+    "scale": scaling.parse,
+    "preshuffle": values.boolean,
+}
+
+
+def _entries(document: dict[str, Any], table: str, path: Path) -> list[dict[str, Any]]:
+    """`models = ["llama-70b"]` is short for a `[[models]]` with only its name."""
+    given = document.get(table, [])
+    listed = given if isinstance(given, list) else [given]
+    if not all(isinstance(entry, str | dict) for entry in listed):
+        raise TuneError(f"{path}: {table} is {str(given)[:80]}; write each as a [[{table}]] table")
+    return [{_SOURCE_KEYS[table]: e} if isinstance(e, str) else _folded(e) for e in listed]
+
+
+def _source(entry: dict[str, Any], key: str, path: Path, place: str) -> Source:
+    if misplaced := [n for n in entry if n in _settings(path) and n not in _SOURCE_SETTINGS]:
+        raise TuneError(f"{place}: {misplaced[0]} is for the whole run; move it to the file's top")
+    found = _parse(entry, {key: str, **_SOURCE_SETTINGS, **_SHAPE_OPTIONS}, place)
+    if not (name := found.pop(key, "")):
+        raise TuneError(f'{place} has no {key}; add {key} = "..."')
+    location = name if key == "name" and builtin.find(name) else str(path.parent.absolute() / name)
+    settings = {setting: found.pop(setting) for setting in _SOURCE_SETTINGS if setting in found}
+    return Source(location, Options(**found), place, **settings)
+
+
+def _parse(
+    table: Mapping[str, Any], parsers: Parsers, place: str, others: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """Each value is read as its flag's text would be; a list stands for its items with commas."""
+    found = {}
+    for name, value in table.items():
+        if name in others:
+            continue
+        if name not in parsers:
+            known = [*parsers, *others]
+            advice = difflib.get_close_matches(name, known, n=1) or known
+            raise TuneError(f"{place}: unknown key '{name[:80]}'; use {', '.join(advice)}")
+        items = value if isinstance(value, list) else [value]
+        if not items or any(isinstance(item, dict | list) or "\0" in str(item) for item in items):
+            raise TuneError(f"{place}: {name} is {str(value)[:80]!r}; give a value, or omit it")
+        try:
+            found[name] = values.read(parsers[name], ",".join(map(str, items)), name)
+        except TuneError as error:
+            raise TuneError(f"{place}: {error}") from None
+    return found
+
+
+def _folded(table: dict[str, Any]) -> dict[str, Any]:
+    return {name.lower().replace("-", "_"): value for name, value in table.items()}
