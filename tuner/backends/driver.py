@@ -90,7 +90,7 @@ def _cuda() -> ctypes.CDLL:
 @functools.cache
 def _load(kernel: Kernel, gpu: "Gpu", is_amd: bool) -> ctypes.c_void_p:
     """A loaded module belongs to one device."""
-    if not is_amd:
+    if not is_amd and _cuda().cuCtxGetDevice(ctypes.byref(ctypes.c_int())) == _CUDA_NO_CONTEXT:
         gpu.attach_thread()
     driver, prefix = (hip_runtime(), "hip") if is_amd else (_cuda(), "cu")
     module, function = ctypes.c_void_p(), ctypes.c_void_p()
