@@ -91,6 +91,19 @@ class Format:
     def axis(self) -> str:
         return "token" if self is MOE else "M"
 
+    @property
+    def module(self) -> str:
+        """What AITER builds from this table. MoE has a module of this prefix for each type."""
+        if self is MOE:
+            return "module_moe_ck2stages"
+        kind, is_batched, _ = self.name.partition("_batched")
+        return f"module_batched_gemm_{kind}" if is_batched else f"module_gemm_{kind}"
+
+    @property
+    def source_folder(self) -> str:
+        """Under `csrc`."""
+        return "ck_gemm_moe_2stages_codegen" if self is MOE else f"ck{self.module[len('module') :]}"
+
     def split_of(self, backend: str) -> Split:
         return self.split if backend in ("ck", "cktile") or self is A4W4 else Split.COUNT
 

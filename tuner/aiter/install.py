@@ -1,14 +1,19 @@
 """A checkout or an install of AITER on disk. It is only ever read, and never imported."""
 
 import functools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner.aiter.formats import Format
+from tuner.aiter.formats import A4W4, BF16, FORMATS, ROWWISE, Format, Split
 from tuner.errors import TuneError
 from tuner.files import read_text
 from tuner.tables import sources
 from tuner.tables.row import Row
+
+_LANDMARKS = ("configs", "jit/core.py")
+_LATER_COLUMNS = ("gfx", "libtype", "q_dtype_w", "xbf16", "flat", "_tag")
+_OLD_BF16_KEY = ("M", "N", "K", "bias", "dtype", "outdtype", "scaleAB", "cu_num")
 
 
 @dataclass(frozen=True)
@@ -20,10 +25,10 @@ class Install:
     def at(cls, folder: Path) -> "Install":
         """From the folder that holds the package, or from the package itself."""
         for root in (folder.resolve(), folder.resolve().parent):
-            if folder.is_dir() and (root / "aiter/jit/core.py").is_file():
+            if folder.is_dir() and any((root / "aiter" / part).exists() for part in _LANDMARKS):
                 return cls(root)
         raise TuneError(
-            f"{folder} holds no AITER (there is no aiter/jit/core.py); give --aiter a checkout, "
+            f"{folder} holds no AITER (no aiter/configs or aiter/jit); give --aiter a checkout, "
             "or the folder that `pip show amd-aiter` names"
         )
 
@@ -40,8 +45,32 @@ class Install:
     @functools.cached_property
     def is_current(self) -> bool:
         """Whether tables are keyed by gfx as well as cu_num. Releases up to 0.1.7 are not."""
-        core = read_text(self.package / "jit/core.py")
-        return '"gfx"' in core or "'gfx'" in core
+        headers = [header for format in FORMATS if (header := self._header(format))]
+        if headers:
+            return any("gfx" in header for header in headers)
+        core = self.package / "jit/core.py"
+        return not core.is_file() or bool(re.search("[\"']gfx[\"']", read_text(core)))
+
+    def columns(self, format: Format) -> list[str]:
+        """Those of the shipped table, since layouts changed one family at a time."""
+        if header := self._header(format):
+            return header
+        if self.is_current:
+            return list(format.columns)
+        if format is BF16:
+            return [*_OLD_BF16_KEY, *format.result_columns]
+        kept = {*format.shape_columns} if format is not ROWWISE else set()
+        return [name for name in format.columns if name not in _LATER_COLUMNS or name in kept]
+
+    def honours_split(self, format: Format) -> bool:
+        """Whether a CK kernel of this family gets its row's split."""
+        if format.split is Split.IGNORED:
+            return False
+        entries = self.csrc.glob(f"{format.source_folder}/*.cu")
+        sources = [read_text(path) for path in entries if not path.stem.endswith("_tune")]
+        if not sources:
+            return self.is_current or format in (ROWWISE, A4W4)
+        return any("splitk" in source.lower() for source in sources)
 
     def table_files(self, format: Format) -> list[Path]:
         """What AITER loads when the family's variable is not set, the main file first."""
@@ -54,3 +83,8 @@ class Install:
         """In the order of the files and their lines, duplicates included."""
         tables = (sources.read_file(path, format=format) for path in self.table_files(format))
         return [row for table in tables for row in table.rows]
+
+    def _header(self, format: Format) -> list[str]:
+        path = self.package / "configs" / format.file_name
+        line = read_text(path).partition("\n")[0] if path.is_file() else ""
+        return [name.strip() for name in line.split(",") if name.strip()]

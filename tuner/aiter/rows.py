@@ -15,7 +15,7 @@ MAX_SPLIT_NUMBER = {Split.LOG2: 30, Split.COUNT: 2**30, Split.IGNORED: 2**30}
 STAGE_JOINER = "+"
 
 # Old tables have no gfx column. These are the cards of their time, whole and partitioned.
-_GFX_BY_CU_NUM = dict.fromkeys((304, 228, 152, 80, 76, 40, 38, 20), "gfx942") | dict.fromkeys(
+GFX_BY_CU_NUM = dict.fromkeys((304, 228, 152, 80, 76, 40, 38, 20), "gfx942") | dict.fromkeys(
     (256, 128, 32), "gfx950"
 )
 # The bf16 table has its own names for two columns.
@@ -29,16 +29,16 @@ def row_reader(sheet: Sheet, format: Format) -> RowReader:
     split_column = "ksplit" if format is MOE else "splitK"
 
     def read(cells: dict[str, str], place: str) -> Row:
-        gfx, cu_num = _device(cells.pop("gfx", ""), cells.pop("cu_num", ""), place)
+        gfx, cu_num = device_of(cells.pop("gfx", ""), cells.pop("cu_num", ""), place)
         if encoding := _foreign_fp8(cells.get("q_dtype_w", ""), gfx):
             cells["aiter_fp8"] = encoding
         problem = shapes.take(cells, place)
         for theirs, ours in renamed:
             cells[ours] = cells.pop(theirs, "")
         if format is MOE:
-            cells["kernelName"] = _joined(
-                cells.pop("kernelName1", ""), cells.pop("kernelName2", "")
-            )
+            cells["kernelName"] = cells.pop("kernelName1", "")
+            if cells.get("kernelName2", "") not in ("", "Null"):
+                cells["kernelName"] += STAGE_JOINER + cells.pop("kernelName2")
         backend = cells.pop("libtype", "").lower() or backend_of(cells.get("kernelName", ""))
         text = cells.pop(split_column, "")
         try:
@@ -57,7 +57,7 @@ def record_of(row: Row, format: Format) -> dict[str, str]:
     """The row under every column of the current layout. Its split must be one that fits."""
     split = format.split_of(row["backend"])
     number = row["aiter_splitK"]
-    if not (number.isdecimal() and split.read(min(int(number), 2**5)) == int(row["split_k"])):
+    if not (re.fullmatch("[0-9]{1,3}", number) and split.read(int(number)) == int(row["split_k"])):
         number = str(split.write(int(row["split_k"])))
     first, _, second = row["kernelName"].partition(STAGE_JOINER)
     shape = format.cells(row.problem, row.gfx)
@@ -72,7 +72,7 @@ def record_of(row: Row, format: Format) -> dict[str, str]:
         "splitK": number,
         "ksplit": number,
         "kernelName1": first,
-        "kernelName2": second,
+        "kernelName2": second or row["kernelName2"],
     }
     return {name: special.get(name, row[name]) for name in format.columns}
 
@@ -89,6 +89,7 @@ def backend_of(kernel: str) -> str:
     return "ck" if format_of_kernel(kernel) else "unknown"
 
 
+@functools.lru_cache(maxsize=4096)
 def format_of_kernel(kernel: str) -> Format | None:
     """The family that a CK kernel's name belongs to."""
     return next(
@@ -96,16 +97,12 @@ def format_of_kernel(kernel: str) -> Format | None:
     )
 
 
-def _joined(first: str, second: str) -> str:
-    return first if second in ("", "Null") else f"{first}{STAGE_JOINER}{second}"
-
-
-def _device(gfx: str, cu_num: str, place: str) -> tuple[str, int]:
+def device_of(gfx: str, cu_num: str, place: str) -> tuple[str, int]:
     if gfx in ("", "0"):  # AITER's own merge fills a missing column with 0
         count = read_device("gfx942", cu_num, place)[1]
-        if count not in _GFX_BY_CU_NUM:
+        if count not in GFX_BY_CU_NUM:
             raise TuneError(f"{place}: no known GPU has {count} CUs; add a gfx column")
-        return _GFX_BY_CU_NUM[count], count
+        return GFX_BY_CU_NUM[count], count
     return read_device(gfx, cu_num, place)
 
 

@@ -3,8 +3,9 @@
 import datetime
 import enum
 import functools
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from tuner.devices import ARCHITECTURES, CARDS, describe
 from tuner.errors import TuneError
@@ -76,20 +77,37 @@ def card_name(text: str) -> str:
     return next((device.card for device in CARDS.values() if device.card in name), name)
 
 
-def standing(row: Row) -> tuple[Any, ...]:
-    """The lowest wins: a believable row, then the newest, then the fastest.
+class Standing(NamedTuple):
+    """The lowest wins: a believable row, then the newest, then the fastest."""
 
-    The cells settle a tie, so that the order of the inputs never does.
-    """
-    found = flaw(row)
-    time_us = None if found else row.time_us or row.number("predicted_us")
-    return (
-        bool(error_flaw(row)),
-        bool(found),
-        -measured_at(row),
-        time_us or 0,
-        sorted(item for item in row.record().items() if item[1]),
+    is_inaccurate: bool
+    has_bad_time: bool
+    age_s: float
+    time_us: float
+
+
+def standing(row: Row) -> Standing:
+    has_bad_time = bool(time_flaw(row))
+    time_us = (row.number("predicted_us") or math.inf) if has_bad_time else row.time_us
+    return Standing(bool(error_flaw(row)), has_bad_time, -measured_at(row), time_us or 0)
+
+
+def best_of(rows: Sequence[Row]) -> Row:
+    """The cells settle a tie, so that the order of the rows never does. Of equals, the first."""
+    if all(is_same(row, rows[0]) for row in rows[1:]):
+        return rows[0]
+    return min(
+        rows, key=lambda row: (standing(row), sorted(content(row).items()), repr(row.problem))
     )
+
+
+def is_same(first: Row, second: Row) -> bool:
+    return content(first) == content(second) and first.problem == second.problem
+
+
+def content(row: Row) -> dict[str, str]:
+    """An empty cell and a missing column say the same."""
+    return {name: text for name, text in row.cells.items() if text}
 
 
 def best_rows(rows: Iterable[Row]) -> dict[Identity, Row]:
@@ -97,7 +115,7 @@ def best_rows(rows: Iterable[Row]) -> dict[Identity, Row]:
     for row in rows:
         held = best.setdefault(identity := row.identity, row)
         if held is not row:
-            best[identity] = min(held, row, key=standing)
+            best[identity] = best_of([held, row])
     return best
 
 

@@ -1,7 +1,9 @@
 """What reading any table takes, ours or AITER's: its devices, its shapes and its bad lines."""
 
+import contextlib
+import gc
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from tuner import values
@@ -14,6 +16,18 @@ RowReader = Callable[[dict[str, str], str], Row]
 """From a line's cells, which it may keep, and its place."""
 
 _devices: dict[tuple[str, str], tuple[str, int]] = {}
+
+
+@contextlib.contextmanager
+def bulk() -> Iterator[None]:
+    """Rows hold no cycles, and searching a growing heap for some takes a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def read_rows(

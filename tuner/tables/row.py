@@ -20,13 +20,21 @@ RESULT_COLUMNS = (
 # What AITER's tables say of a row's kernel. They go when the kernel is replaced.
 IMPORTED_COLUMNS = (
     *("kernelId", "errRatio", "us1", "err1", "us2", "err2", "block_m", "run_1stage", "xbf16"),
-    *("flat", "aiter_splitK", "aiter_fp8"),
+    *("flat", "kernelName2", "aiter_splitK", "aiter_fp8"),
 )
+RESOURCE_COLUMNS = ("registers", "spills", "lds_bytes", "occupancy")
 TAG = "_tag"
 """Marks one of AITER's spare rows, which stands beside the main row of its shape."""
 _FRACTIONS = {"tflops", "bw", "error", "noise", "errRatio", "err_ratio", "err1", "err2"}
 
 Identity = tuple[str, int, str, tuple[Any, ...], int, str]
+
+
+@functools.cache
+def is_note(column: str) -> bool:
+    """Whether a column is the user's own, and so belongs to the shape and not to its kernel."""
+    known = (*RESULT_COLUMNS, *IMPORTED_COLUMNS, *RESOURCE_COLUMNS, TAG)
+    return column not in known and not column.endswith("_us")
 
 
 def holds_fractions(column: str) -> bool:
@@ -77,6 +85,11 @@ class Row:
     @property
     def candidate(self) -> Candidate:
         return Candidate(self["backend"], self["kernelName"], int(self["split_k"] or 1))
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether it comes from one of AITER's tables."""
+        return bool(self["kernelId"] or self["block_m"])
 
     @property
     def time_us(self) -> float | None:

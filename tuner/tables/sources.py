@@ -9,12 +9,14 @@ from tuner import csvfile
 from tuner.aiter import formats
 from tuner.aiter import rows as aiter_rows
 from tuner.aiter.formats import Format
+from tuner.errors import TuneError
 from tuner.ops import OPS
 from tuner.tables import store
-from tuner.tables.reading import read_rows
+from tuner.tables.reading import bulk, read_rows
 from tuner.tables.row import Row, table_columns
 from tuner.tables.store import Kind
 
+SHAPE_LIST = "a list of shapes, without results"
 _HEADER = "cu_num, the shape's columns and kernelName"
 # What AITER's tables have, and one of ours only together with `backend`.
 _AITER_MARKS = {"kernelid", "solidx", "libtype", "kernelname1"}
@@ -29,6 +31,8 @@ class Table:
     rows: list[Row]
     faults: list[tuple[str, str]] = field(default_factory=list)
     """The place and the fault of each line that is no row."""
+    short_lines: list[int] = field(default_factory=list)
+    """Those with fewer cells than the header."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,16 @@ class Sources:
     skipped: dict[Path, str]
     """CSV files that hold no results of a known family, and why each was passed over."""
 
+    def skipped_lines(self) -> list[str]:
+        lines = [f"{path}: {why}" for path, why in self.skipped.items() if why != SHAPE_LIST]
+        lists = len(self.skipped) - len(lines)
+        return lines + [f"{lists:,} untuned shape lists, which hold no results"] * bool(lists)
+
     def rows(self, kind: Kind | None = None) -> list[Row]:
         return [row for table in self.tables if kind in (None, table.kind) for row in table.rows]
 
 
+@bulk()
 def read_sources(paths: Iterable[Path], *, tolerant: bool = False) -> Sources:
     """Reads each file once. A bad line is an error or, if `tolerant`, one of a table's faults."""
     tables, skipped = [], {}
@@ -53,7 +63,7 @@ def read_sources(paths: Iterable[Path], *, tolerant: bool = False) -> Sources:
             if not is_list and (is_named or store.is_table_path(path)):
                 raise
             reason = str(error).removeprefix(f"{path}: ").partition(";")[0]
-            skipped[path] = "a list of shapes, without results" if is_list else reason
+            skipped[path] = SHAPE_LIST if is_list else reason
     return Sources(tables, skipped)
 
 
@@ -70,7 +80,12 @@ def read_file(path: Path, *, format: Format | None = None, tolerant: bool = Fals
         sheet = sheet.respelled(table_columns(op))
         kind, read = _kind_of(path), store.row_reader(sheet, op)
     faults: list[tuple[str, str]] = []
-    return Table(path, kind, format, read_rows(sheet, read, faults if tolerant else None), faults)
+    rows = read_rows(sheet, read, faults if tolerant else None)
+    if rows and all(row["predicted_us"] and not row["us"] for row in rows):
+        kind = Kind.PREDICTED  # under whatever name it was copied
+    width = len(sheet.columns)
+    short_lines = [line for line, cells in sheet.lines if len(cells) < width]
+    return Table(path, kind, format, rows, faults, short_lines)
 
 
 def _files(paths: Iterable[Path]) -> Iterator[tuple[Path, bool]]:
@@ -81,6 +96,8 @@ def _files(paths: Iterable[Path]) -> Iterator[tuple[Path, bool]]:
         if path.is_dir():
             found = (file for file in path.rglob("*.[cC][sS][vV]") if not file.is_dir())
             files = sorted(file for file in found if not _is_hidden(file.relative_to(path)))
+            if not files:
+                raise TuneError(f"{path} holds no CSV file; name a folder that has tables")
         for file in files:
             if file.resolve() not in seen:
                 seen.add(file.resolve())

@@ -1,7 +1,8 @@
 """Table files under a results folder. Reading never writes; writing is locked and atomic."""
 
+import contextlib
 import enum
-import itertools
+import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -11,9 +12,17 @@ from tuner import csvfile, values
 from tuner.devices import ARCHITECTURES, describe
 from tuner.files import unwritable, write_atomically
 from tuner.ops import OPS
-from tuner.ops.problem import cell
+from tuner.ops.problem import Problem, cell
 from tuner.tables.reading import RowReader, ShapeReader, read_device, read_rows
-from tuner.tables.row import DEVICE_COLUMNS, IMPORTED_COLUMNS, RESULT_COLUMNS, Row, table_columns
+from tuner.tables.row import (
+    DEVICE_COLUMNS,
+    IMPORTED_COLUMNS,
+    RESULT_COLUMNS,
+    Identity,
+    Row,
+    is_note,
+    table_columns,
+)
 
 DeviceKey = tuple[str, int]
 
@@ -85,38 +94,55 @@ def row_reader(sheet: csvfile.Sheet, op: str) -> RowReader:
 
 def render_table(op: str, rows: Iterable[Row]) -> str:
     """Sorted by series and then along the axis, so that a git diff reads well."""
-    rows = sorted(rows, key=lambda row: row.identity)
-    extra = set().union(*(row.cells for row in rows)) - set(RESULT_COLUMNS)
-    return csvfile.render(table_columns(op) + sorted(extra), _records(rows))
+    keyed = sorted(((row.identity, row) for row in rows), key=operator.itemgetter(0))
+    extra = set().union(*(row.cells for _, row in keyed)) - set(RESULT_COLUMNS)
+    used = (n for n in extra if is_note(n) or any(row.cells.get(n) for _, row in keyed))
+    results = [*RESULT_COLUMNS, *sorted(used)]
+    header = [*table_columns(op), *results[len(RESULT_COLUMNS) :]]
+    return csvfile.render_lines(header, _lines(OPS[op], keyed, results))
 
 
-def _records(rows: Iterable[Row]) -> Iterator[dict[str, str]]:
-    """As `Row.record`, spelling each run of one series once."""
-    for _, run in itertools.groupby(rows, key=lambda row: row.identity[:4]):
-        members = list(run)
-        first = members[0].problem
-        shared = replace(members[0], cells={}).record()
-        varying = [first.axis, *(column.name for column in first.columns() if not column.in_key)]
-        for row in members:
-            own = {name: cell(getattr(row.problem, name)) for name in varying}
-            yield {**shared, **own, **row.cells}
+def _lines(
+    kind: type[Problem], keyed: list[tuple[Identity, Row]], results: list[str]
+) -> Iterator[list[str]]:
+    """Spells each series once."""
+    varying = [
+        (place, column.name)
+        for place, column in enumerate(kind.columns(), len(DEVICE_COLUMNS))
+        if column.name == kind.axis or not column.in_key
+    ]
+    blanks = [""] * len(results)
+    series, head = None, [""]
+    for identity, row in keyed:
+        if identity[:4] != series:
+            series, head = identity[:4], [row.gfx, str(row.cu_num), *row.problem.cells().values()]
+        for place, name in varying:
+            head[place] = cell(getattr(row.problem, name))
+        yield [*head, *map(row.cells.get, results, blanks)]
 
 
-def update_table(
-    results: Path, device: DeviceKey, op: str, kind: Kind, change: Callable[[list[Row]], list[Row]]
-) -> None:
-    """Rewrites one table from its current rows, while other writers wait."""
+@contextlib.contextmanager
+def locked(results: Path, device: DeviceKey, op: str, kind: Kind) -> Iterator[Path]:
+    """A table's path, while other writers wait. Take several in the order of their paths."""
     import filelock
 
     path = table_path(results, device, op, kind)
     try:
         with filelock.FileLock(state_dir(results) / f"{path.parent.name}.{path.name}.lock"):
-            before = read_table(path, op)
-            after = change(list(before))
-            if after != before:
-                write_atomically(path, render_table(op, after))
+            yield path
     except OSError as error:
         raise unwritable(results, error) from None
+
+
+def update_table(
+    results: Path, device: DeviceKey, op: str, kind: Kind, change: Callable[[list[Row]], list[Row]]
+) -> None:
+    """Rewrites one table from its current rows."""
+    with locked(results, device, op, kind) as path:
+        before = read_table(path, op)
+        after = change(list(before))
+        if after != before:
+            write_atomically(path, render_table(op, after))
 
 
 def put_row(results: Path, kind: Kind, row: Row, own_columns: Iterable[str] = ()) -> None:

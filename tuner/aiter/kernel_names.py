@@ -1,0 +1,79 @@
+"""A CK kernel's name as the fields of an entry in AITER's lists, and back."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tuner.aiter import formats
+from tuner.aiter.formats import Format
+
+Fields = dict[str, Any]
+"""By the names that AITER gives them."""
+
+WAVES = ("WAVE_MAP_M", "WAVE_MAP_N")
+_SCALE = ("ScaleBlockM", "ScaleBlockN", "ScaleBlockK")
+_TILE = ("BLOCK_SIZE", "MPerBLOCK", "NPerBLOCK", "KPerBLOCK")
+_SHUFFLE = ("CSHUFFLE_MX_PER_WAVE_PERSHUFFLE", "CSHUFFLE_NX_PER_WAVE_PERSHUFFLE")
+_TAIL = ("ABLOCK_TRANSFER", "BBLOCK_TRANSFER", "CBLOCK_TRANSFER", "CBLOCK_SPV", _SHUFFLE)
+_MOE_FIELDS = (
+    *("BLOCK_SIZE", "MPerBlock", "NPerBlock", "KPerBlock"),
+    *("MWaves", "NWaves", "GemmPipelineVersion"),
+)
+_GEMM = re.compile(r"((?:[0-9]{1,5}[x_])+)(intrawave|interwave)_v([1-9])")
+_MOE = re.compile(
+    r"moe_ck2stages_gemm[12]_{n}x{n}x{n}x{n}_{n}x{n}_[A-Za-z0-9]+_v([1-9])_Nswizzle0_Quant[0-4]"
+    r"_MulRoutedWeight[01](?:_[a-z]+[0-9]?)?(?:_[A-Z0-9]+){{3}}".format(n="([0-9]{1,5})")
+)
+
+Group = str | tuple[str, ...]
+"""One part of a name: a field that holds a list, or several that hold a number each."""
+
+
+def gemm_name(format: Format, fields: Mapping[str, Any], *, with_waves: bool) -> str:
+    parts = []
+    for group in _groups(format, with_waves):
+        numbers = fields[group] if isinstance(group, str) else [fields[name] for name in group]
+        parts.append("x".join(map(str, numbers)) if isinstance(numbers, list) else str(numbers))
+    scheduler = fields.get("LOOP_SCHED") or fields["PIPELINE_Sched"]
+    return "_".join([_prefix(format), *parts, scheduler.lower(), f"v{fields['PIPELINE_VERSION']}"])
+
+
+def gemm_fields(format: Format, name: str) -> Fields | None:
+    """Without `WAVES`, if the name lacks them. None for a name outside AITER's grammar."""
+    match = _GEMM.fullmatch(name.removeprefix(f"{_prefix(format)}_"))
+    if not match:
+        return None
+    parts = [list(map(int, part.split("x"))) for part in match[1].strip("_x").split("_")]
+    groups = _groups(format, with_waves=len(parts) > len(_groups(format, with_waves=False)))
+    fields: Fields = dict.fromkeys(("LOOP_SCHED", "PIPELINE_Sched"), match[2].capitalize())
+    fields["PIPELINE_VERSION"] = int(match[3])
+    if len(parts) != len(groups):
+        return None
+    for group, numbers in zip(groups, parts, strict=True):
+        if isinstance(group, str):
+            fields[group] = numbers
+        elif len(group) == len(numbers):
+            fields.update(zip(group, numbers, strict=True))
+        else:
+            return None
+    if format is formats.A4W4:
+        fields["CBLOCK_SPV"] = fields["CBLOCK_SPV"][0]
+    return fields
+
+
+def moe_fields(name: str) -> Fields | None:
+    """Of one stage. The rest of its name follows from the types."""
+    match = _MOE.fullmatch(name)
+    return match and dict(zip(_MOE_FIELDS, map(int, match.groups()), strict=True))
+
+
+def _prefix(format: Format) -> str:
+    return format.ck_prefix.removesuffix("1x").rstrip("_")
+
+
+def _groups(format: Format, with_waves: bool) -> list[Group]:
+    waves = [WAVES] if with_waves else []
+    if format in (formats.ROWWISE, formats.BATCHED, formats.BF16_BATCHED):
+        return [_TILE, ("WAVE_TILE_M", "WAVE_TILE_N"), *waves, *_TAIL]
+    scale = [_SCALE] if format in (formats.BLOCKSCALE, formats.BLOCKSCALE_PRESHUFFLE) else []
+    return [*scale, _TILE, ("AK1", "BK1"), ("MPerXDL", "NPerXDL"), *waves, *_TAIL]

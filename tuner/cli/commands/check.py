@@ -1,0 +1,51 @@
+from collections import Counter
+from pathlib import Path
+
+import click
+
+from tuner.cli import options
+
+SHOWN_OF_A_KIND = 20
+
+
+@click.command("check")
+@click.argument("inputs", nargs=-1, required=True, type=options.PATH)
+@click.option("--aiter", type=options.PATH, metavar="DIR", help="Hold ids to this AITER's lists.")
+@click.option("--strict", is_flag=True, help="Exit 1 on a warning too.")
+@click.option("--all", "show_all", is_flag=True, help=f"List over {SHOWN_OF_A_KIND} of a kind.")
+@options.as_json
+def command(
+    inputs: tuple[Path, ...], aiter: Path | None, strict: bool, show_all: bool, as_json: bool
+) -> None:
+    """Find faults in tables, ours or AITER's, without a GPU."""
+    from tuner.aiter.install import Install
+    from tuner.tables.check import check
+
+    result = check(inputs, Install.at(aiter) if aiter else None)
+    summary = {
+        "files": len(result.sources.tables),
+        "rows": len(result.sources.rows()),
+        "errors": result.errors,
+        "warnings": len(result.findings) - result.errors,
+        "unchecked_kernels": result.unchecked,
+    }
+    if as_json:
+        fields = ("file", "line", "severity", "fault", "message")
+        findings = [{name: getattr(f, name) for name in fields} for f in result.findings]
+        skipped = {str(path): reason for path, reason in result.sources.skipped.items()}
+        options.print_json(
+            {**summary, "counts": result.counts, "skipped": skipped, "findings": findings}
+        )
+    else:
+        seen: Counter[str] = Counter()
+        for finding in result.findings:
+            seen[finding.fault] += 1
+            if show_all or seen[finding.fault] <= SHOWN_OF_A_KIND:
+                click.echo(finding)
+        for fault, count in seen.most_common():
+            is_cut = count > SHOWN_OF_A_KIND and not show_all
+            click.echo(f"{count:7,} {fault}{' (--all lists each)' * is_cut}")
+        for line in result.sources.skipped_lines():
+            click.echo(f"Passed over {line}")
+        click.echo(", ".join(f"{name.replace('_', ' ')}: {n:,}" for name, n in summary.items()))
+    raise SystemExit(1 if result.errors or (strict and result.findings) else 0)

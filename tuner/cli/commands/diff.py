@@ -1,0 +1,66 @@
+from pathlib import Path
+
+import click
+
+from tuner import devices, values
+from tuner.cli import options
+from tuner.cli.terminal import print_table
+
+SHOWN_ROWS = 40
+
+
+@click.command("diff")
+@click.argument("old", type=options.PATH)
+@click.argument("new", type=options.PATH)
+@click.option("--fail-on-regression", metavar="3%", help="Exit 1 if a row is slower by more.")
+@click.option(
+    "--format",
+    "style",
+    type=click.Choice(["terminal", "markdown", "csv", "json"], case_sensitive=False),
+    default="terminal",
+    help="Default: terminal.",
+)
+@click.option("--target", metavar="GPU", help="Compare only this device's rows.")
+@click.option("--against", metavar="GPU", help="With --target: the device to take from NEW.")
+@click.option("--all", "show_all", is_flag=True, help=f"List more than {SHOWN_ROWS} rows a device.")
+@options.as_json
+def command(
+    old: Path,
+    new: Path,
+    fail_on_regression: str | None,
+    style: str,
+    target: str | None,
+    against: str | None,
+    show_all: bool,
+    as_json: bool,
+) -> None:
+    """Compare two tables or folders, on one device or across two."""
+    from tuner.tables import comparison
+
+    share = None
+    if fail_on_regression is not None:
+        share = values.read(comparison.parse_share, fail_on_regression, "--fail-on-regression")
+    first, second = (
+        devices.parse_target(t).key if t else None for t in (target, against or target)
+    )
+    found = comparison.compare(old, new, devices=(first, second), regression_share=share)
+    limit = None if show_all else SHOWN_ROWS
+    if as_json or style == "json":
+        options.print_json(found.document())
+    elif style == "csv":
+        click.echo(found.csv(), nl=False)
+    elif style == "markdown":
+        click.echo(found.markdown(limit))
+    else:
+        for section in found.sections:
+            title = f"{section.title}: {section.sentence}"
+            columns, cells = comparison.grid(section.records[:limit])
+            if cells:
+                print_table(title, columns, cells, comparison.NUMERIC_COLUMNS)
+            else:
+                click.echo(title)
+            if more := len(section.records) - len(cells):
+                click.echo(f"{more:,} more rows; see them with --all or --format csv.")
+    if found.regressions:
+        click.echo(f"Regressions over {share:.1%}: {len(found.regressions):,}.", err=True)
+    raise SystemExit(1 if found.regressions else 0)

@@ -1,0 +1,87 @@
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from tuner.cli import options
+
+if TYPE_CHECKING:
+    from tuner.tables.merge import Merge
+    from tuner.tables.row import Row
+
+SHOWN_LINES = 10
+
+
+@click.command("merge")
+@click.argument("inputs", nargs=-1, required=True, type=options.PATH)
+@click.option("-o", "--output", type=options.PATH, required=True, metavar="DIR", help="Results.")
+@click.option(
+    "--on-conflict",
+    metavar="POLICY",
+    default="stop",
+    help="Where two cards measured one shape: stop (the default), newest, fastest, or a card.",
+)
+@options.as_json
+def command(inputs: tuple[Path, ...], output: Path, on_conflict: str, as_json: bool) -> None:
+    """Merge tables, ours or AITER's, into one folder for each device."""
+    from tuner.tables.merge import merge
+
+    result = merge(inputs, output, on_conflict.strip().lower())
+    if as_json:
+        options.print_json(_document(result))
+    else:
+        _print(result)
+    raise SystemExit(1 if result.stopped else 0)
+
+
+def _print(result: "Merge") -> None:
+    conflicts = [
+        f"{rows[0].problem}: " + ", ".join(f"{r['card']} {r['us']} us at {r.place}" for r in rows)
+        for rows in result.conflicts
+    ]
+    _print_list("Shapes measured on different cards", conflicts)
+    if result.stopped:
+        click.echo("Nothing was written. Choose with --on-conflict newest, fastest or a card.")
+        return
+    _print_list("Passed over", result.sources.skipped_lines())
+    overlaps = [f"{o.kept.place} over {o.dropped.place}: {o.reason}" for o in result.overlaps]
+    _print_list("Shapes with different rows", overlaps)
+    if result.flawed:
+        click.echo(
+            f"Rows with a bad time or a large error, kept since their shapes have no other: "
+            f"{len(result.flawed):,}. `tune check` lists them."
+        )
+    for path, count in result.tables.items():
+        click.echo(f"{path}: {count:,} rows{'' if path in result.changed else ', unchanged'}")
+    fates = ", ".join(f"{count:,} {fate}" for fate, count in result.fates.items() if count)
+    files = len(result.sources.tables)
+    click.echo(f"Read {result.fates.total():,} rows from {files:,} files: {fates or 'none'}.")
+
+
+def _print_list(title: str, lines: list[str]) -> None:
+    if lines:
+        more = [f"and {len(lines) - SHOWN_LINES:,} more; --json has all"]
+        shown = lines[:SHOWN_LINES] + more * (len(lines) > SHOWN_LINES)
+        click.echo("\n  ".join([f"{title}:", *shown]))
+
+
+def _document(result: "Merge") -> dict[str, object]:
+    from tuner.tables.merge import Fate
+
+    def brief(row: "Row") -> dict[str, str]:
+        return {"place": row.place} | {name: row[name] for name in ("card", "us", "kernelName")}
+
+    return {
+        "written": not result.stopped,
+        "rows_read": result.fates.total(),
+        **{fate.name.lower(): result.fates[fate] for fate in Fate},
+        "tables": {str(path): count for path, count in result.tables.items()},
+        "changed": result.changed,
+        "skipped": {str(path): reason for path, reason in result.sources.skipped.items()},
+        "overlaps": [
+            {"kept": brief(overlap.kept), "dropped": brief(overlap.dropped), "why": overlap.reason}
+            for overlap in result.overlaps
+        ],
+        "conflicts": [list(map(brief, rows)) for rows in result.conflicts],
+        "flawed": [row.place for row in result.flawed],
+    }

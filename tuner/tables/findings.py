@@ -1,0 +1,53 @@
+"""What `tune check` can find."""
+
+import enum
+from dataclasses import dataclass
+
+
+class Fault(enum.StrEnum):
+    UNREADABLE = "unreadable"
+    DUPLICATE = "duplicate"
+    BAD_TIME = "bad time"
+    IMPOSSIBLE_TIME = "impossible time"
+    LARGE_ERROR = "large error"
+    INVALID_KERNEL = "invalid kernel"
+    WRONG_ID = "wrong id"
+    UNREACHABLE = "unreachable"
+
+    SLOW = "slower than a larger size"
+    DOUBTFUL_ERROR = "doubtful error"
+    LARGE_TENSOR = "large tensor"
+    SHARED_SLOT = "shared slot"
+    IGNORED_SPLIT = "ignored split"
+    SHORT_LINE = "short line"
+    UNTIDY = "untidy"
+
+    @property
+    def is_error(self) -> bool:
+        """The others are warnings: the table works, though maybe not as its author meant."""
+        return self in _ERRORS
+
+
+_ERRORS = frozenset(list(Fault)[: list(Fault).index(Fault.SLOW)])
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    place: str
+    fault: Fault
+    message: str
+
+    @property
+    def file(self) -> str:
+        return self.place.rpartition(":")[0]
+
+    @property
+    def line(self) -> int:
+        return int(self.place.rpartition(":")[2])
+
+    @property
+    def severity(self) -> str:
+        return "error" if self.fault.is_error else "warning"
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.severity}: {self.fault}: {self.message}"
