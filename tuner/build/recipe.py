@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Self
@@ -94,4 +94,13 @@ def content_hash(*parts: object) -> str:
 
 def build_id(builds: Sequence[Build]) -> str:
     """Kept with a row, so that dispatch knows whether it holds the build that was timed."""
-    return content_hash(*((build.digest, build.toolchain) for build in builds))[:12]
+    return _short_id((build.digest, build.toolchain) for build in builds)
+
+
+def recipes_id(recipes: Sequence[Recipe]) -> str:
+    """The `build_id` that compiling these here would give."""
+    return _short_id((recipe.digest, recipe.toolchain()) for recipe in recipes)
+
+
+def _short_id(keys: Iterable[tuple[str, str]]) -> str:
+    return content_hash(*keys)[:12]

@@ -12,6 +12,7 @@ from tuner.backends.candidate import Candidate
 from tuner.backends.family import Launch, Role
 from tuner.measure.check import Checker
 from tuner.measure.gpu import Gpu, Timer
+from tuner.measure.sharing import SharingProbe
 from tuner.measure.trial import Card, NoRoomError, Status, Trial, Verdict
 from tuner.ops.problem import Problem
 from tuner.ops.workload import Inputs, Random
@@ -96,6 +97,7 @@ class GpuBench:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._gpu.activate()
+        self._sharing = SharingProbe(gpu)
         self._setups: dict[Problem, Setup] = {}
 
     def describe(self) -> tuple[Card, int]:
@@ -107,7 +109,9 @@ class GpuBench:
 
     def sample(self, trial: Trial, count: int) -> Verdict:
         setup = self._setup(trial.problem)
-        return self._verdict(lambda: setup.sample(trial, count))
+        verdict = self._verdict(lambda: setup.sample(trial, count))
+        self._sharing.note_samples()
+        return verdict
 
     def discover(self, problem: Problem, backend: str) -> list[Candidate]:
         inputs = self._setup(problem).inputs
@@ -118,6 +122,7 @@ class GpuBench:
 
     def release(self, problem: Problem) -> None:
         self._setups.pop(problem, None)
+        self._sharing.confirm_samples()
 
     def _setup(self, problem: Problem) -> Setup:
         if problem not in self._setups:

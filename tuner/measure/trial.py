@@ -55,6 +55,10 @@ class NoRoomError(TuneError):
     """A shape does not fit in the GPU's free memory. Other shapes may."""
 
 
+class SharedGpuError(TuneError):
+    """Another process works on the GPU, so its recent samples are void."""
+
+
 class GpuLostError(Exception):
     """The GPU itself fails, whatever runs on it."""
 

@@ -48,9 +48,9 @@ class Summary:
 
     def _record(self, verdict: str, outcome: Outcome) -> Record:
         old, new = outcome.previous, outcome.row
-        # A replacement is judged against the old kernel in tonight's run-off, not its old time.
-        old_us = (verdict == Change.REPLACED and outcome.previous_us) or (old and old.time_us)
-        new_us = new and new.time_us
+        old_us, new_us = (row.time_us if row else None for row in (old, new))
+        if verdict == Change.REPLACED:  # it beat the old kernel in tonight's run-off
+            old_us = outcome.previous_us or old_us
         need = self.plan.needs.get(outcome.problem)
         return {
             "verdict": verdict,

@@ -49,22 +49,23 @@ def build_cells(builds: Sequence[Build]) -> dict[str, str]:
     return cells
 
 
-def write_if_changed(results: Path, kind: Kind, row: Row, previous: Row | None) -> Change:
+def change_for(row: Row, previous: Row | None) -> Change:
     if previous is None:
-        change = Change.ADDED
-    elif previous.candidate != row.candidate:
-        change = Change.REPLACED
-    elif is_stale(previous, row):
-        change = Change.REFRESHED
-    else:
-        return Change.KEPT
-    put_row(results, kind, row, OCCASIONAL_COLUMNS)
+        return Change.ADDED
+    if previous.candidate != row.candidate:
+        return Change.REPLACED
+    return Change.REFRESHED if is_stale(previous, row) else Change.KEPT
+
+
+def write_if_changed(results: Path, kind: Kind, row: Row, previous: Row | None) -> Change:
+    if (change := change_for(row, previous)) is not Change.KEPT:
+        put_row(results, kind, row, OCCASIONAL_COLUMNS)
     return change
 
 
 def is_stale(previous: Row, row: Row) -> bool:
-    """Another build or driver was timed, or the row lacks a time that this run has."""
+    """Another build, driver or card was timed, or the row lacks a time that this run has."""
     times = (name for name in row.cells if name.endswith("us"))
-    return any(previous[name] != row[name] for name in ("build", "driver")) or any(
+    return any(previous[name] != row[name] for name in ("build", "driver", "card")) or any(
         not 0 < (previous.number(name) or 0) < float("inf") for name in times
     )
