@@ -5,11 +5,21 @@ from typing import TYPE_CHECKING
 
 from tuner import dtypes, values
 from tuner.devices import Device
+from tuner.errors import TuneError
 from tuner.ops import scaling
 from tuner.ops.problem import Problem, column
 
 if TYPE_CHECKING:
     from tuner.ops.workload import Workload
+
+# AITER pads MXFP4's scales to multiples of these.
+MX_SCALE_ROWS = 256
+MX_SCALE_COLUMNS = 8
+MX_LEAST_K = 768  # three steps: the pipeline prefetches two
+
+
+def padded_mx_scales(rows: int, columns: int) -> tuple[int, int]:
+    return rows + -rows % MX_SCALE_ROWS, columns + -columns % MX_SCALE_COLUMNS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +43,9 @@ class Gemm(Problem):
     scale: str = column(
         scaling.parse, "rowwise, block or tensor. Default: rowwise for 8-bit types.", default=""
     )
-    preshuffle: bool = column(values.boolean, "The weights are preshuffled.", default=False)
+    preshuffle: bool = column(
+        values.boolean, "The weights are preshuffled, as fp4's always are.", default=False
+    )
     bias: bool = column(values.boolean, "A bias of N values is added.", default=False)
     B: int = column(values.size, "Batch of independent products.", default=1, flag="--batch")
     grouped: bool = column(
@@ -43,6 +55,7 @@ class Gemm(Problem):
     def __post_init__(self) -> None:
         self._default("out_dtype", "fp16" if self.dtype == "fp16" else "bf16")
         self._default("scale", scaling.usual(self.dtype))
+        self._default("preshuffle", self.dtype == "fp4")
         scaling.require_match(self.dtype, self.scale)
 
     @property
@@ -56,13 +69,14 @@ class Gemm(Problem):
 
     @property
     def scale_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Of the activations' scales and the weights'."""
+        """Of the activations' scales and the weights', before any shuffle or transposition."""
         batch = self.out_shape[:-2]
         if self.scale == "tensor":
             return (1,), (1,)
         if self.scale == "block":
-            blocks = self.K // scaling.BLOCK
-            return (*batch, self.M, blocks), (*batch, -(-self.N // scaling.BLOCK), blocks)
+            blocks = -(-self.K // scaling.block_size(self.dtype))
+            w_rows = self.N if self.dtype == "fp4" else -(-self.N // scaling.BLOCK)
+            return (*batch, self.M, blocks), (*batch, w_rows, blocks)
         return (*batch, self.M, 1), (*batch, self.N, 1)
 
     @property
@@ -83,6 +97,25 @@ class Gemm(Problem):
         super().require_fit(device)
         if self.scale == "block":
             scaling.require_whole_blocks(self, self.dtype, K=self.K)
+        if self.preshuffle:
+            self._require_preshuffled_kernel()
+
+    def _require_preshuffled_kernel(self) -> None:
+        rows, columns = (32, 256) if self.dtype == "fp4" else (16, 32 // dtypes.BYTES[self.dtype])
+        if self.N % rows or self.K % columns:
+            raise TuneError(
+                f"{self}: preshuffled {self.dtype} weights come in tiles of {rows} x {columns}; "
+                "pad N and K to multiples of these"
+            )
+        if self.dtype == "fp4" and self.K < MX_LEAST_K:
+            raise TuneError(f"{self}: CK's fp4 kernels need K of {MX_LEAST_K} or more; pad K")
+        if self.dtype == "fp4" and (self.batched or self.out_dtype == "fp32"):
+            raise TuneError(f"{self}: the fp4 kernels give one product at a time, in bf16 or fp16")
+        if (self.dtype, self.scale) == ("int8", "block"):
+            raise TuneError(
+                f"{self}: CK's preshuffled kernels keep block scales in the type of their sums, "
+                "which is an integer for int8; use fp8, or weights that are not preshuffled"
+            )
 
     def workload(self) -> "Workload":
         from tuner.ops.gemm_workload import GemmWorkload

@@ -55,7 +55,11 @@ def test_a_split_that_the_kernel_would_ignore_is_refused():
 
 @pytest.mark.parametrize(
     ("shape", "reason"),
-    [({"K": 200}, "pad it to 256"), ({"dtype": "int8", "preshuffle": True}, "integer for int8")],
+    [
+        ({"K": 200}, "pad it to 256"),
+        ({"dtype": "int8", "preshuffle": True}, "integer for int8"),
+        ({"N": 140, "preshuffle": True}, "tiles of 16 x 32"),
+    ],
 )
 def test_what_cannot_run_is_refused_with_the_reason(shape, reason):
     with pytest.raises(TuneError, match=reason):

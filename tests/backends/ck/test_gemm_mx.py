@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from tests import rig
-from tests.backends.ck.gemm_families import assert_holds_aiters_list, assert_right
+from tests.backends.ck.gemm_families import assert_holds_aiters_list, assert_right, best
 from tuner.backends.candidate import Candidate
 from tuner.backends.ck.gemm_mx import MxGemm
 from tuner.devices import CARDS, DEFAULT_TARGET
@@ -26,3 +28,19 @@ def test_space_holds_all_of_aiters_kernels_and_ten_times_more():
 def test_gfx942_is_refused_with_the_reason():
     with pytest.raises(TuneError, match="gfx942 has no fp4 matrix instructions"):
         PROBLEM.require_fit(DEFAULT_TARGET)
+
+
+@pytest.mark.parametrize(
+    ("shape", "reason"),
+    [
+        ({"N": 48}, "tiles of 32 x 256"),
+        ({"K": 2880}, "tiles of 32 x 256"),
+        ({"K": 512}, "K of 768 or more"),
+        ({"B": 2}, "one product at a time"),
+    ],
+)
+def test_sizes_that_no_kernel_runs_are_refused_at_once(shape, reason):
+    problem = replace(PROBLEM, **shape)
+    assert not (MxGemm().serves(problem, MI355X) and best(MxGemm(), problem, MI355X))
+    with pytest.raises(TuneError, match=reason):
+        problem.require_fit(MI355X)
