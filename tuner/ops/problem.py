@@ -140,6 +140,10 @@ class Problem(ABC):
         change: dict[str, Any] = {self.axis: size}
         return dataclasses.replace(self, **change)
 
+    def shrunk(self, size: int) -> Self:
+        """A shape that is cheaper to check, and that the same builds serve."""
+        return self.resized(min(self.size, size))
+
     @property
     def kind(self) -> tuple[object, ...]:
         """Everything but the sizes: the op, its types and its layouts."""

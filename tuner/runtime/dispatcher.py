@@ -95,7 +95,8 @@ class Dispatcher:
     ) -> None:
         """A pass is remembered for this build, series and driver."""
         card, candidate = self.gpu.card, choice.candidate
-        identity = (card.device.key, card.driver, problem.op, problem.series, candidate)
+        series = problem.as_tuned(card.device).series
+        identity = (card.device.key, card.driver, problem.op, series, candidate)
         stamp = self._cache.root / "checked" / content_hash(identity, build_id(builds))
         if stamp in _passed or stamp.exists():
             return
@@ -103,7 +104,7 @@ class Dispatcher:
             if family.role is Role.DEFAULT:
                 return
             raise _CapturingError("it needs a check first; make the call once before capturing")
-        small = problem.resized(min(problem.size, CHECKED_SIZE))
+        small = problem.shrunk(CHECKED_SIZE)
         small = problem if family.objection(small, card.device, candidate) else small
         workload = small.workload()
         checker = Checker(workload, workload.inputs(Random(card.device, self.gpu.where)))
