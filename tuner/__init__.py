@@ -6,17 +6,36 @@ from typing import TYPE_CHECKING, Any
 from tuner.errors import NoKernelError, TuneError
 
 if TYPE_CHECKING:
-    from tuner.ops.layouts import shuffle_weight
+    from tuner.ops.layouts import shuffle_scales, shuffle_weight
+    from tuner.runtime.attention import attention, paged_attention
     from tuner.runtime.gemm import gemm
     from tuner.runtime.moe import moe
+    from tuner.runtime.norm import layer_norm, rms_norm
     from tuner.runtime.plans import configure
 
-__all__ = ["NoKernelError", "TuneError", "configure", "gemm", "moe", "shuffle_weight"]
+__all__ = [
+    "NoKernelError",
+    "TuneError",
+    "attention",
+    "configure",
+    "gemm",
+    "layer_norm",
+    "moe",
+    "paged_attention",
+    "rms_norm",
+    "shuffle_scales",
+    "shuffle_weight",
+]
 
 _HOMES = {
+    "attention": "tuner.runtime.attention",
     "configure": "tuner.runtime.plans",
     "gemm": "tuner.runtime.gemm",
+    "layer_norm": "tuner.runtime.norm",
     "moe": "tuner.runtime.moe",
+    "paged_attention": "tuner.runtime.attention",
+    "rms_norm": "tuner.runtime.norm",
+    "shuffle_scales": "tuner.ops.layouts",
     "shuffle_weight": "tuner.ops.layouts",
 }
 

@@ -1,5 +1,6 @@
 """Element types by their short names, without importing torch."""
 
+import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,8 @@ if TYPE_CHECKING:
     import torch
 
 BYTES = {"fp4": 0.5, "int4": 0.5, "int8": 1, "fp8": 1, "bf16": 2, "fp16": 2, "fp32": 4}
+UNIT_ROUNDOFF = {"bf16": 2**-8, "fp16": 2**-11}
+"""The worst relative error of one rounding."""
 
 _TORCH_NAMES = {
     "int8": "int8",
@@ -33,6 +36,11 @@ def parser(*names: str) -> Callable[[str], str]:
 
 def is_quantised(dtype: str) -> bool:
     return BYTES[dtype] < 2
+
+
+def float_bits(value: float) -> int:
+    """Kernels take their scalars as integers, so that one build serves every value."""
+    return int(struct.unpack("i", struct.pack("f", value))[0])
 
 
 def torch_name(dtype: str, gfx: str) -> str:

@@ -1,5 +1,6 @@
 """Parsers for single values as people type them. Each raises ValueError with the remedy."""
 
+import contextlib
 import re
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -36,6 +37,14 @@ def size(text: str) -> int:
     if not 1 <= value <= MAX_SIZE:
         raise ValueError(f"use a whole number from 1 to {MAX_SIZE}, in plain digits")
     return value
+
+
+def non_negative(text: str) -> float:
+    """A number that a kernel takes in single precision."""
+    with contextlib.suppress(ValueError):
+        if 0 <= (value := float(text.replace(",", "."))) < 1e38:
+            return value
+    raise ValueError("use a number that is not negative, such as 1e-6")
 
 
 def boolean(text: str) -> bool:

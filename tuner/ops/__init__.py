@@ -1,7 +1,9 @@
 """Ops say what is computed. Each one listed here gets a command, a table and a lookup."""
 
+from tuner.ops.attention import Attention
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
+from tuner.ops.norm import Norm
 from tuner.ops.problem import Problem
 
-OPS: dict[str, type[Problem]] = {kind.op: kind for kind in (Gemm, Moe)}
+OPS: dict[str, type[Problem]] = {kind.op: kind for kind in (Gemm, Moe, Attention, Norm)}

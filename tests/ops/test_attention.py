@@ -1,0 +1,92 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests import rig
+from tuner.backends import registry
+from tuner.backends.candidate import Candidate
+from tuner.backends.space import Space
+from tuner.devices import CARDS, DEFAULT_TARGET
+from tuner.measure.check import Checker
+from tuner.ops import attention_workload
+from tuner.ops.attention import Attention
+from tuner.ops.workload import Random
+from tuner.tables.lookup import Tables, Tier
+from tuner.tables.row import Row
+from tuner.tables.store import Kind, put_row
+
+CPU = torch.device("cpu")
+PASSES = [{}, {"lse": True}, {"backward": True}, {"page_size": 1}]
+
+
+def attention(**shape):
+    return Attention(**{"batch": 2, "heads": 4, "seq": 20, "head_dim": 64, "dtype": "bf16"} | shape)
+
+
+def vendor_passes(checked, run):
+    workload, candidate = checked.workload(), Candidate("vendor", "torch")
+    family = registry.family_of(run, DEFAULT_TARGET, candidate)
+    launch = family.load(run, rig.CpuGpu(0, with_hip=False), candidate, ())
+    return Checker(workload, workload.inputs(Random(DEFAULT_TARGET, CPU))).check(launch, 1).passed
+
+
+@pytest.mark.parametrize("which", PASSES, ids=str)
+def test_reference_agrees_with_torch_and_catches_a_lost_mask_or_scale(which, monkeypatch):
+    monkeypatch.setattr(attention_workload, "REFERENCE_SCORES", 600)
+    problem = attention(**which, kv_heads=2, causal=True)
+    assert vendor_passes(problem, problem)
+    assert not vendor_passes(problem, attention(**which, kv_heads=2))
+    assert not vendor_passes(
+        problem, attention(**which, kv_heads=2, causal=True, softmax_scale=0.13)
+    )
+
+
+def test_row_serves_every_length_and_batch_of_its_bucket(tmp_path):
+    tuned = attention(batch=4, seq=512, kv_seq=4096, causal=True)
+    put_row(
+        tmp_path, Kind.MEASURED, Row.of(DEFAULT_TARGET, tuned, Candidate("vendor", "torch"), us="9")
+    )
+    tables = Tables(tmp_path, DEFAULT_TARGET)
+    served = attention(batch=3, seq=300, kv_seq=2049, causal=True, softmax_scale=1.0)
+    assert tables.choose(served).tier is Tier.EXACT
+    assert tables.choose(attention(batch=3, seq=300, kv_seq=2048, causal=True)).row is None
+
+
+@given(st.integers(1, 10**5), st.integers(0, 10**5), st.integers(1, 10**5), st.booleans())
+def test_every_derived_shape_is_valid_and_reads_back(seq, prefix, size, causal):
+    problem = attention(seq=seq, kv_seq=seq + prefix, causal=causal)
+    tuned = problem.as_tuned(DEFAULT_TARGET)
+    assert problem.keys <= tuned.keys < 2 * problem.keys
+    for derived in (tuned, problem.resized(size), problem.shrunk(size)):
+        assert Attention.from_cells(derived.cells(), "") == derived
+
+
+def test_causal_flops_count_only_the_keys_that_are_seen():
+    assert attention(batch=1, heads=1, seq=2, kv_seq=5, causal=True).flops == 4 * 64 * (4 + 5)
+
+
+@pytest.mark.parametrize("card", ["mi300x", "h100"])
+@pytest.mark.parametrize("which", PASSES, ids=str)
+def test_tuned_kernels_are_the_same_builds_for_every_length_and_scale(card, which):
+    device = CARDS[card]
+    tuned = attention(**which, seq=1024, causal=True)
+    served = attention(**which, batch=5, seq=77, kv_seq=999, causal=True, softmax_scale=0.5)
+    for family in registry.families_for(tuned, device):
+        (best,) = (entry.candidate for entry in family.rank(tuned, device, Space(), 1).entries)
+        assert family.objection(served, device, best) is None
+        assert family.recipes(tuned, device, best) == family.recipes(served, device, best)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--kv-heads 3", "kv_heads=3 must divide heads=16"),
+        ("--page-size 16", "page_size=16 is not in CK's batch prefill; use 1"),
+        ("--backward --page-size 1", "exclude each other"),
+        ("--softmax-scale nan", "--softmax-scale is 'nan'"),
+    ],
+)
+def test_command_names_a_bad_flag(tune, flags, message):
+    done = tune(f"attention --batch 2 --heads 16 --seq 64 --head-dim 128 --dtype bf16 {flags}")
+    assert (done.exit_code, message in done.stderr) == (2, True), done.stderr

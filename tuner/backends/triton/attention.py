@@ -1,0 +1,137 @@
+"""Our Triton attention, forward only: `block_m` queries take `block_n` keys a turn."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tuner import dtypes
+from tuner.backends import attention, cost
+from tuner.backends.candidate import Candidate
+from tuner.backends.family import Launch
+from tuner.backends.generated import GeneratedFamily
+from tuner.backends.grid import Grid, Rules, ceil_div, is_power_of_two
+from tuner.backends.naming import NameFormat
+from tuner.backends.triton import launch as launching
+from tuner.backends.triton.recipe import TritonRecipe, is_installed
+from tuner.backends.triton.tiles import WIDE_ROWS
+from tuner.build.recipe import Build
+from tuner.devices import Device
+from tuner.ops.attention import Attention
+
+if TYPE_CHECKING:
+    from tuner.measure.gpu import Gpu
+
+_NAMES = NameFormat("triton_attention_{block_m}x{block_n}_w{warps}_s{stages}")
+HEAD_DIMS = (16, 32, 64, 128, 256)
+MAX_INDEX = 2**31
+
+
+class TritonAttention(GeneratedFamily[Attention]):
+    backend = "triton"
+    title = "Triton attention"
+    problem_type = Attention
+    space_file = "triton/attention.json"
+    tile_fields = ("block_m", "block_n")
+
+    def serves(self, problem: Attention, device: Device) -> bool:
+        return is_installed() and not problem.backward
+
+    def names(self, problem: Attention) -> NameFormat:
+        return _NAMES
+
+    def kernel_rules(self, k: Grid, problem: Attention, device: Device) -> Rules:
+        for name, size in (("block_m", k.block_m), ("block_n", k.block_n)):
+            is_usual = is_power_of_two(size) & (size >= 16) & (size <= 256)
+            yield f"{name} is not a power of two from 16 to 256", is_usual
+        yield "warps is not 1, 2, 4 or 8", np.isin(k.warps, (1, 2, 4, 8))
+        yield "stages is not from 1 to 8", (k.stages >= 1) & (k.stages <= 8)
+        yield "a warp has under 16 rows", (k.block_m >= 16 * k.warps) | (k.warps <= 4)
+
+    def shape_rules(self, k: Grid, problem: Attention, device: Device) -> Rules:
+        p, architecture = problem, device.architecture
+        yield "head_dim is not a power of two from 16 to 256", p.head_dim in HEAD_DIMS
+        yield "LDS is over the device's limit", _lds_bytes(k, p, device) <= architecture.lds_bytes
+        yield (
+            "registers are far over the limit",
+            _registers(k, p, device) <= 1.25 * _most(k, device),
+        )
+        yield "there are 2**31 rows", p.batch * p.heads * (p.seq + k.block_m) < MAX_INDEX
+
+    def worth_trying(self, k: Grid, problem: Attention, device: Device) -> Rules:
+        rows = max(2 * problem.seq * problem.group, WIDE_ROWS)
+        yield "over half of the tile is padding", k.block_m <= rows
+
+    def tiling(self, k: Grid, problem: Attention, device: Device) -> cost.Tiling:
+        registers = _registers(k, problem, device)
+        is_nvidia = device.architecture.vendor == "nvidia"
+        is_wide = is_nvidia & (k.block_m >= WIDE_ROWS)
+        return attention.tiling(
+            problem,
+            block_m=k.block_m,
+            block_n=k.block_n,
+            packed_heads=problem.group,
+            # Four of Hopper's warps share one read of the keys.
+            wave_reuse=np.maximum(k.block_m / k.warps, 16) * np.where(is_wide, 4, 1),
+            loads_in_flight=np.clip(k.stages - 1, 0.5, 2),
+            threads=k.warps * device.architecture.wave_size,
+            lds_bytes=_lds_bytes(k, problem, device),
+            registers=registers,
+            traits={"over_registers": np.maximum(0, registers / _most(k, device) - 1)},
+        )
+
+    def recipes(
+        self, problem: Attention, device: Device, candidate: Candidate
+    ) -> list[TritonRecipe]:
+        p, k = problem, self.parameters(problem, candidate)
+        recipe = TritonRecipe.of(
+            device.gfx,
+            "attention.attention",
+            (*[p.dtype] * 3, *["int32"] * 3, p.dtype, "fp32"),
+            warps=k.warps,
+            stages=k.stages,
+            KV_HEADS=p.kv_heads,
+            GROUP=p.group,
+            DIM=p.head_dim,
+            CAUSAL=p.causal,
+            LSE=p.lse,
+            PAGED=p.is_paged,
+            BLOCK_M=k.block_m,
+            BLOCK_N=k.block_n,
+        )
+        return [recipe]
+
+    def load(
+        self, problem: Attention, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
+    ) -> Launch:
+        p, k = problem, self.parameters(problem, candidate)
+        (recipe,) = self.recipes(p, gpu.device, candidate)
+        owners = p.batch * p.kv_heads
+        grid = (owners * ceil_div(p.seq * p.group, k.block_m), 1, 1)
+        owner_bytes = 2 * p.keys * p.head_dim * dtypes.BYTES[p.dtype]
+        band = int(np.clip(gpu.device.last_cache_bytes / 3 // owner_bytes, 1, owners))
+        sizes = (p.seq, p.keys, band, dtypes.float_bits(p.scale))
+        call = launching.bind(recipe, builds[0], gpu, grid, *sizes)
+        return attention.forward_launcher(p, gpu.device, call)
+
+
+def _lds_bytes(k: Any, problem: Attention, device: Device) -> Any:
+    if device.architecture.vendor == "amd":
+        vectors = np.maximum(k.block_m, np.maximum(2 * (k.stages - 1), 1) * k.block_n)
+    else:
+        vectors = k.block_m + np.where(k.stages > 1, 2 * k.stages, 1) * k.block_n
+    return vectors * problem.head_dim * dtypes.BYTES[problem.dtype]
+
+
+def _registers(k: Any, problem: Attention, device: Device) -> Any:
+    """The sums, and the scores in both precisions."""
+    threads = k.warps * device.architecture.wave_size
+    return 48 + k.block_m * (problem.head_dim + 1.5 * k.block_n) / threads
+
+
+def _most(k: Any, device: Device) -> Any:
+    """Registers that a thread can have."""
+    return np.where((device.architecture.vendor == "amd") & (k.warps <= 4), 512, 256)
+
+
+FAMILIES = [TritonAttention()]

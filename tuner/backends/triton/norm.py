@@ -1,0 +1,88 @@
+"""Our Triton norms: a block of `warps` holds `rows` whole rows."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tuner import dtypes
+from tuner.backends.candidate import Candidate
+from tuner.backends.family import Launch
+from tuner.backends.grid import Grid, Rules, ceil_div, is_power_of_two
+from tuner.backends.naming import NameFormat
+from tuner.backends.norm import Block, NormFamily, launcher
+from tuner.backends.triton import launch as launching
+from tuner.backends.triton.recipe import TritonRecipe, is_installed
+from tuner.build.recipe import Build
+from tuner.devices import Device
+from tuner.ops.norm import Norm
+from tuner.values import next_power_of_two
+
+if TYPE_CHECKING:
+    from tuner.measure.gpu import Gpu
+
+_EVICTIONS = {"cached": "", "streamed": "evict_first"}
+_NAMES = NameFormat("triton_norm_r{rows}_w{warps}_{loads}", loads=tuple(_EVICTIONS))
+MAX_THREADS = 1024
+MAX_VALUES_PER_THREAD = 128
+
+
+class TritonNorm(NormFamily):
+    backend = "triton"
+    title = "Triton norm"
+    space_file = "triton/norm.json"
+    tile_fields = ("rows", "warps")
+
+    def serves(self, problem: Norm, device: Device) -> bool:
+        return is_installed()
+
+    def names(self, problem: Norm) -> NameFormat:
+        return _NAMES
+
+    def kernel_rules(self, k: Grid, problem: Norm, device: Device) -> Rules:
+        yield "rows or warps is no power of two", is_power_of_two(k.rows) & is_power_of_two(k.warps)
+        threads = k.warps * device.architecture.wave_size
+        yield f"the block is over {MAX_THREADS} threads", threads <= MAX_THREADS
+        is_nvidia = device.architecture.vendor == "nvidia"
+        yield "only NVIDIA has streamed loads", is_nvidia | (k.loads == "cached")
+
+    def shape_rules(self, k: Grid, problem: Norm, device: Device) -> Rules:
+        held = self.block(k, problem, device).held
+        yield "the rows do not fit in registers", held <= MAX_VALUES_PER_THREAD
+        yield "the rows are too short for the warps", (held >= 4) | (k.warps == 1)
+
+    def block(self, k: Any, problem: Norm, device: Device) -> Block:
+        return Block(
+            rows=k.rows,
+            columns=next_power_of_two(problem.N),
+            threads=k.warps * device.architecture.wave_size,
+            vector=math.gcd(problem.N, 8),
+        )
+
+    def recipes(self, problem: Norm, device: Device, candidate: Candidate) -> list[TritonRecipe]:
+        k = self.parameters(problem, candidate)
+        recipe = TritonRecipe.of(
+            device.gfx,
+            "norm.norm",
+            (problem.dtype,) * 6,
+            warps=k.warps,
+            N=problem.N,
+            CENTRED=problem.is_centred,
+            BIAS=problem.bias,
+            RESIDUAL=problem.residual,
+            ROWS=k.rows,
+            COLUMNS=next_power_of_two(problem.N),
+            EVICTION=_EVICTIONS[k.loads],
+        )
+        return [recipe]
+
+    def load(
+        self, problem: Norm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
+    ) -> Launch:
+        (recipe,) = self.recipes(problem, gpu.device, candidate)
+        grid = (ceil_div(problem.M, self.parameters(problem, candidate).rows), 1, 1)
+        eps = dtypes.float_bits(problem.eps)
+        call = launching.bind(recipe, builds[0], gpu, grid, problem.M, eps)
+        return launcher(problem, gpu.device, call)
+
+
+FAMILIES = [TritonNorm()]

@@ -1,0 +1,155 @@
+"""softmax(q @ k.T * scale) @ v for each head: forward, backward, or over a paged cache."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+from tuner import dtypes, values
+from tuner.devices import Device
+from tuner.errors import TuneError
+from tuner.ops.problem import Problem, column
+
+if TYPE_CHECKING:
+    from tuner.ops.workload import Workload
+
+MAX_BATCH = 2**15
+MAX_HEADS = 2**12
+MAX_SEQ = 2**24
+PAGE_SIZE = 1  # the only one in CK's batch prefill
+
+
+def _optional_size(text: str) -> int:
+    """Columns that may be empty have their own parser: `Problem.sizes` holds only numbers."""
+    return values.size(text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Problem):
+    """Tune attention: forward, backward, or prefill over a paged KV cache."""
+
+    op = "attention"
+    axis = "seq"
+
+    batch: int = column(values.size, "Sequences in a batch; moved up to a power of two.")
+    heads: int = column(values.size, "Query heads on this GPU.")
+    seq: int = column(values.size, "Queries in a sequence; moved up to a power of two.")
+    head_dim: int = column(values.size, "The size of a head: 64, 128 or 256 for tuned kernels.")
+    dtype: str = column(dtypes.parser("bf16", "fp16"), "bf16 or fp16.")
+    kv_heads: int = column(values.size, "Key and value heads. Default: --heads.", default=0)
+    kv_seq: int | None = column(
+        _optional_size,
+        "Keys in a sequence; moved up to a power of two. Default: --seq.",
+        default=None,
+    )
+    causal: bool = column(
+        values.boolean, "The last query sees every key, and each earlier one fewer.", default=False
+    )
+    lse: bool = column(
+        values.boolean, "Also give the log-sum-exp, as training needs.", default=False
+    )
+    backward: bool = column(values.boolean, "The gradients of q, k and v.", default=False)
+    page_size: int | None = column(
+        _optional_size,
+        "Prefill over a paged cache, with this many tokens in a page. CK allows 1.",
+        default=None,
+    )
+    pages: int | None = column(
+        _optional_size,
+        "Pages in the whole cache, all of which a kernel must be able to address.",
+        default=None,
+        in_key=False,
+    )
+    softmax_scale: float | None = column(
+        values.non_negative,
+        "Default: head_dim ** -0.5. A row serves any.",
+        default=None,
+        in_key=False,
+    )
+
+    def __post_init__(self) -> None:
+        self._default("kv_heads", self.heads)
+        if self.kv_seq == self.seq:
+            object.__setattr__(self, "kv_seq", None)
+        limits = {"batch": MAX_BATCH, "heads": MAX_HEADS, "seq": MAX_SEQ, "kv_seq": MAX_SEQ}
+        for name, most in limits.items():
+            if (getattr(self, name) or 0) > most:
+                raise TuneError(f"{name}={getattr(self, name)} is over {most}; lower it")
+        if self.heads % self.kv_heads:
+            raise TuneError(f"kv_heads={self.kv_heads} must divide heads={self.heads}")
+        if self.causal and self.keys < self.seq:
+            raise TuneError(f"kv_seq={self.kv_seq} must be seq={self.seq} or more when causal")
+        if self.is_paged + self.lse + self.backward > 1:
+            raise TuneError("page_size, lse and backward exclude each other; give one")
+        if self.page_size not in (None, PAGE_SIZE):
+            raise TuneError(
+                f"page_size={self.page_size} is not in CK's batch prefill; use {PAGE_SIZE}, "
+                "and list the cache's slot for each token"
+            )
+        if self.softmax_scale == 0:
+            raise TuneError("softmax_scale is 0; use a positive number")
+
+    def as_tuned(self, device: Device) -> Self:
+        batch, seq, keys = map(values.next_power_of_two, (self.batch, self.seq, self.keys))
+        return replace(self, batch=batch, seq=seq, kv_seq=keys)
+
+    def resized(self, size: int) -> Self:
+        least_keys = size if self.causal else 1
+        return replace(self, seq=size, kv_seq=self.kv_seq and max(self.kv_seq, least_keys))
+
+    def shrunk(self, size: int) -> Self:
+        seq, keys = min(self.seq, size), min(self.keys, 2 * size if self.kv_seq else size)
+        return replace(self, batch=min(self.batch, 3), seq=seq, kv_seq=keys)
+
+    @property
+    def keys(self) -> int:
+        return self.kv_seq or self.seq
+
+    @property
+    def group(self) -> int:
+        """Query heads that share a key head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def scale(self) -> float:
+        return self.softmax_scale or float(self.head_dim**-0.5)
+
+    @property
+    def is_paged(self) -> bool:
+        return self.page_size is not None
+
+    @functools.cached_property
+    def lengths(self) -> list[tuple[int, int]]:
+        """Queries and keys of each sequence. Paged ones are measured from full down to half."""
+        if not self.is_paged:
+            return [(self.seq, self.keys)] * self.batch
+        cuts = (min(self.seq, self.keys) * i // (2 * self.batch) for i in range(self.batch))
+        return [(self.seq - cut, self.keys - cut) for cut in cuts]
+
+    @functools.cached_property
+    def pairs(self) -> int:
+        """Of a query and a key that it sees, for one head."""
+        return sum(q * k - self.causal * q * (q - 1) // 2 for q, k in self.lengths)
+
+    @property
+    def flops(self) -> float:
+        products = 5 if self.backward else 2
+        return 2 * products * self.pairs * self.heads * self.head_dim
+
+    @functools.cached_property
+    def traffic_bytes(self) -> float:
+        vectors = sum(q * self.heads + k * self.kv_heads for q, k in self.lengths)
+        return (4 if self.backward else 2) * vectors * self.head_dim * dtypes.BYTES[self.dtype]
+
+    @property
+    def footprint_bytes(self) -> float:
+        """A call's paged lengths are only bounds, and its cache is what takes the memory."""
+        if self.pages:
+            return 2 * self.pages * self.kv_heads * self.head_dim * dtypes.BYTES[self.dtype]
+        return self.traffic_bytes
+
+    def workload(self) -> "Workload":
+        from tuner.ops import attention_workload as workloads
+
+        if self.is_paged:
+            return workloads.PagedWorkload(self)
+        return (workloads.BackwardWorkload if self.backward else workloads.ForwardWorkload)(self)

@@ -1,0 +1,139 @@
+"""Attention's inputs and reference. Tensors are [batch, seq, heads, head_dim].
+
+Forward takes q, k, v. Backward takes q, k, v, out, lse, out_grad. Paged prefill takes q, k_cache,
+v_cache, q_starts, kv_starts, kv_pages.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner import dtypes
+from tuner.ops.attention import Attention
+from tuner.ops.workload import Inputs, Random, Workload
+
+# The reference holds this many scores in double precision at a time.
+REFERENCE_SCORES = 2**25
+# The scores' standard deviation. A flat softmax would hide a wrong running maximum.
+SCORE_SPREAD = 2
+SPARE_PAGES = 7
+
+
+class ForwardWorkload(Workload):
+    streamed = (0, 1, 2)
+
+    def __init__(self, problem: Attention) -> None:
+        self.problem = problem
+
+    def inputs(self, random: Random) -> Inputs:
+        p = self.problem
+        return self._operands(random, (p.batch, p.seq), (p.batch, p.keys))
+
+    def reference(self, *inputs: Any) -> tuple[Tensor, ...]:
+        return self._attend_batch(*inputs)[: 1 + self.problem.lse]
+
+    def result_dtypes(self) -> tuple[str, ...]:
+        return (self.problem.dtype, "fp32")[: 1 + self.problem.lse]
+
+    def inner_error(self) -> float:
+        """The probabilities are rounded for the second product."""
+        return 1.5 * dtypes.UNIT_ROUNDOFF[self.problem.dtype]
+
+    def _operands(self, random: Random, queries: tuple[int, ...], keys: tuple[int, ...]) -> Inputs:
+        p = self.problem
+        spread = (SCORE_SPREAD / (p.scale * p.head_dim**0.5)) ** 0.5
+        return (
+            random.operand((*queries, p.heads, p.head_dim), p.dtype, spread),
+            random.operand((*keys, p.kv_heads, p.head_dim), p.dtype, spread),
+            random.operand((*keys, p.kv_heads, p.head_dim), p.dtype),
+        )
+
+    def _attend_batch(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        outs, lses = zip(*map(self._attend, q, k, v), strict=True)
+        return torch.stack(outs), torch.stack(lses)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """One sequence's result, and its log-sum-exp as [heads, seq]."""
+        outs, lses, v = [], [], v.double()
+        for _, scores in self._scores(q, k):
+            outs.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v).float())
+            lses.append(scores.logsumexp(-1).float())
+        return torch.cat(outs).flatten(1, 2), torch.cat(lses, -1).flatten(0, 1)
+
+    def _scores(self, q: Tensor, k: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """For a few queries at a time, as [kv_heads, group, queries, keys]."""
+        p, k = self.problem, k.double()
+        step = max(1, REFERENCE_SCORES // (p.heads * len(k)))
+        for start in range(0, len(q), step):
+            rows = slice(start, start + step)
+            scores = torch.einsum("qhgd,khd->hgqk", self._grouped(q[rows]), k).mul_(p.scale)
+            if p.causal:
+                hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device)
+                scores.masked_fill_(hidden.triu(1 + start + len(k) - len(q)), -torch.inf)
+            yield rows, scores
+
+    def _grouped(self, rows: Tensor) -> Tensor:
+        return torch.unflatten(rows.double(), 1, (self.problem.kv_heads, -1))
+
+
+class BackwardWorkload(ForwardWorkload):
+    def inputs(self, random: Random) -> Inputs:
+        q, k, v = super().inputs(random)
+        out, lse = self._attend_batch(q, k, v)
+        return q, k, v, out.to(q.dtype), lse, random.operand(q.shape, self.problem.dtype)
+
+    def reference(self, *inputs: Any) -> tuple[Tensor, ...]:
+        return tuple(map(torch.stack, zip(*map(self._gradients, *inputs), strict=True)))
+
+    def result_dtypes(self) -> tuple[str, ...]:
+        return (self.problem.dtype,) * 3
+
+    def inner_error(self) -> float:
+        """The scores' gradients are rounded too, and so is each head's share of a group's."""
+        return 2 * super().inner_error()
+
+    def _gradients(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, _: Tensor, out_grad: Tensor
+    ) -> list[Tensor]:
+        """From the rounded `out` that a kernel gets: its error is not the kernel's."""
+        k, v = k.double(), v.double()
+        q_grads, k_grad, v_grad = [], torch.zeros_like(k), torch.zeros_like(v)
+        for rows, scores in self._scores(q, k):
+            weights, given = scores.softmax(-1), self._grouped(out_grad[rows])
+            mean = torch.einsum("qhgd,qhgd->hgq", given, self._grouped(out[rows])).unsqueeze(-1)
+            slopes = (torch.einsum("qhgd,khd->hgqk", given, v) - mean) * weights
+            slopes *= self.problem.scale
+            q_grads.append(torch.einsum("hgqk,khd->qhgd", slopes, k).flatten(1, 2))
+            k_grad += torch.einsum("hgqk,qhgd->khd", slopes, self._grouped(q[rows]))
+            v_grad += torch.einsum("hgqk,qhgd->khd", weights, given)
+        return [torch.cat(q_grads).float(), k_grad.float(), v_grad.float()]
+
+
+class PagedWorkload(ForwardWorkload):
+    def inputs(self, random: Random) -> Inputs:
+        starts = [
+            [0, *itertools.accumulate(side)] for side in zip(*self.problem.lengths, strict=True)
+        ]
+        queries, keys = starts[0][-1], starts[1][-1]
+        q, k_cache, v_cache = self._operands(random, (queries,), (keys + SPARE_PAGES,))
+        pages = 1 + torch.randperm(
+            len(k_cache) - 1, generator=random.generator, device=random.where
+        )
+        # A server's free pages hold anything, and no kernel may let that reach its result.
+        for cache in (k_cache, v_cache):
+            cache[0] = cache[pages[keys:]] = torch.nan
+        q_starts, kv_starts = (torch.tensor(side, device=random.where).int() for side in starts)
+        return q, k_cache, v_cache, q_starts, kv_starts, pages[:keys].int()
+
+    def reference(self, *inputs: Any) -> tuple[Tensor, ...]:
+        q, k_cache, v_cache, q_starts, kv_starts, kv_pages = inputs
+        sequences = zip(
+            q.split(q_starts.diff().tolist()),
+            kv_pages.split(kv_starts.diff().tolist()),
+            strict=True,
+        )
+        outs = [self._attend(rows, k_cache[pages], v_cache[pages])[0] for rows, pages in sequences]
+        return (torch.cat(outs),)

@@ -1,0 +1,45 @@
+"""A norm's inputs, in the order x, weight, bias, residual, and its reference."""
+
+from typing import Any
+
+import torch
+
+from tuner import dtypes
+from tuner.ops.norm import Norm
+from tuner.ops.workload import Inputs, Random, Workload
+
+
+class NormWorkload(Workload):
+    # A norm has next to no weights, so rows left in cache would let it beat the memory bus.
+    streamed = (0, 3)
+
+    def __init__(self, problem: Norm) -> None:
+        self.problem = problem
+
+    def inputs(self, random: Random) -> Inputs:
+        p = self.problem
+        # Each row has its own spread and mean, so that another row's statistics show.
+        spread = random.scales((p.M, 1), 1)
+        spread[1::5] *= 2**-10  # where eps matters
+
+        def rows() -> torch.Tensor:
+            return random.operand((p.M, p.N), p.dtype).add_(0.5).mul_(spread)
+
+        x = rows()
+        weight = random.scales((p.N,), 1).to(x.dtype)
+        bias = random.operand((p.N,), p.dtype, spread=0.5) if p.bias else None
+        return x, weight, bias, rows() if p.residual else None
+
+    def reference(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        x, weight, bias, residual = inputs
+        total = x.float() if residual is None else x.float() + residual
+        rows = total - total.mean(-1, keepdim=True) if self.problem.is_centred else total
+        out = rows * (rows.square().mean(-1, keepdim=True) + self.problem.eps).rsqrt() * weight
+        return (out if bias is None else out + bias, total)[: self.problem.matrices]
+
+    def result_dtypes(self) -> tuple[str, ...]:
+        return (self.problem.dtype,) * self.problem.matrices
+
+    def inner_error(self) -> float:
+        """A kernel may round the sum before it normalises it, as torch does."""
+        return dtypes.UNIT_ROUNDOFF[self.problem.dtype]

@@ -1,0 +1,194 @@
+"""`tuner.attention` and `tuner.paged_attention`."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.errors import TuneError
+from tuner.ops.attention import Attention
+from tuner.runtime import plans
+from tuner.values import next_power_of_two
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    deterministic: bool = False,
+    results: str | os.PathLike[str] | None = None,
+) -> Tensor:
+    """Attention over [batch, seq, heads, head_dim], with gradients. See docs/attention.md."""
+    if not q.numel():
+        return torch.empty_like(q)
+    options = (causal, scale, deterministic, None if results is None else str(results))
+    out: Tensor
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        out, _ = _training(q, k, v, *options)
+    else:
+        out = (_traced if torch.compiler.is_compiling() else _forward)(q, k, v, *options)
+    return out
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    q_starts: Tensor,
+    kv_starts: Tensor,
+    kv_pages: Tensor,
+    max_seq: int,
+    max_kv_seq: int,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    results: str | os.PathLike[str] | None = None,
+) -> Tensor:
+    """Prefill of packed queries [tokens, heads, head_dim] over a cache. See docs/attention.md."""
+    if not q.numel():
+        return torch.empty_like(q)
+    # The op refuses a backward pass, where a bare kernel would lose the gradient in silence.
+    needs_op = torch.compiler.is_compiling() or (torch.is_grad_enabled() and q.requires_grad)
+    tensors = (q, k_cache, v_cache, q_starts, kv_starts, kv_pages)
+    folder = None if results is None else str(results)
+    call = _traced_paged if needs_op else _paged
+    out: Tensor = call(*tensors, max_seq, max_kv_seq, causal, scale, folder)
+    return out
+
+
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float | None,
+    deterministic: bool,
+    results: str | None,
+) -> Tensor:
+    out: Tensor = plans.run(_describe, (q, k, v), (causal, scale, ""), deterministic, results)
+    return out
+
+
+@torch.library.custom_op("tuner::attention_with_lse", mutates_args=())
+def _training(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float | None,
+    deterministic: bool,
+    results: str | None,
+) -> tuple[Tensor, Tensor]:
+    out, lse = plans.run(_describe, (q, k, v), (causal, scale, "lse"), deterministic, results)
+    return out, lse
+
+
+@torch.library.custom_op("tuner::attention_backward", mutates_args=())
+def _backward(
+    tensors: list[Tensor],
+    causal: bool,
+    scale: float | None,
+    deterministic: bool,
+    results: str | None,
+) -> list[Tensor]:
+    return list(plans.run(_describe, tensors, (causal, scale, "backward"), deterministic, results))
+
+
+def _paged(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    q_starts: Tensor,
+    kv_starts: Tensor,
+    kv_pages: Tensor,
+    max_seq: int,
+    max_kv_seq: int,
+    causal: bool,
+    scale: float | None,
+    results: str | None,
+) -> Tensor:
+    if min(max_seq, max_kv_seq) < 1:
+        raise TuneError(f"max_seq is {max_seq} and max_kv_seq is {max_kv_seq}; give 1 or more")
+    # They are only bounds, and a server's change at every step: rounding them saves plans.
+    options = (next_power_of_two(max_seq), next_power_of_two(max_kv_seq), causal, scale)
+    tensors = (q, k_cache, v_cache, q_starts, kv_starts, kv_pages)
+    out: Tensor = plans.run(_describe_paged, tensors, options, False, results)
+    return out
+
+
+def _describe(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Attention:
+    """The tensors that backward adds are the forward pass's own, and need no check."""
+    causal, scale, flag = rest[-3:]
+    if q.dim() != 4 or k.dim() != 4 or k.shape != v.shape:
+        raise TuneError(
+            f"q is {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}; "
+            "give [batch, seq, heads, head_dim], with k and v alike"
+        )
+    cells = {"batch": len(q), "seq": q.shape[1], "kv_seq": k.shape[1], flag: True}
+    p = _problem("tuner.attention", q, k, causal, scale, cells)
+    wanted = ((p.batch, p.keys, p.kv_heads, p.head_dim), p.dtype)
+    if k.shape != wanted[0]:
+        raise TuneError(f"k is {list(k.shape)}; for this q it must be {list(wanted[0])}")
+    plans.require({"k": k, "v": v}, gfx, k=wanted, v=wanted)
+    return p
+
+
+def _describe_paged(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Attention:
+    q_starts, kv_starts, kv_pages, seq, keys, causal, scale = rest
+    is_flat = q_starts.dim() == kv_starts.dim() == kv_pages.dim() == 1
+    if q.dim() != 3 or k.dim() not in (3, 4) or k.shape != v.shape or not is_flat:
+        raise TuneError(
+            f"q is {list(q.shape)}, k_cache {list(k.shape)} and v_cache {list(v.shape)}; give "
+            "[tokens, heads, head_dim], two of [pages, kv_heads, head_dim], and flat indices"
+        )
+    cells = {"batch": len(q_starts) - 1, "seq": seq, "kv_seq": keys, "pages": len(k)}
+    cells["page_size"] = k.shape[1] if k.dim() == 4 else 1
+    p = _problem("tuner.paged_attention", q, k, causal, scale, cells)
+    cache, starts = ((len(k), p.kv_heads, p.head_dim), p.dtype), ((p.batch + 1,), "int32")
+    plans.require(
+        {"k_cache": k, "v_cache": v, "q_starts": q_starts}
+        | {"kv_starts": kv_starts, "kv_pages": kv_pages},
+        gfx,
+        k_cache=cache,
+        v_cache=cache,
+        q_starts=starts,
+        kv_starts=starts,
+        kv_pages=(kv_pages.shape, "int32"),
+    )
+    return p
+
+
+def _problem(
+    place: str, q: Tensor, k: Tensor, causal: bool, scale: float | None, cells: dict[str, Any]
+) -> Attention:
+    cells |= {"heads": q.shape[-2], "kv_heads": k.shape[-2], "head_dim": q.shape[-1]}
+    cells |= {"dtype": q.dtype, "causal": causal, "softmax_scale": "" if scale is None else scale}
+    return Attention.from_cells({name: str(value) for name, value in cells.items()}, place)
+
+
+def _like(tensor: Tensor, *_: Any) -> Tensor:
+    return tensor.new_empty(tensor.shape)
+
+
+def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+    ctx.options = inputs[3:]
+    ctx.save_for_backward(*inputs[:3], *output)
+
+
+def _gradients(ctx: Any, out_grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    return *_backward([*ctx.saved_tensors, out_grad], *ctx.options), *[None] * len(ctx.options)
+
+
+_traced = torch.library.custom_op("tuner::attention", _forward, mutates_args=())
+_traced.register_fake(_like)
+_traced_paged = torch.library.custom_op("tuner::paged_attention", _paged, mutates_args=())
+_traced_paged.register_fake(_like)
+_training.register_fake(
+    lambda q, *_: (_like(q), q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32))
+)
+_training.register_autograd(_gradients, setup_context=_save)
+_backward.register_fake(lambda tensors, *_: [_like(tensor) for tensor in tensors[:3]])

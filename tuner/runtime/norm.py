@@ -1,0 +1,134 @@
+"""`tuner.rms_norm` and `tuner.layer_norm`."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.errors import TuneError
+from tuner.ops.norm import Norm
+from tuner.runtime import plans
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    *,
+    residual: Tensor | None = None,
+    results: str | os.PathLike[str] | None = None,
+) -> Any:
+    """RMSNorm of x. With a residual: that of their sum, and the sum. See docs/norm.md."""
+    return _norm(x, weight, None, residual, "rms", eps, results)
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    results: str | os.PathLike[str] | None = None,
+) -> Any:
+    """LayerNorm of x. With a residual: that of their sum, and the sum. See docs/norm.md."""
+    return _norm(x, weight, bias, residual, "layer", eps, results)
+
+
+def _norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    norm: str,
+    eps: float,
+    results: object,
+) -> Any:
+    if not x.numel():
+        return torch.empty_like(x) if residual is None else (torch.empty_like(x), x + residual)
+    folder = None if results is None else str(results)
+    # A kernel's result has no history, so without the op a gradient would be lost in silence.
+    if torch.compiler.is_compiling() or _needs_grad(x, weight, bias, residual):
+        out, *total = _traced(x, weight, bias, residual, norm, eps, folder)
+        return (out, *total) if total else out
+    return plans.run(_describe, (x, weight, bias, residual), (norm, eps), False, folder)
+
+
+def _needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+
+
+def _describe(
+    gfx: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    norm: str,
+    eps: float,
+) -> Norm:
+    if not x.dim() or weight.dim() != 1 or (bias is not None and bias.dim() != 1):
+        raise TuneError(f"x is {list(x.shape)}; give [..., N], and a weight and bias of [N]")
+    if residual is not None and residual.shape != x.shape:
+        raise TuneError(f"residual is {list(residual.shape)}; it must be {list(x.shape)}, as x is")
+    N = x.shape[-1]
+    cells = {"M": x.numel() // N, "N": N, "dtype": x.dtype, "norm": norm, "eps": eps}
+    cells |= {"residual": residual is not None, "bias": bias is not None}
+    p = Norm.from_cells({name: str(value) for name, value in cells.items()}, f"tuner.{norm}_norm")
+    plans.require(
+        {"weight": weight, "bias": bias, "residual": residual},
+        gfx,
+        weight=((N,), p.dtype),
+        bias=((N,), p.dtype) if p.bias else None,
+        residual=(x.shape, p.dtype) if p.residual else None,
+    )
+    return p
+
+
+@torch.library.custom_op("tuner::norm", mutates_args=())
+def _traced(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    norm: str,
+    eps: float,
+    results: str | None,
+) -> list[Tensor]:
+    found = plans.run(_describe, (x, weight, bias, residual), (norm, eps), False, results)
+    return [found] if residual is None else list(found)
+
+
+@_traced.register_fake
+def _(x: Tensor, weight: Tensor, bias: Any, residual: Any, *rest: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for _ in range(1 if residual is None else 2)]
+
+
+def _save(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
+    x, weight, bias, residual, ctx.norm, ctx.eps, _ = inputs
+    ctx.has_bias = bias is not None
+    ctx.save_for_backward(x if residual is None else output[1], weight)
+
+
+def _gradients(ctx: Any, given: list[Tensor]) -> tuple[Tensor | None, ...]:
+    """In plain torch: only the forward pass is tuned."""
+    total, weight = ctx.saved_tensors
+
+    def centred(rows: Tensor) -> Tensor:
+        return rows - rows.mean(-1, keepdim=True) if ctx.norm == "layer" else rows
+
+    def column_sums(rows: Tensor) -> Tensor:
+        return rows.reshape(-1, len(weight)).sum(0).to(weight.dtype)
+
+    rows, out_grad = centred(total.float()), given[0].float()
+    factor = (rows.square().mean(-1, keepdim=True) + ctx.eps).rsqrt()
+    rows, slopes = rows * factor, out_grad * weight
+    slopes = factor * (centred(slopes) - rows * (slopes * rows).mean(-1, keepdim=True))
+    x_grad = sum(given[1:], slopes).to(total.dtype)
+    bias_grad = column_sums(out_grad) if ctx.has_bias else None
+    residual_grad = x_grad if given[1:] else None
+    return x_grad, column_sums(out_grad * rows), bias_grad, residual_grad, None, None, None
+
+
+_traced.register_autograd(_gradients, setup_context=_save)
