@@ -49,11 +49,17 @@ def _hipblaslt(draw: random.Random) -> str:
     )
 
 
+def _tunable_op(draw: random.Random) -> str:
+    n, k = draw.choice(LAYERS)
+    return f"GemmTunableOp_BFloat16_TN,tn_{n}_{draw.randint(1, MAX_TOKENS)}_{k}_ld_{k}_{k}_{n}\n"
+
+
 LOGS: dict[str, Callable[[random.Random], str]] = {
     "server log, 1 line in 10 a shape": _server,
     "AITER, every line a shape": _aiter,
     "AITER, every line a shape, coloured": _coloured,
     "hipBLASLt, every line a shape": _hipblaslt,
+    "TunableOp, every line a shape": _tunable_op,
 }
 
 

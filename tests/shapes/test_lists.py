@@ -4,8 +4,10 @@ import pytest
 
 from tests.shapes.support import add_row, block, document, refusal, write
 from tuner.errors import TuneError
+from tuner.ops import OPS
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
+from tuner.ops.norm import Norm
 from tuner.shapes.lists import from_flags
 from tuner.shapes.shape import Options
 from tuner.shapes.sources import load_shapes
@@ -18,8 +20,9 @@ def problems(path, **options):
 
 
 def test_a_list_of_several_ops_reads_back_with_its_calls(tune):
-    assert tune("shapes deepseek-v3 --tp 8 -o list.csv").exit_code == 0
-    assert load_shapes(["list.csv"] * 2, Options()) == load_shapes(["deepseek-v3"], Options(tp=8))
+    assert tune(f"shapes mixtral --tp 8 --ops {','.join(OPS)} -o list.csv").exit_code == 0
+    derived = load_shapes(["mixtral"], Options(tp=8, ops=tuple(OPS)))
+    assert load_shapes(["list.csv", "./list.csv"], Options()) == derived
     assert {type(p) for p in from_flags(Moe, {}, Path("list.csv"))} == {Moe}
 
 
@@ -58,6 +61,13 @@ def test_flags_fill_in_what_a_list_lacks_and_may_not_contradict_it(tune):
         tune("shapes --scale block", rowwise)
     )
     assert "give it with --dtype" in refusal(tune("shapes", rowwise.rename("plain.csv")))
+
+
+def test_a_gemm_list_without_k_is_not_taken_for_norms(tune):
+    path = write("list.csv", "M,N,dtype", "1,64,bf16")
+    assert "add a column 'op'" in refusal(tune("shapes", path))
+    assert from_flags(Gemm, {"K": "128"}, path) == [Gemm(M=1, N=64, K=128, dtype="bf16")]
+    assert from_flags(Norm, {}, path) == [Norm(M=1, N=64, dtype="bf16")]
 
 
 def test_token_counts_turn_a_list_of_weights_into_shapes():

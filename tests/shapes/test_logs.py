@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 from tests.shapes.support import BLOCK_TABLE, block, document, miss, refusal, write
 from tuner import cli
+from tuner.ops.attention import Attention
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
+from tuner.ops.norm import Norm
 from tuner.shapes import logs
 from tuner.shapes.misses import miss_line
 from tuner.shapes.shape import Buckets, Options
@@ -26,6 +28,8 @@ MOE = Moe(
     tokens=64, model_dim=7168, inter_dim=256, experts=257, topk=9,
     dtype="fp8", scale="block", preshuffle=True,
 )  # fmt: skip
+NORM = Norm(M=7, N=640, dtype="bf16", residual=True)
+ATTENTION = Attention(batch=3, heads=8, seq=70, kv_seq=90, head_dim=64, dtype="bf16", causal=True)
 BENCH = "hipblaslt-bench --api_method c -m 640 -n 7 -k 512 --lda 512  --transA T --transB N"
 
 
@@ -61,7 +65,7 @@ LINES = {
     f"{BENCH} --scaleA 1 --scaleB 1 --bias_vector --a_type f8_r --b_type f8_r --d_type bf16_r "
     "--solution_index 3": gemm("fp8", scale="tensor", bias=True),
     miss_line(gemm("fp8", grouped=True)): gemm("fp8", grouped=True),
-    miss_line(MOE): MOE,
+    **{miss_line(problem): problem for problem in (MOE, NORM, ATTENTION)},
 }
 
 
@@ -104,6 +108,11 @@ def test_thousands_of_sizes_collapse_to_the_buckets_that_lookup_reaches(tune):
     log = write("server.log", *(miss(m, 512, 7168) for m in range(3, 5000)))
     assert [s["M"] for s in document(tune("shapes --json", log))] == [2**n for n in range(2, 14)]
     assert [s["M"] for s in document(tune("shapes --json --tokens 1,48", log))] == [1, 48]
+
+
+def test_attention_moves_to_its_bucket_in_every_size(tune):
+    (shape,) = document(tune("shapes --json", write("miss.csv", miss_line(ATTENTION))))
+    assert (shape["batch"], shape["seq"], shape["kv_seq"]) == (4, 128, None)
 
 
 def test_lines_that_cannot_be_tuned_are_reported_once():

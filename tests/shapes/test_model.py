@@ -5,6 +5,8 @@ import pytest
 
 from tests.shapes.support import document, refusal, write
 from tuner import dtypes
+from tuner.ops.attention import Attention
+from tuner.ops.norm import Norm
 from tuner.shapes import builtin
 from tuner.shapes.shape import Options
 from tuner.shapes.sources import load_shapes
@@ -104,6 +106,17 @@ def test_a_built_in_model_adds_up_to_its_published_size(name, billions):
         each = 3 * p.experts * p.model_dim * p.inter_dim if p.op == "moe" else p.N * p.K
         weights += each * shape.calls * (2 if layer == "lm_head" else 1)  # and the embedding
     assert weights / 1e9 == pytest.approx(billions, rel=0.004)
+
+
+def test_norms_and_attention_come_when_they_are_asked_for():
+    shapes = load_shapes(["llama-70b"], Options(tp=8, tokens=(500,), ops=("norm", "attention")))
+    assert {shape.problem: shape.calls for shape in shapes} == {
+        Norm(M=500, N=8192, dtype="bf16"): 1,
+        Norm(M=500, N=8192, dtype="bf16", residual=True): 160,
+        Attention(
+            batch=1, seq=512, heads=8, kv_heads=1, head_dim=128, dtype="bf16", causal=True
+        ): 80,
+    }
 
 
 def test_key_value_heads_are_copied_when_gpus_outnumber_them():

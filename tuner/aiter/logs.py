@@ -54,7 +54,7 @@ def _moe(text: str, _: Mapping[str, str]) -> Problem:
 
 def _gemm_line(marker: bytes, table: bytes) -> LineFormat:
     """Looking ahead leaves a line that starts inside this one to be found as well."""
-    shape = rb"shape (?:is )?((?:B:\d+, )?M:)(\d+)"
+    shape = rb"shape (?:is )?((?:B:\d+, )?M:)(\d{1,9})"
     return LineFormat(marker, re.compile(shape + rb"(?=(, N:.{0,400}" + table + rb"))"), _gemm)
 
 
@@ -64,7 +64,7 @@ LINE_FORMATS = (
     LineFormat(
         b"[fused_moe] using",
         re.compile(
-            rb"\[fused_moe\] using .{0,600} for \((?:'gfx\w+', )?\d+, ()(\d+)(, [^)]{0,400})\)"
+            rb"\[fused_moe\] using .{0,600} for \((?:'gfx\w+', )?\d+, ()(\d{1,9})(, [^)]{0,400})\)"
         ),
         _moe,
     ),

@@ -73,14 +73,15 @@ def _linear(
 TUNABLE_OP = LineFormat(
     b"TunableOp_",
     re.compile(
-        rb'(Gemm[A-Za-z]{0,14}TunableOp_\w{1,99}[,;\t" ]{1,4}[nt]{2}_\d+_)(\d+)(_\d\w{0,200})\W'
+        rb'(Gemm[A-Za-z]{0,14}TunableOp_[0-9A-Z_a-z]{1,99}[,;\t" ]{1,4}[nt][nt]_\d+_)'
+        rb"(\d{1,9})(_\d[0-9A-Z_a-z]{0,200})\W"
     ),
     _tunable_op,
 )
 HIPBLASLT = LineFormat(
     b"hipblaslt-bench",
     re.compile(
-        rb"hipblaslt-bench +(?:--\w+ +\w+ +){0,9}(-m +\d+ +-n +)(\d+)( .{0,900}--d_type +\w+)"
+        rb"hipblaslt-bench +(?:--\w+ +\w+ +){0,9}(-m +\d+ +-n +)(\d{1,9})( .{0,900}--d_type +\w+)"
     ),
     _hipblaslt,
 )

@@ -90,6 +90,14 @@ def read_entries(path: Path, expected: type[Problem] | None = None) -> list[Entr
     return list(_entries(sheet, _kinds_in(sheet.columns, expected)))
 
 
+def require_dimensions(entry: Entry) -> None:
+    """For the commands that have no flag for each column."""
+    for name in _dimensions(entry.kind):
+        if not entry.cells.get(name):
+            other = ", or give --tokens" if name == entry.kind.axis else ""
+            raise TuneError(f"{entry.place}: {name} is missing; add it to the list{other}")
+
+
 def is_header(columns: Collection[str]) -> bool:
     return len({*map(csvfile.fold, columns)} & _folded_shape_columns()) >= 2
 
@@ -106,11 +114,7 @@ def render(shapes: Sequence[Shape]) -> str:
 
 def describe(shapes: Sequence[Shape]) -> str:
     """Such as `150 shapes (120 gemm fp8 block, 30 gemm bf16)`."""
-    families = Counter(
-        " ".join(filter(None, (p.op, p.dtype, getattr(p, "scale", "").replace("none", ""))))
-        + " preshuffled" * bool(getattr(p, "preshuffle", False))
-        for p in (shape.problem for shape in shapes)
-    )
+    families = Counter(_family(shape.problem) for shape in shapes)
     counts = ", ".join(f"{count:,} {family}" for family, count in families.items())
     return f"{len(shapes):,} shape{'s' * (len(shapes) != 1)}" + (f" ({counts})" if counts else "")
 
@@ -180,16 +184,23 @@ def _entries(sheet: csvfile.Sheet, kinds: Sequence[type[Problem]]) -> Iterator[E
 
 
 def _kinds_in(columns: Collection[str], expected: type[Problem] | None) -> list[type[Problem]]:
-    """The ops that a header can describe: M, N and K are a GEMM, though M and N are a norm."""
+    """The ops that a header can describe. M, N and K are a GEMM; M and N alone tell nothing."""
     named = {*columns, *(_ALIASES.get(name, name) for name in columns)}
-    shared = {kind: {*_dimensions(kind)} & named for kind in OPS.values()}
-    if expected and not any(shared[expected] < others for others in shared.values()):
-        shared = {
-            k: found for k, found in shared.items() if k is expected or found - shared[expected]
-        }
-    kinds = [k for k, found in shared.items() if not any(found < o for o in shared.values())]
-    whole = [k for k in kinds if k is expected or shared[k] >= {*_dimensions(k)} - {k.axis}]
-    return whole or kinds
+    found = {kind: {column.name for column in kind.columns()} & named for kind in OPS.values()}
+    told = [
+        kind
+        for kind, names in found.items()
+        if {*_dimensions(kind)} - {kind.axis} <= names
+        and not any(names <= found[other] for other in OPS.values() if other is not kind)
+    ]
+    return told or ([expected] if expected else [k for k in found if {*_dimensions(k)} & named])
+
+
+def _family(problem: Problem) -> str:
+    cells = problem.cells()
+    layout = "preshuffled" if cells.get("preshuffle") == "1" else ""
+    words = (problem.op, problem.dtype, cells.get("scale"), layout)
+    return " ".join(word for word in words if word and word != "none")
 
 
 @functools.cache

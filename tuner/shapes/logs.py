@@ -43,7 +43,9 @@ def read_log(path: Path, flags: Mapping[str, str], note: Note) -> Observed:
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise TuneError(f"cannot read {path}: {reason}; check the file") from None
-    observed = {problem: sizes for problem, sizes in scanner.observed.items() if sizes}
+    # A rank without tokens logs a size of 0.
+    found = ((problem, set(map(int, digits)) - {0}) for problem, digits in scanner.observed.items())
+    observed = {problem: sizes for problem, sizes in found if sizes}
     if not observed:
         reason = next(iter(scanner.left_out), "") or (
             "give a UTF-8 log of AITER (at level INFO), TunableOp, hipBLASLt or tune's dispatch, "
@@ -61,10 +63,11 @@ def shows_a_shape(text: bytes) -> bool:
 
 class _Scanner:
     def __init__(self, flags: Mapping[str, str]) -> None:
-        self.observed: Observed = defaultdict(set)
+        self.observed: dict[Problem, set[bytes]] = defaultdict(set)
         self.left_out: dict[str, None] = {}
         self._flags = flags
-        self._sizes_by_text: dict[LineFormat, dict[tuple[bytes, bytes], set[int] | None]] = {
+        self._ignored: set[bytes] = set()
+        self._sizes_by_text: dict[LineFormat, dict[tuple[bytes, bytes], set[bytes]]] = {
             format: {} for format in _FORMATS
         }
 
@@ -79,22 +82,21 @@ class _Scanner:
                 known.clear()
             for before, digits, after in format.pattern.findall(chunk):
                 try:
-                    sizes = known[before, after]
+                    known[before, after].add(digits)
                 except KeyError:
-                    sizes = known[before, after] = self._sizes_of(format, before + b"1" + after)
-                # A rank without tokens logs a size of 0.
-                if sizes is not None and len(digits) < 10 and (size := int(digits)):
-                    sizes.add(size)
+                    known[before, after] = self._sizes_of(format, before + b"1" + after)
+                    known[before, after].add(digits)
+        self._ignored.clear()
         if markers:
             self._require_within_limits(path)
 
-    def _sizes_of(self, format: LineFormat, text: bytes) -> set[int] | None:
+    def _sizes_of(self, format: LineFormat, text: bytes) -> set[bytes]:
         try:
             return self.observed[format.parse(text.decode(errors="replace"), self._flags)]
         except TuneError as error:
             if len(self.left_out) < MAX_NOTES:
                 self.left_out[str(error).removeprefix(f"{PLACE}: ")] = None
-            return None
+            return self._ignored
 
     def _require_within_limits(self, path: Path) -> None:
         observed = self.observed

@@ -23,7 +23,9 @@ def line_formats() -> list[LineFormat]:
 def _pattern(kind: type[Problem]) -> re.Pattern[bytes]:
     before = rf'\{{"op": "{kind.op}", (?:"\w+": "\w*", )*?"{kind.axis}": "'
     # A logger that writes JSON escapes the quotes.
-    pattern = rf"{re.escape(PREFIX)}({before})(\d+)([^}}]{{0,1000}}\}})".replace('"', r'\\?"')
+    pattern = rf'{re.escape(PREFIX)}({before})(\d{{1,9}})("[^}}]{{0,1000}}\}})'.replace(
+        '"', r'\\?"'
+    )
     return re.compile(pattern.encode())
 
 

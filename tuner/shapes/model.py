@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from tuner import dtypes
 from tuner.errors import TuneError
 from tuner.ops import scaling
+from tuner.ops.attention import Attention
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
+from tuner.ops.norm import Norm
 from tuner.ops.problem import Problem
 from tuner.shapes.config import Config
 from tuner.shapes.quantisation import Precision, Quantisation
@@ -37,8 +39,8 @@ def model_shapes(config: Config, options: Options, note: Note) -> list[Shape]:
         if problem.op in (options.ops or DEFAULT_OPS):
             calls[problem] += 1
             names[problem][name] = None
-    for kind in model.unknown_layers:
-        note(f"{config.place}: left out the '{kind}' mixers; a server's log has their shapes.")
+    for part in model.left_out:
+        note(f"{config.place}: left out {part}.")
     return [
         Shape(problem.resized(size), count, "+".join(names[problem]))
         for problem, count in calls.items()
@@ -53,7 +55,7 @@ class _Model:
         self.options = options
         self.hidden = config.size("hidden_size")
         self.types = Quantisation(config, options)
-        self.unknown_layers: dict[str, None] = {}
+        self.left_out: dict[str, None] = {}
 
     def forward(self) -> Calls:
         config = self.config
@@ -62,16 +64,25 @@ class _Model:
             raise TuneError(f"{config.place} has {layers} layers; the limit is {MAX_LAYERS}")
         kinds = dict(enumerate(map(str, config.items("layer_types"))))
         for layer in range(layers):
+            yield self._norm(residual=layer > 0)
             if kinds.get(layer, "attention") not in _ATTENTION_LAYERS:
-                self.unknown_layers[kinds[layer]] = None
+                self.left_out[f"its {kinds[layer]} projections, which a server's log shows"] = None
             elif config.has("kv_lora_rank"):
                 yield from self._latent_attention(layer)
             else:
                 yield from self._attention(layer)
+            yield self._norm(residual=True)
             yield from self._experts(layer) if self._has_experts(layer) else self._dense(layer)
+        yield self._norm(residual=True)
         if config.has("vocab_size"):
             padded = _round_up(config.size("vocab_size"), VOCABULARY_PADDING)
             yield self._gemm("lm_head", -(-padded // self.options.tp), self.hidden)
+
+    def _norm(self, *, residual: bool) -> tuple[str, Problem]:
+        is_centred = self.config.has("layer_norm_eps", "layer_norm_epsilon")
+        kind = "layer" if is_centred and not self.config.has("rms_norm_eps") else "rms"
+        dtype = self.types.plain.dtype
+        return "norm", Norm(M=1, N=self.hidden, dtype=dtype, norm=kind, residual=residual)
 
     def _attention(self, layer: int) -> Calls:
         config, tp = self.config, self.options.tp
@@ -87,10 +98,26 @@ class _Model:
         bias = config.flag("qkv_bias", "attention_bias", "use_bias", default=is_qwen2)
         types = self.types.of(layer, "self_attn.q_proj", "self_attn.qkv_proj")
         yield self._gemm("qkv", (queries + 2 * kv_heads) * head_dim, self.hidden, types, bias)
+        if "attention" in self.options.ops:
+            yield "attention", self._prefill(heads, kv_heads, head_dim)
         yield self._gemm("o", self.hidden, heads * head_dim, self._types(layer, "o_proj"))
+
+    def _prefill(self, heads: int, kv_heads: int, head_dim: int) -> Attention:
+        dtype = self.types.plain.dtype
+        return Attention(
+            batch=1,
+            seq=1,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            dtype=dtype,
+            causal=True,
+        )
 
     def _latent_attention(self, layer: int) -> Calls:
         size = self.config.size
+        if "attention" in self.options.ops:
+            self.left_out["its attention, whose keys and values differ in size"] = None
         heads = self._shard("num_attention_heads", size("num_attention_heads"), self.options.tp)
         nope, rope, value = size("qk_nope_head_dim"), size("qk_rope_head_dim"), size("v_head_dim")
         q_rank, kv_rank = size("q_lora_rank", default=0), size("kv_lora_rank")
@@ -194,9 +221,6 @@ class _Model:
     ) -> tuple[str, Problem]:
         if types is None or types.weight_dtype:
             types = self.types.plain
-        # fp4 kernels take preshuffled weights unless told otherwise; 16-bit ones never do.
-        asked = self.options.preshuffle
-        preshuffle = types.dtype == "fp4" if asked is None else asked
         return name, Gemm(
             M=1,
             N=n,
@@ -204,7 +228,7 @@ class _Model:
             dtype=types.dtype,
             out_dtype=self.types.plain.dtype,
             scale=types.scale,
-            preshuffle=preshuffle and dtypes.is_quantised(types.dtype),
+            preshuffle=bool(self.options.preshuffle) and dtypes.is_quantised(types.dtype),
             bias=bias and types.scale != "block",  # block-scale kernels leave it to the caller
         )
 

@@ -112,7 +112,9 @@ def _of_group(group: Config) -> Precision | None:
     weights = group.section("weights", "weight")
     inputs = group.section("input_activations", "input_tensors")
     dtype, input_dtype = (
-        _ELEMENTS.get(side.text("dtype") or side.text("type") + side.text("num_bits"))
+        _ELEMENTS.get(
+            side.text("dtype") or f"{side.text('type')}{side.size('num_bits', default=0)}"
+        )
         for side in (weights, inputs)
     )
     scale, input_scale = (
@@ -130,4 +132,4 @@ def _is_our_block(weights: Config, dtype: str) -> bool:
     if dtype == "fp4":
         return weights.size("group_size", default=0) == scaling.MX_BLOCK
     block = weights.items("weight_block_size", "block_structure", "block_size")
-    return list(map(str, block)) == [str(scaling.BLOCK)] * 2
+    return [str(side).removesuffix(".0") for side in block] == [str(scaling.BLOCK)] * 2

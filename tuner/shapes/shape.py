@@ -3,8 +3,10 @@
 import enum
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tuner import values
+from tuner.devices import DEFAULT_TARGET
 from tuner.ops.problem import Problem, cell
 
 MAX_SHAPES = 100_000
@@ -23,8 +25,8 @@ class Shape:
     layer: str = ""
 
     def document(self) -> dict[str, object]:
-        problem = self.problem
-        return {"op": problem.op, **vars(problem), "calls": self.calls, "layer": self.layer}
+        op = self.problem.op
+        return {"op": op, **columns_of(self.problem), "calls": self.calls, "layer": self.layer}
 
 
 class Buckets(enum.Enum):
@@ -54,6 +56,19 @@ class Options:
     def family_cells(self) -> dict[str, str]:
         given = {"dtype": self.dtype, "scale": self.scale, "preshuffle": cell(self.preshuffle)}
         return {name: text for name, text in given.items() if text}
+
+
+def columns_of(problem: Problem) -> dict[str, object]:
+    return {column.name: getattr(problem, column.name) for column in problem.columns()}
+
+
+def in_bucket(problem: Problem) -> Problem:
+    """As it is tuned, but with the defaults that depend on the device still open."""
+    run, tuned = problem.as_run(DEFAULT_TARGET), problem.as_tuned(DEFAULT_TARGET)
+    if tuned == run:
+        return problem
+    moved: dict[str, Any] = dict(columns_of(tuned).items() - columns_of(run).items())
+    return replace(problem, **moved)
 
 
 def distinct(shapes: Iterable[Shape]) -> list[Shape]:

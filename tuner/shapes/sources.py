@@ -9,13 +9,11 @@ from pathlib import Path
 
 from tuner import csvfile
 from tuner.aiter.lookup import AiterTables
-from tuner.devices import DEFAULT_TARGET
 from tuner.errors import TuneError
-from tuner.ops.problem import Problem
 from tuner.shapes import builtin, lists, logs
 from tuner.shapes.config import read_config
 from tuner.shapes.model import model_shapes
-from tuner.shapes.shape import Buckets, Note, Options, Shape, buckets_of, distinct
+from tuner.shapes.shape import Buckets, Note, Options, Shape, buckets_of, distinct, in_bucket
 from tuner.tables.sources import read_sources
 
 HEAD_BYTES = 64 * 2**10
@@ -86,8 +84,7 @@ def _load(
     if kind in (Source.NAME, Source.CONFIG):
         config = builtin.find(str(path)) if kind is Source.NAME else None
         config = config or read_config(path / "config.json" if path.is_dir() else path)
-        shapes = model_shapes(config, options, note)
-        return [replace(s, problem=_reachable(s.problem, options, aiter)) for s in shapes]
+        return _reachable(model_shapes(config, options, note), options, aiter)
     if kind is Source.LOG:
         observed = logs.read_log(path, options.family_cells, note)
         groups = {Shape(problem): sizes for problem, sizes in observed.items()}
@@ -102,31 +99,31 @@ def _load(
             series = replace(shape, problem=shape.problem.resized(1))
             groups.setdefault(series, set()).add(shape.problem.size)
     if options.tokens:
-        return [
-            replace(series, problem=_reachable(series.problem.resized(size), options, aiter))
-            for series in groups
-            for size in options.tokens
-        ]
-    return _expanded(path, _bucketed(path, groups, note, aiter) if is_bucketed else groups)
+        groups = {series: set(options.tokens) for series in groups}
+    elif is_bucketed:
+        groups = _bucketed(path, groups, note, aiter)
+    return _reachable(_expanded(path, groups), options, aiter)
 
 
 def _listed(path: Path, kind: Source, options: Options) -> list[Shape]:
     if kind is Source.TABLES:
         return [Shape(row.problem) for row in read_sources([path]).rows()]
     entries = lists.read_entries(path)
-    for entry in entries if options.tokens else ():
-        entry.cells[entry.kind.axis] = "1"
+    for entry in entries:
+        if options.tokens:
+            entry.cells[entry.kind.axis] = "1"
+        lists.require_dimensions(entry)
     wanted = (entry for entry in entries if not options.ops or entry.kind.op in options.ops)
     return lists.complete(wanted, options.family_cells)
 
 
-def _reachable(problem: Problem, options: Options, aiter: AiterTables | None) -> Problem:
-    """A chosen size stays, unless lookup would never ask for it."""
+def _reachable(shapes: list[Shape], options: Options, aiter: AiterTables | None) -> list[Shape]:
+    """A size stays as it is, unless lookup would never ask for it."""
     if options.buckets is Buckets.NONE:
-        return problem
-    if aiter:
-        return aiter.reachable(problem)
-    return problem.resized(problem.as_tuned(DEFAULT_TARGET).size)
+        return shapes
+    moved = (in_bucket(shape.problem) for shape in shapes)
+    problems = map(aiter.reachable, moved) if aiter else moved
+    return [replace(s, problem=problem) for s, problem in zip(shapes, problems, strict=True)]
 
 
 def _bucketed(

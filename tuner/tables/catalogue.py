@@ -46,13 +46,13 @@ class Catalogue(Tables):
 
     def elsewhere(self, problem: Problem) -> list[str]:
         """Other devices that have rows of this series. Their rows never serve this one."""
-        series = problem.as_run(self.device).series
+        series = problem.as_tuned(self.device).series
         others = (key for key in self.devices if key != self.device.key)
         return folders(key for key in others if series in self._index(key, problem.op))
 
     def near(self, problem: Problem) -> list[str]:
         """The one column in which a tuned series differs, as when a server fuses projections."""
-        problem = problem.as_run(self.device)
+        problem = problem.as_tuned(self.device)
         columns = [c for c in problem.columns() if c.in_key and c.name != problem.axis]
         wanted, found = problem.series, []
         for series in self._index(self.device.key, problem.op):

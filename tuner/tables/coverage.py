@@ -2,13 +2,13 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tuner.aiter.lookup import AiterTables, AiterTier
 from tuner.devices import Device
-from tuner.shapes.shape import Shape, buckets_of, distinct
+from tuner.shapes.shape import Shape, buckets_of, distinct, in_bucket
 from tuner.tables.catalogue import Catalogue
 from tuner.tables.explain import abridged, hints
 from tuner.tables.lookup import Tier, reach
@@ -70,7 +70,7 @@ class Coverage:
 
     @property
     def missing(self) -> list[Shape]:
-        return [shape for series in self.series for shape in series.missing]
+        return distinct(shape for series in self.series for shape in series.missing)
 
     def summary(self) -> str:
         covered, total = self.covered, self.total
@@ -131,27 +131,24 @@ def coverage(
 def _cover(shapes: list[Shape], tables: Catalogue, aiter: AiterTables | None) -> SeriesCoverage:
     shapes = sorted(shapes, key=lambda shape: shape.problem.size)
     problem = shapes[0].problem
-    findings = [_in_aiter(s, aiter) for s in shapes] if aiter else _in_dispatch(shapes, tables)
+    findings = [_in_aiter(s, aiter) if aiter else _in_dispatch(s, tables) for s in shapes]
     missed = {f.shape.problem.size: f.shape for f in findings if f.is_missing}
     buckets = aiter.buckets(problem, missed) if aiter else buckets_of(missed)
     by_bucket = {bucket or size: missed[size] for size, bucket in buckets.items()}
-    missing = distinct(replace(s, problem=problem.resized(b)) for b, s in sorted(by_bucket.items()))
-    if not missing or tables.series(problem):
+    missing = [
+        replace(s, problem=in_bucket(problem.resized(b))) for b, s in sorted(by_bucket.items())
+    ]
+    if not missing or tables.series(problem.as_tuned(tables.device)):
         return SeriesCoverage(findings, missing, [], [])
     return SeriesCoverage(
         findings, missing, (aiter or tables).elsewhere(problem), tables.near(problem)
     )
 
 
-def _in_dispatch(shapes: Sequence[Shape], tables: Catalogue) -> list[Finding]:
-    example = shapes[0].problem
-    series = [tables.series(example, kind) for kind in (Kind.MEASURED, Kind.PREDICTED)]
-    return [_first_usable(shape, series, tables) for shape in shapes]
-
-
-def _first_usable(shape: Shape, series: list[list[Row]], tables: Catalogue) -> Finding:
-    size = shape.problem.as_tuned(tables.device).size
-    rows = sum(1 for of_kind in series for _ in reach(of_kind, size))
+def _in_dispatch(shape: Shape, tables: Catalogue) -> Finding:
+    tuned = shape.problem.as_tuned(tables.device)
+    kinds = (Kind.MEASURED, Kind.PREDICTED)
+    rows = sum(1 for kind in kinds for _ in reach(tables.series(tuned, kind), tuned.size))
     remark = ""
     # The choices after the rows rank a whole space to name a default, which coverage never shows.
     for choice in itertools.islice(tables.choices(shape.problem), rows):

@@ -7,6 +7,7 @@ from typing import Any
 from tuner.aiter.lookup import AiterTables, AiterTier, Answer
 from tuner.devices import Device
 from tuner.ops.problem import Problem
+from tuner.shapes.shape import columns_of
 from tuner.tables.catalogue import Catalogue
 from tuner.tables.lookup import Choice, Tier
 from tuner.tables.row import Row
@@ -48,7 +49,7 @@ class Explanation:
         return {
             "op": self.problem.op,
             "device": self.device.folder,
-            "shape": vars(self.problem),
+            "shape": columns_of(self.problem),
             **(_choice_document(self.choice) if self.choice else {"tier": None}),
             "passed_over": [_choice_document(choice) for choice in self.passed_over],
             "tuned_sizes": self.tuned_sizes,
@@ -90,7 +91,7 @@ class AiterExplanation:
         return {
             "op": self.problem.op,
             "device": self.device.folder,
-            "shape": vars(self.problem),
+            "shape": columns_of(self.problem),
             "table": answer.format.file_name if answer.format else None,
             "tier": answer.tier,
             **_row_document(answer.row),
@@ -122,7 +123,7 @@ def explain(tables: Catalogue, problem: Problem, deterministic: bool = False) ->
             chosen = choice
             break
         passed_over.append(choice)
-    sizes = [row.problem.size for row in tables.series(problem.as_run(tables.device))]
+    sizes = [row.problem.size for row in tables.series(problem.as_tuned(tables.device))]
     elsewhere, near = ([], []) if sizes else (tables.elsewhere(problem), tables.near(problem))
     return Explanation(problem, tables.device, chosen, passed_over, sizes, elsewhere, near)
 

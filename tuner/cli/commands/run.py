@@ -6,6 +6,7 @@ from tuner.cli.sources import note, source_options, take_source_options
 from tuner.cli.tuning import local_device, search_options, tune_shapes
 from tuner.devices import DEFAULT_TARGET
 from tuner.errors import TuneError
+from tuner.ops.problem import Problem
 
 
 @click.command("run")
@@ -24,11 +25,12 @@ def command(sources: tuple[str, ...], **arguments: Any) -> None:
     shapes = load_shapes(sources, take_source_options(arguments), note)
     target, backend = arguments["target"], arguments["backend"]
     is_predicting = (arguments["mode"] or "").lower() == "predict"
-    problems, refused = partition(
-        (shape.problem for shape in shapes),
-        target or DEFAULT_TARGET if is_predicting else local_device(target),
-        None if backend is None else parse_backends(backend),
-    )
+    problems = [shape.problem for shape in shapes]
+    refused: dict[Problem, str] = {}
+    if target or is_predicting or not arguments["ray"]:  # a cluster's GPUs are not known yet
+        device = (target or DEFAULT_TARGET) if is_predicting else local_device(target)
+        backends = None if backend is None else parse_backends(backend)
+        problems, refused = partition(problems, device, backends)
     if not problems:
         raise TuneError(next(iter(refused.values())))
     for reason in refused.values():
