@@ -1,4 +1,4 @@
-"""Reads registers, spills and LDS from the notes of the code object inside a library."""
+"""Reads registers, spills and LDS from the notes of a code object, bare or inside a library."""
 
 import io
 from collections.abc import Sequence
@@ -24,7 +24,10 @@ def kernel_resources(library: bytes, gfx: str, symbols: Sequence[str]) -> list[R
 def device_code(library: bytes) -> Any:
     from elftools.elf.elffile import ELFFile
 
-    section: Any = ELFFile(io.BytesIO(library)).get_section_by_name(".hip_fatbin")
+    elf = ELFFile(io.BytesIO(library))
+    if elf["e_machine"] == "EM_AMDGPU":
+        return elf
+    section: Any = elf.get_section_by_name(".hip_fatbin")
     bundle = section.data()
     return ELFFile(io.BytesIO(bundle[bundle.index(b"\x7fELF") :]))
 

@@ -1,0 +1,1 @@
+"""Kernels of our own in FlyDSL, compiled ahead of time to bare code objects."""

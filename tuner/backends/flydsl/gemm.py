@@ -1,0 +1,146 @@
+"""The preshuffled int8 and fp8 GEMM of `instances/flydsl/gemm.py`.
+
+`m_waves` x `n_waves` waves compute `block_m` x `block_n` in steps of `block_k`, and load `depth`
+steps ahead. Splits of K write fp32 matrices, which a second kernel adds up.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tuner import dtypes
+from tuner.backends import cost
+from tuner.backends.candidate import Candidate
+from tuner.backends.ck import xdl
+from tuner.backends.family import Launch
+from tuner.backends.flydsl.launch import kernel
+from tuner.backends.flydsl.recipe import FlyRecipe, is_installed
+from tuner.backends.generated import GeneratedFamily
+from tuner.backends.grid import Grid, Rules, ceil_div, divides, is_power_of_two
+from tuner.backends.naming import NameFormat
+from tuner.build.recipe import Build, Recipe
+from tuner.devices import Device
+from tuner.ops.gemm import Gemm
+
+if TYPE_CHECKING:
+    from tuner.measure.gpu import Gpu
+
+_NAMES = NameFormat("fly_a8w8_{block_m}x{block_n}x{block_k}_{m_waves}x{n_waves}_d{depth}")
+SUM_THREADS = 256
+SUMS_PER_THREAD = 4
+MAX_GRID_HEIGHT = 65535
+MAX_UNROLLED_PRODUCTS = 256  # of 16 x 16 x 64, in one turn of a wave's loop
+
+
+def threads(k: Any) -> Any:
+    return xdl.WAVE * k.m_waves * k.n_waves
+
+
+def lds_bytes(k: Any) -> Any:
+    return 2 * k.block_m * k.block_k
+
+
+def registers(k: Any) -> Any:
+    """Sums, and the loads in flight. Each row of waves loads the weights for itself."""
+    step_bytes = (k.block_m + k.block_n * k.m_waves) * k.block_k
+    return 32 + (k.block_m * k.block_n + k.depth * step_bytes / 4) / threads(k)
+
+
+class FlyGemm(GeneratedFamily[Gemm]):
+    backend = "flydsl"
+    title = "FlyDSL preshuffled GEMM"
+    problem_type = Gemm
+    space_file = "flydsl/gemm.json"
+
+    def serves(self, problem: Gemm, device: Device) -> bool:
+        layout = problem.preshuffle and problem.scale == "rowwise" and not problem.batched
+        return device.architecture.vendor == "amd" and layout and is_installed()
+
+    def names(self, problem: Gemm) -> NameFormat:
+        return _NAMES
+
+    def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        waves = k.m_waves * k.n_waves
+        yield "the block is not 1, 2, 4 or 8 waves", np.isin(waves, (1, 2, 4, 8))
+        yield (
+            "the waves do not cover the tile",
+            divides(16 * k.m_waves, k.block_m) & divides(16 * k.n_waves, k.block_n),
+        )
+        yield (
+            "block_k is not a power of two of 64 or more",
+            is_power_of_two(k.block_k) & (k.block_k >= 64),
+        )
+        yield "the depth is not 1 to 8", (k.depth >= 1) & (k.depth <= 8)
+        yield from xdl.resource_rules(lds_bytes(k), registers(k) * ceil_div(waves, 4), device)
+        products = k.block_m // 16 * (k.block_n // 16) * (k.block_k // 64) // waves
+        yield "the loop unrolls too far", k.depth * products <= MAX_UNROLLED_PRODUCTS
+
+    def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        M, N, K = problem.M, problem.N, problem.K
+        yield "N is not a multiple of 16", N % 16 == 0
+        yield "K is not whole steps in every split", divides(k.block_k * k.split_k, K)
+        yield f"M is over {MAX_GRID_HEIGHT} tiles", ceil_div(M, k.block_m) <= MAX_GRID_HEIGHT
+        # Rows past the edge of a tile are addressed too, and their offsets must not wrap.
+        rows, columns = M + k.block_m, N + k.block_n
+        out_bytes = np.where(k.split_k > 1, 4.0, dtypes.BYTES[problem.out_dtype])
+        largest = np.maximum(np.maximum(rows, columns) * float(K), rows * out_bytes * columns)
+        yield "a matrix is 2 GiB or more", largest < xdl.MAX_BUFFER_BYTES
+
+    def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
+        m_tiles = ceil_div(problem.M, k.block_m)
+        rows = problem.M / m_tiles
+        loops = problem.K // (k.block_k * k.split_k)
+        used = registers(k)
+        simd_registers = used * ceil_div(threads(k), 4 * xdl.WAVE)
+        return cost.Tiling(
+            dtype=problem.dtype,
+            blocks=m_tiles * ceil_div(problem.N, k.block_n) * k.split_k,
+            loops=loops,
+            loop_flops=2 * k.block_m * k.block_n * k.block_k,
+            loop_bytes=(rows + k.block_n * k.m_waves) * k.block_k,
+            loads_in_flight=np.minimum(k.depth - 0.5, loops),
+            wave_reuse=k.block_n / k.n_waves,
+            store_bytes=np.where(k.split_k > 1, 4, 2) * rows * k.block_n,
+            threads=threads(k),
+            lds_bytes=lds_bytes(k),
+            registers=used,
+            memory_bytes=problem.traffic_bytes,
+            split_k=k.split_k,
+            traits={"over_registers": np.maximum(0, simd_registers / xdl.MAX_REGISTERS - 1)},
+        )
+
+    def recipes(self, problem: Gemm, device: Device, candidate: Candidate) -> list[Recipe]:
+        constants = vars(self.parameters(problem, candidate)) | {"sum_threads": SUM_THREADS}
+        constants |= {name: getattr(problem, name) for name in ("N", "K", "dtype", "out_dtype")}
+        constants["bias"] = problem.bias
+        return [FlyRecipe(device.gfx, "gemm.py", "product", tuple(constants.items()))]
+
+    def load(
+        self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
+    ) -> Launch:
+        k, (build,) = self.parameters(problem, candidate), builds
+        M, N, splits = problem.M, problem.N, candidate.split_k
+        grid = (ceil_div(N, k.block_n), ceil_div(M, k.block_m), splits)
+        product = kernel(build, gpu, "product", grid, threads(k), M)
+        dtype, fp32 = (dtypes.to_torch(t, gpu.device.gfx) for t in (problem.out_dtype, "fp32"))
+        if splits > 1:
+            grid = (ceil_div(M * N, SUM_THREADS * SUMS_PER_THREAD), 1, 1)
+            add_splits = kernel(build, gpu, "add_splits", grid, SUM_THREADS, M)
+
+        def launch(
+            empty: Any, x: Any, w: Any, x_scale: Any, w_scale: Any, bias: Any, _: Any
+        ) -> Any:
+            out = empty((M, N), dtype=dtype)
+            if splits == 1:
+                product(x, w, x_scale, w_scale, bias, out)
+            else:
+                partial = empty((splits, M, N), dtype=fp32)
+                product(x, w, x_scale, w_scale, None, partial)
+                add_splits(partial, bias, out)
+            return out
+
+        return launch
+
+
+FAMILIES = [FlyGemm()]

@@ -1,0 +1,79 @@
+"""Compiles a FlyDSL source file, for one set of constants, to a bare code object."""
+
+import functools
+import importlib.metadata
+import runpy
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Self
+
+from tuner.backends.ck import toolchain
+from tuner.backends.ck.code_object import kernel_resources
+from tuner.build.recipe import Compiled, Failure, Recipe, content_hash
+from tuner.errors import TuneError
+from tuner.paths import INSTANCES
+
+KERNELS = INSTANCES / "flydsl"
+VERSION = "0.5.0"
+
+
+@functools.cache
+def is_installed() -> bool:
+    """AITER brings releases of its own, whose compiler is driven differently."""
+    found = importlib.metadata.distributions(name="flydsl")
+    return next((distribution.version for distribution in found), None) == VERSION
+
+
+@dataclass(frozen=True)
+class FlyRecipe(Recipe):
+    """The file defines `launcher(constants)`: a jit function, and arguments to trace it with."""
+
+    runs_without_toolchain = True
+
+    gfx: str
+    file: str
+    kernel: str
+    """The one whose resources are recorded."""
+    constants: tuple[tuple[str, object], ...]
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return content_hash(self, _source_hash(self.file))
+
+    @property
+    def memory_bytes(self) -> int:
+        return 2**30
+
+    @staticmethod
+    def toolchain() -> str:
+        if not is_installed():
+            raise TuneError(f"FlyDSL {VERSION} is not installed; pip install flydsl=={VERSION}")
+        toolchain.locate()  # for its linker, which is fetched here and not by every worker
+        return f"flydsl-{VERSION}"
+
+    @classmethod
+    def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
+        from tuner.backends.flydsl import lowering
+
+        (recipe,) = batch
+        make_launcher = runpy.run_path(str(KERNELS / recipe.file))["launcher"]
+        with tempfile.TemporaryDirectory(prefix="tune-") as folder:
+            toolkit = Path(folder)
+            (toolkit / "llvm").symlink_to(toolchain.locate().clang.parents[1])
+            try:
+                launcher, arguments = make_launcher(SimpleNamespace(**dict(recipe.constants)))
+                code = lowering.code_object(launcher, arguments, recipe.gfx, toolkit)
+            except Exception as error:  # tracing and each pass raise their own kinds
+                # A full disk looks like any other error of a pass, and to try again is cheap.
+                message = " ".join(str(error).split()) or type(error).__name__
+                return Failure(message[:500], lasting=False)
+        return Compiled(code, kernel_resources(code, recipe.gfx, [recipe.kernel]))
+
+
+@functools.cache
+def _source_hash(file: str) -> str:
+    lowering = Path(__file__).with_name("lowering.py")
+    return content_hash((KERNELS / file).read_text(), lowering.read_text())
