@@ -65,7 +65,8 @@ class Sheet:
                 cells = cells.copy()
                 for index in places:
                     if index < len(cells):
-                        cells[index] = _with_decimal_point(cells[index], self.separator)
+                        subject = f"{self.path}:{line}: {self.header[index]}"
+                        cells[index] = _with_decimal_point(cells[index], self.separator, subject)
                 lines[position] = line, cells
         return replace(self, lines=lines)
 
@@ -143,10 +144,12 @@ def _body(
     return records
 
 
-def _with_decimal_point(cell: str, separator: str) -> str:
-    # Where commas part the cells, the spreadsheet's locale has a decimal point.
-    if _THOUSANDS.fullmatch(cell) and ("." in cell or separator == ","):
-        return cell.replace(",", "")
+def _with_decimal_point(cell: str, separator: str, subject: str) -> str:
+    if _THOUSANDS.fullmatch(cell):
+        if "." in cell or cell.count(",") > 1:
+            return cell.replace(",", "")
+        if separator != ";":  # which a spreadsheet uses where the comma is its decimal mark
+            raise TuneError(f"{subject} is '{cell}', which reads two ways; use a decimal point")
     return cell.replace(".", "").replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
 
 

@@ -1,6 +1,7 @@
 """A checkout or an install of AITER on disk. It is only ever read, and never imported."""
 
 import functools
+import importlib.util
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,6 @@ from pathlib import Path
 from tuner.aiter.formats import A4W4, BF16, FORMATS, ROWWISE, Format, Split
 from tuner.errors import TuneError
 from tuner.files import read_text
-from tuner.tables import sources
 from tuner.tables.row import Row
 
 _LANDMARKS = ("configs", "jit/core.py")
@@ -39,22 +39,28 @@ class Install:
     @property
     def csrc(self) -> Path:
         """A wheel keeps its C++ sources in a package of their own."""
-        installed = self.root / "aiter_meta/csrc"
-        return installed if installed.is_dir() else self.root / "csrc"
+        in_wheel = self.root / "aiter_meta/csrc"
+        return in_wheel if in_wheel.is_dir() else self.root / "csrc"
+
+    @property
+    def ck(self) -> Path:
+        in_wheel = self.root / "aiter_meta/3rdparty/composable_kernel"
+        return in_wheel if in_wheel.is_dir() else self.root / "3rdparty/composable_kernel"
 
     @functools.cached_property
     def is_current(self) -> bool:
         """Whether tables are keyed by gfx as well as cu_num. Releases up to 0.1.7 are not."""
-        headers = [header for format in FORMATS if (header := self._header(format))]
+        headers = [_header(path) for format in FORMATS for path in self.table_files(format)]
         if headers:
             return any("gfx" in header for header in headers)
         core = self.package / "jit/core.py"
         return not core.is_file() or bool(re.search("[\"']gfx[\"']", read_text(core)))
 
     def columns(self, format: Format) -> list[str]:
-        """Those of the shipped table, since layouts changed one family at a time."""
-        if header := self._header(format):
-            return header
+        """Those of the shipped tables, since layouts changed one family at a time."""
+        names = dict.fromkeys(name for path in self.table_files(format) for name in _header(path))
+        if names:
+            return list({"gfx": None} | names if self.is_current else names)
         if self.is_current:
             return list(format.columns)
         if format is BF16:
@@ -81,10 +87,20 @@ class Install:
 
     def shipped_rows(self, format: Format) -> list[Row]:
         """In the order of the files and their lines, duplicates included."""
+        from tuner.tables import sources  # dispatch finds an install too, and reads none of them
+
         tables = (sources.read_file(path, format=format) for path in self.table_files(format))
         return [row for table in tables for row in table.rows]
 
-    def _header(self, format: Format) -> list[str]:
-        path = self.package / "configs" / format.file_name
-        line = read_text(path).partition("\n")[0] if path.is_file() else ""
-        return [name.strip() for name in line.split(",") if name.strip()]
+
+def installed() -> Install | None:
+    """The AITER that `import aiter` would load. Importing it would start the GPU and builds."""
+    spec = importlib.util.find_spec("aiter")
+    root = Path(spec.origin).resolve().parents[1] if spec and spec.origin else None
+    # An unrelated package on PyPI has the same name.
+    return Install(root) if root and (root / "aiter/jit/core.py").is_file() else None
+
+
+def _header(path: Path) -> list[str]:
+    line = read_text(path).partition("\n")[0]
+    return [name.strip() for name in line.split(",") if name.strip()]

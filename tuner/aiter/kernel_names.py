@@ -1,5 +1,6 @@
 """A CK kernel's name as the fields of an entry in AITER's lists, and back."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -38,6 +39,7 @@ def gemm_name(format: Format, fields: Mapping[str, Any], *, with_waves: bool) ->
     return "_".join([_prefix(format), *parts, scheduler.lower(), f"v{fields['PIPELINE_VERSION']}"])
 
 
+@functools.lru_cache(maxsize=4096)
 def gemm_fields(format: Format, name: str) -> Fields | None:
     """Without `WAVES`, if the name lacks them. None for a name outside AITER's grammar."""
     match = _GEMM.fullmatch(name.removeprefix(f"{_prefix(format)}_"))

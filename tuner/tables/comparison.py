@@ -145,8 +145,8 @@ def _record(difference: Difference, names: "ShapeNames") -> Record:
     return {
         "verdict": difference.verdict.value,
         "shape": names.of(difference.row),
-        "old_us": old and old.time_us,
-        "new_us": new and new.time_us,
+        "old_us": old.time_us if old else None,
+        "new_us": new.time_us if new else None,
         "change": speedup and round(1 / speedup - 1, 4),
         "old_kernel": str(old.candidate) if old and (difference.kernel_changed or not new) else "",
         "new_kernel": str(new.candidate) if new and (difference.kernel_changed or not old) else "",
@@ -184,11 +184,15 @@ def _pair(old: Side | None, new: Side | None, names: "ShapeNames") -> Record:
     return {
         "coverage": "both" if old and new else "only old" if old else "only new",
         "shape": names.of(either.row),
-        "old_tile": old and old.tile,
-        "new_tile": new and new.tile,
-        "old_roofline_share": old and old.roofline_share and round(old.roofline_share, 4),
-        "new_roofline_share": new and new.roofline_share and round(new.roofline_share, 4),
+        "old_tile": old.tile if old else None,
+        "new_tile": new.tile if new else None,
+        "old_roofline_share": _rounded_share(old),
+        "new_roofline_share": _rounded_share(new),
     }
+
+
+def _rounded_share(side: Side | None) -> float | None:
+    return round(side.roofline_share, 4) if side and side.roofline_share else None
 
 
 class ShapeNames:

@@ -46,6 +46,12 @@ CPP_TYPES = {
     "fp16": "ck::half_t",
     "fp32": "float",
 }
+_AITER_PADS = {
+    "gemm_rowwise.hip.j2": ("int8", "fp8"),
+    "gemm_batched.hip.j2": ("int8", "bf16"),
+    "gemm_block.hip.j2": ("fp8",),
+}
+_UNPADDED = re.compile(r"GemmSpecialization::(Default|KPadding)")
 _MACHINE_FAULT = re.compile(r"No space left|out of memory|Killed|quota exceeded|Terminated")
 
 
@@ -65,6 +71,8 @@ class CkRecipe(Recipe):
     order: tuple[object, ...]
     cpu_limit_s: int
     gigabytes: int
+    aiter_pads: bool = False
+    """Whether AITER builds this kernel with padding for sizes that are not whole tiles."""
 
     @classmethod
     def render(
@@ -81,11 +89,20 @@ class CkRecipe(Recipe):
         macros = _macros(template)
         prelude = (INSTANCES / "ck/glue.hpp").read_text() + macros.prelude()
         flags = (*BASE_FLAGS, f"--offload-arch={gfx}", *TARGET_FLAGS[gfx], *flags)
-        return cls(gfx, prelude, macros.kernel(**arguments), flags, order, cpu_limit_s, gigabytes)
+        pads = arguments.get("dtype") in _AITER_PADS.get(template, ())
+        body = macros.kernel(**arguments)
+        return cls(gfx, prelude, body, flags, order, cpu_limit_s, gigabytes, pads)
 
     @functools.cached_property
     def digest(self) -> str:
         return content_hash(self.flags, LIBRARY_FLAGS, self.prelude, self.body)
+
+    @property
+    def built_body(self) -> str:
+        """AITER pads M, N and K as soon as one of them needs it, and M nearly always does."""
+        if self.aiter_pads and toolchain.imitated_aiter():
+            return _UNPADDED.sub("GemmSpecialization::MNKPadding", self.body)
+        return self.body
 
     @property
     def batch_key(self) -> Hashable:
@@ -117,7 +134,7 @@ class CkRecipe(Recipe):
 
     @classmethod
     def source(cls, batch: Sequence[Self]) -> str:
-        kernels = [(symbol(recipe.digest), recipe.body) for recipe in batch]
+        kernels = [(symbol(recipe.digest), recipe.built_body) for recipe in batch]
         return str(_macros("library.hip.j2").library(batch[0].prelude, kernels))
 
     @classmethod

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import importlib.util
 import os
 import re
 import shlex
@@ -11,11 +10,13 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from tuner.aiter.install import Install, installed
 from tuner.backends.ck import pinned
 from tuner.build.recipe import content_hash
 from tuner.errors import TuneError
 
 PINNED = "pinned"
+_AITER_OPTIONS = re.compile(r"-+amdgpu-(?:kernarg-preload-count|coerce-illegal-types)=\d+")
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,16 @@ def locate() -> Toolchain:
             f"--rocm-device-lib-path={prefix / 'lib/amdgcn/bitcode'}",
             "-D__AMDGCN_WAVEFRONT_SIZE=64",  # HIP 6.2 reads this macro, which clang 22 dropped
         ]
+    extra_flags = shlex.split(os.environ.get("TUNE_CK_FLAGS", ""))
+    if aiter := imitated_aiter():
+        extra_flags = [*_aiter_flags(aiter, clang), *extra_flags]
     return Toolchain(
         clang=clang,
         hip_flags=(*hip_flags, "-D__HIP_PLATFORM_AMD__=1"),
         includes=ck or _ck_includes(pinned.ck()),
         own_compiler=bool(rocm),
         own_ck=bool(ck),
-        extra_flags=tuple(shlex.split(os.environ.get("TUNE_CK_FLAGS", ""))),
+        extra_flags=tuple(extra_flags),
     )
 
 
@@ -85,11 +89,29 @@ def find_ck() -> tuple[Path, ...]:
             )
         return () if named == PINNED else _ck_includes(Path(named).absolute())
     roots = [Path(named)] if (named := os.environ.get("CK_DIR")) else []
-    if (aiter := importlib.util.find_spec("aiter")) and aiter.origin:
-        top = Path(aiter.origin).parents[1]
-        roots += [top / part / "3rdparty/composable_kernel" for part in ("aiter_meta", ".")]
+    roots += [aiter.ck] if (aiter := installed()) else []
     roots += [rocm] if (rocm := find_rocm()) else []
     return next(filter(None, map(_ck_includes, roots)), ())
+
+
+@functools.cache
+def imitated_aiter() -> Install | None:
+    """The installed AITER, if its CK is the one in use. We then build as it does."""
+    aiter = installed()
+    return (
+        aiter if aiter and _ck_includes(aiter.ck) and find_ck() == _ck_includes(aiter.ck) else None
+    )
+
+
+def _aiter_flags(aiter: Install, clang: Path) -> list[str]:
+    """Those of its code-generation flags that ours lack. Like AITER, drop what clang refuses."""
+    flags = ["-DTUNE_LIKE_AITER"]  # the padding differs too, so the toolchain's name must
+    found = _AITER_OPTIONS.findall((aiter.package / "jit/core.py").read_text())
+    for option in {option.partition("=")[0]: option for option in found}.values():
+        probe = [str(clang), "-mllvm", option, "-x", "c++", "-c", "-o", os.devnull, os.devnull]
+        if not subprocess.run(probe, capture_output=True).returncode:
+            flags += ["-mllvm", option]
+    return flags
 
 
 def _clang_in(rocm: Path) -> Path:

@@ -1,0 +1,50 @@
+"""Where AITER is installed, CK kernels are built as it builds them."""
+
+import pytest
+
+from tests.backends.aiter import stand_in
+from tests.tables.samples import SMALL
+from tuner.backends import registry
+from tuner.backends.candidate import Candidate
+from tuner.backends.ck import pinned, toolchain
+from tuner.backends.ck.recipe import CkRecipe
+from tuner.devices import DEFAULT_TARGET
+from tuner.ops.gemm import Gemm
+
+pytestmark = pytest.mark.slow
+
+
+def forget():
+    stand_in.forget()
+    toolchain.locate.cache_clear()
+    toolchain.imitated_aiter.cache_clear()
+
+
+@pytest.fixture
+def install_aiter(tmp_path, monkeypatch):
+    def install():
+        root = stand_in.install(tmp_path / "site", monkeypatch, with_lists=True)
+        (root / "aiter_meta/3rdparty").symlink_to(pinned.aiter_release() / "aiter_meta/3rdparty")
+        forget()
+
+    monkeypatch.delenv("TUNE_CK", raising=False)
+    yield install
+    forget()
+
+
+def recipe(dtype, kernel):
+    problem, candidate = Gemm(M=5, N=64, K=1024, dtype=dtype), Candidate("ck", kernel)
+    family = registry.family_of(problem, DEFAULT_TARGET, candidate)
+    return family.recipes(problem, DEFAULT_TARGET, candidate)[0]
+
+
+def test_its_padding_and_flags_apply_under_another_toolchain_name(install_aiter):
+    plain, name = recipe("int8", SMALL), toolchain.locate().name
+    assert "MNKPadding" not in CkRecipe.source([plain])
+    install_aiter()
+    assert "MNKPadding" in CkRecipe.source([recipe("int8", SMALL)])
+    assert "MNKPadding" not in CkRecipe.source(
+        [recipe("bf16", SMALL.replace("a8w8_rowwise", "a16w16"))]
+    )
+    assert "--amdgpu-kernarg-preload-count=16" in toolchain.locate().extra_flags
+    assert (recipe("int8", SMALL).digest, toolchain.locate().name != name) == (plain.digest, True)

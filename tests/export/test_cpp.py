@@ -1,0 +1,149 @@
+import ast
+import ctypes
+import json
+import random
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import rig
+from tests.tables.samples import SMALL, UNLISTED, WIDE, our_moe, ours, write
+from tuner.backends.ck import toolchain
+from tuner.backends.ck.library import hip_runtime
+from tuner.devices import DEFAULT_TARGET
+from tuner.measure.check import Checker
+from tuner.ops.gemm import Gemm
+from tuner.ops.moe import Moe
+from tuner.ops.workload import Random
+from tuner.tables.lookup import Tables, Tier
+
+RESULTS = "results/gfx942_cu304"
+LOOK_UP = r"""
+#include <iostream>
+#include <string>
+#include "tune_lookup.hpp"
+int main() {
+    const char* tiers[] = {"exact", "padded", "largest", "predicted", "none"};
+    std::string op, dtype;
+    int64_t size, N;
+    bool deterministic;
+    while (std::cin >> op >> size >> N >> dtype >> deterministic) {
+        const tune::GemmShape gemm{size, N, 7168, dtype, "bf16", "rowwise"};
+        const tune::MoeShape moe{size, N, 256, 8, 2, dtype, dtype, "bf16", "rowwise", true};
+        const auto found =
+            op == "gemm" ? tune::look_up(gemm, deterministic) : tune::look_up(moe, deterministic);
+        std::cout << tiers[int(found.tier)];
+        if (found) std::cout << ' ' << found.kernel->name << ' ' << found.kernel->split_k;
+        std::cout << '\n';
+    }
+}
+"""
+RUN = r"""
+#include "tune_lookup.hpp"
+extern "C" int run(int M, void* x, void* w, void* x_scale, void* w_scale, void* out) {
+    const tune::GemmShape shape{M, 48, 2048, "int8", "bf16", "rowwise"};
+    return tune::run(tune::look_up(shape), shape, {x, w, x_scale, w_scale, nullptr, out}, nullptr);
+}
+"""
+
+
+def random_tables(draw):
+    def row(M, N, dtype):
+        kernel = {
+            "kernelName": draw.choice([WIDE, SMALL, UNLISTED]),
+            "split_k": draw.choice([1, 1, 4]),
+        }
+        odd = [{"backend": "vendor", "kernelName": "torch"}, {"backend": "asm"}, {"us": "inf"}]
+        return ours(M=M, N=N, dtype=dtype, **kernel, us=5000) | draw.choice([{}] * 9 + odd)
+
+    for name, count in (("gemm.csv", 7), ("gemm.predicted.csv", 3)):
+        series = [(N, dtype) for N in (64, 512, 8192) for dtype in ("int8", "fp8")]
+        sizes = (1, 3, 8, 16, 24, 48, 64, 100, 128, 512, 700, 4096)
+        write(f"{RESULTS}/{name}", *(row(M, *s) for s in series for M in draw.sample(sizes, count)))
+    write(f"{RESULTS}/moe.csv", *(our_moe(tokens=tokens, us=500) for tokens in (4, 24, 32, 4096)))
+
+
+def in_python(tables, problem, deterministic):
+    found = tables.choose(problem, deterministic=deterministic)
+    if not found or found.tier is Tier.HEURISTIC:
+        return "none"
+    return f"{found.tier} {found.candidate.kernel} {found.candidate.split_k}"
+
+
+@pytest.mark.slow
+def test_the_header_agrees_with_pythons_lookup_on_random_shapes(tune):
+    draw = random.Random(0)
+    random_tables(draw)
+    assert tune("export --to cpp --predicted").exit_code == 0
+    stubs = (
+        f'extern "C" int {p.stem}_launch(const int64_t*) {{ return 0; }}'
+        for p in Path("export/instances").iterdir()
+    )
+    Path("main.cpp").write_text("\n".join([LOOK_UP, *stubs]))
+    flags = ("-std=c++17", "-Wall", "-Wextra", "-Werror", "-Iexport", "-static-libstdc++")
+    subprocess.run([toolchain.locate().clang, *flags, "main.cpp", "-o", "main"], check=True)
+    tables, questions, expected = Tables(Path("results"), DEFAULT_TARGET), [], []
+    for _ in range(600):
+        size, deterministic = int(2 ** draw.uniform(0, draw.choice([7, 13, 20]))), draw.randrange(2)
+        N, dtype = draw.choice([64, 512, 8192, 1024]), draw.choice(["int8", "fp8"])
+        problem = Gemm(M=size, N=N, K=7168, dtype=dtype)
+        if N == 1024:
+            problem = Moe(tokens=size, model_dim=N, inter_dim=256, experts=8, topk=2, dtype=dtype)
+        questions.append(f"{problem.op} {size} {N} {dtype} {deterministic}\n")
+        expected.append(in_python(tables, problem, bool(deterministic)))
+    done = subprocess.run("./main", input="".join(questions), capture_output=True, text=True)
+    assert done.stdout.splitlines() == expected
+    assert {line.split()[0] for line in expected} == {
+        "exact",
+        "padded",
+        "largest",
+        "predicted",
+        "none",
+    }
+
+
+@pytest.mark.slow
+def test_the_makefile_builds_a_library_whose_kernel_is_right(tune):
+    write(f"{RESULTS}/gemm.csv", ours(N=48, K=2048, kernelName=SMALL, split_k=2))
+    tune("export --to cpp")
+    found, gpu = toolchain.locate(), rig.open_gpu()
+    flags = shlex.join([*found.hip_flags, *found.extra_flags])
+    variables = (f"HIPCC={found.clang}", f"CK={found.includes[0].parent}", f"HIPFLAGS={flags}")
+    subprocess.run(["make", "-s", "-C", "export", *variables], check=True)
+    Path("run.cpp").write_text(RUN)
+    # The system's `ar` cannot index an object that holds this clang's bitcode, as ours do in tests.
+    archive = ("-Wl,--whole-archive", "export/libtune_kernels.a", "-Wl,--no-whole-archive")
+    link = ("-shared", "-fPIC", "-Iexport", "run.cpp", *archive, "-o", "run.so")
+    subprocess.run([found.clang, "-static-libstdc++", *link], check=True)
+    hip_runtime()
+    run = ctypes.CDLL(str(Path("run.so").resolve())).run
+    workload = Gemm(M=13, N=48, K=2048, dtype="int8").workload()
+    inputs = workload.inputs(Random(gpu.device, gpu.where))
+
+    def launch(empty, *tensors):
+        out = empty((13, 48), dtype=torch.bfloat16)
+        assert run(13, *(ctypes.c_void_p(t.data_ptr()) for t in (*tensors[:4], out))) == 0
+        return out
+
+    assert Checker(workload, inputs).check(launch, roundings=2).passed
+
+
+def test_the_module_entry_is_python_that_names_each_source_and_old_sources_go(tune):
+    for kernel in (WIDE, SMALL):
+        write(f"{RESULTS}/gemm.csv", ours(kernelName=kernel), ours(M=8, kernelName=kernel))
+        tune("export --to cpp -o", "it's here")
+    (module,) = json.loads(Path("it's here/optCompilerConfig.json").read_text()).values()
+    sources = [Path(ast.literal_eval(text)) for text in module["srcs"]]
+    assert sources == list(Path("it's here/instances").resolve().iterdir())
+    assert len(sources) == 1
+    assert "-mllvm -enable-post-misched=0" in map(ast.literal_eval, module["flags_extra_hip"])
+
+
+def test_several_devices_need_a_target(tune):
+    write("results/t.csv", ours(), ours(cu_num=80))
+    assert "give --target gfx942:80 or gfx942:304" in tune("export --to cpp").stderr
+    assert tune("export --to cpp --target mi308x").exit_code == 0
+    assert "kCuNum = 80" in Path("export/tune_lookup.hpp").read_text()

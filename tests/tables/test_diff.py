@@ -1,0 +1,85 @@
+import csv
+import json
+
+import pytest
+
+from tests.tables.samples import SMALL, ours, theirs, write
+
+
+def section(tune, flags=""):
+    result = tune(f"diff old.csv new.csv --json {flags}")
+    (found,) = json.loads(result.stdout)["sections"]
+    return found, result.exit_code
+
+
+@pytest.fixture
+def nightly():
+    write("old.csv", *(ours(M=M) for M in (1, 2, 4, 8)))
+    write(
+        "new.csv", ours(M=2, us=5), ours(M=4, us=12.5, kernelName=SMALL), ours(M=8, us=10.1), ours()
+    )
+
+
+def test_each_shape_gets_a_verdict_and_the_device_a_geomean(tune, nightly):
+    found, exit_code = section(tune)
+    assert [found[name] for name in ("added", "removed", "faster", "slower", "within_noise")] == [
+        1
+    ] * 5
+    assert found["geomean_speedup"] == pytest.approx((2 * 0.8 / 1.01) ** (1 / 3))
+    assert (found["rows"][0]["change"], found["rows"][0]["new_kernel"]) == (0.25, f"ck {SMALL}")
+    assert exit_code == 0
+
+
+@pytest.mark.parametrize(("limit", "exit_code"), [("3%", 1), ("24", 1), ("25%", 0), ("0.03", 2)])
+def test_a_regression_over_the_limit_fails(tune, nightly, limit, exit_code):
+    assert tune(f"diff old.csv new.csv --fail-on-regression {limit}").exit_code == exit_code
+
+
+@pytest.mark.parametrize(
+    ("new", "verdict", "exit_code"),
+    [
+        ({"us": 10.5, "noise": 0.08}, "within_noise", 0),
+        ({"us": 10.5, "noise": 0.01}, "slower", 1),
+        ({"us": "inf"}, "broken", 1),
+        ({"us": 5, "errRatio": 0.5}, "broken", 1),
+    ],
+)
+def test_noise_excuses_a_row_and_a_placeholder_does_not(tune, new, verdict, exit_code):
+    write("old.csv", ours())
+    write("new.csv", ours(**new))
+    found, code = section(tune, "--fail-on-regression 3%")
+    assert (found[verdict], code) == (1, exit_code)
+
+
+@pytest.mark.parametrize("other", [{"cu_num": 80}, {"card": "MI325X"}])
+def test_across_devices_nothing_is_a_regression(tune, other):
+    write("old.csv", *(ours(M=M, card="MI300X") for M in (1, 2, 4)))
+    write("new.csv", ours(M=1, us=40, kernelName=SMALL, **other), ours(M=2, us=40, **other))
+    found, exit_code = section(tune, "--fail-on-regression 3%")
+    assert [found[name] for name in ("shared", "only_old", "only_new", "same_tile")] == [2, 1, 0, 1]
+    first = found["rows"][0]
+    assert (first["old_tile"], first["new_tile"]) == ("16x64x512", "16x16x128")
+    assert first["old_roofline_share"] == pytest.approx(513 * 7168 / 5300e3 / 10, abs=1e-4)
+    assert (exit_code, "slower" in found) == (0, False)
+
+
+def test_two_devices_of_one_folder_can_be_named(tune):
+    write("r/t.csv", ours(), ours(cu_num=80))
+    assert "1 shapes on both" in tune("diff r r --target mi300x --against mi308x").stdout
+    result = tune("diff r r --target mi355x")
+    assert "no rows for gfx950:256; its devices are: gfx942:80, gfx942:304" in result.stderr
+
+
+def test_aiters_table_compares_with_ours(tune):
+    write("old.csv", theirs())
+    write("new.csv", ours(us=8))
+    assert section(tune)[0]["geomean_speedup"] == pytest.approx(1.25)
+
+
+def test_markdown_and_csv_keep_a_name_as_text(tune):
+    write("old.csv", ours())
+    write("new.csv", ours(us=20, backend="=x", kernelName="a|<b>"))
+    markdown = tune("diff old.csv new.csv --format markdown").stdout
+    assert "| slower |" in markdown and r"a\|\<b\>" in markdown
+    (record,) = csv.DictReader(tune("diff old.csv new.csv --format csv").stdout.splitlines())
+    assert (record["change"], record["new_kernel"]) == ("1.0", "'=x a|<b>")

@@ -1,0 +1,161 @@
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.tables.samples import (
+    SHARED,
+    SMALL,
+    WIDE,
+    contents,
+    needs_shared,
+    ours,
+    read,
+    theirs,
+    write,
+)
+from tuner.tables.merge import merge
+from tuner.tables.sources import read_sources
+
+TABLE = "out/gfx942_cu304/gemm.csv"
+MONDAY, TUESDAY = "2026-08-24T02:00:00Z", "2026-08-25T02:00:00Z"
+
+
+def winner(tune, *records, flags=""):
+    files = [write(f"in/{place}.csv", record) for place, record in enumerate(records)]
+    assert tune(f"merge -o out {flags}", *files).exit_code == 0
+    (row,) = read(TABLE)
+    return row
+
+
+def test_overlapping_tables_give_one_row_a_report_and_the_same_bytes_again(tune):
+    for name, time_us in (("a", 9), ("b", 8)):
+        write(f"in/{name}_a8w8_tuned_gemm.csv", theirs(gfx="gfx950", cu_num=256, us=time_us)).chmod(
+            0o444
+        )
+    inputs = contents("in")
+    result = tune("merge in -o out")
+    assert "b_a8w8_tuned_gemm.csv:2 over in/a_a8w8_tuned_gemm.csv:2: faster" in result.stdout
+    assert [row["us"] for row in read("out/gfx950_cu256/gemm.csv")] == ["8"]
+    first = contents("out")
+    assert "unchanged" in tune("merge in -o out").stdout
+    assert (contents("in"), contents("out")) == (inputs, first)
+
+
+def test_each_device_keeps_its_own_row(tune):
+    devices = [("gfx950", 128), ("gfx950", 256), ("gfx1250", 256)]
+    write("a8w8_tuned_gemm.csv", *(theirs(gfx=gfx, cu_num=cu_num) for gfx, cu_num in devices))
+    tune("merge a8w8_tuned_gemm.csv -o out")
+    for gfx, cu_num in devices:
+        (row,) = read(f"out/{gfx}_cu{cu_num}/gemm.csv")
+        assert (row["gfx"], row["cu_num"]) == (gfx, str(cu_num))
+
+
+def test_types_and_bias_are_part_of_the_key(tune):
+    tune("merge -o out", write("t.csv", ours(), ours(dtype="fp8"), ours(bias=1)))
+    assert len(read(TABLE)) == 3
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        *({"us": time_us} for time_us in (0, -1, "inf", "nan", "")),
+        {"us": 1.0},
+        {"us": 900, "errRatio": 0.18},
+        {"us": 900, "error": "nan"},
+        {"us": 900, "err2": "24.7%"},
+    ],
+)
+def test_a_row_that_cannot_be_believed_never_wins_even_when_newer(tune, fault):
+    large = {"M": 8192, "N": 8192}
+    good, bad = ours(**large, us=1000, date=MONDAY), ours(**large, date=TUESDAY) | fault
+    assert winner(tune, bad, good)["us"] == "1000"
+
+
+def test_the_newest_measurement_wins_though_it_is_slower(tune):
+    newest = ours(us=12, date=TUESDAY, card="AMD Instinct MI300X")
+    assert winner(tune, ours(us=9, date=MONDAY, card="MI300X"), newest, ours(us=8))["us"] == "12"
+
+
+def test_a_date_that_could_be_two_days_is_refused(tune):
+    result = tune("merge -o out", write("t.csv", ours(date="1/2/2027"), ours(date=MONDAY)))
+    assert (result.exit_code, "t.csv:2: date is '1/2/2027'" in result.stderr) == (2, True)
+
+
+def test_a_measurement_takes_a_prediction_out_whichever_came_first(tune):
+    write("gemm.predicted.csv", ours(us=""), ours(M=32, us=""))
+    write("timed.csv", ours())
+    for folder, order in (
+        ("a", "gemm.predicted.csv timed.csv"),
+        ("b", "timed.csv gemm.predicted.csv"),
+    ):
+        for name in order.split():
+            tune(f"merge {name} -o {folder}")
+    assert contents("a") == contents("b")
+    assert [row["M"] for row in read("a/gfx942_cu304/gemm.predicted.csv")] == ["32"]
+
+
+TWO_CARDS = (ours(us=9, card="MI325X", date=MONDAY), ours(us=10, card="MI300X", date=TUESDAY))
+
+
+def test_two_cards_stop_the_merge_before_anything_is_written(tune):
+    result = tune("merge -o out", write("t.csv", ours(cu_num=80), *TWO_CARDS))
+    assert result.exit_code == 1
+    assert "MI300X 10 us at t.csv:4, MI325X 9 us at t.csv:3" in result.stdout
+    assert not contents("out")
+
+
+@pytest.mark.parametrize(
+    ("policy", "card"), [("newest", "MI300X"), ("fastest", "MI325X"), ("mi325x", "MI325X")]
+)
+def test_a_policy_settles_two_cards(tune, policy, card):
+    assert winner(tune, *TWO_CARDS, flags=f"--on-conflict {policy}")["card"] == card
+
+
+def test_a_mistyped_policy_is_refused(tune):
+    result = tune("merge -o out --on-conflict newst", write("t.csv", ours()))
+    assert (result.exit_code, "'newst'" in result.stderr) == (2, True)
+
+
+def test_rows_in_the_output_foreign_kernels_and_notes_stay(tune):
+    write(TABLE, ours(owner="ana", aiter_us=11), ours(M=1, backend="asm", kernelName="_ZN5aiterE"))
+    tune("merge -o out", write("t.csv", ours(kernelName=SMALL, us=9)))
+    found = [(row["kernelName"], row["owner"], row.get("aiter_us")) for row in read(TABLE)]
+    assert found == [("_ZN5aiterE", "", None), (SMALL, "ana", None)]
+
+
+ROWS = st.builds(
+    ours,
+    M=st.sampled_from([1, 16]),
+    us=st.sampled_from([0, 9, 10]),
+    kernelName=st.sampled_from([WIDE, SMALL]),
+    date=st.sampled_from(["", MONDAY, TUESDAY]),
+    card=st.sampled_from(["", "MI300X", "MI325X"]),
+    note=st.sampled_from(["", "a", "b"]),
+)
+
+
+@settings(max_examples=40)
+@given(st.lists(ROWS, min_size=1, max_size=5), st.sampled_from(["newest", "fastest"]), st.randoms())
+def test_order_does_not_matter_and_merging_again_changes_nothing(records, policy, random):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        files = [write(folder / f"{place}.csv", record) for place, record in enumerate(records)]
+        assert merge(files, folder / "a", policy).fates.total() == len(records)
+        random.shuffle(files)
+        merge(files, folder / "b", policy)
+        assert contents(folder / "a") == contents(folder / "b")
+        assert not merge(files, folder / "a", policy).changed
+
+
+@needs_shared
+@pytest.mark.slow
+def test_merging_aiters_tables_accounts_for_every_row(tune):
+    tuned = [p for p in (SHARED / "aiter-tables").rglob("*.csv") if "untuned" not in p.name]
+    count = sum(len(read(path)) for path in tuned)
+    report = json.loads(tune("merge -o out --json", SHARED / "aiter-tables").stdout)
+    assert report["rows_read"] == report["added"] == count
+    assert len(read_sources([Path("out")]).rows()) == count

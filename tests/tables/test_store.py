@@ -1,0 +1,79 @@
+import multiprocessing
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.tables.samples import SMALL, our_moe, ours, read, their_moe, theirs, write
+from tuner.tables.merge import merge
+from tuner.tables.sources import read_file
+from tuner.tables.store import Kind, put_row, read_table
+
+RESULTS, TABLE = Path("results"), Path("results/gfx942_cu304/gemm.csv")
+WRITERS, ROWS_EACH = 8, 12
+FORK = multiprocessing.get_context("fork")
+
+
+def row(record):
+    return read_file(write(f"row{os.getpid()}.csv", record)).rows[0]
+
+
+def test_tuning_one_shape_keeps_other_rows_and_unknown_columns():
+    write(TABLE, ours(owner="ana"), ours(M=32, owner="bo", backend="asm", kernelName="_ZN"))
+    put_row(RESULTS, Kind.MEASURED, row(ours(kernelName=SMALL)))
+    found = [(r["M"], r["kernelName"], r["owner"]) for r in read(TABLE)]
+    assert found == [("16", SMALL, "ana"), ("32", "_ZN", "bo")]
+
+
+def test_a_new_kernel_takes_nothing_over_from_the_imported_row_that_it_replaces():
+    merge([write("a8w8_tuned_gemm.csv", theirs(errRatio=0.3))], RESULTS)
+    put_row(RESULTS, Kind.MEASURED, row(ours(kernelName=SMALL)))
+    assert not {"kernelId", "errRatio"} & read(TABLE)[0].keys()
+
+
+def test_aiters_spare_row_stays_beside_a_new_one():
+    merge([write("tuned_fmoe.csv", their_moe(), their_moe(_tag="flydsl_fallback"))], RESULTS)
+    put_row(RESULTS, Kind.MEASURED, row(our_moe(us=20)))
+    found = [(r["us"], r["_tag"]) for r in read(TABLE.with_name("moe.csv"))]
+    assert found == [("20", ""), ("30", "flydsl_fallback")]
+
+
+def keep_writing(writer):
+    for size in range(1, ROWS_EACH + 1):
+        record = ours(M=size, N=512 * (writer + 1))
+        if writer % 2:
+            put_row(RESULTS, Kind.MEASURED, row(record))
+        else:
+            merge([write(f"in{writer}.csv", record)], RESULTS)
+
+
+@pytest.mark.slow
+def test_eight_writers_lose_no_row_and_a_reader_always_sees_a_whole_table():
+    writers = [FORK.Process(target=keep_writing, args=(n,)) for n in range(WRITERS)]
+    for writer in writers:
+        writer.start()
+    seen = set()
+    while any(writer.is_alive() for writer in writers):
+        rows = read_table(TABLE, "gemm")
+        assert all(found["us"] == "10" for found in rows)
+        assert seen <= (seen := {found.identity for found in rows})
+    assert [writer.exitcode for writer in writers] == [0] * WRITERS
+    assert len(read_table(TABLE, "gemm")) == WRITERS * ROWS_EACH
+
+
+def die_before_the_rename():
+    os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+    merge([Path("new.csv")], RESULTS)
+
+
+def test_a_kill_in_mid_write_loses_no_row_and_leaves_no_lock():
+    merge([write("first.csv", ours())], RESULTS)
+    before = TABLE.read_bytes()
+    write("new.csv", ours(M=32))
+    victim = FORK.Process(target=die_before_the_rename)
+    victim.start()
+    victim.join()
+    assert (victim.exitcode, TABLE.read_bytes()) == (-signal.SIGKILL, before)
+    merge([Path("new.csv"), RESULTS], RESULTS)
+    assert [found["M"] for found in read(TABLE)] == ["16", "32"]

@@ -1,0 +1,140 @@
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from tuner import devices, paths
+from tuner.cli import options
+from tuner.cli.terminal import print_table
+from tuner.errors import TuneError
+
+if TYPE_CHECKING:
+    from tuner.export.aiter import Export
+    from tuner.export.offers import Offers
+
+SHOWN_PLACES = 3
+
+
+@click.command("export")
+@click.option("--to", type=click.Choice(["aiter", "cpp"], case_sensitive=False), required=True)
+@click.option("--aiter", type=options.PATH, metavar="DIR", help="Default: the installed AITER.")
+@click.option("-o", "--output", type=options.PATH, metavar="DIR", help="Default: ./export.")
+@options.results
+@click.option("--target", metavar="GPU", help="Only this device's rows.")
+@click.option("--predicted", is_flag=True, help="Also rows that were never timed.")
+@click.option("--verify", is_flag=True, help="Check and time an applied export through AITER.")
+@options.as_json
+def command(
+    to: str,
+    aiter: Path | None,
+    output: Path | None,
+    results: Path | None,
+    target: str | None,
+    predicted: bool,
+    verify: bool,
+    as_json: bool,
+) -> None:
+    """Write the tables for AITER, or as C++."""
+    from tuner.aiter.install import Install, installed
+    from tuner.export.aiter import prepare
+    from tuner.export.offers import read_offers
+
+    if to == "cpp" and (aiter or verify):
+        raise TuneError("--aiter and --verify are for --to aiter; leave them out")
+    device = devices.parse_target(target).key if target else None
+    offers = read_offers(paths.results_dir(results), device, predicted=predicted)
+    if offers.unused_predictions:
+        click.echo(
+            f"Left out {offers.unused_predictions:,} predictions; see --predicted.", err=True
+        )
+    folder = output or Path("export")
+    if to == "cpp":
+        is_done = _to_cpp(offers, folder, as_json)
+    elif install := Install.at(aiter) if aiter else installed():
+        is_done = (_verify if verify else _to_aiter)(prepare(offers, install, folder), as_json)
+    else:
+        raise TuneError("AITER is not installed here; name a checkout or install with --aiter")
+    raise SystemExit(0 if is_done else 1)
+
+
+def _to_aiter(export: "Export", as_json: bool) -> bool:
+    from tuner.export.aiter import APPLY, UNDO, write
+    from tuner.export.plan import Outcome
+
+    files, decisions = write(export), export.decisions
+    warnings = [warning for plan in export.plans for warning in plan.warnings]
+    if as_json:
+        rows = [
+            {
+                "place": d.row.place,
+                "outcome": d.outcome.name.lower(),
+                "why": d.note,
+                "other": d.other,
+            }
+            for d in decisions
+        ]
+        options.print_json(
+            {"files": files, "variables": export.variables, "warnings": warnings, "rows": rows}
+        )
+    else:
+        groups = defaultdict(list)
+        for d in decisions:
+            groups[d.summary].append(f"{d.row.place}{f' (see {d.other})' if d.other else ''}")
+        _print_groups(groups)
+        click.echo("".join(f"warning: {warning}\n" for warning in warnings), nl=False)
+        click.echo("\n".join(f"Wrote {path}" for path in files) or "Nothing to export.")
+        if export.changing:
+            for title, name, lines in (
+                ("To use it, and have AITER rebuild at its next start", APPLY, export.steps()),
+                ("The way back", UNDO, export.way_back()),
+            ):
+                click.echo("\n    ".join([f"\n{title}: source {export.folder / name}", *lines]))
+    return any(decision.outcome is not Outcome.HELD for decision in decisions)
+
+
+def _verify(export: "Export", as_json: bool) -> bool:
+    from tuner.export.verify import verify
+
+    found = verify(export)
+    columns = ("shape", "tuned_us", "aiter_before_us", "aiter_now_us", "status", "detail")
+    rows = [
+        (
+            *(str(v.row.problem), v.row.time_us, v.row.number("aiter_us")),
+            *(v.time_us and round(v.time_us, 3), v.status.value, v.detail),
+        )
+        for v in found
+    ]
+    if as_json:
+        options.print_json([dict(zip(columns, row, strict=True)) for row in rows])
+    else:
+        cells = ([str(cell or "") for cell in row] for row in rows)
+        print_table("Through AITER", columns, cells, columns[1:4])
+    return all(verified.passed for verified in found)
+
+
+def _to_cpp(offers: "Offers", folder: Path, as_json: bool) -> bool:
+    from tuner.export import cpp
+
+    export = cpp.prepare(offers)
+    files = cpp.write(export, folder) if any(not e.objection for e in export.entries) else []
+    groups = defaultdict(list)
+    for entry in export.entries:
+        kind = "with CK sources" if entry.recipes else "named only: no CK kernel runs it all"
+        title = f"held back: {entry.objection}" if entry.objection else f"exported, {kind}"
+        groups[title].append(entry.row.place)
+    if as_json:
+        options.print_json({"device": export.device.folder, "files": files, "rows": groups})
+    else:
+        _print_groups(groups)
+        built = (
+            f"Wrote {len(export.recipes):,} kernels, tune_lookup.hpp and a Makefile to {folder}."
+        )
+        click.echo(built if files else "Nothing to export.")
+    return bool(files)
+
+
+def _print_groups(groups: dict[str, list[str]]) -> None:
+    for title, places in sorted(groups.items()):
+        more = ["and more; --json has all"] * (len(places) > SHOWN_PLACES)
+        click.echo("\n    ".join([f"{len(places):,} {title}", *places[:SHOWN_PLACES], *more]))

@@ -1,0 +1,1 @@
+"""Tables in the forms that others load: AITER's files, and C++."""
