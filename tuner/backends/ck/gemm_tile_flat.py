@@ -1,0 +1,242 @@
+"""CK Tile's flatmm pipeline: x goes through LDS, and the weights go straight to registers.
+
+A block of `waves`, side by side along N, computes `block_m` x `block_n` in steps of `block_k`,
+from warp products of 16 x 16 x `warp_k`. Tiles are dealt out to `dies` dies, and run down bands of
+`band` tiles along M. The compiler is asked to leave room for `occupancy` waves on a SIMD.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tuner import dtypes
+from tuner.backends import cost
+from tuner.backends.candidate import Candidate
+from tuner.backends.ck import xdl
+from tuner.backends.ck.library import entry_point
+from tuner.backends.ck.recipe import CkRecipe
+from tuner.backends.family import Launch
+from tuner.backends.generated import GeneratedFamily
+from tuner.backends.grid import Grid, Rules, ceil_div, divides, is_power_of_two
+from tuner.backends.naming import NameFormat
+from tuner.build.recipe import Build, Recipe
+from tuner.devices import Device
+from tuner.ops.gemm import Gemm
+
+if TYPE_CHECKING:
+    from tuner.measure.gpu import Gpu
+
+# The fields that are fixed here are the same in all of AITER's kernels.
+_FIELDS = (
+    "0x0x{dies}x{band}x1x0x0x0x0x{occupancy}_{block_m}x{block_n}x{block_k}"
+    "_1x{waves}x1_16x16x{warp_k}_default"
+)
+_NAMES = {
+    1: NameFormat(f"a8w8_bpreshuffle_cktile_{_FIELDS}"),
+    2: NameFormat(f"a16w16_bpreshuffle_cktile_{_FIELDS}"),
+}
+USUAL_BAND = 4
+MAX_WARP_PRODUCTS = 128  # in one step of a wave: as in AITER's largest kernel
+MAX_GROUPS = 65535  # the height of a grid
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Each field is a number, or an array with one for each kernel."""
+
+    element_bytes: int
+    block_m: Any
+    block_n: Any
+    block_k: Any
+    waves: Any
+    warp_k: Any
+    occupancy: Any = 1
+    dies: Any = 8
+    band: Any = USUAL_BAND
+
+    @property
+    def threads(self) -> Any:
+        return self.waves * xdl.WAVE
+
+    @property
+    def k_bytes(self) -> Any:
+        return self.block_k * self.element_bytes
+
+    @property
+    def lds_bytes(self) -> Any:
+        """Two tiles of x, the first of which the result reuses."""
+        x_bytes = self.block_m * self.k_bytes
+        return x_bytes + np.maximum(x_bytes, 1024 * self.waves)
+
+    @property
+    def registers(self) -> Any:
+        """Sums, two steps of weights, and x on its way to LDS."""
+        loading = (2 * self.block_n + self.block_m) * self.k_bytes / 4
+        return 40 + (self.block_m * self.block_n + loading) / self.threads
+
+    @property
+    def simd_registers(self) -> Any:
+        return self.registers * ceil_div(self.waves, 4)
+
+    @property
+    def possible_occupancy(self) -> Any:
+        """To ask for more would only make the compiler spill."""
+        return np.maximum(1, xdl.MAX_REGISTERS // self.registers)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What follows from the shape and not from the kernel's name."""
+
+    pad_n: bool
+    pad_k: bool
+    odd_loops: bool
+    atomic: bool
+    out_vector: int
+    minimum_occupancy: int
+
+
+class FlatGemm(GeneratedFamily[Gemm]):
+    backend = "ck"
+    title = "CK Tile preshuffled GEMM"
+    problem_type = Gemm
+    space_file = "ck/gemm_tile_flat.json"
+    template = "gemm_tile_flat.hip.j2"
+
+    def serves(self, problem: Gemm, device: Device) -> bool:
+        types = device.architecture.vendor == "amd" and problem.scale in ("none", "rowwise")
+        return types and self.serves_layout(problem)
+
+    def serves_layout(self, problem: Gemm) -> bool:
+        return problem.preshuffle and not problem.grouped
+
+    def names(self, problem: Gemm) -> NameFormat:
+        return _NAMES[element_bytes(problem)]
+
+    def tile(self, k: Any, problem: Gemm) -> Tile:
+        fields = {name: getattr(k, name) for name in self.names(problem).fields}
+        return Tile(element_bytes(problem), **fields)
+
+    def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        t = self.tile(k, problem)
+        yield "the block is not 1, 2, 4 or 8 waves", np.isin(t.waves, (1, 2, 4, 8))
+        # With one wave, the wide product overruns a table in CK's instruction scheduler.
+        wide = (problem.dtype == "fp8" and device.gfx == "gfx950") & (t.waves > 1)
+        yield (
+            "no such warp product",
+            (t.warp_k * t.element_bytes == 64) | (wide & (t.warp_k == 128)),
+        )
+        yield (
+            "block_k is not a power of two from warp_k to 1024 bytes",
+            is_power_of_two(t.block_k) & (t.block_k >= t.warp_k) & (t.k_bytes <= 1024),
+        )
+        yield (
+            "the waves do not cover the tile",
+            divides(16, t.block_m) & divides(16 * t.waves, t.block_n),
+        )
+        yield (
+            "the threads cannot share the copy of x evenly",
+            divides(t.threads * xdl.MAX_VECTOR_BYTES, t.block_m * t.k_bytes),
+        )
+        yield "the occupancy is not 1 to 8", (t.occupancy >= 1) & (t.occupancy <= 8)
+        yield "the order of tiles has no dies or no band", (t.dies >= 1) & (t.band >= 1)
+        yield from xdl.resource_rules(t.lds_bytes, t.simd_registers, device)
+        products = t.block_m // 16 * (t.block_n // 16 // t.waves) * (t.block_k // t.warp_k)
+        yield "a step unrolls too far", products <= MAX_WARP_PRODUCTS
+
+    def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        t = self.tile(k, problem)
+        M, N, K = problem.M, problem.N, problem.K
+        yield "K is not a multiple of 16 bytes", K * t.element_bytes % xdl.MAX_VECTOR_BYTES == 0
+        yield "N is not a multiple of 4", N % 4 == 0
+        yield f"the batch is over {MAX_GROUPS}", problem.B <= MAX_GROUPS
+        # Rows past the edge of a tile are addressed too, and their offsets must not wrap.
+        inputs = (np.maximum(M + t.block_m, N + t.block_n) + 16) * float(K * t.element_bytes)
+        output = (M + t.block_m + 1) * float(N * dtypes.BYTES[problem.out_dtype])
+        yield "a matrix is 2 GiB or more", np.maximum(inputs, output) < xdl.MAX_BUFFER_BYTES
+        loops = ceil_div(K, t.block_k * k.split_k)
+        yield "the last split is empty", loops * t.block_k * (k.split_k - 1) < K
+
+    def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        t = self.tile(k, problem)
+        yield from cost.sensible(k, self.tiling(k, problem, device), problem.M, device)
+        yield "the registers rule out this occupancy", t.occupancy <= t.possible_occupancy
+        # A band never takes more tiles than there are.
+        m_tiles = ceil_div(problem.M, t.block_m)
+        differs = np.minimum(t.band, m_tiles) != np.minimum(USUAL_BAND, m_tiles)
+        yield "the band changes nothing", (t.band == USUAL_BAND) | differs
+
+    def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
+        t = self.tile(k, problem)
+        m_tiles = self.mean_m_tiles(problem, t.block_m)
+        rows = problem.mean_rows / m_tiles
+        return cost.Tiling(
+            dtype=problem.dtype,
+            blocks=problem.B * m_tiles * ceil_div(problem.N, t.block_n) * k.split_k,
+            loops=ceil_div(problem.K, t.block_k * k.split_k),
+            loop_flops=2 * t.block_m * t.block_n * t.block_k,
+            loop_bytes=(rows + t.block_n) * t.k_bytes,
+            loads_in_flight=1.5,
+            wave_reuse=t.block_n / t.waves,
+            store_bytes=2 * rows * t.block_n,
+            threads=t.threads,
+            lds_bytes=t.lds_bytes,
+            registers=t.registers,
+            memory_bytes=problem.traffic_bytes,
+            split_k=k.split_k,
+            traits={
+                "narrow_stores": np.log2(4 / np.minimum(t.waves, 4)) + (t.block_m % 32 != 0),
+                "over_registers": np.maximum(0, t.simd_registers / xdl.MAX_REGISTERS - 1),
+            },
+        )
+
+    def mean_m_tiles(self, problem: Gemm, block_m: Any) -> Any:
+        return ceil_div(problem.M, block_m)
+
+    def deterministic(self, k: Any, problem: Gemm) -> Any:
+        return k.split_k <= 2  # two partial sums give the same bits in either order
+
+    def roundings(self, problem: Gemm, candidate: Candidate) -> int:
+        return candidate.split_k
+
+    def recipes(self, problem: Gemm, device: Device, candidate: Candidate) -> list[Recipe]:
+        t = self.tile(self.parameters(problem, candidate), problem)
+        grain = t.block_k * candidate.split_k
+        # For stores of 8, CK's epilogue takes 32 rows at a time, and is wrong if 16 are left over.
+        wide = t.block_m % 32 == 0 and problem.out_dtype != "fp32"
+        variant = Variant(
+            pad_n=problem.N % t.block_n != 0,
+            pad_k=problem.K % grain != 0,
+            odd_loops=ceil_div(problem.K, grain) % 2 == 1,
+            atomic=candidate.split_k > 1,
+            out_vector=math.gcd(problem.N, 8 if wide else 4),
+            minimum_occupancy=int(min(t.occupancy, t.possible_occupancy)),
+        )
+        arguments = {"t": t, "v": variant, "problem": problem}
+        order = (problem.dtype, t.waves, t.block_k, t.block_m, t.block_n)
+        # With the inlining flags, a tile of 128 x 128 compiles for minutes instead of seconds.
+        return [CkRecipe.render(self.template, device.gfx, arguments, flags=(), order=order)]
+
+    def load(
+        self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
+    ) -> Launch:
+        sizes = (problem.M, problem.N, problem.K, candidate.split_k, problem.B)
+        call = entry_point(builds[0], gpu.stream, *sizes)
+        shape, dtype = problem.out_shape, dtypes.to_torch(problem.out_dtype, gpu.device.gfx)
+
+        def launch(empty: Any, *inputs: Any) -> Any:
+            out = empty(shape, dtype=dtype)
+            call(*inputs, out)
+            return out
+
+        return launch
+
+
+def element_bytes(problem: Gemm) -> int:
+    return int(dtypes.BYTES[problem.dtype])
+
+
+FAMILIES = [FlatGemm()]
