@@ -87,6 +87,9 @@ class FlyGemm(GeneratedFamily[Gemm]):
         largest = np.maximum(np.maximum(rows, columns) * float(K), rows * out_bytes * columns)
         yield "a matrix is 2 GiB or more", largest < xdl.MAX_BUFFER_BYTES
 
+    def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        yield from cost.sensible(k, self.tiling(k, problem, device), problem.M, device)
+
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
         m_tiles = ceil_div(problem.M, k.block_m)
         rows = problem.M / m_tiles
