@@ -41,7 +41,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("call", "problem"), CASES, ids=lambda value: str(value)[:70])
+@pytest.mark.parametrize(("call", "problem"), CASES, ids=[str(problem) for _, problem in CASES])
 def test_tuned_winner_is_dispatched_eagerly_compiled_and_in_a_graph(tune, tmp_path, call, problem):
     gpu = Gpu(0)
     problem = problem.as_run(gpu.device)

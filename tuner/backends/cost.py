@@ -1,14 +1,19 @@
 """The analytic time of a tiled kernel: CU fill, waves, bytes, occupancy and the cost of split-K."""
 
 import json
+import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tuner.backends.grid import Rules, ceil_div
 from tuner.devices import Device
+from tuner.errors import TuneError
+from tuner.files import read_text
 from tuner.paths import INSTANCES
 
 # 256 blocks on 304 CUs, or 128 on 132, is as full as a power of two gets.
@@ -69,10 +74,48 @@ class Coefficients:
     rounding: float
     """How much of a partly filled last round is paid for in full."""
     traits: Mapping[str, float]
+    """Each adds its value times a feature, or a product such as `a*b`, to the log of the time."""
 
 
-def coefficients(backend: str) -> Coefficients:
-    return Coefficients(**json.loads((INSTANCES / backend / "model.json").read_text()))
+def coefficients(model_file: Path) -> Coefficients:
+    """The user's own fit in TUNE_MODEL, else the family's, else its backend's."""
+    own = [Path(os.environ["TUNE_MODEL"], model_file)] if os.environ.get("TUNE_MODEL") else []
+    shipped = INSTANCES / model_file
+    path = next(p for p in (*own, shipped, shipped.with_name("model.json")) if p.exists())
+    try:
+        return Coefficients(**json.loads(read_text(path)))
+    except (ValueError, TypeError) as error:
+        raise TuneError(f"{path} is not a cost model ({error}); make it with `tune fit`") from None
+
+
+def features(t: Tiling, device: Device) -> dict[str, Any]:
+    """The family's traits, and what every tiling has. Clipping keeps a fit from extrapolating."""
+    fill = np.log2(t.blocks / device.cu_num)
+    resident = resident_blocks(device, t.threads, t.lds_bytes, t.registers)
+    flops_us = t.blocks * t.loops * t.loop_flops / device.flops_per_us(t.dtype)
+    return {
+        "empty_cus": np.clip(-fill, 0, 3),
+        "crowded": np.clip(fill, 0, 3),
+        "second_round": np.clip(np.log2(t.blocks / device.cu_num / resident), 0, 1),
+        "resident": np.clip(np.log2(resident), 0, 3) - 1,
+        "loops": np.clip(np.log2(t.loops), 0, 7) / 2 - 2,
+        "splits": np.log2(t.split_k),
+        "is_split": t.split_k > 1,
+        "reuse": np.log2(t.wave_reuse) - 4,
+        "in_flight": np.clip(np.log2(t.loop_bytes * t.loads_in_flight / 2**16), -3, 2),
+        "compute_bound": np.clip(np.log2(flops_us * device.bytes_per_us / t.memory_bytes), -3, 3)
+        / 2,
+        **t.traits,
+    }
+
+
+def estimate_us(t: Tiling, device: Device, c: Coefficients) -> Any:
+    found = features(t, device)
+    correction = sum(
+        math.prod((found.get(factor, 0) for factor in term.split("*")), start=weight)
+        for term, weight in c.traits.items()
+    )
+    return analytic_us(t, device, c) * np.exp(correction)
 
 
 def resident_blocks(device: Device, threads: Any, lds_bytes: Any, registers: Any) -> Any:
@@ -91,7 +134,7 @@ def sensible(k: Any, t: Tiling, rows: int, device: Device) -> Rules:
     yield "the device is full without split-K", (t.split_k == 1) | (t.blocks <= 4 * device.cu_num)
 
 
-def estimate_us(t: Tiling, device: Device, c: Coefficients) -> Any:
+def analytic_us(t: Tiling, device: Device, c: Coefficients) -> Any:
     mean_per_cu = np.maximum(t.blocks / device.cu_num, 1)
     per_cu = mean_per_cu + min(c.rounding, 1) * (np.ceil(mean_per_cu) - mean_per_cu)
     resident = np.minimum(resident_blocks(device, t.threads, t.lds_bytes, t.registers), per_cu)
@@ -112,5 +155,4 @@ def estimate_us(t: Tiling, device: Device, c: Coefficients) -> Any:
     split = (t.split_k > 1) * (
         c.split_us + t.blocks / device.cu_num * stored / c.split_bytes_per_clock
     )
-    correction = sum(c.traits.get(name, 0) * value for name, value in t.traits.items())
-    return (main_loop + edges + split) * np.exp(correction)
+    return main_loop + edges + split

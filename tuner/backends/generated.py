@@ -4,6 +4,7 @@ import functools
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -69,7 +70,12 @@ class GeneratedFamily(Family[P]):
 
     @functools.cached_property
     def coefficients(self) -> cost.Coefficients:
-        return cost.coefficients(self.backend)
+        return cost.coefficients(self.model_file)
+
+    @property
+    def model_file(self) -> Path:
+        """Where `tune fit` puts this family's coefficients, under `instances/` or TUNE_MODEL."""
+        return Path(self.space_file).with_suffix(".model.json")
 
     @functools.cached_property
     def default_axes(self) -> Axes:

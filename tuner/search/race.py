@@ -118,6 +118,7 @@ class Race:
     def _search(self, seeds: list[Candidate], *, with_default: bool = True) -> Candidate | None:
         """Screens until the strategy is content, and returns the default that works."""
         track, problem = self._track, self._problem
+        most_timed = strategy.MOST_TIMED if with_default else strategy.MOST_TIMED_FOR_A_STAGE
         pools: dict[Family[Any], Any] = {}
         for family in self._families:
             limit = None if track.exhaustive else strategy.POOL
@@ -141,7 +142,7 @@ class Race:
         search = (
             strategy.Exhaustive(pools)
             if track.exhaustive
-            else strategy.Guided(problem, pools, track.experience)
+            else strategy.Guided(problem, pools, track.experience, most_timed)
         )
         batch = first_default + seeds + search.propose({})
         while batch and time.monotonic() < track.deadline:

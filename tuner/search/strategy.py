@@ -16,10 +16,12 @@ Pools = Mapping[Family[Any], list[Ranked]]
 Tried = Mapping[Candidate, float | None]
 """Each candidate's time in microseconds, or None if it failed."""
 
-POOL = 600
-FIRST_BATCH = 6
+POOL = 300
+FIRST_BATCH = 7
 LATER_BATCH = 4
-MOST_TIMED = 20
+MOST_TIMED = 16
+"""For each family in the race."""
+MOST_TIMED_FOR_A_STAGE = 5
 MOST_TRIED = 60
 LEAST_GAIN = 0.002
 # A kernel that another shape has built is worth this many times its expected gain.
@@ -42,14 +44,18 @@ class Exhaustive:
 class Guided:
     """Times what promises the largest gain over the best so far, until little is promised."""
 
-    def __init__(self, problem: Problem, pools: Pools, experience: Experience) -> None:
+    def __init__(
+        self, problem: Problem, pools: Pools, experience: Experience, most_timed: int = MOST_TIMED
+    ) -> None:
         self._problem = problem
         self._pools = {family: pool for family, pool in pools.items() if pool}
         self._experience = experience
+        self._most_timed = most_timed
 
     def propose(self, tried: Tried) -> list[Candidate]:
         times = [time_us for time_us in tried.values() if time_us]
-        if len(times) >= MOST_TIMED or len(tried) >= MOST_TRIED:
+        room = self._most_timed * len(self._pools) - len(times)
+        if room <= 0 or len(tried) >= MOST_TRIED:
             return []
         offers = []
         for family, pool in self._pools.items():
@@ -60,12 +66,12 @@ class Guided:
                 offers += self._offers(pool, belief, tried, min(times), LATER_BATCH)
             else:
                 # Until a family has one time here, its estimates do not compare with another's.
-                count = max(LATER_BATCH, FIRST_BATCH // len(self._pools))
+                count = min(FIRST_BATCH, (self._most_timed + 1) // 2)
                 opening = self._offers(pool, belief, tried, None, count)
                 offers += [(np.inf, candidate) for _, candidate in opening]
         offers.sort(key=lambda offer: -offer[0])
         size = max(LATER_BATCH, sum(gain == np.inf for gain, _ in offers))
-        batch = [candidate for gain, candidate in offers[:size] if gain >= LEAST_GAIN]
+        batch = [candidate for gain, candidate in offers[: min(size, room)] if gain >= LEAST_GAIN]
         self._experience.note_built(batch)
         return batch
 

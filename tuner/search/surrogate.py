@@ -19,12 +19,15 @@ class Observation(NamedTuple):
 
 @dataclass(frozen=True)
 class Prior:
-    """Standard deviations are of the log of the time; reaches are in octaves."""
+    """Standard deviations are of the log of the time; reaches are in octaves.
+
+    They were chosen by replaying the recorded H100 sweeps.
+    """
 
     level: float = 0.3
     """The model's error that all kernels of a shape share."""
     tile: float = 0.10
-    tile_reach: float = 1.3
+    tile_reach: float = 0.9
     kernel: float = 0.07
     """What the tile's other parameters add."""
     details_reach: float = 0.5
