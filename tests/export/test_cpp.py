@@ -115,8 +115,8 @@ def test_the_makefile_builds_a_library_whose_kernel_is_right(tune):
     subprocess.run(["make", "-s", "-C", "export", *variables], check=True)
     Path("run.cpp").write_text(RUN)
     # The system's `ar` cannot index an object that holds this clang's bitcode, as ours do in tests.
-    archive = ("-Wl,--whole-archive", "export/libtune_kernels.a", "-Wl,--no-whole-archive")
-    link = ("-shared", "-fPIC", "-Iexport", "run.cpp", *archive, "-o", "run.so")
+    objects = Path("export/instances").glob("*.o")
+    link = ("-shared", "-fPIC", "-Iexport", "run.cpp", *objects, "-o", "run.so")
     subprocess.run([found.clang, "-static-libstdc++", *link], check=True)
     hip_runtime()
     run = ctypes.CDLL(str(Path("run.so").resolve())).run

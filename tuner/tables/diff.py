@@ -80,8 +80,8 @@ def _compare(old: Row | None, new: Row | None) -> Difference:
     old_us, new_us = trusted_us(old), trusted_us(new)
     if old_us and not new_us and new["us"]:
         return Difference(Verdict.BROKEN, old, new)
-    cards = {card_name(old["card"]), card_name(new["card"])} - {""}
-    if old_us is None or new_us is None or len(cards) > 1:
+    cards = old["card"], new["card"]
+    if old_us is None or new_us is None or (all(cards) and len({*map(card_name, cards)}) > 1):
         return Difference(Verdict.NOT_COMPARED, old, new)
     speedup = old_us / new_us
     change = round(max(speedup, 1 / speedup) - 1, 9)

@@ -65,9 +65,11 @@ def least_time_us(row: Row) -> float:
     if rates is None:
         return 0
     flops_per_us, bytes_per_us, cache_bytes = rates
-    # Skewed routing leaves any number of experts unread.
-    traffic_bytes = 0 if type(problem) is Moe else problem.traffic_bytes
-    return max(problem.flops / flops_per_us, (traffic_bytes - cache_bytes) / bytes_per_us)
+    if type(problem) is Moe:
+        # Routing can leave any expert unread, and send every token to another GPU.
+        pairs = problem.tokens * problem.topk if problem.ep == 1 else 0
+        return 2 * pairs * problem.expert_elements / flops_per_us
+    return max(problem.flops / flops_per_us, (problem.traffic_bytes - cache_bytes) / bytes_per_us)
 
 
 @functools.cache

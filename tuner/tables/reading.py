@@ -1,6 +1,7 @@
 """What reading any table takes, ours or AITER's: its devices, its shapes and its bad lines."""
 
 import contextlib
+import functools
 import gc
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ RowReader = Callable[[dict[str, str], str], Row]
 """From a line's cells, which it may keep, and its place."""
 
 _devices: dict[tuple[str, str], tuple[str, int]] = {}
+_size = functools.lru_cache(maxsize=2**16)(values.size)
 
 
 @contextlib.contextmanager
@@ -69,21 +71,20 @@ class ShapeReader:
         self._others = [name for name in columns if name != axis and name in present]
         self._parse = parse
         self._series: dict[tuple[str, ...], tuple[type[Problem], dict[str, Any]]] = {}
-        self._sizes: dict[str, int] = {}
 
     def take(self, cells: dict[str, str], place: str) -> Problem:
         """Removes the shape's cells."""
         size = cells.pop(self._axis, "")
         series = tuple([cells.pop(name, "") for name in self._others])
-        if series in self._series and size in self._sizes:
-            kind, fields = self._series[series]
-            fields[kind.axis] = self._sizes[size]
+        if known := self._series.get(series):
+            kind, fields = known
             try:
+                fields[kind.axis] = _size(size)
                 return kind(**fields)
-            except TuneError as error:
-                raise TuneError(f"{place}: {error}") from None
+            except (ValueError, TuneError):
+                pass  # the parser words the error
         shape = dict(zip(self._others, series, strict=True)) | {self._axis: size}
         problem = self._parse(shape, place)
         fields = {column.name: getattr(problem, column.name) for column in problem.columns()}
-        self._series[series], self._sizes[size] = (type(problem), fields), problem.size
+        self._series[series] = type(problem), fields
         return problem

@@ -94,8 +94,11 @@ class Row:
     @property
     def time_us(self) -> float | None:
         """None for a prediction, and for a placeholder such as 0, -1 or inf."""
-        value = self.number("us")
-        return value if value is not None and 0 < value < math.inf else None
+        try:
+            value = float(self.cells["us"])
+        except (KeyError, ValueError):
+            return None
+        return value if 0 < value < math.inf else None
 
     def number(self, column: str) -> float | None:
         try:

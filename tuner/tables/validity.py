@@ -1,9 +1,10 @@
 """Whether the kernels of many rows can run their shapes, at the speed of a table's reader."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from tuner.aiter import formats
 from tuner.aiter.rows import format_of_kernel
@@ -11,18 +12,24 @@ from tuner.backends import registry
 from tuner.backends.candidate import Candidate
 from tuner.backends.family import Family
 from tuner.backends.generated import GeneratedFamily
-from tuner.backends.grid import apply_rules
+from tuner.backends.grid import Grid, Rules
 from tuner.devices import ARCHITECTURES, Device, describe
 from tuner.ops.problem import Problem
 from tuner.tables.row import Row
 
+Pending = dict[Candidate, list[Row]]
+"""Each kernel's rows, smallest first."""
+
 
 class Validator:
+    """A kernel that can run a size can run any smaller one, which is how lookup uses it."""
+
     def __init__(self) -> None:
         self.unchecked = 0
         """Rows whose kernels are not ours to judge, such as AITER's assembly."""
         self._owners: dict[object, Family[Any] | None] = {}
-        self._fitting: set[object] = set()
+        self._parameters: dict[object, dict[str, Any]] = {}
+        self._sound: set[object] = set()
 
     def objections(self, series: Sequence[Row]) -> Iterator[tuple[Row, str]]:
         """The rows have one device, differ only along the axis, and come smallest first."""
@@ -35,66 +42,73 @@ class Validator:
         for row in series:
             cells = row.cells
             by_kernel[cells.get("backend"), cells.get("kernelName"), cells["split_k"]].append(row)
-        by_family: dict[Family[Any], dict[Candidate, list[Row]]] = defaultdict(dict)
+        by_family: dict[Family[Any], Pending] = defaultdict(dict)
         for rows in by_kernel.values():
             candidate = rows[0].candidate
-            if (key := (device.key, kind, candidate)) not in self._owners:
-                self._owners[key] = _owner(first.problem, device, candidate)
+            if (key := (device.gfx, kind, *candidate[:2])) not in self._owners:
+                self._owners[key] = registry.find_family(first.problem, device, candidate)
             if family := self._owners[key]:
-                if rows[0].is_imported and "split_k" not in family.axis_names():
-                    candidate = candidate._replace(split_k=1)  # AITER's newer CK can split it
-                by_family[family].setdefault(candidate, []).extend(rows)
+                by_family[family][candidate] = rows
             elif cause := _why_unowned(rows[0], device):
                 yield from ((row, cause) for row in rows)
             else:
                 self.unchecked += len(rows)
-        for family, kernels in by_family.items():
-            for candidate in self._suspects(family, series[-1].problem, device, [*kernels]):
-                yield from _judge(family, device, candidate, kernels[candidate])
-
-    def _suspects(
-        self, family: Family[Any], largest: Problem, device: Device, candidates: list[Candidate]
-    ) -> list[Candidate]:
-        """A kernel that can run a size can run any smaller one, which is how lookup uses it."""
-        if not isinstance(family, GeneratedFamily):
-            return candidates
-        grid = family.grid_of(largest, candidates)
-        alive, _ = apply_rules(family.shape_rules(grid, largest, device), (len(candidates),))
-        suspects, kind = [], largest.kind
-        for candidate, passes in zip(candidates, alive.tolist(), strict=True):
-            key = device.gfx, kind, candidate
-            if passes and (
-                key in self._fitting or not family.objection(largest, device, candidate)
-            ):
-                self._fitting.add(key)
+        for family, pending in by_family.items():
+            if isinstance(family, GeneratedFamily):
+                yield from self._together(family, device, pending)
             else:
-                suspects.append(candidate)
-        return suspects
+                yield from _one_by_one(family, device, pending)
+
+    def _together(
+        self, family: GeneratedFamily[Any], device: Device, pending: Pending
+    ) -> Iterator[tuple[Row, str]]:
+        """Judges every kernel at the largest size, then those that fail at the next."""
+        while pending:
+            problem = max((rows[-1].problem for rows in pending.values()), key=lambda p: p.size)
+            causes = self._causes(family, problem, device, pending)
+            for candidate, cause in causes.items():
+                if pending[candidate][-1].problem.size == problem.size:
+                    yield pending[candidate].pop(), cause
+            pending = {candidate: pending[candidate] for candidate in causes if pending[candidate]}
+
+    def _causes(
+        self, family: GeneratedFamily[Any], problem: Problem, device: Device, pending: Pending
+    ) -> dict[Candidate, str]:
+        kind, kernels = problem.kind, []
+        for candidate, rows in pending.items():
+            if (kind, candidate.kernel) not in self._parameters:
+                self._parameters[kind, candidate.kernel] = vars(
+                    family.parameters(problem, candidate)
+                )
+            # AITER's newer CK splits K in families where ours does not.
+            is_theirs = rows[0].is_imported and "split_k" not in family.axis_names()
+            split_k = 1 if is_theirs else candidate.split_k
+            kernels.append(self._parameters[kind, candidate.kernel] | {"split_k": split_k})
+        grid, candidates = Grid.of(kernels), list(pending)
+        keys = [(device.gfx, kind, candidate.kernel) for candidate in candidates]
+        causes = {}
+        if not self._sound.issuperset(keys):
+            causes = _first_causes(family.kernel_rules(grid, problem, device), candidates)
+            self._sound.update(k for k, c in zip(keys, candidates, strict=True) if c not in causes)
+        return _first_causes(family._size_rules(grid, problem, device), candidates) | causes
 
 
-def _owner(problem: Problem, device: Device, candidate: Candidate) -> Family[Any] | None:
-    if not _is_buildable(candidate.backend):
-        return None
-    return registry.find_family(problem, device, candidate)
+def _first_causes(rules: Rules, candidates: list[Candidate]) -> dict[Candidate, str]:
+    causes: dict[Candidate, str] = {}
+    with np.errstate(divide="ignore", invalid="ignore"):
+        for cause, holds in rules:
+            if not np.all(holds):
+                for place in np.flatnonzero(~np.broadcast_to(holds, len(candidates))):
+                    causes.setdefault(candidates[place], cause)
+    return causes
 
 
-@functools.cache
-def _is_buildable(backend: str) -> bool:
-    return backend in registry.backend_names()
-
-
-def _judge(
-    family: Family[Any], device: Device, candidate: Candidate, rows: list[Row]
-) -> Iterator[tuple[Row, str]]:
-    rows = sorted(rows, key=lambda row: row.problem.size)
-    for place in reversed(range(len(rows))):
-        cause = family.objection(rows[place].problem, device, candidate)
-        if not cause:
-            return
-        if place == len(rows) - 1 and cause == family.objection(rows[0].problem, device, candidate):
-            yield from ((row, cause) for row in rows)
-            return
-        yield rows[place], cause
+def _one_by_one(family: Family[Any], device: Device, pending: Pending) -> Iterator[tuple[Row, str]]:
+    for candidate, rows in pending.items():
+        for row in reversed(rows):
+            if not (cause := family.objection(row.problem, device, candidate)):
+                break
+            yield row, cause
 
 
 def _why_unowned(row: Row, device: Device) -> str | None:
@@ -109,6 +123,6 @@ def _why_unowned(row: Row, device: Device) -> str | None:
     is_lone_batch = named in (formats.BATCHED, formats.BF16_BATCHED) and row.is_imported
     if named and named is not formats.format_of(problem) and not is_lone_batch:
         return f"it is a kernel of {named.name}, and the row is for {problem}"
-    if _is_buildable(row["backend"]) and not row.is_imported:
+    if row["backend"] in registry.backend_names() and not row.is_imported:
         return f"'{kernel[:200]}' is not a {row['backend']} kernel for this shape on {device.gfx}"
     return None
