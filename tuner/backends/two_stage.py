@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tuner import dtypes
 from tuner.backends.candidate import Candidate
 from tuner.backends.family import Family, Launch, Ranked, Ranking
 from tuner.backends.generated import GeneratedFamily
@@ -67,12 +68,13 @@ class TwoStageMoe(Family[Moe]):
 
     def rank(self, problem: Moe, device: Device, space: Space, limit: int | None) -> Ranking:
         entries, valid, rejected = [], 0, Counter[str]()
+        glue_us = self._glue_us(problem, device)
         for plan, (first, second) in self._ranked_plans(problem, device, space, limit or 1):
             valid += first.valid + second.valid
             rejected += first.rejected + second.rejected
             for one, two in zip(first.entries, second.entries, strict=False):
                 candidate = self.join(problem, plan, [one.candidate, two.candidate])
-                entries.append(Ranked(candidate, one.estimate_us + two.estimate_us))
+                entries.append(Ranked(candidate, glue_us + one.estimate_us + two.estimate_us))
         return Ranking(sorted(entries, key=lambda e: e.estimate_us)[:limit], valid, rejected)
 
     def stage_plans(self, problem: Moe, device: Device, space: Space) -> list[tuple[Problem, ...]]:
@@ -135,6 +137,15 @@ class TwoStageMoe(Family[Moe]):
         self, test: Callable[[MoeStage, Candidate], bool], problem: Moe, candidate: Candidate
     ) -> bool:
         return all(test(*part) for part in self.parts(problem, candidate))
+
+    def _glue_us(self, problem: Moe, device: Device) -> float:
+        """The sort's launch, and each quantiser's launch and traffic."""
+        p, c = problem, self.stages.coefficients
+        if p.scale == "none":
+            return c.launch_us
+        values = p.tokens * (p.model_dim + p.topk * p.inter_dim)
+        traffic = values * (dtypes.BYTES[p.out_dtype] + dtypes.BYTES[p.dtype])
+        return 3 * c.launch_us + traffic / (c.memory_share * device.bytes_per_us)
 
     def _ranked_plans(
         self, problem: Moe, device: Device, space: Space, limit: int

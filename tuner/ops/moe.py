@@ -95,6 +95,8 @@ class Moe(Problem):
         """Of a stage's weights and their scales. The first has the gate's rows, then the up's."""
         first = ((2 if self.gated else 1) * self.inter_dim, self.model_dim)
         N, K = first if stage == 1 else (self.model_dim, self.inter_dim)
+        if self.weight_dtype == "fp4":  # two to a byte
+            return (self.local_experts, N, K // 2), (self.local_experts, N, K // scaling.MX_BLOCK)
         scales = (N // scaling.BLOCK, K // scaling.BLOCK) if self.scale == "block" else (N, 1)
         return (self.local_experts, N, K), (self.local_experts, *scales)
 
@@ -162,7 +164,7 @@ class MoeStage(Moe):
 
     @property
     def K(self) -> int:
-        return self.weight_shapes(self.stage)[0][2]
+        return self.model_dim if self.stage == 1 else self.inter_dim
 
     @property
     def out_shape(self) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ The layer takes x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_ma
 a, a_scale, w, w_scale and then the fields of `Sorted`.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,16 +12,26 @@ from torch import Tensor
 
 from tuner import dtypes
 from tuner.ops import routing
-from tuner.ops.gemm_workload import dequantise
-from tuner.ops.layouts import shuffle_weight, unshuffle_weight
+from tuner.ops.gemm_workload import dequantise, random_mxfp4
+from tuner.ops.layouts import (
+    FP4_MAGNITUDES,
+    shuffle_scales,
+    shuffle_weight,
+    unpack_fp4,
+    unshuffle_scales,
+    unshuffle_weight,
+)
 from tuner.ops.moe import SLOT_SHIFT, Moe, MoeStage
-from tuner.ops.scaling import BLOCK
+from tuner.ops.scaling import BLOCK, MX_BLOCK
 from tuner.ops.workload import Inputs, Random, Workload, unit
 
-ACTIVATIONS = {"silu": torch.nn.functional.silu, "gelu": torch.nn.functional.gelu}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": torch.nn.functional.silu,
+    "gelu": torch.nn.functional.gelu,
+}
 # Right kernels round the values between the stages differently, and the layer's check must allow
 # for that. It is there to catch lost tokens and experts; each stage is checked tightly alone.
-LAYER_ERROR = {"bf16": 0.01, "fp16": 0.002, "int8": 0.04, "fp8": 0.06}
+LAYER_ERROR = {"bf16": 0.01, "fp16": 0.002, "int8": 0.04, "fp8": 0.06, "fp4": 0.2}
 
 
 class Sorted(NamedTuple):
@@ -31,7 +42,7 @@ class Sorted(NamedTuple):
     weights: Tensor
     experts: Tensor
     """For each block."""
-    count: Tensor
+    lengths: Tensor
     """[0] is the padded length in use, and [1] the tokens."""
     is_routed: Tensor
     """[tokens, topk]: 1 where the pair's expert is on this GPU."""
@@ -45,9 +56,9 @@ class MoeWorkload(Workload):
 
     def inputs(self, random: Random) -> Inputs:
         p = self.problem
-        x = _activations(p, random, (p.tokens, p.model_dim))
+        drawn = _activations(p, random, (p.tokens, p.model_dim))
         # On the quantiser's own grid, so that the reference and a kernel start from the same x.
-        x = dequantise(*x).to(dtypes.to_torch(p.out_dtype, random.gfx))
+        x = restore(*drawn).to(dtypes.to_torch(p.out_dtype, random.gfx))
         (w1, w1_scale), (w2, w2_scale) = (_weights(p, random, stage) for stage in (1, 2))
         topk_weights, topk_ids, expert_map = _routes(p, random)
         return x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map
@@ -56,8 +67,8 @@ class MoeWorkload(Workload):
         p = self.problem
         x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map = inputs
         places = local_ids(topk_ids, expert_map)
-        inter = _project(p, 1, dequantise(*quantise(p, x, w1.dtype)), w1, w1_scale, places)
-        inter = dequantise(*quantise(p, inter.to(x.dtype), w1.dtype))
+        inter = _project(p, 1, restore(*quantise(p, x, w1.dtype)), w1, w1_scale, places)
+        inter = restore(*quantise(p, inter.to(x.dtype), w1.dtype))
         down = _project(p, 2, inter, w2, w2_scale, places)
         return ((down * topk_weights[..., None]).sum(1),)
 
@@ -85,7 +96,7 @@ class MoeStageWorkload(Workload):
     def reference(self, *inputs: Any) -> tuple[Tensor, ...]:
         a, a_scale, w, w_scale, *_ = inputs
         p = self.problem
-        result = _project(p, p.stage, dequantise(a, a_scale), w, w_scale, self._places)
+        result = _project(p, p.stage, restore(a, a_scale), w, w_scale, self._places)
         return (result if p.stage == 1 else (result * self._weights[..., None]).sum(1),)
 
     def result_dtypes(self) -> tuple[str, ...]:
@@ -102,12 +113,19 @@ def quantise(problem: Moe, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, 
     """Each row, or each block of a row, is scaled so that its largest value is the type's."""
     if problem.scale == "none":
         return values.to(dtype), None
+    if problem.dtype == "fp4":
+        return _quantise_mxfp4(values)
     width = BLOCK if problem.scale == "block" else values.shape[-1]
     blocks = values.float().reshape(*values.shape[:-1], -1, width)
     largest = 127 if dtype == torch.int8 else torch.finfo(dtype).max
     scales = blocks.abs().amax(-1).clamp_min(1e-20) / largest
     scaled = (blocks / scales[..., None]).flatten(-2).clamp(-largest, largest)
     return (scaled.round() if dtype == torch.int8 else scaled).to(dtype), scales
+
+
+def restore(values: Tensor, scales: Tensor | None, dtype: torch.dtype = torch.float64) -> Tensor:
+    is_packed = values.dtype == torch.float4_e2m1fn_x2
+    return dequantise(unpack_fp4(values) if is_packed else values, scales, dtype)
 
 
 def local_ids(topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:
@@ -117,9 +135,11 @@ def local_ids(topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:
 def expert_weights(problem: Moe, w: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Plain, dequantised weights, of one expert or of all."""
     w = unshuffle_weight(w) if problem.preshuffle else w
-    if scales is not None and problem.scale == "block":
+    if scales is not None and problem.dtype == "fp4":
+        scales = unshuffle_scales(scales.flatten(0, -2))
+    elif scales is not None and problem.scale == "block":
         scales = scales.repeat_interleave(BLOCK, -2)
-    return dequantise(w, None if scales is None else scales.reshape(*w.shape[:-1], -1), dtype)
+    return restore(w, None if scales is None else scales.reshape(*w.shape[:-1], -1), dtype)
 
 
 def sort_pairs(problem: MoeStage, places: Tensor, topk_weights: Tensor) -> Sorted:
@@ -160,6 +180,19 @@ def _project(
     return result
 
 
+def _quantise_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
+    """As in AITER, a power of two brings each block's largest value between 3.5 and 7."""
+    blocks = values.float().unflatten(-1, (-1, MX_BLOCK))
+    exponents = ((blocks.abs().amax(-1).view(torch.int32) + 2**21) >> 23) - 2
+    scales = exponents.clamp_min(1).byte().view(torch.float8_e8m0fnu)
+    scaled = (blocks / scales.float()[..., None]).flatten(-2)
+    grid = scaled.new_tensor(FP4_MAGNITUDES)
+    middles = (grid[:-1] + grid[1:]) / 2
+    down, up = (torch.bucketize(scaled.abs(), middles, right=right) for right in (False, True))
+    codes = up.where(up % 2 == 0, down) + 8 * scaled.signbit()  # a tie goes to the even code
+    return (codes[..., ::2] + 16 * codes[..., 1::2]).byte().view(torch.float4_e2m1fn_x2), scales
+
+
 def _activations(problem: Moe, random: Random, shape: tuple[int, ...]) -> tuple[Tensor, Any]:
     uneven = random.operand(shape, "fp32") * random.scales((*shape[:-1], 1), 1)
     return quantise(problem, uneven, dtypes.to_torch(problem.dtype, random.gfx))
@@ -168,6 +201,10 @@ def _activations(problem: Moe, random: Random, shape: tuple[int, ...]) -> tuple[
 def _weights(problem: Moe, random: Random, stage: int) -> tuple[Tensor, Tensor | None]:
     p = problem
     shape, scale_shape = p.weight_shapes(stage)
+    if p.dtype == "fp4":
+        w, exponents = random_mxfp4(random, scale_shape, (2 * shape[-1]) ** -0.5)
+        exponents = shuffle_scales(exponents.flatten(0, 1)).view(scale_shape)
+        return shuffle_weight(w) if p.preshuffle else w, exponents
     spread = shape[-1] ** -0.5
     w = random.operand(shape, p.dtype, spread if p.scale == "none" else 1)
     scales = None if p.scale == "none" else random.scales(scale_shape, spread / unit(p.dtype))

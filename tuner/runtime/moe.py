@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from tuner.errors import TuneError
+from tuner.ops import routing
+from tuner.ops.layouts import SCALE_BYTES
 from tuner.ops.moe import Moe
 from tuner.runtime import plans
 
@@ -72,20 +74,24 @@ def _describe(
             f"x is {list(x.shape)}, w1 {list(w1.shape)} and topk_ids {list(topk_ids.shape)}; "
             "give [tokens, model_dim], [experts, 2 * inter_dim, model_dim] and [tokens, topk]"
         )
-    local, rows, _ = w1.shape
+    (local, rows, _), topk = w1.shape, topk_ids.shape[1]
     experts = local if expert_map is None else expert_map.numel()
     dtype = plans.dtype_name(w1.dtype, gfx, "w1")
     is_rowwise = w1_scale is not None and w1_scale.shape[1:] in ((rows,), (rows, 1), (1, rows))
     cells = {
         **{"tokens": len(x), "model_dim": x.shape[1], "inter_dim": rows // 2},
-        **{"experts": experts, "topk": topk_ids.shape[1], "ep": -(-experts // local)},
+        **{"experts": experts, "topk": topk, "ep": _gpus(experts, local, topk)},
         **{"dtype": dtype, "out_dtype": x.dtype, "activation": activation},
-        "scale": "" if w1_scale is None else "rowwise" if is_rowwise else "block",
+        "scale": "" if w1_scale is None or dtype == "fp4" else "rowwise" if is_rowwise else "block",
         "preshuffle": preshuffled,
     }
     p = Moe.from_cells({name: str(value) for name, value in cells.items()}, "tuner.moe")
     (w1_shape, w1_scales), (w2_shape, w2_scales) = p.weight_shapes(1), p.weight_shapes(2)
-    is_scaled = p.scale != "none"
+    is_scaled = p.scale != "none" and dtype != "fp4"
+    if dtype == "fp4":
+        _require_mx_scales("w1_scale", w1_scale, w1_scales)
+        _require_mx_scales("w2_scale", w2_scale, w2_scales)
+        w1_scale = w2_scale = None
     plans.require(
         {"w1": w1, "w2": w2, "topk_weights": topk_weights, "topk_ids": topk_ids}
         | {"w1_scale": w1_scale, "w2_scale": w2_scale, "expert_map": expert_map},
@@ -99,6 +105,23 @@ def _describe(
         expert_map=((experts,), "int32") if p.ep > 1 else None,
     )
     return p
+
+
+def _gpus(experts: int, local: int, topk: int) -> int:
+    """Every GPU holds the shared expert, beside its share of the others."""
+    if routing.has_shared_expert(experts, topk) and local > 1 and (experts - 1) % (local - 1) == 0:
+        return (experts - 1) // (local - 1)
+    return -(-experts // local)
+
+
+def _require_mx_scales(name: str, scales: Tensor | None, shape: tuple[int, ...]) -> None:
+    experts, rows, columns = shape
+    flat = (experts * rows, columns)
+    if scales is None or scales.dtype not in SCALE_BYTES or scales.shape not in (shape, flat):
+        found = "missing" if scales is None else f"{list(scales.shape)} of {scales.dtype}"
+        raise TuneError(
+            f"{name} is {found}; it must be {list(flat)} of e8m0, from tuner.shuffle_scales"
+        )
 
 
 _traced = torch.library.custom_op("tuner::moe", _moe, mutates_args=())

@@ -12,7 +12,7 @@ class RowwiseMoeStage(CkMoeStage):
     space_file = "ck/moe.json"
     template = "moe.hip.j2"
 
-    def takes(self, problem: MoeStage, device: Device) -> bool:
+    def takes(self, problem: MoeStage) -> bool:
         return bool(problem.preshuffle) and problem.scale in ("none", "rowwise")
 
     def operation(self, problem: MoeStage) -> tuple[str, int]:

@@ -15,7 +15,7 @@ class BlockMoeStage(CkMoeStage):
     space_file = "ck/moe_block.json"
     template = "moe_block.hip.j2"
 
-    def takes(self, problem: MoeStage, device: Device) -> bool:
+    def takes(self, problem: MoeStage) -> bool:
         return bool(problem.preshuffle) and (problem.dtype, problem.scale) == ("fp8", "block")
 
     def operation(self, problem: MoeStage) -> tuple[str, int]:

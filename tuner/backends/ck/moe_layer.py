@@ -73,7 +73,7 @@ def _quantiser(first: MoeStage, shape: tuple[int, ...], gpu: "Gpu", build: Build
     is_mx = first.dtype == "fp4"
     stored, scales = (*rows, length // 2 if is_mx else length), (*rows, length // width)
     dtype = dtypes.to_torch(first.dtype, gpu.device.gfx)
-    scale_dtype = torch.uint8 if is_mx else torch.float32
+    scale_dtype = torch.float8_e8m0fnu if is_mx else torch.float32
 
     def quantise(empty: Any, values: Any) -> tuple[Any, Any]:
         results = empty(stored, dtype=dtype), empty(scales, dtype=scale_dtype)

@@ -54,7 +54,7 @@ class CkMoeStage(GeneratedFamily[MoeStage]):
     template: ClassVar[str]
 
     @abstractmethod
-    def takes(self, problem: MoeStage, device: Device) -> bool: ...
+    def takes(self, problem: MoeStage) -> bool: ...
 
     @abstractmethod
     def operation(self, problem: MoeStage) -> tuple[str, int]:
@@ -66,7 +66,7 @@ class CkMoeStage(GeneratedFamily[MoeStage]):
 
     def serves(self, problem: MoeStage, device: Device) -> bool:
         is_amd = device.architecture.vendor == "amd"
-        return is_amd and two_stage.is_standard(problem) and self.takes(problem, device)
+        return is_amd and two_stage.is_standard(problem) and self.takes(problem)
 
     def names(self, problem: MoeStage) -> NameFormat:
         p = problem
@@ -143,7 +143,7 @@ class CkMoeStage(GeneratedFamily[MoeStage]):
         pairs = (p.tokens + 1) * p.topk + 1
         rows_in, rows_out = (p.tokens + 1, pairs) if p.stage == 1 else (pairs, p.tokens + 1)
         sizes = (max(rows_in, p.N) * p.K * dtypes.BYTES[p.dtype], rows_out * p.out_shape[-1] * 2)
-        yield "a tensor is 2 GiB or more", max(sizes) < xdl.MAX_BUFFER_BYTES
+        yield "a tensor is 2 GiB or more", max(*sizes, self.scratch_bytes(p)) < xdl.MAX_BUFFER_BYTES
         yield "the weights' offsets overflow", self.weight_offset(p) < 2**31
         yield f"the rows fill over {MAX_GRID_ROWS} blocks", p.most_blocks <= MAX_GRID_ROWS
         yield f"over {MAX_LOCAL_EXPERTS} experts on a GPU", p.local_experts <= MAX_LOCAL_EXPERTS
@@ -151,6 +151,9 @@ class CkMoeStage(GeneratedFamily[MoeStage]):
     def weight_offset(self, problem: MoeStage) -> int:
         """The largest that the kernel computes in 32 bits."""
         return (problem.local_experts - 1) * problem.N * _stored_k(problem)
+
+    def scratch_bytes(self, problem: MoeStage) -> int:
+        return 0
 
     def usage(self, k: Grid, problem: MoeStage) -> xdl.Usage:
         """Only A passes through LDS. B has two buffers in registers."""
@@ -219,14 +222,16 @@ class CkMoeStage(GeneratedFamily[MoeStage]):
     def load(
         self, problem: MoeStage, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
-        p = problem
+        import torch
+
+        p, scratch = problem, self.scratch_bytes(problem)
         sizes = (p.tokens, p.topk, p.most_blocks * p.block_m, p.out_shape[-1], p.K)
         call = entry_point(builds[0], gpu.stream, *sizes)
         shape, dtype = p.out_shape, dtypes.to_torch(p.out_dtype, gpu.device.gfx)
 
         def launch(empty: Any, *inputs: Any) -> Any:
             out = empty(shape, dtype=dtype)
-            call(*inputs[:-1], out)
+            call(*inputs[:-1], out, empty((scratch,), dtype=torch.uint8) if scratch else None)
             return out
 
         return launch
