@@ -1,14 +1,23 @@
 """Builds and failures by content. A damaged entry reads as absent, so it is built again."""
 
+import contextlib
 import hashlib
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 from tuner.build.recipe import Build, Compiled, Failure, Recipe, Resources, content_hash
 from tuner.files import write_atomically
 from tuner.paths import cache_dir
+
+
+class Entry(NamedTuple):
+    path: Path
+    toolchain: str
+    content: Build | Failure
 
 
 class KernelCache:
@@ -19,18 +28,11 @@ class KernelCache:
         self._whole: set[str] = set()
 
     def get(self, digest: str, toolchain: str) -> Build | Failure | None:
-        try:
-            entry = json.loads(self.entry_path(digest, toolchain).read_bytes())
-            if (entry["digest"], entry["toolchain"]) != (digest, toolchain):
-                return None
-            if "failure" in entry:
-                return Failure(entry["failure"])
-            if not self.holds_blob(entry["blob"]):
-                return None
-            resources = Resources(**entry["resources"])
-            return Build(digest, toolchain, self.blob_path(entry["blob"]), resources)
-        except (OSError, ValueError, KeyError, TypeError):
+        if not (entry := self.read_entry(self.entry_path(digest, toolchain))):
             return None
+        with contextlib.suppress(OSError):  # a serving image may be read-only
+            os.utime(entry.path)  # pruning goes by the last use
+        return entry.content
 
     def put(
         self, batch: Sequence[Recipe], toolchain: str, outcome: Compiled | Failure
@@ -45,6 +47,31 @@ class KernelCache:
             self._write(recipe.digest, toolchain, blob=file.name, resources=asdict(resources))
             builds.append(Build(recipe.digest, toolchain, file, resources))
         return builds
+
+    def read_entry(self, path: Path) -> Entry | None:
+        """None if it is absent or damaged."""
+        try:
+            return self.parse_entry(path.name, path.read_bytes())
+        except OSError:
+            return None
+
+    def parse_entry(self, name: str, text: bytes) -> Entry | None:
+        """None unless the text belongs under this file name, and its blob is here and whole."""
+        try:
+            fields = json.loads(text)
+            digest, toolchain = fields["digest"], fields["toolchain"]
+            path = self.entry_path(digest, toolchain)
+            if path.name != name:
+                return None
+            if "failure" in fields:
+                return Entry(path, toolchain, Failure(str(fields["failure"])))
+            if not self.holds_blob(fields["blob"]):
+                return None
+            resources = Resources(**{n: int(count) for n, count in fields["resources"].items()})
+            build = Build(digest, toolchain, self.blob_path(fields["blob"]), resources)
+            return Entry(path, toolchain, build)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            return None
 
     def put_blob(self, blob: bytes) -> Path:
         path = self.blob_path(hashlib.sha256(blob).hexdigest())

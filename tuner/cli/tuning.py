@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,21 @@ from tuner.ops.problem import Problem
 
 if TYPE_CHECKING:
     from tuner.executors import Executor
+    from tuner.search.request import Progress
 
+
+def _read_backends(_: click.Context, __: click.Parameter, text: str | None) -> Any:
+    from tuner.backends.registry import parse_backends
+
+    return None if text is None else parse_backends(text)
+
+
+backend = click.option(
+    "--backend",
+    callback=_read_backends,
+    metavar="A[,B...]",
+    help="ck, triton, vendor... Default: all that fit.",
+)
 jobs = click.option(
     "--jobs", type=click.IntRange(1, 1024), help="Compiles at a time. Default: the cores."
 )
@@ -33,9 +47,7 @@ ray = click.option("--ray", metavar="ADDRESS", help="Work on this Ray cluster: a
 
 _SEARCH_OPTIONS = (
     options.target,
-    click.option(
-        "--backend", metavar="A[,B...]", help="ck, triton, vendor... Default: all that fit."
-    ),
+    backend,
     click.option(
         "--mode",
         type=click.Choice(["predict", "guided", "exhaustive"], case_sensitive=False),
@@ -94,6 +106,19 @@ def open_executor(jobs: int | None, ray_address: str | None = None) -> "Executor
     return LocalExecutor(jobs)
 
 
+@contextlib.contextmanager
+def working(
+    jobs: int | None, ray_address: str | None = None
+) -> Iterator[tuple["Executor", "Progress"]]:
+    from tuner.cli.progress import open_progress
+
+    with (
+        contextlib.closing(open_progress()) as progress,
+        contextlib.closing(open_executor(jobs, ray_address)) as executor,
+    ):
+        yield executor, progress
+
+
 def local_device(target: Device | None) -> Device:
     """The target if one was named, else this machine's GPU, else MI300X."""
     if target:
@@ -107,7 +132,7 @@ def tune_shapes(
     problems: Sequence[Problem],
     *,
     target: Device | None,
-    backend: str | None,
+    backend: tuple[str, ...] | None,
     mode: str | None,
     space: Path | None,
     listed: int | None,
@@ -118,7 +143,6 @@ def tune_shapes(
     results: Path | None,
     as_json: bool,
 ) -> None:
-    from tuner.backends.registry import parse_backends
     from tuner.backends.space import Space, read_space
     from tuner.cli import outcomes
     from tuner.cli.progress import open_progress
@@ -130,14 +154,13 @@ def tune_shapes(
         results=paths.results_dir(results),
         targets=[target] if target else [],
         mode=Mode(mode.lower()) if mode else None,
-        backends=None if backend is None else parse_backends(backend),
+        backends=backend,
         space=replace(read_space(space) if space else Space(), deterministic=deterministic),
         budget_s=budget,
     )
-    with contextlib.closing(open_progress()) as progress:
-        if listed:
-            rankings = run.rank(request, local_device(target), progress, listed)
-            raise SystemExit(outcomes.print_rankings(rankings, as_json))
-        with contextlib.closing(open_executor(jobs, ray)) as executor:
-            finished = run.tune(request, executor, progress)
+    if listed:
+        rankings = run.rank(request, local_device(target), open_progress(), listed)
+        raise SystemExit(outcomes.print_rankings(rankings, as_json))
+    with working(jobs, ray) as (executor, progress):
+        finished = run.tune(request, executor, progress)
     raise SystemExit(outcomes.print_outcomes(finished, request.results, as_json))

@@ -14,7 +14,7 @@ from tuner.search.experience import Experience
 from tuner.search.journal import Entry, Journal
 from tuner.search.race import OutOfTimeError, Race, Result, Track
 from tuner.search.request import Change, Mode, Outcome, Request
-from tuner.search.schedule import RACES_PER_GPU, Job, Schedule, Slot
+from tuner.search.schedule import RACES_PER_GPU, Job, Schedule, Slot, WatchedBench
 from tuner.search.staleness import need_of
 from tuner.tables.lookup import Tables
 from tuner.tables.row import Row
@@ -59,7 +59,8 @@ class Fleet:
         experience = Experience(self._device, self._journal.past(self._card), self._winners())
         exhaustive = self._request.mode is Mode.EXHAUSTIVE
         slots = self._schedule.slots
-        tracks = [Track(slot.bench, builder, experience, exhaustive, deadline) for slot in slots]
+        watched = (WatchedBench(self._schedule, slot) for slot in slots)
+        tracks = [Track(bench, builder, experience, exhaustive, deadline) for bench in watched]
         for lane in list(zip(slots, tracks, strict=True)) * RACES_PER_GPU:
             threading.Thread(target=self._serve, args=lane, daemon=True).start()
 
@@ -102,11 +103,7 @@ class Fleet:
         upsets = slot.upsets
         try:
             raced = self._race(track, job)
-        except GpuLostError as loss:
-            self._schedule.drop(slot, str(loss))
-            return None
-        except SharedGpuError as sharing:
-            self._schedule.pause(slot, str(sharing))
+        except (GpuLostError, SharedGpuError):
             return None
         if slot.upsets != upsets:
             return None

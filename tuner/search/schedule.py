@@ -5,8 +5,9 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import ParamSpec, TypeVar
 
-from tuner.measure.trial import Bench
+from tuner.measure.trial import Bench, GpuLostError, SharedGpuError
 from tuner.ops.problem import Problem
 
 # While one race waits for its compiles, the others keep the GPU busy.
@@ -15,6 +16,9 @@ RACES_PER_GPU = 4
 MOST_FAULTS = 3
 SHARED_PAUSE_S = 5.0
 MOST_PAUSES = 24
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -135,3 +139,28 @@ class Schedule:
     def _abandon_if_no_gpu(self) -> None:
         while self._waiting and not self._live:
             self._abandon(self._waiting.popleft().problem, f"no GPU is left: {self._last_loss}")
+
+
+class WatchedBench:
+    """Tells the schedule of a GPU's trouble at once, before another race can end on it."""
+
+    def __init__(self, schedule: Schedule, slot: Slot) -> None:
+        self._schedule, self._slot = schedule, slot
+        self.card = slot.bench.card
+        self.check = self._watched(slot.bench.check)
+        self.sample = self._watched(slot.bench.sample)
+        self.discover = self._watched(slot.bench.discover)
+        self.release = self._watched(slot.bench.release)
+
+    def _watched(self, method: Callable[P, T]) -> Callable[P, T]:
+        def call(*arguments: P.args, **named: P.kwargs) -> T:
+            try:
+                return method(*arguments, **named)
+            except GpuLostError as loss:
+                self._schedule.drop(self._slot, str(loss))
+                raise
+            except SharedGpuError as sharing:
+                self._schedule.pause(self._slot, str(sharing))
+                raise
+
+        return call

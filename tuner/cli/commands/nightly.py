@@ -1,4 +1,3 @@
-import contextlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,7 +37,6 @@ def command(
 
     Flags override the config. Exits 1 if a shape failed or a row got slower.
     """
-    from tuner.cli.progress import open_progress
     from tuner.files import require_writable, write_atomically
     from tuner.nightly.config import read_config
     from tuner.nightly.run import run_night
@@ -48,10 +46,7 @@ def command(
     config = replace(read_config(config_file), **{k: v for k, v in overrides.items() if v})
     if summary:
         require_writable(summary.parent)
-    with (
-        contextlib.closing(open_progress()) as progress,
-        contextlib.closing(tuning.open_executor(jobs, ray)) as executor,
-    ):
+    with tuning.working(jobs, ray) as (executor, progress):
         summaries = run_night(config, executor, progress, retime_all=retime_all)
     night = Comparison([s.section() for s in summaries], [])
     if as_json:

@@ -1,0 +1,117 @@
+"""Stand-in GPUs in real worker processes: crashes, hangs, signals and a full disk."""
+
+import contextlib
+import functools
+import json
+import os
+import random
+import re
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from tests import stand_in
+from tests.stand_in import Script
+from tuner.devices import DEFAULT_TARGET
+from tuner.tables.store import read_table, table_path
+
+TILE = "a8w8_rowwise_64x16x16x64_16x16_1x1_4x16x1_4x16x1_1x16x1x4_4x4x1_1x1"
+TABLE = table_path(Path("results"), DEFAULT_TARGET.key, "gemm")
+KILLS = int(os.environ.get("TUNE_TEST_KILLS", "4"))
+SHAPES_PER_KILL = 8
+
+pytest_plugins = ["tests.own_cache"]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_cache")]
+
+
+def gemm_flags(count):
+    sizes = ",".join(str(2 * n + 1) for n in range(count))
+    return f"gemm --M {sizes} --N 64 --K 16 --dtype int8 --json".split()
+
+
+def environment():
+    return os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "OWNER": str(Path.cwd())}
+
+
+def orphans():
+    find = functools.partial(stand_in.processes_with, {"OWNER": str(Path.cwd())})
+    return stand_in.outliving(find)
+
+
+def test_a_kernel_that_aborts_and_one_that_hangs_cost_only_themselves(tune):
+    aborts, hangs = (f"{TILE}_{v}" for v in ("intrawave_v1", "interwave_v1"))
+    works = "a8w8_rowwise_64x32x32x64_32x32_1x1_4x16x1_4x16x1_1x16x1x4_8x8x1_1x1_intrawave_v1"
+    Path("space.csv").write_text(f"kernelName\n{aborts}\n{hangs}\n{works}\n")
+    script = Script(faults={aborts: "abort", hangs: "hang"}, times_us={aborts: 1, hangs: 1})
+    bench = stand_in.isolated_bench(script, 0, deadline_s=2)
+    with contextlib.ExitStack() as stack:
+        stack.callback(bench.worker.stop)
+        stack.enter_context(stand_in.installed(stand_in.ThreadExecutor([bench])))
+        done = tune("gemm --backend ck --mode exhaustive --space space.csv", *gemm_flags(1)[1:])
+    (outcome,) = json.loads(done.stdout)
+    assert (outcome["rejected"]["crashed"], outcome["rejected"]["hung"]) == (1, 1)
+    (row,) = read_table(TABLE, "gemm")
+    assert (row["kernelName"], done.exit_code) == (works, 0)
+    assert 0 < row.time_us < 200
+
+
+def test_a_node_whose_first_gpu_does_not_start_uses_the_others(tune):
+    script = Script(cards=("mi300x",) * 3, faults={"GPU 0": "no start"})
+    with stand_in.installed(stand_in.in_workers(script)):
+        done = tune(*gemm_flags(4), "--backend", "vendor")
+    assert done.exit_code == 0
+    assert "Dropped a GPU: its worker does not start" in done.stderr
+    assert len(read_table(TABLE, "gemm")) == 4
+
+
+def test_kills_at_random_moments_lose_no_shape_and_leave_nothing_behind():
+    """TUNE_TEST_KILLS=20 gives the long version."""
+    count, chance = SHAPES_PER_KILL * KILLS, random.Random(6)
+    script = Script(cards=("mi300x",) * 2, log=str(Path.cwd() / "log"), check_s=0.1)
+    command = script.command(*gemm_flags(count), "--backend", "vendor")
+    signals = [signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT]
+    finished = set()
+    for kill in range(KILLS + 1):
+        Path(script.log).write_text("")
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        run = subprocess.Popen(command, env=environment(), **pipes)
+        if kill < KILLS:
+            # One kill in five comes during the start; the others come among the races and writes.
+            while kill % 5 != 2 and not script.checks() and run.poll() is None:
+                time.sleep(0.01)
+            time.sleep(chance.uniform(0.05, 0.35))
+            run.send_signal(signals[kill % 4])
+        output, errors = run.communicate()
+        assert (run.returncode == 0) == (kill == KILLS), errors
+        assert orphans() == []
+        assert finished.isdisjoint(size for _, size, _ in script.checks())
+        reported = {int(size) for size in re.findall(r"M=(\d+).*: (?:added|resumed)", errors)}
+        in_table = {row.problem.M for row in read_table(TABLE, "gemm") if row.time_us}
+        assert finished | reported <= in_table
+        finished = in_table
+    assert len(finished) == count
+    assert {shape["change"] for shape in json.loads(output)} == {"added", "resumed"}
+    assert [path.name for path in TABLE.parent.iterdir()] == ["gemm.csv"]
+
+
+def test_after_a_full_disk_the_same_command_goes_on():
+    own_mounts = ["unshare", "--map-root-user", "--mount"]
+    if not stand_in.succeeds(f"{' '.join(own_mounts)} mount -t tmpfs none ."):
+        pytest.skip("needs a private mount namespace")
+    steps = """mkdir results; mount -t tmpfs -o size=96k none results
+        "$@" 2>full.log; echo $? >full.exit; cp -r results full
+        mount -o remount,size=8m results; "$@"; cp -r results after"""
+    command = Script().command(*gemm_flags(120), "--backend", "vendor")
+    done = subprocess.run(
+        [*own_mounts, "sh", "-c", steps, "sh", *command], env=environment(), capture_output=True
+    )
+    assert Path("full.exit").read_text() == "2\n"
+    assert re.search(r"^error: .*(space|disk is full)", Path("full.log").read_text(), re.MULTILINE)
+    saved = {row.problem.M for row in read_table("full" / TABLE.relative_to("results"), "gemm")}
+    resumed = {s["shape"]["M"] for s in json.loads(done.stdout) if s["change"] == "resumed"}
+    assert 0 < len(saved) < 120
+    assert saved <= resumed
+    assert len(read_table("after" / TABLE.relative_to("results"), "gemm")) == 120

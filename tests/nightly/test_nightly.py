@@ -1,0 +1,139 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.stand_in import Script, in_threads, installed
+from tuner.devices import CARDS
+from tuner.nightly.config import read_config
+from tuner.search import measured
+from tuner.shapes.sources import load_shapes
+from tuner.tables.store import read_table, table_path
+
+TILE = "a8w8_rowwise_64x16x16x64_16x16_1x1_4x16x1_4x16x1_1x16x1x4_4x4x1_1x1"
+FIRST, SECOND = f"{TILE}_intrawave_v1", f"{TILE}_interwave_v1"
+CONFIG = 'results = "tables"\nbackends = ["vendor"]\n[[shapes]]\nfile = "list.csv"\n'
+CK_CONFIG = CONFIG.replace('["vendor"]', '["ck"]\nspace = "space.csv"\nmode = "exhaustive"')
+TABLE = table_path(Path("team/tables"), CARDS["mi300x"].key, "gemm")
+
+pytest_plugins = ["tests.own_cache"]
+pytestmark = pytest.mark.usefixtures("own_cache")
+
+
+@pytest.fixture
+def night(tune):
+    """Runs a config in a folder of its own, on a list of sizes and their calls."""
+    Path("team").mkdir()
+    Path("team/space.csv").write_text(f"kernelName\n{FIRST}\n{SECOND}\n")
+
+    def run(*flags, calls=((1, 1), (3, 1)), config=CONFIG, **script):
+        lines = (f"{size},64,16,int8,{count}\n" for size, count in calls)
+        Path("team/list.csv").write_text("M,N,K,dtype,calls\n" + "".join(lines))
+        Path("team/nightly.toml").write_text(config)
+        with installed(in_threads(Script(**script))):
+            return tune("nightly team/nightly.toml", *flags)
+
+    return run
+
+
+def summary(done):
+    (section,) = json.loads(done.stdout)
+    return section
+
+
+def test_a_second_night_times_nothing_and_changes_nothing(night):
+    assert "2 added" in night().stdout
+    before = TABLE.read_bytes()
+    done = night(log="log")
+    assert (done.exit_code, done.stdout) == (0, "MI300X (gfx942_cu304): 2 current.\n")
+    assert (Script(log="log").checks(), TABLE.read_bytes()) == ([], before)
+
+
+def test_missing_shapes_go_first_by_their_cost_and_then_stale_rows(night, monkeypatch):
+    monkeypatch.setattr(measured, "RACES_PER_GPU", 1)
+    night(calls=[(1, 500), (3, 900)])
+    night(calls=[(1, 500), (3, 900), (5, 1), (7, 60), (9, 3)], driver="newer", log="log")
+    assert [size for _, size, _ in Script(log="log").checks()] == [7, 9, 5, 3, 1]
+    assert {row["driver"] for row in read_table(TABLE, "gemm")} == {"newer"}
+
+
+def test_a_new_compiler_has_its_rows_timed_again(night, monkeypatch):
+    night(config=CK_CONFIG)
+    assert "2 current" in night(config=CK_CONFIG).stdout
+    monkeypatch.setattr("tuner.backends.ck.recipe.CkRecipe.toolchain", lambda *_: "newer")
+    done = night(config=CK_CONFIG)
+    assert "2: the compiler or CK changed" in done.stderr
+    assert {row["toolchain"] for row in read_table(TABLE, "gemm")} == {"newer"}
+
+
+@pytest.mark.parametrize(("second_us", "winner"), [(99, FIRST), (90, SECOND)])
+def test_a_row_is_replaced_only_for_a_gain_above_noise(night, second_us, winner):
+    night(config=CK_CONFIG, times_us={FIRST: 100, SECOND: 120})
+    night("--all", config=CK_CONFIG, times_us={FIRST: 100, SECOND: second_us})
+    assert {row["kernelName"] for row in read_table(TABLE, "gemm")} == {winner}
+
+
+def test_a_row_that_got_slower_is_reported(night):
+    night()
+    done = night("--json", "--summary", "summary.md", driver="newer", scale=1.2)
+    assert (done.exit_code, summary(done)["slower"]) == (1, 2)
+    assert summary(done)["rows"][0]["change"] == pytest.approx(0.2, abs=0.01)
+    assert "| slower | gemm M=" in Path("summary.md").read_text()
+
+
+def test_no_gpu_is_a_failure_and_nothing_is_predicted(night):
+    for done in (night(cards=()), night("--target", "mi355x")):
+        assert done.exit_code == 2
+        assert "timing kernels needs" in done.stderr
+    assert not Path("team/tables").exists()
+
+
+def test_what_the_budget_leaves_is_listed(night):
+    done = night("--json", "--budget", "0.2s", check_s=2)
+    assert (done.exit_code, summary(done)["left"]) == (0, 2)
+    assert [row["shape"].split()[1] for row in summary(done)["rows"]] == ["M=3", "M=1"]
+
+
+def test_a_shape_that_a_gpu_cannot_run_fails_alone_unless_its_targets_exclude_it(night):
+    Path("team/fp4.csv").write_text("M,N,K,dtype\n1,256,256,fp4\n")
+    config = CONFIG + '[[shapes]]\nfile = "fp4.csv"\n'
+    done = night("--json", config=config)
+    assert (done.exit_code, summary(done)["added"], summary(done)["failed"]) == (1, 2, 1)
+    assert night(config=config + 'targets = "mi355x"').exit_code == 0
+
+
+def test_the_example_names_all_of_deepseek_v3():
+    (source,) = read_config(Path(__file__).parents[2] / "examples/nightly.toml").sources
+    problems = [shape.problem for shape in load_shapes([source.location], source.options)]
+    assert {problem.op for problem in problems} == {"gemm", "moe"}
+    assert (2112, 7168) in {(p.N, p.K) for p in problems if p.op == "gemm"}
+
+
+def test_short_and_long_spellings_of_a_config_agree():
+    Path("a.toml").write_text('\ufeffBudget = 90\ntargets = "MI300X"\nmodels = ["llama-8b"]')
+    Path("b.toml").write_text('budget="1m30s"\ntargets=["mi300x"]\n[[models]]\nname="llama-8b"')
+    short, long = read_config(Path("a.toml")), read_config(Path("b.toml"))
+    assert (short.budget, short.targets) == (long.budget, long.targets) == (90, (CARDS["mi300x"],))
+    assert short.sources[0].location == long.sources[0].location
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("budget = 4h", "not valid TOML"),
+        ('budget = "4h"', "names no shapes"),
+        ('buget = "4h"', "unknown key 'buget'; use budget"),
+        ('budget = "soon"\n' + CONFIG, "budget is 'soon'; use a time"),
+        ('mode = "predict"\n' + CONFIG, "use one of guided, exhaustive"),
+        ('targets = ["mi300"]\n' + CONFIG, "nightly.toml: unknown target 'mi300'"),
+        (CONFIG + 'budget = "4h"', "move it to the file's top"),
+        (CONFIG + "tp = 0", "[[shapes]] number 1: tp is '0'"),
+        ("[[models]]\ntp = 8", "has no name"),
+        ("models = [1]", "write each as a [[models]] table"),
+        ('models = ["lama"]', "[[models]] number 1: cannot read"),
+    ],
+)
+def test_a_faulty_config_is_refused_with_its_place(night, config, message):
+    done = night(config=config)
+    assert done.exit_code == 2
+    assert message in done.stderr

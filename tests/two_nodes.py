@@ -1,0 +1,176 @@
+"""Tunes on a real Ray cluster of two nodes, with real CK compiles, and kills one of the nodes.
+
+`python -m tests.two_nodes FOLDER` prints what happened as JSON. The cluster runs in a network
+namespace that has only loopback, and each node and the driver has its own kernel cache.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import secrets
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from tests import stand_in
+from tuner import cli, paths
+from tuner.cli import tuning
+from tuner.executors.isolated import IsolatedBench
+
+OWN_NETWORK = ("unshare", "--map-root-user", "--net")
+# Given 127.0.0.1, Ray would look for the machine's outward address instead.
+NODES = {"head": "127.0.0.2", "second": "127.0.0.3"}
+ADDRESS = f"{NODES['head']}:6379"
+CARDS = {"head": "mi300x", "second": "mi308x"}
+TILE = "a8w8_rowwise_64x16x16x64_16x16_1x1_4x16x1_4x16x1_1x16x1x4_4x4x1_1x1"
+FLAGS = "--M 1,5,21,33 --N 40 --K 64 --dtype int8 --backend ck --mode exhaustive"
+
+
+def mixed_bench(index):
+    return stand_in.isolated_bench(stand_in.Script(cards=(CARDS[os.environ["NODE"]],)), index)
+
+
+def open_cpu_runtime(index):
+    from tests import rig
+
+    return rig.open_bench(index)
+
+
+def checking_bench(index):
+    return IsolatedBench(index, open_cpu_runtime, deadline_s=300)
+
+
+def drive(bench):
+    """`tune --ray`, with stand-ins for the GPUs that the nodes claim to have."""
+    from tests import two_nodes
+    from tuner.executors.ray_cluster import RayExecutor
+
+    tuning.open_executor = lambda jobs, ray: RayExecutor(ray, jobs, getattr(two_nodes, bench))
+    cli.main()
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder = folder
+        self.nodes = {}
+        self._token = secrets.token_hex(32)
+        # Without this file the head asks cloud metadata services, even with statistics off.
+        (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+
+    def environment(self, name):
+        own = {
+            "NODE": name,
+            "CLUSTER": self.folder,
+            "HOME": self.folder,
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": self._token,
+            "RAY_TMPDIR": self.folder,
+            "RAY_USAGE_STATS_ENABLED": 0,
+            # Off, Ray does not look for a route to the outside; a node that joins needs it on.
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": int(name == "second"),
+            "TUNE_CACHE": self.folder / name,
+            "TUNE_TOOLCHAIN": paths.toolchain_dir(),
+            "PYTHONPATH": Path(__file__).parents[1],
+        }
+        return os.environ | {name: str(value) for name, value in own.items()}
+
+    def start(self, name, *flags):
+        command = [Path(sys.executable).with_name("ray"), "start", "--block", *flags]
+        command += [f"--node-ip-address={NODES[name]}", "--num-cpus=1", "--num-gpus=1"]
+        command += ["--object-store-memory=100000000", "--disable-usage-stats"]
+        (paths.cache_dir() / "cpu").mkdir(parents=True, exist_ok=True)
+        (self.folder / name).mkdir()
+        (self.folder / name / "cpu").symlink_to(paths.cache_dir() / "cpu")  # the tests' HIP runtime
+        log = self.folder / f"{name}.log"
+        with log.open("w") as output:
+            self.nodes[name] = node = subprocess.Popen(
+                command, env=self.environment(name), stdout=output, stderr=output
+            )
+        while "Ray runtime started" not in log.read_text():
+            assert node.poll() is None, log.read_text()
+            time.sleep(0.2)
+
+    def processes(self, name=None):
+        """Those that this cluster started, known by their environment."""
+        wanted = {"CLUSTER": str(self.folder)} | ({"NODE": name} if name else {})
+        return stand_in.processes_with(wanted)
+
+    def compiles_on(self, name):
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(self.nodes[name].pid).children(recursive=True)
+            return any("clang" in child.name() for child in children)
+        return False
+
+    def kill(self, name):
+        """Only Ray's own processes: our workers and compilers have to follow by themselves."""
+        node = psutil.Process(self.nodes[name].pid)
+        for process in (node, *node.children()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.nodes.pop(name).wait()
+
+    def tune(self, bench, results, kernels, kill=None):
+        space = self.folder / "space.csv"
+        space.write_text("\n".join(["kernelName", *(f"{TILE}_{kernel}" for kernel in kernels)]))
+        command = [sys.executable, "-m", "tests.two_nodes", "drive", bench, "gemm"]
+        command += FLAGS.split()
+        command += ["--ray", ADDRESS, "--space", space, "--results", results, "--json"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        driver = subprocess.Popen(command, env=self.environment("driver"), cwd=self.folder, **pipes)
+        compiling = set()
+        while driver.poll() is None:
+            compiling |= set(filter(self.compiles_on, self.nodes))
+            if kill in self.nodes and compiling == set(NODES):
+                self.kill(kill)
+            time.sleep(0.5)
+        output, errors = driver.communicate()
+        assert output, errors
+        return {
+            "exit": driver.returncode,
+            "compiled on": sorted(compiling),
+            "notes": errors.splitlines(),
+            "shapes": json.loads(output),
+        }
+
+
+def scenario(folder):
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    cluster = Cluster(folder)
+    try:
+        cluster.start("head", "--head", "--include-dashboard=false")
+        cluster.start("second", f"--address={ADDRESS}")
+        # Each kernel has two builds, with and without split-K: one for each node.
+        mixed = cluster.tune("mixed_bench", "mixed", ["intrawave_v1"])
+        killed = cluster.tune(
+            "checking_bench",
+            "killed",
+            ["intrawave_v1", "interwave_v1"],
+            kill="second",
+        )
+        survivors = stand_in.outliving(functools.partial(cluster.processes, "second"))
+        return {"mixed": mixed, "killed": killed, "left on the killed node": survivors}
+    finally:
+        for process in cluster.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "drive":
+        bench = sys.argv[2]
+        del sys.argv[1:3]
+        drive(bench)
+    elif sys.argv[1] == "inside":
+        print(json.dumps(scenario(Path(sys.argv[2]).absolute()), indent=1))
+    else:
+        from tests import rig
+
+        rig.prepare_environment()
+        os.execvp(
+            "unshare",
+            [*OWN_NETWORK, sys.executable, "-m", "tests.two_nodes", "inside", sys.argv[1]],
+        )

@@ -1,0 +1,88 @@
+"""What a kernel cache holds, and removing what it need not."""
+
+import re
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner.build.cache import Entry, KernelCache
+from tuner.build.recipe import Build
+from tuner.files import unwritable
+
+# A compile writes its blob before its entries, so a young blob without one may be in use.
+GRACE_S = 600
+
+ENTRY_NAME = r"[0-9a-f]{24}\.json"
+BLOB_NAME = r"[0-9a-f]{64}"
+# Only files that the cache itself named are ever removed: TUNE_CACHE may point anywhere.
+_OWN_FILE = re.compile(rf"\.?({ENTRY_NAME}|{BLOB_NAME})(\.[0-9a-f]{{32}}\.tmp)?")
+
+
+@dataclass(frozen=True)
+class Stock:
+    """One toolchain's share."""
+
+    toolchain: str
+    kernels: int
+    failures: int
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    whole: list[Entry]
+    damaged: list[Path]
+
+    def stocks(self) -> list[Stock]:
+        stocks = []
+        for toolchain in sorted({entry.toolchain for entry in self.whole}):
+            own = [entry for entry in self.whole if entry.toolchain == toolchain]
+            kernels = sum(isinstance(entry.content, Build) for entry in own)
+            size_bytes = sum(blob.stat().st_size for blob in blobs_of(own))
+            stocks.append(Stock(toolchain, kernels, len(own) - kernels, size_bytes))
+        return stocks
+
+
+@dataclass(frozen=True)
+class Pruned:
+    entries: int
+    freed_bytes: int
+
+
+def survey(cache: KernelCache) -> Survey:
+    """Verifies every entry against its blob."""
+    paths = (path for path in _own_files(cache, "entries") if path.suffix == ".json")
+    read = {path: cache.read_entry(path) for path in paths}
+    return Survey(list(filter(None, read.values())), [p for p, e in read.items() if not e])
+
+
+def blobs_of(entries: Iterable[Entry]) -> set[Path]:
+    return {entry.content.file for entry in entries if isinstance(entry.content, Build)}
+
+
+def prune(cache: KernelCache, unused_s: float | None, keep: Collection[Path] = ()) -> Pruned:
+    """Removes damaged entries, those unused for so long, and the files that no entry needs."""
+    found, now = survey(cache), time.time()
+    try:
+        old = {
+            entry.path
+            for entry in found.whole
+            if unused_s is not None and now - entry.path.stat().st_mtime >= unused_s
+        }.difference(keep)
+        staying = [entry for entry in found.whole if entry.path not in old]
+        needed = blobs_of(staying) | {entry.path for entry in staying}
+        doomed = {*old, *found.damaged, *(blobs_of(found.whole) - needed)}
+        for path in (*_own_files(cache, "entries"), *_own_files(cache, "blobs")):
+            if path not in needed and now - path.stat().st_mtime > GRACE_S:
+                doomed.add(path)
+        freed_bytes = sum(path.stat().st_size for path in doomed)
+        for path in doomed:
+            path.unlink(missing_ok=True)
+    except OSError as error:
+        raise unwritable(cache.root, error) from None
+    return Pruned(len(old) + len(found.damaged), freed_bytes)
+
+
+def _own_files(cache: KernelCache, folder: str) -> list[Path]:
+    return sorted(p for p in (cache.root / folder).glob("*") if _OWN_FILE.fullmatch(p.name))

@@ -1,0 +1,155 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tuner.cli import options, tuning
+from tuner.cli.sources import note, source_options, take_source_options
+from tuner.cli.terminal import print_table
+from tuner.devices import MIB, Device
+
+DAY_S = 86400
+
+archive_file = click.argument("file", type=options.PATH)
+
+
+@click.group("cache", invoke_without_command=True)
+@options.as_json
+@click.pass_context
+def command(context: click.Context, as_json: bool) -> None:
+    """Show, fill, pack and prune the cache of compiled kernels (TUNE_CACHE)."""
+    if context.invoked_subcommand:
+        return
+    from tuner.build.cache import KernelCache
+    from tuner.build.upkeep import survey
+
+    cache = KernelCache()
+    found = survey(cache)
+    stocks, damaged = found.stocks(), len(found.damaged)
+    title = f"{cache.root}: {len(found.whole):,} entries, {damaged:,} damaged."
+    if as_json or not stocks:
+        _say(as_json, title, folder=cache.root, damaged=damaged, toolchains=[*map(asdict, stocks)])
+        return
+    columns = ("toolchain", "kernels", "failed compiles", "MiB")
+    rows = [
+        (s.toolchain, f"{s.kernels:,}", f"{s.failures:,}", f"{s.size_bytes / MIB:,.1f}")
+        for s in stocks
+    ]
+    print_table(title, columns, rows, numeric=columns[1:])
+
+
+@command.command()
+@source_options
+@click.option("--top", type=click.IntRange(1), default=16, metavar="N", show_default=True)
+@options.target
+@tuning.backend
+@tuning.jobs
+@tuning.ray
+@options.offline
+@options.as_json
+def fill(
+    sources: tuple[str, ...],
+    top: int,
+    target: Device | None,
+    backend: tuple[str, ...] | None,
+    jobs: int | None,
+    ray: str | None,
+    as_json: bool,
+    **arguments: Any,
+) -> None:
+    """Compile each shape's N best-ranked candidates. It needs no GPU.
+
+    SOURCE is as for `tune shapes`.
+    """
+    from tuner import paths
+    from tuner.build.recipe import Build
+    from tuner.search import prebuild
+    from tuner.search.request import Request
+    from tuner.shapes.sources import load_shapes
+
+    shapes = load_shapes(sources, take_source_options(arguments), note)
+    request = Request([shape.problem for shape in shapes], paths.results_dir(), backends=backend)
+    with tuning.working(jobs, ray) as (executor, progress):
+        recipes = prebuild.leading_recipes(request, tuning.local_device(target), top, progress)
+        built = prebuild.build(recipes, executor, progress)
+    kernels = sum(isinstance(result, Build) for result in built)
+    failures = len(built) - kernels
+    sentence = f"{kernels:,} kernels are in the cache; {failures:,} do not compile."
+    _say(as_json, sentence, kernels=kernels, failures=failures)
+
+
+@command.command()
+@archive_file
+@click.option("--results", type=options.PATH, metavar="DIR", help="Only these tables' kernels.")
+@tuning.jobs
+@options.offline
+@options.as_json
+def pack(file: Path, results: Path | None, jobs: int | None, as_json: bool) -> None:
+    """Write the cache to a zip file.
+
+    With --results, kernels that the cache lacks are compiled first.
+    """
+    from tuner.build import archive
+    from tuner.build.cache import KernelCache
+    from tuner.build.upkeep import survey
+    from tuner.files import require_writable
+    from tuner.search import prebuild
+
+    require_writable(file.parent)
+    cache = KernelCache()
+    if results:
+        with tuning.working(jobs) as work:
+            entries, lacking = prebuild.gather(prebuild.needs_of_tables(results), *work)
+    else:
+        entries, lacking = survey(cache).whole, []
+    archive.pack(cache, entries, file)
+    for row in lacking:
+        note(
+            f"error: {row.place}: no build of {row['kernelName']} with {row['toolchain']}; "
+            "pack where it was tuned, or tune it again"
+        )
+    size_bytes = file.stat().st_size
+    sentence = f"{file}: {len(entries):,} entries, {size_bytes / MIB:,.1f} MiB."
+    places = [row.place for row in lacking]
+    _say(as_json, sentence, entries=len(entries), size_bytes=size_bytes, lacking=places)
+    raise SystemExit(1 if lacking else 0)
+
+
+@command.command()
+@archive_file
+@options.as_json
+def unpack(file: Path, as_json: bool) -> None:
+    """Add a packed cache to this one. It holds machine code: unpack only what you trust."""
+    from tuner.build import archive
+    from tuner.build.cache import KernelCache
+
+    counts = asdict(archive.unpack(KernelCache(), file))
+    _say(as_json, ", ".join(f"{n:,} {fate}" for fate, n in counts.items()) + ".", **counts)
+    raise SystemExit(1 if counts["damaged"] else 0)
+
+
+@command.command()
+@click.option("--days", type=click.IntRange(0), metavar="N", help="Also what is unused for N days.")
+@click.option("--keep", type=options.PATH, metavar="DIR", help="Spare these tables' kernels.")
+@options.as_json
+def prune(days: int | None, keep: Path | None, as_json: bool) -> None:
+    """Remove damaged entries and leftover files."""
+    from tuner.build import upkeep
+    from tuner.build.cache import KernelCache
+    from tuner.search.prebuild import needs_of_tables
+
+    cache = KernelCache()
+    spared = {cache.entry_path(*key) for key in needs_of_tables(keep)} if keep else set()
+    pruned = upkeep.prune(cache, None if days is None else days * DAY_S, spared)
+    sentence = (
+        f"Removed {pruned.entries:,} entries, which freed {pruned.freed_bytes / MIB:,.1f} MiB."
+    )
+    _say(as_json, sentence, **asdict(pruned))
+
+
+def _say(as_json: bool, sentence: str, **document: object) -> None:
+    if as_json:
+        options.print_json(document)
+    else:
+        click.echo(sentence)
