@@ -1,13 +1,20 @@
 """`DeviceMoeGemmBlockScale`: fp8 with 1 x 128 scales for the tokens and 128 x 128 for weights."""
 
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from tuner.backends import cost
 from tuner.backends.ck.moe_layer import CkMoe
 from tuner.backends.ck.moe_stage import CkMoeStage, Epilogue, loads
 from tuner.backends.grid import Grid, Rules, is_power_of_two
 from tuner.devices import Device
 from tuner.ops.moe import MoeStage
 from tuner.ops.scaling import BLOCK
+
+# Only these can be scaled; the other 256 registers serve matrix instructions alone.
+VECTOR_REGISTERS = 256
 
 
 class BlockMoeStage(CkMoeStage):
@@ -35,6 +42,12 @@ class BlockMoeStage(CkMoeStage):
         yield "pipeline v3 takes one scale block at a time", is_v1 | one_scale
         yield "pipeline v3 needs four repeats along M", is_v1 | (k.m_repeat >= 4)
         yield "the loads cannot be scheduled", is_v1 | (sum(loads(k, problem)) >= k.m_repeat - 2)
+
+    def tiling(self, k: Grid, problem: MoeStage, device: Device) -> cost.Tiling:
+        tiling = super().tiling(k, problem, device)
+        moved = np.maximum(0, tiling.registers / VECTOR_REGISTERS - 1) / 4
+        over = np.maximum(tiling.traits["over_registers"], moved)
+        return replace(tiling, traits={**tiling.traits, "over_registers": over})
 
     def weight_offset(self, problem: MoeStage) -> int:
         return problem.N * problem.K  # from expert to expert it steps in 64 bits

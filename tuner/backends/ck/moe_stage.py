@@ -135,7 +135,6 @@ class CkMoeStage(GeneratedFamily[MoeStage]):
 
     def shape_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
         p = problem
-        yield "the stages must share block_m", k.block_m == p.block_m
         yield "a stage's width is not a multiple of block_n", p.out_shape[-1] % k.block_n == 0
         yield "a stage's K is not a multiple of block_k", _stored_k(p) % k.block_k == 0
         yield "K is too short for the pipeline", (k.pipeline != 2) | (_stored_k(p) > k.block_k)
@@ -147,6 +146,7 @@ class CkMoeStage(GeneratedFamily[MoeStage]):
         yield "the weights' offsets overflow", self.weight_offset(p) < 2**31
         yield f"the rows fill over {MAX_GRID_ROWS} blocks", p.most_blocks <= MAX_GRID_ROWS
         yield f"over {MAX_LOCAL_EXPERTS} experts on a GPU", p.local_experts <= MAX_LOCAL_EXPERTS
+        yield "the stages must share block_m", k.block_m == p.block_m
 
     def weight_offset(self, problem: MoeStage) -> int:
         """The largest that the kernel computes in 32 bits."""
