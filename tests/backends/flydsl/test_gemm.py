@@ -1,11 +1,14 @@
+import os
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import tuner
 from tests import cpu_hip, rig
 from tuner.backends import registry
 from tuner.backends.candidate import Candidate
@@ -15,6 +18,9 @@ from tuner.backends.space import Space
 from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.measure.trial import Status
 from tuner.ops.gemm import Gemm
+from tuner.runtime import plans
+from tuner.tables.row import Row
+from tuner.tables.store import Kind, put_row
 
 pytestmark = pytest.mark.skipif(not recipe.is_installed(), reason="needs the flydsl extra")
 
@@ -75,6 +81,30 @@ def test_gfx950_kernel_matches_the_reference():
     device = CARDS["mi355x"]
     (trial,) = rig.build_all([CASES["fp8 in splits"]], device).values()
     assert rig.check(trial, device).status is Status.PASSED
+
+
+@pytest.mark.slow
+def test_dispatch_compiles_a_rows_kernel_and_leaves_the_environment_alone(
+    tmp_path, monkeypatch, caplog
+):
+    problem, candidate = case("16x32x64_1x2_d2", 2, M=16, K=256)
+    gpu = rig.open_gpu()
+    monkeypatch.setattr(plans, "open_gpu", lambda where: gpu)
+    monkeypatch.setattr(plans, "_settings", {})
+    monkeypatch.setattr(recipe, "_source_hash", lambda file: str(tmp_path))  # never in the cache
+    put_row(tmp_path, Kind.MEASURED, Row.of(gpu.device, problem, candidate, us="1"))
+    torch.manual_seed(0)
+    x, w = (torch.randint(-128, 128, (rows, 256), dtype=torch.int8) for rows in (13, 80))
+    x_scale, w_scale = torch.rand(13, 1), torch.rand(80, 1)
+    tensors = [t.to(gpu.where) for t in (x, tuner.shuffle_weight(w), x_scale, w_scale)]
+    environment = dict(os.environ)
+    with caplog.at_level("DEBUG", "tuner"):
+        out = tuner.gemm(*tensors, preshuffled=True, results=tmp_path)
+    expected = (x * x_scale) @ (w * w_scale).T
+    assert (out.cpu() - expected).norm() < 0.004 * expected.norm()
+    assert candidate.kernel in caplog.text
+    assert "passed over" not in caplog.text
+    assert os.environ == environment
 
 
 def test_it_races_ck_for_preshuffled_rows_only_where_it_is_installed(monkeypatch):
