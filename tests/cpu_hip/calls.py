@@ -15,10 +15,17 @@ IGNORED_INTRINSICS = re.compile(
 )
 IGNORED_INSTRUCTIONS = re.compile(r"s_(waitcnt|nop|setprio|sleep|icache_inv)\b.*|")
 
+_MASKED = "v_cmpx_le_u32 exec, 1, $4; {} $0, $1, $2, 0 offen offset:$3; s_mov_b64 exec $5"
 # A block of assembly, less its ignored instructions -> the INTRINSIC that takes its inputs.
 ASSEMBLY = {
     "s_barrier": "s_barrier",
     "s_mov_b32 m0, $0; buffer_load_dword $1, $2, 0 offen lds": "asm_load_dword_to_lds",
+    "s_mov_b32 m0, $0": "asm_set_m0",
+    "s_add_u32 m0, $0, m0": "asm_add_to_m0",
+    "buffer_load_dword $1, $2, 0 offen offset:$3 lds": "asm_load_dword_to_m0",
+    "buffer_load_dwordx4 $1, $2, 0 offen offset:$3 lds": "asm_load_dwordx4_to_m0",
+    _MASKED.format("buffer_load_dwordx2"): "asm_load_if",
+    _MASKED.format("buffer_load_dwordx4"): "asm_load_if",
     "v_and_b32 $0, $1, $2": "asm_and",
     "v_and_or_b32 $0, $1, $2, $3": "asm_and_or",
     "v_sad_u32 $0, $1, $2, $3": "asm_sad_u32",

@@ -58,6 +58,18 @@ void load_to_lds(const Access& source, uint32_t lds_base, int lane, uint32_t byt
   source.read(cell, bytes);
 }
 
+// Every lane of a wave runs the same scalar instructions, so each can keep its own copy of m0.
+uint32_t& m0() {
+  static uint32_t of_thread[1024];
+  return of_thread[thread_index().x];
+}
+
+// (vector offset, resource, offset into both memories)
+void load_to_m0(const Call& call, uint32_t bytes) {
+  Access source{call.arg<Resource>(1), call.arg(0) + call.arg(2), 0};
+  load_to_lds(source, m0() + call.arg(2), lane_index(), bytes);
+}
+
 }  // namespace
 
 INTRINSIC(make_buffer_rsrc) {
@@ -81,6 +93,18 @@ WAVE_INTRINSIC(raw_buffer_load_lds) {
 
 INTRINSIC(asm_load_dword_to_lds) {
   load_to_lds({call.arg<Resource>(2), call.arg(1), 0}, call.arg(0), lane_index(), 4);
+}
+
+INTRINSIC(asm_set_m0) { m0() = call.arg(0); }
+INTRINSIC(asm_add_to_m0) { m0() += call.arg(0); }
+INTRINSIC(asm_load_dword_to_m0) { load_to_m0(call, 4); }
+INTRINSIC(asm_load_dwordx4_to_m0) { load_to_m0(call, 16); }
+
+// (vector offset, resource, offset, whether this lane loads, exec, the value if it does not)
+INTRINSIC(asm_load_if) {
+  call.result = call.operands[5];
+  Access source{call.arg<Resource>(1), call.arg(0) + call.arg(2), 0};
+  if (call.arg(3)) source.read(&call.result, call.data_bytes);
 }
 
 #define ATOMIC(name, expression, ...)                                           \
