@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # HIP's markers in the list that hands over a packed argument block.
 _BUFFER, _SIZE, _END = 1, 2, 3
-_Extra = ctypes.c_char_p * 5
+_Extra: Any = ctypes.c_char_p * 5
 
 
 def kernel(
