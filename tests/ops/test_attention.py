@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from hypothesis import given
@@ -51,6 +53,23 @@ def test_row_serves_every_length_and_batch_of_its_bucket(tmp_path):
     served = attention(batch=3, seq=300, kv_seq=2049, causal=True, softmax_scale=1.0)
     assert tables.choose(served).tier is Tier.EXACT
     assert tables.choose(attention(batch=3, seq=300, kv_seq=2048, causal=True)).row is None
+
+
+def test_table_with_and_without_optional_sizes_is_read_by_every_command(tune, tmp_path):
+    for change in ({"kv_seq": 64}, {}, {"page_size": 1}):
+        row = Row.of(
+            DEFAULT_TARGET, attention(seq=32, **change), Candidate("vendor", "torch"), us="9"
+        )
+        put_row(tmp_path / "results", Kind.MEASURED, row)
+    shape = (
+        "--batch 2 --heads 4 --seq 32 --kv-seq 33,999 --head-dim 64 --dtype bf16 --target mi300x"
+    )
+    for command in ("check results", "merge results -o merged", "diff results merged"):
+        assert tune(command).exit_code == 0
+    assert re.findall(r"tier: (\w+)", tune(f"lookup attention {shape}").stdout) == [
+        "exact",
+        "heuristic",
+    ]
 
 
 @given(st.integers(1, 10**5), st.integers(0, 10**5), st.integers(1, 10**5), st.booleans())

@@ -18,8 +18,8 @@ MAX_SEQ = 2**24
 PAGE_SIZE = 1  # the only one in CK's batch prefill
 
 
-def _optional_size(text: str) -> int:
-    """Columns that may be empty have their own parser: `Problem.sizes` holds only numbers."""
+def _page_size(text: str) -> int:
+    """A parser of its own makes paging a kind of problem, and not one of its sizes."""
     return values.size(text)
 
 
@@ -37,7 +37,7 @@ class Attention(Problem):
     dtype: str = column(dtypes.parser("bf16", "fp16"), "bf16 or fp16.")
     kv_heads: int = column(values.size, "Key and value heads. Default: --heads.", default=0)
     kv_seq: int | None = column(
-        _optional_size,
+        values.size,
         "Keys in a sequence; moved up to a power of two. Default: --seq.",
         default=None,
     )
@@ -49,12 +49,12 @@ class Attention(Problem):
     )
     backward: bool = column(values.boolean, "The gradients of q, k and v.", default=False)
     page_size: int | None = column(
-        _optional_size,
+        _page_size,
         "Prefill over a paged cache, with this many tokens in a page. CK allows 1.",
         default=None,
     )
     pages: int | None = column(
-        _optional_size,
+        values.size,
         "Pages in the whole cache, all of which a kernel must be able to address.",
         default=None,
         in_key=False,
@@ -99,6 +99,9 @@ class Attention(Problem):
     def shrunk(self, size: int) -> Self:
         seq, keys = min(self.seq, size), min(self.keys, 2 * size if self.kv_seq else size)
         return replace(self, batch=min(self.batch, 3), seq=seq, kv_seq=keys)
+
+    def sizes(self) -> list[int]:
+        return [self.batch, self.heads, self.seq, self.head_dim, self.kv_heads, self.keys]
 
     @property
     def keys(self) -> int:

@@ -59,7 +59,8 @@ class Catalogue(Tables):
             changes = [c for c in zip(columns, wanted, series, strict=True) if c[1] != c[2]]
             if len(changes) == 1:
                 column, ours, theirs = changes[0]
-                if column.parse is not values.size or abs(int(theirs) / int(ours) - 1) < NEAR_SHARE:
+                are_sizes = column.parse is values.size and ours and theirs
+                if not are_sizes or abs(int(theirs) / int(ours) - 1) < NEAR_SHARE:
                     found.append(f"{column.name}={theirs}")
         return found
 

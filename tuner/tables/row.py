@@ -43,7 +43,11 @@ def holds_fractions(column: str) -> bool:
 
 @functools.cache
 def _series_getter(kind: type[Problem]) -> Callable[[Problem], tuple[Any, ...]]:
-    return operator.attrgetter(*(name for name in kind.key_columns() if name != kind.axis))
+    get = operator.attrgetter(*(name for name in kind.key_columns() if name != kind.axis))
+    if all(column.default is not None for column in kind.columns()):
+        return get
+    # An empty cell sorts before any number.
+    return lambda problem: tuple([0 if value is None else value for value in get(problem)])
 
 
 def table_columns(op: str) -> list[str]:
