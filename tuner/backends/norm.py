@@ -14,6 +14,7 @@ from tuner.backends.grid import Grid, Rules, ceil_div
 from tuner.devices import Device
 from tuner.ops.norm import Norm
 
+MAX_THREADS = 1024
 # Values in a thread: enough loads to hide their latency, and registers left for many waves.
 BEST_HELD = 24
 # Bytes that a CU must have on their way to keep the memory bus busy.
@@ -54,7 +55,7 @@ class NormFamily(GeneratedFamily[Norm]):
             dtype=problem.dtype,
             blocks=ceil_div(problem.M, b.rows),
             loops=steps * passes,
-            loop_flops=0,
+            loop_flops=problem.flops / problem.M * b.rows / steps,
             loop_bytes=block_bytes / steps,
             loads_in_flight=1,
             wave_reuse=1,

@@ -61,6 +61,7 @@ class TritonAttention(GeneratedFamily[Attention]):
     def worth_trying(self, k: Grid, problem: Attention, device: Device) -> Rules:
         rows = max(2 * problem.seq * problem.group, WIDE_ROWS)
         yield "over half of the tile is padding", k.block_m <= rows
+        yield "loads are not overlapped", (k.stages > 1) | (device.architecture.vendor == "amd")
 
     def tiling(self, k: Grid, problem: Attention, device: Device) -> cost.Tiling:
         registers = _registers(k, problem, device)

@@ -9,7 +9,7 @@ from tuner.backends.candidate import Candidate
 from tuner.backends.family import Launch
 from tuner.backends.grid import Grid, Rules, ceil_div, is_power_of_two
 from tuner.backends.naming import NameFormat
-from tuner.backends.norm import Block, NormFamily, launcher
+from tuner.backends.norm import MAX_THREADS, Block, NormFamily, launcher
 from tuner.backends.triton import launch as launching
 from tuner.backends.triton.recipe import TritonRecipe, is_installed
 from tuner.build.recipe import Build
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 _EVICTIONS = {"cached": "", "streamed": "evict_first"}
 _NAMES = NameFormat("triton_norm_r{rows}_w{warps}_{loads}", loads=tuple(_EVICTIONS))
-MAX_THREADS = 1024
 MAX_VALUES_PER_THREAD = 128
 
 

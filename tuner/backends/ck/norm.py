@@ -1,0 +1,101 @@
+"""CK Tile's RMSNorm and LayerNorm.
+
+A block has `rows` x `lanes` threads, and each holds `repeats` vectors of `vector` values. Rows that
+are longer than that take the two-pass pipeline.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tuner import dtypes
+from tuner.backends.candidate import Candidate
+from tuner.backends.ck import xdl
+from tuner.backends.ck.library import entry_point
+from tuner.backends.ck.recipe import CkRecipe
+from tuner.backends.family import Launch
+from tuner.backends.grid import Grid, Rules, is_power_of_two
+from tuner.backends.naming import NameFormat
+from tuner.backends.norm import MAX_THREADS, Block, NormFamily, launcher
+from tuner.build.recipe import Build, Recipe
+from tuner.devices import Device
+from tuner.ops.norm import Norm
+
+if TYPE_CHECKING:
+    from tuner.measure.gpu import Gpu
+
+_NAMES = NameFormat("norm_cktile_{rows}x{lanes}_{repeats}x{vector}")
+MAX_REPEATS = 16
+
+
+class TileNorm(NormFamily):
+    backend = "ck"
+    title = "CK Tile norm"
+    space_file = "ck/norm.json"
+    tile_fields = ("rows", "lanes", "repeats")
+
+    def serves(self, problem: Norm, device: Device) -> bool:
+        """CK's LayerNorm always has a bias, and its RMSNorm never."""
+        return device.architecture.vendor == "amd" and problem.bias == problem.is_centred
+
+    def names(self, problem: Norm) -> NameFormat:
+        return _NAMES
+
+    def block(self, k: Any, problem: Norm, device: Device) -> Block:
+        return Block(k.rows, k.lanes * k.repeats * k.vector, k.rows * k.lanes, k.vector)
+
+    def kernel_rules(self, k: Grid, problem: Norm, device: Device) -> Rules:
+        yield (
+            "lanes is not a power of two of waves",
+            is_power_of_two(k.lanes) & (k.lanes >= xdl.WAVE),
+        )
+        threads = k.rows * k.lanes
+        yield (
+            f"the block is not 1 to {MAX_THREADS} threads",
+            (threads > 0) & (threads <= MAX_THREADS),
+        )
+        yield f"repeats is not 1 to {MAX_REPEATS}", (k.repeats >= 1) & (k.repeats <= MAX_REPEATS)
+        yield "vector is not 1, 2, 4 or 8", np.isin(k.vector, (1, 2, 4, 8))
+
+    def shape_rules(self, k: Grid, problem: Norm, device: Device) -> Rules:
+        yield "the vector does not divide N", problem.N % k.vector == 0
+        # Places past the edge of a block are addressed too, and their offsets must not wrap.
+        values = (problem.M + k.rows) * float(problem.N) + self.block(k, problem, device).columns
+        yield "x is 2 GiB or more", values * dtypes.BYTES[problem.dtype] < xdl.MAX_BUFFER_BYTES
+
+    def worth_trying(self, k: Grid, problem: Norm, device: Device) -> Rules:
+        yield from super().worth_trying(k, problem, device)
+        N, columns = problem.N, self.block(k, problem, device).columns
+        needless = (k.repeats > 1) & (columns - k.lanes * k.vector >= N)
+        yield "too much of a row is padding", (columns <= max(2 * N - 1, xdl.WAVE)) & ~needless
+        yield "the loads could be wider", (k.vector == math.gcd(N, 8)) | (k.repeats == 1)
+        yield (
+            "a row this short needs no second pass",
+            columns >= np.minimum(N, MAX_THREADS * k.vector),
+        )
+
+    def recipes(self, problem: Norm, device: Device, candidate: Candidate) -> list[Recipe]:
+        k = self.parameters(problem, candidate)
+        columns = self.block(k, problem, device).columns
+        arguments = {
+            "k": k,
+            "columns": columns,
+            "dtype": problem.dtype,
+            "is_centred": problem.is_centred,
+            "residual": problem.residual,
+            "pad": problem.N % columns != 0,
+            "two_pass": columns < problem.N,
+        }
+        order = (problem.norm, problem.dtype, k.vector, k.repeats, k.lanes)
+        return [CkRecipe.render("norm.hip.j2", device.gfx, arguments, order=order, gigabytes=2)]
+
+    def load(
+        self, problem: Norm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
+    ) -> Launch:
+        sizes = (problem.M, problem.N, dtypes.float_bits(problem.eps))
+        return launcher(problem, gpu.device, entry_point(builds[0], gpu.stream, *sizes))
+
+
+FAMILIES = [TileNorm()]
