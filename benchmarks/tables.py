@@ -25,7 +25,7 @@ KERNELS, KERNELS_PER_SERIES = 19, 8
 def write_tables(folder: Path, rows: int) -> None:
     """Block-scale tables in AITER's layout, with kernels that `check` has to judge."""
     draw, format = random.Random(0), formats.BLOCKSCALE
-    example = Gemm(M=64, N=4096, K=4096, **format.implied)
+    example = Gemm(M=64, N=4096, K=4096, dtype="fp8", scale="block")
     families = registry.families_for(example, CARDS["mi300x"], ["ck"])
     rankings = (f.rank(example, CARDS["mi300x"], Space(exportable=True), KERNELS) for f in families)
     kernels = [entry.candidate.kernel for ranking in rankings for entry in ranking.entries]
@@ -35,7 +35,7 @@ def write_tables(folder: Path, rows: int) -> None:
         N, K = 128 * (series % 101 + 4), 512 * (series // 101 + 2)
         ids = draw.sample(range(len(kernels)), KERNELS_PER_SERIES)
         for M in SIZES:
-            time_us = 5 + 3 * Gemm(M=M, N=N, K=K, **format.implied).roofline_us(device)
+            time_us = 5 + 3 * Gemm(M=M, N=N, K=K, dtype="fp8", scale="block").roofline_us(device)
             number = draw.choice(ids)
             cells = (*device.key, M, N, K, "ck", number, 0, f"{time_us:.4f}", kernels[number])
             lines.append([*map(str, cells), "100.0", "1000.0", "0.0"])

@@ -30,6 +30,7 @@ def test_what_is_written_reads_back_and_no_cell_is_a_formula(pairs):
     [
         ("id;us\n1;12,5", "12.5"),
         ("id;us\n1;1.234,5", "1234.5"),
+        ("id;us\n1;1\u00a0234,5", "1234.5"),
         ("id;us\n1;12,345", "12.345"),
         ("id;us\n1;2,3%", "2.3%"),
         ('id,us\n1,"1,234.5"', "1234.5"),

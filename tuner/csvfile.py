@@ -19,7 +19,7 @@ MAX_COLUMNS = 1000
 _FORMULA = re.compile(r"'*(?:[=@]|[+-](?![\d.]+(?:e[+-]?\d+)?$))")
 _SPECIAL = ('"', "\n", "\r", "=", "@", "'", ",+", ",-")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
-_DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][+-]?\d+| ?%)?")
+_DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}([.\s]\d{3})+),\d+([eE][+-]?\d+| ?%)?")
 
 
 class OtherFileError(TuneError):
@@ -127,7 +127,7 @@ def _body(
     records = []
     for raw in reader:
         cells = list(map(str.strip, raw))
-        if not any(cells) or cells[0].startswith("#"):
+        if not any(cells) or cells[0].startswith(("#", "```")):
             continue
         if cells[0][:1].isalpha() and cells[0].lower() == columns[0].lower():  # noqa: SIM102
             if list(map(fold, cells)) == folded_header:  # files joined with `cat`
@@ -150,7 +150,7 @@ def _with_decimal_point(cell: str, separator: str, subject: str) -> str:
             return cell.replace(",", "")
         if separator != ";":  # which a spreadsheet uses where the comma is its decimal mark
             raise TuneError(f"{subject} is '{cell}', which reads two ways; use a decimal point")
-    return cell.replace(".", "").replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
+    return re.sub(r"[.\s]", "", cell).replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
 
 
 def _require_distinct(columns: list[str], place: str) -> None:

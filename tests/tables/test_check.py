@@ -115,9 +115,9 @@ def test_an_id_is_held_to_the_list_of_the_named_aiter(tune):
 @pytest.mark.slow
 def test_aiters_shipped_tables_show_their_known_anomalies(tune):
     counts = json.loads(tune("check --json", SHARED / "aiter-tables").stdout)["counts"]
-    assert counts.keys() == {
+    assert counts.keys() - {"runs in AITER only"} == {
         *("bad time", "impossible time", "large error", "doubtful error", "short line", "untidy"),
         *("slower than a larger size", "unreachable", "invalid kernel", "shared slot"),
         *("ignored split", "large tensor"),
     }
-    assert (counts["short line"], counts["unreachable"]) == (19, 457)
+    assert [counts[n] for n in ("short line", "unreachable", "invalid kernel")] == [19, 457, 35]

@@ -62,6 +62,14 @@ def test_split_k_follows_the_family_and_is_written_back_as_it_was(name, backend,
     assert record_of(table.rows[0], table.format)["splitK"] == str(number)
 
 
+def test_a_table_that_went_through_a_spreadsheet_gives_the_same_row():
+    clean = only_row("a8w8_tuned_gemm.csv", theirs(us=1234.5))
+    saved = theirs(us="1.234,5", kernelId="34,0", tflops="11,7", bw="380,1", errRatio="0,0")
+    lines = ("Tuned on Friday", "", ";".join(saved).upper(), ";".join(map(str, saved.values())))
+    Path("a8w8_tuned_gemm.csv").write_text("\r\n".join(lines))
+    assert read_file(Path("a8w8_tuned_gemm.csv")).rows[0].record() == clean.record()
+
+
 def test_a_renamed_table_is_told_by_its_kernels():
     assert only_row("friday.csv", theirs()).problem.scale == "rowwise"
     with pytest.raises(TuneError, match=r"friday.csv: cannot tell what its rows compute"):

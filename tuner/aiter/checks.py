@@ -75,7 +75,7 @@ def _untidy(path: Path) -> Iterator[Finding]:
 def _ids(format: Format, rows: list[Row], install: Install | None) -> Iterator[Finding]:
     """Against the install's list or, without one, against the name that most rows give an id."""
     rows = [row for row in rows if row.cells["backend"] == "ck"]
-    pairs = [(row["kernelId"].partition(".")[0], row["kernelName"]) for row in rows]
+    pairs = [(row["kernelId"], row["kernelName"]) for row in rows]
     if listed := install and read_lists(install, format):
         names = {str(number): name for number, name in listed.names(format).items()}
         authority = listed.path.name

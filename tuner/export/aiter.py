@@ -37,7 +37,13 @@ class Export:
 
     @property
     def changing(self) -> list[Plan]:
-        return [plan for plan in self.plans if any(d.is_exported for d in plan.decisions)]
+        """An earlier export's table is brought up to date even if no row of ours is left in it."""
+        return [
+            plan
+            for plan in self.plans
+            if any(decision.is_exported for decision in plan.decisions)
+            or self.path_of(plan).exists()
+        ]
 
     @property
     def patch(self) -> str:
@@ -103,10 +109,8 @@ def prepare(offers: Offers, install: Install, folder: Path) -> Export:
 
 
 def write(export: Export) -> list[Path]:
-    """A table of an earlier export is brought up to date even if no row of ours is left in it."""
     require_writable(export.folder)
-    plans = [p for p in export.plans if p in export.changing or export.path_of(p).exists()]
-    texts = {export.path_of(plan): render(plan) for plan in plans}
+    texts = {export.path_of(plan): render(plan) for plan in export.changing}
     if export.patch:
         texts[export.folder / PATCH] = export.patch
     if export.changing:

@@ -44,7 +44,7 @@ class Decision:
         return self.outcome in (Outcome.FASTER, Outcome.UNRACED)
 
 
-@dataclass(eq=False)
+@dataclass
 class Plan:
     layout: Layout
     kernels: Kernels

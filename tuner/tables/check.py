@@ -87,6 +87,9 @@ def _invalid(row: Row, cause: str) -> Finding:
     if row.is_imported and "2 GiB" in cause:  # AITER has run it, at this one size
         message = f"{cause}, where CK can give wrong results unless M is a multiple of the tile"
         return Finding(row.place, Fault.LARGE_TENSOR, message)
+    if row.is_imported and row.problem.op == "moe" and "output cluster" in cause:
+        # A MoE name does not spell its output cluster, and newer AITERs have more than we build.
+        return Finding(row.place, Fault.AITER_ONLY, f"dispatch passes over it: {cause}")
     return Finding(row.place, Fault.INVALID_KERNEL, cause)
 
 

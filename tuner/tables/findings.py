@@ -17,6 +17,7 @@ class Fault(enum.StrEnum):
     SLOW = "slower than a larger size"
     DOUBTFUL_ERROR = "doubtful error"
     LARGE_TENSOR = "large tensor"
+    AITER_ONLY = "runs in AITER only"
     SHARED_SLOT = "shared slot"
     IGNORED_SPLIT = "ignored split"
     SHORT_LINE = "short line"

@@ -133,10 +133,11 @@ def _contest(rows: list[Row], first_new: int, policy: str, log: Merge) -> Row:
         chosen = _winner(bare, policy, log)
         twins = [row for row, plain in zip(rows, bare, strict=True) if is_same(plain, chosen)]
         winner = twins[0]
+    repeats = set(map(id, twins))
     for place, row in enumerate(rows):
         if row is winner:
             fate = Fate.REPLACING if first_new else Fate.ADDED
-        elif any(row is twin for twin in twins):
+        elif id(row) in repeats:
             fate = Fate.REPEATED
         else:
             fate = Fate.SUPERSEDED

@@ -16,6 +16,8 @@ from tuner.tables.row import Row, holds_fractions
 RowReader = Callable[[dict[str, str], str], Row]
 """From a line's cells, which it may keep, and its place."""
 
+# pandas writes `34.0` in a column that has a gap, and AITER would index a list with it.
+_WHOLE_NUMBERS = ("kernelId", "solidx", "block_m", "run_1stage")
 _devices: dict[tuple[str, str], tuple[str, int]] = {}
 _size = functools.lru_cache(maxsize=2**16)(values.size)
 
@@ -38,8 +40,12 @@ def read_rows(
     """A bad line is an error, unless there is a list to take its place and its fault."""
     rows, path = [], str(sheet.path)
     sheet = sheet.with_decimal_points(list(filter(holds_fractions, sheet.columns)))
+    whole = [name for name in _WHOLE_NUMBERS if name in sheet.columns]
     for line, cells in sheet.records:
         place = f"{path}:{line}"
+        for name in whole:
+            if cells.get(name, "").endswith((".0", ",0")):
+                cells[name] = cells[name][:-2]
         try:
             rows.append(read(cells, place))
         except TuneError as error:
@@ -52,7 +58,9 @@ def read_rows(
 def read_device(gfx: str, cu_num: str, place: str) -> tuple[str, int]:
     if (gfx, cu_num) not in _devices:
         if not re.fullmatch(r"[a-z]+\d\w{0,20}", gfx.lower(), re.ASCII):
-            raise TuneError(f"{place}: gfx is '{gfx[:80]}'; name the GPU, such as gfx942")
+            raise TuneError(
+                f"{place}: gfx is '{gfx[:80]}'; name the GPU, such as gfx942, or delete the line"
+            )
         _devices[gfx, cu_num] = gfx.lower(), values.read(values.size, cu_num, f"{place}: cu_num")
     return _devices[gfx, cu_num]
 

@@ -84,6 +84,8 @@ def row_reader(sheet: csvfile.Sheet, op: str) -> RowReader:
         if cells.get("split_k") != "1":
             splits = values.read(values.size, cells.get("split_k") or "1", f"{place}: split_k")
             cells["split_k"] = str(splits)
+        if "backend" in cells:
+            cells["backend"] = cells["backend"].lower()
         problem = shapes.take(cells, place)
         if gfx in ARCHITECTURES:
             problem = problem.as_run(describe(gfx, cu_num))
