@@ -1,0 +1,165 @@
+"""CK Tile's FMHA forward, and its batch prefill over a paged cache.
+
+A block of `waves` keeps `block_m` queries in registers and takes `block_n` keys a turn, through
+warp products of `xdl` x `xdl`. The first product goes along the head in steps of `qk_step`, and the
+second along the keys in steps of `pv_step`. The `qr` pipeline loads keys through registers, and
+`async` loads them straight into three buffers in LDS.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tuner.backends import attention, cost
+from tuner.backends.candidate import Candidate
+from tuner.backends.ck import fmha, xdl
+from tuner.backends.ck.library import entry_point
+from tuner.backends.family import Launch
+from tuner.backends.grid import Grid, Rules, ceil_div, divides
+from tuner.backends.naming import NameFormat
+from tuner.build.recipe import Build
+from tuner.devices import Device
+from tuner.ops.attention import Attention
+
+if TYPE_CHECKING:
+    from tuner.measure.gpu import Gpu
+
+_FIELDS = "{pipeline}_{block_m}x{block_n}x{qk_step}x{pv_step}_w{waves}_{xdl}x{xdl}_o{occupancy}"
+_NAMES = NameFormat(f"fmha_fwd_{_FIELDS}", pipeline=("async", "qr"))
+_PAGED_NAMES = NameFormat(f"fmha_batch_prefill_{_FIELDS}", pipeline=("async", "qr"))
+# Steps of the two products for which the async pipelines never refill a buffer that is being read.
+SAFE_STEPS = ((2, 2), (2, 4), (4, 2), (4, 4), (8, 4))
+MAX_GRID_HEIGHT = 65535
+
+
+class TileAttention(fmha.FmhaFamily):
+    title = "CK Tile attention"
+    space_file = "ck/attention.json"
+    template = "attention.hip.j2"
+
+    def serves(self, problem: Attention, device: Device) -> bool:
+        return device.architecture.vendor == "amd" and not (problem.backward or problem.is_paged)
+
+    def names(self, problem: Attention) -> NameFormat:
+        return _NAMES
+
+    def kernel_rules(self, k: Grid, problem: Attention, device: Device) -> Rules:
+        yield from super().kernel_rules(k, problem, device)
+        yield "the block is not 2, 4 or 8 waves", np.isin(k.waves, (2, 4, 8))
+        yield "no such warp product", np.isin(k.xdl, (16, 32))
+        yield "the waves do not cover the tile", divides(k.waves * k.xdl, k.block_m)
+        yield "the occupancy is under the block's own", 4 * k.occupancy >= k.waves
+        yield "a step is not 32 or 64", np.isin(k.qk_step, (32, 64)) & np.isin(k.pv_step, (32, 64))
+        yield "pv_step does not divide block_n", divides(k.pv_step, k.block_n)
+        yield "async needs equal steps", (k.pipeline == "qr") | (k.qk_step == k.pv_step)
+        # gfx950 loads 16 bytes at a time into LDS, and a wave can wait for no more than 63 loads.
+        fewest = np.where((k.pipeline == "async") & (device.gfx == "gfx950"), 8, 4)
+        copied = k.block_n * k.qk_step // _threads(k)
+        yield "the threads cannot share the copy of the keys", (copied >= fewest) & (copied <= 64)
+
+    def shape_rules(self, k: Grid, problem: Attention, device: Device) -> Rules:
+        yield from super().shape_rules(k, problem, device)
+        p, is_qr = problem, k.pipeline == "qr"
+        copied = p.head_dim * k.pv_step // _threads(k)
+        yield "the threads cannot share the copy of the values", (copied >= 8) & (copied <= 64)
+        qk_steps, pv_steps = p.head_dim // k.qk_step, k.block_n // k.pv_step
+        is_safe = sum((qk_steps == qk) & (pv_steps == pv) for qk, pv in SAFE_STEPS) > 0
+        yield "the pipeline cannot take these steps", np.where(is_qr, qk_steps >= 2, is_safe)
+        products = k.block_m * k.block_n * k.qk_step // (k.waves * k.xdl * 256)
+        yield "qr schedules products in eights", ~is_qr | (p.head_dim < 256) | (products % 8 == 0)
+        yield "the grid is too tall", ceil_div(p.seq, k.block_m) <= MAX_GRID_HEIGHT
+        yield (
+            "a sequence's queries are 2 GiB or more",
+            fmha.fits_buffer(p.seq + k.block_m, p.heads, p),
+        )
+        keys = (p.pages or p.batch * p.keys) if p.is_paged else p.keys
+        yield "the keys are 2 GiB or more", fmha.fits_buffer(keys + k.block_n, p.kv_heads, p)
+
+    def worth_trying(self, k: Grid, problem: Attention, device: Device) -> Rules:
+        yield "over half of the tile is padding", k.block_m <= max(2 * problem.seq, 64)
+
+    def lds_bytes(self, k: Any, problem: Attention) -> Any:
+        buffer = np.maximum(k.block_n * k.qk_step, problem.head_dim * k.pv_step) * 9 // 8
+        return np.where(k.pipeline == "async", 3, 1) * buffer * fmha.ELEMENT_BYTES
+
+    def registers(self, k: Any, problem: Attention) -> Any:
+        """The sums and queries, the scores in both precisions, and tiles on their way to LDS."""
+        held = 1.5 * k.block_m * (problem.head_dim + k.block_n)
+        loading = problem.head_dim * k.pv_step + (k.pipeline == "qr") * k.block_n * k.qk_step
+        return 40 + (held + loading) / _threads(k)
+
+    def tiling(self, k: Grid, problem: Attention, device: Device) -> cost.Tiling:
+        return attention.tiling(
+            problem,
+            block_m=k.block_m,
+            block_n=k.block_n,
+            packed_heads=1,
+            wave_reuse=k.block_m / k.waves,
+            loads_in_flight=np.where(k.pipeline == "async", 1, 0.5),
+            threads=_threads(k),
+            **self.resources(k, problem),
+        )
+
+    def estimate_us(self, k: Grid, problem: Attention, device: Device) -> Any:
+        """Set by reasoning, so that the tiles that CK itself builds lead: nothing was timed."""
+        t = self.tiling(k, problem, device)
+        waves = k.waves * cost.resident_blocks(device, t.threads, t.lds_bytes, t.registers)
+        lone_wave = 0.4 * (waves <= 4)  # no other on its SIMD multiplies during its softmax
+        penalties = lone_wave + 0.15 * (k.xdl == 16) + 0.1 * (k.pipeline == "qr")
+        return super().estimate_us(k, problem, device) * (1 + penalties)
+
+    def template_arguments(self, k: Any, problem: Attention) -> dict[str, Any]:
+        return super().template_arguments(k, problem) | {"lse": problem.lse, "page_padding": 0}
+
+    def load(
+        self, problem: Attention, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
+    ) -> Launch:
+        call = entry_point(builds[0], gpu.stream, *fmha.sizes(problem))
+        return attention.forward_launcher(problem, gpu.device, call)
+
+
+class TileBatchPrefill(TileAttention):
+    title = "CK Tile batch prefill"
+
+    def serves(self, problem: Attention, device: Device) -> bool:
+        return device.architecture.vendor == "amd" and problem.is_paged
+
+    def names(self, problem: Attention) -> NameFormat:
+        return _PAGED_NAMES
+
+    def kernel_rules(self, k: Grid, problem: Attention, device: Device) -> Rules:
+        yield "batch prefill has only the async pipeline", k.pipeline == "async"
+        yield from super().kernel_rules(k, problem, device)
+
+    def template_arguments(self, k: Any, problem: Attention) -> dict[str, Any]:
+        return super().template_arguments(k, problem) | {"page_padding": _page_padding(k)}
+
+    def load(
+        self, problem: Attention, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
+    ) -> Launch:
+        padding = problem.batch * _page_padding(self.parameters(problem, candidate))
+        sized = functools.partial(entry_point, builds[0], gpu.stream, *fmha.sizes(problem))
+        call_for_pages = functools.cache(sized)
+
+        def launch(empty: Any, q: Any, k: Any, *others: Any) -> Any:
+            kv_pages = others[-1]
+            padded = empty((len(kv_pages) + padding,), dtype=kv_pages.dtype)
+            out = empty(q.shape, dtype=q.dtype)
+            call_for_pages(len(k))(q, k, *others, out, padded)
+            return out
+
+        return launch
+
+
+def _threads(k: Any) -> Any:
+    return k.waves * xdl.WAVE
+
+
+def _page_padding(k: Any) -> int:
+    """How far past a sequence's end the pipeline reads: to the tile's end, then one step ahead."""
+    return int(k.block_n + k.pv_step)
+
+
+FAMILIES = [TileAttention(), TileBatchPrefill()]

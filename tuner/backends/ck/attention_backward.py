@@ -1,0 +1,122 @@
+"""CK Tile's FMHA backward.
+
+A block of four waves keeps `block_n` keys in registers and takes `block_m` queries a turn. It adds
+its part of q's gradient, `dq_step` keys at a time, to `atomic` sums; or it writes a slice of its
+own, and the slices are added in order (`ordered`).
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tuner import dtypes
+from tuner.backends import attention, cost
+from tuner.backends.candidate import Candidate
+from tuner.backends.ck import fmha, xdl
+from tuner.backends.ck.library import entry_point
+from tuner.backends.family import Launch
+from tuner.backends.grid import Grid, Rules, ceil_div, divides
+from tuner.backends.naming import NameFormat
+from tuner.build.recipe import Build
+from tuner.devices import Device
+from tuner.ops.attention import Attention
+
+if TYPE_CHECKING:
+    from tuner.measure.gpu import Gpu
+
+_NAMES = NameFormat(
+    "fmha_bwd_{block_m}x{block_n}x{dq_step}_o{occupancy}_{sums}", sums=("atomic", "ordered")
+)
+WAVES = 4
+THREADS = WAVES * xdl.WAVE
+MAX_VALUES = 2**30  # in a tensor: the kernels that add slices count in 32 bits
+SLICES_MEMORY_SHARE = 1 / 8
+
+
+class TileAttentionBackward(fmha.FmhaFamily):
+    title = "CK Tile attention backward"
+    space_file = "ck/attention_backward.json"
+    template = "attention_backward.hip.j2"
+
+    def serves(self, problem: Attention, device: Device) -> bool:
+        return device.architecture.vendor == "amd" and problem.backward
+
+    def names(self, problem: Attention) -> NameFormat:
+        return _NAMES
+
+    def kernel_rules(self, k: Grid, problem: Attention, device: Device) -> Rules:
+        yield from super().kernel_rules(k, problem, device)
+        yield "block_m is not 16 or 32", np.isin(k.block_m, (16, 32))
+        yield "the waves do not cover the tile", divides(16 * WAVES, k.block_n)
+        yield "dq_step is not 32 or 64", np.isin(k.dq_step, (32, 64))
+
+    def shape_rules(self, k: Grid, problem: Attention, device: Device) -> Rules:
+        yield from super().shape_rules(k, problem, device)
+        p = problem
+        yield "a thread cannot transpose so many keys", k.block_n * p.head_dim <= 64 * THREADS
+        sums_fit = fmha.fits_buffer(p.seq + k.block_m, p.heads, p, element_bytes=4)
+        shares_fit = fmha.fits_buffer(p.keys + k.block_n, p.heads, p)
+        yield "a sequence's gradients are 2 GiB or more", sums_fit & shares_fit
+        row = p.batch * p.heads * p.head_dim
+        yield "a gradient has over 2**30 values", row * max(p.seq, p.keys) <= MAX_VALUES
+        fits = _slices(k, p) * (4.0 * row * p.seq) <= SLICES_MEMORY_SHARE * device.memory_bytes
+        yield "the slices take over an eighth of the memory", fits
+
+    def lds_bytes(self, k: Any, problem: Attention) -> Any:
+        """The keys and their transpose; then q and out's gradient likewise, and the scores."""
+        turn = k.block_m * (4 * problem.head_dim + k.block_n + 4)
+        return np.maximum(2 * k.block_n * problem.head_dim, turn) * fmha.ELEMENT_BYTES
+
+    def registers(self, k: Any, problem: Attention) -> Any:
+        """Two sums and three copies of the keys and values; every wave holds a turn's queries."""
+        turn = k.block_m * (5 * problem.head_dim + 3 * k.block_n)
+        return 40 + (3.5 * k.block_n * problem.head_dim + turn) / THREADS
+
+    def tiling(self, k: Grid, problem: Attention, device: Device) -> cost.Tiling:
+        return attention.tiling(
+            problem,
+            block_m=k.block_m,
+            block_n=k.block_n,
+            packed_heads=1,
+            wave_reuse=k.block_n / WAVES,
+            loads_in_flight=1,
+            threads=THREADS,
+            **self.resources(k, problem),
+        )
+
+    def estimate_us(self, k: Grid, problem: Attention, device: Device) -> Any:
+        """Each slice is zeroed, written and read."""
+        p = problem
+        slices_bytes = _slices(k, p) * (4.0 * p.batch * p.seq * p.heads * p.head_dim)
+        return super().estimate_us(k, p, device) + 3 * slices_bytes / device.bytes_per_us
+
+    def deterministic(self, k: Any, problem: Attention) -> Any:
+        return k.sums == "ordered"
+
+    def load(
+        self, problem: Attention, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
+    ) -> Launch:
+        p, fp32 = problem, dtypes.to_torch("fp32", gpu.device.gfx)
+        call = entry_point(builds[0], gpu.stream, *fmha.sizes(p))
+        slices = int(_slices(self.parameters(p, candidate), p))
+        shares_shape = (p.batch, p.keys, p.heads, p.head_dim)
+
+        def launch(empty: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, out_grad: Any) -> Any:
+            gradients = tuple(empty(tensor.shape, dtype=q.dtype) for tensor in (q, k, v))
+            dots, q_sums = empty(lse.shape, dtype=fp32), empty((slices, *q.shape), dtype=fp32)
+            shares = [
+                empty(shares_shape, dtype=q.dtype) if p.group > 1 else gradient
+                for gradient in gradients[1:]
+            ]
+            call(q, k, v, out, lse, out_grad, *gradients, dots, q_sums, *shares)
+            return gradients
+
+        return launch
+
+
+def _slices(k: Any, problem: Attention) -> Any:
+    return np.where(k.sums == "ordered", ceil_div(problem.keys, k.block_n), 1)
+
+
+FAMILIES = [TileAttentionBackward()]
