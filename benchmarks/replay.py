@@ -1,4 +1,4 @@
-"""The guided search against recorded exhaustive sweeps, on the CPU. Recorded times count as exact."""
+"""The guided search against recorded exhaustive sweeps, whose times count as exact."""
 
 import csv
 import gzip
@@ -29,7 +29,7 @@ def read_landscape(path=LANDSCAPE):
 
 
 def replay(sweeps, family=FAMILIES[0], *, alone=True):
-    """For each shape: the exhaustive best's time over the guided winner's, and how many it timed."""
+    """For each shape: the best time over the guided winner's, and how many were timed."""
     experience, scores = Experience(DEVICE, {}), []
     for problem, times in sweeps.items():
         experience = Experience(DEVICE, {}) if alone else experience

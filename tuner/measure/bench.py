@@ -9,7 +9,7 @@ import torch
 
 from tuner.backends import registry
 from tuner.backends.candidate import Candidate
-from tuner.backends.family import Launch, Role
+from tuner.backends.family import Launch
 from tuner.measure.check import Checker
 from tuner.measure.gpu import Gpu, Timer
 from tuner.measure.sharing import SharingProbe
@@ -41,26 +41,36 @@ class Setup:
 
     def sample(self, trial: Trial, count: int) -> Verdict:
         if trial.candidate not in self._timers:
-            launch, rotation, last = self._launch(trial), self._rotation, [None]
-            empty = self.inputs[0].new_empty
-
-            def work() -> None:
-                for inputs in rotation:
-                    last[0] = launch(empty, *inputs)
-
-            # Whatever a library sets up lazily, it must do outside the capture.
-            for inputs in rotation if self._family(trial).role is Role.RIVAL else rotation[:1]:
-                launch(empty, *inputs)
-            timer = self._gpu.timer(work)
-            timer()
+            results: list[Any] = []
+            timer = self.timer(self._launch(trial), results)
             # Some faults show only in a graph's replay.
-            verdict, last[0] = self._checker.judge(last[0], self._roundings(trial)), None
-            if not verdict.passed:
+            if not (verdict := self._checker.judge(results.pop(), self._roundings(trial))).passed:
                 return verdict
             self._timers[trial.candidate] = timer
         timer = self._timers[trial.candidate]
-        samples = tuple(timer() / len(self._rotation) for _ in range(count))
-        return Verdict(Status.PASSED, samples_us=samples)
+        return Verdict(Status.PASSED, samples_us=tuple(timer() for _ in range(count)))
+
+    def timer(self, launch: Launch, results: list[Any] | None = None) -> Timer:
+        """Of one launch. It has run once when it is returned, and `results` holds what it gave."""
+        empty, rotation, last = (
+            self.inputs[0].new_empty,
+            self._rotation,
+            [] if results is None else results,
+        )
+
+        def work() -> None:
+            for inputs in rotation:
+                last[:] = [launch(empty, *inputs)]
+
+        # Whatever a library sets up lazily, for any copy of the weights, it must do outside.
+        for inputs in {id(inputs): inputs for inputs in rotation}.values():
+            launch(empty, *inputs)
+        replay = self._gpu.timer(work)
+        for result in last:  # graphs share memory, so an earlier kernel's result may lie there
+            for tensor in result if isinstance(result, tuple) else (result,):
+                tensor.fill_(math.nan)
+        replay()
+        return lambda: replay() / len(rotation)
 
     @functools.cached_property
     def _rotation(self) -> list[Inputs]:

@@ -79,7 +79,9 @@ def _is_settled(best: Sequence[float], other: Sequence[float]) -> bool:
 def _lead(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
     """By how much `first` is faster, as a logarithm, and the standard error of that."""
     ratios = [math.log(b / a) for a, b in zip(first, second, strict=False)]
-    return statistics.median(ratios), _MEDIAN_ERROR * _spread(ratios) / math.sqrt(len(ratios))
+    error = _MEDIAN_ERROR * _spread(ratios) / math.sqrt(len(ratios))
+    # A few samples often look tighter than they are.
+    return statistics.median(ratios), error * (1 + 4 / len(ratios))
 
 
 def _spread(values: Sequence[float]) -> float:

@@ -1,0 +1,90 @@
+"""What the GPU benchmarks share. None of their shapes was used to fit or develop the search."""
+
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from scipy import stats
+
+from tuner import csvfile
+from tuner.ops.gemm import Gemm
+from tuner.ops.moe import Moe
+
+# Llama-8B's qkv and down projections at TP1, and Qwen3-32B's gate-up and down at TP8.
+WEIGHTS = ((6144, 4096), (4096, 14336), (6400, 5120), (5120, 3200))
+ROUNDS = 15
+# Set it to keep the tables between benchmarks, and between runs.
+RESULTS = Path(os.environ.get("TUNE_BENCH_RESULTS") or tempfile.mkdtemp(prefix="tune-bench-"))
+
+
+def gemms(dtype, sizes, weights=WEIGHTS):
+    return [Gemm(M=M, N=N, K=K, dtype=dtype) for N, K in weights for M in sizes]
+
+
+def moes(tokens):
+    layers = (
+        {"model_dim": 7168, "inter_dim": 256, "experts": 256, "topk": 8, "dtype": "fp8", "scale": "block"},
+        {"model_dim": 4096, "inter_dim": 1792, "experts": 8, "topk": 2, "dtype": "bf16"},
+        {"model_dim": 2048, "inter_dim": 768, "experts": 128, "topk": 8, "dtype": "fp8"},
+    )  # fmt: skip
+    return [Moe(tokens=count, **layer) for layer in layers for count in tokens]
+
+
+def tune(problems, results, *flags, environment=None):
+    """Runs the command as a user does. Returns its wall time and its JSON."""
+    records = [{"op": problem.op, **problem.cells()} for problem in problems]
+    columns = list(dict.fromkeys(name for record in records for name in record))
+    with tempfile.TemporaryDirectory() as folder:
+        shapes = Path(folder, "shapes.csv")
+        shapes.write_text(csvfile.render(columns, records))
+        command = [sys.executable, "-m", "tuner", "run", shapes, "--results", results, "--json"]
+        start = time.perf_counter()
+        done = subprocess.run(
+            [*command, *flags], env=os.environ | (environment or {}), capture_output=True, text=True
+        )
+        if done.returncode:
+            sys.exit(done.stderr[-2000:])
+        return time.perf_counter() - start, json.loads(done.stdout)
+
+
+def ensure_tuned(problems, device):
+    from tuner.tables.lookup import Tables
+
+    tables = Tables(RESULTS, device)
+    if missing := [p for p in problems if not tables.row(p.as_tuned(device))]:
+        tune(missing, RESULTS)
+
+
+def head_to_head(setup, launches):
+    """The median microseconds of each launch over interleaved rounds, with cold weights."""
+    timers, samples = [setup.timer(launch) for launch in launches], [[] for _ in launches]
+    for done in range(ROUNDS):
+        for timer, own in list(zip(timers, samples, strict=True))[:: 1 if done % 2 else -1]:
+            own.append(timer())
+    return [statistics.median(own) for own in samples]
+
+
+def geomean(values, form="{:.2f}x"):
+    """With its 95% confidence interval."""
+    logs = [math.log(value) for value in values]
+    mean = statistics.mean(logs)
+    reach = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
+    middle, low, high = (form.format(math.exp(mean + side * reach)) for side in (0, -1, 1))
+    return f"{middle} ({low} to {high}, n={len(logs)})"
+
+
+def load(problem, gpu, candidate):
+    """The launch of a candidate that a run has already compiled."""
+    from tuner.backends import registry
+    from tuner.build.cache import KernelCache
+
+    family = registry.family_of(problem, gpu.device, candidate)
+    recipes = family.recipes(problem, gpu.device, candidate)
+    builds = [KernelCache().get(recipe.digest, recipe.toolchain()) for recipe in recipes]
+    return family.load(problem, gpu, candidate, builds)

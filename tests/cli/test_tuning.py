@@ -1,0 +1,115 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tuner.executors import local
+
+SHAPE = "gemm --M 16 --N 64 --K 256 --dtype int8"
+SMALL = {"threads": 64, "block_m": 16, "block_n": 16, "block_k": 64, "pipeline": 1, "split_k": 1}
+
+
+@pytest.fixture(autouse=True)
+def _no_gpu(monkeypatch):
+    monkeypatch.setattr(local, "has_gpu", lambda: False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--M 0", "--M is '0'; use a whole number"),
+        ("--N -4", "--N is '-4'"),
+        ("--K 4294967296", "--K is '4294967296'"),
+        ("--M 1,,2", "--M is ''"),
+        ("--dtype int3", "--dtype is 'int3'; use one of int8"),
+        ("--dtype bf16 --scale block", "bf16 cannot take scale 'block'"),
+        ("--dtype fp4", "gfx942 has no fp4"),
+        ("--dtype fp8 --scale block --K 200", "pad it to 256"),
+        ("--target mi9000", "unknown target 'mi9000'"),
+        ("--backend cutlass", "unknown backend 'cutlass'"),
+        ("--budget soon", "use a time such as"),
+        ("--M 1000000 --N 1000000", "MI300X has 192 GiB"),
+        ("--results /proc/results", "cannot write to /proc/results"),
+        ("--mode guided", "--mode predict"),
+        ("--space missing.json", "cannot read missing.json"),
+    ],
+)
+def test_bad_input_is_named_and_changes_nothing(tune, flags, message):
+    done = tune(f"{SHAPE} {flags}")
+    assert done.exit_code == 2
+    assert message in done.stderr
+    assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"block_m": [16', "not valid JSON"),
+        ('{"block_m": [-16]}', "block_m is [-16]"),
+        ('{"blok_m": [16]}', "no family has the axis 'blok_m'"),
+        ('{"scheduler": "x>; evil"}', "use one of intrawave, interwave"),
+        (json.dumps({n: list(range(1, 999)) for n in ("block_m", "block_n", "xdl")}), "the limit"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_bad_space_is_named(tune, text, message):
+    Path("space.json").write_text(text)
+    done = tune(f"{SHAPE} --space space.json")
+    assert (done.exit_code, message in done.stderr) == (2, True), done.stderr
+
+
+def test_shape_without_a_candidate_exits_1_with_the_causes(tune):
+    Path("space.json").write_text(json.dumps(SMALL | {"pipeline": 3}))
+    done = tune(f"{SHAPE} --K 64 --space space.json")
+    assert done.exit_code == 1
+    assert "x K is too short for the pipeline's prefetch" in done.stderr
+    assert list(Path().glob("results/*/*.csv")) == []
+
+
+def test_list_ranks_each_shape_and_builds_nothing(tune, monkeypatch):
+    monkeypatch.setenv("TUNE_CACHE", "cache")
+    done = tune("gemm --M 1,4096 --N 4096 --K 8192 --dtype torch.int8 --list 3")
+    rows = list(csv.DictReader(done.stdout.splitlines()))
+    assert [(row["M"], row["rank"]) for row in rows] == [
+        (m, r) for m in ("1", "4096") for r in "123"
+    ]
+    heights = [int(row["kernelName"].split("x")[1]) for row in rows]
+    assert max(heights[:3]) <= 32
+    assert min(heights[3:]) >= 128
+    assert list(Path().iterdir()) == []
+
+
+def test_offline_run_without_a_toolchain_says_how_to_get_one():
+    environment = {"TUNE_TOOLCHAIN": "empty", "TUNE_ROCM": "pinned", "TUNE_CK": "pinned"}
+    command = [sys.executable, "-m", "tuner", *SHAPE.split(), "--offline", "--mode=predict"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "run `tune setup`" in done.stderr
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "tuner", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "click" in imported
+    assert not imported & {"torch", "numpy", "pandas", "rich", "jinja2"}
+
+
+@pytest.mark.slow
+def test_prediction_is_compiled_labelled_and_stable(tune):
+    Path("space.json").write_text(json.dumps(SMALL))
+    done = tune(f"{SHAPE} --space space.json")
+    assert done.exit_code == 0, done.output
+    assert "nothing was timed" in done.stdout
+    (table,) = Path().glob("results/*/*.csv")
+    assert table == Path("results/gfx942_cu304/gemm.predicted.csv")
+    written = table.read_text()
+    (row,) = csv.DictReader(written.splitlines())
+    assert row["us"] == ""
+    assert int(row["registers"]) > 0
+    assert tune(f"{SHAPE} --space space.json").exit_code == 0
+    assert table.read_text() == written
+    assert "tier: predicted" in tune(f"lookup {SHAPE}").stdout

@@ -1,0 +1,67 @@
+"""Real CK kernels with faults planted in them, through a whole run."""
+
+import contextlib
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from tests import rig
+from tuner import backends
+from tuner.backends import registry
+from tuner.cli.progress import PlainProgress
+from tuner.ops.gemm import Gemm
+from tuner.search import run
+from tuner.search.journal import journal_path
+from tuner.search.request import Mode, Request
+from tuner.tables.store import read_table
+
+pytestmark = pytest.mark.slow
+
+PLUGINS = str(Path(__file__).parent / "plugins")
+
+
+def open_bench(index):
+    backends.__path__.append(PLUGINS)
+    return rig.open_bench(index)
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("results")
+    problem = Gemm(M=64, N=48, K=2048, dtype="int8")
+    request = Request([problem], folder, mode=Mode.EXHAUSTIVE, backends=("planted",))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backends, "__path__", [*backends.__path__, PLUGINS])
+        registry.backend_names.cache_clear()
+        with contextlib.closing(rig.executor(1, open_bench, deadline_s=25)) as executor:
+            run.tune(request, executor, PlainProgress())
+    registry.backend_names.cache_clear()
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("kernel", "status"),
+    [
+        ("drops_a_k_tile", "wrong result"),
+        ("zeroes_a_row", "wrong result"),
+        ("writes_a_nan", "wrong result"),
+        ("does_nothing", "wrong result"),
+        ("fails_on_ragged_m", "wrong result"),
+        ("writes_out_of_bounds", "wrote out of bounds"),
+        ("aborts", "crashed"),
+        ("hangs", "hung"),
+        ("does_not_compile", "did not compile"),
+    ],
+)
+def test_fault_is_rejected_for_its_own_cause(results, kernel, status):
+    with contextlib.closing(sqlite3.connect(journal_path(results))) as journal:
+        query = "SELECT status FROM trials WHERE kernel = ? AND status != 'passed'"
+        assert journal.execute(query, [kernel]).fetchall() == [(status,)]
+
+
+def test_run_goes_on_and_the_slow_sound_kernel_wins(results):
+    (table,) = results.glob("*/gemm.csv")
+    (row,) = read_table(table, "gemm")
+    assert row["kernelName"] == "is_sound_but_slow"
+    assert row.time_us > 0
