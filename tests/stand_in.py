@@ -160,7 +160,7 @@ def succeeds(command):
 
 def processes_with(marks):
     """The living processes whose environment has these variables."""
-    described = psutil.process_iter(["environ", "status"])
+    described = psutil.process_iter(["environ", "name", "status"])
     living = (p for p in described if p.info["status"] != psutil.STATUS_ZOMBIE)
     return [p for p in living if marks.items() <= (p.info["environ"] or {}).items()]
 

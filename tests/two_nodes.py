@@ -5,7 +5,6 @@ namespace that has only loopback, and each node and the driver has its own kerne
 """
 
 import contextlib
-import functools
 import json
 import os
 import secrets
@@ -68,6 +67,7 @@ class Cluster:
             "HOME": self.folder,
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": self._token,
+            "RAY_worker_niceness": 0,
             "RAY_TMPDIR": self.folder,
             "RAY_USAGE_STATS_ENABLED": 0,
             # Off, Ray does not look for a route to the outside; a node that joins needs it on.
@@ -99,11 +99,8 @@ class Cluster:
         wanted = {"CLUSTER": str(self.folder)} | ({"NODE": name} if name else {})
         return stand_in.processes_with(wanted)
 
-    def compiles_on(self, name):
-        with contextlib.suppress(psutil.Error):
-            children = psutil.Process(self.nodes[name].pid).children(recursive=True)
-            return any("clang" in child.name() for child in children)
-        return False
+    def compilers_on(self, name):
+        return [process for process in self.processes(name) if "clang" in process.info["name"]]
 
     def kill(self, name):
         """Only Ray's own processes: our workers and compilers have to follow by themselves."""
@@ -113,46 +110,44 @@ class Cluster:
                 process.kill()
         self.nodes.pop(name).wait()
 
-    def tune(self, bench, results, kernels, kill=None):
+    def tune(self, bench, results, kernels, once_both_compile=lambda driver: None):
         space = self.folder / "space.csv"
         space.write_text("\n".join(["kernelName", *(f"{TILE}_{kernel}" for kernel in kernels)]))
-        command = [sys.executable, "-m", "tests.two_nodes", "drive", bench, "gemm"]
-        command += FLAGS.split()
+        command = [sys.executable, "-m", "tests.two_nodes", "drive", bench, "gemm", *FLAGS.split()]
         command += ["--ray", ADDRESS, "--space", space, "--results", results, "--json"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         driver = subprocess.Popen(command, env=self.environment("driver"), cwd=self.folder, **pipes)
         compiling = set()
-        while driver.poll() is None:
-            compiling |= set(filter(self.compiles_on, self.nodes))
-            if kill in self.nodes and compiling == set(NODES):
-                self.kill(kill)
+        while driver.poll() is None and compiling != set(NODES):
+            compiling |= set(filter(self.compilers_on, self.nodes))
             time.sleep(0.5)
+        once_both_compile(driver)
         output, errors = driver.communicate()
-        assert output, errors
         return {
             "exit": driver.returncode,
             "compiled on": sorted(compiling),
             "notes": errors.splitlines(),
-            "shapes": json.loads(output),
+            "output": output,
+            "compilers left": stand_in.outliving(lambda: self.compilers_on(None)),
         }
 
 
 def scenario(folder):
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     cluster = Cluster(folder)
+    # Each kernel has two builds, with and without split-K: one for each node.
+    one, two = ["intrawave_v1"], ["intrawave_v1", "interwave_v1"]
     try:
         cluster.start("head", "--head", "--include-dashboard=false")
         cluster.start("second", f"--address={ADDRESS}")
-        # Each kernel has two builds, with and without split-K: one for each node.
-        mixed = cluster.tune("mixed_bench", "mixed", ["intrawave_v1"])
-        killed = cluster.tune(
-            "checking_bench",
-            "killed",
-            ["intrawave_v1", "interwave_v1"],
-            kill="second",
-        )
-        survivors = stand_in.outliving(functools.partial(cluster.processes, "second"))
-        return {"mixed": mixed, "killed": killed, "left on the killed node": survivors}
+        return {
+            "stopped": cluster.tune("mixed_bench", "mixed", one, subprocess.Popen.terminate),
+            "mixed": cluster.tune("mixed_bench", "mixed", one),
+            "killed": cluster.tune(
+                "checking_bench", "killed", two, lambda _: cluster.kill("second")
+            ),
+            "left on the killed node": stand_in.outliving(lambda: cluster.processes("second")),
+        }
     finally:
         for process in cluster.processes():
             with contextlib.suppress(psutil.NoSuchProcess):

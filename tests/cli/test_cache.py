@@ -5,10 +5,21 @@ from pathlib import Path
 
 import pytest
 
+from tests import rig
 from tests.stand_in import Script, in_threads, installed
+from tuner.backends.candidate import Candidate
+from tuner.backends.ck.recipe import CkRecipe
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Build
+from tuner.devices import DEFAULT_TARGET
+from tuner.measure.check import Checker
+from tuner.ops.gemm import Gemm
+from tuner.ops.workload import Random
+from tuner.runtime.dispatcher import Dispatcher
 from tuner.search.prebuild import needs_of_tables
+from tuner.search.record import build_cells
+from tuner.tables.row import Row
+from tuner.tables.store import Kind, put_row
 
 TILE = "a8w8_rowwise_64x16x16x64_16x16_1x1_4x16x1_4x16x1_1x16x1x4_4x4x1_1x1"
 KERNELS = [f"{TILE}_intrawave_v1", f"{TILE}_interwave_v1"]
@@ -106,3 +117,24 @@ def test_filling_compiles_the_leaders_without_a_gpu(tune, own_cache):
     with installed(in_threads(Script(cards=()))):
         filled = answer(tune, "cache fill list.csv --top 3 --backend ck --target mi300x")
     assert 1 <= filled["kernels"] == answer(tune, "cache")["toolchains"][0]["kernels"] <= 3
+
+
+@pytest.mark.slow
+def test_dispatch_runs_a_carried_kernel_without_a_compiler(tune, monkeypatch):
+    problem, candidate = Gemm(M=21, N=40, K=64, dtype="int8"), Candidate("ck", KERNELS[0])
+    (trial,) = rig.build_all([(problem, candidate)]).values()
+    row = Row.of(DEFAULT_TARGET, problem, candidate, us="9", **build_cells(trial.builds))
+    put_row(Path("results"), Kind.MEASURED, row)
+    assert tune("cache pack kernels.zip --results results").exit_code == 0
+    gpu = rig.open_gpu()
+
+    def no_compiler(*_):
+        pytest.fail("dispatch looked for a compiler")
+
+    monkeypatch.setenv("TUNE_CACHE", "image")
+    monkeypatch.setattr(CkRecipe, "toolchain", no_compiler)
+    assert tune("cache unpack kernels.zip").exit_code == 0
+    launch, _ = Dispatcher(gpu, Path("results"), Path("misses")).launch_for(problem, False)
+    workload = problem.workload()
+    assert Checker(workload, workload.inputs(Random(gpu.device, gpu.where))).check(launch, 1).passed
+    assert str(Path("image").absolute()) in Path("/proc/self/maps").read_text()

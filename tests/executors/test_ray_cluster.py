@@ -26,13 +26,19 @@ def happened():
         command = [sys.executable, "-m", "tests.two_nodes", folder]
         output = subprocess.check_output(command, cwd=Path(__file__).parents[2], timeout=900)
         assert stand_in.outliving(lambda: stand_in.processes_with({"CLUSTER": folder})) == []
+    print(output.decode())
     return json.loads(output)
+
+
+def test_a_stopped_driver_takes_its_compiles_with_it(happened):
+    run = happened["stopped"]
+    assert (run["exit"], run["compiled on"], run["compilers left"]) == (130, ["head", "second"], [])
 
 
 def test_compiles_spread_over_both_nodes_and_each_sku_gets_its_table(happened):
     run = happened["mixed"]
     assert (run["exit"], run["compiled on"]) == (0, ["head", "second"])
-    devices = [shape["device"] for shape in run["shapes"] if shape["measured"]]
+    devices = [shape["device"] for shape in json.loads(run["output"]) if shape["measured"]]
     assert sorted(devices) == ["gfx942_cu304"] * 4 + ["gfx942_cu80"] * 4
 
 
@@ -41,7 +47,8 @@ def test_a_run_finishes_when_a_node_is_killed_in_the_middle_of_a_compile(happene
     assert (run["exit"], run["compiled on"]) == (0, ["head", "second"])
     assert any(note.startswith("Dropped GPU 0 of 127.0.0.3") for note in run["notes"])
     # Two kernels, in three splits each, were shipped and passed the check on the CPU runtime.
-    assert [(shape["change"], shape["timed"]) for shape in run["shapes"]] == [("added", 6)] * 4
+    shapes = json.loads(run["output"])
+    assert [(shape["change"], shape["timed"]) for shape in shapes] == [("added", 6)] * 4
     assert happened["left on the killed node"] == []
 
 

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ from tuner.devices import CARDS
 from tuner.nightly.config import read_config
 from tuner.search import measured
 from tuner.shapes.sources import load_shapes
-from tuner.tables.store import read_table, table_path
+from tuner.tables.store import Kind, put_row, read_table, table_path
 
 TILE = "a8w8_rowwise_64x16x16x64_16x16_1x1_4x16x1_4x16x1_1x16x1x4_4x4x1_1x1"
 FIRST, SECOND = f"{TILE}_intrawave_v1", f"{TILE}_interwave_v1"
@@ -71,6 +72,15 @@ def test_a_row_is_replaced_only_for_a_gain_above_noise(night, second_us, winner)
     night(config=CK_CONFIG, times_us={FIRST: 100, SECOND: 120})
     night("--all", config=CK_CONFIG, times_us={FIRST: 100, SECOND: second_us})
     assert {row["kernelName"] for row in read_table(TABLE, "gemm")} == {winner}
+
+
+def test_a_deterministic_night_does_not_take_other_rows_as_current(night):
+    night()
+    row = read_table(TABLE, "gemm")[0]
+    put_row(
+        Path("team/tables"), Kind.MEASURED, replace(row, cells=row.cells | {"deterministic": "0"})
+    )
+    assert "1 to time" in night(config="deterministic = true\n" + CONFIG).stderr
 
 
 def test_a_row_that_got_slower_is_reported(night):

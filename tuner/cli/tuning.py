@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,9 @@ from tuner.ops.problem import Problem
 if TYPE_CHECKING:
     from tuner.executors import Executor
     from tuner.search.request import Progress
+
+# The search's matrices are small: numpy's thread pool would more than double its CPU time.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def _read_backends(_: click.Context, __: click.Parameter, text: str | None) -> Any:

@@ -7,6 +7,7 @@ import math
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -144,6 +145,10 @@ class _Link:
                 "`ray start --head`, and give its HOST:PORT or auto"
             ) from None
         signal.signal(signal.SIGTERM, on_terminate)  # Ray puts its own handler there
+        self._cleanup = contextlib.ExitStack()
+        # Ray announces a lost node on standard output, where the results go.
+        self._cleanup.enter_context(contextlib.redirect_stdout(sys.stderr))
+        self._cleanup.callback(ray.shutdown)
 
     def ask(self, remote: Any, *arguments: object, deadline: float) -> Any:
         with self._calling():
@@ -159,7 +164,7 @@ class _Link:
         with self._changed:
             self._closed = True
             self._changed.wait_for(lambda: not self._calls)
-        ray.shutdown()
+        self._cleanup.close()
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:

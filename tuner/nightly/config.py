@@ -12,6 +12,7 @@ from tuner.backends.registry import parse_backends
 from tuner.devices import Device, parse_target
 from tuner.errors import TuneError
 from tuner.files import read_text
+from tuner.nightly.summary import DEFAULT_SLOWDOWN
 from tuner.ops import OPS, scaling
 from tuner.search.request import Mode
 from tuner.shapes import builtin
@@ -46,7 +47,7 @@ class Config:
     backends: tuple[str, ...] | None = None
     space: Path | None = None
     deterministic: bool = False
-    slowdown: float = 0.05
+    slowdown: float = DEFAULT_SLOWDOWN
     """A row that is slower than its recorded time by this share is reported."""
 
 

@@ -45,7 +45,8 @@ def plan(loaded: Loaded, card: Card, request: Request, *, retime_all: bool) -> P
             refused.append(Outcome(problem, device, Change.FAILED, reason=str(refusal)))
             continue
         row = tables.row(problem)
-        need = need_of(row, card)
+        is_allowed = not request.space.deterministic or (row and row["deterministic"] == "1")
+        need = need_of(row if is_allowed else None, card)
         if need or retime_all:
             time_us = (row and row.time_us) or LAUNCH_US + problem.roofline_us(device)
             urgency = need is Need.MISSING, need is not None, calls * time_us

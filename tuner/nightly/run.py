@@ -43,10 +43,11 @@ def run_night(
         progress.note(_announcement(each))
     work = {p.device: admit(p.needs, p.device, request, progress) for p in plans if p.needs}
     outcomes = run.execute(request, work, gpus, executor, progress)
-    return [
-        Summary(p, [*p.refused, *(o for o in outcomes if o.device == p.device)], config.slowdown)
-        for p in plans
-    ]
+    summaries = []
+    for p in plans:
+        own = [*p.refused, *(outcome for outcome in outcomes if outcome.device == p.device)]
+        summaries.append(Summary(p.device, own, config.slowdown, p.current, p.needs))
+    return summaries
 
 
 def _load(source: Source, progress: Progress) -> list[Shape]:

@@ -1,24 +1,32 @@
-"""What a night did on one device, as sections that can be printed in any format."""
+"""What a run did on one device, as sections that can be printed in any format."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from tuner.nightly.plan import Plan
+from tuner.devices import Device
+from tuner.ops.problem import Problem
 from tuner.search.request import Change, Outcome
+from tuner.search.staleness import Need
 from tuner.tables.comparison import Record, Section
 from tuner.tables.diff import diff
+
+# Above the few percent by which two nights differ anyway.
+DEFAULT_SLOWDOWN = 0.05
 
 
 @dataclass(frozen=True)
 class Summary:
-    plan: Plan
+    device: Device
     outcomes: Sequence[Outcome]
-    slowdown: float
+    slowdown: float = DEFAULT_SLOWDOWN
+    current: int = 0
+    """Rows that were left alone."""
+    needs: Mapping[Problem, Need | None] = field(default_factory=dict)
 
     @property
     def slower(self) -> list[Outcome]:
-        """Shapes whose best kernel tonight misses the time that the table had."""
+        """Shapes whose best kernel now misses the time that the table had."""
         return [
             o
             for o in self.outcomes
@@ -31,16 +39,16 @@ class Summary:
 
     def section(self) -> Section:
         """Lists what a reviewer has to know: slower, failed and replaced rows, and what is left."""
-        slower, device = self.slower, self.plan.device
+        slower = self.slower
         changes = Counter(outcome.change.value for outcome in self.outcomes)
-        counts = {"current": self.plan.current, **changes, "slower": len(slower)}
+        counts = {"current": self.current, **changes, "slower": len(slower)}
         sentence = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
         records = [self._record("slower", outcome) for outcome in slower] + [
             self._record(change.value, outcome)
             for change in (Change.FAILED, Change.REPLACED, Change.LEFT)
             for outcome in self._with(change)
         ]
-        title = f"{device.card} ({device.folder})"
+        title = f"{self.device.card} ({self.device.folder})"
         return Section(title, dict(counts), f"{sentence or 'no shapes'}.", records)
 
     def _with(self, change: Change) -> list[Outcome]:
@@ -49,9 +57,9 @@ class Summary:
     def _record(self, verdict: str, outcome: Outcome) -> Record:
         old, new = outcome.previous, outcome.row
         old_us, new_us = (row.time_us if row else None for row in (old, new))
-        if verdict == Change.REPLACED:  # it beat the old kernel in tonight's run-off
+        if verdict == Change.REPLACED:  # it beat the old kernel in the run-off
             old_us = outcome.previous_us or old_us
-        need = self.plan.needs.get(outcome.problem)
+        need = self.needs.get(outcome.problem)
         return {
             "verdict": verdict,
             "shape": str(outcome.problem),

@@ -39,6 +39,10 @@ CREATE TABLE IF NOT EXISTS trials (
 CREATE INDEX IF NOT EXISTS trials_of_shape ON trials (shape);
 PRAGMA user_version = {FORMAT};
 """
+_SAME_CARD = "gfx = ? AND cu_num = ? AND card = ? AND driver = ?"
+OUTCOME_COLUMNS = (
+    "gfx, cu_num, card, op, problem, change, valid, row, previous, previous_us, rejected"
+)
 
 
 class Entry(NamedTuple):
@@ -58,7 +62,7 @@ class Journal:
     def __init__(self, results: Path, signature: str) -> None:
         self._path = state_dir(results) / journal_path(results).name
         self._lock = threading.Lock()
-        with self._errors():
+        with journal_errors(self._path):
             self._connection = sqlite3.connect(self._path, timeout=60, check_same_thread=False)
         with self._transaction() as database:
             if (found := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
@@ -75,9 +79,15 @@ class Journal:
 
     def finished(self, card: Card) -> dict[Problem, Outcome]:
         """The shapes for which this run already has a winner."""
-        query = f"{_OUTCOMES} WHERE run = ? AND row IS NOT NULL AND {_SAME_CARD} ORDER BY id"
-        outcomes = (_outcome(*found) for found in self._select(query, self._run, *_card(card)))
-        return {o.problem: replace(o, device=card.device, change=Change.RESUMED) for o in outcomes}
+        query = f"SELECT {OUTCOME_COLUMNS} FROM shapes WHERE run = ? AND {_SAME_CARD} ORDER BY id"
+        outcomes = (
+            stored_outcome(*found) for found in self._select(query, self._run, *_card(card))
+        )
+        return {
+            o.problem: replace(o, device=card.device, change=Change.RESUMED)
+            for o in outcomes
+            if o.row
+        }
 
     def past(self, card: Card) -> dict[Problem, Callable[[], dict[Candidate, float]]]:
         """For each shape that this model of card has timed, a reader of its latest times."""
@@ -122,12 +132,8 @@ class Journal:
             self._connection.close()
 
     def _times(self, shape: int) -> dict[Candidate, float]:
-        found = self._select(
-            "SELECT backend, kernel, split_k, samples_us FROM trials "
-            "WHERE shape = ? AND phase = 'screen' AND status = 'passed'",
-            shape,
-        )
-        return {Candidate(*name): statistics.median(json.loads(text)) for *name, text in found}
+        with self._transaction() as database:
+            return screened_times(database, shape)
 
     def _select(self, query: str, *arguments: object) -> list[Any]:
         with self._transaction() as database:
@@ -135,28 +141,32 @@ class Journal:
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._lock, self._errors(), self._connection:
+        with self._lock, journal_errors(self._path), self._connection:
             yield self._connection
 
-    @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.Error as error:
-            raise TuneError(
-                f"cannot use the journal {self._path}: {error}; free some disk space, or move the "
-                "file away if it is damaged. The tables are whole"
-            ) from None
+
+@contextlib.contextmanager
+def journal_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise TuneError(
+            f"cannot use the journal {path}: {error}; free some disk space, or move the "
+            "file away if it is damaged. The tables are whole"
+        ) from None
 
 
-_OUTCOMES = (
-    "SELECT gfx, cu_num, card, op, problem, change, valid, row, previous, previous_us, rejected "
-    "FROM shapes"
-)
-_SAME_CARD = "gfx = ? AND cu_num = ? AND card = ? AND driver = ?"
+def screened_times(database: sqlite3.Connection, shape: int) -> dict[Candidate, float]:
+    found = database.execute(
+        "SELECT backend, kernel, split_k, samples_us FROM trials "
+        "WHERE shape = ? AND phase = 'screen' AND status = 'passed'",
+        [shape],
+    )
+    return {Candidate(*name): statistics.median(json.loads(text)) for *name, text in found}
 
 
-def _outcome(gfx: str, cu_num: int, card: str, op: str, *stored: Any) -> Outcome:
+def stored_outcome(gfx: str, cu_num: int, card: str, op: str, *stored: Any) -> Outcome:
+    """From the values of `OUTCOME_COLUMNS`."""
     text, change, valid, *cells, previous_us, rejected = stored
     problem, device = _problem(op, text), describe(gfx, cu_num, card)
     row, previous = (Row(gfx, cu_num, problem, json.loads(c)) if c else None for c in cells)

@@ -64,13 +64,20 @@ class Schedule:
         with self._changed:
             while slot in self._live and self._open:
                 pause_s = slot.paused_until - time.monotonic()
-                if pause_s <= 0 and self._has_room(slot) and (job := self._next_for(slot)):
-                    self._waiting.remove(job)
-                    slot.races += 1
-                    self._changed.notify_all()
+                if pause_s <= 0 and (job := self.take_now(slot)):
                     return job
                 self._changed.wait(pause_s if pause_s > 0 else None)
         return None
+
+    def take_now(self, slot: Slot) -> Job | None:
+        """None if the GPU has to wait."""
+        with self._changed:
+            job = self._next_for(slot) if self._has_room(slot) else None
+            if job:
+                self._waiting.remove(job)
+                slot.races += 1
+                self._changed.notify_all()
+            return job
 
     def finish(self, slot: Slot, job: Job, *, has_winner: bool) -> None:
         with self._changed:
@@ -127,7 +134,7 @@ class Schedule:
         """The least busy GPU goes first, and the last shapes wait for GPUs that are free."""
         if not slot.races:
             return True
-        if len(self._waiting) < len(self._live):
+        if slot.races >= RACES_PER_GPU or len(self._waiting) < len(self._live):
             return False
         now = time.monotonic()
         return all(slot.races <= other.races for other in self._live if other.paused_until <= now)

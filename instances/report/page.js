@@ -1,0 +1,27 @@
+const axis = { gridcolor: "#eef0f3", linecolor: "#d1d5db", zeroline: false, automargin: true };
+const template = {
+  layout: {
+    font: { family: "system-ui, sans-serif", size: 12, color: "#374151" },
+    colorway: [
+      "#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626",
+      "#0891b2", "#ca8a04", "#db2777", "#65a30d", "#78716c",
+    ],
+    margin: { l: 60, r: 10, t: 36, b: 45 },
+    hovermode: "closest",
+    hoverlabel: { align: "left", bgcolor: "white", font: { color: "#111827" } },
+    showlegend: true,
+    xaxis: axis,
+    yaxis: axis,
+  },
+};
+const config = { responsive: true, displaylogo: false, modeBarButtons: [["toImage", "resetScale2d"]] };
+
+for (const [id, views] of Object.entries(JSON.parse(document.getElementById("views").textContent))) {
+  const menu = document.querySelector(`#${id} select`);
+  if (!menu) continue;
+  menu.onchange = () => {
+    const { data, layout } = views[menu.selectedIndex];
+    Plotly.newPlot(document.querySelector(`#${id} .chart`), data, { ...layout, template }, config);
+  };
+  menu.onchange();
+}

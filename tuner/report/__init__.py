@@ -1,0 +1,1 @@
+"""A results folder as an HTML page, or as Markdown."""
