@@ -1,12 +1,13 @@
 """Families whose kernels are generated from axes and rules, and ranked by the tile model."""
 
+import copy
 import functools
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -15,13 +16,12 @@ from tuner.backends.candidate import Candidate
 from tuner.backends.family import Family, P, Ranked, Ranking
 from tuner.backends.grid import Grid, Rules, apply_rules
 from tuner.backends.naming import NameFormat
+from tuner.backends.ordering import Pairs
 from tuner.backends.space import Axes, Space, read_axes
 from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.paths import INSTANCES
 
-# Each further kernel of one tile ranks this much lower, so that the leaders are not all twins.
-CROWDING = 0.04
 MAX_SPLIT_K = 64
 
 
@@ -60,7 +60,13 @@ class GeneratedFamily(Family[P]):
         yield from ()
 
     def estimate_us(self, k: Grid, problem: P, device: Device) -> Any:
-        return cost.estimate_us(self.tiling(k, problem, device), device, self.coefficients)
+        c = self.coefficients
+        analytic_us, factor = cost.estimate(self.tiling(k, problem, device), device, c)
+        if not c.knows_splits and np.any(k.split_k > 1):
+            # Then a split may gain what the analytic model gives it, and no more.
+            _, unsplit = cost.estimate(self.tiling(k.assign(split_k=1), problem, device), device, c)
+            factor = np.maximum(factor, unsplit)
+        return analytic_us * factor
 
     def deterministic(self, k: Any, problem: P) -> Any:
         return True
@@ -71,6 +77,12 @@ class GeneratedFamily(Family[P]):
     @functools.cached_property
     def coefficients(self) -> cost.Coefficients:
         return cost.coefficients(self.model_file)
+
+    def with_model(self, coefficients: cost.Coefficients) -> Self:
+        """A twin that ranks by other coefficients."""
+        twin = copy.copy(self)
+        twin.coefficients = coefficients
+        return twin
 
     @property
     def model_file(self) -> Path:
@@ -103,17 +115,13 @@ class GeneratedFamily(Family[P]):
         k = kernels.against(split_k=splits)
         rules = self._search_rules(k, problem, device, space)
         alive, rejected = apply_rules(rules, (len(kernels), len(splits)))
-        kernel_index, split_index = np.nonzero(alive)
-        if not len(kernel_index):
+        if not (valid := int(np.count_nonzero(alive))):
             return Ranking([], 0, unfit + rejected)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            estimates = np.broadcast_to(self.estimate_us(k, problem, device), alive.shape)[alive]
-        # Crowding only moves kernels down, so the leaders are among the best few by estimate.
-        best = np.argsort(estimates, kind="stable")[: limit and max(4096, 32 * limit)]
-        valid = kernels[kernel_index[best]].assign(split_k=np.array(splits)[split_index[best]])
-        order = self._spread(valid, estimates[best])[:limit]
-        entries = self._entries(problem, valid[order], estimates[best][order])
-        return Ranking(entries, len(estimates), unfit + rejected)
+        pairs = Pairs(kernels, np.array(splits), self.tile_fields)
+        estimate = functools.partial(self._estimates, problem=problem, device=device)
+        order = pairs.each_kernel_first if space.kernels else pairs.best_first
+        leaders, estimates = order(alive, estimate, limit)
+        return Ranking(self._entries(problem, leaders, estimates), valid, unfit + rejected)
 
     def describe(self, problem: P, device: Device, candidates: Sequence[Candidate]) -> list[Ranked]:
         k = self.grid_of(problem, candidates)
@@ -187,15 +195,8 @@ class GeneratedFamily(Family[P]):
         if space.exportable:
             yield "AITER cannot run it", self.exportable(k, problem)
 
-    def _spread(self, k: Grid, estimates: Any) -> Any:
-        """The order of kernels that are sorted by estimate, with twins of one tile moved down."""
-        tile = np.zeros(len(k), dtype=np.int64)
-        for name in (*self.tile_fields, "split_k"):
-            tile = tile * 4099 + k.columns[name]
-        by_tile = np.argsort(tile, kind="stable")
-        place = np.empty(len(k))
-        place[by_tile] = np.arange(len(k)) - np.searchsorted(tile[by_tile], tile[by_tile])
-        return np.argsort(estimates * (1 + CROWDING * place), kind="stable")
+    def _estimates(self, k: Grid, problem: P, device: Device) -> Any:
+        return np.broadcast_to(self.estimate_us(k, problem, device), len(k))
 
     def _entries(self, problem: P, k: Grid, estimates: Any) -> list[Ranked]:
         names = self.names(problem)

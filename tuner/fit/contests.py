@@ -1,36 +1,51 @@
 """Measured rows as contests: for one shape, which kernels ran, and what is known of their times."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from tuner.backends import registry
 from tuner.backends.candidate import Candidate
 from tuner.backends.generated import GeneratedFamily
+from tuner.backends.two_stage import TwoStageMoe
 from tuner.devices import ARCHITECTURES, Device, describe
+from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 from tuner.tables.row import Row
 
 
 @dataclass(frozen=True)
 class Contest:
+    family: GeneratedFamily[Any]
     problem: Problem
     device: Device
     times_us: dict[Candidate, float]
     """One for a table's winner; many where the rows hold a whole sweep."""
 
+    @property
+    def winner(self) -> Candidate:
+        return min(self.times_us, key=self.times_us.__getitem__)
 
-def contests_by_family(rows: Iterable[Row]) -> dict[GeneratedFamily[Any], list[Contest]]:
-    found: dict[GeneratedFamily[Any], dict[object, Contest]] = defaultdict(dict)
+
+def contests_of(rows: Iterable[Row]) -> list[Contest]:
+    found: dict[tuple[GeneratedFamily[Any], Problem, Device], dict[Candidate, float]]
+    found = defaultdict(dict)
     for row in rows:
-        if row.time_us is None or row.gfx not in ARCHITECTURES:
-            continue
-        device = describe(row.gfx, row.cu_num)
-        family = registry.find_family(row.problem, device, row.candidate)
-        if isinstance(family, GeneratedFamily):
-            contest = Contest(row.problem, device, {})
-            found[family].setdefault((device, row.problem), contest).times_us[row.candidate] = (
-                row.time_us
-            )
-    return {family: list(contests.values()) for family, contests in found.items()}
+        if row.gfx in ARCHITECTURES:
+            device = describe(row.gfx, row.cu_num)
+            for family, problem, candidate, time_us in _timed_kernels(row, device):
+                if time_us and 0 < time_us < float("inf"):
+                    found[family, problem, device][candidate] = time_us
+    return [Contest(*key, times_us) for key, times_us in found.items()]
+
+
+def _timed_kernels(
+    row: Row, device: Device
+) -> Iterator[tuple[GeneratedFamily[Any], Problem, Candidate, float | None]]:
+    family = registry.find_family(row.problem, device, row.candidate)
+    if isinstance(family, GeneratedFamily):
+        yield family, row.problem, row.candidate, row.time_us
+    elif isinstance(family, TwoStageMoe) and isinstance(row.problem, Moe):
+        for stage, candidate in family.parts(row.problem, row.candidate):
+            yield family.stages, stage, candidate, row.number(f"us{stage.stage}")

@@ -3,22 +3,34 @@
 import dataclasses
 import json
 import random
-from collections.abc import Iterable, Iterator
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tuner.backends import cost
 from tuner.errors import TuneError
 from tuner.files import write_atomically
-from tuner.fit.contests import Contest, contests_by_family
+from tuner.fit.contests import Contest, contests_of
 from tuner.fit.dataset import Dataset
-from tuner.fit.solve import fit
+from tuner.fit.heats import Heat, challenged, heats_of
+from tuner.fit.solve import Correction, fit_physics
+from tuner.paths import INSTANCES
 from tuner.tables.row import Row
 
+UNITS = 6
 LEAST_SHAPES = 10
 MOST_SHAPES = 6000
-# Kernels slower than this, against the best of a sweep, teach nothing about winners.
-SLOWEST = 2
+# A table with thousands of sizes for one weight must not drown the other weights.
+MOST_OF_A_SERIES = 80
+# A dozen constants need few shapes, and their slopes are costly.
+PHYSICS_SHAPES = 250
+CHALLENGE_ROUNDS = 2
+CHALLENGED_SHAPES = 60
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
 
 
 class Fitted(NamedTuple):
@@ -27,22 +39,60 @@ class Fitted(NamedTuple):
     file: Path
 
 
-def refit(rows: Iterable[Row], folder: Path, products: int) -> Iterator[Fitted]:
-    by_family = contests_by_family(rows)
-    enough = {family: found for family, found in by_family.items() if len(found) >= LEAST_SHAPES}
-    if not enough:
+def refit(rows: Iterable[Row], folder: Path, listed: Sequence[str], units: int) -> Iterator[Fitted]:
+    """A file for each family with enough rows and, from several, one for their backend's others."""
+    by_file = grouped(contests_of(rows), lambda contest: contest.family.model_file)
+    heats = {file: heats_of(sampled(contests), listed) for file, contests in by_file.items()}
+    heats = {file: found for file, found in heats.items() if len(found) >= LEAST_SHAPES}
+    if not heats:
         raise TuneError(f"no family has {LEAST_SHAPES} measured shapes in these tables; add more")
-    for family, contests in enough.items():
-        sample = random.Random(0).sample(contests, min(MOST_SHAPES, len(contests)))
-        start = cost.coefficients(family.model_file.with_name("model.json"))
-        coefficients = fit(Dataset(family, list(map(_contenders, sample))), start, products)
-        file = folder / family.model_file
-        write_atomically(file, json.dumps(dataclasses.asdict(coefficients), indent=2) + "\n")
-        yield Fitted(family.title, len(sample), file)
+    for file, found in heats.items():
+        _write(folder / file, fit(found, units))
+        titles = sorted({heat.contest.family.title for heat in found})
+        yield Fitted(" and ".join(titles), len(found), folder / file)
+    for backend, files in grouped(heats, lambda file: file.parent).items():
+        if len(files) > 1:
+            pooled = [heat for file in files for heat in _some(heats[file], PHYSICS_SHAPES // 2)]
+            _write(folder / backend / "model.json", fit_physics(Dataset(pooled), _prior(backend)))
+            yield Fitted(f"other {backend} families", len(pooled), folder / backend / "model.json")
 
 
-def _contenders(contest: Contest) -> Contest:
-    limit_us = SLOWEST * min(contest.times_us.values())
-    return dataclasses.replace(
-        contest, times_us={c: t for c, t in contest.times_us.items() if t < limit_us}
-    )
+def sampled(contests: Iterable[Contest]) -> list[Contest]:
+    series = grouped(contests, lambda contest: (contest.device, contest.problem.series))
+    kept = [contest for members in series.values() for contest in _some(members, MOST_OF_A_SERIES)]
+    return _some(kept, MOST_SHAPES)
+
+
+def fit(heats: Sequence[Heat], units: int = UNITS) -> cost.Coefficients:
+    """Lone winners say nothing of unlisted kernels, so the fit's favourites are held back."""
+    prior = _prior(heats[0].contest.family.model_file.parent)
+    correction = Correction(fit_physics(Dataset(_some(heats, PHYSICS_SHAPES)), prior), units)
+    model = correction.fit(Dataset(heats))
+    lone = [heat.contest for heat in heats if len(heat.contest.times_us) == 1]
+    for seed in range(CHALLENGE_ROUNDS if lone else 0):
+        heats = [*heats, *(challenged(c, model) for c in _some(lone, CHALLENGED_SHAPES, seed))]
+        model = correction.fit(Dataset(heats))
+    return model
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def _some(items: Sequence[T], count: int, seed: int = 0) -> list[T]:
+    return random.Random(seed).sample(items, min(count, len(items)))
+
+
+def _prior(backend: Path) -> cost.Coefficients:
+    """A backend whose shared model is itself a fit keeps its first guesses in `prior.json`."""
+    files = (INSTANCES / backend / name for name in ("prior.json", "model.json"))
+    return cost.read_coefficients(next(file for file in files if file.exists()))
+
+
+def _write(file: Path, model: cost.Coefficients) -> None:
+    text = json.dumps(dataclasses.asdict(model), indent=2)
+    one_line_lists = re.sub(r"\[[^\]]*\]", lambda match: json.dumps(json.loads(match[0])), text)
+    write_atomically(file, one_line_lists + "\n")

@@ -1,7 +1,7 @@
-"""Finds coefficients under which the measured winners rank first, at about their measured times."""
+"""Finds the analytic model's constants, and then the correction of what they leave."""
 
 import dataclasses
-import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,120 +9,122 @@ from scipy.optimize import minimize
 
 from tuner.backends.cost import Coefficients
 from tuner.fit.dataset import Dataset
+from tuner.fit.loss import Loss
 
-# Kernels whose logs of time are this close are nearly as likely to win.
-TEMPERATURE = 0.04
-# In a sweep, a kernel this much slower than the best counts a third as much.
-INTEREST = 0.3
-TIME_WEIGHT = 10
-# These pull the physical constants toward where they started, and the terms toward zero.
-PHYSICS_PULL = 0.02
-TERM_PULL = 0.5
-TERMS_AT_A_TIME = 4
-ITERATIONS = 40
-_PHYSICAL = [field.name for field in dataclasses.fields(Coefficients) if field.name != "traits"]
-
-
-def fit(data: Dataset, start: Coefficients, products: int) -> Coefficients:
-    """Fits every single feature, then adds the `products` of two that help the most."""
-    features = {name: values for name, values in data.features().items() if np.ptp(values)}
-    objective = _Objective(data, start)
-    terms = dict(features)
-    point = objective.minimise(np.zeros(len(_PHYSICAL)), terms)
-    while len(terms) < len(features) + products:
-        slope = objective.slope_at(point, terms)
-        count = min(TERMS_AT_A_TIME, len(features) + products - len(terms))
-        if not (added := _most_promising(data, features, terms, slope, count)):
-            break
-        terms |= added
-        point = objective.minimise(point, terms)
-    weights = {
-        name: round(float(w), 4) for name, w in zip(terms, point[len(_PHYSICAL) :], strict=True)
-    }
-    constants = {
-        n: float(f"{v:.4g}") for n, v in vars(objective.physics(point)).items() if n in _PHYSICAL
-    }
-    return Coefficients(**constants, traits=weights)
+# These hold the numbers near the prior's, each with the weight of so many lone winners.
+PHYSICS_PULL = 5.0
+CORRECTION_PULL = 2.0
+# The size of a usual term in the log of the time. The solver works in multiples of it.
+TERM = 0.1
+PHYSICS_ITERATIONS = 20
+CORRECTION_ITERATIONS = 100
+RESUMED_ITERATIONS = 30
+_SPLIT_TERMS = ("split_us", "split_bytes_per_clock", "splits", "is_split")
+_FRACTIONS = ("memory_share", "compute_share", "rounding")
+_PHYSICAL = [field.name for field in dataclasses.fields(Coefficients) if field.type is float]
 
 
-class _Objective:
-    """A point is the log of each physical constant over its start, and then the terms' weights."""
+def fit_physics(data: Dataset, prior: Coefficients) -> Coefficients:
+    """The constants, and the penalties that the prior has. They keep their physical limits."""
+    features, loss = data.features(prior), Loss(data)
+    fixed = _uninformed(data, features)
+    constants = {name: getattr(prior, name) for name in _PHYSICAL if name not in fixed}
+    penalised = np.column_stack([features.get(name, 0 * features["one"]) for name in prior.traits])
+    penalties, count = np.array(list(prior.traits.values())), len(constants)
 
-    def __init__(self, data: Dataset, start: Coefficients) -> None:
-        self._data = data
-        self._start = start
-        behind = data.log_times - data.each(np.minimum, data.log_times)
-        self._wanted = self._shares(-behind / TEMPERATURE)
-        self._interest = self._shares(-behind / INTEREST)
-        self._log_times = np.where(np.isfinite(behind), data.log_times, 0)
+    def values(logs: Any) -> dict[str, Any]:
+        return dict(zip(constants, np.exp(logs) * list(constants.values()), strict=True))
 
-    def physics(self, point: Any) -> Coefficients:
-        scaled = zip(_PHYSICAL, np.exp(point[: len(_PHYSICAL)]), strict=True)
-        values: dict[str, Any] = {name: getattr(self._start, name) * by for name, by in scaled}
-        return dataclasses.replace(self._start, **values)
+    def log_analytic(logs: Any) -> Any:
+        return data.log_analytic(dataclasses.replace(prior, **values(logs)))
 
-    def minimise(self, point: Any, terms: dict[str, Any]) -> Any:
-        matrix, count = np.column_stack(list(terms.values())), len(_PHYSICAL)
-        pull = np.r_[np.full(count, PHYSICS_PULL), np.full(len(terms), TERM_PULL)]
-        # The terms move the loss far more than the constants do, which would stall the solver.
-        unit = np.r_[np.ones(count), np.full(len(terms), 0.05)]
+    def objective(point: Any) -> tuple[float, Any]:
+        analytic = log_analytic(point[:count])
+        value, slope = loss(analytic + penalised @ (penalties + TERM * point[count:]))
+        nudged = (log_analytic(point[:count] + 1e-5 * step) for step in np.eye(count))
+        physical = [slope @ (other - analytic) / 1e-5 for other in nudged]
+        return value, np.r_[physical, TERM * slope @ penalised]
 
-        def loss(scaled: Any) -> tuple[float, Any]:
-            point = scaled * unit
-            analytic = self._data.log_analytic(self.physics(point))
-            value, slope = self._loss(analytic + matrix @ point[count:])
-            nudged = (self.physics(point[:count] + 1e-5 * step) for step in np.eye(count))
-            physical = [slope @ (self._data.log_analytic(c) - analytic) / 1e-5 for c in nudged]
-            return value + pull @ point**2, (
-                np.r_[physical, slope @ matrix] + 2 * pull * point
-            ) * unit
+    bounds = [(-3, -np.log(v) if name in _FRACTIONS else 3) for name, v in constants.items()]
+    bounds += [(-penalty / TERM, np.inf) for penalty in penalties]
+    point = _minimise(objective, np.zeros(len(bounds)), PHYSICS_PULL, PHYSICS_ITERATIONS, bounds)
+    rounded: dict[str, Any] = {n: float(f"{v:.4g}") for n, v in values(point[:count]).items()}
+    traits = zip(
+        prior.traits, np.abs(penalties + TERM * point[count:]).round(3).tolist(), strict=True
+    )
+    return dataclasses.replace(prior, **rounded, traits=dict(traits))
 
-        first = np.r_[point, np.zeros(len(unit) - len(point))] / unit
-        bounds = [(-3, 3)] * count + [(None, None)] * len(terms)
-        return (
-            unit * minimize(loss, first, jac=True, bounds=bounds, options={"maxiter": ITERATIONS}).x
+
+class Correction:
+    """A weight for each feature, and its weights in `units` sums. A fit resumes from the last."""
+
+    def __init__(self, physics: Coefficients, units: int) -> None:
+        self._physics = physics
+        self._units = units
+        self._point: Any = None
+
+    def fit(self, data: Dataset) -> Coefficients:
+        features, loss = data.features(self._physics), Loss(data)
+        fixed = _uninformed(data, features)
+        names = sorted(features)
+        is_free = [n == "one" or (n not in fixed and np.ptp(features[n]) > 0) for n in names]
+        matrix = np.array([features[name] for name in names], dtype=np.float32)
+        matrix[np.logical_not(is_free)] = 0
+        penalties = (w * features.get(name, 0) for name, w in self._physics.traits.items())
+        base = data.log_analytic(self._physics) + sum(penalties)
+
+        def objective(point: Any) -> tuple[float, Any]:
+            inner, outer = self._unpack(point.astype(np.float32))
+            sums = inner @ matrix
+            squashed = np.tanh(sums[1:])
+            value, slope = loss(base + TERM * (sums[0] + outer @ squashed))
+            slope = (TERM * slope).astype(np.float32)
+            slopes = np.vstack([slope, outer[:, None] * (1 - squashed**2) * slope])
+            return value, np.r_[squashed @ slope, (slopes @ matrix.T).ravel()]
+
+        iterations = RESUMED_ITERATIONS
+        if self._point is None:
+            size = self._units + (1 + self._units) * len(names)
+            self._point = np.random.default_rng(0).normal(0, 0.15, size)
+            iterations = CORRECTION_ITERATIONS
+        self._point = _minimise(objective, self._point, CORRECTION_PULL, iterations)
+        return self._coefficients({n: place for place, n in enumerate(names) if is_free[place]})
+
+    def _unpack(self, point: Any) -> tuple[Any, Any]:
+        """Each feature's own weight above its weights in the sums; and the sums' weights."""
+        return point[self._units :].reshape(1 + self._units, -1), point[: self._units]
+
+    def _coefficients(self, places: dict[str, int]) -> Coefficients:
+        inner, outer = self._unpack(self._point)
+        traits = dict(self._physics.traits)
+        for name, place in places.items():
+            traits[name] = round(traits.get(name, 0) + TERM * float(inner[0, place]), 4)
+        live = np.abs(outer) > 0.01  # the pull silences the sums that the data do not need
+        in_sums = inner[1:][live].T.round(3).tolist()
+        return dataclasses.replace(
+            self._physics,
+            traits=traits,
+            units={name: in_sums[place] for name, place in places.items() if any(in_sums[place])},
+            unit_weights=(TERM * outer[live]).round(4).tolist(),
         )
 
-    def slope_at(self, point: Any, terms: dict[str, Any]) -> tuple[Any, Any]:
-        """The loss's slope at each kernel's estimate, and how much each kernel matters."""
-        weights = point[len(_PHYSICAL) :]
-        estimates = self._data.log_analytic(self.physics(point))
-        estimates += np.column_stack(list(terms.values())) @ weights
-        return self._loss(estimates)[1], self._shares(-estimates / TEMPERATURE) + self._interest
 
-    def _loss(self, estimates: Any) -> tuple[float, Any]:
-        data, contests = self._data, len(self._data.sizes)
-        chances = self._shares(-estimates / TEMPERATURE)
-        ranking = -self._wanted @ np.log(chances + 1e-300)
-        errors = estimates - self._log_times
-        # A shape's common error says little about its order, and tables come from many builds.
-        common = data.each(np.add, self._interest * errors)
-        apart = np.hypot(errors - common, 0.1)
-        value = ranking + TIME_WEIGHT * self._interest @ apart + self._interest @ common**2
-        pulls = TIME_WEIGHT * self._interest * (errors - common) / apart
-        slope = (self._wanted - chances) / TEMPERATURE + 2 * self._interest * common
-        slope += pulls - self._interest * data.each(np.add, pulls)
-        return value / contests, slope / contests
-
-    def _shares(self, scores: Any) -> Any:
-        odds = np.exp(scores - self._data.each(np.maximum, scores))
-        return odds / self._data.each(np.add, odds)
+def _uninformed(data: Dataset, features: dict[str, Any]) -> tuple[str, ...]:
+    """The terms of split-K keep their priors unless some heat compares split counts."""
+    splits = features["splits"]
+    return () if np.any(data.each(np.maximum, splits) > splits) else _SPLIT_TERMS
 
 
-def _most_promising(
-    data: Dataset,
-    features: dict[str, Any],
-    terms: dict[str, Any],
-    slope: tuple[Any, Any],
-    count: int,
-) -> dict[str, Any]:
-    """Products by the loss that each would remove alone, by a Newton step."""
-    gradient, weight = slope
-    total, gains = data.each(np.add, weight), {}
-    for one, other in itertools.combinations_with_replacement(features, 2):
-        product = features[one] * features[other]
-        spread = weight @ (product - data.each(np.add, weight * product) / total) ** 2
-        if f"{one}*{other}" not in terms and spread > 0:
-            gains[one, other] = (gradient @ product) ** 2 / (spread / len(data.sizes) + 0.01)
-    best = sorted(gains, key=gains.__getitem__, reverse=True)[:count]
-    return {f"{one}*{other}": features[one] * features[other] for one, other in best}
+def _minimise(
+    objective: Callable[[Any], tuple[float, Any]],
+    start: Any,
+    pull: float,
+    iterations: int,
+    bounds: Sequence[tuple[float, float]] | None = None,
+) -> Any:
+    def pulled(point: Any) -> tuple[float, Any]:
+        value, slope = objective(point)
+        return value + pull * point @ point, slope + 2 * pull * point
+
+    options = {"maxiter": iterations}
+    return minimize(pulled, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x

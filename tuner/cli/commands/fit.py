@@ -3,23 +3,38 @@ from pathlib import Path
 import click
 
 from tuner.cli import options
+from tuner.errors import TuneError
 
 
 @click.command("fit")
 @click.argument("inputs", nargs=-1, required=True, type=options.PATH)
 @click.option("-o", "--output", required=True, type=options.PATH, metavar="DIR")
-@click.option("--products", default=0, type=click.IntRange(0, 200), help="Terms of two features.")
+@click.option(
+    "--space", type=options.PATH, help="A CSV whose kernelName column lists what the winners beat."
+)
+@click.option(
+    "--units",
+    default=6,
+    show_default=True,
+    type=click.IntRange(0, 32),
+    help="Sums through which features act together.",
+)
 @options.as_json
-def command(inputs: tuple[Path, ...], output: Path, products: int, as_json: bool) -> None:
+def command(
+    inputs: tuple[Path, ...], output: Path, space: Path | None, units: int, as_json: bool
+) -> None:
     """Fit the ranking's coefficients to measured tables, ours or AITER's.
 
     Set TUNE_MODEL to DIR to rank with them.
     """
+    from tuner.backends.space import read_space
     from tuner.fit.refit import refit
     from tuner.tables.sources import read_sources
 
-    rows = (row for table in read_sources(inputs).tables for row in table.rows)
-    fitted = list(refit(rows, output, products))
+    listed = read_space(space).kernels if space else ()
+    if listed is None:
+        raise TuneError(f"--space {space} gives axes; name a CSV with a kernelName column")
+    fitted = list(refit(read_sources(inputs).rows(), output, listed, units))
     if as_json:
         options.print_json([one._asdict() for one in fitted])
     else:
