@@ -114,10 +114,9 @@ def test_the_makefile_builds_a_library_whose_kernel_is_right(tune):
     variables = (f"HIPCC={found.clang}", f"CK={found.includes[0].parent}", f"HIPFLAGS={flags}")
     subprocess.run(["make", "-s", "-C", "export", *variables], check=True)
     Path("run.cpp").write_text(RUN)
-    # The system's `ar` cannot index an object that holds this clang's bitcode, as ours do in tests.
-    objects = Path("export/instances").glob("*.o")
-    link = ("-shared", "-fPIC", "-Iexport", "run.cpp", *objects, "-o", "run.so")
-    subprocess.run([found.clang, "-static-libstdc++", *link], check=True)
+    # For the CPU runtime the objects are bitcode, which only lld links.
+    link = ("-shared", "-fPIC", "-fuse-ld=lld", "-Iexport", "run.cpp", "export/libtune_kernels.a")
+    subprocess.run([found.clang, "-static-libstdc++", *link, "-o", "run.so"], check=True)
     hip_runtime()
     run = ctypes.CDLL(str(Path("run.so").resolve())).run
     workload = Gemm(M=13, N=48, K=2048, dtype="int8").workload()
