@@ -44,6 +44,12 @@ def test_reference_agrees_with_torch_and_catches_a_lost_mask_or_scale(which, mon
     )
 
 
+@pytest.mark.parametrize(("seq", "head_dim"), [(1, 64), (7, 64), (7, 20)])
+def test_torch_aligns_queries_after_a_prefix_with_the_last_key(seq, head_dim):
+    problem = attention(seq=seq, kv_seq=30, head_dim=head_dim, kv_heads=1, causal=True)
+    assert vendor_passes(problem, problem)
+
+
 def test_row_serves_every_length_and_batch_of_its_bucket(tmp_path):
     tuned = attention(batch=4, seq=512, kv_seq=4096, causal=True)
     put_row(
