@@ -8,6 +8,7 @@ import random
 import re
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -65,6 +66,21 @@ def test_a_node_whose_first_gpu_does_not_start_uses_the_others(tune):
     assert done.exit_code == 0
     assert "Dropped a GPU: its worker does not start" in done.stderr
     assert len(read_table(TABLE, "gemm")) == 4
+
+
+def test_a_workers_children_end_even_if_it_is_killed_together_with_its_parent():
+    program = """
+import functools, os, subprocess
+from tuner.executors.process import Worker
+worker = Worker(functools.partial(subprocess.Popen, ["sleep", "60"]))
+assert worker.call("poll", deadline_s=60) is None
+print(worker.start().scratch, flush=True)
+worker.start().process.kill()
+os.kill(os.getpid(), 9)
+"""
+    done = subprocess.run([sys.executable, "-c", program], env=environment(), capture_output=True)
+    assert (done.returncode, orphans()) == (-signal.SIGKILL, [])
+    assert not Path(done.stdout.decode().strip()).exists()
 
 
 def test_kills_at_random_moments_lose_no_shape_and_leave_nothing_behind():

@@ -146,6 +146,7 @@ def tune_shapes(
     deterministic: bool,
     results: Path | None,
     as_json: bool,
+    lenient: bool = False,
 ) -> None:
     from tuner.backends.space import Space, read_space
     from tuner.cli import outcomes
@@ -161,6 +162,7 @@ def tune_shapes(
         backends=backend,
         space=replace(read_space(space) if space else Space(), deterministic=deterministic),
         budget_s=budget,
+        lenient=lenient,
     )
     if listed:
         rankings = run.rank(request, local_device(target), open_progress(), listed)

@@ -28,6 +28,7 @@ CONNECT_DEADLINE_S = 10
 PLACEMENT_DEADLINE_S = 120
 RETRIES = 3
 POLL_S = 0.5
+GET_DEADLINE_S = 5
 # They describe the run. Paths describe a machine, so each node keeps its own.
 FORWARDED_SETTINGS = ("TUNE_OFFLINE", "TUNE_CK_FLAGS")
 
@@ -155,7 +156,7 @@ class _Link:
             reference = remote.remote(*arguments)
             while not ray.wait([reference], timeout=POLL_S)[0] and time.monotonic() < deadline:
                 self._require_open()
-            result, error = ray.get(reference, timeout=POLL_S)
+            result, error = ray.get(reference, timeout=GET_DEADLINE_S)
         if error:
             raise error
         return result

@@ -3,10 +3,8 @@
 import contextlib
 import functools
 import os
-import shutil
-import signal
+import subprocess
 import sys
-import threading
 import traceback
 from multiprocessing.connection import Connection
 
@@ -25,20 +23,20 @@ def serve(connection: Connection) -> None:
             connection.send((None, error))
 
 
-def end_with_parent(scratch: str) -> None:
-    """Standard input closes when the parent ends, however it ends. Our compilers go with us."""
-    os.read(0, 1)
-    shutil.rmtree(scratch, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)
+def end_with_parent(scratch: str) -> subprocess.Popen[bytes]:
+    """Standard input closes when the parent ends, however it ends. Our compilers go with us.
+
+    A process of its own still does this when we hang in a driver, or were killed first.
+    """
+    return subprocess.Popen(["sh", "-c", 'read -r _; rm -rf -- "$0"; kill -KILL 0', scratch])
 
 
 if __name__ == "__main__":
-    watchdog = threading.Thread(target=end_with_parent, args=(sys.argv[2],), daemon=True)
-    watchdog.start()
+    watchdog = end_with_parent(sys.argv[2])
     try:
         serve(Connection(int(sys.argv[1])))
     except EOFError:
-        watchdog.join()
+        watchdog.wait()
     except Exception as error:
         traceback.print_exc()
         # The parent reports the last line as the cause.

@@ -1,5 +1,6 @@
 """Everything that could refuse a shape, tried before anything is built."""
 
+import enum
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,19 +13,24 @@ from tuner.tables.lookup import Tables
 from tuner.tables.store import Kind
 
 
+class Action(enum.StrEnum):
+    TUNE = "Tuning"
+    PREDICT = "Predicting"
+    COMPILE = "Compiling the leaders of"
+
+
 def admit(
     asked: Iterable[Problem],
     device: Device,
     request: Request,
     progress: Progress,
-    *,
-    predicting: bool = False,
+    action: Action = Action.TUNE,
 ) -> list[Problem]:
     """The distinct shapes, as they will be tuned."""
     problems: dict[tuple[str, ...], Problem] = {}
     families: dict[Family[Any], None] = {}
     tables = Tables(request.results, device)
-    choose = field.predicting_families if predicting else field.racing_families
+    choose = field.predicting_families if action is Action.PREDICT else field.racing_families
     for given in asked:
         problem = given.as_tuned(device)
         problem.require_fit(device)
@@ -35,7 +41,6 @@ def admit(
         for kind in Kind:
             tables.series(problem, kind)  # a broken table stops the run before it starts
     field.require_known_names(request, families)
-    action = "Predicting" if predicting else "Tuning"
     titles = ", ".join(family.title for family in families)
     shapes = f"{len(problems)} shape{'s' * (len(problems) != 1)}"
     progress.note(f"{action} {shapes} for {device.card} ({device.folder}): {titles}.")

@@ -15,7 +15,7 @@ from tuner.executors import Executor
 from tuner.files import require_writable
 from tuner.ops import OPS
 from tuner.search import field
-from tuner.search.admission import admit
+from tuner.search.admission import Action, admit
 from tuner.search.request import Progress, Request
 from tuner.search.run import PROGRESS_INTERVAL_S
 from tuner.tables.row import Row
@@ -29,7 +29,7 @@ def leading_recipes(request: Request, device: Device, top: int, progress: Progre
     """Of each shape's `top` candidates in every family that would race."""
     return [
         recipe
-        for problem in admit(request.problems, device, request, progress)
+        for problem in admit(request.problems, device, request, progress, Action.COMPILE)
         for family in field.racing_families(problem, device, request)
         for entry in family.rank(problem, device, request.space, top).entries
         for recipe in family.recipes(problem, device, entry.candidate)

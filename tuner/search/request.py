@@ -32,6 +32,8 @@ class Request:
     backends: tuple[str, ...] | None = None
     space: Space = field(default_factory=Space)
     budget_s: float | None = None
+    lenient: bool = False
+    """A shape that no kernel can run fails alone, instead of stopping the run before it starts."""
     started: float = field(default_factory=time.monotonic)
     """The budget runs from here."""
 

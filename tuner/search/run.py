@@ -1,5 +1,6 @@
 """A whole run: choose the devices, refuse bad input, then tune every shape within the budget."""
 
+import collections
 import contextlib
 import queue
 import threading
@@ -11,16 +12,18 @@ from tuner.build.builder import Builder
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import content_hash
 from tuner.devices import Device
+from tuner.errors import TuneError
 from tuner.executors import Executor
 from tuner.files import require_writable
 from tuner.ops.problem import Problem
 from tuner.search import field
-from tuner.search.admission import admit
+from tuner.search.admission import Action, admit
 from tuner.search.gpus import Twins, choose_devices
 from tuner.search.journal import Journal
 from tuner.search.measured import Event, Fleet, Raced
 from tuner.search.predict import predict, ranking_for
 from tuner.search.request import Change, Mode, Outcome, Progress, Request
+from tuner.shapes.runnable import partition
 from tuner.tables.drafts import remove_drafts
 
 PROGRESS_INTERVAL_S = 0.2
@@ -32,19 +35,23 @@ def tune(request: Request, executor: Executor, progress: Progress) -> list[Outco
     """Tables are written as shapes finish, so an interrupted run loses none of them."""
     require_writable(request.results)
     gpus, unseen = choose_devices(request, executor, progress)
-    work = {
-        device: admit(request.problems, device, request, progress, predicting=device in unseen)
-        for device in (*unseen, *(twins[0].card.device for twins in gpus))
-    }
-    return execute(request, work, gpus, executor, progress)
+    actions = dict.fromkeys(unseen, Action.PREDICT) | {g[0].card.device: Action.TUNE for g in gpus}
+    work, refused = {}, []
+    for device, action in actions.items():
+        problems, reasons = _runnable(request, device)
+        work[device] = admit(problems, device, request, progress, action)
+        refused += [Outcome(p, device, Change.FAILED, reason=why) for p, why in reasons.items()]
+    return execute(request, work, gpus, executor, progress) + refused
 
 
 def rank(
     request: Request, device: Device, progress: Progress, count: int
 ) -> dict[Problem, Ranking]:
     """Each shape's best candidates by estimate. Nothing is built."""
-    problems = admit(request.problems, device, request, progress, predicting=True)
-    return {problem: ranking_for(problem, device, request, count) for problem in problems}
+    runnable, reasons = _runnable(request, device)
+    problems = admit(runnable, device, request, progress, Action.PREDICT)
+    refused = {p: Ranking([], 0, collections.Counter([why])) for p, why in reasons.items()}
+    return {p: ranking_for(p, device, request, count) for p in problems} | refused
 
 
 def execute(
@@ -77,6 +84,15 @@ def execute(
         if journal and not is_cut_short:
             journal.end_run()
     return outcomes
+
+
+def _runnable(request: Request, device: Device) -> tuple[Sequence[Problem], dict[Problem, str]]:
+    if not request.lenient:
+        return request.problems, {}
+    problems, reasons = partition(request.problems, device, request.backends)
+    if not problems:
+        raise TuneError(next(iter(reasons.values())))
+    return problems, reasons
 
 
 def _open_journal(request: Request, timed: Work) -> Journal | None:

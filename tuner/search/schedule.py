@@ -72,7 +72,7 @@ class Schedule:
     def take_now(self, slot: Slot) -> Job | None:
         """None if the GPU has to wait."""
         with self._changed:
-            job = self._next_for(slot) if self._has_room(slot) else None
+            job = self._next_for(slot) if slot in self._live and self._has_room(slot) else None
             if job:
                 self._waiting.remove(job)
                 slot.races += 1
