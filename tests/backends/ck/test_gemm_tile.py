@@ -36,6 +36,9 @@ def grouped(kernel, **shape):
 CASES = {
     "int8, ragged in M, N and K": flat("16x32x64", 1, M=85, N=80, K=288, dtype="int8", bias=True),
     "fp8 in splits, on 48 rows": flat("48x16x64", 1, 3, M=53, N=32, K=384, dtype="fp8", bias=True),
+    "a batch in splits, with one scale": flat(
+        "16x16x64", 1, 2, M=5, N=32, K=160, B=3, dtype="fp8", scale="tensor", out_dtype="fp16"
+    ),
     "preshuffled fp8 groups": grouped(
         "128x32x32x64_16x16x64_1x2", M=70, N=64, K=256, dtype="fp8", preshuffle=True, bias=True
     ),
@@ -58,6 +61,15 @@ def names(family, problem, device=DEFAULT_TARGET):
 def test_kernel_matches_the_reference(built, name):
     verdict = rig.check(built[CASES[name]])
     assert verdict.status is Status.PASSED, verdict
+
+
+@pytest.mark.slow
+def test_gfx950_kernel_with_the_wide_product_matches_the_reference():
+    device = CARDS["mi355x"]
+    problem, narrow = flat("16x32x128", 2, 2, M=21, N=48, K=768, dtype="fp8")
+    wide = Candidate("ck", narrow.kernel.replace("16x16x64_default", "16x16x128_default"), 2)
+    (trial,) = rig.build_all([(problem, wide)], device).values()
+    assert rig.check(trial, device).status is Status.PASSED
 
 
 @pytest.mark.slow

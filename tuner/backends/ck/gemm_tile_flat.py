@@ -38,6 +38,9 @@ _NAMES = {
     1: NameFormat(f"a8w8_bpreshuffle_cktile_{_FIELDS}"),
     2: NameFormat(f"a16w16_bpreshuffle_cktile_{_FIELDS}"),
 }
+# No inlining flags: with them a tile of 128 x 128 compiles for minutes instead of seconds. On
+# gfx950 CK's atomic add of bf16 needs the compiler's own type, which CK takes only from HIP 6.5.
+_FLAGS = {"gfx942": (), "gfx950": ("-DCK_TILE_USE_LLVM_BUILTIN_BF16=1",)}
 USUAL_BAND = 4
 MAX_WARP_PRODUCTS = 128  # in one step of a wave: as in AITER's largest kernel
 MAX_GROUPS = 65535  # the height of a grid
@@ -107,7 +110,7 @@ class FlatGemm(GeneratedFamily[Gemm]):
     template = "gemm_tile_flat.hip.j2"
 
     def serves(self, problem: Gemm, device: Device) -> bool:
-        types = device.architecture.vendor == "amd" and problem.scale in ("none", "rowwise")
+        types = device.architecture.vendor == "amd" and problem.scale != "block"
         return types and self.serves_layout(problem)
 
     def serves_layout(self, problem: Gemm) -> bool:
@@ -217,8 +220,8 @@ class FlatGemm(GeneratedFamily[Gemm]):
         )
         arguments = {"t": t, "v": variant, "problem": problem}
         order = (problem.dtype, t.waves, t.block_k, t.block_m, t.block_n)
-        # With the inlining flags, a tile of 128 x 128 compiles for minutes instead of seconds.
-        return [CkRecipe.render(self.template, device.gfx, arguments, flags=(), order=order)]
+        flags = _FLAGS[device.gfx]
+        return [CkRecipe.render(self.template, device.gfx, arguments, flags=flags, order=order)]
 
     def load(
         self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
