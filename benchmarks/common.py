@@ -28,11 +28,10 @@ def gemms(dtype, sizes, weights=WEIGHTS):
 
 
 def moes(tokens):
-    layers = (
-        {"model_dim": 7168, "inter_dim": 256, "experts": 256, "topk": 8, "dtype": "fp8", "scale": "block"},
-        {"model_dim": 4096, "inter_dim": 1792, "experts": 8, "topk": 2, "dtype": "bf16"},
-        {"model_dim": 2048, "inter_dim": 768, "experts": 128, "topk": 8, "dtype": "fp8"},
-    )  # fmt: skip
+    columns = ("model_dim", "inter_dim", "experts", "topk", "dtype", "scale")
+    deepseek, mixtral = (7168, 256, 256, 8, "fp8", "block"), (4096, 1792, 8, 2, "bf16", "none")
+    qwen3 = (2048, 768, 128, 8, "fp8", "rowwise")
+    layers = [dict(zip(columns, layer, strict=True)) for layer in (deepseek, mixtral, qwen3)]
     return [Moe(tokens=count, **layer) for layer in layers for count in tokens]
 
 

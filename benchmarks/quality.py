@@ -2,7 +2,6 @@
 
 import statistics
 import tempfile
-from pathlib import Path
 
 from benchmarks import common
 from tuner.backends.candidate import Candidate
@@ -19,9 +18,9 @@ SHAPES = [
 def main():
     found = {}
     for mode in ("guided", "exhaustive"):
-        with tempfile.TemporaryDirectory() as folder:
-            # Without the vendor's kernel, which would hide a poor search wherever it wins.
-            _, found[mode] = common.tune(SHAPES, Path(folder), "--mode", mode, "--backend=triton")
+        folder = tempfile.mkdtemp(prefix=f"{mode}-", dir=common.RESULTS)
+        # Without the vendor's kernel, which would hide a poor search wherever it wins.
+        _, found[mode] = common.tune(SHAPES, folder, "--mode", mode, "--backend=triton")
 
     from tuner.measure.bench import Setup
     from tuner.measure.gpu import Gpu

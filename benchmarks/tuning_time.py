@@ -73,7 +73,7 @@ def main():
             kernels = len({(p.series, c.kernel, c.split_k > 1) for p, c in space})
             ratios += [(kernels * each[0] + len(space) * each[1]) / seconds for each in costs]
             print(
-                f"  {label}: ours {seconds:.1f} s; the peer, scaled to {len(space):,} candidates of "
+                f"  {label}: ours {seconds:.1f} s; peer, scaled to {len(space):,} candidates of "
                 f"{kernels:,} kernels, {kernels * compile_s + len(space) * timing_s:,.0f} s"
             )
         print(f"{label}: {common.geomean(ratios, '{:.0f}x')} less time")

@@ -127,7 +127,7 @@ def _body(
     records = []
     for raw in reader:
         cells = list(map(str.strip, raw))
-        if not any(cells) or cells[0].startswith(("#", "```")):
+        if not any(cells) or (cells[0].startswith(("#", "```")) and _is_comment(cells[0])):
             continue
         if cells[0][:1].isalpha() and cells[0].lower() == columns[0].lower():  # noqa: SIM102
             if list(map(fold, cells)) == folded_header:  # files joined with `cat`
@@ -151,6 +151,11 @@ def _with_decimal_point(cell: str, separator: str, subject: str) -> str:
         if separator != ";":  # which a spreadsheet uses where the comma is its decimal mark
             raise TuneError(f"{subject} is '{cell}', which reads two ways; use a decimal point")
     return re.sub(r"[.\s]", "", cell).replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
+
+
+def _is_comment(first_cell: str) -> bool:
+    """A spreadsheet's error value, such as #N/A or #DIV/0!, is data that went wrong."""
+    return not re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", first_cell)
 
 
 def _require_distinct(columns: list[str], place: str) -> None:

@@ -13,6 +13,8 @@ MAX_SIZE = 2**31 - 1  # kernels index with 32-bit integers
 
 _WHOLE = re.compile(r"\+?(\d{1,20})([.,]0{1,2})?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,_' \u00a0\u202f]\d{3}){1,5}")
+# Only while no digit can have been rounded away.
+_SCIENTIFIC = re.compile(r"\d(\.\d)?e\+?0?[01]|\d\.\d\de\+?0?[0-2]|\d\.\d{3,9}e\+?0?[0-3]", re.I)
 _DURATION = re.compile(r"(?:(\d+\.?\d*)h)?(?:(\d+\.?\d*)m(?:in)?)?(?:(\d+\.?\d*)s?)?")
 _TRUTH = dict.fromkeys(("1", "1.0", "true", "yes", "y"), True) | dict.fromkeys(
     ("0", "0.0", "false", "no", "n"), False
@@ -32,6 +34,8 @@ def size(text: str) -> int:
         value = int(whole[1])
     elif _GROUPED.fullmatch(text):
         value = int(re.sub(r"\D", "", text))
+    elif _SCIENTIFIC.fullmatch(text) and float(text).is_integer():
+        value = int(float(text))
     else:
         value = 0
     if not 1 <= value <= MAX_SIZE:

@@ -52,7 +52,7 @@ def test_bound_grows_with_the_splits_up_to_a_cap():
 
 
 def test_kernel_that_adds_into_its_result_without_zeroing_it_fails():
-    checker, inputs = setting()
+    checker, _ = setting()
 
     def launch(empty, *inputs):
         return empty((64, 96), dtype=torch.bfloat16).add_(in_splits(inputs, 1))
@@ -61,6 +61,6 @@ def test_kernel_that_adds_into_its_result_without_zeroing_it_fails():
 
 
 def test_kernel_that_is_right_only_once_fails():
-    checker, inputs = setting()
+    checker, _ = setting()
     factors = iter((1, 2))
     assert not checker.check(lambda _, *given: in_splits(given, 1) * next(factors), 1).passed

@@ -33,7 +33,7 @@ def block(m, n=512, k=7168):
 
 
 def add_row(problem, kernel=KERNEL, device=DEFAULT_TARGET, backend="ck", kind=Kind.MEASURED):
-    time = "" if kind is Kind.PREDICTED else "50"
+    time = "" if kind is Kind.PREDICTED else "5000"
     row = Row.of(device, problem.as_run(device), Candidate(backend, kernel, 1), us=time)
     put_row(Path("results"), kind, row)
 

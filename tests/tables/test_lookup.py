@@ -19,7 +19,9 @@ def shape(M, **others):
     return Gemm(**{"M": M, "N": 4096, "K": 8192, "dtype": "int8"} | others)
 
 
-def add(M, split_k=1, kind=Kind.MEASURED, device=DEFAULT_TARGET, kernel=KERNEL, us="9", **others):
+def add(
+    M, split_k=1, kind=Kind.MEASURED, device=DEFAULT_TARGET, kernel=KERNEL, us="9000", **others
+):
     row = Row.of(device, shape(M, **others), Candidate("ck", kernel, split_k), us=us)
     put_row(Path("results"), kind, row)
 
@@ -61,6 +63,7 @@ def test_largest_row_serves_only_if_it_fills_the_device():
         {"dtype": "fp8"},
         {"bias": True},
         {"us": "-1"},
+        {"us": "1.0"},
         {"kernel": "_ZN5aiter42assembly"},
         {"split_k": 32},  # too few steps of K for this pipeline
     ],

@@ -12,9 +12,10 @@ from tuner.ops.problem import Problem
 from tuner.search import field, record
 from tuner.search.experience import Experience
 from tuner.search.journal import Entry, Journal
-from tuner.search.race import OutOfTimeError, Race, Result, Track
+from tuner.search.race import Race, Result
 from tuner.search.request import Change, Mode, Outcome, Request
 from tuner.search.schedule import RACES_PER_GPU, Job, Schedule, Slot, WatchedBench
+from tuner.search.screening import OutOfTimeError, Track
 from tuner.search.staleness import need_of
 from tuner.tables.lookup import Tables
 from tuner.tables.row import Row

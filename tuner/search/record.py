@@ -10,11 +10,11 @@ from tuner.measure.trial import Card
 from tuner.search import runoff
 from tuner.search.race import Finish, Result
 from tuner.search.request import Change
-from tuner.tables.row import Row
+from tuner.tables.row import RESOURCE_COLUMNS, Row
 from tuner.tables.store import Kind, put_row
 
 # Kept only where they apply, and never carried over from the row that was replaced.
-OCCASIONAL_COLUMNS = ("registers", "spills", "lds_bytes", "occupancy", "predicted_us", "aiter_us")
+OCCASIONAL_COLUMNS = (*RESOURCE_COLUMNS, "predicted_us", "aiter_us", "vendor_us")
 
 
 def measured_row(card: Card, finish: Finish, result: Result) -> Row:

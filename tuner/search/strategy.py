@@ -21,7 +21,6 @@ FIRST_BATCH = 7
 LATER_BATCH = 4
 MOST_TIMED = 16
 """For each family in the race."""
-MOST_TIMED_FOR_A_STAGE = 5
 MOST_TRIED = 60
 LEAST_GAIN = 0.002
 # A kernel that another shape has built is worth this many times its expected gain.
@@ -57,7 +56,7 @@ class Guided:
         room = self._most_timed * len(self._pools) - len(times)
         if room <= 0 or len(tried) >= MOST_TRIED:
             return []
-        offers = []
+        offers: list[tuple[float, Candidate]] = []
         for family, pool in self._pools.items():
             own = [Observation(self._problem, e, t) for e in pool if (t := tried.get(e.candidate))]
             past = self._experience.observations(self._problem, family)
@@ -66,7 +65,7 @@ class Guided:
                 offers += self._offers(pool, belief, tried, min(times), LATER_BATCH)
             else:
                 # Until a family has one time here, its estimates do not compare with another's.
-                count = min(FIRST_BATCH, (self._most_timed + 1) // 2)
+                count = min(FIRST_BATCH, self._most_timed)
                 opening = self._offers(pool, belief, tried, None, count)
                 offers += [(np.inf, candidate) for _, candidate in opening]
         offers.sort(key=lambda offer: -offer[0])

@@ -12,6 +12,7 @@ from tuner.backends.default import default_candidates
 from tuner.backends.space import Space
 from tuner.devices import Device
 from tuner.ops.problem import Problem
+from tuner.tables.precedence import flaw
 from tuner.tables.row import Row
 from tuner.tables.store import Kind, read_table, table_path
 from tuner.values import next_power_of_two
@@ -59,8 +60,8 @@ class Tables:
         for kind in (Kind.MEASURED, Kind.PREDICTED):
             for tier, row in reach(self.series(tuned, kind), tuned.size):
                 objection = self._objection(problem, row, tier, deterministic)
-                if kind is Kind.MEASURED and row.time_us is None:
-                    objection = objection or f"its time is '{row['us']}', which is no measurement"
+                if kind is Kind.MEASURED and (found := flaw(row)):
+                    objection = objection or found.message
                 tier = tier if kind is Kind.MEASURED else Tier.PREDICTED
                 yield Choice(tier, row.candidate, row, objection)
         families = registry.families_for(problem, self.device)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
@@ -35,6 +36,7 @@ class TritonMoeStage(GeneratedFamily[MoeStage]):
     title = "Triton MoE stage"
     problem_type = MoeStage
     space_file = "triton/moe.json"
+    model_file = Path("triton/gemm.model.json")  # the main loop is the same
 
     def serves(self, problem: MoeStage, device: Device) -> bool:
         is_ours = problem.dtype in ("bf16", "fp16", "fp8")

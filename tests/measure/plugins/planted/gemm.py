@@ -12,7 +12,7 @@ CK = RowwiseGemm()
 # Each runs in place of the launch. `then` runs device code after the real kernel.
 FAULTS = {
     "drops_a_k_tile": "return sound(call, /*lost=*/64);",
-    "zeroes_a_row": "return then(call, [=] __device__ { for (int n = 0; n < N; ++n) out[3 * N + n] = 0; });",
+    "zeroes_a_row": "return then(call, [=] __device__ { __builtin_memset(out, 0, 2 * N); });",
     "writes_a_nan": "return then(call, [=] __device__ { out[N + 1] = 0x7FC0; });",
     "does_nothing": "return 0;",
     "writes_out_of_bounds": "return then(call, [=] __device__ { out[M * N + 7] = 0; });",
