@@ -301,6 +301,29 @@ def test_names_in_aiters_tables_are_ours():
     assert {name for name in theirs if not any(family_of(p).owns(p, name) for p in stages)} == set()
 
 
+@pytest.mark.parametrize(
+    ("kind", "stage", "threads", "pipeline", "suffix", "expected"),
+    [
+        ("int8", 1, 256, 1, "", True),
+        ("int8", 1, 128, 1, "", False),
+        ("int8", 2, 128, 1, "", True),
+        ("int8", 2, 256, 2, "", False),
+        ("int8", 2, 256, 1, "_shuffle1", False),
+        ("block", 1, 128, 1, "", True),
+        ("block", 2, 128, 1, "", False),
+    ],
+)
+def test_only_what_aiters_templates_can_build_is_exportable(
+    kind, stage, threads, pipeline, suffix, expected
+):
+    problem = layer(kind).stage_problem(stage, 32)
+    family = family_of(problem)
+    tile = dict(zip(TILE, (threads, 32, 64, 128, 1, threads // 64, pipeline), strict=True))
+    candidate = Candidate("ck", family.names(problem).format(tile | {"suffix": suffix}))
+    assert family.objection(problem, DEFAULT_TARGET, candidate) is None
+    assert family.is_exportable(problem, candidate) is expected
+
+
 def test_atomic_sums_of_more_than_two_experts_are_not_deterministic():
     def count(topk):
         problem = layer("bf16", topk=topk)

@@ -1,7 +1,6 @@
 """`DeviceMoeGemmBlockScale`: fp8 with 1 x 128 scales for the tokens and 128 x 128 for weights."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -21,6 +20,7 @@ class BlockMoeStage(CkMoeStage):
     title = "CK block-scale MoE stage"
     space_file = "ck/moe_block.json"
     template = "moe_block.hip.j2"
+    aiters_fixed_stage = 2
 
     def takes(self, problem: MoeStage) -> bool:
         return bool(problem.preshuffle) and (problem.dtype, problem.scale) == ("fp8", "block")
@@ -51,10 +51,6 @@ class BlockMoeStage(CkMoeStage):
 
     def weight_offset(self, problem: MoeStage) -> int:
         return problem.N * problem.K  # from expert to expert it steps in 64 bits
-
-    def exportable(self, k: Any, problem: MoeStage) -> Any:
-        """AITER's second stage has 256 threads whatever its list says."""
-        return super().exportable(k, problem) & ((problem.stage == 1) | (k.threads == 256))
 
 
 _STAGES = BlockMoeStage()

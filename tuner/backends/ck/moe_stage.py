@@ -52,6 +52,8 @@ class CkMoeStage(GeneratedFamily[MoeStage]):
     backend = "ck"
     problem_type = MoeStage
     template: ClassVar[str]
+    aiters_fixed_stage: ClassVar[int] = 1
+    """AITER's template for this stage is written for 256 threads, whatever its list says."""
 
     @abstractmethod
     def takes(self, problem: MoeStage) -> bool: ...
@@ -203,7 +205,8 @@ class CkMoeStage(GeneratedFamily[MoeStage]):
         return 1 if problem.stage == 1 else problem.topk
 
     def exportable(self, k: Any, problem: MoeStage) -> Any:
-        return (k.suffix == "") & (k.pipeline != 2)
+        threads_fit = (problem.stage != self.aiters_fixed_stage) | (k.threads == 256)
+        return (k.suffix == "") & (k.pipeline != 2) & threads_fit
 
     def recipes(self, problem: MoeStage, device: Device, candidate: Candidate) -> list[Recipe]:
         p = problem
