@@ -69,6 +69,8 @@ def multiply(
         ks = ks // VECTOR * (16 * VECTOR) + ks % VECTOR
     ws = w_rows[:, None] + ks[None, :]
     total = tl.zeros(SHAPE, tl.float32 if SCALE == PER_BLOCK else SUM)
+    if SCALE != NO_SCALE and SCALE != PER_BLOCK:  # asked for now, so that the end need not wait
+        row_scale, column_scale = tl.load(x_scales, mask=row_exists, other=0.0), tl.load(w_scales)
     for step in range(first, last):
         if K % BLOCK_K == 0:
             x = tl.load(xs, mask=row_exists[:, None], other=0.0)
@@ -91,9 +93,8 @@ def multiply(
         ws += 16 * BLOCK_K if SHUFFLED else BLOCK_K
     total = total.to(tl.float32)
     if SCALE != NO_SCALE and SCALE != PER_BLOCK:
-        x_scale = tl.load(x_scales, mask=row_exists, other=0.0)
-        x_scale, w_scale = outer(x_scale, tl.load(w_scales), FLIP)
-        total = total * x_scale * w_scale
+        row_scale, column_scale = outer(row_scale, column_scale, FLIP)
+        total = total * row_scale * column_scale
     return total
 
 
