@@ -124,7 +124,7 @@ def main():
         print(f"Ranking: skipped, since {DATA / 'aiter-tables'} is absent")
         return
     space = read_space(DATA / "aiter-kernel-lists.csv")
-    rows = [r for r in read_sources([DATA / "aiter-tables"]).rows() if isinstance(r.problem, Gemm)]
+    rows = read_sources([DATA / "aiter-tables"]).rows()
     print(f"Percent of AMD's winners in the top places, over {FOLDS} folds of (N, K) pairs")
     for contests in refit.grouped(contests_of(rows), lambda c: c.family.model_file).values():
         results = held_out(refit.sampled(contests), space)

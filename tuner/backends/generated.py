@@ -62,11 +62,14 @@ class GeneratedFamily(Family[P]):
     def estimate_us(self, k: Grid, problem: P, device: Device) -> Any:
         c = self.coefficients
         analytic_us, factor = cost.estimate(self.tiling(k, problem, device), device, c)
-        if not c.knows_splits and np.any(k.split_k > 1):
-            # Then a split may gain what the analytic model gives it, and no more.
-            _, unsplit = cost.estimate(self.tiling(k.assign(split_k=1), problem, device), device, c)
-            factor = np.maximum(factor, unsplit)
-        return analytic_us * factor
+        if c.knows_splits or not np.any(k.split_k > 1):
+            return analytic_us * factor
+        # Unmeasured, a split gains at most what the analytic model gives it, and nothing when full.
+        unsplit = self.tiling(k.assign(split_k=1), problem, device)
+        unsplit_us, unsplit_factor = cost.estimate(unsplit, device, c)
+        is_needless = (k.split_k > 1) & (unsplit.blocks > 2 * device.cu_num)
+        least_us = is_needless * (unsplit_us + c.split_us)
+        return np.maximum(analytic_us, least_us) * np.maximum(factor, unsplit_factor)
 
     def deterministic(self, k: Any, problem: P) -> Any:
         return True

@@ -10,11 +10,9 @@ from tuner.backends.grid import Grid
 
 # Each further kernel of one tile ranks this much lower, so that the leaders are not all twins.
 CROWDING = 0.04
-# With more pairs than this, a few scouts of each tile show which tiles and splits deserve a look.
-MOST_UNSCOUTED = 30_000
-SCOUTS = 3
-LEAST_KEPT = 48
-_GOLDEN = (5**0.5 - 1) / 2
+# With more pairs than this, only each tile's best few kernels are considered at every split.
+MOST_PAIRS = 30_000
+SPLIT_TWINS = 8
 
 Estimate = Callable[[Grid], Any]
 
@@ -29,16 +27,17 @@ class Pairs:
 
     def best_first(self, alive: Any, estimate: Estimate, limit: int | None) -> tuple[Grid, Any]:
         """By estimate, with twins of one tile and split moved down."""
-        _, tiles = np.unique(self._tile_numbers(), return_inverse=True)
-        if limit and np.count_nonzero(alive) > MOST_UNSCOUTED:
-            alive = alive & self._promising(alive, tiles, estimate, max(LEAST_KEPT, limit))[tiles]
-        kernel, split = np.nonzero(alive)
-        k = self._at(kernel, split)
-        estimates = estimate(k)
-        order = np.argsort(estimates, kind="stable")
-        places = _places((tiles[kernel] * len(self.splits) + split)[order])
+        tiles = self._tile_numbers()
+        if limit and len(self.splits) > 1 and np.count_nonzero(alive) > MOST_PAIRS:
+            kernel, split, estimates = self._shortlist(alive, tiles, estimate)
+        else:
+            kernel, split = np.nonzero(alive)
+            estimates = estimate(self._at(kernel, split))
+        # Crowding only moves kernels down, so the leaders are among the best few by estimate.
+        order = _least(estimates, limit and max(4096, 32 * limit))
+        places = _places(tiles[kernel[order]] * len(self.splits) + split[order])
         order = order[np.argsort(estimates[order] * (1 + CROWDING * places), kind="stable")][:limit]
-        return k[order], estimates[order]
+        return self._at(kernel[order], split[order]), estimates[order]
 
     def each_kernel_first(
         self, alive: Any, estimate: Estimate, limit: int | None
@@ -60,16 +59,18 @@ class Pairs:
         order = np.r_[firsts, by_estimate[~np.isin(by_estimate, best)]][:limit]
         return k[order], estimates[order]
 
-    def _promising(self, alive: Any, tiles: Any, estimate: Estimate, count: int) -> Any:
-        """For each tile and split, whether its scouts put it among the best `count`."""
-        running = np.flatnonzero(alive.any(axis=1))
-        # Sorting by multiples of the golden ratio spreads the scouts over every other axis.
-        running = running[np.argsort(running * _GOLDEN % 1)]
-        scouts = running[_places(tiles[running]) < SCOUTS]
-        scout, split = np.nonzero(alive[scouts])
-        best = np.full((tiles.max() + 1, len(self.splits)), np.inf)
-        np.minimum.at(best, (tiles[scouts[scout]], split), estimate(self._at(scouts[scout], split)))
-        return best <= np.sort(best, axis=None)[:count][-1]
+    def _shortlist(self, alive: Any, tiles: Any, estimate: Estimate) -> tuple[Any, Any, Any]:
+        """Kernels, splits and estimates: every kernel at its first split, and the best at all."""
+        kernel = np.flatnonzero(alive.any(axis=1))
+        first = alive.argmax(axis=1)[kernel]
+        estimates = estimate(self._at(kernel, first))
+        order = np.argsort(estimates)
+        best = order[_places(tiles[kernel[order]]) < SPLIT_TWINS]
+        is_other = np.arange(len(self.splits)) != first[best, None]
+        row, split = np.nonzero(alive[kernel[best]] & is_other)
+        again = kernel[best[row]]
+        others = estimate(self._at(again, split))
+        return np.r_[kernel, again], np.r_[first, split], np.r_[estimates, others]
 
     def _tile_numbers(self) -> Any:
         numbers = np.zeros(len(self.kernels), dtype=np.int64)
@@ -79,6 +80,13 @@ class Pairs:
 
     def _at(self, kernel: Any, split: Any) -> Grid:
         return self.kernels[kernel].assign(split_k=self.splits[split])
+
+
+def _least(values: Any, count: int | None) -> Any:
+    """The places of the least values, in order. Equal values keep theirs."""
+    most = np.partition(values, count)[count] if count and count < len(values) else np.inf
+    chosen = np.flatnonzero(values <= most)
+    return chosen[np.argsort(values[chosen], kind="stable")]
 
 
 def _places(groups: Any) -> Any:

@@ -1,16 +1,14 @@
 """Measured rows as contests: for one shape, which kernels ran, and what is known of their times."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from tuner.backends import registry
 from tuner.backends.candidate import Candidate
 from tuner.backends.generated import GeneratedFamily
-from tuner.backends.two_stage import TwoStageMoe
 from tuner.devices import ARCHITECTURES, Device, describe
-from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 from tuner.tables.row import Row
 
@@ -32,20 +30,10 @@ def contests_of(rows: Iterable[Row]) -> list[Contest]:
     found: dict[tuple[GeneratedFamily[Any], Problem, Device], dict[Candidate, float]]
     found = defaultdict(dict)
     for row in rows:
-        if row.gfx in ARCHITECTURES:
-            device = describe(row.gfx, row.cu_num)
-            for family, problem, candidate, time_us in _timed_kernels(row, device):
-                if time_us and 0 < time_us < float("inf"):
-                    found[family, problem, device][candidate] = time_us
+        if row.time_us is None or row.gfx not in ARCHITECTURES:
+            continue
+        device = describe(row.gfx, row.cu_num)
+        family = registry.find_family(row.problem, device, row.candidate)
+        if isinstance(family, GeneratedFamily):
+            found[family, row.problem, device][row.candidate] = row.time_us
     return [Contest(*key, times_us) for key, times_us in found.items()]
-
-
-def _timed_kernels(
-    row: Row, device: Device
-) -> Iterator[tuple[GeneratedFamily[Any], Problem, Candidate, float | None]]:
-    family = registry.find_family(row.problem, device, row.candidate)
-    if isinstance(family, GeneratedFamily):
-        yield family, row.problem, row.candidate, row.time_us
-    elif isinstance(family, TwoStageMoe) and isinstance(row.problem, Moe):
-        for stage, candidate in family.parts(row.problem, row.candidate):
-            yield family.stages, stage, candidate, row.number(f"us{stage.stage}")

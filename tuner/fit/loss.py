@@ -18,7 +18,7 @@ COMMON_WEIGHT = 0.5
 # A winner that the model finds less likely than this is taken for a fluke.
 FLUKE = 1e-3
 # An estimate may put a kernel that never ran this far ahead of a winner, and no further.
-UNTRIED_LEAD = 0.2
+UNTRIED_LEAD = 0.1
 
 
 class Loss:

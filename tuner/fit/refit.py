@@ -20,6 +20,8 @@ from tuner.paths import INSTANCES
 from tuner.tables.row import Row
 
 UNITS = 6
+# With fewer shapes, the sums learn the table's accidents and rank other shapes worse.
+LEAST_SHAPES_FOR_UNITS = 200
 LEAST_SHAPES = 10
 MOST_SHAPES = 6000
 # A table with thousands of sizes for one weight must not drown the other weights.
@@ -27,7 +29,7 @@ MOST_OF_A_SERIES = 80
 # A dozen constants need few shapes, and their slopes are costly.
 PHYSICS_SHAPES = 250
 CHALLENGE_ROUNDS = 2
-CHALLENGED_SHAPES = 60
+CHALLENGED_SHAPES = 40
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -39,7 +41,7 @@ class Fitted(NamedTuple):
     file: Path
 
 
-def refit(rows: Iterable[Row], folder: Path, listed: Sequence[str], units: int) -> Iterator[Fitted]:
+def refit(rows: Iterable[Row], folder: Path, listed: Sequence[str]) -> Iterator[Fitted]:
     """A file for each family with enough rows and, from several, one for their backend's others."""
     by_file = grouped(contests_of(rows), lambda contest: contest.family.model_file)
     heats = {file: heats_of(sampled(contests), listed) for file, contests in by_file.items()}
@@ -47,13 +49,14 @@ def refit(rows: Iterable[Row], folder: Path, listed: Sequence[str], units: int) 
     if not heats:
         raise TuneError(f"no family has {LEAST_SHAPES} measured shapes in these tables; add more")
     for file, found in heats.items():
-        _write(folder / file, fit(found, units))
+        _write(folder / file, fit(found))
         titles = sorted({heat.contest.family.title for heat in found})
         yield Fitted(" and ".join(titles), len(found), folder / file)
     for backend, files in grouped(heats, lambda file: file.parent).items():
         if len(files) > 1:
             pooled = [heat for file in files for heat in _some(heats[file], PHYSICS_SHAPES // 2)]
-            _write(folder / backend / "model.json", fit_physics(Dataset(pooled), _prior(backend)))
+            model = fit_physics(Dataset(pooled), _prior(backend), most_share=1)
+            _write(folder / backend / "model.json", model)
             yield Fitted(f"other {backend} families", len(pooled), folder / backend / "model.json")
 
 
@@ -63,9 +66,10 @@ def sampled(contests: Iterable[Contest]) -> list[Contest]:
     return _some(kept, MOST_SHAPES)
 
 
-def fit(heats: Sequence[Heat], units: int = UNITS) -> cost.Coefficients:
+def fit(heats: Sequence[Heat]) -> cost.Coefficients:
     """Lone winners say nothing of unlisted kernels, so the fit's favourites are held back."""
     prior = _prior(heats[0].contest.family.model_file.parent)
+    units = UNITS if len(heats) >= LEAST_SHAPES_FOR_UNITS else 0
     correction = Correction(fit_physics(Dataset(_some(heats, PHYSICS_SHAPES)), prior), units)
     model = correction.fit(Dataset(heats))
     lone = [heat.contest for heat in heats if len(heat.contest.times_us) == 1]

@@ -13,19 +13,22 @@ from tuner.fit.loss import Loss
 
 # These hold the numbers near the prior's, each with the weight of so many lone winners.
 PHYSICS_PULL = 5.0
-CORRECTION_PULL = 2.0
+CORRECTION_PULL = 3.0
 # The size of a usual term in the log of the time. The solver works in multiples of it.
 TERM = 0.1
 PHYSICS_ITERATIONS = 20
 CORRECTION_ITERATIONS = 100
 RESUMED_ITERATIONS = 30
 _SPLIT_TERMS = ("split_us", "split_bytes_per_clock", "splits", "is_split")
-_FRACTIONS = ("memory_share", "compute_share", "rounding")
+_SHARES = ("memory_share", "compute_share")
 _PHYSICAL = [field.name for field in dataclasses.fields(Coefficients) if field.type is float]
 
 
-def fit_physics(data: Dataset, prior: Coefficients) -> Coefficients:
-    """The constants, and the penalties that the prior has. They keep their physical limits."""
+def fit_physics(data: Dataset, prior: Coefficients, most_share: float = 2) -> Coefficients:
+    """The constants, and the penalties that the prior has, which stay penalties.
+
+    A share over 1 of a datasheet rate stands for what the model leaves out, such as cache hits.
+    """
     features, loss = data.features(prior), Loss(data)
     fixed = _uninformed(data, features)
     constants = {name: getattr(prior, name) for name in _PHYSICAL if name not in fixed}
@@ -45,7 +48,8 @@ def fit_physics(data: Dataset, prior: Coefficients) -> Coefficients:
         physical = [slope @ (other - analytic) / 1e-5 for other in nudged]
         return value, np.r_[physical, TERM * slope @ penalised]
 
-    bounds = [(-3, -np.log(v) if name in _FRACTIONS else 3) for name, v in constants.items()]
+    most = {name: np.log(most_share / constants[name]) for name in _SHARES}
+    bounds = [(-2.0, most.get(name, 2.0)) for name in constants]
     bounds += [(-penalty / TERM, np.inf) for penalty in penalties]
     point = _minimise(objective, np.zeros(len(bounds)), PHYSICS_PULL, PHYSICS_ITERATIONS, bounds)
     rounded: dict[str, Any] = {n: float(f"{v:.4g}") for n, v in values(point[:count]).items()}
@@ -72,6 +76,9 @@ class Correction:
         matrix[np.logical_not(is_free)] = 0
         penalties = (w * features.get(name, 0) for name, w in self._physics.traits.items())
         base = data.log_analytic(self._physics) + sum(penalties)
+        # The pull would keep a few rows from moving every estimate as far as they ask.
+        level = float(np.median((data.log_times - base)[np.isfinite(data.log_times)]))
+        base += level
 
         def objective(point: Any) -> tuple[float, Any]:
             inner, outer = self._unpack(point.astype(np.float32))
@@ -88,15 +95,15 @@ class Correction:
             self._point = np.random.default_rng(0).normal(0, 0.15, size)
             iterations = CORRECTION_ITERATIONS
         self._point = _minimise(objective, self._point, CORRECTION_PULL, iterations)
-        return self._coefficients({n: place for place, n in enumerate(names) if is_free[place]})
+        return self._coefficients({n: at for at, n in enumerate(names) if is_free[at]}, level)
 
     def _unpack(self, point: Any) -> tuple[Any, Any]:
         """Each feature's own weight above its weights in the sums; and the sums' weights."""
         return point[self._units :].reshape(1 + self._units, -1), point[: self._units]
 
-    def _coefficients(self, places: dict[str, int]) -> Coefficients:
+    def _coefficients(self, places: dict[str, int], level: float) -> Coefficients:
         inner, outer = self._unpack(self._point)
-        traits = dict(self._physics.traits)
+        traits = {**self._physics.traits, "one": level}
         for name, place in places.items():
             traits[name] = round(traits.get(name, 0) + TERM * float(inner[0, place]), 4)
         live = np.abs(outer) > 0.01  # the pull silences the sums that the data do not need
@@ -122,9 +129,12 @@ def _minimise(
     iterations: int,
     bounds: Sequence[tuple[float, float]] | None = None,
 ) -> Any:
+    # The solver's first step is as long as the slope, and a long one would overflow the model.
+    scale = 1 / max(1, float(np.linalg.norm(objective(start)[1])))
+
     def pulled(point: Any) -> tuple[float, Any]:
         value, slope = objective(point)
-        return value + pull * point @ point, slope + 2 * pull * point
+        return scale * (value + pull * point @ point), scale * (slope + 2 * pull * point)
 
     options = {"maxiter": iterations}
     return minimize(pulled, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x

@@ -12,17 +12,8 @@ from tuner.errors import TuneError
 @click.option(
     "--space", type=options.PATH, help="A CSV whose kernelName column lists what the winners beat."
 )
-@click.option(
-    "--units",
-    default=6,
-    show_default=True,
-    type=click.IntRange(0, 32),
-    help="Sums through which features act together.",
-)
 @options.as_json
-def command(
-    inputs: tuple[Path, ...], output: Path, space: Path | None, units: int, as_json: bool
-) -> None:
+def command(inputs: tuple[Path, ...], output: Path, space: Path | None, as_json: bool) -> None:
     """Fit the ranking's coefficients to measured tables, ours or AITER's.
 
     Set TUNE_MODEL to DIR to rank with them.
@@ -34,7 +25,7 @@ def command(
     listed = read_space(space).kernels if space else ()
     if listed is None:
         raise TuneError(f"--space {space} gives axes; name a CSV with a kernelName column")
-    fitted = list(refit(read_sources(inputs).rows(), output, listed, units))
+    fitted = list(refit(read_sources(inputs).rows(), output, listed))
     if as_json:
         options.print_json([one._asdict() for one in fitted])
     else:

@@ -1,0 +1,86 @@
+"""The order of a ranking, and what the shipped CK models put at its top."""
+
+import csv
+import io
+from dataclasses import replace
+
+import pytest
+
+from tuner.backends import cost, ordering, registry
+from tuner.backends.ck.gemm_rowwise import FAMILIES
+from tuner.backends.ck.xdl_gemm import XdlGemm
+from tuner.backends.space import Space
+from tuner.devices import CARDS, DEFAULT_TARGET
+from tuner.ops.gemm import Gemm
+
+(ROWWISE,) = FAMILIES
+DECODE = Gemm(M=16, N=1280, K=8192, dtype="int8", scale="rowwise")
+KINDS = [
+    {"dtype": "int8", "scale": "rowwise"},
+    {"dtype": "bf16"},
+    {"dtype": "fp8", "scale": "block"},
+    {"dtype": "fp8", "scale": "rowwise", "preshuffle": True},
+    {"dtype": "fp8", "scale": "block", "preshuffle": True},
+]
+
+
+def family_of(problem, device):
+    families = registry.families_for(problem, device, ["ck"])
+    return next(family for family in families if isinstance(family, XdlGemm))
+
+
+def test_a_list_shows_each_kernel_once_in_its_unsplit_order(tune, tmp_path):
+    entries = ROWWISE.rank(DECODE, DEFAULT_TARGET, Space(), 60).entries
+    names = tuple(dict.fromkeys(entry.candidate.kernel for entry in entries))
+    (tmp_path / "list.csv").write_text("\n".join(["kernelName", *names]))
+    result = tune(
+        "gemm --m 16 --n 1280 --k 8192 --dtype int8 --target mi300x --space list.csv --list 8"
+    )
+    listed = list(csv.DictReader(io.StringIO(result.stdout)))
+
+    unsplit = ROWWISE.rank(DECODE, DEFAULT_TARGET, Space({"split_k": (1,)}, names), 8).entries
+    assert [row["kernelName"] for row in listed] == [entry.candidate.kernel for entry in unsplit]
+    assert any(row["split_k"] != "1" for row in listed)
+
+
+def test_a_list_still_offers_every_split():
+    (best,) = ROWWISE.rank(DECODE, DEFAULT_TARGET, Space(), 1).entries
+    ranking = ROWWISE.rank(DECODE, DEFAULT_TARGET, Space(kernels=(best.candidate.kernel,)), None)
+    assert ranking.entries[0].candidate == best.candidate
+    assert len({entry.candidate for entry in ranking.entries}) == ranking.valid > 1
+
+
+@pytest.mark.parametrize("M", [1, 200, 4096])
+def test_the_shortlist_loses_little_against_estimating_every_pair(M, monkeypatch):
+    quick = ROWWISE.rank(replace(DECODE, M=M), DEFAULT_TARGET, Space(), 1)
+    assert quick.valid > ordering.MOST_PAIRS
+    monkeypatch.setattr(ordering, "MOST_PAIRS", quick.valid)
+    (best,) = ROWWISE.rank(replace(DECODE, M=M), DEFAULT_TARGET, Space(), 1).entries
+    assert quick.entries[0].estimate_us <= 1.1 * best.estimate_us
+
+
+@pytest.mark.parametrize("card", ["mi300x", "mi308x", "mi355x"])
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: "-".join(map(str, kind.values())))
+def test_the_leaders_of_the_whole_space_suit_the_shape(kind, card):
+    def leaders(M):
+        problem = Gemm(M=M, N=7168, K=8192, **kind)
+        family = family_of(problem, CARDS[card])
+        entries = family.rank(problem, CARDS[card], Space(), 3).entries
+        assert 0.8 < entries[0].estimate_us / problem.roofline_us(CARDS[card]) < 12
+        return family.grid_of(problem, [entry.candidate for entry in entries])
+
+    assert max(leaders(1).block_m) <= 32
+    large = leaders(8192)
+    assert min(large.block_m * large.block_n) >= 64 * 64
+    assert large.split_k[0] == 1
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: "-".join(map(str, kind.values())))
+def test_a_shipped_model_weighs_only_features_that_its_family_has(kind):
+    problem = Gemm(M=16, N=1280, K=8192, **kind)
+    family = family_of(problem, DEFAULT_TARGET)
+    k = family.kernels(problem, DEFAULT_TARGET, Space())[0][:1].assign(split_k=1)
+    tiling = family.tiling(k, problem, DEFAULT_TARGET)
+    _, features = cost.analyse(tiling, DEFAULT_TARGET, family.coefficients)
+    assert set(family.coefficients.units) - set(features) <= {"gfx950", "batched"}
+    assert family.coefficients.units
