@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tuner import dtypes
-from tuner.backends import cost
+from tuner.backends import cost, driver
 from tuner.backends.candidate import Candidate
 from tuner.backends.ck import xdl
 from tuner.backends.family import Launch
-from tuner.backends.flydsl.launch import kernel
 from tuner.backends.flydsl.recipe import FlyRecipe, is_installed
 from tuner.backends.generated import GeneratedFamily
 from tuner.backends.grid import Grid, Rules, ceil_div, divides, is_power_of_two
@@ -125,11 +124,14 @@ class FlyGemm(GeneratedFamily[Gemm]):
         k, (build,) = self.parameters(problem, candidate), builds
         M, N, splits = problem.M, problem.N, candidate.split_k
         grid = (ceil_div(N, k.block_n), ceil_div(M, k.block_m), splits)
-        product = kernel(build, gpu, "product", grid, threads(k), M)
+        image = build.file.read_bytes()
+        product = driver.bind(driver.Kernel(image, "product", threads(k)), gpu, grid, [M])
         dtype, fp32 = (dtypes.to_torch(t, gpu.device.gfx) for t in (problem.out_dtype, "fp32"))
         if splits > 1:
             grid = (ceil_div(M * N, SUM_THREADS * SUMS_PER_THREAD), 1, 1)
-            add_splits = kernel(build, gpu, "add_splits", grid, SUM_THREADS, M)
+            add_splits = driver.bind(
+                driver.Kernel(image, "add_splits", SUM_THREADS), gpu, grid, [M]
+            )
 
         def launch(
             empty: Any, x: Any, w: Any, x_scale: Any, w_scale: Any, bias: Any, _: Any
