@@ -107,7 +107,9 @@ def test_endless_compile_is_killed_and_the_others_finish(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_clang_is_stopped_at_its_cpu_limit_for_good():
-    endless = "constexpr long spin() { long n = 0; for (;;) ++n; } static_assert(spin());"
+    endless = (
+        "constexpr long spin() { long n = 1; while (n) ++n; return n; } static_assert(spin());"
+    )
     flags = ("-x", "hip", "--offload-arch=gfx942", "-std=c++20", "-fconstexpr-steps=2000000000")
     failure = CkRecipe.compile([CkRecipe("gfx942", endless, "", flags, (), 1, 1)])
     assert failure == Failure("the compile took over 1 CPU seconds", lasting=True)
