@@ -1,9 +1,11 @@
 """Reading and writing whole files, with errors that name the file."""
 
+import json
 import os
 import tempfile
 import uuid
 from pathlib import Path
+from typing import Any
 
 from tuner.errors import TuneError
 
@@ -22,6 +24,16 @@ def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
         ) from None
     except OSError as error:
         raise TuneError(f"cannot read {path}: {error.strerror}; check the path") from None
+
+
+def read_json_object(path: Path, limit_bytes: int, remedy: str) -> dict[str, Any]:
+    try:
+        document = json.loads(read_text(path, limit_bytes))
+    except (ValueError, RecursionError) as error:
+        raise TuneError(f"{path} is not JSON ({error}); {remedy}") from None
+    if not isinstance(document, dict):
+        raise TuneError(f"{path} holds no JSON object; {remedy}")
+    return document
 
 
 def write_atomically(path: Path, content: str | bytes, *, durable: bool = True) -> None:

@@ -47,7 +47,7 @@ def test_bad_input_is_named_and_changes_nothing(tune, flags, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"block_m": [16', "not valid JSON"),
+        ('{"block_m": [16', "is not JSON"),
         ('{"block_m": [-16]}', "block_m is [-16]"),
         ('{"blok_m": [16]}', "no family has the axis 'blok_m'"),
         ('{"scheduler": "x>; evil"}', "use one of intrawave, interwave"),

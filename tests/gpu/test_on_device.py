@@ -60,9 +60,7 @@ def test_tuned_winner_is_dispatched_eagerly_compiled_and_in_a_graph(tune, tmp_pa
     checker = Checker(workload, inputs)
     assert checker.judge(call(served, *inputs), 16).passed
 
-    compiled = torch.compile(
-        lambda *tensors: call(served, *tensors), fullgraph=True, backend="aot_eager"
-    )
+    compiled = torch.compile(lambda *tensors: call(served, *tensors), fullgraph=True)
     assert checker.judge(compiled(*inputs), 16).passed
     torch.compiler.reset()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tuner import csvfile
 from tuner.errors import TuneError
-from tuner.files import read_text
+from tuner.files import read_json_object
 
 Axes = Mapping[str, tuple[int | str, ...]]
 MAX_AXIS_VALUE = 65536
@@ -38,12 +38,7 @@ def read_space(path: Path) -> Space:
 
 
 def read_axes(path: Path) -> Axes:
-    try:
-        document = json.loads(read_text(path, MAX_JSON_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise TuneError(f"{path} is not valid JSON ({error}); mend it") from None
-    if not isinstance(document, dict):
-        raise TuneError(f'{path} must hold an object such as {{"block_m": [16, 32]}}')
+    document = read_json_object(path, MAX_JSON_BYTES, 'write it like {"block_m": [16, 32]}')
     axes = {}
     for name, given in document.items():
         listed = given if isinstance(given, list) else [given]

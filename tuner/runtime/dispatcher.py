@@ -79,9 +79,9 @@ class Dispatcher:
             return carried
         try:
             toolchain = recipe.toolchain()
-        except TuneError as error:
+            found = self._cache.get(recipe.digest, toolchain) or self._compile(recipe, toolchain)
+        except TuneError as error:  # no compiler, or a cache that cannot be written
             raise _UnusableError(str(error)) from None
-        found = self._cache.get(recipe.digest, toolchain) or self._compile(recipe, toolchain)
         if isinstance(found, Failure):
             raise _UnusableError(f"it does not compile: {found.message}")
         return found

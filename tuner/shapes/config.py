@@ -1,6 +1,5 @@
 """A Hugging Face `config.json`, read field by field so that an error names the field."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from tuner import values
 from tuner.errors import TuneError
-from tuner.files import read_text
+from tuner.files import read_json_object
 
 # Quantised models list every excluded module, which comes to a few MiB.
 MAX_CONFIG_BYTES = 32 * 2**20
@@ -64,12 +63,7 @@ class Config:
 
 def read_config(path: Path) -> Config:
     """The language model's fields. A multimodal model nests them, and may keep some outside."""
-    try:
-        fields = json.loads(read_text(path, MAX_CONFIG_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise TuneError(f"{path} is not JSON ({error}); give the model's config.json") from None
-    if not isinstance(fields, dict):
-        raise TuneError(f"{path} holds no JSON object; give the model's config.json")
+    fields = read_json_object(path, MAX_CONFIG_BYTES, "give the model's config.json")
     config = Config(fields, str(path))
     for name in _TEXT_SECTIONS:
         if config.has(name):
