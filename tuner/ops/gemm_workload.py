@@ -6,12 +6,20 @@ import torch
 
 from tuner import dtypes
 from tuner.ops.gemm import Gemm
-from tuner.ops.layouts import shuffle_weight, unshuffle_weight
-from tuner.ops.scaling import BLOCK
+from tuner.ops.layouts import (
+    shuffle_scales,
+    shuffle_weight,
+    unpack_fp4,
+    unshuffle_scales,
+    unshuffle_weight,
+)
+from tuner.ops.scaling import BLOCK, MX_BLOCK
 from tuner.ops.workload import Inputs, Random, Workload, unit
 
 # The reference holds this many weights in double precision at a time.
 REFERENCE_ELEMENTS = 2**26
+E8M0_ONE = 127
+FP4_SPREAD = 3  # of evenly drawn codes
 
 
 class GemmWorkload(Workload):
@@ -22,40 +30,58 @@ class GemmWorkload(Workload):
 
     def inputs(self, random: Random) -> Inputs:
         p = self.problem
-        batch = p.out_shape[:-2]
-        scaled = p.scale != "none"
-        # Results are of the order of 1, well inside fp16's range.
-        x = random.operand((*batch, p.M, p.K), p.dtype)
-        w = random.operand((*batch, p.N, p.K), p.dtype, spread=1 if scaled else p.K**-0.5)
-        x_scale = w_scale = bias = row_counts = None
-        if scaled:
-            x_shape, w_shape = p.scale_shapes
-            x_scale = random.scales(x_shape, 1 / unit(p.dtype))
-            w_scale = random.scales(w_shape, p.K**-0.5 / unit(p.dtype))
+        x, x_scale, w, w_scale = (
+            self._mx_operands(random) if p.dtype == "fp4" else self._operands(random)
+        )
+        bias = row_counts = None
         if p.bias:
-            bias = random.operand((*batch, p.N), p.out_dtype)
+            bias = random.operand((*p.out_shape[:-2], p.N), p.out_dtype)
         if p.grouped:
             # From a full group down to an empty one.
             row_counts = torch.linspace(p.M, 0, p.B, device=random.where).round().int()
         return x, shuffle_weight(w) if p.preshuffle else w, x_scale, w_scale, bias, row_counts
+
+    def _operands(self, random: Random) -> Inputs:
+        """x, its scales, w and its scales. Results are of the order of 1, well inside fp16."""
+        p = self.problem
+        batch = p.out_shape[:-2]
+        x = random.operand((*batch, p.M, p.K), p.dtype)
+        if p.scale == "none":
+            return x, None, random.operand((*batch, p.N, p.K), p.dtype, spread=p.K**-0.5), None
+        w = random.operand((*batch, p.N, p.K), p.dtype)
+        x_shape, w_shape = p.scale_shapes
+        x_scale = random.scales(x_shape, 1 / unit(p.dtype))
+        if p.preshuffle and p.scale == "block":
+            x_scale = x_scale.mT.contiguous()
+        return x, x_scale, w, random.scales(w_shape, p.K**-0.5 / unit(p.dtype))
+
+    def _mx_operands(self, random: Random) -> Inputs:
+        p = self.problem
+        x_shape, w_shape = p.scale_shapes
+        x, x_scale = random_mxfp4(random, x_shape, 1)
+        w, w_scale = random_mxfp4(random, w_shape, p.K**-0.5)
+        return x, shuffle_scales(x_scale), w, shuffle_scales(w_scale)
 
     def reference(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
         p = self.problem
         x, w, x_scale, w_scale, bias, _ = inputs
         if p.preshuffle:
             w = unshuffle_weight(w)
-            if p.scale == "block":  # stored with M innermost
-                x_scale = x_scale.reshape(-1, p.M).T
-        if p.scale == "block":
+        unpack = unpack_fp4 if p.dtype == "fp4" else torch.as_tensor
+        if p.dtype == "fp4":
+            x_scale = unshuffle_scales(x_scale)[: p.M, : p.K // MX_BLOCK]
+            w_scale = unshuffle_scales(w_scale)[: p.N, : p.K // MX_BLOCK]
+        elif p.scale == "block":
+            x_scale = x_scale.mT if p.preshuffle else x_scale
             w_scale = w_scale.repeat_interleave(BLOCK, -2)[..., : p.N, :]
         elif p.scale == "tensor":
             w_scale = w_scale.expand(*w.shape[:-1], 1)
-        x = dequantise(x, x_scale)
+        x = dequantise(unpack(x), x_scale)
         out = torch.empty(p.out_shape, device=x.device)
         step = max(1, REFERENCE_ELEMENTS // (p.B * max(p.K, p.M)))
         for start in range(0, p.N, step):
             rows = (..., slice(start, start + step), slice(None))
-            part = dequantise(w[rows], None if w_scale is None else w_scale[rows])
+            part = dequantise(unpack(w[rows]), None if w_scale is None else w_scale[rows])
             out[..., start : start + step] = x @ part.mT
         return (self.defined(out if bias is None else out + bias.unsqueeze(-2), inputs),)
 
@@ -71,6 +97,15 @@ class GemmWorkload(Workload):
             return result
         rows = torch.arange(self.problem.M, device=result.device)
         return result.where((rows < inputs[-1][:, None]).unsqueeze(-1), 0)
+
+
+def random_mxfp4(random: Random, scale_shape: tuple[int, ...], spread: float) -> Inputs:
+    """Packed values and their uneven e8m0 scales, which together have about this spread."""
+    shape = (*scale_shape[:-1], scale_shape[-1] * MX_BLOCK // 2)
+    pairs = torch.empty(shape, dtype=torch.uint8, device=random.where)
+    pairs.random_(generator=random.generator)
+    exponents = random.scales(scale_shape, spread / FP4_SPREAD).log2().round() + E8M0_ONE
+    return pairs.view(torch.float4_e2m1fn_x2), exponents.byte().view(torch.float8_e8m0fnu)
 
 
 def dequantise(

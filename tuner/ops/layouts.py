@@ -1,11 +1,14 @@
-"""AITER's preshuffled weight layout."""
+"""AITER's layouts: preshuffled weights, packed fp4, and MXFP4's shuffled scales."""
 
 import torch
 
 from tuner.errors import TuneError
+from tuner.ops.gemm import MX_SCALE_COLUMNS, padded_mx_scales
 
 ROWS = 16
 VECTOR_BYTES = 16
+SCALE_BYTES = (torch.float8_e8m0fnu, torch.uint8)
+FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def shuffle_weight(weight: torch.Tensor) -> torch.Tensor:
@@ -18,6 +21,37 @@ def shuffle_weight(weight: torch.Tensor) -> torch.Tensor:
 
 def unshuffle_weight(weight: torch.Tensor) -> torch.Tensor:
     return _swap(weight, (-1, ROWS))
+
+
+def shuffle_scales(scales: torch.Tensor) -> torch.Tensor:
+    """Pads and reorders MXFP4's [rows, K / 32] e8m0 scales, for activations and weights alike.
+
+    A lane then finds in one word its scales for two instructions along the rows and two along K.
+    """
+    if scales.dim() != 2 or scales.dtype not in SCALE_BYTES:
+        raise TuneError(
+            f"the scales are {list(scales.shape)} of {scales.dtype}; "
+            "give [rows, K / 32] of torch.float8_e8m0fnu or torch.uint8"
+        )
+    rows, columns = padded_mx_scales(*scales.shape)
+    padding = (0, columns - scales.shape[1], 0, rows - scales.shape[0])
+    padded = torch.nn.functional.pad(scales.view(torch.uint8), padding)
+    words = padded.reshape(rows // (2 * ROWS), 2, ROWS, columns // MX_SCALE_COLUMNS, 2, 4)
+    return words.permute(0, 3, 5, 2, 4, 1).reshape(rows, columns).view(scales.dtype)
+
+
+def unshuffle_scales(scales: torch.Tensor) -> torch.Tensor:
+    """The padding stays."""
+    words = scales.view(torch.uint8).view(-1, scales.shape[1] // MX_SCALE_COLUMNS, 4, ROWS, 2, 2)
+    return words.permute(0, 5, 3, 1, 4, 2).reshape(scales.shape).view(scales.dtype)
+
+
+def unpack_fp4(packed: torch.Tensor) -> torch.Tensor:
+    """Each byte becomes two floats, its low half first."""
+    magnitudes = torch.tensor(FP4_MAGNITUDES, device=packed.device)
+    pairs = packed.view(torch.uint8)
+    codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+    return torch.cat([magnitudes, -magnitudes])[codes.int()]
 
 
 def _swap(weight: torch.Tensor, inner: tuple[int, int]) -> torch.Tensor:

@@ -1,13 +1,15 @@
 """`tuner.gemm`."""
 
 import os
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tuner.errors import TuneError
 from tuner.ops import scaling
-from tuner.ops.gemm import Gemm
+from tuner.ops.gemm import Gemm, padded_mx_scales
+from tuner.ops.layouts import SCALE_BYTES
 from tuner.runtime import plans
 
 
@@ -48,17 +50,33 @@ def _gemm(
         return _result_like(x, w, out_dtype).zero_() + (0 if bias is None else bias.unsqueeze(-2))
     if x.dim() != 2 and w.dim() == 2:
         rest = (bias, row_counts, out_dtype, preshuffled, deterministic, results)
-        is_per_row = x_scale is not None and x_scale.numel() > 1
         rows = x.reshape(-1, x.shape[-1])
-        x_scale = x_scale.reshape(len(rows), -1) if x_scale is not None and is_per_row else x_scale
+        if x_scale is not None and x_scale.shape[: x.dim() - 1] == x.shape[:-1]:
+            x_scale = x_scale if x_scale.dtype in SCALE_BYTES else x_scale.reshape(len(rows), -1)
         return _gemm(rows, w, x_scale, w_scale, *rest).view(*x.shape[:-1], -1)
     if w.dim() == 3 and len(w) == len(x) == 1 and row_counts is None:
         return _gemm(
             x, w[0], x_scale, w_scale, bias, None, out_dtype, preshuffled, deterministic, results
         )
+    if preshuffled and x_scale is not None and x_scale.dim() == w.dim() == 2:
+        x_scale = _by_columns(x_scale)
     tensors = (x, w, x_scale, w_scale, bias, row_counts)
     out: Tensor = plans.run(_describe, tensors, (out_dtype, preshuffled), deterministic, results)
     return out
+
+
+def _by_columns(x_scale: Tensor) -> Tensor:
+    """Kernels for preshuffled weights read fp32 block scales with the rows innermost."""
+    rows, columns = x_scale.shape
+    if rows == 1 or columns == 1 or x_scale.dtype != torch.float32:
+        return x_scale
+    if x_scale.is_contiguous():  # AITER's quantiser gives transposed data with these same strides
+        raise TuneError(
+            f"x_scale is a contiguous [{rows}, {columns}], which may or may not be transposed "
+            "already, and preshuffled weights need it column-major; pass x_scale.T.contiguous().T, "
+            f"or x_scale.view({columns}, {rows}).T if it is"
+        )
+    return x_scale.T
 
 
 def _describe(
@@ -77,37 +95,61 @@ def _describe(
             f"x is {list(x.shape)} and w is {list(w.shape)}; "
             "give [..., K] and [N, K], or [B, M, K] and [B, N, K]"
         )
-    *batch, M, K = x.shape
+    *batch, M, columns = x.shape
     N, dtype = w.shape[-2], plans.dtype_name(x.dtype, gfx, "x")
+    if dtype == "fp4" and not preshuffled:
+        raise TuneError(
+            "fp4 kernels read shuffled weights and scales; apply tuner.shuffle_weight to w and "
+            "tuner.shuffle_scales to both scales, and pass preshuffled=True"
+        )
+    K = 2 * columns if dtype == "fp4" else columns
     cells = {"M": M, "N": N, "K": K, "B": batch[0] if batch else 1, "dtype": dtype}
     cells |= {"out_dtype": out_dtype or "", "preshuffle": preshuffled, "bias": bias is not None}
-    cells |= {"grouped": row_counts is not None, "scale": _scale(x_scale, w_scale, w)}
+    cells |= {"grouped": row_counts is not None}
+    cells["scale"] = "" if dtype == "fp4" else _scale(x, w, x_scale, w_scale)
     problem = Gemm.from_cells({name: str(value) for name, value in cells.items()}, "tuner.gemm")
-    x_scales, w_scales = ((shape, "fp32") for shape in problem.scale_shapes)
-    is_scaled = problem.scale != "none"
     plans.require(
-        {"w": w, "x_scale": x_scale, "w_scale": w_scale, "bias": bias, "row_counts": row_counts},
+        {"w": w, "bias": bias, "row_counts": row_counts},
         gfx,
-        w=((*batch, N, K), dtype),
-        x_scale=x_scales if is_scaled else None,
-        w_scale=w_scales if is_scaled else None,
+        w=((*batch, N, columns), dtype),
         bias=((*batch, N), problem.out_dtype) if problem.bias else None,
         row_counts=(batch, "int32") if problem.grouped else None,
     )
+    _require_scales(problem, gfx, {"x_scale": x_scale, "w_scale": w_scale})
     return problem
 
 
-def _scale(x_scale: Tensor | None, w_scale: Tensor | None, w: Tensor) -> str:
-    """The scales' sizes say how they apply."""
+def _scale(x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None) -> str:
+    """The scales' sizes say how they apply. Where two readings fit, they give the same result."""
     if x_scale is None or w_scale is None:
         return ""
     if x_scale.numel() == w_scale.numel() == 1:
         return "tensor"
-    rows, columns = w.shape[-2:]
-    blocks = (-(-rows // scaling.BLOCK), columns // scaling.BLOCK)
-    if w_scale.shape[-2:] != blocks or (blocks == (1, rows) and x_scale.shape[-1] == 1):
-        return "rowwise"
-    return "block"
+    K = x.shape[-1]
+    if x_scale.numel() > x.numel() // K:
+        return "block"
+    return "block" if K == scaling.BLOCK and w_scale.numel() < w.numel() // K else "rowwise"
+
+
+def _require_scales(problem: Gemm, gfx: str, scales: dict[str, Any]) -> None:
+    shapes = dict(zip(scales, problem.scale_shapes, strict=True))
+    if problem.dtype == "fp4":
+        for name, tensor in scales.items():
+            padded = padded_mx_scales(*shapes[name][-2:])
+            if tensor is None or tensor.dtype not in SCALE_BYTES or tensor.shape != padded:
+                found = "missing" if tensor is None else f"{list(tensor.shape)} of {tensor.dtype}"
+                raise TuneError(
+                    f"{name} is {found}; it must be {list(padded)} of e8m0, "
+                    f"which tuner.shuffle_scales makes of {list(shapes[name])}"
+                )
+        return
+    if problem.preshuffle and problem.scale == "block" and not problem.batched:
+        x_scale = scales["x_scale"]
+        # Back as the caller gave it. Only a matrix has been through `_by_columns`.
+        scales["x_scale"] = x_scale.T if x_scale.dim() == 2 else x_scale.flatten()
+    is_scaled = problem.scale != "none"
+    wanted = {name: (shape, "fp32") if is_scaled else None for name, shape in shapes.items()}
+    plans.require(scales, gfx, **wanted)
 
 
 def _result_like(x: Tensor, w: Tensor, out_dtype: torch.dtype | None) -> Tensor:

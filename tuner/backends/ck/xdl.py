@@ -7,7 +7,7 @@ The result leaves through LDS, `m_shuffle` x `n_shuffle` repeats at a time, by a
 `c_rows` x `c_columns` threads with `c_vector` elements each.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,32 +26,45 @@ MAX_BUFFER_BYTES = 2**31  # buffer loads take a signed 32-bit offset
 # The fields of AITER's kernel names.
 TILE = "{threads}x{block_m}x{block_n}x{block_k}"
 WAVES = "{xdl}x{xdl}_{m_repeat}x{n_repeat}"
+VECTORS = "{a_k1}x{b_k1}"
+XDL = "{xdl}x{xdl}"
 CLUSTERS = "{a_k0}x{a_rows}x1_{b_k0}x{b_rows}x1_1x{c_rows}x1x{c_columns}"
 SCHEDULE = "{m_shuffle}x{n_shuffle}_{scheduler}_v{pipeline}"
 
 
+SCHEDULERS = ("intrawave", "interwave")
+
+
+class Usage(NamedTuple):
+    """What a kernel's pipeline takes of a CU."""
+
+    lds_bytes: Any
+    registers: Any
+    loads_in_flight: Any
+    minimum_occupancy: Any
+    """The launch bound that CK's invoker gives the kernel."""
+
+
 def name_format(*parts: str) -> NameFormat:
-    return NameFormat("_".join(parts), scheduler=("intrawave", "interwave"))
+    return NameFormat("_".join(parts), scheduler=SCHEDULERS)
 
 
-def generate(axes: Axes, dtype: str) -> Grid:
-    """Crosses the axes step by step, and derives the repeats and clusters from them."""
-    k = Grid.product(**{n: axes[n] for n in ("threads", "block_m", "block_n", "xdl", "m_waves")})
-    k = k.assign(n_waves=k.threads // WAVE // k.m_waves)
-    k = k[divides(k.xdl * k.m_waves, k.block_m) & divides(k.xdl * k.n_waves, k.block_n)]
-    k = k.assign(m_repeat=k.block_m // k.xdl // k.m_waves, n_repeat=k.block_n // k.xdl // k.n_waves)
+def generate(axes: Axes, dtype: str, narrow_step_bytes: int = 0) -> Grid:
+    """Crosses the axes step by step, and derives the repeats and clusters from them.
 
-    k = k.cross(**{name: axes[name] for name in ("m_shuffle", "n_shuffle", "c_columns")})
-    k = k.assign(c_rows=k.threads // k.c_columns)
-    rows, columns = k.m_shuffle * k.m_waves * k.xdl, k.n_shuffle * k.n_waves * k.xdl
-    k = k.assign(c_vector=np.minimum(8, columns // k.c_columns))
-    one_way = k.m_shuffle * k.n_shuffle <= 2
-    k = k[one_way & divides(k.c_rows, rows) & (k.c_vector >= 2)]
-    k = k[divides(k.m_shuffle, k.m_repeat) & divides(k.n_shuffle, k.n_repeat)]
-
-    k = k.cross(block_k=axes["block_k"])
-    for side, tile_rows in (("a", "block_m"), ("b", "block_n")):
-        k = _with_cluster(k.cross(k1_bytes=axes["k1_bytes"]), side, tile_rows, dtype)
+    A K step of up to `narrow_step_bytes` may have narrow vectors even if no thread is idle.
+    """
+    k = output_tiles(axes)
+    # A large tile on few waves, or a sliver for each wave, is slow to run and to compile.
+    has_enough_waves = (k.threads == 4 * WAVE) | (k.block_m * k.block_n <= 64 * k.threads)
+    is_compact = np.maximum(k.m_repeat, k.n_repeat) <= 8
+    k = k[has_enough_waves & is_compact].cross(block_k=axes["block_k"])
+    for side in "ab":
+        k = with_cluster(k.cross(k1_bytes=axes["k1_bytes"]), side, dtype)
+        # A narrower vector pays only where the widest would leave threads idle.
+        step_bytes = k.block_k * dtypes.BYTES[dtype]
+        widest_is_idle = step_bytes // MAX_VECTOR_BYTES * _tile_rows(k, side) < k.threads
+        k = k[(k.k1_bytes == MAX_VECTOR_BYTES) | widest_is_idle | (step_bytes <= narrow_step_bytes)]
     # Beside a short A tile, B may copy with A's cluster too, which leaves the other waves free.
     k = k.cross(same_cluster=(0, 1))
     k = k[(k.same_cluster == 0) | ((k.a_k0 == k.b_k0) & (k.a_rows < k.b_rows))]
@@ -61,14 +74,42 @@ def generate(axes: Axes, dtype: str) -> Grid:
     return k[(k.scheduler == "intrawave") | (k.pipeline <= 2)]
 
 
-def _with_cluster(k: Grid, side: str, tile_rows: str, dtype: str) -> Grid:
+def output_tiles(axes: Axes, most_shuffled: int = 2) -> Grid:
+    """Tiles, their waves, and their way out in shuffles of up to `most_shuffled` repeats."""
+    k = Grid.product(**{n: axes[n] for n in ("threads", "block_m", "block_n", "xdl", "m_waves")})
+    k = k.assign(n_waves=k.threads // WAVE // k.m_waves)
+    k = k[divides(k.xdl * k.m_waves, k.block_m) & divides(k.xdl * k.n_waves, k.block_n)]
+    k = k.assign(m_repeat=k.block_m // k.xdl // k.m_waves, n_repeat=k.block_n // k.xdl // k.n_waves)
+
+    k = k.cross(**{name: axes[name] for name in ("m_shuffle", "n_shuffle", "c_columns")})
+    k = k.assign(c_rows=k.threads // k.c_columns)
+    rows, columns = k.m_shuffle * k.m_waves * k.xdl, k.n_shuffle * k.n_waves * k.xdl
+    k = k.assign(c_vector=np.minimum(8, columns // k.c_columns))
+    k = k[(k.m_shuffle * k.n_shuffle <= most_shuffled) & divides(k.c_rows, rows) & (k.c_vector > 1)]
+    return k[divides(k.m_shuffle, k.m_repeat) & divides(k.n_shuffle, k.n_repeat)]
+
+
+def with_cluster(k: Grid, side: str, dtype: str) -> Grid:
+    """The largest cluster that copies side "a" or "b" in vectors of `k.k1_bytes`."""
     k0 = (k.block_k * dtypes.BYTES[dtype] // k.k1_bytes).astype(int)
-    rows = np.minimum(k.threads // np.maximum(k0, 1), k.columns[tile_rows])
-    # A narrower vector pays only where the widest would leave threads idle.
-    widest_is_idle = k0 * k.k1_bytes // MAX_VECTOR_BYTES * k.columns[tile_rows] < k.threads
-    keep = divides(rows, k.columns[tile_rows]) & (k0 >= 4)
-    keep &= (k.k1_bytes == MAX_VECTOR_BYTES) | widest_is_idle
-    return k.assign(**{f"{side}_k0": k0, f"{side}_rows": rows})[keep]
+    rows = np.minimum(k.threads // np.maximum(k0, 1), _tile_rows(k, side))
+    k = k.assign(**{f"{side}_k0": k0, f"{side}_rows": rows})
+    return k[divides(rows, _tile_rows(k, side)) & (k0 >= 4)]
+
+
+def byte_copies(k: Grid, axes: Axes) -> Grid:
+    """K steps and pipelines for one-byte elements, where B always loads the widest vector."""
+    k = with_cluster(k.cross(block_k=axes["block_k"], k1_bytes=[MAX_VECTOR_BYTES]), "b", "int8")
+    k = with_cluster(k.cross(k1_bytes=axes["k1_bytes"]), "a", "int8")
+    # A narrower vector pays only where the widest cannot keep every thread busy.
+    widest_fits = k.block_m * k.block_k % (MAX_VECTOR_BYTES * k.threads) == 0
+    k = k[(k.k1_bytes == MAX_VECTOR_BYTES) | ~widest_fits]
+    k = k.assign(a_k1=k.k1_bytes, b_k1=MAX_VECTOR_BYTES, scheduler="intrawave")
+    return k.cross(pipeline=axes["pipeline"])
+
+
+def _tile_rows(k: Grid, side: str) -> Any:
+    return k.block_m if side == "a" else k.block_n
 
 
 def waves(k: Any) -> tuple[Any, Any]:
@@ -96,22 +137,38 @@ def layout_rules(k: Grid, dtype: str) -> Rules:
             "a transfer cluster does not cover the tile",
             divides(rows, tile_rows) & (k0 * rows <= k.threads) & np.isin(k_bytes / k0, (4, 8, 16)),
         )
+    yield "the output cluster does not cover the shuffle", covers_shuffle(k)
+
+
+def byte_copy_rules(k: Grid) -> Rules:
+    yield "these pipelines are all intrawave", k.scheduler == "intrawave"
     yield (
-        "the output cluster does not cover the shuffle",
+        "a cluster and its vector do not make up block_k",
+        (k.a_k0 * k.a_k1 == k.block_k) & (k.b_k0 * k.b_k1 == k.block_k),
+    )
+    yield "neither side loads 16 bytes at a time", np.maximum(k.a_k1, k.b_k1) == MAX_VECTOR_BYTES
+
+
+def covers_shuffle(k: Any) -> Any:
+    m_waves, n_waves = waves(k)
+    return (
         divides(k.m_shuffle, k.m_repeat)
         & divides(k.n_shuffle, k.n_repeat)
         & divides(k.c_rows, k.m_shuffle * m_waves * k.xdl)
         & divides(k.c_columns * k.c_vector, k.n_shuffle * n_waves * k.xdl)
         & (k.c_rows * k.c_columns <= k.threads)
-        & np.isin(k.c_vector, (1, 2, 4, 8)),
+        & np.isin(k.c_vector, (1, 2, 4, 8))
     )
+
+
+def all_threads_copy(k: Any) -> Any:
+    return (k.a_k0 * k.a_rows == k.threads) & (k.b_k0 * k.b_rows == k.threads)
 
 
 def pipeline_rules(k: Grid) -> Rules:
     yield "no such pipeline", (k.pipeline >= 1) & (k.pipeline <= 5)
     yield "only pipelines v1 and v2 are interwave", (k.scheduler == "intrawave") | (k.pipeline <= 2)
-    all_threads_copy = (k.a_k0 * k.a_rows == k.threads) & (k.b_k0 * k.b_rows == k.threads)
-    yield "pipelines v3 to v5 need every thread to copy", (k.pipeline <= 2) | all_threads_copy
+    yield "pipelines v3 to v5 need every thread to copy", (k.pipeline <= 2) | all_threads_copy(k)
 
 
 def resource_rules(lds: Any, registers: Any, device: Device) -> Rules:
@@ -157,7 +214,11 @@ def registers(k: Any, dtype: str) -> Any:
 def variant_loops(k: Any, dtype: str, loops: int) -> int:
     """The smallest loop count that needs the same main loop and tail as `loops`."""
     stages = int(prefetch_stages(k, dtype))
-    period = {2: stages, 4: 2, 5: 2}.get(k.pipeline, 1)
+    return fewest_loops(loops, stages, period={2: stages, 4: 2, 5: 2}.get(k.pipeline, 1))
+
+
+def fewest_loops(loops: int, stages: int, period: int) -> int:
+    """For a pipeline whose tails repeat with `period` once it has more loops than stages."""
     return loops if loops <= stages else stages + 1 + (loops - stages - 1) % period
 
 
@@ -167,16 +228,29 @@ def minimum_occupancy(k: Any) -> Any:
     return np.where((k.scheduler == "interwave") | small_v3, 2, 1)
 
 
+def usage(k: Any, dtype: str, device: Device) -> Usage:
+    in_flight = tiles_in_registers(k, dtype) + (k.pipeline >= 3) / 2
+    return Usage(lds_bytes(k, dtype, device), registers(k, dtype), in_flight, minimum_occupancy(k))
+
+
 def batch_order(k: Any) -> tuple[object, ...]:
     """Kernels with the same K step and copies instantiate the same templates."""
     return k.block_k, k.threads, k.xdl, k.block_n, k.block_m, k.m_repeat, k.pipeline
 
 
 def tiling(
-    k: Grid, dtype: str, device: Device, *, tiles: Any, rows: Any, K: int, memory_bytes: float
+    k: Grid,
+    dtype: str,
+    device: Device,
+    *,
+    tiles: Any,
+    rows: Any,
+    K: int,
+    memory_bytes: float,
+    used: Usage | None = None,
 ) -> cost.Tiling:
     """For `tiles` output tiles, in which `rows` rows are not padding."""
-    used = registers(k, dtype)
+    used = used or usage(k, dtype, device)
     wave_m, wave_n = k.m_repeat * k.xdl, k.n_repeat * k.xdl
     k_bytes = k.block_k * dtypes.BYTES[dtype]
     return cost.Tiling(
@@ -185,18 +259,20 @@ def tiling(
         loops=ceil_div(K, k.block_k * k.split_k),
         loop_flops=2 * k.block_m * k.block_n * k.block_k,
         loop_bytes=(rows + k.block_n) * k_bytes,
-        loads_in_flight=tiles_in_registers(k, dtype) + (k.pipeline >= 3) / 2,
+        loads_in_flight=used.loads_in_flight,
         wave_reuse=wave_m * wave_n / (wave_m + wave_n),
         store_bytes=2 * rows * k.block_n,
         threads=k.threads,
-        lds_bytes=lds_bytes(k, dtype, device),
-        registers=used,
+        lds_bytes=used.lds_bytes,
+        registers=used.registers,
         memory_bytes=memory_bytes,
         split_k=k.split_k,
         traits={
             "narrow_loads": np.log2(MAX_VECTOR_BYTES * np.maximum(k.a_k0, k.b_k0) / k_bytes),
             "narrow_stores": np.log2(8 / k.c_vector) + np.log2(16 / k.c_columns) / 4,
-            "over_registers": np.maximum(0, used * minimum_occupancy(k) / MAX_REGISTERS - 1),
+            "over_registers": np.maximum(
+                0, used.registers * used.minimum_occupancy / MAX_REGISTERS - 1
+            ),
             "interwave": k.scheduler == "interwave",
             **{f"v{version}": k.pipeline == version for version in (1, 2, 4, 5)},
         },

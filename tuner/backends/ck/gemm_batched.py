@@ -1,0 +1,55 @@
+"""`DeviceBatchedGemmMultiD_Xdl_CShuffle_V3`: the rowwise kernel, run for each of a batch."""
+
+from typing import Any
+
+import numpy as np
+
+from tuner.backends.ck import xdl
+from tuner.backends.ck.gemm_rowwise import FIELDS, RowwiseGemm
+from tuner.backends.grid import Grid, Rules
+from tuner.backends.naming import NameFormat
+from tuner.backends.space import Axes
+from tuner.devices import Device
+from tuner.ops.gemm import Gemm
+
+MAX_GRID_DEPTH = 65535
+_NAMES = {dtype: xdl.name_format(f"{dtype}_batched", *FIELDS) for dtype in ("bf16", "fp16")}
+_8_BIT_NAMES = xdl.name_format("a8w8_batched_rowwise", *FIELDS)
+
+
+class BatchedGemm(RowwiseGemm):
+    title = "CK batched GEMM"
+    template = "gemm_batched.hip.j2"
+    trait = "batched"
+
+    def takes(self, problem: Gemm) -> bool:
+        return problem.B > 1 and not (
+            problem.preshuffle or problem.grouped or problem.scale == "block"
+        )
+
+    def names(self, problem: Gemm) -> NameFormat:
+        return _NAMES.get(problem.dtype, _8_BIT_NAMES)
+
+    def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
+        if problem.scale != "none":
+            return super().generate(axes, problem, device)
+        # At the shortest K step, AITER also lists narrow vectors for four waves of v2 and v3.
+        k = xdl.generate(axes, problem.dtype, narrow_step_bytes=64)
+        may_be_narrow = (k.threads == 256) & np.isin(k.pipeline, (2, 3))
+        return k[(k.block_k > 32) | ((k.a_k0 == k.b_k0) & ((k.a_k0 == 4) | may_be_narrow))]
+
+    def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        yield from super().shape_rules(k, problem, device)
+        depth = problem.B * k.split_k
+        yield f"the batch times split_k is over {MAX_GRID_DEPTH}", depth <= MAX_GRID_DEPTH
+
+    def exportable(self, k: Any, problem: Gemm) -> Any:
+        """AITER's batched kernels take neither a split nor a bias."""
+        if problem.bias:
+            return False
+        if problem.dtype == "bf16" == problem.out_dtype:
+            return self.has_full_vectors(k, problem) & (k.split_k == 1)
+        return (problem.dtype == "int8") & super().exportable(k, problem) & (k.split_k == 1)
+
+
+FAMILIES = [BatchedGemm()]

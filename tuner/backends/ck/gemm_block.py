@@ -1,0 +1,129 @@
+"""Scales for 1x128 blocks of activations and 128x128 blocks of weights, plain and preshuffled.
+
+The kernels of `DeviceGemmMultiD_ABScale_Xdl_CShuffle_V3` and of
+`DeviceGemmMultiD_BlockScale_Xdl_CShuffle_V3_BPreshuffle` ignore a split count, so none is offered.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tuner.backends import cost
+from tuner.backends.ck import xdl
+from tuner.backends.ck.xdl_gemm import XdlGemm
+from tuner.backends.ck.xdl_preshuffled import Names, PreshuffledGemm
+from tuner.backends.grid import Grid, Rules, divides
+from tuner.backends.naming import NameFormat
+from tuner.backends.space import Axes
+from tuner.devices import Device
+from tuner.ops.gemm import Gemm
+from tuner.ops.scaling import BLOCK
+
+# Scaling is vector arithmetic, so the sums share 256 registers with the operands.
+MAX_SUMS_PER_THREAD = 128
+PREFETCH_STAGES = 2
+
+_FIELDS = (xdl.TILE, xdl.VECTORS, xdl.WAVES, xdl.CLUSTERS, "{c_vector}", xdl.SCHEDULE)
+_NAMES = xdl.name_format("a8w8_blockscale_1x128x128", *_FIELDS)
+_PRESHUFFLED_NAMES = Names("a8w8_blockscale_bpreshuffle_1x128x128", "{c_vector}")
+
+
+def _scale_rules(k: Grid) -> Rules:
+    yield "no such pipeline", np.isin(k.pipeline, (1, 3))
+    yield (
+        "the tile cuts across scale blocks",
+        divides(BLOCK, k.block_k) & (divides(k.block_n, BLOCK) | divides(BLOCK, k.block_n)),
+    )
+    yield (
+        "pipeline v3 takes one block of weights at a time",
+        (k.pipeline != 3) | ((k.block_k == BLOCK) & (k.block_n <= BLOCK)),
+    )
+    yield (
+        "the sums do not fit the vector registers",
+        k.block_m * k.block_n <= MAX_SUMS_PER_THREAD * k.threads,
+    )
+
+
+def _scale_registers(k: Any) -> Any:
+    """Two turns' scales, and one instruction's unscaled sums."""
+    return 2 * k.m_repeat * k.block_k / BLOCK + k.xdl**2 / xdl.WAVE
+
+
+class BlockGemm(XdlGemm):
+    title = "CK block-scale GEMM"
+    space_file = "ck/gemm_block.json"
+    template = "gemm_block.hip.j2"
+    trait = "block"
+
+    def takes(self, problem: Gemm) -> bool:
+        is_plain = not (problem.preshuffle or problem.batched)
+        return is_plain and problem.scale == "block" and problem.dtype in ("fp8", "int8")
+
+    def names(self, problem: Gemm) -> NameFormat:
+        return _NAMES
+
+    def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
+        return xdl.byte_copies(xdl.output_tiles(axes), axes)
+
+    def pipeline_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        yield from xdl.byte_copy_rules(k)
+        yield from _scale_rules(k)
+        yield "not every thread copies", xdl.all_threads_copy(k)
+
+    def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
+        tile_bytes = xdl.tile_bytes(k, problem.dtype)
+        return xdl.Usage(
+            lds_bytes=np.maximum(tile_bytes, xdl.shuffle_bytes(k)),
+            registers=xdl.registers(k, problem.dtype) + _scale_registers(k),
+            loads_in_flight=1.5,  # both pipelines prefetch as the rowwise v3 does
+            minimum_occupancy=np.where(k.block_m * k.block_n // k.threads > 64, 1, 2),
+        )
+
+    def prefetch_stages(self, k: Any, problem: Gemm) -> Any:
+        return PREFETCH_STAGES
+
+    def variant_loops(self, k: Any, problem: Gemm, loops: int) -> int:
+        return xdl.fewest_loops(loops, PREFETCH_STAGES, period=1)
+
+    def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
+        tiling = super().tiling(k, problem, device)
+        return replace(tiling, dtype="fp16") if problem.dtype == "int8" else tiling
+
+    def exportable(self, k: Any, problem: Gemm) -> Any:
+        return self.has_full_vectors(k, problem) & (problem.dtype == "fp8" and not problem.bias)
+
+
+class PreshuffledBlockGemm(PreshuffledGemm):
+    title = "CK preshuffled block-scale GEMM"
+    space_file = "ck/gemm_block_preshuffle.json"
+    template = "gemm_block_preshuffle.hip.j2"
+    trait = "block_preshuffle"
+    two_buffer_pipelines = (3,)
+
+    def takes(self, problem: Gemm) -> bool:
+        is_fp8_block = (problem.dtype, problem.scale) == ("fp8", "block")
+        return is_fp8_block and problem.preshuffle and not problem.batched
+
+    def names(self, problem: Gemm) -> NameFormat:
+        return _PRESHUFFLED_NAMES
+
+    def pipeline_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        yield from super().pipeline_rules(k, problem, device)
+        yield from _scale_rules(k)
+        yield (
+            "pipeline v3 needs an even count of 4 or more repeats along M",
+            (k.pipeline != 3) | ((k.m_repeat >= 4) & (k.m_repeat % 2 == 0)),
+        )
+        a_loads, b_loads = self.loads(k)
+        yield (
+            "pipeline v3 has too few loads to schedule",
+            (k.pipeline != 3) | (a_loads + b_loads * xdl.waves(k)[0] >= k.m_repeat - 1),
+        )
+
+    def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
+        used = super().usage(k, problem, device)
+        return used._replace(registers=used.registers + _scale_registers(k))
+
+
+FAMILIES = [BlockGemm(), PreshuffledBlockGemm()]

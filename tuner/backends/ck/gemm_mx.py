@@ -1,0 +1,104 @@
+"""`DeviceGemmMX_Xdl_CShuffleV3`: MXFP4 with preshuffled weights and scales, on gfx950.
+
+`block_k` counts bytes, each a pair of elements. There is no split-K: the kernel takes the weights'
+row length from one split's K, and would read the wrong rows.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tuner.backends import cost
+from tuner.backends.candidate import Candidate
+from tuner.backends.ck import xdl
+from tuner.backends.ck.xdl_preshuffled import XDL, Names, PreshuffledGemm
+from tuner.backends.family import Launch
+from tuner.backends.grid import Grid, Rules, ceil_div
+from tuner.backends.naming import NameFormat
+from tuner.build.recipe import Build
+from tuner.devices import Device
+from tuner.ops.gemm import Gemm
+
+if TYPE_CHECKING:
+    from tuner.measure.gpu import Gpu
+
+PACK = 2  # instructions along each of M, N and K share one word of scales
+PACK_BYTES = 128  # along K
+MAX_PENDING_LOADS = 63  # that a wait instruction can count
+
+_NAMES = Names("a4w4_blockscale", "{c_vector}")
+
+
+class MxGemm(PreshuffledGemm):
+    title = "CK MXFP4 GEMM"
+    space_file = "ck/gemm_mx.json"
+    template = "gemm_mx.hip.j2"
+    trait = "mx"
+    most_shuffled = 16
+    sum_bytes = 2
+
+    def takes(self, problem: Gemm) -> bool:
+        return problem.dtype == "fp4" and problem.out_dtype != "fp32" and not problem.batched
+
+    def names(self, problem: Gemm) -> NameFormat:
+        return _NAMES
+
+    def stored(self, problem: Gemm) -> tuple[str, int]:
+        return "int8", problem.K // 2
+
+    def pipeline_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        yield from super().pipeline_rules(k, problem, device)
+        yield "no such pipeline", k.pipeline == 3
+        yield "loads straight to LDS take 16 bytes", k.a_k1 == 16
+        in_packs = (k.m_shuffle % PACK == 0) & (k.n_shuffle % PACK == 0)
+        yield "the tile cuts across words of scales", in_packs & (k.block_k % PACK_BYTES == 0)
+
+        a_loads, b_loads = self.loads(k)
+        early_loads = b_loads + (k.m_repeat + k.n_repeat) // PACK * (k.block_k // PACK_BYTES)
+        yield "too many loads are pending", early_loads <= MAX_PENDING_LOADS
+        # Past two repeats, CK spreads the loads over each repeat's matrix instructions.
+        stages, instructions = np.maximum(k.m_repeat - 2, 1), k.n_repeat * k.block_k // 64
+        fewest = np.minimum(early_loads // stages, a_loads // 2)
+        most = np.maximum(ceil_div(early_loads, stages), a_loads // 2)
+        yield (
+            "the loads cannot be scheduled",
+            (k.m_repeat == 2) | ((fewest >= 1) & (most <= instructions)),
+        )
+
+    def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        yield (
+            "N is not a multiple of 32 for each wave along it",
+            problem.N % (PACK * XDL * xdl.waves(k)[1]) == 0,
+        )
+        yield from super().shape_rules(k, problem, device)
+
+    def minimum_occupancy(self, k: Any) -> Any:
+        return np.where(k.block_m * k.block_n * k.block_k <= 128**3, 2, 1)
+
+    def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
+        tiling = super().tiling(k, problem, device)
+        return replace(tiling, dtype="fp4", loop_flops=2 * tiling.loop_flops)
+
+    def roundings(self, problem: Gemm, candidate: Candidate) -> int:
+        return 1 + problem.bias
+
+    def exportable(self, k: Any, problem: Gemm) -> Any:
+        return self.has_full_vectors(k, problem) & (not problem.bias)
+
+    def load(
+        self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
+    ) -> Launch:
+        product = super().load(problem, gpu, candidate, builds)
+
+        def with_bias(
+            empty: Any, x: Any, w: Any, x_scale: Any, w_scale: Any, bias: Any, _: Any
+        ) -> Any:
+            # This kernel's epilogue has no operands.
+            return product(empty, x, w, x_scale, w_scale, None, None).add_(bias.view(-1))
+
+        return with_bias if problem.bias else product
+
+
+FAMILIES = [MxGemm()]

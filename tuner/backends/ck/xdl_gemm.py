@@ -1,0 +1,201 @@
+"""What classic CK's GEMM families share, from the rules on sizes to the launch."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from tuner import dtypes
+from tuner.backends import cost
+from tuner.backends.candidate import Candidate
+from tuner.backends.ck import xdl, xdl_traits
+from tuner.backends.ck.library import entry_point
+from tuner.backends.ck.recipe import CkRecipe
+from tuner.backends.family import Launch
+from tuner.backends.generated import GeneratedFamily
+from tuner.backends.grid import Grid, Rules, ceil_div
+from tuner.build.recipe import Build, Recipe
+from tuner.devices import Device
+from tuner.ops.gemm import Gemm
+
+if TYPE_CHECKING:
+    from tuner.measure.gpu import Gpu
+
+X_SCALE, W_SCALE, BIAS = 2, 3, 4  # places among the launch's tensors
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What CK's invoker would choose from the shape, and the kernel's name does not say."""
+
+    pad_k: bool
+    a_vector: int
+    b_vector: int
+    c_vector: int
+    loops: int
+    atomic: bool
+    two_buffers: bool
+    minimum_occupancy: int
+
+
+class Operand(NamedTuple):
+    """One of the epilogue's tensors, broadcast along the other dimension."""
+
+    tensor: int
+    dtype: str
+    layout: str
+    vector: int
+
+
+class Epilogue(NamedTuple):
+    operands: list[Operand]
+    """The rowwise scales, weight's first as in AITER, then the bias."""
+    scales: int
+    per_tensor: bool
+
+
+class XdlGemm(GeneratedFamily[Gemm]):
+    backend = "ck"
+    problem_type = Gemm
+    template: ClassVar[str]
+    trait: ClassVar[str]
+    """Names the family to the cost model."""
+    two_buffer_pipelines: ClassVar[tuple[int, ...]] = ()
+    """These have a kernel of their own, with two LDS buffers."""
+    short_pipelines: ClassVar[tuple[int, ...]] = (1,)
+    """CK runs these without a main loop too."""
+
+    def serves(self, problem: Gemm, device: Device) -> bool:
+        return device.architecture.vendor == "amd" and self.takes(problem)
+
+    @abstractmethod
+    def takes(self, problem: Gemm) -> bool:
+        """Whether the problem has this family's types and layouts."""
+
+    @abstractmethod
+    def pipeline_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """What the family's pipelines demand of a kernel."""
+
+    @abstractmethod
+    def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage: ...
+
+    @abstractmethod
+    def prefetch_stages(self, k: Any, problem: Gemm) -> Any: ...
+
+    @abstractmethod
+    def variant_loops(self, k: Any, problem: Gemm, loops: int) -> int:
+        """The smallest loop count that needs the same main loop and tail as `loops`."""
+
+    def stored(self, problem: Gemm) -> tuple[str, int]:
+        """A type as wide as the elements that `block_k` counts, and how many make up K."""
+        return problem.dtype, problem.K
+
+    def loops(self, k: Any, problem: Gemm) -> Any:
+        return ceil_div(self.stored(problem)[1], k.block_k * k.split_k)
+
+    def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        yield from xdl.layout_rules(k, self.stored(problem)[0])
+        yield from self.pipeline_rules(k, problem, device)
+        used = self.usage(k, problem, device)
+        yield from xdl.resource_rules(used.lds_bytes, used.registers, device)
+
+    def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        M, N, K = problem.M, problem.N, problem.K
+        # Rows past the edge of a tile are addressed too, and their offsets must not wrap.
+        rows, columns = M + k.block_m, N + k.block_n
+        inputs = np.maximum(rows, columns) * float(K * dtypes.BYTES[problem.dtype])
+        output = rows * float(N * dtypes.BYTES[problem.out_dtype])
+        yield "a tensor is 2 GiB or more", np.maximum(inputs, output) < xdl.MAX_BUFFER_BYTES
+        enough = self.loops(k, problem) > self.prefetch_stages(k, problem)
+        enough = enough | np.isin(k.pipeline, self.short_pipelines)
+        yield "K is too short for the pipeline's prefetch", enough
+        vector = k.block_k // np.minimum(k.a_k0, k.b_k0)
+        yield (
+            "the last split is empty",
+            ceil_div(K, k.split_k * vector) * vector * (k.split_k - 1) < K,
+        )
+        yield (
+            "split-K adds pairs, so N must be even",
+            (k.split_k == 1) | ((N % 2 == 0) & (k.c_vector > 1)),
+        )
+
+    def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
+        m_tiles = ceil_div(problem.M, k.block_m)
+        dtype, length = self.stored(problem)
+        tiling = xdl.tiling(
+            k,
+            dtype,
+            device,
+            tiles=problem.B * m_tiles * ceil_div(problem.N, k.block_n),
+            rows=problem.M / m_tiles,
+            K=length,
+            memory_bytes=problem.traffic_bytes,
+            used=self.usage(k, problem, device),
+        )
+        traits = xdl_traits.traits(k, problem, (dtype, length))
+        return replace(tiling, traits={**tiling.traits, **traits, self.trait: 1})
+
+    def deterministic(self, k: Any, problem: Gemm) -> Any:
+        return k.split_k <= 2  # two partial sums give the same bits in either order
+
+    def roundings(self, problem: Gemm, candidate: Candidate) -> int:
+        return candidate.split_k
+
+    def has_full_vectors(self, k: Any, problem: Gemm) -> Any:
+        """We narrow a kernel's loads and stores to fit the sizes, and AITER does not."""
+        vector = k.block_k // np.minimum(k.a_k0, k.b_k0)
+        fits = (self.stored(problem)[1] % vector == 0) & (problem.N % k.c_vector == 0)
+        return fits & (problem.out_dtype != "fp32")
+
+    def variant(self, k: Any, problem: Gemm, device: Device) -> Variant:
+        widest_store = int(xdl.MAX_VECTOR_BYTES // dtypes.BYTES[problem.out_dtype])
+        _, length = self.stored(problem)
+        return Variant(
+            pad_k=length % (k.block_k * k.split_k) != 0,
+            a_vector=math.gcd(length, k.block_k // k.a_k0),
+            b_vector=math.gcd(length, k.block_k // k.b_k0),
+            c_vector=math.gcd(problem.N, k.c_vector, widest_store),
+            loops=self.variant_loops(k, problem, self.loops(k, problem)),
+            atomic=k.split_k > 1,
+            two_buffers=k.pipeline in self.two_buffer_pipelines,
+            minimum_occupancy=int(self.usage(k, problem, device).minimum_occupancy),
+        )
+
+    def recipes(self, problem: Gemm, device: Device, candidate: Candidate) -> list[Recipe]:
+        k = self.parameters(problem, candidate)
+        variant = self.variant(k, problem, device)
+        arguments = {
+            "k": k,
+            "v": variant,
+            "e": _epilogue(problem, variant.c_vector),
+            "dtype": problem.dtype,
+            "out_dtype": problem.out_dtype,
+        }
+        order = (problem.dtype, *xdl.batch_order(k))
+        return [CkRecipe.render(self.template, device.gfx, arguments, order=order)]
+
+    def load(
+        self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
+    ) -> Launch:
+        sizes = (problem.M, problem.N, problem.K, candidate.split_k, problem.B)
+        call = entry_point(builds[0], gpu.stream, *sizes)
+        shape, dtype = problem.out_shape, dtypes.to_torch(problem.out_dtype, gpu.device.gfx)
+
+        def launch(
+            empty: Any, x: Any, w: Any, x_scale: Any, w_scale: Any, bias: Any, _: Any
+        ) -> Any:
+            out = empty(shape, dtype=dtype)
+            call(x, w, x_scale, w_scale, bias, out)
+            return out
+
+        return launch
+
+
+def _epilogue(problem: Gemm, vector: int) -> Epilogue:
+    rowwise = [Operand(W_SCALE, "fp32", "Row", vector), Operand(X_SCALE, "fp32", "Col", 1)]
+    scales = rowwise if problem.scale == "rowwise" else []
+    bias = [Operand(BIAS, problem.out_dtype, "Row", vector)] if problem.bias else []
+    return Epilogue(scales + bias, len(scales), per_tensor=problem.scale == "tensor")
