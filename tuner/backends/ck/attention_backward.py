@@ -69,9 +69,9 @@ class TileAttentionBackward(fmha.FmhaFamily):
         return np.maximum(2 * k.block_n * problem.head_dim, turn) * fmha.ELEMENT_BYTES
 
     def registers(self, k: Any, problem: Attention) -> Any:
-        """Two sums and three copies of the keys and values; every wave holds a turn's queries."""
+        """Two sums, the keys, their transpose and the values; then a turn's queries and scores."""
         turn = k.block_m * (5 * problem.head_dim + 3 * k.block_n)
-        return 40 + (3.5 * k.block_n * problem.head_dim + turn) / THREADS
+        return 60 + (4 * k.block_n * problem.head_dim + turn) / THREADS
 
     def tiling(self, k: Grid, problem: Attention, device: Device) -> cost.Tiling:
         return attention.tiling(
