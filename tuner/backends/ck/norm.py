@@ -89,7 +89,8 @@ class TileNorm(NormFamily):
             "two_pass": columns < problem.N,
         }
         order = (problem.norm, problem.dtype, k.vector, k.repeats, k.lanes)
-        return [CkRecipe.render("norm.hip.j2", device.gfx, arguments, order=order, gigabytes=2)]
+        # With the inlining flags some of these kernels take minutes to compile.
+        return [CkRecipe.render("norm.hip.j2", device.gfx, arguments, flags=(), order=order)]
 
     def load(
         self, problem: Norm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
