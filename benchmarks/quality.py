@@ -11,7 +11,7 @@ SHAPES = [
     *common.gemms("bf16", (1, 32, 128), [(5120, 3200)]),
     *common.gemms("int8", (16, 96, 512, 2048), [(6144, 4096)]),
     *(Gemm(M=M, N=3072, K=1536, dtype="fp8", scale="block") for M in (8, 128, 1024)),
-    *common.moes((4, 128)),
+    *common.moes((16, 512)),
 ]
 
 

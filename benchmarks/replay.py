@@ -2,19 +2,29 @@
 
 import csv
 import gzip
+import math
+import os
+import re
 import statistics
+import tempfile
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
+from tests.stand_in import Notes, Script, ScriptedBench, ThreadExecutor
 from tuner.backends.candidate import Candidate
 from tuner.backends.space import Space
 from tuner.backends.triton.gemm import FAMILIES
 from tuner.devices import CARDS
+from tuner.measure.trial import Status, Verdict
 from tuner.ops.gemm import Gemm
-from tuner.search import strategy
+from tuner.ops.moe import Moe
+from tuner.search import run, strategy
 from tuner.search.experience import Experience
+from tuner.search.request import Request
 
 LANDSCAPE = Path(__file__).parent / "data/h100-landscape.csv.gz"
+MOE_STAGES = LANDSCAPE.with_name("h100-moe-stages.csv.gz")
 DEVICE = CARDS["h100"]
 
 
@@ -43,16 +53,59 @@ def replay(sweeps, family=FAMILIES[0], *, alone=True):
     return scores
 
 
+class RecordedStages(ScriptedBench):
+    """A MoE layer takes the sum of its stages' recorded times."""
+
+    def __init__(self):
+        super().__init__(Script(cards=("h100",)), 0)
+        self.sweeps = defaultdict(dict)
+        with gzip.open(MOE_STAGES, "rt") as file:
+            for row in csv.DictReader(file):
+                layer = Moe.from_cells(row, str(MOE_STAGES)).as_tuned(DEVICE)
+                self.sweeps[layer.series, layer.tokens][row["kernelName"]] = layer, float(row["us"])
+
+    def check(self, trial):
+        is_ragged = trial.problem.tokens % 2
+        return Verdict(Status.PASSED if is_ragged or self._time_us(trial) else Status.REFUSED, 0)
+
+    def sample(self, trial, count):
+        return Verdict(Status.PASSED, samples_us=(self._time_us(trial),) * count)
+
+    def _time_us(self, trial):
+        layer = Moe.from_cells(trial.problem.cells(), "")
+        known, names = self.sweeps[layer.series, layer.tokens], trial.candidate.kernel.split("+")
+        return all(name in known for name in names) and sum(known[name][1] for name in names)
+
+
+def replay_moe():
+    """As `replay`, but through a whole run of each layer."""
+    bench, scores = RecordedStages(), []
+    for sweep in list(bench.sweeps.values()):
+        fastest = defaultdict(lambda: math.inf)
+        for name, (layer, time_us) in sweep.items():  # noqa: B007
+            stage, height = re.search(r"moe(\d)_(\d+)x", name).groups()
+            fastest[height, stage] = min(fastest[height, stage], time_us)
+        best_us = min(fastest[height, "1"] + fastest[height, "2"] for height, _ in list(fastest))
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            mock.patch.dict(os.environ, TUNE_CACHE=folder),
+        ):
+            request = Request([layer], Path(folder), backends=("triton",))
+            (outcome,) = run.tune(request, ThreadExecutor([bench]), Notes())
+        scores.append((best_us / outcome.row.time_us, outcome.timed))
+    return scores
+
+
 def summary(scores):
     shares, counts = zip(*scores, strict=True)
     return statistics.geometric_mean(shares), min(shares), statistics.mean(counts)
 
 
 def main():
-    sweeps = read_landscape()
-    mean, worst, timed = summary(replay(sweeps))
-    print(f"Replay of {len(sweeps)} recorded H100 sweeps, which the model was fitted to:")
-    print(f"  {mean:.1%} of the best, worst {worst:.1%}, {timed:.1f} timed a shape")
+    print("Replays of recorded H100 sweeps, on which the search was developed:")
+    for op, scores in (("GEMM", replay(read_landscape())), ("MoE", replay_moe())):
+        mean, worst, timed = summary(scores)
+        print(f"  {op}: {mean:.1%} of the best, worst {worst:.1%}, {timed:.1f} timed a shape")
 
 
 if __name__ == "__main__":

@@ -55,3 +55,10 @@ def test_a_neighbours_times_improve_the_first_pick(sweeps, unfitted):
         kin = {p: sweeps[p].copy for p in sweeps if p.series == problem.series and p != problem}
         alone, taught = alone * first_pick(problem, {}), taught * first_pick(problem, kin)
     assert taught < alone
+
+
+def test_tuning_moe_stages_alone_comes_near_the_best_layer():
+    mean, worst, timed = replay.summary(replay.replay_moe())
+    assert mean >= 0.985
+    assert worst >= 0.95
+    assert timed <= 18
