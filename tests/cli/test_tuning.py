@@ -113,3 +113,23 @@ def test_prediction_is_compiled_labelled_and_stable(tune):
     assert tune(f"{SHAPE} --space space.json").exit_code == 0
     assert table.read_text() == written
     assert "tier: predicted" in tune(f"lookup {SHAPE}").stdout
+
+
+MOE = "moe --tokens 5 --model-dim 512 --inter-dim 128 --experts 8 --topk 4 --list 1"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--dtype int8 --scale block", "use fp8"),
+        ("--dtype fp4 --target mi355x", "multiples of 256"),
+    ],
+)
+def test_layer_that_the_target_cannot_run_is_refused_with_the_reason(tune, flags, message):
+    done = tune(f"{MOE} {flags}")
+    assert (done.exit_code, message in done.stderr) == (2, True), done.stderr
+
+
+def test_deterministic_prediction_turns_to_a_backend_without_atomics(tune):
+    assert "moe_ck2stages" in tune(f"{MOE} --dtype fp8").stdout
+    assert "triton_moe1" in tune(f"{MOE} --dtype fp8 --deterministic").stdout

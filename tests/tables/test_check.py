@@ -61,7 +61,7 @@ def test_sound_tables_pass(tune):
         (OURS, ours(M=32, kernelName=TOO_LARGE), "invalid kernel"),
         (OURS, ours(M=32, kernelName="typo"), "invalid kernel"),
         (OURS, ours(dtype="fp4"), "invalid kernel"),
-        (OURS, ours(M=400_000, us=9000), "invalid kernel"),
+        (OURS, ours(N=400_000, us=9000), "invalid kernel"),
         (OURS, ours(cu_num=80), "unreachable"),
     ],
 )

@@ -81,9 +81,9 @@ def test_deterministic_request_passes_over_atomic_split_k():
 
 
 def test_row_does_not_serve_a_size_that_its_kernel_would_overflow():
-    add(8192, N=34816)
-    assert served(30000, N=34816)[0] is Tier.LARGEST
-    assert served(31001, N=34816)[0] is Tier.HEURISTIC
+    add(8192, N=34816, B=2, kernel=KERNEL.replace("a8w8", "a8w8_batched"), us="900000")
+    assert served(30000, N=34816, B=2)[0] is Tier.LARGEST
+    assert served(31001, N=34816, B=2)[0] is Tier.HEURISTIC
 
 
 @pytest.mark.parametrize("M", [1, 255, 256])

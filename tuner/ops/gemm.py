@@ -80,6 +80,11 @@ class Gemm(Problem):
         return (*batch, self.M, 1), (*batch, self.N, 1)
 
     @property
+    def largest_matrix_bytes(self) -> float:
+        x_or_w = max(self.M, self.N) * self.K * dtypes.BYTES[self.dtype]
+        return max(x_or_w, self.M * self.N * dtypes.BYTES[self.out_dtype])
+
+    @property
     def mean_rows(self) -> float:
         """Groups are measured half full on average."""
         return self.M / 2 if self.grouped else self.M

@@ -29,10 +29,14 @@ def racing_families(problem: Problem, device: Device, request: Request) -> list[
 
 def predicting_families(problem: Problem, device: Device, request: Request) -> list[Family[Any]]:
     """Estimates of different backends do not compare, so one backend predicts: CK where it can."""
+    space = request.space
     racing = [f for f in racing_families(problem, device, request) if f.role is not Role.RIVAL]
     tuned = [family for family in racing if family.role is Role.TUNED] or racing
-    named = request.space.kernels or ()
-    tuned = [f for f in tuned if any(f.owns(problem, kernel) for kernel in named)] or tuned
+    tuned = [
+        f for f in tuned if any(f.owns(problem, name) for name in space.kernels or ())
+    ] or tuned
+    if space.deterministic:  # CK's MoE, for one, always adds atomically
+        tuned = [f for f in tuned if f.rank(problem, device, space, 1).entries] or tuned
     return [family for family in tuned if family.backend == PREDICTING_BACKEND] or tuned[:1]
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from tuner.aiter import checks as aiter_checks
 from tuner.aiter.install import Install
 from tuner.devices import ARCHITECTURES, describe
+from tuner.ops.gemm import Gemm
 from tuner.tables import precedence, store
 from tuner.tables.findings import Fault, Finding
 from tuner.tables.reading import bulk
@@ -50,7 +51,8 @@ def check(inputs: Iterable[Path], install: Install | None = None) -> Check:
     validator = Validator()
     for kind in Kind:
         for series in _series(sources.rows(kind), findings):
-            findings += itertools.starmap(_invalid, validator.objections(series))
+            causes = [*validator.objections(series), *_oversized(series)]
+            findings += dict.fromkeys(itertools.starmap(_invalid, causes))
             findings += _unreachable(series)
             findings += _errors(series)
             if kind is not Kind.PREDICTED:
@@ -81,6 +83,15 @@ def _series(rows: list[Row], findings: list[Finding]) -> Iterator[list[Row]]:
             findings.append(Finding(row.place, Fault.DUPLICATE, f"it {verdict} {earlier.place}"))
     for _, members in itertools.groupby(keyed, key=lambda item: item[0][:4]):
         yield [row for _, row in members]
+
+
+def _oversized(series: Sequence[Row]) -> Iterator[tuple[Row, str]]:
+    """Our launch cuts a tall matrix into slabs, and AITER's does not."""
+    for row in reversed(series):
+        if not isinstance(row.problem, Gemm) or row.problem.largest_matrix_bytes < 2**31:
+            return
+        if row.is_imported and row["backend"] == "ck":
+            yield row, "a tensor is 2 GiB or more"
 
 
 def _invalid(row: Row, cause: str) -> Finding:

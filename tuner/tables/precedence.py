@@ -13,8 +13,8 @@ from tuner.ops.moe import Moe
 from tuner.tables.row import Identity, Row
 
 # AITER accepts a GEMM with 5% of its elements off, and a MoE stage with 10%. Our own `error`
-# is a norm, which the checker holds well under this.
-ERROR_LIMITS = {"errRatio": 0.05, "err1": 0.1, "err2": 0.1, "error": 0.1}
+# is a norm, which the checker holds under this even for an MXFP4 layer.
+ERROR_LIMITS = {"errRatio": 0.05, "err1": 0.1, "err2": 0.1, "error": 0.25}
 # A card can boost past its datasheet's clock.
 ROOFLINE_MARGIN = 0.85
 

@@ -1,4 +1,5 @@
 import csv
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from tests import rig
 from tuner.backends.candidate import Candidate
 from tuner.backends.ck.gemm_rowwise import RowwiseGemm
+from tuner.backends.ck.xdl_gemm import XdlGemm
 from tuner.backends.space import Space
 from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.measure.trial import Status
@@ -17,6 +19,7 @@ FAMILY = RowwiseGemm()
 KERNEL_LISTS = Path(__file__).parents[4] / "shared/data/aiter-kernel-lists.csv"
 SMALL = "a8w8_rowwise_64x16x16x64_16x16_1x1_4x16x1_4x16x1_1x16x1x4_4x4x1_1x1"
 SMALL_16 = "a16w16_64x16x16x32_16x16_1x1_4x16x1_4x16x1_1x16x1x4_4x4x1_1x1"
+SMALL_BLOCK = "a8w8_blockscale_1x128x128_64x16x16x128_16x16_16x16_1x1_8x8x1_8x8x1_1x16x1x4_4_1x1"
 XDL_32 = "a8w8_rowwise_64x32x32x64_32x32_1x1_4x16x1_4x16x1_1x16x1x4_8x8x1_1x1"
 
 
@@ -72,8 +75,6 @@ def test_resources_come_from_the_code_object(built):
 
 @pytest.mark.slow
 def test_a_build_for_another_tail_is_refused_instead_of_run(built):
-    from dataclasses import replace
-
     trial = replace(built[CASES["v2 with 5 loops"]], problem=CASES["v2 with 6 loops"][0])
     with pytest.raises(RuntimeError, match="another variant"):
         rig.check(trial)
@@ -113,10 +114,35 @@ def test_deterministic_space_has_no_unordered_sums():
     assert ranking.rejected["not deterministic"] > 0
 
 
-def test_result_of_2_gib_has_no_candidate():
-    ranking = FAMILY.rank(Gemm(M=31001, N=34816, K=512, dtype="fp8"), DEFAULT_TARGET, Space(), 5)
+def test_weights_of_2_gib_have_no_candidate():
+    ranking = FAMILY.rank(Gemm(M=1, N=2**17, K=2**14, dtype="fp8"), DEFAULT_TARGET, Space(), 5)
     assert ranking.entries == []
     assert ranking.rejected["a tensor is 2 GiB or more"] > 0
+
+
+def test_result_of_2_gib_is_tuned_but_never_exported():
+    problem = Gemm(M=31001, N=34816, K=512, dtype="fp8")
+    assert FAMILY.rank(problem, DEFAULT_TARGET, Space(), 5).entries
+    assert not FAMILY.rank(problem, DEFAULT_TARGET, Space(exportable=True), 5).entries
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("scale", "kernel"),
+    [("rowwise", f"{SMALL}_intrawave_v1"), ("block", f"{SMALL_BLOCK}_intrawave_v1")],
+)
+def test_tall_matrices_are_right_in_slabs(monkeypatch, scale, kernel):
+    """With a buffer of 150 KiB in place of 2 GiB, 600 rows take three launches."""
+    recipes = XdlGemm.recipes
+
+    def with_small_buffers(*arguments):
+        (recipe,) = recipes(*arguments)
+        assert "int64_t{1} << 31" in recipe.prelude
+        return [replace(recipe, prelude=recipe.prelude.replace("int64_t{1} << 31", "600 * 256"))]
+
+    monkeypatch.setattr(XdlGemm, "recipes", with_small_buffers)
+    (trial,) = rig.build_all([case(kernel, M=600, K=256, dtype="fp8", scale=scale)]).values()
+    assert rig.check(trial).status is Status.PASSED
 
 
 @given(st.lists(st.integers(0, 600), min_size=19, max_size=19), st.integers(1, 70))

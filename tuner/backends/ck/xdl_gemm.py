@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tuner.measure.gpu import Gpu
 
 X_SCALE, W_SCALE, BIAS = 2, 3, 4  # places among the launch's tensors
+SMALLEST_SLAB = 514  # rows, with those that a tile addresses past its edge
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Variant:
     atomic: bool
     two_buffers: bool
     minimum_occupancy: int
+    slab_scales: str | None
+    """The scales in a row of x, as C++; None where the rows cannot be cut into slabs."""
 
 
 class Operand(NamedTuple):
@@ -105,7 +108,8 @@ class XdlGemm(GeneratedFamily[Gemm]):
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         M, N, K = problem.M, problem.N, problem.K
         # Rows past the edge of a tile are addressed too, and their offsets must not wrap.
-        rows, columns = M + k.block_m, N + k.block_n
+        rows = SMALLEST_SLAB if _slab_scales(problem) else M + k.block_m
+        columns = N + k.block_n
         inputs = np.maximum(rows, columns) * float(K * dtypes.BYTES[problem.dtype])
         output = rows * float(N * dtypes.BYTES[problem.out_dtype])
         yield "a tensor is 2 GiB or more", np.maximum(inputs, output) < xdl.MAX_BUFFER_BYTES
@@ -145,10 +149,11 @@ class XdlGemm(GeneratedFamily[Gemm]):
         return candidate.split_k
 
     def has_full_vectors(self, k: Any, problem: Gemm) -> Any:
-        """We narrow a kernel's loads and stores to fit the sizes, and AITER does not."""
+        """We narrow loads and stores, and cut tall matrices, to fit the sizes. AITER does not."""
         vector = k.block_k // np.minimum(k.a_k0, k.b_k0)
         fits = (self.stored(problem)[1] % vector == 0) & (problem.N % k.c_vector == 0)
-        return fits & (problem.out_dtype != "fp32")
+        in_one_launch = problem.largest_matrix_bytes < xdl.MAX_BUFFER_BYTES
+        return fits & (problem.out_dtype != "fp32" and in_one_launch)
 
     def variant(self, k: Any, problem: Gemm, device: Device) -> Variant:
         widest_store = int(xdl.MAX_VECTOR_BYTES // dtypes.BYTES[problem.out_dtype])
@@ -162,6 +167,7 @@ class XdlGemm(GeneratedFamily[Gemm]):
             atomic=k.split_k > 1,
             two_buffers=k.pipeline in self.two_buffer_pipelines,
             minimum_occupancy=int(self.usage(k, problem, device).minimum_occupancy),
+            slab_scales=_slab_scales(problem),
         )
 
     def recipes(self, problem: Gemm, device: Device, candidate: Candidate) -> list[Recipe]:
@@ -192,6 +198,12 @@ class XdlGemm(GeneratedFamily[Gemm]):
             return out
 
         return launch
+
+
+def _slab_scales(problem: Gemm) -> str | None:
+    if problem.batched or (problem.scale == "block" and problem.preshuffle):
+        return None  # their rows, or their rows' scales, are not contiguous
+    return {"rowwise": "1", "block": "K / 128"}.get(problem.scale, "0")
 
 
 def _epilogue(problem: Gemm, vector: int) -> Epilogue:

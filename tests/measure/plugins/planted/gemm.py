@@ -62,7 +62,8 @@ class Planted(Family):
     def recipes(self, problem, device, candidate):
         (recipe,) = CK.recipes(problem, device, SOUND)
         body = recipe.body.replace(
-            "int launch(tune::Call call)", "int sound(tune::Call call, int lost)"
+            "int launch(tune::Call call)",
+            "int launch(tune::Call);\nint sound(tune::Call call, int lost)",
         )
         body = body.replace("M, N, K, K, K,", "M, N, K - lost, K, K,")
         body += WRAPPER.replace("FAULT", FAULTS[candidate.kernel])
