@@ -1,14 +1,21 @@
 """Corrects the ranking by what was measured: a Gaussian process on log(time / estimate)."""
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tuner.backends.family import Ranked
 from tuner.ops.problem import Problem
+
+# How far a standard normal value is expected to lie past each of these deviations.
+_DEVIATIONS = np.linspace(0, 7, 701)
+_EXCESS = np.array([NormalDist().pdf(z) - z * NormalDist().cdf(-z) for z in _DEVIATIONS])
 
 
 class Observation(NamedTuple):
@@ -51,14 +58,14 @@ class Surrogate:
     ) -> None:
         self._prior = prior
         entries = [*pool, *(observation.entry for observation in observations)]
-        problems = [problem] * len(pool) + [observation.problem for observation in observations]
         self._tiles = np.array([entry.tile for entry in entries])
-        codes: dict[object, int] = {}
-        self._details = np.array(
-            [[codes.setdefault(d, len(codes)) for d in e.details] for e in entries]
-        )
-        places = {p: (i, *np.log2(p.sizes())) for i, p in enumerate(set(problems))}
-        self._places = np.array([places[p] for p in problems])
+        # Details are only compared, and most entries share theirs.
+        self._details = np.array([_codes(entry.details) for entry in entries])
+        runs = itertools.groupby(observation.problem for observation in observations)
+        shapes = [(problem, len(pool)), *((shape, len(list(run))) for shape, run in runs)]
+        numbers = {shape: number for number, (shape, _) in enumerate(shapes)}
+        places = [(numbers[shape], *np.log2(shape.sizes())) for shape, _ in shapes]
+        self._places = np.repeat(places, [count for _, count in shapes], axis=0)
         self._log_estimates = np.log([entry.estimate_us for entry in entries])
         self._pool = len(pool)
 
@@ -81,9 +88,7 @@ class Surrogate:
         total = p.level**2 + p.tile**2 + p.kernel**2 + p.own**2
         spread = np.sqrt(np.maximum(total - (self._basis**2).sum(0), 1e-8))[: self._pool]
         z = (math.log(best_us) - self._mean[: self._pool]) / spread
-        density = np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
-        below = np.array([math.erfc(-value / math.sqrt(2)) / 2 for value in z.tolist()])
-        return spread * (z * below + density)
+        return spread * (np.maximum(z, 0) + np.interp(np.abs(z), _DEVIATIONS, _EXCESS))
 
     def assume_timed(self, index: int) -> None:
         """As if it took the expected time: its twins then have little left to promise."""
@@ -103,6 +108,11 @@ class Surrogate:
         near_shape = p.shared * np.exp(-shape_distance / (2 * p.shape_reach**2))
         kernels = near_tile * (p.tile**2 + p.kernel**2 * near_details) + p.own**2 * same_kernel
         return (p.level**2 + kernels) * (near_shape + (1 - p.shared) * same_shape)
+
+
+@functools.lru_cache(maxsize=2**16)
+def _codes(details: tuple[object, ...]) -> tuple[int, ...]:
+    return tuple(map(hash, details))
 
 
 def _squared_distances(some: Any, others: Any) -> Any:
