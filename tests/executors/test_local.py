@@ -93,7 +93,9 @@ def test_kills_at_random_moments_lose_no_shape_and_leave_nothing_behind():
     for kill in range(KILLS + 1):
         Path(script.log).write_text("")
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        run = subprocess.Popen(command, env=environment(), **pipes)
+        # A shell that starts the tests in the background hands down an ignored SIGINT.
+        heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        run = subprocess.Popen(command, env=environment(), preexec_fn=heed, **pipes)
         if kill < KILLS:
             # One kill in five comes during the start; the others come among the races and writes.
             while kill % 5 != 2 and not script.checks() and run.poll() is None:

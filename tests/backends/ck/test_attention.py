@@ -39,11 +39,6 @@ CHANGES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def built():
-    return rig.build_all(CASES.values())
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES, ids=str)
 @pytest.mark.parametrize("name", CASES)

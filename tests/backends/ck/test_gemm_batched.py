@@ -1,6 +1,5 @@
 import pytest
 
-from tests import rig
 from tests.backends.ck.gemm_families import assert_holds_aiters_list, assert_right, best
 from tuner.backends.candidate import Candidate
 from tuner.backends.ck.gemm_batched import BatchedGemm
@@ -21,11 +20,6 @@ CASES = {
     ),
     "bf16": (gemm(dtype="bf16", K=96), Candidate("ck", SMALL.format("bf16_batched", 32))),
 }
-
-
-@pytest.fixture(scope="module")
-def built():
-    return rig.build_all(CASES.values())
 
 
 @pytest.mark.slow

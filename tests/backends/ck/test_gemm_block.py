@@ -1,6 +1,5 @@
 import pytest
 
-from tests import rig
 from tests.backends.ck.gemm_families import assert_holds_aiters_list, assert_right, best
 from tuner.backends import registry
 from tuner.backends.candidate import Candidate
@@ -29,11 +28,6 @@ CASES = {
     "int8": case(SMALL, 1, dtype="int8"),
     "preshuffled": case(SHUFFLED.format(16), 1, preshuffle=True, bias=True),
 }
-
-
-@pytest.fixture(scope="module")
-def built():
-    return rig.build_all(CASES.values())
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests import rig
 from tests.backends.ck.gemm_families import assert_holds_aiters_list, assert_right, best
 from tuner.backends.candidate import Candidate
 from tuner.backends.ck.gemm_preshuffle import PreshuffledRowwiseGemm
@@ -28,11 +27,6 @@ CASES = {
         Candidate("ck", f"{SMALL}_intrawave_v1"),
     ),
 }
-
-
-@pytest.fixture(scope="module")
-def built():
-    return rig.build_all(CASES.values())
 
 
 @pytest.mark.slow

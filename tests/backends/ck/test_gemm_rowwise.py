@@ -52,11 +52,6 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module")
-def built():
-    return rig.build_all(CASES.values())
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_kernel_matches_the_reference(built, name):

@@ -46,11 +46,6 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module")
-def built():
-    return rig.build_all(CASES.values())
-
-
 def names(family, problem, device=DEFAULT_TARGET):
     kernels, _ = family.kernels(problem, device, Space())
     return [family.names(problem).format(kernel) for kernel in kernels.records()]

@@ -25,11 +25,6 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module")
-def built():
-    return rig.build_all(CASES.values())
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("change", [{}, {"M": 1}, {"M": 70, "eps": 0.25}], ids=str)
 @pytest.mark.parametrize("name", CASES)
