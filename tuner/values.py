@@ -25,7 +25,7 @@ def read(parse: Callable[[str], T], text: str, subject: str) -> T:
     try:
         return parse(text)
     except ValueError as error:
-        raise TuneError(f"{subject} is '{text[:80]}'; {error}") from None
+        raise TuneError(f"{subject} is {text[:80]!r}; {error}") from None
 
 
 def size(text: str) -> int:

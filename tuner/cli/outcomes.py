@@ -18,7 +18,7 @@ from tuner.search.request import Change, Outcome
 from tuner.tables.store import Kind, table_path
 
 _MEASURED = ("us", "TFLOP/s", "roofline", "gain", "timed")
-_PREDICTED = ("estimate us", "registers", "spills", "LDS", "waves", "candidates")
+_PREDICTED = ("est. us", "registers", "spills", "LDS", "waves", "candidates")
 
 
 def print_outcomes(outcomes: Sequence[Outcome], results: Path, as_json: bool) -> int:
