@@ -101,7 +101,7 @@ def op_command(kind: type[Problem]) -> click.Command:
 def open_executor(jobs: int | None, ray_address: str | None = None) -> "Executor":
     if ray_address is not None:
         if not importlib.util.find_spec("ray"):
-            raise TuneError("--ray needs Ray; install it with `pip install 'tuner[ray]'`")
+            raise TuneError("--ray needs Ray; install it with `pip install ray`")
         from tuner.executors.ray_cluster import RayExecutor
 
         return RayExecutor(ray_address, jobs)

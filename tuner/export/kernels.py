@@ -125,6 +125,9 @@ class Kernels:
         """Imported rows name what some AITER generates, and a miss costs only its heuristic."""
         if row.is_imported:
             return {}
+        if row.gfx == "gfx950" and not self._layout.is_current:
+            # It would not know the names, and an unknown name silently runs its heuristic.
+            raise UnfitError("this AITER names its gfx950 MoE kernels otherwise; upgrade it")
         stages = [kernel_names.moe_fields(name) for name in row["kernelName"].split(STAGE_JOINER)]
         lists = [self._stage_list(row, stage) for stage in (1, 2)]
         if len(stages) != len(lists) or not (stages[0] and stages[1]):
