@@ -38,7 +38,9 @@ class GemmWorkload(Workload):
             bias = random.operand((*p.out_shape[:-2], p.N), p.out_dtype)
         if p.grouped:
             # From a full group down to an empty one.
-            row_counts = torch.linspace(p.M, 0, p.B, device=random.where).round().int()
+            row_counts = (
+                torch.linspace(p.M, 0, p.B, dtype=torch.float32).round().int().to(random.where)
+            )
         return x, shuffle_weight(w) if p.preshuffle else w, x_scale, w_scale, bias, row_counts
 
     def _operands(self, random: Random) -> Inputs:
@@ -77,7 +79,7 @@ class GemmWorkload(Workload):
         elif p.scale == "tensor":
             w_scale = w_scale.expand(*w.shape[:-1], 1)
         x = dequantise(unpack(x), x_scale)
-        out = torch.empty(p.out_shape, device=x.device)
+        out = x.new_empty(p.out_shape, dtype=torch.float32)
         step = max(1, REFERENCE_ELEMENTS // (p.B * max(p.K, p.M)))
         for start in range(0, p.N, step):
             rows = (..., slice(start, start + step), slice(None))

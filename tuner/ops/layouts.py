@@ -48,7 +48,7 @@ def unshuffle_scales(scales: torch.Tensor) -> torch.Tensor:
 
 def unpack_fp4(packed: torch.Tensor) -> torch.Tensor:
     """Each byte becomes two floats, its low half first."""
-    magnitudes = torch.tensor(FP4_MAGNITUDES, device=packed.device)
+    magnitudes = torch.tensor(FP4_MAGNITUDES, device=packed.device, dtype=torch.float32)
     pairs = packed.view(torch.uint8)
     codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
     return torch.cat([magnitudes, -magnitudes])[codes.int()]

@@ -13,7 +13,7 @@ Inputs = tuple[Any, ...]
 
 
 class Random:
-    """Seeded tensors. The process's own random state is left alone."""
+    """Seeded tensors. They use neither the random state nor the default dtype of a server."""
 
     def __init__(self, device: Device, where: torch.device, seed: int = 0) -> None:
         self.gfx = device.gfx
@@ -35,8 +35,8 @@ class Random:
 
     def scales(self, shape: tuple[int, ...], typical: float) -> torch.Tensor:
         """Uneven, so that a scale from the wrong row shows."""
-        octaves = torch.rand(shape, generator=self.generator, device=self.where) * 2 - 1
-        return typical * octaves.exp2()
+        shares = torch.rand(shape, generator=self.generator, device=self.where, dtype=torch.float32)
+        return typical * (2 * shares - 1).exp2()
 
 
 def unit(dtype: str) -> float:
