@@ -1,5 +1,6 @@
 """Finds the families that can serve a problem."""
 
+import contextlib
 import functools
 import importlib
 import pkgutil
@@ -22,7 +23,10 @@ def backend_names() -> list[str]:
 def warm_up() -> None:
     """Runs each backend's `warm_up`, if it has one, in a process that is about to compile."""
     for name in backend_names():
-        getattr(importlib.import_module(f"{backends.__name__}.{name}"), "warm_up", lambda: None)()
+        package = importlib.import_module(f"{backends.__name__}.{name}")
+        # A broken compiler must fail its own candidates later, and not every backend's now.
+        with contextlib.suppress(Exception):
+            getattr(package, "warm_up", lambda: None)()
 
 
 def parse_backends(text: str) -> tuple[str, ...]:

@@ -1,7 +1,9 @@
 import pytest
 
 from tests import rig, triton_rig
+from tuner.backends import registry
 from tuner.backends.candidate import Candidate
+from tuner.backends.triton import recipe
 from tuner.devices import CARDS
 from tuner.measure.trial import Status, Trial
 from tuner.ops.gemm import Gemm
@@ -59,3 +61,12 @@ def test_moe_stage_matches_its_own_reference(stage):
 def test_kernels_compile_without_a_gpu(card):
     built = rig.build_all(CASES.values(), CARDS[card])
     assert [outcome for outcome in built.values() if not isinstance(outcome, Trial)] == []
+
+
+@pytest.mark.parametrize(
+    ("version", "races"), [("3.3.1+git1", False), ("3.10.0", True), (None, False)]
+)
+def test_only_a_recent_triton_races(monkeypatch, version, races):
+    monkeypatch.setattr(recipe, "installed_version", lambda: version)
+    families = registry.families_for(CASES["fp8"][0], CARDS["mi300x"], ["triton"])
+    assert bool(families) == races

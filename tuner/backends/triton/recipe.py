@@ -5,11 +5,11 @@ import importlib
 import importlib.machinery
 import importlib.metadata
 import importlib.util
+import re
 import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 from tuner.backends.driver import Kernel
@@ -20,12 +20,21 @@ from tuner.paths import INSTANCES
 
 KERNELS = INSTANCES / "triton"
 _PACKAGE = "tuner_triton_kernels"
+OLDEST = (3, 4)  # for `triton.knobs`, and masks in histograms
+_DISTRIBUTIONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
 _TYPES = {"int8": "i8", "bf16": "bf16", "fp16": "fp16", "fp32": "fp32", "int32": "i32"}
 
 
 @functools.cache
+def installed_version() -> str | None:
+    """From its distribution, which has several names; importing it takes a quarter of a second."""
+    found = (d for name in _DISTRIBUTIONS for d in importlib.metadata.distributions(name=name))
+    return next((distribution.version for distribution in found), None)
+
+
 def is_installed() -> bool:
-    return importlib.util.find_spec("triton") is not None
+    numbers = re.findall(r"\d+", installed_version() or "")
+    return tuple(map(int, numbers[:2])) >= OLDEST
 
 
 @dataclass(frozen=True)
@@ -66,14 +75,9 @@ class TritonRecipe(Recipe):
     @staticmethod
     @functools.cache
     def toolchain() -> str:
-        spec = importlib.util.find_spec("triton")
-        if not (spec and spec.origin):
-            raise TuneError("Triton is not installed; install it, or leave it out of --backend")
-        # Its distribution has several names, and importing it takes a quarter of a second.
-        site = Path(spec.origin).parents[1]
-        folders = sorted(site.glob("*triton*.dist-info"))
-        versions = [importlib.metadata.Distribution.at(folder).version for folder in folders]
-        return "triton-" + ("+".join(versions) or importlib.import_module("triton").__version__)
+        if not is_installed():
+            raise TuneError("Triton 3.4 or newer is not installed; install it, or change --backend")
+        return f"triton-{installed_version()}"
 
     @classmethod
     def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
