@@ -144,7 +144,7 @@ def test_predictions_go_only_on_request(tune):
         (ours(error=0.5), "its error is over the limit"),
         (ours(gfx="sm90", cu_num=132), "AITER has no table"),
         (our_moe(tokens=4), "this AITER never asks for this token"),
-        (our_moe(gfx="gfx950", cu_num=256), "names its gfx950 MoE kernels otherwise"),
+        (our_moe(gfx="gfx950", cu_num=256), "this AITER names its gfx950 MoE kernels otherwise"),
     ],
 )
 def test_a_row_that_would_do_harm_or_nothing_is_held_back(tune, record, why):

@@ -19,6 +19,7 @@ from tuner.errors import TuneError
 from tuner.files import unwritable
 from tuner.measure.trial import GpuLostError, SharedGpuError, Status, Verdict
 from tuner.ops.gemm import Gemm
+from tuner.ops.moe import Moe
 from tuner.search import record, run, schedule
 from tuner.search.journal import journal_path
 from tuner.search.request import Change, Mode, Request
@@ -101,6 +102,15 @@ def test_after_a_complete_run_the_same_command_times_afresh_and_changes_no_row()
     before = table_path(RESULTS, DEFAULT_TARGET.key, "gemm").read_bytes()
     assert changes(tune(in_threads(Script(scale=1.01)))) == {Change.KEPT: 6}
     assert table_path(RESULTS, DEFAULT_TARGET.key, "gemm").read_bytes() == before
+
+
+def test_tuning_under_another_routing_refreshes_the_row_of_the_same_kernel():
+    layer = Moe(tokens=4, model_dim=64, inter_dim=64, experts=4, topk=2, dtype="bf16")
+    for routing in ("skewed", "uniform"):
+        request = Request([replace(layer, routing=routing)], RESULTS, backends=("vendor",))
+        (outcome,) = run.tune(request, in_threads(Script(cards=("h100",))), Notes())
+    (row,) = read_table(table_path(RESULTS, CARDS["h100"].key, "moe"), "moe")
+    assert (outcome.change, row.problem.routing) == (Change.REFRESHED, "uniform")
 
 
 @pytest.mark.parametrize("other", [{"cards": ("mi325x",)}, {"driver": "stand-in 2"}])

@@ -64,7 +64,9 @@ def write_if_changed(results: Path, kind: Kind, row: Row, previous: Row | None) 
 
 
 def is_stale(previous: Row, row: Row) -> bool:
-    """Another build, driver or card was timed, or the row lacks a time that this run has."""
+    """Another routing, build, driver or card was timed, or the row lacks a time of this run."""
+    if previous.problem != row.problem:
+        return True
     times = (name for name in row.cells if name.endswith("us"))
     return any(previous[name] != row[name] for name in ("build", "driver", "card")) or any(
         not 0 < (previous.number(name) or 0) < float("inf") for name in times
