@@ -147,3 +147,23 @@ def test_a_faulty_config_is_refused_with_its_place(night, config, message):
     done = night(config=config)
     assert done.exit_code == 2
     assert message in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["mi300x", "mi355x"])
+def test_every_op_of_a_model_is_tuned_and_then_passes_check_and_coverage(night, tune, card):
+    model = (
+        'name = "mixtral-8x7b"\ntp = 8\ntokens = [16]\nops = ["gemm", "moe", "norm", "attention"]'
+    )
+    config = (
+        f'results = "tables"\nbackends = ["ck", "triton"]\n[[models]]\n{model}\ndtype = "fp8"\n'
+    )
+    done = night(config=config, cards=(card,))
+    assert done.exit_code == 0, done.output
+    folder = Path("team/tables", CARDS[card].folder)
+    written = {path.name for path in folder.iterdir()}
+    assert written >= {f"{op}.csv" for op in ("gemm", "moe", "norm", "attention", "moe.aiter")}
+    assert "current" in night(config=config, cards=(card,)).stdout
+    assert tune("check team/tables").exit_code == 0
+    flags = f"--tp 8 --tokens 16 --dtype fp8 --ops gemm,moe,norm,attention --target {card}"
+    assert tune(f"coverage mixtral-8x7b {flags} --results team/tables").exit_code == 0
