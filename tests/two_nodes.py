@@ -20,7 +20,8 @@ from tuner import cli, paths
 from tuner.cli import tuning
 from tuner.executors.isolated import IsolatedBench
 
-OWN_NETWORK = ("unshare", "--map-root-user", "--net")
+# Its own process ids too: Ray's agents outlive their node, and end only with the namespace.
+OWN_NETWORK = ("unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc")
 # Given 127.0.0.1, Ray would look for the machine's outward address instead.
 NODES = {"head": "127.0.0.2", "second": "127.0.0.3"}
 ADDRESS = f"{NODES['head']}:6379"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import stand_in
+from tests import stand_in, two_nodes
 
 pytestmark = [
     pytest.mark.slow,
@@ -19,7 +19,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def happened():
-    if not (shutil.which("ip") and stand_in.succeeds("unshare --map-root-user --net true")):
+    if not (shutil.which("ip") and stand_in.succeeds(" ".join([*two_nodes.OWN_NETWORK, "true"]))):
         pytest.skip("needs `ip` and a private network namespace")
     # Not pytest's folder: the paths of Ray's sockets have to be short.
     with tempfile.TemporaryDirectory() as folder:

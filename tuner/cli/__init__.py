@@ -4,6 +4,7 @@ A command's module imports its logic inside the function, so that `tune --help` 
 """
 
 import importlib
+import io
 import pkgutil
 import signal
 import sys
@@ -54,4 +55,6 @@ def tune() -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a table's text may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     tune(sys.argv[1:], prog_name="tune")
