@@ -27,7 +27,6 @@ class Builder:
 
     def __init__(self, cache: KernelCache, compilers: Sequence[Compile], memory_bytes: int) -> None:
         self.cache = cache
-        self.compiled = 0
         self._slots = len(compilers)
         self._memory_bytes = self._free_bytes = memory_bytes
         self._known: dict[str, Future[Build | Failure]] = {}
@@ -119,7 +118,6 @@ class Builder:
             return
         results = self.cache.put([job.recipe for job in batch], batch[0].toolchain, outcome)
         with self._changed:
-            self.compiled += len(batch)
             for job, result in zip(batch, results, strict=True):
                 if not job.result.done():
                     job.result.set_result(result)

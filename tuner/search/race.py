@@ -109,8 +109,8 @@ class Race:
                 listed = [entry.candidate for entry in ranking.entries]
                 seeds += listed + (self._discover(family) if listed else [])
                 self._rivals += listed if family.role is Role.RIVAL else []
-            elif family.stage_plans(problem, self._device, space):
-                joined, entries = tune_stages(track, problem, family, space, self._priority)
+            elif plans := family.stage_plans(problem, self._device, space):
+                joined, entries = tune_stages(track, problem, family, plans, space, self._priority)
                 seeds += joined
                 self.entries.extend(entries)
             else:

@@ -53,7 +53,7 @@ class Screening:
     ) -> None:
         """Screens the seeds, and what the strategy proposes until it is content."""
         track = self._track
-        proposer = (
+        proposer: strategy.Strategy = (
             strategy.Exhaustive(pools)
             if track.exhaustive
             else strategy.Guided(self.problem, pools, track.experience, most_timed)

@@ -20,11 +20,16 @@ TIMED_IN_ALL = 6
 
 
 def tune_stages(
-    track: Track, problem: Problem, family: Family[Any], space: Space, priority: float
+    track: Track,
+    problem: Problem,
+    family: Family[Any],
+    plans: Sequence[Sequence[Problem]],
+    space: Space,
+    priority: float,
 ) -> tuple[list[Candidate], list[Entry]]:
     """The joined winners of the best plans, and what was tried on the way."""
     device = track.bench.card.device
-    plans = family.stage_plans(problem, device, space)[: None if track.exhaustive else PLANS]
+    plans = plans[: None if track.exhaustive else PLANS]
     screenings = [[Screening(track, stage, priority) for stage in plan] for plan in plans]
 
     def search(plan: Sequence[Screening], most_timed: int) -> float:
