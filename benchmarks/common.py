@@ -1,4 +1,4 @@
-"""What the GPU benchmarks share. None of their shapes was used to fit or develop the search."""
+"""What the GPU benchmarks share. Their GEMM shapes were not used to fit or develop the search."""
 
 import json
 import math
