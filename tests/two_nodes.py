@@ -22,6 +22,8 @@ from tuner.executors.isolated import IsolatedBench
 
 # Its own process ids too: Ray's agents outlive their node, and end only with the namespace.
 OWN_NETWORK = ("unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc")
+# The first process there has to reap orphans: Ray's actors take a zombie raylet for a living one.
+REAPER = ("bash", "-c", '"$@"; exit', "reaper")
 # Given 127.0.0.1, Ray would look for the machine's outward address instead.
 NODES = {"head": "127.0.0.2", "second": "127.0.0.3"}
 ADDRESS = f"{NODES['head']}:6379"
@@ -166,7 +168,5 @@ if __name__ == "__main__":
         from tests import rig
 
         rig.prepare_environment()
-        os.execvp(
-            "unshare",
-            [*OWN_NETWORK, sys.executable, "-m", "tests.two_nodes", "inside", sys.argv[1]],
-        )
+        inside = [sys.executable, "-m", "tests.two_nodes", "inside", sys.argv[1]]
+        os.execvp("unshare", [*OWN_NETWORK, *REAPER, *inside])
