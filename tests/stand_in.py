@@ -6,6 +6,7 @@
 import contextlib
 import functools
 import json
+import math
 import os
 import random
 import subprocess
@@ -35,6 +36,8 @@ class Script:
     log: str = ""
     """A file that gets a line for each check."""
     check_s: float = 0
+    stalls_above: float = math.inf
+    """The check of a larger size never ends, so a run cannot outpace the test that stops it."""
     scale: float = 1
     """Multiplies every time."""
     times_us: dict = field(default_factory=dict)
@@ -71,7 +74,8 @@ class ScriptedBench:
         assert all(build.file.is_file() for build in trial.builds)
         if self._fault(trial) == "abort":
             os.abort()
-        time.sleep(3600 if self._fault(trial) == "hang" else self._script.check_s)
+        hangs = self._fault(trial) == "hang" or trial.problem.size > self._script.stalls_above
+        time.sleep(3600 if hangs else self._script.check_s)
         return Verdict(Status.PASSED, error=0.001)
 
     def sample(self, trial, count):

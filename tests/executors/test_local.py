@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,10 @@ def gemm_flags(count):
 
 def environment():
     return os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "OWNER": str(Path.cwd())}
+
+
+def sizes_in_table():
+    return {row.problem.M for row in read_table(TABLE, "gemm") if row.time_us}
 
 
 def orphans():
@@ -85,31 +90,31 @@ os.kill(os.getpid(), 9)
 
 def test_kills_at_random_moments_lose_no_shape_and_leave_nothing_behind():
     """TUNE_TEST_KILLS=20 gives the long version."""
-    count, chance = SHAPES_PER_KILL * KILLS, random.Random(6)
+    count, chance = SHAPES_PER_KILL * (KILLS + 1), random.Random(6)
     script = Script(cards=("mi300x",) * 2, log=str(Path.cwd() / "log"), check_s=0.1)
-    command = script.command(*gemm_flags(count), "--backend", "vendor")
     signals = [signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT]
     finished = set()
     for kill in range(KILLS + 1):
         Path(script.log).write_text("")
+        stalling = replace(script, stalls_above=2 * SHAPES_PER_KILL * (kill + 1))
+        command = stalling.command(*gemm_flags(count), "--backend", "vendor")
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         # A shell that starts the tests in the background hands down an ignored SIGINT.
         heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
         run = subprocess.Popen(command, env=environment(), preexec_fn=heed, **pipes)
         if kill < KILLS:
             # One kill in five comes during the start; the others come among the races and writes.
-            while kill % 5 != 2 and not script.checks() and run.poll() is None:
+            while kill % 5 != 2 and sizes_in_table() == finished and run.poll() is None:
                 time.sleep(0.01)
-            time.sleep(chance.uniform(0.05, 0.35))
+            time.sleep(chance.uniform(0, 0.35))
             run.send_signal(signals[kill % 4])
         output, errors = run.communicate()
         assert (run.returncode == 0) == (kill == KILLS), errors
         assert orphans() == []
         assert finished.isdisjoint(size for _, size, _ in script.checks())
         reported = {int(size) for size in re.findall(r"M=(\d+).*: (?:added|resumed)", errors)}
-        in_table = {row.problem.M for row in read_table(TABLE, "gemm") if row.time_us}
-        assert finished | reported <= in_table
-        finished = in_table
+        assert finished | reported <= sizes_in_table()
+        finished = sizes_in_table()
     assert len(finished) == count
     assert {shape["change"] for shape in json.loads(output)} == {"added", "resumed"}
     assert [path.name for path in TABLE.parent.iterdir()] == ["gemm.csv"]

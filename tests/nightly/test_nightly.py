@@ -99,7 +99,7 @@ def test_no_gpu_is_a_failure_and_nothing_is_predicted(night):
 
 
 def test_what_the_budget_leaves_is_listed(night):
-    done = night("--json", "--budget", "0.2s", check_s=2)
+    done = night("--json", "--budget", "0.2s", stalls_above=0)
     assert (done.exit_code, summary(done)["left"]) == (0, 2)
     assert [row["shape"].split()[1] for row in summary(done)["rows"]] == ["M=3", "M=1"]
 

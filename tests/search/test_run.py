@@ -1,12 +1,14 @@
 """Whole runs on stand-in GPUs in this process. Nothing is compiled or launched."""
 
 import errno
+import itertools
 import sqlite3
 import threading
 import time
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -16,13 +18,14 @@ from tuner.backends.candidate import Candidate
 from tuner.backends.space import Space
 from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.errors import TuneError
-from tuner.files import unwritable
+from tuner.files import unwritable, write_atomically
 from tuner.measure.trial import GpuLostError, SharedGpuError, Status, Verdict
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
-from tuner.search import record, run, schedule
+from tuner.search import run, schedule
 from tuner.search.journal import journal_path
 from tuner.search.request import Change, Mode, Request
+from tuner.tables import store
 from tuner.tables.store import read_table, table_path
 
 RESULTS = Path("results")
@@ -62,9 +65,11 @@ class Interrupting(Notes):
             raise KeyboardInterrupt
 
 
-def interrupt(script, after=3):
-    with pytest.raises(KeyboardInterrupt):
-        tune(in_threads(script), notes=(notes := Interrupting(after)))
+def interrupt(script, after=3, **settings):
+    """Ctrl-C while a lone lane is in the race that follows the first `after` shapes."""
+    notes, executor = Interrupting(after), in_threads(replace(script, stalls_above=2 * after))
+    with mock.patch.object(schedule, "RACES_PER_GPU", 1), pytest.raises(KeyboardInterrupt):
+        tune(executor, 2 * after, notes, **settings)
     return {outcome.problem.M for outcome in notes.outcomes}
 
 
@@ -121,23 +126,45 @@ def test_shapes_finished_on_another_card_or_driver_are_timed_again(other):
 
 def test_shapes_finished_with_another_toolchain_are_timed_again(monkeypatch):
     settings = {"backends": ("ck",), "space": Space(kernels=(KERNELS[0],))}
-    with pytest.raises(KeyboardInterrupt):
-        tune(in_threads(Script()), 2, Interrupting(1), **settings)
+    interrupt(Script(), 1, **settings)
     monkeypatch.setattr("tuner.backends.ck.recipe.CkRecipe.toolchain", lambda *_: "newer")
     outcomes = tune(in_threads(Script()), 2, **settings)
     assert changes(outcomes) == {Change.REFRESHED: 1, Change.ADDED: 1}
 
 
 def test_a_shape_whose_row_met_a_full_disk_is_written_from_the_journal(monkeypatch):
-    def full_disk(results, *_):
-        raise unwritable(results, OSError(errno.ENOSPC, "No space left on device"))
+    def full_disk(path, _):
+        raise unwritable(path, OSError(errno.ENOSPC, "No space left on device"))
 
+    store.state_dir(RESULTS)
     with monkeypatch.context() as patch:
-        patch.setattr(record, "put_row", full_disk)
+        patch.setattr(store, "write_atomically", full_disk)
         with pytest.raises(TuneError, match="No space left"):
             tune(in_threads(Script()))
-    assert changes(tune(in_threads(Script()))) == {Change.RESUMED: 1, Change.ADDED: 5}
+    assert rows() == []
+    assert changes(tune(in_threads(Script())))[Change.RESUMED] >= 1
     assert len(rows()) == 6
+
+
+def test_shapes_that_finish_during_a_save_share_the_next_one(monkeypatch):
+    saves, all_raced, race_ends = [], threading.Event(), itertools.count(1)
+
+    class Counting(ScriptedBench):
+        def release(self, problem):
+            if next(race_ends) == 40:
+                all_raced.set()
+
+    def slow_disk(path, text):
+        all_raced.wait(30)
+        saves.append(path)
+        write_atomically(path, text)
+
+    store.state_dir(RESULTS)
+    monkeypatch.setattr(store, "write_atomically", slow_disk)
+    tune(ThreadExecutor([Counting(Script(), 0)]), 40)
+    assert len(rows()) == 40
+    # One that waited, one for all that came meanwhile, and at most one for each lane's last.
+    assert len(saves) <= 2 + schedule.RACES_PER_GPU
 
 
 def test_the_draft_of_a_killed_writer_is_removed_and_other_files_stay():
@@ -158,15 +185,7 @@ def test_a_damaged_journal_is_named_and_the_tables_stay():
 
 
 def test_the_budget_does_not_wait_for_a_kernel_and_the_next_run_goes_on():
-    released = threading.Event()
-
-    class Stuck(ScriptedBench):
-        def check(self, trial):
-            released.wait()
-            return super().check(trial)
-
-    outcomes = tune(ThreadExecutor([Stuck(Script(), 0)]), budget_s=0.3)
-    released.set()
+    outcomes = tune(in_threads(Script(stalls_above=0)), budget_s=0.3)
     assert changes(outcomes) == {Change.LEFT: 6}
     assert changes(tune(in_threads(Script()))) == {Change.ADDED: 6}
 

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from tuner.backends.candidate import Candidate
 from tuner.backends.family import Family
 from tuner.devices import Device
@@ -21,7 +23,7 @@ Timings = Mapping[Candidate, float]
 
 
 class Experience:
-    """For one card. Shapes are kin when they differ only in their sizes."""
+    """For one card."""
 
     def __init__(
         self,
@@ -31,19 +33,20 @@ class Experience:
     ) -> None:
         self._device = device
         self._lock = threading.Lock()
-        self._timings: dict[object, dict[Problem, Callable[[], Timings]]] = defaultdict(dict)
-        self._described: dict[tuple[Problem, Family[Any]], list[Observation]] = {}
-        self._winners: dict[object, list[tuple[Problem, Candidate]]] = defaultdict(list)
-        self._built: set[str] = set()
-        for problem, read in past.items():
-            self._timings[problem.kind][problem] = read
+        self._timings = dict(past)
+        self._described: dict[Problem, dict[Family[Any], list[Observation]]] = defaultdict(dict)
+        self._winners: dict[Problem, list[Candidate]] = defaultdict(list)
         for problem, candidate in winners:
-            self._winners[problem.kind].append((problem, candidate))
+            self._winners[problem].append(candidate)
+        self._timed, self._won = _Kin(self._timings), _Kin(self._winners)
+        self._built: set[str] = set()
 
     def learn(self, problem: Problem, timings: Timings) -> None:
         with self._lock:
-            self._timings[problem.kind][problem] = dict(timings).copy
-            self._described = {k: v for k, v in self._described.items() if k[0] != problem}
+            if problem not in self._timings:
+                self._timed.add([problem])
+            self._timings[problem] = dict(timings).copy
+            self._described.pop(problem, None)
 
     def note_built(self, candidates: Iterable[Candidate]) -> None:
         self._built.update(candidate.kernel for candidate in candidates)
@@ -54,26 +57,47 @@ class Experience:
     def observations(self, problem: Problem, family: Family[Any]) -> list[Observation]:
         """Of other shapes. This shape's own old times are never taken as current."""
         with self._lock:
-            kin = [other for other in self._timings[problem.kind] if other != problem]
-            nearest = sorted(kin, key=lambda other: _distance(problem, other))[:NEAREST_SHAPES]
-            return [found for other in nearest for found in self._describe(other, family)]
+            kin = self._timed.nearest(problem, 1 + NEAREST_SHAPES)
+            others = [other for other in kin if other != problem][:NEAREST_SHAPES]
+            return [found for other in others for found in self._describe(other, family)]
 
     def neighbours_winners(self, problem: Problem) -> list[Candidate]:
-        rows = [(_distance(problem, other), c) for other, c in self._winners[problem.kind]]
-        return [c for distance, c in sorted(rows)[:NEAREST_WINNERS] if distance <= WINNER_REACH]
+        kin = self._won.nearest(problem, NEAREST_WINNERS, WINNER_REACH)
+        return [winner for other in kin for winner in self._winners[other]][:NEAREST_WINNERS]
 
     def _describe(self, problem: Problem, family: Family[Any]) -> list[Observation]:
-        if (problem, family) not in self._described:
-            timings = self._timings[problem.kind][problem]()
+        described = self._described[problem]
+        if family not in described:
+            timings = self._timings[problem]()
             own = [
                 c for c in timings if c.backend == family.backend and family.owns(problem, c.kernel)
             ]
             own = sorted(own, key=timings.__getitem__)[:SAMPLES_PER_SHAPE]
             entries = family.describe(problem, self._device, own) if own else []
-            found = [Observation(problem, entry, timings[entry.candidate]) for entry in entries]
-            self._described[problem, family] = found
-        return self._described[problem, family]
+            described[family] = [Observation(problem, e, timings[e.candidate]) for e in entries]
+        return described[family]
 
 
-def _distance(one: Problem, other: Problem) -> float:
-    return math.hypot(*(math.log2(a / b) for a, b in zip(one.sizes(), other.sizes(), strict=True)))
+class _Kin:
+    """Shapes are kin when they differ only in their sizes. Distances are in octaves."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self._shapes: dict[object, list[Problem]] = defaultdict(list)
+        self._octaves: dict[object, Any] = {}
+        self.add(problems)
+
+    def add(self, problems: Iterable[Problem]) -> None:
+        new = defaultdict(list)
+        for problem in problems:
+            self._shapes[problem.kind].append(problem)
+            new[problem.kind].append(problem.sizes())
+        for kind, sizes in new.items():
+            octaves = np.log2(sizes)
+            self._octaves[kind] = np.vstack([self._octaves.get(kind, octaves[:0]), octaves])
+
+    def nearest(self, problem: Problem, count: int, reach: float = math.inf) -> list[Problem]:
+        if problem.kind not in self._octaves:
+            return []
+        distances = np.linalg.norm(self._octaves[problem.kind] - np.log2(problem.sizes()), axis=1)
+        places = np.argsort(distances, kind="stable")[:count]
+        return [self._shapes[problem.kind][at] for at in places if distances[at] <= reach]

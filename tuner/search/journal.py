@@ -8,7 +8,7 @@ import statistics
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -95,33 +95,14 @@ class Journal:
         found = self._select(query, *_card(card))
         return {_problem(op, text): functools.partial(self._times, i) for i, op, text in found}
 
-    def record(self, card: Card, outcome: Outcome, entries: Sequence[Entry]) -> None:
-        row, previous = (
-            json.dumps(dict(r.cells)) if r else None for r in (outcome.row, outcome.previous)
-        )
-        shape = (
-            *(self._run, time.time(), *_card(card), outcome.problem.op),
-            *(json.dumps(outcome.problem.cells()), outcome.change, outcome.valid),
-            *(row, previous, outcome.previous_us, json.dumps(outcome.rejected)),
-        )
+    def record(self, card: Card, races: Iterable[tuple[Outcome, Sequence[Entry]]]) -> None:
         with self._transaction() as database:
-            insert = f"INSERT INTO shapes VALUES (NULL{', ?' * len(shape)})"
-            shape_id = database.execute(insert, shape).lastrowid
-            database.executemany(
-                "INSERT INTO trials VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                [
-                    (
-                        shape_id,
-                        phase,
-                        *candidate,
-                        v.status,
-                        v.error,
-                        v.detail,
-                        json.dumps(v.samples_us),
-                    )
-                    for phase, candidate, v in entries
-                ],
-            )
+            for outcome, entries in races:
+                shape = (self._run, time.time(), *_card(card), *_shape_values(outcome))
+                insert = f"INSERT INTO shapes VALUES (NULL{', ?' * len(shape)})"
+                shape_id = database.execute(insert, shape).lastrowid
+                trials = ((shape_id, *_trial_values(entry)) for entry in entries)
+                database.executemany(f"INSERT INTO trials VALUES (?{', ?' * 8})", trials)
 
     def end_run(self) -> None:
         """After this, the same command starts afresh."""
@@ -174,6 +155,19 @@ def stored_outcome(gfx: str, cu_num: int, card: str, op: str, *stored: Any) -> O
     return Outcome(
         problem, device, Change(change), row, previous, previous_us, valid, rejected=causes
     )
+
+
+def _shape_values(outcome: Outcome) -> tuple[object, ...]:
+    rows = (json.dumps(dict(r.cells)) if r else None for r in (outcome.row, outcome.previous))
+    return (
+        *(outcome.problem.op, json.dumps(outcome.problem.cells()), outcome.change, outcome.valid),
+        *(*rows, outcome.previous_us, json.dumps(outcome.rejected)),
+    )
+
+
+def _trial_values(entry: Entry) -> tuple[object, ...]:
+    phase, candidate, v = entry
+    return phase, *candidate, v.status, v.error, v.detail, json.dumps(v.samples_us)
 
 
 def _card(card: Card) -> tuple[str, int, str, str]:

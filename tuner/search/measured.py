@@ -52,8 +52,7 @@ class Fleet:
         self._journal = journal
         self._tell = tell
         self._tables = Tables(request.results, self._device)
-        finished = journal.finished(self._card)
-        self._problems = [p for p in problems if not self._resume(finished.get(p))]
+        self._problems = self._resume(problems)
         self._schedule = Schedule(benches, self._problems, tell, self._abandon)
 
     def start(self, builder: Builder, deadline: float) -> None:
@@ -68,25 +67,33 @@ class Fleet:
     def stop(self) -> None:
         self._schedule.stop()
 
-    def save(self, raced: Raced) -> Outcome:
+    def save(self, raced: Sequence[Raced]) -> None:
         """The journal goes before the table, so that a resumed run can supply a missing row."""
-        outcome, results = raced.outcome, self._request.results
-        if raced.exportable:
-            exported = self._tables.row(outcome.problem, Kind.EXPORTABLE)
-            record.write_if_changed(results, Kind.EXPORTABLE, raced.exportable, exported)
-        self._journal.record(self._card, outcome, raced.entries)
-        if outcome.row:
-            record.write_if_changed(results, Kind.MEASURED, outcome.row, outcome.previous)
-        return outcome
+        results, held = self._request.results, self._tables.row
+        exports = ((r.exportable, held(r.outcome.problem, Kind.EXPORTABLE)) for r in raced)
+        record.write_changed(results, Kind.EXPORTABLE, exports)
+        self._journal.record(self._card, [(r.outcome, r.entries) for r in raced])
+        winners = ((r.outcome.row, r.outcome.previous) for r in raced)
+        record.write_changed(results, Kind.MEASURED, winners)
 
-    def _resume(self, finished: Outcome | None) -> bool:
-        if not (finished and finished.row) or need_of(finished.row, self._card):
-            return False
-        held = self._tables.row(finished.problem)
-        if held is None or (finished.previous and _is_same_timing(held, finished.previous)):
-            record.write_if_changed(self._request.results, Kind.MEASURED, finished.row, held)
-        self._tell(finished)
-        return True
+    def _resume(self, problems: Sequence[Problem]) -> list[Problem]:
+        """Reports the shapes that an interrupted run has finished, and returns the others."""
+        finished = self._journal.finished(self._card)
+        resumed = {
+            p: finished[p]
+            for p in problems
+            if p in finished and not need_of(finished[p].row, self._card)
+        }
+        unwritten = (
+            (outcome.row, held)
+            for problem, outcome in resumed.items()
+            if (held := self._tables.row(problem)) is None
+            or (outcome.previous and _is_same_timing(held, outcome.previous))
+        )
+        record.write_changed(self._request.results, Kind.MEASURED, unwritten)
+        for outcome in resumed.values():
+            self._tell(outcome)
+        return [problem for problem in problems if problem not in resumed]
 
     def _serve(self, slot: Slot, track: Track) -> None:
         try:

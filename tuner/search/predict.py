@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from tuner.backends import registry
 from tuner.backends.family import Ranked, Ranking
@@ -45,9 +44,11 @@ def predict(
             for order, outcome in as_built(order_builds(builder, device, wanted, 0), deadline):
                 by_problem[order.problem].take(order, outcome)
             is_late = time.monotonic() >= deadline
-            for shape in [shape for shape in shapes if is_late or shape.is_decided]:
-                shapes.remove(shape)
-                yield shape.conclude(request.results, tables)
+            outcomes = [shape.conclude(tables) for shape in shapes if is_late or shape.is_decided]
+            shapes = [shape for shape in shapes if not (is_late or shape.is_decided)]
+            rows = ((outcome.row, outcome.previous) for outcome in outcomes)
+            record.write_changed(request.results, Kind.PREDICTED, rows)
+            yield from outcomes
 
 
 class _Shape:
@@ -88,7 +89,7 @@ class _Shape:
     def is_decided(self) -> bool:
         return not self._waiting and not self._pending
 
-    def conclude(self, results: Path, tables: Tables) -> Outcome:
+    def conclude(self, tables: Tables) -> Outcome:
         problem, device = self.problem, self._device
         valid, rejected = self._ranking.valid, self._rejected
         if self._best is None and not self.is_decided:
@@ -107,7 +108,6 @@ class _Shape:
             **record.build_cells(trial.builds),
         )
         previous = tables.row(problem, Kind.PREDICTED)
-        record.write_if_changed(results, Kind.PREDICTED, row, previous)
         return Outcome(
             problem, device, Change.PREDICTED, row, previous, valid=valid, rejected=rejected
         )

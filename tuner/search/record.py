@@ -1,7 +1,7 @@
 """Turns a race's result into table rows, and changes a table only when it should."""
 
 import datetime
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tuner.backends import registry
@@ -11,7 +11,7 @@ from tuner.search import runoff
 from tuner.search.race import Finish, Result
 from tuner.search.request import Change
 from tuner.tables.row import RESOURCE_COLUMNS, Row
-from tuner.tables.store import Kind, put_row
+from tuner.tables.store import Kind, put_rows
 
 # Kept only where they apply, and never carried over from the row that was replaced.
 OCCASIONAL_COLUMNS = (*RESOURCE_COLUMNS, "predicted_us", "aiter_us", "vendor_us")
@@ -57,10 +57,12 @@ def change_for(row: Row, previous: Row | None) -> Change:
     return Change.REFRESHED if is_stale(previous, row) else Change.KEPT
 
 
-def write_if_changed(results: Path, kind: Kind, row: Row, previous: Row | None) -> Change:
-    if (change := change_for(row, previous)) is not Change.KEPT:
-        put_row(results, kind, row, OCCASIONAL_COLUMNS)
-    return change
+def write_changed(
+    results: Path, kind: Kind, pairs: Iterable[tuple[Row | None, Row | None]]
+) -> None:
+    """Each pair is a shape's new row and the one that its table holds."""
+    changed = (row for row, held in pairs if row and change_for(row, held) is not Change.KEPT)
+    put_rows(results, kind, changed, OCCASIONAL_COLUMNS)
 
 
 def is_stale(previous: Row, row: Row) -> bool:

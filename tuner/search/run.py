@@ -120,19 +120,28 @@ def _collect(
     progress.start(len(shapes))
     while len(done) < len(shapes) and (left_s := deadline - time.monotonic()) > 0:
         progress.compiled(*builder.counts())
-        try:
-            event = events.get(timeout=min(left_s, PROGRESS_INTERVAL_S))
-        except queue.Empty:
-            continue
-        if isinstance(event, BaseException):
-            raise event
-        if isinstance(event, str):
-            progress.note(event)
-            continue
-        outcome = fleets[event.outcome.device].save(event) if isinstance(event, Raced) else event
-        done[outcome.device, outcome.problem] = outcome
-        progress.finished(outcome)
+        arrived = _arrivals(events, min(left_s, PROGRESS_INTERVAL_S))
+        # A save rewrites a whole table, so the shapes that finished meanwhile share the next one.
+        raced = [event for event in arrived if isinstance(event, Raced)]
+        for device in {each.outcome.device for each in raced}:
+            fleets[device].save([each for each in raced if each.outcome.device == device])
+        for event in arrived:
+            if isinstance(event, BaseException):
+                raise event
+            if isinstance(event, str):
+                progress.note(event)
+                continue
+            outcome = event.outcome if isinstance(event, Raced) else event
+            done[outcome.device, outcome.problem] = outcome
+            progress.finished(outcome)
     return [done.get((d, problem)) or Outcome(problem, d, Change.LEFT) for d, problem in shapes]
+
+
+def _arrivals(events: queue.SimpleQueue[Event], patience_s: float) -> list[Event]:
+    try:
+        return [events.get(timeout=patience_s), *(events.get() for _ in range(events.qsize()))]
+    except queue.Empty:
+        return []
 
 
 def _relay(outcomes: Iterable[Outcome], tell: Callable[[Event], None]) -> None:

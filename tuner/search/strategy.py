@@ -23,7 +23,8 @@ MOST_TIMED = 16
 """For each family in the race."""
 MOST_TRIED = 60
 LEAST_GAIN = 0.002
-# A kernel that another shape has built is worth this many times its expected gain.
+# A kernel that another shape has built is worth this many times its expected gain. In replays, 30
+# saves a sixth to a third of the builds, but the worst shape ends 2% further from its best.
 BUILT_BONUS = 1.5
 EXHAUSTIVE_BATCH = 256
 

@@ -4,7 +4,8 @@ import contextlib
 import enum
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -136,30 +137,29 @@ def locked(results: Path, device: DeviceKey, op: str, kind: Kind) -> Iterator[Pa
         raise unwritable(results, error) from None
 
 
-def update_table(
-    results: Path, device: DeviceKey, op: str, kind: Kind, change: Callable[[list[Row]], list[Row]]
+def put_rows(
+    results: Path, kind: Kind, rows: Iterable[Row], own_columns: Iterable[str] = ()
 ) -> None:
-    """Rewrites one table from its current rows."""
-    with locked(results, device, op, kind) as path:
-        before = read_table(path, op)
-        after = change(list(before))
-        if after != before:
-            write_atomically(path, render_table(op, after))
-
-
-def put_row(results: Path, kind: Kind, row: Row, own_columns: Iterable[str] = ()) -> None:
-    """Replaces the row of this shape. Cells outside our columns and `own_columns` carry over."""
+    """Replaces these shapes' rows. Cells outside our columns and `own_columns` carry over."""
     ours = {*RESULT_COLUMNS, *IMPORTED_COLUMNS, *own_columns}
-    identity = row.identity
+    by_table: dict[tuple[DeviceKey, str], dict[Identity, Row]] = defaultdict(dict)
+    for row in rows:
+        by_table[row.device_key, row.problem.op][row.identity] = row
+    for (device, op), new in by_table.items():
+        with locked(results, device, op, kind) as path:
+            write_atomically(path, render_table(op, _replaced(read_table(path, op), new, ours)))
 
-    def change(rows: list[Row]) -> list[Row]:
-        kept: list[Row] = []
-        notes: dict[str, str] = {}
-        for old in rows:
-            if old.identity == identity:
-                notes |= {name: text for name, text in old.cells.items() if name not in ours}
-            else:
-                kept.append(old)
-        return [*kept, replace(row, cells=notes | dict(row.cells))]
 
-    update_table(results, row.device_key, row.problem.op, kind, change)
+def put_row(results: Path, kind: Kind, row: Row) -> None:
+    put_rows(results, kind, [row])
+
+
+def _replaced(rows: list[Row], new: dict[Identity, Row], ours: set[str]) -> Iterator[Row]:
+    notes: dict[Identity, dict[str, str]] = defaultdict(dict)
+    for old in rows:
+        if (identity := old.identity) in new:
+            notes[identity] |= {name: text for name, text in old.cells.items() if name not in ours}
+        else:
+            yield old
+    for identity, row in new.items():
+        yield replace(row, cells=notes[identity] | dict(row.cells))
