@@ -12,6 +12,17 @@ from tuner.files import read_json_object
 # Quantised models list every excluded module, which comes to a few MiB.
 MAX_CONFIG_BYTES = 32 * 2**20
 _TEXT_SECTIONS = ("thinker_config", "text_config", "language_config", "llm_config")
+# What a model's class assumes, and its config may therefore leave out.
+_DEFAULTS: dict[str, dict[str, object]] = {
+    "gemma3_text": {
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "vocab_size": 262208,
+    },
+    "nemotron_h": {"rms_norm_eps": 1e-5},
+    "qwen3_next": {"attn_output_gate": True},
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,13 @@ class Config:
     def size(self, *names: str, default: int | None = None) -> int:
         name = self.name_of(*names)
         value = self.fields.get(name)
+        if isinstance(value, list) and len(value) > 1:
+            if value.count(value[0]) < len(value):
+                raise TuneError(
+                    f"{self.place}: {name} differs between layers; take the shapes from a "
+                    "server's log"
+                )
+            value = value[0]
         if default is not None and (value is None or str(value) == "0"):
             return default
         if value is None:
@@ -70,4 +88,4 @@ def read_config(path: Path) -> Config:
             inner = config.section(name)
             given = {key: value for key, value in inner.fields.items() if value is not None}
             config = Config({**config.fields, **given}, inner.place)
-    return config
+    return Config({**_DEFAULTS.get(config.text("model_type"), {}), **config.fields}, config.place)

@@ -11,6 +11,7 @@ from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 from tuner.ops.norm import Norm
 from tuner.ops.problem import Problem
+from tuner.shapes.blocks import ATTENTION, DENSE, EXPERT_COUNT, EXPERTS, blocks
 from tuner.shapes.config import Config
 from tuner.shapes.quantisation import Precision, Quantisation
 from tuner.shapes.shape import DEFAULT_OPS, DEFAULT_TOKENS, Note, Options, Shape
@@ -21,11 +22,19 @@ MAX_SEQUENCES = 1024
 VOCABULARY_PADDING = 64
 MXFP4_EXPERT_PADDING = 256
 
-_EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
-_TOPK = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k")
-_UNGATED_MODELS = ("gpt_neox", "gpt_bigcode", "nemotron", "phi", "starcoder2")
+_TOPK = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "top_k_experts")
+_SHARED_COUNT = (
+    *("n_shared_experts", "num_shared_experts"),
+    *("num_shared_expert", "moe_num_shared_experts"),
+)
+_SHARED_WIDTH = (
+    *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"),
+    "shared_intermediate_size",
+)
+_LATENT_WIDTH = ("routed_expert_hidden_size", "moe_latent_size")
+_ACTIVATIONS = {"": "silu", "swish": "silu", "swigluoai": "swiglu", "situ": "situv2"}
+_UNGATED_MODELS = ("gpt_neox", "gpt_bigcode", "nemotron", "nemotron_h", "phi", "starcoder2")
 _QKV_BIAS_MODELS = ("qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl")
-_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
 
 Calls = Iterator[tuple[str, Problem]]
 """A name and a problem, of size 1, for each kernel call."""
@@ -62,21 +71,25 @@ class _Model:
         layers = config.size("num_hidden_layers")
         if layers > MAX_LAYERS:
             raise TuneError(f"{config.place} has {layers} layers; the limit is {MAX_LAYERS}")
-        kinds = dict(enumerate(map(str, config.items("layer_types"))))
+        derived = {
+            ATTENTION: self._latent_attention if config.has("kv_lora_rank") else self._attention,
+            DENSE: self._dense,
+            EXPERTS: self._experts,
+        }
         for layer in range(layers):
-            yield self._norm(residual=layer > 0)
-            if kinds.get(layer, "attention") not in _ATTENTION_LAYERS:
-                self.left_out[f"its {kinds[layer]} projections, which a server's log shows"] = None
-            elif config.has("kv_lora_rank"):
-                yield from self._latent_attention(layer)
-            else:
-                yield from self._attention(layer)
-            yield self._norm(residual=True)
-            yield from self._experts(layer) if self._has_experts(layer) else self._dense(layer)
+            for place, block in enumerate(blocks(config, layer)):
+                yield self._norm(residual=layer > 0 or place > 0)
+                if block in derived:
+                    yield from derived[block](layer)
+                else:
+                    self._leave_out(f"its {block} projections, which a server's log shows")
         yield self._norm(residual=True)
         if config.has("vocab_size"):
             padded = _round_up(config.size("vocab_size"), VOCABULARY_PADDING)
             yield self._gemm("lm_head", -(-padded // self.options.tp), self.hidden)
+
+    def _leave_out(self, part: str) -> None:
+        self.left_out[part] = None
 
     def _norm(self, *, residual: bool) -> tuple[str, Problem]:
         is_centred = self.config.has("layer_norm_eps", "layer_norm_epsilon")
@@ -117,7 +130,7 @@ class _Model:
     def _latent_attention(self, layer: int) -> Calls:
         size = self.config.size
         if "attention" in self.options.ops:
-            self.left_out["its attention, whose keys and values differ in size"] = None
+            self._leave_out("its attention, whose keys and values differ in size")
         heads = self._shard("num_attention_heads", size("num_attention_heads"), self.options.tp)
         nope, rope, value = size("qk_nope_head_dim"), size("qk_rope_head_dim"), size("v_head_dim")
         q_rank, kv_rank = size("q_lora_rank", default=0), size("kv_lora_rank")
@@ -130,25 +143,12 @@ class _Model:
         ):
             yield self._gemm(name, n, k or self.hidden, self._types(layer, module))
 
-    def _has_experts(self, layer: int) -> bool:
-        config = self.config
-        if not config.has(*_EXPERTS) or layer in config.items("mlp_only_layers"):
-            return False
-        if isinstance(marks := config.fields.get("moe_layer_freq"), list):
-            return any(marks[layer : layer + 1])
-        step = config.size("decoder_sparse_step", "interleave_moe_layer_step", default=1)
-        return (
-            layer >= config.size("first_k_dense_replace", default=0)
-            and layer % config.size("moe_layer_freq", default=1) == 0
-            and (layer + 1) % step == 0
-        )
-
     def _dense(self, layer: int) -> Calls:
-        field = self._width_field("intermediate_size_mlp")
+        field = self._width_field("intermediate_size_mlp", "dense_intermediate_size")
         yield from self._mlp(layer, "", field, self.config.size(field), "mlp", "feed_forward")
 
-    def _width_field(self, special: str) -> str:
-        return special if self.config.has(special) else "intermediate_size"
+    def _width_field(self, *special: str) -> str:
+        return self.config.name_of(*special) if self.config.has(*special) else "intermediate_size"
 
     def _mlp(self, layer: int, prefix: str, field: str, width: int, *modules: str) -> Calls:
         up, down = (
@@ -166,11 +166,8 @@ class _Model:
         config = self.config
         field = self._width_field("moe_intermediate_size")
         width, model_type = config.size(field), config.text("model_type")
-        shared = config.size("n_shared_experts", "num_shared_experts", default=0)
-        shared_width = config.size(
-            "shared_expert_intermediate_size",
-            default=width * (shared or model_type.startswith("llama4")),
-        )
+        shared = config.size(*_SHARED_COUNT, default=int(model_type.startswith("llama4")))
+        shared_width = config.size(*_SHARED_WIDTH, default=width * shared)
         fused = shared_width // width if self.options.fuse_shared else 0
         if self.options.fuse_shared and shared_width % width:
             raise TuneError(
@@ -178,28 +175,40 @@ class _Model:
                 f"experts of {width}; drop --fuse-shared"
             )
         has_bias = model_type == "gpt_oss"
-        yield self._gemm("router", config.size(*_EXPERTS), self.hidden, bias=has_bias)
-        yield "experts", self._moe(layer, field, fused)
+        yield self._gemm("router", config.size(*EXPERT_COUNT), self.hidden, bias=has_bias)
+        if config.has(*_LATENT_WIDTH):
+            self._leave_out("the projections around its experts, which a server's log shows")
+        if (activation := self._activation()) in ("silu", "gelu", "swiglu", "situv2"):
+            yield "experts", self._moe(layer, field, fused, activation)
+        else:
+            self._leave_out(f"its experts, since no kernel has their activation, {activation}")
         if shared_width and not fused:
             modules = ("mlp.shared_experts", "mlp.shared_expert", "feed_forward.shared_expert")
             yield from self._mlp(layer, "shared_", field, shared_width, *modules)
 
-    def _moe(self, layer: int, field: str, fused: int) -> Moe:
+    def _activation(self) -> str:
+        if self.config.text("model_type") == "gpt_oss":
+            return "swiglu"
+        name = self.config.text("mlp_hidden_act", "hidden_act", "hidden_activation")
+        return "gelu" if "gelu" in name else _ACTIVATIONS.get(name, name)
+
+    def _moe(self, layer: int, field: str, fused: int, activation: str) -> Moe:
         config, tp, ep = self.config, self.options.tp, self.options.ep
-        experts, model_type = config.size(*_EXPERTS), config.text("model_type")
+        experts, model_type = config.size(*EXPERT_COUNT), config.text("model_type")
         if (tp % ep and ep % tp) or experts % ep:
             raise TuneError(
                 f"--ep {ep} does not fit --tp {tp} and {experts} experts; choose one that "
                 "divides the experts, and is a divisor or a multiple of --tp"
             )
-        blocks = ("mlp", "block_sparse_moe", "feed_forward")
-        types = self.types.of(layer, *(f"{block}.experts.0.down_proj" for block in blocks))
+        modules = ("mlp", "block_sparse_moe", "feed_forward")
+        types = self.types.of(layer, *(f"{module}.experts.0.down_proj" for module in modules))
+        if config.text("expert_dtype") == "fp4" and types == Precision("fp8", "block"):
+            types = Precision("fp8", "block", "fp4")
         width = self._shard(field, config.size(field), max(1, tp // ep), types)
         padding = MXFP4_EXPERT_PADDING if types.weight_dtype else 1
-        is_gelu = "gelu" in config.text("hidden_act", "hidden_activation")
         return Moe(
             tokens=1,
-            model_dim=_round_up(self.hidden, padding),
+            model_dim=_round_up(config.size(*_LATENT_WIDTH, default=self.hidden), padding),
             inter_dim=_round_up(width, padding),
             experts=experts + fused * ep,  # each GPU holds its own copy of a shared expert
             topk=config.size(*_TOPK) + fused,
@@ -208,7 +217,7 @@ class _Model:
             out_dtype=self.types.plain.dtype,
             scale=types.scale,
             preshuffle=self.options.preshuffle,
-            activation="swiglu" if model_type == "gpt_oss" else "gelu" if is_gelu else "silu",
+            activation=activation,
             weight_first=model_type.startswith("llama4"),
             ep=ep,
         )
