@@ -156,3 +156,12 @@ def test_memory_stays_far_below_the_size_of_the_log(ending):
         assert tracemalloc.get_traced_memory()[1] < Path("server.log").stat().st_size / 10
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("remembered_bytes", [0, 1000, 10**6])
+def test_repeated_tunable_op_lines_hide_no_new_one(monkeypatch, remembered_bytes):
+    monkeypatch.setattr(logs, "CHUNK_BYTES", 500)
+    monkeypatch.setattr(logs, "MAX_REMEMBERED_LINE_BYTES", remembered_bytes)
+    sizes = [m for last in range(1, 40) for m in range(1, last + 1)]
+    lines = (f"GemmTunableOp_BFloat16_TN,tn_640_{m}_512" for m in sizes)
+    assert [p.M for p in exact(write("tunableop0.csv", *lines))] == [*range(1, 40)]

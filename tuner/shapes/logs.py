@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import itertools
 import re
 import sys
 import zlib
@@ -24,6 +25,7 @@ MAX_MESSAGE_BYTES = 4096
 # Every size up to 131,072 for each of thirty layers.
 MAX_OBSERVED = 4_000_000
 MAX_REMEMBERED_TEXTS = 50_000
+MAX_REMEMBERED_LINE_BYTES = 8 * 2**20
 MAX_NOTES = 10
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")
@@ -67,11 +69,15 @@ class _Scanner:
         self.left_out: dict[str, None] = {}
         self._flags = flags
         self._ignored: set[bytes] = set()
+        self._lines: set[bytes] = set()
+        self._line_bytes = 0
         self._sizes_by_text: dict[LineFormat, dict[tuple[bytes, bytes], set[bytes]]] = {
             format: {} for format in _FORMATS
         }
 
     def scan(self, chunk: bytes, path: Path) -> None:
+        if chunk.startswith((b"Gemm", b"ScaledGemm")):
+            chunk = self._without_repeats(chunk)
         if b"\x1b" in chunk:
             chunk = _COLOUR.sub(b"", chunk)
         markers = {marker for marker in {f.marker for f in _FORMATS} if marker in chunk}
@@ -89,6 +95,15 @@ class _Scanner:
         self._ignored.clear()
         if markers:
             self._require_within_limits(path)
+
+    def _without_repeats(self, chunk: bytes) -> bytes:
+        """TunableOp's lines have no time or rank, and knowing one is quicker than matching it."""
+        lines = [*itertools.filterfalse(self._lines.__contains__, chunk.splitlines(keepends=True))]
+        fresh = b"".join(lines)
+        if self._line_bytes < MAX_REMEMBERED_LINE_BYTES:
+            self._lines.update(lines)
+            self._line_bytes += len(fresh)
+        return fresh
 
     def _sizes_of(self, format: LineFormat, text: bytes) -> set[bytes]:
         try:
