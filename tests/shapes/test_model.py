@@ -249,3 +249,8 @@ def test_an_impossible_request_names_its_cause(tune, arguments, message):
 def test_a_damaged_config_is_refused(tune, text):
     Path("config.json").write_text(text)
     assert "config.json" in refusal(tune("shapes config.json"))
+
+
+def test_a_folder_with_a_built_in_models_name_gives_its_own_config():
+    write("DeepSeek-R1/config.json", json.dumps(DENSE))
+    assert sizes("DeepSeek-R1/") == sizes(config())

@@ -50,7 +50,9 @@ def load_shapes(
 
 
 def classify(path: Path) -> Source:
-    if not os.path.isfile(path) and builtin.find(str(path)):  # noqa: PTH113 (never raises)
+    # A checkpoint's folder often has its model's name, and may be quantised otherwise.
+    is_own = any(map(os.path.isfile, (path, path / "config.json")))
+    if not is_own and builtin.find(str(path)):
         return Source.NAME
     try:
         if path.is_dir():
