@@ -254,3 +254,32 @@ def test_a_damaged_config_is_refused(tune, text):
 def test_a_folder_with_a_built_in_models_name_gives_its_own_config():
     write("DeepSeek-R1/config.json", json.dumps(DENSE))
     assert sizes("DeepSeek-R1/") == sizes(config())
+
+
+def families(path):
+    return {name: (s.problem.dtype, s.problem.scale) for name, s in layers(path).items()}
+
+
+def test_quark_gives_some_layers_a_scheme_of_their_own():
+    fp8 = {"dtype": "fp8_e4m3", "qscheme": "per_channel"}
+    quark = {
+        "quant_method": "quark",
+        "global_quant_config": {"weight": MXFP4, "input_tensors": MXFP4},
+        "layer_quant_config": {"*self_attn*": {"weight": fp8, "input_tensors": fp8}},
+    }
+    found = families(config(quantization_config=quark))
+    assert (found["qkv"], found["down"]) == (("fp8", "rowwise"), ("fp4", "block"))
+
+
+@pytest.mark.parametrize(
+    ("others", "expected"), [(None, ("bf16", "none")), (["Linear"], ("fp8", "tensor"))]
+)
+def test_a_compressed_tensors_group_covers_only_its_targets(others, expected):
+    scheme = compressed(FP8 | {"strategy": "channel"}, FP8 | {"strategy": "token"})
+    groups = scheme["config_groups"]
+    groups["group_0"]["targets"] = ["re:.*mlp.*"]
+    if others:
+        tensor = FP8 | {"strategy": "tensor"}
+        groups["group_1"] = {"targets": others, "weights": tensor, "input_activations": tensor}
+    found = families(config(quantization_config=scheme))
+    assert (found["down"], found["qkv"]) == (("fp8", "rowwise"), expected)

@@ -31,6 +31,10 @@ _SHARED_WIDTH = (
     *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"),
     "shared_intermediate_size",
 )
+_EXPERT_MODULES = (
+    *(f"{block}.experts.0.down_proj" for block in ("mlp", "block_sparse_moe", "feed_forward")),
+    "block_sparse_moe.experts.0.w2",
+)
 _LATENT_WIDTH = ("routed_expert_hidden_size", "moe_latent_size")
 _ACTIVATIONS = {"": "silu", "swish": "silu", "swigluoai": "swiglu", "situ": "situv2"}
 _UNGATED_MODELS = ("gpt_neox", "gpt_bigcode", "nemotron", "nemotron_h", "phi", "starcoder2")
@@ -200,8 +204,7 @@ class _Model:
                 f"--ep {ep} does not fit --tp {tp} and {experts} experts; choose one that "
                 "divides the experts, and is a divisor or a multiple of --tp"
             )
-        modules = ("mlp", "block_sparse_moe", "feed_forward")
-        types = self.types.of(layer, *(f"{module}.experts.0.down_proj" for module in modules))
+        types = self.types.of(layer, *_EXPERT_MODULES)
         if config.text("expert_dtype") == "fp4" and types == Precision("fp8", "block"):
             types = Precision("fp8", "block", "fp4")
         width = self._shard(field, config.size(field), max(1, tp // ep), types)

@@ -3,6 +3,7 @@
 import fnmatch
 import itertools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from tuner import dtypes
@@ -36,29 +37,41 @@ class Quantisation:
         is_half = dtypes.SPELLINGS.get(config.text("torch_dtype", "dtype")) == "fp16"
         half = "fp16" if is_half else "bf16"
         self.plain = Precision(options.dtype if options.dtype in ("bf16", "fp16") else half)
-        self._quantised = _chosen(section, options, self.plain)
         lists = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude", "exclude_modules")
-        excluded = [str(name) for field in lists for name in section.items(field)]
-        patterns = [name for name in excluded if name.startswith("re:") or "*" in name]
-        self._names = {*excluded} - {*patterns}
-        try:
-            self._pattern = re.compile("|".join(map(_regex, patterns)) or "(?!)")
-        except re.error as error:
-            raise TuneError(
-                f"{section.place} excludes layers by a faulty pattern ({error}); mend it"
-            ) from None
+        excluded = [name for field in lists for name in section.items(field)]
+        usual, special = _schemes(section, self.plain)
+        self._usual = self.plain
+        if usual or not special:
+            self._usual = _chosen(section, usual, options, self.plain)
+        self._rules = [(_Modules(excluded, section.place), self.plain)] + [
+            (_Modules(names, section.place), _chosen(section, [scheme], options, self.plain))
+            for names, scheme in special
+        ]
 
     def of(self, layer: int, *modules: str) -> Precision:
         """`modules` are the names that checkpoints give one part of a layer."""
-        names = (f"{root}.layers.{layer}.{module}" for root in _ROOTS for module in modules)
-        is_excluded = (self._names or self._pattern.pattern != "(?!)") and any(
-            map(self._excludes, names)
-        )
-        return self.plain if is_excluded else self._quantised
+        names = [f"{root}.layers.{layer}.{module}" for root in _ROOTS for module in modules]
+        matching = (types for rule, types in self._rules if any(map(rule.covers, names)))
+        return next(matching, self._usual)
 
-    def _excludes(self, name: str) -> bool:
+
+class _Modules:
+    """Those that a config picks by name, by a part of the name, by a glob or by `re:`."""
+
+    def __init__(self, entries: Iterable[object], place: str) -> None:
+        names = set(map(str, entries))
+        patterns = {name for name in names if name.startswith("re:") or "*" in name}
+        self._names = names - patterns
+        try:
+            self._pattern = re.compile("|".join(map(_regex, sorted(patterns))) or "(?!)")
+        except re.error as error:
+            raise TuneError(
+                f"{place} picks layers by a faulty pattern ({error}); mend it"
+            ) from None
+
+    def covers(self, name: str) -> bool:
         parts = name.split(".")
-        spans = itertools.combinations(range(len(parts) + 1), 2)
+        spans = itertools.combinations(range(len(parts) + 1), 2) if self._names else ()
         return bool(self._pattern.match(name)) or any(
             ".".join(parts[start:end]) in self._names for start, end in spans
         )
@@ -70,8 +83,32 @@ def _regex(pattern: str) -> str:
     return f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}"
 
 
-def _chosen(section: Config, options: Options, plain: Precision) -> Precision:
-    stated = _stated(section, plain) if section.fields else plain
+def _schemes(
+    section: Config, plain: Precision
+) -> tuple[list[Precision | None], list[tuple[list[str], Precision | None]]]:
+    """Those for any layer, and those for the modules that they name. None is one we lack."""
+    if section.text("quant_method") == "compressed-tensors":
+        usual, special = [], []
+        groups = section.section("config_groups")
+        for group in map(groups.section, groups.fields):
+            targets = [str(target) for target in group.items("targets")]
+            # A target with a capital first is a class of modules, such as Linear.
+            if not targets or any(target[:1].isupper() for target in targets):
+                usual.append(_of_group(group))
+            else:
+                special.append((targets, _of_group(group)))
+        return usual, special
+    layers = section.section("layer_quant_config")  # Quark's
+    return (
+        [_stated(section, plain) if section.fields else plain],
+        [([name], _of_group(layers.section(name))) for name in layers.fields],
+    )
+
+
+def _chosen(
+    section: Config, schemes: list[Precision | None], options: Options, plain: Precision
+) -> Precision:
+    stated = schemes[0] if len({*schemes}) == 1 else None
     if options.dtype and not (stated and options.dtype == stated.dtype != plain.dtype):
         stated = Precision(options.dtype)
     if stated is None:
@@ -98,10 +135,6 @@ def _stated(section: Config, plain: Precision) -> Precision | None:
             return Precision("fp8", "tensor")
         case "mxfp4":
             return Precision(plain.dtype, "block", "fp4")
-        case "compressed-tensors":
-            groups = section.section("config_groups")
-            found = {_of_group(groups.section(name)) for name in groups.fields}
-            return found.pop() if len(found) == 1 else None
         case "quark":
             return _of_group(section.section("global_quant_config"))
     return None
