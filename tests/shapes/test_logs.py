@@ -41,6 +41,7 @@ LINES = {
     miss(7, 640, 512): gemm("fp8", scale="block"),
     miss(7, 640, 512, "a8w8_tuned_gemm.csv"): gemm("int8"),
     miss(7, 640, 512, "bf16_tuned_gemm.csv"): gemm("bf16"),
+    "shape is M:7, N:640, K:512, " + MISSED.format("/a/aiter/configs/tuned_gemm.csv"): gemm("bf16"),
     "shape is M:7, N:640, K:512, q_dtype_w:torch.float8_e4m3fnuz, "
     + MISSED.format("/a/a8w8_bpreshuffle_tuned_gemm.csv"): gemm("fp8", preshuffle=True),
     "shape M:7, N:640, K:512 q_dtype_w:torch.float8_e4m3fn, found padded_M: 16, N:640, K:512 "

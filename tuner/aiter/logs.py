@@ -42,6 +42,8 @@ def _format(text: str, cells: Mapping[str, str]) -> Format | None:
         return formats.BF16_BATCHED if "dtype is bf16" in text else formats.BATCHED
     if "CKGEMM or asmGEMM" in text:
         return formats.A4W4
+    if "/aiter/configs/tuned_gemm.csv" in text:  # the default of 0.1.7
+        return formats.BF16
     table = re.search(r"\S+\.csv", text)
     return formats.format_for(table[0], cells) if table else None
 
