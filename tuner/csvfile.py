@@ -121,18 +121,22 @@ def render_lines(columns: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
 def _body(
     path: Path, lines: list[str], start: int, columns: list[str], separator: str
 ) -> list[tuple[int, list[str]]]:
-    body = (line + "\n" for line in itertools.islice(lines, start, None))
+    # Only a quote that is never closed carries a cell into this last, empty line.
+    body = (line + "\n" for line in itertools.chain(itertools.islice(lines, start, None), [""]))
     reader = csv.reader(body, delimiter=separator, skipinitialspace=True)
     folded_header = [fold(name) for name in columns]
     records = []
     for raw in reader:
         cells = list(map(str.strip, raw))
+        line = start + reader.line_num
+        if line > len(lines) and any(cells):
+            opening = line + 1 - raw[-1].count("\n")
+            raise TuneError(f"{path}:{opening} opens a quote that is never closed; close it")
         if not any(cells) or (cells[0].startswith(("#", "```")) and _is_comment(cells[0])):
             continue
         if cells[0][:1].isalpha() and cells[0].lower() == columns[0].lower():  # noqa: SIM102
             if list(map(fold, cells)) == folded_header:  # files joined with `cat`
                 continue
-        line = start + reader.line_num
         if any(cells[len(columns) :]):
             raise TuneError(
                 f"{path}:{line} has {len(cells)} cells under {len(columns)} columns; "

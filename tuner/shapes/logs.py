@@ -51,7 +51,7 @@ def read_log(path: Path, flags: Mapping[str, str], note: Note) -> Observed:
     if not observed:
         reason = next(iter(scanner.left_out), "") or (
             "give a UTF-8 log of AITER (at level INFO), TunableOp, hipBLASLt or tune's dispatch, "
-            "a shape list, or a config.json"
+            "or the file name of a shape list or a config.json"
         )
         raise TuneError(f"found no shape in {path}: {reason}")
     for reason in scanner.left_out:
