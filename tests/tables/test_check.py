@@ -121,3 +121,8 @@ def test_aiters_shipped_tables_show_their_known_anomalies(tune):
         *("ignored split", "large tensor"),
     }
     assert [counts[n] for n in ("short line", "unreachable", "invalid kernel")] == [19, 457, 35]
+
+
+def test_a_date_that_would_stop_a_merge_is_found(tune):
+    write(f"t/{OURS}", ours(date="2026-08-22"), ours(M=32, date="8/2/2026"))
+    assert findings(tune, "t") == ([(3, "unreadable")], 1)

@@ -11,6 +11,7 @@ from pathlib import Path
 from tuner.aiter import checks as aiter_checks
 from tuner.aiter.install import Install
 from tuner.devices import ARCHITECTURES, describe
+from tuner.errors import TuneError
 from tuner.ops.gemm import Gemm
 from tuner.tables import precedence, store
 from tuner.tables.findings import Fault, Finding
@@ -64,13 +65,18 @@ def check(inputs: Iterable[Path], install: Install | None = None) -> Check:
 def _in_file(table: Table) -> Iterator[Finding]:
     for place, message in table.faults:
         yield Finding(place, Fault.UNREADABLE, message)
+    for row in (row for row in table.rows if "date" in row.cells):
+        try:
+            precedence.measured_at(row)
+        except TuneError as error:
+            yield Finding(row.place, Fault.UNREADABLE, str(error).removeprefix(f"{row.place}: "))
     for line in table.short_lines:
         message = "it has fewer cells than the header, so some may stand under the wrong column"
         yield Finding(f"{table.path}:{line}", Fault.SHORT_LINE, message)
     if table.format is None and store.is_table_path(table.path):
         for row in table.rows:
             if (home := f"{row.gfx}_cu{row.cu_num}") != table.path.parent.name:
-                message = f"lookup reads this device's rows in {home}; `tune merge` moves them"
+                message = f"lookup reads this device's rows in {home}; move the line there"
                 yield Finding(row.place, Fault.UNREACHABLE, message)
 
 
