@@ -126,3 +126,10 @@ def test_aiters_shipped_tables_show_their_known_anomalies(tune):
 def test_a_date_that_would_stop_a_merge_is_found(tune):
     write(f"t/{OURS}", ours(date="2026-08-22"), ours(M=32, date="8/2/2026"))
     assert findings(tune, "t") == ([(3, "unreadable")], 1)
+
+
+def test_one_of_aiters_tables_without_its_header_is_not_passed_over(tune):
+    path = write(f"t/{ROWWISE}", theirs())
+    path.write_text(path.read_text().partition("\n")[2])
+    result = tune("check t")
+    assert (result.exit_code, f"{ROWWISE}: found no header" in result.stderr) == (2, True)

@@ -59,8 +59,8 @@ def read_sources(paths: Iterable[Path], *, tolerant: bool = False) -> Sources:
             tables.append(read_file(path, tolerant=tolerant))
         except csvfile.OtherFileError as error:
             is_list = "untuned" in path.name
-            # Passing over a damaged table of ours would lose its rows in silence.
-            if not is_list and (is_named or store.is_table_path(path)):
+            # Passing over a damaged table would lose its rows, and a check of it would pass.
+            if not is_list and (is_named or store.is_table_path(path) or formats.format_for(path)):
                 raise
             reason = str(error).removeprefix(f"{path}: ").partition(";")[0]
             skipped[path] = SHAPE_LIST if is_list else reason
