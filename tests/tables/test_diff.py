@@ -83,3 +83,8 @@ def test_markdown_and_csv_keep_a_name_as_text(tune):
     assert "| slower |" in markdown and r"a\|\<b\>" in markdown
     (record,) = csv.DictReader(tune("diff old.csv new.csv --format csv").stdout.splitlines())
     assert (record["change"], record["new_kernel"]) == ("1.0", "'=x a|<b>")
+
+
+def test_against_needs_a_target(tune, nightly):
+    result = tune("diff old.csv new.csv --against mi300x")
+    assert (result.exit_code, "--target" in result.stderr) == (2, True)

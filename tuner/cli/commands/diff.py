@@ -37,6 +37,8 @@ def command(
     """Compare two tables or folders, on one device or across two."""
     from tuner.tables import comparison
 
+    if against and not target:
+        raise click.UsageError("--against names NEW's device; name OLD's with --target")
     share = None
     if fail_on_regression is not None:
         share = values.read(comparison.parse_share, fail_on_regression, "--fail-on-regression")
