@@ -107,3 +107,9 @@ def test_a_padded_row_is_the_smallest_one_and_under_twice_the_size(tuned, M):
 def test_reading_writes_nothing():
     served(1)
     assert list(Path().iterdir()) == []
+
+
+def test_one_of_aiters_spare_rows_serves_no_call():
+    spare = Row.of(DEFAULT_TARGET, shape(64), Candidate("ck", KERNEL, 1), us="9000", _tag="spare")
+    put_row(Path("results"), Kind.MEASURED, spare)
+    assert served(64) == (Tier.HEURISTIC, None)

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,13 +10,11 @@ from tuner.devices import Device
 from tuner.ops.problem import Problem
 from tuner.tables import sources
 from tuner.tables.lookup import Tables
-from tuner.tables.row import TAG, Row
-from tuner.tables.store import DeviceKey, Kind, devices_in, read_table, table_path
+from tuner.tables.row import Row
+from tuner.tables.store import DeviceKey, Kind, devices_in
 
 # Fusing a small projection into a large one changes a dimension by about this much at most.
 NEAR_SHARE = 0.1
-
-Series = dict[tuple[str, ...], list[Row]]
 
 
 class Catalogue(Tables):
@@ -26,23 +23,12 @@ class Catalogue(Tables):
     def __init__(self, named: Path | None, device: Device) -> None:
         is_file = bool(named and os.path.isfile(named))  # noqa: PTH113 (never raises)
         super().__init__(paths.results_dir(named, must_exist=not is_file), device)
-        self._indexes: dict[tuple[DeviceKey, str, Kind], Series] = {}
-
-    def rows(self, op: str, kind: Kind, device: DeviceKey) -> list[Row]:
-        if self._loose is None:
-            rows = read_table(table_path(self.results, device, op, kind), op)
-        else:
-            rows = self._loose.rows(kind)
-        return [r for r in rows if r.device_key == device and r.problem.op == op and not r[TAG]]
 
     @functools.cached_property
     def devices(self) -> list[DeviceKey]:
         if self._loose is None:
             return devices_in(self.results)
         return sorted({row.device_key for row in self._loose.rows()})
-
-    def series(self, problem: Problem, kind: Kind = Kind.MEASURED) -> list[Row]:
-        return self._index(self.device.key, problem.op, kind).get(problem.series, [])
 
     def elsewhere(self, problem: Problem) -> list[str]:
         """Other devices that have rows of this series. Their rows never serve this one."""
@@ -70,13 +56,8 @@ class Catalogue(Tables):
             return None
         return sources.read_sources([self.results])
 
-    def _index(self, device: DeviceKey, op: str, kind: Kind = Kind.MEASURED) -> Series:
-        if (device, op, kind) not in self._indexes:
-            index = defaultdict(list)
-            for row in sorted(self.rows(op, kind, device), key=lambda row: row.problem.size):
-                index[row.problem.series].append(row)
-            self._indexes[device, op, kind] = dict(index)
-        return self._indexes[device, op, kind]
+    def _read(self, op: str, kind: Kind, device: DeviceKey) -> list[Row]:
+        return super()._read(op, kind, device) if self._loose is None else self._loose.rows(kind)
 
 
 def folders(devices: Iterable[DeviceKey]) -> list[str]:

@@ -13,9 +13,11 @@ from tuner.backends.space import Space
 from tuner.devices import Device
 from tuner.ops.problem import Problem
 from tuner.tables.precedence import flaw
-from tuner.tables.row import Row
-from tuner.tables.store import Kind, read_table, table_path
+from tuner.tables.row import TAG, Row
+from tuner.tables.store import DeviceKey, Kind, read_table, table_path
 from tuner.values import next_power_of_two
+
+Series = dict[tuple[str, ...], list[Row]]
 
 
 class Tier(enum.StrEnum):
@@ -47,7 +49,7 @@ class Tables:
     def __init__(self, results: Path, device: Device) -> None:
         self.results = results
         self.device = device
-        self._series: dict[tuple[str, Kind], dict[tuple[str, ...], list[Row]]] = {}
+        self._indexes: dict[tuple[DeviceKey, str, Kind], Series] = {}
 
     def choose(self, problem: Problem, *, deterministic: bool = False) -> Choice | None:
         choices = self.choices(problem, deterministic=deterministic)
@@ -71,17 +73,26 @@ class Tables:
 
     def series(self, problem: Problem, kind: Kind = Kind.MEASURED) -> list[Row]:
         """The rows that differ from the problem only along its axis, smallest first."""
-        if (problem.op, kind) not in self._series:
-            path = table_path(self.results, self.device.key, problem.op, kind)
-            index = defaultdict(list)
-            for row in sorted(read_table(path, problem.op), key=lambda row: row.problem.size):
-                if row.device_key == self.device.key:
-                    index[row.problem.series].append(row)
-            self._series[problem.op, kind] = dict(index)
-        return self._series[problem.op, kind].get(problem.series, [])
+        return self._index(self.device.key, problem.op, kind).get(problem.series, [])
+
+    def rows(self, op: str, kind: Kind, device: DeviceKey) -> list[Row]:
+        """Without AITER's spare rows, which serve no call."""
+        rows = self._read(op, kind, device)
+        return [r for r in rows if r.device_key == device and r.problem.op == op and not r[TAG]]
 
     def row(self, problem: Problem, kind: Kind = Kind.MEASURED) -> Row | None:
         return next((r for r in self.series(problem, kind) if r.problem.size == problem.size), None)
+
+    def _read(self, op: str, kind: Kind, device: DeviceKey) -> list[Row]:
+        return read_table(table_path(self.results, device, op, kind), op)
+
+    def _index(self, device: DeviceKey, op: str, kind: Kind = Kind.MEASURED) -> Series:
+        if (device, op, kind) not in self._indexes:
+            index = defaultdict(list)
+            for row in sorted(self.rows(op, kind, device), key=lambda row: row.problem.size):
+                index[row.problem.series].append(row)
+            self._indexes[device, op, kind] = dict(index)
+        return self._indexes[device, op, kind]
 
     def _objection(self, problem: Problem, row: Row, tier: Tier, deterministic: bool) -> str | None:
         if objection := registry.objection(problem, self.device, row.candidate):
