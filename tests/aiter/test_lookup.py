@@ -118,3 +118,10 @@ def test_old_aiter_gets_only_the_moe_token_counts_that_it_asks_for(tune):
     aiter(is_current=False)
     shapes = document(tune(f"shapes mixtral --ops moe --json {FLAGS}"))
     assert [shape["tokens"] for shape in shapes] == [16, 32, 64, 128, 256, 512, 1024]
+
+
+@pytest.mark.parametrize(("error", "tier"), [("0.001", AiterTier.OURS), ("0.9", AiterTier.DEFAULT)])
+def test_a_row_that_no_export_would_take_serves_nothing(error, tier):
+    aiter()
+    add_row(block(64), BLOCK_KERNEL, error=error)
+    assert tables().look_up(block(64)).tier is tier

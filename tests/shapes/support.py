@@ -32,9 +32,11 @@ def block(m, n=512, k=7168):
     return Gemm(M=m, N=n, K=k, dtype="fp8", scale="block")
 
 
-def add_row(problem, kernel=KERNEL, device=DEFAULT_TARGET, backend="ck", kind=Kind.MEASURED):
+def add_row(
+    problem, kernel=KERNEL, device=DEFAULT_TARGET, backend="ck", kind=Kind.MEASURED, **cells
+):
     time = "" if kind is Kind.PREDICTED else "5000"
-    row = Row.of(device, problem.as_run(device), Candidate(backend, kernel, 1), us=time)
+    row = Row.of(device, problem.as_run(device), Candidate(backend, kernel, 1), us=time, **cells)
     put_row(Path("results"), kind, row)
 
 

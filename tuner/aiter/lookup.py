@@ -13,6 +13,7 @@ from tuner.aiter.rows import format_of_kernel
 from tuner.backends import registry
 from tuner.ops.problem import Problem
 from tuner.tables.catalogue import Catalogue, folders
+from tuner.tables.precedence import trusted_us
 from tuner.tables.row import TAG, Row
 from tuner.tables.store import DeviceKey, Kind
 from tuner.values import next_power_of_two
@@ -161,7 +162,7 @@ class AiterTables:
             row
             for kind in (Kind.MEASURED, Kind.EXPORTABLE)
             for row in self.ours.rows(format.problem_type.op, kind, device)
-            if formats.format_of(row.problem) is format and row.time_us and _runs(row, format)
+            if formats.format_of(row.problem) is format and trusted_us(row) and _runs(row, format)
         )
         return self._index(format, {row.identity: row for row in rows}.values())
 
