@@ -1,7 +1,9 @@
 """Reading and writing whole files, with errors that name the file."""
 
+import contextlib
 import json
 import os
+import shutil
 import tempfile
 import uuid
 from pathlib import Path
@@ -38,16 +40,22 @@ def read_json_object(path: Path, limit_bytes: int, remedy: str) -> dict[str, Any
 
 def write_atomically(path: Path, content: str | bytes, *, durable: bool = True) -> None:
     """A reader sees the old file or the new one, whole; if `durable`, even after a power cut."""
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    data = content.encode() if isinstance(content, str) else content
     try:
+        if path.is_char_device() or path.is_fifo():  # a rename would replace /dev/null itself
+            path.write_bytes(data)
+            return
+        path = path.resolve()
+        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as file:
-                file.write(content.encode() if isinstance(content, str) else content)
+                file.write(data)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
+            with contextlib.suppress(OSError):  # a new file, or a file system without modes
+                shutil.copymode(path, draft)
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
