@@ -275,3 +275,12 @@ def test_import_then_export_gives_back_the_same_values(tune):
             back = {tuple(row[name] for name in columns) for row in exported}
             missing += sum(tuple(t or "" for t in row.values()) not in back for row in original)
     assert missing == len(held)
+
+
+def test_a_table_of_the_users_own_is_not_overwritten(tune):
+    write(f"mine/{ROWWISE}", theirs(M=999))
+    before = contents("mine")
+    write(f"{RESULTS}/gemm.csv", ours())
+    result = tune("export --to aiter -o mine --aiter", release("site"))
+    assert (result.exit_code, "would be overwritten" in result.stderr) == (2, True)
+    assert contents("mine") == before

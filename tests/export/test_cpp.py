@@ -146,3 +146,11 @@ def test_several_devices_need_a_target(tune):
     assert "give --target gfx942:80 or gfx942:304" in tune("export --to cpp").stderr
     assert tune("export --to cpp --target mi308x").exit_code == 0
     assert "kCuNum = 80" in Path("export/tune_lookup.hpp").read_text()
+
+
+def test_an_export_replaces_its_own_makefile_and_not_the_users(tune):
+    write(f"{RESULTS}/gemm.csv", ours())
+    assert [tune("export --to cpp").exit_code for _ in range(2)] == [0, 0]
+    Path("Makefile").write_text("all:")
+    assert "Makefile is not from an export" in tune("export --to cpp -o .").stderr
+    assert Path("Makefile").read_text() == "all:"

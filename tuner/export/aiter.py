@@ -13,6 +13,7 @@ from tuner.aiter.install import Install
 from tuner.aiter.kernel_lists import MARK
 from tuner.aiter.rows import format_of_kernel
 from tuner.errors import TuneError
+from tuner.export.folder import require_own
 from tuner.export.offers import Offers
 from tuner.export.plan import Decision, Outcome, Plan, plan
 from tuner.files import require_writable, unwritable, write_atomically
@@ -20,6 +21,7 @@ from tuner.tables.reading import bulk
 from tuner.tables.row import Row
 
 PATCH, APPLY, UNDO = "kernels.patch", "apply.sh", "undo.sh"
+_SCRIPT_HEAD = "# Run with `source`, in the shell that starts the server."
 _OTHER_JIT_FOLDERS = '~/.aiter/jit ${AITER_JIT_DIR:+"$AITER_JIT_DIR"}'
 
 
@@ -110,13 +112,15 @@ def prepare(offers: Offers, install: Install, folder: Path) -> Export:
 
 def write(export: Export) -> list[Path]:
     require_writable(export.folder)
-    texts = {export.path_of(plan): render(plan) for plan in export.changing}
-    if export.patch:
-        texts[export.folder / PATCH] = export.patch
+    texts = {}
     if export.changing:
-        head = "# Run with `source`, in the shell that starts the server."
-        for name, lines in ((APPLY, export.steps()), (UNDO, export.way_back())):
-            texts[export.folder / name] = "\n".join([head, *lines, ""])
+        # The way back comes first, since it marks the folder as an export's.
+        texts[export.folder / UNDO] = "\n".join([_SCRIPT_HEAD, *export.way_back(), ""])
+        texts |= {export.path_of(plan): render(plan) for plan in export.changing}
+        if export.patch:
+            texts[export.folder / PATCH] = export.patch
+        texts[export.folder / APPLY] = "\n".join([_SCRIPT_HEAD, *export.steps(), ""])
+    require_own(texts, export.folder / UNDO, _SCRIPT_HEAD)
     for path, text in texts.items():
         write_atomically(path, text)
     if export.changing and not export.patch:

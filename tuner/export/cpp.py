@@ -17,6 +17,7 @@ from tuner.backends import registry
 from tuner.backends.ck.recipe import CkRecipe, symbol
 from tuner.devices import ARCHITECTURES, Device, describe
 from tuner.errors import TuneError
+from tuner.export.folder import require_own
 from tuner.export.offers import Offers
 from tuner.files import require_writable, unwritable, write_atomically
 from tuner.ops.gemm import Gemm
@@ -77,11 +78,15 @@ def write(export: CppExport, folder: Path) -> list[Path]:
     folder = folder.resolve()
     sources = {f"instances/{symbol(recipe.digest)}.cu": recipe for recipe in export.recipes}
     flags = {name: shlex.join(recipe.flags) for name, recipe in sources.items()}
-    texts = {name: CkRecipe.source([recipe]) for name, recipe in sources.items()}
+    # The Makefile comes first, since it marks the folder as an export's.
+    texts = {"Makefile": _render("Makefile.j2", flags=flags)}
+    texts |= {name: CkRecipe.source([recipe]) for name, recipe in sources.items()}
     texts["tune_lookup.hpp"] = _render("lookup.hpp.j2", **_header_arguments(export))
-    texts["Makefile"] = _render("Makefile.j2", flags=flags)
     texts["optCompilerConfig.json"] = (
         json.dumps({MODULE: _module(folder, sources)}, indent=4) + "\n"
+    )
+    require_own(
+        (folder / name for name in texts), folder / "Makefile", "# Written by `tune export`"
     )
     for name, text in texts.items():
         write_atomically(folder / name, text, durable=False)
