@@ -284,3 +284,15 @@ def test_a_table_of_the_users_own_is_not_overwritten(tune):
     result = tune("export --to aiter -o mine --aiter", release("site"))
     assert (result.exit_code, "would be overwritten" in result.stderr) == (2, True)
     assert contents("mine") == before
+
+
+def test_a_prebuilt_library_that_would_hide_the_rebuild_is_set_aside(tune):
+    site = release("site")
+    library = site / "aiter/jit/aiter_.so"
+    library.write_text("stock")
+    for _ in range(2):
+        export(tune, site, ours())
+        source("apply.sh")
+        assert not library.exists()
+    source("undo.sh")
+    assert library.read_text() == "stock"

@@ -66,13 +66,23 @@ class Export:
             patch = f"patch -p1 -d {_quoted(self.install.root)} -i {_quoted(self.folder / PATCH)}"
             lines += [f"{patch} -R -f -s --dry-run >/dev/null ||", f"  {patch} -N || return"]
         lines += [f"export {name}={_quoted(path)}" for name, path in self.variables.items()]
+        if paths := self._prebuilt():
+            lines += ["# AITER rebuilds nothing while it has this library of every module."]
+            lines += [_move(*paths)]
         return lines + self._removals()
 
     def way_back(self) -> list[str]:
         files = [plan.kernels.file for plan in self.changing if plan.kernels.file]
         marked = [f.path for f in files if MARK in f.text or f.patch(self.install.root)]
         lines = [f"sed -i '/{MARK}$/d' {_quoted(path)}" for path in marked]
+        if paths := self._prebuilt():
+            lines += [_move(*reversed(paths))]
         return [*lines, f"unset {' '.join(self.variables)}", *self._removals()]
+
+    def _prebuilt(self) -> list[Path]:
+        """Where a build with PREBUILD_KERNELS put its library, and where that waits meanwhile."""
+        paths = [self.install.package / "jit" / name for name in ("aiter_.so", "aiter_.so.stock")]
+        return paths if self._removals() and any(map(Path.exists, paths)) else []
 
     def _removals(self) -> list[str]:
         """AITER builds a missing module at its first call; AITER_REBUILD=1 skips MoE's."""
@@ -142,6 +152,10 @@ def _format(row: Row) -> Format | None:
     named = format_of_kernel(row["kernelName"]) if row.is_imported else None
     is_lone_batch = named in (formats.BATCHED, formats.BF16_BATCHED)
     return named if is_lone_batch else formats.format_of(row.problem)
+
+
+def _move(source: Path, target: Path) -> str:
+    return f"[ ! -e {_quoted(source)} ] || mv {_quoted(source)} {_quoted(target)} || return"
 
 
 def _quoted(path: Path | str) -> str:
