@@ -296,3 +296,13 @@ def test_a_prebuilt_library_that_would_hide_the_rebuild_is_set_aside(tune):
         assert not library.exists()
     source("undo.sh")
     assert library.read_text() == "stock"
+
+
+def test_rows_that_the_server_already_loads_by_variable_are_not_lost(tune, monkeypatch):
+    site, mine = release("site"), write(f"mine/{ROWWISE}", old(theirs(N=1024)))
+    monkeypatch.setenv("AITER_CONFIG_GEMM_A8W8", str(mine))
+    write(f"{RESULTS}/gemm.csv", ours())
+    assert f"{mine}:2, and the export has no row" in tune("export --to aiter --aiter", site).stderr
+    tune("merge mine -o results")
+    assert tune("export --to aiter --aiter", site).exit_code == 0
+    assert {row["N"] for row in read(f"export/{ROWWISE}")} == {"512", "1024"}

@@ -1,5 +1,6 @@
 """Writes complete tables for an AITER, a patch for its lists, and the steps that apply them."""
 
+import os
 import re
 import shlex
 from collections import defaultdict
@@ -16,6 +17,7 @@ from tuner.errors import TuneError
 from tuner.export.folder import require_own
 from tuner.export.offers import Offers
 from tuner.export.plan import Decision, Outcome, Plan, plan
+from tuner.export.shipped import read_lines
 from tuner.files import require_writable, unwritable, write_atomically
 from tuner.tables.reading import bulk
 from tuner.tables.row import Row
@@ -122,6 +124,8 @@ def prepare(offers: Offers, install: Install, folder: Path) -> Export:
 
 def write(export: Export) -> list[Path]:
     require_writable(export.folder)
+    for changing in export.changing:
+        _require_nothing_lost(changing, export.path_of(changing))
     texts = {}
     if export.changing:
         # The way back comes first, since it marks the folder as an export's.
@@ -144,6 +148,19 @@ def write(export: Export) -> list[Path]:
 def render(plan: Plan) -> str:
     records = [plan.kernels.with_safe_id(line.record) for line in plan.lines.values()]
     return csvfile.render(plan.layout.columns, records)
+
+
+def _require_nothing_lost(plan: Plan, table: Path) -> None:
+    """`apply.sh` sets the family's variable, and AITER then loads no other file."""
+    variable = plan.layout.format.variable
+    named = map(Path, os.environ.get(variable, "").split(os.pathsep))
+    in_use = [path for path in named if path.is_file() and path.resolve() != table]
+    for slot, line in read_lines(in_use, plan.layout).items():
+        if slot not in plan.lines:
+            raise TuneError(
+                f"{variable} has AITER use {line.place}, and the export has no row for that "
+                f"shape; add the file to your results with `tune merge`, or unset {variable}"
+            )
 
 
 def _format(row: Row) -> Format | None:
