@@ -72,8 +72,11 @@ class Sheet:
 
 
 def fold(name: str) -> str:
-    """A column's name without letter case and punctuation: `Model Dim` is `model_dim`."""
-    return re.sub(r"[\s_-]", "", name).lower()
+    """A column's name without letter case and punctuation: `Model Dim` is `model_dim`.
+
+    A leading underscore stays, so that a user's `tag` is not AITER's `_tag`.
+    """
+    return re.sub(r"[\s-]|(?<=.)_", "", name.strip()).lower()
 
 
 def read_sheet(

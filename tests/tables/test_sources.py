@@ -17,7 +17,7 @@ from tests.tables.samples import (
 from tuner.aiter.rows import record_of
 from tuner.errors import TuneError
 from tuner.tables.sources import read_file, read_sources
-from tuner.tables.store import Kind
+from tuner.tables.store import Kind, read_table
 
 
 def only_row(name, record):
@@ -121,3 +121,14 @@ def test_every_shipped_table_loads_and_each_row_is_written_back_with_its_values(
         for row, original in zip(table.rows, read(table.path), strict=True):
             record = record_of(row, table.format)
             assert {n: record[n] for n in original} == {n: t or "" for n, t in original.items()}
+
+
+def test_optional_columns_may_be_in_another_letter_case():
+    path = write("r/gfx942_cu304/gemm.csv", ours(AITER_US=12, ERRRATIO=0.5, _TAG="spare"))
+    for (row,) in (read_sources([path]).rows(), read_table(path, "gemm")):
+        assert (row["aiter_us"], row["errRatio"], row["_tag"]) == ("12", "0.5", "spare")
+
+
+def test_a_users_tag_column_does_not_make_spare_rows():
+    (row,) = read_sources([write("a8w8_tuned_gemm.csv", theirs(tag="llama"))]).rows()
+    assert (row["tag"], row["_tag"]) == ("llama", "")

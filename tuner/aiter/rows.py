@@ -25,7 +25,6 @@ _OUR_NAMES = {"solidx": "kernelId", "err_ratio": "errRatio"}
 def row_reader(sheet: Sheet, format: Format) -> RowReader:
     """`sheet` has AITER's spelling of the columns."""
     shapes = ShapeReader(format.shape_columns, format.axis, sheet.columns, format.problem)
-    renamed = [(theirs, ours) for theirs, ours in _OUR_NAMES.items() if theirs in sheet.columns]
     split_column = "ksplit" if format is MOE else "splitK"
 
     def read(cells: dict[str, str], place: str) -> Row:
@@ -33,8 +32,8 @@ def row_reader(sheet: Sheet, format: Format) -> RowReader:
         if encoding := _foreign_fp8(cells.get("q_dtype_w", ""), gfx):
             cells["aiter_fp8"] = encoding
         problem = shapes.take(cells, place)
-        for theirs, ours in renamed:
-            cells[ours] = cells.pop(theirs, "")
+        if "solidx" in cells:  # err_ratio needs no renaming: it is a spelling of errRatio
+            cells["kernelId"] = cells.pop("solidx")
         if format is MOE:
             cells["kernelName"] = cells.pop("kernelName1", "")
             if cells.get("kernelName2", "") not in ("", "Null"):

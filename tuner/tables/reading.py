@@ -11,7 +11,7 @@ from tuner import values
 from tuner.csvfile import Sheet
 from tuner.errors import TuneError
 from tuner.ops.problem import Problem
-from tuner.tables.row import Row, holds_fractions
+from tuner.tables.row import OPTIONAL_COLUMNS, Row, holds_fractions
 
 RowReader = Callable[[dict[str, str], str], Row]
 """From a line's cells, which it may keep, and its place."""
@@ -39,6 +39,7 @@ def read_rows(
 ) -> list[Row]:
     """A bad line is an error, unless there is a list to take its place and its fault."""
     rows, path = [], str(sheet.path)
+    sheet = sheet.respelled(OPTIONAL_COLUMNS)
     sheet = sheet.with_decimal_points(list(filter(holds_fractions, sheet.columns)))
     whole = [name for name in _WHOLE_NUMBERS if name in sheet.columns]
     for line, cells in sheet.records:

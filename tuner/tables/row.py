@@ -25,6 +25,11 @@ IMPORTED_COLUMNS = (
 RESOURCE_COLUMNS = ("registers", "spills", "lds_bytes", "occupancy")
 TAG = "_tag"
 """Marks one of AITER's spare rows, which stands beside the main row of its shape."""
+OPTIONAL_COLUMNS = (
+    *(*IMPORTED_COLUMNS, *RESOURCE_COLUMNS, TAG),
+    *("aiter_us", "vendor_us", "predicted_us"),
+)
+"""A table has each of these only if one of its rows does."""
 _FRACTIONS = {"tflops", "bw", "error", "noise", "errRatio", "err_ratio", "err1", "err2"}
 
 Identity = tuple[str, int, str, tuple[Any, ...], int, str]
@@ -33,8 +38,7 @@ Identity = tuple[str, int, str, tuple[Any, ...], int, str]
 @functools.cache
 def is_note(column: str) -> bool:
     """Whether a column is the user's own, and so belongs to the shape and not to its kernel."""
-    known = (*RESULT_COLUMNS, *IMPORTED_COLUMNS, *RESOURCE_COLUMNS, TAG)
-    return column not in known and not column.endswith("_us")
+    return column not in (*RESULT_COLUMNS, *OPTIONAL_COLUMNS) and not column.endswith("_us")
 
 
 def holds_fractions(column: str) -> bool:
