@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tuner.devices import ARCHITECTURES, describe
-from tuner.errors import TuneError
 from tuner.tables.precedence import best_rows, trusted_us
 from tuner.tables.row import Row
 
@@ -61,10 +60,7 @@ def roofline_share(row: Row) -> float | None:
     time_us = trusted_us(row)
     if not (known and time_us):
         return None
-    try:
-        return row.problem.roofline_us(describe(row.gfx, row.cu_num, row["card"])) / time_us
-    except TuneError:  # the file of a recorded routing is on another machine
-        return None
+    return row.problem.roofline_us(describe(row.gfx, row.cu_num, row["card"])) / time_us
 
 
 def _side(row: Row, tiles: dict[str, str]) -> Side:
