@@ -5,21 +5,10 @@ import torch
 from torch.nn import functional
 
 import tuner
-from tests import rig
 from tuner.errors import TuneError
 from tuner.measure.check import Checker
-from tuner.runtime import plans
 
-
-@pytest.fixture(autouse=True)
-def _on_the_cpu(tmp_path, monkeypatch):
-    monkeypatch.setattr(plans, "open_gpu", lambda _: rig.CpuGpu(0, with_hip=False))
-    monkeypatch.setattr(plans, "_settings", {})
-    monkeypatch.setenv("TUNE_CACHE", str(tmp_path / "cache"))
-    tuner.configure(tmp_path)
-    torch.manual_seed(0)
-    yield
-    tuner.configure()
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
 def normal(*shape):

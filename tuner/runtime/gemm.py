@@ -46,11 +46,11 @@ def _gemm(
     deterministic: bool,
     results: str | None,
 ) -> Tensor:
-    if not x.numel():
-        return _result_like(x, w, out_dtype).zero_() + (0 if bias is None else bias.unsqueeze(-2))
-    if x.dim() != 2 and w.dim() == 2:
-        rest = (bias, row_counts, out_dtype, preshuffled, deterministic, results)
-        rows = x.reshape(-1, x.shape[-1])
+    if not x.numel() and x.shape[-1]:
+        return _result_like(x, w, out_dtype)
+    if x.dim() not in (0, 2) and w.dim() == 2 and row_counts is None:
+        rest = (bias, None, out_dtype, preshuffled, deterministic, results)
+        rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
         if x_scale is not None and x_scale.shape[: x.dim() - 1] == x.shape[:-1]:
             x_scale = x_scale if x_scale.dtype in SCALE_BYTES else x_scale.reshape(len(rows), -1)
         return _gemm(rows, w, x_scale, w_scale, *rest).view(*x.shape[:-1], -1)
@@ -90,10 +90,11 @@ def _describe(
     out_dtype: torch.dtype | None,
     preshuffled: bool,
 ) -> Gemm:
-    if w.dim() not in (2, 3) or x.dim() != w.dim() or not w.numel():
+    dimensions = (2, 3) if row_counts is None else (3,)
+    if w.dim() not in dimensions or x.dim() != w.dim() or not w.numel():
         raise TuneError(
             f"x is {list(x.shape)} and w is {list(w.shape)}; "
-            "give [..., K] and [N, K], or [B, M, K] and [B, N, K]"
+            "give [..., K] and [N, K], or for a batch or groups [B, M, K] and [B, N, K]"
         )
     *batch, M, columns = x.shape
     N, dtype = w.shape[-2], plans.dtype_name(x.dtype, gfx, "x")
