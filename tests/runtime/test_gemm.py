@@ -33,3 +33,20 @@ def test_bias_goes_along_the_columns_whatever_its_dimensions_of_one(M, dtype, sh
 def test_shapes_that_are_no_product_are_refused(x, w, row_counts):
     with pytest.raises(tuner.TuneError, match=r"give .* \[B, M, K\] and \[B, N, K\]"):
         tuner.gemm(torch.ones(x).half(), torch.ones(w).half(), row_counts=row_counts)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
+def test_parameter_is_served_and_its_gradient_is_refused_not_lost(dtype):
+    tensors, bias = operands(dtype), torch.arange(8).bfloat16()
+    out = tuner.gemm(*tensors, torch.nn.Parameter(bias))
+    assert torch.equal(out, tuner.gemm(*tensors, bias))
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        out.sum().backward()
+
+
+def test_autocast_changes_no_type():
+    x, w, *_ = operands(torch.float16)
+    with torch.autocast("cpu", torch.bfloat16):
+        outs = [tuner.gemm(x, w) for _ in ("checked", "planned")]
+    assert [out.dtype for out in outs] == [torch.float16] * 2
+    assert torch.equal(outs[0], x @ w.T)

@@ -95,6 +95,12 @@ def test_strided_and_empty_tensors_are_served():
     assert tuner.attention(q[:, :0], k, v).shape == (1, 0, 2, 16)
 
 
+def test_empty_batch_has_a_gradient():
+    q = normal(0, 6, 2, 16).requires_grad_()
+    for out in (tuner.attention(q, q, q), tuner.rms_norm(q, normal(16))):
+        assert torch.autograd.grad(out.sum(), q)[0].shape == q.shape
+
+
 def test_growing_context_is_checked_once_a_bucket(monkeypatch):
     checks, check = [], Checker.check
     monkeypatch.setattr(Checker, "check", lambda *given: checks.append(1) or check(*given))

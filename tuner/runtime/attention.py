@@ -24,7 +24,7 @@ def attention(
 ) -> Tensor:
     """Attention over [batch, seq, heads, head_dim], with gradients. See docs/attention.md."""
     if not q.numel():
-        return torch.empty_like(q)
+        return q.clone()
     options = (causal, scale, deterministic, None if results is None else str(results))
     out: Tensor
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
@@ -51,11 +51,9 @@ def paged_attention(
     """Prefill of packed queries [tokens, heads, head_dim] over a cache. See docs/attention.md."""
     if not q.numel():
         return torch.empty_like(q)
-    # The op refuses a backward pass, where a bare kernel would lose the gradient in silence.
-    needs_op = torch.compiler.is_compiling() or (torch.is_grad_enabled() and q.requires_grad)
     tensors = (q, k_cache, v_cache, q_starts, kv_starts, kv_pages)
     folder = None if results is None else str(results)
-    call = _traced_paged if needs_op else _paged
+    call = _traced_paged if plans.needs_op(q, k_cache, v_cache) else _paged
     out: Tensor = call(*tensors, max_seq, max_kv_seq, causal, scale, folder)
     return out
 

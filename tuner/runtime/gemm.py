@@ -28,7 +28,7 @@ def gemm(
 ) -> Tensor:
     """`x @ w.T` with scales and bias, by the kernel that the tables name. See docs/dispatch.md."""
     results = None if results is None else str(results)
-    call = _traced if torch.compiler.is_compiling() else _gemm
+    call = _traced if plans.needs_op(x, w, x_scale, w_scale, bias) else _gemm
     return call(
         x, w, x_scale, w_scale, bias, row_counts, out_dtype, preshuffled, deterministic, results
     )

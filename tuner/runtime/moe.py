@@ -28,8 +28,8 @@ def moe(
     results: str | os.PathLike[str] | None = None,
 ) -> Tensor:
     """A fused MoE layer, by the kernels that the tables name. See docs/moe.md."""
-    call = _traced if torch.compiler.is_compiling() else _moe
     tensors = (x, w1, w2, topk_weights.float(), topk_ids.int(), w1_scale, w2_scale, expert_map)
+    call = _traced if plans.needs_op(*tensors) else _moe
     folder = None if results is None else str(results)
     out: Tensor = call(*tensors, activation, preshuffled, deterministic, folder)
     return out

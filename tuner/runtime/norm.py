@@ -46,17 +46,12 @@ def _norm(
     results: object,
 ) -> Any:
     if not x.numel():
-        return torch.empty_like(x) if residual is None else (torch.empty_like(x), x + residual)
+        return x.clone() if residual is None else (x.clone(), x + residual)
     folder = None if results is None else str(results)
-    # A kernel's result has no history, so without the op a gradient would be lost in silence.
-    if torch.compiler.is_compiling() or _needs_grad(x, weight, bias, residual):
+    if plans.needs_op(x, weight, bias, residual):
         out, *total = _traced(x, weight, bias, residual, norm, eps, folder)
         return (out, *total) if total else out
     return plans.run(_describe, (x, weight, bias, residual), (norm, eps), False, folder)
-
-
-def _needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
 def _describe(

@@ -45,6 +45,13 @@ def configure(
         _dispatchers.clear()
 
 
+def needs_op(*tensors: torch.Tensor | None) -> bool:
+    """A kernel's result has no history, so without its op a gradient would be lost in silence."""
+    return torch.compiler.is_compiling() or (
+        torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    )
+
+
 def run(
     describe: Describe,
     tensors: Sequence[Any],
@@ -52,6 +59,9 @@ def run(
     deterministic: bool,
     results: str | None,
 ) -> Any:
+    if _autocast_is_on():  # it would change the types in torch's kernels, and in no others
+        with torch._C._DisableAutocast():
+            return run(describe, tensors, options, deterministic, results)
     first = tensors[0]
     deterministic = deterministic or _determinism_is_on()
     key: tuple[object, ...] = (describe, options, deterministic, results)
@@ -142,4 +152,5 @@ def _packed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+_autocast_is_on = torch._C._is_any_autocast_enabled
 _determinism_is_on = torch._C._get_deterministic_algorithms
