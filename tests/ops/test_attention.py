@@ -9,6 +9,7 @@ from tests import rig
 from tuner.backends import registry
 from tuner.backends.candidate import Candidate
 from tuner.backends.space import Space
+from tuner.backends.vendor import sdpa
 from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.measure.check import Checker
 from tuner.ops import attention_workload
@@ -48,6 +49,19 @@ def test_reference_agrees_with_torch_and_catches_a_lost_mask_or_scale(which, mon
 def test_torch_aligns_queries_after_a_prefix_with_the_last_key(seq, head_dim):
     problem = attention(seq=seq, kv_seq=30, head_dim=head_dim, kv_heads=1, causal=True)
     assert vendor_passes(problem, problem)
+
+
+@pytest.mark.parametrize(("card", "has_flash"), [("mi300x", False), ("h100", True)])
+def test_rocms_flash_kernels_never_get_queries_after_a_prefix(card, has_flash, monkeypatch):
+    def serves(**which):
+        problem = attention(**which, kv_seq=30, causal=True)
+        return not registry.objection(problem, CARDS[card], Candidate("vendor", "torch"))
+
+    assert (serves(), serves(lse=True), serves(backward=True)) == (True, has_flash, has_flash)
+    flash_users = []
+    monkeypatch.setattr(sdpa, "forward_with_lse", flash_users.append)
+    sdpa.forward(attention(kv_seq=30, causal=True), CARDS[card])
+    assert bool(flash_users) == has_flash
 
 
 def test_row_serves_every_length_and_batch_of_its_bucket(tmp_path):
@@ -97,7 +111,7 @@ def test_tuned_kernels_are_the_same_builds_for_every_length_and_scale(card, whic
     device = CARDS[card]
     tuned = attention(**which, seq=1024, causal=True)
     served = attention(**which, batch=5, seq=77, kv_seq=999, causal=True, softmax_scale=0.5)
-    for family in registry.families_for(tuned, device):
+    for family in registry.families_for(tuned, device, ["ck", "triton"]):
         (best,) = (entry.candidate for entry in family.rank(tuned, device, Space(), 1).entries)
         assert family.objection(served, device, best) is None
         assert family.recipes(tuned, device, best) == family.recipes(served, device, best)
