@@ -1,5 +1,7 @@
 """The torch functions, served by the vendor's kernels on CPU tensors."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn import functional
@@ -7,6 +9,7 @@ from torch.nn import functional
 import tuner
 from tuner.errors import TuneError
 from tuner.measure.check import Checker
+from tuner.runtime import plans
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
@@ -86,6 +89,23 @@ def test_paged_attention_is_each_sequences_own(is_compiled):
     assert_near([call(*tensors, 5, 7)], [torch.cat(expected)])
 
 
+def test_bound_on_the_queries_may_be_looser_than_that_on_the_keys():
+    tensors = paged_inputs()
+    assert_near([tuner.paged_attention(*tensors, 64, 7)], [tuner.paged_attention(*tensors, 5, 7)])
+
+
+def test_steps_of_a_server_share_one_plan_while_their_token_counts_change():
+    q, k, v, *_, pages = paged_inputs()
+    for tokens, keys in [(5, 9), (6, 12), (8, 10)]:
+        starts = (torch.tensor([0, count]).int() for count in (tokens, keys))
+        out = tuner.paged_attention(q[:tokens], k, v, *starts, pages[:keys], tokens, keys)
+        seen = (cache[pages[:keys], 0] for cache in (k, v))
+        assert_near([out], [plain_attention(q[:tokens], *seen, causal=True)])
+    assert len(plans._plans) == 1
+    with pytest.raises(TuneError, match="kv_starts is"):
+        tuner.paged_attention(q, k, v, pages[:2], pages[:3], pages, 8, 10)
+
+
 def test_strided_and_empty_tensors_are_served():
     x, weight = normal(24, 6).T, normal(24)
     assert_near([tuner.rms_norm(x, weight)], [functional.rms_norm(x, [24], weight, 1e-6)])
@@ -101,12 +121,14 @@ def test_empty_batch_has_a_gradient():
         assert torch.autograd.grad(out.sum(), q)[0].shape == q.shape
 
 
-def test_growing_context_is_checked_once_a_bucket(monkeypatch):
+def test_growing_context_is_checked_and_logged_once_a_bucket_in_bounded_memory(monkeypatch):
+    monkeypatch.setattr(plans, "MOST_PLANS", 4)
     checks, check = [], Checker.check
     monkeypatch.setattr(Checker, "check", lambda *given: checks.append(1) or check(*given))
     for keys in range(9, 18):
         tuner.attention(normal(1, 1, 2, 16), *normal(2, 1, keys, 2, 16), causal=True)
-    assert len(checks) == 2
+    assert len(checks) == len(Path("misses").read_text().splitlines()) == 2
+    assert len(plans._plans) <= 4
 
 
 Q = normal(2, 4, 4, 16)

@@ -30,6 +30,7 @@ class Dispatcher:
         self.gpu = gpu
         self._tables = Tables(results, gpu.device)
         self._miss_log = miss_log
+        self._missed: set[Problem] = set()
         self._cache = KernelCache()
 
     def launch_for(self, problem: Problem, deterministic: bool) -> tuple[Launch, bool]:
@@ -118,6 +119,9 @@ class Dispatcher:
             write_atomically(stamp, "", durable=False)
 
     def _log_miss(self, problem: Problem) -> None:
+        if (bucket := problem.as_tuned(self.gpu.device)) in self._missed:
+            return
+        self._missed.add(bucket)
         line = miss_line(problem)
         logger.info(line)
         if self._miss_log:

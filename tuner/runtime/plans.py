@@ -15,6 +15,7 @@ from tuner.ops.problem import Problem
 from tuner.runtime.dispatcher import Dispatcher
 
 ALIGNMENT = 16  # kernels load 16 bytes at a time
+MOST_PLANS = 2**16  # a server that sees every pair of lengths must not grow without end
 
 Describe = Callable[..., Problem]
 """`describe(gfx, *tensors, *options)` gives the problem, or raises `TuneError`."""
@@ -58,10 +59,12 @@ def run(
     options: tuple[object, ...],
     deterministic: bool,
     results: str | None,
+    is_ragged: bool = False,
 ) -> Any:
+    """If `is_ragged`, the tensors' lengths choose no kernel: `options` has those that do."""
     if _autocast_is_on():  # it would change the types in torch's kernels, and in no others
         with torch._C._DisableAutocast():
-            return run(describe, tensors, options, deterministic, results)
+            return run(describe, tensors, options, deterministic, results, is_ragged)
     first = tensors[0]
     deterministic = deterministic or _determinism_is_on()
     key: tuple[object, ...] = (describe, options, deterministic, results)
@@ -70,7 +73,11 @@ def run(
         if tensor is None:
             key += (None,)
         else:
-            key += (tensor.shape, tensor.dtype, tensor.get_device())
+            key += (
+                tensor.shape[1:] if is_ragged else tensor.shape,
+                tensor.dtype,
+                tensor.get_device(),
+            )
             is_packed = is_packed and tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT
     launch, gpu = _plans.get(key) or _plan(key, describe, tensors, options, deterministic, results)
     if not is_packed:
@@ -132,6 +139,8 @@ def _plan(
         problem = describe(dispatcher.gpu.device.gfx, *tensors, *options)
         launch, is_final = dispatcher.launch_for(problem, deterministic)
         plan = _Plan(launch, dispatcher.gpu)
+        if len(_plans) >= MOST_PLANS:
+            _plans.clear()
         if is_final:
             _plans[key] = plan
         return plan
