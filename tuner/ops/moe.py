@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tuner import dtypes, values
 from tuner.devices import Device
@@ -85,7 +85,10 @@ class Moe(Problem):
         return self
 
     def as_tuned(self, device: Device) -> Self:
-        return self.as_run(device).resized(min(values.next_power_of_two(self.tokens), 2**30))
+        tokens = min(values.next_power_of_two(self.tokens), 2**30)
+        # Dispatch sees only a GPU's experts, and not how many GPUs there are.
+        ep = routing.gpus(self.experts, self.topk, self.local_experts)
+        return replace(self.as_run(device), tokens=tokens, ep=ep)
 
     @property
     def local_experts(self) -> int:
@@ -100,15 +103,28 @@ class Moe(Problem):
         scales = (N // scaling.BLOCK, K // scaling.BLOCK) if self.scale == "block" else (N, 1)
         return (self.local_experts, N, K), (self.local_experts, *scales)
 
+    @property
+    def local_places(self) -> list[int]:
+        return routing.local_places(self.experts, self.topk, self.local_experts)
+
+    def choices(self, tokens: int) -> Any:
+        """[tokens, topk] experts. One pair at least is local: any kernel passes an empty layer."""
+        import numpy as np
+
+        ids = routing.choices(self.routing, tokens, self.experts, self.topk)
+        if self.ep > 1 and (np.array(self.local_places)[ids] < 0).all():
+            ids = ids.copy()
+            ids[0, 0] = self.local_places.index(0)
+        return ids
+
     @functools.cached_property
     def expert_loads(self) -> list[float]:
         """Tokens for each expert on this GPU that has any, under the measured routing."""
         import numpy as np
 
         drawn = max(1, min(self.tokens, MOST_DRAWS // self.experts))
-        ids = routing.choices(self.routing, drawn, self.experts, self.topk)
-        counts = np.bincount(ids.ravel(), minlength=self.experts) * (self.tokens / drawn)
-        is_local = np.array(routing.local_places(self.experts, self.topk, self.local_experts)) >= 0
+        counts = np.bincount(self.choices(drawn).ravel(), minlength=self.experts)
+        counts, is_local = counts * (self.tokens / drawn), np.array(self.local_places) >= 0
         return list(counts[is_local & (counts > 0)].tolist())
 
     @property

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from tuner import dtypes
-from tuner.ops import routing
 from tuner.ops.gemm_workload import dequantise, random_mxfp4
 from tuner.ops.layouts import (
     FP4_MAGNITUDES,
@@ -213,7 +212,6 @@ def _weights(problem: Moe, random: Random, stage: int) -> tuple[Tensor, Tensor |
 
 def _routes(problem: Moe, random: Random) -> tuple[Tensor, Tensor, Tensor | None]:
     p = problem
-    ids = torch.tensor(routing.choices(p.routing, p.tokens, p.experts, p.topk), device=random.where)
-    places = routing.local_places(p.experts, p.topk, p.local_experts)
+    ids = torch.tensor(p.choices(p.tokens), device=random.where)
     weights = random.scales(ids.shape, 1 / p.topk)
-    return weights, ids, ids.new_tensor(places) if p.ep > 1 else None
+    return weights, ids, ids.new_tensor(p.local_places) if p.ep > 1 else None

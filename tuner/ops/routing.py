@@ -70,6 +70,14 @@ def local_places(experts: int, topk: int, local_experts: int) -> list[int]:
     return places
 
 
+def gpus(experts: int, topk: int, local_experts: int) -> int:
+    """The count that leaves a GPU so many experts. Where several do, this one names the layer."""
+    routed = local_experts - 1
+    if has_shared_expert(experts, topk) and routed and (experts - 1) % routed == 0:
+        return (experts - 1) // routed
+    return -(-experts // local_experts)
+
+
 def _read_counts(path: Path) -> list[str]:
     text = read_text(path, 2**20)
     if not re.search("[a-z]", text, re.IGNORECASE):

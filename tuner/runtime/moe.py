@@ -80,7 +80,7 @@ def _describe(
     is_rowwise = w1_scale is not None and w1_scale.shape[1:] in ((rows,), (rows, 1), (1, rows))
     cells = {
         **{"tokens": len(x), "model_dim": x.shape[1], "inter_dim": rows // 2},
-        **{"experts": experts, "topk": topk, "ep": _gpus(experts, local, topk)},
+        **{"experts": experts, "topk": topk, "ep": routing.gpus(experts, topk, local)},
         **{"dtype": dtype, "out_dtype": x.dtype, "activation": activation},
         "scale": "" if w1_scale is None or dtype == "fp4" else "rowwise" if is_rowwise else "block",
         "preshuffle": preshuffled,
@@ -105,13 +105,6 @@ def _describe(
         expert_map=((experts,), "int32") if p.ep > 1 else None,
     )
     return p
-
-
-def _gpus(experts: int, local: int, topk: int) -> int:
-    """Every GPU holds the shared expert, beside its share of the others."""
-    if routing.has_shared_expert(experts, topk) and local > 1 and (experts - 1) % (local - 1) == 0:
-        return (experts - 1) // (local - 1)
-    return -(-experts // local)
 
 
 def _require_mx_scales(name: str, scales: Tensor | None, shape: tuple[int, ...]) -> None:
