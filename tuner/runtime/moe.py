@@ -28,6 +28,10 @@ def moe(
     results: str | os.PathLike[str] | None = None,
 ) -> Tensor:
     """A fused MoE layer, by the kernels that the tables name. See docs/moe.md."""
+    if topk_ids.is_floating_point():
+        raise TuneError(f"topk_ids is {topk_ids.dtype}; give the weights first, then integer ids")
+    if expert_map is not None and expert_map.dtype == torch.int64:
+        expert_map = expert_map.int()
     tensors = (x, w1, w2, topk_weights.float(), topk_ids.int(), w1_scale, w2_scale, expert_map)
     call = _traced if plans.needs_op(*tensors) else _moe
     folder = None if results is None else str(results)
@@ -50,10 +54,25 @@ def _moe(
     results: str | None,
 ) -> Tensor:
     if not x.numel():
-        return torch.empty_like(x)
+        return x.new_empty(x.shape)
+    if x.dim() > 2:
+        rows, weights, ids = (t.flatten(0, -2) for t in (x, topk_weights, topk_ids))
+        rest = (w1_scale, w2_scale, expert_map, activation, preshuffled, deterministic, results)
+        return _moe(rows, w1, w2, weights, ids, *rest).view(x.shape)
+    if expert_map is not None and w1.numel():
+        expert_map = _as_even_shares(expert_map, w1.shape[0])
     tensors = (x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map)
     out: Tensor = plans.run(_describe, tensors, (activation, preshuffled), deterministic, results)
     return out
+
+
+def _as_even_shares(expert_map: Tensor, local: int) -> Tensor:
+    """A GPU with less than its share, such as 42 of 128, is one of a layer with more experts."""
+    experts = expert_map.numel()
+    gpus = -(-experts // local)
+    if gpus < 2 or -(-experts // gpus) == local:
+        return expert_map
+    return torch.nn.functional.pad(expert_map.flatten(), (0, gpus * local - experts), value=-1)
 
 
 def _describe(
@@ -72,12 +91,17 @@ def _describe(
     if (x.dim(), w1.dim(), topk_ids.dim()) != (2, 3, 2) or not w1.numel():
         raise TuneError(
             f"x is {list(x.shape)}, w1 {list(w1.shape)} and topk_ids {list(topk_ids.shape)}; "
-            "give [tokens, model_dim], [experts, 2 * inter_dim, model_dim] and [tokens, topk]"
+            "give [..., model_dim], [experts, 2 * inter_dim, model_dim] and [..., topk]"
         )
     (local, rows, _), topk = w1.shape, topk_ids.shape[1]
     experts = local if expert_map is None else expert_map.numel()
+    if expert_map is not None and experts <= local:
+        raise TuneError(
+            f"expert_map has {experts} entries, and w1 has {local} experts; "
+            "list the experts of all GPUs, or leave it out if this one holds them all"
+        )
     dtype = plans.dtype_name(w1.dtype, gfx, "w1")
-    is_rowwise = w1_scale is not None and w1_scale.shape[1:] in ((rows,), (rows, 1), (1, rows))
+    is_rowwise = w1_scale is not None and w1_scale.shape[1:] in ((), (rows,), (rows, 1), (1, rows))
     cells = {
         **{"tokens": len(x), "model_dim": x.shape[1], "inter_dim": rows // 2},
         **{"experts": experts, "topk": topk, "ep": routing.gpus(experts, topk, local)},
