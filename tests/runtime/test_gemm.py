@@ -50,3 +50,10 @@ def test_autocast_changes_no_type():
         outs = [tuner.gemm(x, w) for _ in ("checked", "planned")]
     assert [out.dtype for out in outs] == [torch.float16] * 2
     assert torch.equal(outs[0], x @ w.T)
+
+
+def test_cache_that_cannot_take_the_record_of_a_check_does_not_stop_the_call(tmp_path):
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/checked").touch()
+    x, w, *_ = operands(torch.float16)
+    assert torch.equal(tuner.gemm(x, w), x @ w.T)

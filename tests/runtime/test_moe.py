@@ -16,7 +16,7 @@ SHARES = {
     "the third GPU": ({"experts": 8, "topk": 2, "ep": 4}, [-1] * 4 + [0, 1, -1, -1]),
     "a shared expert": ({"experts": 9, "topk": 3, "ep": 4}, [-1, -1, 0, 1] + [-1] * 4 + [2]),
     "an odd count": ({"experts": 9, "topk": 3, "ep": 3}, [-1] * 3 + [0, 1, 2] + [-1] * 3),
-    "the lesser of two": ({"experts": 15, "topk": 1, "ep": 3}, [-1] * 6 + [0, 1, 2, 3, 4]),
+    "an uneven share": ({"experts": 15, "topk": 1, "ep": 3}, [-1] * 6 + [0, 1, 2, 3, 4]),
 }
 
 
@@ -82,3 +82,14 @@ def test_mistakes_are_named(on_the_cpu):
         tuner.moe(*tensors, expert_map=torch.arange(2))
     with pytest.raises(tuner.TuneError, match=r"w1_scale is \[2\] .* must be \[2, 512, 1\]"):
         tuner.moe(x, w1.char(), w2.char(), weights, ids, torch.ones(2), torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("preshuffled", "reason"), [(False, "types and layouts"), (True, "x not deterministic")]
+)
+def test_layer_without_a_kernel_says_why(on_the_cpu, monkeypatch, preshuffled, reason):
+    monkeypatch.setattr(plans, "open_gpu", lambda _: rig.CpuGpu(0, with_hip=False))
+    x, w1, w2, weights, ids = layer([0, 1, 2], 3)
+    tensors = x, w1.char(), w2.char(), weights, ids, *(torch.ones(w.shape[:2]) for w in (w1, w2))
+    with pytest.raises(tuner.NoKernelError, match=reason):
+        tuner.moe(*tensors, preshuffled=preshuffled, deterministic=True)

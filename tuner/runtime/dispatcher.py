@@ -1,13 +1,14 @@
 """From a problem to a loaded kernel that can be trusted, on one GPU."""
 
+import contextlib
 import logging
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tuner.backends import registry
 from tuner.backends.family import Family, Launch, Role
+from tuner.backends.space import Space
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Build, Failure, Recipe, build_id, content_hash
 from tuner.errors import NoKernelError, TuneError
@@ -16,6 +17,7 @@ from tuner.measure.check import Checker
 from tuner.measure.gpu import Gpu
 from tuner.ops.problem import Problem
 from tuner.ops.workload import Random
+from tuner.search import field
 from tuner.shapes.misses import miss_line
 from tuner.tables.lookup import Choice, Tables
 
@@ -52,8 +54,16 @@ class Dispatcher:
             if not choice.tier.is_measured:
                 self._log_miss(problem)
             return launch, is_final
-        reasons = "; ".join(passed_over) or "no family has a valid kernel"
+        reasons = "; ".join(passed_over) or self._why_no_candidate(problem, deterministic)
         raise NoKernelError(f"nothing can run {problem} on {self.gpu.device.card}: {reasons}")
+
+    def _why_no_candidate(self, problem: Problem, deterministic: bool) -> str:
+        device, space = self.gpu.device, Space(deterministic=deterministic)
+        families = [f for f in registry.families_for(problem, device) if f.role is not Role.RIVAL]
+        if not families:
+            return "no kernel family takes these types and layouts; the docs list those that do"
+        rankings = [family.rank(problem, device, space, 1) for family in families]
+        return field.explain_rejections(field.merged(rankings).rejected)
 
     def _load(self, problem: Problem, choice: Choice) -> Launch:
         family = registry.family_of(problem, self.gpu.device, choice.candidate)
@@ -115,7 +125,7 @@ class Dispatcher:
             logger.warning("%s fails its check for %s: %s", candidate, problem, verdict.detail)
             raise _UnusableError(f"{verdict.status}: {verdict.detail}")
         _passed.add(stamp)
-        if os.access(self._cache.root, os.W_OK):  # a serving image may be read-only
+        with contextlib.suppress(TuneError):  # a server's disk may be read-only, or full
             write_atomically(stamp, "", durable=False)
 
     def _log_miss(self, problem: Problem) -> None:

@@ -67,7 +67,7 @@ def _moe(
 
 
 def _as_even_shares(expert_map: Tensor, local: int) -> Tensor:
-    """A GPU with less than its share, such as 42 of 128, is one of a layer with more experts."""
+    """An uneven share, such as 42 of 128 experts, is an even one of a layer with more."""
     experts = expert_map.numel()
     gpus = -(-experts // local)
     if gpus < 2 or -(-experts // gpus) == local:
