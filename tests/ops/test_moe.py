@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tuner.devices import DEFAULT_TARGET
+from tuner.errors import TuneError
 from tuner.measure.check import Checker
 from tuner.ops.moe import Moe
 from tuner.ops.workload import Random
@@ -30,3 +31,9 @@ def test_dispatch_looks_a_layer_up_where_it_was_tuned(experts, topk, ep):
     called = runtime._describe("gfx942", *inputs(tuned.workload()), "silu", False)
     assert called.as_tuned(DEFAULT_TARGET) == tuned
     assert tuned.local_experts == -(-experts // ep)
+
+
+def test_block_scaled_int8_is_refused_with_the_reason():
+    problem = Moe(**SIZES | {"dtype": "int8"}, scale="block", experts=4, topk=2)
+    with pytest.raises(TuneError, match=r"do not compile for int8.* --scale rowwise"):
+        problem.require_fit(DEFAULT_TARGET)

@@ -117,10 +117,7 @@ class Gemm(Problem):
         if self.dtype == "fp4" and (self.batched or self.out_dtype == "fp32"):
             raise TuneError(f"{self}: the fp4 kernels give one product at a time, in bf16 or fp16")
         if (self.dtype, self.scale) == ("int8", "block"):
-            raise TuneError(
-                f"{self}: CK's preshuffled kernels keep block scales in the type of their sums, "
-                "which is an integer for int8; use fp8, or weights that are not preshuffled"
-            )
+            scaling.refuse_block_int8(self, "weights that are not preshuffled")
 
     def workload(self) -> "Workload":
         from tuner.ops.gemm_workload import GemmWorkload

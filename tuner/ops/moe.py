@@ -153,10 +153,7 @@ class Moe(Problem):
                 f"{self}: use fewer than {1 << SLOT_SHIFT} tokens, and topk up to {MAX_TOPK}"
             )
         if self.scale == "block" and self.weight_dtype == "int8":
-            raise TuneError(
-                f"{self}: CK's block-scale MoE keeps its scales in the type of its sums, which for "
-                "int8 are integers; use fp8, or --scale rowwise"
-            )
+            scaling.refuse_block_int8(self, "--scale rowwise")
         if self.dtype == "fp4" and (self.model_dim % 256 or self.inter_dim % 256):
             raise TuneError(
                 f"{self}: MXFP4 needs model_dim and inter_dim in multiples of 256; pad them"

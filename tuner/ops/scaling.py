@@ -1,5 +1,7 @@
 """How quantised operands are scaled; GEMM and MoE share the vocabulary."""
 
+from typing import NoReturn
+
 from tuner import dtypes, values
 from tuner.errors import TuneError
 
@@ -33,6 +35,13 @@ def block_size(dtype: str) -> int:
 def require_match(dtype: str, scale: str) -> None:
     if (scale != "none") != dtypes.is_quantised(dtype) or (dtype == "fp4" and scale != "block"):
         raise TuneError(f"{dtype} cannot take scale '{scale}'; leave it out, or use {usual(dtype)}")
+
+
+def refuse_block_int8(problem: object, remedy: str) -> NoReturn:
+    raise TuneError(
+        f"{problem}: CK's preshuffled block-scale kernels do not compile for int8: they scale "
+        f"their sums in floating point, and cannot widen the weights; use fp8, or {remedy}"
+    )
 
 
 def require_whole_blocks(problem: object, dtype: str, **sizes: int) -> None:

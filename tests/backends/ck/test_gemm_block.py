@@ -51,7 +51,7 @@ def test_a_split_that_the_kernel_would_ignore_is_refused():
     ("shape", "reason"),
     [
         ({"K": 200}, "pad it to 256"),
-        ({"dtype": "int8", "preshuffle": True}, "integer for int8"),
+        ({"dtype": "int8", "preshuffle": True}, "do not compile for int8"),
         ({"N": 140, "preshuffle": True}, "tiles of 16 x 32"),
     ],
 )
