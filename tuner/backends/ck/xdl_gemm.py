@@ -12,7 +12,7 @@ from tuner import dtypes
 from tuner.backends import cost
 from tuner.backends.candidate import Candidate
 from tuner.backends.ck import xdl, xdl_traits
-from tuner.backends.ck.library import entry_point
+from tuner.backends.ck.gemm_launch import launcher
 from tuner.backends.ck.recipe import CkRecipe
 from tuner.backends.family import Launch
 from tuner.backends.generated import GeneratedFamily
@@ -186,18 +186,7 @@ class XdlGemm(GeneratedFamily[Gemm]):
     def load(
         self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
-        sizes = (problem.M, problem.N, problem.K, candidate.split_k, problem.B)
-        call = entry_point(builds[0], gpu.stream, *sizes)
-        shape, dtype = problem.out_shape, dtypes.to_torch(problem.out_dtype, gpu.device.gfx)
-
-        def launch(
-            empty: Any, x: Any, w: Any, x_scale: Any, w_scale: Any, bias: Any, _: Any
-        ) -> Any:
-            out = empty(shape, dtype=dtype)
-            call(x, w, x_scale, w_scale, bias, out)
-            return out
-
-        return launch
+        return launcher(problem, gpu, candidate.split_k, builds[0], has_groups=False)
 
 
 def _slab_scales(problem: Gemm) -> str | None:
