@@ -37,3 +37,9 @@ def test_unshuffling_restores_the_weights(batch, row_groups, vector_pairs):
 def test_float_scales_are_not_taken_for_e8m0():
     with pytest.raises(TuneError, match="float8_e8m0fnu"):
         shuffle_scales(torch.ones(4, 8))
+
+
+@pytest.mark.parametrize("shape", [(32,), (16, 0)], ids=str)
+def test_weights_that_are_no_matrix_are_refused(shape):
+    with pytest.raises(TuneError, match=r"give \[..., N, K\]"):
+        shuffle_weight(random_bytes(*shape))

@@ -55,6 +55,8 @@ def unpack_fp4(packed: torch.Tensor) -> torch.Tensor:
 
 
 def _swap(weight: torch.Tensor, inner: tuple[int, int]) -> torch.Tensor:
+    if weight.dim() < 2 or not weight.numel():
+        raise TuneError(f"the weights are {list(weight.shape)}; give [..., N, K]")
     *_, rows, columns = weight.shape
     if rows % ROWS or columns * weight.element_size() % (2 * VECTOR_BYTES):
         raise TuneError(
