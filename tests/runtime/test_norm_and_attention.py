@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -89,9 +90,9 @@ def test_paged_attention_is_each_sequences_own(is_compiled):
     assert_near([call(*tensors, 5, 7)], [torch.cat(expected)])
 
 
-def test_bound_on_the_queries_may_be_looser_than_that_on_the_keys():
-    tensors = paged_inputs()
-    assert_near([tuner.paged_attention(*tensors, 64, 7)], [tuner.paged_attention(*tensors, 5, 7)])
+def test_bounds_may_be_loose_and_come_from_numpy():
+    tensors, bounds = paged_inputs(), np.array([64, 7])
+    assert_near([tuner.paged_attention(*tensors, *bounds)], [tuner.paged_attention(*tensors, 5, 7)])
 
 
 def test_steps_of_a_server_share_one_plan_while_their_token_counts_change():

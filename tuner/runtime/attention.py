@@ -112,16 +112,9 @@ def _paged(
     if min(max_seq, max_kv_seq) < 1:
         raise TuneError(f"max_seq is {max_seq} and max_kv_seq is {max_kv_seq}; give 1 or more")
     # They are only bounds, and a server's change at every step: rounding them saves plans.
-    bounds = map(next_power_of_two, (max_seq, max(max_kv_seq, max_seq if causal else 1)))
-    options = (
-        *bounds,
-        causal,
-        scale,
-        k_cache.shape,
-        v_cache.shape,
-        q_starts.shape,
-        kv_starts.shape,
-    )
+    seq, keys = (next_power_of_two(int(bound)) for bound in (max_seq, max_kv_seq))
+    shapes = (k_cache.shape, v_cache.shape, q_starts.shape, kv_starts.shape)
+    options = (seq, max(seq, keys) if causal else keys, causal, scale, shapes)
     tensors = (q, k_cache, v_cache, q_starts, kv_starts, kv_pages)
     out: Tensor = plans.run(_describe_paged, tensors, options, False, results, is_ragged=True)
     return out
@@ -145,7 +138,7 @@ def _describe(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Attentio
 
 
 def _describe_paged(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Attention:
-    q_starts, kv_starts, kv_pages, seq, keys, causal, scale, *_ = rest
+    q_starts, kv_starts, kv_pages, seq, keys, causal, scale, _ = rest
     is_flat = q_starts.dim() == kv_starts.dim() == kv_pages.dim() == 1
     if q.dim() != 3 or k.dim() not in (3, 4) or k.shape != v.shape or not is_flat:
         raise TuneError(
