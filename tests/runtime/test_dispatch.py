@@ -11,6 +11,7 @@ import torch
 import tuner
 from tests import rig
 from tuner.backends.ck import recipe
+from tuner.build.recipe import content_hash
 from tuner.cli import tuning
 from tuner.measure.check import Checker
 from tuner.ops.gemm import Gemm
@@ -89,6 +90,19 @@ def test_predicted_kernel_runs_only_once_it_passes_its_check(gpu, tune, caplog, 
             call(gpu)
     call(gpu)
     assert any(KERNEL in line and line.endswith("(predicted)") for line in caplog.messages)
+
+
+@pytest.mark.slow
+def test_pass_with_one_row_does_not_stand_for_more(gpu, tune, monkeypatch, tmp_path):
+    flags = FLAGS.replace("--M 32", "--M 1,32")
+    assert tune(flags, "--mode", "predict").exit_code == 0
+    # Passes are recorded here, so that none from an earlier run counts.
+    monkeypatch.setattr(dispatcher, "content_hash", lambda *parts: tmp_path / content_hash(*parts))
+    checks, check = [], Checker.check
+    monkeypatch.setattr(Checker, "check", lambda *given: checks.append(1) or check(*given))
+    for M in (1, 32, 19):
+        call(gpu, M)
+    assert len(checks) == 2
 
 
 def only_first(choices):

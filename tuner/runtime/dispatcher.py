@@ -20,6 +20,7 @@ from tuner.ops.workload import Random
 from tuner.search import field
 from tuner.shapes.misses import miss_line
 from tuner.tables.lookup import Choice, Tables
+from tuner.values import next_power_of_two
 
 # Ragged, and more than one tile, without the memory that a long prompt's reference would take.
 CHECKED_SIZE = 259
@@ -104,10 +105,12 @@ class Dispatcher:
     def _require_check(
         self, problem: Problem, family: Family[Any], choice: Choice, builds: Sequence[Build]
     ) -> None:
-        """A pass is remembered for this build, series and driver."""
+        """A pass is remembered for this build, series, size and driver."""
         card, candidate = self.gpu.card, choice.candidate
         series = problem.as_tuned(card.device).series
-        identity = (card.device.key, card.driver, problem.op, series, candidate)
+        # One row uses so little of a tile that its pass says nothing of more.
+        size = next_power_of_two(min(problem.size, CHECKED_SIZE)) if builds else None
+        identity = (card.device.key, card.driver, problem.op, series, size, candidate)
         stamp = self._cache.root / "checked" / content_hash(identity, build_id(builds))
         if stamp in _passed or stamp.exists():
             return
