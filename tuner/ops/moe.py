@@ -123,8 +123,9 @@ class Moe(Problem):
         import numpy as np
 
         drawn = max(1, min(self.tokens, MOST_DRAWS // self.experts))
-        counts = np.bincount(self.choices(drawn).ravel(), minlength=self.experts)
-        counts, is_local = counts * (self.tokens / drawn), np.array(self.local_places) >= 0
+        ids = self.choices(drawn)
+        counts = np.bincount(ids.ravel(), minlength=self.experts) * (self.tokens / drawn)
+        is_local = np.array(self.local_places) >= 0
         return list(counts[is_local & (counts > 0)].tolist())
 
     @property
