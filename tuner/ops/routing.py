@@ -1,7 +1,9 @@
 """Which experts the tokens choose while a layer is measured: seeded, so that runs compare."""
 
+import contextlib
 import functools
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +24,10 @@ def parse(text: str) -> str:
         return text.lower()
     if not Path(text).is_file():
         raise ValueError("use skewed, uniform, or a file with a token count for each expert")
-    counts = _read_counts(Path(text))
-    if len(counts) < 2 or not all(re.fullmatch(r"\d{1,15}", count) for count in counts):
-        raise ValueError("the file must hold a whole number of tokens for each expert, in order")
-    return ":".join(counts)
+    counts = [_whole(word) for word in _read_counts(Path(text))]
+    if len(counts) < 2:
+        raise ValueError("the file must hold a count of tokens for each expert, in order")
+    return ":".join(map(str, counts))
 
 
 def require_match(routing: str, experts: int, topk: int) -> None:
@@ -80,11 +82,23 @@ def gpus(experts: int, topk: int, local_experts: int) -> int:
 
 def _read_counts(path: Path) -> list[str]:
     text = read_text(path, 2**20)
-    if not re.search("[a-z]", text, re.IGNORECASE):
+    if not re.search("[a-df-z]", text, re.IGNORECASE):  # an e may be an exponent's
         return re.findall(r"[^\s,;\[\]]+", text)
     known = ("expert", *_COUNT_COLUMNS)
     sheet = csvfile.read_sheet(path, known, lambda found: bool({*found} & {*known[1:]}), "count")
     column = next(name for name in _COUNT_COLUMNS if name in sheet.columns)
     records = [cells for _, cells in sheet.records]
     records.sort(key=lambda cells: cells.get("expert", "").zfill(8))
+    if "expert" in sheet.columns:
+        experts = Counter(cells.get("expert", "") for cells in records)
+        if repeated := [expert for expert, times in experts.items() if times > 1]:
+            raise ValueError(f"expert {repeated[0]} has several rows; give one layer's counts")
     return [cells.get(column, "") for cells in records]
+
+
+def _whole(word: str) -> int:
+    """`torch.histc` and `numpy.savetxt` give counts as floats."""
+    with contextlib.suppress(ValueError):
+        if 0 <= (count := float(word)) < 1e15 and count.is_integer():
+            return int(count)
+    raise ValueError(f"the file holds '{word[:40]}'; give a whole number of tokens for each expert")
