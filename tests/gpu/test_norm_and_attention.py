@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tuner
+from tuner.backends import registry
 from tuner.backends.candidate import Candidate
 from tuner.measure.bench import Setup
 from tuner.measure.check import Checker
@@ -67,5 +68,8 @@ def test_tuned_winner_is_right_eagerly_and_in_a_graph(tune, tmp_path, problem):
 @pytest.mark.parametrize("which", [{"lse": True}, {"backward": True}], ids=str)
 def test_torchs_flash_kernels_match_the_reference(which, kv_seq):
     problem = attention(**which, kv_seq=kv_seq)
-    verdict = Setup(problem, Gpu(0)).check(Trial(problem, Candidate("vendor", "torch"), ()))
+    gpu, candidate = Gpu(0), Candidate("vendor", "torch")
+    if objection := registry.objection(problem, gpu.device, candidate):
+        pytest.skip(objection)
+    verdict = Setup(problem, gpu).check(Trial(problem, candidate, ()))
     assert verdict.passed, verdict
