@@ -37,9 +37,9 @@ def test_shapes_that_are_no_product_are_refused(x, w, row_counts):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
 def test_parameter_is_served_and_its_gradient_is_refused_not_lost(dtype):
-    tensors, bias = operands(dtype), torch.arange(8).bfloat16()
-    out = tuner.gemm(*tensors, torch.nn.Parameter(bias))
-    assert torch.equal(out, tuner.gemm(*tensors, bias))
+    (x, *rest), bias = operands(dtype), torch.arange(8).bfloat16()
+    out = tuner.gemm(x[None], *rest, torch.nn.Parameter(bias)).add_(1)
+    assert torch.equal(out[0], tuner.gemm(x, *rest, bias) + 1)
     with pytest.raises(RuntimeError, match="no autograd formula"):
         out.sum().backward()
 

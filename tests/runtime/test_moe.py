@@ -74,6 +74,14 @@ def test_torch_serves_it_without_a_row(on_the_cpu, name, is_compiled):
         assert_is_the_layer(out, places, *tensors)
 
 
+def test_parameter_is_served_and_its_gradient_is_refused_not_lost(on_the_cpu):
+    x, w1, *rest = layer([0, 1], 2)
+    out = tuner.moe(x, torch.nn.Parameter(w1), *rest).add_(x)
+    assert torch.equal(out, tuner.moe(x, w1, *rest) + x)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        out.sum().backward()
+
+
 def test_mistakes_are_named(on_the_cpu):
     x, w1, w2, weights, ids = tensors = layer([0, 1], 2)
     with pytest.raises(tuner.TuneError, match="give the weights first"):

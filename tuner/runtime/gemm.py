@@ -53,7 +53,8 @@ def _gemm(
         rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
         if x_scale is not None and x_scale.shape[: x.dim() - 1] == x.shape[:-1]:
             x_scale = x_scale if x_scale.dtype in SCALE_BYTES else x_scale.reshape(len(rows), -1)
-        return _gemm(rows, w, x_scale, w_scale, *rest).view(*x.shape[:-1], -1)
+        # Autograd lets nobody add in place to a view that an op returns.
+        return _gemm(rows, w, x_scale, w_scale, *rest).view(*x.shape[:-1], -1).detach()
     if w.dim() == 3 and len(w) == len(x) == 1 and row_counts is None:
         return _gemm(
             x, w[0], x_scale, w_scale, bias, None, out_dtype, preshuffled, deterministic, results

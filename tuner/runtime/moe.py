@@ -55,15 +55,14 @@ def _moe(
 ) -> Tensor:
     if not x.numel():
         return x.new_empty(x.shape)
+    shape = x.shape
     if x.dim() > 2:
-        rows, weights, ids = (t.flatten(0, -2) for t in (x, topk_weights, topk_ids))
-        rest = (w1_scale, w2_scale, expert_map, activation, preshuffled, deterministic, results)
-        return _moe(rows, w1, w2, weights, ids, *rest).view(x.shape)
+        x, topk_weights, topk_ids = (t.flatten(0, -2) for t in (x, topk_weights, topk_ids))
     if expert_map is not None and w1.numel():
         expert_map = _as_even_shares(expert_map, w1.shape[0])
     tensors = (x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map)
     out: Tensor = plans.run(_describe, tensors, (activation, preshuffled), deterministic, results)
-    return out
+    return out.view(shape).detach()  # autograd lets nobody add in place to an op's view
 
 
 def _as_even_shares(expert_map: Tensor, local: int) -> Tensor:
