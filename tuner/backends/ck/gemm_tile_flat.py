@@ -200,7 +200,7 @@ class FlatGemm(GeneratedFamily[Gemm]):
         return ceil_div(problem.M, block_m)
 
     def deterministic(self, k: Any, problem: Gemm) -> Any:
-        return k.split_k <= 2  # two partial sums give the same bits in either order
+        return k.split_k == 1  # splits add atomically
 
     def roundings(self, problem: Gemm, candidate: Candidate) -> int:
         return candidate.split_k

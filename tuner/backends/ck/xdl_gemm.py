@@ -143,7 +143,7 @@ class XdlGemm(GeneratedFamily[Gemm]):
         return replace(tiling, traits={**tiling.traits, **traits, self.trait: 1})
 
     def deterministic(self, k: Any, problem: Gemm) -> Any:
-        return k.split_k <= 2  # two partial sums give the same bits in either order
+        return k.split_k == 1  # splits add atomically
 
     def roundings(self, problem: Gemm, candidate: Candidate) -> int:
         return candidate.split_k
