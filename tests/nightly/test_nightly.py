@@ -9,7 +9,7 @@ from tuner.devices import CARDS
 from tuner.nightly.config import read_config
 from tuner.search import measured
 from tuner.shapes.sources import load_shapes
-from tuner.tables.store import Kind, put_row, read_table, table_path
+from tuner.tables.store import Kind, put_rows, read_table, table_path
 
 TILE = "a8w8_rowwise_64x16x16x64_16x16_1x1_4x16x1_4x16x1_1x16x1x4_4x4x1_1x1"
 FIRST, SECOND = f"{TILE}_intrawave_v1", f"{TILE}_interwave_v1"
@@ -77,7 +77,7 @@ def test_a_row_is_replaced_only_for_a_gain_above_noise(night, second_us, winner)
 def test_a_deterministic_night_does_not_take_other_rows_as_current(night):
     night()
     row = read_table(TABLE, "gemm")[0]
-    put_row(
+    put_rows(
         Path("team/tables"), Kind.MEASURED, replace(row, cells=row.cells | {"deterministic": "0"})
     )
     assert "1 to time" in night(config="deterministic = true\n" + CONFIG).stderr

@@ -17,7 +17,7 @@ from tuner.ops.attention import Attention
 from tuner.ops.workload import Random
 from tuner.tables.lookup import Tables, Tier
 from tuner.tables.row import Row
-from tuner.tables.store import Kind, put_row
+from tuner.tables.store import Kind, put_rows
 
 CPU = torch.device("cpu")
 PASSES = [{}, {"lse": True}, {"backward": True}, {"page_size": 1}]
@@ -66,7 +66,7 @@ def test_rocms_flash_kernels_never_get_queries_after_a_prefix(card, has_flash, m
 
 def test_row_serves_every_length_and_batch_of_its_bucket(tmp_path):
     tuned = attention(batch=4, seq=512, kv_seq=4096, causal=True)
-    put_row(
+    put_rows(
         tmp_path, Kind.MEASURED, Row.of(DEFAULT_TARGET, tuned, Candidate("vendor", "torch"), us="9")
     )
     tables = Tables(tmp_path, DEFAULT_TARGET)
@@ -80,7 +80,7 @@ def test_table_with_and_without_optional_sizes_is_read_by_every_command(tune, tm
         row = Row.of(
             DEFAULT_TARGET, attention(seq=32, **change), Candidate("vendor", "torch"), us="9"
         )
-        put_row(tmp_path / "results", Kind.MEASURED, row)
+        put_rows(tmp_path / "results", Kind.MEASURED, row)
     shape = (
         "--batch 2 --heads 4 --seq 32 --kv-seq 33,999 --head-dim 64 --dtype bf16 --target mi300x"
     )

@@ -11,7 +11,7 @@ import pytest
 from tests.stand_in import Script, in_threads, installed
 from tuner.devices import CARDS
 from tuner.search.journal import journal_path
-from tuner.tables.store import Kind, put_row, read_table, table_path
+from tuner.tables.store import Kind, put_rows, read_table, table_path
 
 RESULTS = Path("results")
 HOSTILE = '</script><img src=x onerror="document.title=1"><b>k</b>&amp;|[a](b)'
@@ -32,7 +32,7 @@ def tuned(tune, own_cache):
 
 def rename_a_kernel():
     row = read_table(table_path(RESULTS, CARDS["mi300x"].key, "gemm"), "gemm")[0]
-    put_row(RESULTS, Kind.MEASURED, replace(row, cells=row.cells | {"kernelName": HOSTILE}))
+    put_rows(RESULTS, Kind.MEASURED, replace(row, cells=row.cells | {"kernelName": HOSTILE}))
 
 
 class Page(HTMLParser):

@@ -7,7 +7,7 @@ from tuner.backends.candidate import Candidate
 from tuner.devices import DEFAULT_TARGET
 from tuner.ops.gemm import Gemm
 from tuner.tables.row import Row
-from tuner.tables.store import Kind, put_row
+from tuner.tables.store import Kind, put_rows
 
 KERNEL = "a8w8_rowwise_256x128x128x128_32x32_2x2_8x32x1_8x32x1_1x32x1x8_8x8x1_1x1_intrawave_v3"
 BLOCK_KERNEL = "a8w8_blockscale_1x128x128_256x16x128x256"
@@ -37,7 +37,7 @@ def add_row(
 ):
     time = "" if kind is Kind.PREDICTED else "5000"
     row = Row.of(device, problem.as_run(device), Candidate(backend, kernel, 1), us=time, **cells)
-    put_row(Path("results"), kind, row)
+    put_rows(Path("results"), kind, row)
 
 
 def aiter(sizes=(), *, n=512, cu_num=304, is_current=True):

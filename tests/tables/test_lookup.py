@@ -10,7 +10,7 @@ from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.ops.gemm import Gemm
 from tuner.tables.lookup import Tables, Tier, reach
 from tuner.tables.row import Row
-from tuner.tables.store import Kind, put_row
+from tuner.tables.store import Kind, put_rows
 
 KERNEL = "a8w8_rowwise_256x128x128x128_32x32_2x2_8x32x1_8x32x1_1x32x1x8_8x8x1_1x1_intrawave_v3"
 
@@ -23,7 +23,7 @@ def add(
     M, split_k=1, kind=Kind.MEASURED, device=DEFAULT_TARGET, kernel=KERNEL, us="9000", **others
 ):
     row = Row.of(device, shape(M, **others), Candidate("ck", kernel, split_k), us=us)
-    put_row(Path("results"), kind, row)
+    put_rows(Path("results"), kind, row)
 
 
 def served(M, deterministic=False, **others):
@@ -74,8 +74,9 @@ def test_row_of_another_device_or_problem_or_without_a_usable_kernel_never_serve
     assert served(64)[0] is Tier.HEURISTIC
 
 
-def test_deterministic_request_passes_over_atomic_split_k():
-    add(48, split_k=4)
+@pytest.mark.parametrize("splits", [2, 4])
+def test_deterministic_request_passes_over_atomic_split_k(splits):
+    add(48, split_k=splits)
     add(64)
     assert (served(48), served(48, deterministic=True)) == ((Tier.EXACT, 48), (Tier.PADDED, 64))
 
@@ -111,5 +112,5 @@ def test_reading_writes_nothing():
 
 def test_one_of_aiters_spare_rows_serves_no_call():
     spare = Row.of(DEFAULT_TARGET, shape(64), Candidate("ck", KERNEL, 1), us="9000", _tag="spare")
-    put_row(Path("results"), Kind.MEASURED, spare)
+    put_rows(Path("results"), Kind.MEASURED, spare)
     assert served(64) == (Tier.HEURISTIC, None)

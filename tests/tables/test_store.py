@@ -8,7 +8,7 @@ import pytest
 from tests.tables.samples import SMALL, our_moe, ours, read, their_moe, theirs, write
 from tuner.tables.merge import merge
 from tuner.tables.sources import read_file
-from tuner.tables.store import Kind, put_row, read_table
+from tuner.tables.store import Kind, put_rows, read_table
 
 RESULTS, TABLE = Path("results"), Path("results/gfx942_cu304/gemm.csv")
 WRITERS, ROWS_EACH = 8, 12
@@ -21,20 +21,20 @@ def row(record):
 
 def test_tuning_one_shape_keeps_other_rows_and_unknown_columns():
     write(TABLE, ours(owner="ana"), ours(M=32, owner="bo", backend="asm", kernelName="_ZN"))
-    put_row(RESULTS, Kind.MEASURED, row(ours(kernelName=SMALL)))
+    put_rows(RESULTS, Kind.MEASURED, row(ours(kernelName=SMALL)))
     found = [(r["M"], r["kernelName"], r["owner"]) for r in read(TABLE)]
     assert found == [("16", SMALL, "ana"), ("32", "_ZN", "bo")]
 
 
 def test_a_new_kernel_takes_nothing_over_from_the_imported_row_that_it_replaces():
     merge([write("a8w8_tuned_gemm.csv", theirs(errRatio=0.3))], RESULTS)
-    put_row(RESULTS, Kind.MEASURED, row(ours(kernelName=SMALL)))
+    put_rows(RESULTS, Kind.MEASURED, row(ours(kernelName=SMALL)))
     assert not {"kernelId", "errRatio"} & read(TABLE)[0].keys()
 
 
 def test_aiters_spare_row_stays_beside_a_new_one():
     merge([write("tuned_fmoe.csv", their_moe(), their_moe(_tag="flydsl_fallback"))], RESULTS)
-    put_row(RESULTS, Kind.MEASURED, row(our_moe(us=20)))
+    put_rows(RESULTS, Kind.MEASURED, row(our_moe(us=20)))
     found = [(r["us"], r["_tag"]) for r in read(TABLE.with_name("moe.csv"))]
     assert found == [("20", ""), ("30", "flydsl_fallback")]
 
@@ -43,7 +43,7 @@ def keep_writing(writer):
     for size in range(1, ROWS_EACH + 1):
         record = ours(M=size, N=512 * (writer + 1))
         if writer % 2:
-            put_row(RESULTS, Kind.MEASURED, row(record))
+            put_rows(RESULTS, Kind.MEASURED, row(record))
         else:
             merge([write(f"in{writer}.csv", record)], RESULTS)
 

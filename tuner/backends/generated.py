@@ -138,7 +138,7 @@ class GeneratedFamily(Family[P]):
 
     def objection(self, problem: P, device: Device, candidate: Candidate) -> str | None:
         k = self.grid_of(problem, [candidate])
-        for rules in (self.kernel_rules, self._size_rules):
+        for rules in (self.kernel_rules, self.size_rules):
             _, rejected = apply_rules(rules(k, problem, device), (1,))
             if rejected:
                 return next(iter(rejected))
@@ -184,13 +184,13 @@ class GeneratedFamily(Family[P]):
             {name: np.array([], str if name in names.words else int) for name in names.fields}
         )
 
-    def _size_rules(self, k: Grid, problem: P, device: Device) -> Rules:
+    def size_rules(self, k: Grid, problem: P, device: Device) -> Rules:
         most = MAX_SPLIT_K if "split_k" in self.default_axes else 1
         yield f"split_k is over {most}", k.split_k <= most
         yield from self.shape_rules(k, problem, device)
 
     def _search_rules(self, k: Grid, problem: P, device: Device, space: Space) -> Rules:
-        yield from self._size_rules(k, problem, device)
+        yield from self.size_rules(k, problem, device)
         if not space.axes and space.kernels is None:
             yield from self.worth_trying(k, problem, device)
         if space.deterministic:

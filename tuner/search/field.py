@@ -21,7 +21,7 @@ def racing_families(problem: Problem, device: Device, request: Request) -> list[
     ]
     if all(family.role is Role.RIVAL for family in allowed):
         others = sorted({f.backend for f in serving if f.role is not Role.RIVAL})
-        remedy = f"use --backend {','.join(others)}" if others else "see docs/families.md"
+        remedy = f"use --backend {','.join(others)}" if others else "the docs list what does"
         chosen = f" in {','.join(request.backends)}" if request.backends else ""
         raise TuneError(f"no kernel family{chosen} runs {problem} on {device.gfx}; {remedy}")
     return allowed

@@ -10,11 +10,8 @@ from tuner.measure.trial import Card
 from tuner.search import runoff
 from tuner.search.race import Finish, Result
 from tuner.search.request import Change
-from tuner.tables.row import RESOURCE_COLUMNS, Row
+from tuner.tables.row import Row
 from tuner.tables.store import Kind, put_rows
-
-# Kept only where they apply, and never carried over from the row that was replaced.
-OCCASIONAL_COLUMNS = (*RESOURCE_COLUMNS, "predicted_us", "aiter_us", "vendor_us")
 
 
 def measured_row(card: Card, finish: Finish, result: Result) -> Row:
@@ -62,7 +59,7 @@ def write_changed(
 ) -> None:
     """Each pair is a shape's new row and the one that its table holds."""
     changed = (row for row, held in pairs if row and change_for(row, held) is not Change.KEPT)
-    put_rows(results, kind, changed, OCCASIONAL_COLUMNS)
+    put_rows(results, kind, *changed)
 
 
 def is_stale(previous: Row, row: Row) -> bool:

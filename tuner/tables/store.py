@@ -17,7 +17,7 @@ from tuner.ops.problem import Problem, cell
 from tuner.tables.reading import RowReader, ShapeReader, read_device, read_rows
 from tuner.tables.row import (
     DEVICE_COLUMNS,
-    IMPORTED_COLUMNS,
+    OPTIONAL_COLUMNS,
     RESULT_COLUMNS,
     Identity,
     Row,
@@ -137,24 +137,18 @@ def locked(results: Path, device: DeviceKey, op: str, kind: Kind) -> Iterator[Pa
         raise unwritable(results, error) from None
 
 
-def put_rows(
-    results: Path, kind: Kind, rows: Iterable[Row], own_columns: Iterable[str] = ()
-) -> None:
-    """Replaces these shapes' rows. Cells outside our columns and `own_columns` carry over."""
-    ours = {*RESULT_COLUMNS, *IMPORTED_COLUMNS, *own_columns}
+def put_rows(results: Path, kind: Kind, *rows: Row) -> None:
+    """Replaces these shapes' rows. The cells in the user's own columns carry over."""
     by_table: dict[tuple[DeviceKey, str], dict[Identity, Row]] = defaultdict(dict)
     for row in rows:
         by_table[row.device_key, row.problem.op][row.identity] = row
     for (device, op), new in by_table.items():
         with locked(results, device, op, kind) as path:
-            write_atomically(path, render_table(op, _replaced(read_table(path, op), new, ours)))
+            write_atomically(path, render_table(op, _replaced(read_table(path, op), new)))
 
 
-def put_row(results: Path, kind: Kind, row: Row) -> None:
-    put_rows(results, kind, [row])
-
-
-def _replaced(rows: list[Row], new: dict[Identity, Row], ours: set[str]) -> Iterator[Row]:
+def _replaced(rows: list[Row], new: dict[Identity, Row]) -> Iterator[Row]:
+    ours = {*RESULT_COLUMNS, *OPTIONAL_COLUMNS}
     notes: dict[Identity, dict[str, str]] = defaultdict(dict)
     for old in rows:
         if (identity := old.identity) in new:

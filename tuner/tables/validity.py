@@ -90,7 +90,7 @@ class Validator:
         if not self._sound.issuperset(keys):
             causes = _first_causes(family.kernel_rules(grid, problem, device), candidates)
             self._sound.update(k for k, c in zip(keys, candidates, strict=True) if c not in causes)
-        return _first_causes(family._size_rules(grid, problem, device), candidates) | causes
+        return _first_causes(family.size_rules(grid, problem, device), candidates) | causes
 
 
 def _first_causes(rules: Rules, candidates: list[Candidate]) -> dict[Candidate, str]:

@@ -20,7 +20,7 @@ from tuner.measure.trial import Status
 from tuner.ops.gemm import Gemm
 from tuner.runtime import plans
 from tuner.tables.row import Row
-from tuner.tables.store import Kind, put_row
+from tuner.tables.store import Kind, put_rows
 
 pytestmark = pytest.mark.skipif(not recipe.is_installed(), reason="needs the flydsl extra")
 
@@ -87,7 +87,7 @@ def test_dispatch_compiles_a_rows_kernel_and_leaves_the_environment_alone(
     monkeypatch.setattr(plans, "open_gpu", lambda where: gpu)
     monkeypatch.setattr(plans, "_settings", {})
     monkeypatch.setattr(recipe, "_source_hash", lambda file: str(tmp_path))  # never in the cache
-    put_row(tmp_path, Kind.MEASURED, Row.of(gpu.device, problem, candidate, us="1"))
+    put_rows(tmp_path, Kind.MEASURED, Row.of(gpu.device, problem, candidate, us="1"))
     torch.manual_seed(0)
     x, w = (torch.randint(-128, 128, (rows, 256), dtype=torch.int8) for rows in (13, 80))
     x_scale, w_scale = torch.rand(13, 1), torch.rand(80, 1)

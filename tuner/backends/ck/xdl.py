@@ -247,10 +247,9 @@ def tiling(
     rows: Any,
     K: int,
     memory_bytes: float,
-    used: Usage | None = None,
+    used: Usage,
 ) -> cost.Tiling:
     """For `tiles` output tiles, in which `rows` rows are not padding."""
-    used = used or usage(k, dtype, device)
     wave_m, wave_n = k.m_repeat * k.xdl, k.n_repeat * k.xdl
     k_bytes = k.block_k * dtypes.BYTES[dtype]
     return cost.Tiling(
