@@ -3,6 +3,7 @@
 Each (N, K) pair is ranked by a model that was fitted without it, beside nearest neighbours.
 """
 
+import functools
 import random
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tuner.backends import registry
+from tuner.backends.ck.gemm_rowwise import RowwiseGemm
 from tuner.backends.space import Space, read_space
 from tuner.devices import CARDS
 from tuner.fit import refit
@@ -21,6 +23,7 @@ from tuner.tables.sources import read_sources
 
 DATA = Path(__file__).parents[2] / "shared/data"
 FOLDS = 5
+SHUFFLES = 3
 TOPS = (1, 3, 8)
 RESAMPLES = 2000
 OTHER_DEVICE = 100  # squared doublings of size
@@ -74,16 +77,29 @@ def judge(contest, model, peer, space):
     )
 
 
-def held_out(contests, space):
-    """For the contests of one model file."""
+def held_out(by_file, heats, space, is_left_out):
+    for file, contests in by_file.items():
+        if left_out := list(filter(is_left_out, contests)):
+            kept = [heat for heat in heats[file] if not is_left_out(heat.contest)]
+            model, peer = refit.fit(kept), Neighbours([heat.contest for heat in kept])
+            yield from (judge(contest, model, peer, space) for contest in left_out)
+
+
+def folds(contests):
+    """Each tells whether it holds a contest. One shuffle alone moves a figure by a point or two."""
     pairs = sorted(set(map(pair, contests)))
-    random.Random(0).shuffle(pairs)
-    heats = heats_of(contests, space.kernels)
-    for fold in range(FOLDS):
-        left_out = set(pairs[fold::FOLDS])
-        model = refit.fit([heat for heat in heats if pair(heat.contest) not in left_out])
-        peer = Neighbours([c for c in contests if pair(c) not in left_out])
-        yield from (judge(c, model, peer, space) for c in contests if pair(c) in left_out)
+    for seed in range(SHUFFLES):
+        random.Random(seed).shuffle(pairs)
+        for fold in range(FOLDS):
+            yield functools.partial(has_pair, set(pairs[fold::FOLDS]))
+
+
+def has_pair(pairs, contest):
+    return pair(contest) in pairs
+
+
+def is_rowwise_on_gfx942(contest):
+    return contest.device.gfx == "gfx942" and isinstance(contest.family, RowwiseGemm)
 
 
 def share(results, ranker, top):
@@ -99,7 +115,8 @@ def share(results, ranker, top):
 def report(title, results):
     pairs = {pair(result.contest) for result in results}
     error = np.expm1(np.median([abs(result.time_error) for result in results]))
-    print(f"{title}: {len(results):,} rows, {len(pairs)} pairs, median error in time {error:.0%}")
+    rows = len({id(result.contest) for result in results})
+    print(f"{title}: {rows:,} rows, {len(pairs)} pairs, median error in time {error:.0%}")
     for ranker in ("ours", "neighbours"):
         cells = (f"top {top}: {share(results, ranker, top):15}" for top in TOPS)
         print(f"    {ranker:11}", *cells, flush=True)
@@ -125,14 +142,20 @@ def main():
         return
     space = read_space(DATA / "aiter-kernel-lists.csv")
     rows = read_sources([DATA / "aiter-tables"]).rows()
-    print(f"Percent of AMD's winners in the top places, over {FOLDS} folds of (N, K) pairs")
-    for contests in refit.grouped(contests_of(rows), lambda c: c.family.model_file).values():
-        results = held_out(refit.sampled(contests), space)
-        for title, found in refit.grouped(results, lambda r: r.contest.family.title).items():
-            report(title, found)
-            by_device = refit.grouped(found, lambda r: r.contest.device.folder)
-            for device, part in sorted(by_device.items()) if len(by_device) > 1 else ():
-                report(f"  on {device}", part)
+    print(f"Percent of AMD's winners in the top places, over {SHUFFLES} x {FOLDS} folds of pairs")
+    contests = contests_of(rows)
+    by_file = refit.grouped(contests, lambda contest: contest.family.model_file)
+    by_file = {file: refit.sampled(own) for file, own in by_file.items()}
+    heats = {file: heats_of(own, space.kernels) for file, own in by_file.items()}
+    without = functools.partial(held_out, by_file, heats, space)
+    results = [result for fold in folds(contests) for result in without(fold)]
+    for title, found in refit.grouped(results, lambda r: r.contest.family.title).items():
+        report(title, found)
+        by_device = refit.grouped(found, lambda r: r.contest.device.folder)
+        for device, part in sorted(by_device.items()) if len(by_device) > 1 else ():
+            report(f"  on {device}", part)
+    unseen = list(without(is_rowwise_on_gfx942))
+    report("Rowwise and batched on gfx942, with none of those rows in the fit", unseen)
     print(f"Ranking one rowwise shape: {ranking_ms(Space()):.1f} ms; AITER's list alone: ", end="")
     print(f"{ranking_ms(space):.1f} ms")
 
