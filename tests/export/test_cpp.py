@@ -3,6 +3,7 @@ import ctypes
 import json
 import random
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -106,6 +107,7 @@ def test_the_header_agrees_with_pythons_lookup_on_random_shapes(tune):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 def test_the_makefile_builds_a_library_whose_kernel_is_right(tune):
     write(f"{RESULTS}/gemm.csv", ours(N=48, K=2048, kernelName=SMALL, split_k=2))
     tune("export --to cpp")

@@ -105,6 +105,19 @@ def test_pass_with_one_row_does_not_stand_for_more(gpu, tune, monkeypatch, tmp_p
     assert len(checks) == 2
 
 
+@pytest.mark.slow
+def test_with_no_memory_for_a_check_torch_serves_the_call(gpu, tune, caplog, monkeypatch):
+    def no_memory(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    assert tune(FLAGS, "--mode", "predict").exit_code == 0
+    monkeypatch.setattr(dispatcher, "content_hash", lambda *_: "never checked")
+    monkeypatch.setattr(dispatcher, "Checker", no_memory)
+    call(gpu)
+    assert any(f"no memory is free to check ck {KERNEL}" in line for line in caplog.messages)
+    assert any(line.endswith("vendor torch (heuristic)") for line in caplog.messages)
+
+
 def only_first(choices):
     return lambda *arguments, **options: [next(choices(*arguments, **options))]
 
@@ -123,6 +136,7 @@ def test_miss_runs_the_default_and_is_logged_once(gpu):
     [
         (lambda x, w, *rest: (x, w[:, :64], *rest), r"w is \[40, 64\]"),
         (lambda x, w, *rest: (x, w), "x_scale is missing"),
+        (lambda x, w, *rest: (x, w, 0.5, 0.25), "got 0.5 for a tensor"),
         (lambda x, w, *rest: (x.float(), w, *rest), "fp32"),
         (lambda x, w, *rest: (x.to(torch.float8_e4m3fn), w, *rest), "computes in .*e4m3fnuz"),
     ],

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tuner.backends import registry
+from tuner.backends.candidate import Candidate
 from tuner.backends.family import Family, Launch, Role
 from tuner.backends.space import Space
 from tuner.build.cache import KernelCache
@@ -15,6 +18,7 @@ from tuner.errors import NoKernelError, TuneError
 from tuner.files import write_atomically
 from tuner.measure.check import Checker
 from tuner.measure.gpu import Gpu
+from tuner.measure.trial import Verdict
 from tuner.ops.problem import Problem
 from tuner.ops.workload import Random
 from tuner.search import field
@@ -118,18 +122,29 @@ class Dispatcher:
             if family.role is Role.DEFAULT:
                 return
             raise _CapturingError("it needs a check first; make the call once before capturing")
-        small = problem.shrunk(CHECKED_SIZE)
-        small = problem if family.objection(small, card.device, candidate) else small
-        workload = small.workload()
-        checker = Checker(workload, workload.inputs(Random(card.device, self.gpu.where)))
-        launch = family.load(small, self.gpu, candidate, builds)
-        verdict = checker.check(launch, family.roundings(small, candidate))
+        try:
+            verdict = self._check(problem, family, candidate, builds)
+        except torch.OutOfMemoryError:  # a server gives nearly all memory to its KV cache
+            if family.role is Role.DEFAULT:
+                return
+            logger.warning("no memory is free to check %s for %s", candidate, problem)
+            raise
         if not verdict.passed:
             logger.warning("%s fails its check for %s: %s", candidate, problem, verdict.detail)
             raise _UnusableError(f"{verdict.status}: {verdict.detail}")
         _passed.add(stamp)
         with contextlib.suppress(TuneError):  # a server's disk may be read-only, or full
             write_atomically(stamp, "", durable=False)
+
+    def _check(
+        self, problem: Problem, family: Family[Any], candidate: Candidate, builds: Sequence[Build]
+    ) -> Verdict:
+        small = problem.shrunk(CHECKED_SIZE)
+        small = problem if family.objection(small, self.gpu.device, candidate) else small
+        workload = small.workload()
+        checker = Checker(workload, workload.inputs(Random(self.gpu.device, self.gpu.where)))
+        launch = family.load(small, self.gpu, candidate, builds)
+        return checker.check(launch, family.roundings(small, candidate))
 
     def _log_miss(self, problem: Problem) -> None:
         if (bucket := problem.as_tuned(self.gpu.device)) in self._missed:

@@ -72,13 +72,13 @@ def run(
     for tensor in tensors:
         if tensor is None:
             key += (None,)
-        else:
-            key += (
-                tensor.shape[1:] if is_ragged else tensor.shape,
-                tensor.dtype,
-                tensor.get_device(),
-            )
-            is_packed = is_packed and tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT
+            continue
+        try:
+            shape = tensor.shape[1:] if is_ragged else tensor.shape
+            key += (shape, tensor.dtype, tensor.get_device())
+        except AttributeError:
+            raise TuneError(f"got {tensor!r:.80} for a tensor; give a tensor on the GPU") from None
+        is_packed = is_packed and tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT
     launch, gpu = _plans.get(key) or _plan(key, describe, tensors, options, deterministic, results)
     if not is_packed:
         tensors = [None if tensor is None else _packed(tensor) for tensor in tensors]
