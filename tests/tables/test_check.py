@@ -123,6 +123,13 @@ def test_aiters_shipped_tables_show_their_known_anomalies(tune):
     assert [counts[n] for n in ("short line", "unreachable", "invalid kernel")] == [19, 457, 35]
 
 
+def test_aiter_cannot_load_a_table_that_was_saved_with_semicolons(tune):
+    for name, record in ((f"theirs/{ROWWISE}", theirs()), (f"ours/{OURS}", ours())):
+        write(name, record)
+        Path(name).write_text(Path(name).read_text().replace(",", ";"))
+    assert (findings(tune, "theirs"), findings(tune, "ours")) == (([(1, "unreadable")], 1), ([], 0))
+
+
 def test_a_date_that_would_stop_a_merge_is_found(tune):
     write(f"t/{OURS}", ours(date="2026-08-22"), ours(M=32, date="8/2/2026"))
     assert findings(tune, "t") == ([(3, "unreadable")], 1)

@@ -32,6 +32,9 @@ def check(sources: Sources, install: Install | None) -> Iterator[Finding]:
         if table.format:
             by_format[table.format] += table.rows
             yield from _untidy(table.path)
+            if table.separator != ",":
+                message = f"AITER cannot split lines at {table.separator!r}; save it with commas"
+                yield Finding(f"{table.path}:1", Fault.UNREADABLE, message)
     for path in (path for path, reason in sources.skipped.items() if reason == SHAPE_LIST):
         yield from _untidy(path)
     for format, rows in by_format.items():

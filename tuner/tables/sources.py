@@ -33,6 +33,7 @@ class Table:
     """The place and the fault of each line that is no row."""
     short_lines: list[int] = field(default_factory=list)
     """Those with fewer cells than the header."""
+    separator: str = ","
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def read_file(path: Path, *, format: Format | None = None, tolerant: bool = Fals
         kind = Kind.PREDICTED  # under whatever name it was copied
     width = len(sheet.columns)
     short_lines = [line for line, cells in sheet.lines if len(cells) < width]
-    return Table(path, kind, format, rows, faults, short_lines)
+    return Table(path, kind, format, rows, faults, short_lines, sheet.separator)
 
 
 def _files(paths: Iterable[Path]) -> Iterator[tuple[Path, bool]]:
