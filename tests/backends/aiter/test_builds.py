@@ -8,6 +8,8 @@ from tuner.backends import registry
 from tuner.backends.candidate import Candidate
 from tuner.backends.ck import pinned, toolchain
 from tuner.backends.ck.recipe import CkRecipe
+from tuner.backends.space import Space
+from tuner.build.recipe import Failure
 from tuner.devices import DEFAULT_TARGET
 from tuner.ops.gemm import Gemm
 
@@ -48,3 +50,33 @@ def test_its_padding_and_flags_apply_under_another_toolchain_name(install_aiter)
     )
     assert "--amdgpu-kernarg-preload-count=16" in toolchain.locate().extra_flags
     assert (recipe("int8", SMALL).digest, toolchain.locate().name != name) == (plain.digest, True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "has_flags_of_its_own"),
+    [
+        ({"scale": "block"}, True),
+        ({"scale": "block", "preshuffle": True}, True),
+        ({"preshuffle": True}, False),
+    ],
+)
+def test_a_family_gets_its_modules_flags_and_padding(
+    install_aiter, monkeypatch, kind, has_flags_of_its_own
+):
+    install_aiter()
+    problem, compiles = Gemm(M=5, N=256, K=1024, dtype="fp8", **kind), []
+    family = registry.families_for(problem, DEFAULT_TARGET, ["ck"])[0]
+    (leader,) = family.rank(problem, DEFAULT_TARGET, Space(exportable=True), 1).entries
+    monkeypatch.setattr(
+        "tuner.backends.ck.recipe.run_clang", lambda *given: compiles.append(given) or Failure("")
+    )
+    CkRecipe.compile(family.recipes(problem, DEFAULT_TARGET, leader.candidate))
+    ((source, flags, *_),) = compiles
+    assert "MNKPadding" in source
+    assert ("-greedy-reverse-local-assignment=1" in flags) == has_flags_of_its_own
+
+
+def test_of_a_flags_two_spellings_clang_gets_the_one_that_it_knows(install_aiter):
+    install_aiter()
+    flags = toolchain.locate().module_flags["module_moe_ck2stages"]
+    assert len([flag for flag in flags if "bottomup" in flag]) == 1

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import jinja2
 
-from tuner.backends.ck import toolchain
+from tuner.backends.ck import like_aiter, toolchain
 from tuner.backends.ck.code_object import kernel_resources
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Compiled, Failure, Recipe, content_hash
@@ -46,12 +46,6 @@ CPP_TYPES = {
     "fp16": "ck::half_t",
     "fp32": "float",
 }
-_AITER_PADS = {
-    "gemm_rowwise.hip.j2": ("int8", "fp8"),
-    "gemm_batched.hip.j2": ("int8", "bf16"),
-    "gemm_block.hip.j2": ("fp8",),
-}
-_UNPADDED = re.compile(r"GemmSpecialization::(Default|KPadding)")
 _MACHINE_FAULT = re.compile(r"No space left|out of memory|Killed|quota exceeded|Terminated")
 
 
@@ -71,6 +65,7 @@ class CkRecipe(Recipe):
     order: tuple[object, ...]
     cpu_limit_s: int
     gigabytes: int
+    aiter_module: str = ""
     aiter_pads: bool = False
     """Whether AITER builds this kernel with padding for sizes that are not whole tiles."""
 
@@ -89,9 +84,10 @@ class CkRecipe(Recipe):
         macros = _macros(template)
         prelude = (INSTANCES / "ck/glue.hpp").read_text() + macros.prelude()
         flags = (*BASE_FLAGS, f"--offload-arch={gfx}", *TARGET_FLAGS[gfx], *flags)
-        pads = arguments.get("dtype") in _AITER_PADS.get(template, ())
+        module = like_aiter.MODULES.get(template, like_aiter.Module(""))
+        pads = arguments.get("dtype") in module.padded
         body = macros.kernel(**arguments)
-        return cls(gfx, prelude, body, flags, order, cpu_limit_s, gigabytes, pads)
+        return cls(gfx, prelude, body, flags, order, cpu_limit_s, gigabytes, module.name, pads)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -99,14 +95,14 @@ class CkRecipe(Recipe):
 
     @property
     def built_body(self) -> str:
-        """AITER pads M, N and K as soon as one of them needs it, and M nearly always does."""
+        """One build serves every M, and nearly every M makes AITER pad."""
         if self.aiter_pads and toolchain.imitated_aiter():
-            return _UNPADDED.sub("GemmSpecialization::MNKPadding", self.body)
+            return like_aiter.padded(self.body)
         return self.body
 
     @property
     def batch_key(self) -> Hashable:
-        return self.flags, self.prelude
+        return self.flags, self.prelude, self.aiter_module
 
     @property
     def batch_order(self) -> tuple[object, ...]:
@@ -140,8 +136,9 @@ class CkRecipe(Recipe):
     @classmethod
     def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
         with tempfile.TemporaryDirectory(prefix="tune-") as folder:
-            flags = (*batch[0].flags, *LIBRARY_FLAGS, *toolchain.locate().extra_flags)
-            flags += ("-o", "kernels.so")
+            found = toolchain.locate()
+            flags = (*batch[0].flags, *found.module_flags.get(batch[0].aiter_module, ()))
+            flags += (*LIBRARY_FLAGS, *found.extra_flags, "-o", "kernels.so")
             limit_s = batch[0].cpu_limit_s * (len(batch) + 1) // 2
             if failure := run_clang(cls.source(batch), flags, Path(folder), limit_s):
                 return failure

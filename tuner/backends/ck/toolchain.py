@@ -7,16 +7,16 @@ import re
 import shlex
 import shutil
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.aiter.install import Install, installed
-from tuner.backends.ck import pinned
+from tuner.backends.ck import like_aiter, pinned
 from tuner.build.recipe import content_hash
 from tuner.errors import TuneError
 
 PINNED = "pinned"
-_AITER_OPTIONS = re.compile(r"-+amdgpu-(?:kernarg-preload-count|coerce-illegal-types)=\d+")
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,16 @@ class Toolchain:
     own_compiler: bool
     own_ck: bool
     extra_flags: tuple[str, ...]
+    module_flags: Mapping[str, tuple[str, ...]]
+    """For each module of an AITER that we imitate."""
 
     @functools.cached_property
     def name(self) -> str:
         """Changes whenever the machine code might."""
         compiler = _compiler_version(self.clang) if self.own_compiler else pinned.COMPILER
         ck = _tree_hash(self.includes) if self.own_ck else pinned.CK
-        flags = f" flags-{content_hash(self.extra_flags)[:8]}" if self.extra_flags else ""
+        extras = (*self.extra_flags, *self.module_flags.items())
+        flags = f" flags-{content_hash(extras)[:8]}" if extras else ""
         return f"{compiler} ck-{ck}{flags}"
 
 
@@ -54,15 +57,15 @@ def locate() -> Toolchain:
             "-D__AMDGCN_WAVEFRONT_SIZE=64",  # HIP 6.2 reads this macro, which clang 22 dropped
         ]
     extra_flags = shlex.split(os.environ.get("TUNE_CK_FLAGS", ""))
-    if aiter := imitated_aiter():
-        extra_flags = [*_aiter_flags(aiter, clang), *extra_flags]
+    aiter = imitated_aiter()
     return Toolchain(
         clang=clang,
         hip_flags=(*hip_flags, "-D__HIP_PLATFORM_AMD__=1"),
         includes=ck or _ck_includes(pinned.ck()),
         own_compiler=bool(rocm),
         own_ck=bool(ck),
-        extra_flags=tuple(extra_flags),
+        extra_flags=(*(like_aiter.general_flags(aiter, clang) if aiter else ()), *extra_flags),
+        module_flags=like_aiter.module_flags(aiter, clang) if aiter else {},
     )
 
 
@@ -101,17 +104,6 @@ def imitated_aiter() -> Install | None:
     return (
         aiter if aiter and _ck_includes(aiter.ck) and find_ck() == _ck_includes(aiter.ck) else None
     )
-
-
-def _aiter_flags(aiter: Install, clang: Path) -> list[str]:
-    """Those of its code-generation flags that ours lack. Like AITER, drop what clang refuses."""
-    flags = ["-DTUNE_LIKE_AITER"]  # the padding differs too, so the toolchain's name must
-    found = _AITER_OPTIONS.findall((aiter.package / "jit/core.py").read_text())
-    for option in {option.partition("=")[0]: option for option in found}.values():
-        probe = [str(clang), "-mllvm", option, "-x", "c++", "-c", "-o", os.devnull, os.devnull]
-        if not subprocess.run(probe, capture_output=True).returncode:
-            flags += ["-mllvm", option]
-    return flags
 
 
 def _clang_in(rocm: Path) -> Path:
