@@ -119,6 +119,14 @@ def test_the_example_names_all_of_deepseek_v3():
     assert (2112, 7168) in {(p.N, p.K) for p in problems if p.op == "gemm"}
 
 
+def test_a_checkpoint_beside_the_config_comes_before_the_built_in_model_of_its_name():
+    Path("team/llama-8b").mkdir(parents=True)
+    Path("team/llama-8b/config.json").touch()
+    Path("team/nightly.toml").write_text('models = ["llama-8b", "llama-70b"]')
+    locations = [source.location for source in read_config(Path("team/nightly.toml")).sources]
+    assert locations == [str(Path("team/llama-8b").absolute()), "llama-70b"]
+
+
 def test_short_and_long_spellings_of_a_config_agree():
     Path("a.toml").write_text('\ufeffBudget = 90\ntargets = "MI300X"\nmodels = ["llama-8b"]')
     Path("b.toml").write_text('budget="1m30s"\ntargets=["mi300x"]\n[[models]]\nname="llama-8b"')

@@ -116,7 +116,9 @@ def _source(entry: dict[str, Any], key: str, path: Path, place: str) -> Source:
     found = _parse(entry, {key: str, **_SOURCE_SETTINGS, **_SHAPE_OPTIONS}, place)
     if not (name := found.pop(key, "")):
         raise TuneError(f'{place} has no {key}; add {key} = "..."')
-    location = name if key == "name" and builtin.find(name) else str(path.parent.absolute() / name)
+    beside = path.parent.absolute() / name
+    is_built_in = key == "name" and builtin.find(name) and not (beside / "config.json").exists()
+    location = name if is_built_in else str(beside)
     settings = {setting: found.pop(setting) for setting in _SOURCE_SETTINGS if setting in found}
     return Source(location, Options(**found), place, **settings)
 
