@@ -1,5 +1,7 @@
 import csv
 import json
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -49,6 +51,7 @@ def test_bad_input_is_named_and_changes_nothing(tune, flags, message):
     [
         ('{"block_m": [16', "is not JSON"),
         ('{"block_m": [-16]}', "block_m is [-16]"),
+        ('{"block_m": true}', "block_m is true"),
         ('{"blok_m": [16]}', "no family has the axis 'blok_m'"),
         ('{"scheduler": "x>; evil"}', "use one of intrawave, interwave"),
         (json.dumps({n: list(range(1, 999)) for n in ("block_m", "block_n", "xdl")}), "the limit"),
@@ -67,6 +70,18 @@ def test_shape_without_a_candidate_exits_1_with_the_causes(tune):
     assert done.exit_code == 1
     assert "x K is too short for the pipeline's prefetch" in done.stderr
     assert list(Path().glob("results/*/*.csv")) == []
+
+
+def test_the_cause_that_took_the_last_candidates_comes_first(tune):
+    done = tune("attention --batch 2 --heads 16 --seq 2048 --head-dim 100 --dtype bf16 --list 1")
+    assert re.search(r"no valid candidate: [\d,]+ x head_dim is not", done.stderr)
+
+
+def test_compiler_flags_with_an_open_quote_are_named():
+    command = [sys.executable, "-m", "tuner", *SHAPE.split(), "--mode=predict"]
+    environment = os.environ | {"TUNE_CK_FLAGS": "-DNAME='x"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (done.returncode, "error: TUNE_CK_FLAGS is" in done.stderr) == (2, True)
 
 
 def test_list_ranks_each_shape_and_builds_nothing(tune, monkeypatch):

@@ -52,4 +52,4 @@ def read_axes(path: Path) -> Axes:
 
 
 def _is_axis_value(value: object) -> bool:
-    return isinstance(value, str) or (isinstance(value, int) and 0 <= value <= MAX_AXIS_VALUE)
+    return isinstance(value, str) or (type(value) is int and 0 <= value <= MAX_AXIS_VALUE)

@@ -32,7 +32,8 @@ def print_outcomes(outcomes: Sequence[Outcome], results: Path, as_json: bool) ->
         if outcome.change is Change.FAILED:
             click.echo(f"error: {outcome.problem}: {outcome.reason}", err=True)
     if left := sum(outcome.change is Change.LEFT for outcome in outcomes):
-        click.echo(f"The budget ended with {left} shapes left; the same command goes on.", err=True)
+        unfinished = f"{left:,} of {len(outcomes):,}"
+        click.echo(f"The budget ended with {unfinished} left; the same command goes on.", err=True)
     return 0 if all(outcome.row for outcome in outcomes) else 1
 
 
@@ -90,7 +91,7 @@ def _print_winners(outcomes: list[Outcome], results: Path) -> None:
     title = f"{' '.join(common)} on {first.device.card}"
     print_table(title, columns, rows, numeric={*shown, "split", *figures})
     kind = Kind.PREDICTED if is_predicted else Kind.MEASURED
-    caveat = "Predicted by a model: compiled, but nothing was timed. " if is_predicted else ""
+    caveat = "Predicted by a model: nothing was timed. " if is_predicted else ""
     click.echo(f"{caveat}Table: {table_path(results, first.device.key, first.problem.op, kind)}")
 
 

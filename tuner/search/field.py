@@ -12,6 +12,7 @@ from tuner.ops.problem import Problem
 from tuner.search.request import Request
 
 PREDICTING_BACKEND = "ck"
+_EMPTY_SPACE = "--space leaves no kernel of this family; without it, --list shows some that run"
 
 
 def racing_families(problem: Problem, device: Device, request: Request) -> list[Family[Any]]:
@@ -70,5 +71,6 @@ def merged(rankings: Sequence[Ranking]) -> Ranking:
 
 
 def explain_rejections(rejected: Counter[str]) -> str:
-    causes = "; ".join(f"{count:,} x {cause}" for cause, count in rejected.most_common())
-    return f"no valid candidate: {causes or 'the space names no kernel of this family'}"
+    """The cause that took the last candidates comes first: the earliest ones prune every space."""
+    causes = "; ".join(f"{count:,} x {cause}" for cause, count in reversed(rejected.items()))
+    return f"no valid candidate: {causes or _EMPTY_SPACE}"

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from tuner import values
 from tuner.aiter.install import Install, installed
 from tuner.backends.ck import like_aiter, pinned
 from tuner.build.recipe import content_hash
@@ -56,7 +57,7 @@ def locate() -> Toolchain:
             f"--rocm-device-lib-path={prefix / 'lib/amdgcn/bitcode'}",
             "-D__AMDGCN_WAVEFRONT_SIZE=64",  # HIP 6.2 reads this macro, which clang 22 dropped
         ]
-    extra_flags = shlex.split(os.environ.get("TUNE_CK_FLAGS", ""))
+    extra_flags = values.read(shlex.split, os.environ.get("TUNE_CK_FLAGS", ""), "TUNE_CK_FLAGS")
     aiter = imitated_aiter()
     return Toolchain(
         clang=clang,
