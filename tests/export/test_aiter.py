@@ -115,6 +115,36 @@ def test_a_winner_may_not_catch_a_smaller_size_at_which_aiter_was_faster(tune):
     assert not Path("export").exists()
 
 
+SHORT_SPLITS = {"K": 1536, "kernelName": UNLISTED, "split_k": 4, "aiter_us": 20}
+
+
+@pytest.mark.parametrize(
+    ("records", "exported", "clash"),
+    [
+        # Python gives M=1 the split of row 16, and C++ gives it the default kernel.
+        ([ours(**SHORT_SPLITS)], [], "at M=1 "),
+        ([ours(**SHORT_SPLITS), ours(M=1, **SHORT_SPLITS)], ["1", "16"], ""),
+        ([ours(**SHORT_SPLITS | {"K": 2048})], ["16"], ""),
+        # M=33 takes the split of row 48 and the kernel of row 64, whose steps of K are long.
+        ([ours(M=48, **SHORT_SPLITS), ours(M=64, K=1536)], ["64"], "at M=33 "),
+        ([ours(M=48, **SHORT_SPLITS), ours(M=64, K=1536, kernelName=UNLISTED)], ["48", "64"], ""),
+    ],
+)
+def test_no_split_is_exported_that_aiter_would_give_to_a_kernel_which_refuses_it(
+    tune, records, exported, clash
+):
+    found, _ = export(tune, release("site"), *records)
+    assert sorted(kernels() if Path("export").exists() else []) == exported
+    assert found[0].startswith(clash or "faster")
+
+
+def test_no_kernel_is_exported_that_would_refuse_a_shipped_rows_split(tune):
+    shipped = old(theirs(M=48, K=1536, kernelId=78, kernelName=SMALL, splitK=1))
+    site = release("site", {ROWWISE: [shipped]})
+    found, _ = export(tune, site, ours(M=64, K=1536, aiter_us=20))
+    assert found[0].startswith("at M=33 AITER would pair")
+
+
 def test_a_row_stays_when_a_later_race_meets_its_own_exported_kernel(tune):
     site = release("site")
     export(tune, site, ours(aiter_us=20))

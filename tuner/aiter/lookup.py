@@ -73,12 +73,17 @@ def tried_sizes(format: Format, size: int, n: int, *, is_current: bool) -> list[
         if not is_current:
             return [min(max(power, 16), 1024)]
         return [131072, 32768] if size >= 131072 else [min(power, 32768)]
-    if format in _CHOSEN_IN_CPP:
-        padded = [16 if 1 < size <= 16 else power if size <= 16384 else max(size, _LARGEST_IN_CPP)]
-    else:
-        step = 16 if size <= 256 else 32 if size <= 1024 else 64 if size <= 4096 else 128
-        padded = [-(-size // step) * step, 8192 if size > 8192 and n > 4096 else power]
-    return list(dict.fromkeys([size, *padded]))
+    if format not in _CHOSEN_IN_CPP:
+        return sizes_in_python(size, n)
+    padded = 16 if 1 < size <= 16 else power if size <= 16384 else max(size, _LARGEST_IN_CPP)
+    return list(dict.fromkeys([size, padded]))
+
+
+def sizes_in_python(size: int, n: int) -> list[int]:
+    """The exact M of a GEMM, then a fine bucket and a coarse one."""
+    step = 16 if size <= 256 else 32 if size <= 1024 else 64 if size <= 4096 else 128
+    coarse = 8192 if size > 8192 and n > 4096 else next_power_of_two(size)
+    return list(dict.fromkeys([size, -(-size // step) * step, coarse]))
 
 
 class AiterTables:

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from tuner.aiter.lookup import tried_sizes
 from tuner.aiter.rows import GFX_BY_CU_NUM, record_of
 from tuner.export.kernels import Kernels, UnfitError
 from tuner.export.shipped import Layout, Line, Record, Slot, read_lines
+from tuner.export.splits import clashes
 from tuner.search.runoff import REPLACEMENT_GAIN
 from tuner.tables import precedence
 from tuner.tables.row import Row
@@ -54,10 +55,16 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
 
 
-def plan(install: Install, format: Format, offers: Iterable[Sequence[Row]], before: Path) -> Plan:
+def plan(install: Install, format: Format, offers: Sequence[Sequence[Row]], before: Path) -> Plan:
     """Each offer is one shape's rows, any of which could serve it. `before` is the last export."""
     layout = Layout(format, install.columns(format), install.is_current)
-    return _Planner(install, layout, before).plan(offers)
+    vetoes: dict[str, str] = {}
+    while True:  # holding one row back changes which kernels the others meet
+        planned = _Planner(install, layout, before, vetoes).plan(offers)
+        exported = (decision.row for decision in planned.decisions if decision.is_exported)
+        if not (clashing := clashes(layout, planned.lines, exported)):
+            return planned
+        vetoes |= clashing
 
 
 def gain(row: Row) -> float | None:
@@ -71,8 +78,12 @@ def margin(row: Row) -> float:
 
 
 class _Planner:
-    def __init__(self, install: Install, layout: Layout, before: Path) -> None:
+    def __init__(
+        self, install: Install, layout: Layout, before: Path, vetoes: Mapping[str, str]
+    ) -> None:
+        """`vetoes` has the cause for each row's place."""
         self._layout = layout
+        self._vetoes = vetoes
         self._shipped = read_lines(install.table_files(layout.format), layout)
         self._before = read_lines([before] if before.is_file() else [], layout)
         self._plan = Plan(layout, Kernels(install, layout), dict(self._shipped))
@@ -145,6 +156,8 @@ class _Planner:
             raise UnfitError("its error is over the limit")
         if row.is_imported:
             return
+        if cause := self._vetoes.get(row.place):
+            raise UnfitError(cause)
         if row["us"] and precedence.time_flaw(row):
             raise UnfitError("its time cannot be believed")
         if slot.size not in (found.size for found in tried):
