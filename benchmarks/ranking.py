@@ -18,6 +18,7 @@ from tuner.devices import CARDS
 from tuner.fit import refit
 from tuner.fit.contests import Contest, contests_of
 from tuner.fit.heats import heats_of
+from tuner.grouping import grouped
 from tuner.ops.gemm import Gemm
 from tuner.tables.sources import read_sources
 
@@ -104,7 +105,7 @@ def is_rowwise_on_gfx942(contest):
 
 def share(results, ranker, top):
     """With a 95% interval from resampling whole pairs, since one pair's rows go together."""
-    by_pair = refit.grouped(results, lambda result: pair(result.contest)).values()
+    by_pair = grouped(results, lambda result: pair(result.contest)).values()
     hits = np.array([sum(getattr(r, ranker) <= top for r in rows) for rows in by_pair])
     sizes = np.array([len(rows) for rows in by_pair])
     draws = np.random.default_rng(0).integers(len(sizes), size=(RESAMPLES, len(sizes)))
@@ -144,14 +145,14 @@ def main():
     rows = read_sources([DATA / "aiter-tables"]).rows()
     print(f"Percent of AMD's winners in the top places, over {SHUFFLES} x {FOLDS} folds of pairs")
     contests = contests_of(rows)
-    by_file = refit.grouped(contests, lambda contest: contest.family.model_file)
+    by_file = grouped(contests, lambda contest: contest.family.model_file)
     by_file = {file: refit.sampled(own) for file, own in by_file.items()}
     heats = {file: heats_of(own, space.kernels) for file, own in by_file.items()}
     without = functools.partial(held_out, by_file, heats, space)
     results = [result for fold in folds(contests) for result in without(fold)]
-    for title, found in refit.grouped(results, lambda r: r.contest.family.title).items():
+    for title, found in grouped(results, lambda r: r.contest.family.title).items():
         report(title, found)
-        by_device = refit.grouped(found, lambda r: r.contest.device.folder)
+        by_device = grouped(found, lambda r: r.contest.device.folder)
         for device, part in sorted(by_device.items()) if len(by_device) > 1 else ():
             report(f"  on {device}", part)
     unseen = list(without(is_rowwise_on_gfx942))

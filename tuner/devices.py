@@ -56,7 +56,7 @@ class Device:
 
     @property
     def folder(self) -> str:
-        return f"{self.gfx}_cu{self.cu_num}"
+        return folder_name(self.gfx, self.cu_num)
 
     def flops_per_us(self, dtype: str) -> float:
         return self.architecture.flops_per_clock[dtype] * self.cu_num * self.clock_mhz
@@ -83,6 +83,11 @@ DEFAULT_TARGET = CARDS["mi300x"]
 
 
 @functools.cache
+def folder_name(gfx: str, cu_num: int) -> str:
+    """Of a device's tables, whether or not we know its architecture."""
+    return f"{gfx}_cu{cu_num}"
+
+
 def describe(gfx: str, cu_num: int, card: str = "") -> Device:
     """The nearest known card; a partition of one gets its share of the bandwidth."""
     relatives = [device for device in CARDS.values() if device.gfx == gfx]

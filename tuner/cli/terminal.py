@@ -4,8 +4,12 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
+import click
+
 if TYPE_CHECKING:
     from rich.table import Table
+
+    from tuner.tables.comparison import Section
 
 # A log has no width, and a kernel's name must stay on one line to be copied.
 LOG_WIDTH = 1000
@@ -37,6 +41,16 @@ def print_table(
         )
         if row:
             console.print(Text(f"  {row[widest]}", style="dim"), soft_wrap=True)
+
+
+def print_section(section: "Section", limit: int | None = None) -> None:
+    from tuner.tables.comparison import NUMERIC_COLUMNS, grid
+
+    title = f"{section.title}: {section.sentence}"
+    if section.records:
+        print_table(title, *grid(section.records[:limit]), NUMERIC_COLUMNS)
+    else:
+        click.echo(title)
 
 
 def _table(

@@ -157,7 +157,7 @@ def _header_arguments(export: CppExport) -> dict[str, Any]:
                 "axis": kind.axis,
                 "fields": [_field(column, example) for column in columns],
                 "series": [column.name for column in columns if column.name != kind.axis],
-                "rounds_up": example.resized(3).as_tuned(export.device).size != 3,
+                "rounds_up": example.has_buckets(export.device),
                 "rows": [_row(entry, columns) for entry in _in_lookup_order(entries)],
             }
         )

@@ -4,8 +4,7 @@ import dataclasses
 import json
 import random
 import re
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -16,6 +15,7 @@ from tuner.fit.contests import Contest, contests_of
 from tuner.fit.dataset import Dataset
 from tuner.fit.heats import Heat, challenged, heats_of
 from tuner.fit.solve import Correction, fit_physics
+from tuner.grouping import grouped
 from tuner.paths import INSTANCES
 from tuner.tables.row import Row
 
@@ -32,7 +32,6 @@ CHALLENGE_ROUNDS = 2
 CHALLENGED_SHAPES = 40
 
 T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
 
 
 class Fitted(NamedTuple):
@@ -77,13 +76,6 @@ def fit(heats: Sequence[Heat]) -> cost.Coefficients:
         heats = [*heats, *(challenged(c, model) for c in _some(lone, CHALLENGED_SHAPES, seed))]
         model = correction.fit(Dataset(heats))
     return model
-
-
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
 
 
 def _some(items: Sequence[T], count: int, seed: int = 0) -> list[T]:

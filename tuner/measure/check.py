@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as functional
 
 from tuner.backends.family import Launch
+from tuner.dtypes import UNIT_ROUNDOFF
 from tuner.measure.trial import Status, Verdict
 from tuner.ops.workload import Inputs, Workload
 
@@ -19,7 +20,7 @@ TILE = (16, 32)
 FLOOR_ELEMENTS = 8
 # For each result type: 1.5 times the worst relative error of one rounding, and the most that any
 # number of roundings may add up to. Losing 64 terms of 16,384 gives 0.06.
-ROUNDING = {"bf16": 1.5 * 2**-8, "fp16": 1.5 * 2**-11, "fp32": 1e-6}
+ROUNDING = {name: 1.5 * unit for name, unit in UNIT_ROUNDOFF.items()} | {"fp32": 1e-6}
 CAP = {"bf16": 0.02, "fp16": 0.004, "fp32": 1e-4}
 
 

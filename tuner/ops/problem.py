@@ -140,6 +140,10 @@ class Problem(ABC):
         change: dict[str, Any] = {self.axis: size}
         return dataclasses.replace(self, **change)
 
+    def has_buckets(self, device: Device) -> bool:
+        """Whether `as_tuned` moves sizes along the axis up to a power of two."""
+        return self.resized(3).as_tuned(device).size != 3
+
     def shrunk(self, size: int) -> Self:
         """A shape that is cheaper to check, and that the same builds serve."""
         return self.resized(min(self.size, size))

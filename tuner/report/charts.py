@@ -3,11 +3,11 @@
 import html
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from tuner.devices import Device
+from tuner.grouping import grouped
 from tuner.ops.problem import Problem
 from tuner.report.findings import Point, Sku
 from tuner.search.history import Spread
@@ -15,7 +15,6 @@ from tuner.tables.diff import geomean
 from tuner.values import next_power_of_two, size
 
 T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
 Json = dict[str, Any]
 
 # Past these a chart shows no more, and the page only gets slow.
@@ -37,7 +36,7 @@ def rooflines(skus: Sequence[Sku]) -> Iterator[View]:
         points = [point for point in sku.points if point.roofline_share]
         if not (sku.device and points):
             continue
-        groups = _grouped(points, lambda p: f"{p.row.problem.op} {p.row.problem.dtype}")
+        groups = grouped(points, lambda p: f"{p.row.problem.op} {p.row.problem.dtype}")
         data = [
             _trace(name, _thinned(group, MOST_POINTS), _intensity, _tflops)
             | {"mode": "markers", "marker": {"size": 7, "opacity": 0.7}}
@@ -51,9 +50,9 @@ def rooflines(skus: Sequence[Sku]) -> Iterator[View]:
 def gains(skus: Sequence[Sku]) -> Iterator[View]:
     for sku in skus:
         with_gain = (point for point in sku.points if point.gain)
-        kinds = _grouped(with_gain, lambda p: p.row.problem.kind).values()
+        kinds = grouped(with_gain, lambda p: p.row.problem.kind).values()
         for points in sorted(kinds, key=len, reverse=True):
-            series = list(_grouped(points, lambda p: p.row.problem.series).values())
+            series = list(grouped(points, lambda p: p.row.problem.series).values())
             style: Json = {"line": {"width": 1.3}, "marker": {"size": 5}}
             if len(series) > MOST_COLOURS:
                 style = {"line": {"width": 1, "color": GREY}, "opacity": 0.5, "showlegend": False}
@@ -88,7 +87,7 @@ def spreads(races: Sequence[Spread]) -> Iterator[View]:
                 "mode": "markers",
                 "marker": {"size": 10},
             }
-            for backend, own in _grouped(ranked, lambda item: item[1].backend).items()
+            for backend, own in grouped(ranked, lambda item: item[1].backend).items()
         ]
         ranks = _axis("rank") | {"dtick": math.ceil(len(times_us) / 25)}
         layout = _layout(ranks, _axis("µs"), row.number("baseline_us"))
@@ -112,9 +111,9 @@ def side_by_side(skus: Sequence[Sku]) -> Iterator[View]:
     lines = [
         (sku.title, line)
         for sku in skus
-        for line in _grouped(sku.points, lambda p: p.row.identity[2:4]).values()
+        for line in grouped(sku.points, lambda p: p.row.identity[2:4]).values()
     ]
-    by_series = _grouped(lines, lambda item: item[1][0].row.identity[2:4]).values()
+    by_series = grouped(lines, lambda item: item[1][0].row.identity[2:4]).values()
     shared = sorted((same for same in by_series if len(same) > 1), key=len, reverse=True)
     for same in shared[:MOST_SERIES]:
         points = [point for _, line in same for point in line]
@@ -127,7 +126,7 @@ def side_by_side(skus: Sequence[Sku]) -> Iterator[View]:
 def _roofs(device: Device, points: Sequence[Point]) -> Iterator[Json]:
     left, right = min(map(_intensity, points)) / 2, max(map(_intensity, points)) * 2
     dtypes = sorted({point.row.problem.dtype for point in points})
-    peaks = _grouped(dtypes, device.flops_per_us)
+    peaks = grouped(dtypes, device.flops_per_us)
     for (peak, names), dash in zip(peaks.items(), ("solid", "dash", "dot"), strict=False):
         x = sorted((left, peak / device.bytes_per_us, right))
         yield {
@@ -157,7 +156,7 @@ def _trace(
 
 
 def _by_size(name: str, points: Iterable[Point], value: Callable[[list[Point]], Any]) -> Json:
-    buckets = dict(sorted(_grouped(points, lambda p: next_power_of_two(_size(p))).items()))
+    buckets = dict(sorted(grouped(points, lambda p: next_power_of_two(_size(p))).items()))
     y = list(map(value, buckets.values()))
     return {"name": _text(name), "x": list(buckets), "y": y, "mode": "lines+markers"}
 
@@ -211,13 +210,6 @@ def _words(problem: Problem, *, sizes: bool) -> list[str]:
 
 def _text(value: object) -> str:
     return html.escape(str(value), quote=False)
-
-
-def _grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups
 
 
 def _thinned(items: Sequence[T], most: int) -> Sequence[T]:

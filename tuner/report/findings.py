@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner.devices import ARCHITECTURES, Device, describe
+from tuner.devices import ARCHITECTURES, Device, describe, folder_name
 from tuner.errors import TuneError
 from tuner.nightly.summary import Summary
 from tuner.search.history import History, Spread, read_history
@@ -18,7 +18,7 @@ from tuner.tables.precedence import best_rows, card_name, trusted_us
 from tuner.tables.reading import bulk
 from tuner.tables.row import Row
 from tuner.tables.sources import read_sources
-from tuner.tables.store import DeviceKey, Kind, table_path
+from tuner.tables.store import DeviceKey, Kind
 
 MOST_SPREADS = 400
 MARKDOWN_ROWS = 40
@@ -113,7 +113,7 @@ def _sku(key: DeviceKey, measured: list[Row], predicted: list[Row]) -> Sku:
     device = describe(*key, *cards[:1]) if key[0] in ARCHITECTURES else None
     names = " and ".join(dict.fromkeys(map(card_name, cards))) or (device.card if device else "")
     points = [_point(row, time_us) for row in measured if (time_us := trusted_us(row))]
-    folder = table_path(Path(), key, "").parent.name
+    folder = folder_name(*key)
     title = f"{names} ({folder})" if names else folder
     return Sku(title, device, points, len(measured) - len(points), len(predicted))
 

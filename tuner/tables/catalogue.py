@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tuner import paths, values
-from tuner.devices import Device
+from tuner.devices import Device, folder_name
 from tuner.ops.problem import Problem
 from tuner.tables import sources
 from tuner.tables.lookup import Tables
@@ -61,4 +61,4 @@ class Catalogue(Tables):
 
 
 def folders(devices: Iterable[DeviceKey]) -> list[str]:
-    return [f"{gfx}_cu{cu_num}" for gfx, cu_num in sorted(set(devices))]
+    return [folder_name(*key) for key in sorted(set(devices))]

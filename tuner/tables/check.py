@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tuner.aiter import checks as aiter_checks
 from tuner.aiter.install import Install
-from tuner.devices import ARCHITECTURES, describe
+from tuner.devices import ARCHITECTURES, describe, folder_name
 from tuner.errors import TuneError
 from tuner.ops.gemm import Gemm
 from tuner.tables import precedence, store
@@ -75,7 +75,7 @@ def _in_file(table: Table) -> Iterator[Finding]:
         yield Finding(f"{table.path}:{line}", Fault.SHORT_LINE, message)
     if table.format is None and store.is_table_path(table.path):
         for row in table.rows:
-            if (home := f"{row.gfx}_cu{row.cu_num}") != table.path.parent.name:
+            if (home := folder_name(*row.device_key)) != table.path.parent.name:
                 message = f"lookup reads this device's rows in {home}; move the line there"
                 yield Finding(row.place, Fault.UNREACHABLE, message)
 
@@ -115,8 +115,8 @@ def _unreachable(series: Sequence[Row]) -> Iterator[Finding]:
     if first.gfx not in ARCHITECTURES:
         return
     device = describe(first.gfx, first.cu_num)
-    if first.problem.resized(3).as_tuned(device).size == 3:
-        return  # this op has no buckets
+    if not first.problem.has_buckets(device):
+        return
     for row in series:
         if (bucket := row.problem.as_tuned(device).size) != row.problem.size:
             message = f"lookup asks for {row.problem.axis}={bucket}, never {row.problem.size}"

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tuner import csvfile, values
-from tuner.devices import ARCHITECTURES, describe
+from tuner.devices import ARCHITECTURES, describe, folder_name
 from tuner.files import unwritable, write_atomically
 from tuner.ops import OPS
 from tuner.ops.problem import Problem, cell
@@ -40,7 +40,7 @@ class Kind(enum.Enum):
 
 
 def table_path(results: Path, device: DeviceKey, op: str, kind: Kind = Kind.MEASURED) -> Path:
-    return results / f"{device[0]}_cu{device[1]}" / f"{op}{kind.value}"
+    return results / folder_name(*device) / f"{op}{kind.value}"
 
 
 def is_table_path(path: Path) -> bool:

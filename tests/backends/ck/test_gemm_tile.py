@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import rig
+from tests.backends.ck.gemm_families import assert_right
 from tuner.backends import registry
 from tuner.backends.candidate import Candidate
 from tuner.backends.ck.gemm_tile_flat import FlatGemm
@@ -54,8 +55,7 @@ def names(family, problem, device=DEFAULT_TARGET):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_kernel_matches_the_reference(built, name):
-    verdict = rig.check(built[CASES[name]])
-    assert verdict.status is Status.PASSED, verdict
+    assert_right(built[CASES[name]])
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import tuner
 from tests import cpu_hip, rig
+from tests.backends.ck.gemm_families import assert_right
 from tuner.backends import registry
 from tuner.backends.candidate import Candidate
 from tuner.backends.ck.code_object import device_code
@@ -47,8 +48,7 @@ CASES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_kernel_matches_the_reference(built, name):
-    verdict = rig.check(built[CASES[name]])
-    assert verdict.status is Status.PASSED, verdict
+    assert_right(built[CASES[name]])
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+from tuner.aiter import formats
 from tuner.aiter.install import Install
 from tuner.files import MAX_TEXT_BYTES, read_json_object, read_text
 
@@ -17,14 +18,14 @@ class Module(NamedTuple):
     """The types whose kernels it pads in M, N and K as soon as one of them needs it."""
 
 
-_MOE = Module("module_moe_ck2stages")
+_MOE = Module(formats.MOE.module)
 MODULES = {
-    "gemm_rowwise.hip.j2": Module("module_gemm_a8w8", ("int8", "fp8")),
-    "gemm_preshuffle.hip.j2": Module("module_gemm_a8w8_bpreshuffle", ("fp8",)),
-    "gemm_block.hip.j2": Module("module_gemm_a8w8_blockscale", ("fp8",)),
-    "gemm_block_preshuffle.hip.j2": Module("module_gemm_a8w8_blockscale_bpreshuffle", ("fp8",)),
-    "gemm_mx.hip.j2": Module("module_gemm_a4w4_blockscale"),
-    "gemm_batched.hip.j2": Module("module_batched_gemm_a8w8", ("int8", "bf16")),
+    "gemm_rowwise.hip.j2": Module(formats.ROWWISE.module, ("int8", "fp8")),
+    "gemm_preshuffle.hip.j2": Module(formats.PRESHUFFLE.module, ("fp8",)),
+    "gemm_block.hip.j2": Module(formats.BLOCKSCALE.module, ("fp8",)),
+    "gemm_block_preshuffle.hip.j2": Module(formats.BLOCKSCALE_PRESHUFFLE.module, ("fp8",)),
+    "gemm_mx.hip.j2": Module(formats.A4W4.module),
+    "gemm_batched.hip.j2": Module(formats.BATCHED.module, ("int8", "bf16")),
     **{f"moe{kind}.hip.j2": _MOE for kind in ("", "_block", "_mx", "_mx_plain")},
 }
 """By our template."""

@@ -4,7 +4,7 @@ import click
 
 from tuner import devices, values
 from tuner.cli import options
-from tuner.cli.terminal import print_table
+from tuner.cli.terminal import print_section
 
 SHOWN_ROWS = 40
 
@@ -55,13 +55,8 @@ def command(
         click.echo(found.markdown(limit))
     else:
         for section in found.sections:
-            title = f"{section.title}: {section.sentence}"
-            columns, cells = comparison.grid(section.records[:limit])
-            if cells:
-                print_table(title, columns, cells, comparison.NUMERIC_COLUMNS)
-            else:
-                click.echo(title)
-            if more := len(section.records) - len(cells):
+            print_section(section, limit)
+            if more := len(section.records) - len(section.records[:limit]):
                 click.echo(f"{more:,} more rows; see them with --all or --format csv.")
     if found.regressions:
         click.echo(f"Regressions over {share:.1%}: {len(found.regressions):,}.", err=True)

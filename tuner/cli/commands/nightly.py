@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from tuner.cli import options, tuning
-from tuner.cli.terminal import print_table
+from tuner.cli.terminal import print_section
 from tuner.devices import Device
 
 # GitHub cuts a pull request's text at 65,536 characters.
@@ -40,7 +40,7 @@ def command(
     from tuner.files import require_writable, write_atomically
     from tuner.nightly.config import read_config
     from tuner.nightly.run import run_night
-    from tuner.tables.comparison import NUMERIC_COLUMNS, Comparison, grid
+    from tuner.tables.comparison import Comparison
 
     overrides["targets"] = (target,) if target else None
     config = replace(read_config(config_file), **{k: v for k, v in overrides.items() if v})
@@ -52,11 +52,7 @@ def command(
     if as_json:
         options.print_json(night.document()["sections"])
     for section in () if as_json else night.sections:
-        title = f"{section.title}: {section.sentence}"
-        if section.records:
-            print_table(title, *grid(section.records), NUMERIC_COLUMNS)
-        else:
-            click.echo(title)
+        print_section(section)
     if summary:
         write_atomically(summary, night.markdown(SUMMARY_ROWS))
     raise SystemExit(int(any(s.needs_attention for s in summaries)))
