@@ -27,10 +27,12 @@ Series = dict[int, Line]
 
 def clashes(layout: Layout, lines: Mapping[Slot, Line], exported: Iterable[Row]) -> dict[str, str]:
     """By its place, each of our rows that would make a call raise, and how."""
+    if layout.format is not formats.ROWWISE:
+        return {}
     ours = {row.place: row for row in exported if not row.is_imported}
     in_python: dict[Slot, Series] = defaultdict(dict)
     in_cpp: dict[Slot, Series] = defaultdict(dict)
-    for slot, line in lines.items() if layout.format is formats.ROWWISE else ():
+    for slot, line in lines.items():
         if slot.size.isdecimal():
             in_python[slot._replace(size="")][int(slot.size)] = line
             in_cpp[_cpp_key(layout, line)][int(slot.size)] = line
@@ -48,15 +50,17 @@ def clashes(layout: Layout, lines: Mapping[Slot, Line], exported: Iterable[Row])
 
 
 def _mismatches(series: Series, kernels: Series) -> Iterator[tuple[int, Line, Line | None]]:
-    """Sizes whose split comes from one line and whose kernel does not, with both lines."""
+    """The first size at which a line's split meets each other kernel, with both lines."""
     for tuned, line in series.items():
         if _splits(line) == 1:
             continue
         n = int(line.record["N"])
+        met: list[Line | None] = [line]
         for size in (*range(max(1, tuned - WIDEST_BUCKET), tuned + 1), *LARGEST_SIZES):
             if _first(series, sizes_in_python(size, n)) is line:
                 kernel = _first(kernels, tried_sizes(formats.ROWWISE, size, n, is_current=True))
-                if kernel is not line:
+                if kernel not in met:
+                    met.append(kernel)
                     yield size, line, kernel
 
 

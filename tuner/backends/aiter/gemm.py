@@ -23,7 +23,8 @@ class AiterGemm(AiterFamily[Gemm]):
 
     def call(self, aiter: Any, problem: Gemm, gfx: str) -> Launch:
         format, dtype = formats.format_of(problem), dtypes.to_torch(problem.out_dtype, gfx)
-        install = installed()
+        # Telling the version reads every shipped table, and only this family's op differs by it.
+        install = installed() if format is formats.A4W4 else None
         is_current = not install or install.is_current
 
         def launch(

@@ -81,12 +81,10 @@ class CkRecipe(Recipe):
         cpu_limit_s: int = 600,
         gigabytes: int = 3,
     ) -> Self:
-        macros = _macros(template)
-        prelude = (INSTANCES / "ck/glue.hpp").read_text() + macros.prelude()
         flags = (*BASE_FLAGS, f"--offload-arch={gfx}", *TARGET_FLAGS[gfx], *flags)
         module = like_aiter.MODULES.get(template, like_aiter.Module(""))
         pads = arguments.get("dtype") in module.padded
-        body = macros.kernel(**arguments)
+        prelude, body = _prelude(template), _macros(template).kernel(**arguments)
         return cls(gfx, prelude, body, flags, order, cpu_limit_s, gigabytes, module.name, pads)
 
     @functools.cached_property
@@ -183,6 +181,11 @@ def _require_fit(found: toolchain.Toolchain) -> None:
                 f"{failure.message}; set TUNE_CK=pinned or TUNE_ROCM=pinned to use tested ones"
             )
     write_atomically(stamp, found.name, durable=False)
+
+
+@functools.cache
+def _prelude(template: str) -> str:
+    return (INSTANCES / "ck/glue.hpp").read_text() + str(_macros(template).prelude())
 
 
 @functools.cache
