@@ -1,5 +1,6 @@
 import io
 import re
+import shutil
 import threading
 import time
 from pathlib import Path
@@ -9,7 +10,7 @@ from elftools.elf.elffile import ELFFile
 
 from tests import rig
 from tests.backends.ck.test_gemm_rowwise import CASES
-from tuner.backends.ck import pinned, toolchain
+from tuner.backends.ck import pinned, recipe, toolchain
 from tuner.backends.ck.recipe import CkRecipe
 from tuner.errors import TuneError
 
@@ -41,6 +42,18 @@ def test_users_own_rocm_and_ck_come_first_and_nothing_is_fetched(fresh, tmp_path
     found = toolchain.locate()
     assert found.clang == tmp_path / "rocm/llvm/bin/clang++"
     assert found.includes == (tmp_path / "rocm/include",)
+
+
+@pytest.mark.slow
+def test_the_pinned_compiler_needs_no_program_of_the_machine_but_a_shell(fresh):
+    Path("bin").mkdir()
+    Path("bin/sh").symlink_to(shutil.which("sh"))
+    fresh.setenv("TUNE_ROCM", "pinned")
+    toolchain.locate()
+    fresh.setenv("PATH", str(Path("bin").absolute()))
+    flags = (*recipe.BASE_FLAGS, "--offload-arch=gfx942", *recipe.LIBRARY_FLAGS, "-o", "empty.so")
+    source = "#include <hip/hip_runtime.h>\n__global__ void empty() {}"
+    assert recipe.run_clang(source, flags, Path.cwd(), cpu_limit_s=60) is None
 
 
 @pytest.mark.slow

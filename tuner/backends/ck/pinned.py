@@ -28,7 +28,7 @@ _HIP_VERSION = "HIP_VERSION_MAJOR=6\nHIP_VERSION_MINOR=2\nHIP_VERSION_PATCH=4113
 
 def compiler() -> Path:
     packages = (INSTANCES / "ck/compiler.lock").read_text()
-    return _part("clang", packages, 200, lambda folder: _install_conda(packages, folder))
+    return _part("clang", packages, 225, lambda folder: _install_conda(packages, folder))
 
 
 def hip_headers() -> Path:

@@ -46,7 +46,9 @@ CPP_TYPES = {
     "fp16": "ck::half_t",
     "fp32": "float",
 }
-_MACHINE_FAULT = re.compile(r"No space left|out of memory|Killed|quota exceeded|Terminated")
+_MACHINE_FAULT = re.compile(
+    r"No space left|out of memory|Killed|quota exceeded|Terminated|unable to find '[^']*' in path"
+)
 
 
 @dataclass(frozen=True)
