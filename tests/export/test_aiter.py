@@ -1,6 +1,7 @@
 import json
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -53,6 +54,8 @@ def kernels(name=ROWWISE):
 
 def source(script):
     """Runs it as a user would, and gives AITER's variables afterwards."""
+    if Path("export/kernels.patch").exists() and not shutil.which("patch"):
+        pytest.skip("needs patch")
     command = f"source export/{script} >&2 && env"
     environment = {"PATH": os.environ["PATH"], "HOME": str(Path.cwd())}
     done = subprocess.run(["bash", "-c", command], capture_output=True, text=True, env=environment)
