@@ -15,15 +15,15 @@ from scipy import stats
 
 from benchmarks import common
 from benchmarks.ranking import DATA
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck.code_object import device_code
 from tuner.backends.ck.gemm_rowwise import FAMILIES
 from tuner.backends.ck.recipe import CkRecipe
-from tuner.backends.space import Space, read_space
 from tuner.build.builder import Builder
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Failure
 from tuner.devices import CARDS
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space, read_space
 from tuner.ops.gemm import Gemm
 from tuner.search import strategy
 from tuner.search.experience import Experience
@@ -130,7 +130,7 @@ def guided_recipes(problems):
         experience.learn(problem, tried)
         # Real times stray from the estimates and keep a search going, so count its whole allowance.
         others = [candidate for candidate in estimates if candidate not in tried]
-        yield recipes_of(problem, others[: strategy.MOST_TIMED - len(tried)])
+        yield recipes_of(problem, others[: strategy.MAX_TIMED - len(tried)])
 
 
 def build(recipes):

@@ -80,8 +80,8 @@ def geomean(values, form="{:.2f}x"):
 
 def load(problem, gpu, candidate):
     """The launch of a candidate that a run has already compiled."""
-    from tuner.backends import registry
     from tuner.build.cache import KernelCache
+    from tuner.kernels import registry
 
     family = registry.family_of(problem, gpu.device, candidate)
     recipes = family.recipes(problem, gpu.device, candidate)

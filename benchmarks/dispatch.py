@@ -2,9 +2,9 @@
 
 import tuner
 from benchmarks import common
-from tuner.backends.candidate import Candidate
+from tuner.gpu.device import Gpu
+from tuner.kernels.candidate import Candidate
 from tuner.measure.bench import Setup
-from tuner.measure.gpu import Gpu
 from tuner.ops.attention import Attention
 from tuner.ops.norm import Norm
 

@@ -12,7 +12,7 @@ import tuner
 from benchmarks import common
 from benchmarks.autotuned import FAMILY
 from tuner.backends.triton.recipe import kernel_module
-from tuner.measure.gpu import Gpu
+from tuner.gpu.device import Gpu
 from tuner.ops.gemm import Gemm
 from tuner.tables.lookup import Tables
 

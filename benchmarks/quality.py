@@ -4,7 +4,7 @@ import statistics
 import tempfile
 
 from benchmarks import common
-from tuner.backends.candidate import Candidate
+from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
 
 SHAPES = [
@@ -22,8 +22,8 @@ def main():
         # Without the vendor's kernel, which would hide a poor search wherever it wins.
         _, found[mode] = common.tune(SHAPES, folder, "--mode", mode, "--backend=triton")
 
+    from tuner.gpu.device import Gpu
     from tuner.measure.bench import Setup
-    from tuner.measure.gpu import Gpu
 
     gpu = Gpu(0)
     gpu.activate()

@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tuner.backends import registry
 from tuner.backends.ck.gemm_rowwise import RowwiseGemm
-from tuner.backends.space import Space, read_space
 from tuner.devices import CARDS
 from tuner.fit import refit
 from tuner.fit.contests import Contest, contests_of
 from tuner.fit.heats import heats_of
 from tuner.grouping import grouped
+from tuner.kernels import registry
+from tuner.kernels.space import Space, read_space
 from tuner.ops.gemm import Gemm
-from tuner.tables.sources import read_sources
+from tuner.tabletools.sources import read_sources
 
 DATA = Path(__file__).parents[2] / "shared/data"
 FOLDS = 5

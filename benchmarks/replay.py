@@ -12,10 +12,10 @@ from pathlib import Path
 from unittest import mock
 
 from tests.stand_in import Notes, Script, ScriptedBench, ThreadExecutor
-from tuner.backends.candidate import Candidate
-from tuner.backends.space import Space
 from tuner.backends.triton.gemm import FAMILIES
 from tuner.devices import CARDS
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
 from tuner.measure.trial import Status, Verdict
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe

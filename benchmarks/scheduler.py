@@ -5,7 +5,6 @@ race's GPU time. Those times then stand in for the GPUs. Every kernel counts as 
 Run it with OPENBLAS_NUM_THREADS=1, as `tune` runs.
 """
 
-import contextlib
 import heapq
 import itertools
 import math
@@ -55,10 +54,10 @@ class RecordedBench(ScriptedBench):
 def record_races():
     """Each shape's GPU seconds, and the driver's CPU seconds for all of them."""
     sweeps = read_landscape()
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        os.environ["TUNE_CACHE"] = "cache"
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TUNE_CACHE"] = f"{folder}/cache"
         bench, started_s = RecordedBench(sweeps), time.process_time()
-        request = Request(list(sweeps), Path("results"), backends=("triton",))
+        request = Request(list(sweeps), Path(folder, "results"), backends=("triton",))
         run.tune(request, ThreadExecutor([bench]), Notes())
         return bench.busy_s, time.process_time() - started_s
 

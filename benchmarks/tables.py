@@ -10,9 +10,9 @@ from pathlib import Path
 
 from tuner import csvfile
 from tuner.aiter import formats
-from tuner.backends import registry
-from tuner.backends.space import Space
 from tuner.devices import CARDS
+from tuner.kernels import registry
+from tuner.kernels.space import Space
 from tuner.ops.gemm import Gemm
 
 # About as in the tables that AITER ships.

@@ -11,7 +11,7 @@ import tempfile
 import time
 
 from benchmarks import common
-from tuner.backends.space import Space
+from tuner.kernels.space import Space
 
 SHAPES = common.gemms("bf16", (1, 16, 64, 256, 1024, 4096))
 SAMPLED = (SHAPES[1], SHAPES[16])
@@ -56,7 +56,7 @@ def main():
 
     os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(prefix="tune-bench-")
     from benchmarks.autotuned import FAMILY
-    from tuner.measure.gpu import Gpu
+    from tuner.gpu.device import Gpu
 
     device = Gpu(0).device
     costs = peer_costs(device, FAMILY)

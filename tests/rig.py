@@ -11,17 +11,17 @@ from pathlib import Path
 import torch
 
 from tests import cpu_hip
-from tuner.backends import registry
 from tuner.backends.ck import toolchain
 from tuner.build.builder import Builder
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Failure
-from tuner.devices import DEFAULT_TARGET, parse_target
+from tuner.devices import DEFAULT_TARGET, Card, parse_target
 from tuner.executors.isolated import IsolatedBench
 from tuner.executors.local import LocalExecutor
+from tuner.gpu.device import Gpu
+from tuner.kernels import registry
 from tuner.measure.bench import GpuBench, Setup
-from tuner.measure.gpu import Gpu
-from tuner.measure.trial import Card, Status, Verdict
+from tuner.measure.trial import Status, Verdict
 from tuner.paths import cache_dir
 from tuner.search.building import as_built, order_builds
 
@@ -38,7 +38,7 @@ def prepare_environment():
 class CpuGpu(Gpu):
     """CPU tensors, and the stand-in HIP runtime. Its times mean nothing."""
 
-    most_launches = 1
+    max_launches = 1
     rotation_bytes = 0
 
     def __init__(self, index, target="mi300x", count=1, with_hip=True):

@@ -21,10 +21,10 @@ import psutil
 from tuner import cli
 from tuner.build.recipe import Compiled, Failure, Resources
 from tuner.cli import tuning
-from tuner.devices import parse_target
+from tuner.devices import Card, parse_target
 from tuner.executors.isolated import IsolatedBench
 from tuner.executors.local import LocalExecutor
-from tuner.measure.trial import Card, SharedGpuError, Status, Verdict
+from tuner.measure.trial import SharedGpuError, Status, Verdict
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ import random
 import click
 
 from tests import rig
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
-from tuner.backends.space import Space
 from tuner.devices import parse_target
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
 from tuner.measure.trial import Status
 from tuner.ops import OPS
 
-LEAST_COMPILING = 0.9
+MIN_COMPILING = 0.9
 
 
 def draw(family, problems, device, generator):
@@ -62,7 +62,7 @@ def sweep(op, shapes, count, backend, title, target, seed, jobs):
             click.echo(f"{verdict.status}: {problem}: {candidate} {verdict.detail}")
         compiled, right = count - statuses.count(Status.NOT_BUILT), statuses.count(Status.PASSED)
         click.echo(f"{family.title}: {compiled} of {count} compile, and {right} are right")
-        all_well &= right == compiled >= LEAST_COMPILING * count
+        all_well &= right == compiled >= MIN_COMPILING * count
     raise SystemExit(0 if all_well else 1)
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from tests import rig
-from tuner.backends import registry
 from tuner.devices import CARDS
 from tuner.executors.process import Worker
+from tuner.kernels import registry
 from tuner.measure.bench import Setup
 from tuner.measure.trial import Trial
 

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from tuner.errors import TuneError
@@ -66,6 +66,16 @@ class Device:
         return self.bandwidth_gb_s * 1e3
 
 
+@dataclass(frozen=True)
+class Card:
+    """One GPU of a machine."""
+
+    device: Device
+    driver: str
+    """The versions of torch and the GPU runtime."""
+    label: str
+
+
 CARDS = {
     device.card.lower(): device
     for device in (
@@ -86,6 +96,10 @@ DEFAULT_TARGET = CARDS["mi300x"]
 def folder_name(gfx: str, cu_num: int) -> str:
     """Of a device's tables, whether or not we know its architecture."""
     return f"{gfx}_cu{cu_num}"
+
+
+def folder_names(keys: Iterable[tuple[str, int]]) -> list[str]:
+    return [folder_name(*key) for key in sorted(set(keys))]
 
 
 def describe(gfx: str, cu_num: int, card: str = "") -> Device:

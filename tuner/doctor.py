@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from tuner.backends import registry
 from tuner.backends.ck import toolchain
 from tuner.backends.ck.recipe import CkRecipe
-from tuner.backends.family import Role
-from tuner.backends.space import Space
 from tuner.build.builder import Builder
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Failure
 from tuner.devices import DEFAULT_TARGET, Device
 from tuner.errors import TuneError
 from tuner.executors import Executor
+from tuner.kernels import registry
+from tuner.kernels.family import Role
+from tuner.kernels.space import Space
 from tuner.measure.trial import Bench, GpuLostError
 from tuner.ops.gemm import Gemm
 from tuner.paths import cache_dir

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -76,3 +77,13 @@ def unwritable(path: Path, error: OSError) -> TuneError:
     return TuneError(
         f"cannot write to {path}: {error.strerror}; choose a writable folder with free space"
     )
+
+
+def require_own(paths: Iterable[Path], landmark: Path, start: str) -> None:
+    """An earlier export left `landmark` in the folder, and its text begins with `start`."""
+    if landmark.is_file() and read_text(landmark).startswith(start):
+        return
+    if taken := next(filter(Path.exists, paths), None):
+        raise TuneError(
+            f"{taken} is not from an export, and would be overwritten; give -o another folder"
+        )

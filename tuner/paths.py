@@ -1,5 +1,6 @@
 """Where the shipped data and the user's cache and tables live."""
 
+import importlib.util
 import os
 from pathlib import Path
 
@@ -29,6 +30,19 @@ def results_dir(named: str | os.PathLike[str] | None = None, *, must_exist: bool
         origin = "the results folder" if named else "TUNE_RESULTS"
         raise TuneError(f"{origin} '{chosen}' is not a folder; name one that `tune` wrote to")
     return Path(chosen or "results")
+
+
+def aiter_root() -> Path | None:
+    """The folder that `import aiter` would load from. Importing it would start the GPU."""
+    spec = importlib.util.find_spec("aiter")
+    root = Path(spec.origin).resolve().parents[1] if spec and spec.origin else None
+    # An unrelated package on PyPI has the same name.
+    return root if root and (root / "aiter/jit/core.py").is_file() else None
+
+
+def aiter_sources(root: Path) -> Path:
+    """The folder with AITER's `csrc`, `hsa` and `3rdparty`: a wheel has a package for them."""
+    return root / "aiter_meta" if (root / "aiter_meta").is_dir() else root
 
 
 def _user_cache() -> Path:

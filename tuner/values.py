@@ -1,6 +1,7 @@
 """Parsers for single values as people type them. Each raises ValueError with the remedy."""
 
 import contextlib
+import enum
 import re
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -19,6 +20,13 @@ _DURATION = re.compile(r"(?:(\d+\.?\d*)h)?(?:(\d+\.?\d*)m(?:in)?)?(?:(\d+\.?\d*)
 _TRUTH = dict.fromkeys(("1", "1.0", "true", "yes", "y"), True) | dict.fromkeys(
     ("0", "0.0", "false", "no", "n"), False
 )
+
+
+class StrEnum(str, enum.Enum):
+    """An enum whose members print as their values, which Python 3.10 lacks."""
+
+    def __str__(self) -> str:
+        return str.__str__(self)
 
 
 def read(parse: Callable[[str], T], text: str, subject: str) -> T:

@@ -11,7 +11,7 @@ from tuner.aiter.lookup import AiterTables, AiterTier, tried_sizes
 from tuner.devices import DEFAULT_TARGET
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
-from tuner.tables.catalogue import Catalogue
+from tuner.tabletools.catalogue import Catalogue
 
 FLAGS = "--aiter aiter --target mi300x"
 SHAPE = "--N 512 --K 7168 --dtype fp8 --scale block"

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from tuner.backends import cost, ordering, registry
 from tuner.backends.ck.gemm_rowwise import FAMILIES
 from tuner.backends.ck.xdl_gemm import XdlGemm
-from tuner.backends.space import Space
 from tuner.devices import CARDS, DEFAULT_TARGET
+from tuner.kernels import cost, ordering, registry
+from tuner.kernels.space import Space
 from tuner.ops.gemm import Gemm
 
 (ROWWISE,) = FAMILIES
@@ -53,8 +53,8 @@ def test_a_list_still_offers_every_split():
 @pytest.mark.parametrize("M", [1, 200, 4096])
 def test_the_shortlist_loses_little_against_estimating_every_pair(M, monkeypatch):
     quick = ROWWISE.rank(replace(DECODE, M=M), DEFAULT_TARGET, Space(), 1)
-    assert quick.valid > ordering.MOST_PAIRS
-    monkeypatch.setattr(ordering, "MOST_PAIRS", quick.valid)
+    assert quick.valid > ordering.MAX_PAIRS
+    monkeypatch.setattr(ordering, "MAX_PAIRS", quick.valid)
     (best,) = ROWWISE.rank(replace(DECODE, M=M), DEFAULT_TARGET, Space(), 1).entries
     assert quick.entries[0].estimate_us <= 1.1 * best.estimate_us
 

@@ -7,11 +7,11 @@ import pytest
 
 from tests import rig
 from tests.stand_in import Script, in_threads, installed
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck.recipe import CkRecipe
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Build
 from tuner.devices import DEFAULT_TARGET
+from tuner.kernels.candidate import Candidate
 from tuner.measure.check import Checker
 from tuner.ops.gemm import Gemm
 from tuner.ops.workload import Random

@@ -30,9 +30,9 @@ from tests.tables.samples import (
 from tuner.aiter import formats
 from tuner.aiter.install import Install
 from tuner.aiter.kernel_lists import read_lists
-from tuner.backends import registry
-from tuner.backends.space import Space
 from tuner.devices import parse_target
+from tuner.kernels import registry
+from tuner.kernels.space import Space
 from tuner.ops.gemm import Gemm
 
 pytestmark = pytest.mark.slow  # needs the release's sources

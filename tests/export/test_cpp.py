@@ -13,8 +13,8 @@ import torch
 from tests import rig
 from tests.tables.samples import SMALL, UNLISTED, WIDE, our_moe, ours, write
 from tuner.backends.ck import toolchain
-from tuner.backends.ck.library import hip_runtime
 from tuner.devices import DEFAULT_TARGET
+from tuner.gpu.hip import hip_runtime
 from tuner.measure.check import Checker
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe

@@ -5,7 +5,7 @@ import pytest
 
 from tests.backends.aiter import stand_in
 from tests.tables.samples import SMALL, UNLISTED, ours, write
-from tuner.export import verify
+from tuner.aiter.export import verify
 
 pytestmark = pytest.mark.slow  # needs the release's sources
 

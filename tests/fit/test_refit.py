@@ -7,10 +7,7 @@ import json
 import numpy as np
 import pytest
 
-from tuner.backends import cost
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck.gemm_block import BlockGemm
-from tuner.backends.space import Space
 from tuner.devices import DEFAULT_TARGET
 from tuner.errors import TuneError
 from tuner.fit import refit, solve
@@ -18,6 +15,9 @@ from tuner.fit.contests import Contest
 from tuner.fit.dataset import Dataset
 from tuner.fit.heats import challenged, heats_of
 from tuner.fit.loss import Loss
+from tuner.kernels import cost
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
 from tuner.ops.gemm import Gemm
 from tuner.paths import INSTANCES
 
@@ -68,7 +68,7 @@ def leader(family, problem):
 
 @pytest.mark.parametrize("units", [0, 2])
 def test_a_fit_ranks_and_times_new_shapes_like_its_table(units, tune, files, tmp_path, monkeypatch):
-    monkeypatch.setattr(refit, "LEAST_SHAPES_FOR_UNITS", 0)
+    monkeypatch.setattr(refit, "MIN_SHAPES_FOR_UNITS", 0)
     monkeypatch.setattr(refit, "UNITS", units)
     monkeypatch.setattr(solve, "CORRECTION_PULL", 0.1 if units else solve.CORRECTION_PULL)
     table, listed = files

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import tuner
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
+from tuner.gpu.device import Gpu
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
 from tuner.measure.bench import Setup
 from tuner.measure.check import Checker
-from tuner.measure.gpu import Gpu
 from tuner.measure.trial import Trial
 from tuner.ops.attention import Attention
 from tuner.ops.norm import Norm

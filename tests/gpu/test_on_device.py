@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tuner
+from tuner.gpu.device import Gpu
 from tuner.measure.check import Checker
-from tuner.measure.gpu import Gpu
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 from tuner.ops.workload import Random

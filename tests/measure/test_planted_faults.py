@@ -2,14 +2,12 @@
 
 import contextlib
 import sqlite3
-from pathlib import Path
 
 import pytest
 
 from tests import rig
-from tuner import backends
-from tuner.backends import registry
 from tuner.cli.progress import PlainProgress
+from tuner.kernels import registry
 from tuner.ops.gemm import Gemm
 from tuner.search import run
 from tuner.search.journal import journal_path
@@ -18,11 +16,11 @@ from tuner.tables.store import read_table
 
 pytestmark = pytest.mark.slow
 
-PLUGINS = str(Path(__file__).parent / "plugins")
+PLANTED = "tests.measure.plugins.planted"
 
 
 def open_bench(index):
-    backends.__path__.append(PLUGINS)
+    registry.BACKENDS["planted"] = PLANTED
     return rig.open_bench(index)
 
 
@@ -32,11 +30,9 @@ def results(tmp_path_factory):
     problem = Gemm(M=64, N=48, K=2048, dtype="int8")
     request = Request([problem], folder, mode=Mode.EXHAUSTIVE, backends=("planted",))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backends, "__path__", [*backends.__path__, PLUGINS])
-        registry.backend_names.cache_clear()
+        patch.setitem(registry.BACKENDS, "planted", PLANTED)
         with contextlib.closing(rig.executor(1, open_bench, deadline_s=25)) as executor:
             run.tune(request, executor, PlainProgress())
-    registry.backend_names.cache_clear()
     return folder
 
 

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import rig
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
-from tuner.backends.space import Space
 from tuner.backends.vendor import sdpa
 from tuner.devices import CARDS, DEFAULT_TARGET
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
 from tuner.measure.check import Checker
 from tuner.ops import attention_workload
 from tuner.ops.attention import Attention

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from tests import rig
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
-from tuner.backends.space import Space
 from tuner.devices import CARDS, DEFAULT_TARGET
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
 from tuner.measure.check import Checker
 from tuner.ops.norm import Norm
 from tuner.ops.workload import Random

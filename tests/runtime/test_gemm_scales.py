@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import tuner
 from tests import rig
 from tests.backends.ck import test_gemm_block, test_gemm_mx
-from tuner.backends.candidate import Candidate
 from tuner.devices import DEFAULT_TARGET
+from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
 from tuner.runtime import gemm as runtime
 from tuner.runtime import plans

@@ -123,7 +123,7 @@ def test_empty_batch_has_a_gradient():
 
 
 def test_growing_context_is_checked_and_logged_once_a_bucket_in_bounded_memory(monkeypatch):
-    monkeypatch.setattr(plans, "MOST_PLANS", 4)
+    monkeypatch.setattr(plans, "MAX_PLANS", 4)
     checks, check = [], Checker.check
     monkeypatch.setattr(Checker, "check", lambda *given: checks.append(1) or check(*given))
     for keys in range(9, 18):

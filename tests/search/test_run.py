@@ -13,12 +13,12 @@ from unittest import mock
 import pytest
 
 from tests.stand_in import Notes, Script, ScriptedBench, ThreadExecutor, in_threads
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
-from tuner.backends.space import Space
 from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.errors import TuneError
 from tuner.files import unwritable, write_atomically
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
 from tuner.measure.trial import GpuLostError, SharedGpuError, Status, Verdict
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe

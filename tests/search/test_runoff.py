@@ -4,8 +4,8 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tuner.backends.candidate import Candidate
-from tuner.search import runoff
+from tuner.kernels.candidate import Candidate
+from tuner.measure import runoff
 
 A, B, C = (Candidate("any", name) for name in "abc")
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks import replay
-from tuner.backends import cost
-from tuner.backends.space import Space
 from tuner.backends.triton.gemm import TritonGemm
+from tuner.kernels import cost
+from tuner.kernels.space import Space
 from tuner.search import strategy
 from tuner.search.experience import Experience
 

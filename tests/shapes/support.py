@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from tuner.backends.candidate import Candidate
 from tuner.devices import DEFAULT_TARGET
+from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
 from tuner.tables.row import Row
 from tuner.tables.store import Kind, put_rows

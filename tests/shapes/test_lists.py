@@ -107,6 +107,10 @@ def test_aiters_own_lists_all_load():
     lists = [p for p in AITER_TABLES.rglob("*untuned*.csv") if len(p.read_text().split()) > 1]
     assert len(lists) > 50
     for path in lists:
+        if any(part in path.name for part in ("chunk_gdn", "fhmoe", "grouped_fmoe")):
+            with pytest.raises(TuneError, match="which tune does not tune"):
+                problems(path)
+            continue
         has_family = path.name not in ("llama405B_untuned_gemm.csv", "qwen32B_untuned_gemm.csv")
         lines = {"".join(line.split()) for line in path.read_text().splitlines()[1:]} - {""}
         found = problems(path, dtype="" if has_family else "fp8")

@@ -12,10 +12,10 @@ from tests.shapes.support import BLOCK_TABLE, block, document, miss, refusal, wr
 from tuner import cli
 from tuner.ops.attention import Attention
 from tuner.ops.gemm import Gemm
+from tuner.ops.log_lines import miss_line
 from tuner.ops.moe import Moe
 from tuner.ops.norm import Norm
 from tuner.shapes import logs
-from tuner.shapes.misses import miss_line
 from tuner.shapes.shape import Buckets, Options
 from tuner.shapes.sources import load_shapes
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
 from tuner.devices import CARDS, DEFAULT_TARGET
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
 from tuner.tables.lookup import Tables, Tier, reach
 from tuner.tables.row import Row

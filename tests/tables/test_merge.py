@@ -17,8 +17,8 @@ from tests.tables.samples import (
     theirs,
     write,
 )
-from tuner.tables.merge import merge
-from tuner.tables.sources import read_sources
+from tuner.tabletools.merge import merge
+from tuner.tabletools.sources import read_sources
 
 TABLE = "out/gfx942_cu304/gemm.csv"
 MONDAY, TUESDAY = "2026-08-24T02:00:00Z", "2026-08-25T02:00:00Z"

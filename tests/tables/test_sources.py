@@ -16,8 +16,8 @@ from tests.tables.samples import (
 )
 from tuner.aiter.rows import record_of
 from tuner.errors import TuneError
-from tuner.tables.sources import read_file, read_sources
 from tuner.tables.store import Kind, read_table
+from tuner.tabletools.sources import read_file, read_sources
 
 
 def only_row(name, record):

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from tests.tables.samples import SMALL, our_moe, ours, read, their_moe, theirs, write
-from tuner.tables.merge import merge
-from tuner.tables.sources import read_file
 from tuner.tables.store import Kind, put_rows, read_table
+from tuner.tabletools.merge import merge
+from tuner.tabletools.sources import read_file
 
 RESULTS, TABLE = Path("results"), Path("results/gfx942_cu304/gemm.csv")
 WRITERS, ROWS_EACH = 8, 12

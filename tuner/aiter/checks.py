@@ -1,8 +1,8 @@
 """The faults of a table that come from how AITER reads and builds it."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +17,6 @@ from tuner.files import read_text
 from tuner.ops.moe import Moe
 from tuner.tables.findings import Fault, Finding
 from tuner.tables.row import TAG, Row
-from tuner.tables.sources import SHAPE_LIST, Sources
 from tuner.values import next_power_of_two
 
 _UNTIDY = {
@@ -26,17 +25,7 @@ _UNTIDY = {
 }
 
 
-def check(sources: Sources, install: Install | None) -> Iterator[Finding]:
-    by_format: dict[Format, list[Row]] = defaultdict(list)
-    for table in sources.tables:
-        if table.format:
-            by_format[table.format] += table.rows
-            yield from _untidy(table.path)
-            if table.separator != ",":
-                message = f"AITER cannot split lines at {table.separator!r}; save it with commas"
-                yield Finding(f"{table.path}:1", Fault.UNREADABLE, message)
-    for path in (path for path, reason in sources.skipped.items() if reason == SHAPE_LIST):
-        yield from _untidy(path)
+def check(by_format: Mapping[Format, list[Row]], install: Install | None) -> Iterator[Finding]:
     for format, rows in by_format.items():
         if format is formats.MOE:
             yield from _moe(rows, is_current=not install or install.is_current)
@@ -61,7 +50,7 @@ def shared_slots(rows: Sequence[Row]) -> Iterator[Finding]:
             yield Finding(row.place, Fault.SHARED_SLOT, message)
 
 
-def _untidy(path: Path) -> Iterator[Finding]:
+def untidy(path: Path) -> Iterator[Finding]:
     """One finding for each habit in a file."""
     text = read_text(path)
     for habit, marks in _UNTIDY.items():

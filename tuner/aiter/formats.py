@@ -184,9 +184,27 @@ COLUMNS = tuple(dict.fromkeys(name for format in FORMATS for name in format.colu
 """Every column name of every family."""
 
 
+OTHER_TABLES = {
+    "tuned_fhmoe": "MoE with a shared expert of another type",
+    "tuned_grouped_fmoe": "grouped MoE for gfx1250",
+    "blockscale_mxscale_tuned": "batched fp8 GEMM with e8m0 scales",
+    "chunk_gdn_h_opt_tuned": "the gated delta rule",
+    "asm_a8w8_gemm": "the splits of int8 assembly in early releases",
+}
+"""The tables in AITER's folder that are for ops which we do not tune, by a part of their names."""
+
+
+def other_table(file_name: str | PurePath) -> str | None:
+    """What a tuned or untuned file is for, if it is one of `OTHER_TABLES`."""
+    name = PurePath(file_name).name.lower().replace("untuned", "tuned")
+    return next((purpose for part, purpose in OTHER_TABLES.items() if part in name), None)
+
+
 def format_for(file_name: str | PurePath, columns: Collection[str] = ()) -> Format | None:
     """The family of a tuned or untuned file. Only two can be told by their columns."""
     name = PurePath(file_name).name.lower().replace("untuned", "tuned")
+    if other_table(name):
+        return None
     if "q_type" in columns or "tuned_fmoe" in name:
         return MOE
     if "scaleAB" in columns or "outdtype" in columns or "tuned_gemm_bf16" in name:

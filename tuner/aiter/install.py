@@ -1,14 +1,15 @@
 """A checkout or an install of AITER on disk. It is only ever read, and never imported."""
 
 import functools
-import importlib.util
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.aiter.formats import A4W4, BF16, FORMATS, ROWWISE, Format, Split
+from tuner.aiter.rows import read_table
 from tuner.errors import TuneError
 from tuner.files import read_text
+from tuner.paths import aiter_root, aiter_sources
 from tuner.tables.row import Row
 
 _LANDMARKS = ("configs", "jit/core.py")
@@ -38,14 +39,7 @@ class Install:
 
     @property
     def csrc(self) -> Path:
-        """A wheel keeps its C++ sources in a package of their own."""
-        in_wheel = self.root / "aiter_meta/csrc"
-        return in_wheel if in_wheel.is_dir() else self.root / "csrc"
-
-    @property
-    def ck(self) -> Path:
-        in_wheel = self.root / "aiter_meta/3rdparty/composable_kernel"
-        return in_wheel if in_wheel.is_dir() else self.root / "3rdparty/composable_kernel"
+        return aiter_sources(self.root) / "csrc"
 
     @functools.cached_property
     def is_current(self) -> bool:
@@ -87,18 +81,12 @@ class Install:
 
     def shipped_rows(self, format: Format) -> list[Row]:
         """In the order of the files and their lines, duplicates included."""
-        from tuner.tables import sources  # dispatch finds an install too, and reads none of them
-
-        tables = (sources.read_file(path, format=format) for path in self.table_files(format))
-        return [row for table in tables for row in table.rows]
+        return [row for path in self.table_files(format) for row in read_table(path, format)]
 
 
 def installed() -> Install | None:
-    """The AITER that `import aiter` would load. Importing it would start the GPU and builds."""
-    spec = importlib.util.find_spec("aiter")
-    root = Path(spec.origin).resolve().parents[1] if spec and spec.origin else None
-    # An unrelated package on PyPI has the same name.
-    return Install(root) if root and (root / "aiter/jit/core.py").is_file() else None
+    """The AITER that `import aiter` would load."""
+    return Install(root) if (root := aiter_root()) else None
 
 
 def _header(path: Path) -> list[str]:

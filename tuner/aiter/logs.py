@@ -7,8 +7,8 @@ from tuner.aiter import formats
 from tuner.aiter.formats import Format
 from tuner.errors import TuneError
 from tuner.ops.gemm import Gemm
+from tuner.ops.log_lines import PLACE, LineFormat
 from tuner.ops.problem import Problem
-from tuner.shapes.lines import PLACE, LineFormat
 
 _FIELD = re.compile(r"(\w+)[:=]'?([\w.]+)")
 

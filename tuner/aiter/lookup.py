@@ -1,6 +1,5 @@
 """AITER's own lookup, over the rows that it ships and ours as an export would add them."""
 
-import enum
 import functools
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,13 +9,14 @@ from tuner.aiter import formats
 from tuner.aiter.formats import Format
 from tuner.aiter.install import Install
 from tuner.aiter.rows import format_of_kernel
-from tuner.backends import registry
+from tuner.devices import folder_names
+from tuner.kernels import registry
 from tuner.ops.problem import Problem
-from tuner.tables.catalogue import Catalogue, folders
-from tuner.tables.precedence import trusted_us
+from tuner.tables.lookup import Tables
+from tuner.tables.policy import trusted_us
 from tuner.tables.row import TAG, Row
 from tuner.tables.store import DeviceKey, Kind
-from tuner.values import next_power_of_two
+from tuner.values import StrEnum, next_power_of_two
 
 # Their C++ chooses the kernel, in an order of its own and without a look at the type.
 _CHOSEN_IN_CPP = (formats.ROWWISE, formats.BATCHED, formats.BF16_BATCHED)
@@ -25,7 +25,7 @@ _LARGEST_IN_CPP = 20480
 Key = tuple[str, ...]
 
 
-class AiterTier(enum.StrEnum):
+class AiterTier(StrEnum):
     OURS = "ours"
     SHIPPED = "shipped"
     SHADOWED = "shadowed"
@@ -87,7 +87,7 @@ def sizes_in_python(size: int, n: int) -> list[int]:
 
 
 class AiterTables:
-    def __init__(self, install: Install, ours: Catalogue) -> None:
+    def __init__(self, install: Install, ours: Tables) -> None:
         self.install = install
         self.ours = ours
         self.device = ours.device
@@ -138,7 +138,7 @@ class AiterTables:
         found = [
             d for d in devices if key in self._shipped(format, d) or key in self._own(format, d)
         ]
-        return [] if self.device.key in found else folders(found)
+        return [] if self.device.key in found else folder_names(found)
 
     def _tried(self, format: Format, problem: Problem, size: int) -> list[int]:
         n = getattr(problem, "N", 0)
@@ -193,5 +193,5 @@ def _bucket(size: int, tried: list[int], taken: set[int], format: Format) -> int
 
 def _runs(row: Row, format: Format) -> bool:
     """Whether AITER could run the kernel: one of its own, or a CK kernel of this family."""
-    is_imported = bool(row["kernelId"]) or row["backend"] not in registry.backend_names()
+    is_imported = bool(row["kernelId"]) or row["backend"] not in registry.BACKENDS
     return is_imported or format_of_kernel(row["kernelName"]) is format

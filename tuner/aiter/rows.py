@@ -2,13 +2,14 @@
 
 import functools
 import re
+from pathlib import Path
 
 from tuner import dtypes
 from tuner.aiter import formats
 from tuner.aiter.formats import MOE, Format, Split
-from tuner.csvfile import Sheet
+from tuner.csvfile import Sheet, read_sheet
 from tuner.errors import TuneError
-from tuner.tables.reading import RowReader, ShapeReader, read_device
+from tuner.tables.reading import RowReader, ShapeReader, read_device, read_rows
 from tuner.tables.row import Row
 
 MAX_SPLIT_NUMBER = {Split.LOG2: 30, Split.COUNT: 2**30, Split.IGNORED: 2**30}
@@ -20,6 +21,12 @@ GFX_BY_CU_NUM = dict.fromkeys((304, 228, 152, 80, 76, 40, 38, 20), "gfx942") | d
 )
 # The bf16 table has its own names for two columns.
 _OUR_NAMES = {"solidx": "kernelId", "err_ratio": "errRatio"}
+
+
+def read_table(path: Path, format: Format) -> list[Row]:
+    """One of AITER's own files."""
+    sheet = read_sheet(path, formats.COLUMNS, lambda found: "cu_num" in found, "cu_num")
+    return read_rows(sheet, row_reader(sheet, format))
 
 
 def row_reader(sheet: Sheet, format: Format) -> RowReader:

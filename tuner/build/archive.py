@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.build.cache import Entry, KernelCache
-from tuner.build.upkeep import BLOB_NAME, ENTRY_NAME, blobs_of
+from tuner.build.cleaning import BLOB_NAME, ENTRY_NAME, blobs_of
 from tuner.errors import TuneError
 from tuner.files import write_atomically
 

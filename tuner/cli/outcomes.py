@@ -9,11 +9,10 @@ from typing import Any
 import click
 
 from tuner import csvfile
-from tuner.backends.family import Ranking
 from tuner.cli.options import print_json
 from tuner.cli.terminal import print_table
+from tuner.kernels.family import Ranking, explain_rejections
 from tuner.ops.problem import Problem
-from tuner.search.field import explain_rejections
 from tuner.search.request import Change, Outcome
 from tuner.tables.store import Kind, table_path
 

@@ -3,9 +3,9 @@
 import os
 import sys
 import time
-from typing import Never
 
 from tqdm import tqdm
+from typing_extensions import Never
 
 from tuner.search.request import Change, Outcome
 

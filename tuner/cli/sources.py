@@ -16,7 +16,7 @@ from tuner.shapes.shape import DEFAULT_OPS, Options, parse_tokens
 
 if TYPE_CHECKING:
     from tuner.aiter.lookup import AiterTables
-    from tuner.tables.catalogue import Catalogue
+    from tuner.tabletools.catalogue import Catalogue
 
 aiter = click.option(
     "--aiter",
@@ -80,7 +80,7 @@ def open_tables(
 ) -> tuple["Catalogue", "AiterTables | None"]:
     from tuner.aiter.install import Install
     from tuner.aiter.lookup import AiterTables
-    from tuner.tables.catalogue import Catalogue
+    from tuner.tabletools.catalogue import Catalogue
 
     install = Install.at(aiter) if aiter else None
     ours = Catalogue(results, local_device(target))

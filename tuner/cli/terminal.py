@@ -9,7 +9,7 @@ import click
 if TYPE_CHECKING:
     from rich.table import Table
 
-    from tuner.tables.comparison import Section
+    from tuner.tabletools.comparison import Section
 
 # A log has no width, and a kernel's name must stay on one line to be copied.
 LOG_WIDTH = 1000
@@ -44,7 +44,7 @@ def print_table(
 
 
 def print_section(section: "Section", limit: int | None = None) -> None:
-    from tuner.tables.comparison import NUMERIC_COLUMNS, grid
+    from tuner.tabletools.comparison import NUMERIC_COLUMNS, grid
 
     title = f"{section.title}: {section.sentence}"
     if section.records:

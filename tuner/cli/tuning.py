@@ -25,7 +25,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def _read_backends(_: click.Context, __: click.Parameter, text: str | None) -> Any:
-    from tuner.backends.registry import parse_backends
+    from tuner.kernels.registry import parse_backends
 
     return None if text is None else parse_backends(text)
 
@@ -148,9 +148,9 @@ def tune_shapes(
     as_json: bool,
     lenient: bool = False,
 ) -> None:
-    from tuner.backends.space import Space, read_space
     from tuner.cli import outcomes
     from tuner.cli.progress import open_progress
+    from tuner.kernels.space import Space, read_space
     from tuner.search import run
     from tuner.search.request import Mode, Request
 

@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tuner.backends.candidate import Candidate
 from tuner.build.recipe import Compiled, Failure, Recipe
+from tuner.devices import Card
 from tuner.errors import TuneError
 from tuner.executors.process import Worker, WorkerLostError
-from tuner.measure.trial import Card, GpuLostError, Status, Trial, Verdict
+from tuner.kernels.candidate import Candidate
+from tuner.measure.trial import GpuLostError, Status, Trial, Verdict
 from tuner.ops.problem import Problem
 
 START_DEADLINE_S = 300
@@ -20,8 +21,8 @@ LOSSES_IN_A_ROW = 8
 
 
 def open_bench(index: int) -> object:
+    from tuner.gpu.device import Gpu
     from tuner.measure.bench import GpuBench
-    from tuner.measure.gpu import Gpu
 
     return GpuBench(Gpu(index))
 
@@ -103,7 +104,7 @@ class IsolatedBench:
 class _Compiler:
     def __init__(self, warm: bool = False) -> None:
         if warm:
-            from tuner.backends.registry import warm_up
+            from tuner.kernels.registry import warm_up
 
             warm_up()
 

@@ -15,6 +15,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+# Python puts the working folder first on its path, where a user's `tuner.py` or `aiter/` may lie.
+_START = (
+    "import sys; sys.path[:] = filter(None, sys.path); import tuner.executors.worker as w; w.main()"
+)
+
 
 class WorkerLostError(Exception):
     def __init__(self, cause: str, *, hung: bool = False) -> None:
@@ -84,7 +89,7 @@ class Worker:
     def _spawn(self) -> _Running:
         ours, theirs = multiprocessing.Pipe()
         scratch = Path(tempfile.mkdtemp(prefix="tune-worker-"))
-        command = [sys.executable, "-P", "-m", "tuner.executors.worker"]
+        command = [sys.executable, "-c", _START]
         with theirs, (scratch / "output").open("wb") as output:
             process = subprocess.Popen(
                 [*command, str(theirs.fileno()), scratch],
@@ -92,7 +97,7 @@ class Worker:
                 stdout=output,
                 stderr=output,
                 pass_fds=[theirs.fileno()],
-                process_group=0,
+                start_new_session=True,
                 env=os.environ
                 | {"TMPDIR": str(scratch), "PYTHONPATH": os.pathsep.join(sys.path)}
                 | {"OPENBLAS_NUM_THREADS": "1"},  # numpy's pool would only slow the start

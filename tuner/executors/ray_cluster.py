@@ -16,12 +16,13 @@ from typing import Any
 
 import ray
 
-from tuner.backends.candidate import Candidate
 from tuner.build.recipe import Compiled, Failure, Recipe
+from tuner.devices import Card
 from tuner.errors import TuneError
 from tuner.executors import ray_node
 from tuner.executors.isolated import IsolatedBench
-from tuner.measure.trial import Bench, Card, GpuLostError, Trial, Verdict
+from tuner.kernels.candidate import Candidate
+from tuner.measure.trial import Bench, GpuLostError, Trial, Verdict
 from tuner.ops.problem import Problem
 
 CONNECT_DEADLINE_S = 10

@@ -9,9 +9,10 @@ from typing import Any
 
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Compiled, Failure, Recipe
+from tuner.devices import Card
 from tuner.errors import TuneError
 from tuner.executors.isolated import IsolatedBench, IsolatedCompiler
-from tuner.measure.trial import Card, GpuLostError, Trial
+from tuner.measure.trial import GpuLostError, Trial
 
 Answer = tuple[Any, Exception | None]
 """A result or an error. Ray would bury a raised error's message in a traceback."""

@@ -31,7 +31,7 @@ def end_with_parent(scratch: str) -> subprocess.Popen[bytes]:
     return subprocess.Popen(["sh", "-c", 'read -r _; rm -rf -- "$0"; kill -KILL 0', scratch])
 
 
-if __name__ == "__main__":
+def main() -> None:
     watchdog = end_with_parent(sys.argv[2])
     try:
         serve(Connection(int(sys.argv[1])))

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
-from tuner.backends.generated import GeneratedFamily
 from tuner.devices import ARCHITECTURES, Device, describe
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.generated import GeneratedFamily
 from tuner.ops.problem import Problem
 from tuner.tables.row import Row
 

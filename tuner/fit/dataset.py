@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends import cost
 from tuner.devices import Device
 from tuner.fit.heats import Heat
+from tuner.kernels import cost
 
 _ARRAYS = [f.name for f in dataclasses.fields(cost.Tiling) if f.name not in ("dtype", "traits")]
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tuner.backends import cost
-from tuner.backends.grid import apply_rules
-from tuner.backends.space import Space
 from tuner.devices import Device
 from tuner.fit.contests import Contest
+from tuner.kernels import cost
+from tuner.kernels.grid import apply_rules
+from tuner.kernels.space import Space
 
 # Kernels slower than this, against the best of a sweep, teach nothing about winners.
 SLOWEST = 2

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from tuner.backends import cost
 from tuner.errors import TuneError
 from tuner.files import write_atomically
 from tuner.fit.contests import Contest, contests_of
@@ -16,16 +15,17 @@ from tuner.fit.dataset import Dataset
 from tuner.fit.heats import Heat, challenged, heats_of
 from tuner.fit.solve import Correction, fit_physics
 from tuner.grouping import grouped
+from tuner.kernels import cost
 from tuner.paths import INSTANCES
 from tuner.tables.row import Row
 
 UNITS = 6
 # With fewer shapes, the sums learn the table's accidents and rank other shapes worse.
-LEAST_SHAPES_FOR_UNITS = 200
-LEAST_SHAPES = 10
-MOST_SHAPES = 6000
+MIN_SHAPES_FOR_UNITS = 200
+MIN_SHAPES = 10
+MAX_SHAPES = 6000
 # A table with thousands of sizes for one weight must not drown the other weights.
-MOST_OF_A_SERIES = 80
+MAX_OF_A_SERIES = 80
 # A dozen constants need few shapes, and their slopes are costly.
 PHYSICS_SHAPES = 250
 CHALLENGE_ROUNDS = 2
@@ -44,9 +44,9 @@ def refit(rows: Iterable[Row], folder: Path, listed: Sequence[str]) -> Iterator[
     """A file for each family with enough rows and, from several, one for their backend's others."""
     by_file = grouped(contests_of(rows), lambda contest: contest.family.model_file)
     heats = {file: heats_of(sampled(contests), listed) for file, contests in by_file.items()}
-    heats = {file: found for file, found in heats.items() if len(found) >= LEAST_SHAPES}
+    heats = {file: found for file, found in heats.items() if len(found) >= MIN_SHAPES}
     if not heats:
-        raise TuneError(f"no family has {LEAST_SHAPES} measured shapes in these tables; add more")
+        raise TuneError(f"no family has {MIN_SHAPES} measured shapes in these tables; add more")
     for file, found in heats.items():
         _write(folder / file, fit(found))
         titles = sorted({heat.contest.family.title for heat in found})
@@ -61,14 +61,14 @@ def refit(rows: Iterable[Row], folder: Path, listed: Sequence[str]) -> Iterator[
 
 def sampled(contests: Iterable[Contest]) -> list[Contest]:
     series = grouped(contests, lambda contest: (contest.device, contest.problem.series))
-    kept = [contest for members in series.values() for contest in _some(members, MOST_OF_A_SERIES)]
-    return _some(kept, MOST_SHAPES)
+    kept = [contest for members in series.values() for contest in _some(members, MAX_OF_A_SERIES)]
+    return _some(kept, MAX_SHAPES)
 
 
 def fit(heats: Sequence[Heat]) -> cost.Coefficients:
     """Lone winners say nothing of unlisted kernels, so the fit's favourites are held back."""
     prior = _prior(heats[0].contest.family.model_file.parent)
-    units = UNITS if len(heats) >= LEAST_SHAPES_FOR_UNITS else 0
+    units = UNITS if len(heats) >= MIN_SHAPES_FOR_UNITS else 0
     correction = Correction(fit_physics(Dataset(_some(heats, PHYSICS_SHAPES)), prior), units)
     model = correction.fit(Dataset(heats))
     lone = [heat.contest for heat in heats if len(heat.contest.times_us) == 1]

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from scipy.optimize import minimize
 
-from tuner.backends.cost import Coefficients
 from tuner.fit.dataset import Dataset
 from tuner.fit.loss import Loss
+from tuner.kernels.cost import Coefficients
 
 # These hold the numbers near the prior's, each with the weight of so many lone winners.
 PHYSICS_PULL = 5.0

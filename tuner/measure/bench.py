@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
-from tuner.backends.family import Launch
+from tuner.devices import Card
+from tuner.gpu.device import Gpu, Timer
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Launch
 from tuner.measure.check import Checker
-from tuner.measure.gpu import Gpu, Timer
 from tuner.measure.sharing import SharingProbe
-from tuner.measure.trial import Card, NoRoomError, Status, Trial, Verdict
+from tuner.measure.trial import NoRoomError, Status, Trial, Verdict
 from tuner.ops.problem import Problem
 from tuner.ops.workload import Inputs, Random
 
@@ -76,7 +77,7 @@ class Setup:
     def _rotation(self) -> list[Inputs]:
         """Inputs for each launch of a sample, so that none finds its weights in cache."""
         least_us = SHORTEST_KERNEL_US + self._problem.roofline_us(self._gpu.device)
-        launches = min(self._gpu.most_launches, math.ceil(SAMPLE_US / least_us))
+        launches = min(self._gpu.max_launches, math.ceil(SAMPLE_US / least_us))
         streamed = [i for i in self._workload.streamed if self.inputs[i] is not None]
         # A launch may read only part of its weights, as with experts that no token chose.
         read = min(self._problem.traffic_bytes, sum(self.inputs[i].nbytes for i in streamed))

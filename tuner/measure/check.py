@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as functional
 
-from tuner.backends.family import Launch
 from tuner.dtypes import UNIT_ROUNDOFF
+from tuner.kernels.family import Launch
 from tuner.measure.trial import Status, Verdict
 from tuner.ops.workload import Inputs, Workload
 

@@ -6,7 +6,7 @@ Process lists cannot tell: inside a container they are empty, or hold the host's
 import math
 import time
 
-from tuner.measure.gpu import Gpu
+from tuner.gpu.device import Gpu
 from tuner.measure.trial import SharedGpuError
 
 INTERVAL_S = 0.5
@@ -14,7 +14,7 @@ INTERVAL_S = 0.5
 READS = 64
 # A stall of the host spoils one attempt; a neighbour spoils them all.
 ATTEMPTS = 3
-MOST_SLOWDOWN = 1.35
+MAX_SLOWDOWN = 1.35
 # More than a worker's own context takes.
 FOREIGN_BYTES = 4 * 2**30
 REACHABLE_BANDWIDTH_SHARE = 0.75
@@ -46,7 +46,7 @@ class SharingProbe:
         for _ in range(ATTEMPTS):
             self._best_read_us = min(self._best_read_us, self._gpu.read_timer(1)())
             slowdown = self._gpu.read_timer(READS)() / READS / self._best_read_us
-            if slowdown <= MOST_SLOWDOWN:
+            if slowdown <= MAX_SLOWDOWN:
                 self._next_look = time.monotonic() + INTERVAL_S
                 return
         raise SharedGpuError(f"another process uses it (reading memory is {slowdown:.1f}x slower)")

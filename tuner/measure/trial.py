@@ -1,14 +1,14 @@
 """What the search asks of a GPU, and what it hears back. Nothing here imports torch."""
 
-import enum
 from dataclasses import dataclass
 from typing import Protocol
 
-from tuner.backends.candidate import Candidate
 from tuner.build.recipe import Build
-from tuner.devices import Device
+from tuner.devices import Card
 from tuner.errors import TuneError
+from tuner.kernels.candidate import Candidate
 from tuner.ops.problem import Problem
+from tuner.values import StrEnum
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Trial:
     builds: tuple[Build, ...]
 
 
-class Status(enum.StrEnum):
+class Status(StrEnum):
     PASSED = "passed"
     NOT_BUILT = "did not compile"
     REFUSED = "failed to launch"
@@ -39,16 +39,6 @@ class Verdict:
     @property
     def passed(self) -> bool:
         return self.status is Status.PASSED
-
-
-@dataclass(frozen=True)
-class Card:
-    """One GPU of a machine."""
-
-    device: Device
-    driver: str
-    """The versions of torch and the GPU runtime."""
-    label: str
 
 
 class NoRoomError(TuneError):

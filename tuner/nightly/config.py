@@ -1,23 +1,24 @@
 """Reads a nightly config. Paths in it are relative to the file."""
 
 import difflib
-import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tomli
+
 from tuner import dtypes, values
-from tuner.backends.registry import parse_backends
 from tuner.devices import Device, parse_target
 from tuner.errors import TuneError
 from tuner.files import read_text
-from tuner.nightly.summary import DEFAULT_SLOWDOWN
+from tuner.kernels.registry import parse_backends
 from tuner.ops import OPS, scaling
 from tuner.search.request import Mode
+from tuner.search.summary import DEFAULT_SLOWDOWN
 from tuner.shapes import builtin
 from tuner.shapes.shape import Options, parse_tokens
-from tuner.tables.comparison import parse_share
+from tuner.tabletools.comparison import parse_share
 
 MAX_CONFIG_BYTES = 2**20
 
@@ -53,8 +54,8 @@ class Config:
 
 def read_config(path: Path) -> Config:
     try:
-        document = _folded(tomllib.loads(read_text(path, MAX_CONFIG_BYTES)))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        document = _folded(tomli.loads(read_text(path, MAX_CONFIG_BYTES)))
+    except (tomli.TOMLDecodeError, RecursionError) as error:
         raise TuneError(f"{path} is not valid TOML ({error}); mend it") from None
     sources = tuple(
         _source(entry, key, path, f"{path}: [[{table}]] number {number}")

@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tuner.devices import Device
+from tuner.devices import Card, Device
 from tuner.errors import TuneError
-from tuner.measure.trial import Card
 from tuner.nightly.config import Source
 from tuner.ops.problem import Problem
 from tuner.search import field

@@ -5,17 +5,17 @@ from collections import Counter
 from dataclasses import replace
 
 from tuner import paths
-from tuner.backends.space import Space, read_space
 from tuner.errors import TuneError
 from tuner.executors import Executor
 from tuner.files import require_writable
+from tuner.kernels.space import Space, read_space
 from tuner.nightly.config import Config, Source
 from tuner.nightly.plan import Plan, plan
-from tuner.nightly.summary import Summary
 from tuner.search import run
 from tuner.search.admission import admit
 from tuner.search.gpus import choose_devices
 from tuner.search.request import Progress, Request
+from tuner.search.summary import Summary
 from tuner.shapes.shape import Shape
 from tuner.shapes.sources import load_shapes
 

@@ -2,7 +2,9 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
+
+from typing_extensions import Self
 
 from tuner import dtypes, values
 from tuner.devices import Device

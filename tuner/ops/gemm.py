@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 # AITER pads MXFP4's scales to multiples of these.
 MX_SCALE_ROWS = 256
 MX_SCALE_COLUMNS = 8
-MX_LEAST_K = 768  # three steps: the pipeline prefetches two
+MX_MIN_K = 768  # three steps: the pipeline prefetches two
 
 
 def padded_mx_scales(rows: int, columns: int) -> tuple[int, int]:
@@ -112,8 +112,8 @@ class Gemm(Problem):
                 f"{self}: preshuffled {self.dtype} weights come in tiles of {rows} x {columns}; "
                 "pad N and K to multiples of these"
             )
-        if self.dtype == "fp4" and self.K < MX_LEAST_K:
-            raise TuneError(f"{self}: CK's fp4 kernels need K of {MX_LEAST_K} or more; pad K")
+        if self.dtype == "fp4" and self.K < MX_MIN_K:
+            raise TuneError(f"{self}: CK's fp4 kernels need K of {MX_MIN_K} or more; pad K")
         if self.dtype == "fp4" and (self.batched or self.out_dtype == "fp32"):
             raise TuneError(f"{self}: the fp4 kernels give one product at a time, in bf16 or fp16")
         if (self.dtype, self.scale) == ("int8", "block"):

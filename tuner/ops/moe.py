@@ -3,7 +3,9 @@
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import Self
 
 from tuner import dtypes, values
 from tuner.devices import Device
@@ -18,7 +20,7 @@ SLOT_SHIFT = 24
 """A sorted pair holds its token in the low bits, and its slot among the topk above them."""
 MAX_TOPK = 127
 MAX_EXPERTS = 8192
-MOST_DRAWS = 2**19  # past this, the experts' loads are scaled up from a sample
+MAX_DRAWS = 2**19  # past this, the experts' loads are scaled up from a sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +124,7 @@ class Moe(Problem):
         """Tokens for each expert on this GPU that has any, under the measured routing."""
         import numpy as np
 
-        drawn = max(1, min(self.tokens, MOST_DRAWS // self.experts))
+        drawn = max(1, min(self.tokens, MAX_DRAWS // self.experts))
         ids = self.choices(drawn)
         counts = np.bincount(ids.ravel(), minlength=self.experts) * (self.tokens / drawn)
         is_local = np.array(self.local_places) >= 0
@@ -204,7 +206,7 @@ class MoeStage(Moe):
         return max(1, sum(math.ceil(load / self.block_m) for load in self.expert_loads))
 
     @property
-    def most_blocks(self) -> int:
+    def max_blocks(self) -> int:
         """Under any routing."""
         pairs = self.tokens * self.topk
         return min(pairs, (pairs + self.local_experts * (self.block_m - 1)) // self.block_m)

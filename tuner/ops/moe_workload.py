@@ -150,12 +150,12 @@ def sort_pairs(problem: MoeStage, places: Tensor, topk_weights: Tensor) -> Sorte
     padding_before = (blocks * p.block_m - counts).cumsum(0) - (blocks * p.block_m - counts)
     rows = torch.arange(len(pairs), device=flat.device) + padding_before[flat[pairs]]
 
-    ids = places.new_full((p.most_blocks * p.block_m,), p.topk << SLOT_SHIFT | p.tokens)
+    ids = places.new_full((p.max_blocks * p.block_m,), p.topk << SLOT_SHIFT | p.tokens)
     ids[rows] = (pairs % p.topk << SLOT_SHIFT | pairs // p.topk).int()
     weights = topk_weights.new_zeros(ids.shape)
     weights[rows] = topk_weights.flatten()[pairs]
     used = torch.repeat_interleave(blocks).int()
-    experts = torch.cat([used, used.new_zeros(p.most_blocks - len(used))])
+    experts = torch.cat([used, used.new_zeros(p.max_blocks - len(used))])
     count = places.new_tensor([len(used) * p.block_m, p.tokens])
     return Sorted(ids, weights, experts, count, (places >= 0).int())
 

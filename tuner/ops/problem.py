@@ -5,7 +5,9 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from typing_extensions import Self
 
 from tuner import values
 from tuner.devices import GIB, Device
@@ -119,6 +121,10 @@ class Problem(ABC):
             return cls(**fields)
         except TuneError as error:
             raise TuneError(f"{place}: {error}") from None
+
+    def fields(self) -> dict[str, Any]:
+        """Each column's value, by name."""
+        return {column.name: getattr(self, column.name) for column in self.columns()}
 
     def cells(self) -> dict[str, str]:
         return {column.name: cell(getattr(self, column.name)) for column in self.columns()}

@@ -11,17 +11,17 @@ from tuner.grouping import grouped
 from tuner.ops.problem import Problem
 from tuner.report.findings import Point, Sku
 from tuner.search.history import Spread
-from tuner.tables.diff import geomean
+from tuner.tabletools.diff import geomean
 from tuner.values import next_power_of_two, size
 
 T = TypeVar("T")
 Json = dict[str, Any]
 
 # Past these a chart shows no more, and the page only gets slow.
-MOST_POINTS = 1500
-MOST_CANDIDATES = 150
-MOST_SERIES = 200
-MOST_COLOURS = 10
+MAX_POINTS = 1500
+MAX_CANDIDATES = 150
+MAX_SERIES = 200
+MAX_COLOURS = 10
 GREY, INK = "#9aa3af", "#111827"
 
 
@@ -38,7 +38,7 @@ def rooflines(skus: Sequence[Sku]) -> Iterator[View]:
             continue
         groups = grouped(points, lambda p: f"{p.row.problem.op} {p.row.problem.dtype}")
         data = [
-            _trace(name, _thinned(group, MOST_POINTS), _intensity, _tflops)
+            _trace(name, _thinned(group, MAX_POINTS), _intensity, _tflops)
             | {"mode": "markers", "marker": {"size": 7, "opacity": 0.7}}
             for name, group in groups.items()
         ]
@@ -54,11 +54,11 @@ def gains(skus: Sequence[Sku]) -> Iterator[View]:
         for points in sorted(kinds, key=len, reverse=True):
             series = list(grouped(points, lambda p: p.row.problem.series).values())
             style: Json = {"line": {"width": 1.3}, "marker": {"size": 5}}
-            if len(series) > MOST_COLOURS:
+            if len(series) > MAX_COLOURS:
                 style = {"line": {"width": 1, "color": GREY}, "opacity": 0.5, "showlegend": False}
             data = [
                 _trace(_sizes(line[0].row.problem), line, _size, lambda p: p.gain) | style
-                for line in _thinned(series, MOST_SERIES)
+                for line in _thinned(series, MAX_SERIES)
             ]
             mean = _by_size("geomean", points, lambda ps: geomean(p.gain for p in ps if p.gain))
             data += [mean | {"line": {"width": 3, "color": INK}}] if len(series) > 1 else []
@@ -75,7 +75,7 @@ def spreads(races: Sequence[Spread]) -> Iterator[View]:
         if not (row and times_us):
             continue
         ranked = _thinned(
-            list(enumerate(sorted(times_us, key=times_us.__getitem__), 1)), MOST_CANDIDATES
+            list(enumerate(sorted(times_us, key=times_us.__getitem__), 1)), MAX_CANDIDATES
         )
         data = [
             {
@@ -115,7 +115,7 @@ def side_by_side(skus: Sequence[Sku]) -> Iterator[View]:
     ]
     by_series = grouped(lines, lambda item: item[1][0].row.identity[2:4]).values()
     shared = sorted((same for same in by_series if len(same) > 1), key=len, reverse=True)
-    for same in shared[:MOST_SERIES]:
+    for same in shared[:MAX_SERIES]:
         points = [point for _, line in same for point in line]
         problem = points[0].row.problem
         data = [_trace(title, line, _size, lambda p: p.time_us) for title, line in same]

@@ -9,18 +9,18 @@ from pathlib import Path
 
 from tuner.devices import ARCHITECTURES, Device, describe, folder_name
 from tuner.errors import TuneError
-from tuner.nightly.summary import Summary
 from tuner.search.history import History, Spread, read_history
-from tuner.tables.across import roofline_share
-from tuner.tables.comparison import Comparison, Record, Section, compare
-from tuner.tables.diff import geomean
-from tuner.tables.precedence import best_rows, card_name, trusted_us
+from tuner.search.summary import Summary
+from tuner.tables.policy import best_rows, card_name, trusted_us
 from tuner.tables.reading import bulk
 from tuner.tables.row import Row
-from tuner.tables.sources import read_sources
 from tuner.tables.store import DeviceKey, Kind
+from tuner.tabletools.across import roofline_share
+from tuner.tabletools.comparison import Comparison, Record, Section, compare
+from tuner.tabletools.diff import geomean
+from tuner.tabletools.sources import read_sources
 
-MOST_SPREADS = 400
+MAX_SPREADS = 400
 MARKDOWN_ROWS = 40
 
 
@@ -93,7 +93,7 @@ def gather(results: Path, since: Path | None) -> Findings:
         raise TuneError(f"{results} holds no tuned row; name a folder that `tune` wrote to")
     skus = [_sku(key, measured[key], predicted[key]) for key in sorted({*measured, *predicted})]
     skus.sort(key=lambda sku: -len(sku.points))
-    history = read_history(results, MOST_SPREADS)
+    history = read_history(results, MAX_SPREADS)
     if since:
         title, changes = "Changes from the earlier tables", compare(since, results).sections
     else:
@@ -127,7 +127,7 @@ def _point(row: Row, time_us: float) -> Point:
 def _last_run(history: History) -> tuple[str, list[Section]]:
     if not history.last_run:
         return "Changes", []
-    started = datetime.datetime.fromtimestamp(history.last_started, datetime.UTC)
+    started = datetime.datetime.fromtimestamp(history.last_started, datetime.timezone.utc)
     devices = dict.fromkeys(outcome.device for outcome in history.last_run)
     runs = (Summary(d, [o for o in history.last_run if o.device == d]) for d in devices)
     return f"Changes in the run of {started:%Y-%m-%d %H:%M} UTC", [run.section() for run in runs]

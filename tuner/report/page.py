@@ -8,9 +8,9 @@ import jinja2
 from tuner.paths import INSTANCES
 from tuner.report import charts
 from tuner.report.findings import Findings
-from tuner.tables.comparison import NUMERIC_COLUMNS, grid
+from tuner.tabletools.comparison import NUMERIC_COLUMNS, grid
 
-MOST_TABLE_ROWS = 500
+MAX_TABLE_ROWS = 500
 
 
 def render_page(findings: Findings) -> str:
@@ -34,7 +34,7 @@ def render_page(findings: Findings) -> str:
         plotly=plotly.read_text(encoding="utf-8"),
         grid=grid,
         numeric=NUMERIC_COLUMNS,
-        most_rows=MOST_TABLE_ROWS,
+        most_rows=MAX_TABLE_ROWS,
     )
 
 

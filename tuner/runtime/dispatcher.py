@@ -8,21 +8,20 @@ from typing import Any
 
 import torch
 
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
-from tuner.backends.family import Family, Launch, Role
-from tuner.backends.space import Space
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Build, Failure, Recipe, build_id, content_hash
 from tuner.errors import NoKernelError, TuneError
 from tuner.files import write_atomically
+from tuner.gpu.device import Gpu
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Family, Launch, Role, explain_rejections, merged
+from tuner.kernels.space import Space
 from tuner.measure.check import Checker
-from tuner.measure.gpu import Gpu
 from tuner.measure.trial import Verdict
+from tuner.ops.log_lines import miss_line
 from tuner.ops.problem import Problem
 from tuner.ops.workload import Random
-from tuner.search import field
-from tuner.shapes.misses import miss_line
 from tuner.tables.lookup import Choice, Tables
 from tuner.values import next_power_of_two
 
@@ -68,7 +67,7 @@ class Dispatcher:
         if not families:
             return "no kernel family takes these types and layouts; the docs list those that do"
         rankings = [family.rank(problem, device, space, 1) for family in families]
-        return field.explain_rejections(field.merged(rankings).rejected)
+        return explain_rejections(merged(rankings).rejected)
 
     def _load(self, problem: Problem, choice: Choice) -> Launch:
         family = registry.family_of(problem, self.gpu.device, choice.candidate)

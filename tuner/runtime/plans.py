@@ -10,12 +10,12 @@ import torch
 
 from tuner import dtypes, paths
 from tuner.errors import TuneError
-from tuner.measure.gpu import Gpu
+from tuner.gpu.device import Gpu
 from tuner.ops.problem import Problem
 from tuner.runtime.dispatcher import Dispatcher
 
 ALIGNMENT = 16  # kernels load 16 bytes at a time
-MOST_PLANS = 2**16  # a server that sees every pair of lengths must not grow without end
+MAX_PLANS = 2**16  # a server that sees every pair of lengths must not grow without end
 
 Describe = Callable[..., Problem]
 """`describe(gfx, *tensors, *options)` gives the problem, or raises `TuneError`."""
@@ -139,7 +139,7 @@ def _plan(
         problem = describe(dispatcher.gpu.device.gfx, *tensors, *options)
         launch, is_final = dispatcher.launch_for(problem, deterministic)
         plan = _Plan(launch, dispatcher.gpu)
-        if len(_plans) >= MOST_PLANS:
+        if len(_plans) >= MAX_PLANS:
             _plans.clear()
         if is_final:
             _plans[key] = plan

@@ -1,19 +1,19 @@
 """Everything that could refuse a shape, tried before anything is built."""
 
-import enum
 from collections.abc import Iterable
 from typing import Any
 
-from tuner.backends.family import Family
 from tuner.devices import Device
+from tuner.kernels.family import Family
 from tuner.ops.problem import Problem
 from tuner.search import field
 from tuner.search.request import Progress, Request
 from tuner.tables.lookup import Tables
 from tuner.tables.store import Kind
+from tuner.values import StrEnum
 
 
-class Action(enum.StrEnum):
+class Action(StrEnum):
     TUNE = "Tuning"
     PREDICT = "Predicting"
     COMPILE = "Compiling the leaders of"

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
 from tuner.build.builder import Builder
 from tuner.build.recipe import Build, Failure
 from tuner.devices import Device
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
 from tuner.measure.trial import Trial
 from tuner.ops.problem import Problem
 

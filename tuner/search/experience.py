@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.candidate import Candidate
-from tuner.backends.family import Family
 from tuner.devices import Device
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Family
 from tuner.ops.problem import Problem
 from tuner.search.surrogate import Observation
 

@@ -1,18 +1,17 @@
 """The families that race for a shape, checked before anything is built."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
-from tuner.backends import registry
-from tuner.backends.family import Family, Ranked, Ranking, Role
 from tuner.devices import Device
 from tuner.errors import TuneError
+from tuner.kernels import registry
+from tuner.kernels.family import Family, Role
 from tuner.ops.problem import Problem
 from tuner.search.request import Request
 
 PREDICTING_BACKEND = "ck"
-_EMPTY_SPACE = "--space leaves no kernel of this family; without it, --list shows some that run"
 
 
 def racing_families(problem: Problem, device: Device, request: Request) -> list[Family[Any]]:
@@ -58,19 +57,19 @@ def toolchains(problems: Sequence[Problem], device: Device, request: Request) ->
     }
 
 
-def merged(rankings: Sequence[Ranking]) -> Ranking:
-    """Takes each family's next best in turn."""
-    placed: list[tuple[int, float, Ranked]] = [
-        (place, entry.estimate_us, entry)
-        for ranking in rankings
-        for place, entry in enumerate(ranking.entries)
-    ]
-    entries = [entry for *_, entry in sorted(placed, key=lambda item: item[:2])]
-    rejected = sum((ranking.rejected for ranking in rankings), Counter[str]())
-    return Ranking(entries, sum(ranking.valid for ranking in rankings), rejected)
-
-
-def explain_rejections(rejected: Counter[str]) -> str:
-    """The cause that took the last candidates comes first: the earliest ones prune every space."""
-    causes = "; ".join(f"{count:,} x {cause}" for cause, count in reversed(rejected.items()))
-    return f"no valid candidate: {causes or _EMPTY_SPACE}"
+def partition(
+    problems: Iterable[Problem], device: Device, backends: tuple[str, ...] | None = None
+) -> tuple[list[Problem], dict[Problem, str]]:
+    """Those that can, and why each of the others cannot."""
+    request = Request(problems=(), results=Path(), backends=backends)
+    runnable, refused = [], {}
+    for problem in problems:
+        try:
+            tuned = problem.as_tuned(device)
+            tuned.require_fit(device)
+            racing_families(tuned, device, request)
+        except TuneError as error:
+            refused[problem] = str(error)
+        else:
+            runnable.append(problem)
+    return runnable, refused

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tuner.backends.candidate import Candidate
+from tuner.kernels.candidate import Candidate
 from tuner.search.journal import (
     OUTCOME_COLUMNS,
     journal_errors,
@@ -32,7 +32,7 @@ class History:
     """The latest race of each shape, newest first."""
 
 
-def read_history(results: Path, most_spreads: int) -> History:
+def read_history(results: Path, max_spreads: int) -> History:
     if not journal_path(results).exists():
         return History()
     with _reading(journal_path(results)) as database:
@@ -46,7 +46,7 @@ def read_history(results: Path, most_spreads: int) -> History:
         newest = f"{query.format('row IS NOT NULL')} ORDER BY id DESC LIMIT ?"
         spreads = [
             Spread(stored_outcome(*stored), screened_times(database, shape))
-            for shape, *stored in database.execute(newest, [most_spreads]).fetchall()
+            for shape, *stored in database.execute(newest, [max_spreads]).fetchall()
         ]
         return History(started, [stored_outcome(*stored) for _, *stored in last], spreads)
 

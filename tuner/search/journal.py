@@ -13,10 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tuner.backends.candidate import Candidate
-from tuner.devices import describe
+from tuner.devices import Card, describe
 from tuner.errors import TuneError
-from tuner.measure.trial import Card, Verdict
+from tuner.kernels.candidate import Candidate
+from tuner.measure.trial import Verdict
 from tuner.ops import OPS
 from tuner.ops.problem import Problem
 from tuner.search.request import Change, Outcome

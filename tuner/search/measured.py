@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tuner.backends.candidate import Candidate
 from tuner.build.builder import Builder
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import explain_rejections
 from tuner.measure.trial import Bench, GpuLostError, NoRoomError, SharedGpuError, Status
 from tuner.ops.problem import Problem
 from tuner.search import field, record
@@ -152,7 +153,7 @@ class Fleet:
             valid=race.valid,
             timed=sum(e.phase != "final" and bool(e.verdict.samples_us) for e in race.entries),
             rejected=race.rejected,
-            reason="" if winner else field.explain_rejections(race.rejected) + race.first_fault(),
+            reason="" if winner else explain_rejections(race.rejected) + race.first_fault(),
         )
         return Raced(outcome, race.entries, exportable)
 

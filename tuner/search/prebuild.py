@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import wait
 from pathlib import Path
 
-from tuner.backends import registry
 from tuner.build.builder import Builder
 from tuner.build.cache import Entry, KernelCache
 from tuner.build.recipe import Build, Failure, Recipe
@@ -13,6 +12,7 @@ from tuner.devices import ARCHITECTURES, Device, describe
 from tuner.errors import TuneError
 from tuner.executors import Executor
 from tuner.files import require_writable
+from tuner.kernels import registry
 from tuner.ops import OPS
 from tuner.search import field
 from tuner.search.admission import Action, admit

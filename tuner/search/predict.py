@@ -4,11 +4,11 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tuner.backends import registry
-from tuner.backends.family import Ranked, Ranking
 from tuner.build.builder import Builder
 from tuner.build.recipe import Failure
 from tuner.devices import Device
+from tuner.kernels import registry
+from tuner.kernels.family import Ranked, Ranking, explain_rejections, merged
 from tuner.measure.trial import Status, Trial
 from tuner.ops.problem import Problem
 from tuner.search import field, record
@@ -18,7 +18,7 @@ from tuner.tables.lookup import Tables
 from tuner.tables.row import Row
 from tuner.tables.store import Kind
 
-MOST_COMPILED = 12
+MAX_COMPILED = 12
 # Each spilled register costs about this share of the time: a guess, since nothing is timed.
 SPILL_PENALTY = 0.005
 # The model cannot tell estimates this close apart, so a kernel that is built anyway goes first.
@@ -28,7 +28,7 @@ SHAPES_AT_A_TIME = 64
 
 def ranking_for(problem: Problem, device: Device, request: Request, limit: int) -> Ranking:
     families = field.predicting_families(problem, device, request)
-    return field.merged([family.rank(problem, device, request.space, limit) for family in families])
+    return merged([family.rank(problem, device, request.space, limit) for family in families])
 
 
 def predict(
@@ -57,7 +57,7 @@ class _Shape:
     def __init__(self, problem: Problem, device: Device, request: Request, built: set[str]) -> None:
         self.problem = problem
         self._device = device
-        self._ranking = ranking_for(problem, device, request, MOST_COMPILED)
+        self._ranking = ranking_for(problem, device, request, MAX_COMPILED)
         self._rejected = Counter(self._ranking.rejected)
         self._waiting = sorted(
             self._ranking.entries,
@@ -95,7 +95,7 @@ class _Shape:
         if self._best is None and not self.is_decided:
             return Outcome(problem, device, Change.LEFT)
         if self._best is None:
-            reason = field.explain_rejections(rejected)
+            reason = explain_rejections(rejected)
             return Outcome(problem, device, Change.FAILED, rejected=rejected, reason=reason)
         estimate_us, trial = self._best
         family = registry.family_of(problem, device, trial.candidate)

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
-from tuner.backends.default import default_candidates
-from tuner.backends.family import Family, Ranked, Role
-from tuner.backends.space import Space
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Family, Ranked, Role
+from tuner.kernels.registry import default_candidates
+from tuner.kernels.space import Space
+from tuner.measure import runoff
 from tuner.measure.trial import Status, Trial, Verdict
 from tuner.ops.problem import Problem
-from tuner.search import runoff, strategy
+from tuner.search import strategy
 from tuner.search.journal import Entry
 from tuner.search.screening import Screening, Track, count_faults
 from tuner.search.stages import tune_stages
@@ -87,7 +88,7 @@ class Race:
         try:
             pools, seeds = self._gather()
             seeds = [*likely_default, *filter(None, holders), *seeds]
-            self._screening.search(pools, strategy.MOST_TIMED, seeds)
+            self._screening.search(pools, strategy.MAX_TIMED, seeds)
             self._screening.screen(self._exportable_leaders())
             default = next(filter(self._works, itertools.chain(likely_default, defaults)), None)
             return self._finals(default, *holders)

@@ -4,10 +4,10 @@ import datetime
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tuner.backends import registry
 from tuner.build.recipe import Build, build_id
-from tuner.measure.trial import Card
-from tuner.search import runoff
+from tuner.devices import Card
+from tuner.kernels import registry
+from tuner.measure import runoff
 from tuner.search.race import Finish, Result
 from tuner.search.request import Change
 from tuner.tables.row import Row
@@ -25,7 +25,7 @@ def measured_row(card: Card, finish: Finish, result: Result) -> Row:
         "noise": f"{runoff.noise(finish.samples_us):.4f}",
         "deterministic": str(int(family.is_deterministic(problem, candidate))),
         "card": card.device.card,
-        "date": datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "date": datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
         "driver": card.driver,
         **build_cells(finish.trial.builds),
     }

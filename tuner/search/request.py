@@ -1,6 +1,5 @@
 """What a run is asked to do, and what comes of each shape."""
 
-import enum
 import math
 import time
 from collections import Counter
@@ -9,13 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from tuner.backends.space import Space
 from tuner.devices import Device
+from tuner.kernels.space import Space
 from tuner.ops.problem import Problem
 from tuner.tables.row import Row
+from tuner.values import StrEnum
 
 
-class Mode(enum.StrEnum):
+class Mode(StrEnum):
     PREDICT = "predict"
     GUIDED = "guided"
     EXHAUSTIVE = "exhaustive"
@@ -52,7 +52,7 @@ class Request:
         return self.started + budget_s - min(share * budget_s, most_s)
 
 
-class Change(enum.StrEnum):
+class Change(StrEnum):
     ADDED = "added"
     REPLACED = "replaced"
     REFRESHED = "refreshed"

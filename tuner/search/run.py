@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tuner.backends.family import Ranking
 from tuner.build.builder import Builder
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import content_hash
@@ -15,16 +14,17 @@ from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.executors import Executor
 from tuner.files import require_writable
+from tuner.kernels.family import Ranking
 from tuner.ops.problem import Problem
 from tuner.search import field
 from tuner.search.admission import Action, admit
+from tuner.search.field import partition
 from tuner.search.gpus import Twins, choose_devices
 from tuner.search.journal import Journal
 from tuner.search.measured import Event, Fleet, Raced
 from tuner.search.predict import predict, ranking_for
 from tuner.search.request import Change, Mode, Outcome, Progress, Request
-from tuner.shapes.runnable import partition
-from tuner.tables.drafts import remove_drafts
+from tuner.tables.store import remove_drafts
 
 PROGRESS_INTERVAL_S = 0.2
 

@@ -13,9 +13,9 @@ from tuner.ops.problem import Problem
 # While one race waits for its compiles, the others keep the GPU busy.
 RACES_PER_GPU = 4
 # Shapes that crashed on a GPU and then worked on another, before the GPU is blamed.
-MOST_FAULTS = 3
+MAX_FAULTS = 3
 SHARED_PAUSE_S = 5.0
-MOST_PAUSES = 24
+MAX_PAUSES = 24
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -86,7 +86,7 @@ class Schedule:
             self._open -= 1
             for suspect in job.crashed_on if has_winner else ():
                 suspect.faults += suspect is not slot
-                if suspect.faults >= MOST_FAULTS:
+                if suspect.faults >= MAX_FAULTS:
                     self.drop(suspect, f"{suspect.faults} shapes crashed there and ran elsewhere")
             self._changed.notify_all()
 
@@ -110,7 +110,7 @@ class Schedule:
                 return
             slot.pauses_in_a_row += 1
             slot.paused_until = time.monotonic() + SHARED_PAUSE_S
-            if slot.pauses_in_a_row > MOST_PAUSES:
+            if slot.pauses_in_a_row > MAX_PAUSES:
                 self.drop(slot, cause)
             elif slot.pauses_in_a_row == 1:
                 self._note(f"Discarded timings on {slot.bench.card.label}, and waiting: {cause}.")

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from tuner.backends.candidate import Candidate
 from tuner.build.builder import Builder
 from tuner.build.recipe import Failure
+from tuner.kernels.candidate import Candidate
 from tuner.measure.trial import Bench, Status, Trial, Verdict
 from tuner.ops.problem import Problem
 from tuner.search import strategy
@@ -49,14 +49,14 @@ class Screening:
         self._priority = priority
 
     def search(
-        self, pools: strategy.Pools, most_timed: int, seeds: Sequence[Candidate] = ()
+        self, pools: strategy.Pools, max_timed: int, seeds: Sequence[Candidate] = ()
     ) -> None:
         """Screens the seeds, and what the strategy proposes until it is content."""
         track = self._track
         proposer: strategy.Strategy = (
             strategy.Exhaustive(pools)
             if track.exhaustive
-            else strategy.Guided(self.problem, pools, track.experience, most_timed)
+            else strategy.Guided(self.problem, pools, track.experience, max_timed)
         )
         batch = [*seeds, *proposer.propose(self.tried)]
         while batch:

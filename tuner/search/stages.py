@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
-from tuner.backends.family import Family
-from tuner.backends.space import Space
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Family
+from tuner.kernels.space import Space
 from tuner.ops.problem import Problem
 from tuner.search import strategy
 from tuner.search.journal import Entry
@@ -32,13 +32,13 @@ def tune_stages(
     plans = plans[: None if track.exhaustive else PLANS]
     screenings = [[Screening(track, stage, priority) for stage in plan] for plan in plans]
 
-    def search(plan: Sequence[Screening], most_timed: int) -> float:
+    def search(plan: Sequence[Screening], max_timed: int) -> float:
         limit = None if track.exhaustive else strategy.POOL
         for stage in plan:
             families = registry.families_for(stage.problem, device, [family.backend])
             pools = {f: f.rank(stage.problem, device, space, limit).entries for f in families}
             try:
-                stage.search(pools, most_timed)
+                stage.search(pools, max_timed)
             finally:
                 stage.release()
         return sum(stage.ranked()[0][0] if stage.passed else math.inf for stage in plan)

@@ -1,14 +1,13 @@
 """Whether a row's time still describes what would run on a card."""
 
-import enum
-
-from tuner.backends import registry
 from tuner.build.recipe import recipes_id
-from tuner.measure.trial import Card
+from tuner.devices import Card
+from tuner.kernels import registry
 from tuner.tables.row import Row
+from tuner.values import StrEnum
 
 
-class Need(enum.StrEnum):
+class Need(StrEnum):
     """Why a shape has to be timed."""
 
     MISSING = "no usable row"

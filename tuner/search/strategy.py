@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tuner.backends.candidate import Candidate
-from tuner.backends.family import Family, Ranked
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Family, Ranked
 from tuner.ops.problem import Problem
 from tuner.search.experience import Experience
 from tuner.search.surrogate import Observation, Surrogate
@@ -19,10 +19,10 @@ Tried = Mapping[Candidate, float | None]
 POOL = 300
 FIRST_BATCH = 7
 LATER_BATCH = 4
-MOST_TIMED = 16
+MAX_TIMED = 16
 """For each family in the race."""
-MOST_TRIED = 60
-LEAST_GAIN = 0.002
+MAX_TRIED = 60
+MIN_GAIN = 0.002
 # A kernel that another shape has built is worth this many times its expected gain. In replays, 30
 # saves a sixth to a third of the builds, but the worst shape ends 2% further from its best.
 BUILT_BONUS = 1.5
@@ -45,17 +45,17 @@ class Guided:
     """Times what promises the largest gain over the best so far, until little is promised."""
 
     def __init__(
-        self, problem: Problem, pools: Pools, experience: Experience, most_timed: int = MOST_TIMED
+        self, problem: Problem, pools: Pools, experience: Experience, max_timed: int = MAX_TIMED
     ) -> None:
         self._problem = problem
         self._pools = {family: pool for family, pool in pools.items() if pool}
         self._experience = experience
-        self._most_timed = most_timed
+        self._most_timed = max_timed
 
     def propose(self, tried: Tried) -> list[Candidate]:
         times = [time_us for time_us in tried.values() if time_us]
         room = self._most_timed * len(self._pools) - len(times)
-        if room <= 0 or len(tried) >= MOST_TRIED:
+        if room <= 0 or len(tried) >= MAX_TRIED:
             return []
         offers: list[tuple[float, Candidate]] = []
         for family, pool in self._pools.items():
@@ -71,7 +71,7 @@ class Guided:
                 offers += [(np.inf, candidate) for _, candidate in opening]
         offers.sort(key=lambda offer: -offer[0])
         size = max(LATER_BATCH, sum(gain == np.inf for gain, _ in offers))
-        batch = [candidate for gain, candidate in offers[: min(size, room)] if gain >= LEAST_GAIN]
+        batch = [candidate for gain, candidate in offers[: min(size, room)] if gain >= MIN_GAIN]
         self._experience.note_built(batch)
         return batch
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tuner.backends.family import Ranked
+from tuner.kernels.family import Ranked
 from tuner.ops.problem import Problem
 
 # How far a standard normal value is expected to lie past each of these deviations.

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 
 from tuner.errors import TuneError
 from tuner.ops.gemm import Gemm
+from tuner.ops.log_lines import PLACE, LineFormat
 from tuner.ops.problem import Problem
-from tuner.shapes.lines import PLACE, LineFormat
 
 _TORCH_TYPES = {"half": "fp16", "float": "fp32"}
 _HIP_TYPES = {

@@ -13,9 +13,10 @@ from typing import IO
 
 from tuner.aiter import logs as aiter_logs
 from tuner.errors import TuneError
+from tuner.ops import log_lines
+from tuner.ops.log_lines import PLACE, LineFormat
 from tuner.ops.problem import Problem
-from tuner.shapes import blas, misses
-from tuner.shapes.lines import PLACE, LineFormat
+from tuner.shapes import blas
 from tuner.shapes.shape import MAX_SHAPES, Note
 
 STANDARD_INPUT = Path("-")
@@ -29,7 +30,7 @@ MAX_REMEMBERED_LINE_BYTES = 8 * 2**20
 MAX_NOTES = 10
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")
-_FORMATS = (*aiter_logs.LINE_FORMATS, blas.TUNABLE_OP, blas.HIPBLASLT, *misses.line_formats())
+_FORMATS = (*aiter_logs.LINE_FORMATS, blas.TUNABLE_OP, blas.HIPBLASLT, *log_lines.line_formats())
 
 Observed = dict[Problem, set[int]]
 """Each series, as its problem of size 1, and the sizes that it was seen at."""

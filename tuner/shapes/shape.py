@@ -26,7 +26,7 @@ class Shape:
 
     def document(self) -> dict[str, object]:
         op = self.problem.op
-        return {"op": op, **columns_of(self.problem), "calls": self.calls, "layer": self.layer}
+        return {"op": op, **self.problem.fields(), "calls": self.calls, "layer": self.layer}
 
 
 class Buckets(enum.Enum):
@@ -58,16 +58,12 @@ class Options:
         return {name: text for name, text in given.items() if text}
 
 
-def columns_of(problem: Problem) -> dict[str, object]:
-    return {column.name: getattr(problem, column.name) for column in problem.columns()}
-
-
 def in_bucket(problem: Problem) -> Problem:
     """As it is tuned, but with the defaults that depend on the device still open."""
     run, tuned = problem.as_run(DEFAULT_TARGET), problem.as_tuned(DEFAULT_TARGET)
     if tuned == run:
         return problem
-    moved: dict[str, Any] = dict(columns_of(tuned).items() - columns_of(run).items())
+    moved: dict[str, Any] = dict(tuned.fields().items() - run.fields().items())
     return replace(problem, **moved)
 
 

@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from tuner import csvfile
+from tuner.aiter.formats import other_table
 from tuner.aiter.lookup import AiterTables
 from tuner.errors import TuneError
 from tuner.shapes import builtin, lists, logs
 from tuner.shapes.config import read_config
 from tuner.shapes.model import model_shapes
 from tuner.shapes.shape import Buckets, Note, Options, Shape, buckets_of, distinct, in_bucket
-from tuner.tables.sources import read_sources
+from tuner.tabletools.sources import read_sources
 
 HEAD_BYTES = 64 * 2**10
 MAX_LOADED_SHAPES = 1_000_000
@@ -110,6 +111,8 @@ def _load(
 def _listed(path: Path, kind: Source, options: Options) -> list[Shape]:
     if kind is Source.TABLES:
         return [Shape(row.problem) for row in read_sources([path]).rows()]
+    if purpose := other_table(path):
+        raise TuneError(f"{path} is AITER's list for {purpose}, which tune does not tune; omit it")
     entries = lists.read_entries(path)
     for entry in entries:
         if options.tokens:

@@ -1,10 +1,11 @@
 """What `tune check` can find."""
 
-import enum
 from dataclasses import dataclass
 
+from tuner.values import StrEnum
 
-class Fault(enum.StrEnum):
+
+class Fault(StrEnum):
     UNREADABLE = "unreadable"
     DUPLICATE = "duplicate"
     BAD_TIME = "bad time"

@@ -1,26 +1,25 @@
 """Which kernel serves a shape on a device, and why."""
 
-import enum
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
-from tuner.backends.default import default_candidates
-from tuner.backends.space import Space
 from tuner.devices import Device
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.registry import default_candidates
+from tuner.kernels.space import Space
 from tuner.ops.problem import Problem
-from tuner.tables.precedence import flaw
+from tuner.tables.policy import flaw
 from tuner.tables.row import TAG, Row
-from tuner.tables.store import DeviceKey, Kind, read_table, table_path
-from tuner.values import next_power_of_two
+from tuner.tables.store import DeviceKey, Kind, devices_in, read_table, table_path
+from tuner.values import StrEnum, next_power_of_two
 
 Series = dict[tuple[str, ...], list[Row]]
 
 
-class Tier(enum.StrEnum):
+class Tier(StrEnum):
     EXACT = "exact"
     PADDED = "padded"
     """The smallest tuned size up to the next power of two."""
@@ -50,6 +49,11 @@ class Tables:
         self.results = results
         self.device = device
         self._indexes: dict[tuple[DeviceKey, str, Kind], Series] = {}
+
+    @property
+    def devices(self) -> list[DeviceKey]:
+        """Those that have tables in the same folder."""
+        return devices_in(self.results)
 
     def choose(self, problem: Problem, *, deterministic: bool = False) -> Choice | None:
         choices = self.choices(problem, deterministic=deterministic)

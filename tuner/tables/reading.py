@@ -94,6 +94,5 @@ class ShapeReader:
                 pass  # the parser words the error
         shape = dict(zip(self._others, series, strict=True)) | {self._axis: size}
         problem = self._parse(shape, place)
-        fields = {column.name: getattr(problem, column.name) for column in problem.columns()}
-        self._series[series] = type(problem), fields
+        self._series[series] = type(problem), problem.fields()
         return problem

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tuner.backends.candidate import Candidate
 from tuner.devices import Device
+from tuner.kernels.candidate import Candidate
 from tuner.ops import OPS
 from tuner.ops.problem import Problem
 

@@ -49,7 +49,9 @@ def is_table_path(path: Path) -> bool:
 
 
 def devices_in(results: Path) -> list[DeviceKey]:
-    matches = (_DEVICE_FOLDER.fullmatch(folder.name) for folder in results.glob("*_cu*/"))
+    matches = (
+        _DEVICE_FOLDER.fullmatch(folder.name) for folder in results.glob("*_cu*") if folder.is_dir()
+    )
     return sorted((match[1], int(match[2])) for match in matches if match)
 
 
@@ -157,3 +159,13 @@ def _replaced(rows: list[Row], new: dict[Identity, Row]) -> Iterator[Row]:
             yield old
     for identity, row in new.items():
         yield replace(row, cells=notes[identity] | dict(row.cells))
+
+
+def remove_drafts(results: Path) -> None:
+    """A living writer holds the table's lock, so a draft that is there under the lock is dead."""
+    for table in ((d, op, kind) for d in devices_in(results) for op in OPS for kind in Kind):
+        path = table_path(results, *table)
+        if drafts := list(path.parent.glob(f".{path.name}.{'[0-9a-f]' * 32}.tmp")):
+            with locked(results, *table):
+                for draft in drafts:
+                    draft.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ import sys
 
 from tests import rig
 from tests.tables import samples
-from tuner.backends.aiter import base
+from tuner.aiter.backend import base
 from tuner.measure.bench import GpuBench
 from tuner.measure.trial import Verdict
 

@@ -4,13 +4,13 @@ import pytest
 
 from tests.backends.aiter import stand_in
 from tests.tables.samples import SMALL
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck import pinned, toolchain
 from tuner.backends.ck.recipe import CkRecipe
-from tuner.backends.space import Space
 from tuner.build.recipe import Failure
 from tuner.devices import DEFAULT_TARGET
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
 from tuner.ops.gemm import Gemm
 
 pytestmark = pytest.mark.slow

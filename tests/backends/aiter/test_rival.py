@@ -3,10 +3,10 @@ import sys
 import pytest
 
 from tests.backends.aiter import stand_in
-from tuner.backends import registry
-from tuner.backends.aiter.base import CANDIDATE
-from tuner.backends.family import Role
+from tuner.aiter.backend.base import CANDIDATE
 from tuner.devices import DEFAULT_TARGET, parse_target
+from tuner.kernels import registry
+from tuner.kernels.family import Role
 from tuner.measure.trial import Status, Trial
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe

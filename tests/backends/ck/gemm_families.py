@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests import rig
-from tuner.backends.space import Space
 from tuner.devices import DEFAULT_TARGET
+from tuner.kernels.space import Space
 from tuner.measure.trial import Status
 
 KERNEL_LISTS = Path(__file__).parents[4] / "shared/data/aiter-kernel-lists.csv"

@@ -5,11 +5,11 @@ import torch
 
 import tuner
 from tests import cpu_hip, rig
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck.attention_backward import FAMILIES as BACKWARD
-from tuner.backends.space import Space
 from tuner.devices import DEFAULT_TARGET
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
 from tuner.measure.trial import Status
 from tuner.ops.attention import Attention
 from tuner.ops.workload import Random

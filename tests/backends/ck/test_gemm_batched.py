@@ -1,8 +1,8 @@
 import pytest
 
 from tests.backends.ck.gemm_families import assert_holds_aiters_list, assert_right, best
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck.gemm_batched import BatchedGemm
+from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
 
 FAMILY = BatchedGemm()

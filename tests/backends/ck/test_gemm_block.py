@@ -1,11 +1,11 @@
 import pytest
 
 from tests.backends.ck.gemm_families import assert_holds_aiters_list, assert_right, best
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck.gemm_block import BlockGemm, PreshuffledBlockGemm
 from tuner.devices import DEFAULT_TARGET
 from tuner.errors import TuneError
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
 
 PLAIN, PRESHUFFLED = BlockGemm(), PreshuffledBlockGemm()

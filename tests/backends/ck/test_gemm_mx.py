@@ -4,10 +4,10 @@ import pytest
 
 from tests import rig
 from tests.backends.ck.gemm_families import assert_holds_aiters_list, assert_right, best
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck.gemm_mx import MxGemm
 from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.errors import TuneError
+from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
 
 MI355X = CARDS["mi355x"]

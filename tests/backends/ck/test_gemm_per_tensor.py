@@ -2,8 +2,8 @@ import pytest
 
 from tests import rig
 from tests.backends.ck.gemm_families import assert_right, best
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck.gemm_rowwise import RowwiseGemm
+from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
 
 SMALL = "64x16x16x64_16x16_1x1_4x16x1_4x16x1_1x16x1x4_4x4x1_1x1_intrawave_v1"

@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.backends.ck.gemm_families import assert_holds_aiters_list, assert_right, best
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck.gemm_preshuffle import PreshuffledRowwiseGemm
-from tuner.backends.space import Space
 from tuner.devices import DEFAULT_TARGET
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
 from tuner.ops.gemm import Gemm
 
 FAMILY = PreshuffledRowwiseGemm()

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from tests import rig
 from tests.backends.ck.gemm_families import assert_right
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck.gemm_rowwise import RowwiseGemm
 from tuner.backends.ck.xdl_gemm import XdlGemm
-from tuner.backends.space import Space
 from tuner.devices import CARDS, DEFAULT_TARGET
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
 from tuner.measure.trial import Status
 from tuner.ops.gemm import Gemm
 

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from tests import rig
 from tests.backends.ck.gemm_families import assert_right
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck.gemm_tile_flat import FlatGemm
 from tuner.backends.ck.gemm_tile_grouped import GroupedGemm
-from tuner.backends.space import Space
 from tuner.devices import CARDS, DEFAULT_TARGET
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
 from tuner.measure.trial import Status
 from tuner.ops.gemm import Gemm
 from tuner.ops.workload import Random

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 import tuner
 from tests import cpu_hip, rig
 from tuner import dtypes
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck import pinned
-from tuner.backends.space import Space
 from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.errors import TuneError
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
 from tuner.measure.check import GuardedMemory
 from tuner.measure.trial import Status
 from tuner.ops import moe_workload

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 
 from tests import rig
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck.norm import FAMILIES
-from tuner.backends.space import Space
 from tuner.devices import DEFAULT_TARGET
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
 from tuner.measure.trial import Status
 from tuner.ops.norm import Norm
 

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 import tuner
 from tests import cpu_hip, rig
 from tests.backends.ck.gemm_families import assert_right
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck.code_object import device_code
 from tuner.backends.flydsl import gemm, recipe
-from tuner.backends.space import Space
 from tuner.devices import CARDS, DEFAULT_TARGET
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
 from tuner.measure.trial import Status
 from tuner.ops.gemm import Gemm
 from tuner.runtime import plans
@@ -116,7 +116,7 @@ def test_ranking_and_recipes_do_not_import_flydsl():
     script = """if True:
         import sys
         from tuner.backends.flydsl.gemm import FAMILIES, Gemm
-        from tuner.backends.space import Space
+        from tuner.kernels.space import Space
         from tuner.devices import DEFAULT_TARGET as device
         (family,), problem = FAMILIES, Gemm(M=1, N=64, K=64, dtype="fp8", preshuffle=True)
         assert family.serves(problem, device)

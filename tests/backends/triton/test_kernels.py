@@ -1,10 +1,10 @@
 import pytest
 
 from tests import rig, triton_rig
-from tuner.backends import registry
-from tuner.backends.candidate import Candidate
 from tuner.backends.triton import recipe
 from tuner.devices import CARDS
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
 from tuner.measure.trial import Status, Trial
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe

@@ -1,8 +1,8 @@
 import pytest
 
 from tests import rig, triton_rig
-from tuner.backends.candidate import Candidate
 from tuner.devices import CARDS
+from tuner.kernels.candidate import Candidate
 from tuner.measure.trial import Status, Trial
 from tuner.ops.attention import Attention
 from tuner.ops.norm import Norm

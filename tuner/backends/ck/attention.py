@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tuner.backends import attention, cost
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck import fmha, xdl
 from tuner.backends.ck.library import entry_point
-from tuner.backends.family import Launch
-from tuner.backends.grid import Grid, Rules, ceil_div, divides
-from tuner.backends.naming import NameFormat
 from tuner.build.recipe import Build
 from tuner.devices import Device
+from tuner.kernels import attention, cost
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Launch
+from tuner.kernels.grid import Grid, Rules, ceil_div, divides
+from tuner.kernels.naming import NameFormat
 from tuner.ops.attention import Attention
 
 if TYPE_CHECKING:
-    from tuner.measure.gpu import Gpu
+    from tuner.gpu.device import Gpu
 
 _FIELDS = "{pipeline}_{block_m}x{block_n}x{qk_step}x{pv_step}_w{waves}_{xdl}x{xdl}_o{occupancy}"
 _NAMES = NameFormat(f"fmha_fwd_{_FIELDS}", pipeline=("async", "qr"))

@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tuner import dtypes
-from tuner.backends import attention, cost
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck import fmha, xdl
 from tuner.backends.ck.library import entry_point
-from tuner.backends.family import Launch
-from tuner.backends.grid import Grid, Rules, ceil_div, divides
-from tuner.backends.naming import NameFormat
 from tuner.build.recipe import Build
 from tuner.devices import Device
+from tuner.kernels import attention, cost
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Launch
+from tuner.kernels.grid import Grid, Rules, ceil_div, divides
+from tuner.kernels.naming import NameFormat
 from tuner.ops.attention import Attention
 
 if TYPE_CHECKING:
-    from tuner.measure.gpu import Gpu
+    from tuner.gpu.device import Gpu
 
 _NAMES = NameFormat(
     "fmha_bwd_{block_m}x{block_n}x{dq_step}_o{occupancy}_{sums}", sums=("atomic", "ordered")

@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tuner import dtypes
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck import xdl
 from tuner.backends.ck.recipe import CkRecipe
-from tuner.backends.generated import GeneratedFamily
-from tuner.backends.grid import Grid, Rules, is_power_of_two
 from tuner.build.recipe import Recipe
 from tuner.devices import Device
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.generated import GeneratedFamily
+from tuner.kernels.grid import Grid, Rules, is_power_of_two
 from tuner.ops.attention import Attention
 
 HEAD_DIMS = (64, 128, 256)

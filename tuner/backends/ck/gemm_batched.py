@@ -6,10 +6,10 @@ import numpy as np
 
 from tuner.backends.ck import xdl
 from tuner.backends.ck.gemm_rowwise import FIELDS, RowwiseGemm
-from tuner.backends.grid import Grid, Rules
-from tuner.backends.naming import NameFormat
-from tuner.backends.space import Axes
 from tuner.devices import Device
+from tuner.kernels.grid import Grid, Rules
+from tuner.kernels.naming import NameFormat
+from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
 
 MAX_GRID_DEPTH = 65535

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends import cost
 from tuner.backends.ck import xdl
 from tuner.backends.ck.xdl_gemm import XdlGemm
 from tuner.backends.ck.xdl_preshuffled import Names, PreshuffledGemm
-from tuner.backends.grid import Grid, Rules, divides
-from tuner.backends.naming import NameFormat
-from tuner.backends.space import Axes
 from tuner.devices import Device
+from tuner.kernels import cost
+from tuner.kernels.grid import Grid, Rules, divides
+from tuner.kernels.naming import NameFormat
+from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
 from tuner.ops.scaling import BLOCK
 

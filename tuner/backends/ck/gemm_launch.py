@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
 from tuner.backends.ck.library import entry_point
-from tuner.backends.family import Launch
 from tuner.build.recipe import Build
+from tuner.kernels.family import Launch
 from tuner.ops.gemm import Gemm
 
 if TYPE_CHECKING:
-    from tuner.measure.gpu import Gpu
+    from tuner.gpu.device import Gpu
 
 
 def launcher(problem: Gemm, gpu: "Gpu", splits: int, build: Build, *, has_groups: bool) -> Launch:

@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tuner.backends import cost
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck import xdl
 from tuner.backends.ck.xdl_preshuffled import XDL, Names, PreshuffledGemm
-from tuner.backends.family import Launch
-from tuner.backends.grid import Grid, Rules, ceil_div
-from tuner.backends.naming import NameFormat
 from tuner.build.recipe import Build
 from tuner.devices import Device
+from tuner.kernels import cost
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Launch
+from tuner.kernels.grid import Grid, Rules, ceil_div
+from tuner.kernels.naming import NameFormat
 from tuner.ops.gemm import Gemm
 
 if TYPE_CHECKING:
-    from tuner.measure.gpu import Gpu
+    from tuner.gpu.device import Gpu
 
 PACK = 2  # instructions along each of M, N and K share one word of scales
 PACK_BYTES = 128  # along K

@@ -6,9 +6,9 @@ import numpy as np
 
 from tuner.backends.ck import xdl
 from tuner.backends.ck.xdl_preshuffled import Names, PreshuffledGemm
-from tuner.backends.grid import Grid, Rules, is_power_of_two
-from tuner.backends.naming import NameFormat
 from tuner.devices import Device
+from tuner.kernels.grid import Grid, Rules, is_power_of_two
+from tuner.kernels.naming import NameFormat
 from tuner.ops.gemm import Gemm
 
 _NAMES = Names("a8w8_bpreshuffle", "{c_vector}x{c_vector}x1")

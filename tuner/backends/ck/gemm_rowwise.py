@@ -5,10 +5,10 @@ from typing import Any
 from tuner import dtypes
 from tuner.backends.ck import xdl
 from tuner.backends.ck.xdl_gemm import XdlGemm
-from tuner.backends.grid import Grid, Rules, is_power_of_two
-from tuner.backends.naming import NameFormat
-from tuner.backends.space import Axes
 from tuner.devices import Device
+from tuner.kernels.grid import Grid, Rules, is_power_of_two
+from tuner.kernels.naming import NameFormat
+from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
 
 FIELDS = (xdl.TILE, xdl.WAVES, xdl.CLUSTERS, "{c_vector}x{c_vector}x1", xdl.SCHEDULE)

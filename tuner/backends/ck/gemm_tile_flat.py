@@ -13,21 +13,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tuner import dtypes
-from tuner.backends import cost
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck import xdl
 from tuner.backends.ck.gemm_launch import launcher
 from tuner.backends.ck.recipe import CkRecipe
-from tuner.backends.family import Launch
-from tuner.backends.generated import GeneratedFamily
-from tuner.backends.grid import Grid, Rules, ceil_div, divides, is_power_of_two
-from tuner.backends.naming import NameFormat
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
+from tuner.kernels import cost
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Launch
+from tuner.kernels.generated import GeneratedFamily
+from tuner.kernels.grid import Grid, Rules, ceil_div, divides, is_power_of_two
+from tuner.kernels.naming import NameFormat
 from tuner.ops.gemm import Gemm
 
 if TYPE_CHECKING:
-    from tuner.measure.gpu import Gpu
+    from tuner.gpu.device import Gpu
 
 # The fields that are fixed here are the same in all of AITER's kernels.
 _FIELDS = (

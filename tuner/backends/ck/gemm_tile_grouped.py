@@ -4,10 +4,10 @@ from typing import Any
 
 from tuner.backends.ck import xdl
 from tuner.backends.ck.gemm_tile_flat import FlatGemm, Tile, element_bytes
-from tuner.backends.grid import Grid, Rules, ceil_div
-from tuner.backends.naming import NameFormat
-from tuner.backends.space import Axes
 from tuner.devices import Device
+from tuner.kernels.grid import Grid, Rules, ceil_div
+from tuner.kernels.naming import NameFormat
+from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
 
 # AITER spells this family's K step in bytes.

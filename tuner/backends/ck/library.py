@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import struct
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from tuner.backends.ck.recipe import symbol
 from tuner.build.recipe import Build
-from tuner.errors import TuneError
+from tuner.gpu.hip import hip_runtime
 
 _REFUSALS = {-1: "CK rejects these sizes", -2: "K needs another variant than the one built"}
 
@@ -37,16 +36,6 @@ def _hip_error(status: int) -> str:
     describe = hip_runtime().hipGetErrorString
     describe.restype = ctypes.c_char_p
     return f"HIP error {status}, {describe(status).decode()}"
-
-
-@functools.cache
-def hip_runtime() -> ctypes.CDLL:
-    """The HIP runtime that torch has loaded, with its symbols opened to our libraries."""
-    maps = Path("/proc/self/maps").read_text().splitlines()
-    paths = [line.split(maxsplit=5)[5] for line in maps if "/libamdhip64" in line]
-    if not paths:
-        raise TuneError("no HIP runtime is loaded; CK kernels need a ROCm build of torch")
-    return ctypes.CDLL(paths[0], mode=os.RTLD_NOLOAD | os.RTLD_GLOBAL)
 
 
 @functools.cache

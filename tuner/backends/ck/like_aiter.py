@@ -7,8 +7,6 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from tuner.aiter import formats
-from tuner.aiter.install import Install
 from tuner.files import MAX_TEXT_BYTES, read_json_object, read_text
 
 
@@ -18,14 +16,14 @@ class Module(NamedTuple):
     """The types whose kernels it pads in M, N and K as soon as one of them needs it."""
 
 
-_MOE = Module(formats.MOE.module)
+_MOE = Module("module_moe_ck2stages")
 MODULES = {
-    "gemm_rowwise.hip.j2": Module(formats.ROWWISE.module, ("int8", "fp8")),
-    "gemm_preshuffle.hip.j2": Module(formats.PRESHUFFLE.module, ("fp8",)),
-    "gemm_block.hip.j2": Module(formats.BLOCKSCALE.module, ("fp8",)),
-    "gemm_block_preshuffle.hip.j2": Module(formats.BLOCKSCALE_PRESHUFFLE.module, ("fp8",)),
-    "gemm_mx.hip.j2": Module(formats.A4W4.module),
-    "gemm_batched.hip.j2": Module(formats.BATCHED.module, ("int8", "bf16")),
+    "gemm_rowwise.hip.j2": Module("module_gemm_a8w8", ("int8", "fp8")),
+    "gemm_preshuffle.hip.j2": Module("module_gemm_a8w8_bpreshuffle", ("fp8",)),
+    "gemm_block.hip.j2": Module("module_gemm_a8w8_blockscale", ("fp8",)),
+    "gemm_block_preshuffle.hip.j2": Module("module_gemm_a8w8_blockscale_bpreshuffle", ("fp8",)),
+    "gemm_mx.hip.j2": Module("module_gemm_a4w4_blockscale"),
+    "gemm_batched.hip.j2": Module("module_batched_gemm_a8w8", ("int8", "bf16")),
     **{f"moe{kind}.hip.j2": _MOE for kind in ("", "_block", "_mx", "_mx_plain")},
 }
 """By our template."""
@@ -39,15 +37,15 @@ def padded(source: str) -> str:
     return _UNPADDED.sub("GemmSpecialization::MNKPadding", source)
 
 
-def general_flags(aiter: Install, clang: Path) -> tuple[str, ...]:
+def general_flags(aiter: Path, clang: Path) -> tuple[str, ...]:
     """Those of its code-generation flags that ours lack."""
-    found = _GENERAL_OPTION.findall(read_text(aiter.package / "jit/core.py"))
+    found = _GENERAL_OPTION.findall(read_text(aiter / "aiter/jit/core.py"))
     return _accepted(list({option.partition("=")[0]: option for option in found}.values()), clang)
 
 
-def module_flags(aiter: Install, clang: Path) -> dict[str, tuple[str, ...]]:
+def module_flags(aiter: Path, clang: Path) -> dict[str, tuple[str, ...]]:
     """Each entry is Python, and is only searched: of two spellings, clang accepts its own."""
-    path = aiter.package / "jit/optCompilerConfig.json"
+    path = aiter / "aiter/jit/optCompilerConfig.json"
     entries = read_json_object(path, MAX_TEXT_BYTES, "reinstall AITER, or set TUNE_CK=pinned")
     texts = {m.name: str(entries.get(m.name, {}).get("flags_extra_hip")) for m in MODULES.values()}
     return {name: _accepted(_MODULE_OPTION.findall(text), clang) for name, text in texts.items()}

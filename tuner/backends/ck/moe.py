@@ -2,8 +2,8 @@
 
 from tuner.backends.ck.moe_layer import CkMoe
 from tuner.backends.ck.moe_stage import CkMoeStage, loads, mfmas_per_repeat
-from tuner.backends.grid import Grid, Rules, ceil_div
 from tuner.devices import Device
+from tuner.kernels.grid import Grid, Rules, ceil_div
 from tuner.ops.moe import MoeStage
 
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from tuner.backends import cost
 from tuner.backends.ck.moe_layer import CkMoe
 from tuner.backends.ck.moe_stage import CkMoeStage, Epilogue, loads
-from tuner.backends.grid import Grid, Rules, is_power_of_two
 from tuner.devices import Device
+from tuner.kernels import cost
+from tuner.kernels.grid import Grid, Rules, is_power_of_two
 from tuner.ops.moe import MoeStage
 from tuner.ops.scaling import BLOCK
 

@@ -5,23 +5,23 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
-from tuner.backends import two_stage
 from tuner.backends.ck.library import entry_point
 from tuner.backends.ck.recipe import CkRecipe
-from tuner.backends.family import Launch
-from tuner.backends.grid import ceil_div
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
+from tuner.kernels import two_stage
+from tuner.kernels.family import Launch
+from tuner.kernels.grid import ceil_div
 from tuner.ops import scaling
 from tuner.ops.moe import MoeStage
 from tuner.values import next_power_of_two
 
 if TYPE_CHECKING:
-    from tuner.measure.gpu import Gpu
+    from tuner.gpu.device import Gpu
 
 # One block sorts this many pairs in a single launch. More are cut into chunks and counted first.
 PAIRS_PER_CHUNK = 4096
-MOST_CHUNKS = 64
+MAX_CHUNKS = 64
 QUANTISE_THREADS = 256
 QUANTISE_VECTOR = 8
 
@@ -50,7 +50,7 @@ def _sorter(first: MoeStage, gpu: "Gpu", build: Build) -> Launch:
     import torch
 
     p = first
-    chunks = min(MOST_CHUNKS, ceil_div(p.tokens * p.topk, PAIRS_PER_CHUNK))
+    chunks = min(MAX_CHUNKS, ceil_div(p.tokens * p.topk, PAIRS_PER_CHUNK))
     sizes = (p.tokens, p.topk, p.experts, p.local_experts, p.block_m, chunks)
     call = entry_point(build, gpu.stream, *sizes)
 

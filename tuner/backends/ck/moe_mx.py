@@ -10,8 +10,8 @@ from tuner.backends.ck import xdl
 from tuner.backends.ck.gemm_mx import MAX_PENDING_LOADS, PACK, PACK_BYTES
 from tuner.backends.ck.moe_layer import CkMoe
 from tuner.backends.ck.moe_stage import CkMoeStage, Epilogue, loads, matrices, mfmas_per_repeat
-from tuner.backends.grid import Grid, Rules, ceil_div, divides
 from tuner.devices import Device
+from tuner.kernels.grid import Grid, Rules, ceil_div, divides
 from tuner.ops.moe import MoeStage
 from tuner.ops.scaling import MX_BLOCK
 
@@ -56,7 +56,7 @@ class MxMoeStage(CkMoeStage):
         return super().usage(k, problem)._replace(minimum_occupancy=np.where(is_small, 2, 1))
 
     def scratch_bytes(self, problem: MoeStage) -> int:
-        return problem.most_blocks * problem.block_m * problem.K // MX_BLOCK
+        return problem.max_blocks * problem.block_m * problem.K // MX_BLOCK
 
 
 class PlainMxMoeStage(MxMoeStage):

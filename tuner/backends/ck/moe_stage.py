@@ -14,22 +14,22 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from tuner import dtypes
-from tuner.backends import cost, two_stage
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck import xdl
 from tuner.backends.ck.library import entry_point
 from tuner.backends.ck.recipe import CkRecipe
-from tuner.backends.family import Launch
-from tuner.backends.generated import GeneratedFamily
-from tuner.backends.grid import Grid, Rules, ceil_div, divides, is_power_of_two
-from tuner.backends.naming import NameFormat
-from tuner.backends.space import Axes
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
+from tuner.kernels import cost, two_stage
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Launch
+from tuner.kernels.generated import GeneratedFamily
+from tuner.kernels.grid import Grid, Rules, ceil_div, divides, is_power_of_two
+from tuner.kernels.naming import NameFormat
+from tuner.kernels.space import Axes
 from tuner.ops.moe import MoeStage
 
 if TYPE_CHECKING:
-    from tuner.measure.gpu import Gpu
+    from tuner.gpu.device import Gpu
 
 XDL = 16  # preshuffled weights store 16 rows together
 MAX_GRID_ROWS = 65535
@@ -146,7 +146,7 @@ class CkMoeStage(GeneratedFamily[MoeStage]):
         sizes = (max(rows_in, p.N) * p.K * dtypes.BYTES[p.dtype], rows_out * p.out_shape[-1] * 2)
         yield "a tensor is 2 GiB or more", max(*sizes, self.scratch_bytes(p)) < xdl.MAX_BUFFER_BYTES
         yield "the weights' offsets overflow", self.weight_offset(p) < 2**31
-        yield f"the rows fill over {MAX_GRID_ROWS} blocks", p.most_blocks <= MAX_GRID_ROWS
+        yield f"the rows fill over {MAX_GRID_ROWS} blocks", p.max_blocks <= MAX_GRID_ROWS
         yield f"over {MAX_LOCAL_EXPERTS} experts on a GPU", p.local_experts <= MAX_LOCAL_EXPERTS
         yield "the stages must share block_m", k.block_m == p.block_m
 
@@ -228,7 +228,7 @@ class CkMoeStage(GeneratedFamily[MoeStage]):
         import torch
 
         p, scratch = problem, self.scratch_bytes(problem)
-        sizes = (p.tokens, p.topk, p.most_blocks * p.block_m, p.out_shape[-1], p.K)
+        sizes = (p.tokens, p.topk, p.max_blocks * p.block_m, p.out_shape[-1], p.K)
         call = entry_point(builds[0], gpu.stream, *sizes)
         shape, dtype = p.out_shape, dtypes.to_torch(p.out_dtype, gpu.device.gfx)
 

@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tuner import dtypes
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck import xdl
 from tuner.backends.ck.library import entry_point
 from tuner.backends.ck.recipe import CkRecipe
-from tuner.backends.family import Launch
-from tuner.backends.grid import Grid, Rules, is_power_of_two
-from tuner.backends.naming import NameFormat
-from tuner.backends.norm import MAX_THREADS, Block, NormFamily, launcher
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Launch
+from tuner.kernels.grid import Grid, Rules, is_power_of_two
+from tuner.kernels.naming import NameFormat
+from tuner.kernels.norm import MAX_THREADS, Block, NormFamily, launcher
 from tuner.ops.norm import Norm
 
 if TYPE_CHECKING:
-    from tuner.measure.gpu import Gpu
+    from tuner.gpu.device import Gpu
 
 _NAMES = NameFormat("norm_cktile_{rows}x{lanes}_{repeats}x{vector}")
 MAX_REPEATS = 16

@@ -7,9 +7,10 @@ import tempfile
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import jinja2
+from typing_extensions import Self
 
 from tuner.backends.ck import like_aiter, toolchain
 from tuner.backends.ck.code_object import kernel_resources

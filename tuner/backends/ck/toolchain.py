@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner import values
-from tuner.aiter.install import Install, installed
 from tuner.backends.ck import like_aiter, pinned
 from tuner.build.recipe import content_hash
 from tuner.errors import TuneError
+from tuner.paths import aiter_root, aiter_sources
 
 PINNED = "pinned"
 
@@ -93,18 +93,21 @@ def find_ck() -> tuple[Path, ...]:
             )
         return () if named == PINNED else _ck_includes(Path(named).absolute())
     roots = [Path(named)] if (named := os.environ.get("CK_DIR")) else []
-    roots += [aiter.ck] if (aiter := installed()) else []
+    roots += [_ck_of(aiter)] if (aiter := aiter_root()) else []
     roots += [rocm] if (rocm := find_rocm()) else []
     return next(filter(None, map(_ck_includes, roots)), ())
 
 
 @functools.cache
-def imitated_aiter() -> Install | None:
+def imitated_aiter() -> Path | None:
     """The installed AITER, if its CK is the one in use. We then build as it does."""
-    aiter = installed()
-    return (
-        aiter if aiter and _ck_includes(aiter.ck) and find_ck() == _ck_includes(aiter.ck) else None
-    )
+    aiter = aiter_root()
+    includes = _ck_includes(_ck_of(aiter)) if aiter else ()
+    return aiter if includes and find_ck() == includes else None
+
+
+def _ck_of(aiter: Path) -> Path:
+    return aiter_sources(aiter) / "3rdparty/composable_kernel"
 
 
 def _clang_in(rocm: Path) -> Path:

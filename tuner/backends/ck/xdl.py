@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tuner import dtypes
-from tuner.backends import cost
-from tuner.backends.grid import Grid, Rules, ceil_div, divides, is_power_of_two
-from tuner.backends.naming import NameFormat
-from tuner.backends.space import Axes
 from tuner.devices import Device
+from tuner.kernels import cost
+from tuner.kernels.grid import Grid, Rules, ceil_div, divides, is_power_of_two
+from tuner.kernels.naming import NameFormat
+from tuner.kernels.space import Axes
 
 WAVE = 64
 MAX_VECTOR_BYTES = 16

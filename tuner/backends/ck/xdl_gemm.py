@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from tuner import dtypes
-from tuner.backends import cost
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck import xdl, xdl_traits
 from tuner.backends.ck.gemm_launch import launcher
 from tuner.backends.ck.recipe import CkRecipe
-from tuner.backends.family import Launch
-from tuner.backends.generated import GeneratedFamily
-from tuner.backends.grid import Grid, Rules, ceil_div
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
+from tuner.kernels import cost
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Launch
+from tuner.kernels.generated import GeneratedFamily
+from tuner.kernels.grid import Grid, Rules, ceil_div
 from tuner.ops.gemm import Gemm
 
 if TYPE_CHECKING:
-    from tuner.measure.gpu import Gpu
+    from tuner.gpu.device import Gpu
 
 X_SCALE, W_SCALE, BIAS = 2, 3, 4  # places among the launch's tensors
 SMALLEST_SLAB = 514  # rows, with those that a tile addresses past its edge

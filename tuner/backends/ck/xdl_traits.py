@@ -6,7 +6,7 @@ import numpy as np
 
 from tuner import dtypes
 from tuner.backends.ck import xdl
-from tuner.backends.grid import Grid, ceil_div, is_power_of_two
+from tuner.kernels.grid import Grid, ceil_div, is_power_of_two
 from tuner.ops.gemm import Gemm
 
 

@@ -10,20 +10,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tuner import dtypes
-from tuner.backends import cost, driver
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck import xdl
-from tuner.backends.family import Launch
 from tuner.backends.flydsl.recipe import FlyRecipe, is_installed
-from tuner.backends.generated import GeneratedFamily
-from tuner.backends.grid import Grid, Rules, ceil_div, divides, is_power_of_two
-from tuner.backends.naming import NameFormat
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
+from tuner.gpu import launcher
+from tuner.kernels import cost
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Launch
+from tuner.kernels.generated import GeneratedFamily
+from tuner.kernels.grid import Grid, Rules, ceil_div, divides, is_power_of_two
+from tuner.kernels.naming import NameFormat
 from tuner.ops.gemm import Gemm
 
 if TYPE_CHECKING:
-    from tuner.measure.gpu import Gpu
+    from tuner.gpu.device import Gpu
 
 _NAMES = NameFormat("fly_a8w8_{block_m}x{block_n}x{block_k}_{m_waves}x{n_waves}_d{depth}")
 SUM_THREADS = 256
@@ -125,12 +126,12 @@ class FlyGemm(GeneratedFamily[Gemm]):
         M, N, splits = problem.M, problem.N, candidate.split_k
         grid = (ceil_div(N, k.block_n), ceil_div(M, k.block_m), splits)
         image = build.file.read_bytes()
-        product = driver.bind(driver.Kernel(image, "product", threads(k)), gpu, grid, [M])
+        product = launcher.bind(launcher.Kernel(image, "product", threads(k)), gpu, grid, [M])
         dtype, fp32 = (dtypes.to_torch(t, gpu.device.gfx) for t in (problem.out_dtype, "fp32"))
         if splits > 1:
             grid = (ceil_div(M * N, SUM_THREADS * SUMS_PER_THREAD), 1, 1)
-            add_splits = driver.bind(
-                driver.Kernel(image, "add_splits", SUM_THREADS), gpu, grid, [M]
+            add_splits = launcher.bind(
+                launcher.Kernel(image, "add_splits", SUM_THREADS), gpu, grid, [M]
             )
 
         def launch(

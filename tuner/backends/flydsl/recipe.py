@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Self
+
+from typing_extensions import Self
 
 from tuner.backends.ck import toolchain
 from tuner.backends.ck.code_object import kernel_resources

@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tuner import dtypes
-from tuner.backends import attention, cost
-from tuner.backends.candidate import Candidate
-from tuner.backends.family import Launch
-from tuner.backends.generated import GeneratedFamily
-from tuner.backends.grid import Grid, Rules, ceil_div, is_power_of_two
-from tuner.backends.naming import NameFormat
 from tuner.backends.triton import launch as launching
 from tuner.backends.triton.recipe import TritonRecipe, is_installed
 from tuner.backends.triton.tiles import WIDE_ROWS
 from tuner.build.recipe import Build
 from tuner.devices import Device
+from tuner.kernels import attention, cost
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Launch
+from tuner.kernels.generated import GeneratedFamily
+from tuner.kernels.grid import Grid, Rules, ceil_div, is_power_of_two
+from tuner.kernels.naming import NameFormat
 from tuner.ops.attention import Attention
 
 if TYPE_CHECKING:
-    from tuner.measure.gpu import Gpu
+    from tuner.gpu.device import Gpu
 
 _NAMES = NameFormat("triton_attention_{block_m}x{block_n}_w{warps}_s{stages}")
 HEAD_DIMS = (16, 32, 64, 128, 256)

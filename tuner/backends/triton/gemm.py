@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
-from tuner.backends import cost
-from tuner.backends.candidate import Candidate
-from tuner.backends.family import Launch
-from tuner.backends.generated import GeneratedFamily
-from tuner.backends.grid import Grid, Rules, ceil_div
-from tuner.backends.naming import NameFormat
 from tuner.backends.triton import launch as launching
 from tuner.backends.triton import tiles
 from tuner.backends.triton.recipe import TritonRecipe, is_installed
 from tuner.build.recipe import Build
 from tuner.devices import Device
+from tuner.kernels import cost
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Launch
+from tuner.kernels.generated import GeneratedFamily
+from tuner.kernels.grid import Grid, Rules, ceil_div
+from tuner.kernels.naming import NameFormat
 from tuner.ops.gemm import Gemm
 
 if TYPE_CHECKING:
-    from tuner.measure.gpu import Gpu
+    from tuner.gpu.device import Gpu
 
 _NAMES = NameFormat("triton_" + tiles.FIELDS)
 REDUCE_BLOCK = 512

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tuner.backends import driver
 from tuner.backends.triton.recipe import TritonRecipe
 from tuner.build.recipe import Build
+from tuner.gpu import launcher
 
 if TYPE_CHECKING:
-    from tuner.measure.gpu import Gpu
+    from tuner.gpu.device import Gpu
 
 
 def bind(
@@ -17,6 +17,6 @@ def bind(
     """A function of the kernel's tensors (or None) that launches on the current stream."""
     import msgpack
 
-    return driver.bind(
-        driver.Kernel(**msgpack.unpackb(build.file.read_bytes())), gpu, grid, integers
+    return launcher.bind(
+        launcher.Kernel(**msgpack.unpackb(build.file.read_bytes())), gpu, grid, integers
     )

@@ -6,23 +6,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
-from tuner.backends import cost, two_stage
-from tuner.backends.candidate import Candidate
-from tuner.backends.family import Launch
-from tuner.backends.generated import GeneratedFamily
-from tuner.backends.grid import Grid, Rules, ceil_div
-from tuner.backends.naming import NameFormat
 from tuner.backends.triton import launch as launching
 from tuner.backends.triton import tiles
 from tuner.backends.triton.recipe import TritonRecipe, is_installed
 from tuner.build.recipe import Build
 from tuner.devices import Device
+from tuner.kernels import cost, two_stage
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Launch
+from tuner.kernels.generated import GeneratedFamily
+from tuner.kernels.grid import Grid, Rules, ceil_div
+from tuner.kernels.naming import NameFormat
 from tuner.ops.moe import MoeStage
 from tuner.ops.scaling import BLOCK
 from tuner.values import next_power_of_two
 
 if TYPE_CHECKING:
-    from tuner.measure.gpu import Gpu
+    from tuner.gpu.device import Gpu
 
 _NAMES = {stage: NameFormat(f"triton_moe{stage}_{tiles.FIELDS}") for stage in (1, 2)}
 _SORTED = ("int32", "fp32", "int32", "int32")
@@ -92,7 +92,7 @@ class TritonMoeStage(GeneratedFamily[MoeStage]):
         self, problem: MoeStage, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
         p, recipes = problem, self.recipes(problem, gpu.device, candidate)
-        blocks = p.most_blocks * ceil_div(p.N, self.parameters(p, candidate).block_n)
+        blocks = p.max_blocks * ceil_div(p.N, self.parameters(p, candidate).block_n)
         project = launching.bind(recipes[0], builds[0], gpu, (blocks, 1, 1), p.tokens)
         shape, dtype = (
             (p.tokens, p.topk, p.out_shape[-1]),

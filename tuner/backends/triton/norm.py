@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
-from tuner.backends.candidate import Candidate
-from tuner.backends.family import Launch
-from tuner.backends.grid import Grid, Rules, ceil_div, is_power_of_two
-from tuner.backends.naming import NameFormat
-from tuner.backends.norm import MAX_THREADS, Block, NormFamily, launcher
 from tuner.backends.triton import launch as launching
 from tuner.backends.triton.recipe import TritonRecipe, is_installed
 from tuner.build.recipe import Build
 from tuner.devices import Device
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Launch
+from tuner.kernels.grid import Grid, Rules, ceil_div, is_power_of_two
+from tuner.kernels.naming import NameFormat
+from tuner.kernels.norm import MAX_THREADS, Block, NormFamily, launcher
 from tuner.ops.norm import Norm
 from tuner.values import next_power_of_two
 
 if TYPE_CHECKING:
-    from tuner.measure.gpu import Gpu
+    from tuner.gpu.device import Gpu
 
 _EVICTIONS = {"cached": "", "streamed": "evict_first"}
 _NAMES = NameFormat("triton_norm_r{rows}_w{warps}_{loads}", loads=tuple(_EVICTIONS))

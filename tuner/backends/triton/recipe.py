@@ -10,12 +10,14 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
-from tuner.backends.driver import Kernel
+from typing_extensions import Self
+
 from tuner.build.recipe import Compiled, Failure, Recipe, Resources, content_hash
 from tuner.devices import ARCHITECTURES
 from tuner.errors import TuneError
+from tuner.gpu.launcher import Kernel
 from tuner.paths import INSTANCES
 
 KERNELS = INSTANCES / "triton"

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from tuner import dtypes
-from tuner.backends import cost
-from tuner.backends.grid import Grid, Rules, ceil_div, is_power_of_two
 from tuner.devices import Device
+from tuner.kernels import cost
+from tuner.kernels.grid import Grid, Rules, ceil_div, is_power_of_two
 from tuner.ops.scaling import BLOCK
 
 FIELDS = "{block_m}x{block_n}x{block_k}_w{warps}_s{stages}"

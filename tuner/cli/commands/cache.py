@@ -22,7 +22,7 @@ def command(context: click.Context, as_json: bool) -> None:
     if context.invoked_subcommand:
         return
     from tuner.build.cache import KernelCache
-    from tuner.build.upkeep import survey
+    from tuner.build.cleaning import survey
 
     cache = KernelCache()
     found = survey(cache)
@@ -92,7 +92,7 @@ def pack(file: Path, results: Path | None, jobs: int | None, as_json: bool) -> N
     """
     from tuner.build import archive
     from tuner.build.cache import KernelCache
-    from tuner.build.upkeep import survey
+    from tuner.build.cleaning import survey
     from tuner.files import require_writable
     from tuner.search import prebuild
 
@@ -135,13 +135,13 @@ def unpack(file: Path, as_json: bool) -> None:
 @options.as_json
 def prune(days: int | None, keep: Path | None, as_json: bool) -> None:
     """Remove damaged entries and leftover files."""
-    from tuner.build import upkeep
+    from tuner.build import cleaning
     from tuner.build.cache import KernelCache
     from tuner.search.prebuild import needs_of_tables
 
     cache = KernelCache()
     spared = {cache.entry_path(*key) for key in needs_of_tables(keep)} if keep else set()
-    pruned = upkeep.prune(cache, None if days is None else days * DAY_S, spared)
+    pruned = cleaning.prune(cache, None if days is None else days * DAY_S, spared)
     sentence = (
         f"Removed {pruned.entries:,} entries, which freed {pruned.freed_bytes / MIB:,.1f} MiB."
     )

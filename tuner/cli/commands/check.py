@@ -19,7 +19,7 @@ def command(
 ) -> None:
     """Find faults in tables, ours or AITER's, without a GPU."""
     from tuner.aiter.install import Install
-    from tuner.tables.check import check
+    from tuner.tabletools.check import check
 
     result = check(inputs, Install.at(aiter) if aiter else None)
     summary = {

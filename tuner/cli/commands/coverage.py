@@ -33,8 +33,8 @@ def command(
     shape has no tuned row.
     """
     from tuner.shapes import lists
+    from tuner.shapes.coverage import coverage
     from tuner.shapes.sources import load_shapes
-    from tuner.tables.coverage import coverage
 
     shapes = load_shapes(sources, take_source_options(flags, buckets=Buckets.NONE), note)
     found = coverage(shapes, *open_tables(results, target, aiter))

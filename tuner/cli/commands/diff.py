@@ -35,7 +35,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Compare two tables or folders, on one device or across two."""
-    from tuner.tables import comparison
+    from tuner.tabletools import comparison
 
     if against and not target:
         raise click.UsageError("--against names NEW's device; name OLD's with --target")

@@ -10,8 +10,8 @@ from tuner.cli.terminal import print_table
 from tuner.errors import TuneError
 
 if TYPE_CHECKING:
-    from tuner.export.aiter import Export
-    from tuner.export.offers import Offers
+    from tuner.aiter.export.folder import Export
+    from tuner.tabletools.offers import Offers
 
 SHOWN_PLACES = 3
 
@@ -36,9 +36,9 @@ def command(
     as_json: bool,
 ) -> None:
     """Write the tables for AITER, or as C++."""
+    from tuner.aiter.export.folder import prepare
     from tuner.aiter.install import Install, installed
-    from tuner.export.aiter import prepare
-    from tuner.export.offers import read_offers
+    from tuner.tabletools.offers import read_offers
 
     if to == "cpp" and (aiter or verify):
         raise TuneError("--aiter and --verify are for --to aiter; leave them out")
@@ -52,15 +52,17 @@ def command(
     if to == "cpp":
         is_done = _to_cpp(offers, folder, as_json)
     elif install := Install.at(aiter) if aiter else installed():
-        is_done = (_verify if verify else _to_aiter)(prepare(offers, install, folder), as_json)
+        is_done = (_verify if verify else _to_aiter)(
+            prepare(offers.by_shape(), install, folder), as_json
+        )
     else:
         raise TuneError("AITER is not installed here; name a checkout or install with --aiter")
     raise SystemExit(0 if is_done else 1)
 
 
 def _to_aiter(export: "Export", as_json: bool) -> bool:
-    from tuner.export.aiter import APPLY, UNDO, write
-    from tuner.export.plan import Outcome
+    from tuner.aiter.export.folder import APPLY, UNDO, write
+    from tuner.aiter.export.plan import Outcome
 
     files, decisions = write(export), export.decisions
     warnings = [warning for plan in export.plans for warning in plan.warnings]
@@ -94,7 +96,7 @@ def _to_aiter(export: "Export", as_json: bool) -> bool:
 
 
 def _verify(export: "Export", as_json: bool) -> bool:
-    from tuner.export.verify import verify
+    from tuner.aiter.export.verify import verify
 
     found = verify(export)
     columns = ("shape", "tuned_us", "aiter_before_us", "aiter_now_us", "status", "detail")
@@ -114,7 +116,7 @@ def _verify(export: "Export", as_json: bool) -> bool:
 
 
 def _to_cpp(offers: "Offers", folder: Path, as_json: bool) -> bool:
-    from tuner.export import cpp
+    from tuner.tabletools import cpp
 
     export = cpp.prepare(offers)
     files = cpp.write(export, folder) if any(not e.objection for e in export.entries) else []

@@ -18,9 +18,9 @@ def command(inputs: tuple[Path, ...], output: Path, space: Path | None, as_json:
 
     Set TUNE_MODEL to DIR to rank with them.
     """
-    from tuner.backends.space import read_space
     from tuner.fit.refit import refit
-    from tuner.tables.sources import read_sources
+    from tuner.kernels.space import read_space
+    from tuner.tabletools.sources import read_sources
 
     listed = read_space(space).kernels if space else ()
     if listed is None:

@@ -31,7 +31,7 @@ def _add_op(kind: type[Problem]) -> None:
         **flags: Any,
     ) -> None:
         from tuner.shapes.lists import from_flags
-        from tuner.tables.explain import explain, explain_aiter
+        from tuner.tabletools.explain import explain, explain_aiter
 
         problems = from_flags(kind, options.take_shape_flags(kind, flags))
         if aiter and deterministic:

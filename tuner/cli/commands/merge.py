@@ -6,8 +6,8 @@ import click
 from tuner.cli import options
 
 if TYPE_CHECKING:
-    from tuner.tables.merge import Merge
     from tuner.tables.row import Row
+    from tuner.tabletools.merge import Merge
 
 SHOWN_LINES = 10
 
@@ -24,7 +24,7 @@ SHOWN_LINES = 10
 @options.as_json
 def command(inputs: tuple[Path, ...], output: Path, on_conflict: str, as_json: bool) -> None:
     """Merge tables, ours or AITER's, into one folder for each device."""
-    from tuner.tables.merge import merge
+    from tuner.tabletools.merge import merge
 
     result = merge(inputs, output, on_conflict.strip().lower())
     if as_json:
@@ -66,7 +66,7 @@ def _print_list(title: str, lines: list[str]) -> None:
 
 
 def _document(result: "Merge") -> dict[str, object]:
-    from tuner.tables.merge import Fate
+    from tuner.tabletools.merge import Fate
 
     def brief(row: "Row") -> dict[str, str]:
         return {"place": row.place} | {name: row[name] for name in ("card", "us", "kernelName")}

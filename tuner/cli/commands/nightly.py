@@ -40,7 +40,7 @@ def command(
     from tuner.files import require_writable, write_atomically
     from tuner.nightly.config import read_config
     from tuner.nightly.run import run_night
-    from tuner.tables.comparison import Comparison
+    from tuner.tabletools.comparison import Comparison
 
     overrides["targets"] = (target,) if target else None
     config = replace(read_config(config_file), **{k: v for k, v in overrides.items() if v})

@@ -1,8 +1,8 @@
 import dataclasses
 
-from tuner.backends.candidate import Candidate
 from tuner.backends.ck.gemm_rowwise import RowwiseGemm
-from tuner.backends.family import Family, Ranked, Ranking
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Family, Ranked, Ranking
 
 SOUND = Candidate(
     "ck", "a8w8_rowwise_64x16x16x64_16x16_1x1_4x16x1_4x16x1_1x16x1x4_4x4x1_1x1_intrawave_v1"

@@ -1,0 +1,1 @@
+"""Tables, kernels and scripts that make a served AITER run our winners."""

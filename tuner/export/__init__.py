@@ -1,1 +1,0 @@
-"""Tables in the forms that others load: AITER's files, and C++."""

@@ -1,0 +1,135 @@
+"""One GPU as torch sees it. ROCm and CUDA builds of torch share this interface."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tuner import devices
+from tuner.devices import Card
+from tuner.errors import TuneError
+
+Timer = Callable[[], float]
+"""Runs some work once more, and returns the microseconds that the device took."""
+
+
+class Gpu:
+    max_launches = 64
+    """In one timed graph; capturing more costs more than it sharpens."""
+
+    def __init__(self, index: int) -> None:
+        if not (torch.version.hip or torch.version.cuda):
+            raise TuneError(f"torch {torch.__version__} is a CPU build; install one for the GPU")
+        if not torch.cuda.is_available():
+            raise TuneError(
+                f"torch {torch.__version__} sees no GPU; check that it is built for this make of "
+                "GPU, the visible-devices variables, and a container's access to the device"
+            )
+        self.index = index
+        self.where = torch.device("cuda", index)
+        self._read_timers: dict[int, Timer] = {}
+        # The public `current_stream()` builds an object, at several times the cost of this.
+        self.stream: Callable[[], int] = functools.partial(
+            torch._C._cuda_getCurrentRawStream, index
+        )
+
+    def count(self) -> int:
+        """How many GPUs this process can see."""
+        return torch.cuda.device_count()
+
+    @functools.cached_property
+    def device(self) -> devices.Device:
+        found = torch.cuda.get_device_properties(self.index)
+        gfx = (
+            found.gcnArchName.split(":")[0]
+            if torch.version.hip
+            else f"sm{found.major}{found.minor}"
+        )
+        known = devices.describe(gfx, found.multi_processor_count, found.name)
+        return replace(known, memory_bytes=found.total_memory)
+
+    @property
+    def card(self) -> Card:
+        runtime = f"hip-{torch.version.hip}" if torch.version.hip else f"cuda-{torch.version.cuda}"
+        return Card(self.device, f"torch-{torch.__version__} {runtime}", f"GPU {self.index}")
+
+    def activate(self) -> None:
+        """For a worker: all its work goes to one side stream, which a graph can capture."""
+        torch.cuda.set_device(self.index)
+        torch.cuda.set_stream(torch.cuda.Stream(self.index))
+
+    def selected(self) -> Any:
+        """A context in which this is the current device."""
+        return torch.cuda.device(self.index)
+
+    def current_index(self) -> int:
+        return torch._C._cuda_getDevice()
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.index)
+
+    def attach_thread(self) -> None:
+        """Any call of the runtime gives this thread the context that the driver's calls need."""
+        torch.cuda.mem_get_info(self.index)
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        """A replay of `work`, without the host's cost of launching it."""
+        return _record(work, self._first_graph.pool()).replay
+
+    def timer(self, work: Callable[[], object]) -> Timer:
+        replay = self.capture(work)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+        def time_us() -> float:
+            # Reading this empties the cache, and holds the stream while the replay is queued.
+            self._cache_filler.sum()
+            start.record()
+            replay()
+            end.record()
+            end.synchronize()
+            return float(start.elapsed_time(end)) * 1e3
+
+        return time_us
+
+    def read_timer(self, reads: int) -> Timer:
+        """Times so many reads of `rotation_bytes`."""
+        if reads not in self._read_timers:
+            filler = self._cache_filler
+            self._read_timers[reads] = self.timer(lambda: [filler.sum() for _ in range(reads)])
+            self._read_timers[reads]()  # the first replay uploads the graph
+        return self._read_timers[reads]
+
+    def used_bytes(self) -> int:
+        """By every process."""
+        free, total = torch.cuda.mem_get_info(self.index)
+        return total - free
+
+    @property
+    def rotation_bytes(self) -> int:
+        """Enough that nothing is left in the last-level cache after reading it."""
+        return max(2**28, 2 * self.device.last_cache_bytes)
+
+    @functools.cached_property
+    def _cache_filler(self) -> torch.Tensor:
+        return torch.zeros(self.rotation_bytes // 4, device=self.where)
+
+    @functools.cached_property
+    def _first_graph(self) -> torch.cuda.CUDAGraph:
+        """Graphs replay one at a time, so they share one pool of memory. This one keeps it open."""
+        return _record(lambda: torch.zeros(1, device=self.where), None)
+
+
+def _record(work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    # `torch.cuda.graph` would collect garbage and empty the allocator at every capture.
+    graph.capture_begin(pool)
+    try:
+        work()
+    finally:
+        graph.capture_end()
+    return graph

@@ -1,0 +1,1 @@
+"""What all backends share: kernel families and their registry, search spaces, the cost model."""

@@ -1,0 +1,236 @@
+"""The time of a tiled kernel: an analytic estimate, times a correction fitted to measurements."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tuner.devices import Device
+from tuner.errors import TuneError
+from tuner.files import read_text
+from tuner.kernels.grid import Rules, ceil_div
+from tuner.paths import INSTANCES
+
+# 256 blocks on 304 CUs, or 128 on 132, is as full as a power of two gets.
+FULL_ENOUGH = 0.8
+MAX_THREADS_PER_CU = 2048
+SHORTEST_TILE = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
+    """Each field is a number, or an array with one for each kernel."""
+
+    dtype: str
+    blocks: Any
+    """In the whole grid, splits included."""
+    loops: Any
+    """Turns of a block's main loop."""
+    loop_flops: Any
+    loop_bytes: Any
+    """What a block loads in one turn."""
+    loads_in_flight: Any
+    """Turns that a block loads ahead."""
+    wave_reuse: Any
+    """Multiply-adds that a wave does for each element that it reads from LDS."""
+    store_bytes: Any
+    """What a block writes."""
+    threads: Any
+    lds_bytes: Any
+    registers: Any
+    """Of one thread."""
+    memory_bytes: Any
+    """What must cross the memory bus."""
+    split_k: Any = 1
+    traits: Mapping[str, Any] = field(default_factory=dict)
+    """Features that the model has no term for; the correction weighs them."""
+
+
+@dataclass(frozen=True)
+class Coefficients:
+    launch_us: float
+    wave_us: float
+    """Filling and draining the pipeline, for each round of blocks."""
+    loop_us: float
+    latency_us: float
+    """From a load's issue to its data."""
+    memory_share: float
+    """Of the datasheet bandwidth."""
+    compute_share: float
+    half_speed_reuse: float
+    """The `wave_reuse` at which LDS reads halve the matrix rate."""
+    load_bytes_per_clock: float
+    store_bytes_per_clock: float
+    split_us: float
+    """The kernel that zeroes or reduces."""
+    split_bytes_per_clock: float
+    overlap: float
+    """Bounds combine by this norm: 1 adds them up, infinity takes the largest."""
+    rounding: float
+    """How much of a partly filled last round is paid for in full."""
+    traits: Mapping[str, float]
+    """Each adds its value times a feature to the log of the time."""
+    units: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """For each feature, its weight in each of a few sums, through which features act together."""
+    unit_weights: Sequence[float] = ()
+    """Each adds its value times the tanh of its sum to the log of the time."""
+
+    def __post_init__(self) -> None:
+        if any(len(weights) != len(self.unit_weights) for weights in self.units.values()):
+            raise ValueError("units and unit_weights differ in length")
+
+    @property
+    def knows_splits(self) -> bool:
+        """Whether it was fitted to times that compare split counts."""
+        return "is_split" in self.traits
+
+
+class Parts(NamedTuple):
+    """Times in microseconds. The first four overlap, and the others add to them."""
+
+    matrix: Any
+    loads: Any
+    latency: Any
+    memory: Any
+    launch: Any
+    rounds: Any
+    stores: Any
+    split: Any
+
+    def total_us(self, overlap: float) -> Any:
+        return sum(bound**overlap for bound in self[:4]) ** (1 / overlap) + sum(self[4:])
+
+
+def coefficients(model_file: Path) -> Coefficients:
+    """The family's, else its backend's. Of each, the user's own fit in TUNE_MODEL comes first."""
+    folders = [Path(own), INSTANCES] if (own := os.environ.get("TUNE_MODEL")) else [INSTANCES]
+    if not folders[0].is_dir():
+        raise TuneError(f"TUNE_MODEL is {own}, which is no folder; make it with `tune fit`")
+    files = (model_file, model_file.with_name("model.json"))
+    paths = (folder / file for file in files for folder in folders)
+    return read_coefficients(next(path for path in paths if path.exists()))
+
+
+def read_coefficients(path: Path) -> Coefficients:
+    try:
+        return Coefficients(**json.loads(read_text(path)))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise TuneError(f"{path} is not a cost model ({error}); make it with `tune fit`") from None
+
+
+def estimate(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, Any]:
+    """The analytic time in microseconds, and the factor that corrects it."""
+    analytic_us, found = analyse(t, device, c)
+    names = [name for name in found if name in c.traits or name in c.units]
+    values = np.empty((len(names), *np.shape(analytic_us)), np.float32)
+    for place, name in enumerate(names):
+        values[place] = found[name]
+    unused = [0.0] * len(c.unit_weights)
+    weights = [[c.traits.get(name, 0), *c.units.get(name, unused)] for name in names]
+    matrix = np.array(weights, np.float32).reshape(len(names), 1 + len(unused))
+    # Unlike a BLAS product, this starts no threads, and gives equal kernels equal estimates.
+    sums = np.einsum("fu,f...->u...", matrix, values)
+    correction = sums[0] + np.einsum("u,u...->...", np.array(c.unit_weights), np.tanh(sums[1:]))
+    return analytic_us, np.exp(correction)
+
+
+def analyse(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, dict[str, Any]]:
+    """The analytic time, and the features that correct it, each within a few units of zero."""
+    times = parts(t, device, c)
+    total_us = times.total_us(c.overlap)
+    # Without its cost, a split is a wider, shorter product, of the kind that tables measure.
+    unsplit_us = total_us - times.split
+    shares = zip(Parts._fields[:-1], times, strict=False)
+    return total_us, {
+        **{f"{name}_part": 3 * part_us / unsplit_us - 1 for name, part_us in shares},
+        **_device_features(t, device),
+        **_block_features(t),
+        **t.traits,
+    }
+
+
+def _device_features(t: Tiling, device: Device) -> dict[str, Any]:
+    """Clipping keeps a fit from extrapolating."""
+    per_cu = t.blocks / device.cu_num
+    fill = np.log2(per_cu)
+    resident = resident_blocks(device, t.threads, t.lds_bytes, t.registers)
+    flops_us = t.blocks * t.loops * t.loop_flops / device.flops_per_us(t.dtype)
+    intensity = np.log2(flops_us * device.bytes_per_us / t.memory_bytes)
+    return {
+        "one": 1,
+        device.gfx: 1,
+        "few_cus": np.clip(np.log2(256 / device.cu_num) / 2, 0, 1),
+        "empty_cus": np.clip(-fill, 0, 3),
+        "crowded": np.clip(fill, 0, 3),
+        "very_crowded": np.clip(fill - 3, 0, 4) / 2,
+        "shared_cus": per_cu > 1,
+        "second_round": np.clip(np.log2(per_cu / resident), 0, 1),
+        "uneven_cus": _unevenness(per_cu),
+        "uneven_rounds": _unevenness(per_cu / resident),
+        "resident": np.clip(np.log2(resident), 0, 3) - 1,
+        "alone": (resident == 1) | (per_cu <= 1),
+        "compute_bound": np.clip(intensity, -3, 3) / 2,
+    }
+
+
+def _block_features(t: Tiling) -> dict[str, Any]:
+    return {
+        "loops": np.clip(np.log2(t.loops), 0, 7) / 2 - 2,
+        "one_loop": t.loops == 1,
+        "few_loops": t.loops <= 2,
+        "splits": np.log2(t.split_k),
+        "is_split": t.split_k > 1,
+        "reuse": np.log2(t.wave_reuse) - 4,
+        "in_flight": np.clip(np.log2(t.loop_bytes * t.loads_in_flight / 2**16), -3, 2),
+        "depth": np.log2(t.loads_in_flight) - 1,
+        "few_threads": np.log2(256 / t.threads),
+        "registers": np.minimum(t.registers / 256, 2.5) - 1,
+        "lds": np.log2(np.maximum(t.lds_bytes, 2**11) / 2**15),
+    }
+
+
+def _unevenness(count: Any) -> Any:
+    return 2 * np.log2(np.ceil(count) / np.maximum(count, 1))
+
+
+def resident_blocks(device: Device, threads: Any, lds_bytes: Any, registers: Any) -> Any:
+    """Blocks that one CU holds at a time."""
+    architecture = device.architecture
+    by_lds = architecture.lds_bytes // np.maximum(lds_bytes, 1)
+    by_registers = architecture.registers_per_cu // np.maximum(registers * threads, 1)
+    return np.maximum(
+        1, np.minimum(np.minimum(by_lds, by_registers), MAX_THREADS_PER_CU // threads)
+    )
+
+
+def sensible(k: Any, t: Tiling, rows: int, device: Device) -> Rules:
+    """Leaves out what cannot win, which keeps an exhaustive search affordable."""
+    yield "over half of the tile is padding", k.block_m <= max(2 * rows, SHORTEST_TILE)
+    yield "the device is full without split-K", (t.split_k == 1) | (t.blocks <= 4 * device.cu_num)
+
+
+def parts(t: Tiling, device: Device, c: Coefficients) -> Parts:
+    mean_per_cu = np.maximum(t.blocks / device.cu_num, 1)
+    per_cu = mean_per_cu + min(c.rounding, 1) * (np.ceil(mean_per_cu) - mean_per_cu)
+    resident = np.minimum(resident_blocks(device, t.threads, t.lds_bytes, t.registers), per_cu)
+    rounds = per_cu / resident
+    turns = per_cu * t.loops
+
+    busy_simds = np.minimum(1, resident * ceil_div(t.threads, device.architecture.wave_size) / 4)
+    cu_flops_per_us = device.flops_per_us(t.dtype) / device.cu_num * c.compute_share * busy_simds
+    stored = t.store_bytes / device.clock_mhz
+    adding_us = t.blocks / device.cu_num * stored / c.split_bytes_per_clock
+    return Parts(
+        matrix=turns * t.loop_flops * (1 + c.half_speed_reuse / t.wave_reuse) / cu_flops_per_us,
+        loads=turns * t.loop_bytes / (c.load_bytes_per_clock * device.clock_mhz),
+        latency=rounds * t.loops * (c.loop_us + c.latency_us / t.loads_in_flight),
+        memory=t.memory_bytes / (c.memory_share * device.bytes_per_us),
+        launch=c.launch_us,
+        rounds=rounds * c.wave_us,
+        stores=per_cu * stored / c.store_bytes_per_clock,
+        split=(t.split_k > 1) * (c.split_us + adding_us),
+    )

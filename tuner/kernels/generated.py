@@ -1,0 +1,217 @@
+"""Families whose kernels are generated from axes and rules, and ranked by the tile model."""
+
+import copy
+import functools
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import numpy as np
+from typing_extensions import Self
+
+from tuner.devices import Device
+from tuner.errors import TuneError
+from tuner.kernels import cost
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Family, P, Ranked, Ranking
+from tuner.kernels.grid import Grid, Rules, apply_rules
+from tuner.kernels.naming import NameFormat
+from tuner.kernels.ordering import Pairs
+from tuner.kernels.space import Axes, Space, read_axes
+from tuner.paths import INSTANCES
+
+MAX_SPLIT_K = 64
+
+
+class GeneratedFamily(Family[P]):
+    """A subclass gives the axes, the rules and the cost; `k` is always a `Grid` of kernels."""
+
+    space_file: ClassVar[str]
+    """The default axes, under `instances/`. `split_k` among them turns split-K on."""
+    tile_fields: ClassVar[tuple[str, ...]] = ("block_m", "block_n", "block_k")
+
+    def __init__(self) -> None:
+        self._spaces: dict[object, tuple[Grid, Counter[str]]] = {}
+
+    @abstractmethod
+    def names(self, problem: P) -> NameFormat:
+        """Its fields are the columns of every grid."""
+
+    def generate(self, axes: Axes, problem: P, device: Device) -> Grid:
+        """Every kernel that the axes describe, before pruning. It must not read the sizes."""
+        return Grid.product(**axes)
+
+    @abstractmethod
+    def kernel_rules(self, k: Grid, problem: P, device: Device) -> Rules:
+        """What a kernel needs to compile and fit the device. It must not read the sizes."""
+
+    @abstractmethod
+    def shape_rules(self, k: Grid, problem: P, device: Device) -> Rules:
+        """What a kernel and its `k.split_k` need of the sizes."""
+
+    @abstractmethod
+    def tiling(self, k: Grid, problem: P, device: Device) -> cost.Tiling:
+        """The work of each kernel, as the cost model sees it."""
+
+    def worth_trying(self, k: Grid, problem: P, device: Device) -> Rules:
+        """What a search also asks. A row that breaks these rules still runs."""
+        yield from ()
+
+    def estimate_us(self, k: Grid, problem: P, device: Device) -> Any:
+        c = self.coefficients
+        analytic_us, factor = cost.estimate(self.tiling(k, problem, device), device, c)
+        if c.knows_splits or not np.any(k.split_k > 1):
+            return analytic_us * factor
+        # Unmeasured, a split gains at most what the analytic model gives it, and nothing when full.
+        unsplit = self.tiling(k.assign(split_k=1), problem, device)
+        unsplit_us, unsplit_factor = cost.estimate(unsplit, device, c)
+        is_needless = (k.split_k > 1) & (unsplit.blocks > 2 * device.cu_num)
+        least_us = is_needless * (unsplit_us + c.split_us)
+        return np.maximum(analytic_us, least_us) * np.maximum(factor, unsplit_factor)
+
+    def deterministic(self, k: Any, problem: P) -> Any:
+        return True
+
+    def exportable(self, k: Any, problem: P) -> Any:
+        return False
+
+    @functools.cached_property
+    def coefficients(self) -> cost.Coefficients:
+        return cost.coefficients(self.model_file)
+
+    def with_model(self, coefficients: cost.Coefficients) -> Self:
+        """A twin that ranks by other coefficients."""
+        twin = copy.copy(self)
+        twin.coefficients = coefficients
+        return twin
+
+    @property
+    def model_file(self) -> Path:
+        """Where `tune fit` puts this family's coefficients, under `instances/` or TUNE_MODEL."""
+        return Path(self.space_file).with_suffix(".model.json")
+
+    @functools.cached_property
+    def default_axes(self) -> Axes:
+        return read_axes(INSTANCES / self.space_file)
+
+    def parameters(self, problem: P, candidate: Candidate) -> Any:
+        """One kernel's parameters as attributes, for templates and launches."""
+        return SimpleNamespace(**self._parse(problem, candidate))
+
+    def kernels(self, problem: P, device: Device, space: Space) -> tuple[Grid, Counter[str]]:
+        """The kernels that fit the device, and the count of the others by cause."""
+        key = (device.gfx, problem.kind, *space.axes.items(), space.kernels)
+        if key not in self._spaces:
+            grid = self._unpruned(problem, device, space)
+            alive, rejected = apply_rules(self.kernel_rules(grid, problem, device), (len(grid),))
+            self._spaces[key] = grid[alive], rejected
+        return self._spaces[key]
+
+    def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
+        kernels, unfit = self.kernels(problem, device, space)
+        if space.exportable:  # most families have nothing to offer, which is quick to see
+            unsplit = self.exportable(kernels.assign(split_k=1), problem)
+            kernels = kernels[np.broadcast_to(unsplit, len(kernels))]
+        splits: Any = self._axes(space).get("split_k", (1,))
+        k = kernels.against(split_k=splits)
+        rules = self._search_rules(k, problem, device, space)
+        alive, rejected = apply_rules(rules, (len(kernels), len(splits)))
+        if not (valid := int(np.count_nonzero(alive))):
+            return Ranking([], 0, unfit + rejected)
+        pairs = Pairs(kernels, np.array(splits), self.tile_fields)
+        estimate = functools.partial(self._estimates, problem=problem, device=device)
+        order = pairs.each_kernel_first if space.kernels else pairs.best_first
+        leaders, estimates = order(alive, estimate, limit)
+        return Ranking(self._entries(problem, leaders, estimates), valid, unfit + rejected)
+
+    def describe(self, problem: P, device: Device, candidates: Sequence[Candidate]) -> list[Ranked]:
+        k = self.grid_of(problem, candidates)
+        return self._entries(problem, k, self.estimate_us(k, problem, device))
+
+    def grid_of(self, problem: P, candidates: Sequence[Candidate]) -> Grid:
+        return Grid.of([self._parse(problem, candidate) for candidate in candidates])
+
+    def owns(self, problem: P, kernel: str) -> bool:
+        return self.names(problem).parse(kernel) is not None
+
+    def objection(self, problem: P, device: Device, candidate: Candidate) -> str | None:
+        k = self.grid_of(problem, [candidate])
+        for rules in (self.kernel_rules, self.size_rules):
+            _, rejected = apply_rules(rules(k, problem, device), (1,))
+            if rejected:
+                return next(iter(rejected))
+        return None
+
+    def axis_names(self) -> Collection[str]:
+        return self.default_axes.keys()
+
+    def fills_device(self, problem: P, device: Device, candidate: Candidate) -> bool:
+        tiling = self.tiling(self.grid_of(problem, [candidate]), problem, device)
+        return bool(np.all(tiling.blocks / candidate.split_k >= cost.FULL_ENOUGH * device.cu_num))
+
+    def is_deterministic(self, problem: P, candidate: Candidate) -> bool:
+        return bool(self.deterministic(self.parameters(problem, candidate), problem))
+
+    def is_exportable(self, problem: P, candidate: Candidate) -> bool:
+        return bool(self.exportable(self.parameters(problem, candidate), problem))
+
+    def _parse(self, problem: P, candidate: Candidate) -> dict[str, int | str]:
+        parameters = self.names(problem).parse(candidate.kernel)
+        if parameters is None:
+            raise TuneError(f"'{candidate.kernel}' is not a kernel of {self.title}")
+        return parameters | {"split_k": candidate.split_k}
+
+    def _axes(self, space: Space) -> Axes:
+        axes = {name: space.axes.get(name, usual) for name, usual in self.default_axes.items()}
+        for name, usual in self.default_axes.items():
+            is_word = isinstance(usual[0], str)
+            for value in axes[name]:
+                if value not in usual and (is_word or isinstance(value, str) or not value):
+                    remedy = f"one of {', '.join(map(str, usual))}" if is_word else "1 or more"
+                    raise TuneError(f"--space: {name} cannot be {value!r}; use {remedy}")
+        return axes
+
+    def _unpruned(self, problem: P, device: Device, space: Space) -> Grid:
+        names = self.names(problem)
+        if space.kernels is None:
+            axes = {name: axis for name, axis in self._axes(space).items() if name != "split_k"}
+            return self.generate(axes, problem, device).only(names.fields)
+        if listed := [kernel for kernel in map(names.parse, space.kernels) if kernel]:
+            return Grid.of(listed)
+        return Grid(
+            {name: np.array([], str if name in names.words else int) for name in names.fields}
+        )
+
+    def size_rules(self, k: Grid, problem: P, device: Device) -> Rules:
+        most = MAX_SPLIT_K if "split_k" in self.default_axes else 1
+        yield f"split_k is over {most}", k.split_k <= most
+        yield from self.shape_rules(k, problem, device)
+
+    def _search_rules(self, k: Grid, problem: P, device: Device, space: Space) -> Rules:
+        yield from self.size_rules(k, problem, device)
+        if not space.axes and space.kernels is None:
+            yield from self.worth_trying(k, problem, device)
+        if space.deterministic:
+            yield "not deterministic", self.deterministic(k, problem)
+        if space.exportable:
+            yield "AITER cannot run it", self.exportable(k, problem)
+
+    def _estimates(self, k: Grid, problem: P, device: Device) -> Any:
+        return np.broadcast_to(self.estimate_us(k, problem, device), len(k))
+
+    def _entries(self, problem: P, k: Grid, estimates: Any) -> list[Ranked]:
+        names = self.names(problem)
+        sizes = np.log2([k.columns[name] for name in (*self.tile_fields, "split_k")]).T.tolist()
+        others = [name for name in names.fields if name not in self.tile_fields]
+        return [
+            Ranked(
+                Candidate(self.backend, names.format(kernel), kernel["split_k"]),
+                estimate,
+                tuple(tile),
+                tuple(kernel[name] for name in others),
+            )
+            for kernel, estimate, tile in zip(k.records(), estimates.tolist(), sizes, strict=True)
+        ]

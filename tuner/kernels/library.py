@@ -1,0 +1,34 @@
+"""A family with nothing to compile, whose one listed candidate is the library's own choice."""
+
+from collections import Counter
+
+from tuner.devices import Device
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Family, P, Ranked, Ranking, Role
+from tuner.kernels.space import Space
+
+# Roughly what a library call takes beside its roofline. It only orders candidates.
+LAUNCH_US = 4
+ROOFLINE_SHARE = 0.6
+
+
+class LibraryFamily(Family[P]):
+    backend = "vendor"
+    role = Role.DEFAULT
+    kernel = "torch"
+
+    def owns(self, problem: P, kernel: str) -> bool:
+        return kernel == self.kernel
+
+    def objection(self, problem: P, device: Device, candidate: Candidate) -> str | None:
+        return None
+
+    def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
+        candidate = Candidate(self.backend, self.kernel)
+        objection = self.objection(problem, device, candidate)
+        if space.deterministic and not self.is_deterministic(problem, candidate):
+            objection = "not deterministic"
+        if objection:
+            return Ranking([], 0, Counter([objection]))
+        estimate_us = LAUNCH_US + problem.roofline_us(device) / ROOFLINE_SHARE
+        return Ranking([Ranked(candidate, estimate_us)], 1)

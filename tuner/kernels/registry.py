@@ -1,0 +1,111 @@
+"""Finds the families that can serve a problem."""
+
+import contextlib
+import functools
+import importlib
+import pkgutil
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from tuner.devices import Device
+from tuner.errors import TuneError
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Family, Role
+from tuner.kernels.space import Space
+from tuner.ops.problem import Problem
+from tuner.values import next_power_of_two
+
+BACKENDS = {
+    "aiter": "tuner.aiter.backend",
+    "ck": "tuner.backends.ck",
+    "flydsl": "tuner.backends.flydsl",
+    "triton": "tuner.backends.triton",
+    "vendor": "tuner.backends.vendor",
+}
+"""Each backend's package. Its modules `<op>.py` and `<op>_*.py` list their families in `FAMILIES`,
+and are imported only when that op is asked for."""
+
+
+def warm_up() -> None:
+    """Runs each backend's `warm_up`, if it has one, in a process that is about to compile."""
+    for name in BACKENDS:
+        package = importlib.import_module(BACKENDS[name])
+        # A broken compiler must fail its own candidates later, and not every backend's now.
+        with contextlib.suppress(Exception):
+            getattr(package, "warm_up", lambda: None)()
+
+
+def parse_backends(text: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(name.strip().lower() for name in text.split(",")))
+    if unknown := [name for name in names if name not in BACKENDS]:
+        raise TuneError(f"unknown backend '{unknown[0]}'; use {', '.join(BACKENDS)}")
+    return names
+
+
+@functools.cache
+def families_of(op: str, backend: str) -> list[Family[Any]]:
+    if backend not in BACKENDS:
+        return []
+    package = importlib.import_module(BACKENDS[backend])
+    return [
+        family
+        for module in pkgutil.iter_modules(package.__path__)
+        if module.name.partition("_")[0] == op
+        for family in getattr(
+            importlib.import_module(f"{package.__name__}.{module.name}"), "FAMILIES", ()
+        )
+    ]
+
+
+def families_for(
+    problem: Problem, device: Device, allowed: Collection[str] | None = None
+) -> list[Family[Any]]:
+    if problem.dtype not in device.architecture.flops_per_clock:
+        return []
+    return [
+        family
+        for backend in (BACKENDS if allowed is None else allowed)
+        for family in families_of(problem.op, backend)
+        if type(problem) is family.problem_type and family.serves(problem, device)
+    ]
+
+
+def find_family(problem: Problem, device: Device, candidate: Candidate) -> Family[Any] | None:
+    """None for a kernel that we cannot build, such as AITER's assembly."""
+    families = families_for(problem, device, [candidate.backend])
+    return next((family for family in families if family.owns(problem, candidate.kernel)), None)
+
+
+def family_of(problem: Problem, device: Device, candidate: Candidate) -> Family[Any]:
+    """For a candidate that is known to be ours."""
+    family = find_family(problem, device, candidate)
+    if family is None:
+        raise LookupError(f"no family owns {candidate} for {problem}")
+    return family
+
+
+def objection(problem: Problem, device: Device, candidate: Candidate) -> str | None:
+    """Why a table's kernel cannot run this shape here, if it cannot."""
+    family = find_family(problem, device, candidate)
+    if family is None:
+        return f"it is not a kernel that tune can build for {device.gfx}"
+    return family.objection(problem, device, candidate)
+
+
+ALTERNATIVES = 3
+
+
+def default_candidates(
+    problem: Problem, device: Device, families: Sequence[Family[Any]], space: Space
+) -> Iterator[Candidate]:
+    """Valid candidates in order of preference: the vendor's, then the best by estimate.
+
+    Ranking at a power of two lets one compiled kernel serve many sizes.
+    """
+    bucket = problem.resized(next_power_of_two(problem.size))
+    for role in (Role.DEFAULT, Role.TUNED):
+        for family in (family for family in families if family.role is role):
+            entries = family.rank(bucket, device, space, ALTERNATIVES).entries
+            for entry in entries or family.rank(problem, device, space, ALTERNATIVES).entries:
+                if not family.objection(problem, device, entry.candidate):
+                    yield entry.candidate
