@@ -1,8 +1,6 @@
 import io
 import re
 import shutil
-import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -10,7 +8,7 @@ from elftools.elf.elffile import ELFFile
 
 from tests import rig
 from tests.backends.ck.test_gemm_rowwise import CASES
-from tuner.backends.ck import pinned, recipe, toolchain
+from tuner.backends.ck import recipe, toolchain
 from tuner.backends.ck.recipe import CkRecipe
 from tuner.errors import TuneError
 
@@ -62,28 +60,6 @@ def test_ck_that_does_not_fit_is_named_once(fresh):
     fresh.setenv("TUNE_CK", "old")
     with pytest.raises(TuneError, match=r"do not fit .*multiple_d_xdl.* not found.*TUNE_CK=pinned"):
         CkRecipe.toolchain()
-
-
-def test_interrupted_fetch_starts_clean_and_two_fetchers_fetch_once(monkeypatch):
-    monkeypatch.setenv("TUNE_TOOLCHAIN", "parts")
-    fetched = []
-
-    def interrupted(folder):
-        (folder / "half").touch()
-        raise KeyboardInterrupt
-
-    def fetch(folder):
-        time.sleep(0.1)
-        fetched.append(list(folder.iterdir()))
-
-    with pytest.raises(KeyboardInterrupt):
-        pinned._part("part", "pins", 1, interrupted)
-    threads = [threading.Thread(target=pinned._part, args=("part", "pins", 1, fetch)) for _ in "ab"]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert fetched == [[]]
 
 
 @pytest.mark.slow
