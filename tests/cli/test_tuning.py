@@ -137,7 +137,6 @@ MOE = "moe --tokens 5 --model-dim 512 --inter-dim 128 --experts 8 --topk 4 --lis
     ("flags", "message"),
     [
         ("--dtype int8 --scale block", "use fp8"),
-        ("--dtype fp4 --target mi355x", "multiples of 256"),
     ],
 )
 def test_layer_that_the_target_cannot_run_is_refused_with_the_reason(tune, flags, message):
@@ -148,3 +147,10 @@ def test_layer_that_the_target_cannot_run_is_refused_with_the_reason(tune, flags
 def test_deterministic_prediction_turns_to_a_backend_without_atomics(tune):
     assert "moe_ck2stages" in tune(f"{MOE} --dtype fp8").stdout
     assert "triton_moe1" in tune(f"{MOE} --dtype fp8 --deterministic").stdout
+
+
+def test_mxfp4_experts_that_are_not_whole_tiles_are_told_to_pad(tune):
+    shape = "--tokens 8 --model-dim 512 --inter-dim 384 --experts 8 --topk 2 --dtype fp4"
+    result = tune(f"moe {shape} --target mi355x --list 1")
+    assert result.exit_code == 1
+    assert "multiples of 256" in result.stderr

@@ -260,7 +260,7 @@ def _moe_cells(problem: Moe, gfx: str) -> dict[str, str]:
     scale = "block32" if is_mx else problem.scale
     return {theirs: ours[name] for theirs, name in _MOE_COLUMNS.items()} | {
         "expert": str(problem.local_experts),
-        "act_type": f"ActivationType.{problem.activation.capitalize()}",
+        "act_type": f"ActivationType.{problem.activation.title().replace('_', '')}",
         "dtype": _torch(problem.out_dtype, gfx),
         "q_dtype_a": _torch(problem.dtype, gfx),
         "q_dtype_w": _torch(problem.weight_dtype, gfx),

@@ -175,10 +175,10 @@ def is_standard(problem: Moe) -> bool:
     """The form of layer that we build; AITER's tables hold others too."""
     return (
         problem.gated
-        and not problem.weight_first
+        and not (problem.weight_first or problem.bias)
         and problem.weight_dtype == problem.dtype
         and problem.activation in ("silu", "gelu")
-        and problem.scale != "tensor"
+        and problem.scale not in ("tensor", "block32")
         and (problem.scale != "none" or problem.out_dtype == problem.dtype)
     )
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 SLOT_SHIFT = 24
 """A sorted pair holds its token in the low bits, and its slot among the topk above them."""
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu", "situv2")
 MAX_TOPK = 127
 MAX_EXPERTS = 8192
 MAX_DRAWS = 2**19  # past this, the experts' loads are scaled up from a sample
@@ -36,10 +37,13 @@ class Moe(Problem):
     experts: int = column(values.size, "Experts over all GPUs, a fused shared one included.")
     topk: int = column(values.size, "Experts a token, a fused shared one included.")
     dtype: str = column(
-        dtypes.parser("int8", "fp8", "fp4", "bf16", "fp16"), "int8, fp8, fp4, bf16 or fp16."
+        dtypes.parser("int8", "fp8", "fp4", "bf16", "fp16"),
+        "The activations' type in the products: int8, fp8, fp4, bf16 or fp16.",
     )
     weight_dtype: str = column(
-        dtypes.parser("int8", "fp8", "fp4", "int4", "bf16", "fp16"), "Default: --dtype.", default=""
+        dtypes.parser("int8", "fp8", "fp4", "int4", "bf16", "fp16"),
+        "The same, or int4. Default: --dtype.",
+        default="",
     )
     out_dtype: str = column(
         dtypes.parser("bf16", "fp16"),
@@ -48,7 +52,8 @@ class Moe(Problem):
     )
     scale: str = column(
         scaling.parse_with_block32,
-        "rowwise (per token) or block. Default: rowwise for 8-bit types.",
+        "rowwise (per token), tensor, block, or block32 (MXFP8, and int4 in groups of 32). "
+        "Default: rowwise for 8-bit weights.",
         default="",
     )
     preshuffle: bool | None = column(
@@ -57,12 +62,15 @@ class Moe(Problem):
         default=None,
     )
     activation: str = column(
-        values.one_of("silu", "gelu", "swiglu", "situv2"), "silu or gelu.", default="silu"
+        values.one_of(*ACTIVATIONS, aliases={"gelutanh": "gelu_tanh"}),
+        "silu, gelu, gelu_tanh, swiglu (gpt-oss's, with its clamps) or situv2.",
+        default="silu",
     )
     gated: bool = column(values.boolean, "Experts have a gate projection.", default=True)
     weight_first: bool = column(
         values.boolean, "Routing weights apply in the first stage.", default=False
     )
+    bias: bool = column(values.boolean, "Both projections add a bias.", default=False)
     ep: int = column(values.size, "GPUs that the experts are spread over.", default=1)
     routing: str = column(
         routing.parse,
@@ -102,8 +110,22 @@ class Moe(Problem):
         N, K = first if stage == 1 else (self.model_dim, self.inter_dim)
         if self.weight_dtype == "fp4":  # two to a byte
             return (self.local_experts, N, K // 2), (self.local_experts, N, K // scaling.MX_BLOCK)
-        scales = (N // scaling.BLOCK, K // scaling.BLOCK) if self.scale == "block" else (N, 1)
-        return (self.local_experts, N, K), (self.local_experts, *scales)
+        scales = {
+            "block": (N // scaling.BLOCK, K // scaling.BLOCK),
+            "block32": (N, K // scaling.MX_BLOCK),
+            "tensor": (1, 1),
+        }
+        return (self.local_experts, N, K), (self.local_experts, *scales.get(self.scale, (N, 1)))
+
+    @property
+    def is_microscaled(self) -> bool:
+        """Whether the weights have a scale for each 32 elements."""
+        return self.weight_dtype == "fp4" or self.scale == "block32"
+
+    @property
+    def has_shuffled_scales(self) -> bool:
+        """Only an MXFP4 layer in whole tiles of scales has. Other layers' scales are plain."""
+        return self.dtype == "fp4" and not (self.model_dim % 256 or self.inter_dim % 256)
 
     @property
     def local_places(self) -> list[int]:
@@ -157,13 +179,10 @@ class Moe(Problem):
             )
         if self.scale == "block" and self.weight_dtype == "int8":
             scaling.refuse_block_int8(self, "--scale rowwise")
-        if self.dtype == "fp4" and (self.model_dim % 256 or self.inter_dim % 256):
-            raise TuneError(
-                f"{self}: MXFP4 needs model_dim and inter_dim in multiples of 256; pad them"
-            )
-        if self.scale == "block":
+        if self.scale.startswith("block"):
+            blocks_of = "fp4" if self.is_microscaled else self.weight_dtype
             scaling.require_whole_blocks(
-                self, self.weight_dtype, model_dim=self.model_dim, inter_dim=self.inter_dim
+                self, blocks_of, model_dim=self.model_dim, inter_dim=self.inter_dim
             )
 
     def stage_problem(self, stage: int, block_m: int) -> "MoeStage":

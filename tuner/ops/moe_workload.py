@@ -1,9 +1,10 @@
 """Inputs and references of the MoE layer and of its two stages.
 
-The layer takes x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map. A stage takes
-a, a_scale, w, w_scale and then the fields of `Sorted`.
+The layer takes x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map, and then
+its two biases if it has any. A stage takes a, a_scale, w, w_scale and then the fields of `Sorted`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,10 +25,22 @@ from tuner.ops.moe import SLOT_SHIFT, Moe, MoeStage
 from tuner.ops.scaling import BLOCK, MX_BLOCK
 from tuner.ops.workload import Inputs, Random, Workload, unit
 
+INT4_SPREAD = 3
+SWIGLU_SLOPE, SWIGLU_LIMIT = 1.702, 7.0
+SITU_GATE_LIMIT, SITU_UP_LIMIT = 4.0, 25.0
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": torch.nn.functional.silu,
     "gelu": torch.nn.functional.gelu,
+    "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
+    "swiglu": lambda gate: (low := gate.clamp(max=SWIGLU_LIMIT)) * (SWIGLU_SLOPE * low).sigmoid(),
+    "situv2": lambda gate: SITU_GATE_LIMIT * (gate / SITU_GATE_LIMIT).tanh() * gate.sigmoid(),
 }
+"""What becomes of the gate projection."""
+_ON_UP: dict[str, Callable[[Tensor], Tensor]] = {
+    "swiglu": lambda up: up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1,
+    "situv2": lambda up: SITU_UP_LIMIT * (up / SITU_UP_LIMIT).tanh(),
+}
+"""What becomes of the up projection, where it does not stay as it is."""
 # Right kernels round the values between the stages differently, and the layer's check must allow
 # for that. It is there to catch lost tokens and experts; each stage is checked tightly alone.
 LAYER_ERROR = {"bf16": 0.01, "fp16": 0.002, "int8": 0.04, "fp8": 0.06, "fp4": 0.2}
@@ -55,21 +68,29 @@ class MoeWorkload(Workload):
 
     def inputs(self, random: Random) -> Inputs:
         p = self.problem
+        self._product_dtype = dtypes.to_torch(p.dtype, random.gfx)
         drawn = _activations(p, random, (p.tokens, p.model_dim))
         # On the quantiser's own grid, so that the reference and a kernel start from the same x.
         x = restore(*drawn).to(dtypes.to_torch(p.out_dtype, random.gfx))
         (w1, w1_scale), (w2, w2_scale) = (_weights(p, random, stage) for stage in (1, 2))
         topk_weights, topk_ids, expert_map = _routes(p, random)
-        return x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map
+        biases = [random.normal(*w.shape[:2]) for w in (w1, w2) if p.bias]
+        return x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map, *biases
 
     def reference(self, *inputs: Any) -> tuple[Tensor, ...]:
         p = self.problem
-        x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map = inputs
-        places = local_ids(topk_ids, expert_map)
-        inter = _project(p, 1, restore(*quantise(p, x, w1.dtype)), w1, w1_scale, places)
-        inter = restore(*quantise(p, inter.to(x.dtype), w1.dtype))
-        down = _project(p, 2, inter, w2, w2_scale, places)
-        return ((down * topk_weights[..., None]).sum(1),)
+        x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map, *biases = inputs
+        bias1, bias2 = biases or (None, None)
+        places, shares = local_ids(topk_ids, expert_map), topk_weights[..., None]
+        early, late = (shares, 1) if p.weight_first else (1, shares)
+
+        def as_multiplied(values: Tensor) -> Tensor:
+            return restore(*quantise(p, values.to(x.dtype), self._product_dtype))
+
+        inter = early * _project(p, 1, as_multiplied(x), w1, w1_scale, places)
+        inter = activate(p, inter + _bias_of_pairs(bias1, places))
+        down = _project(p, 2, as_multiplied(inter), w2, w2_scale, places)
+        return (((down + _bias_of_pairs(bias2, places)) * late).sum(1),)
 
     def result_dtypes(self) -> tuple[str, ...]:
         return (self.problem.out_dtype,)
@@ -96,7 +117,9 @@ class MoeStageWorkload(Workload):
         a, a_scale, w, w_scale, *_ = inputs
         p = self.problem
         result = _project(p, p.stage, restore(a, a_scale), w, w_scale, self._places)
-        return (result if p.stage == 1 else (result * self._weights[..., None]).sum(1),)
+        return (
+            activate(p, result) if p.stage == 1 else (result * self._weights[..., None]).sum(1),
+        )
 
     def result_dtypes(self) -> tuple[str, ...]:
         return (self.problem.out_dtype,)
@@ -108,16 +131,29 @@ class MoeStageWorkload(Workload):
         return result.where(self._places[..., None] >= 0, 0) if self.problem.stage == 1 else result
 
 
+def activate(problem: Moe, projected: Tensor) -> Tensor:
+    """From the first product, which has the gate's columns and then the up projection's."""
+    if not problem.gated:
+        return ACTIVATIONS[problem.activation](projected)
+    gate, up = projected.chunk(2, -1)
+    return ACTIVATIONS[problem.activation](gate) * _ON_UP.get(problem.activation, torch.clone)(up)
+
+
 def quantise(problem: Moe, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """Each row, or each block of a row, is scaled so that its largest value is the type's."""
-    if problem.scale == "none":
+    if not dtypes.is_quantised(problem.dtype):
         return values.to(dtype), None
     if problem.dtype == "fp4":
         return _quantise_mxfp4(values)
-    width = BLOCK if problem.scale == "block" else values.shape[-1]
+    whole = BLOCK if problem.scale == "block" else values.shape[-1]
+    width = MX_BLOCK if problem.is_microscaled else whole
     blocks = values.float().reshape(*values.shape[:-1], -1, width)
     largest = 127 if dtype == torch.int8 else torch.finfo(dtype).max
     scales = blocks.abs().amax(-1).clamp_min(1e-20) / largest
+    if problem.scale == "tensor":
+        scales = scales.max().expand_as(scales)
+    elif problem.is_microscaled:
+        scales = scales.log2().ceil().exp2()
     scaled = (blocks / scales[..., None]).flatten(-2).clamp(-largest, largest)
     return (scaled.round() if dtype == torch.int8 else scaled).to(dtype), scales
 
@@ -134,11 +170,13 @@ def local_ids(topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:
 def expert_weights(problem: Moe, w: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Plain, dequantised weights, of one expert or of all."""
     w = unshuffle_weight(w) if problem.preshuffle else w
-    if scales is not None and problem.dtype == "fp4":
+    if scales is None:
+        return restore(w, None, dtype)
+    if problem.has_shuffled_scales:
         scales = unshuffle_scales(scales.flatten(0, -2))
-    elif scales is not None and problem.scale == "block":
-        scales = scales.repeat_interleave(BLOCK, -2)
-    return restore(w, None if scales is None else scales.reshape(*w.shape[:-1], -1), dtype)
+    elif problem.scale in ("block", "tensor") and not problem.is_microscaled:
+        scales = scales.repeat_interleave(w.shape[-2] // scales.shape[-2], -2)
+    return restore(w, scales.reshape(*w.shape[:-1], -1), dtype)
 
 
 def sort_pairs(problem: MoeStage, places: Tensor, topk_weights: Tensor) -> Sorted:
@@ -164,8 +202,7 @@ def _project(
     problem: Moe, stage: int, a: Tensor, w: Tensor, scales: Tensor | None, places: Tensor
 ) -> Tensor:
     """[tokens, topk, width]: each pair through its expert, and zeros where that is elsewhere."""
-    width = problem.inter_dim if stage == 1 else problem.model_dim
-    result = a.new_zeros((*places.shape, width), dtype=torch.float32)
+    result = a.new_zeros((*places.shape, w.shape[1]), dtype=torch.float32)
     on_host = places.cpu()
     for expert in on_host[on_host >= 0].unique().tolist():
         tokens, slots = torch.nonzero(on_host == expert).to(a.device).T
@@ -173,10 +210,12 @@ def _project(
             problem, w[expert], None if scales is None else scales[expert], a.dtype
         )
         product = (a[tokens] if stage == 1 else a[tokens, slots]) @ weights.T
-        if stage == 1:
-            product = ACTIVATIONS[problem.activation](product[:, :width]) * product[:, width:]
         result[tokens, slots] = product.float()
     return result
+
+
+def _bias_of_pairs(bias: Tensor | None, places: Tensor) -> Tensor | int:
+    return 0 if bias is None else bias[places.clamp_min(0)] * (places >= 0)[..., None]
 
 
 def _quantise_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -200,13 +239,22 @@ def _activations(problem: Moe, random: Random, shape: tuple[int, ...]) -> tuple[
 def _weights(problem: Moe, random: Random, stage: int) -> tuple[Tensor, Tensor | None]:
     p = problem
     shape, scale_shape = p.weight_shapes(stage)
-    if p.dtype == "fp4":
-        w, exponents = random_mxfp4(random, scale_shape, (2 * shape[-1]) ** -0.5)
-        exponents = shuffle_scales(exponents.flatten(0, 1)).view(scale_shape)
-        return shuffle_weight(w) if p.preshuffle else w, exponents
+    scales: Tensor | None
     spread = shape[-1] ** -0.5
-    w = random.operand(shape, p.dtype, spread if p.scale == "none" else 1)
-    scales = None if p.scale == "none" else random.scales(scale_shape, spread / unit(p.dtype))
+    if p.weight_dtype == "fp4":
+        w, scales = random_mxfp4(random, scale_shape, (2 * shape[-1]) ** -0.5)
+        if p.has_shuffled_scales:
+            scales = shuffle_scales(scales.flatten(0, 1)).view(scale_shape)
+    elif p.weight_dtype == "int4":  # one to a byte: each library packs them in its own way
+        w = random.operand(shape, "int8", INT4_SPREAD / unit("int8")).clamp_(-7, 7)
+        scales = random.scales(scale_shape, spread / INT4_SPREAD).bfloat16().float()
+    elif p.scale == "none":
+        w, scales = random.operand(shape, p.weight_dtype, spread), None
+    else:
+        w = random.operand(shape, p.weight_dtype)
+        scales = random.scales(scale_shape, spread / unit(p.weight_dtype))
+        if p.is_microscaled:
+            scales = scales.to(torch.float8_e8m0fnu)
     return shuffle_weight(w) if p.preshuffle else w, scales
 
 

@@ -137,6 +137,8 @@ class CkMoeStage(GeneratedFamily[MoeStage]):
 
     def shape_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
         p = problem
+        if p.dtype == "fp4":
+            yield "pad model_dim and inter_dim to multiples of 256", p.has_shuffled_scales
         yield "a stage's width is not a multiple of block_n", p.out_shape[-1] % k.block_n == 0
         yield "a stage's K is not a multiple of block_k", _stored_k(p) % k.block_k == 0
         yield "K is too short for the pipeline", (k.pipeline != 2) | (_stored_k(p) > k.block_k)
