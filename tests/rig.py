@@ -74,12 +74,16 @@ class CpuGpu(Gpu):
         pass
 
     def timer(self, work):
+        """As with a graph, each replay leaves its results in the tensors of the capture."""
+        captured = work()
+
         def time_us():
             start = time.perf_counter()
-            work()
+            for kept, result in zip(captured, work(), strict=True):
+                kept.copy_(result)
             return (time.perf_counter() - start) * 1e6
 
-        return time_us
+        return time_us, captured
 
 
 def open_gpu(index=0, device=DEFAULT_TARGET):

@@ -43,5 +43,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'tuner' has no attribute '{name}'")
+    importlib.import_module("tuner.gpu.releases").require_torch()
     globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return globals()[name]

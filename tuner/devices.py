@@ -74,6 +74,9 @@ class Card:
     driver: str
     """The versions of torch and the GPU runtime."""
     label: str
+    package: str = ""
+    """The host and PCI slot of the physical card, or empty if they are not known. Partitions of
+    one card have the same: they share its memory and power, and spoil each other's times."""
 
 
 CARDS = {
@@ -81,6 +84,7 @@ CARDS = {
     for device in (
         Device("gfx942", 304, "MI300X", 2100, 5300, 192 * GIB, 256 * MIB),
         Device("gfx942", 304, "MI325X", 2100, 6000, 256 * GIB, 256 * MIB),
+        Device("gfx942", 228, "MI300A", 2100, 5300, 128 * GIB, 256 * MIB),
         Device("gfx942", 80, "MI308X", 2100, 5300, 192 * GIB, 256 * MIB),
         Device("gfx950", 256, "MI355X", 2400, 8000, 288 * GIB, 256 * MIB),
         Device("gfx950", 256, "MI350X", 2200, 8000, 288 * GIB, 256 * MIB),
@@ -90,6 +94,26 @@ CARDS = {
     )
 }
 DEFAULT_TARGET = CARDS["mi300x"]
+
+# With each card's virtual functions and other editions.
+_AMD_PCI_IDS = {
+    "MI300A": (0x74A0, 0x74B4),
+    "MI300X": (0x74A1, 0x74A9, 0x74B5, 0x74BD),
+    "MI308X": (0x74A2, 0x74A8, 0x74B6, 0x74BC),
+    "MI325X": (0x74A5, 0x74B9),
+    "MI350X": (0x75A0, 0x75B0),
+    "MI355X": (0x75A3, 0x75B3),
+}
+
+
+def card_name(reported: str, pci_id: int | None = None) -> str:
+    """One name for each AMD model, whatever the driver or a table's row calls it.
+
+    ROCm reads names from a file that some images lack, and that differs between releases.
+    """
+    by_id = [model for model, ids in _AMD_PCI_IDS.items() if pci_id in ids]
+    models = by_id or [model for model in _AMD_PCI_IDS if model in reported.upper()]
+    return f"AMD Instinct {models[0]}" if models else reported
 
 
 @functools.cache

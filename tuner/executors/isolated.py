@@ -8,6 +8,7 @@ from tuner.build.recipe import Compiled, Failure, Recipe
 from tuner.devices import Card
 from tuner.errors import TuneError
 from tuner.executors.process import Worker, WorkerLostError
+from tuner.gpu.releases import require_torch
 from tuner.kernels.candidate import Candidate
 from tuner.measure.trial import GpuLostError, Status, Trial, Verdict
 from tuner.ops.problem import Problem
@@ -21,6 +22,7 @@ LOSSES_IN_A_ROW = 8
 
 
 def open_bench(index: int) -> object:
+    require_torch()
     from tuner.gpu.device import Gpu
     from tuner.measure.bench import GpuBench
 
@@ -81,8 +83,8 @@ class IsolatedBench:
                 ) from None
             return Verdict(Status.HUNG if loss.hung else Status.CRASHED, detail=str(loss))
         self._losses = 0
-        if verdict.status is Status.OUT_OF_BOUNDS:
-            self.worker.stop()  # it may have hit the inputs of the next candidate too
+        if verdict.status.spoils_worker:
+            self.worker.stop()
         return verdict
 
     def _call(self, method: str, *arguments: object, deadline_s: float) -> Any:

@@ -1,9 +1,11 @@
 """One GPU as torch sees it. ROCm and CUDA builds of torch share this interface."""
 
 import functools
+import socket
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,11 +13,21 @@ from tuner import devices
 from tuner.devices import Card
 from tuner.errors import TuneError
 
+T = TypeVar("T")
+
 Timer = Callable[[], float]
 """Runs some work once more, and returns the microseconds that the device took."""
 
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+
+
+class CaptureError(RuntimeError):
+    """A graph capture was invalidated. Every later capture in this process would fail too."""
+
 
 class Gpu:
+    """One GPU of this process: what it is, its stream, and a timer of graph replays."""
+
     max_launches = 64
     """In one timed graph; capturing more costs more than it sharpens."""
 
@@ -47,13 +59,27 @@ class Gpu:
             if torch.version.hip
             else f"sm{found.major}{found.minor}"
         )
-        known = devices.describe(gfx, found.multi_processor_count, found.name)
+        id_file = PCI_DEVICES / f"{self._pci_slot}.0/device"
+        pci_id = int(id_file.read_text(), 16) if torch.version.hip and id_file.exists() else None
+        name = devices.card_name(found.name, pci_id)
+        known = devices.describe(gfx, found.multi_processor_count, name)
         return replace(known, memory_bytes=found.total_memory)
 
     @property
     def card(self) -> Card:
         runtime = f"hip-{torch.version.hip}" if torch.version.hip else f"cuda-{torch.version.cuda}"
-        return Card(self.device, f"torch-{torch.__version__} {runtime}", f"GPU {self.index}")
+        return Card(
+            self.device,
+            driver=f"torch-{torch.__version__} {runtime}",
+            label=f"GPU {self.index}",
+            package=f"{socket.gethostname()} {self._pci_slot}",
+        )
+
+    @property
+    def _pci_slot(self) -> str:
+        """The PCI address without its function, in which AMD's partitions differ."""
+        found: Any = torch.cuda.get_device_properties(self.index)
+        return f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}"
 
     def activate(self) -> None:
         """For a worker: all its work goes to one side stream, which a graph can capture."""
@@ -77,30 +103,34 @@ class Gpu:
         """Any call of the runtime gives this thread the context that the driver's calls need."""
         torch.cuda.mem_get_info(self.index)
 
-    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
-        """A replay of `work`, without the host's cost of launching it."""
-        return _record(work, self._first_graph.pool()).replay
+    def timer(self, work: Callable[[], T]) -> tuple[Timer, T]:
+        """Captures `work` in a graph, which leaves out the host's cost of launching it.
 
-    def timer(self, work: Callable[[], object]) -> Timer:
-        replay = self.capture(work)
+        Returns:
+            A timer of the graph's replay, and what `work` returned, which each replay writes anew.
+
+        Raises:
+            CaptureError: If `work` does what a graph cannot hold, such as a copy to the host.
+        """
+        graph, results = _record(work, self._first_graph.pool())
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
         def time_us() -> float:
             # Reading this empties the cache, and holds the stream while the replay is queued.
             self._cache_filler.sum()
             start.record()
-            replay()
+            graph.replay()
             end.record()
             end.synchronize()
             return float(start.elapsed_time(end)) * 1e3
 
-        return time_us
+        return time_us, results
 
     def read_timer(self, reads: int) -> Timer:
         """Times so many reads of `rotation_bytes`."""
         if reads not in self._read_timers:
             filler = self._cache_filler
-            self._read_timers[reads] = self.timer(lambda: [filler.sum() for _ in range(reads)])
+            self._read_timers[reads], _ = self.timer(lambda: [filler.sum() for _ in range(reads)])
             self._read_timers[reads]()  # the first replay uploads the graph
         return self._read_timers[reads]
 
@@ -121,15 +151,18 @@ class Gpu:
     @functools.cached_property
     def _first_graph(self) -> torch.cuda.CUDAGraph:
         """Graphs replay one at a time, so they share one pool of memory. This one keeps it open."""
-        return _record(lambda: torch.zeros(1, device=self.where), None)
+        return _record(lambda: torch.zeros(1, device=self.where), None)[0]
 
 
-def _record(work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
+def _record(work: Callable[[], T], pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
     graph = torch.cuda.CUDAGraph()
     # `torch.cuda.graph` would collect garbage and empty the allocator at every capture.
     graph.capture_begin(pool)
     try:
-        work()
+        return graph, work()
     finally:
-        graph.capture_end()
-    return graph
+        try:
+            graph.capture_end()
+        except RuntimeError as error:
+            # What `work` raised names the call that a graph cannot hold.
+            raise CaptureError(str(error.__context__ or error)) from None

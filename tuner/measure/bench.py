@@ -3,12 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from tuner.devices import Card
-from tuner.gpu.device import Gpu, Timer
+from tuner.errors import TuneError
+from tuner.gpu.device import CaptureError, Gpu, Timer
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
@@ -23,6 +25,17 @@ SAMPLE_US = 400
 SHORTEST_KERNEL_US = 5
 # Checking takes several times a problem's own memory.
 MEMORY_SHARE = 1 / 8
+# More than a guided search times. An exhaustive one captures its finalists again.
+MAX_GRAPHS = 64
+
+
+@dataclass
+class _Graph:
+    """A candidate's captured launches, and the tensors that each replay leaves its result in."""
+
+    timer: Timer
+    results: tuple[torch.Tensor, ...]
+    samplings: int = 0
 
 
 class Setup:
@@ -35,43 +48,52 @@ class Setup:
         self.inputs = self._workload.inputs(Random(gpu.device, gpu.where))
         self._checker = Checker(self._workload, self.inputs)
         self._launches: dict[Candidate, Launch] = {}
-        self._timers: dict[Candidate, Timer] = {}
+        self._graphs: dict[Candidate, _Graph] = {}
 
     def check(self, trial: Trial) -> Verdict:
         return self._checker.check(self._launch(trial), self._roundings(trial))
 
     def sample(self, trial: Trial, count: int) -> Verdict:
-        if trial.candidate not in self._timers:
-            results: list[Any] = []
-            timer = self.timer(self._launch(trial), results)
-            # Some faults show only in a graph's replay.
-            if not (verdict := self._checker.judge(results.pop(), self._roundings(trial))).passed:
+        graph = self._graph(trial)
+        samples_us = tuple(graph.timer() for _ in range(count))
+        graph.samplings += 1
+        # Some faults show only in a replay, or only in a later one: a captured memset can go
+        # stale on ROCm 7.0. Judging ever more rarely keeps the cost below that of the samples.
+        if graph.samplings.bit_count() == 1:
+            verdict = self._checker.judge(graph.results, self._roundings(trial))
+            if not verdict.passed:
                 return verdict
-            self._timers[trial.candidate] = timer
-        timer = self._timers[trial.candidate]
-        return Verdict(Status.PASSED, samples_us=tuple(timer() for _ in range(count)))
+        return Verdict(Status.PASSED, samples_us=samples_us)
 
-    def timer(self, launch: Launch, results: list[Any] | None = None) -> Timer:
-        """Of one launch. It has run once when it is returned, and `results` holds what it gave."""
-        empty, rotation, last = (
-            self.inputs[0].new_empty,
-            self._rotation,
-            [] if results is None else results,
-        )
+    def timer(self, launch: Launch) -> Timer:
+        """Times one launch as a server runs it: in a graph, with weights that are not in cache."""
+        return self._capture(launch).timer
 
-        def work() -> None:
+    def _graph(self, trial: Trial) -> _Graph:
+        """Keeps the graphs that were used last, as far as their results fit in memory."""
+        graph = self._graphs.pop(trial.candidate, None) or self._capture(self._launch(trial))
+        room = MEMORY_SHARE * self._gpu.device.memory_bytes / sum(t.nbytes for t in graph.results)
+        while len(self._graphs) >= min(MAX_GRAPHS, room):
+            del self._graphs[next(iter(self._graphs))]
+        self._graphs[trial.candidate] = graph
+        return graph
+
+    def _capture(self, launch: Launch) -> _Graph:
+        empty, rotation = self.inputs[0].new_empty, self._rotation
+
+        def work() -> tuple[torch.Tensor, ...]:
             for inputs in rotation:
-                last[:] = [launch(empty, *inputs)]
+                given = launch(empty, *inputs)
+            return given if isinstance(given, tuple) else (given,)
 
         # Whatever a library sets up lazily, for any copy of the weights, it must do outside.
         for inputs in {id(inputs): inputs for inputs in rotation}.values():
             launch(empty, *inputs)
-        replay = self._gpu.timer(work)
-        for result in last:  # graphs share memory, so an earlier kernel's result may lie there
-            for tensor in result if isinstance(result, tuple) else (result,):
-                tensor.fill_(math.nan)
-        replay()
-        return lambda: replay() / len(rotation)
+        replay, results = self._gpu.timer(work)
+        for tensor in results:  # graphs share memory, so an earlier kernel's result may lie there
+            tensor.fill_(math.nan)
+        replay()  # the first one uploads the graph
+        return _Graph(lambda: replay() / len(rotation), results)
 
     @functools.cached_property
     def _rotation(self) -> list[Inputs]:
@@ -152,7 +174,16 @@ class GpuBench:
     def _verdict(self, attempt: Callable[[], Verdict]) -> Verdict:
         try:
             return attempt()
-        except (RuntimeError, ValueError, OSError) as error:
+        except TuneError:
+            raise
+        except CaptureError as error:
+            return Verdict(Status.NOT_CAPTURED, detail=_first_line(error))
+        except Exception as error:  # a library refuses a call with whatever kind it likes
             # After a fault on the device this raises too, which ends the worker.
             self._gpu.synchronize()
-            return Verdict(Status.REFUSED, detail=str(error).partition("\n")[0][:300])
+            return Verdict(Status.REFUSED, detail=_first_line(error))
+
+
+def _first_line(error: Exception) -> str:
+    text = str(error) if isinstance(error, RuntimeError) else f"{type(error).__name__}: {error}"
+    return text.partition("\n")[0][:300]

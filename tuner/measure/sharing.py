@@ -17,7 +17,9 @@ ATTEMPTS = 3
 MAX_SLOWDOWN = 1.35
 # More than a worker's own context takes.
 FOREIGN_BYTES = 4 * 2**30
-REACHABLE_BANDWIDTH_SHARE = 0.75
+# Of the datasheet's bandwidth, what `torch.sum` surely reaches on an idle card. The best figure
+# published for an MI300X is 60%.
+REACHABLE_BANDWIDTH_SHARE = {"amd": 0.5, "nvidia": 0.75}
 
 
 class SharingProbe:
@@ -30,8 +32,8 @@ class SharingProbe:
         self._has_unconfirmed_samples = False
         if gpu.rotation_bytes and gpu.used_bytes() > FOREIGN_BYTES:
             # That neighbour may slow every read, which leaves the datasheet as the yardstick.
-            bytes_per_us = REACHABLE_BANDWIDTH_SHARE * gpu.device.bytes_per_us
-            self._best_read_us = gpu.rotation_bytes / bytes_per_us
+            share = REACHABLE_BANDWIDTH_SHARE[gpu.device.architecture.vendor]
+            self._best_read_us = gpu.rotation_bytes / (share * gpu.device.bytes_per_us)
 
     def note_samples(self) -> None:
         self._has_unconfirmed_samples = True

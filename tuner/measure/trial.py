@@ -24,8 +24,14 @@ class Status(StrEnum):
     REFUSED = "failed to launch"
     WRONG = "wrong result"
     OUT_OF_BOUNDS = "wrote out of bounds"
+    NOT_CAPTURED = "cannot run in a graph"
     CRASHED = "crashed"
     HUNG = "hung"
+
+    @property
+    def spoils_worker(self) -> bool:
+        """Whether the worker must end: its inputs may be overwritten, or its captures broken."""
+        return self in (Status.OUT_OF_BOUNDS, Status.NOT_CAPTURED)
 
 
 @dataclass(frozen=True)
