@@ -51,6 +51,10 @@ class Device:
         return ARCHITECTURES[self.gfx]
 
     @property
+    def is_amd(self) -> bool:
+        return self.architecture.vendor == "amd"
+
+    @property
     def key(self) -> tuple[str, int]:
         return self.gfx, self.cu_num
 

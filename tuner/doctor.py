@@ -64,7 +64,11 @@ def examine(executor: Executor, target: Device | None) -> Iterator[Finding]:
 
 
 def _try_kernel(executor: Executor, device: Device, bench: Bench | None) -> Finding:
-    tuned = [f for f in registry.families_for(TRIAL_SHAPE, device) if f.role is Role.TUNED]
+    tuned = [
+        f
+        for f in registry.families_for(TRIAL_SHAPE, device)
+        if f.role is Role.TUNED and not f.why_unavailable()
+    ]
     if not tuned:
         return Finding("kernel", f"no backend compiles for {device.gfx}; install Triton", ok=False)
     candidate = tuned[0].rank(TRIAL_SHAPE, device, Space(), 1).entries[0].candidate

@@ -40,8 +40,8 @@ def part(name: str, pins: object, megabytes: int, fill: Callable[[Path], None]) 
     Raises:
         TuneError: If fetching is forbidden, or fails.
     """
-    folder = toolchain_dir() / f"{name}-{content_hash(pins)[:8]}"
-    stamp = folder / ".complete"  # written last
+    stamp = _stamp(name, pins)
+    folder = stamp.parent
     if stamp.exists():
         return folder
     if values.read(values.boolean, os.environ.get("TUNE_OFFLINE") or "0", "TUNE_OFFLINE"):
@@ -66,6 +66,15 @@ def part(name: str, pins: object, megabytes: int, fill: Callable[[Path], None]) 
     except OSError as error:
         raise unwritable(folder, error) from None
     return folder
+
+
+def is_fetched(name: str, pins: object) -> bool:
+    return _stamp(name, pins).exists()
+
+
+def _stamp(name: str, pins: object) -> Path:
+    """The file that is written last into a part's folder."""
+    return toolchain_dir() / f"{name}-{content_hash(pins)[:8]}" / ".complete"
 
 
 def downloads(folder: Path) -> Path:

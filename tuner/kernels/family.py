@@ -82,6 +82,14 @@ class Family(ABC, Generic[P]):
     def load(self, problem: P, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]) -> Launch:
         """`builds` answer `recipes`, in order."""
 
+    def why_unavailable(self, *, named: bool = False) -> str | None:
+        """Why this machine cannot compile the family's kernels, and what to do about it.
+
+        Such a family does not race, though its rows stay valid. `named` says that the user asked
+        for its backend, which may then fetch its compiler.
+        """
+        return None
+
     def recipes(self, problem: P, device: Device, candidate: Candidate) -> Sequence[Recipe]:
         """What to compile. It must not depend on the problem's axis: a row serves many sizes."""
         return []

@@ -1,6 +1,5 @@
 """Finds the families that can serve a problem."""
 
-import contextlib
 import functools
 import importlib
 import pkgutil
@@ -29,10 +28,7 @@ and are imported only when that op is asked for."""
 def warm_up() -> None:
     """Runs each backend's `warm_up`, if it has one, in a process that is about to compile."""
     for name in BACKENDS:
-        package = importlib.import_module(BACKENDS[name])
-        # A broken compiler must fail its own candidates later, and not every backend's now.
-        with contextlib.suppress(Exception):
-            getattr(package, "warm_up", lambda: None)()
+        getattr(importlib.import_module(BACKENDS[name]), "warm_up", lambda: None)()
 
 
 def parse_backends(text: str) -> tuple[str, ...]:

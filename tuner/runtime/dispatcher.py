@@ -103,7 +103,14 @@ class Dispatcher:
 
     def _compile(self, recipe: Recipe, toolchain: str) -> Build | Failure:
         logger.warning("compiling a kernel that is not in %s", self._cache.root)
-        return self._cache.put([recipe], toolchain, type(recipe).compile([recipe]))[0]
+        # In a worker, since a compiler brings an LLVM, or a FlyDSL, that is not the server's.
+        from tuner.executors.isolated import IsolatedCompiler
+
+        compiler = IsolatedCompiler()
+        try:
+            return self._cache.put([recipe], toolchain, compiler([recipe]))[0]
+        finally:
+            compiler.worker.stop()
 
     def _require_check(
         self, problem: Problem, family: Family[Any], choice: Choice, builds: Sequence[Build]

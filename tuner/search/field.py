@@ -19,7 +19,13 @@ def racing_families(problem: Problem, device: Device, request: Request) -> list[
     allowed = [
         f for f in serving if f.role is Role.RIVAL or f.backend in (request.backends or [f.backend])
     ]
-    if all(family.role is Role.RIVAL for family in allowed):
+    missing = {f: f.why_unavailable(named=bool(request.backends)) for f in allowed}
+    allowed = [family for family in allowed if not missing[family]]
+    is_empty = all(family.role is Role.RIVAL for family in allowed)
+    for family, reason in missing.items():
+        if reason and family.role is not Role.RIVAL and (request.backends or is_empty):
+            raise TuneError(f"the {family.backend} backend cannot run here: {reason}")
+    if is_empty:
         others = sorted({f.backend for f in serving if f.role is not Role.RIVAL})
         remedy = f"use --backend {','.join(others)}" if others else "the docs list what does"
         chosen = f" in {','.join(request.backends)}" if request.backends else ""

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,18 +13,18 @@ import tuner
 from tests import cpu_hip, rig
 from tests.backends.ck.gemm_families import assert_right
 from tuner.backends.ck.code_object import device_code
-from tuner.backends.flydsl import gemm, recipe
+from tuner.backends.flydsl import gemm, pinned
+from tuner.build import fetch
 from tuner.devices import CARDS, DEFAULT_TARGET
-from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.space import Space
 from tuner.measure.trial import Status
 from tuner.ops.gemm import Gemm
 from tuner.runtime import plans
+from tuner.search.field import racing_families
+from tuner.search.request import Request
 from tuner.tables.row import Row
 from tuner.tables.store import Kind, put_rows
-
-pytestmark = pytest.mark.skipif(not recipe.is_installed(), reason="needs the flydsl extra")
 
 FAMILY = gemm.FlyGemm()
 DECODE = Gemm(M=16, N=512, K=7168, dtype="fp8", preshuffle=True)
@@ -79,14 +80,16 @@ def test_gfx950_kernel_matches_the_reference():
 
 
 @pytest.mark.slow
-def test_dispatch_compiles_a_rows_kernel_and_leaves_the_environment_alone(
+def test_dispatch_compiles_a_rows_kernel_beside_the_servers_own_flydsl(
     tmp_path, monkeypatch, caplog
 ):
     problem, candidate = case("16x32x64_1x2_d2", 2, M=16, K=256)
     gpu = rig.open_gpu()
     monkeypatch.setattr(plans, "open_gpu", lambda where: gpu)
     monkeypatch.setattr(plans, "_settings", {})
-    monkeypatch.setattr(recipe, "_source_hash", lambda file: str(tmp_path))  # never in the cache
+    monkeypatch.setenv("TUNE_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "flydsl.py").write_text("raise ImportError('this one is the server\\'s')")
+    monkeypatch.syspath_prepend(tmp_path)
     put_rows(tmp_path, Kind.MEASURED, Row.of(gpu.device, problem, candidate, us="1"))
     torch.manual_seed(0)
     x, w = (torch.randint(-128, 128, (rows, 256), dtype=torch.int8) for rows in (13, 80))
@@ -100,16 +103,30 @@ def test_dispatch_compiles_a_rows_kernel_and_leaves_the_environment_alone(
     assert candidate.kernel in caplog.text
     assert "passed over" not in caplog.text
     assert os.environ == environment
+    assert "flydsl" not in sys.modules
 
 
-def test_it_races_ck_for_preshuffled_rows_only_where_it_is_installed(monkeypatch):
-    def backends(problem):
-        return {family.backend for family in registry.families_for(problem, DEFAULT_TARGET)}
+def racing(problem, *backends):
+    request = Request([problem], Path(), backends=backends or None)
+    return {family.backend for family in racing_families(problem, DEFAULT_TARGET, request)}
 
-    assert {"ck", "flydsl"} <= backends(DECODE)
-    assert "flydsl" not in backends(replace(DECODE, preshuffle=False))
-    monkeypatch.setattr(gemm, "is_installed", lambda: False)
-    assert "flydsl" not in backends(DECODE)
+
+def test_it_races_for_preshuffled_rows_once_it_is_fetched_or_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("TUNE_TOOLCHAIN", str(tmp_path))
+    assert "flydsl" not in racing(DECODE)
+    assert "flydsl" in racing(DECODE, "flydsl")
+    monkeypatch.setattr(fetch, "unpack_wheel", lambda wheel, folder: fetch.downloads(folder))
+    pinned.folder()
+    assert {"ck", "flydsl"} <= racing(DECODE)
+    assert "flydsl" not in racing(replace(DECODE, preshuffle=False))
+
+
+def test_named_backend_says_why_it_cannot_run(monkeypatch, tmp_path, tune):
+    flags = "gemm --M 16 --N 512 --K 7168 --dtype fp8 --preshuffle --backend flydsl"
+    monkeypatch.setenv("TUNE_TOOLCHAIN", str(tmp_path))
+    assert "flydsl is not in" in tune(flags, "--offline").output
+    monkeypatch.setattr(pinned, "_PYTHON", "3.9")
+    assert "3.12, 3.13, and this is 3.9" in tune(flags).output
 
 
 def test_ranking_and_recipes_do_not_import_flydsl():

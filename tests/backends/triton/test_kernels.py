@@ -1,11 +1,14 @@
+import re
+
 import pytest
 
 from tests import rig, triton_rig
-from tuner.backends.triton import recipe
 from tuner.devices import CARDS
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
 from tuner.measure.trial import Status, Trial
+from tuner.ops.attention import Attention
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 
@@ -35,6 +38,9 @@ CASES = {
     "bf16 batched": gemm(SQUARE, 3, dtype="bf16", B=2, bias=True),
     "fp16 with a tall grid": gemm(FLIPPED, dtype="fp16", M=150, K=64),
     "fp8 grouped": gemm(FLIPPED, dtype="fp8", B=3, grouped=True),
+    "one row, bf16": gemm("gemv_4x128_w1", M=1, dtype="bf16", bias=True),
+    "one row, int8": gemm("gemv_2x512_w1", M=1, dtype="int8", bias=True),
+    "one row, fp8 per tensor": gemm("gemv_8x64_w2", M=1, K=256, dtype="fp8", scale="tensor"),
     "MoE bf16": moe(FLIPPED, dtype="bf16", activation="gelu"),
     "MoE fp8, preshuffled": moe(SQUARE, dtype="fp8", inter_dim=64, preshuffle=True),
     "MoE block scale, one token": moe(FLIPPED, dtype="fp8", scale="block", inter_dim=128, tokens=1),
@@ -57,16 +63,51 @@ def test_moe_stage_matches_its_own_reference(stage):
     assert verdict.error < 0.006
 
 
-@pytest.mark.parametrize("card", ["mi300x", "h100"])
+@pytest.mark.parametrize("card", ["mi300x", "mi355x", "h100"])
 def test_kernels_compile_without_a_gpu(card):
     built = rig.build_all(CASES.values(), CARDS[card])
     assert [outcome for outcome in built.values() if not isinstance(outcome, Trial)] == []
 
 
-@pytest.mark.parametrize(
-    ("version", "races"), [("3.3.1+git1", False), ("3.10.0", True), (None, False)]
-)
-def test_only_a_recent_triton_races(monkeypatch, version, races):
-    monkeypatch.setattr(recipe, "installed_version", lambda: version)
-    families = registry.families_for(CASES["fp8"][0], CARDS["mi300x"], ["triton"])
-    assert bool(families) == races
+AMD_LEADERS = [
+    Gemm(M=16, N=1280, K=8192, dtype="bf16"),
+    Gemm(M=4096, N=4096, K=8192, dtype="bf16"),
+    Gemm(M=256, N=7168, K=2048, dtype="fp8", scale="block"),
+    Attention(batch=2, heads=16, seq=2048, head_dim=128, dtype="bf16", causal=True),
+]
+
+
+@pytest.mark.parametrize("card", ["mi300x", "mi355x"])
+def test_leaders_on_amd_use_its_options_and_fit_the_card(card):
+    device = CARDS[card]
+    leaders = [(problem, leader(problem, device)) for problem in AMD_LEADERS]
+    for (_, candidate), trial in rig.build_all(leaders, device).items():
+        assert re.search(r"_i16_e\d_p1_buffer$", candidate.kernel)
+        assert isinstance(trial, Trial), trial
+        resources = trial.builds[0].resources
+        assert resources.registers > 32
+        assert resources.spills < 32
+
+
+def test_options_reach_amds_compiler():
+    def compiled(ending):
+        problem, candidate = gemm(f"64x64x64_w4_s2{ending}", dtype="fp16", N=128, K=512)
+        family = registry.family_of(problem, CARDS["mi300x"], candidate)
+        return family.recipes(problem, CARDS["mi300x"], candidate)[0]._compiled()
+
+    chosen, plain = compiled("_i16_e4_p2_buffer"), compiled("")
+    assert (chosen.metadata.waves_per_eu, chosen.metadata.kpack) == (4, 2)
+    assert "v_mfma_f32_16x16" in chosen.asm["amdgcn"]
+    assert "v_mfma_f32_32x32" in plain.asm["amdgcn"]
+    assert "global_load" not in chosen.asm["amdgcn"]
+
+
+def test_spills_are_read():
+    case = gemm("128x128x64_w4_s2_i16_e8_p1_buffer", dtype="fp16", N=128, K=512)
+    (trial,) = rig.build_all([case], CARDS["mi300x"]).values()
+    assert trial.builds[0].resources.spills > 0
+
+
+def leader(problem, device):
+    family = registry.families_for(problem, device, ["triton"])[0]
+    return family.rank(problem, device, Space(), 1).entries[0].candidate

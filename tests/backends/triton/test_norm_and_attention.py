@@ -42,7 +42,7 @@ def test_kernel_matches_the_reference_in_the_interpreter(name):
     assert verdict.status is Status.PASSED, verdict
 
 
-@pytest.mark.parametrize("card", ["mi300x", "h100"])
+@pytest.mark.parametrize("card", ["mi300x", "mi355x", "h100"])
 def test_kernels_compile_without_a_gpu(card):
     names = ("LayerNorm of odd rows", "groups of three after a prefix", "paged and causal")
     built = rig.build_all([CASES[name] for name in names], CARDS[card])

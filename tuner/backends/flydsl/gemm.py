@@ -11,7 +11,8 @@ import numpy as np
 
 from tuner import dtypes
 from tuner.backends.ck import xdl
-from tuner.backends.flydsl.recipe import FlyRecipe, is_installed
+from tuner.backends.flydsl import pinned
+from tuner.backends.flydsl.recipe import FlyRecipe
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
 from tuner.gpu import launcher
@@ -55,7 +56,10 @@ class FlyGemm(GeneratedFamily[Gemm]):
 
     def serves(self, problem: Gemm, device: Device) -> bool:
         layout = problem.preshuffle and problem.scale == "rowwise" and not problem.batched
-        return device.architecture.vendor == "amd" and layout and is_installed()
+        return device.is_amd and layout
+
+    def why_unavailable(self, *, named: bool = False) -> str | None:
+        return pinned.why_unavailable(may_fetch=named)
 
     def names(self, problem: Gemm) -> NameFormat:
         return _NAMES

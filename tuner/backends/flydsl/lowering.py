@@ -1,4 +1,4 @@
-"""Drives FlyDSL's compiler. It loads MLIR, LLVM and torch, so import it only to compile."""
+"""Drives FlyDSL's compiler. It loads MLIR, LLVM and torch, so only a worker imports it."""
 
 import inspect
 import os
@@ -14,20 +14,7 @@ from flydsl.compiler import get_backend, jit_function
 def code_object(launcher: Any, arguments: tuple[Any, ...], gfx: str, toolkit: Path) -> bytes:
     """The kernels that `launcher` launches. `toolkit` holds `llvm/bin/ld.lld`."""
     # FlyDSL would otherwise look for a GPU, and its own tracer adds a parameter to each kernel.
-    settings = {"FLYDSL_GPU_ARCH": gfx, "ARCH": gfx, "FLYDSL_KTRACE_ENABLE": "0"}
-    before = {name: os.environ.get(name) for name in settings}
-    os.environ.update(settings)
-    try:
-        return _lower(launcher, arguments, gfx, toolkit)
-    finally:  # dispatch may compile inside a server
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
-
-
-def _lower(launcher: Any, arguments: tuple[Any, ...], gfx: str, toolkit: Path) -> bytes:
+    os.environ.update(FLYDSL_GPU_ARCH=gfx, ARCH=gfx, FLYDSL_KTRACE_ENABLE="0")
     passes, _ = get_backend("rocm", arch=gfx).external_binary_pipeline_fragments(compile_hints={})
     signature = inspect.signature(launcher.func)
     # FlyDSL's public route ends in a host launcher, which links a HIP runtime of its own choice.

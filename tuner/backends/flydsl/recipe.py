@@ -1,8 +1,8 @@
 """Compiles a FlyDSL source file, for one set of constants, to a bare code object."""
 
 import functools
-import importlib.metadata
 import runpy
+import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,19 +13,11 @@ from typing_extensions import Self
 
 from tuner.backends.ck import toolchain
 from tuner.backends.ck.code_object import kernel_resources
+from tuner.backends.flydsl import pinned
 from tuner.build.recipe import Compiled, Failure, Recipe, content_hash
-from tuner.errors import TuneError
 from tuner.paths import INSTANCES
 
 KERNELS = INSTANCES / "flydsl"
-VERSION = "0.5.0"
-
-
-@functools.cache
-def is_installed() -> bool:
-    """AITER brings releases of its own, whose compiler is driven differently."""
-    found = importlib.metadata.distributions(name="flydsl")
-    return next((distribution.version for distribution in found), None) == VERSION
 
 
 @dataclass(frozen=True)
@@ -50,13 +42,16 @@ class FlyRecipe(Recipe):
 
     @staticmethod
     def toolchain() -> str:
-        if not is_installed():
-            raise TuneError(f"FlyDSL {VERSION} is not installed; pip install flydsl=={VERSION}")
-        toolchain.locate()  # for its linker, which is fetched here and not by every worker
-        return f"flydsl-{VERSION}"
+        # Both are fetched here, and not by every worker. CK's toolchain has the linker.
+        pinned.folder()
+        toolchain.locate()
+        return f"flydsl-{pinned.VERSION}"
 
     @classmethod
     def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
+        # Only here, in a compile worker, does our FlyDSL come before the one that AITER needs.
+        if (folder := str(pinned.folder())) not in sys.path:
+            sys.path.insert(0, folder)
         from tuner.backends.flydsl import lowering
 
         (recipe,) = batch

@@ -1,10 +1,15 @@
 """Our own Triton kernels, in `instances/triton`. They run on AMD and NVIDIA."""
 
+from pathlib import Path
+from typing import Any
+
 
 def warm_up() -> None:
     """Triton's first compile in a process takes a second longer than the rest."""
-    from tuner.backends.triton.recipe import TritonRecipe, is_installed
+    from tuner.backends.triton.recipe import TritonRecipe, why_unavailable
 
-    if is_installed():
-        sizes = {"SLICES": 1, "BLOCK": 128, "MULTIPLE": 1}
-        TritonRecipe.compile([TritonRecipe.of("sm90", "tiles.add_slices", ("fp32",) * 2, **sizes)])
+    if not why_unavailable():
+        # The card is not known yet, but its driver says which of Triton's two compilers it needs.
+        gfx = "gfx942" if Path("/dev/kfd").exists() else "sm90"
+        sizes: dict[str, Any] = {"SLICES": 1, "BLOCK": 128, "MULTIPLE": 1}
+        TritonRecipe.compile([TritonRecipe.of(gfx, "tiles.add_slices", ("fp32",) * 2, **sizes)])

@@ -1,20 +1,22 @@
 """Our Triton attention, forward only: `block_m` queries take `block_n` keys a turn."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tuner import dtypes
+from tuner.backends.triton import amd
 from tuner.backends.triton import launch as launching
-from tuner.backends.triton.recipe import TritonRecipe, is_installed
+from tuner.backends.triton.family import MatrixFamily
+from tuner.backends.triton.recipe import TritonRecipe
 from tuner.backends.triton.tiles import WIDE_ROWS
 from tuner.build.recipe import Build
 from tuner.devices import Device
 from tuner.kernels import attention, cost
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
-from tuner.kernels.generated import GeneratedFamily
 from tuner.kernels.grid import Grid, Rules, ceil_div, is_power_of_two
 from tuner.kernels.naming import NameFormat
 from tuner.ops.attention import Attention
@@ -22,20 +24,19 @@ from tuner.ops.attention import Attention
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
-_NAMES = NameFormat("triton_attention_{block_m}x{block_n}_w{warps}_s{stages}")
+_NAMES = amd.Names("triton_attention_{block_m}x{block_n}_w{warps}_s{stages}")
 HEAD_DIMS = (16, 32, 64, 128, 256)
 MAX_INDEX = 2**31
 
 
-class TritonAttention(GeneratedFamily[Attention]):
-    backend = "triton"
+class TritonAttention(MatrixFamily[Attention]):
     title = "Triton attention"
     problem_type = Attention
     space_file = "triton/attention.json"
     tile_fields = ("block_m", "block_n")
 
     def serves(self, problem: Attention, device: Device) -> bool:
-        return is_installed() and not problem.backward
+        return not problem.backward
 
     def names(self, problem: Attention) -> NameFormat:
         return _NAMES
@@ -47,6 +48,7 @@ class TritonAttention(GeneratedFamily[Attention]):
         yield "warps is not 1, 2, 4 or 8", np.isin(k.warps, (1, 2, 4, 8))
         yield "stages is not from 1 to 8", (k.stages >= 1) & (k.stages <= 8)
         yield "a warp has under 16 rows", (k.block_m >= 16 * k.warps) | (k.warps <= 4)
+        yield from amd.kernel_rules(k, device)
 
     def shape_rules(self, k: Grid, problem: Attention, device: Device) -> Rules:
         p, architecture = problem, device.architecture
@@ -57,15 +59,23 @@ class TritonAttention(GeneratedFamily[Attention]):
             _registers(k, p, device) <= 1.25 * _most(k, device),
         )
         yield "there are 2**31 rows", p.batch * p.heads * (p.seq + k.block_m) < MAX_INDEX
+        yield from amd.shape_rules(k, _largest_bytes(p))
 
     def worth_trying(self, k: Grid, problem: Attention, device: Device) -> Rules:
         rows = max(2 * problem.seq * problem.group, WIDE_ROWS)
         yield "over half of the tile is padding", k.block_m <= rows
-        yield "loads are not overlapped", (k.stages > 1) | (device.architecture.vendor == "amd")
+        yield "loads are not overlapped", (k.stages > 1) | device.is_amd
+        yield from amd.worth_trying(
+            k,
+            device,
+            largest_bytes=_largest_bytes(problem),
+            step_bytes=2 * k.block_n * problem.head_dim * dtypes.BYTES[problem.dtype],
+            registers=1.4 * _registers(k, problem, device),  # the queries stay in registers too
+        )
 
     def tiling(self, k: Grid, problem: Attention, device: Device) -> cost.Tiling:
         registers = _registers(k, problem, device)
-        is_nvidia = device.architecture.vendor == "nvidia"
+        is_nvidia = not device.is_amd
         is_wide = is_nvidia & (k.block_m >= WIDE_ROWS)
         return attention.tiling(
             problem,
@@ -91,6 +101,7 @@ class TritonAttention(GeneratedFamily[Attention]):
             (*[p.dtype] * 3, *["int32"] * 3, p.dtype, "fp32"),
             warps=k.warps,
             stages=k.stages,
+            amd_options=amd.options(k),
             KV_HEADS=p.kv_heads,
             GROUP=p.group,
             DIM=p.head_dim,
@@ -116,8 +127,14 @@ class TritonAttention(GeneratedFamily[Attention]):
         return attention.forward_launcher(p, gpu.device, call)
 
 
+def _largest_bytes(p: Attention) -> float:
+    """A row's build must serve a paged cache of any size."""
+    vectors = max(p.seq * p.heads, p.keys * p.kv_heads)
+    return math.inf if p.is_paged else p.batch * vectors * p.head_dim * dtypes.BYTES[p.dtype]
+
+
 def _lds_bytes(k: Any, problem: Attention, device: Device) -> Any:
-    if device.architecture.vendor == "amd":
+    if device.is_amd:
         vectors = np.maximum(k.block_m, np.maximum(2 * (k.stages - 1), 1) * k.block_n)
     else:
         vectors = k.block_m + np.where(k.stages > 1, 2 * k.stages, 1) * k.block_n
@@ -132,7 +149,7 @@ def _registers(k: Any, problem: Attention, device: Device) -> Any:
 
 def _most(k: Any, device: Device) -> Any:
     """Registers that a thread can have."""
-    return np.where((device.architecture.vendor == "amd") & (k.warps <= 4), 512, 256)
+    return np.where((device.is_amd) & (k.warps <= 4), 512, 256)
 
 
 FAMILIES = [TritonAttention()]

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
+from tuner.backends.triton import amd, tiles
 from tuner.backends.triton import launch as launching
-from tuner.backends.triton import tiles
-from tuner.backends.triton.recipe import TritonRecipe, is_installed
+from tuner.backends.triton.family import MatrixFamily
+from tuner.backends.triton.recipe import TritonRecipe
 from tuner.build.recipe import Build
 from tuner.devices import Device
 from tuner.kernels import cost
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
-from tuner.kernels.generated import GeneratedFamily
 from tuner.kernels.grid import Grid, Rules, ceil_div
 from tuner.kernels.naming import NameFormat
 from tuner.ops.gemm import Gemm
@@ -21,21 +21,20 @@ from tuner.ops.gemm import Gemm
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
-_NAMES = NameFormat("triton_" + tiles.FIELDS)
+_NAMES = amd.Names("triton_" + tiles.FIELDS)
 REDUCE_BLOCK = 512
 MAX_BATCH = 65535  # of a grid's third dimension
 MAX_OFFSET = 2**31
 
 
-class TritonGemm(GeneratedFamily[Gemm]):
-    backend = "triton"
+class TritonGemm(MatrixFamily[Gemm]):
     title = "Triton GEMM"
     problem_type = Gemm
     space_file = "triton/gemm.json"
 
     def serves(self, problem: Gemm, device: Device) -> bool:
         transposed_scales = problem.preshuffle and problem.scale == "block"
-        return is_installed() and problem.dtype != "fp4" and not transposed_scales
+        return problem.dtype != "fp4" and not transposed_scales
 
     def names(self, problem: Gemm) -> NameFormat:
         return _NAMES
@@ -52,9 +51,11 @@ class TritonGemm(GeneratedFamily[Gemm]):
         yield "a split is empty", k.split_k <= loops
         partial_sums = k.split_k * math.prod(problem.out_shape)
         yield "the partial sums are too many", (k.split_k == 1) | (partial_sums < MAX_OFFSET // 16)
+        yield from amd.shape_rules(k, _largest_bytes(problem))
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
-        return cost.sensible(k, self.tiling(k, problem, device), problem.M, device)
+        yield from tiles.worth_trying(k, problem.dtype, device, _largest_bytes(problem))
+        yield from cost.sensible(k, self.tiling(k, problem, device), problem.M, device)
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
         m_tiles = ceil_div(problem.mean_rows, k.block_m)
@@ -122,6 +123,11 @@ class TritonGemm(GeneratedFamily[Gemm]):
             return out
 
         return split
+
+
+def _largest_bytes(problem: Gemm) -> float:
+    """Partial sums are smaller still, by their own rule."""
+    return problem.B * problem.largest_matrix_bytes
 
 
 FAMILIES = [TritonGemm()]

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
+from tuner.backends.triton import amd, tiles
 from tuner.backends.triton import launch as launching
-from tuner.backends.triton import tiles
-from tuner.backends.triton.recipe import TritonRecipe, is_installed
+from tuner.backends.triton.family import MatrixFamily, NeedsTriton
+from tuner.backends.triton.recipe import TritonRecipe
 from tuner.build.recipe import Build
 from tuner.devices import Device
 from tuner.kernels import cost, two_stage
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
-from tuner.kernels.generated import GeneratedFamily
 from tuner.kernels.grid import Grid, Rules, ceil_div
 from tuner.kernels.naming import NameFormat
 from tuner.ops.moe import MoeStage
@@ -24,15 +24,14 @@ from tuner.values import next_power_of_two
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
-_NAMES = {stage: NameFormat(f"triton_moe{stage}_{tiles.FIELDS}") for stage in (1, 2)}
+_NAMES = {stage: amd.Names(f"triton_moe{stage}_{tiles.FIELDS}") for stage in (1, 2)}
 _SORTED = ("int32", "fp32", "int32", "int32")
 COMBINE_BLOCK = 1024
 SORT_CHUNK = 512
 QUANTISE_ELEMENTS = 1024
 
 
-class TritonMoeStage(GeneratedFamily[MoeStage]):
-    backend = "triton"
+class TritonMoeStage(MatrixFamily[MoeStage]):
     title = "Triton MoE stage"
     problem_type = MoeStage
     space_file = "triton/moe.json"
@@ -40,7 +39,7 @@ class TritonMoeStage(GeneratedFamily[MoeStage]):
 
     def serves(self, problem: MoeStage, device: Device) -> bool:
         is_ours = problem.dtype in ("bf16", "fp16", "fp8")
-        return is_installed() and is_ours and two_stage.is_standard(problem)
+        return is_ours and two_stage.is_standard(problem)
 
     def names(self, problem: MoeStage) -> NameFormat:
         return _NAMES[problem.stage]
@@ -52,6 +51,10 @@ class TritonMoeStage(GeneratedFamily[MoeStage]):
         yield "the stages must share block_m", k.block_m == problem.block_m
         yield from tiles.layout_rules(bool(problem.preshuffle), problem.dtype, problem.N, problem.K)
         yield "an expert has 2**31 weights", problem.N * problem.K < 2**31
+        yield from amd.shape_rules(k, _largest_bytes(problem))
+
+    def worth_trying(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
+        return tiles.worth_trying(k, problem.dtype, device, _largest_bytes(problem))
 
     def tiling(self, k: Grid, problem: MoeStage, device: Device) -> cost.Tiling:
         return tiles.tiling(
@@ -85,7 +88,7 @@ class TritonMoeStage(GeneratedFamily[MoeStage]):
         if p.stage == 1:
             return [project]
         pointers = (p.out_dtype, "int32", p.out_dtype)
-        sizes = {"N": p.N, "TOPK": p.topk, "BLOCK": COMBINE_BLOCK}
+        sizes: dict[str, Any] = {"N": p.N, "TOPK": p.topk, "BLOCK": COMBINE_BLOCK}
         return [project, TritonRecipe.of(device.gfx, "moe.combine", pointers, **sizes)]
 
     def load(
@@ -117,7 +120,7 @@ class TritonMoeStage(GeneratedFamily[MoeStage]):
         return combined
 
 
-class TritonMoe(two_stage.TwoStageMoe):
+class TritonMoe(NeedsTriton, two_stage.TwoStageMoe):
     backend = "triton"
     title = "Triton MoE"
 
@@ -171,6 +174,12 @@ class TritonMoe(two_stage.TwoStageMoe):
 
         inputs = enumerate(_quantised(first), 1)
         return two_stage.Glue(sort, [quantiser(place, *sizes) for place, sizes in inputs])
+
+
+def _largest_bytes(stage: MoeStage) -> float:
+    """The weights, or a row of 16-bit values for each pair of a token and an expert."""
+    weights = stage.local_experts * stage.N * stage.K * dtypes.BYTES[stage.dtype]
+    return max(weights, 2 * stage.tokens * stage.topk * max(stage.N, stage.K))
 
 
 def _quantised(first: MoeStage) -> list[tuple[tuple[int, ...], int]]:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
 from tuner.backends.triton import launch as launching
-from tuner.backends.triton.recipe import TritonRecipe, is_installed
+from tuner.backends.triton.family import NeedsTriton
+from tuner.backends.triton.recipe import TritonRecipe
 from tuner.build.recipe import Build
 from tuner.devices import Device
 from tuner.kernels.candidate import Candidate
@@ -25,14 +26,14 @@ _NAMES = NameFormat("triton_norm_r{rows}_w{warps}_{loads}", loads=tuple(_EVICTIO
 MAX_VALUES_PER_THREAD = 128
 
 
-class TritonNorm(NormFamily):
+class TritonNorm(NeedsTriton, NormFamily):
     backend = "triton"
     title = "Triton norm"
     space_file = "triton/norm.json"
     tile_fields = ("rows", "warps")
 
     def serves(self, problem: Norm, device: Device) -> bool:
-        return is_installed()
+        return True
 
     def names(self, problem: Norm) -> NameFormat:
         return _NAMES
@@ -41,8 +42,7 @@ class TritonNorm(NormFamily):
         yield "rows or warps is no power of two", is_power_of_two(k.rows) & is_power_of_two(k.warps)
         threads = k.warps * device.architecture.wave_size
         yield f"the block is over {MAX_THREADS} threads", threads <= MAX_THREADS
-        is_nvidia = device.architecture.vendor == "nvidia"
-        yield "only NVIDIA has streamed loads", is_nvidia | (k.loads == "cached")
+        yield "only NVIDIA has streamed loads", (not device.is_amd) | (k.loads == "cached")
 
     def shape_rules(self, k: Grid, problem: Norm, device: Device) -> Rules:
         held = self.block(k, problem, device).held

@@ -5,26 +5,34 @@ import importlib
 import importlib.machinery
 import importlib.metadata
 import importlib.util
-import re
 import sys
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from typing_extensions import Self
 
+from tuner.backends.ck.code_object import kernel_resources
 from tuner.build.recipe import Compiled, Failure, Recipe, Resources, content_hash
 from tuner.devices import ARCHITECTURES
 from tuner.errors import TuneError
 from tuner.gpu.launcher import Kernel
+from tuner.gpu.releases import OLDEST_TRITON, is_at_least
 from tuner.paths import INSTANCES
 
 KERNELS = INSTANCES / "triton"
 _PACKAGE = "tuner_triton_kernels"
-OLDEST = (3, 4)  # for `triton.knobs`, and masks in histograms
 _DISTRIBUTIONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
 _TYPES = {"int8": "i8", "bf16": "bf16", "fp16": "fp16", "fp32": "fp32", "int32": "i32"}
+# Our axes, and what Triton's compiler calls them.
+_OPTIONS = {
+    "warps": "num_warps",
+    "stages": "num_stages",
+    "nonkdim": "matrix_instr_nonkdim",
+    "waves_per_eu": "waves_per_eu",
+    "kpack": "kpack",
+}
 
 
 @functools.cache
@@ -34,9 +42,11 @@ def installed_version() -> str | None:
     return next((distribution.version for distribution in found), None)
 
 
-def is_installed() -> bool:
-    numbers = re.findall(r"\d+", installed_version() or "")
-    return tuple(map(int, numbers[:2])) >= OLDEST
+def why_unavailable() -> str | None:
+    remedy = f"install Triton {OLDEST_TRITON} or newer, such as the one that your torch asks for"
+    if not (version := installed_version()):
+        return f"Triton is not installed; {remedy}"
+    return None if is_at_least(version, OLDEST_TRITON) else f"Triton {version} is too old; {remedy}"
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,8 @@ class TritonRecipe(Recipe):
     constants: tuple[tuple[str, object], ...]
     warps: int = 4
     stages: int = 1
+    amd_options: tuple[tuple[str, int | str], ...] = field(default=(), repr=False)
+    """Those that are set. A kernel's digest names only these, so a new option changes no other."""
 
     @classmethod
     def of(
@@ -63,43 +75,49 @@ class TritonRecipe(Recipe):
         *,
         warps: int = 4,
         stages: int = 1,
+        amd_options: Mapping[str, int | str] | None = None,
         **constants: object,
     ) -> Self:
         """`kernel` is `module.function`. Each kernel takes the constant `CHAINED`."""
         module, function = kernel.split(".")
         constants["CHAINED"] = gfx == "sm90"
-        return cls(gfx, module, function, tuple(pointers), tuple(constants.items()), warps, stages)
+        options = warps, stages, tuple((amd_options or {}).items())
+        return cls(gfx, module, function, tuple(pointers), tuple(constants.items()), *options)
 
     @functools.cached_property
     def digest(self) -> str:
-        return content_hash(self, _source_hash(self.module), _source_hash("tiles"))
+        return content_hash(
+            self, _source_hash(self.module), _source_hash("tiles"), *self.amd_options
+        )
 
     @staticmethod
     @functools.cache
     def toolchain() -> str:
-        if not is_installed():
-            raise TuneError("Triton 3.4 or newer is not installed; install it, or change --backend")
+        if reason := why_unavailable():
+            raise TuneError(reason)
         return f"triton-{installed_version()}"
 
     @classmethod
     def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
         import msgpack
-        import triton
 
         (recipe,) = batch
-        with tempfile.TemporaryDirectory(prefix="tune-") as folder, triton.knobs.cache.scope():
-            triton.knobs.cache.dir = folder
-            try:
-                kernel = triton.compile(recipe.source(), recipe._target(), recipe._options())
-            except Exception as error:  # each pass of the compiler raises its own kind
-                message = str(error).strip().rpartition("\n")[2] or type(error).__name__
-                return Failure(message[:500], lasting=not isinstance(error, OSError | MemoryError))
+        try:
+            kernel = recipe._compiled()
+        except Exception as error:  # each pass of the compiler raises its own kind
+            message = str(error).strip().rpartition("\n")[2] or type(error).__name__
+            is_machines = isinstance(error, OSError | MemoryError | ImportError)
+            return Failure(message[:500], lasting=not is_machines)
         found, architecture = kernel.metadata, ARCHITECTURES[recipe.gfx]
         if found.shared > architecture.lds_bytes:
             return Failure(f"it needs {found.shared} bytes of LDS, over {architecture.lds_bytes}")
         threads = found.num_warps * architecture.wave_size
         loadable = Kernel(kernel.kernel, found.name, threads, found.shared, recipe.is_chained)
-        return Compiled(msgpack.packb(vars(loadable)), [Resources(lds_bytes=found.shared)])
+        resources = Resources(lds_bytes=found.shared)
+        if architecture.vendor == "amd":
+            (noted,) = kernel_resources(kernel.kernel, recipe.gfx, [found.name])
+            resources = replace(resources, registers=noted.registers, spills=noted.spills)
+        return Compiled(msgpack.packb(vars(loadable)), [resources])
 
     @property
     def is_chained(self) -> bool:
@@ -108,7 +126,14 @@ class TritonRecipe(Recipe):
     def jit_function(self) -> Any:
         return getattr(kernel_module(self.module), self.function)
 
-    def source(self) -> Any:
+    def _compiled(self) -> Any:
+        import triton
+
+        with tempfile.TemporaryDirectory(prefix="tune-") as folder, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = folder
+            return triton.compile(self._source(), self._target(), self._options())
+
+    def _source(self) -> Any:
         from triton.compiler import ASTSource
 
         function, constants = self.jit_function(), dict(self.constants)
@@ -116,9 +141,12 @@ class TritonRecipe(Recipe):
         pointers = ["*" + (_TYPES | {"fp8": fp8})[dtype] for dtype in self.pointers]
         integers = ["i32"] * (len(function.arg_names) - len(pointers) - len(constants))
         types = pointers + integers + ["constexpr"] * len(constants)
-        aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(pointers))}
+        facts = [["tt.divisibility", 16]]
+        if ("loads", "buffer") in self.amd_options:
+            facts.append(["tt.pointer_range", 32])
+        signature = dict(zip(function.arg_names, types, strict=True))
         return ASTSource(
-            function, dict(zip(function.arg_names, types, strict=True)), constants, aligned
+            function, signature, constants, {(i,): facts for i in range(len(pointers))}
         )
 
     def _target(self) -> Any:
@@ -129,7 +157,8 @@ class TritonRecipe(Recipe):
         return GPUTarget("cuda", int(self.gfx.removeprefix("sm")), 32)
 
     def _options(self) -> dict[str, object]:
-        return {"num_warps": self.warps, "num_stages": self.stages}
+        chosen = {"warps": self.warps, "stages": self.stages, **dict(self.amd_options)}
+        return {option: chosen[name] for name, option in _OPTIONS.items() if name in chosen}
 
 
 def kernel_module(name: str) -> Any:

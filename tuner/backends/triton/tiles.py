@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tuner import dtypes
+from tuner.backends.triton import amd
 from tuner.devices import Device
 from tuner.kernels import cost
 from tuner.kernels.grid import Grid, Rules, ceil_div, is_power_of_two
@@ -20,6 +21,7 @@ def constants(k: Any, scale: str, preshuffled: bool) -> dict[str, Any]:
     return {
         "warps": k.warps,
         "stages": k.stages,
+        "amd_options": amd.options(k),
         "BLOCK_M": k.block_m,
         "BLOCK_N": k.block_n,
         "BLOCK_K": k.block_k,
@@ -29,9 +31,13 @@ def constants(k: Any, scale: str, preshuffled: bool) -> dict[str, Any]:
 
 
 def lds_bytes(k: Any, dtype: str, device: Device) -> Any:
-    buffers = k.stages - 1 if device.architecture.vendor == "amd" else k.stages
-    tile = (k.block_m + k.block_n) * k.block_k * dtypes.BYTES[dtype]
-    return np.maximum(buffers, 1) * tile
+    """The least that any release of Triton takes. On AMD, one stage waits in registers."""
+    buffers = np.maximum(k.stages - 1, 1) if device.is_amd else k.stages
+    return buffers * (k.block_m + k.block_n) * k.block_k * dtypes.BYTES[dtype]
+
+
+def registers(k: Any, dtype: str, device: Device) -> Any:
+    return 40 + sums_per_thread(k, dtype, device)
 
 
 def sums_per_thread(k: Any, dtype: str, device: Device) -> Any:
@@ -54,6 +60,17 @@ def rules(k: Grid, dtype: str, scale: str, device: Device) -> Rules:
     yield "registers are far over the limit", sums <= 4 * device.architecture.wave_size + 64
     threads = k.warps * device.architecture.wave_size
     yield "the tile is too small for its warps", k.block_m * k.block_n >= 4 * threads
+    yield from amd.kernel_rules(k, device)
+
+
+def worth_trying(k: Grid, dtype: str, device: Device, largest_bytes: Any) -> Rules:
+    return amd.worth_trying(
+        k,
+        device,
+        largest_bytes=largest_bytes,
+        step_bytes=(k.block_m + k.block_n) * k.block_k * dtypes.BYTES[dtype],
+        registers=registers(k, dtype, device),
+    )
 
 
 def layout_rules(preshuffled: bool, dtype: str, N: int, K: int) -> Rules:
@@ -73,7 +90,7 @@ def tiling(
 ) -> cost.Tiling:
     """For `tiles` output tiles, in which `rows` rows are not padding."""
     k_bytes = k.block_k * dtypes.BYTES[dtype]
-    is_nvidia = device.architecture.vendor == "nvidia"
+    is_nvidia = not device.is_amd
     long_side = np.where(k.block_m < WIDE_ROWS, k.block_n, k.block_m)
     slow_matrix = is_nvidia & ((long_side < WIDE_ROWS) | (k.warps < 4))
     return cost.Tiling(
@@ -87,7 +104,7 @@ def tiling(
         store_bytes=np.where(k.split_k > 1, 4, 2) * rows * k.block_n,
         threads=k.warps * device.architecture.wave_size,
         lds_bytes=lds_bytes(k, dtype, device),
-        registers=40 + sums_per_thread(k, dtype, device),
+        registers=registers(k, dtype, device),
         memory_bytes=memory_bytes,
         split_k=k.split_k,
         traits={

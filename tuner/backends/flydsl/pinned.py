@@ -1,0 +1,45 @@
+"""Our own copy of FlyDSL, which is fetched and never installed: AITER pins other releases."""
+
+import functools
+import importlib.util
+import sys
+from pathlib import Path
+
+from tuner.build import fetch
+from tuner.errors import TuneError
+
+VERSION = "0.5.0"  # exactly, since we drive its compiler below the public interface
+
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_WHEEL_HASHES = {
+    "3.10": "674cf6100b3cf61ffcc0281f2af3b8c929a6aac0cf76fd1687a133a195b236f4",
+    "3.11": "e8152bff6d02269236a2d7522592d97d856f7712e8a3c6b91136df4bc4221e22",
+    "3.12": "32725cab43e62929e61c034389fb44e97f036cd989bd0c105c69cdcb14d211b1",
+    "3.13": "f9ec4dccf222d788fec77fb9a172152a17f1ccbff891acd6c7e3112b393a21f8",
+}
+
+
+def folder() -> Path:
+    """The folder to import FlyDSL from, fetched if need be.
+
+    Raises:
+        TuneError: If FlyDSL cannot run here, or cannot be fetched.
+    """
+    if reason := why_unavailable(may_fetch=True):
+        raise TuneError(reason)
+    wheel = _wheel()
+    return fetch.part("flydsl", wheel, 80, functools.partial(fetch.unpack_wheel, wheel))
+
+
+def why_unavailable(*, may_fetch: bool) -> str | None:
+    if _PYTHON not in _WHEEL_HASHES:
+        return f"FlyDSL is pinned for Python {', '.join(_WHEEL_HASHES)}, and this is {_PYTHON}"
+    if not importlib.util.find_spec("torch"):
+        return "FlyDSL's compiler imports torch, which is not installed; any build will do"
+    if not (may_fetch or fetch.is_fetched("flydsl", _wheel())):
+        return "FlyDSL has not been fetched; run `tune setup`, or name it with --backend"
+    return None
+
+
+def _wheel() -> fetch.Wheel:
+    return fetch.Wheel(f"flydsl=={VERSION}", _WHEEL_HASHES[_PYTHON], _PYTHON)

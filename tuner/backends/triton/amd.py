@@ -1,0 +1,106 @@
+"""The options that Triton's compiler has for AMD alone, as axes of our matrix kernels.
+
+A name on AMD ends with them, as in `_i16_e2_p1_buffer`. A name without that ending leaves them to
+the compiler, as every name on NVIDIA does.
+
+- `nonkdim`: the side of the matrix instruction (`matrix_instr_nonkdim`).
+- `waves_per_eu`: the waves that a SIMD should hold, which caps the registers. 0 sets no cap.
+- `kpack`: 2 reads twice as much of LDS at a time. Only gfx942 has it.
+- `loads`: `buffer` loads take 32-bit offsets and need no branch for a mask; `global` ones reach
+  past 2 GiB.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tuner.devices import Device
+from tuner.kernels.grid import Grid, Rules, ceil_div
+from tuner.kernels.naming import NameFormat
+from tuner.kernels.space import Axes
+
+UNSET: dict[str, int | str] = {"nonkdim": 0, "waves_per_eu": 0, "kpack": 1, "loads": "global"}
+MAX_BUFFER_BYTES = 2**31
+SIMD_REGISTERS = 512
+# Addresses and operands, as Triton 3.8 allots them for gfx942.
+REGISTER_OVERHEAD = 1.4
+# From Triton 3.8, gfx950 copies straight to LDS, into a padded buffer for every stage.
+ASYNC_PADDING = 1.125
+
+
+class Names(NameFormat):
+    """Names that may end with AMD's options."""
+
+    def __init__(self, pattern: str) -> None:
+        ending = "_i{nonkdim}_e{waves_per_eu}_p{kpack}_{loads}"
+        super().__init__(pattern + ending, loads=("buffer", "global"))
+        self._unset_ending = ending.format_map(UNSET)
+
+    def format(self, parameters: Mapping[str, int | str]) -> str:
+        return super().format(parameters).removesuffix(self._unset_ending)
+
+    def parse(self, name: str) -> dict[str, int | str] | None:
+        return super().parse(name) or super().parse(name + self._unset_ending)
+
+
+def generate(axes: Axes, device: Device) -> Grid:
+    """Every kernel of the axes. NVIDIA's have no options."""
+    unset = {} if device.is_amd else {name: (value,) for name, value in UNSET.items()}
+    return Grid.product(**{**axes, **unset})
+
+
+def options(k: Any) -> dict[str, int | str]:
+    """Those that one kernel sets."""
+    return {name: getattr(k, name) for name, unset in UNSET.items() if getattr(k, name) != unset}
+
+
+def kernel_rules(k: Grid, device: Device) -> Rules:
+    if not device.is_amd:
+        for name, unset in UNSET.items():
+            yield f"only AMD has {name}", getattr(k, name) == unset
+        return
+    yield "nonkdim is not 16 or 32", np.isin(k.nonkdim, (0, 16, 32))
+    yield "nonkdim is over a side of the tile", k.nonkdim <= np.minimum(k.block_m, k.block_n)
+    yield "waves_per_eu is over 8", k.waves_per_eu <= 8
+    yield (
+        "kpack is not 1, or 2 on gfx942",
+        np.isin(k.kpack, (1, 2) if device.gfx == "gfx942" else 1),
+    )
+
+
+def shape_rules(k: Grid, largest_bytes: Any) -> Rules:
+    """`largest_bytes` is the size of the kernel's largest tensor."""
+    fits = largest_bytes < MAX_BUFFER_BYTES
+    yield "buffer loads need every tensor to be under 2 GiB", (k.loads == "global") | fits
+
+
+def worth_trying(
+    k: Grid, device: Device, *, largest_bytes: Any, step_bytes: Any, registers: Any
+) -> Rules:
+    """`step_bytes` is what one stage loads, and `registers` holds one thread's sums."""
+    if not device.is_amd:
+        yield "NVIDIA's matrix instructions want four warps", k.warps >= 4
+        return
+    yield "buffer loads can serve", (k.loads == "buffer") | (largest_bytes >= MAX_BUFFER_BYTES)
+    yield "AMD gains nothing from over three stages", k.stages <= 3
+    if device.gfx == "gfx950":
+        fits = k.stages * step_bytes * ASYNC_PADDING <= device.architecture.lds_bytes
+        yield "LDS is over the limit with asynchronous copies", fits
+    is_idle = (k.waves_per_eu > 0) & (k.waves_per_eu <= ceil_div(k.warps, 4))
+    yield "one block already has waves_per_eu waves", ~is_idle
+    waves = np.maximum(k.waves_per_eu, ceil_div(k.warps, 4))
+    # The next step waits in registers.
+    needed = REGISTER_OVERHEAD * (registers + step_bytes / (4 * 64 * k.warps))
+    yield "registers would spill", needed * waves <= SIMD_REGISTERS
+
+
+def handicap(k: Grid, device: Device) -> Any:
+    """A factor on the estimate, which starts a search from the options that AMD advises.
+
+    It is reasoned, not fitted: the cost model has seen only NVIDIA's times.
+    """
+    if not device.is_amd:
+        return 1
+    unusual = 0.03 * (k.nonkdim != 16) + 0.01 * (k.waves_per_eu != 2) + 0.01 * (k.kpack != 1)
+    return 1 + unusual + 0.15 * (k.stages != 2)

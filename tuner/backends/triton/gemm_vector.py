@@ -1,0 +1,124 @@
+"""Our Triton matrix-vector product, for M = 1.
+
+One row needs no matrix instruction. Without it a block can take as little as one row of the
+weights, which fills the device with no split of K, and so with no second kernel.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tuner import dtypes
+from tuner.backends.triton import launch as launching
+from tuner.backends.triton.family import NeedsTriton
+from tuner.backends.triton.recipe import TritonRecipe
+from tuner.backends.triton.tiles import SCALES
+from tuner.build.recipe import Build
+from tuner.devices import Device
+from tuner.kernels import cost
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Launch
+from tuner.kernels.generated import GeneratedFamily
+from tuner.kernels.grid import Grid, Rules, ceil_div, is_power_of_two
+from tuner.kernels.naming import NameFormat
+from tuner.kernels.norm import MAX_THREADS
+from tuner.ops.gemm import Gemm
+
+if TYPE_CHECKING:
+    from tuner.gpu.device import Gpu
+
+_NAMES = NameFormat("triton_gemv_{block_n}x{block_k}_w{warps}")
+MAX_SUMS_PER_THREAD = 64
+MAX_STEPS = 32  # the loop is unrolled
+VECTOR_BYTES = 16
+
+
+class TritonGemv(NeedsTriton, GeneratedFamily[Gemm]):
+    backend = "triton"
+    title = "Triton matrix-vector product"
+    problem_type = Gemm
+    space_file = "triton/gemv.json"
+    tile_fields = ("block_n", "block_k", "warps")
+
+    def serves(self, problem: Gemm, device: Device) -> bool:
+        return not (problem.preshuffle or problem.batched or problem.scale == "block")
+
+    def names(self, problem: Gemm) -> NameFormat:
+        return _NAMES
+
+    def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        for name in self.tile_fields:
+            yield f"{name} is not a power of two", is_power_of_two(getattr(k, name))
+        yield f"the block is over {MAX_THREADS} threads", _threads(k, device) <= MAX_THREADS
+        yield "the sums do not fit in registers", _sums(k, device) <= MAX_SUMS_PER_THREAD
+
+    def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        yield "the matrix-vector kernel takes only M=1", problem.M == 1
+        yield f"K is over {MAX_STEPS} steps", MAX_STEPS * k.block_k >= problem.K
+        yield "a tile spans 2**31 elements", k.block_n * float(problem.K) < 2**31
+
+    def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        loaded = _sums(k, device) * dtypes.BYTES[problem.dtype]
+        yield f"a thread loads under {VECTOR_BYTES} bytes", loaded >= VECTOR_BYTES
+        yield "over half of the tile is padding", k.block_k < 2 * problem.K
+
+    def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
+        steps = ceil_div(problem.K, k.block_k)
+        return cost.Tiling(
+            dtype=problem.dtype,
+            blocks=ceil_div(problem.N, k.block_n),
+            loops=steps,
+            loop_flops=2 * k.block_n * k.block_k,
+            loop_bytes=k.block_n * k.block_k * dtypes.BYTES[problem.dtype],
+            loads_in_flight=np.minimum(steps, 4),
+            wave_reuse=1,
+            store_bytes=2 * k.block_n,
+            threads=_threads(k, device),
+            lds_bytes=0,
+            registers=24 + 2 * _sums(k, device),
+            memory_bytes=problem.traffic_bytes,
+        )
+
+    def recipes(self, problem: Gemm, device: Device, candidate: Candidate) -> list[TritonRecipe]:
+        p, k = problem, self.parameters(problem, candidate)
+        recipe = TritonRecipe.of(
+            device.gfx,
+            "gemv.gemv",
+            (p.dtype, p.dtype, "fp32", "fp32", p.out_dtype, p.out_dtype),
+            warps=k.warps,
+            N=p.N,
+            K=p.K,
+            BIAS=p.bias,
+            BLOCK_N=k.block_n,
+            BLOCK_K=k.block_k,
+            SCALE=SCALES[p.scale],
+        )
+        return [recipe]
+
+    def load(
+        self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
+    ) -> Launch:
+        (recipe,) = self.recipes(problem, gpu.device, candidate)
+        blocks = ceil_div(problem.N, self.parameters(problem, candidate).block_n)
+        product = launching.bind(recipe, builds[0], gpu, (blocks, 1, 1))
+        shape, dtype = problem.out_shape, dtypes.to_torch(problem.out_dtype, gpu.device.gfx)
+
+        def launch(empty: Any, *inputs: Any) -> Any:
+            out = empty(shape, dtype=dtype)
+            product(*inputs[:-1], out)
+            return out
+
+        return launch
+
+
+def _threads(k: Grid, device: Device) -> Any:
+    return k.warps * device.architecture.wave_size
+
+
+def _sums(k: Grid, device: Device) -> Any:
+    """Of one thread."""
+    return k.block_n * k.block_k / _threads(k, device)
+
+
+FAMILIES = [TritonGemv()]
