@@ -162,7 +162,7 @@ def main():
         print(f"Skipped, since {lists} is absent")
         return
     listed = [name for name in read_space(lists).kernels if FAMILY.owns(WHOLE_TILES, name)]
-    CkRecipe.toolchain()  # a download is no part of the cost
+    FAMILY.choice(DEVICE.gfx)  # a download is no part of the cost
     print(f"AITER's way, for {SAMPLED} of its {len(listed)} rowwise kernels (int8, gfx942):")
     places = ((2 * n + 1) * len(listed) // (2 * SAMPLED) for n in range(SAMPLED))
     peer_s = peer_seconds([listed[place] for place in places])

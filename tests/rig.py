@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from tests import cpu_hip
-from tuner.backends.ck import toolchain
+from tuner.backends.ck import family, like_aiter, toolchain
 from tuner.build.builder import Builder
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Failure
@@ -33,6 +33,13 @@ def prepare_environment():
     os.environ.setdefault("TUNE_CACHE", str(Path(__file__).parents[1] / "build/test-cache"))
     if not HAS_AMD_GPU:
         os.environ["TUNE_CK_FLAGS"] = shlex.join(cpu_hip.COMPILE_FLAGS)
+
+
+def forget_toolchain():
+    """So that the next build looks at the environment again."""
+    found = (toolchain.find_rocm, toolchain.find_ck, toolchain._assemble, like_aiter.installed)
+    for function in (*found, family._choose):
+        function.cache_clear()
 
 
 class CpuGpu(Gpu):

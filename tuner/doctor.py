@@ -8,7 +8,6 @@ from contextlib import closing
 from typing import NamedTuple
 
 from tuner.backends.ck import toolchain
-from tuner.backends.ck.recipe import CkRecipe
 from tuner.build.builder import Builder
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Failure
@@ -37,7 +36,7 @@ def describe_toolchain() -> dict[str, str]:
     return {
         "compiler": f"{found.clang} ({'yours' if found.own_compiler else 'pinned'})",
         "CK": f"{found.includes[0]} ({'yours' if found.own_ck else 'pinned'})",
-        "toolchain": CkRecipe.toolchain(),
+        "toolchain": found.name,
     }
 
 

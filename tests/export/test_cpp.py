@@ -119,7 +119,7 @@ def test_the_makefile_builds_a_library_whose_kernel_is_right(tune):
     # For the CPU runtime the objects are bitcode, which only lld links.
     link = ("-shared", "-fPIC", "-fuse-ld=lld", "-Iexport", "run.cpp", "export/libtune_kernels.a")
     subprocess.run([found.clang, "-static-libstdc++", *link, "-o", "run.so"], check=True)
-    hip_runtime()
+    ctypes.CDLL(hip_runtime()._name, ctypes.RTLD_GLOBAL)  # as a program that links to HIP has it
     run = ctypes.CDLL(str(Path("run.so").resolve())).run
     workload = Gemm(M=13, N=48, K=2048, dtype="int8").workload()
     inputs = workload.inputs(Random(gpu.device, gpu.where))

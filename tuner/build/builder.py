@@ -21,6 +21,10 @@ class _Job:
     alone: bool = False
     result: Future[Build | Failure] = field(default_factory=Future)
 
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.recipe.digest, self.toolchain
+
 
 class Builder:
     """Runs one thread for each of `compilers`, which block until their batch is done."""
@@ -29,7 +33,7 @@ class Builder:
         self.cache = cache
         self._slots = len(compilers)
         self._memory_bytes = self._free_bytes = memory_bytes
-        self._known: dict[str, Future[Build | Failure]] = {}
+        self._known: dict[tuple[str, str], Future[Build | Failure]] = {}
         self._queue: list[_Job] = []
         self._busy = 0
         self._closed = False
@@ -44,16 +48,16 @@ class Builder:
         jobs = [_Job(recipe, recipe.toolchain(), priority) for recipe in recipes]
         with self._changed:
             for job in jobs:
-                if job.recipe.digest not in self._known:
-                    self._known[job.recipe.digest] = job.result
-                    if cached := self.cache.get(job.recipe.digest, job.toolchain):
+                if job.key not in self._known:
+                    self._known[job.key] = job.result
+                    if cached := self.cache.get(*job.key):
                         job.result.set_result(cached)
                     elif self._closed:
                         job.result.cancel()
                     else:
                         self._queue.append(job)
             self._changed.notify_all()
-            return [self._known[job.recipe.digest] for job in jobs]
+            return [self._known[job.key] for job in jobs]
 
     def counts(self) -> tuple[int, int]:
         """Recipes finished, and recipes asked for."""

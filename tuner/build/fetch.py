@@ -115,6 +115,28 @@ def unpack_wheel(wheel: Wheel, folder: Path, wanted: Mapping[str, str] | None = 
                     break
 
 
+def install_conda(packages: str, prefix: Path) -> None:
+    """Installs conda-forge's packages, given as lines of a sha256 and a path in the channel."""
+    import asyncio
+
+    import rattler
+
+    channel = rattler.Channel("conda-forge").base_url.rstrip("/")
+    records = []
+    for line in packages.splitlines():
+        sha256, path = line.split()
+        subdir, file = path.split("/")
+        name, version, build = file.removesuffix(".conda").rsplit("-", 2)
+        package = rattler.PackageRecord(
+            name, version, rattler.BuildString(build), 0, subdir, sha256=bytes.fromhex(sha256)
+        )
+        records.append(rattler.RepoDataRecord(package, file, f"{channel}/{path}", channel))
+    try:
+        asyncio.run(rattler.install(records, prefix, cache_dir=downloads(prefix)))
+    except Exception as error:  # rattler's errors share no base class
+        raise failed("packages from conda-forge", error) from None
+
+
 def failed(what: str, cause: object) -> TuneError:
     """The error for a download that failed, with the remedy that fits its cause."""
     if full := DISK_FULL.search(str(cause)):

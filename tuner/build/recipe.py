@@ -57,10 +57,9 @@ class Recipe(ABC):
     def digest(self) -> str:
         """A hash of source, flags and target."""
 
-    @staticmethod
     @abstractmethod
-    def toolchain() -> str:
-        """Names the compiler and its libraries. Raises `TuneError` if there are none."""
+    def toolchain(self) -> str:
+        """Names what builds it on this machine. Raises `TuneError` if there are none."""
 
     @classmethod
     @abstractmethod

@@ -1,5 +1,6 @@
 """The HIP runtime library of this process."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -10,9 +11,18 @@ from tuner.errors import TuneError
 
 @functools.cache
 def hip_runtime() -> ctypes.CDLL:
-    """The HIP runtime that torch has loaded, with its symbols opened to our libraries."""
+    """A handle that finds the functions of the HIP runtime which torch uses.
+
+    A process may have two runtimes mapped, and a stream works only with the one that made it. A
+    look-up through torch's own library ends in the right one. No symbol becomes global.
+
+    Raises:
+        TuneError: If no runtime is loaded.
+    """
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL("libc10_hip.so", mode=os.RTLD_NOLOAD)
     maps = Path("/proc/self/maps").read_text().splitlines()
     paths = [line.split(maxsplit=5)[5] for line in maps if "/libamdhip64" in line]
     if not paths:
         raise TuneError("no HIP runtime is loaded; CK kernels need a ROCm build of torch")
-    return ctypes.CDLL(paths[0], mode=os.RTLD_NOLOAD | os.RTLD_GLOBAL)
+    return ctypes.CDLL(paths[0], mode=os.RTLD_NOLOAD)

@@ -60,6 +60,10 @@ class GeneratedFamily(Family[P]):
         """What a search also asks. A row that breaks these rules still runs."""
         yield from ()
 
+    def toolchain_rules(self, k: Grid, problem: P, device: Device) -> Rules:
+        """What this machine's toolchain needs. A row that breaks these rules is still valid."""
+        yield from ()
+
     def estimate_us(self, k: Grid, problem: P, device: Device) -> Any:
         c = self.coefficients
         analytic_us, factor = cost.estimate(self.tiling(k, problem, device), device, c)
@@ -192,6 +196,7 @@ class GeneratedFamily(Family[P]):
 
     def _search_rules(self, k: Grid, problem: P, device: Device, space: Space) -> Rules:
         yield from self.size_rules(k, problem, device)
+        yield from self.toolchain_rules(k, problem, device)
         if not space.axes and space.kernels is None:
             yield from self.worth_trying(k, problem, device)
         if space.deterministic:

@@ -8,12 +8,20 @@ from typing import Any
 import numpy as np
 
 from tuner.errors import TuneError
+from tuner.values import StrEnum
 
 Rules = Iterator[tuple[str, Any]]
 """Pairs of a cause of rejection and what must hold to escape it."""
 
 # Fifty times the largest default space before pruning.
 MAX_POINTS = 20_000_000
+
+
+class Rule(StrEnum):
+    """The causes of rejection that callers tell apart. Each is also its own message."""
+
+    TENSOR_OVER_2_GIB = "a tensor is 2 GiB or more"
+    OUTPUT_CLUSTER = "the output cluster does not cover the shuffle"
 
 
 class Grid:

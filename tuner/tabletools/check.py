@@ -13,6 +13,7 @@ from tuner.aiter.formats import Format
 from tuner.aiter.install import Install
 from tuner.devices import ARCHITECTURES, describe, folder_name
 from tuner.errors import TuneError
+from tuner.kernels.grid import Rule
 from tuner.ops.gemm import Gemm
 from tuner.tables import policy, store
 from tuner.tables.findings import Fault, Finding
@@ -112,14 +113,14 @@ def _oversized(series: Sequence[Row]) -> Iterator[tuple[Row, str]]:
         if not isinstance(row.problem, Gemm) or row.problem.largest_matrix_bytes < 2**31:
             return
         if row.is_imported and row["backend"] == "ck":
-            yield row, "a tensor is 2 GiB or more"
+            yield row, Rule.TENSOR_OVER_2_GIB
 
 
 def _invalid(row: Row, cause: str) -> Finding:
-    if row.is_imported and "2 GiB" in cause:  # AITER has run it, at this one size
+    if row.is_imported and cause is Rule.TENSOR_OVER_2_GIB:  # AITER has run it, at this one size
         message = f"{cause}, where CK can give wrong results unless M is a multiple of the tile"
         return Finding(row.place, Fault.LARGE_TENSOR, message)
-    if row.is_imported and row.problem.op == "moe" and "output cluster" in cause:
+    if row.is_imported and row.problem.op == "moe" and cause is Rule.OUTPUT_CLUSTER:
         # A MoE name does not spell its output cluster, and newer AITERs have more than we build.
         return Finding(row.place, Fault.AITER_ONLY, f"dispatch passes over it: {cause}")
     return Finding(row.place, Fault.INVALID_KERNEL, cause)

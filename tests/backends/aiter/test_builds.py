@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests import rig
 from tests.backends.aiter import stand_in
 from tests.tables.samples import SMALL
 from tuner.backends.ck import pinned, toolchain
@@ -18,8 +19,7 @@ pytestmark = pytest.mark.slow
 
 def forget():
     stand_in.forget()
-    toolchain.locate.cache_clear()
-    toolchain.imitated_aiter.cache_clear()
+    rig.forget_toolchain()
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def install_aiter(tmp_path, monkeypatch):
         (root / "aiter_meta/3rdparty").symlink_to(pinned.aiter_release() / "aiter_meta/3rdparty")
         forget()
 
-    monkeypatch.delenv("TUNE_CK", raising=False)
+    monkeypatch.setenv("TUNE_CK", "pinned")
     yield install
     forget()
 
@@ -68,10 +68,11 @@ def test_a_family_gets_its_modules_flags_and_padding(
     family = registry.families_for(problem, DEFAULT_TARGET, ["ck"])[0]
     (leader,) = family.rank(problem, DEFAULT_TARGET, Space(exportable=True), 1).entries
     monkeypatch.setattr(
-        "tuner.backends.ck.recipe.run_clang", lambda *given: compiles.append(given) or Failure("")
+        "tuner.backends.ck.recipe.run_clang",
+        lambda *given: compiles.append(given) or Failure("", False),
     )
     CkRecipe.compile(family.recipes(problem, DEFAULT_TARGET, leader.candidate))
-    ((source, flags, *_),) = compiles
+    ((_, source, flags, *_),) = compiles
     assert "MNKPadding" in source
     assert ("-greedy-reverse-local-assignment=1" in flags) == has_flags_of_its_own
 

@@ -41,10 +41,13 @@ def test_spaces_hold_all_of_aiters_kernels_and_ten_times_more():
     assert_holds_aiters_list(PRESHUFFLED, gemm(preshuffle=True), "a8w8_blockscale_bpreshuffle")
 
 
-def test_a_split_that_the_kernel_would_ignore_is_refused():
-    problem, candidate = case(SMALL, 1, K=1024)
-    assert registry.objection(problem, DEFAULT_TARGET, candidate) is None
-    assert "split_k" in registry.objection(problem, DEFAULT_TARGET, candidate._replace(split_k=2))
+def test_a_split_is_valid_in_whole_scale_blocks_and_without_preshuffled_weights():
+    def objection(problem, candidate, split_k):
+        return registry.objection(problem, DEFAULT_TARGET, candidate._replace(split_k=split_k))
+
+    assert objection(*case(SMALL, 1, K=1024), 2) is None
+    assert "scale blocks" in objection(*case(SMALL, 1, K=1024), 3)
+    assert "split_k" in objection(*case(SHUFFLED.format(16), 1, K=1024, preshuffle=True), 2)
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def test_groups_may_pass_2_gib_together_but_not_alone():
     assert GROUPED.rank(experts, DEFAULT_TARGET, Space(), 1).entries
     ranking = GROUPED.rank(replace(GROUPS, N=2**19), DEFAULT_TARGET, Space(), 1)
     assert ranking.entries == []
-    assert ranking.rejected["a matrix is 2 GiB or more"] > 0
+    assert ranking.rejected["a tensor is 2 GiB or more"] > 0
 
 
 @given(st.lists(st.integers(0, 600), min_size=8, max_size=8), st.booleans())

@@ -324,6 +324,18 @@ def test_only_what_aiters_templates_can_build_is_exportable(
     assert family.is_exportable(problem, candidate) is expected
 
 
+@pytest.mark.slow
+def test_the_rowwise_tile_of_16_rows_in_aiters_tables_is_right():
+    problem = layer("fp8", model_dim=512, inter_dim=128)
+    tiles = [(256, 16, 64, 256, 1, 4, 1), (64, 16, 64, 64, 1, 1, 1)]
+    names = [
+        family_of(stage).names(stage).format(dict(zip(TILE, tile, strict=True), suffix=""))
+        for stage, tile in zip((problem.stage_problem(n, 16) for n in (1, 2)), tiles, strict=True)
+    ]
+    (trial,) = rig.build_all([(problem, Candidate("ck", "+".join(names)))]).values()
+    assert rig.check(trial).status is Status.PASSED
+
+
 def test_atomic_sums_of_more_than_two_experts_are_not_deterministic():
     def count(topk):
         problem = layer("bf16", topk=topk)
@@ -338,7 +350,6 @@ def test_atomic_sums_of_more_than_two_experts_are_not_deterministic():
     ("kind", "sizes", "cause"),
     [
         ("bf16", {"tokens": 2**18, "model_dim": 4096}, "a tensor is 2 GiB or more"),
-        ("int8", {"experts": 256, "model_dim": 7168, "inter_dim": 2048}, "offsets overflow"),
         ("block", {"tokens": 2**18, "topk": 6}, "65535 blocks"),
         ("block", {"experts": 5000}, "4096 experts"),
     ],

@@ -38,6 +38,7 @@ class TileAttention(fmha.FmhaFamily):
     title = "CK Tile attention"
     space_file = "ck/attention.json"
     template = "attention.hip.j2"
+    examples = (fmha.example(),)
 
     def serves(self, problem: Attention, device: Device) -> bool:
         return device.architecture.vendor == "amd" and not (problem.backward or problem.is_paged)
@@ -122,6 +123,7 @@ class TileAttention(fmha.FmhaFamily):
 
 class TileBatchPrefill(TileAttention):
     title = "CK Tile batch prefill"
+    examples = (fmha.example(page_size=1),)
 
     def serves(self, problem: Attention, device: Device) -> bool:
         return device.architecture.vendor == "amd" and problem.is_paged

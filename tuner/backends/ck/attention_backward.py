@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tuner import dtypes
-from tuner.backends.ck import fmha, xdl
+from tuner.backends.ck import fmha, releases, xdl
 from tuner.backends.ck.library import entry_point
 from tuner.build.recipe import Build
 from tuner.devices import Device
@@ -38,6 +38,8 @@ class TileAttentionBackward(fmha.FmhaFamily):
     title = "CK Tile attention backward"
     space_file = "ck/attention_backward.json"
     template = "attention_backward.hip.j2"
+    examples = (fmha.example(backward=True),)
+    flaws = (releases.BACKWARD_WORKSPACE,)
 
     def serves(self, problem: Attention, device: Device) -> bool:
         return device.architecture.vendor == "amd" and problem.backward

@@ -1,17 +1,16 @@
 """What CK Tile's attention families share."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from tuner import dtypes
 from tuner.backends.ck import xdl
-from tuner.backends.ck.recipe import CkRecipe
+from tuner.backends.ck.family import CkFamily
 from tuner.build.recipe import Recipe
 from tuner.devices import Device
 from tuner.kernels.candidate import Candidate
-from tuner.kernels.generated import GeneratedFamily
 from tuner.kernels.grid import Grid, Rules, is_power_of_two
 from tuner.ops.attention import Attention
 
@@ -19,13 +18,11 @@ HEAD_DIMS = (64, 128, 256)
 ELEMENT_BYTES = 2
 
 
-class FmhaFamily(GeneratedFamily[Attention]):
+class FmhaFamily(CkFamily[Attention]):
     """The compiler is asked to leave room for `occupancy` waves on a SIMD."""
 
-    backend = "ck"
     problem_type = Attention
     tile_fields = ("block_m", "block_n")
-    template: ClassVar[str]
 
     @abstractmethod
     def lds_bytes(self, k: Any, problem: Attention) -> Any: ...
@@ -62,8 +59,11 @@ class FmhaFamily(GeneratedFamily[Attention]):
         k = self.parameters(problem, candidate)
         arguments = self.template_arguments(k, problem)
         order = (problem.dtype, problem.head_dim, candidate.kernel)
-        # With the inlining flags these kernels compile without end.
-        return [CkRecipe.render(self.template, device.gfx, arguments, flags=(), order=order)]
+        return self.render(problem, device, candidate, arguments, order)
+
+
+def example(**kind: Any) -> Attention:
+    return Attention(batch=1, heads=2, seq=64, head_dim=64, dtype="bf16", causal=True, **kind)
 
 
 def sizes(p: Attention) -> tuple[int, ...]:

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.ck import xdl
+from tuner.backends.ck import like_aiter, xdl
 from tuner.backends.ck.gemm_rowwise import FIELDS, RowwiseGemm
+from tuner.backends.ck.xdl_gemm import example
 from tuner.devices import Device
 from tuner.kernels.grid import Grid, Rules
 from tuner.kernels.naming import NameFormat
@@ -20,6 +21,8 @@ _8_BIT_NAMES = xdl.name_format("a8w8_batched_rowwise", *FIELDS)
 class BatchedGemm(RowwiseGemm):
     title = "CK batched GEMM"
     template = "gemm_batched.hip.j2"
+    aiter_module = like_aiter.BATCHED
+    examples = tuple(example(dtype, B=2) for dtype in ("int8", "fp8", "bf16"))
     trait = "batched"
 
     def takes(self, problem: Gemm) -> bool:

@@ -1,20 +1,21 @@
 """Scales for 1x128 blocks of activations and 128x128 blocks of weights, plain and preshuffled.
 
-The kernels of `DeviceGemmMultiD_ABScale_Xdl_CShuffle_V3` and of
-`DeviceGemmMultiD_BlockScale_Xdl_CShuffle_V3_BPreshuffle` ignore a split count, so none is offered.
+`DeviceGemmMultiD_ABScale_Xdl_CShuffle_V3` splits K in newer releases of CK. Older ones accept a
+split count and ignore it, as `DeviceGemmMultiD_BlockScale_Xdl_CShuffle_V3_BPreshuffle` always does.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tuner.backends.ck import xdl
-from tuner.backends.ck.xdl_gemm import XdlGemm
+from tuner.backends.ck import like_aiter, releases, xdl
+from tuner.backends.ck.xdl_gemm import XdlGemm, example
 from tuner.backends.ck.xdl_preshuffled import Names, PreshuffledGemm
 from tuner.devices import Device
 from tuner.kernels import cost
-from tuner.kernels.grid import Grid, Rules, divides
+from tuner.kernels.grid import Grid, Rules, divides, is_power_of_two
 from tuner.kernels.naming import NameFormat
 from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
@@ -54,6 +55,9 @@ class BlockGemm(XdlGemm):
     title = "CK block-scale GEMM"
     space_file = "ck/gemm_block.json"
     template = "gemm_block.hip.j2"
+    aiter_module = like_aiter.BLOCK
+    examples = tuple(example(dtype, scale="block") for dtype in ("fp8", "int8"))
+    flaws = (releases.ONE_SCALE_A_TILE,)
     trait = "block"
 
     def takes(self, problem: Gemm) -> bool:
@@ -70,6 +74,13 @@ class BlockGemm(XdlGemm):
         yield from xdl.byte_copy_rules(k)
         yield from _scale_rules(k)
         yield "not every thread copies", xdl.all_threads_copy(k)
+
+    def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        yield from super().shape_rules(k, problem, device)
+        yield "a split cuts across scale blocks", problem.K % (BLOCK * k.split_k) == 0
+
+    def needs(self, k: Any, problem: Gemm) -> Iterator[tuple[releases.Change, Any]]:
+        yield releases.BLOCK_SPLIT_K, k.split_k > 1
 
     def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
         tile_bytes = xdl.tile_bytes(k, problem.dtype)
@@ -91,13 +102,16 @@ class BlockGemm(XdlGemm):
         return replace(tiling, dtype="fp16") if problem.dtype == "int8" else tiling
 
     def exportable(self, k: Any, problem: Gemm) -> Any:
-        return self.has_full_vectors(k, problem) & (problem.dtype == "fp8" and not problem.bias)
+        fits = self.has_full_vectors(k, problem) & is_power_of_two(k.split_k)
+        return fits & (problem.dtype == "fp8" and not problem.bias)
 
 
 class PreshuffledBlockGemm(PreshuffledGemm):
     title = "CK preshuffled block-scale GEMM"
     space_file = "ck/gemm_block_preshuffle.json"
     template = "gemm_block_preshuffle.hip.j2"
+    aiter_module = like_aiter.PRESHUFFLED_BLOCK
+    examples = (example("fp8", scale="block", preshuffle=True),)
     trait = "block_preshuffle"
     two_buffer_pipelines = (3,)
 

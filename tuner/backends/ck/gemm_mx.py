@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tuner.backends.ck import xdl
+from tuner.backends.ck import like_aiter, xdl
+from tuner.backends.ck.xdl_gemm import example
 from tuner.backends.ck.xdl_preshuffled import XDL, Names, PreshuffledGemm
 from tuner.build.recipe import Build
 from tuner.devices import Device
@@ -35,6 +36,8 @@ class MxGemm(PreshuffledGemm):
     title = "CK MXFP4 GEMM"
     space_file = "ck/gemm_mx.json"
     template = "gemm_mx.hip.j2"
+    aiter_module = like_aiter.MX
+    examples = (example("fp4"),)
     trait = "mx"
     most_shuffled = 16
     sum_bytes = 2

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.ck import xdl
+from tuner.backends.ck import like_aiter, xdl
+from tuner.backends.ck.xdl_gemm import example
 from tuner.backends.ck.xdl_preshuffled import Names, PreshuffledGemm
 from tuner.devices import Device
 from tuner.kernels.grid import Grid, Rules, is_power_of_two
@@ -18,6 +19,8 @@ class PreshuffledRowwiseGemm(PreshuffledGemm):
     title = "CK preshuffled GEMM"
     space_file = "ck/gemm_preshuffle.json"
     template = "gemm_preshuffle.hip.j2"
+    aiter_module = like_aiter.PRESHUFFLED
+    examples = tuple(example(dtype, preshuffle=True) for dtype in ("int8", "fp8"))
     trait = "preshuffle"
     two_buffer_pipelines = (2, 3)
     short_pipelines = ()

@@ -3,8 +3,8 @@
 from typing import Any
 
 from tuner import dtypes
-from tuner.backends.ck import xdl
-from tuner.backends.ck.xdl_gemm import XdlGemm
+from tuner.backends.ck import like_aiter, xdl
+from tuner.backends.ck.xdl_gemm import XdlGemm, example
 from tuner.devices import Device
 from tuner.kernels.grid import Grid, Rules, is_power_of_two
 from tuner.kernels.naming import NameFormat
@@ -19,6 +19,8 @@ class RowwiseGemm(XdlGemm):
     title = "CK GEMM"
     space_file = "ck/gemm.json"
     template = "gemm_rowwise.hip.j2"
+    aiter_module = like_aiter.ROWWISE
+    examples = tuple(map(example, ("int8", "fp8", "bf16")))
     trait = "rowwise"
     two_buffer_pipelines = (4,)
 

@@ -14,15 +14,15 @@ import numpy as np
 
 from tuner import dtypes
 from tuner.backends.ck import xdl
+from tuner.backends.ck.family import CkFamily
 from tuner.backends.ck.gemm_launch import launcher
-from tuner.backends.ck.recipe import CkRecipe
+from tuner.backends.ck.xdl_gemm import example
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
 from tuner.kernels import cost
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
-from tuner.kernels.generated import GeneratedFamily
-from tuner.kernels.grid import Grid, Rules, ceil_div, divides, is_power_of_two
+from tuner.kernels.grid import Grid, Rule, Rules, ceil_div, divides, is_power_of_two
 from tuner.kernels.naming import NameFormat
 from tuner.ops.gemm import Gemm
 
@@ -38,9 +38,6 @@ _NAMES = {
     1: NameFormat(f"a8w8_bpreshuffle_cktile_{_FIELDS}"),
     2: NameFormat(f"a16w16_bpreshuffle_cktile_{_FIELDS}"),
 }
-# No inlining flags: with them a tile of 128 x 128 compiles for minutes instead of seconds. On
-# gfx950 CK's atomic add of bf16 needs the compiler's own type, which CK takes only from HIP 6.5.
-_FLAGS = {"gfx942": (), "gfx950": ("-DCK_TILE_USE_LLVM_BUILTIN_BF16=1",)}
 USUAL_BAND = 4
 MAX_WARP_PRODUCTS = 128  # in one step of a wave: as in AITER's largest kernel
 MAX_GROUPS = 65535  # the height of a grid
@@ -102,12 +99,16 @@ class Variant:
     minimum_occupancy: int
 
 
-class FlatGemm(GeneratedFamily[Gemm]):
-    backend = "ck"
+class FlatGemm(CkFamily[Gemm]):
     title = "CK Tile preshuffled GEMM"
     problem_type = Gemm
     space_file = "ck/gemm_tile_flat.json"
     template = "gemm_tile_flat.hip.j2"
+    examples = tuple(example(dtype, preshuffle=True) for dtype in ("int8", "fp8", "bf16"))
+
+    def flags(self, device: Device) -> tuple[str, ...]:
+        """On gfx950 CK's atomic add of bf16 needs the compiler's type, its default from HIP 6.5."""
+        return ("-DCK_TILE_USE_LLVM_BUILTIN_BF16=1",) if device.gfx == "gfx950" else ()
 
     def serves(self, problem: Gemm, device: Device) -> bool:
         types = device.architecture.vendor == "amd" and problem.scale != "block"
@@ -159,7 +160,7 @@ class FlatGemm(GeneratedFamily[Gemm]):
         # Rows past the edge of a tile are addressed too, and their offsets must not wrap.
         inputs = (np.maximum(M + t.block_m, N + t.block_n) + 16) * float(K * t.element_bytes)
         output = (M + t.block_m + 1) * float(N * dtypes.BYTES[problem.out_dtype])
-        yield "a matrix is 2 GiB or more", np.maximum(inputs, output) < xdl.MAX_BUFFER_BYTES
+        yield Rule.TENSOR_OVER_2_GIB, np.maximum(inputs, output) < xdl.MAX_BUFFER_BYTES
         loops = ceil_div(K, t.block_k * k.split_k)
         yield "the last split is empty", loops * t.block_k * (k.split_k - 1) < K
 
@@ -220,8 +221,7 @@ class FlatGemm(GeneratedFamily[Gemm]):
         )
         arguments = {"t": t, "v": variant, "problem": problem}
         order = (problem.dtype, t.waves, t.block_k, t.block_m, t.block_n)
-        flags = _FLAGS[device.gfx]
-        return [CkRecipe.render(self.template, device.gfx, arguments, flags=flags, order=order)]
+        return self.render(problem, device, candidate, arguments, order)
 
     def load(
         self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]

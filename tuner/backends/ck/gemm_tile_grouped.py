@@ -4,6 +4,7 @@ from typing import Any
 
 from tuner.backends.ck import xdl
 from tuner.backends.ck.gemm_tile_flat import FlatGemm, Tile, element_bytes
+from tuner.backends.ck.xdl_gemm import example
 from tuner.devices import Device
 from tuner.kernels.grid import Grid, Rules, ceil_div
 from tuner.kernels.naming import NameFormat
@@ -17,6 +18,7 @@ _NAMES = NameFormat("deepgemm_{threads}x{block_m}x{block_n}x{k_bytes}_16x16x{war
 class GroupedGemm(FlatGemm):
     title = "CK Tile grouped GEMM"
     space_file = "ck/gemm_tile_grouped.json"
+    examples = tuple(example(dtype, B=2, grouped=True) for dtype in ("int8", "fp8", "bf16"))
     tile_fields = ("block_m", "block_n", "k_bytes")
 
     def serves_layout(self, problem: Gemm) -> bool:

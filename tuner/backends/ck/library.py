@@ -40,5 +40,6 @@ def _hip_error(status: int) -> str:
 
 @functools.cache
 def _library(file: Path) -> ctypes.CDLL:
-    hip_runtime()
-    return ctypes.CDLL(str(file))
+    library = ctypes.CDLL(str(file))
+    library.tune_bind(ctypes.c_void_p(hip_runtime()._handle))
+    return library

@@ -8,29 +8,35 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuner.files import MAX_TEXT_BYTES, read_json_object, read_text
+from tuner.paths import aiter_root
 
 
 class Module(NamedTuple):
-    name: str
+    """One of AITER's extension modules, which it compiles with flags of its own."""
+
+    name: str = ""
     padded: tuple[str, ...] = ()
     """The types whose kernels it pads in M, N and K as soon as one of them needs it."""
 
 
-_MOE = Module("module_moe_ck2stages")
-MODULES = {
-    "gemm_rowwise.hip.j2": Module("module_gemm_a8w8", ("int8", "fp8")),
-    "gemm_preshuffle.hip.j2": Module("module_gemm_a8w8_bpreshuffle", ("fp8",)),
-    "gemm_block.hip.j2": Module("module_gemm_a8w8_blockscale", ("fp8",)),
-    "gemm_block_preshuffle.hip.j2": Module("module_gemm_a8w8_blockscale_bpreshuffle", ("fp8",)),
-    "gemm_mx.hip.j2": Module("module_gemm_a4w4_blockscale"),
-    "gemm_batched.hip.j2": Module("module_batched_gemm_a8w8", ("int8", "bf16")),
-    **{f"moe{kind}.hip.j2": _MOE for kind in ("", "_block", "_mx", "_mx_plain")},
-}
-"""By our template."""
+ROWWISE = Module("module_gemm_a8w8", ("int8", "fp8"))
+PRESHUFFLED = Module("module_gemm_a8w8_bpreshuffle", ("fp8",))
+BLOCK = Module("module_gemm_a8w8_blockscale", ("fp8",))
+PRESHUFFLED_BLOCK = Module("module_gemm_a8w8_blockscale_bpreshuffle", ("fp8",))
+MX = Module("module_gemm_a4w4_blockscale")
+BATCHED = Module("module_batched_gemm_a8w8", ("int8", "bf16"))
+MOE = Module("module_moe_ck2stages")
+_MODULES = (ROWWISE, PRESHUFFLED, BLOCK, PRESHUFFLED_BLOCK, MX, BATCHED, MOE)
 
 _GENERAL_OPTION = re.compile(r"-+amdgpu-(?:kernarg-preload-count|coerce-illegal-types)=\d+")
 _MODULE_OPTION = re.compile(r"-mllvm (-[-\w=]+)")
 _UNPADDED = re.compile(r"GemmSpecialization::(Default|KPadding)")
+
+
+@functools.cache
+def installed() -> Path | None:
+    """The AITER to imitate, whichever CK is in use."""
+    return aiter_root()
 
 
 def padded(source: str) -> str:
@@ -46,8 +52,8 @@ def general_flags(aiter: Path, clang: Path) -> tuple[str, ...]:
 def module_flags(aiter: Path, clang: Path) -> dict[str, tuple[str, ...]]:
     """Each entry is Python, and is only searched: of two spellings, clang accepts its own."""
     path = aiter / "aiter/jit/optCompilerConfig.json"
-    entries = read_json_object(path, MAX_TEXT_BYTES, "reinstall AITER, or set TUNE_CK=pinned")
-    texts = {m.name: str(entries.get(m.name, {}).get("flags_extra_hip")) for m in MODULES.values()}
+    entries = read_json_object(path, MAX_TEXT_BYTES, "reinstall AITER")
+    texts = {m.name: str(entries.get(m.name, {}).get("flags_extra_hip")) for m in _MODULES}
     return {name: _accepted(_MODULE_OPTION.findall(text), clang) for name, text in texts.items()}
 
 

@@ -1,7 +1,10 @@
 """`DeviceMoeGemm`: bf16 and fp16, and int8 and fp8 with a scale for each token and weight row."""
 
+import numpy as np
+
+from tuner.backends.ck import releases
 from tuner.backends.ck.moe_layer import CkMoe
-from tuner.backends.ck.moe_stage import CkMoeStage, loads, mfmas_per_repeat
+from tuner.backends.ck.moe_stage import CkMoeStage, Epilogue, example, loads, mfmas_per_repeat
 from tuner.devices import Device
 from tuner.kernels.grid import Grid, Rules, ceil_div
 from tuner.ops.moe import MoeStage
@@ -11,6 +14,8 @@ class RowwiseMoeStage(CkMoeStage):
     title = "CK rowwise MoE stage"
     space_file = "ck/moe.json"
     template = "moe.hip.j2"
+    examples = (example(1, "int8"), example(2, "fp8"), example(2, "bf16"))
+    long_offsets = releases.LONG_OFFSETS
 
     def takes(self, problem: MoeStage) -> bool:
         return bool(problem.preshuffle) and problem.scale in ("none", "rowwise")
@@ -20,6 +25,12 @@ class RowwiseMoeStage(CkMoeStage):
         if problem.scale == "none":
             return f"TypeCast{weighted}", 0
         return f"MulABScale{weighted}", 2
+
+    def aiters_epilogue(self, k: Grid, problem: MoeStage) -> Epilogue:
+        """A tile of 16 rows has one repeat to shuffle. Older AITERs have no such kernel."""
+        usual, is_low = super().aiters_epilogue(k, problem), k.block_m == 16
+        low = Epilogue(1, k.threads // 16, 4) if problem.stage == 1 else usual._replace(m_shuffle=1)
+        return Epilogue(*(np.where(is_low, *pair) for pair in zip(low, usual, strict=True)))
 
     def pipeline_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
         yield "no such pipeline", (k.pipeline >= 1) & (k.pipeline <= 3)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tuner.backends.ck.moe_layer import CkMoe
-from tuner.backends.ck.moe_stage import CkMoeStage, Epilogue, loads
+from tuner.backends.ck.moe_stage import CkMoeStage, Epilogue, example, loads
 from tuner.devices import Device
 from tuner.kernels import cost
 from tuner.kernels.grid import Grid, Rules, is_power_of_two
@@ -20,6 +20,7 @@ class BlockMoeStage(CkMoeStage):
     title = "CK block-scale MoE stage"
     space_file = "ck/moe_block.json"
     template = "moe_block.hip.j2"
+    examples = tuple(example(stage, "fp8", scale="block") for stage in (1, 2))
     aiters_fixed_stage = 2
 
     def takes(self, problem: MoeStage) -> bool:
@@ -48,9 +49,6 @@ class BlockMoeStage(CkMoeStage):
         moved = np.maximum(0, tiling.registers / VECTOR_REGISTERS - 1) / 4
         over = np.maximum(tiling.traits["over_registers"], moved)
         return replace(tiling, traits={**tiling.traits, "over_registers": over})
-
-    def weight_offset(self, problem: MoeStage) -> int:
-        return problem.N * problem.K  # from expert to expert it steps in 64 bits
 
 
 _STAGES = BlockMoeStage()

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
 from tuner.backends.ck.library import entry_point
+from tuner.backends.ck.moe_stage import CkMoeStage
 from tuner.backends.ck.recipe import CkRecipe
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
@@ -29,14 +31,16 @@ QUANTISE_VECTOR = 8
 class CkMoe(two_stage.TwoStageMoe):
     backend = "ck"
     title = "CK MoE"
+    stages: CkMoeStage
 
     def glue_recipes(self, first: MoeStage, device: Device) -> list[Recipe]:
         """Every size is an argument of the launch, so all layers share these builds."""
         kernels: list[dict[str, str]] = [{}]
         if first.scale != "none":
             kernels.append({"source": first.out_dtype, "target": first.dtype})
+        family = type(self.stages)  # a row names one toolchain for all of its builds
         return [
-            CkRecipe.render("moe_glue.hip.j2", device.gfx, types, flags=(), gigabytes=1)
+            replace(CkRecipe.render(family, "moe_glue.hip.j2", device.gfx, types), gigabytes=1)
             for types in kernels
         ]
 

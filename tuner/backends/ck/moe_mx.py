@@ -6,10 +6,17 @@ sorted order, so a stage gathers those first.
 
 import numpy as np
 
-from tuner.backends.ck import xdl
+from tuner.backends.ck import releases, xdl
 from tuner.backends.ck.gemm_mx import MAX_PENDING_LOADS, PACK, PACK_BYTES
 from tuner.backends.ck.moe_layer import CkMoe
-from tuner.backends.ck.moe_stage import CkMoeStage, Epilogue, loads, matrices, mfmas_per_repeat
+from tuner.backends.ck.moe_stage import (
+    CkMoeStage,
+    Epilogue,
+    example,
+    loads,
+    matrices,
+    mfmas_per_repeat,
+)
 from tuner.devices import Device
 from tuner.kernels.grid import Grid, Rules, ceil_div, divides
 from tuner.ops.moe import MoeStage
@@ -20,6 +27,8 @@ class MxMoeStage(CkMoeStage):
     title = "CK MXFP4 MoE stage"
     space_file = "ck/moe_mx.json"
     template = "moe_mx.hip.j2"
+    examples = tuple(example(stage, "fp4") for stage in (1, 2))
+    long_offsets = releases.LONG_MX_OFFSETS
 
     def takes(self, problem: MoeStage) -> bool:
         return (problem.dtype, problem.scale, problem.preshuffle) == ("fp4", "block", True)
@@ -64,6 +73,8 @@ class PlainMxMoeStage(MxMoeStage):
 
     title = "CK MXFP4 MoE stage for plain weights"
     template = "moe_mx_plain.hip.j2"
+    examples = tuple(example(stage, "fp4", preshuffle=False) for stage in (1, 2))
+    long_offsets = releases.LONG_PLAIN_MX_OFFSETS
 
     def takes(self, problem: MoeStage) -> bool:
         return (problem.dtype, problem.scale, problem.preshuffle) == ("fp4", "block", False)

@@ -6,7 +6,7 @@ gate and as many of the up projection, and writes their activated product. In st
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -14,19 +14,18 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from tuner import dtypes
-from tuner.backends.ck import xdl
+from tuner.backends.ck import like_aiter, releases, xdl
+from tuner.backends.ck.family import CkFamily
 from tuner.backends.ck.library import entry_point
-from tuner.backends.ck.recipe import CkRecipe
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
 from tuner.kernels import cost, two_stage
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
-from tuner.kernels.generated import GeneratedFamily
-from tuner.kernels.grid import Grid, Rules, ceil_div, divides, is_power_of_two
+from tuner.kernels.grid import Grid, Rule, Rules, ceil_div, divides, is_power_of_two
 from tuner.kernels.naming import NameFormat
 from tuner.kernels.space import Axes
-from tuner.ops.moe import MoeStage
+from tuner.ops.moe import Moe, MoeStage
 
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
@@ -48,10 +47,11 @@ class Epilogue(NamedTuple):
     c_vector: Any
 
 
-class CkMoeStage(GeneratedFamily[MoeStage]):
-    backend = "ck"
+class CkMoeStage(CkFamily[MoeStage]):
     problem_type = MoeStage
-    template: ClassVar[str]
+    aiter_module = like_aiter.MOE
+    long_offsets: ClassVar[releases.Change | None] = None
+    """Lets the class step from expert to expert in 64 bits. None if it always has."""
     aiters_fixed_stage: ClassVar[int] = 1
     """AITER's template for this stage is written for 256 threads, whatever its list says."""
 
@@ -85,7 +85,13 @@ class CkMoeStage(GeneratedFamily[MoeStage]):
         k = Grid.product(**{name: axis for name, axis in axes.items() if name != "epilogue"})
         k = k.assign(n_waves=k.threads // xdl.WAVE // k.m_waves)
         k = k[divides(XDL * k.m_waves, k.block_m) & divides(XDL * k.n_waves, k.block_n)]
-        return k.cross(suffix=[SUFFIXES[str(name)] for name in axes["epilogue"]])
+        k = k.cross(suffix=[SUFFIXES[str(name)] for name in axes["epilogue"]])
+        # Where our epilogue is AITER's, the name without a suffix stands for both.
+        whole = self.derived(k, problem)
+        pairs = zip(
+            _own_epilogue(whole, problem), self.aiters_epilogue(whole, problem), strict=True
+        )
+        return k[(k.suffix == "") | np.any([ours != theirs for ours, theirs in pairs], axis=0)]
 
     def derived(self, k: Grid, problem: MoeStage) -> Grid:
         """With every template argument that follows from the name, as `xdl` calls them."""
@@ -125,12 +131,9 @@ class CkMoeStage(GeneratedFamily[MoeStage]):
             divides(k.a_rows, k.block_m) & (k.a_k0 * k.a_rows == k.threads),
         )
         yield (
-            "the output cluster does not cover the shuffle",
+            Rule.OUTPUT_CLUSTER,
             xdl.covers_shuffle(k) & (k.c_rows * k.c_columns == k.threads),
         )
-        ours, theirs = _own_epilogue(k, problem), self.aiters_epilogue(k, problem)
-        differs = (ours[0] != theirs[0]) | (ours[1] != theirs[1]) | (ours[2] != theirs[2])
-        yield "the name without a suffix is this kernel", (k.suffix == "") | differs
         yield from self.pipeline_rules(k, problem, device)
         used = self.usage(k, problem)
         yield from xdl.resource_rules(used.lds_bytes, used.registers, device)
@@ -146,15 +149,16 @@ class CkMoeStage(GeneratedFamily[MoeStage]):
         pairs = (p.tokens + 1) * p.topk + 1
         rows_in, rows_out = (p.tokens + 1, pairs) if p.stage == 1 else (pairs, p.tokens + 1)
         sizes = (max(rows_in, p.N) * p.K * dtypes.BYTES[p.dtype], rows_out * p.out_shape[-1] * 2)
-        yield "a tensor is 2 GiB or more", max(*sizes, self.scratch_bytes(p)) < xdl.MAX_BUFFER_BYTES
-        yield "the weights' offsets overflow", self.weight_offset(p) < 2**31
+        yield Rule.TENSOR_OVER_2_GIB, max(*sizes, self.scratch_bytes(p)) < xdl.MAX_BUFFER_BYTES
+        yield "an expert's offsets overflow", p.N * p.K < 2**31
         yield f"the rows fill over {MAX_GRID_ROWS} blocks", p.max_blocks <= MAX_GRID_ROWS
         yield f"over {MAX_LOCAL_EXPERTS} experts on a GPU", p.local_experts <= MAX_LOCAL_EXPERTS
         yield "the stages must share block_m", k.block_m == p.block_m
 
-    def weight_offset(self, problem: MoeStage) -> int:
-        """The largest that the kernel computes in 32 bits."""
-        return (problem.local_experts - 1) * problem.N * _stored_k(problem)
+    def needs(self, k: Any, problem: MoeStage) -> Iterator[tuple[releases.Change, Any]]:
+        if self.long_offsets:
+            last_expert = (problem.local_experts - 1) * problem.N * _stored_k(problem)
+            yield self.long_offsets, last_expert >= 2**31
 
     def scratch_bytes(self, problem: MoeStage) -> int:
         return 0
@@ -222,7 +226,7 @@ class CkMoeStage(GeneratedFamily[MoeStage]):
             "loops": xdl.fewest_loops(_stored_k(p) // k.block_k, prefetched, period=2),
         }
         order = (p.dtype, p.stage, *xdl.batch_order(k))
-        return [CkRecipe.render(self.template, device.gfx, arguments, order=order)]
+        return self.render(problem, device, candidate, arguments, order)
 
     def load(
         self, problem: MoeStage, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
@@ -240,6 +244,20 @@ class CkMoeStage(GeneratedFamily[MoeStage]):
             return out
 
         return launch
+
+
+def example(stage: int, dtype: str, preshuffle: bool = True, **kind: Any) -> MoeStage:
+    layer = Moe(
+        tokens=8,
+        model_dim=768,
+        inter_dim=256,
+        experts=4,
+        topk=2,
+        dtype=dtype,
+        preshuffle=preshuffle,
+        **kind,
+    )
+    return layer.stage_problem(stage, 32)
 
 
 def matrices(problem: MoeStage) -> int:

@@ -12,8 +12,8 @@ import numpy as np
 
 from tuner import dtypes
 from tuner.backends.ck import xdl
+from tuner.backends.ck.family import CkFamily
 from tuner.backends.ck.library import entry_point
-from tuner.backends.ck.recipe import CkRecipe
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
 from tuner.kernels.candidate import Candidate
@@ -30,10 +30,11 @@ _NAMES = NameFormat("norm_cktile_{rows}x{lanes}_{repeats}x{vector}")
 MAX_REPEATS = 16
 
 
-class TileNorm(NormFamily):
-    backend = "ck"
+class TileNorm(NormFamily, CkFamily[Norm]):
     title = "CK Tile norm"
     space_file = "ck/norm.json"
+    template = "norm.hip.j2"
+    examples = tuple(Norm(M=4, N=512, dtype="bf16", norm=norm) for norm in ("rms", "layer"))
     tile_fields = ("rows", "lanes", "repeats")
 
     def serves(self, problem: Norm, device: Device) -> bool:
@@ -89,8 +90,7 @@ class TileNorm(NormFamily):
             "two_pass": columns < problem.N,
         }
         order = (problem.norm, problem.dtype, k.vector, k.repeats, k.lanes)
-        # With the inlining flags some of these kernels take minutes to compile.
-        return [CkRecipe.render("norm.hip.j2", device.gfx, arguments, flags=(), order=order)]
+        return self.render(problem, device, candidate, arguments, order)
 
     def load(
         self, problem: Norm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]

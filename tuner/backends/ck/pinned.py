@@ -21,7 +21,7 @@ _HIP_VERSION = "HIP_VERSION_MAJOR=6\nHIP_VERSION_MINOR=2\nHIP_VERSION_PATCH=4113
 
 def compiler() -> Path:
     packages = (INSTANCES / "ck/compiler.lock").read_text()
-    return fetch.part("clang", packages, 225, lambda folder: _install_conda(packages, folder))
+    return fetch.part("clang", packages, 225, lambda to: fetch.install_conda(packages, to))
 
 
 def hip_headers() -> Path:
@@ -40,24 +40,3 @@ def aiter_release() -> Path:
 
 def ck() -> Path:
     return aiter_release() / "aiter_meta/3rdparty/composable_kernel"
-
-
-def _install_conda(packages: str, prefix: Path) -> None:
-    import asyncio
-
-    import rattler
-
-    channel = rattler.Channel("conda-forge").base_url.rstrip("/")
-    records = []
-    for line in packages.splitlines():
-        sha256, path = line.split()
-        subdir, file = path.split("/")
-        name, version, build = file.removesuffix(".conda").rsplit("-", 2)
-        package = rattler.PackageRecord(
-            name, version, rattler.BuildString(build), 0, subdir, sha256=bytes.fromhex(sha256)
-        )
-        records.append(rattler.RepoDataRecord(package, file, f"{channel}/{path}", channel))
-    try:
-        asyncio.run(rattler.install(records, prefix, cache_dir=fetch.downloads(prefix)))
-    except Exception as error:  # rattler's errors share no base class
-        raise fetch.failed("the compiler from conda-forge", error) from None

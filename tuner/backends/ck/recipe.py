@@ -5,20 +5,25 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 from typing_extensions import Self
 
 from tuner.backends.ck import like_aiter, toolchain
 from tuner.backends.ck.code_object import kernel_resources
+from tuner.backends.ck.releases import Change
+from tuner.backends.ck.toolchain import Toolchain
 from tuner.build.cache import KernelCache
-from tuner.build.recipe import Compiled, Failure, Recipe, content_hash
+from tuner.build.fetch import DISK_FULL
+from tuner.build.recipe import Build, Compiled, Failure, Recipe, content_hash
 from tuner.errors import TuneError
-from tuner.files import write_atomically
 from tuner.paths import INSTANCES
+
+if TYPE_CHECKING:
+    from tuner.backends.ck.family import CkFamily
 
 BASE_FLAGS = (
     *("-x", "hip", "-std=c++20", "-O3", "-w"),
@@ -33,9 +38,13 @@ TARGET_FLAGS = {
     "gfx942": ("-DCK_USE_FNUZ_FP8",),
     "gfx950": ("-DCK_USE_OCP_FP8", "-DCK_TILE_USE_OCP_FP8", "-DCK_USE_NATIVE_MX_SUPPORT"),
 }
+_HIP_IMPORTS = (
+    *("__hipRegisterFatBinary", "__hipRegisterFunction", "__hipRegisterVar", "hipLaunchKernel"),
+    *("__hipUnregisterFatBinary", "__hipPopCallConfiguration"),
+)
 LIBRARY_FLAGS = (
-    # HIP's symbols bind to the runtime that torch has loaded; a second copy must never load.
-    *("-shared", "-fPIC", "-no-hip-rt"),
+    # The library links to no HIP runtime: `bind.hpp` forwards to the one that torch uses.
+    *("-shared", "-fPIC", "-no-hip-rt", "-ldl", *(f"-Wl,--wrap={name}" for name in _HIP_IMPORTS)),
     # The compiler's libstdc++ may be newer than the serving machine's.
     *("-static-libstdc++", "-static-libgcc", "-fvisibility=hidden", "-Wl,--exclude-libs,ALL"),
     *("-Wl,--gc-sections", "-Wl,--strip-all"),
@@ -47,63 +56,58 @@ CPP_TYPES = {
     "fp16": "ck::half_t",
     "fp32": "float",
 }
-_MACHINE_FAULT = re.compile(
-    r"No space left|out of memory|Killed|quota exceeded|Terminated|unable to find '[^']*' in path"
+CPU_LIMIT_S = 600
+"""For one kernel. Each further kernel of a batch gets half as much."""
+_PASSING_FAULT = re.compile(
+    rf"{DISK_FULL.pattern}|out of memory|bad_alloc|allocate memory|Killed|Terminated|Bus error"
 )
 
 
 @dataclass(frozen=True)
 class CkRecipe(Recipe):
-    """A template has two macros: `prelude()`, once a file, and `kernel(...)`, once a recipe.
+    """One kernel's source and flags. Neither depends on which CK is installed.
 
-    `kernel` goes into a namespace of its own and defines `int launch(tune::Call)`.
+    A template has two macros: `prelude()`, once a file, and `kernel(...)`, once a recipe. `kernel`
+    goes into a namespace of its own and defines `int launch(tune::Call)`.
     """
 
     runs_without_toolchain = True
 
+    family: "type[CkFamily[Any]]"
+    """Chooses the toolchain."""
     gfx: str
     prelude: str
     body: str
     flags: tuple[str, ...]
-    order: tuple[object, ...]
-    cpu_limit_s: int
-    gigabytes: int
+    order: tuple[object, ...] = ()
+    gigabytes: int = 3
+    needs: tuple[Change, ...] = ()
+    """What the kernel needs of CK beyond the pinned one."""
     aiter_module: str = ""
     aiter_pads: bool = False
     """Whether AITER builds this kernel with padding for sizes that are not whole tiles."""
 
     @classmethod
     def render(
-        cls,
-        template: str,
-        gfx: str,
-        arguments: dict[str, Any],
-        *,
-        flags: tuple[str, ...] = INLINE_FLAGS,
-        order: tuple[object, ...] = (),
-        cpu_limit_s: int = 600,
-        gigabytes: int = 3,
+        cls, family: "type[CkFamily[Any]]", template: str, gfx: str, arguments: dict[str, Any]
     ) -> Self:
-        flags = (*BASE_FLAGS, f"--offload-arch={gfx}", *TARGET_FLAGS[gfx], *flags)
-        module = like_aiter.MODULES.get(template, like_aiter.Module(""))
-        pads = arguments.get("dtype") in module.padded
-        prelude, body = _prelude(template), _macros(template).kernel(**arguments)
-        return cls(gfx, prelude, body, flags, order, cpu_limit_s, gigabytes, module.name, pads)
+        flags = (*BASE_FLAGS, f"--offload-arch={gfx}", *TARGET_FLAGS[gfx])
+        return cls(family, gfx, _prelude(template), _macros(template).kernel(**arguments), flags)
 
     @functools.cached_property
     def digest(self) -> str:
-        return content_hash(self.flags, LIBRARY_FLAGS, self.prelude, self.body)
+        return content_hash(self.flags, _frame_hash(self.prelude), self.body, *self.needs)
 
     @property
     def built_body(self) -> str:
         """One build serves every M, and nearly every M makes AITER pad."""
-        if self.aiter_pads and toolchain.imitated_aiter():
+        if self.aiter_pads and like_aiter.installed():
             return like_aiter.padded(self.body)
         return self.body
 
     @property
     def batch_key(self) -> Hashable:
-        return self.flags, self.prelude, self.aiter_module
+        return self.family, self.flags, self.prelude, self.needs
 
     @property
     def batch_order(self) -> tuple[object, ...]:
@@ -115,80 +119,129 @@ class CkRecipe(Recipe):
 
     @property
     def deadline_s(self) -> float:
-        return 4 * self.cpu_limit_s
+        return 4 * CPU_LIMIT_S
 
     @property
     def memory_bytes(self) -> int:
         return self.gigabytes * 2**30
 
-    @staticmethod
-    @functools.cache
-    def toolchain() -> str:
-        found = toolchain.locate()
-        if found.own_ck or found.own_compiler:
-            _require_fit(found)
-        return found.name
+    def toolchain(self) -> str:
+        return self.family.choice(self.gfx).toolchain.name
 
     @classmethod
-    def source(cls, batch: Sequence[Self]) -> str:
+    def source(cls, batch: Sequence[Self], changes: Sequence[Change] | None = None) -> str:
+        """One file for a CK with these changes: by default, the user's own or else the pinned."""
+        changes = toolchain.own_changes() if changes is None else changes
         kernels = [(symbol(recipe.digest), recipe.built_body) for recipe in batch]
-        return str(_macros("library.hip.j2").library(batch[0].prelude, kernels))
+        first = batch[0]
+        return str(_macros("library.hip.j2").library(changes, first.needs, first.prelude, kernels))
 
     @classmethod
     def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
-        with tempfile.TemporaryDirectory(prefix="tune-") as folder:
-            found = toolchain.locate()
-            flags = (*batch[0].flags, *found.module_flags.get(batch[0].aiter_module, ()))
-            flags += (*LIBRARY_FLAGS, *found.extra_flags, "-o", "kernels.so")
-            limit_s = batch[0].cpu_limit_s * (len(batch) + 1) // 2
-            if failure := run_clang(cls.source(batch), flags, Path(folder), limit_s):
-                return failure
-            library = Path(folder, "kernels.so").read_bytes()
-        names = [symbol(recipe.digest) for recipe in batch]
-        return Compiled(library, kernel_resources(library, batch[0].gfx, names))
+        first = batch[0]
+        tools = first.family.choice(first.gfx).toolchain
+        if missing := [change for change in first.needs if change not in tools.changes]:
+            return Failure(lacking(missing[0]), lasting=False)
+        outcome = _build(tools, batch)
+        # The builder tries each kernel of a failed batch alone, and caches only that failure.
+        if isinstance(outcome, Failure) and outcome.lasting and len(batch) == 1:
+            control = _build(tools, [replace(first, body=_EMPTY_KERNEL)])
+            return replace(outcome, lasting=isinstance(control, Compiled))
+        return outcome
+
+
+_EMPTY_KERNEL = """__global__ void empty() {}
+int launch(tune::Call call) { return tune::launch(empty, 1, 1, call.stream()); }"""
 
 
 def symbol(digest: str) -> str:
     return f"tune_{digest}"
 
 
-def run_clang(source: str, flags: Sequence[str], folder: Path, cpu_limit_s: int) -> Failure | None:
-    found = toolchain.locate()
-    (folder / "kernels.hip").write_text(source)
-    includes = [f"-I{include}" for include in found.includes]
-    command = [str(found.clang), *flags, *found.hip_flags, *includes, "kernels.hip"]
+def lacking(change: Change) -> str:
+    return f"it needs a CK that {change.meaning}; name a newer one in TUNE_CK"
+
+
+def probe(tools: Toolchain, batch: Sequence[CkRecipe]) -> str:
+    """Why a toolchain cannot build these kernels; empty if it can. The answer is cached.
+
+    Raises:
+        TuneError: If the machine stopped the compiler, which says nothing of the toolchain.
+    """
+    cache, first = KernelCache(), batch[0]
+    if not (known := cache.get(first.digest, tools.name)):
+        without_ck = replace(first, prelude=_read("glue.hpp"), body=_EMPTY_KERNEL)
+        # A ROCm can be repaired without a change of its name, so this answer is not kept.
+        if error := _error_of(_build(tools, [without_ck])):
+            return f"{tools.clang} builds no kernel: {error}"
+        known = cache.put(batch, tools.name, _build(tools, batch))[0]
+    error = _error_of(known)
+    return error and f"the CK in {tools.includes[0]} does not compile it: {error}"
+
+
+def _error_of(outcome: Compiled | Build | Failure) -> str:
+    if not isinstance(outcome, Failure):
+        return ""
+    if not outcome.lasting:
+        raise TuneError(f"a trial compile was stopped ({outcome.message}); free memory and disk")
+    return outcome.message
+
+
+def _build(tools: Toolchain, batch: Sequence[CkRecipe]) -> Compiled | Failure:
+    first = batch[0]
+    source = CkRecipe.source(batch, tools.changes) + _read("bind.hpp")
+    flags = (*first.flags, *tools.module_flags.get(first.aiter_module, ()), *LIBRARY_FLAGS)
+    library = run_clang(tools, source, flags, CPU_LIMIT_S * (len(batch) + 1) // 2)
+    if isinstance(library, Failure):
+        return library
+    names = [symbol(recipe.digest) for recipe in batch]
+    return Compiled(library, kernel_resources(library, first.gfx, names))
+
+
+def run_clang(
+    tools: Toolchain, source: str, flags: Sequence[str], cpu_limit_s: int
+) -> bytes | Failure:
+    """The compiler's output. A failure is not `lasting` if the machine stopped the compiler."""
+    includes = [f"-I{include}" for include in tools.includes]
+    command = [str(tools.clang), *flags, *tools.extra_flags, *tools.hip_flags, *includes]
     # Unlike the clock, CPU time does not depend on the machine's load.
     limited = ["sh", "-c", f'ulimit -c 0; ulimit -S -t {cpu_limit_s}; exec "$@"', "sh", *command]
-    done = subprocess.run(limited, cwd=folder, capture_output=True, text=True, errors="replace")
-    if not done.returncode:
-        return None
+    try:
+        with tempfile.TemporaryDirectory(prefix="tune-") as folder:
+            Path(folder, "kernels.hip").write_text(source)
+            done = subprocess.run(
+                [*limited, "kernels.hip", "-o", "kernels.so"],
+                cwd=folder,
+                capture_output=True,
+                text=True,
+                errors="replace",
+            )
+            if not done.returncode:
+                return Path(folder, "kernels.so").read_bytes()
+    except OSError as error:
+        return Failure(f"cannot compile in {tempfile.gettempdir()}: {error.strerror}", False)
     if "CPU time limit" in done.stderr:
         return Failure(f"the compile took over {cpu_limit_s} CPU seconds")
-    errors = [line for line in done.stderr.splitlines() if "error" in line]
-    lasting = bool(errors) and not _MACHINE_FAULT.search(done.stderr)
+    errors = [line for line in done.stderr.splitlines() if "error" in line.lower()]
+    lasting = bool(errors) and done.returncode > 0 and not _PASSING_FAULT.search(done.stderr)
     message = errors[0] if errors else f"clang exited with {done.returncode}"
     return Failure(re.sub(r"^\S*/", "", message)[:500], lasting)
 
 
-def _require_fit(found: toolchain.Toolchain) -> None:
-    """CK's templates differ between releases: one clear error beats a failure for each kernel."""
-    source = (INSTANCES / "ck/glue.hpp").read_text() + (INSTANCES / "ck/probe.hip").read_text()
-    stamp = KernelCache().root / "probes" / content_hash(found.name, source)
-    if stamp.exists():
-        return
-    with tempfile.TemporaryDirectory(prefix="tune-") as folder:
-        flags = (*BASE_FLAGS, "--offload-arch=gfx942", "--offload-host-only", "-fsyntax-only")
-        if failure := run_clang(source, flags, Path(folder), cpu_limit_s=120):
-            raise TuneError(
-                f"CK in {found.includes[0]} and {found.clang} do not fit our templates: "
-                f"{failure.message}; set TUNE_CK=pinned or TUNE_ROCM=pinned to use tested ones"
-            )
-    write_atomically(stamp, found.name, durable=False)
+@functools.cache
+def _frame_hash(prelude: str) -> str:
+    """Of all that goes into a library beside its kernels."""
+    return content_hash(prelude, LIBRARY_FLAGS, _read("library.hip.j2"), _read("bind.hpp"))
+
+
+@functools.cache
+def _read(name: str) -> str:
+    return (INSTANCES / "ck" / name).read_text()
 
 
 @functools.cache
 def _prelude(template: str) -> str:
-    return (INSTANCES / "ck/glue.hpp").read_text() + str(_macros(template).prelude())
+    return _read("glue.hpp") + str(_macros(template).prelude())
 
 
 @functools.cache

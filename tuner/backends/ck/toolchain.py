@@ -2,26 +2,30 @@
 
 import functools
 import hashlib
+import importlib.util
 import os
 import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from tuner import values
-from tuner.backends.ck import like_aiter, pinned
+from tuner.backends.ck import like_aiter, pinned, releases
 from tuner.build.recipe import content_hash
 from tuner.errors import TuneError
-from tuner.paths import aiter_root, aiter_sources
+from tuner.paths import INSTANCES, aiter_sources
 
 PINNED = "pinned"
+_ROCM_WHEELS = ("_rocm_sdk_devel", "_rocm_sdk_core")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Toolchain:
+    """A compiler, a CK, and the flags that depend on what is installed."""
+
     clang: Path
     hip_flags: tuple[str, ...]
     """Where HIP's headers and the device libraries are."""
@@ -31,7 +35,7 @@ class Toolchain:
     own_ck: bool
     extra_flags: tuple[str, ...]
     module_flags: Mapping[str, tuple[str, ...]]
-    """For each module of an AITER that we imitate."""
+    """For each module of the installed AITER. Empty without one."""
 
     @functools.cached_property
     def name(self) -> str:
@@ -42,13 +46,43 @@ class Toolchain:
         flags = f" flags-{content_hash(extras)[:8]}" if extras else ""
         return f"{compiler} ck-{ck}{flags}"
 
+    @property
+    def changes(self) -> tuple[releases.Change, ...]:
+        return releases.changes_in(self.includes[0]) if self.own_ck else ()
+
+    def describe(self) -> str:
+        ck = f"the CK in {self.includes[0]}" if self.own_ck else "the pinned CK"
+        return f"{ck} and {self.clang if self.own_compiler else 'the pinned compiler'}"
+
+
+def locate() -> Toolchain:
+    """The user's compiler and CK. What the user lacks is fetched, unless that is forbidden."""
+    return next(in_order())
+
+
+def in_order() -> Iterator[Toolchain]:
+    """The user's toolchain, then with the pinned CK, then with the pinned compiler too.
+
+    A pinned part is fetched only when its turn comes.
+    """
+    rocm = find_rocm()
+    for parts in dict.fromkeys([(rocm, find_ck()), (rocm, ()), (None, ())]):
+        yield _assemble(*parts)
+
+
+def own_changes() -> tuple[releases.Change, ...]:
+    """How the user's CK differs from the pinned one. This fetches nothing."""
+    return releases.changes_in(includes[0]) if (includes := find_ck()) else ()
+
 
 @functools.cache
-def locate() -> Toolchain:
-    """Fetches what the user does not have, unless TUNE_OFFLINE forbids it."""
-    rocm, ck = find_rocm(), find_ck()
+def _assemble(rocm: Path | None, ck: tuple[Path, ...]) -> Toolchain:
     if rocm:
         clang, hip_flags = _clang_in(rocm), [f"--rocm-path={rocm}"]
+        # ROCm from wheels keeps its device libraries where --rocm-path does not look.
+        moved = rocm / "lib/llvm/amdgcn/bitcode"
+        if moved.is_dir() and not os.environ.get("HIP_DEVICE_LIB_PATH"):
+            hip_flags.append(f"--rocm-device-lib-path={moved}")
     else:
         prefix = pinned.compiler()
         clang = prefix / "bin/clang++"
@@ -58,11 +92,11 @@ def locate() -> Toolchain:
             "-D__AMDGCN_WAVEFRONT_SIZE=64",  # HIP 6.2 reads this macro, which clang 22 dropped
         ]
     extra_flags = values.read(shlex.split, os.environ.get("TUNE_CK_FLAGS", ""), "TUNE_CK_FLAGS")
-    aiter = imitated_aiter()
+    aiter = like_aiter.installed()
     return Toolchain(
         clang=clang,
         hip_flags=(*hip_flags, "-D__HIP_PLATFORM_AMD__=1"),
-        includes=ck or _ck_includes(pinned.ck()),
+        includes=(*(ck or _ck_includes(pinned.ck())), INSTANCES / "ck/defaults"),
         own_compiler=bool(rocm),
         own_ck=bool(ck),
         extra_flags=(*(like_aiter.general_flags(aiter, clang) if aiter else ()), *extra_flags),
@@ -70,6 +104,7 @@ def locate() -> Toolchain:
     )
 
 
+@functools.cache
 def find_rocm() -> Path | None:
     if named := os.environ.get("TUNE_ROCM"):
         if named != PINNED and not _is_rocm(Path(named)):
@@ -79,10 +114,16 @@ def find_rocm() -> Path | None:
             )
         return None if named == PINNED else Path(named).absolute()
     hipcc = shutil.which("hipcc")
-    usual = (os.environ.get("ROCM_PATH"), hipcc and Path(hipcc).resolve().parents[1], "/opt/rocm")
+    wheels = filter(None, map(importlib.util.find_spec, _ROCM_WHEELS))
+    usual = (
+        *(os.environ.get("ROCM_PATH"), hipcc and Path(hipcc).resolve().parents[1]),
+        *(folder for wheel in wheels for folder in wheel.submodule_search_locations or ()),
+        "/opt/rocm",
+    )
     return next((Path(root) for root in usual if root and _is_rocm(Path(root))), None)
 
 
+@functools.cache
 def find_ck() -> tuple[Path, ...]:
     """AITER's CK comes before ROCm's, since AITER is what will run an exported kernel."""
     if named := os.environ.get("TUNE_CK"):
@@ -93,21 +134,10 @@ def find_ck() -> tuple[Path, ...]:
             )
         return () if named == PINNED else _ck_includes(Path(named).absolute())
     roots = [Path(named)] if (named := os.environ.get("CK_DIR")) else []
-    roots += [_ck_of(aiter)] if (aiter := aiter_root()) else []
+    if aiter := like_aiter.installed():
+        roots.append(aiter_sources(aiter) / "3rdparty/composable_kernel")
     roots += [rocm] if (rocm := find_rocm()) else []
     return next(filter(None, map(_ck_includes, roots)), ())
-
-
-@functools.cache
-def imitated_aiter() -> Path | None:
-    """The installed AITER, if its CK is the one in use. We then build as it does."""
-    aiter = aiter_root()
-    includes = _ck_includes(_ck_of(aiter)) if aiter else ()
-    return aiter if includes and find_ck() == includes else None
-
-
-def _ck_of(aiter: Path) -> Path:
-    return aiter_sources(aiter) / "3rdparty/composable_kernel"
 
 
 def _clang_in(rocm: Path) -> Path:

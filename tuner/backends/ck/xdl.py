@@ -14,7 +14,7 @@ import numpy as np
 from tuner import dtypes
 from tuner.devices import Device
 from tuner.kernels import cost
-from tuner.kernels.grid import Grid, Rules, ceil_div, divides, is_power_of_two
+from tuner.kernels.grid import Grid, Rule, Rules, ceil_div, divides, is_power_of_two
 from tuner.kernels.naming import NameFormat
 from tuner.kernels.space import Axes
 
@@ -137,7 +137,7 @@ def layout_rules(k: Grid, dtype: str) -> Rules:
             "a transfer cluster does not cover the tile",
             divides(rows, tile_rows) & (k0 * rows <= k.threads) & np.isin(k_bytes / k0, (4, 8, 16)),
         )
-    yield "the output cluster does not cover the shuffle", covers_shuffle(k)
+    yield Rule.OUTPUT_CLUSTER, covers_shuffle(k)
 
 
 def byte_copy_rules(k: Grid) -> Rules:

@@ -10,15 +10,14 @@ import numpy as np
 
 from tuner import dtypes
 from tuner.backends.ck import xdl, xdl_traits
+from tuner.backends.ck.family import CkFamily
 from tuner.backends.ck.gemm_launch import launcher
-from tuner.backends.ck.recipe import CkRecipe
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
 from tuner.kernels import cost
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
-from tuner.kernels.generated import GeneratedFamily
-from tuner.kernels.grid import Grid, Rules, ceil_div
+from tuner.kernels.grid import Grid, Rule, Rules, ceil_div
 from tuner.ops.gemm import Gemm
 
 if TYPE_CHECKING:
@@ -60,10 +59,8 @@ class Epilogue(NamedTuple):
     per_tensor: bool
 
 
-class XdlGemm(GeneratedFamily[Gemm]):
-    backend = "ck"
+class XdlGemm(CkFamily[Gemm]):
     problem_type = Gemm
-    template: ClassVar[str]
     trait: ClassVar[str]
     """Names the family to the cost model."""
     two_buffer_pipelines: ClassVar[tuple[int, ...]] = ()
@@ -112,7 +109,7 @@ class XdlGemm(GeneratedFamily[Gemm]):
         columns = N + k.block_n
         inputs = np.maximum(rows, columns) * float(K * dtypes.BYTES[problem.dtype])
         output = rows * float(N * dtypes.BYTES[problem.out_dtype])
-        yield "a tensor is 2 GiB or more", np.maximum(inputs, output) < xdl.MAX_BUFFER_BYTES
+        yield Rule.TENSOR_OVER_2_GIB, np.maximum(inputs, output) < xdl.MAX_BUFFER_BYTES
         enough = self.loops(k, problem) > self.prefetch_stages(k, problem)
         enough = enough | np.isin(k.pipeline, self.short_pipelines)
         yield "K is too short for the pipeline's prefetch", enough
@@ -181,12 +178,16 @@ class XdlGemm(GeneratedFamily[Gemm]):
             "out_dtype": problem.out_dtype,
         }
         order = (problem.dtype, *xdl.batch_order(k))
-        return [CkRecipe.render(self.template, device.gfx, arguments, order=order)]
+        return self.render(problem, device, candidate, arguments, order)
 
     def load(
         self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
         return launcher(problem, gpu, candidate.split_k, builds[0], has_groups=False)
+
+
+def example(dtype: str, **layout: Any) -> Gemm:
+    return Gemm(M=16, N=256, K=1024, dtype=dtype, **layout)
 
 
 def _slab_scales(problem: Gemm) -> str | None:

@@ -1,0 +1,144 @@
+"""What all CK families share: their recipes, and the choice of a toolchain that can build them."""
+
+import functools
+import logging
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from tuner.backends.ck import like_aiter, recipe, toolchain
+from tuner.backends.ck.recipe import CkRecipe
+from tuner.backends.ck.releases import Change
+from tuner.backends.ck.toolchain import Toolchain
+from tuner.build.recipe import Recipe
+from tuner.devices import Device, describe
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import P
+from tuner.kernels.generated import GeneratedFamily
+from tuner.kernels.grid import Grid, Rules, apply_rules
+from tuner.kernels.space import Space
+from tuner.ops import OPS
+from tuner.ops.problem import Problem
+
+logger = logging.getLogger("tuner")
+_probing = threading.Lock()  # so that threads wait for one probe
+
+
+class Choice(NamedTuple):
+    """The toolchain that builds a family."""
+
+    toolchain: Toolchain
+    misfit: str = ""
+    """Why it is not the user's own. Empty where it is, or where the user has none."""
+
+
+class CkFamily(GeneratedFamily[P]):
+    """A family whose kernels come from one template under `instances/ck`."""
+
+    backend = "ck"
+    template: ClassVar[str]
+    aiter_module: ClassVar[like_aiter.Module] = like_aiter.Module()
+    examples: ClassVar[tuple[Problem, ...]]
+    """Small problems that between them take each path of the template that a release may break."""
+    flaws: ClassVar[tuple[Change, ...]] = ()
+    """With these a CK would give wrong numbers."""
+
+    def flags(self, device: Device) -> tuple[str, ...]:
+        """What the family adds to the compiler's flags."""
+        return recipe.INLINE_FLAGS if self.aiter_module.name else ()
+
+    def needs(self, k: Any, problem: P) -> Iterator[tuple[Change, Any]]:
+        """What only newer CKs can do, each with whether a kernel needs it."""
+        yield from ()
+
+    def toolchain_rules(self, k: Grid, problem: P, device: Device) -> Rules:
+        for change, is_needed in self.needs(k, problem):
+            if np.any(is_needed) and not self._has(change, device.gfx):
+                yield recipe.lacking(change), np.logical_not(is_needed)
+
+    def render(
+        self,
+        problem: P,
+        device: Device,
+        candidate: Candidate,
+        arguments: dict[str, Any],
+        order: tuple[object, ...],
+    ) -> list[Recipe]:
+        """The recipe that the template's `kernel` macro gives for `arguments`."""
+        needs = self.needs(self.parameters(problem, candidate), problem)
+        plain = CkRecipe.render(type(self), self.template, device.gfx, arguments)
+        return [
+            replace(
+                plain,
+                flags=(*plain.flags, *self.flags(device)),
+                order=order,
+                needs=tuple(change for change, is_needed in needs if is_needed),
+                aiter_module=self.aiter_module.name,
+                aiter_pads=problem.dtype in self.aiter_module.padded,
+            )
+        ]
+
+    def smallest(self, problem: P, device: Device) -> Candidate:
+        """The valid candidate with the smallest tile, which is about the quickest to compile."""
+        k = self.kernels(problem, device, Space())[0].assign(split_k=1)
+        k = k[apply_rules(self.size_rules(k, problem, device), (len(k),))[0]]
+        volumes = np.prod([k.columns[name] for name in self.tile_fields], axis=0)
+        (kernel,) = k[[volumes.argmin()]].records()
+        return Candidate(self.backend, self.names(problem).format(kernel))
+
+    @classmethod
+    def choice(cls, gfx: str) -> Choice:
+        """The first toolchain that fits the family: the user's, and then with pinned parts.
+
+        Raises:
+            TuneError: If a pinned part is needed and cannot be fetched, or the machine cannot
+                finish a compile.
+        """
+        with _probing:
+            return _choose(cls, gfx)
+
+    def _has(self, change: Change, gfx: str) -> bool:
+        # The first test spares those without such a CK the download and the probe.
+        return change in toolchain.own_changes() and self.choice(gfx).toolchain.own_ck
+
+    def misfit(self, tried: Toolchain, gfx: str) -> str:
+        """Why the family cannot use this toolchain; empty if it can."""
+        if not (tried.own_ck or tried.own_compiler):
+            return ""
+        if flaw := next((flaw for flaw in self.flaws if flaw in tried.changes), None):
+            return f"the CK in {tried.includes[0]} {flaw.meaning}"
+        device = describe(gfx, 1)
+        examples: Any = self.examples
+        probes = [self.recipes(p, device, self.smallest(p, device))[0] for p in examples]
+        return recipe.probe(tried, [probe for probe in probes if isinstance(probe, CkRecipe)])
+
+
+@functools.cache
+def _choose(kind: type[CkFamily[Any]], gfx: str) -> Choice:
+    family, misfits = kind(), []
+    for tried in toolchain.in_order():
+        if not (misfit := family.misfit(tried, gfx)):
+            break
+        misfits.append(misfit)
+    if reason := "; ".join(dict.fromkeys(misfits)):
+        logger.warning("%s is built with %s, since %s", family.title, tried.describe(), reason)
+    return Choice(tried, reason)
+
+
+def families_on(device: Device) -> list[CkFamily[Any]]:
+    """The CK families that run on a device.
+
+    Of each, `choice` gives the toolchain and the reason, and `examples` with `smallest` give
+    kernels to try.
+    """
+    families = (f for op in OPS for f in registry.families_of(op, CkFamily.backend))
+    return [
+        family
+        for family in families
+        if isinstance(family, CkFamily)
+        and family in registry.families_for(family.examples[0], device, [family.backend])
+    ]

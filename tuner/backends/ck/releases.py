@@ -1,0 +1,99 @@
+"""How CK's releases differ from the pinned one.
+
+C++ cannot ask whether a template has gained a parameter, so each difference is found by a text in
+one header. The pinned CK has none of them.
+"""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+_GRID = "ck/tensor_operation/gpu/grid/gridwise_{}.hpp"
+_DEVICE = "ck/tensor_operation/gpu/device/impl/device_{}.hpp"
+
+
+class Change(NamedTuple):
+    macro: str
+    """Defined for the templates where the CK at hand has the change."""
+    header: str
+    text: str
+    meaning: str
+    """Completes "a CK that ..."."""
+
+
+def _long_expert_offsets(kernel: str) -> Change:
+    return Change(
+        f"TUNE_CK_LONG_OFFSETS_IN_{kernel.upper()}",
+        _GRID.format(kernel),
+        "long_index_t expert_stride",
+        "addresses 2 GiB or more of experts",
+    )
+
+
+BLOCK_SPLIT_K = Change(
+    "TUNE_CK_BLOCK_SPLIT_K",
+    _GRID.format("gemm_xdl_cshuffle_v3_multi_d_ab_scale"),
+    "scale_a_k_split_offset",
+    "splits K in block-scale GEMM",
+)
+LONG_OFFSETS = _long_expert_offsets("moe_gemm")
+LONG_MX_OFFSETS = _long_expert_offsets("moe_mx_gemm_bpreshuffle")
+LONG_PLAIN_MX_OFFSETS = _long_expert_offsets("moe_mx_gemm_bns")
+
+# With these two, our kernels might compile and give wrong numbers.
+ONE_SCALE_A_TILE = Change(
+    "TUNE_CK_ONE_SCALE_A_TILE",
+    _DEVICE.format("gemm_multiple_d_xdl_cshuffle_v3_ab_scale"),
+    "  if(ScaleBlockM % MPerBlock != 0",
+    "applies one activation scale to a whole tile",
+)
+BACKWARD_WORKSPACE = Change(
+    "TUNE_CK_BACKWARD_WORKSPACE",
+    "ck_tile/ops/fmha/kernel/fmha_bwd_kernel.hpp",
+    "PrepareWorkspaceHost",
+    "wants a workspace that the host has prepared",
+)
+
+CHANGES = (
+    *(BLOCK_SPLIT_K, LONG_OFFSETS, LONG_MX_OFFSETS, LONG_PLAIN_MX_OFFSETS),
+    *(ONE_SCALE_A_TILE, BACKWARD_WORKSPACE),
+    Change(
+        "TUNE_CK_SCALE_STRIDES",
+        BLOCK_SPLIT_K.header,
+        "StrideScaleA",
+        "takes the strides of block scales",
+    ),
+    Change(
+        "TUNE_CK_MOE_SPLIT_K",
+        _DEVICE.format("moe_gemm_blockscale"),
+        "bool IsSplitK",
+        "has a parameter for split-K in block-scale MoE",
+    ),
+    Change(
+        "TUNE_CK_EPILOGUE_INFERS_STORE",
+        "ck_tile/ops/epilogue/cshuffle_epilogue.hpp",
+        "DstInMemOp",
+        "takes the epilogue's kind of store from the result's view",
+    ),
+    Change(
+        "TUNE_CK_DISPATCHER_NAMESPACE",
+        "ck_tile/ops/gemm/warp/warp_gemm_dispatcher.hpp",
+        "namespace warp_gemm_dispatcher",
+        "keeps its warp products in a namespace of their own",
+    ),
+    Change(
+        "TUNE_CK_FMHA_SCALE_ENUM",
+        "ck_tile/ops/fmha/pipeline/tile_fmha_traits.hpp",
+        "BlockAttentionQuantScaleEnum",
+        "names attention's quantisation by an enum",
+    ),
+)
+
+
+@functools.cache
+def changes_in(include: Path) -> tuple[Change, ...]:
+    """Those of the CK whose `include` folder this is."""
+    headers = ((change, include / change.header) for change in CHANGES)
+    return tuple(
+        c for c, path in headers if path.is_file() and c.text.encode() in path.read_bytes()
+    )
