@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tuner.runtime.moe import moe
     from tuner.runtime.norm import layer_norm, rms_norm
     from tuner.runtime.plans import configure
+    from tuner.tabletools.frame import read_results
 
 __all__ = [
     "NoKernelError",
@@ -22,6 +23,7 @@ __all__ = [
     "layer_norm",
     "moe",
     "paged_attention",
+    "read_results",
     "rms_norm",
     "shuffle_scales",
     "shuffle_weight",
@@ -34,6 +36,7 @@ _HOMES = {
     "layer_norm": "tuner.runtime.norm",
     "moe": "tuner.runtime.moe",
     "paged_attention": "tuner.runtime.attention",
+    "read_results": "tuner.tabletools.frame",
     "rms_norm": "tuner.runtime.norm",
     "shuffle_scales": "tuner.ops.layouts",
     "shuffle_weight": "tuner.ops.layouts",
@@ -43,6 +46,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'tuner' has no attribute '{name}'")
-    importlib.import_module("tuner.gpu.releases").require_torch()
+    if name != "read_results":
+        importlib.import_module("tuner.gpu.releases").require_torch()
     globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return globals()[name]

@@ -11,6 +11,8 @@ import click
 from tuner import csvfile
 from tuner.cli.options import print_json
 from tuner.cli.terminal import print_table
+from tuner.devices import Device
+from tuner.kernels import registry
 from tuner.kernels.family import Ranking, explain_rejections
 from tuner.ops.problem import Problem
 from tuner.search.request import Change, Outcome
@@ -44,6 +46,11 @@ def outcome_document(outcome: Outcome) -> dict[str, Any]:
         "change": outcome.change,
         "measured": bool(outcome.row and outcome.row.time_us),
         "row": outcome.row.record() if outcome.row else None,
+        "tile": (
+            registry.tile_columns(outcome.problem, outcome.device, outcome.row.candidate)
+            if outcome.row
+            else {}
+        ),
         "candidates": outcome.valid,
         "timed": outcome.timed,
         "rejected": outcome.rejected,
@@ -51,11 +58,12 @@ def outcome_document(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def print_rankings(rankings: Mapping[Problem, Ranking], as_json: bool) -> int:
+def print_rankings(rankings: Mapping[Problem, Ranking], device: Device, as_json: bool) -> int:
     records = [
         problem.cells()
         | {"rank": str(rank), "kernelName": entry.candidate.kernel}
         | {"split_k": str(entry.candidate.split_k), "backend": entry.candidate.backend}
+        | {n: str(v) for n, v in registry.tile_columns(problem, device, entry.candidate).items()}
         for problem, ranking in rankings.items()
         for rank, entry in enumerate(ranking.entries, 1)
     ]

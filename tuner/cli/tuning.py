@@ -165,8 +165,9 @@ def tune_shapes(
         lenient=lenient,
     )
     if listed:
-        rankings = run.rank(request, local_device(target), open_progress(), listed)
-        raise SystemExit(outcomes.print_rankings(rankings, as_json))
+        device = local_device(target)
+        rankings = run.rank(request, device, open_progress(), listed)
+        raise SystemExit(outcomes.print_rankings(rankings, device, as_json))
     with working(jobs, ray) as (executor, progress):
         finished = run.tune(request, executor, progress)
     raise SystemExit(outcomes.print_outcomes(finished, request.results, as_json))

@@ -98,6 +98,10 @@ class Family(ABC, Generic[P]):
         """What `rank` would say of these valid candidates, where their times can teach anything."""
         return []
 
+    def tile_columns(self, problem: P, candidate: Candidate) -> dict[str, int]:
+        """The sizes of a candidate's tile under its library's own names, for people to read."""
+        return {}
+
     def axis_names(self) -> Collection[str]:
         """What a user's JSON space can set."""
         return ()

@@ -88,6 +88,12 @@ def objection(problem: Problem, device: Device, candidate: Candidate) -> str | N
     return family.objection(problem, device, candidate)
 
 
+def tile_columns(problem: Problem, device: Device, candidate: Candidate) -> dict[str, int]:
+    """As `Family.tile_columns`, and empty for a kernel that is not ours."""
+    family = find_family(problem, device, candidate)
+    return family.tile_columns(problem, candidate) if family else {}
+
+
 ALTERNATIVES = 3
 
 

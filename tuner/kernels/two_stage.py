@@ -114,6 +114,14 @@ class TwoStageMoe(Family[Moe]):
 
         return launch
 
+    def tile_columns(self, problem: Moe, candidate: Candidate) -> dict[str, int]:
+        """Each name ends in the number of its stage."""
+        return {
+            f"{name}{stage.stage}": size
+            for stage, kernel in self.parts(problem, candidate)
+            for name, size in self.stages.tile_columns(stage, kernel).items()
+        }
+
     def axis_names(self) -> Collection[str]:
         return self.stages.axis_names()
 

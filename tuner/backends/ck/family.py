@@ -28,6 +28,9 @@ logger = logging.getLogger("tuner")
 _probing = threading.Lock()  # so that threads wait for one probe
 
 
+TILE_COLUMNS = ("MPerBlock", "NPerBlock", "KPerBlock", "MXdlPerWave", "NXdlPerWave")
+
+
 class Choice(NamedTuple):
     """The toolchain that builds a family."""
 
@@ -54,6 +57,15 @@ class CkFamily(GeneratedFamily[P]):
     def needs(self, k: Any, problem: P) -> Iterator[tuple[Change, Any]]:
         """What only newer CKs can do, each with whether a kernel needs it."""
         yield from ()
+
+    def tile_sizes(self, k: Grid, problem: P) -> tuple[Any, ...]:
+        """For each of `TILE_COLUMNS`. Empty in a family that has no GEMM's tile."""
+        return ()
+
+    def tile_columns(self, problem: P, candidate: Candidate) -> dict[str, int]:
+        with np.errstate(divide="ignore"):  # a table may name any numbers
+            sizes = self.tile_sizes(self.grid_of(problem, [candidate]), problem)
+        return {name: int(size[0]) for name, size in zip(TILE_COLUMNS, sizes, strict=False)}
 
     def toolchain_rules(self, k: Grid, problem: P, device: Device) -> Rules:
         for change, is_needed in self.needs(k, problem):

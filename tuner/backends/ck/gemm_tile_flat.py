@@ -124,6 +124,10 @@ class FlatGemm(CkFamily[Gemm]):
         fields = {name: getattr(k, name) for name in self.names(problem).fields}
         return Tile(element_bytes(problem), **fields)
 
+    def tile_sizes(self, k: Grid, problem: Gemm) -> tuple[Any, ...]:
+        t = self.tile(k, problem)
+        return t.block_m, t.block_n, t.block_k, t.block_m // 16, t.block_n // (16 * t.waves)
+
     def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         t = self.tile(k, problem)
         yield "the block is not 1, 2, 4 or 8 waves", np.isin(t.waves, (1, 2, 4, 8))

@@ -108,6 +108,9 @@ class CkMoeStage(CkFamily[MoeStage]):
         k = _with(k, **Epilogue(*chosen)._asdict())
         return _with(k, c_rows=k.threads // k.c_columns)
 
+    def tile_sizes(self, k: Grid, problem: MoeStage) -> tuple[Any, ...]:
+        return xdl.tile_sizes(self.derived(k, problem))
+
     def aiters_epilogue(self, k: Grid, problem: MoeStage) -> Epilogue:
         return Epilogue(2, 8, 8) if problem.stage == 1 else Epilogue(2, 8 * k.n_waves, 2)
 

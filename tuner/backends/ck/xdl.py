@@ -116,6 +116,10 @@ def waves(k: Any) -> tuple[Any, Any]:
     return k.block_m // (k.xdl * k.m_repeat), k.block_n // (k.xdl * k.n_repeat)
 
 
+def tile_sizes(k: Any) -> tuple[Any, ...]:
+    return k.block_m, k.block_n, k.block_k, k.m_repeat, k.n_repeat
+
+
 def layout_rules(k: Grid, dtype: str) -> Rules:
     """What CK's static assertions demand of the waves and clusters."""
     m_waves, n_waves = waves(k)

@@ -96,6 +96,9 @@ class XdlGemm(CkFamily[Gemm]):
     def loops(self, k: Any, problem: Gemm) -> Any:
         return ceil_div(self.stored(problem)[1], k.block_k * k.split_k)
 
+    def tile_sizes(self, k: Grid, problem: Gemm) -> tuple[Any, ...]:
+        return xdl.tile_sizes(k)
+
     def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         yield from xdl.layout_rules(k, self.stored(problem)[0])
         yield from self.pipeline_rules(k, problem, device)
