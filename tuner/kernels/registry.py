@@ -23,6 +23,8 @@ BACKENDS = {
 }
 """Each backend's package. Its modules `<op>.py` and `<op>_*.py` list their families in `FAMILIES`,
 and are imported only when that op is asked for."""
+DISPATCH_BACKENDS = [name for name, home in BACKENDS.items() if home.startswith("tuner.backends.")]
+"""The others only race, and a server never imports them."""
 
 
 def warm_up() -> None:

@@ -15,8 +15,27 @@ def shuffle_weight(weight: torch.Tensor) -> torch.Tensor:
     """Reorders [..., N, K] weights for the preshuffled kernels. The shape stays as it is.
 
     Each 16 rows are stored 16 bytes at a time, as a matrix instruction's lanes read them.
+
+    Args:
+        weight: Any type, with N a multiple of 16 and K a multiple of 32 bytes.
+
+    Returns:
+        A new tensor, to be passed with `preshuffled=True`.
+
+    Raises:
+        TuneError: If the sizes do not fit.
     """
-    return _swap(weight, (ROWS, -1))
+    _require_tensor(weight, "shuffle_weight")
+    shuffled = _swap(weight, (ROWS, -1))
+    if not torch.compiler.is_compiling():
+        # On the storage, the mark outlives a view and a `torch.nn.Parameter`.
+        shuffled.untyped_storage().__dict__["is_shuffled"] = True
+    return shuffled
+
+
+def is_shuffled(weight: torch.Tensor) -> bool:
+    """Whether the weights bear the mark of `shuffle_weight`, or that of AITER's."""
+    return getattr(weight, "is_shuffled", False) or hasattr(weight.untyped_storage(), "is_shuffled")
 
 
 def unshuffle_weight(weight: torch.Tensor) -> torch.Tensor:
@@ -27,7 +46,17 @@ def shuffle_scales(scales: torch.Tensor) -> torch.Tensor:
     """Pads and reorders MXFP4's [rows, K / 32] e8m0 scales, for activations and weights alike.
 
     A lane then finds in one word its scales for two instructions along the rows and two along K.
+
+    Args:
+        scales: Of `torch.float8_e8m0fnu` or `torch.uint8`.
+
+    Returns:
+        A new tensor, with the rows padded to a multiple of 256 and the columns to one of 8.
+
+    Raises:
+        TuneError: If the scales are of another type, or are no matrix.
     """
+    _require_tensor(scales, "shuffle_scales")
     if scales.dim() != 2 or scales.dtype not in SCALE_BYTES:
         raise TuneError(
             f"the scales are {list(scales.shape)} of {scales.dtype}; "
@@ -52,6 +81,11 @@ def unpack_fp4(packed: torch.Tensor) -> torch.Tensor:
     pairs = packed.view(torch.uint8)
     codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
     return torch.cat([magnitudes, -magnitudes])[codes.int()]
+
+
+def _require_tensor(value: object, function: str) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TuneError(f"tuner.{function}: got {type(value).__name__}; give a torch tensor")
 
 
 def _swap(weight: torch.Tensor, inner: tuple[int, int]) -> torch.Tensor:

@@ -22,15 +22,39 @@ def attention(
     deterministic: bool = False,
     results: str | os.PathLike[str] | None = None,
 ) -> Tensor:
-    """Attention over [batch, seq, heads, head_dim], with gradients. See docs/attention.md."""
-    if not q.numel():
-        return q.clone()
+    """Computes attention, by the kernel that the tables name.
+
+    It can be compiled and captured in a graph, and has gradients. See docs/attention.md.
+
+    Args:
+        q: Queries, [batch, seq, heads, head_dim], in bf16 or fp16.
+        k: Keys, [batch, kv_seq, kv_heads, head_dim]. `kv_heads` divides `heads`.
+        v: Values, with the shape of the keys.
+        causal: Whether the last query sees every key, and each earlier one a key fewer.
+        scale: What the scores are multiplied by. Default: `head_dim ** -0.5`.
+        deterministic: Use only kernels whose result is the same bit for bit on every call.
+        results: The tables' folder, in place of the one from `tuner.configure`.
+
+    Returns:
+        A new tensor with the shape and type of `q`.
+
+    Raises:
+        TuneError: If the arguments do not fit each other or the GPU.
+        NoKernelError: If no kernel can run the shape.
+    """
     options = (causal, scale, deterministic, None if results is None else str(results))
     out: Tensor
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        out, _ = _training(q, k, v, *options)
-    else:
-        out = (_traced if torch.compiler.is_compiling() else _forward)(q, k, v, *options)
+    try:
+        if not q.numel():
+            _require_operands(q, k, v)
+            out = q.clone()
+        elif torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+            out, _ = _training(q, k, v, *options)
+        else:
+            out = (_traced if torch.compiler.is_compiling() else _forward)(q, k, v, *options)
+    except plans.SYMPTOMS:
+        plans.blame_arguments(attention, locals())
+        raise
     return out
 
 
@@ -48,13 +72,40 @@ def paged_attention(
     scale: float | None = None,
     results: str | os.PathLike[str] | None = None,
 ) -> Tensor:
-    """Prefill of packed queries [tokens, heads, head_dim] over a cache. See docs/attention.md."""
-    if not q.numel():
-        return torch.empty_like(q)
+    """Computes attention for packed sequences whose keys and values lie in a paged cache.
+
+    It can be compiled and captured in a graph, and has no gradient. See docs/attention.md.
+
+    Args:
+        q: The queries of all sequences, [tokens, heads, head_dim], in bf16 or fp16.
+        k_cache: Keys, [pages, kv_heads, head_dim], with one token on each page.
+        v_cache: Values, with the shape of the keys.
+        q_starts: int32 [batch + 1]: where each sequence starts in `q`, then where the last ends.
+        kv_starts: The same, for each sequence's entries in `kv_pages`.
+        kv_pages: int32: the page of each key.
+        max_seq: At least the most queries that a sequence has.
+        max_kv_seq: At least the most keys that a sequence has.
+        causal: Whether a sequence's last query sees every key, and each earlier one a key fewer.
+        scale: What the scores are multiplied by. Default: `head_dim ** -0.5`.
+        results: The tables' folder, in place of the one from `tuner.configure`.
+
+    Returns:
+        A new tensor with the shape and type of `q`. Rows past the last sequence are undefined.
+
+    Raises:
+        TuneError: If the arguments do not fit each other or the GPU.
+        NoKernelError: If no kernel can run the shape.
+    """
     tensors = (q, k_cache, v_cache, q_starts, kv_starts, kv_pages)
     folder = None if results is None else str(results)
-    call = _traced_paged if plans.needs_op(q, k_cache, v_cache) else _paged
-    out: Tensor = call(*tensors, max_seq, max_kv_seq, causal, scale, folder)
+    try:
+        if not q.numel():
+            return torch.empty_like(q)
+        call = _traced_paged if plans.needs_op(q, k_cache, v_cache) else _paged
+        out: Tensor = call(*tensors, max_seq, max_kv_seq, causal, scale, folder)
+    except plans.SYMPTOMS:
+        plans.blame_arguments(paged_attention, locals())
+        raise
     return out
 
 
@@ -109,12 +160,14 @@ def _paged(
     scale: float | None,
     results: str | None,
 ) -> Tensor:
-    if min(max_seq, max_kv_seq) < 1:
+    if max_seq < 1 or max_kv_seq < 1:
         raise TuneError(f"max_seq is {max_seq} and max_kv_seq is {max_kv_seq}; give 1 or more")
     # They are only bounds, and a server's change at every step: rounding them saves plans.
-    seq, keys = (next_power_of_two(int(bound)) for bound in (max_seq, max_kv_seq))
+    seq, keys = next_power_of_two(int(max_seq)), next_power_of_two(int(max_kv_seq))
     shapes = (k_cache.shape, v_cache.shape, q_starts.shape, kv_starts.shape)
-    options = (seq, max(seq, keys) if causal else keys, causal, scale, shapes)
+    # More queries than the bound allows are padding or a mistake. A plan of their own finds out.
+    is_overfull = q.ndim and q.shape[0] > (q_starts.numel() - 1) * seq
+    options = (seq, max(seq, keys) if causal else keys, causal, scale, (shapes, is_overfull))
     tensors = (q, k_cache, v_cache, q_starts, kv_starts, kv_pages)
     out: Tensor = plans.run(_describe_paged, tensors, options, False, results, is_ragged=True)
     return out
@@ -123,11 +176,7 @@ def _paged(
 def _describe(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Attention:
     """The tensors that backward adds are the forward pass's own, and need no check."""
     causal, scale, flag = rest[-3:]
-    if q.dim() != 4 or k.dim() != 4 or k.shape != v.shape:
-        raise TuneError(
-            f"q is {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}; "
-            "give [batch, seq, heads, head_dim], with k and v alike"
-        )
+    _require_operands(q, k, v)
     cells = {"batch": len(q), "seq": q.shape[1], "kv_seq": k.shape[1], flag: True}
     p = _problem("tuner.attention", q, k, causal, scale, cells)
     wanted = ((p.batch, p.keys, p.kv_heads, p.head_dim), p.dtype)
@@ -135,6 +184,14 @@ def _describe(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Attentio
         raise TuneError(f"k is {list(k.shape)}; for this q it must be {list(wanted[0])}")
     plans.require({"k": k, "v": v}, gfx, k=wanted, v=wanted)
     return p
+
+
+def _require_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if q.dim() != 4 or k.dim() != 4 or k.shape != v.shape or q.shape[-1] != k.shape[-1]:
+        raise TuneError(
+            f"q is {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}; "
+            "give [batch, seq, heads, head_dim], with k and v alike"
+        )
 
 
 def _describe_paged(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Attention:
@@ -159,6 +216,10 @@ def _describe_paged(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> At
         kv_starts=starts,
         kv_pages=(kv_pages.shape, "int32"),
     )
+    if plans.can_read(q_starts):  # only at a plan's first call, since it waits for the GPU
+        for name, bound, given in (("max_seq", seq, q_starts), ("max_kv_seq", keys, kv_starts)):
+            if (longest := int(given.diff().max())) > bound:
+                raise TuneError(f"a sequence has a length of {longest}; {name} must be no less")
     return p
 
 

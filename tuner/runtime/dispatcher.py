@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Build, Failure, Recipe, build_id, content_hash
+from tuner.devices import folder_names
 from tuner.errors import NoKernelError, TuneError
 from tuner.files import write_atomically
 from tuner.gpu.device import Gpu
@@ -32,12 +34,22 @@ logger = logging.getLogger("tuner")
 
 
 class Dispatcher:
+    """Chooses, builds and checks kernels for one GPU. Several threads may use it at once."""
+
     def __init__(self, gpu: Gpu, results: Path, miss_log: Path | None) -> None:
         self.gpu = gpu
         self._tables = Tables(results, gpu.device)
         self._miss_log = miss_log
         self._missed: set[Problem] = set()
         self._cache = KernelCache()
+        self._checking = threading.Lock()  # each check takes memory that a server is short of
+        self._warned: set[str] = set()
+        if gpu.device.key not in (others := self._tables.devices):
+            held = f"; it has {', '.join(folder_names(others))}" if others else ""
+            self._warn(
+                f"{results} has no tables for {gpu.device.folder}{held}. Calls run untuned: "
+                "name the folder with TUNE_RESULTS or tuner.configure"
+            )
 
     def launch_for(self, problem: Problem, deterministic: bool) -> tuple[Launch, bool]:
         """The launch, and whether it is final: a graph capture has to put checks off."""
@@ -63,7 +75,8 @@ class Dispatcher:
 
     def _why_no_candidate(self, problem: Problem, deterministic: bool) -> str:
         device, space = self.gpu.device, Space(deterministic=deterministic)
-        families = [f for f in registry.families_for(problem, device) if f.role is not Role.RIVAL]
+        serving = registry.families_for(problem, device, registry.DISPATCH_BACKENDS)
+        families = [family for family in serving if family.role in (Role.DEFAULT, Role.TUNED)]
         if not families:
             return "no kernel family takes these types and layouts; the docs list those that do"
         rankings = [family.rank(problem, device, space, 1) for family in families]
@@ -94,7 +107,9 @@ class Dispatcher:
             return carried
         try:
             toolchain = recipe.toolchain()
-            found = self._cache.get(recipe.digest, toolchain) or self._compile(recipe, toolchain)
+            with _compiling.setdefault(recipe.digest, threading.Lock()):
+                cached = self._cache.get(recipe.digest, toolchain)
+                found = cached or self._compile(recipe, toolchain)
         except TuneError as error:  # no compiler, or a cache that cannot be written
             raise _UnusableError(str(error)) from None
         if isinstance(found, Failure):
@@ -129,7 +144,8 @@ class Dispatcher:
                 return
             raise _CapturingError("it needs a check first; make the call once before capturing")
         try:
-            verdict = self._check(problem, family, candidate, builds)
+            with self._checking:
+                verdict = self._check(problem, family, candidate, builds)
         except torch.OutOfMemoryError:  # a server gives nearly all memory to its KV cache
             if family.role is Role.DEFAULT:
                 return
@@ -152,6 +168,11 @@ class Dispatcher:
         launch = family.load(small, self.gpu, candidate, builds)
         return checker.check(launch, family.roundings(small, candidate))
 
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning(message)
+
     def _log_miss(self, problem: Problem) -> None:
         if (bucket := problem.as_tuned(self.gpu.device)) in self._missed:
             return
@@ -167,6 +188,8 @@ class Dispatcher:
 
 
 _passed: set[Path] = set()
+_compiling: dict[str, threading.Lock] = {}
+"""A lock for each kernel, so that only the threads that need it wait for its compile."""
 
 
 class _UnusableError(Exception):

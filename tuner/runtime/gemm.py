@@ -9,7 +9,7 @@ from torch import Tensor
 from tuner.errors import TuneError
 from tuner.ops import scaling
 from tuner.ops.gemm import Gemm, padded_mx_scales
-from tuner.ops.layouts import SCALE_BYTES
+from tuner.ops.layouts import SCALE_BYTES, is_shuffled
 from tuner.runtime import plans
 
 
@@ -26,12 +26,40 @@ def gemm(
     deterministic: bool = False,
     results: str | os.PathLike[str] | None = None,
 ) -> Tensor:
-    """`x @ w.T` with scales and bias, by the kernel that the tables name. See docs/dispatch.md."""
-    results = None if results is None else str(results)
-    call = _traced if plans.needs_op(x, w, x_scale, w_scale, bias) else _gemm
-    return call(
-        x, w, x_scale, w_scale, bias, row_counts, out_dtype, preshuffled, deterministic, results
-    )
+    """Computes `x @ w.T` with scales and bias, by the kernel that the tables name.
+
+    It can be compiled and captured in a graph, and has no gradient. See docs/dispatch.md.
+
+    Args:
+        x: Activations, [..., K], or [B, M, K] for a batch: int8, fp8, fp4, bf16 or fp16.
+        w: Weights of the same type, [N, K] or [B, N, K].
+        x_scale: fp32 scales of 8-bit activations: one for each row, one for each 128 values of a
+            row, or one in all. For fp4, what `tuner.shuffle_scales` returns.
+        w_scale: The same for the weights, whose blocks are 128 x 128.
+        bias: [N] or [B, N], of the result's type.
+        row_counts: int32 [B], the rows that each product of the batch has. The result's other rows
+            are undefined.
+        out_dtype: Default: fp16 for fp16 inputs, else bf16.
+        preshuffled: Whether `w` came from `tuner.shuffle_weight`.
+        deterministic: Use only kernels whose result is the same bit for bit on every call.
+        results: The tables' folder, in place of the one from `tuner.configure`.
+
+    Returns:
+        A new tensor, [..., N].
+
+    Raises:
+        TuneError: If the arguments do not fit each other or the GPU.
+        NoKernelError: If no kernel can run the shape.
+    """
+    folder = None if results is None else str(results)
+    try:
+        call = _traced if plans.needs_op(x, w, x_scale, w_scale, bias) else _gemm
+        return call(
+            x, w, x_scale, w_scale, bias, row_counts, out_dtype, preshuffled, deterministic, folder
+        )
+    except plans.SYMPTOMS:
+        plans.blame_arguments(gemm, locals())
+        raise
 
 
 def _gemm(
@@ -46,20 +74,24 @@ def _gemm(
     deterministic: bool,
     results: str | None,
 ) -> Tensor:
-    if not x.numel() and x.shape[-1]:
+    if not preshuffled and is_shuffled(w):
+        plans.refuse_shuffled("w")
+    x_rank, w_rank = x.ndim, w.ndim
+    if not x.numel():
+        _require_operands(x, w, row_counts)
         return _result_like(x, w, out_dtype)
-    if x.dim() not in (0, 2) and w.dim() == 2 and row_counts is None:
+    if x_rank not in (0, 2) and w_rank == 2 and row_counts is None:
         rest = (bias, None, out_dtype, preshuffled, deterministic, results)
         rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
         if x_scale is not None and x_scale.shape[: x.dim() - 1] == x.shape[:-1]:
             x_scale = x_scale if x_scale.dtype in SCALE_BYTES else x_scale.reshape(len(rows), -1)
         # Autograd lets nobody add in place to a view that an op returns.
         return _gemm(rows, w, x_scale, w_scale, *rest).view(*x.shape[:-1], -1).detach()
-    if w.dim() == 3 and len(w) == len(x) == 1 and row_counts is None:
+    if w_rank == 3 and x_rank and len(w) == len(x) == 1 and row_counts is None:
         return _gemm(
             x, w[0], x_scale, w_scale, bias, None, out_dtype, preshuffled, deterministic, results
         )
-    if preshuffled and x_scale is not None and x_scale.dim() == w.dim() == 2:
+    if preshuffled and x_scale is not None and x_scale.dim() == w_rank == 2:
         x_scale = _by_columns(x_scale)
     tensors = (x, w, x_scale, w_scale, bias, row_counts)
     out: Tensor = plans.run(_describe, tensors, (out_dtype, preshuffled), deterministic, results)
@@ -91,12 +123,7 @@ def _describe(
     out_dtype: torch.dtype | None,
     preshuffled: bool,
 ) -> Gemm:
-    dimensions = (2, 3) if row_counts is None else (3,)
-    if w.dim() not in dimensions or x.dim() != w.dim() or not w.numel():
-        raise TuneError(
-            f"x is {list(x.shape)} and w is {list(w.shape)}; "
-            "give [..., K] and [N, K], or for a batch or groups [B, M, K] and [B, N, K]"
-        )
+    _require_operands(x, w, row_counts)
     *batch, M, columns = x.shape
     N, dtype = w.shape[-2], plans.dtype_name(x.dtype, gfx, "x")
     if dtype == "fp4" and not preshuffled:
@@ -119,6 +146,16 @@ def _describe(
     )
     _require_scales(problem, gfx, {"x_scale": x_scale, "w_scale": w_scale})
     return problem
+
+
+def _require_operands(x: Tensor, w: Tensor, row_counts: Tensor | None) -> None:
+    is_plain = w.dim() == 2 and x.dim() > 0 and row_counts is None
+    is_batch = w.dim() == x.dim() == 3 and len(w) == len(x)
+    if not ((is_plain or is_batch) and x.shape[-1] == w.shape[-1] and w.shape[-2:].numel()):
+        raise TuneError(
+            f"x is {list(x.shape)} and w is {list(w.shape)}; "
+            "give [..., K] and [N, K], or for a batch or groups [B, M, K] and [B, N, K]"
+        )
 
 
 def _scale(x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None) -> str:

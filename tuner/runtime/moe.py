@@ -7,9 +7,13 @@ from torch import Tensor
 
 from tuner.errors import TuneError
 from tuner.ops import routing
-from tuner.ops.layouts import SCALE_BYTES
+from tuner.ops.layouts import SCALE_BYTES, is_shuffled
 from tuner.ops.moe import Moe
 from tuner.runtime import plans
+
+MAX_SEEN_MAPS = 1024  # a model has one for each layer
+
+_seen_maps: set[int] = set()
 
 
 def moe(
@@ -27,15 +31,43 @@ def moe(
     deterministic: bool = False,
     results: str | os.PathLike[str] | None = None,
 ) -> Tensor:
-    """A fused MoE layer, by the kernels that the tables name. See docs/moe.md."""
-    if topk_ids.is_floating_point():
-        raise TuneError(f"topk_ids is {topk_ids.dtype}; give the weights first, then integer ids")
-    if expert_map is not None and expert_map.dtype == torch.int64:
-        expert_map = expert_map.int()
-    tensors = (x, w1, w2, topk_weights.float(), topk_ids.int(), w1_scale, w2_scale, expert_map)
-    call = _traced if plans.needs_op(*tensors) else _moe
+    """Runs a fused MoE layer, by the kernels that the tables name.
+
+    It can be compiled and captured in a graph, and has no gradient. See docs/moe.md.
+
+    Args:
+        x: Activations, [..., model_dim], in bf16 or fp16. They are quantised as the weights are.
+        w1: [experts, 2 * inter_dim, model_dim]: each expert's gate, and then its up projection.
+        w2: [experts, model_dim, inter_dim]: each expert's down projection.
+        topk_weights: [..., topk]: what each chosen expert's result is multiplied by.
+        topk_ids: [..., topk]: the chosen experts.
+        w1_scale: fp32 scales of 8-bit weights, for each row or each block of 128 x 128. For fp4,
+            what `tuner.shuffle_scales` returns.
+        w2_scale: The same for `w2`.
+        expert_map: For each expert of all GPUs, its place in `w1` and `w2`, or -1 if it is on
+            another GPU.
+        activation: `silu` or `gelu`.
+        preshuffled: Whether `w1` and `w2` came from `tuner.shuffle_weight`.
+        deterministic: Use only kernels whose result is the same bit for bit on every call.
+        results: The tables' folder, in place of the one from `tuner.configure`.
+
+    Returns:
+        A new tensor with the shape and type of `x`.
+
+    Raises:
+        TuneError: If the arguments do not fit each other or the GPU.
+        NoKernelError: If no kernel can run the shape.
+    """
     folder = None if results is None else str(results)
-    out: Tensor = call(*tensors, activation, preshuffled, deterministic, folder)
+    try:
+        if topk_ids.is_floating_point():
+            raise TuneError(f"topk_ids is {topk_ids.dtype}; give the weights first, then the ids")
+        tensors = (x, w1, w2, topk_weights.float(), topk_ids.int(), w1_scale, w2_scale, expert_map)
+        call = _traced if plans.needs_op(*tensors) else _moe
+        out: Tensor = call(*tensors, activation, preshuffled, deterministic, folder)
+    except plans.SYMPTOMS:
+        plans.blame_arguments(moe, locals())
+        raise
     return out
 
 
@@ -53,16 +85,46 @@ def _moe(
     deterministic: bool,
     results: str | None,
 ) -> Tensor:
-    if not x.numel():
-        return x.new_empty(x.shape)
+    if not preshuffled and (is_shuffled(w1) or is_shuffled(w2)):
+        plans.refuse_shuffled("w1" if is_shuffled(w1) else "w2")
     shape = x.shape
-    if x.dim() > 2:
+    if len(shape) != 2 or not x.numel():
+        _require_operands(x, w1, topk_weights, topk_ids)
+        if not x.numel():
+            return x.new_empty(shape)
         x, topk_weights, topk_ids = (t.flatten(0, -2) for t in (x, topk_weights, topk_ids))
-    if expert_map is not None and w1.numel():
+    if expert_map is not None and w1.dim() == 3 and w1.numel():
+        if expert_map.data_ptr() not in _seen_maps and expert_map.numel() > len(w1):
+            _refuse_mask(expert_map)
+        expert_map = expert_map.int() if expert_map.dtype == torch.int64 else expert_map
         expert_map = _as_even_shares(expert_map, w1.shape[0])
     tensors = (x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map)
     out: Tensor = plans.run(_describe, tensors, (activation, preshuffled), deterministic, results)
     return out.view(shape).detach()  # autograd lets nobody add in place to an op's view
+
+
+def _require_operands(x: Tensor, w1: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> None:
+    is_ranked = min(x.dim(), topk_weights.dim(), topk_ids.dim()) >= 2 and w1.dim() == 3
+    packed = 2 if w1.dtype == torch.float4_e2m1fn_x2 else 1
+    # With tokens, `_describe` goes on to say just what is wrong.
+    if not (is_ranked and w1.numel() and (x.numel() or x.shape[-1] == packed * w1.shape[-1])):
+        raise TuneError(
+            f"x is {list(x.shape)}, w1 {list(w1.shape)}, topk_weights {list(topk_weights.shape)} "
+            f"and topk_ids {list(topk_ids.shape)}; give [..., model_dim], "
+            "[experts, 2 * inter_dim, model_dim] and twice [..., topk]"
+        )
+
+
+def _refuse_mask(expert_map: Tensor) -> None:
+    """Looks at each map once, since that waits for the GPU."""
+    if len(_seen_maps) >= MAX_SEEN_MAPS or not plans.can_read(expert_map):
+        return
+    if set(expert_map.flatten().tolist()) <= {0, 1}:
+        raise TuneError(
+            "expert_map holds only 0 and 1, as AITER's expert_mask does; give each expert's place "
+            "in w1, or -1: torch.where(mask > 0, mask.cumsum(0) - 1, -1)"
+        )
+    _seen_maps.add(expert_map.data_ptr())
 
 
 def _as_even_shares(expert_map: Tensor, local: int) -> Tensor:
@@ -87,12 +149,8 @@ def _describe(
     activation: str,
     preshuffled: bool,
 ) -> Moe:
-    if (x.dim(), w1.dim(), topk_ids.dim()) != (2, 3, 2) or not w1.numel():
-        raise TuneError(
-            f"x is {list(x.shape)}, w1 {list(w1.shape)} and topk_ids {list(topk_ids.shape)}; "
-            "give [..., model_dim], [experts, 2 * inter_dim, model_dim] and [..., topk]"
-        )
-    (local, rows, _), topk = w1.shape, topk_ids.shape[1]
+    _require_operands(x, w1, topk_weights, topk_ids)
+    (local, rows, _), topk = w1.shape, topk_ids.shape[-1]
     experts = local if expert_map is None else expert_map.numel()
     if expert_map is not None and experts <= local:
         raise TuneError(

@@ -19,8 +19,29 @@ def rms_norm(
     residual: Tensor | None = None,
     results: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """RMSNorm of x. With a residual: that of their sum, and the sum. See docs/norm.md."""
-    return _norm(x, weight, None, residual, "rms", eps, results)
+    """Computes RMSNorm over the last dimension, by the kernel that the tables name.
+
+    It can be compiled and captured in a graph, and has gradients. See docs/norm.md.
+
+    Args:
+        x: [..., N], in bf16 or fp16.
+        weight: [N], of the same type.
+        eps: Added to the mean square before its root is taken.
+        residual: Added to `x` first. It has the same shape and type.
+        results: The tables' folder, in place of the one from `tuner.configure`.
+
+    Returns:
+        The normalised tensor. With a residual, a pair of that and `x + residual`.
+
+    Raises:
+        TuneError: If the arguments do not fit each other or the GPU.
+        NoKernelError: If no kernel can run the shape.
+    """
+    try:
+        return _norm(x, weight, None, residual, "rms", eps, results)
+    except plans.SYMPTOMS:
+        plans.blame_arguments(rms_norm, locals())
+        raise
 
 
 def layer_norm(
@@ -32,8 +53,30 @@ def layer_norm(
     residual: Tensor | None = None,
     results: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """LayerNorm of x. With a residual: that of their sum, and the sum. See docs/norm.md."""
-    return _norm(x, weight, bias, residual, "layer", eps, results)
+    """Computes LayerNorm over the last dimension, by the kernel that the tables name.
+
+    It can be compiled and captured in a graph, and has gradients. See docs/norm.md.
+
+    Args:
+        x: [..., N], in bf16 or fp16.
+        weight: [N], of the same type.
+        bias: [N], of the same type.
+        eps: Added to the variance before its root is taken.
+        residual: Added to `x` first. It has the same shape and type.
+        results: The tables' folder, in place of the one from `tuner.configure`.
+
+    Returns:
+        The normalised tensor. With a residual, a pair of that and `x + residual`.
+
+    Raises:
+        TuneError: If the arguments do not fit each other or the GPU.
+        NoKernelError: If no kernel can run the shape.
+    """
+    try:
+        return _norm(x, weight, bias, residual, "layer", eps, results)
+    except plans.SYMPTOMS:
+        plans.blame_arguments(layer_norm, locals())
+        raise
 
 
 def _norm(
@@ -46,6 +89,7 @@ def _norm(
     results: object,
 ) -> Any:
     if not x.numel():
+        _require_operands(x, weight, bias, residual)
         return x.clone() if residual is None else (x.clone(), x + residual)
     folder = None if results is None else str(results)
     if plans.needs_op(x, weight, bias, residual):
@@ -63,10 +107,7 @@ def _describe(
     norm: str,
     eps: float,
 ) -> Norm:
-    if not x.dim() or weight.dim() != 1 or (bias is not None and bias.dim() != 1):
-        raise TuneError(f"x is {list(x.shape)}; give [..., N], and a weight and bias of [N]")
-    if residual is not None and residual.shape != x.shape:
-        raise TuneError(f"residual is {list(residual.shape)}; it must be {list(x.shape)}, as x is")
+    _require_operands(x, weight, bias, residual)
     N = x.shape[-1]
     cells = {"M": x.numel() // N, "N": N, "dtype": x.dtype, "norm": norm, "eps": eps}
     cells |= {"residual": residual is not None, "bias": bias is not None}
@@ -79,6 +120,18 @@ def _describe(
         residual=(x.shape, p.dtype) if p.residual else None,
     )
     return p
+
+
+def _require_operands(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> None:
+    if not x.dim():
+        raise TuneError("x has no dimension; give [..., N]")
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and tensor.shape != x.shape[-1:]:
+            raise TuneError(f"{name} is {list(tensor.shape)} here; it must be [{x.shape[-1]}]")
+    if residual is not None and residual.shape != x.shape:
+        raise TuneError(f"residual is {list(residual.shape)}; it must be {list(x.shape)}, as x is")
 
 
 @torch.library.custom_op("tuner::norm", mutates_args=())

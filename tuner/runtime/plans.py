@@ -1,12 +1,16 @@
 """The fast path of every dispatched op: one dictionary look-up from tensors to a launch."""
 
+import numbers
 import os
 import threading
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch import is_grad_enabled
+from torch.compiler import is_compiling
 
 from tuner import dtypes, paths
 from tuner.errors import TuneError
@@ -16,6 +20,10 @@ from tuner.runtime.dispatcher import Dispatcher
 
 ALIGNMENT = 16  # kernels load 16 bytes at a time
 MAX_PLANS = 2**16  # a server that sees every pair of lengths must not grow without end
+
+SYMPTOMS = (AttributeError, RuntimeError, TypeError, ValueError)
+"""What an argument of the wrong type may raise, somewhere inside a call."""
+_ALSO_ACCEPTED = {bool: numbers.Integral, int: numbers.Integral, float: numbers.Real}
 
 Describe = Callable[..., Problem]
 """`describe(gfx, *tensors, *options)` gives the problem, or raises `TuneError`."""
@@ -29,15 +37,24 @@ class _Plan(NamedTuple):
 _plans: dict[tuple[object, ...], _Plan] = {}
 _dispatchers: dict[tuple[torch.device, str | None], Dispatcher] = {}
 _settings: dict[str, Any] = {}
-_lock = threading.RLock()
+_lock = threading.Lock()
+"""Guards the three dictionaries. It is never held while a kernel is compiled or checked."""
 
 
 def configure(
     results: str | os.PathLike[str] | None = None, miss_log: str | os.PathLike[str] | None = None
 ) -> None:
-    """Names the tables' folder and the miss log for later calls, and reads the tables afresh.
+    """Sets where later calls find their tables and log their misses, and reads the tables afresh.
 
-    They default to TUNE_RESULTS (else ./results) and TUNE_MISS_LOG (else no file).
+    Each call replaces both settings.
+
+    Args:
+        results: The folder that `tune` wrote to. Default: `TUNE_RESULTS`, else `./results`.
+        miss_log: A file that gets a line for each shape still to be tuned, for `tune run FILE`.
+            Default: `TUNE_MISS_LOG`, else no file.
+
+    Raises:
+        TuneError: If `results` is not a folder.
     """
     paths.results_dir(results, must_exist=True)
     with _lock:
@@ -48,9 +65,7 @@ def configure(
 
 def needs_op(*tensors: torch.Tensor | None) -> bool:
     """A kernel's result has no history, so without its op a gradient would be lost in silence."""
-    return torch.compiler.is_compiling() or (
-        torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
-    )
+    return is_compiling() or (is_grad_enabled() and _any_requires_grad(*tensors))
 
 
 def run(
@@ -61,24 +76,28 @@ def run(
     results: str | None,
     is_ragged: bool = False,
 ) -> Any:
-    """If `is_ragged`, the tensors' lengths choose no kernel: `options` has those that do."""
+    """Launches the kernel for these tensors, which is chosen and loaded at the first such call.
+
+    If `is_ragged`, the tensors' lengths choose no kernel: `options` has those that do.
+    """
     if _autocast_is_on():  # it would change the types in torch's kernels, and in no others
         with torch._C._DisableAutocast():
             return run(describe, tensors, options, deterministic, results, is_ragged)
     first = tensors[0]
     deterministic = deterministic or _determinism_is_on()
-    key: tuple[object, ...] = (describe, options, deterministic, results)
+    parts = [describe, options, deterministic, results]
     is_packed = True
     for tensor in tensors:
         if tensor is None:
-            key += (None,)
+            parts.append(None)
             continue
-        try:
-            shape = tensor.shape[1:] if is_ragged else tensor.shape
-            key += (shape, tensor.dtype, tensor.get_device())
-        except AttributeError:
-            raise TuneError(f"got {tensor!r:.80} for a tensor; give a tensor on the GPU") from None
+        parts += (
+            tensor.shape[1:] if is_ragged else tensor.shape,
+            tensor.dtype,
+            tensor.get_device(),
+        )
         is_packed = is_packed and tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT
+    key = tuple(parts)
     launch, gpu = _plans.get(key) or _plan(key, describe, tensors, options, deterministic, results)
     if not is_packed:
         tensors = [None if tensor is None else _packed(tensor) for tensor in tensors]
@@ -86,6 +105,35 @@ def run(
         return launch(first.new_empty, *tensors)
     with gpu.selected():
         return launch(first.new_empty, *tensors)
+
+
+def blame_arguments(function: Callable[..., Any], given: Mapping[str, Any]) -> None:
+    """Raises `TuneError` for an argument that is not of the type that `function` declares.
+
+    Call it with the `locals()` of a call that has failed: one that works then pays nothing.
+    """
+    for name, hint in typing.get_type_hints(function).items():
+        kinds = [typing.get_origin(kind) or kind for kind in typing.get_args(hint) or [hint]]
+        accepted = tuple(_ALSO_ACCEPTED.get(kind, kind) for kind in kinds)
+        if name in given and not isinstance(value := given[name], accepted):
+            kind = f"a {type(value).__module__}.{type(value).__name__}".replace("builtins.", "")
+            found = f"{value!r:.80}" if isinstance(value, numbers.Real | str | None) else kind
+            raise TuneError(
+                f"tuner.{function.__name__}: {name}: got {found} for a {kinds[0].__name__.lower()}"
+                + "; give a torch tensor on the GPU" * (kinds[0] is torch.Tensor)
+            ) from None
+
+
+def refuse_shuffled(name: str) -> NoReturn:
+    raise TuneError(
+        f"{name} was shuffled by shuffle_weight; pass preshuffled=True, "
+        f"or {name}.clone() if it has since been overwritten with plain weights"
+    )
+
+
+def can_read(tensor: torch.Tensor) -> bool:
+    """Whether the host may look at a tensor's values now. It may not while a graph is captured."""
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def open_gpu(where: torch.device) -> Gpu:
@@ -136,14 +184,15 @@ def _plan(
         raise TuneError(f"the tensors are on {sorted(map(str, places))}; move them to one GPU")
     with _lock:
         dispatcher = _dispatcher(places.pop(), results)
-        problem = describe(dispatcher.gpu.device.gfx, *tensors, *options)
-        launch, is_final = dispatcher.launch_for(problem, deterministic)
-        plan = _Plan(launch, dispatcher.gpu)
+    problem = describe(dispatcher.gpu.device.gfx, *tensors, *options)
+    launch, is_final = dispatcher.launch_for(problem, deterministic)
+    plan = _Plan(launch, dispatcher.gpu)
+    with _lock:
         if len(_plans) >= MAX_PLANS:
             _plans.clear()
-        if is_final:
+        if is_final and dispatcher in _dispatchers.values():  # unless `configure` came between
             _plans[key] = plan
-        return plan
+    return plan
 
 
 def _dispatcher(where: torch.device, results: str | None) -> Dispatcher:
@@ -161,5 +210,6 @@ def _packed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+_any_requires_grad = torch._C._any_requires_grad
 _autocast_is_on = torch._C._is_any_autocast_enabled
 _determinism_is_on = torch._C._get_deterministic_algorithms

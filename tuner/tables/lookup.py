@@ -70,7 +70,7 @@ class Tables:
                     objection = objection or found.message
                 tier = tier if kind is Kind.MEASURED else Tier.PREDICTED
                 yield Choice(tier, row.candidate, row, objection)
-        families = registry.families_for(problem, self.device)
+        families = registry.families_for(problem, self.device, registry.DISPATCH_BACKENDS)
         space = Space(deterministic=deterministic)
         for candidate in default_candidates(problem, self.device, families, space):
             yield Choice(Tier.HEURISTIC, candidate)
