@@ -47,6 +47,7 @@ class CpuGpu(Gpu):
 
     max_launches = 1
     rotation_bytes = 0
+    libraries = f"PT_VERSION={torch.__version__}"
 
     def __init__(self, index, target="mi300x", count=1, with_hip=True):
         self.index = index

@@ -81,6 +81,8 @@ class Card:
     package: str = ""
     """The host and PCI slot of the physical card, or empty if they are not known. Partitions of
     one card have the same: they share its memory and power, and spoil each other's times."""
+    libraries: str = ""
+    """The versions of the BLAS libraries behind torch, for which their solutions' numbers hold."""
 
 
 CARDS = {

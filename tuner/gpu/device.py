@@ -1,6 +1,7 @@
 """One GPU as torch sees it. ROCm and CUDA builds of torch share this interface."""
 
 import functools
+import os
 import socket
 from collections.abc import Callable
 from dataclasses import replace
@@ -75,6 +76,12 @@ class Gpu:
             package=f"{socket.gethostname()} {self._pci_slot}",
         )
 
+    @functools.cached_property
+    def libraries(self) -> str:
+        """The versions of torch and its BLAS libraries, as `NAME=VALUE|NAME=VALUE`."""
+        validators: Any = torch.cuda.tunable.get_validators()
+        return "|".join(f"{name}={value}" for name, value in sorted(validators))
+
     @property
     def _pci_slot(self) -> str:
         """The PCI address without its function, in which AMD's partitions differ."""
@@ -83,6 +90,10 @@ class Gpu:
 
     def activate(self) -> None:
         """For a worker: all its work goes to one side stream, which a graph can capture."""
+        # A serving image sets these. They override TunableOp's switches, and would make torch's
+        # baseline tune itself in the middle of a race.
+        for name in [name for name in os.environ if name.startswith("PYTORCH_TUNABLEOP_")]:
+            del os.environ[name]
         torch.cuda.set_device(self.index)
         torch.cuda.set_stream(torch.cuda.Stream(self.index))
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -134,7 +134,7 @@ class GpuBench:
         self._setups: dict[Problem, Setup] = {}
 
     def describe(self) -> tuple[Card, int]:
-        return self._gpu.card, self._gpu.count()
+        return replace(self._gpu.card, libraries=self._gpu.libraries), self._gpu.count()
 
     def check(self, trial: Trial) -> Verdict:
         setup = self._setup(trial.problem)

@@ -14,7 +14,7 @@ import jinja2
 
 from tuner import values
 from tuner.backends.ck.recipe import CkRecipe, symbol
-from tuner.devices import ARCHITECTURES, Device, describe
+from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.files import require_own, require_writable, unwritable, write_atomically
 from tuner.kernels import registry
@@ -60,7 +60,9 @@ class CppExport:
 
 @bulk()
 def prepare(offers: Offers) -> CppExport:
-    device = _device(offers)
+    device = offers.only_device()
+    if not device.is_amd:
+        raise TuneError(f"CK is not built for {device.gfx}; export the tables of an AMD GPU")
     entries = []
     limits: dict[object, int] = {}
     for kind in (Kind.MEASURED, Kind.PREDICTED):
@@ -95,18 +97,6 @@ def write(export: CppExport, folder: Path) -> list[Path]:
     except OSError as error:
         raise unwritable(folder, error) from None
     return [folder / name for name in texts]
-
-
-def _device(offers: Offers) -> Device:
-    keys = sorted({row.device_key for rows in offers.rows.values() for row in rows})
-    if not keys:
-        raise TuneError("the tables hold only predictions; add --predicted to export those")
-    if len(keys) > 1:
-        names = " or ".join(f"{gfx}:{cu_num}" for gfx, cu_num in keys)
-        raise TuneError(f"the tables are for several devices; give --target {names}")
-    if keys[0][0] not in ARCHITECTURES or ARCHITECTURES[keys[0][0]].vendor != "amd":
-        raise TuneError(f"CK is not built for {keys[0][0]}; export the tables of an AMD GPU")
-    return describe(*keys[0])
 
 
 def _largest_size(row: Row, device: Device) -> int:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+from tuner.devices import Device, describe
 from tuner.errors import TuneError
 from tuner.tables.row import Identity, Row
 from tuner.tables.store import DeviceKey, Kind
@@ -23,6 +24,16 @@ class Offers:
         for row in self.rows[Kind.PREDICTED]:
             shapes.setdefault(row.identity, [row])
         return [shapes[identity] for identity in sorted(shapes)]
+
+    def only_device(self) -> Device:
+        """For an export that serves one device. Raises `TuneError` if the rows have several."""
+        keys = sorted({row.device_key for rows in self.rows.values() for row in rows})
+        if not keys:
+            raise TuneError("the tables hold only predictions; add --predicted to export those")
+        if len(keys) > 1:
+            names = " or ".join(f"{gfx}:{cu_num}" for gfx, cu_num in keys)
+            raise TuneError(f"the tables are for several devices; give --target {names}")
+        return describe(*keys[0])
 
 
 def read_offers(results: Path, device: DeviceKey | None, *, predicted: bool) -> Offers:

@@ -17,7 +17,9 @@ SHOWN_PLACES = 3
 
 
 @click.command("export")
-@click.option("--to", type=click.Choice(["aiter", "cpp"], case_sensitive=False), required=True)
+@click.option(
+    "--to", type=click.Choice(["aiter", "cpp", "tunableop"], case_sensitive=False), required=True
+)
 @click.option("--aiter", type=options.PATH, metavar="DIR", help="Default: the installed AITER.")
 @click.option("-o", "--output", type=options.PATH, metavar="DIR", help="Default: ./export.")
 @options.results
@@ -35,12 +37,12 @@ def command(
     verify: bool,
     as_json: bool,
 ) -> None:
-    """Write the tables for AITER, or as C++."""
+    """Write the tables for AITER, as C++, or for torch's TunableOp."""
     from tuner.aiter.export.folder import prepare
     from tuner.aiter.install import Install, installed
     from tuner.tabletools.offers import read_offers
 
-    if to == "cpp" and (aiter or verify):
+    if to != "aiter" and (aiter or verify):
         raise TuneError("--aiter and --verify are for --to aiter; leave them out")
     device = devices.parse_target(target).key if target else None
     offers = read_offers(paths.results_dir(results), device, predicted=predicted)
@@ -51,6 +53,8 @@ def command(
     folder = output or Path("export")
     if to == "cpp":
         is_done = _to_cpp(offers, folder, as_json)
+    elif to == "tunableop":
+        is_done = _to_tunableop(offers, folder, as_json)
     elif install := Install.at(aiter) if aiter else installed():
         is_done = (_verify if verify else _to_aiter)(
             prepare(offers.by_shape(), install, folder), as_json
@@ -133,6 +137,19 @@ def _to_cpp(offers: "Offers", folder: Path, as_json: bool) -> bool:
             f"Wrote {len(export.recipes):,} kernels, tune_lookup.hpp and a Makefile to {folder}."
         )
         click.echo(built if files else "Nothing to export.")
+    return bool(files)
+
+
+def _to_tunableop(offers: "Offers", folder: Path, as_json: bool) -> bool:
+    from tuner.tabletools import tunableop
+
+    export = tunableop.prepare(offers)
+    files = tunableop.write(export, folder)
+    if as_json:
+        options.print_json({"device": export.device.folder, "files": files, "rows": export.places})
+    else:
+        _print_groups(export.places)
+        click.echo(tunableop.instructions(export, folder) if files else "Nothing to export.")
     return bool(files)
 
 
