@@ -90,3 +90,7 @@ def duration_s(text: str) -> float:
 
 def next_power_of_two(value: int) -> int:
     return 1 << (value - 1).bit_length()
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

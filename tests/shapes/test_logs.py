@@ -65,6 +65,14 @@ LINES = {
     f"{BENCH} --batch_count 4 --a_type bf16_r --b_type bf16_r --d_type bf16_r": gemm("bf16", B=4),
     f"{BENCH} --scaleA 1 --scaleB 1 --bias_vector --a_type f8_r --b_type f8_r --d_type bf16_r "
     "--solution_index 3": gemm("fp8", scale="tensor", bias=True),
+    f"[fused_moe] using default for ({MOE_KEY}) ": MOE,
+    "./hipblaslt-bench -r bf16_r --transB N --sizek=512 -n 7 --transA 'T' --sizem 640 -v "
+    "--bias_vector": gemm("bf16", bias=True),
+    f"{BENCH} --scaleA 3 --scaleB 3 --a_type f4_r --b_type f4_r --d_type bf16_r": gemm("fp4"),
+    "ScaledGemmTunableOp_Float4_e2m1fn_x2_Float4_e2m1fn_x2_BFloat16_TN,"
+    "tn_640_7_512_ld_1_1_1_rw_0_bias_None": gemm("fp4"),
+    "- { function: matmul, M: 640, N: 7, K: 512, transA: T, transB: N, batch_count: 1, scaleA: 2, "
+    "bias_vector: false, a_type: f8_r, b_type: f8_r, d_type: bf16_r, call_count: 9 }": gemm("fp8"),
     miss_line(gemm("fp8", grouped=True)): gemm("fp8", grouped=True),
     **{miss_line(problem): problem for problem in (MOE, NORM, ATTENTION)},
 }
@@ -122,6 +130,37 @@ def test_lines_that_cannot_be_tuned_are_reported_once():
     log = write("tunableop_untuned0.csv", other.format(1), other.format(2), miss(48, 512, 7168))
     assert exact(log, notes) == [block(48)]
     assert [("NN products" in note) for note in notes] == [True]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (f"{BENCH} --scaleA 3 --scaleB 3 --a_type f8_r --b_type f8_r --d_type bf16_r", "MXFP8"),
+        (
+            "shape is B:4, M:7, N:640, K:512, not found tuned/padded config in "
+            "a/batched_gemm_a8w8_blockscale_mxscale_tuned.csv, the caller will fall back!",
+            "e8m0",
+        ),
+        ("shape is M:7, N:640, K:512, " + MISSED.format("ASMGEMM"), "does not tell which family"),
+    ],
+)
+def test_a_family_that_we_lack_is_never_taken_for_another(line, words):
+    notes = []
+    assert exact(write("server.log", line, miss(48, 512, 7168)), notes) == [block(48)]
+    assert [words in note for note in notes] == [True]
+
+
+def test_a_command_may_run_over_several_lines():
+    script = write(
+        "bench.sh", "hipblaslt-bench -m 640 \\", "  -n 7 -k 512 \\", "  --transA T | tee x"
+    )
+    assert exact(script) == [gemm("fp16")]
+
+
+def test_coverage_says_when_a_log_is_of_another_gpu(tune):
+    log = write("server.log", f"[fused_moe] using 2stage default for ('gfx950', 256, {MOE_KEY}) ")
+    assert "a GPU with 256 CUs" in tune("coverage --target mi300x", log).stderr
+    assert not tune("coverage --target mi355x", log).stderr
 
 
 def test_flags_name_the_family_only_where_a_line_does_not(tune):

@@ -8,10 +8,11 @@ from tuner import dtypes
 from tuner.ops.attention import Attention
 from tuner.ops.norm import Norm
 from tuner.shapes import builtin
-from tuner.shapes.shape import Options
+from tuner.shapes.shape import ABSORBED, Options
 from tuner.shapes.sources import load_shapes
 
 DENSE = {
+    "model_type": "llama",
     "hidden_size": 4096,
     "intermediate_size": 14336,
     "num_hidden_layers": 4,
@@ -56,6 +57,8 @@ def test_deepseek_has_latent_attention_three_dense_layers_and_a_shared_expert():
         "qkv_a": (2112, 7168, 61),
         "q_b": (3072, 1536, 61),
         "kv_b": (4096, 512, 61),
+        "absorb_k": (512, 128, 61),
+        "absorb_v": (128, 512, 61),
         "o": (7168, 2048, 61),
         "gate_up": (4608, 7168, 3),
         "down": (7168, 2304, 3),
@@ -65,7 +68,9 @@ def test_deepseek_has_latent_attention_three_dense_layers_and_a_shared_expert():
         "lm_head": (16160, 7168, 1),
     }
     found = layers("deepseek-v3", tp=8)
-    assert {n for n, s in found.items() if s.problem.scale != "block"} == {"router", "lm_head"}
+    plain = {"router", "lm_head", "absorb_k", "absorb_v"}
+    assert {n for n, s in found.items() if s.problem.scale != "block"} == plain
+    assert found["absorb_k"].problem.B == 16
 
 
 @pytest.mark.parametrize(
@@ -96,6 +101,13 @@ def test_experts_are_split_or_spread(name, options, expected):
         ("qwen3-30b-a3b", 30.5),
         ("qwen3-235b-a22b", 235),
         ("deepseek-v3", 671),
+        ("deepseek-v3.2", 671.9),
+        ("kimi-k2", 1026),
+        ("kimi-k2.5", 1026),
+        ("glm-5", 744),
+        ("glm-4.7", 352.8),  # without the layer that speculates
+        ("gpt-oss-120b", 116.8),
+        ("gpt-oss-20b", 20.9),
     ],
 )
 def test_a_built_in_model_adds_up_to_its_published_size(name, billions):
@@ -103,7 +115,10 @@ def test_a_built_in_model_adds_up_to_its_published_size(name, billions):
     weights = 0
     for layer, shape in layers(name).items():
         p = shape.problem
-        each = 3 * p.experts * p.model_dim * p.inter_dim if p.op == "moe" else p.N * p.K
+        if layer in ABSORBED:
+            continue
+        padding = (3072 / 2880) ** 2 if name.startswith("gpt-oss") else 1
+        each = 3 * p.experts * p.model_dim * p.inter_dim / padding if p.op == "moe" else p.N * p.K
         weights += each * shape.calls * (2 if layer == "lm_head" else 1)  # and the embedding
     assert weights / 1e9 == pytest.approx(billions, rel=0.004)
 
@@ -134,7 +149,9 @@ def test_dimensions_under_text_config_are_read_with_the_outer_quantisation():
     assert (qkv.N, qkv.K, qkv.dtype) == (3072, 4096, "fp8")
 
 
-@pytest.mark.parametrize("field", sorted(DENSE.keys() - {"num_key_value_heads", "vocab_size"}))
+@pytest.mark.parametrize(
+    "field", sorted(DENSE.keys() - {"model_type", "num_key_value_heads", "vocab_size"})
+)
 def test_a_missing_field_is_named(tune, field):
     path = config({}, text_config={name: v for name, v in DENSE.items() if name != field})
     assert f"text_config: {field} is missing" in refusal(tune("shapes", path))
@@ -283,3 +300,52 @@ def test_a_compressed_tensors_group_covers_only_its_targets(others, expected):
         groups["group_1"] = {"targets": others, "weights": tensor, "input_activations": tensor}
     found = families(config(quantization_config=scheme))
     assert (found["down"], found["qkv"]) == (("fp8", "rowwise"), expected)
+
+
+@pytest.mark.parametrize("is_beside", [False, True])
+def test_modelopt_names_its_scheme_in_the_config_or_beside_it(is_beside):
+    scheme = {"quant_algo": "FP8", "exclude_modules": ["*.o_proj"]}
+    path = config() if is_beside else config(quantization_config=scheme)
+    if is_beside:
+        write("model/hf_quant_config.json", json.dumps({"quantization": scheme}))
+    found = families(path.parent)
+    assert (found["qkv"], found["o"]) == (("fp8", "tensor"), ("bf16", "none"))
+
+
+def test_layers_of_a_scheme_without_kernels_are_named_and_the_others_kept(tune):
+    by_layer = {
+        f"model.layers.{layer}.{module}": {"quant_algo": algorithm}
+        for layer in range(4)
+        for module, algorithm in (("self_attn.q_proj", "FP8"), ("mlp.down_proj", "NVFP4"))
+    }
+    path = config(
+        quantization_config={"quant_algo": "MIXED_PRECISION", "quantized_layers": by_layer}
+    )
+    found = families(path)
+    assert (found["qkv"], found["o"][0], "down" in found) == (("fp8", "tensor"), "bf16", False)
+    assert "left out down: tune has no kernels for 'nvfp4'" in tune("shapes", path).stderr
+
+
+def test_several_values_of_tp_give_the_shapes_of_each(tune):
+    both, four, eight = (
+        {tuple(shape.items()) for shape in document(tune(f"shapes deepseek-v3 --json --tp {tp}"))}
+        for tp in ("4,8", 4, 8)
+    )
+    assert both == four | eight
+
+
+def test_a_servers_name_stands_for_the_sizes_of_its_graphs(tune):
+    def sizes_for(tokens):
+        shapes = document(tune(f"shapes llama-8b --json --tokens {tokens}"))
+        return [shape["M"] for shape in shapes if shape["layer"] == "o"]
+
+    assert sizes_for("vllm")[:6] == [1, 2, 4, 8, 16, 24]
+    assert sizes_for("SGLang,8192")[3:6] + sizes_for("sglang,8192")[-3:] == [
+        8,
+        12,
+        16,
+        496,
+        512,
+        8192,
+    ]
+    assert "vllm or sglang" in refusal(tune("shapes llama-8b --tokens trtllm"))

@@ -11,6 +11,13 @@ from tuner.ops.log_lines import PLACE, LineFormat
 from tuner.ops.problem import Problem
 
 _FIELD = re.compile(r"(\w+)[:=]'?([\w.]+)")
+_MOE_DEVICE = re.compile(rb" for \((?:'gfx\w+', )?(\d{1,4})(?:, \d+){5}, ")
+_GEMM_DEVICE = re.compile(rb"cu_num = (\d{1,4}) ")
+
+
+def cu_nums(text: bytes) -> list[int]:
+    """The CU counts that the lines name. A GEMM's miss names none."""
+    return [int(count) for line in (_MOE_DEVICE, _GEMM_DEVICE) for count in line.findall(text)]
 
 
 def _gemm(text: str, flags: Mapping[str, str]) -> Problem:
@@ -19,12 +26,14 @@ def _gemm(text: str, flags: Mapping[str, str]) -> Problem:
     cells = dict(_FIELD.findall(text))
     if "otype" in cells:
         cells["outdtype"] = cells["otype"]
+    table = re.search(r"[^\s/]+\.csv|CKGEMM|ASMGEMM", text)
+    if table and (purpose := formats.other_table(table[0])):
+        raise TuneError(f"{table[0]} is AITER's table for {purpose}, which tune does not tune")
     format = _format(text, cells)
     if format in (formats.ROWWISE, formats.PRESHUFFLE) and flags.get("dtype") in ("int8", "fp8"):
         cells.setdefault("q_dtype_w", flags["dtype"])  # old releases do not log it
     if format:
         return format.problem(cells, PLACE)
-    table = re.search(r"[^\s/]+\.csv|CKGEMM", text)
     if not table:
         raise TuneError("a line of AITER's is cut short")
     if "dtype" not in flags:
@@ -63,10 +72,13 @@ def _gemm_line(marker: bytes, table: bytes) -> LineFormat:
 LINE_FORMATS = (
     _gemm_line(b".csv", rb"\.csv"),
     _gemm_line(b"in CKGEMM", rb"in CKGEMM(?: or asmGEMM)?"),
+    _gemm_line(b"in ASMGEMM", rb"in ASMGEMM"),
     LineFormat(
         b"[fused_moe] using",
         re.compile(
-            rb"\[fused_moe\] using .{0,600} for \((?:'gfx\w+', )?\d+, ()(\d{1,9})(, [^)]{0,400})\)"
+            # The key starts with the GPU in later releases. Five sizes come before the activation.
+            rb"\[fused_moe\] using .{0,600} for \((?:'gfx\w+', )?(?:\d+, )?"
+            rb"()(\d{1,9})((?:, \d+){4}, [^\d)][^)]{0,400})\)"
         ),
         _moe,
     ),

@@ -28,6 +28,10 @@ class Wheel(NamedTuple):
     python: str = "3.11"
 
 
+def is_offline() -> bool:
+    return values.read(values.boolean, os.environ.get("TUNE_OFFLINE") or "0", "TUNE_OFFLINE")
+
+
 def part(name: str, pins: object, megabytes: int, fill: Callable[[Path], None]) -> Path:
     """The folder of a part of the toolchain, which is fetched if it is not there whole.
 
@@ -44,7 +48,7 @@ def part(name: str, pins: object, megabytes: int, fill: Callable[[Path], None]) 
     folder = stamp.parent
     if stamp.exists():
         return folder
-    if values.read(values.boolean, os.environ.get("TUNE_OFFLINE") or "0", "TUNE_OFFLINE"):
+    if is_offline():
         raise TuneError(
             f"the toolchain's {name} is not in {folder.parent}, and --offline forbids fetching "
             "it; run `tune setup` first, or set TUNE_ROCM and TUNE_CK to your own"

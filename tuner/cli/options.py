@@ -29,7 +29,7 @@ offline = click.option(
     expose_value=False,
     # Workers need it too, and they inherit the environment.
     callback=lambda _, __, is_set: is_set and os.environ.update(TUNE_OFFLINE="1"),
-    help="Never fetch the toolchain.",
+    help="Fetch nothing: no toolchain, and no config from Hugging Face.",
 )
 deterministic = click.option(
     "--deterministic", is_flag=True, help="Only kernels that give the same bits at every call."

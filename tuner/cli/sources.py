@@ -1,6 +1,7 @@
 """The argument and flags of the commands that take a model, a log or a shape list."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from tuner.cli import options
 from tuner.cli.tuning import local_device
 from tuner.devices import Device
 from tuner.ops import OPS, scaling
-from tuner.shapes.shape import DEFAULT_OPS, Options, parse_tokens
+from tuner.shapes.shape import DEFAULT_OPS, Options, parse_server, parse_tokens, parse_tp
 
 if TYPE_CHECKING:
     from tuner.aiter.lookup import AiterTables
@@ -35,14 +36,16 @@ def _parsed(flag: str, parse: Callable[[str], Any], metavar: str, help: str) -> 
 
 _SOURCE_OPTIONS = (
     click.argument("sources", metavar="SOURCE...", nargs=-1, required=True),
-    _parsed("--tp", values.size, "N", "GPUs that each of a model's layers is split over."),
+    _parsed("--tp", parse_tp, "N[,N...]", "GPUs that each of a model's layers is split over."),
     _parsed("--ep", values.size, "N", "GPUs that a model's experts are spread over."),
     click.option("--fuse-shared", is_flag=True, help="Shared experts run in the MoE kernel."),
+    _parsed("--server", parse_server, "NAME", "Whose layers to give: vllm (default) or sglang."),
     _parsed(
         "--tokens",
         parse_tokens,
         "N[,A..B]",
-        "Token counts; a range gives its powers of two. Default: a file's own, else 1..16384.",
+        "Token counts. A range gives its powers of two, and vllm or sglang the sizes of that "
+        "server's graphs. Default: a file's own, else 1..16384.",
     ),
     _parsed(
         "--ops",
@@ -71,6 +74,8 @@ def source_options(function: Any) -> Any:
 
 
 def take_source_options(arguments: dict[str, Any], **settings: Any) -> Options:
+    """Removes the source flags from `arguments`. The target, which it leaves, gives the device."""
+    settings.setdefault("device", functools.cache(lambda: local_device(arguments.get("target"))))
     given = {field.name: arguments.pop(field.name, None) for field in dataclasses.fields(Options)}
     return Options(**{name: value for name, value in given.items() if value is not None} | settings)
 

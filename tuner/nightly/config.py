@@ -16,8 +16,8 @@ from tuner.kernels.registry import parse_backends
 from tuner.ops import OPS, scaling
 from tuner.search.request import Mode
 from tuner.search.summary import DEFAULT_SLOWDOWN
-from tuner.shapes import builtin
-from tuner.shapes.shape import Options, parse_tokens
+from tuner.shapes import builtin, hub
+from tuner.shapes.shape import Options, parse_server, parse_tokens, parse_tp
 from tuner.tabletools.comparison import parse_share
 
 MAX_CONFIG_BYTES = 2**20
@@ -91,7 +91,8 @@ def _settings(folder: Path) -> Parsers:
 _SOURCE_KEYS = {"models": "name", "shapes": "file"}
 _SOURCE_SETTINGS: Parsers = {"weight": values.size, "targets": _each(parse_target)}
 _SHAPE_OPTIONS: Parsers = {
-    "tp": values.size,
+    "tp": parse_tp,
+    "server": parse_server,
     "ep": values.size,
     "fuse_shared": values.boolean,
     "tokens": parse_tokens,
@@ -118,8 +119,8 @@ def _source(entry: dict[str, Any], key: str, path: Path, place: str) -> Source:
     if not (name := found.pop(key, "")):
         raise TuneError(f'{place} has no {key}; add {key} = "..."')
     beside = path.parent.absolute() / name
-    is_built_in = key == "name" and builtin.find(name) and not (beside / "config.json").exists()
-    location = name if is_built_in else str(beside)
+    is_named = key == "name" and (builtin.find(name) or hub.is_model_id(name))
+    location = name if is_named and not (beside / "config.json").exists() else str(beside)
     settings = {setting: found.pop(setting) for setting in _SOURCE_SETTINGS if setting in found}
     return Source(location, Options(**found), place, **settings)
 

@@ -20,16 +20,32 @@ _HIP_TYPES = {
     "f32_r": "fp32",
     "f8_r": "fp8",
     "f8_fnuz_r": "fp8",
+    "f4_r": "fp4",
     "i8_r": "int8",
 }
-_VECTOR_SCALE = "2"
+_HIP_ALIASES = {"sizem": "m", "sizen": "n", "sizek": "k", "r": "precision"}
+# A flag without a value is "true". Early releases had no other mode than one scale.
+_HIP_SCALES = {
+    **dict.fromkeys(("0", "none", "false", "1", "s", "scalar", "true"), "tensor"),
+    **dict.fromkeys(("2", "v", "vector"), "rowwise"),
+}
+_FLAG = re.compile(r"(?<!\S)--?([a-z]\w*)(?:[\s=]+(?!--?[a-z])(\S+))?")
+_KEY = re.compile(r"(\w+): *([^,\s]+)")
+# What differs between lines of one shape, and what breaks a command over several lines.
+_NOISE = re.compile(rb"--solution_index +\d+")
+_CONTINUATION = re.compile(rb"\\\r?\n")
+
+
+def tidied(chunk: bytes) -> bytes:
+    """With each hipblaslt-bench command on one line, and without its solution's number."""
+    return _NOISE.sub(b"", _CONTINUATION.sub(b" ", chunk) if b"\\" in chunk else chunk)
 
 
 def _tunable_op(text: str, _: Mapping[str, str]) -> Problem:
     name, signature = re.split(r'[,;\t" ]+', text)
     layout, n, m, k, *rest = signature.split("_")
     options = dict(itertools.pairwise(rest))
-    found = re.findall(r"_((?:Float[48]_)?[a-zA-Z0-9]+)", name)[:-1] or [""]
+    found = re.findall(r"_((?:Float[48]_)?[a-zA-Z0-9]+(?:_x2)?)", name)[:-1] or [""]
     types = [_TORCH_TYPES.get(found_type.lower(), found_type) for found_type in found]
     cells = {
         "M": m,
@@ -38,36 +54,51 @@ def _tunable_op(text: str, _: Mapping[str, str]) -> Problem:
         "B": options.get("B", ""),
         "bias": str("AndBias" in name or options.get("bias", "None") != "None"),
     }
-    return _linear(cells, layout, types[:2], types[-1], is_rowwise=options.get("rw") == "1")
+    scale = "rowwise" if options.get("rw") == "1" else "tensor"
+    return _linear(cells, layout, types[:2], types[-1], scale)
 
 
-def _hipblaslt(text: str, _: Mapping[str, str]) -> Problem:
-    words = text.split()
-    options = dict(itertools.pairwise(words))
-    a, b, out = (options.get(f"--{operand}_type", "f16_r") for operand in "abd")
+def _command(text: str, _: Mapping[str, str]) -> Problem:
+    return _hipblaslt({name: value or "true" for name, value in _FLAG.findall(_plain(text))})
+
+
+def _yaml(text: str, _: Mapping[str, str]) -> Problem:
+    return _hipblaslt(dict(_KEY.findall(_plain(text))))
+
+
+def _plain(text: str) -> str:
+    return re.sub("['\"]", "", text.lower())
+
+
+def _hipblaslt(given: Mapping[str, str]) -> Problem:
+    """From the settings of hipblaslt-bench, in lower case, with that program's defaults."""
+    settings = {_HIP_ALIASES.get(name, name): value for name, value in given.items()}
+    names = (settings.get(f"{side}_type", settings.get("precision", "f16_r")) for side in "abd")
+    a, b, out = (_HIP_TYPES.get(name, name) for name in names)
     cells = {
-        "M": options["-n"],
-        "N": options["-m"],
-        "K": options.get("-k", ""),
-        "B": options.get("--batch_count", ""),
-        "bias": str("--bias_vector" in words),
+        **{ours: settings.get(theirs, "128") for ours, theirs in ("Mn", "Nm", "Kk")},
+        "B": settings.get("batch_count", ""),
+        "bias": settings.get("bias_vector", ""),
+        "preshuffle": settings.get("swizzlea", ""),
     }
-    layout = options.get("--transA", "N") + options.get("--transB", "N")
-    a, b, out = (_HIP_TYPES.get(name, name) for name in (a, b, out))
-    is_rowwise = _VECTOR_SCALE in (options.get("--scaleA"), options.get("--scaleB"))
-    return _linear(cells, layout, [a, b], out, is_rowwise=is_rowwise)
+    layout = settings.get("transa", "n") + settings.get("transb", "n")
+    scales = {_HIP_SCALES.get(settings.get(f"scale{side}", "0"), "block") for side in "ab"}
+    if "block" in scales and a != "fp4":
+        raise TuneError(f"no GEMM kernel takes {a} with hipBLASLt's block scales, as in MXFP8")
+    return _linear(cells, layout, [a, b], out, "rowwise" if "rowwise" in scales else "tensor")
 
 
 def _linear(
-    cells: dict[str, str], layout: str, operands: list[str], out: str, *, is_rowwise: bool
+    cells: dict[str, str], layout: str, operands: list[str], out: str, scale: str
 ) -> Problem:
+    """`scale` counts for 8-bit operands only."""
     if layout.upper() != "TN":
         raise TuneError(f"{layout.upper()} products are not linear layers, which are TN")
     if len({*operands}) > 1:
         raise TuneError(f"no kernel multiplies {operands[0]} by {operands[1]}")
-    is_scaled = operands[0].lower().startswith(("float8", "fp8", "int8"))
-    scale = ("rowwise" if is_rowwise else "tensor") if is_scaled else ""
-    return Gemm.from_cells(cells | {"dtype": operands[0], "out_dtype": out, "scale": scale}, PLACE)
+    is_8_bit = operands[0].lower().startswith(("float8", "fp8", "int8"))
+    types = {"dtype": operands[0], "out_dtype": out, "scale": scale if is_8_bit else ""}
+    return Gemm.from_cells(cells | types, PLACE)
 
 
 TUNABLE_OP = LineFormat(
@@ -78,10 +109,18 @@ TUNABLE_OP = LineFormat(
     ),
     _tunable_op,
 )
+_IN_COMMAND = rb"""-\w \t.=:/+'\""""
 HIPBLASLT = LineFormat(
     b"hipblaslt-bench",
     re.compile(
-        rb"hipblaslt-bench +(?:--\w+ +\w+ +){0,9}(-m +\d+ +-n +)(\d{1,9})( .{0,900}--d_type +\w+)"
+        rb"hipblaslt-bench([%s]{0,1500}?[ \t](?:-n|--sizen)[ \t='\"]+)(\d{1,9})([%s]{0,1500})[^%s]"
+        % ((_IN_COMMAND,) * 3)
     ),
-    _hipblaslt,
+    _command,
 )
+HIPBLASLT_YAML = LineFormat(
+    b"transA:",
+    re.compile(rb"\{((?:[^{}]{0,1500}?[\s,])?N: *)(\d{1,9})([^{}]{0,2000})\}"),
+    _yaml,
+)
+LINE_FORMATS = (TUNABLE_OP, HIPBLASLT, HIPBLASLT_YAML)

@@ -1,7 +1,7 @@
 """A Hugging Face `config.json`, read field by field so that an error names the field."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +9,12 @@ from tuner import values
 from tuner.errors import TuneError
 from tuner.files import read_json_object
 
+CONFIG_FILE = "config.json"
+# ModelOpt describes its quantisation in a file beside the config.
+QUANTISATION_FILE = "hf_quant_config.json"
 # Quantised models list every excluded module, which comes to a few MiB.
 MAX_CONFIG_BYTES = 32 * 2**20
 _TEXT_SECTIONS = ("thinker_config", "text_config", "language_config", "llm_config")
-# What a model's class assumes, and its config may therefore leave out.
-_DEFAULTS: dict[str, dict[str, object]] = {
-    "gemma3_text": {
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "vocab_size": 262208,
-    },
-    "nemotron_h": {"rms_norm_eps": 1e-5},
-    "qwen3_next": {"attn_output_gate": True},
-}
 
 
 @dataclass(frozen=True)
@@ -31,23 +23,25 @@ class Config:
 
     fields: Mapping[str, Any]
     place: str
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """For the fields that are absent under all of their names."""
+    asked: set[str] = field(default_factory=set)
+    """Every name that was looked for. The other fields are those that we do not know."""
 
     def name_of(self, *names: str) -> str:
-        return next((name for name in names if self.fields.get(name) is not None), names[0])
+        self.asked.update(names)
+        given = (name for name in names if self.fields.get(name) is not None)
+        return next(given, None) or next(filter(self.defaults.__contains__, names), names[0])
+
+    def get(self, *names: str) -> Any:
+        name = self.name_of(*names)
+        return (self.defaults if self.fields.keys().isdisjoint(names) else self.fields).get(name)
 
     def has(self, *names: str) -> bool:
-        return bool(self.fields.get(self.name_of(*names)))
+        return bool(self.get(*names))
 
     def size(self, *names: str, default: int | None = None) -> int:
-        name = self.name_of(*names)
-        value = self.fields.get(name)
-        if isinstance(value, list) and len(value) > 1:
-            if value.count(value[0]) < len(value):
-                raise TuneError(
-                    f"{self.place}: {name} differs between layers; take the shapes from a "
-                    "server's log"
-                )
-            value = value[0]
+        name, value = self.name_of(*names), self.get(*names)
         if default is not None and (value is None or str(value) == "0"):
             return default
         if value is None:
@@ -55,13 +49,11 @@ class Config:
         return values.read(values.size, str(value), f"{self.place}: {name}")
 
     def flag(self, *names: str, default: bool = False) -> bool:
-        name = self.name_of(*names)
-        value = self.fields.get(name)
-        subject = f"{self.place}: {name}"
+        value, subject = self.get(*names), f"{self.place}: {self.name_of(*names)}"
         return default if value is None else values.read(values.boolean, str(value), subject)
 
     def text(self, *names: str) -> str:
-        return str(self.fields.get(self.name_of(*names)) or "").strip().lower()
+        return str(self.get(*names) or "").strip().lower()
 
     def items(self, *names: str) -> list[Any]:
         found: list[Any] = self._typed(names, list, "a list in [ ]")
@@ -71,21 +63,31 @@ class Config:
         fields = self._typed(names, dict, "an object in { }")
         return Config(fields, f"{self.place}: {self.name_of(*names)}")
 
+    def updated(self, fields: Mapping[str, Any]) -> "Config":
+        """With these fields in place of its own, but for those that are null."""
+        given = {name: value for name, value in fields.items() if value is not None}
+        return replace(self, fields={**self.fields, **given})
+
     def _typed(self, names: tuple[str, ...], kind: type, wanted: str) -> Any:
-        name = self.name_of(*names)
-        value = self.fields.get(name) or kind()
+        value = self.get(*names) or kind()
         if not isinstance(value, kind):
+            name = self.name_of(*names)
             raise TuneError(f"{self.place}: {name} is '{str(value)[:80]}'; make it {wanted}")
         return value
 
 
 def read_config(path: Path) -> Config:
     """The language model's fields. A multimodal model nests them, and may keep some outside."""
-    fields = read_json_object(path, MAX_CONFIG_BYTES, "give the model's config.json")
-    config = Config(fields, str(path))
+    config = _read(path)
     for name in _TEXT_SECTIONS:
         if config.has(name):
             inner = config.section(name)
-            given = {key: value for key, value in inner.fields.items() if value is not None}
-            config = Config({**config.fields, **given}, inner.place)
-    return Config({**_DEFAULTS.get(config.text("model_type"), {}), **config.fields}, config.place)
+            config = replace(config.updated(inner.fields), place=inner.place)
+    beside = path.with_name(QUANTISATION_FILE)
+    if beside.is_file() and not config.has("quantization_config"):
+        return config.updated({"quantization_config": _read(beside).section("quantization").fields})
+    return config
+
+
+def _read(path: Path) -> Config:
+    return Config(read_json_object(path, MAX_CONFIG_BYTES, "give the model's own file"), str(path))

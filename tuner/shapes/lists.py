@@ -16,7 +16,7 @@ from tuner.errors import TuneError
 from tuner.files import write_atomically
 from tuner.ops import OPS
 from tuner.ops.gemm import Gemm
-from tuner.ops.problem import Problem
+from tuner.ops.problem import Problem, cell
 from tuner.shapes.shape import MAX_SHAPES, Shape, distinct
 
 Cells = dict[str, str]
@@ -67,10 +67,12 @@ def complete(entries: Iterable[Entry], flags: Mapping[str, str]) -> list[Shape]:
         if len(shapes) + math.prod(map(len, lacking.values())) > MAX_SHAPES:
             raise TuneError(f"{place}: more than {MAX_SHAPES:,} shapes; tune them in several runs")
         calls = values.read(values.size, cells.get("calls") or "1", f"{place}: calls")
+        profiled = cells.get("profiled_us") or "0"
+        profiled_us = values.read(values.non_negative, profiled, f"{place}: profiled_us") or None
         for texts in itertools.product(*lacking.values()):
             filled = dict(zip(lacking, texts, strict=True))
             problem = kind.from_cells(entry.defaults | cells | filled, place)
-            shapes.append(Shape(problem, calls, cells.get("layer", "")))
+            shapes.append(Shape(problem, calls, cells.get("layer", ""), profiled_us))
     return distinct(shapes)
 
 
@@ -105,11 +107,9 @@ def is_header(columns: Collection[str]) -> bool:
 def render(shapes: Sequence[Shape]) -> str:
     kinds = [*dict.fromkeys(type(shape.problem) for shape in shapes)] or [Gemm]
     columns = dict.fromkeys(column.name for kind in kinds for column in kind.columns())
-    records = (
-        {"op": s.problem.op, **s.problem.cells(), "calls": str(s.calls), "layer": s.layer}
-        for s in shapes
-    )
-    return csvfile.render(["op", *columns, "calls", "layer"], records)
+    profiled = ["profiled_us"] * any(shape.profiled_us for shape in shapes)
+    records = ({name: cell(value) for name, value in s.document().items()} for s in shapes)
+    return csvfile.render(["op", *columns, *profiled, "calls", "layer"], records)
 
 
 def describe(shapes: Sequence[Shape]) -> str:
@@ -138,7 +138,7 @@ def _folded_shape_columns() -> set[str]:
 
 def _known_columns() -> list[str]:
     ours = (column.name for kind in OPS.values() for column in kind.columns())
-    return [*formats.COLUMNS, *_ALIASES, *ours, "op", "calls", "layer"]
+    return [*formats.COLUMNS, *_ALIASES, *ours, "op", "profiled_us", "calls", "layer"]
 
 
 def _aiter_format(sheet: csvfile.Sheet) -> Format | None:

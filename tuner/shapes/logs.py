@@ -8,6 +8,7 @@ import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -22,6 +23,7 @@ from tuner.shapes.shape import MAX_SHAPES, Note
 STANDARD_INPUT = Path("-")
 # Small enough to stay in the processor's cache while each format searches it.
 CHUNK_BYTES = 256 * 2**10
+HEAD_BYTES = 64 * 2**10
 MAX_MESSAGE_BYTES = 4096
 # Every size up to 131,072 for each of thirty layers.
 MAX_OBSERVED = 4_000_000
@@ -30,22 +32,23 @@ MAX_REMEMBERED_LINE_BYTES = 8 * 2**20
 MAX_NOTES = 10
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")
-_FORMATS = (*aiter_logs.LINE_FORMATS, blas.TUNABLE_OP, blas.HIPBLASLT, *log_lines.line_formats())
-
-Observed = dict[Problem, set[int]]
-"""Each series, as its problem of size 1, and the sizes that it was seen at."""
+_FORMATS = (*aiter_logs.LINE_FORMATS, *blas.LINE_FORMATS, *log_lines.line_formats())
 
 
-def read_log(path: Path, flags: Mapping[str, str], note: Note) -> Observed:
+@dataclass(frozen=True)
+class Log:
+    observed: dict[Problem, set[int]]
+    """Each series, as its problem of size 1, and the sizes that it was seen at."""
+    cu_nums: frozenset[int]
+    """Of the GPUs that its lines name."""
+
+
+def read_log(path: Path, flags: Mapping[str, str], note: Note) -> Log:
     """`flags` name the family of the lines that do not."""
     scanner = _Scanner(flags)
-    try:
-        with _open(path) as stream:
-            for chunk in _chunks(stream):
-                scanner.scan(chunk, path)
-    except (OSError, EOFError, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise TuneError(f"cannot read {path}: {reason}; check the file") from None
+    with opened(path) as stream:
+        for chunk in _chunks(stream):
+            scanner.scan(chunk, path)
     # A rank without tokens logs a size of 0.
     found = ((problem, set(map(int, digits)) - {0}) for problem, digits in scanner.observed.items())
     observed = {problem: sizes for problem, sizes in found if sizes}
@@ -57,17 +60,37 @@ def read_log(path: Path, flags: Mapping[str, str], note: Note) -> Observed:
         raise TuneError(f"found no shape in {path}: {reason}")
     for reason in scanner.left_out:
         note(f"Left out lines of {path}: {reason}.")
-    return observed
+    return Log(observed, frozenset(scanner.cu_nums))
 
 
 def shows_a_shape(text: bytes) -> bool:
-    return any(format.pattern.search(text) for format in _FORMATS)
+    return any(f.marker in text and f.pattern.search(blas.tidied(text)) for f in _FORMATS)
+
+
+def head(path: Path) -> bytes:
+    with opened(path) as stream:
+        return stream.read(HEAD_BYTES)
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
+    """A file, a gzipped one or standard input. A fault in reading it names the file."""
+    try:
+        if path == STANDARD_INPUT:
+            yield sys.stdin.buffer
+        else:
+            with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
+                yield stream
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise TuneError(f"cannot read {path}: {reason}; check the file") from None
 
 
 class _Scanner:
     def __init__(self, flags: Mapping[str, str]) -> None:
         self.observed: dict[Problem, set[bytes]] = defaultdict(set)
         self.left_out: dict[str, None] = {}
+        self.cu_nums: set[int] = set()
         self._flags = flags
         self._ignored: set[bytes] = set()
         self._lines: set[bytes] = set()
@@ -82,6 +105,10 @@ class _Scanner:
         if b"\x1b" in chunk:
             chunk = _COLOUR.sub(b"", chunk)
         markers = {marker for marker in {f.marker for f in _FORMATS} if marker in chunk}
+        if blas.HIPBLASLT.marker in markers:
+            chunk = blas.tidied(chunk)
+        if not self.cu_nums and markers:
+            self.cu_nums.update(aiter_logs.cu_nums(chunk))
         for format, known in self._sizes_by_text.items():
             if format.marker not in markers:
                 continue
@@ -121,12 +148,6 @@ class _Scanner:
                 f"{path} has over {MAX_SHAPES:,} distinct layers or {MAX_OBSERVED:,} distinct "
                 "shapes; split it"
             )
-
-
-def _open(path: Path) -> contextlib.AbstractContextManager[IO[bytes] | gzip.GzipFile]:
-    if path == STANDARD_INPUT:
-        return contextlib.nullcontext(sys.stdin.buffer)
-    return gzip.open(path) if path.suffix == ".gz" else path.open("rb")
 
 
 def _chunks(stream: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:

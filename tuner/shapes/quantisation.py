@@ -8,51 +8,98 @@ from dataclasses import dataclass, replace
 
 from tuner import dtypes
 from tuner.errors import TuneError
+from tuner.grouping import grouped
 from tuner.ops import scaling
 from tuner.shapes.config import Config
 from tuner.shapes.shape import Options
 
 # Where checkpoints keep the decoder's layers.
-_ROOTS = ("model", "language_model.model", "model.language_model")
-_SCALES = {
-    "tensor": "tensor",
-    "channel": "rowwise",
-    "block": "block",
-    "group": "block",
-}
-_ELEMENTS = {"float8": "fp8", "fp8_e4m3": "fp8", "int8": "int8", "float4": "fp4", "fp4": "fp4"}
+_ROOTS = ("model", "language_model.model", "model.language_model", "backbone")
+_EXCLUSIONS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude", "exclude_modules")
+_ELEMENTS = {"float8": "fp8", "fp8_e4m3": "fp8", "float4": "fp4"}
 
 
 @dataclass(frozen=True)
 class Precision:
+    """The types of one product. `dtype` is the activations'."""
+
     dtype: str
     scale: str = ""
     weight_dtype: str = ""
-    """Where the weights alone are quantised, which only MoE kernels support."""
+    """Where the weights have another type, which only MoE kernels support."""
+    unsupported: str = ""
+    """The name of a scheme that no kernel has."""
+
+    @property
+    def suits_linear_layers(self) -> bool:
+        return not (self.unsupported or self.weight_dtype or self.scale == "block32")
+
+    @property
+    def refusal(self) -> str:
+        scheme = self.unsupported or f"{self.weight_dtype or 'mxfp8'} weights outside experts"
+        return (
+            f"tune has no kernels for {scheme}; if the server converts them as it loads, name the "
+            "type that it computes in with --dtype and --scale"
+        )
+
+
+# By `quant_method`, and by ModelOpt's `quant_algo`.
+_NAMED = {
+    "fp8": Precision("fp8", "tensor"),
+    **dict.fromkeys(
+        ("fbgemm_fp8", "ptpc_fp8", "fp8_per_channel_per_token"), Precision("fp8", "rowwise")
+    ),
+    "fp8_pb_wo": Precision("fp8", "block"),
+    "w8a8_int8": Precision("int8", "rowwise"),
+    "mxfp8": Precision("fp8", "block32"),
+}
+_BLOCKS = {"128x128": "block", "1x32": "block32"}
+
+Rule = tuple[list[str], Precision]
+"""Modules, by name or pattern, and their scheme."""
 
 
 class Quantisation:
+    """Gives each module of a model its types."""
+
     def __init__(self, config: Config, options: Options) -> None:
         section = config.section("quantization_config", "compression_config")
         is_half = dtypes.SPELLINGS.get(config.text("torch_dtype", "dtype")) == "fp16"
         half = "fp16" if is_half else "bf16"
         self.plain = Precision(options.dtype if options.dtype in ("bf16", "fp16") else half)
-        lists = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude", "exclude_modules")
-        excluded = [name for field in lists for name in section.items(field)]
+        self._options = options
+        self._has_mxfp4_experts = section.text("quant_method") == "mxfp4"
+        self._has_fp4_under_fp8 = config.text("expert_dtype") == "fp4"
+        excluded = [name for field in _EXCLUSIONS for name in section.items(field)]
         usual, special = _schemes(section, self.plain)
-        self._usual = self.plain
-        if usual or not special:
-            self._usual = _chosen(section, usual, options, self.plain)
+        self._usual = self._chosen(usual) if usual else self.plain
         self._rules = [(_Modules(excluded, section.place), self.plain)] + [
-            (_Modules(names, section.place), _chosen(section, [scheme], options, self.plain))
-            for names, scheme in special
+            (_Modules(names, section.place), self._chosen(scheme)) for names, scheme in special
         ]
 
     def of(self, layer: int, *modules: str) -> Precision:
-        """`modules` are the names that checkpoints give one part of a layer."""
+        """`modules` are the names that checkpoints give one linear layer."""
+        found = self._matching(layer, modules)
+        # That method quantises experts alone, whatever its list of exclusions says.
+        return self.plain if self._has_mxfp4_experts and found.weight_dtype else found
+
+    def of_experts(self, layer: int, *modules: str) -> Precision:
+        found = self._matching(layer, modules)
+        is_mixed = self._has_fp4_under_fp8 and found == Precision("fp8", "block")
+        return replace(found, weight_dtype="fp4") if is_mixed else found
+
+    def _matching(self, layer: int, modules: Iterable[str]) -> Precision:
         names = [f"{root}.layers.{layer}.{module}" for root in _ROOTS for module in modules]
         matching = (types for rule, types in self._rules if any(map(rule.covers, names)))
         return next(matching, self._usual)
+
+    def _chosen(self, stated: Precision) -> Precision:
+        dtype, scale = self._options.dtype, self._options.scale
+        if dtype and not dtype == stated.dtype != self.plain.dtype:
+            stated = Precision(dtype)
+        if scale and not stated.unsupported:
+            scaling.require_match(stated.weight_dtype or stated.dtype, scale)
+        return replace(stated, scale=scale or stated.scale)
 
 
 class _Modules:
@@ -83,86 +130,86 @@ def _regex(pattern: str) -> str:
     return f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}"
 
 
-def _schemes(
-    section: Config, plain: Precision
-) -> tuple[list[Precision | None], list[tuple[list[str], Precision | None]]]:
-    """Those for any layer, and those for the modules that they name. None is one we lack."""
-    if section.text("quant_method") == "compressed-tensors":
-        usual, special = [], []
-        groups = section.section("config_groups")
-        for group in map(groups.section, groups.fields):
-            targets = [str(target) for target in group.items("targets")]
-            # A target with a capital first is a class of modules, such as Linear.
-            if not targets or any(target[:1].isupper() for target in targets):
-                usual.append(_of_group(group))
-            else:
-                special.append((targets, _of_group(group)))
-        return usual, special
-    layers = section.section("layer_quant_config")  # Quark's
-    return (
-        [_stated(section, plain) if section.fields else plain],
-        [([name], _of_group(layers.section(name))) for name in layers.fields],
-    )
+def _schemes(section: Config, plain: Precision) -> tuple[Precision | None, list[Rule]]:
+    """The scheme of any layer, if there is one, and those of the modules that the config names."""
+    method, algorithm = section.text("quant_method"), section.text("quant_algo")
+    if algorithm:
+        layers = section.section("quantized_layers")
+        by_scheme = grouped(layers.fields, lambda name: layers.section(name).text("quant_algo"))
+        rules = [(names, _named(scheme)) for scheme, names in by_scheme.items()]
+        return None if algorithm == "mixed_precision" else _named(algorithm), rules
+    if method == "compressed-tensors":
+        return _of_config_groups(section.section("config_groups"), plain)
+    if method == "quark":
+        layers = section.section("layer_quant_config")
+        rules = [([name], _of_group(layers.section(name), plain)) for name in layers.fields]
+        return _of_group(section.section("global_quant_config"), plain), rules
+    if method == "mxfp4":
+        return Precision(plain.dtype, "block", "fp4"), []
+    if method == "fp8" and section.has("weight_block_size"):
+        return _blocked("fp8", section), []
+    return _named(method) if section.fields else plain, []
 
 
-def _chosen(
-    section: Config, schemes: list[Precision | None], options: Options, plain: Precision
-) -> Precision:
-    stated = schemes[0] if len({*schemes}) == 1 else None
-    if options.dtype and not (stated and options.dtype == stated.dtype != plain.dtype):
-        stated = Precision(options.dtype)
-    if stated is None:
-        raise TuneError(
-            f"{section.place}: tune has no kernels for this '{section.text('quant_method')}' "
-            "scheme; name the type that the server computes in with --dtype, and --scale"
-        )
-    if options.scale:
-        scaling.require_match(stated.weight_dtype or stated.dtype, options.scale)
-    return replace(stated, scale=options.scale or stated.scale)
+def _of_config_groups(groups: Config, plain: Precision) -> tuple[Precision | None, list[Rule]]:
+    usual, special = set(), []
+    for group in map(groups.section, groups.fields):
+        targets = [str(target) for target in group.items("targets")]
+        # A target with a capital first is a class of modules, such as Linear.
+        if not targets or any(target[:1].isupper() for target in targets):
+            usual.add(_of_group(group, plain))
+        else:
+            special.append((targets, _of_group(group, plain)))
+    if len(usual) > 1:
+        return _unsupported("schemes that differ by class of module"), special
+    return next(iter(usual), None), special
 
 
-def _stated(section: Config, plain: Precision) -> Precision | None:
-    match section.text("quant_method"):
-        case "fp8" if not section.has("weight_block_size"):
-            return Precision("fp8", "tensor")
-        case "fp8":
-            return Precision("fp8", "block") if _is_our_block(section, "fp8") else None
-        case "fbgemm_fp8" | "ptpc_fp8":
-            return Precision("fp8", "rowwise")
-        case "w8a8_int8":
-            return Precision("int8", "rowwise")
-        case "modelopt" if section.text("quant_algo") == "fp8":
-            return Precision("fp8", "tensor")
-        case "mxfp4":
-            return Precision(plain.dtype, "block", "fp4")
-        case "quark":
-            return _of_group(section.section("global_quant_config"))
-    return None
-
-
-def _of_group(group: Config) -> Precision | None:
+def _of_group(group: Config, plain: Precision) -> Precision:
     """compressed-tensors and Quark describe weights and activations alike, in other words."""
+    if isinstance(steps := group.get("weight"), list) and steps:  # Quark's fp8, and then int4
+        group = group.updated({"weight": steps[-1]})
     weights = group.section("weights", "weight")
     inputs = group.section("input_activations", "input_tensors")
-    dtype, input_dtype = (
-        _ELEMENTS.get(
-            side.text("dtype") or f"{side.text('type')}{side.size('num_bits', default=0)}"
-        )
-        for side in (weights, inputs)
-    )
+    dtype, input_dtype = _element(weights), _element(inputs) if inputs.fields else plain.dtype
     scale, input_scale = (
         side.text("strategy", "qscheme").removeprefix("per_") for side in (weights, inputs)
     )
-    if not dtype or dtype != input_dtype or scale not in _SCALES:
-        return None
-    if _SCALES[scale] == "block" and not _is_our_block(weights, dtype):
-        return None
-    is_per_token = scale == "tensor" and input_scale != "tensor"
-    return Precision(dtype, "rowwise" if is_per_token else _SCALES[scale])
+    if scale == "group" and weights.size("group_size", default=0) == scaling.MX_BLOCK:
+        scale = "block32"
+    match input_dtype, dtype, scale:
+        case ("fp8", "fp8", "tensor" | "channel") | ("int8", "int8", "tensor" | "channel"):
+            return Precision(dtype, "tensor" if scale == input_scale == "tensor" else "rowwise")
+        case ("fp8", "fp8", "block") | ("int8", "int8", "block"):
+            return _blocked(dtype, weights)
+        case "fp8", "fp8", "block32":
+            return Precision("fp8", "block32")
+        case "fp4", "fp4", "block32":
+            return Precision("fp4", "block")
+        case "fp8" | "bf16" | "fp16", "fp4", "block32":
+            return Precision(input_dtype, "block", "fp4")
+        case "bf16" | "fp16", "int4", "block32":
+            return Precision(input_dtype, "block32", "int4")
+        case "fp8", "int4", "channel":
+            return Precision("fp8", "rowwise", "int4")
+    return _unsupported(f"{dtype} weights scaled by {scale} under {input_dtype} activations")
 
 
-def _is_our_block(weights: Config, dtype: str) -> bool:
-    if dtype == "fp4":
-        return weights.size("group_size", default=0) == scaling.MX_BLOCK
-    block = weights.items("weight_block_size", "block_structure", "block_size")
-    return [str(side).removesuffix(".0") for side in block] == [str(scaling.BLOCK)] * 2
+def _element(side: Config) -> str:
+    name = side.text("dtype") or f"{side.text('type')}{side.size('num_bits', default=0)}"
+    return _ELEMENTS.get(name, name)
+
+
+def _blocked(dtype: str, weights: Config) -> Precision:
+    listed = weights.items("weight_block_size", "block_structure", "block_size")
+    block = "x".join(str(side).removesuffix(".0") for side in listed)
+    scale = _BLOCKS.get(block)
+    return Precision(dtype, scale) if scale else _unsupported(f"scale blocks of {block}")
+
+
+def _named(method: str) -> Precision:
+    return _NAMED.get(method) or _unsupported(f"'{method}' weights")
+
+
+def _unsupported(scheme: str) -> Precision:
+    return Precision("", unsupported=scheme)

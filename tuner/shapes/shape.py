@@ -6,27 +6,50 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tuner import values
-from tuner.devices import DEFAULT_TARGET
+from tuner.devices import DEFAULT_TARGET, Device
 from tuner.ops.problem import Problem, cell
 
 MAX_SHAPES = 100_000
 # From one decoded token to a full prefill batch.
 DEFAULT_TOKENS = tuple(2**power for power in range(15))
 DEFAULT_OPS = ("gemm", "moe")
+# Servers batch no more sequences than this, so a larger batch of tokens is a prefill.
+MAX_SEQUENCES = 1024
+
+# Layers that do not run in every forward pass on every GPU.
+EXPANDED = "kv_b"
+"""Latent attention's product in a prefill."""
+ABSORBED = ("absorb_k", "absorb_v")
+"""Its products when decoding."""
+FIRST_GPU = "_rank0"
+"""Ends the name of a shape that the first GPU runs in place of the others'."""
 
 Note = Callable[[str], None]
+
+
+class Server(values.StrEnum):
+    VLLM = "vllm"
+    SGLANG = "sglang"
+
+
+_FINE_STEPS = (*range(8, 256, 8), *range(256, 513, 16))
+GRAPH_SIZES = {Server.VLLM: (1, 2, 4, *_FINE_STEPS), Server.SGLANG: (1, 2, 4, 12, *_FINE_STEPS)}
+"""The batches for which a server captures a decoding graph by default. It pads others to these."""
 
 
 @dataclass(frozen=True, slots=True)
 class Shape:
     problem: Problem
     calls: int = 1
-    """In one forward pass on one GPU. A log cannot tell, and says 1."""
+    """On one GPU: in a model's forward pass, or in the whole of a trace. A log says 1."""
     layer: str = ""
+    profiled_us: float | None = None
+    """The GPU time of one call, where a trace has it."""
 
     def document(self) -> dict[str, object]:
-        op = self.problem.op
-        return {"op": op, **self.problem.fields(), "calls": self.calls, "layer": self.layer}
+        profiled = {"profiled_us": round(self.profiled_us, 3)} if self.profiled_us else {}
+        usage = {"calls": self.calls, "layer": self.layer}
+        return {"op": self.problem.op, **self.problem.fields(), **profiled, **usage}
 
 
 class Buckets(enum.Enum):
@@ -34,15 +57,18 @@ class Buckets(enum.Enum):
 
     NONE = enum.auto()
     LOGS = enum.auto()
+    """And traces."""
     LOGS_AND_LISTS = enum.auto()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    tp: int = 1
+    tp: int | tuple[int, ...] = 1
+    """GPUs that a model's layers are split over. Several values give the shapes of each."""
     ep: int = 1
     fuse_shared: bool = False
     """Shared experts run inside the MoE kernel."""
+    server: Server = Server.VLLM
     tokens: tuple[int, ...] = ()
     """Replaces every source's own sizes."""
     ops: tuple[str, ...] = ()
@@ -51,6 +77,12 @@ class Options:
     scale: str = ""
     preshuffle: bool | None = None
     buckets: Buckets = Buckets.LOGS
+    device: Callable[[], Device] = lambda: DEFAULT_TARGET
+    """Gives the target. Few shapes depend on it, and finding this machine's takes seconds."""
+
+    @property
+    def each_tp(self) -> tuple[int, ...]:
+        return self.tp if isinstance(self.tp, tuple) else (self.tp,)
 
     @property
     def family_cells(self) -> dict[str, str]:
@@ -77,11 +109,27 @@ def distinct(shapes: Iterable[Shape]) -> list[Shape]:
     return list(found.values())
 
 
+def parse_tp(text: str) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(map(values.size, text.split(","))))
+
+
+def parse_server(text: str) -> Server:
+    return Server(values.one_of(*Server)(text))
+
+
 def parse_tokens(text: str) -> tuple[int, ...]:
-    """`1,48,256..2048`: a range stands for its ends and the powers of two between them."""
+    """`1,48,256..2048,vllm`.
+
+    A range stands for its ends and the powers of two between them, and a server for its graphs.
+    """
     sizes: set[int] = set()
-    for part in text.split(","):
+    for part in text.lower().split(","):
+        if part.strip() in set(Server):
+            sizes.update(GRAPH_SIZES[parse_server(part)])
+            continue
         first, _, last = part.partition("..")
+        if first.strip().isalpha():
+            raise ValueError(f"use token counts, ranges such as 1..8192, {' or '.join(Server)}")
         low, high = values.size(first), values.size(last or first)
         if low > high:
             raise ValueError("write a range with its smaller end first, such as 1..8192")

@@ -1,75 +1,137 @@
-"""From model names, configs, logs and lists to shapes. `load_shapes` is the way in."""
+"""From models, logs, traces and lists to shapes. `load_shapes` is the way in."""
 
 import enum
 import os
 import re
-from collections.abc import Iterable
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tuner import csvfile
 from tuner.aiter.formats import other_table
 from tuner.aiter.lookup import AiterTables
+from tuner.devices import Device
 from tuner.errors import TuneError
-from tuner.shapes import builtin, lists, logs
-from tuner.shapes.config import read_config
+from tuner.ops.moe import Moe
+from tuner.shapes import builtin, hub, lists, logs, servers, traces
+from tuner.shapes.buckets import Bucketing, served_between
+from tuner.shapes.config import CONFIG_FILE, Config, read_config
 from tuner.shapes.model import model_shapes
-from tuner.shapes.shape import Buckets, Note, Options, Shape, buckets_of, distinct, in_bucket
+from tuner.shapes.shape import DEFAULT_TOKENS, Buckets, Note, Options, Shape, distinct
 from tuner.tabletools.sources import read_sources
 
-HEAD_BYTES = 64 * 2**10
 MAX_LOADED_SHAPES = 1_000_000
+
+Sources = Iterable[str | os.PathLike[str]]
 
 
 class Source(enum.Enum):
     NAME = enum.auto()
+    HUB = enum.auto()
     CONFIG = enum.auto()
     LIST = enum.auto()
     TABLES = enum.auto()
     LOG = enum.auto()
+    TRACE = enum.auto()
+
+
+MODELS = (Source.NAME, Source.HUB, Source.CONFIG)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The shapes of one source. A model is a workload for each value of `tp`."""
+
+    name: str
+    source: Source
+    shapes: list[Shape]
+    cu_nums: frozenset[int] = frozenset()
+    """Of the GPUs that a log or a trace was recorded on, where it says."""
+
+    def on(self, device: Device, note: Note) -> "Workload":
+        """Without the times of a trace that another GPU made."""
+        if not self.cu_nums or device.cu_num in self.cu_nums:
+            return self
+        note(
+            f"{self.name} comes from a GPU with {min(self.cu_nums)} CUs, and this answer is for "
+            f"another, {device.card} ({device.folder}); name yours with --target."
+        )
+        return replace(self, shapes=[replace(s, profiled_us=None) for s in self.shapes])
 
 
 def load_shapes(
-    sources: Iterable[str | os.PathLike[str]],
+    sources: Sources,
     options: Options,
     note: Note = lambda _: None,
     aiter: AiterTables | None = None,
 ) -> list[Shape]:
-    """The distinct shapes of all sources. With `aiter`, buckets are those of its lookup."""
+    """The distinct shapes of all sources.
+
+    Args:
+        sources: Built-in models, Hugging Face ids, and paths of configs, logs, traces, lists and
+            tables.
+        options: How a model is served, and which sizes and ops to keep.
+        note: Is told of whatever is left out, moved or assumed.
+        aiter: Sizes go to the buckets of its lookup. Without it they go to ours, and to those at
+            which a row of the installed AITER, if there is one, would come before ours.
+
+    Raises:
+        TuneError: If a source cannot be read, or none has a shape.
+    """
+    workloads = load_workloads(sources, options, note, aiter)
+    return distinct(shape for workload in workloads for shape in workload.shapes)
+
+
+def load_workloads(
+    sources: Sources,
+    options: Options,
+    note: Note = lambda _: None,
+    aiter: AiterTables | None = None,
+) -> list[Workload]:
+    """As `load_shapes`, with each source's shapes kept apart."""
     kinds = {path: classify(path) for path in map(Path, sources)}
-    is_split = options.tp > 1 or options.ep > 1 or options.fuse_shared
-    if is_split and not {Source.NAME, Source.CONFIG} & {*kinds.values()}:
+    is_split = options.each_tp != (1,) or options.ep > 1 or options.fuse_shared
+    if is_split and not {*MODELS} & {*kinds.values()}:
         note("--tp, --ep and --fuse-shared apply to models; these shapes are already one GPU's.")
-    shapes = []
+    notes: dict[str, None] = {}
+    bucketing, workloads = Bucketing(options, aiter), []
     for path, kind in kinds.items():
-        found = _load(path, kind, options, note, aiter)
-        shapes += [shape for shape in found if not options.ops or shape.problem.op in options.ops]
-    if not shapes:
+        for found in _load(path, kind, options, bucketing, notes.setdefault):
+            shapes = [s for s in found.shapes if not options.ops or s.problem.op in options.ops]
+            workloads += [replace(found, shapes=shapes)] if shapes else []
+    for text in notes:
+        note(text)
+    if not workloads:
         wanted = " or ".join(options.ops) or "tunable"
         raise TuneError(f"{', '.join(map(str, kinds))}: no {wanted} shape; try another source")
-    return distinct(shapes)
+    return workloads
 
 
 def classify(path: Path) -> Source:
     # A checkpoint's folder often has its model's name, and may be quantised otherwise.
-    is_own = any(map(os.path.isfile, (path, path / "config.json")))
+    is_own = any(map(os.path.isfile, (path, path / CONFIG_FILE)))
     if not is_own and builtin.find(str(path)):
         return Source.NAME
+    if hub.is_model_id(str(path)):
+        return Source.HUB
     try:
         if path.is_dir():
-            return Source.CONFIG if (path / "config.json").exists() else Source.TABLES
+            return Source.CONFIG if is_own else Source.TABLES
         if path == logs.STANDARD_INPUT or path.is_fifo() or path.is_char_device():
             return Source.LOG
-        with path.open("rb") as file:
-            return _classify_file(path.suffix.lower(), file.read(HEAD_BYTES))
+        path.stat()
     except OSError as error:
         raise TuneError(
-            f"cannot read {path}: {error.strerror}; name a config.json, a log, a shape list, "
-            f"or one of {', '.join(builtin.names())}"
+            f"cannot read {path}: {error.strerror}; name a config.json, a log, a trace, a shape "
+            f"list, a Hugging Face id, or one of {', '.join(builtin.names())}"
         ) from None
+    return _classify_file(path.suffix.lower(), logs.head(path))
 
 
 def _classify_file(suffix: str, head: bytes) -> Source:
+    if traces.is_trace(head):
+        return Source.TRACE
     if suffix in (".log", ".gz") or logs.shows_a_shape(head):
         return Source.LOG
     text = head.decode("utf-8-sig", errors="replace")
@@ -82,30 +144,77 @@ def _classify_file(suffix: str, head: bytes) -> Source:
 
 
 def _load(
-    path: Path, kind: Source, options: Options, note: Note, aiter: AiterTables | None
-) -> list[Shape]:
-    if kind in (Source.NAME, Source.CONFIG):
-        config = builtin.find(str(path)) if kind is Source.NAME else None
-        config = config or read_config(path / "config.json" if path.is_dir() else path)
-        return _reachable(model_shapes(config, options, note), options, aiter)
-    if kind is Source.LOG:
-        observed = logs.read_log(path, options.family_cells, note)
-        groups = {Shape(problem): sizes for problem, sizes in observed.items()}
+    path: Path, kind: Source, options: Options, bucketing: Bucketing, note: Note
+) -> Iterator[Workload]:
+    if kind in MODELS:
+        config = _config(path, kind)
+        for tp in options.each_tp:
+            shapes = _model(config, options, tp, bucketing, note)
+            yield Workload(_model_name(path, options, tp), kind, shapes)
+    elif kind is Source.TRACE:
+        trace = traces.read_trace(path, note)
+        shapes = _traced(trace.shapes, options, bucketing)
+        yield Workload(str(path), kind, shapes, trace.cu_nums)
+    elif kind is Source.LOG:
+        log = logs.read_log(path, options.family_cells, note)
+        groups = {Shape(problem): sizes for problem, sizes in log.observed.items()}
         is_bucketed = options.buckets is not Buckets.NONE
+        shapes = _resized(path, groups, options, bucketing, note, is_bucketed=is_bucketed)
+        yield Workload(str(path), kind, shapes, log.cu_nums)
     else:
         shapes = _listed(path, kind, options)
         is_bucketed = options.buckets is Buckets.LOGS_AND_LISTS
-        if not (is_bucketed or options.tokens):
-            return shapes
-        groups = {}
-        for shape in shapes:
-            series = replace(shape, problem=shape.problem.resized(1))
-            groups.setdefault(series, set()).add(shape.problem.size)
-    if options.tokens:
-        groups = {series: set(options.tokens) for series in groups}
-    elif is_bucketed:
-        groups = _bucketed(path, groups, note, aiter)
-    return _reachable(_expanded(path, groups), options, aiter)
+        if is_bucketed or options.tokens:
+            groups = _by_series(shapes)
+            shapes = _resized(path, groups, options, bucketing, note, is_bucketed=is_bucketed)
+        yield Workload(str(path), kind, shapes)
+
+
+def _config(path: Path, kind: Source) -> Config:
+    if kind is Source.HUB:
+        return hub.fetch_config(str(path))
+    config = builtin.find(str(path)) if kind is Source.NAME else None
+    return config or read_config(path / CONFIG_FILE if path.is_dir() else path)
+
+
+def _model_name(path: Path, options: Options, tp: int) -> str:
+    """Such as `llama-70b tp8 fp8`."""
+    name = path.absolute().parent.name if path.name == CONFIG_FILE else str(path)
+    words = [name, f"tp{tp}", f"ep{options.ep}" * (options.ep > 1), options.dtype, options.scale]
+    words += ["preshuffled" * bool(options.preshuffle), "fused-shared" * options.fuse_shared]
+    return " ".join(filter(None, words))
+
+
+def _model(
+    config: Config, options: Options, tp: int, bucketing: Bucketing, note: Note
+) -> list[Shape]:
+    """At the chosen token counts, and wherever a served size between them needs its own row."""
+    chosen = set(options.tokens or DEFAULT_TOKENS)
+    served = set() if options.buckets is Buckets.NONE else served_between(chosen)
+    shapes = model_shapes(config, options, tp, sorted(chosen | served), note)
+    return [
+        bucketing.reachable(series, size)
+        for series, sizes in _by_series(shapes).items()
+        for size in sorted(sizes & chosen | bucketing.covering(series.problem, sizes - chosen))
+    ]
+
+
+def _traced(shapes: list[Shape], options: Options, bucketing: Bucketing) -> list[Shape]:
+    """Sizes that fall together add up their calls."""
+    together = defaultdict(list)
+    for shape in shapes:
+        problem, size = shape.problem, shape.problem.size
+        if isinstance(problem, Moe):
+            problem = servers.with_activations(problem, options)
+        sizes = {size} if options.buckets is Buckets.NONE else bucketing.covering(problem, {size})
+        for moved in options.tokens or sizes:
+            together[bucketing.reachable(Shape(problem), moved).problem].append(shape)
+    summed = []
+    for problem, same in together.items():
+        calls = sum(shape.calls for shape in same)
+        total_us = 0 if options.tokens else sum(s.calls * (s.profiled_us or 0) for s in same)
+        summed.append(Shape(problem, calls, "", total_us / calls or None))
+    return sorted(summed, key=lambda s: (s.problem.op, s.problem.series, s.problem.size))
 
 
 def _listed(path: Path, kind: Source, options: Options) -> list[Shape]:
@@ -122,38 +231,36 @@ def _listed(path: Path, kind: Source, options: Options) -> list[Shape]:
     return lists.complete(wanted, options.family_cells)
 
 
-def _reachable(shapes: list[Shape], options: Options, aiter: AiterTables | None) -> list[Shape]:
-    """A size stays as it is, unless lookup would never ask for it."""
-    if options.buckets is Buckets.NONE:
-        return shapes
-    moved = (in_bucket(shape.problem) for shape in shapes)
-    problems = map(aiter.reachable, moved) if aiter else moved
-    return [replace(s, problem=problem) for s, problem in zip(shapes, problems, strict=True)]
+def _by_series(shapes: Iterable[Shape]) -> dict[Shape, set[int]]:
+    """Each series, as its shape of size 1, and its sizes."""
+    groups = defaultdict(set)
+    for shape in shapes:
+        groups[Shape(shape.problem.resized(1), shape.calls, shape.layer)].add(shape.problem.size)
+    return groups
 
 
-def _bucketed(
-    path: Path, groups: dict[Shape, set[int]], note: Note, aiter: AiterTables | None
-) -> dict[Shape, set[int]]:
-    bucketed, alone = {}, 0
-    for series, sizes in groups.items():
-        buckets = (aiter.buckets(series.problem, sizes) if aiter else buckets_of(sizes)).values()
-        bucketed[series] = set(filter(None, buckets))
-        alone += sum(bucket is None for bucket in buckets)
-    if bucketed != groups:
-        before, after = (sum(map(len, found.values())) for found in (groups, bucketed))
-        note(f"{path}: {before:,} shapes fall in {after:,} buckets that lookup reaches.")
-    if alone:
-        note(f"{path}: left out {alone:,} sizes that are beyond AITER's largest bucket.")
-    return bucketed
-
-
-def _expanded(path: Path, groups: dict[Shape, set[int]]) -> list[Shape]:
-    if sum(map(len, groups.values())) > MAX_LOADED_SHAPES:
+def _resized(
+    path: Path,
+    groups: dict[Shape, set[int]],
+    options: Options,
+    bucketing: Bucketing,
+    note: Note,
+    *,
+    is_bucketed: bool,
+) -> list[Shape]:
+    """Each series at the sizes of `--tokens`, else at its own or their buckets."""
+    moved = groups
+    if options.tokens:
+        moved = {series: set(options.tokens) for series in groups}
+    elif is_bucketed:
+        moved = {series: bucketing.covering(series.problem, groups[series]) for series in groups}
+    before, after = (sum(map(len, sizes.values())) for sizes in (groups, moved))
+    if after > MAX_LOADED_SHAPES:
         raise TuneError(
             f"{path} has over {MAX_LOADED_SHAPES:,} shapes; let `tune shapes` bucket them first"
         )
-    return [
-        Shape(series.problem.resized(size), series.calls, series.layer)
-        for series, sizes in groups.items()
-        for size in sorted(sizes)
-    ]
+    if moved != groups and not options.tokens:
+        note(f"{path}: {before:,} shapes fall in {after:,} buckets that lookup reaches.")
+    if beyond := bucketing.take_unreachable():
+        note(f"{path}: left out {beyond:,} sizes that are beyond AITER's largest bucket.")
+    return [bucketing.reachable(s, size) for s, sizes in moved.items() for size in sorted(sizes)]

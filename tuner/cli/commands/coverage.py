@@ -5,7 +5,6 @@ import click
 
 from tuner.cli import options
 from tuner.cli.sources import aiter, note, open_tables, source_options, take_source_options
-from tuner.devices import Device
 from tuner.shapes.shape import Buckets
 
 
@@ -17,10 +16,10 @@ from tuner.shapes.shape import Buckets
 @click.option(
     "-o", "--output", type=options.PATH, metavar="FILE", help="Write the missing buckets as a list."
 )
+@options.offline
 @options.as_json
 def command(
     sources: tuple[str, ...],
-    target: Device | None,
     results: Path | None,
     aiter: Path | None,
     output: Path | None,
@@ -34,10 +33,12 @@ def command(
     """
     from tuner.shapes import lists
     from tuner.shapes.coverage import coverage
-    from tuner.shapes.sources import load_shapes
+    from tuner.shapes.sources import load_workloads
 
-    shapes = load_shapes(sources, take_source_options(flags, buckets=Buckets.NONE), note)
-    found = coverage(shapes, *open_tables(results, target, aiter))
+    chosen = take_source_options(flags, buckets=Buckets.NONE)
+    workloads = [found.on(chosen.device(), note) for found in load_workloads(sources, chosen, note)]
+    shapes = (shape for workload in workloads for shape in workload.shapes)
+    found = coverage(shapes, *open_tables(results, chosen.device(), aiter))
     if output:
         lists.save(output, found.missing, map(Path, sources), may_be_a_source=False)
         note(f"Wrote {lists.describe(found.missing)} to {output}.")

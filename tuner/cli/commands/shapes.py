@@ -5,7 +5,6 @@ import click
 
 from tuner.cli import options
 from tuner.cli.sources import aiter, note, open_tables, source_options, take_source_options
-from tuner.devices import Device
 from tuner.shapes.shape import Buckets
 
 
@@ -16,12 +15,12 @@ from tuner.shapes.shape import Buckets
 @options.target
 @options.results
 @click.option("-o", "--output", type=options.PATH, metavar="FILE", help="Default: print the list.")
+@options.offline
 @options.as_json
 def command(
     sources: tuple[str, ...],
     exact: bool,
     aiter: Path | None,
-    target: Device | None,
     results: Path | None,
     output: Path | None,
     as_json: bool,
@@ -37,7 +36,7 @@ def command(
     from tuner.shapes.sources import load_shapes
 
     chosen = take_source_options(flags, buckets=Buckets.NONE if exact else Buckets.LOGS_AND_LISTS)
-    theirs = open_tables(results, target, aiter)[1] if aiter else None
+    theirs = open_tables(results, chosen.device(), aiter)[1] if aiter else None
     shapes = load_shapes(sources, chosen, note, theirs)
     if output:
         lists.save(output, shapes, map(Path, sources))

@@ -1,0 +1,162 @@
+import gzip
+import json
+import random
+import tracemalloc
+from pathlib import Path
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from tests.shapes.support import document, refusal
+from tuner.ops.gemm import Gemm
+from tuner.ops.moe import Moe
+from tuner.shapes import traces
+from tuner.shapes.shape import Buckets, Options
+from tuner.shapes.sources import load_shapes
+
+FP8 = torch.float8_e4m3fn
+
+
+def exact(path="trace.json", notes=None):
+    note = [].append if notes is None else notes.append
+    return load_shapes([path], Options(buckets=Buckets.NONE), note)
+
+
+def record(work, path="trace.json", record_shapes=True):
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=record_shapes) as profiler:
+        work()
+    profiler.export_chrome_trace(path)
+
+
+def ones(*dims, dtype=torch.bfloat16):
+    return torch.empty(dims, dtype=dtype)
+
+
+def products():
+    for _ in range(3):
+        torch.nn.functional.linear(ones(2, 5, 64), ones(48, 64), ones(48))
+    ones(7, 64) @ ones(32, 64).T
+    torch.bmm(ones(4, 7, 64), ones(4, 16, 64).mT)
+    ones(7, 64) @ ones(64, 24)
+    ones(0, 64) @ ones(32, 64).T
+    scale = torch.ones(())
+    torch._scaled_mm(
+        ones(16, 64, dtype=FP8), ones(32, 64, dtype=FP8).T, scale, scale, out_dtype=torch.half
+    )
+
+
+@pytest.mark.parametrize("path", ["trace.json", "rank0.pt.trace.json.gz"])
+def test_torchs_own_trace_gives_each_product_once_with_its_calls(path):
+    record(products, path)
+    notes = []
+    assert {shape.problem: shape.calls for shape in exact(path, notes)} == {
+        Gemm(M=10, N=48, K=64, dtype="bf16", bias=True): 3,
+        Gemm(M=7, N=32, K=64, dtype="bf16"): 1,
+        Gemm(B=4, M=7, N=16, K=64, dtype="bf16"): 1,
+        Gemm(M=16, N=32, K=64, dtype="fp8", scale="tensor", out_dtype="fp16"): 1,
+    }
+    assert ["not laid out as a linear layer's" in note for note in notes] == [True]
+
+
+def test_a_trace_without_shapes_says_how_to_record_them(tune):
+    record(products, record_shapes=False)
+    assert "record_shapes=True" in refusal(tune("shapes trace.json"))
+
+
+def test_ops_with_aiters_signatures_give_their_families():
+    """torch records these calls; the ops do nothing."""
+    library = torch.library.Library("aiter", "FRAGMENT")
+    schemas = {
+        "gemm_a8w8_blockscale": "Tensor x, Tensor w, Tensor xs, Tensor ws, ScalarType? dtype=None",
+        "fused_moe_": "Tensor x, Tensor w1, Tensor w2, Tensor weights, Tensor ids, Tensor? mask, "
+        "int activation, int quant_type, bool doweight_stage1, Tensor? s1, Tensor? s2",
+    }
+    if any(hasattr(torch.ops.aiter, name) for name in schemas):
+        pytest.skip("AITER itself is loaded")
+    for name, schema in schemas.items():
+        library.define(f"{name}({schema}) -> ()")
+        library.impl(name, lambda *_: None, "CPU")
+
+    def work():
+        scales = [
+            ones(*dims, dtype=torch.float32) for dims in ((9, 2), (4, 2), (8, 2, 2), (8, 2, 1))
+        ]
+        x, w = ones(9, 256, dtype=FP8), ones(512, 256, dtype=FP8)
+        torch.ops.aiter.gemm_a8w8_blockscale(x, w, *scales[:2], torch.half)
+        weights = ones(8, 256, 256, dtype=FP8), ones(8, 256, 128, dtype=FP8)
+        routing = ones(9, 2, dtype=torch.float32), ones(9, 2, dtype=torch.int32)
+        torch.ops.aiter.fused_moe_(ones(9, 256), *weights, *routing, None, 1, 4, True, *scales[2:])
+
+    record(work)
+    library._destroy()
+    layer = {"model_dim": 256, "inter_dim": 128, "experts": 8, "topk": 2, "weight_first": True}
+    assert [shape.problem for shape in exact()] == [
+        Gemm(M=9, N=512, K=256, dtype="fp8", scale="block", out_dtype="fp16"),
+        Moe(tokens=9, **layer, dtype="fp8", scale="block", preshuffle=True, activation="gelu"),
+    ]
+
+
+def event(category, name, start, length, thread=1, **arguments):
+    place = {"pid": 9, "tid": thread, "ts": start, "dur": length}
+    return {"ph": "X", "cat": category, "name": name, **place, "args": arguments}
+
+
+def launch(start, us, name="hipLaunchKernel", thread=1):
+    correlation = start * 10 + thread
+    yield event("cuda_runtime", name, start, 2, thread, correlation=correlation)
+    yield event("kernel", "Cijk_Alik", start + 5000, us, 7, correlation=correlation)
+
+
+def linear(start, m, *kernels_us, n=640, k=512):
+    """A call as the profiler writes it on a GPU."""
+    types = {"Input type": ["c10::BFloat16"] * 2}
+    yield event("cpu_op", "aten::linear", start, 50, **types, **{"Input Dims": [[m, k], [n, k]]})
+    yield event("cpu_op", "aten::mm", start + 5, 40, **types, **{"Input Dims": [[m, k], [k, n]]})
+    for place, us in enumerate(kernels_us):
+        yield from launch(start + 10 + 5 * place, us)
+
+
+def write_trace(events, path="trace.json", cu_num=304):
+    head = {"schemaVersion": 1, "deviceProperties": [{"id": 0, "numSms": cu_num}]}
+    text = json.dumps(head | {"traceEvents": list(events)}).encode()
+    Path(path).write_bytes(gzip.compress(text) if path.endswith(".gz") else text)
+    return path
+
+
+def test_a_call_takes_the_time_of_the_kernels_that_it_launched_in_any_order_of_events():
+    events = [*linear(0, 7, 10, 2), *linear(100, 7, 18), *linear(200, 5, 30)]
+    events += [*launch(60, 15), *launch(120, 5, thread=2), *launch(300, 20, "hipGraphLaunch")]
+    for seed in range(3):
+        random.Random(seed).shuffle(events)
+        notes = []
+        shapes = exact(write_trace(events), notes)
+        assert [(s.problem.M, s.calls, s.profiled_us) for s in shapes] == [(5, 1, 30), (7, 2, 15)]
+        assert "60% of the GPU's time" in notes[0] and "20% ran in graphs" in notes[1]
+
+
+def test_sizes_of_one_bucket_add_up_and_a_list_keeps_their_time(tune):
+    write_trace([*linear(0, 7, 10), *linear(100, 7, 20), *linear(200, 5, 30)])
+    tune("shapes trace.json -o shapes.csv")
+    (shape,) = document(tune("shapes shapes.csv --exact --json"))
+    assert (shape["M"], shape["calls"], shape["profiled_us"]) == (8, 3, 20)
+
+
+@pytest.mark.parametrize("ending", ["", '{"cat": "kernel"}]}', "[]]}", '{"cat": "cpu_op"}]}'])
+def test_a_damaged_trace_is_refused(tune, ending):
+    Path("trace.json").write_text('{"schemaVersion": 1, "traceEvents": [' + ending)
+    assert "not a whole trace" in refusal(tune("shapes trace.json"))
+
+
+def test_memory_does_not_grow_with_the_trace(monkeypatch):
+    monkeypatch.setattr(traces, "EVENTS_AT_A_TIME", 500)
+    peaks = []
+    for calls in (10, 1000, 4000):
+        write_trace(e for call in range(calls) for e in linear(100 * call, 7, 10))
+        tracemalloc.start()
+        try:
+            assert exact()[0].calls == calls
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    assert peaks[2] < 1.2 * peaks[1]
