@@ -1,108 +1,115 @@
-"""A simulation of 8 and 64 GPUs under the real scheduler: python -m benchmarks.scheduler
+"""A simulation of how busy 8 GPUs stay, and the driver's CPU: python -m benchmarks.scheduler
 
-No GPU runs. The real search first races the shapes of the recorded H100 sweeps, which gives each
-race's GPU time. Those times then stand in for the GPUs. Every kernel counts as compiled.
-Run it with OPENBLAS_NUM_THREADS=1, as `tune` runs.
+No GPU runs. The driver, the runners and their workers are the real processes, and the search is the
+real one. Each worker answers from the recorded H100 sweeps, and sleeps for as long as a GPU would
+have worked. Only those sleeps count as busy. Every kernel is already compiled.
+
+Eight GPUs need 17 cores. With fewer, two runs stand in for that one. The first has one GPU in real
+time, and shows what a runner loses to searching and to messages. The second has eight GPUs whose
+sleeps are stretched until the cores suffice, and shows what the scheduler and the driver lose. The
+estimate is the product of the two.
 """
 
-import heapq
-import itertools
+import contextlib
+import functools
+import json
 import math
 import os
 import tempfile
 import time
-from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.replay import read_landscape
-from tests.stand_in import Notes, Script, ScriptedBench, ThreadExecutor
+from tests.stand_in import Notes, Script, ScriptedBench, pretend_to_compile
+from tuner.executors.isolated import IsolatedBench
+from tuner.executors.local import LocalExecutor, usable_cores
 from tuner.measure.trial import Status, Verdict
 from tuner.search import run
 from tuner.search.request import Request
-from tuner.search.schedule import Schedule
 
+GPUS = 8
 # Assumed, for a check and the capture of its graph.
 CHECK_S = 0.005
 # As the bench times: a read that empties the cache, then launches that fill a sample.
 FLUSH_US, SAMPLE_US = 90, 400
-# A race takes the GPU for its opening batch, its later batches and its run-off.
-TURNS = 5
+STRETCH = 6
+# Copies of a recorded shape differ by this much in N, and keep its times.
+N_STEP = 256
+
+
+def copies(sweeps, count):
+    """Distinct shapes, the longest races first as in a night, each with a recorded sweep."""
+    shapes = {}
+    for step in range(count):
+        for problem, times in sweeps.items():
+            if len(shapes) < count:
+                shapes.setdefault(replace(problem, N=problem.N + step * N_STEP), times)
+    return dict(sorted(shapes.items(), key=lambda item: -min(item[1].values())))
 
 
 class RecordedBench(ScriptedBench):
-    """Answers at once from the sweeps, and adds up what a GPU would have spent."""
+    """After each race it logs when it first and last worked, and for how long in all."""
 
-    def __init__(self, sweeps):
-        super().__init__(Script(cards=("h100",)), 0)
-        self._sweeps = sweeps
-        self.busy_s = Counter()
+    def __init__(self, gpus, count, stretch, log, index):
+        super().__init__(Script(cards=("h100",) * gpus), index)
+        self._sweeps = copies(read_landscape(), count)
+        self._stretch, self._log = stretch, Path(log, str(index))
+        self._first, self._last, self._busy_s = math.inf, 0, 0
 
     def check(self, trial):
-        if trial.problem not in self._sweeps:  # the winner's check at an unaligned size
-            return Verdict(Status.PASSED, error=0)
-        self.busy_s[trial.problem] += CHECK_S
-        is_recorded = trial.candidate in self._sweeps[trial.problem]
+        self._work(CHECK_S)
+        # A shape that is not listed is the winner's check at an unaligned size.
+        is_recorded = trial.candidate in self._sweeps.get(trial.problem, [trial.candidate])
         return Verdict(Status.PASSED if is_recorded else Status.REFUSED, error=0)
 
     def sample(self, trial, count):
         time_us = self._sweeps[trial.problem][trial.candidate]
-        sample_us = FLUSH_US + math.ceil(SAMPLE_US / time_us) * time_us
-        self.busy_s[trial.problem] += count * sample_us / 1e6
+        self._work(count * (FLUSH_US + math.ceil(SAMPLE_US / time_us) * time_us) / 1e6)
         return Verdict(Status.PASSED, samples_us=(time_us,) * count)
 
+    def release(self, problem):
+        self._log.write_text(json.dumps([self._first, self._last, self._busy_s]))
 
-def record_races():
-    """Each shape's GPU seconds, and the driver's CPU seconds for all of them."""
-    sweeps = read_landscape()
+    def _work(self, seconds):
+        started = time.monotonic()
+        time.sleep(self._stretch * seconds)
+        self._first, self._last = min(self._first, started), time.monotonic()
+        self._busy_s += self._last - started
+
+
+def simulate(gpus, count, stretch):
+    """The busy share from the first kernel to the last, and the driver's CPU seconds."""
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["TUNE_CACHE"] = f"{folder}/cache"
-        bench, started_s = RecordedBench(sweeps), time.process_time()
-        request = Request(list(sweeps), Path(folder, "results"), backends=("triton",))
-        run.tune(request, ThreadExecutor([bench]), Notes())
-        return bench.busy_s, time.process_time() - started_s
-
-
-def busy_share(races_s, gpus, shapes, search_s, *, one_driver=False):
-    """Each turn of a race is a step of search and then time on the GPU, on a simulated clock."""
-    repeated = itertools.islice(itertools.cycle(races_s), shapes)
-    problems = sorted(repeated, key=races_s.get, reverse=True)  # as a nightly run orders them
-    schedule = Schedule([None] * gpus, problems, print, print)
-    free_at, events, order, now = Counter(), [], itertools.count(), 0
-
-    def advance(slot, job, step):
-        is_search = step % 2 == 0
-        server = ("driver" if one_driver else job) if is_search else slot
-        length_s = (search_s if is_search else races_s[job.problem]) / TURNS
-        free_at[server] = max(now, free_at[server]) + length_s
-        heapq.heappush(events, (free_at[server], next(order), slot, job, step + 1))
-
-    def hand_out():
-        while taken := [(s, job) for s in schedule.slots if (job := schedule.take_now(s))]:
-            for slot, job in taken:
-                advance(slot, job, 0)
-
-    hand_out()
-    while events:
-        now, _, slot, job, step = heapq.heappop(events)
-        if step < 2 * TURNS:
-            advance(slot, job, step)
-        else:
-            schedule.finish(slot, job, has_winner=True)
-            hand_out()
-    return sum(map(races_s.get, problems)) / gpus / now
+        opener = functools.partial(RecordedBench, gpus, count, stretch, folder)
+        executor = LocalExecutor(1, functools.partial(IsolatedBench, opener=opener))
+        problems = list(copies(read_landscape(), count))
+        request = Request(problems, Path(folder, "results"), backends=("triton",))
+        with contextlib.closing(executor):
+            real, executor.compilers = executor.compilers, [pretend_to_compile]
+            started_s = time.process_time()
+            outcomes = run.tune(request, executor, Notes())
+            driver_s, executor.compilers = time.process_time() - started_s, real
+        assert all(outcome.row for outcome in outcomes)
+        logs = (json.loads(Path(folder, str(index)).read_text()) for index in range(gpus))
+        firsts, lasts, busy_s = zip(*logs, strict=True)
+    return sum(busy_s) / gpus / (max(lasts) - min(firsts)), driver_s
 
 
 def main():
-    races_s, driver_s = record_races()
-    gpu_s, search_s = races_s.total() / len(races_s), driver_s / len(races_s)
-    print(f"Simulation from {len(races_s)} recorded H100 sweeps; no GPU ran.")
-    print(f"A guided race takes {gpu_s:.3f} s of GPU and {search_s:.3f} s of the driver's CPU.")
-    print("GPUs  shapes  busy: scheduler alone  with all search in one process")
-    for gpus, each in itertools.product((8, 64), (5, 20, 50)):
-        alone, shared = (
-            busy_share(races_s, gpus, each * gpus, search_s, one_driver=one) for one in (0, 1)
-        )
-        print(f"{gpus:4}  {each * gpus:6}  {alone:21.1%}  {shared:30.1%}")
+    print("A simulation from recorded H100 sweeps, in real processes; no GPU ran.")
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TUNE_CACHE"] = cache
+        simulate(GPUS, 160, 0)  # fills the cache
+        if usable_cores() > 2 * GPUS:
+            print(f"  {GPUS} GPUs, 160 shapes: {simulate(GPUS, 160, 1)[0]:.1%} busy")
+        else:
+            one, many = simulate(1, 96, 1)[0], simulate(GPUS, 160, STRETCH)[0]
+            print(f"  1 GPU, 96 shapes, in real time: {one:.1%} busy")
+            print(f"  {GPUS} GPUs, 160 shapes, stretched {STRETCH} times: {many:.1%} busy")
+            print(f"  {GPUS} GPUs with enough cores, estimated: {one * many:.1%} busy")
+        driver_s = simulate(GPUS, 960, 0)[1]
+        print(f"  The driver's CPU for 960 shapes: {driver_s / 960 * 1e3:.2f} ms a shape")
 
 
 if __name__ == "__main__":

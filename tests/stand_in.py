@@ -1,6 +1,6 @@
 """GPUs that only pretend, for tests of scheduling. They load no kernel and import no torch.
 
-`python -m tests.stand_in SCRIPT ARGUMENTS...` is `tune` on such GPUs, each in a real worker.
+`python -m tests.stand_in SCRIPT ARGUMENTS...` is `tune` on such GPUs, in real processes.
 """
 
 import contextlib
@@ -8,13 +8,16 @@ import functools
 import json
 import math
 import os
+import queue
 import random
 import subprocess
 import sys
+import threading
 import time
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -22,9 +25,11 @@ from tuner import cli
 from tuner.build.recipe import Compiled, Failure, Resources
 from tuner.cli import tuning
 from tuner.devices import Card, parse_target
+from tuner.executors import isolated
 from tuner.executors.isolated import IsolatedBench
+from tuner.executors.link import Link, host
 from tuner.executors.local import LocalExecutor
-from tuner.measure.trial import SharedGpuError, Status, Verdict
+from tuner.measure.trial import GpuLostError, SharedGpuError, Status, Verdict
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class Script:
     """Multiplies every time."""
     times_us: dict = field(default_factory=dict)
     faults: dict = field(default_factory=dict)
-    """abort, hang, no start, or shared."""
+    """abort, hang, wrong, no memory, no start, or shared."""
 
     def checks(self):
         """(GPU, M, kernel) of each check so far."""
@@ -74,6 +79,10 @@ class ScriptedBench:
         assert all(build.file.is_file() for build in trial.builds)
         if self._fault(trial) == "abort":
             os.abort()
+        if self._fault(trial) == "wrong":
+            return Verdict(Status.WRONG, error=1, detail="planted")
+        if self._fault(trial) == "no memory":
+            return Verdict(Status.REFUSED, detail="out of memory", lasting=False)
         hangs = self._fault(trial) == "hang" or trial.problem.size > self._script.stalls_above
         time.sleep(3600 if hangs else self._script.check_s)
         return Verdict(Status.PASSED, error=0.001)
@@ -90,6 +99,9 @@ class ScriptedBench:
         )
         samples = (time_us * self._random.gauss(1, 0.002) for _ in range(count))
         return Verdict(Status.PASSED, samples_us=tuple(samples))
+
+    def prepare(self, problem, backend, place):
+        return None
 
     def discover(self, problem, backend):
         return []
@@ -127,8 +139,66 @@ def pretend_to_compile(batch, broken=()):
     return Compiled(" ".join(r.digest for r in batch).encode(), [Resources()] * len(batch))
 
 
+class InProcess:
+    """In a worker's place: calls a bench in this process, which is quick but survives no crash."""
+
+    is_running = True
+
+    def __init__(self, bench):
+        self._bench, self._closed = bench, False
+
+    def call(self, action, *arguments, deadline_s):
+        if self._closed:
+            raise InterruptedError("the run is over")
+        if action == "describe":
+            return self._bench.card, 1
+        if isinstance(action, str):
+            return getattr(self._bench, action)(*arguments)
+        return action(self._bench, *arguments)
+
+    def start(self):
+        pass
+
+    def stop(self, for_good=False, grace_s=0):
+        self._closed |= for_good
+
+
+class ThreadLink(Link):
+    """The link to a runner that is a thread of this process."""
+
+    def __init__(self, bench):
+        if not isinstance(bench, IsolatedBench):
+            with mock.patch.object(isolated, "Worker", lambda _: InProcess(bench)):
+                bench = IsolatedBench(0)
+        self._bench, self._there, self._here = bench, queue.SimpleQueue(), queue.SimpleQueue()
+        threading.Thread(target=self._host, daemon=True).start()
+
+    def send(self, message):
+        self._there.put(message)
+
+    def receive(self):
+        return self._here.get()
+
+    def close(self):
+        self._there.put(EOFError)
+        self._bench.close()
+
+    def _host(self):
+        try:
+            host(self._bench, self._next_message, self._here.put)
+        except EOFError:
+            self._here.put(GpuLostError("closed"))
+        except Exception as error:
+            self._here.put(error)
+
+    def _next_message(self):
+        if (message := self._there.get()) is EOFError:
+            raise EOFError
+        return message
+
+
 class ThreadExecutor:
-    """Benches in this process, which is quick, but survives no crash."""
+    """Runners and benches in this process, so that a test's patches and classes reach them."""
 
     memory_bytes = 2**40
 
@@ -139,8 +209,8 @@ class ThreadExecutor:
     def benches(self):
         return self._benches
 
-    def keep_only(self, benches):
-        pass
+    def open_gpus(self):
+        return list(map(ThreadLink, self._benches))
 
     def close(self):
         pass

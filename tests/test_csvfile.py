@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from tuner import csvfile
 from tuner.errors import TuneError
+from tuner.tables.reading import read_rows
 
 CELLS = st.text("ab1 ,;\"'=@+-.", max_size=6).map(str.strip)
 
@@ -15,6 +16,11 @@ CELLS = st.text("ab1 ,;\"'=@+-.", max_size=6).map(str.strip)
 def sheet(text):
     Path("t.csv").write_text(text)
     return csvfile.read_sheet(Path("t.csv"), ["id", "us"], lambda found: "id" in found, "id")
+
+
+def time_in(text):
+    (cells,) = read_rows(sheet(text), lambda cells, _: cells)
+    return cells["us"]
 
 
 @given(st.lists(st.tuples(CELLS, CELLS), max_size=5))
@@ -38,12 +44,12 @@ def test_what_is_written_reads_back_and_no_cell_is_a_formula(pairs):
     ],
 )
 def test_decimal_commas_and_thousands_marks_give_the_number(text, expected):
-    assert sheet(text).with_decimal_points(["us"]).records[0][1]["us"] == expected
+    assert time_in(text) == expected
 
 
 def test_a_comma_that_could_be_either_is_refused_with_its_line():
     with pytest.raises(TuneError, match=r"t.csv:2: us is '12,345'"):
-        sheet('id,us\n1,"12,345"').with_decimal_points(["us"])
+        time_in('id,us\n1,"12,345"')
 
 
 @pytest.mark.parametrize("second", ['1,"see', '# for M,"large'])

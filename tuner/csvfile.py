@@ -18,6 +18,7 @@ MAX_COLUMNS = 1000
 # Spreadsheets run a cell that starts like this, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*(?:[=@]|[+-](?![\d.]+(?:e[+-]?\d+)?$))")
 _SPECIAL = ('"', "\n", "\r", "=", "@", "'", ",+", ",-")
+_CONFLICT = "<<<<<<< "
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}([.\s]\d{3})+),\d+([eE][+-]?\d+| ?%)?")
 
@@ -56,19 +57,116 @@ class Sheet:
         _require_distinct(header, str(self.path))
         return replace(self, header=header)
 
-    def with_decimal_points(self, columns: Collection[str]) -> "Sheet":
-        """Rewrites `12,5`, `1.234,5` and `1,234.5` in the columns that hold fractions."""
-        places = [index for index, name in enumerate(self.header) if name in columns]
-        lines = self.lines.copy()
-        for position, (line, cells) in enumerate(lines):
-            if "," in "".join(cells):
-                cells = cells.copy()
-                for index in places:
-                    if index < len(cells):
-                        subject = f"{self.path}:{line}: {self.header[index]}"
-                        cells[index] = _with_decimal_point(cells[index], self.separator, subject)
-                lines[position] = line, cells
-        return replace(self, lines=lines)
+
+class Document:
+    """A CSV file's lines as they were written, and where its header is.
+
+    A line is split into cells only on request, so that a few rows of a large table can be read or
+    replaced without touching the others, or the comments between them.
+
+    Args:
+        path: The file, for messages.
+        text: Its content.
+        known: Columns that fold to one of these names take that spelling.
+        is_header: Accepts the columns of the header, which is the first line that it accepts.
+        wanted: Describes the header, for the error when there is none.
+
+    Raises:
+        OtherFileError: There is no header.
+        TuneError: The file has an open quote, a merge conflict or two columns of one name.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        text: str,
+        known: Iterable[str],
+        is_header: Callable[[Collection[str]], bool],
+        wanted: str,
+    ) -> None:
+        self.path = path
+        self.lines = text.split("\n")
+        """Where quotes carry a row over several lines, the last of them holds it all."""
+        self.absorbed: set[int] = set()
+        """The indexes of such a row's other lines, which are left empty."""
+        spelling = {fold(name): name for name in known}
+        _require_no_conflict(path, text)
+        try:
+            self.start, self.header, self.separator = self._find_header(spelling, is_header, wanted)
+            if '"' in text:
+                self._join_quoted_lines()
+        except csv.Error as error:
+            raise TuneError(f"{path} is not a CSV file ({error}); check its quotes") from None
+        self._starts_with_own_column = fold(self.header[0]) not in spelling
+
+    def split(self, line: str) -> list[str]:
+        """The cells as they were written, without their quotes."""
+        if '"' not in line:
+            return line.split(self.separator)
+        return next(csv.reader([line], delimiter=self.separator, skipinitialspace=True))
+
+    def cells(self, index: int) -> list[str]:
+        """A line's trimmed cells. A blank line, a comment and a repeated header have none."""
+        line, header = self.lines[index], self.header
+        cells = list(map(str.strip, self.split(line)))
+        if not any(cells) or (cells[0].startswith(("#", "```")) and self._is_comment(cells)):
+            return []
+        if cells[0][:1].isalpha() and cells[0].lower() == header[0].lower():  # noqa: SIM102
+            if list(map(fold, cells)) == list(map(fold, header)):  # files joined with `cat`
+                return []
+        if any(cells[len(header) :]):
+            raise TuneError(
+                f"{self.path}:{index + 1} has {len(cells)} cells under {len(header)} columns; "
+                f"quote any value that holds '{self.separator}'"
+            )
+        return list(map(_unescape, cells)) if "'" in line else cells
+
+    def sheet(self) -> Sheet:
+        body = range(self.start, len(self.lines))
+        lines = [(index + 1, cells) for index in body if (cells := self.cells(index))]
+        return Sheet(self.path, self.header, lines, self.separator)
+
+    def _find_header(
+        self, spelling: Mapping[str, str], is_header: Callable[[Collection[str]], bool], wanted: str
+    ) -> tuple[int, list[str], str]:
+        """The index of the line below it, its columns and its separator."""
+        for (number, line), separator in itertools.product(
+            enumerate(self.lines[:MAX_LINES_ABOVE_HEADER], 1), SEPARATORS
+        ):
+            names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            columns = [spelling.get(fold(name), _unescape(name.strip())) for name in names]
+            if is_header(columns):
+                _require_distinct(columns, f"{self.path}:{number}")
+                return number, columns, separator
+        raise OtherFileError(
+            f"{self.path}: found no header; the file needs a line that names {wanted}"
+        )
+
+    def _join_quoted_lines(self) -> None:
+        lines, end = self.lines, 0
+        for first in range(self.start, len(lines)):
+            if first < end or '"' not in lines[first]:
+                continue
+            # Only a quote that is never closed carries a cell into the extra, empty line.
+            rest = (lines[index] + "\n" for index in range(first, len(lines)))
+            reader = csv.reader(
+                itertools.chain(rest, ["\n"]), delimiter=self.separator, skipinitialspace=True
+            )
+            next(reader)
+            end = first + reader.line_num
+            if end > len(lines):
+                raise TuneError(
+                    f"{self.path}:{first + 1} opens a quote that is never closed; close it"
+                )
+            lines[first:end] = [""] * (end - first - 1) + ["\n".join(lines[first:end])]
+            self.absorbed.update(range(first, end - 1))
+
+    def _is_comment(self, cells: list[str]) -> bool:
+        """Two things that start with `#` are data: `#412` in a user's own column, and `#N/A`."""
+        if re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", cells[0]):
+            return False
+        is_whole_row = len(cells) >= len(self.header) and any(cells[1:])
+        return not (self._starts_with_own_column and is_whole_row and cells[0][1:2].isalnum())
 
 
 def fold(name: str) -> str:
@@ -82,26 +180,8 @@ def fold(name: str) -> str:
 def read_sheet(
     path: Path, known: Iterable[str], is_header: Callable[[Collection[str]], bool], wanted: str
 ) -> Sheet:
-    """Reads the table under the first line that `is_header` accepts.
-
-    Columns that fold to one of `known` take that spelling. `wanted` describes the header for
-    the error when there is none.
-    """
-    spelling = {fold(name): name for name in known}
-    lines = read_text(path).split("\n")
-    try:
-        for (index, line), separator in itertools.product(
-            enumerate(lines[:MAX_LINES_ABOVE_HEADER]), SEPARATORS
-        ):
-            names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            columns = [spelling.get(fold(name), _unescape(name.strip())) for name in names]
-            if is_header(columns):
-                _require_distinct(columns, f"{path}:{index + 1}")
-                body = _body(path, lines, index + 1, columns, separator)
-                return Sheet(path, columns, body, separator)
-    except csv.Error as error:
-        raise TuneError(f"{path} is not a CSV file ({error}); check its quotes") from None
-    raise OtherFileError(f"{path}: found no header; the file needs a line that names {wanted}")
+    """Reads every line of a file. The arguments and errors are those of `Document`."""
+    return Document(path, read_text(path), known, is_header, wanted).sheet()
 
 
 def render(columns: Sequence[str], records: Iterable[Mapping[str, str]]) -> str:
@@ -109,49 +189,22 @@ def render(columns: Sequence[str], records: Iterable[Mapping[str, str]]) -> str:
 
 
 def render_lines(columns: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    return "".join(render_line(cells) + "\n" for cells in itertools.chain([columns], lines))
+
+
+def render_line(cells: Sequence[str], separator: str = ",") -> str:
+    """Quotes what needs it, and keeps a spreadsheet from running a cell as a formula."""
+    line = separator.join(cells)
+    # Nearly every line needs neither quotes nor escapes, and joining is five times faster.
+    if separator == "," and line and line.count(",") == len(cells) - 1 and not _needs_care(line):
+        return line
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    for cells in itertools.chain([columns], lines):
-        line = ",".join(cells)
-        # Nearly every line needs neither quotes nor escapes, and joining is five times faster.
-        if line and line.count(",") == len(cells) - 1 and not _needs_care(line):
-            text.write(line + "\n")
-        else:
-            writer.writerow(map(_escape, cells))
-    return text.getvalue()
+    csv.writer(text, delimiter=separator).writerow(map(_escape, cells))
+    return text.getvalue().removesuffix("\r\n")
 
 
-def _body(
-    path: Path, lines: list[str], start: int, columns: list[str], separator: str
-) -> list[tuple[int, list[str]]]:
-    # Only a quote that is never closed carries a cell into this last, empty line.
-    body = (line + "\n" for line in itertools.chain(itertools.islice(lines, start, None), [""]))
-    reader = csv.reader(body, delimiter=separator, skipinitialspace=True)
-    folded_header = [fold(name) for name in columns]
-    records = []
-    for raw in reader:
-        cells = list(map(str.strip, raw))
-        line = start + reader.line_num
-        if line > len(lines) and any(cells):
-            opening = line + 1 - raw[-1].count("\n")
-            raise TuneError(f"{path}:{opening} opens a quote that is never closed; close it")
-        if not any(cells) or (cells[0].startswith(("#", "```")) and _is_comment(cells[0])):
-            continue
-        if cells[0][:1].isalpha() and cells[0].lower() == columns[0].lower():  # noqa: SIM102
-            if list(map(fold, cells)) == folded_header:  # files joined with `cat`
-                continue
-        if any(cells[len(columns) :]):
-            raise TuneError(
-                f"{path}:{line} has {len(cells)} cells under {len(columns)} columns; "
-                f"quote any value that holds '{separator}'"
-            )
-        if "'" in lines[line - 1]:
-            cells = list(map(_unescape, cells))
-        records.append((line, cells))
-    return records
-
-
-def _with_decimal_point(cell: str, separator: str, subject: str) -> str:
+def with_decimal_point(cell: str, separator: str, subject: str) -> str:
+    """Rewrites `12,5`, `1.234,5` and `1,234.5`. `subject` names the cell in an error."""
     if _THOUSANDS.fullmatch(cell):
         if "." in cell or cell.count(",") > 1:
             return cell.replace(",", "")
@@ -160,9 +213,13 @@ def _with_decimal_point(cell: str, separator: str, subject: str) -> str:
     return re.sub(r"[.\s]", "", cell).replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
 
 
-def _is_comment(first_cell: str) -> bool:
-    """A spreadsheet's error value, such as #N/A or #DIV/0!, is data that went wrong."""
-    return not re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", first_cell)
+def _require_no_conflict(path: Path, text: str) -> None:
+    if text.startswith(_CONFLICT) or f"\n{_CONFLICT}" in text:
+        line = text.count("\n", 0, text.index(_CONFLICT)) + 1
+        raise TuneError(
+            f"{path}:{line} is a conflict marker of git's; delete the lines with <<<<<<<, ======= "
+            "and >>>>>>>, and keep the rows of both sides"
+        )
 
 
 def _require_distinct(columns: list[str], place: str) -> None:

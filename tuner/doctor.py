@@ -13,7 +13,7 @@ from tuner.build.cache import KernelCache
 from tuner.build.recipe import Failure
 from tuner.devices import DEFAULT_TARGET, Device
 from tuner.errors import TuneError
-from tuner.executors import Executor
+from tuner.executors.local import LocalExecutor
 from tuner.kernels import registry
 from tuner.kernels.family import Role
 from tuner.kernels.space import Space
@@ -40,7 +40,7 @@ def describe_toolchain() -> dict[str, str]:
     }
 
 
-def examine(executor: Executor, target: Device | None) -> Iterator[Finding]:
+def examine(executor: LocalExecutor, target: Device | None) -> Iterator[Finding]:
     yield Finding("Python", platform.python_version())
     torch = next(iter(importlib.metadata.distributions(name="torch")), None)
     yield Finding("torch", torch.version if torch else "not installed; only predictions work")
@@ -62,7 +62,7 @@ def examine(executor: Executor, target: Device | None) -> Iterator[Finding]:
         yield Finding("toolchain", str(error), ok=False)
 
 
-def _try_kernel(executor: Executor, device: Device, bench: Bench | None) -> Finding:
+def _try_kernel(executor: LocalExecutor, device: Device, bench: Bench | None) -> Finding:
     tuned = [
         f
         for f in registry.families_for(TRIAL_SHAPE, device)

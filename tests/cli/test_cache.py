@@ -16,8 +16,7 @@ from tuner.measure.check import Checker
 from tuner.ops.gemm import Gemm
 from tuner.ops.workload import Random
 from tuner.runtime.dispatcher import Dispatcher
-from tuner.search.prebuild import needs_of_tables
-from tuner.search.record import build_cells
+from tuner.search.building import build_cells, needs_of_tables
 from tuner.tables.row import Row
 from tuner.tables.store import Kind, put_rows
 

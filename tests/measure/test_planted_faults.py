@@ -7,6 +7,8 @@ import pytest
 
 from tests import rig
 from tuner.cli.progress import PlainProgress
+from tuner.executors.isolated import IsolatedBench
+from tuner.executors.local import LocalExecutor
 from tuner.kernels import registry
 from tuner.ops.gemm import Gemm
 from tuner.search import run
@@ -24,6 +26,11 @@ def open_bench(index):
     return rig.open_bench(index)
 
 
+def open_in_runner(index):
+    registry.BACKENDS["planted"] = PLANTED
+    return IsolatedBench(index, open_bench, deadline_s=25)
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("results")
@@ -31,7 +38,7 @@ def results(tmp_path_factory):
     request = Request([problem], folder, mode=Mode.EXHAUSTIVE, backends=("planted",))
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(registry.BACKENDS, "planted", PLANTED)
-        with contextlib.closing(rig.executor(1, open_bench, deadline_s=25)) as executor:
+        with contextlib.closing(LocalExecutor(1, open_in_runner)) as executor:
             run.tune(request, executor, PlainProgress())
     return folder
 

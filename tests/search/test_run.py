@@ -1,7 +1,6 @@
 """Whole runs on stand-in GPUs in this process. Nothing is compiled or launched."""
 
 import errno
-import itertools
 import sqlite3
 import threading
 import time
@@ -22,10 +21,11 @@ from tuner.kernels.space import Space
 from tuner.measure.trial import GpuLostError, SharedGpuError, Status, Verdict
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
-from tuner.search import run, schedule
+from tuner.search import driver, run, scheduler
 from tuner.search.journal import journal_path
-from tuner.search.request import Change, Mode, Request
+from tuner.search.request import Mode, Request
 from tuner.tables import store
+from tuner.tables.policy import Change
 from tuner.tables.store import read_table, table_path
 
 RESULTS = Path("results")
@@ -66,11 +66,11 @@ class Interrupting(Notes):
 
 
 def interrupt(script, after=3, **settings):
-    """Ctrl-C while a lone lane is in the race that follows the first `after` shapes."""
+    """Ctrl-C in the race that follows the first `after` shapes, which are taken one at a time."""
     notes, executor = Interrupting(after), in_threads(replace(script, stalls_above=2 * after))
-    with mock.patch.object(schedule, "RACES_PER_GPU", 1), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(scheduler, "RACES_PER_GPU", 1), pytest.raises(KeyboardInterrupt):
         tune(executor, 2 * after, notes, **settings)
-    return {outcome.problem.M for outcome in notes.outcomes}
+    return {outcome.problem.M for outcome in notes.outcomes if outcome.row}
 
 
 def test_a_candidate_that_does_not_compile_costs_only_itself():
@@ -118,10 +118,10 @@ def test_tuning_under_another_routing_refreshes_the_row_of_the_same_kernel():
     assert (outcome.change, row.problem.routing) == (Change.REFRESHED, "uniform")
 
 
-@pytest.mark.parametrize("other", [{"cards": ("mi325x",)}, {"driver": "stand-in 2"}])
-def test_shapes_finished_on_another_card_or_driver_are_timed_again(other):
+def test_shapes_finished_under_another_driver_are_timed_again():
     interrupt(Script())
-    assert changes(tune(in_threads(Script(**other)))) == {Change.REFRESHED: 3, Change.ADDED: 3}
+    outcomes = tune(in_threads(Script(driver="stand-in 2")))
+    assert changes(outcomes) == {Change.REFRESHED: 3, Change.ADDED: 3}
 
 
 def test_shapes_finished_with_another_toolchain_are_timed_again(monkeypatch):
@@ -146,28 +146,16 @@ def test_a_shape_whose_row_met_a_full_disk_is_written_from_the_journal(monkeypat
     assert len(rows()) == 6
 
 
-def test_shapes_that_finish_during_a_save_share_the_next_one(monkeypatch):
-    saves, all_raced, race_ends = [], threading.Event(), itertools.count(1)
-
-    class Counting(ScriptedBench):
-        def release(self, problem):
-            if next(race_ends) == 40:
-                all_raced.set()
-
-    def slow_disk(path, text):
-        all_raced.wait(30)
-        saves.append(path)
-        write_atomically(path, text)
-
+def test_shapes_that_finish_soon_after_a_save_share_the_next_one(monkeypatch):
+    saves = mock.Mock(wraps=write_atomically)
     store.state_dir(RESULTS)
-    monkeypatch.setattr(store, "write_atomically", slow_disk)
-    tune(ThreadExecutor([Counting(Script(), 0)]), 40)
-    assert len(rows()) == 40
-    # One that waited, one for all that came meanwhile, and at most one for each lane's last.
-    assert len(saves) <= 2 + schedule.RACES_PER_GPU
+    monkeypatch.setattr(store, "write_atomically", saves)
+    monkeypatch.setattr(driver, "SAVE_INTERVAL_S", 3600)
+    tune(in_threads(Script()), 40)
+    assert (len(rows()), saves.call_count) == (40, 2)
 
 
-def test_the_draft_of_a_killed_writer_is_removed_and_other_files_stay():
+def test_the_temporary_file_of_a_killed_writer_is_removed_and_other_files_stay():
     tune(in_threads(Script()), 1)
     folder = RESULTS / DEFAULT_TARGET.folder
     for name in (f".gemm.csv.{'0' * 32}.tmp", ".gemm.csv.mine.tmp"):
@@ -265,7 +253,7 @@ def test_gpus_that_do_not_start_are_an_error_and_never_a_prediction():
 
 
 def test_races_that_overlap_another_process_are_run_again(monkeypatch):
-    monkeypatch.setattr(schedule, "SHARED_PAUSE_S", 0.01)
+    monkeypatch.setattr(scheduler, "SHARED_PAUSE_S", 0.01)
 
     class Disturbed(ScriptedBench):
         """Slow for its first samples, and only the last of them notices."""
@@ -291,7 +279,7 @@ def test_races_that_overlap_another_process_are_run_again(monkeypatch):
 
 
 def test_a_gpu_that_stays_shared_writes_no_row(monkeypatch):
-    monkeypatch.setattr(schedule, "SHARED_PAUSE_S", 0.001)
+    monkeypatch.setattr(scheduler, "SHARED_PAUSE_S", 0.001)
     outcomes = tune(in_threads(Script(faults={"GPU 0": "shared"})))
     assert {o.reason for o in outcomes} == {"no GPU is left: another process uses it"}
     assert rows() == []

@@ -10,7 +10,7 @@ from tuner.aiter.formats import MOE, Format, Split
 from tuner.csvfile import Sheet, read_sheet
 from tuner.errors import TuneError
 from tuner.tables.reading import RowReader, ShapeReader, read_device, read_rows
-from tuner.tables.row import Row
+from tuner.tables.row import ORIGIN, Row
 
 MAX_SPLIT_NUMBER = {Split.LOG2: 30, Split.COUNT: 2**30, Split.IGNORED: 2**30}
 STAGE_JOINER = "+"
@@ -53,7 +53,7 @@ def row_reader(sheet: Sheet, format: Format) -> RowReader:
             raise TuneError(f"{place}: {split_column} is '{text[:80]}'; {error}") from None
         if unusual:
             cells["aiter_splitK"] = unusual
-        cells["backend"] = backend
+        cells["backend"], cells[ORIGIN] = backend, "aiter"
         return Row(gfx, cu_num, problem, cells, place)
 
     return read

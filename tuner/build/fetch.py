@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from tuner import values
+from tuner import settings
 from tuner.build.recipe import content_hash
 from tuner.errors import TuneError
 from tuner.files import unwritable
@@ -26,10 +26,6 @@ class Wheel(NamedTuple):
     requirement: str
     sha256: str
     python: str = "3.11"
-
-
-def is_offline() -> bool:
-    return values.read(values.boolean, os.environ.get("TUNE_OFFLINE") or "0", "TUNE_OFFLINE")
 
 
 def part(name: str, pins: object, megabytes: int, fill: Callable[[Path], None]) -> Path:
@@ -48,7 +44,7 @@ def part(name: str, pins: object, megabytes: int, fill: Callable[[Path], None]) 
     folder = stamp.parent
     if stamp.exists():
         return folder
-    if is_offline():
+    if settings.is_offline():
         raise TuneError(
             f"the toolchain's {name} is not in {folder.parent}, and --offline forbids fetching "
             "it; run `tune setup` first, or set TUNE_ROCM and TUNE_CK to your own"

@@ -1,14 +1,13 @@
 """Flags that several commands share."""
 
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tuner import devices, values
+from tuner import devices, settings, values
 from tuner.ops.problem import Problem
 
 PATH = click.Path(path_type=Path)
@@ -27,8 +26,7 @@ offline = click.option(
     "--offline",
     is_flag=True,
     expose_value=False,
-    # Workers need it too, and they inherit the environment.
-    callback=lambda _, __, is_set: is_set and os.environ.update(TUNE_OFFLINE="1"),
+    callback=lambda context, _, is_set: context.with_resource(settings.changed(offline=is_set)),
     help="Fetch nothing: no toolchain, and no config from Hugging Face.",
 )
 deterministic = click.option(

@@ -7,7 +7,8 @@ import time
 from tqdm import tqdm
 from typing_extensions import Never
 
-from tuner.search.request import Change, Outcome
+from tuner.search.request import Outcome
+from tuner.tables.policy import Change
 
 LINE_INTERVAL_S = 20
 

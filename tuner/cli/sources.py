@@ -10,7 +10,7 @@ import click
 
 from tuner import dtypes, values
 from tuner.cli import options
-from tuner.cli.tuning import local_device
+from tuner.cli.tuning import default_device
 from tuner.devices import Device
 from tuner.ops import OPS, scaling
 from tuner.shapes.shape import DEFAULT_OPS, Options, parse_server, parse_tokens, parse_tp
@@ -88,7 +88,7 @@ def open_tables(
     from tuner.tabletools.catalogue import Catalogue
 
     install = Install.at(aiter) if aiter else None
-    ours = Catalogue(results, local_device(target))
+    ours = Catalogue(results, default_device(target))
     return ours, AiterTables(install, ours) if install else None
 
 

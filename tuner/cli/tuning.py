@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import click
 
-from tuner import paths, values
+from tuner import paths, settings, values
 from tuner.cli import options
 from tuner.devices import DEFAULT_TARGET, Device
 from tuner.errors import TuneError
@@ -18,6 +18,7 @@ from tuner.ops.problem import Problem
 
 if TYPE_CHECKING:
     from tuner.executors import Executor
+    from tuner.executors.local import LocalExecutor
     from tuner.search.request import Progress
 
 # The search's matrices are small: numpy's thread pool would more than double its CPU time.
@@ -34,7 +35,7 @@ backend = click.option(
     "--backend",
     callback=_read_backends,
     metavar="A[,B...]",
-    help="ck, triton, vendor... Default: all that fit.",
+    help="ck, aiter, triton, vendor... Default: all that fit.",
 )
 jobs = click.option(
     "--jobs", type=click.IntRange(1, 1024), help="Compiles at a time. Default: the cores."
@@ -49,9 +50,35 @@ budget = click.option(
 )
 ray = click.option("--ray", metavar="ADDRESS", help="Work on this Ray cluster: auto, or HOST:PORT.")
 
+
+def _choose_aiter(context: click.Context, _: click.Parameter, folder: Path | None) -> None:
+    if folder:
+        from tuner.aiter.install import Install
+
+        context.with_resource(settings.changed(aiter=Install.at(folder).root))
+
+
+aiter = click.option(
+    "--aiter",
+    type=options.PATH,
+    metavar="DIR",
+    expose_value=False,
+    is_eager=True,
+    callback=_choose_aiter,
+    help="The AITER to race and tune for. Default: the installed one.",
+)
+for_aiter = click.option(
+    "--for",
+    "for_aiter",
+    type=click.Choice(["aiter"], case_sensitive=False),
+    help="Search only the kernels that AITER can run.",
+)
+
 _SEARCH_OPTIONS = (
     options.target,
     backend,
+    for_aiter,
+    aiter,
     click.option(
         "--mode",
         type=click.Choice(["predict", "guided", "exhaustive"], case_sensitive=False),
@@ -98,6 +125,10 @@ def op_command(kind: type[Problem]) -> click.Command:
     return command
 
 
+@overload
+def open_executor(jobs: int | None) -> "LocalExecutor": ...
+@overload
+def open_executor(jobs: int | None, ray_address: str | None) -> "Executor": ...
 def open_executor(jobs: int | None, ray_address: str | None = None) -> "Executor":
     if ray_address is not None:
         if not importlib.util.find_spec("ray"):
@@ -123,13 +154,17 @@ def working(
         yield executor, progress
 
 
-def local_device(target: Device | None) -> Device:
-    """The target if one was named, else this machine's GPU, else MI300X."""
+def default_device(target: Device | None, ray_address: str | None = None) -> Device:
+    """The target if one was named, else the first GPU of this machine or cluster, else MI300X."""
+    from tuner.measure.trial import GpuLostError
+
     if target:
         return target
-    with contextlib.closing(open_executor(1)) as executor:
-        benches = executor.benches()
-        return benches[0].card.device if benches else DEFAULT_TARGET
+    with contextlib.closing(open_executor(1, ray_address)) as executor:
+        for gpu in executor.open_gpus():
+            with contextlib.suppress(GpuLostError):
+                return gpu.card.device
+    return DEFAULT_TARGET
 
 
 def tune_shapes(
@@ -137,6 +172,7 @@ def tune_shapes(
     *,
     target: Device | None,
     backend: tuple[str, ...] | None,
+    for_aiter: str | None,
     mode: str | None,
     space: Path | None,
     listed: int | None,
@@ -148,26 +184,28 @@ def tune_shapes(
     as_json: bool,
     lenient: bool = False,
 ) -> None:
+    """Tunes or lists the shapes as the flags ask, prints the result, and exits."""
     from tuner.cli import outcomes
     from tuner.cli.progress import open_progress
     from tuner.kernels.space import Space, read_space
     from tuner.search import run
     from tuner.search.request import Mode, Request
 
+    axes = read_space(space) if space else Space()
     request = Request(
         problems=problems,
         results=paths.results_dir(results),
         targets=[target] if target else [],
         mode=Mode(mode.lower()) if mode else None,
         backends=backend,
-        space=replace(read_space(space) if space else Space(), deterministic=deterministic),
+        space=replace(axes, deterministic=deterministic, exportable=bool(for_aiter)),
         budget_s=budget,
         lenient=lenient,
     )
     if listed:
-        device = local_device(target)
+        device = default_device(target, ray)
         rankings = run.rank(request, device, open_progress(), listed)
         raise SystemExit(outcomes.print_rankings(rankings, device, as_json))
     with working(jobs, ray) as (executor, progress):
         finished = run.tune(request, executor, progress)
-    raise SystemExit(outcomes.print_outcomes(finished, request.results, as_json))
+    raise SystemExit(outcomes.print_outcomes(finished, request, as_json))

@@ -1,10 +1,10 @@
-"""Executors say where compiles and timings run."""
+"""Executors say where the work runs: a process for each compile slot, and a runner for each GPU."""
 
 from collections.abc import Sequence
 from typing import Protocol
 
 from tuner.build.builder import Compile
-from tuner.measure.trial import Bench
+from tuner.executors.link import Link
 
 
 class Executor(Protocol):
@@ -16,10 +16,12 @@ class Executor(Protocol):
     def memory_bytes(self) -> int:
         """What the compiles may use between them."""
 
-    def benches(self) -> Sequence[Bench]:
-        """One for each GPU; none where there is no GPU. A GPU that torch cannot use is an error."""
+    def open_gpus(self) -> Sequence[Link]:
+        """Starts a runner process for each GPU. There are none where there is no GPU.
 
-    def keep_only(self, benches: Sequence[Bench]) -> None:
-        """Gives the other GPUs back."""
+        Raises:
+            TuneError: There is a GPU, and torch or Ray cannot use it.
+        """
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Ends every process that it started."""

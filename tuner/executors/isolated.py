@@ -1,19 +1,27 @@
 """A bench and a compiler that each live in a worker, where a failure costs one candidate."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tuner.build.recipe import Compiled, Failure, Recipe
 from tuner.devices import Card
 from tuner.errors import TuneError
 from tuner.executors.process import Worker, WorkerLostError
+from tuner.executors.worker import GRACE_S
 from tuner.gpu.releases import require_torch
 from tuner.kernels.candidate import Candidate
-from tuner.measure.trial import GpuLostError, Status, Trial, Verdict
+from tuner.measure import runoff
+from tuner.measure.trial import Bench, GpuLostError, Status, Trial, Verdict
 from tuner.ops.problem import Problem
 
+Action = str | Callable[..., Any]
+
+SCREENING_SAMPLES = 3
 START_DEADLINE_S = 300
+DISCOVERY_DEADLINE_S = 300
 # Room for a library's lazy start-up and a problem's reference.
 CALL_DEADLINE_S = 60
 ROOFLINES_PER_CALL = 1000
@@ -30,6 +38,12 @@ def open_bench(index: int) -> object:
 
 
 class IsolatedBench:
+    """One GPU's `Bench`, in a worker process that is started again after a crash or a hang.
+
+    A candidate's screening and a whole run-off each take one call of the worker: a call for each
+    sample would leave the GPU idle for a tenth of a race.
+    """
+
     def __init__(
         self,
         index: int,
@@ -39,6 +53,7 @@ class IsolatedBench:
         self.worker = Worker(functools.partial(opener, index))
         self._deadline_s = deadline_s
         self._losses = 0
+        self._is_preparing = False
         self.worker.start()
 
     @functools.cached_property
@@ -56,9 +71,40 @@ class IsolatedBench:
     def sample(self, trial: Trial, count: int) -> Verdict:
         return self._verdict("sample", trial, count)
 
-    def discover(self, problem: Problem, backend: str) -> list[Candidate]:
+    def screen(self, trial: Trial, hopeless_us: float) -> Verdict:
+        """Checks the trial and takes a few samples, or just one if that is over `hopeless_us`."""
+        return self._verdict(_screen, trial, hopeless_us)
+
+    def run_off(
+        self, trials: Sequence[Trial], reported: Collection[Candidate]
+    ) -> dict[Candidate, Verdict]:
+        """Each finalist's interleaved samples, or its failure. See `runoff.run_off`."""
+        deadline_s = self._deadline_s + len(trials) * self._slowest_s(trials[0].problem)
+        with contextlib.suppress(WorkerLostError):
+            verdicts = dict(self._call(_run_off, trials, reported, deadline_s=deadline_s))
+            if not any(verdict.status.spoils_worker for verdict in verdicts.values()):
+                return verdicts
+            self.worker.stop()
+        # One call for each sample shows which finalist is to blame.
+        return _run_off(self, trials, reported)
+
+    def prepare(self, problem: Problem, backend: str, place: int) -> str | None:
+        """It has no deadline: a library's first build can take many minutes."""
+        self._is_preparing = True
         try:
-            return list(self._call("discover", problem, backend, deadline_s=START_DEADLINE_S))
+            fault: str | None = self._call("prepare", problem, backend, place, deadline_s=None)
+        except WorkerLostError as loss:
+            return f"{Status.CRASHED}: {loss}"
+        finally:
+            self._is_preparing = False
+        return fault
+
+    def discover(
+        self, problem: Problem, backend: str, deadline_s: float = DISCOVERY_DEADLINE_S
+    ) -> list[Candidate]:
+        """None are found if the search crashes or takes too long."""
+        try:
+            return list(self._call("discover", problem, backend, deadline_s=deadline_s))
         except WorkerLostError:
             return []
 
@@ -69,31 +115,37 @@ class IsolatedBench:
             except WorkerLostError:
                 self._losses += 1
 
-    def _verdict(self, method: str, trial: Trial, *arguments: object) -> Verdict:
-        slowest_s = ROOFLINES_PER_CALL * trial.problem.roofline_us(self.card.device) / 1e6
+    def close(self) -> None:
+        """A library that is in the middle of a build gets time to remove its lock file."""
+        self.worker.stop(for_good=True, grace_s=GRACE_S * self._is_preparing)
+
+    def _slowest_s(self, problem: Problem) -> float:
+        return ROOFLINES_PER_CALL * problem.roofline_us(self.card.device) / 1e6
+
+    def _verdict(self, action: Action, trial: Trial, *arguments: object) -> Verdict:
+        deadline_s = self._deadline_s + self._slowest_s(trial.problem)
         try:
-            verdict: Verdict = self._call(
-                method, trial, *arguments, deadline_s=self._deadline_s + slowest_s
-            )
+            verdict: Verdict = self._call(action, trial, *arguments, deadline_s=deadline_s)
         except WorkerLostError as loss:
             self._losses += 1
             if self._losses >= LOSSES_IN_A_ROW:
                 raise GpuLostError(
                     f"{self._losses} kernels in a row failed; last: {loss}"
                 ) from None
-            return Verdict(Status.HUNG if loss.hung else Status.CRASHED, detail=str(loss))
+            status = Status.HUNG if loss.hung else Status.CRASHED
+            return Verdict(status, detail=str(loss), lasting=not loss.killed)
         self._losses = 0
         if verdict.status.spoils_worker:
             self.worker.stop()
         return verdict
 
-    def _call(self, method: str, *arguments: object, deadline_s: float) -> Any:
+    def _call(self, action: Action, *arguments: object, deadline_s: float | None) -> Any:
         if not self.worker.is_running:
             try:
                 self._await_start()
             except TuneError as error:
                 raise GpuLostError(str(error)) from None
-        return self.worker.call(method, *arguments, deadline_s=deadline_s)
+        return self.worker.call(action, *arguments, deadline_s=deadline_s)
 
     def _await_start(self) -> tuple[Card, int]:
         try:
@@ -101,6 +153,35 @@ class IsolatedBench:
         except WorkerLostError as loss:
             raise GpuLostError(f"its worker does not start: {loss}") from None
         return card, count
+
+
+def _screen(bench: Bench, trial: Trial, hopeless_us: float) -> Verdict:
+    if not (checked := bench.check(trial)).passed:
+        return checked
+    if not (first := bench.sample(trial, 1)).passed:
+        return first
+    samples_us = first.samples_us
+    if samples_us[0] < hopeless_us:
+        if not (more := bench.sample(trial, SCREENING_SAMPLES - 1)).passed:
+            return more
+        samples_us += more.samples_us
+    return replace(checked, samples_us=samples_us)
+
+
+def _run_off(
+    bench: Bench, trials: Sequence[Trial], reported: Collection[Candidate]
+) -> dict[Candidate, Verdict]:
+    by_candidate = {trial.candidate: trial for trial in trials}
+    failures: dict[Candidate, Verdict] = {}
+
+    def sample(candidate: Candidate) -> float | None:
+        if (verdict := bench.sample(by_candidate[candidate], 1)).passed:
+            return verdict.samples_us[0]
+        failures[candidate] = verdict
+        return None
+
+    samples = runoff.run_off(list(by_candidate), sample, reported)
+    return failures | {c: Verdict(Status.PASSED, samples_us=tuple(s)) for c, s in samples.items()}
 
 
 class _Compiler:

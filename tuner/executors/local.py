@@ -1,12 +1,22 @@
 """This machine's cores and GPUs."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any, TypeVar
 
 from tuner.errors import TuneError
 from tuner.executors.isolated import IsolatedBench, IsolatedCompiler
-from tuner.measure.trial import Bench, GpuLostError
+from tuner.executors.link import Link, host
+from tuner.executors.process import Child
+from tuner.executors.worker import GRACE_S
+from tuner.measure.trial import GpuLostError
+
+OpenBench = Callable[[int], IsolatedBench]
+G = TypeVar("G", IsolatedBench, Link)
 
 DEVICE_FILES = ("/dev/kfd", "/dev/nvidiactl")
 PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -43,46 +53,89 @@ def _cgroup_limit(name: str) -> list[int]:
 
 
 class LocalExecutor:
-    def __init__(
-        self, jobs: int | None = None, bench: Callable[[int], IsolatedBench] | None = None
-    ) -> None:
+    """The `Executor` of this machine.
+
+    Args:
+        jobs: Compiles at a time. Default: the usable cores.
+        bench: Opens the GPU with an index. It is sent to each runner, so it must pickle.
+    """
+
+    def __init__(self, jobs: int | None = None, bench: OpenBench | None = None) -> None:
         self.compilers = [IsolatedCompiler() for _ in range(jobs or usable_cores())]
         self.memory_bytes = usable_memory_bytes()
         self._bench = bench or (IsolatedBench if has_gpu() else None)
         self._benches: list[IsolatedBench] = []
+        self._opened: list[IsolatedBench | Link] = []
+
+    def open_gpus(self) -> Sequence[Link]:
+        return self._open_each(functools.partial(ProcessLink, self._bench)) if self._bench else []
 
     def benches(self) -> Sequence[IsolatedBench]:
+        """Each GPU's worker without a runner, for a caller that checks and times by itself."""
         if self._bench and not self._benches:
-            # These start while the first GPU's worker imports torch.
-            for compiler in self.compilers[:WARM_COMPILERS] if self._bench is IsolatedBench else ():
-                compiler.warm_up()
-            try:
-                count = self._count_gpus(self._bench)
-            except (TuneError, GpuLostError) as error:
-                raise TuneError(
-                    f"this machine has a GPU, but it cannot be used: {error}. "
-                    "To tune without timing, pass --mode predict"
-                ) from None
-            self._benches += map(self._bench, range(len(self._benches), count))
+            self._benches = self._open_each(self._bench)
         return self._benches
 
-    def keep_only(self, benches: Sequence[Bench]) -> None:
-        for bench in self._benches:
-            if bench not in benches:
-                bench.worker.stop()
+    def close(self) -> None:
+        for compiler in self.compilers:
+            compiler.worker.stop(for_good=True)
+        for gpu in self._opened:
+            gpu.close()
 
-    def _count_gpus(self, open_bench: Callable[[int], IsolatedBench]) -> int:
-        """Asks the first GPU's worker; if that one is broken, the second's."""
-        self._benches.append(open_bench(0))
+    def _open_each(self, open_gpu: Callable[[int], G]) -> list[G]:
+        """The first GPU's worker says how many there are; if it is broken, the second's."""
+        gpus: list[G] = []
+
+        def add() -> G:
+            gpus.append(open_gpu(len(gpus)))
+            self._opened.append(gpus[-1])
+            return gpus[-1]
+
+        first = add()
+        # These start while the first GPU's worker imports torch.
+        for compiler in self.compilers[:WARM_COMPILERS] if self._bench is IsolatedBench else ():
+            compiler.warm_up()
         try:
-            return self._benches[0].description[1]
-        except GpuLostError as loss:
-            self._benches.append(open_bench(1))
             try:
-                return self._benches[1].description[1]
-            except GpuLostError:
-                raise loss from None
+                count = first.description[1]
+            except GpuLostError as loss:
+                try:
+                    count = add().description[1]
+                except (TuneError, GpuLostError):
+                    raise loss from None
+        except (TuneError, GpuLostError) as error:
+            raise TuneError(
+                f"this machine has a GPU, but it cannot be used: {error}. "
+                "To tune without timing, pass --mode predict"
+            ) from None
+        while len(gpus) < count:
+            add()
+        return gpus
+
+
+class ProcessLink(Link):
+    """The link to a runner that is a child of this process."""
+
+    def __init__(self, open_bench: OpenBench, index: int) -> None:
+        self._child = Child(functools.partial(_host_in_child, open_bench, index))
+        self._is_closed = False
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(OSError):
+            self._child.connection.send(message)
+
+    def receive(self) -> Any:
+        try:
+            return self._child.connection.recv()
+        except (EOFError, OSError):
+            raise GpuLostError(f"its runner ended: {self._child.last_words()}") from None
 
     def close(self) -> None:
-        for worker in [c.worker for c in self.compilers] + [b.worker for b in self._benches]:
-            worker.stop(for_good=True)
+        if not self._is_closed:
+            self._is_closed = True
+            self._child.end(grace_s=2 * GRACE_S)  # its worker may need a grace of its own
+
+
+def _host_in_child(open_bench: OpenBench, index: int, connection: Connection) -> None:
+    with contextlib.closing(open_bench(index)) as bench:
+        host(bench, connection.recv, connection.send)

@@ -1,6 +1,7 @@
-"""An object in a process of its own, so that a crash or a hang costs one call."""
+"""Child processes that end with their parent, and an object that lives in one."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import shutil
@@ -10,10 +11,12 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+
+from tuner import settings
+from tuner.executors.worker import answer_calls
 
 # Python puts the working folder first on its path, where a user's `tuner.py` or `aiter/` may lie.
 _START = (
@@ -22,97 +25,115 @@ _START = (
 
 
 class WorkerLostError(Exception):
-    def __init__(self, cause: str, *, hung: bool = False) -> None:
+    def __init__(self, cause: str, *, hung: bool = False, killed: bool = False) -> None:
         super().__init__(cause)
         self.hung = hung
+        self.killed = killed
+        """From outside, as the system does when memory runs out."""
 
 
-@dataclass(frozen=True)
-class _Running:
-    process: subprocess.Popen[bytes]
-    connection: Connection
-    scratch: Path
+class Child:
+    """A new Python that runs `main(connection)` under our settings, in its own process group."""
 
-
-class Worker:
-    """Starts on first use, and again after a loss. One thread calls it at a time."""
-
-    def __init__(self, factory: Callable[[], object], niceness: int = 0) -> None:
-        self._factory = factory
-        self._niceness = niceness
-        self._running: _Running | None = None
-        self._closed = False
-        self._lock = threading.Lock()
-
-    @property
-    def is_running(self) -> bool:
-        return self._running is not None
-
-    def start(self) -> _Running:
-        with self._lock:
-            if self._closed:
-                raise InterruptedError("the run is over")
-            self._running = self._running or self._spawn()
-            return self._running
-
-    def call(self, method: str, *arguments: object, deadline_s: float) -> Any:
-        """Raises the method's `TuneError`; any other exception ends the worker."""
-        running = self.start()
-        try:
-            running.connection.send((method, arguments))
-            if not running.connection.poll(deadline_s):
-                self.stop()
-                raise WorkerLostError(f"no answer in {deadline_s:.0f} s", hung=True)
-            result, error = running.connection.recv()
-        except (EOFError, OSError):
-            if self._closed:
-                raise InterruptedError("the run is over") from None
-            cause = _last_words(running)
-            self.stop()
-            raise WorkerLostError(cause) from None
-        if error:
-            raise error
-        return result
-
-    def stop(self, *, for_good: bool = False) -> None:
-        with self._lock:
-            self._closed |= for_good
-            running, self._running = self._running, None
-        if running:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(running.process.pid, signal.SIGKILL)
-            # A process that is stuck in the GPU driver may never end.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                running.process.communicate(timeout=10)
-            shutil.rmtree(running.scratch, ignore_errors=True)
-
-    def _spawn(self) -> _Running:
-        ours, theirs = multiprocessing.Pipe()
-        scratch = Path(tempfile.mkdtemp(prefix="tune-worker-"))
-        command = [sys.executable, "-c", _START]
-        with theirs, (scratch / "output").open("wb") as output:
-            process = subprocess.Popen(
-                [*command, str(theirs.fileno()), scratch],
+    def __init__(self, main: Callable[[Connection], None], niceness: int = 0) -> None:
+        self.connection, theirs = multiprocessing.Pipe()
+        self.scratch = Path(tempfile.mkdtemp(prefix="tune-worker-"))
+        with theirs, (self.scratch / "output").open("wb") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), self.scratch],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
                 env=os.environ
-                | {"TMPDIR": str(scratch), "PYTHONPATH": os.pathsep.join(sys.path)}
+                | {"TMPDIR": str(self.scratch), "PYTHONPATH": os.pathsep.join(sys.path)}
                 | {"OPENBLAS_NUM_THREADS": "1"},  # numpy's pool would only slow the start
             )
-        if self._niceness:
-            os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + self._niceness)
-        ours.send(self._factory)
-        return _Running(process, ours, scratch)
+        if niceness:
+            os.setpriority(os.PRIO_PROCESS, self.process.pid, os.nice(0) + niceness)
+        self.connection.send(settings.current())
+        self.connection.send(main)
+
+    def end(self, grace_s: float = 0) -> None:
+        """Kills it and its children. With `grace_s`, it is first asked to end by itself."""
+        if grace_s:
+            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(self.process.pid, signal.SIGTERM)
+                self.process.wait(grace_s)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        # A process that is stuck in the GPU driver may never end.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.communicate(timeout=10)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def last_words(self) -> str:
+        """How it ended, once its connection has closed."""
+        try:
+            code = self.process.wait(timeout=10)
+            lines = (self.scratch / "output").read_text(errors="replace").strip().splitlines()
+        except (subprocess.TimeoutExpired, OSError):
+            return "the worker stopped answering"
+        ending = (signal.strsignal(-code) or "killed") if code < 0 else f"exit code {code}"
+        return f"{ending}: {lines[-1][:300]}" if lines else ending
 
 
-def _last_words(running: _Running) -> str:
-    try:
-        code = running.process.wait(timeout=10)
-        lines = (running.scratch / "output").read_text(errors="replace").strip().splitlines()
-    except (subprocess.TimeoutExpired, OSError):
-        return "the worker stopped answering"
-    ending = (signal.strsignal(-code) or "killed") if code < 0 else f"exit code {code}"
-    return f"{ending}: {lines[-1][:300]}" if lines else ending
+class Worker:
+    """An object in a child process, so that a crash or a hang costs one call.
+
+    The process starts on first use, and again after a loss. One thread calls it at a time.
+    """
+
+    def __init__(self, factory: Callable[[], object], niceness: int = 0) -> None:
+        self._main = functools.partial(answer_calls, factory)
+        self._niceness = niceness
+        self._child: Child | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+
+    @property
+    def is_running(self) -> bool:
+        return self._child is not None
+
+    def start(self) -> Child:
+        with self._lock:
+            if self._closed:
+                raise InterruptedError("the run is over")
+            self._child = self._child or Child(self._main, self._niceness)
+            return self._child
+
+    def call(
+        self, action: str | Callable[..., Any], *arguments: object, deadline_s: float | None
+    ) -> Any:
+        """Runs a method of the object, or a function that takes the object first.
+
+        Raises:
+            TuneError: The action raised it. Any other exception ends the worker.
+            WorkerLostError: The worker ended, or gave no answer by the deadline.
+            InterruptedError: The worker has been stopped for good.
+        """
+        child = self.start()
+        try:
+            child.connection.send((action, arguments))
+            if not child.connection.poll(deadline_s):
+                self.stop()
+                raise WorkerLostError(f"no answer in {deadline_s:.0f} s", hung=True)
+            result, error = child.connection.recv()
+        except (EOFError, OSError):
+            if self._closed:
+                raise InterruptedError("the run is over") from None
+            cause = child.last_words()
+            killed = child.process.returncode == -signal.SIGKILL
+            self.stop()
+            raise WorkerLostError(cause, killed=killed) from None
+        if error:
+            raise error
+        return result
+
+    def stop(self, *, for_good: bool = False, grace_s: float = 0) -> None:
+        with self._lock:
+            self._closed |= for_good
+            child, self._child = self._child, None
+        if child:
+            child.end(grace_s)

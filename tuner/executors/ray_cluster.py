@@ -1,55 +1,50 @@
 """A Ray cluster's cores and GPUs. Ray places compiles and retries them; an actor holds each GPU."""
 
+import collections
 import contextlib
 import functools
+import itertools
 import logging
 import math
-import os
 import signal
 import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tuner.build.recipe import Compiled, Failure, Recipe
 from tuner.devices import Card
 from tuner.errors import TuneError
 from tuner.executors import ray_node
 from tuner.executors.isolated import IsolatedBench
-from tuner.kernels.candidate import Candidate
-from tuner.measure.trial import Bench, GpuLostError, Trial, Verdict
-from tuner.ops.problem import Problem
+from tuner.executors.link import Link
+from tuner.executors.local import OpenBench
+from tuner.measure.trial import GpuLostError
 
 CONNECT_DEADLINE_S = 10
 PLACEMENT_DEADLINE_S = 120
 RETRIES = 3
 POLL_S = 0.5
 GET_DEADLINE_S = 5
-# They describe the run. Paths describe a machine, so each node keeps its own.
-FORWARDED_SETTINGS = ("TUNE_OFFLINE", "TUNE_CK_FLAGS")
 
 
 class RayExecutor:
-    """Uses the nodes that are alive when it connects."""
+    """The `Executor` of a Ray cluster. It uses the nodes that are alive when it connects."""
 
     def __init__(
-        self,
-        address: str,
-        jobs: int | None = None,
-        bench: Callable[[int], IsolatedBench] = IsolatedBench,
+        self, address: str, jobs: int | None = None, bench: OpenBench = IsolatedBench
     ) -> None:
-        self._link = _Link(address)
+        self._cluster = _Cluster(address)
         self._open_bench = bench
-        self._benches: list[RayBench] = []
-        self._settings = {n: os.environ[n] for n in FORWARDED_SETTINGS if n in os.environ}
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self._gpus = sum(int(node.get("GPU", 0)) for node in nodes)
-        compiling = [node for node in nodes if node.get("CPU", 0) >= 1]
+        self._setup = ray_node.Setup.of_this_process()
+        self._nodes = [node for node in ray.nodes() if node["Alive"]]
+        compiling = [n["Resources"] for n in self._nodes if n["Resources"].get("CPU", 0) >= 1]
         if not compiling:
             self.close()
             raise TuneError(f"--ray {address}: no node has a CPU to compile on; add one")
@@ -58,79 +53,86 @@ class RayExecutor:
         self._smallest_memory_bytes = min(int(node["memory"]) for node in compiling)
         self._task = ray.remote(num_cpus=1, max_retries=RETRIES)(ray_node.compile_batch)
 
-    def benches(self) -> Sequence["RayBench"]:
-        if not self._benches:
-            # No restarts: the new actor could get another GPU in the middle of a race.
-            actor = ray.remote(num_gpus=1, num_cpus=0, max_restarts=0)(ray_node.NodeBench)
-            self._benches = [
-                RayBench(self._link, actor.remote(self._open_bench, self._settings))
-                for _ in range(self._gpus)
-            ]
-        return self._benches
-
-    def keep_only(self, benches: Sequence[Bench]) -> None:
-        for bench in self._benches:
-            if bench not in benches:
-                ray.kill(bench.actor)
+    def open_gpus(self) -> Sequence[Link]:
+        count = sum(int(node["Resources"].get("GPU", 0)) for node in self._nodes)
+        if not count:
+            self._require_no_hidden_gpu()
+        # No restarts: the new actor could get another GPU in the middle of a race. One of its
+        # threads waits for the runner's messages, while the other hands over the driver's.
+        options = {"num_gpus": 1, "num_cpus": 0, "max_restarts": 0, "max_concurrency": 2}
+        actor = ray.remote(**options)(ray_node.RunnerActor)
+        actors = [actor.remote(self._open_bench, self._setup) for _ in range(count)]
+        return [RayLink(self._cluster, each) for each in actors]
 
     def close(self) -> None:
-        self._link.close()
+        self._cluster.close()
+
+    def _require_no_hidden_gpu(self) -> None:
+        """A cluster that has GPUs and does not offer them must not end in a prediction."""
+        look = ray.remote(num_cpus=0)(ray_node.look_for_gpu)
+        deadline = time.monotonic() + PLACEMENT_DEADLINE_S
+        for node in self._nodes:
+            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            with contextlib.suppress(ray.exceptions.RayError):  # the node has just left
+                if self._cluster.ask(look.options(scheduling_strategy=there), deadline=deadline):
+                    raise TuneError(
+                        f"node {node['NodeManagerAddress']} has a GPU that Ray does not see; start "
+                        "Ray there with --num-gpus=N, or install amdsmi first. To tune without "
+                        "timing, pass --mode predict"
+                    )
 
     def _compile(self, batch: Sequence[Recipe]) -> Compiled | Failure:
         memory_bytes = min(batch[0].memory_bytes, self._smallest_memory_bytes)
         task = self._task.options(memory=memory_bytes)
         deadline = time.monotonic() + (1 + RETRIES) * sum(recipe.deadline_s for recipe in batch)
         try:
-            outcome: Compiled | Failure = self._link.ask(
-                task, batch, batch[0].toolchain(), self._settings, deadline=deadline
+            outcome: Compiled | Failure = self._cluster.ask(
+                task, batch, batch[0].toolchain(), self._setup, deadline=deadline
             )
         except ray.exceptions.RayError as loss:
             return Failure(f"the compile was lost: {_cause(loss)}", lasting=False)
         return outcome
 
 
-class RayBench:
-    def __init__(self, link: "_Link", actor: Any) -> None:
-        self.actor = actor
-        self._link = link
+class RayLink(Link):
+    """The link to a runner that is a Ray actor."""
+
+    shares_files = False
+
+    def __init__(self, cluster: "_Cluster", actor: Any) -> None:
+        self._cluster, self._actor = cluster, actor
         self._placed_by = time.monotonic() + PLACEMENT_DEADLINE_S
-        self._sent: set[Path] = set()
+        self._numbers = itertools.count()
+        self._arrived: collections.deque[object] = collections.deque()
 
     @functools.cached_property
     def card(self) -> Card:
-        self._ask(self.actor.is_placed, deadline=self._placed_by)
-        card: Card = self._ask(self.actor.card)
-        return card
+        label = self._ask(self._actor.label, self._placed_by)
+        return replace(self.description[0], label=label)
 
-    def check(self, trial: Trial) -> Verdict:
-        return self._attempt("check", trial)
+    def send(self, message: object) -> None:
+        with contextlib.suppress(InterruptedError), self._cluster.calling():
+            self._actor.deliver.remote(next(self._numbers), message)
 
-    def sample(self, trial: Trial, count: int) -> Verdict:
-        return self._attempt("sample", trial, count)
+    def receive(self) -> Any:
+        if not self._arrived:
+            self._arrived += self._ask(self._actor.collect)
+        return self._arrived.popleft()
 
-    def discover(self, problem: Problem, backend: str) -> list[Candidate]:
-        return list(self._ask(self.actor.call, "discover", problem, backend))
+    def close(self) -> None:
+        with contextlib.suppress(InterruptedError), self._cluster.calling():
+            ray.kill(self._actor)
 
-    def release(self, problem: Problem) -> None:
-        self._ask(self.actor.call, "release", problem)
-
-    def _attempt(self, method: str, trial: Trial, *arguments: object) -> Verdict:
-        unsent = {build.file for build in trial.builds} - self._sent
-        blobs = [file.read_bytes() for file in unsent]
-        verdict: Verdict = self._ask(self.actor.attempt, method, trial, blobs, *arguments)
-        self._sent |= unsent
-        return verdict
-
-    def _ask(self, method: Any, *arguments: object, deadline: float = math.inf) -> Any:
+    def _ask(self, method: Any, deadline: float = math.inf) -> Any:
         try:
-            return self._link.ask(method, *arguments, deadline=deadline)
+            return self._cluster.ask(method, deadline=deadline)
         except ray.exceptions.GetTimeoutError:
             raise GpuLostError("Ray did not grant it; another job may hold it") from None
-        except ray.exceptions.RayError as loss:
+        except (ray.exceptions.RayError, InterruptedError) as loss:
             raise GpuLostError(f"Ray lost it: {_cause(loss)}") from None
 
 
-class _Link:
+class _Cluster:
     """The connection. Ray must not be shut down under a call, nor called afterwards."""
 
     def __init__(self, address: str) -> None:
@@ -153,7 +155,7 @@ class _Link:
         self._cleanup.callback(ray.shutdown)
 
     def ask(self, remote: Any, *arguments: object, deadline: float) -> Any:
-        with self._calling():
+        with self.calling():
             reference = remote.remote(*arguments)
             while not ray.wait([reference], timeout=POLL_S)[0] and time.monotonic() < deadline:
                 self._require_open()
@@ -169,7 +171,7 @@ class _Link:
         self._cleanup.close()
 
     @contextlib.contextmanager
-    def _calling(self) -> Iterator[None]:
+    def calling(self) -> Iterator[None]:
         with self._changed:
             self._require_open()
             self._calls += 1

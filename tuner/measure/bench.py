@@ -146,6 +146,18 @@ class GpuBench:
         self._sharing.note_samples()
         return verdict
 
+    def prepare(self, problem: Problem, backend: str, place: int) -> str | None:
+        inputs = self._setup(problem).inputs
+        family = registry.families_for(problem, self._gpu.device, [backend])[place]
+
+        def attempt() -> Verdict:
+            family.prepare(problem, self._gpu, inputs)
+            self._gpu.synchronize()
+            return Verdict(Status.PASSED)
+
+        verdict = self._verdict(attempt)
+        return None if verdict.passed else verdict.detail or verdict.status
+
     def discover(self, problem: Problem, backend: str) -> list[Candidate]:
         inputs = self._setup(problem).inputs
         families = registry.families_for(problem, self._gpu.device, [backend])
@@ -181,7 +193,8 @@ class GpuBench:
         except Exception as error:  # a library refuses a call with whatever kind it likes
             # After a fault on the device this raises too, which ends the worker.
             self._gpu.synchronize()
-            return Verdict(Status.REFUSED, detail=_first_line(error))
+            lasting = not isinstance(error, torch.OutOfMemoryError)
+            return Verdict(Status.REFUSED, detail=_first_line(error), lasting=lasting)
 
 
 def _first_line(error: Exception) -> str:

@@ -41,6 +41,8 @@ class Verdict:
     """The worst relative error norm of any row or tile."""
     detail: str = ""
     samples_us: tuple[float, ...] = ()
+    lasting: bool = True
+    """False where the machine was at fault, as when memory ran out."""
 
     @property
     def passed(self) -> bool:
@@ -68,6 +70,9 @@ class Bench(Protocol):
     def check(self, trial: Trial) -> Verdict: ...
 
     def sample(self, trial: Trial, count: int) -> Verdict: ...
+
+    def prepare(self, problem: Problem, backend: str, place: int) -> str | None:
+        """Prepares one of the backend's families for the problem, and says why not if it fails."""
 
     def discover(self, problem: Problem, backend: str) -> list[Candidate]: ...
 

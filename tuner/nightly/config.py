@@ -48,6 +48,8 @@ class Config:
     backends: tuple[str, ...] | None = None
     space: Path | None = None
     deterministic: bool = False
+    for_aiter: bool = False
+    """The whole search goes to the kernels that AITER can run."""
     slowdown: float = DEFAULT_SLOWDOWN
     """A row that is slower than its recorded time by this share is reported."""
 
@@ -68,7 +70,7 @@ def read_config(path: Path) -> Config:
             f'{path} names no shapes; add [[models]] with name = "deepseek-v3", '
             'or [[shapes]] with file = "shapes.csv"'
         )
-    return Config(sources=sources, **settings)
+    return Config(sources=sources, for_aiter=settings.pop("for", False), **settings)
 
 
 def _each(parse: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
@@ -84,6 +86,7 @@ def _settings(folder: Path) -> Parsers:
         "backends": parse_backends,
         "space": folder.joinpath,
         "deterministic": values.boolean,
+        "for": lambda text: bool(values.one_of("aiter")(text)),
         "slowdown": parse_share,
     }
 

@@ -5,14 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tuner.devices import Card, Device
-from tuner.errors import TuneError
 from tuner.nightly.config import Source
 from tuner.ops.problem import Problem
-from tuner.search import field
-from tuner.search.request import Change, Outcome, Request
-from tuner.search.staleness import Need, need_of
+from tuner.search.plan import racing_families, refusals
+from tuner.search.request import Outcome, Request
+from tuner.search.results import DeviceTables
 from tuner.shapes.shape import Shape
-from tuner.tables.lookup import Tables
+from tuner.tables.policy import DISPATCHED, Change, Need, need_of
+from tuner.tables.row import Row
+from tuner.tables.store import Kind
 
 # What even the smallest kernel takes. It only orders shapes that have no time yet.
 LAUNCH_US = 4
@@ -33,27 +34,37 @@ class Plan:
 
 def plan(loaded: Loaded, card: Card, request: Request, *, retime_all: bool) -> Plan:
     """Missing rows, then stale ones; each group by the time that its shapes cost the models."""
-    device = card.device
-    tables = Tables(request.results, device)
+    device, calls = card.device, _calls(loaded, card.device)
+    tables = DeviceTables(request.results, device)
+    reasons = refusals(calls, device, request)
     wanted, refused, current = [], [], 0
-    for problem, calls in _calls(loaded, device).items():
-        try:
-            problem.require_fit(device)
-            field.racing_families(problem, device, request)
-        except TuneError as refusal:
-            refused.append(Outcome(problem, device, Change.FAILED, reason=str(refusal)))
+    for problem, count in calls.items():
+        if reason := reasons.get(problem) or tables.refusal(problem):
+            refused.append(Outcome(problem, device, Change.FAILED, reason=reason))
             continue
-        row = tables.row(problem)
+        row = _row_to_keep_current(problem, tables, request)
         is_allowed = not request.space.deterministic or (row and row["deterministic"] == "1")
         need = need_of(row if is_allowed else None, card)
         if need or retime_all:
             time_us = (row and row.time_us) or LAUNCH_US + problem.roofline_us(device)
-            urgency = need is Need.MISSING, need is not None, calls * time_us
+            urgency = need is Need.MISSING, need is not None, count * time_us
             wanted.append((urgency, problem, need))
         else:
             current += 1
     wanted.sort(key=lambda item: item[0], reverse=True)
     return Plan(device, {problem: need for _, problem, need in wanted}, current, refused)
+
+
+def _row_to_keep_current(problem: Problem, tables: DeviceTables, request: Request) -> Row | None:
+    """The row that dispatch runs, or the exportable one where no other is asked for or possible."""
+    exportable = tables.incumbents(problem, Kind.EXPORTABLE).main
+    if request.space.exportable:
+        return exportable
+    if (served := tables.incumbents(problem, Kind.MEASURED).served) or not exportable:
+        return served
+    families = (f for f in racing_families(problem, tables.device, request) if f.role in DISPATCHED)
+    can_be_served = any(f.rank(problem, tables.device, request.space, 1).entries for f in families)
+    return None if can_be_served else exportable
 
 
 def _calls(loaded: Loaded, device: Device) -> dict[Problem, int]:

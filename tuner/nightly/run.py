@@ -12,8 +12,7 @@ from tuner.kernels.space import Space, read_space
 from tuner.nightly.config import Config, Source
 from tuner.nightly.plan import Plan, plan
 from tuner.search import run
-from tuner.search.admission import admit
-from tuner.search.gpus import choose_devices
+from tuner.search.plan import admit, open_devices
 from tuner.search.request import Progress, Request
 from tuner.search.summary import Summary
 from tuner.shapes.shape import Shape
@@ -32,17 +31,17 @@ def run_night(
         targets=config.targets,
         mode=config.mode,  # a named mode never falls back to prediction
         backends=config.backends,
-        space=replace(space, deterministic=config.deterministic),
+        space=replace(space, deterministic=config.deterministic, exportable=config.for_aiter),
         budget_s=config.budget,
         started=started,
     )
     require_writable(request.results)
-    gpus, _ = choose_devices(request, executor, progress)
-    plans = [plan(loaded, twins[0].card, request, retime_all=retime_all) for twins in gpus]
-    for each in plans:
-        progress.note(_announcement(each))
-    work = {p.device: admit(p.needs, p.device, request, progress) for p in plans if p.needs}
-    outcomes = run.execute(request, work, gpus, executor, progress)
+    with open_devices(request, executor, progress) as (groups, _):
+        plans = [plan(loaded, group[0].card, request, retime_all=retime_all) for group in groups]
+        for each in plans:
+            progress.note(_announcement(each))
+        work = {p.device: admit(p.needs, p.device, request, progress) for p in plans if p.needs}
+        outcomes = run.execute(request, work, groups, executor, progress)
     summaries = []
     for p in plans:
         own = [*p.refused, *(outcome for outcome in outcomes if outcome.device == p.device)]

@@ -10,7 +10,7 @@ from tuner.devices import Device
 from tuner.grouping import grouped
 from tuner.ops.problem import Problem
 from tuner.report.findings import Point, Sku
-from tuner.search.history import Spread
+from tuner.search.journal import Spread
 from tuner.tabletools.diff import geomean
 from tuner.values import next_power_of_two, size
 

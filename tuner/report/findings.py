@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tuner.devices import ARCHITECTURES, Device, describe, folder_name
 from tuner.errors import TuneError
-from tuner.search.history import History, Spread, read_history
+from tuner.search.journal import History, Spread, read_history
 from tuner.search.summary import Summary
 from tuner.tables.policy import best_rows, card_name, trusted_us
 from tuner.tables.reading import bulk

@@ -1,29 +1,58 @@
-"""From candidates to trials, in the order in which their builds finish."""
+"""Compiling candidates: for a race, or ahead of time for a later run or for dispatch."""
 
+import contextlib
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
 
 from tuner.build.builder import Builder
-from tuner.build.recipe import Build, Failure
-from tuner.devices import Device
+from tuner.build.cache import Entry, KernelCache
+from tuner.build.recipe import Build, Failure, Recipe, build_id
+from tuner.devices import ARCHITECTURES, Device, describe
+from tuner.errors import TuneError
+from tuner.executors import Executor
+from tuner.files import require_writable
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.measure.trial import Trial
+from tuner.ops import OPS
 from tuner.ops.problem import Problem
+from tuner.search import plan
+from tuner.search.request import PROGRESS_INTERVAL_S, Progress, Request
+from tuner.tables.row import Row
+from tuner.tables.store import Kind, devices_in, read_table, table_path
+
+Needs = Mapping[tuple[str, str], tuple[Recipe, Row]]
+"""By digest and toolchain: a build's recipe, and a row that needs it."""
+
+
+class BuildQueue(Protocol):
+    """A `Builder`, or a runner's line to the driver's."""
+
+    def submit(
+        self, recipes: Iterable[Recipe], priority: float = 0
+    ) -> list[Future[Build | Failure]]: ...
 
 
 @dataclass(frozen=True)
-class Order:
+class PendingBuild:
+    """A candidate whose kernels have been ordered."""
+
     problem: Problem
     candidate: Candidate
     builds: Sequence[Future[Build | Failure]]
 
 
 def order_builds(
-    builder: Builder, device: Device, wanted: Iterable[tuple[Problem, Candidate]], priority: float
-) -> list[Order]:
+    builder: BuildQueue,
+    device: Device,
+    wanted: Iterable[tuple[Problem, Candidate]],
+    priority: float,
+) -> list[PendingBuild]:
+    """Submits the candidates' recipes together, so that they can share a compile."""
     listed = [
         (
             problem,
@@ -33,11 +62,13 @@ def order_builds(
         for problem, candidate in wanted
     ]
     futures = iter(builder.submit((r for *_, recipes in listed for r in recipes), priority))
-    return [Order(p, c, [next(futures) for _ in recipes]) for p, c, recipes in listed]
+    return [PendingBuild(p, c, [next(futures) for _ in recipes]) for p, c, recipes in listed]
 
 
-def as_built(orders: Sequence[Order], deadline: float) -> Iterator[tuple[Order, Trial | Failure]]:
-    """Ends early at the deadline, on the monotonic clock."""
+def as_built(
+    orders: Sequence[PendingBuild], deadline: float
+) -> Iterator[tuple[PendingBuild, Trial | Failure]]:
+    """Each candidate as soon as it is built. Ends early at the deadline, on the monotonic clock."""
     waiting = list(orders)
     while waiting and time.monotonic() < deadline:
         unfinished = {future for order in waiting for future in order.builds if not future.done()}
@@ -50,3 +81,72 @@ def as_built(orders: Sequence[Order], deadline: float) -> Iterator[tuple[Order, 
         failure = next((result for result in results if isinstance(result, Failure)), None)
         builds = tuple(result for result in results if isinstance(result, Build))
         yield ready, failure or Trial(ready.problem, ready.candidate, builds)
+
+
+def build_cells(builds: Sequence[Build]) -> dict[str, str]:
+    """What a row records of its kernel's builds."""
+    if not builds:
+        return {}
+    cells = {"toolchain": builds[0].toolchain, "build": build_id(builds)}
+    heaviest = max((build.resources for build in builds), key=lambda r: (r.spills, r.registers))
+    if heaviest.registers:
+        cells |= {name: str(value) for name, value in vars(heaviest).items()}
+    return cells
+
+
+def leading_recipes(request: Request, device: Device, top: int, progress: Progress) -> list[Recipe]:
+    """Of each shape's `top` candidates in every family that would race."""
+    return [
+        recipe
+        for problem in plan.admit(request.problems, device, request, progress, plan.Action.COMPILE)
+        for family in plan.racing_families(problem, device, request)
+        for entry in family.rank(problem, device, request.space, top).entries
+        for recipe in family.recipes(problem, device, entry.candidate)
+    ]
+
+
+def build(
+    recipes: Iterable[Recipe], executor: Executor, progress: Progress
+) -> list[Build | Failure]:
+    """One result for each distinct recipe."""
+    builder = Builder(KernelCache(), executor.compilers, executor.memory_bytes)
+    with contextlib.closing(builder):
+        require_writable(builder.cache.root)
+        futures = set(builder.submit({recipe.digest: recipe for recipe in recipes}.values()))
+        progress.start(0)
+        while wait(futures, PROGRESS_INTERVAL_S).not_done:
+            progress.compiled(*builder.counts())
+        return [future.result() for future in futures]
+
+
+def needs_of_tables(results: Path) -> Needs:
+    """The builds that dispatch loads for the measured and predicted rows."""
+    keys = [key for key in devices_in(results) if key[0] in ARCHITECTURES]
+    if not keys:
+        raise TuneError(f"{results} holds no table; name a folder that `tune` wrote to")
+    tables = [(k, op, kind) for k in keys for op in OPS for kind in (Kind.MEASURED, Kind.PREDICTED)]
+    needs = {}
+    for key, op, kind in tables:
+        device = describe(*key)
+        for row in read_table(table_path(results, key, op, kind), op):
+            if row["toolchain"] and not registry.objection(row.problem, device, row.candidate):
+                family = registry.family_of(row.problem, device, row.candidate)
+                for recipe in family.recipes(row.problem, device, row.candidate):
+                    needs[recipe.digest, row["toolchain"]] = recipe, row
+    return needs
+
+
+def gather(needs: Needs, executor: Executor, progress: Progress) -> tuple[list[Entry], list[Row]]:
+    """Their entries, compiled if absent; and the rows whose build this machine cannot supply."""
+    cache = KernelCache()
+    absent = [(key[1], recipe) for key, (recipe, _) in needs.items() if not cache.get(*key)]
+    if buildable := [recipe for toolchain, recipe in absent if recipe.toolchain() == toolchain]:
+        build(buildable, executor, progress)
+    entries, lacking = [], []
+    for key, (_, row) in needs.items():
+        entry = cache.read_entry(cache.entry_path(*key))
+        if entry and isinstance(entry.content, Build):
+            entries.append(entry)
+        else:
+            lacking.append(row)
+    return entries, lacking

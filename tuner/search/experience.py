@@ -1,4 +1,4 @@
-"""What earlier shapes, earlier runs and other GPU models say about a shape."""
+"""The timing history of one GPU's runner: what neighbouring shapes say about a shape."""
 
 import math
 import threading
@@ -16,29 +16,22 @@ from tuner.search.surrogate import Observation
 
 NEAREST_SHAPES = 8
 SAMPLES_PER_SHAPE = 24
-NEAREST_WINNERS = 2
-WINNER_REACH = 1.5  # octaves
 
 Timings = Mapping[Candidate, float]
 
 
 class Experience:
-    """For one card."""
+    """The screening times of one card's shapes, and the kernels that the run has built.
 
-    def __init__(
-        self,
-        device: Device,
-        past: Mapping[Problem, Callable[[], Timings]],
-        winners: Iterable[tuple[Problem, Candidate]] = (),
-    ) -> None:
+    A runner learns from its own races, and from the nearest shapes that the driver sends it.
+    """
+
+    def __init__(self, device: Device, past: Mapping[Problem, Callable[[], Timings]]) -> None:
         self._device = device
         self._lock = threading.Lock()
         self._timings = dict(past)
         self._described: dict[Problem, dict[Family[Any], list[Observation]]] = defaultdict(dict)
-        self._winners: dict[Problem, list[Candidate]] = defaultdict(list)
-        for problem, candidate in winners:
-            self._winners[problem].append(candidate)
-        self._timed, self._won = _Kin(self._timings), _Kin(self._winners)
+        self._timed = NearestShapes(self._timings)
         self._built: set[str] = set()
 
     def learn(self, problem: Problem, timings: Timings) -> None:
@@ -57,13 +50,9 @@ class Experience:
     def observations(self, problem: Problem, family: Family[Any]) -> list[Observation]:
         """Of other shapes. This shape's own old times are never taken as current."""
         with self._lock:
-            kin = self._timed.nearest(problem, 1 + NEAREST_SHAPES)
-            others = [other for other in kin if other != problem][:NEAREST_SHAPES]
+            near = self._timed.nearest(problem, 1 + NEAREST_SHAPES)
+            others = [other for other in near if other != problem][:NEAREST_SHAPES]
             return [found for other in others for found in self._describe(other, family)]
-
-    def neighbours_winners(self, problem: Problem) -> list[Candidate]:
-        kin = self._won.nearest(problem, NEAREST_WINNERS, WINNER_REACH)
-        return [winner for other in kin for winner in self._winners[other]][:NEAREST_WINNERS]
 
     def _describe(self, problem: Problem, family: Family[Any]) -> list[Observation]:
         described = self._described[problem]
@@ -78,12 +67,12 @@ class Experience:
         return described[family]
 
 
-class _Kin:
-    """Shapes are kin when they differ only in their sizes. Distances are in octaves."""
+class NearestShapes:
+    """Finds the shapes that differ from one only in their sizes, by log2 distance."""
 
     def __init__(self, problems: Iterable[Problem]) -> None:
         self._shapes: dict[object, list[Problem]] = defaultdict(list)
-        self._octaves: dict[object, Any] = {}
+        self._logs: dict[object, Any] = {}
         self.add(problems)
 
     def add(self, problems: Iterable[Problem]) -> None:
@@ -92,12 +81,12 @@ class _Kin:
             self._shapes[problem.kind].append(problem)
             new[problem.kind].append(problem.sizes())
         for kind, sizes in new.items():
-            octaves = np.log2(sizes)
-            self._octaves[kind] = np.vstack([self._octaves.get(kind, octaves[:0]), octaves])
+            logs = np.log2(sizes)
+            self._logs[kind] = np.vstack([self._logs.get(kind, logs[:0]), logs])
 
     def nearest(self, problem: Problem, count: int, reach: float = math.inf) -> list[Problem]:
-        if problem.kind not in self._octaves:
+        if problem.kind not in self._logs:
             return []
-        distances = np.linalg.norm(self._octaves[problem.kind] - np.log2(problem.sizes()), axis=1)
+        distances = np.linalg.norm(self._logs[problem.kind] - np.log2(problem.sizes()), axis=1)
         places = np.argsort(distances, kind="stable")[:count]
         return [self._shapes[problem.kind][at] for at in places if distances[at] <= reach]

@@ -1,29 +1,29 @@
-"""Every verdict and sample, in SQLite. It gives resume, experience and reports."""
+"""Every verdict and sample, in SQLite. Runs resume and learn from it, and reports draw on it."""
 
 import contextlib
-import functools
 import json
 import sqlite3
 import statistics
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuner.devices import Card, describe
 from tuner.errors import TuneError
 from tuner.kernels.candidate import Candidate
-from tuner.measure.trial import Verdict
+from tuner.measure.trial import Status, Verdict
 from tuner.ops import OPS
 from tuner.ops.problem import Problem
-from tuner.search.request import Change, Outcome
+from tuner.search.request import Outcome
+from tuner.tables.policy import Change
 from tuner.tables.row import Row
-from tuner.tables.store import state_dir
+from tuner.tables.store import Kind, state_dir
 
 FORMAT = 1
+# `exports` adds to a row of `shapes`. Older journals lack it, and gain it when they are written to.
 _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS runs (
     id INTEGER PRIMARY KEY, signature TEXT NOT NULL, started REAL NOT NULL, ended REAL);
@@ -36,18 +36,23 @@ CREATE TABLE IF NOT EXISTS trials (
     shape INTEGER NOT NULL REFERENCES shapes, phase TEXT NOT NULL,
     backend TEXT NOT NULL, kernel TEXT NOT NULL, split_k INTEGER NOT NULL,
     status TEXT NOT NULL, error REAL, detail TEXT NOT NULL, samples_us TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS exports (
+    shape INTEGER PRIMARY KEY REFERENCES shapes,
+    kind TEXT NOT NULL, exportable TEXT, rival_faults TEXT NOT NULL);
 CREATE INDEX IF NOT EXISTS trials_of_shape ON trials (shape);
 PRAGMA user_version = {FORMAT};
 """
 _SAME_CARD = "gfx = ? AND cu_num = ? AND card = ? AND driver = ?"
-OUTCOME_COLUMNS = (
-    "gfx, cu_num, card, op, problem, change, valid, row, previous, previous_us, rejected"
-)
+_OUTCOME = "gfx, cu_num, card, op, problem, change, valid, row, previous, previous_us, rejected"
+# The machine may have been at fault, and trying again is quick.
+_TRIED_AGAIN = (Status.NOT_BUILT, Status.REFUSED)
 
 
 class Entry(NamedTuple):
+    """One trial of one candidate."""
+
     phase: str
-    """`screen` or `final`; for a stage of the problem, `stage` and its description."""
+    """`discover`, `screen`, `final` or `unaligned`; for a stage, `stage` and its description."""
     candidate: Candidate
     verdict: Verdict
 
@@ -56,14 +61,22 @@ def journal_path(results: Path) -> Path:
     return results / ".tune" / "journal.sqlite"
 
 
+def reusable(entries: Iterable[Entry]) -> list[Entry]:
+    """The trials that another race for the same shape need not repeat. It holds its own finals."""
+    early = (entry for entry in entries if entry.phase not in ("final", "unaligned"))
+    return [entry for entry in early if entry.verdict.status not in _TRIED_AGAIN]
+
+
 class Journal:
-    """Opens the unfinished run with this signature, or starts one."""
+    """Opens the unfinished run with this signature, or starts one. One thread uses it.
+
+    Its methods raise `TuneError` if the file is damaged or the disk is full.
+    """
 
     def __init__(self, results: Path, signature: str) -> None:
         self._path = state_dir(results) / journal_path(results).name
-        self._lock = threading.Lock()
-        with journal_errors(self._path):
-            self._connection = sqlite3.connect(self._path, timeout=60, check_same_thread=False)
+        with _errors(self._path):
+            self._database = sqlite3.connect(self._path, timeout=60)
         with self._transaction() as database:
             if (found := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
                 raise TuneError(f"{self._path} has format {found}, from a newer tune; upgrade")
@@ -77,23 +90,40 @@ class Journal:
                 else database.execute(start, [signature, time.time()]).lastrowid
             )
 
-    def finished(self, card: Card) -> dict[Problem, Outcome]:
-        """The shapes for which this run already has a winner."""
-        query = f"SELECT {OUTCOME_COLUMNS} FROM shapes WHERE run = ? AND {_SAME_CARD} ORDER BY id"
-        outcomes = (
-            stored_outcome(*found) for found in self._select(query, self._run, *_card(card))
+    def so_far(self, card: Card) -> tuple[dict[Problem, Outcome], dict[Problem, list[Entry]]]:
+        """The shapes that this run has finished, and the trials of those that it had to leave."""
+        latest = f"SELECT max(id) FROM shapes WHERE run = ? AND {_SAME_CARD} GROUP BY op, problem"
+        query = (
+            f"SELECT id, kind, exportable, rival_faults, {_OUTCOME} FROM shapes "
+            f"LEFT JOIN exports ON shape = id WHERE id IN ({latest})"
         )
-        return {
-            o.problem: replace(o, device=card.device, change=Change.RESUMED)
-            for o in outcomes
-            if o.row
-        }
+        finished, left = {}, {}
+        with self._transaction() as database:
+            found = database.execute(query, [self._run, *_card(card)]).fetchall()
+            for shape, kind, exportable, faults, *stored in found:
+                outcome = _outcome(*stored)
+                if outcome.change is Change.LEFT:
+                    left[outcome.problem] = reusable(_entries(database, shape))
+                elif outcome.row and outcome.change is not Change.UNTIMED:
+                    finished[outcome.problem] = replace(
+                        outcome,
+                        device=card.device,
+                        change=Change.RESUMED,
+                        kind=Kind(kind or Kind.MEASURED),
+                        exportable=_row(card.device.key, outcome.problem, exportable),
+                        rival_faults=json.loads(faults or "{}"),
+                    )
+        return finished, left
 
-    def past(self, card: Card) -> dict[Problem, Callable[[], dict[Candidate, float]]]:
-        """For each shape that this model of card has timed, a reader of its latest times."""
+    def timed_shapes(self, card: Card) -> dict[Problem, int]:
+        """Each shape that this model of card has timed, with the number of its latest race."""
         query = f"SELECT max(id), op, problem FROM shapes WHERE {_SAME_CARD} GROUP BY op, problem"
-        found = self._select(query, *_card(card))
-        return {_problem(op, text): functools.partial(self._times, i) for i, op, text in found}
+        with self._transaction() as database:
+            return {_problem(op, text): i for i, op, text in database.execute(query, _card(card))}
+
+    def screened_times(self, race: int) -> dict[Candidate, float]:
+        with self._transaction() as database:
+            return _screened_times(database, race)
 
     def record(self, card: Card, races: Iterable[tuple[Outcome, Sequence[Entry]]]) -> None:
         with self._transaction() as database:
@@ -101,73 +131,142 @@ class Journal:
                 shape = (self._run, time.time(), *_card(card), *_shape_values(outcome))
                 insert = f"INSERT INTO shapes VALUES (NULL{', ?' * len(shape)})"
                 shape_id = database.execute(insert, shape).lastrowid
-                trials = ((shape_id, *_trial_values(entry)) for entry in entries)
+                export = outcome.kind.value, _json(outcome.exportable)
+                values = (shape_id, *export, json.dumps(outcome.rival_faults))
+                database.execute("INSERT INTO exports VALUES (?, ?, ?, ?)", values)
+                trials = (
+                    (shape_id, phase, *c, v.status.value, v.error, v.detail, _list(v.samples_us))
+                    for phase, c, v in entries
+                )
                 database.executemany(f"INSERT INTO trials VALUES (?{', ?' * 8})", trials)
 
     def end_run(self) -> None:
         """After this, the same command starts afresh."""
-        self._select("UPDATE runs SET ended = ? WHERE id = ?", time.time(), self._run)
+        with self._transaction() as database:
+            database.execute("UPDATE runs SET ended = ? WHERE id = ?", [time.time(), self._run])
 
     def close(self) -> None:
-        with self._lock:
-            self._connection.close()
-
-    def _times(self, shape: int) -> dict[Candidate, float]:
-        with self._transaction() as database:
-            return screened_times(database, shape)
-
-    def _select(self, query: str, *arguments: object) -> list[Any]:
-        with self._transaction() as database:
-            return database.execute(query, arguments).fetchall()
+        self._database.close()
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._lock, journal_errors(self._path), self._connection:
-            yield self._connection
+        with _errors(self._path), self._database:
+            yield self._database
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How one shape's candidates fared."""
+
+    outcome: Outcome
+    times_us: dict[Candidate, float]
+    """Of the candidates that passed the check, as screened."""
+
+
+@dataclass(frozen=True)
+class History:
+    """What a report shows of a journal."""
+
+    last_started: float = 0
+    last_run: list[Outcome] = field(default_factory=list)
+    spreads: list[Spread] = field(default_factory=list)
+    """The latest race of each shape, newest first."""
+
+
+def read_history(results: Path, max_spreads: int) -> History:
+    """Reads a folder's journal without writing to it. A folder without one has no history."""
+    if not (path := journal_path(results)).exists():
+        return History()
+    address = f"{path.absolute().as_uri()}?mode=ro"
+    with _errors(path), contextlib.closing(sqlite3.connect(address, 60, uri=True)) as database:
+        latest = (
+            "SELECT run, started FROM shapes JOIN runs ON run = runs.id ORDER BY shapes.id DESC"
+        )
+        run, started = database.execute(latest).fetchone() or (None, 0)
+        each_shape = "SELECT max(id) FROM shapes WHERE {} GROUP BY gfx, cu_num, op, problem"
+        query = f"SELECT id, {_OUTCOME} FROM shapes WHERE id IN ({each_shape})"
+        last = database.execute(query.format("run = ?"), [run]).fetchall()
+        newest = f"{query.format('row IS NOT NULL')} ORDER BY id DESC LIMIT ?"
+        spreads = [
+            Spread(_outcome(*stored), _screened_times(database, shape))
+            for shape, *stored in database.execute(newest, [max_spreads]).fetchall()
+        ]
+        return History(float(started), [_outcome(*stored) for _, *stored in last], spreads)
 
 
 @contextlib.contextmanager
-def journal_errors(path: Path) -> Iterator[None]:
+def _errors(path: Path) -> Iterator[None]:
     try:
         yield
-    except sqlite3.Error as error:
+    except sqlite3.OperationalError as error:
         raise TuneError(
             f"cannot use the journal {path}: {error}; free some disk space, or move the "
             "file away if it is damaged. The tables are whole"
         ) from None
+    except (sqlite3.Error, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise TuneError(
+            f"the journal {path} is damaged ({error}); move the file away. The tables are whole"
+        ) from None
 
 
-def screened_times(database: sqlite3.Connection, shape: int) -> dict[Candidate, float]:
-    found = database.execute(
-        "SELECT backend, kernel, split_k, samples_us FROM trials "
-        "WHERE shape = ? AND phase = 'screen' AND status = 'passed'",
-        [shape],
-    )
-    return {Candidate(*name): statistics.median(json.loads(text)) for *name, text in found}
+def _entries(database: sqlite3.Connection, shape: int) -> list[Entry]:
+    columns = "phase, backend, kernel, split_k, status, error, detail, samples_us"
+    found = database.execute(f"SELECT {columns} FROM trials WHERE shape = ?", [shape])
+    return [
+        Entry(phase, Candidate(*name), Verdict(Status(status), error, detail, _samples(samples)))
+        for phase, *name, status, error, detail, samples in found
+    ]
 
 
-def stored_outcome(gfx: str, cu_num: int, card: str, op: str, *stored: Any) -> Outcome:
-    """From the values of `OUTCOME_COLUMNS`."""
-    text, change, valid, *cells, previous_us, rejected = stored
-    problem, device = _problem(op, text), describe(gfx, cu_num, card)
-    row, previous = (Row(gfx, cu_num, problem, json.loads(c)) if c else None for c in cells)
-    causes = Counter(json.loads(rejected))
+def _screened_times(database: sqlite3.Connection, shape: int) -> dict[Candidate, float]:
+    screened = (entry for entry in _entries(database, shape) if entry.phase == "screen")
+    return {c: statistics.median(v.samples_us) for _, c, v in screened if v.passed}
+
+
+def _samples(text: str) -> tuple[float, ...]:
+    samples_us = tuple(map(float, json.loads(text)))
+    if not all(sample > 0 for sample in samples_us):
+        raise ValueError(f"{text[:80]} are no times")
+    return samples_us
+
+
+def _list(samples_us: Sequence[float]) -> str:
+    """JSON, with six digits: that is more than a GPU's timer has, and half the work of all 17."""
+    return f"[{', '.join(map('{:g}'.format, samples_us))}]"
+
+
+def _outcome(gfx: str, cu_num: int, card: str, op: str, *stored: Any) -> Outcome:
+    """From the values of `_OUTCOME`."""
+    text, change, valid, row, previous, previous_us, rejected = stored
+    problem = _problem(op, text)
     return Outcome(
-        problem, device, Change(change), row, previous, previous_us, valid, rejected=causes
+        problem,
+        describe(gfx, cu_num, card),
+        Change(change),
+        row=_row((gfx, cu_num), problem, row),
+        previous=_row((gfx, cu_num), problem, previous),
+        previous_us=previous_us and float(previous_us),
+        valid=int(valid),
+        rejected=Counter(json.loads(rejected)),
     )
 
 
 def _shape_values(outcome: Outcome) -> tuple[object, ...]:
-    rows = (json.dumps(dict(r.cells)) if r else None for r in (outcome.row, outcome.previous))
     return (
-        *(outcome.problem.op, json.dumps(outcome.problem.cells()), outcome.change, outcome.valid),
-        *(*rows, outcome.previous_us, json.dumps(outcome.rejected)),
+        *(outcome.problem.op, json.dumps(outcome.problem.cells()), outcome.change.value),
+        *(outcome.valid, _json(outcome.row), _json(outcome.previous), outcome.previous_us),
+        json.dumps(outcome.rejected),
     )
 
 
-def _trial_values(entry: Entry) -> tuple[object, ...]:
-    phase, candidate, v = entry
-    return phase, *candidate, v.status, v.error, v.detail, json.dumps(v.samples_us)
+def _json(row: Row | None) -> str | None:
+    return json.dumps(row.cells) if row else None
+
+
+def _row(device: tuple[str, int], problem: Problem, text: str | None) -> Row | None:
+    if not text:
+        return None
+    return Row(*device, problem, {name: str(cell) for name, cell in json.loads(text).items()})
 
 
 def _card(card: Card) -> tuple[str, int, str, str]:
@@ -175,4 +274,7 @@ def _card(card: Card) -> tuple[str, int, str, str]:
 
 
 def _problem(op: str, text: str) -> Problem:
-    return OPS[op].from_cells(json.loads(text), "the journal")
+    try:
+        return OPS[op].from_cells(json.loads(text), "a shape")
+    except TuneError as error:
+        raise ValueError(str(error).partition(";")[0]) from None

@@ -8,15 +8,16 @@ from tuner.build.builder import Builder
 from tuner.build.recipe import Failure
 from tuner.devices import Device
 from tuner.kernels import registry
-from tuner.kernels.family import Ranked, Ranking, explain_rejections, merged
+from tuner.kernels.family import Ranked, explain_rejections, merged
 from tuner.measure.trial import Status, Trial
 from tuner.ops.problem import Problem
-from tuner.search import field, record
-from tuner.search.building import Order, as_built, order_builds
-from tuner.search.request import Change, Outcome, Request
-from tuner.tables.lookup import Tables
+from tuner.search import plan
+from tuner.search.building import PendingBuild, as_built, build_cells, order_builds
+from tuner.search.request import Outcome, Request
+from tuner.search.results import DeviceTables
+from tuner.tables.policy import Change
 from tuner.tables.row import Row
-from tuner.tables.store import Kind
+from tuner.tables.store import Kind, put_rows
 
 MAX_COMPILED = 12
 # Each spilled register costs about this share of the time: a guess, since nothing is timed.
@@ -26,15 +27,11 @@ SHARED_BONUS = 0.97
 SHAPES_AT_A_TIME = 64
 
 
-def ranking_for(problem: Problem, device: Device, request: Request, limit: int) -> Ranking:
-    families = field.predicting_families(problem, device, request)
-    return merged([family.rank(problem, device, request.space, limit) for family in families])
-
-
 def predict(
     problems: Sequence[Problem], device: Device, request: Request, builder: Builder, deadline: float
 ) -> Iterator[Outcome]:
-    tables = Tables(request.results, device)
+    """Writes the predicted table, and yields each shape's outcome once its row is there."""
+    tables = DeviceTables(request.results, device)
     built: set[str] = set()
     for start in range(0, len(problems), SHAPES_AT_A_TIME):
         shapes = [_Shape(p, device, request, built) for p in problems[start:][:SHAPES_AT_A_TIME]]
@@ -46,9 +43,13 @@ def predict(
             is_late = time.monotonic() >= deadline
             outcomes = [shape.conclude(tables) for shape in shapes if is_late or shape.is_decided]
             shapes = [shape for shape in shapes if not (is_late or shape.is_decided)]
-            rows = ((outcome.row, outcome.previous) for outcome in outcomes)
-            record.write_changed(request.results, Kind.PREDICTED, rows)
+            changed = (o.row for o in outcomes if o.row and _is_news(o.row, o.previous))
+            put_rows(request.results, Kind.PREDICTED, *changed)
             yield from outcomes
+
+
+def _is_news(row: Row, previous: Row | None) -> bool:
+    return not previous or (previous.candidate, previous["build"]) != (row.candidate, row["build"])
 
 
 class _Shape:
@@ -57,7 +58,9 @@ class _Shape:
     def __init__(self, problem: Problem, device: Device, request: Request, built: set[str]) -> None:
         self.problem = problem
         self._device = device
-        self._ranking = ranking_for(problem, device, request, MAX_COMPILED)
+        families = plan.families_for(plan.Action.PREDICT, problem, device, request)
+        space = request.space
+        self._ranking = merged([f.rank(problem, device, space, MAX_COMPILED) for f in families])
         self._rejected = Counter(self._ranking.rejected)
         self._waiting = sorted(
             self._ranking.entries,
@@ -74,7 +77,7 @@ class _Shape:
         self._pending = len(leaders)
         return leaders
 
-    def take(self, order: Order, outcome: Trial | Failure) -> None:
+    def take(self, order: PendingBuild, outcome: Trial | Failure) -> None:
         self._pending -= 1
         if isinstance(outcome, Failure):
             self._rejected[f"{Status.NOT_BUILT}: {outcome.message}"] += 1
@@ -89,7 +92,7 @@ class _Shape:
     def is_decided(self) -> bool:
         return not self._waiting and not self._pending
 
-    def conclude(self, tables: Tables) -> Outcome:
+    def conclude(self, tables: DeviceTables) -> Outcome:
         problem, device = self.problem, self._device
         valid, rejected = self._ranking.valid, self._rejected
         if self._best is None and not self.is_decided:
@@ -105,9 +108,16 @@ class _Shape:
             trial.candidate,
             predicted_us=f"{estimate_us:.1f}",
             deterministic=str(int(family.is_deterministic(problem, trial.candidate))),
-            **record.build_cells(trial.builds),
+            **build_cells(trial.builds),
         )
-        previous = tables.row(problem, Kind.PREDICTED)
+        previous = tables.incumbents(problem, Kind.PREDICTED).main
         return Outcome(
-            problem, device, Change.PREDICTED, row, previous, valid=valid, rejected=rejected
+            problem,
+            device,
+            Change.PREDICTED,
+            row,
+            previous,
+            valid=valid,
+            rejected=rejected,
+            kind=Kind.PREDICTED,
         )

@@ -1,184 +1,268 @@
-"""One shape on one GPU: gather and screen the field, then run off the finalists."""
+"""One shape on one GPU: screen the candidates, then run off the finalists against the incumbents.
 
+A race holds two contests at once. One is for the row that dispatch runs, and the other for the row
+that can be exported. Their finalists, the default and the rivals all meet in one run-off.
+"""
+
+import datetime
 import itertools
+import math
 import statistics
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
-from tuner.kernels.family import Family, Ranked, Role
-from tuner.kernels.registry import default_candidates
+from tuner.kernels.family import Family, Ranked, Role, explain_rejections
 from tuner.kernels.space import Space
 from tuner.measure import runoff
-from tuner.measure.trial import Status, Trial, Verdict
+from tuner.measure.trial import NoRoomError, Status
 from tuner.ops.problem import Problem
-from tuner.search import strategy
+from tuner.search import plan, strategy
+from tuner.search.building import build_cells
+from tuner.search.entrants import Entrants
+from tuner.search.experience import Timings
 from tuner.search.journal import Entry
-from tuner.search.screening import Screening, Track, count_faults
-from tuner.search.stages import tune_stages
+from tuner.search.request import Mode
+from tuner.search.screening import Contest, GpuContext, OutOfTimeError, Screening
+from tuner.tables.policy import DISPATCHED, Challenge, Incumbents, is_dispatchable
+from tuner.tables.row import Row
+from tuner.tables.store import Kind
+
+RACED_KINDS = (Kind.MEASURED, Kind.EXPORTABLE)
 
 FINALISTS = 4
 # A finalist was screened within this of the best.
 IN_REACH = 1.06
+# Shared by the families, where exportable candidates have a search of their own.
+MAX_EXPORTS_TIMED = 32
+# For each family, where they have none.
 EXPORTABLE_TRIES = 3
 
+# The model barely tells the best ways to cut a problem into stages apart, so a glance at each picks
+# the one to search. The counts are for each stage.
+STAGE_PLANS = 2
+TIMED_AT_A_GLANCE = 2
+TIMED_IN_A_STAGE = 6
+
+_WRONG = (Status.WRONG, Status.OUT_OF_BOUNDS)
+
+Samples = dict[Candidate, Sequence[float]]
+
 
 @dataclass(frozen=True)
-class Finish:
-    """A finalist's fresh samples."""
+class Job:
+    """What the driver sends a runner for one shape."""
 
-    trial: Trial
-    error: float
-    samples_us: Sequence[float]
+    problem: Problem
+    priority: int
+    """Of its compiles. The lowest goes first."""
+    incumbents: Mapping[Kind, Incumbents]
+    neighbours_winners: Sequence[Candidate] = ()
+    neighbours_timings: Mapping[Problem, Timings] = field(default_factory=dict)
+    """Those that this runner has not seen yet."""
+    earlier: Sequence[Entry] = ()
+    """The trials of an earlier race for this shape that did not end in a row."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What a runner sends back. The driver decides what it changes in the tables."""
+
+    problem: Problem
+    entries: Sequence[Entry]
+    is_finished: bool = True
+    challenges: Mapping[Kind, Challenge] = field(default_factory=dict)
+    incumbents_us: Mapping[Candidate, float] = field(default_factory=dict)
+    faults: Mapping[Candidate, str] = field(default_factory=dict)
+    """Why an incumbent has no time."""
+    rival_faults: Mapping[str, str] = field(default_factory=dict)
+    timings: Mapping[Problem, Timings] = field(default_factory=dict)
+    """The screening times of the shape and of its stages."""
+    valid: int = 0
+    rejected: Counter[str] = field(default_factory=Counter)
+    reason: str = ""
+    """Why a contest has no winner."""
 
     @property
-    def time_us(self) -> float:
-        return statistics.median(self.samples_us)
-
-
-@dataclass(frozen=True)
-class Result:
-    winner: Finish | None
-    default: Finish | None = None
-    incumbent: Finish | None = None
-    exportable: Finish | None = None
-    rivals: Sequence[Finish] = ()
+    def has_winner(self) -> bool:
+        return any(challenge.winner for challenge in self.challenges.values())
 
 
 class Race:
-    def __init__(
-        self,
-        track: Track,
-        problem: Problem,
-        families: Sequence[Family[Any]],
-        space: Space,
-        priority: float,
-    ) -> None:
-        self.valid = 0
+    """Runs one `Job`, in a thread of the GPU's runner."""
+
+    def __init__(self, gpu: GpuContext, job: Job) -> None:
+        self._gpu, self._job = gpu, job
+        self._problem, self._device = job.problem, gpu.bench.card.device
+        self._space = gpu.request.space
+        self._is_exhaustive = gpu.request.mode is Mode.EXHAUSTIVE
+        self._entries = list(job.earlier)
+        self._screening = Screening(gpu, job.problem, "screen", self._entries, job.priority)
+        self._stages: dict[Problem, Screening] = {}
+        self._valid: dict[Family[Any], int] = {}
         self._pruned: Counter[str] = Counter()
-        self._track = track
-        self._device = track.bench.card.device
-        self._problem = problem
-        self._families = families
-        self._space = space
-        self._priority = priority
-        self._screening = Screening(track, problem, priority)
-        self._rivals: list[Candidate] = []
 
-    @property
-    def entries(self) -> list[Entry]:
-        return self._screening.entries
-
-    @property
-    def rejected(self) -> Counter[str]:
-        return self._pruned + count_faults(self.entries)
-
-    def first_fault(self) -> str:
-        faults = (entry for entry in self.entries if not entry.verdict.passed)
-        return next((f". First: {e.candidate}: {e.verdict.detail}" for e in faults), "")
-
-    def run(self, incumbents: Sequence[Candidate | None] = (None, None)) -> Result:
-        """`incumbents` are the kernels of the table's row and of the exportable one."""
-        holders = [c if c and self._is_allowed(c) else None for c in incumbents]
-        defaults = default_candidates(self._problem, self._device, self._families, self._space)
-        likely_default = list(itertools.islice(defaults, 1))
+    def run(self) -> Result:
+        """Raises `SharedGpuError` or `GpuLostError` if the GPU spoils the race."""
         try:
-            pools, seeds = self._gather()
-            seeds = [*likely_default, *filter(None, holders), *seeds]
-            self._screening.search(pools, strategy.MAX_TIMED, seeds)
-            self._screening.screen(self._exportable_leaders())
-            default = next(filter(self._works, itertools.chain(likely_default, defaults)), None)
-            return self._finals(default, *holders)
+            self._entrants = entrants = Entrants(self._gpu, self._problem)
+            self._incumbents = entrants.admitted(self._held(*RACED_KINDS), from_table=True)
+            self._rivals = entrants.rivals()
+            self._default = self._screen()
+            return self._result(*self._finals())
+        except OutOfTimeError:
+            return self.unfinished()
+        except NoRoomError as refusal:
+            return Result(problem=self._problem, entries=[], reason=str(refusal))
         finally:
             self._screening.release()
 
-    def _gather(self) -> tuple[strategy.Pools, list[Candidate]]:
-        """What the strategy may choose from, and what is timed in any case."""
-        track, problem, space = self._track, self._problem, self._space
-        pools: dict[Family[Any], list[Ranked]] = {}
-        seeds: list[Candidate] = []
-        for family in self._families:
-            ranking = family.rank(
-                problem, self._device, space, None if track.exhaustive else strategy.POOL
-            )
-            self.valid += ranking.valid
-            self._pruned += ranking.rejected
-            if family.role is not Role.TUNED:
-                listed = [entry.candidate for entry in ranking.entries]
-                seeds += listed + (self._discover(family) if listed else [])
-                self._rivals += listed if family.role is Role.RIVAL else []
-            elif plans := family.stage_plans(problem, self._device, space):
-                joined, entries = tune_stages(track, problem, family, plans, space, self._priority)
-                seeds += joined
-                self.entries.extend(entries)
-            else:
-                pools[family] = ranking.entries
+    def unfinished(self) -> Result:
+        """The trials so far, for a later run to go on from. Any thread may ask."""
+        return Result(problem=self._problem, entries=self._entries.copy(), is_finished=False)
+
+    # Screening
+
+    def _screen(self) -> Candidate | None:
+        """Returns the default: the first kernel that works, of those that run without a table."""
+        space, screening, entrants = self._space, self._screening, self._entrants
+        exportable = replace(space, exportable=True)
+        tuned, export_only = entrants.with_role(Role.TUNED), entrants.with_role(Role.EXPORT_ONLY)
+        contests = {}
+        if not space.exportable:
+            contests[Kind.MEASURED] = self._contest(entrants.with_role(*DISPATCHED), space)
+        if space.exportable or export_only or self._gpu.request.searches_exports:
+            contests[Kind.EXPORTABLE] = self._contest(tuned + export_only, exportable)
+        fallbacks = entrants.with_role(Role.DEFAULT) if space.exportable else entrants.families
+        defaults = registry.default_candidates(self._problem, self._device, fallbacks, space)
+        likely_default = list(itertools.islice(defaults, 1))
+        seeds = [*likely_default, *self._incumbents, *entrants.discover(self._entries)]
         if not space.axes and space.kernels is None:
-            seeds += filter(self._is_in_race, track.experience.neighbours_winners(problem))
-        return pools, seeds
+            seeds += entrants.admitted(self._job.neighbours_winners)
+        for kind, contest in contests.items():
+            contest.seeds[:0] = (seed for seed in seeds if entrants.competes(seed, kind))
+        screening.search(*contests.values())
+        screening.screen([*likely_default, *self._incumbents, *self._rivals])
+        if Kind.EXPORTABLE not in contests and not self._ranked(Kind.EXPORTABLE):
+            pools = (self._pool(f, self._problem, exportable, EXPORTABLE_TRIES) for f in tuned)
+            screening.screen(entry.candidate for pool in pools for entry in pool)
+        for candidate in itertools.chain(likely_default, defaults):
+            screening.screen([candidate])
+            if screening.has_passed(candidate):
+                return candidate
+        return None
 
-    def _discover(self, family: Family[Any]) -> list[Candidate]:
-        if not family.discovers:
-            return []
-        with self._track.turn:
-            found = self._track.bench.discover(self._problem, family.backend)
-        return list(filter(self._is_allowed, found))
+    def _contest(self, families: Sequence[Family[Any]], space: Space) -> Contest:
+        pools, seeds = {}, []
+        for family in families:
+            pool = self._pool(family, self._problem, space)
+            if family.role is Role.DEFAULT:
+                seeds += [entry.candidate for entry in pool]
+            elif plans := family.stage_plans(self._problem, self._device, space):
+                seeds += self._join_stages(family, plans, space)
+            elif pool:
+                pools[family] = pool
+        share = max(2, MAX_EXPORTS_TIMED // max(1, len(pools)))
+        return Contest(pools, share if space.exportable else strategy.MAX_TIMED, seeds)
 
-    def _exportable_leaders(self) -> list[Candidate]:
-        """So that there is always a kernel to export, whichever backend wins."""
-        if any(map(self._is_exportable, self._screening.passed)):
-            return []
-        space = replace(self._space, exportable=True)
-        tuned = (family for family in self._families if family.role is Role.TUNED)
-        rankings = (f.rank(self._problem, self._device, space, EXPORTABLE_TRIES) for f in tuned)
-        return [entry.candidate for ranking in rankings for entry in ranking.entries]
+    def _pool(
+        self, family: Family[Any], problem: Problem, space: Space, limit: int | None = None
+    ) -> list[Ranked]:
+        """The family's best candidates by estimate, for the shape or one of its stages."""
+        limit = limit or (None if self._is_exhaustive else strategy.POOL)
+        ranking = family.rank(problem, self._device, space, limit)
+        if problem is self._problem and family not in self._valid:
+            self._valid[family] = ranking.valid
+            self._pruned += ranking.rejected
+        return [
+            entry
+            for entry in ranking.entries
+            if not space.exportable
+            or plan.is_exportable(family, problem, self._device, entry.candidate)
+        ]
 
-    def _works(self, candidate: Candidate) -> bool:
-        self._screening.screen([candidate])
-        return candidate in self._screening.passed
+    def _join_stages(
+        self, family: Family[Any], plans: Sequence[Sequence[Problem]], space: Space
+    ) -> list[Candidate]:
+        """Tunes each stage alone, so that the search costs a sum and not a product."""
 
-    def _finals(
-        self, default: Candidate | None, incumbent: Candidate | None, exported: Candidate | None
-    ) -> Result:
-        """Runs again without a winner that fails late."""
-        while ranked := [(t, c) for t, c in self._screening.ranked() if c not in self._rivals]:
-            leaders = [c for time_us, c in ranked[:FINALISTS] if time_us <= IN_REACH * ranked[0][0]]
-            best_export = next((c for _, c in ranked if self._is_exportable(c)), None)
-            reported = [default, incumbent, exported, best_export, *self._rivals]
-            finishes = self._run_off(leaders, [c for c in reported if c in self._screening.passed])
-            ours = {c: f.samples_us for c, f in finishes.items() if c and c not in self._rivals}
-            if not ours:
-                continue
-            winner = runoff.choose(ours, default, incumbent)
-            for_export = {c: samples for c, samples in ours.items() if self._is_exportable(c)}
-            export = runoff.choose(for_export, None, exported) if for_export else None
-            if all(self._holds_unaligned(c) for c in {winner, export} if c):
-                rivals = [finishes[c] for c in self._rivals if c in finishes]
-                held = finishes.get(default), finishes.get(incumbent)
-                return Result(finishes[winner], *held, finishes.get(export), rivals)
-        return Result(None)
+        def search(stage: Problem, max_timed: int) -> tuple[float, Candidate | None]:
+            if stage not in self._stages:
+                phase, priority = f"stage {stage}", self._job.priority
+                self._stages[stage] = Screening(self._gpu, stage, phase, self._entries, priority)
+            screening = self._stages[stage]
+            serving = registry.families_for(stage, self._device, [family.backend])
+            pools = {f: self._pool(f, stage, space) for f in serving if f.role is family.role}
+            listed = {entry.candidate for pool in pools.values() for entry in pool}
+            known = [candidate for candidate in screening.verdicts if candidate in listed]
+            try:
+                screening.search(Contest(pools, max_timed, known))
+            finally:
+                screening.release()
+            timings = ((time_us, c) for c, time_us in screening.timings().items() if c in listed)
+            return next(timings, (math.inf, None))
 
-    def _run_off(
-        self, leaders: list[Candidate], reported: list[Candidate]
-    ) -> dict[Candidate | None, Finish]:
-        passed, note = self._screening.passed, self._screening.note
-
-        def sample(candidate: Candidate) -> float | None:
-            verdict = self._track.bench.sample(passed[candidate][0], 1)
-            if not verdict.passed:
-                note("final", candidate, verdict)
-            return verdict.samples_us[0] if verdict.passed else None
-
-        with self._track.turn:
-            samples = runoff.run_off(list(dict.fromkeys(leaders + reported)), sample, reported)
-        for candidate, times in samples.items():
-            note("final", candidate, Verdict(Status.PASSED, passed[candidate][1], "", tuple(times)))
-        return {
-            candidate: Finish(*passed[candidate], times) for candidate, times in samples.items()
+        plans = plans if self._is_exhaustive else plans[:STAGE_PLANS]
+        times_us = {
+            tuple(p): sum(search(stage, TIMED_AT_A_GLANCE)[0] for stage in p) for p in plans
         }
+        working = sorted((p for p in times_us if times_us[p] < math.inf), key=times_us.__getitem__)
+        joined = []
+        for stages in working if self._is_exhaustive else working[:1]:
+            winners = [c for _, c in (search(stage, TIMED_IN_A_STAGE) for stage in stages) if c]
+            joined.append(family.join(self._problem, stages, winners))
+        return joined
+
+    # The finals
+
+    def _finals(self) -> tuple[dict[Kind, Candidate], Samples]:
+        """Each contest's winner, and the finalists' samples. A late failure starts them again."""
+        screening = self._screening
+        unforgiven = set(self._incumbents)
+        while True:
+            # A row is at stake, so its kernel gets a second chance after a fault that may pass.
+            failed = (c for c in unforgiven if not screening.has_passed(c))
+            retried = [c for c in failed if screening.verdicts[c].status not in _WRONG]
+            unforgiven.difference_update(retried)
+            screening.screen(retried, again=True)
+            leaders = {kind: found for kind in RACED_KINDS if (found := self._leaders(kind))}
+            if not leaders:
+                return {}, {}
+            firsts = (found[0] for found in leaders.values())
+            named = [self._default, *self._incumbents, *self._rivals, *firsts]
+            reported = [c for c in named if c and screening.has_passed(c)]
+            finalists = list(dict.fromkeys(itertools.chain(*leaders.values(), reported)))
+            # Those that an earlier run screened are built and checked in this one.
+            if unloaded := [c for c in finalists if c not in screening.trials]:
+                screening.screen(unloaded, again=True)
+                continue
+            samples = self._run_off(finalists, reported)
+            if len(samples) == len(finalists):
+                winners = {kind: self._choose(kind, samples) for kind in leaders}
+                if all(map(self._holds_unaligned, set(winners.values()))):
+                    return winners, samples
+
+    def _leaders(self, kind: Kind) -> list[Candidate]:
+        ranked = list(self._ranked(kind).items())[:FINALISTS]
+        return [c for c, time_us in ranked if time_us <= IN_REACH * ranked[0][1]]
+
+    def _run_off(self, finalists: list[Candidate], reported: list[Candidate]) -> Samples:
+        screening = self._screening
+        with self._gpu.locked() as bench:
+            verdicts = bench.run_off([screening.trials[c] for c in finalists], reported)
+        for candidate, verdict in verdicts.items():
+            error = screening.verdicts[candidate].error if verdict.passed else verdict.error
+            screening.record("final", candidate, replace(verdict, error=error))
+        return {c: verdict.samples_us for c, verdict in verdicts.items() if verdict.passed}
+
+    def _choose(self, kind: Kind, samples: Samples) -> Candidate:
+        own = {c: times for c, times in samples.items() if self._entrants.competes(c, kind)}
+        holders = (c for c in self._held(kind, Kind.MEASURED) if c in own)
+        default = self._default if kind is Kind.MEASURED else None
+        return runoff.choose(own, default, next(holders, None))
 
     def _holds_unaligned(self, candidate: Candidate) -> bool:
         """A row also serves smaller sizes, where its tiles are ragged."""
@@ -186,24 +270,114 @@ class Race:
         ragged = self._problem.resized(size - 1) if size > 2 and size % 2 == 0 else None
         if ragged is None or registry.objection(ragged, self._device, candidate):
             return True
-        trial, _ = self._screening.passed[candidate]
-        with self._track.turn:
-            verdict = self._track.bench.check(replace(trial, problem=ragged))
-            self._track.bench.release(ragged)
-        self._screening.note("unaligned", candidate, verdict)
+        with self._gpu.locked() as bench:
+            verdict = bench.check(replace(self._screening.trials[candidate], problem=ragged))
+            bench.release(ragged)
+        self._screening.record("unaligned", candidate, verdict)
         return verdict.passed
 
-    def _family(self, candidate: Candidate) -> Family[Any]:
-        return registry.family_of(self._problem, self._device, candidate)
+    # The result
 
-    def _is_exportable(self, candidate: Candidate) -> bool:
-        return self._family(candidate).is_exportable(self._problem, candidate)
-
-    def _is_allowed(self, candidate: Candidate) -> bool:
-        return not registry.objection(self._problem, self._device, candidate) and (
-            not self._space.deterministic
-            or self._family(candidate).is_deterministic(self._problem, candidate)
+    def _result(self, winners: dict[Kind, Candidate], samples: Samples) -> Result:
+        served = self._job.incumbents[Kind.MEASURED].served
+        if self._space.exportable and not served and winners.get(Kind.MEASURED) == self._default:
+            # Nothing was searched for dispatch, so a row would only hide that the shape lacks one.
+            winners.pop(Kind.MEASURED, None)
+        incumbents = self._held(*RACED_KINDS)
+        failures = [entry for entry in self._entries if not entry.verdict.passed]
+        unready = self._entrants.faults.items()
+        rival_faults = {f.backend: fault for f, fault in unready if f.role is Role.RIVAL}
+        rival_faults |= {c.backend: self._fault(c) for c in self._rivals if c not in samples}
+        return Result(
+            problem=self._problem,
+            entries=self._entries,
+            # Where no kernel at all works, the machine is the suspect and every row stays.
+            challenges={
+                kind: self._challenge(kind, winners.get(kind), samples)
+                for kind in (RACED_KINDS if samples else ())
+            },
+            incumbents_us={c: statistics.median(samples[c]) for c in incumbents if c in samples},
+            faults={c: self._fault(c) for c in incumbents if c not in samples},
+            rival_faults=rival_faults,
+            timings={s.problem: s.timings() for s in (self._screening, *self._stages.values())},
+            valid=sum(self._valid.values()),
+            rejected=self._pruned + Counter(entry.verdict.status.value for entry in failures),
+            reason="" if len(winners) == len(RACED_KINDS) else self._why_no_winner(failures),
         )
 
-    def _is_in_race(self, candidate: Candidate) -> bool:
-        return self._is_allowed(candidate) and self._family(candidate) in self._families
+    def _challenge(self, kind: Kind, winner: Candidate | None, samples: Samples) -> Challenge:
+        rows = list(filter(None, self._job.incumbents[kind]))
+        displaced = {row.candidate for row in rows if self._has_failed_by_itself(row.candidate)}
+        if winner is None:
+            return Challenge(None, frozenset(displaced))
+        foreign = set()
+        for row in rows:
+            candidate = row.candidate
+            if self._entrants.is_disqualified(row, kind) or (
+                candidate in samples
+                and runoff.beats(samples[winner], samples[candidate], runoff.REPLACEMENT_GAIN)
+            ):
+                displaced.add(candidate)
+            elif kind is Kind.MEASURED and not is_dispatchable(row):
+                foreign.add(candidate)
+        return Challenge(self._row(winner, samples), frozenset(displaced), frozenset(foreign))
+
+    def _has_failed_by_itself(self, candidate: Candidate) -> bool:
+        """Whether an incumbent was wrong, or failed twice through no fault of the machine."""
+        verdict = self._screening.verdicts.get(candidate)
+        if verdict is None or verdict.passed or not verdict.lasting:
+            return False
+        if verdict.status in (Status.NOT_BUILT, Status.REFUSED):
+            # A broken compiler or library takes every kernel of its backend with it.
+            return any(c.backend == candidate.backend for c in self._screening.timings())
+        return True
+
+    def _row(self, winner: Candidate, samples: Samples) -> Row:
+        problem, card = self._problem, self._gpu.bench.card
+        times_us = {candidate: statistics.median(times) for candidate, times in samples.items()}
+        time_us, family = times_us[winner], registry.family_of(problem, card.device, winner)
+        cells = {
+            "us": f"{time_us:.3f}",
+            "tflops": f"{problem.flops / time_us / 1e6:.2f}",
+            "bw": f"{problem.traffic_bytes / time_us / 1e3:.2f}",
+            "error": f"{self._screening.verdicts[winner].error or 0:.2g}",
+            "noise": f"{runoff.noise(samples[winner]):.4f}",
+            "deterministic": str(int(family.is_deterministic(problem, winner))),
+            "card": card.device.card,
+            "date": datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
+            "driver": card.driver,
+            **build_cells(self._screening.trials[winner].builds),
+        }
+        if (default := self._default) and default in samples:
+            cells["baseline"] = f"{default.backend} {default.kernel}"
+            cells["baseline_us"] = f"{times_us[default]:.3f}"
+        for rival in filter(samples.__contains__, self._rivals):
+            cells[f"{rival.backend}_us"] = f"{times_us[rival]:.3f}"
+        return Row.of(card.device, problem, winner, **cells)
+
+    def _fault(self, candidate: Candidate) -> str:
+        if verdict := self._screening.verdicts.get(candidate):
+            return f"{verdict.status}: {verdict.detail}".removesuffix(": ")
+        family = self._entrants.owner(candidate)
+        unprepared = self._entrants.faults.get(family) if family else None
+        return unprepared or f"this run has no {candidate.backend} family that can run it"
+
+    def _why_no_winner(self, failures: Sequence[Entry]) -> str:
+        for _, candidate, verdict in failures:
+            if candidate not in self._rivals:
+                first = f"{candidate}: {verdict.status}: {verdict.detail}".removesuffix(": ")
+                return f"every candidate failed; the first was {first}"
+        for family, fault in self._entrants.faults.items():
+            if family.role is not Role.RIVAL:
+                return f"{family.title} did not run: {fault}"
+        if self._space.exportable and not self._pruned:
+            return "none of its kernels can be exported; tune it without --for"
+        return explain_rejections(self._pruned)
+
+    def _ranked(self, kind: Kind) -> dict[Candidate, float]:
+        timings = self._screening.timings().items()
+        return {c: time_us for c, time_us in timings if self._entrants.competes(c, kind)}
+
+    def _held(self, *kinds: Kind) -> list[Candidate]:
+        """The kernels of the tables' rows."""
+        return [c for kind in kinds for c in self._job.incumbents[kind].candidates]

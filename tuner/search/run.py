@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import functools
+import math
 import queue
 import threading
 import time
@@ -14,85 +16,187 @@ from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.executors import Executor
 from tuner.files import require_writable
-from tuner.kernels.family import Ranking
+from tuner.kernels.family import Ranking, merged
 from tuner.ops.problem import Problem
-from tuner.search import field
-from tuner.search.admission import Action, admit
-from tuner.search.field import partition
-from tuner.search.gpus import Twins, choose_devices
+from tuner.search import plan
+from tuner.search.driver import Driver
 from tuner.search.journal import Journal
-from tuner.search.measured import Event, Fleet, Raced
-from tuner.search.predict import predict, ranking_for
-from tuner.search.request import Change, Mode, Outcome, Progress, Request
-from tuner.tables.store import remove_drafts
+from tuner.search.plan import Action, GpuGroup
+from tuner.search.predict import predict
+from tuner.search.request import PROGRESS_INTERVAL_S, Mode, Outcome, Progress, Request
+from tuner.search.results import DeviceTables
+from tuner.tables.policy import Change
+from tuner.tables.store import remove_temporary_files
 
-PROGRESS_INTERVAL_S = 0.2
+# How long Ctrl-C waits for the runners to hand in their unfinished races.
+INTERRUPT_PATIENCE_S = 2
 
 Work = Mapping[Device, Sequence[Problem]]
 
 
 def tune(request: Request, executor: Executor, progress: Progress) -> list[Outcome]:
-    """Tables are written as shapes finish, so an interrupted run loses none of them."""
+    """Tunes the request's shapes on each of its devices, or predicts where a device is absent.
+
+    Tables are written as shapes finish, so an interrupted run loses none of them.
+
+    Returns:
+        One outcome for each device and distinct shape.
+
+    Raises:
+        TuneError: For bad input, before anything is built; or when the disk is full.
+    """
     require_writable(request.results)
-    gpus, unseen = choose_devices(request, executor, progress)
-    actions = dict.fromkeys(unseen, Action.PREDICT) | {g[0].card.device: Action.TUNE for g in gpus}
-    work, refused = {}, []
-    for device, action in actions.items():
-        problems, reasons = _runnable(request, device)
-        work[device] = admit(problems, device, request, progress, action)
-        refused += [Outcome(p, device, Change.FAILED, reason=why) for p, why in reasons.items()]
-    return execute(request, work, gpus, executor, progress) + refused
+    with plan.open_devices(request, executor, progress) as (groups, absent):
+        actions = dict.fromkeys(absent, Action.PREDICT)
+        actions |= {group[0].card.device: Action.TUNE for group in groups}
+        work, refused = {}, []
+        for device, action in actions.items():
+            work[device], reasons = _admit(request, device, progress, action)
+            refused += [Outcome(p, device, Change.FAILED, reason=why) for p, why in reasons.items()]
+        return execute(request, work, groups, executor, progress) + refused
 
 
 def rank(
     request: Request, device: Device, progress: Progress, count: int
 ) -> dict[Problem, Ranking]:
     """Each shape's best candidates by estimate. Nothing is built."""
-    runnable, reasons = _runnable(request, device)
-    problems = admit(runnable, device, request, progress, Action.PREDICT)
-    refused = {p: Ranking([], 0, collections.Counter([why])) for p, why in reasons.items()}
-    return {p: ranking_for(p, device, request, count) for p in problems} | refused
+    problems, reasons = _admit(request, device, progress, Action.LIST)
+    rankings = {}
+    for problem in problems:
+        families = plan.families_for(Action.LIST, problem, device, request)
+        rankings[problem] = merged(
+            [f.rank(problem, device, request.space, count) for f in families]
+        )
+    return rankings | {p: Ranking([], 0, collections.Counter([why])) for p, why in reasons.items()}
 
 
 def execute(
-    request: Request, work: Work, gpus: Sequence[Twins], executor: Executor, progress: Progress
+    request: Request, work: Work, groups: Sequence[GpuGroup], executor: Executor, progress: Progress
 ) -> list[Outcome]:
-    """Races admitted shapes on the devices that `gpus` has, and predicts for the others."""
-    timed = {twins[0].card.device: twins for twins in gpus if twins[0].card.device in work}
-    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    """Races admitted shapes on the devices that `groups` has, and predicts for the others.
+
+    Returns:
+        The outcomes, in the order of `work`.
+    """
+    gpus = {group[0].card.device: group for group in groups if group[0].card.device in work}
+    tables = {device: DeviceTables(request.results, device) for device in gpus}
+    # This also meets a broken table before anything is built.
+    foreign = [
+        Outcome(problem, device, Change.FAILED, reason=reason)
+        for device in gpus
+        for problem in work[device]
+        if (reason := tables[device].refusal(problem))
+    ]
     builder = Builder(KernelCache(), executor.compilers, executor.memory_bytes)
+    loop = _EventLoop(builder, progress)
     with contextlib.ExitStack() as stack:
         stack.callback(builder.close)
         require_writable(builder.cache.root)
-        remove_drafts(request.results)
-        journal = _open_journal(request, {device: work[device] for device in timed})
+        remove_temporary_files(request.results)
+        journal = _open_journal(request, {device: work[device] for device in gpus})
         if journal:
             stack.callback(journal.close)
-        fleets: dict[Device, Fleet] = {}
+        shapes = [(device, problem) for device, problems in work.items() for problem in problems]
+        progress.start(len(shapes))
+        for outcome in foreign:
+            loop.report(outcome)
         for device, problems in work.items():
-            if journal and device in timed:
-                fleets[device] = Fleet(timed[device], problems, request, journal, events.put)
-                stack.callback(fleets[device].stop)
-                fleets[device].start(builder, request.search_deadline)
+            if journal and device in gpus:
+                driver = Driver(gpus[device], tables[device], journal, builder, request, loop)
+                loop.drivers.append(driver)
+                driver.start([p for p in problems if (device, p) not in loop.outcomes])
             else:
-                predicted = predict(problems, device, request, builder, request.search_deadline)
-                _relay(predicted, events.put)
-        outcomes = _collect(work, events, fleets, builder, request.deadline, progress)
+                loop.relay(predict(problems, device, request, builder, request.search_deadline))
+        loop.run(len(shapes), request.deadline)
+        outcomes = [loop.outcomes.get((d, p)) or Outcome(p, d, Change.LEFT) for d, p in shapes]
         is_cut_short = any(outcome.change is Change.LEFT for outcome in outcomes) or any(
-            fleet.has_abandoned_shapes for fleet in fleets.values()
+            driver.has_abandoned_shapes for driver in loop.drivers
         )
         if journal and not is_cut_short:
             journal.end_run()
     return outcomes
 
 
-def _runnable(request: Request, device: Device) -> tuple[Sequence[Problem], dict[Problem, str]]:
-    if not request.lenient:
-        return request.problems, {}
-    problems, reasons = partition(request.problems, device, request.backends)
-    if not problems:
-        raise TuneError(next(iter(reasons.values())))
-    return problems, reasons
+class _EventLoop:
+    """The driver's main thread. Other threads post calls to it, so its state needs no locks."""
+
+    def __init__(self, builder: Builder, progress: Progress) -> None:
+        self.drivers: list[Driver] = []
+        self.outcomes: dict[tuple[Device, Problem], Outcome] = {}
+        self._builder, self._progress = builder, progress
+        self._notes: set[str] = set()
+        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def post(self, call: Callable[[], None]) -> None:
+        self._calls.put(call)
+
+    def note(self, text: str) -> None:
+        """The same words from several GPUs or shapes are said once."""
+        if text not in self._notes:
+            self._notes.add(text)
+            self._progress.note(text)
+
+    def report(self, outcome: Outcome) -> None:
+        self.outcomes[outcome.device, outcome.problem] = outcome
+        self._progress.finished(outcome)
+
+    def relay(self, outcomes: Iterable[Outcome]) -> None:
+        """Draws the outcomes in a thread of their own, and reports each."""
+
+        def draw() -> None:
+            try:
+                for outcome in outcomes:
+                    self.post(functools.partial(self.report, outcome))
+            except Exception as error:
+                self.post(functools.partial(_raise, error))
+
+        threading.Thread(target=draw, daemon=True).start()
+
+    def run(self, count: int, deadline: float) -> None:
+        """Until `count` shapes are reported. No kernel or compile holds it past the deadline."""
+        next_progress = 0.0
+        try:
+            while (now := time.monotonic()) < deadline:
+                wake_ups = [driver.advance() for driver in self.drivers]
+                if len(self.outcomes) == count:
+                    return
+                if now >= next_progress:
+                    self._progress.compiled(*self._builder.counts())
+                    next_progress = now + PROGRESS_INTERVAL_S
+                self._make_calls(min(deadline, next_progress, *wake_ups))
+        except KeyboardInterrupt:
+            self._stop(INTERRUPT_PATIENCE_S)
+            raise
+        self._stop(math.inf)
+
+    def _stop(self, patience_s: float) -> None:
+        """Saves what has finished, and the trials of what has not."""
+        for driver in self.drivers:
+            driver.save()
+            driver.stop(waits_for_library=patience_s == math.inf)
+        deadline = time.monotonic() + patience_s
+        while time.monotonic() < deadline and not all(d.has_stopped for d in self.drivers):
+            self._make_calls(time.monotonic() + PROGRESS_INTERVAL_S)
+            for driver in self.drivers:
+                driver.save()
+
+    def _make_calls(self, until: float) -> None:
+        """Waits for one, and makes all that have been posted by then."""
+        with contextlib.suppress(queue.Empty):
+            self._calls.get(timeout=max(0, until - time.monotonic()))()
+        for _ in range(self._calls.qsize()):
+            self._calls.get()()
+
+
+def _admit(
+    request: Request, device: Device, progress: Progress, action: Action
+) -> tuple[list[Problem], dict[Problem, str]]:
+    """The shapes to work on and, for a lenient request, the others with their reasons."""
+    refused = plan.refusals(request.problems, device, request, action) if request.lenient else {}
+    problems = [problem for problem in request.problems if problem not in refused]
+    if refused and not problems:
+        raise TuneError(next(iter(refused.values())))
+    return plan.admit(problems, device, request, progress, action), refused
 
 
 def _open_journal(request: Request, timed: Work) -> Journal | None:
@@ -100,56 +204,11 @@ def _open_journal(request: Request, timed: Work) -> Journal | None:
     if not timed:
         return None
     toolchains = {
-        name for d, shapes in timed.items() for name in field.toolchains(shapes, d, request)
+        name for d, shapes in timed.items() for name in plan.toolchains(shapes, d, request)
     }
     asked = (sorted(map(repr, request.problems)), request.mode or Mode.GUIDED, request.backends)
     return Journal(request.results, content_hash(asked, request.space, sorted(toolchains)))
 
 
-def _collect(
-    work: Work,
-    events: queue.SimpleQueue[Event],
-    fleets: Mapping[Device, Fleet],
-    builder: Builder,
-    deadline: float,
-    progress: Progress,
-) -> list[Outcome]:
-    """In the order of `work`. It waits for no kernel and no compile past the deadline."""
-    shapes = [(device, problem) for device, problems in work.items() for problem in problems]
-    done: dict[tuple[Device, Problem], Outcome] = {}
-    progress.start(len(shapes))
-    while len(done) < len(shapes) and (left_s := deadline - time.monotonic()) > 0:
-        progress.compiled(*builder.counts())
-        arrived = _arrivals(events, min(left_s, PROGRESS_INTERVAL_S))
-        # A save rewrites a whole table, so the shapes that finished meanwhile share the next one.
-        raced = [event for event in arrived if isinstance(event, Raced)]
-        for device in {each.outcome.device for each in raced}:
-            fleets[device].save([each for each in raced if each.outcome.device == device])
-        for event in arrived:
-            if isinstance(event, BaseException):
-                raise event
-            if isinstance(event, str):
-                progress.note(event)
-                continue
-            outcome = event.outcome if isinstance(event, Raced) else event
-            done[outcome.device, outcome.problem] = outcome
-            progress.finished(outcome)
-    return [done.get((d, problem)) or Outcome(problem, d, Change.LEFT) for d, problem in shapes]
-
-
-def _arrivals(events: queue.SimpleQueue[Event], patience_s: float) -> list[Event]:
-    try:
-        return [events.get(timeout=patience_s), *(events.get() for _ in range(events.qsize()))]
-    except queue.Empty:
-        return []
-
-
-def _relay(outcomes: Iterable[Outcome], tell: Callable[[Event], None]) -> None:
-    def run() -> None:
-        try:
-            for outcome in outcomes:
-                tell(outcome)
-        except BaseException as error:  # the main thread raises it
-            tell(error)
-
-    threading.Thread(target=run, daemon=True).start()
+def _raise(error: Exception) -> None:
+    raise error

@@ -1,24 +1,26 @@
-"""Builds, checks and briefly times one problem's candidates, and remembers how each fared."""
+"""The first phase of a race: build, check and briefly time the candidates that look best."""
 
+import contextlib
+import math
 import statistics
 import threading
 import time
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from tuner.build.builder import Builder
 from tuner.build.recipe import Failure
+from tuner.executors.isolated import IsolatedBench
 from tuner.kernels.candidate import Candidate
-from tuner.measure.trial import Bench, Status, Trial, Verdict
+from tuner.measure.trial import GpuLostError, SharedGpuError, Status, Trial, Verdict
 from tuner.ops.problem import Problem
 from tuner.search import strategy
-from tuner.search.building import as_built, order_builds
+from tuner.search.building import BuildQueue, as_built, order_builds
 from tuner.search.experience import Experience
 from tuner.search.journal import Entry
+from tuner.search.request import Mode, Request
 
-SAMPLES = 3
-# A first sample this much slower than the best so far is the last.
+# A first sample this much slower than the best of its contest is the last.
 HOPELESS = 1.2
 
 
@@ -26,91 +28,174 @@ class OutOfTimeError(Exception):
     """The budget ended before the shape had a winner."""
 
 
-@dataclass(frozen=True, eq=False)
-class Track:
-    """A GPU and what races on it need. Several share one, so that it works during compiles."""
+class Compiling(NamedTuple):
+    """News for the other runners, whose searches prefer kernels that are built anyway."""
 
-    bench: Bench
-    builder: Builder
+    candidates: list[Candidate]
+
+
+@dataclass(eq=False)
+class GpuContext:
+    """State shared by the races on one GPU. Several run at once, so it works during compiles."""
+
+    bench: IsolatedBench
+    builds: BuildQueue
     experience: Experience
-    exhaustive: bool
-    deadline: float
-    turn: threading.Lock = field(default_factory=threading.Lock)
+    request: Request
+    tell: Callable[[str | Compiling], None]
+    """Sends the driver a note for the user, or news."""
+    upsets: int = 0
+    """How often the GPU was found shared or lost. A race during which this grows is void."""
+    preparing: threading.Lock = field(default_factory=threading.Lock)
+    """Held while a library builds its modules."""
+    failed_builds: dict[object, str] = field(default_factory=dict)
+    """The errors of such builds that took too long to try again."""
+    _gpu_lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[IsolatedBench]:
+        """The bench, while other races wait: overlapping kernels spoil each other's times."""
+        with self._gpu_lock:
+            try:
+                yield self.bench
+            except (GpuLostError, SharedGpuError):
+                self.upsets += 1
+                raise
+
+
+@dataclass
+class Contest:
+    """Candidates that are searched for one winner."""
+
+    pools: strategy.Pools
+    """What a strategy chooses from."""
+    max_timed: int
+    """For each pool."""
+    seeds: list[Candidate] = field(default_factory=list)
+    """What is timed in any case."""
 
 
 class Screening:
-    def __init__(self, track: Track, problem: Problem, priority: float) -> None:
-        self.problem = problem
-        self.entries: list[Entry] = []
-        self.tried: dict[Candidate, float | None] = {}
-        self.passed: dict[Candidate, tuple[Trial, float]] = {}
-        """Each with its error."""
-        self._track = track
-        self._priority = priority
+    """What is known about the candidates of one problem: a shape, or one of its stages.
 
-    def search(
-        self, pools: strategy.Pools, max_timed: int, seeds: Sequence[Candidate] = ()
+    Args:
+        phase: What the journal calls these trials.
+        entries: The race's log, which this adds to. Those of its phase that are already there come
+            from a run that was cut short, and are not screened again.
+        priority: Of its compiles. The lowest goes first.
+    """
+
+    def __init__(
+        self, gpu: GpuContext, problem: Problem, phase: str, entries: list[Entry], priority: float
     ) -> None:
-        """Screens the seeds, and what the strategy proposes until it is content."""
-        track = self._track
-        proposer: strategy.Strategy = (
-            strategy.Exhaustive(pools)
-            if track.exhaustive
-            else strategy.Guided(self.problem, pools, track.experience, max_timed)
-        )
-        batch = [*seeds, *proposer.propose(self.tried)]
-        while batch:
+        self.problem = problem
+        self.verdicts: dict[Candidate, Verdict] = {}
+        """Each candidate's screening, or the failure that came later."""
+        self.trials: dict[Candidate, Trial] = {}
+        """Of the candidates that have passed in this process."""
+        self._gpu, self._phase, self._entries, self._priority = gpu, phase, entries, priority
+        self._times: dict[Candidate, float | None] = {}
+        self._contenders: list[set[Candidate]] = []
+        for entry in entries:
+            if entry.phase == phase:
+                self._learn(entry.candidate, entry.verdict)
+        self._inherited = set(self._times)
+
+    def search(self, *contests: Contest) -> None:
+        """Screens each contest's seeds, and what its strategy proposes until it is content.
+
+        The contests advance together, so that their compiles overlap.
+        """
+        searches = list(map(self._start, contests))
+        self._contenders = [search.contenders for search in searches]
+        batch = [seed for contest in contests for seed in contest.seeds]
+        while batch := batch + [c for search in searches for c in search.propose(self._times)]:
             self.screen(batch)
-            track.experience.learn(self.problem, {c: t for c, t in self.tried.items() if t})
-            batch = proposer.propose(self.tried)
+            self._gpu.experience.learn(self.problem, self.timings())
+            batch = []
 
-    def screen(self, candidates: Iterable[Candidate]) -> None:
-        track = self._track
-        wanted = [(self.problem, c) for c in dict.fromkeys(candidates) if c not in self.tried]
-        if wanted and time.monotonic() >= track.deadline:
+    def screen(self, candidates: Iterable[Candidate], *, again: bool = False) -> None:
+        """Passes over the candidates that have been screened, unless they are wanted `again`.
+
+        Raises:
+            OutOfTimeError: The budget ended first.
+        """
+        gpu = self._gpu
+        wanted = [c for c in dict.fromkeys(candidates) if again or c not in self.verdicts]
+        if not wanted:
+            return
+        deadline = gpu.request.deadline if again else gpu.request.search_deadline
+        if time.monotonic() >= deadline:
             raise OutOfTimeError
-        orders = order_builds(track.builder, track.bench.card.device, wanted, self._priority)
-        for order, built in as_built(orders, track.deadline):
+        pairs = [(self.problem, candidate) for candidate in wanted]
+        pending = order_builds(gpu.builds, gpu.bench.card.device, pairs, self._priority)
+        if cold := [p.candidate for p in pending if not all(build.done() for build in p.builds)]:
+            gpu.tell(Compiling(cold))
+        for each, built in as_built(pending, deadline):
             if isinstance(built, Failure):
-                verdict = Verdict(Status.NOT_BUILT, detail=built.message)
+                verdict = Verdict(Status.NOT_BUILT, detail=built.message, lasting=built.lasting)
             else:
-                with track.turn:
-                    verdict = self._check_and_time(built)
-            self.note("screen", order.candidate, verdict)
-            time_us = statistics.median(verdict.samples_us) if verdict.passed else None
-            self.tried[order.candidate] = time_us
-        if any(candidate not in self.tried for _, candidate in wanted):
+                hopeless_us = self._hopeless_us(each.candidate)
+                with gpu.locked() as bench:
+                    verdict = bench.screen(built, hopeless_us)
+                self.trials[each.candidate] = built
+            self._entries.append(Entry(self._phase, each.candidate, verdict))
+            self._learn(each.candidate, verdict)
+            wanted.remove(each.candidate)
+        if wanted:
             raise OutOfTimeError
 
-    def note(self, phase: str, candidate: Candidate, verdict: Verdict) -> None:
-        self.entries.append(Entry(phase, candidate, verdict))
+    def record(self, phase: str, candidate: Candidate, verdict: Verdict) -> None:
+        """Logs a later trial. A failure takes the candidate out of the race."""
+        self._entries.append(Entry(phase, candidate, verdict))
         if not verdict.passed:
-            self.passed.pop(candidate, None)
+            self._learn(candidate, verdict)
 
-    def ranked(self) -> list[tuple[float, Candidate]]:
-        """Those that still pass, fastest first."""
-        return sorted(
-            (time_us, c) for c, time_us in self.tried.items() if time_us and c in self.passed
-        )
+    def has_passed(self, candidate: Candidate) -> bool:
+        return bool(self._times.get(candidate))
+
+    def timings(self) -> dict[Candidate, float]:
+        """The screening times of the candidates that still pass, fastest first."""
+        passed = ((c, time_us) for c, time_us in self._times.items() if time_us)
+        return dict(sorted(passed, key=lambda timing: timing[::-1]))
 
     def release(self) -> None:
-        with self._track.turn:
-            self._track.bench.release(self.problem)
+        with self._gpu.locked() as bench:
+            bench.release(self.problem)
 
-    def _check_and_time(self, trial: Trial) -> Verdict:
-        bench = self._track.bench
-        if not (checked := bench.check(trial)).passed:
-            return checked
-        if not (first := bench.sample(trial, 1)).passed:
-            return first
-        samples = first.samples_us
-        if samples[0] < HOPELESS * min(filter(None, self.tried.values()), default=samples[0]):
-            if not (more := bench.sample(trial, SAMPLES - 1)).passed:
-                return more
-            samples += more.samples_us
-        self.passed[trial.candidate] = trial, checked.error or 0
-        return replace(checked, samples_us=samples)
+    def _start(self, contest: Contest) -> "_Search":
+        listed = (entry.candidate for pool in contest.pools.values() for entry in pool)
+        contenders = {*contest.seeds, *self._inherited.intersection(listed)}
+        if self._gpu.request.mode is Mode.EXHAUSTIVE:
+            return _Search(strategy.Exhaustive(contest.pools), [], contenders)
+        # Where entries do not describe their kernels, one's time says nothing about the next.
+        opaque = {f: pool for f, pool in contest.pools.items() if pool and not pool[0].tile}
+        leaders = [e.candidate for pool in opaque.values() for e in pool[: contest.max_timed]]
+        pools = {f: pool for f, pool in contest.pools.items() if f not in opaque}
+        guided = strategy.Guided(self.problem, pools, self._gpu.experience, contest.max_timed)
+        return _Search(guided, leaders, contenders)
+
+    def _hopeless_us(self, candidate: Candidate) -> float:
+        contests = (own for own in self._contenders if candidate in own)
+        bests = (min(filter(None, map(self._times.get, own)), default=math.inf) for own in contests)
+        return HOPELESS * max(bests, default=math.inf)
+
+    def _learn(self, candidate: Candidate, verdict: Verdict) -> None:
+        self.verdicts[candidate] = verdict
+        self._times[candidate] = statistics.median(verdict.samples_us) if verdict.passed else None
 
 
-def count_faults(entries: Iterable[Entry]) -> Counter[str]:
-    return Counter(entry.verdict.status.value for entry in entries if not entry.verdict.passed)
+@dataclass
+class _Search:
+    """A contest under way. Its strategy sees and counts only its own candidates."""
+
+    proposer: strategy.Strategy
+    leaders: list[Candidate]
+    """Proposed once, beside the strategy's first batch."""
+    contenders: set[Candidate]
+
+    def propose(self, times: strategy.Tried) -> list[Candidate]:
+        tried = {c: time_us for c, time_us in times.items() if c in self.contenders}
+        proposed, self.leaders = [*self.leaders, *self.proposer.propose(tried)], []
+        self.contenders.update(proposed)
+        return proposed

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from tuner.devices import Device
 from tuner.ops.problem import Problem
-from tuner.search.request import Change, Outcome
-from tuner.search.staleness import Need
+from tuner.search.request import Outcome
+from tuner.tables.policy import Change, Need
 from tuner.tabletools.comparison import Record, Section
 from tuner.tabletools.diff import diff
 
@@ -17,6 +17,8 @@ DEFAULT_SLOWDOWN = 0.05
 
 @dataclass(frozen=True)
 class Summary:
+    """One device's outcomes, beside the rows that the run left alone."""
+
     device: Device
     outcomes: Sequence[Outcome]
     slowdown: float = DEFAULT_SLOWDOWN
@@ -45,7 +47,7 @@ class Summary:
         sentence = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
         records = [self._record("slower", outcome) for outcome in slower] + [
             self._record(change.value, outcome)
-            for change in (Change.FAILED, Change.REPLACED, Change.LEFT)
+            for change in (Change.FAILED, Change.UNTIMED, Change.REPLACED, Change.LEFT)
             for outcome in self._with(change)
         ]
         title = f"{self.device.card} ({self.device.folder})"

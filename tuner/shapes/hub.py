@@ -5,8 +5,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from tuner.build.fetch import is_offline
 from tuner.errors import TuneError
+from tuner.settings import is_offline
 from tuner.shapes.config import CONFIG_FILE, QUANTISATION_FILE, Config, read_config
 
 _ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)

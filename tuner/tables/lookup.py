@@ -1,6 +1,5 @@
 """Which kernel serves a shape on a device, and why."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +10,10 @@ from tuner.kernels.candidate import Candidate
 from tuner.kernels.registry import default_candidates
 from tuner.kernels.space import Space
 from tuner.ops.problem import Problem
-from tuner.tables.policy import flaw
-from tuner.tables.row import TAG, Row
-from tuner.tables.store import DeviceKey, Kind, devices_in, read_table, table_path
+from tuner.tables.policy import DISPATCHED, best_rows, flaw
+from tuner.tables.row import SPARE, TAG, Row
+from tuner.tables.store import DeviceKey, Kind, TableFile, devices_in, table_path
 from tuner.values import StrEnum, next_power_of_two
-
-Series = dict[tuple[str, ...], list[Row]]
 
 
 class Tier(StrEnum):
@@ -48,7 +45,8 @@ class Tables:
     def __init__(self, results: Path, device: Device) -> None:
         self.results = results
         self.device = device
-        self._indexes: dict[tuple[DeviceKey, str, Kind], Series] = {}
+        self._files: dict[tuple[DeviceKey, str, Kind], TableFile] = {}
+        self._series: dict[tuple[str, Kind, tuple[str, ...]], list[Row]] = {}
 
     @property
     def devices(self) -> list[DeviceKey]:
@@ -76,32 +74,43 @@ class Tables:
             yield Choice(Tier.HEURISTIC, candidate)
 
     def series(self, problem: Problem, kind: Kind = Kind.MEASURED) -> list[Row]:
-        """The rows that differ from the problem only along its axis, smallest first."""
-        return self._index(self.device.key, problem.op, kind).get(problem.series, [])
+        """The rows that differ from the problem only along its axis, smallest first.
+
+        Each size has one main row, and after it our spare if there is one.
+        """
+        key = problem.op, kind, problem.series
+        if key not in self._series:
+            found = self._read_series(problem, kind, self.device.key)
+            usable = (r for r in found if r.device_key == self.device.key and r[TAG] in ("", SPARE))
+            self._series[key] = [row for _, row in sorted(best_rows(usable).items())]
+        return self._series[key]
 
     def rows(self, op: str, kind: Kind, device: DeviceKey) -> list[Row]:
-        """Without AITER's spare rows, which serve no call."""
+        """The main rows of a whole table."""
         rows = self._read(op, kind, device)
         return [r for r in rows if r.device_key == device and r.problem.op == op and not r[TAG]]
 
     def row(self, problem: Problem, kind: Kind = Kind.MEASURED) -> Row | None:
         return next((r for r in self.series(problem, kind) if r.problem.size == problem.size), None)
 
-    def _read(self, op: str, kind: Kind, device: DeviceKey) -> list[Row]:
-        return read_table(table_path(self.results, device, op, kind), op)
+    def _file(self, op: str, kind: Kind, device: DeviceKey) -> TableFile:
+        if (device, op, kind) not in self._files:
+            path = table_path(self.results, device, op, kind)
+            self._files[device, op, kind] = TableFile(path, op)
+        return self._files[device, op, kind]
 
-    def _index(self, device: DeviceKey, op: str, kind: Kind = Kind.MEASURED) -> Series:
-        if (device, op, kind) not in self._indexes:
-            index = defaultdict(list)
-            for row in sorted(self.rows(op, kind, device), key=lambda row: row.problem.size):
-                index[row.problem.series].append(row)
-            self._indexes[device, op, kind] = dict(index)
-        return self._indexes[device, op, kind]
+    def _read(self, op: str, kind: Kind, device: DeviceKey) -> list[Row]:
+        return self._file(op, kind, device).rows()
+
+    def _read_series(self, problem: Problem, kind: Kind, device: DeviceKey) -> list[Row]:
+        return self._file(problem.op, kind, device).series(problem)
 
     def _objection(self, problem: Problem, row: Row, tier: Tier, deterministic: bool) -> str | None:
         if objection := registry.objection(problem, self.device, row.candidate):
             return objection
         family = registry.family_of(problem, self.device, row.candidate)
+        if family.role not in DISPATCHED:
+            return "only AITER can run it"
         if deterministic and not family.is_deterministic(problem, row.candidate):
             return "it is not deterministic"
         if tier is Tier.LARGEST and not family.fills_device(

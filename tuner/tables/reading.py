@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from tuner import values
-from tuner.csvfile import Sheet
+from tuner.csvfile import Sheet, with_decimal_point
 from tuner.errors import TuneError
 from tuner.ops.problem import Problem
 from tuner.tables.row import OPTIONAL_COLUMNS, Row, holds_fractions
@@ -38,22 +38,45 @@ def read_rows(
     sheet: Sheet, read: RowReader, faults: list[tuple[str, str]] | None = None
 ) -> list[Row]:
     """A bad line is an error, unless there is a list to take its place and its fault."""
-    rows, path = [], str(sheet.path)
-    sheet = sheet.respelled(OPTIONAL_COLUMNS)
-    sheet = sheet.with_decimal_points(list(filter(holds_fractions, sheet.columns)))
-    whole = [name for name in _WHOLE_NUMBERS if name in sheet.columns]
-    for line, cells in sheet.records:
-        place = f"{path}:{line}"
-        for name in whole:
-            if cells.get(name, "").endswith((".0", ",0")):
-                cells[name] = cells[name][:-2]
+    rows, read_line = [], line_reader(sheet, read)
+    for line, cells in sheet.lines:
         try:
-            rows.append(read(cells, place))
+            rows.append(read_line(line, cells))
         except TuneError as error:
             if faults is None:
                 raise
+            place = f"{sheet.path}:{line}"
             faults.append((place, str(error).removeprefix(f"{place}: ")))
     return rows
+
+
+def line_reader(sheet: Sheet, read: RowReader) -> Callable[[int, list[str]], Row]:
+    """A function from a line's number and cells to its row, which undoes what spreadsheets do."""
+    header, path = column_names(sheet.respelled(OPTIONAL_COLUMNS).header), str(sheet.path)
+    fractions = list(filter(holds_fractions, header))
+    whole = [name for name in _WHOLE_NUMBERS if name in header]
+    unnamed = [name for name, given in zip(header, sheet.header, strict=True) if not given]
+
+    def read_line(line: int, texts: list[str]) -> Row:
+        place, cells = f"{path}:{line}", dict(zip(header, texts, strict=False))
+        for name in fractions:
+            if "," in (text := cells.get(name, "")):
+                cells[name] = with_decimal_point(text, sheet.separator, f"{place}: {name}")
+        for name in whole:
+            if cells.get(name, "").endswith((".0", ",0")):
+                cells[name] = cells[name][:-2]
+        for name in unnamed:
+            is_pandas_index = name == header[0] and texts[0].isdecimal()
+            if is_pandas_index or not cells.get(name):
+                cells.pop(name, None)
+        return read(cells, place)
+
+    return read_line
+
+
+def column_names(header: Sequence[str]) -> list[str]:
+    """A column without a name is called by its place, so that its cells are kept like any note."""
+    return [name or f"column {place}" for place, name in enumerate(header, 1)]
 
 
 def read_device(gfx: str, cu_num: str, place: str) -> tuple[str, int]:

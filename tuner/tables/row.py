@@ -24,10 +24,18 @@ IMPORTED_COLUMNS = (
 )
 RESOURCE_COLUMNS = ("registers", "spills", "lds_bytes", "occupancy")
 TAG = "_tag"
-"""Marks one of AITER's spare rows, which stands beside the main row of its shape."""
+"""Marks a spare row, which stands beside the main row of its shape."""
+SPARE = "dispatch"
+"""The tag of our winner where it stands beside a row that dispatch cannot run."""
+ORIGIN = "_origin"
+"""`tune` for a row that we timed or predicted, or the product whose table it was imported from."""
+OWN = "tune"
+REPLACES = "_replaces"
+"""Short hashes of the kernels that this row, or those before it, displaced in a race."""
+RIVAL_COLUMNS = ("aiter_us", "vendor_us")
 OPTIONAL_COLUMNS = (
-    *(*IMPORTED_COLUMNS, *RESOURCE_COLUMNS, TAG),
-    *("aiter_us", "vendor_us", "predicted_us"),
+    *(*IMPORTED_COLUMNS, *RESOURCE_COLUMNS, *RIVAL_COLUMNS),
+    *(TAG, ORIGIN, REPLACES, "predicted_us"),
 )
 """A table has each of these only if one of its rows does."""
 _FRACTIONS = {"tflops", "bw", "error", "noise", "errRatio", "err_ratio", "err1", "err2"}
@@ -37,8 +45,8 @@ Identity = tuple[str, int, str, tuple[Any, ...], int, str]
 
 @functools.cache
 def is_note(column: str) -> bool:
-    """Whether a column is the user's own, and so belongs to the shape and not to its kernel."""
-    return column not in (*RESULT_COLUMNS, *OPTIONAL_COLUMNS) and not column.endswith("_us")
+    """Whether a column is the user's own."""
+    return column not in (*RESULT_COLUMNS, *OPTIONAL_COLUMNS)
 
 
 def holds_fractions(column: str) -> bool:
@@ -52,6 +60,11 @@ def _series_getter(kind: type[Problem]) -> Callable[[Problem], tuple[Any, ...]]:
         return get
     # An empty cell sorts before any number.
     return lambda problem: tuple([0 if value is None else value for value in get(problem)])
+
+
+def series_of(problem: Problem) -> tuple[Any, ...]:
+    """`Problem.series` as values instead of text: it is quicker, and sorts by number."""
+    return _series_getter(type(problem))(problem)
 
 
 def table_columns(op: str) -> list[str]:
@@ -76,6 +89,7 @@ class Row:
             "backend": candidate.backend,
             "kernelName": candidate.kernel,
             "split_k": str(candidate.split_k),
+            ORIGIN: OWN,
         }
         return cls(device.gfx, device.cu_num, problem, kernel | cells)
 
@@ -96,8 +110,17 @@ class Row:
 
     @property
     def is_imported(self) -> bool:
-        """Whether it comes from one of AITER's tables."""
-        return bool(self["kernelId"] or self["block_m"])
+        """Whether it comes from another product's table."""
+        if origin := self[ORIGIN]:
+            return origin.lower() != OWN
+        # Older tables have no origin. There only our rows have a driver or an estimate.
+        mark = "block_m" if self.problem.op == "moe" else "kernelId"
+        return bool(self[mark]) and not (self["driver"] or self["predicted_us"])
+
+    @property
+    def is_spare(self) -> bool:
+        """Whether it is our winner beside a row that dispatch cannot run."""
+        return self[TAG] == SPARE
 
     @property
     def time_us(self) -> float | None:
@@ -116,6 +139,9 @@ class Row:
 
     def record(self) -> dict[str, str]:
         return {"gfx": self.gfx, "cu_num": str(self.cu_num), **self.problem.cells(), **self.cells}
+
+    def with_cells(self, cells: Mapping[str, str]) -> "Row":
+        return Row(self.gfx, self.cu_num, self.problem, {**self.cells, **cells}, self.place)
 
     def __getitem__(self, column: str) -> str:
         return self.cells.get(column, "")

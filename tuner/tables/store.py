@@ -1,31 +1,39 @@
 """Table files under a results folder. Reading never writes; writing is locked and atomic."""
 
+import bisect
 import contextlib
 import enum
+import functools
+import itertools
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from tuner import csvfile, values
 from tuner.devices import ARCHITECTURES, describe, folder_name
-from tuner.files import unwritable, write_atomically
+from tuner.errors import TuneError
+from tuner.files import read_text, unwritable, write_atomically
+from tuner.grouping import grouped
 from tuner.ops import OPS
 from tuner.ops.problem import Problem, cell
-from tuner.tables.reading import RowReader, ShapeReader, read_device, read_rows
+from tuner.tables.policy import with_notes
+from tuner.tables.reading import RowReader, ShapeReader, column_names, line_reader, read_device
 from tuner.tables.row import (
     DEVICE_COLUMNS,
     OPTIONAL_COLUMNS,
-    RESULT_COLUMNS,
+    TAG,
     Identity,
     Row,
     is_note,
+    series_of,
     table_columns,
 )
 
 DeviceKey = tuple[str, int]
+Sizes = tuple[int, ...]
 
 _DEVICE_FOLDER = re.compile(r"(\w+)_cu(\d+)")
 
@@ -63,17 +71,196 @@ def state_dir(results: Path) -> Path:
     return folder
 
 
+class TableFile:
+    """One of our tables. A file that does not exist yet has no rows.
+
+    Opening it only groups its lines by their sizes, and a line becomes a row when it is asked for.
+    One shape therefore costs little beside a large table, and a save leaves every other line as it
+    was written, comments included.
+
+    Args:
+        on_fault: Hears of each bad line that is met, which is then passed over. Without it, a bad
+            line raises `TuneError`.
+    """
+
+    def __init__(
+        self, path: Path, op: str, on_fault: Callable[[TuneError], None] | None = None
+    ) -> None:
+        self.path, self.op = path, op
+        self._on_fault = on_fault
+        self._kind = OPS[op]
+        # The sizes that tell series apart, such as N and K.
+        self._size_columns = [
+            column.name
+            for column in self._kind.columns()
+            if column.required and column.parse is values.size and column.name != self._kind.axis
+        ]
+        self._text: str | None = None
+        self.reload()
+
+    def reload(self) -> None:
+        """Takes in what has been written since the file was read."""
+        columns = table_columns(self.op)
+        text = read_text(self.path) if self.path.exists() else csvfile.render(columns, [])
+        if text == self._text:
+            return
+        needed = (*DEVICE_COLUMNS, "kernelName")
+        self._document = document = csvfile.Document(
+            self.path, text, (*columns, *OPTIONAL_COLUMNS), set(needed).issubset, ", ".join(needed)
+        )
+        sheet = csvfile.Sheet(self.path, document.header, [], document.separator)
+        self._read_line = line_reader(sheet, row_reader(sheet, self.op))
+        self._text = text
+        self._parsed: dict[int, Row | None] = {}
+        self._groups: dict[Sizes, list[int]] | None = None
+        self._series: dict[Sizes, dict[tuple[Any, ...], list[Row]]] = {}
+
+    def rows(self) -> list[Row]:
+        return self._parse(range(self._document.start, len(self._document.lines)))
+
+    def series(self, problem: Problem) -> list[Row]:
+        """The rows that differ from the problem only along its axis, in the file's order."""
+        sizes = self.sizes_of(problem)
+        if sizes not in self._series:
+            self._series[sizes] = grouped(self.rows_with(sizes), lambda row: series_of(row.problem))
+        return self._series[sizes].get(series_of(problem), [])
+
+    def shape(self, device: DeviceKey, problem: Problem) -> list[Row]:
+        """The rows of just this shape, spare and repeated ones included."""
+        lines = self._grouped_lines().get(self.sizes_of(problem), [])
+        if not lines:
+            return []
+        document, size = self._document, problem.size
+        place = self._place(problem.axis)
+        cells = ((i, document.split(document.lines[i])[place : place + 1]) for i in lines)
+        rows = self._parse(i for i, cell in cells if _sizes(*cell) in ((size,), ()))
+        return [
+            row
+            for row in rows
+            if row.device_key == device and series_of(row.problem) == series_of(problem)
+        ]
+
+    def sizes(self) -> list[Sizes]:
+        """Each distinct value of `sizes_of` among the rows."""
+        return list(self._grouped_lines())
+
+    def sizes_of(self, problem: Problem) -> Sizes:
+        return tuple([getattr(problem, name) for name in self._size_columns])
+
+    def rows_with(self, sizes: Sizes) -> list[Row]:
+        return self._parse(self._grouped_lines().get(sizes, []))
+
+    def save(self, removed: Iterable[Row], added: Iterable[Row]) -> None:
+        """Writes the file without some of its rows, and with new ones at their sorted places.
+
+        Hold the table's lock, as `locked` does.
+        """
+        removed, document = list(removed), self._document
+        keyed = sorted(((row.identity, row) for row in added), key=operator.itemgetter(0))
+        gone = {int(row.place.rpartition(":")[2]) - 1 for row in removed}
+        header = self._header_for([row for _, row in keyed], removed, gone)
+        lines = self._lines_under(header)
+        dropped = gone | document.absorbed
+        body = range(document.start, len(lines) - (not lines[-1]))
+        inserted: dict[int, list[str]] = defaultdict(list)
+        place = 0
+        for (identity, _), cells in zip(keyed, _cells(self._kind, keyed, header), strict=True):
+            place = bisect.bisect_left(body, identity, place, key=self._identity_from)
+            inserted[body.start + place].append(csvfile.render_line(cells, document.separator))
+        written, start = [], 0
+        for index in sorted({*inserted, *dropped, body.stop}):
+            written += lines[start:index] + inserted[index]
+            start = index + (index in dropped)
+        write_atomically(self.path, "\n".join([*written, ""]))
+
+    def _grouped_lines(self) -> dict[Sizes, list[int]]:
+        if self._groups is None:
+            document = self._document
+            places = list(map(self._place, self._size_columns))
+            pick, splits = operator.itemgetter(*places, places[0]), max(places) + 1
+            separator, as_written = document.separator, defaultdict(list)
+            for index, line in enumerate(document.lines[document.start :], document.start):
+                cells = document.split(line) if '"' in line else line.split(separator, splits)
+                as_written[pick(cells) if len(cells) >= splits else ()].append(index)
+            groups: dict[Sizes, list[int]] = defaultdict(list)
+            for texts, indexes in as_written.items():
+                groups[_sizes(*texts[:-1])] += indexes
+            self._parse(groups.pop((), []))  # each is blank, a comment or a fault
+            self._groups = dict(groups)
+        return self._groups
+
+    def _place(self, column: str) -> int:
+        """Past every cell for a column that is missing, so that each line is found faulty."""
+        header = self._document.header
+        return header.index(column) if column in header else csvfile.MAX_COLUMNS
+
+    def _parse(self, indexes: Iterable[int]) -> list[Row]:
+        rows = []
+        for index in indexes:
+            try:
+                if row := self._row(index):
+                    rows.append(row)
+            except TuneError as error:
+                if self._on_fault is None:
+                    raise
+                self._parsed[index] = None
+                self._on_fault(error)
+        return rows
+
+    def _row(self, index: int) -> Row | None:
+        if index not in self._parsed:
+            cells = self._document.cells(index)
+            self._parsed[index] = self._read_line(index + 1, cells) if cells else None
+        return self._parsed[index]
+
+    def _identity_from(self, first: int) -> tuple[Any, ...]:
+        """Of the first row on or below a line."""
+        for index in range(first, len(self._document.lines)):
+            with contextlib.suppress(TuneError):
+                if row := self._row(index):
+                    return row.identity
+        return ("~",)
+
+    def _header_for(self, added: list[Row], removed: list[Row], gone: set[int]) -> list[str]:
+        """New columns join in sorted order, or at the end where the user has arranged the others.
+
+        An optional column leaves with the last row that filled it.
+        """
+        document, usual = self._document, table_columns(self.op)
+        held = column_names(document.header)
+        named = set().union(*(row.cells for row in added)).difference(usual)
+        new = {n for n in named if is_note(n) or any(row.cells.get(n) for row in added)}
+        vacated = {n for row in removed for n in OPTIONAL_COLUMNS if row[n]} - new
+        if "" in document.header:  # such a column is known by its place, so none may move
+            vacated.clear()
+        staying = (i for i in range(document.start, len(document.lines)) if i not in gone)
+        for index in itertools.takewhile(lambda _: vacated, staying):
+            cells = document.split(document.lines[index])
+            vacated.difference_update(itertools.compress(held, cells))
+        if document.header == [*usual, *sorted(set(held).difference(usual))]:
+            return [*usual, *sorted({*held, *new}.difference(usual, vacated))]
+        absent = (name for name in (*usual, *sorted(new)) if name not in held)
+        return [name for name in (*document.header, *absent) if name not in vacated]
+
+    def _lines_under(self, header: list[str]) -> list[str]:
+        """The file's lines, with their cells moved to fit another header."""
+        document = self._document
+        if header == document.header:
+            return document.lines
+        held, lines = column_names(document.header), document.lines.copy()
+        places = (held.index(name) if name in held else len(held) for name in column_names(header))
+        pick, blanks = operator.itemgetter(*places), [""] * (len(held) + 1)
+        lines[document.start - 1] = csvfile.render_line(header, document.separator)
+        for index in range(document.start, len(lines)):
+            with contextlib.suppress(TuneError):  # a line with too many cells stays as it is
+                if cells := document.cells(index):
+                    lines[index] = csvfile.render_line(pick(cells + blanks), document.separator)
+        return lines
+
+
 def read_table(path: Path, op: str) -> list[Row]:
-    """A table that does not exist yet has no rows."""
-    if not path.exists():
-        return []
-    needed = {*DEVICE_COLUMNS, "kernelName"}
-    sheet = csvfile.read_sheet(path, table_columns(op), needed.issubset, "gfx, cu_num, kernelName")
-    return rows_of(sheet, op)
-
-
-def rows_of(sheet: csvfile.Sheet, op: str) -> list[Row]:
-    return read_rows(sheet, row_reader(sheet, op))
+    """Every row. A bad line raises `TuneError`."""
+    return TableFile(path, op).rows()
 
 
 def row_reader(sheet: csvfile.Sheet, op: str) -> RowReader:
@@ -97,33 +284,28 @@ def row_reader(sheet: csvfile.Sheet, op: str) -> RowReader:
     return read
 
 
-def render_table(op: str, rows: Iterable[Row]) -> str:
-    """Sorted by series and then along the axis, so that a git diff reads well."""
-    keyed = sorted(((row.identity, row) for row in rows), key=operator.itemgetter(0))
-    extra = set().union(*(row.cells for _, row in keyed)) - set(RESULT_COLUMNS)
-    used = (n for n in extra if is_note(n) or any(row.cells.get(n) for _, row in keyed))
-    results = [*RESULT_COLUMNS, *sorted(used)]
-    header = [*table_columns(op), *results[len(RESULT_COLUMNS) :]]
-    return csvfile.render_lines(header, _lines(OPS[op], keyed, results))
+@functools.lru_cache(maxsize=2**16)
+def _sizes(*texts: str) -> Sizes:
+    """None of them if one is no size."""
+    try:
+        return tuple(map(values.size, texts))
+    except ValueError:
+        return ()
 
 
-def _lines(
-    kind: type[Problem], keyed: list[tuple[Identity, Row]], results: list[str]
+def _cells(
+    kind: type[Problem], keyed: list[tuple[Identity, Row]], header: list[str]
 ) -> Iterator[list[str]]:
-    """Spells each series once."""
-    varying = [
-        (place, column.name)
-        for place, column in enumerate(kind.columns(), len(DEVICE_COLUMNS))
-        if column.name == kind.axis or not column.in_key
-    ]
-    blanks = [""] * len(results)
-    series, head = None, [""]
-    for identity, row in keyed:
-        if identity[:4] != series:
-            series, head = identity[:4], [row.gfx, str(row.cu_num), *row.problem.cells().values()]
-        for place, name in varying:
-            head[place] = cell(getattr(row.problem, name))
-        yield [*head, *map(row.cells.get, results, blanks)]
+    """Each sorted row's cells under the header. The cells of a series are spelled once."""
+    names, blanks = column_names(header), [""] * len(header)
+    varying = [c.name for c in kind.columns() if c.name == kind.axis or not c.in_key]
+    for _, members in itertools.groupby(keyed, key=lambda item: item[0][:4]):
+        shape: dict[str, str] = {}
+        for _, row in members:
+            shape = shape or {"gfx": row.gfx, "cu_num": str(row.cu_num), **row.problem.cells()}
+            for name in varying:
+                shape[name] = cell(getattr(row.problem, name))
+            yield list(map({**shape, **row.cells}.get, names, blanks))
 
 
 @contextlib.contextmanager
@@ -140,32 +322,22 @@ def locked(results: Path, device: DeviceKey, op: str, kind: Kind) -> Iterator[Pa
 
 
 def put_rows(results: Path, kind: Kind, *rows: Row) -> None:
-    """Replaces these shapes' rows. The cells in the user's own columns carry over."""
-    by_table: dict[tuple[DeviceKey, str], dict[Identity, Row]] = defaultdict(dict)
-    for row in rows:
-        by_table[row.device_key, row.problem.op][row.identity] = row
-    for (device, op), new in by_table.items():
+    """Replaces these shapes' rows without a race. The user's own cells carry over."""
+    for (device, op), new in grouped(rows, lambda row: (row.device_key, row.problem.op)).items():
         with locked(results, device, op, kind) as path:
-            write_atomically(path, render_table(op, _replaced(read_table(path, op), new)))
+            table, removed, added = TableFile(path, op), [], []
+            for row in {row.identity: row for row in new}.values():
+                held = [old for old in table.shape(device, row.problem) if old[TAG] == row[TAG]]
+                removed += held
+                added.append(with_notes(row, held))
+            table.save(removed, added)
 
 
-def _replaced(rows: list[Row], new: dict[Identity, Row]) -> Iterator[Row]:
-    ours = {*RESULT_COLUMNS, *OPTIONAL_COLUMNS}
-    notes: dict[Identity, dict[str, str]] = defaultdict(dict)
-    for old in rows:
-        if (identity := old.identity) in new:
-            notes[identity] |= {name: text for name, text in old.cells.items() if name not in ours}
-        else:
-            yield old
-    for identity, row in new.items():
-        yield replace(row, cells=notes[identity] | dict(row.cells))
-
-
-def remove_drafts(results: Path) -> None:
-    """A living writer holds the table's lock, so a draft that is there under the lock is dead."""
+def remove_temporary_files(results: Path) -> None:
+    """Those of killed writers: a living one holds the table's lock while its file is there."""
     for table in ((d, op, kind) for d in devices_in(results) for op in OPS for kind in Kind):
         path = table_path(results, *table)
-        if drafts := list(path.parent.glob(f".{path.name}.{'[0-9a-f]' * 32}.tmp")):
+        if leftovers := list(path.parent.glob(f".{path.name}.{'[0-9a-f]' * 32}.tmp")):
             with locked(results, *table):
-                for draft in drafts:
-                    draft.unlink(missing_ok=True)
+                for leftover in leftovers:
+                    leftover.unlink(missing_ok=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tuner import paths, values
 from tuner.devices import Device, folder_names
+from tuner.grouping import grouped
 from tuner.ops.problem import Problem
 from tuner.tables.lookup import Tables
 from tuner.tables.row import Row
@@ -22,6 +23,7 @@ class Catalogue(Tables):
     def __init__(self, named: Path | None, device: Device) -> None:
         is_file = bool(named and os.path.isfile(named))  # noqa: PTH113 (never raises)
         super().__init__(paths.results_dir(named, must_exist=not is_file), device)
+        self._indexes: dict[tuple[str, Kind, DeviceKey], dict[tuple[str, ...], list[Row]]] = {}
 
     @property
     def devices(self) -> list[DeviceKey]:
@@ -31,16 +33,16 @@ class Catalogue(Tables):
 
     def elsewhere(self, problem: Problem) -> list[str]:
         """Other devices that have rows of this series. Their rows never serve this one."""
-        series = problem.as_tuned(self.device).series
+        problem = problem.as_tuned(self.device)
         others = (key for key in self.devices if key != self.device.key)
-        return folder_names(key for key in others if series in self._index(key, problem.op))
+        return folder_names(key for key in others if self._read_series(problem, Kind.MEASURED, key))
 
     def near(self, problem: Problem) -> list[str]:
         """The one column in which a tuned series differs, as when a server fuses projections."""
         problem = problem.as_tuned(self.device)
         columns = [c for c in problem.columns() if c.in_key and c.name != problem.axis]
         wanted, found = problem.series, []
-        for series in self._index(self.device.key, problem.op):
+        for series in self._index(problem.op, Kind.MEASURED, self.device.key):
             changes = [c for c in zip(columns, wanted, series, strict=True) if c[1] != c[2]]
             if len(changes) == 1:
                 column, ours, theirs = changes[0]
@@ -58,6 +60,17 @@ class Catalogue(Tables):
     @functools.cached_property
     def _loose_devices(self) -> list[DeviceKey]:
         return sorted({row.device_key for row in self._loose.rows()}) if self._loose else []
+
+    def _index(self, op: str, kind: Kind, device: DeviceKey) -> dict[tuple[str, ...], list[Row]]:
+        if (op, kind, device) not in self._indexes:
+            rows = self.rows(op, kind, device)
+            self._indexes[op, kind, device] = grouped(rows, lambda row: row.problem.series)
+        return self._indexes[op, kind, device]
+
+    def _read_series(self, problem: Problem, kind: Kind, device: DeviceKey) -> list[Row]:
+        if self._loose is None:
+            return super()._read_series(problem, kind, device)
+        return self._index(problem.op, kind, device).get(problem.series, [])
 
     def _read(self, op: str, kind: Kind, device: DeviceKey) -> list[Row]:
         return super()._read(op, kind, device) if self._loose is None else self._loose.rows(kind)

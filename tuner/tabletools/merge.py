@@ -1,19 +1,22 @@
 """Merges tables into a results folder, with one row for each device and shape."""
 
 import contextlib
+import math
+import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tuner.devices import CARDS
 from tuner.errors import TuneError
-from tuner.files import require_writable, write_atomically
+from tuner.files import require_writable
+from tuner.grouping import grouped
 from tuner.tables import policy, store
-from tuner.tables.policy import best_of, card_name, flaw, is_same, standing
+from tuner.tables.policy import best_of, card_name, flaw, is_same
 from tuner.tables.reading import bulk
-from tuner.tables.row import Identity, Row, is_note
-from tuner.tables.store import DeviceKey, Kind
+from tuner.tables.row import SPARE, TAG, Identity, Row, is_note
+from tuner.tables.store import DeviceKey, Kind, TableFile
 from tuner.tabletools.sources import Sources, read_sources
 from tuner.values import StrEnum
 
@@ -56,138 +59,158 @@ class Merge:
 
 
 @bulk()
-def merge(inputs: Iterable[Path], output: Path, policy: str = STOP) -> Merge:
-    """Rows that are already in `output` compete like any other."""
+def merge(inputs: Iterable[Path], output: Path, on_conflict: str = STOP) -> Merge:
+    """Merges tables into a results folder, whose own rows compete like any other.
+
+    Args:
+        inputs: Files and folders, ours or AITER's.
+        on_conflict: `STOP`, `NEWEST`, `FASTEST` or a card, for shapes that two cards measured.
+
+    Raises:
+        TuneError: For input that cannot be read. Nothing is written then.
+    """
+    if on_conflict not in (STOP, NEWEST, FASTEST) and card_name(on_conflict).lower() not in CARDS:
+        raise TuneError(
+            f"--on-conflict is '{on_conflict}'; use {STOP}, {NEWEST}, {FASTEST} or a card's name"
+        )
     require_writable(output)
     result = Merge(read_sources(inputs))
-    _require_known(policy, result.sources)
     arriving: dict[tuple[DeviceKey, str], dict[Kind, list[Row]]] = defaultdict(
         lambda: {kind: [] for kind in Kind}
     )
     for table in result.sources.tables:
         for row in table.rows:
+            if "date" in row.cells:
+                policy.measured_at(row)
             arriving[row.device_key, row.problem.op][table.kind].append(row)
-    texts = {}
+    edits = []
     with contextlib.ExitStack() as locks:
         for (device, op), by_kind in sorted(arriving.items()):
             measured: dict[Identity, Row] = {}
             for kind, rows in by_kind.items():
-                path = locks.enter_context(store.locked(output, device, op, kind))
-                present = store.read_table(path, op)
-                beating = measured if kind is Kind.PREDICTED else {}
-                merged = _merge_table(present, rows, beating, policy, result)
+                file = TableFile(locks.enter_context(store.locked(output, device, op, kind)), op)
+                present = file.rows()
+                merger = _Merger(present, on_conflict, result)
+                merged = merger.merge(rows, measured if kind is Kind.PREDICTED else {})
                 if kind is Kind.MEASURED:
                     measured = merged
                     result.flawed += filter(flaw, merged.values())
                 if merged or present:
-                    result.tables[path] = len(merged)
-                if list(merged.values()) != present:
-                    texts[path] = store.render_table(op, merged.values())
-        result.stopped = policy == STOP and bool(result.conflicts)
-        if not result.stopped:
-            for path, text in texts.items():
-                write_atomically(path, text)
-            result.changed = list(texts)
+                    result.tables[file.path] = len(merged)
+                removed, added = (
+                    _without(present, merged.values()),
+                    _without(merged.values(), present),
+                )
+                if removed or added:
+                    edits.append((file, removed, added))
+        result.stopped = on_conflict == STOP and bool(result.conflicts)
+        for file, removed, added in [] if result.stopped else edits:
+            file.save(removed, added)
+            result.changed.append(file.path)
     return result
 
 
-def _require_known(policy: str, sources: Sources) -> None:
-    if policy in (STOP, NEWEST, FASTEST) or policy.lower() in CARDS:
-        return
-    if card_name(policy) not in {card_name(row["card"]) for row in sources.rows() if row["card"]}:
-        raise TuneError(
-            f"--on-conflict is '{policy}'; use {STOP}, {NEWEST}, {FASTEST} or a card's name"
+class _Merger:
+    """Merges rows into those of one table, and accounts for each in the log."""
+
+    def __init__(self, present: list[Row], on_conflict: str, log: Merge) -> None:
+        self._present, self._on_conflict, self._log = present, on_conflict, log
+        self._held = set(map(id, present))
+
+    def merge(self, arriving: list[Row], measured: Mapping[Identity, Row]) -> dict[Identity, Row]:
+        """`measured` holds the rows that beat any of this table's."""
+        shapes = grouped([*self._present, *arriving], operator.attrgetter("identity"))
+        for identity in [identity for identity, rows in shapes.items() if rows[1:]]:
+            self._spare_our_rows(identity, shapes)
+        merged = {}
+        for identity, rows in shapes.items():
+            if identity in measured and not flaw(measured[identity]):
+                self._count(Fate.SUPERSEDED, rows)
+                self._log.overlaps += [Overlap(measured[identity], r, "measured") for r in rows]
+            elif len(rows) == 1:
+                self._count(Fate.ADDED, rows)
+                merged[identity] = rows[0]
+            else:
+                merged[identity] = self._settle(rows)
+        return merged
+
+    def _spare_our_rows(self, identity: Identity, shapes: dict[Identity, list[Row]]) -> None:
+        """As in tuning: an imported row that dispatch cannot run stays, with ours beside it."""
+        rows = shapes[identity]
+        ours = [row for row in rows if not row.is_imported]
+        imported = _without(rows, ours)
+        if identity[-1] or not (ours and imported):
+            return
+        theirs = best_of(imported)
+        is_raced = any(
+            row.candidate == theirs.candidate or policy.has_displaced(row, theirs) for row in ours
         )
+        if is_raced or flaw(theirs) or policy.is_dispatchable(theirs):
+            return
+        shapes[identity] = imported
+        for row in ours:
+            spare = row.with_cells({TAG: SPARE})
+            shapes.setdefault(spare.identity, []).append(spare)
+            if id(row) in self._held:
+                self._held.add(id(spare))
 
-
-def _merge_table(
-    present: list[Row], arriving: list[Row], measured: dict[Identity, Row], policy: str, log: Merge
-) -> dict[Identity, Row]:
-    """`measured` holds the rows that beat any of this table's."""
-    contests: dict[Identity, list[Row]] = defaultdict(list)
-    for row in present:
-        contests[row.identity].append(row)
-    held = {identity: len(rows) for identity, rows in contests.items()}
-    for row in arriving:
-        contests[row.identity].append(row)
-    merged = {}
-    for identity, rows in contests.items():
-        first_new = held.get(identity, 0)
-        if identity in measured and not flaw(measured[identity]):
-            log.fates[Fate.SUPERSEDED] += len(rows) - first_new
-            log.overlaps += [Overlap(measured[identity], r, "measured") for r in rows]
-        elif len(rows) == 1:
-            log.fates[Fate.ADDED] += 1 - first_new
-            merged[identity] = rows[0]
+    def _settle(self, rows: list[Row]) -> Row:
+        if all(is_same(row, rows[0]) for row in rows[1:]):
+            twins = rows
         else:
-            merged[identity] = _contest(rows, first_new, policy, log)
-    return merged
+            bare = [_without_notes(row) for row in rows]
+            chosen = self._winner(bare)
+            twins = [row for row, plain in zip(rows, bare, strict=True) if is_same(plain, chosen)]
+        winner, losers = twins[0], _without(rows, twins)
+        self._count(Fate.REPLACING if id(rows[0]) in self._held else Fate.ADDED, [winner])
+        self._count(Fate.REPEATED, twins[1:])
+        self._count(Fate.SUPERSEDED, losers)
+        self._log.overlaps += [Overlap(winner, row, _reason(winner, row)) for row in losers]
+        if not any(map(is_note, set().union(*(row.cells for row in rows)))):
+            return winner
+        noted = policy.with_notes(_without_notes(winner), rows)
+        return winner if is_same(noted, winner) else noted
+
+    def _winner(self, rows: list[Row]) -> Row:
+        by_card = grouped(rows, policy.card_of)
+        leaders = {card: best_of(found) for card, found in sorted(by_card.items()) if card}
+        if len(leaders) < 2:
+            return best_of(rows)
+        self._log.conflicts.append(list(leaders.values()))
+        if self._on_conflict in (STOP, NEWEST):
+            return policy.newest(leaders.values())
+        if self._on_conflict == FASTEST:
+            return min(leaders.values(), key=lambda row: row.time_us or 0)
+        if (card := card_name(self._on_conflict)) not in leaders:
+            raise TuneError(
+                f"--on-conflict is '{self._on_conflict}', and {rows[0].place} conflicts between "
+                f"{' and '.join(leaders)}; name one of those, or {NEWEST} or {FASTEST}"
+            )
+        return leaders[card]
+
+    def _count(self, fate: Fate, rows: list[Row]) -> None:
+        """Only the arriving rows are counted."""
+        for row in rows:
+            self._log.fates[fate] += id(row) not in self._held
 
 
-def _contest(rows: list[Row], first_new: int, policy: str, log: Merge) -> Row:
-    """The rows from `first_new` on are arriving; those before it are in the output."""
-    if all(is_same(row, rows[0]) for row in rows[1:]):
-        winner, twins = rows[0], rows
-    else:
-        bare = [_without_notes(row) for row in rows]
-        chosen = _winner(bare, policy, log)
-        twins = [row for row, plain in zip(rows, bare, strict=True) if is_same(plain, chosen)]
-        winner = twins[0]
-    repeats = set(map(id, twins))
-    for place, row in enumerate(rows):
-        if row is winner:
-            fate = Fate.REPLACING if first_new else Fate.ADDED
-        elif id(row) in repeats:
-            fate = Fate.REPEATED
-        else:
-            fate = Fate.SUPERSEDED
-            log.overlaps.append(Overlap(winner, row, _reason(winner, row)))
-        log.fates[fate] += place >= first_new
-    return _with_notes(winner, rows)
-
-
-def _winner(rows: list[Row], policy: str, log: Merge) -> Row:
-    by_card = defaultdict(list)
-    for row in rows:
-        if row["card"] and not flaw(row):
-            by_card[card_name(row["card"])].append(row)
-    if len(by_card) < 2:
-        return best_of(rows)
-    leaders = {card: best_of(found) for card, found in sorted(by_card.items())}
-    log.conflicts.append(list(leaders.values()))
-    if policy in (STOP, NEWEST):
-        return best_of(list(leaders.values()))
-    if policy == FASTEST:
-        return min(leaders.values(), key=lambda row: row.time_us or 0)
-    if card_name(policy) not in leaders:
-        raise TuneError(
-            f"--on-conflict is '{policy}', and {rows[0].place} conflicts between "
-            f"{' and '.join(leaders)}; name one of those, or {NEWEST} or {FASTEST}"
-        )
-    return leaders[card_name(policy)]
+def _without(rows: Iterable[Row], others: Iterable[Row]) -> list[Row]:
+    left_out = set(map(id, others))
+    return [row for row in rows if id(row) not in left_out]
 
 
 def _without_notes(row: Row) -> Row:
     return replace(row, cells={name: text for name, text in row.cells.items() if not is_note(name)})
 
 
-def _with_notes(winner: Row, rows: Sequence[Row]) -> Row:
-    """The user's own columns outlive the row that brought them."""
-    names = set(filter(is_note, set().union(*(row.cells for row in rows))))
-    if not names:
-        return winner
-    ranked = sorted(rows, key=lambda row: (standing(row), sorted(policy.content(row).items())))
-    notes = {name: next(filter(None, (row[name] for row in ranked)), "") for name in names}
-    return replace(winner, cells={**winner.cells, **notes})
-
-
 def _reason(kept: Row, dropped: Row) -> str:
     """Why the kept row is the better one."""
     if (found := flaw(dropped)) and not flaw(kept):
         return f"in the other, {found.message}"
-    if kept["card"] and dropped["card"] and card_name(kept["card"]) != card_name(dropped["card"]):
+    if "" not in (cards := {policy.card_of(kept), policy.card_of(dropped)}) and len(cards) > 1:
         return f"from {kept['card']}, not {dropped['card']}"
-    ours, theirs = standing(kept), standing(dropped)
-    if ours.age_s != theirs.age_s:
-        return "newer" if dropped["date"] else "dated"
-    return "faster" if ours.time_us < theirs.time_us else "as good"
+    if kept["date"] and not dropped["date"]:
+        return "dated"
+    if policy.supersedes(kept, dropped):
+        return "newer"
+    return "faster" if (kept.time_us or math.inf) < (dropped.time_us or math.inf) else "as good"

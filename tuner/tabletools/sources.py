@@ -18,6 +18,8 @@ from tuner.tables.store import Kind
 
 SHAPE_LIST = "a list of shapes, without results"
 _HEADER = "cu_num, the shape's columns and kernelName"
+# A line that starts with `#` under one of these is a row that was commented out.
+_FIRST_COLUMNS = ("gfx", "cu_num", "B", "M", "token")
 # What AITER's tables have, and one of ours only together with `backend`.
 _AITER_MARKS = {"kernelid", "solidx", "libtype", "kernelname1"}
 
@@ -73,7 +75,7 @@ def read_sources(paths: Iterable[Path], *, tolerant: bool = False) -> Sources:
 
 def read_file(path: Path, *, format: Format | None = None, tolerant: bool = False) -> Table:
     """`format` is for a caller who knows that the file is AITER's, and its family."""
-    sheet = csvfile.read_sheet(path, (), _is_header, _HEADER)
+    sheet = csvfile.read_sheet(path, _FIRST_COLUMNS, _is_header, _HEADER)
     names = set(map(csvfile.fold, sheet.columns))
     if format or ("backend" not in names and names & _AITER_MARKS) or not _op_of(names):
         sheet = sheet.respelled(formats.COLUMNS)

@@ -11,7 +11,6 @@ from tuner.aiter.export.folder import APPLY, Export, render
 from tuner.aiter.export.plan import gain, margin
 from tuner.aiter.install import installed
 from tuner.errors import TuneError
-from tuner.executors import Executor
 from tuner.executors.isolated import IsolatedBench
 from tuner.executors.local import LocalExecutor, has_gpu
 from tuner.files import read_text
@@ -45,7 +44,7 @@ class Verified:
         return self.status in (Status.FASTER, Status.RIGHT)
 
 
-def open_executor() -> Executor:
+def open_executor() -> LocalExecutor:
     bench = functools.partial(IsolatedBench, deadline_s=DEADLINE_S)
     return LocalExecutor(1, bench if has_gpu() else None)
 

@@ -44,6 +44,8 @@ def command(context: click.Context, as_json: bool) -> None:
 @click.option("--top", type=click.IntRange(1), default=16, metavar="N", show_default=True)
 @options.target
 @tuning.backend
+@tuning.for_aiter
+@tuning.aiter
 @tuning.jobs
 @tuning.ray
 @options.offline
@@ -53,6 +55,7 @@ def fill(
     top: int,
     target: Device | None,
     backend: tuple[str, ...] | None,
+    for_aiter: str | None,
     jobs: int | None,
     ray: str | None,
     as_json: bool,
@@ -64,15 +67,18 @@ def fill(
     """
     from tuner import paths
     from tuner.build.recipe import Build
-    from tuner.search import prebuild
+    from tuner.kernels.space import Space
+    from tuner.search import building
     from tuner.search.request import Request
     from tuner.shapes.sources import load_shapes
 
     shapes = load_shapes(sources, take_source_options(arguments), note)
-    request = Request([shape.problem for shape in shapes], paths.results_dir(), backends=backend)
+    problems, space = [shape.problem for shape in shapes], Space(exportable=bool(for_aiter))
+    request = Request(problems, paths.results_dir(), backends=backend, space=space)
+    device = tuning.default_device(target, ray)
     with tuning.working(jobs, ray) as (executor, progress):
-        recipes = prebuild.leading_recipes(request, tuning.local_device(target), top, progress)
-        built = prebuild.build(recipes, executor, progress)
+        recipes = building.leading_recipes(request, device, top, progress)
+        built = building.build(recipes, executor, progress)
     kernels = sum(isinstance(result, Build) for result in built)
     failures = len(built) - kernels
     sentence = f"{kernels:,} kernels are in the cache; {failures:,} do not compile."
@@ -94,13 +100,13 @@ def pack(file: Path, results: Path | None, jobs: int | None, as_json: bool) -> N
     from tuner.build.cache import KernelCache
     from tuner.build.cleaning import survey
     from tuner.files import require_writable
-    from tuner.search import prebuild
+    from tuner.search import building
 
     require_writable(file.parent)
     cache = KernelCache()
     if results:
         with tuning.working(jobs) as work:
-            entries, lacking = prebuild.gather(prebuild.needs_of_tables(results), *work)
+            entries, lacking = building.gather(building.needs_of_tables(results), *work)
     else:
         entries, lacking = survey(cache).whole, []
     archive.pack(cache, entries, file)
@@ -137,7 +143,7 @@ def prune(days: int | None, keep: Path | None, as_json: bool) -> None:
     """Remove damaged entries and leftover files."""
     from tuner.build import cleaning
     from tuner.build.cache import KernelCache
-    from tuner.search.prebuild import needs_of_tables
+    from tuner.search.building import needs_of_tables
 
     cache = KernelCache()
     spared = {cache.entry_path(*key) for key in needs_of_tables(keep)} if keep else set()

@@ -17,6 +17,8 @@ SUMMARY_ROWS = 40
 @click.option("--all", "retime_all", is_flag=True, help="Then time the current rows again too.")
 @click.option("--summary", type=options.PATH, metavar="FILE", help="Also write it as Markdown.")
 @options.target
+@tuning.for_aiter
+@tuning.aiter
 @options.results
 @tuning.budget
 @tuning.jobs
@@ -43,6 +45,7 @@ def command(
     from tuner.tabletools.comparison import Comparison
 
     overrides["targets"] = (target,) if target else None
+    overrides["for_aiter"] = bool(overrides["for_aiter"])
     config = replace(read_config(config_file), **{k: v for k, v in overrides.items() if v})
     if summary:
         require_writable(summary.parent)

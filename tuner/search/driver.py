@@ -1,0 +1,219 @@
+"""The driver's side of a measured run on the GPUs of one model."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Protocol
+
+from tuner.build.builder import Builder
+from tuner.build.recipe import Build, Failure
+from tuner.executors.link import Link
+from tuner.measure.trial import GpuLostError, Status
+from tuner.ops.problem import Problem
+from tuner.search import runner
+from tuner.search.journal import Journal, reusable
+from tuner.search.race import RACED_KINDS, Job, Result
+from tuner.search.request import Outcome, Request
+from tuner.search.results import DeviceTables, Neighbours, Recorder
+from tuner.search.runner import BuildKey, Built, Stop, Void, WantBuilds
+from tuner.search.scheduler import GpuState, Scheduler
+from tuner.search.screening import Compiling
+from tuner.tables.policy import Change
+
+# A save rewrites whole files, so the shapes that finish meanwhile share the next one.
+SAVE_INTERVAL_S = 0.25
+MAX_SAVING_SHARE = 0.1
+
+
+class EventLoop(Protocol):
+    def post(self, call: Callable[[], None]) -> None:
+        """Has the main thread make a call. Any thread may post."""
+
+    def note(self, text: str) -> None:
+        """Tells the user."""
+
+    def report(self, outcome: Outcome) -> None:
+        """Hears a shape's outcome, once it is saved."""
+
+
+@dataclass(eq=False)
+class _Runner:
+    """What the driver keeps for one GPU's runner."""
+
+    link: Link
+    state: GpuState
+    jobs: dict[Problem, Job] = field(default_factory=dict)
+    known_shapes: set[Problem] = field(default_factory=set)
+    """Those whose timings it has."""
+    sent_files: set[Path] = field(default_factory=set)
+    has_ended: bool = False
+
+
+class Driver:
+    """Deals shapes to the runners, compiles for them, and saves their results.
+
+    Its methods run in the main thread. A thread for each runner only listens, and posts.
+    """
+
+    def __init__(
+        self,
+        gpus: Sequence[Link],
+        tables: DeviceTables,
+        journal: Journal,
+        builder: Builder,
+        request: Request,
+        loop: EventLoop,
+    ) -> None:
+        self.has_abandoned_shapes = False
+        self._card, self._tables, self._journal = gpus[0].card, tables, journal
+        self._builder, self._request = builder, request
+        self._loop = loop
+        runners = (_Runner(link, GpuState(link.card.label)) for link in gpus)
+        self._runners = {each.state: each for each in runners}
+        self._scheduler = Scheduler(list(self._runners), [], loop.note, self._abandon)
+        self._recorder = Recorder(tables, self._card, journal, request)
+        self._unsaved: list[tuple[Job, Result]] = []
+        self._next_save = 0.0
+        self._is_stopping = False
+
+    def start(self, problems: Sequence[Problem]) -> None:
+        """Reports the shapes that an interrupted run has finished, and queues the others."""
+        request = self._request
+        serve = functools.partial(
+            runner.serve, replace(request, problems=()), time.monotonic() - request.started
+        )
+        for each in self._runners.values():
+            each.link.send(serve)
+            threading.Thread(target=self._listen, args=[each], daemon=True).start()
+        finished, self._earlier = self._journal.so_far(self._card)
+        resumed = self._recorder.resume(finished[p] for p in problems if p in finished)
+        for outcome in resumed:
+            self._loop.report(outcome)
+        done = {outcome.problem for outcome in resumed}
+        self._priorities = {p: place for place, p in enumerate(problems) if p not in done}
+        self._neighbours = Neighbours(self._tables, self._card, self._journal, problems)
+        self._scheduler.add(list(self._priorities))
+
+    def advance(self) -> float:
+        """Saves what is due and deals what it can. Returns when it next has something to do."""
+        now = time.monotonic()
+        is_late = now >= self._request.search_deadline
+        if now >= self._next_save or self._scheduler.is_done or is_late:
+            self.save()
+        for state, problem in self._scheduler.deal():
+            if is_late:
+                self._scheduler.finish(state, problem, has_winner=False)
+                self._loop.report(Outcome(problem, self._card.device, Change.LEFT))
+            else:
+                self._send_job(self._runners[state], problem)
+        pauses = [gpu.paused_until for gpu in self._scheduler.live if gpu.paused_until > now]
+        return min([*pauses, self._next_save if self._unsaved else float("inf")])
+
+    def save(self) -> None:
+        if not self._unsaved:
+            return
+        started, unsaved, self._unsaved = time.monotonic(), self._unsaved, []
+        outcomes, overtaken = self._recorder.save(unsaved)
+        ended = time.monotonic()
+        self._next_save = ended + max(SAVE_INTERVAL_S, (ended - started) / MAX_SAVING_SHARE)
+        self._earlier |= {result.problem: reusable(result.entries) for result in overtaken}
+        self._scheduler.add([result.problem for result in overtaken])
+        for outcome in outcomes:
+            self._loop.report(outcome)
+
+    def stop(self, *, waits_for_library: bool) -> None:
+        """Asks the runners for their unfinished races. See `has_stopped`, and then `save`."""
+        self._is_stopping = True
+        for each in self._runners.values():
+            each.link.send(Stop(waits_for_library))
+
+    @property
+    def has_stopped(self) -> bool:
+        return all(self._runners[state].has_ended for state in self._scheduler.live)
+
+    def _send_job(self, to: _Runner, problem: Problem) -> None:
+        to.jobs[problem] = job = Job(
+            problem,
+            self._priorities[problem],
+            incumbents={kind: self._tables.incumbents(problem, kind) for kind in RACED_KINDS},
+            neighbours_winners=self._neighbours.winners(problem),
+            neighbours_timings=self._neighbours.timings(problem, to.known_shapes),
+            earlier=self._earlier.pop(problem, ()),
+        )
+        to.link.send(job)
+
+    def _listen(self, source: _Runner) -> None:
+        message: object = None
+        while not isinstance(message, Stop | GpuLostError):
+            try:
+                message = source.link.receive()
+            except GpuLostError as loss:
+                message = loss
+            self._loop.post(functools.partial(self._handle, source, message))
+
+    def _handle(self, source: _Runner, message: object) -> None:
+        scheduler, state = self._scheduler, source.state
+        if state not in scheduler.live:
+            return
+        match message:
+            case Result():
+                self._take_result(source, message)
+            case WantBuilds():
+                futures = self._builder.submit(message.recipes.values(), message.priority)
+                for key, future in zip(message.recipes, futures, strict=True):
+                    self._forward_when_built(source, key, future)
+            case Compiling():
+                for other in scheduler.live:
+                    if other is not state:
+                        self._runners[other].link.send(message)
+            case Void():
+                scheduler.put_back(state, message.problem)
+                if message.cause:
+                    scheduler.pause(state, message.cause)
+            case Stop():
+                source.has_ended = True
+            case GpuLostError():
+                scheduler.drop(state, str(message))
+            case BaseException():
+                raise message
+            case _:
+                self._loop.note(str(message))
+        for each in self._runners.values():
+            if each.state not in scheduler.live and not each.has_ended:
+                each.has_ended = True
+                each.link.close()
+
+    def _take_result(self, source: _Runner, result: Result) -> None:
+        scheduler, problem = self._scheduler, result.problem
+        job = source.jobs.pop(problem)
+        has_crashed = result.rejected[Status.CRASHED] or result.rejected[Status.HUNG]
+        is_doubtful = has_crashed and not result.has_winner and not self._is_stopping
+        if is_doubtful and scheduler.grants_second_opinion(source.state, problem):
+            scheduler.put_back(source.state, problem)
+            return
+        scheduler.finish(source.state, problem, has_winner=result.has_winner)
+        if result.timings:
+            self._neighbours.learn(result)
+            source.known_shapes.add(problem)
+        self._unsaved.append((job, result))
+
+    def _forward_when_built(
+        self, to: _Runner, key: BuildKey, build: Future[Build | Failure]
+    ) -> None:
+        def forward() -> None:
+            outcome, blob = build.result(), None
+            file = outcome.file if isinstance(outcome, Build) else None
+            if file and not to.link.shares_files and file not in to.sent_files:
+                to.sent_files.add(file)
+                blob = file.read_bytes()
+            to.link.send(Built(key, outcome, blob))
+
+        build.add_done_callback(lambda _: self._loop.post(forward))
+
+    def _abandon(self, problem: Problem, reason: str) -> None:
+        self.has_abandoned_shapes = True
+        self._loop.report(Outcome(problem, self._card.device, Change.FAILED, reason=reason))
