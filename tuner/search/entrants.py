@@ -82,8 +82,8 @@ class Entrants:
             candidate
             for candidate in candidates
             if (family := self.owner(candidate)) and family not in self.faults
-            if family in self.families or (from_table and family.role in DISPATCHED)
-            if not family.why_unavailable()
+            if family in self.families
+            or (from_table and family.role in DISPATCHED and not family.why_unavailable())
             if not family.objection(self._problem, self._device, candidate)
             if self._is_deterministic_enough(family, candidate)
         ]
@@ -113,8 +113,10 @@ class Entrants:
         return not self._space.deterministic or family.is_deterministic(self._problem, candidate)
 
     def _prepare(self, family: Family[Any]) -> str | None:
-        if (fault := family.why_unavailable()) or type(family).prepare is Family.prepare:
+        if family.role is Role.RIVAL and (fault := family.why_unavailable()):
             return fault
+        if type(family).prepare is Family.prepare:
+            return None
         gpu, problem = self._gpu, self._problem
         place = registry.families_for(problem, self._device, [family.backend]).index(family)
         note = f"{family.title} is building its modules, which can take many minutes."
