@@ -75,7 +75,8 @@ def source_options(function: Any) -> Any:
 
 def take_source_options(arguments: dict[str, Any], **settings: Any) -> Options:
     """Removes the source flags from `arguments`. The target, which it leaves, gives the device."""
-    settings.setdefault("device", functools.cache(lambda: local_device(arguments.get("target"))))
+    where = arguments.get("target"), arguments.get("ray")
+    settings.setdefault("device", functools.cache(lambda: default_device(*where)))
     given = {field.name: arguments.pop(field.name, None) for field in dataclasses.fields(Options)}
     return Options(**{name: value for name, value in given.items() if value is not None} | settings)
 
