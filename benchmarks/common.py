@@ -18,6 +18,8 @@ from tuner.ops.moe import Moe
 
 # Llama-8B's qkv and down projections at TP1, and Qwen3-32B's gate-up and down at TP8.
 WEIGHTS = ((6144, 4096), (4096, 14336), (6400, 5120), (5120, 3200))
+# Qwen2.5-7B's qkv and down projections, Mistral-Nemo's output, and Gemma-3-27B's gate-up at TP4.
+NEW_WEIGHTS = ((4608, 3584), (3584, 18944), (5120, 4096), (10752, 5376))
 ROUNDS = 15
 # Set it to keep the tables between benchmarks, and between runs.
 RESULTS = Path(os.environ.get("TUNE_BENCH_RESULTS") or tempfile.mkdtemp(prefix="tune-bench-"))
