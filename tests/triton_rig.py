@@ -57,7 +57,8 @@ def _bind(recipe, build, gpu, grid, *integers):
 
 
 def _allow_loop_bounds():
-    """The interpreter calls `int` on an array of one element, which numpy 2.4 refuses."""
+    """Triton 3.6's interpreter calls `int` on an array of one element, which numpy 2.4 refuses."""
+    import triton
     from triton.runtime import interpreter
 
     patch = interpreter._patch_lang_tensor
@@ -66,7 +67,8 @@ def _allow_loop_bounds():
         patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    interpreter._patch_lang_tensor = patch_index_too
+    if triton.__version__.startswith("3.6."):
+        interpreter._patch_lang_tensor = patch_index_too
 
 
 def _round_like_hardware():

@@ -1,9 +1,14 @@
 import json
 from pathlib import Path
 
-from tests.tables.samples import our_moe, ours, write
+import pytest
+
+from tests import rig
+from tests.tables.samples import our_moe, ours, read, write
 from tuner.backends.vendor import solutions
+from tuner.cli import tuning
 from tuner.kernels.candidate import Candidate
+from tuner.measure.bench import GpuBench
 
 TABLE = "results/gfx942_cu304/gemm.csv"
 ROCM = (
@@ -67,6 +72,23 @@ def test_each_row_that_is_held_back_has_its_cause(tune):
             [f"{TABLE}:{line}"]
         ]
     assert Path("export/tunableop_results0.csv").read_text().count("TunableOp_") == 1
+
+
+def open_bench(index):
+    return GpuBench(rig.CpuGpu(index, with_hip=False))
+
+
+@pytest.mark.slow
+def test_tuning_again_gives_an_older_row_the_versions_that_it_lacks(tune, monkeypatch):
+    monkeypatch.setattr(tuning, "open_executor", lambda *_: rig.executor(1, open_bench))
+    flags = "gemm --M 16 --N 32 --K 64 --dtype bf16 --backend vendor"
+    assert tune(flags).exit_code == 0
+    (row,) = read(TABLE)
+    assert row.pop("libraries") == rig.CpuGpu.libraries
+    write(TABLE, row)
+    assert "exported" not in exported(tune)
+    assert tune(flags).exit_code == 0
+    assert "exported" in exported(tune)
 
 
 def test_with_no_vendor_winner_nothing_is_written(tune):

@@ -21,7 +21,7 @@ Action = str | Callable[..., Any]
 
 SCREENING_SAMPLES = 3
 START_DEADLINE_S = 300
-DISCOVERY_DEADLINE_S = 300
+DISCOVERY_DEADLINE_S = 120
 # Room for a library's lazy start-up and a problem's reference.
 CALL_DEADLINE_S = 60
 ROOFLINES_PER_CALL = 1000

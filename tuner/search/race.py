@@ -348,6 +348,8 @@ class Race:
             "driver": card.driver,
             **build_cells(self._screening.trials[winner].builds),
         }
+        if family.discovers and card.libraries:  # what it finds holds only for these versions
+            cells["libraries"] = card.libraries
         if (default := self._default) and default in samples:
             cells["baseline"] = f"{default.backend} {default.kernel}"
             cells["baseline_us"] = f"{times_us[default]:.3f}"

@@ -313,7 +313,7 @@ def is_stale(previous: Row, row: Row) -> bool:
     """Whether a new timing of the same kernel says something that the old row does not."""
     if previous.problem != row.problem or flaw(previous):
         return True
-    if any(previous[name] != row[name] for name in ("build", "driver", "card")):
+    if any(previous[name] != row[name] for name in ("build", "driver", "card", "libraries")):
         return True
     if row["baseline_us"] and not _gain(previous, "baseline_us"):
         return True

@@ -3,7 +3,9 @@ import re
 import pytest
 
 from tests import rig, triton_rig
+from tuner.backends.triton import recipe
 from tuner.devices import CARDS
+from tuner.gpu.releases import is_at_least
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.space import Space
@@ -69,6 +71,8 @@ def test_kernels_compile_without_a_gpu(card):
     assert [outcome for outcome in built.values() if not isinstance(outcome, Trial)] == []
 
 
+# Older releases turn fewer loads into buffer loads, and so take more registers.
+IS_BEFORE_3_6 = not is_at_least(recipe.installed_version() or "", "3.6")
 AMD_LEADERS = [
     Gemm(M=16, N=1280, K=8192, dtype="bf16"),
     Gemm(M=4096, N=4096, K=8192, dtype="bf16"),
@@ -86,7 +90,7 @@ def test_leaders_on_amd_use_its_options_and_fit_the_card(card):
         assert isinstance(trial, Trial), trial
         resources = trial.builds[0].resources
         assert resources.registers > 32
-        assert resources.spills < 32
+        assert resources.spills < 32 or IS_BEFORE_3_6
 
 
 def test_options_reach_amds_compiler():
@@ -99,7 +103,8 @@ def test_options_reach_amds_compiler():
     assert (chosen.metadata.waves_per_eu, chosen.metadata.kpack) == (4, 2)
     assert "v_mfma_f32_16x16" in chosen.asm["amdgcn"]
     assert "v_mfma_f32_32x32" in plain.asm["amdgcn"]
-    assert "global_load" not in chosen.asm["amdgcn"]
+    assert "buffer_load" in chosen.asm["amdgcn"]
+    assert "global_load" not in chosen.asm["amdgcn"] or IS_BEFORE_3_6
 
 
 def test_spills_are_read():
