@@ -28,8 +28,6 @@ def gemv(
     # Rows past the edge read the last one again, which saves a mask in the loop.
     readable = across if N % BLOCK_N == 0 else tl.minimum(across, N - 1 - n)
     ws = w + n.to(tl.int64) * K + (readable[:, None] * K + along)
-    # With w's shape, x arrives in the threads that need it, and never passes through LDS.
-    xs = x + tl.broadcast_to(along, BLOCK_N, BLOCK_K)
 
     await_inputs(CHAINED)
     if SCALE != NO_SCALE:
@@ -44,10 +42,10 @@ def gemv(
     for start in tl.static_range(0, K, BLOCK_K):
         if start + BLOCK_K <= K:
             weights = tl.load(ws + start, eviction_policy="evict_first")
-            values = tl.load(xs + start)
+            values = tl.load(x + start + along)
         else:
             weights = tl.load(ws + start, along < K - start, 0.0, eviction_policy="evict_first")
-            values = tl.load(xs + start, along < K - start, 0.0)
+            values = tl.load(x + start + along, along < K - start, 0.0)
         sums += weights.to(SUM) * values.to(SUM)
     total = tl.sum(sums, 1).to(tl.float32)
     if SCALE != NO_SCALE:

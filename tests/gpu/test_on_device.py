@@ -1,12 +1,17 @@
 """What only a real GPU, of either make, can show. Skipped without one."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
 
 import tuner
+from tests import rig
 from tuner.gpu.device import Gpu
+from tuner.kernels.candidate import Candidate
+from tuner.measure.bench import Setup
 from tuner.measure.check import Checker
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
@@ -71,3 +76,28 @@ def test_tuned_winner_is_dispatched_eagerly_compiled_and_in_a_graph(tune, tmp_pa
     graph.replay()
     assert checker.judge(captured, 16).passed
     assert not (tmp_path / "misses").exists()
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp8", "int8"])
+def test_matrix_vector_kernel_matches_the_reference(dtype):
+    gpu, problem = Gpu(0), Gemm(M=1, N=1001, K=5000, dtype=dtype, bias=True)
+    candidate = Candidate("triton", "triton_gemv_4x2048_w2")
+    (trial,) = rig.build_all([(problem, candidate)], gpu.device).values()
+    verdict = Setup(problem, gpu).check(trial)
+    assert verdict.passed, verdict
+
+
+def test_copy_to_the_host_in_a_capture_is_told_from_other_errors():
+    script = """if True:
+        import torch
+        from tuner.gpu.device import CaptureError, Gpu
+        gpu = Gpu(0)
+        gpu.activate()
+        x = torch.ones(1, device=gpu.where)
+        try:
+            gpu.timer(x.item)
+        except CaptureError as error:
+            print("invalidated:", error)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.startswith("invalidated:"), done.stderr

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _NAMES = NameFormat("triton_gemv_{block_n}x{block_k}_w{warps}")
 MAX_SUMS_PER_THREAD = 64
 MAX_STEPS = 32  # the loop is unrolled
+MAX_LOADS = 64  # the compile grows with them
 VECTOR_BYTES = 16
 
 
@@ -59,8 +60,12 @@ class TritonGemv(NeedsTriton, GeneratedFamily[Gemm]):
         yield "a tile spans 2**31 elements", k.block_n * float(problem.K) < 2**31
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
-        loaded = _sums(k, device) * dtypes.BYTES[problem.dtype]
-        yield f"a thread loads under {VECTOR_BYTES} bytes", loaded >= VECTOR_BYTES
+        size, threads = dtypes.BYTES[problem.dtype], _threads(k, device)
+        # Otherwise x and w are spread over the threads differently, and x passes through LDS.
+        is_wide = k.block_k * size >= VECTOR_BYTES * threads
+        yield f"a thread has under {VECTOR_BYTES} bytes of a row", is_wide
+        loads = k.block_n * problem.K * size / (VECTOR_BYTES * threads)
+        yield f"a thread has over {MAX_LOADS} loads", loads <= MAX_LOADS
         yield "over half of the tile is padding", k.block_k < 2 * problem.K
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
