@@ -94,3 +94,12 @@ def next_power_of_two(value: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def share(text: str) -> float:
+    """`3%` and `3` are both 0.03. `0.03` could be either, and is refused."""
+    match = re.fullmatch(r"(\d{1,4}(?:[.,]\d+)?) ?(%?)", text.strip())
+    number = float(match[1].replace(",", ".")) if match else None
+    if not match or number is None or (0 < number < 1 and not match[2]):
+        raise ValueError("use a percentage with its sign, such as 3%")
+    return number / 100

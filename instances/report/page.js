@@ -25,3 +25,19 @@ for (const [id, views] of Object.entries(JSON.parse(document.getElementById("vie
   };
   menu.onchange();
 }
+
+// A click on a heading sorts by its column, and a second click reverses. Empty cells stay last.
+const byText = new Intl.Collator("en", { numeric: true }).compare;
+const byNumber = (a, b) => parseFloat(a.replaceAll(",", "")) - parseFloat(b.replaceAll(",", ""));
+for (const heading of document.querySelectorAll("th")) {
+  heading.onclick = () => {
+    const sign = heading.ariaSort === "ascending" ? -1 : 1;
+    for (const other of heading.parentElement.cells) other.ariaSort = null;
+    heading.ariaSort = sign > 0 ? "ascending" : "descending";
+    const compare = heading.classList.contains("number") ? byNumber : byText;
+    const text = (row) => row.cells[heading.cellIndex].textContent;
+    const body = heading.closest("table").tBodies[0];
+    const order = (a, b) => (text(a) && text(b) ? sign * compare(text(a), text(b)) : !text(a) - !text(b));
+    body.append(...[...body.rows].sort(order));
+  };
+}

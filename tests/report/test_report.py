@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.shapes.test_model import config
 from tests.stand_in import Script, in_threads, installed
 from tuner.devices import CARDS
 from tuner.search.journal import journal_path
@@ -54,6 +55,19 @@ class Page(HTMLParser):
         return sum(class_name in (found.get("class") or "").split() for _, found in self.elements)
 
 
+def drawn(path):
+    flags = [
+        *("--headless", "--no-sandbox", "--disable-gpu", "--user-data-dir=profile"),
+        *("--disable-background-networking", "--disable-component-update", "--no-first-run"),
+        *("--host-resolver-rules=MAP * ~NOTFOUND", "--enable-logging=stderr", "--dump-dom"),
+    ]
+    command = [CHROMIUM, *flags, Path(path).absolute().as_uri()]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True)
+    # A script error, or a request that the page's policy refused.
+    assert "CONSOLE" not in done.stderr
+    return Page(done.stdout)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 def test_the_page_draws_offline_and_shows_a_hostile_name_as_text(tune, tuned):
@@ -61,17 +75,7 @@ def test_the_page_draws_offline_and_shows_a_hostile_name_as_text(tune, tuned):
     with sqlite3.connect(journal_path(RESULTS)) as journal:
         journal.execute("UPDATE shapes SET row = json_set(row, '$.kernelName', ?)", [HOSTILE])
     assert tune("report --since earlier -o report.html").exit_code == 0
-    flags = [
-        *("--headless", "--no-sandbox", "--disable-gpu", "--user-data-dir=profile"),
-        *("--disable-background-networking", "--disable-component-update", "--no-first-run"),
-        *("--host-resolver-rules=MAP * ~NOTFOUND", "--enable-logging=stderr", "--dump-dom"),
-    ]
-    command = [CHROMIUM, *flags, Path("report.html").absolute().as_uri()]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True)
-    page = Page(done.stdout)
-    assert (
-        "CONSOLE" not in done.stderr
-    )  # a script error, or a request that the page's policy refused
+    page = drawn("report.html")
     assert page.count("js-plotly-plot") == 4
     assert page.count("point") == 3 + 3 + 1 + 6
     assert ("new_kernel", f"vendor {HOSTILE}") in page.texts
@@ -103,6 +107,58 @@ def test_predictions_are_counted_apart_and_never_plotted(tune, own_cache):
     (table,) = json.loads(tune("report --json -o report.html").stdout)["tables"]
     assert (table["measured rows"], table["predicted, never timed"]) == (0, 1)
     assert Page(Path("report.html").read_text()).count("chart") == 0
+
+
+@pytest.fixture
+def model(tune, own_cache):
+    """A small model, tuned at two token counts. AITER took a quarter longer over every shape."""
+    config()
+    with installed(in_threads(Script(cards=("mi300x",)))):
+        assert tune("run model --tokens 16,4096 --backend vendor --dtype int8").exit_code == 0
+    rows = read_table(table_path(RESULTS, CARDS["mi300x"].key, "gemm"), "gemm")
+    times = ((row, 50 + 3 * row.problem.roofline_us(CARDS["mi300x"])) for row in rows)
+    raced = (row.with_cells({"us": str(us), "aiter_us": str(1.25 * us)}) for row, us in times)
+    put_rows(RESULTS, Kind.MEASURED, *raced)
+
+
+def test_a_report_opens_with_the_saving_of_the_models_that_were_tuned(tune, model):
+    report = json.loads(tune("report --json").stdout)
+    (saving,) = report["models"]
+    assert (saving["model"], saving["against"]) == ("model tp1 int8", "AITER")
+    assert saving["prefill_saving"] == pytest.approx(0.2)
+    rooms = [shape["room_share"] for shape in report["shapes"]]
+    assert rooms == sorted(rooms, reverse=True)
+    assert {shape["layer"] for shape in report["shapes"]} >= {"qkv", "down", "lm_head"}
+    assert tune("report").stdout.split("###")[1].startswith(" Saving for each model")
+
+
+def test_a_checkout_needs_its_models_named(tune, model):
+    shutil.rmtree(RESULTS / ".tune")
+    report = json.loads(tune("report --json").stdout)
+    assert (report["models"], len(report["shapes"])) == ([], 9)
+    report = json.loads(tune("report model llama-70b --dtype int8 --tokens 16 --json").stdout)
+    assert [(m["model"], round(m["decoding_saving"], 6)) for m in report["models"]] == [
+        ("model tp1 int8", 0.2)
+    ]
+
+
+def test_a_damaged_record_of_a_model_is_named(tune, model):
+    (path,) = RESULTS.glob(".tune/models/*.json")
+    path.write_text('{"name": "x", "options": 3}')
+    assert "is damaged" in tune("report").stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+def test_a_click_on_a_heading_sorts_the_shapes(tune, model):
+    tune("report -o report.html")
+    click = "document.querySelectorAll('#shapes th')[6].click();"
+    twice = f"<script>{2 * click}</script>"
+    Path("report.html").write_text(Path("report.html").read_text() + twice)
+    page = drawn("report.html")
+    times = [float(text) for kind, text in page.texts if kind == "tuned_us number" and text.strip()]
+    assert len(times) > 8 and times == sorted(times, reverse=True)
+    assert next(found["id"] for tag, found in page.elements if tag == "section") == "savings"
 
 
 @pytest.mark.parametrize(

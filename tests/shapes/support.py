@@ -36,7 +36,9 @@ def add_row(
     problem, kernel=KERNEL, device=DEFAULT_TARGET, backend="ck", kind=Kind.MEASURED, **cells
 ):
     time = "" if kind is Kind.PREDICTED else "5000"
-    row = Row.of(device, problem.as_run(device), Candidate(backend, kernel, 1), us=time, **cells)
+    row = Row.of(
+        device, problem.as_run(device), Candidate(backend, kernel, 1), **{"us": time} | cells
+    )
     put_rows(Path("results"), kind, row)
 
 

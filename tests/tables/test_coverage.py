@@ -1,8 +1,11 @@
 from pathlib import Path
 
-from tests.shapes.support import KERNEL, add_row, document, miss, refusal, write
+import pytest
+
+from tests.shapes.support import KERNEL, add_row, aiter, document, miss, refusal, write
 from tuner.devices import CARDS
 from tuner.ops.gemm import Gemm
+from tuner.shapes.costs import typical_us
 from tuner.tables.store import Kind
 
 ROWWISE_TABLE = "a8w8_tuned_gemm.csv"
@@ -85,3 +88,36 @@ def test_results_may_name_aiters_tables_as_a_file_or_a_folder(tune):
 
 def test_a_results_folder_that_is_not_there_is_an_error(tune):
     assert "'gone'" in refusal(tune("coverage llama-8b --target mi300x --results gone"))
+
+
+def test_coverage_gives_the_share_of_the_time_and_not_only_of_the_shapes(tune):
+    write("list.csv", "M,N,K,dtype,calls", "256,5120,4096,int8,1", "256,5120,4096,bf16,9")
+    add_row(int8(256))
+    found = coverage(tune, "list.csv")
+    other_us = 9 * typical_us(Gemm(M=256, N=5120, K=4096, dtype="bf16"), CARDS["mi300x"])
+    assert (found["covered"], found["total"]) == (1, 2)
+    assert (
+        found["time_share"] == found["decode_time_share"] == pytest.approx(5000 / (5000 + other_us))
+    )
+    assert (
+        "They serve 93% of the estimated time." in tune("coverage list.csv --target mi300x").stdout
+    )
+
+
+def test_a_shape_that_cannot_be_tuned_is_named_and_is_not_missing(tune):
+    write("list.csv", "M,N,K,dtype,layer", "16,4096,4096,fp4,qkv", "16,4096,4096,bf16,o")
+    found = coverage(tune, "list.csv")
+    assert (found["total"], [shape["layer"] for shape in found["missing"]]) == (1, ["o"])
+    assert found["shapes"][0]["obstacle"].startswith("cannot be tuned: gfx942 has no fp4")
+    for flags, layers in (("", ["qkv", "o"]), ("--target mi300x", ["o"])):
+        listed = tune(f"shapes list.csv --json {flags}")
+        assert [shape["layer"] for shape in document(listed)] == layers
+        assert "qkv cannot be tuned" in listed.stderr
+
+
+def test_a_shape_that_cannot_be_exported_is_tuned_for_dispatch_alone(tune):
+    model, theirs = "llama-8b --ops norm --tokens 4 --target mi300x", aiter()
+    assert "norm cannot be exported" in tune(f"shapes {model}").stderr
+    assert len(document(tune(f"coverage --json {model}"), 1)["missing"]) == 2
+    assert document(tune(f"coverage --json {model} --aiter", theirs))["missing"] == []
+    assert document(tune(f"shapes --json {model} --aiter", theirs)) == []

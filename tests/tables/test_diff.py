@@ -63,6 +63,31 @@ def test_across_devices_nothing_is_a_regression(tune, other):
     assert (exit_code, "slower" in found) == (0, False)
 
 
+def test_across_devices_the_cards_are_named_above_their_microseconds(tune):
+    write("old.csv", ours(), ours(M=1))
+    triton = {
+        "backend": "triton",
+        "kernelName": "triton_16x64x128_w4_s5",
+        "card": "NVIDIA H100 PCIe",
+    }
+    write(
+        "new.csv",
+        ours(gfx="sm90", cu_num=132, us=8, **triton),
+        ours(gfx="gfx950", cu_num=256, N=64),
+    )
+    markdown = tune("diff old.csv new.csv --format markdown").stdout
+    assert "| MI300X us | H100 us | speedup |" in markdown
+    assert "| 10.00 | 8.00 | 1.25x | 16x64x512 | 16x64x128 |" in markdown
+    assert "| only MI300X |" in markdown
+    assert "MI355X" not in markdown  # it shares no shape
+
+
+def test_of_several_rows_for_a_shape_the_one_that_merge_keeps_counts(tune):
+    write("old.csv", ours(us=30, kernelName=SMALL), ours(), ours(us="inf"))
+    write("new.csv", ours(us=5))
+    assert section(tune)[0]["geomean_speedup"] == pytest.approx(2)
+
+
 def test_two_devices_of_one_folder_can_be_named(tune):
     write("r/t.csv", ours(), ours(cu_num=80))
     assert "1 shapes on both" in tune("diff r r --target mi300x --against mi308x").stdout

@@ -16,6 +16,7 @@ from tuner.ops import OPS, scaling
 from tuner.shapes.shape import DEFAULT_OPS, Options, parse_server, parse_tokens, parse_tp
 
 if TYPE_CHECKING:
+    from tuner.aiter.install import Install
     from tuner.aiter.lookup import AiterTables
     from tuner.tabletools.catalogue import Catalogue
 
@@ -35,7 +36,6 @@ def _parsed(flag: str, parse: Callable[[str], Any], metavar: str, help: str) -> 
 
 
 _SOURCE_OPTIONS = (
-    click.argument("sources", metavar="SOURCE...", nargs=-1, required=True),
     _parsed("--tp", parse_tp, "N[,N...]", "GPUs that each of a model's layers is split over."),
     _parsed("--ep", values.size, "N", "GPUs that a model's experts are spread over."),
     click.option("--fuse-shared", is_flag=True, help="Shared experts run in the MoE kernel."),
@@ -67,6 +67,12 @@ _SOURCE_OPTIONS = (
 
 
 def source_options(function: Any) -> Any:
+    """The argument `sources`, and `source_flags`."""
+    argument = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+    return argument(source_flags(function))
+
+
+def source_flags(function: Any) -> Any:
     """Read the flags back with `take_source_options`."""
     for option in reversed(_SOURCE_OPTIONS):
         function = option(function)
@@ -91,6 +97,13 @@ def open_tables(
     install = Install.at(aiter) if aiter else None
     ours = Catalogue(results, default_device(target))
     return ours, AiterTables(install, ours) if install else None
+
+
+def chosen_install(aiter: Path | None) -> "Install | None":
+    """The AITER that `--aiter` names, else the one that is installed."""
+    from tuner.aiter.install import Install, installed
+
+    return Install.at(aiter) if aiter else installed()
 
 
 def note(text: str) -> None:

@@ -9,7 +9,7 @@ import click
 if TYPE_CHECKING:
     from rich.table import Table
 
-    from tuner.tabletools.comparison import Section
+    from tuner.tabletools.sections import Section
 
 # A log has no width, and a kernel's name must stay on one line to be copied.
 LOG_WIDTH = 1000
@@ -44,11 +44,10 @@ def print_table(
 
 
 def print_section(section: "Section", limit: int | None = None) -> None:
-    from tuner.tabletools.comparison import NUMERIC_COLUMNS, grid
-
     title = f"{section.title}: {section.sentence}"
     if section.records:
-        print_table(title, *grid(section.records[:limit]), NUMERIC_COLUMNS)
+        grid = section.grid(limit)
+        print_table(title, grid.headings, grid.rows, grid.numeric)
     else:
         click.echo(title)
 

@@ -18,7 +18,6 @@ from tuner.search.request import Mode
 from tuner.search.summary import DEFAULT_SLOWDOWN
 from tuner.shapes import builtin, hub
 from tuner.shapes.shape import Options, parse_server, parse_tokens, parse_tp
-from tuner.tabletools.comparison import parse_share
 
 MAX_CONFIG_BYTES = 2**20
 
@@ -87,7 +86,7 @@ def _settings(folder: Path) -> Parsers:
         "space": folder.joinpath,
         "deterministic": values.boolean,
         "for": lambda text: bool(values.one_of("aiter")(text)),
-        "slowdown": parse_share,
+        "slowdown": values.share,
     }
 
 

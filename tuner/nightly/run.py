@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from tuner import paths
+from tuner.devices import DEFAULT_TARGET, Device
 from tuner.errors import TuneError
 from tuner.executors import Executor
 from tuner.files import require_writable
@@ -15,18 +16,21 @@ from tuner.search import run
 from tuner.search.plan import admit, open_devices
 from tuner.search.request import Progress, Request
 from tuner.search.summary import Summary
-from tuner.shapes.shape import Shape
-from tuner.shapes.sources import load_shapes
+from tuner.shapes import tuned_models
+from tuner.shapes.shape import Note
+from tuner.shapes.sources import Workload, load_workloads
 
 
 def run_night(
     config: Config, executor: Executor, progress: Progress, *, retime_all: bool = False
 ) -> list[Summary]:
     started = time.monotonic()
-    loaded = [(source, _load(source, progress)) for source in config.sources]
+    # A faulty source stops the night before any GPU is opened.
+    expected = next(iter(config.targets), DEFAULT_TARGET)
+    workloads = _load(config, expected, progress.note)
     space = read_space(config.space) if config.space else Space()
     request = Request(
-        problems=[shape.problem for _, shapes in loaded for shape in shapes],
+        problems=[shape.problem for _, workload in workloads for shape in workload.shapes],
         results=paths.results_dir(config.results),
         targets=config.targets,
         mode=config.mode,  # a named mode never falls back to prediction
@@ -37,7 +41,13 @@ def run_night(
     )
     require_writable(request.results)
     with open_devices(request, executor, progress) as (groups, _):
-        plans = [plan(loaded, group[0].card, request, retime_all=retime_all) for group in groups]
+        tuned_models.remember(request.results, (workload for _, workload in workloads))
+        plans = []
+        for card in (group[0].card for group in groups):
+            is_expected = card.device.key == expected.key
+            on_card = workloads if is_expected else _load(config, card.device, lambda _: None)
+            loaded = [(source, workload.shapes) for source, workload in on_card]
+            plans.append(plan(loaded, card, request, retime_all=retime_all))
         for each in plans:
             progress.note(_announcement(each))
         work = {p.device: admit(p.needs, p.device, request, progress) for p in plans if p.needs}
@@ -49,11 +59,16 @@ def run_night(
     return summaries
 
 
-def _load(source: Source, progress: Progress) -> list[Shape]:
-    try:
-        return load_shapes([source.location], source.options, progress.note)
-    except TuneError as error:
-        raise TuneError(f"{source.place}: {error}") from None
+def _load(config: Config, device: Device, note: Note) -> list[tuple[Source, Workload]]:
+    """Some shapes depend on the GPU, as do the sizes at which AITER ships rows."""
+    loaded = []
+    for source in config.sources:
+        options = replace(source.options, device=lambda: device)
+        try:
+            loaded += [(source, w) for w in load_workloads([source.location], options, note)]
+        except TuneError as error:
+            raise TuneError(f"{source.place}: {error}") from None
+    return loaded
 
 
 def _announcement(planned: Plan) -> str:

@@ -2,19 +2,21 @@
 
 import html
 import math
-import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
 
 from tuner.devices import Device
 from tuner.grouping import grouped
 from tuner.ops.problem import Problem
-from tuner.report.findings import Point, Sku
+from tuner.report.findings import Sku
 from tuner.search.journal import Spread
-from tuner.tabletools.diff import geomean
+from tuner.shapes.estimate import Estimate
+from tuner.tabletools.timings import geomean
 from tuner.values import next_power_of_two, size
 
-T = TypeVar("T")
 Json = dict[str, Any]
 
 # Past these a chart shows no more, and the page only gets slow.
@@ -23,6 +25,7 @@ MAX_CANDIDATES = 150
 MAX_SERIES = 200
 MAX_COLOURS = 10
 GREY, INK = "#9aa3af", "#111827"
+_RIVALS = {"aiter_gain": "AITER", "default_gain": "the default"}
 
 
 class View(NamedTuple):
@@ -31,41 +34,58 @@ class View(NamedTuple):
     layout: Json
 
 
+def savings(estimates: Sequence[Estimate]) -> Iterator[View]:
+    """Every model's saving, and then where each one's time goes."""
+    if not estimates:
+        return
+    tokens = _size_axis("tokens", max(found.passes.tokens.max() for found in estimates))
+    lines = [_line(e.title, e.passes.set_index("tokens").saving) for e in estimates]
+    yield View("Saving against the token count", lines, _layout(tokens, _share_axis("time saved")))
+    for found in estimates:
+        shares = found.layers.groupby(["tokens", "layer"]).time_share.sum().unstack(fill_value=0)
+        bars = [
+            {
+                "name": _text(layer),
+                "x": [*map(str, shares.index)],
+                "y": shares[layer].tolist(),
+                "type": "bar",
+            }
+            for layer in shares.sum().sort_values(ascending=False).index
+        ]
+        axes = _axis("tokens") | {"type": "category"}, _share_axis("share of the time")
+        yield View(f"Time by layer: {found.title}", bars, _layout(*axes) | {"barmode": "stack"})
+
+
 def rooflines(skus: Sequence[Sku]) -> Iterator[View]:
     for sku in skus:
-        points = [point for point in sku.points if point.roofline_share]
-        if not (sku.device and points):
+        points = sku.points.dropna(subset="roofline_share")
+        if not (sku.device and len(points)):
             continue
-        groups = grouped(points, lambda p: f"{p.row.problem.op} {p.row.problem.dtype}")
+        problems = points.row.map(lambda row: row.problem)
+        flops = problems.map(lambda problem: problem.flops)
+        points = points.assign(
+            kind=problems.map(lambda problem: f"{problem.op} {problem.dtype}"),
+            intensity=flops / problems.map(lambda problem: problem.traffic_bytes),
+            tflops=flops / points.us / 1e6,
+        )
+        dots = {"mode": "markers", "marker": {"size": 7, "opacity": 0.7}}
         data = [
-            _trace(name, _thinned(group, MAX_POINTS), _intensity, _tflops)
-            | {"mode": "markers", "marker": {"size": 7, "opacity": 0.7}}
-            for name, group in groups.items()
+            _trace(kind, same[:: _stride(len(same), MAX_POINTS)], "intensity", "tflops") | dots
+            for kind, same in points.groupby("kind")
         ]
-        data += _roofs(sku.device, points)
+        data += _roofs(sku.device, points.intensity, {problem.dtype for problem in problems})
         axes = _axis("FLOP for each byte", log=True), _axis("TFLOP/s", log=True)
         yield View(sku.title, data, _layout(*axes))
 
 
 def gains(skus: Sequence[Sku]) -> Iterator[View]:
-    for sku in skus:
-        with_gain = (point for point in sku.points if point.gain)
-        kinds = grouped(with_gain, lambda p: p.row.problem.kind).values()
-        for points in sorted(kinds, key=len, reverse=True):
-            series = list(grouped(points, lambda p: p.row.problem.series).values())
-            style: Json = {"line": {"width": 1.3}, "marker": {"size": 5}}
-            if len(series) > MAX_COLOURS:
-                style = {"line": {"width": 1, "color": GREY}, "opacity": 0.5, "showlegend": False}
-            data = [
-                _trace(_sizes(line[0].row.problem), line, _size, lambda p: p.gain) | style
-                for line in _thinned(series, MAX_SERIES)
-            ]
-            mean = _by_size("geomean", points, lambda ps: geomean(p.gain for p in ps if p.gain))
-            data += [mean | {"line": {"width": 3, "color": INK}}] if len(series) > 1 else []
-            problem = points[0].row.problem
-            gain_axis = _axis("default's time / winner's time") | {"ticksuffix": "x"}
-            layout = _layout(_size_axis(problem.axis, points), gain_axis, level=1)
-            yield View(f"{sku.title}: {_kind(problem)}", data, layout)
+    for column, rival in _RIVALS.items():
+        for sku in skus:
+            points = _labelled(sku.points.dropna(subset=column))
+            for kind, same in sorted(points.groupby("kind"), key=lambda item: -len(item[1])):
+                gain_axis = _axis(f"{rival}'s time / the winner's") | {"ticksuffix": "x"}
+                layout = _layout(_axis_of(same), gain_axis, level=1, level_name=rival)
+                yield View(f"{sku.title}: {kind}, over {rival}", _gain_lines(same, column), layout)
 
 
 def spreads(races: Sequence[Spread]) -> Iterator[View]:
@@ -74,9 +94,8 @@ def spreads(races: Sequence[Spread]) -> Iterator[View]:
         row, times_us = race.outcome.row, race.times_us
         if not (row and times_us):
             continue
-        ranked = _thinned(
-            list(enumerate(sorted(times_us, key=times_us.__getitem__), 1)), MAX_CANDIDATES
-        )
+        ranked = list(enumerate(sorted(times_us, key=times_us.__getitem__), 1))
+        ranked = ranked[:: _stride(len(ranked), MAX_CANDIDATES)]
         data = [
             {
                 "name": _text(backend),
@@ -89,84 +108,88 @@ def spreads(races: Sequence[Spread]) -> Iterator[View]:
             }
             for backend, own in grouped(ranked, lambda item: item[1].backend).items()
         ]
-        ranks = _axis("rank") | {"dtick": math.ceil(len(times_us) / 25)}
-        layout = _layout(ranks, _axis("µs"), row.number("baseline_us"))
+        ranks = _axis("rank") | {"dtick": _stride(len(times_us), 25)}
+        layout = _layout(ranks, _axis("µs"), row.number("baseline_us"), "the default")
         winner = f"Winner: {_text(row.candidate)}, {_text(row['us'])} µs"
         layout["title"] = {"text": winner, "x": 0, "xref": "paper", "font": {"size": 13}}
         yield View(f"{race.outcome.device.card}: {row.problem}", data, layout)
 
 
 def side_by_side(skus: Sequence[Sku]) -> Iterator[View]:
-    rated = {s.title: [p for p in s.points if p.roofline_share] for s in skus if s.points}
-    if len(rated) < 2:
+    timed = [_labelled(sku.points).assign(gpu=sku.title) for sku in skus if len(sku.points)]
+    if len(timed) < 2:
         return
-
-    def median_share(points: list[Point]) -> float:
-        return statistics.median(point.roofline_share or 0 for point in points)
-
-    medians = [_by_size(title, points, median_share) for title, points in rated.items()]
-    sizes = _size_axis("M or tokens", [point for points in rated.values() for point in points])
-    shares = _axis("median share of the roofline") | {"tickformat": ".0%", "rangemode": "tozero"}
-    yield View("Each GPU's own shapes, against its roofline", medians, _layout(sizes, shares))
-    lines = [
-        (sku.title, line)
-        for sku in skus
-        for line in grouped(sku.points, lambda p: p.row.identity[2:4]).values()
+    points = pd.concat(timed, ignore_index=True)
+    medians = [
+        _line(gpu, own.groupby("bucket").roofline_share.median())
+        for gpu, own in points.dropna(subset="roofline_share").groupby("gpu", sort=False)
     ]
-    by_series = grouped(lines, lambda item: item[1][0].row.identity[2:4]).values()
-    shared = sorted((same for same in by_series if len(same) > 1), key=len, reverse=True)
-    for same in shared[:MAX_SERIES]:
-        points = [point for _, line in same for point in line]
-        problem = points[0].row.problem
-        data = [_trace(title, line, _size, lambda p: p.time_us) for title, line in same]
-        layout = _layout(_size_axis(problem.axis, points), _axis("µs", log=True))
-        yield View(f"{_kind(problem)} {_sizes(problem)}", data, layout)
+    axes = (
+        _size_axis("M or tokens", points["size"].max()),
+        _share_axis("median share of the roofline"),
+    )
+    yield View("Each GPU's own shapes, against its roofline", medians, _layout(*axes))
+    by_series = points.groupby(["kind", "sizes"])
+    gpus = by_series.gpu.nunique()
+    for key in gpus[gpus > 1].nlargest(MAX_SERIES).index:
+        same = by_series.get_group(key)
+        data = [_trace(gpu, own, "size", "us") for gpu, own in same.groupby("gpu", sort=False)]
+        yield View(" ".join(key), data, _layout(_axis_of(same), _axis("µs", log=True)))
 
 
-def _roofs(device: Device, points: Sequence[Point]) -> Iterator[Json]:
-    left, right = min(map(_intensity, points)) / 2, max(map(_intensity, points)) * 2
-    dtypes = sorted({point.row.problem.dtype for point in points})
-    peaks = grouped(dtypes, device.flops_per_us)
+def _labelled(points: pd.DataFrame) -> pd.DataFrame:
+    """With each series in words, as its `kind` and its fixed `sizes`, and each size's `bucket`."""
+    problems = points.groupby("series").row.first().map(lambda row: row.problem)
+    return points.assign(
+        kind=points.series.map(problems.map(lambda problem: _words(problem, sizes=False))),
+        sizes=points.series.map(problems.map(lambda problem: _words(problem, sizes=True))),
+        bucket=points["size"].map(lambda count: next_power_of_two(int(count))),
+    )
+
+
+def _gain_lines(points: pd.DataFrame, column: str) -> list[Json]:
+    series = list(points.groupby("sizes", sort=False))
+    style: Json = {"line": {"width": 1.3}, "marker": {"size": 5}}
+    if len(series) > MAX_COLOURS:
+        style = {"line": {"width": 1, "color": GREY}, "opacity": 0.5, "showlegend": False}
+    shown = series[:: _stride(len(series), MAX_SERIES)]
+    lines = [_trace(sizes, line, "size", column) | style for sizes, line in shown]
+    mean = _line("geomean", points.groupby("bucket")[column].agg(geomean))
+    return lines + [mean | {"line": {"width": 3, "color": INK}}] * (len(series) > 1)
+
+
+def _roofs(device: Device, intensities: "pd.Series[float]", dtypes: set[str]) -> Iterator[Json]:
+    peaks = grouped(sorted(dtypes), device.flops_per_us)
     for (peak, names), dash in zip(peaks.items(), ("solid", "dash", "dot"), strict=False):
-        x = sorted((left, peak / device.bytes_per_us, right))
+        x = np.sort([intensities.min() / 2, peak / device.bytes_per_us, intensities.max() * 2])
         yield {
             "name": f"roof for {', '.join(names)}",
-            "x": x,
-            "y": [min(peak, intensity * device.bytes_per_us) / 1e6 for intensity in x],
+            "x": x.tolist(),
+            "y": (np.minimum(peak, x * device.bytes_per_us) / 1e6).tolist(),
             "mode": "lines",
             "line": {"color": INK, "width": 1.3, "dash": dash},
             "hoverinfo": "name+y",
         }
 
 
-def _trace(
-    name: str, points: Sequence[Point], x: Callable[[Point], float], y: Callable[[Point], Any]
-) -> Json:
-    return {
-        "name": _text(name),
-        "x": list(map(x, points)),
-        "y": list(map(y, points)),
-        "text": [
-            f"{_text(p.row.problem)}<br>{_text(p.row.candidate)}<br>{p.time_us:.2f} µs"
-            for p in points
-        ],
-        "hoverinfo": "text",
-        "mode": "lines+markers",
-    }
+def _trace(name: object, points: pd.DataFrame, x: str, y: str) -> Json:
+    """A line through rows, each of which names its shape and kernel under the pointer."""
+    described = zip(points["shape"], points.row, points.us, strict=True)
+    texts = [f"{_text(s)}<br>{_text(row.candidate)}<br>{us:.2f} µs" for s, row, us in described]
+    return _line(name, points.set_index(x)[y]) | {"text": texts, "hoverinfo": "text"}
 
 
-def _by_size(name: str, points: Iterable[Point], value: Callable[[list[Point]], Any]) -> Json:
-    buckets = dict(sorted(grouped(points, lambda p: next_power_of_two(_size(p))).items()))
-    y = list(map(value, buckets.values()))
-    return {"name": _text(name), "x": list(buckets), "y": y, "mode": "lines+markers"}
+def _line(name: object, values: "pd.Series[Any]") -> Json:
+    x, y = values.index.tolist(), values.tolist()
+    return {"name": _text(name), "x": x, "y": y, "mode": "lines+markers"}
 
 
-def _layout(x: Json, y: Json, level: float | None = None) -> Json:
-    """`level` is where the untuned default stands."""
+def _layout(x: Json, y: Json, level: float | None = None, level_name: str = "") -> Json:
+    """`level` is where a rival stands."""
     if not level:
         return {"xaxis": x, "yaxis": y}
     line = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": level, "y1": level}
-    label = {"text": "default", "textposition": "end", "yanchor": "top", "font": {"color": GREY}}
+    label = {"text": level_name, "textposition": "end", "yanchor": "top", "font": {"color": GREY}}
     line |= {"line": {"color": GREY, "dash": "dash", "width": 1.3}, "label": label}
     return {"xaxis": x, "yaxis": y, "shapes": [line]}
 
@@ -177,40 +200,29 @@ def _axis(title: str, *, log: bool = False) -> Json:
     )
 
 
-def _size_axis(name: str, points: Sequence[Point]) -> Json:
-    ticks = [2**power for power in range(max(map(_size, points)).bit_length() + 1)]
+def _share_axis(title: str) -> Json:
+    return _axis(title) | {"tickformat": ".1~%", "rangemode": "tozero"}
+
+
+def _axis_of(points: pd.DataFrame) -> Json:
+    return _size_axis(points.row.iloc[0].problem.axis, points["size"].max())
+
+
+def _size_axis(name: str, largest: int) -> Json:
+    ticks = [2**power for power in range(int(largest).bit_length() + 1)]
     return _axis(name) | {"type": "log", "tickvals": ticks, "ticktext": [f"{t:,}" for t in ticks]}
 
 
-def _size(point: Point) -> int:
-    return point.row.problem.size
-
-
-def _intensity(point: Point) -> float:
-    return point.row.problem.flops / point.row.problem.traffic_bytes
-
-
-def _tflops(point: Point) -> float:
-    return point.row.problem.flops / point.time_us / 1e6
-
-
-def _sizes(problem: Problem) -> str:
-    """`N=4096 K=512`: the sizes that a series has in common."""
-    return " ".join(w for w in _words(problem, sizes=True) if not w.startswith(f"{problem.axis}="))
-
-
-def _kind(problem: Problem) -> str:
-    return " ".join(_words(problem, sizes=False))
-
-
-def _words(problem: Problem, *, sizes: bool) -> list[str]:
+def _words(problem: Problem, *, sizes: bool) -> str:
+    """`N=4096 K=512`, the sizes that a series has in common, or else all that is no size."""
     names = {column.name for column in problem.columns() if column.parse is size}
-    return [word for word in str(problem).split() if (word.partition("=")[0] in names) == sizes]
+    words = (word for word in str(problem).split() if not word.startswith(f"{problem.axis}="))
+    return " ".join(word for word in words if (word.partition("=")[0] in names) == sizes)
 
 
 def _text(value: object) -> str:
     return html.escape(str(value), quote=False)
 
 
-def _thinned(items: Sequence[T], most: int) -> Sequence[T]:
-    return items[:: math.ceil(len(items) / most)]
+def _stride(count: int, most: int) -> int:
+    return max(1, math.ceil(count / most))

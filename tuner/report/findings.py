@@ -1,133 +1,172 @@
 """Everything that a report says, whatever its format."""
 
 import datetime
-import statistics
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import pandas as pd
+
 from tuner.devices import ARCHITECTURES, Device, describe, folder_name
 from tuner.errors import TuneError
+from tuner.grouping import grouped
+from tuner.report.savings import savings, worst_shapes
 from tuner.search.journal import History, Spread, read_history
 from tuner.search.summary import Summary
-from tuner.tables.policy import best_rows, card_name, trusted_us
+from tuner.shapes.estimate import Estimate
 from tuner.tables.reading import bulk
 from tuner.tables.row import Row
 from tuner.tables.store import DeviceKey, Kind
-from tuner.tabletools.across import roofline_share
-from tuner.tabletools.comparison import Comparison, Record, Section, compare
-from tuner.tabletools.diff import geomean
+from tuner.tabletools import sections
+from tuner.tabletools.across import device_name
+from tuner.tabletools.comparison import compare
+from tuner.tabletools.sections import Record, Section
 from tuner.tabletools.sources import read_sources
+from tuner.tabletools.timings import geomean, numbers, roofline_us, shape_names, timings
 
 MAX_SPREADS = 400
-MARKDOWN_ROWS = 40
-
-
-@dataclass(frozen=True, slots=True)
-class Point:
-    """A row whose time can be believed."""
-
-    row: Row
-    time_us: float
-    gain: float | None
-    """The untuned default's time over this one."""
-    roofline_share: float | None
+MARKDOWN_CHANGES = 40
+MARKDOWN_SHAPES = 10
+WINNERS_NAMED = 3
 
 
 @dataclass(frozen=True)
 class Sku:
+    """One GPU model's tables."""
+
     title: str
     device: Device | None
     """None for an architecture whose rates we do not know."""
-    points: list[Point]
+    points: pd.DataFrame
+    """The rows whose time can be believed: a frame of `timings`, with `shape`, `roofline_share`,
+    and the default's and AITER's time over the row's as `default_gain` and `aiter_gain`."""
     flawed: int
     predicted: int
 
     def overview(self) -> Record:
-        gain = geomean(point.gain for point in self.points if point.gain)
-        shares = [point.roofline_share for point in self.points if point.roofline_share]
-        wins = Counter(point.row["backend"] for point in self.points)
-        winners = [f"{count:,} {name}" for name, count in wins.most_common()]
+        points = self.points
+        wins = points.row.map(lambda row: row["backend"]).value_counts()
+        winners = [f"{count:,} {name}" for name, count in wins.head(WINNERS_NAMED).items()]
+        over_default, over_aiter = geomean(points.default_gain), geomean(points.aiter_gain)
+        shares = points.roofline_share.dropna()
         return {
             "GPU": self.title,
-            "measured rows": len(self.points),
-            "bad time or error": self.flawed,
-            "predicted, never timed": self.predicted,
-            "geomean gain": f"{gain:.2f}x" if gain else "",
-            "median roofline share": f"{statistics.median(shares):.0%}" if shares else "",
-            "winners": ", ".join(winners[:3] + ["others"] * (len(winners) > 3)),
+            "measured rows": len(points),
+            "bad time or error": self.flawed or None,
+            "predicted, never timed": self.predicted or None,
+            "geomean gain over AITER": f"{over_aiter:.2f}x" if over_aiter else "",
+            "geomean gain": f"{over_default:.2f}x" if over_default else "",
+            "median roofline share": f"{shares.median():.0%}" if len(shares) else "",
+            "winners": ", ".join(winners + ["others"] * (len(wins) > WINNERS_NAMED)),
         }
 
 
 @dataclass(frozen=True)
 class Findings:
+    estimates: list[Estimate]
+    """For each model on each GPU that has a row for it."""
     skus: list[Sku]
     changes_title: str
     changes: list[Section]
     spreads: list[Spread]
 
     @property
+    def savings(self) -> Section:
+        return savings(self.estimates)
+
+    @property
+    def shapes(self) -> Section:
+        """The models' shapes with their layers or, where no model is known, the tables' rows."""
+        if self.estimates:
+            return worst_shapes(self.estimates)
+        columns = ["GPU", "shape", "us", "roofline_share"]
+        rows = pd.concat([sku.points.assign(GPU=sku.title)[columns] for sku in self.skus])
+        worst = sections.records(rows.sort_values("roofline_share"))
+        return Section("Shapes", {}, "The rows furthest from the roofline come first.", worst)
+
+    @property
     def overview(self) -> Section:
-        sentence = "Gains are over the untuned default; the roofline uses datasheet rates."
+        sentence = "The plain gain is over the untuned default; the roofline uses datasheet rates."
         return Section("Tables", {}, sentence, [sku.overview() for sku in self.skus])
 
     def markdown(self) -> str:
-        parts = [Comparison([self.overview], []).markdown(None)]
+        parts = ["## Tuning report\n"]
+        parts += [self.savings.markdown()] if self.estimates else []
+        parts += [self.overview.markdown()]
+        parts += [shapes.markdown(MARKDOWN_SHAPES)] if (shapes := self.shapes).records else []
         if self.changes:
-            changes = Comparison(self.changes, []).markdown(MARKDOWN_ROWS)
-            parts += [f"## {self.changes_title}\n", changes]
-        return "\n".join(["## Tuning report\n", *parts])
+            parts += [
+                f"## {self.changes_title}\n",
+                sections.markdown(self.changes, MARKDOWN_CHANGES),
+            ]
+        return "\n".join(parts)
 
     def document(self) -> dict[str, object]:
-        changes = Comparison(self.changes, []).document()["sections"]
-        return {"tables": self.overview.records, "changes": changes}
+        return {
+            "models": self.savings.records,
+            "tables": [
+                {name: 0 if value is None else value for name, value in record.items()}
+                for record in self.overview.records
+            ],
+            "shapes": self.shapes.records,
+            "changes": [section.document() for section in self.changes],
+        }
 
 
 @bulk()
-def gather(results: Path, since: Path | None) -> Findings:
-    """Changes are those against `since`, else those of the journal's last run."""
+def gather(
+    results: Path, since: Path | None, estimates_on: Callable[[Device], Sequence[Estimate]]
+) -> Findings:
+    """Reads a folder's tables and journal.
+
+    Args:
+        results: Our tables or AITER's.
+        since: Earlier tables to give the changes from. Without it they are the last run's.
+        estimates_on: Gives the models' times on one of the folder's devices.
+
+    Raises:
+        TuneError: If the folder has no row, or cannot be read.
+    """
     sources = read_sources([results])
-    measured, predicted = (_by_device(sources.rows(k)) for k in (Kind.MEASURED, Kind.PREDICTED))
+    measured, predicted = (
+        grouped(sources.rows(kind), lambda row: row.device_key)
+        for kind in (Kind.MEASURED, Kind.PREDICTED)
+    )
     if not (measured or predicted):
         raise TuneError(f"{results} holds no tuned row; name a folder that `tune` wrote to")
-    skus = [_sku(key, measured[key], predicted[key]) for key in sorted({*measured, *predicted})]
+    keys = sorted({*measured, *predicted})
+    skus = [_sku(key, measured.get(key, []), predicted.get(key, [])) for key in keys]
     skus.sort(key=lambda sku: -len(sku.points))
+    estimates = [
+        found for s in skus if s.device and len(s.points) for found in estimates_on(s.device)
+    ]
     history = read_history(results, MAX_SPREADS)
     if since:
         title, changes = "Changes from the earlier tables", compare(since, results).sections
     else:
         title, changes = _last_run(history)
-    return Findings(skus, title, changes, history.spreads)
-
-
-def _by_device(rows: Iterable[Row]) -> dict[DeviceKey, list[Row]]:
-    found = defaultdict(list)
-    for _, row in sorted(best_rows(rows).items(), key=lambda item: item[0]):
-        found[row.device_key].append(row)
-    return found
+    return Findings(estimates, skus, title, changes, history.spreads)
 
 
 def _sku(key: DeviceKey, measured: list[Row], predicted: list[Row]) -> Sku:
-    cards = [card for card, _ in Counter(row["card"] for row in measured).most_common() if card]
-    device = describe(*key, *cards[:1]) if key[0] in ARCHITECTURES else None
-    names = " and ".join(dict.fromkeys(map(card_name, cards))) or (device.card if device else "")
-    points = [_point(row, time_us) for row in measured if (time_us := trusted_us(row))]
-    folder = folder_name(*key)
-    title = f"{names} ({folder})" if names else folder
-    return Sku(title, device, points, len(measured) - len(points), len(predicted))
-
-
-def _point(row: Row, time_us: float) -> Point:
-    baseline_us = row.number("baseline_us") or 0
-    gain = baseline_us / time_us if 0 < baseline_us < float("inf") else None
-    return Point(row, time_us, gain, roofline_share(row))
+    rows, predictions = timings(measured, predicted)
+    points = rows.dropna(subset="us").sort_values(["series", "size"])
+    points = points.assign(
+        shape=shape_names(points, points.row),
+        default_gain=numbers(points.row, "baseline_us") / points.us,
+        aiter_gain=numbers(points.row, "aiter_us") / points.us,
+        roofline_share=roofline_us(points.row) / points.us,
+    )
+    name = device_name(measured or predicted)
+    device = describe(*key, name.partition(" and ")[0]) if key[0] in ARCHITECTURES else None
+    title = f"{name} ({folder_name(*key)})"
+    return Sku(title, device, points, len(rows) - len(points), len(predictions))
 
 
 def _last_run(history: History) -> tuple[str, list[Section]]:
     if not history.last_run:
         return "Changes", []
     started = datetime.datetime.fromtimestamp(history.last_started, datetime.timezone.utc)
-    devices = dict.fromkeys(outcome.device for outcome in history.last_run)
-    runs = (Summary(d, [o for o in history.last_run if o.device == d]) for d in devices)
-    return f"Changes in the run of {started:%Y-%m-%d %H:%M} UTC", [run.section() for run in runs]
+    by_device = grouped(history.last_run, lambda outcome: outcome.device)
+    runs = [Summary(device, outcomes).section() for device, outcomes in by_device.items()]
+    return f"Changes in the run of {started:%Y-%m-%d %H:%M} UTC", runs

@@ -8,7 +8,6 @@ import jinja2
 from tuner.paths import INSTANCES
 from tuner.report import charts
 from tuner.report.findings import Findings
-from tuner.tabletools.comparison import NUMERIC_COLUMNS, grid
 
 MAX_TABLE_ROWS = 500
 
@@ -22,6 +21,7 @@ def render_page(findings: Findings) -> str:
         lstrip_blocks=True,
     )
     views = {
+        "savings": _listed(charts.savings(findings.estimates)),
         "roofline": _listed(charts.rooflines(findings.skus)),
         "gain": _listed(charts.gains(findings.skus)),
         "spread": _listed(charts.spreads(findings.spreads)),
@@ -32,8 +32,6 @@ def render_page(findings: Findings) -> str:
         findings=findings,
         views=views,
         plotly=plotly.read_text(encoding="utf-8"),
-        grid=grid,
-        numeric=NUMERIC_COLUMNS,
         most_rows=MAX_TABLE_ROWS,
     )
 

@@ -1,5 +1,6 @@
 """What a run did on one device, as sections that can be printed in any format."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,8 +9,8 @@ from tuner.devices import Device
 from tuner.ops.problem import Problem
 from tuner.search.request import Outcome
 from tuner.tables.policy import Change, Need
-from tuner.tabletools.comparison import Record, Section
-from tuner.tabletools.diff import diff
+from tuner.tables.row import TAG
+from tuner.tabletools.sections import Record, Section
 
 # Above the few percent by which two nights differ anyway.
 DEFAULT_SLOWDOWN = 0.05
@@ -26,14 +27,21 @@ class Summary:
     """Rows that were left alone."""
     needs: Mapping[Problem, Need | None] = field(default_factory=dict)
 
-    @property
+    @functools.cached_property
     def slower(self) -> list[Outcome]:
         """Shapes whose best kernel now misses the time that the table had."""
-        return [
-            o
+        from tuner.tabletools.diff import diff  # pandas, which a run does without
+
+        # A spare row may stand where the main one did.
+        untagged = (
+            [row.with_cells({TAG: ""}) for row in (o.previous, o.row)]
             for o in self.outcomes
-            if o.row and o.previous and diff([o.previous], [o.row]).regressions(self.slowdown)
-        ]
+            if o.row and o.previous
+        )
+        pairs = list(untagged)
+        frame = diff([old for old, _ in pairs], [new for _, new in pairs], self.slowdown)
+        slower = {row.problem for row in frame.new_row[frame.regressed]}
+        return [o for o in self.outcomes if o.row and o.row.problem in slower]
 
     @property
     def needs_attention(self) -> bool:

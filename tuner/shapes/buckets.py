@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Collection
+from pathlib import Path
 
-from tuner import paths
 from tuner.aiter.install import installed
 from tuner.aiter.lookup import AiterTables
 from tuner.ops.problem import Problem
 from tuner.shapes.shape import GRAPH_SIZES, Buckets, Options, Shape, buckets_of, in_bucket
 from tuner.tables.lookup import Tables
+from tuner.tables.row import Row
+from tuner.tables.store import DeviceKey, Kind
 from tuner.values import next_power_of_two
 
 
@@ -16,6 +18,11 @@ def served_between(sizes: Collection[int]) -> set[int]:
     """The servers' graph sizes that lie between two neighbouring powers of two among `sizes`."""
     served = {size for graphs in GRAPH_SIZES.values() for size in graphs}
     return {s for s in served if {next_power_of_two(s), next_power_of_two(s) // 2} <= {*sizes}}
+
+
+class _NoTables(Tables):
+    def rows(self, op: str, kind: Kind, device: DeviceKey) -> list[Row]:
+        return []
 
 
 class Bucketing:
@@ -55,4 +62,4 @@ class Bucketing:
         install = installed()
         if not install:
             return None
-        return AiterTables(install, Tables(paths.results_dir(), self._options.device()))
+        return AiterTables(install, _NoTables(Path(), self._options.device()))

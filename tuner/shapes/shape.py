@@ -90,6 +90,11 @@ class Options:
         return {name: text for name, text in given.items() if text}
 
 
+def series_title(problem: Problem) -> str:
+    """The problem in words, without its size."""
+    return str(problem).replace(f" {problem.axis}={problem.size}", "", 1)
+
+
 def in_bucket(problem: Problem) -> Problem:
     """As it is tuned, but with the defaults that depend on the device still open."""
     run, tuned = problem.as_run(DEFAULT_TARGET), problem.as_tuned(DEFAULT_TARGET)

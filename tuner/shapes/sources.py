@@ -18,7 +18,7 @@ from tuner.shapes import builtin, hub, lists, logs, servers, traces
 from tuner.shapes.buckets import Bucketing, served_between
 from tuner.shapes.config import CONFIG_FILE, Config, read_config
 from tuner.shapes.model import model_shapes
-from tuner.shapes.shape import DEFAULT_TOKENS, Buckets, Note, Options, Shape, distinct
+from tuner.shapes.shape import DEFAULT_TOKENS, Buckets, Note, Options, Server, Shape, distinct
 from tuner.tabletools.sources import read_sources
 
 MAX_LOADED_SHAPES = 1_000_000
@@ -48,6 +48,12 @@ class Workload:
     shapes: list[Shape]
     cu_nums: frozenset[int] = frozenset()
     """Of the GPUs that a log or a trace was recorded on, where it says."""
+    model: tuple[Config, Options] | None = None
+    """What a model's shapes were derived from."""
+
+    def runs_on(self, device: Device) -> bool:
+        """Whether the device has the type of any of the shapes."""
+        return any(s.problem.dtype in device.architecture.flops_per_clock for s in self.shapes)
 
     def on(self, device: Device, note: Note) -> "Workload":
         """Without the times of a trace that another GPU made."""
@@ -150,7 +156,8 @@ def _load(
         config = _config(path, kind)
         for tp in options.each_tp:
             shapes = _model(config, options, tp, bucketing, note)
-            yield Workload(_model_name(path, options, tp), kind, shapes)
+            model = config, replace(options, tp=tp)
+            yield Workload(_model_name(path, options, tp), kind, shapes, model=model)
     elif kind is Source.TRACE:
         trace = traces.read_trace(path, note)
         shapes = _traced(trace.shapes, options, bucketing)
@@ -167,7 +174,7 @@ def _load(
         if is_bucketed or options.tokens:
             groups = _by_series(shapes)
             shapes = _resized(path, groups, options, bucketing, note, is_bucketed=is_bucketed)
-        yield Workload(str(path), kind, shapes)
+        yield Workload(path.name or str(path), kind, shapes)
 
 
 def _config(path: Path, kind: Source) -> Config:
@@ -179,8 +186,9 @@ def _config(path: Path, kind: Source) -> Config:
 
 def _model_name(path: Path, options: Options, tp: int) -> str:
     """Such as `llama-70b tp8 fp8`."""
-    name = path.absolute().parent.name if path.name == CONFIG_FILE else str(path)
+    name = path.absolute().parent.name if path.name == CONFIG_FILE else path.name
     words = [name, f"tp{tp}", f"ep{options.ep}" * (options.ep > 1), options.dtype, options.scale]
+    words += [options.server * (options.server is not Server.VLLM)]
     words += ["preshuffled" * bool(options.preshuffle), "fused-shared" * options.fuse_shared]
     return " ".join(filter(None, words))
 

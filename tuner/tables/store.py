@@ -35,6 +35,7 @@ from tuner.tables.row import (
 DeviceKey = tuple[str, int]
 Sizes = tuple[int, ...]
 
+STATE_FOLDER = ".tune"
 _DEVICE_FOLDER = re.compile(r"(\w+)_cu(\d+)")
 
 
@@ -65,7 +66,7 @@ def devices_in(results: Path) -> list[DeviceKey]:
 
 def state_dir(results: Path) -> Path:
     """Locks and the journal: beside the tables, and out of git's sight."""
-    folder = results / ".tune"
+    folder = results / STATE_FOLDER
     if not (folder / ".gitignore").exists():
         write_atomically(folder / ".gitignore", "*\n")
     return folder

@@ -1,12 +1,14 @@
 """What changed between two sets of rows on the same device."""
 
-import math
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from tuner.tables.policy import best_rows, card_name, trusted_us
+import numpy as np
+import pandas as pd
+
+from tuner.tables.policy import card_name
 from tuner.tables.row import Row
+from tuner.tabletools.sections import Record, Section, records
+from tuner.tabletools.timings import geomean, joined, numbers, shape_names
 from tuner.values import StrEnum
 
 MIN_NOISE = 0.02
@@ -14,6 +16,8 @@ MIN_NOISE = 0.02
 
 
 class Verdict(StrEnum):
+    """In the order that they are listed."""
+
     SLOWER = "slower"
     BROKEN = "broken"
     """The old row could be believed; the new one has a bad time or a large error."""
@@ -25,79 +29,90 @@ class Verdict(StrEnum):
     """One side has no usable time, or the two were timed on different cards."""
 
 
-@dataclass(frozen=True, slots=True)
-class Difference:
-    verdict: Verdict
-    old: Row | None
-    new: Row | None
-    speedup: float | None = None
-    """Old time over new time."""
+def diff(old: Sequence[Row], new: Sequence[Row], slowdown: float | None = None) -> pd.DataFrame:
+    """Compares the rows of one device.
 
-    @property
-    def row(self) -> Row:
-        row = self.new or self.old
-        assert row
-        return row
+    Args:
+        old: The earlier rows.
+        new: The later rows.
+        slowdown: A row regressed if it is broken, or slower by more than this share (0.03 for 3%)
+            and than its own noise. Without it, none does.
 
-    @property
-    def kernel_changed(self) -> bool:
-        return bool(self.old and self.new and self.old.candidate != self.new.candidate)
+    Returns:
+        The frame of `timings.joined`, with `verdict`, `speedup` (old time over new time),
+        `regressed`, `kernel_changed` and `time_changed`.
+    """
+    frame = joined(old, new)
+    has_old, has_new = frame.old_row.notna(), frame.new_row.notna()
+    both = frame[has_old & has_new]
+    pairs = list(zip(both.old_row.tolist(), both.new_row.tolist(), strict=True))
 
+    def differs(*columns: str) -> np.ndarray:
+        found = np.zeros(len(frame), dtype=bool)
+        for name in columns:
+            found[both.index] |= np.fromiter((a[name] != b[name] for a, b in pairs), bool)
+        return found
 
-@dataclass(frozen=True)
-class Diff:
-    differences: list[Difference]
-    """One for every device and shape of either side, in the tables' order."""
-
-    @property
-    def counts(self) -> dict[Verdict, int]:
-        found = Counter(difference.verdict for difference in self.differences)
-        return {verdict: found[verdict] for verdict in Verdict}
-
-    @property
-    def geomean_speedup(self) -> float | None:
-        return geomean(d.speedup for d in self.differences if d.speedup)
-
-    def regressions(self, share: float) -> list[Difference]:
-        """Broken rows, and those slower by more than `share` (0.03 for 3%) and their own noise."""
-        return [difference for difference in self.differences if _regressed(difference, share)]
-
-
-def diff(old: Iterable[Row], new: Iterable[Row]) -> Diff:
-    """Rows meet only within one device. Of several rows for a shape, the one that merge keeps."""
-    before, after = best_rows(old), best_rows(new)
-    return Diff([_compare(before.get(key), after.get(key)) for key in sorted(before | after)])
-
-
-def geomean(ratios: Iterable[float]) -> float | None:
-    logs = list(map(math.log, ratios))
-    return math.exp(math.fsum(logs) / len(logs)) if logs else None
-
-
-def _compare(old: Row | None, new: Row | None) -> Difference:
-    if old is None or new is None:
-        return Difference(Verdict.REMOVED if old else Verdict.ADDED, old, new)
-    old_us, new_us = trusted_us(old), trusted_us(new)
-    if old_us and not new_us and new["us"]:
-        return Difference(Verdict.BROKEN, old, new)
-    cards = old["card"], new["card"]
-    if old_us is None or new_us is None or (all(cards) and len({*map(card_name, cards)}) > 1):
-        return Difference(Verdict.NOT_COMPARED, old, new)
-    speedup = old_us / new_us
-    change = round(max(speedup, 1 / speedup) - 1, 9)
-    if change <= MIN_NOISE or change <= _noise(old, new):
-        return Difference(Verdict.WITHIN_NOISE, old, new, speedup)
-    return Difference(Verdict.FASTER if speedup > 1 else Verdict.SLOWER, old, new, speedup)
+    speedup = frame.old_us / frame.new_us
+    renamed = frame[differs("card")]
+    speedup[renamed.index[[*map(_are_other_cards, renamed.old_row, renamed.new_row)]]] = np.nan
+    change, loss = (np.maximum(speedup, 1 / speedup) - 1).round(9), (1 / speedup - 1).round(9)
+    noise = _noise(frame[change > 0]).reindex(frame.index, fill_value=0)
+    is_broken = frame.old_us.notna() & frame.new_us.isna() & has_new
+    is_broken[is_broken] = np.array([row["us"] != "" for row in frame.new_row[is_broken]], bool)
+    cases = {
+        Verdict.REMOVED: ~has_new,
+        Verdict.ADDED: ~has_old,
+        Verdict.BROKEN: is_broken,
+        Verdict.NOT_COMPARED: speedup.isna(),
+        Verdict.WITHIN_NOISE: change <= np.maximum(noise, MIN_NOISE),
+        Verdict.FASTER: speedup > 1,
+    }
+    order = list(Verdict)
+    codes = np.select(list(cases.values()), [*map(order.index, cases)], order.index(Verdict.SLOWER))
+    return frame.assign(
+        verdict=pd.Categorical.from_codes(codes, pd.Index([v.value for v in order]), ordered=True),
+        speedup=speedup,
+        regressed=slowdown is not None and is_broken | (loss > np.maximum(noise, slowdown)),
+        kernel_changed=differs("backend", "kernelName", "split_k"),
+        time_changed=differs("us"),
+    )
 
 
-def _regressed(difference: Difference, share: float) -> bool:
-    old, new, speedup = difference.old, difference.new, difference.speedup
-    if old and new and speedup:
-        loss = round(1 / speedup - 1, 9)
-        return loss > share and loss > _noise(old, new)
-    return difference.verdict is Verdict.BROKEN
+def section(title: str, frame: pd.DataFrame) -> Section:
+    """Of a `diff`. Rows that are within noise and keep their kernel are only counted."""
+    counts, mean = frame.verdict.value_counts(sort=False).to_dict(), geomean(frame.speedup)
+    sentence = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items() if count)
+    sentence += f". Geomean speedup: {mean:.3f}." if mean else "."
+    summary: Record = {Verdict(verdict).name.lower(): count for verdict, count in counts.items()}
+    is_lone = frame.old_row.isna() | frame.new_row.isna()
+    moved = frame.time_changed & (frame.verdict != Verdict.WITHIN_NOISE.value)
+    shown = frame[frame.regressed | is_lone | frame.kernel_changed | moved]
+    closeness = shown.speedup.where(shown.speedup < 1, 1 / shown.speedup).fillna(1)
+    shown = shown.assign(closeness=closeness).sort_values(["verdict", "closeness"])
+    names_kernels = (is_lone | frame.kernel_changed)[shown.index]
+    sides = {side: shown[f"{side}_row"].dropna() for side in ("old", "new")}
+    table = pd.DataFrame(
+        {
+            "verdict": shown.verdict,
+            "shape": shape_names(shown, shown.new_row.fillna(shown.old_row)),
+            **{f"{side}_us": rows.map(lambda row: row.time_us) for side, rows in sides.items()},
+            "change": (1 / shown.speedup - 1).round(4),
+        },
+        index=shown.index,
+    )
+    for side, rows in sides.items():
+        kernels = rows[names_kernels].map(lambda row: str(row.candidate))
+        table[f"{side}_kernel"] = kernels.reindex(shown.index, fill_value="")
+    return Section(title, summary | {"geomean_speedup": mean}, sentence, records(table))
 
 
-def _noise(old: Row, new: Row) -> float:
-    recorded = (row.number("noise") or 0 for row in (old, new))
-    return math.hypot(*(share for share in recorded if 0 < share < 1))
+def _are_other_cards(old: Row, new: Row) -> bool:
+    return len({card_name(row["card"]) for row in (old, new) if row["card"]}) > 1
+
+
+def _noise(frame: pd.DataFrame) -> "pd.Series[float]":
+    """Both rows' recorded noise together."""
+    old, new = (numbers(frame[side], "noise") for side in ("old_row", "new_row"))
+    together = np.hypot(np.where(old < 1, old, 0), np.where(new < 1, new, 0))
+    return pd.Series(together, index=frame.index)

@@ -26,10 +26,14 @@ def command(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Say which tier serves each shape, and what is missing.
+    """Say which shapes tuned rows serve, what share of the time, and what is missing.
 
     SOURCE is as for `tune shapes`. --results may name AITER's tables. The exit code is 1 if a
-    shape has no tuned row.
+    shape that could have a tuned row has none.
+
+    \b
+    Example:
+      tune coverage server.log --aiter ~/aiter -o missing.csv
     """
     from tuner.shapes import lists
     from tuner.shapes.coverage import coverage
@@ -45,5 +49,5 @@ def command(
     if as_json:
         options.print_json(found.document())
     else:
-        click.echo("\n".join([f"On {found.device.folder}:", *found.lines(), found.summary()]))
+        click.echo("\n".join(found.lines()))
     raise SystemExit(1 if found.missing else 0)

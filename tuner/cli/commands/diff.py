@@ -34,14 +34,20 @@ def command(
     show_all: bool,
     as_json: bool,
 ) -> None:
-    """Compare two tables or folders, on one device or across two."""
-    from tuner.tabletools import comparison
+    """Compare two tables or folders, on one device or across two.
+
+    \b
+    Examples:
+      tune diff last-night results --fail-on-regression 3%
+      tune diff results results --target mi300x --against mi355x
+    """
+    from tuner.tabletools import comparison, sections
 
     if against and not target:
         raise click.UsageError("--against names NEW's device; name OLD's with --target")
     share = None
     if fail_on_regression is not None:
-        share = values.read(comparison.parse_share, fail_on_regression, "--fail-on-regression")
+        share = values.read(values.share, fail_on_regression, "--fail-on-regression")
     first, second = (
         devices.parse_target(t).key if t else None for t in (target, against or target)
     )
@@ -50,14 +56,14 @@ def command(
     if as_json or style == "json":
         options.print_json(found.document())
     elif style == "csv":
-        click.echo(found.csv(), nl=False)
+        click.echo(sections.csv(found.sections), nl=False)
     elif style == "markdown":
-        click.echo(found.markdown(limit))
+        click.echo(sections.markdown(found.sections, limit))
     else:
         for section in found.sections:
             print_section(section, limit)
             if more := len(section.records) - len(section.records[:limit]):
                 click.echo(f"{more:,} more rows; see them with --all or --format csv.")
     if found.regressions:
-        click.echo(f"Regressions over {share:.1%}: {len(found.regressions):,}.", err=True)
+        click.echo(f"Regressions over {share:.1%}: {found.regressions:,}.", err=True)
     raise SystemExit(1 if found.regressions else 0)

@@ -42,7 +42,8 @@ def command(
     from tuner.files import require_writable, write_atomically
     from tuner.nightly.config import read_config
     from tuner.nightly.run import run_night
-    from tuner.tabletools.comparison import Comparison
+    from tuner.report import savings
+    from tuner.tabletools import sections
 
     overrides["targets"] = (target,) if target else None
     overrides["for_aiter"] = bool(overrides["for_aiter"])
@@ -51,11 +52,12 @@ def command(
         require_writable(summary.parent)
     with tuning.working(jobs, ray) as (executor, progress):
         summaries = run_night(config, executor, progress, retime_all=retime_all)
-    night = Comparison([s.section() for s in summaries], [])
+    night = [s.section() for s in summaries]
     if as_json:
-        options.print_json(night.document()["sections"])
-    for section in () if as_json else night.sections:
+        options.print_json([section.document() for section in night])
+    for section in () if as_json else night:
         print_section(section)
     if summary:
-        write_atomically(summary, night.markdown(SUMMARY_ROWS))
+        opening = savings.opening(config.results, [s.device for s in summaries])
+        write_atomically(summary, sections.markdown([*opening, *night], SUMMARY_ROWS))
     raise SystemExit(int(any(s.needs_attention for s in summaries)))

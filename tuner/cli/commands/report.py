@@ -1,15 +1,21 @@
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 
 from tuner import paths
 from tuner.cli import options
+from tuner.cli.sources import aiter, chosen_install, note, source_flags, take_source_options
+from tuner.devices import Device
 from tuner.errors import TuneError
+from tuner.shapes.shape import Buckets
 
 ENDINGS = (".html", ".htm", ".md")
 
 
 @click.command("report")
+@click.argument("sources", metavar="[SOURCE]...", nargs=-1)
 @options.results
 @click.option(
     "-o",
@@ -23,22 +29,50 @@ ENDINGS = (".html", ".htm", ".md")
 @click.option(
     "--since", type=options.PATH, metavar="DIR", help="Earlier tables. Default: the last run."
 )
+@aiter
+@source_flags
+@options.offline
 @options.as_json
 def command(
-    results: Path | None, outputs: tuple[Path, ...], since: Path | None, as_json: bool
+    sources: tuple[str, ...],
+    results: Path | None,
+    outputs: tuple[Path, ...],
+    since: Path | None,
+    aiter: Path | None,
+    as_json: bool,
+    **flags: Any,
 ) -> None:
-    """Chart the tables in one self-contained page, or sum them up in Markdown."""
+    """Chart the tables in one self-contained page, or sum them up in Markdown.
+
+    The report opens with each model's saving. SOURCE names the models, as for `tune shapes`.
+    Without it they are those that `tune run` and `tune nightly` tuned the folder for.
+
+    \b
+    Example:
+      tune report --since last-week -o report.html -o summary.md
+    """
     from tuner.files import write_atomically
+    from tuner.report import savings
     from tuner.report.findings import gather
     from tuner.report.page import render_page
+    from tuner.shapes.estimate import Estimate
+    from tuner.shapes.sources import load_workloads
 
     if wrong := [output for output in outputs if output.suffix.lower() not in ENDINGS]:
         raise TuneError(f"-o is '{wrong[0]}'; name a file that ends in .html or .md")
-    findings = gather(paths.results_dir(results, must_exist=True), since)
+    folder, install = paths.results_dir(results, must_exist=True), chosen_install(aiter)
+    chosen = take_source_options(flags, buckets=Buckets.NONE)
+
+    def estimates_on(device: Device) -> list[Estimate]:
+        on_device = replace(chosen, device=lambda: device)
+        named = load_workloads(sources, on_device, note) if sources else []
+        return savings.estimates_on(folder, device, install, [w.on(device, note) for w in named])
+
+    findings = gather(folder, since, estimates_on)
     for output in outputs:
         is_markdown = output.suffix.lower() == ".md"
         write_atomically(output, findings.markdown() if is_markdown else render_page(findings))
-        click.echo(f"Wrote {output}.", err=True)
+        note(f"Wrote {output}.")
     if as_json:
         options.print_json(findings.document())
     elif not outputs:

@@ -4,7 +4,14 @@ from typing import Any
 import click
 
 from tuner.cli import options
-from tuner.cli.sources import aiter, note, open_tables, source_options, take_source_options
+from tuner.cli.sources import (
+    aiter,
+    chosen_install,
+    note,
+    open_tables,
+    source_options,
+    take_source_options,
+)
 from tuner.shapes.shape import Buckets
 
 
@@ -26,18 +33,32 @@ def command(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Make the shape list of a model or a server's log.
+    """Make the shape list of a model, a server's log or a profiler trace.
 
-    SOURCE is a model's name (deepseek-v3, llama-70b, mixtral, qwen3-moe...), a Hugging Face
-    config.json, a log of AITER, TunableOp, hipBLASLt or tune's dispatch (- for standard input), a
-    shape list or a table. --target and --results go with --aiter.
+    SOURCE is a model's name (deepseek-v3, llama-70b, gpt-oss, kimi-k2, glm...), a Hugging Face id
+    or config.json, a trace of torch's profiler, a log of AITER, TunableOp, hipBLASLt or tune's
+    dispatch (- for standard input), a shape list or a table.
+
+    Shapes that cannot be tuned or exported are named. With --target the list leaves out the first
+    kind, and with --aiter both.
+
+    \b
+    Example:
+      tune shapes deepseek-v3 --tp 4,8 --target mi300x -o shapes.csv
     """
-    from tuner.shapes import lists
+    from tuner.shapes import lists, obstacles
     from tuner.shapes.sources import load_shapes
 
     chosen = take_source_options(flags, buckets=Buckets.NONE if exact else Buckets.LOGS_AND_LISTS)
     theirs = open_tables(results, chosen.device(), aiter)[1] if aiter else None
     shapes = load_shapes(sources, chosen, note, theirs)
+    sifted = obstacles.sift(shapes, chosen.device(), chosen_install(aiter))
+    for sentence in obstacles.sentences(sifted, chosen.device()):
+        note(sentence)
+    # With no target named, the list may be meant for another GPU than the default one.
+    futile = (o for o in sifted if o and (aiter or (o.stops_tuning and flags["target"])))
+    dropped = {shape for obstacle in futile for shape in sifted[obstacle]}
+    shapes = [shape for shape in shapes if shape not in dropped]
     if output:
         lists.save(output, shapes, map(Path, sources))
         note(f"Wrote {lists.describe(shapes)} to {output}.")

@@ -1,0 +1,76 @@
+"""What the tables are worth to each model that they were tuned for."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from tuner import paths
+from tuner.aiter.install import Install, installed
+from tuner.devices import Device
+from tuner.shapes import tuned_models
+from tuner.shapes.estimate import Estimate, estimate, open_lookups
+from tuner.shapes.shape import MAX_SEQUENCES
+from tuner.shapes.sources import Workload
+from tuner.tabletools.sections import Record, Section, records
+
+
+def estimates_on(
+    results: Path, device: Device, install: Install | None, named: Iterable[Workload] = ()
+) -> list[Estimate]:
+    """For the workloads that are named, else for those that the folder was tuned for.
+
+    Each keeps the token counts at which a row serves it, and one without any is left out.
+    """
+    lookups = open_lookups(results, device, install)
+    workloads = (w for w in named or tuned_models.recall(results, device) if w.runs_on(device))
+    found = (estimate(workload, *lookups).where_tuned() for workload in workloads)
+    return [each for each in found if len(each.layers)]
+
+
+def opening(results: Path | None, devices: Iterable[Device]) -> list[Section]:
+    """The savings of a folder's models, for the top of a summary, if there are any."""
+    folder = paths.results_dir(results)
+    known = devices if folder.is_dir() else ()
+    estimates = [found for device in known for found in estimates_on(folder, device, installed())]
+    return [savings(estimates)] if estimates else []
+
+
+def savings(estimates: Sequence[Estimate]) -> Section:
+    sentence = (
+        "The share of a forward pass's time in GEMM and MoE kernels that the tables save: the mean "
+        f"over the tuned token counts up to {MAX_SEQUENCES:,} for decoding, and above for prefill. "
+        "It is added up from each kernel's time; no server was timed."
+    )
+    return Section("Saving for each model", {}, sentence, list(map(_saving, estimates)))
+
+
+def worst_shapes(estimates: Sequence[Estimate]) -> Section:
+    layers = pd.concat(
+        found.layers.assign(model=found.workload.name, GPU=found.device.card) for found in estimates
+    )
+    layers = layers.assign(
+        today_us=1000 * layers.today_ms / layers.calls,
+        tuned_us=1000 * layers.tuned_ms / layers.calls,
+        saving=1 - layers.tuned_ms / layers.today_ms,
+        roofline_share=layers.roofline_ms / layers.tuned_ms,
+    )
+    columns = ["model", "GPU", "layer", "shape", "calls", "today_us", "tuned_us", "saving"]
+    worst = layers.sort_values("room_share", ascending=False, kind="stable")
+    sentence = (
+        "Worst first: the room is the share of its forward pass that a shape would save at the "
+        "roofline."
+    )
+    shown = worst[[*columns, "roofline_share", "room_share", "basis"]]
+    return Section("Shapes", {}, sentence, records(shown))
+
+
+def _saving(found: Estimate) -> Record:
+    return {
+        "model": found.workload.name,
+        "GPU": found.device.card,
+        "against": found.against or "no row of ours serves it",
+        "decoding_saving": found.mean_saving(is_decode=True),
+        "prefill_saving": found.mean_saving(is_decode=False),
+        "measured_share": float(found.passes.measured_share.mean()),
+    }

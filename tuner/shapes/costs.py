@@ -1,0 +1,130 @@
+"""How long one call takes today and with our tables, and how well that is known."""
+
+import bisect
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tuner.devices import Device, describe
+from tuner.ops.problem import Problem
+from tuner.shapes.shape import Shape
+from tuner.tables.lookup import Tables
+from tuner.tables.policy import is_other_card, trusted_us
+from tuner.tables.row import Row
+from tuner.values import StrEnum
+
+
+class Basis(StrEnum):
+    MEASURED = "measured"
+    """This very shape was timed on this model of GPU, by us or in the user's trace."""
+    BORROWED = "borrowed"
+    """Scaled from the time of another size or card, or taken from AITER's table."""
+    PREDICTED = "predicted"
+    """Nothing was timed: it is what a tuned kernel typically takes."""
+
+
+class Kernel(StrEnum):
+    """Whose kernel runs."""
+
+    OURS = "ours"
+    AITER = "AITER"
+    DEFAULT = "default"
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one call. The two times differ only where both come from timings."""
+
+    today_us: float
+    today: Kernel
+    tuned_us: float
+    tuned: Kernel
+    basis: Basis
+
+
+class _Efficiency(NamedTuple):
+    fixed_us: float
+    compute: float
+    """The share of the datasheet's matrix rate that is reached."""
+    memory: float
+    """The same, of its bandwidth."""
+
+
+# By vendor, for MoE layers and for other ops. Fitted to half of the weight shapes in AITER's tables
+# and in our H100 tables; docs/estimate.md gives the error on the others.
+_TYPICAL = {
+    ("amd", False): _Efficiency(5.8, 0.45, 0.74),
+    ("amd", True): _Efficiency(23, 0.39, 0.64),
+    ("nvidia", False): _Efficiency(2.7, 0.72, 0.96),
+    ("nvidia", True): _Efficiency(13, 0.77, 0.94),
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def typical_us(problem: Problem, device: Device) -> float:
+    """What a tuned kernel typically takes. The device must have the problem's type."""
+    fixed_us, compute, memory = _TYPICAL[device.architecture.vendor, problem.op == "moe"]
+    compute_us = problem.flops / device.flops_per_us(problem.dtype)
+    return fixed_us + compute_us / compute + problem.traffic_bytes / device.bytes_per_us / memory
+
+
+def cost_of(shape: Shape, serving: Row | None, tables: Tables) -> Cost:
+    """The times of a shape.
+
+    Args:
+        shape: As it runs on the tables' device.
+        serving: The measured row that lookup picks for it, ours or AITER's.
+        tables: Ours. A row that serves nothing still knows what its rivals took.
+    """
+    if serving and not serving.is_imported:
+        return _of_own_row(shape, serving, tables.device)
+    problem, device = shape.problem, tables.device
+    nearest = _nearest(tables.series(problem.as_tuned(device)), problem.size)
+    raced = nearest and _rival(nearest)
+    kernel = Kernel.AITER if serving else raced[1] if raced else Kernel.DEFAULT
+    is_race_exact = nearest and raced and raced[1] is kernel and _is_exact(nearest, problem, device)
+    if shape.profiled_us and not is_race_exact:
+        time_us, basis = shape.profiled_us, Basis.MEASURED
+    elif serving and not is_race_exact and (shipped_us := trusted_us(serving)):
+        time_us, basis = shipped_us * _scale(serving, problem, device), Basis.BORROWED
+    elif nearest and raced and raced[1] is kernel:
+        time_us = raced[0] * _scale(nearest, problem, device)
+        basis = Basis.MEASURED if is_race_exact else Basis.BORROWED
+    else:
+        time_us, basis = typical_us(problem, device), Basis.PREDICTED
+    return Cost(time_us, kernel, time_us, kernel, basis)
+
+
+def _of_own_row(shape: Shape, row: Row, device: Device) -> Cost:
+    scale = _scale(row, shape.problem, device)
+    basis = Basis.MEASURED if _is_exact(row, shape.problem, device) else Basis.BORROWED
+    tuned_us = (row.time_us or 0) * scale
+    if raced := _rival(row):
+        return Cost(raced[0] * scale, raced[1], tuned_us, Kernel.OURS, basis)
+    return Cost(shape.profiled_us or tuned_us, Kernel.DEFAULT, tuned_us, Kernel.OURS, basis)
+
+
+def _rival(row: Row) -> tuple[float, Kernel] | None:
+    """What runs without our tables, and its time at the row's size."""
+    columns = {"aiter_us": Kernel.AITER, "baseline_us": Kernel.DEFAULT}
+    if row.is_imported:
+        columns = {"us": Kernel.AITER}
+    times = ((row.number(column) or 0, kernel) for column, kernel in columns.items())
+    return next((found for found in times if 0 < found[0] < math.inf and trusted_us(row)), None)
+
+
+def _nearest(series: list[Row], size: int) -> Row | None:
+    place = bisect.bisect_left(series, size, key=lambda row: row.problem.size)
+    around = series[max(0, place - 1) : place + 1]
+    return min(around, key=lambda row: abs(math.log(row.problem.size / size)), default=None)
+
+
+def _is_exact(row: Row, problem: Problem, device: Device) -> bool:
+    return row.problem.size == problem.size and not (row.is_imported or is_other_card(row, device))
+
+
+def _scale(row: Row, problem: Problem, device: Device) -> float:
+    """How much longer the problem takes here than the row's size took where it was timed."""
+    timed_on = describe(*row.device_key, row["card"]) if is_other_card(row, device) else device
+    return typical_us(problem, device) / typical_us(problem.resized(row.problem.size), timed_on)

@@ -1,0 +1,207 @@
+"""The time that a forward pass spends in the ops that we tune, and what our tables save of it."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tuner.aiter.install import Install
+from tuner.aiter.lookup import AiterTables
+from tuner.devices import Device
+from tuner.errors import TuneError
+from tuner.shapes.costs import Basis, Kernel
+from tuner.shapes.coverage import find
+from tuner.shapes.passes import passes
+from tuner.shapes.shape import MAX_SEQUENCES, Shape, series_title
+from tuner.shapes.sources import Source, Workload
+from tuner.tables.lookup import Tables
+from tuner.tabletools.catalogue import Catalogue
+from tuner.tabletools.sections import Section, records
+
+# Each size of an MoE layer draws its own routing, which takes milliseconds.
+MAX_TOKEN_COUNTS = 2000
+MAX_BREAKDOWNS = 4
+MAX_LAYERS_NAMED = 4
+
+_TIMES = ["today_ms", "tuned_ms", "roofline_ms"]
+_SHOWN = ["layer", "calls", *_TIMES, "profiled_ms", "room_share", "tuned_kernel", "basis"]
+_ROOM = "largest room for gain first, as the share of the pass that the roofline would save."
+_TERSE = {"share": ""}
+_NEVER_COUNTED = (
+    "activations and their quantisation, routing, sampling, communication and the host's time"
+)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    workload: Workload
+    device: Device
+    is_through_aiter: bool
+    """Whether our rows count as an export gives them to AITER, and not as dispatch uses them."""
+    layers: pd.DataFrame
+    """A row for each shape of each pass, largest room for gain first. Times are of all calls."""
+    unsupported: list[str]
+    """The layers whose type the device lacks."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.workload.name} on {self.device.card} ({self.device.folder})"
+
+    @functools.cached_property
+    def passes(self) -> pd.DataFrame:
+        """A row for each token count. The shares say how the time with our tables is known."""
+        layers = self.layers
+        totals = layers.groupby("tokens")[[*_TIMES, "profiled_ms"]].sum(min_count=1)
+        by_basis = layers.groupby(["tokens", "basis"]).tuned_ms.sum().unstack(fill_value=0)
+        shares = by_basis.reindex(columns=list(Basis), fill_value=0).div(totals.tuned_ms, axis=0)
+        totals.insert(2, "saving", 1 - totals.tuned_ms / totals.today_ms)
+        return totals.join(shares.add_suffix("_share")).reset_index()
+
+    @property
+    def against(self) -> str:
+        """What runs today in the layers where our rows take over."""
+        ours = self.layers[self.layers.tuned_kernel == Kernel.OURS]
+        names = {Kernel.AITER: "AITER", Kernel.DEFAULT: "the default"}
+        return " and ".join(
+            name for kernel, name in names.items() if kernel in {*ours.today_kernel}
+        )
+
+    @property
+    def leaves_out(self) -> str:
+        ops = {shape.problem.op for shape in self.workload.shapes}
+        others = [name for op, name in (("attention",) * 2, ("norm", "norms")) if op not in ops]
+        lacking = [f"{name} (whose type {self.device.gfx} lacks)" for name in self.unsupported]
+        return ", ".join([*lacking, *others, _NEVER_COUNTED])
+
+    def where_tuned(self) -> "Estimate":
+        """Without the token counts at which no row serves."""
+        is_tuned = self.layers.groupby("tokens").has_row.transform("any")
+        return replace(self, layers=self.layers[is_tuned])
+
+    def mean_saving(self, *, is_decode: bool) -> float | None:
+        """Over the token counts of decoding or of prefills, each counting the same."""
+        savings = self.passes.saving[(self.passes.tokens <= MAX_SEQUENCES) == is_decode]
+        return float(savings.mean()) if len(savings) else None
+
+    def sections(self) -> Iterator[Section]:
+        """The totals, and the layers at a few token counts."""
+        yield Section(self.title, {}, self._sentence(), records(self.passes), _TERSE)
+        counts = self.passes.tokens.tolist()
+        if len(counts) > MAX_BREAKDOWNS:
+            counts = [counts[0], counts[len(counts) // 2], counts[-1]]
+        for tokens in counts:
+            shown = self.layers.loc[self.layers.tokens == tokens, _SHOWN]
+            title = f"At {tokens:,} token{'s' * (tokens > 1)}"
+            yield Section(title, {}, _ROOM, records(shown), _TERSE)
+
+    def advice(self) -> Iterator[str]:
+        untuned = self.layers[~self.layers.has_row]
+        shares = untuned.groupby("layer").time_share.sum().div(len(self.passes))
+        if len(shares):
+            largest = shares.nlargest(MAX_LAYERS_NAMED).items()
+            yield (
+                f"Tuning is most likely to pay where no tuned row serves, in {shares.sum():.0%} of "
+                f"the time: {', '.join(f'{layer} {share:.0%}' for layer, share in largest)}."
+            )
+        yield f"Left out: {self.leaves_out}."
+
+    def document(self) -> dict[str, Any]:
+        by_tokens = self.layers.groupby("tokens")
+        return {
+            "name": self.workload.name,
+            "card": self.device.card,
+            "device": self.device.folder,
+            "lookup": "aiter" if self.is_through_aiter else "dispatch",
+            "against": self.against,
+            "leaves_out": self.leaves_out,
+            "passes": [
+                {**totals, "layers": records(layers.drop(columns="tokens"))}
+                for totals, (_, layers) in zip(records(self.passes), by_tokens, strict=True)
+            ],
+        }
+
+    def _sentence(self) -> str:
+        spans = {Source.TRACE: "the whole trace", Source.LOG: "one call of each shape"}
+        span = spans.get(self.workload.source, "one forward pass")
+        use = "exported to AITER" if self.is_through_aiter else "dispatched"
+        rival = f" The saving is against {self.against}." if self.against else ""
+        return f"one GPU's time in {span}, today and with the tables {use}.{rival}"
+
+
+def open_lookups(
+    results: Path | None, device: Device, install: Install | None
+) -> tuple[Tables, AiterTables | None]:
+    """The last two arguments of `estimate`. AITER counts on AMD's GPUs only."""
+    tables = Catalogue(results, device)
+    is_amd = device.architecture.vendor == "amd"
+    return tables, AiterTables(install, tables) if install and is_amd else None
+
+
+def estimate(workload: Workload, tables: Tables, aiter: AiterTables | None = None) -> Estimate:
+    """Adds up the times of a workload's shapes.
+
+    Args:
+        workload: With its sizes as they run, and not in buckets.
+        tables: Ours, for the device to estimate.
+        aiter: Counts the rows that AITER ships, and only those of ours that an export gives it.
+
+    Raises:
+        TuneError: If the workload has too many sizes, or the device can run none of its shapes.
+    """
+    device, rows = tables.device, []
+    unsupported: dict[str, None] = {}
+    if len({shape.problem.size for shape in workload.shapes}) > MAX_TOKEN_COUNTS:
+        raise TuneError(
+            f"{workload.name} has over {MAX_TOKEN_COUNTS:,} token counts; choose some with --tokens"
+        )
+    is_bucketed = workload.source is Source.LIST
+    for tokens, shapes in passes(workload.shapes, is_bucketed=is_bucketed).items():
+        for shape in shapes:
+            problem, name = shape.problem.as_run(device), shape.layer or series_title(shape.problem)
+            finding = find(Shape(problem, profiled_us=shape.profiled_us), tables, aiter)
+            if (cost := finding.cost(tables)) is None:
+                unsupported[name] = None
+                continue
+            ms = shape.calls / 1000
+            rows.append(
+                {
+                    "tokens": tokens,
+                    "layer": name,
+                    "shape": str(problem),
+                    "calls": shape.calls,
+                    "today_kernel": cost.today,
+                    "today_ms": cost.today_us * ms,
+                    "tuned_kernel": cost.tuned,
+                    "tuned_ms": cost.tuned_us * ms,
+                    "roofline_ms": problem.roofline_us(device) * ms,
+                    "profiled_ms": (shape.profiled_us or float("nan")) * ms,
+                    "has_row": finding.is_covered,
+                    "basis": cost.basis,
+                }
+            )
+    if not rows:
+        raise TuneError(f"{device.card} runs no shape of {workload.name}; choose another --target")
+    layers = pd.DataFrame(rows)
+    pass_ms = layers.groupby("tokens").tuned_ms.transform("sum")
+    layers["time_share"] = layers.tuned_ms / pass_ms
+    layers["room_share"] = (layers.tuned_ms - layers.roofline_ms) / pass_ms
+    layers = layers.sort_values(["tokens", "room_share"], ascending=[True, False])
+    return Estimate(workload, device, bool(aiter), layers, list(unsupported))
+
+
+def side_by_side(first: Estimate, second: Estimate) -> Section:
+    """One workload on two GPUs, each with its own tables."""
+    columns = ["tuned_ms", "roofline_ms", "predicted_share"]
+    sides = [found.passes.set_index("tokens")[columns] for found in (first, second)]
+    both = sides[0].add_prefix("first_").join(sides[1].add_prefix("second_"), how="inner")
+    both.insert(0, "speedup", both.first_tuned_ms / both.second_tuned_ms)
+    cards = first.device.card, second.device.card
+    sentence = f"a speedup above 1 means that {cards[1]} is the faster."
+    if first.unsupported != second.unsupported:
+        sentence += " They leave out different layers."
+    title = f"{first.workload.name} on {cards[0]} and {cards[1]}"
+    names = dict(zip(("first", "second"), cards, strict=True))
+    return Section(title, {}, sentence, records(both.reset_index()), names)

@@ -1,0 +1,66 @@
+"""The models that a results folder was tuned for, so that a report can say what each gains.
+
+They are kept beside the journal, one file for each workload.
+"""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tuner.build.recipe import content_hash
+from tuner.devices import Device
+from tuner.errors import TuneError
+from tuner.files import read_json_object, write_atomically
+from tuner.ops import OPS
+from tuner.shapes.config import MAX_CONFIG_BYTES, Config
+from tuner.shapes.model import model_shapes
+from tuner.shapes.shape import DEFAULT_TOKENS, Options, Shape, parse_server
+from tuner.shapes.sources import Source, Workload
+from tuner.tables.store import STATE_FOLDER, state_dir
+
+_FOLDER = "models"
+_SERVING_OPTIONS = ("tp", "ep", "fuse_shared", "server", "dtype", "scale", "preshuffle")
+_REMEDY = "delete the file, which only the report reads"
+
+
+def remember(results: Path, workloads: Iterable[Workload]) -> None:
+    """Keeps a list of layers whole, and a model as its config: its shapes depend on the GPU."""
+    for workload in workloads:
+        record: dict[str, Any] = {"name": workload.name}
+        if workload.model:
+            config, options = workload.model
+            serving = {name: getattr(options, name) for name in _SERVING_OPTIONS}
+            record |= {"config": config.fields, "options": serving}
+        elif all(shape.layer for shape in workload.shapes):
+            record["shapes"] = [
+                [s.problem.op, s.problem.cells(), s.calls, s.layer] for s in workload.shapes
+            ]
+        else:
+            continue
+        path = state_dir(results) / _FOLDER / f"{content_hash(workload.name)[:16]}.json"
+        write_atomically(path, json.dumps(record), durable=False)
+
+
+def recall(results: Path, device: Device) -> list[Workload]:
+    """In the order of their names."""
+    paths = (results / STATE_FOLDER / _FOLDER).glob("*.json")
+    return sorted((_read(path, device) for path in paths), key=lambda workload: workload.name)
+
+
+def _read(path: Path, device: Device) -> Workload:
+    record = read_json_object(path, 2 * MAX_CONFIG_BYTES, _REMEDY)
+    try:
+        if "shapes" in record:
+            shapes = [
+                Shape(OPS[op].from_cells(cells, str(path)), int(calls), str(layer))
+                for op, cells, calls, layer in record["shapes"]
+            ]
+            return Workload(str(record["name"]), Source.LIST, shapes)
+        serving = record["options"] | {"server": parse_server(record["options"]["server"])}
+        options = Options(**serving, device=lambda: device)
+        config = Config(record["config"], str(path))
+        shapes = model_shapes(config, options, serving["tp"], DEFAULT_TOKENS, lambda _: None)
+        return Workload(str(record["name"]), Source.CONFIG, shapes)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise TuneError(f"{path} is damaged ({error}); {_REMEDY}") from None
