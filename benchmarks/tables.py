@@ -1,25 +1,39 @@
-"""How fast merge, diff and check are, and how they grow: python -m benchmarks.tables"""
+"""What large tables cost tuning, lookup, merge, diff and check: python -m benchmarks.tables"""
 
 import argparse
+import itertools
 import os
 import random
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
+from tests.stand_in import Script
 from tuner import csvfile
 from tuner.aiter import formats
 from tuner.devices import CARDS
 from tuner.kernels import registry
 from tuner.kernels.space import Space
 from tuner.ops.gemm import Gemm
+from tuner.tables.row import Row, table_columns
 
 # About as in the tables that AITER ships.
 ROWS = 31_000
 SIZES = sorted({*(2**power for power in range(15)), *range(16, 1024, 16)})
 ROWS_PER_FILE = 500
 KERNELS, KERNELS_PER_SERIES = 19, 8
+# What the first dispatched call does with the tables.
+FIRST_LOOKUP = """
+import pathlib, sys
+from tuner.devices import CARDS
+from tuner.ops.gemm import Gemm
+from tuner.tables.lookup import Tables
+tables = Tables(pathlib.Path(sys.argv[1]), CARDS["mi300x"])
+assert tables.choose(Gemm(M=24, N=1024, K=2048, dtype="int8")).row
+"""
 
 
 def write_tables(folder: Path, rows: int) -> None:
@@ -45,10 +59,27 @@ def write_tables(folder: Path, rows: int) -> None:
         (folder / f"{format.stem}_{start}.csv").write_text(text)
 
 
+def write_one_table(path: Path, rows: int) -> None:
+    """One of ours, with full rows for one device."""
+    shape, device = Gemm(M=16, N=512, K=1024, dtype="int8"), CARDS["mi300x"]
+    (family, *_) = registry.families_for(shape, device, ["ck"])
+    (leader,) = family.rank(shape, device, Space(), 1).entries
+    cells = {"us": "9000.000", "tflops": "100.00", "bw": "1000.00", "error": "0.002"}
+    cells |= {"card": "AMD Instinct MI300X", "date": "2026-08-22T14:30:00Z", "driver": "hip-7.2"}
+    series = ((128 * (n % 101 + 4), 512 * (n // 101 + 2)) for n in itertools.count())
+    shapes = (replace(shape, M=M, N=N, K=K) for N, K in series for M in SIZES)
+    records = (Row.of(device, each, leader.candidate, **cells).record() for each in shapes)
+    path.parent.mkdir(parents=True)
+    path.write_text(csvfile.render(table_columns("gemm"), itertools.islice(records, rows)))
+
+
 def measure(*arguments: object) -> str:
+    return measure_command([sys.executable, "-m", "tuner", *map(str, arguments)])
+
+
+def measure_command(command: list[str]) -> str:
     """CPU time, which unlike the clock does not depend on what else the machine does."""
-    command = [sys.executable, "-m", "tuner", *map(str, arguments)]
-    child = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     if os.waitstatus_to_exitcode(status) not in (0, 1):
         raise SystemExit(f"{' '.join(command)} failed")
@@ -63,6 +94,20 @@ def report(title: str, tables: Path, merged: Path) -> None:
     print(f"  check        {measure('check', tables)}", flush=True)
 
 
+def report_one_shape(results: Path, rows: int) -> None:
+    """On a scripted GPU and without a compile, so that the table is all that costs."""
+    table = results / CARDS["mi300x"].folder / "gemm.csv"
+    # In another process: a child's peak memory starts from its parent's.
+    with ProcessPoolExecutor(1) as pool:
+        pool.submit(write_one_table, table, rows).result()
+    shape = ["gemm", "--M", "24", "--N", "1024", "--K", "2048", "--dtype", "int8"]
+    tuning = Script().command(*shape, "--backend", "vendor", "--results", results)
+    lookup = [sys.executable, "-c", FIRST_LOOKUP, str(results)]
+    print(f"One shape beside {rows:,} rows, with Python's start")
+    print(f"  tune         {measure_command(tuning)}")
+    print(f"  first lookup {measure_command(lookup)}", flush=True)
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", type=Path, help="real tables, in place of generated ones")
@@ -72,6 +117,7 @@ def main(arguments: list[str] | None = None) -> None:
         if real:
             report(str(real), real, folder / "merged")
             return
+        report_one_shape(folder / "results", 300_000)
         for rows in (ROWS // 100, ROWS, 10 * ROWS):
             write_tables(folder / f"in{rows}", rows)
             report(f"{rows:,} rows", folder / f"in{rows}", folder / f"out{rows}")

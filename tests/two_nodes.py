@@ -55,6 +55,17 @@ def drive(bench):
     cli.main()
 
 
+def hidden_gpu():
+    """What a driver says of a cluster that offers no GPU, and whose nodes each find one."""
+    from tuner.executors import ray_cluster
+
+    ray_cluster.ray_node.look_for_gpu = lambda: (True, None)
+    with contextlib.closing(ray_cluster.RayExecutor(ADDRESS)) as executor:
+        for node in executor._nodes:
+            del node["Resources"]["GPU"]
+        executor.open_gpus()
+
+
 class Cluster:
     def __init__(self, folder):
         self.folder = folder
@@ -143,7 +154,10 @@ def scenario(folder):
     try:
         cluster.start("head", "--head", "--include-dashboard=false")
         cluster.start("second", f"--address={ADDRESS}")
+        hiding = [sys.executable, "-m", "tests.two_nodes", "hide"]
+        options = {"env": cluster.environment("driver"), "capture_output": True, "text": True}
         return {
+            "hidden": subprocess.run(hiding, **options).stderr,
             "stopped": cluster.tune("mixed_bench", "mixed", one, subprocess.Popen.terminate),
             "mixed": cluster.tune("mixed_bench", "mixed", one),
             "killed": cluster.tune(
@@ -162,6 +176,8 @@ if __name__ == "__main__":
         bench = sys.argv[2]
         del sys.argv[1:3]
         drive(bench)
+    elif sys.argv[1] == "hide":
+        hidden_gpu()
     elif sys.argv[1] == "inside":
         print(json.dumps(scenario(Path(sys.argv[2]).absolute()), indent=1))
     else:

@@ -27,8 +27,14 @@ class OtherFileError(TuneError):
     """The file is text, and not the kind of table that was asked for."""
 
 
+class NoHeaderError(OtherFileError):
+    pass
+
+
 @dataclass(frozen=True)
 class Sheet:
+    """A table's cells, as text."""
+
     path: Path
     header: list[str]
     """A column without a name is the empty string."""
@@ -72,7 +78,7 @@ class Document:
         wanted: Describes the header, for the error when there is none.
 
     Raises:
-        OtherFileError: There is no header.
+        NoHeaderError: No line is accepted.
         TuneError: The file has an open quote, a merge conflict or two columns of one name.
     """
 
@@ -121,9 +127,18 @@ class Document:
             )
         return list(map(_unescape, cells)) if "'" in line else cells
 
-    def sheet(self) -> Sheet:
-        body = range(self.start, len(self.lines))
-        lines = [(index + 1, cells) for index in body if (cells := self.cells(index))]
+    def sheet(self, faults: list[tuple[str, str]] | None = None) -> Sheet:
+        """A line with too many cells is an error, unless a list takes its place and its fault."""
+        lines = []
+        for index in range(self.start, len(self.lines)):
+            try:
+                if cells := self.cells(index):
+                    lines.append((index + 1, cells))
+            except TuneError as error:
+                if faults is None:
+                    raise
+                place = f"{self.path}:{index + 1}"
+                faults.append((place, str(error).replace(place, "it", 1)))
         return Sheet(self.path, self.header, lines, self.separator)
 
     def _find_header(
@@ -138,7 +153,7 @@ class Document:
             if is_header(columns):
                 _require_distinct(columns, f"{self.path}:{number}")
                 return number, columns, separator
-        raise OtherFileError(
+        raise NoHeaderError(
             f"{self.path}: found no header; the file needs a line that names {wanted}"
         )
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -14,19 +15,25 @@ from tuner.errors import TuneError
 
 # Ten times the largest table that we know of, with room to spare.
 MAX_TEXT_BYTES = 512 * 2**20
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
+    """A file in UTF-8, UTF-16 or Windows' cp1252, with every line ending as a newline."""
+    import charset_normalizer
+
     try:
         if path.stat().st_size > limit_bytes:
             raise TuneError(f"{path} is over the limit of {limit_bytes >> 20} MiB; split it")
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise TuneError(
-            f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8"
-        ) from None
+        data = path.read_bytes()
     except OSError as error:
         raise TuneError(f"cannot read {path}: {error.strerror}; check the path") from None
+    # Tables look like noise to its measure of prose, so that must reject nothing.
+    found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+    if not (texts := {each.encoding: each for each in found}):
+        raise TuneError(f"{path} is not text in UTF-8, UTF-16 or cp1252; save it as UTF-8")
+    text = str(texts[min(texts, key=_ENCODINGS.index)])
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json_object(path: Path, limit_bytes: int, remedy: str) -> dict[str, Any]:
@@ -47,19 +54,19 @@ def write_atomically(path: Path, content: str | bytes, *, durable: bool = True) 
             path.write_bytes(data)
             return
         path = path.resolve()
-        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+        temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 file.write(data)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
             with contextlib.suppress(OSError):  # a new file, or a file system without modes
-                shutil.copymode(path, draft)
-            draft.replace(path)
+                shutil.copymode(path, temporary)
+            temporary.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     except OSError as error:
         raise unwritable(path, error) from None
 

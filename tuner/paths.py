@@ -13,23 +13,28 @@ INSTANCES = _DATA / "instances"
 SHAPES = _DATA / "shapes"
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With `~` as the home folder, which no shell has seen to in a file, or after `--flag=`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (never raises)
+
+
 def cache_dir() -> Path:
     """The kernel cache."""
-    return Path(os.environ.get("TUNE_CACHE") or _user_cache() / "kernels").absolute()
+    return expanded(os.environ.get("TUNE_CACHE") or _user_cache() / "kernels").absolute()
 
 
 def toolchain_dir() -> Path:
     """Where the pinned toolchain is fetched to."""
-    return Path(os.environ.get("TUNE_TOOLCHAIN") or _user_cache() / "toolchain").absolute()
+    return expanded(os.environ.get("TUNE_TOOLCHAIN") or _user_cache() / "toolchain").absolute()
 
 
 def results_dir(named: str | os.PathLike[str] | None = None, *, must_exist: bool = False) -> Path:
     """The tables' folder: the argument, else TUNE_RESULTS, else ./results."""
     chosen = named or os.environ.get("TUNE_RESULTS")
-    if chosen and must_exist and not Path(chosen).is_dir():
+    if chosen and must_exist and not expanded(chosen).is_dir():
         origin = "the results folder" if named else "TUNE_RESULTS"
         raise TuneError(f"{origin} '{chosen}' is not a folder; name one that `tune` wrote to")
-    return Path(chosen or "results")
+    return expanded(chosen or "results")
 
 
 def aiter_root() -> Path | None:

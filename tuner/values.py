@@ -14,6 +14,7 @@ MAX_SIZE = 2**31 - 1  # kernels index with 32-bit integers
 
 _WHOLE = re.compile(r"\+?(\d{1,20})([.,]0{1,2})?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,_' \u00a0\u202f]\d{3}){1,5}")
+_ONE_COMMA = re.compile(r"([1-9]\d{0,2}),(\d{3})")
 # Only while no digit can have been rounded away.
 _SCIENTIFIC = re.compile(r"\d(\.\d)?e\+?0?[01]|\d\.\d\de\+?0?[0-2]|\d\.\d{3,9}e\+?0?[0-3]", re.I)
 _DURATION = re.compile(r"(?:(\d+\.?\d*)h)?(?:(\d+\.?\d*)m(?:in)?)?(?:(\d+\.?\d*)s?)?")
@@ -49,6 +50,20 @@ def size(text: str) -> int:
     if not 1 <= value <= MAX_SIZE:
         raise ValueError(f"use a whole number from 1 to {MAX_SIZE}, in plain digits")
     return value
+
+
+def items(text: str) -> list[str]:
+    """The items of a list of sizes, where a comma may also mark thousands, as in `4,096`."""
+    if pair := _ONE_COMMA.fullmatch(text.strip()):
+        first, second = pair.groups()
+        if second.startswith("0"):
+            return [first + second]
+        # A list such as 1,128 ends in a power of two, and a size such as 7,168 is a multiple of 64.
+        if int(first + second) % 64 == 0 and int(second).bit_count() > 1:
+            raise ValueError(f"write {first}{second} for one size, or '{first}, {second}' for two")
+    elif re.search(r"\d,0\d\d\b", text):
+        raise ValueError("commas separate the sizes of a list, so write each in plain digits")
+    return [item.strip() for item in text.split(",")]
 
 
 def non_negative(text: str) -> float:

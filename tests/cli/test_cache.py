@@ -106,8 +106,10 @@ def test_pruning_goes_by_last_use_and_spares_files_that_are_not_ours(tune, tuned
     assert {path.name for path in own_cache.glob("blobs/*")} == {build.file.name, "notes.txt"}
 
 
-def test_pruning_can_keep_just_the_tables_kernels(tune, tuned):
-    assert answer(tune, "cache prune --days 0 --keep results")["entries"] == 1
+@pytest.mark.parametrize(("folder", "flags"), [("results", ""), ("tables", "--keep tables")])
+def test_pruning_keeps_the_tables_kernels(tune, tuned, folder, flags):
+    Path("results").rename(folder)
+    assert answer(tune, f"cache prune --days 0 {flags}")["entries"] == 1
     assert KernelCache().get(*tuned)
 
 

@@ -1,4 +1,6 @@
 import csv
+import functools
+import importlib
 import json
 import os
 import re
@@ -8,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from tuner import paths, settings
 from tuner.executors import local
+from tuner.executors.process import Worker
 
 SHAPE = "gemm --M 16 --N 64 --K 256 --dtype int8"
 SMALL = {"threads": 64, "block_m": 16, "block_n": 16, "block_k": 64, "pipeline": 1, "split_k": 1}
@@ -64,17 +68,17 @@ def test_bad_space_is_named(tune, text, message):
     assert (done.exit_code, message in done.stderr) == (2, True), done.stderr
 
 
-def test_shape_without_a_candidate_exits_1_with_the_causes(tune):
+def test_shape_without_a_candidate_exits_1_with_the_cause(tune):
     Path("space.json").write_text(json.dumps(SMALL | {"pipeline": 3}))
     done = tune(f"{SHAPE} --K 64 --space space.json")
     assert done.exit_code == 1
-    assert "x K is too short for the pipeline's prefetch" in done.stderr
+    assert "no valid candidate: K is too short for the pipeline's prefetch" in done.stderr
     assert list(Path().glob("results/*/*.csv")) == []
 
 
-def test_the_cause_that_took_the_last_candidates_comes_first(tune):
+def test_a_head_without_a_kernel_is_told_the_next_size_that_has_one(tune):
     done = tune("attention --batch 2 --heads 16 --seq 2048 --head-dim 100 --dtype bf16 --list 1")
-    assert re.search(r"no valid candidate: [\d,]+ x head_dim is not", done.stderr)
+    assert re.search(r"takes head_dim=100 \(head_dim is not .*; pad it to 128", done.stderr)
 
 
 def test_compiler_flags_with_an_open_quote_are_named():
@@ -154,3 +158,59 @@ def test_mxfp4_experts_that_are_not_whole_tiles_are_told_to_pad(tune):
     result = tune(f"moe {shape} --target mi355x --list 1")
     assert result.exit_code == 1
     assert "multiples of 256" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes"),
+    [
+        ("4,096", [4096]),
+        ("128,256", [128, 256]),
+        ("16, 384", [16, 384]),
+        ("64,192,320", [64, 192, 320]),
+    ],
+)
+def test_a_comma_separates_sizes_unless_it_can_only_mark_thousands(tune, text, sizes):
+    rows = json.loads(tune(f"{SHAPE} --backend ck --list 1 --json --N", text).stdout)
+    assert sorted({int(row["N"]) for row in rows}) == sizes
+
+
+@pytest.mark.parametrize("text", ["7,168", "16,384", "4,096,8,192"])
+def test_a_comma_that_reads_two_ways_is_refused(tune, text):
+    done = tune(f"{SHAPE} --list 1 --N", text)
+    assert (done.exit_code, f"--N is '{text}'; " in done.stderr) == (2, True)
+
+
+def test_a_layer_without_a_kernel_is_told_what_to_pad(tune):
+    done = tune(f"{MOE} --dtype bf16 --inter-dim 176 --backend ck")
+    assert re.search(r"no kernel takes inter_dim=176 .*; pad it to 192, or use --ep$", done.stderr)
+
+
+def test_a_full_disk_under_standard_output_is_an_error_without_a_traceback():
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "tuner", "shapes", "llama-8b"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (2, False)
+    assert "error: cannot write the output: No space left" in done.stderr
+
+
+def test_an_empty_path_is_refused_and_a_tilde_is_the_home_folder(tune, monkeypatch):
+    assert "it is empty" in tune(f"{SHAPE} --results", "").stderr
+    monkeypatch.setenv("HOME", str(Path("home").absolute()))
+    Path("home/tables").mkdir(parents=True)
+    assert tune("coverage llama-8b --results=~/tables").exit_code == 1
+
+
+def test_workers_find_the_aiter_that_the_flag_names_and_nothing_else_of_its_folder():
+    for package in ("aiter", "json"):
+        Path("site", package, "jit").mkdir(parents=True)
+        Path("site", package, "jit/core.py").touch()
+        Path("site", package, "__init__.py").write_text("def dumps(_): return 'theirs'")
+    with settings.changed(aiter=Path("site").absolute()):
+        assert paths.aiter_root() == Path("site").resolve()
+        for package, answer in (("aiter", "theirs"), ("json", "1")):
+            worker = Worker(functools.partial(importlib.import_module, package))
+            try:
+                assert worker.call("dumps", 1, deadline_s=60) == answer
+            finally:
+                worker.stop()
+    assert paths.aiter_root() != Path("site").resolve()

@@ -6,6 +6,7 @@ import json
 import os
 import random
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -16,8 +17,12 @@ from pathlib import Path
 import pytest
 
 from tests import stand_in
+from tests.search.plugins import library
 from tests.stand_in import Script
 from tuner.devices import DEFAULT_TARGET
+from tuner.executors.isolated import IsolatedBench
+from tuner.kernels import registry
+from tuner.search import entrants
 from tuner.tables.store import read_table, table_path
 
 TILE = "a8w8_rowwise_64x16x16x64_16x16_1x1_4x16x1_4x16x1_1x16x1x4_4x4x1_1x1"
@@ -86,6 +91,51 @@ os.kill(os.getpid(), 9)
     done = subprocess.run([sys.executable, "-c", program], env=environment(), capture_output=True)
     assert (done.returncode, orphans()) == (-signal.SIGKILL, [])
     assert not Path(done.stdout.decode().strip()).exists()
+
+
+class Building(stand_in.ScriptedBench):
+    """Holds a lock file for as long as it prepares, and searches without end."""
+
+    def prepare(self, problem, backend, place):
+        Path("lock").write_text(str(resource.getrlimit(resource.RLIMIT_CORE)))
+        try:
+            time.sleep(3600)
+        finally:
+            Path("lock").rename("released")
+
+    def discover(self, problem, backend):
+        time.sleep(3600)
+
+
+def open_building(index):
+    registry.BACKENDS["aiter"] = library.__name__
+    return IsolatedBench(index, functools.partial(Building, Script()))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_a_library_that_is_building_gets_to_remove_its_lock_and_no_core_is_dumped(stop):
+    program = """
+from tests import stand_in
+from tests.executors.test_local import library, open_building
+with library.registered(), stand_in.installed(stand_in.LocalExecutor(1, open_building)):
+    stand_in.cli.main()
+"""
+    command = [sys.executable, "-c", program, *gemm_flags(1), "--backend", "aiter"]
+    with subprocess.Popen(command, env=environment()) as run:
+        while not Path("lock").exists() and run.poll() is None:
+            time.sleep(0.05)
+        time.sleep(0.1)
+        run.send_signal(stop)
+    assert (orphans(), Path("released").read_text()) == ([], "(0, 0)")
+
+
+def test_a_librarys_own_search_takes_only_a_share_of_the_budget(tune, monkeypatch):
+    monkeypatch.setattr(entrants, "DISCOVERY_BUDGET_SHARE", 0.001)
+    bench = IsolatedBench(0, functools.partial(Building, Script()))
+    with stand_in.installed(stand_in.ThreadExecutor([bench])):
+        done = tune(*gemm_flags(1), "--backend", "vendor", "--budget", "1000s")
+    assert "Stopped the vendor library's own search after 1 s." in done.stderr
+    assert sizes_in_table() == {1}
 
 
 def test_kills_at_random_moments_lose_no_shape_and_leave_nothing_behind():

@@ -52,6 +52,10 @@ def test_a_run_finishes_when_a_node_is_killed_in_the_middle_of_a_compile(happene
     assert happened["left on the killed node"] == []
 
 
+def test_a_gpu_that_ray_does_not_see_is_an_error_and_never_a_prediction(happened):
+    assert "has a GPU that Ray does not see; start Ray there with --num-gpus" in happened["hidden"]
+
+
 def test_an_address_where_nothing_listens_is_refused(tune):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -172,6 +172,35 @@ def test_a_damaged_journal_is_named_and_the_tables_stay():
     assert len(rows()) == 6
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE shapes SET problem = '{\"M\": '",
+        "UPDATE shapes SET op = 'gem'",
+        "UPDATE shapes SET row = '[1]'",
+        "UPDATE shapes SET change = 'x'",
+        "UPDATE trials SET samples_us = '[\"x\"]'",
+        "UPDATE trials SET samples_us = '[]'",
+    ],
+)
+def test_a_damaged_cell_of_the_journal_is_named_too(damage):
+    interrupt(Script())
+    with sqlite3.connect(journal_path(RESULTS)) as database:
+        database.execute(damage)
+    with pytest.raises(TuneError, match=r"journal .* is damaged.*move the file away"):
+        tune(in_threads(Script()))
+
+
+def test_partitions_of_one_card_never_time_at_once():
+    script = Script(cards=("gfx942:38",) * 4, log="log")
+    benches = [ScriptedBench(script, index) for index in range(4)]
+    for index, bench in enumerate(benches):
+        bench.card = replace(bench.card, package=f"card {index // 2}")
+    tune(ThreadExecutor(benches), 8, notes := Notes())
+    assert {gpu for gpu, *_ in script.checks()} == {"GPU 0", "GPU 2"}
+    assert "Timing on 2 of 4 partitions" in notes.text
+
+
 def test_the_budget_does_not_wait_for_a_kernel_and_the_next_run_goes_on():
     outcomes = tune(in_threads(Script(stalls_above=0)), budget_s=0.3)
     assert changes(outcomes) == {Change.LEFT: 6}

@@ -14,7 +14,9 @@ from tests.tables.samples import (
     needs_shared,
     ours,
     read,
+    their_moe,
     theirs,
+    without,
     write,
 )
 from tuner.tabletools.merge import merge
@@ -80,9 +82,10 @@ def test_the_newest_measurement_wins_though_it_is_slower(tune):
     assert winner(tune, ours(us=9, date=MONDAY, card="MI300X"), newest, ours(us=8))["us"] == "12"
 
 
-def test_a_date_that_could_be_two_days_is_refused(tune):
+def test_a_date_that_could_be_two_days_is_named_and_left_out(tune):
     result = tune("merge -o out", write("t.csv", ours(date="1/2/2027"), ours(date=MONDAY)))
-    assert (result.exit_code, "t.csv:2: date is '1/2/2027'" in result.stderr) == (2, True)
+    assert (result.exit_code, "t.csv:2: date is '1/2/2027'" in result.stderr) == (1, True)
+    assert [row["date"] for row in read(TABLE)] == [MONDAY]
 
 
 def test_a_measurement_takes_a_prediction_out_whichever_came_first(tune):
@@ -144,7 +147,7 @@ def test_order_does_not_matter_and_merging_again_changes_nothing(records, policy
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         files = [write(folder / f"{place}.csv", record) for place, record in enumerate(records)]
-        assert merge(files, folder / "a", policy).fates.total() == len(records)
+        assert merge(files, folder / "a", policy).actions.total() == len(records)
         random.shuffle(files)
         merge(files, folder / "b", policy)
         assert contents(folder / "a") == contents(folder / "b")
@@ -159,3 +162,74 @@ def test_merging_aiters_tables_accounts_for_every_row(tune):
     report = json.loads(tune("merge -o out --json", SHARED / "aiter-tables").stdout)
     assert report["rows_read"] == report["added"] == count
     assert len(read_sources([Path("out")]).rows()) == count
+
+
+def test_a_newer_row_from_a_narrower_search_does_not_replace_a_faster_one(tune):
+    narrower = ours(backend="vendor", kernelName="torch", us=12, date=TUESDAY)
+    assert winner(tune, ours(us=9, date=MONDAY), narrower)["kernelName"] == WIDE
+    assert winner(tune, narrower | {"driver": "newer"})["kernelName"] == "torch"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_imported_row_that_dispatch_cannot_run_stays_beside_ours(tune, order):
+    files = (
+        write("a8w8_tuned_gemm.csv", theirs(kernelName="_ZN5aiterE")),
+        write("t.csv", ours(us=9)),
+    )
+    for file in files[::order] * 2:
+        tune("merge -o out", file)
+    found = [(row["kernelName"], row["_tag"], row["_origin"]) for row in read(TABLE)]
+    assert found == [("_ZN5aiterE", "", "aiter"), (WIDE, "dispatch", "")]
+
+
+@pytest.mark.parametrize("column", ["prod_us", "owner"])
+def test_a_users_time_goes_with_its_kernel_and_a_note_stays_with_its_shape(tune, column):
+    assert winner(tune, ours(**{column: 11}), ours(date=MONDAY))[column] == "11"
+    replaced = winner(tune, ours(kernelName=SMALL, us=8, date=TUESDAY))
+    assert replaced[column] == ("11" if column == "owner" else "")
+
+
+@pytest.mark.parametrize(
+    "date", ["02.01.2026 12:35", "2026/1/2 12:35", "1/2/2026 12:35 PM", "2026-01-02T13:35+01:00"]
+)
+def test_a_date_as_a_spreadsheet_writes_it_is_read_and_merges_again(tune, date):
+    around = ours(us=9, date="2026-01-02T12:34Z"), ours(us=11, date="2026-01-02T12:36Z")
+    assert winner(tune, ours(date=date), around[0])["us"] == "10"
+    assert winner(tune, around[1])["us"] == "11"
+
+
+def test_odd_lines_are_named_and_the_others_are_merged(tune):
+    file = write("t.csv", ours(), ours(M="many"), ours(M=32))
+    file.write_text(file.read_text() + "gfx942,304,64" + ",1" * 9 + "\n")
+    result = tune("merge t.csv -o out")
+    assert (result.exit_code, [row["M"] for row in read(TABLE)]) == (1, ["16", "32"])
+    assert "left out t.csv:3: M is 'many'" in result.stderr
+    assert "left out t.csv:5: it has 12 cells" in result.stderr
+
+
+def test_a_split_of_minus_one_is_no_split(tune):
+    assert tune("merge -o out", write("tuned_fmoe.csv", their_moe(ksplit=-1))).exit_code == 0
+    assert read("out/gfx942_cu304/moe.csv")[0]["split_k"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("absent", "cu_num", "message"),
+    [(["gfx"], 64, "--target gfx942:64"), (["gfx", "cu_num"], 304, "cu_num is missing")],
+)
+def test_a_flag_names_the_device_of_rows_that_do_not(tune, absent, cu_num, message):
+    file = write("a8w8_tuned_gemm.csv", without(theirs(cu_num=cu_num), *absent))
+    assert message in tune("merge -o out", file).stderr
+    assert tune(f"merge -o out --target gfx942:{cu_num}", file).exit_code == 0
+    assert len(read(f"out/gfx942_cu{cu_num}/gemm.csv")) == 1
+
+
+def test_gits_conflict_markers_are_named(tune):
+    header, row = write("t.csv", ours()).read_text().splitlines()
+    Path("t.csv").write_text("\n".join([header, "<<<<<<< HEAD", row, "=======", ">>>>>>> main"]))
+    assert "t.csv:2 is a conflict marker" in tune("merge t.csv -o out").stderr
+
+
+def test_a_time_under_expert_parallelism_is_believed_of_an_imported_row(tune):
+    large = their_moe(token=16384, model_dim=6144, inter_dim=2048, expert=16, topk=8, us=750)
+    assert tune("check", write("tuned_fmoe.csv", large)).exit_code == 0
+    assert "impossible time" in tune("check", write("tuned_fmoe.csv", large | {"us": 1})).stdout

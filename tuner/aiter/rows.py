@@ -107,7 +107,10 @@ def device_of(gfx: str, cu_num: str, place: str) -> tuple[str, int]:
     if gfx in ("", "0"):  # AITER's own merge fills a missing column with 0
         count = read_device("gfx942", cu_num, place)[1]
         if count not in GFX_BY_CU_NUM:
-            raise TuneError(f"{place}: no known GPU has {count} CUs; add a gfx column")
+            raise TuneError(
+                f"{place}: no known GPU has {count} CUs; add a gfx column, or name the "
+                f"GPU to `tune merge`, as in --target gfx942:{count}"
+            )
         return GFX_BY_CU_NUM[count], count
     return read_device(gfx, cu_num, place)
 
@@ -125,7 +128,8 @@ def _foreign_fp8(dtype: str, gfx: str) -> str:
 def _split(format: Format, backend: str, text: str) -> tuple[str, str]:
     """The number of splits, and AITER's number if writing would not give it back."""
     split = format.split_of(backend)
-    whole = re.fullmatch(r"(\d{1,10})([.,]0*)?", text or "0", re.ASCII)
+    unsplit = text in ("", "-1")  # some of AITER's tuners write -1
+    whole = re.fullmatch(r"(\d{1,10})([.,]0*)?", "0" if unsplit else text, re.ASCII)
     if not whole or int(whole[1]) > MAX_SPLIT_NUMBER[split]:
         raise ValueError(f"use a whole number from 0 to {MAX_SPLIT_NUMBER[split]}")
     number = int(whole[1])

@@ -3,8 +3,11 @@
 A command's module imports its logic inside the function, so that `tune --help` stays quick.
 """
 
+import contextlib
+import errno
 import importlib
 import io
+import os
 import pkgutil
 import signal
 import sys
@@ -17,6 +20,7 @@ from tuner.errors import TuneError
 from tuner.ops import OPS
 
 INTERRUPTED = 130
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class _Commands(click.Group):
@@ -49,6 +53,10 @@ class _Commands(click.Group):
 def tune() -> None:
     """Find the fastest kernel for each of your shapes, and write tables for dispatch.
 
+    \b
+    Example:
+      tune run deepseek-v3 --tp 8
+
     Exit codes: 0 done; 1 the answer is no; 2 bad usage or input.
     """
 
@@ -57,4 +65,15 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a table's text may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
-    tune(sys.argv[1:], prog_name="tune")
+    try:
+        try:
+            tune(sys.argv[1:], prog_name="tune")
+        finally:
+            sys.stdout.flush()
+    except OSError as error:
+        if error.errno not in _DISK_FULL:
+            raise
+        where = error.filename or "the output"
+        with contextlib.suppress(OSError):
+            click.echo(f"error: cannot write {where}: {error.strerror}; free some space", err=True)
+        os._exit(TuneError.exit_code)  # an orderly exit would try to flush once more

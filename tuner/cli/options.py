@@ -7,10 +7,18 @@ from typing import Any
 
 import click
 
-from tuner import devices, settings, values
+from tuner import devices, paths, settings, values
 from tuner.ops.problem import Problem
 
-PATH = click.Path(path_type=Path)
+
+class _Path(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "":  # an unset variable in a script, and not the working folder
+            self.fail("it is empty; name a file or folder", param, ctx)
+        return super().convert(paths.expanded(value), param, ctx)
+
+
+PATH = _Path(path_type=Path)
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 results = click.option(

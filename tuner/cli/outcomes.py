@@ -12,7 +12,7 @@ from tuner.cli.terminal import print_table
 from tuner.devices import Device
 from tuner.grouping import grouped
 from tuner.kernels import registry
-from tuner.kernels.family import Ranking, explain_rejections
+from tuner.kernels.family import Ranked
 from tuner.ops.problem import Problem
 from tuner.search.request import Outcome, Request
 from tuner.tables.policy import Change
@@ -49,23 +49,26 @@ def print_outcomes(outcomes: Sequence[Outcome], request: Request, as_json: bool)
     return 0 if all(outcome.row for outcome in outcomes) else 1
 
 
-def print_rankings(rankings: Mapping[Problem, Ranking], device: Device, as_json: bool) -> int:
+def print_rankings(
+    rankings: Mapping[Problem, list[Ranked] | str], device: Device, as_json: bool
+) -> int:
     records = [
         problem.cells()
         | {"rank": str(rank), "kernelName": entry.candidate.kernel}
         | {"split_k": str(entry.candidate.split_k), "backend": entry.candidate.backend}
         | {n: str(v) for n, v in registry.tile_columns(problem, device, entry.candidate).items()}
         for problem, ranking in rankings.items()
-        for rank, entry in enumerate(ranking.entries, 1)
+        if not isinstance(ranking, str)
+        for rank, entry in enumerate(ranking, 1)
     ]
     if as_json:
         print_json(records)
     elif records:
         columns = dict.fromkeys(name for record in records for name in record)
         click.echo(csvfile.render(list(columns), records), nl=False)
-    empty = {problem: ranking for problem, ranking in rankings.items() if not ranking.entries}
-    for problem, ranking in empty.items():
-        click.echo(f"error: {problem}: {explain_rejections(ranking.rejected)}", err=True)
+    empty = {problem: why for problem, why in rankings.items() if isinstance(why, str)}
+    for problem, why in empty.items():
+        click.echo(f"error: {problem}: {why}", err=True)
     return 1 if empty else 0
 
 

@@ -11,7 +11,7 @@ import click
 from tuner import dtypes, values
 from tuner.cli import options
 from tuner.cli.tuning import default_device
-from tuner.devices import Device
+from tuner.devices import DEFAULT_TARGET, Device
 from tuner.ops import OPS, scaling
 from tuner.shapes.shape import DEFAULT_OPS, Options, parse_server, parse_tokens, parse_tp
 
@@ -81,7 +81,8 @@ def source_flags(function: Any) -> Any:
 
 def take_source_options(arguments: dict[str, Any], **settings: Any) -> Options:
     """Removes the source flags from `arguments`. The target, which it leaves, gives the device."""
-    where = arguments.get("target"), arguments.get("ray")
+    predicted = DEFAULT_TARGET if arguments.get("mode") == "predict" else None
+    where = arguments.get("target") or predicted, arguments.get("ray")
     settings.setdefault("device", functools.cache(lambda: default_device(*where)))
     given = {field.name: arguments.pop(field.name, None) for field in dataclasses.fields(Options)}
     return Options(**{name: value for name, value in given.items() if value is not None} | settings)

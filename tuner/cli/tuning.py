@@ -25,6 +25,14 @@ if TYPE_CHECKING:
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
+_EXAMPLES = {
+    "gemm": "--M 1,16,128 --N 4096 --K 8192 --dtype fp8",
+    "moe": "--tokens 16,64 --model-dim 4096 --inter-dim 1792 --experts 8 --topk 2 --dtype fp8",
+    "attention": "--batch 4 --heads 16 --seq 2048 --head-dim 128 --dtype bf16 --causal",
+    "norm": "--M 1,64,4096 --N 8192 --dtype bf16 --residual",
+}
+
+
 def _read_backends(_: click.Context, __: click.Parameter, text: str | None) -> Any:
     from tuner.kernels.registry import parse_backends
 
@@ -112,7 +120,9 @@ def search_options(function: Any) -> Any:
 
 
 def op_command(kind: type[Problem]) -> click.Command:
-    @click.command(kind.op, help=kind.__doc__)
+    flags = _EXAMPLES.get(kind.op, "--shapes shapes.csv")
+
+    @click.command(kind.op, help=f"{kind.__doc__}\n\n\b\nExample:\n  tune {kind.op} {flags}")
     @options.shape_flags(kind)
     @click.option("--shapes", type=options.PATH, help="A shape list; flags fill in what it lacks.")
     @search_options

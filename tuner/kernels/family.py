@@ -155,6 +155,5 @@ def merged(rankings: Sequence[Ranking]) -> Ranking:
 
 
 def explain_rejections(rejected: Counter[str]) -> str:
-    """The cause that took the last candidates comes first: the earliest ones prune every space."""
-    causes = "; ".join(f"{count:,} x {cause}" for cause, count in reversed(rejected.items()))
-    return f"no valid candidate: {causes or _EMPTY_SPACE}"
+    """Names the cause that took the last candidates: the earlier ones prune every space."""
+    return f"no valid candidate: {next(reversed(rejected), _EMPTY_SPACE)}"

@@ -8,7 +8,7 @@ from typing import Any
 
 import tomli
 
-from tuner import dtypes, values
+from tuner import dtypes, paths, values
 from tuner.devices import Device, parse_target
 from tuner.errors import TuneError
 from tuner.files import read_text
@@ -77,13 +77,16 @@ def _each(parse: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
 
 
 def _settings(folder: Path) -> Parsers:
+    def path(text: str) -> Path:
+        return folder / paths.expanded(text)
+
     return {
-        "results": folder.joinpath,
+        "results": path,
         "budget": values.duration_s,
         "targets": _each(parse_target),
         "mode": lambda text: Mode(values.one_of(Mode.GUIDED, Mode.EXHAUSTIVE)(text)),
         "backends": parse_backends,
-        "space": folder.joinpath,
+        "space": path,
         "deterministic": values.boolean,
         "for": lambda text: bool(values.one_of("aiter")(text)),
         "slowdown": values.share,
@@ -120,7 +123,7 @@ def _source(entry: dict[str, Any], key: str, path: Path, place: str) -> Source:
     found = _parse(entry, {key: str, **_SOURCE_SETTINGS, **_SHAPE_OPTIONS}, place)
     if not (name := found.pop(key, "")):
         raise TuneError(f'{place} has no {key}; add {key} = "..."')
-    beside = path.parent.absolute() / name
+    beside = path.parent.absolute() / paths.expanded(name)
     is_named = key == "name" and (builtin.find(name) or hub.is_model_id(name))
     location = name if is_named and not (beside / "config.json").exists() else str(beside)
     settings = {setting: found.pop(setting) for setting in _SOURCE_SETTINGS if setting in found}
@@ -143,7 +146,7 @@ def _parse(
         if not items or any(isinstance(item, dict | list) or "\0" in str(item) for item in items):
             raise TuneError(f"{place}: {name} is {str(value)[:80]!r}; give a value, or omit it")
         try:
-            found[name] = values.read(parsers[name], ",".join(map(str, items)), name)
+            found[name] = values.read(parsers[name], ", ".join(map(str, items)), name)
         except TuneError as error:
             raise TuneError(f"{place}: {error}") from None
     return found

@@ -1,9 +1,12 @@
 """What is settled before anything is built: the GPUs, the shapes, and the families for each."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from tuner import values
 from tuner.devices import DEFAULT_TARGET, Device
 from tuner.errors import TuneError
 from tuner.executors import Executor
@@ -11,15 +14,20 @@ from tuner.executors.link import Link
 from tuner.grouping import grouped
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
-from tuner.kernels.family import Family, Role
+from tuner.kernels.family import Family, Ranking, Role, explain_rejections, merged
+from tuner.kernels.space import Space
 from tuner.measure.trial import GpuLostError
 from tuner.ops.problem import Problem
+from tuner.paths import aiter_root
 from tuner.search.request import Mode, Progress, Request
 from tuner.tables.policy import DISPATCHED
 from tuner.values import StrEnum
 
 GpuGroup = list[Link]
 """GPUs of one model under one driver, whose times can share a table."""
+
+# The multiples that a size without a kernel is tried at.
+PADDINGS = (8, 16, 32, 64, 128, 256)
 
 
 class Action(StrEnum):
@@ -139,6 +147,8 @@ def racing_families(problem: Problem, device: Device, request: Request) -> list[
     if not working:
         others = sorted({f.backend for f in serving if f.role is not Role.RIVAL})
         remedy = f"use --backend {','.join(others)}" if others else "the docs list what does"
+        if not others and device.architecture.vendor == "amd" and not aiter_root():
+            remedy = "AITER's own kernels may, so install it or name it with --aiter"
         chosen = f" in {','.join(request.backends)}" if request.backends else ""
         raise TuneError(f"no kernel family{chosen} runs {problem} on {device.gfx}; {remedy}")
     return [family for family in allowed if family not in missing]
@@ -154,6 +164,32 @@ def is_exportable(
     return family.role is Role.EXPORT_ONLY or (
         family.role is Role.TUNED and family.is_exportable(problem, candidate)
     )
+
+
+def why_no_kernel(
+    families: Sequence[Family[Any]], problem: Problem, device: Device, space: Space
+) -> str:
+    """For a shape that these families cannot run: the cause, or the padding that would cure it."""
+
+    def ranking(shape: Problem) -> Ranking:
+        serving = (family for family in families if family.serves(shape, device))
+        return merged([family.rank(shape, device, space, 1) for family in serving])
+
+    rejected = ranking(problem).rejected
+    required = (c.name for c in problem.columns() if c.required and c.parse is values.size)
+    sizes = [name for name in required if name != problem.axis] if rejected else []
+    for multiple, name in itertools.product(PADDINGS, sizes):
+        size = getattr(problem, name)
+        change: dict[str, Any] = {name: values.round_up(size, multiple)}
+        with contextlib.suppress(TuneError):
+            if size < change[name] < 2 * size and ranking(replace(problem, **change)).entries:
+                # Tensor parallelism cuts this size, and expert parallelism leaves it whole.
+                other = ", or use --ep" if name == "inter_dim" else ""
+                remedy = f"pad it to {change[name]}{other}"
+                return f"no kernel takes {name}={size} ({next(reversed(rejected))}); {remedy}"
+    if space.exportable:
+        return "none of its kernels can be exported; tune it without --for"
+    return explain_rejections(rejected)
 
 
 def toolchains(problems: Sequence[Problem], device: Device, request: Request) -> set[str]:

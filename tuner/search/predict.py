@@ -8,7 +8,7 @@ from tuner.build.builder import Builder
 from tuner.build.recipe import Failure
 from tuner.devices import Device
 from tuner.kernels import registry
-from tuner.kernels.family import Ranked, explain_rejections, merged
+from tuner.kernels.family import Ranked, merged
 from tuner.measure.trial import Status, Trial
 from tuner.ops.problem import Problem
 from tuner.search import plan
@@ -58,8 +58,9 @@ class _Shape:
     def __init__(self, problem: Problem, device: Device, request: Request, built: set[str]) -> None:
         self.problem = problem
         self._device = device
-        families = plan.families_for(plan.Action.PREDICT, problem, device, request)
-        space = request.space
+        self._families = families = plan.families_for(plan.Action.PREDICT, problem, device, request)
+        self._space = space = request.space
+        self._first_failure = ""
         self._ranking = merged([f.rank(problem, device, space, MAX_COMPILED) for f in families])
         self._rejected = Counter(self._ranking.rejected)
         self._waiting = sorted(
@@ -81,6 +82,8 @@ class _Shape:
         self._pending -= 1
         if isinstance(outcome, Failure):
             self._rejected[f"{Status.NOT_BUILT}: {outcome.message}"] += 1
+            first = f"no candidate compiles; the first was {order.candidate}: {outcome.message}"
+            self._first_failure = self._first_failure or first
             return
         spills = sum(build.resources.spills for build in outcome.builds)
         estimate_us = self._estimates[order.candidate] * (1 + SPILL_PENALTY * spills)
@@ -98,7 +101,9 @@ class _Shape:
         if self._best is None and not self.is_decided:
             return Outcome(problem, device, Change.LEFT)
         if self._best is None:
-            reason = explain_rejections(rejected)
+            reason = self._first_failure or plan.why_no_kernel(
+                self._families, problem, device, self._space
+            )
             return Outcome(problem, device, Change.FAILED, rejected=rejected, reason=reason)
         estimate_us, trial = self._best
         family = registry.family_of(problem, device, trial.candidate)

@@ -15,7 +15,7 @@ from typing import Any
 
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
-from tuner.kernels.family import Family, Ranked, Role, explain_rejections
+from tuner.kernels.family import Family, Ranked, Role
 from tuner.kernels.space import Space
 from tuner.measure import runoff
 from tuner.measure.trial import NoRoomError, Status
@@ -84,7 +84,7 @@ class Result:
     valid: int = 0
     rejected: Counter[str] = field(default_factory=Counter)
     reason: str = ""
-    """Why a contest has no winner."""
+    """Why the shape has no winner."""
 
     @property
     def has_winner(self) -> bool:
@@ -285,6 +285,7 @@ class Race:
             winners.pop(Kind.MEASURED, None)
         incumbents = self._held(*RACED_KINDS)
         failures = [entry for entry in self._entries if not entry.verdict.passed]
+        is_won = Kind.EXPORTABLE in winners if self._space.exportable else bool(winners)
         unready = self._entrants.faults.items()
         rival_faults = {f.backend: fault for f, fault in unready if f.role is Role.RIVAL}
         rival_faults |= {c.backend: self._fault(c) for c in self._rivals if c not in samples}
@@ -302,7 +303,7 @@ class Race:
             timings={s.problem: s.timings() for s in (self._screening, *self._stages.values())},
             valid=sum(self._valid.values()),
             rejected=self._pruned + Counter(entry.verdict.status.value for entry in failures),
-            reason="" if len(winners) == len(RACED_KINDS) else self._why_no_winner(failures),
+            reason="" if is_won else self._why_no_winner(failures),
         )
 
     def _challenge(self, kind: Kind, winner: Candidate | None, samples: Samples) -> Challenge:
@@ -372,9 +373,10 @@ class Race:
         for family, fault in self._entrants.faults.items():
             if family.role is not Role.RIVAL:
                 return f"{family.title} did not run: {fault}"
-        if self._space.exportable and not self._pruned:
-            return "none of its kernels can be exported; tune it without --for"
-        return explain_rejections(self._pruned)
+        contenders = self._entrants.with_role(*DISPATCHED, Role.EXPORT_ONLY)
+        if self._space.exportable:
+            contenders = [family for family in contenders if family.role is not Role.DEFAULT]
+        return plan.why_no_kernel(contenders, self._problem, self._device, self._space)
 
     def _ranked(self, kind: Kind) -> dict[Candidate, float]:
         timings = self._screening.timings().items()

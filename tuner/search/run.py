@@ -1,6 +1,5 @@
 """A whole run: choose the devices, refuse bad input, then tune every shape within the budget."""
 
-import collections
 import contextlib
 import functools
 import math
@@ -16,7 +15,7 @@ from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.executors import Executor
 from tuner.files import require_writable
-from tuner.kernels.family import Ranking, merged
+from tuner.kernels.family import Ranked, merged
 from tuner.ops.problem import Problem
 from tuner.search import plan
 from tuner.search.driver import Driver
@@ -58,16 +57,15 @@ def tune(request: Request, executor: Executor, progress: Progress) -> list[Outco
 
 def rank(
     request: Request, device: Device, progress: Progress, count: int
-) -> dict[Problem, Ranking]:
-    """Each shape's best candidates by estimate. Nothing is built."""
+) -> dict[Problem, list[Ranked] | str]:
+    """Each shape's best candidates by estimate, or why it has none. Nothing is built."""
     problems, reasons = _admit(request, device, progress, Action.LIST)
-    rankings = {}
+    leaders: dict[Problem, list[Ranked] | str] = {}
     for problem in problems:
-        families = plan.families_for(Action.LIST, problem, device, request)
-        rankings[problem] = merged(
-            [f.rank(problem, device, request.space, count) for f in families]
-        )
-    return rankings | {p: Ranking([], 0, collections.Counter([why])) for p, why in reasons.items()}
+        families, space = plan.families_for(Action.LIST, problem, device, request), request.space
+        entries = merged([f.rank(problem, device, space, count) for f in families]).entries
+        leaders[problem] = entries or plan.why_no_kernel(families, problem, device, space)
+    return leaders | reasons
 
 
 def execute(

@@ -210,7 +210,9 @@ def _dimensions(kind: type[Problem]) -> list[str]:
 
 def _choices(kind: type[Problem], flags: Mapping[str, str]) -> dict[str, list[str]]:
     return {
-        c.name: flags[c.name].split(",") if c.parse is values.size else [flags[c.name]]
+        c.name: values.read(values.items, flags[c.name], c.flag)
+        if c.parse is values.size
+        else [flags[c.name]]
         for c in kind.columns()
         if c.name in flags
     }

@@ -128,7 +128,7 @@ def parse_tokens(text: str) -> tuple[int, ...]:
     A range stands for its ends and the powers of two between them, and a server for its graphs.
     """
     sizes: set[int] = set()
-    for part in text.lower().split(","):
+    for part in values.items(text.lower()):
         if part.strip() in set(Server):
             sizes.update(GRAPH_SIZES[parse_server(part)])
             continue

@@ -32,8 +32,10 @@ ERROR_LIMITS = {"errRatio": 0.05, "err1": 0.1, "err2": 0.1, "error": 0.25}
 # A card can boost past its datasheet's clock.
 ROOFLINE_MARGIN = 0.85
 MAX_EXPERT_GPUS = 64
-# Two races differ by up to this much anyway, so a smaller change of a gain rewrites no row.
+# Two races differ by up to this much anyway, so a smaller change of a row's gain over a rival, or
+# of its own time, does not rewrite it.
 GAIN_DRIFT = 0.03
+TIME_DRIFT = 0.1
 # How many displaced kernels a row remembers: more than come between two merges.
 MAX_REPLACED = 8
 
@@ -316,6 +318,8 @@ def is_stale(previous: Row, row: Row) -> bool:
     if any(previous[name] != row[name] for name in ("build", "driver", "card", "libraries")):
         return True
     if row["baseline_us"] and not _gain(previous, "baseline_us"):
+        return True
+    if not math.isclose(previous.time_us or 0, row.time_us or 0, rel_tol=TIME_DRIFT):
         return True
     return any(
         abs(_gain(previous, name) / _gain(row, name) - 1) > GAIN_DRIFT

@@ -55,6 +55,8 @@ class Catalogue(Tables):
     def _loose(self) -> sources.Sources | None:
         if not self.results.exists() or devices_in(self.results):
             return None
+        if self.results.is_dir() and not any(self.results.rglob("*.[cC][sS][vV]")):
+            return None  # nothing has been tuned yet
         return sources.read_sources([self.results])
 
     @functools.cached_property

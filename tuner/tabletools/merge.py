@@ -24,8 +24,8 @@ STOP, NEWEST, FASTEST = "stop", "newest", "fastest"
 """What to do where two cards have measured one shape. A card's name prefers that card."""
 
 
-class Fate(StrEnum):
-    """Each row that is read meets exactly one."""
+class Action(StrEnum):
+    """What merge does with a row. Each row that is read gets exactly one."""
 
     ADDED = "added"
     REPLACING = "replacing a row"
@@ -44,8 +44,10 @@ class Overlap:
 
 @dataclass
 class Merge:
+    """What a merge read and wrote."""
+
     sources: Sources
-    fates: Counter[Fate] = field(default_factory=Counter)
+    actions: Counter[Action] = field(default_factory=Counter)
     tables: dict[Path, int] = field(default_factory=dict)
     """The rows that each table has afterwards."""
     changed: list[Path] = field(default_factory=list)
@@ -54,41 +56,50 @@ class Merge:
     """For each shape that several cards have measured, the best row of each."""
     flawed: list[Row] = field(default_factory=list)
     """Rows that cannot be believed, and stay because their shape has no other."""
+    faults: list[str] = field(default_factory=list)
+    """The lines that cannot be read, each with its place. They stay in their own files."""
     stopped: bool = False
     """Whether conflicts kept anything from being written."""
 
 
 @bulk()
-def merge(inputs: Iterable[Path], output: Path, on_conflict: str = STOP) -> Merge:
+def merge(
+    inputs: Iterable[Path], output: Path, on_conflict: str = STOP, device: DeviceKey | None = None
+) -> Merge:
     """Merges tables into a results folder, whose own rows compete like any other.
 
     Args:
         inputs: Files and folders, ours or AITER's.
         on_conflict: `STOP`, `NEWEST`, `FASTEST` or a card, for shapes that two cards measured.
+        device: For the rows that do not name theirs.
 
     Raises:
-        TuneError: For input that cannot be read. Nothing is written then.
+        TuneError: For a file that cannot be read. Nothing is written then.
     """
     if on_conflict not in (STOP, NEWEST, FASTEST) and card_name(on_conflict).lower() not in CARDS:
         raise TuneError(
             f"--on-conflict is '{on_conflict}'; use {STOP}, {NEWEST}, {FASTEST} or a card's name"
         )
     require_writable(output)
-    result = Merge(read_sources(inputs))
+    result = Merge(read_sources(inputs, tolerant=True, device=device))
     arriving: dict[tuple[DeviceKey, str], dict[Kind, list[Row]]] = defaultdict(
         lambda: {kind: [] for kind in Kind}
     )
     for table in result.sources.tables:
+        result.faults += (f"{place}: {fault}" for place, fault in table.faults)
         for row in table.rows:
-            if "date" in row.cells:
+            try:
                 policy.measured_at(row)
-            arriving[row.device_key, row.problem.op][table.kind].append(row)
+                arriving[row.device_key, row.problem.op][table.kind].append(row)
+            except TuneError as error:
+                result.faults.append(str(error))
     edits = []
     with contextlib.ExitStack() as locks:
-        for (device, op), by_kind in sorted(arriving.items()):
+        for (key, op), by_kind in sorted(arriving.items()):
             measured: dict[Identity, Row] = {}
             for kind, rows in by_kind.items():
-                file = TableFile(locks.enter_context(store.locked(output, device, op, kind)), op)
+                path = locks.enter_context(store.locked(output, key, op, kind))
+                file = TableFile(path, op, lambda fault: result.faults.append(str(fault)))
                 present = file.rows()
                 merger = _Merger(present, on_conflict, result)
                 merged = merger.merge(rows, measured if kind is Kind.PREDICTED else {})
@@ -125,10 +136,10 @@ class _Merger:
         merged = {}
         for identity, rows in shapes.items():
             if identity in measured and not flaw(measured[identity]):
-                self._count(Fate.SUPERSEDED, rows)
+                self._count(Action.SUPERSEDED, rows)
                 self._log.overlaps += [Overlap(measured[identity], r, "measured") for r in rows]
             elif len(rows) == 1:
-                self._count(Fate.ADDED, rows)
+                self._count(Action.ADDED, rows)
                 merged[identity] = rows[0]
             else:
                 merged[identity] = self._settle(rows)
@@ -162,9 +173,9 @@ class _Merger:
             chosen = self._winner(bare)
             twins = [row for row, plain in zip(rows, bare, strict=True) if is_same(plain, chosen)]
         winner, losers = twins[0], _without(rows, twins)
-        self._count(Fate.REPLACING if id(rows[0]) in self._held else Fate.ADDED, [winner])
-        self._count(Fate.REPEATED, twins[1:])
-        self._count(Fate.SUPERSEDED, losers)
+        self._count(Action.REPLACING if id(rows[0]) in self._held else Action.ADDED, [winner])
+        self._count(Action.REPEATED, twins[1:])
+        self._count(Action.SUPERSEDED, losers)
         self._log.overlaps += [Overlap(winner, row, _reason(winner, row)) for row in losers]
         if not any(map(is_note, set().union(*(row.cells for row in rows)))):
             return winner
@@ -188,10 +199,10 @@ class _Merger:
             )
         return leaders[card]
 
-    def _count(self, fate: Fate, rows: list[Row]) -> None:
+    def _count(self, action: Action, rows: list[Row]) -> None:
         """Only the arriving rows are counted."""
         for row in rows:
-            self._log.fates[fate] += id(row) not in self._held
+            self._log.actions[action] += id(row) not in self._held
 
 
 def _without(rows: Iterable[Row], others: Iterable[Row]) -> list[Row]:

@@ -10,13 +10,15 @@ from tuner.aiter import formats
 from tuner.aiter import rows as aiter_rows
 from tuner.aiter.formats import Format
 from tuner.errors import TuneError
+from tuner.files import read_text
 from tuner.ops import OPS
 from tuner.tables import store
-from tuner.tables.reading import bulk, read_rows
+from tuner.tables.reading import RowReader, bulk, read_rows
 from tuner.tables.row import Row, table_columns
-from tuner.tables.store import Kind
+from tuner.tables.store import DeviceKey, Kind
 
 SHAPE_LIST = "a list of shapes, without results"
+OTHER_KIND = "another kind of file, with no tuned kernels"
 _HEADER = "cu_num, the shape's columns and kernelName"
 # A line that starts with `#` under one of these is a row that was commented out.
 _FIRST_COLUMNS = ("gfx", "cu_num", "B", "M", "token")
@@ -54,28 +56,49 @@ class Sources:
 
 
 @bulk()
-def read_sources(paths: Iterable[Path], *, tolerant: bool = False) -> Sources:
-    """Reads each file once. A bad line is an error or, if `tolerant`, one of a table's faults."""
+def read_sources(
+    paths: Iterable[Path], *, tolerant: bool = False, device: DeviceKey | None = None
+) -> Sources:
+    """Reads each file once.
+
+    Args:
+        paths: Files, and folders to search for them.
+        tolerant: A bad line is one of its table's faults, instead of a `TuneError`.
+        device: For the rows that leave out their `gfx` or `cu_num`.
+    """
     tables, skipped = [], {}
     for path, is_named in _files(paths):
         if "untuned" not in path.name and (purpose := formats.other_table(path)):
             skipped[path] = f"AITER's table for {purpose}, which tune does not handle"
             continue
         try:
-            tables.append(read_file(path, tolerant=tolerant))
+            tables.append(read_file(path, tolerant=tolerant, device=device))
         except csvfile.OtherFileError as error:
             is_list = "untuned" in path.name
             # Passing over a damaged table would lose its rows, and a check of it would pass.
             if not is_list and (is_named or store.is_table_path(path) or formats.format_for(path)):
                 raise
             reason = str(error).removeprefix(f"{path}: ").partition(";")[0]
+            reason = OTHER_KIND if isinstance(error, csvfile.NoHeaderError) else reason
             skipped[path] = SHAPE_LIST if is_list else reason
     return Sources(tables, skipped)
 
 
-def read_file(path: Path, *, format: Format | None = None, tolerant: bool = False) -> Table:
+def read_file(
+    path: Path,
+    *,
+    format: Format | None = None,
+    tolerant: bool = False,
+    device: DeviceKey | None = None,
+) -> Table:
     """`format` is for a caller who knows that the file is AITER's, and its family."""
-    sheet = csvfile.read_sheet(path, _FIRST_COLUMNS, _is_header, _HEADER)
+    faults: list[tuple[str, str]] = []
+    document = csvfile.Document(path, read_text(path), _FIRST_COLUMNS, _is_header, _HEADER)
+    sheet = document.sheet(faults if tolerant else None)
+    if "cu_num" not in sheet.header and not device:
+        raise TuneError(
+            f"{path}: cu_num is missing; add the column, or name the GPU to `tune merge --target`"
+        )
     names = set(map(csvfile.fold, sheet.columns))
     if format or ("backend" not in names and names & _AITER_MARKS) or not _op_of(names):
         sheet = sheet.respelled(formats.COLUMNS)
@@ -85,13 +108,25 @@ def read_file(path: Path, *, format: Format | None = None, tolerant: bool = Fals
         op = _op_of(names)
         sheet = sheet.respelled(table_columns(op))
         kind, read = _kind_of(path), store.row_reader(sheet, op)
-    faults: list[tuple[str, str]] = []
-    rows = read_rows(sheet, read, faults if tolerant else None)
+    rows = read_rows(
+        sheet, _on_device(read, device) if device else read, faults if tolerant else None
+    )
     if rows and all(row["predicted_us"] and not row["us"] for row in rows):
         kind = Kind.PREDICTED  # under whatever name it was copied
     width = len(sheet.columns)
     short_lines = [line for line, cells in sheet.lines if len(cells) < width]
     return Table(path, kind, format, rows, faults, short_lines, sheet.separator)
+
+
+def _on_device(read: RowReader, device: DeviceKey) -> RowReader:
+    gfx, cu_num = device[0], str(device[1])
+
+    def read_on_device(cells: dict[str, str], place: str) -> Row:
+        if cells.get("gfx", "") in ("", "0", gfx) and cells.get("cu_num", "") in ("", cu_num):
+            cells |= {"gfx": gfx, "cu_num": cu_num}
+        return read(cells, place)
+
+    return read_on_device
 
 
 def _files(paths: Iterable[Path]) -> Iterator[tuple[Path, bool]]:
@@ -116,7 +151,8 @@ def _is_hidden(path: Path) -> bool:
 
 def _is_header(columns: Collection[str]) -> bool:
     names = set(map(csvfile.fold, columns))
-    return "cunum" in names and bool(names & {"kernelname", *_AITER_MARKS})
+    # AITER's earliest tables have no cu_num. Its lists of kernels have no times.
+    return bool(names & {"cunum", "us"} and names & {"kernelname", *_AITER_MARKS})
 
 
 def _op_of(names: Collection[str]) -> str:

@@ -18,7 +18,12 @@ archive_file = click.argument("file", type=options.PATH)
 @options.as_json
 @click.pass_context
 def command(context: click.Context, as_json: bool) -> None:
-    """Show, fill, pack and prune the cache of compiled kernels (TUNE_CACHE)."""
+    """Show, fill, pack and prune the cache of compiled kernels (TUNE_CACHE).
+
+    \b
+    Example:
+      tune cache --json
+    """
     if context.invoked_subcommand:
         return
     from tuner.build.cache import KernelCache
@@ -64,6 +69,10 @@ def fill(
     """Compile each shape's N best-ranked candidates. It needs no GPU.
 
     SOURCE is as for `tune shapes`.
+
+    \b
+    Example:
+      tune cache fill deepseek-v3 --tp 8 --target mi300x
     """
     from tuner import paths
     from tuner.build.recipe import Build
@@ -95,6 +104,10 @@ def pack(file: Path, results: Path | None, jobs: int | None, as_json: bool) -> N
     """Write the cache to a zip file.
 
     With --results, kernels that the cache lacks are compiled first.
+
+    \b
+    Example:
+      tune cache pack kernels.zip --results results
     """
     from tuner.build import archive
     from tuner.build.cache import KernelCache
@@ -126,7 +139,12 @@ def pack(file: Path, results: Path | None, jobs: int | None, as_json: bool) -> N
 @archive_file
 @options.as_json
 def unpack(file: Path, as_json: bool) -> None:
-    """Add a packed cache to this one. It holds machine code: unpack only what you trust."""
+    """Add a packed cache to this one. It holds machine code: unpack only what you trust.
+
+    \b
+    Example:
+      TUNE_CACHE=/opt/kernels tune cache unpack kernels.zip
+    """
     from tuner.build import archive
     from tuner.build.cache import KernelCache
 
@@ -137,16 +155,31 @@ def unpack(file: Path, as_json: bool) -> None:
 
 @command.command()
 @click.option("--days", type=click.IntRange(0), metavar="N", help="Also what is unused for N days.")
-@click.option("--keep", type=options.PATH, metavar="DIR", help="Spare these tables' kernels.")
+@click.option(
+    "--keep",
+    type=options.PATH,
+    metavar="DIR",
+    help="Spare these tables' kernels, as well as those of TUNE_RESULTS or ./results.",
+)
 @options.as_json
 def prune(days: int | None, keep: Path | None, as_json: bool) -> None:
-    """Remove damaged entries and leftover files."""
+    """Remove damaged entries and leftover files.
+
+    \b
+    Example:
+      tune cache prune --days 30
+    """
+    from tuner import paths
     from tuner.build import cleaning
     from tuner.build.cache import KernelCache
     from tuner.search.building import needs_of_tables
+    from tuner.tables.store import devices_in
 
-    cache = KernelCache()
-    spared = {cache.entry_path(*key) for key in needs_of_tables(keep)} if keep else set()
+    cache, usual = KernelCache(), paths.results_dir()
+    folders = [keep] if keep else []
+    if days is not None and devices_in(usual):
+        folders.append(usual)
+    spared = {cache.entry_path(*key) for folder in folders for key in needs_of_tables(folder)}
     pruned = cleaning.prune(cache, None if days is None else days * DAY_S, spared)
     sentence = (
         f"Removed {pruned.entries:,} entries, which freed {pruned.freed_bytes / MIB:,.1f} MiB."

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tuner.cli import options
+from tuner.devices import parse_target
 
 if TYPE_CHECKING:
     from tuner.tables.row import Row
@@ -21,17 +22,30 @@ SHOWN_LINES = 10
     default="stop",
     help="Where two cards measured one shape: stop (the default), newest, fastest, or a card.",
 )
+@click.option("--target", metavar="GPU", help="The GPU of the rows that do not name theirs.")
 @options.as_json
-def command(inputs: tuple[Path, ...], output: Path, on_conflict: str, as_json: bool) -> None:
-    """Merge tables, ours or AITER's, into one folder for each device."""
+def command(
+    inputs: tuple[Path, ...], output: Path, on_conflict: str, target: str | None, as_json: bool
+) -> None:
+    """Merge tables, ours or AITER's, into one folder for each device.
+
+    A line that cannot be read is named and left out, and the exit code is then 1.
+
+    \b
+    Example:
+      tune merge node1/results node2/results -o results
+    """
     from tuner.tabletools.merge import merge
 
-    result = merge(inputs, output, on_conflict.strip().lower())
+    device = parse_target(target).key if target else None
+    result = merge(inputs, output, on_conflict.strip().lower(), device)
     if as_json:
         options.print_json(_document(result))
     else:
         _print(result)
-    raise SystemExit(1 if result.stopped else 0)
+    for fault in dict.fromkeys(result.faults):
+        click.echo(f"error: left out {fault}", err=True)
+    raise SystemExit(1 if result.stopped or result.faults else 0)
 
 
 def _print(result: "Merge") -> None:
@@ -53,9 +67,9 @@ def _print(result: "Merge") -> None:
         )
     for path, count in result.tables.items():
         click.echo(f"{path}: {count:,} rows{'' if path in result.changed else ', unchanged'}")
-    fates = ", ".join(f"{count:,} {fate}" for fate, count in result.fates.items() if count)
+    actions = ", ".join(f"{count:,} {action}" for action, count in result.actions.items() if count)
     files = len(result.sources.tables)
-    click.echo(f"Read {result.fates.total():,} rows from {files:,} files: {fates or 'none'}.")
+    click.echo(f"Read {result.actions.total():,} rows from {files:,} files: {actions or 'none'}.")
 
 
 def _print_list(title: str, lines: list[str]) -> None:
@@ -66,15 +80,15 @@ def _print_list(title: str, lines: list[str]) -> None:
 
 
 def _document(result: "Merge") -> dict[str, object]:
-    from tuner.tabletools.merge import Fate
+    from tuner.tabletools.merge import Action
 
     def brief(row: "Row") -> dict[str, str]:
         return {"place": row.place} | {name: row[name] for name in ("card", "us", "kernelName")}
 
     return {
         "written": not result.stopped,
-        "rows_read": result.fates.total(),
-        **{fate.name.lower(): result.fates[fate] for fate in Fate},
+        "rows_read": result.actions.total(),
+        **{action.name.lower(): result.actions[action] for action in Action},
         "tables": {str(path): count for path, count in result.tables.items()},
         "changed": result.changed,
         "skipped": {str(path): reason for path, reason in result.sources.skipped.items()},
@@ -83,5 +97,6 @@ def _document(result: "Merge") -> dict[str, object]:
             for overlap in result.overlaps
         ],
         "conflicts": [list(map(brief, rows)) for rows in result.conflicts],
+        "unreadable": list(dict.fromkeys(result.faults)),
         "flawed": [row.place for row in result.flawed],
     }

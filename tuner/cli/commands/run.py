@@ -15,6 +15,10 @@ def command(sources: tuple[str, ...], **arguments: Any) -> None:
 
     SOURCE is as for `tune shapes`. A shape that no kernel can run is named and left out, and the
     exit code is then 1.
+
+    \b
+    Example:
+      tune run deepseek-v3 --tp 8 --for aiter --budget 2h
     """
     from tuner.shapes import tuned_models
     from tuner.shapes.sources import load_workloads

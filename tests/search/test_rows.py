@@ -1,0 +1,210 @@
+"""When tuning changes a row, and when it must not. GPUs and compilers are scripted."""
+
+import json
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tests.stand_in import Script, ScriptedBench, ThreadExecutor, installed, pretend_to_compile
+from tests.tables.samples import SMALL, WIDE, ours, read, write
+from tuner.build.recipe import Failure
+from tuner.devices import DEFAULT_TARGET
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
+from tuner.measure.trial import Status, Verdict
+from tuner.ops.gemm import Gemm
+from tuner.tables.lookup import Tables
+from tuner.tables.store import Kind, put_rows, read_table
+
+SHAPE = Gemm(M=16, N=512, K=7168, dtype="int8")
+TABLE = Path("results/gfx942_cu304/gemm.csv")
+TIMES_US = {WIDE: 74, SMALL: 85, "torch": 95}
+
+pytest_plugins = ["tests.own_cache"]
+pytestmark = pytest.mark.usefixtures("own_cache")
+
+
+@pytest.fixture
+def run(tune):
+    def run(flags="", bench=ScriptedBench, compiler=pretend_to_compile, **script):
+        Path("space.csv").write_text(f"kernelName\n{WIDE}\n{SMALL}\n")
+        Path("log").write_text("")
+        script = Script(**{"log": "log", "times_us": TIMES_US} | script)
+        executor = ThreadExecutor([bench(script, 0)])
+        executor.compilers = [compiler]
+        with installed(executor):
+            shape = "gemm --M 16 --N 512 --K 7168 --dtype int8"
+            done = tune(
+                f"{shape} --backend ck,vendor --mode exhaustive --space space.csv --json {flags}"
+            )
+        done.checked = [kernel for *_, kernel in script.checks()]
+        done.outcome = json.loads(done.stdout)[0] if done.stdout else None
+        return done
+
+    return run
+
+
+def kernels():
+    return [row["kernelName"] for row in read(TABLE)]
+
+
+def served():
+    choice = Tables(Path("results"), DEFAULT_TARGET).choose(SHAPE)
+    return choice.row and choice.candidate.kernel
+
+
+def failing_on(kernel, failure):
+    candidate = Candidate("ck", kernel)
+    family = registry.family_of(SHAPE, DEFAULT_TARGET, candidate)
+    ranking = family.rank(SHAPE, DEFAULT_TARGET, Space(kernels=(kernel,)), None)
+    splits = (entry.candidate for entry in ranking.entries)
+    doomed = {r.digest for c in splits for r in family.recipes(SHAPE, DEFAULT_TARGET, c)}
+    return lambda batch: (
+        failure if doomed & {r.digest for r in batch} else pretend_to_compile(batch)
+    )
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda: {"compiler": failing_on(WIDE, Failure("the compiler was killed", lasting=False))},
+        lambda: {"compiler": lambda _: Failure("ck/ck.hpp: file not found")},
+        lambda: {"faults": {WIDE: "no memory"}},
+    ],
+    ids=["killed compiler", "broken toolchain", "no memory"],
+)
+def test_a_row_whose_kernel_could_not_be_timed_stays(run, monkeypatch, fault):
+    run()
+    before = TABLE.read_bytes()
+    monkeypatch.setenv("TUNE_CACHE", "empty")
+    done = run(**fault())
+    assert (done.outcome["change"], TABLE.read_bytes()) == ("not timed", before)
+    assert f"its row stays, untimed: ck {WIDE}" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda: {"faults": {WIDE: "wrong"}},
+        lambda: {"compiler": failing_on(WIDE, Failure("error: static assertion failed"))},
+    ],
+    ids=["wrong result", "does not compile where others do"],
+)
+def test_a_row_whose_kernel_is_shown_to_be_bad_is_replaced(run, monkeypatch, fault):
+    run()
+    monkeypatch.setenv("TUNE_CACHE", "empty")
+    assert (run(**fault()).outcome["change"], kernels()) == ("replaced", [SMALL])
+
+
+def test_a_rows_kernel_that_crashes_once_gets_a_second_chance(run):
+    class Flaky(ScriptedBench):
+        has_failed = False
+
+        def check(self, trial):
+            if trial.candidate == Candidate("ck", WIDE) and not self.has_failed:
+                self.has_failed = True
+                return Verdict(Status.CRASHED)
+            return super().check(trial)
+
+    run()
+    assert (run(bench=Flaky).outcome["change"], kernels()) == ("kept", [WIDE])
+
+
+def test_where_no_kernel_at_all_works_the_row_stays(run):
+    run()
+    assert (run(faults={"GPU 0": "wrong"}).exit_code, kernels()) == (1, [WIDE])
+
+
+def test_a_row_of_a_backend_that_is_not_installed_stays_with_a_spare_beside_it(run, monkeypatch):
+    (family, *_) = registry.families_for(SHAPE, DEFAULT_TARGET, ["triton"])
+    (leader,) = family.rank(SHAPE, DEFAULT_TARGET, Space(), 1).entries
+    write(TABLE, ours(backend="triton", kernelName=leader.candidate.kernel))
+    monkeypatch.setattr("tuner.backends.triton.recipe.why_unavailable", lambda: "not installed")
+    run()
+    assert kernels() == [leader.candidate.kernel, WIDE]
+
+
+def test_another_cards_row_costs_no_time_and_stays(run):
+    run()
+    before = TABLE.read_bytes()
+    done = run(cards=("mi325x",), scale=0.5)
+    assert (done.exit_code, done.checked, TABLE.read_bytes()) == (1, [], before)
+    assert "timed on MI300X, and this is MI325X; give each of the two cards" in done.stderr
+
+
+@pytest.mark.parametrize(("their_us", "winner"), [(20, WIDE), (120, "torch")])
+def test_a_row_that_is_written_during_the_race_is_raced_before_it_can_go(run, their_us, winner):
+    (theirs,) = read_table(write("theirs.csv", ours(us=20)), "gemm")
+
+    class Overtaken(ScriptedBench):
+        def discover(self, problem, backend):
+            put_rows(Path("results"), Kind.MEASURED, theirs)
+            return []
+
+    run("--backend vendor", Overtaken, times_us={WIDE: their_us, "torch": 100})
+    assert kernels() == [winner]
+
+
+@pytest.mark.parametrize("damage", [{"us": "0.006"}, {"error": "0.9"}, {"kernelName": "a8w8_x"}])
+def test_tuning_again_repairs_a_row_that_lookup_refuses(run, damage):
+    run()
+    write(TABLE, read(TABLE)[0] | damage)
+    assert served() is None
+    run()
+    assert (served(), kernels()) == (WIDE, [WIDE])
+
+
+def test_of_two_rows_for_a_shape_lookup_takes_the_one_that_merge_keeps(run, tune):
+    write(TABLE, ours(kernelName=SMALL, us=90), ours(us=80, date="2026-08-25"))
+    tune("merge results -o merged")
+    assert served() == read("merged/gfx942_cu304/gemm.csv")[0]["kernelName"] == WIDE
+    run()
+    assert kernels() == [WIDE]
+
+
+def test_a_shape_that_is_longer_than_the_budget_ends_after_a_few_runs(run, monkeypatch):
+    checked, spent_s, clock = [], [], time.monotonic
+
+    class Slow(ScriptedBench):
+        def check(self, trial):
+            spent_s.append(0 if trial.candidate in checked else 100)
+            checked.append(trial.candidate)
+            return super().check(trial)
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + sum(spent_s))
+    exit_codes = []
+    while 0 not in exit_codes and len(exit_codes) < 20:
+        spent_s.clear()
+        exit_codes.append(run("--budget 590s", Slow).exit_code)
+    assert (exit_codes[0], exit_codes[-1], kernels()) == (1, 0, [WIDE])
+    # Only the finalists, and the kernel at which each budget ended, are checked again.
+    assert len(checked) <= len(set(checked)) + len(exit_codes) + 4
+
+
+def test_a_save_leaves_comments_tickets_and_unnamed_columns_as_they_were(run):
+    TABLE.parent.mkdir(parents=True)
+    lines = [
+        "Tuned for the March release",
+        "ticket,gfx,cu_num,M,N,K,dtype,backend,kernelName,split_k,us,,prod_us",
+        "# decode shapes first",
+        f"#412,gfx942,304,1,512,7168,int8,ck,{SMALL},1,12,see Ana,13",
+        f'#413,gfx942,304,16,512,7168,int8,ck,{SMALL},1,85,"two\nlines",88',
+        "# the end",
+    ]
+    TABLE.write_text("\n".join(lines) + "\n")
+    assert run().outcome["change"] == "replaced"
+    saved = TABLE.read_text().splitlines()
+    assert all(new.startswith(old) for old, new in zip(lines[:4], saved, strict=False))
+    assert saved[-1] == lines[-1]
+    found = [(r["ticket"], r["column 12"], r["prod_us"]) for r in read_table(TABLE, "gemm")]
+    assert found == [("#412", "see Ana", "13"), ("#413", "two\nlines", "")]
+
+
+def test_a_column_of_the_users_does_not_make_a_row_an_imported_one(run):
+    run()
+    (row,) = read_table(write(TABLE, read(TABLE)[0] | {"block_m": 16, "kernelId": 7}), "gemm")
+    assert not row.is_imported
+    assert not replace(row, cells={**row.cells, "_origin": ""}).is_imported
