@@ -152,7 +152,7 @@ def test_a_damaged_record_of_a_model_is_named(tune, model):
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 def test_a_click_on_a_heading_sorts_the_shapes(tune, model):
     tune("report -o report.html")
-    click = "document.querySelectorAll('#shapes th')[6].click();"
+    click = "document.querySelectorAll('#shapes th')[8].click();"
     twice = f"<script>{2 * click}</script>"
     Path("report.html").write_text(Path("report.html").read_text() + twice)
     page = drawn("report.html")

@@ -10,12 +10,12 @@ import pandas as pd
 
 from tuner.devices import Device
 from tuner.grouping import grouped
-from tuner.ops.problem import Problem
 from tuner.report.findings import Sku
 from tuner.search.journal import Spread
 from tuner.shapes.estimate import Estimate
+from tuner.shapes.shape import series_words
 from tuner.tabletools.timings import geomean
-from tuner.values import next_power_of_two, size
+from tuner.values import next_power_of_two
 
 Json = dict[str, Any]
 
@@ -141,8 +141,8 @@ def _labelled(points: pd.DataFrame) -> pd.DataFrame:
     """With each series in words, as its `kind` and its fixed `sizes`, and each size's `bucket`."""
     problems = points.groupby("series").row.first().map(lambda row: row.problem)
     return points.assign(
-        kind=points.series.map(problems.map(lambda problem: _words(problem, sizes=False))),
-        sizes=points.series.map(problems.map(lambda problem: _words(problem, sizes=True))),
+        kind=points.series.map(problems.map(lambda problem: series_words(problem, sizes=False))),
+        sizes=points.series.map(problems.map(lambda problem: series_words(problem, sizes=True))),
         bucket=points["size"].map(lambda count: next_power_of_two(int(count))),
     )
 
@@ -211,13 +211,6 @@ def _axis_of(points: pd.DataFrame) -> Json:
 def _size_axis(name: str, largest: int) -> Json:
     ticks = [2**power for power in range(int(largest).bit_length() + 1)]
     return _axis(name) | {"type": "log", "tickvals": ticks, "ticktext": [f"{t:,}" for t in ticks]}
-
-
-def _words(problem: Problem, *, sizes: bool) -> str:
-    """`N=4096 K=512`, the sizes that a series has in common, or else all that is no size."""
-    names = {column.name for column in problem.columns() if column.parse is size}
-    words = (word for word in str(problem).split() if not word.startswith(f"{problem.axis}="))
-    return " ".join(word for word in words if (word.partition("=")[0] in names) == sizes)
 
 
 def _text(value: object) -> str:

@@ -9,7 +9,7 @@ from tuner.paths import INSTANCES
 from tuner.report import charts
 from tuner.report.findings import Findings
 
-MAX_TABLE_ROWS = 500
+MAX_TABLE_ROWS = 1000
 
 
 def render_page(findings: Findings) -> str:

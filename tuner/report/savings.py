@@ -55,14 +55,14 @@ def worst_shapes(estimates: Sequence[Estimate]) -> Section:
         saving=1 - layers.tuned_ms / layers.today_ms,
         roofline_share=layers.roofline_ms / layers.tuned_ms,
     )
-    columns = ["model", "GPU", "layer", "shape", "calls", "today_us", "tuned_us", "saving"]
+    columns = ["model", "GPU", "layer", "tokens", "sizes", "dtype", "calls"]
+    columns += ["today_us", "tuned_us", "saving", "roofline_share", "room_share", "basis"]
     worst = layers.sort_values("room_share", ascending=False, kind="stable")
     sentence = (
-        "Worst first: the room is the share of its forward pass that a shape would save at the "
-        "roofline."
+        "Worst first. Times are of one call. Roofline is the share of it that a shape reaches, and "
+        "room the share of the forward pass that reaching it would save."
     )
-    shown = worst[[*columns, "roofline_share", "room_share", "basis"]]
-    return Section("Shapes", {}, sentence, records(shown))
+    return Section("Shapes", {}, sentence, records(worst[columns]), {"share": ""})
 
 
 def _saving(found: Estimate) -> Record:

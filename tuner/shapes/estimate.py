@@ -15,7 +15,7 @@ from tuner.errors import TuneError
 from tuner.shapes.costs import Basis, Kernel
 from tuner.shapes.coverage import find
 from tuner.shapes.passes import passes
-from tuner.shapes.shape import MAX_SEQUENCES, Shape, series_title
+from tuner.shapes.shape import MAX_SEQUENCES, Shape, series_title, series_words
 from tuner.shapes.sources import Source, Workload
 from tuner.tables.lookup import Tables
 from tuner.tabletools.catalogue import Catalogue
@@ -171,6 +171,8 @@ def estimate(workload: Workload, tables: Tables, aiter: AiterTables | None = Non
                     "tokens": tokens,
                     "layer": name,
                     "shape": str(problem),
+                    "sizes": series_words(problem, sizes=True),
+                    "dtype": problem.dtype,
                     "calls": shape.calls,
                     "today_kernel": cost.today,
                     "today_ms": cost.today_us * ms,

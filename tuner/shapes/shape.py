@@ -95,6 +95,13 @@ def series_title(problem: Problem) -> str:
     return str(problem).replace(f" {problem.axis}={problem.size}", "", 1)
 
 
+def series_words(problem: Problem, *, sizes: bool) -> str:
+    """The part of the title that is sizes, such as `N=4096 K=512`, or else the rest of it."""
+    names = {column.name for column in problem.columns() if column.parse is values.size}
+    words = series_title(problem).split()
+    return " ".join(word for word in words if (word.partition("=")[0] in names) == sizes)
+
+
 def in_bucket(problem: Problem) -> Problem:
     """As it is tuned, but with the defaults that depend on the device still open."""
     run, tuned = problem.as_run(DEFAULT_TARGET), problem.as_tuned(DEFAULT_TARGET)

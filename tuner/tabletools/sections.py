@@ -22,6 +22,7 @@ _NUMBER_FORMATS = {
     "_ms": "{:,.3f}",
     "": "{:.2f}",
 }
+_NUMBER = re.compile(r"([-+]?[\d.,]+[%x]?)?")
 
 
 class Grid(NamedTuple):
@@ -49,12 +50,9 @@ class Section:
         shown = self.records[:limit]
         columns = [name for name in (shown[0] if shown else ()) if _is_filled(name, shown)]
         headings = [self._heading(name) for name in columns]
-        numeric = {
-            heading
-            for name, heading in zip(columns, headings, strict=True)
-            if any(type(record[name]) in (int, float) for record in shown)
-        }
         rows = [[self._cell(name, record[name]) for name in columns] for record in shown]
+        by_heading = zip(headings, zip(*rows, strict=True), strict=True)
+        numeric = {heading for heading, cells in by_heading if all(map(_NUMBER.fullmatch, cells))}
         return Grid(columns, headings, rows, numeric)
 
     def markdown(self, limit: int | None = None) -> str:
