@@ -8,11 +8,14 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+import tuner
+from tests import rig
 from tests.shapes.support import document, refusal
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
+from tuner.runtime import plans
 from tuner.shapes import traces
-from tuner.shapes.shape import Buckets, Options
+from tuner.shapes.shape import Buckets, Options, Shape
 from tuner.shapes.sources import load_shapes
 
 FP8 = torch.float8_e4m3fn
@@ -62,6 +65,20 @@ def test_torchs_own_trace_gives_each_product_once_with_its_calls(path):
 def test_a_trace_without_shapes_says_how_to_record_them(tune):
     record(products, record_shapes=False)
     assert "record_shapes=True" in refusal(tune("shapes trace.json"))
+
+
+def test_a_model_on_our_dispatch_gives_the_shapes_that_it_gives_on_torchs(monkeypatch):
+    decoder = pytest.importorskip("benchmarks.decoder")
+    gpu = rig.CpuGpu(0, "h100", with_hip=False)
+    monkeypatch.setattr(plans, "open_gpu", lambda _: gpu)
+    with torch.no_grad():
+        step = decoder.forward_pass(decoder.build("qwen2", (64, 96, 2, 4, 2, 256), gpu), 3, 1)
+        record(lambda: step(False), "torch.json")
+        record(lambda: step(True), "ours.json")
+    tuner.configure()
+    assert Path("ours.json").read_text().count('"tuner::gemm"') == 2 * 7 + 1
+    assert exact("ours.json") == exact("torch.json")
+    assert Shape(Gemm(M=3, N=32, K=64, dtype="bf16", bias=True), calls=4) in exact("ours.json")
 
 
 def test_ops_with_aiters_signatures_give_their_families():

@@ -64,8 +64,8 @@ def configure(
 
 
 def needs_op(*tensors: torch.Tensor | None) -> bool:
-    """A kernel's result has no history, so without its op a gradient would be lost in silence."""
-    return is_compiling() or (is_grad_enabled() and _any_requires_grad(*tensors))
+    """Without its op, a call's gradient would be lost in silence, and a trace would lack it."""
+    return is_compiling() or _is_profiled() or (is_grad_enabled() and _any_requires_grad(*tensors))
 
 
 def run(
@@ -211,5 +211,6 @@ def _packed(tensor: torch.Tensor) -> torch.Tensor:
 
 
 _any_requires_grad = torch._C._any_requires_grad
+_is_profiled = torch.autograd._profiler_enabled
 _autocast_is_on = torch._C._is_any_autocast_enabled
 _determinism_is_on = torch._C._get_deterministic_algorithms

@@ -71,6 +71,8 @@ class GemmOp:
                 raise TuneError("its weights are not laid out as a linear layer's")
         if x.dtype != w.dtype:
             raise TuneError(f"no kernel multiplies {x.dtype} by {w.dtype}")
+        if w.dtype == "fp32":
+            raise TuneError("no kernel multiplies fp32")
         count = math.prod(batch)
         cells = {
             "B": count,
