@@ -211,6 +211,6 @@ def _packed(tensor: torch.Tensor) -> torch.Tensor:
 
 
 _any_requires_grad = torch._C._any_requires_grad
-_is_profiled = torch.autograd._profiler_enabled
+_is_profiled = torch._C._autograd._profiler_enabled
 _autocast_is_on = torch._C._is_any_autocast_enabled
 _determinism_is_on = torch._C._get_deterministic_algorithms
