@@ -18,7 +18,7 @@ from tuner.devices import CARDS
 from tuner.kernels import registry
 from tuner.kernels.space import Space
 from tuner.ops.gemm import Gemm
-from tuner.tables.row import Row, table_columns
+from tuner.tables.row import RESOURCE_COLUMNS, Row, table_columns
 
 # About as in the tables that AITER ships.
 ROWS = 31_000
@@ -60,17 +60,27 @@ def write_tables(folder: Path, rows: int) -> None:
 
 
 def write_one_table(path: Path, rows: int) -> None:
-    """One of ours, with full rows for one device."""
+    """One of ours, with full rows for one device. It has no origin, so a save must add a column."""
     shape, device = Gemm(M=16, N=512, K=1024, dtype="int8"), CARDS["mi300x"]
     (family, *_) = registry.families_for(shape, device, ["ck"])
     (leader,) = family.rank(shape, device, Space(), 1).entries
     cells = {"us": "9000.000", "tflops": "100.00", "bw": "1000.00", "error": "0.002"}
-    cells |= {"card": "AMD Instinct MI300X", "date": "2026-08-22T14:30:00Z", "driver": "hip-7.2"}
+    cells |= {"card": "AMD Instinct MI300X", "date": "2026-08-22T14:30:00Z", "noise": "0.0020"}
+    cells |= {
+        "driver": "torch-2.9.1+rocm7.2.0 hip-7.2.26015",
+        "toolchain": "clang-22.1.0 ck-0123abcd",
+    }
+    cells |= {"baseline": "vendor torch", "baseline_us": "9900.000", "build": "0123456789ab"}
+    cells |= {"registers": "128", "spills": "0", "lds_bytes": "32768", "occupancy": "2"}
     series = ((128 * (n % 101 + 4), 512 * (n // 101 + 2)) for n in itertools.count())
     shapes = (replace(shape, M=M, N=N, K=K) for N, K in series for M in SIZES)
     records = (Row.of(device, each, leader.candidate, **cells).record() for each in shapes)
     path.parent.mkdir(parents=True)
-    path.write_text(csvfile.render(table_columns("gemm"), itertools.islice(records, rows)))
+    path.write_text(
+        csvfile.render(
+            [*table_columns("gemm"), *sorted(RESOURCE_COLUMNS)], itertools.islice(records, rows)
+        )
+    )
 
 
 def measure(*arguments: object) -> str:

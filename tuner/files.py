@@ -33,7 +33,7 @@ def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
     if not (texts := {each.encoding: each for each in found}):
         raise TuneError(f"{path} is not text in UTF-8, UTF-16 or cp1252; save it as UTF-8")
     text = str(texts[min(texts, key=_ENCODINGS.index)])
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def read_json_object(path: Path, limit_bytes: int, remedy: str) -> dict[str, Any]:
@@ -46,19 +46,22 @@ def read_json_object(path: Path, limit_bytes: int, remedy: str) -> dict[str, Any
     return document
 
 
-def write_atomically(path: Path, content: str | bytes, *, durable: bool = True) -> None:
+def write_atomically(
+    path: Path, content: str | bytes | Iterable[str], *, durable: bool = True
+) -> None:
     """A reader sees the old file or the new one, whole; if `durable`, even after a power cut."""
-    data = content.encode() if isinstance(content, str) else content
+    pieces = [content] if isinstance(content, str | bytes) else content
+    data = (piece.encode() if isinstance(piece, str) else piece for piece in pieces)
     try:
         if path.is_char_device() or path.is_fifo():  # a rename would replace /dev/null itself
-            path.write_bytes(data)
+            path.write_bytes(b"".join(data))
             return
         path = path.resolve()
         temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with temporary.open("wb") as file:
-                file.write(data)
+                file.writelines(data)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())

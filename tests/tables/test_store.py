@@ -1,12 +1,16 @@
 import multiprocessing
 import os
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.tables.samples import SMALL, our_moe, ours, read, their_moe, theirs, write
-from tuner.tables.store import Kind, put_rows, read_table
+from tuner.tables import policy
+from tuner.tables.store import Kind, TableFile, put_rows, read_table
 from tuner.tabletools.merge import merge
 from tuner.tabletools.sources import read_file
 
@@ -77,3 +81,35 @@ def test_a_kill_in_mid_write_loses_no_row_and_leaves_no_lock():
     assert (victim.exitcode, TABLE.read_bytes()) == (-signal.SIGKILL, before)
     merge([Path("new.csv"), RESULTS], RESULTS)
     assert [found["M"] for found in read(TABLE)] == ["16", "32"]
+
+
+CELLS = st.sampled_from(["", "a", "b,c", 'say "hi"', "two\nlines", "#7", "=1"])
+RECORDS = st.builds(
+    ours,
+    M=st.integers(1, 4),
+    N=st.sampled_from([512, "1,024", "1024.0"]),
+    note=CELLS,
+    aiter_us=st.sampled_from(["", 9]),
+    spills=st.sampled_from(["", 3]),
+)
+
+
+@given(st.lists(st.lists(RECORDS, min_size=1, max_size=4), min_size=1, max_size=4), st.booleans())
+def test_edits_of_single_lines_leave_a_sorted_table_of_the_last_rows(batches, starts_by_hand):
+    shutil.rmtree(RESULTS, ignore_errors=True)
+    expected = {}
+    if starts_by_hand:
+        first = ours(M=2, N=512, ticket="#1", spills=1)
+        write(TABLE, dict(reversed(first.items())))
+        expected[512, 2] = policy.content(row(first))
+    for batch in batches:
+        rows = list({each.identity: each for each in map(row, batch)}.values())
+        put_rows(RESULTS, Kind.MEASURED, *rows)
+        for new in rows:
+            held = expected.get((new.problem.N, new.problem.M), {})
+            notes = {name: held[name] for name in ("note", "ticket") if name in held}
+            expected[new.problem.N, new.problem.M] = notes | policy.content(new)
+    table = TableFile(TABLE, "gemm")
+    found = [((r.problem.N, r.problem.M), policy.content(r)) for r in table.rows()]
+    assert found == sorted(expected.items())
+    assert all(table.shape(r.device_key, r.problem) == [r] for r in table.rows())

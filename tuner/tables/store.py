@@ -20,7 +20,14 @@ from tuner.grouping import grouped
 from tuner.ops import OPS
 from tuner.ops.problem import Problem, cell
 from tuner.tables.policy import with_notes
-from tuner.tables.reading import RowReader, ShapeReader, column_names, line_reader, read_device
+from tuner.tables.reading import (
+    RowReader,
+    ShapeReader,
+    bulk,
+    column_names,
+    line_reader,
+    read_device,
+)
 from tuner.tables.row import (
     DEVICE_COLUMNS,
     OPTIONAL_COLUMNS,
@@ -36,6 +43,8 @@ DeviceKey = tuple[str, int]
 Sizes = tuple[int, ...]
 
 STATE_FOLDER = ".tune"
+LINES_PER_WRITE = 10_000
+
 _DEVICE_FOLDER = re.compile(r"(\w+)_cu(\d+)")
 
 
@@ -96,14 +105,14 @@ class TableFile:
             for column in self._kind.columns()
             if column.required and column.parse is values.size and column.name != self._kind.axis
         ]
-        self._text: str | None = None
+        self._hash: int | None = None
         self.reload()
 
     def reload(self) -> None:
         """Takes in what has been written since the file was read."""
         columns = table_columns(self.op)
         text = read_text(self.path) if self.path.exists() else csvfile.render(columns, [])
-        if text == self._text:
+        if hash(text) == self._hash:
             return
         needed = (*DEVICE_COLUMNS, "kernelName")
         self._document = document = csvfile.Document(
@@ -111,7 +120,7 @@ class TableFile:
         )
         sheet = csvfile.Sheet(self.path, document.header, [], document.separator)
         self._read_line = line_reader(sheet, row_reader(sheet, self.op))
-        self._text = text
+        self._hash = hash(text)
         self._parsed: dict[int, Row | None] = {}
         self._groups: dict[Sizes, list[int]] | None = None
         self._series: dict[Sizes, dict[tuple[Any, ...], list[Row]]] = {}
@@ -160,35 +169,43 @@ class TableFile:
         keyed = sorted(((row.identity, row) for row in added), key=operator.itemgetter(0))
         gone = {int(row.place.rpartition(":")[2]) - 1 for row in removed}
         header = self._header_for([row for _, row in keyed], removed, gone)
-        lines = self._lines_under(header)
-        dropped = gone | document.absorbed
+        lines, separator = document.lines, document.separator
         body = range(document.start, len(lines) - (not lines[-1]))
         inserted: dict[int, list[str]] = defaultdict(list)
         place = 0
         for (identity, _), cells in zip(keyed, _cells(self._kind, keyed, header), strict=True):
             place = bisect.bisect_left(body, identity, place, key=self._identity_from)
-            inserted[body.start + place].append(csvfile.render_line(cells, document.separator))
-        written, start = [], 0
-        for index in sorted({*inserted, *dropped, body.stop}):
-            written += lines[start:index] + inserted[index]
-            start = index + (index in dropped)
-        write_atomically(self.path, "\n".join([*written, ""]))
+            inserted[body.start + place].append(csvfile.render_line(cells, separator))
+        dropped, rearranged = gone | document.absorbed, self._rearranger(header)
+
+        def pieces() -> Iterator[str]:
+            yield "\n".join([*lines[: body.start - 1], csvfile.render_line(header, separator), ""])
+            start = body.start
+            for end in sorted({*inserted, *dropped, *body[::LINES_PER_WRITE], body.stop}):
+                yield "\n".join([*map(rearranged, range(start, end)), *inserted.get(end, ()), ""])
+                start = end + (end in dropped)
+
+        write_atomically(self.path, pieces())
 
     def _grouped_lines(self) -> dict[Sizes, list[int]]:
         if self._groups is None:
-            document = self._document
-            places = list(map(self._place, self._size_columns))
-            pick, splits = operator.itemgetter(*places, places[0]), max(places) + 1
-            separator, as_written = document.separator, defaultdict(list)
-            for index, line in enumerate(document.lines[document.start :], document.start):
-                cells = document.split(line) if '"' in line else line.split(separator, splits)
-                as_written[pick(cells) if len(cells) >= splits else ()].append(index)
-            groups: dict[Sizes, list[int]] = defaultdict(list)
-            for texts, indexes in as_written.items():
-                groups[_sizes(*texts[:-1])] += indexes
-            self._parse(groups.pop((), []))  # each is blank, a comment or a fault
-            self._groups = dict(groups)
+            self._groups = self._group_lines()
         return self._groups
+
+    @bulk()
+    def _group_lines(self) -> dict[Sizes, list[int]]:
+        document = self._document
+        places = list(map(self._place, self._size_columns))
+        pick, splits = operator.itemgetter(*places, places[0]), max(places) + 1
+        separator, as_written = document.separator, defaultdict(list)
+        for index, line in enumerate(document.lines[document.start :], document.start):
+            cells = document.split(line) if '"' in line else line.split(separator, splits)
+            as_written[pick(cells) if len(cells) >= splits else ()].append(index)
+        groups: dict[Sizes, list[int]] = defaultdict(list)
+        for texts, indexes in as_written.items():
+            groups[_sizes(*texts[:-1])] += indexes
+        self._parse(groups.pop((), []))  # each is blank, a comment or a fault
+        return dict(groups)
 
     def _place(self, column: str) -> int:
         """Past every cell for a column that is missing, so that each line is found faulty."""
@@ -243,20 +260,28 @@ class TableFile:
         absent = (name for name in (*usual, *sorted(new)) if name not in held)
         return [name for name in (*document.header, *absent) if name not in vacated]
 
-    def _lines_under(self, header: list[str]) -> list[str]:
-        """The file's lines, with their cells moved to fit another header."""
-        document = self._document
+    def _rearranger(self, header: list[str]) -> Callable[[int], str]:
+        """A function from a line's index to its text, with its cells moved to fit the header."""
+        document, separator = self._document, self._document.separator
         if header == document.header:
-            return document.lines
-        held, lines = column_names(document.header), document.lines.copy()
-        places = (held.index(name) if name in held else len(held) for name in column_names(header))
-        pick, blanks = operator.itemgetter(*places), [""] * (len(held) + 1)
-        lines[document.start - 1] = csvfile.render_line(header, document.separator)
-        for index in range(document.start, len(lines)):
+            return document.lines.__getitem__
+        held, wanted = column_names(document.header), column_names(header)
+        # Only the last few columns differ, and the head of a line counts as one cell.
+        kept = max(1, len(list(itertools.takewhile(bool, map(operator.eq, held, wanted)))))
+        tail = held[kept:]
+        places = (1 + tail.index(name) if name in tail else -1 for name in wanted[kept:])
+        pick, width = operator.itemgetter(0, *places, -1), len(held) - 1
+
+        def rearranged(index: int) -> str:
+            line = document.lines[index]
+            if line.count(separator) == width and '"' not in line and "#" not in line:
+                return separator.join(pick([*line.rsplit(separator, len(tail)), ""])[:-1])
             with contextlib.suppress(TuneError):  # a line with too many cells stays as it is
-                if cells := document.cells(index):
-                    lines[index] = csvfile.render_line(pick(cells + blanks), document.separator)
-        return lines
+                if cells := dict(zip(held, document.cells(index), strict=False)):
+                    return csvfile.render_line([cells.get(n, "") for n in wanted], separator)
+            return line
+
+        return rearranged
 
 
 def read_table(path: Path, op: str) -> list[Row]:
