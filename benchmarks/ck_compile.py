@@ -26,7 +26,7 @@ from tuner.kernels.candidate import Candidate
 from tuner.kernels.space import Space, read_space
 from tuner.ops.gemm import Gemm
 from tuner.search import strategy
-from tuner.search.experience import Experience
+from tuner.search.strategy import TimingHistory
 
 (FAMILY,) = FAMILIES
 DEVICE = CARDS["mi300x"]
@@ -119,15 +119,15 @@ def peer_seconds(kernels):
 
 def guided_recipes(problems):
     """Each shape's batches in a guided run, if every time came out as the model estimates it."""
-    experience = Experience(DEVICE, {})
+    history = TimingHistory(DEVICE, {})
     for problem in problems:
         pool = FAMILY.rank(problem, DEVICE, Space(), strategy.POOL).entries
         estimates = {entry.candidate: entry.estimate_us for entry in pool}
-        search, tried = strategy.Guided(problem, {FAMILY: pool}, experience), {}
+        search, tried = strategy.Guided(problem, {FAMILY: pool}, history), {}
         while batch := search.propose(tried):
             tried |= {candidate: estimates[candidate] for candidate in batch}
             yield recipes_of(problem, batch)
-        experience.learn(problem, tried)
+        history.learn(problem, tried)
         # Real times stray from the estimates and keep a search going, so count its whole allowance.
         others = [candidate for candidate in estimates if candidate not in tried]
         yield recipes_of(problem, others[: strategy.MAX_TIMED - len(tried)])

@@ -20,8 +20,8 @@ from tuner.measure.trial import Status, Verdict
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 from tuner.search import run, strategy
-from tuner.search.experience import Experience
 from tuner.search.request import Request
+from tuner.search.strategy import TimingHistory
 
 LANDSCAPE = Path(__file__).parent / "data/h100-landscape.csv.gz"
 MOE_STAGES = LANDSCAPE.with_name("h100-moe-stages.csv.gz")
@@ -40,15 +40,15 @@ def read_landscape(path=LANDSCAPE):
 
 def replay(sweeps, family=FAMILIES[0], *, alone=True):
     """For each shape: the best time over the guided winner's, and how many were timed."""
-    experience, scores = Experience(DEVICE, {}), []
+    history, scores = TimingHistory(DEVICE, {}), []
     for problem, times in sweeps.items():
-        experience = Experience(DEVICE, {}) if alone else experience
+        history = TimingHistory(DEVICE, {}) if alone else history
         pool = family.rank(problem, DEVICE, Space(), strategy.POOL).entries
-        search, tried = strategy.Guided(problem, {family: pool}, experience), {}
+        search, tried = strategy.Guided(problem, {family: pool}, history), {}
         while batch := search.propose(tried):
             tried |= {candidate: times.get(candidate) for candidate in batch}
         timed = {candidate: time_us for candidate, time_us in tried.items() if time_us}
-        experience.learn(problem, timed)
+        history.learn(problem, timed)
         scores.append((min(times.values()) / min(timed.values()), len(timed)))
     return scores
 

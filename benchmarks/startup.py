@@ -1,5 +1,6 @@
 """The wall time of `tune --help`."""
 
+import os
 import subprocess
 import sys
 import time
@@ -8,6 +9,9 @@ from benchmarks.common import geomean
 
 
 def main():
+    # An install has its bytecode, which the first run here writes.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
     def seconds(*command):
         start = time.perf_counter()
         subprocess.run([sys.executable, *command], capture_output=True, check=True)

@@ -25,9 +25,8 @@ from tuner import cli
 from tuner.build.recipe import Compiled, Failure, Resources
 from tuner.cli import tuning
 from tuner.devices import Card, parse_target
-from tuner.executors import isolated
+from tuner.executors import Link, host, isolated
 from tuner.executors.isolated import IsolatedBench
-from tuner.executors.link import Link, host
 from tuner.executors.local import LocalExecutor
 from tuner.measure.trial import GpuLostError, SharedGpuError, Status, Verdict
 

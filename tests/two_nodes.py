@@ -59,7 +59,7 @@ def hidden_gpu():
     """What a driver says of a cluster that offers no GPU, and whose nodes each find one."""
     from tuner.executors import ray_cluster
 
-    ray_cluster.ray_node.look_for_gpu = lambda: (True, None)
+    ray_cluster.look_for_gpu = lambda: (True, None)
     with contextlib.closing(ray_cluster.RayExecutor(ADDRESS)) as executor:
         for node in executor._nodes:
             del node["Resources"]["GPU"]

@@ -7,7 +7,7 @@ import pytest
 from tests.stand_in import Script, in_threads, installed
 from tuner.devices import CARDS
 from tuner.nightly.config import read_config
-from tuner.search import scheduler
+from tuner.search import driver
 from tuner.shapes.sources import load_shapes
 from tuner.tables.store import Kind, put_rows, read_table, table_path
 
@@ -51,7 +51,7 @@ def test_a_second_night_times_nothing_and_changes_nothing(night):
 
 
 def test_missing_shapes_go_first_by_their_cost_and_then_stale_rows(night, monkeypatch):
-    monkeypatch.setattr(scheduler, "RACES_PER_GPU", 1)
+    monkeypatch.setattr(driver, "RACES_PER_GPU", 1)
     night(calls=[(1, 500), (3, 900)])
     night(calls=[(1, 500), (3, 900), (5, 1), (7, 60), (9, 3)], driver="newer", log="log")
     assert [size for _, size, _ in Script(log="log").checks()] == [7, 9, 5, 3, 1]

@@ -15,7 +15,7 @@ from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.measure.trial import GpuLostError
 from tuner.ops.gemm import Gemm
-from tuner.search import entrants, plan, scheduler
+from tuner.search import driver, plan, race
 from tuner.tables.lookup import Tables
 
 SHAPE = Gemm(M=16, N=512, K=7168, dtype="int8")
@@ -131,7 +131,7 @@ def test_a_layer_that_only_aiter_runs_is_tuned_by_stages_resumed_and_kept_curren
                 raise GpuLostError("it fell off the bus")
             return super().check(trial)
 
-    monkeypatch.setattr(scheduler, "RACES_PER_GPU", 1)
+    monkeypatch.setattr(driver, "RACES_PER_GPU", 1)
     script = {"cards": ("mi355x",), "times_us": {"asm_1": 5, "asm_1+asm_1": 90}}
     table = Path("results/gfx950_cu256/moe.aiter.csv")
     command = f"{GPT_OSS} --backend aiter --tokens 16,32 --json"
@@ -198,7 +198,7 @@ def test_a_long_build_is_announced_and_the_budget_does_not_cut_it_short(run, mon
             time.sleep(2)
             Path("built").touch()
 
-    monkeypatch.setattr(entrants, "SLOW_PREPARATION_S", 0)
+    monkeypatch.setattr(race, "SLOW_PREPARATION_S", 0)
     done = run(f"{GEMM} --backend aiter --budget 1.5s", Building)
     assert "Rival is building its modules" in done.stderr
     assert ("1 of 1 left" in done.stderr, Path("built").exists()) == (True, True)

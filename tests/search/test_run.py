@@ -21,7 +21,7 @@ from tuner.kernels.space import Space
 from tuner.measure.trial import GpuLostError, SharedGpuError, Status, Verdict
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
-from tuner.search import driver, run, scheduler
+from tuner.search import driver, run
 from tuner.search.journal import journal_path
 from tuner.search.request import Mode, Request
 from tuner.tables import store
@@ -68,7 +68,7 @@ class Interrupting(Notes):
 def interrupt(script, after=3, **settings):
     """Ctrl-C in the race that follows the first `after` shapes, which are taken one at a time."""
     notes, executor = Interrupting(after), in_threads(replace(script, stalls_above=2 * after))
-    with mock.patch.object(scheduler, "RACES_PER_GPU", 1), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(driver, "RACES_PER_GPU", 1), pytest.raises(KeyboardInterrupt):
         tune(executor, 2 * after, notes, **settings)
     return {outcome.problem.M for outcome in notes.outcomes if outcome.row}
 
@@ -282,7 +282,7 @@ def test_gpus_that_do_not_start_are_an_error_and_never_a_prediction():
 
 
 def test_races_that_overlap_another_process_are_run_again(monkeypatch):
-    monkeypatch.setattr(scheduler, "SHARED_PAUSE_S", 0.01)
+    monkeypatch.setattr(driver, "SHARED_PAUSE_S", 0.01)
 
     class Disturbed(ScriptedBench):
         """Slow for its first samples, and only the last of them notices."""
@@ -308,7 +308,7 @@ def test_races_that_overlap_another_process_are_run_again(monkeypatch):
 
 
 def test_a_gpu_that_stays_shared_writes_no_row(monkeypatch):
-    monkeypatch.setattr(scheduler, "SHARED_PAUSE_S", 0.001)
+    monkeypatch.setattr(driver, "SHARED_PAUSE_S", 0.001)
     outcomes = tune(in_threads(Script(faults={"GPU 0": "shared"})))
     assert {o.reason for o in outcomes} == {"no GPU is left: another process uses it"}
     assert rows() == []

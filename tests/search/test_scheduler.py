@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tuner.search.scheduler import RACES_PER_GPU, GpuState, Scheduler
+from tuner.search.driver import RACES_PER_GPU, GpuState, Scheduler
 
 # A race takes the GPU for its opening batch, its later batches and its run-off.
 TURNS = 5

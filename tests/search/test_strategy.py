@@ -9,7 +9,7 @@ from tuner.backends.triton.gemm import TritonGemm
 from tuner.kernels import cost
 from tuner.kernels.space import Space
 from tuner.search import strategy
-from tuner.search.experience import Experience
+from tuner.search.strategy import TimingHistory
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def test_measurements_make_up_for_a_model_that_was_never_fitted(sweeps, unfitted
 def test_a_neighbours_times_improve_the_first_pick(sweeps, unfitted):
     def first_pick(problem, past):
         pools = {unfitted: unfitted.rank(problem, replay.DEVICE, Space(), strategy.POOL).entries}
-        search = strategy.Guided(problem, pools, Experience(replay.DEVICE, past))
+        search = strategy.Guided(problem, pools, TimingHistory(replay.DEVICE, past))
         return sweeps[problem][search.propose({})[0]]
 
     alone, taught = 1, 1

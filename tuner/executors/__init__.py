@@ -1,13 +1,68 @@
 """Executors say where the work runs: a process for each compile slot, and a runner for each GPU."""
 
-from collections.abc import Sequence
-from typing import Protocol
+import functools
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from tuner.build.builder import Compile
-from tuner.executors.link import Link
+from tuner.devices import Card
+from tuner.errors import TuneError
+from tuner.executors.isolated import IsolatedBench
+from tuner.measure.trial import GpuLostError
+
+Receive = Callable[[], Any]
+Send = Callable[[Any], None]
+
+# A thread that has heard from the GPU waits this long for one that ranks. Python's default, 5 ms,
+# is as long as a whole check.
+THREAD_SWITCH_S = 0.0002
+
+
+class Link(ABC):
+    """The driver's end. Messages arrive in order, and the first says what to run: see `host`."""
+
+    shares_files = True
+    """Whether the runner can open the driver's files."""
+
+    @abstractmethod
+    def send(self, message: object) -> None:
+        """Returns at once. A lost runner shows in `receive`."""
+
+    @abstractmethod
+    def receive(self) -> Any:
+        """Waits for the runner's next message, and raises `GpuLostError` if it has ended."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ends the runner and its worker, which gives the GPU back."""
+
+    @property
+    def description(self) -> tuple[Card, int]:
+        """The card, and how many its machine has. It waits for the GPU's worker to start.
+
+        Raises:
+            GpuLostError: The worker does not start.
+            TuneError: torch cannot use the GPU.
+        """
+        if isinstance(greeting := self._greeting, Exception):
+            raise greeting
+        return greeting
+
+    @property
+    def card(self) -> Card:
+        return self.description[0]
+
+    @functools.cached_property
+    def _greeting(self) -> tuple[Card, int] | Exception:
+        greeting: tuple[Card, int] | Exception = self.receive()
+        return greeting
 
 
 class Executor(Protocol):
+    """The cores and GPUs of a machine or of a cluster."""
+
     @property
     def compilers(self) -> Sequence[Compile]:
         """One for each compile that may run at a time."""
@@ -25,3 +80,14 @@ class Executor(Protocol):
 
     def close(self) -> None:
         """Ends every process that it started."""
+
+
+def host(bench: IsolatedBench, receive: Receive, send: Send) -> None:
+    """The runner's end: describes the GPU, then calls the first message with these arguments."""
+    sys.setswitchinterval(THREAD_SWITCH_S)
+    try:
+        send(bench.description)
+    except (TuneError, GpuLostError) as error:
+        send(error)
+    else:
+        receive()(bench, receive, send)

@@ -9,8 +9,7 @@ from typing import Any
 from tuner.build.recipe import Compiled, Failure, Recipe
 from tuner.devices import Card
 from tuner.errors import TuneError
-from tuner.executors.process import Worker, WorkerLostError
-from tuner.executors.worker import GRACE_S
+from tuner.executors.process import GRACE_S, Worker, WorkerLostError
 from tuner.gpu.releases import require_torch
 from tuner.kernels.candidate import Candidate
 from tuner.measure import runoff

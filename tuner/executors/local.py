@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tuner.errors import TuneError
+from tuner.executors import Link, host
 from tuner.executors.isolated import IsolatedBench, IsolatedCompiler
-from tuner.executors.link import Link, host
-from tuner.executors.process import Child
-from tuner.executors.worker import GRACE_S
+from tuner.executors.process import GRACE_S, Child
 from tuner.measure.trial import GpuLostError
 
 OpenBench = Callable[[int], IsolatedBench]

@@ -6,25 +6,27 @@ import functools
 import itertools
 import logging
 import math
+import os
+import queue
 import signal
 import socket
 import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from tuner import settings
 from tuner.build.recipe import Compiled, Failure, Recipe
 from tuner.devices import Card
 from tuner.errors import TuneError
-from tuner.executors import ray_node
-from tuner.executors.isolated import IsolatedBench
-from tuner.executors.link import Link
-from tuner.executors.local import OpenBench
+from tuner.executors import Link, host
+from tuner.executors.isolated import IsolatedBench, IsolatedCompiler
+from tuner.executors.local import OpenBench, has_gpu
 from tuner.measure.trial import GpuLostError
 
 CONNECT_DEADLINE_S = 10
@@ -32,6 +34,30 @@ PLACEMENT_DEADLINE_S = 120
 RETRIES = 3
 POLL_S = 0.5
 GET_DEADLINE_S = 5
+
+Answer = tuple[Any, Exception | None]
+"""What a node returns: a result or an error. Ray would bury a raised one in a traceback."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What describes the run. Other variables, such as paths, describe a machine and stay there."""
+
+    chosen: settings.Settings
+    flags: dict[str, str]
+    """The user's TUNE_*_FLAGS variables, for compilers."""
+
+    @classmethod
+    def of_this_process(cls) -> "Setup":
+        ours = (name for name in os.environ if name.startswith("TUNE_"))
+        flags = {name: os.environ[name] for name in ours if name.endswith("_FLAGS")}
+        return cls(settings.Settings(settings.is_offline(), settings.current().aiter), flags)
+
+    def apply(self) -> None:
+        if self.chosen.aiter and not self.chosen.aiter.is_dir():
+            raise TuneError(f"--aiter {self.chosen.aiter} must be at that path on every node")
+        settings.apply(self.chosen)
+        os.environ.update(self.flags)
 
 
 class RayExecutor:
@@ -42,7 +68,7 @@ class RayExecutor:
     ) -> None:
         self._cluster = _Cluster(address)
         self._open_bench = bench
-        self._setup = ray_node.Setup.of_this_process()
+        self._setup = Setup.of_this_process()
         self._nodes = [node for node in ray.nodes() if node["Alive"]]
         compiling = [n["Resources"] for n in self._nodes if n["Resources"].get("CPU", 0) >= 1]
         if not compiling:
@@ -51,7 +77,7 @@ class RayExecutor:
         self.compilers = [self._compile] * (jobs or sum(int(node["CPU"]) for node in compiling))
         self.memory_bytes = sum(int(node["memory"]) for node in compiling)
         self._smallest_memory_bytes = min(int(node["memory"]) for node in compiling)
-        self._task = ray.remote(num_cpus=1, max_retries=RETRIES)(ray_node.compile_batch)
+        self._task = ray.remote(num_cpus=1, max_retries=RETRIES)(compile_batch)
 
     def open_gpus(self) -> Sequence[Link]:
         count = sum(int(node["Resources"].get("GPU", 0)) for node in self._nodes)
@@ -60,7 +86,7 @@ class RayExecutor:
         # No restarts: the new actor could get another GPU in the middle of a race. One of its
         # threads waits for the runner's messages, while the other hands over the driver's.
         options = {"num_gpus": 1, "num_cpus": 0, "max_restarts": 0, "max_concurrency": 2}
-        actor = ray.remote(**options)(ray_node.RunnerActor)
+        actor = ray.remote(**options)(RunnerActor)
         actors = [actor.remote(self._open_bench, self._setup) for _ in range(count)]
         return [RayLink(self._cluster, each) for each in actors]
 
@@ -69,7 +95,7 @@ class RayExecutor:
 
     def _require_no_hidden_gpu(self) -> None:
         """A cluster that has GPUs and does not offer them must not end in a prediction."""
-        look = ray.remote(num_cpus=0)(ray_node.look_for_gpu)
+        look = ray.remote(num_cpus=0)(look_for_gpu)
         deadline = time.monotonic() + PLACEMENT_DEADLINE_S
         for node in self._nodes:
             there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
@@ -187,6 +213,60 @@ class _Cluster:
             raise InterruptedError("the run is over")
 
 
+def compile_batch(batch: Sequence[Recipe], toolchain: str, setup: Setup) -> Answer:
+    try:
+        setup.apply()
+        own = batch[0].toolchain()
+        if own != toolchain:
+            raise TuneError(
+                f"its toolchain is '{own}', and the driver's is '{toolchain}'; give every node "
+                "the same one, for instance with TUNE_ROCM=pinned and TUNE_CK=pinned"
+            )
+        outcome: Compiled | Failure = _compiler()(batch)
+    except TuneError as error:
+        return None, TuneError(f"node {socket.gethostname()}: {error}")
+    return outcome, None
+
+
+def look_for_gpu() -> Answer:
+    return has_gpu(), None
+
+
+class RunnerActor:
+    """The runner process of one GPU. Kernels run in its worker, so a crash spares the actor."""
+
+    def __init__(self, open_bench: OpenBench, setup: Setup) -> None:
+        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._early: dict[int, object] = {}
+        self._delivered = 0
+        self._lock = threading.Lock()
+        threading.Thread(target=self._host, args=(open_bench, setup), daemon=True).start()
+
+    def label(self) -> Answer:
+        return f"GPU {ray.get_gpu_ids()[0]} of {ray.util.get_node_ip_address()}", None
+
+    def deliver(self, number: int, message: object) -> None:
+        """Messages are numbered, since an actor with two threads takes calls in any order."""
+        with self._lock:
+            self._early[number] = message
+            while self._delivered in self._early:
+                self._inbox.put(self._early.pop(self._delivered))
+                self._delivered += 1
+
+    def collect(self) -> Answer:
+        """Waits for the runner's next messages."""
+        first = self._outbox.get()
+        return [first, *(self._outbox.get() for _ in range(self._outbox.qsize()))], None
+
+    def _host(self, open_bench: OpenBench, setup: Setup) -> None:
+        try:
+            setup.apply()
+            host(open_bench(0), self._inbox.get, self._outbox.put)  # Ray hides the other GPUs
+        except Exception as error:
+            self._outbox.put(GpuLostError(f"node {socket.gethostname()}: {error}"))
+
+
 def _require_listener(address: str) -> None:
     """Ray itself would retry a wrong address for many minutes, and start a cluster for none."""
     if address == "auto":
@@ -200,3 +280,8 @@ def _require_listener(address: str) -> None:
 def _cause(error: Exception) -> str:
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return lines[-1].strip()[:300].rstrip(".")
+
+
+@functools.cache
+def _compiler() -> IsolatedCompiler:
+    return IsolatedCompiler()

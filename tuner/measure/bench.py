@@ -98,8 +98,8 @@ class Setup:
     @functools.cached_property
     def _rotation(self) -> list[Inputs]:
         """Inputs for each launch of a sample, so that none finds its weights in cache."""
-        least_us = SHORTEST_KERNEL_US + self._problem.roofline_us(self._gpu.device)
-        launches = min(self._gpu.max_launches, math.ceil(SAMPLE_US / least_us))
+        min_us = SHORTEST_KERNEL_US + self._problem.roofline_us(self._gpu.device)
+        launches = min(self._gpu.max_launches, math.ceil(SAMPLE_US / min_us))
         streamed = [i for i in self._workload.streamed if self.inputs[i] is not None]
         # A launch may read only part of its weights, as with experts that no token chose.
         read = min(self._problem.traffic_bytes, sum(self.inputs[i].nbytes for i in streamed))

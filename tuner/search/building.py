@@ -98,7 +98,9 @@ def leading_recipes(request: Request, device: Device, top: int, progress: Progre
     """Of each shape's `top` candidates in every family that would race."""
     return [
         recipe
-        for problem in plan.admit(request.problems, device, request, progress, plan.Action.COMPILE)
+        for problem in plan.validate(
+            request.problems, device, request, progress, plan.Action.COMPILE
+        )
         for family in plan.racing_families(problem, device, request)
         for entry in family.rank(problem, device, request.space, top).entries
         for recipe in family.recipes(problem, device, entry.candidate)

@@ -48,7 +48,7 @@ _OUTCOME = "gfx, cu_num, card, op, problem, change, valid, row, previous, previo
 _TRIED_AGAIN = (Status.NOT_BUILT, Status.REFUSED)
 
 
-class Entry(NamedTuple):
+class TrialRecord(NamedTuple):
     """One trial of one candidate."""
 
     phase: str
@@ -61,7 +61,7 @@ def journal_path(results: Path) -> Path:
     return results / ".tune" / "journal.sqlite"
 
 
-def reusable(entries: Iterable[Entry]) -> list[Entry]:
+def reusable(entries: Iterable[TrialRecord]) -> list[TrialRecord]:
     """The trials that another race for the same shape need not repeat. It holds its own finals."""
     early = (entry for entry in entries if entry.phase not in ("final", "unaligned"))
     return [entry for entry in early if entry.verdict.status not in _TRIED_AGAIN]
@@ -90,7 +90,7 @@ class Journal:
                 else database.execute(start, [signature, time.time()]).lastrowid
             )
 
-    def so_far(self, card: Card) -> tuple[dict[Problem, Outcome], dict[Problem, list[Entry]]]:
+    def so_far(self, card: Card) -> tuple[dict[Problem, Outcome], dict[Problem, list[TrialRecord]]]:
         """The shapes that this run has finished, and the trials of those that it had to leave."""
         latest = f"SELECT max(id) FROM shapes WHERE run = ? AND {_SAME_CARD} GROUP BY op, problem"
         query = (
@@ -125,7 +125,7 @@ class Journal:
         with self._transaction() as database:
             return _screened_times(database, race)
 
-    def record(self, card: Card, races: Iterable[tuple[Outcome, Sequence[Entry]]]) -> None:
+    def record(self, card: Card, races: Iterable[tuple[Outcome, Sequence[TrialRecord]]]) -> None:
         with self._transaction() as database:
             for outcome, entries in races:
                 shape = (self._run, time.time(), *_card(card), *_shape_values(outcome))
@@ -209,11 +209,13 @@ def _errors(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _entries(database: sqlite3.Connection, shape: int) -> list[Entry]:
+def _entries(database: sqlite3.Connection, shape: int) -> list[TrialRecord]:
     columns = "phase, backend, kernel, split_k, status, error, detail, samples_us"
     found = database.execute(f"SELECT {columns} FROM trials WHERE shape = ?", [shape])
     return [
-        Entry(phase, Candidate(*name), Verdict(Status(status), error, detail, _samples(samples)))
+        TrialRecord(
+            phase, Candidate(*name), Verdict(Status(status), error, detail, _samples(samples))
+        )
         for phase, *name, status, error, detail, samples in found
     ]
 

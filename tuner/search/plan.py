@@ -9,8 +9,7 @@ from typing import Any
 from tuner import values
 from tuner.devices import DEFAULT_TARGET, Device
 from tuner.errors import TuneError
-from tuner.executors import Executor
-from tuner.executors.link import Link
+from tuner.executors import Executor, Link
 from tuner.grouping import grouped
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
@@ -72,7 +71,7 @@ def open_devices(
         yield groups, absent
 
 
-def admit(
+def validate(
     asked: Iterable[Problem],
     device: Device,
     request: Request,
@@ -104,7 +103,7 @@ def admit(
 def refusals(
     problems: Iterable[Problem], device: Device, request: Request, action: Action = Action.TUNE
 ) -> dict[Problem, str]:
-    """The shapes that `admit` would refuse, each with the reason."""
+    """The shapes that `validate` would refuse, each with the reason."""
     refused = {}
     for problem in problems:
         try:

@@ -5,28 +5,31 @@ that can be exported. Their finalists, the default and the rivals all meet in on
 """
 
 import datetime
+import functools
 import itertools
 import math
 import statistics
+import threading
+import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tuner.executors.isolated import DISCOVERY_DEADLINE_S
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Family, Ranked, Role
 from tuner.kernels.space import Space
 from tuner.measure import runoff
-from tuner.measure.trial import NoRoomError, Status
+from tuner.measure.trial import NoRoomError, Status, Verdict
 from tuner.ops.problem import Problem
 from tuner.search import plan, strategy
 from tuner.search.building import build_cells
-from tuner.search.entrants import Entrants
-from tuner.search.experience import Timings
-from tuner.search.journal import Entry
+from tuner.search.journal import TrialRecord
 from tuner.search.request import Mode
 from tuner.search.screening import Contest, GpuContext, OutOfTimeError, Screening
+from tuner.search.strategy import Timings
 from tuner.tables.policy import DISPATCHED, Challenge, Incumbents, is_dispatchable
 from tuner.tables.row import Row
 from tuner.tables.store import Kind
@@ -35,7 +38,7 @@ RACED_KINDS = (Kind.MEASURED, Kind.EXPORTABLE)
 
 FINALISTS = 4
 # A finalist was screened within this of the best.
-IN_REACH = 1.06
+FINALIST_MARGIN = 1.06
 # Shared by the families, where exportable candidates have a search of their own.
 MAX_EXPORTS_TIMED = 32
 # For each family, where they have none.
@@ -52,6 +55,12 @@ _WRONG = (Status.WRONG, Status.OUT_OF_BOUNDS)
 Samples = dict[Candidate, Sequence[float]]
 
 
+# A library that takes longer than this to prepare is compiling.
+SLOW_PREPARATION_S = 15
+# A library's own search for one shape may take this much of a budget.
+DISCOVERY_BUDGET_SHARE = 0.25
+
+
 @dataclass(frozen=True)
 class Job:
     """What the driver sends a runner for one shape."""
@@ -63,7 +72,7 @@ class Job:
     neighbours_winners: Sequence[Candidate] = ()
     neighbours_timings: Mapping[Problem, Timings] = field(default_factory=dict)
     """Those that this runner has not seen yet."""
-    earlier: Sequence[Entry] = ()
+    earlier: Sequence[TrialRecord] = ()
     """The trials of an earlier race for this shape that did not end in a row."""
 
 
@@ -72,7 +81,7 @@ class Result:
     """What a runner sends back. The driver decides what it changes in the tables."""
 
     problem: Problem
-    entries: Sequence[Entry]
+    entries: Sequence[TrialRecord]
     is_finished: bool = True
     challenges: Mapping[Kind, Challenge] = field(default_factory=dict)
     incumbents_us: Mapping[Candidate, float] = field(default_factory=dict)
@@ -108,9 +117,9 @@ class Race:
     def run(self) -> Result:
         """Raises `SharedGpuError` or `GpuLostError` if the GPU spoils the race."""
         try:
-            self._entrants = entrants = Entrants(self._gpu, self._problem)
-            self._incumbents = entrants.admitted(self._held(*RACED_KINDS), from_table=True)
-            self._rivals = entrants.rivals()
+            self._selection = selection = FamilySelection(self._gpu, self._problem)
+            self._incumbents = selection.eligible(self._held(*RACED_KINDS), from_table=True)
+            self._rivals = selection.rivals()
             self._default = self._screen()
             return self._result(*self._finals())
         except OutOfTimeError:
@@ -128,22 +137,22 @@ class Race:
 
     def _screen(self) -> Candidate | None:
         """Returns the default: the first kernel that works, of those that run without a table."""
-        space, screening, entrants = self._space, self._screening, self._entrants
+        space, screening, selection = self._space, self._screening, self._selection
         exportable = replace(space, exportable=True)
-        tuned, export_only = entrants.with_role(Role.TUNED), entrants.with_role(Role.EXPORT_ONLY)
+        tuned, export_only = selection.with_role(Role.TUNED), selection.with_role(Role.EXPORT_ONLY)
         contests = {}
         if not space.exportable:
-            contests[Kind.MEASURED] = self._contest(entrants.with_role(*DISPATCHED), space)
+            contests[Kind.MEASURED] = self._contest(selection.with_role(*DISPATCHED), space)
         if space.exportable or export_only or self._gpu.request.searches_exports:
             contests[Kind.EXPORTABLE] = self._contest(tuned + export_only, exportable)
-        fallbacks = entrants.with_role(Role.DEFAULT) if space.exportable else entrants.families
+        fallbacks = selection.with_role(Role.DEFAULT) if space.exportable else selection.families
         defaults = registry.default_candidates(self._problem, self._device, fallbacks, space)
         likely_default = list(itertools.islice(defaults, 1))
-        seeds = [*likely_default, *self._incumbents, *entrants.discover(self._entries)]
+        seeds = [*likely_default, *self._incumbents, *selection.discover(self._entries)]
         if not space.axes and space.kernels is None:
-            seeds += entrants.admitted(self._job.neighbours_winners)
+            seeds += selection.eligible(self._job.neighbours_winners)
         for kind, contest in contests.items():
-            contest.seeds[:0] = (seed for seed in seeds if entrants.competes(seed, kind))
+            contest.seeds[:0] = (seed for seed in seeds if selection.competes(seed, kind))
         screening.search(*contests.values())
         screening.screen([*likely_default, *self._incumbents, *self._rivals])
         if Kind.EXPORTABLE not in contests and not self._ranked(Kind.EXPORTABLE):
@@ -221,12 +230,12 @@ class Race:
     def _finals(self) -> tuple[dict[Kind, Candidate], Samples]:
         """Each contest's winner, and the finalists' samples. A late failure starts them again."""
         screening = self._screening
-        unforgiven = set(self._incumbents)
+        not_retried = set(self._incumbents)
         while True:
             # A row is at stake, so its kernel gets a second chance after a fault that may pass.
-            failed = (c for c in unforgiven if not screening.has_passed(c))
+            failed = (c for c in not_retried if not screening.has_passed(c))
             retried = [c for c in failed if screening.verdicts[c].status not in _WRONG]
-            unforgiven.difference_update(retried)
+            not_retried.difference_update(retried)
             screening.screen(retried, again=True)
             leaders = {kind: found for kind in RACED_KINDS if (found := self._leaders(kind))}
             if not leaders:
@@ -247,7 +256,7 @@ class Race:
 
     def _leaders(self, kind: Kind) -> list[Candidate]:
         ranked = list(self._ranked(kind).items())[:FINALISTS]
-        return [c for c, time_us in ranked if time_us <= IN_REACH * ranked[0][1]]
+        return [c for c, time_us in ranked if time_us <= FINALIST_MARGIN * ranked[0][1]]
 
     def _run_off(self, finalists: list[Candidate], reported: list[Candidate]) -> Samples:
         screening = self._screening
@@ -259,7 +268,7 @@ class Race:
         return {c: verdict.samples_us for c, verdict in verdicts.items() if verdict.passed}
 
     def _choose(self, kind: Kind, samples: Samples) -> Candidate:
-        own = {c: times for c, times in samples.items() if self._entrants.competes(c, kind)}
+        own = {c: times for c, times in samples.items() if self._selection.competes(c, kind)}
         holders = (c for c in self._held(kind, Kind.MEASURED) if c in own)
         default = self._default if kind is Kind.MEASURED else None
         return runoff.choose(own, default, next(holders, None))
@@ -286,7 +295,7 @@ class Race:
         incumbents = self._held(*RACED_KINDS)
         failures = [entry for entry in self._entries if not entry.verdict.passed]
         is_won = Kind.EXPORTABLE in winners if self._space.exportable else bool(winners)
-        unready = self._entrants.faults.items()
+        unready = self._selection.faults.items()
         rival_faults = {f.backend: fault for f, fault in unready if f.role is Role.RIVAL}
         rival_faults |= {c.backend: self._fault(c) for c in self._rivals if c not in samples}
         return Result(
@@ -314,7 +323,7 @@ class Race:
         foreign = set()
         for row in rows:
             candidate = row.candidate
-            if self._entrants.is_disqualified(row, kind) or (
+            if self._selection.is_disqualified(row, kind) or (
                 candidate in samples
                 and runoff.beats(samples[winner], samples[candidate], runoff.REPLACEMENT_GAIN)
             ):
@@ -361,27 +370,159 @@ class Race:
     def _fault(self, candidate: Candidate) -> str:
         if verdict := self._screening.verdicts.get(candidate):
             return f"{verdict.status}: {verdict.detail}".removesuffix(": ")
-        family = self._entrants.owner(candidate)
-        unprepared = self._entrants.faults.get(family) if family else None
+        family = self._selection.owner(candidate)
+        unprepared = self._selection.faults.get(family) if family else None
         return unprepared or f"this run has no {candidate.backend} family that can run it"
 
-    def _why_no_winner(self, failures: Sequence[Entry]) -> str:
+    def _why_no_winner(self, failures: Sequence[TrialRecord]) -> str:
         for _, candidate, verdict in failures:
             if candidate not in self._rivals:
                 first = f"{candidate}: {verdict.status}: {verdict.detail}".removesuffix(": ")
                 return f"every candidate failed; the first was {first}"
-        for family, fault in self._entrants.faults.items():
+        for family, fault in self._selection.faults.items():
             if family.role is not Role.RIVAL:
                 return f"{family.title} did not run: {fault}"
-        contenders = self._entrants.with_role(*DISPATCHED, Role.EXPORT_ONLY)
+        contenders = self._selection.with_role(*DISPATCHED, Role.EXPORT_ONLY)
         if self._space.exportable:
             contenders = [family for family in contenders if family.role is not Role.DEFAULT]
         return plan.why_no_kernel(contenders, self._problem, self._device, self._space)
 
     def _ranked(self, kind: Kind) -> dict[Candidate, float]:
         timings = self._screening.timings().items()
-        return {c: time_us for c, time_us in timings if self._entrants.competes(c, kind)}
+        return {c: time_us for c, time_us in timings if self._selection.competes(c, kind)}
 
     def _held(self, *kinds: Kind) -> list[Candidate]:
         """The kernels of the tables' rows."""
         return [c for kind in kinds for c in self._job.incumbents[kind].candidates]
+
+
+class FamilySelection:
+    """The families of one race. Making this prepares those that need it, on the GPU.
+
+    Raises:
+        OutOfTimeError: The budget ended before they were prepared.
+    """
+
+    def __init__(self, gpu: GpuContext, problem: Problem) -> None:
+        self._gpu, self._problem, self._device = gpu, problem, gpu.bench.card.device
+        self._space = gpu.request.space
+        self.owner = functools.cache(functools.partial(registry.find_family, problem, self._device))
+        """A candidate's family, or None if it has none on this machine."""
+        racing = plan.racing_families(problem, self._device, gpu.request)
+        self.faults = {family: fault for family in racing if (fault := self._prepare(family))}
+        """Why a family does not run."""
+        self.families = [family for family in racing if family not in self.faults]
+        for family, fault in self.faults.items():
+            gpu.tell(f"{family.title} did not run: {fault}")
+
+    def with_role(self, *roles: Role) -> list[Family[Any]]:
+        return [family for family in self.families if family.role in roles]
+
+    def rivals(self) -> list[Candidate]:
+        """Each rival's own choice."""
+        rivals, space = [], Space(deterministic=self._space.deterministic)
+        for family in self.with_role(Role.RIVAL):
+            ranking = family.rank(self._problem, self._device, space, 1)
+            rivals += [entry.candidate for entry in ranking.entries]
+            if not ranking.entries:
+                self.faults[family] = next(iter(ranking.rejected), "it has no kernel")
+        return rivals
+
+    def discover(self, entries: list[TrialRecord]) -> list[Candidate]:
+        """What libraries find by their own search on the device, unless `entries` has it."""
+        done = {entry.candidate.backend for entry in entries if entry.phase == "discover"}
+        for backend in dict.fromkeys(f.backend for f in self.families if self._discovers(f)):
+            if backend not in done:
+                # The nameless entry marks the search as done, even if it found nothing.
+                found = [Candidate(backend, ""), *self._search_on_device(backend)]
+                entries += (TrialRecord("discover", each, Verdict(Status.PASSED)) for each in found)
+        discovered = (entry.candidate for entry in entries if entry.phase == "discover")
+        return self.eligible(candidate for candidate in discovered if candidate.kernel)
+
+    def eligible(
+        self, candidates: Iterable[Candidate], *, from_table: bool = False
+    ) -> list[Candidate]:
+        """Those that may race, of kernels that no ranking has listed.
+
+        A table's own kernel may race even if the request leaves its backend out, unless it is
+        another product's, which would have to be prepared.
+        """
+        return [
+            candidate
+            for candidate in candidates
+            if (family := self.owner(candidate)) and family not in self.faults
+            if family in self.families
+            or (from_table and family.role in DISPATCHED and not family.why_unavailable())
+            if not family.objection(self._problem, self._device, candidate)
+            if self._is_deterministic_enough(family, candidate)
+        ]
+
+    def competes(self, candidate: Candidate, kind: Kind) -> bool:
+        """Whether the candidate could be that table's row."""
+        if (family := self.owner(candidate)) is None:
+            return False
+        if kind is Kind.MEASURED:
+            return family.role in DISPATCHED
+        return plan.is_exportable(family, self._problem, self._device, candidate)
+
+    def is_disqualified(self, row: Row, kind: Kind) -> bool:
+        """Whether the row's kernel is known not to suit its table, without a timing."""
+        candidate, family = row.candidate, self.owner(row.candidate)
+        if family is None:
+            # If its backend is not installed here, the kernel may well be sound.
+            is_installed = registry.families_for(self._problem, self._device, [candidate.backend])
+            return bool(is_installed) and not row.is_imported
+        if family.objection(self._problem, self._device, candidate):
+            return not row.is_imported
+        if not self.competes(candidate, kind):
+            return kind is Kind.EXPORTABLE
+        return not self._is_deterministic_enough(family, candidate)
+
+    def _is_deterministic_enough(self, family: Family[Any], candidate: Candidate) -> bool:
+        return not self._space.deterministic or family.is_deterministic(self._problem, candidate)
+
+    def _prepare(self, family: Family[Any]) -> str | None:
+        if family.role is Role.RIVAL and (fault := family.why_unavailable()):
+            return fault
+        if type(family).prepare is Family.prepare:
+            return None
+        gpu, problem = self._gpu, self._problem
+        place = registry.families_for(problem, self._device, [family.backend]).index(family)
+        note = f"{family.title} is building its modules, which can take many minutes."
+        timer = threading.Timer(SLOW_PREPARATION_S, gpu.tell, [note])
+        with gpu.locked() as bench, gpu.preparing:
+            if fault := gpu.failed_builds.get((family, problem.kind)):
+                return fault
+            if (started := time.monotonic()) >= gpu.request.search_deadline:
+                raise OutOfTimeError
+            timer.start()
+            try:
+                fault = bench.prepare(problem, family.backend, place)
+            finally:
+                timer.cancel()
+            if fault and time.monotonic() - started > SLOW_PREPARATION_S:
+                gpu.failed_builds[family, problem.kind] = fault
+        return fault
+
+    def _discovers(self, family: Family[Any]) -> bool:
+        if not family.discovers or family.role is not Role.DEFAULT:
+            return family.discovers
+        # A library's other solutions are of no use where its first cannot run, or cannot win.
+        space = self._space
+        return not space.exportable and bool(
+            family.rank(self._problem, self._device, space, 1).valid
+        )
+
+    def _search_on_device(self, backend: str) -> list[Candidate]:
+        request = self._gpu.request
+        limit_s = min(DISCOVERY_DEADLINE_S, DISCOVERY_BUDGET_SHARE * (request.budget_s or math.inf))
+        with self._gpu.locked() as bench:
+            started = time.monotonic()
+            if (left_s := request.search_deadline - started) <= 0:
+                raise OutOfTimeError
+            found = bench.discover(self._problem, backend, min(limit_s, left_s))
+        if not found and time.monotonic() - started >= min(limit_s, left_s):
+            if left_s < limit_s:
+                raise OutOfTimeError
+            self._gpu.tell(f"Stopped the {backend} library's own search after {limit_s:.0f} s.")
+        return found

@@ -11,17 +11,17 @@ from tuner.devices import Card, Device
 from tuner.grouping import grouped
 from tuner.kernels.candidate import Candidate
 from tuner.ops.problem import Problem
-from tuner.search.experience import NEAREST_SHAPES, NearestShapes, Timings
 from tuner.search.journal import Journal
 from tuner.search.race import RACED_KINDS, Job, Result
 from tuner.search.request import Outcome, Request
+from tuner.search.strategy import NEAREST_SHAPES, NearestShapes, Timings
 from tuner.tables import policy, store
 from tuner.tables.policy import Challenge, Change, Decision, Incumbents
 from tuner.tables.row import TAG, Row
 from tuner.tables.store import DeviceKey, Kind, TableFile
 
 NEAREST_WINNERS = 2
-WINNER_REACH = 1.5  # as a log2 distance
+MAX_WINNER_DISTANCE = 1.5  # as a log2 distance
 # Of a large table, only the rows of so many weight shapes around each asked one are read.
 NEAREST_WEIGHT_SHAPES = 8
 
@@ -194,7 +194,7 @@ class Neighbours:
         return timings
 
     def winners(self, problem: Problem) -> list[Candidate]:
-        near = self._won.nearest(problem, NEAREST_WINNERS, WINNER_REACH)
+        near = self._won.nearest(problem, NEAREST_WINNERS, MAX_WINNER_DISTANCE)
         return [row.candidate for other in near for row in self._winners[other]][:NEAREST_WINNERS]
 
 
@@ -211,7 +211,7 @@ def _rows_near(tables: DeviceTables, problems: Sequence[Problem]) -> Iterable[Ro
             for sizes in set(map(file.sizes_of, of_op)):
                 distances = np.linalg.norm(logs - np.log2(sizes), axis=1)
                 nearest = np.argsort(distances)[:NEAREST_WEIGHT_SHAPES]
-                wanted.update(nearest[distances[nearest] <= WINNER_REACH].tolist())
+                wanted.update(nearest[distances[nearest] <= MAX_WINNER_DISTANCE].tolist())
             yield from (row for place in sorted(wanted) for row in file.rows_with(held[place]))
 
 

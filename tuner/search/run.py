@@ -50,7 +50,7 @@ def tune(request: Request, executor: Executor, progress: Progress) -> list[Outco
         actions |= {group[0].card.device: Action.TUNE for group in groups}
         work, refused = {}, []
         for device, action in actions.items():
-            work[device], reasons = _admit(request, device, progress, action)
+            work[device], reasons = _validate(request, device, progress, action)
             refused += [Outcome(p, device, Change.FAILED, reason=why) for p, why in reasons.items()]
         return execute(request, work, groups, executor, progress) + refused
 
@@ -59,7 +59,7 @@ def rank(
     request: Request, device: Device, progress: Progress, count: int
 ) -> dict[Problem, list[Ranked] | str]:
     """Each shape's best candidates by estimate, or why it has none. Nothing is built."""
-    problems, reasons = _admit(request, device, progress, Action.LIST)
+    problems, reasons = _validate(request, device, progress, Action.LIST)
     leaders: dict[Problem, list[Ranked] | str] = {}
     for problem in problems:
         families, space = plan.families_for(Action.LIST, problem, device, request), request.space
@@ -71,7 +71,7 @@ def rank(
 def execute(
     request: Request, work: Work, groups: Sequence[GpuGroup], executor: Executor, progress: Progress
 ) -> list[Outcome]:
-    """Races admitted shapes on the devices that `groups` has, and predicts for the others.
+    """Races validated shapes on the devices that `groups` has, and predicts for the others.
 
     Returns:
         The outcomes, in the order of `work`.
@@ -186,7 +186,7 @@ class _EventLoop:
             self._calls.get()()
 
 
-def _admit(
+def _validate(
     request: Request, device: Device, progress: Progress, action: Action
 ) -> tuple[list[Problem], dict[Problem, str]]:
     """The shapes to work on and, for a lenient request, the others with their reasons."""
@@ -194,7 +194,7 @@ def _admit(
     problems = [problem for problem in request.problems if problem not in refused]
     if refused and not problems:
         raise TuneError(next(iter(refused.values())))
-    return plan.admit(problems, device, request, progress, action), refused
+    return plan.validate(problems, device, request, progress, action), refused
 
 
 def _open_journal(request: Request, timed: Work) -> Journal | None:

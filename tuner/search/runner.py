@@ -16,14 +16,14 @@ from typing import NamedTuple
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Build, Failure, Recipe
 from tuner.errors import TuneError
+from tuner.executors import Receive, Send
 from tuner.executors.isolated import IsolatedBench
-from tuner.executors.link import Receive, Send
 from tuner.measure.trial import GpuLostError, SharedGpuError
 from tuner.ops.problem import Problem
-from tuner.search.experience import Experience
 from tuner.search.race import Job, Race
 from tuner.search.request import Request
 from tuner.search.screening import Compiling, GpuContext
+from tuner.search.strategy import TimingHistory
 
 BuildKey = tuple[str, str]
 """A recipe's digest and toolchain."""
@@ -73,8 +73,8 @@ class Runner:
     def __init__(self, request: Request, bench: IsolatedBench, send: Send) -> None:
         self._send_unlocked, self._send_lock = send, threading.Lock()
         self._builds = _DriversBuilds(self._send)
-        experience = Experience(bench.card.device, {})
-        self._gpu = GpuContext(bench, self._builds, experience, request, self._send)
+        history = TimingHistory(bench.card.device, {})
+        self._gpu = GpuContext(bench, self._builds, history, request, self._send)
         self._races: dict[Problem, Race] = {}
 
     def serve(self, receive: Receive) -> None:
@@ -82,23 +82,23 @@ class Runner:
             match message := receive():
                 case Job():
                     for problem, timings in message.neighbours_timings.items():
-                        self._gpu.experience.learn(problem, timings)
+                        self._gpu.history.learn(problem, timings)
                     self._races[message.problem] = race = Race(self._gpu, message)
-                    arguments = message.problem, race, self._gpu.upsets
+                    arguments = message.problem, race, self._gpu.disturbances
                     threading.Thread(target=self._run, args=arguments, daemon=True).start()
                 case Built():
                     self._builds.take(message)
                 case Compiling():
-                    self._gpu.experience.note_built(message.candidates)
+                    self._gpu.history.note_built(message.candidates)
                 case Stop():
                     self._stop(message)
                     return
 
-    def _run(self, problem: Problem, race: Race, upsets: int) -> None:
+    def _run(self, problem: Problem, race: Race, disturbances: int) -> None:
         answer: object
         try:
             answer = race.run()
-            if self._gpu.upsets != upsets:
+            if self._gpu.disturbances != disturbances:
                 answer = Void(problem)
         except SharedGpuError as sharing:
             answer = Void(problem, str(sharing))

@@ -16,9 +16,9 @@ from tuner.measure.trial import GpuLostError, SharedGpuError, Status, Trial, Ver
 from tuner.ops.problem import Problem
 from tuner.search import strategy
 from tuner.search.building import BuildQueue, as_built, order_builds
-from tuner.search.experience import Experience
-from tuner.search.journal import Entry
+from tuner.search.journal import TrialRecord
 from tuner.search.request import Mode, Request
+from tuner.search.strategy import TimingHistory
 
 # A first sample this much slower than the best of its contest is the last.
 HOPELESS = 1.2
@@ -40,11 +40,11 @@ class GpuContext:
 
     bench: IsolatedBench
     builds: BuildQueue
-    experience: Experience
+    history: TimingHistory
     request: Request
     tell: Callable[[str | Compiling], None]
     """Sends the driver a note for the user, or news."""
-    upsets: int = 0
+    disturbances: int = 0
     """How often the GPU was found shared or lost. A race during which this grows is void."""
     preparing: threading.Lock = field(default_factory=threading.Lock)
     """Held while a library builds its modules."""
@@ -59,7 +59,7 @@ class GpuContext:
             try:
                 yield self.bench
             except (GpuLostError, SharedGpuError):
-                self.upsets += 1
+                self.disturbances += 1
                 raise
 
 
@@ -86,7 +86,12 @@ class Screening:
     """
 
     def __init__(
-        self, gpu: GpuContext, problem: Problem, phase: str, entries: list[Entry], priority: float
+        self,
+        gpu: GpuContext,
+        problem: Problem,
+        phase: str,
+        entries: list[TrialRecord],
+        priority: float,
     ) -> None:
         self.problem = problem
         self.verdicts: dict[Candidate, Verdict] = {}
@@ -111,7 +116,7 @@ class Screening:
         batch = [seed for contest in contests for seed in contest.seeds]
         while batch := batch + [c for search in searches for c in search.propose(self._times)]:
             self.screen(batch)
-            self._gpu.experience.learn(self.problem, self.timings())
+            self._gpu.history.learn(self.problem, self.timings())
             batch = []
 
     def screen(self, candidates: Iterable[Candidate], *, again: bool = False) -> None:
@@ -139,7 +144,7 @@ class Screening:
                 with gpu.locked() as bench:
                     verdict = bench.screen(built, hopeless_us)
                 self.trials[each.candidate] = built
-            self._entries.append(Entry(self._phase, each.candidate, verdict))
+            self._entries.append(TrialRecord(self._phase, each.candidate, verdict))
             self._learn(each.candidate, verdict)
             wanted.remove(each.candidate)
         if wanted:
@@ -147,7 +152,7 @@ class Screening:
 
     def record(self, phase: str, candidate: Candidate, verdict: Verdict) -> None:
         """Logs a later trial. A failure takes the candidate out of the race."""
-        self._entries.append(Entry(phase, candidate, verdict))
+        self._entries.append(TrialRecord(phase, candidate, verdict))
         if not verdict.passed:
             self._learn(candidate, verdict)
 
@@ -172,7 +177,7 @@ class Screening:
         opaque = {f: pool for f, pool in contest.pools.items() if pool and not pool[0].tile}
         leaders = [e.candidate for pool in opaque.values() for e in pool[: contest.max_timed]]
         pools = {f: pool for f, pool in contest.pools.items() if f not in opaque}
-        guided = strategy.Guided(self.problem, pools, self._gpu.experience, contest.max_timed)
+        guided = strategy.Guided(self.problem, pools, self._gpu.history, contest.max_timed)
         return _Search(guided, leaders, contenders)
 
     def _hopeless_us(self, candidate: Candidate) -> float:

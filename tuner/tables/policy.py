@@ -63,8 +63,8 @@ def time_flaw(row: Row) -> Flaw | None:
     time_us = row.time_us
     if time_us is None:
         return Flaw(FlawKind.BAD_TIME, f"us is '{row['us'][:80]}', which is no measurement")
-    if time_us < ROOFLINE_MARGIN * (least_us := min_time_us(row)):
-        message = f"{time_us:g} us is under the {least_us:.1f} us that the roofline allows"
+    if time_us < ROOFLINE_MARGIN * (min_us := min_time_us(row)):
+        message = f"{time_us:g} us is under the {min_us:.1f} us that the roofline allows"
         return Flaw(FlawKind.IMPOSSIBLE_TIME, message)
     return None
 
