@@ -7,7 +7,7 @@ from tests.shapes.support import document, refusal, write
 from tuner import dtypes
 from tuner.ops.attention import Attention
 from tuner.ops.norm import Norm
-from tuner.shapes import builtin
+from tuner.shapes.config import builtin_names
 from tuner.shapes.shape import ABSORBED, Options
 from tuner.shapes.sources import load_shapes
 
@@ -111,7 +111,7 @@ def test_experts_are_split_or_spread(name, options, expected):
     ],
 )
 def test_a_built_in_model_adds_up_to_its_published_size(name, billions):
-    assert name in builtin.names()
+    assert name in builtin_names()
     weights = 0
     for layer, shape in layers(name).items():
         p = shape.problem

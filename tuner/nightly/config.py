@@ -16,7 +16,7 @@ from tuner.kernels.registry import parse_backends
 from tuner.ops import OPS, scaling
 from tuner.search.request import Mode
 from tuner.search.summary import DEFAULT_SLOWDOWN
-from tuner.shapes import builtin, hub
+from tuner.shapes.config import builtin_config, is_hub_id
 from tuner.shapes.shape import Options, parse_server, parse_tokens, parse_tp
 
 MAX_CONFIG_BYTES = 2**20
@@ -124,7 +124,7 @@ def _source(entry: dict[str, Any], key: str, path: Path, place: str) -> Source:
     if not (name := found.pop(key, "")):
         raise TuneError(f'{place} has no {key}; add {key} = "..."')
     beside = path.parent.absolute() / paths.expanded(name)
-    is_named = key == "name" and (builtin.find(name) or hub.is_model_id(name))
+    is_named = key == "name" and (builtin_config(name) or is_hub_id(name))
     location = name if is_named and not (beside / "config.json").exists() else str(beside)
     settings = {setting: found.pop(setting) for setting in _SOURCE_SETTINGS if setting in found}
     return Source(location, Options(**found), place, **settings)

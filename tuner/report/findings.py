@@ -18,8 +18,7 @@ from tuner.tables.reading import bulk
 from tuner.tables.row import Row
 from tuner.tables.store import DeviceKey, Kind
 from tuner.tabletools import sections
-from tuner.tabletools.across import device_name
-from tuner.tabletools.comparison import compare
+from tuner.tabletools.diff import compare, device_name
 from tuner.tabletools.sections import Record, Section
 from tuner.tabletools.sources import read_sources
 from tuner.tabletools.timings import geomean, numbers, roofline_us, shape_names, timings

@@ -1,13 +1,19 @@
-"""A Hugging Face `config.json`, read field by field so that an error names the field."""
+"""A model's `config.json`, from a file, from `shapes/` or from the Hugging Face Hub.
 
+It is read field by field, so that an error names the field.
+"""
+
+import contextlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tuner import values
+from tuner import csvfile, paths, values
 from tuner.errors import TuneError
 from tuner.files import read_json_object
+from tuner.settings import is_offline
 
 CONFIG_FILE = "config.json"
 # ModelOpt describes its quantisation in a file beside the config.
@@ -15,6 +21,8 @@ QUANTISATION_FILE = "hf_quant_config.json"
 # Quantised models list every excluded module, which comes to a few MiB.
 MAX_CONFIG_BYTES = 32 * 2**20
 _TEXT_SECTIONS = ("thinker_config", "text_config", "language_config", "llm_config")
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_FILE_ENDINGS = (".json", ".csv", ".tsv", ".log", ".txt", ".out", ".err", ".gz", ".yaml", ".yml")
 
 
 @dataclass(frozen=True)
@@ -91,3 +99,51 @@ def read_config(path: Path) -> Config:
 
 def _read(path: Path) -> Config:
     return Config(read_json_object(path, MAX_CONFIG_BYTES, "give the model's own file"), str(path))
+
+
+def builtin_names() -> list[str]:
+    return sorted(path.stem for path in paths.SHAPES.glob("*.json"))
+
+
+def builtin_config(name: str) -> Config | None:
+    """`DeepSeek_V3` is `deepseek-v3`."""
+    for known in builtin_names():
+        config = read_config(paths.SHAPES / f"{known}.json")
+        if csvfile.fold(name) in map(csvfile.fold, [known, *config.items("aliases")]):
+            return replace(config, place=known)
+    return None
+
+
+def is_hub_id(name: str) -> bool:
+    """`owner/model`. What could be a mistyped path is never sent to the Hub."""
+    is_path = name.lower().endswith(_FILE_ENDINGS) or not _HUB_ID.fullmatch(name)
+    return not (is_path or Path(name).parent.exists())
+
+
+def hub_config(model_id: str) -> Config:
+    """Fetches no weights. The Hub's own cache is all that `--offline` allows."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    def fetch(name: str) -> Path:
+        # The client calls the Hub even when it is told to use local files only.
+        found = (try_to_load_from_cache if is_offline() else hf_hub_download)(model_id, name)
+        if not isinstance(found, str):
+            raise errors.LocalEntryNotFoundError(name)
+        return Path(found)
+
+    try:
+        path = fetch(CONFIG_FILE)
+        with contextlib.suppress(errors.EntryNotFoundError):
+            fetch(QUANTISATION_FILE)  # it lands beside the config
+    except (OSError, ValueError) as error:
+        if is_offline():
+            cause = "it is not in the cache, and --offline forbids fetching it"
+        elif isinstance(error, errors.GatedRepoError):
+            cause = "it is gated; accept its terms on the Hub, and set HF_TOKEN"
+        else:
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise TuneError(
+            f"{model_id} is no file, and Hugging Face gave no config for it: {cause}; "
+            f"check the name, or give the path of its {CONFIG_FILE}"
+        ) from None
+    return replace(read_config(path), place=model_id)

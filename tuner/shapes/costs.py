@@ -1,18 +1,20 @@
-"""How long one call takes today and with our tables, and how well that is known."""
+"""How long one call takes today and with our tables, and which calls make a forward pass."""
 
 import bisect
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tuner.devices import Device, describe
+from tuner.grouping import grouped
 from tuner.ops.problem import Problem
-from tuner.shapes.shape import Shape
+from tuner.shapes.shape import EXPANDED, FIRST_GPU, MAX_SEQUENCES, Shape
 from tuner.tables.lookup import Tables
 from tuner.tables.policy import is_other_card, trusted_us
 from tuner.tables.row import Row
-from tuner.values import StrEnum
+from tuner.values import StrEnum, next_power_of_two
 
 
 class Basis(StrEnum):
@@ -128,3 +130,48 @@ def _scale(row: Row, problem: Problem, device: Device) -> float:
     """How much longer the problem takes here than the row's size took where it was timed."""
     timed_on = describe(*row.device_key, row["card"]) if is_other_card(row, device) else device
     return typical_us(problem, device) / typical_us(problem.resized(row.problem.size), timed_on)
+
+
+def is_counted(shape: Shape) -> bool:
+    """False for a shape that only takes another's place, in a short prefill or on the first GPU.
+
+    A batch of up to `MAX_SEQUENCES` tokens is taken to be decoding, one token for each sequence.
+    """
+    is_short_prefill = shape.layer == EXPANDED and shape.problem.size <= MAX_SEQUENCES
+    return not (is_short_prefill or shape.layer.endswith(FIRST_GPU))
+
+
+def passes(shapes: Sequence[Shape], *, is_bucketed: bool) -> dict[int, list[Shape]]:
+    """The shapes that run at each token count, the smallest count first.
+
+    Args:
+        shapes: Those of one workload.
+        is_bucketed: A shape also stands for the smaller sizes down to the last power of two, as
+            in a list: its MoE layer at 64 tokens belongs with its GEMMs at 48.
+    """
+    by_size = grouped(sorted(shapes, key=_size), _size)
+    if is_bucketed:
+        by_series = grouped(sorted(shapes, key=_size), lambda s: (s.problem.op, s.problem.series))
+        by_size = {
+            tokens: [shape for series in by_series.values() for shape in _at(series, tokens)]
+            for tokens in by_size
+        }
+    counted = {tokens: list(filter(is_counted, same)) for tokens, same in by_size.items()}
+    return {tokens: same for tokens, same in counted.items() if same}
+
+
+def _at(series: list[Shape], tokens: int) -> list[Shape]:
+    place = bisect.bisect_left(series, tokens, key=_size)
+    return [
+        shape if _size(shape) == tokens else _resized(shape, tokens)
+        for shape in series[place : place + 1]
+        if _size(shape) <= next_power_of_two(tokens)
+    ]
+
+
+def _resized(shape: Shape, tokens: int) -> Shape:
+    return replace(shape, problem=shape.problem.resized(tokens), profiled_us=None)
+
+
+def _size(shape: Shape) -> int:
+    return shape.problem.size

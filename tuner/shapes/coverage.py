@@ -11,9 +11,8 @@ import pandas as pd
 from tuner.aiter.lookup import AiterTables, AiterTier
 from tuner.devices import Device
 from tuner.grouping import grouped
-from tuner.shapes.costs import Cost, cost_of
+from tuner.shapes.costs import Cost, cost_of, is_counted
 from tuner.shapes.obstacles import Obstacle, obstacle_to
-from tuner.shapes.passes import is_counted
 from tuner.shapes.shape import MAX_SEQUENCES, Shape, buckets_of, distinct, in_bucket, series_title
 from tuner.tables.lookup import Tables, Tier, reach
 from tuner.tables.row import Row

@@ -12,9 +12,8 @@ from tuner.aiter.install import Install
 from tuner.aiter.lookup import AiterTables
 from tuner.devices import Device
 from tuner.errors import TuneError
-from tuner.shapes.costs import Basis, Kernel
+from tuner.shapes.costs import Basis, Kernel, passes
 from tuner.shapes.coverage import find
-from tuner.shapes.passes import passes
 from tuner.shapes.shape import MAX_SEQUENCES, Shape, series_title, series_words
 from tuner.shapes.sources import Source, Workload
 from tuner.tables.lookup import Tables

@@ -9,24 +9,26 @@ from tuner.grouping import grouped
 from tuner.ops.moe import Moe
 from tuner.ops.norm import Norm
 from tuner.ops.problem import Problem
-from tuner.shapes import blocks, feed_forward, mixers, servers
+from tuner.shapes import architectures, blocks
 from tuner.shapes.architectures import Architecture, architecture_of, class_defaults, unknown_fields
+from tuner.shapes.blocks import FROM_A_LOG, Calls, Layer
 from tuner.shapes.config import Config
-from tuner.shapes.layer import Calls, Layer
 from tuner.shapes.quantisation import Quantisation
 from tuner.shapes.shape import ABSORBED, DEFAULT_OPS, MAX_SEQUENCES, Note, Options, Shape
 from tuner.values import round_up
 
 VOCABULARY_PADDING = 64
+# From this many tokens on, AITER quantises the activations that meet MXFP4 weights.
+MIN_QUANTISED_TOKENS = 256
 
 _DERIVED = {
-    blocks.ATTENTION: mixers.attention,
-    blocks.LATENT_ATTENTION: mixers.latent_attention,
-    blocks.DELTA_NET: mixers.delta_net,
-    blocks.MAMBA: mixers.mamba,
-    blocks.MAMBA_2: mixers.mamba_2,
-    blocks.DENSE: feed_forward.dense,
-    blocks.EXPERTS: feed_forward.experts,
+    architectures.ATTENTION: blocks.attention,
+    architectures.LATENT_ATTENTION: blocks.latent_attention,
+    architectures.DELTA_NET: blocks.delta_net,
+    architectures.MAMBA: blocks.mamba,
+    architectures.MAMBA_2: blocks.mamba_2,
+    architectures.DENSE: blocks.dense,
+    architectures.EXPERTS: blocks.experts,
 }
 # These have a row for each sequence, and not for each token.
 _PER_SEQUENCE = ("lm_head", *ABSORBED)
@@ -78,23 +80,43 @@ def model_shapes(
     ]
 
 
+def with_activations(moe: Moe, options: Options) -> Moe:
+    """With the type that AITER's `fused_moe` gives the activations for this batch and GPU.
+
+    Only MXFP4 weights leave it a choice. `moe` has the type that the checkpoint asks for.
+    """
+    if moe.weight_dtype != "fp4":
+        return moe
+    is_native = "fp4" in options.device().architecture.flops_per_clock
+    is_small = moe.tokens < MIN_QUANTISED_TOKENS
+    if moe.activation == "situv2":
+        dtype = moe.out_dtype
+    elif moe.dtype == "fp4":
+        dtype = moe.out_dtype if moe.activation == "swiglu" and is_small else "fp4"
+    else:
+        dtype = "fp8" if is_native and (moe.dtype == "fp8" or not is_small) else moe.out_dtype
+    return replace(moe, dtype=dtype)
+
+
 def _forward(whole: Layer) -> Calls:
     config, architecture = whole.config, whole.architecture
-    for index in range(blocks.layer_count(config)):
-        layer = replace(whole, index=index, config=blocks.config_at(config, architecture, index))
-        for place, block in enumerate(blocks.blocks(layer.config, architecture, index)):
+    for index in range(architectures.layer_count(config)):
+        layer = replace(
+            whole, index=index, config=architectures.config_at(config, architecture, index)
+        )
+        for place, block in enumerate(architectures.blocks_at(layer.config, architecture, index)):
             yield _norm(layer, residual=index > 0 or place > 0)
             if block in _DERIVED:
                 yield from _DERIVED[block](layer)
             else:
-                whole.leave_out(f"its {block.replace('_', ' ')}", mixers.FROM_A_LOG)
+                whole.leave_out(f"its {block.replace('_', ' ')}", FROM_A_LOG)
     yield _norm(whole, residual=True)
     if config.has("vocab_size"):
         share = -(-round_up(config.size("vocab_size"), VOCABULARY_PADDING) // whole.tp)
         yield from whole.linear("lm_head", share, whole.hidden, bias=architecture.lm_head_bias)
     for encoder in ("vision", "audio"):
         if config.has(f"{encoder}_config"):
-            whole.leave_out(f"its {encoder} encoder", mixers.FROM_A_LOG)
+            whole.leave_out(f"its {encoder} encoder", FROM_A_LOG)
 
 
 def _norm(layer: Layer, *, residual: bool) -> tuple[str, Problem]:
@@ -114,7 +136,7 @@ def _assumptions(config: Config, *, is_known: bool) -> Iterable[str]:
 
 def _served(problem: Problem, size: int, options: Options) -> Problem:
     problem = problem.resized(size)
-    return servers.with_activations(problem, options) if isinstance(problem, Moe) else problem
+    return with_activations(problem, options) if isinstance(problem, Moe) else problem
 
 
 def _label(calls: Iterable[tuple[str, Problem]]) -> str:

@@ -14,10 +14,18 @@ from tuner.aiter.lookup import AiterTables
 from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.ops.moe import Moe
-from tuner.shapes import builtin, hub, lists, logs, servers, traces
+from tuner.shapes import lists, logs, traces
 from tuner.shapes.buckets import Bucketing, served_between
-from tuner.shapes.config import CONFIG_FILE, Config, read_config
-from tuner.shapes.model import model_shapes
+from tuner.shapes.config import (
+    CONFIG_FILE,
+    Config,
+    builtin_config,
+    builtin_names,
+    hub_config,
+    is_hub_id,
+    read_config,
+)
+from tuner.shapes.model import model_shapes, with_activations
 from tuner.shapes.shape import DEFAULT_TOKENS, Buckets, Note, Options, Server, Shape, distinct
 from tuner.tabletools.sources import read_sources
 
@@ -117,9 +125,9 @@ def load_workloads(
 def classify(path: Path) -> Source:
     # A checkpoint's folder often has its model's name, and may be quantised otherwise.
     is_own = any(map(os.path.isfile, (path, path / CONFIG_FILE)))
-    if not is_own and builtin.find(str(path)):
+    if not is_own and builtin_config(str(path)):
         return Source.NAME
-    if hub.is_model_id(str(path)):
+    if is_hub_id(str(path)):
         return Source.HUB
     try:
         if path.is_dir():
@@ -130,7 +138,7 @@ def classify(path: Path) -> Source:
     except OSError as error:
         raise TuneError(
             f"cannot read {path}: {error.strerror}; name a config.json, a log, a trace, a shape "
-            f"list, a Hugging Face id, or one of {', '.join(builtin.names())}"
+            f"list, a Hugging Face id, or one of {', '.join(builtin_names())}"
         ) from None
     return _classify_file(path.suffix.lower(), logs.head(path))
 
@@ -179,8 +187,8 @@ def _load(
 
 def _config(path: Path, kind: Source) -> Config:
     if kind is Source.HUB:
-        return hub.fetch_config(str(path))
-    config = builtin.find(str(path)) if kind is Source.NAME else None
+        return hub_config(str(path))
+    config = builtin_config(str(path)) if kind is Source.NAME else None
     return config or read_config(path / CONFIG_FILE if path.is_dir() else path)
 
 
@@ -213,7 +221,7 @@ def _traced(shapes: list[Shape], options: Options, bucketing: Bucketing) -> list
     for shape in shapes:
         problem, size = shape.problem, shape.problem.size
         if isinstance(problem, Moe):
-            problem = servers.with_activations(problem, options)
+            problem = with_activations(problem, options)
         sizes = {size} if options.buckets is Buckets.NONE else bucketing.covering(problem, {size})
         for moved in options.tokens or sizes:
             together[bucketing.reachable(Shape(problem), moved).problem].append(shape)

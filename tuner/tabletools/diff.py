@@ -1,18 +1,98 @@
-"""What changed between two sets of rows on the same device."""
+"""What differs between two tables or folders.
+
+Rows of one device can regress. Two devices are only set side by side, since one may well be slower.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from tuner.devices import ARCHITECTURES, describe
+from tuner.errors import TuneError
+from tuner.grouping import grouped
+from tuner.kernels import registry
 from tuner.tables.policy import card_name
+from tuner.tables.reading import bulk
 from tuner.tables.row import Row
+from tuner.tables.store import DeviceKey, Kind
 from tuner.tabletools.sections import Record, Section, records
-from tuner.tabletools.timings import geomean, joined, numbers, shape_names
+from tuner.tabletools.sources import read_sources
+from tuner.tabletools.timings import geomean, joined, numbers, roofline_us, shape_names
 from tuner.values import StrEnum
 
 MIN_NOISE = 0.02
 """Two runs of one kernel differ by about this much, however steady each was."""
+
+
+_SIDES = ("old", "new")
+_TILE = ("MPerBlock", "NPerBlock", "KPerBlock")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    sections: list[Section]
+    """Each is one device against itself, or one against another."""
+    regressions: int = 0
+
+    def document(self) -> dict[str, object]:
+        return {"regressions": self.regressions, "sections": [s.document() for s in self.sections]}
+
+
+@bulk()
+def compare(
+    old: Path,
+    new: Path,
+    *,
+    devices: tuple[DeviceKey | None, DeviceKey | None] = (None, None),
+    regression_share: float | None = None,
+) -> Comparison:
+    """Compares each device with itself or, if the sides have none in common, with the others.
+
+    Args:
+        old: A table or a folder of them, ours or AITER's.
+        new: The same.
+        devices: The only device to take from each side.
+        regression_share: The slowdown that counts as a regression, such as 0.03.
+
+    Raises:
+        TuneError: If a side cannot be read, or lacks the device that is asked for.
+    """
+    before, after = _by_device(old, devices[0]), _by_device(new, devices[1])
+    if before and after and not before.keys() & after.keys():
+        pairs = [_across(before[a], after[b]) for a in sorted(before) for b in sorted(after)]
+        return Comparison([pair for pair in pairs if pair.summary["shared"]] or pairs)
+    sections, regressions = [], 0
+    for device in sorted(before | after):
+        rows = before.get(device, []), after.get(device, [])
+        cards = [{*_cards_of(side)} for side in rows]
+        if all(cards) and not cards[0] & cards[1]:
+            sections.append(_across(*rows))
+            continue
+        frame = diff(*rows, regression_share)
+        sections.append(_changes(_name(device), frame))
+        regressions += int(frame.regressed.sum())
+    return Comparison(sections, regressions)
+
+
+def _by_device(path: Path, only: DeviceKey | None) -> dict[DeviceKey, list[Row]]:
+    """The measured rows; predictions only where there is nothing else."""
+    sources = read_sources([path])
+    if not sources.tables:
+        raise TuneError(f"{path} holds no tuned table; name a results folder or a tuned CSV")
+    kinds = {table.kind for table in sources.tables}
+    rows = sources.rows(next(kind for kind in Kind if kind in kinds))
+    found = grouped(rows, lambda row: row.device_key)
+    if only and only not in found:
+        others = ", ".join(map(_name, sorted(found))) or "none"
+        raise TuneError(f"{path} has no rows for {_name(only)}; its devices are: {others}")
+    return {only: found[only]} if only else found
+
+
+def _name(device: DeviceKey) -> str:
+    return f"{device[0]}:{device[1]}"
 
 
 class Verdict(StrEnum):
@@ -79,7 +159,7 @@ def diff(old: Sequence[Row], new: Sequence[Row], slowdown: float | None = None) 
     )
 
 
-def section(title: str, frame: pd.DataFrame) -> Section:
+def _changes(title: str, frame: pd.DataFrame) -> Section:
     """Of a `diff`. Rows that are within noise and keep their kernel are only counted."""
     counts, mean = frame.verdict.value_counts(sort=False).to_dict(), geomean(frame.speedup)
     sentence = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items() if count)
@@ -116,3 +196,84 @@ def _noise(frame: pd.DataFrame) -> "pd.Series[float]":
     old, new = (numbers(frame[side], "noise") for side in ("old_row", "new_row"))
     together = np.hypot(np.where(old < 1, old, 0), np.where(new < 1, new, 0))
     return pd.Series(together, index=frame.index)
+
+
+def _across(old: Sequence[Row], new: Sequence[Row]) -> Section:
+    """Each argument holds the rows of one device. The shapes that both have come first."""
+    frame = joined(old, new)
+    has_old, has_new = frame.old_row.notna(), frame.new_row.notna()
+    table = pd.DataFrame(
+        {
+            "coverage": np.select([~has_new, ~has_old], ["only old", "only new"], "both"),
+            "shape": shape_names(frame, frame.old_row.fillna(frame.new_row)),
+            "old_us": frame.old_us,
+            "new_us": frame.new_us,
+            "speedup": (frame.old_us / frame.new_us).round(4),
+        }
+    )
+    rows = {side: frame[f"{side}_row"].dropna() for side in _SIDES}
+    for side in _SIDES:
+        table[f"{side}_tile"] = pd.Series(_tiles(rows[side].tolist()), index=rows[side].index)
+    for side in _SIDES:
+        least_us = pd.Series(roofline_us(rows[side]), index=rows[side].index)
+        table[f"{side}_roofline_share"] = (least_us / frame[f"{side}_us"]).round(4)
+    shared = table[has_old & has_new]
+    shares = [shared[f"{side}_roofline_share"].dropna() for side in _SIDES]
+    old_share, new_share = (float(each.median()) if len(each) else None for each in shares)
+    summary: Record = {
+        "shared": len(shared),
+        "only_old": int((~has_new).sum()),
+        "only_new": int((~has_old).sum()),
+        "same_tile": int((shared.old_tile == shared.new_tile).sum()),
+        "geomean_speedup": geomean(shared.speedup),
+        "old_median_roofline_share": old_share,
+        "new_median_roofline_share": new_share,
+    }
+    first, second = cards = device_name(old), device_name(new)
+    keys = [f"{rows[0].gfx}:{rows[0].cu_num}" for rows in (old, new)]
+    if first == second:
+        first, second = keys
+    sentence = (
+        f"{len(shared):,} shapes on both, {summary['same_tile']:,} of them with the same tile; "
+        f"{summary['only_old']:,} only on {first}, {summary['only_new']:,} only on {second}."
+    )
+    if speedup := summary["geomean_speedup"]:
+        sentence += f" {second} runs them at {speedup:.2f} times the speed (geomean)."
+    if old_share and new_share:
+        sentence += f" Median share of the roofline: {old_share:.0%} and {new_share:.0%}."
+    title = " and ".join(f"{card} ({key})" for card, key in zip(cards, keys, strict=True))
+    ordered = table.iloc[np.argsort(2 * ~has_old + ~has_new, kind="stable")]
+    return Section(title, summary, sentence, records(ordered), {"old": first, "new": second})
+
+
+def _cards_of(rows: Sequence[Row]) -> list[str]:
+    """The models that the rows say they were timed on."""
+    return sorted({card_name(card) for card in {row["card"] for row in rows} if card})
+
+
+def device_name(rows: Sequence[Row]) -> str:
+    """The cards of one device's rows or, where they name none, the usual card with that key."""
+    gfx, cu_num = rows[0].device_key
+    usual = describe(gfx, cu_num).card if gfx in ARCHITECTURES else gfx
+    return " and ".join(_cards_of(rows)) or usual
+
+
+def _tiles(rows: Sequence[Row]) -> list[str]:
+    """Each kernel is looked at once, however many rows have it."""
+    tiles = {name: _tile(row) for name, row in {row["kernelName"]: row for row in rows}.items()}
+    return [tiles[row["kernelName"]] or row["backend"] for row in rows]
+
+
+def _tile(row: Row) -> str:
+    """M x N x K of each stage, if the kernel's family can say."""
+    if row.gfx not in ARCHITECTURES:
+        return ""
+    problem, device, candidate = row.problem, describe(*row.device_key), row.candidate
+    if not (family := registry.find_family(problem, device, candidate)):
+        return ""
+    columns = family.tile_columns(problem, candidate)
+    stages = [[columns.get(name + stage) for name in _TILE] for stage in ("", "1", "2")]
+    if not columns and not family.objection(problem, device, candidate):
+        described = family.describe(problem, device, [candidate])
+        stages = [[round(2**size) for size in entry.tile[:-1]] for entry in described]
+    return "+".join("x".join(map(str, sizes)) for sizes in stages if all(sizes))

@@ -41,7 +41,7 @@ def command(
       tune diff last-night results --fail-on-regression 3%
       tune diff results results --target mi300x --against mi355x
     """
-    from tuner.tabletools import comparison, sections
+    from tuner.tabletools import diff, sections
 
     if against and not target:
         raise click.UsageError("--against names NEW's device; name OLD's with --target")
@@ -51,7 +51,7 @@ def command(
     first, second = (
         devices.parse_target(t).key if t else None for t in (target, against or target)
     )
-    found = comparison.compare(old, new, devices=(first, second), regression_share=share)
+    found = diff.compare(old, new, devices=(first, second), regression_share=share)
     limit = None if show_all else SHOWN_ROWS
     if as_json or style == "json":
         options.print_json(found.document())
