@@ -2,7 +2,7 @@
 
 from tests.shapes.support import aiter, document, miss, write
 from tuner.aiter.install import Install
-from tuner.shapes import buckets
+from tuner.shapes import lookups
 from tuner.shapes.shape import Options
 from tuner.shapes.sources import load_shapes
 
@@ -40,7 +40,7 @@ def test_an_installed_aiter_counts_without_being_named(monkeypatch):
             if s.problem.op == "gemm" and s.problem.N == 512 < s.problem.K
         ]
 
-    monkeypatch.setattr(buckets, "installed", lambda: None)
+    monkeypatch.setattr(lookups, "installed", lambda: None)
     assert (sizes("deepseek-v3", tp=8), sizes(log)) == (POWERS, [64])
-    monkeypatch.setattr(buckets, "installed", lambda: Install.at(aiter([48])))
+    monkeypatch.setattr(lookups, "installed", lambda: Install.at(aiter([48])))
     assert (sizes("deepseek-v3", tp=8), sizes(log)) == (sorted([*POWERS, 48]), [48, 64])

@@ -161,6 +161,13 @@ def test_coverage_says_when_a_log_is_of_another_gpu(tune):
     log = write("server.log", f"[fused_moe] using 2stage default for ('gfx950', 256, {MOE_KEY}) ")
     assert "a GPU with 256 CUs" in tune("coverage --target mi300x", log).stderr
     assert not tune("coverage --target mi355x", log).stderr
+    assert tune("coverage", log).stdout.startswith("On gfx950_cu256")
+
+
+@pytest.mark.parametrize(("ending", "space"), [("\r", " "), ("\r\n", " "), ("\n", "\xa0")])
+def test_line_ends_and_copied_spaces_hide_no_shape(ending, space):
+    Path("server.log").write_bytes(ending.join(LINES).replace(" ", space).encode())
+    assert set(exact("server.log")) == set(LINES.values())
 
 
 def test_flags_name_the_family_only_where_a_line_does_not(tune):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,6 @@ from tuner.ops import OPS, scaling
 from tuner.shapes.shape import DEFAULT_OPS, Options, parse_server, parse_tokens, parse_tp
 
 if TYPE_CHECKING:
-    from tuner.aiter.install import Install
     from tuner.aiter.lookup import AiterTables
     from tuner.tabletools.catalogue import Catalogue
 
@@ -79,11 +78,27 @@ def source_flags(function: Any) -> Any:
     return function
 
 
-def take_source_options(arguments: dict[str, Any], **settings: Any) -> Options:
-    """Removes the source flags from `arguments`. The target, which it leaves, gives the device."""
+def take_source_options(
+    arguments: dict[str, Any], recordings: Sequence[str] = (), **settings: Any
+) -> Options:
+    """Removes the source flags from `arguments`, and leaves the target.
+
+    Without a target, the device is the GPU that the logs and traces among `recordings` name, and
+    else this machine's.
+    """
     predicted = DEFAULT_TARGET if arguments.get("mode") == "predict" else None
-    where = arguments.get("target") or predicted, arguments.get("ray")
-    settings.setdefault("device", functools.cache(lambda: default_device(*where)))
+    target, ray = arguments.get("target") or predicted, arguments.get("ray")
+
+    def device() -> Device:
+        from tuner.shapes.sources import recorded_on
+
+        usual, named = default_device(target, ray), None if target else recorded_on(recordings)
+        if not named or named.key == usual.key:
+            return usual
+        note(f"Answering for {named.card} ({named.folder}), as recorded; --target names another.")
+        return named
+
+    settings.setdefault("device", functools.cache(device))
     given = {field.name: arguments.pop(field.name, None) for field in dataclasses.fields(Options)}
     return Options(**{name: value for name, value in given.items() if value is not None} | settings)
 
@@ -98,13 +113,6 @@ def open_tables(
     install = Install.at(aiter) if aiter else None
     ours = Catalogue(results, default_device(target))
     return ours, AiterTables(install, ours) if install else None
-
-
-def chosen_install(aiter: Path | None) -> "Install | None":
-    """The AITER that `--aiter` names, else the one that is installed."""
-    from tuner.aiter.install import Install, installed
-
-    return Install.at(aiter) if aiter else installed()
 
 
 def note(text: str) -> None:

@@ -6,25 +6,25 @@ from pathlib import Path
 import pandas as pd
 
 from tuner import paths
-from tuner.aiter.install import Install, installed
 from tuner.devices import Device
 from tuner.shapes import tuned_models
-from tuner.shapes.estimate import Estimate, estimate, open_lookups
+from tuner.shapes.estimate import Estimate, estimate
+from tuner.shapes.lookups import open_lookup
 from tuner.shapes.shape import MAX_SEQUENCES
 from tuner.shapes.sources import Workload
 from tuner.tabletools.sections import Record, Section, records
 
 
 def estimates_on(
-    results: Path, device: Device, install: Install | None, named: Iterable[Workload] = ()
+    results: Path, device: Device, aiter: Path | None, named: Iterable[Workload] = ()
 ) -> list[Estimate]:
     """For the workloads that are named, else for those that the folder was tuned for.
 
     Each keeps the token counts at which a row serves it, and one without any is left out.
     """
-    lookups = open_lookups(results, device, install)
+    lookup = open_lookup(results, device, aiter, prefers_aiter=True)
     workloads = (w for w in named or tuned_models.recall(results, device) if w.runs_on(device))
-    found = (estimate(workload, *lookups).where_tuned() for workload in workloads)
+    found = (estimate(workload, lookup).where_tuned() for workload in workloads)
     return [each for each in found if len(each.layers)]
 
 
@@ -32,7 +32,7 @@ def opening(results: Path | None, devices: Iterable[Device]) -> list[Section]:
     """The savings of a folder's models, for the top of a summary, if there are any."""
     folder = paths.results_dir(results)
     known = devices if folder.is_dir() else ()
-    estimates = [found for device in known for found in estimates_on(folder, device, installed())]
+    estimates = [found for device in known for found in estimates_on(folder, device, None)]
     return [savings(estimates)] if estimates else []
 
 

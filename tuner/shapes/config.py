@@ -141,7 +141,7 @@ def hub_config(model_id: str) -> Config:
         elif isinstance(error, errors.GatedRepoError):
             cause = "it is gated; accept its terms on the Hub, and set HF_TOKEN"
         else:
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise TuneError(
             f"{model_id} is no file, and Hugging Face gave no config for it: {cause}; "
             f"check the name, or give the path of its {CONFIG_FILE}"

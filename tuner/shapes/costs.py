@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tuner.devices import Device, describe
 from tuner.grouping import grouped
 from tuner.ops.problem import Problem
+from tuner.shapes.lookups import Finding
 from tuner.shapes.shape import EXPANDED, FIRST_GPU, MAX_SEQUENCES, Shape
 from tuner.tables.lookup import Tables
 from tuner.tables.policy import is_other_card, trusted_us
@@ -71,14 +72,14 @@ def typical_us(problem: Problem, device: Device) -> float:
     return fixed_us + compute_us / compute + problem.traffic_bytes / device.bytes_per_us / memory
 
 
-def cost_of(shape: Shape, serving: Row | None, tables: Tables) -> Cost:
-    """The times of a shape.
+def cost_of(finding: Finding, tables: Tables) -> Cost | None:
+    """The times of a shape, or None for a type that the device lacks.
 
-    Args:
-        shape: As it runs on the tables' device.
-        serving: The measured row that lookup picks for it, ours or AITER's.
-        tables: Ours. A row that serves nothing still knows what its rivals took.
+    A row of the tables that serves nothing still knows what its rivals took.
     """
+    shape, serving = finding.shape, finding.row if finding.is_covered else None
+    if shape.problem.dtype not in tables.device.architecture.flops_per_clock:
+        return None
     if serving and not serving.is_imported:
         return _of_own_row(shape, serving, tables.device)
     problem, device = shape.problem, tables.device

@@ -1,49 +1,21 @@
 """Which tier serves each of a workload's shapes, and what to tune so that rows serve them all."""
 
 import functools
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
-from tuner.aiter.lookup import AiterTables, AiterTier
 from tuner.devices import Device
 from tuner.grouping import grouped
-from tuner.shapes.costs import Cost, cost_of, is_counted
-from tuner.shapes.obstacles import Obstacle, obstacle_to
-from tuner.shapes.shape import MAX_SEQUENCES, Shape, buckets_of, distinct, in_bucket, series_title
-from tuner.tables.lookup import Tables, Tier, reach
-from tuner.tables.row import Row
-from tuner.tables.store import Kind
-from tuner.tabletools.catalogue import Catalogue
+from tuner.shapes.costs import cost_of, is_counted
+from tuner.shapes.lookups import Finding, Lookup, Obstacle
+from tuner.shapes.shape import MAX_SEQUENCES, Shape, distinct, in_bucket, series_title
+from tuner.tables.lookup import Tables
 from tuner.tabletools.explain import abridged, hints
 
-_COVERING = {
-    *(tier for tier in Tier if tier.is_measured),
-    *(AiterTier.OURS, AiterTier.SHIPPED, AiterTier.SHADOWED),
-}
-
-
-@dataclass(frozen=True, slots=True)
-class Finding:
-    """What lookup does with one shape."""
-
-    shape: Shape
-    tier: Tier | AiterTier
-    row: Row | None = None
-    remark: str = ""
-
-    @property
-    def is_covered(self) -> bool:
-        return self.tier in _COVERING
-
-    def cost(self, tables: Tables) -> Cost | None:
-        """None for a type that the device lacks."""
-        if self.shape.problem.dtype not in tables.device.architecture.flops_per_clock:
-            return None
-        return cost_of(self.shape, self.row if self.is_covered else None, tables)
+MAX_REMARKS = 3
 
 
 @dataclass(frozen=True)
@@ -51,12 +23,12 @@ class SeriesCoverage:
     """The shapes that differ only along their axis."""
 
     findings: list[Finding]
-    obstacle: Obstacle | None
+    obstacle: Obstacle | None = None
     """Why no tuning can give this lookup a row."""
-    missing: list[Shape]
+    missing: Sequence[Shape] = ()
     """The buckets to tune."""
-    other_devices: list[str]
-    near: list[str]
+    other_devices: Sequence[str] = ()
+    near: Sequence[str] = ()
 
     def lines(self, device: Device) -> Iterator[str]:
         first = self.findings[0].shape
@@ -64,8 +36,8 @@ class SeriesCoverage:
         yield series_title(first.problem) + f" ({first.layer})" * bool(first.layer)
         for tier, findings in grouped(self.findings, lambda finding: finding.tier).items():
             yield f"  {tier}: {axis}={abridged([f.shape.problem.size for f in findings])}"
-            if remark := next((f.remark for f in findings if f.remark), ""):
-                yield f"    {remark}"
+            remarks = dict.fromkeys(f.remark for f in findings if f.remark)
+            yield from (f"    {remark}" for remark in list(remarks)[:MAX_REMARKS])
         if self.obstacle:
             yield f"  {self.obstacle}"
         if self.missing:
@@ -151,64 +123,34 @@ class Coverage:
         shape = finding.shape
         # Each size of an MoE layer has to draw its own routing, and a log can hold thousands.
         bucket = replace(shape, problem=shape.problem.as_tuned(self.tables.device))
-        cost = replace(finding, shape=bucket).cost(self.tables)
+        cost = cost_of(replace(finding, shape=bucket), self.tables)
         return cost.tuned_us * shape.calls if cost and is_counted(shape) else 0
 
 
-def coverage(
-    shapes: Iterable[Shape], tables: Catalogue, aiter: AiterTables | None = None
-) -> Coverage:
-    """Looks each shape up as dispatch does or, with `aiter`, as AITER does. Nothing is built."""
-    as_run = distinct(replace(s, problem=s.problem.as_run(tables.device)) for s in shapes)
+def coverage(shapes: Iterable[Shape], lookup: Lookup) -> Coverage:
+    """Looks each shape up. Nothing is built."""
+    as_run = distinct(replace(s, problem=s.problem.as_run(lookup.device)) for s in shapes)
     by_series = grouped(as_run, lambda shape: (shape.problem.op, shape.problem.series))
-    return Coverage(tables, [_cover(same, tables, aiter) for same in by_series.values()])
+    return Coverage(lookup.tables, [_cover(same, lookup) for same in by_series.values()])
 
 
-def find(shape: Shape, tables: Tables, aiter: AiterTables | None) -> Finding:
-    return _in_aiter(shape, aiter) if aiter else _in_dispatch(shape, tables)
-
-
-def _cover(shapes: list[Shape], tables: Catalogue, aiter: AiterTables | None) -> SeriesCoverage:
+def _cover(shapes: list[Shape], lookup: Lookup) -> SeriesCoverage:
     shapes = sorted(shapes, key=lambda shape: shape.problem.size)
-    problem = shapes[0].problem
-    findings = [find(shape, tables, aiter) for shape in shapes]
-    missed = {f.shape.problem.size: f.shape for f in findings if not f.is_covered}
+    problem, tables = shapes[0].problem, lookup.tables
+    findings = [lookup.find(shape) for shape in shapes]
+    missed = {f.shape.problem.size: f.shape for f in findings if not (f.is_covered or f.is_settled)}
     if not missed:
-        return SeriesCoverage(findings, None, [], [], [])
-    obstacle = obstacle_to(problem, tables.device, aiter.install if aiter else None)
-    if obstacle and (aiter or obstacle.stops_tuning):
-        return SeriesCoverage(findings, obstacle, [], [], [])
-    if aiter and findings[0].tier is AiterTier.NO_TABLE:
-        return SeriesCoverage(findings, Obstacle("AITER has no table", False), [], [], [])
-    buckets = aiter.buckets(problem, missed) if aiter else buckets_of(missed)
+        return SeriesCoverage(findings)
+    if obstacle := next(filter(lookup.stops_at, lookup.obstacles(problem)), None):
+        return SeriesCoverage(findings, obstacle)
+    buckets = lookup.buckets(problem, missed)
     by_bucket = {bucket or size: missed[size] for size, bucket in buckets.items()}
     missing = [
         replace(s, problem=in_bucket(problem.resized(b))) for b, s in sorted(by_bucket.items())
     ]
-    if tables.series(problem.as_tuned(tables.device)):
-        return SeriesCoverage(findings, None, missing, [], [])
-    elsewhere = (aiter or tables).elsewhere(problem)
-    return SeriesCoverage(findings, None, missing, elsewhere, tables.near(problem))
-
-
-def _in_dispatch(shape: Shape, tables: Tables) -> Finding:
-    tuned = shape.problem.as_tuned(tables.device)
-    kinds = (Kind.MEASURED, Kind.PREDICTED)
-    rows = sum(1 for kind in kinds for _ in reach(tables.series(tuned, kind), tuned.size))
-    remark = ""
-    # The choices after the rows rank a whole space to name a default, which coverage never shows.
-    for choice in itertools.islice(tables.choices(shape.problem), rows):
-        if not choice.objection:
-            return Finding(shape, choice.tier, choice.row, remark)
-        remark = remark or f"passed over {choice.row and choice.row.place}: {choice.objection}"
-    return Finding(shape, Tier.HEURISTIC, remark=remark)
-
-
-def _in_aiter(shape: Shape, aiter: AiterTables) -> Finding:
-    answer = aiter.look_up(shape.problem)
-    row, hidden = answer.row, answer.shadowed
-    remark = f"{row.place} comes before {hidden.place}" if row and hidden else ""
-    return Finding(shape, answer.tier, row, remark)
+    if tables.series(problem.as_tuned(lookup.device)):
+        return SeriesCoverage(findings, None, missing)
+    return SeriesCoverage(findings, None, missing, lookup.elsewhere(problem), tables.near(problem))
 
 
 def _percent(share: float) -> str:

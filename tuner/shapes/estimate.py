@@ -3,21 +3,16 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from tuner.aiter.install import Install
-from tuner.aiter.lookup import AiterTables
 from tuner.devices import Device
 from tuner.errors import TuneError
-from tuner.shapes.costs import Basis, Kernel, passes
-from tuner.shapes.coverage import find
+from tuner.shapes.costs import Basis, Kernel, cost_of, passes
+from tuner.shapes.lookups import Lookup
 from tuner.shapes.shape import MAX_SEQUENCES, Shape, series_title, series_words
 from tuner.shapes.sources import Source, Workload
-from tuner.tables.lookup import Tables
-from tuner.tabletools.catalogue import Catalogue
 from tuner.tabletools.sections import Section, records
 
 # Each size of an MoE layer draws its own routing, which takes milliseconds.
@@ -37,13 +32,15 @@ _NEVER_COUNTED = (
 @dataclass(frozen=True)
 class Estimate:
     workload: Workload
-    device: Device
-    is_through_aiter: bool
-    """Whether our rows count as an export gives them to AITER, and not as dispatch uses them."""
+    lookup: Lookup
     layers: pd.DataFrame
     """A row for each shape of each pass, largest room for gain first. Times are of all calls."""
     unsupported: list[str]
     """The layers whose type the device lacks."""
+
+    @property
+    def device(self) -> Device:
+        return self.lookup.device
 
     @property
     def title(self) -> str:
@@ -63,10 +60,7 @@ class Estimate:
     def against(self) -> str:
         """What runs today in the layers where our rows take over."""
         ours = self.layers[self.layers.tuned_kernel == Kernel.OURS]
-        names = {Kernel.AITER: "AITER", Kernel.DEFAULT: "the default"}
-        return " and ".join(
-            name for kernel, name in names.items() if kernel in {*ours.today_kernel}
-        )
+        return " and ".join(sorted({*ours.today_kernel})).replace(Kernel.DEFAULT, "the default")
 
     @property
     def leaves_out(self) -> str:
@@ -113,7 +107,7 @@ class Estimate:
             "name": self.workload.name,
             "card": self.device.card,
             "device": self.device.folder,
-            "lookup": "aiter" if self.is_through_aiter else "dispatch",
+            "lookup": self.lookup.name,
             "against": self.against,
             "leaves_out": self.leaves_out,
             "passes": [
@@ -125,32 +119,23 @@ class Estimate:
     def _sentence(self) -> str:
         spans = {Source.TRACE: "the whole trace", Source.LOG: "one call of each shape"}
         span = spans.get(self.workload.source, "one forward pass")
-        use = "exported to AITER" if self.is_through_aiter else "dispatched"
         rival = f" The saving is against {self.against}." if self.against else ""
-        return f"one GPU's time in {span}, today and with the tables {use}.{rival}"
+        return (
+            f"one GPU's time in {span}, today and with the tables {self.lookup.last_step}.{rival}"
+        )
 
 
-def open_lookups(
-    results: Path | None, device: Device, install: Install | None
-) -> tuple[Tables, AiterTables | None]:
-    """The last two arguments of `estimate`. AITER counts on AMD's GPUs only."""
-    tables = Catalogue(results, device)
-    is_amd = device.architecture.vendor == "amd"
-    return tables, AiterTables(install, tables) if install and is_amd else None
-
-
-def estimate(workload: Workload, tables: Tables, aiter: AiterTables | None = None) -> Estimate:
+def estimate(workload: Workload, lookup: Lookup) -> Estimate:
     """Adds up the times of a workload's shapes.
 
     Args:
         workload: With its sizes as they run, and not in buckets.
-        tables: Ours, for the device to estimate.
-        aiter: Counts the rows that AITER ships, and only those of ours that an export gives it.
+        lookup: Gives the device, and the rows that count.
 
     Raises:
         TuneError: If the workload has too many sizes, or the device can run none of its shapes.
     """
-    device, rows = tables.device, []
+    device, rows = lookup.device, []
     unsupported: dict[str, None] = {}
     if len({shape.problem.size for shape in workload.shapes}) > MAX_TOKEN_COUNTS:
         raise TuneError(
@@ -160,8 +145,8 @@ def estimate(workload: Workload, tables: Tables, aiter: AiterTables | None = Non
     for tokens, shapes in passes(workload.shapes, is_bucketed=is_bucketed).items():
         for shape in shapes:
             problem, name = shape.problem.as_run(device), shape.layer or series_title(shape.problem)
-            finding = find(Shape(problem, profiled_us=shape.profiled_us), tables, aiter)
-            if (cost := finding.cost(tables)) is None:
+            finding = lookup.find(Shape(problem, profiled_us=shape.profiled_us))
+            if (cost := cost_of(finding, lookup.tables)) is None:
                 unsupported[name] = None
                 continue
             ms = shape.calls / 1000
@@ -190,7 +175,7 @@ def estimate(workload: Workload, tables: Tables, aiter: AiterTables | None = Non
     layers["time_share"] = layers.tuned_ms / pass_ms
     layers["room_share"] = (layers.tuned_ms - layers.roofline_ms) / pass_ms
     layers = layers.sort_values(["tokens", "room_share"], ascending=[True, False])
-    return Estimate(workload, device, bool(aiter), layers, list(unsupported))
+    return Estimate(workload, lookup, layers, list(unsupported))
 
 
 def side_by_side(first: Estimate, second: Estimate) -> Section:

@@ -78,6 +78,8 @@ def complete(entries: Iterable[Entry], flags: Mapping[str, str]) -> list[Shape]:
 
 def read_entries(path: Path, expected: type[Problem] | None = None) -> list[Entry]:
     """Ours or AITER's, a list or a table. `expected` is the op if the columns do not tell."""
+    if purpose := formats.other_table(path):
+        raise TuneError(f"{path} is AITER's list for {purpose}, which tune does not tune; omit it")
     kinds = [expected] if expected else list(OPS.values())
     wanted = " or ".join(", ".join(_dimensions(kind)) for kind in kinds)
     sheet = csvfile.read_sheet(path, _known_columns(), is_header, wanted)

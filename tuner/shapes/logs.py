@@ -67,9 +67,13 @@ def shows_a_shape(text: bytes) -> bool:
     return any(f.marker in text and f.pattern.search(blas.tidied(text)) for f in _FORMATS)
 
 
-def head(path: Path) -> bytes:
+def cu_nums(text: bytes) -> frozenset[int]:
+    return frozenset(aiter_logs.cu_nums(text))
+
+
+def head(path: Path, size: int = HEAD_BYTES) -> bytes:
     with opened(path) as stream:
-        return stream.read(HEAD_BYTES)
+        return stream.read(size)
 
 
 @contextlib.contextmanager
@@ -102,13 +106,17 @@ class _Scanner:
     def scan(self, chunk: bytes, path: Path) -> None:
         if chunk.startswith((b"Gemm", b"ScaledGemm")):
             chunk = self._without_repeats(chunk)
+        if b"\r" in chunk:  # progress bars end their lines with it
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if b"\xa0" in chunk:  # copied from a web page
+            chunk = chunk.replace("\N{NO-BREAK SPACE}".encode(), b" ")
         if b"\x1b" in chunk:
             chunk = _COLOUR.sub(b"", chunk)
         markers = {marker for marker in {f.marker for f in _FORMATS} if marker in chunk}
         if blas.HIPBLASLT.marker in markers:
             chunk = blas.tidied(chunk)
         if not self.cu_nums and markers:
-            self.cu_nums.update(aiter_logs.cu_nums(chunk))
+            self.cu_nums.update(cu_nums(chunk))
         for format, known in self._sizes_by_text.items():
             if format.marker not in markers:
                 continue

@@ -1,7 +1,7 @@
 """A shape with its weight in a model, and the choices that turn a source into shapes."""
 
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -147,6 +147,12 @@ def parse_tokens(text: str) -> tuple[int, ...]:
             raise ValueError("write a range with its smaller end first, such as 1..8192")
         sizes |= {low, high, *(2**power for power in range(31) if low < 2**power < high)}
     return tuple(sorted(sizes))
+
+
+def served_between(sizes: Collection[int]) -> set[int]:
+    """The servers' graph sizes that lie between two neighbouring powers of two among `sizes`."""
+    above = {s: values.next_power_of_two(s) for graphs in GRAPH_SIZES.values() for s in graphs}
+    return {size for size, power in above.items() if {power, power // 2} <= {*sizes}}
 
 
 def buckets_of(sizes: Iterable[int]) -> dict[int, int | None]:

@@ -9,13 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tuner import csvfile
-from tuner.aiter.formats import other_table
-from tuner.aiter.lookup import AiterTables
-from tuner.devices import Device
+from tuner.devices import CARDS, Device
 from tuner.errors import TuneError
 from tuner.ops.moe import Moe
 from tuner.shapes import lists, logs, traces
-from tuner.shapes.buckets import Bucketing, served_between
 from tuner.shapes.config import (
     CONFIG_FILE,
     Config,
@@ -25,11 +22,23 @@ from tuner.shapes.config import (
     is_hub_id,
     read_config,
 )
+from tuner.shapes.lookups import Bucketing, Lookup
 from tuner.shapes.model import model_shapes, with_activations
-from tuner.shapes.shape import DEFAULT_TOKENS, Buckets, Note, Options, Server, Shape, distinct
+from tuner.shapes.shape import (
+    DEFAULT_TOKENS,
+    Buckets,
+    Note,
+    Options,
+    Server,
+    Shape,
+    distinct,
+    served_between,
+)
 from tuner.tabletools.sources import read_sources
 
 MAX_LOADED_SHAPES = 1_000_000
+# A server has long started by this point of its log.
+START_BYTES = 4 * 2**20
 
 Sources = Iterable[str | os.PathLike[str]]
 
@@ -78,7 +87,7 @@ def load_shapes(
     sources: Sources,
     options: Options,
     note: Note = lambda _: None,
-    aiter: AiterTables | None = None,
+    lookup: Lookup | None = None,
 ) -> list[Shape]:
     """The distinct shapes of all sources.
 
@@ -87,13 +96,13 @@ def load_shapes(
             tables.
         options: How a model is served, and which sizes and ops to keep.
         note: Is told of whatever is left out, moved or assumed.
-        aiter: Sizes go to the buckets of its lookup. Without it they go to ours, and to those at
-            which a row of the installed AITER, if there is one, would come before ours.
+        lookup: Sizes go to its buckets. Without it they go to dispatch's, and to those at which a
+            row of the installed AITER, if there is one, would come before ours.
 
     Raises:
         TuneError: If a source cannot be read, or none has a shape.
     """
-    workloads = load_workloads(sources, options, note, aiter)
+    workloads = load_workloads(sources, options, note, lookup)
     return distinct(shape for workload in workloads for shape in workload.shapes)
 
 
@@ -101,7 +110,7 @@ def load_workloads(
     sources: Sources,
     options: Options,
     note: Note = lambda _: None,
-    aiter: AiterTables | None = None,
+    lookup: Lookup | None = None,
 ) -> list[Workload]:
     """As `load_shapes`, with each source's shapes kept apart."""
     kinds = {path: classify(path) for path in map(Path, sources)}
@@ -109,7 +118,7 @@ def load_workloads(
     if is_split and not {*MODELS} & {*kinds.values()}:
         note("--tp, --ep and --fuse-shared apply to models; these shapes are already one GPU's.")
     notes: dict[str, None] = {}
-    bucketing, workloads = Bucketing(options, aiter), []
+    bucketing, workloads = Bucketing(options, lookup), []
     for path, kind in kinds.items():
         for found in _load(path, kind, options, bucketing, notes.setdefault):
             shapes = [s for s in found.shapes if not options.ops or s.problem.op in options.ops]
@@ -120,6 +129,15 @@ def load_workloads(
         wanted = " or ".join(options.ops) or "tunable"
         raise TuneError(f"{', '.join(map(str, kinds))}: no {wanted} shape; try another source")
     return workloads
+
+
+def recorded_on(sources: Sources) -> Device | None:
+    """The GPU that the logs and traces among the sources name at their start, if it is one."""
+    cu_nums: set[int] = set()
+    for path in filter(os.path.isfile, map(Path, sources)):
+        start = logs.head(path, START_BYTES)
+        cu_nums |= traces.cu_nums(start) if traces.is_trace(start) else logs.cu_nums(start)
+    return next((card for card in CARDS.values() if {card.cu_num} == cu_nums), None)
 
 
 def classify(path: Path) -> Source:
@@ -236,8 +254,6 @@ def _traced(shapes: list[Shape], options: Options, bucketing: Bucketing) -> list
 def _listed(path: Path, kind: Source, options: Options) -> list[Shape]:
     if kind is Source.TABLES:
         return [Shape(row.problem) for row in read_sources([path]).rows()]
-    if purpose := other_table(path):
-        raise TuneError(f"{path} is AITER's list for {purpose}, which tune does not tune; omit it")
     entries = lists.read_entries(path)
     for entry in entries:
         if options.tokens:
@@ -278,5 +294,5 @@ def _resized(
     if moved != groups and not options.tokens:
         note(f"{path}: {before:,} shapes fall in {after:,} buckets that lookup reaches.")
     if beyond := bucketing.take_unreachable():
-        note(f"{path}: left out {beyond:,} sizes that are beyond AITER's largest bucket.")
+        note(f"{path}: left out {beyond:,} sizes that are beyond the lookup's largest bucket.")
     return [bucketing.reachable(s, size) for s, sizes in moved.items() for size in sorted(sizes)]

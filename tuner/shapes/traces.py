@@ -83,7 +83,11 @@ class Trace:
 
 
 def is_trace(head: bytes) -> bool:
-    return bool(re.match(rb'(?s)\W*\{.*"(traceEvents|deviceProperties|schemaVersion)"', head))
+    return bool(re.match(rb'(?s)\W*\{.*?"(traceEvents|deviceProperties|schemaVersion)"', head))
+
+
+def cu_nums(head: bytes) -> frozenset[int]:
+    return frozenset(map(int, re.findall(rb'"numSms": *(\d{1,9})', head)))
 
 
 def read_trace(path: Path, note: Note) -> Trace:
@@ -132,8 +136,7 @@ def read_trace(path: Path, note: Note) -> Trace:
         note(f"{path}: these shapes take {share:.0%} of the GPU's time.")
     if graph_us := sum(us for is_graph, _, us in times if is_graph):
         note(f"{path}: {graph_us / total_us:.0%} ran in graphs, without shapes; {HOW_TO_RECORD}.")
-    cu_nums = re.findall(rb'"numSms": *(\d{1,9})', logs.head(path))
-    return Trace(shapes, frozenset(map(int, cu_nums)))
+    return Trace(shapes, cu_nums(logs.head(path)))
 
 
 class _Reader:

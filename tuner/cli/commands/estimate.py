@@ -6,7 +6,7 @@ import click
 
 from tuner import devices
 from tuner.cli import options
-from tuner.cli.sources import aiter, chosen_install, note, source_options, take_source_options
+from tuner.cli.sources import aiter, note, source_options, take_source_options
 from tuner.cli.terminal import print_section
 from tuner.shapes.shape import Buckets
 
@@ -36,17 +36,18 @@ def command(
     Example:
       tune estimate deepseek-v3 --tp 8 --tokens 1,64,4096 --target mi300x
     """
-    from tuner.shapes.estimate import Estimate, estimate, open_lookups, side_by_side
+    from tuner.shapes.estimate import Estimate, estimate, side_by_side
+    from tuner.shapes.lookups import open_lookup
     from tuner.shapes.sources import load_workloads
 
-    chosen, install = take_source_options(flags, buckets=Buckets.NONE), chosen_install(aiter)
+    chosen = take_source_options(flags, sources, buckets=Buckets.NONE)
     notes: dict[str, None] = {}
 
     def estimates_on(device: devices.Device) -> list[Estimate]:
         on_device = replace(chosen, device=lambda: device)
-        lookups = open_lookups(results, device, install)
+        lookup = open_lookup(results, device, aiter, prefers_aiter=True)
         workloads = load_workloads(sources, on_device, notes.setdefault)
-        return [estimate(w.on(device, notes.setdefault), *lookups) for w in workloads]
+        return [estimate(w.on(device, notes.setdefault), lookup) for w in workloads]
 
     other = devices.parse_target(against) if against else None
     first, second = estimates_on(chosen.device()), estimates_on(other) if other else []

@@ -6,7 +6,7 @@ import click
 
 from tuner import paths
 from tuner.cli import options
-from tuner.cli.sources import aiter, chosen_install, note, source_flags, take_source_options
+from tuner.cli.sources import aiter, note, source_flags, take_source_options
 from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.shapes.shape import Buckets
@@ -60,13 +60,13 @@ def command(
 
     if wrong := [output for output in outputs if output.suffix.lower() not in ENDINGS]:
         raise TuneError(f"-o is '{wrong[0]}'; name a file that ends in .html or .md")
-    folder, install = paths.results_dir(results, must_exist=True), chosen_install(aiter)
+    folder = paths.results_dir(results, must_exist=True)
     chosen = take_source_options(flags, buckets=Buckets.NONE)
 
     def estimates_on(device: Device) -> list[Estimate]:
         on_device = replace(chosen, device=lambda: device)
         named = load_workloads(sources, on_device, note) if sources else []
-        return savings.estimates_on(folder, device, install, [w.on(device, note) for w in named])
+        return savings.estimates_on(folder, device, aiter, [w.on(device, note) for w in named])
 
     findings = gather(folder, since, estimates_on)
     for output in outputs:

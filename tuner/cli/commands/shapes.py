@@ -4,14 +4,7 @@ from typing import Any
 import click
 
 from tuner.cli import options
-from tuner.cli.sources import (
-    aiter,
-    chosen_install,
-    note,
-    open_tables,
-    source_options,
-    take_source_options,
-)
+from tuner.cli.sources import aiter, note, source_options, take_source_options
 from tuner.shapes.shape import Buckets
 
 
@@ -46,18 +39,19 @@ def command(
     Example:
       tune shapes deepseek-v3 --tp 4,8 --target mi300x -o shapes.csv
     """
-    from tuner.shapes import lists, obstacles
+    from tuner.shapes import lists, lookups
     from tuner.shapes.sources import load_shapes
 
-    chosen = take_source_options(flags, buckets=Buckets.NONE if exact else Buckets.LOGS_AND_LISTS)
-    theirs = open_tables(results, chosen.device(), aiter)[1] if aiter else None
-    shapes = load_shapes(sources, chosen, note, theirs)
-    sifted = obstacles.sift(shapes, chosen.device(), chosen_install(aiter))
-    for sentence in obstacles.sentences(sifted, chosen.device()):
+    buckets = Buckets.NONE if exact else Buckets.LOGS_AND_LISTS
+    chosen = take_source_options(flags, sources, buckets=buckets)
+    lookup = lookups.open_lookup(results, chosen.device(), aiter)
+    shapes = load_shapes(sources, chosen, note, lookup)
+    stopped = lookup.sift(shapes)
+    for sentence in lookups.sentences(stopped, lookup.device):
         note(sentence)
     # With no target named, the list may be meant for another GPU than the default one.
-    futile = (o for o in sifted if o and (aiter or (o.stops_tuning and flags["target"])))
-    dropped = {shape for obstacle in futile for shape in sifted[obstacle]}
+    futile = (o for o in stopped if aiter or (flags["target"] and o.step is lookups.Step.TUNED))
+    dropped = {shape for obstacle in futile for shape in stopped[obstacle]}
     shapes = [shape for shape in shapes if shape not in dropped]
     if output:
         lists.save(output, shapes, map(Path, sources))
