@@ -4,7 +4,7 @@ No GPU runs. The driver, the runners and their workers are the real processes, a
 real one. Each worker answers from the recorded H100 sweeps, and sleeps for as long as a GPU would
 have worked. Only those sleeps count as busy. Every kernel is already compiled.
 
-Eight GPUs need 17 cores. With fewer, two runs stand in for that one. The first has one GPU in real
+Eight GPUs need 10 cores. With fewer, two runs stand in for that one. The first has one GPU in real
 time, and shows what a runner loses to searching and to messages. The second has eight GPUs whose
 sleeps are stretched until the cores suffice, and shows what the scheduler and the driver lose. The
 estimate is the product of the two.
@@ -19,6 +19,7 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 from benchmarks.replay import read_landscape
 from tests.stand_in import Notes, Script, ScriptedBench, pretend_to_compile
@@ -85,11 +86,13 @@ def simulate(gpus, count, stretch):
         executor = LocalExecutor(1, functools.partial(IsolatedBench, opener=opener))
         problems = list(copies(read_landscape(), count))
         request = Request(problems, Path(folder, "results"), backends=("triton",))
-        with contextlib.closing(executor):
-            real, executor.compilers = executor.compilers, [pretend_to_compile]
+        with (
+            contextlib.closing(executor),
+            mock.patch.object(executor, "compilers", [pretend_to_compile]),
+        ):
             started_s = time.process_time()
             outcomes = run.tune(request, executor, Notes())
-            driver_s, executor.compilers = time.process_time() - started_s, real
+            driver_s = time.process_time() - started_s
         assert all(outcome.row for outcome in outcomes)
         logs = (json.loads(Path(folder, str(index)).read_text()) for index in range(gpus))
         firsts, lasts, busy_s = zip(*logs, strict=True)
@@ -101,7 +104,7 @@ def main():
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TUNE_CACHE"] = cache
         simulate(GPUS, 160, 0)  # fills the cache
-        if usable_cores() > 2 * GPUS:
+        if usable_cores() >= GPUS + 2:
             print(f"  {GPUS} GPUs, 160 shapes: {simulate(GPUS, 160, 1)[0]:.1%} busy")
         else:
             one, many = simulate(1, 96, 1)[0], simulate(GPUS, 160, STRETCH)[0]
@@ -113,4 +116,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    from benchmarks import scheduler  # workers cannot unpickle classes of `__main__`
+
+    scheduler.main()
