@@ -46,7 +46,7 @@ class Script:
     """Multiplies every time."""
     times_us: dict = field(default_factory=dict)
     faults: dict = field(default_factory=dict)
-    """abort, hang, wrong, no memory, no start, or shared."""
+    """abort, hang, wrong, overwrite, no memory, no start, or shared."""
 
     def checks(self):
         """(GPU, M, kernel) of each check so far."""
@@ -58,6 +58,9 @@ class Script:
 
 
 class ScriptedBench:
+    _is_overwritten = False
+    """The inputs that every later check would use."""
+
     def __init__(self, script, index):
         self._script = script
         self._random = random.Random(index)
@@ -78,7 +81,10 @@ class ScriptedBench:
         assert all(build.file.is_file() for build in trial.builds)
         if self._fault(trial) == "abort":
             os.abort()
-        if self._fault(trial) == "wrong":
+        if self._fault(trial) == "overwrite":
+            self._is_overwritten = True
+            return Verdict(Status.OUT_OF_BOUNDS)
+        if self._fault(trial) == "wrong" or self._is_overwritten:
             return Verdict(Status.WRONG, error=1, detail="planted")
         if self._fault(trial) == "no memory":
             return Verdict(Status.REFUSED, detail="out of memory", lasting=False)
@@ -154,6 +160,9 @@ class InProcess:
         if isinstance(action, str):
             return getattr(self._bench, action)(*arguments)
         return action(self._bench, *arguments)
+
+    def submit(self, action, *arguments):
+        return lambda deadline_s: self.call(action, *arguments, deadline_s=deadline_s)
 
     def start(self):
         pass

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +23,9 @@ from tests.stand_in import Script
 from tuner.devices import DEFAULT_TARGET
 from tuner.executors.isolated import IsolatedBench
 from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.measure.trial import Trial
+from tuner.ops.gemm import Gemm
 from tuner.search import race
 from tuner.tables.store import read_table, table_path
 
@@ -67,6 +71,19 @@ def test_a_kernel_that_aborts_and_one_that_hangs_cost_only_themselves(tune):
     (row,) = read_table(TABLE, "gemm")
     assert (row["kernelName"], done.exit_code) == (works, 0)
     assert 0 < row.time_us < 200
+
+
+@pytest.mark.parametrize("fault", ["abort", "hang", "overwrite"])
+def test_calls_that_wait_behind_one_that_ends_the_worker_are_not_blamed(fault):
+    script = Script(faults={"bad": fault}, check_s=0.05)
+    shape = Gemm(M=1, N=64, K=16, dtype="int8")
+    kernels = ["first", "bad", *(f"good {number}" for number in range(4))]
+    trials = [Trial(shape, Candidate("vendor", kernel), ()) for kernel in kernels]
+    with contextlib.closing(stand_in.isolated_bench(script, 0, deadline_s=2)) as bench:
+        assert bench.card
+        with ThreadPoolExecutor(3) as pool:
+            verdicts = list(pool.map(bench.check, trials))
+    assert [verdict.passed for verdict in verdicts] == [kernel != "bad" for kernel in kernels]
 
 
 def test_a_node_whose_first_gpu_does_not_start_uses_the_others(tune):

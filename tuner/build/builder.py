@@ -35,6 +35,7 @@ class Builder:
         self._memory_bytes = self._free_bytes = memory_bytes
         self._known: dict[tuple[str, str], Future[Build | Failure]] = {}
         self._queue: list[_Job] = []
+        self._unfinished: list[Future[Build | Failure]] = []
         self._busy = 0
         self._closed = False
         self._changed = threading.Condition()
@@ -56,13 +57,15 @@ class Builder:
                         job.result.cancel()
                     else:
                         self._queue.append(job)
+                        self._unfinished.append(job.result)
             self._changed.notify_all()
             return [self._known[job.key] for job in jobs]
 
     def counts(self) -> tuple[int, int]:
         """Recipes finished, and recipes asked for."""
         with self._changed:
-            return sum(result.done() for result in self._known.values()), len(self._known)
+            self._unfinished = [result for result in self._unfinished if not result.done()]
+            return len(self._known) - len(self._unfinished), len(self._known)
 
     def close(self) -> None:
         with self._changed:

@@ -2,21 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tuner.build.recipe import Compiled, Failure, Recipe
 from tuner.devices import Card
 from tuner.errors import TuneError
-from tuner.executors.process import GRACE_S, Worker, WorkerLostError
+from tuner.executors.process import GRACE_S, Action, CallDroppedError, Worker, WorkerLostError
 from tuner.gpu.releases import require_torch
 from tuner.kernels.candidate import Candidate
 from tuner.measure import runoff
-from tuner.measure.trial import Bench, GpuLostError, Status, Trial, Verdict
+from tuner.measure.trial import Bench, GpuLostError, SharedGpuError, Status, Trial, Verdict
 from tuner.ops.problem import Problem
-
-Action = str | Callable[..., Any]
 
 SCREENING_SAMPLES = 3
 START_DEADLINE_S = 300
@@ -39,8 +38,9 @@ def open_bench(index: int) -> object:
 class IsolatedBench:
     """One GPU's `Bench`, in a worker process that is started again after a crash or a hang.
 
-    A candidate's screening and a whole run-off each take one call of the worker: a call for each
-    sample would leave the GPU idle for a tenth of a race.
+    Several threads may call it. The worker runs one call at a time, since overlapping kernels spoil
+    each other's times, while the next call already waits in its pipe. A candidate's screening and a
+    whole run-off each take one call: a call for each sample would leave the GPU idle.
     """
 
     def __init__(
@@ -50,9 +50,13 @@ class IsolatedBench:
         deadline_s: float = CALL_DEADLINE_S,
     ) -> None:
         self.worker = Worker(functools.partial(opener, index))
+        self.disturbances = 0
+        """How often the GPU was found shared or lost. A race during which this grows is void."""
         self._deadline_s = deadline_s
         self._losses = 0
         self._is_preparing = False
+        # Taken hand over hand, so that answers are read in the order of the calls.
+        self._sending, self._answering = threading.RLock(), threading.Lock()
         self.worker.start()
 
     @functools.cached_property
@@ -63,6 +67,14 @@ class IsolatedBench:
     @property
     def card(self) -> Card:
         return self.description[0]
+
+    @contextlib.contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Waits until the worker is idle, and keeps it for this thread."""
+        with self._sending:
+            with self._answering:
+                pass
+            yield
 
     def check(self, trial: Trial) -> Verdict:
         return self._verdict("check", trial)
@@ -81,11 +93,11 @@ class IsolatedBench:
         deadline_s = self._deadline_s + len(trials) * self._slowest_s(trials[0].problem)
         with contextlib.suppress(WorkerLostError):
             verdicts = dict(self._call(_run_off, trials, reported, deadline_s=deadline_s))
-            if not any(verdict.status.spoils_worker for verdict in verdicts.values()):
+            if not _spoils_worker(verdicts):
                 return verdicts
-            self.worker.stop()
         # One call for each sample shows which finalist is to blame.
-        return _run_off(self, trials, reported)
+        with self.reserved():
+            return _run_off(self, trials, reported)
 
     def prepare(self, problem: Problem, backend: str, place: int) -> str | None:
         """It has no deadline: a library's first build can take many minutes."""
@@ -128,23 +140,40 @@ class IsolatedBench:
         except WorkerLostError as loss:
             self._losses += 1
             if self._losses >= LOSSES_IN_A_ROW:
+                self.disturbances += 1
                 raise GpuLostError(
                     f"{self._losses} kernels in a row failed; last: {loss}"
                 ) from None
             status = Status.HUNG if loss.hung else Status.CRASHED
             return Verdict(status, detail=str(loss), lasting=not loss.killed)
         self._losses = 0
-        if verdict.status.spoils_worker:
-            self.worker.stop()
         return verdict
 
     def _call(self, action: Action, *arguments: object, deadline_s: float | None) -> Any:
-        if not self.worker.is_running:
+        """A call that waited behind one which ended the worker goes to the next worker."""
+        while True:
+            with contextlib.suppress(CallDroppedError), contextlib.ExitStack() as turn:
+                with self._sending:
+                    if not self.worker.is_running:
+                        self._restart()
+                    await_answer = self.worker.submit(action, *arguments)
+                    turn.enter_context(self._answering)
+                try:
+                    answer = await_answer(deadline_s)
+                except (SharedGpuError, GpuLostError):
+                    self.disturbances += 1
+                    raise
+                if _spoils_worker(answer):
+                    self.worker.stop()
+                return answer
+
+    def _restart(self) -> None:
+        with self._answering:
             try:
                 self._await_start()
-            except TuneError as error:
+            except (TuneError, GpuLostError) as error:
+                self.disturbances += 1
                 raise GpuLostError(str(error)) from None
-        return self.worker.call(action, *arguments, deadline_s=deadline_s)
 
     def _await_start(self) -> tuple[Card, int]:
         try:
@@ -152,6 +181,11 @@ class IsolatedBench:
         except WorkerLostError as loss:
             raise GpuLostError(f"its worker does not start: {loss}") from None
         return card, count
+
+
+def _spoils_worker(answer: object) -> bool:
+    verdicts = answer.values() if isinstance(answer, dict) else [answer]
+    return any(isinstance(each, Verdict) and each.status.spoils_worker for each in verdicts)
 
 
 def _screen(bench: Bench, trial: Trial, hopeless_us: float) -> Verdict:

@@ -20,6 +20,9 @@ from typing import Any
 from tuner import settings
 from tuner.errors import TuneError
 
+Action = str | Callable[..., Any]
+"""The name of a method of a worker's object, or a function that takes the object first."""
+
 # Python puts the working folder first on its path, where a user's `tuner.py` or `aiter/` may lie.
 _START = f"import sys; sys.path[:] = filter(None, sys.path); import {__name__} as p; p.main()"
 # How long a child that is asked to end may take to release its locks.
@@ -41,6 +44,10 @@ class WorkerLostError(Exception):
         self.hung = hung
         self.killed = killed
         """From outside, as the system does when memory runs out."""
+
+
+class CallDroppedError(Exception):
+    """A worker ended before a call's turn came, through no fault of that call."""
 
 
 class Child:
@@ -93,7 +100,7 @@ class Child:
 class Worker:
     """An object in a child process, so that a crash or a hang costs one call.
 
-    The process starts on first use, and again after a loss. One thread calls it at a time.
+    The process starts on first use, and again after a loss. It runs one call at a time.
     """
 
     def __init__(self, factory: Callable[[], object], niceness: int = 0) -> None:
@@ -114,19 +121,37 @@ class Worker:
             self._child = self._child or Child(self._main, self._niceness)
             return self._child
 
-    def call(
-        self, action: str | Callable[..., Any], *arguments: object, deadline_s: float | None
-    ) -> Any:
-        """Runs a method of the object, or a function that takes the object first.
+    def call(self, action: Action, *arguments: object, deadline_s: float | None) -> Any:
+        """Runs an action, and waits for its result.
 
         Raises:
             TuneError: The action raised it. Any other exception ends the worker.
             WorkerLostError: The worker ended, or gave no answer by the deadline.
             InterruptedError: The worker has been stopped for good.
         """
-        child = self.start()
-        try:
+        return self._send(self.start(), action, arguments)(deadline_s)
+
+    def submit(self, action: Action, *arguments: object) -> Callable[[float | None], Any]:
+        """Queues a call, and returns the function that waits for its answer until a deadline.
+
+        Take the answers in the order of the calls. Either step raises `CallDroppedError` if the
+        worker is not running by then; the second also raises what `call` does.
+        """
+        if (child := self._child) is None:
+            raise CallDroppedError
+        return self._send(child, action, arguments)
+
+    def _send(
+        self, child: Child, action: Action, arguments: tuple[object, ...]
+    ) -> Callable[[float | None], Any]:
+        with contextlib.suppress(OSError):  # a loss shows in the answer
             child.connection.send((action, arguments))
+        return functools.partial(self._answer, child)
+
+    def _answer(self, child: Child, deadline_s: float | None) -> Any:
+        if child is not self._child and not self._closed:
+            raise CallDroppedError
+        try:
             if not child.connection.poll(deadline_s):
                 self.stop()
                 raise WorkerLostError(f"no answer in {deadline_s:.0f} s", hung=True)

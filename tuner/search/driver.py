@@ -157,6 +157,8 @@ class _Runner:
     known_shapes: set[Problem] = field(default_factory=set)
     """Those whose timings it has."""
     sent_files: set[Path] = field(default_factory=set)
+    known_kernels: int = 0
+    """How many of the run's compiled kernels it has heard of."""
     has_ended: bool = False
 
 
@@ -184,6 +186,7 @@ class Driver:
         self._scheduler = Scheduler(list(self._runners), [], loop.note, self._abandon)
         self._recorder = Recorder(tables, self._card, journal, request)
         self._unsaved: list[tuple[Job, Result]] = []
+        self._compiled_kernels: list[str] = []
         self._next_save = 0.0
         self._is_stopping = False
 
@@ -251,7 +254,14 @@ class Driver:
             neighbours_timings=self._neighbours.timings(problem, to.known_shapes),
             earlier=self._earlier.pop(problem, ()),
         )
-        to.link.send(job)
+        self._send(to, job)
+
+    def _send(self, to: _Runner, message: Job | Built) -> None:
+        """News of compiles goes along: sending each to every runner would grow with the GPUs."""
+        if news := self._compiled_kernels[to.known_kernels :]:
+            to.known_kernels += len(news)
+            to.link.send(Compiling(news))
+        to.link.send(message)
 
     def _listen(self, source: _Runner) -> None:
         message: object = None
@@ -274,9 +284,7 @@ class Driver:
                 for key, future in zip(message.recipes, futures, strict=True):
                     self._forward_when_built(source, key, future)
             case Compiling():
-                for other in scheduler.live:
-                    if other is not state:
-                        self._runners[other].link.send(message)
+                self._compiled_kernels += message.kernels
             case Void():
                 scheduler.put_back(state, message.problem)
                 if message.cause:
@@ -317,7 +325,7 @@ class Driver:
             if file and not to.link.shares_files and file not in to.sent_files:
                 to.sent_files.add(file)
                 blob = file.read_bytes()
-            to.link.send(Built(key, outcome, blob))
+            self._send(to, Built(key, outcome, blob))
 
         build.add_done_callback(lambda _: self._loop.post(forward))
 

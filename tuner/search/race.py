@@ -260,8 +260,7 @@ class Race:
 
     def _run_off(self, finalists: list[Candidate], reported: list[Candidate]) -> Samples:
         screening = self._screening
-        with self._gpu.locked() as bench:
-            verdicts = bench.run_off([screening.trials[c] for c in finalists], reported)
+        verdicts = self._gpu.bench.run_off([screening.trials[c] for c in finalists], reported)
         for candidate, verdict in verdicts.items():
             error = screening.verdicts[candidate].error if verdict.passed else verdict.error
             screening.record("final", candidate, replace(verdict, error=error))
@@ -279,9 +278,8 @@ class Race:
         ragged = self._problem.resized(size - 1) if size > 2 and size % 2 == 0 else None
         if ragged is None or registry.objection(ragged, self._device, candidate):
             return True
-        with self._gpu.locked() as bench:
-            verdict = bench.check(replace(self._screening.trials[candidate], problem=ragged))
-            bench.release(ragged)
+        verdict = self._gpu.bench.check(replace(self._screening.trials[candidate], problem=ragged))
+        self._gpu.bench.release(ragged)
         self._screening.record("unaligned", candidate, verdict)
         return verdict.passed
 
@@ -490,14 +488,14 @@ class FamilySelection:
         place = registry.families_for(problem, self._device, [family.backend]).index(family)
         note = f"{family.title} is building its modules, which can take many minutes."
         timer = threading.Timer(SLOW_PREPARATION_S, gpu.tell, [note])
-        with gpu.locked() as bench, gpu.preparing:
+        with gpu.bench.reserved(), gpu.preparing:
             if fault := gpu.failed_builds.get((family, problem.kind)):
                 return fault
             if (started := time.monotonic()) >= gpu.request.search_deadline:
                 raise OutOfTimeError
             timer.start()
             try:
-                fault = bench.prepare(problem, family.backend, place)
+                fault = gpu.bench.prepare(problem, family.backend, place)
             finally:
                 timer.cancel()
             if fault and time.monotonic() - started > SLOW_PREPARATION_S:
@@ -516,11 +514,11 @@ class FamilySelection:
     def _search_on_device(self, backend: str) -> list[Candidate]:
         request = self._gpu.request
         limit_s = min(DISCOVERY_DEADLINE_S, DISCOVERY_BUDGET_SHARE * (request.budget_s or math.inf))
-        with self._gpu.locked() as bench:
+        with self._gpu.bench.reserved():
             started = time.monotonic()
             if (left_s := request.search_deadline - started) <= 0:
                 raise OutOfTimeError
-            found = bench.discover(self._problem, backend, min(limit_s, left_s))
+            found = self._gpu.bench.discover(self._problem, backend, min(limit_s, left_s))
         if not found and time.monotonic() - started >= min(limit_s, left_s):
             if left_s < limit_s:
                 raise OutOfTimeError

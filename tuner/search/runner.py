@@ -68,7 +68,7 @@ def serve(
 
 
 class Runner:
-    """Starts a thread for each job, and owns what they share: the GPU's worker and its lock."""
+    """Starts a thread for each job, and owns what they share: the GPU's worker and history."""
 
     def __init__(self, request: Request, bench: IsolatedBench, send: Send) -> None:
         self._send_unlocked, self._send_lock = send, threading.Lock()
@@ -84,12 +84,12 @@ class Runner:
                     for problem, timings in message.neighbours_timings.items():
                         self._gpu.history.learn(problem, timings)
                     self._races[message.problem] = race = Race(self._gpu, message)
-                    arguments = message.problem, race, self._gpu.disturbances
+                    arguments = message.problem, race, self._gpu.bench.disturbances
                     threading.Thread(target=self._run, args=arguments, daemon=True).start()
                 case Built():
                     self._builds.take(message)
                 case Compiling():
-                    self._gpu.history.note_built(message.candidates)
+                    self._gpu.history.note_built(message.kernels)
                 case Stop():
                     self._stop(message)
                     return
@@ -98,7 +98,7 @@ class Runner:
         answer: object
         try:
             answer = race.run()
-            if self._gpu.disturbances != disturbances:
+            if self._gpu.bench.disturbances != disturbances:
                 answer = Void(problem)
         except SharedGpuError as sharing:
             answer = Void(problem, str(sharing))

@@ -1,18 +1,17 @@
 """The first phase of a race: build, check and briefly time the candidates that look best."""
 
-import contextlib
 import math
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tuner.build.recipe import Failure
 from tuner.executors.isolated import IsolatedBench
 from tuner.kernels.candidate import Candidate
-from tuner.measure.trial import GpuLostError, SharedGpuError, Status, Trial, Verdict
+from tuner.measure.trial import Status, Trial, Verdict
 from tuner.ops.problem import Problem
 from tuner.search import strategy
 from tuner.search.building import BuildQueue, as_built, order_builds
@@ -31,7 +30,7 @@ class OutOfTimeError(Exception):
 class Compiling(NamedTuple):
     """News for the other runners, whose searches prefer kernels that are built anyway."""
 
-    candidates: list[Candidate]
+    kernels: Sequence[str]
 
 
 @dataclass(eq=False)
@@ -44,23 +43,10 @@ class GpuContext:
     request: Request
     tell: Callable[[str | Compiling], None]
     """Sends the driver a note for the user, or news."""
-    disturbances: int = 0
-    """How often the GPU was found shared or lost. A race during which this grows is void."""
     preparing: threading.Lock = field(default_factory=threading.Lock)
     """Held while a library builds its modules."""
     failed_builds: dict[object, str] = field(default_factory=dict)
     """The errors of such builds that took too long to try again."""
-    _gpu_lock: threading.Lock = field(default_factory=threading.Lock)
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[IsolatedBench]:
-        """The bench, while other races wait: overlapping kernels spoil each other's times."""
-        with self._gpu_lock:
-            try:
-                yield self.bench
-            except (GpuLostError, SharedGpuError):
-                self.disturbances += 1
-                raise
 
 
 @dataclass
@@ -134,15 +120,13 @@ class Screening:
             raise OutOfTimeError
         pairs = [(self.problem, candidate) for candidate in wanted]
         pending = order_builds(gpu.builds, gpu.bench.card.device, pairs, self._priority)
-        if cold := [p.candidate for p in pending if not all(build.done() for build in p.builds)]:
-            gpu.tell(Compiling(cold))
+        if cold := [p for p in pending if not all(build.done() for build in p.builds)]:
+            gpu.tell(Compiling([each.candidate.kernel for each in cold]))
         for each, built in as_built(pending, deadline):
             if isinstance(built, Failure):
                 verdict = Verdict(Status.NOT_BUILT, detail=built.message, lasting=built.lasting)
             else:
-                hopeless_us = self._hopeless_us(each.candidate)
-                with gpu.locked() as bench:
-                    verdict = bench.screen(built, hopeless_us)
+                verdict = gpu.bench.screen(built, self._hopeless_us(each.candidate))
                 self.trials[each.candidate] = built
             self._entries.append(TrialRecord(self._phase, each.candidate, verdict))
             self._learn(each.candidate, verdict)
@@ -165,8 +149,7 @@ class Screening:
         return dict(sorted(passed, key=lambda timing: timing[::-1]))
 
     def release(self) -> None:
-        with self._gpu.locked() as bench:
-            bench.release(self.problem)
+        self._gpu.bench.release(self.problem)
 
     def _start(self, contest: Contest) -> "_Search":
         listed = (entry.candidate for pool in contest.pools.values() for entry in pool)

@@ -187,8 +187,8 @@ class TimingHistory:
             self._timings[problem] = dict(timings).copy
             self._described.pop(problem, None)
 
-    def note_built(self, candidates: Iterable[Candidate]) -> None:
-        self._built.update(candidate.kernel for candidate in candidates)
+    def note_built(self, kernels: Iterable[str]) -> None:
+        self._built.update(kernels)
 
     def is_built(self, candidate: Candidate) -> bool:
         return candidate.kernel in self._built
@@ -262,7 +262,7 @@ class Guided:
         batch = [
             candidate for gain, candidate in offers[: min(size, room)] if gain >= MIN_IMPROVEMENT
         ]
-        self._history.note_built(batch)
+        self._history.note_built(candidate.kernel for candidate in batch)
         return batch
 
     def _offers(
