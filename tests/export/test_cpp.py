@@ -19,7 +19,7 @@ from tuner.measure.check import Checker
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 from tuner.ops.workload import Random
-from tuner.tables.lookup import Tables, Tier
+from tuner.tables.lookup import Tables
 
 RESULTS = "results/gfx942_cu304"
 LOOK_UP = r"""
@@ -27,7 +27,7 @@ LOOK_UP = r"""
 #include <string>
 #include "tune_lookup.hpp"
 int main() {
-    const char* tiers[] = {"exact", "padded", "largest", "predicted", "none"};
+    const char* tiers[] = {"exact", "padded", "borrowed", "predicted", "none"};
     std::string op, dtype;
     int64_t size, N;
     bool deterministic;
@@ -40,6 +40,20 @@ int main() {
         if (found) std::cout << ' ' << found.kernel->name << ' ' << found.kernel->split_k;
         std::cout << '\n';
     }
+}
+"""
+OTHER_OPS = r"""
+#include <iostream>
+#include "tune_lookup.hpp"
+int main() {
+    tune::AttentionShape shape{1, 8, 40, 64, "bf16"};
+    shape.kv_heads = 8;
+    shape.causal = true;
+    for (int keys : {0, 512, 1024}) {
+        shape.kv_seq = keys;
+        std::cout << bool(tune::look_up(shape)) << ' ';
+    }
+    std::cout << bool(tune::look_up(tune::NormShape{50, 4096, "bf16"}));
 }
 """
 RUN = r"""
@@ -58,7 +72,10 @@ def random_tables(draw):
             "split_k": draw.choice([1, 1, 4]),
         }
         odd = [{"backend": "vendor", "kernelName": "torch"}, {"backend": "asm"}, {"us": "inf"}]
-        return ours(M=M, N=N, dtype=dtype, **kernel, us=5000) | draw.choice([{}] * 9 + odd)
+        odd += [{"backend": "vendor", "kernelName": f"torch_Gemm_Hipblaslt_7_M{M}_0123abcd"}]
+        odd += [{"_tag": "dispatch"}]
+        times = {"us": draw.randint(500, 900), "baseline_us": draw.choice(["", 900, 3000])}
+        return ours(M=M, N=N, dtype=dtype, **kernel, **times) | draw.choice([{}] * 9 + odd)
 
     for name, count in (("gemm.csv", 7), ("gemm.predicted.csv", 3)):
         series = [(N, dtype) for N in (64, 512, 8192) for dtype in ("int8", "fp8")]
@@ -68,8 +85,8 @@ def random_tables(draw):
 
 
 def in_python(tables, problem, deterministic):
-    found = tables.choose(problem, deterministic=deterministic)
-    if not found or found.tier is Tier.HEURISTIC:
+    choices = tables.row_choices(problem, deterministic=deterministic)
+    if not (found := next((choice for choice in choices if not choice.objection), None)):
         return "none"
     return f"{found.tier} {found.candidate.kernel} {found.candidate.split_k}"
 
@@ -87,7 +104,7 @@ def test_the_header_agrees_with_pythons_lookup_on_random_shapes(tune):
     flags = ("-std=c++17", "-Wall", "-Wextra", "-Werror", "-Iexport", "-static-libstdc++")
     subprocess.run([toolchain.locate().clang, *flags, "main.cpp", "-o", "main"], check=True)
     tables, questions, expected = Tables(Path("results"), DEFAULT_TARGET), [], []
-    for _ in range(600):
+    for _ in range(1500):
         size, deterministic = int(2 ** draw.uniform(0, draw.choice([7, 13, 20]))), draw.randrange(2)
         N, dtype = draw.choice([64, 512, 8192, 1024]), draw.choice(["int8", "fp8"])
         problem = Gemm(M=size, N=N, K=7168, dtype=dtype)
@@ -100,7 +117,7 @@ def test_the_header_agrees_with_pythons_lookup_on_random_shapes(tune):
     assert {line.split()[0] for line in expected} == {
         "exact",
         "padded",
-        "largest",
+        "borrowed",
         "predicted",
         "none",
     }
@@ -130,6 +147,19 @@ def test_the_makefile_builds_a_library_whose_kernel_is_right(tune):
         return out
 
     assert Checker(workload, inputs).check(launch, roundings=2).passed
+
+
+@pytest.mark.slow
+def test_the_header_finds_attention_and_norm_rows(tune):
+    own = {"gfx": "gfx942", "cu_num": 304, "backend": "vendor", "kernelName": "torch", "us": 500}
+    shape = {"batch": 1, "heads": 8, "head_dim": 64, "dtype": "bf16", "causal": 1}
+    write(f"{RESULTS}/attention.csv", *(own | shape | {"seq": 64, "kv_seq": n} for n in ("", 512)))
+    write(f"{RESULTS}/norm.csv", own | {"M": 64, "N": 4096, "dtype": "bf16"})
+    assert tune("export --to cpp").exit_code == 0
+    Path("main.cpp").write_text(OTHER_OPS)
+    flags = ("-std=c++17", "-Wall", "-Werror", "-Iexport", "-static-libstdc++")
+    subprocess.run([toolchain.locate().clang, *flags, "main.cpp", "-o", "main"], check=True)
+    assert subprocess.check_output("./main", text=True) == "1 1 0 1"
 
 
 def test_the_module_entry_is_python_that_names_each_source_and_old_sources_go(tune):

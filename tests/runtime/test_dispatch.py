@@ -10,6 +10,7 @@ import torch
 
 import tuner
 from tests import rig
+from tests.tables.samples import read, write
 from tuner.backends.ck import recipe
 from tuner.build.recipe import content_hash
 from tuner.cli import tuning
@@ -61,6 +62,22 @@ def test_tuned_kernel_runs_and_needs_no_compiler(gpu, tuned, caplog, monkeypatch
     assert KERNEL in caplog.messages[-1]
     assert caplog.messages[-1].endswith(f"({tier})")
     assert not Path("misses").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("M", "checks"), [(3, 0), (70, 1)])
+def test_borrowed_kernel_is_a_miss_and_is_checked_above_its_size(
+    gpu, tuned, caplog, monkeypatch, tmp_path, M, checks
+):
+    (table,) = Path("results").glob("*/gemm.csv")
+    write(table, *(row | {"baseline_us": 10 * float(row["us"])} for row in read(table)))
+    monkeypatch.setattr(dispatcher, "content_hash", lambda *parts: tmp_path / content_hash(*parts))
+    done, check = [], Checker.check
+    monkeypatch.setattr(Checker, "check", lambda *given: done.append(1) or check(*given))
+    call(gpu, M)
+    assert any(KERNEL in line and line.endswith("(borrowed)") for line in caplog.messages)
+    assert len(done) == checks
+    assert f'"M": "{M}"' in Path("misses").read_text()
 
 
 @pytest.mark.slow

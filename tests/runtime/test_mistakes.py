@@ -130,6 +130,43 @@ def test_folder_without_tables_is_warned_of_once(caplog):
     assert "has no tables for sm90_cu132; it has gfx942_cu304" in warning
 
 
+HEADER = "gfx,cu_num,M,N,K,dtype,backend,kernelName,us\n"
+
+
+def served_from(caplog, *lines):
+    """The warnings and the tiers of two shapes, each called at two sizes."""
+    Path("sm90_cu132").mkdir()
+    Path("sm90_cu132/gemm.csv").write_text(HEADER + "".join(f"{line}\n" for line in lines))
+    caplog.set_level("DEBUG", "tuner")
+    for N, M in itertools.product((8, 24), (4, 3)):
+        x, w = bf16(M, 16), bf16(N, 16)
+        assert torch.equal(tuner.gemm(x, w), x @ w.T)
+    at = {level: [r.message for r in caplog.records if r.levelno == level] for level in (10, 30)}
+    return at[30], [message.rpartition("(")[2][:-1] for message in at[10]]
+
+
+@pytest.mark.parametrize(
+    "damaged",
+    [
+        "sm90,132,four,8,16,bf16,vendor,torch,9",
+        "sm90,132,4,eight,16,bf16,vendor,torch,9",
+        "sm90,132,4,8,16,bf16,vendor,torch,9,and,more",
+        "sm90,132,4,8,16,bf16,triton,triton_16x64,9",
+        "sm90,132,4,8,16,bf16,vendor,torch,-1",
+    ],
+)
+def test_a_bad_line_costs_its_own_shape_only_and_is_warned_of_once(caplog, damaged):
+    (warning,), tiers = served_from(caplog, damaged, "sm90,132,4,24,16,bf16,vendor,torch,9")
+    assert "gemm.csv:2" in warning
+    assert tiers == ["heuristic", "heuristic", "exact", "padded"]
+
+
+def test_a_table_that_cannot_be_read_leaves_calls_untuned_and_is_warned_of_once(caplog):
+    (warning,), tiers = served_from(caplog, "<<<<<<< HEAD")
+    assert "conflict marker" in warning
+    assert tiers == ["heuristic"] * 4
+
+
 def test_one_threads_compile_does_not_stall_another(monkeypatch):
     started, finish, load = threading.Event(), threading.Event(), Dispatcher._load
 

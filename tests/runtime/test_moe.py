@@ -93,7 +93,8 @@ def test_mistakes_are_named(on_the_cpu):
 
 
 @pytest.mark.parametrize(
-    ("preshuffled", "reason"), [(False, "types and layouts"), (True, "x not deterministic")]
+    ("preshuffled", "reason"),
+    [(False, "types and layouts"), (True, "no valid candidate: not deterministic")],
 )
 def test_layer_without_a_kernel_says_why(on_the_cpu, monkeypatch, preshuffled, reason):
     monkeypatch.setattr(plans, "open_gpu", lambda _: rig.CpuGpu(0, with_hip=False))

@@ -29,11 +29,11 @@ def test_each_shape_names_its_tier_and_only_measured_rows_count(tune):
     add_row(int8(512), kind=Kind.PREDICTED)
     found = coverage(tune, log(5, 7, 200, 256, 300, 9000))
     assert [(s["tier"], s["row_size"]) for s in found["shapes"]] == [
-        *[("heuristic", None)] * 2,
-        *[("padded", 256), ("exact", 256), ("predicted", 512), ("largest", 8192)],
+        *[("borrowed", 256)] * 2,
+        *[("padded", 256), ("exact", 256), ("predicted", 512), ("borrowed", 8192)],
     ]
-    assert (found["covered"], found["total"]) == (3, 6)
-    assert [shape["M"] for shape in found["missing"]] == [8, 512]
+    assert (found["covered"], found["total"]) == (2, 6)
+    assert [shape["M"] for shape in found["missing"]] == [8, 512, 16384]
 
 
 def test_tuning_the_missing_buckets_covers_everything(tune):
@@ -71,7 +71,7 @@ def test_a_table_for_the_unfused_projection_covers_nothing(tune):
 def test_a_huge_size_is_explained_by_the_largest_row(tune):
     add_row(int8(8192))
     result = tune("lookup gemm --M 61366 --N 5120 --K 4096 --dtype int8 --target mi300x")
-    assert "tier: largest" in result.stdout
+    assert "tier: borrowed" in result.stdout
     assert "row: M=8192" in result.stdout
 
 
@@ -81,7 +81,7 @@ def test_results_may_name_aiters_tables_as_a_file_or_a_folder(tune):
     for results in (table, table.parent):
         served, foreign = coverage(tune, log(200, 512), "--results", results)["shapes"]
         assert (served["tier"], served["place"]) == ("padded", f"{table}:2")
-        assert foreign["tier"] == "heuristic"
+        assert (foreign["tier"], foreign["place"]) == ("borrowed", f"{table}:2")
         assert "not a kernel that tune can build" in foreign["remark"]
     assert not Path("theirs/.tune").exists()
 

@@ -1,16 +1,23 @@
+import csv
+import gzip
+import statistics
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.tables.samples import WIDE, our_moe, ours, write
 from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
-from tuner.tables.lookup import Tables, Tier, reach
+from tuner.ops.moe import Moe
+from tuner.tables.lookup import MAX_ROWS, Tables, Tier, compared_size
 from tuner.tables.row import Row
 from tuner.tables.store import Kind, put_rows
+from tuner.values import next_power_of_two
 
 KERNEL = "a8w8_rowwise_256x128x128x128_32x32_2x2_8x32x1_8x32x1_1x32x1x8_8x8x1_1x1_intrawave_v3"
 
@@ -38,9 +45,9 @@ def served(M, deterministic=False, **others):
         (48, (Tier.EXACT, 48)),
         (33, (Tier.PADDED, 48)),
         (49, (Tier.PADDED, 64)),
-        (32, (Tier.HEURISTIC, None)),
+        (32, (Tier.BORROWED, 48)),
         (200, (Tier.PREDICTED, 256)),
-        (5000, (Tier.LARGEST, 2048)),
+        (5000, (Tier.BORROWED, 2048)),
     ],
 )
 def test_tiers_come_in_order(M, expected):
@@ -51,9 +58,89 @@ def test_tiers_come_in_order(M, expected):
     assert served(M) == expected
 
 
-def test_largest_row_serves_only_if_it_fills_the_device():
-    add(128)
-    assert served(4096)[0] is Tier.HEURISTIC
+TABLE = "results/gfx942_cu304/gemm.csv"
+
+
+@pytest.mark.parametrize("baseline_us", ["", 130, 260])
+@pytest.mark.parametrize("name", ["gemm.csv", "gemm.predicted.csv"])
+def test_a_decode_tile_serves_small_sizes_and_long_prompts_as_a_last_resort(name, baseline_us):
+    row = ours(M=16, N=57344, K=8192, kernelName=WIDE, us=120, baseline_us=baseline_us)
+    write(Path(TABLE).with_name(name), row)
+    assert served(3, N=57344)[1] == 16
+    assert served(8192, N=57344) == (Tier.HEURISTIC, None)
+    first, *_, last = Tables(Path("results"), DEFAULT_TARGET).choices(shape(8192, N=57344))
+    assert "the default's time" in first.objection
+    assert (last.candidate.kernel, last.objection) == (WIDE, None)
+
+
+@pytest.mark.parametrize(("baseline_us", "tier"), [(30, Tier.HEURISTIC), (300, Tier.BORROWED)])
+def test_a_row_is_borrowed_only_as_far_as_its_gain_over_the_default_carries(baseline_us, tier):
+    write(TABLE, ours(M=16, N=4096, K=8192, us=29, baseline_us=baseline_us))
+    assert served(200)[0] is tier
+
+
+@pytest.mark.parametrize(("small_us", "large_us", "lender"), [(20, 900, 64), (900, 40, 512)])
+def test_the_neighbour_that_was_measured_faster_is_borrowed(small_us, large_us, lender):
+    rows = ((64, small_us), (512, large_us))
+    common = {"N": 4096, "K": 8192, "kernelName": KERNEL, "baseline_us": 1000}
+    write(TABLE, *(ours(M=M, us=us, **common) for M, us in rows))
+    assert served(100) == (Tier.BORROWED, lender)
+    assert not Tier.BORROWED.is_measured
+
+
+def test_a_moe_layer_borrows_downwards_and_leaves_a_long_prompt_to_the_default():
+    write(Path(TABLE).with_name("moe.csv"), our_moe(tokens=16, preshuffle=1))
+    tables = Tables(Path("results"), DEFAULT_TARGET)
+    layer = {"model_dim": 1024, "inter_dim": 256, "experts": 8, "topk": 2, "dtype": "fp8"}
+    tiers = [tables.choose(Moe(tokens=n, preshuffle=True, **layer)).tier for n in (2, 9, 10**6)]
+    assert tiers == [Tier.BORROWED, Tier.EXACT, Tier.HEURISTIC]
+
+
+def recorded_h100():
+    """The tuned rows, and for each untuned shape the time of every kernel of its series."""
+    rows, times = [], defaultdict(dict)
+    path = Path(__file__).parents[2] / "benchmarks/data/h100-untuned.csv.gz"
+    with gzip.open(path, "rt") as file:
+        for cells in csv.DictReader(file):
+            problem = Gemm.from_cells(cells, str(path))
+            candidate = Candidate(cells["backend"], cells["kernelName"], int(cells["split_k"]))
+            if cells["is_borrowed"]:
+                times[problem][candidate] = float(cells["us"])
+            else:
+                timings = {name: cells[name] for name in ("us", "baseline_us")}
+                rows.append(Row.of(CARDS["h100"], problem, candidate, **timings))
+    return rows, times
+
+
+@pytest.mark.parametrize(
+    ("tuned", "share"),
+    [
+        ((1, 16, 64, 256, 2048, 8192), 0.94),
+        ((1, 4, 16, 64, 256, 1024, 4096), 0.94),
+        ((16, 4096), 0.88),
+        ((1, 16, 64), 0.75),
+        ((2048,), 0.75),
+    ],
+    ids=str,
+)
+def test_replayed_h100_times_are_near_tuning_each_size_and_never_under_torch(tuned, share):
+    rows, times = recorded_h100()
+    put_rows(Path("results"), Kind.MEASURED, *(row for row in rows if row.problem.M in tuned))
+    tables, shares = Tables(Path("results"), CARDS["h100"]), []
+    for row in (row for row in rows if row.problem in times):
+        known = times[row.problem]
+        served_us = known[tables.choose(row.problem).candidate]
+        assert served_us <= known[Candidate("vendor", "torch")], row.problem
+        shares.append(known[row.candidate] / served_us)
+    assert statistics.geometric_mean(shares) >= share
+
+
+def test_a_long_series_of_unusable_rows_is_not_searched_and_hides_no_power_of_two():
+    theirs = [ours(M=M, N=4096, K=8192, backend="asm", us=900) for M in range(257, 512)]
+    write(TABLE, *theirs, ours(M=512, N=4096, K=8192, us=900))
+    choices = Tables(Path("results"), DEFAULT_TARGET).row_choices(shape(257))
+    assert len(list(choices)) <= MAX_ROWS + 2
+    assert served(257) == (Tier.PADDED, 512)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +170,7 @@ def test_deterministic_request_passes_over_atomic_split_k(splits):
 
 def test_row_does_not_serve_a_size_that_its_kernel_would_overflow():
     add(8192, N=34816, B=2, kernel=KERNEL.replace("a8w8", "a8w8_batched"), us="900000")
-    assert served(30000, N=34816, B=2)[0] is Tier.LARGEST
+    assert served(30000, N=34816, B=2)[0] is Tier.BORROWED
     assert served(31001, N=34816, B=2)[0] is Tier.HEURISTIC
 
 
@@ -96,13 +183,18 @@ def test_heuristic_is_valid_for_narrow_and_odd_shapes(M, N, K):
 
 
 @given(st.sets(st.integers(1, 300), max_size=8), st.integers(1, 400))
-def test_a_padded_row_is_the_smallest_one_and_under_twice_the_size(tuned, M):
-    rows = [Row("gfx942", 304, shape(size), {}) for size in sorted(tuned)]
-    for tier, row in list(reach(rows, M))[:1]:
-        if tier is Tier.LARGEST:
-            assert row.problem.M == max(tuned) < M
-        else:
-            assert row.problem.M == min(size for size in tuned if size >= M) < 2 * M
+def test_a_size_is_a_miss_unless_its_bucket_has_a_row_and_then_the_smallest_serves(tuned, M):
+    write(TABLE, *(ours(M=size, N=4096, K=8192, us=900) for size in {*tuned, 5000}))
+    tier, size = served(M)
+    bucket = [size for size in tuned if M <= size <= next_power_of_two(M)]
+    assert tier.is_measured == bool(bucket)
+    assert not bucket or size == min(bucket)
+
+
+@given(st.integers(1, 2**31))
+def test_kernels_are_compared_at_a_size_in_the_same_bucket(size):
+    step = compared_size(size)
+    assert size <= step == compared_size(step) <= next_power_of_two(size)
 
 
 def test_reading_writes_nothing():

@@ -15,8 +15,6 @@ from tuner.files import read_text
 from tuner.kernels.grid import Rules, ceil_div
 from tuner.paths import INSTANCES
 
-# 256 blocks on 304 CUs, or 128 on 132, is as full as a power of two gets.
-FULL_ENOUGH = 0.8
 MAX_THREADS_PER_CU = 2048
 SHORTEST_TILE = 16
 

@@ -126,9 +126,9 @@ class Family(ABC, Generic[P]):
         """The candidate that runs the winners of a plan's stages in turn."""
         raise NotImplementedError
 
-    def fills_device(self, problem: P, device: Device, candidate: Candidate) -> bool:
-        """Whether every CU has work, so that the choice also suits any larger size."""
-        return True
+    def expected_us(self, problem: P, device: Device, candidate: Candidate) -> float:
+        """The model's time for one kernel. Lookup scales a row's time to other sizes by it."""
+        return problem.roofline_us(device)
 
     def is_deterministic(self, problem: P, candidate: Candidate) -> bool:
         return True

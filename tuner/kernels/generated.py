@@ -152,9 +152,11 @@ class GeneratedFamily(Family[P]):
     def axis_names(self) -> Collection[str]:
         return self.default_axes.keys()
 
-    def fills_device(self, problem: P, device: Device, candidate: Candidate) -> bool:
+    def expected_us(self, problem: P, device: Device, candidate: Candidate) -> float:
+        """Without the fitted correction, which orders kernels at one size and not across sizes."""
         tiling = self.tiling(self.grid_of(problem, [candidate]), problem, device)
-        return bool(np.all(tiling.blocks / candidate.split_k >= cost.FULL_ENOUGH * device.cu_num))
+        parts = cost.parts(tiling, device, self.coefficients)
+        return float(np.max(parts.total_us(self.coefficients.overlap)))
 
     def is_deterministic(self, problem: P, candidate: Candidate) -> bool:
         return bool(self.deterministic(self.parameters(problem, candidate), problem))

@@ -6,6 +6,7 @@ from tuner.devices import Device
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Family, P, Ranked, Ranking, Role
 from tuner.kernels.space import Space
+from tuner.ops.problem import Problem
 
 # Roughly what a library call takes beside its roofline. It only orders candidates.
 LAUNCH_US = 4
@@ -30,5 +31,8 @@ class LibraryFamily(Family[P]):
             objection = "not deterministic"
         if objection:
             return Ranking([], 0, Counter([objection]))
-        estimate_us = LAUNCH_US + problem.roofline_us(device) / ROOFLINE_SHARE
-        return Ranking([Ranked(candidate, estimate_us)], 1)
+        return Ranking([Ranked(candidate, library_estimate_us(problem, device))], 1)
+
+
+def library_estimate_us(problem: Problem, device: Device) -> float:
+    return LAUNCH_US + problem.roofline_us(device) / ROOFLINE_SHARE

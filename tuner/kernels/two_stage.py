@@ -125,12 +125,9 @@ class TwoStageMoe(Family[Moe]):
     def axis_names(self) -> Collection[str]:
         return self.stages.axis_names()
 
-    def fills_device(self, problem: Moe, device: Device, candidate: Candidate) -> bool:
-        """More tokens want a taller tile, until the experts fill the tiles that they have."""
-        parts = self.parts(problem, candidate)
-        first = parts[0][0]
-        is_dense = first.blocks >= 2 * first.local_experts
-        return is_dense and all(self.stages.fills_device(p, device, c) for p, c in parts)
+    def expected_us(self, problem: Moe, device: Device, candidate: Candidate) -> float:
+        stages = (self.stages.expected_us(p, device, c) for p, c in self.parts(problem, candidate))
+        return self._glue_us(problem, device) + sum(stages)
 
     def is_deterministic(self, problem: Moe, candidate: Candidate) -> bool:
         return self._all(self.stages.is_deterministic, problem, candidate)

@@ -24,7 +24,9 @@ from tuner.measure.trial import Verdict
 from tuner.ops.log_lines import miss_line
 from tuner.ops.problem import Problem
 from tuner.ops.workload import Random
-from tuner.tables.lookup import Choice, Tables
+from tuner.tables.lookup import Choice, Tables, Tier
+from tuner.tables.policy import flaw
+from tuner.tables.row import Row
 from tuner.values import next_power_of_two
 
 # Ragged, and more than one tile, without the memory that a long prompt's reference would take.
@@ -38,7 +40,7 @@ class Dispatcher:
 
     def __init__(self, gpu: Gpu, results: Path, miss_log: Path | None) -> None:
         self.gpu = gpu
-        self._tables = Tables(results, gpu.device)
+        self._tables = Tables(results, gpu.device, self._warn_of_fault)
         self._miss_log = miss_log
         self._missed: set[Problem] = set()
         self._cache = KernelCache()
@@ -65,6 +67,9 @@ class Dispatcher:
                 is_final &= not isinstance(error, _CapturingError)
                 passed_over.append(f"{choice.candidate}: {error}")
                 logger.info("%s: passed over %s", problem, passed_over[-1])
+                has_failed = not (choice.objection or isinstance(error, _CapturingError))
+                if choice.row and (has_failed or self._is_damaged(choice.row, choice)):
+                    self._warn(f"{choice.row.place} is not used: {passed_over[-1]}")
                 continue
             logger.debug("%s: %s (%s)", problem, choice.candidate, choice.tier)
             if not choice.tier.is_measured:
@@ -87,10 +92,12 @@ class Dispatcher:
         recipes = family.recipes(problem, self.gpu.device, choice.candidate)
         timed_with = choice.row["toolchain"] if choice.row else ""
         builds = [self._build(recipe, timed_with) for recipe in recipes]
+        row = None if choice.tier is Tier.PREDICTED else choice.row
+        # A race at a few rows used too little of the tile to vouch for more.
         was_timed = (
-            choice.tier.is_measured
-            and choice.row
-            and (not builds or choice.row["build"] == build_id(builds))
+            row
+            and row.problem.size >= min(problem.size, CHECKED_SIZE)
+            and (not builds or row["build"] == build_id(builds))
         )
         try:
             with self.gpu.selected():
@@ -167,6 +174,16 @@ class Dispatcher:
         checker = Checker(workload, workload.inputs(Random(self.gpu.device, self.gpu.where)))
         launch = family.load(small, self.gpu, candidate, builds)
         return checker.check(launch, family.roundings(small, candidate))
+
+    def _is_damaged(self, row: Row, choice: Choice) -> bool:
+        """As opposed to a sound row that does not suit the call, or one that is AITER's own."""
+        if choice.tier is not Tier.PREDICTED and flaw(row):
+            return True
+        device = self.gpu.device
+        return not (row.is_imported or registry.find_family(row.problem, device, row.candidate))
+
+    def _warn_of_fault(self, fault: TuneError) -> None:
+        self._warn(f"{fault}. Until then, calls run without the rows that cannot be read")
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

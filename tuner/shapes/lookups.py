@@ -4,7 +4,6 @@ Each says what serves a shape, at which sizes to tune it, and why tuning it woul
 """
 
 import functools
-import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +21,7 @@ from tuner.kernels.space import Space
 from tuner.ops.problem import Problem
 from tuner.search.plan import why_no_kernel
 from tuner.shapes.shape import Buckets, Options, Shape, buckets_of, in_bucket, series_title
-from tuner.tables.lookup import Tables, Tier, reach
+from tuner.tables.lookup import Tables, Tier
 from tuner.tables.policy import DISPATCHED
 from tuner.tables.row import Row
 from tuner.tables.store import DeviceKey, Kind
@@ -83,12 +82,8 @@ class Lookup:
         return Catalogue(self._results, self.device)
 
     def find(self, shape: Shape) -> Finding:
-        tables, tuned = self.tables, shape.problem.as_tuned(self.device)
-        kinds = (Kind.MEASURED, Kind.PREDICTED)
-        rows = sum(1 for kind in kinds for _ in reach(tables.series(tuned, kind), tuned.size))
         remark = ""
-        # The choices after the rows rank a whole space to name a default, which nobody is shown.
-        for choice in itertools.islice(tables.choices(shape.problem), rows):
+        for choice in self.tables.row_choices(shape.problem):
             if not choice.objection:
                 return Finding(shape, choice.tier, choice.row, choice.tier.is_measured, remark)
             remark = remark or f"passed over {choice.row and choice.row.place}: {choice.objection}"

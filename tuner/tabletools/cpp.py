@@ -1,14 +1,14 @@
-"""One device's winners as C++: their sources, a lookup with dispatch's tiers, and build files."""
+"""One device's winners as C++: their sources, dispatch's choice for every size, and build files."""
 
 import bisect
+import itertools
 import json
 import re
 import shlex
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -17,40 +17,59 @@ from tuner.backends.ck.recipe import CkRecipe, symbol
 from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.files import require_own, require_writable, unwritable, write_atomically
+from tuner.grouping import grouped
 from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
 from tuner.ops.problem import Column, Problem
 from tuner.paths import INSTANCES
 from tuner.tables import policy
+from tuner.tables.lookup import Tables, Tier, compared_size
 from tuner.tables.reading import bulk
-from tuner.tables.row import TAG, Row
-from tuner.tables.store import Kind
+from tuner.tables.row import Row, series_of
+from tuner.tables.store import DeviceKey, Kind
 from tuner.tabletools.offers import Offers
 
 MODULE = "module_tune_kernels"
 MAX_LAUNCHES = 4  # MoE has two stages, a sort and a quantiser
 # AITER's build sets the language, the standard and the GPU itself.
 _SET_BY_AITER = ("-x", "hip", "-std=", "-O3", "--offload-arch")
+_STEPS = {compared_size(n << shift) for shift in range(28) for n in range(1, 9)}
 
 
 @dataclass(frozen=True)
 class Entry:
+    """What becomes of one row."""
+
     row: Row
-    is_predicted: bool
-    largest_size: int = 0
-    """The most that the kernel can run along the axis."""
-    fills_device: bool = False
-    is_deterministic: bool = False
     recipes: Sequence[CkRecipe] = ()
     """Empty for a kernel that is not C++, such as Triton's or the vendor's."""
     objection: str = ""
-    """Why it serves nothing. It stays, since the rows below it are still not the largest."""
+    """Why it serves nothing."""
+
+
+class Served(NamedTuple):
+    tier: Tier
+    candidate: Candidate
+    symbols: tuple[str, ...]
+
+
+class SizeRange(NamedTuple):
+    """Sizes of one series for which lookup makes the same choices."""
+
+    series: Problem
+    first: int
+    last: int
+    usual: Served | None
+    deterministic: Served | None
 
 
 @dataclass(frozen=True)
 class CppExport:
     device: Device
     entries: list[Entry]
+    ranges: list[SizeRange]
+    """Sorted by op, series and size."""
 
     @property
     def recipes(self) -> list[CkRecipe]:
@@ -58,20 +77,90 @@ class CppExport:
         return [found[digest] for digest in sorted(found)]
 
 
+class _Kernel(NamedTuple):
+    """What holds for a candidate along a whole series."""
+
+    sizes: range
+    """Those that it can run."""
+    recipes: Sequence[CkRecipe] = ()
+    symbols: tuple[str, ...] = ()
+
+
+class _OfferedTables(Tables):
+    """Dispatch's lookup over the offered rows. It learns each kernel's limits of size once."""
+
+    def __init__(self, offers: Offers, device: Device) -> None:
+        super().__init__(Path(), device)
+        self.offered = {
+            kind: grouped(offers.rows[kind], lambda row: _series_key(row.problem))
+            for kind in (Kind.MEASURED, Kind.PREDICTED)
+        }
+        self._kernels: dict[object, _Kernel] = {}
+
+    def entry(self, row: Row, kind: Kind) -> Entry:
+        if not (sizes := self._kernel(row).sizes):
+            return Entry(row, objection=str(super()._size_objection(row.problem, row)))
+        if objection := self._objection(row.problem.resized(sizes.start), row, False):
+            return Entry(row, objection=objection)
+        if kind is Kind.MEASURED and (found := policy.flaw(row)):
+            return Entry(row, objection=found.kind)
+        return Entry(row, self._kernel(row).recipes)
+
+    def ranges(self, rows: list[Row]) -> Iterator[SizeRange]:
+        """Asks lookup once for each stretch of sizes within which its answer cannot change."""
+        series, limits = rows[0].problem, {self._kernel(row).sizes for row in rows}
+        top = max(sizes.stop for sizes in limits)
+        ends = {end - 1 for sizes in limits for end in (sizes.start, sizes.stop)} | _STEPS
+        ends.update(row.problem.size - less for row in rows for less in (0, 1))
+        first = 1
+        lasts = sorted(end for end in ends if 0 < end < top)
+        for served, same in itertools.groupby(lasts, lambda n: self._served(series.resized(n))):
+            *_, last = same
+            if any(served):
+                yield SizeRange(series, first, last, *served)
+            first = last + 1
+
+    def _served(self, problem: Problem) -> tuple[Served | None, Served | None]:
+        served: list[Served | None] = []
+        for deterministic in (False, True):
+            choices = self.row_choices(problem, deterministic=deterministic)
+            found = next((choice for choice in choices if not choice.objection), None)
+            if found and found.row:
+                served.append(Served(found.tier, found.candidate, self._kernel(found.row).symbols))
+            else:
+                served.append(None)
+        return served[0], served[1]
+
+    def _read_series(self, problem: Problem, kind: Kind, device: DeviceKey) -> list[Row]:
+        return self.offered[kind].get(_series_key(problem), [])
+
+    def _size_objection(self, problem: Problem, row: Row) -> str | None:
+        return None if problem.size in self._kernel(row).sizes else "it cannot run this size"
+
+    def _kernel(self, row: Row) -> _Kernel:
+        if (key := (_series_key(row.problem), row.candidate)) not in self._kernels:
+            self._kernels[key] = _study(row, self.device)
+        return self._kernels[key]
+
+
 @bulk()
 def prepare(offers: Offers) -> CppExport:
+    """Chooses the rows, and works out which of them serves each size.
+
+    Raises:
+        TuneError: If the tables are for several devices, or for one that is not AMD's.
+    """
     device = offers.only_device()
     if not device.is_amd:
         raise TuneError(f"CK is not built for {device.gfx}; export the tables of an AMD GPU")
-    entries = []
-    limits: dict[object, int] = {}
-    for kind in (Kind.MEASURED, Kind.PREDICTED):
-        rows = policy.best_rows(row for row in offers.rows[kind] if not row[TAG])
-        for identity, row in sorted(rows.items()):
-            if (key := (identity[:4], row.candidate)) not in limits:
-                limits[key] = _largest_size(row, device)
-            entries.append(_entry(row, device, kind is Kind.PREDICTED, limits[key]))
-    return CppExport(device, entries)
+    tables, entries = _OfferedTables(offers, device), []
+    ranges: list[SizeRange] = []
+    examples = {key: rows[0] for by_key in tables.offered.values() for key, rows in by_key.items()}
+    for _, example in sorted(examples.items()):
+        rows = [(r, kind) for kind in tables.offered for r in tables.series(example.problem, kind)]
+        entries += [tables.entry(row, kind) for row, kind in rows]
+        ranges += tables.ranges([row for row, _ in rows]) if rows else []
+    return CppExport(device, entries, ranges)
 
 
 def write(export: CppExport, folder: Path) -> list[Path]:
@@ -99,88 +188,82 @@ def write(export: CppExport, folder: Path) -> list[Path]:
     return [folder / name for name in texts]
 
 
-def _largest_size(row: Row, device: Device) -> int:
-    def is_refused(size: int) -> bool:
-        return bool(registry.objection(row.problem.resized(size), device, row.candidate))
-
-    if is_refused(1):
-        return 0
-    return bisect.bisect_left(range(values.MAX_SIZE + 1), True, lo=1, key=is_refused) - 1
+def _series_key(problem: Problem) -> tuple[str, tuple[Any, ...]]:
+    return problem.op, series_of(problem)
 
 
-def _entry(row: Row, device: Device, is_predicted: bool, largest_size: int) -> Entry:
+def _study(row: Row, device: Device) -> _Kernel:
     problem, candidate = row.problem, row.candidate
-    if not largest_size:
-        return Entry(
-            row, is_predicted, objection=str(registry.objection(problem, device, candidate))
-        )
-    if not is_predicted and (found := policy.flaw(row)):
-        return Entry(row, is_predicted, objection=found.kind)
+
+    def runs(size: int) -> bool:
+        try:
+            return not registry.objection(problem.resized(size), device, candidate)
+        except TuneError:  # over the op's own limit
+            return False
+
+    if (known := next(filter(runs, (1, problem.size)), None)) is None:
+        return _Kernel(range(0))
+    every = range(values.MAX_SIZE + 1)
+    start = bisect.bisect_left(every, True, 1, known, key=runs)
+    stop = bisect.bisect_left(every, True, known, key=lambda size: not runs(size))
     family = registry.family_of(problem, device, candidate)
     recipes = family.recipes(problem, device, candidate)
     own = [recipe for recipe in recipes if isinstance(recipe, CkRecipe)]
     # The MXFP4 kernel leaves its bias to torch.
     is_whole = not (isinstance(problem, Gemm) and problem.dtype == "fp4" and problem.bias)
-    return Entry(
-        row=row,
-        is_predicted=is_predicted,
-        largest_size=largest_size,
-        fills_device=family.fills_device(problem, device, candidate),
-        is_deterministic=family.is_deterministic(problem, candidate),
-        recipes=own if is_whole and len(own) <= MAX_LAUNCHES else [],
-    )
+    own = own if is_whole and len(own) <= MAX_LAUNCHES else []
+    return _Kernel(range(start, stop), own, tuple(symbol(recipe.digest) for recipe in own))
 
 
 def _header_arguments(export: CppExport) -> dict[str, Any]:
-    by_kind: dict[type[Problem], list[Entry]] = defaultdict(list)
-    for entry in export.entries:
-        by_kind[type(entry.row.problem)].append(entry)
+    kernels: dict[str, int] = {}
+
+    def choice(served: Served | None) -> str:
+        if not served:
+            return ""
+        launches = ", ".join(f"{name}_launch" for name in served.symbols)
+        kernel = ", ".join([*map(_literal, served.candidate), f"{{{launches}}}"])
+        place = kernels.setdefault(kernel, len(kernels))
+        return f"Tier::k{served.tier.title()}, kKernels + {place}"
+
     ops = []
-    for kind, entries in by_kind.items():
-        example = entries[0].row.problem
-        columns = [column for column in kind.columns() if column.in_key]
+    for kind, ranges in grouped(export.ranges, lambda sizes: type(sizes.series)).items():
+        columns, lines = [column for column in kind.columns() if column.in_key], []
+        for series, first, last, usual, deterministic in ranges:
+            cells = series.fields() | {kind.axis: first}
+            shape = ", ".join(_literal(cells[column.name]) for column in columns)
+            lines.append(f"{{{shape}}}, {last}, {{{choice(usual)}}}, {{{choice(deterministic)}}}")
         ops.append(
             {
                 "name": kind.op,
                 "struct": f"{kind.__name__}Shape",
                 "axis": kind.axis,
-                "fields": [_field(column, example) for column in columns],
+                "fields": [_field(column, ranges[0].series) for column in columns],
                 "series": [column.name for column in columns if column.name != kind.axis],
-                "rounds_up": example.has_buckets(export.device),
-                "rows": [_row(entry, columns) for entry in _in_lookup_order(entries)],
+                "ranges": lines,
             }
         )
-    symbols = [symbol(recipe.digest) for recipe in export.recipes]
-    return {"device": export.device, "ops": ops, "symbols": symbols, "max_launches": MAX_LAUNCHES}
-
-
-def _in_lookup_order(entries: Iterable[Entry]) -> list[Entry]:
-    return sorted(entries, key=lambda e: (e.row.identity[3], e.is_predicted, e.row.problem.size))
+    return {
+        "device": export.device,
+        "ops": ops,
+        "kernels": kernels,
+        "symbols": [symbol(recipe.digest) for recipe in export.recipes],
+        "max_launches": MAX_LAUNCHES,
+    }
 
 
 def _field(column: Column, example: Problem) -> dict[str, str]:
     """A default that depends on other columns is left for the caller to give."""
     value = getattr(example, column.name)
-    kind = {bool: "bool", int: "int64_t", float: "double"}.get(type(value), "std::string_view")
+    kind = {bool: "bool", float: "double", str: "std::string_view"}.get(type(value), "int64_t")
     has_default = not column.required and column.default not in ("", None)
     default = _literal(column.default) if has_default else ""
     return {"type": kind, "name": column.name, "default": default}
 
 
-def _row(entry: Entry, columns: list[Column]) -> dict[str, str]:
-    row = entry.row
-    launches = ", ".join(f"{symbol(recipe.digest)}_launch" for recipe in entry.recipes)
-    facts = (entry.largest_size, entry.is_predicted, entry.fills_device, entry.is_deterministic)
-    return {
-        "shape": ", ".join(_literal(getattr(row.problem, column.name)) for column in columns),
-        "kernel": ", ".join([*map(_literal, row.candidate), f"{{{launches}}}"]),
-        "facts": ", ".join(map(_literal, facts)),
-    }
-
-
 def _literal(value: object) -> str:
     if not isinstance(value, str):
-        return str(value).lower()
+        return "0" if value is None else str(value).lower()
     plain = re.sub(rb"[^\w+]", lambda match: b"\\%03o" % match[0][0], value.encode())
     return f'"{plain.decode()}"'
 

@@ -16,7 +16,7 @@ MAX_SIZES_SHOWN = 18
 _MEANINGS = {
     Tier.EXACT: "a measured row for this size",
     Tier.PADDED: "the measured row of the next tuned size",
-    Tier.LARGEST: "the largest measured row, which fills the device",
+    Tier.BORROWED: "a neighbouring row that should beat the default; this size is still a miss",
     Tier.PREDICTED: "never timed; dispatch checks it before use",
     Tier.HEURISTIC: "no row serves this shape; dispatch checks the default before use",
 }
