@@ -14,7 +14,7 @@ GEMMS = [f for f in formats.FORMATS if f.ck_prefix and f is not formats.MOE]
 def test_our_names_for_a_list_are_those_that_its_own_code_gives(format):
     found = read_lists(Install.at(pinned.aiter_release()), format)
     theirs = {"__name__": __name__}
-    exec(compile(found.text, found.path, "exec"), theirs)
+    exec(compile(found.text, found.name, "exec"), theirs)
     assert found.names(format) == {n: kernel.name for n, kernel in theirs["kernels_list"].items()}
 
 
@@ -29,4 +29,4 @@ def test_every_name_of_the_current_lists_parses_and_spells_the_same_again():
 def test_the_release_splits_k_in_two_families():
     install = Install.at(pinned.aiter_release())
     splitting = [f for f in (*GEMMS, formats.MOE) if install.honours_split(f)]
-    assert (install.is_current, splitting) == (False, [formats.ROWWISE, formats.A4W4])
+    assert (install.can.keys_by_gfx, splitting) == (False, [formats.ROWWISE, formats.A4W4])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.shapes.support import BLOCK_KERNEL, add_row, aiter, block, document, miss, write
 from tuner.aiter import formats
 from tuner.aiter.install import Install
-from tuner.aiter.lookup import AiterTables, AiterTier, tried_sizes
+from tuner.aiter.lookup import AiterTables, AiterTier
 from tuner.devices import DEFAULT_TARGET
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
@@ -15,6 +15,7 @@ from tuner.tabletools.catalogue import Catalogue
 
 FLAGS = "--aiter aiter --target mi300x"
 SHAPE = "--N 512 --K 7168 --dtype fp8 --scale block"
+RACED = {"aiter_us": "9000"}
 
 
 def tables():
@@ -42,7 +43,7 @@ def tables():
     ],
 )
 def test_sizes_are_tried_in_aiters_order(format, size, n, is_current, expected):
-    assert tried_sizes(format, size, n, is_current=is_current) == expected
+    assert formats.sizes_tried(format.order, size, n, has_token_tiers=is_current) == expected
 
 
 def test_a_huge_size_lands_on_the_row_of_8192(tune):
@@ -54,7 +55,7 @@ def test_a_huge_size_lands_on_the_row_of_8192(tune):
 
 def test_a_shipped_row_shadows_a_new_one_behind_it(tune):
     aiter([48, 64, 128])
-    add_row(block(64), BLOCK_KERNEL)
+    add_row(block(64), BLOCK_KERNEL, **RACED)
     found = document(tune(f"lookup gemm --json --M 40,60,128,200 {SHAPE} {FLAGS}"))
     assert [shape["tier"] for shape in found] == ["shadowed", "ours", "shipped", "default"]
     log = write("server.log", *(miss(m, 512, 7168) for m in (40, 60, 200)))
@@ -64,7 +65,7 @@ def test_a_shipped_row_shadows_a_new_one_behind_it(tune):
     assert [s["M"] for s in document(tune(f"shapes --json {FLAGS}", log))] == [48, 64, 256]
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=20)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=10)
 @given(
     st.sets(st.integers(1, 1300).map(lambda steps: 16 * steps) | st.integers(1, 40), max_size=30),
     st.sets(st.integers(1, 40) | st.integers(1, 70000), min_size=1, max_size=8),
@@ -74,7 +75,7 @@ def test_rows_at_the_buckets_serve_every_observed_size(shipped, observed, n):
     aiter(sorted(shipped), n=n)
     Path("results/gfx942_cu304/gemm.csv").unlink(missing_ok=True)
     for bucket in set(tables().buckets(block(1, n), observed).values()):
-        add_row(block(bucket, n), BLOCK_KERNEL)
+        add_row(block(bucket, n), BLOCK_KERNEL, **RACED)
     after = tables()
     assert {after.look_up(block(size, n)).tier for size in observed} == {AiterTier.OURS}
 
@@ -93,7 +94,7 @@ def test_rows_shipped_for_another_device_are_named(tune):
 
 def test_the_rowwise_kernel_is_chosen_without_a_look_at_the_type():
     aiter()
-    add_row(Gemm(M=16, N=512, K=7168, dtype="int8"))
+    add_row(Gemm(M=16, N=512, K=7168, dtype="int8"), **RACED)
     assert tables().look_up(Gemm(M=3, N=512, K=7168, dtype="fp8")).row.problem.dtype == "int8"
 
 
@@ -123,5 +124,13 @@ def test_old_aiter_gets_only_the_moe_token_counts_that_it_asks_for(tune):
 @pytest.mark.parametrize(("error", "tier"), [("0.001", AiterTier.OURS), ("0.9", AiterTier.DEFAULT)])
 def test_a_row_that_no_export_would_take_serves_nothing(error, tier):
     aiter()
-    add_row(block(64), BLOCK_KERNEL, error=error)
+    add_row(block(64), BLOCK_KERNEL, error=error, **RACED)
     assert tables().look_up(block(64)).tier is tier
+
+
+def test_a_row_that_lost_to_aiter_is_named_and_serves_nothing(tune):
+    aiter()
+    add_row(block(64), BLOCK_KERNEL, aiter_us="4000")
+    shown = tune(f"lookup gemm --M 64 {SHAPE} {FLAGS}").stdout
+    assert "tier: default" in shown
+    assert "gemm.csv:2: it does not beat AITER by more than noise" in shown

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from tuner.backends.ck import pinned
 from tuner.devices import DEFAULT_TARGET
 from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
@@ -10,7 +11,10 @@ from tuner.tables.row import Row
 from tuner.tables.store import Kind, put_rows
 
 KERNEL = "a8w8_rowwise_256x128x128x128_32x32_2x2_8x32x1_8x32x1_1x32x1x8_8x8x1_1x1_intrawave_v3"
-BLOCK_KERNEL = "a8w8_blockscale_1x128x128_256x16x128x256"
+BLOCK_KERNEL = (
+    "a8w8_blockscale_1x128x128_256x128x128x128_16x16_32x32_2x2_8x32x1_8x32x1_1x32x1x8_8_1x1"
+    "_intrawave_v3"
+)
 BLOCK_TABLE = "a8w8_blockscale_tuned_gemm.csv"
 
 
@@ -43,11 +47,13 @@ def add_row(
 
 
 def aiter(sizes=(), *, n=512, cu_num=304, is_current=True):
-    """Ships block-scale rows of these sizes, in a model's file as AITER does."""
-    write("aiter/aiter/jit/core.py", 'keys = ["gfx"]' if is_current else "")
-    header = "cu_num,M,N,K,kernelId,splitK,us,kernelName"
-    rows = (f"{cu_num},{m},{n},7168,0,0,9.5,{BLOCK_KERNEL}" for m in sizes)
+    """Real sources, and block-scale rows of these sizes in a model's file."""
+    header = "gfx," * is_current + "cu_num,M,N,K,kernelId,splitK,us,kernelName"
+    kernel = BLOCK_KERNEL.replace("v3", "v1")
+    rows = ("gfx942," * is_current + f"{cu_num},{m},{n},7168,0,0,9.5,{kernel}" for m in sizes)
     write(f"aiter/aiter/configs/model_configs/x_{BLOCK_TABLE}", header, *rows)
+    if not (sources := Path("aiter/aiter_meta")).exists():
+        sources.symlink_to(pinned.aiter_release() / "aiter_meta")
     return Path("aiter")
 
 

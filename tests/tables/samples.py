@@ -1,12 +1,9 @@
-"""Small tables of both kinds, and AITER installs to hold them."""
+"""Small tables of both kinds."""
 
 import csv
-import shutil
 from pathlib import Path
 
 import pytest
-
-from tuner.backends.ck import pinned
 
 SHARED = Path(__file__).parents[3] / "shared/data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="AITER's tables are not here")
@@ -84,13 +81,3 @@ def old(record):
     """As the release on PyPI has it."""
     is_moe = "token" in record
     return without(record, "gfx", "xbf16", "flat", "_tag", *([] if is_moe else ["q_dtype_w"]))
-
-
-def release(root, tables=None):
-    """A copy of the PyPI release's generators, shipping the given tables."""
-    root, source = Path(root), pinned.aiter_release()
-    for folder in (*source.glob("aiter_meta/csrc/ck_*"), source / "aiter/jit"):
-        shutil.copytree(folder, root / folder.relative_to(source))
-    for name, records in (tables or {}).items():
-        write(root / "aiter/configs" / name, *records)
-    return root.resolve()

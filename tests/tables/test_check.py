@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import cpu_aiter
 from tests.tables.samples import (
     SHARED,
     SMALL,
@@ -11,7 +12,6 @@ from tests.tables.samples import (
     old,
     our_moe,
     ours,
-    release,
     their_moe,
     theirs,
     write,
@@ -105,7 +105,7 @@ def test_a_key_in_two_files_is_a_duplicate(tune):
 @pytest.mark.slow
 def test_an_id_is_held_to_the_list_of_the_named_aiter(tune):
     write(ROWWISE, old(theirs()), old(theirs(M=32, kernelId=35)), old(theirs(M=64, kernelId=999)))
-    assert findings(tune, ROWWISE, "--aiter", release("site")) == (
+    assert findings(tune, ROWWISE, "--aiter", cpu_aiter.copy("site")) == (
         [(3, "wrong id"), (4, "wrong id")],
         1,
     )
@@ -117,10 +117,10 @@ def test_aiters_shipped_tables_show_their_known_anomalies(tune):
     counts = json.loads(tune("check --json", SHARED / "aiter-tables").stdout)["counts"]
     assert counts.keys() - {"runs in AITER only"} == {
         *("bad time", "impossible time", "large error", "doubtful error", "short line", "untidy"),
-        *("slower than a larger size", "unreachable", "invalid kernel", "shared slot"),
+        *("slower than a larger size", "unreachable", "shared slot"),
         *("ignored split", "large tensor"),
     }
-    assert [counts[n] for n in ("short line", "unreachable", "invalid kernel")] == [19, 457, 35]
+    assert [counts[n] for n in ("short line", "unreachable")] == [19, 457]
 
 
 def test_aiter_cannot_load_a_table_that_was_saved_with_semicolons(tune):

@@ -4,14 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from tuner.aiter import formats
 from tuner.aiter.formats import Format, Split
-from tuner.aiter.install import Install
+from tuner.aiter.install import Capabilities, Install
 from tuner.aiter.kernel_lists import read_lists
 from tuner.aiter.kernel_names import moe_fields
-from tuner.aiter.lookup import tried_sizes
 from tuner.aiter.rows import STAGE_JOINER, format_of_kernel
 from tuner.files import read_text
 from tuner.ops.moe import Moe
@@ -28,7 +27,7 @@ _UNTIDY = {
 def check(by_format: Mapping[Format, list[Row]], install: Install | None) -> Iterator[Finding]:
     for format, rows in by_format.items():
         if format is formats.MOE:
-            yield from _moe(rows, is_current=not install or install.is_current)
+            yield from _moe(rows, install.can if install else Capabilities())
         elif format.ck_prefix:
             yield from _ids(format, rows, install)
         if format is formats.ROWWISE:
@@ -70,7 +69,7 @@ def _ids(format: Format, rows: list[Row], install: Install | None) -> Iterator[F
     pairs = [(row["kernelId"], row["kernelName"]) for row in rows]
     if listed := install and read_lists(install, format):
         names = {str(number): name for number, name in listed.names(format).items()}
-        authority = listed.path.name
+        authority = PurePath(listed.name).name
     else:
         names, authority = {}, "other rows"
         for (number, name), _ in Counter(pairs).most_common():
@@ -95,17 +94,19 @@ def _ignored_values(format: Format, rows: list[Row], install: Install | None) ->
             yield Finding(row.place, Fault.IGNORED_SPLIT, f"{format.name} never splits K")
 
 
-def _moe(rows: list[Row], *, is_current: bool) -> Iterator[Finding]:
+def _moe(rows: list[Row], can: Capabilities) -> Iterator[Finding]:
     first: dict[object, Row] = {}
     for row in rows:
         problem = row.problem
         assert isinstance(problem, Moe)
-        tried = tried_sizes(formats.MOE, problem.tokens, 0, is_current=is_current)
+        tried = formats.sizes_tried(
+            formats.MOE.order, problem.tokens, has_token_tiers=can.has_token_tiers
+        )
         # Sizes between powers of two are found for every table, ours too.
         if problem.tokens == next_power_of_two(problem.tokens) and problem.tokens not in tried:
             message = f"AITER asks for token={tried[0]}, never {problem.tokens}"
             yield Finding(row.place, Fault.UNREACHABLE, message)
-        if is_current and not row[TAG]:
+        if can.ignores_activation and not row[TAG]:
             earlier = first.setdefault((row.device_key, replace(problem, activation="")), row)
             if earlier.problem != problem:
                 message = f"AITER ignores act_type and takes {earlier.place}, which comes first"
@@ -116,7 +117,7 @@ def _moe(rows: list[Row], *, is_current: bool) -> Iterator[Finding]:
 
 def _moe_name_fault(row: Row, problem: Moe) -> str | None:
     for stage in filter(format_of_kernel, row["kernelName"].split(STAGE_JOINER)):
-        if "_TypeCast" in stage and problem.scale != "none":
+        if "_TypeCast" in stage and problem.scale != "none" and row.gfx != "gfx950":
             return f"AITER generates no TypeCast kernel for {problem.weight_dtype}"
         fields = moe_fields(stage)
         if fields and row.number("block_m") not in (None, fields["MPerBlock"]):

@@ -1,10 +1,11 @@
-"""AITER's families of tables: their files, their columns, and their shapes in our terms."""
+"""AITER's kinds of table, one record each, and their shapes in our terms."""
 
 import enum
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
+from typing import Any, NamedTuple
 
 from tuner import dtypes, values
 from tuner.errors import TuneError
@@ -12,8 +13,10 @@ from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 
+LARGEST_IN_CPP = 20480
 _MNK = ("M", "N", "K")
 _RESULT = ("kernelId", "splitK", "us", "kernelName", "tflops", "bw", "errRatio")
+_PACKED_INT4 = "torch.uint32"  # int4 weights with a scale for each row come eight to a word
 _QUANT_TYPES = {
     "No": "none",
     "per_Tensor": "tensor",
@@ -57,23 +60,65 @@ class Split(enum.Enum):
         return number if self.read(number) == split_k else None
 
 
-@dataclass(frozen=True, eq=False)
+class Order(enum.Enum):
+    """The sizes under which AITER looks for a call's row."""
+
+    PYTHON = enum.auto()
+    """The exact M, then a fine bucket and a coarse one."""
+    CPP = enum.auto()
+    """The exact M, then a power of two. The rows are compiled into the module."""
+    TOKENS = enum.auto()
+    """A power of two only."""
+
+
+class Op(NamedTuple):
+    """The function that a server calls, and the one through which it asks for its row."""
+
+    module: str
+    function: str
+    lookups: tuple[str, ...] = ()
+    """Under each name that it has had. None where the choice is made in C++."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Format:
-    """One of AITER's tables, in its current layout."""
+    """One kind of AITER table, in its current layout."""
 
     name: str
     stem: str
     """The tuned file's name without `.csv`."""
     variable: str
     """The environment variable that names the files to load."""
-    shape_columns: tuple[str, ...]
-    result_columns: tuple[str, ...]
-    split: Split
-    """For the rows of CK kernels; see `split_of`."""
-    ck_prefix: str = ""
-    """How the names of its CK kernels start. Empty if it has none."""
+    op: Op
+    is_for: Callable[[Any], bool]
+    """Whether AITER consults this table for a problem of `problem_type`."""
+    problem_type: type[Problem] = Gemm
+    shape_columns: tuple[str, ...] = _MNK
+    axis: str = "M"
+    result_columns: tuple[str, ...] = ("libtype", *_RESULT)
     implied: Mapping[str, str] = field(default_factory=dict)
     """Our cells that the table leaves unsaid."""
+    order: Order = Order.PYTHON
+    unmatched_column: str = ""
+    """A column of the key that the choice of kernel overlooks."""
+    takes_bias: bool = False
+    split: Split = Split.LOG2
+    """What `splitK` means in the rows of CK's kernels. Others' is a count."""
+    asm_split: Split = Split.COUNT
+    bf16_only: tuple[str, ...] = ()
+    """The libtypes that raise for an fp16 result, which the key does not tell from a bf16 one."""
+    ck_prefix: str = ""
+    """How the names of its CK kernels start. Empty if it has none."""
+    ck_folder: str = ""
+    """Under `csrc`: where the list of those kernels is."""
+    modules: Mapping[str, str] = field(default_factory=dict)
+    """For each libtype, the module that AITER builds from this table's rows."""
+    manifest: str = ""
+    """Under `hsa/<gfx>`: the list of its assembly kernels."""
+    lists: Mapping[str, tuple[tuple[Any, ...], ...]] = field(default_factory=dict)
+    """For each other libtype, its lists in Python: file, member, and arguments if it is called."""
+    plain_kernels: tuple[tuple[str, str, int], ...] = ()
+    """Libtype, name and id of the kernels that are on no list."""
 
     @property
     def file_name(self) -> str:
@@ -83,29 +128,10 @@ class Format:
     def columns(self) -> tuple[str, ...]:
         return ("gfx", "cu_num", *self.shape_columns, *self.result_columns)
 
-    @property
-    def problem_type(self) -> type[Problem]:
-        return Moe if self is MOE else Gemm
-
-    @property
-    def axis(self) -> str:
-        return "token" if self is MOE else "M"
-
-    @property
-    def module(self) -> str:
-        """What AITER builds from this table. MoE has a module of this prefix for each type."""
-        if self is MOE:
-            return "module_moe_ck2stages"
-        kind, is_batched, _ = self.name.partition("_batched")
-        return f"module_batched_gemm_{kind}" if is_batched else f"module_gemm_{kind}"
-
-    @property
-    def source_folder(self) -> str:
-        """Under `csrc`."""
-        return "ck_gemm_moe_2stages_codegen" if self is MOE else f"ck{self.module[len('module') :]}"
-
-    def split_of(self, backend: str) -> Split:
-        return self.split if backend in ("ck", "cktile") or self is A4W4 else Split.COUNT
+    def split_of(self, libtype: str) -> Split:
+        if libtype in ("ck", "cktile"):
+            return self.split
+        return self.asm_split if libtype == "asm" else Split.COUNT
 
     def problem(self, cells: Mapping[str, str], place: str) -> Problem:
         """From the shape cells of a table, an untuned list or a log line; others are ignored."""
@@ -127,61 +153,182 @@ class Format:
         return {name: found[name] for name in self.shape_columns}
 
 
+def _single(**wanted: object) -> Callable[[Gemm], bool]:
+    return lambda gemm: not gemm.batched and wanted.items() <= gemm.fields().items()
+
+
+def _batched(dtype: str, scale: str) -> Callable[[Gemm], bool]:
+    return lambda g: (
+        g.B > 1 and not (g.grouped or g.preshuffle) and (g.dtype, g.scale) == (dtype, scale)
+    )
+
+
+_A8W8 = "aiter.ops.gemm_op_a8w8"
+_TYPED_LOOKUPS = ("get_GEMM_config_with_quant_type", "get_bpreshuffle_GEMM_config")
+_BLOCKSCALE_TILES = (
+    (
+        "csrc/ck_gemm_a8w8_blockscale/gemm_a8w8_blockscale_cktile_instance.py",
+        "candidate_kernels_cktile_dict",
+    ),
+)
+_FLYDSL_A8W8 = "aiter/ops/flydsl/gemm_tune/flydsl_gemm_a8w8_bpreshuffle_common.py"
+
 ROWWISE = Format(
-    "a8w8", "a8w8_tuned_gemm", "AITER_CONFIG_GEMM_A8W8",
-    (*_MNK, "q_dtype_w"), _RESULT, Split.LOG2,
-    "a8w8_rowwise_", {"dtype": "int8"},
-)  # fmt: skip
+    name="a8w8",
+    stem="a8w8_tuned_gemm",
+    variable="AITER_CONFIG_GEMM_A8W8",
+    op=Op(_A8W8, "gemm_a8w8"),
+    is_for=_single(scale="rowwise", preshuffle=False),
+    shape_columns=(*_MNK, "q_dtype_w"),
+    result_columns=_RESULT,
+    implied={"dtype": "int8"},
+    order=Order.CPP,
+    unmatched_column="q_dtype_w",
+    takes_bias=True,
+    ck_prefix="a8w8_rowwise_",
+    ck_folder="ck_gemm_a8w8",
+    modules={"ck": "module_gemm_a8w8"},
+)
 PRESHUFFLE = Format(
-    "a8w8_bpreshuffle", "a8w8_bpreshuffle_tuned_gemm", "AITER_CONFIG_GEMM_A8W8_BPRESHUFFLE",
-    (*_MNK, "q_dtype_w"), ("libtype", *_RESULT), Split.LOG2,
-    "a8w8_bpreshuffle_", {"dtype": "fp8", "preshuffle": "1"},
-)  # fmt: skip
+    name="a8w8_bpreshuffle",
+    stem="a8w8_bpreshuffle_tuned_gemm",
+    variable="AITER_CONFIG_GEMM_A8W8_BPRESHUFFLE",
+    op=Op(_A8W8, "gemm_a8w8_bpreshuffle", _TYPED_LOOKUPS),
+    is_for=_single(scale="rowwise", preshuffle=True),
+    shape_columns=(*_MNK, "q_dtype_w"),
+    implied={"dtype": "fp8", "preshuffle": "1"},
+    ck_prefix="a8w8_bpreshuffle_",
+    ck_folder="ck_gemm_a8w8_bpreshuffle",
+    modules={"ck": "module_gemm_a8w8_bpreshuffle", "cktile": "module_gemm_a8w8_bpreshuffle_cktile"},
+    manifest="i8gemm/*.csv",
+    lists={
+        "cktile": (
+            (
+                "csrc/cktile_gemm_a8w8_bpreshuffle/gemm_a8w8_bpreshuffle_cktile_common.py",
+                "kernels_list",
+            ),
+        ),
+        "flydsl": ((_FLYDSL_A8W8, "kernels_list"), (_FLYDSL_A8W8, "kernels_list_8wave")),
+    },
+)
 BLOCKSCALE = Format(
-    "a8w8_blockscale", "a8w8_blockscale_tuned_gemm", "AITER_CONFIG_GEMM_A8W8_BLOCKSCALE",
-    _MNK, ("libtype", *_RESULT), Split.LOG2,
-    "a8w8_blockscale_1x", {"dtype": "fp8", "scale": "block"},
-)  # fmt: skip
+    name="a8w8_blockscale",
+    stem="a8w8_blockscale_tuned_gemm",
+    variable="AITER_CONFIG_GEMM_A8W8_BLOCKSCALE",
+    op=Op(_A8W8, "gemm_a8w8_blockscale", ("get_CKGEMM_config",)),
+    is_for=_single(dtype="fp8", scale="block", preshuffle=False),
+    implied={"dtype": "fp8", "scale": "block"},
+    ck_prefix="a8w8_blockscale_1x",
+    ck_folder="ck_gemm_a8w8_blockscale",
+    modules={"ck": "module_gemm_a8w8_blockscale", "cktile": "module_gemm_a8w8_blockscale_cktile"},
+    lists={"cktile": _BLOCKSCALE_TILES},
+)
 BLOCKSCALE_PRESHUFFLE = Format(
-    "a8w8_blockscale_bpreshuffle", "a8w8_blockscale_bpreshuffle_tuned_gemm",
-    "AITER_CONFIG_GEMM_A8W8_BLOCKSCALE_BPRESHUFFLE",
-    _MNK, ("libtype", *_RESULT), Split.IGNORED,
-    "a8w8_blockscale_bpreshuffle_", {"dtype": "fp8", "scale": "block", "preshuffle": "1"},
-)  # fmt: skip
+    name="a8w8_blockscale_bpreshuffle",
+    stem="a8w8_blockscale_bpreshuffle_tuned_gemm",
+    variable="AITER_CONFIG_GEMM_A8W8_BLOCKSCALE_BPRESHUFFLE",
+    op=Op(_A8W8, "gemm_a8w8_blockscale_bpreshuffle", ("get_CKGEMM_config",)),
+    is_for=_single(dtype="fp8", scale="block", preshuffle=True),
+    implied={"dtype": "fp8", "scale": "block", "preshuffle": "1"},
+    split=Split.IGNORED,
+    bf16_only=("asm", "opus"),
+    ck_prefix="a8w8_blockscale_bpreshuffle_",
+    ck_folder="ck_gemm_a8w8_blockscale_bpreshuffle",
+    modules={
+        "ck": "module_gemm_a8w8_blockscale_bpreshuffle",
+        "cktile": "module_gemm_a8w8_blockscale_bpreshuffle_cktile",
+    },
+    manifest="fp8gemm_blockscale/*.csv",
+    lists={"cktile": _BLOCKSCALE_TILES},
+    plain_kernels=(("triton", "triton", 0),),
+)
 A4W4 = Format(
-    "a4w4_blockscale", "a4w4_blockscale_tuned_gemm", "AITER_CONFIG_GEMM_A4W4",
-    _MNK, _RESULT, Split.LOG2,
-    "a4w4_blockscale_", {"dtype": "fp4", "preshuffle": "1"},
-)  # fmt: skip
+    name="a4w4_blockscale",
+    stem="a4w4_blockscale_tuned_gemm",
+    variable="AITER_CONFIG_GEMM_A4W4",
+    op=Op("aiter.ops.gemm_op_a4w4", "gemm_a4w4", ("get_GEMM_config",)),
+    is_for=_single(dtype="fp4", scale="block", preshuffle=True),
+    result_columns=_RESULT,
+    implied={"dtype": "fp4", "preshuffle": "1"},
+    asm_split=Split.LOG2,
+    ck_prefix="a4w4_blockscale_",
+    ck_folder="ck_gemm_a4w4_blockscale",
+    modules={"ck": "module_gemm_a4w4_blockscale"},
+    manifest="f4gemm/*.csv",
+)
 BATCHED = Format(
-    "a8w8_batched", "a8w8_tuned_batched_gemm", "AITER_CONFIG_A8W8_BATCHED_GEMM",
-    ("B", *_MNK), _RESULT, Split.IGNORED,
-    "a8w8_batched_rowwise_", {"dtype": "int8"},
-)  # fmt: skip
-BF16_BATCHED = Format(
-    "bf16_batched", "bf16_tuned_batched_gemm", "AITER_CONFIG_BF16_BATCHED_GEMM",
-    ("B", *_MNK), _RESULT, Split.IGNORED,
-    "bf16_batched_", {"dtype": "bf16"},
-)  # fmt: skip
+    name="a8w8_batched",
+    stem="a8w8_tuned_batched_gemm",
+    variable="AITER_CONFIG_A8W8_BATCHED_GEMM",
+    op=Op("aiter.ops.batched_gemm_op_a8w8", "batched_gemm_a8w8_CK"),
+    is_for=_batched("int8", "rowwise"),
+    shape_columns=("B", *_MNK),
+    result_columns=_RESULT,
+    implied={"dtype": "int8"},
+    order=Order.CPP,
+    split=Split.IGNORED,
+    ck_prefix="a8w8_batched_rowwise_",
+    ck_folder="ck_batched_gemm_a8w8",
+    modules={"ck": "module_batched_gemm_a8w8"},
+)
+BF16_BATCHED = replace(
+    BATCHED,
+    name="bf16_batched",
+    stem="bf16_tuned_batched_gemm",
+    variable="AITER_CONFIG_BF16_BATCHED_GEMM",
+    op=Op("aiter.ops.batched_gemm_op_bf16", "batched_gemm_bf16_CK"),
+    is_for=_batched("bf16", "none"),
+    implied={"dtype": "bf16"},
+    ck_prefix="bf16_batched_",
+    ck_folder="ck_batched_gemm_bf16",
+    modules={"ck": "module_batched_gemm_bf16"},
+)
 BF16 = Format(
-    "bf16", "bf16_tuned_gemm", "AITER_CONFIG_GEMM_BF16",
-    (*_MNK, "bias", "dtype", "outdtype", "scaleAB", "bpreshuffle"),
-    ("libtype", "solidx", "splitK", "us", "kernelName", "err_ratio", "tflops", "bw"), Split.COUNT,
-    "", {"dtype": "bf16"},
-)  # fmt: skip
+    name="bf16",
+    stem="bf16_tuned_gemm",
+    variable="AITER_CONFIG_GEMM_BF16",
+    op=Op("aiter.tuned_gemm", "gemm_a16w16", ("get_GEMM_A16W16_config",)),
+    is_for=lambda g: _single(scale="none")(g) or _single(dtype="fp8", scale="tensor")(g),
+    shape_columns=(*_MNK, "bias", "dtype", "outdtype", "scaleAB", "bpreshuffle"),
+    result_columns=("libtype", "solidx", "splitK", "us", "kernelName", "err_ratio", "tflops", "bw"),
+    implied={"dtype": "bf16"},
+    takes_bias=True,
+    split=Split.COUNT,
+    manifest="bf16gemm/*.csv",
+    lists={
+        "flydsl": (
+            ("aiter/ops/flydsl/gemm_kernels.py", "get_flydsl_splitk_hgemm_kernels", "bf16", "bf16"),
+        )
+    },
+    plain_kernels=(("torch", "native", 0), ("triton", "auto", 0), ("skinny", "sol2", 2)),
+)
 MOE = Format(
-    "fmoe", "tuned_fmoe", "AITER_CONFIG_FMOE",
-    tuple(_MOE_COLUMNS),
-    ("block_m", "ksplit", "us1", "kernelName1", "err1", "us2", "kernelName2", "err2", "us",
-     "run_1stage", "xbf16", "flat", "tflops", "bw", "_tag"), Split.COUNT,
-    "moe_ck2stages_",
-)  # fmt: skip
+    name="fmoe",
+    stem="tuned_fmoe",
+    variable="AITER_CONFIG_FMOE",
+    op=Op("aiter.fused_moe", "fused_moe", ("get_2stage_cfgs",)),
+    is_for=lambda moe: moe.preshuffle is not False,
+    problem_type=Moe,
+    shape_columns=tuple(_MOE_COLUMNS),
+    axis="token",
+    result_columns=(
+        *("block_m", "ksplit", "us1", "kernelName1", "err1", "us2", "kernelName2", "err2", "us"),
+        *("run_1stage", "xbf16", "flat", "tflops", "bw", "_tag"),
+    ),
+    order=Order.TOKENS,
+    unmatched_column="act_type",
+    takes_bias=True,
+    split=Split.COUNT,
+    ck_prefix="moe_ck2stages_",
+    ck_folder="ck_gemm_moe_2stages_codegen",
+)
+
 FORMATS = (
     *(ROWWISE, PRESHUFFLE, BLOCKSCALE, BLOCKSCALE_PRESHUFFLE, A4W4),
     *(BATCHED, BF16_BATCHED, BF16, MOE),
 )
 COLUMNS = tuple(dict.fromkeys(name for format in FORMATS for name in format.columns))
-"""Every column name of every family."""
+"""Every column name of every kind of table."""
 
 
 OTHER_TABLES = {
@@ -214,24 +361,28 @@ def format_for(file_name: str | PurePath, columns: Collection[str] = ()) -> Form
 
 def format_of(problem: Problem) -> Format | None:
     """The table that AITER consults for such a problem. Most ignore bias and output type."""
-    if isinstance(problem, Moe):
-        return None if problem.preshuffle is False else MOE
-    if not isinstance(problem, Gemm) or problem.grouped:
-        return None
-    if problem.B > 1:
-        batched = {("int8", "rowwise", False): BATCHED, ("bf16", "none", False): BF16_BATCHED}
-        return batched.get((problem.dtype, problem.scale, problem.preshuffle))
-    if problem.scale == "rowwise":
-        return PRESHUFFLE if problem.preshuffle else ROWWISE
-    if problem.scale == "block" and problem.dtype == "fp8":
-        return BLOCKSCALE_PRESHUFFLE if problem.preshuffle else BLOCKSCALE
-    if problem.scale == "block":
-        return A4W4 if problem.dtype == "fp4" and problem.preshuffle else None
-    return BF16
+    kin = (format for format in FORMATS if isinstance(problem, format.problem_type))
+    return next((format for format in kin if format.is_for(problem)), None)
+
+
+def sizes_tried(order: Order, size: int, n: int = 0, *, has_token_tiers: bool = True) -> list[int]:
+    """The values of M, or of the token count, under which AITER looks for a row, in its order."""
+    power = values.next_power_of_two(size)
+    if order is Order.TOKENS:
+        if not has_token_tiers:
+            return [min(max(power, 16), 1024)]
+        return [131072, 32768] if size >= 131072 else [min(power, 32768)]
+    if order is Order.CPP:
+        buckets = [16 if 1 < size <= 16 else power if size <= 16384 else max(size, LARGEST_IN_CPP)]
+    else:
+        step = 16 if size <= 256 else 32 if size <= 1024 else 64 if size <= 4096 else 128
+        buckets = [-(-size // step) * step, 8192 if size > 8192 and n > 4096 else power]
+    return list(dict.fromkeys([size, *buckets]))
 
 
 def _moe(given: dict[str, str], place: str) -> Problem:
     shape = {_MOE_COLUMNS[name]: text for name, text in given.items()}
+    shape["weight_dtype"] = shape["weight_dtype"].replace(_PACKED_INT4, "torch.int4")
     shape["activation"] = _member(shape["activation"])
     scales = {name.lower(): scale for name, scale in _QUANT_TYPES.items()}
     scales["per_128x128"] = "block"
@@ -257,13 +408,14 @@ def _torch(dtype: str, gfx: str) -> str:
 def _moe_cells(problem: Moe, gfx: str) -> dict[str, str]:
     ours = problem.cells()
     is_mx = (problem.weight_dtype, problem.scale) == ("fp4", "block")
+    is_packed = (problem.weight_dtype, problem.scale) == ("int4", "rowwise")
     scale = "block32" if is_mx else problem.scale
     return {theirs: ours[name] for theirs, name in _MOE_COLUMNS.items()} | {
         "expert": str(problem.local_experts),
         "act_type": f"ActivationType.{problem.activation.title().replace('_', '')}",
         "dtype": _torch(problem.out_dtype, gfx),
         "q_dtype_a": _torch(problem.dtype, gfx),
-        "q_dtype_w": _torch(problem.weight_dtype, gfx),
+        "q_dtype_w": _PACKED_INT4 if is_packed else _torch(problem.weight_dtype, gfx),
         "q_type": next(f"QuantType.{n}" for n, found in _QUANT_TYPES.items() if found == scale),
     }
 

@@ -4,12 +4,10 @@ The lists are Python source. They are parsed and never run.
 """
 
 import ast
-import difflib
 import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tuner.aiter import kernel_names
@@ -19,8 +17,6 @@ from tuner.aiter.kernel_names import Fields
 from tuner.errors import TuneError
 from tuner.files import read_text
 
-MARK = "# added by tune"
-"""Ends each line that a patch adds, so that the way back needs no patch file."""
 _GEMM_LISTS = ("kernels_list", "candidate_kernels_dict")
 
 
@@ -50,12 +46,13 @@ class KernelList:
 
     def added_lines(self) -> list[str]:
         calls = ((n, ", ".join(map(repr, self.kernels[n].values()))) for n in self.added)
-        return [f"    {n}: {self.constructor}({arguments}),  {MARK}\n" for n, arguments in calls]
+        return [f"    {n}: {self.constructor}({arguments}),\n" for n, arguments in calls]
 
 
 @dataclass
 class ListFile:
-    path: Path
+    name: str
+    """The path, as in a checkout."""
     text: str
     lists: dict[str, KernelList]
     """By the name of the variable."""
@@ -72,19 +69,16 @@ class ListFile:
             for number, fields in found.kernels.items()
         }
 
-    def patch(self, root: Path) -> str:
-        """For `patch -p1` in `root`. Empty if nothing was added."""
-        before = self.text.splitlines(keepends=True)
-        after = before.copy()
+    def with_additions(self) -> str:
+        lines = self.text.splitlines(keepends=True)
         for found in sorted(self.lists.values(), key=lambda found: -found.opening_line):
-            after[found.opening_line : found.opening_line] = found.added_lines()
-        name = self.path.relative_to(root).as_posix()
-        return "".join(difflib.unified_diff(before, after, f"a/{name}", f"b/{name}"))
+            lines[found.opening_line : found.opening_line] = found.added_lines()
+        return "".join(lines)
 
 
 def read_lists(install: Install, format: Format) -> ListFile | None:
     """None where the install has no CK sources for the family."""
-    folder = install.csrc / format.source_folder
+    folder = install.csrc / format.ck_folder
     paths = [*sorted(folder.glob("*_instance.py")), *sorted(folder.glob("*_common.py"))]
     for path in (path for path in paths if "cktile" not in path.name):
         text = read_text(path)
@@ -93,7 +87,7 @@ def read_lists(install: Install, format: Format) -> ListFile | None:
         except (SyntaxError, ValueError) as error:
             raise TuneError(f"{path} is no kernel list ({error}); restore AITER's file") from None
         if lists and (format is MOE or lists.keys() & _GEMM_LISTS):
-            return ListFile(path, text, lists)
+            return ListFile(f"csrc/{format.ck_folder}/{path.name}", text, lists)
     return None
 
 

@@ -69,6 +69,15 @@ def moe_fields(name: str) -> Fields | None:
     return match and dict(zip(_MOE_FIELDS, map(int, match.groups()), strict=True))
 
 
+def moe_name(fields: Mapping[str, Any], *, like: str) -> str:
+    """The name of a stage with these fields, and with the types and the epilogue of another."""
+    threads, m, n, k, m_waves, n_waves, pipeline = (fields[name] for name in _MOE_FIELDS)
+    tiled = re.sub(
+        r"(?<=gemm[12]_)[0-9x]+_[0-9x]+", f"{threads}x{m}x{n}x{k}_{m_waves}x{n_waves}", like
+    )
+    return re.sub(r"_v[1-9]_", f"_v{pipeline}_", tiled)
+
+
 def _prefix(format: Format) -> str:
     return format.ck_prefix.removesuffix("1x").rstrip("_")
 

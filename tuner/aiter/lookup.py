@@ -6,21 +6,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tuner.aiter import formats
-from tuner.aiter.formats import Format
+from tuner.aiter.export.folder import open_plan
+from tuner.aiter.export.plan import Decision, Outcome, table_of
+from tuner.aiter.formats import Format, Order
 from tuner.aiter.install import Install
-from tuner.aiter.rows import format_of_kernel
 from tuner.devices import folder_names
-from tuner.kernels import registry
+from tuner.grouping import grouped
 from tuner.ops.problem import Problem
 from tuner.tables.lookup import Tables
-from tuner.tables.policy import trusted_us
-from tuner.tables.row import TAG, Row
+from tuner.tables.row import TAG, Identity, Row
 from tuner.tables.store import DeviceKey, Kind
 from tuner.values import StrEnum, next_power_of_two
-
-# Their C++ chooses the kernel, in an order of its own and without a look at the type.
-_CHOSEN_IN_CPP = (formats.ROWWISE, formats.BATCHED, formats.BF16_BATCHED)
-_LARGEST_IN_CPP = 20480
 
 Key = tuple[str, ...]
 
@@ -46,6 +42,8 @@ class Answer:
     format: Format | None
     probes: list[Probe]
     """In AITER's order. It stops at the first that has a row."""
+    held: Decision | None = None
+    """Our row for one of these sizes, if an export holds it back."""
 
     @property
     def row(self) -> Row | None:
@@ -66,31 +64,13 @@ class Answer:
         return AiterTier.OURS if any(p.is_ours for p in self.probes) else AiterTier.SHIPPED
 
 
-def tried_sizes(format: Format, size: int, n: int, *, is_current: bool) -> list[int]:
-    """The values of M, or of the token count, under which AITER looks for a kernel, in order."""
-    power = next_power_of_two(size)
-    if format is formats.MOE:
-        if not is_current:
-            return [min(max(power, 16), 1024)]
-        return [131072, 32768] if size >= 131072 else [min(power, 32768)]
-    if format not in _CHOSEN_IN_CPP:
-        return sizes_in_python(size, n)
-    padded = 16 if 1 < size <= 16 else power if size <= 16384 else max(size, _LARGEST_IN_CPP)
-    return list(dict.fromkeys([size, padded]))
-
-
-def sizes_in_python(size: int, n: int) -> list[int]:
-    """The exact M of a GEMM, then a fine bucket and a coarse one."""
-    step = 16 if size <= 256 else 32 if size <= 1024 else 64 if size <= 4096 else 128
-    coarse = 8192 if size > 8192 and n > 4096 else next_power_of_two(size)
-    return list(dict.fromkeys([size, -(-size // step) * step, coarse]))
-
-
 class AiterTables:
     def __init__(self, install: Install, ours: Tables) -> None:
         self.install = install
         self.ours = ours
         self.device = ours.device
+        self.held: dict[Identity, Decision] = {}
+        """Our rows that an export holds back, of the tables that were looked into."""
         self._shipped_by_device = functools.cache(self._read_install)
         self._shipped = functools.cache(self._read_shipped)
         self._own = functools.cache(self._read_own)
@@ -104,7 +84,10 @@ class AiterTables:
             rows(format, self.device.key).get(key, {}) for rows in (self._own, self._shipped)
         )
         sizes = self._tried(format, problem, problem.size)
-        return Answer(format, [Probe(s, own.get(s) or shipped.get(s), s in own) for s in sizes])
+        probes = [Probe(s, own.get(s) or shipped.get(s), s in own) for s in sizes]
+        shapes = (Row(*self.device.key, problem.as_run(self.device).resized(s), {}) for s in sizes)
+        held = (self.held.get(shape.identity) for shape in shapes) if self.held else ()
+        return Answer(format, probes, next(filter(None, held), None))
 
     def buckets(self, problem: Problem, sizes: Iterable[int]) -> dict[int, int | None]:
         """Where a new row must stand to serve each size: not behind a row that exists.
@@ -141,15 +124,10 @@ class AiterTables:
         return [] if self.device.key in found else folder_names(found)
 
     def _tried(self, format: Format, problem: Problem, size: int) -> list[int]:
-        n = getattr(problem, "N", 0)
-        return tried_sizes(format, size, n, is_current=self.install.is_current)
+        return self.install.sizes_tried(format, size, getattr(problem, "N", 0))
 
     def _key(self, format: Format, problem: Problem) -> Key:
-        ignored = [format.axis]
-        if format in _CHOSEN_IN_CPP:
-            ignored.append("q_dtype_w")
-        if format is formats.MOE and self.install.is_current:
-            ignored.append("act_type")  # its first try, with the activation, never matches
+        ignored = (format.axis, self.install.unmatched_column(format))
         cells = format.cells(problem, self.device.gfx)
         return tuple(text for name, text in cells.items() if name not in ignored)
 
@@ -163,19 +141,22 @@ class AiterTables:
         return self._index(format, self._shipped_by_device(format).get(device, []))
 
     def _read_own(self, format: Format, device: DeviceKey) -> dict[Key, dict[int, Row]]:
-        rows = (
-            row
-            for kind in (Kind.MEASURED, Kind.EXPORTABLE)
-            for row in self.ours.rows(format.problem_type.op, kind, device)
-            if formats.format_of(row.problem) is format and trusted_us(row) and _runs(row, format)
-        )
-        return self._index(format, {row.identity: row for row in rows}.values())
+        """Only the rows that an export with the default settings takes."""
+        kinds, op = (Kind.MEASURED, Kind.EXPORTABLE), format.problem_type.op
+        rows = (row for kind in kinds for row in self.ours.rows(op, kind, device))
+        shapes = grouped((row for row in rows if table_of(row) is format), lambda row: row.identity)
+        if not shapes:
+            return {}
+        plan = open_plan(self.install, format)
+        plan.add(shapes.values())
+        self.held |= {d.row.identity: d for d in plan.decisions if d.outcome is Outcome.HELD}
+        return self._index(format, (d.row for d in plan.decisions if d.is_exported))
 
     def _index(self, format: Format, rows: Iterable[Row]) -> dict[Key, dict[int, Row]]:
         """Of rows with one key, MoE takes the first and a C++ map the last."""
         index: dict[Key, dict[int, Row]] = defaultdict(dict)
         for row in reversed([*rows]) if format is formats.MOE else rows:
-            is_foreign = row["aiter_fp8"] and format not in _CHOSEN_IN_CPP
+            is_foreign = row["aiter_fp8"] and format.order is not Order.CPP
             if row[TAG] != "flydsl_fallback" and not is_foreign:
                 index[self._key(format, row.problem)][row.problem.size] = row
         return dict(index)
@@ -184,14 +165,8 @@ class AiterTables:
 def _bucket(size: int, tried: list[int], taken: set[int], format: Format) -> int | None:
     if size == next_power_of_two(size) and size in tried:
         return size
-    if format in _CHOSEN_IN_CPP and size > _LARGEST_IN_CPP and size not in taken:
+    if format.order is Order.CPP and size > formats.LARGEST_IN_CPP and size not in taken:
         return None
     # A small size meets 16 before its own power of two.
     widest = 16 if 16 in tried else tried[-1]
     return next(s for s in tried if s in taken or s == widest)
-
-
-def _runs(row: Row, format: Format) -> bool:
-    """Whether AITER could run the kernel: one of its own, or a CK kernel of this family."""
-    is_imported = bool(row["kernelId"]) or row["backend"] not in registry.BACKENDS
-    return is_imported or format_of_kernel(row["kernelName"]) is format

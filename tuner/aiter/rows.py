@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tuner import dtypes
 from tuner.aiter import formats
+from tuner.aiter.deploy.tables import GFX_BY_CU_NUM
 from tuner.aiter.formats import MOE, Format, Split
 from tuner.csvfile import Sheet, read_sheet
 from tuner.errors import TuneError
@@ -15,10 +16,6 @@ from tuner.tables.row import ORIGIN, Row
 MAX_SPLIT_NUMBER = {Split.LOG2: 30, Split.COUNT: 2**30, Split.IGNORED: 2**30}
 STAGE_JOINER = "+"
 
-# Old tables have no gfx column. These are the cards of their time, whole and partitioned.
-GFX_BY_CU_NUM = dict.fromkeys((304, 228, 152, 80, 76, 40, 38, 20), "gfx942") | dict.fromkeys(
-    (256, 128, 32), "gfx950"
-)
 # The bf16 table has its own names for two columns.
 _OUR_NAMES = {"solidx": "kernelId", "err_ratio": "errRatio"}
 

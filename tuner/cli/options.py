@@ -71,3 +71,12 @@ def take_shape_flags(kind: type[Problem], arguments: dict[str, Any]) -> dict[str
 
 def print_json(document: object) -> None:
     click.echo(json.dumps(document, indent=2, default=str))
+
+
+def choose_aiter(context: click.Context, _: click.Parameter, folder: Path | None) -> Path | None:
+    """Makes the AITER in the folder the installed one, for this command."""
+    if folder:
+        from tuner.aiter.install import Install
+
+        context.with_resource(settings.changed(aiter=Install.at(folder).root))
+    return folder

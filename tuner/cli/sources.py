@@ -23,6 +23,7 @@ aiter = click.option(
     "--aiter",
     type=options.PATH,
     metavar="DIR",
+    callback=options.choose_aiter,
     help="Follow the lookup of this AITER checkout or install, over its rows and ours.",
 )
 

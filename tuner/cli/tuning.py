@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import click
 
-from tuner import paths, settings, values
+from tuner import paths, values
 from tuner.cli import options
 from tuner.devices import DEFAULT_TARGET, Device
 from tuner.errors import TuneError
@@ -59,20 +59,13 @@ budget = click.option(
 ray = click.option("--ray", metavar="ADDRESS", help="Work on this Ray cluster: auto, or HOST:PORT.")
 
 
-def _choose_aiter(context: click.Context, _: click.Parameter, folder: Path | None) -> None:
-    if folder:
-        from tuner.aiter.install import Install
-
-        context.with_resource(settings.changed(aiter=Install.at(folder).root))
-
-
 aiter = click.option(
     "--aiter",
     type=options.PATH,
     metavar="DIR",
     expose_value=False,
     is_eager=True,
-    callback=_choose_aiter,
+    callback=options.choose_aiter,
     help="The AITER to race and tune for. Default: the installed one.",
 )
 for_aiter = click.option(

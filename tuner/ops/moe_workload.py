@@ -72,6 +72,9 @@ class MoeWorkload(Workload):
         drawn = _activations(p, random, (p.tokens, p.model_dim))
         # On the quantiser's own grid, so that the reference and a kernel start from the same x.
         x = restore(*drawn).to(dtypes.to_torch(p.out_dtype, random.gfx))
+        if p.dtype == "fp4":  # libraries round a block's scale in different ways, but agree on 4
+            top = 4 * drawn[1].to(x.dtype).repeat_interleave(MX_BLOCK, -1)
+            x = x.clamp(-top, top)
         (w1, w1_scale), (w2, w2_scale) = (_weights(p, random, stage) for stage in (1, 2))
         topk_weights, topk_ids, expert_map = _routes(p, random)
         biases = [random.normal(*w.shape[:2]) for w in (w1, w2) if p.bias]

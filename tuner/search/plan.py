@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tuner import values
+from tuner.aiter.install import installed
 from tuner.devices import DEFAULT_TARGET, Device
 from tuner.errors import TuneError
 from tuner.executors import Executor, Link
@@ -160,9 +161,10 @@ def is_exportable(
 
     The search asks nothing else. `problem` is a shape, or one stage of a shape.
     """
-    return family.role is Role.EXPORT_ONLY or (
-        family.role is Role.TUNED and family.is_exportable(problem, candidate)
-    )
+    if family.role is not Role.TUNED:
+        return family.role is Role.EXPORT_ONLY
+    is_ignored = (install := installed()) and install.why_ignores_ck(problem, candidate.split_k)
+    return not is_ignored and family.is_exportable(problem, candidate)
 
 
 def why_no_kernel(

@@ -98,6 +98,7 @@ class AiterExplanation:
                 {"size": probe.size, "is_ours": probe.is_ours, **_row_document(probe.row)}
                 for probe in answer.probes
             ],
+            "held_back": answer.held.document() if answer.held else None,
             "other_devices": self.elsewhere,
         }
 
@@ -112,6 +113,8 @@ class AiterExplanation:
             lines += [f"kernel: {row.candidate}", f"row: {_row_words(row)}"]
         if hidden := answer.shadowed:
             lines.append(f"shadowed: {_row_words(hidden)}")
+        if held := answer.held:
+            lines.append(f"an export holds back {_row_words(held.row)}: {held.cause}")
         return "\n  ".join([*lines, *hints(self.device, self.elsewhere, [])])
 
 

@@ -1,1 +1,1 @@
-"""AITER's public ops, raced as the incumbent that an export has to beat."""
+"""AITER as a backend: its own choice as the rival, and each of its kernels as a candidate."""

@@ -1,65 +1,216 @@
-"""A rival whose one candidate is whatever the installed AITER runs, assembly included."""
+"""The two families that run through AITER's public op, for any op that has a call."""
 
 import contextlib
 import functools
 import importlib
+import importlib.util
+import io
+import math
+import re
+import zlib
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tuner.aiter.install import installed
+from tuner import csvfile
+from tuner.aiter import formats
+from tuner.aiter.formats import Format
+from tuner.aiter.install import installed, why_not_exportable
+from tuner.aiter.inventory import Inventory, inventory_of
+from tuner.aiter.own_kernels import BACKEND, kind_of, tile_of
+from tuner.aiter.ranking import Ranker, Scored, words_of
+from tuner.aiter.rows import STAGE_JOINER
 from tuner.build.recipe import Build
 from tuner.devices import Device
 from tuner.kernels.candidate import Candidate
-from tuner.kernels.family import Launch, P, Role
-from tuner.kernels.library import LibraryFamily
+from tuner.kernels.family import Family, Launch, P, Ranked, Ranking, Role
+from tuner.kernels.library import LAUNCH_US, ROOFLINE_SHARE, LibraryFamily
+from tuner.kernels.space import Space
+from tuner.ops.problem import Problem
 
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
-CANDIDATE = Candidate("aiter", "public_op")
-# The row that AITER picks may split K, and adds its parts in the output's precision.
+RIVAL = Candidate(BACKEND, "public_op")
+# A row may split K, and add its parts in the output's precision.
 MAX_ROUNDINGS = 16
+# A kernel with a tenth of the votes is expected to be 7% slower.
+VOTE_EXPONENT = 0.03
+DETAILS = 12
+
+Patches = list[tuple[Any, str, Any]]
+"""Objects, names of their attributes, and the values that these take during a call."""
 
 
-@functools.cache
-def is_installed() -> bool:
-    return installed() is not None
+class ThroughAiter(Family[P]):
+    """A family whose launch is the call that a server makes."""
 
+    backend = BACKEND
 
-class AiterFamily(LibraryFamily[P]):
-    backend, kernel = CANDIDATE[:2]
-    role = Role.RIVAL
-    discovers = True
+    @abstractmethod
+    def call(self, problem: P, gfx: str) -> Launch:
+        """Imports AITER."""
 
     def serves(self, problem: P, device: Device) -> bool:
-        return device.architecture.vendor == "amd" and is_installed() and self.takes(problem)
+        return not why_not_exportable(problem, device)
 
-    @abstractmethod
-    def takes(self, problem: P) -> bool: ...
+    def why_unavailable(self, *, named: bool = False) -> str | None:
+        return None if installed() else "AITER is not installed; name a checkout with --aiter"
 
-    @abstractmethod
-    def call(self, aiter: Any, problem: P, gfx: str) -> Launch:
-        """The op as a server calls it."""
+    def patches(self, problem: P, device: Device, candidate: Candidate) -> Patches:
+        """What makes AITER run the candidate."""
+        return []
 
     def load(self, problem: P, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]) -> Launch:
-        call = functools.cache(
-            lambda: self.call(importlib.import_module("aiter"), problem, gpu.device.gfx)
-        )
+        with _as_runtime_error():
+            call = self.call(problem, gpu.device.gfx)
+            patches = self.patches(problem, gpu.device, candidate)
 
         def launch(*arguments: Any) -> Any:
-            try:
-                return call()(*arguments)
-            except (Exception, SystemExit) as error:  # AITER asserts, and exits on a failed build
-                raise RuntimeError(f"AITER: {type(error).__name__}: {error}") from None
+            with _as_runtime_error(), patched(patches):
+                return call(*arguments)
 
         return launch
 
-    def discover(self, problem: P, gpu: "Gpu", inputs: Sequence[Any]) -> list[Candidate]:
-        """AITER compiles in its first call, and discovery has a longer deadline than a check."""
-        with contextlib.suppress(RuntimeError):  # the check meets it again, and reports it
-            self.load(problem, gpu, CANDIDATE, ())(inputs[0].new_empty, *inputs)
-        return []
-
     def roundings(self, problem: P, candidate: Candidate) -> int:
         return MAX_ROUNDINGS
+
+
+class Rival(ThroughAiter[P], LibraryFamily[P]):
+    """Whatever the installed AITER runs today, which an export has to beat."""
+
+    kernel = RIVAL.kernel
+    role = Role.RIVAL
+
+    def objection(self, problem: P, device: Device, candidate: Candidate) -> str | None:
+        return why_not_exportable(problem, device, installed())
+
+    def prepare(self, problem: P, gpu: "Gpu", inputs: Sequence[Any]) -> None:
+        self.load(problem, gpu, RIVAL, ())(inputs[0].new_empty, *inputs)
+
+
+class OwnKernels(ThroughAiter[P]):
+    """A candidate is a row of AITER's table, run through the public op with that row in force."""
+
+    role = Role.EXPORT_ONLY
+
+    def __init__(self) -> None:
+        self._prepared: set[object] = set()
+
+    @abstractmethod
+    def put_in_force(self, module: Any, problem: P, device: Device, row: dict[str, Any]) -> Patches:
+        """`module` is that of the table's op, and `row` is as AITER's loader would give it."""
+
+    def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
+        if cause := self.why_unavailable():
+            return Ranking([], 0, Counter([cause]))
+        scored, rejected = _ranked(inventory(device), device, problem)
+        if space.kernels is not None:
+            named = set(space.kernels)
+            scored = [
+                (score, c) for score, c in scored if named & {c.kernel, c.kernel.partition(":")[2]}
+            ]
+        if space.deterministic:
+            return Ranking([], 0, Counter({"not deterministic": len(scored)}))
+        entries = [_entry(problem, device, c, score / scored[0][0]) for score, c in scored[:limit]]
+        return Ranking(entries, len(scored), rejected)
+
+    def describe(self, problem: P, device: Device, candidates: Sequence[Candidate]) -> list[Ranked]:
+        scored, _ = _ranked(inventory(device), device, problem)
+        shares = {candidate: score / scored[0][0] for score, candidate in scored}
+        return [_entry(problem, device, c, shares.get(c, 1)) for c in candidates]
+
+    def is_exportable(self, problem: P, candidate: Candidate) -> bool:
+        return True
+
+    def is_deterministic(self, problem: P, candidate: Candidate) -> bool:
+        return False  # AITER does not say which of its kernels add atomically
+
+    def patches(self, problem: P, device: Device, candidate: Candidate) -> Patches:
+        import pandas
+
+        format = format_of(problem)
+        cells = inventory(device).cells(problem, candidate)
+        (row,) = pandas.read_csv(io.StringIO(csvfile.render(list(cells), [cells]))).to_dict(
+            "records"
+        )
+        module = importlib.import_module(format.op.module)
+        return self.put_in_force(module, problem, device, {str(k): v for k, v in row.items()})
+
+    def prepare(self, problem: P, gpu: "Gpu", inputs: Sequence[Any]) -> None:
+        """Each generator has a module, which AITER compiles at the first call of any kernel."""
+        for _, candidate in _ranked(inventory(gpu.device), gpu.device, problem)[0]:
+            stages = candidate.kernel.split(STAGE_JOINER)
+            if (
+                key := (problem.kind, *map(kind_of, stages), "Splitk" in stages[0])
+            ) not in self._prepared:
+                self._prepared.add(key)
+                with contextlib.suppress(RuntimeError):  # the check meets it again, and reports it
+                    self.load(problem, gpu, candidate, ())(inputs[0].new_empty, *inputs)
+
+
+def inventory(device: Device) -> Inventory:
+    """Of the installed AITER."""
+    install = installed()
+    assert install
+    return inventory_of(install, device.gfx)
+
+
+def format_of(problem: Problem) -> Format:
+    format = formats.format_of(problem)
+    assert format
+    return format
+
+
+@contextlib.contextmanager
+def patched(patches: Patches) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in patches:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
+def remembered(tensor: Any, make: Callable[[], Any]) -> Any:
+    """What a server has ready beside a tensor, so that making it is never timed."""
+    if not hasattr(tensor, "for_aiter"):
+        tensor.for_aiter = make()
+    return tensor.for_aiter
+
+
+@contextlib.contextmanager
+def _as_runtime_error() -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:  # AITER asserts, and exits on a failed build
+        raise RuntimeError(f"AITER: {type(error).__name__}: {error}") from None
+
+
+_ranker = functools.cache(Ranker)
+
+
+@functools.lru_cache(maxsize=32)
+def _ranked(found: Inventory, device: Device, problem: Problem) -> tuple[Scored, Counter[str]]:
+    if cause := why_not_exportable(problem, device, found.install):
+        return [], Counter([cause])
+    scored, rejected = _ranker(found, device).rank(problem, format_of(problem))
+    if not importlib.util.find_spec("flydsl"):  # AITER would pass over such a row in silence
+        usable = [item for item in scored if "flydsl" not in item[1].kernel]
+        return usable, rejected + Counter({"FlyDSL is not installed": len(scored) - len(usable)})
+    return scored, rejected
+
+
+def _entry(problem: Problem, device: Device, candidate: Candidate, share: float) -> Ranked:
+    """For the search, kernels of different generators lie far apart."""
+    stages = (candidate.kernel.split(STAGE_JOINER) * 2)[:2]
+    tile = [math.log2(size) for stage in stages for size in tile_of(stage)]
+    generator = zlib.crc32(repr([*map(kind_of, stages)]).encode()) % 97 * 4
+    details = [""] * DETAILS
+    for word in sorted(words_of(candidate.kernel)):
+        details[zlib.crc32(re.sub(r"\d", "", word).encode()) % DETAILS] += word
+    estimate_us = (LAUNCH_US + problem.roofline_us(device) / ROOFLINE_SHARE) / share**VOTE_EXPONENT
+    halved = [size / math.sqrt(2) for size in tile]
+    return Ranked(
+        candidate, estimate_us, (*halved, math.log2(candidate.split_k), generator), tuple(details)
+    )

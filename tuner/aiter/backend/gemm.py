@@ -1,56 +1,131 @@
-"""The GEMMs whose tables can hold a CK kernel."""
+"""AITER's GEMMs."""
 
-from typing import Any
+import contextlib
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
-from tuner.aiter import formats
-from tuner.aiter.backend.base import AiterFamily
+from tuner.aiter import own_kernels
+from tuner.aiter.backend.base import OwnKernels, Patches, Rival, ThroughAiter, format_of, remembered
+from tuner.aiter.deploy import library_version
 from tuner.aiter.install import installed
+from tuner.aiter.own_kernels import BACKEND, GEMM_NAME, Kernels
+from tuner.devices import Device
+from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
 from tuner.ops.gemm import Gemm
 
-FP4_ROW_PADDING = 32  # of the result that an old AITER is handed
+if TYPE_CHECKING:
+    from tuner.gpu.device import Gpu
+
+FP4_ROW_PADDING = 32  # of the result that an early release is handed
+SOLUTIONS = 4
+"""Of hipBLASLt's many, the fastest at a glance join the race."""
 
 
-class AiterGemm(AiterFamily[Gemm]):
-    title = "AITER GEMM"
+class _Gemm(ThroughAiter[Gemm]):
     problem_type = Gemm
 
-    def takes(self, problem: Gemm) -> bool:
-        format = formats.format_of(problem)
-        takes_bias = format is formats.ROWWISE or not problem.bias
-        return bool(format and format.ck_prefix) and takes_bias and problem.out_dtype != "fp32"
-
-    def call(self, aiter: Any, problem: Gemm, gfx: str) -> Launch:
-        format, dtype = formats.format_of(problem), dtypes.to_torch(problem.out_dtype, gfx)
-        # Telling the version reads every shipped table, and only this family's op differs by it.
-        install = installed() if format is formats.A4W4 else None
-        is_current = not install or install.is_current
+    def call(self, problem: Gemm, gfx: str) -> Launch:
+        p, format, install = problem, format_of(problem), installed()
+        module = importlib.import_module(format.op.module)
+        op, dtype = getattr(module, format.op.function), dtypes.to_torch(p.out_dtype, gfx)
 
         def launch(
             empty: Any, x: Any, w: Any, x_scale: Any, w_scale: Any, bias: Any, _: Any
         ) -> Any:
-            scaled = x, w, x_scale, w_scale
-            match format:
-                case formats.ROWWISE:
-                    return aiter.gemm_a8w8(*scaled, bias=bias, dtype=dtype)
-                case formats.PRESHUFFLE:
-                    return aiter.gemm_a8w8_bpreshuffle(*scaled, dtype=dtype)
-                case formats.BLOCKSCALE:
-                    return aiter.gemm_a8w8_blockscale(*scaled, dtype=dtype)
-                case formats.BLOCKSCALE_PRESHUFFLE:
-                    return aiter.gemm_a8w8_blockscale_bpreshuffle(*scaled, dtype=dtype)
-                case formats.BATCHED:
-                    return aiter.batched_gemm_a8w8_CK(x, w, x_scale, w_scale.mT, dtype=dtype)
-                case formats.BF16_BATCHED:
-                    return aiter.batched_gemm_bf16_CK(x, w, dtype=dtype)
-                case _ if is_current:
-                    return aiter.gemm_a4w4(*scaled, dtype=dtype)
-            out = empty((problem.M + -problem.M % FP4_ROW_PADDING, problem.N), dtype=dtype)
-            aiter.gemm_a4w4(*scaled, out)
-            return out[: problem.M]
+            if p.batched:
+                scales = () if x_scale is None else (x_scale, w_scale.mT)
+                return op(x, w, *scales, dtype=dtype)
+            if p.scale in ("none", "tensor"):
+                w.is_shuffled = p.preshuffle
+                return op(x, w, bias, dtype, x_scale, w_scale)
+            if p.preshuffle and p.dtype == "int8":  # its assembly always adds a bias, in fp32
+                added = remembered(
+                    w_scale, lambda: w_scale.new_zeros(1, p.N).add_(0 if bias is None else bias)
+                )
+                return module.gemm_a8w8_ASM(x, w, x_scale, w_scale, added, dtype=dtype)
+            if p.dtype == "fp4" and install and not install.can.fp4_allocates:
+                out = empty((p.M + -p.M % FP4_ROW_PADDING, p.N), dtype=dtype)
+                op(x, w, x_scale, w_scale, out)
+                return out[: p.M]
+            if p.preshuffle and p.scale == "block" and p.dtype == "fp8":
+                x_scale = x_scale.view(p.M, -1)  # the bytes stay transposed, as from its quantiser
+            return op(x, w, x_scale, w_scale, dtype=dtype, **({"bias": bias} if p.bias else {}))
 
         return launch
 
 
-FAMILIES = [AiterGemm()]
+class RivalGemm(_Gemm, Rival[Gemm]):
+    title = "AITER GEMM"
+
+
+class OwnGemm(_Gemm, OwnKernels[Gemm]):
+    title = "AITER's GEMM kernels"
+    discovers = True
+
+    def serves(self, problem: Gemm, device: Device) -> bool:
+        """The other tables hold only CK's kernels, which our own family builds."""
+        return super().serves(problem, device) and bool(format_of(problem).op.lookups)
+
+    def owns(self, problem: Gemm, kernel: str) -> bool:
+        return bool(GEMM_NAME.fullmatch(kernel))
+
+    def objection(self, problem: Gemm, device: Device, candidate: Candidate) -> str | None:
+        rules = own_kernels.gemm_rules(Kernels([candidate.kernel]), candidate.split_k, problem)
+        return own_kernels.first_broken(rules)
+
+    def put_in_force(
+        self, module: Any, problem: Gemm, device: Device, row: dict[str, Any]
+    ) -> Patches:
+        op = format_of(problem).op
+        patches: Patches = [
+            (module, name, lambda *_, **__: row) for name in op.lookups if hasattr(module, name)
+        ]
+        if not patches:
+            raise LookupError(f"{op.module} has no {op.lookups[0]}, so no row can be put in force")
+        if row.get("libtype") != "cktile":
+            return patches
+        # The served module has only the table's kernels. Its twin for tuning has all, by id.
+        tuning = getattr(module, f"{op.function}_cktile_tune")
+
+        def by_id(*arguments: Any, **_: Any) -> Any:
+            split = int(row["splitK"])
+            return tuning(*arguments[:5], int(row["kernelId"]), split)
+
+        return [*patches, (module, f"{op.function}_cktile", by_id)]
+
+    def discover(self, problem: Gemm, gpu: "Gpu", inputs: Sequence[Any]) -> list[Candidate]:
+        if "solidx" not in format_of(problem).columns:
+            return []
+        aiter, (x, w, x_scale, w_scale, bias, _) = importlib.import_module("aiter"), inputs
+        rest = (
+            bias,
+            dtypes.to_torch(problem.out_dtype, gpu.device.gfx),
+            x_scale,
+            w_scale,
+            None,
+            problem.preshuffle,
+        )
+        _start_hipblaslt(aiter)
+        # The row also serves smaller sizes, and a solution says itself which it supports.
+        sizes = {problem.M, max(1, problem.M - 1), 1 if problem.M <= 16 else problem.M // 2 + 1}
+        supported = set.intersection(*({*aiter.hipb_findallsols(x[:m], w.T, *rest)} for m in sizes))
+        times_us = {}
+        for index in sorted(supported):
+            with contextlib.suppress(RuntimeError):
+                aiter.hipb_mm(x, w.T, index, *rest)  # it loads its kernel at the first call
+                timer, _ = gpu.timer(functools.partial(aiter.hipb_mm, x, w.T, index, *rest))
+                times_us[index] = min(timer(), timer())
+        version, fastest = library_version("hipblaslt"), sorted(times_us, key=times_us.__getitem__)
+        return [Candidate(BACKEND, f"hipblaslt:{index}@{version}") for index in fastest[:SOLUTIONS]]
+
+
+@functools.cache
+def _start_hipblaslt(aiter: Any) -> None:
+    aiter.hipb_create_extension()
+
+
+FAMILIES = [RivalGemm(), OwnGemm()]

@@ -1,29 +1,45 @@
-"""Writes complete tables for an AITER, a patch for its lists, and the steps that apply them."""
+"""Writes an export: the rows, a manifest of what they need, and the scripts that apply them."""
 
+import json
 import os
-import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from tuner import csvfile
-from tuner.aiter import formats
-from tuner.aiter.export.plan import Decision, Outcome, Plan, plan
-from tuner.aiter.export.shipped import read_lines
+from tuner import csvfile, dtypes
+from tuner.aiter import deploy, formats
+from tuner.aiter.deploy import modules, tables
+from tuner.aiter.deploy.folders import MANIFEST, ROWS, digest, in_aiter
+from tuner.aiter.export.plan import NONE, Decision, Outcome, Permissions, Plan, table_of
 from tuner.aiter.formats import Format
 from tuner.aiter.install import Install
-from tuner.aiter.kernel_lists import MARK
-from tuner.aiter.rows import format_of_kernel
 from tuner.errors import TuneError
 from tuner.files import require_own, require_writable, unwritable, write_atomically
+from tuner.ops.moe import Moe
 from tuner.tables.reading import bulk
 from tuner.tables.row import Row
 
-PATCH, APPLY, UNDO = "kernels.patch", "apply.sh", "undo.sh"
-_SCRIPT_HEAD = "# Run with `source`, in the shell that starts the server."
-_OTHER_JIT_FOLDERS = '~/.aiter/jit ${AITER_JIT_DIR:+"$AITER_JIT_DIR"}'
+APPLY, UNDO, BUILD = "apply.sh", "undo.sh", "build.sh"
+_HEAD = "# Run with `source`, in the shell that starts the server."
+_FOLDER = '"$(dirname "${BASH_SOURCE[0]:-$0}")"'
+_RUN = f'"${{PYTHON:-python3}}" -B -c {shlex.quote(deploy.START)} {_FOLDER}'
+_SOURCED = f"""{_HEAD}
+if [ "${{BASH_SOURCE[0]:-}}" = "$0" ]; then
+    echo "error: a script of its own cannot set your variables; use: source $0" >&2
+    exit 2
+fi
+tune_settings=$({_RUN} ACTION) || return
+eval "$tune_settings"
+unset tune_settings
+"""
+_SCRIPTS = {
+    UNDO: _SOURCED.replace("ACTION", "undo"),  # first, since it marks the folder as an export's
+    APPLY: _SOURCED.replace("ACTION", "apply"),
+    BUILD: f"# Run with `bash`, to spare the server's first call a compile.\nexec {_RUN} build\n",
+}
 
 
 @dataclass(frozen=True)
@@ -38,141 +54,143 @@ class Export:
     def decisions(self) -> list[Decision]:
         return [decision for plan in self.plans for decision in plan.decisions] + self.without_table
 
-    @property
-    def changing(self) -> list[Plan]:
-        """An earlier export's table is brought up to date even if no row of ours is left in it."""
-        return [
-            plan
-            for plan in self.plans
-            if any(decision.is_exported for decision in plan.decisions)
-            or self.path_of(plan).exists()
-        ]
+    def instructions(self) -> str:
+        apply, undo, build = (shlex.quote(str(self.folder / name)) for name in (APPLY, UNDO, BUILD))
+        rows = sum(len(plan.records) for plan in self.plans)
+        return (
+            f"Wrote {rows:,} row{'s' * (rows != 1)} to {self.folder}.\n"
+            f"To compile now what they change:     bash {build}\n"
+            f"In the shell that starts the server: source {apply}\n"
+            f"The way back:                        source {undo}"
+        )
 
-    @property
-    def patch(self) -> str:
-        files = (plan.kernels.file for plan in self.plans)
-        return "".join(file.patch(self.install.root) for file in files if file)
+    def texts(self) -> dict[Path, str]:
+        """Each file's content. The manifest comes last, since it names the others."""
+        plans = [plan for plan in self.plans if plan.records]
+        texts = {self.folder / name: text for name, text in _SCRIPTS.items()}
+        for source in sorted(Path(deploy.__file__).parent.glob("*.py")):
+            texts[self.folder / "deploy" / source.name] = source.read_text()
+        for plan in plans:
+            columns = list(dict.fromkeys([*plan.columns, "libtype", "needs"]))
+            texts[rows_path(self.folder, plan.format)] = csvfile.render(columns, plan.records)
+        return texts | {self.folder / MANIFEST: json.dumps(self._manifest(plans), indent=1) + "\n"}
 
-    @property
-    def variables(self) -> dict[str, str]:
-        return {plan.layout.format.variable: str(self.path_of(plan)) for plan in self.changing}
-
-    def path_of(self, plan: Plan) -> Path:
-        return self.folder / plan.layout.format.file_name
-
-    def steps(self) -> list[str]:
-        """Shell commands, which may be run again."""
-        lines = []
-        if self.patch:
-            patch = f"patch -p1 -d {_quoted(self.install.root)} -i {_quoted(self.folder / PATCH)}"
-            lines += [f"{patch} -R -f -s --dry-run >/dev/null ||", f"  {patch} -N || return"]
-        lines += [f"export {name}={_quoted(path)}" for name, path in self.variables.items()]
-        if paths := self._prebuilt():
-            lines += ["# AITER rebuilds nothing while it has this library of every module."]
-            lines += [_move(*paths)]
-        return lines + self._removals()
-
-    def way_back(self) -> list[str]:
-        files = [plan.kernels.file for plan in self.changing if plan.kernels.file]
-        marked = [f.path for f in files if MARK in f.text or f.patch(self.install.root)]
-        lines = [f"sed -i '/{MARK}$/d' {_quoted(path)}" for path in marked]
-        if paths := self._prebuilt():
-            lines += [_move(*reversed(paths))]
-        return [*lines, f"unset {' '.join(self.variables)}", *self._removals()]
-
-    def _prebuilt(self) -> list[Path]:
-        """Where a build with PREBUILD_KERNELS put its library, and where that waits meanwhile."""
-        paths = [self.install.package / "jit" / name for name in ("aiter_.so", "aiter_.so.stock")]
-        return paths if self._removals() and any(map(Path.exists, paths)) else []
-
-    def _removals(self) -> list[str]:
-        """AITER builds a missing module at its first call; AITER_REBUILD=1 skips MoE's."""
-        built = (plan.layout.format for plan in self.changing if plan.layout.format.ck_prefix)
-        if not (modules := [f.module + "*" * (f is formats.MOE) for f in built]):
-            return []
-        folders = f"{_quoted(self.install.package / 'jit')} {_OTHER_JIT_FOLDERS}"
-        removals = [f'  rm -rf "$jit"/{module}.so "$jit"/build/{module}' for module in modules]
-        return [f"for jit in {folders}; do", *removals, "done"]
+    def _manifest(self, plans: list[Plan]) -> dict[str, Any]:
+        root = self.install.root
+        rows = [d.row for plan in plans for d in plan.decisions if d.is_exported]
+        sources = sorted({source for plan in plans for source in plan.fitting.sources})
+        files = ((plan.format, plan.fitting.file) for plan in plans)
+        return {
+            "aiter": str(root),
+            "devices": sorted({row.device_key for row in rows}),
+            "needs": {file: digest(in_aiter(root, file).read_bytes()) for file in sources},
+            "changed_lists": {
+                format.modules.get("ck", modules.MOE): (file.name, text)
+                for format, file in files
+                if file and (text := file.with_additions()) != file.text
+            },
+            "moe_types": sorted(
+                {
+                    _moe_types(row.problem, row.gfx)
+                    for row in rows
+                    if isinstance(row.problem, Moe) and row["backend"] == "ck"
+                }
+            ),
+            "tables": [_described(plan)._asdict() for plan in plans],
+        }
 
 
 @bulk()
-def prepare(offers: Iterable[list[Row]], install: Install, folder: Path) -> Export:
-    """Reads and decides, and writes nothing."""
+def prepare(
+    offers: Iterable[Sequence[Row]],
+    install: Install,
+    folder: Path,
+    permissions: Permissions = NONE,
+) -> Export:
+    """Reads and decides, and writes nothing. Each offer has the rows of one shape."""
     folder = folder.resolve()
     own = (install.package, install.csrc, install.root / "aiter_meta")
     if any(folder.is_relative_to(path.resolve()) for path in own):
         raise TuneError(f"{folder} is inside AITER; give -o a folder of your own")
-    if odd := re.search(r"[^\w@+=,./-]", str(folder)):
-        raise TuneError(
-            f"AITER hands a table's path to the shell unquoted, and {folder} holds {odd[0]!r}; "
-            "give -o another folder"
-        )
-    by_format: dict[Format | None, list[list[Row]]] = defaultdict(list)
+    by_format: dict[Format | None, list[Sequence[Row]]] = defaultdict(list)
+    known: dict[object, Format | None] = {}
     for rows in offers:
-        by_format[_format(rows[0])].append(rows)
+        if (series := rows[0].identity[:4]) not in known or rows[0].is_imported:
+            known[series] = table_of(rows[0])
+        by_format[known[series]].append(rows)
     plans = [
-        plan(install, format, by_format[format], folder / format.file_name)
+        open_plan(install, format, folder, permissions)
         for format in formats.FORMATS
         if format in by_format
     ]
-    note = "AITER has no table for this op, type or GPU"
+    for plan in plans:
+        plan.add(by_format[plan.format])
+    cause = "AITER has no table for this op, type or GPU"
     return Export(
-        install, folder, plans, [Decision(r[0], Outcome.HELD, note) for r in by_format[None]]
+        install, folder, plans, [Decision(r[0], Outcome.HELD, cause) for r in by_format[None]]
     )
 
 
+def open_plan(
+    install: Install,
+    format: Format,
+    folder: Path | None = None,
+    permissions: Permissions = NONE,
+) -> Plan:
+    """Over the rows that AITER loads in this environment, but for those of an applied export."""
+    own = tables.own_files(format.variable, deploy.without_export(os.environ))
+    return Plan(install, format, own, folder and rows_path(folder, format), permissions)
+
+
 def write(export: Export) -> list[Path]:
+    """An earlier export is brought up to date even if no row is left in it."""
+    if not any(plan.records for plan in export.plans) and not (export.folder / MANIFEST).exists():
+        return []
     require_writable(export.folder)
-    for changing in export.changing:
-        _require_nothing_lost(changing, export.path_of(changing))
-    texts = {}
-    if export.changing:
-        # The way back comes first, since it marks the folder as an export's.
-        texts[export.folder / UNDO] = "\n".join([_SCRIPT_HEAD, *export.way_back(), ""])
-        texts |= {export.path_of(plan): render(plan) for plan in export.changing}
-        if export.patch:
-            texts[export.folder / PATCH] = export.patch
-        texts[export.folder / APPLY] = "\n".join([_SCRIPT_HEAD, *export.steps(), ""])
-    require_own(texts, export.folder / UNDO, _SCRIPT_HEAD)
+    texts = export.texts()
+    require_own(texts, export.folder / UNDO, _HEAD)
     for path, text in texts.items():
         write_atomically(path, text)
-    if export.changing and not export.patch:
-        try:
-            (export.folder / PATCH).unlink(missing_ok=True)
-        except OSError as error:
-            raise unwritable(export.folder, error) from None
+    try:
+        for path in {rows_path(export.folder, format) for format in formats.FORMATS} - texts.keys():
+            path.unlink(missing_ok=True)
+    except OSError as error:
+        raise unwritable(export.folder, error) from None
     return list(texts)
 
 
-def render(plan: Plan) -> str:
-    records = [plan.kernels.with_safe_id(line.record) for line in plan.lines.values()]
-    return csvfile.render(plan.layout.columns, records)
+def rows_path(folder: Path, format: Format) -> Path:
+    return folder / ROWS / format.file_name
 
 
-def _require_nothing_lost(plan: Plan, table: Path) -> None:
-    """`apply.sh` sets the family's variable, and AITER then loads no other file."""
-    variable = plan.layout.format.variable
-    named = map(Path, os.environ.get(variable, "").split(os.pathsep))
-    in_use = [path for path in named if path.is_file() and path.resolve() != table]
-    for slot, line in read_lines(in_use, plan.layout).items():
-        if slot not in plan.lines:
-            raise TuneError(
-                f"{variable} has AITER use {line.place}, and the export has no row for that "
-                f"shape; add the file to your results with `tune merge`, or unset {variable}"
-            )
+def _described(plan: Plan) -> tables.Table:
+    format, install, file = plan.format, plan.install, plan.fitting.file
+    changed = {",".join(tables.key_of(record, plan.series)) for record in plan.records}
+    seen = tables.series_digests(plan.present.values(), plan.key, plan.series)
+    is_fussy = file and format.modules and not install.can.keys_by_gfx
+    return tables.Table(
+        stem=format.stem,
+        variable=format.variable,
+        columns=plan.columns,
+        key=plan.key,
+        series=plan.series,
+        seen={series: found for series, found in seen.items() if series in changed},
+        modules={
+            lib: name
+            for lib, name in format.modules.items()
+            if f'"{name}"' in install.source("jit/optCompilerConfig.json")
+        },
+        picks_by_name=install.picks_by_name(format),
+        # An early generator looks up an assembly row's id too, and fails on one just past the list.
+        fatal_id=str(len(file.gemm_list.kernels)) if file and is_fussy else "",
+    )
 
 
-def _format(row: Row) -> Format | None:
-    if not row.gfx.startswith("gfx"):
-        return None
-    named = format_of_kernel(row["kernelName"]) if row.is_imported else None
-    is_lone_batch = named in (formats.BATCHED, formats.BF16_BATCHED)
-    return named if is_lone_batch else formats.format_of(row.problem)
-
-
-def _move(source: Path, target: Path) -> str:
-    return f"[ ! -e {_quoted(source)} ] || mv {_quoted(source)} {_quoted(target)} || return"
-
-
-def _quoted(path: Path | str) -> str:
-    return shlex.quote(str(path))
+def _moe_types(problem: Moe, gfx: str) -> tuple[object, ...]:
+    """What names the module that has a layer's CK kernels."""
+    cells = formats.MOE.cells(problem, gfx)
+    types = tuple(
+        dtypes.torch_name(t, gfx) for t in (problem.dtype, problem.weight_dtype, problem.out_dtype)
+    )
+    members = (cells[name].partition(".")[2] for name in ("act_type", "q_type"))
+    return types, *members, 1 if problem.weight_first else 2

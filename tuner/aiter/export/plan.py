@@ -1,35 +1,48 @@
-"""Decides which rows go into one of AITER's tables. A row goes in only if it slows nothing."""
+"""Decides which rows go into one of AITER's tables.
 
+AITER's keys are shorter than ours, and a row also serves the sizes below its own. A row goes in
+only if it beat AITER, and every other call that can reach it stays right and, as far as anything
+was timed, no slower. Such calls all lie in one series, so each series is decided alone.
+"""
+
+import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from tuner.aiter.export.kernels import Kernels, UnfitError
-from tuner.aiter.export.shipped import Layout, Line, Record, Slot, read_lines
-from tuner.aiter.export.splits import clashes
-from tuner.aiter.formats import Format
+from tuner.aiter import formats
+from tuner.aiter.deploy import tables
+from tuner.aiter.deploy.folders import MisfitError
+from tuner.aiter.deploy.tables import Key, Record, key_of
+from tuner.aiter.export.fitting import Fitting, UnfitError
+from tuner.aiter.formats import Format, Order
 from tuner.aiter.install import Install
-from tuner.aiter.lookup import tried_sizes
-from tuner.aiter.rows import GFX_BY_CU_NUM, record_of
+from tuner.aiter.rows import format_of_kernel, record_of
+from tuner.devices import describe
+from tuner.errors import TuneError
+from tuner.kernels import registry
 from tuner.measure.runoff import REPLACEMENT_GAIN
 from tuner.tables import policy
-from tuner.tables.row import Row
+from tuner.tables.row import TAG, Row
 from tuner.values import StrEnum
+
+_FIGURES = ("us", "tflops", "bw", "errRatio", "us1", "err1", "us2", "err2")
 
 
 class Outcome(StrEnum):
     FASTER = "faster than AITER"
     UNRACED = "not raced against AITER, which has no row for the shape"
-    SHIPPED = "shipped already"
+    SHIPPED = "in AITER already"
     HELD = "held back"
 
 
-@dataclass(frozen=True)
-class Decision:
+class Decision(NamedTuple):
     row: Row
     outcome: Outcome
-    note: str = ""
+    cause: str = ""
     """Why it is held back."""
     other: str = ""
     """The place of the row that it replaces, or gives way to."""
@@ -37,34 +50,334 @@ class Decision:
     @property
     def summary(self) -> str:
         if self.is_exported:
-            return f"exported: {self.outcome}{', replacing a shipped row' * bool(self.other)}"
-        return f"{self.outcome}: {self.note}" if self.note else self.outcome
+            return f"exported: {self.outcome}{', replacing its row' * bool(self.other)}"
+        return f"{self.outcome}: {self.cause}" if self.cause else self.outcome
 
     @property
     def is_exported(self) -> bool:
         return self.outcome in (Outcome.FASTER, Outcome.UNRACED)
 
+    def document(self) -> dict[str, str]:
+        return {
+            "place": self.row.place,
+            "shape": str(self.row.problem),
+            "outcome": self.outcome.name.lower(),
+            "why": self.cause,
+            "other": self.other,
+        }
+
+    def __str__(self) -> str:
+        return f"{self.row.problem}, at {self.row.place}{f' (see {self.other})' * bool(self.other)}"
+
+
+@dataclass(frozen=True)
+class Permissions:
+    """What the user vouches for, so that rows go in which would otherwise be held back."""
+
+    unraced: bool = False
+    """Rows that were never timed beside AITER."""
+    bf16_only: bool = False
+    """No layer of the server asks for an fp16 result."""
+
+
+NONE = Permissions()
+
 
 @dataclass
+class _Offer:
+    """One shape's row, in AITER's terms."""
+
+    row: Row
+    size: int
+    shape: Record
+    """AITER's key, but for the size."""
+    cells: Record
+    """What its kernel puts into AITER's columns. Empty if it has no kernel that AITER can run."""
+    gain: float | None
+    cause: str = ""
+    other: str = ""
+
+    @property
+    def kernel(self) -> Key:
+        return key_of(self.cells, tables.DECIDING[1:])
+
+    def hold(self, cause: str, other: str = "") -> None:
+        if not self.cause:
+            self.cause, self.other = cause, other
+
+
 class Plan:
-    layout: Layout
-    kernels: Kernels
-    lines: dict[Slot, Line]
-    """The whole table: the shipped rows, and ours over them."""
-    decisions: list[Decision] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    """One table of one AITER, with the rows that an export adds to it."""
+
+    def __init__(
+        self,
+        install: Install,
+        format: Format,
+        own_files: Sequence[Path] = (),
+        earlier: Path | None = None,
+        permissions: Permissions = NONE,
+    ) -> None:
+        """`own_files` are the user's tables, and `earlier` has the rows of the last export."""
+        self.install, self.format = install, format
+        self.fitting = Fitting(install, format)
+        self.columns = install.columns(format)
+        keyed = ("gfx", "cu_num", *format.shape_columns, TAG)
+        self.key = [name for name in keyed if name in self.columns]
+        unmatched = (format.axis, install.unmatched_column(format), TAG)
+        self.series = [name for name in self.key if name not in unmatched]
+        self.decisions: list[Decision] = []
+        self.records: list[Record] = []
+        """Of the exported rows."""
+        self._permissions = permissions
+        try:
+            self.present = tables.read_records(install.table_files(format), self.key)
+            self.present |= tables.read_records(own_files, self.key)
+            self._earlier = tables.read_records(
+                [earlier] if earlier and earlier.is_file() else [], self.key
+            )
+        except MisfitError as error:
+            raise TuneError(str(error)) from None
+        self._present_by_series: dict[Key, dict[int, list[Record]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+        for record in self.present.values():
+            if record.get(TAG) != "flydsl_fallback" and record.get(format.axis, "").isdecimal():
+                self._present_by_series[key_of(record, self.series)][
+                    int(record[format.axis])
+                ].append(record)
+        self._tried = functools.cache(functools.partial(install.sizes_tried, format))
+
+    def add(self, offers: Iterable[Sequence[Row]]) -> None:
+        """Decides on some shapes. Each offer has one shape's rows, of which any could serve it."""
+        by_variant: dict[object, list[Sequence[Row]]] = defaultdict(list)
+        for rows in offers:
+            by_variant[rows[0].identity[:4]].append(rows)
+        by_series: dict[Key, list[list[_Offer]]] = defaultdict(list)
+        for shapes in by_variant.values():
+            variant = self._offers(shapes)
+            by_series[key_of(variant[0].shape, self.series)].append(variant)
+        for series, variants in by_series.items():
+            self._decide(variants, self._present_by_series.get(series, {}))
+
+    def _offers(self, shapes: list[Sequence[Row]]) -> list[_Offer]:
+        """Of shapes that differ only in size. The largest comes first: its kernel fits the rest."""
+        shapes.sort(key=lambda rows: -rows[0].problem.size)
+        first = shapes[0][0]
+        shape = {
+            name: text
+            for name, text in record_of(first, self.format).items()
+            if name in self.key and name != TAG
+        }
+        known: dict[object, Record] = {}
+        offers = []
+        for rows in shapes:
+            fitting, cause = {}, ""
+            for place, row in enumerate(rows):
+                cells = row.cells
+                kernel = (
+                    cells.get("backend"),
+                    cells.get("kernelName"),
+                    cells.get("split_k"),
+                    cells.get("block_m"),
+                )
+                try:
+                    fitting[place] = known[kernel] = known.get(kernel) or self._cells(row)
+                except UnfitError as error:
+                    cause = str(error)
+            row = policy.best_of([rows[place] for place in fitting]) if fitting else rows[-1]
+            cells = next((found for place, found in fitting.items() if rows[place] is row), {})
+            offers.append(
+                _Offer(row, row.problem.size, shape, cells, gain(row), "" if fitting else cause)
+            )
+        return offers
+
+    def _cells(self, row: Row) -> Record:
+        cells = self.fitting.cells(row)
+        if cells.get("libtype") in self.format.bf16_only and not self._permissions.bf16_only:
+            raise UnfitError(
+                "its kernel raises for an fp16 result, which AITER's key does not tell from bf16; "
+                "pass --bf16-only if your server has no such layer"
+            )
+        return cells
+
+    def _decide(self, variants: list[list[_Offer]], present: Mapping[int, list[Record]]) -> None:
+        n = getattr(variants[0][0].row.problem, "N", 0)
+        offers = [offer for variant in variants for offer in variant]
+        same = {id(offer): record for offer in offers if (record := self._same(offer, present))}
+        for offer in offers:
+            self._judge(offer, n, present)
+        self._protect_losses(offers, n, present)
+        if self.format.order is Order.CPP:
+            self._avoid_foreign_splits(offers, present)
+        if len(variants) > 1 or (present and self.install.unmatched_column(self.format)):
+            self._avoid_other_types(variants, n, present)
+        for offer in offers:
+            if id(offer) in same:
+                self.decisions.append(
+                    Decision(offer.row, Outcome.SHIPPED, other=same[id(offer)]["place"])
+                )
+            elif offer.cause:
+                self.decisions.append(Decision(offer.row, Outcome.HELD, offer.cause, offer.other))
+            else:
+                self._take(offer, present)
+
+    def _own_type(self, offer: _Offer, present: Mapping[int, list[Record]]) -> Record | None:
+        """The row that has the offer's whole key."""
+        column = self.install.unmatched_column(self.format)
+        records = present.get(offer.size, ())
+        return next(
+            (r for r in records if r.get(column) == offer.shape.get(column) and not r.get(TAG)),
+            None,
+        )
+
+    def _same(self, offer: _Offer, present: Mapping[int, list[Record]]) -> Record | None:
+        """AITER's row, if it runs the same. An imported row needs no kernel of ours for that."""
+        if offer.row[TAG]:
+            return self.present.get(key_of(record_of(offer.row, self.format), self.key))
+        if offer.size not in present:
+            return None
+        spelt = [
+            offer.cells,
+            *([record_of(offer.row, self.format)] if offer.row.is_imported else []),
+        ]
+        records = (
+            r
+            for r in present[offer.size]
+            if all(r.get(n) == text for n, text in offer.shape.items() if n != self.format.axis)
+        )
+        return next((r for r in records for cells in spelt if cells and _runs_same(r, cells)), None)
+
+    def _judge(self, offer: _Offer, n: int, present: Mapping[int, list[Record]]) -> None:
+        """By the row alone."""
+        row, tried = offer.row, self._tried(offer.size, n)
+        if offer.cause:
+            return
+        if row[TAG]:
+            offer.hold(f"it has the {TAG} of a row that only stands in for another")
+        elif policy.error_flaw(row):
+            offer.hold("its error is over the limit")
+        elif offer.size not in tried:
+            offer.hold(f"this AITER never asks for this {self.format.axis}")
+        elif offer.gain is None:
+            serving = next((present[size][0] for size in tried if size in present), None)
+            if serving:
+                offer.hold("it was not raced against AITER, whose row stays", serving["place"])
+            elif not self._permissions.unraced:
+                offer.hold(
+                    "it was not raced against AITER; tune it beside AITER, or pass --unraced"
+                )
+        elif policy.time_flaw(row):
+            offer.hold("its time cannot be believed")
+        elif offer.gain <= margin(row) and not self._ties_with_itself(offer):
+            other = self._own_type(offer, present)
+            offer.hold("it does not beat AITER by more than noise", other["place"] if other else "")
+
+    def _ties_with_itself(self, offer: _Offer) -> bool:
+        """Once an export is in use, AITER's op in a later race is our own kernel."""
+        earlier = self._earlier.get(
+            key_of(offer.shape | {self.format.axis: str(offer.size)}, self.key)
+        )
+        is_tie = offer.gain is not None and offer.gain >= -margin(offer.row)
+        return is_tie and bool(earlier and _runs_same(earlier, offer.cells))
+
+    def _protect_losses(
+        self, offers: list[_Offer], n: int, present: Mapping[int, list[Record]]
+    ) -> None:
+        """Where AITER's choice is faster than any of ours, no new row may catch the shape."""
+        protected: dict[int, Row] = {}
+        for offer in offers:
+            if offer.gain is not None and offer.gain < -margin(offer.row):
+                for size in self._tried(offer.size, n):
+                    protected[size] = offer.row
+                    if size in present:
+                        break
+        for offer in offers if protected else ():
+            if lost := protected.get(offer.size):
+                offer.hold("it would also serve a shape at which AITER was faster", lost.place)
+
+    def _avoid_foreign_splits(
+        self, offers: list[_Offer], present: Mapping[int, list[Record]]
+    ) -> None:
+        """Python takes a call's split from one row, and C++ may take its kernel from another."""
+        by_size = {offer.size: offer for offer in offers if not offer.cause}
+        for size, records in present.items():
+            buckets = {
+                self._tried(size, 0)[-1],
+                *([16384, formats.LARGEST_IN_CPP] if size == 8192 else []),
+            }
+            for offer in (by_size[b] for b in buckets - {size} if b in by_size):
+                for record in (r for r in records if r.get("splitK", "0") not in ("", "0")):
+                    splits = self.format.split.read(min(int(float(record["splitK"])), 30))
+                    candidate = offer.row.candidate._replace(split_k=splits)
+                    if registry.objection(
+                        offer.row.problem, describe(*offer.row.device_key), candidate
+                    ):
+                        offer.hold(
+                            "AITER would give its kernel another row's split, which it cannot run",
+                            record["place"],
+                        )
+
+    def _avoid_other_types(
+        self, variants: list[list[_Offer]], n: int, present: Mapping[int, list[Record]]
+    ) -> None:
+        """A row changes the kernel of every type that shares its key, timed or not."""
+        column = self.install.unmatched_column(self.format)
+        cause = (
+            "it would change the kernel of another type or activation, for which it was not timed"
+        )
+        # A kernel that was chosen with a bias does as well without one, so that row goes first.
+        variants = sorted(
+            variants, key=lambda variant: not getattr(variant[0].row.problem, "bias", False)
+        )
+        going = [{o.size: o for o in variant if not o.cause} for variant in variants]
+        taken: dict[tuple[int, str], _Offer] = {}
+        for variant, own in zip(variants, going, strict=True):
+            kind = _types(variant[0].row)
+            others = [
+                (other, theirs)
+                for other, theirs in zip(variants, going, strict=True)
+                if _types(other[0].row) != kind
+            ]
+            met = {
+                size: twin
+                for other, _ in others
+                for twin in other
+                for size in self._tried(twin.size, n)
+            }
+            for offer in own.values():
+                twins = [theirs.get(offer.size) for _, theirs in others]
+                if twins and all(twin and twin.kernel == offer.kernel for twin in twins):
+                    continue
+                tried = self._tried(offer.size, n)
+                if twin := met.get(offer.size):
+                    offer.hold(cause, twin.row.place)
+                for record in (r for size in tried for r in present.get(size, ())):
+                    if record.get(column) != offer.shape.get(column) and not _runs_same(
+                        record, offer.cells
+                    ):
+                        offer.hold(cause, record["place"])
+            for offer in (offer for offer in own.values() if not offer.cause):
+                first = taken.setdefault((offer.size, offer.shape.get(column, "")), offer)
+                if first is not offer:
+                    offer.hold("another of your rows has the same key in AITER", first.row.place)
+
+    def _take(self, offer: _Offer, present: Mapping[int, list[Record]]) -> None:
+        row, replaced = offer.row, self._own_type(offer, present) if present else None
+        if "is_listed" not in offer.cells:  # the rows of one kernel share these cells
+            offer.cells |= self.fitting.enlist(row, offer.cells) | {"is_listed": "1"}
+        figures = {name: row.cells.get(name) or "0" for name in _FIGURES}
+        size = {self.format.axis: str(offer.size), "err_ratio": figures["errRatio"]}
+        self.records.append(offer.shape | figures | size | offer.cells)
+        outcome = Outcome.UNRACED if offer.gain is None else Outcome.FASTER
+        self.decisions.append(Decision(row, outcome, other=replaced["place"] if replaced else ""))
 
 
-def plan(install: Install, format: Format, offers: Sequence[Sequence[Row]], before: Path) -> Plan:
-    """Each offer is one shape's rows, any of which could serve it. `before` is the last export."""
-    layout = Layout(format, install.columns(format), install.is_current)
-    vetoes: dict[str, str] = {}
-    while True:  # holding one row back changes which kernels the others meet
-        planned = _Planner(install, layout, before, vetoes).plan(offers)
-        exported = (decision.row for decision in planned.decisions if decision.is_exported)
-        if not (clashing := clashes(layout, planned.lines, exported)):
-            return planned
-        vetoes |= clashing
+def table_of(row: Row) -> Format | None:
+    """The table that a row belongs in. A batch of one is the same problem as no batch."""
+    if not row.gfx.startswith("gfx"):
+        return None
+    named = format_of_kernel(row["kernelName"]) if row.is_imported else None
+    return named if named and "B" in named.shape_columns else formats.format_of(row.problem)
 
 
 def gain(row: Row) -> float | None:
@@ -77,131 +390,16 @@ def margin(row: Row) -> float:
     return max(REPLACEMENT_GAIN, row.number("noise") or 0)
 
 
-class _Planner:
-    def __init__(
-        self, install: Install, layout: Layout, before: Path, vetoes: Mapping[str, str]
-    ) -> None:
-        """`vetoes` has the cause for each row's place."""
-        self._layout = layout
-        self._vetoes = vetoes
-        self._shipped = read_lines(install.table_files(layout.format), layout)
-        self._before = read_lines([before] if before.is_file() else [], layout)
-        self._plan = Plan(layout, Kernels(install, layout), dict(self._shipped))
-        # By the key that picks the kernel, which can be shorter than the table's.
-        self._serving: dict[Slot, Line] = {}
-        for line in self._shipped.values():
-            self._serving.setdefault(self._short_slot(line.record), line)
-        self._ours: dict[Slot, Line] = {}
-        self._protected: dict[Slot, Row] = {}
-
-    def plan(self, offers: Iterable[Sequence[Row]]) -> Plan:
-        rows = list(filter(None, map(self._runnable, offers)))
-        for row in rows:
-            self._protect_if_lost(row)
-        # A kernel that was chosen with a bias is safe without one, and AITER's key has no bias.
-        rows.sort(key=lambda row: (gain(row) is None, not getattr(row.problem, "bias", False)))
-        for row in rows:
-            try:
-                self._plan.decisions.append(self._decide(row))
-            except UnfitError as cause:
-                self._plan.decisions.append(Decision(row, Outcome.HELD, str(cause)))
-        return self._plan
-
-    def _runnable(self, offer: Sequence[Row]) -> Row | None:
-        runnable, causes = [], []
-        for row in offer:
-            try:
-                self._plan.kernels.require_runnable(row)
-                runnable.append(row)
-            except UnfitError as cause:
-                causes.append(Decision(row, Outcome.HELD, str(cause)))
-        if not runnable:
-            self._plan.decisions.append(causes[-1])
-        return policy.best_of(runnable) if runnable else None
-
-    def _protect_if_lost(self, row: Row) -> None:
-        """AITER's choice for this shape is faster than any of ours, so no new row may catch it."""
-        if (found := gain(row)) is not None and found < -margin(row):
-            for slot in self._tried(row, record_of(row, self._layout.format)):
-                self._protected[slot] = row
-                if slot in self._serving:
-                    return
-
-    def _decide(self, row: Row) -> Decision:
-        record = self._plan.kernels.spelt(row)
-        slot, tried = self._layout.slot(record), self._tried(row, record)
-        shipped = self._shipped.get(slot)
-        if shipped and _runs_same(shipped.record, record):
-            return Decision(row, Outcome.SHIPPED, other=shipped.place)
-        self._require_sound(row, slot, tried)
-        found = gain(row)
-        if found is None:
-            if serving := shipped or next(filter(None, map(self._serving.get, tried)), None):
-                note = "it was not raced against AITER, so the shipped row stays"
-                return Decision(row, Outcome.HELD, note, serving.place)
-        elif found <= margin(row) and not self._ties_with_itself(row, slot, record, found):
-            note = "it does not beat AITER by more than noise"
-            return Decision(row, Outcome.HELD, note, shipped.place if shipped else "")
-        if lost := self._protected.get(self._short_slot(record)):
-            note = "it would also serve a shape at which AITER was faster"
-            return Decision(row, Outcome.HELD, note, lost.place)
-        self._take(row, slot, record)
-        outcome = Outcome.UNRACED if found is None else Outcome.FASTER
-        return Decision(row, outcome, other=shipped.place if shipped else "")
-
-    def _require_sound(self, row: Row, slot: Slot, tried: list[Slot]) -> None:
-        if not self._layout.is_current and GFX_BY_CU_NUM.get(row.cu_num, row.gfx) != row.gfx:
-            raise UnfitError(f"this AITER would take it for a {GFX_BY_CU_NUM[row.cu_num]} row")
-        if policy.error_flaw(row):
-            raise UnfitError("its error is over the limit")
-        if row.is_imported:
-            return
-        if cause := self._vetoes.get(row.place):
-            raise UnfitError(cause)
-        if row["us"] and policy.time_flaw(row):
-            raise UnfitError("its time cannot be believed")
-        if slot.size not in (found.size for found in tried):
-            raise UnfitError(f"this AITER never asks for this {self._layout.format.axis}")
-
-    def _ties_with_itself(self, row: Row, slot: Slot, record: Record, found: float) -> bool:
-        """Once an export is in use, AITER's op in a later race is our own kernel."""
-        earlier = self._before.get(slot)
-        return bool(earlier and _runs_same(earlier.record, record)) and found >= -margin(row)
-
-    def _take(self, row: Row, slot: Slot, record: Record) -> None:
-        short, lines = self._short_slot(record), self._plan.lines
-        other = self._ours.get(short) or self._serving.get(short)
-        if slot in lines and lines[slot] is not self._shipped.get(slot):
-            if not _runs_same(lines[slot].record, record):
-                self._warn_shared(row, lines[slot], "the other is exported")
-            raise UnfitError("another of our rows has the same key in AITER")
-        if other and self._layout.slot(other.record) != slot and not row.is_imported:
-            if self._layout.unmatched_column == "act_type":
-                raise UnfitError("AITER ignores the activation, and has a row for another")
-            if other.record["kernelName"] != record["kernelName"]:
-                self._warn_shared(row, other, "both run this row's kernel")
-        line = Line(self._plan.kernels.record(row), row.place)
-        if self._layout.unmatched_column == "q_dtype_w":
-            lines.pop(slot, None)  # the last row of a C++ key wins
-        lines[slot] = self._ours[short] = line
-
-    def _warn_shared(self, row: Row, other: Line, result: str) -> None:
-        self._plan.warnings.append(
-            f"{row.place} ({row.problem}) and {other.place} have different kernels and one key "
-            f"in AITER; {result}"
-        )
-
-    def _short_slot(self, record: Record) -> Slot:
-        return self._layout.slot(record, self._layout.unmatched_column)
-
-    def _tried(self, row: Row, record: Record) -> list[Slot]:
-        layout, problem = self._layout, row.problem
-        n = getattr(problem, "N", 0)
-        sizes = tried_sizes(layout.format, problem.size, n, is_current=layout.is_current)
-        slot = self._short_slot(record)
-        return [slot._replace(size=str(size)) for size in sizes]
+def _types(row: Row) -> dict[str, object]:
+    return {
+        name: value
+        for name, value in row.problem.fields().items()
+        if name not in (row.problem.axis, "bias", "routing")
+    }
 
 
 def _runs_same(first: Record, second: Record) -> bool:
-    deciding = ("kernelName", "kernelName1", "kernelName2", "splitK", "ksplit", "solidx")
-    return all(first.get(name, "") == second.get(name, "") for name in deciding)
+    shared = (name for name in tables.DECIDING[1:] if name in first and name in second)
+    return all(
+        first[name].replace("Null", "") == second[name].replace("Null", "") for name in shared
+    )

@@ -4,10 +4,15 @@ import contextlib
 import functools
 import os
 import statistics
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
+from unittest import mock
 
-from tuner.aiter.backend.base import CANDIDATE
-from tuner.aiter.export.folder import APPLY, Export, render
+from tuner.aiter import deploy
+from tuner.aiter.backend.base import RIVAL
+from tuner.aiter.deploy.folders import MisfitError
+from tuner.aiter.export.folder import Export
 from tuner.aiter.export.plan import gain, margin
 from tuner.aiter.install import installed
 from tuner.errors import TuneError
@@ -51,9 +56,8 @@ def open_executor() -> LocalExecutor:
 
 def verify(export: Export) -> list[Verified]:
     """The rows of this machine's GPU."""
-    _require_applied(export)
-    os.environ.update(export.variables)  # for the worker, which is what imports AITER
-    with contextlib.closing(open_executor()) as executor:
+    _require_current(export)
+    with _applied(export), contextlib.closing(open_executor()) as executor:
         if not (benches := executor.benches()):
             raise TuneError("--verify needs a GPU; run it on the machine that serves")
         device = benches[0].card.device
@@ -61,14 +65,14 @@ def verify(export: Export) -> list[Verified]:
             decision.row
             for decision in export.decisions
             if decision.is_exported and decision.row.device_key == device.key
-            if registry.find_family(decision.row.problem, device, CANDIDATE)
+            if registry.find_family(decision.row.problem, device, RIVAL)
         ]
         if not rows:
             raise TuneError(f"the export has no row that can be verified on {device.folder}")
         return [_verify(benches[0], row) for row in rows]
 
 
-def _require_applied(export: Export) -> None:
+def _require_current(export: Export) -> None:
     found = installed()
     if found is None or found.root != export.install.root:
         where = f"imports it from {found.root}" if found else "cannot import it"
@@ -76,16 +80,28 @@ def _require_applied(export: Export) -> None:
             f"--verify runs the AITER in {export.install.root}, and this Python {where}; "
             "run tune in the server's environment"
         )
-    for plan in export.changing:
-        path = export.path_of(plan)
-        if not path.is_file() or read_text(path) != render(plan):
+    for path, text in export.texts().items():
+        if not path.is_file() or read_text(path) != text:
             raise TuneError(f"{path} is missing or out of date; export without --verify first")
-    if export.patch:
-        raise TuneError(f"AITER lacks the new kernels; run `source {export.folder / APPLY}` first")
+
+
+@contextlib.contextmanager
+def _applied(export: Export) -> Iterator[None]:
+    """As `apply.sh` does it, for the workers, which are what imports AITER."""
+    try:
+        environment = deploy.applied(export.folder, os.environ)
+    except MisfitError as error:
+        raise TuneError(str(error)) from None
+    paths = [*filter(None, environment.get("PYTHONPATH", "").split(os.pathsep)), *sys.path]
+    with (
+        mock.patch.dict(os.environ, environment, clear=True),
+        mock.patch.object(sys, "path", paths),
+    ):
+        yield
 
 
 def _verify(bench: Bench, row: Row) -> Verified:
-    trial = Trial(row.problem, CANDIDATE, ())
+    trial = Trial(row.problem, RIVAL, ())
     verdict = bench.check(trial)
     if verdict.passed:
         verdict = bench.sample(trial, SAMPLES)

@@ -6,7 +6,7 @@ from tuner import dtypes
 from tuner.backends.ck import like_aiter, xdl
 from tuner.backends.ck.xdl_gemm import XdlGemm, example
 from tuner.devices import Device
-from tuner.kernels.grid import Grid, Rules, is_power_of_two
+from tuner.kernels.grid import Grid, Rules
 from tuner.kernels.naming import NameFormat
 from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
@@ -46,11 +46,11 @@ class RowwiseGemm(XdlGemm):
         return xdl.variant_loops(k, problem.dtype, loops)
 
     def exportable(self, k: Any, problem: Gemm) -> Any:
-        """AITER has fixed vector widths, splits by powers of two, and adds the bias each split."""
+        """AITER has fixed vector widths. Its key has no bias, which it would add for each split."""
         if problem.scale != "rowwise":
             return False
         vectors = (k.block_k // k.b_k0 == 16) & self.has_full_vectors(k, problem)
-        return vectors & (k.split_k == 1 if problem.bias else is_power_of_two(k.split_k))
+        return vectors & (k.split_k == 1)
 
 
 FAMILIES = [RowwiseGemm()]

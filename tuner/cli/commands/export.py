@@ -1,4 +1,5 @@
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,7 +26,11 @@ SHOWN_PLACES = 3
 @options.results
 @click.option("--target", metavar="GPU", help="Only this device's rows.")
 @click.option("--predicted", is_flag=True, help="Also rows that were never timed.")
-@click.option("--verify", is_flag=True, help="Check and time an applied export through AITER.")
+@click.option("--unraced", is_flag=True, help="Also rows that were not timed beside AITER.")
+@click.option(
+    "--bf16-only", is_flag=True, help="The server asks no quantised layer for an fp16 result."
+)
+@click.option("--verify", is_flag=True, help="Check and time the export through AITER.")
 @options.as_json
 def command(
     to: str,
@@ -34,16 +39,26 @@ def command(
     results: Path | None,
     target: str | None,
     predicted: bool,
+    unraced: bool,
+    bf16_only: bool,
     verify: bool,
     as_json: bool,
 ) -> None:
-    """Write the tables for AITER, as C++, or for torch's TunableOp."""
+    """Write the tables for AITER, as C++, or for torch's TunableOp.
+
+    \b
+    Example:
+      tune export --to aiter -o export
+      source export/apply.sh    # then start the server from this shell
+    """
     from tuner.aiter.export.folder import prepare
+    from tuner.aiter.export.plan import Permissions
     from tuner.aiter.install import Install, installed
     from tuner.tabletools.offers import read_offers
 
-    if to != "aiter" and (aiter or verify):
-        raise TuneError("--aiter and --verify are for --to aiter; leave them out")
+    for_aiter = {"aiter": aiter, "verify": verify, "unraced": unraced, "bf16-only": bf16_only}
+    if to != "aiter" and (given := [flag for flag, value in for_aiter.items() if value]):
+        raise TuneError(f"--{given[0]} is for --to aiter; leave it out")
     device = devices.parse_target(target).key if target else None
     offers = read_offers(paths.results_dir(results), device, predicted=predicted)
     if offers.unused_predictions:
@@ -56,46 +71,29 @@ def command(
     elif to == "tunableop":
         is_done = _to_tunableop(offers, folder, as_json)
     elif install := Install.at(aiter) if aiter else installed():
-        is_done = (_verify if verify else _to_aiter)(
-            prepare(offers.by_shape(), install, folder), as_json
-        )
+        permissions = Permissions(unraced=unraced or predicted, bf16_only=bf16_only)
+        export = prepare(offers.by_shape(), install, folder, permissions)
+        is_done = (_verify if verify else _to_aiter)(export, as_json)
     else:
         raise TuneError("AITER is not installed here; name a checkout or install with --aiter")
     raise SystemExit(0 if is_done else 1)
 
 
 def _to_aiter(export: "Export", as_json: bool) -> bool:
-    from tuner.aiter.export.folder import APPLY, UNDO, write
+    from tuner.aiter.export.folder import write
     from tuner.aiter.export.plan import Outcome
 
     files, decisions = write(export), export.decisions
-    warnings = [warning for plan in export.plans for warning in plan.warnings]
     if as_json:
-        rows = [
-            {
-                "place": d.row.place,
-                "outcome": d.outcome.name.lower(),
-                "why": d.note,
-                "other": d.other,
-            }
-            for d in decisions
-        ]
-        options.print_json(
-            {"files": files, "variables": export.variables, "warnings": warnings, "rows": rows}
-        )
+        variables = {plan.format.variable: len(plan.records) for plan in export.plans}
+        rows = [decision.document() for decision in decisions]
+        options.print_json({"files": files, "variables": variables, "rows": rows})
     else:
         groups = defaultdict(list)
-        for d in decisions:
-            groups[d.summary].append(f"{d.row.place}{f' (see {d.other})' if d.other else ''}")
+        for decision in decisions:
+            groups[decision.summary].append(decision)
         _print_groups(groups)
-        click.echo("".join(f"warning: {warning}\n" for warning in warnings), nl=False)
-        click.echo("\n".join(f"Wrote {path}" for path in files) or "Nothing to export.")
-        if export.changing:
-            for title, name, lines in (
-                ("To use it, and have AITER rebuild at its next start", APPLY, export.steps()),
-                ("The way back", UNDO, export.way_back()),
-            ):
-                click.echo("\n    ".join([f"\n{title}: source {export.folder / name}", *lines]))
+        click.echo(export.instructions() if files else "Nothing to export.")
     return any(decision.outcome is not Outcome.HELD for decision in decisions)
 
 
@@ -153,7 +151,8 @@ def _to_tunableop(offers: "Offers", folder: Path, as_json: bool) -> bool:
     return bool(files)
 
 
-def _print_groups(groups: dict[str, list[str]]) -> None:
-    for title, places in sorted(groups.items()):
-        more = ["and more; --json has all"] * (len(places) > SHOWN_PLACES)
-        click.echo("\n    ".join([f"{len(places):,} {title}", *places[:SHOWN_PLACES], *more]))
+def _print_groups(groups: Mapping[str, Sequence[object]]) -> None:
+    for title, rows in sorted(groups.items()):
+        more = ["and more; --json has all"] * (len(rows) > SHOWN_PLACES)
+        shown = map(str, rows[:SHOWN_PLACES])
+        click.echo("\n    ".join([f"{len(rows):,} {title}", *shown, *more]))

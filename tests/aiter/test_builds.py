@@ -3,7 +3,6 @@
 import pytest
 
 from tests import rig
-from tests.backends.aiter import stand_in
 from tests.tables.samples import SMALL
 from tuner.backends.ck import pinned, toolchain
 from tuner.backends.ck.recipe import CkRecipe
@@ -17,21 +16,15 @@ from tuner.ops.gemm import Gemm
 pytestmark = pytest.mark.slow
 
 
-def forget():
-    stand_in.forget()
-    rig.forget_toolchain()
-
-
 @pytest.fixture
-def install_aiter(tmp_path, monkeypatch):
+def install_aiter(monkeypatch):
     def install():
-        root = stand_in.install(tmp_path / "site", monkeypatch, with_lists=True)
-        (root / "aiter_meta/3rdparty").symlink_to(pinned.aiter_release() / "aiter_meta/3rdparty")
-        forget()
+        monkeypatch.syspath_prepend(pinned.aiter_release())
+        rig.forget_toolchain()
 
     monkeypatch.setenv("TUNE_CK", "pinned")
     yield install
-    forget()
+    rig.forget_toolchain()
 
 
 def recipe(dtype, kernel):

@@ -1,0 +1,88 @@
+"""AITER's own Python, run on the CPU. Only its compiled ops and its GPU queries are replaced.
+
+Its signatures, asserts, shuffles, config loaders, lookups and generators are real. The tests take
+the release on PyPI, or the checkout that TUNE_TEST_AITER names.
+"""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.tables.samples import old, write
+from tuner.aiter.install import Install
+from tuner.backends.ck import pinned
+from tuner.devices import parse_target
+
+
+@functools.cache
+def install():
+    named = os.environ.get("TUNE_TEST_AITER")
+    return Install.at(Path(named) if named else pinned.aiter_release())
+
+
+def needs(is_there, what):
+    if not is_there:
+        pytest.skip(f"this AITER has no {what}; set TUNE_TEST_AITER to a newer checkout")
+
+
+def as_shipped(record):
+    """In this AITER's layout."""
+    return record if install().can.keys_by_gfx else old(record)
+
+
+def copy(root, tables=None):
+    """An AITER that links to the real one, and ships only the given tables."""
+    root, real = Path(root).resolve(), install()
+    for folder in ("aiter/jit", "aiter/configs/model_configs"):
+        (root / folder).mkdir(parents=True)
+    for folder in ("", "aiter", "aiter/jit"):
+        for path in (real.root / folder).iterdir():
+            if not (to := root / folder / path.name).exists() and path.name != "__pycache__":
+                # Python follows a link to find which AITER it has.
+                to.write_bytes(path.read_bytes()) if path.name == "__init__.py" else to.symlink_to(
+                    path
+                )
+    for path in (real.package / "configs").glob("*.csv"):
+        (root / "aiter/configs" / path.name).write_text(path.read_text().partition("\n")[0] + "\n")
+    for name, records in (tables or {}).items():
+        write(root / "aiter/configs" / name, *map(as_shipped, records))
+    return root
+
+
+def environment(root, folder, target="mi300x"):
+    """For a process that finds this AITER, and stand-ins for ROCm's two query tools."""
+    device, tools = parse_target(target), Path(folder).resolve() / f"tools-{target}"
+    agent = f"Agent 1\n Name: {device.gfx}\n Device Type: GPU\n Compute Unit: {device.cu_num}"
+    answers = {"rocminfo": agent, "hipconfig": "7.2.0"}
+    tools.mkdir(parents=True, exist_ok=True)
+    for name, answer in answers.items():
+        (tools / name).write_text(f"#!/bin/sh\nprintf '{answer}'\n")
+        (tools / name).chmod(0o755)
+    return {
+        "PATH": os.pathsep.join([str(tools), str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "PYTHONPATH": os.pathsep.join([str(root), str(Path(__file__).parents[2])]),
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "HOME": str(tools.parent),
+        "AITER_LOG_LEVEL": "ERROR",
+        "TUNE_TEST_TARGET": target,
+    }
+
+
+@contextlib.contextmanager
+def server(environment):
+    """Gives `call(name, *arguments)`, which runs a function of `serving` in a process with AITER.
+
+    AITER reads its settings once, so each start is a new process, forked from one that has torch.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "pandas", "tests.cpu_aiter.serving"])
+    from tests.cpu_aiter import serving
+
+    with context.Pool(1) as pool:
+        pool.apply(serving.start, [dict(environment)])
+        yield lambda name, *arguments: pool.apply(getattr(serving, name), arguments)

@@ -1,0 +1,63 @@
+"""Prints, as JSON, the kernels in the lists that an AITER spells in Python. It needs no GPU.
+
+Usage: python -I run_lists.py GFX LDS_BYTES, with the lists as JSON on standard input.
+
+The lists compute their names, so they have to be run. Whatever they import beside the standard
+library is a mock, since the real `aiter`, torch and FlyDSL would start a GPU. That is why this is a
+process of its own.
+"""
+
+import contextlib
+import functools
+import importlib.abc
+import importlib.machinery
+import json
+import runpy
+import sys
+from typing import Any
+from unittest.mock import MagicMock
+
+
+class _Mocks(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Imports modules that know the GPU's name and its LDS, and nothing else."""
+
+    def __init__(self, gfx: str, lds_bytes: int) -> None:
+        answers = {"get_gfx": gfx, "get_rocm_arch": gfx, "lds_bytes": 0}
+        answers |= {
+            "get_shared_memory_per_block": lds_bytes,
+            "addressable_lds_bytes_for_gfx": lds_bytes,
+        }
+        self._members = {f"{name}.return_value": answer for name, answer in answers.items()}
+        self._members["SMEM_CAPACITY_MAP"] = {gfx: lds_bytes}
+
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        is_mocked = name.partition(".")[0] in ("aiter", "chip_info", "flydsl", "torch")
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_mocked else None
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> Any:
+        return MagicMock(**self._members)
+
+    def exec_module(self, module: Any) -> None:
+        module.__path__ = []
+
+
+@functools.cache
+def _members(file: str) -> dict[str, Any]:
+    return runpy.run_path(file, run_name="aiter.ops.flydsl.listed")
+
+
+def _kernels(file: str, member: str, *arguments: object) -> dict[str, int]:
+    """Ids by name. A release that lacks a list, or spells it otherwise, still has its rows."""
+    with contextlib.suppress(Exception), contextlib.redirect_stdout(sys.stderr):
+        listed = _members(file)[member]
+        listed = listed(*arguments) if callable(listed) else listed
+        listed = listed[1] if isinstance(listed, tuple) else listed
+        if all(isinstance(key, str) for key in listed):
+            return dict.fromkeys(listed, 0)
+        return {kernel.name: number for number, kernel in listed.items()}
+    return {}
+
+
+if __name__ == "__main__":
+    sys.meta_path.insert(0, _Mocks(sys.argv[1], int(sys.argv[2])))
+    json.dump([_kernels(*request) for request in json.load(sys.stdin)], sys.stdout)
