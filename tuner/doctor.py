@@ -1,13 +1,18 @@
-"""What this machine has, and whether one kernel gets through it."""
+"""What this machine has, and whether kernels get through it."""
 
 import importlib.metadata
 import math
+import os
 import platform
-from collections.abc import Iterator
+import re
+import statistics
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tuner.aiter.install import installed
 from tuner.backends.ck import toolchain
+from tuner.backends.ck.family import CkFamily, families_on
 from tuner.build.builder import Builder
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Failure
@@ -15,20 +20,51 @@ from tuner.devices import DEFAULT_TARGET, Device
 from tuner.errors import TuneError
 from tuner.executors.local import LocalExecutor
 from tuner.kernels import registry
-from tuner.kernels.family import Role
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Family, Role
 from tuner.kernels.space import Space
-from tuner.measure.trial import Bench, GpuLostError
+from tuner.measure.trial import Bench, GpuLostError, Trial
+from tuner.ops.attention import Attention
 from tuner.ops.gemm import Gemm
+from tuner.ops.moe import Moe
+from tuner.ops.norm import Norm
+from tuner.ops.problem import Problem
 from tuner.paths import cache_dir
 from tuner.search.building import as_built, order_builds
 
-TRIAL_SHAPE = Gemm(M=16, N=256, K=1024, dtype="int8")
+SAMPLES = 5
+SHAPES: tuple[Problem, ...] = (
+    Gemm(M=16, N=256, K=1024, dtype="int8"),
+    Gemm(M=1, N=256, K=1024, dtype="bf16"),
+    Gemm(M=16, N=256, K=1024, dtype="fp8", preshuffle=True),
+    Moe(tokens=16, model_dim=1024, inter_dim=256, experts=4, topk=2, dtype="bf16"),
+    Moe(tokens=16, model_dim=1024, inter_dim=256, experts=4, topk=2, dtype="fp8"),
+    Attention(batch=1, heads=2, seq=64, head_dim=64, dtype="bf16"),
+    Norm(M=16, N=1024, dtype="bf16"),
+)
+"""A family is tried on the first of these that it runs. CK's families name their own."""
+TIMED_SHAPE = Gemm(M=4096, N=4096, K=4096, dtype="bf16")
+MAX_ROOFLINES = 5
+"""The vendor's kernel for that shape takes less than this many times its roofline."""
+_SETTING = re.compile(r"(TUNE|AITER|HIP|HSA|ROCM|ROCR|CUDA|GPU|PYTORCH|TRITON)_\w+|CU_NUM")
+_SECRET = re.compile("TOKEN|KEY|SECRET|PASS")
 
 
 class Finding(NamedTuple):
     subject: str
     text: str
     ok: bool = True
+
+    def __str__(self) -> str:
+        return f"{'ok  ' if self.ok else 'FAIL'} {self.subject}: {self.text}"
+
+
+class Probe(NamedTuple):
+    """One small kernel of a family."""
+
+    family: Family[Any]
+    problem: Problem
+    candidate: Candidate
 
 
 def describe_toolchain() -> dict[str, str]:
@@ -40,11 +76,9 @@ def describe_toolchain() -> dict[str, str]:
     }
 
 
-def examine(executor: LocalExecutor, target: Device | None) -> Iterator[Finding]:
-    yield Finding("Python", platform.python_version())
-    torch = next(iter(importlib.metadata.distributions(name="torch")), None)
-    yield Finding("torch", torch.version if torch else "not installed; only predictions work")
-    yield Finding("kernel cache", str(cache_dir()))
+def examine(executor: LocalExecutor, target: Device | None, *, full: bool) -> Iterator[Finding]:
+    """The software, the GPUs, and one kernel or, if `full`, one of each family and the timer."""
+    yield from _software()
     benches: list[Bench] = []
     try:
         benches = list(executor.benches())
@@ -57,29 +91,115 @@ def examine(executor: LocalExecutor, target: Device | None) -> Iterator[Finding]
     try:
         if device.architecture.vendor == "amd":
             yield from (Finding(*item) for item in describe_toolchain().items())
-        yield _try_kernel(executor, device, bench)
-    except TuneError as error:
-        yield Finding("toolchain", str(error), ok=False)
+            yield _aiter()
+        probes = yield from _probes(device) if full else _first_probe(device)
+        yield from _try_kernels(executor, device, bench, probes)
+        if full and bench:
+            yield _try_timer(device, bench)
+    except (TuneError, GpuLostError) as error:
+        yield Finding("stopped", str(error), ok=False)
 
 
-def _try_kernel(executor: LocalExecutor, device: Device, bench: Bench | None) -> Finding:
-    tuned = [
-        f
-        for f in registry.families_for(TRIAL_SHAPE, device)
-        if f.role is Role.TUNED and not f.why_unavailable()
-    ]
-    if not tuned:
-        return Finding("kernel", f"no backend compiles for {device.gfx}; install Triton", ok=False)
-    candidate = tuned[0].rank(TRIAL_SHAPE, device, Space(), 1).entries[0].candidate
+def report(findings: Sequence[Finding]) -> str:
+    """For a bug report: the findings, and the variables that steer GPU software."""
+    names = (n for n in sorted(os.environ) if _SETTING.fullmatch(n) and not _SECRET.search(n))
+    variables = (f"{name}={os.environ[name]}" for name in names)
+    return "\n".join([*map(str, findings), "", platform.platform(), *variables, ""])
+
+
+def _software() -> Iterator[Finding]:
+    def version(name: str, otherwise: str) -> str:
+        return next((d.version for d in importlib.metadata.distributions(name=name)), otherwise)
+
+    yield Finding("tune", version("tuner", "a checkout"))
+    yield Finding("Python", platform.python_version())
+    yield Finding("torch", version("torch", "not installed; only predictions work"))
+    yield Finding("Triton", version("triton", "not installed under that name"))
+    yield Finding("kernel cache", str(cache_dir()))
+
+
+def _aiter() -> Finding:
+    if install := installed():
+        return Finding("AITER", f"{install.version}, in {install.root}")
+    return Finding("AITER", "not installed, so no row is raced against it; see --aiter")
+
+
+def _first_probe(device: Device) -> Generator[Finding, None, list[Probe]]:
+    for family in registry.families_for(SHAPES[0], device):
+        if family.role is Role.TUNED and not family.why_unavailable():
+            return _leader(family, SHAPES[0], device)
+    yield Finding("kernel", f"no backend compiles for {device.gfx}; install Triton", ok=False)
+    return []
+
+
+def _probes(device: Device) -> Generator[Finding, None, list[Probe]]:
+    """One for each family that can run here. It names the others."""
+    found: dict[Family[Any], list[Probe]] = {
+        family: [Probe(family, family.examples[0], family.smallest(family.examples[0], device))]
+        for family in families_on(device)
+    }
+    for problem in (shape.as_run(device) for shape in SHAPES):
+        for family in registry.families_for(problem, device):
+            if not (cause := family.why_unavailable()):
+                found[family] = found.get(family) or _leader(family, problem, device)
+            elif family not in found:
+                found[family] = []
+                yield Finding(family.title, f"left out: {cause}")
+    return [probe for probes in found.values() for probe in probes]
+
+
+def _leader(family: Family[Any], problem: Problem, device: Device) -> list[Probe]:
+    entries = family.rank(problem, device, Space(), 1).entries
+    return [Probe(family, problem, entry.candidate) for entry in entries]
+
+
+def _try_kernels(
+    executor: LocalExecutor, device: Device, bench: Bench | None, probes: Sequence[Probe]
+) -> Iterator[Finding]:
+    families = {(probe.problem, probe.candidate): probe.family for probe in probes}
     with closing(Builder(KernelCache(), executor.compilers, executor.memory_bytes)) as builder:
-        ((_, built),) = as_built(
-            order_builds(builder, device, [(TRIAL_SHAPE, candidate)], 0), math.inf
-        )
-    if isinstance(built, Failure):
-        return Finding("kernel", f"{candidate} does not compile: {built.message}", ok=False)
-    if bench is None:
-        return Finding("kernel", f"{candidate} compiles for {device.gfx}; it was not run")
-    verdict = bench.check(built)
-    return Finding(
-        "kernel", f"{candidate}: {verdict.status} {verdict.detail}".strip(), verdict.passed
-    )
+        for order, built in as_built(order_builds(builder, device, families, 0), math.inf):
+            family = families[order.problem, order.candidate]
+            if isinstance(built, Failure):
+                text, ok = f"does not compile: {built.message}", False
+            elif bench:
+                text, ok = _run(bench, family, built)
+            else:
+                text, ok = f"{'compiles' if built.builds else 'is there'}; it was not run", True
+            text = f"{order.candidate.kernel} {text}{_fallback(family, device)}"
+            yield Finding(family.title, text, ok)
+
+
+def _run(bench: Bench, family: Family[Any], trial: Trial) -> tuple[str, bool]:
+    """Checks the kernel, and times it in a graph."""
+    place = registry.families_for(trial.problem, bench.card.device, [family.backend]).index(family)
+    if fault := bench.prepare(trial.problem, family.backend, place):
+        return f"did not start: {fault}", False
+    verdict = bench.check(trial)
+    if verdict.passed:
+        verdict = bench.sample(trial, SAMPLES)
+    bench.release(trial.problem)
+    if not verdict.passed:
+        return f"{verdict.status}: {verdict.detail}", False
+    return f"is right, and takes {statistics.median(verdict.samples_us):.1f} us in a graph", True
+
+
+def _fallback(family: Family[Any], device: Device) -> str:
+    if not isinstance(family, CkFamily):
+        return ""
+    tools, misfit = family.choice(device.gfx)
+    return f" (built with {tools.describe()}, since {misfit})" if misfit else ""
+
+
+def _try_timer(device: Device, bench: Bench) -> Finding:
+    """A time that is known within a factor shows whether the clock can be believed."""
+    families = registry.families_for(TIMED_SHAPE, device)
+    candidate = next(registry.default_candidates(TIMED_SHAPE, device, families, Space()))
+    verdict = bench.sample(Trial(TIMED_SHAPE, candidate, ()), SAMPLES)
+    if not verdict.passed:
+        return Finding("timer", f"{verdict.status}: {verdict.detail}", ok=False)
+    time_us, least_us = statistics.median(verdict.samples_us), TIMED_SHAPE.roofline_us(device)
+    text = f"{TIMED_SHAPE} takes {time_us:.0f} us, and its roofline is {least_us:.0f} us"
+    if least_us <= time_us <= MAX_ROOFLINES * least_us:
+        return Finding("timer", text)
+    return Finding("timer", f"{text}; is the GPU shared, or held to a low clock?", ok=False)

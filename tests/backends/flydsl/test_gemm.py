@@ -8,7 +8,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tuner.search.field import racing_families
 
 import tuner
 from tests import cpu_hip, rig
@@ -22,6 +21,7 @@ from tuner.kernels.space import Space
 from tuner.measure.trial import Status
 from tuner.ops.gemm import Gemm
 from tuner.runtime import plans
+from tuner.search.plan import racing_families
 from tuner.search.request import Request
 from tuner.tables.row import Row
 from tuner.tables.store import Kind, put_rows
