@@ -82,7 +82,7 @@ def _gemm(
         return _result_like(x, w, out_dtype)
     if x_rank not in (0, 2) and w_rank == 2 and row_counts is None:
         rest = (bias, None, out_dtype, preshuffled, deterministic, results)
-        rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+        rows = x.flatten(0, -2) if x_rank > 1 else x[None]
         if x_scale is not None and x_scale.shape[: x.dim() - 1] == x.shape[:-1]:
             x_scale = x_scale if x_scale.dtype in SCALE_BYTES else x_scale.reshape(len(rows), -1)
         # Autograd lets nobody add in place to a view that an op returns.

@@ -100,7 +100,8 @@ def _moe(
         expert_map = _as_even_shares(expert_map, w1.shape[0])
     tensors = (x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map)
     out: Tensor = plans.run(_describe, tensors, (activation, preshuffled), deterministic, results)
-    return out.view(shape).detach()  # autograd lets nobody add in place to an op's view
+    # Autograd lets nobody add in place to a view that an op returns.
+    return (out if len(shape) == 2 else out.view(shape)).detach()
 
 
 def _require_operands(x: Tensor, w1: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> None:

@@ -6,7 +6,7 @@ import threading
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import is_grad_enabled
@@ -28,11 +28,8 @@ _ALSO_ACCEPTED = {bool: numbers.Integral, int: numbers.Integral, float: numbers.
 Describe = Callable[..., Problem]
 """`describe(gfx, *tensors, *options)` gives the problem, or raises `TuneError`."""
 
-
-class _Plan(NamedTuple):
-    launch: Callable[..., Any]
-    gpu: Gpu
-
+_Plan = tuple[Callable[..., Any], Gpu]
+"""A launch and its GPU. A named tuple is slower to unpack."""
 
 _plans: dict[tuple[object, ...], _Plan] = {}
 _dispatchers: dict[tuple[torch.device, str | None], Dispatcher] = {}
@@ -65,7 +62,13 @@ def configure(
 
 def needs_op(*tensors: torch.Tensor | None) -> bool:
     """Without its op, a call's gradient would be lost in silence, and a trace would lack it."""
-    return is_compiling() or _is_profiled() or (is_grad_enabled() and _any_requires_grad(*tensors))
+    if is_compiling() or _is_profiled():
+        return True
+    if is_grad_enabled():
+        for tensor in tensors:  # `any` and torch's own function both take twice as long
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def run(
@@ -91,11 +94,9 @@ def run(
         if tensor is None:
             parts.append(None)
             continue
-        parts += (
-            tensor.shape[1:] if is_ragged else tensor.shape,
-            tensor.dtype,
-            tensor.get_device(),
-        )
+        parts.append(tensor.shape[1:] if is_ragged else tensor.shape)
+        parts.append(tensor.dtype)
+        parts.append(tensor.get_device())
         is_packed = is_packed and tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT
     key = tuple(parts)
     launch, gpu = _plans.get(key) or _plan(key, describe, tensors, options, deterministic, results)
@@ -186,7 +187,7 @@ def _plan(
         dispatcher = _dispatcher(places.pop(), results)
     problem = describe(dispatcher.gpu.device.gfx, *tensors, *options)
     launch, is_final = dispatcher.launch_for(problem, deterministic)
-    plan = _Plan(launch, dispatcher.gpu)
+    plan = launch, dispatcher.gpu
     with _lock:
         if len(_plans) >= MAX_PLANS:
             _plans.clear()
@@ -210,7 +211,6 @@ def _packed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-_any_requires_grad = torch._C._any_requires_grad
 _is_profiled = torch._C._autograd._profiler_enabled
 _autocast_is_on = torch._C._is_any_autocast_enabled
 _determinism_is_on = torch._C._get_deterministic_algorithms
