@@ -5,7 +5,17 @@ import sys
 
 from tuner.executors.local import has_gpu
 
-ON_CPU = ("startup", "replay", "ranking", "ck_compile", "tables", "logs", "scheduler")
+ON_CPU = (
+    "startup",
+    "replay",
+    "ranking",
+    "ck_compile",
+    "tables",
+    "logs",
+    "traces",
+    "estimate",
+    "scheduler",
+)
 ON_GPU = ("tuning_time", "quality", "dispatch", "inductor", "untuned", "host_time", "decoder")
 
 names = sys.argv[1:] or (ON_CPU + ON_GPU if has_gpu() else ON_CPU)

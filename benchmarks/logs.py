@@ -73,9 +73,9 @@ def _write(path: Path, line: Callable[[random.Random], str], size_bytes: int) ->
             log.write(start.read(MB))
 
 
-def _measure(path: Path) -> tuple[float, float]:
-    """CPU seconds and peak MB of the whole command."""
-    command = [sys.executable, "-m", "tuner", "shapes", str(path)]
+def measure(*arguments: object) -> tuple[float, float]:
+    """CPU seconds and peak MB of a whole `tune` command."""
+    command = [sys.executable, "-m", "tuner", *map(str, arguments)]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -90,7 +90,7 @@ def main(sizes_mb: tuple[int, ...] = (100, 1000)) -> None:
             _write(path, line, max(sizes_mb) * MB)
             for size_mb in sorted(sizes_mb, reverse=True):
                 os.truncate(path, size_mb * MB)
-                cpu_s, peak_mb = _measure(path)
+                cpu_s, peak_mb = measure("shapes", path)
                 print(
                     f"{name:36} {size_mb:5} MB {cpu_s:6.2f} CPU s "
                     f"{size_mb / cpu_s:5.0f} MB/s {peak_mb:4.0f} MB peak"

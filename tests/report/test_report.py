@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.shapes.support import add_row
 from tests.shapes.test_model import config
 from tests.stand_in import Script, in_threads, installed
 from tuner.devices import CARDS
+from tuner.ops.gemm import Gemm
 from tuner.search.journal import journal_path
 from tuner.tables.store import Kind, put_rows, read_table, table_path
 
@@ -140,6 +142,12 @@ def test_a_checkout_needs_its_models_named(tune, model):
     assert [(m["model"], round(m["decoding_saving"], 6)) for m in report["models"]] == [
         ("model tp1 int8", 0.2)
     ]
+
+
+def test_without_a_model_a_slow_row_comes_before_a_tiny_one(tune):
+    for n, us in ((16, "6"), (4096, "900"), (8192, "20")):
+        add_row(Gemm(M=16, N=n, K=4096, dtype="int8"), us=us)
+    assert [s["us"] for s in json.loads(tune("report --json").stdout)["shapes"]] == [900, 20, 6]
 
 
 def test_a_damaged_record_of_a_model_is_named(tune, model):

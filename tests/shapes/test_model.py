@@ -349,3 +349,8 @@ def test_a_servers_name_stands_for_the_sizes_of_its_graphs(tune):
         8192,
     ]
     assert "vllm or sglang" in refusal(tune("shapes llama-8b --tokens trtllm"))
+
+
+def test_an_unknown_architecture_with_other_fields_is_sent_to_a_trace(tune):
+    Path("config.json").write_text(json.dumps({"model_type": "gpt2", "n_embd": 768}))
+    assert "'gpt2' is unknown, and without num_hidden_layers" in tune("shapes config.json").stderr

@@ -67,15 +67,29 @@ def test_a_trace_without_shapes_says_how_to_record_them(tune):
     assert "record_shapes=True" in refusal(tune("shapes trace.json"))
 
 
-def test_a_model_on_our_dispatch_gives_the_shapes_that_it_gives_on_torchs(monkeypatch):
+@pytest.fixture
+def gpu(monkeypatch):
+    """Dispatch runs torch's kernels on CPU tensors."""
+    stand_in = rig.CpuGpu(0, "h100", with_hip=False)
+    monkeypatch.setattr(plans, "open_gpu", lambda _: stand_in)
+    yield stand_in
+    tuner.configure()
+
+
+def test_our_moe_gives_its_layer_and_its_share_of_the_experts(gpu):
+    x, w1, w2 = (torch.randn(d).bfloat16() for d in ((5, 128), (4, 128, 128), (4, 128, 64)))
+    ids, places = torch.tensor([[0, 6]] * 5).int(), torch.tensor([0, 1, 2, 3, -1, -1, -1, -1]).int()
+    record(lambda: tuner.moe(x, w1, w2, torch.rand(5, 2), ids, expert_map=places))
+    sizes = {"model_dim": 128, "inter_dim": 64, "experts": 8, "topk": 2, "ep": 2}
+    assert exact() == [Shape(Moe(tokens=5, **sizes, dtype="bf16", preshuffle=False))]
+
+
+def test_a_model_on_our_dispatch_gives_the_shapes_that_it_gives_on_torchs(gpu):
     decoder = pytest.importorskip("benchmarks.decoder")
-    gpu = rig.CpuGpu(0, "h100", with_hip=False)
-    monkeypatch.setattr(plans, "open_gpu", lambda _: gpu)
     with torch.no_grad():
         step = decoder.forward_pass(decoder.build("qwen2", (64, 96, 2, 4, 2, 256), gpu), 3, 1)
         record(lambda: step(False), "torch.json")
         record(lambda: step(True), "ours.json")
-    tuner.configure()
     assert Path("ours.json").read_text().count('"tuner::gemm"') == 2 * 7 + 1
     assert exact("ours.json") == exact("torch.json")
     assert Shape(Gemm(M=3, N=32, K=64, dtype="bf16", bias=True), calls=4) in exact("ours.json")

@@ -1,6 +1,7 @@
 """Everything that a report says, whatever its format."""
 
 import datetime
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from tuner.grouping import grouped
 from tuner.report.savings import savings, worst_shapes
 from tuner.search.journal import History, Spread, read_history
 from tuner.search.summary import Summary
+from tuner.shapes.costs import typical_us
 from tuner.shapes.estimate import Estimate
 from tuner.tables.reading import bulk
 from tuner.tables.row import Row
@@ -41,6 +43,11 @@ class Sku:
     and the default's and AITER's time over the row's as `default_gain` and `aiter_gain`."""
     flawed: int
     predicted: int
+
+    def typical_us(self) -> "pd.Series[float]":
+        """A tiny shape is far from the roofline whatever its kernel, so this is the yardstick."""
+        device, rows = self.device, self.points.row[self.points.roofline_share.notna()]
+        return rows.map(lambda row: device and typical_us(row.problem, device)).astype(float)
 
     def overview(self) -> Record:
         points = self.points
@@ -73,15 +80,19 @@ class Findings:
     def savings(self) -> Section:
         return savings(self.estimates)
 
-    @property
+    @functools.cached_property
     def shapes(self) -> Section:
         """The models' shapes with their layers or, where no model is known, the tables' rows."""
         if self.estimates:
             return worst_shapes(self.estimates)
-        columns = ["GPU", "shape", "us", "roofline_share"]
-        rows = pd.concat([sku.points.assign(GPU=sku.title)[columns] for sku in self.skus])
-        worst = sections.records(rows.sort_values("roofline_share"))
-        return Section("Shapes", {}, "The rows furthest from the roofline come first.", worst)
+        columns = ["GPU", "shape", "us", "typical_us", "roofline_share"]
+        rows = pd.concat(
+            sku.points.assign(GPU=sku.title, typical_us=sku.typical_us())[columns]
+            for sku in self.skus
+        ).reset_index(drop=True)
+        worst = rows.loc[(rows.typical_us / rows.us).sort_values().index]
+        sentence = "Worst first: the rows furthest behind what a tuned kernel typically takes."
+        return Section("Shapes", {}, sentence, sections.records(worst))
 
     @property
     def overview(self) -> Section:

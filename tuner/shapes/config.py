@@ -25,6 +25,12 @@ _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _FILE_ENDINGS = (".json", ".csv", ".tsv", ".log", ".txt", ".out", ".err", ".gz", ".yaml", ".yml")
 
 
+class MissingFieldError(TuneError):
+    def __init__(self, place: str, field: str) -> None:
+        super().__init__(f"{place}: {field} is missing; add it from the model's card")
+        self.field = field
+
+
 @dataclass(frozen=True)
 class Config:
     """Where several names are given, the first that the config has is read."""
@@ -53,7 +59,7 @@ class Config:
         if default is not None and (value is None or str(value) == "0"):
             return default
         if value is None:
-            raise TuneError(f"{self.place}: {name} is missing; add it from the model's card")
+            raise MissingFieldError(self.place, name)
         return values.read(values.size, str(value), f"{self.place}: {name}")
 
     def flag(self, *names: str, default: bool = False) -> bool:

@@ -54,8 +54,8 @@ class _Efficiency(NamedTuple):
     """The same, of its bandwidth."""
 
 
-# By vendor, for MoE layers and for other ops. Fitted to half of the weight shapes in AITER's tables
-# and in our H100 tables; docs/estimate.md gives the error on the others.
+# By vendor, for MoE layers and for other ops. Fitted to AITER's tables and to our H100 tables;
+# `scripts/bench estimate` gives the error.
 _TYPICAL = {
     ("amd", False): _Efficiency(5.8, 0.45, 0.74),
     ("amd", True): _Efficiency(23, 0.39, 0.64),

@@ -85,10 +85,14 @@ class Coverage:
             yield from series.lines(self.tables.device)
         totals = self.totals()
         covered, total = totals["covered"], totals["total"]
-        tiers = ", ".join(f"{count:,} {tier}" for tier, count in totals["tiers"].items())
-        share = f" ({_percent(covered / total)})" if total else ""
-        yield f"Tuned rows serve {covered:,} of {total:,} shapes{share}: {tiers}."
-        if totals["time_share"] is not None:
+        if total:
+            counts = self.frame.tier[self.frame.coverable].value_counts().items()
+            tiers = ", ".join(f"{count:,} {tier}" for tier, count in counts)
+            share = _percent(covered / total)
+            yield f"Tuned rows serve {covered:,} of {total:,} shapes ({share}): {tiers}."
+        if stopped := len(self.frame) - total:
+            yield f"No row can serve {stopped:,}{' more' * bool(total)}, for the causes above."
+        if total and totals["time_share"] is not None:
             decode, prefill = totals["decode_time_share"], totals["prefill_time_share"]
             parts = ""
             if decode is not None and prefill is not None:

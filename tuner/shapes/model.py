@@ -12,7 +12,7 @@ from tuner.ops.problem import Problem
 from tuner.shapes import architectures, blocks
 from tuner.shapes.architectures import Architecture, architecture_of, class_defaults, unknown_fields
 from tuner.shapes.blocks import FROM_A_LOG, Calls, Layer
-from tuner.shapes.config import Config
+from tuner.shapes.config import Config, MissingFieldError
 from tuner.shapes.quantisation import Quantisation
 from tuner.shapes.shape import ABSORBED, DEFAULT_OPS, MAX_SEQUENCES, Note, Options, Shape
 from tuner.values import round_up
@@ -62,7 +62,15 @@ def model_shapes(
         tp=tp,
         leave_out=lambda part, reason: left_out.setdefault((part, reason)),
     )
-    calls = Counter(_forward(whole))
+    try:
+        calls = Counter(_forward(whole))
+    except MissingFieldError as error:
+        if known or not config.has("model_type"):
+            raise
+        raise TuneError(
+            f"{config.place}: model_type '{config.text('model_type')}' is unknown, and without "
+            f"{error.field} it cannot be read as Llama's layout; {FROM_A_LOG}"
+        ) from None
     omissions = [
         f"{config.place}: left out {', '.join(part for part, _ in parts)}: {reason}"
         for reason, parts in grouped(left_out, lambda item: item[1]).items()

@@ -72,6 +72,7 @@ _TYPES = {
 }
 # An argument that names a type is recorded as the number of torch's ScalarType.
 _SCALAR_TYPES = {"5": "fp16", "6": "fp32", "15": "bf16"}
+_INDICES = ("int", "long int", "bool")
 _AITER_ACTIVATIONS = {"0": "silu", "1": "gelu", "2": "swiglu", "3": "situv2", "4": "gelu_tanh"}
 
 
@@ -130,7 +131,7 @@ def read_trace(path: Path, note: Note) -> Trace:
     for cause in reader.left_out:
         note(f"Left out calls in {path}: {cause}.")
     if reader.assumed_silu:
-        note(f"{path} does not record the activation of Triton's MoE kernels; took it for silu.")
+        note(f"{path} does not record its MoE layers' activation; took it for silu.")
     if total_us := sum(us for *_, us in times):
         share = sum(shape_us.values()) / total_us
         note(f"{path}: these shapes take {share:.0%} of the GPU's time.")
@@ -188,7 +189,7 @@ class _Reader:
             if len(self.left_out) < logs.MAX_NOTES:
                 self.left_out[f"{name}: {cause.removeprefix(f'{PLACE}: ')}"] = None
             return None
-        self.assumed_silu |= op == MoeOp(is_aiters=False)
+        self.assumed_silu |= isinstance(op, MoeOp) and not op.is_aiters
         return self.problems.setdefault(problem, len(self.problems))
 
 
@@ -261,13 +262,14 @@ class MoeOp:
     """One that starts with the hidden states, both weights, the routing weights and the ids."""
 
     is_aiters: bool
+    preshuffle_flag: int | None = None
 
     def problem(self, arguments: Arguments) -> Problem:
         x, w1, w2, _, ids = (arguments[place] for place in range(5))
         (experts, rows, columns), (_, model_dim, packed_inter_dim) = w1.dims, w2.dims
         packing = model_dim // columns
-        per_expert = [a for a in [*arguments.values()][5:] if list(a.dims[:1]) == [experts]]
-        tensors = [a for a in per_expert if a.type not in ("int", "bool")]
+        rest = [*arguments.values()][5:]
+        tensors = [a for a in rest if list(a.dims[:1]) == [experts] and a.type not in _INDICES]
         biases = [a for a in tensors if list(a.dims) == [experts, model_dim]]
         is_biased = self.is_aiters and len(tensors) > 2 and bool(biases)
         w_scale = next(iter(tensors), Argument())
@@ -278,20 +280,23 @@ class MoeOp:
         activation = _AITER_ACTIVATIONS.get(activation, activation)
         keeps_16_bits = is_int4 or (weight_dtype == "fp4" and activation != "silu")
         dtype = "fp8" if is_int4 and scale == "rowwise" else x.dtype if keeps_16_bits else w1.dtype
-        # With expert parallelism, AITER takes a mask, and one id of each token is a dummy.
-        mask = math.prod(arguments[5].dims) if self.is_aiters and arguments[5].dims else 0
-        ep = max(1, round(mask / experts))
+        # Expert parallelism shows in a map or mask of all experts. With AITER's, each token also
+        # has the id of a dummy.
+        maps = [a.dims[0] for a in rest if len(a.dims) == 1 and a.type in _INDICES]
+        ep = max(1, round(max(maps, default=0) / experts))
+        has_dummy = self.is_aiters and bool(arguments[5].dims)
+        is_shuffled = self.is_aiters or arguments[self.preshuffle_flag].value == "True"
         cells = {
             "tokens": ids.dims[0],
             "model_dim": model_dim,
             "inter_dim": packed_inter_dim * packing,
             "experts": experts * ep,
-            "topk": ids.dims[1] - bool(mask),
+            "topk": ids.dims[1] - has_dummy,
             "dtype": dtype,
             "weight_dtype": weight_dtype,
             "out_dtype": "fp16" if x.dtype == "fp16" else "bf16",
             "scale": scale,
-            "preshuffle": "1" if self.is_aiters else "",
+            "preshuffle": "1" if is_shuffled else "0" if self.preshuffle_flag else "",
             "activation": activation,
             "gated": rows != packed_inter_dim * packing,
             "weight_first": self.is_aiters and arguments[8].value == "True",
@@ -324,6 +329,7 @@ OPS: dict[str, GemmOp | MoeOp] = {
     "aten::addmm": GemmOp(bias=0, x=1, w=2, k_by_n=True),
     "aten::_scaled_mm": GemmOp(w_scale=3, bias=4, out=6, k_by_n=True),
     "tuner::gemm": GemmOp(w_scale=3, bias=4, out=6, preshuffle_flag=7),
+    "tuner::moe": MoeOp(is_aiters=False, preshuffle_flag=9),
     "aiter::gemm_a16w16": GemmOp(bias=2, out=3, w_scale=5),
     "aiter::gemm_a8w8": _SCALED,
     "aiter::gemm_a8w8_ck": GemmOp(w_scale=3, out=4, bias=5),
