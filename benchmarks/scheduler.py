@@ -2,7 +2,7 @@
 
 No GPU runs. The driver, the runners and their workers are the real processes, and the search is the
 real one. Each worker answers from the recorded H100 sweeps, and sleeps for as long as a GPU would
-have worked. Only those sleeps count as busy. Every kernel is already compiled.
+have worked. Only those sleeps count as busy. A first run fills the kernel cache.
 
 Eight GPUs need 10 cores. With fewer, two runs stand in for that one. The first has one GPU in real
 time, and shows what a runner loses to searching and to messages. The second has eight GPUs whose
@@ -30,6 +30,7 @@ from tuner.search import run
 from tuner.search.request import Request
 
 GPUS = 8
+MANY = 960
 # Assumed, for a check and the capture of its graph.
 CHECK_S = 0.005
 # As the bench times: a read that empties the cache, then launches that fill a sample.
@@ -103,7 +104,9 @@ def main():
     print("A simulation from recorded H100 sweeps, in real processes; no GPU ran.")
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TUNE_CACHE"] = cache
-        simulate(GPUS, 160, 0)  # fills the cache
+        cold_ms, warm_ms = (simulate(GPUS, MANY, 0)[1] / MANY * 1e3 for _ in range(2))
+        print(f"  The driver's CPU a shape, for {MANY} shapes: {warm_ms:.2f} ms")
+        print(f"  The same from an empty cache, where it also stores builds: {cold_ms:.2f} ms")
         if usable_cores() >= GPUS + 2:
             print(f"  {GPUS} GPUs, 160 shapes: {simulate(GPUS, 160, 1)[0]:.1%} busy")
         else:
@@ -111,8 +114,6 @@ def main():
             print(f"  1 GPU, 96 shapes, in real time: {one:.1%} busy")
             print(f"  {GPUS} GPUs, 160 shapes, stretched {STRETCH} times: {many:.1%} busy")
             print(f"  {GPUS} GPUs with enough cores, estimated: {one * many:.1%} busy")
-        driver_s = simulate(GPUS, 960, 0)[1]
-        print(f"  The driver's CPU for 960 shapes: {driver_s / 960 * 1e3:.2f} ms a shape")
 
 
 if __name__ == "__main__":

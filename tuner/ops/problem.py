@@ -157,11 +157,15 @@ class Problem(ABC):
     @property
     def kind(self) -> tuple[object, ...]:
         """Everything but the sizes: the op, its types and its layouts."""
-        others = (c.name for c in self.columns() if c.parse is not values.size)
-        return type(self), *(getattr(self, name) for name in others)
+        return type(self), *[getattr(self, name) for name in self._names(are_sizes=False)]
 
     def sizes(self) -> list[int]:
-        return [getattr(self, c.name) for c in self.columns() if c.parse is values.size]
+        return [getattr(self, name) for name in self._names(are_sizes=True)]
+
+    @classmethod
+    @functools.cache
+    def _names(cls, *, are_sizes: bool) -> tuple[str, ...]:
+        return tuple(c.name for c in cls.columns() if (c.parse is values.size) == are_sizes)
 
     def roofline_us(self, device: Device) -> float:
         """No kernel can be faster than this, at datasheet rates and with cold caches."""

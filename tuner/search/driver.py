@@ -25,7 +25,7 @@ from tuner.search.screening import Compiling
 from tuner.tables.policy import Change
 
 # A save rewrites whole files, so the shapes that finish meanwhile share the next one.
-SAVE_INTERVAL_S = 0.25
+SAVE_INTERVAL_S = 1.0
 MAX_SAVING_SHARE = 0.1
 
 

@@ -159,11 +159,14 @@ class NearestShapes:
     def nearest(
         self, problem: Problem, count: int, max_distance: float = math.inf
     ) -> list[Problem]:
-        if problem.kind not in self._logs:
+        """Nearest first."""
+        if not (shapes := self._shapes.get(kind := problem.kind)):
             return []
-        distances = np.linalg.norm(self._logs[problem.kind] - np.log2(problem.sizes()), axis=1)
-        places = np.argsort(distances, kind="stable")[:count]
-        return [self._shapes[problem.kind][at] for at in places if distances[at] <= max_distance]
+        offsets = self._logs[kind] - np.log2(problem.sizes())
+        squares = np.einsum("ij,ij->i", offsets, offsets)
+        last = min(count, len(shapes)) - 1
+        near = np.flatnonzero(squares <= min(np.partition(squares, last)[last], max_distance**2))
+        return [shapes[at] for at in sorted(near.tolist(), key=squares.__getitem__)[:count]]
 
 
 class TimingHistory:
