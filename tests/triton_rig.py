@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from tests import rig
+from tuner.backends.triton.recipe import TritonRecipe
 from tuner.devices import CARDS
 from tuner.executors.process import Worker
 from tuner.kernels import registry
@@ -33,9 +34,7 @@ def _worker():
 class Interpreter:
     def __init__(self):
         os.environ["TRITON_INTERPRET"] = "1"
-        from tuner.backends.triton import launch
-
-        launch.bind = _bind
+        TritonRecipe.bind = _bind
         _round_like_hardware()
         _allow_loop_bounds()
         self._gpu = rig.CpuGpu(0, DEVICE.folder, with_hip=False)

@@ -52,8 +52,8 @@ def attention(
             out, _ = _training(q, k, v, *options)
         else:
             out = (_traced if torch.compiler.is_compiling() else _forward)(q, k, v, *options)
-    except plans.SYMPTOMS:
-        plans.blame_arguments(attention, locals())
+    except plans.ARGUMENT_ERRORS:
+        plans.require_argument_types(attention, locals())
         raise
     return out
 
@@ -103,8 +103,8 @@ def paged_attention(
             return torch.empty_like(q)
         call = _traced_paged if plans.needs_op(q, k_cache, v_cache) else _paged
         out: Tensor = call(*tensors, max_seq, max_kv_seq, causal, scale, folder)
-    except plans.SYMPTOMS:
-        plans.blame_arguments(paged_attention, locals())
+    except plans.ARGUMENT_ERRORS:
+        plans.require_argument_types(paged_attention, locals())
         raise
     return out
 

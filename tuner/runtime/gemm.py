@@ -57,8 +57,8 @@ def gemm(
         return call(
             x, w, x_scale, w_scale, bias, row_counts, out_dtype, preshuffled, deterministic, folder
         )
-    except plans.SYMPTOMS:
-        plans.blame_arguments(gemm, locals())
+    except plans.ARGUMENT_ERRORS:
+        plans.require_argument_types(gemm, locals())
         raise
 
 

@@ -65,8 +65,8 @@ def moe(
         tensors = (x, w1, w2, topk_weights.float(), topk_ids.int(), w1_scale, w2_scale, expert_map)
         call = _traced if plans.needs_op(*tensors) else _moe
         out: Tensor = call(*tensors, activation, preshuffled, deterministic, folder)
-    except plans.SYMPTOMS:
-        plans.blame_arguments(moe, locals())
+    except plans.ARGUMENT_ERRORS:
+        plans.require_argument_types(moe, locals())
         raise
     return out
 

@@ -39,8 +39,8 @@ def rms_norm(
     """
     try:
         return _norm(x, weight, None, residual, "rms", eps, results)
-    except plans.SYMPTOMS:
-        plans.blame_arguments(rms_norm, locals())
+    except plans.ARGUMENT_ERRORS:
+        plans.require_argument_types(rms_norm, locals())
         raise
 
 
@@ -74,8 +74,8 @@ def layer_norm(
     """
     try:
         return _norm(x, weight, bias, residual, "layer", eps, results)
-    except plans.SYMPTOMS:
-        plans.blame_arguments(layer_norm, locals())
+    except plans.ARGUMENT_ERRORS:
+        plans.require_argument_types(layer_norm, locals())
         raise
 
 

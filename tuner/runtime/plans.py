@@ -21,7 +21,7 @@ from tuner.runtime.dispatcher import Dispatcher
 ALIGNMENT = 16  # kernels load 16 bytes at a time
 MAX_PLANS = 2**16  # a server that sees every pair of lengths must not grow without end
 
-SYMPTOMS = (AttributeError, RuntimeError, TypeError, ValueError)
+ARGUMENT_ERRORS = (AttributeError, RuntimeError, TypeError, ValueError)
 """What an argument of the wrong type may raise, somewhere inside a call."""
 _ALSO_ACCEPTED = {bool: numbers.Integral, int: numbers.Integral, float: numbers.Real}
 
@@ -108,7 +108,7 @@ def run(
         return launch(first.new_empty, *tensors)
 
 
-def blame_arguments(function: Callable[..., Any], given: Mapping[str, Any]) -> None:
+def require_argument_types(function: Callable[..., Any], given: Mapping[str, Any]) -> None:
     """Raises `TuneError` for an argument that is not of the type that `function` declares.
 
     Call it with the `locals()` of a call that has failed: one that works then pays nothing.

@@ -38,7 +38,7 @@ _STEPS = {compared_size(n << shift) for shift in range(28) for n in range(1, 9)}
 
 
 @dataclass(frozen=True)
-class Entry:
+class RowOutcome:
     """What becomes of one row."""
 
     row: Row
@@ -67,7 +67,7 @@ class SizeRange(NamedTuple):
 @dataclass(frozen=True)
 class CppExport:
     device: Device
-    entries: list[Entry]
+    entries: list[RowOutcome]
     ranges: list[SizeRange]
     """Sorted by op, series and size."""
 
@@ -77,7 +77,7 @@ class CppExport:
         return [found[digest] for digest in sorted(found)]
 
 
-class _Kernel(NamedTuple):
+class _KernelFacts(NamedTuple):
     """What holds for a candidate along a whole series."""
 
     sizes: range
@@ -95,16 +95,16 @@ class _OfferedTables(Tables):
             kind: grouped(offers.rows[kind], lambda row: _series_key(row.problem))
             for kind in (Kind.MEASURED, Kind.PREDICTED)
         }
-        self._kernels: dict[object, _Kernel] = {}
+        self._kernels: dict[object, _KernelFacts] = {}
 
-    def entry(self, row: Row, kind: Kind) -> Entry:
+    def entry(self, row: Row, kind: Kind) -> RowOutcome:
         if not (sizes := self._kernel(row).sizes):
-            return Entry(row, objection=str(super()._size_objection(row.problem, row)))
+            return RowOutcome(row, objection=str(super()._size_objection(row.problem, row)))
         if objection := self._objection(row.problem.resized(sizes.start), row, False):
-            return Entry(row, objection=objection)
+            return RowOutcome(row, objection=objection)
         if kind is Kind.MEASURED and (found := policy.flaw(row)):
-            return Entry(row, objection=found.kind)
-        return Entry(row, self._kernel(row).recipes)
+            return RowOutcome(row, objection=found.kind)
+        return RowOutcome(row, self._kernel(row).recipes)
 
     def ranges(self, rows: list[Row]) -> Iterator[SizeRange]:
         """Asks lookup once for each stretch of sizes within which its answer cannot change."""
@@ -137,9 +137,9 @@ class _OfferedTables(Tables):
     def _size_objection(self, problem: Problem, row: Row) -> str | None:
         return None if problem.size in self._kernel(row).sizes else "it cannot run this size"
 
-    def _kernel(self, row: Row) -> _Kernel:
+    def _kernel(self, row: Row) -> _KernelFacts:
         if (key := (_series_key(row.problem), row.candidate)) not in self._kernels:
-            self._kernels[key] = _study(row, self.device)
+            self._kernels[key] = _examine_kernel(row, self.device)
         return self._kernels[key]
 
 
@@ -192,7 +192,7 @@ def _series_key(problem: Problem) -> tuple[str, tuple[Any, ...]]:
     return problem.op, series_of(problem)
 
 
-def _study(row: Row, device: Device) -> _Kernel:
+def _examine_kernel(row: Row, device: Device) -> _KernelFacts:
     problem, candidate = row.problem, row.candidate
 
     def runs(size: int) -> bool:
@@ -202,7 +202,7 @@ def _study(row: Row, device: Device) -> _Kernel:
             return False
 
     if (known := next(filter(runs, (1, problem.size)), None)) is None:
-        return _Kernel(range(0))
+        return _KernelFacts(range(0))
     every = range(values.MAX_SIZE + 1)
     start = bisect.bisect_left(every, True, 1, known, key=runs)
     stop = bisect.bisect_left(every, True, known, key=lambda size: not runs(size))
@@ -212,7 +212,7 @@ def _study(row: Row, device: Device) -> _Kernel:
     # The MXFP4 kernel leaves its bias to torch.
     is_whole = not (isinstance(problem, Gemm) and problem.dtype == "fp4" and problem.bias)
     own = own if is_whole and len(own) <= MAX_LAUNCHES else []
-    return _Kernel(range(start, stop), own, tuple(symbol(recipe.digest) for recipe in own))
+    return _KernelFacts(range(start, stop), own, tuple(symbol(recipe.digest) for recipe in own))
 
 
 def _header_arguments(export: CppExport) -> dict[str, Any]:

@@ -8,10 +8,8 @@ import numpy as np
 
 from tuner import dtypes
 from tuner.backends.triton import amd
-from tuner.backends.triton import launch as launching
-from tuner.backends.triton.family import MatrixFamily
 from tuner.backends.triton.recipe import TritonRecipe
-from tuner.backends.triton.tiles import WIDE_ROWS
+from tuner.backends.triton.tiles import WIDE_ROWS, MatrixFamily
 from tuner.build.recipe import Build
 from tuner.devices import Device
 from tuner.kernels import attention, cost
@@ -123,7 +121,7 @@ class TritonAttention(MatrixFamily[Attention]):
         owner_bytes = 2 * p.keys * p.head_dim * dtypes.BYTES[p.dtype]
         band = int(np.clip(gpu.device.last_cache_bytes / 3 // owner_bytes, 1, owners))
         sizes = (p.seq, p.keys, band, dtypes.float_bits(p.scale))
-        call = launching.bind(recipe, builds[0], gpu, grid, *sizes)
+        call = recipe.bind(builds[0], gpu, grid, *sizes)
         return attention.forward_launcher(p, gpu.device, call)
 
 

@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
 from tuner.backends.triton import amd, tiles
-from tuner.backends.triton import launch as launching
-from tuner.backends.triton.family import MatrixFamily
 from tuner.backends.triton.recipe import TritonRecipe
 from tuner.build.recipe import Build
 from tuner.devices import Device
@@ -27,7 +25,7 @@ MAX_BATCH = 65535  # of a grid's third dimension
 MAX_OFFSET = 2**31
 
 
-class TritonGemm(MatrixFamily[Gemm]):
+class TritonGemm(tiles.MatrixFamily[Gemm]):
     title = "Triton GEMM"
     problem_type = Gemm
     space_file = "triton/gemm.json"
@@ -101,7 +99,7 @@ class TritonGemm(MatrixFamily[Gemm]):
         k, splits = self.parameters(problem, candidate), candidate.split_k
         recipes = self.recipes(problem, gpu.device, candidate)
         blocks = ceil_div(problem.M, k.block_m) * ceil_div(problem.N, k.block_n)
-        product = launching.bind(recipes[0], builds[0], gpu, (blocks, splits, problem.B), problem.M)
+        product = recipes[0].bind(builds[0], gpu, (blocks, splits, problem.B), problem.M)
         shape, dtype = problem.out_shape, dtypes.to_torch(problem.out_dtype, gpu.device.gfx)
 
         def whole(empty: Any, *inputs: Any) -> Any:
@@ -113,7 +111,7 @@ class TritonGemm(MatrixFamily[Gemm]):
             return whole
         count, fp32 = math.prod(shape), dtypes.to_torch("fp32", gpu.device.gfx)
         grid = (ceil_div(count, REDUCE_BLOCK), 1, 1)
-        reduce = launching.bind(recipes[1], builds[1], gpu, grid, count)
+        reduce = recipes[1].bind(builds[1], gpu, grid, count)
 
         def split(empty: Any, *inputs: Any) -> Any:
             partial_sums = empty((splits * count,), dtype=fp32)

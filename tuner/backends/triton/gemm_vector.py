@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tuner import dtypes
-from tuner.backends.triton import launch as launching
-from tuner.backends.triton.family import NeedsTriton
-from tuner.backends.triton.recipe import TritonRecipe
+from tuner.backends.triton.recipe import NeedsTriton, TritonRecipe
 from tuner.backends.triton.tiles import SCALES
 from tuner.build.recipe import Build
 from tuner.devices import Device
@@ -106,7 +104,7 @@ class TritonGemv(NeedsTriton, GeneratedFamily[Gemm]):
     ) -> Launch:
         (recipe,) = self.recipes(problem, gpu.device, candidate)
         blocks = ceil_div(problem.N, self.parameters(problem, candidate).block_n)
-        product = launching.bind(recipe, builds[0], gpu, (blocks, 1, 1))
+        product = recipe.bind(builds[0], gpu, (blocks, 1, 1))
         shape, dtype = problem.out_shape, dtypes.to_torch(problem.out_dtype, gpu.device.gfx)
 
         def launch(empty: Any, *inputs: Any) -> Any:

@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
 from tuner.backends.triton import amd, tiles
-from tuner.backends.triton import launch as launching
-from tuner.backends.triton.family import MatrixFamily, NeedsTriton
-from tuner.backends.triton.recipe import TritonRecipe
+from tuner.backends.triton.recipe import NeedsTriton, TritonRecipe
 from tuner.build.recipe import Build
 from tuner.devices import Device
 from tuner.kernels import cost, two_stage
@@ -31,7 +29,7 @@ SORT_CHUNK = 512
 QUANTISE_ELEMENTS = 1024
 
 
-class TritonMoeStage(MatrixFamily[MoeStage]):
+class TritonMoeStage(tiles.MatrixFamily[MoeStage]):
     title = "Triton MoE stage"
     problem_type = MoeStage
     space_file = "triton/moe.json"
@@ -96,7 +94,7 @@ class TritonMoeStage(MatrixFamily[MoeStage]):
     ) -> Launch:
         p, recipes = problem, self.recipes(problem, gpu.device, candidate)
         blocks = p.max_blocks * ceil_div(p.N, self.parameters(p, candidate).block_n)
-        project = launching.bind(recipes[0], builds[0], gpu, (blocks, 1, 1), p.tokens)
+        project = recipes[0].bind(builds[0], gpu, (blocks, 1, 1), p.tokens)
         shape, dtype = (
             (p.tokens, p.topk, p.out_shape[-1]),
             dtypes.to_torch(p.out_dtype, gpu.device.gfx),
@@ -110,7 +108,7 @@ class TritonMoeStage(MatrixFamily[MoeStage]):
         if p.stage == 1:
             return rows
         grid = (p.tokens, ceil_div(p.N, COMBINE_BLOCK), 1)
-        combine = launching.bind(recipes[1], builds[1], gpu, grid)
+        combine = recipes[1].bind(builds[1], gpu, grid)
 
         def combined(empty: Any, *inputs: Any) -> Any:
             out = empty(p.out_shape, dtype=dtype)
@@ -152,7 +150,7 @@ class TritonMoe(NeedsTriton, two_stage.TwoStageMoe):
 
     def load_glue(self, first: MoeStage, gpu: "Gpu", builds: Sequence[Build]) -> two_stage.Glue:
         recipes = self.glue_recipes(first, gpu.device)
-        fill = launching.bind(recipes[0], builds[0], gpu, (first.local_experts, 1, 1), first.tokens)
+        fill = recipes[0].bind(builds[0], gpu, (first.local_experts, 1, 1), first.tokens)
         dtype, fp32 = (dtypes.to_torch(name, gpu.device.gfx) for name in (first.dtype, "fp32"))
 
         def sort(empty: Any, *routes: Any) -> tuple[Any, ...]:
@@ -163,7 +161,7 @@ class TritonMoe(NeedsTriton, two_stage.TwoStageMoe):
         def quantiser(place: int, shape: tuple[int, ...], width: int) -> Launch:
             groups = math.prod(shape) // width
             grid = (ceil_div(groups, _groups_per_block(width)), 1, 1)
-            call = launching.bind(recipes[place], builds[place], gpu, grid, groups)
+            call = recipes[place].bind(builds[place], gpu, grid, groups)
 
             def quantise(empty: Any, values: Any) -> tuple[Any, Any]:
                 results = empty(shape, dtype=dtype), empty((groups,), dtype=fp32)

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
-from tuner.backends.triton import launch as launching
-from tuner.backends.triton.family import NeedsTriton
-from tuner.backends.triton.recipe import TritonRecipe
+from tuner.backends.triton.recipe import NeedsTriton, TritonRecipe
 from tuner.build.recipe import Build
 from tuner.devices import Device
 from tuner.kernels.candidate import Candidate
@@ -80,7 +78,7 @@ class TritonNorm(NeedsTriton, NormFamily):
         (recipe,) = self.recipes(problem, gpu.device, candidate)
         grid = (ceil_div(problem.M, self.parameters(problem, candidate).rows), 1, 1)
         eps = dtypes.float_bits(problem.eps)
-        call = launching.bind(recipe, builds[0], gpu, grid, problem.M, eps)
+        call = recipe.bind(builds[0], gpu, grid, problem.M, eps)
         return launcher(problem, gpu.device, call)
 
 

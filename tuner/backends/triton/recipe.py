@@ -7,19 +7,22 @@ import importlib.metadata
 import importlib.util
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Self
 
 from tuner.backends.ck.code_object import kernel_resources
-from tuner.build.recipe import Compiled, Failure, Recipe, Resources, content_hash
+from tuner.build.recipe import Build, Compiled, Failure, Recipe, Resources, content_hash
 from tuner.devices import ARCHITECTURES
 from tuner.errors import TuneError
-from tuner.gpu.launcher import Kernel
+from tuner.gpu.launcher import Kernel, bind
 from tuner.gpu.releases import OLDEST_TRITON, is_at_least
 from tuner.paths import INSTANCES
+
+if TYPE_CHECKING:
+    from tuner.gpu.device import Gpu
 
 KERNELS = INSTANCES / "triton"
 _PACKAGE = "tuner_triton_kernels"
@@ -47,6 +50,13 @@ def why_unavailable() -> str | None:
     if not (version := installed_version()):
         return f"Triton is not installed; {remedy}"
     return None if is_at_least(version, OLDEST_TRITON) else f"Triton {version} is too old; {remedy}"
+
+
+class NeedsTriton:
+    """Without Triton a family cannot race, though its rows stay valid and their builds run."""
+
+    def why_unavailable(self, *, named: bool = False) -> str | None:
+        return why_unavailable()
 
 
 @dataclass(frozen=True)
@@ -118,6 +128,14 @@ class TritonRecipe(Recipe):
             (noted,) = kernel_resources(kernel.kernel, recipe.gfx, [found.name])
             resources = replace(resources, registers=noted.registers, spills=noted.spills)
         return Compiled(msgpack.packb(vars(loadable)), [resources])
+
+    def bind(
+        self, build: Build, gpu: "Gpu", grid: tuple[int, int, int], *integers: int
+    ) -> Callable[..., None]:
+        """A function of the kernel's tensors (or None) that launches it, without Triton."""
+        import msgpack
+
+        return bind(Kernel(**msgpack.unpackb(build.file.read_bytes())), gpu, grid, integers)
 
     @property
     def is_chained(self) -> bool:

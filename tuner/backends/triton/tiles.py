@@ -1,20 +1,53 @@
-"""The parameters, rules and cost that our Triton matrix kernels share."""
+"""The base class, parameters, rules and cost that our Triton matrix kernels share."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tuner import dtypes
 from tuner.backends.triton import amd
+from tuner.backends.triton.recipe import NeedsTriton
 from tuner.devices import Device
 from tuner.kernels import cost
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import P, Ranked, Ranking
+from tuner.kernels.generated import GeneratedFamily
 from tuner.kernels.grid import Grid, Rules, ceil_div, is_power_of_two
+from tuner.kernels.space import Axes, Space
 from tuner.ops.scaling import BLOCK
 
 FIELDS = "{block_m}x{block_n}x{block_k}_w{warps}_s{stages}"
 SCALES = {"none": 0, "rowwise": 1, "tensor": 2, "block": 3}
 # Hopper's fast matrix instruction takes 64 rows of one operand, and any few of the other.
 WIDE_ROWS = 64
+
+
+class MatrixFamily(NeedsTriton, GeneratedFamily[P]):
+    """A family whose kernels use the matrix instructions, and so take AMD's options."""
+
+    backend = "triton"
+
+    def generate(self, axes: Axes, problem: P, device: Device) -> Grid:
+        return amd.generate(axes, device)
+
+    def estimate_us(self, k: Grid, problem: P, device: Device) -> Any:
+        return super().estimate_us(k, problem, device) * amd.handicap(k, device)
+
+    def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
+        ranking = super().rank(problem, device, space, limit)
+        return replace(ranking, entries=_own_details(ranking.entries, device))
+
+    def describe(self, problem: P, device: Device, candidates: Sequence[Candidate]) -> list[Ranked]:
+        return _own_details(super().describe(problem, device, candidates), device)
+
+
+def _own_details(entries: list[Ranked], device: Device) -> list[Ranked]:
+    """On NVIDIA, AMD's options are all the same, and would make every two kernels look alike."""
+    if device.is_amd:
+        return entries
+    return [entry._replace(details=entry.details[: -len(amd.UNSET)]) for entry in entries]
 
 
 def constants(k: Any, scale: str, preshuffled: bool) -> dict[str, Any]:
