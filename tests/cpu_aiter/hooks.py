@@ -64,7 +64,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def create_module(self, spec):
         gfx, lds_bytes = self._device.gfx, self._device.architecture.lds_bytes
         module = mock.MagicMock(__version__="0.3.1", __all__=[], SMEM_CAPACITY_MAP={gfx: lds_bytes})
-        module.get_rocm_arch.return_value, module.lds_bytes.return_value = gfx, 0
+        module.get_rocm_arch, module.lds_bytes = lambda: gfx, lambda *_, **__: 0
         for name, kernel in kernels.TRITON.items():
             setattr(module, name, kernel)
         return module

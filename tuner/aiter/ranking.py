@@ -63,9 +63,14 @@ class Ranker:
         self._settings = settings
         self._places = functools.cache(self._read_places)
 
-    def rank(self, problem: Problem, format: Format) -> tuple[Scored, Counter[str]]:
-        """The valid candidates, and the count of the others by cause."""
-        votes = self._votes(problem, format)
+    def rank(
+        self, problem: Problem, format: Format, *, as_new_layer: bool = False
+    ) -> tuple[Scored, Counter[str]]:
+        """The valid candidates, and the count of the others by cause.
+
+        With `as_new_layer`, rows that have the problem's weight shape do not vote.
+        """
+        votes = self._votes(problem, format, as_new_layer)
         if isinstance(problem, Moe):
             scored, rejected = self._layers(problem, votes)
         else:
@@ -73,7 +78,7 @@ class Ranker:
             scored, rejected = self._gemms(problem, format, votes)
         return sorted(scored, key=lambda item: -item[0]), rejected
 
-    def _votes(self, problem: Problem, format: Format) -> Votes:
+    def _votes(self, problem: Problem, format: Format, as_new_layer: bool) -> Votes:
         s, winners = self._settings, self._inventory.winners(format)
         if not winners:
             return []
@@ -84,6 +89,8 @@ class Ranker:
         )
         distances = np.linalg.norm((sizes - _log_sizes(problem)) / scales, axis=1)
         distances += s.other_kind * (np.minimum(differences, 2)[kind_numbers] + foreignness)
+        if as_new_layer:
+            distances += 1000 * (sizes[:, -2:] == _log_sizes(problem)[-2:]).all(axis=1)
         nearest = np.argsort(distances, kind="stable")[: s.voters]
         weights = np.exp(distances[nearest[0]] - distances[nearest])
         return [(w, winners[at][1]) for w, at in zip(weights / weights.sum(), nearest, strict=True)]
@@ -207,7 +214,7 @@ def _words(k: Kernels) -> tuple[dict[str, int], Any]:
 
 
 def _log_sizes(problem: Problem) -> Any:
-    """The axis comes first."""
+    """The axis comes first, and the weights' two sizes last."""
     if isinstance(problem, Moe):
         rows = problem.tokens * problem.topk / problem.experts
         return np.log2([problem.tokens, max(rows, 1), problem.model_dim, problem.inter_dim])

@@ -17,18 +17,20 @@ import sys
 from typing import Any
 from unittest.mock import MagicMock
 
+_LDS_QUERIES = ("get_shared_memory_per_block", "addressable_lds_bytes_for_gfx")
+
 
 class _Mocks(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Imports modules that know the GPU's name and its LDS, and nothing else."""
 
     def __init__(self, gfx: str, lds_bytes: int) -> None:
-        answers = {"get_gfx": gfx, "get_rocm_arch": gfx, "lds_bytes": 0}
-        answers |= {
-            "get_shared_memory_per_block": lds_bytes,
-            "addressable_lds_bytes_for_gfx": lds_bytes,
+        # Plain functions: a mock would record each of a million calls.
+        self._members: dict[str, Any] = {
+            **dict.fromkeys(("get_gfx", "get_rocm_arch"), lambda *_, **__: gfx),
+            **dict.fromkeys(_LDS_QUERIES, lambda *_, **__: lds_bytes),
+            "lds_bytes": lambda *_, **__: 0,
+            "SMEM_CAPACITY_MAP": {gfx: lds_bytes},
         }
-        self._members = {f"{name}.return_value": answer for name, answer in answers.items()}
-        self._members["SMEM_CAPACITY_MAP"] = {gfx: lds_bytes}
 
     def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
         is_mocked = name.partition(".")[0] in ("aiter", "chip_info", "flydsl", "torch")
