@@ -12,8 +12,11 @@ from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.kernels import cost, ordering, registry
 from tuner.kernels.space import Space
 from tuner.ops.gemm import Gemm
+from tuner.ops.moe import Moe
+from tuner.search import strategy
 
 (ROWWISE,) = FAMILIES
+UNPROVEN = ROWWISE.with_model(replace(ROWWISE.coefficients, proven=()))
 DECODE = Gemm(M=16, N=1280, K=8192, dtype="int8", scale="rowwise")
 KINDS = [
     {"dtype": "int8", "scale": "rowwise"},
@@ -27,6 +30,38 @@ KINDS = [
 def family_of(problem, device):
     families = registry.families_for(problem, device, ["ck"])
     return next(family for family in families if isinstance(family, XdlGemm))
+
+
+@pytest.mark.parametrize("M", [16, 2048])
+def test_a_search_starts_in_the_listed_order_mostly_with_proven_kernels(tune, M):
+    problem = replace(DECODE, M=M)
+    pool = ROWWISE.rank(problem, DEFAULT_TARGET, Space(), strategy.POOL).entries
+    history = strategy.TimingHistory(DEFAULT_TARGET, {})
+    first = strategy.Guided(problem, {ROWWISE: pool}, history).propose({})
+    flags = f"--m {M} --n 1280 --k 8192 --dtype int8 --target mi300x --backend ck"
+    listed = csv.DictReader(io.StringIO(tune(f"gemm {flags} --list {len(first)}").stdout))
+    assert [(row["kernelName"], int(row["split_k"])) for row in listed] == [c[1:] for c in first]
+
+    proven = set(map(ROWWISE.names(problem).format, ROWWISE.proven_kernels(problem)))
+    assert len(proven & {candidate.kernel for candidate in first}) >= 0.75 * len(first)
+    assert UNPROVEN.rank(problem, DEFAULT_TARGET, Space(), 1).entries[0].candidate in first
+    assert len(first) < strategy.MAX_TIMED
+
+
+def test_proven_kernels_neither_add_nor_lose_a_candidate():
+    space = Space(axes={"block_m": (16,), "block_n": (32, 64), "split_k": (1, 2)})
+    ours, plain = (f.rank(DECODE, DEFAULT_TARGET, space, None) for f in (ROWWISE, UNPROVEN))
+    assert ours.entries[0].opens and not plain.entries[0].opens
+    assert sorted(e.candidate for e in ours.entries) == sorted(e.candidate for e in plain.entries)
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 4096])
+def test_deepseeks_moe_leaders_for_aiter_can_all_be_exported(tokens):
+    sizes = {"model_dim": 7168, "inter_dim": 256, "experts": 256, "topk": 8}
+    layer = Moe(tokens=tokens, **sizes, dtype="fp8", scale="block").as_tuned(DEFAULT_TARGET)
+    (family,) = registry.families_for(layer, DEFAULT_TARGET, ["ck"])
+    entries = family.rank(layer, DEFAULT_TARGET, Space(exportable=True), 16).entries
+    assert entries and all(family.is_exportable(layer, entry.candidate) for entry in entries)
 
 
 def test_a_list_shows_each_kernel_once_in_its_unsplit_order(tune, tmp_path):
@@ -44,7 +79,7 @@ def test_a_list_shows_each_kernel_once_in_its_unsplit_order(tune, tmp_path):
 
 
 def test_a_list_still_offers_every_split():
-    (best,) = ROWWISE.rank(DECODE, DEFAULT_TARGET, Space(), 1).entries
+    (best,) = UNPROVEN.rank(DECODE, DEFAULT_TARGET, Space(), 1).entries
     ranking = ROWWISE.rank(DECODE, DEFAULT_TARGET, Space(kernels=(best.candidate.kernel,)), None)
     assert ranking.entries[0].candidate == best.candidate
     assert len({entry.candidate for entry in ranking.entries}) == ranking.valid > 1
@@ -52,10 +87,10 @@ def test_a_list_still_offers_every_split():
 
 @pytest.mark.parametrize("M", [1, 200, 4096])
 def test_the_shortlist_loses_little_against_estimating_every_pair(M, monkeypatch):
-    quick = ROWWISE.rank(replace(DECODE, M=M), DEFAULT_TARGET, Space(), 1)
+    quick = UNPROVEN.rank(replace(DECODE, M=M), DEFAULT_TARGET, Space(), 1)
     assert quick.valid > ordering.MAX_PAIRS
     monkeypatch.setattr(ordering, "MAX_PAIRS", quick.valid)
-    (best,) = ROWWISE.rank(replace(DECODE, M=M), DEFAULT_TARGET, Space(), 1).entries
+    (best,) = UNPROVEN.rank(replace(DECODE, M=M), DEFAULT_TARGET, Space(), 1).entries
     assert quick.entries[0].estimate_us <= 1.1 * best.estimate_us
 
 
@@ -82,5 +117,5 @@ def test_a_shipped_model_weighs_only_features_that_its_family_has(kind):
     k = family.kernels(problem, DEFAULT_TARGET, Space())[0][:1].assign(split_k=1)
     tiling = family.tiling(k, problem, DEFAULT_TARGET)
     _, features = cost.analyse(tiling, DEFAULT_TARGET, family.coefficients)
-    assert set(family.coefficients.units) - set(features) <= {"gfx950", "batched"}
-    assert family.coefficients.units
+    assert set(family.coefficients.hidden_weights) - set(features) <= {"gfx950", "batched"}
+    assert family.coefficients.hidden_weights

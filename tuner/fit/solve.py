@@ -1,4 +1,4 @@
-"""Finds the analytic model's constants, and then the correction of what they leave."""
+"""The fit's loss, and its two steps: the analytic constants, then the correction of the rest."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -7,13 +7,26 @@ from typing import Any
 import numpy as np
 from scipy.optimize import minimize
 
-from tuner.fit.dataset import Dataset
-from tuner.fit.loss import Loss
+from tuner.fit.data import Dataset
 from tuner.kernels.cost import Coefficients
 
-# These hold the numbers near the prior's, each with the weight of so many lone winners.
-PHYSICS_PULL = 5.0
-CORRECTION_PULL = 3.0
+# Kernels whose logs of time are this close are nearly as likely to win. A table's lone winner is
+# the noisier evidence, since tables come from many builds.
+LONE_TEMPERATURE = 0.1
+SWEEP_TEMPERATURE = 0.04
+SWEEP_WEIGHT = 16  # in lone winners
+# In a sweep, a kernel this much slower than the best counts a third as much.
+INTEREST = 0.3
+APART_WEIGHT = 10
+COMMON_WEIGHT = 0.5
+# A winner that the model finds less likely than this is taken for an outlier.
+OUTLIER_CHANCE = 1e-3
+# An estimate may put a kernel that never ran this far ahead of a winner, and no further.
+UNTRIED_LEAD = 0.1
+
+# L2 weights, which hold the numbers near the prior's. The unit is one lone winner.
+PHYSICS_L2 = 5.0
+CORRECTION_L2 = 3.0
 # The size of a usual term in the log of the time. The solver works in multiples of it.
 TERM = 0.1
 PHYSICS_ITERATIONS = 20
@@ -24,7 +37,53 @@ _SHARES = ("memory_share", "compute_share")
 _PHYSICAL = [field.name for field in dataclasses.fields(Coefficients) if field.type is float]
 
 
-def fit_physics(data: Dataset, prior: Coefficients, most_share: float = 2) -> Coefficients:
+class Loss:
+    """Softmax cross-entropy on each group's order, plus a robust error of the log times."""
+
+    def __init__(self, data: Dataset) -> None:
+        self._data = data
+        is_known = np.isfinite(data.log_times)
+        log_times = np.where(is_known, data.log_times, np.inf)
+        behind = log_times - data.each(np.minimum, log_times)
+        is_sweep = data.each(np.add, is_known.astype(int)) > 1
+        group_weight = np.where(is_sweep, SWEEP_WEIGHT, 1)
+        self._temperature = np.where(is_sweep, SWEEP_TEMPERATURE, LONE_TEMPERATURE)
+        self._handicap = UNTRIED_LEAD * np.isnan(data.log_times)
+        self._known = np.flatnonzero(is_known)
+        self._wanted = (group_weight * self._shares(-behind / self._temperature))[is_known]
+        self._interest = self._shares(-behind / INTEREST)[is_known]
+        self._time_weight = (group_weight * data.is_timed)[is_known]
+        self._group = np.repeat(np.arange(len(data.sizes)), data.sizes)[is_known]
+        self._log_times = log_times[is_known]
+
+    def __call__(self, log_estimates: Any) -> tuple[float, Any]:
+        """The loss, and its gradient at each estimate."""
+        chances = self._shares(-(log_estimates + self._handicap) / self._temperature)
+        floored = chances[self._known] + OUTLIER_CHANCE
+        forces = self._wanted * chances[self._known] / floored
+        gradient = -chances * np.repeat(np.bincount(self._group, forces), self._data.sizes)
+        gradient[self._known] += forces
+        gradient /= self._temperature
+        value, time_gradient = self._time_loss(log_estimates[self._known] - self._log_times)
+        gradient[self._known] += time_gradient
+        return value - self._wanted @ np.log(floored), gradient
+
+    def _time_loss(self, errors: Any) -> tuple[float, Any]:
+        """A shape's common error says little about its order, so it weighs less."""
+        weight = self._time_weight * self._interest
+        common = np.bincount(self._group, self._interest * errors)[self._group]
+        apart, off = np.hypot(errors - common, 0.1), np.hypot(common, 0.1)
+        forces = APART_WEIGHT * weight * (errors - common) / apart
+        gradient = forces - self._interest * np.bincount(self._group, forces)[self._group]
+        value = weight @ (APART_WEIGHT * apart + COMMON_WEIGHT * off)
+        return value, gradient + COMMON_WEIGHT * weight * common / off
+
+    def _shares(self, scores: Any) -> Any:
+        odds = np.exp(scores - self._data.each(np.maximum, scores))
+        return odds / self._data.each(np.add, odds)
+
+
+def fit_physics(data: Dataset, prior: Coefficients, max_share: float = 2) -> Coefficients:
     """The constants, and the penalties that the prior has, which stay penalties.
 
     A share over 1 of a datasheet rate stands for what the model leaves out, such as cache hits.
@@ -32,8 +91,8 @@ def fit_physics(data: Dataset, prior: Coefficients, most_share: float = 2) -> Co
     features, loss = data.features(prior), Loss(data)
     fixed = _uninformed(data, features)
     constants = {name: getattr(prior, name) for name in _PHYSICAL if name not in fixed}
-    penalised = np.column_stack([features.get(name, 0 * features["one"]) for name in prior.traits])
-    penalties, count = np.array(list(prior.traits.values())), len(constants)
+    penalised = np.column_stack([features.get(name, 0 * features["one"]) for name in prior.weights])
+    penalties, count = np.array(list(prior.weights.values())), len(constants)
 
     def values(logs: Any) -> dict[str, Any]:
         return dict(zip(constants, np.exp(logs) * list(constants.values()), strict=True))
@@ -43,24 +102,24 @@ def fit_physics(data: Dataset, prior: Coefficients, most_share: float = 2) -> Co
 
     def objective(point: Any) -> tuple[float, Any]:
         analytic = log_analytic(point[:count])
-        value, slope = loss(analytic + penalised @ (penalties + TERM * point[count:]))
+        value, gradient = loss(analytic + penalised @ (penalties + TERM * point[count:]))
         nudged = (log_analytic(point[:count] + 1e-5 * step) for step in np.eye(count))
-        physical = [slope @ (other - analytic) / 1e-5 for other in nudged]
-        return value, np.r_[physical, TERM * slope @ penalised]
+        physical = [gradient @ (other - analytic) / 1e-5 for other in nudged]
+        return value, np.r_[physical, TERM * gradient @ penalised]
 
-    most = {name: np.log(most_share / constants[name]) for name in _SHARES}
-    bounds = [(-2.0, most.get(name, 2.0)) for name in constants]
+    upper = {name: np.log(max_share / constants[name]) for name in _SHARES}
+    bounds = [(-2.0, upper.get(name, 2.0)) for name in constants]
     bounds += [(-penalty / TERM, np.inf) for penalty in penalties]
-    point = _minimise(objective, np.zeros(len(bounds)), PHYSICS_PULL, PHYSICS_ITERATIONS, bounds)
+    point = _minimise(objective, np.zeros(len(bounds)), PHYSICS_L2, PHYSICS_ITERATIONS, bounds)
     rounded: dict[str, Any] = {n: float(f"{v:.4g}") for n, v in values(point[:count]).items()}
-    traits = zip(
-        prior.traits, np.abs(penalties + TERM * point[count:]).round(3).tolist(), strict=True
+    weights = zip(
+        prior.weights, np.abs(penalties + TERM * point[count:]).round(3).tolist(), strict=True
     )
-    return dataclasses.replace(prior, **rounded, traits=dict(traits))
+    return dataclasses.replace(prior, **rounded, weights=dict(weights))
 
 
 class Correction:
-    """A weight for each feature, and its weights in `units` sums. A fit resumes from the last."""
+    """A linear term and a hidden layer of `units` tanh units. Each fit resumes from the last."""
 
     def __init__(self, physics: Coefficients, units: int) -> None:
         self._physics = physics
@@ -74,50 +133,53 @@ class Correction:
         is_free = [n == "one" or (n not in fixed and np.ptp(features[n]) > 0) for n in names]
         matrix = np.array([features[name] for name in names], dtype=np.float32)
         matrix[np.logical_not(is_free)] = 0
-        penalties = (w * features.get(name, 0) for name, w in self._physics.traits.items())
+        penalties = (w * features.get(name, 0) for name, w in self._physics.weights.items())
         base = data.log_analytic(self._physics) + sum(penalties)
-        # The pull would keep a few rows from moving every estimate as far as they ask.
-        level = float(np.median((data.log_times - base)[np.isfinite(data.log_times)]))
+        # The L2 term would keep a few rows from moving every estimate as far as they ask.
+        errors = (data.log_times - base)[np.isfinite(data.log_times) & data.is_timed]
+        level = float(np.median(errors)) if len(errors) else 0
         base += level
 
         def objective(point: Any) -> tuple[float, Any]:
             inner, outer = self._unpack(point.astype(np.float32))
-            sums = inner @ matrix
-            squashed = np.tanh(sums[1:])
-            value, slope = loss(base + TERM * (sums[0] + outer @ squashed))
-            slope = (TERM * slope).astype(np.float32)
-            slopes = np.vstack([slope, outer[:, None] * (1 - squashed**2) * slope])
-            return value, np.r_[squashed @ slope, (slopes @ matrix.T).ravel()]
+            activations = inner @ matrix
+            squashed = np.tanh(activations[1:])
+            value, gradient = loss(base + TERM * (activations[0] + outer @ squashed))
+            gradient = (TERM * gradient).astype(np.float32)
+            gradients = np.vstack([gradient, outer[:, None] * (1 - squashed**2) * gradient])
+            return value, np.r_[squashed @ gradient, (gradients @ matrix.T).ravel()]
 
         iterations = RESUMED_ITERATIONS
         if self._point is None:
             size = self._units + (1 + self._units) * len(names)
             self._point = np.random.default_rng(0).normal(0, 0.15, size)
             iterations = CORRECTION_ITERATIONS
-        self._point = _minimise(objective, self._point, CORRECTION_PULL, iterations)
+        self._point = _minimise(objective, self._point, CORRECTION_L2, iterations)
         return self._coefficients({n: at for at, n in enumerate(names) if is_free[at]}, level)
 
     def _unpack(self, point: Any) -> tuple[Any, Any]:
-        """Each feature's own weight above its weights in the sums; and the sums' weights."""
+        """The linear weights above the hidden layer's, and then the output weights."""
         return point[self._units :].reshape(1 + self._units, -1), point[: self._units]
 
     def _coefficients(self, places: dict[str, int], level: float) -> Coefficients:
         inner, outer = self._unpack(self._point)
-        traits = {**self._physics.traits, "one": level}
+        weights = {**self._physics.weights, "one": level}
         for name, place in places.items():
-            traits[name] = round(traits.get(name, 0) + TERM * float(inner[0, place]), 4)
-        live = np.abs(outer) > 0.01  # the pull silences the sums that the data do not need
-        in_sums = inner[1:][live].T.round(3).tolist()
+            weights[name] = round(weights.get(name, 0) + TERM * float(inner[0, place]), 4)
+        live = np.abs(outer) > 0.01  # the L2 term silences the units that the data do not need
+        hidden = inner[1:][live].T.round(3).tolist()
         return dataclasses.replace(
             self._physics,
-            traits=traits,
-            units={name: in_sums[place] for name, place in places.items() if any(in_sums[place])},
-            unit_weights=(TERM * outer[live]).round(4).tolist(),
+            weights=weights,
+            hidden_weights={
+                name: hidden[place] for name, place in places.items() if any(hidden[place])
+            },
+            output_weights=(TERM * outer[live]).round(4).tolist(),
         )
 
 
 def _uninformed(data: Dataset, features: dict[str, Any]) -> tuple[str, ...]:
-    """The terms of split-K keep their priors unless some heat compares split counts."""
+    """The terms of split-K keep their priors unless some group compares split counts."""
     splits = features["splits"]
     return () if np.any(data.each(np.maximum, splits) > splits) else _SPLIT_TERMS
 
@@ -125,16 +187,20 @@ def _uninformed(data: Dataset, features: dict[str, Any]) -> tuple[str, ...]:
 def _minimise(
     objective: Callable[[Any], tuple[float, Any]],
     start: Any,
-    pull: float,
+    l2_weight: float,
     iterations: int,
     bounds: Sequence[tuple[float, float]] | None = None,
 ) -> Any:
-    # The solver's first step is as long as the slope, and a long one would overflow the model.
+    # The solver's first step is as long as the gradient, and a long one would overflow the model.
     scale = 1 / max(1, float(np.linalg.norm(objective(start)[1])))
 
-    def pulled(point: Any) -> tuple[float, Any]:
-        value, slope = objective(point)
-        return scale * (value + pull * point @ point), scale * (slope + 2 * pull * point)
+    def regularised(point: Any) -> tuple[float, Any]:
+        value, gradient = objective(point)
+        return scale * (value + l2_weight * point @ point), scale * (
+            gradient + 2 * l2_weight * point
+        )
 
     options = {"maxiter": iterations}
-    return minimize(pulled, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
+    return minimize(
+        regularised, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options
+    ).x

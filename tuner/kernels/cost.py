@@ -17,11 +17,12 @@ from tuner.paths import INSTANCES
 
 MAX_THREADS_PER_CU = 2048
 SHORTEST_TILE = 16
+_OLDER_KEYS = {"traits": "weights", "units": "hidden_weights", "unit_weights": "output_weights"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tiling:
-    """Each field is a number, or an array with one for each kernel."""
+    """The work of kernels on a shape. Each field is a number, or an array with one a kernel."""
 
     dtype: str
     blocks: Any
@@ -44,12 +45,14 @@ class Tiling:
     memory_bytes: Any
     """What must cross the memory bus."""
     split_k: Any = 1
-    traits: Mapping[str, Any] = field(default_factory=dict)
-    """Features that the model has no term for; the correction weighs them."""
+    features: Mapping[str, Any] = field(default_factory=dict)
+    """What the analytic model has no term for; the correction weighs them."""
 
 
 @dataclass(frozen=True)
 class Coefficients:
+    """A cost model, as its JSON file holds it: the analytic constants, then the correction."""
+
     launch_us: float
     wave_us: float
     """Filling and draining the pipeline, for each round of blocks."""
@@ -70,21 +73,24 @@ class Coefficients:
     """Bounds combine by this norm: 1 adds them up, infinity takes the largest."""
     rounding: float
     """How much of a partly filled last round is paid for in full."""
-    traits: Mapping[str, float]
-    """Each adds its value times a feature to the log of the time."""
-    units: Mapping[str, Sequence[float]] = field(default_factory=dict)
-    """For each feature, its weight in each of a few sums, through which features act together."""
-    unit_weights: Sequence[float] = ()
-    """Each adds its value times the tanh of its sum to the log of the time."""
+    weights: Mapping[str, float]
+    """With features x, the log of the correction is a network with one hidden layer:
+    `weights @ x + output_weights @ tanh(hidden_weights @ x)`."""
+    hidden_weights: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    output_weights: Sequence[float] = ()
+    proven: Sequence[str] = ()
+    """The kernels that won a shape in the tables that this was fitted to."""
 
     def __post_init__(self) -> None:
-        if any(len(weights) != len(self.unit_weights) for weights in self.units.values()):
-            raise ValueError("units and unit_weights differ in length")
+        if any(len(row) != len(self.output_weights) for row in self.hidden_weights.values()):
+            raise ValueError("hidden_weights and output_weights differ in length")
+        if isinstance(self.proven, str) or not all(isinstance(name, str) for name in self.proven):
+            raise ValueError("proven is not a list of kernel names")
 
     @property
     def knows_splits(self) -> bool:
         """Whether it was fitted to times that compare split counts."""
-        return "is_split" in self.traits
+        return "is_split" in self.weights
 
 
 class Parts(NamedTuple):
@@ -115,7 +121,8 @@ def coefficients(model_file: Path) -> Coefficients:
 
 def read_coefficients(path: Path) -> Coefficients:
     try:
-        return Coefficients(**json.loads(read_text(path)))
+        stored = json.loads(read_text(path))
+        return Coefficients(**{_OLDER_KEYS.get(key, key): value for key, value in stored.items()})
     except (ValueError, TypeError, AttributeError) as error:
         raise TuneError(f"{path} is not a cost model ({error}); make it with `tune fit`") from None
 
@@ -123,16 +130,16 @@ def read_coefficients(path: Path) -> Coefficients:
 def estimate(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, Any]:
     """The analytic time in microseconds, and the factor that corrects it."""
     analytic_us, found = analyse(t, device, c)
-    names = [name for name in found if name in c.traits or name in c.units]
+    names = [name for name in found if name in c.weights or name in c.hidden_weights]
     values = np.empty((len(names), *np.shape(analytic_us)), np.float32)
     for place, name in enumerate(names):
         values[place] = found[name]
-    unused = [0.0] * len(c.unit_weights)
-    weights = [[c.traits.get(name, 0), *c.units.get(name, unused)] for name in names]
+    unused = [0.0] * len(c.output_weights)
+    weights = [[c.weights.get(name, 0), *c.hidden_weights.get(name, unused)] for name in names]
     matrix = np.array(weights, np.float32).reshape(len(names), 1 + len(unused))
     # Unlike a BLAS product, this starts no threads, and gives equal kernels equal estimates.
-    sums = np.einsum("fu,f...->u...", matrix, values)
-    correction = sums[0] + np.einsum("u,u...->...", np.array(c.unit_weights), np.tanh(sums[1:]))
+    layer = np.einsum("fu,f...->u...", matrix, values)
+    correction = layer[0] + np.einsum("u,u...->...", np.array(c.output_weights), np.tanh(layer[1:]))
     return analytic_us, np.exp(correction)
 
 
@@ -147,7 +154,7 @@ def analyse(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, dict[str, 
         **{f"{name}_part": 3 * part_us / unsplit_us - 1 for name, part_us in shares},
         **_device_features(t, device),
         **_block_features(t),
-        **t.traits,
+        **t.features,
     }
 
 

@@ -45,6 +45,8 @@ class Ranked(NamedTuple):
     """The sizes that matter most, as logarithms: near tiles take similar times."""
     details: tuple[object, ...] = ()
     """The other parameters, which are either the same or not."""
+    opens: bool = False
+    """Whether a guided search times it in its first batch, whatever other shapes have shown."""
 
 
 @dataclass(frozen=True)

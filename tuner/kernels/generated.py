@@ -4,7 +4,7 @@ import copy
 import functools
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -35,6 +35,7 @@ class GeneratedFamily(Family[P]):
 
     def __init__(self) -> None:
         self._spaces: dict[object, tuple[Grid, Counter[str]]] = {}
+        self._proven: dict[Grid, Any] = {}
 
     @abstractmethod
     def names(self, problem: P) -> NameFormat:
@@ -76,6 +77,10 @@ class GeneratedFamily(Family[P]):
         least_us = is_needless * (unsplit_us + c.split_us)
         return np.maximum(analytic_us, least_us) * np.maximum(factor, unsplit_factor)
 
+    def proven_kernels(self, problem: P) -> Iterator[dict[str, int | str]]:
+        """The parameters of the kernels that have won a measured shape."""
+        return filter(None, map(self.names(problem).parse, self.coefficients.proven))
+
     def deterministic(self, k: Any, problem: P) -> Any:
         return True
 
@@ -89,7 +94,7 @@ class GeneratedFamily(Family[P]):
     def with_model(self, coefficients: cost.Coefficients) -> Self:
         """A twin that ranks by other coefficients."""
         twin = copy.copy(self)
-        twin.coefficients = coefficients
+        twin.coefficients, twin._proven = coefficients, {}
         return twin
 
     @property
@@ -116,9 +121,12 @@ class GeneratedFamily(Family[P]):
 
     def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
         kernels, unfit = self.kernels(problem, device, space)
+        is_proven = self._is_proven(problem, kernels)
         if space.exportable:  # most families have nothing to offer, which is quick to see
-            unsplit = self.exportable(kernels.assign(split_k=1), problem)
-            kernels = kernels[np.broadcast_to(unsplit, len(kernels))]
+            kept = np.broadcast_to(
+                self.exportable(kernels.assign(split_k=1), problem), len(kernels)
+            )
+            kernels, is_proven = kernels[kept], is_proven[kept]
         splits: Any = self._axes(space).get("split_k", (1,))
         k = kernels.against(split_k=splits)
         rules = self._search_rules(k, problem, device, space)
@@ -127,9 +135,14 @@ class GeneratedFamily(Family[P]):
             return Ranking([], 0, unfit + rejected)
         pairs = Pairs(kernels, np.array(splits), self.tile_fields)
         estimate = functools.partial(self._estimates, problem=problem, device=device)
-        order = pairs.each_kernel_first if space.kernels else pairs.best_first
-        leaders, estimates = order(alive, estimate, limit)
-        return Ranking(self._entries(problem, leaders, estimates), valid, unfit + rejected)
+        if space.kernels:
+            (leaders, estimates), opening = pairs.each_kernel_first(alive, estimate, limit), 0
+        else:
+            proven = np.flatnonzero(is_proven)
+            leaders, estimates, opening = pairs.proven_first(alive, proven, estimate, limit)
+        entries = self._entries(problem, leaders, estimates)
+        entries[:opening] = [entry._replace(opens=True) for entry in entries[:opening]]
+        return Ranking(entries, valid, unfit + rejected)
 
     def describe(self, problem: P, device: Device, candidates: Sequence[Candidate]) -> list[Ranked]:
         k = self.grid_of(problem, candidates)
@@ -169,6 +182,14 @@ class GeneratedFamily(Family[P]):
         if parameters is None:
             raise TuneError(f"'{candidate.kernel}' is not a kernel of {self.title}")
         return parameters | {"split_k": candidate.split_k}
+
+    def _is_proven(self, problem: P, kernels: Grid) -> Any:
+        if kernels not in self._proven:
+            is_proven = np.zeros(len(kernels), dtype=bool)
+            for kernel in self.proven_kernels(problem):
+                is_proven[kernels.find(kernel)] = True
+            self._proven[kernels] = is_proven
+        return self._proven[kernels]
 
     def _axes(self, space: Space) -> Axes:
         axes = {name: space.axes.get(name, usual) for name, usual in self.default_axes.items()}

@@ -62,6 +62,13 @@ class Grid:
         down = {name: column[:, None] for name, column in self.columns.items()}
         return Grid(down | {name: np.array(axis)[None, :] for name, axis in row.items()})
 
+    def find(self, kernel: Mapping[str, int | str]) -> Any:
+        """The places of the kernels that have these parameters."""
+        places = np.arange(len(self))
+        for name, column in self.columns.items():
+            places = places[column[places] == kernel[name]]
+        return places
+
     def records(self) -> list[dict[str, Any]]:
         columns = (column.tolist() for column in self.columns.values())
         return [dict(zip(self.columns, row, strict=True)) for row in zip(*columns, strict=True)]

@@ -14,6 +14,15 @@ CROWDING = 0.04
 MAX_PAIRS = 30_000
 SPLIT_TWINS = 8
 
+# Where a model knows proven kernels, a search opens with this many candidates.
+OPENING = 14
+# Every so many places go to the best of the other candidates, so that the search also explores.
+EXPLORING_PERIOD = 5
+# A proven kernel that is estimated this much slower than the best of them has no claim to a place.
+MAX_PROVEN_SLOWDOWN = 1.5
+# Most were proven unsplit, so a split must promise this speed-up to take the kernel's place.
+MIN_SPLIT_SPEEDUP = 1.25
+
 Estimate = Callable[[Grid], Any]
 
 
@@ -25,8 +34,50 @@ class Pairs:
     splits: Any
     tile_fields: tuple[str, ...]
 
-    def best_first(self, alive: Any, estimate: Estimate, limit: int | None) -> tuple[Grid, Any]:
-        """By estimate, with twins of one tile and split moved down."""
+    def each_kernel_first(
+        self, alive: Any, estimate: Estimate, limit: int | None
+    ) -> tuple[Grid, Any]:
+        """Every kernel with its best split, and then the other pairs by estimate.
+
+        The kernels go by their estimates with the fewest splits: that is the order which tables
+        have measured, while the gain of a split is mostly the analytic model's guess.
+        """
+        kernel, split, estimates, _ = self._each_kernel(alive, estimate)
+        return self._at(kernel[:limit], split[:limit]), estimates[:limit]
+
+    def proven_first(
+        self, alive: Any, proven: Any, estimate: Estimate, limit: int | None
+    ) -> tuple[Grid, Any, int]:
+        """By estimate, after an opening that is mostly of the kernels at the places `proven`.
+
+        Returns:
+            The pairs, their estimates, and the length of the opening.
+        """
+        kernel, split, estimates = self._by_estimate(alive, estimate, limit and limit + OPENING)
+        own = Pairs(self.kernels[proven], self.splits, self.tile_fields)
+        if not alive[proven].any():
+            return self._at(kernel[:limit], split[:limit]), estimates[:limit], 0
+        row, own_split, own_estimates, count = own._each_kernel(
+            alive[proven], estimate, MIN_SPLIT_SPEEDUP
+        )
+        is_close = own_estimates[:count] <= MAX_PROVEN_SLOWDOWN * own_estimates[:count].min()
+        taken = np.flatnonzero(is_close)[: OPENING - OPENING // EXPLORING_PERIOD]
+        kernel, split = np.r_[proven[row[taken]], kernel], np.r_[own_split[taken], split]
+        estimates = np.r_[own_estimates[taken], estimates]
+        distinct = np.sort(np.unique(kernel * len(self.splits) + split, return_index=True)[1])
+        # The proven pairs take their places in turn, and the others fill those in between.
+        turns = np.arange(len(distinct), dtype=float)
+        turns[len(taken) :] = (turns[len(taken) :] - len(taken) + 1) * (EXPLORING_PERIOD - 1) - 0.5
+        order = distinct[np.argsort(turns)][:limit]
+        opening = min(
+            OPENING, max(OPENING // 2, len(taken) * EXPLORING_PERIOD // (EXPLORING_PERIOD - 1))
+        )
+        return self._at(kernel[order], split[order]), estimates[order], opening
+
+    def _by_estimate(
+        self, alive: Any, estimate: Estimate, limit: int | None
+    ) -> tuple[Any, Any, Any]:
+        """Kernels, splits and estimates, with twins of one tile and split moved down."""
         tiles = self._tile_numbers()
         if limit and len(self.splits) > 1 and np.count_nonzero(alive) > MAX_PAIRS:
             kernel, split, estimates = self._shortlist(alive, tiles, estimate)
@@ -37,16 +88,12 @@ class Pairs:
         order = _least(estimates, limit and max(4096, 32 * limit))
         places = _places(tiles[kernel[order]] * len(self.splits) + split[order])
         order = order[np.argsort(estimates[order] * (1 + CROWDING * places), kind="stable")][:limit]
-        return self._at(kernel[order], split[order]), estimates[order]
+        return kernel[order], split[order], estimates[order]
 
-    def each_kernel_first(
-        self, alive: Any, estimate: Estimate, limit: int | None
-    ) -> tuple[Grid, Any]:
-        """Every kernel with its best split, and then the other pairs by estimate.
-
-        The kernels go by their estimates with the fewest splits: that is the order which tables
-        have measured, while the gain of a split is mostly the analytic model's guess.
-        """
+    def _each_kernel(
+        self, alive: Any, estimate: Estimate, min_speedup: float = 1
+    ) -> tuple[Any, Any, Any, int]:
+        """Kernels, splits and estimates, and how many come before the first kernel returns."""
         kernel, split = np.nonzero(alive)
         k = self._at(kernel, split)
         estimates = estimate(k)
@@ -55,9 +102,10 @@ class Pairs:
         best, fewest = (
             o[np.unique(kernel[o], return_index=True)[1]] for o in (by_estimate, by_split)
         )
+        best = np.where(estimates[fewest] >= min_speedup * estimates[best], best, fewest)
         firsts = best[np.argsort(estimates[fewest], kind="stable")]
-        order = np.r_[firsts, by_estimate[~np.isin(by_estimate, best)]][:limit]
-        return k[order], estimates[order]
+        order = np.r_[firsts, by_estimate[~np.isin(by_estimate, best)]]
+        return kernel[order], split[order], estimates[order], len(firsts)
 
     def _shortlist(self, alive: Any, tiles: Any, estimate: Estimate) -> tuple[Any, Any, Any]:
         """Kernels, splits and estimates: every kernel at its first split, and the best at all."""

@@ -253,13 +253,16 @@ class Guided:
             own = [Observation(self._problem, e, t) for e in pool if (t := tried.get(e.candidate))]
             past = self._history.observations(self._problem, family)
             surrogate = Surrogate(self._problem, pool, past + own)
-            if own:
+            opening = [entry.candidate for entry in pool[: self._max_timed] if entry.opens]
+            if opening := [candidate for candidate in opening if candidate not in tried]:
+                offers += [(np.inf, candidate) for candidate in opening]
+            elif own:
                 offers += self._offers(pool, surrogate, tried, min(times), LATER_BATCH)
             else:
                 # Until a family has one time here, its estimates do not compare with another's.
                 count = min(FIRST_BATCH, self._max_timed)
-                opening = self._offers(pool, surrogate, tried, None, count)
-                offers += [(np.inf, candidate) for _, candidate in opening]
+                best = (c for _, c in self._offers(pool, surrogate, tried, None, count))
+                offers += [(np.inf, candidate) for candidate in best]
         offers.sort(key=lambda offer: -offer[0])
         size = max(LATER_BATCH, sum(gain == np.inf for gain, _ in offers))
         batch = [

@@ -52,7 +52,7 @@ class FmhaFamily(CkFamily[Attention]):
         return {
             "lds_bytes": self.lds_bytes(k, problem),
             "registers": np.minimum(wanted, room),
-            "traits": {"over_registers": np.maximum(0, wanted / room - 1) + is_loose / 8},
+            "features": {"over_registers": np.maximum(0, wanted / room - 1) + is_loose / 8},
         }
 
     def recipes(self, problem: Attention, device: Device, candidate: Candidate) -> list[Recipe]:

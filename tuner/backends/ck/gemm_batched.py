@@ -23,7 +23,7 @@ class BatchedGemm(RowwiseGemm):
     template = "gemm_batched.hip.j2"
     aiter_module = like_aiter.BATCHED
     examples = tuple(example(dtype, B=2) for dtype in ("int8", "fp8", "bf16"))
-    trait = "batched"
+    feature = "batched"
 
     def takes(self, problem: Gemm) -> bool:
         return problem.B > 1 and not (

@@ -58,7 +58,7 @@ class BlockGemm(XdlGemm):
     aiter_module = like_aiter.BLOCK
     examples = tuple(example(dtype, scale="block") for dtype in ("fp8", "int8"))
     flaws = (releases.ONE_SCALE_A_TILE,)
-    trait = "block"
+    feature = "block"
 
     def takes(self, problem: Gemm) -> bool:
         is_plain = not (problem.preshuffle or problem.batched)
@@ -112,7 +112,7 @@ class PreshuffledBlockGemm(PreshuffledGemm):
     template = "gemm_block_preshuffle.hip.j2"
     aiter_module = like_aiter.PRESHUFFLED_BLOCK
     examples = (example("fp8", scale="block", preshuffle=True),)
-    trait = "block_preshuffle"
+    feature = "block_preshuffle"
     two_buffer_pipelines = (3,)
 
     def takes(self, problem: Gemm) -> bool:

@@ -38,8 +38,8 @@ class MxGemm(PreshuffledGemm):
     template = "gemm_mx.hip.j2"
     aiter_module = like_aiter.MX
     examples = (example("fp4"),)
-    trait = "mx"
-    most_shuffled = 16
+    feature = "mx"
+    max_shuffled = 16
     sum_bytes = 2
 
     def takes(self, problem: Gemm) -> bool:

@@ -21,7 +21,7 @@ class PreshuffledRowwiseGemm(PreshuffledGemm):
     template = "gemm_preshuffle.hip.j2"
     aiter_module = like_aiter.PRESHUFFLED
     examples = tuple(example(dtype, preshuffle=True) for dtype in ("int8", "fp8"))
-    trait = "preshuffle"
+    feature = "preshuffle"
     two_buffer_pipelines = (2, 3)
     short_pipelines = ()
 

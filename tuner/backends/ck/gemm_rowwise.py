@@ -1,5 +1,7 @@
 """`DeviceGemmMultiD_Xdl_CShuffle_V3`: bf16, fp16, and 8 bits with rowwise or per-tensor scales."""
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from tuner import dtypes
@@ -13,6 +15,7 @@ from tuner.ops.gemm import Gemm
 
 FIELDS = (xdl.TILE, xdl.WAVES, xdl.CLUSTERS, "{c_vector}x{c_vector}x1", xdl.SCHEDULE)
 _NAMES = {1: xdl.name_format("a8w8_rowwise", *FIELDS), 2: xdl.name_format("a16w16", *FIELDS)}
+_UNPREFIXED = xdl.name_format(*FIELDS)
 
 
 class RowwiseGemm(XdlGemm):
@@ -21,7 +24,7 @@ class RowwiseGemm(XdlGemm):
     template = "gemm_rowwise.hip.j2"
     aiter_module = like_aiter.ROWWISE
     examples = tuple(map(example, ("int8", "fp8", "bf16")))
-    trait = "rowwise"
+    feature = "rowwise"
     two_buffer_pipelines = (4,)
 
     def takes(self, problem: Gemm) -> bool:
@@ -29,6 +32,13 @@ class RowwiseGemm(XdlGemm):
 
     def names(self, problem: Gemm) -> NameFormat:
         return _NAMES[int(dtypes.BYTES[problem.dtype])]
+
+    def proven_kernels(self, problem: Gemm) -> Iterator[dict[str, int | str]]:
+        """A winner of any type, batched or not, stands for its twin with a K step as many bytes."""
+        for name in self.coefficients.proven:
+            if kernel := _UNPREFIXED.parse(re.sub(r"^.*?_(?=\d+x)", "", name)):
+                step_bytes = int(kernel["block_k"]) * (1 if name.startswith("a8w8") else 2)
+                yield kernel | {"block_k": step_bytes // int(dtypes.BYTES[problem.dtype])}
 
     def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
         return xdl.generate(axes, problem.dtype)

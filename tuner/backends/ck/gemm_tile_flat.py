@@ -15,7 +15,7 @@ import numpy as np
 from tuner import dtypes
 from tuner.backends.ck import xdl
 from tuner.backends.ck.family import CkFamily
-from tuner.backends.ck.gemm_launch import launcher
+from tuner.backends.ck.library import gemm_launcher
 from tuner.backends.ck.xdl_gemm import example
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
@@ -195,7 +195,7 @@ class FlatGemm(CkFamily[Gemm]):
             registers=t.registers,
             memory_bytes=problem.traffic_bytes,
             split_k=k.split_k,
-            traits={
+            features={
                 "narrow_stores": np.log2(4 / np.minimum(t.waves, 4)) + (t.block_m % 32 != 0),
                 "over_registers": np.maximum(0, t.simd_registers / xdl.MAX_REGISTERS - 1),
             },
@@ -230,7 +230,7 @@ class FlatGemm(CkFamily[Gemm]):
     def load(
         self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
-        return launcher(problem, gpu, candidate.split_k, builds[0], has_groups=True)
+        return gemm_launcher(problem, gpu, candidate.split_k, builds[0], has_groups=True)
 
 
 def element_bytes(problem: Gemm) -> int:

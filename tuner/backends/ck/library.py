@@ -5,11 +5,17 @@ import functools
 import struct
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tuner import dtypes
 from tuner.backends.ck.recipe import symbol
 from tuner.build.recipe import Build
 from tuner.gpu.hip import hip_runtime
+from tuner.kernels.family import Launch
+from tuner.ops.gemm import Gemm
+
+if TYPE_CHECKING:
+    from tuner.gpu.device import Gpu
 
 _REFUSALS = {-1: "CK rejects these sizes", -2: "K needs another variant than the one built"}
 
@@ -30,6 +36,22 @@ def entry_point(build: Build, stream: Callable[[], int], *sizes: int) -> Callabl
             raise RuntimeError(f"launch failed: {_REFUSALS.get(status) or _hip_error(status)}")
 
     return call
+
+
+def gemm_launcher(
+    problem: Gemm, gpu: "Gpu", splits: int, build: Build, *, has_groups: bool
+) -> Launch:
+    """The tensors are x, w, x_scale, w_scale, bias, row_counts if `has_groups`, and the result."""
+    call = entry_point(build, gpu.stream, problem.M, problem.N, problem.K, splits, problem.B)
+    shape, dtype = problem.out_shape, dtypes.to_torch(problem.out_dtype, gpu.device.gfx)
+    taken = slice(None if has_groups else -1)
+
+    def launch(empty: Any, *inputs: Any) -> Any:
+        out = empty(shape, dtype=dtype)
+        call(*inputs[taken], out)
+        return out
+
+    return launch
 
 
 def _hip_error(status: int) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuner.files import MAX_TEXT_BYTES, read_json_object, read_text
-from tuner.paths import aiter_root
+from tuner.paths import aiter_root, aiter_sources
 
 
 class Module(NamedTuple):
@@ -28,6 +28,7 @@ BATCHED = Module("module_batched_gemm_a8w8", ("int8", "bf16"))
 MOE = Module("module_moe_ck2stages")
 _MODULES = (ROWWISE, PRESHUFFLED, BLOCK, PRESHUFFLED_BLOCK, MX, BATCHED, MOE)
 
+_BLOCK_MOE_TEMPLATE = "csrc/ck_gemm_moe_2stages_codegen/gemm_moe_ck2stages_common_blockscale.cuh"
 _GENERAL_OPTION = re.compile(r"-+amdgpu-(?:kernarg-preload-count|coerce-illegal-types)=\d+")
 _MODULE_OPTION = re.compile(r"-mllvm (-[-\w=]+)")
 _UNPADDED = re.compile(r"GemmSpecialization::(Default|KPadding)")
@@ -41,6 +42,14 @@ def installed() -> Path | None:
 
 def padded(source: str) -> str:
     return _UNPADDED.sub("GemmSpecialization::MNKPadding", source)
+
+
+@functools.cache
+def block_moe_store_columns(aiter: Path) -> tuple[int, ...]:
+    """For each stage, the threads along N that store a tile. Empty where AITER derives them."""
+    path = aiter_sources(aiter) / _BLOCK_MOE_TEMPLATE
+    text = read_text(path) if path.is_file() else ""
+    return tuple(map(int, re.findall(r"CSHUFFLE_N_THREADS *= *(\d+);", text)))
 
 
 def general_flags(aiter: Path, clang: Path) -> tuple[str, ...]:

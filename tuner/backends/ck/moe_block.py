@@ -1,19 +1,23 @@
 """`DeviceMoeGemmBlockScale`: fp8 with 1 x 128 scales for the tokens and 128 x 128 for weights."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from tuner.backends.ck import like_aiter, xdl
 from tuner.backends.ck.moe_layer import CkMoe
 from tuner.backends.ck.moe_stage import CkMoeStage, Epilogue, example, loads
 from tuner.devices import Device
 from tuner.kernels import cost
-from tuner.kernels.grid import Grid, Rules, is_power_of_two
+from tuner.kernels.grid import Grid, Rules, divides, is_power_of_two
 from tuner.ops.moe import MoeStage
 from tuner.ops.scaling import BLOCK
 
 # Only these can be scaled; the other 256 registers serve matrix instructions alone.
 VECTOR_REGISTERS = 256
+# For each stage, the threads along N that store a tile in the AITERs of 2026.
+NEWER_STORE_COLUMNS = (16, 64)
 
 
 class BlockMoeStage(CkMoeStage):
@@ -44,11 +48,25 @@ class BlockMoeStage(CkMoeStage):
         yield "pipeline v3 needs four repeats along M", is_v1 | (k.m_repeat >= 4)
         yield "the loads cannot be scheduled", is_v1 | (sum(loads(k, problem)) >= k.m_repeat - 2)
 
+    def exportable(self, k: Any, problem: MoeStage) -> Any:
+        """It must compile with the store cluster of newer AITERs too."""
+        columns = NEWER_STORE_COLUMNS[problem.stage - 1]
+        fits = divides(2 * columns, k.block_n) & divides(k.threads // columns, k.block_m)
+        return super().exportable(k, problem) & fits
+
+    def as_built(self, k: Grid, problem: MoeStage) -> Grid:
+        aiter = like_aiter.installed()
+        if not aiter or len(found := like_aiter.block_moe_store_columns(aiter)) != 2:
+            return k
+        columns = found[problem.stage - 1]
+        theirs = k.assign(c_columns=columns, c_rows=k.threads // columns)
+        return theirs if np.all((k.suffix == "") & xdl.covers_shuffle(theirs)) else k
+
     def tiling(self, k: Grid, problem: MoeStage, device: Device) -> cost.Tiling:
         tiling = super().tiling(k, problem, device)
         moved = np.maximum(0, tiling.registers / VECTOR_REGISTERS - 1) / 4
-        over = np.maximum(tiling.traits["over_registers"], moved)
-        return replace(tiling, traits={**tiling.traits, "over_registers": over})
+        over = np.maximum(tiling.features["over_registers"], moved)
+        return replace(tiling, features={**tiling.features, "over_registers": over})
 
 
 _STAGES = BlockMoeStage()

@@ -217,9 +217,13 @@ class CkMoeStage(CkFamily[MoeStage]):
         threads_fit = (problem.stage != self.aiters_fixed_stage) | (k.threads == 256)
         return (k.suffix == "") & (k.pipeline != 2) & threads_fit
 
+    def as_built(self, k: Grid, problem: MoeStage) -> Grid:
+        """One `derived` kernel, with what the installed AITER's template does differently."""
+        return k
+
     def recipes(self, problem: MoeStage, device: Device, candidate: Candidate) -> list[Recipe]:
         p = problem
-        grid = self.derived(self.grid_of(p, [candidate]), p)
+        grid = self.as_built(self.derived(self.grid_of(p, [candidate]), p), p)
         grid = grid.assign(minimum_occupancy=self.usage(grid, p).minimum_occupancy)
         k = SimpleNamespace(**grid.records()[0])
         prefetched = 3 if k.pipeline == 2 else 2

@@ -54,7 +54,9 @@ def generate(axes: Axes, dtype: str, narrow_step_bytes: int = 0) -> Grid:
 
     A K step of up to `narrow_step_bytes` may have narrow vectors even if no thread is idle.
     """
-    k = output_tiles(axes)
+    k = output_tiles(axes, max_shuffled=4)
+    # Shuffles of 2 x 2 repeats pay only where there are many repeats to shuffle.
+    k = k[(k.m_shuffle * k.n_shuffle <= 2) | (k.m_repeat * k.n_repeat >= 12)]
     # A large tile on few waves, or a sliver for each wave, is slow to run and to compile.
     has_enough_waves = (k.threads == 4 * WAVE) | (k.block_m * k.block_n <= 64 * k.threads)
     is_compact = np.maximum(k.m_repeat, k.n_repeat) <= 8
@@ -74,8 +76,8 @@ def generate(axes: Axes, dtype: str, narrow_step_bytes: int = 0) -> Grid:
     return k[(k.scheduler == "intrawave") | (k.pipeline <= 2)]
 
 
-def output_tiles(axes: Axes, most_shuffled: int = 2) -> Grid:
-    """Tiles, their waves, and their way out in shuffles of up to `most_shuffled` repeats."""
+def output_tiles(axes: Axes, max_shuffled: int = 2) -> Grid:
+    """Tiles, their waves, and their way out in shuffles of up to `max_shuffled` repeats."""
     k = Grid.product(**{n: axes[n] for n in ("threads", "block_m", "block_n", "xdl", "m_waves")})
     k = k.assign(n_waves=k.threads // WAVE // k.m_waves)
     k = k[divides(k.xdl * k.m_waves, k.block_m) & divides(k.xdl * k.n_waves, k.block_n)]
@@ -85,7 +87,7 @@ def output_tiles(axes: Axes, most_shuffled: int = 2) -> Grid:
     k = k.assign(c_rows=k.threads // k.c_columns)
     rows, columns = k.m_shuffle * k.m_waves * k.xdl, k.n_shuffle * k.n_waves * k.xdl
     k = k.assign(c_vector=np.minimum(8, columns // k.c_columns))
-    k = k[(k.m_shuffle * k.n_shuffle <= most_shuffled) & divides(k.c_rows, rows) & (k.c_vector > 1)]
+    k = k[(k.m_shuffle * k.n_shuffle <= max_shuffled) & divides(k.c_rows, rows) & (k.c_vector > 1)]
     return k[divides(k.m_shuffle, k.m_repeat) & divides(k.n_shuffle, k.n_repeat)]
 
 
@@ -270,7 +272,7 @@ def tiling(
         registers=used.registers,
         memory_bytes=memory_bytes,
         split_k=k.split_k,
-        traits={
+        features={
             "narrow_loads": np.log2(MAX_VECTOR_BYTES * np.maximum(k.a_k0, k.b_k0) / k_bytes),
             "narrow_stores": np.log2(8 / k.c_vector) + np.log2(16 / k.c_columns) / 4,
             "over_registers": np.maximum(

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from tuner import dtypes
-from tuner.backends.ck import xdl, xdl_traits
+from tuner.backends.ck import xdl
 from tuner.backends.ck.family import CkFamily
-from tuner.backends.ck.gemm_launch import launcher
+from tuner.backends.ck.library import gemm_launcher
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
 from tuner.kernels import cost
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
-from tuner.kernels.grid import Grid, Rule, Rules, ceil_div
+from tuner.kernels.grid import Grid, Rule, Rules, ceil_div, is_power_of_two
 from tuner.ops.gemm import Gemm
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class Epilogue(NamedTuple):
 
 class XdlGemm(CkFamily[Gemm]):
     problem_type = Gemm
-    trait: ClassVar[str]
+    feature: ClassVar[str]
     """Names the family to the cost model."""
     two_buffer_pipelines: ClassVar[tuple[int, ...]] = ()
     """These have a kernel of their own, with two LDS buffers."""
@@ -139,8 +139,8 @@ class XdlGemm(CkFamily[Gemm]):
             memory_bytes=problem.traffic_bytes,
             used=self.usage(k, problem, device),
         )
-        traits = xdl_traits.traits(k, problem, (dtype, length))
-        return replace(tiling, traits={**tiling.traits, **traits, self.trait: 1})
+        own = _kernel_features(k, dtypes.BYTES[dtype]) | _shape_features(k, problem, length)
+        return replace(tiling, features={**tiling.features, **own, self.feature: 1})
 
     def deterministic(self, k: Any, problem: Gemm) -> Any:
         return k.split_k == 1  # splits add atomically
@@ -186,7 +186,7 @@ class XdlGemm(CkFamily[Gemm]):
     def load(
         self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
-        return launcher(problem, gpu, candidate.split_k, builds[0], has_groups=False)
+        return gemm_launcher(problem, gpu, candidate.split_k, builds[0], has_groups=False)
 
 
 def example(dtype: str, **layout: Any) -> Gemm:
@@ -204,3 +204,47 @@ def _epilogue(problem: Gemm, vector: int) -> Epilogue:
     scales = rowwise if problem.scale == "rowwise" else []
     bias = [Operand(BIAS, problem.out_dtype, "Row", vector)] if problem.bias else []
     return Epilogue(scales + bias, len(scales), per_tensor=problem.scale == "tensor")
+
+
+def _kernel_features(k: Grid, element_bytes: float) -> dict[str, Any]:
+    step_bytes, area = k.block_k * element_bytes, k.block_m * k.block_n
+    return {
+        "height": np.log2(k.block_m / 64) / 1.5,
+        "width": np.log2(k.block_n / 128),
+        "step": np.log2(step_bytes / 256),
+        "oblong": np.abs(np.log2(k.block_m / k.block_n)),
+        "lowest": k.block_m == 16,
+        "largest": area >= 192 * 256,
+        "long_step": step_bytes >= 512,
+        "short_step": step_bytes <= 64,
+        "odd_height": ~is_power_of_two(k.block_m),
+        "odd_width": ~is_power_of_two(k.block_n),
+        "sums": np.log2(area / k.threads / 32) / 1.5,
+        "xdl_32": k.xdl == 32,
+        "m_waves": np.log2(xdl.waves(k)[0]),
+        "m_repeat": np.log2(k.m_repeat) - 1,
+        "n_repeat": np.log2(k.n_repeat) - 1,
+        "m_shuffle": np.log2(k.m_shuffle),
+        "n_shuffle": np.log2(k.n_shuffle),
+        "c_columns": np.log2(k.c_columns / 8),
+        "idle_copiers": ~xdl.all_threads_copy(k),
+        "v3": k.pipeline == 3,
+    }
+
+
+def _shape_features(k: Grid, problem: Gemm, length: int) -> dict[str, Any]:
+    """`length` is K, in the elements that `block_k` counts."""
+    M, N = problem.M, problem.N
+    m_tiles = ceil_div(M, k.block_m)
+    return {
+        "rows": np.clip(np.log2(M), 3, 15) / 3 - 3,
+        "few_rows": M <= 16,
+        "fp8": problem.dtype == "fp8",
+        "two_bytes": dtypes.BYTES[problem.dtype] == 2,
+        "m_tiles": np.minimum(np.log2(m_tiles), 4) / 2,
+        "m_padding": np.log2(m_tiles * k.block_m / max(M, 16)),
+        "n_padding": np.log2(ceil_div(N, k.block_n) * k.block_n / N),
+        "ragged_m": M % k.block_m != 0,
+        "ragged_n": N % k.block_n != 0,
+        "ragged_k": length % (k.block_k * k.split_k) != 0,
+    }

@@ -53,12 +53,12 @@ def with_implied_repeats(k: Grid) -> Grid:
 
 
 class PreshuffledGemm(XdlGemm):
-    most_shuffled = 2
+    max_shuffled = 2
     sum_bytes = 4
     """Of a sum on its way out through LDS."""
 
     def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
-        k = xdl.output_tiles({**axes, "xdl": (XDL,)}, self.most_shuffled)
+        k = xdl.output_tiles({**axes, "xdl": (XDL,)}, self.max_shuffled)
         k = k[with_implied_repeats(k).n_repeat == k.n_repeat]
         return xdl.byte_copies(k, axes)
 

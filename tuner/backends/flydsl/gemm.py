@@ -114,7 +114,7 @@ class FlyGemm(GeneratedFamily[Gemm]):
             registers=used,
             memory_bytes=problem.traffic_bytes,
             split_k=k.split_k,
-            traits={"over_registers": np.maximum(0, simd_registers / xdl.MAX_REGISTERS - 1)},
+            features={"over_registers": np.maximum(0, simd_registers / xdl.MAX_REGISTERS - 1)},
         )
 
     def recipes(self, problem: Gemm, device: Device, candidate: Candidate) -> list[Recipe]:

@@ -86,7 +86,7 @@ class TritonAttention(MatrixFamily[Attention]):
             threads=k.warps * device.architecture.wave_size,
             lds_bytes=_lds_bytes(k, problem, device),
             registers=registers,
-            traits={"over_registers": np.maximum(0, registers / _most(k, device) - 1)},
+            features={"over_registers": np.maximum(0, registers / _most(k, device) - 1)},
         )
 
     def recipes(

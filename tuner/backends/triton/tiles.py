@@ -140,7 +140,7 @@ def tiling(
         registers=registers(k, dtype, device),
         memory_bytes=memory_bytes,
         split_k=k.split_k,
-        traits={
+        features={
             "narrow_loads": np.maximum(0, np.log2(256 / k_bytes)),
             "slow_matrix": slow_matrix,
             "warps": np.log2(k.warps / 4),
