@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests import cpu_aiter
-from tests.aiter.support import BF16, ROWWISE, export, exported, run, shell, snapshot, source
+from tests.aiter.support import BF16, MOE, ROWWISE, export, exported, run, shell, snapshot, source
 from tests.tables.samples import (
     SMALL,
     STAGE_1,
@@ -20,6 +20,7 @@ from tests.tables.samples import (
     our_moe,
     ours,
     read,
+    their_moe,
     theirs,
     write,
 )
@@ -33,6 +34,7 @@ from tuner.ops.moe import Moe
 pytestmark = pytest.mark.slow  # needs the release's sources
 APPLY, UNDO = "export/apply.sh", "export/undo.sh"
 VARIABLE = formats.ROWWISE.variable
+LAYER = Moe(tokens=16, model_dim=1024, inter_dim=256, experts=8, topk=2, dtype="fp8")
 IDS = {WIDE: 34, SMALL: 78}
 
 
@@ -192,9 +194,8 @@ def test_aiters_moe_generator_builds_the_stages_that_a_row_names(tune, target):
         gfx=device.gfx, cu_num=device.cu_num, kernelName=f"{first}+{STAGE_2}", aiter_us=60
     )
     assert export(tune, site, row, name="moe.csv") == ["faster"]
-    layer = Moe(tokens=16, model_dim=1024, inter_dim=256, experts=8, topk=2, dtype="fp8")
     with cpu_aiter.server(source(APPLY, shell(site, target))) as call:
-        (names, block_m), module = call("served", layer), call("generated", layer)
+        (names, block_m), module = call("served", LAYER), call("generated", LAYER)
     assert ("256x32x128x128" in names, block_m) == (True, 32)
     assert [f'"{name}"' in module for name in names.split("+")] == [True, True]
 
@@ -247,3 +248,10 @@ def test_any_order_of_export_apply_undo_and_upgrade_leaves_aiter_sound(tune, see
             getattr(server, step)()
         expected = [server.expected.get(n) for n in (512, 1024)]
         assert served(server.environment, int8(16), int8(16, 1024)) == expected, steps
+
+
+def test_aiters_moe_lookup_overlooks_the_activation_where_we_say_that_it_does():
+    gelu = their_moe(act_type="ActivationType.Gelu", kernelName1=STAGE_1.replace("silu", "gelu"))
+    site = cpu_aiter.copy("site", {MOE: [gelu, their_moe()]})
+    (names,) = served(shell(site), LAYER)
+    assert ("_gelu_" in names) == cpu_aiter.install().can.ignores_activation
