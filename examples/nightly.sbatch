@@ -3,9 +3,10 @@
 #SBATCH --nodes=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
-#SBATCH --time=04:10:00
+#SBATCH --time=05:00:00
 #SBATCH --requeue
 
-# The config's budget is under the time limit. A job that is preempted and requeued resumes.
+# The time limit leaves an hour after the config's budget for verifying an export.
+# A job that is preempted and requeued resumes. `tuner` is our `tune`, a name that Ray takes too.
 set -euo pipefail
-srun --ntasks=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" tune nightly nightly.toml --summary nightly.md
+srun --ntasks=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" tuner nightly nightly.toml --summary nightly.md

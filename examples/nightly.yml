@@ -1,5 +1,6 @@
 # Copy to .github/workflows/ of the repository that holds nightly.toml and results/.
-# Each runner has a label such as gpu-mi300x, and `tune` with a ROCm build of torch on its PATH.
+# Each GPU runner has Docker and a label such as gpu-mi300x. The repository variable TUNE_IMAGE names
+# the server's image with tuner installed in it. `tuner` is our `tune`, a name that Ray takes too.
 name: Nightly tuning
 
 on:
@@ -21,7 +22,14 @@ jobs:
           - { sku: mi300x, tables: gfx942_cu304 }
           - { sku: mi355x, tables: gfx950_cu256 }
     runs-on: [self-hosted, "gpu-${{ matrix.sku }}"]
-    timeout-minutes: 300 # above the config's budget
+    container:
+      image: ${{ vars.TUNE_IMAGE }}
+      options: --device /dev/kfd --device /dev/dri --group-add video --ipc host --security-opt seccomp=unconfined
+      volumes:
+        - tune-cache:/cache # compiled kernels and the toolchain outlive the job
+      env:
+        XDG_CACHE_HOME: /cache
+    timeout-minutes: 360 # the config's budget, and time to verify the export
     steps:
       - uses: actions/checkout@v4
         with:
@@ -29,18 +37,30 @@ jobs:
       - name: Tune
         env:
           SKU: ${{ matrix.sku }}
-        run: tune nightly nightly.toml --target "$SKU" --results results --summary "$GITHUB_STEP_SUMMARY"
+        run: >
+          tuner nightly nightly.toml --target "$SKU" --results results --export export
+          --summary "$GITHUB_STEP_SUMMARY"
       - name: Keep this GPU's tables, even after a failure
         if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.tables }}
           path: results/${{ matrix.tables }}
+      - name: Keep the verified export, for the server's image
+        if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: export-${{ matrix.sku }}
+          path: export
 
   propose:
     needs: tune
     if: ${{ !cancelled() }}
     runs-on: self-hosted
+    container: ${{ vars.TUNE_IMAGE }}
+    defaults:
+      run:
+        shell: bash
     permissions:
       contents: write
       pull-requests: write
@@ -48,26 +68,28 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/download-artifact@v4
         with:
-          path: ${{ runner.temp }}/tonight
+          pattern: gfx*
+          path: tonight
       - name: Merge and diff
         id: merge
         run: |
+          git config --global --add safe.directory "$PWD"
           mkdir -p results
           cp -r results "$RUNNER_TEMP/before"
-          tune merge "$RUNNER_TEMP/tonight" -o results --on-conflict newest
+          tuner merge tonight -o results --on-conflict newest
           [ -n "$(git status --porcelain results)" ] || exit 0
           since=()
           if [ -n "$(git ls-files 'results/*.csv')" ]; then
             since=(--since "$RUNNER_TEMP/before")
-            tune diff "$RUNNER_TEMP/before" results
+            tuner diff "$RUNNER_TEMP/before" results
           fi
-          tune report --results results "${since[@]}" -o "$RUNNER_TEMP/report.html" -o "$RUNNER_TEMP/summary.md"
+          tuner report --results results "${since[@]}" -o report.html -o summary.md
           echo changed=true >>"$GITHUB_OUTPUT"
       - if: steps.merge.outputs.changed
         uses: actions/upload-artifact@v4
         with:
           name: report
-          path: ${{ runner.temp }}/report.html
+          path: report.html
           overwrite: true
       - if: steps.merge.outputs.changed
         uses: peter-evans/create-pull-request@v7
@@ -76,4 +98,4 @@ jobs:
           add-paths: results
           commit-message: Update the tuned tables
           title: Update the tuned tables
-          body-path: ${{ runner.temp }}/summary.md
+          body-path: summary.md

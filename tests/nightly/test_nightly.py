@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.stand_in import Script, in_threads, installed
+from tests.tables.samples import contents
 from tuner.devices import CARDS
 from tuner.nightly.config import read_config
 from tuner.search import driver
@@ -110,6 +111,33 @@ def test_a_shape_that_a_gpu_cannot_run_fails_alone_unless_its_targets_exclude_it
     done = night("--json", config=config)
     assert (done.exit_code, summary(done)["added"], summary(done)["failed"]) == (1, 2, 1)
     assert night(config=config + 'targets = "mi355x"').exit_code == 0
+
+
+def test_a_dry_run_lists_the_work_in_order_without_a_gpu_and_changes_nothing(night):
+    night(calls=[(1, 1)])
+    before = contents(Path("team/tables"))
+    done = night("--dry-run", "--json", calls=[(1, 1), (3, 1), (5, 9)], cards=(), log="log")
+    assert (done.exit_code, summary(done)["current"]) == (0, 1)
+    assert [row["shape"].split()[1] for row in summary(done)["rows"]] == ["M=5", "M=3"]
+    assert (Script(log="log").checks(), contents(Path("team/tables"))) == ([], before)
+
+
+def test_a_list_of_tp_plans_the_shapes_of_each(night):
+    def planned(tp):
+        config = f'[[models]]\nname = "llama-8b"\ntokens = 16\ntp = {tp}'
+        return {
+            row["shape"] for row in summary(night("--dry-run", "--json", config=config))["rows"]
+        }
+
+    assert planned([4, 8]) == planned(4) | planned(8) != planned(8)
+
+
+def test_a_night_for_aiter_leaves_out_what_aiter_has_no_table_for(night):
+    Path("team/norm.csv").write_text("op,M,N,dtype\nnorm,1,64,bf16\n")
+    config = 'for = "aiter"\n' + CK_CONFIG + '[[shapes]]\nfile = "norm.csv"\n'
+    done = night("--json", config=config)
+    assert (done.exit_code, summary(done)["added"]) == (0, 2)
+    assert "Left out 1: AITER has no table for this op" in done.stderr
 
 
 def test_the_example_names_all_of_deepseek_v3():

@@ -1,1 +1,1 @@
-"""Unattended tuning from one TOML file: its config, its plan and its summary."""
+"""Unattended tuning from one TOML file: its config, its run and its export."""

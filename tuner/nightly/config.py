@@ -9,6 +9,7 @@ from typing import Any
 import tomli
 
 from tuner import dtypes, paths, values
+from tuner.aiter.install import Install
 from tuner.devices import Device, parse_target
 from tuner.errors import TuneError
 from tuner.files import read_text
@@ -38,6 +39,8 @@ class Source:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """A nightly config's keys."""
+
     sources: tuple[Source, ...]
     results: Path | None = None
     budget: float | None = None
@@ -51,6 +54,20 @@ class Config:
     """The whole search goes to the kernels that AITER can run."""
     slowdown: float = DEFAULT_SLOWDOWN
     """A row that is slower than its recorded time by this share is reported."""
+    aiter: Path | None = None
+    """The AITER to race and export for. None means the installed one."""
+    export: Path | None = None
+    """The folder of the export for AITER that ends the night."""
+    verify: bool = True
+    bf16_only: bool = False
+    """The server asks no quantised layer for an fp16 result, so that more rows can be exported."""
+
+    def aiter_root(self, path: Path) -> Path | None:
+        """Raises `TuneError`, naming the config's `path`, if `aiter` holds no AITER."""
+        try:
+            return Install.at(self.aiter).root if self.aiter else None
+        except TuneError as error:
+            raise TuneError(f"{path}: aiter: {error}") from None
 
 
 def read_config(path: Path) -> Config:
@@ -78,6 +95,8 @@ def _each(parse: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
 
 def _settings(folder: Path) -> Parsers:
     def path(text: str) -> Path:
+        if text in ("", "True", "False"):
+            raise ValueError('give a path in quotes, such as "folder"')
         return folder / paths.expanded(text)
 
     return {
@@ -90,6 +109,10 @@ def _settings(folder: Path) -> Parsers:
         "deterministic": values.boolean,
         "for": lambda text: bool(values.one_of("aiter")(text)),
         "slowdown": values.share,
+        "aiter": path,
+        "export": path,
+        "verify": values.boolean,
+        "bf16_only": values.boolean,
     }
 
 

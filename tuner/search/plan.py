@@ -2,12 +2,15 @@
 
 import contextlib
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tuner import values
-from tuner.aiter.install import installed
+from tuner.aiter.formats import FORMATS
+from tuner.aiter.install import installed, why_not_exportable
+from tuner.build.recipe import content_hash
 from tuner.devices import DEFAULT_TARGET, Device
 from tuner.errors import TuneError
 from tuner.executors import Executor, Link
@@ -98,6 +101,11 @@ def validate(
     titles = ", ".join(dict.fromkeys(family.title for family in families))
     shapes = f"{len(problems)} shape{'s' * (len(problems) != 1)}"
     progress.note(f"{action} {shapes} for {device.card} ({device.folder}): {titles}.")
+    if action is Action.TUNE and request.space.exportable and not installed():
+        progress.note(
+            "AITER is not installed, so neither it nor its own kernels race, and an export will "
+            "need --unraced; name a checkout with --aiter."
+        )
     return list(problems.values())
 
 
@@ -117,7 +125,10 @@ def refusals(
 def families_for(
     action: Action, problem: Problem, device: Device, request: Request
 ) -> list[Family[Any]]:
+    """The families that an action uses for a shape. Raises `TuneError` if it cannot be done."""
     problem.require_fit(device)
+    if cause := why_not_for_aiter(problem, device, request):
+        raise TuneError(f"{problem} cannot be exported: {cause}")
     racing = racing_families(problem, device, request)
     if action in (Action.TUNE, Action.COMPILE):
         return racing
@@ -152,6 +163,28 @@ def racing_families(problem: Problem, device: Device, request: Request) -> list[
         chosen = f" in {','.join(request.backends)}" if request.backends else ""
         raise TuneError(f"no kernel family{chosen} runs {problem} on {device.gfx}; {remedy}")
     return [family for family in allowed if family not in missing]
+
+
+def why_not_for_aiter(problem: Problem, device: Device, request: Request) -> str | None:
+    """Why a request that is only for AITER has no use for the shape, if it has none."""
+    return why_not_exportable(problem, device, installed()) if request.space.exportable else None
+
+
+def races_aiter(problem: Problem, device: Device, request: Request) -> bool:
+    """Whether AITER's own choice for the shape would be timed beside the winner."""
+    return any(
+        family.role is Role.RIVAL and family.backend == "aiter" and not family.why_unavailable()
+        for family in racing_families(problem, device, request)
+    ) and not why_not_exportable(problem, device, installed())
+
+
+def aiter_version() -> str:
+    """The installed AITER's release and a hash of its tables, which decide what it runs."""
+    if not (install := installed()):
+        return ""
+    files = (path for format in FORMATS for path in install.table_files(format))
+    tables = content_hash([zlib.crc32(path.read_bytes()) for path in files])
+    return f"{install.version.removeprefix('a ')} {tables[:8]}"
 
 
 def is_exportable(

@@ -363,6 +363,8 @@ class Race:
             cells["baseline_us"] = f"{times_us[default]:.3f}"
         for rival in filter(samples.__contains__, self._rivals):
             cells[f"{rival.backend}_us"] = f"{times_us[rival]:.3f}"
+        if "aiter_us" in cells:
+            cells["aiter_version"] = self._gpu.aiter_version
         return Row.of(card.device, problem, winner, **cells)
 
     def _fault(self, candidate: Candidate) -> str:

@@ -13,7 +13,7 @@ from tuner.executors.isolated import IsolatedBench
 from tuner.kernels.candidate import Candidate
 from tuner.measure.trial import Status, Trial, Verdict
 from tuner.ops.problem import Problem
-from tuner.search import strategy
+from tuner.search import plan, strategy
 from tuner.search.building import BuildQueue, as_built, order_builds
 from tuner.search.journal import TrialRecord
 from tuner.search.request import Mode, Request
@@ -43,6 +43,7 @@ class GpuContext:
     request: Request
     tell: Callable[[str | Compiling], None]
     """Sends the driver a note for the user, or news."""
+    aiter_version: str = field(default_factory=plan.aiter_version)
     preparing: threading.Lock = field(default_factory=threading.Lock)
     """Held while a library builds its modules."""
     failed_builds: dict[object, str] = field(default_factory=dict)

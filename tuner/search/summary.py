@@ -25,7 +25,7 @@ class Summary:
     slowdown: float = DEFAULT_SLOWDOWN
     current: int = 0
     """Rows that were left alone."""
-    needs: Mapping[Problem, Need | None] = field(default_factory=dict)
+    needs: Mapping[Problem, Need] = field(default_factory=dict)
 
     @functools.cached_property
     def slower(self) -> list[Outcome]:

@@ -317,6 +317,8 @@ def is_stale(previous: Row, row: Row) -> bool:
         return True
     if any(previous[name] != row[name] for name in ("build", "driver", "card", "libraries")):
         return True
+    if row["aiter_version"] not in ("", previous["aiter_version"]):
+        return True
     if row["baseline_us"] and not _gain(previous, "baseline_us"):
         return True
     if not math.isclose(previous.time_us or 0, row.time_us or 0, rel_tol=TIME_DRIFT):
@@ -337,22 +339,36 @@ class Need(StrEnum):
     TOOLCHAIN = "the compiler or CK changed"
     SOURCE = "the kernel's source changed"
     RIVAL = "not raced against AITER"
+    RIVAL_CHANGED = "AITER changed"
+    ASKED = "asked for"
 
 
 def need_of(row: Row | None, card: Card) -> Need | None:
-    """Why the row's time may not describe what would run on the card. None if it is current."""
+    """Why the row's time may not describe what would run on the card. None if it is current.
+
+    A card without a driver stands for one that is not at hand, and any driver will do.
+    """
     device = card.device
     if row is None or flaw(row) or registry.objection(row.problem, device, row.candidate):
         return Need.MISSING
     if row.is_imported:
         return Need.IMPORTED
-    if row["driver"] != card.driver:
+    if card.driver and (
+        row["driver"] != card.driver or row["libraries"] not in ("", card.libraries)
+    ):
         return Need.DRIVER
     family = registry.family_of(row.problem, device, row.candidate)
     recipes = family.recipes(row.problem, device, row.candidate)
     if recipes and row["toolchain"] != recipes[0].toolchain():
         return Need.TOOLCHAIN
     return Need.SOURCE if recipes and row["build"] != recipes_id(recipes) else None
+
+
+def need_of_rival(row: Row, aiter_version: str) -> Need | None:
+    """Why the row does not say how it compares with this AITER, if it does not."""
+    if not row["aiter_us"]:
+        return Need.RIVAL
+    return Need.RIVAL_CHANGED if row["aiter_version"] != aiter_version else None
 
 
 def _standing(row: Row) -> tuple[bool, bool, bool]:

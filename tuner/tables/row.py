@@ -35,7 +35,7 @@ REPLACES = "_replaces"
 RIVAL_COLUMNS = ("aiter_us", "vendor_us")
 OPTIONAL_COLUMNS = (
     *(*IMPORTED_COLUMNS, *RESOURCE_COLUMNS, *RIVAL_COLUMNS),
-    *(TAG, ORIGIN, REPLACES, "libraries", "predicted_us"),
+    *(TAG, ORIGIN, REPLACES, "libraries", "aiter_version", "predicted_us"),
 )
 """A table has each of these only if one of its rows does."""
 _FRACTIONS = {"tflops", "bw", "error", "noise", "errRatio", "err_ratio", "err1", "err2"}

@@ -17,7 +17,12 @@ SHOWN_OF_A_KIND = 20
 def command(
     inputs: tuple[Path, ...], aiter: Path | None, strict: bool, show_all: bool, as_json: bool
 ) -> None:
-    """Find faults in tables, ours or AITER's, without a GPU."""
+    """Find faults in tables, ours or AITER's, without a GPU.
+
+    \b
+    Example:
+      tune check results
+    """
     from tuner.aiter.install import Install
     from tuner.tabletools.check import check
 

@@ -4,7 +4,9 @@ from typing import Any
 
 import click
 
+from tuner import paths, settings
 from tuner.cli import options, tuning
+from tuner.cli.sources import note
 from tuner.cli.terminal import print_section
 from tuner.devices import Device
 
@@ -14,8 +16,10 @@ SUMMARY_ROWS = 40
 
 @click.command("nightly")
 @click.argument("config_file", metavar="CONFIG.toml", type=options.PATH)
+@click.option("--dry-run", is_flag=True, help="Print the plan and change nothing. Needs no GPU.")
 @click.option("--all", "retime_all", is_flag=True, help="Then time the current rows again too.")
 @click.option("--summary", type=options.PATH, metavar="FILE", help="Also write it as Markdown.")
+@click.option("--export", type=options.PATH, metavar="DIR", help="End with an export for AITER.")
 @options.target
 @tuning.for_aiter
 @tuning.aiter
@@ -25,8 +29,12 @@ SUMMARY_ROWS = 40
 @tuning.ray
 @options.offline
 @options.as_json
+@click.pass_context
 def command(
+    context: click.Context,
+    /,
     config_file: Path,
+    dry_run: bool,
     retime_all: bool,
     summary: Path | None,
     target: Device | None,
@@ -35,29 +43,49 @@ def command(
     as_json: bool,
     **overrides: Any,
 ) -> None:
-    """Tune what a config's models lack, then re-time rows that are out of date.
+    """Tune what a config's models lack, re-time rows that are out of date, and export them.
 
-    Flags override the config. Exits 1 if a shape failed or a row got slower.
+    Flags override the config. Exits 1 if a shape failed, a row got slower, or the export did not
+    pass verification.
+
+    \b
+    Example:
+      tune nightly examples/nightly.toml --dry-run
     """
     from tuner.files import require_writable, write_atomically
+    from tuner.nightly import export, run
     from tuner.nightly.config import read_config
-    from tuner.nightly.run import run_night
     from tuner.report import savings
+    from tuner.search.summary import Summary
     from tuner.tabletools import sections
 
     overrides["targets"] = (target,) if target else None
     overrides["for_aiter"] = bool(overrides["for_aiter"])
-    config = replace(read_config(config_file), **{k: v for k, v in overrides.items() if v})
+    overrides["aiter"] = settings.current().aiter
+    config = read_config(config_file)
+    config = replace(config, **{name: value for name, value in overrides.items() if value})
+    context.with_resource(settings.changed(aiter=config.aiter_root(config_file)))
     if summary:
         require_writable(summary.parent)
-    with tuning.working(jobs, ray) as (executor, progress):
-        summaries = run_night(config, executor, progress, retime_all=retime_all)
-    night = [s.section() for s in summaries]
+    if config.export and dry_run and not paths.aiter_root():
+        note("AITER is not installed here, so this plan leaves out what depends on it.")
+    elif config.export:
+        export.require_exportable(config, on_cluster=ray is not None and not dry_run)
+    parts: list[run.Plan | Summary | export.Delivery] = []
+    if dry_run:
+        parts += run.dry_run(config, note, retime_all=retime_all)
+    else:
+        with tuning.working(jobs, ray) as (executor, progress):
+            parts += run.run_night(config, executor, progress, retime_all=retime_all)
+        if config.export:
+            parts.append(export.deliver(config, note, verifies_unchanged=retime_all))
+    night = [part.section() for part in parts]
     if as_json:
         options.print_json([section.document() for section in night])
     for section in () if as_json else night:
         print_section(section)
     if summary:
-        opening = savings.opening(config.results, [s.device for s in summaries])
+        devices = [part.device for part in parts if isinstance(part, Summary)]
+        opening = savings.opening(config.results, devices)
         write_atomically(summary, sections.markdown([*opening, *night], SUMMARY_ROWS))
-    raise SystemExit(int(any(s.needs_attention for s in summaries)))
+    raise SystemExit(int(any(part.needs_attention for part in parts)))

@@ -1,0 +1,141 @@
+"""The end of a night: an export for AITER, verified before a server can see it."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tuner import paths
+from tuner.aiter.export import folder
+from tuner.aiter.export.folder import Export
+from tuner.aiter.export.plan import Decision, Outcome, Permissions
+from tuner.aiter.export.verify import Status, Verified, verify
+from tuner.aiter.install import installed
+from tuner.errors import TuneError
+from tuner.executors.local import has_gpu
+from tuner.files import read_text, require_writable
+from tuner.nightly.config import Config
+from tuner.search.plan import aiter_version
+from tuner.shapes.shape import Note
+from tuner.tables.row import Identity, Row
+from tuner.tables.store import state_dir
+from tuner.tabletools.offers import read_offers
+from tuner.tabletools.sections import Record, Section
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What a night did about its export."""
+
+    folder: Path
+    decisions: Sequence[Decision] = ()
+    verified: Sequence[Verified] = ()
+    is_changed: bool = False
+    fault: str = ""
+    """Why the folder was left as it was."""
+    refuted: Mapping[Identity, Verified] = field(default_factory=dict)
+    """The rows that were wrong or slower through AITER, and are held back."""
+
+    @property
+    def needs_attention(self) -> bool:
+        return bool(self.fault or self.refuted)
+
+    def section(self) -> Section:
+        """Lists the rows that did not pass verification, and then those that are held back."""
+        held = [d for d in self.decisions if d.outcome is Outcome.HELD]
+        counts = Counter(
+            exported=sum(decision.is_exported for decision in self.decisions),
+            verified=sum(each.passed for each in self.verified),
+            held_back=len(held),
+        )
+        doubts = (each for each in self.verified if not each.passed)
+        records = [
+            *(_record(v.row, v.status.value, v.detail, v.time_us) for v in doubts),
+            *(_record(d.row, d.summary) for d in held if d.row.identity not in self.refuted),
+        ]
+        listed = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())
+        if self.fault:
+            sentence = f"not updated: {self.fault}"
+        elif self.is_changed:
+            sentence = f"{listed}. Restart the server after `source {self.folder / folder.APPLY}`."
+        else:
+            sentence = f"unchanged; {listed}."
+        summary: Record = {**counts, "changed": self.is_changed, "fault": self.fault}
+        return Section(f"Export to {self.folder}", summary, sentence, records)
+
+
+def require_exportable(config: Config, *, on_cluster: bool) -> None:
+    """Raises `TuneError` for what would otherwise fail only at the end of the night."""
+    assert config.export
+    if not installed():
+        raise TuneError('export needs AITER; install it, or add aiter = "DIR" to the config')
+    if "aiter" not in (config.backends or ["aiter"]):
+        raise TuneError('only rows that beat AITER are exported; add "aiter" to backends')
+    if config.verify and on_cluster and not has_gpu():
+        raise TuneError(
+            "verifying the export needs a GPU in this machine; run the night on a node that has "
+            "one, or add verify = false to the config"
+        )
+    require_writable(config.export)
+    _prepare(config, [])
+
+
+def deliver(config: Config, note: Note, *, verifies_unchanged: bool = False) -> Delivery:
+    """Exports the tables. A fault is part of the result, since the night's other work stands."""
+    assert config.export
+    try:
+        results, version = paths.results_dir(config.results), aiter_version()
+        offers = [
+            [_without_outdated_race(row, version) for row in rows]
+            for rows in read_offers(results, None, predicted=False).by_shape()
+        ]
+        export, verified = _prepare(config, offers), []
+        has_rows = any(decision.is_exported for decision in export.decisions)
+        if config.verify and has_rows and (verifies_unchanged or not _is_written(export)):
+            note("Verifying the export through AITER, which first compiles what it changes.")
+            with tempfile.TemporaryDirectory(prefix="export-", dir=state_dir(results)) as staging:
+                staged = replace(export, folder=Path(staging).resolve())
+                folder.write(staged)
+                verified = verify(staged)
+        bad = (each for each in verified if each.status in (Status.FAILED, Status.SLOWER))
+        if refuted := {each.row.identity: each for each in bad}:
+            export = _prepare(
+                config,
+                [[_lost(r) if r.identity in refuted else r for r in rows] for rows in offers],
+            )
+        is_changed = not _is_written(export) and bool(folder.write(export))
+    except TuneError as error:
+        return Delivery(config.export, fault=str(error))
+    return Delivery(config.export, export.decisions, verified, is_changed, refuted=refuted)
+
+
+def _prepare(config: Config, offers: Sequence[Sequence[Row]]) -> Export:
+    install = installed()
+    assert install and config.export
+    return folder.prepare(offers, install, config.export, Permissions(bf16_only=config.bf16_only))
+
+
+def _is_written(export: Export) -> bool:
+    return all(path.is_file() and read_text(path) == text for path, text in export.texts().items())
+
+
+def _without_outdated_race(row: Row, version: str) -> Row:
+    """Having beaten another AITER is no reason to override this one."""
+    return row if row["aiter_version"] in ("", version) else row.with_cells({"aiter_us": ""})
+
+
+def _lost(row: Row) -> Row:
+    """As a row that lost to AITER, it also keeps its neighbours' rows from serving its shape."""
+    return row.with_cells({"aiter_us": str((row.time_us or 0) / 2)})
+
+
+def _record(row: Row, verdict: str, detail: str = "", verified_us: float | None = None) -> Record:
+    return {
+        "verdict": verdict,
+        "shape": str(row.problem),
+        "tuned_us": row.time_us,
+        "aiter_us": row.number("aiter_us"),
+        "verified_us": verified_us,
+        "why": detail,
+    }
