@@ -15,6 +15,7 @@ from tuner.aiter.install import installed
 from tuner.errors import TuneError
 from tuner.executors.local import has_gpu
 from tuner.files import read_text, require_writable
+from tuner.grouping import grouped
 from tuner.nightly.config import Config
 from tuner.search.plan import aiter_version
 from tuner.shapes.shape import Note
@@ -42,17 +43,23 @@ class Delivery:
         return bool(self.fault or self.refuted)
 
     def section(self) -> Section:
-        """Lists the rows that did not pass verification, and then those that are held back."""
+        """Lists the rows that did not pass verification, and one for each cause of holding back."""
         held = [d for d in self.decisions if d.outcome is Outcome.HELD]
         counts = Counter(
             exported=sum(decision.is_exported for decision in self.decisions),
             verified=sum(each.passed for each in self.verified),
             held_back=len(held),
         )
+        causes = grouped(
+            (d for d in held if d.row.identity not in self.refuted), lambda d: d.summary
+        )
         doubts = (each for each in self.verified if not each.passed)
         records = [
             *(_record(v.row, v.status.value, v.detail, v.time_us) for v in doubts),
-            *(_record(d.row, d.summary) for d in held if d.row.identity not in self.refuted),
+            *(
+                _record(first.row, why, _how_many(others))
+                for why, (first, *others) in causes.items()
+            ),
         ]
         listed = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())
         if self.fault:
@@ -130,6 +137,10 @@ def _lost(row: Row) -> Row:
     return row.with_cells({"aiter_us": str((row.time_us or 0) / 2)})
 
 
+def _how_many(others: Sequence[Decision]) -> str:
+    return f"and {len(others):,} more; `tune export --json` lists them" if others else ""
+
+
 def _record(row: Row, verdict: str, detail: str = "", verified_us: float | None = None) -> Record:
     return {
         "verdict": verdict,
@@ -137,5 +148,5 @@ def _record(row: Row, verdict: str, detail: str = "", verified_us: float | None 
         "tuned_us": row.time_us,
         "aiter_us": row.number("aiter_us"),
         "verified_us": verified_us,
-        "why": detail,
+        "detail": detail,
     }

@@ -25,7 +25,7 @@ from tuner.ops.log_lines import miss_line
 from tuner.ops.problem import Problem
 from tuner.ops.workload import Random
 from tuner.tables.lookup import Choice, Tables, Tier
-from tuner.tables.policy import flaw
+from tuner.tables.policy import row_error
 from tuner.tables.row import Row
 from tuner.values import next_power_of_two
 
@@ -177,7 +177,7 @@ class Dispatcher:
 
     def _is_damaged(self, row: Row, choice: Choice) -> bool:
         """As opposed to a sound row that does not suit the call, or one that is AITER's own."""
-        if choice.tier is not Tier.PREDICTED and flaw(row):
+        if choice.tier is not Tier.PREDICTED and row_error(row):
             return True
         device = self.gpu.device
         return not (row.is_imported or registry.find_family(row.problem, device, row.candidate))

@@ -98,13 +98,14 @@ def validate(
     axes = sorted({name for family in families for name in family.axis_names()})
     if unknown := [name for name in request.space.axes if name not in axes]:
         raise TuneError(f"--space: no family has the axis '{unknown[0]}'; use {', '.join(axes)}")
-    titles = ", ".join(dict.fromkeys(family.title for family in families))
+    absent = [f for f in families if f.role is Role.RIVAL and f.why_unavailable()]
+    titles = ", ".join(dict.fromkeys(family.title for family in families if family not in absent))
     shapes = f"{len(problems)} shape{'s' * (len(problems) != 1)}"
     progress.note(f"{action} {shapes} for {device.card} ({device.folder}): {titles}.")
-    if action is Action.TUNE and request.space.exportable and not installed():
+    if action is Action.TUNE and any(family.backend == "aiter" for family in absent):
         progress.note(
-            "AITER is not installed, so neither it nor its own kernels race, and an export will "
-            "need --unraced; name a checkout with --aiter."
+            "AITER is not installed, so no row can show that it beats AITER, which an export asks "
+            "for; name a checkout with --aiter."
         )
     return list(problems.values())
 
@@ -221,6 +222,11 @@ def why_no_kernel(
                 other = ", or use --ep" if name == "inter_dim" else ""
                 remedy = f"pad it to {change[name]}{other}"
                 return f"no kernel takes {name}={size} ({next(reversed(rejected))}); {remedy}"
+    if space.exportable and not any(family.role is Role.EXPORT_ONLY for family in families):
+        return (
+            "no kernel of ours can be exported for it; AITER's own race on the GPU, where AITER is "
+            "installed or named with --aiter"
+        )
     if space.exportable:
         return "none of its kernels can be exported; tune it without --for"
     return explain_rejections(rejected)

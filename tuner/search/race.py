@@ -413,7 +413,8 @@ class FamilySelection:
         """Why a family does not run."""
         self.families = [family for family in racing if family not in self.faults]
         for family, fault in self.faults.items():
-            gpu.tell(f"{family.title} did not run: {fault}")
+            if not family.why_unavailable():  # the plan has said that
+                gpu.tell(f"{family.title} did not run: {fault}")
 
     def with_role(self, *roles: Role) -> list[Family[Any]]:
         return [family for family in self.families if family.role in roles]

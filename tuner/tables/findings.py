@@ -6,6 +6,8 @@ from tuner.values import StrEnum
 
 
 class Fault(StrEnum):
+    """The kinds of finding: errors first, then warnings."""
+
     UNREADABLE = "unreadable"
     DUPLICATE = "duplicate"
     BAD_TIME = "bad time"
@@ -35,6 +37,8 @@ _ERRORS = frozenset(list(Fault)[: list(Fault).index(Fault.SLOW)])
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """One fault, at a file and line."""
+
     place: str
     fault: Fault
     message: str

@@ -20,7 +20,7 @@ from tuner.kernels.family import Role
 from tuner.kernels.library import ROOFLINE_SHARE, library_estimate_us
 from tuner.kernels.space import Space
 from tuner.ops.problem import Problem
-from tuner.tables.policy import DISPATCHED, best_rows, flaw
+from tuner.tables.policy import DISPATCHED, best_rows, row_error
 from tuner.tables.row import SPARE, TAG, Row
 from tuner.tables.store import DeviceKey, Kind, TableFile, devices_in, table_path
 from tuner.values import StrEnum, next_power_of_two
@@ -114,7 +114,7 @@ class Tables:
             objection = self._objection(problem, row, deterministic)
             if kind is Kind.PREDICTED:
                 return Choice(Tier.PREDICTED, row.candidate, row, objection)
-            found = flaw(row)
+            found = row_error(row)
             return Choice(tier, row.candidate, row, objection or (found.message if found else None))
 
         around = {}
@@ -129,7 +129,7 @@ class Tables:
             )
             if neighbours := _firsts(usable):
                 believed = (
-                    (row for row in side if kind is Kind.PREDICTED or not flaw(row))
+                    (row for row in side if kind is Kind.PREDICTED or not row_error(row))
                     for side in (below, bucket + above)
                 )
                 tier = Tier.BORROWED if kind is Kind.MEASURED else Tier.PREDICTED

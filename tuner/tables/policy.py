@@ -23,6 +23,7 @@ from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Role
 from tuner.ops.moe import Moe
+from tuner.tables.findings import Fault
 from tuner.tables.row import ORIGIN, REPLACES, RIVAL_COLUMNS, SPARE, TAG, Identity, Row, is_note
 from tuner.values import StrEnum
 
@@ -43,43 +44,39 @@ DISPATCHED = (Role.TUNED, Role.DEFAULT)
 """The roles of the families that dispatch runs."""
 
 
-class FlawKind(StrEnum):
-    BAD_TIME = "bad time"
-    IMPOSSIBLE_TIME = "impossible time"
-    LARGE_ERROR = "large error"
+class RowError(NamedTuple):
+    """Why a row cannot be believed."""
 
-
-class Flaw(NamedTuple):
-    kind: FlawKind
+    kind: Fault
     message: str
 
 
-def flaw(row: Row) -> Flaw | None:
+def row_error(row: Row) -> RowError | None:
     """Why a measured row cannot be believed, if it cannot."""
-    return time_flaw(row) or error_flaw(row)
+    return time_error(row) or accuracy_error(row)
 
 
-def time_flaw(row: Row) -> Flaw | None:
+def time_error(row: Row) -> RowError | None:
     time_us = row.time_us
     if time_us is None:
-        return Flaw(FlawKind.BAD_TIME, f"us is '{row['us'][:80]}', which is no measurement")
+        return RowError(Fault.BAD_TIME, f"us is '{row['us'][:80]}', which is no measurement")
     if time_us < ROOFLINE_MARGIN * (min_us := min_time_us(row)):
         message = f"{time_us:g} us is under the {min_us:.1f} us that the roofline allows"
-        return Flaw(FlawKind.IMPOSSIBLE_TIME, message)
+        return RowError(Fault.IMPOSSIBLE_TIME, message)
     return None
 
 
-def error_flaw(row: Row, limits: dict[str, float] = ERROR_LIMITS) -> Flaw | None:
+def accuracy_error(row: Row, limits: dict[str, float] = ERROR_LIMITS) -> RowError | None:
     cells = row.cells
     for column, limit in limits.items():
         if column in cells and not _share(cells[column]) <= limit:  # NaN fails too
             message = f"{column} is {cells[column][:80]}, over the limit of {limit:.0%}"
-            return Flaw(FlawKind.LARGE_ERROR, message)
+            return RowError(Fault.LARGE_ERROR, message)
     return None
 
 
 def trusted_us(row: Row) -> float | None:
-    return None if flaw(row) else row.time_us
+    return None if row_error(row) else row.time_us
 
 
 def min_time_us(row: Row) -> float:
@@ -108,7 +105,7 @@ def card_name(text: str) -> str:
 def card_of(row: Row) -> str:
     """The model that a believable row was timed on. Empty if the row names none that we know."""
     name = card_name(row["card"])
-    return name if name.lower() in CARDS and not flaw(row) else ""
+    return name if name.lower() in CARDS and not row_error(row) else ""
 
 
 def is_other_card(row: Row, device: Device) -> bool:
@@ -267,6 +264,8 @@ class Challenge:
 
 @dataclass(frozen=True)
 class Decision:
+    """The rows that a race removes from a table and adds to it."""
+
     change: Change
     row: Row | None = None
     """The row that stands, with the race's figures even where the table keeps its own."""
@@ -285,7 +284,7 @@ def decide(rows: Sequence[Row], challenge: Challenge) -> Decision:
     replaceable = {winner.candidate, *challenge.displaced}
 
     def gives_way(row: Row | None) -> bool:
-        return not row or bool(flaw(row)) or row.candidate in replaceable
+        return not row or bool(row_error(row)) or row.candidate in replaceable
 
     previous, tags = main, [""]
     if main and not gives_way(main):
@@ -313,7 +312,7 @@ def decide(rows: Sequence[Row], challenge: Challenge) -> Decision:
 
 def is_stale(previous: Row, row: Row) -> bool:
     """Whether a new timing of the same kernel says something that the old row does not."""
-    if previous.problem != row.problem or flaw(previous):
+    if previous.problem != row.problem or row_error(previous):
         return True
     if any(previous[name] != row[name] for name in ("build", "driver", "card", "libraries")):
         return True
@@ -349,7 +348,7 @@ def need_of(row: Row | None, card: Card) -> Need | None:
     A card without a driver stands for one that is not at hand, and any driver will do.
     """
     device = card.device
-    if row is None or flaw(row) or registry.objection(row.problem, device, row.candidate):
+    if row is None or row_error(row) or registry.objection(row.problem, device, row.candidate):
         return Need.MISSING
     if row.is_imported:
         return Need.IMPORTED
@@ -372,7 +371,7 @@ def need_of_rival(row: Row, aiter_version: str) -> Need | None:
 
 
 def _standing(row: Row) -> tuple[bool, bool, bool]:
-    return bool(error_flaw(row)), bool(time_flaw(row)), not _seconds(row)
+    return bool(accuracy_error(row)), bool(time_error(row)), not _seconds(row)
 
 
 def _gain(row: Row, column: str) -> float:

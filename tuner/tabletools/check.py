@@ -43,6 +43,8 @@ Pending = dict[Candidate, list[Row]]
 
 @dataclass(frozen=True)
 class Check:
+    """What a check read and found."""
+
     sources: Sources
     findings: list[Finding]
     """By file and line."""
@@ -226,17 +228,17 @@ def _unreachable(series: Sequence[Row]) -> Iterator[Finding]:
 
 def _errors(series: Sequence[Row]) -> Iterator[Finding]:
     for row in series:
-        if found := policy.error_flaw(row):
+        if found := policy.accuracy_error(row):
             yield Finding(row.place, Fault.LARGE_ERROR, found.message)
-        elif "err1" in row.cells and (found := policy.error_flaw(row, DOUBTFUL_ERRORS)):
+        elif "err1" in row.cells and (found := policy.accuracy_error(row, DOUBTFUL_ERRORS)):
             yield Finding(row.place, Fault.DOUBTFUL_ERROR, found.message)
 
 
 def _times(series: Sequence[Row]) -> Iterator[Finding]:
     best, best_us = series[-1], math.inf
     for row in reversed(series):
-        if found := policy.time_flaw(row):
-            yield Finding(row.place, Fault(found.kind), found.message)
+        if found := policy.time_error(row):
+            yield Finding(row.place, found.kind, found.message)
             continue
         time_us = row.time_us or 0
         if time_us > best_us * (1 + SLOW_MARGIN) and best.problem.size > row.problem.size:

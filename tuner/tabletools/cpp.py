@@ -102,7 +102,7 @@ class _OfferedTables(Tables):
             return RowOutcome(row, objection=str(super()._size_objection(row.problem, row)))
         if objection := self._objection(row.problem.resized(sizes.start), row, False):
             return RowOutcome(row, objection=objection)
-        if kind is Kind.MEASURED and (found := policy.flaw(row)):
+        if kind is Kind.MEASURED and (found := policy.row_error(row)):
             return RowOutcome(row, objection=found.kind)
         return RowOutcome(row, self._kernel(row).recipes)
 

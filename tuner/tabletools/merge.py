@@ -13,7 +13,7 @@ from tuner.errors import TuneError
 from tuner.files import require_writable
 from tuner.grouping import grouped
 from tuner.tables import policy, store
-from tuner.tables.policy import best_of, card_name, flaw, is_same
+from tuner.tables.policy import best_of, card_name, is_same, row_error
 from tuner.tables.reading import bulk
 from tuner.tables.row import SPARE, TAG, Identity, Row, is_note
 from tuner.tables.store import DeviceKey, Kind, TableFile
@@ -105,7 +105,7 @@ def merge(
                 merged = merger.merge(rows, measured if kind is Kind.PREDICTED else {})
                 if kind is Kind.MEASURED:
                     measured = merged
-                    result.flawed += filter(flaw, merged.values())
+                    result.flawed += filter(row_error, merged.values())
                 if merged or present:
                     result.tables[file.path] = len(merged)
                 removed, added = (
@@ -135,7 +135,7 @@ class _Merger:
             self._spare_our_rows(identity, shapes)
         merged = {}
         for identity, rows in shapes.items():
-            if identity in measured and not flaw(measured[identity]):
+            if identity in measured and not row_error(measured[identity]):
                 self._count(Action.SUPERSEDED, rows)
                 self._log.overlaps += [Overlap(measured[identity], r, "measured") for r in rows]
             elif len(rows) == 1:
@@ -156,7 +156,7 @@ class _Merger:
         is_raced = any(
             row.candidate == theirs.candidate or policy.has_displaced(row, theirs) for row in ours
         )
-        if is_raced or flaw(theirs) or policy.is_dispatchable(theirs):
+        if is_raced or row_error(theirs) or policy.is_dispatchable(theirs):
             return
         shapes[identity] = imported
         for row in ours:
@@ -216,7 +216,7 @@ def _without_notes(row: Row) -> Row:
 
 def _reason(kept: Row, dropped: Row) -> str:
     """Why the kept row is the better one."""
-    if (found := flaw(dropped)) and not flaw(kept):
+    if (found := row_error(dropped)) and not row_error(kept):
         return f"in the other, {found.message}"
     if "" not in (cards := {policy.card_of(kept), policy.card_of(dropped)}) and len(cards) > 1:
         return f"from {kept['card']}, not {dropped['card']}"

@@ -10,7 +10,7 @@ from tuner.devices import Device
 from tuner.files import require_own, require_writable, write_atomically
 from tuner.kernels import registry
 from tuner.ops.gemm import Gemm
-from tuner.tables.policy import flaw
+from tuner.tables.policy import row_error
 from tuner.tables.row import Row
 from tuner.tabletools.offers import Offers
 
@@ -101,7 +101,7 @@ def _why_held_back(row: Row, device: Device) -> str | None:
         return "torch cannot run the winner; tune with --backend vendor, into another --results"
     if cause := registry.objection(problem, device, row.candidate):
         return cause
-    if found := flaw(row):
+    if found := row_error(row):
         return f"{found.kind}; tune it again"
     if not solutions.validators(row["libraries"]):
         return "the row does not say which versions of torch and ROCm it holds for; tune it again"

@@ -254,7 +254,7 @@ class Plan:
             return
         if row[TAG]:
             offer.hold(f"it has the {TAG} of a row that only stands in for another")
-        elif policy.error_flaw(row):
+        elif policy.accuracy_error(row):
             offer.hold("its error is over the limit")
         elif offer.size not in tried:
             offer.hold(f"this AITER never asks for this {self.format.axis}")
@@ -266,7 +266,7 @@ class Plan:
                 offer.hold(
                     "it was not raced against AITER; tune it beside AITER, or pass --unraced"
                 )
-        elif policy.time_flaw(row):
+        elif policy.time_error(row):
             offer.hold("its time cannot be believed")
         elif offer.gain <= margin(row) and not self._ties_with_itself(offer):
             other = self._own_type(offer, present)
