@@ -14,6 +14,7 @@ from pathlib import Path
 from tests.stand_in import Script
 from tuner import csvfile
 from tuner.aiter import formats
+from tuner.backends.ck import pinned
 from tuner.devices import CARDS
 from tuner.kernels import registry
 from tuner.kernels.space import Space
@@ -63,7 +64,7 @@ def write_one_table(path: Path, rows: int) -> None:
     """One of ours, with full rows for one device. It has no origin, so a save must add a column."""
     shape, device = Gemm(M=16, N=512, K=1024, dtype="int8"), CARDS["mi300x"]
     (family, *_) = registry.families_for(shape, device, ["ck"])
-    (leader,) = family.rank(shape, device, Space(), 1).entries
+    (leader,) = family.rank(shape, device, Space(exportable=True), 1).entries
     cells = {"us": "9000.000", "tflops": "100.00", "bw": "1000.00", "error": "0.002"}
     cells |= {"card": "AMD Instinct MI300X", "date": "2026-08-22T14:30:00Z", "noise": "0.0020"}
     cells |= {
@@ -71,6 +72,7 @@ def write_one_table(path: Path, rows: int) -> None:
         "toolchain": "clang-22.1.0 ck-0123abcd",
     }
     cells |= {"baseline": "vendor torch", "baseline_us": "9900.000", "build": "0123456789ab"}
+    cells["aiter_us"] = "9900.000"
     cells |= {"registers": "128", "spills": "0", "lds_bytes": "32768", "occupancy": "2"}
     series = ((128 * (n % 101 + 4), 512 * (n // 101 + 2)) for n in itertools.count())
     shapes = (replace(shape, M=M, N=N, K=K) for N, K in series for M in SIZES)
@@ -78,7 +80,8 @@ def write_one_table(path: Path, rows: int) -> None:
     path.parent.mkdir(parents=True)
     path.write_text(
         csvfile.render(
-            [*table_columns("gemm"), *sorted(RESOURCE_COLUMNS)], itertools.islice(records, rows)
+            [*table_columns("gemm"), "aiter_us", *sorted(RESOURCE_COLUMNS)],
+            itertools.islice(records, rows),
         )
     )
 
@@ -115,7 +118,9 @@ def report_one_shape(results: Path, rows: int) -> None:
     lookup = [sys.executable, "-c", FIRST_LOOKUP, str(results)]
     print(f"One shape beside {rows:,} rows, with Python's start")
     print(f"  tune         {measure_command(tuning)}")
-    print(f"  first lookup {measure_command(lookup)}", flush=True)
+    print(f"  first lookup {measure_command(lookup)}")
+    export = ["export", "--to", "aiter", "--results", results, "-o", results.with_name("export")]
+    print(f"  export all   {measure(*export, '--aiter', pinned.aiter_release())}", flush=True)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -132,6 +132,7 @@ def folder_names(keys: Iterable[tuple[str, int]]) -> list[str]:
     return [folder_name(*key) for key in sorted(set(keys))]
 
 
+@functools.lru_cache(maxsize=256)
 def describe(gfx: str, cu_num: int, card: str = "") -> Device:
     """The nearest known card; a partition of one gets its share of the bandwidth."""
     relatives = [device for device in CARDS.values() if device.gfx == gfx]
