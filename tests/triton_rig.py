@@ -37,6 +37,7 @@ class Interpreter:
         TritonRecipe.bind = _bind
         _round_like_hardware()
         _allow_loop_bounds()
+        _allow_what_the_compiler_allows()
         self._gpu = rig.CpuGpu(0, DEVICE.folder, with_hip=False)
         self._gpu.activate()
 
@@ -68,6 +69,20 @@ def _allow_loop_bounds():
 
     if triton.__version__.startswith("3.6."):
         interpreter._patch_lang_tensor = patch_index_too
+
+
+def _allow_what_the_compiler_allows():
+    """Triton 3.9's interpreter refuses a constant plus a tensor, and a broadcast scalar mask."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    add, load = tl.constexpr.__add__, InterpreterBuilder.create_masked_load
+
+    def masked_load(self, pointers, mask, *rest):
+        return load(self, pointers, TensorHandle(mask.data.astype(bool), mask.dtype), *rest)
+
+    tl.constexpr.__add__ = lambda a, b: b + a.value if isinstance(b, tl.tensor) else add(a, b)
+    InterpreterBuilder.create_masked_load = masked_load
 
 
 def _round_like_hardware():

@@ -147,8 +147,11 @@ class TritonRecipe(Recipe):
     def _compiled(self) -> Any:
         import triton
 
-        with tempfile.TemporaryDirectory(prefix="tune-") as folder, triton.knobs.cache.scope():
-            triton.knobs.cache.dir = folder
+        cache, amd = triton.knobs.cache, triton.knobs.amd
+        with tempfile.TemporaryDirectory(prefix="tune-") as folder, cache.scope(), amd.scope():
+            cache.dir = folder
+            if ("loads", "buffer") in self.amd_options:
+                amd.use_buffer_ops = True  # off by default in Triton 3.5.0
             return triton.compile(self._source(), self._target(), self._options())
 
     def _source(self) -> Any:
@@ -176,7 +179,8 @@ class TritonRecipe(Recipe):
 
     def _options(self) -> dict[str, object]:
         chosen = {"warps": self.warps, "stages": self.stages, **dict(self.amd_options)}
-        return {option: chosen[name] for name, option in _OPTIONS.items() if name in chosen}
+        options = {option: chosen[name] for name, option in _OPTIONS.items() if name in chosen}
+        return {**options, "enable_fp_fusion": True}  # Triton 3.9 warns that the default will go
 
 
 def kernel_module(name: str) -> Any:
