@@ -3,6 +3,7 @@
 import functools
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -16,6 +17,7 @@ from tuner.aiter.export import verify
 from tuner.executors.isolated import IsolatedBench
 from tuner.executors.local import LocalExecutor
 from tuner.ops.gemm import Gemm
+from tuner.search.journal import Journal
 
 CONFIG = """
 results = "results"
@@ -92,6 +94,14 @@ def test_after_aiter_changes_a_row_goes_out_only_once_it_has_beaten_the_new_one(
     assert "2: AITER changed" in night("--budget 0.001s", keys).stderr
     assert sizes() == []
     assert (night(keys=keys).exit_code, sizes()) == (0, [16, 64])
+
+
+def test_a_night_that_was_cut_short_is_not_resumed_under_another_aiter(night):
+    keys = 'aiter = "site"\nfor = "aiter"\nverify = false'
+    with mock.patch.object(Journal, "end_run"):
+        night(keys=keys)
+    write(f"site/aiter/configs/{ROWWISE}", theirs(M=16, N=1024, K=2048))
+    assert (night(keys=keys).sections[0]["refreshed"], sizes()) == (2, [16, 64])
 
 
 def test_an_export_that_cannot_be_verified_leaves_the_folder_and_keeps_the_summary(

@@ -204,6 +204,7 @@ def _open_journal(request: Request, timed: Work) -> Journal | None:
     toolchains = {
         name for d, shapes in timed.items() for name in plan.toolchains(shapes, d, request)
     }
+    toolchains |= {plan.aiter_version()} - {""}
     asked = (sorted(map(repr, request.problems)), request.mode or Mode.GUIDED, request.backends)
     return Journal(request.results, content_hash(asked, request.space, sorted(toolchains)))
 
