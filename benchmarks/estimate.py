@@ -30,7 +30,7 @@ def timed_rows():
         if time_us and row.gfx in ARCHITECTURES and problem.op in ("gemm", "moe"):
             device = describe(*row.device_key)
             if problem.dtype in device.architecture.flops_per_clock:
-                kind = f"{device.architecture.vendor} {problem.op}"
+                kind = f"{device.card} {problem.op}"
                 series, bucket = (device.key, problem.series), next_power_of_two(problem.size)
                 yield kind, series, problem.size, bucket, time_us / typical_us(problem, device)
 

@@ -2,7 +2,17 @@ from pathlib import Path
 
 import pytest
 
-from tests.shapes.support import KERNEL, add_row, aiter, document, miss, refusal, write
+from tests.shapes.support import (
+    BLOCK_KERNEL,
+    KERNEL,
+    add_row,
+    aiter,
+    block,
+    document,
+    miss,
+    refusal,
+    write,
+)
 from tuner.devices import CARDS
 from tuner.ops.gemm import Gemm
 from tuner.shapes.costs import typical_us
@@ -121,3 +131,41 @@ def test_a_shape_that_cannot_be_exported_is_tuned_for_dispatch_alone(tune):
     assert len(document(tune(f"coverage --json {model}"), 1)["missing"]) == 2
     assert document(tune(f"coverage --json {model} --aiter", theirs))["missing"] == []
     assert document(tune(f"shapes --json {model} --aiter", theirs)) == []
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause", "missing"),
+    [
+        ({"us": "620", "aiter_us": "500"}, "it does not beat AITER", []),
+        ({"us": "620"}, "it was not raced against AITER", [64]),
+        ({"us": "620", "aiter_us": "900", "error": "0.9"}, "its error is over the limit", [64]),
+    ],
+)
+def test_a_row_that_an_export_holds_back_is_missing_only_if_tuning_can_mend_it(
+    tune, cells, cause, missing
+):
+    add_row(block(64), BLOCK_KERNEL, **cells)
+    arguments = write("server.log", miss(64, 512, 7168)), "--aiter", aiter()
+    found = coverage(tune, *arguments, exit_code=len(missing))
+    assert (found["covered"], found["time_share"]) == (0, 0)
+    assert f"holds back results/gfx942_cu304/gemm.csv:2: {cause}" in found["shapes"][0]["remark"]
+    assert [shape["M"] for shape in found["missing"]] == missing
+
+
+def test_an_empty_results_folder_has_every_shape_missing(tune):
+    Path("results").mkdir()
+    assert len(coverage(tune, log(5), "--results", "results", "--aiter", aiter())["missing"]) == 1
+
+
+def test_experts_that_only_aiter_runs_stay_in_a_list_and_are_not_missing_for_dispatch(tune):
+    model = "gpt-oss --tp 8 --ops moe --tokens 16"
+    listed = tune(f"shapes {model} --target mi355x --json")
+    assert len(document(listed)) == 1 and "experts cannot be dispatched" in listed.stderr
+    assert document(tune(f"coverage {model} --target mi355x --json"))["missing"] == []
+
+
+def test_a_width_that_no_kernel_of_aiter_takes_is_named_before_tuning(tune):
+    write("list.csv", "tokens,model_dim,inter_dim,experts,topk,dtype", "16,1024,176,16,4,bf16")
+    assert len(coverage(tune, "list.csv")["missing"]) == 1
+    (shape,) = coverage(tune, "list.csv", "--aiter", aiter(), exit_code=0)["shapes"]
+    assert shape["obstacle"].startswith("cannot be exported: none of AITER's kernels")

@@ -91,7 +91,7 @@ class Coverage:
             share = _percent(covered / total)
             yield f"Tuned rows serve {covered:,} of {total:,} shapes ({share}): {tiers}."
         if stopped := len(self.frame) - total:
-            yield f"No row can serve {stopped:,}{' more' * bool(total)}, for the causes above."
+            yield f"Shapes that no row can serve, for the causes above: {stopped:,}."
         if total and totals["time_share"] is not None:
             decode, prefill = totals["decode_time_share"], totals["prefill_time_share"]
             parts = ""
@@ -145,7 +145,7 @@ def _cover(shapes: list[Shape], lookup: Lookup) -> SeriesCoverage:
     missed = {f.shape.problem.size: f.shape for f in findings if not (f.is_covered or f.is_settled)}
     if not missed:
         return SeriesCoverage(findings)
-    if obstacle := next(filter(lookup.stops_at, lookup.obstacles(problem)), None):
+    if (obstacle := lookup.obstacle(problem)) and lookup.stops_at(obstacle):
         return SeriesCoverage(findings, obstacle)
     buckets = lookup.buckets(problem, missed)
     by_bucket = {bucket or size: missed[size] for size, bucket in buckets.items()}

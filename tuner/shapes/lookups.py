@@ -7,22 +7,24 @@ import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from tuner import settings
-from tuner.aiter import formats
-from tuner.aiter.install import Install, installed
+from tuner.aiter.formats import format_of
+from tuner.aiter.install import Install, installed, why_not_exportable
+from tuner.aiter.inventory import inventory_of
 from tuner.aiter.lookup import AiterTables, AiterTier
+from tuner.aiter.ranking import Ranker
 from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.grouping import grouped
 from tuner.kernels import registry
-from tuner.kernels.family import Role
+from tuner.kernels.family import Family, Role
 from tuner.kernels.space import Space
 from tuner.ops.problem import Problem
-from tuner.search.plan import why_no_kernel
+from tuner.search.plan import is_exportable, why_no_kernel
 from tuner.shapes.shape import Buckets, Options, Shape, buckets_of, in_bucket, series_title
 from tuner.tables.lookup import Tables, Tier
-from tuner.tables.policy import DISPATCHED
+from tuner.tables.policy import DISPATCHED, trusted_us
 from tuner.tables.row import Row
 from tuner.tables.store import DeviceKey, Kind
 from tuner.tabletools.catalogue import Catalogue
@@ -100,41 +102,54 @@ class Lookup:
     def stops_at(self, obstacle: Obstacle) -> bool:
         return obstacle.step in (Step.TUNED, self.last_step)
 
-    def obstacles(self, problem: Problem) -> list[Obstacle]:
+    def obstacle(self, problem: Problem) -> Obstacle | None:
         """Ask at a series' smallest size, since larger ones may not fit in memory."""
         device, problem = self.device, problem.as_tuned(self.device)
         try:
             problem.require_fit(device)
         except TuneError as error:
-            return [Obstacle(Step.TUNED, str(error).removeprefix(f"{problem}: "))]
-        unexportable = None if formats.format_of(problem) else "AITER has no table"
-        found = [Obstacle(Step.EXPORTED, unexportable)] if unexportable and device.is_amd else []
-        families = registry.families_for(problem, device)
-        ours = [family for family in families if family.role in DISPATCHED]
-        theirs = [f for f in families if f.role is Role.EXPORT_ONLY and not unexportable]
+            return Obstacle(Step.TUNED, str(error).removeprefix(f"{problem}: "))
         # A library has no space to search, so it answers at once.
+        ours = [f for f in registry.families_for(problem, device) if f.role in DISPATCHED]
         ours.sort(key=lambda family: family.role is not Role.DEFAULT)
-        if any(family.rank(problem, device, Space(), 1).entries for family in ours):
-            return found
-        cause = f"no kernel runs these types on {device.gfx}"
-        with settings.changed(aiter=self._install and self._install.root):
-            listed = theirs if self._install else []
-            if any(family.rank(problem, device, Space(), 1).entries for family in listed):
-                return [Obstacle(Step.DISPATCHED, "only AITER's own kernels run it")]
-            if ours or listed:
-                cause = why_no_kernel([*ours, *listed], problem, device, Space())
-        if theirs and not ours and not listed:
-            cause = "only AITER's own kernels may run it; install AITER, or name it with --aiter"
-            return [Obstacle(Step.DISPATCHED, cause)]
-        return [Obstacle(Step.TUNED, cause)]
+        unexportable = why_not_exportable(problem, device, self._install)
+        if _has_kernel(ours, problem, device, Space()):
+            # AITER's GEMMs pad any size, and listing them takes long.
+            if self.last_step is Step.EXPORTED and problem.op == "moe":
+                unexportable = unexportable or self._why_none_in_aiter(problem, ours)
+            is_wanted = device.is_amd or self.last_step is Step.EXPORTED
+            return Obstacle(Step.EXPORTED, unexportable) if unexportable and is_wanted else None
+        cause = f"no kernel of ours runs these types on {device.gfx}"
+        cause = why_no_kernel(ours, problem, device, Space()) if ours else cause
+        if theirs := unexportable or self._why_none_in_aiter(problem, []):
+            return Obstacle(Step.TUNED, f"{cause}; {theirs}" if device.is_amd else cause)
+        remedy = "do, with --aiter" if self._install else "may: install it, or name it with --aiter"
+        return Obstacle(Step.DISPATCHED, f"{cause}; AITER's own kernels {remedy}")
 
     def sift(self, shapes: Sequence[Shape]) -> dict[Obstacle, list[Shape]]:
         """The shapes that each obstacle stops."""
         stopped: dict[Obstacle, list[Shape]] = {}
         for same in grouped(shapes, lambda s: (s.problem.op, s.problem.series)).values():
-            for obstacle in self.obstacles(min(same, key=lambda s: s.problem.size).problem):
+            if obstacle := self.obstacle(min(same, key=lambda s: s.problem.size).problem):
                 stopped.setdefault(obstacle, []).extend(same)
         return stopped
+
+    def _why_none_in_aiter(self, problem: Problem, ours: Sequence[Family[Any]]) -> str | None:
+        """Why neither a kernel of its own nor one of `ours` can stand in its table, if known."""
+        tuned, format = [f for f in ours if f.role is Role.TUNED], format_of(problem)
+        if _has_kernel(tuned, problem, self.device, Space(exportable=True)):
+            return None
+        if not (format and self._ranker):
+            return None
+        kernels, rejected = self._ranker.rank(problem, format)
+        why = f" ({next(reversed(rejected))})" if rejected else ""
+        return None if kernels else f"none of AITER's kernels takes it{why}"
+
+    @functools.cached_property
+    def _ranker(self) -> Ranker | None:
+        """It also lists the kernels whose compiler only the tuning machine has."""
+        install, device = self._install, self.device
+        return Ranker(inventory_of(install, device.gfx), device) if install else None
 
 
 class AiterLookup(Lookup):
@@ -149,9 +164,12 @@ class AiterLookup(Lookup):
 
     def find(self, shape: Shape) -> Finding:
         answer = self.theirs.look_up(shape.problem)
-        row, hidden = answer.row, answer.shadowed
+        row, hidden, held = answer.row, answer.shadowed, answer.held
         remark = f"{row.place} comes before {hidden.place}" if row and hidden else ""
-        return Finding(shape, answer.tier, row, bool(row), remark)
+        if held and answer.tier in (AiterTier.DEFAULT, AiterTier.SHIPPED):
+            remark = f"an export holds back {held.row.place}: {held.cause}"
+        is_settled = bool(held and not row and self._was_searched(held.row))
+        return Finding(shape, answer.tier, row, bool(row), remark, is_settled)
 
     def buckets(self, problem: Problem, sizes: Collection[int]) -> dict[int, int | None]:
         return self.theirs.buckets(problem, sizes)
@@ -159,10 +177,15 @@ class AiterLookup(Lookup):
     def elsewhere(self, problem: Problem) -> list[str]:
         return self.theirs.elsewhere(problem)
 
-    def obstacles(self, problem: Problem) -> list[Obstacle]:
-        if not self.device.is_amd:
-            return [Obstacle(Step.EXPORTED, "AITER runs on AMD GPUs only")]
-        return list(filter(self.stops_at, super().obstacles(problem)))
+    def obstacle(self, problem: Problem) -> Obstacle | None:
+        found = super().obstacle(problem)
+        return found if found and self.stops_at(found) else None
+
+    def _was_searched(self, row: Row) -> bool:
+        """Whether a row that an export holds back is already the best that tuning can offer it."""
+        family = registry.find_family(row.problem, self.device, row.candidate)
+        can_go = family and is_exportable(family, row.problem, self.device, row.candidate)
+        return bool(can_go and row.number("aiter_us") and trusted_us(row))
 
 
 def open_lookup(
@@ -228,6 +251,12 @@ class Bucketing:
     def _installed(self) -> AiterTables | None:
         install = installed()
         return AiterTables(install, _NoTables(Path(), self._options.device())) if install else None
+
+
+def _has_kernel(
+    families: Sequence[Family[Any]], problem: Problem, device: Device, space: Space
+) -> bool:
+    return any(family.rank(problem, device, space, 1).entries for family in families)
 
 
 class _NoTables(Tables):
