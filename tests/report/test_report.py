@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.shapes.support import add_row
+from tests.shapes.support import BLOCK_KERNEL, add_row, aiter, block
 from tests.shapes.test_model import config
 from tests.stand_in import Script, in_threads, installed
 from tuner.devices import CARDS
@@ -148,6 +148,24 @@ def test_without_a_model_a_slow_row_comes_before_a_tiny_one(tune):
     for n, us in ((16, "6"), (4096, "900"), (8192, "20")):
         add_row(Gemm(M=16, N=n, K=4096, dtype="int8"), us=us)
     assert [s["us"] for s in json.loads(tune("report --json").stdout)["shapes"]] == [900, 20, 6]
+
+
+def test_a_shape_that_only_aiters_kernels_run_counts_in_a_report_and_a_diff(tune):
+    def tune_both(us):
+        for n, kind in ((512, Kind.MEASURED), (512, Kind.EXPORTABLE), (1024, Kind.EXPORTABLE)):
+            add_row(Gemm(M=16, N=n, K=4096, dtype="int8"), kind=kind, us=us)
+
+    tune_both("10")
+    shutil.copytree(RESULTS, "earlier")
+    tune_both("20")
+    report = json.loads(tune("report --json --since earlier").stdout)
+    assert (report["tables"][0]["measured rows"], report["changes"][0]["slower"]) == (2, 2)
+
+
+def test_rows_that_aiter_ships_at_other_token_counts_do_not_dilute_a_saving(tune):
+    add_row(block(64), BLOCK_KERNEL, us="10", aiter_us="20")
+    command = f"report deepseek-v3 --tp 8 --json --aiter {aiter([1024, 4096])}"
+    assert {shape["tokens"] for shape in json.loads(tune(command).stdout)["shapes"]} == {64}
 
 
 def test_a_damaged_record_of_a_model_is_named(tune, model):

@@ -23,7 +23,7 @@ from tuner.tabletools import sections
 from tuner.tabletools.diff import compare, device_name
 from tuner.tabletools.sections import Record, Section
 from tuner.tabletools.sources import read_sources
-from tuner.tabletools.timings import geomean, numbers, roofline_us, shape_names, timings
+from tuner.tabletools.timings import geomean, numbers, roofline_us, shape_names, timed_rows, timings
 
 MAX_SPREADS = 400
 MARKDOWN_CHANGES = 40
@@ -139,8 +139,8 @@ def gather(
     """
     sources = read_sources([results])
     measured, predicted = (
-        grouped(sources.rows(kind), lambda row: row.device_key)
-        for kind in (Kind.MEASURED, Kind.PREDICTED)
+        grouped(rows, lambda row: row.device_key)
+        for rows in (timed_rows(sources), sources.rows(Kind.PREDICTED))
     )
     if not (measured or predicted):
         raise TuneError(f"{results} holds no tuned row; name a folder that `tune` wrote to")

@@ -143,7 +143,7 @@ def _spreads(races: Sequence[Spread]) -> Iterator[View]:
         ]
         ranks = _axis("rank") | {"dtick": _stride(len(times_us), 25)}
         layout = _layout(ranks, _axis("µs"), row.number("baseline_us"), "the default")
-        winner = f"Winner: {_text(row.candidate)}, {_text(row['us'])} µs"
+        winner = f"Winner, {_text(row['us'])} µs: {_text(row.candidate)}"
         layout["title"] = {"text": winner, "x": 0, "xref": "paper", "font": {"size": 13}}
         yield View(f"{race.outcome.device.card}: {row.problem}", data, layout)
 

@@ -13,6 +13,7 @@ from tuner.shapes.costs import cost_of, is_counted
 from tuner.shapes.lookups import Finding, Lookup, Obstacle
 from tuner.shapes.shape import MAX_SEQUENCES, Shape, distinct, in_bucket, series_title
 from tuner.tables.lookup import Tables
+from tuner.tables.reading import bulk
 from tuner.tabletools.explain import abridged, hints
 
 MAX_REMARKS = 3
@@ -131,6 +132,7 @@ class Coverage:
         return cost.tuned_us * shape.calls if cost and is_counted(shape) else 0
 
 
+@bulk()
 def coverage(shapes: Iterable[Shape], lookup: Lookup) -> Coverage:
     """Looks each shape up. Nothing is built."""
     as_run = distinct(replace(s, problem=s.problem.as_run(lookup.device)) for s in shapes)

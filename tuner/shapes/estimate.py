@@ -13,6 +13,7 @@ from tuner.shapes.costs import Basis, Kernel, cost_of, passes
 from tuner.shapes.lookups import Lookup
 from tuner.shapes.shape import MAX_SEQUENCES, Shape, series_title, series_words
 from tuner.shapes.sources import Source, Workload
+from tuner.tables.reading import bulk
 from tuner.tabletools.sections import Section, records
 
 # Each size of an MoE layer draws its own routing, which takes milliseconds.
@@ -70,9 +71,11 @@ class Estimate:
         return ", ".join([*lacking, *others, _NEVER_COUNTED])
 
     def where_tuned(self) -> "Estimate":
-        """Without the token counts at which no row serves."""
-        is_tuned = self.layers.groupby("tokens").has_row.transform("any")
-        return replace(self, layers=self.layers[is_tuned])
+        """At the token counts that we tuned or, if there are none, that any row serves."""
+        layers = self.layers
+        is_ours = (layers.tuned_kernel == Kernel.OURS) | (layers.basis == Basis.MEASURED)
+        counts = layers.tokens[is_ours if is_ours.any() else layers.has_row]
+        return replace(self, layers=layers[layers.tokens.isin(counts)])
 
     def mean_saving(self, *, is_decode: bool) -> float | None:
         """Over the token counts of decoding or of prefills, each counting the same."""
@@ -125,6 +128,7 @@ class Estimate:
         )
 
 
+@bulk()
 def estimate(workload: Workload, lookup: Lookup) -> Estimate:
     """Adds up the times of a workload's shapes.
 

@@ -20,7 +20,7 @@ from tuner.tables.row import Row
 from tuner.tables.store import DeviceKey, Kind
 from tuner.tabletools.sections import Record, Section, records
 from tuner.tabletools.sources import read_sources
-from tuner.tabletools.timings import geomean, joined, numbers, roofline_us, shape_names
+from tuner.tabletools.timings import geomean, joined, numbers, roofline_us, shape_names, timed_rows
 from tuner.values import StrEnum
 
 MIN_NOISE = 0.02
@@ -82,8 +82,7 @@ def _by_device(path: Path, only: DeviceKey | None) -> dict[DeviceKey, list[Row]]
     sources = read_sources([path])
     if not sources.tables:
         raise TuneError(f"{path} holds no tuned table; name a results folder or a tuned CSV")
-    kinds = {table.kind for table in sources.tables}
-    rows = sources.rows(next(kind for kind in Kind if kind in kinds))
+    rows = timed_rows(sources) or sources.rows(Kind.PREDICTED)
     found = grouped(rows, lambda row: row.device_key)
     if only and only not in found:
         others = ", ".join(map(_name, sorted(found))) or "none"

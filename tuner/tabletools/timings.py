@@ -8,9 +8,18 @@ import pandas as pd
 from tuner.devices import ARCHITECTURES, describe
 from tuner.tables.policy import best_of, trusted_us
 from tuner.tables.row import Row
+from tuner.tables.store import Kind
+from tuner.tabletools.sources import Sources
 
 SHAPE = ["series", "size", "tag"]
 """The columns that identify a shape, and sort as a table does."""
+
+
+def timed_rows(sources: Sources) -> list[Row]:
+    """The measured rows, and the exportable ones of shapes that only AITER's own kernels run."""
+    measured, exportable = sources.rows(Kind.MEASURED), sources.rows(Kind.EXPORTABLE)
+    shapes = {row.identity for row in measured} if exportable else ()
+    return measured + [row for row in exportable if row.identity not in shapes]
 
 
 def timings(*sides: Sequence[Row]) -> list[pd.DataFrame]:
