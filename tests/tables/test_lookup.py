@@ -88,6 +88,18 @@ def test_the_neighbour_that_was_measured_faster_is_borrowed(small_us, large_us, 
     assert not Tier.BORROWED.is_measured
 
 
+def test_a_tile_that_just_fills_the_device_is_not_borrowed_for_a_second_round():
+    """On the H100 it took 16% longer than torch at M=100."""
+    h100, layer = CARDS["h100"], {"N": 4608, "K": 3584, "dtype": "fp8"}
+    tile, torch = Candidate("triton", "triton_64x64x256_w4_s6"), Candidate("vendor", "torch")
+    rows = ((64, tile, "8.491", "12.976"), (256, torch, "13.034", "13.034"))
+    for M, candidate, us, baseline_us in rows:
+        row = Row.of(h100, shape(M, **layer), candidate, us=us, baseline_us=baseline_us)
+        put_rows(Path("results"), Kind.MEASURED, row)
+    tables = Tables(Path("results"), h100)
+    assert [tables.choose(shape(M, **layer)).candidate for M in (24, 100)] == [tile, torch]
+
+
 def test_a_moe_layer_borrows_downwards_and_leaves_a_long_prompt_to_the_default():
     write(Path(TABLE).with_name("moe.csv"), our_moe(tokens=16, preshuffle=1))
     tables = Tables(Path("results"), DEFAULT_TARGET)

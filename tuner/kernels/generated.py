@@ -1,6 +1,7 @@
 """Families whose kernels are generated from axes and rules, and ranked by the tile model."""
 
 import copy
+import dataclasses
 import functools
 from abc import abstractmethod
 from collections import Counter
@@ -168,8 +169,9 @@ class GeneratedFamily(Family[P]):
     def expected_us(self, problem: P, device: Device, candidate: Candidate) -> float:
         """Without the fitted correction, which orders kernels at one size and not across sizes."""
         tiling = self.tiling(self.grid_of(problem, [candidate]), problem, device)
-        parts = cost.parts(tiling, device, self.coefficients)
-        return float(np.max(parts.total_us(self.coefficients.overlap)))
+        # A tile that was tuned to just fill the device pays in full for one more round of blocks.
+        c = dataclasses.replace(self.coefficients, rounding=1)
+        return float(np.max(cost.parts(tiling, device, c).total_us(c.overlap)))
 
     def is_deterministic(self, problem: P, candidate: Candidate) -> bool:
         return bool(self.deterministic(self.parameters(problem, candidate), problem))
