@@ -52,7 +52,7 @@ def served(M, deterministic=False, **others):
 )
 def test_tiers_come_in_order(M, expected):
     for tuned in (48, 64, 2048):
-        add(tuned)
+        add(tuned, us="200")
     for predicted in (49, 256):
         add(predicted, kind=Kind.PREDICTED, us="")
     assert served(M) == expected
