@@ -28,7 +28,7 @@ TORCH = Candidate("vendor", "torch")
 
 
 def main(record=None):
-    weights = DEVELOPED_ON if record else common.WEIGHTS[:3]
+    weights = DEVELOPED_ON if record else common.NEW_WEIGHTS[:3]
     sizes = sorted({*UNTUNED, *(size for tuned in TABLES.values() for size in tuned)})
     # Each type has two of the three weights.
     pairs = [(dtype, weights[i - 1], weights[i]) for i, dtype in enumerate(DTYPES)]
