@@ -9,6 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from string import ascii_letters
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,15 @@ Scored = list[tuple[float, Candidate]]
 """The share of the votes, largest first."""
 Votes = list[tuple[float, Candidate]]
 
+_COMMONPLACE = re.compile(r"t?|[aw](fp|bf|int)\d+|silu|gelu|Quant\d|split|k\d+")
+
 
 @dataclass(frozen=True)
 class Settings:
     """Chosen on the tables that the cost model is fitted to, with each layer's own rows hidden."""
 
-    voters: int = 96
+    voted: int = 64
+    """How many winners, of those with the most votes, pass them on to similar kernels."""
     axis_scale: float = 1.0
     """The log2 distance in M or tokens at which a row's vote has fallen to 1/e."""
     size_scale: float = 1.5
@@ -62,6 +66,7 @@ class Ranker:
         self._device = device
         self._settings = settings
         self._places = functools.cache(self._read_places)
+        self._distinct = functools.cache(self._number_winners)
 
     def rank(
         self, problem: Problem, format: Format, *, as_new_layer: bool = False
@@ -91,9 +96,17 @@ class Ranker:
         distances += s.other_kind * (np.minimum(differences, 2)[kind_numbers] + foreignness)
         if as_new_layer:
             distances += 1000 * (sizes[:, -2:] == _log_sizes(problem)[-2:]).all(axis=1)
-        nearest = np.argsort(distances, kind="stable")[: s.voters]
-        weights = np.exp(distances[nearest[0]] - distances[nearest])
-        return [(w, winners[at][1]) for w, at in zip(weights / weights.sum(), nearest, strict=True)]
+        weights = np.exp(distances.min() - distances)
+        candidates, numbers = self._distinct(format)
+        totals = np.bincount(numbers, weights)
+        leaders = np.argsort(-totals, kind="stable")[: s.voted]
+        return [(totals[at] / totals[leaders].sum(), candidates[at]) for at in leaders]
+
+    def _number_winners(self, format: Format) -> tuple[list[Candidate], Any]:
+        """The distinct winners, and each row's place among them."""
+        places: dict[Candidate, int] = {}
+        numbers = [places.setdefault(c, len(places)) for _, c in self._inventory.winners(format)]
+        return list(places), np.array(numbers)
 
     def _read_places(self, format: Format) -> tuple[Any, list[tuple[object, ...]], Any, Any]:
         rows, device = [row for row, _ in self._inventory.winners(format)], self._device
@@ -189,14 +202,13 @@ class Ranker:
 @functools.cache
 def words_of(name: str) -> frozenset[str]:
     """The parts of a name that set a kernel apart, other than its tile and its types."""
-    words = re.split(
-        r"[_:]", re.sub(r"_ZN5aiter\d+|E$|(?<=_)t?\d+x\d+(x\d+){0,2}(?=_|E?$)", "", name, count=2)
-    )
-    return frozenset(
-        w
-        for w in words
-        if w and not re.fullmatch(r"[aw](fp|bf|int)\d+|silu|gelu|Quant\d|split|k\d+", w)
-    )
+    tile = "x".join(str(side) for side in own_kernels.tile_of(name) if side > 1)
+    words = re.split("[_:]", re.sub(r"_ZN5aiter\d+|E$", "", name).replace(tile, "", 1))
+    found = set()
+    for word in (word for word in words if not _COMMONPLACE.fullmatch(word)):
+        knobs = word.split("x") if re.fullmatch(r"\d(x\d){3,}", word) else []
+        found |= {f"{ascii_letters[at]}={knob}" for at, knob in enumerate(knobs)} or {word}
+    return frozenset(found)
 
 
 _kernels = functools.lru_cache(maxsize=64)(Kernels)
