@@ -62,9 +62,14 @@ def layer(problem, gpu):
     parameters = inspect.signature(module.get_2stage_cfgs).parameters.values()
     required = sum(parameter.default is parameter.empty for parameter in parameters)
     found = module.get_2stage_cfgs(*arguments, *[None] * (required - len(arguments)))
-    stages = [stage.keywords for stage in (found.stage1, found.stage2) if stage]
-    names = [next((v for k, v in s.items() if k.startswith("kernelName")), "") for s in stages]
+    names = [_stage_name(stage) for stage in (found.stage1, found.stage2) if stage]
     return ("+".join(names), int(found.block_m)) if any(names) else None
+
+
+def _stage_name(stage):
+    """CK Tile's stages take no name."""
+    names = (text for word, text in stage.keywords.items() if word.startswith("kernelName"))
+    return "cktile" if "cktile" in stage.func.__name__ else next(names, "")
 
 
 def _empty_inputs(p, gfx):

@@ -227,7 +227,8 @@ def why_no_kernel(
             "no kernel of ours can be exported for it; AITER's own race on the GPU, where AITER is "
             "installed or named with --aiter"
         )
-    if space.exportable:
+    unbound = replace(space, exportable=False)
+    if space.exportable and any(f.rank(problem, device, unbound, 1).entries for f in families):
         return "none of its kernels can be exported; tune it without --for"
     return explain_rejections(rejected)
 
