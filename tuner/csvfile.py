@@ -28,7 +28,7 @@ class OtherFileError(TuneError):
 
 
 class NoHeaderError(OtherFileError):
-    pass
+    """No line names the wanted columns."""
 
 
 @dataclass(frozen=True)

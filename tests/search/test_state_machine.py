@@ -47,19 +47,20 @@ class Rows(RuleBasedStateMachine):
         self.stack.enter_context(mock.patch.dict(os.environ, TUNE_CACHE=f"{self.folder}/cache"))
         self.stack.enter_context(mock.patch.object(CkRecipe, "toolchain", lambda *_: "pretended"))
         self.results, self.numbers = self.folder / "results", itertools.count()
-        self.best, self.imported = {}, set()
+        self.best, self.best_export_us, self.imported = {}, {}, set()
 
     def teardown(self):
         self.stack.close()
 
     def tune(self, shapes, kernels, results=None, bench=ScriptedBench, compiler=None, **script):
+        space = Space({"split_k": (1,)}, tuple(kernels), exportable=script.pop("exportable", False))
         executor = ThreadExecutor([bench(Script(times_us=TRUE_US, **script), 0)])
         executor.compilers = [compiler or pretend_to_compile]
         request = Request(
             shapes,
             results or self.results,
             backends=("ck", "vendor") if kernels else ("vendor",),
-            space=Space({"split_k": (1,)}, tuple(kernels)) if kernels else Space(),
+            space=space if kernels else Space(),
         )
         return run.tune(request, executor, Notes())
 
@@ -69,6 +70,10 @@ class Rows(RuleBasedStateMachine):
             if outcome.row:
                 offered_us = min(TRUE_US[kernel] for kernel in [*kernels, "torch"])
                 assert TRUE_US[self.served(outcome.problem)["kernelName"]] <= offered_us
+
+    @rule(shapes=shapes, kernel=st.sampled_from([WIDE, SMALL, UNLISTED]))
+    def run_for_aiter(self, shapes, kernel):
+        self.tune(shapes, [kernel], exportable=True)
 
     @rule(shapes=shapes, kernels=kernels, lasting=st.booleans())
     def compiles_fail(self, shapes, kernels, lasting):
@@ -135,6 +140,13 @@ class Rows(RuleBasedStateMachine):
                 assert (TRUE_US[row["kernelName"]] <= time_us, card_of(row)) == (True, card)
             if row:
                 self.best[shape] = TRUE_US[row["kernelName"]], card_of(row)
+
+    @invariant()
+    def no_exportable_row_is_lost_or_slower(self):
+        path = store.table_path(self.results, DEFAULT_TARGET.key, "gemm", store.Kind.EXPORTABLE)
+        held_us = {r.problem: TRUE_US[r["kernelName"]] for r in store.read_table(path, "gemm")}
+        assert all(held_us[shape] <= time_us for shape, time_us in self.best_export_us.items())
+        self.best_export_us = held_us
 
     @invariant()
     def imported_rows_that_nobody_raced_stay(self):

@@ -14,6 +14,8 @@ LINE_INTERVAL_S = 20
 
 
 class PlainProgress:
+    """A line for each shape, for logs."""
+
     def __init__(self) -> None:
         self._started = self._last_line = time.monotonic()
         self._done = self._total = self._resumed = 0
@@ -46,6 +48,8 @@ class PlainProgress:
 
 
 class BarProgress:
+    """A bar, for terminals."""
+
     def __init__(self) -> None:
         self._bar: tqdm[Never] | None = None
 

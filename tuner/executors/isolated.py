@@ -229,6 +229,8 @@ class _Compiler:
 
 
 class IsolatedCompiler:
+    """One compile slot, whose worker is started again after a crash or a hang."""
+
     def __init__(self) -> None:
         # Below the timing workers, which must never wait for a core.
         self.worker = Worker(_Compiler, niceness=5)

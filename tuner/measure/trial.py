@@ -13,12 +13,16 @@ from tuner.values import StrEnum
 
 @dataclass(frozen=True)
 class Trial:
+    """A candidate with its builds, ready to run on a problem."""
+
     problem: Problem
     candidate: Candidate
     builds: tuple[Build, ...]
 
 
 class Status(StrEnum):
+    """How a trial ended."""
+
     PASSED = "passed"
     NOT_BUILT = "did not compile"
     REFUSED = "failed to launch"
@@ -36,6 +40,8 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of checking or timing a trial."""
+
     status: Status
     error: float | None = None
     """The worst relative error norm of any row or tile."""

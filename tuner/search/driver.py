@@ -39,6 +39,8 @@ MAX_PAUSES = 24
 
 @dataclass(eq=False)
 class GpuState:
+    """One GPU's shapes and its record of trouble."""
+
     label: str
     racing: list[Problem] = field(default_factory=list)
     faults: int = 0
@@ -137,6 +139,8 @@ class Scheduler:
 
 
 class EventLoop(Protocol):
+    """The main thread's queue, which the drivers of a run share."""
+
     def post(self, call: Callable[[], None]) -> None:
         """Has the main thread make a call. Any thread may post."""
 

@@ -21,6 +21,8 @@ PROGRESS_INTERVAL_S = 0.2
 
 
 class Mode(StrEnum):
+    """How many candidates are timed: none, the promising ones, or all."""
+
     PREDICT = "predict"
     GUIDED = "guided"
     EXHAUSTIVE = "exhaustive"

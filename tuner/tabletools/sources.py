@@ -28,6 +28,8 @@ _AITER_MARKS = {"kernelid", "solidx", "libtype", "kernelname1"}
 
 @dataclass(frozen=True)
 class Table:
+    """One file's rows."""
+
     path: Path
     kind: Kind
     format: Format | None
@@ -42,6 +44,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Sources:
+    """The tables that some paths hold."""
+
     tables: list[Table]
     skipped: dict[Path, str]
     """CSV files that hold no results of a known family, and why each was passed over."""
