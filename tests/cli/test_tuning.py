@@ -68,6 +68,22 @@ def test_bad_space_is_named(tune, text, message):
     assert (done.exit_code, message in done.stderr) == (2, True), done.stderr
 
 
+def test_a_space_may_spell_its_numbers_and_words_loosely(tune):
+    Path("plain.json").write_text('{"block_m": [16, 32], "scheduler": "interwave"}')
+    Path("loose.json").write_text('{"block_m": [16.0, "32"], "scheduler": " Interwave"}')
+    command = "gemm --M 16 --N 512 --K 1024 --dtype int8 --list 3 --space"
+    plain, loose = (tune(command, name).stdout for name in ("plain.json", "loose.json"))
+    assert (loose, plain.count("interwave")) == (plain, 3)
+
+
+def test_a_path_that_the_locale_cannot_spell_is_an_error_without_a_traceback():
+    Path("nightly.toml").write_text('shapes = ["Zoë.csv"]')
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONPATH": str(Path(__file__).parents[2])}
+    command = [sys.executable, "-m", "tuner", "nightly", "nightly.toml", "--dry-run"]
+    done = subprocess.run(command, env=os.environ | ascii_only, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.endswith("set LC_ALL=C.UTF-8\n")) == (2, True)
+
+
 def test_shape_without_a_candidate_exits_1_with_the_cause(tune):
     Path("space.json").write_text(json.dumps(SMALL | {"pipeline": 3}))
     done = tune(f"{SHAPE} --K 64 --space space.json")

@@ -43,6 +43,11 @@ class _Commands(click.Group):
         except TuneError as error:
             click.echo(f"error: {error}", err=True)
             ctx.exit(error.exit_code)
+        except UnicodeEncodeError as error:  # a path from a file, which the locale cannot spell
+            click.echo(
+                f"error: this locale cannot write {error.object!r}; set LC_ALL=C.UTF-8", err=True
+            )
+            ctx.exit(TuneError.exit_code)
         except KeyboardInterrupt:
             click.echo("Interrupted. Finished work is saved; the same command goes on.", err=True)
             ctx.exit(INTERRUPTED)

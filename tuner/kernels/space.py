@@ -1,9 +1,11 @@
 """What the user narrows or widens the search to."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tuner import csvfile
 from tuner.errors import TuneError
@@ -41,7 +43,7 @@ def read_axes(path: Path) -> Axes:
     document = read_json_object(path, MAX_JSON_BYTES, 'write it like {"block_m": [16, 32]}')
     axes = {}
     for name, given in document.items():
-        listed = given if isinstance(given, list) else [given]
+        listed = list(map(_normalised, given if isinstance(given, list) else [given]))
         if not listed or not all(map(_is_axis_value, listed)):
             raise TuneError(
                 f"{path}: {name} is {json.dumps(given)[:80]}; give a list of words, or of whole "
@@ -49,6 +51,14 @@ def read_axes(path: Path) -> Axes:
             )
         axes[name.lower()] = tuple(dict.fromkeys(listed))
     return axes
+
+
+def _normalised(value: Any) -> Any:
+    """`16.0` and `"16"` are 16, and words are in lower case."""
+    text = str(value).strip().lower()
+    if whole := re.fullmatch(r"([0-9]{1,9})(\.0)?", text):
+        return int(whole[1])
+    return text if isinstance(value, str) else value
 
 
 def _is_axis_value(value: object) -> bool:
