@@ -24,6 +24,8 @@ STANDARD_INPUT = Path("-")
 # Small enough to stay in the processor's cache while each format searches it.
 CHUNK_BYTES = 256 * 2**10
 HEAD_BYTES = 64 * 2**10
+# By this point of its log a server has started, and named its GPU if it ever does.
+START_BYTES = 4 * 2**20
 MAX_MESSAGE_BYTES = 4096
 # Every size up to 131,072 for each of thirty layers.
 MAX_OBSERVED = 4_000_000
@@ -33,6 +35,7 @@ MAX_NOTES = 10
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")
 _FORMATS = (*aiter_logs.LINE_FORMATS, *blas.LINE_FORMATS, *log_lines.line_formats())
+_MARKERS = {format.marker for format in _FORMATS}
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,7 @@ class _Scanner:
         self.left_out: dict[str, None] = {}
         self.cu_nums: set[int] = set()
         self._flags = flags
+        self._read_bytes = 0
         self._ignored: set[bytes] = set()
         self._lines: set[bytes] = set()
         self._line_bytes = 0
@@ -112,11 +116,14 @@ class _Scanner:
             chunk = chunk.replace("\N{NO-BREAK SPACE}".encode(), b" ")
         if b"\x1b" in chunk:
             chunk = _COLOUR.sub(b"", chunk)
-        markers = {marker for marker in {f.marker for f in _FORMATS} if marker in chunk}
+        # Looking for one byte is many times quicker, and most markers have one that a log lacks.
+        possible = (marker for marker in _MARKERS if all(byte in chunk for byte in marker))
+        markers = {marker for marker in possible if marker in chunk}
         if blas.HIPBLASLT.marker in markers:
             chunk = blas.tidied(chunk)
-        if not self.cu_nums and markers:
+        if self._read_bytes < START_BYTES:
             self.cu_nums.update(cu_nums(chunk))
+        self._read_bytes += len(chunk)
         for format, known in self._sizes_by_text.items():
             if format.marker not in markers:
                 continue

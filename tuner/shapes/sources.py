@@ -37,8 +37,6 @@ from tuner.shapes.shape import (
 from tuner.tabletools.sources import read_sources
 
 MAX_LOADED_SHAPES = 1_000_000
-# A server has long started by this point of its log.
-START_BYTES = 4 * 2**20
 
 Sources = Iterable[str | os.PathLike[str]]
 
@@ -135,7 +133,7 @@ def recorded_on(sources: Sources) -> Device | None:
     """The GPU that the logs and traces among the sources name at their start, if it is one."""
     cu_nums: set[int] = set()
     for path in filter(os.path.isfile, map(Path, sources)):
-        start = logs.head(path, START_BYTES)
+        start = logs.head(path, logs.START_BYTES)
         cu_nums |= traces.cu_nums(start) if traces.is_trace(start) else logs.cu_nums(start)
     return next((card for card in CARDS.values() if {card.cu_num} == cu_nums), None)
 
@@ -292,7 +290,10 @@ def _resized(
             f"{path} has over {MAX_LOADED_SHAPES:,} shapes; let `tune shapes` bucket them first"
         )
     if moved != groups and not options.tokens:
-        note(f"{path}: {before:,} shapes fall in {after:,} buckets that lookup reaches.")
+        buckets = f"{after:,} bucket{'s' * (after != 1)}"
+        note(
+            f"{path}: {before:,} shape{'s' * (before != 1)} moved to {buckets} that lookup reaches."
+        )
     if beyond := bucketing.take_unreachable():
         note(f"{path}: left out {beyond:,} sizes that are beyond the lookup's largest bucket.")
     return [bucketing.reachable(s, size) for s, sizes in moved.items() for size in sorted(sizes)]
