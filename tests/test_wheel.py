@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -27,3 +28,19 @@ def test_installed_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
     run("site/bin/tune", *flags.split())
     assert "a8w8_rowwise_64x16x16x64" in Path("results/gfx942_cu304/gemm.predicted.csv").read_text()
     assert "8192" in run("site/bin/tune", "shapes", "llama-70b", "--tp=8")
+
+
+@pytest.mark.slow
+def test_installing_leaves_alone_a_rocm_torch_whose_pin_is_unmet(tmp_path):
+    for name, version, needs in (
+        ("torch", "2.9.1+rocm7.2.0", "Requires-Dist: triton==3.5.1+rocm7.2.0\n"),
+        ("triton", "3.7.0", ""),
+        ("flydsl", "0.3.1", ""),
+    ):
+        (folder := Path(f"site/{name}-{version}.dist-info")).mkdir(parents=True)
+        head = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        (folder / "METADATA").write_text(head + needs)
+    command = [sys.executable, "-m", "pip", "install", "--dry-run", "--report=plan.json", ROOT]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, check=True)
+    planned = json.loads(Path("plan.json").read_text())["install"]
+    assert [package["metadata"]["name"] for package in planned] == ["tuner"]
