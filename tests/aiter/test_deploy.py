@@ -25,6 +25,7 @@ from tests.tables.samples import (
     write,
 )
 from tuner.aiter import formats
+from tuner.aiter.deploy import hipblaslt_version
 from tuner.devices import parse_target
 from tuner.kernels import registry
 from tuner.kernels.space import Space
@@ -127,11 +128,13 @@ def test_an_aiter_with_another_kernel_list_is_refused_and_the_shell_is_left_alon
 
 
 def test_a_solution_of_another_library_is_left_out(tune):
-    vendor = {"backend": "vendor", "kernelName": "torch_Gemm_Hipblaslt_1219_M16_5c0f31aa"}
-    site = cpu_aiter.copy("site")
-    export(tune, site, winner(dtype="bf16", **vendor, driver="torch-2.9.1 hip-7.0"))
-    assert len(exported(BF16)) == 1
-    assert read(source(APPLY, shell(site))[formats.BF16.variable]) == []
+    site, names = cpu_aiter.copy("site"), {512: f"7@{hipblaslt_version()}", 1024: "8@another"}
+    kind = {"dtype": "bf16", "backend": "aiter"}
+    rows = (winner(**kind, N=n, kernelName=f"hipblaslt:{name}") for n, name in names.items())
+    export(tune, site, *rows, name="gemm.aiter.csv")
+    assert len(exported(BF16)) == 2
+    layers = (Gemm(M=16, N=n, K=7168, dtype="bf16") for n in names)
+    assert served(source(APPLY, shell(site)), *layers) == ["7", None]
 
 
 def test_running_the_script_instead_of_sourcing_it_is_an_error(tune):

@@ -129,13 +129,15 @@ def test_a_row_leaves_the_shipped_kernel_of_another_type_alone(tune):
     assert export(tune, site({ROWWISE: [theirs()]}), row) == [OTHER_TYPE]
 
 
-def test_a_vendor_winner_goes_into_the_bf16_table_with_the_library_that_numbered_it(tune):
-    vendor = {"backend": "vendor", "kernelName": "torch_Gemm_Hipblaslt_1219_M16_5c0f31aa"}
-    row = ours(dtype="bf16", **vendor, aiter_us=20, driver="torch-2.9.1 hip-7.2")
-    assert export(tune, site(), row) == ["faster"]
+def test_a_hipblaslt_solution_goes_only_if_it_was_timed_through_aiter(tune):
+    """Only there was it asked whether it runs the smaller sizes that its row would serve."""
+    root, row = site(), ours(dtype="bf16", aiter_us=20)
+    by_torch = {"backend": "vendor", "kernelName": "torch_Gemm_Hipblaslt_1219_M16_5c0f31aa"}
+    assert export(tune, root, row | by_torch)[0].endswith("tune the shape with --for aiter")
+    by_aiter = {"backend": "aiter", "kernelName": "hipblaslt:1219@10bb23a7"}
+    assert export(tune, root, row | by_aiter, name="gemm.aiter.csv") == ["faster"]
     (new,) = exported(BF16)
-    assert (new["libtype"], new["solidx"]) == ("hipblaslt", "1219")
-    assert new["needs"] == "torch=torch-2.9.1 hip-7.2"
+    assert (new["libtype"], new["solidx"], new["hipblaslt"]) == ("hipblaslt", "1219", "10bb23a7")
 
 
 def test_a_moe_row_has_aiters_own_spelling(tune):

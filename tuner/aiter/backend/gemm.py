@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tuner import dtypes
 from tuner.aiter import own_kernels
 from tuner.aiter.backend.base import OwnKernels, Patches, Rival, ThroughAiter, format_of, remembered
-from tuner.aiter.deploy import library_version
+from tuner.aiter.deploy import hipblaslt_version
 from tuner.aiter.install import installed
 from tuner.aiter.own_kernels import BACKEND, GEMM_NAME, Kernels
 from tuner.devices import Device
@@ -119,7 +119,7 @@ class OwnGemm(_Gemm, OwnKernels[Gemm]):
                 aiter.hipb_mm(x, w.T, index, *rest)  # it loads its kernel at the first call
                 timer, _ = gpu.timer(functools.partial(aiter.hipb_mm, x, w.T, index, *rest))
                 times_us[index] = min(timer(), timer())
-        version, fastest = library_version("hipblaslt"), sorted(times_us, key=times_us.__getitem__)
+        version, fastest = hipblaslt_version(), sorted(times_us, key=times_us.__getitem__)
         return [Candidate(BACKEND, f"hipblaslt:{index}@{version}") for index in fastest[:SOLUTIONS]]
 
 

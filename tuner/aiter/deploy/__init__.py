@@ -12,7 +12,6 @@ replicas find them ready, and nothing that a running server uses is ever changed
 import importlib.util
 import json
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -75,18 +74,18 @@ def applied(export: Path, environment: Mapping[str, str]) -> Environment:
         )
         for t in described
     ]
-    versions = {name: library_version(name) for name in ("torch", "hipblaslt")}
+    hipblaslt = hipblaslt_version()
 
     def merge(to: Path) -> None:
         merged = [
-            tables.merge(table, *files, versions, to / f"{table.stem}.csv")
+            tables.merge(table, *files, hipblaslt, to / f"{table.stem}.csv")
             for table, files in zip(described, inputs, strict=True)
         ]
         (to / "merged.json").write_text(json.dumps(merged))
 
     read = [path for shipped, own, ours in inputs for path in (*shipped, *own, ours)]
     content = digest(
-        manifest, versions, [len(own) for _, own, _ in inputs], *map(Path.read_bytes, read)
+        manifest, hipblaslt, [len(own) for _, own, _ in inputs], *map(Path.read_bytes, read)
     )
     folder = made_once(export, f"tables-{content}", merge)
     stale = dict.fromkeys(manifest["changed_lists"], "")
@@ -116,18 +115,15 @@ def without_export(environment: Mapping[str, str]) -> Environment:
     return restored
 
 
-def library_version(name: str) -> str:
-    """Of `torch`, as a row's `driver` spells it, or of `hipblaslt`. Neither is loaded."""
+def hipblaslt_version() -> str:
+    """A hash of torch's version file and of the library's size. Neither is loaded."""
     spec = importlib.util.find_spec("torch")
     if not (spec and spec.origin):
         return "none"
-    torch = Path(spec.origin).parent
-    stated = dict(re.findall(r"(?m)^(\w+)[^=\n]*= '?([^'\n]*)", (torch / "version.py").read_text()))
-    driver = f"torch-{stated.get('__version__')} hip-{stated.get('hip')}"
-    rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm"))
+    torch, rocm = Path(spec.origin).parent, Path(os.environ.get("ROCM_PATH", "/opt/rocm"))
     folders = (torch / "lib", *sorted(torch.parent.glob("_rocm_sdk_libraries*/lib")), rocm / "lib")
     files = [file for folder in folders for file in sorted(folder.glob("libhipblaslt.so*"))]
-    return driver if name == "torch" else digest(driver, [f.stat().st_size for f in files[:1]])[:8]
+    return digest((torch / "version.py").read_bytes(), [f.stat().st_size for f in files[:1]])[:8]
 
 
 def _build(export: Path) -> int:

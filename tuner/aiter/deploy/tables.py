@@ -27,6 +27,9 @@ DECIDING = (
 )
 """The columns that say what a row runs."""
 
+HIPBLASLT = "hipblaslt"
+"""A column of the export's own rows: the version of the library that numbered a solution."""
+
 Record = dict[str, str]
 """A line's cells, and under `place` its file and line."""
 Key = tuple[str, ...]
@@ -106,7 +109,7 @@ def merge(
     shipped: list[Path],
     own: list[Path],
     ours: Path,
-    versions: Mapping[str, str],
+    hipblaslt: str,
     to: Path,
 ) -> Merged:
     """Writes the whole table to `to`: the shipped rows, the user's over them, and ours on top."""
@@ -122,11 +125,10 @@ def merge(
     left_out = {}
     for key, record in read_records([ours], table.key).items():
         series = ",".join(key_of(record, table.series))
-        library, _, version = record.get("needs", "").partition("=")
         if seen.get(series) != table.seen.get(series):
             left_out[series] = "AITER's rows for them, or your own, have changed since the export"
-        elif library and versions[library] != version:
-            left_out[series] = f"their solutions are numbered by another {library}"
+        elif record.get(HIPBLASLT, "") not in ("", hipblaslt):
+            left_out[series] = "their solutions are numbered by another hipBLASLt"
         else:
             records[key] = record
             if key_of(record, kernel) not in built:

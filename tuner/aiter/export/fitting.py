@@ -1,12 +1,11 @@
 """Spells a row as one AITER needs it, and adds its CK kernels to that AITER's lists."""
 
 import functools
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from tuner.aiter import formats, kernel_names, own_kernels
-from tuner.aiter.deploy.tables import GFX_BY_CU_NUM, Record
+from tuner.aiter.deploy.tables import GFX_BY_CU_NUM, HIPBLASLT, Record
 from tuner.aiter.formats import Format
 from tuner.aiter.install import Install, why_not_exportable
 from tuner.aiter.inventory import inventory_of
@@ -23,7 +22,6 @@ from tuner.ops.problem import Problem
 from tuner.tables.row import Row
 
 _MOE_LISTS = {"bf16": "a16w16", "fp16": "a16w16", "fp8": "a8w8", "int8": "a8w8", "fp4": "a4w4"}
-_VENDOR_SOLUTION = re.compile(r"torch_Gemm_Hipblaslt_(\d+)_M\d+_\w+")
 
 
 class UnfitError(Exception):
@@ -60,8 +58,6 @@ class Fitting:
         ):
             raise UnfitError(cause)
         candidate = (row.is_imported and own_kernels.candidate_of(row)) or row.candidate
-        if solution := _VENDOR_SOLUTION.fullmatch(candidate.kernel):
-            return _solution(solution[1], f"torch={row['driver']}")
         if candidate.backend == own_kernels.BACKEND:
             return self._own_cells(problem, device, candidate)
         return self._ck_cells(problem, device, candidate, is_imported=row.is_imported)
@@ -87,7 +83,8 @@ class Fitting:
             index, _, version = name.partition("@")
             if not version:
                 raise UnfitError("nothing says which hipBLASLt its solution is numbered by")
-            return _solution(index, f"hipblaslt={version}")
+            cells = {"libtype": libtype, "solidx": index, "splitK": "0", "kernelName": ""}
+            return cells | {HIPBLASLT: version}
         if objection := registry.objection(problem, device, candidate):
             raise UnfitError(objection)
         inventory = inventory_of(self.install, device.gfx)
@@ -188,16 +185,6 @@ class Fitting:
         if not (found := lists.get(f"{name}_{gfx}") or lists.get(name)):
             raise UnfitError(f"this AITER has no {name}")
         return found
-
-
-def _solution(index: str, needs: str) -> Record:
-    return {
-        "libtype": "hipblaslt",
-        "solidx": index,
-        "splitK": "0",
-        "kernelName": "",
-        "needs": needs,
-    }
 
 
 def _require_known_fields(listed: KernelList, fields: Fields) -> None:

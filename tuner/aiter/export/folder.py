@@ -71,7 +71,7 @@ class Export:
         for source in sorted(Path(deploy.__file__).parent.glob("*.py")):
             texts[self.folder / "deploy" / source.name] = source.read_text()
         for plan in plans:
-            columns = list(dict.fromkeys([*plan.columns, "libtype", "needs"]))
+            columns = list(dict.fromkeys([*plan.columns, "libtype", tables.HIPBLASLT]))
             texts[rows_path(self.folder, plan.format)] = csvfile.render(columns, plan.records)
         return texts | {self.folder / MANIFEST: json.dumps(self._manifest(plans), indent=1) + "\n"}
 
