@@ -1,40 +1,51 @@
 """CPU seconds to compile CK kernels, beside AITER's way: python -m benchmarks.ck_compile
 
 The peer has one file a kernel, padded and unpadded, with every variant through CK's invoker. It
-leaves out torch's headers, which AITER also parses. A few of AITER's kernels are built, and scaled.
+leaves out torch's headers, which AITER also parses. Some of AITER's kernels are built, and scaled.
+The whole takes about an hour of CPU; name `peer`, `candidates` or `table` to run a part.
 """
 
 import dataclasses
+import math
+import os
+import random
 import re
 import resource
 import statistics
+import sys
 import tempfile
+import time
+from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 from scipy import stats
 
 from benchmarks import common
 from benchmarks.ranking import DATA
+from tests.stand_in import Notes, Script, ScriptedBench, ThreadExecutor, pretend_to_compile
 from tuner.backends.ck.code_object import device_code
 from tuner.backends.ck.gemm_rowwise import FAMILIES
 from tuner.backends.ck.recipe import CkRecipe
-from tuner.build.builder import Builder
-from tuner.build.cache import KernelCache
 from tuner.build.recipe import Failure
 from tuner.devices import CARDS
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.space import Space, read_space
+from tuner.measure.trial import Status, Verdict
 from tuner.ops.gemm import Gemm
-from tuner.search import strategy
-from tuner.search.strategy import TimingHistory
+from tuner.search import run
+from tuner.search.request import Request
 
 (FAMILY,) = FAMILIES
 DEVICE = CARDS["mi300x"]
-SAMPLED = 3
+SAMPLED = 12
+LEADERS = 8
 LLAMA_70B_TP8 = ((1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584))
-SHAPES = common.gemms("int8", (1, 16, 64, 256, 1024, 4096), LLAMA_70B_TP8)
-ONE_SHAPE = SHAPES[1]
-WHOLE_TILES = Gemm(M=256, N=8192, K=8192, dtype="int8")
+SHAPES = common.gemms("fp8", (1, 16, 64, 256, 1024, 4096), LLAMA_70B_TP8)
+WHOLE_TILES = Gemm(M=256, N=8192, K=8192, dtype="fp8")
+# How far a scripted time strays from the estimate: the model's median error on new shapes is 12%,
+# of which much is common to a shape's kernels.
+MODEL_ERROR = 0.08
 
 PEER_PRELUDE = """
 struct Scales {
@@ -103,84 +114,93 @@ def instructions(library):
     }
 
 
-def peer_seconds(kernels):
-    """Also checks that our build of each kernel is, byte for byte, one of the peer's variants."""
-    ours = recipes_of(WHOLE_TILES, [Candidate("ck", kernel) for kernel in kernels])
-    our_code, seconds = instructions(compiled(ours).blob), []
-    for kernel, recipe in zip(kernels, ours, strict=True):
-        cpu_s, peer = timed(compiled, [as_aiter_builds(recipe)])
-        (code,) = (code for name, code in our_code.items() if recipe.digest in name)
-        variants = instructions(peer.blob).values()
-        verdict = "the same" if code in variants else "DIFFERENT"
-        print(f"  {kernel}: {cpu_s:.1f} s, {len(variants)} variants; ours is {verdict} code")
+def peer():
+    """AITER's tuner builds its whole list, whatever the shapes."""
+    listed = read_space(DATA / "aiter-kernel-lists.csv").kernels
+    listed = [name for name in listed if FAMILY.owns(WHOLE_TILES, name)]
+    print(f"AITER's way, for {SAMPLED} of its {len(listed)} rowwise kernels (fp8, gfx942):")
+    seconds = []
+    for n in range(SAMPLED):
+        kernel = listed[(2 * n + 1) * len(listed) // (2 * SAMPLED)]
+        (recipe,) = recipes_of(WHOLE_TILES, [Candidate("ck", kernel)])
+        cpu_s, theirs = timed(compiled, [as_aiter_builds(recipe)])
+        print(f"  {kernel}: {cpu_s:.1f} s, {len(instructions(theirs.blob))} variants", flush=True)
         seconds.append(cpu_s)
-    return seconds
+    ours = instructions(compiled([recipe]).blob)
+    (code,) = (code for name, code in ours.items() if recipe.digest in name)
+    is_same = code in instructions(theirs.blob).values()
+    print(f"  our real build of the last is {'the same' if is_same else 'DIFFERENT'} code")
+    totals = [len(listed) * cpu_s for cpu_s in seconds]
+    mean = statistics.mean(totals)
+    low, high = stats.t.interval(0.95, SAMPLED - 1, mean, stats.sem(totals))
+    print(f"  scaled to the list: {mean:,.0f} s ({low:,.0f} to {high:,.0f})")
 
 
-def guided_recipes(problems):
-    """Each shape's batches in a guided run, if every time came out as the model estimates it."""
-    history = TimingHistory(DEVICE, {})
-    for problem in problems:
-        pool = FAMILY.rank(problem, DEVICE, Space(), strategy.POOL).entries
-        estimates = {entry.candidate: entry.estimate_us for entry in pool}
-        search, tried = strategy.Guided(problem, {FAMILY: pool}, history), {}
-        while batch := search.propose(tried):
-            tried |= {candidate: estimates[candidate] for candidate in batch}
-            yield recipes_of(problem, batch)
-        history.learn(problem, tried)
-        # Real times stray from the estimates and keep a search going, so count its whole allowance.
-        others = [candidate for candidate in estimates if candidate not in tried]
-        yield recipes_of(problem, others[: strategy.MAX_TIMED - len(tried)])
+def candidates():
+    """The same leaders in one file, as drafts and as real builds."""
+    for M in (32, 2048):
+        problem = Gemm(M=M, N=4096, K=8192, dtype="fp8")
+        entries = FAMILY.rank(problem, DEVICE, Space(), LEADERS).entries
+        recipes = recipes_of(problem, [entry.candidate for entry in entries])
+        draft_s, drafts = timed(compiled, [recipe.draft() for recipe in recipes])
+        real_s, reals = timed(compiled, recipes)
+        each = f"a draft takes {draft_s / LEADERS:.1f} s, a real build {real_s / LEADERS:.1f} s"
+        print(f"M={M}: {each}: {real_s / draft_s:.1f}x")
+        for draft, real in zip(drafts.resources, reals.resources, strict=True):
+            print(f"  registers {draft.registers}, {real.registers}", end="; ")
+            print(f"spills {draft.spills}, {real.spills}", flush=True)
 
 
-def build(recipes):
-    with tempfile.TemporaryDirectory() as folder:
-        builder = Builder(KernelCache(Path(folder)), [compiled], memory_bytes=2**40)
-        for future in builder.submit(recipes):
-            future.result()
-        builder.close()
+class EstimatingBench(ScriptedBench):
+    """Each kernel takes its estimate, off by an error of its own and one for the shape."""
+
+    def sample(self, trial, count):
+        (entry,) = FAMILY.describe(trial.problem, DEVICE, [trial.candidate])
+        seeds = (trial.candidate.kernel, f"{trial.problem} {trial.candidate}")
+        error = sum(random.Random(seed).gauss(0, MODEL_ERROR / math.sqrt(2)) for seed in seeds)
+        return Verdict(Status.PASSED, samples_us=(entry.estimate_us * math.exp(error),) * count)
 
 
-def first_table(problems):
-    """The whole command with an empty cache, Python's share included."""
-    with tempfile.TemporaryDirectory() as folder:
-        flags = ("--target", "mi300x", "--mode", "predict", "--jobs", "1")
-        cache = {"TUNE_CACHE": str(Path(folder, "cache"))}
-        common.tune(problems, Path(folder, "results"), *flags, environment=cache)
+def batches_of_a_run(problems):
+    """What a guided run on one scripted GPU and one core hands to the compiler."""
+    batches, executor = [], ThreadExecutor([EstimatingBench(Script(), 0)])
+
+    def note(batch):
+        batches.append(batch)
+        time.sleep(0.5)  # as during a compile, the other races queue their kernels
+        return pretend_to_compile(batch)
+
+    executor.compilers = [note]
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TUNE_CACHE=folder):
+        run.tune(Request(problems, Path(folder), backends=("ck",)), executor, Notes())
+    return batches
 
 
-def gain(peer_s, ours_s):
-    """With the 95% interval that the sample of the peer's kernels leaves."""
-    mean = statistics.mean(peer_s)
-    low, high = stats.t.interval(0.95, len(peer_s) - 1, mean, stats.sem(peer_s))
-    interval = f"{max(low, 0) / ours_s:.1f} to {high / ours_s:.1f}"
-    return f"{mean / ours_s:.1f}x less ({interval}; {min(peer_s) / ours_s:.1f}x by the cheapest)"
-
-
-def main():
-    if not (lists := DATA / "aiter-kernel-lists.csv").exists():
-        print(f"Skipped, since {lists} is absent")
-        return
-    listed = [name for name in read_space(lists).kernels if FAMILY.owns(WHOLE_TILES, name)]
-    FAMILY.choice(DEVICE.gfx)  # a download is no part of the cost
-    print(f"AITER's way, for {SAMPLED} of its {len(listed)} rowwise kernels (int8, gfx942):")
-    places = ((2 * n + 1) * len(listed) // (2 * SAMPLED) for n in range(SAMPLED))
-    peer_s = peer_seconds([listed[place] for place in places])
-    whole_s = [len(listed) * cpu_s for cpu_s in peer_s]
-    print(f"  {statistics.mean(peer_s):.1f} s a kernel; scaled, {statistics.mean(whole_s):,.0f} s")
-
-    batch = next(guided_recipes([ONE_SHAPE]))
-    each_s = timed(build, batch)[0] / len(batch)
-    print(f"A guided search's first {len(batch)}: {each_s:.1f} s each, {gain(peer_s, each_s)}")
-    for problems in ([ONE_SHAPE], SHAPES):
-        cpu_s, _ = timed(first_table, problems)
-        print(f"First table of {len(problems)}, predicted: {cpu_s:.0f} s, {gain(whole_s, cpu_s)}")
-        count = len({recipe.digest for batch in guided_recipes(problems) for recipe in batch})
-        guided_s = count * each_s
+def table():
+    """Really compiles a run's batches, in random order, so that a part gives an estimate."""
+    batches = batches_of_a_run(SHAPES)
+    random.Random(0).shuffle(batches)
+    counts = Counter(recipe.is_draft for batch in batches for recipe in batch)
+    print(f"A guided table of {len(SHAPES)} shapes: {counts[True]} drafts, {counts[False]} real")
+    seconds, done = Counter(), Counter()
+    for batch in batches:
+        cpu_s, outcome = timed(compiled, batch)
+        seconds[batch[0].is_draft] += cpu_s
+        done[batch[0].is_draft] += len(batch)
+        drafts_s, real_s = (seconds[k] / max(done[k], 1) * counts[k] for k in (True, False))
         print(
-            f"  guided (an estimate): {count} builds, {guided_s:.0f} s, {gain(whole_s, guided_s)}"
+            f"  after {done[True]} and {done[False]}: {drafts_s:.0f} s and {real_s:.0f} s in all;",
+            f"spills {[each.spills for each in outcome.resources]}",
+            flush=True,
         )
 
 
+def main(parts=()):
+    FAMILY.choice(DEVICE.gfx)  # a download is no part of the cost
+    for part in (candidates, table, *([peer] if DATA.is_dir() else [])):
+        if not parts or part.__name__ in parts:
+            part()
+
+
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

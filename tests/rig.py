@@ -38,7 +38,7 @@ def prepare_environment():
 def forget_toolchain():
     """So that the next build looks at the environment again."""
     found = (toolchain.find_rocm, toolchain.find_ck, toolchain._assemble, like_aiter.installed)
-    for function in (*found, family._choose):
+    for function in (*found, family._choose, family._drafts_compile):
         function.cache_clear()
 
 
@@ -120,6 +120,13 @@ def build_all(cases, device=DEFAULT_TARGET, jobs=1):
         with contextlib.closing(builder):
             orders = as_built(order_builds(builder, device, cases, 0), math.inf)
             return {(order.problem, order.candidate): built for order, built in orders}
+
+
+def build_recipes(recipes):
+    with contextlib.closing(LocalExecutor(1)) as local:
+        builder = Builder(KernelCache(), local.compilers, local.memory_bytes)
+        with contextlib.closing(builder):
+            return [future.result() for future in builder.submit(recipes)]
 
 
 def check(built, device=DEFAULT_TARGET):

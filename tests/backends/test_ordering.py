@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from dataclasses import replace
 
 import pytest
@@ -46,6 +47,21 @@ def test_a_search_starts_in_the_listed_order_mostly_with_proven_kernels(tune, M)
     assert len(proven & {candidate.kernel for candidate in first}) >= 0.75 * len(first)
     assert UNPROVEN.rank(problem, DEFAULT_TARGET, Space(), 1).entries[0].candidate in first
     assert len(first) < strategy.MAX_TIMED
+
+
+@pytest.mark.parametrize(
+    ("problem", "tile"),
+    [
+        (Gemm(M=4096, N=4096, K=4096, dtype="int8"), "_256x256x256x128_32x32_2x8_.*_v3"),
+        (Gemm(M=16, N=1536, K=7168, dtype="fp8", scale="block"), "_64x16x16x512_"),
+    ],
+)
+def test_tiles_that_spill_hundreds_of_registers_are_searched_only_on_request(problem, tile):
+    def has_tile(space):
+        ranking = family_of(problem, DEFAULT_TARGET).rank(problem, DEFAULT_TARGET, space, 300)
+        return any(re.search(tile, entry.candidate.kernel) for entry in ranking.entries)
+
+    assert has_tile(Space(axes={"split_k": (1,)})) and not has_tile(Space())
 
 
 def test_proven_kernels_neither_add_nor_lose_a_candidate():

@@ -61,7 +61,8 @@ def failing_on(kernel, failure):
     family = registry.family_of(SHAPE, DEFAULT_TARGET, candidate)
     ranking = family.rank(SHAPE, DEFAULT_TARGET, Space(kernels=(kernel,)), None)
     splits = (entry.candidate for entry in ranking.entries)
-    doomed = {r.digest for c in splits for r in family.recipes(SHAPE, DEFAULT_TARGET, c)}
+    recipes = [r for c in splits for r in family.recipes(SHAPE, DEFAULT_TARGET, c)]
+    doomed = {each.digest for recipe in recipes for each in (recipe, recipe.draft())}
     return lambda batch: (
         failure if doomed & {r.digest for r in batch} else pretend_to_compile(batch)
     )

@@ -66,6 +66,13 @@ class Recipe(ABC):
     def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
         """Runs in a worker process, which is killed if it hangs."""
 
+    def draft(self) -> Self:
+        """A build of nearly the same speed that compiles sooner, or else this one.
+
+        A search may screen a draft, but no row, export or dispatched call ever uses one.
+        """
+        return self
+
     @property
     def batch_key(self) -> Hashable:
         """Recipes that share it can be compiled together."""

@@ -47,8 +47,8 @@ class Setup:
         self._workload = problem.workload()
         self.inputs = self._workload.inputs(Random(gpu.device, gpu.where))
         self._checker = Checker(self._workload, self.inputs)
-        self._launches: dict[Candidate, Launch] = {}
-        self._graphs: dict[Candidate, _Graph] = {}
+        self._launches: dict[Trial, Launch] = {}
+        self._graphs: dict[Trial, _Graph] = {}
 
     def check(self, trial: Trial) -> Verdict:
         return self._checker.check(self._launch(trial), self._roundings(trial))
@@ -71,11 +71,11 @@ class Setup:
 
     def _graph(self, trial: Trial) -> _Graph:
         """Keeps the graphs that were used last, as far as their results fit in memory."""
-        graph = self._graphs.pop(trial.candidate, None) or self._capture(self._launch(trial))
+        graph = self._graphs.pop(trial, None) or self._capture(self._launch(trial))
         room = MEMORY_SHARE * self._gpu.device.memory_bytes / sum(t.nbytes for t in graph.results)
         while len(self._graphs) >= min(MAX_GRAPHS, room):
             del self._graphs[next(iter(self._graphs))]
-        self._graphs[trial.candidate] = graph
+        self._graphs[trial] = graph
         return graph
 
     def _capture(self, launch: Launch) -> _Graph:
@@ -110,12 +110,12 @@ class Setup:
         return [copies[launch % len(copies)] for launch in range(launches)]
 
     def _launch(self, trial: Trial) -> Launch:
-        if trial.candidate not in self._launches:
+        if trial not in self._launches:
             launch = self._family(trial).load(
                 trial.problem, self._gpu, trial.candidate, trial.builds
             )
-            self._launches[trial.candidate] = launch
-        return self._launches[trial.candidate]
+            self._launches[trial] = launch
+        return self._launches[trial]
 
     def _roundings(self, trial: Trial) -> int:
         return int(self._family(trial).roundings(trial.problem, trial.candidate))

@@ -44,6 +44,7 @@ class PendingBuild:
     problem: Problem
     candidate: Candidate
     builds: Sequence[Future[Build | Failure]]
+    is_draft: bool = False
 
 
 def order_builds(
@@ -51,18 +52,28 @@ def order_builds(
     device: Device,
     wanted: Iterable[tuple[Problem, Candidate]],
     priority: float,
+    *,
+    drafts: bool = False,
 ) -> list[PendingBuild]:
-    """Submits the candidates' recipes together, so that they can share a compile."""
-    listed = [
-        (
-            problem,
-            candidate,
-            registry.family_of(problem, device, candidate).recipes(problem, device, candidate),
-        )
-        for problem, candidate in wanted
+    """Submits the candidates' recipes together, so that they can share a compile.
+
+    With `drafts`, a recipe's draft stands in for it, unless the cache has the recipe itself.
+    """
+    listed = []
+    for problem, candidate in wanted:
+        exact = registry.family_of(problem, device, candidate).recipes(problem, device, candidate)
+        recipes = [_draft_unless_built(recipe) if drafts else recipe for recipe in exact]
+        listed.append((problem, candidate, recipes, recipes != list(exact)))
+    futures = iter(builder.submit((r for _, _, recipes, _ in listed for r in recipes), priority))
+    return [
+        PendingBuild(problem, candidate, [next(futures) for _ in recipes], is_draft)
+        for problem, candidate, recipes, is_draft in listed
     ]
-    futures = iter(builder.submit((r for *_, recipes in listed for r in recipes), priority))
-    return [PendingBuild(p, c, [next(futures) for _ in recipes]) for p, c, recipes in listed]
+
+
+def _draft_unless_built(recipe: Recipe) -> Recipe:
+    is_built = KernelCache().entry_path(recipe.digest, recipe.toolchain()).exists()
+    return recipe if is_built else recipe.draft()
 
 
 def as_built(

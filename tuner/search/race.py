@@ -251,7 +251,10 @@ class Race:
             samples = self._run_off(finalists, reported)
             if len(samples) == len(finalists):
                 winners = {kind: self._choose(kind, samples) for kind in leaders}
-                if all(map(self._holds_unaligned, set(winners.values()))):
+                named = [*winners.values(), *(c for c in self._incumbents if c in samples)]
+                if drafts := [c for c in named if c in screening.drafts]:
+                    screening.screen(drafts, again=True)
+                elif all(map(self._holds_unaligned, set(winners.values()))):
                     return winners, samples
 
     def _leaders(self, kind: Kind) -> list[Candidate]:
@@ -268,6 +271,10 @@ class Race:
 
     def _choose(self, kind: Kind, samples: Samples) -> Candidate:
         own = {c: times for c, times in samples.items() if self._selection.competes(c, kind)}
+        # A draft that only ties with a real build is not worth another compile.
+        if real := {c: times for c, times in own.items() if c not in self._screening.drafts}:
+            best = real[runoff.fastest(real)]
+            own = real | {c: t for c, t in own.items() if runoff.beats(t, best, runoff.TIE)}
         holders = (c for c in self._held(kind, Kind.MEASURED) if c in own)
         default = self._default if kind is Kind.MEASURED else None
         return runoff.choose(own, default, next(holders, None))

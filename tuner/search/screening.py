@@ -21,6 +21,7 @@ from tuner.search.strategy import TimingHistory
 
 # A first sample this much slower than the best of its contest is the last.
 HOPELESS = 1.2
+_FAULTS_OF_A_BUILD = (Status.NOT_BUILT, Status.WRONG, Status.OUT_OF_BOUNDS)
 
 
 class OutOfTimeError(Exception):
@@ -85,6 +86,8 @@ class Screening:
         """Each candidate's screening, or the failure that came later."""
         self.trials: dict[Candidate, Trial] = {}
         """Of the candidates that have passed in this process."""
+        self.drafts: set[Candidate] = set()
+        """Those whose trial is of a draft, which no row may report."""
         self._gpu, self._phase, self._entries, self._priority = gpu, phase, entries, priority
         self._times: dict[Candidate, float | None] = {}
         self._contenders: list[set[Candidate]] = []
@@ -109,6 +112,8 @@ class Screening:
     def screen(self, candidates: Iterable[Candidate], *, again: bool = False) -> None:
         """Passes over the candidates that have been screened, unless they are wanted `again`.
 
+        A first screening may use a draft. A second never does, and follows if a draft was faulty.
+
         Raises:
             OutOfTimeError: The budget ended first.
         """
@@ -120,20 +125,28 @@ class Screening:
         if time.monotonic() >= deadline:
             raise OutOfTimeError
         pairs = [(self.problem, candidate) for candidate in wanted]
-        pending = order_builds(gpu.builds, gpu.bench.card.device, pairs, self._priority)
+        pending = order_builds(
+            gpu.builds, gpu.bench.card.device, pairs, self._priority, drafts=not again
+        )
         if cold := [p for p in pending if not all(build.done() for build in p.builds)]:
             gpu.tell(Compiling([each.candidate.kernel for each in cold]))
+        faulty_drafts = []
         for each, built in as_built(pending, deadline):
+            wanted.remove(each.candidate)
             if isinstance(built, Failure):
                 verdict = Verdict(Status.NOT_BUILT, detail=built.message, lasting=built.lasting)
             else:
                 verdict = gpu.bench.screen(built, self._hopeless_us(each.candidate))
                 self.trials[each.candidate] = built
+                (self.drafts.add if each.is_draft else self.drafts.discard)(each.candidate)
+            if each.is_draft and verdict.status in _FAULTS_OF_A_BUILD and verdict.lasting:
+                faulty_drafts.append(each.candidate)
+                continue
             self._entries.append(TrialRecord(self._phase, each.candidate, verdict))
             self._learn(each.candidate, verdict)
-            wanted.remove(each.candidate)
         if wanted:
             raise OutOfTimeError
+        self.screen(faulty_drafts, again=True)
 
     def record(self, phase: str, candidate: Candidate, verdict: Verdict) -> None:
         """Logs a later trial. A failure takes the candidate out of the race."""

@@ -49,6 +49,8 @@ class CkFamily(GeneratedFamily[P]):
     """Small problems that between them take each path of the template that a release may break."""
     flaws: ClassVar[tuple[Change, ...]] = ()
     """With these a CK would give wrong numbers."""
+    has_drafts: ClassVar[bool] = False
+    """Whether the edits of `draft` suit its kernels."""
 
     def flags(self, device: Device) -> tuple[str, ...]:
         """What the family adds to the compiler's flags."""
@@ -113,6 +115,12 @@ class CkFamily(GeneratedFamily[P]):
         with _probing:
             return _choose(cls, gfx)
 
+    @classmethod
+    def can_draft(cls, gfx: str) -> bool:
+        """Whether drafts compile with the family's toolchain. The user's own is probed once."""
+        with _probing:
+            return cls.has_drafts and _drafts_compile(cls, gfx)
+
     def _has(self, change: Change, gfx: str) -> bool:
         # The first test spares those without such a CK the download and the probe.
         return change in toolchain.own_changes() and self.choice(gfx).toolchain.own_ck
@@ -123,10 +131,13 @@ class CkFamily(GeneratedFamily[P]):
             return ""
         if flaw := next((flaw for flaw in self.flaws if flaw in tried.changes), None):
             return f"the CK in {tried.includes[0]} {flaw.meaning}"
+        return recipe.probe(tried, self._probes(gfx))
+
+    def _probes(self, gfx: str) -> list[CkRecipe]:
         device = describe(gfx, 1)
         examples: Any = self.examples
         probes = [self.recipes(p, device, self.smallest(p, device))[0] for p in examples]
-        return recipe.probe(tried, [probe for probe in probes if isinstance(probe, CkRecipe)])
+        return [probe for probe in probes if isinstance(probe, CkRecipe)]
 
 
 @functools.cache
@@ -139,6 +150,14 @@ def _choose(kind: type[CkFamily[Any]], gfx: str) -> Choice:
     if reason := "; ".join(dict.fromkeys(misfits)):
         logger.warning("%s is built with %s, since %s", family.title, tried.describe(), reason)
     return Choice(tried, reason)
+
+
+@functools.cache
+def _drafts_compile(kind: type[CkFamily[Any]], gfx: str) -> bool:
+    tools = _choose(kind, gfx).toolchain
+    if not (tools.own_ck or tools.own_compiler):
+        return True
+    return not recipe.probe(tools, [probe.as_draft() for probe in kind()._probes(gfx)])
 
 
 def families_on(device: Device) -> list[CkFamily[Any]]:

@@ -79,6 +79,10 @@ class BlockGemm(XdlGemm):
         yield from super().shape_rules(k, problem, device)
         yield "a split cuts across scale blocks", problem.K % (BLOCK * k.split_k) == 0
 
+    def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        # A real build of the smallest such tile spilled 302 registers.
+        yield "it would spill", (k.threads > xdl.WAVE) | (k.block_k < 4 * BLOCK)
+
     def needs(self, k: Any, problem: Gemm) -> Iterator[tuple[releases.Change, Any]]:
         yield releases.BLOCK_SPLIT_K, k.split_k > 1
 

@@ -13,6 +13,10 @@ from tuner.kernels.naming import NameFormat
 from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
 
+# Loads and operands share 256 registers with the addresses. In real builds of large tiles, an
+# estimate of 216 spilled none, and one of 248 spilled 268.
+MAX_OPERAND_REGISTERS = 240
+
 FIELDS = (xdl.TILE, xdl.WAVES, xdl.CLUSTERS, "{c_vector}x{c_vector}x1", xdl.SCHEDULE)
 _NAMES = {1: xdl.name_format("a8w8_rowwise", *FIELDS), 2: xdl.name_format("a16w16", *FIELDS)}
 _UNPREFIXED = xdl.name_format(*FIELDS)
@@ -45,6 +49,10 @@ class RowwiseGemm(XdlGemm):
 
     def pipeline_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         return xdl.pipeline_rules(k)
+
+    def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        sums = k.block_m * k.block_n / k.threads
+        yield "it would spill", xdl.registers(k, problem.dtype) - sums <= MAX_OPERAND_REGISTERS
 
     def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
         return xdl.usage(k, problem.dtype, device)

@@ -49,6 +49,7 @@ class Epilogue(NamedTuple):
 
 class CkMoeStage(CkFamily[MoeStage]):
     problem_type = MoeStage
+    has_drafts = True
     aiter_module = like_aiter.MOE
     long_offsets: ClassVar[releases.Change | None] = None
     """Lets the class step from expert to expert in 64 bits. None if it always has."""

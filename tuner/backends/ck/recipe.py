@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 from typing_extensions import Self
 
-from tuner.backends.ck import like_aiter, toolchain
+from tuner.backends.ck import draft, like_aiter, toolchain
 from tuner.backends.ck.code_object import kernel_resources
 from tuner.backends.ck.releases import Change
 from tuner.backends.ck.toolchain import Toolchain
@@ -86,6 +86,7 @@ class CkRecipe(Recipe):
     aiter_module: str = ""
     aiter_pads: bool = False
     """Whether AITER builds this kernel with padding for sizes that are not whole tiles."""
+    is_draft: bool = False
 
     @classmethod
     def render(
@@ -96,7 +97,16 @@ class CkRecipe(Recipe):
 
     @functools.cached_property
     def digest(self) -> str:
-        return content_hash(self.flags, _frame_hash(self.prelude), self.body, *self.needs)
+        edits = [draft.version()] if self.is_draft else []
+        return content_hash(self.flags, _frame_hash(self.prelude), self.body, *self.needs, *edits)
+
+    def draft(self) -> Self:
+        return self.as_draft() if self.family.can_draft(self.gfx) else self
+
+    def as_draft(self) -> Self:
+        # Inlining everything before anything is simplified doubles the compile of a large tile.
+        flags = tuple(flag.replace("inline-all=true", "inline-all=false") for flag in self.flags)
+        return replace(self, flags=flags, is_draft=True)
 
     @property
     def built_body(self) -> str:
@@ -107,7 +117,7 @@ class CkRecipe(Recipe):
 
     @property
     def batch_key(self) -> Hashable:
-        return self.family, self.flags, self.prelude, self.needs
+        return self.family, self.flags, self.prelude, self.needs, self.is_draft
 
     @property
     def batch_order(self) -> tuple[object, ...]:
@@ -115,7 +125,8 @@ class CkRecipe(Recipe):
 
     @property
     def batch_limit(self) -> int:
-        return 8  # past this the saving is small, and memory and the wait for a result grow
+        # Past this the saving is small, and memory and the wait for a result grow.
+        return 16 if self.is_draft else 8
 
     @property
     def deadline_s(self) -> float:
@@ -191,7 +202,8 @@ def _build(tools: Toolchain, batch: Sequence[CkRecipe]) -> Compiled | Failure:
     first = batch[0]
     source = CkRecipe.source(batch, tools.changes) + _read("bind.hpp")
     flags = (*first.flags, *tools.module_flags.get(first.aiter_module, ()), *LIBRARY_FLAGS)
-    library = run_clang(tools, source, flags, CPU_LIMIT_S * (len(batch) + 1) // 2)
+    cpu_limit_s = CPU_LIMIT_S * (len(batch) + 1) // 2
+    library = run_clang(tools, source, flags, cpu_limit_s, is_draft=first.is_draft)
     if isinstance(library, Failure):
         return library
     names = [symbol(recipe.digest) for recipe in batch]
@@ -199,7 +211,7 @@ def _build(tools: Toolchain, batch: Sequence[CkRecipe]) -> Compiled | Failure:
 
 
 def run_clang(
-    tools: Toolchain, source: str, flags: Sequence[str], cpu_limit_s: int
+    tools: Toolchain, source: str, flags: Sequence[str], cpu_limit_s: int, *, is_draft: bool = False
 ) -> bytes | Failure:
     """The compiler's output. A failure is not `lasting` if the machine stopped the compiler."""
     includes = [f"-I{include}" for include in tools.includes]
@@ -209,8 +221,9 @@ def run_clang(
     try:
         with tempfile.TemporaryDirectory(prefix="tune-") as folder:
             Path(folder, "kernels.hip").write_text(source)
+            edits = draft.write_headers(tools.includes[0], Path(folder)) if is_draft else []
             done = subprocess.run(
-                [*limited, "kernels.hip", "-o", "kernels.so"],
+                [*limited, *edits, "kernels.hip", "-o", "kernels.so"],
                 cwd=folder,
                 capture_output=True,
                 text=True,

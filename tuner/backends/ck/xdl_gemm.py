@@ -61,6 +61,7 @@ class Epilogue(NamedTuple):
 
 class XdlGemm(CkFamily[Gemm]):
     problem_type = Gemm
+    has_drafts = True
     feature: ClassVar[str]
     """Names the family to the cost model."""
     two_buffer_pipelines: ClassVar[tuple[int, ...]] = ()

@@ -1,0 +1,55 @@
+"""Drafts are really compiled, and run."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests import rig
+from tests.backends.ck import test_gemm_rowwise as rowwise
+from tests.backends.ck.gemm_families import assert_right
+from tuner.backends.ck import draft, family, toolchain
+from tuner.build.cache import KernelCache
+from tuner.devices import CARDS, DEFAULT_TARGET
+from tuner.measure.bench import Setup
+from tuner.measure.trial import Trial
+
+FAMILIES = {
+    each.title: (each, device)
+    for device in (CARDS["mi355x"], DEFAULT_TARGET)
+    for each in family.families_on(device)
+    if each.has_drafts
+}
+
+
+def drafts_of(cases, each, device):
+    """Trials of drafts, even where the cache has the real builds."""
+    recipes = [each.recipes(problem, device, c)[0].draft() for problem, c in cases]
+    assert all(recipe.is_draft for recipe in recipes)
+    builds = rig.build_recipes(recipes)
+    return [Trial(*case, (build,)) for case, build in zip(cases, builds, strict=True)]
+
+
+def test_each_edit_finds_its_passage_in_the_pinned_ck(fresh, tmp_path):
+    fresh.setenv("TUNE_CK", "pinned")
+    draft.write_headers(toolchain.locate().includes[0], tmp_path)
+    assert [p for p in draft._EDITS if not any(tmp_path.glob(p.rpartition("/")[2]))] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("title", FAMILIES)
+def test_a_familys_drafts_are_right(title):
+    each, device = FAMILIES[title]
+    cases = [(problem, each.smallest(problem, device)) for problem in each.examples]
+    for trial in drafts_of(cases, each, device):
+        assert_right(trial, device)
+
+
+@pytest.mark.slow
+def test_a_bench_tells_two_builds_of_one_candidate_apart():
+    case = rowwise.CASES["v3"]
+    (trial,) = drafts_of([case], rowwise.FAMILY, DEFAULT_TARGET)
+    setup = Setup(trial.problem, rig.open_gpu())
+    assert setup.check(trial).passed
+    absent = replace(trial.builds[0], file=KernelCache().blob_path("absent"))
+    with pytest.raises(OSError, match="absent"):
+        setup.check(replace(trial, builds=(absent,)))
