@@ -2,7 +2,8 @@
 
 No GPU runs. The driver, the runners and their workers are the real processes, and the search is the
 real one. Each worker answers from the recorded H100 sweeps, and sleeps for as long as a GPU would
-have worked. Only those sleeps count as busy. A first run fills the kernel cache.
+have worked. Only those sleeps count as busy. Unless it says otherwise, every kernel
+is in the cache: a runner reads one stock entry in place of each.
 
 Eight GPUs need 10 cores. With fewer, two runs stand in for that one. The first has one GPU in real
 time, and shows what a runner loses to searching and to messages. The second has eight GPUs whose
@@ -19,10 +20,13 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 from benchmarks.replay import read_landscape
 from tests.stand_in import Notes, Script, ScriptedBench, pretend_to_compile
+from tuner.build.cache import KernelCache
+from tuner.build.recipe import Compiled, Resources
 from tuner.executors.isolated import IsolatedBench
 from tuner.executors.local import LocalExecutor, usable_cores
 from tuner.measure.trial import Status, Verdict
@@ -30,7 +34,7 @@ from tuner.search import run
 from tuner.search.request import Request
 
 GPUS = 8
-MANY = 960
+FEW, MANY = 160, 960
 # Assumed, for a check and the capture of its graph.
 CHECK_S = 0.005
 # As the bench times: a read that empties the cache, then launches that fill a sample.
@@ -38,6 +42,7 @@ FLUSH_US, SAMPLE_US = 90, 400
 STRETCH = 6
 # Copies of a recorded shape differ by this much in N, and keep its times.
 N_STEP = 256
+STOCK = SimpleNamespace(digest="stock")
 
 
 def copies(sweeps, count):
@@ -80,11 +85,23 @@ class RecordedBench(ScriptedBench):
         self._busy_s += self._last - started
 
 
-def simulate(gpus, count, stretch):
+def open_with_empty_cache(opener, index):
+    return IsolatedBench(index, opener)
+
+
+def open_with_warm_cache(opener, index):
+    """Runs in a runner. No earlier run could fill its cache, since each picks other kernels."""
+    KernelCache().put([STOCK], "any", Compiled(b"", [Resources()]))
+    get = KernelCache.get
+    KernelCache.get = lambda cache, *_: get(cache, STOCK.digest, "any")
+    return IsolatedBench(index, opener)
+
+
+def simulate(gpus, count, stretch, open_bench=open_with_warm_cache):
     """The busy share from the first kernel to the last, and the driver's CPU seconds."""
     with tempfile.TemporaryDirectory() as folder:
         opener = functools.partial(RecordedBench, gpus, count, stretch, folder)
-        executor = LocalExecutor(1, functools.partial(IsolatedBench, opener=opener))
+        executor = LocalExecutor(1, functools.partial(open_bench, opener))
         problems = list(copies(read_landscape(), count))
         request = Request(problems, Path(folder, "results"), backends=("triton",))
         with (
@@ -104,16 +121,19 @@ def main():
     print("A simulation from recorded H100 sweeps, in real processes; no GPU ran.")
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TUNE_CACHE"] = cache
-        cold_ms, warm_ms = (simulate(GPUS, MANY, 0)[1] / MANY * 1e3 for _ in range(2))
-        print(f"  The driver's CPU a shape, for {MANY} shapes: {warm_ms:.2f} ms")
-        print(f"  The same from an empty cache, where it also stores builds: {cold_ms:.2f} ms")
+        cold_ms = simulate(GPUS, FEW, 0, open_with_empty_cache)[1] / FEW * 1e3
         if usable_cores() >= GPUS + 2:
-            print(f"  {GPUS} GPUs, 160 shapes: {simulate(GPUS, 160, 1)[0]:.1%} busy")
+            for count in (FEW, MANY):
+                busy, driver_s = simulate(GPUS, count, 1)
+                print(f"  {GPUS} GPUs, {count} shapes: {busy:.1%} busy")
         else:
-            one, many = simulate(1, 96, 1)[0], simulate(GPUS, 160, STRETCH)[0]
+            one, many = simulate(1, 96, 1)[0], simulate(GPUS, FEW, STRETCH)[0]
             print(f"  1 GPU, 96 shapes, in real time: {one:.1%} busy")
-            print(f"  {GPUS} GPUs, 160 shapes, stretched {STRETCH} times: {many:.1%} busy")
+            print(f"  {GPUS} GPUs, {FEW} shapes, stretched {STRETCH} times: {many:.1%} busy")
             print(f"  {GPUS} GPUs with enough cores, estimated: {one * many:.1%} busy")
+            driver_s = simulate(GPUS, MANY, 0)[1]
+        print(f"  The driver's CPU a shape, for {MANY} shapes: {driver_s / MANY * 1e3:.2f} ms")
+        print(f"  For {FEW} from an empty cache, with imports and storing builds: {cold_ms:.2f} ms")
 
 
 if __name__ == "__main__":
