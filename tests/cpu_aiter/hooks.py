@@ -95,6 +95,8 @@ def _bound(real, kernel, before=lambda *_: {}):
         bound.apply_defaults()
         given = SimpleNamespace(**bound.arguments, **before(arguments, named))
         kernels.CALLS.append((real.__name__, given))
+        if kernels.WITHOUT_VALUES and any(map(torch.is_tensor, bound.arguments.values())):
+            raise RuntimeError("only the choice of a kernel was asked for")
         return kernel(given)
 
     return call

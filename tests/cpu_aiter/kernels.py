@@ -11,6 +11,7 @@ import torch
 
 CALLS = []
 """The name and the arguments of each op so far."""
+WITHOUT_VALUES = False
 _routes = {}
 
 

@@ -29,6 +29,8 @@ def gemm(problem, gpu):
 
     def spy(real, *arguments, **named):
         rows.append(real(*arguments, **named))
+        if not format.modules:
+            raise RuntimeError("the row says it all")
         return rows[-1]
 
     kernels.CALLS.clear()
@@ -37,7 +39,8 @@ def gemm(problem, gpu):
     with (
         torch.device("meta"),
         mock.patch.dict(vars(module), spies),
-        contextlib.suppress(RuntimeError),  # the stand-ins cannot compute without values
+        mock.patch.object(kernels, "WITHOUT_VALUES", True),
+        contextlib.suppress(RuntimeError),
     ):
         launch(torch.empty, *_empty_inputs(problem, gpu.device.gfx))
     if given := next((op for name, op in kernels.CALLS if _FROM_A_MODULE.search(name)), None):
