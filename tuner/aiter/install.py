@@ -152,7 +152,8 @@ class Install:
 
     def shipped_rows(self, format: Format) -> list[Row]:
         """In the order of the files and their lines, duplicates included."""
-        return [row for path in self.table_files(format) for row in read_table(path, format)]
+        tables = (_rows(path, format, path.stat().st_mtime_ns) for path in self.table_files(format))
+        return [row for table in tables for row in table]
 
 
 def why_not_exportable(
@@ -203,6 +204,12 @@ def installed() -> Install | None:
 def _installed(*_: object) -> Install | None:
     """Takes what the answer depends on, since a race asks for each candidate."""
     return Install(root) if (root := aiter_root()) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _rows(path: Path, format: Format, _changed_ns: int) -> list[Row]:
+    """The lookup and the ranking both read every table."""
+    return read_table(path, format)
 
 
 @functools.lru_cache(maxsize=64)

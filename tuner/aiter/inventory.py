@@ -1,5 +1,6 @@
 """Which kernels one AITER has, from its manifests, lists and shipped rows. No GPU is needed."""
 
+import contextlib
 import csv
 import functools
 import itertools
@@ -12,22 +13,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuner.aiter import formats, own_kernels
-from tuner.aiter.deploy.folders import in_aiter
+from tuner.aiter.deploy.folders import digest, in_aiter
 from tuner.aiter.formats import Format, Split
 from tuner.aiter.install import Install
 from tuner.aiter.own_kernels import MOE_NAME, block_m_of, kind_of, moe_name
 from tuner.devices import ARCHITECTURES
-from tuner.files import read_text
+from tuner.errors import TuneError
+from tuner.files import read_text, write_atomically
 from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
+from tuner.paths import toolchain_dir
 from tuner.tables.row import TAG, Row
 
 MAX_SPLIT_K = 16
 CK_MOE_LIST = "csrc/ck_gemm_moe_2stages_codegen/gemm_moe_ck2stages_common.py"
 FLYDSL_MOE_LIST = "aiter/ops/flydsl/moe_kernels.py"
 OPUS_LIST = "csrc/opus_gemm/opus_gemm_common.py"
+_RUNNER = Path(__file__).with_name("run_lists.py")
 _USUAL_PAIRS = {
     ("moe_ck2stages", "moe_ck2stages"),
     ("fmoe_stage1", "moe_ck2stages"),
@@ -65,7 +69,7 @@ class Inventory:
     def __init__(self, install: Install, gfx: str) -> None:
         self.install = install
         self.gfx = gfx
-        self._listed: dict[str, dict[str, int]] = {}
+        self._listed: dict[str, list[dict[str, int]]] = {}
         self._kernels: dict[object, Any] = {}
         self.winners = functools.cache(self._read_winners)
 
@@ -259,20 +263,24 @@ class Inventory:
                     yield source, entry
 
     def _run_lists(self, *lists: Sequence[Any]) -> list[dict[str, int]]:
-        requests = [
-            json.dumps([str(in_aiter(self.install.root, file)), *rest]) for file, *rest in lists
-        ]
-        if wanted := [request for request in requests if request not in self._listed]:
-            script, lds_bytes = (
-                Path(__file__).with_name("run_lists.py"),
-                ARCHITECTURES[self.gfx].lds_bytes,
-            )
-            command = [sys.executable, "-IB", str(script), self.gfx, str(lds_bytes)]
-            done = subprocess.run(
-                command, input=f"[{','.join(wanted)}]", capture_output=True, text=True, check=True
-            )
-            self._listed |= zip(wanted, json.loads(done.stdout), strict=True)
-        return [self._listed[request] for request in requests]
+        """Ids by name, of each list. The answer is kept on disk, since some take seconds."""
+        files = [in_aiter(self.install.root, file) for file, *_ in lists]
+        requests = json.dumps([[str(f), *rest] for f, (_, *rest) in zip(files, lists, strict=True)])
+        if requests not in self._listed:
+            texts = (path.read_bytes() for path in (_RUNNER, *files) if path.is_file())
+            kept = toolchain_dir() / "aiter-lists" / f"{digest(self.gfx, lists, *texts)}.json"
+            if kept.is_file():
+                answer = kept.read_text()
+            else:
+                command = [sys.executable, "-IB", str(_RUNNER), self.gfx]
+                command.append(str(ARCHITECTURES[self.gfx].lds_bytes))
+                answer = subprocess.run(
+                    command, input=requests, capture_output=True, text=True, check=True
+                ).stdout
+                with contextlib.suppress(TuneError):  # a read-only image
+                    write_atomically(kept, answer)
+            self._listed[requests] = json.loads(answer)
+        return self._listed[requests]
 
 
 inventory_of = functools.cache(Inventory)

@@ -48,6 +48,8 @@ def candidate_of(row: Row) -> Candidate | None:
         stages = row["kernelName"].split(STAGE_JOINER)[: 1 if is_whole else 2]
         flat = int(row["flat"]) if is_whole and row["flat"] in ("1", "2") else 0
         name = moe_name(row["block_m"], stages, xbf16=is_whole and row["xbf16"] == "1", flat=flat)
+    elif row["backend"] not in LIBTYPES:
+        return None
     else:
         name = f"{row['backend']}:{row['kernelName']}"
     is_own = GEMM_NAME.fullmatch(name) or MOE_NAME.fullmatch(name)
