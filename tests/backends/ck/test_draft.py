@@ -45,6 +45,16 @@ def test_a_familys_drafts_are_right(title):
 
 
 @pytest.mark.slow
+def test_drafts_of_every_pipeline_and_tail_are_right():
+    tall = "a8w8_rowwise_256x80x128x256_16x16_5x2_16x16x1_16x16x1_1x16x1x16_8x8x1_1x2_intrawave_v3"
+    wide = "a8w8_rowwise_256x192x64x64_16x16_6x2_4x64x1_4x64x1_1x32x1x8_8x8x1_2x2_intrawave_v3"
+    cases = [case for name, case in rowwise.CASES.items() if name.startswith("v")]
+    cases += [rowwise.case(kernel, M=200, N=136, K=768) for kernel in (tall, wide)]
+    for trial in drafts_of(cases, rowwise.FAMILY, DEFAULT_TARGET):
+        assert_right(trial)
+
+
+@pytest.mark.slow
 def test_a_bench_tells_two_builds_of_one_candidate_apart():
     case = rowwise.CASES["v3"]
     (trial,) = drafts_of([case], rowwise.FAMILY, DEFAULT_TARGET)

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tuner
-from tests import cpu_hip, rig
+from tests import cpu_aiter, cpu_hip, rig
 from tuner import dtypes
-from tuner.backends.ck import pinned
+from tuner.backends.ck import like_aiter, pinned
 from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.errors import TuneError
 from tuner.kernels import registry
@@ -322,6 +322,19 @@ def test_only_what_aiters_templates_can_build_is_exportable(
     candidate = Candidate("ck", family.names(problem).format(tile | {"suffix": suffix}))
     assert family.objection(problem, DEFAULT_TARGET, candidate) is None
     assert family.is_exportable(problem, candidate) is expected
+
+
+@pytest.mark.slow
+def test_block_scale_stages_store_as_a_newer_aiter_does(fresh):
+    root = cpu_aiter.install().root
+    cpu_aiter.needs(like_aiter.block_moe_store_columns(root), "fixed store cluster")
+    fresh.setattr(like_aiter, "aiter_root", lambda: root)
+    tile = dict(zip(TILE, (256, 16, 128, 256, 1, 4, 1), strict=True), suffix="")
+    stages = [layer("block").stage_problem(stage, 16) for stage in (1, 2)]
+    cases = [(p, Candidate("ck", family_of(p).names(p).format(tile))) for p in stages]
+    bodies = [family_of(p).recipes(p, DEFAULT_TARGET, c)[0].body for p, c in cases]
+    assert "S<1, 16, 1, 16>" in bodies[0] and "S<1, 4, 1, 64>" in bodies[1]
+    assert all(rig.check(trial).passed for trial in rig.build_all(cases).values())
 
 
 @pytest.mark.slow
