@@ -20,7 +20,7 @@ _OWN_FILE = re.compile(rf"\.?({ENTRY_NAME}|{BLOB_NAME})(\.[0-9a-f]{{32}}\.tmp)?"
 
 
 @dataclass(frozen=True)
-class Stock:
+class ToolchainUsage:
     """One toolchain's share."""
 
     toolchain: str
@@ -30,18 +30,18 @@ class Stock:
 
 
 @dataclass(frozen=True)
-class Survey:
+class CacheStatistics:
     whole: list[Entry]
     damaged: list[Path]
 
-    def stocks(self) -> list[Stock]:
-        stocks = []
+    def usage(self) -> list[ToolchainUsage]:
+        usage = []
         for toolchain in sorted({entry.toolchain for entry in self.whole}):
             own = [entry for entry in self.whole if entry.toolchain == toolchain]
             kernels = sum(isinstance(entry.content, Build) for entry in own)
             size_bytes = sum(blob.stat().st_size for blob in blobs_of(own))
-            stocks.append(Stock(toolchain, kernels, len(own) - kernels, size_bytes))
-        return stocks
+            usage.append(ToolchainUsage(toolchain, kernels, len(own) - kernels, size_bytes))
+        return usage
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,11 @@ class Pruned:
     freed_bytes: int
 
 
-def survey(cache: KernelCache) -> Survey:
+def survey(cache: KernelCache) -> CacheStatistics:
     """Verifies every entry against its blob."""
     paths = (path for path in _own_files(cache, "entries") if path.suffix == ".json")
     read = {path: cache.read_entry(path) for path in paths}
-    return Survey(list(filter(None, read.values())), [p for p, e in read.items() if not e])
+    return CacheStatistics(list(filter(None, read.values())), [p for p, e in read.items() if not e])
 
 
 def blobs_of(entries: Iterable[Entry]) -> set[Path]:

@@ -75,8 +75,8 @@ class GeneratedFamily(Family[P]):
         unsplit = self.tiling(k.assign(split_k=1), problem, device)
         unsplit_us, unsplit_factor = cost.estimate(unsplit, device, c)
         is_needless = (k.split_k > 1) & (unsplit.blocks > 2 * device.cu_num)
-        least_us = is_needless * (unsplit_us + c.split_us)
-        return np.maximum(analytic_us, least_us) * np.maximum(factor, unsplit_factor)
+        min_us = is_needless * (unsplit_us + c.split_us)
+        return np.maximum(analytic_us, min_us) * np.maximum(factor, unsplit_factor)
 
     def proven_kernels(self, problem: P) -> Iterator[dict[str, int | str]]:
         """The parameters of the kernels that have won a measured shape."""
@@ -140,7 +140,10 @@ class GeneratedFamily(Family[P]):
             (leaders, estimates), opening = pairs.each_kernel_first(alive, estimate, limit), 0
         else:
             proven = np.flatnonzero(is_proven)
-            leaders, estimates, opening = pairs.proven_first(alive, proven, estimate, limit)
+            # Some AITERs ignore a split, and a proven kernel must not drop out with its own.
+            leaders, estimates, opening = pairs.proven_first(
+                alive, proven, estimate, limit, unsplit=space.exportable
+            )
         entries = self._entries(problem, leaders, estimates)
         entries[:opening] = [entry._replace(opens=True) for entry in entries[:opening]]
         return Ranking(entries, valid, unfit + rejected)

@@ -14,8 +14,8 @@ CROWDING = 0.04
 MAX_PAIRS = 30_000
 SPLIT_TWINS = 8
 
-# Where a model knows proven kernels, a search opens with this many candidates.
-OPENING = 14
+# Where a model knows proven kernels, a search opens with so many candidates.
+MIN_OPENING, MAX_OPENING = 7, 14
 # Every so many places go to the best of the other candidates, so that the search also explores.
 EXPLORING_PERIOD = 5
 # A proven kernel that is estimated this much slower than the best of them has no claim to a place.
@@ -46,33 +46,33 @@ class Pairs:
         return self._at(kernel[:limit], split[:limit]), estimates[:limit]
 
     def proven_first(
-        self, alive: Any, proven: Any, estimate: Estimate, limit: int | None
+        self, alive: Any, proven: Any, estimate: Estimate, limit: int | None, *, unsplit: bool
     ) -> tuple[Grid, Any, int]:
         """By estimate, after an opening that is mostly of the kernels at the places `proven`.
+
+        Those keep their fewest splits if `unsplit`.
 
         Returns:
             The pairs, their estimates, and the length of the opening.
         """
-        kernel, split, estimates = self._by_estimate(alive, estimate, limit and limit + OPENING)
+        kernel, split, estimates = self._by_estimate(alive, estimate, limit and limit + MAX_OPENING)
         own = Pairs(self.kernels[proven], self.splits, self.tile_fields)
         if not alive[proven].any():
             return self._at(kernel[:limit], split[:limit]), estimates[:limit], 0
         row, own_split, own_estimates, count = own._each_kernel(
-            alive[proven], estimate, MIN_SPLIT_SPEEDUP
+            alive[proven], estimate, np.inf if unsplit else MIN_SPLIT_SPEEDUP
         )
         is_close = own_estimates[:count] <= MAX_PROVEN_SLOWDOWN * own_estimates[:count].min()
-        taken = np.flatnonzero(is_close)[: OPENING - OPENING // EXPLORING_PERIOD]
+        taken = np.flatnonzero(is_close)[: MAX_OPENING - MAX_OPENING // EXPLORING_PERIOD]
         kernel, split = np.r_[proven[row[taken]], kernel], np.r_[own_split[taken], split]
         estimates = np.r_[own_estimates[taken], estimates]
         distinct = np.sort(np.unique(kernel * len(self.splits) + split, return_index=True)[1])
         # The proven pairs take their places in turn, and the others fill those in between.
-        turns = np.arange(len(distinct), dtype=float)
-        turns[len(taken) :] = (turns[len(taken) :] - len(taken) + 1) * (EXPLORING_PERIOD - 1) - 0.5
+        run = EXPLORING_PERIOD - 1
+        turns = np.r_[: len(taken), run * np.arange(1, len(distinct) - len(taken) + 1) - 0.5]
         order = distinct[np.argsort(turns)][:limit]
-        opening = min(
-            OPENING, max(OPENING // 2, len(taken) * EXPLORING_PERIOD // (EXPLORING_PERIOD - 1))
-        )
-        return self._at(kernel[order], split[order]), estimates[order], opening
+        opening = max(MIN_OPENING, len(taken) + len(taken) // run)
+        return self._at(kernel[order], split[order]), estimates[order], min(opening, MAX_OPENING)
 
     def _by_estimate(
         self, alive: Any, estimate: Estimate, limit: int | None

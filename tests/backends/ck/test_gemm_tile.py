@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from tests import rig
 from tests.backends.ck.gemm_families import assert_right
-from tuner.backends.ck.gemm_tile_flat import FlatGemm
-from tuner.backends.ck.gemm_tile_grouped import GroupedGemm
+from tuner.backends.ck.gemm_tile import FlatGemm, GroupedGemm
 from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tuner.backends.ck import like_aiter, releases, xdl
+from tuner.backends.ck.gemm_preshuffle import Names, PreshuffledGemm
 from tuner.backends.ck.xdl_gemm import XdlGemm, example
-from tuner.backends.ck.xdl_preshuffled import Names, PreshuffledGemm
 from tuner.devices import Device
 from tuner.kernels import cost
 from tuner.kernels.grid import Grid, Rules, divides, is_power_of_two

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tuner.backends.ck import like_aiter, xdl
+from tuner.backends.ck.gemm_preshuffle import XDL, Names, PreshuffledGemm
 from tuner.backends.ck.xdl_gemm import example
-from tuner.backends.ck.xdl_preshuffled import XDL, Names, PreshuffledGemm
 from tuner.build.recipe import Build
 from tuner.devices import Device
 from tuner.kernels import cost

@@ -1,21 +1,132 @@
-"""`DeviceGemmMultiD_Xdl_CShuffle_V3_BPreshuffle`: 8 bits with rowwise or per-tensor scales."""
+"""What the XDL kernels for preshuffled weights share, and their family with rowwise scales.
 
+Each wave loads its own weights straight into registers, so only A passes through LDS.
+"""
+
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tuner.backends.ck import like_aiter, xdl
-from tuner.backends.ck.xdl_gemm import example
-from tuner.backends.ck.xdl_preshuffled import Names, PreshuffledGemm
+from tuner.backends.ck.xdl_gemm import XdlGemm, example
 from tuner.devices import Device
-from tuner.kernels.grid import Grid, Rules, is_power_of_two
+from tuner.kernels import cost
+from tuner.kernels.grid import Grid, Rules, divides, is_power_of_two
 from tuner.kernels.naming import NameFormat
+from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
+
+XDL = 16  # the layout stores 16 rows together
+
+
+class Names(NameFormat):
+    """AITER's names for these kernels leave out the repeats, so they follow from the rest."""
+
+    def __init__(self, prefix: str, c_vectors: str) -> None:
+        parts = (prefix, xdl.TILE, xdl.VECTORS, xdl.XDL, xdl.CLUSTERS, c_vectors, xdl.SCHEDULE)
+        super().__init__("_".join(parts), scheduler=xdl.SCHEDULERS)
+        self.fields += ["m_repeat", "n_repeat"]
+
+    def parse(self, name: str) -> dict[str, int | str] | None:
+        if (parameters := super().parse(name)) is None:
+            return None
+        (kernel,) = with_implied_repeats(Grid.of([parameters])).records()
+        return kernel
+
+
+def with_implied_repeats(k: Grid) -> Grid:
+    """As many waves along N as the tile and its shuffle allow: waves along M repeat B's loads."""
+    k = k.assign(m_repeat=0, n_repeat=0)
+    with np.errstate(divide="ignore"):
+        for n_waves in (1, 2, 4):
+            m_waves = k.threads // xdl.WAVE // n_waves
+            m_step, n_step = m_waves * k.xdl, n_waves * k.xdl
+            tried = k.assign(m_repeat=k.block_m // m_step, n_repeat=k.block_n // n_step)
+            fits = divides(m_step, k.block_m) & divides(n_step, k.block_n)
+            fits &= xdl.covers_shuffle(tried)
+            k = k.assign(
+                m_repeat=np.where(fits, tried.m_repeat, k.m_repeat),
+                n_repeat=np.where(fits, tried.n_repeat, k.n_repeat),
+            )
+    return k
+
+
+class PreshuffledGemm(XdlGemm):
+    max_shuffled = 2
+    sum_bytes = 4
+    """Of a sum on its way out through LDS."""
+
+    def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
+        k = xdl.output_tiles({**axes, "xdl": (XDL,)}, self.max_shuffled)
+        k = k[with_implied_repeats(k).n_repeat == k.n_repeat]
+        return xdl.byte_copies(k, axes)
+
+    def pipeline_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        yield from xdl.byte_copy_rules(k)
+        yield "the weights are stored for 16x16 instructions", (k.xdl == XDL) & (k.b_k1 == 16)
+        yield "not every thread copies A", (k.pipeline <= 2) | (k.a_k0 * k.a_rows == k.threads)
+
+    def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        yield (
+            "N is not a multiple of 16 for each wave along it",
+            problem.N % (XDL * xdl.waves(k)[1]) == 0,
+        )
+        yield (
+            "K is not a multiple of the kernel's K step times split_k",
+            self.stored(problem)[1] % (k.block_k * k.split_k) == 0,
+        )
+        yield from super().shape_rules(k, problem, device)
+
+    @staticmethod
+    def loads(k: Any) -> tuple[Any, Any]:
+        """Of A and of B, for a thread in one turn, as CK's instruction schedulers count them."""
+        step = k.block_k / k.threads
+        return k.block_m * step // k.a_k1, k.block_n * step // k.b_k1
+
+    def minimum_occupancy(self, k: Any) -> Any:
+        return 2
+
+    def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
+        a_bytes = k.block_m * k.block_k
+        lds = np.maximum(a_bytes, xdl.shuffle_bytes(k) * self.sum_bytes // 4)
+        # B has two buffers. v1 holds a wave's whole A, v2 two of them, and v3 only two repeats.
+        repeats = 2 * k.n_repeat + np.where(k.pipeline == 3, 2, k.pipeline * k.m_repeat)
+        operands = repeats * XDL * k.block_k / xdl.WAVE / 4
+        a_tiles = np.where(k.pipeline == 2, 2, 1)
+        registers = 24 + operands + (k.block_m * k.block_n + a_tiles * a_bytes / 4) / k.threads
+        return xdl.Usage(
+            lds_bytes=lds * np.where(k.pipeline == 1, 1, 2),
+            registers=registers,
+            loads_in_flight=np.where(k.pipeline == 2, 2, 1.5),
+            minimum_occupancy=self.minimum_occupancy(k),
+        )
+
+    def prefetch_stages(self, k: Any, problem: Gemm) -> Any:
+        return np.where(k.pipeline == 2, 3, 2)
+
+    def variant_loops(self, k: Any, problem: Gemm, loops: int) -> int:
+        return xdl.fewest_loops(loops, int(self.prefetch_stages(k, problem)), period=2)
+
+    def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
+        tiling = super().tiling(k, problem, device)
+        repeated_b = (xdl.waves(k)[0] - 1) * k.block_n * k.block_k
+        return replace(
+            tiling, loop_bytes=tiling.loop_bytes + repeated_b, wave_reuse=k.n_repeat * XDL
+        )
+
+    def exportable(self, k: Any, problem: Gemm) -> Any:
+        """AITER runs only whole tiles along N, and has no bias."""
+        whole_tiles = (problem.N % k.block_n == 0) & self.has_full_vectors(k, problem)
+        return whole_tiles & (not problem.bias)
+
 
 _NAMES = Names("a8w8_bpreshuffle", "{c_vector}x{c_vector}x1")
 
 
 class PreshuffledRowwiseGemm(PreshuffledGemm):
+    """`DeviceGemmMultiD_Xdl_CShuffle_V3_BPreshuffle`: 8 bits with rowwise or per-tensor scales."""
+
     title = "CK preshuffled GEMM"
     space_file = "ck/gemm_preshuffle.json"
     template = "gemm_preshuffle.hip.j2"

@@ -31,7 +31,7 @@ def command(context: click.Context, as_json: bool) -> None:
 
     cache = KernelCache()
     found = survey(cache)
-    stocks, damaged = found.stocks(), len(found.damaged)
+    stocks, damaged = found.usage(), len(found.damaged)
     title = f"{cache.root}: {len(found.whole):,} entries, {damaged:,} damaged."
     if as_json or not stocks:
         _say(as_json, title, folder=cache.root, damaged=damaged, toolchains=[*map(asdict, stocks)])
