@@ -13,7 +13,6 @@ estimate is the product of the two.
 
 import contextlib
 import functools
-import json
 import math
 import os
 import tempfile
@@ -22,6 +21,8 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
+
+import numpy as np
 
 from benchmarks.replay import read_landscape
 from tests.stand_in import Notes, Script, ScriptedBench, pretend_to_compile
@@ -56,13 +57,15 @@ def copies(sweeps, count):
 
 
 class RecordedBench(ScriptedBench):
-    """After each race it logs when it first and last worked, and for how long in all."""
+    """It logs when it first and last worked, and for how long in all."""
 
     def __init__(self, gpus, count, stretch, log, index):
         super().__init__(Script(cards=("h100",) * gpus), index)
         self._sweeps = copies(read_landscape(), count)
-        self._stretch, self._log = stretch, Path(log, str(index))
+        self._stretch = stretch
         self._first, self._last, self._busy_s = math.inf, 0, 0
+        # Mapped, since the time to write a file would count as idle.
+        self._log = np.memmap(Path(log, str(index)), float, "w+", shape=3)
 
     def check(self, trial):
         self._work(CHECK_S)
@@ -76,7 +79,7 @@ class RecordedBench(ScriptedBench):
         return Verdict(Status.PASSED, samples_us=(time_us,) * count)
 
     def release(self, problem):
-        self._log.write_text(json.dumps([self._first, self._last, self._busy_s]))
+        self._log[:] = self._first, self._last, self._busy_s
 
     def _work(self, seconds):
         started = time.monotonic()
@@ -112,7 +115,7 @@ def simulate(gpus, count, stretch, open_bench=open_with_warm_cache):
             outcomes = run.tune(request, executor, Notes())
             driver_s = time.process_time() - started_s
         assert all(outcome.row for outcome in outcomes)
-        logs = (json.loads(Path(folder, str(index)).read_text()) for index in range(gpus))
+        logs = (np.fromfile(Path(folder, str(index))) for index in range(gpus))
         firsts, lasts, busy_s = zip(*logs, strict=True)
     return sum(busy_s) / gpus / (max(lasts) - min(firsts)), driver_s
 
