@@ -55,8 +55,11 @@ class IsolatedBench:
         self._deadline_s = deadline_s
         self._losses = 0
         self._is_preparing = False
-        # Taken hand over hand, so that answers are read in the order of the calls.
-        self._sending, self._answering = threading.RLock(), threading.Lock()
+        # Every race's next call waits in the pipe, so the GPU never waits for a thread to wake.
+        self._sending = threading.RLock()
+        self._answered = threading.Event()
+        """Of the last call that was sent. Each call reads its answer after the one before."""
+        self._answered.set()
         self.worker.start()
 
     @functools.cached_property
@@ -72,8 +75,7 @@ class IsolatedBench:
     def reserved(self) -> Iterator[None]:
         """Waits until the worker is idle, and keeps it for this thread."""
         with self._sending:
-            with self._answering:
-                pass
+            self._answered.wait()
             yield
 
     def check(self, trial: Trial) -> Verdict:
@@ -157,7 +159,9 @@ class IsolatedBench:
                     if not self.worker.is_running:
                         self._restart()
                     await_answer = self.worker.submit(action, *arguments)
-                    turn.enter_context(self._answering)
+                    earlier, self._answered = self._answered, threading.Event()
+                    turn.callback(self._answered.set)
+                earlier.wait()
                 try:
                     answer = await_answer(deadline_s)
                 except (SharedGpuError, GpuLostError):
@@ -168,12 +172,12 @@ class IsolatedBench:
                 return answer
 
     def _restart(self) -> None:
-        with self._answering:
-            try:
-                self._await_start()
-            except (TuneError, GpuLostError) as error:
-                self.disturbances += 1
-                raise GpuLostError(str(error)) from None
+        self._answered.wait()
+        try:
+            self._await_start()
+        except (TuneError, GpuLostError) as error:
+            self.disturbances += 1
+            raise GpuLostError(str(error)) from None
 
     def _await_start(self) -> tuple[Card, int]:
         try:
