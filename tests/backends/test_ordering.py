@@ -80,6 +80,20 @@ def test_deepseeks_moe_leaders_for_aiter_can_all_be_exported(tokens):
     assert entries and all(family.is_exportable(layer, entry.candidate) for entry in entries)
 
 
+@pytest.mark.parametrize(("measured", "twin"), [("fp8", "int8"), ("bf16", "fp16")])
+def test_a_moe_stage_opens_with_the_winners_of_its_twin_type(measured, twin):
+    def leader(dtype):
+        sizes = {"model_dim": 4096, "inter_dim": 1024, "experts": 8, "topk": 2}
+        stage = Moe(tokens=64, **sizes, dtype=dtype, preshuffle=True).stage_problem(2, 32)
+        (family,) = registry.families_for(stage, DEFAULT_TARGET, ["ck"])
+        (entry,) = family.rank(stage, DEFAULT_TARGET, Space(), 1).entries
+        return entry, entry.candidate.kernel in family.coefficients.proven
+
+    (known, is_named), (other, _) = leader(measured), leader(twin)
+    assert is_named and other.opens
+    assert (other.tile, other.details) == (known.tile, known.details)
+
+
 def test_a_list_shows_each_kernel_once_in_its_unsplit_order(tune, tmp_path):
     entries = ROWWISE.rank(DECODE, DEFAULT_TARGET, Space(), 60).entries
     names = tuple(dict.fromkeys(entry.candidate.kernel for entry in entries))

@@ -5,6 +5,7 @@ gate and as many of the up projection, and writes their activated product. In st
 `block_n` weighted columns to each row's token, atomically.
 """
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -37,6 +38,11 @@ MAX_LOCAL_EXPERTS = 4096  # the sort keeps three counters for each in LDS
 SUFFIXES = {"aiter": "", **{f"shuffle{n}": f"_shuffle{n}" for n in (1, 2, 4)}}
 """For each epilogue. AITER's names imply theirs; ours take so many repeats along M at a time."""
 _AITER_TYPES = {"bf16": "B16", "fp16": "F16", "fp8": "F8", "int8": "I8", "fp4": "FP4X2"}
+_TILE_FIELDS = ("threads", "block_m", "block_n", "block_k", "m_waves", "n_waves", "pipeline")
+_ANY_NAME = re.compile(
+    r"moe_ck2stages_gemm(?P<stage>\d)_(?P<tile>(\d+x){3}\d+_\d+x\d+)_\w+(?P<pipeline>_v\d)_\w+"
+    r"_(?P<dtype>[A-Z0-9]+)_[A-Z0-9]+(?P<suffix>_shuffle\d|)"
+)
 
 
 class Epilogue(NamedTuple):
@@ -81,6 +87,14 @@ class CkMoeStage(CkFamily[MoeStage]):
             *(_AITER_TYPES[dtype] for dtype in (p.dtype, p.weight_dtype, p.out_dtype)),
         )
         return NameFormat("_".join(parts) + "{suffix}", suffix=tuple(SUFFIXES.values()))
+
+    def proven_kernels(self, problem: MoeStage) -> Iterator[dict[str, int | str]]:
+        """A stage's winner stands for its twins of any activation and of types as wide."""
+        wanted = str(problem.stage), _element_bytes(problem) == 2
+        for found in filter(None, map(_ANY_NAME.fullmatch, self.coefficients.proven)):
+            if (found["stage"], found["dtype"].endswith("16")) == wanted:
+                numbers = map(int, re.findall(r"\d+", found["tile"] + found["pipeline"]))
+                yield dict(zip(_TILE_FIELDS, numbers, strict=True), suffix=found["suffix"])
 
     def generate(self, axes: Axes, problem: MoeStage, device: Device) -> Grid:
         k = Grid.product(**{name: axis for name, axis in axes.items() if name != "epilogue"})
