@@ -28,6 +28,9 @@ from tuner.search.strategy import TimingHistory
 BuildKey = tuple[str, str]
 """A recipe's digest and toolchain."""
 
+# Alike races that start together also end together, and the GPU idles while the next ones rank.
+STAGGER_S = 0.025
+
 
 class WantBuilds(NamedTuple):
     """Asks the driver to compile. It answers each recipe with a `Built`."""
@@ -76,6 +79,7 @@ class Runner:
         history = TimingHistory(bench.card.device, {})
         self._gpu = GpuContext(bench, self._builds, history, request, self._send)
         self._races: dict[Problem, Race] = {}
+        self._last_start = 0.0
 
     def serve(self, receive: Receive) -> None:
         while True:
@@ -83,9 +87,7 @@ class Runner:
                 case Job():
                     for problem, timings in message.neighbours_timings.items():
                         self._gpu.history.learn(problem, timings)
-                    self._races[message.problem] = race = Race(self._gpu, message)
-                    arguments = message.problem, race, self._gpu.bench.disturbances
-                    threading.Thread(target=self._run, args=arguments, daemon=True).start()
+                    self._start(message)
                 case Built():
                     self._builds.take(message)
                 case Compiling():
@@ -93,6 +95,15 @@ class Runner:
                 case Stop():
                     self._stop(message)
                     return
+
+    def _start(self, job: Job) -> None:
+        self._races[job.problem] = race = Race(self._gpu, job)
+        now = time.monotonic()
+        self._last_start = max(now, self._last_start + STAGGER_S)
+        arguments = job.problem, race, self._gpu.bench.disturbances
+        thread = threading.Timer(self._last_start - now, self._run, arguments)
+        thread.daemon = True
+        thread.start()
 
     def _run(self, problem: Problem, race: Race, disturbances: int) -> None:
         answer: object
