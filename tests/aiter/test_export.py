@@ -20,6 +20,7 @@ from tests.tables.samples import (
     theirs,
     write,
 )
+from tuner.aiter.install import Install
 
 pytestmark = pytest.mark.slow  # needs the release's sources
 NO_GAIN = "it does not beat AITER by more than noise"
@@ -62,6 +63,14 @@ def test_an_unraced_row_goes_only_on_request_and_never_hides_a_shipped_one(tune)
     found = export(tune, root, *rows, flags="--unraced")
     assert found == [*["it was not raced against AITER, whose row stays"] * 2, "unraced"]
     assert kernels() == {"128": WIDE}
+
+
+def test_having_beaten_another_aiter_is_no_reason_to_override_this_one(tune):
+    root = site()
+    row = ours(aiter_us=20, aiter_version=Install.at(root).fingerprint)
+    assert export(tune, root, row) == ["faster"]
+    write(root / "aiter/configs" / ROWWISE, cpu_aiter.as_shipped(theirs(M=1)))
+    assert export(tune, root, row)[0].startswith("it was raced against another AITER")
 
 
 def test_a_winner_may_not_catch_a_smaller_size_at_which_aiter_was_faster(tune):

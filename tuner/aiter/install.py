@@ -3,11 +3,13 @@
 import functools
 import re
 import sys
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from tuner import settings
 from tuner.aiter import formats
+from tuner.aiter.deploy.folders import digest
 from tuner.aiter.deploy.tables import shipped_files
 from tuner.aiter.formats import Format, Order, Split
 from tuner.aiter.rows import read_table
@@ -92,6 +94,13 @@ class Install:
     def version(self) -> str:
         found = re.search(r"version_* = ['\"]([^'\"]+)", self.source("_version.py"))
         return found[1] if found else "a checkout"
+
+    @property
+    def fingerprint(self) -> str:
+        """The release and a hash of its tables, which decide what it runs."""
+        files = (path for format in formats.FORMATS for path in self.table_files(format))
+        tables = digest([zlib.crc32(path.read_bytes()) for path in files])
+        return f"{self.version.removeprefix('a ')} {tables[:8]}"
 
     @functools.cached_property
     def can(self) -> Capabilities:

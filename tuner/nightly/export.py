@@ -17,7 +17,6 @@ from tuner.executors.local import has_gpu
 from tuner.files import read_text, require_writable
 from tuner.grouping import grouped
 from tuner.nightly.config import Config
-from tuner.search.plan import aiter_version
 from tuner.shapes.shape import Note
 from tuner.tables.row import Identity, Row
 from tuner.tables.store import state_dir
@@ -92,11 +91,8 @@ def deliver(config: Config, note: Note, *, verifies_unchanged: bool = False) -> 
     """Exports the tables. A fault is part of the result, since the night's other work stands."""
     assert config.export
     try:
-        results, version = paths.results_dir(config.results), aiter_version()
-        offers = [
-            [_without_outdated_race(row, version) for row in rows]
-            for rows in read_offers(results, None, predicted=False).by_shape()
-        ]
+        results = paths.results_dir(config.results)
+        offers = read_offers(results, None, predicted=False).by_shape()
         export, verified = _prepare(config, offers), []
         has_rows = any(decision.is_exported for decision in export.decisions)
         if config.verify and has_rows and (verifies_unchanged or not _is_written(export)):
@@ -125,11 +121,6 @@ def _prepare(config: Config, offers: Sequence[Sequence[Row]]) -> Export:
 
 def _is_written(export: Export) -> bool:
     return all(path.is_file() and read_text(path) == text for path, text in export.texts().items())
-
-
-def _without_outdated_race(row: Row, version: str) -> Row:
-    """Having beaten another AITER is no reason to override this one."""
-    return row if row["aiter_version"] in ("", version) else row.with_cells({"aiter_us": ""})
 
 
 def _lost(row: Row) -> Row:

@@ -2,15 +2,12 @@
 
 import contextlib
 import itertools
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tuner import values
-from tuner.aiter.formats import FORMATS
 from tuner.aiter.install import installed, why_not_exportable
-from tuner.build.recipe import content_hash
 from tuner.devices import DEFAULT_TARGET, Device
 from tuner.errors import TuneError
 from tuner.executors import Executor, Link
@@ -180,12 +177,8 @@ def races_aiter(problem: Problem, device: Device, request: Request) -> bool:
 
 
 def aiter_version() -> str:
-    """The installed AITER's release and a hash of its tables, which decide what it runs."""
-    if not (install := installed()):
-        return ""
-    files = (path for format in FORMATS for path in install.table_files(format))
-    tables = content_hash([zlib.crc32(path.read_bytes()) for path in files])
-    return f"{install.version.removeprefix('a ')} {tables[:8]}"
+    """What a row records of the AITER that it raced. Empty if none is installed."""
+    return install.fingerprint if (install := installed()) else ""
 
 
 def is_exportable(

@@ -129,6 +129,7 @@ class Plan:
         self.records: list[Record] = []
         """Of the exported rows."""
         self._permissions = permissions
+        self._same_aiter = ("", install.fingerprint)
         try:
             self.present = tables.read_records(install.table_files(format), self.key)
             self.present |= tables.read_records(own_files, self.key)
@@ -258,6 +259,8 @@ class Plan:
             offer.hold("its error is over the limit")
         elif offer.size not in tried:
             offer.hold(f"this AITER never asks for this {self.format.axis}")
+        elif row["aiter_version"] not in self._same_aiter:
+            offer.hold("it was raced against another AITER; tune it again beside this one")
         elif offer.gain is None:
             serving = next((present[size][0] for size in tried if size in present), None)
             if serving:
