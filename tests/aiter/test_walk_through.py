@@ -19,7 +19,8 @@ from tuner.aiter.install import why_not_exportable
 from tuner.devices import parse_target
 from tuner.ops import OPS
 
-pytestmark = pytest.mark.slow
+pytest_plugins = ["tests.own_cache"]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_cache")]
 IS_FULL = bool(os.environ.get("TUNE_TEST_FULL"))
 TUNED, SERVED = ("", "--tokens vllm,sglang") if IS_FULL else ("--tokens 48", "--tokens 48")
 

@@ -8,6 +8,7 @@ from tuner import doctor
 from tuner.backends.ck.family import families_on
 from tuner.devices import DEFAULT_TARGET
 
+pytest_plugins = ["tests.own_cache"]
 pytestmark = pytest.mark.slow  # needs the toolchain
 
 
@@ -22,7 +23,9 @@ def script(rooflines=1.5, **changes):
     return stand_in.Script(times_us={"torch": time_us}, **changes)
 
 
-def test_every_family_is_checked_and_timed_and_the_report_has_no_secret(tune, monkeypatch):
+def test_every_family_is_checked_and_timed_and_the_report_has_no_secret(
+    tune, monkeypatch, own_cache
+):
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "3")
     monkeypatch.setenv("AITER_API_TOKEN", "hunter2")
     found, exit_code = examine(tune, script())
@@ -35,7 +38,7 @@ def test_every_family_is_checked_and_timed_and_the_report_has_no_secret(tune, mo
     assert ("HIP_VISIBLE_DEVICES=3" in report, "hunter2" in report) == (True, False)
 
 
-def test_a_wrong_kernel_and_a_clock_that_cannot_be_right_fail(tune):
+def test_a_wrong_kernel_and_a_clock_that_cannot_be_right_fail(tune, own_cache):
     family = families_on(DEFAULT_TARGET)[0]
     kernel = family.smallest(family.examples[0], DEFAULT_TARGET).kernel
     found, exit_code = examine(tune, script(0.5, faults={kernel: "wrong"}))

@@ -161,6 +161,7 @@ class AiterLookup(Lookup):
     def __init__(self, results: Path | None, device: Device, install: Install) -> None:
         super().__init__(results, device, install)
         self.theirs = AiterTables(install, self.tables)
+        self._aiter_version = install.fingerprint
 
     def find(self, shape: Shape) -> Finding:
         answer = self.theirs.look_up(shape.problem)
@@ -185,7 +186,8 @@ class AiterLookup(Lookup):
         """Whether a row that an export holds back is already the best that tuning can offer it."""
         family = registry.find_family(row.problem, self.device, row.candidate)
         can_go = family and is_exportable(family, row.problem, self.device, row.candidate)
-        return bool(can_go and row.number("aiter_us") and trusted_us(row))
+        is_raced = row.number("aiter_us") and row["aiter_version"] in ("", self._aiter_version)
+        return bool(can_go and is_raced and trusted_us(row))
 
 
 def open_lookup(
