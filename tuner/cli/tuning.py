@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
-_EXAMPLES = {
+EXAMPLES = {
     "gemm": "--M 1,16,128 --N 4096 --K 8192 --dtype fp8",
     "moe": "--tokens 16,64 --model-dim 4096 --inter-dim 1792 --experts 8 --topk 2 --dtype fp8",
     "attention": "--batch 4 --heads 16 --seq 2048 --head-dim 128 --dtype bf16 --causal",
@@ -113,7 +113,7 @@ def search_options(function: Any) -> Any:
 
 
 def op_command(kind: type[Problem]) -> click.Command:
-    flags = _EXAMPLES.get(kind.op, "--shapes shapes.csv")
+    flags = EXAMPLES.get(kind.op, "--shapes shapes.csv")
 
     @click.command(kind.op, help=f"{kind.__doc__}\n\n\b\nExample:\n  tune {kind.op} {flags}")
     @options.shape_flags(kind)

@@ -23,7 +23,7 @@ from tuner.tables.reading import bulk
 from tuner.tables.row import Row
 
 APPLY, UNDO, BUILD = "apply.sh", "undo.sh", "build.sh"
-_HEAD = "# Run with `source`, in the shell that starts the server."
+_HEAD = "# Source this in the shell that starts the server. It only sets variables."
 _FOLDER = '"$(dirname "${BASH_SOURCE[0]:-$0}")"'
 _RUN = f'"${{PYTHON:-python3}}" -B -c {shlex.quote(deploy.START)} {_FOLDER}'
 _SOURCED = f"""{_HEAD}

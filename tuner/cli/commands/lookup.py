@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from tuner.cli import options, sources
+from tuner.cli import options, sources, tuning
 from tuner.devices import Device
 from tuner.ops import OPS
 from tuner.ops.problem import Problem
@@ -11,11 +11,18 @@ from tuner.ops.problem import Problem
 
 @click.group("lookup")
 def command() -> None:
-    """Explain which kernel dispatch runs for a shape."""
+    """Explain which kernel dispatch runs for a shape.
+
+    \b
+    Example:
+      tune lookup gemm --M 40 --N 4096 --K 8192 --dtype fp8
+    """
 
 
 def _add_op(kind: type[Problem]) -> None:
-    @command.command(kind.op, help=f"Explain the choice for a {kind.op} shape.")
+    example = f"\b\nExample:\n  tune lookup {kind.op} {tuning.EXAMPLES.get(kind.op, '')}"
+
+    @command.command(kind.op, help=f"Explain the choice for a {kind.op} shape.\n\n{example}")
     @options.shape_flags(kind)
     @options.target
     @options.results

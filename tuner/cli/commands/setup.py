@@ -8,7 +8,12 @@ from tuner.errors import TuneError
 @options.offline
 @options.as_json
 def command(as_json: bool) -> None:
-    """Fetch the compiler and CK now, unless you have your own, and FlyDSL."""
+    """Fetch the compiler and CK now, unless you have your own, and FlyDSL.
+
+    \b
+    Example:
+      TUNE_TOOLCHAIN=/opt/tune-toolchain tune setup
+    """
     from tuner.backends.flydsl import pinned
     from tuner.doctor import describe_toolchain
 
