@@ -36,6 +36,12 @@ pytestmark = pytest.mark.slow  # needs the release's sources
 APPLY, UNDO = "export/apply.sh", "export/undo.sh"
 VARIABLE = formats.ROWWISE.variable
 LAYER = Moe(tokens=16, model_dim=1024, inter_dim=256, experts=8, topk=2, dtype="fp8")
+WITHOUT_A_GPU = """
+import sys
+if "compile" in sys.orig_argv:
+    from tests.cpu_aiter import hooks
+    hooks.replace_compiled_code()
+"""
 IDS = {WIDE: 34, SMALL: 78}
 
 
@@ -76,12 +82,30 @@ def test_a_restart_changes_nothing_and_keeps_every_built_module(tune):
     first = source(APPLY, shell(site))
     jit = Path(first["AITER_JIT_DIR"])
     assert [path.name for path in jit.glob("*.so")] == ["module_norm.so"]
-    with cpu_aiter.server(first) as call:
-        call("build", Path("export").resolve())
+    assert served(first, int8(16)) == [WIDE]
     assert WIDE in (jit / "module_gemm_a8w8.so").read_text()
     files = snapshot("export")
     assert source(APPLY, shell(site)) == source(APPLY, first) == first
     assert snapshot("export") == files
+
+
+def test_an_image_without_a_gpu_builds_the_modules_that_its_server_then_finds(tune):
+    site = cpu_aiter.copy("site")
+    export(tune, site, winner(kernelName=UNLISTED))
+    export(tune, site, our_moe(aiter_us=60), name="moe.csv")
+    Path("hooked").mkdir()
+    Path("hooked/sitecustomize.py").write_text(WITHOUT_A_GPU)
+    building = shell(site)
+    building["PYTHONPATH"] += f"{os.pathsep}{Path('hooked').resolve()}"
+    Path("tools-mi300x/rocminfo").unlink()
+    done = run("bash export/build.sh", building)
+    assert done.returncode == 0, done.stderr
+    applied = source(APPLY, shell(site))
+    modules = snapshot(applied["AITER_JIT_DIR"])
+    with cpu_aiter.server(applied) as call:
+        assert call("served", int8(16))[0] == UNLISTED
+        assert STAGE_1 in call("generated", LAYER)
+    assert snapshot(applied["AITER_JIT_DIR"]) == modules != {}
 
 
 def test_replicas_that_start_together_agree(tune):

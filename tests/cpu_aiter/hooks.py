@@ -33,13 +33,18 @@ def install():
         shared_memory_per_block=device.architecture.lds_bytes,
     )
     torch.cuda.get_device_properties = lambda *_, **__: found
-    torch.version.hip = "7.2.0"
     torch.cuda.current_device = lambda: 0
     torch.cuda.current_stream = lambda *_, **__: SimpleNamespace(cuda_stream=0)
     torch.cuda.is_current_stream_capturing = lambda: False
     for name in ("empty", "zeros", "ones"):
         setattr(torch, name, functools.partial(_on_cpu, getattr(torch, name)))
-    sys.meta_path.insert(0, _Finder(device))
+    replace_compiled_code()
+
+
+def replace_compiled_code():
+    """Alone, this is a machine that has ROCm and no GPU."""
+    torch.version.hip = "7.2.0"
+    sys.meta_path.insert(0, _Finder(parse_target(os.environ["TUNE_TEST_TARGET"])))
 
 
 def _on_cpu(make, *arguments, **options):

@@ -5,7 +5,6 @@ import importlib
 import json
 import os
 import sys
-from pathlib import Path
 from unittest import mock
 
 from tests import rig
@@ -110,12 +109,6 @@ def generated(problem):
     """The text of the module that has a layer's CK kernels."""
     check(problem)
     return next(given for name, given in kernels.CALLS if name == "ck_moe_stage1").built()
-
-
-def build(folder):
-    from tuner.aiter import deploy
-
-    deploy.main(str(Path(folder)), "compile")
 
 
 def _plain(given):

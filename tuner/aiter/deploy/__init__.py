@@ -15,6 +15,7 @@ import os
 import shlex
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -128,10 +129,18 @@ def hipblaslt_version() -> str:
 
 def _build(export: Path) -> int:
     environment, devices = applied(export, os.environ), _manifest(export)["devices"]
-    if len(devices) == 1 and not Path("/dev/kfd").exists():  # as in a Dockerfile
-        environment |= {"GPU_ARCHS": devices[0][0], "CU_NUM": str(devices[0][1])}
-    command = [sys.executable, "-B", "-c", START, str(export), "compile"]
-    return subprocess.run(command, env=environment).returncode
+    with tempfile.TemporaryDirectory() as tools:
+        if len(devices) == 1 and not Path("/dev/kfd").exists():  # as in a Dockerfile
+            ((gfx, cu_num),) = devices
+            # Importing AITER asks this tool for the GPU, whatever the variables say.
+            agent = f"Agent 1\n Name: {gfx}\n Device Type: GPU\n Compute Unit: {cu_num}"
+            rocminfo = Path(tools, "rocminfo")
+            rocminfo.write_text(f"#!/bin/sh\necho {shlex.quote(agent)}")
+            rocminfo.chmod(0o755)
+            path = os.pathsep.join([tools, environment.get("PATH", os.defpath)])
+            environment |= {"GPU_ARCHS": gfx, "CU_NUM": str(cu_num), "PATH": path}
+        command = [sys.executable, "-B", "-c", START, str(export), "compile"]
+        return subprocess.run(command, env=environment).returncode
 
 
 def _manifest(export: Path) -> Any:

@@ -74,16 +74,15 @@ def variables(
 
 
 def build(moe_types: Iterable[Sequence[Any]]) -> int:
-    """Has AITER compile the stale modules, and counts them. The variables must be in force."""
-    jit = Path(os.environ.get("AITER_JIT_DIR", "jit"))
-    description = jit.with_name(_DESCRIPTION)
+    """Has AITER compile the modules that the rows need, with the export applied. Counts them."""
+    description = Path(os.environ.get("AITER_JIT_DIR", "jit")).with_name(_DESCRIPTION)
     stale = json.loads(description.read_text())["stale"] if description.is_file() else {}
     jobs: list[tuple[str, dict[str, Any]]] = [(name, {}) for name in stale if name != MOE]
-    jobs += [(MOE, _moe_module(*types)) for types in moe_types if MOE in stale]
+    jobs += [(MOE, _moe_module(*types)) for types in moe_types]
     for module, special in jobs:
         core = _builder()
         arguments = core.get_args_of_build(module) | {"md_name": module} | special
-        if not (jit / f"{arguments['md_name']}.so").exists():
+        if not Path(core.get_user_jit_dir(), f"{arguments['md_name']}.so").exists():
             taken = inspect.signature(core.build_module).parameters
             core.build_module(**{name: v for name, v in arguments.items() if name in taken})
     return len(jobs)

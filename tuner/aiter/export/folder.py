@@ -93,7 +93,7 @@ class Export:
                 {
                     _moe_types(row.problem, row.gfx)
                     for row in rows
-                    if isinstance(row.problem, Moe) and row["backend"] == "ck"
+                    if isinstance(row.problem, Moe) and formats.MOE.ck_prefix in row["kernelName"]
                 }
             ),
             "tables": [_described(plan)._asdict() for plan in plans],
