@@ -9,6 +9,7 @@ import os
 import random
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,11 +28,23 @@ from tuner.kernels.family import Role
 from tuner.kernels.space import Space
 from tuner.search.plan import is_exportable
 from tuner.tables.row import Row
+from tuner.tabletools.sources import read_sources
 
 TARGETS = ("gfx942", "gfx950")
 TOPS = (16, 32)
 SAMPLED = 60
-"""Rows of each table and architecture, for the places."""
+"""Rows of each group, for the places."""
+FITTED = Path(__file__).parents[2] / "shared/data/aiter-tables"
+"""What the CK models were fitted to."""
+
+
+class Group(NamedTuple):
+    """The rows of one table and architecture that CK GEMMs won, or AITER's own kernels."""
+
+    rows: int
+    reached: int
+    places: np.ndarray
+
 
 ranker = functools.cache(Ranker)
 
@@ -72,8 +85,8 @@ def is_generated(family, problem, device, kernel):
     return np.all([grid.columns[name] == value for name, value in wanted.items()], axis=0).any()
 
 
-def places(install, format, row, winner):
-    """In the order of `--for aiter`, where families take turns, and in its own family's."""
+def place(install, format, row, winner):
+    """In the order of `--for aiter`, where families take turns."""
     problem, device = row.problem, describe(*row.device_key)
     lists = []
     for family in registry.families_for(problem, device):
@@ -86,40 +99,60 @@ def places(install, format, row, winner):
             found = (entry.candidate for entry in entries)
             lists.append([c for c in found if is_exportable(family, problem, device, c)])
     merged = list(filter(None, itertools.chain(*itertools.zip_longest(*lists))))
-    own = next((found for found in lists if winner in found), [])
-    return [order.index(winner) + 1 if winner in order else np.inf for order in (merged, own)]
+    return merged.index(winner) + 1 if winner in merged else np.inf
+
+
+def can_be_hidden(row, winner, fitted):
+    """A fitted model cannot forget a layer, so CK's winners count only where it never saw one."""
+    if winner.backend == BACKEND:
+        return kind_of(winner.kernel) != "hipblaslt"
+    return (row.problem.N, row.problem.K) not in fitted
 
 
 def main():
-    if not (named := os.environ.get("TUNE_TEST_AITER")):
-        print("AITER's rows: skipped, since TUNE_TEST_AITER names no checkout")
+    if not ((named := os.environ.get("TUNE_TEST_AITER")) and FITTED.is_dir()):
+        print(f"AITER's rows: skipped, since it needs TUNE_TEST_AITER and {FITTED}")
         return
-    install, causes, totals = Install.at(Path(named)), Counter(), {}
+    install, causes, groups = Install.at(Path(named)), Counter(), {}
     settings.apply(settings.Settings(aiter=install.root))
-    print(f"{'':38}  rows  reached  first {TOPS} of all  and of its family")
+    problems = (row.problem for row in read_sources([FITTED]).rows())
+    fitted = {(problem.N, problem.K) for problem in problems if problem.op == "gemm"}
+    print(f"{'':42} rows  reached  sampled  among the first {TOPS}")
     for format in formats.FORMATS:
         fitting, winners = Fitting(install, format), inventory_of(install, TARGETS[0]).winners
-        by_gfx = grouped(winners(format), lambda found: found[0].gfx)
-        for gfx, rows in ((gfx, by_gfx[gfx]) for gfx in TARGETS if gfx in by_gfx):
+        shipped = (found for found in winners(format) if found[0].gfx in TARGETS)
+        for key, rows in sorted(grouped(shipped, group_of).items()):
             missed = Counter(why_unreachable(fitting, *found) for found in rows)
-            reached = missed.pop(None, 0) / len(rows)
+            reached = missed.pop(None, 0)
             causes.update({f"{format.name}: {cause}": n for cause, n in missed.items()})
-            ranked = [found for found in rows if kind_of(found[1].kernel) != "hipblaslt"]
-            sample = random.Random(0).sample(ranked, min(SAMPLED, len(ranked)))
-            found = np.array([places(install, format, *each) for each in sample])
-            shares = [reached, *((found[:, n] <= top).mean() for n in (0, 1) for top in TOPS)]
-            totals[format.name, gfx] = len(rows), shares
-            report(f"{format.name} {gfx}", [totals[format.name, gfx]])
-    for title in ("all", *TARGETS, formats.MOE.name):
-        report(title, [total for key, total in totals.items() if title in ("all", *key)])
+            hidden = [found for found in rows if can_be_hidden(*found, fitted)]
+            sample = random.Random(0).sample(hidden, min(SAMPLED, len(hidden)))
+            places = np.array([place(install, format, *found) for found in sample])
+            groups[(format.name, *key)] = group = Group(len(rows), reached, places)
+            report(" ".join([format.name, *key]), [group])
+    for title in ("all", *TARGETS, "CK GEMM", "own", formats.MOE.name):
+        report(title, [group for key, group in groups.items() if title in ("all", *key)])
     print(*(f"{count:6,} {cause}" for cause, count in causes.most_common(20)), sep="\n")
 
 
-def report(title, totals):
-    """Each table counts by its rows."""
-    counts, shares = zip(*totals, strict=True)
-    cells = (f"{share:8.1%}" for share in np.average(shares, axis=0, weights=counts))
-    print(f"{title:36} {sum(counts):7,}", *cells, flush=True)
+def group_of(found):
+    row, winner = found
+    return row.gfx, "own" if winner.backend == BACKEND else "CK GEMM"
+
+
+def report(title, groups):
+    """Each group's sample counts by the group's rows."""
+    rows, sampled = sum(g.rows for g in groups), [g for g in groups if len(g.places)]
+    shares = (
+        np.average([(g.places <= top).mean() for g in sampled], weights=[g.rows for g in sampled])
+        for top in (TOPS if sampled else ())
+    )
+    print(
+        f"{title:42} {rows:6,} {sum(g.reached for g in groups) / rows:7.1%}",
+        f"{sum(len(g.places) for g in groups):7,}",
+        *(f"{share:7.1%}" for share in shares),
+        flush=True,
+    )
 
 
 if __name__ == "__main__":
