@@ -62,7 +62,7 @@ def test_a_family_gets_its_modules_flags_and_padding(
     (leader,) = family.rank(problem, DEFAULT_TARGET, Space(exportable=True), 1).entries
     monkeypatch.setattr(
         "tuner.backends.ck.recipe.run_clang",
-        lambda *given: compiles.append(given) or Failure("", False),
+        lambda *given, **_: compiles.append(given) or Failure("", False),
     )
     CkRecipe.compile(family.recipes(problem, DEFAULT_TARGET, leader.candidate))
     ((_, source, flags, *_),) = compiles

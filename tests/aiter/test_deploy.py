@@ -198,8 +198,9 @@ def test_aiters_generators_build_our_new_kernels_into_their_modules(tune, target
         problem = Gemm(M=64, N=4096, K=4096, **kind)
         families = registry.families_for(problem, device, ["ck"])
         rankings = (family.rank(problem, device, Space(exportable=True), 60) for family in families)
-        names = dict.fromkeys(e.candidate.kernel for r in rankings for e in r.entries)
-        expected |= {problem.resized(16 << n): name for n, name in enumerate(list(names)[:3])}
+        first, *others = dict.fromkeys(e.candidate.kernel for r in rankings for e in r.entries)
+        names = [first, *others[-2:]]  # the leader is on AITER's list, and the last ones are not
+        expected |= {problem.resized(16 << n): name for n, name in enumerate(names)}
     on_device = {"gfx": device.gfx, "cu_num": device.cu_num, "us": 1000, "aiter_us": 2000}
     rows = (ours(**on_device, **p.cells(), kernelName=name) for p, name in expected.items())
     assert set(export(tune, site, *rows)) == {"faster"}

@@ -19,6 +19,7 @@ from tests.tables.samples import (
     without,
     write,
 )
+from tuner.aiter.formats import other_table
 from tuner.tabletools.merge import merge
 from tuner.tabletools.sources import read_sources
 
@@ -158,7 +159,7 @@ def test_order_does_not_matter_and_merging_again_changes_nothing(records, policy
 @pytest.mark.slow
 def test_merging_aiters_tables_accounts_for_every_row(tune):
     tuned = [p for p in (SHARED / "aiter-tables").rglob("*.csv") if "untuned" not in p.name]
-    count = sum(len(read(path)) for path in tuned)
+    count = sum(len(read(path)) for path in tuned if not other_table(path))
     report = json.loads(tune("merge -o out --json", SHARED / "aiter-tables").stdout)
     assert report["rows_read"] == report["added"] == count
     assert len(read_sources([Path("out")]).rows()) == count

@@ -14,6 +14,7 @@ from tests.tables.samples import (
     without,
     write,
 )
+from tuner.aiter.formats import other_table
 from tuner.aiter.rows import record_of
 from tuner.errors import TuneError
 from tuner.tables.store import Kind, read_table
@@ -116,7 +117,7 @@ def test_a_bad_cell_is_named_with_its_line(change, message):
 @pytest.mark.slow
 def test_every_shipped_table_loads_and_each_row_is_written_back_with_its_values():
     found = read_sources([SHARED / "aiter-tables"])
-    assert all("untuned" in path.name for path in found.skipped)
+    assert all("untuned" in path.name or other_table(path) for path in found.skipped)
     for table in found.tables:
         for row, original in zip(table.rows, read(table.path), strict=True):
             record = record_of(row, table.format)
