@@ -95,5 +95,5 @@ def require_own(paths: Iterable[Path], landmark: Path, start: str) -> None:
         return
     if taken := next(filter(Path.exists, paths), None):
         raise TuneError(
-            f"{taken} is not from such an export, and would be overwritten; give -o another folder"
+            f"{taken} is not from an export, and would be overwritten; give -o another folder"
         )
