@@ -151,6 +151,14 @@ def test_an_aiter_with_another_kernel_list_is_refused_and_the_shell_is_left_alon
     assert "run `tune export --to aiter` against it" in done.stderr
 
 
+def test_a_manifest_that_was_cut_short_is_named(tune):
+    site = cpu_aiter.copy("site")
+    export(tune, site, winner())
+    os.truncate("export/export.json", 20)
+    (line,) = run(f"source {APPLY}", shell(site)).stderr.splitlines()
+    assert "export.json is damaged" in line
+
+
 def test_a_solution_of_another_library_is_left_out(tune):
     site, names = cpu_aiter.copy("site"), {512: f"7@{hipblaslt_version()}", 1024: "8@another"}
     kind = {"dtype": "bf16", "backend": "aiter"}

@@ -135,7 +135,8 @@ def stage_rules(k: Kernels, stage: int, p: Moe) -> Rules:
     yield "it would drop the experts' bias", adds_bias | (not needs_bias)
     if stage == 1 and p.is_microscaled:
         is_alike = k.has("_gui") == interleaves_gate(p)
-        yield "it reads the gate's rows in another order", (k.kind != "flydsl_moe1") | is_alike
+        cause = "AITER's kernel does not read these weights as a server lays them out"
+        yield cause, (k.kind != "flydsl_moe1") | is_alike
     yield "it has no GELU", ~k.has("^(flydsl|opus)") | ("gelu" not in p.activation)
     yield "it cannot mask other GPUs' experts", ~k.has("mxmoe|_flat_") | (p.ep == 1)
 

@@ -144,7 +144,10 @@ def _build(export: Path) -> int:
 
 
 def _manifest(export: Path) -> Any:
-    return json.loads((export / MANIFEST).read_text())
+    try:
+        return json.loads((export / MANIFEST).read_text())
+    except ValueError as error:
+        raise MisfitError(f"{export / MANIFEST} is damaged ({error}); export again") from None
 
 
 def _find_aiter(exported_for: Path) -> Path:
