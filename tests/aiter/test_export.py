@@ -98,6 +98,16 @@ def test_where_another_backend_won_the_best_ck_kernel_is_exported(tune):
     assert (found, kernels()) == (["faster"], {"16": WIDE})
 
 
+def test_our_winner_beside_an_imported_row_is_one_of_that_shapes_rows(tune):
+    date = {"date": "2027-01-01T00:00:00Z"}
+    imported = ours(backend="asm", kernelName="_ZN5aiterE", _origin="aiter")
+    spare = ours(_tag="dispatch", aiter_us=20, **date)
+    assert export(tune, root := site(), imported, spare) == ["faster"]
+    write(f"{RESULTS}/gemm.aiter.csv", ours(kernelName=SMALL, aiter_us=20, **date))
+    slower = spare | {"backend": "vendor", "kernelName": "torch", "us": 30}
+    assert (export(tune, root, imported, slower), kernels()) == (["faster"], {"16": SMALL})
+
+
 def test_predictions_go_only_on_request(tune):
     root, predicted = site(), {"name": "gemm.predicted.csv"}
     assert export(tune, root, ours(us=""), **predicted) == []

@@ -149,7 +149,8 @@ class AiterTables:
             return {}
         plan = open_plan(self.install, format)
         plan.add(shapes.values())
-        self.held |= {d.row.identity: d for d in plan.decisions if d.outcome is Outcome.HELD}
+        held = (decision for decision in plan.decisions if decision.outcome is Outcome.HELD)
+        self.held |= {(*d.row.identity[:5], ""): d for d in held}  # a spare row has a tag
         return self._index(format, (d.row for d in plan.decisions if d.is_exported))
 
     def _index(self, format: Format, rows: Iterable[Row]) -> dict[Key, dict[int, Row]]:

@@ -150,12 +150,14 @@ class Plan:
 
     def add(self, offers: Iterable[Sequence[Row]]) -> None:
         """Decides on some shapes. Each offer has one shape's rows, of which any could serve it."""
-        by_variant: dict[object, list[Sequence[Row]]] = defaultdict(list)
+        by_variant: dict[object, dict[object, list[Row]]] = defaultdict(dict)
         for rows in offers:
-            by_variant[rows[0].identity[:4]].append(rows)
+            identity = rows[0].identity
+            shape = identity[4], _tag_in_aiter(rows[0])
+            by_variant[identity[:4]].setdefault(shape, []).extend(rows)
         by_series: dict[Key, list[list[_Offer]]] = defaultdict(list)
         for shapes in by_variant.values():
-            variant = self._offers(shapes)
+            variant = self._offers(list(shapes.values()))
             by_series[key_of(variant[0].shape, self.series)].append(variant)
         for series, variants in by_series.items():
             self._decide(variants, self._present_by_series.get(series, {}))
@@ -233,7 +235,7 @@ class Plan:
 
     def _same(self, offer: _Offer, present: Mapping[int, list[Record]]) -> Record | None:
         """AITER's row, if it runs the same. An imported row needs no kernel of ours for that."""
-        if offer.row[TAG]:
+        if _tag_in_aiter(offer.row):
             return self.present.get(key_of(record_of(offer.row, self.format), self.key))
         if offer.size not in present:
             return None
@@ -253,7 +255,7 @@ class Plan:
         row, tried = offer.row, self._tried(offer.size, n)
         if offer.cause:
             return
-        if row[TAG]:
+        if _tag_in_aiter(row):
             offer.hold(f"it has the {TAG} of a row that only stands in for another")
         elif policy.accuracy_error(row):
             offer.hold("its error is over the limit")
@@ -391,6 +393,11 @@ def gain(row: Row) -> float | None:
 
 def margin(row: Row) -> float:
     return max(REPLACEMENT_GAIN, row.number("noise") or 0)
+
+
+def _tag_in_aiter(row: Row) -> str:
+    """Our winner beside an imported row has a tag only in our tables, and is one of its shape's."""
+    return "" if row.is_spare else row[TAG]
 
 
 def _types(row: Row) -> dict[str, object]:
