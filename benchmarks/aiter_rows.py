@@ -81,8 +81,7 @@ def pairs(fitting, row):
 @functools.cache
 def is_generated(family, problem, device, kernel):
     grid, _ = family.kernels(problem, device, Space())
-    wanted = family.names(problem).parse(kernel)
-    return np.all([grid.columns[name] == value for name, value in wanted.items()], axis=0).any()
+    return bool(len(grid.find(family.names(problem).parse(kernel))))
 
 
 def place(install, format, row, winner):

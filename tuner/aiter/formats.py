@@ -14,6 +14,8 @@ from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 
 LARGEST_IN_CPP = 20480
+FALLBACK_TAG = "flydsl_fallback"
+"""Of a MoE row that AITER reads only where FlyDSL is missing."""
 _MNK = ("M", "N", "K")
 _RESULT = ("kernelId", "splitK", "us", "kernelName", "tflops", "bw", "errRatio")
 _PACKED_INT4 = "torch.uint32"  # int4 weights with a scale for each row come eight to a word

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tuner.aiter import formats, own_kernels
 from tuner.aiter.deploy.folders import digest, in_aiter
-from tuner.aiter.formats import Format, Split
+from tuner.aiter.formats import FALLBACK_TAG, Format, Split
 from tuner.aiter.install import Install
 from tuner.aiter.own_kernels import MOE_NAME, block_m_of, kind_of, moe_name
 from tuner.devices import ARCHITECTURES
@@ -161,7 +161,7 @@ class Inventory:
 
     def _read_winners(self, format: Format) -> list[tuple[Row, Candidate]]:
         """The shipped rows of every GPU, each with what it runs."""
-        rows = (row for row in self.install.shipped_rows(format) if row[TAG] != "flydsl_fallback")
+        rows = (row for row in self.install.shipped_rows(format) if row[TAG] != FALLBACK_TAG)
         return [(row, own_kernels.candidate_of(row) or row.candidate) for row in rows]
 
     def _same_kind(self, problem: Problem, format: Format) -> Iterator[tuple[Row, Candidate]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tuner.aiter import formats
 from tuner.aiter.export.folder import open_plan
 from tuner.aiter.export.plan import Decision, Outcome, table_of
-from tuner.aiter.formats import Format, Order
+from tuner.aiter.formats import FALLBACK_TAG, Format, Order
 from tuner.aiter.install import Install
 from tuner.devices import folder_names
 from tuner.grouping import grouped
@@ -132,10 +132,7 @@ class AiterTables:
         return tuple(text for name, text in cells.items() if name not in ignored)
 
     def _read_install(self, format: Format) -> dict[DeviceKey, list[Row]]:
-        found = defaultdict(list)
-        for row in self.install.shipped_rows(format):
-            found[row.device_key].append(row)
-        return dict(found)
+        return grouped(self.install.shipped_rows(format), lambda row: row.device_key)
 
     def _read_shipped(self, format: Format, device: DeviceKey) -> dict[Key, dict[int, Row]]:
         return self._index(format, self._shipped_by_device(format).get(device, []))
@@ -158,7 +155,7 @@ class AiterTables:
         index: dict[Key, dict[int, Row]] = defaultdict(dict)
         for row in reversed([*rows]) if format is formats.MOE else rows:
             is_foreign = row["aiter_fp8"] and format.order is not Order.CPP
-            if row[TAG] != "flydsl_fallback" and not is_foreign:
+            if row[TAG] != FALLBACK_TAG and not is_foreign:
                 index[self._key(format, row.problem)][row.problem.size] = row
         return dict(index)
 

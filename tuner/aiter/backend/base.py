@@ -25,7 +25,7 @@ from tuner.build.recipe import Build
 from tuner.devices import Device
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Family, Launch, P, Ranked, Ranking, Role
-from tuner.kernels.library import LAUNCH_US, ROOFLINE_SHARE, LibraryFamily
+from tuner.kernels.library import LibraryFamily, library_estimate_us
 from tuner.kernels.space import Space
 from tuner.ops.problem import Problem
 
@@ -209,7 +209,7 @@ def _entry(problem: Problem, device: Device, candidate: Candidate, share: float)
     details = [""] * DETAILS
     for word in sorted(words_of(candidate.kernel)):
         details[zlib.crc32(re.sub(r"\d", "", word).encode()) % DETAILS] += word
-    estimate_us = (LAUNCH_US + problem.roofline_us(device) / ROOFLINE_SHARE) / share**VOTE_EXPONENT
+    estimate_us = library_estimate_us(problem, device) / share**VOTE_EXPONENT
     halved = [size / math.sqrt(2) for size in tile]
     return Ranked(
         candidate, estimate_us, (*halved, math.log2(candidate.split_k), generator), tuple(details)

@@ -18,7 +18,7 @@ from tuner.aiter.deploy import tables
 from tuner.aiter.deploy.folders import MisfitError
 from tuner.aiter.deploy.tables import Key, Record, key_of
 from tuner.aiter.export.fitting import Fitting, UnfitError
-from tuner.aiter.formats import Format, Order
+from tuner.aiter.formats import FALLBACK_TAG, Format, Order
 from tuner.aiter.install import Install
 from tuner.aiter.rows import format_of_kernel, record_of
 from tuner.devices import describe
@@ -142,10 +142,9 @@ class Plan:
             lambda: defaultdict(list)
         )
         for record in self.present.values():
-            if record.get(TAG) != "flydsl_fallback" and record.get(format.axis, "").isdecimal():
-                self._present_by_series[key_of(record, self.series)][
-                    int(record[format.axis])
-                ].append(record)
+            size = record.get(format.axis, "")
+            if record.get(TAG) != FALLBACK_TAG and size.isdecimal():
+                self._present_by_series[key_of(record, self.series)][int(size)].append(record)
         self._tried = functools.cache(functools.partial(install.sizes_tried, format))
 
     def add(self, offers: Iterable[Sequence[Row]]) -> None:
