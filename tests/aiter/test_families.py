@@ -10,9 +10,11 @@ from tests import cpu_aiter
 from tuner import settings
 from tuner.aiter.backend.base import RIVAL
 from tuner.aiter.install import why_not_exportable
+from tuner.aiter.own_kernels import MOE_NAME
 from tuner.devices import DEFAULT_TARGET, parse_target
 from tuner.kernels import registry
 from tuner.kernels.family import Role
+from tuner.kernels.space import Space
 from tuner.measure.trial import Status
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
@@ -90,6 +92,19 @@ def test_each_generators_leader_runs_with_its_row_in_force(server_for, target, p
         verdict, ops = call("check", problem, candidate)
         assert verdict.passed, (candidate, verdict.detail)
         assert call("was_run", problem, candidate), (candidate, ops)
+
+
+def test_aiter_sorts_by_the_block_m_of_every_assembly_stage_that_we_offer(server_for):
+    problem = moe(dtype="fp8", scale="block").as_run(DEFAULT_TARGET)
+    with settings.changed(aiter=cpu_aiter.install().root):
+        _, own = registry.families_for(problem, DEFAULT_TARGET, ["aiter"])
+        entries = own.rank(problem, DEFAULT_TARGET, Space(), None).entries
+    offered = (entry.candidate for entry in entries if "fmoe_stage1" in entry.candidate.kernel)
+    by_block_m = {int(MOE_NAME.fullmatch(c.kernel)[1]): c for c in offered}
+    assert by_block_m
+    for block_m, candidate in by_block_m.items():
+        _, ops = server_for("mi300x", problem)("check", problem, candidate)
+        assert {given["unit_size"] for _, given in ops if "unit_size" in given} == {block_m}
 
 
 def test_a_kernel_that_gives_wrong_numbers_is_caught(server_for):

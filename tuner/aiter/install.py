@@ -41,6 +41,8 @@ class Capabilities:
     """MoE multiplies 16-bit and fp8 activations with weights that have a scale for each 32."""
     weights_first_in_one_stage: bool = True
     """One-stage MoE can apply the routing weights before the activation."""
+    sorts_by_16_for_assembly: bool = True
+    """Before a first stage in assembly, MoE takes a `block_m` of 16. Otherwise it makes that 32."""
     overrides_ck_on_mx: bool = True
     """Microscaled MoE runs FlyDSL's default where a row names two CK stages."""
     fp4_allocates: bool = True
@@ -54,6 +56,7 @@ _SIGNS = {
     "drops_masked_slot": ("fused_moe.py", "int(is_ep)"),
     "mixes_types": ("fused_moe.py", "gate_mode"),
     "weights_first_in_one_stage": ("fused_moe.py", "fmoe_g1u1_tkw1"),
+    "sorts_by_16_for_assembly": ("fused_moe.py", "tmpList = [16,"),
     "overrides_ck_on_mx": ("fused_moe.py", '"AITER_FLYDSL_FORCE", "1"'),
     "fp4_allocates": ("ops/gemm_op_a4w4.py", "out = torch.empty("),
 }

@@ -218,6 +218,10 @@ class Inventory:
             found.pairs.remove(("moe_ck2stages", "moe_ck2stages"))
         for number, stage, source in self._listed_stages(p):
             found.stages[number - 1][stage, block_m_of(stage)] = source
+        if not self.install.can.sorts_by_16_for_assembly:
+            for stage, block_m in list(found.stages[0]):
+                if (kind_of(stage), block_m) == ("fmoe_stage1", 16):
+                    del found.stages[0][stage, block_m]
         is_possible = self.install.can.weights_first_in_one_stage or not p.weight_first
         for source, entry in self._manifests(*_one_stage_manifests(p) if is_possible else ()):
             kernel, flat = entry["knl_name"], int(entry.get("flat") or 0)
