@@ -53,6 +53,12 @@ def test_partitions_of_one_card_share_a_package(amd_card):
     assert first.package == second.package != amd_card("", 0x74A1, cus=38, bus=0x22).package
 
 
+@pytest.mark.parametrize("target", ["gfx1250", "gfx90a:104", "sm100"])
+def test_architecture_that_is_not_listed_is_refused_by_name(target):
+    with pytest.raises(TuneError, match=f"GPU '{target.split(':')[0]}' is not supported"):
+        parse_target(target)
+
+
 def test_mi300a_is_a_target():
     assert parse_target("MI300A") == parse_target("gfx942:228")
     assert parse_target("mi300a").folder == "gfx942_cu228"

@@ -1,5 +1,6 @@
 """What we know about each GPU. Rates are the makers' dense datasheet figures."""
 
+import enum
 import functools
 import re
 from collections.abc import Iterable, Mapping
@@ -10,16 +11,48 @@ from tuner.errors import TuneError
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
 
+class MatrixUnit(enum.Enum):
+    """The kind of matrix instruction that a GPU has. A kernel is written for one kind."""
+
+    MFMA = "AMD's CDNA GPUs, for which CK calls these instructions XDL"
+    WMMA = "AMD's RDNA GPUs, and gfx1250"
+    MMA = "NVIDIA's tensor cores, driven by one warp"
+    WGMMA = "NVIDIA Hopper's tensor cores, driven by four warps"
+
+
 @dataclass(frozen=True)
 class Architecture:
+    """The facts that kernel families ask for, so that none has to know a GPU by its name.
+
+    To recognise a new GPU, add it to `ARCHITECTURES` and one of its cards to `CARDS`. Families
+    whose matrix unit or wave size it lacks then refuse it.
+    """
+
     vendor: str
+    matrix_unit: MatrixUnit
     wave_size: int
     lds_bytes: int
-    """Shared memory that one block can have."""
+    """The shared memory that one block can have."""
     registers_per_cu: int
-    """32-bit registers, over all lanes."""
+    """The count of 32-bit registers, over all lanes."""
     flops_per_clock: Mapping[str, int]
-    """Matrix operations that one CU does in a clock, for each type that it supports."""
+    """The matrix operations that one CU does in a clock, for each type that it supports."""
+    has_fnuz_fp8: bool = False
+    """Whether fp8 is e4m3fnuz, whose largest value is 240, and not OCP's e4m3fn."""
+    has_double_k_mfma: bool = False
+    """Whether it has CDNA 4's matrix instructions, which take twice as much of K as CDNA 3's."""
+    has_wide_lds_loads: bool = False
+    """Whether a thread can load 16 bytes from memory straight into LDS."""
+
+    @property
+    def has_xdl(self) -> bool:
+        """Whether it runs kernels that are written for MFMA instructions and waves of 64."""
+        return self.matrix_unit is MatrixUnit.MFMA and self.wave_size == 64
+
+    @property
+    def has_microscaling(self) -> bool:
+        """Whether its matrix instructions apply the scales of the MX formats."""
+        return "fp4" in self.flops_per_clock
 
 
 def _rates(half: int, **others: int) -> dict[str, int]:
@@ -27,10 +60,21 @@ def _rates(half: int, **others: int) -> dict[str, int]:
 
 
 ARCHITECTURES = {
-    "gfx942": Architecture("amd", 64, 64 * KIB, 131072, _rates(2048, fp8=4096)),
-    "gfx950": Architecture("amd", 64, 160 * KIB, 131072, _rates(4096, fp8=8192, fp4=16384)),
-    "sm80": Architecture("nvidia", 32, 163 * KIB, 65536, _rates(2048)),
-    "sm90": Architecture("nvidia", 32, 227 * KIB, 65536, _rates(4096, fp8=8192)),
+    "gfx942": Architecture(
+        "amd", MatrixUnit.MFMA, 64, 64 * KIB, 131072, _rates(2048, fp8=4096), has_fnuz_fp8=True
+    ),
+    "gfx950": Architecture(
+        "amd",
+        MatrixUnit.MFMA,
+        64,
+        160 * KIB,
+        131072,
+        _rates(4096, fp8=8192, fp4=16384),
+        has_double_k_mfma=True,
+        has_wide_lds_loads=True,
+    ),
+    "sm80": Architecture("nvidia", MatrixUnit.MMA, 32, 163 * KIB, 65536, _rates(2048)),
+    "sm90": Architecture("nvidia", MatrixUnit.WGMMA, 32, 227 * KIB, 65536, _rates(4096, fp8=8192)),
 }
 
 
@@ -137,7 +181,7 @@ def describe(gfx: str, cu_num: int, card: str = "") -> Device:
     """The nearest known card; a partition of one gets its share of the bandwidth."""
     relatives = [device for device in CARDS.values() if device.gfx == gfx]
     if not relatives:
-        raise TuneError(f"GPU '{gfx}' is not supported; use one of {', '.join(ARCHITECTURES)}")
+        raise _unsupported(gfx)
     named = [device for device in relatives if device.card in card.upper()]
     whole = next((device for device in named + relatives if device.cu_num == cu_num), None)
     if whole:
@@ -151,6 +195,10 @@ def describe(gfx: str, cu_num: int, card: str = "") -> Device:
     )
 
 
+def _unsupported(gfx: str) -> TuneError:
+    return TuneError(f"GPU '{gfx}' is not supported; use one of {', '.join(ARCHITECTURES)}")
+
+
 def parse_target(text: str) -> Device:
     """A card's name, or `gfx942:304`."""
     name = text.strip().lower()
@@ -160,6 +208,8 @@ def parse_target(text: str) -> Device:
     if match and match[1] in ARCHITECTURES:
         usual = next(device for device in CARDS.values() if device.gfx == match[1])
         return describe(match[1], int(match[2] or usual.cu_num))
+    if match and re.fullmatch(r"gfx[0-9a-f]{3,4}|sm[0-9]{2,3}", match[1]):
+        raise _unsupported(match[1])
     raise TuneError(
         f"unknown target '{text}'; use one of {', '.join(CARDS)}, or ARCH:CUS such as "
         f"gfx942:304 with ARCH one of {', '.join(ARCHITECTURES)}"

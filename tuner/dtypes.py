@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tuner import values
+from tuner.devices import ARCHITECTURES
 
 if TYPE_CHECKING:
     import torch
@@ -34,19 +35,29 @@ def parser(*names: str) -> Callable[[str], str]:
     return values.one_of(*names, aliases=SPELLINGS)
 
 
+parse_operand = parser("int8", "fp8", "fp4", "bf16", "fp16")
+"""Parses a type that a matrix product can take as its input."""
+
+
+def values_per_element(dtype: str) -> int:
+    """Returns how many values one element of a tensor holds: torch packs fp4 two to a byte."""
+    return 2 if dtype == "fp4" else 1
+
+
 def is_quantised(dtype: str) -> bool:
     return BYTES[dtype] < 2
 
 
 def float_bits(value: float) -> int:
-    """Kernels take their scalars as integers, so that one build serves every value."""
+    """Returns a float's bits as an integer, because a launch passes all scalars as integers."""
     return int(struct.unpack("i", struct.pack("f", value))[0])
 
 
 def torch_name(dtype: str, gfx: str) -> str:
-    """fp8 is one name for two encodings: the device decides which."""
+    """Returns torch's name for a type. fp8 has two encodings, and the GPU decides which is used."""
     if dtype == "fp8":
-        return "float8_e4m3fnuz" if gfx == "gfx942" else "float8_e4m3fn"
+        is_fnuz = gfx in ARCHITECTURES and ARCHITECTURES[gfx].has_fnuz_fp8
+        return "float8_e4m3fnuz" if is_fnuz else "float8_e4m3fn"
     return _TORCH_NAMES[dtype]
 
 

@@ -409,7 +409,7 @@ def _torch(dtype: str, gfx: str) -> str:
 
 def _moe_cells(problem: Moe, gfx: str) -> dict[str, str]:
     ours = problem.cells()
-    is_mx = (problem.weight_dtype, problem.scale) == ("fp4", "block")
+    is_mx = problem.scheme.has_mxfp4_weights and problem.scale == "block"
     is_packed = (problem.weight_dtype, problem.scale) == ("int4", "rowwise")
     scale = "block32" if is_mx else problem.scale
     return {theirs: ours[name] for theirs, name in _MOE_COLUMNS.items()} | {

@@ -198,11 +198,12 @@ def why_not_exportable(
 
 
 def _why_not_layer(p: Moe, can: Capabilities | None) -> str | None:
-    if p.bias and p.weight_dtype != "fp4":
+    if p.bias and not p.scheme.has_mxfp4_weights:
         return "AITER adds the experts' biases only on MXFP4 weights"
     if can and p.activation not in can.activations:
         return f"this AITER has no {p.activation}; upgrade it"
-    if can and p.is_microscaled and (p.dtype != "fp4" or p.bias) and not can.mixes_types:
+    is_mixed = not p.scheme.has_mxfp4_activations
+    if can and p.is_microscaled and (is_mixed or p.bias) and not can.mixes_types:
         return f"this AITER has no table for {p.dtype} on {p.weight_dtype} weights; upgrade it"
     return None
 

@@ -87,7 +87,8 @@ def block_m_of(stage: str) -> int:
 
 def interleaves_gate(p: Moe) -> bool:
     """Whether a server interleaves the rows of the gate and the up projection for such a layer."""
-    is_16_bit_on_fp4 = p.weight_dtype == "fp4" and p.dtype != "fp4" and p.activation != "situv2"
+    is_mixed = p.scheme.has_mxfp4_weights and not p.scheme.has_mxfp4_activations
+    is_16_bit_on_fp4 = is_mixed and p.activation != "situv2"
     return p.is_microscaled and (p.dtype == "fp8" or is_16_bit_on_fp4)
 
 
@@ -130,8 +131,8 @@ def stage_rules(k: Kernels, stage: int, p: Moe) -> Rules:
     yield "the layer is not a multiple of its tile", ~(is_ck | is_asm) | (width % tile_n == 0)
     yield "the layer is not a multiple of its step", ~is_ck | (depth % tile_k == 0)
     # The key has no bias, and gpt-oss, whose activation this is, has one.
-    needs_bias = p.bias or (p.activation, p.weight_dtype) == ("swiglu", "fp4")
-    adds_bias = k.has("^(flydsl_moe[12]_a|opus_moe1)|cktile") & (p.weight_dtype == "fp4")
+    needs_bias = p.bias or (p.activation == "swiglu" and p.scheme.has_mxfp4_weights)
+    adds_bias = k.has("^(flydsl_moe[12]_a|opus_moe1)|cktile") & p.scheme.has_mxfp4_weights
     yield "it would drop the experts' bias", adds_bias | (not needs_bias)
     if stage == 1 and p.is_microscaled:
         is_alike = k.has("_gui") == interleaves_gate(p)

@@ -55,7 +55,7 @@ _SOURCE_OPTIONS = (
     ),
     _parsed(
         "--dtype",
-        dtypes.parser("int8", "fp8", "fp4", "bf16", "fp16"),
+        dtypes.parse_operand,
         "TYPE",
         "int8, fp8, fp4, bf16 or fp16. Overrides a model's; fills in what a file lacks.",
     ),

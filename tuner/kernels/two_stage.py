@@ -146,7 +146,7 @@ class TwoStageMoe(Family[Moe]):
     def _glue_us(self, problem: Moe, device: Device) -> float:
         """The sort's launch, and each quantiser's launch and traffic."""
         p, c = problem, self.stages.coefficients
-        if p.scale == "none":
+        if not p.scheme.is_scaled:
             return c.launch_us
         values = p.tokens * (p.model_dim + p.topk * p.inter_dim)
         traffic = values * (dtypes.BYTES[p.out_dtype] + dtypes.BYTES[p.dtype])
@@ -177,14 +177,12 @@ def empty_sorted(empty: Any, first: MoeStage) -> tuple[Any, ...]:
 
 
 def is_standard(problem: Moe) -> bool:
-    """The form of layer that we build; AITER's tables hold others too."""
+    """Whether the layer has the form that our families build. AITER's tables hold others too."""
     return (
         problem.gated
         and not (problem.weight_first or problem.bias)
-        and problem.weight_dtype == problem.dtype
         and problem.activation in ("silu", "gelu")
-        and problem.scale not in ("tensor", "block32")
-        and (problem.scale != "none" or problem.out_dtype == problem.dtype)
+        and (problem.scheme.is_scaled or problem.out_dtype == problem.dtype)
     )
 
 

@@ -125,7 +125,7 @@ _SHAPE_OPTIONS: Parsers = {
     "fuse_shared": values.boolean,
     "tokens": parse_tokens,
     "ops": _each(values.one_of(*OPS)),
-    "dtype": dtypes.parser("int8", "fp8", "fp4", "bf16", "fp16"),
+    "dtype": dtypes.parse_operand,
     "scale": scaling.parse,
     "preshuffle": values.boolean,
 }

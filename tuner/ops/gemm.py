@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 from tuner import dtypes, values
 from tuner.devices import Device
 from tuner.errors import TuneError
-from tuner.ops import scaling
+from tuner.ops import scaling, schemes
 from tuner.ops.problem import Problem, column
+from tuner.ops.schemes import Scaling, Scheme
 
 if TYPE_CHECKING:
     from tuner.ops.workload import Workload
@@ -32,9 +33,7 @@ class Gemm(Problem):
     M: int = column(values.size, "Rows of the activations: the tokens in a batch.")
     N: int = column(values.size, "Rows of the weights: the output features.")
     K: int = column(values.size, "The input features.")
-    dtype: str = column(
-        dtypes.parser("int8", "fp8", "fp4", "bf16", "fp16"), "int8, fp8, fp4, bf16 or fp16."
-    )
+    dtype: str = column(dtypes.parse_operand, "int8, fp8, fp4, bf16 or fp16.")
     out_dtype: str = column(
         dtypes.parser("bf16", "fp16", "fp32"),
         "bf16, fp16 or fp32. Default: fp16 for fp16 inputs, else bf16.",
@@ -54,9 +53,13 @@ class Gemm(Problem):
 
     def __post_init__(self) -> None:
         self._default("out_dtype", "fp16" if self.dtype == "fp16" else "bf16")
-        self._default("scale", scaling.usual(self.dtype))
-        self._default("preshuffle", self.dtype == "fp4")
-        scaling.require_match(self.dtype, self.scale)
+        self._default("scale", schemes.usual_scale(self.dtype))
+        self._default("preshuffle", self.scheme == schemes.MXFP4)
+        self.scheme.require_valid()
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(self.dtype, self.dtype, self.scale)
 
     @property
     def batched(self) -> bool:
@@ -71,13 +74,11 @@ class Gemm(Problem):
     def scale_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Of the activations' scales and the weights', before any shuffle or transposition."""
         batch = self.out_shape[:-2]
-        if self.scale == "tensor":
+        if self.scheme.scaling is Scaling.TENSOR:
             return (1,), (1,)
-        if self.scale == "block":
-            blocks = -(-self.K // scaling.block_size(self.dtype))
-            w_rows = self.N if self.dtype == "fp4" else -(-self.N // scaling.BLOCK)
-            return (*batch, self.M, blocks), (*batch, w_rows, blocks)
-        return (*batch, self.M, 1), (*batch, self.N, 1)
+        columns = -(-self.K // (self.scheme.block_k or self.K))
+        w_rows = -(-self.N // scaling.BLOCK) if self.scheme.scaling is Scaling.BLOCK else self.N
+        return (*batch, self.M, columns), (*batch, w_rows, columns)
 
     @property
     def largest_matrix_bytes(self) -> float:
@@ -100,23 +101,23 @@ class Gemm(Problem):
 
     def require_fit(self, device: Device) -> None:
         super().require_fit(device)
-        if self.scale == "block":
-            scaling.require_whole_blocks(self, self.dtype, K=self.K)
+        self.scheme.require_whole_blocks(self, K=self.K)
         if self.preshuffle:
             self._require_preshuffled_kernel()
 
     def _require_preshuffled_kernel(self) -> None:
-        rows, columns = (32, 256) if self.dtype == "fp4" else (16, 32 // dtypes.BYTES[self.dtype])
+        is_mxfp4 = self.scheme == schemes.MXFP4
+        rows, columns = (32, 256) if is_mxfp4 else (16, 32 // dtypes.BYTES[self.dtype])
         if self.N % rows or self.K % columns:
             raise TuneError(
                 f"{self}: preshuffled {self.dtype} weights come in tiles of {rows} x {columns}; "
                 "pad N and K to multiples of these"
             )
-        if self.dtype == "fp4" and self.K < MX_MIN_K:
+        if is_mxfp4 and self.K < MX_MIN_K:
             raise TuneError(f"{self}: CK's fp4 kernels need K of {MX_MIN_K} or more; pad K")
-        if self.dtype == "fp4" and (self.batched or self.out_dtype == "fp32"):
+        if is_mxfp4 and (self.batched or self.out_dtype == "fp32"):
             raise TuneError(f"{self}: the fp4 kernels give one product at a time, in bf16 or fp16")
-        if (self.dtype, self.scale) == ("int8", "block"):
+        if self.scheme == schemes.INT8_BLOCK:
             scaling.refuse_block_int8(self, "weights that are not preshuffled")
 
     def workload(self) -> "Workload":

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from tuner import dtypes
+from tuner.ops import schemes
 from tuner.ops.gemm import Gemm
 from tuner.ops.layouts import (
     shuffle_scales,
@@ -14,6 +15,7 @@ from tuner.ops.layouts import (
     unshuffle_weight,
 )
 from tuner.ops.scaling import BLOCK, MX_BLOCK
+from tuner.ops.schemes import Scaling
 from tuner.ops.workload import Inputs, Random, Workload, unit
 
 # The reference holds this many weights in double precision at a time.
@@ -31,7 +33,7 @@ class GemmWorkload(Workload):
     def inputs(self, random: Random) -> Inputs:
         p = self.problem
         x, x_scale, w, w_scale = (
-            self._mx_operands(random) if p.dtype == "fp4" else self._operands(random)
+            self._mx_operands(random) if p.scheme == schemes.MXFP4 else self._operands(random)
         )
         bias = row_counts = None
         if p.bias:
@@ -48,12 +50,12 @@ class GemmWorkload(Workload):
         p = self.problem
         batch = p.out_shape[:-2]
         x = random.operand((*batch, p.M, p.K), p.dtype)
-        if p.scale == "none":
+        if not p.scheme.is_scaled:
             return x, None, random.operand((*batch, p.N, p.K), p.dtype, spread=p.K**-0.5), None
         w = random.operand((*batch, p.N, p.K), p.dtype)
         x_shape, w_shape = p.scale_shapes
         x_scale = random.scales(x_shape, 1 / unit(p.dtype))
-        if p.preshuffle and p.scale == "block":
+        if p.preshuffle and p.scheme.scaling is Scaling.BLOCK:
             x_scale = x_scale.mT.contiguous()
         return x, x_scale, w, random.scales(w_shape, p.K**-0.5 / unit(p.dtype))
 
@@ -69,14 +71,14 @@ class GemmWorkload(Workload):
         x, w, x_scale, w_scale, bias, _ = inputs
         if p.preshuffle:
             w = unshuffle_weight(w)
-        unpack = unpack_fp4 if p.dtype == "fp4" else torch.as_tensor
-        if p.dtype == "fp4":
+        unpack = unpack_fp4 if p.scheme == schemes.MXFP4 else torch.as_tensor
+        if p.scheme == schemes.MXFP4:
             x_scale = unshuffle_scales(x_scale)[: p.M, : p.K // MX_BLOCK]
             w_scale = unshuffle_scales(w_scale)[: p.N, : p.K // MX_BLOCK]
-        elif p.scale == "block":
+        elif p.scheme.scaling is Scaling.BLOCK:
             x_scale = x_scale.mT if p.preshuffle else x_scale
             w_scale = w_scale.repeat_interleave(BLOCK, -2)[..., : p.N, :]
-        elif p.scale == "tensor":
+        elif p.scheme.scaling is Scaling.TENSOR:
             w_scale = w_scale.expand(*w.shape[:-1], 1)
         x = dequantise(unpack(x), x_scale)
         out = x.new_empty(p.out_shape, dtype=torch.float32)

@@ -10,8 +10,9 @@ from typing_extensions import Self
 from tuner import dtypes, values
 from tuner.devices import Device
 from tuner.errors import TuneError
-from tuner.ops import routing, scaling
+from tuner.ops import routing, scaling, schemes
 from tuner.ops.problem import Problem, column
+from tuner.ops.schemes import Scaling, Scheme
 
 if TYPE_CHECKING:
     from tuner.ops.workload import Workload
@@ -37,7 +38,7 @@ class Moe(Problem):
     experts: int = column(values.size, "Experts over all GPUs, a fused shared one included.")
     topk: int = column(values.size, "Experts a token, a fused shared one included.")
     dtype: str = column(
-        dtypes.parser("int8", "fp8", "fp4", "bf16", "fp16"),
+        dtypes.parse_operand,
         "The activations' type in the products: int8, fp8, fp4, bf16 or fp16.",
     )
     weight_dtype: str = column(
@@ -82,12 +83,16 @@ class Moe(Problem):
     def __post_init__(self) -> None:
         self._default("weight_dtype", self.dtype)
         self._default("out_dtype", "fp16" if self.dtype == "fp16" else "bf16")
-        self._default("scale", scaling.usual(self.weight_dtype))
+        self._default("scale", schemes.usual_scale(self.weight_dtype))
         if self.topk > self.experts:
             raise TuneError(f"topk={self.topk} is more than experts={self.experts}; lower it")
         if self.experts > MAX_EXPERTS or self.ep > self.experts:
             raise TuneError(f"experts={self.experts} must be from ep={self.ep} to {MAX_EXPERTS}")
         routing.require_match(self.routing, self.experts, self.topk)
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(self.dtype, self.weight_dtype, self.scale)
 
     def as_run(self, device: Device) -> Self:
         if self.preshuffle is None:
@@ -108,24 +113,24 @@ class Moe(Problem):
         """Of a stage's weights and their scales. The first has the gate's rows, then the up's."""
         first = ((2 if self.gated else 1) * self.inter_dim, self.model_dim)
         N, K = first if stage == 1 else (self.model_dim, self.inter_dim)
-        if self.weight_dtype == "fp4":  # two to a byte
-            return (self.local_experts, N, K // 2), (self.local_experts, N, K // scaling.MX_BLOCK)
         scales = {
-            "block": (N // scaling.BLOCK, K // scaling.BLOCK),
-            "block32": (N, K // scaling.MX_BLOCK),
-            "tensor": (1, 1),
-        }
-        return (self.local_experts, N, K), (self.local_experts, *scales.get(self.scale, (N, 1)))
+            Scaling.BLOCK: (N // scaling.BLOCK, K // scaling.BLOCK),
+            Scaling.MICRO: (N, K // scaling.MX_BLOCK),
+            Scaling.TENSOR: (1, 1),
+        }.get(self.scheme.scaling, (N, 1))
+        stored_k = K // dtypes.values_per_element(self.weight_dtype)
+        return (self.local_experts, N, stored_k), (self.local_experts, *scales)
 
     @property
     def is_microscaled(self) -> bool:
         """Whether the weights have a scale for each 32 elements."""
-        return self.weight_dtype == "fp4" or self.scale == "block32"
+        return self.scheme.scaling is Scaling.MICRO
 
     @property
     def has_shuffled_scales(self) -> bool:
         """Only an MXFP4 layer in whole tiles of scales has. Other layers' scales are plain."""
-        return self.dtype == "fp4" and not (self.model_dim % 256 or self.inter_dim % 256)
+        in_whole_tiles = self.model_dim % 256 == 0 and self.inter_dim % 256 == 0
+        return self.scheme.has_mxfp4_activations and in_whole_tiles
 
     @property
     def local_places(self) -> list[int]:
@@ -172,18 +177,14 @@ class Moe(Problem):
 
     def require_fit(self, device: Device) -> None:
         super().require_fit(device)
-        scaling.require_match(self.weight_dtype, self.scale)
+        self.scheme.require_valid()
         if self.tokens >= 1 << SLOT_SHIFT or self.topk > MAX_TOPK:
             raise TuneError(
                 f"{self}: use fewer than {1 << SLOT_SHIFT} tokens, and topk up to {MAX_TOPK}"
             )
-        if self.scale == "block" and self.weight_dtype == "int8":
+        if self.scheme.scaling is Scaling.BLOCK and self.weight_dtype == "int8":
             scaling.refuse_block_int8(self, "--scale rowwise")
-        if self.scale.startswith("block"):
-            blocks_of = "fp4" if self.is_microscaled else self.weight_dtype
-            scaling.require_whole_blocks(
-                self, blocks_of, model_dim=self.model_dim, inter_dim=self.inter_dim
-            )
+        self.scheme.require_whole_blocks(self, model_dim=self.model_dim, inter_dim=self.inter_dim)
 
     def stage_problem(self, stage: int, block_m: int) -> "MoeStage":
         fields = {column.name: getattr(self, column.name) for column in Moe.columns()}

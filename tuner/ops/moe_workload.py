@@ -22,7 +22,8 @@ from tuner.ops.layouts import (
     unshuffle_weight,
 )
 from tuner.ops.moe import SLOT_SHIFT, Moe, MoeStage
-from tuner.ops.scaling import BLOCK, MX_BLOCK
+from tuner.ops.scaling import MX_BLOCK
+from tuner.ops.schemes import Scaling
 from tuner.ops.workload import Inputs, Random, Workload, unit
 
 INT4_SPREAD = 3
@@ -72,7 +73,8 @@ class MoeWorkload(Workload):
         drawn = _activations(p, random, (p.tokens, p.model_dim))
         # On the quantiser's own grid, so that the reference and a kernel start from the same x.
         x = restore(*drawn).to(dtypes.to_torch(p.out_dtype, random.gfx))
-        if p.dtype == "fp4":  # libraries round a block's scale in different ways, but agree on 4
+        if p.scheme.has_mxfp4_activations:
+            # Libraries round a block's scale in different ways, but agree when its top value is 4.
             top = 4 * drawn[1].to(x.dtype).repeat_interleave(MX_BLOCK, -1)
             x = x.clamp(-top, top)
         (w1, w1_scale), (w2, w2_scale) = (_weights(p, random, stage) for stage in (1, 2))
@@ -146,14 +148,13 @@ def quantise(problem: Moe, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, 
     """Each row, or each block of a row, is scaled so that its largest value is the type's."""
     if not dtypes.is_quantised(problem.dtype):
         return values.to(dtype), None
-    if problem.dtype == "fp4":
+    if problem.scheme.has_mxfp4_activations:
         return _quantise_mxfp4(values)
-    whole = BLOCK if problem.scale == "block" else values.shape[-1]
-    width = MX_BLOCK if problem.is_microscaled else whole
+    width = problem.scheme.block_k or values.shape[-1]
     blocks = values.float().reshape(*values.shape[:-1], -1, width)
     largest = 127 if dtype == torch.int8 else torch.finfo(dtype).max
     scales = blocks.abs().amax(-1).clamp_min(1e-20) / largest
-    if problem.scale == "tensor":
+    if problem.scheme.scaling is Scaling.TENSOR:
         scales = scales.max().expand_as(scales)
     elif problem.is_microscaled:
         scales = scales.log2().ceil().exp2()
@@ -177,7 +178,7 @@ def expert_weights(problem: Moe, w: Tensor, scales: Tensor | None, dtype: torch.
         return restore(w, None, dtype)
     if problem.has_shuffled_scales:
         scales = unshuffle_scales(scales.flatten(0, -2))
-    elif problem.scale in ("block", "tensor") and not problem.is_microscaled:
+    elif problem.scheme.scaling in (Scaling.BLOCK, Scaling.TENSOR):
         scales = scales.repeat_interleave(w.shape[-2] // scales.shape[-2], -2)
     return restore(w, scales.reshape(*w.shape[:-1], -1), dtype)
 
@@ -244,14 +245,14 @@ def _weights(problem: Moe, random: Random, stage: int) -> tuple[Tensor, Tensor |
     shape, scale_shape = p.weight_shapes(stage)
     scales: Tensor | None
     spread = shape[-1] ** -0.5
-    if p.weight_dtype == "fp4":
+    if p.scheme.has_mxfp4_weights:
         w, scales = random_mxfp4(random, scale_shape, (2 * shape[-1]) ** -0.5)
         if p.has_shuffled_scales:
             scales = shuffle_scales(scales.flatten(0, 1)).view(scale_shape)
     elif p.weight_dtype == "int4":  # one to a byte: each library packs them in its own way
         w = random.operand(shape, "int8", INT4_SPREAD / unit("int8")).clamp_(-7, 7)
         scales = random.scales(scale_shape, spread / INT4_SPREAD).bfloat16().float()
-    elif p.scale == "none":
+    elif not p.scheme.is_scaled:
         w, scales = random.operand(shape, p.weight_dtype, spread), None
     else:
         w = random.operand(shape, p.weight_dtype)

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuner import dtypes
 from tuner.errors import TuneError
-from tuner.ops import scaling
+from tuner.ops import scaling, schemes
 from tuner.ops.gemm import Gemm, padded_mx_scales
 from tuner.ops.layouts import SCALE_BYTES, is_shuffled
+from tuner.ops.schemes import Scaling
 from tuner.runtime import plans
 
 
@@ -126,16 +128,17 @@ def _describe(
     _require_operands(x, w, row_counts)
     *batch, M, columns = x.shape
     N, dtype = w.shape[-2], plans.dtype_name(x.dtype, gfx, "x")
-    if dtype == "fp4" and not preshuffled:
+    is_mxfp4 = dtype == schemes.MXFP4.dtype
+    if is_mxfp4 and not preshuffled:
         raise TuneError(
             "fp4 kernels read shuffled weights and scales; apply tuner.shuffle_weight to w and "
             "tuner.shuffle_scales to both scales, and pass preshuffled=True"
         )
-    K = 2 * columns if dtype == "fp4" else columns
+    K = columns * dtypes.values_per_element(dtype)
     cells = {"M": M, "N": N, "K": K, "B": batch[0] if batch else 1, "dtype": dtype}
     cells |= {"out_dtype": out_dtype or "", "preshuffle": preshuffled, "bias": bias is not None}
     cells |= {"grouped": row_counts is not None}
-    cells["scale"] = "" if dtype == "fp4" else _scale(x, w, x_scale, w_scale)
+    cells["scale"] = "" if is_mxfp4 else _scale(x, w, x_scale, w_scale)
     problem = Gemm.from_cells({name: str(value) for name, value in cells.items()}, "tuner.gemm")
     plans.require(
         {"w": w, "bias": bias, "row_counts": row_counts},
@@ -172,7 +175,7 @@ def _scale(x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None)
 
 def _require_scales(problem: Gemm, gfx: str, scales: dict[str, Any]) -> None:
     shapes = dict(zip(scales, problem.scale_shapes, strict=True))
-    if problem.dtype == "fp4":
+    if problem.scheme.scaling is Scaling.MICRO:
         for name, tensor in scales.items():
             padded = padded_mx_scales(*shapes[name][-2:])
             if tensor is None or tensor.dtype not in SCALE_BYTES or tensor.shape != padded:
@@ -182,11 +185,11 @@ def _require_scales(problem: Gemm, gfx: str, scales: dict[str, Any]) -> None:
                     f"which tuner.shuffle_scales makes of {list(shapes[name])}"
                 )
         return
-    if problem.preshuffle and problem.scale == "block" and not problem.batched:
+    if problem.preshuffle and problem.scheme.scaling is Scaling.BLOCK and not problem.batched:
         x_scale = scales["x_scale"]
         # Back as the caller gave it. Only a matrix has been through `_by_columns`.
         scales["x_scale"] = x_scale.T if x_scale.dim() == 2 else x_scale.flatten()
-    is_scaled = problem.scale != "none"
+    is_scaled = problem.scheme.is_scaled
     wanted = {name: (shape, "fp32") if is_scaled else None for name, shape in shapes.items()}
     plans.require(scales, gfx, **wanted)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tuner.errors import TuneError
-from tuner.ops import routing
+from tuner.ops import routing, schemes
 from tuner.ops.layouts import SCALE_BYTES, is_shuffled
 from tuner.ops.moe import Moe
 from tuner.runtime import plans
@@ -159,18 +159,19 @@ def _describe(
             "list the experts of all GPUs, or leave it out if this one holds them all"
         )
     dtype = plans.dtype_name(w1.dtype, gfx, "w1")
+    is_mxfp4 = dtype == schemes.MXFP4.dtype
     is_rowwise = w1_scale is not None and w1_scale.shape[1:] in ((), (rows,), (rows, 1), (1, rows))
     cells = {
         **{"tokens": len(x), "model_dim": x.shape[1], "inter_dim": rows // 2},
         **{"experts": experts, "topk": topk, "ep": routing.gpus(experts, topk, local)},
         **{"dtype": dtype, "out_dtype": x.dtype, "activation": activation},
-        "scale": "" if w1_scale is None or dtype == "fp4" else "rowwise" if is_rowwise else "block",
+        "scale": "" if w1_scale is None or is_mxfp4 else "rowwise" if is_rowwise else "block",
         "preshuffle": preshuffled,
     }
     p = Moe.from_cells({name: str(value) for name, value in cells.items()}, "tuner.moe")
     (w1_shape, w1_scales), (w2_shape, w2_scales) = p.weight_shapes(1), p.weight_shapes(2)
-    is_scaled = p.scale != "none" and dtype != "fp4"
-    if dtype == "fp4":
+    is_scaled = p.scheme.is_scaled and not is_mxfp4
+    if is_mxfp4:
         _require_mx_scales("w1_scale", w1_scale, w1_scales)
         _require_mx_scales("w2_scale", w2_scale, w2_scales)
         w1_scale = w2_scale = None

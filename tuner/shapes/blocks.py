@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tuner import dtypes
 from tuner.errors import TuneError
-from tuner.ops import scaling
+from tuner.ops import schemes
 from tuner.ops.attention import Attention
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import ACTIVATIONS, Moe
@@ -104,7 +104,9 @@ class Layer:
         """This GPU's part of a size, which is the field's unless it is given."""
         size, gpus = size or self.config.size(field), gpus or self.tp
         is_blocked = precision and precision.scale == "block" and not precision.weight_dtype
-        block = scaling.block_size(precision.dtype) if precision and is_blocked else 1
+        block = 1
+        if precision and is_blocked:
+            block = schemes.scheme_of(precision.dtype, scale=precision.scale).block_k or 1
         if size % (gpus * block):
             parts = f"whole scale blocks of {block}" if is_blocked else "equal parts"
             remedy = ", or spread the experts with --ep" if field.startswith("moe") else ""
@@ -345,9 +347,9 @@ def _in_mlp(*names: str) -> list[str]:
 def _padded(moe: Moe, options: Options) -> Moe:
     """With the zeros that a server adds to the experts' weights, so that AITER's tiles fit."""
     is_vllm = options.server is Server.VLLM
-    if moe.weight_dtype == "fp4":
+    if moe.scheme.has_mxfp4_weights:
         has_fine_tiles = moe.activation == "situv2" or (
-            is_vllm and (moe.activation == "silu" or moe.dtype == "fp4")
+            is_vllm and (moe.activation == "silu" or moe.scheme.has_mxfp4_activations)
         )
         inter_dim = round_up(moe.inter_dim, 128 if has_fine_tiles else 256)
         return replace(moe, model_dim=round_up(moe.model_dim, 256), inter_dim=inter_dim)

@@ -93,14 +93,14 @@ def with_activations(moe: Moe, options: Options) -> Moe:
 
     Only MXFP4 weights leave it a choice. `moe` has the type that the checkpoint asks for.
     """
-    if moe.weight_dtype != "fp4":
+    if not moe.scheme.has_mxfp4_weights:
         return moe
-    is_native = "fp4" in options.device().architecture.flops_per_clock
+    is_native = options.device().architecture.has_microscaling
     is_small = moe.tokens < MIN_QUANTISED_TOKENS
     if moe.activation == "situv2":
         dtype = moe.out_dtype
-    elif moe.dtype == "fp4":
-        dtype = moe.out_dtype if moe.activation == "swiglu" and is_small else "fp4"
+    elif moe.scheme.has_mxfp4_activations:
+        dtype = moe.out_dtype if moe.activation == "swiglu" and is_small else moe.dtype
     else:
         dtype = "fp8" if is_native and (moe.dtype == "fp8" or not is_small) else moe.out_dtype
     return replace(moe, dtype=dtype)

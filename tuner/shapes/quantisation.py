@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tuner import dtypes
 from tuner.errors import TuneError
 from tuner.grouping import grouped
-from tuner.ops import scaling
+from tuner.ops import scaling, schemes
 from tuner.shapes.config import Config
 from tuner.shapes.shape import Options
 
@@ -98,7 +98,7 @@ class Quantisation:
         if dtype and not dtype == stated.dtype != self.plain.dtype:
             stated = Precision(dtype)
         if scale and not stated.unsupported:
-            scaling.require_match(stated.weight_dtype or stated.dtype, scale)
+            schemes.scheme_of(stated.dtype, stated.weight_dtype, scale).require_valid()
         return replace(stated, scale=scale or stated.scale)
 
 

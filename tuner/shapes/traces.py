@@ -247,7 +247,7 @@ class GemmOp:
             "B": count,
             "M": math.prod(x.dims[:-1]) // count,
             "N": n,
-            "K": 2 * k if w.dtype == "fp4" else k,
+            "K": k * dtypes.values_per_element(w.dtype),
             "dtype": w.dtype,
             "out_dtype": out.dtype if out.dims else _SCALAR_TYPES.get(out.value, ""),
             "scale": _scale(w.dtype, arguments[self.w_scale], count, n, k),

@@ -20,6 +20,7 @@ from tuner.files import require_own, require_writable, unwritable, write_atomica
 from tuner.grouping import grouped
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
+from tuner.ops import schemes
 from tuner.ops.gemm import Gemm
 from tuner.ops.problem import Column, Problem
 from tuner.paths import INSTANCES
@@ -210,7 +211,7 @@ def _examine_kernel(row: Row, device: Device) -> _KernelFacts:
     recipes = family.recipes(problem, device, candidate)
     own = [recipe for recipe in recipes if isinstance(recipe, CkRecipe)]
     # The MXFP4 kernel leaves its bias to torch.
-    is_whole = not (isinstance(problem, Gemm) and problem.dtype == "fp4" and problem.bias)
+    is_whole = not (isinstance(problem, Gemm) and problem.scheme == schemes.MXFP4 and problem.bias)
     own = own if is_whole and len(own) <= MAX_LAUNCHES else []
     return _KernelFacts(range(start, stop), own, tuple(symbol(recipe.digest) for recipe in own))
 

@@ -15,6 +15,7 @@ from tuner.aiter.own_kernels import BACKEND, GEMM_NAME, Kernels
 from tuner.devices import Device
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
+from tuner.ops import schemes
 from tuner.ops.gemm import Gemm
 
 if TYPE_CHECKING:
@@ -47,11 +48,11 @@ class _Gemm(ThroughAiter[Gemm]):
                     w_scale, lambda: w_scale.new_zeros(1, p.N).add_(0 if bias is None else bias)
                 )
                 return module.gemm_a8w8_ASM(x, w, x_scale, w_scale, added, dtype=dtype)
-            if p.dtype == "fp4" and install and not install.can.fp4_allocates:
+            if p.scheme == schemes.MXFP4 and install and not install.can.fp4_allocates:
                 out = empty((p.M + -p.M % FP4_ROW_PADDING, p.N), dtype=dtype)
                 op(x, w, x_scale, w_scale, out)
                 return out[: p.M]
-            if p.preshuffle and p.scale == "block" and p.dtype == "fp8":
+            if p.preshuffle and p.scheme == schemes.FP8_BLOCK:
                 x_scale = x_scale.view(p.M, -1)  # the bytes stay transposed, as from its quantiser
             return op(x, w, x_scale, w_scale, dtype=dtype, **({"bias": bias} if p.bias else {}))
 

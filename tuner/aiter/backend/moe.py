@@ -41,7 +41,7 @@ class _Moe(ThroughAiter[Moe]):
         settings = {
             "AITER_BF16_FP8_MOE_BOUND": str(_ALWAYS if p.dtype == "fp8" else _NEVER),
             "AITER_SITUV2_A8W4": str(int(p.dtype == "fp8")),
-            "AITER_SITUV2_A4W4": str(int(p.dtype == "fp4")),
+            "AITER_SITUV2_A4W4": str(int(p.scheme.has_mxfp4_activations)),
         }
         bounds = [
             (module, name, _ALWAYS)
@@ -121,7 +121,7 @@ def _as_served(p: Moe, stage: int, w: Any, scales: Any) -> tuple[Any, Any]:
         w = words.rearrange_4bit_elements(words.convert_int8_to_uint32_int4(shuffled))
     elif p.has_shuffled_scales:
         scales = scales.flatten(0, 1)
-    elif p.dtype == "fp4":
+    elif p.scheme.has_mxfp4_activations:
         scales = importlib.import_module("aiter.utility.fp4_utils").e8m0_shuffle(
             scales.flatten(0, 1)
         )

@@ -41,7 +41,7 @@ class TileAttention(fmha.FmhaFamily):
     examples = (fmha.example(),)
 
     def serves(self, problem: Attention, device: Device) -> bool:
-        return device.architecture.vendor == "amd" and not (problem.backward or problem.is_paged)
+        return device.architecture.has_xdl and not (problem.backward or problem.is_paged)
 
     def names(self, problem: Attention) -> NameFormat:
         return _NAMES
@@ -56,7 +56,7 @@ class TileAttention(fmha.FmhaFamily):
         yield "pv_step does not divide block_n", divides(k.pv_step, k.block_n)
         yield "async needs equal steps", (k.pipeline == "qr") | (k.qk_step == k.pv_step)
         # gfx950 loads 16 bytes at a time into LDS, and a wave can wait for no more than 63 loads.
-        fewest = np.where((k.pipeline == "async") & (device.gfx == "gfx950"), 8, 4)
+        fewest = np.where((k.pipeline == "async") & device.architecture.has_wide_lds_loads, 8, 4)
         copied = k.block_n * k.qk_step // _threads(k)
         yield "the threads cannot share the copy of the keys", (copied >= fewest) & (copied <= 64)
 
@@ -126,7 +126,7 @@ class TileBatchPrefill(TileAttention):
     examples = (fmha.example(page_size=1),)
 
     def serves(self, problem: Attention, device: Device) -> bool:
-        return device.architecture.vendor == "amd" and problem.is_paged
+        return device.architecture.has_xdl and problem.is_paged
 
     def names(self, problem: Attention) -> NameFormat:
         return _PAGED_NAMES

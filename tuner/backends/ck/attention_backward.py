@@ -42,7 +42,7 @@ class TileAttentionBackward(fmha.FmhaFamily):
     flaws = (releases.BACKWARD_WORKSPACE,)
 
     def serves(self, problem: Attention, device: Device) -> bool:
-        return device.architecture.vendor == "amd" and problem.backward
+        return device.architecture.has_xdl and problem.backward
 
     def names(self, problem: Attention) -> NameFormat:
         return _NAMES

@@ -25,16 +25,14 @@ class BatchedGemm(RowwiseGemm):
     examples = tuple(example(dtype, B=2) for dtype in ("int8", "fp8", "bf16"))
     feature = "batched"
 
-    def takes(self, problem: Gemm) -> bool:
-        return problem.B > 1 and not (
-            problem.preshuffle or problem.grouped or problem.scale == "block"
-        )
+    def takes_layout(self, problem: Gemm) -> bool:
+        return problem.B > 1 and not (problem.preshuffle or problem.grouped)
 
     def names(self, problem: Gemm) -> NameFormat:
         return _NAMES.get(problem.dtype, _8_BIT_NAMES)
 
     def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
-        if problem.scale != "none":
+        if problem.scheme.is_scaled:
             return super().generate(axes, problem, device)
         # At the shortest K step, AITER also lists narrow vectors for four waves of v2 and v3.
         k = xdl.generate(axes, problem.dtype, narrow_step_bytes=64)

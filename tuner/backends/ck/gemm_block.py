@@ -20,6 +20,7 @@ from tuner.kernels.naming import NameFormat
 from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
 from tuner.ops.scaling import BLOCK
+from tuner.ops.schemes import BLOCK_SCALED, FP8_BLOCK
 
 # Scaling is vector arithmetic, so the sums share 256 registers with the operands.
 MAX_SUMS_PER_THREAD = 128
@@ -58,11 +59,11 @@ class BlockGemm(XdlGemm):
     aiter_module = like_aiter.BLOCK
     examples = tuple(example(dtype, scale="block") for dtype in ("fp8", "int8"))
     flaws = (releases.ONE_SCALE_A_TILE,)
+    schemes = BLOCK_SCALED
     feature = "block"
 
-    def takes(self, problem: Gemm) -> bool:
-        is_plain = not (problem.preshuffle or problem.batched)
-        return is_plain and problem.scale == "block" and problem.dtype in ("fp8", "int8")
+    def takes_layout(self, problem: Gemm) -> bool:
+        return not (problem.preshuffle or problem.batched)
 
     def names(self, problem: Gemm) -> NameFormat:
         return _NAMES
@@ -116,12 +117,12 @@ class PreshuffledBlockGemm(PreshuffledGemm):
     template = "gemm_block_preshuffle.hip.j2"
     aiter_module = like_aiter.PRESHUFFLED_BLOCK
     examples = (example("fp8", scale="block", preshuffle=True),)
+    schemes = (FP8_BLOCK,)
     feature = "block_preshuffle"
     two_buffer_pipelines = (3,)
 
-    def takes(self, problem: Gemm) -> bool:
-        is_fp8_block = (problem.dtype, problem.scale) == ("fp8", "block")
-        return is_fp8_block and problem.preshuffle and not problem.batched
+    def takes_layout(self, problem: Gemm) -> bool:
+        return problem.preshuffle and not problem.batched
 
     def names(self, problem: Gemm) -> NameFormat:
         return _PRESHUFFLED_NAMES

@@ -21,6 +21,7 @@ from tuner.kernels.family import Launch
 from tuner.kernels.grid import Grid, Rules, ceil_div
 from tuner.kernels.naming import NameFormat
 from tuner.ops.gemm import Gemm
+from tuner.ops.schemes import MXFP4
 
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
@@ -37,13 +38,14 @@ class MxGemm(PreshuffledGemm):
     space_file = "ck/gemm_mx.json"
     template = "gemm_mx.hip.j2"
     aiter_module = like_aiter.MX
-    examples = (example("fp4"),)
+    examples = (example(MXFP4.dtype),)
+    schemes = (MXFP4,)
     feature = "mx"
     max_shuffled = 16
     sum_bytes = 2
 
-    def takes(self, problem: Gemm) -> bool:
-        return problem.dtype == "fp4" and problem.out_dtype != "fp32" and not problem.batched
+    def takes_layout(self, problem: Gemm) -> bool:
+        return problem.out_dtype != "fp32" and not problem.batched
 
     def names(self, problem: Gemm) -> NameFormat:
         return _NAMES
@@ -82,7 +84,7 @@ class MxGemm(PreshuffledGemm):
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
         tiling = super().tiling(k, problem, device)
-        return replace(tiling, dtype="fp4", loop_flops=2 * tiling.loop_flops)
+        return replace(tiling, dtype=problem.dtype, loop_flops=2 * tiling.loop_flops)
 
     def roundings(self, problem: Gemm, candidate: Candidate) -> int:
         return 1 + problem.bias

@@ -16,6 +16,7 @@ from tuner.kernels.grid import Grid, Rules, divides, is_power_of_two
 from tuner.kernels.naming import NameFormat
 from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
+from tuner.ops.schemes import FP8_ROWWISE, PER_TENSOR, ROWWISE
 
 XDL = 16  # the layout stores 16 rows together
 
@@ -132,12 +133,13 @@ class PreshuffledRowwiseGemm(PreshuffledGemm):
     template = "gemm_preshuffle.hip.j2"
     aiter_module = like_aiter.PRESHUFFLED
     examples = tuple(example(dtype, preshuffle=True) for dtype in ("int8", "fp8"))
+    schemes = (*ROWWISE, *PER_TENSOR)
     feature = "preshuffle"
     two_buffer_pipelines = (2, 3)
     short_pipelines = ()
 
-    def takes(self, problem: Gemm) -> bool:
-        return problem.preshuffle and problem.scale in ("rowwise", "tensor") and not problem.batched
+    def takes_layout(self, problem: Gemm) -> bool:
+        return problem.preshuffle and not problem.batched
 
     def names(self, problem: Gemm) -> NameFormat:
         return _NAMES
@@ -146,7 +148,7 @@ class PreshuffledRowwiseGemm(PreshuffledGemm):
         yield from super().pipeline_rules(k, problem, device)
         yield "no such pipeline", np.isin(k.pipeline, (1, 2, 3))
         yield "pipeline v3 needs 4 repeats along M", (k.pipeline != 3) | (k.m_repeat >= 4)
-        if (device.gfx, problem.dtype) == ("gfx950", "fp8"):
+        if device.architecture.has_double_k_mfma and problem.dtype == "fp8":
             # The pipelines take A's vector for the half of an operand, which is 16 bytes there.
             yield "fp8 on gfx950 needs 16-byte vectors of A", k.a_k1 == 16
 
@@ -156,7 +158,7 @@ class PreshuffledRowwiseGemm(PreshuffledGemm):
         return np.where(a + b + k.block_m * k.block_n // k.threads >= 256, 1, 2)
 
     def exportable(self, k: Any, problem: Gemm) -> Any:
-        if (problem.dtype, problem.scale) != ("fp8", "rowwise"):
+        if problem.scheme != FP8_ROWWISE:
             return False
         return super().exportable(k, problem) & is_power_of_two(k.split_k)
 

@@ -12,6 +12,7 @@ from tuner.kernels.grid import Grid, Rules
 from tuner.kernels.naming import NameFormat
 from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
+from tuner.ops.schemes import PER_TENSOR, ROWWISE, UNSCALED
 
 # Loads and operands share 256 registers with the addresses. In real builds of large tiles, an
 # estimate of 216 spilled none, and one of 248 spilled 268.
@@ -28,11 +29,12 @@ class RowwiseGemm(XdlGemm):
     template = "gemm_rowwise.hip.j2"
     aiter_module = like_aiter.ROWWISE
     examples = tuple(map(example, ("int8", "fp8", "bf16")))
+    schemes = (*UNSCALED, *ROWWISE, *PER_TENSOR)
     feature = "rowwise"
     two_buffer_pipelines = (4,)
 
-    def takes(self, problem: Gemm) -> bool:
-        return not (problem.preshuffle or problem.batched or problem.scale == "block")
+    def takes_layout(self, problem: Gemm) -> bool:
+        return not (problem.preshuffle or problem.batched)
 
     def names(self, problem: Gemm) -> NameFormat:
         return _NAMES[int(dtypes.BYTES[problem.dtype])]
@@ -65,7 +67,7 @@ class RowwiseGemm(XdlGemm):
 
     def exportable(self, k: Any, problem: Gemm) -> Any:
         """AITER has fixed vector widths. Its key has no bias, which it would add for each split."""
-        if problem.scale != "rowwise":
+        if problem.scheme not in ROWWISE:
             return False
         vectors = (k.block_k // k.b_k0 == 16) & self.has_full_vectors(k, problem)
         return vectors & (k.split_k == 1)

@@ -26,6 +26,7 @@ from tuner.kernels.grid import Grid, Rule, Rules, ceil_div, divides, is_power_of
 from tuner.kernels.naming import NameFormat
 from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
+from tuner.ops.schemes import PER_TENSOR, ROWWISE, UNSCALED
 
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
@@ -105,6 +106,7 @@ class FlatGemm(CkFamily[Gemm]):
     problem_type = Gemm
     space_file = "ck/gemm_tile_flat.json"
     template = "gemm_tile_flat.hip.j2"
+    schemes = (*UNSCALED, *ROWWISE, *PER_TENSOR)
     examples = tuple(example(dtype, preshuffle=True) for dtype in ("int8", "fp8", "bf16"))
 
     def flags(self, device: Device) -> tuple[str, ...]:
@@ -112,10 +114,10 @@ class FlatGemm(CkFamily[Gemm]):
         return ("-DCK_TILE_USE_LLVM_BUILTIN_BF16=1",) if device.gfx == "gfx950" else ()
 
     def serves(self, problem: Gemm, device: Device) -> bool:
-        types = device.architecture.vendor == "amd" and problem.scale != "block"
-        return types and self.serves_layout(problem)
+        is_ours = problem.scheme in self.schemes and self.takes_layout(problem)
+        return is_ours and device.architecture.has_xdl
 
-    def serves_layout(self, problem: Gemm) -> bool:
+    def takes_layout(self, problem: Gemm) -> bool:
         return problem.preshuffle and not problem.grouped
 
     def names(self, problem: Gemm) -> NameFormat:
@@ -133,7 +135,7 @@ class FlatGemm(CkFamily[Gemm]):
         t = self.tile(k, problem)
         yield "the block is not 1, 2, 4 or 8 waves", np.isin(t.waves, (1, 2, 4, 8))
         # With one wave, the wide product overruns a table in CK's instruction scheduler.
-        wide = (problem.dtype == "fp8" and device.gfx == "gfx950") & (t.waves > 1)
+        wide = (problem.dtype == "fp8" and device.architecture.has_double_k_mfma) & (t.waves > 1)
         yield (
             "no such warp product",
             (t.warp_k * t.element_bytes == 64) | (wide & (t.warp_k == 128)),
@@ -252,7 +254,7 @@ class GroupedGemm(FlatGemm):
     examples = tuple(example(dtype, B=2, grouped=True) for dtype in ("int8", "fp8", "bf16"))
     tile_fields = ("block_m", "block_n", "k_bytes")
 
-    def serves_layout(self, problem: Gemm) -> bool:
+    def takes_layout(self, problem: Gemm) -> bool:
         return problem.grouped
 
     def names(self, problem: Gemm) -> NameFormat:

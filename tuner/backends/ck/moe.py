@@ -8,6 +8,7 @@ from tuner.backends.ck.moe_stage import CkMoeStage, Epilogue, example, loads, mf
 from tuner.devices import Device
 from tuner.kernels.grid import Grid, Rules, ceil_div
 from tuner.ops.moe import MoeStage
+from tuner.ops.schemes import ROWWISE, UNSCALED
 
 
 class RowwiseMoeStage(CkMoeStage):
@@ -16,13 +17,11 @@ class RowwiseMoeStage(CkMoeStage):
     template = "moe.hip.j2"
     examples = (example(1, "int8"), example(2, "fp8"), example(2, "bf16"))
     long_offsets = releases.LONG_OFFSETS
-
-    def takes(self, problem: MoeStage) -> bool:
-        return bool(problem.preshuffle) and problem.scale in ("none", "rowwise")
+    schemes = (*UNSCALED, *ROWWISE)
 
     def operation(self, problem: MoeStage) -> tuple[str, int]:
         weighted = "ExpertWeight" if problem.stage == 2 else ""
-        if problem.scale == "none":
+        if not problem.scheme.is_scaled:
             return f"TypeCast{weighted}", 0
         return f"MulABScale{weighted}", 2
 

@@ -13,6 +13,7 @@ from tuner.kernels import cost
 from tuner.kernels.grid import Grid, Rules, divides, is_power_of_two
 from tuner.ops.moe import MoeStage
 from tuner.ops.scaling import BLOCK
+from tuner.ops.schemes import FP8_BLOCK
 
 # Only these can be scaled; the other 256 registers serve matrix instructions alone.
 VECTOR_REGISTERS = 256
@@ -26,9 +27,7 @@ class BlockMoeStage(CkMoeStage):
     template = "moe_block.hip.j2"
     examples = tuple(example(stage, "fp8", scale="block") for stage in (1, 2))
     aiters_fixed_stage = 2
-
-    def takes(self, problem: MoeStage) -> bool:
-        return bool(problem.preshuffle) and (problem.dtype, problem.scale) == ("fp8", "block")
+    schemes = (FP8_BLOCK,)
 
     def operation(self, problem: MoeStage) -> tuple[str, int]:
         return "MulABScaleExpertWeightA8W8blkscale", 4

@@ -14,7 +14,6 @@ from tuner.devices import Device
 from tuner.kernels import two_stage
 from tuner.kernels.family import Launch
 from tuner.kernels.grid import ceil_div
-from tuner.ops import scaling
 from tuner.ops.moe import MoeStage
 from tuner.values import next_power_of_two
 
@@ -36,7 +35,7 @@ class CkMoe(two_stage.TwoStageMoe):
     def glue_recipes(self, first: MoeStage, device: Device) -> list[Recipe]:
         """Every size is an argument of the launch, so all layers share these builds."""
         kernels: list[dict[str, str]] = [{}]
-        if first.scale != "none":
+        if first.scheme.is_scaled:
             kernels.append({"source": first.out_dtype, "target": first.dtype})
         family = type(self.stages)  # a row names one toolchain for all of its builds
         return [
@@ -45,7 +44,9 @@ class CkMoe(two_stage.TwoStageMoe):
         ]
 
     def load_glue(self, first: MoeStage, gpu: "Gpu", builds: Sequence[Build]) -> two_stage.Glue:
-        shapes = [] if first.scale == "none" else [(first.tokens, first.model_dim), first.out_shape]
+        shapes = (
+            [(first.tokens, first.model_dim), first.out_shape] if first.scheme.is_scaled else []
+        )
         quantisers = [_quantiser(first, shape, gpu, builds[1]) for shape in shapes]
         return two_stage.Glue(_sorter(first, gpu, builds[0]), quantisers)
 
@@ -71,13 +72,13 @@ def _quantiser(first: MoeStage, shape: tuple[int, ...], gpu: "Gpu", build: Build
     import torch
 
     *rows, length = shape
-    width = scaling.block_size(first.dtype) if first.scale == "block" else length
+    width = first.scheme.block_k or length
     lanes = min(QUANTISE_THREADS, next_power_of_two(width // QUANTISE_VECTOR))
     call = entry_point(build, gpu.stream, math.prod(shape) // width, width, lanes)
-    is_mx = first.dtype == "fp4"
-    stored, scales = (*rows, length // 2 if is_mx else length), (*rows, length // width)
+    stored = (*rows, length // dtypes.values_per_element(first.dtype))
+    scales = (*rows, length // width)
     dtype = dtypes.to_torch(first.dtype, gpu.device.gfx)
-    scale_dtype = torch.float8_e8m0fnu if is_mx else torch.float32
+    scale_dtype = torch.float8_e8m0fnu if first.is_microscaled else torch.float32
 
     def quantise(empty: Any, values: Any) -> tuple[Any, Any]:
         results = empty(stored, dtype=dtype), empty(scales, dtype=scale_dtype)

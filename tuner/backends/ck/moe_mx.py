@@ -21,17 +21,16 @@ from tuner.devices import Device
 from tuner.kernels.grid import Grid, Rules, ceil_div, divides
 from tuner.ops.moe import MoeStage
 from tuner.ops.scaling import MX_BLOCK
+from tuner.ops.schemes import MXFP4
 
 
 class MxMoeStage(CkMoeStage):
     title = "CK MXFP4 MoE stage"
     space_file = "ck/moe_mx.json"
     template = "moe_mx.hip.j2"
-    examples = tuple(example(stage, "fp4") for stage in (1, 2))
+    examples = tuple(example(stage, MXFP4.dtype) for stage in (1, 2))
     long_offsets = releases.LONG_MX_OFFSETS
-
-    def takes(self, problem: MoeStage) -> bool:
-        return (problem.dtype, problem.scale, problem.preshuffle) == ("fp4", "block", True)
+    schemes = (MXFP4,)
 
     def operation(self, problem: MoeStage) -> tuple[str, int]:
         weighted = "ExpertWeight" if problem.stage == 2 else ""
@@ -73,11 +72,9 @@ class PlainMxMoeStage(MxMoeStage):
 
     title = "CK MXFP4 MoE stage for plain weights"
     template = "moe_mx_plain.hip.j2"
-    examples = tuple(example(stage, "fp4", preshuffle=False) for stage in (1, 2))
+    examples = tuple(example(stage, MXFP4.dtype, preshuffle=False) for stage in (1, 2))
     long_offsets = releases.LONG_PLAIN_MX_OFFSETS
-
-    def takes(self, problem: MoeStage) -> bool:
-        return (problem.dtype, problem.scale, problem.preshuffle) == ("fp4", "block", False)
+    preshuffle = False
 
     def load_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
         yield "not every thread copies weights", divides(k.b_rows, k.block_n)

@@ -27,6 +27,7 @@ from tuner.kernels.grid import Grid, Rule, Rules, ceil_div, divides, is_power_of
 from tuner.kernels.naming import NameFormat
 from tuner.kernels.space import Axes
 from tuner.ops.moe import Moe, MoeStage
+from tuner.ops.schemes import MXFP4, Scheme
 
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
@@ -57,13 +58,13 @@ class CkMoeStage(CkFamily[MoeStage]):
     problem_type = MoeStage
     has_drafts = True
     aiter_module = like_aiter.MOE
+    schemes: ClassVar[tuple[Scheme, ...]]
+    preshuffle: ClassVar[bool] = True
+    """Whether its kernels read preshuffled weights."""
     long_offsets: ClassVar[releases.Change | None] = None
     """Lets the class step from expert to expert in 64 bits. None if it always has."""
     aiters_fixed_stage: ClassVar[int] = 1
     """AITER's template for this stage is written for 256 threads, whatever its list says."""
-
-    @abstractmethod
-    def takes(self, problem: MoeStage) -> bool: ...
 
     @abstractmethod
     def operation(self, problem: MoeStage) -> tuple[str, int]:
@@ -74,8 +75,8 @@ class CkMoeStage(CkFamily[MoeStage]):
         """What this class needs beyond the layout. `k` is `derived`."""
 
     def serves(self, problem: MoeStage, device: Device) -> bool:
-        is_amd = device.architecture.vendor == "amd"
-        return is_amd and two_stage.is_standard(problem) and self.takes(problem)
+        is_ours = problem.scheme in self.schemes and problem.preshuffle == self.preshuffle
+        return is_ours and two_stage.is_standard(problem) and device.architecture.has_xdl
 
     def names(self, problem: MoeStage) -> NameFormat:
         p = problem
@@ -158,7 +159,7 @@ class CkMoeStage(CkFamily[MoeStage]):
 
     def shape_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
         p = problem
-        if p.dtype == "fp4":
+        if p.scheme == MXFP4:
             yield "pad model_dim and inter_dim to multiples of 256", p.has_shuffled_scales
         yield "a stage's width is not a multiple of block_n", p.out_shape[-1] % k.block_n == 0
         yield "a stage's K is not a multiple of block_k", _stored_k(p) % k.block_k == 0
@@ -204,7 +205,7 @@ class CkMoeStage(CkFamily[MoeStage]):
         rows, columns = max(1, sum(p.expert_loads) / p.blocks), matrices(p) * k.block_n
         tiling = xdl.tiling(
             k,
-            "int8" if p.dtype == "fp4" else p.dtype,
+            "int8" if p.scheme == MXFP4 else p.dtype,
             device,
             tiles=p.blocks * ceil_div(p.N, columns),
             rows=rows,
@@ -299,7 +300,9 @@ def mfmas_per_repeat(k: Grid, problem: MoeStage, device: Device) -> Any:
 
 def _mfma_bytes(problem: MoeStage, device: Device) -> int:
     """Of a row, that one matrix instruction takes."""
-    return 32 if device.gfx == "gfx942" else 128 if problem.dtype == "fp8" else 64
+    if not device.architecture.has_double_k_mfma:
+        return 32
+    return 128 if problem.dtype == "fp8" else 64
 
 
 def _element_bytes(problem: MoeStage) -> int:
@@ -308,7 +311,7 @@ def _element_bytes(problem: MoeStage) -> int:
 
 
 def _stored_k(problem: MoeStage) -> int:
-    return problem.K // 2 if problem.dtype == "fp4" else problem.K
+    return problem.K // dtypes.values_per_element(problem.dtype)
 
 
 def _own_epilogue(k: Grid, problem: MoeStage) -> Epilogue:

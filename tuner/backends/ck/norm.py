@@ -39,7 +39,7 @@ class TileNorm(NormFamily, CkFamily[Norm]):
 
     def serves(self, problem: Norm, device: Device) -> bool:
         """CK's LayerNorm always has a bias, and its RMSNorm never."""
-        return device.architecture.vendor == "amd" and problem.bias == problem.is_centred
+        return device.architecture.has_xdl and problem.bias == problem.is_centred
 
     def names(self, problem: Norm) -> NameFormat:
         return _NAMES

@@ -19,6 +19,7 @@ from tuner.backends.ck.toolchain import Toolchain
 from tuner.build.cache import KernelCache
 from tuner.build.fetch import DISK_FULL
 from tuner.build.recipe import Build, Compiled, Failure, Recipe, content_hash
+from tuner.devices import ARCHITECTURES
 from tuner.errors import TuneError
 from tuner.paths import INSTANCES
 
@@ -34,10 +35,6 @@ BASE_FLAGS = (
 )
 INLINE_FLAGS = ("-mllvm", "-amdgpu-early-inline-all=true", "-mllvm", "-amdgpu-function-calls=false")
 """AITER's too, and a family's choice: they make some CK Tile kernels compile without end."""
-TARGET_FLAGS = {
-    "gfx942": ("-DCK_USE_FNUZ_FP8",),
-    "gfx950": ("-DCK_USE_OCP_FP8", "-DCK_TILE_USE_OCP_FP8", "-DCK_USE_NATIVE_MX_SUPPORT"),
-}
 _HIP_IMPORTS = (
     *("__hipRegisterFatBinary", "__hipRegisterFunction", "__hipRegisterVar", "hipLaunchKernel"),
     *("__hipUnregisterFatBinary", "__hipPopCallConfiguration"),
@@ -61,6 +58,17 @@ CPU_LIMIT_S = 600
 _PASSING_FAULT = re.compile(
     rf"{DISK_FULL.pattern}|out of memory|bad_alloc|allocate memory|Killed|Terminated|Bus error"
 )
+
+
+def target_flags(gfx: str) -> tuple[str, ...]:
+    """Returns the macros with which CK's own build describes this GPU."""
+    architecture = ARCHITECTURES[gfx]
+    flags = ["-DCK_USE_OCP_FP8", "-DCK_TILE_USE_OCP_FP8"]
+    if architecture.has_fnuz_fp8:
+        flags = ["-DCK_USE_FNUZ_FP8"]
+    if architecture.has_microscaling:
+        flags.append("-DCK_USE_NATIVE_MX_SUPPORT")
+    return tuple(flags)
 
 
 @dataclass(frozen=True)
@@ -92,7 +100,7 @@ class CkRecipe(Recipe):
     def render(
         cls, family: "type[CkFamily[Any]]", template: str, gfx: str, arguments: dict[str, Any]
     ) -> Self:
-        flags = (*BASE_FLAGS, f"--offload-arch={gfx}", *TARGET_FLAGS[gfx])
+        flags = (*BASE_FLAGS, f"--offload-arch={gfx}", *target_flags(gfx))
         return cls(family, gfx, _prelude(template), _macros(template).kernel(**arguments), flags)
 
     @functools.cached_property

@@ -19,6 +19,7 @@ from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
 from tuner.kernels.grid import Grid, Rule, Rules, ceil_div, is_power_of_two
 from tuner.ops.gemm import Gemm
+from tuner.ops.schemes import Scaling, Scheme
 
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
@@ -62,6 +63,7 @@ class Epilogue(NamedTuple):
 class XdlGemm(CkFamily[Gemm]):
     problem_type = Gemm
     has_drafts = True
+    schemes: ClassVar[tuple[Scheme, ...]]
     feature: ClassVar[str]
     """Names the family to the cost model."""
     two_buffer_pipelines: ClassVar[tuple[int, ...]] = ()
@@ -70,11 +72,12 @@ class XdlGemm(CkFamily[Gemm]):
     """CK runs these without a main loop too."""
 
     def serves(self, problem: Gemm, device: Device) -> bool:
-        return device.architecture.vendor == "amd" and self.takes(problem)
+        is_ours = problem.scheme in self.schemes and self.takes_layout(problem)
+        return is_ours and device.architecture.has_xdl
 
     @abstractmethod
-    def takes(self, problem: Gemm) -> bool:
-        """Whether the problem has this family's types and layouts."""
+    def takes_layout(self, problem: Gemm) -> bool:
+        """Whether the family takes the problem's layout of weights and its kind of batch."""
 
     @abstractmethod
     def pipeline_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
@@ -195,16 +198,16 @@ def example(dtype: str, **layout: Any) -> Gemm:
 
 
 def _slab_scales(problem: Gemm) -> str | None:
-    if problem.batched or (problem.scale == "block" and problem.preshuffle):
+    if problem.batched or (problem.scheme.block_k and problem.preshuffle):
         return None  # their rows, or their rows' scales, are not contiguous
-    return {"rowwise": "1", "block": "K / 128"}.get(problem.scale, "0")
+    return {Scaling.ROWWISE: "1", Scaling.BLOCK: "K / 128"}.get(problem.scheme.scaling, "0")
 
 
 def _epilogue(problem: Gemm, vector: int) -> Epilogue:
     rowwise = [Operand(W_SCALE, "fp32", "Row", vector), Operand(X_SCALE, "fp32", "Col", 1)]
-    scales = rowwise if problem.scale == "rowwise" else []
+    scales = rowwise if problem.scheme.scaling is Scaling.ROWWISE else []
     bias = [Operand(BIAS, problem.out_dtype, "Row", vector)] if problem.bias else []
-    return Epilogue(scales + bias, len(scales), per_tensor=problem.scale == "tensor")
+    return Epilogue(scales + bias, len(scales), per_tensor=problem.scheme.scaling is Scaling.TENSOR)
 
 
 def _kernel_features(k: Grid, element_bytes: float) -> dict[str, Any]:

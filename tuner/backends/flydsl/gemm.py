@@ -23,6 +23,7 @@ from tuner.kernels.generated import GeneratedFamily
 from tuner.kernels.grid import Grid, Rules, ceil_div, divides, is_power_of_two
 from tuner.kernels.naming import NameFormat
 from tuner.ops.gemm import Gemm
+from tuner.ops.schemes import ROWWISE
 
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
@@ -53,10 +54,11 @@ class FlyGemm(GeneratedFamily[Gemm]):
     title = "FlyDSL preshuffled GEMM"
     problem_type = Gemm
     space_file = "flydsl/gemm.json"
+    schemes = ROWWISE
 
     def serves(self, problem: Gemm, device: Device) -> bool:
-        layout = problem.preshuffle and problem.scale == "rowwise" and not problem.batched
-        return device.is_amd and layout
+        has_layout = problem.preshuffle and not problem.batched
+        return problem.scheme in self.schemes and has_layout and device.architecture.has_xdl
 
     def why_unavailable(self, *, named: bool = False) -> str | None:
         return pinned.why_unavailable(may_fetch=named)

@@ -84,7 +84,7 @@ def worth_trying(
         return
     yield "buffer loads can serve", (k.loads == "buffer") | (largest_bytes >= MAX_BUFFER_BYTES)
     yield "AMD gains nothing from over three stages", k.stages <= 3
-    if device.gfx == "gfx950":
+    if device.architecture.has_wide_lds_loads:
         fits = k.stages * step_bytes * ASYNC_PADDING <= device.architecture.lds_bytes
         yield "LDS is over the limit with asynchronous copies", fits
     is_idle = (k.waves_per_eu > 0) & (k.waves_per_eu <= ceil_div(k.warps, 4))

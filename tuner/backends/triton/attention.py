@@ -8,7 +8,7 @@ import numpy as np
 
 from tuner import dtypes
 from tuner.backends.triton import amd
-from tuner.backends.triton.recipe import TritonRecipe
+from tuner.backends.triton.recipe import TritonRecipe, is_supported
 from tuner.backends.triton.tiles import WIDE_ROWS, MatrixFamily
 from tuner.build.recipe import Build
 from tuner.devices import Device
@@ -34,7 +34,7 @@ class TritonAttention(MatrixFamily[Attention]):
     tile_fields = ("block_m", "block_n")
 
     def serves(self, problem: Attention, device: Device) -> bool:
-        return not problem.backward
+        return not problem.backward and is_supported(device)
 
     def names(self, problem: Attention) -> NameFormat:
         return _NAMES

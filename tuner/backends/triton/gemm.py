@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
 from tuner.backends.triton import amd, tiles
-from tuner.backends.triton.recipe import TritonRecipe
+from tuner.backends.triton.recipe import TritonRecipe, is_supported
 from tuner.build.recipe import Build
 from tuner.devices import Device
 from tuner.kernels import cost
@@ -15,6 +15,7 @@ from tuner.kernels.family import Launch
 from tuner.kernels.grid import Grid, Rules, ceil_div
 from tuner.kernels.naming import NameFormat
 from tuner.ops.gemm import Gemm
+from tuner.ops.schemes import BLOCK_SCALED, PER_TENSOR, ROWWISE, UNSCALED
 
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
@@ -29,10 +30,11 @@ class TritonGemm(tiles.MatrixFamily[Gemm]):
     title = "Triton GEMM"
     problem_type = Gemm
     space_file = "triton/gemm.json"
+    schemes = (*UNSCALED, *ROWWISE, *PER_TENSOR, *BLOCK_SCALED)
 
     def serves(self, problem: Gemm, device: Device) -> bool:
-        transposed_scales = problem.preshuffle and problem.scale == "block"
-        return problem.dtype != "fp4" and not transposed_scales
+        transposed_scales = problem.preshuffle and problem.scheme in BLOCK_SCALED
+        return problem.scheme in self.schemes and not transposed_scales and is_supported(device)
 
     def names(self, problem: Gemm) -> NameFormat:
         return _NAMES

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tuner import dtypes
-from tuner.backends.triton.recipe import NeedsTriton, TritonRecipe
+from tuner.backends.triton.recipe import NeedsTriton, TritonRecipe, is_supported
 from tuner.backends.triton.tiles import SCALES
 from tuner.build.recipe import Build
 from tuner.devices import Device
@@ -22,6 +22,7 @@ from tuner.kernels.grid import Grid, Rules, ceil_div, is_power_of_two
 from tuner.kernels.naming import NameFormat
 from tuner.kernels.norm import MAX_THREADS
 from tuner.ops.gemm import Gemm
+from tuner.ops.schemes import PER_TENSOR, ROWWISE, UNSCALED
 
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
@@ -38,10 +39,12 @@ class TritonGemv(NeedsTriton, GeneratedFamily[Gemm]):
     title = "Triton matrix-vector product"
     problem_type = Gemm
     space_file = "triton/gemv.json"
+    schemes = (*UNSCALED, *ROWWISE, *PER_TENSOR)
     tile_fields = ("block_n", "block_k", "warps")
 
     def serves(self, problem: Gemm, device: Device) -> bool:
-        return not (problem.preshuffle or problem.batched or problem.scale == "block")
+        is_plain = not (problem.preshuffle or problem.batched)
+        return problem.scheme in self.schemes and is_plain and is_supported(device)
 
     def names(self, problem: Gemm) -> NameFormat:
         return _NAMES

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
 from tuner.backends.triton import amd, tiles
-from tuner.backends.triton.recipe import NeedsTriton, TritonRecipe
+from tuner.backends.triton.recipe import NeedsTriton, TritonRecipe, is_supported
 from tuner.build.recipe import Build
 from tuner.devices import Device
 from tuner.kernels import cost, two_stage
@@ -16,7 +16,7 @@ from tuner.kernels.family import Launch
 from tuner.kernels.grid import Grid, Rules, ceil_div
 from tuner.kernels.naming import NameFormat
 from tuner.ops.moe import MoeStage
-from tuner.ops.scaling import BLOCK
+from tuner.ops.schemes import FP8_BLOCK, FP8_ROWWISE, UNSCALED
 from tuner.values import next_power_of_two
 
 if TYPE_CHECKING:
@@ -33,11 +33,12 @@ class TritonMoeStage(tiles.MatrixFamily[MoeStage]):
     title = "Triton MoE stage"
     problem_type = MoeStage
     space_file = "triton/moe.json"
+    schemes = (*UNSCALED, FP8_ROWWISE, FP8_BLOCK)
     model_file = Path("triton/gemm.model.json")  # the main loop is the same
 
     def serves(self, problem: MoeStage, device: Device) -> bool:
-        is_ours = problem.dtype in ("bf16", "fp16", "fp8")
-        return is_ours and two_stage.is_standard(problem)
+        is_ours = problem.scheme in self.schemes and two_stage.is_standard(problem)
+        return is_ours and is_supported(device)
 
     def names(self, problem: MoeStage) -> NameFormat:
         return _NAMES[problem.stage]
@@ -142,7 +143,7 @@ class TritonMoe(NeedsTriton, two_stage.TwoStageMoe):
                 WIDTH=width,
                 PADDED=next_power_of_two(width),
                 GROUPS=_groups_per_block(width),
-                LARGEST=240.0 if device.gfx == "gfx942" else 448.0,
+                LARGEST=240.0 if device.architecture.has_fnuz_fp8 else 448.0,
             )
             for _, width in _quantised(first)
         ]
@@ -183,7 +184,7 @@ def _largest_bytes(stage: MoeStage) -> float:
 def _quantised(first: MoeStage) -> list[tuple[tuple[int, ...], int]]:
     """The shape of each stage's input, and how many of its values share a scale."""
     shapes = [] if first.scale == "none" else [(first.tokens, first.model_dim), first.out_shape]
-    return [(shape, BLOCK if first.scale == "block" else shape[-1]) for shape in shapes]
+    return [(shape, first.scheme.block_k or shape[-1]) for shape in shapes]
 
 
 def _groups_per_block(width: int) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
-from tuner.backends.triton.recipe import NeedsTriton, TritonRecipe
+from tuner.backends.triton.recipe import NeedsTriton, TritonRecipe, is_supported
 from tuner.build.recipe import Build
 from tuner.devices import Device
 from tuner.kernels.candidate import Candidate
@@ -31,7 +31,7 @@ class TritonNorm(NeedsTriton, NormFamily):
     tile_fields = ("rows", "warps")
 
     def serves(self, problem: Norm, device: Device) -> bool:
-        return True
+        return is_supported(device)
 
     def names(self, problem: Norm) -> NameFormat:
         return _NAMES

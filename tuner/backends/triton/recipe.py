@@ -15,7 +15,7 @@ from typing_extensions import Self
 
 from tuner.backends.ck.code_object import kernel_resources
 from tuner.build.recipe import Build, Compiled, Failure, Recipe, Resources, content_hash
-from tuner.devices import ARCHITECTURES
+from tuner.devices import ARCHITECTURES, Device, MatrixUnit
 from tuner.errors import TuneError
 from tuner.gpu.launcher import Kernel, bind
 from tuner.gpu.releases import OLDEST_TRITON, is_at_least
@@ -50,6 +50,11 @@ def why_unavailable() -> str | None:
     if not (version := installed_version()):
         return f"Triton is not installed; {remedy}"
     return None if is_at_least(version, OLDEST_TRITON) else f"Triton {version} is too old; {remedy}"
+
+
+def is_supported(device: Device) -> bool:
+    """Whether the rules of our Triton kernels cover this GPU. On AMD they assume MFMA."""
+    return device.architecture.has_xdl or not device.is_amd
 
 
 class NeedsTriton:
@@ -90,7 +95,7 @@ class TritonRecipe(Recipe):
     ) -> Self:
         """`kernel` is `module.function`. Each kernel takes the constant `CHAINED`."""
         module, function = kernel.split(".")
-        constants["CHAINED"] = gfx == "sm90"
+        constants["CHAINED"] = ARCHITECTURES[gfx].matrix_unit is MatrixUnit.WGMMA
         options = warps, stages, tuple((amd_options or {}).items())
         return cls(gfx, module, function, tuple(pointers), tuple(constants.items()), *options)
 
@@ -158,7 +163,7 @@ class TritonRecipe(Recipe):
         from triton.compiler import ASTSource
 
         function, constants = self.jit_function(), dict(self.constants)
-        fp8 = "fp8e4b8" if self.gfx == "gfx942" else "fp8e4nv"
+        fp8 = "fp8e4b8" if ARCHITECTURES[self.gfx].has_fnuz_fp8 else "fp8e4nv"
         pointers = ["*" + (_TYPES | {"fp8": fp8})[dtype] for dtype in self.pointers]
         integers = ["i32"] * (len(function.arg_names) - len(pointers) - len(constants))
         types = pointers + integers + ["constexpr"] * len(constants)

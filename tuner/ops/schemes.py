@@ -1,0 +1,106 @@
+"""Quantisation schemes: the types of a product's operands, and how they are scaled.
+
+Tables and flags spell a scheme as the columns `dtype`, `weight_dtype` and `scale`. Code reads
+`problem.scheme` instead, because the word `block` in the `scale` column means blocks of 128 for
+8-bit types and blocks of 32 for fp4. A kernel family lists the schemes that it takes, so a scheme
+that is added here reaches no family until that family names it.
+"""
+
+import enum
+from dataclasses import dataclass
+
+from tuner import dtypes
+from tuner.errors import TuneError
+from tuner.ops.scaling import BLOCK, MX_BLOCK
+
+
+class Scaling(enum.Enum):
+    """Which values of an operand share one scale."""
+
+    NONE = "none"
+    TENSOR = "tensor"
+    ROWWISE = "rowwise"
+    BLOCK = "block"
+    """Blocks of 1 x 128 activations and of 128 x 128 weights share a scale."""
+    MICRO = "block32"
+    """Each 32 values of a row share a scale, as in the MX formats."""
+
+
+@dataclass(frozen=True)
+class Scheme:
+    dtype: str
+    """The type of the activations in the product."""
+    weight_dtype: str
+    scale: str
+    """The value of the `scale` column. `scaling` says what it means."""
+
+    @property
+    def has_mxfp4_weights(self) -> bool:
+        return self.weight_dtype == "fp4"
+
+    @property
+    def has_mxfp4_activations(self) -> bool:
+        return self.dtype == "fp4"
+
+    @property
+    def scaling(self) -> Scaling:
+        return Scaling.MICRO if self.has_mxfp4_weights else Scaling(self.scale)
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scaling is not Scaling.NONE
+
+    @property
+    def block_k(self) -> int | None:
+        """How many values along K share a scale, or None if a whole row shares it."""
+        return {Scaling.BLOCK: BLOCK, Scaling.MICRO: MX_BLOCK}.get(self.scaling)
+
+    def require_valid(self) -> None:
+        """Raises `TuneError` if the weights' type cannot have this kind of scale."""
+        usual = usual_scale(self.weight_dtype)
+        is_quantised = dtypes.is_quantised(self.weight_dtype)
+        has_no_choice = self.has_mxfp4_weights or not is_quantised
+        if self.scale != usual and (has_no_choice or self.scale == "none"):
+            raise TuneError(
+                f"{self.weight_dtype} cannot take scale '{self.scale}'; "
+                f"leave it out, or use {usual}"
+            )
+
+    def require_whole_blocks(self, problem: object, **sizes: int) -> None:
+        """Raises `TuneError` if one of the problem's `sizes` would cut a block of scales."""
+        block = self.block_k or 1
+        for name, size in sizes.items():
+            if size % block:
+                raise TuneError(
+                    f"{problem}: {name}={size} is not a multiple of the scale block, {block}; "
+                    f"pad it to {size - size % block + block}"
+                )
+
+
+BF16 = Scheme("bf16", "bf16", "none")
+FP16 = Scheme("fp16", "fp16", "none")
+INT8_ROWWISE = Scheme("int8", "int8", "rowwise")
+FP8_ROWWISE = Scheme("fp8", "fp8", "rowwise")
+INT8_TENSOR = Scheme("int8", "int8", "tensor")
+FP8_TENSOR = Scheme("fp8", "fp8", "tensor")
+INT8_BLOCK = Scheme("int8", "int8", "block")
+FP8_BLOCK = Scheme("fp8", "fp8", "block")
+MXFP4 = Scheme("fp4", "fp4", "block")
+
+UNSCALED = (BF16, FP16)
+ROWWISE = (INT8_ROWWISE, FP8_ROWWISE)
+PER_TENSOR = (INT8_TENSOR, FP8_TENSOR)
+BLOCK_SCALED = (INT8_BLOCK, FP8_BLOCK)
+
+
+def usual_scale(weight_dtype: str) -> str:
+    """Returns the value that the `scale` column has when the user leaves it out."""
+    if weight_dtype == MXFP4.weight_dtype:
+        return MXFP4.scale
+    return "rowwise" if dtypes.is_quantised(weight_dtype) else "none"
+
+
+def scheme_of(dtype: str, weight_dtype: str = "", scale: str = "") -> Scheme:
+    """Returns the scheme that these columns spell, with the defaults for those that are empty."""
+    weight_dtype = weight_dtype or dtype
+    return Scheme(dtype, weight_dtype, scale or usual_scale(weight_dtype))
