@@ -1,0 +1,265 @@
+"""Writes an export folder so that a server gets the old export or the new one, and never a mix.
+
+    export/
+        .versions/1f0c.../    one whole export, which is never changed
+        current               a link to one of the versions
+        apply.sh, rows, ...   links to the entries of `current`
+        built/                what the parts compile and generate
+
+Replacing the link `current` is the single step that replaces the export. Earlier versions stay,
+because a running server may still read their files.
+"""
+
+import contextlib
+import json
+import os
+import shlex
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tuner.errors import TuneError
+from tuner.export import deploy, scripts
+from tuner.export.deploy import MANIFEST, VERSIONS, DeployError, NoCompilerError, Note, digest
+from tuner.files import unwritable, write_atomically
+
+CURRENT = "current"
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one consumer contributes to an export. A part with no content is not written."""
+
+    name: str
+    files: Mapping[str, str] = field(default_factory=dict)
+    """The text of each file, by its path in the export."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """The variables that `apply.sh` sets. `{export}` stands for the folder of the files."""
+    hook: ModuleType | None = None
+    """A module or package that is copied into the export, and runs in the server's Python.
+
+    Its `apply(context)` returns more variables, or raises `DeployError` to have the part left out.
+    It may have a `build(context)` too. See `deploy.HookContext`.
+    """
+    settings: Any = None
+    """Data for the hook, which must be fit for JSON."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.files or self.variables or self.hook)
+
+
+@dataclass(frozen=True)
+class Version:
+    """One whole export in memory, and the place on disk that its content gives it."""
+
+    top: Path
+    """The folder that the user named."""
+    texts: Mapping[str, str]
+    has_parts: bool
+
+    @property
+    def folder(self) -> Path:
+        return self.top / VERSIONS / digest(self.texts[MANIFEST])
+
+    @property
+    def is_published(self) -> bool:
+        """Whether `apply.sh` applies this very version."""
+        script = (self.top / scripts.APPLY).resolve()
+        return script.parent == self.folder and _is_intact(self.folder)
+
+    def stage(self) -> None:
+        """Writes the version's own folder, which no server sees until `publish`."""
+        _require_own_entries(self)
+        if _is_intact(self.folder):
+            return
+
+        def fill(draft: Path) -> None:
+            for name, text in self.texts.items():
+                write_atomically(draft / name, text)
+            (draft / scripts.BUILD).chmod(0o755)
+
+        with _as_tune_error(self.top):
+            shutil.rmtree(self.folder, ignore_errors=True)  # someone has edited it
+            deploy.make_whole(self.folder, fill)
+
+    def build(self, note: Note) -> str:
+        """Compiles what the staged parts need. Returns why this machine cannot, or nothing."""
+        with _as_tune_error(self.top):
+            try:
+                deploy.applied(self.folder, os.environ, note, builds=True)
+            except NoCompilerError as error:
+                return str(error)
+        return ""
+
+    def publish(self) -> None:
+        """Makes the staged version the one that `apply.sh` applies."""
+        names = _top_names(self.texts)
+        with _as_tune_error(self.top):
+            _link(self.top / CURRENT, self.folder.relative_to(self.top))
+            for name in names:
+                _link(self.top / name, Path(CURRENT, name))
+            for path in self.top.iterdir():
+                if path.name not in (CURRENT, *names) and _is_our_link(path):
+                    path.unlink()
+
+
+def compose(top: Path, parts: Sequence[Part], *, keeps_others: bool = False) -> Version:
+    """Returns the version that holds the parts, which are applied in this order. Writes nothing.
+
+    With `keeps_others`, the parts of the present export that have other names stay in it.
+    """
+    top = top.resolve()
+    entries, texts = _kept(top, {part.name for part in parts}) if keeps_others else ([], {})
+    own_entries = []
+    for part in parts:
+        if not part.is_empty:
+            files = {**part.files, **(_code_of(part.hook) if part.hook else {})}
+            texts |= files
+            own_entries.append(
+                {
+                    "name": part.name,
+                    "files": sorted(files),
+                    "variables": dict(part.variables),
+                    "hook": part.hook.__name__ if part.hook else None,
+                    "settings": part.settings,
+                }
+            )
+    texts = scripts.TEXTS | texts | _code_of(deploy)
+    hashes = {name: digest(text.encode()) for name, text in sorted(texts.items())}
+    # The hash must be that of the values which `apply.sh` reads back, such as lists for tuples.
+    manifest = json.loads(json.dumps({"parts": own_entries + entries, "files": hashes}))
+    texts[MANIFEST] = json.dumps(manifest | {"hash": digest(manifest)}, indent=1) + "\n"
+    return Version(top, texts, has_parts=bool(manifest["parts"]))
+
+
+def write(
+    top: Path, parts: Sequence[Part], note: Note, *, builds: bool = True, keeps_others: bool = False
+) -> str:
+    """Replaces the export in `top`, and returns instructions for the user.
+
+    An export without content still replaces an earlier one, but it creates no new folder.
+
+    Raises:
+        TuneError: If writing or building fails. The earlier export then stays in force.
+    """
+    version = compose(top, parts, keeps_others=keeps_others)
+    if not version.has_parts and not (version.top / scripts.APPLY).exists():
+        return ""
+    version.stage()
+    can_build = any(hasattr(part.hook, "build") for part in parts)
+    why_unbuilt = version.build(note) if builds else "--no-build was given" if can_build else ""
+    version.publish()
+    return instructions(version.top, why_unbuilt)
+
+
+def instructions(top: Path, why_unbuilt: str = "") -> str:
+    """Returns the commands that put the export in `top` to use."""
+    apply, undo, build = (shlex.quote(str(top / name)) for name in scripts.TEXTS)
+    lines = [
+        f"In the shell that starts the server: source {apply}",
+        f"The way back:                        source {undo}",
+    ]
+    if why_unbuilt:
+        lines[:0] = [
+            f"Nothing was compiled, because {why_unbuilt}.",
+            f"First, in the server's environment:  bash {build}",
+        ]
+    return "\n".join(lines)
+
+
+def _kept(top: Path, replaced: set[str]) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """Returns the manifest's entries and the files of the present parts that are not replaced."""
+    folder = (top / CURRENT).resolve()
+    try:
+        parts = deploy.read_manifest(folder)["parts"]
+    except DeployError:  # there is no export, or it is damaged and applies nothing
+        return [], {}
+    entries = [part for part in parts if part["name"] not in replaced]
+    names = (name for part in entries for name in part["files"])
+    return entries, {name: (folder / name).read_bytes().decode() for name in names}
+
+
+def _code_of(module: ModuleType) -> dict[str, str]:
+    """Returns the source files of a module or package, below empty parent packages."""
+    file = Path(str(module.__file__))
+    is_package = file.name == "__init__.py"
+    names = module.__name__.split(".")
+    package = Path(scripts.CODE, *(names if is_package else names[:-1]))
+    parents = [package, *package.parents][:-2]
+    sources = sorted(file.parent.glob("*.py")) if is_package else [file]
+    return {str(parent / "__init__.py"): "" for parent in parents} | {
+        str(package / source.name): source.read_text(encoding="utf-8") for source in sources
+    }
+
+
+def _is_intact(folder: Path) -> bool:
+    try:
+        deploy.read_manifest(folder)
+    except DeployError:
+        return False
+    return True
+
+
+def _top_names(texts: Mapping[str, str]) -> list[str]:
+    """Returns the entries at the top of an export. The scripts come first."""
+    return list(dict.fromkeys(Path(name).parts[0] for name in texts))
+
+
+def _is_our_link(path: Path) -> bool:
+    return path.is_symlink() and path.readlink().parts[:1] in ((CURRENT,), (VERSIONS,))
+
+
+def _require_own_entries(version: Version) -> None:
+    """Refuses to replace a file of the user's.
+
+    An export that was copied without its links has plain files. They are told by a first line that
+    is a comment of ours, and its folders are told by the `undo.sh` beside them.
+    """
+    is_export = _first_line(version.top / scripts.UNDO) == scripts.FIRST_LINE
+    for name in (CURRENT, *_top_names(version.texts)):
+        path = version.top / name
+        if _is_our_link(path) or not os.path.lexists(path):
+            continue
+        if path.is_dir() or name in (*scripts.TEXTS, MANIFEST):
+            is_ours = is_export
+        else:
+            first_line = version.texts.get(name, "").partition("\n")[0]
+            is_ours = first_line.startswith("#") and _first_line(path) == first_line
+        if not is_ours:
+            raise TuneError(
+                f"{path} is not from an export, and would be overwritten; give -o another folder"
+            )
+
+
+def _first_line(path: Path) -> str:
+    if not path.is_file():
+        return ""
+    with path.open(errors="replace") as file:
+        return file.readline(1000).rstrip("\n")
+
+
+def _link(path: Path, target: Path) -> None:
+    """Makes `path` a link in one step. A plain folder there is moved in with the old versions."""
+    if path.is_symlink() and path.readlink() == target:
+        return
+    aside = path.parent / VERSIONS / f"{path.name}-{uuid.uuid4().hex[:8]}"
+    if path.is_dir() and not path.is_symlink():
+        path.rename(aside)
+    draft = aside.with_name(f".link-{aside.name}")
+    draft.symlink_to(target)
+    draft.replace(path)
+
+
+@contextlib.contextmanager
+def _as_tune_error(top: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise unwritable(top, error) from None
+    except DeployError as error:
+        raise TuneError(f"{error}\nThe export in {top} is unchanged.") from None
