@@ -1,6 +1,6 @@
 """A stand-in `libamdhip64.so` that runs each kernel's optimised LLVM IR on the CPU.
 
-See docs/cpu-runtime.md.
+See docs/contributing/cpu-runtime.md.
 """
 
 import ctypes

@@ -24,7 +24,7 @@ def attention(
 ) -> Tensor:
     """Computes attention, by the kernel that the tables name.
 
-    It can be compiled and captured in a graph, and has gradients. See docs/attention.md.
+    It can be compiled and captured in a graph, and has gradients. See docs/reference/ops.md.
 
     Args:
         q: Queries, [batch, seq, heads, head_dim], in bf16 or fp16.
@@ -74,7 +74,7 @@ def paged_attention(
 ) -> Tensor:
     """Computes attention for packed sequences whose keys and values lie in a paged cache.
 
-    It can be compiled and captured in a graph, and has no gradient. See docs/attention.md.
+    It can be compiled and captured in a graph, and has no gradient. See docs/reference/ops.md.
 
     Args:
         q: The queries of all sequences, [tokens, heads, head_dim], in bf16 or fp16.

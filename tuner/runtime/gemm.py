@@ -30,7 +30,7 @@ def gemm(
 ) -> Tensor:
     """Computes `x @ w.T` with scales and bias, by the kernel that the tables name.
 
-    It can be compiled and captured in a graph, and has no gradient. See docs/dispatch.md.
+    It can be compiled and captured in a graph, and has no gradient. See docs/reference/ops.md.
 
     Args:
         x: Activations, [..., K], or [B, M, K] for a batch: int8, fp8, fp4, bf16 or fp16.

@@ -33,7 +33,7 @@ def moe(
 ) -> Tensor:
     """Runs a fused MoE layer, by the kernels that the tables name.
 
-    It can be compiled and captured in a graph, and has no gradient. See docs/moe.md.
+    It can be compiled and captured in a graph, and has no gradient. See docs/reference/ops.md.
 
     Args:
         x: Activations, [..., model_dim], in bf16 or fp16. They are quantised as the weights are.

@@ -21,7 +21,7 @@ def rms_norm(
 ) -> Any:
     """Computes RMSNorm over the last dimension, by the kernel that the tables name.
 
-    It can be compiled and captured in a graph, and has gradients. See docs/norm.md.
+    It can be compiled and captured in a graph, and has gradients. See docs/reference/ops.md.
 
     Args:
         x: [..., N], in bf16 or fp16.
@@ -55,7 +55,7 @@ def layer_norm(
 ) -> Any:
     """Computes LayerNorm over the last dimension, by the kernel that the tables name.
 
-    It can be compiled and captured in a graph, and has gradients. See docs/norm.md.
+    It can be compiled and captured in a graph, and has gradients. See docs/reference/ops.md.
 
     Args:
         x: [..., N], in bf16 or fp16.
