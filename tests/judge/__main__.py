@@ -1,0 +1,23 @@
+"""Records the files under `routes/` again. TUNE_TEST_AITER must name a checkout of AITER.
+
+python -m tests.judge [SERVER] [TARGET] [DEPLOYMENT ...]
+"""
+
+import itertools
+import sys
+import tempfile
+
+from tests import judge
+from tests.judge import calls
+
+
+def _chosen(names):
+    return [name for name in names if name in sys.argv] or list(names)
+
+
+for server, target in itertools.product(_chosen(judge.SERVERS), _chosen(judge.TARGETS)):
+    names = _chosen(judge.DEPLOYMENTS)
+    with tempfile.TemporaryDirectory() as folder:
+        deployments = [judge.DEPLOYMENTS[name] for name in names]
+        found = judge.run(server, target, deployments, folder, aiter=True)
+    calls.save(server, target, dict(zip(names, found, strict=True)))

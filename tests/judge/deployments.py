@@ -1,0 +1,112 @@
+"""The models that the judge serves, each with the way in which it is split over eight GPUs."""
+
+import json
+from dataclasses import dataclass
+
+from tuner import paths
+
+PREFILL_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Deployment:
+    name: str
+    config: dict
+    """The fields of the whole model's `config.json`."""
+    tp: int = 8
+    """GPUs that each attention layer is split over."""
+    dp: int = 1
+    ep: int = 1
+    more_flags: tuple = ()
+
+    def write(self, folder, *, whole=False):
+        """Writes `config.json`. Unless it is `whole`, the model keeps one layer of each kind."""
+        dense = min(self.config.get("first_k_dense_replace", 0), 1)
+        short = {"num_hidden_layers": dense + 1} | ({"first_k_dense_replace": 1} if dense else {})
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(self.config | ({} if whole else short)))
+        return folder
+
+    def flags(self, server, sizes=()):
+        """Returns the flags of `vllm serve` or `sglang serve`."""
+        if server == "vllm":
+            words = ["--tensor-parallel-size", self.tp, "--data-parallel-size", self.dp]
+            words += ["--enable-expert-parallel"] if self.ep > 1 else []
+            words += ["--cudagraph-capture-sizes", *sizes] if sizes else []
+        else:
+            words = ["--tp-size", self.tp * self.dp, "--ep-size", self.ep]
+            words += ["--dp-size", self.dp, "--enable-dp-attention"] if self.dp > 1 else []
+            words += ["--cuda-graph-bs-decode", *sizes] if sizes else []
+        return [*map(str, words), *self.more_flags]
+
+
+def config(builtin, architecture, **fields):
+    """Returns a built-in model's config, with the fields that only a server needs."""
+    usual = {
+        "architectures": [architecture],
+        "torch_dtype": "bfloat16",
+        "hidden_act": "silu",
+        "max_position_embeddings": 32768,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+    }
+    return usual | json.loads((paths.SHAPES / f"{builtin}.json").read_text()) | fields
+
+
+def _compressed_tensors(weights, activations):
+    fp8 = {"type": "float", "num_bits": 8, "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": fp8 | {"strategy": weights, "dynamic": False},
+        "input_activations": fp8 | {"strategy": activations, "dynamic": activations == "token"},
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "ignore": ["lm_head"],
+        "config_groups": {"group_0": group},
+    }
+
+
+_BLOCK_FP8 = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+}
+_GROUPED_ROUTING = {
+    "model_type": "deepseek_v3",
+    "quantization_config": _BLOCK_FP8,
+    "moe_layer_freq": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+}
+_DEEPSEEK = config("deepseek-v3", "DeepseekV3ForCausalLM", **_GROUPED_ROUTING)
+_DEEPSEEK |= {"n_group": 8, "topk_group": 4, "num_key_value_heads": 128}
+_KIMI = config("kimi-k2", "DeepseekV3ForCausalLM", **_GROUPED_ROUTING)
+_KIMI |= {"n_group": 1, "topk_group": 1, "num_key_value_heads": 64}
+_LLAMA = config("llama-70b", "LlamaForCausalLM")
+_PER_TENSOR = {"quantization_config": _compressed_tensors("tensor", "tensor")}
+_PER_CHANNEL = {"quantization_config": _compressed_tensors("channel", "token")}
+_QWEN = config("qwen3-235b-a22b", "Qwen3MoeForCausalLM", norm_topk_prob=True)
+_QWEN_FP8 = _QWEN | {"quantization_config": _BLOCK_FP8}
+_GPT_OSS = config("gpt-oss-120b", "GptOssForCausalLM", swiglu_limit=7.0, experts_per_token=4)
+
+DEPLOYMENTS = {
+    deployment.name: deployment
+    for deployment in (
+        Deployment("deepseek", _DEEPSEEK),
+        Deployment("deepseek-dp8-ep8", _DEEPSEEK, tp=1, dp=8, ep=8),
+        Deployment("deepseek-ep8", _DEEPSEEK, ep=8),
+        Deployment("kimi", _KIMI),
+        Deployment("llama-bf16", _LLAMA),
+        Deployment("llama-per-tensor", _LLAMA | _PER_TENSOR),
+        Deployment("llama-per-channel", _LLAMA | _PER_CHANNEL),
+        Deployment("qwen-bf16", _QWEN),
+        Deployment("qwen-fp8-tp4", _QWEN_FP8, tp=4),
+        Deployment("qwen-fp8-tp8", _QWEN_FP8),
+        Deployment("mixtral", config("mixtral-8x7b", "MixtralForCausalLM")),
+        Deployment("gpt-oss", _GPT_OSS),
+    )
+}
