@@ -1,4 +1,4 @@
-"""The calls that the judge saw, and the files under `routes/` that keep those made with AITER on."""
+"""The calls that the judge saw, and the files in `routes/` that keep those made with AITER on."""
 
 import csv
 import functools
@@ -54,7 +54,7 @@ def recorded(server, target, name):
 
 
 def save(server, target, calls_by_name):
-    """Replaces these deployments in the server's file. Of a row, it keeps only that there is one."""
+    """Replaces these deployments in the file. Of a row, it keeps only that there is one."""
     kept = _read(server, target) | calls_by_name
     ROUTES.mkdir(exist_ok=True)
     with (ROUTES / f"{server}-{target}.csv").open("w", newline="") as file:

@@ -54,7 +54,7 @@ class _Loader(importlib.machinery.SourceFileLoader):
 
 
 def _merge_in_own_folder(merge):
-    """AITER merges its tables into one fixed folder, where parallel tests would disturb each other."""
+    """AITER merges its tables in one fixed folder, which parallel tests would share."""
     own = {"/tmp/aiter_configs/": f"{tempfile.gettempdir()}/aiter_configs/"}
     code = merge.__code__
     merge.__code__ = code.replace(co_consts=tuple(own.get(c, c) for c in code.co_consts))
