@@ -21,6 +21,8 @@ if any(map(importlib.util.find_spec, ("torch", "aiter"))):
         >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/user-torch.pth"
     local install=("$python" -m pip install --quiet --disable-pip-version-check --no-warn-conflicts)
     "${install[@]}" --editable "$root${1:+[$1]}"
+    # Ray installs a script named `tune` too, which may have replaced ours.
+    cp "$venv/bin/tuner" "$venv/bin/tune"
     if ! has torch && [ -e /dev/kfd ]; then
         echo "This machine has an AMD GPU: to time on it, install a ROCm build of torch," \
             "delete $venv and run this again." >&2

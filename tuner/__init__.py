@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tuner.ops.layouts import shuffle_scales, shuffle_weight
     from tuner.runtime.attention import attention, paged_attention
     from tuner.runtime.gemm import gemm
+    from tuner.runtime.linear import patch
     from tuner.runtime.moe import moe
     from tuner.runtime.norm import layer_norm, rms_norm
     from tuner.runtime.plans import configure
@@ -23,6 +24,7 @@ __all__ = [
     "layer_norm",
     "moe",
     "paged_attention",
+    "patch",
     "read_results",
     "rms_norm",
     "shuffle_scales",
@@ -36,6 +38,7 @@ _HOMES = {
     "layer_norm": "tuner.runtime.norm",
     "moe": "tuner.runtime.moe",
     "paged_attention": "tuner.runtime.attention",
+    "patch": "tuner.runtime.linear",
     "read_results": "tuner.tabletools.frame",
     "rms_norm": "tuner.runtime.norm",
     "shuffle_scales": "tuner.ops.layouts",

@@ -74,6 +74,13 @@ def test_too_many_queries_are_noticed_after_a_right_call_with_the_same_bound():
         tuner.paged_attention(q, k, v, q_starts, *rest, 2, 7)
 
 
+def test_long_sequence_is_noticed_in_a_call_that_looks_like_an_earlier_one():
+    q, k, v, _, *rest = paged_inputs()
+    tuner.paged_attention(q[:4], k, v, torch.tensor([0, 2, 2, 4]).int(), *rest, 2, 7)
+    with pytest.raises(RuntimeError, match="longer than max_seq"):
+        tuner.paged_attention(q[:4], k, v, torch.tensor([0, 1, 1, 4]).int(), *rest, 2, 7)
+
+
 def int8(*shape):
     return torch.ones(shape, dtype=torch.int8)
 

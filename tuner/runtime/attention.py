@@ -83,7 +83,8 @@ def paged_attention(
         q_starts: int32 [batch + 1]: where each sequence starts in `q`, then where the last ends.
         kv_starts: The same, for each sequence's entries in `kv_pages`.
         kv_pages: int32: the page of each key.
-        max_seq: At least the most queries that a sequence has.
+        max_seq: At least the most queries that a sequence has. If it is too small for a shape
+            that has run before, an assertion fails on the GPU.
         max_kv_seq: At least the most keys that a sequence has.
         causal: Whether a sequence's last query sees every key, and each earlier one a key fewer.
         scale: What the scores are multiplied by. Default: `head_dim ** -0.5`.
@@ -170,6 +171,9 @@ def _paged(
     options = (seq, max(seq, keys) if causal else keys, causal, scale, (shapes, is_overfull))
     tensors = (q, k_cache, v_cache, q_starts, kv_starts, kv_pages)
     out: Tensor = plans.run(_describe_paged, tensors, options, False, results, is_ragged=True)
+    # The kernels skip the queries past `seq`. Only a plan's first call reads the lengths on the
+    # host, so every call also checks them on the device, which needs no synchronisation.
+    torch._assert_async(q_starts.diff().max() <= seq, "a sequence is longer than max_seq")
     return out
 
 
