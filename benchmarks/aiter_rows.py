@@ -18,9 +18,8 @@ from tuner.aiter import formats
 from tuner.aiter.export.fitting import Fitting, UnfitError
 from tuner.aiter.install import Install, why_not_exportable
 from tuner.aiter.inventory import inventory_of
-from tuner.aiter.own_kernels import BACKEND, kind_of
+from tuner.aiter.own_kernels import BACKEND, kernels_of
 from tuner.aiter.ranking import Ranker
-from tuner.aiter.rows import STAGE_JOINER
 from tuner.devices import describe
 from tuner.grouping import grouped
 from tuner.kernels import registry
@@ -54,15 +53,17 @@ def why_unreachable(fitting, row, winner):
     problem, device = row.problem, describe(*row.device_key)
     if cause := why_not_exportable(problem, device, fitting.install):
         return cause
-    if kind_of(winner.kernel) == "hipblaslt":
+    if is_hipblaslt(winner):
         return None  # the library lists its solutions on the GPU
     try:
         fitting.cells(Row.of(device, problem, winner))
     except UnfitError as error:
         return str(error).partition(";")[0]
     if winner.backend == BACKEND:
-        is_paired = STAGE_JOINER not in winner.kernel or pair_of(winner) in pairs(fitting, row)
-        return None if is_paired else "its two stages are never paired"
+        scored, _ = ranker(inventory_of(fitting.install, row.gfx), device).rank(
+            problem, fitting.format
+        )
+        return None if any(c == winner for _, c in scored) else "the ranking leaves it out"
     family = registry.family_of(problem, device, winner)
     if winner.split_k not in family.default_axes.get("split_k", (1,)):
         return "its split is outside our space"
@@ -70,12 +71,8 @@ def why_unreachable(fitting, row, winner):
     return None if is_generated(family, one, device, winner.kernel) else "it is outside our space"
 
 
-def pair_of(winner):
-    return tuple(map(kind_of, winner.kernel.partition(":")[2].split(STAGE_JOINER)))
-
-
-def pairs(fitting, row):
-    return inventory_of(fitting.install, row.gfx).layers(row.problem).pairs
+def is_hipblaslt(winner):
+    return any(kernel.generator == "hipblaslt" for kernel in kernels_of(winner))
 
 
 @functools.cache
@@ -104,7 +101,7 @@ def place(install, format, row, winner):
 def can_be_hidden(row, winner, fitted):
     """A fitted model cannot forget a layer, so CK's winners count only where it never saw one."""
     if winner.backend == BACKEND:
-        return kind_of(winner.kernel) != "hipblaslt"
+        return not is_hipblaslt(winner)
     return (row.problem.N, row.problem.K) not in fitted
 
 

@@ -10,7 +10,7 @@ from tests import cpu_aiter
 from tuner import settings
 from tuner.aiter.backend.base import RIVAL
 from tuner.aiter.install import why_not_exportable
-from tuner.aiter.own_kernels import MOE_NAME
+from tuner.aiter.own_kernels import parse_moe
 from tuner.devices import DEFAULT_TARGET, parse_target
 from tuner.kernels import registry
 from tuner.kernels.family import Role
@@ -100,7 +100,7 @@ def test_aiter_sorts_by_the_block_m_of_every_assembly_stage_that_we_offer(server
         _, own = registry.families_for(problem, DEFAULT_TARGET, ["aiter"])
         entries = own.rank(problem, DEFAULT_TARGET, Space(), None).entries
     offered = (entry.candidate for entry in entries if "fmoe_stage1" in entry.candidate.kernel)
-    by_block_m = {int(MOE_NAME.fullmatch(c.kernel)[1]): c for c in offered}
+    by_block_m = {parse_moe(c.kernel).block_m: c for c in offered}
     assert by_block_m
     for block_m, candidate in by_block_m.items():
         _, ops = server_for("mi300x", problem)("check", problem, candidate)

@@ -10,8 +10,8 @@ from unittest import mock
 from tests import rig
 from tests.cpu_aiter import hooks, kernels, lookups
 from tuner.aiter import formats
-from tuner.aiter.backend.base import RIVAL, inventory
-from tuner.aiter.own_kernels import kind_of, tile_of
+from tuner.aiter.backend.base import RIVAL, inventory, modules_of
+from tuner.aiter.own_kernels import moe_kernel
 from tuner.kernels import registry
 from tuner.kernels.space import Space
 from tuner.measure.bench import GpuBench
@@ -65,7 +65,7 @@ def was_run(problem, candidate):
     names = [text for column, text in cells.items() if column.startswith("kernelName") and text]
     return all(
         name in given
-        or (name.startswith("flydsl") and {*map(str, tile_of(name))} <= given)
+        or (name.startswith("flydsl") and {*map(str, moe_kernel(name).tile)} <= given)
         or (number in given and cells["libtype"] != "asm")
         or ("cktile" in name and "moe_cktile2stages_gemm2_ck" in ops)  # a label, and no kernel
         for name in names
@@ -95,8 +95,7 @@ def leaders(problem):
         listed = [entry.candidate for entry in family.rank(problem, device, Space(), None).entries]
         inputs = problem.workload().inputs(Random(device, gpu().where))
         for candidate in listed + family.discover(problem, gpu(), inputs):
-            stages = candidate.kernel.split("+")
-            found.setdefault((*map(kind_of, stages), "Splitk" in stages[0]), candidate)
+            found.setdefault(modules_of(candidate), candidate)
     return list(found.values())
 
 

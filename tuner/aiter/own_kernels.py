@@ -1,88 +1,146 @@
-"""AITER's own kernels as candidates: their names, their tiles, and the shapes that they can run.
+"""Records for AITER's own kernels, and the names under which our tables store them.
 
-Such a candidate is what a row of AITER's table says beside its key. Its name is `libtype:kernel`
-for a GEMM. For MoE it is `m32:first+second`, or `m32:kernel` for a whole layer in one, where 32 is
-`block_m`; `,xbf16` and `,flat1` follow that number where the row sets them.
+A candidate stands for what a row of AITER's table says beside its key:
+
+    asm:_ZN5aiter24bf16gemm_bf16_tn_256x256E    a GEMM kernel, after its `libtype`
+    m32:FIRST+SECOND                            two MoE stages, with a `block_m` of 32
+    m16,xbf16,flat2:KERNEL                      one MoE kernel, with `xbf16` = 1 and `flat` = 2
+
+Only this module reads or writes that spelling. All other code works with the records.
 """
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tuner.aiter.rows import STAGE_JOINER
 from tuner.kernels.candidate import Candidate
-from tuner.kernels.grid import Rules
-from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 from tuner.tables.row import Row
 
 BACKEND = "aiter"
 LIBTYPES = ("asm", "cktile", "flydsl", "hipblaslt", "opus", "skinny", "torch", "triton")
-MAX_SKINNY_ROWS = 16
 
-GEMM_NAME = re.compile(rf"({'|'.join(LIBTYPES)}):([\w@]{{1,300}})", re.ASCII)
-MOE_NAME = re.compile(r"m(\d{1,3})(,xbf16)?(?:,flat(\d))?:(\w{1,300})(?:\+(\w{1,300}))?", re.ASCII)
-# In order of trial. CK's classic names, and opus's, give the threads before M, N and K.
-_TILES = [
-    re.compile(pattern)
-    for pattern in (
-        r"^(?:moe_ck2stages_gemm\d|opus_gemm\w*?|a\dw\d\w*?(?:_1x128x128)?)_\d+x(\d+)x(\d+)x(\d+)_",
-        r"_t?(\d\d+)x(\d+)x(\d+)(?:_|$)",
-        r"_t?(\d+)x(\d+)()(?:_|E$)",
-        r"_bm(\d+)()()$",
-    )
-]
-_KIND = re.compile(
+_GEMM_TEXT = re.compile(rf"(?P<libtype>{'|'.join(LIBTYPES)}):(?P<name>[\w@]{{1,300}})", re.ASCII)
+_MOE_TEXT = re.compile(
+    r"m(?P<block_m>\d{1,3})(?P<xbf16>,xbf16)?(?:,flat(?P<flat>\d))?"
+    r":(?P<stages>\w{1,300}(?:\+\w{1,300})?)",
+    re.ASCII,
+)
+# The first pattern that matches gives M, N and K. CK and opus spell the thread count before them.
+_TILE_PATTERNS = (
+    r"^(?:moe_ck2stages_gemm\d|opus_gemm\w*?|a\dw\d\w*?(?:_1x128x128)?)_\d+x(\d+)x(\d+)x(\d+)_",
+    r"^flydsl_hgemm_\w+?_t(\d+)x(\d+)x(\d+)x\d+_",
+    r"_t?(\d\d+)x(\d+)x(\d+)(?:_|$)",
+    r"_t?(\d+)x(\d+)()(?:_|E$)",
+    r"_bm(\d+)()()$",
+)
+_MOE_GENERATOR = re.compile(
     r"flydsl_moe2_layout|opus_moe2_layout|(?:flydsl|opus)_moe\d|flydsl_mxmoe_g\d|moe_ck2stages"
     r"|fmoe_stage1|fmoe|cktile"
 )
 
 
-def candidate_of(row: Row) -> Candidate | None:
-    """An imported row as a candidate. None for a CK GEMM, which is a kernel that we build."""
-    if isinstance(row.problem, Moe):
-        is_whole = row["run_1stage"] == "1"
-        stages = row["kernelName"].split(STAGE_JOINER)[: 1 if is_whole else 2]
-        flat = int(row["flat"]) if is_whole and row["flat"] in ("1", "2") else 0
-        name = moe_name(row["block_m"], stages, xbf16=is_whole and row["xbf16"] == "1", flat=flat)
-    elif row["backend"] not in LIBTYPES:
+class AiterKernel(NamedTuple):
+    """One GEMM kernel or MoE stage of AITER's."""
+
+    generator: str
+    """The `libtype` of a GEMM kernel, or the part of a MoE kernel's name that says who wrote it."""
+    name: str
+    """The kernel's name in AITER's tables."""
+    tile: tuple[int, int, int]
+    """The tile's M, N and K, with 1 for a side that the name does not give."""
+
+    @property
+    def block_m(self) -> int:
+        """The row count to which a MoE stage needs each expert's rows padded."""
+        sorted_by = re.search(r"_sbm(\d+)", self.name)
+        return int(sorted_by[1]) if sorted_by else self.tile[0]
+
+    @property
+    def is_split_stage(self) -> bool:
+        """Whether this is a first MoE stage of CK's that takes its split of K from the row."""
+        return "Splitk" in self.name
+
+    def candidate(self, split_k: int = 1) -> Candidate:
+        """Returns the candidate that runs this GEMM kernel."""
+        return Candidate(BACKEND, f"{self.generator}:{self.name}", split_k)
+
+
+class MoeKernels(NamedTuple):
+    """The kernels that run one MoE layer: two stages, or one kernel for the whole layer."""
+
+    block_m: int
+    stages: tuple[AiterKernel, ...]
+    xbf16: bool = False
+    """Whether the one kernel takes 16-bit activations and quantises them itself."""
+    flat: int = 0
+    """Non-zero if the one kernel routes the tokens itself, so that AITER does not sort them."""
+
+    @property
+    def is_one_stage(self) -> bool:
+        return len(self.stages) == 1
+
+    def candidate(self, split_k: int = 1) -> Candidate:
+        options = [f"m{self.block_m}"]
+        if self.xbf16:
+            options.append("xbf16")
+        if self.flat:
+            options.append(f"flat{self.flat}")
+        names = STAGE_JOINER.join(stage.name for stage in self.stages)
+        return Candidate(BACKEND, f"{','.join(options)}:{names}", split_k)
+
+
+@functools.cache
+def gemm_kernel(libtype: str, name: str) -> AiterKernel:
+    return AiterKernel(libtype, name, _tile(name))
+
+
+@functools.cache
+def moe_kernel(name: str) -> AiterKernel:
+    generator = _MOE_GENERATOR.search(name)
+    return AiterKernel(generator[0] if generator else name, name, _tile(name))
+
+
+def parse_gemm(text: str) -> AiterKernel | None:
+    """Returns the record for a candidate's `kernel`, or None if that is no GEMM of AITER's."""
+    found = _GEMM_TEXT.fullmatch(text)
+    return gemm_kernel(found["libtype"], found["name"]) if found else None
+
+
+def parse_moe(text: str) -> MoeKernels | None:
+    """Returns the record for a candidate's `kernel`, or None if that is no MoE of AITER's."""
+    if not (found := _MOE_TEXT.fullmatch(text)):
         return None
-    else:
-        name = f"{row['backend']}:{row['kernelName']}"
-    is_own = GEMM_NAME.fullmatch(name) or MOE_NAME.fullmatch(name)
-    return Candidate(BACKEND, name, row.candidate.split_k) if is_own else None
+    stages = tuple(map(moe_kernel, found["stages"].split(STAGE_JOINER)))
+    return MoeKernels(int(found["block_m"]), stages, bool(found["xbf16"]), int(found["flat"] or 0))
 
 
-def moe_name(
-    block_m: int | str, stages: Sequence[str], *, xbf16: bool = False, flat: int = 0
-) -> str:
-    return f"m{block_m}{',xbf16' * xbf16}{f',flat{flat}' * bool(flat)}:{STAGE_JOINER.join(stages)}"
+def kernels_of(candidate: Candidate) -> tuple[AiterKernel, ...]:
+    """Returns the kernels that a candidate launches. There are none if it is not AITER's own."""
+    if layer := parse_moe(candidate.kernel):
+        return layer.stages
+    kernel = parse_gemm(candidate.kernel)
+    return (kernel,) if kernel else ()
 
 
-@functools.cache
-def tile_of(name: str) -> tuple[int, int, int]:
-    """M, N and K of one kernel or stage, with 1 for what its name does not say."""
-    found = next(
-        filter(None, (pattern.search(name.rpartition(":")[2]) for pattern in _TILES)), None
-    )
-    m, n, k = (max(1, int(size or 1)) for size in (found.groups() if found else ("", "", "")))
-    return m, n, k
+def candidate_of(row: Row) -> Candidate | None:
+    """Returns the candidate for a row that was imported from one of AITER's tables.
 
-
-@functools.cache
-def kind_of(name: str) -> str:
-    """The generator that a kernel or a stage comes from."""
-    found = re.match(r"[a-z]+(?=:)", name) or _KIND.search(name)
-    return found[0] if found else name
-
-
-def block_m_of(stage: str) -> int:
-    """The rows that a MoE stage has each expert padded to."""
-    sorted_by = re.search(r"_sbm(\d+)", stage)
-    return int(sorted_by[1]) if sorted_by else tile_of(stage)[0]
+    It returns None for a classic CK GEMM, since our own families build those kernels.
+    """
+    if not isinstance(row.problem, Moe):
+        kernel = parse_gemm(f"{row['backend']}:{row['kernelName']}")
+        return kernel.candidate(row.candidate.split_k) if kernel else None
+    if not (layer := parse_moe(f"m{row['block_m']}:{row['kernelName']}")):
+        return None
+    if row["run_1stage"] == "1":
+        flat = int(row["flat"]) if row["flat"] in ("1", "2") else 0
+        layer = MoeKernels(layer.block_m, layer.stages[:1], row["xbf16"] == "1", flat)
+    return layer.candidate(row.candidate.split_k)
 
 
 def interleaves_gate(p: Moe) -> bool:
@@ -92,64 +150,34 @@ def interleaves_gate(p: Moe) -> bool:
     return p.is_microscaled and (p.dtype == "fp8" or is_16_bit_on_fp4)
 
 
-class Kernels:
-    """Many kernels' names, with an array for each property that the rules and the ranking read."""
+class KernelColumns:
+    """Many kernels at once, with a numpy array for each property that rules and ranking read."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = list(names)
-        self.kind = np.array([kind_of(name) for name in names], dtype=str)
-        self.tile = np.array([tile_of(name) for name in names], dtype=np.int64).reshape(-1, 3)
-        self._has: dict[str, Any] = {}
+    def __init__(self, kernels: Sequence[AiterKernel]) -> None:
+        self.kernels = list(kernels)
+        self.generator = np.array([kernel.generator for kernel in kernels], dtype=str)
+        self.tile = np.array([kernel.tile for kernel in kernels], dtype=np.int64).reshape(-1, 3)
+        self.has = functools.cache(self._has)
+        self.number = functools.cache(self._number)
 
-    def has(self, pattern: str) -> Any:
-        if pattern not in self._has:
-            self._has[pattern] = np.array([bool(re.search(pattern, n)) for n in self.names], bool)
-        return self._has[pattern]
+    def _has(self, pattern: str) -> Any:
+        """Returns whether each kernel's name matches the pattern."""
+        return np.array([bool(re.search(pattern, kernel.name)) for kernel in self.kernels], bool)
 
-
-def gemm_rules(k: Kernels, split_k: Any, p: Gemm) -> Rules:
-    """What AITER's GEMM kernels need of a shape. `split_k` is a column, and `k` a row."""
-    _, tile_n, tile_k = k.tile.T
-    is_asm, is_flydsl = k.kind == "asm", k.kind == "flydsl"
-    yield "it needs whole tiles, and a row also serves smaller M", ~k.has("nooob|mono_tile")
-    yield "it gives bf16 or fp32", ~(is_asm | (k.kind == "opus")) | (p.out_dtype != "fp16")
-    yield (
-        "N is not a multiple of its tile",
-        ~k.has("^flydsl(?!.*_8w_)|bf16gemm") | (p.N % tile_n == 0),
-    )
-    yield "K is not a multiple of its step", ~is_flydsl | (p.K % (tile_k * split_k) == 0)
-    yield "a split would get too little of K", (split_k == 1) | (split_k * 64 <= p.K)
-    is_few_rows = p.M <= MAX_SKINNY_ROWS and p.K % 8 == 0
-    yield f"it is for M up to {MAX_SKINNY_ROWS}", (k.kind != "skinny") | is_few_rows
+    def _number(self, pattern: str) -> Any:
+        """Returns the number that the pattern captures in each name, or 1 where it has none."""
+        matches = (re.search(pattern, kernel.name) for kernel in self.kernels)
+        return np.array([_size(found[1]) if found else 1 for found in matches], np.int64)
 
 
-def stage_rules(k: Kernels, stage: int, p: Moe) -> Rules:
-    """What AITER's MoE kernels need of a layer. A kernel of the whole layer is stage 0."""
-    _, tile_n, tile_k = k.tile.T
-    is_ck, is_asm = k.kind == "moe_ck2stages", k.has("^_ZN")
-    width, depth = (p.model_dim, p.inter_dim) if stage == 2 else (p.inter_dim, p.model_dim)
-    yield "the layer is not a multiple of its tile", ~(is_ck | is_asm) | (width % tile_n == 0)
-    yield "the layer is not a multiple of its step", ~is_ck | (depth % tile_k == 0)
-    # The key has no bias, and gpt-oss, whose activation this is, has one.
-    needs_bias = p.bias or (p.activation == "swiglu" and p.scheme.has_mxfp4_weights)
-    adds_bias = k.has("^(flydsl_moe[12]_a|opus_moe1)|cktile") & p.scheme.has_mxfp4_weights
-    yield "it would drop the experts' bias", adds_bias | (not needs_bias)
-    if stage == 1 and p.is_microscaled:
-        is_alike = k.has("_gui") == interleaves_gate(p)
-        cause = "AITER's kernel does not read these weights as a server lays them out"
-        yield cause, (k.kind != "flydsl_moe1") | is_alike
-    yield "it has no GELU", ~k.has("^(flydsl|opus)") | ("gelu" not in p.activation)
-    yield "it cannot mask other GPUs' experts", ~k.has("mxmoe|_flat_") | (p.ep == 1)
+def _tile(name: str) -> tuple[int, int, int]:
+    for pattern in _TILE_PATTERNS:
+        if found := re.search(pattern, name):
+            m, n, k = map(_size, found.groups())
+            return m, n, k
+    return 1, 1, 1
 
 
-def layer_objection(p: Moe, candidate: Candidate) -> str | None:
-    """Why a MoE candidate cannot run the layer, if it cannot."""
-    stages = candidate.kernel.partition(":")[2].split(STAGE_JOINER)
-    numbered = enumerate(stages, len(stages) - 1)
-    return first_broken(
-        r for number, name in numbered for r in stage_rules(Kernels([name]), number, p)
-    )
-
-
-def first_broken(rules: Iterable[tuple[str, Any]]) -> str | None:
-    return next((cause for cause, holds in rules if not np.all(holds)), None)
+def _size(digits: str) -> int:
+    """Keeps a number from a name fit to divide by, whatever a hand-edited table holds."""
+    return min(max(int(digits or 1), 1), 2**20)

@@ -1,7 +1,8 @@
-"""Orders AITER's own kernels by the votes of its shipped rows.
+"""Orders AITER's own kernels by the votes of the rows that AITER ships.
 
-Each row near the shape votes for its winner, and less for kernels with a similar tile and name. So
-proven kernels come first, and then their untried neighbours.
+Each shipped row near the shape votes for its winner, and gives a smaller vote to kernels with a
+similar tile and name. Proven kernels therefore come first, and their untried neighbours next. A
+score is a share of the votes and says nothing about time, so a race simply times the leaders.
 """
 
 import functools
@@ -9,15 +10,21 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from string import ascii_letters
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tuner.aiter import own_kernels
+from tuner.aiter import limits
 from tuner.aiter.formats import Format
-from tuner.aiter.inventory import Inventory
-from tuner.aiter.own_kernels import BACKEND, MOE_NAME, Kernels, kind_of
+from tuner.aiter.inventory import MAX_SPLIT_K, Inventory, MoeListing
+from tuner.aiter.own_kernels import (
+    AiterKernel,
+    KernelColumns,
+    MoeKernels,
+    gemm_kernel,
+    parse_gemm,
+    parse_moe,
+)
 from tuner.devices import Device
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.grid import Rules, apply_rules
@@ -26,207 +33,264 @@ from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 
 Scored = list[tuple[float, Candidate]]
-"""The share of the votes, largest first."""
-Votes = list[tuple[float, Candidate]]
+"""Candidates, each with its share of the votes."""
 
-_COMMONPLACE = re.compile(r"t?|[aw](fp|bf|int)\d+|silu|gelu|Quant\d|split|k\d+")
+# These words of a name spell types and other facts that all kernels for one layer share.
+_SHARED_WORD = re.compile(r"t?|[aw](fp|bf|int)\d+|silu|gelu|Quant\d|split|k\d+")
 
 
 @dataclass(frozen=True)
-class Settings:
-    """Chosen on the tables that the cost model is fitted to, with each layer's own rows hidden."""
+class VotingRules:
+    """How votes spread. The values were chosen on shipped rows, with each layer's own hidden."""
 
     voted: int = 64
-    """How many winners, of those with the most votes, pass them on to similar kernels."""
+    """How many of the winners with the most votes pass them on to similar kernels."""
     axis_scale: float = 1.0
     """The log2 distance in M or tokens at which a row's vote has fallen to 1/e."""
     size_scale: float = 1.5
-    """The same for the other sizes."""
+    """The log2 distance in the other sizes at which a row's vote has fallen to 1/e."""
     other_kind: float = 2.0
-    """The distance that other types, and another GPU, each add."""
+    """The distance that a different type adds, and that a different GPU adds."""
     tile_decay: float = 1.5
-    """By how much the log of a vote falls for each doubling of a tile's side."""
+    """How much the log of a vote falls for each doubling of a side of the tile."""
     split_decay: float = 1.5
+    """How much the log of a vote falls for each doubling of the split."""
     word_decay: float = 1.0
-    """The same for each word that one name has and the other lacks."""
-    other_generator: float = 0.01
-    """The share of a vote that goes to another generator's kernels."""
+    """How much the log of a vote falls for each word that only one of two names has."""
+    other_generator: float = 0.0005
+    """The share of a vote that goes to a kernel of another generator with the same tile."""
     stages: int = 40
-    """The leaders of each MoE stage that are paired."""
+    """How many leaders of each MoE stage are paired with each other."""
 
 
-FITTED = Settings()
+FITTED = VotingRules()
+
+
+class _Voters(NamedTuple):
+    """The shipped rows of one table. Each array has an entry for each row."""
+
+    log_sizes: Any
+    kinds: list[tuple[object, ...]]
+    kind_numbers: Any
+    """The place of each row's `Problem.kind` in `kinds`."""
+    gpu_distances: Any
+    winners: list[Candidate]
+    winner_numbers: Any
+    """The place of each row's kernel in `winners`."""
+
+
+class _ScoredStage(NamedTuple):
+    score: float
+    kernel: AiterKernel
+    block_m: int
 
 
 class Ranker:
-    """For one AITER and one device."""
+    """Ranks the kernels of one AITER for one device."""
 
-    def __init__(self, inventory: Inventory, device: Device, settings: Settings = FITTED) -> None:
+    def __init__(self, inventory: Inventory, device: Device, rules: VotingRules = FITTED) -> None:
         self._inventory = inventory
         self._device = device
-        self._settings = settings
-        self._places = functools.cache(self._read_places)
-        self._distinct = functools.cache(self._number_winners)
+        self._rules = rules
+        self._voters = functools.cache(self._read_voters)
 
     def rank(
         self, problem: Problem, format: Format, *, as_new_layer: bool = False
     ) -> tuple[Scored, Counter[str]]:
-        """The valid candidates, and the count of the others by cause.
+        """Returns the valid candidates, best first, and the count of the others by cause.
 
-        With `as_new_layer`, rows that have the problem's weight shape do not vote.
+        With `as_new_layer`, the rows that have the problem's weight shape do not vote.
         """
         votes = self._votes(problem, format, as_new_layer)
         if isinstance(problem, Moe):
-            scored, rejected = self._layers(problem, votes)
+            scored, rejected = self._score_layers(problem, votes)
         else:
             assert isinstance(problem, Gemm)
-            scored, rejected = self._gemms(problem, format, votes)
+            scored, rejected = self._score_gemms(problem, format, votes)
         return sorted(scored, key=lambda item: -item[0]), rejected
 
-    def _votes(self, problem: Problem, format: Format, as_new_layer: bool) -> Votes:
-        s, winners = self._settings, self._inventory.winners(format)
-        if not winners:
+    def _votes(self, problem: Problem, format: Format, as_new_layer: bool) -> Scored:
+        """Returns the shipped winners with the most votes for this shape."""
+        if not self._inventory.winners(format):
             return []
-        sizes, kinds, kind_numbers, foreignness = self._places(format)
-        scales = np.array([s.axis_scale] + [s.size_scale] * (sizes.shape[1] - 1))
-        differences = np.array(
-            [sum(a != b for a, b in zip(kind, problem.kind, strict=True)) for kind in kinds]
-        )
-        distances = np.linalg.norm((sizes - _log_sizes(problem)) / scales, axis=1)
-        distances += s.other_kind * (np.minimum(differences, 2)[kind_numbers] + foreignness)
+        rules, voters, own_sizes = self._rules, self._voters(format), _log_sizes(problem)
+        scales = np.array([rules.axis_scale] + [rules.size_scale] * (len(own_sizes) - 1))
+        distances = np.linalg.norm((voters.log_sizes - own_sizes) / scales, axis=1)
+        differences = [
+            sum(theirs != ours for theirs, ours in zip(kind, problem.kind, strict=True))
+            for kind in voters.kinds
+        ]
+        kind_distances = np.minimum(differences, 2)[voters.kind_numbers]
+        distances += rules.other_kind * (kind_distances + voters.gpu_distances)
         if as_new_layer:
-            distances += 1000 * (sizes[:, -2:] == _log_sizes(problem)[-2:]).all(axis=1)
-        weights = np.exp(distances.min() - distances)
-        candidates, numbers = self._distinct(format)
-        totals = np.bincount(numbers, weights)
-        leaders = np.argsort(-totals, kind="stable")[: s.voted]
-        return [(totals[at] / totals[leaders].sum(), candidates[at]) for at in leaders]
+            distances += 1000 * (voters.log_sizes[:, -2:] == own_sizes[-2:]).all(axis=1)
+        totals = np.bincount(voters.winner_numbers, np.exp(distances.min() - distances))
+        leaders = np.argsort(-totals, kind="stable")[: rules.voted]
+        return [(totals[at] / totals[leaders].sum(), voters.winners[at]) for at in leaders]
 
-    def _number_winners(self, format: Format) -> tuple[list[Candidate], Any]:
-        """The distinct winners, and each row's place among them."""
-        places: dict[Candidate, int] = {}
-        numbers = [places.setdefault(c, len(places)) for _, c in self._inventory.winners(format)]
-        return list(places), np.array(numbers)
+    def _read_voters(self, format: Format) -> _Voters:
+        rows, candidates = zip(*self._inventory.winners(format), strict=True)
+        gfx, cu_num = self._device.key
+        return _Voters(
+            np.array([_log_sizes(row.problem) for row in rows]),
+            *_numbered([row.problem.kind for row in rows]),
+            np.array([(row.gfx != gfx) + (row.cu_num != cu_num) / 2 for row in rows]),
+            *_numbered(candidates),
+        )
 
-    def _read_places(self, format: Format) -> tuple[Any, list[tuple[object, ...]], Any, Any]:
-        rows, device = [row for row, _ in self._inventory.winners(format)], self._device
-        kinds: dict[tuple[object, ...], int] = {}
-        numbers = [kinds.setdefault(row.problem.kind, len(kinds)) for row in rows]
-        foreignness = [(r.gfx != device.gfx) + (r.cu_num != device.cu_num) / 2 for r in rows]
-        sizes = np.array([_log_sizes(row.problem) for row in rows])
-        return sizes, list(kinds), np.array(numbers), np.array(foreignness)
-
-    def _gemms(self, problem: Gemm, format: Format, votes: Votes) -> tuple[Scored, Counter[str]]:
+    def _score_gemms(
+        self, problem: Gemm, format: Format, votes: Scored
+    ) -> tuple[Scored, Counter[str]]:
+        """Scores a table that has a row for each split and a column for each kernel."""
         listed = self._inventory.gemm_kernels(problem, format)
-        k = _kernels(tuple(listed))
-        splits = np.arange(1, 17)[:, None]
-        offered = np.zeros((len(splits), len(listed)), bool)
+        k = _columns(tuple(listed))
+        splits = np.arange(1, MAX_SPLIT_K + 1)[:, None]
+        is_listed = np.zeros((len(splits), len(listed)), bool)
         for place, entry in enumerate(listed.values()):
-            offered[[count - 1 for count in entry.splits if count <= len(splits)], place] = True
+            is_listed[[count - 1 for count in entry.splits if count <= MAX_SPLIT_K], place] = True
 
         def rules() -> Rules:
-            yield "", offered
-            yield from own_kernels.gemm_rules(k, splits, problem)
+            yield "unlisted", is_listed
+            yield from limits.gemm_rules(k, splits, problem, self._device, self._inventory.install)
+            yield from limits.gemm_search_rules(k, splits, problem, self._device)
 
-        alive, rejected = apply_rules(rules(), offered.shape)
-        del rejected[""]
-        apart = np.abs(np.log2(splits) - np.log2([c.split_k for _, c in votes]))
-        by_split = np.exp(-self._settings.split_decay * apart) * [weight for weight, _ in votes]
-        scores = by_split @ self._likeness(k, [c.kernel for _, c in votes]).T + 1e-9 / splits
-        # No row of any GPU may have shown a generator's worth, so each gets one early try.
-        best = (scores * alive).max(initial=0)
-        for kind in set(k.kind):
-            own = scores * (alive & (k.kind == kind))
+        is_valid, rejected = apply_rules(rules(), is_listed.shape)
+        del rejected["unlisted"]
+        split_distances = np.abs(np.log2(splits) - np.log2([c.split_k for _, c in votes]))
+        weights = np.exp(-self._rules.split_decay * split_distances) * [vote for vote, _ in votes]
+        voted = [parse_gemm(c.kernel) or gemm_kernel("ck", c.kernel) for _, c in votes]
+        scores = weights @ self._likeness(k, voted).T + 1e-9 / splits
+        # No shipped row may show what a generator is worth, so each one gets an early try.
+        early_score = (scores * is_valid).max(initial=0) / 8
+        for generator in set(k.generator):
+            own = scores * (is_valid & (k.generator == generator))
             if own.any():
-                scores.flat[own.argmax()] = max(own.max(), best / 8)
-        chosen = zip(*np.nonzero(alive), strict=True)
+                scores.flat[own.argmax()] = max(own.max(), early_score)
         return [
-            (scores[s, n], Candidate(BACKEND, k.names[n], int(s) + 1)) for s, n in chosen
+            (scores[row, column], k.kernels[column].candidate(int(row) + 1))
+            for row, column in zip(*np.nonzero(is_valid), strict=True)
         ], rejected
 
-    def _layers(self, problem: Moe, votes: Votes) -> tuple[Scored, Counter[str]]:
-        layers, rejected = self._inventory.layers(problem), Counter[str]()
-        named = [(weight, name) for weight, c in votes if (name := MOE_NAME.fullmatch(c.kernel))]
-        paired = [(weight, name) for weight, name in named if name[5]]
+    def _score_layers(self, problem: Moe, votes: Scored) -> tuple[Scored, Counter[str]]:
+        listing = self._inventory.moe_kernels(problem)
+        one_stage_votes: dict[AiterKernel, float] = defaultdict(float)
+        pair_votes: dict[MoeKernels, float] = defaultdict(float)
+        for vote, candidate in votes:
+            layer = parse_moe(candidate.kernel)
+            if layer and layer.is_one_stage:
+                one_stage_votes[layer.stages[0]] += vote
+            elif layer:
+                pair_votes[layer] += vote
 
-        def scores_of(names: Sequence[str], stage: int, voters: list[tuple[float, str]]) -> Any:
-            k = _kernels(tuple(names))
-            alive, causes = apply_rules(own_kernels.stage_rules(k, stage, problem), (len(names),))
-            rejected.update(causes)
-            support = self._likeness(k, [name for _, name in voters]) @ [w for w, _ in voters]
-            return np.where(alive, support + 1e-6, 0)
+        layers = list(listing.one_stage)
+        k = _columns(tuple(layer.stages[0] for layer in layers))
+        flat = np.array([layer.flat for layer in layers])
+        is_valid, rejected = apply_rules(limits.one_stage_rules(k, flat, problem), (len(layers),))
+        scores = self._support(k, one_stage_votes)
+        scored = [(scores[at], layers[at].candidate()) for at in np.flatnonzero(is_valid)]
 
-        whole = scores_of(list(layers.whole), 0, [(w, n[0]) for w, n in named if not n[5]])
-        scored = [(s, Candidate(BACKEND, n)) for s, n in zip(whole, layers.whole, strict=True) if s]
-        leaders = []
-        for stage, listed in enumerate(map(list, layers.stages), 1):
-            voters = [(weight, name[3 + stage]) for weight, name in paired]
-            scores = scores_of([name for name, _ in listed], stage, voters)
-            order = np.argsort(-scores, kind="stable")
-            leaders.append([(scores[at], *listed[at]) for at in order if scores[at]])
-        together: dict[str, float] = defaultdict(float)
-        for weight, name in paired:
-            together[name[0]] += weight
-        two_stage_share = sum(together.values()) + 1e-3
-        seconds: dict[tuple[str, int], list[tuple[float, str]]] = {}
-        for score, second, block_m in leaders[1]:
-            seconds.setdefault((kind_of(second), block_m), []).append((score, second))
-        for place, (one, first, block_m) in enumerate(leaders[0]):
-            partners = self._settings.stages if place < self._settings.stages else 1
-            for kind in sorted(then for before, then in layers.pairs if before == kind_of(first)):
-                for two, second in seconds.get((kind, block_m), [])[:partners]:
-                    kernel = own_kernels.moe_name(block_m, [first, second])
-                    score = (one * two / two_stage_share + together.get(kernel, 0)) / 2
-                    for split_k in (2, 3, 4, 6, 8) if "Splitk" in first else (1,):
-                        scored.append((score / split_k, Candidate(BACKEND, kernel, split_k)))
-        return scored, rejected
+        firsts, firsts_rejected = self._score_stage(problem, 1, listing, pair_votes)
+        seconds, seconds_rejected = self._score_stage(problem, 2, listing, pair_votes)
+        two_stage_share = sum(pair_votes.values()) + 1e-3
+        for first, second in self._pairs(firsts, seconds, listing):
+            layer = MoeKernels(first.block_m, (first.kernel, second.kernel))
+            # Half of a pair's score comes from its stages alone, and half from rows with both.
+            score = (first.score * second.score / two_stage_share + pair_votes.get(layer, 0)) / 2
+            for split_k in limits.stage_splits(first.kernel, problem):
+                scored.append((score / split_k, layer.candidate(split_k)))
+        return scored, rejected + firsts_rejected + seconds_rejected
 
-    def _likeness(self, k: Kernels, others: Sequence[str]) -> Any:
-        """Kernels down and `others` across, from 0 to 1."""
-        s, theirs = self._settings, Kernels(others)
-        apart = np.abs(np.log2(k.tile)[:, None] - np.log2(theirs.tile))
-        known = (k.tile[:, None] > 1) & (theirs.tile > 1)
-        by_tile = np.exp(-s.tile_decay * (apart * known).sum(2))
-        vocabulary, ours = _words(k)
-        voiced = np.zeros((len(vocabulary), len(others)), np.float32)
-        for place, name in enumerate(others):
-            voiced[[vocabulary[w] for w in words_of(name) if w in vocabulary], place] = 1
-        lengths = [len(words_of(name)) for name in others]
-        differing = ours.sum(1)[:, None] + lengths - 2 * (ours @ voiced)
-        is_same_generator = k.kind[:, None] == theirs.kind
-        return by_tile * np.where(
-            is_same_generator, np.exp(-s.word_decay * differing), s.other_generator * 0.05
-        )
+    def _score_stage(
+        self, problem: Moe, stage: int, listing: MoeListing, pair_votes: dict[MoeKernels, float]
+    ) -> tuple[list[_ScoredStage], Counter[str]]:
+        """Returns the valid kernels of stage 1 or 2, best first, and the others' causes."""
+        votes: dict[AiterKernel, float] = defaultdict(float)
+        for layer, vote in pair_votes.items():
+            votes[layer.stages[stage - 1]] += vote
+        listed = list(listing.stages[stage - 1])
+        k = _columns(tuple(kernel for kernel, _ in listed))
+        is_valid, rejected = apply_rules(limits.stage_rules(k, stage, problem), (len(listed),))
+        scores = self._support(k, votes)
+        order = np.argsort(-scores, kind="stable")
+        return [_ScoredStage(scores[at], *listed[at]) for at in order if is_valid[at]], rejected
+
+    def _pairs(
+        self, firsts: list[_ScoredStage], seconds: list[_ScoredStage], listing: MoeListing
+    ) -> list[tuple[_ScoredStage, _ScoredStage]]:
+        """Pairs each leading first stage with many second stages, and each other one with one."""
+        partners: dict[tuple[str, int], list[_ScoredStage]] = defaultdict(list)
+        for second in seconds:
+            partners[second.kernel.generator, second.block_m].append(second)
+        pairs = []
+        for place, first in enumerate(firsts):
+            count = self._rules.stages if place < self._rules.stages else 1
+            for generator in sorted(listing.partners.get(first.kernel.generator, ())):
+                for second in partners[generator, first.block_m][:count]:
+                    if limits.can_pair(first.kernel, second.kernel):
+                        pairs.append((first, second))
+        return pairs
+
+    def _support(self, k: KernelColumns, votes: dict[AiterKernel, float]) -> Any:
+        """Returns the share of the votes that reaches each kernel. It is never quite zero."""
+        return self._likeness(k, list(votes)) @ list(votes.values()) + 1e-6
+
+    def _likeness(self, k: KernelColumns, voted: Sequence[AiterKernel]) -> Any:
+        """Returns a number from 0 to 1 for each kernel (down) and each voted kernel (across)."""
+        rules, theirs = self._rules, KernelColumns(voted)
+        doublings = np.abs(np.log2(k.tile)[:, None] - np.log2(theirs.tile))
+        is_side_known = (k.tile[:, None] > 1) & (theirs.tile > 1)
+        by_tile = np.exp(-rules.tile_decay * (doublings * is_side_known).sum(2))
+
+        vocabulary, our_words = _word_table(k)
+        their_words = _has_words(voted, vocabulary)
+        their_counts = [len(_words(kernel)) for kernel in voted]
+        differing = our_words.sum(1)[:, None] + their_counts - 2 * (our_words @ their_words.T)
+        by_name = np.exp(-rules.word_decay * differing)
+        is_same_generator = k.generator[:, None] == theirs.generator
+        return by_tile * np.where(is_same_generator, by_name, rules.other_generator)
+
+
+_columns = functools.lru_cache(maxsize=64)(KernelColumns)
 
 
 @functools.cache
-def words_of(name: str) -> frozenset[str]:
-    """The parts of a name that set a kernel apart, other than its tile and its types."""
-    tile = "x".join(str(side) for side in own_kernels.tile_of(name) if side > 1)
-    words = re.split("[_:]", re.sub(r"_ZN5aiter\d+|E$", "", name).replace(tile, "", 1))
-    found = set()
-    for word in (word for word in words if not _COMMONPLACE.fullmatch(word)):
-        knobs = word.split("x") if re.fullmatch(r"\d(x\d){3,}", word) else []
-        found |= {f"{ascii_letters[at]}={knob}" for at, knob in enumerate(knobs)} or {word}
-    return frozenset(found)
-
-
-_kernels = functools.lru_cache(maxsize=64)(Kernels)
+def _words(kernel: AiterKernel) -> frozenset[str]:
+    """Returns the parts of a name that set a kernel apart, other than its tile and its types."""
+    tile = "x".join(str(side) for side in kernel.tile if side > 1)
+    name = re.sub(r"_ZN5aiter\d+|E$", "", kernel.name).replace(tile, "", 1)
+    words = set()
+    for word in name.split("_"):
+        if re.fullmatch(r"\d(x\d){3,}", word):  # CK Tile and FlyDSL join unrelated options so
+            words |= {f"{at}={option}" for at, option in enumerate(word.split("x"))}
+        elif not _SHARED_WORD.fullmatch(word):
+            words.add(word)
+    return frozenset(words)
 
 
 @functools.lru_cache(maxsize=64)
-def _words(k: Kernels) -> tuple[dict[str, int], Any]:
-    vocabulary = {
-        word: n for n, word in enumerate(sorted({w for name in k.names for w in words_of(name)}))
-    }
-    has = np.zeros((len(k.names), len(vocabulary)), np.float32)
-    for place, name in enumerate(k.names):
-        has[place, [vocabulary[word] for word in words_of(name)]] = 1
-    return vocabulary, has
+def _word_table(k: KernelColumns) -> tuple[dict[str, int], Any]:
+    """Returns a number for each word in these kernels' names, and which kernel has which word."""
+    words = sorted({word for kernel in k.kernels for word in _words(kernel)})
+    vocabulary = {word: number for number, word in enumerate(words)}
+    return vocabulary, _has_words(k.kernels, vocabulary)
+
+
+def _has_words(kernels: Sequence[AiterKernel], vocabulary: dict[str, int]) -> Any:
+    table = np.zeros((len(kernels), len(vocabulary)), np.float32)
+    for place, kernel in enumerate(kernels):
+        table[place, [vocabulary[word] for word in _words(kernel) if word in vocabulary]] = 1
+    return table
+
+
+def _numbered(values: Sequence[Any]) -> tuple[list[Any], Any]:
+    """Returns the distinct values, and the place of each value among them."""
+    places: dict[Any, int] = {}
+    numbers = [places.setdefault(value, len(places)) for value in values]
+    return list(places), np.array(numbers)
 
 
 def _log_sizes(problem: Problem) -> Any:
-    """The axis comes first, and the weights' two sizes last."""
+    """Returns log2 of the sizes, with the axis first and the two sizes of the weights last."""
     if isinstance(problem, Moe):
         rows = problem.tokens * problem.topk / problem.experts
         return np.log2([problem.tokens, max(rows, 1), problem.model_dim, problem.inter_dim])

@@ -14,6 +14,7 @@ import importlib.machinery
 import json
 import runpy
 import sys
+from pathlib import Path
 from typing import Any
 from unittest.mock import MagicMock
 
@@ -29,6 +30,7 @@ class _Mocks(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             **dict.fromkeys(("get_gfx", "get_rocm_arch"), lambda *_, **__: gfx),
             **dict.fromkeys(_LDS_QUERIES, lambda *_, **__: lds_bytes),
             "lds_bytes": lambda *_, **__: 0,
+            "BLOCK_K": 128,  # FlyDSL's eight-wave kernels spell this constant in their names
             "SMEM_CAPACITY_MAP": {gfx: lds_bytes},
         }
 
@@ -49,17 +51,31 @@ def _members(file: str) -> dict[str, Any]:
 
 
 def _kernels(file: str, member: str, *arguments: object) -> dict[str, int]:
-    """Ids by name. A release that lacks a list, or spells it otherwise, still has its rows."""
-    with contextlib.suppress(Exception), contextlib.redirect_stdout(sys.stderr):
-        listed = _members(file)[member]
-        listed = listed(*arguments) if callable(listed) else listed
-        listed = listed[1] if isinstance(listed, tuple) else listed
-        if all(isinstance(key, str) for key in listed):
-            return dict.fromkeys(listed, 0)
-        return {kernel.name: number for number, kernel in listed.items()}
-    return {}
+    """Returns the kernel ids by name. The answer is empty if this release has no such list."""
+    listed = _members(file).get(member, {}) if Path(file).is_file() else {}
+    if callable(listed):
+        try:
+            listed = listed(*arguments)
+        except (ValueError, KeyError):  # AITER's way to say that it has no kernels for these types
+            return {}
+    if isinstance(listed, tuple):
+        _, listed = listed
+    if all(isinstance(key, str) for key in listed):
+        return dict.fromkeys(listed, 0)
+    return {kernel.name: number for number, kernel in listed.items()}
+
+
+def _answer(request: list[Any]) -> dict[str, int] | str:
+    """Returns one list's kernels, or the text of the exception that it raised."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            kernels = _kernels(*request)
+    except Exception as error:  # AITER's code may raise anything
+        return f"{type(error).__name__}: {error}"
+    # A name that was computed from a mock is not the name of any kernel.
+    return {name: number for name, number in kernels.items() if name.isidentifier()}
 
 
 if __name__ == "__main__":
     sys.meta_path.insert(0, _Mocks(sys.argv[1], int(sys.argv[2])))
-    json.dump([_kernels(*request) for request in json.load(sys.stdin)], sys.stdout)
+    json.dump([_answer(request) for request in json.load(sys.stdin)], sys.stdout)

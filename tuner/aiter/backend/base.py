@@ -5,21 +5,18 @@ import functools
 import importlib
 import importlib.util
 import io
-import math
-import re
-import zlib
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tuner import csvfile
-from tuner.aiter import formats
+from tuner.aiter import formats, limits
 from tuner.aiter.formats import Format
 from tuner.aiter.install import installed, why_not_exportable
 from tuner.aiter.inventory import Inventory, inventory_of
-from tuner.aiter.own_kernels import BACKEND, kind_of, tile_of
-from tuner.aiter.ranking import Ranker, Scored, words_of
+from tuner.aiter.own_kernels import BACKEND, kernels_of
+from tuner.aiter.ranking import Ranker, Scored
 from tuner.aiter.rows import STAGE_JOINER
 from tuner.build.recipe import Build
 from tuner.devices import Device
@@ -35,9 +32,6 @@ if TYPE_CHECKING:
 RIVAL = Candidate(BACKEND, "public_op")
 # A row may split K, and add its parts in the output's precision.
 MAX_ROUNDINGS = 16
-# A kernel with a tenth of the votes is expected to be 7% slower.
-VOTE_EXPONENT = 0.03
-DETAILS = 12
 
 Patches = list[tuple[Any, str, Any]]
 """Objects, names of their attributes, and the values that these take during a call."""
@@ -107,19 +101,16 @@ class OwnKernels(ThroughAiter[P]):
             return Ranking([], 0, Counter([cause]))
         scored, rejected = _ranked(inventory(device), device, problem)
         if space.kernels is not None:
-            named = set(space.kernels)
-            scored = [
-                (score, c) for score, c in scored if named & {c.kernel, c.kernel.partition(":")[2]}
-            ]
+            scored = [(score, c) for score, c in scored if _is_named(c, space.kernels)]
         if space.deterministic:
             return Ranking([], 0, Counter({"not deterministic": len(scored)}))
-        entries = [_entry(problem, device, c, score / scored[0][0]) for score, c in scored[:limit]]
+        # Votes say nothing about time. The entries have no tile, so a race times the leaders.
+        estimate_us = library_estimate_us(problem, device)
+        entries = [Ranked(candidate, estimate_us) for _, candidate in scored[:limit]]
         return Ranking(entries, len(scored), rejected)
 
-    def describe(self, problem: P, device: Device, candidates: Sequence[Candidate]) -> list[Ranked]:
-        scored, _ = _ranked(inventory(device), device, problem)
-        shares = {candidate: score / scored[0][0] for score, candidate in scored}
-        return [_entry(problem, device, c, shares.get(c, 1)) for c in candidates]
+    def objection(self, problem: P, device: Device, candidate: Candidate) -> str | None:
+        return limits.why_refused(problem, device, candidate, installed())
 
     def is_exportable(self, problem: P, candidate: Candidate) -> bool:
         return True
@@ -141,13 +132,21 @@ class OwnKernels(ThroughAiter[P]):
     def prepare(self, problem: P, gpu: "Gpu", inputs: Sequence[Any]) -> None:
         """Each generator has a module, which AITER compiles at the first call of any kernel."""
         for _, candidate in _ranked(inventory(gpu.device), gpu.device, problem)[0]:
-            stages = candidate.kernel.split(STAGE_JOINER)
-            if (
-                key := (problem.kind, *map(kind_of, stages), "Splitk" in stages[0])
-            ) not in self._prepared:
+            if (key := (problem.kind, modules_of(candidate))) not in self._prepared:
                 self._prepared.add(key)
                 with contextlib.suppress(RuntimeError):  # the check meets it again, and reports it
                     self.load(problem, gpu, candidate, ())(inputs[0].new_empty, *inputs)
+
+
+def modules_of(candidate: Candidate) -> tuple[object, ...]:
+    """Returns a key that is equal for candidates which AITER compiles into the same modules."""
+    return tuple((kernel.generator, kernel.is_split_stage) for kernel in kernels_of(candidate))
+
+
+def _is_named(candidate: Candidate, names: Collection[str]) -> bool:
+    """Whether `names` has the candidate as our tables spell it, or as AITER's tables do."""
+    aiters_name = STAGE_JOINER.join(kernel.name for kernel in kernels_of(candidate))
+    return candidate.kernel in names or aiters_name in names
 
 
 def inventory(device: Device) -> Inventory:
@@ -199,18 +198,3 @@ def _ranked(found: Inventory, device: Device, problem: Problem) -> tuple[Scored,
         usable = [item for item in scored if "flydsl" not in item[1].kernel]
         return usable, rejected + Counter({"FlyDSL is not installed": len(scored) - len(usable)})
     return scored, rejected
-
-
-def _entry(problem: Problem, device: Device, candidate: Candidate, share: float) -> Ranked:
-    """For the search, kernels of different generators lie far apart."""
-    stages = (candidate.kernel.split(STAGE_JOINER) * 2)[:2]
-    tile = [math.log2(size) for stage in stages for size in tile_of(stage)]
-    generator = zlib.crc32(repr([*map(kind_of, stages)]).encode()) % 97 * 4
-    details = [""] * DETAILS
-    for word in sorted(words_of(candidate.kernel)):
-        details[zlib.crc32(re.sub(r"\d", "", word).encode()) % DETAILS] += word
-    estimate_us = library_estimate_us(problem, device) / share**VOTE_EXPONENT
-    halved = [size / math.sqrt(2) for size in tile]
-    return Ranked(
-        candidate, estimate_us, (*halved, math.log2(candidate.split_k), generator), tuple(details)
-    )

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
-from tuner.aiter import own_kernels
 from tuner.aiter.backend.base import OwnKernels, Patches, Rival, ThroughAiter, format_of, remembered
 from tuner.aiter.deploy import hipblaslt_version
 from tuner.aiter.install import installed
-from tuner.aiter.own_kernels import BACKEND, GEMM_NAME, Kernels
+from tuner.aiter.own_kernels import gemm_kernel, parse_gemm
 from tuner.devices import Device
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
@@ -72,11 +71,7 @@ class OwnGemm(_Gemm, OwnKernels[Gemm]):
         return super().serves(problem, device) and bool(format_of(problem).op.lookups)
 
     def owns(self, problem: Gemm, kernel: str) -> bool:
-        return bool(GEMM_NAME.fullmatch(kernel))
-
-    def objection(self, problem: Gemm, device: Device, candidate: Candidate) -> str | None:
-        rules = own_kernels.gemm_rules(Kernels([candidate.kernel]), candidate.split_k, problem)
-        return own_kernels.first_broken(rules)
+        return parse_gemm(kernel) is not None
 
     def put_in_force(
         self, module: Any, problem: Gemm, device: Device, row: dict[str, Any]
@@ -121,7 +116,7 @@ class OwnGemm(_Gemm, OwnKernels[Gemm]):
                 timer, _ = gpu.timer(functools.partial(aiter.hipb_mm, x, w.T, index, *rest))
                 times_us[index] = min(timer(), timer())
         version, fastest = hipblaslt_version(), sorted(times_us, key=times_us.__getitem__)
-        return [Candidate(BACKEND, f"hipblaslt:{index}@{version}") for index in fastest[:SOLUTIONS]]
+        return [gemm_kernel("hipblaslt", f"{i}@{version}").candidate() for i in fastest[:SOLUTIONS]]
 
 
 @functools.cache

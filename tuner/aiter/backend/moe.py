@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from tuner.aiter import formats, own_kernels
+from tuner.aiter import formats
 from tuner.aiter.backend.base import OwnKernels, Patches, Rival, ThroughAiter, patched, remembered
 from tuner.aiter.install import installed
-from tuner.aiter.own_kernels import MOE_NAME, interleaves_gate
+from tuner.aiter.own_kernels import interleaves_gate, parse_moe
 from tuner.devices import Device
-from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
 from tuner.ops.moe import SLOT_SHIFT, Moe
 
@@ -73,10 +72,7 @@ class OwnMoe(_Moe, OwnKernels[Moe]):
     title = "AITER's MoE kernels"
 
     def owns(self, problem: Moe, kernel: str) -> bool:
-        return bool(MOE_NAME.fullmatch(kernel))
-
-    def objection(self, problem: Moe, device: Device, candidate: Candidate) -> str | None:
-        return own_kernels.layer_objection(problem, candidate)
+        return parse_moe(kernel) is not None
 
     def put_in_force(
         self, module: Any, problem: Moe, device: Device, row: dict[str, Any]
