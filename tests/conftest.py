@@ -16,6 +16,7 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("TUNE_RESULTS", "TUNE_MISS_LOG", "TUNE_OFFLINE"):
         monkeypatch.setenv(name, "")
+    monkeypatch.setenv("COLUMNS", "1000")  # so that no sentence that a test looks for is folded
 
 
 @pytest.fixture

@@ -1,68 +1,127 @@
-"""Tables on standard output."""
+"""Paragraphs and tables that fit the terminal, or 80 columns in a pipe.
 
-import sys
+A kernel's name or a path is never folded, even if it is wider, so that it can be copied.
+"""
+
+import shutil
+import textwrap
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import click
 
 if TYPE_CHECKING:
-    from rich.table import Table
-
     from tuner.tabletools.sections import Section
 
-# A log has no width, and a kernel's name must stay on one line to be copied.
-LOG_WIDTH = 1000
-GAP = 3
+GAP = "  "
+# A word this long is a kernel's name, which needs no heading in front of it.
+SHORTEST_NAME = 20
+
+
+def output_width() -> int:
+    """Returns `COLUMNS` if it is set, else the terminal's width, else 80."""
+    return shutil.get_terminal_size().columns
+
+
+def folded(text: str, indent: int = 0) -> str:
+    """Returns the text folded between words, with each line's continuation indented."""
+    margin = " " * indent
+    wrapper = textwrap.TextWrapper(
+        output_width(), margin, margin + GAP, break_long_words=False, break_on_hyphens=False
+    )
+    return "\n".join(wrapper.fill(line) for line in text.split("\n"))
+
+
+def say(text: str, *, indent: int = 0, err: bool = False) -> None:
+    click.echo(folded(text, indent), err=err)
+
+
+@dataclass(frozen=True)
+class _TableColumn:
+    heading: str
+    cells: list[str]
+    is_numeric: bool
+
+    def width(self, folds_heading: bool) -> int:
+        heading = self.heading.split() if folds_heading else [self.heading]
+        return max(map(len, [*heading, *self.cells]))
+
+    def labelled(self, row: int) -> str:
+        cell = self.cells[row]
+        is_name = len(cell) >= SHORTEST_NAME and " " not in cell
+        return cell if is_name else f"{self.heading}: {cell}"
 
 
 def print_table(
     title: str, columns: Sequence[str], rows: Iterable[Sequence[str]], numeric: Collection[str] = ()
 ) -> None:
-    """On a narrow terminal the widest column goes under each row, instead of being folded."""
-    from rich.console import Console
-    from rich.text import Text
+    """Prints a table under its title, without the columns that are empty.
 
-    rows = list(rows)
-    console = Console(width=None if sys.stdout.isatty() else LOG_WIDTH)
-    console.print(Text(title, style="bold"), soft_wrap=True)
-    widths = [max(map(len, cells)) for cells in zip(columns, *rows, strict=True)]
-    if sum(widths) + GAP * (len(widths) - 1) <= console.width:
-        console.print(_table(columns, rows, numeric))
+    If it is too wide, what all rows share is said once above it, and headings take several lines.
+    If it is still too wide, the widest columns of text go under each row.
+    """
+    click.secho(folded(title), bold=True)
+    lines = [[" ".join(cell.split()) for cell in row] for row in rows]
+    table = [
+        _TableColumn(heading, cells, heading in numeric)
+        for heading, *cells in zip(columns, *lines, strict=True)
+        if any(cells)
+    ]
+    if not table:
         return
-    widest = widths.index(max(widths))
-    header, *body = ([*line[:widest], *line[widest + 1 :]] for line in (columns, *rows))
-    lines = console.render_lines(
-        _table(header, body, numeric), console.options.update_width(LOG_WIDTH), pad=False
-    )
-    for line, row in zip(lines, [None, None, *rows], strict=False):
-        console.print(
-            Text.assemble(*((part.text, part.style or "") for part in line)), soft_wrap=True
-        )
-        if row:
-            console.print(Text(f"  {row[widest]}", style="dim"), soft_wrap=True)
+    if len(lines) > 1 and not _fits(table, folds_headings=False):
+        table = _say_shared_cells(table)
+    below: list[_TableColumn] = []
+    while len(table) > 1 and not _fits(table, folds_headings=True):
+        # The first column says which row this is, so it stays.
+        widest = max(table[1:], key=lambda column: (not column.is_numeric, column.width(True)))
+        table.remove(widest)
+        below.append(widest)
+
+    folds_headings = not _fits(table, folds_headings=False)
+    widths = [column.width(folds_headings) for column in table]
+    for line in _heading_lines(table, widths):
+        click.secho(_aligned(line, table, widths), bold=True)
+    click.echo("-" * len(GAP.join(" " * width for width in widths)))
+    for row in range(len(lines)):
+        click.echo(_aligned([column.cells[row] for column in table], table, widths))
+        for column in below:
+            if column.cells[row]:
+                click.secho(folded(column.labelled(row), len(GAP)), dim=True)
 
 
 def print_section(section: "Section", limit: int | None = None) -> None:
-    title = f"{section.title}: {section.sentence}"
-    if section.records:
-        grid = section.grid(limit)
-        print_table(title, grid.headings, grid.rows, grid.numeric)
-    else:
-        click.echo(title)
+    grid = section.grid(limit)
+    print_table(f"{section.title}: {section.sentence}", grid.headings, grid.rows, grid.numeric)
 
 
-def _table(
-    columns: Sequence[str], rows: Iterable[Sequence[str]], numeric: Collection[str]
-) -> "Table":
-    from rich import box
-    from rich.table import Table
-    from rich.text import Text
+def _fits(table: Sequence[_TableColumn], *, folds_headings: bool) -> bool:
+    widths = [column.width(folds_headings) for column in table]
+    return sum(widths) + len(GAP) * (len(widths) - 1) <= output_width()
 
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for name in columns:
-        table.add_column(Text(name), justify="right" if name in numeric else "left", no_wrap=True)
-    for row in rows:
-        # As Text, a cell is never read as markup.
-        table.add_row(*(Text(" ".join(cell.split())) for cell in row))
-    return table
+
+def _say_shared_cells(table: list[_TableColumn]) -> list[_TableColumn]:
+    """Prints the cells that are the same in every row, and returns the other columns."""
+    shared = [column for column in table[1:] if len(set(column.cells)) == 1]
+    if shared:
+        say(f"In every row: {'; '.join(column.labelled(0) for column in shared)}")
+    return [column for column in table if column not in shared]
+
+
+def _heading_lines(table: Sequence[_TableColumn], widths: Sequence[int]) -> list[tuple[str, ...]]:
+    """Returns the lines of the headings. A short heading stands on the last line."""
+    headings = [
+        textwrap.wrap(column.heading, width, break_on_hyphens=False)
+        for column, width in zip(table, widths, strict=True)
+    ]
+    height = max(map(len, headings))
+    padded = [[""] * (height - len(heading)) + heading for heading in headings]
+    return list(zip(*padded, strict=True))
+
+
+def _aligned(cells: Sequence[str], table: Sequence[_TableColumn], widths: Sequence[int]) -> str:
+    return GAP.join(
+        cell.rjust(width) if column.is_numeric else cell.ljust(width)
+        for cell, column, width in zip(cells, table, widths, strict=True)
+    ).rstrip()

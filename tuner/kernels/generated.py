@@ -111,6 +111,10 @@ class GeneratedFamily(Family[P]):
         """One kernel's parameters as attributes, for templates and launches."""
         return SimpleNamespace(**self._parse(problem, candidate))
 
+    def named_parameters(self, problem: P, candidate: Candidate) -> dict[str, Any]:
+        """Returns one kernel's parameters under its library's own names, for people to read."""
+        return dict(self.names(problem).parse(candidate.kernel) or {})
+
     def kernels(self, problem: P, device: Device, space: Space) -> tuple[Grid, Counter[str]]:
         """The kernels that fit the device, and the count of the others by cause."""
         key = (device.gfx, problem.kind, *space.axes.items(), space.kernels)

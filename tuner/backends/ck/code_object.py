@@ -12,7 +12,7 @@ MAX_WAVES_PER_SIMD = 8
 
 
 def kernel_resources(library: bytes, gfx: str, symbols: Sequence[str]) -> list[Resources]:
-    """For each symbol, the heaviest kernel whose mangled name holds it."""
+    """Returns, for each symbol, the resources of the heaviest kernel whose name contains it."""
     kernels = _kernel_notes(library)
     resources = []
     for symbol in symbols:
@@ -21,7 +21,15 @@ def kernel_resources(library: bytes, gfx: str, symbols: Sequence[str]) -> list[R
     return resources
 
 
+def kernel_addresses(library: bytes, symbol: str) -> tuple[int, int]:
+    """Returns where the longest kernel whose name contains `symbol` starts and ends."""
+    entries = device_code(library).get_section_by_name(".dynsym").iter_symbols()
+    kernel = max((entry for entry in entries if symbol in entry.name), key=lambda e: e["st_size"])
+    return kernel["st_value"], kernel["st_value"] + kernel["st_size"]
+
+
 def device_code(library: bytes) -> Any:
+    """Returns the GPU's ELF file, which a host library holds in its `.hip_fatbin` section."""
     from elftools.elf.elffile import ELFFile
 
     elf = ELFFile(io.BytesIO(library))

@@ -10,6 +10,7 @@ from tuner.backends.ck.xdl_gemm import example
 from tuner.devices import Device
 from tuner.kernels.grid import Grid, Rules
 from tuner.kernels.naming import NameFormat
+from tuner.kernels.requirements import at_most
 from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
 
@@ -42,7 +43,10 @@ class BatchedGemm(RowwiseGemm):
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         yield from super().shape_rules(k, problem, device)
         depth = problem.B * k.split_k
-        yield f"the batch times split_k is over {MAX_GRID_DEPTH}", depth <= MAX_GRID_DEPTH
+        yield (
+            f"the batch times split_k is over {MAX_GRID_DEPTH}",
+            at_most("it", depth, MAX_GRID_DEPTH),
+        )
 
     def exportable(self, k: Any, problem: Gemm) -> Any:
         """AITER's batched kernels take neither a split nor a bias."""

@@ -17,6 +17,7 @@ from tuner.devices import Device
 from tuner.kernels import cost
 from tuner.kernels.grid import Grid, Rules, divides, is_power_of_two
 from tuner.kernels.naming import NameFormat
+from tuner.kernels.requirements import at_most, multiple_of, one_of, requires
 from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
 from tuner.ops.scaling import BLOCK
@@ -32,10 +33,15 @@ _PRESHUFFLED_NAMES = Names("a8w8_blockscale_bpreshuffle_1x128x128", "{c_vector}"
 
 
 def _scale_rules(k: Grid) -> Rules:
-    yield "no such pipeline", np.isin(k.pipeline, (1, 3))
+    yield "no such pipeline", one_of("the pipeline's version", k.pipeline, (1, 3))
     yield (
         "the tile cuts across scale blocks",
-        divides(BLOCK, k.block_k) & (divides(k.block_n, BLOCK) | divides(BLOCK, k.block_n)),
+        requires(
+            divides(BLOCK, k.block_k) & (divides(k.block_n, BLOCK) | divides(BLOCK, k.block_n)),
+            "NPerBlock is {} and KPerBlock is {}, and a block of scales is 128 x 128",
+            k.block_n,
+            k.block_k,
+        ),
     )
     yield (
         "pipeline v3 takes one block of weights at a time",
@@ -43,7 +49,7 @@ def _scale_rules(k: Grid) -> Rules:
     )
     yield (
         "the sums do not fit the vector registers",
-        k.block_m * k.block_n <= MAX_SUMS_PER_THREAD * k.threads,
+        at_most("MPerBlock x NPerBlock", k.block_m * k.block_n, MAX_SUMS_PER_THREAD * k.threads),
     )
 
 
@@ -74,11 +80,12 @@ class BlockGemm(XdlGemm):
     def pipeline_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         yield from xdl.byte_copy_rules(k)
         yield from _scale_rules(k)
-        yield "not every thread copies", xdl.all_threads_copy(k)
+        yield "not every thread copies", xdl.every_thread_copies(k)
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         yield from super().shape_rules(k, problem, device)
-        yield "a split cuts across scale blocks", problem.K % (BLOCK * k.split_k) == 0
+        is_whole = multiple_of("K", problem.K, f"{BLOCK} x splitK", BLOCK * k.split_k)
+        yield "a split cuts across scale blocks", is_whole
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         # A real build of the smallest such tile spilled 302 registers.

@@ -20,6 +20,7 @@ from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
 from tuner.kernels.grid import Grid, Rules, ceil_div
 from tuner.kernels.naming import NameFormat
+from tuner.kernels.requirements import at_most, multiple_of
 from tuner.ops.gemm import Gemm
 from tuner.ops.schemes import MXFP4
 
@@ -62,7 +63,7 @@ class MxGemm(PreshuffledGemm):
 
         a_loads, b_loads = self.loads(k)
         early_loads = b_loads + (k.m_repeat + k.n_repeat) // PACK * (k.block_k // PACK_BYTES)
-        yield "too many loads are pending", early_loads <= MAX_PENDING_LOADS
+        yield "too many loads are pending", at_most("their count", early_loads, MAX_PENDING_LOADS)
         # Past two repeats, CK spreads the loads over each repeat's matrix instructions.
         stages, instructions = np.maximum(k.m_repeat - 2, 1), k.n_repeat * k.block_k // 64
         fewest = np.minimum(early_loads // stages, a_loads // 2)
@@ -75,7 +76,7 @@ class MxGemm(PreshuffledGemm):
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         yield (
             "N is not a multiple of 32 for each wave along it",
-            problem.N % (PACK * XDL * xdl.waves(k)[1]) == 0,
+            multiple_of("N", problem.N, "32 x the waves along N", PACK * XDL * xdl.waves(k)[1]),
         )
         yield from super().shape_rules(k, problem, device)
 

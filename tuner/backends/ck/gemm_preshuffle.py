@@ -14,6 +14,7 @@ from tuner.devices import Device
 from tuner.kernels import cost
 from tuner.kernels.grid import Grid, Rules, divides, is_power_of_two
 from tuner.kernels.naming import NameFormat
+from tuner.kernels.requirements import at_least, multiple_of, one_of
 from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
 from tuner.ops.schemes import FP8_ROWWISE, PER_TENSOR, ROWWISE
@@ -71,11 +72,11 @@ class PreshuffledGemm(XdlGemm):
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         yield (
             "N is not a multiple of 16 for each wave along it",
-            problem.N % (XDL * xdl.waves(k)[1]) == 0,
+            multiple_of("N", problem.N, "16 x the waves along N", XDL * xdl.waves(k)[1]),
         )
         yield (
             "K is not a multiple of the kernel's K step times split_k",
-            self.stored(problem)[1] % (k.block_k * k.split_k) == 0,
+            multiple_of("K", self.stored(problem)[1], "KPerBlock x splitK", k.block_k * k.split_k),
         )
         yield from super().shape_rules(k, problem, device)
 
@@ -146,8 +147,9 @@ class PreshuffledRowwiseGemm(PreshuffledGemm):
 
     def pipeline_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         yield from super().pipeline_rules(k, problem, device)
-        yield "no such pipeline", np.isin(k.pipeline, (1, 2, 3))
-        yield "pipeline v3 needs 4 repeats along M", (k.pipeline != 3) | (k.m_repeat >= 4)
+        yield "no such pipeline", one_of("the pipeline's version", k.pipeline, (1, 2, 3))
+        enough = at_least("MXdlPerWave", k.m_repeat, np.where(k.pipeline == 3, 4, 0))
+        yield "pipeline v3 needs 4 repeats along M", enough
         if device.architecture.has_double_k_mfma and problem.dtype == "fp8":
             # The pipelines take A's vector for the half of an operand, which is 16 bytes there.
             yield "fp8 on gfx950 needs 16-byte vectors of A", k.a_k1 == 16

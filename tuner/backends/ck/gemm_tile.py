@@ -22,8 +22,9 @@ from tuner.devices import Device
 from tuner.kernels import cost
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
-from tuner.kernels.grid import Grid, Rule, Rules, ceil_div, divides, is_power_of_two
+from tuner.kernels.grid import Grid, Rules, ceil_div, is_power_of_two
 from tuner.kernels.naming import NameFormat
+from tuner.kernels.requirements import at_most, multiple_of, one_of
 from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
 from tuner.ops.schemes import PER_TENSOR, ROWWISE, UNSCALED
@@ -131,9 +132,20 @@ class FlatGemm(CkFamily[Gemm]):
         t = self.tile(k, problem)
         return t.block_m, t.block_n, t.block_k, t.block_m // 16, t.block_n // (16 * t.waves)
 
+    def named_parameters(self, problem: Gemm, candidate: Candidate) -> dict[str, Any]:
+        t = self.tile(self.parameters(problem, candidate), problem)
+        return {
+            "BlockTile": f"sequence<{t.block_m}, {t.block_n}, {t.block_k}>",
+            "BlockWarps": f"sequence<1, {t.waves}, 1>",
+            "WarpTile": f"sequence<16, 16, {t.warp_k}>",
+            "GroupNum": t.dies,
+            "M01": t.band,
+            "kBlockPerCu": t.occupancy,
+        }
+
     def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         t = self.tile(k, problem)
-        yield "the block is not 1, 2, 4 or 8 waves", np.isin(t.waves, (1, 2, 4, 8))
+        yield "the block is not 1, 2, 4 or 8 waves", one_of("it", t.waves, (1, 2, 4, 8))
         # With one wave, the wide product overruns a table in CK's instruction scheduler.
         wide = (problem.dtype == "fp8" and device.architecture.has_double_k_mfma) & (t.waves > 1)
         yield (
@@ -144,19 +156,19 @@ class FlatGemm(CkFamily[Gemm]):
             "block_k is not a power of two from warp_k to 1024 bytes",
             is_power_of_two(t.block_k) & (t.block_k >= t.warp_k) & (t.k_bytes <= 1024),
         )
-        yield (
-            "the waves do not cover the tile",
-            divides(16, t.block_m) & divides(16 * t.waves, t.block_n),
-        )
+        cause = "the waves do not cover the tile"
+        yield cause, multiple_of("MPerBlock", t.block_m, "the warp tile's height", 16)
+        yield cause, multiple_of("NPerBlock", t.block_n, "16 x the waves", 16 * t.waves)
         yield (
             "the threads cannot share the copy of x evenly",
-            divides(t.threads * xdl.MAX_VECTOR_BYTES, t.block_m * t.k_bytes),
+            multiple_of("x's tile in bytes", t.block_m * t.k_bytes, "16 x threads", 16 * t.threads),
         )
         yield "the occupancy is not 1 to 8", (t.occupancy >= 1) & (t.occupancy <= 8)
         yield "the order of tiles has no dies or no band", (t.dies >= 1) & (t.band >= 1)
         yield from xdl.resource_rules(t.lds_bytes, t.simd_registers, device)
         products = t.block_m // 16 * (t.block_n // 16 // t.waves) * (t.block_k // t.warp_k)
-        yield "a step unrolls too far", products <= MAX_WARP_PRODUCTS
+        is_short = at_most("the count of a wave's products in a step", products, MAX_WARP_PRODUCTS)
+        yield "a step unrolls too far", is_short
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         t = self.tile(k, problem)
@@ -167,9 +179,10 @@ class FlatGemm(CkFamily[Gemm]):
         # Rows past the edge of a tile are addressed too, and their offsets must not wrap.
         inputs = (np.maximum(M + t.block_m, N + t.block_n) + 16) * float(K * t.element_bytes)
         output = (M + t.block_m + 1) * float(N * dtypes.BYTES[problem.out_dtype])
-        yield Rule.TENSOR_OVER_2_GIB, np.maximum(inputs, output) < xdl.MAX_BUFFER_BYTES
+        yield xdl.buffer_rule(np.maximum(inputs, output))
         loops = ceil_div(K, t.block_k * k.split_k)
-        yield "the last split is empty", loops * t.block_k * (k.split_k - 1) < K
+        last_start = loops * t.block_k * (k.split_k - 1)
+        yield "the last split is empty", at_most("its first column", last_start, K - 1)
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         t = self.tile(k, problem)

@@ -19,6 +19,7 @@ from tuner.backends.ck.moe_stage import (
 )
 from tuner.devices import Device
 from tuner.kernels.grid import Grid, Rules, ceil_div, divides
+from tuner.kernels.requirements import at_most
 from tuner.ops.moe import MoeStage
 from tuner.ops.scaling import MX_BLOCK
 from tuner.ops.schemes import MXFP4
@@ -50,7 +51,7 @@ class MxMoeStage(CkMoeStage):
     def load_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
         a_loads, b_loads = loads(k, problem)
         early = b_loads + (k.m_repeat + matrices(problem) * k.n_repeat) // PACK
-        yield "too many loads are pending", early <= MAX_PENDING_LOADS
+        yield "too many loads are pending", at_most("their count", early, MAX_PENDING_LOADS)
         # Pipeline v3 spreads the loads over the matrix instructions of all repeats but two.
         is_spread = (k.pipeline == 3) & (k.block_m >= 64 if problem.stage == 1 else k.m_repeat > 2)
         stages = np.maximum(k.m_repeat - 2, 1)

@@ -25,6 +25,7 @@ from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
 from tuner.kernels.grid import Grid, Rule, Rules, ceil_div, divides, is_power_of_two
 from tuner.kernels.naming import NameFormat
+from tuner.kernels.requirements import multiple_of
 from tuner.kernels.space import Axes
 from tuner.ops.moe import Moe, MoeStage
 from tuner.ops.schemes import MXFP4, Scheme
@@ -127,32 +128,29 @@ class CkMoeStage(CkFamily[MoeStage]):
     def tile_sizes(self, k: Grid, problem: MoeStage) -> tuple[Any, ...]:
         return xdl.tile_sizes(self.derived(k, problem))
 
+    def named_parameters(self, problem: MoeStage, candidate: Candidate) -> dict[str, Any]:
+        (kernel,) = self.derived(self.grid_of(problem, [candidate]), problem).records()
+        return xdl.template_parameters(SimpleNamespace(**kernel))
+
     def aiters_epilogue(self, k: Grid, problem: MoeStage) -> Epilogue:
         return Epilogue(2, 8, 8) if problem.stage == 1 else Epilogue(2, 8 * k.n_waves, 2)
 
     def kernel_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
         k = self.derived(k, problem)
         step_bytes = k.block_k * _element_bytes(problem)
-        yield "the block is not 64, 128 or 256 threads", np.isin(k.threads, (64, 128, 256))
+        yield from xdl.wave_rules(k)
+        has_named_waves = k.m_waves * k.n_waves * xdl.WAVE == k.threads
+        yield "the waves do not cover the tile", has_named_waves
         yield (
-            "the waves do not cover the tile",
-            divides(XDL * k.m_waves, k.block_m)
-            & divides(XDL * k.n_waves, k.block_n)
-            & (k.m_waves * k.n_waves * xdl.WAVE == k.threads),
-        )
-        yield (
-            "block_k is not a power of two that holds a matrix instruction",
+            "KPerBlock is not a power of two that holds a matrix instruction",
             is_power_of_two(k.block_k) & (step_bytes >= max(64, _mfma_bytes(problem, device))),
         )
         # A thread with no row to gather would leave before the barriers.
-        yield (
-            "not every thread gathers rows",
-            divides(k.a_rows, k.block_m) & (k.a_k0 * k.a_rows == k.threads),
-        )
-        yield (
-            Rule.OUTPUT_CLUSTER,
-            xdl.covers_shuffle(k) & (k.c_rows * k.c_columns == k.threads),
-        )
+        cause = "not every thread gathers rows"
+        yield cause, multiple_of("MPerBlock", k.block_m, "the rows of A's cluster", k.a_rows)
+        yield cause, k.a_k0 * k.a_rows == k.threads
+        all_store = xdl.covers_shuffle(k) & (k.c_rows * k.c_columns == k.threads)
+        yield Rule.OUTPUT_CLUSTER, xdl.output_cluster_requirement(k, all_store)
         yield from self.pipeline_rules(k, problem, device)
         used = self.usage(k, problem)
         yield from xdl.resource_rules(used.lds_bytes, used.registers, device)
@@ -161,14 +159,16 @@ class CkMoeStage(CkFamily[MoeStage]):
         p = problem
         if p.scheme == MXFP4:
             yield "pad model_dim and inter_dim to multiples of 256", p.has_shuffled_scales
-        yield "a stage's width is not a multiple of block_n", p.out_shape[-1] % k.block_n == 0
-        yield "a stage's K is not a multiple of block_k", _stored_k(p) % k.block_k == 0
+        whole_tiles = multiple_of("the width", p.out_shape[-1], "NPerBlock", k.block_n)
+        yield "a stage's width is not a multiple of NPerBlock", whole_tiles
+        whole_steps = multiple_of("K", _stored_k(p), "KPerBlock", k.block_k)
+        yield "a stage's K is not a multiple of KPerBlock", whole_steps
         yield "K is too short for the pipeline", (k.pipeline != 2) | (_stored_k(p) > k.block_k)
         # Padding is addressed too, as the rows after the last token's.
         pairs = (p.tokens + 1) * p.topk + 1
         rows_in, rows_out = (p.tokens + 1, pairs) if p.stage == 1 else (pairs, p.tokens + 1)
         sizes = (max(rows_in, p.N) * p.K * dtypes.BYTES[p.dtype], rows_out * p.out_shape[-1] * 2)
-        yield Rule.TENSOR_OVER_2_GIB, max(*sizes, self.scratch_bytes(p)) < xdl.MAX_BUFFER_BYTES
+        yield xdl.buffer_rule(max(*sizes, self.scratch_bytes(p)))
         yield "an expert's offsets overflow", p.N * p.K < 2**31
         yield f"the rows fill over {MAX_GRID_ROWS} blocks", p.max_blocks <= MAX_GRID_ROWS
         yield f"over {MAX_LOCAL_EXPERTS} experts on a GPU", p.local_experts <= MAX_LOCAL_EXPERTS

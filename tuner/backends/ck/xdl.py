@@ -16,6 +16,7 @@ from tuner.devices import Device
 from tuner.kernels import cost
 from tuner.kernels.grid import Grid, Rule, Rules, ceil_div, divides, is_power_of_two
 from tuner.kernels.naming import NameFormat
+from tuner.kernels.requirements import Requirement, at_least, at_most, multiple_of, one_of, requires
 from tuner.kernels.space import Axes
 
 WAVE = 64
@@ -122,34 +123,77 @@ def tile_sizes(k: Any) -> tuple[Any, ...]:
     return k.block_m, k.block_n, k.block_k, k.m_repeat, k.n_repeat
 
 
-def layout_rules(k: Grid, dtype: str) -> Rules:
-    """What CK's static assertions demand of the waves and clusters."""
+def template_parameters(k: Any) -> dict[str, Any]:
+    """Returns one kernel's parameters under the names that CK's device classes give them."""
+    return {
+        "BlockSize": k.threads,
+        "MPerBlock": k.block_m,
+        "NPerBlock": k.block_n,
+        "KPerBlock": k.block_k,
+        "AK1": k.block_k // max(k.a_k0, 1),
+        "BK1": k.block_k // max(k.b_k0, 1),
+        "MPerXDL": k.xdl,
+        "NPerXDL": k.xdl,
+        "MXdlPerWave": k.m_repeat,
+        "NXdlPerWave": k.n_repeat,
+        "ABlockTransferThreadClusterLengths_AK0_M_AK1": f"S<{k.a_k0}, {k.a_rows}, 1>",
+        "BBlockTransferThreadClusterLengths_BK0_N_BK1": f"S<{k.b_k0}, {k.b_rows}, 1>",
+        "CShuffleMXdlPerWavePerShuffle": k.m_shuffle,
+        "CShuffleNXdlPerWavePerShuffle": k.n_shuffle,
+        "CShuffleBlockTransferClusterLengths": f"S<1, {k.c_rows}, 1, {k.c_columns}>",
+        "CShuffleBlockTransferScalarPerVector": k.c_vector,
+        "BlkGemmPipeSched": k.scheduler.capitalize(),
+        "BlkGemmPipelineVer": f"v{k.pipeline}",
+    }
+
+
+def wave_rules(k: Grid) -> Rules:
+    """The waves of a block, each with its repeats, must make up exactly the tile."""
+    yield "the block is not 64, 128 or 256 threads", one_of("BlockSize", k.threads, (64, 128, 256))
+    yield "the XDL size is not 16 or 32", one_of("MPerXDL", k.xdl, (16, 32))
+    cause = "the waves do not cover the tile"
+    yield cause, multiple_of("MPerBlock", k.block_m, "MPerXDL x MXdlPerWave", k.xdl * k.m_repeat)
+    yield cause, multiple_of("NPerBlock", k.block_n, "NPerXDL x NXdlPerWave", k.xdl * k.n_repeat)
     m_waves, n_waves = waves(k)
-    yield "the block is not 64, 128 or 256 threads", np.isin(k.threads, (64, 128, 256))
-    yield "the XDL size is not 16 or 32", np.isin(k.xdl, (16, 32))
-    yield (
-        "the waves do not cover the tile",
-        divides(k.xdl * k.m_repeat, k.block_m)
-        & divides(k.xdl * k.n_repeat, k.block_n)
-        & (m_waves * n_waves * WAVE == k.threads),
-    )
+    needed = m_waves * n_waves * WAVE
+    sentence = "the tile needs {} x {} waves, which is {} threads, and BlockSize is {}"
+    yield cause, requires(needed == k.threads, sentence, m_waves, n_waves, needed, k.threads)
+
+
+def layout_rules(k: Grid, dtype: str) -> Rules:
+    """Yields what CK's static assertions demand of the waves and clusters."""
+    yield from wave_rules(k)
     k_bytes = k.block_k * dtypes.BYTES[dtype]
-    yield (
-        "block_k is not a power of two of 64 bytes or more",
-        (is_power_of_two(k.block_k) & (k_bytes >= 64)),
+    cause = "KPerBlock is not a power of two of 64 bytes or more"
+    yield cause, requires(is_power_of_two(k.block_k), "KPerBlock is {}", k.block_k)
+    yield cause, at_least("KPerBlock in bytes", k_bytes, 64)
+    cause = "a transfer cluster does not cover the tile"
+    for side, tile_name, tile_rows, k0, rows in (
+        ("A", "MPerBlock", k.block_m, k.a_k0, k.a_rows),
+        ("B", "NPerBlock", k.block_n, k.b_k0, k.b_rows),
+    ):
+        yield cause, multiple_of(tile_name, tile_rows, f"the rows of {side}'s cluster", rows)
+        yield cause, at_most(f"the count of threads in {side}'s cluster", k0 * rows, k.threads)
+        yield cause, one_of(f"{side}K1 in bytes", k_bytes / k0, (4, 8, 16))
+    yield Rule.OUTPUT_CLUSTER, output_cluster_requirement(k, covers_shuffle(k))
+
+
+def output_cluster_requirement(k: Grid, holds: Any) -> Requirement:
+    m_waves, n_waves = waves(k)
+    return requires(
+        holds,
+        "a shuffle takes {} x {} of the {} x {} repeats, which is {} x {} values, and "
+        "{} x {} of the block's {} threads store {} values each",
+        *(k.m_shuffle, k.n_shuffle, k.m_repeat, k.n_repeat),
+        *(k.m_shuffle * m_waves * k.xdl, k.n_shuffle * n_waves * k.xdl),
+        *(k.c_rows, k.c_columns, k.threads, k.c_vector),
     )
-    for k0, rows, tile_rows in ((k.a_k0, k.a_rows, k.block_m), (k.b_k0, k.b_rows, k.block_n)):
-        yield (
-            "a transfer cluster does not cover the tile",
-            divides(rows, tile_rows) & (k0 * rows <= k.threads) & np.isin(k_bytes / k0, (4, 8, 16)),
-        )
-    yield Rule.OUTPUT_CLUSTER, covers_shuffle(k)
 
 
 def byte_copy_rules(k: Grid) -> Rules:
     yield "these pipelines are all intrawave", k.scheduler == "intrawave"
     yield (
-        "a cluster and its vector do not make up block_k",
+        "a cluster and its vector do not make up KPerBlock",
         (k.a_k0 * k.a_k1 == k.block_k) & (k.b_k0 * k.b_k1 == k.block_k),
     )
     yield "neither side loads 16 bytes at a time", np.maximum(k.a_k1, k.b_k1) == MAX_VECTOR_BYTES
@@ -171,16 +215,29 @@ def all_threads_copy(k: Any) -> Any:
     return (k.a_k0 * k.a_rows == k.threads) & (k.b_k0 * k.b_rows == k.threads)
 
 
+def every_thread_copies(k: Grid, is_exempt: Any = False) -> Requirement:
+    sentence = "A's cluster has {} threads and B's has {}, and BlockSize is {}"
+    sizes = k.a_k0 * k.a_rows, k.b_k0 * k.b_rows, k.threads
+    return requires(is_exempt | all_threads_copy(k), sentence, *sizes)
+
+
 def pipeline_rules(k: Grid) -> Rules:
-    yield "no such pipeline", (k.pipeline >= 1) & (k.pipeline <= 5)
+    yield "no such pipeline", one_of("the pipeline's version", k.pipeline, (1, 2, 3, 4, 5))
     yield "only pipelines v1 and v2 are interwave", (k.scheduler == "intrawave") | (k.pipeline <= 2)
-    yield "pipelines v3 to v5 need every thread to copy", (k.pipeline <= 2) | all_threads_copy(k)
+    yield "pipelines v3 to v5 need every thread to copy", every_thread_copies(k, k.pipeline <= 2)
 
 
 def resource_rules(lds: Any, registers: Any, device: Device) -> Rules:
-    yield "LDS is over the device's limit", lds <= device.architecture.lds_bytes
+    limit = device.architecture.lds_bytes
+    yield "LDS is over the device's limit", at_most("LDS in bytes", lds, limit)
     # The estimate is rough and a few spills are only a penalty, so the bar is generous.
-    yield "registers are far over the limit", registers <= 1.1 * MAX_REGISTERS
+    fits = at_most("the estimate of a thread's registers", registers, 1.1 * MAX_REGISTERS)
+    yield "registers are far over the limit", fits
+
+
+def buffer_rule(largest_bytes: Any) -> tuple[str, Requirement]:
+    fits = at_most("the largest tensor's size in bytes", largest_bytes, MAX_BUFFER_BYTES - 1)
+    return Rule.TENSOR_OVER_2_GIB, fits
 
 
 def tile_bytes(k: Any, dtype: str) -> Any:

@@ -17,7 +17,8 @@ from tuner.devices import Device
 from tuner.kernels import cost
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
-from tuner.kernels.grid import Grid, Rule, Rules, ceil_div, is_power_of_two
+from tuner.kernels.grid import Grid, Rules, ceil_div, is_power_of_two
+from tuner.kernels.requirements import at_least, at_most
 from tuner.ops.gemm import Gemm
 from tuner.ops.schemes import Scaling, Scheme
 
@@ -103,6 +104,9 @@ class XdlGemm(CkFamily[Gemm]):
     def tile_sizes(self, k: Grid, problem: Gemm) -> tuple[Any, ...]:
         return xdl.tile_sizes(k)
 
+    def named_parameters(self, problem: Gemm, candidate: Candidate) -> dict[str, Any]:
+        return xdl.template_parameters(self.parameters(problem, candidate))
+
     def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         yield from xdl.layout_rules(k, self.stored(problem)[0])
         yield from self.pipeline_rules(k, problem, device)
@@ -116,15 +120,14 @@ class XdlGemm(CkFamily[Gemm]):
         columns = N + k.block_n
         inputs = np.maximum(rows, columns) * float(K * dtypes.BYTES[problem.dtype])
         output = rows * float(N * dtypes.BYTES[problem.out_dtype])
-        yield Rule.TENSOR_OVER_2_GIB, np.maximum(inputs, output) < xdl.MAX_BUFFER_BYTES
-        enough = self.loops(k, problem) > self.prefetch_stages(k, problem)
-        enough = enough | np.isin(k.pipeline, self.short_pipelines)
+        yield xdl.buffer_rule(np.maximum(inputs, output))
+        prefetched = self.prefetch_stages(k, problem)
+        fewest = np.where(np.isin(k.pipeline, self.short_pipelines), 0, prefetched + 1)
+        enough = at_least("the count of K steps in a split", self.loops(k, problem), fewest)
         yield "K is too short for the pipeline's prefetch", enough
         vector = k.block_k // np.minimum(k.a_k0, k.b_k0)
-        yield (
-            "the last split is empty",
-            ceil_div(K, k.split_k * vector) * vector * (k.split_k - 1) < K,
-        )
+        last_start = ceil_div(K, k.split_k * vector) * vector * (k.split_k - 1)
+        yield "the last split is empty", at_most("its first column", last_start, K - 1)
         yield (
             "split-K adds pairs, so N must be even",
             (k.split_k == 1) | ((N % 2 == 0) & (k.c_vector > 1)),

@@ -1,0 +1,93 @@
+from typing import Any
+
+import click
+
+from tuner import values
+from tuner.cli import options
+from tuner.devices import Device
+from tuner.errors import TuneError
+from tuner.ops import OPS
+from tuner.ops.problem import Problem
+
+_COLUMNS = {column.flag: column for kind in OPS.values() for column in kind.columns()}
+
+
+def _parameter(flag: str) -> str:
+    return "shape_" + flag[2:].lower().replace("-", "_")
+
+
+def _shape_flags_of_every_op(function: Any) -> Any:
+    """Adds them hidden, because each op's own command explains its flags."""
+    for flag, column in _COLUMNS.items():
+        names = list(dict.fromkeys((flag, flag.lower())))
+        if column.parse is values.boolean:
+            names = [f"{flag}/--no-{flag[2:]}"]
+        function = click.option(*names, _parameter(flag), default=None, hidden=True)(function)
+    return function
+
+
+@click.command("show", options_metavar="[SHAPE FLAGS] [OPTIONS]")
+@click.argument("kernel")
+@_shape_flags_of_every_op
+@click.option(
+    "--splitK",
+    "--split-k",
+    "split_k",
+    type=click.IntRange(1, 65536),
+    default=1,
+    metavar="N",
+    help="Split K so many ways. Default: 1.",
+)
+@click.option("--source", is_flag=True, help="Print the kernel's C++, or its Python.")
+@click.option("--isa", is_flag=True, help="Print the kernel's assembly.")
+@options.target
+@options.offline
+@options.as_json
+def command(
+    kernel: str,
+    split_k: int,
+    source: bool,
+    isa: bool,
+    target: Device | None,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Explain one kernel on one shape, without a GPU.
+
+    It prints the kernel's template parameters, its resources, its main loop and the reasons for
+    its estimate, or else the rule that it breaks. The shape's flags are those of `tune gemm`,
+    `tune moe`, `tune attention` or `tune norm`. KERNEL is a name from --top, --list or a table.
+
+    \b
+    Example:
+      tune show KERNEL --M 128 --N 4096 --K 8192 --dtype fp8 --isa
+    """
+    from tuner.cli import kernel_details
+    from tuner.cli.tuning import default_device
+
+    if source + isa + as_json > 1:
+        raise TuneError("--source, --isa and --json each replace the output; give only one")
+    device = default_device(target)
+    problem = _read_shape(kernel, flags).as_tuned(device)
+    kernels = kernel_details.find_valid(problem, device, kernel.strip(), split_k)
+    if source:
+        kernel_details.print_source(kernels, device)
+    elif isa:
+        kernel_details.print_assembly(kernels, device)
+    else:
+        kernel_details.print_details(kernels, problem, device, as_json)
+
+
+def _read_shape(kernel: str, arguments: dict[str, Any]) -> Problem:
+    """Returns a shape of the op that has the given flags. The kernel's name settles a tie."""
+    given = {flag: arguments[_parameter(flag)] for flag in _COLUMNS}
+    given = {flag: str(value) for flag, value in given.items() if value is not None}
+
+    def foreign_flags(kind: type[Problem]) -> set[str]:
+        return given.keys() - {column.flag for column in kind.columns()}
+
+    kind = min(OPS.values(), key=lambda kind: (len(foreign_flags(kind)), kind.op not in kernel))
+    if foreign := foreign_flags(kind):
+        raise TuneError(f"a {kind.op} shape has no {min(foreign)}; leave it out")
+    cells = {column.name: given.get(column.flag, "") for column in kind.columns()}
+    return kind.from_cells(cells, "the command line")

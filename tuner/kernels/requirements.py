@@ -1,0 +1,55 @@
+"""Conditions of rules that can also say what a kernel needs and what the limit is.
+
+A rule may yield one of these in place of a plain boolean array:
+
+    yield "LDS is over the device's limit", at_most("LDS in bytes", lds, 65536)
+
+A search reads only the array. `tune show` also prints "LDS in bytes is 98,304, and the limit is
+65,536".
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tuner.kernels.grid import divides
+
+
+@dataclass(frozen=True)
+class Requirement:
+    holds: Any
+    """For each kernel of the grid, whether it meets the requirement."""
+    sentence: str
+    """A `str.format` pattern with one field for each of `values`."""
+    values: tuple[Any, ...]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.asarray(self.holds, dtype)
+
+    def explain(self) -> str:
+        """Returns the sentence for a grid that holds one kernel."""
+        return self.sentence.format(*(f"{np.ravel(value)[0]:,.0f}" for value in self.values))
+
+
+def requires(holds: Any, sentence: str, *values: Any) -> Requirement:
+    return Requirement(holds, sentence, values)
+
+
+def at_most(what: str, need: Any, limit: Any) -> Requirement:
+    return requires(need <= limit, what + " is {}, and the limit is {}", need, limit)
+
+
+def at_least(what: str, value: Any, least: Any) -> Requirement:
+    return requires(value >= least, what + " is {}, and must be at least {}", value, least)
+
+
+def one_of(what: str, value: Any, choices: Sequence[int]) -> Requirement:
+    listed = " or ".join(map(str, choices))
+    return requires(np.isin(value, choices), what + " is {}, and must be " + listed, value)
+
+
+def multiple_of(what: str, value: Any, unit_name: str, unit: Any) -> Requirement:
+    sentence = what + " is {}, and must be a multiple of " + unit_name + ", which is {}"
+    return requires(divides(unit, value), sentence, value, unit)
