@@ -10,6 +10,8 @@ from tuner.backends.ck.recipe import CkRecipe
 from tuner.devices import DEFAULT_TARGET
 from tuner.explore import names
 from tuner.explore.reasons import broken_rule, time_breakdown
+from tuner.kernels import registry
+from tuner.kernels.space import Space
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 
@@ -43,7 +45,9 @@ def top_level_items(text):
     "problem", [GEMM, Gemm(M=64, N=512, K=1024, dtype="fp8", scale="block"), MOE], ids=str
 )
 def test_parameters_are_what_cks_class_gets_under_those_names(problem):
-    name = names.nearest_valid_name(problem, DEFAULT_TARGET, "x_256x64x128x256_16x16_4x2")
+    first = registry.families_for(problem, DEFAULT_TARGET, ["ck"])[0]
+    (best,) = first.rank(problem, DEFAULT_TARGET, Space(), 1).entries
+    name = best.candidate.kernel.partition("+")[0]
     family, problem, candidate = kernel_of(problem, name)
     source = CkRecipe.source(family.recipes(problem, DEFAULT_TARGET, candidate), ())
     header = re.search(r'#include "(ck/tensor_operation/gpu/device/impl/.*)"', source)[1]
