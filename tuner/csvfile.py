@@ -1,4 +1,4 @@
-"""CSV files as people and spreadsheets save them. Every CSV goes in and out through here."""
+"""Reads and writes every CSV file, and accepts them as people and spreadsheets save them."""
 
 import csv
 import functools
@@ -24,7 +24,7 @@ _DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}([.\s]\d{3})+),\d+([eE][+-]?\d+| ?%)
 
 
 class OtherFileError(TuneError):
-    """The file is text, and not the kind of table that was asked for."""
+    """The file is text, but it is not the kind of table that was asked for."""
 
 
 class NoHeaderError(OtherFileError):
@@ -33,13 +33,13 @@ class NoHeaderError(OtherFileError):
 
 @dataclass(frozen=True)
 class Sheet:
-    """A table's cells, as text."""
+    """Holds a CSV file's header and cells, as text."""
 
     path: Path
     header: list[str]
     """A column without a name is the empty string."""
     lines: list[tuple[int, list[str]]]
-    """Line number and trimmed cells. A line may be shorter than the header."""
+    """Each entry is a line number and its trimmed cells, which may be fewer than the columns."""
     separator: str
 
     @property
@@ -48,7 +48,7 @@ class Sheet:
 
     @functools.cached_property
     def records(self) -> list[tuple[int, dict[str, str]]]:
-        """Line number and cells by column. A short line's missing cells are absent."""
+        """Returns each line's number and its cells by column. A short line lacks some keys."""
         header = self.header
         records = [(line, dict(zip(header, cells, strict=False))) for line, cells in self.lines]
         if "" in header:
@@ -57,7 +57,7 @@ class Sheet:
         return records
 
     def respelled(self, known: Iterable[str]) -> "Sheet":
-        """Columns that fold to one of `known` take that spelling."""
+        """Returns the sheet with its columns spelled as in `known`, matched by `fold`."""
         spelling = {fold(name): name for name in known}
         header = [spelling.get(fold(name), name) for name in self.header]
         _require_distinct(header, str(self.path))
@@ -65,7 +65,7 @@ class Sheet:
 
 
 class Document:
-    """A CSV file's lines as they were written, and where its header is.
+    """Holds a CSV file's lines as they were written, and the position of its header.
 
     A line is split into cells only on request, so that a few rows of a large table can be read or
     replaced without touching the others, or the comments between them.
@@ -73,12 +73,13 @@ class Document:
     Args:
         path: The file, for messages.
         text: Its content.
-        known: Columns that fold to one of these names take that spelling.
-        is_header: Accepts the columns of the header, which is the first line that it accepts.
+        known: The expected column names. A column that differs only in case or punctuation
+            takes the spelling given here.
+        is_header: Tests a line's cells. The first line that passes is the header.
         wanted: Describes the header, for the error when there is none.
 
     Raises:
-        NoHeaderError: No line is accepted.
+        NoHeaderError: No line passes `is_header`.
         TuneError: The file has an open quote, a merge conflict or two columns of one name.
     """
 
@@ -92,9 +93,9 @@ class Document:
     ) -> None:
         self.path = path
         self.lines = text.split("\n")
-        """Where quotes carry a row over several lines, the last of them holds it all."""
+        """If a quoted cell spans several lines, the last of those lines holds the whole row."""
         self.absorbed: set[int] = set()
-        """The indexes of such a row's other lines, which are left empty."""
+        """These are the indexes of such a row's earlier lines, which are left empty."""
         spelling = {fold(name): name for name in known}
         _require_no_conflict(path, text)
         try:
@@ -106,20 +107,21 @@ class Document:
         self._starts_with_own_column = fold(self.header[0]) not in spelling
 
     def split(self, line: str) -> list[str]:
-        """The cells as they were written, without their quotes."""
+        """Splits a line into cells, and removes their quotes."""
         if '"' not in line:
             return line.split(self.separator)
         return next(csv.reader([line], delimiter=self.separator, skipinitialspace=True))
 
     def cells(self, index: int) -> list[str]:
-        """A line's trimmed cells. A blank line, a comment and a repeated header have none."""
+        """Returns a line's trimmed cells, or none for a blank, a comment or a repeated header."""
         line, header = self.lines[index], self.header
         cells = list(map(str.strip, self.split(line)))
         if not any(cells) or (cells[0].startswith(("#", "```")) and self._is_comment(cells)):
             return []
-        if cells[0][:1].isalpha() and cells[0].lower() == header[0].lower():  # noqa: SIM102
-            if list(map(fold, cells)) == list(map(fold, header)):  # files joined with `cat`
-                return []
+        # Files joined with `cat` repeat the header. The first cell rules out most lines cheaply.
+        starts_like_header = cells[0][:1].isalpha() and cells[0].lower() == header[0].lower()
+        if starts_like_header and list(map(fold, cells)) == list(map(fold, header)):
+            return []
         if any(cells[len(header) :]):
             raise TuneError(
                 f"{self.path}:{index + 1} has {len(cells)} cells under {len(header)} columns; "
@@ -128,7 +130,11 @@ class Document:
         return list(map(_unescape, cells)) if "'" in line else cells
 
     def sheet(self, faults: list[tuple[str, str]] | None = None) -> Sheet:
-        """A line with too many cells is an error, unless a list takes its place and its fault."""
+        """Splits every line below the header into cells.
+
+        A line with too many cells raises `TuneError`. If `faults` is given, the line is skipped
+        instead, and its place and the message are appended to `faults`.
+        """
         lines = []
         for index in range(self.start, len(self.lines)):
             try:
@@ -144,7 +150,7 @@ class Document:
     def _find_header(
         self, spelling: Mapping[str, str], is_header: Callable[[Collection[str]], bool], wanted: str
     ) -> tuple[int, list[str], str]:
-        """The index of the line below it, its columns and its separator."""
+        """Returns the index of the line below the header, the columns and the separator."""
         for (number, line), separator in itertools.product(
             enumerate(self.lines[:MAX_LINES_ABOVE_HEADER], 1), SEPARATORS
         ):
@@ -158,6 +164,7 @@ class Document:
         )
 
     def _join_quoted_lines(self) -> None:
+        """Joins the lines of each row in which a quoted cell holds a line break."""
         lines, end = self.lines, 0
         for first in range(self.start, len(lines)):
             if first < end or '"' not in lines[first]:
@@ -177,7 +184,11 @@ class Document:
             self.absorbed.update(range(first, end - 1))
 
     def _is_comment(self, cells: list[str]) -> bool:
-        """Two things that start with `#` are data: `#412` in a user's own column, and `#N/A`."""
+        """Returns whether a line that starts with `#` or a code fence is a comment.
+
+        Two such lines are data: one that starts with a spreadsheet error such as `#N/A`, and a
+        whole row with a value such as `#412` in a column that the user added.
+        """
         if re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", cells[0]):
             return False
         is_whole_row = len(cells) >= len(self.header) and any(cells[1:])
@@ -185,7 +196,7 @@ class Document:
 
 
 def fold(name: str) -> str:
-    """A column's name without letter case and punctuation: `Model Dim` is `model_dim`.
+    """Normalises a column's name for comparison, so that `Model Dim` matches `model_dim`.
 
     A leading underscore stays, so that a user's `tag` is not AITER's `_tag`.
     """
@@ -200,15 +211,17 @@ def read_sheet(
 
 
 def render(columns: Sequence[str], records: Iterable[Mapping[str, str]]) -> str:
+    """Returns CSV text with a header, and one line for each mapping of columns to cells."""
     return render_lines(columns, ([record.get(name, "") for name in columns] for record in records))
 
 
 def render_lines(columns: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    """Returns CSV text with a header, and one line for each sequence of cells."""
     return "".join(render_line(cells) + "\n" for cells in itertools.chain([columns], lines))
 
 
 def render_line(cells: Sequence[str], separator: str = ",") -> str:
-    """Quotes what needs it, and keeps a spreadsheet from running a cell as a formula."""
+    """Joins cells into a line, with quotes where needed, and escapes spreadsheet formulas."""
     line = separator.join(cells)
     # Nearly every line needs neither quotes nor escapes, and joining is five times faster.
     if separator == "," and line and line.count(",") == len(cells) - 1 and not _needs_care(line):
@@ -219,13 +232,19 @@ def render_line(cells: Sequence[str], separator: str = ",") -> str:
 
 
 def with_decimal_point(cell: str, separator: str, subject: str) -> str:
-    """Rewrites `12,5`, `1.234,5` and `1,234.5`. `subject` names the cell in an error."""
+    """Rewrites numbers such as `12,5`, `1.234,5` and `1,234.5` so that `float` reads them.
+
+    `1,234` is ambiguous and raises `TuneError`, in which `subject` names the cell.
+    """
     if _THOUSANDS.fullmatch(cell):
         if "." in cell or cell.count(",") > 1:
             return cell.replace(",", "")
-        if separator != ";":  # which a spreadsheet uses where the comma is its decimal mark
+        # Spreadsheets separate with semicolons where the comma is the decimal mark.
+        if separator != ";":
             raise TuneError(f"{subject} is '{cell}', which reads two ways; use a decimal point")
-    return re.sub(r"[.\s]", "", cell).replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
+    if _DECIMAL_COMMA.fullmatch(cell):
+        return re.sub(r"[.\s]", "", cell).replace(",", ".")
+    return cell
 
 
 def _require_no_conflict(path: Path, text: str) -> None:
@@ -246,6 +265,7 @@ def _require_distinct(columns: list[str], place: str) -> None:
 
 
 def _needs_care(line: str) -> bool:
+    """Returns whether some cell of the joined line may need quotes or an escape."""
     return line[0] in "=@+-'" or any(map(line.__contains__, _SPECIAL))
 
 

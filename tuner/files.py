@@ -1,4 +1,4 @@
-"""Reading and writing whole files, with errors that name the file."""
+"""Reads and writes whole files, with errors that name the file."""
 
 import contextlib
 import json
@@ -13,13 +13,13 @@ from typing import Any
 
 from tuner.errors import TuneError
 
-# Ten times the largest table that we know of, with room to spare.
+# This is over ten times the size of the largest real table that we know of.
 MAX_TEXT_BYTES = 512 * 2**20
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
-    """A file in UTF-8, UTF-16 or Windows' cp1252, with every line ending as a newline."""
+    """Reads a file in UTF-8, UTF-16 or Windows' cp1252, and normalises its line endings."""
     import charset_normalizer
 
     try:
@@ -28,15 +28,18 @@ def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise TuneError(f"cannot read {path}: {error.strerror}; check the path") from None
-    # Tables look like noise to its measure of prose, so that must reject nothing.
+    # The library rejects text that does not look like prose, so its threshold is turned off.
     found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
-    if not (texts := {each.encoding: each for each in found}):
+    texts = {match.encoding: match for match in found}
+    if not texts:
         raise TuneError(f"{path} is not text in UTF-8, UTF-16 or cp1252; save it as UTF-8")
-    text = str(texts[min(texts, key=_ENCODINGS.index)])
+    preferred_encoding = min(texts, key=_ENCODINGS.index)
+    text = str(texts[preferred_encoding])
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def read_json_object(path: Path, limit_bytes: int, remedy: str) -> dict[str, Any]:
+    """Reads a file that holds one JSON object. `remedy` ends the message if it does not."""
     try:
         document = json.loads(read_text(path, limit_bytes))
     except (ValueError, RecursionError) as error:
@@ -49,7 +52,10 @@ def read_json_object(path: Path, limit_bytes: int, remedy: str) -> dict[str, Any
 def write_atomically(
     path: Path, content: str | bytes | Iterable[str], *, durable: bool = True
 ) -> None:
-    """A reader sees the old file or the new one, whole; if `durable`, even after a power cut."""
+    """Replaces the file, so that a reader sees either all of the old content or all of the new.
+
+    If `durable` is set, the content is synced to disk first, so that this holds after a power cut.
+    """
     pieces = [content] if isinstance(content, str | bytes) else content
     data = (piece.encode() if isinstance(piece, str) else piece for piece in pieces)
     try:
@@ -75,7 +81,10 @@ def write_atomically(
 
 
 def require_writable(folder: Path) -> None:
-    """Fails before the work is done rather than after it, and creates nothing."""
+    """Raises `TuneError` if `folder` cannot be written, so that a job fails before its work.
+
+    The folder need not exist, and is not created.
+    """
     nearest = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
     try:
         tempfile.TemporaryFile(dir=nearest).close()
@@ -84,13 +93,18 @@ def require_writable(folder: Path) -> None:
 
 
 def unwritable(path: Path, error: OSError) -> TuneError:
+    """Returns the error to raise when writing to `path` has failed."""
     return TuneError(
         f"cannot write to {path}: {error.strerror}; choose a writable folder with free space"
     )
 
 
 def require_own(paths: Iterable[Path], landmark: Path, start: str) -> None:
-    """An earlier export left `landmark` in the folder, and its text begins with `start`."""
+    """Raises `TuneError` if an export would overwrite one of `paths` that is the user's own file.
+
+    Existing files are ours to overwrite only if an earlier export wrote the folder. That is the
+    case if the file `landmark` exists and its text begins with `start`.
+    """
     if landmark.is_file() and read_text(landmark).startswith(start):
         return
     if taken := next(filter(Path.exists, paths), None):

@@ -1,4 +1,4 @@
-"""Sorting items into groups, which keep the order of their first members."""
+"""Groups items by a key."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -9,6 +9,7 @@ K = TypeVar("K", bound=Hashable)
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """Returns a list of items for each key. Keys and items keep the order in which they came."""
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

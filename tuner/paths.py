@@ -1,4 +1,4 @@
-"""Where the shipped data and the user's cache and tables live."""
+"""Locates the shipped data, and the user's caches and tables."""
 
 import importlib.util
 import os
@@ -14,22 +14,22 @@ SHAPES = _DATA / "shapes"
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
-    """With `~` as the home folder, which no shell has seen to in a file, or after `--flag=`."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (never raises)
+    """Expands `~`, which the shell leaves alone in a config file and after `--flag=`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser can raise)
 
 
 def cache_dir() -> Path:
-    """The kernel cache."""
+    """Returns the folder of the kernel cache."""
     return expanded(os.environ.get("TUNE_CACHE") or _user_cache() / "kernels").absolute()
 
 
 def toolchain_dir() -> Path:
-    """Where the pinned toolchain is fetched to."""
+    """Returns the folder into which the pinned toolchain is fetched."""
     return expanded(os.environ.get("TUNE_TOOLCHAIN") or _user_cache() / "toolchain").absolute()
 
 
 def results_dir(named: str | os.PathLike[str] | None = None, *, must_exist: bool = False) -> Path:
-    """The tables' folder: the argument, else TUNE_RESULTS, else ./results."""
+    """Returns the tables' folder: `named`, else `TUNE_RESULTS`, else `./results`."""
     chosen = named or os.environ.get("TUNE_RESULTS")
     if chosen and must_exist and not expanded(chosen).is_dir():
         origin = "the results folder" if named else "TUNE_RESULTS"
@@ -38,15 +38,20 @@ def results_dir(named: str | os.PathLike[str] | None = None, *, must_exist: bool
 
 
 def aiter_root() -> Path | None:
-    """The folder that `import aiter` would load from. Importing it would start the GPU."""
+    """Returns the folder that holds the installed `aiter` package, or None if there is none.
+
+    AITER is not imported, because importing it would initialise the GPU.
+    """
     spec = importlib.util.find_spec("aiter")
-    root = Path(spec.origin).resolve().parents[1] if spec and spec.origin else None
+    if not (spec and spec.origin):
+        return None
+    root = Path(spec.origin).resolve().parents[1]
     # An unrelated package on PyPI has the same name.
-    return root if root and (root / "aiter/jit/core.py").is_file() else None
+    return root if (root / "aiter/jit/core.py").is_file() else None
 
 
 def aiter_sources(root: Path) -> Path:
-    """The folder with AITER's `csrc`, `hsa` and `3rdparty`: a wheel has a package for them."""
+    """Returns the folder with AITER's `csrc`, `hsa` and `3rdparty`, in a wheel or a checkout."""
     return root / "aiter_meta" if (root / "aiter_meta").is_dir() else root
 
 

@@ -1,4 +1,7 @@
-"""What a command's flags choose for its whole process. Runners and workers are sent a copy."""
+"""Holds the settings that a command's flags choose for the whole process.
+
+Runner and worker processes receive a copy of them.
+"""
 
 import contextlib
 import os
@@ -14,10 +17,12 @@ from tuner import values
 
 @dataclass(frozen=True)
 class Settings:
+    """Holds the values of `--offline` and `--aiter`."""
+
     offline: bool = False
-    """Nothing is fetched."""
+    """If this is set, nothing is downloaded."""
     aiter: Path | None = None
-    """The folder from which `import aiter` loads, whichever one is installed."""
+    """If this is set, `import aiter` loads from this folder, and not the installed AITER."""
 
 
 _current = Settings()
@@ -28,6 +33,7 @@ def current() -> Settings:
 
 
 def apply(settings: Settings) -> None:
+    """Makes `settings` the current settings of this process."""
     global _current
     _current = settings
     if settings.aiter and _AITER_FINDER not in sys.meta_path:
@@ -36,7 +42,7 @@ def apply(settings: Settings) -> None:
 
 @contextlib.contextmanager
 def changed(**changes: Any) -> Iterator[None]:
-    """A context in which some settings have other values."""
+    """Changes the named settings for the length of a `with` block."""
     before = _current
     apply(replace(before, **changes))
     try:
@@ -51,11 +57,16 @@ def is_on(variable: str) -> bool:
 
 
 def is_offline() -> bool:
+    """Returns whether `--offline` or `TUNE_OFFLINE` forbids downloads."""
     return _current.offline or is_on("TUNE_OFFLINE")
 
 
 class _AiterFinder:
-    """Finds only AITER's packages in its folder, which may also hold another Python's torch."""
+    """Imports AITER's packages from the folder in `Settings.aiter`.
+
+    Adding that folder to `sys.path` would be wrong, because it may also hold another Python's
+    torch.
+    """
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
         if _current.aiter and name in ("aiter", "aiter_meta", "csrc"):

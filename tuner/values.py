@@ -1,4 +1,7 @@
-"""Parsers for single values as people type them. Each raises ValueError with the remedy."""
+"""Parses single values as people type them.
+
+Each parser raises `ValueError` with a message that says what to write instead.
+"""
 
 import contextlib
 import enum
@@ -15,22 +18,22 @@ MAX_SIZE = 2**31 - 1  # kernels index with 32-bit integers
 _WHOLE = re.compile(r"\+?(\d{1,20})([.,]0{1,2})?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,_' \u00a0\u202f]\d{3}){1,5}")
 _ONE_COMMA = re.compile(r"([1-9]\d{0,2}),(\d{3})")
-# Only while no digit can have been rounded away.
+# Scientific notation is accepted only if it shows every digit: 4.096E+03, but not 4.10E+03.
 _SCIENTIFIC = re.compile(r"\d(\.\d)?e\+?0?[01]|\d\.\d\de\+?0?[0-2]|\d\.\d{3,9}e\+?0?[0-3]", re.I)
 _DURATION = re.compile(r"(?:(\d+\.?\d*)h)?(?:(\d+\.?\d*)m(?:in)?)?(?:(\d+\.?\d*)s?)?")
-_TRUTH = dict.fromkeys(("1", "1.0", "true", "yes", "y"), True) | dict.fromkeys(
-    ("0", "0.0", "false", "no", "n"), False
-)
+_TRUE_WORDS = ("1", "1.0", "true", "yes", "y")
+_FALSE_WORDS = ("0", "0.0", "false", "no", "n")
 
 
 class StrEnum(str, enum.Enum):
-    """An enum whose members print as their values, which Python 3.10 lacks."""
+    """Replaces `enum.StrEnum`, which Python 3.10 lacks. Its members print as their values."""
 
     def __str__(self) -> str:
         return str.__str__(self)
 
 
 def read(parse: Callable[[str], T], text: str, subject: str) -> T:
+    """Parses `text`, and turns a failure into a `TuneError` that names `subject` and the text."""
     try:
         return parse(text)
     except ValueError as error:
@@ -38,6 +41,7 @@ def read(parse: Callable[[str], T], text: str, subject: str) -> T:
 
 
 def size(text: str) -> int:
+    """Parses a positive whole number, such as `4096`, `4,096`, `4096.0` or `4.096e3`."""
     text = text.strip()
     if whole := _WHOLE.fullmatch(text):
         value = int(whole[1])
@@ -53,7 +57,11 @@ def size(text: str) -> int:
 
 
 def items(text: str) -> list[str]:
-    """The items of a list of sizes, where a comma may also mark thousands, as in `4,096`."""
+    """Splits a list of sizes at its commas.
+
+    A comma can also mark thousands. `4,096` is one size and `1,128` is two, while `7,168` could be
+    either and is refused.
+    """
     if pair := _ONE_COMMA.fullmatch(text.strip()):
         first, second = pair.groups()
         if second.startswith("0"):
@@ -67,7 +75,7 @@ def items(text: str) -> list[str]:
 
 
 def non_negative(text: str) -> float:
-    """A number that a kernel takes in single precision."""
+    """Parses a number that is not negative and that fits in single precision."""
     with contextlib.suppress(ValueError):
         if 0 <= (value := float(text.replace(",", "."))) < 1e38:
             return value
@@ -75,13 +83,15 @@ def non_negative(text: str) -> float:
 
 
 def boolean(text: str) -> bool:
-    try:
-        return _TRUTH[text.strip().lower()]
-    except KeyError:
-        raise ValueError("use 1 or 0 (or true or false)") from None
+    """Parses 1, true or yes as True, and 0, false or no as False."""
+    word = text.strip().lower()
+    if word not in _TRUE_WORDS and word not in _FALSE_WORDS:
+        raise ValueError("use 1 or 0 (or true or false)")
+    return word in _TRUE_WORDS
 
 
 def one_of(*names: str, aliases: Mapping[str, str] | None = None) -> Callable[[str], str]:
+    """Returns a parser that accepts the names, and the aliases of those names, in any case."""
     spellings = {name: name for name in names}
     spellings |= {alias: name for alias, name in (aliases or {}).items() if name in names}
 
@@ -95,15 +105,18 @@ def one_of(*names: str, aliases: Mapping[str, str] | None = None) -> Callable[[s
 
 
 def duration_s(text: str) -> float:
+    """Parses a duration of up to a year, such as `90`, `30m` or `1h30m`, into seconds."""
     match = _DURATION.fullmatch(text.replace(" ", "").lower())
-    parts = [float(part or 0) for part in match.groups()] if match else [0.0] * 3
-    seconds = parts[0] * 3600 + parts[1] * 60 + parts[2]
-    if not 0 < seconds <= 365 * 86400:
-        raise ValueError("use a time such as 90s, 30m or 1h30m")
-    return seconds
+    if match:
+        hours, minutes, seconds = (float(part or 0) for part in match.groups())
+        total_s = hours * 3600 + minutes * 60 + seconds
+        if 0 < total_s <= 365 * 86400:
+            return total_s
+    raise ValueError("use a time such as 90s, 30m or 1h30m")
 
 
 def next_power_of_two(value: int) -> int:
+    """Returns the smallest power of two that is at least `value`."""
     return 1 << (value - 1).bit_length()
 
 
@@ -112,9 +125,11 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def share(text: str) -> float:
-    """`3%` and `3` are both 0.03. `0.03` could be either, and is refused."""
+    """Parses a percentage, so `3%` and `3` both give 0.03. `0.03` is ambiguous, and is refused."""
     match = re.fullmatch(r"(\d{1,4}(?:[.,]\d+)?) ?(%?)", text.strip())
-    number = float(match[1].replace(",", ".")) if match else None
-    if not match or number is None or (0 < number < 1 and not match[2]):
-        raise ValueError("use a percentage with its sign, such as 3%")
-    return number / 100
+    if match:
+        number = float(match[1].replace(",", "."))
+        is_ambiguous = 0 < number < 1 and not match[2]
+        if not is_ambiguous:
+            return number / 100
+    raise ValueError("use a percentage with its sign, such as 3%")

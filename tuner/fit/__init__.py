@@ -1,1 +1,1 @@
-"""Fits the cost model to measured tables."""
+"""Fits the cost model, which ranks candidates, to measured tables."""

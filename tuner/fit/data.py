@@ -1,4 +1,9 @@
-"""What a fit learns from: measured shapes, their ranking groups, and those as flat arrays."""
+"""Turns table rows into the data that a fit learns from.
+
+A shape has either a *sweep*, which is the times of many kernels, or a *lone winner*, which is the
+one kernel in a table's row. Each `MeasuredShape` becomes a `RankingGroup` of kernels that the model
+must put in order, and a `Dataset` joins the groups into flat arrays.
+"""
 
 import dataclasses
 from collections import defaultdict
@@ -23,8 +28,9 @@ from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 from tuner.tables.row import Row
 
-# Kernels slower than this, against the best of a sweep, teach nothing about winners.
+# Kernels this many times slower than a sweep's best are dropped: they say little about winners.
 MAX_SLOWDOWN = 2
+# How many of the model's favourite untried kernels `challenged` sets against a winner.
 CHALLENGERS = 8
 
 _ARRAYS = [f.name for f in dataclasses.fields(cost.Tiling) if f.name not in ("dtype", "features")]
@@ -32,15 +38,15 @@ _ARRAYS = [f.name for f in dataclasses.fields(cost.Tiling) if f.name not in ("dt
 
 @dataclasses.dataclass(frozen=True)
 class MeasuredShape:
-    """What is known of one family's kernels for one shape on one device."""
+    """Holds the known times of one family's kernels, for one shape on one device."""
 
     family: GeneratedFamily[Any]
     problem: Problem
     device: Device
     times_us: dict[Candidate, float]
-    """One for a table's winner; many where the rows hold a whole sweep."""
+    """A lone winner has one entry here, and a sweep has one for each kernel."""
     is_timed: bool = True
-    """False where only the choice is known. Its time is then a placeholder."""
+    """This is False if only a library's choice is known. The time is then a placeholder."""
 
     @property
     def winner(self) -> Candidate:
@@ -48,16 +54,16 @@ class MeasuredShape:
 
 
 class RankingGroup(NamedTuple):
-    """The kernels that a fit must put in order for one shape."""
+    """Holds the kernels that a fit must put in order for one shape."""
 
     shape: MeasuredShape
     tiling: cost.Tiling
     times_us: Any
-    """Infinite where a kernel is only known to have lost, and NaN where it never ran."""
+    """A time is infinite if the kernel is only known to have lost, and NaN if it never ran."""
 
 
 def measured_shapes(rows: Iterable[Row]) -> list[MeasuredShape]:
-    """Those of the rows whose kernels are of a generated family. A MoE row gives its stages."""
+    """Groups the timed rows by shape, and skips kernels that no generated family knows."""
     found: dict[tuple[GeneratedFamily[Any], Problem, Device], dict[Candidate, float]]
     found = defaultdict(dict)
     for row in rows:
@@ -71,12 +77,14 @@ def measured_shapes(rows: Iterable[Row]) -> list[MeasuredShape]:
 
 
 def _timings(row: Row, time_us: float) -> Iterator[tuple[Problem, Candidate, float]]:
+    """Yields the row's problem, kernel and time. A MoE row yields these for each stage."""
     if not isinstance(row.problem, Moe):
         yield row.problem, row.candidate, time_us
         return
     backends = row["backend"].split(JOINT)
     for stage, kernel in enumerate(row["kernelName"].split(JOINT), 1):
-        stage_us, block_m = row.number(f"us{stage}") or 0, row["block_m"]
+        stage_us = row.number(f"us{stage}") or 0
+        block_m = row["block_m"]
         if 0 < stage_us < np.inf and block_m.isdecimal() and int(block_m):
             backend = backends[0] if stage == 1 else backends[-1]
             yield (
@@ -87,7 +95,7 @@ def _timings(row: Row, time_us: float) -> Iterator[tuple[Problem, Candidate, flo
 
 
 def read_choices(path: Path, device: Device) -> list[MeasuredShape]:
-    """A CSV of GEMM shapes, each with the CK kernel that a library picks for it, and no time."""
+    """Reads a CSV of GEMM shapes that names the CK kernel a library picks for each, untimed."""
     known = (*(column.name for column in Gemm.columns()), "kernelName", "split_k")
     sheet = csvfile.read_sheet(path, known, lambda found: "kernelName" in found, "kernelName")
     shapes = []
@@ -107,20 +115,26 @@ def read_choices(path: Path, device: Device) -> list[MeasuredShape]:
 
 
 def ranking_groups(shapes: Sequence[MeasuredShape], listed: Iterable[str]) -> list[RankingGroup]:
-    """A lone winner has beaten the `listed` kernels, and those that win elsewhere on its device.
+    """Returns a ranking group for each shape.
 
-    A choice without a time comes from another library's list, so it beat only the other choices.
+    A lone winner is assumed to have beaten the `listed` kernels, and the winners of other shapes on
+    its device. An untimed choice comes from another library's list, so it is assumed to have beaten
+    only that library's other choices.
     """
     groups = []
     for (_, is_timed), own in grouped(shapes, lambda s: (s.device, s.is_timed)).items():
-        names = {shape.winner.kernel for shape in own}.union(listed if is_timed else ())
+        names = {shape.winner.kernel for shape in own}
+        if is_timed:
+            names.update(listed)
         rivals = Space(kernels=tuple(sorted(names)))
-        groups += [_sweep(s) if len(s.times_us) > 1 else _lone_winner(s, rivals) for s in own]
+        for shape in own:
+            is_sweep = len(shape.times_us) > 1
+            groups.append(_sweep(shape) if is_sweep else _lone_winner(shape, rivals))
     return [group for group in groups if np.isfinite(group.times_us).any()]
 
 
 def challenged(shape: MeasuredShape, coefficients: cost.Coefficients) -> RankingGroup:
-    """The winner against what the coefficients like best in the whole generated space."""
+    """Returns a group that sets the winner against the model's favourites in the whole space."""
     family, problem, winner = shape.family.with_model(coefficients), shape.problem, shape.winner
     space = Space(axes={"split_k": (winner.split_k,)})
     leaders = family.rank(problem, shape.device, space, CHALLENGERS).entries
@@ -130,6 +144,7 @@ def challenged(shape: MeasuredShape, coefficients: cost.Coefficients) -> Ranking
 
 
 def _sweep(shape: MeasuredShape) -> RankingGroup:
+    """Returns the group of a sweep's kernels, without those that are far behind."""
     limit_us = MAX_SLOWDOWN * shape.times_us[shape.winner]
     close = {kernel: time_us for kernel, time_us in shape.times_us.items() if time_us < limit_us}
     k = shape.family.grid_of(shape.problem, list(close))
@@ -137,7 +152,10 @@ def _sweep(shape: MeasuredShape) -> RankingGroup:
 
 
 def _lone_winner(shape: MeasuredShape, rivals: Space) -> RankingGroup:
-    """The rivals take the winner's split count: a table does not say which others were tried."""
+    """Returns a group in which the winner beats each of the `rivals`.
+
+    The rivals take the winner's split count, because a table does not say which others were tried.
+    """
     family, problem, winner = shape.family, shape.problem, shape.winner
     k, _ = family.kernels(problem, shape.device, rivals)
     times_us = np.full(len(k), np.inf)
@@ -146,13 +164,14 @@ def _lone_winner(shape: MeasuredShape, rivals: Space) -> RankingGroup:
 
 
 def _valid_part(shape: MeasuredShape, k: Grid, times_us: Any) -> RankingGroup:
+    """Returns the group of those kernels in `k` that can run the shape."""
     family, problem, device = shape.family, shape.problem, shape.device
     valid, _ = apply_rules(family.shape_rules(k, problem, device), (len(k),))
     return RankingGroup(shape, family.tiling(k[valid], problem, device), times_us[valid])
 
 
 class Dataset:
-    """Ranking groups as flat arrays, with one place for each kernel of each group."""
+    """Holds ranking groups as flat arrays, with one element for each kernel of each group."""
 
     def __init__(self, groups: Iterable[RankingGroup]) -> None:
         alike = grouped(groups, lambda g: (g.shape.device, g.tiling.dtype, g.shape.family))
@@ -164,10 +183,12 @@ class Dataset:
         self._starts = np.cumsum(self.sizes) - self.sizes
 
     def log_analytic(self, c: cost.Coefficients) -> Any:
+        """Returns the logarithm of each kernel's analytic time under the coefficients `c`."""
         times = [cost.parts(t, device, c).total_us(c.overlap) for device, t in self._parts]
         return np.log(np.concatenate(times))
 
     def features(self, c: cost.Coefficients) -> dict[str, Any]:
+        """Returns an array for each feature. A kernel that lacks the feature has 0 there."""
         parts = [cost.analyse(tiling, device, c) for device, tiling in self._parts]
         names = dict.fromkeys(name for _, found in parts for name in found)
         return {
@@ -176,11 +197,12 @@ class Dataset:
         }
 
     def each(self, reduction: np.ufunc, values: Any) -> Any:
-        """The reduction over each group, repeated for each of its kernels."""
+        """Reduces `values` within each group, and repeats the result for each of its kernels."""
         return np.repeat(reduction.reduceat(values, self._starts), self.sizes)
 
 
 def _joined(groups: Sequence[RankingGroup]) -> cost.Tiling:
+    """Concatenates the groups' tilings, so that the cost model evaluates them in one call."""
     tilings = [(group.tiling, len(group.times_us)) for group in groups]
     first = groups[0].tiling
     return cost.Tiling(
@@ -191,6 +213,6 @@ def _joined(groups: Sequence[RankingGroup]) -> cost.Tiling:
 
 
 def _column(pieces: Iterable[tuple[Any, int]]) -> Any:
-    """Each piece is an array or a number, and its length."""
+    """Concatenates (value, length) pairs. A value that is a number is repeated `length` times."""
     arrays = [value if np.ndim(value) else np.full(length, value) for value, length in pieces]
     return np.concatenate(arrays, dtype=float)

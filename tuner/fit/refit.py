@@ -1,4 +1,4 @@
-"""From tables to model files."""
+"""Fits a cost model for each family in the measured shapes, and writes the model files."""
 
 import dataclasses
 import json
@@ -24,8 +24,9 @@ MIN_SHAPES = 10
 MAX_SHAPES = 6000
 # A table with thousands of sizes for one weight must not drown the other weights.
 MAX_OF_A_SERIES = 80
-# A dozen constants need few shapes, and their gradients are costly.
+# The analytic model has only a dozen constants, so a sample suffices. Its gradients are costly.
 PHYSICS_SHAPES = 250
+# How often, and on how many shapes, the fit is checked against the whole generated space.
 CHALLENGE_ROUNDS = 2
 CHALLENGED_SHAPES = 40
 
@@ -33,7 +34,7 @@ T = TypeVar("T")
 
 
 class Fitted(NamedTuple):
-    """A model file that a fit has written."""
+    """Describes a model file that a fit has written."""
 
     family: str
     shapes: int
@@ -41,7 +42,11 @@ class Fitted(NamedTuple):
 
 
 def refit(shapes: Iterable[MeasuredShape], folder: Path, listed: Sequence[str]) -> Iterator[Fitted]:
-    """A file for each family with enough rows and, from several, one for their backend's others."""
+    """Writes a model file into `folder` for each family that has at least `MIN_SHAPES` shapes.
+
+    If a backend has several such GEMM families, their shapes are also pooled into its `model.json`,
+    which serves the families that have no file of their own.
+    """
     by_file = grouped(shapes, lambda shape: shape.family.model_file)
     groups = {file: ranking_groups(sampled(own), listed) for file, own in by_file.items()}
     groups = {file: found for file, found in groups.items() if len(found) >= MIN_SHAPES}
@@ -61,23 +66,25 @@ def refit(shapes: Iterable[MeasuredShape], folder: Path, listed: Sequence[str]) 
 
 
 def sampled(shapes: Iterable[MeasuredShape]) -> list[MeasuredShape]:
-    """At most `MAX_OF_A_SERIES` sizes of each weight, and `MAX_SHAPES` in all."""
+    """Returns at most `MAX_OF_A_SERIES` sizes of each weight, and `MAX_SHAPES` shapes in all."""
     series = grouped(shapes, lambda shape: (shape.device, shape.problem.series))
     kept = [shape for members in series.values() for shape in _some(members, MAX_OF_A_SERIES)]
     return _some(kept, MAX_SHAPES)
 
 
 def fit(groups: Sequence[RankingGroup]) -> cost.Coefficients:
-    """One family's model, with the lone winners as its proven kernels."""
+    """Returns one family's model, which lists the lone winners as its proven kernels."""
     backend = groups[0].shape.family.model_file.parent
     lone = [group.shape for group in groups if len(group.shape.times_us) == 1]
     if _are_stages(groups):
-        # A stage's rivals all share its block_m, so a fit cannot learn that choice: fitted to
-        # AITER's rows, it had AMD's block_m among its first two in 11% of new layers, against 74%.
+        # A stage's rivals all share its block_m, so a fit cannot learn to choose block_m. A model
+        # fitted to AITER's rows ranked AMD's block_m first or second in 11% of new layers, and
+        # the backend's shared model did so in 74%.
         model = cost.read_coefficients(INSTANCES / backend / "model.json")
     else:
         model = _fit_coefficients(groups, lone, _prior(backend))
-    return dataclasses.replace(model, proven=tuple(sorted({s.winner.kernel for s in lone})))
+    proven = sorted({shape.winner.kernel for shape in lone})
+    return dataclasses.replace(model, proven=tuple(proven))
 
 
 def _are_stages(groups: Sequence[RankingGroup]) -> bool:
@@ -87,27 +94,41 @@ def _are_stages(groups: Sequence[RankingGroup]) -> bool:
 def _fit_coefficients(
     groups: Sequence[RankingGroup], lone: Sequence[MeasuredShape], prior: cost.Coefficients
 ) -> cost.Coefficients:
-    """Lone winners say nothing of unlisted kernels, so the fit's favourites are held back."""
+    """Fits the analytic constants, and then the correction.
+
+    A lone winner says nothing about kernels that were never tried, so a first fit may favour them
+    wildly. Each further round penalises the untried kernels that the model puts far ahead of a
+    winner.
+    """
     units = HIDDEN_UNITS if len(groups) >= MIN_SHAPES_FOR_UNITS else 0
-    correction = Correction(fit_physics(Dataset(_some(groups, PHYSICS_SHAPES)), prior), units)
+    physics = fit_physics(Dataset(_some(groups, PHYSICS_SHAPES)), prior)
+    correction = Correction(physics, units)
     model = correction.fit(Dataset(groups))
-    for seed in range(CHALLENGE_ROUNDS if lone else 0):
-        groups = [*groups, *(challenged(c, model) for c in _some(lone, CHALLENGED_SHAPES, seed))]
+    if not lone:
+        return model
+    for seed in range(CHALLENGE_ROUNDS):
+        challenges = [challenged(shape, model) for shape in _some(lone, CHALLENGED_SHAPES, seed)]
+        groups = [*groups, *challenges]
         model = correction.fit(Dataset(groups))
     return model
 
 
 def _some(items: Sequence[T], count: int, seed: int = 0) -> list[T]:
+    """Returns a seeded random sample of at most `count` items."""
     return random.Random(seed).sample(items, min(count, len(items)))
 
 
 def _prior(backend: Path) -> cost.Coefficients:
-    """A backend whose shared model is itself a fit keeps its first guesses in `prior.json`."""
+    """Returns the coefficients that a fit starts from.
+
+    They are in the backend's `model.json`, or in `prior.json` if `model.json` is itself a fit.
+    """
     files = (INSTANCES / backend / name for name in ("prior.json", "model.json"))
     return cost.read_coefficients(next(file for file in files if file.exists()))
 
 
 def _write(file: Path, model: cost.Coefficients) -> None:
+    """Writes the model as JSON, with each list of numbers on one line."""
     text = json.dumps(dataclasses.asdict(model), indent=2)
     one_line_lists = re.sub(r"\[[^\]\"]*\]", lambda match: json.dumps(json.loads(match[0])), text)
     write_atomically(file, one_line_lists + "\n")

@@ -1,4 +1,8 @@
-"""The fit's loss, and its two steps: the analytic constants, then the correction of the rest."""
+"""Defines the fit's loss, and its two steps.
+
+`fit_physics` first fits the constants of the analytic time. `Correction` then fits a small network
+to the error that remains. `data.py` explains sweeps, lone winners and groups.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -14,9 +18,10 @@ from tuner.kernels.cost import Coefficients
 # the noisier evidence, since tables come from many builds.
 LONE_TEMPERATURE = 0.1
 SWEEP_TEMPERATURE = 0.04
-SWEEP_WEIGHT = 16  # in lone winners
+SWEEP_WEIGHT = 16  # one sweep counts as much as this many lone winners
 # In a sweep, a kernel this much slower than the best counts a third as much.
 INTEREST = 0.3
+# The weights of a time's error relative to its group, and of the error common to the group.
 APART_WEIGHT = 10
 COMMON_WEIGHT = 0.5
 # A winner that the model finds less likely than this is taken for an outlier.
@@ -38,7 +43,11 @@ _PHYSICAL = [field.name for field in dataclasses.fields(Coefficients) if field.t
 
 
 class Loss:
-    """Softmax cross-entropy on each group's order, plus a robust error of the log times."""
+    """Scores estimated log times against a dataset.
+
+    The loss is a softmax cross-entropy on the order within each group, plus a robust error of the
+    log times.
+    """
 
     def __init__(self, data: Dataset) -> None:
         self._data = data
@@ -48,7 +57,7 @@ class Loss:
         is_sweep = data.each(np.add, is_known.astype(int)) > 1
         group_weight = np.where(is_sweep, SWEEP_WEIGHT, 1)
         self._temperature = np.where(is_sweep, SWEEP_TEMPERATURE, LONE_TEMPERATURE)
-        self._handicap = UNTRIED_LEAD * np.isnan(data.log_times)
+        self._handicap = np.where(np.isnan(data.log_times), UNTRIED_LEAD, 0.0)
         self._known = np.flatnonzero(is_known)
         self._wanted = (group_weight * self._shares(-behind / self._temperature))[is_known]
         self._interest = self._shares(-behind / INTEREST)[is_known]
@@ -57,7 +66,7 @@ class Loss:
         self._log_times = log_times[is_known]
 
     def __call__(self, log_estimates: Any) -> tuple[float, Any]:
-        """The loss, and its gradient at each estimate."""
+        """Returns the loss, and its gradient with respect to each estimate."""
         chances = self._shares(-(log_estimates + self._handicap) / self._temperature)
         floored = chances[self._known] + OUTLIER_CHANCE
         forces = self._wanted * chances[self._known] / floored
@@ -69,30 +78,39 @@ class Loss:
         return value - self._wanted @ np.log(floored), gradient
 
     def _time_loss(self, errors: Any) -> tuple[float, Any]:
-        """A shape's common error says little about its order, so it weighs less."""
+        """Returns the loss and the gradient for the errors in the measured kernels' log times.
+
+        An error that all of a shape's kernels share does not change their order, so it weighs less.
+        """
         weight = self._time_weight * self._interest
         common = np.bincount(self._group, self._interest * errors)[self._group]
-        apart, off = np.hypot(errors - common, 0.1), np.hypot(common, 0.1)
+        # `hypot` is an absolute value that is smooth near zero.
+        apart = np.hypot(errors - common, 0.1)
+        off = np.hypot(common, 0.1)
         forces = APART_WEIGHT * weight * (errors - common) / apart
         gradient = forces - self._interest * np.bincount(self._group, forces)[self._group]
         value = weight @ (APART_WEIGHT * apart + COMMON_WEIGHT * off)
         return value, gradient + COMMON_WEIGHT * weight * common / off
 
     def _shares(self, scores: Any) -> Any:
+        """Returns the softmax of the scores within each group."""
         odds = np.exp(scores - self._data.each(np.maximum, scores))
         return odds / self._data.each(np.add, odds)
 
 
 def fit_physics(data: Dataset, prior: Coefficients, max_share: float = 2) -> Coefficients:
-    """The constants, and the penalties that the prior has, which stay penalties.
+    """Fits the analytic model's constants and the prior's penalties, which cannot go negative.
 
-    A share over 1 of a datasheet rate stands for what the model leaves out, such as cache hits.
+    `max_share` limits the fitted shares of the datasheet's memory and compute rates. A share over 1
+    stands for effects that the model leaves out, such as cache hits.
     """
     features, loss = data.features(prior), Loss(data)
     fixed = _uninformed(data, features)
     constants = {name: getattr(prior, name) for name in _PHYSICAL if name not in fixed}
     penalised = np.column_stack([features.get(name, 0 * features["one"]) for name in prior.weights])
-    penalties, count = np.array(list(prior.weights.values())), len(constants)
+    penalties = np.array(list(prior.weights.values()))
+    # A point holds `count` logs of factors on the constants, then the changes to the penalties.
+    count = len(constants)
 
     def values(logs: Any) -> dict[str, Any]:
         return dict(zip(constants, np.exp(logs) * list(constants.values()), strict=True))
@@ -103,6 +121,7 @@ def fit_physics(data: Dataset, prior: Coefficients, max_share: float = 2) -> Coe
     def objective(point: Any) -> tuple[float, Any]:
         analytic = log_analytic(point[:count])
         value, gradient = loss(analytic + penalised @ (penalties + TERM * point[count:]))
+        # The constants' gradients come from finite differences.
         nudged = (log_analytic(point[:count] + 1e-5 * step) for step in np.eye(count))
         physical = [gradient @ (other - analytic) / 1e-5 for other in nudged]
         return value, np.r_[physical, TERM * gradient @ penalised]
@@ -112,14 +131,13 @@ def fit_physics(data: Dataset, prior: Coefficients, max_share: float = 2) -> Coe
     bounds += [(-penalty / TERM, np.inf) for penalty in penalties]
     point = _minimise(objective, np.zeros(len(bounds)), PHYSICS_L2, PHYSICS_ITERATIONS, bounds)
     rounded: dict[str, Any] = {n: float(f"{v:.4g}") for n, v in values(point[:count]).items()}
-    weights = zip(
-        prior.weights, np.abs(penalties + TERM * point[count:]).round(3).tolist(), strict=True
-    )
-    return dataclasses.replace(prior, **rounded, weights=dict(weights))
+    fitted_penalties = np.abs(penalties + TERM * point[count:]).round(3).tolist()
+    weights = dict(zip(prior.weights, fitted_penalties, strict=True))
+    return dataclasses.replace(prior, **rounded, weights=weights)
 
 
 class Correction:
-    """A linear term and a hidden layer of `units` tanh units. Each fit resumes from the last."""
+    """Fits a linear term and a hidden layer of `units` tanh units to the analytic time's error."""
 
     def __init__(self, physics: Coefficients, units: int) -> None:
         self._physics = physics
@@ -127,6 +145,7 @@ class Correction:
         self._point: Any = None
 
     def fit(self, data: Dataset) -> Coefficients:
+        """Returns the fitted coefficients. A second call resumes from the first call's result."""
         features, loss = data.features(self._physics), Loss(data)
         fixed = _uninformed(data, features)
         names = sorted(features)
@@ -135,7 +154,7 @@ class Correction:
         matrix[np.logical_not(is_free)] = 0
         penalties = (w * features.get(name, 0) for name, w in self._physics.weights.items())
         base = data.log_analytic(self._physics) + sum(penalties)
-        # The L2 term would keep a few rows from moving every estimate as far as they ask.
+        # Remove the median error first. With few rows, the L2 term would stop the solver short.
         errors = (data.log_times - base)[np.isfinite(data.log_times) & data.is_timed]
         level = float(np.median(errors)) if len(errors) else 0
         base += level
@@ -158,10 +177,14 @@ class Correction:
         return self._coefficients({n: at for at, n in enumerate(names) if is_free[at]}, level)
 
     def _unpack(self, point: Any) -> tuple[Any, Any]:
-        """The linear weights above the hidden layer's, and then the output weights."""
+        """Splits the solver's vector into the input weights and the output weights.
+
+        Row 0 of the input weights is the linear term, and each further row is a hidden unit.
+        """
         return point[self._units :].reshape(1 + self._units, -1), point[: self._units]
 
     def _coefficients(self, places: dict[str, int], level: float) -> Coefficients:
+        """Returns the solution, rounded. `places` maps each fitted feature to its column."""
         inner, outer = self._unpack(self._point)
         weights = {**self._physics.weights, "one": level}
         for name, place in places.items():
@@ -179,7 +202,10 @@ class Correction:
 
 
 def _uninformed(data: Dataset, features: dict[str, Any]) -> tuple[str, ...]:
-    """The terms of split-K keep their priors unless some group compares split counts."""
+    """Returns the terms that the data cannot teach, which keep their prior values.
+
+    These are the split-K terms, unless some group compares different split counts.
+    """
     splits = features["splits"]
     return () if np.any(data.each(np.maximum, splits) > splits) else _SPLIT_TERMS
 
@@ -191,14 +217,15 @@ def _minimise(
     iterations: int,
     bounds: Sequence[tuple[float, float]] | None = None,
 ) -> Any:
+    """Minimises `objective`, which returns a value and a gradient, plus an L2 penalty."""
     # The solver's first step is as long as the gradient, and a long one would overflow the model.
     scale = 1 / max(1, float(np.linalg.norm(objective(start)[1])))
 
     def regularised(point: Any) -> tuple[float, Any]:
         value, gradient = objective(point)
-        return scale * (value + l2_weight * point @ point), scale * (
-            gradient + 2 * l2_weight * point
-        )
+        value = value + l2_weight * point @ point
+        gradient = gradient + 2 * l2_weight * point
+        return scale * value, scale * gradient
 
     options = {"maxiter": iterations}
     return minimize(

@@ -1,1 +1,1 @@
-"""One GPU: torch's view of it, its runtime library, and the launcher of bare code objects."""
+"""Gives access to one GPU: its properties, its runtime library, and a kernel launcher."""

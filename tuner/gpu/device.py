@@ -1,4 +1,4 @@
-"""One GPU as torch sees it. ROCm and CUDA builds of torch share this interface."""
+"""Wraps one GPU as torch sees it. ROCm and CUDA builds of torch share this interface."""
 
 import functools
 import os
@@ -17,7 +17,7 @@ from tuner.errors import TuneError
 T = TypeVar("T")
 
 Timer = Callable[[], float]
-"""Runs some work once more, and returns the microseconds that the device took."""
+"""A timer runs its work once, and returns the microseconds that the device took."""
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 
@@ -27,10 +27,10 @@ class CaptureError(RuntimeError):
 
 
 class Gpu:
-    """One GPU of this process: what it is, its stream, and a timer of graph replays."""
+    """Describes one GPU of this process, and times work on it by replaying graphs."""
 
     max_launches = 64
-    """In one timed graph; capturing more costs more than it sharpens."""
+    """The most launches in one timed graph. More take long to capture, and add little precision."""
 
     def __init__(self, index: int) -> None:
         if not (torch.version.hip or torch.version.cuda):
@@ -43,31 +43,34 @@ class Gpu:
         self.index = index
         self.where = torch.device("cuda", index)
         self._read_timers: dict[int, Timer] = {}
-        # The public `current_stream()` builds an object, at several times the cost of this.
+        # The public `current_stream()` builds an object, and is several times slower.
         self.stream: Callable[[], int] = functools.partial(
             torch._C._cuda_getCurrentRawStream, index
         )
 
     def count(self) -> int:
-        """How many GPUs this process can see."""
+        """Returns how many GPUs this process can see."""
         return torch.cuda.device_count()
 
     @functools.cached_property
     def device(self) -> devices.Device:
+        """Returns the GPU's architecture, CU count, model name and memory size."""
         found = torch.cuda.get_device_properties(self.index)
-        gfx = (
-            found.gcnArchName.split(":")[0]
-            if torch.version.hip
-            else f"sm{found.major}{found.minor}"
-        )
-        id_file = PCI_DEVICES / f"{self._pci_slot}.0/device"
-        pci_id = int(id_file.read_text(), 16) if torch.version.hip and id_file.exists() else None
+        pci_id = None
+        if torch.version.hip:
+            gfx = found.gcnArchName.split(":")[0]
+            id_file = PCI_DEVICES / f"{self._pci_slot}.0/device"
+            if id_file.exists():
+                pci_id = int(id_file.read_text(), 16)
+        else:
+            gfx = f"sm{found.major}{found.minor}"
         name = devices.card_name(found.name, pci_id)
         known = devices.describe(gfx, found.multi_processor_count, name)
         return replace(known, memory_bytes=found.total_memory)
 
     @property
     def card(self) -> Card:
+        """Returns this particular card: its model, its driver and its place in the machine."""
         runtime = f"hip-{torch.version.hip}" if torch.version.hip else f"cuda-{torch.version.cuda}"
         return Card(
             self.device,
@@ -78,18 +81,18 @@ class Gpu:
 
     @functools.cached_property
     def libraries(self) -> str:
-        """The versions of torch and its BLAS libraries, as `NAME=VALUE|NAME=VALUE`."""
+        """Returns the versions of torch and its BLAS libraries, as `NAME=VALUE|NAME=VALUE`."""
         validators: Any = torch.cuda.tunable.get_validators()
         return "|".join(f"{name}={value}" for name, value in sorted(validators))
 
     @property
     def _pci_slot(self) -> str:
-        """The PCI address without its function, in which AMD's partitions differ."""
+        """Returns the PCI address without its function, so a card's partitions share it."""
         found: Any = torch.cuda.get_device_properties(self.index)
         return f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}"
 
     def activate(self) -> None:
-        """For a worker: all its work goes to one side stream, which a graph can capture."""
+        """Sends all of a worker's launches to a side stream, which a graph can capture."""
         # A serving image sets these. They override TunableOp's switches, and would make torch's
         # baseline tune itself in the middle of a race.
         for name in [name for name in os.environ if name.startswith("PYTORCH_TUNABLEOP_")]:
@@ -98,7 +101,7 @@ class Gpu:
         torch.cuda.set_stream(torch.cuda.Stream(self.index))
 
     def selected(self) -> Any:
-        """A context in which this is the current device."""
+        """Returns a context manager in which this GPU is the current device."""
         return torch.cuda.device(self.index)
 
     def current_index(self) -> int:
@@ -111,7 +114,7 @@ class Gpu:
         torch.cuda.synchronize(self.index)
 
     def attach_thread(self) -> None:
-        """Any call of the runtime gives this thread the context that the driver's calls need."""
+        """Gives this thread a CUDA context, as a side effect of a harmless runtime call."""
         torch.cuda.mem_get_info(self.index)
 
     def timer(self, work: Callable[[], T]) -> tuple[Timer, T]:
@@ -127,7 +130,7 @@ class Gpu:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
         def time_us() -> float:
-            # Reading this empties the cache, and holds the stream while the replay is queued.
+            # This read flushes the cache, and keeps the stream busy while the replay is queued.
             self._cache_filler.sum()
             start.record()
             graph.replay()
@@ -138,7 +141,7 @@ class Gpu:
         return time_us, results
 
     def read_timer(self, reads: int) -> Timer:
-        """Times so many reads of `rotation_bytes`."""
+        """Returns a timer that reads a buffer of `rotation_bytes`, `reads` times in a row."""
         if reads not in self._read_timers:
             filler = self._cache_filler
             self._read_timers[reads], _ = self.timer(lambda: [filler.sum() for _ in range(reads)])
@@ -146,13 +149,13 @@ class Gpu:
         return self._read_timers[reads]
 
     def used_bytes(self) -> int:
-        """By every process."""
+        """Returns the memory that all processes together use on this GPU."""
         free, total = torch.cuda.mem_get_info(self.index)
         return total - free
 
     @property
     def rotation_bytes(self) -> int:
-        """Enough that nothing is left in the last-level cache after reading it."""
+        """Returns how many bytes must be read to flush the last-level cache."""
         return max(2**28, 2 * self.device.last_cache_bytes)
 
     @functools.cached_property
@@ -161,11 +164,15 @@ class Gpu:
 
     @functools.cached_property
     def _first_graph(self) -> torch.cuda.CUDAGraph:
-        """Graphs replay one at a time, so they share one pool of memory. This one keeps it open."""
+        """Returns a trivial graph that keeps a memory pool alive.
+
+        All timed graphs share that pool, which is safe because they replay one at a time.
+        """
         return _record(lambda: torch.zeros(1, device=self.where), None)[0]
 
 
 def _record(work: Callable[[], T], pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
+    """Captures `work` in a graph, and returns the graph and what `work` returned."""
     graph = torch.cuda.CUDAGraph()
     # `torch.cuda.graph` would collect garbage and empty the allocator at every capture.
     graph.capture_begin(pool)
@@ -175,5 +182,5 @@ def _record(work: Callable[[], T], pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
         try:
             graph.capture_end()
         except RuntimeError as error:
-            # What `work` raised names the call that a graph cannot hold.
+            # Prefer the exception from `work`, which names the call that cannot be captured.
             raise CaptureError(str(error.__context__ or error)) from None

@@ -1,4 +1,4 @@
-"""The HIP runtime library of this process."""
+"""Finds the HIP runtime library that this process has loaded."""
 
 import contextlib
 import ctypes
@@ -11,7 +11,7 @@ from tuner.errors import TuneError
 
 @functools.cache
 def hip_runtime() -> ctypes.CDLL:
-    """A handle that finds the functions of the HIP runtime which torch uses.
+    """Returns a handle to the functions of the HIP runtime that torch uses.
 
     A process may have two runtimes mapped, and a stream works only with the one that made it. A
     look-up through torch's own library ends in the right one. No symbol becomes global.

@@ -1,6 +1,6 @@
 """Loads a bare code object and launches it through the GPU's driver.
 
-A serving process then needs neither the compiler's package nor a C compiler for its stubs.
+A server can then run Triton and FlyDSL kernels without those packages, and without a C compiler.
 """
 
 import ctypes
@@ -16,8 +16,14 @@ from tuner.gpu.hip import hip_runtime
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
-# Compilers may add pointers of their own after the arguments; they are null.
+# A compiler may add pointer parameters of its own after the kernel's. We pass null for them.
 SPARE_ARGUMENTS = 2
+# One buffer of 8-byte words holds a CUlaunchConfig, followed by one word for each argument. The
+# config starts with the dimensions, and ends with the stream and two words about attributes.
+_STREAM_WORD = 4
+_STREAM_OFFSET = 8 * _STREAM_WORD
+_CONFIG_WORDS = 7
+_MAX_ARGUMENTS = 32
 _CUDA_MAX_DYNAMIC_SHARED = 8
 _CUDA_NO_CONTEXT = 201
 # A CUlaunchAttribute that lets a kernel start while the one before it ends.
@@ -26,47 +32,52 @@ _CUDA_CHAINED = ctypes.create_string_buffer(struct.pack("I4xi60x", 6, 1))
 
 @dataclass(frozen=True)
 class Kernel:
+    """Names one kernel in a compiled code object, and says how to launch it."""
+
     image: bytes
     name: str
     threads: int
     dynamic_lds_bytes: int = 0
     chained: bool = False
+    """Whether the kernel may start before the previous one ends. Only NVIDIA supports this."""
 
 
 def bind(
     kernel: Kernel, gpu: "Gpu", grid: Sequence[int], integers: Sequence[int]
 ) -> Callable[..., None]:
-    """A function of the tensors (or None), which come before `integers` among the arguments."""
+    """Loads the kernel, and returns a function that launches it on torch's current stream.
+
+    That function takes tensors, with None for a null pointer. The kernel receives their addresses,
+    followed by `integers`.
+    """
     is_amd = gpu.device.architecture.vendor == "amd"
     function = _load(kernel, gpu, is_amd)
     dimensions = (*grid, kernel.threads, 1, 1, kernel.dynamic_lds_bytes)
-    # One buffer holds a CUlaunchConfig and then a slot of 8 bytes for each argument.
-    slots = 32
-    memory = (ctypes.c_int64 * (7 + slots))()
+    memory = (ctypes.c_int64 * (_CONFIG_WORDS + _MAX_ARGUMENTS))()
     struct.pack_into("7I", memory, 0, *dimensions)
-    arguments = (ctypes.c_void_p * slots)(
-        *(ctypes.addressof(memory) + 8 * (7 + i) for i in range(slots))
-    )
+    # The driver takes an array of pointers, one to each argument's word.
+    first_argument = ctypes.addressof(memory) + 8 * _CONFIG_WORDS
+    pointers = [first_argument + 8 * index for index in range(_MAX_ARGUMENTS)]
+    arguments = (ctypes.c_void_p * _MAX_ARGUMENTS)(*pointers)
     attributes = (ctypes.addressof(_CUDA_CHAINED), int(kernel.chained))
     tail = (*integers, *[0] * SPARE_ARGUMENTS)
     stream, lock = gpu.stream, threading.Lock()
 
     def on_amd() -> Any:
-        queue = ctypes.c_void_p(memory[4])
+        queue = ctypes.c_void_p(memory[_STREAM_WORD])
         return hip_runtime().hipModuleLaunchKernel(function, *dimensions, queue, arguments, None)
 
-    start = (
-        on_amd
-        if is_amd
-        else functools.partial(_cuda().cuLaunchKernelEx, memory, function, arguments, None)
-    )
+    start: Callable[[], Any]
+    if is_amd:
+        start = on_amd
+    else:
+        start = functools.partial(_cuda().cuLaunchKernelEx, memory, function, arguments, None)
 
     def call(*tensors: Any) -> None:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         with lock:
-            _packer(len(addresses) + len(tail))(
-                memory, 32, stream(), *attributes, *addresses, *tail
-            )
+            pack = _packer(len(addresses) + len(tail))
+            pack(memory, _STREAM_OFFSET, stream(), *attributes, *addresses, *tail)
             status = start()
             if status == _CUDA_NO_CONTEXT and not is_amd:
                 gpu.attach_thread()
@@ -79,7 +90,9 @@ def bind(
 
 @functools.cache
 def _packer(arguments: int) -> Callable[..., None]:
-    return struct.Struct(f"{3 + arguments}q").pack_into
+    """Returns a function that writes the stream, the attributes and the kernel's arguments."""
+    words = _CONFIG_WORDS - _STREAM_WORD + arguments
+    return struct.Struct(f"{words}q").pack_into
 
 
 @functools.cache
@@ -89,7 +102,7 @@ def _cuda() -> ctypes.CDLL:
 
 @functools.cache
 def _load(kernel: Kernel, gpu: "Gpu", is_amd: bool) -> ctypes.c_void_p:
-    """A loaded module belongs to one device."""
+    """Loads the kernel and returns its handle. Each GPU needs its own copy of the module."""
     if not is_amd and _cuda().cuCtxGetDevice(ctypes.byref(ctypes.c_int())) == _CUDA_NO_CONTEXT:
         gpu.attach_thread()
     driver, prefix = (hip_runtime(), "hip") if is_amd else (_cuda(), "cu")

@@ -1,4 +1,4 @@
-"""The oldest torch and Triton that we support. Installing tune brings neither."""
+"""Names the oldest torch and Triton that we support. Installing `tune` installs neither."""
 
 import re
 

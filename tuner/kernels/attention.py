@@ -1,4 +1,4 @@
-"""What generated attention families share, whatever their backend: the cost and the launch."""
+"""Provides the cost model and the launch that the attention families of all backends share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +12,8 @@ from tuner.kernels.family import Launch
 from tuner.kernels.grid import ceil_div
 from tuner.ops.attention import Attention
 
-# The softmax costs about as much as this many more values in a head, and so does rescaling the
-# sums as this many more keys in a turn.
+# The softmax is modelled as this many extra values in a head, and rescaling the accumulators as
+# this many extra keys in each iteration.
 SOFTMAX_COST = 32
 
 
@@ -25,34 +25,46 @@ def tiling(
     packed_heads: int,
     **resources: Any,
 ) -> cost.Tiling:
-    """A block owns `block_m` queries of `packed_heads` heads, and takes `block_n` keys a turn.
+    """Describes the work of an attention kernel's blocks for the cost model.
 
-    Going backward it owns the keys instead. `resources` are the remaining fields of `Tiling`.
+    In the forward pass, a block holds `block_m` queries from `packed_heads` heads, and loops over
+    the keys, `block_n` at a time. In the backward pass, it holds the keys and loops over the
+    queries. `resources` gives the remaining fields of `Tiling`.
     """
     rows, keys = p.seq * packed_heads, p.keys
-    owned, taken = (keys, rows) if p.backward else (rows, keys)
-    own, take = (block_n, block_m) if p.backward else (block_m, block_n)
-    seen = p.pairs / (p.batch * p.seq * p.keys)
-    # A causal block also pays for the hidden half of its part of the diagonal.
-    turns = np.minimum((seen * taken + p.causal * own / packed_heads / 2) / take, taken / take)
+    if p.backward:
+        held_length, held_tile = keys, block_n
+        looped_length, looped_tile = rows, block_m
+        products, loaded_tensors, stored_tensors = 5, 4, 2
+    else:
+        held_length, held_tile = rows, block_m
+        looped_length, looped_tile = keys, block_n
+        products, loaded_tensors, stored_tensors = 2, 2, 1
+    visible_share = p.pairs / (p.batch * p.seq * p.keys)
+    visited = visible_share * looped_length
+    if p.causal:
+        # A causal block also computes the masked half of its tiles on the diagonal.
+        visited = visited + held_tile / packed_heads / 2
+    iterations = np.minimum(visited, looped_length) / looped_tile
+    product_flops = 2 * held_tile * (looped_tile + SOFTMAX_COST) * (p.head_dim + SOFTMAX_COST)
     vector_bytes = p.head_dim * dtypes.BYTES[p.dtype]
     return cost.Tiling(
         dtype=p.dtype,
-        blocks=p.batch * p.heads // packed_heads * ceil_div(owned, own),
-        loops=np.ceil(turns),
-        loop_flops=(10 if p.backward else 4)
-        * own
-        * (take + SOFTMAX_COST)
-        * (p.head_dim + SOFTMAX_COST),
-        loop_bytes=(4 if p.backward else 2) * take * vector_bytes,
-        store_bytes=(2 if p.backward else 1) * own * vector_bytes,
+        blocks=p.batch * p.heads // packed_heads * ceil_div(held_length, held_tile),
+        loops=np.ceil(iterations),
+        loop_flops=products * product_flops,
+        loop_bytes=loaded_tensors * looped_tile * vector_bytes,
+        store_bytes=stored_tensors * held_tile * vector_bytes,
         memory_bytes=p.traffic_bytes,
         **resources,
     )
 
 
 def forward_launcher(problem: Attention, device: Device, call: Callable[..., None]) -> Launch:
-    """`call` takes q, k, v, q_starts, kv_starts, kv_pages, out, lse."""
+    """Returns a launch that allocates the results and runs `call`.
+
+    `call` takes q, k, v, q_starts, kv_starts, kv_pages, out and lse, with None for those not used.
+    """
     dtype, fp32 = (dtypes.to_torch(name, device.gfx) for name in (problem.dtype, "fp32"))
     lse_shape = (problem.batch, problem.heads, problem.seq) if problem.lse else None
 

@@ -1,14 +1,14 @@
-"""What names one kernel. Kept apart so that tables need not import a backend."""
+"""Defines `Candidate` in a module of its own, so that tables need not import a backend."""
 
 from typing import NamedTuple
 
 
 class Candidate(NamedTuple):
-    """With the problem, this is all that is needed to rebuild and launch a kernel."""
+    """Identifies a kernel and its split count. With a problem, this is enough to build it."""
 
     backend: str
     kernel: str
-    """Spells the kernel's parameters."""
+    """This is the kernel's name, which spells out its parameters."""
     split_k: int = 1
 
     def __str__(self) -> str:

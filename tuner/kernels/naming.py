@@ -1,12 +1,21 @@
-"""Kernel names spell their parameters, so that a table's row alone rebuilds its kernel."""
+"""Writes a kernel's parameters into its name and reads them back.
+
+A table's row can therefore rebuild its kernel from the name alone.
+"""
 
 import re
 import string
 from collections.abc import Mapping, Sequence
 
+_NUMBER = "0|[1-9][0-9]{0,4}"
+
 
 class NameFormat:
-    """A `str.format` pattern that can be read back. Fields are numbers unless `words` has them."""
+    """Converts between kernel names and parameters, using a `str.format` pattern.
+
+    For example, `NameFormat("tile_{m}_{sums}", sums=("atomic", "ordered"))` parses `tile_16_atomic`
+    as `{"m": 16, "sums": "atomic"}`. A field is a number unless `words` lists its values.
+    """
 
     def __init__(self, pattern: str, **words: Sequence[str]) -> None:
         self.pattern = pattern
@@ -16,10 +25,10 @@ class NameFormat:
         for literal, name, _, _ in string.Formatter().parse(pattern):
             expression += re.escape(literal)
             if name in self.fields:
-                expression += f"(?P={name})"
+                expression += f"(?P={name})"  # a repeated field must repeat its value
             elif name:
                 self.fields.append(name)
-                choices = "|".join(map(re.escape, words.get(name, ()))) or "0|[1-9][0-9]{0,4}"
+                choices = "|".join(map(re.escape, words.get(name, ()))) or _NUMBER
                 expression += f"(?P<{name}>{choices})"
         self._expression = re.compile(expression)
 
@@ -27,6 +36,7 @@ class NameFormat:
         return self.pattern.format_map(parameters)
 
     def parse(self, name: str) -> dict[str, int | str] | None:
+        """Returns the parameters in `name`, or None if the name does not match the pattern."""
         match = self._expression.fullmatch(name)
         if not match:
             return None

@@ -1,4 +1,4 @@
-"""What generated norm families share, whatever their backend: the cost and the launch."""
+"""Provides the cost model and the launch that the norm families of all backends share."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -15,14 +15,19 @@ from tuner.kernels.grid import Grid, Rules, ceil_div
 from tuner.ops.norm import Norm
 
 MAX_THREADS = 1024
-# Values in a thread: enough loads to hide their latency, and registers left for many waves.
+# The best number of values for a thread to hold. It gives enough loads to hide their latency, and
+# leaves enough registers for many waves.
 BEST_HELD = 24
-# Bytes that a CU must have on their way to keep the memory bus busy.
+# A CU needs loads of this many bytes in flight to keep the memory bus busy.
 BYTES_IN_FLIGHT = 2**15
 
 
 class Block(NamedTuple):
-    """A block holds `rows` x `columns` at a time, and reads longer rows twice."""
+    """Describes a thread block of a norm kernel.
+
+    The block holds `rows` x `columns` values at a time, which it loads `vector` values at once. It
+    reads rows that are longer than `columns` twice.
+    """
 
     rows: Any
     columns: Any
@@ -31,14 +36,18 @@ class Block(NamedTuple):
 
     @property
     def held(self) -> Any:
+        """Returns how many values each thread holds."""
         return self.rows * self.columns / self.threads
 
 
 class NormFamily(GeneratedFamily[Norm]):
+    """This base class ranks norm kernels. A subclass only has to describe its `block`."""
+
     problem_type = Norm
 
     @abstractmethod
-    def block(self, k: Any, problem: Norm, device: Device) -> Block: ...
+    def block(self, k: Any, problem: Norm, device: Device) -> Block:
+        """Returns the thread block of the kernels whose parameters are in `k`."""
 
     def worth_trying(self, k: Grid, problem: Norm, device: Device) -> Rules:
         yield (
@@ -67,21 +76,28 @@ class NormFamily(GeneratedFamily[Norm]):
         )
 
     def estimate_us(self, k: Grid, problem: Norm, device: Device) -> Any:
-        """With no main loop to speak of, the time is the bus's, as far as the blocks fill it."""
-        b, t, c = self.block(k, problem, device), self.tiling(k, problem, device), self.coefficients
-        room = cost.resident_blocks(device, t.threads, t.lds_bytes, t.registers)
-        in_flight = np.minimum(room, t.blocks / device.cu_num) * t.loop_bytes
-        share = c.memory_share * np.minimum(1, in_flight / BYTES_IN_FLIGHT)
-        time_us = (
-            c.launch_us + c.latency_us * t.loops + t.memory_bytes / device.bytes_per_us / share
-        )
-        # A lone block leaves its CU's bus idle while it sums.
-        awkward = np.log2(8 / b.vector) + np.abs(np.log2(b.held / BEST_HELD)) + 2 / room
-        return time_us * (1 + 0.05 * awkward)
+        """Estimates the time from the memory traffic, and from how well the blocks fill the bus."""
+        block = self.block(k, problem, device)
+        tiling = self.tiling(k, problem, device)
+        model = self.coefficients
+        resident = cost.resident_blocks(device, tiling.threads, tiling.lds_bytes, tiling.registers)
+        in_flight = np.minimum(resident, tiling.blocks / device.cu_num) * tiling.loop_bytes
+        bandwidth_share = model.memory_share * np.minimum(1, in_flight / BYTES_IN_FLIGHT)
+        memory_us = tiling.memory_bytes / device.bytes_per_us / bandwidth_share
+        time_us = model.launch_us + model.latency_us * tiling.loops + memory_us
+
+        narrow_loads = np.log2(8 / block.vector)
+        far_from_best_held = np.abs(np.log2(block.held / BEST_HELD))
+        # A block that is alone on its CU leaves the memory bus idle while it sums.
+        few_blocks = 2 / resident
+        return time_us * (1 + 0.05 * (narrow_loads + far_from_best_held + few_blocks))
 
 
 def launcher(problem: Norm, device: Device, call: Callable[..., None]) -> Launch:
-    """`call` takes x, weight, bias, residual, out, total. Results take x's own shape."""
+    """Returns a launch that allocates results of `x`'s shape and runs `call`.
+
+    `call` takes x, weight, bias, residual, out and total, with None for those not used.
+    """
     dtype = dtypes.to_torch(problem.dtype, device.gfx)
 
     def launch(empty: Any, x: Any, weight: Any, bias: Any, residual: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Checking and timing: the only code, with dispatch, that touches a GPU."""
+"""Checks and times kernels. Apart from dispatch, only this package runs work on a GPU."""

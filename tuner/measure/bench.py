@@ -20,18 +20,18 @@ from tuner.measure.trial import NoRoomError, Status, Trial, Verdict
 from tuner.ops.problem import Problem
 from tuner.ops.workload import Inputs, Random
 
-# A replay has a few microseconds of its own, which a sample of this length makes small.
+# Replaying a graph costs a few microseconds, which is small against a sample of this length.
 SAMPLE_US = 400
 SHORTEST_KERNEL_US = 5
-# Checking takes several times a problem's own memory.
+# The share of the GPU's memory that operands may fill. Checking takes several times as much.
 MEMORY_SHARE = 1 / 8
-# More than a guided search times. An exhaustive one captures its finalists again.
+# This covers every candidate of a guided search. An exhaustive search recaptures its finalists.
 MAX_GRAPHS = 64
 
 
 @dataclass
 class _Graph:
-    """A candidate's captured launches, and the tensors that each replay leaves its result in."""
+    """Holds a candidate's captured launches, and the tensors that each replay writes."""
 
     timer: Timer
     results: tuple[torch.Tensor, ...]
@@ -39,7 +39,7 @@ class _Graph:
 
 
 class Setup:
-    """One problem's tensors, and the kernels loaded for it."""
+    """Holds one problem's inputs and reference on the GPU, and the kernels loaded for it."""
 
     def __init__(self, problem: Problem, gpu: Gpu) -> None:
         self._problem = problem
@@ -51,34 +51,40 @@ class Setup:
         self._graphs: dict[Trial, _Graph] = {}
 
     def check(self, trial: Trial) -> Verdict:
+        """Runs the trial's kernel and compares its result with the reference."""
         return self._checker.check(self._launch(trial), self._roundings(trial))
 
     def sample(self, trial: Trial, count: int) -> Verdict:
+        """Times the trial `count` times. A wrong result during timing fails the trial."""
         graph = self._graph(trial)
         samples_us = tuple(graph.timer() for _ in range(count))
         graph.samplings += 1
         # Some faults show only in a replay, or only in a later one: a captured memset can go
-        # stale on ROCm 7.0. Judging ever more rarely keeps the cost below that of the samples.
-        if graph.samplings.bit_count() == 1:
+        # stale on ROCm 7.0. Checking only the 1st, 2nd, 4th... sampling keeps the cost low.
+        is_power_of_two = graph.samplings.bit_count() == 1
+        if is_power_of_two:
             verdict = self._checker.judge(graph.results, self._roundings(trial))
             if not verdict.passed:
                 return verdict
         return Verdict(Status.PASSED, samples_us=samples_us)
 
     def timer(self, launch: Launch) -> Timer:
-        """Times one launch as a server runs it: in a graph, with weights that are not in cache."""
+        """Returns a timer that runs the launch as a server does: in a graph, on cold weights."""
         return self._capture(launch).timer
 
     def _graph(self, trial: Trial) -> _Graph:
-        """Keeps the graphs that were used last, as far as their results fit in memory."""
+        """Returns the trial's graph, which is captured on first use and then cached."""
         graph = self._graphs.pop(trial, None) or self._capture(self._launch(trial))
-        room = MEMORY_SHARE * self._gpu.device.memory_bytes / sum(t.nbytes for t in graph.results)
-        while len(self._graphs) >= min(MAX_GRAPHS, room):
-            del self._graphs[next(iter(self._graphs))]
+        result_bytes = sum(tensor.nbytes for tensor in graph.results)
+        graphs_that_fit = MEMORY_SHARE * self._gpu.device.memory_bytes / result_bytes
+        while len(self._graphs) >= min(MAX_GRAPHS, graphs_that_fit):
+            least_recently_used = next(iter(self._graphs))
+            del self._graphs[least_recently_used]
         self._graphs[trial] = graph
         return graph
 
     def _capture(self, launch: Launch) -> _Graph:
+        """Captures one graph that launches the kernel on each entry of `_rotation`."""
         empty, rotation = self.inputs[0].new_empty, self._rotation
 
         def work() -> tuple[torch.Tensor, ...]:
@@ -86,30 +92,37 @@ class Setup:
                 given = launch(empty, *inputs)
             return given if isinstance(given, tuple) else (given,)
 
-        # Whatever a library sets up lazily, for any copy of the weights, it must do outside.
-        for inputs in {id(inputs): inputs for inputs in rotation}.values():
+        # Run each copy of the weights once, so that no library's lazy set-up is captured.
+        distinct_copies = {id(inputs): inputs for inputs in rotation}
+        for inputs in distinct_copies.values():
             launch(empty, *inputs)
         replay, results = self._gpu.timer(work)
         for tensor in results:  # graphs share memory, so an earlier kernel's result may lie there
             tensor.fill_(math.nan)
-        replay()  # the first one uploads the graph
+        replay()  # the first replay uploads the graph, and is slower
         return _Graph(lambda: replay() / len(rotation), results)
 
     @functools.cached_property
     def _rotation(self) -> list[Inputs]:
-        """Inputs for each launch of a sample, so that none finds its weights in cache."""
+        """Returns the inputs for each launch of a sample.
+
+        The launches cycle through enough copies of the weights that none finds them in cache.
+        """
         min_us = SHORTEST_KERNEL_US + self._problem.roofline_us(self._gpu.device)
         launches = min(self._gpu.max_launches, math.ceil(SAMPLE_US / min_us))
         streamed = [i for i in self._workload.streamed if self.inputs[i] is not None]
         # A launch may read only part of its weights, as with experts that no token chose.
-        read = min(self._problem.traffic_bytes, sum(self.inputs[i].nbytes for i in streamed))
-        copies = [self.inputs] + [
-            tuple(t.clone() if i in streamed else t for i, t in enumerate(self.inputs))
-            for _ in range(min(launches - 1, int(self._gpu.rotation_bytes / read)))
-        ]
+        streamed_bytes = sum(self.inputs[i].nbytes for i in streamed)
+        read_bytes = min(self._problem.traffic_bytes, streamed_bytes)
+        extra_copies = min(launches - 1, int(self._gpu.rotation_bytes / read_bytes))
+        copies = [self.inputs]
+        for _ in range(extra_copies):
+            copy = [t.clone() if i in streamed else t for i, t in enumerate(self.inputs)]
+            copies.append(tuple(copy))
         return [copies[launch % len(copies)] for launch in range(launches)]
 
     def _launch(self, trial: Trial) -> Launch:
+        """Returns the trial's launch function, and loads its kernel on first use."""
         if trial not in self._launches:
             launch = self._family(trial).load(
                 trial.problem, self._gpu, trial.candidate, trial.builds
@@ -118,6 +131,7 @@ class Setup:
         return self._launches[trial]
 
     def _roundings(self, trial: Trial) -> int:
+        """Returns how often the kernel rounds its result, which widens the allowed error."""
         return int(self._family(trial).roundings(trial.problem, trial.candidate))
 
     def _family(self, trial: Trial) -> Any:
@@ -125,7 +139,7 @@ class Setup:
 
 
 class GpuBench:
-    """The `Bench` itself. It runs inside a worker, since a kernel can take its process down."""
+    """Implements `Bench` on a real GPU. It runs in a worker, because a kernel can crash it."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -134,6 +148,7 @@ class GpuBench:
         self._setups: dict[Problem, Setup] = {}
 
     def describe(self) -> tuple[Card, int]:
+        """Returns this GPU's card, and the number of GPUs that the process can see."""
         return replace(self._gpu.card, libraries=self._gpu.libraries), self._gpu.count()
 
     def check(self, trial: Trial) -> Verdict:
@@ -170,6 +185,7 @@ class GpuBench:
         self._sharing.confirm_samples()
 
     def _setup(self, problem: Problem) -> Setup:
+        """Returns the problem's tensors. Other problems' are freed first if memory is short."""
         if problem not in self._setups:
             held = sum(other.footprint_bytes for other in (problem, *self._setups))
             if held > MEMORY_SHARE * self._gpu.device.memory_bytes:
@@ -184,14 +200,15 @@ class GpuBench:
         return self._setups[problem]
 
     def _verdict(self, attempt: Callable[[], Verdict]) -> Verdict:
+        """Runs `attempt`, and turns a kernel's exception into a failed verdict."""
         try:
             return attempt()
         except TuneError:
             raise
         except CaptureError as error:
             return Verdict(Status.NOT_CAPTURED, detail=_first_line(error))
-        except Exception as error:  # a library refuses a call with whatever kind it likes
-            # After a fault on the device this raises too, which ends the worker.
+        except Exception as error:  # libraries refuse calls with many kinds of exception
+            # If the kernel faulted on the device, `synchronize` raises too and ends the worker.
             self._gpu.synchronize()
             lasting = not isinstance(error, torch.OutOfMemoryError)
             return Verdict(Status.REFUSED, detail=_first_line(error), lasting=lasting)

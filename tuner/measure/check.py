@@ -1,4 +1,8 @@
-"""Is a kernel's result right? An average would hide a ruined row, so each region is judged."""
+"""Checks a kernel's result against the reference.
+
+An average over the whole result would hide one ruined row. The checker therefore computes the
+relative error of each row and of each 16 x 32 tile, and judges the worst of them.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,19 +22,28 @@ POISON = 0xFF  # NaN in every float type that we write, and -1 in the integers
 TILE = (16, 32)
 # A region of few or tiny values is judged as if it also held this many typical ones.
 FLOOR_ELEMENTS = 8
-# For each result type: 1.5 times the worst relative error of one rounding, and the most that any
-# number of roundings may add up to. Losing 64 terms of 16,384 gives 0.06.
+# The error allowed for one rounding of each result type: 1.5 times its worst relative error.
 ROUNDING = {name: 1.5 * unit for name, unit in UNIT_ROUNDOFF.items()} | {"fp32": 1e-6}
+# The most that any number of roundings may add up to. It stays well below the error of 0.06 that
+# a kernel makes if it loses 64 of 16,384 terms.
 CAP = {"bf16": 0.02, "fp16": 0.004, "fp32": 1e-4}
 
 
 def error_bound(dtype: str, roundings: int, inner_error: float) -> float:
+    """Returns the largest relative error that a correct kernel may have in a row or tile.
+
+    `roundings` is how often the kernel rounds to `dtype`, as it does once for each atomic add.
+    `inner_error` is the error that the op allows before that rounding.
+    """
     rounding = min(CAP[dtype], ROUNDING[dtype] * math.sqrt((roundings + 3) / 4))
     return math.hypot(rounding, inner_error)
 
 
 class GuardedMemory:
-    """An `empty` whose tensors start poisoned, between bands that must stay as they are."""
+    """Replaces `torch.empty` during a check, to catch missing and stray writes.
+
+    Each tensor starts full of NaN, and lies between two guard bands that must not change.
+    """
 
     def __init__(self, where: torch.device) -> None:
         self._where = where
@@ -44,11 +57,12 @@ class GuardedMemory:
         return inside.fill_(POISON).view(dtype).view(shape)
 
     def is_intact(self) -> bool:
+        """Returns whether every guard band is unchanged."""
         return not self._bands or bool((torch.cat(self._bands) == GUARD).all())
 
 
 class Checker:
-    """Holds one problem's reference, for any number of kernels."""
+    """Computes one problem's reference once, and checks any number of kernels against it."""
 
     def __init__(self, workload: Workload, inputs: Inputs) -> None:
         self._workload = workload
@@ -56,7 +70,7 @@ class Checker:
         self._references = [_Reference(result) for result in workload.reference(*inputs)]
 
     def check(self, launch: Launch, roundings: int) -> Verdict:
-        """Two launches, since state that the first leaves behind can spoil the second."""
+        """Launches the kernel twice, because state left by one launch can spoil the next."""
         for _ in range(2):
             memory = GuardedMemory(self._inputs[0].device)
             results = launch(memory, *self._inputs)
@@ -68,6 +82,7 @@ class Checker:
         return verdict
 
     def judge(self, results: Any, roundings: int) -> Verdict:
+        """Compares a launch's result, which is a tensor or a tuple of them, with the reference."""
         results = results if isinstance(results, tuple) else (results,)
         worst = 0.0
         expected = zip(self._references, self._workload.result_dtypes(), strict=True)
@@ -83,13 +98,17 @@ class Checker:
 
 
 class _Reference:
+    """Holds one expected result, and the sum of squares in each of its rows and tiles."""
+
     def __init__(self, values: torch.Tensor) -> None:
         self._values = values.float()
         squares = self._values.square()
+        # `tiny` avoids a division by zero when the whole reference is zero.
         floor = FLOOR_ELEMENTS * squares.mean() + torch.finfo(torch.float32).tiny
         self._energy = _region_sums(squares) + floor
 
     def error(self, result: torch.Tensor) -> float:
+        """Returns the largest relative error of any row or tile of `result`."""
         if result.shape != self._values.shape:
             return math.inf
         squares = (result - self._values).square_()
@@ -97,7 +116,7 @@ class _Reference:
 
 
 def _region_sums(squares: torch.Tensor) -> torch.Tensor:
-    """The sum over each row, then over each tile."""
+    """Returns one vector that holds the sum of each row, followed by the sum of each tile."""
     matrix = squares.reshape(-1, squares.shape[-1])
     tile = (min(TILE[0], matrix.shape[0]), min(TILE[1], matrix.shape[1]))
     tiles = functional.avg_pool2d(matrix[None], tile, ceil_mode=True, divisor_override=1)

@@ -1,4 +1,7 @@
-"""Chooses among finalists. Clocks drift, so only samples from the same round are compared."""
+"""Runs the run-off, which times the finalists of a search in turns and chooses the winner.
+
+A GPU's clock drifts under load, so only samples from the same round are compared.
+"""
 
 import math
 import statistics
@@ -10,12 +13,16 @@ Samples = Mapping[Candidate, Sequence[float]]
 
 MIN_ROUNDS = 5
 MAX_ROUNDS = 21
+# A lead counts as real once it is this many standard errors wide.
 STANDARD_ERRORS = 3
+# Kernels whose times differ by less than this share are tied.
 TIE = 0.01
-# Two runs lay out memory differently, which moves a time by more than the noise within one.
+# A challenger must be this much faster to replace a table's row. Two runs lay out memory
+# differently, which moves a time by more than the noise within one run.
 REPLACEMENT_GAIN = 0.03
-# The standard deviation for each median absolute deviation, and a median's extra error.
+# For normal noise, this factor turns a median absolute deviation into a standard deviation.
 _MAD_TO_SD = 1.4826
+# The standard error of a median is this many times that of a mean.
 _MEDIAN_ERROR = 1.2533
 
 
@@ -24,41 +31,56 @@ def run_off(
     sample: Callable[[Candidate], float | None],
     reported: Collection[Candidate] = (),
 ) -> dict[Candidate, list[float]]:
-    """Fresh interleaved samples of each finalist that keeps working.
+    """Times the finalists in interleaved rounds, and returns each one's samples in microseconds.
 
-    Clear losers leave early, unless their time is to be `reported` beside the winner's.
+    `sample` times one finalist once. If it returns None, that finalist has failed and is left out
+    of the result. A clear loser stops early, unless it is in `reported`, whose times are shown
+    beside the winner's.
     """
     samples: dict[Candidate, list[float]] = {candidate: [] for candidate in finalists}
     running = list(finalists)
-    for done in range(1, MAX_ROUNDS + 1):
-        for candidate in running[:: 1 if done % 2 else -1]:
+    for round_number in range(1, MAX_ROUNDS + 1):
+        # Every second round runs backwards, so that a drifting clock favours no finalist.
+        order = list(running)
+        if round_number % 2 == 0:
+            order.reverse()
+        for candidate in order:
             if (time_us := sample(candidate)) is None:
                 running.remove(candidate)
                 del samples[candidate]
             else:
                 samples[candidate].append(time_us)
-        if done >= MIN_ROUNDS and running:
+        if round_number >= MIN_ROUNDS and running:
             best = fastest(samples)
-            open_questions = [c for c in running if not _is_settled(samples[best], samples[c])]
-            if not open_questions:
+            undecided = [c for c in running if not _is_settled(samples[best], samples[c])]
+            if not undecided:
                 break
-            running = [c for c in running if c == best or c in open_questions or c in reported]
+            running = [c for c in running if c == best or c in undecided or c in reported]
     return samples
 
 
 def fastest(samples: Samples) -> Candidate:
-    """Measured against the longest series, so that leaving early is no advantage."""
+    """Returns the fastest finalist.
+
+    Each finalist is compared, round by round, with the one that has the most samples. A finalist
+    that stopped early therefore gains nothing from a clock that slowed down later.
+    """
     yardstick = max(samples.values(), key=len)
     return min(samples, key=lambda candidate: _lead(yardstick, samples[candidate])[0])
 
 
 def beats(challenger: Sequence[float], holder: Sequence[float], min_gain: float) -> bool:
+    """Returns whether `challenger` is faster than `holder` by over `min_gain`, and beyond noise."""
     lead, error = _lead(challenger, holder)
     return lead > max(math.log1p(min_gain), STANDARD_ERRORS * error)
 
 
 def choose(samples: Samples, default: Candidate | None, incumbent: Candidate | None) -> Candidate:
-    """The fastest, unless it only ties with the default or barely beats the table's row."""
+    """Returns the winner of the run-off.
+
+    This is the fastest finalist, with two exceptions. The default wins a tie. The incumbent, which
+    is the kernel of the table's present row, stays unless it loses by over `REPLACEMENT_GAIN`.
+    """
     winner = fastest(samples)
     for holder, min_gain in ((default, TIE), (incumbent, REPLACEMENT_GAIN)):
         if holder and holder in samples and not beats(samples[winner], samples[holder], min_gain):
@@ -67,17 +89,18 @@ def choose(samples: Samples, default: Candidate | None, incumbent: Candidate | N
 
 
 def noise(samples: Sequence[float]) -> float:
-    """The relative standard deviation, robust to outliers."""
+    """Returns the relative standard deviation of the samples, in a way that ignores outliers."""
     return _spread([math.log(sample) for sample in samples])
 
 
 def _is_settled(best: Sequence[float], other: Sequence[float]) -> bool:
+    """Returns whether the samples suffice to call `other` either slower than `best` or tied."""
     lead, error = _lead(best, other)
     return STANDARD_ERRORS * error <= max(lead, TIE)
 
 
 def _lead(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
-    """By how much `first` is faster, as a logarithm, and the standard error of that."""
+    """Returns the median of log(second / first) over shared rounds, and its standard error."""
     ratios = [math.log(b / a) for a, b in zip(first, second, strict=False)]
     error = _MEDIAN_ERROR * _spread(ratios) / math.sqrt(len(ratios))
     # A few samples often look tighter than they are.
@@ -85,5 +108,6 @@ def _lead(first: Sequence[float], second: Sequence[float]) -> tuple[float, float
 
 
 def _spread(values: Sequence[float]) -> float:
+    """Estimates the standard deviation from the median absolute deviation."""
     middle = statistics.median(values)
     return _MAD_TO_SD * statistics.median(abs(value - middle) for value in values)

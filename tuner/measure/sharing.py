@@ -1,6 +1,7 @@
-"""Notices another process on a GPU by what it does to a fixed read of memory.
+"""Detects another process on the GPU, whose work would distort our timings.
 
-Process lists cannot tell: inside a container they are empty, or hold the host's ids.
+The probe times a fixed read of memory, which slows down when the GPU is shared. The driver's list
+of processes is no help: inside a container it is empty, or holds the host's ids.
 """
 
 import math
@@ -10,20 +11,24 @@ from tuner.gpu.device import Gpu
 from tuner.measure.trial import SharedGpuError
 
 INTERVAL_S = 0.5
-# Together they last several time slices, while a single read mostly fits inside one.
+# This many reads span several of the GPU's time slices, while one read mostly fits in one slice.
 READS = 64
-# A stall of the host spoils one attempt; a neighbour spoils them all.
+# A stall of the host slows one attempt, while another process on the GPU slows them all.
 ATTEMPTS = 3
 MAX_SLOWDOWN = 1.35
-# More than a worker's own context takes.
+# A worker's own context takes less memory than this, so higher use means another process.
 FOREIGN_BYTES = 4 * 2**30
-# Of the datasheet's bandwidth, what `torch.sum` surely reaches on an idle card. The best figure
-# published for an MI300X is 60%.
+# The share of the datasheet's bandwidth that `torch.sum` surely reaches on an idle card. The best
+# figure published for an MI300X is 60%.
 REACHABLE_BANDWIDTH_SHARE = {"amd": 0.5, "nvidia": 0.75}
 
 
 class SharingProbe:
-    """Make it before the worker allocates anything."""
+    """Confirms from time to time that the worker has the GPU to itself.
+
+    Create the probe before the worker allocates anything, because it takes memory that is already
+    in use as a sign of another process.
+    """
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -31,20 +36,22 @@ class SharingProbe:
         self._next_look = 0.0
         self._has_unconfirmed_samples = False
         if gpu.rotation_bytes and gpu.used_bytes() > FOREIGN_BYTES:
-            # That neighbour may slow every read, which leaves the datasheet as the yardstick.
+            # The other process may slow even our best read, so compare with the datasheet.
             share = REACHABLE_BANDWIDTH_SHARE[gpu.device.architecture.vendor]
             self._best_read_us = gpu.rotation_bytes / (share * gpu.device.bytes_per_us)
 
     def note_samples(self) -> None:
+        """Records that samples were taken, and probes the GPU if `INTERVAL_S` has passed."""
         self._has_unconfirmed_samples = True
         if time.monotonic() >= self._next_look:
             self.confirm_samples()
 
     def confirm_samples(self) -> None:
-        """Raises `SharedGpuError` if the samples since the last look cannot be trusted."""
+        """Raises `SharedGpuError` if the samples since the last probe cannot be trusted."""
         if not (self._has_unconfirmed_samples and self._gpu.rotation_bytes):
             return
-        self._has_unconfirmed_samples, self._next_look = False, 0
+        self._has_unconfirmed_samples = False
+        self._next_look = 0
         for _ in range(ATTEMPTS):
             self._best_read_us = min(self._best_read_us, self._gpu.read_timer(1)())
             slowdown = self._gpu.read_timer(READS)() / READS / self._best_read_us

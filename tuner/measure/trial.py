@@ -1,4 +1,4 @@
-"""What the search asks of a GPU, and what it hears back. Nothing here imports torch."""
+"""Defines the requests that the search sends to a GPU, and their answers, without torch."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -13,7 +13,7 @@ from tuner.values import StrEnum
 
 @dataclass(frozen=True)
 class Trial:
-    """A candidate with its builds, ready to run on a problem."""
+    """A trial is a candidate with its compiled builds, ready to run on a problem."""
 
     problem: Problem
     candidate: Candidate
@@ -21,7 +21,7 @@ class Trial:
 
 
 class Status(StrEnum):
-    """How a trial ended."""
+    """Says how a trial ended."""
 
     PASSED = "passed"
     NOT_BUILT = "did not compile"
@@ -34,13 +34,13 @@ class Status(StrEnum):
 
     @property
     def spoils_worker(self) -> bool:
-        """Whether the worker must end: its inputs may be overwritten, or its captures broken."""
+        """Whether the worker must restart, because its inputs or its graphs may be damaged."""
         return self in (Status.OUT_OF_BOUNDS, Status.NOT_CAPTURED)
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """The result of checking or timing a trial."""
+    """Holds the result of checking or timing a trial."""
 
     status: Status
     error: float | None = None
@@ -48,7 +48,8 @@ class Verdict:
     detail: str = ""
     samples_us: tuple[float, ...] = ()
     lasting: bool = True
-    """False where the machine was at fault, as when memory ran out."""
+    """Whether a retry would fail too. It is False if the machine was at fault, as when memory
+    ran out."""
 
     @property
     def passed(self) -> bool:
@@ -60,7 +61,7 @@ class NoRoomError(TuneError):
 
 
 class SharedGpuError(TuneError):
-    """Another process works on the GPU, so its recent samples are void."""
+    """Another process is using the GPU, so the latest samples cannot be trusted."""
 
 
 class GpuLostError(Exception):
@@ -68,19 +69,28 @@ class GpuLostError(Exception):
 
 
 class Bench(Protocol):
-    """One GPU. A candidate's failure is a verdict, never an exception."""
+    """Checks and times kernels on one GPU.
+
+    A candidate that fails gives a failed `Verdict`, and never raises an exception.
+    """
 
     @property
     def card(self) -> Card: ...
 
-    def check(self, trial: Trial) -> Verdict: ...
+    def check(self, trial: Trial) -> Verdict:
+        """Runs the trial's kernel and compares its result with the reference."""
 
-    def sample(self, trial: Trial, count: int) -> Verdict: ...
+    def sample(self, trial: Trial, count: int) -> Verdict:
+        """Times the trial `count` times, and returns the times in `Verdict.samples_us`."""
 
     def prepare(self, problem: Problem, backend: str, place: int) -> str | None:
-        """Prepares one of the backend's families for the problem, and says why not if it fails."""
+        """Runs a family's set-up for the problem. Returns the reason if it fails, else None.
 
-    def discover(self, problem: Problem, backend: str) -> list[Candidate]: ...
+        `place` is the family's index among the backend's families that serve the problem.
+        """
+
+    def discover(self, problem: Problem, backend: str) -> list[Candidate]:
+        """Returns the candidates that the backend can list only on a GPU, such as hipBLASLt's."""
 
     def release(self, problem: Problem) -> None:
         """Frees the problem's tensors."""

@@ -1,1 +1,1 @@
-"""Kernels of our own in FlyDSL, compiled ahead of time to bare code objects."""
+"""This backend compiles our own FlyDSL kernels ahead of time, to bare code objects."""

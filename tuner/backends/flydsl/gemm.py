@@ -1,7 +1,13 @@
-"""The preshuffled int8 and fp8 GEMM of `instances/flydsl/gemm.py`.
+"""Describes the preshuffled int8 and fp8 GEMM in `instances/flydsl/gemm.py`.
 
-`m_waves` x `n_waves` waves compute `block_m` x `block_n` in steps of `block_k`, and load `depth`
-steps ahead. Splits of K write fp32 matrices, which a second kernel adds up.
+A block of `m_waves` x `n_waves` waves computes a tile of `block_m` x `block_n`, in steps of
+`block_k` along K. Its loads run `depth` steps ahead. The weights go straight to registers, and `x`
+goes through two buffers in LDS. On gfx950 the kernel still uses gfx942's matrix instructions.
+
+Each split of K writes an fp32 matrix, and a second kernel adds those in a fixed order, so every
+candidate is deterministic. N and K are compiled in, while M is an argument of the launch.
+
+Throughout, `k` holds the parameters of one kernel, or numpy columns for many kernels.
 """
 
 from collections.abc import Sequence
@@ -32,7 +38,8 @@ _NAMES = NameFormat("fly_a8w8_{block_m}x{block_n}x{block_k}_{m_waves}x{n_waves}_
 SUM_THREADS = 256
 SUMS_PER_THREAD = 4
 MAX_GRID_HEIGHT = 65535
-MAX_UNROLLED_PRODUCTS = 256  # of 16 x 16 x 64, in one turn of a wave's loop
+# The most 16 x 16 x 64 products that one iteration of a wave's loop may unroll.
+MAX_UNROLLED_PRODUCTS = 256
 
 
 def threads(k: Any) -> Any:
@@ -40,16 +47,22 @@ def threads(k: Any) -> Any:
 
 
 def lds_bytes(k: Any) -> Any:
+    """Returns the size of the two LDS buffers that hold tiles of `x`."""
     return 2 * k.block_m * k.block_k
 
 
 def registers(k: Any) -> Any:
-    """Sums, and the loads in flight. Each row of waves loads the weights for itself."""
+    """Estimates a thread's registers, which hold the accumulators and the loads in flight.
+
+    Each row of waves loads its own copy of the weights.
+    """
     step_bytes = (k.block_m + k.block_n * k.m_waves) * k.block_k
     return 32 + (k.block_m * k.block_n + k.depth * step_bytes / 4) / threads(k)
 
 
 class FlyGemm(GeneratedFamily[Gemm]):
+    """Generates, ranks and launches the FlyDSL GEMM kernels. Their cost model is not fitted."""
+
     backend = "flydsl"
     title = "FlyDSL preshuffled GEMM"
     problem_type = Gemm

@@ -1,4 +1,4 @@
-"""Our own copy of FlyDSL, which is fetched and never installed: AITER pins other releases."""
+"""Fetches our own copy of FlyDSL. It is never installed, because AITER needs other releases."""
 
 import functools
 import importlib.util
@@ -8,7 +8,8 @@ from pathlib import Path
 from tuner.build import fetch
 from tuner.errors import TuneError
 
-VERSION = "0.5.0"  # exactly, since we drive its compiler below the public interface
+# The version must match exactly, because `lowering.py` uses the compiler's private interface.
+VERSION = "0.5.0"
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _WHEEL_HASHES = {
@@ -20,7 +21,7 @@ _WHEEL_HASHES = {
 
 
 def folder() -> Path:
-    """The folder to import FlyDSL from, fetched if need be.
+    """Returns the folder to import FlyDSL from, and fetches it if it is missing.
 
     Raises:
         TuneError: If FlyDSL cannot run here, or cannot be fetched.
@@ -32,6 +33,7 @@ def folder() -> Path:
 
 
 def why_unavailable(*, may_fetch: bool) -> str | None:
+    """Returns the reason why FlyDSL cannot compile here, or None if it can."""
     if _PYTHON not in _WHEEL_HASHES:
         return f"FlyDSL is pinned for Python {', '.join(_WHEEL_HASHES)}, and this is {_PYTHON}"
     if not importlib.util.find_spec("torch"):

@@ -22,14 +22,18 @@ KERNELS = INSTANCES / "flydsl"
 
 @dataclass(frozen=True)
 class FlyRecipe(Recipe):
-    """The file defines `launcher(constants)`: a jit function, and arguments to trace it with."""
+    """Says which FlyDSL source file to compile, and with which constants.
+
+    The file must define `launcher(constants)`, which returns a jit function and the arguments to
+    trace it with.
+    """
 
     runs_without_toolchain = True
 
     gfx: str
     file: str
     kernel: str
-    """The one whose resources are recorded."""
+    """The name of the kernel whose registers and LDS are recorded with the build."""
     constants: tuple[tuple[str, object], ...]
 
     @functools.cached_property
@@ -42,14 +46,14 @@ class FlyRecipe(Recipe):
 
     @staticmethod
     def toolchain() -> str:
-        # Both are fetched here, and not by every worker. CK's toolchain has the linker.
+        # Fetch FlyDSL and CK's toolchain, which has the linker, before the workers need them.
         pinned.folder()
         toolchain.locate()
         return f"flydsl-{pinned.VERSION}"
 
     @classmethod
     def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
-        # Only here, in a compile worker, does our FlyDSL come before the one that AITER needs.
+        # This runs in a compile worker, so our FlyDSL hides AITER's copy in no other process.
         if (folder := str(pinned.folder())) not in sys.path:
             sys.path.insert(0, folder)
         from tuner.backends.flydsl import lowering
@@ -62,8 +66,8 @@ class FlyRecipe(Recipe):
             try:
                 launcher, arguments = make_launcher(SimpleNamespace(**dict(recipe.constants)))
                 code = lowering.code_object(launcher, arguments, recipe.gfx, toolkit)
-            except Exception as error:  # tracing and each pass raise their own kinds
-                # A full disk looks like any other error of a pass, and to try again is cheap.
+            except Exception as error:  # tracing and the passes raise many kinds of exception
+                # The failure is not cached: it may be a full disk, and a retry is cheap.
                 message = " ".join(str(error).split()) or type(error).__name__
                 return Failure(message[:500], lasting=False)
         return Compiled(code, kernel_resources(code, recipe.gfx, [recipe.kernel]))
@@ -71,5 +75,6 @@ class FlyRecipe(Recipe):
 
 @functools.cache
 def _source_hash(file: str) -> str:
+    """Hashes the kernel's source and `lowering.py`, since both determine the code object."""
     lowering = Path(__file__).with_name("lowering.py")
     return content_hash((KERNELS / file).read_text(), lowering.read_text())
