@@ -1,4 +1,4 @@
-"""Ops say what is computed. Each one listed here gets a command, a table and a lookup."""
+"""An op says what is computed. Each op in `OPS` gets a command, a table and a lookup."""
 
 from tuner.ops.attention import Attention
 from tuner.ops.gemm import Gemm

@@ -1,4 +1,7 @@
-"""softmax(q @ k.T * scale) @ v for each head: forward, backward, or over a paged cache."""
+"""Defines the attention op, which computes softmax(q @ k.T * scale) @ v for each head.
+
+A problem is a forward pass, a backward pass, or a prefill over a paged KV cache.
+"""
 
 import functools
 from dataclasses import dataclass, replace
@@ -17,11 +20,15 @@ if TYPE_CHECKING:
 MAX_BATCH = 2**15
 MAX_HEADS = 2**12
 MAX_SEQ = 2**24
-PAGE_SIZE = 1  # the only one in CK's batch prefill
+PAGE_SIZE = 1  # CK's batch prefill supports no other page size
 
 
 def _page_size(text: str) -> int:
-    """A parser of its own makes paging a kind of problem, and not one of its sizes."""
+    """Parses a page size.
+
+    `Problem` takes each column whose parser is `values.size` for a size. This separate parser makes
+    paging part of the problem's `kind` instead.
+    """
     return values.size(text)
 
 
@@ -32,24 +39,26 @@ class Attention(Problem):
     op = "attention"
     axis = "seq"
 
-    batch: int = column(values.size, "Sequences in a batch; moved up to a power of two.")
+    batch: int = column(values.size, "Sequences in a batch, rounded up to a power of two.")
     heads: int = column(values.size, "Query heads on this GPU.")
-    seq: int = column(values.size, "Queries in a sequence; moved up to a power of two.")
+    seq: int = column(values.size, "Queries in a sequence, rounded up to a power of two.")
     head_dim: int = column(values.size, "The size of a head: 64, 128 or 256 for tuned kernels.")
     dtype: str = column(dtypes.parser("bf16", "fp16"), "bf16 or fp16.")
     kv_heads: int = column(values.size, "Key and value heads. Default: --heads.", default=0)
     kv_seq: int | None = column(
         values.size,
-        "Keys in a sequence; moved up to a power of two. Default: --seq.",
+        "Keys in a sequence, rounded up to a power of two. Default: --seq.",
         default=None,
     )
     causal: bool = column(
-        values.boolean, "The last query sees every key, and each earlier one fewer.", default=False
+        values.boolean,
+        "Apply a causal mask, in which the last query sees every key.",
+        default=False,
     )
     lse: bool = column(
-        values.boolean, "Also give the log-sum-exp, as training needs.", default=False
+        values.boolean, "Also return the log-sum-exp, as training needs.", default=False
     )
-    backward: bool = column(values.boolean, "The gradients of q, k and v.", default=False)
+    backward: bool = column(values.boolean, "Compute the gradients of q, k and v.", default=False)
     page_size: int | None = column(
         _page_size,
         "Prefill over a paged cache, with this many tokens in a page. CK allows 1.",
@@ -63,7 +72,7 @@ class Attention(Problem):
     )
     softmax_scale: float | None = column(
         values.non_negative,
-        "Default: head_dim ** -0.5. A row serves any.",
+        "The scale used while checking; a row serves any scale. Default: head_dim ** -0.5.",
         default=None,
         in_key=False,
     )
@@ -80,7 +89,7 @@ class Attention(Problem):
             raise TuneError(f"kv_heads={self.kv_heads} must divide heads={self.heads}")
         if self.causal and self.keys < self.seq:
             raise TuneError(f"kv_seq={self.kv_seq} must be seq={self.seq} or more when causal")
-        if self.is_paged + self.lse + self.backward > 1:
+        if [self.is_paged, self.lse, self.backward].count(True) > 1:
             raise TuneError("page_size, lse and backward exclude each other; give one")
         if self.page_size not in (None, PAGE_SIZE):
             raise TuneError(
@@ -96,10 +105,13 @@ class Attention(Problem):
 
     def resized(self, size: int) -> Self:
         least_keys = size if self.causal else 1
-        return replace(self, seq=size, kv_seq=self.kv_seq and max(self.kv_seq, least_keys))
+        kv_seq = max(self.kv_seq, least_keys) if self.kv_seq else None
+        return replace(self, seq=size, kv_seq=kv_seq)
 
     def shrunk(self, size: int) -> Self:
-        seq, keys = min(self.seq, size), min(self.keys, 2 * size if self.kv_seq else size)
+        # A shape with more keys than queries keeps some of that difference.
+        most_keys = 2 * size if self.kv_seq else size
+        seq, keys = min(self.seq, size), min(self.keys, most_keys)
         return replace(self, batch=min(self.batch, 3), seq=seq, kv_seq=keys)
 
     def sizes(self) -> list[int]:
@@ -107,11 +119,12 @@ class Attention(Problem):
 
     @property
     def keys(self) -> int:
+        """Returns the number of keys in a sequence."""
         return self.kv_seq or self.seq
 
     @property
     def group(self) -> int:
-        """Query heads that share a key head."""
+        """Returns how many query heads share one key head."""
         return self.heads // self.kv_heads
 
     @property
@@ -124,7 +137,10 @@ class Attention(Problem):
 
     @functools.cached_property
     def lengths(self) -> list[tuple[int, int]]:
-        """Queries and keys of each sequence. Paged ones are measured from full down to half."""
+        """Returns the number of queries and of keys in each sequence.
+
+        Paged sequences are measured at varied lengths, from the full length down to about half.
+        """
         if not self.is_paged:
             return [(self.seq, self.keys)] * self.batch
         cuts = (min(self.seq, self.keys) * i // (2 * self.batch) for i in range(self.batch))
@@ -132,8 +148,12 @@ class Attention(Problem):
 
     @functools.cached_property
     def pairs(self) -> int:
-        """Of a query and a key that it sees, for one head."""
-        return sum(q * k - self.causal * q * (q - 1) // 2 for q, k in self.lengths)
+        """Returns the number of (query, key) pairs in one head that the mask leaves visible."""
+        total = 0
+        for queries, keys in self.lengths:
+            masked = queries * (queries - 1) // 2 if self.causal else 0
+            total += queries * keys - masked
+        return total
 
     @property
     def flops(self) -> float:
@@ -147,7 +167,7 @@ class Attention(Problem):
 
     @property
     def footprint_bytes(self) -> float:
-        """A call's paged lengths are only bounds, and its cache is what takes the memory."""
+        """Returns the paged cache's size if it is known, since paged lengths are only bounds."""
         if self.pages:
             return 2 * self.pages * self.kv_heads * self.head_dim * dtypes.BYTES[self.dtype]
         return self.traffic_bytes
@@ -157,4 +177,6 @@ class Attention(Problem):
 
         if self.is_paged:
             return workloads.PagedWorkload(self)
-        return (workloads.BackwardWorkload if self.backward else workloads.ForwardWorkload)(self)
+        if self.backward:
+            return workloads.BackwardWorkload(self)
+        return workloads.ForwardWorkload(self)

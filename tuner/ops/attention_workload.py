@@ -1,7 +1,7 @@
-"""Attention's inputs and reference. Tensors are [batch, seq, heads, head_dim].
+"""Makes the inputs and the reference for attention. Tensors are [batch, seq, heads, head_dim].
 
-Forward takes q, k, v. Backward takes q, k, v, out, lse, out_grad. Paged prefill takes q, k_cache,
-v_cache, q_starts, kv_starts, kv_pages.
+In the `einsum` strings, q is a query, k a key, h a key head, g a query head within its group, and d
+a position in the head.
 """
 
 import itertools
@@ -19,10 +19,13 @@ from tuner.ops.workload import Inputs, Random, Workload
 REFERENCE_SCORES = 2**25
 # The scores' standard deviation. A flat softmax would hide a wrong running maximum.
 SCORE_SPREAD = 2
+# The paged cache has this many pages that no sequence lists.
 SPARE_PAGES = 7
 
 
 class ForwardWorkload(Workload):
+    """The forward pass takes q, k and v. It returns the output, and optionally the log-sum-exp."""
+
     streamed = (0, 1, 2)
 
     def __init__(self, problem: Attention) -> None:
@@ -33,16 +36,18 @@ class ForwardWorkload(Workload):
         return self._operands(random, (p.batch, p.seq), (p.batch, p.keys))
 
     def reference(self, *inputs: Any) -> tuple[Tensor, ...]:
-        return self._attend_batch(*inputs)[: 1 + self.problem.lse]
+        out, lse = self._attend_batch(*inputs)
+        return (out, lse) if self.problem.lse else (out,)
 
     def result_dtypes(self) -> tuple[str, ...]:
-        return (self.problem.dtype, "fp32")[: 1 + self.problem.lse]
+        return (self.problem.dtype, "fp32") if self.problem.lse else (self.problem.dtype,)
 
     def inner_error(self) -> float:
-        """The probabilities are rounded for the second product."""
+        """Allows for a kernel that rounds the probabilities before it multiplies them by v."""
         return 1.5 * dtypes.UNIT_ROUNDOFF[self.problem.dtype]
 
     def _operands(self, random: Random, queries: tuple[int, ...], keys: tuple[int, ...]) -> Inputs:
+        """Returns random q, k and v. `queries` and `keys` are their leading dimensions."""
         p = self.problem
         spread = (SCORE_SPREAD / (p.scale * p.head_dim**0.5)) ** 0.5
         return (
@@ -56,15 +61,16 @@ class ForwardWorkload(Workload):
         return torch.stack(outs), torch.stack(lses)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """One sequence's result, and its log-sum-exp as [heads, seq]."""
-        outs, lses, v = [], [], v.double()
+        """Returns one sequence's output, and its log-sum-exp as [heads, seq]."""
+        v = v.double()
+        outs, lses = [], []
         for _, scores in self._scores(q, k):
             outs.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v).float())
             lses.append(scores.logsumexp(-1).float())
         return torch.cat(outs).flatten(1, 2), torch.cat(lses, -1).flatten(0, 1)
 
     def _scores(self, q: Tensor, k: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """For a few queries at a time, as [kv_heads, group, queries, keys]."""
+        """Yields a few queries' slice and masked scores, as [kv_heads, group, queries, keys]."""
         p, k = self.problem, k.double()
         step = max(1, REFERENCE_SCORES // (p.heads * len(k)))
         for start in range(0, len(q), step):
@@ -76,29 +82,38 @@ class ForwardWorkload(Workload):
             yield rows, scores
 
     def _grouped(self, rows: Tensor) -> Tensor:
+        """Splits the heads of [queries, heads, head_dim] into [kv_heads, group], in float64."""
         return torch.unflatten(rows.double(), 1, (self.problem.kv_heads, -1))
 
 
 class BackwardWorkload(ForwardWorkload):
+    """The backward pass takes q, k, v, out, lse and out_grad, and returns three gradients."""
+
     def inputs(self, random: Random) -> Inputs:
         q, k, v = super().inputs(random)
         out, lse = self._attend_batch(q, k, v)
         return q, k, v, out.to(q.dtype), lse, random.operand(q.shape, self.problem.dtype)
 
     def reference(self, *inputs: Any) -> tuple[Tensor, ...]:
-        return tuple(map(torch.stack, zip(*map(self._gradients, *inputs), strict=True)))
+        by_sequence = [self._gradients(*sequence) for sequence in zip(*inputs, strict=True)]
+        q_grads, k_grads, v_grads = zip(*by_sequence, strict=True)
+        return torch.stack(q_grads), torch.stack(k_grads), torch.stack(v_grads)
 
     def result_dtypes(self) -> tuple[str, ...]:
         return (self.problem.dtype,) * 3
 
     def inner_error(self) -> float:
-        """The scores' gradients are rounded too, and so is each head's share of a group's."""
+        """Allows for more roundings: the scores' gradients, and each head's part of a sum."""
         return 2 * super().inner_error()
 
     def _gradients(
         self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, _: Tensor, out_grad: Tensor
     ) -> list[Tensor]:
-        """From the rounded `out` that a kernel gets: its error is not the kernel's."""
+        """Returns the gradients of q, k and v for one sequence.
+
+        They are computed from the same rounded `out` that the kernel gets, so that the kernel is
+        not blamed for that rounding.
+        """
         k, v = k.double(), v.double()
         q_grads, k_grad, v_grad = [], torch.zeros_like(k), torch.zeros_like(v)
         for rows, scores in self._scores(q, k):
@@ -113,19 +128,21 @@ class BackwardWorkload(ForwardWorkload):
 
 
 class PagedWorkload(ForwardWorkload):
+    """Paged prefill takes q, k_cache, v_cache, q_starts, kv_starts and kv_pages."""
+
     def inputs(self, random: Random) -> Inputs:
-        starts = [
-            [0, *itertools.accumulate(side)] for side in zip(*self.problem.lengths, strict=True)
-        ]
-        queries, keys = starts[0][-1], starts[1][-1]
+        query_counts, key_counts = zip(*self.problem.lengths, strict=True)
+        queries, keys = sum(query_counts), sum(key_counts)
         q, k_cache, v_cache = self._operands(random, (queries,), (keys + SPARE_PAGES,))
+        # The sequences use the pages in a random order, and never page 0.
         pages = 1 + torch.randperm(
             len(k_cache) - 1, generator=random.generator, device=random.where
         )
         # A server's free pages hold anything, and no kernel may let that reach its result.
         for cache in (k_cache, v_cache):
             cache[0] = cache[pages[keys:]] = torch.nan
-        q_starts, kv_starts = (torch.tensor(side, device=random.where).int() for side in starts)
+        q_starts = torch.tensor([0, *itertools.accumulate(query_counts)], device=random.where).int()
+        kv_starts = torch.tensor([0, *itertools.accumulate(key_counts)], device=random.where).int()
         return q, k_cache, v_cache, q_starts, kv_starts, pages[:keys].int()
 
     def reference(self, *inputs: Any) -> tuple[Tensor, ...]:

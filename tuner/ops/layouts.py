@@ -1,4 +1,4 @@
-"""AITER's layouts: preshuffled weights, packed fp4, and MXFP4's shuffled scales."""
+"""Converts to and from AITER's layouts: preshuffled weights, packed fp4, and MXFP4's scales."""
 
 import torch
 
@@ -17,7 +17,7 @@ def shuffle_weight(weight: torch.Tensor) -> torch.Tensor:
     Each 16 rows are stored 16 bytes at a time, as a matrix instruction's lanes read them.
 
     Args:
-        weight: Any type, with N a multiple of 16 and K a multiple of 32 bytes.
+        weight: A tensor of any type, with N a multiple of 16 and K a multiple of 32 bytes.
 
     Returns:
         A new tensor, to be passed with `preshuffled=True`.
@@ -28,17 +28,21 @@ def shuffle_weight(weight: torch.Tensor) -> torch.Tensor:
     _require_tensor(weight, "shuffle_weight")
     shuffled = _swap(weight, (ROWS, -1))
     if not torch.compiler.is_compiling():
-        # On the storage, the mark outlives a view and a `torch.nn.Parameter`.
+        # The mark goes on the storage, so that a view or a `torch.nn.Parameter` keeps it.
         shuffled.untyped_storage().__dict__["is_shuffled"] = True
     return shuffled
 
 
 def is_shuffled(weight: torch.Tensor) -> bool:
-    """Whether the weights bear the mark of `shuffle_weight`, or that of AITER's."""
+    """Returns whether our `shuffle_weight` or AITER's has marked the weights as shuffled.
+
+    A copy of the weights loses the mark, and so do weights that are loaded from a file.
+    """
     return getattr(weight, "is_shuffled", False) or hasattr(weight.untyped_storage(), "is_shuffled")
 
 
 def unshuffle_weight(weight: torch.Tensor) -> torch.Tensor:
+    """Undoes `shuffle_weight`."""
     return _swap(weight, (-1, ROWS))
 
 
@@ -48,13 +52,13 @@ def shuffle_scales(scales: torch.Tensor) -> torch.Tensor:
     A lane then finds in one word its scales for two instructions along the rows and two along K.
 
     Args:
-        scales: Of `torch.float8_e8m0fnu` or `torch.uint8`.
+        scales: A matrix of `torch.float8_e8m0fnu` or `torch.uint8`.
 
     Returns:
         A new tensor, with the rows padded to a multiple of 256 and the columns to one of 8.
 
     Raises:
-        TuneError: If the scales are of another type, or are no matrix.
+        TuneError: If the scales are of another type, or are not a matrix.
     """
     _require_tensor(scales, "shuffle_scales")
     if scales.dim() != 2 or scales.dtype not in SCALE_BYTES:
@@ -70,13 +74,13 @@ def shuffle_scales(scales: torch.Tensor) -> torch.Tensor:
 
 
 def unshuffle_scales(scales: torch.Tensor) -> torch.Tensor:
-    """The padding stays."""
+    """Undoes the reordering of `shuffle_scales`, but keeps its padding."""
     words = scales.view(torch.uint8).view(-1, scales.shape[1] // MX_SCALE_COLUMNS, 4, ROWS, 2, 2)
     return words.permute(0, 5, 3, 1, 4, 2).reshape(scales.shape).view(scales.dtype)
 
 
 def unpack_fp4(packed: torch.Tensor) -> torch.Tensor:
-    """Each byte becomes two floats, its low half first."""
+    """Decodes each byte into two floats. The low half of a byte is the earlier element."""
     magnitudes = torch.tensor(FP4_MAGNITUDES, device=packed.device, dtype=torch.float32)
     pairs = packed.view(torch.uint8)
     codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
@@ -89,6 +93,7 @@ def _require_tensor(value: object, function: str) -> None:
 
 
 def _swap(weight: torch.Tensor, inner: tuple[int, int]) -> torch.Tensor:
+    """Transposes the 16-byte vectors of each 16 rows, which are viewed with the shape `inner`."""
     if weight.dim() < 2 or not weight.numel():
         raise TuneError(f"the weights are {list(weight.shape)}; give [..., N, K]")
     *_, rows, columns = weight.shape

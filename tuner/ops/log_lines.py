@@ -1,4 +1,4 @@
-"""What the log reader has to know about one kind of line."""
+"""Defines how a kind of log line is recognised, and the format of dispatch's own miss log."""
 
 import json
 import re
@@ -14,34 +14,40 @@ PLACE = "a line"
 
 @dataclass(frozen=True)
 class LineFormat:
-    marker: bytes
-    """Every such line holds this, so most of a log never meets the pattern."""
-    pattern: re.Pattern[bytes]
-    """Three groups: the text before the size that varies, the size, and the text after it.
+    """Tells the log reader how to find and parse one kind of line that names a shape."""
 
-    Each distinct pair of texts is parsed once, so they leave out what changes from line to line.
+    marker: bytes
+    """Every such line contains these bytes, so other lines are skipped without the pattern."""
+    pattern: re.Pattern[bytes]
+    """The pattern has three groups: the text before the varying size, the size, and the text after.
+
+    The reader parses each distinct pair of texts once, so the groups must leave out what changes
+    from line to line, such as a timestamp.
     """
     parse: Callable[[str, Mapping[str, str]], Problem]
-    """From the three groups joined, and the family that the user's flags name."""
+    """This makes a problem from the three groups joined, and the columns that flags have given."""
 
 
 PREFIX = "[tune] missed "
 
 
 def miss_line(problem: Problem) -> str:
+    """Returns the line that dispatch logs for a problem that has no tuned row."""
     return PREFIX + json.dumps({"op": problem.op, **problem.cells()})
 
 
 def line_formats() -> list[LineFormat]:
+    """Returns the miss log's format for each op."""
     return [LineFormat(PREFIX.encode(), _pattern(kind), _parse) for kind in OPS.values()]
 
 
 def _pattern(kind: type[Problem]) -> re.Pattern[bytes]:
     before = rf'\{{"op": "{kind.op}", (?:"\w+": "\w*", )*?"{kind.axis}": "'
-    # A logger that writes JSON escapes the quotes.
-    pattern = rf'{re.escape(PREFIX)}({before})(\d{{1,9}})("[^}}]{{0,1000}}\}})'.replace(
-        '"', r'\\?"'
-    )
+    size = r"\d{1,9}"
+    after = r'"[^}]{0,1000}\}'
+    pattern = f"{re.escape(PREFIX)}({before})({size})({after})"
+    # A logger that writes JSON puts a backslash before each quote.
+    pattern = pattern.replace('"', r'\\?"')
     return re.compile(pattern.encode())
 
 

@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm over the last dimension, with a residual added first if there is one."""
+"""Defines the norm op: RMSNorm or LayerNorm over the last dimension, with an optional residual."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -32,7 +32,10 @@ class Norm(Problem):
         values.boolean, "A bias of N values is added. Default: for LayerNorm.", default=None
     )
     eps: float = column(
-        values.non_negative, "Added to the variance. A row serves any.", default=1e-6, in_key=False
+        values.non_negative,
+        "The epsilon used while checking; a row serves any epsilon.",
+        default=1e-6,
+        in_key=False,
     )
 
     def __post_init__(self) -> None:
@@ -41,20 +44,27 @@ class Norm(Problem):
 
     @property
     def is_centred(self) -> bool:
+        """Whether the row's mean is subtracted, as LayerNorm does."""
         return self.norm == "layer"
 
     @property
     def matrices(self) -> int:
-        """How many are read, and as many are written."""
+        """Returns how many M x N matrices a kernel reads. It writes the same number."""
         return 2 if self.residual else 1
 
     @property
     def flops(self) -> float:
-        return self.M * self.N * (4 + 2 * self.is_centred + self.residual + bool(self.bias))
+        per_value = 6 if self.is_centred else 4
+        if self.residual:
+            per_value += 1
+        if self.bias:
+            per_value += 1
+        return self.M * self.N * per_value
 
     @property
     def traffic_bytes(self) -> float:
-        rows = 2 * self.matrices * self.M + 1 + bool(self.bias)
+        parameter_rows = 2 if self.bias else 1
+        rows = 2 * self.matrices * self.M + parameter_rows
         return rows * self.N * dtypes.BYTES[self.dtype]
 
     def workload(self) -> "Workload":

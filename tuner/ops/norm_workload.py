@@ -1,4 +1,4 @@
-"""A norm's inputs, in the order x, weight, bias, residual, and its reference."""
+"""Makes the inputs and the reference for the norms."""
 
 from typing import Any
 
@@ -10,7 +10,9 @@ from tuner.ops.workload import Inputs, Random, Workload
 
 
 class NormWorkload(Workload):
-    # A norm has next to no weights, so rows left in cache would let it beat the memory bus.
+    """A norm takes x, weight, bias and residual. Given a residual, it also returns the sum."""
+
+    # Timing rotates x and the residual, since cached rows would let a norm beat the memory bus.
     streamed = (0, 3)
 
     def __init__(self, problem: Norm) -> None:
@@ -18,9 +20,9 @@ class NormWorkload(Workload):
 
     def inputs(self, random: Random) -> Inputs:
         p = self.problem
-        # Each row has its own spread and mean, so that another row's statistics show.
+        # Each row has its own spread and mean, which exposes a kernel that mixes up rows.
         spread = random.scales((p.M, 1), 1)
-        spread[1::5] *= 2**-10  # where eps matters
+        spread[1::5] *= 2**-10  # these rows are so small that eps matters
 
         def rows() -> torch.Tensor:
             return random.operand((p.M, p.N), p.dtype).add_(0.5).mul_(spread)
@@ -35,7 +37,9 @@ class NormWorkload(Workload):
         total = x.float() if residual is None else x.float() + residual
         rows = total - total.mean(-1, keepdim=True) if self.problem.is_centred else total
         out = rows * (rows.square().mean(-1, keepdim=True) + self.problem.eps).rsqrt() * weight
-        return (out if bias is None else out + bias, total)[: self.problem.matrices]
+        if bias is not None:
+            out = out + bias
+        return (out, total) if self.problem.residual else (out,)
 
     def result_dtypes(self) -> tuple[str, ...]:
         return (self.problem.dtype,) * self.problem.matrices

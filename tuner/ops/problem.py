@@ -1,4 +1,7 @@
-"""The shape record of an op. Its fields are at once the CLI's flags and the tables' columns."""
+"""Defines `Problem`, the base class of every op's shape.
+
+Each field of a problem is both a flag of the op's command and a column of its table.
+"""
 
 import dataclasses
 import functools
@@ -19,19 +22,22 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Column:
+    """Describes one field of a problem: its parser, its flag, its help text and its default."""
+
     name: str
     parse: Callable[[str], Any]
     help: str
     flag: str
     default: Any
     in_key: bool
-    """False for a condition of the measurement that dispatch cannot know."""
+    """This is False for a column that lookup ignores, such as MoE's routing or a norm's eps."""
 
     @property
     def required(self) -> bool:
         return self.default is dataclasses.MISSING
 
     def read(self, text: str, place: str) -> Any:
+        """Parses a cell. `place` says where the cell is, for the error message."""
         return values.read(self.parse, text, f"{place}: {self.name}")
 
 
@@ -49,16 +55,25 @@ def column(
 
 
 def cell(value: object) -> str:
-    return "" if value is None else str(int(value) if isinstance(value, bool) else value)
+    """Returns a field's value as it is written in a table."""
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "1" if value else "0"
+    return str(value)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Problem(ABC):
-    """What is computed, for one shape. Subclasses refuse nonsense in `__post_init__`."""
+    """A problem is one call of an op: its sizes, types and layouts.
+
+    A subclass declares its fields with `column`, and rejects invalid values in `__post_init__`. Its
+    docstring is the help text of the op's command.
+    """
 
     op: ClassVar[str]
     axis: ClassVar[str]
-    """The column that varies from call to call, along which lookup rounds up."""
+    """This names the size that varies from call to call, such as M. Lookup may round it up."""
 
     if TYPE_CHECKING:
         # Every op has this column, each at its own place in the table.
@@ -66,50 +81,50 @@ class Problem(ABC):
 
     @property
     @abstractmethod
-    def flops(self) -> float: ...
+    def flops(self) -> float:
+        """Returns the number of floating-point operations in one call."""
 
     @property
     @abstractmethod
     def traffic_bytes(self) -> float:
-        """The least that must cross the memory bus."""
+        """Returns the fewest bytes that one call must read from and write to memory."""
 
     @abstractmethod
     def workload(self) -> "Workload":
-        """Inputs and reference. This is the one place where a problem imports torch."""
+        """Returns the maker of inputs and the reference. Only this method imports torch."""
 
     @property
     def footprint_bytes(self) -> float:
-        """Device memory that the operands and results take."""
+        """Returns the device memory that the operands and results take."""
         return self.traffic_bytes
 
     def as_run(self, device: Device) -> Self:
-        """With the defaults that depend on the device filled in."""
+        """Returns the problem with the defaults that depend on the device filled in."""
         return self
 
     def as_tuned(self, device: Device) -> Self:
-        """The shape under which this one is tuned and looked up."""
+        """Returns the problem whose row serves this one. MoE rounds its tokens up, for example."""
         return self.as_run(device)
 
     @classmethod
     @functools.cache
     def columns(cls) -> tuple[Column, ...]:
-        return tuple(
-            Column(
-                name=field.name,
-                default=field.default,
-                **{**field.metadata, "flag": field.metadata["flag"] or _flag(field.name)},
-            )
-            for field in dataclasses.fields(cls)
-        )
+        columns = []
+        for field in dataclasses.fields(cls):
+            details = dict(field.metadata)
+            details["flag"] = details["flag"] or _flag(field.name)
+            columns.append(Column(name=field.name, default=field.default, **details))
+        return tuple(columns)
 
     @classmethod
     @functools.cache
     def key_columns(cls) -> tuple[str, ...]:
+        """Returns the names of the columns that identify a row."""
         return tuple(column.name for column in cls.columns() if column.in_key)
 
     @classmethod
     def from_cells(cls, cells: Mapping[str, str], place: str) -> Self:
-        """An empty or absent cell takes its column's default."""
+        """Parses a table's row. An empty or absent cell takes its column's default."""
         fields = {}
         for column in cls.columns():
             text = cells.get(column.name, "")
@@ -123,43 +138,48 @@ class Problem(ABC):
             raise TuneError(f"{place}: {error}") from None
 
     def fields(self) -> dict[str, Any]:
-        """Each column's value, by name."""
+        """Returns each column's value, by name."""
         return {column.name: getattr(self, column.name) for column in self.columns()}
 
     def cells(self) -> dict[str, str]:
+        """Returns each column's value as a table writes it, by name."""
         return {column.name: cell(getattr(self, column.name)) for column in self.columns()}
 
     @property
     def key(self) -> tuple[str, ...]:
+        """Returns the cells that identify this problem's row in a table."""
         return tuple(cell(getattr(self, name)) for name in self.key_columns())
 
     @property
     def series(self) -> tuple[str, ...]:
-        """The key without the axis: rows of one series can serve each other's sizes."""
+        """Returns the key without the axis. Rows of one series can serve each other's sizes."""
         return tuple(cell(getattr(self, name)) for name in self.key_columns() if name != self.axis)
 
     @property
     def size(self) -> int:
+        """Returns the value of the `axis` column."""
         return int(getattr(self, self.axis))
 
     def resized(self, size: int) -> Self:
+        """Returns the same problem with another size along the axis."""
         change: dict[str, Any] = {self.axis: size}
         return dataclasses.replace(self, **change)
 
     def has_buckets(self, device: Device) -> bool:
-        """Whether `as_tuned` moves sizes along the axis up to a power of two."""
+        """Returns whether `as_tuned` rounds sizes along the axis up to a power of two."""
         return self.resized(3).as_tuned(device).size != 3
 
     def shrunk(self, size: int) -> Self:
-        """A shape that is cheaper to check, and that the same builds serve."""
+        """Returns a problem of at most `size` that the same builds serve, for a cheaper check."""
         return self.resized(min(self.size, size))
 
     @property
     def kind(self) -> tuple[object, ...]:
-        """Everything but the sizes: the op, its types and its layouts."""
+        """Returns everything but the sizes: the op, its types and its layouts."""
         return type(self), *[getattr(self, name) for name in self._names(are_sizes=False)]
 
     def sizes(self) -> list[int]:
+        """Returns the values of the columns that `kind` leaves out."""
         return [getattr(self, name) for name in self._names(are_sizes=True)]
 
     @classmethod
@@ -168,12 +188,13 @@ class Problem(ABC):
         return tuple(c.name for c in cls.columns() if (c.parse is values.size) == are_sizes)
 
     def roofline_us(self, device: Device) -> float:
-        """No kernel can be faster than this, at datasheet rates and with cold caches."""
+        """Returns the shortest possible time, at datasheet rates and with cold caches."""
         return max(
             self.flops / device.flops_per_us(self.dtype), self.traffic_bytes / device.bytes_per_us
         )
 
     def require_fit(self, device: Device) -> None:
+        """Raises `TuneError` if the device lacks the type or the memory for this problem."""
         if self.dtype not in device.architecture.flops_per_clock:
             raise TuneError(
                 f"{self}: {device.gfx} has no {self.dtype} matrix instructions; "

@@ -1,4 +1,8 @@
-"""Which experts the tokens choose while a layer is measured: seeded, so that runs compare."""
+"""Chooses each token's experts while a MoE layer is measured.
+
+The draw is seeded, so that the times of different runs can be compared. A routing is `skewed`,
+`uniform`, or a count of tokens for each expert, written as `3:0:12`.
+"""
 
 import contextlib
 import functools
@@ -18,7 +22,7 @@ _COUNT_COLUMNS = ("count", "counts", "tokens")
 
 
 def parse(text: str) -> str:
-    """A file's counts are kept in the value itself, as `3:0:12`, so that a row is complete."""
+    """Parses `--routing`. A file becomes its counts, so that a row does not depend on the file."""
     text = text.strip()
     if text.lower() in NAMED or re.fullmatch(r"\d{1,15}(:\d{1,15})+", text):
         return text.lower()
@@ -31,24 +35,29 @@ def parse(text: str) -> str:
 
 
 def require_match(routing: str, experts: int, topk: int) -> None:
+    """Raises `TuneError` if the routing's counts do not fit the layer's experts and `topk`."""
     if routing in NAMED:
         return
     counts = [int(count) for count in routing.split(":")]
-    if len(counts) != experts or sum(map(bool, counts)) < topk:
+    used = sum(count > 0 for count in counts)
+    if len(counts) != experts or used < topk:
         raise TuneError(
-            f"the routing has {len(counts)} counts, {sum(map(bool, counts))} of them above 0; "
+            f"the routing has {len(counts)} counts, {used} of them above 0; "
             f"give one for each of the {experts} experts, at least {topk} of them above 0"
         )
 
 
 def has_shared_expert(experts: int, topk: int) -> bool:
-    """Routed experts come in even numbers, so an odd last one is the shared expert, fused in."""
+    """Returns whether the last expert is a fused shared expert.
+
+    Models have an even number of routed experts, so an odd count means that one was added.
+    """
     return experts % 2 == 1 and 1 < topk < experts
 
 
 @functools.lru_cache(maxsize=256)
 def choices(routing: str, tokens: int, experts: int, topk: int) -> Any:
-    """[tokens, topk] distinct experts for each token."""
+    """Returns an int32 array [tokens, topk] with distinct experts for each token."""
     import numpy as np
 
     generator = np.random.default_rng(0)
@@ -59,21 +68,26 @@ def choices(routing: str, tokens: int, experts: int, topk: int) -> Any:
             popularity[-1] = 1e30
     else:
         popularity = np.array(routing.split(":"), dtype=float) + 1e-30
-    # The earliest arrivals of a race at these rates are a draw without replacement.
+    # Taking the smallest of these exponential variables is a weighted draw without replacement.
     arrivals = generator.standard_exponential((tokens, experts), dtype=np.float32) / popularity
     return np.argpartition(arrivals, topk - 1, axis=1)[:, :topk].astype(np.int32)
 
 
 def local_places(experts: int, topk: int, local_experts: int) -> list[int]:
-    """Each expert's place on the first GPU, or -1. Every GPU holds the shared expert."""
+    """Returns each expert's index on the first GPU, or -1. Every GPU holds the shared expert."""
     places = [expert if expert < local_experts else -1 for expert in range(experts)]
     if has_shared_expert(experts, topk) and 1 < local_experts < experts:
-        places[local_experts - 1], places[-1] = -1, local_experts - 1
+        # The shared expert is the last one, and takes the last local place.
+        places[local_experts - 1] = -1
+        places[-1] = local_experts - 1
     return places
 
 
 def gpus(experts: int, topk: int, local_experts: int) -> int:
-    """The count that leaves a GPU so many experts. Where several do, this one names the layer."""
+    """Returns the expert-parallel size that gives each GPU `local_experts` experts.
+
+    Several sizes may do so. They all share one row, which is stored under the size returned here.
+    """
     routed = local_experts - 1
     if has_shared_expert(experts, topk) and routed and (experts - 1) % routed == 0:
         return (experts - 1) // routed
@@ -81,11 +95,15 @@ def gpus(experts: int, topk: int, local_experts: int) -> int:
 
 
 def _read_counts(path: Path) -> list[str]:
+    """Returns the counts in a file of bare numbers, or in a CSV with a `count` column."""
     text = read_text(path, 2**20)
-    if not re.search("[a-df-z]", text, re.IGNORECASE):  # an e may be an exponent's
+    has_header = re.search("[a-df-z]", text, re.IGNORECASE)  # an e may belong to an exponent
+    if not has_header:
         return re.findall(r"[^\s,;\[\]]+", text)
     known = ("expert", *_COUNT_COLUMNS)
-    sheet = csvfile.read_sheet(path, known, lambda found: bool({*found} & {*known[1:]}), "count")
+    sheet = csvfile.read_sheet(
+        path, known, lambda columns: any(name in columns for name in _COUNT_COLUMNS), "count"
+    )
     column = next(name for name in _COUNT_COLUMNS if name in sheet.columns)
     records = [cells for _, cells in sheet.records]
     records.sort(key=lambda cells: cells.get("expert", "").zfill(8))
@@ -97,7 +115,7 @@ def _read_counts(path: Path) -> list[str]:
 
 
 def _whole(word: str) -> int:
-    """`torch.histc` and `numpy.savetxt` give counts as floats."""
+    """Parses a count. `torch.histc` and `numpy.savetxt` write counts as floats."""
     with contextlib.suppress(ValueError):
         if 0 <= (count := float(word)) < 1e15 and count.is_integer():
             return int(count)

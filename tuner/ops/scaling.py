@@ -1,4 +1,4 @@
-"""The sizes of scale blocks and the words of the `scale` column, which GEMM and MoE share."""
+"""Defines the sizes of scale blocks and the values of the `scale` column, for GEMM and MoE."""
 
 from typing import NoReturn
 
@@ -20,11 +20,18 @@ parse = values.one_of(
 
 
 def parse_with_block32(text: str) -> str:
-    """AITER's MoE tables also hold fp8 and int4 weights with a scale for each 32 elements."""
+    """Parses MoE's `scale`, which also allows `block32`: one scale for each 32 elements."""
     return "block32" if text.strip().lower() == "block32" else parse(text)
 
 
 def refuse_block_int8(problem: object, remedy: str) -> NoReturn:
+    """Raises the error for block-scaled int8 in a preshuffled GEMM or a MoE layer.
+
+    The pinned CK fails to compile those kernels in each of three ways. With int32 sums, the
+    pipeline scales them with an `fma` that takes only floats. With fp32 sums, a static assertion
+    fails, because the int8 matrix instruction gives integers. Converting to fp16, as the plain GEMM
+    does, is impossible because the weights go straight to registers.
+    """
     raise TuneError(
         f"{problem}: CK's preshuffled block-scale kernels do not compile for int8: they scale "
         f"their sums in floating point, and cannot widen the weights; use fp8, or {remedy}"

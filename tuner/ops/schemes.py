@@ -28,6 +28,8 @@ class Scaling(enum.Enum):
 
 @dataclass(frozen=True)
 class Scheme:
+    """Says which types a product's operands have, and how they are scaled."""
+
     dtype: str
     """The type of the activations in the product."""
     weight_dtype: str

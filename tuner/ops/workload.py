@@ -1,4 +1,4 @@
-"""The tensors of a problem: inputs that expose faults, and the result that they must give."""
+"""Defines `Workload`, which makes a problem's test inputs and computes its expected result."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
@@ -9,11 +9,11 @@ from tuner import dtypes
 from tuner.devices import Device
 
 Inputs = tuple[Any, ...]
-"""A launch's tensors in the op's own order, with None for each that the problem lacks."""
+"""These are a launch's tensors in the op's order, with None for each that the problem lacks."""
 
 
 class Random:
-    """Seeded tensors. They use neither the random state nor the default dtype of a server."""
+    """Makes seeded tensors, without using or changing a server's random state or default dtype."""
 
     def __init__(self, device: Device, where: torch.device, seed: int = 0) -> None:
         self.gfx = device.gfx
@@ -24,44 +24,51 @@ class Random:
         return torch.randn(shape, generator=self.generator, device=self.where, dtype=dtype)
 
     def operand(self, shape: tuple[int, ...], dtype: str, spread: float = 1) -> torch.Tensor:
-        """Zero-mean, so that a lost term shows, with a few outliers."""
+        """Returns normal values with a few outliers. Their zero mean exposes a lost term."""
         result = torch.empty(shape, device=self.where, dtype=dtypes.to_torch(dtype, self.gfx))
+        # Filling in parts limits the memory that the fp32 values take.
         for part in result.view(-1).split(2**26):
             values = self.normal(part.numel())
             values[::997] *= 5
             values *= spread * unit(dtype)
-            part.copy_(values.round_().clamp_(-127, 127) if dtype == "int8" else values)
+            if dtype == "int8":
+                values.round_().clamp_(-127, 127)
+            part.copy_(values)
         return result
 
     def scales(self, shape: tuple[int, ...], typical: float) -> torch.Tensor:
-        """Uneven, so that a scale from the wrong row shows."""
+        """Returns scales from half to twice `typical`, which expose a scale from the wrong row."""
         shares = torch.rand(shape, generator=self.generator, device=self.where, dtype=torch.float32)
         return typical * (2 * shares - 1).exp2()
 
 
 def unit(dtype: str) -> float:
-    """The standard deviation at which an operand uses its type's range without leaving it."""
+    """Returns the standard deviation at which an operand fills its type without overflowing."""
     return {"int8": 24.0, "fp8": 6.0}.get(dtype, 1.0)
 
 
 class Workload(ABC):
+    """Makes the inputs on which a problem's kernels are checked and timed, and the reference."""
+
     streamed: ClassVar[tuple[int, ...]]
-    """Places of the inputs that a server reads from memory, never from cache: the weights."""
+    """These are the indexes of the inputs that a server never finds in cache, such as weights."""
 
     @abstractmethod
-    def inputs(self, random: Random) -> Inputs: ...
+    def inputs(self, random: Random) -> Inputs:
+        """Returns inputs that are chosen to expose a kernel's faults."""
 
     @abstractmethod
     def reference(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
-        """Each result, computed in higher precision."""
+        """Returns each expected result, computed in higher precision."""
 
     @abstractmethod
-    def result_dtypes(self) -> tuple[str, ...]: ...
+    def result_dtypes(self) -> tuple[str, ...]:
+        """Returns the type in which a kernel writes each result."""
 
     def inner_error(self) -> float:
-        """The relative error that a right kernel has before it rounds its result."""
+        """Returns the relative error that a correct kernel may have before it rounds its result."""
         return 1e-4
 
     def defined(self, result: torch.Tensor, inputs: Inputs) -> torch.Tensor:
-        """The result with zeros wherever a kernel need not write."""
+        """Returns `result` with zeros in the places that a kernel need not write."""
         return result

@@ -1,13 +1,16 @@
-"""CK Tile's FMHA forward, and its batch prefill over a paged cache.
+"""Describes CK Tile's FMHA forward pass, and its batch prefill over a paged cache.
 
-A block of `waves` keeps `block_m` queries in registers and takes `block_n` keys a turn, through
-warp products of `xdl` x `xdl`. The first product goes along the head in steps of `qk_step`, and the
-second along the keys in steps of `pv_step`. The `qr` pipeline loads keys through registers, and
-`async` loads them straight into three buffers in LDS.
+A block of `waves` waves keeps `block_m` queries in registers and loops over the keys, `block_n` at
+a time, with matrix instructions of `xdl` x `xdl`. The product q @ k.T goes along the head in steps
+of `qk_step`, and the product with v goes along the keys in steps of `pv_step`. The `qr` pipeline
+loads keys through registers, and `async` loads them straight into three buffers in LDS.
+
+No kernel splits the keys between blocks, so a few queries over a long context leave most of the GPU
+idle. The CPU runtime cannot show whether `async` waits long enough for its loads.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,12 +32,14 @@ if TYPE_CHECKING:
 _FIELDS = "{pipeline}_{block_m}x{block_n}x{qk_step}x{pv_step}_w{waves}_{xdl}x{xdl}_o{occupancy}"
 _NAMES = NameFormat(f"fmha_fwd_{_FIELDS}", pipeline=("async", "qr"))
 _PAGED_NAMES = NameFormat(f"fmha_batch_prefill_{_FIELDS}", pipeline=("async", "qr"))
-# Steps of the two products for which the async pipelines never refill a buffer that is being read.
+# With these step counts of the two products, `async` never refills a buffer that is being read.
 SAFE_STEPS = ((2, 2), (2, 4), (4, 2), (4, 4), (8, 4))
 MAX_GRID_HEIGHT = 65535
 
 
 class TileAttention(fmha.FmhaFamily):
+    """Generates, ranks and launches the kernels of the dense forward pass."""
+
     title = "CK Tile attention"
     space_file = "ck/attention.json"
     template = "attention.hip.j2"
@@ -86,9 +91,10 @@ class TileAttention(fmha.FmhaFamily):
         return np.where(k.pipeline == "async", 3, 1) * buffer * fmha.ELEMENT_BYTES
 
     def registers(self, k: Any, problem: Attention) -> Any:
-        """The sums and queries, the scores in both precisions, and tiles on their way to LDS."""
+        """Counts the accumulators, queries, scores in two precisions, and tiles being loaded."""
         held = 1.5 * k.block_m * (problem.head_dim + k.block_n)
-        loading = problem.head_dim * k.pv_step + (k.pipeline == "qr") * k.block_n * k.qk_step
+        loading_keys = np.where(k.pipeline == "qr", k.block_n * k.qk_step, 0)
+        loading = problem.head_dim * k.pv_step + loading_keys
         return 40 + (held + loading) / _threads(k)
 
     def tiling(self, k: Grid, problem: Attention, device: Device) -> cost.Tiling:
@@ -104,11 +110,14 @@ class TileAttention(fmha.FmhaFamily):
         )
 
     def estimate_us(self, k: Grid, problem: Attention, device: Device) -> Any:
-        """Set by reasoning, so that the tiles that CK itself builds lead: nothing was timed."""
+        """Adds penalties that put CK's own tiles first. They are reasoned, and not measured."""
         t = self.tiling(k, problem, device)
         waves = k.waves * cost.resident_blocks(device, t.threads, t.lds_bytes, t.registers)
-        lone_wave = 0.4 * (waves <= 4)  # no other on its SIMD multiplies during its softmax
-        penalties = lone_wave + 0.15 * (k.xdl == 16) + 0.1 * (k.pipeline == "qr")
+        # A wave that is alone on its SIMD leaves the matrix unit idle during its softmax.
+        lone_wave = np.where(waves <= 4, 0.4, 0)
+        small_instruction = np.where(k.xdl == 16, 0.15, 0)
+        loads_through_registers = np.where(k.pipeline == "qr", 0.1, 0)
+        penalties = lone_wave + small_instruction + loads_through_registers
         return super().estimate_us(k, problem, device) * (1 + penalties)
 
     def template_arguments(self, k: Any, problem: Attention) -> dict[str, Any]:
@@ -122,6 +131,12 @@ class TileAttention(fmha.FmhaFamily):
 
 
 class TileBatchPrefill(TileAttention):
+    """Generates, ranks and launches the kernels of prefill over a paged cache.
+
+    CK's kernel reads page numbers past a sequence's end, so each launch first makes a padded copy
+    of the page lists. That copy is part of the measured time.
+    """
+
     title = "CK Tile batch prefill"
     examples = (fmha.example(page_size=1),)
 
@@ -142,8 +157,10 @@ class TileBatchPrefill(TileAttention):
         self, problem: Attention, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
         padding = problem.batch * _page_padding(self.parameters(problem, candidate))
-        sized = functools.partial(entry_point, builds[0], gpu.stream, *fmha.sizes(problem))
-        call_for_pages = functools.cache(sized)
+
+        @functools.cache
+        def call_for_pages(pages: int) -> Callable[..., None]:
+            return entry_point(builds[0], gpu.stream, *fmha.sizes(problem), pages)
 
         def launch(empty: Any, q: Any, k: Any, *others: Any) -> Any:
             kv_pages = others[-1]
@@ -160,7 +177,7 @@ def _threads(k: Any) -> Any:
 
 
 def _page_padding(k: Any) -> int:
-    """How far past a sequence's end the pipeline reads: to the tile's end, then one step ahead."""
+    """Returns how far past a sequence the pipeline reads: to the tile's end, and one step more."""
     return int(k.block_n + k.pv_step)
 
 

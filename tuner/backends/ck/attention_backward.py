@@ -1,8 +1,9 @@
-"""CK Tile's FMHA backward.
+"""Describes CK Tile's FMHA backward pass.
 
-A block of four waves keeps `block_n` keys in registers and takes `block_m` queries a turn. It adds
-its part of q's gradient, `dq_step` keys at a time, to `atomic` sums; or it writes a slice of its
-own, and the slices are added in order (`ordered`).
+A block of four waves keeps `block_n` keys in registers and loops over the queries, `block_m` at a
+time. It computes its part of q's gradient in steps of `dq_step` keys. If `sums` is `atomic`, all
+blocks add their parts to one fp32 tensor. If it is `ordered`, each block of keys writes its own
+fp32 *slice* of q's size, and the slices are then added in a fixed order.
 """
 
 from collections.abc import Sequence
@@ -30,11 +31,14 @@ _NAMES = NameFormat(
 )
 WAVES = 4
 THREADS = WAVES * xdl.WAVE
-MAX_VALUES = 2**30  # in a tensor: the kernels that add slices count in 32 bits
+# The most values in one tensor, because the kernels that add the slices count in 32 bits.
+MAX_VALUES = 2**30
 SLICES_MEMORY_SHARE = 1 / 8
 
 
 class TileAttentionBackward(fmha.FmhaFamily):
+    """Generates, ranks and launches the kernels of the backward pass."""
+
     title = "CK Tile attention backward"
     space_file = "ck/attention_backward.json"
     template = "attention_backward.hip.j2"
@@ -66,12 +70,16 @@ class TileAttentionBackward(fmha.FmhaFamily):
         yield "the slices take over an eighth of the memory", fits
 
     def lds_bytes(self, k: Any, problem: Attention) -> Any:
-        """The keys and their transpose; then q and out's gradient likewise, and the scores."""
+        """Returns the larger of the two uses of LDS, which follow each other.
+
+        LDS first holds the keys and their transpose. In the loop it holds the scores, and the
+        queries and out's gradient with their transposes.
+        """
         turn = k.block_m * (4 * problem.head_dim + k.block_n + 4)
         return np.maximum(2 * k.block_n * problem.head_dim, turn) * fmha.ELEMENT_BYTES
 
     def registers(self, k: Any, problem: Attention) -> Any:
-        """Two sums, the keys, their transpose and the values; then a turn's queries and scores."""
+        """Counts two accumulators, k, its transpose, v, and one iteration's queries and scores."""
         turn = k.block_m * (5 * problem.head_dim + 3 * k.block_n)
         return 60 + (4 * k.block_n * problem.head_dim + turn) / THREADS
 
@@ -88,7 +96,7 @@ class TileAttentionBackward(fmha.FmhaFamily):
         )
 
     def estimate_us(self, k: Grid, problem: Attention, device: Device) -> Any:
-        """Each slice is zeroed, written and read."""
+        """Adds the time to zero, write and read each slice of q's gradient."""
         p = problem
         slices_bytes = _slices(k, p) * (4.0 * p.batch * p.seq * p.heads * p.head_dim)
         return super().estimate_us(k, p, device) + 3 * slices_bytes / device.bytes_per_us
@@ -107,6 +115,7 @@ class TileAttentionBackward(fmha.FmhaFamily):
         def launch(empty: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, out_grad: Any) -> Any:
             gradients = tuple(empty(tensor.shape, dtype=q.dtype) for tensor in (q, k, v))
             dots, q_sums = empty(lse.shape, dtype=fp32), empty((slices, *q.shape), dtype=fp32)
+            # With grouped queries, each query head writes its own share of k's and v's gradients.
             shares = [
                 empty(shares_shape, dtype=q.dtype) if p.group > 1 else gradient
                 for gradient in gradients[1:]
@@ -118,6 +127,7 @@ class TileAttentionBackward(fmha.FmhaFamily):
 
 
 def _slices(k: Any, problem: Attention) -> Any:
+    """Returns how many fp32 copies of q's gradient the kernel writes."""
     return np.where(k.sums == "ordered", ceil_div(problem.keys, k.block_n), 1)
 
 

@@ -1,4 +1,4 @@
-"""What CK Tile's attention families share."""
+"""Provides the base class and the helpers of CK Tile's attention (FMHA) families."""
 
 from abc import abstractmethod
 from typing import Any
@@ -19,17 +19,22 @@ ELEMENT_BYTES = 2
 
 
 class FmhaFamily(CkFamily[Attention]):
-    """The compiler is asked to leave room for `occupancy` waves on a SIMD."""
+    """This is the base of the attention families, which all have an `occupancy` axis.
+
+    The compiler is asked to leave registers for `occupancy` waves on each SIMD. It spills if they
+    do not fit.
+    """
 
     problem_type = Attention
     tile_fields = ("block_m", "block_n")
 
     @abstractmethod
-    def lds_bytes(self, k: Any, problem: Attention) -> Any: ...
+    def lds_bytes(self, k: Any, problem: Attention) -> Any:
+        """Returns the LDS that one block uses."""
 
     @abstractmethod
     def registers(self, k: Any, problem: Attention) -> Any:
-        """An estimate, for one thread."""
+        """Estimates the registers that one thread needs."""
 
     def template_arguments(self, k: Any, problem: Attention) -> dict[str, Any]:
         p = problem
@@ -45,14 +50,16 @@ class FmhaFamily(CkFamily[Attention]):
         yield from xdl.resource_rules(self.lds_bytes(k, problem), registers, device)
 
     def resources(self, k: Any, problem: Attention) -> dict[str, Any]:
-        """Fields of a `Tiling`. Asked for more waves than fit, the compiler spills."""
-        wanted, room = self.registers(k, problem), xdl.MAX_REGISTERS / k.occupancy
-        # A bound that the kernel meets anyway repeats another kernel, so it goes behind that one.
+        """Returns the fields of `cost.Tiling` that describe LDS, registers and spills."""
+        wanted = self.registers(k, problem)
+        allowed = xdl.MAX_REGISTERS / k.occupancy
+        # If one more wave fits anyway, this kernel duplicates the next occupancy's. Rank it lower.
         is_loose = wanted * (k.occupancy + 1) <= xdl.MAX_REGISTERS
+        penalty = np.maximum(0, wanted / allowed - 1) + np.where(is_loose, 1 / 8, 0)
         return {
             "lds_bytes": self.lds_bytes(k, problem),
-            "registers": np.minimum(wanted, room),
-            "features": {"over_registers": np.maximum(0, wanted / room - 1) + is_loose / 8},
+            "registers": np.minimum(wanted, allowed),
+            "features": {"over_registers": penalty},
         }
 
     def recipes(self, problem: Attention, device: Device, candidate: Candidate) -> list[Recipe]:
@@ -63,16 +70,20 @@ class FmhaFamily(CkFamily[Attention]):
 
 
 def example(**kind: Any) -> Attention:
+    """Returns a small problem, for a family's `examples`."""
     return Attention(batch=1, heads=2, seq=64, head_dim=64, dtype="bf16", causal=True, **kind)
 
 
 def sizes(p: Attention) -> tuple[int, ...]:
-    """As the templates' `Sizes` reads them."""
+    """Returns the launch's integers, in the order of the `Sizes` struct in the templates."""
     return p.batch, p.heads, p.kv_heads, p.seq, p.keys, p.head_dim, dtypes.float_bits(p.scale)
 
 
 def fits_buffer(
     rows: Any, heads: int, problem: Attention, element_bytes: int = ELEMENT_BYTES
 ) -> Any:
-    """Count the rows past the edge of a tile too: their offsets must not wrap."""
+    """Returns whether a tensor of `rows` x `heads` x `head_dim` fits CK's 32-bit offsets.
+
+    `rows` must include the rows past the edge of the last tile, whose offsets must not wrap either.
+    """
     return rows * float(heads * problem.head_dim * element_bytes) < xdl.MAX_BUFFER_BYTES

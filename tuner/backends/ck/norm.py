@@ -1,7 +1,7 @@
-"""CK Tile's RMSNorm and LayerNorm.
+"""Describes CK Tile's RMSNorm and LayerNorm.
 
-A block has `rows` x `lanes` threads, and each holds `repeats` vectors of `vector` values. Rows that
-are longer than that take the two-pass pipeline.
+A block has `rows` x `lanes` threads, and each thread holds `repeats` vectors of `vector` values. A
+row that is longer than `lanes` x `repeats` x `vector` takes CK's two-pass pipeline.
 """
 
 import math
@@ -31,6 +31,8 @@ MAX_REPEATS = 16
 
 
 class TileNorm(NormFamily, CkFamily[Norm]):
+    """Generates, ranks and launches CK Tile's norm kernels."""
+
     title = "CK Tile norm"
     space_file = "ck/norm.json"
     template = "norm.hip.j2"
@@ -38,7 +40,7 @@ class TileNorm(NormFamily, CkFamily[Norm]):
     tile_fields = ("rows", "lanes", "repeats")
 
     def serves(self, problem: Norm, device: Device) -> bool:
-        """CK's LayerNorm always has a bias, and its RMSNorm never."""
+        """Requires a bias for LayerNorm and none for RMSNorm, as CK's kernels do."""
         return device.architecture.has_xdl and problem.bias == problem.is_centred
 
     def names(self, problem: Norm) -> NameFormat:
