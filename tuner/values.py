@@ -56,6 +56,11 @@ def size(text: str) -> int:
     return value
 
 
+def count(text: str) -> int:
+    """Reads a size that may also be 0."""
+    return 0 if re.fullmatch(r"0+([.,]0*)?", text.strip()) else size(text)
+
+
 def items(text: str) -> list[str]:
     """Splits a list of sizes at its commas.
 

@@ -37,6 +37,7 @@ PROBLEMS = {
         gemm(dtype="bf16", B=3),
         moe(dtype="bf16", activation="gelu"),
         moe(dtype="bf16", experts=8, ep=2),
+        moe(dtype="bf16", experts=8, ep=2, no_masked_slot=True),
         moe(dtype="fp8"),
         moe(dtype="fp8", weight_first=True),
         moe(dtype="fp8", scale="tensor"),

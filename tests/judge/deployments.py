@@ -35,7 +35,7 @@ class Deployment:
             words += ["--cudagraph-capture-sizes", *sizes] if sizes else []
         else:
             words = ["--tp-size", self.tp * self.dp, "--ep-size", self.ep]
-            words += ["--dp-size", self.dp, "--enable-dp-attention"] if self.dp > 1 else []
+            words += ["--attn-dp-size", self.dp] if self.dp > 1 else []
             words += ["--cuda-graph-bs-decode", *sizes] if sizes else []
         return [*map(str, words), *self.more_flags]
 

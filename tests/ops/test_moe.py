@@ -37,3 +37,15 @@ def test_block_scaled_int8_is_refused_with_the_reason():
     problem = Moe(**SIZES | {"dtype": "int8"}, scale="block", experts=4, topk=2)
     with pytest.raises(TuneError, match=r"do not compile for int8.* --scale rowwise"):
         problem.require_fit(DEFAULT_TARGET)
+
+
+def test_kernel_that_skips_a_servers_padding_computes_the_same_layer():
+    shape = SIZES | {"tokens": 5, "experts": 4, "topk": 2, "bias": True, "activation": "swiglu"}
+    padded = Moe(**shape, model_pad=8, inter_pad=16).workload()
+    x, w1, w2, *routes, bias1, bias2 = given = inputs(padded)
+    rows = [*range(16), *range(32, 48)]
+    trimmed = Moe(**shape | {"model_dim": 24, "inter_dim": 16}).workload()
+    inputs(trimmed)
+    parts = x[:, :24], w1[:, rows, :24], w2[:, :24, :16], *routes, bias1[:, rows], bias2[:, :24]
+    skipping = torch.nn.functional.pad(trimmed.reference(*parts)[0], (0, 8), value=float("nan"))
+    torch.testing.assert_close(padded.defined(skipping, given), padded.reference(*given)[0])

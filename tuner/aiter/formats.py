@@ -414,6 +414,7 @@ def _moe_cells(problem: Moe, gfx: str) -> dict[str, str]:
     scale = "block32" if is_mx else problem.scale
     return {theirs: ours[name] for theirs, name in _MOE_COLUMNS.items()} | {
         "expert": str(problem.local_experts),
+        "topk": str(problem.topk - problem.no_masked_slot),
         "act_type": f"ActivationType.{problem.activation.title().replace('_', '')}",
         "dtype": _torch(problem.out_dtype, gfx),
         "q_dtype_a": _torch(problem.dtype, gfx),

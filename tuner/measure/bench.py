@@ -117,7 +117,7 @@ class Setup:
         extra_copies = min(launches - 1, int(self._gpu.rotation_bytes / read_bytes))
         copies = [self.inputs]
         for _ in range(extra_copies):
-            copy = [t.clone() if i in streamed else t for i, t in enumerate(self.inputs)]
+            copy = [_copy(t) if i in streamed else t for i, t in enumerate(self.inputs)]
             copies.append(tuple(copy))
         return [copies[launch % len(copies)] for launch in range(launches)]
 
@@ -217,3 +217,8 @@ class GpuBench:
 def _first_line(error: Exception) -> str:
     text = str(error) if isinstance(error, RuntimeError) else f"{type(error).__name__}: {error}"
     return text.partition("\n")[0][:300]
+
+
+def _copy(tensor: Any) -> Any:
+    """Copies a tensor with its strides. `clone` would drop the padding between its rows."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)

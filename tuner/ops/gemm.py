@@ -50,12 +50,22 @@ class Gemm(Problem):
     grouped: bool = column(
         values.boolean, "Each product of the batch has its own row count, up to M.", default=False
     )
+    row_pad: int = column(
+        values.count,
+        "Unused elements after each row of the weights, as vLLM adds.",
+        default=0,
+        in_repr=False,
+    )
 
     def __post_init__(self) -> None:
         self._default("out_dtype", "fp16" if self.dtype == "fp16" else "bf16")
         self._default("scale", schemes.usual_scale(self.dtype))
         self._default("preshuffle", self.scheme == schemes.MXFP4)
         self.scheme.require_valid()
+        if self.row_pad and (self.preshuffle or self.batched):
+            raise TuneError(
+                f"row_pad={self.row_pad} needs one matrix of plain weights; leave it out"
+            )
 
     @property
     def scheme(self) -> Scheme:
@@ -65,6 +75,11 @@ class Gemm(Problem):
     def batched(self) -> bool:
         """Whether the operands have a leading dimension of B."""
         return self.B > 1 or self.grouped
+
+    @property
+    def w_stride(self) -> int:
+        """Elements from one row of the weights to the next."""
+        return self.K + self.row_pad
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -82,7 +97,7 @@ class Gemm(Problem):
 
     @property
     def largest_matrix_bytes(self) -> float:
-        x_or_w = max(self.M, self.N) * self.K * dtypes.BYTES[self.dtype]
+        x_or_w = max(self.M * self.K, self.N * self.w_stride) * dtypes.BYTES[self.dtype]
         return max(x_or_w, self.M * self.N * dtypes.BYTES[self.out_dtype])
 
     @property

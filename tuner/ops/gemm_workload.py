@@ -43,7 +43,11 @@ class GemmWorkload(Workload):
             row_counts = (
                 torch.linspace(p.M, 0, p.B, dtype=torch.float32).round().int().to(random.where)
             )
-        return x, shuffle_weight(w) if p.preshuffle else w, x_scale, w_scale, bias, row_counts
+        if p.preshuffle:
+            w = shuffle_weight(w)
+        if p.row_pad:
+            w = w.new_empty((p.N, p.w_stride))[:, : p.K].copy_(w)
+        return x, w, x_scale, w_scale, bias, row_counts
 
     def _operands(self, random: Random) -> Inputs:
         """x, its scales, w and its scales. Results are of the order of 1, well inside fp16."""

@@ -73,6 +73,26 @@ class Moe(Problem):
     )
     bias: bool = column(values.boolean, "Both projections add a bias.", default=False)
     ep: int = column(values.size, "GPUs that the experts are spread over.", default=1)
+    no_masked_slot: bool = column(
+        values.boolean,
+        "With --ep, the caller appends no masked expert, so AITER looks under topk - 1.",
+        default=False,
+        in_repr=False,
+    )
+    model_pad: int = column(
+        values.count,
+        "How much of --model-dim is zeros that AITER may skip.",
+        default=0,
+        in_key=False,
+        in_repr=False,
+    )
+    inter_pad: int = column(
+        values.count,
+        "How much of --inter-dim is zeros that AITER may skip.",
+        default=0,
+        in_key=False,
+        in_repr=False,
+    )
     routing: str = column(
         routing.parse,
         "skewed, uniform, or a file with a token count for each expert.",
@@ -88,6 +108,10 @@ class Moe(Problem):
             raise TuneError(f"topk={self.topk} is more than experts={self.experts}; lower it")
         if self.experts > MAX_EXPERTS or self.ep > self.experts:
             raise TuneError(f"experts={self.experts} must be from ep={self.ep} to {MAX_EXPERTS}")
+        if self.model_pad >= self.model_dim or self.inter_pad >= self.inter_dim:
+            raise TuneError("model_pad and inter_pad must be less than model_dim and inter_dim")
+        if self.no_masked_slot and self.ep == 1:
+            raise TuneError("no_masked_slot needs ep above 1; leave it out")
         routing.require_match(self.routing, self.experts, self.topk)
 
     @property

@@ -80,6 +80,8 @@ class MoeWorkload(Workload):
         (w1, w1_scale), (w2, w2_scale) = (_weights(p, random, stage) for stage in (1, 2))
         topk_weights, topk_ids, expert_map = _routes(p, random)
         biases = [random.normal(*w.shape[:2]) for w in (w1, w2) if p.bias]
+        for stage, bias in enumerate(biases, 1):
+            _zero_padded_rows(p, stage, bias)
         return x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map, *biases
 
     def reference(self, *inputs: Any) -> tuple[Tensor, ...]:
@@ -102,6 +104,11 @@ class MoeWorkload(Workload):
 
     def inner_error(self) -> float:
         return LAYER_ERROR[self.problem.dtype]
+
+    def defined(self, result: Tensor, inputs: Inputs) -> Tensor:
+        width = self.problem.model_dim
+        columns = torch.arange(width, device=result.device)
+        return result.where(columns < width - self.problem.model_pad, 0)
 
 
 class MoeStageWorkload(Workload):
@@ -259,7 +266,18 @@ def _weights(problem: Moe, random: Random, stage: int) -> tuple[Tensor, Tensor |
         scales = random.scales(scale_shape, spread / unit(p.weight_dtype))
         if p.is_microscaled:
             scales = scales.to(torch.float8_e8m0fnu)
+    raw = w.view(torch.uint8)
+    _zero_padded_rows(p, stage, raw)
+    k, k_pad = (p.model_dim, p.model_pad) if stage == 1 else (p.inter_dim, p.inter_pad)
+    raw[..., raw.shape[-1] * (k - k_pad) // k :] = 0
     return shuffle_weight(w) if p.preshuffle else w, scales
+
+
+def _zero_padded_rows(problem: Moe, stage: int, tensor: Tensor) -> None:
+    """Clears the rows that a server adds to a stage's weights or biases, [experts, N, ...]."""
+    p = problem
+    rows, pad = (p.inter_dim, p.inter_pad) if stage == 1 else (p.model_dim, p.model_pad)
+    tensor.unflatten(1, (-1, rows))[:, :, rows - pad :] = 0
 
 
 def _routes(problem: Moe, random: Random) -> tuple[Tensor, Tensor, Tensor | None]:

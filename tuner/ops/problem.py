@@ -48,10 +48,14 @@ def column(
     default: Any = dataclasses.MISSING,
     flag: str = "",
     in_key: bool = True,
+    in_repr: bool = True,
 ) -> Any:
-    """Declares a field of a `Problem`."""
+    """Declares a field of a `Problem`.
+
+    A journal names its run by the problems' `repr`, so a newer column stays out of it.
+    """
     details = {"parse": parse, "help": help, "flag": flag, "in_key": in_key}
-    return dataclasses.field(default=default, metadata=details)
+    return dataclasses.field(default=default, metadata=details, repr=in_repr)
 
 
 def cell(value: object) -> str:

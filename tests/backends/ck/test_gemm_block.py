@@ -25,6 +25,7 @@ def case(kernel, pipeline, **shape):
 
 CASES = {
     "ragged N with bias": case(SMALL, 3, N=140, bias=True),
+    "padded rows of weights": case(SMALL, 3, row_pad=256),
     "int8": case(SMALL, 1, dtype="int8"),
     "preshuffled": case(SHUFFLED.format(16), 1, preshuffle=True, bias=True),
 }

@@ -2,9 +2,11 @@
 
 import argparse
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from sglang.benchmark import model_batch
+from sglang.kernels.ops.gemm import smallm_fp8_blockscale_gfx950, smallm_fp8_gfx950
 from sglang.srt.distributed import parallel_state
 from sglang.srt.model_loader import loader
 from sglang.srt.plugins import load_plugins
@@ -24,6 +26,8 @@ _FLAGS = (
 @torch.no_grad()
 def serve(model, flags):
     _stay_in_this_process()
+    _replace_hip_kernels(smallm_fp8_blockscale_gfx950)
+    _replace_hip_kernels(smallm_fp8_gfx950)
     load_plugins()
     parser = argparse.ArgumentParser()
     ServerArgs.add_cli_args(parser)
@@ -51,3 +55,18 @@ def _stay_in_this_process():
     parallel_state.in_the_same_node_as = lambda group, source_rank=0: [True] * group.size()
     device.get_amdgpu_memory_capacity = lambda: TARGET.memory_bytes // 2**20
     model_batch.bootstrap._prewarm_nccl = model_batch.get_tokenizer = lambda *_, **__: None
+
+
+def _replace_hip_kernels(module):
+    """SGLang compiles these GEMMs with hipcc as it starts. Their arguments tell M, N and K."""
+    make_arguments = module.Args
+
+    def noted_arguments(*values):
+        arguments = make_arguments(*values)
+        weight = torch.empty(arguments.N, arguments.lda, dtype=torch.float8_e4m3fn, device="meta")
+        with events.call("smallm_fp8", arguments.M, weight):
+            return arguments
+
+    module.Args = noted_arguments
+    for name in ("build_gfx950_module", "HipKernel", "hip_lib", "check_hip"):
+        setattr(module, name, mock.MagicMock())

@@ -18,6 +18,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.worker import gpu_worker
+from vllm.v1.worker.gpu import dp_utils
 
 from tests.judge.inside import events
 
@@ -76,3 +77,4 @@ def _stay_in_this_process():
     communicator = f"{__name__}.{LoneCommunicator.__name__}"
     type(current_platform).get_device_communicator_cls = classmethod(lambda _: communicator)
     gpu_worker.kernel_warmup = lambda *_, **__: None
+    dp_utils.should_skip_dp_coordination = lambda: True  # every rank has this rank's batch

@@ -32,6 +32,8 @@ class _Moe(ThroughAiter[Moe]):
             "quant_type": getattr(aiter.QuantType, cells["q_type"].partition(".")[2]),
             "doweight_stage1": p.weight_first,
         }
+        if p.model_pad or p.inter_pad:
+            options |= {"hidden_pad": p.model_pad, "intermediate_pad": p.inter_pad}
         if interleaves_gate(p):
             options["gate_mode"] = module.GateMode.INTERLEAVE.value
         if p.activation == "situv2":
@@ -47,7 +49,7 @@ class _Moe(ThroughAiter[Moe]):
             for name in ["_SWIGLU_MXFP4_BF16_BOUND"]
             if hasattr(module, name)
         ]
-        has_masked_slot = bool(install and install.can.drops_masked_slot)
+        has_masked_slot = bool(install and install.can.drops_masked_slot and not p.no_masked_slot)
 
         def launch(empty: Any, x: Any, w1: Any, w2: Any, weights: Any, ids: Any, *rest: Any) -> Any:
             w1_scale, w2_scale, expert_map, *biases = rest

@@ -67,6 +67,7 @@ class BlockGemm(XdlGemm):
     flaws = (releases.ONE_SCALE_A_TILE,)
     schemes = BLOCK_SCALED
     feature = "block"
+    takes_row_pad = True
 
     def takes_layout(self, problem: Gemm) -> bool:
         return not (problem.preshuffle or problem.batched)

@@ -43,6 +43,7 @@ class Variant:
     minimum_occupancy: int
     slab_scales: str | None
     """The scales in a row of x, as C++; None where the rows cannot be cut into slabs."""
+    row_pad: int
 
 
 class Operand(NamedTuple):
@@ -71,10 +72,13 @@ class XdlGemm(CkFamily[Gemm]):
     """These have a kernel of their own, with two LDS buffers."""
     short_pipelines: ClassVar[tuple[int, ...]] = (1,)
     """CK runs these without a main loop too."""
+    takes_row_pad: ClassVar[bool] = False
+    """Whether the family's template reads weights whose rows are more than K apart."""
 
     def serves(self, problem: Gemm, device: Device) -> bool:
         is_ours = problem.scheme in self.schemes and self.takes_layout(problem)
-        return is_ours and device.architecture.has_xdl
+        takes_stride = self.takes_row_pad or not problem.row_pad
+        return is_ours and takes_stride and device.architecture.has_xdl
 
     @abstractmethod
     def takes_layout(self, problem: Gemm) -> bool:
@@ -175,6 +179,7 @@ class XdlGemm(CkFamily[Gemm]):
             two_buffers=k.pipeline in self.two_buffer_pipelines,
             minimum_occupancy=int(self.usage(k, problem, device).minimum_occupancy),
             slab_scales=_slab_scales(problem),
+            row_pad=problem.row_pad,
         )
 
     def recipes(self, problem: Gemm, device: Device, candidate: Candidate) -> list[Recipe]:

@@ -34,7 +34,8 @@ class TritonGemm(tiles.MatrixFamily[Gemm]):
 
     def serves(self, problem: Gemm, device: Device) -> bool:
         transposed_scales = problem.preshuffle and problem.scheme in BLOCK_SCALED
-        return problem.scheme in self.schemes and not transposed_scales and is_supported(device)
+        takes_layout = not (transposed_scales or problem.row_pad)
+        return problem.scheme in self.schemes and takes_layout and is_supported(device)
 
     def names(self, problem: Gemm) -> NameFormat:
         return _NAMES

@@ -43,7 +43,7 @@ class TritonGemv(NeedsTriton, GeneratedFamily[Gemm]):
     tile_fields = ("block_n", "block_k", "warps")
 
     def serves(self, problem: Gemm, device: Device) -> bool:
-        is_plain = not (problem.preshuffle or problem.batched)
+        is_plain = not (problem.preshuffle or problem.batched or problem.row_pad)
         return problem.scheme in self.schemes and is_plain and is_supported(device)
 
     def names(self, problem: Gemm) -> NameFormat:
