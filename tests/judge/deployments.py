@@ -90,7 +90,8 @@ _LLAMA = config("llama-70b", "LlamaForCausalLM")
 _PER_TENSOR = {"quantization_config": _compressed_tensors("tensor", "tensor")}
 _PER_CHANNEL = {"quantization_config": _compressed_tensors("channel", "token")}
 _QWEN = config("qwen3-235b-a22b", "Qwen3MoeForCausalLM", norm_topk_prob=True)
-_QWEN_FP8 = _QWEN | {"quantization_config": _BLOCK_FP8}
+_ROUTERS = [f"model.layers.{layer}.mlp.gate" for layer in range(_QWEN["num_hidden_layers"])]
+_QWEN_FP8 = _QWEN | {"quantization_config": _BLOCK_FP8 | {"modules_to_not_convert": _ROUTERS}}
 _GPT_OSS = config("gpt-oss-120b", "GptOssForCausalLM", swiglu_limit=7.0, experts_per_token=4)
 
 DEPLOYMENTS = {
