@@ -1,11 +1,14 @@
 import pytest
 
 from tests.backends.ck.gemm_families import assert_holds_aiters_list, assert_right, best
-from tuner.backends.ck.gemm_block import BlockGemm, PreshuffledBlockGemm
+from tests.tables.samples import write
+from tuner.backends.ck import releases, toolchain
+from tuner.backends.ck.gemm_block import RACE, BlockGemm, PreshuffledBlockGemm
 from tuner.devices import DEFAULT_TARGET
 from tuner.errors import TuneError
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
 from tuner.ops.gemm import Gemm
 
 PLAIN, PRESHUFFLED = BlockGemm(), PreshuffledBlockGemm()
@@ -79,3 +82,40 @@ def test_one_build_serves_every_row_count():
         PRESHUFFLED.recipes(problem.resized(M), DEFAULT_TARGET, candidate) for M in (1, 4096)
     )
     assert first == second
+
+
+RACING = (
+    "a8w8_blockscale_bpreshuffle_1x128x128_256x64x64x128_16x16_16x16_8x32x1_8x32x1_1x32x1x8_8_2x1"
+    "_intrawave_v3"
+)
+
+
+def test_no_kernel_with_the_race_is_offered_or_dispatched():
+    problem = gemm(M=4096, N=4096, K=7168, preshuffle=True)
+    offered = PRESHUFFLED.rank(problem, DEFAULT_TARGET, Space(), None).entries
+    kernels = [PRESHUFFLED.parameters(problem, entry.candidate) for entry in offered]
+    assert {k.threads for k in kernels if k.pipeline == 3} == {64}
+    assert registry.objection(problem, DEFAULT_TARGET, Candidate("ck", RACING)) == RACE
+
+
+def test_check_names_a_row_of_aiters_with_the_race(tune):
+    shape = {"gfx": "gfx942", "cu_num": 304, "M": 128, "N": 128, "K": 1024}
+    kernel = {"libtype": "ck", "kernelId": 0, "splitK": 0, "us": 9, "kernelName": RACING}
+    path = write("a8w8_blockscale_bpreshuffle_tuned_gemm.csv", shape | kernel)
+    result = tune("check", path)
+    assert result.exit_code == 1
+    assert f"{path}:2" in result.stdout
+    assert RACE in result.stdout
+
+
+@pytest.mark.parametrize(("barriers", "objection"), [(1, RACE), (2, None)])
+def test_only_a_ck_with_both_barriers_in_place_may_run_pipeline_v3(
+    tmp_path, monkeypatch, barriers, objection
+):
+    change, problem = releases.BLOCK_PRESHUFFLE_BARRIER, gemm(N=128, K=1024, preshuffle=True)
+    (tmp_path / change.header).parent.mkdir(parents=True)
+    (tmp_path / change.header).write_text(f"if constexpr({change.text} sync();\n" * barriers)
+    monkeypatch.setattr(toolchain, "find_ck", lambda: (tmp_path,))
+    candidate = Candidate("ck", RACING)
+    assert registry.objection(problem, DEFAULT_TARGET, candidate) == objection
+    assert not PRESHUFFLED.is_exportable(problem, candidate), "AITER's own CK is not mended"

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.ck import like_aiter, releases, xdl
+from tuner.backends.ck import like_aiter, releases, toolchain, xdl
 from tuner.backends.ck.gemm_preshuffle import Names, PreshuffledGemm
 from tuner.backends.ck.xdl_gemm import XdlGemm, example
 from tuner.devices import Device
@@ -22,10 +22,12 @@ from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
 from tuner.ops.scaling import BLOCK
 from tuner.ops.schemes import BLOCK_SCALED, FP8_BLOCK
+from tuner.paths import aiter_sources
 
 # Scaling is vector arithmetic, so the sums share 256 registers with the operands.
 MAX_SUMS_PER_THREAD = 128
 PREFETCH_STAGES = 2
+RACE = "this CK's pipeline v3 has a race between waves, which can give wrong results"
 
 _FIELDS = (xdl.TILE, xdl.VECTORS, xdl.WAVES, xdl.CLUSTERS, "{c_vector}", xdl.SCHEDULE)
 _NAMES = xdl.name_format("a8w8_blockscale_1x128x128", *_FIELDS)
@@ -56,6 +58,11 @@ def _scale_rules(k: Grid) -> Rules:
 def _scale_registers(k: Any) -> Any:
     """Two turns' scales, and one instruction's unscaled sums."""
     return 2 * k.m_repeat * k.block_k / BLOCK + k.xdl**2 / xdl.WAVE
+
+
+def _can_race(k: Any) -> Any:
+    """Whether a preshuffled kernel needs `releases.BLOCK_PRESHUFFLE_BARRIER`: one wave does not."""
+    return np.logical_and(k.pipeline == 3, k.threads > xdl.WAVE)
 
 
 class BlockGemm(XdlGemm):
@@ -147,6 +154,23 @@ class PreshuffledBlockGemm(PreshuffledGemm):
             "pipeline v3 has too few loads to schedule",
             (k.pipeline != 3) | (a_loads + b_loads * xdl.waves(k)[0] >= k.m_repeat - 1),
         )
+
+    def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        # No check can be trusted to catch a race, so even a row that passed one must not run.
+        is_mended = releases.BLOCK_PRESHUFFLE_BARRIER in toolchain.own_changes()
+        yield RACE, is_mended | ~_can_race(k)
+        yield from super().shape_rules(k, problem, device)
+
+    def needs(self, k: Any, problem: Gemm) -> Iterator[tuple[releases.Change, Any]]:
+        yield releases.BLOCK_PRESHUFFLE_BARRIER, _can_race(k)
+
+    def exportable(self, k: Any, problem: Gemm) -> Any:
+        """AITER builds the kernel with its own copy of CK, which must be free of the race too."""
+        aiter = like_aiter.installed()
+        include = aiter and aiter_sources(aiter) / "3rdparty/composable_kernel/include"
+        changes = releases.changes_in(include) if include else ()
+        is_mended = releases.BLOCK_PRESHUFFLE_BARRIER in changes
+        return super().exportable(k, problem) & (is_mended | ~_can_race(k))
 
     def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
         used = super().usage(k, problem, device)

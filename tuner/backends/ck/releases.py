@@ -19,6 +19,8 @@ class Change(NamedTuple):
     text: str
     meaning: str
     """Completes "a CK that ..."."""
+    occurrences: int = 1
+    """How often the header must hold the text."""
 
 
 def _long_expert_offsets(kernel: str) -> Change:
@@ -35,6 +37,15 @@ BLOCK_SPLIT_K = Change(
     _GRID.format("gemm_xdl_cshuffle_v3_multi_d_ab_scale"),
     "scale_a_k_split_offset",
     "splits K in block-scale GEMM",
+)
+# The pinned CK has this barrier in the pipeline's tail, but one step earlier in its main loop.
+# There, a wave that runs ahead can overwrite LDS that another wave has yet to read.
+BLOCK_PRESHUFFLE_BARRIER = Change(
+    "TUNE_CK_BLOCK_PRESHUFFLE_BARRIER",
+    "ck/tensor_operation/gpu/block/blockwise_gemm_pipeline_xdlops_blockscale_b_preshuffle_v3.hpp",
+    "m0.value == (MRepeat - LocalPrefetchStages))",
+    "has no race between waves in preshuffled block-scale pipeline v3",
+    occurrences=2,
 )
 LONG_OFFSETS = _long_expert_offsets("moe_gemm")
 LONG_MX_OFFSETS = _long_expert_offsets("moe_mx_gemm_bpreshuffle")
@@ -56,7 +67,7 @@ BACKWARD_WORKSPACE = Change(
 
 CHANGES = (
     *(BLOCK_SPLIT_K, LONG_OFFSETS, LONG_MX_OFFSETS, LONG_PLAIN_MX_OFFSETS),
-    *(ONE_SCALE_A_TILE, BACKWARD_WORKSPACE),
+    *(BLOCK_PRESHUFFLE_BARRIER, ONE_SCALE_A_TILE, BACKWARD_WORKSPACE),
     Change(
         "TUNE_CK_SCALE_STRIDES",
         BLOCK_SPLIT_K.header,
@@ -95,5 +106,7 @@ def changes_in(include: Path) -> tuple[Change, ...]:
     """Those of the CK whose `include` folder this is."""
     headers = ((change, include / change.header) for change in CHANGES)
     return tuple(
-        c for c, path in headers if path.is_file() and c.text.encode() in path.read_bytes()
+        change
+        for change, path in headers
+        if path.is_file() and path.read_bytes().count(change.text.encode()) >= change.occurrences
     )
