@@ -8,7 +8,7 @@ import sys
 from unittest import mock
 
 from tests import rig
-from tests.cpu_aiter import hooks, kernels, lookups
+from tests.cpu_aiter import hooks, kernels, lookups, tuners
 from tuner.aiter import formats
 from tuner.aiter.backend.base import RIVAL, inventory, modules_of
 from tuner.aiter.own_kernels import moe_kernel
@@ -97,6 +97,10 @@ def leaders(problem):
         for candidate in listed + family.discover(problem, gpu(), inputs):
             found.setdefault(modules_of(candidate), candidate)
     return list(found.values())
+
+
+def judge_ranking(problem):
+    return tuners.judge_ranking(problem, gpu().device)
 
 
 def served(problem):

@@ -87,8 +87,9 @@ class Inventory:
         """Returns the kernels for the problem's types. Only a GPU can list hipBLASLt's."""
         if (key := (format, problem.kind)) not in self._gemms:
             found = dict(self._listed_gemms(problem, format))
-            for kernel, entry in self._shipped_gemms(problem, format):
-                found.setdefault(kernel, entry)
+            listed = {"asm", *(kernel.generator for kernel in found)}
+            shipped = self._shipped_gemms(problem, format)
+            found |= {kernel: entry for kernel, entry in shipped if kernel.generator not in listed}
             libtypes = self._libtypes(problem, format)
             self._gemms[key] = {k: entry for k, entry in found.items() if k.generator in libtypes}
         return self._gemms[key]
@@ -205,7 +206,7 @@ class Inventory:
         for row, candidate in self.winners(format):
             is_alike = row.gfx == self.gfx and _gemm_key(row.problem) == _gemm_key(p)
             kernel = parse_gemm(candidate.kernel) if is_alike else None
-            if kernel and kernel.generator != "asm":  # the manifests have all the assembly
+            if kernel:
                 yield kernel, _gemm_entry(format, kernel, int(row.number("kernelId") or 0))
 
     def _add_shipped_layers(self, listing: MoeListing, p: Moe) -> None:
@@ -295,13 +296,12 @@ class Inventory:
             manifest = f"fmoe/{p.activation}/fmoe_{p.out_dtype}_{scaling}_{ending}.csv"
             for source, entry in self._catalogues.manifest(manifest):
                 name, flat = entry["knl_name"], int(entry.get("flat") or 0)
-                # The other kernels need smoothing scales, or 4-bit weights.
-                if entry["smf"] == "0" and not re.search("_multix|int4", name, re.IGNORECASE):
-                    xbf16 = bool(flat) or "blockscaleBf16" in name
-                    yield (
-                        MoeKernels(int(entry["subGU_m"]), (moe_kernel(name),), xbf16, flat),
-                        source,
-                    )
+                if entry["smf"] != "0" or re.search("_multix|int4", name, re.IGNORECASE):
+                    continue  # it needs smoothing scales, or 4-bit weights
+                xbf16 = bool(flat) or scaling == "blockscaleBf16"
+                if xbf16 and not flat and self.gfx != "gfx950":
+                    continue  # AITER's tuner tries these kernels only on gfx950
+                yield MoeKernels(int(entry["subGU_m"]), (moe_kernel(name),), xbf16, flat), source
 
 
 inventory_of = functools.cache(Inventory)

@@ -32,7 +32,9 @@ ASSEMBLY_COUNTERS = 1024
 FLYDSL_COUNTERS = 128
 # The widths for which opus can add up partial sums that it stored in bf16.
 OPUS_BF16_WORKSPACE_WIDTHS = (64, 128, 256, 512, 1024, 2048)
-OPUS_PREFETCHED_STEPS = 4
+# opus takes its prefetch depth from gfx950's LDS, on every GPU.
+OPUS_LDS_BYTES = 160 * 1024
+OPUS_SPLIT_BLOCKS = 511
 
 
 def why_refused(
@@ -132,7 +134,7 @@ def _flydsl_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
 
 def _opus_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
     """Yields limits that are safe for every opus pipeline, and stricter than some of them need."""
-    _, tile_n, tile_k = k.tile.T
+    tile_m, tile_n, tile_k = k.tile.T
     yield "it needs whole tiles, and a row also serves smaller M", ~k.has("nooob|mono|persistent")
     yield "it cannot give fp16", p.out_dtype != "fp16"
     yield "it would drop the bias", not p.bias
@@ -146,9 +148,13 @@ def _opus_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
     steps_of_split = ceil_div(steps, split_k)
     steps_of_last = steps - (split_k - 1) * steps_of_split
     are_even = (steps_of_split % 2 == 0) & (steps_of_last % 2 == 0) & (steps_of_last >= 2)
-    are_enough = (split_k == 1) | (split_k * OPUS_PREFETCHED_STEPS <= steps)
-    yield "a split would not get an even count of K steps", k.has("a8w8") | (are_even & are_enough)
-    sums_bytes = 4 * split_k * _tiles(k, p) * k.tile[:, 0] * tile_n
+    yield "a split would not get an even count of K steps", k.has("a8w8") | are_even
+    lds_bytes = OPUS_LDS_BYTES // np.where(k.has("wgpcu1"), 1, 2)
+    prefetched = lds_bytes // (2 * (tile_m + tile_n) * tile_k)
+    yield "K is too short for its pipeline", ~k.has("splitk") | (split_k * prefetched <= steps)
+    blocks = _tiles(k, p) * split_k
+    yield "it would launch too many blocks", ~k.has("splitk") | (blocks <= OPUS_SPLIT_BLOCKS)
+    sums_bytes = 4 * blocks * tile_m * tile_n
     yield "a tensor is 4 GiB or more", np.maximum(sums_bytes, 2 * max(p.M, p.N) * p.K) < 2**32
 
 
@@ -184,6 +190,7 @@ def one_stage_rules(k: KernelColumns, flat: Any, p: Moe) -> Rules:
     yield "the layer is not a multiple of its tile", p.inter_dim % k.tile[:, 1] == 0
     yield "it is for another activation", _suits_activation(k, p)
     yield "it would drop the experts' bias", not _needs_bias(p)
+    yield "it cannot give fp16", ~k.has("blockscale") | (p.out_dtype == "bf16")
     yield "it cannot mask other GPUs' experts", (flat == 0) | (p.ep == 1)
 
 
