@@ -6,10 +6,33 @@ import subprocess
 from pathlib import Path
 
 from tests import cpu_aiter
-from tests.tables.samples import read, write
+from tests.tables.samples import SMALL, WIDE, ours, read, theirs, write
+from tuner.aiter.deploy.sources import hipblaslt_version
 
 ROWWISE, MOE, BF16 = "a8w8_tuned_gemm.csv", "tuned_fmoe.csv", "bf16_tuned_gemm.csv"
 RESULTS = "results/gfx942_cu304"
+_IDS = {WIDE: 34, SMALL: 78}
+
+
+def winner(**changes):
+    """A rowwise row of ours that beat AITER."""
+    return ours(aiter_us=20) | changes
+
+
+def solution(number, **changes):
+    """A bf16 row of ours that names a solution of hipBLASLt, and so needs no module."""
+    kernel = f"hipblaslt:{number}@{hipblaslt_version()}"
+    return winner(dtype="bf16", backend="aiter", kernelName=kernel, **changes)
+
+
+def shipped(kernel=WIDE, **changes):
+    return theirs(kernelName=kernel, kernelId=_IDS[kernel], **changes)
+
+
+def served(environment, *problems):
+    """The kernel that a server which starts in this environment runs for each."""
+    with cpu_aiter.server(environment) as call:
+        return [found and found[0] for found in (call("served", p) for p in problems)]
 
 
 def export(tune, site, *records, name="gemm.csv", flags=""):
@@ -40,6 +63,24 @@ def source(script, environment):
     assert done.returncode == 0, done.stderr
     found = dict(entry.split("=", 1) for entry in done.stdout.split("\0") if entry)
     return {name: value for name, value in found.items() if name not in ("_", "PWD", "SHLVL")}
+
+
+def build(environment, folder="export"):
+    """Runs build.sh, and returns what it said."""
+    done = run(f"sh {folder}/build.sh", environment)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+def deployed(site, target="mi300x"):
+    """The environment of a server after build.sh and apply.sh."""
+    build(shell(site, target))
+    return source("export/apply.sh", shell(site, target))
+
+
+def builds():
+    """The names of the modules that were compiled so far, by anyone."""
+    return Path("builds").read_text().split() if Path("builds").exists() else []
 
 
 def snapshot(folder):

@@ -1,8 +1,5 @@
-"""An export on a server: what AITER's own loaders and generators make of it."""
+"""An export on a server: what AITER's own loaders, builder and generators make of it."""
 
-import json
-import os
-import random
 import shutil
 import subprocess
 from pathlib import Path
@@ -10,7 +7,25 @@ from pathlib import Path
 import pytest
 
 from tests import cpu_aiter
-from tests.aiter.support import BF16, MOE, ROWWISE, export, exported, run, shell, snapshot, source
+from tests.aiter.support import (
+    BF16,
+    MOE,
+    ROWWISE,
+    build,
+    builds,
+    deployed,
+    export,
+    exported,
+    run,
+    served,
+    shell,
+    shipped,
+    snapshot,
+    solution,
+    source,
+    winner,
+)
+from tests.cpu_aiter import rocm
 from tests.tables.samples import (
     SMALL,
     STAGE_1,
@@ -21,11 +36,9 @@ from tests.tables.samples import (
     ours,
     read,
     their_moe,
-    theirs,
     write,
 )
-from tuner.aiter import formats
-from tuner.aiter.deploy import hipblaslt_version
+from tuner.aiter import formats, probe
 from tuner.devices import parse_target
 from tuner.kernels import registry
 from tuner.kernels.space import Space
@@ -36,154 +49,178 @@ pytestmark = pytest.mark.slow  # needs the release's sources
 APPLY, UNDO = "export/apply.sh", "export/undo.sh"
 VARIABLE = formats.ROWWISE.variable
 LAYER = Moe(tokens=16, model_dim=1024, inter_dim=256, experts=8, topk=2, dtype="fp8")
-WITHOUT_A_GPU = """
-import sys
-if "compile" in sys.orig_argv:
-    from tests.cpu_aiter import hooks
-    hooks.replace_compiled_code()
-"""
-IDS = {WIDE: 34, SMALL: 78}
+KERNEL_LIST = "csrc/ck_gemm_a8w8/gemm_a8w8_common.py"
 
 
 def int8(m, n=512):
     return Gemm(M=m, N=n, K=7168, dtype="int8")
 
 
-def winner(**changes):
-    return ours(aiter_us=20) | changes
+def notes(environment):
+    return run(f"source {APPLY}", environment).stderr
 
 
-def shipped(kernel=WIDE, **changes):
-    return theirs(kernelName=kernel, kernelId=IDS[kernel], **changes)
+def test_aiter_runs_our_rows_over_its_own_and_undo_restores_everything(tune):
+    site = cpu_aiter.copy("site", {ROWWISE: [shipped(M=16), shipped(M=32)]})
+    (site / "aiter/jit/module_norm.so").write_text("stock")
+    export(tune, site, winner(kernelName=UNLISTED))
+    before, files = source("/dev/null", shell(site)), snapshot(site)
+    applied = deployed(site)
+    assert served(applied, int8(16), int8(32)) == [UNLISTED, WIDE]
+    assert builds() == ["module_gemm_a8w8"]
+    assert Path(applied["AITER_JIT_DIR"], "module_norm.so").read_text() == "stock"
+    assert list(exported()[0]) == cpu_aiter.install().columns(formats.ROWWISE)
+    assert source(APPLY, applied) == applied
+    assert source(UNDO, applied) == before
+    assert snapshot(site) == files
 
 
-def served(environment, *problems):
-    """The kernel that a server which starts in this environment runs for each."""
-    with cpu_aiter.server(environment) as call:
-        return [found and found[0] for found in (call("served", p) for p in problems)]
-
-
-def test_aiter_runs_our_rows_its_own_and_the_users_and_undo_restores_everything(tune, monkeypatch):
-    site = cpu_aiter.copy("site", {ROWWISE: [shipped(M=16), shipped(M=32), shipped(M=64)]})
+def test_rows_that_the_users_own_table_leaves_out_stay_out(tune, monkeypatch):
+    site = cpu_aiter.copy("site", {ROWWISE: [shipped(M=32), shipped(M=64)]})
     mine = write(f"mine/{ROWWISE}", cpu_aiter.as_shipped(shipped(SMALL, M=64))).resolve()
     monkeypatch.setenv(VARIABLE, str(mine))
-    export(tune, site, winner(kernelName=UNLISTED))
-    before, files = source("/dev/null", shell(site) | {VARIABLE: str(mine)}), snapshot(site)
-    applied = source(APPLY, before)
-    assert served(applied, int8(16), int8(32), int8(64)) == [UNLISTED, WIDE, SMALL]
-    assert (source(UNDO, applied), snapshot(site)) == (before, files)
-
-
-def test_a_restart_changes_nothing_and_keeps_every_built_module(tune):
-    site = cpu_aiter.copy("site")
-    for name in ("module_gemm_a8w8.so", "module_norm.so"):
-        (site / "aiter/jit" / name).write_text("stock")
     export(tune, site, winner())
-    first = source(APPLY, shell(site))
-    jit = Path(first["AITER_JIT_DIR"])
-    assert [path.name for path in jit.glob("*.so")] == ["module_norm.so"]
-    assert served(first, int8(16)) == [WIDE]
-    assert WIDE in (jit / "module_gemm_a8w8.so").read_text()
-    files = snapshot("export")
-    assert source(APPLY, shell(site)) == source(APPLY, first) == first
-    assert snapshot("export") == files
+    environment = shell(site) | {VARIABLE: str(mine)}
+    build(environment)
+    assert served(source(APPLY, environment), int8(16), int8(32), int8(64)) == [WIDE, None, SMALL]
 
 
-def test_an_image_without_a_gpu_builds_the_modules_that_its_server_then_finds(tune):
+def test_the_export_builds_where_the_compiler_is_and_a_failed_build_keeps_the_old_one(
+    tune, monkeypatch
+):
     site = cpu_aiter.copy("site")
-    export(tune, site, winner(kernelName=UNLISTED))
+    for name, value in shell(site).items():
+        monkeypatch.setenv(name, value)
+    export(tune, site, winner())
+    assert notes(shell(site)) == ""
+    monkeypatch.setenv(rocm.COMPILER_ERROR, "no member named 'Run'")
+    write("results/gfx942_cu304/gemm.csv", winner(kernelName=SMALL))
+    failed = tune("export --to aiter --aiter", site)
+    assert failed.exit_code == 2
+    assert failed.stderr.count("error: no member named 'Run'") == 1
+    assert served(source(APPLY, shell(site)), int8(16)) == [WIDE]
+
+
+def test_until_an_image_without_a_gpu_has_built_it_only_that_table_is_left_out(tune):
+    site = cpu_aiter.copy("site")
+    export(tune, site, solution(7), name="gemm.aiter.csv")
     export(tune, site, our_moe(aiter_us=60), name="moe.csv")
-    Path("hooked").mkdir()
-    Path("hooked/sitecustomize.py").write_text(WITHOUT_A_GPU)
-    building = shell(site)
-    building["PYTHONPATH"] += f"{os.pathsep}{Path('hooked').resolve()}"
+    assert "left out tuned_fmoe.csv" in notes(shell(site))
+    early = source(APPLY, shell(site))
+    assert formats.BF16.variable in early
+    assert formats.MOE.variable not in early
+
+    without_gpu = shell(site)
     Path("tools-mi300x/rocminfo").unlink()
-    done = run("bash export/build.sh", building)
-    assert done.returncode == 0, done.stderr
-    applied = source(APPLY, shell(site))
-    modules = snapshot(applied["AITER_JIT_DIR"])
-    with cpu_aiter.server(applied) as call:
-        assert call("served", int8(16))[0] == UNLISTED
+    build(without_gpu)
+    assert "rocminfo lists no GPU" in notes(without_gpu)
+    with cpu_aiter.server(source(APPLY, shell(site))) as call:
         assert STAGE_1 in call("generated", LAYER)
-    assert snapshot(applied["AITER_JIT_DIR"]) == modules != {}
+    assert len(builds()) == 1
 
 
-def test_replicas_that_start_together_agree(tune):
+@pytest.mark.parametrize("has_our_kernels", [True, False])
+def test_a_prebuilt_moe_module_is_replaced_only_if_it_lacks_our_kernels(tune, has_our_kernels):
+    site = cpu_aiter.copy("site")
+    module, other = probe.moe_module(site, LAYER).name, f"{probe.MOE_MODULES}_f8_f8_splitk"
+    (site / f"aiter/jit/{module}.so").write_text(f"{STAGE_1}\0{STAGE_2 if has_our_kernels else ''}")
+    (site / f"aiter/jit/{other}.so").write_text("stock")
+    export(tune, site, our_moe(aiter_us=60), name="moe.csv")
+    jit = Path(deployed(site)["AITER_JIT_DIR"])
+    assert builds() == ([] if has_our_kernels else [module])
+    assert STAGE_2.encode() in (jit / f"{module}.so").read_bytes()
+    assert (jit / f"{other}.so").read_text() == "stock"
+
+
+def test_a_module_that_was_built_without_our_kernel_is_refused(tune):
+    site = cpu_aiter.copy("site")
+    generator = "csrc/ck_gemm_moe_2stages_codegen/gen_instances.py"
+    for_other_gpu = 'import os; os.environ["GPU_ARCHS"] = "gfx942;gfx950"\n'
+    cpu_aiter.edit(site, generator, lambda text: for_other_gpu + text)
+    export(tune, site, our_moe(aiter_us=60), name="moe.csv")
+    done = run("sh export/build.sh", shell(site))
+    assert done.returncode == 1
+    assert f"without the kernel {STAGE_1}" in done.stderr
+
+
+def test_a_module_follows_the_folder_but_not_a_change_of_sources_or_a_cut(tune):
     site = cpu_aiter.copy("site")
     export(tune, site, winner(kernelName=UNLISTED))
-    command = ["bash", "-c", f"source {APPLY} && echo $AITER_JIT_DIR ${VARIABLE}"]
-    replicas = [
-        subprocess.Popen(command, env=shell(site), stdout=subprocess.PIPE) for _ in range(4)
-    ]
-    (said,) = {replica.communicate()[0] for replica in replicas}
-    assert [Path(path).exists() for path in said.decode().split()] == [True, True]
-    assert len(list(Path("export/built").iterdir())) == 2
-
-
-@pytest.mark.parametrize("folder", ["image/tuned", "it's $(here)"])
-def test_the_folder_and_aiter_can_both_move(tune, folder):
-    export(tune, cpu_aiter.copy("site"), winner(kernelName=UNLISTED))
-    source(APPLY, shell(Path("site").resolve()))
-    shutil.move("export", folder)
-    shutil.rmtree("site")
-    environment = shell(cpu_aiter.copy("other")) | {"FOLDER": folder}
-    applied = source('"$FOLDER/apply.sh"', environment)
-    assert [row["kernelName"] for row in read(applied[VARIABLE])] == [UNLISTED]
+    deployed(site)
+    shutil.move("export", "it's $(here)")
+    shutil.rmtree(site)
+    site = cpu_aiter.copy("other")
+    cpu_aiter.edit(site, KERNEL_LIST, lambda text: f"# A new comment.\n\n{text}")
+    Path("export").symlink_to("it's $(here)")
+    applied = source(APPLY, shell(site))
     assert "$" not in applied["AITER_JIT_DIR"]  # AITER hands it to a shell
+    assert served(applied, int8(16)) == [UNLISTED]
+
+    (module,) = Path("export").glob("built/modules/*/*.so")
+    whole = module.read_bytes()
+    module.write_bytes(whole[:-100])
+    assert "module_gemm_a8w8 is not built" in notes(shell(site))
+    module.write_bytes(whole)
+    cpu_aiter.edit(site, "csrc/include/aiter_enum.h", lambda text: f"{text}int more;\n")
+    assert "module_gemm_a8w8 is not built" in notes(shell(site))
 
 
-def test_a_newer_aiter_keeps_its_new_rows_and_wins_where_it_changed(tune):
+def test_after_an_upgrade_only_what_it_touches_is_left_out(tune):
     site = cpu_aiter.copy("site")
-    export(tune, site, winner(kernelName=SMALL), winner(kernelName=SMALL, N=1024))
-    newer = cpu_aiter.copy("newer", {ROWWISE: [shipped(N=1024), shipped(N=2048)]})
-    assert "left out the rows" in run(f"source {APPLY}", shell(newer)).stderr
-    rows = read(source(APPLY, shell(newer))[VARIABLE])
-    assert {r["N"]: r["kernelName"] for r in rows} == {"512": SMALL, "1024": WIDE, "2048": WIDE}
-
-
-def test_an_aiter_with_another_kernel_list_is_refused_and_the_shell_is_left_alone(tune):
-    export(tune, cpu_aiter.copy("site"), winner())
-    manifest = json.loads(Path("export/export.json").read_text())
-    manifest["needs"] = dict.fromkeys(manifest["needs"], "of another release")
-    Path("export/export.json").write_text(json.dumps(manifest))
-    done = run(f"source {APPLY}; echo $? ${VARIABLE}", shell(Path("site").resolve()))
-    assert done.stdout == "1\n"
-    assert "run `tune export --to aiter` against it" in done.stderr
-
-
-def test_a_manifest_that_was_cut_short_is_named(tune):
-    site = cpu_aiter.copy("site")
+    export(tune, site, solution(7), solution(8, N=1024), name="gemm.aiter.csv")
     export(tune, site, winner())
-    os.truncate("export/export.json", 20)
-    (line,) = run(f"source {APPLY}", shell(site)).stderr.splitlines()
-    assert "export.json is damaged" in line
+    cpu_aiter.edit(site, KERNEL_LIST, lambda text: f"{text}\nkernels_list.clear()\n")
+    theirs = exported(BF16)[0] | {"N": 1024, "solidx": 9}
+    write(site / "aiter/configs" / BF16, theirs, theirs | {"N": 2048})
+    said = notes(shell(site)).splitlines()
+    assert "left out a8w8_tuned_gemm.csv: AITER's csrc/ck_gemm_a8w8 has changed" in said[0]
+    assert "AITER's rows for it, or your own, have changed" in said[1]
+    rows = read(source(APPLY, shell(site))[formats.BF16.variable])
+    assert {row["N"]: row["solidx"] for row in rows} == {"512": "7", "1024": "9", "2048": "9"}
+
+
+def test_replicas_that_start_together_agree_and_share_what_aiter_compiles(tune):
+    site = cpu_aiter.copy("site")
+    Path(".aiter/jit").mkdir(parents=True)
+    Path(".aiter/jit/module_of_another_aiter.so").touch()
+    export(tune, site, solution(7), name="gemm.aiter.csv")
+    command, environment = ["bash", "-c", f"source {APPLY} && echo $AITER_JIT_DIR"], shell(site)
+    replicas = [
+        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) for _ in range(4)
+    ]
+    (jit,) = {replica.communicate()[0].decode().strip() for replica in replicas}
+    Path(jit, "module_norm.so").write_text("compiled by a server")
+
+    export(tune, site, solution(8), name="gemm.aiter.csv")
+    later = Path(source(APPLY, environment)["AITER_JIT_DIR"])
+    assert later != Path(jit)
+    assert [path.name for path in later.glob("*.so")] == ["module_norm.so"]
 
 
 def test_a_solution_of_another_library_is_left_out(tune):
-    site, names = cpu_aiter.copy("site"), {512: f"7@{hipblaslt_version()}", 1024: "8@another"}
-    kind = {"dtype": "bf16", "backend": "aiter"}
-    rows = (winner(**kind, N=n, kernelName=f"hipblaslt:{name}") for n, name in names.items())
-    export(tune, site, *rows, name="gemm.aiter.csv")
+    site = cpu_aiter.copy("site")
+    foreign = solution(8, N=1024) | {"kernelName": "hipblaslt:8@another"}
+    export(tune, site, solution(7), foreign, name="gemm.aiter.csv")
     assert len(exported(BF16)) == 2
-    layers = (Gemm(M=16, N=n, K=7168, dtype="bf16") for n in names)
+    layers = (Gemm(M=16, N=n, K=7168, dtype="bf16") for n in (512, 1024))
     assert served(source(APPLY, shell(site)), *layers) == ["7", None]
 
 
-def test_running_the_script_instead_of_sourcing_it_is_an_error(tune):
+@pytest.mark.parametrize(
+    ("target", "prebuilt", "cause"),
+    [
+        ("mi308x", "module_norm.so", "this GPU is gfx942 with 80 CUs"),
+        ("mi300x", "aiter_.so", "one"),
+    ],
+)
+def test_a_server_that_cannot_take_the_rows_is_told_why_and_left_alone(
+    tune, target, prebuilt, cause
+):
     site = cpu_aiter.copy("site")
     export(tune, site, winner())
-    done = run(f"bash {APPLY}", shell(site))
-    assert (done.returncode, "use: source" in done.stderr) == (2, True)
-
-
-def test_a_library_of_all_modules_does_not_hide_the_rebuild(tune):
-    site = cpu_aiter.copy("site")
-    (site / "aiter/jit/aiter_.so").write_text("stock")
-    export(tune, site, winner())
-    applied = source(APPLY, shell(site))
-    found = applied.get("AITER_META_DIR") or applied["PYTHONPATH"].split(os.pathsep)[0]
-    assert (Path(found).is_dir(), list(Path(found).glob("aiter/jit/aiter_.so"))) == (True, [])
-    assert (site / "aiter/jit/aiter_.so").read_text() == "stock"
+    (site / "aiter/jit" / prebuilt).write_text("stock")
+    assert cause in notes(shell(site, target))
+    assert source(APPLY, shell(site, target)) == source("/dev/null", shell(site, target))
 
 
 GEMMS = {
@@ -200,10 +237,10 @@ GEMMS = {
 
 
 @pytest.mark.parametrize("target", GEMMS)
-def test_aiters_generators_build_our_new_kernels_into_their_modules(tune, target):
-    device, site, expected = parse_target(target), cpu_aiter.copy("site"), {}
+def test_aiters_generators_build_our_new_kernels_beside_every_shipped_row(tune, target):
+    device, site, expected = parse_target(target), cpu_aiter.install().root, {}
     for kind in GEMMS[target]:
-        problem = Gemm(M=64, N=4096, K=4096, **kind)
+        problem = Gemm(M=64, N=4352, K=4096, **kind)
         families = registry.families_for(problem, device, ["ck"])
         rankings = (family.rank(problem, device, Space(exportable=True), 60) for family in families)
         first, *others = dict.fromkeys(e.candidate.kernel for r in rankings for e in r.entries)
@@ -212,9 +249,9 @@ def test_aiters_generators_build_our_new_kernels_into_their_modules(tune, target
     on_device = {"gfx": device.gfx, "cu_num": device.cu_num, "us": 1000, "aiter_us": 2000}
     rows = (ours(**on_device, **p.cells(), kernelName=name) for p, name in expected.items())
     assert set(export(tune, site, *rows)) == {"faster"}
-    assert json.loads(Path("export/export.json").read_text())["changed_lists"]
-    found = served(source(APPLY, shell(site, target)), *expected)
+    found = served(deployed(site, target), *expected)
     assert list(map(tile, found)) == list(map(tile, expected.values()))
+    assert len(builds()) == len(GEMMS[target])
 
 
 def tile(name):
@@ -230,60 +267,15 @@ def test_aiters_moe_generator_builds_the_stages_that_a_row_names(tune, target):
         gfx=device.gfx, cu_num=device.cu_num, kernelName=f"{first}+{STAGE_2}", aiter_us=60
     )
     assert export(tune, site, row, name="moe.csv") == ["faster"]
+    image = shell(site, target) | {
+        "GPU_ARCHS": "gfx950;gfx942" if target == "mi355x" else "gfx942;gfx950"
+    }
+    build(image)
     with cpu_aiter.server(source(APPLY, shell(site, target))) as call:
         (names, block_m), module = call("served", LAYER), call("generated", LAYER)
     assert ("256x32x128x128" in names, block_m) == (True, 32)
     assert [f'"{name}"' in module for name in names.split("+")] == [True, True]
-
-
-class Server:
-    """A shell, the AITER that it finds, and what that must run for two layers."""
-
-    def __init__(self, tune, seed):
-        self.tune, self.random = tune, random.Random(seed)
-        self.site, self.shipped = cpu_aiter.copy("site"), {}
-        self.clean = self.environment = source("/dev/null", shell(self.site))
-        self.offered, self.raced_against = {}, {}
-        self.expected = {}
-
-    def export(self):
-        layers = self.random.sample([512, 1024], self.random.randint(1, 2))
-        self.offered = {n: self.random.choice([WIDE, SMALL, UNLISTED]) for n in layers}
-        self.raced_against = dict(self.shipped)
-        export(self.tune, self.site, *(winner(N=n, kernelName=k) for n, k in self.offered.items()))
-
-    def apply(self):
-        if Path(APPLY).exists():
-            self.environment = source(APPLY, self.environment)
-            fit = (n for n in self.offered if self.raced_against.get(n) == self.shipped.get(n))
-            self.expected = self.shipped | {n: self.offered[n] for n in fit}
-
-    def undo(self):
-        if Path(UNDO).exists():
-            self.environment, self.expected = source(UNDO, self.environment), self.shipped
-            assert self.environment == self.clean
-
-    def upgrade(self):
-        """It ships another row, and a new shell starts."""
-        layer, kernel = self.random.choice([512, 1024]), self.random.choice([WIDE, SMALL])
-        self.expected = self.shipped = self.shipped | {layer: kernel}
-        shutil.rmtree(self.site)
-        cpu_aiter.copy(self.site, {ROWWISE: [shipped(k, N=n) for n, k in self.shipped.items()]})
-        self.environment = self.clean
-        shutil.rmtree(".aiter/jit", ignore_errors=True)
-
-
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TUNE_TEST_SEEDS", 2))))
-def test_any_order_of_export_apply_undo_and_upgrade_leaves_aiter_sound(tune, seed):
-    server, steps = Server(tune, seed), []
-    for _ in range(3):
-        for step in server.random.choices(
-            ["export", "apply", "undo", "upgrade"], [4, 4, 1, 1], k=4
-        ):
-            steps.append(step)
-            getattr(server, step)()
-        expected = [server.expected.get(n) for n in (512, 1024)]
-        assert served(server.environment, int8(16), int8(16, 1024)) == expected, steps
+    assert len(builds()) == 1
 
 
 def test_aiters_moe_lookup_overlooks_the_activation_where_we_say_that_it_does():

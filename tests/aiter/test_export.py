@@ -156,7 +156,7 @@ def test_a_hipblaslt_solution_goes_only_if_it_was_timed_through_aiter(tune):
     by_aiter = {"backend": "aiter", "kernelName": "hipblaslt:1219@10bb23a7"}
     assert export(tune, root, row | by_aiter, name="gemm.aiter.csv") == ["faster"]
     (new,) = exported(BF16)
-    assert (new["libtype"], new["solidx"], new["hipblaslt"]) == ("hipblaslt", "1219", "10bb23a7")
+    assert (new["libtype"], new["solidx"]) == ("hipblaslt", "1219")
 
 
 def test_a_moe_row_has_aiters_own_spelling(tune):
@@ -177,7 +177,7 @@ def test_an_export_that_loses_its_last_row_is_emptied(tune):
     root = site()
     export(tune, root, ours(kernelName=UNLISTED, aiter_us=20))
     assert export(tune, root, ours(kernelName=UNLISTED, aiter_us=5)) == [NO_GAIN]
-    assert (exported(), json.loads(Path("export/export.json").read_text())["tables"]) == ([], [])
+    assert exported() == []
 
 
 def test_nothing_is_written_into_aiter(tune):

@@ -70,7 +70,7 @@ def server_for(tmp_path_factory):
         def start(target):
             folder = tmp_path_factory.mktemp("server")
             environment = cpu_aiter.environment(cpu_aiter.install().root, folder, target)
-            return stack.enter_context(cpu_aiter.server(environment))
+            return stack.enter_context(cpu_aiter.server(environment, "start_worker"))
 
         def for_problem(target, problem):
             if cause := why_not_exportable(problem, parse_target(target), cpu_aiter.install()):

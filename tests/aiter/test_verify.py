@@ -1,4 +1,3 @@
-import functools
 import json
 from pathlib import Path
 
@@ -9,8 +8,6 @@ from tests.aiter.support import RESULTS, export, shell
 from tests.cpu_aiter import serving
 from tests.tables.samples import SMALL, UNLISTED, ours, write
 from tuner.aiter.export import verify
-from tuner.executors.isolated import IsolatedBench
-from tuner.executors.local import LocalExecutor
 
 pytestmark = pytest.mark.slow  # needs the release's sources
 ROW = ours(N=64, K=2048, kernelName=UNLISTED, us=10, aiter_us=20)
@@ -23,8 +20,7 @@ def site(tune, monkeypatch):
     for name, value in shell(root).items():
         monkeypatch.setenv(name, value)
     monkeypatch.syspath_prepend(root)
-    bench = functools.partial(IsolatedBench, opener=serving.TimedBench)
-    monkeypatch.setattr(verify, "open_executor", lambda: LocalExecutor(1, bench))
+    monkeypatch.setattr(verify, "gpu_opener", lambda: serving.TimedBench)
     return root
 
 
@@ -39,7 +35,7 @@ def test_each_row_is_checked_and_timed_through_an_aiter_that_has_the_export(
     assert result.exit_code == 1
     assert statuses == {
         "M=16": "faster than before",
-        "M=32": "no gain; was the module rebuilt?",
+        "M=32": "no gain",
         "M=64": "slower than before",
         "M=128": "failed",
     }

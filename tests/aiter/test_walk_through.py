@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests import cpu_aiter, stand_in
-from tests.aiter.support import shell, source
+from tests.aiter.support import deployed
 from tests.tables.samples import read
 from tuner.aiter import formats
 from tuner.aiter.backend.base import RIVAL
@@ -59,7 +59,7 @@ def test_aiter_serves_our_row_at_every_size_of_a_model(tune, monkeypatch, model,
     problems = [OPS[shape["op"]].from_cells(shape, "") for shape in shapes]
     reachable = [p for p in problems if not why_not_exportable(p, device, install)]
     assert len(reachable) >= 3, tuned.output
-    with cpu_aiter.server(source("export/apply.sh", shell(install.root, target))) as call:
+    with cpu_aiter.server(deployed(install.root, target)) as call:
         for problem in reachable:
             assert call("served", problem) == expected(problem, device, install, ours), problem
 

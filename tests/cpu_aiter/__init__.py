@@ -13,7 +13,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.cpu_aiter import rocm
 from tests.tables.samples import old, write
+from tuner.aiter.deploy.sources import in_aiter
 from tuner.aiter.install import Install
 from tuner.backends.ck import pinned
 from tuner.devices import parse_target
@@ -30,14 +32,19 @@ def needs(is_there, what):
         pytest.skip(f"this AITER has no {what}; set TUNE_TEST_AITER to a newer checkout")
 
 
-def as_shipped(record):
+def as_shipped(record, release=None):
     """In this AITER's layout."""
-    return record if install().can.keys_by_gfx else old(record)
+    return record if (release or install()).can.keys_by_gfx else old(record)
 
 
-def copy(root, tables=None):
+def releases():
+    """The release on PyPI, and the checkout that TUNE_TEST_AITER names if it is set."""
+    return list(dict.fromkeys([Install.at(pinned.aiter_release()), install()]))
+
+
+def copy(root, tables=None, release=None):
     """An AITER that links to the real one, and ships only the given tables."""
-    root, real = Path(root).resolve(), install()
+    root, real = Path(root).resolve(), release or install()
     for folder in ("aiter/jit", "aiter/configs/model_configs"):
         (root / folder).mkdir(parents=True)
     for folder in ("", "aiter", "aiter/jit"):
@@ -50,22 +57,33 @@ def copy(root, tables=None):
     for path in (real.package / "configs").glob("*.csv"):
         (root / "aiter/configs" / path.name).write_text(path.read_text().partition("\n")[0] + "\n")
     for name, records in (tables or {}).items():
-        write(root / "aiter/configs" / name, *map(as_shipped, records))
+        write(root / "aiter/configs" / name, *(as_shipped(record, real) for record in records))
     return root
 
 
+def edit(root, file, change):
+    """Changes the text of one file in a `copy`, and leaves the real AITER alone."""
+    path = in_aiter(Path(root), file)
+    for folder in reversed(path.parents):
+        if folder.is_symlink() and folder.is_relative_to(root):
+            children = list(folder.resolve().iterdir())
+            folder.unlink()
+            folder.mkdir()
+            for child in children:
+                (folder / child.name).symlink_to(child)
+    text = change(path.read_text())
+    assert text != path.read_text()
+    path.unlink()
+    path.write_text(text)
+
+
 def environment(root, folder, target="mi300x"):
-    """For a process that finds this AITER, and stand-ins for ROCm's two query tools."""
+    """For a process that finds this AITER, and stand-ins for ROCm's tools."""
     device, tools = parse_target(target), Path(folder).resolve() / f"tools-{target}"
-    agent = f"Agent 1\n Name: {device.gfx}\n Device Type: GPU\n Compute Unit: {device.cu_num}"
-    answers = {"rocminfo": agent, "hipconfig": "7.2.0"}
-    tools.mkdir(parents=True, exist_ok=True)
-    for name, answer in answers.items():
-        (tools / name).write_text(f"#!/bin/sh\nprintf '{answer}'\n")
-        (tools / name).chmod(0o755)
+    rocm.write_tools(tools, device)
     return {
         "PATH": os.pathsep.join([str(tools), str(Path(sys.executable).parent), os.environ["PATH"]]),
-        "PYTHONPATH": os.pathsep.join([str(root), str(Path(__file__).parents[2])]),
+        "PYTHONPATH": os.pathsep.join([str(root), str(Path(__file__).parents[2]), str(tools)]),
         "PYTHONDONTWRITEBYTECODE": "1",
         "HOME": str(tools.parent),
         "AITER_LOG_LEVEL": "ERROR",
@@ -74,15 +92,16 @@ def environment(root, folder, target="mi300x"):
 
 
 @contextlib.contextmanager
-def server(environment):
+def server(environment, start="start"):
     """Gives `call(name, *arguments)`, which runs a function of `serving` in a process with AITER.
 
     AITER reads its settings once, so each start is a new process, forked from one that has torch.
+    With `start="start_worker"` the process is a race's worker, and no server.
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "pandas", "tests.cpu_aiter.serving"])
     from tests.cpu_aiter import serving
 
     with context.Pool(1) as pool:
-        pool.apply(serving.start, [dict(environment)])
+        pool.apply(getattr(serving, start), [dict(environment)])
         yield lambda name, *arguments: pool.apply(getattr(serving, name), arguments)

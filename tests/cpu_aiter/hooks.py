@@ -17,7 +17,7 @@ from unittest import mock
 
 import torch
 
-from tests.cpu_aiter import kernels
+from tests.cpu_aiter import kernels, rocm
 from tuner.devices import parse_target
 
 # Kernels in FlyDSL and Triton, their compilers, and the attention ops that build themselves.
@@ -38,13 +38,8 @@ def install():
     torch.cuda.is_current_stream_capturing = lambda: False
     for name in ("empty", "zeros", "ones"):
         setattr(torch, name, functools.partial(_on_cpu, getattr(torch, name)))
-    replace_compiled_code()
-
-
-def replace_compiled_code():
-    """Alone, this is a machine that has ROCm and no GPU."""
     torch.version.hip = "7.2.0"
-    sys.meta_path.insert(0, _Finder(parse_target(os.environ["TUNE_TEST_TARGET"])))
+    sys.meta_path.insert(0, _Finder(device))
 
 
 def _on_cpu(make, *arguments, **options):
@@ -59,7 +54,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name, path, target=None):
         if _MOCKED.match(name):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
-        if name.partition(".")[0] not in ("aiter", "jit"):
+        if name.partition(".")[0] != "aiter":
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         if spec and spec.origin:
@@ -115,6 +110,8 @@ def _compile_ops(core, module, fc_name=None, gen_func=None, **_):
 
         def before(arguments, named):
             special = gen_func(*arguments, **named) if gen_func else {}
+            if module == "module_moe_ck2stages" and "AITER_JIT_DIR" in os.environ:
+                _built(core, module, special)  # a race looks for its kernels in the file
             return {"built": functools.partial(_built, core, module, special)}
 
         return _bound(
@@ -140,12 +137,16 @@ def _built(core, module, special):
     """The text of a module as the real generator makes it. Like AITER, it builds a missing one."""
     file = Path(core.get_user_jit_dir(), f"{special.get('md_name', module)}.so")
     if not file.exists():
-        _build(core, **core.get_args_of_build(module) | {"md_name": module} | special)
-    return file.read_text()
+        core.build_module(**core.get_args_of_build(module) | {"md_name": module} | special)
+    return file.read_text(errors="replace")
 
 
 def _build(core, md_name, blob_gen_cmd, **_):
     """Runs the generator. The C++ that picks a kernel stands in for the library."""
+    with Path("~/builds").expanduser().open("a") as builds:
+        print(md_name, file=builds)
+    if error := os.environ.get(rocm.COMPILER_ERROR):
+        raise RuntimeError(f"Error building extension:\nkernel.cuh:7:1: error: {error}")
     with tempfile.TemporaryDirectory() as folder:
         for command in [blob_gen_cmd] if isinstance(blob_gen_cmd, str) else blob_gen_cmd:
             script, *arguments = shlex.split(command.format(folder))

@@ -18,8 +18,18 @@ from tuner.measure.bench import GpuBench
 from tuner.measure.trial import Status, Trial, Verdict
 from tuner.ops.workload import Random
 
+DEFAULT_US = 20
+"""The time of a call that no row serves."""
+
 
 def start(environment):
+    """A server imports AITER with the variables that it was given."""
+    start_worker(environment)
+    importlib.import_module("aiter")
+
+
+def start_worker(environment):
+    """A race's worker leaves the import to the product, which first makes the overlay."""
     os.environ.clear()
     os.environ.update(environment)
     sys.path[:0] = environment["PYTHONPATH"].split(os.pathsep)
@@ -40,8 +50,9 @@ class TimedBench(GpuBench):
         super().__init__(gpu())
 
     def sample(self, trial, count):
-        kernel, _ = served(trial.problem)
-        time_us = json.loads(os.environ["TUNE_TEST_TIMES"])[kernel][str(trial.problem.size)]
+        time_us = DEFAULT_US
+        if found := served(trial.problem):
+            time_us = json.loads(os.environ["TUNE_TEST_TIMES"])[found[0]][str(trial.problem.size)]
         return Verdict(Status.PASSED if time_us else Status.WRONG, samples_us=(time_us,) * count)
 
 
@@ -106,6 +117,13 @@ def judge_ranking(problem):
 def served(problem):
     problem = problem.as_run(gpu().device)
     return (lookups.layer if problem.op == "moe" else lookups.gemm)(problem, gpu())
+
+
+def prepare(problem):
+    """What a race does first. The fault of each of AITER's families, or None."""
+    problem = problem.as_run(gpu().device)
+    places = range(len(registry.families_for(problem, gpu().device, ["aiter"])))
+    return [GpuBench(gpu()).prepare(problem, "aiter", place) for place in places]
 
 
 def generated(problem):

@@ -1,6 +1,5 @@
 """A night that ends at the server: scripted GPUs tune, and AITER's own Python verifies."""
 
-import functools
 import json
 from pathlib import Path
 from unittest import mock
@@ -14,11 +13,10 @@ from tests.stand_in import Script, in_threads, installed
 from tests.tables.samples import UNLISTED, read, theirs, write
 from tuner.aiter.backend.base import RIVAL
 from tuner.aiter.export import verify
-from tuner.executors.isolated import IsolatedBench
-from tuner.executors.local import LocalExecutor
 from tuner.ops.gemm import Gemm
 from tuner.search.journal import Journal
 
+REAL_OPENER = verify.gpu_opener
 CONFIG = """
 results = "results"
 export = "export"
@@ -37,8 +35,7 @@ def night(tune, monkeypatch):
     """`verified_us` is what each size takes through the AITER that has the export."""
     for name, value in shell(cpu_aiter.copy("site")).items():
         monkeypatch.setenv(name, value)
-    bench = functools.partial(IsolatedBench, opener=serving.TimedBench)
-    monkeypatch.setattr(verify, "open_executor", lambda: LocalExecutor(1, bench))
+    monkeypatch.setattr(verify, "gpu_opener", lambda: serving.TimedBench)
     Path("space.csv").write_text(f"kernelName\n{UNLISTED}\n")
     Path("list.csv").write_text("M,N,K,dtype\n" + "".join(f"{m},64,2048,int8\n" for m in (16, 64)))
 
@@ -107,7 +104,8 @@ def test_a_night_that_was_cut_short_is_not_resumed_under_another_aiter(night):
 def test_an_export_that_cannot_be_verified_leaves_the_folder_and_keeps_the_summary(
     night, monkeypatch
 ):
-    monkeypatch.setattr(verify, "open_executor", lambda: LocalExecutor(1))
+    monkeypatch.setattr(verify, "gpu_opener", REAL_OPENER)
+    monkeypatch.setattr(verify, "has_gpu", lambda: False)
     done = night()
     assert (done.exit_code, done.sections[0]["added"], Path("export").exists()) == (1, 2, False)
     assert "needs a GPU" in done.sections[-1]["fault"]

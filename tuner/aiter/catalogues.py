@@ -14,10 +14,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tuner.aiter.deploy.folders import digest, in_aiter
+from tuner.aiter.deploy.sources import in_aiter
 from tuner.aiter.install import Install
 from tuner.devices import ARCHITECTURES
 from tuner.errors import TuneError
+from tuner.export.deploy import digest
 from tuner.files import read_text, write_atomically
 from tuner.paths import toolchain_dir
 

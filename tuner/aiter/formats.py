@@ -2,12 +2,13 @@
 
 import enum
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from tuner import dtypes, values
+from tuner.aiter.deploy.sources import CK_HEADERS
 from tuner.errors import TuneError
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
@@ -16,6 +17,8 @@ from tuner.ops.problem import Problem
 LARGEST_IN_CPP = 20480
 FALLBACK_TAG = "flydsl_fallback"
 """Of a MoE row that AITER reads only where FlyDSL is missing."""
+MOE_OPS = "aiter/ops/moe_op.py"
+"""The file that names and builds the CK module of each type of MoE layer."""
 _MNK = ("M", "N", "K")
 _RESULT = ("kernelId", "splitK", "us", "kernelName", "tflops", "bw", "errRatio")
 _PACKED_INT4 = "torch.uint32"  # int4 weights with a scale for each row come eight to a word
@@ -79,7 +82,14 @@ class Op(NamedTuple):
     module: str
     function: str
     lookups: tuple[str, ...] = ()
-    """Under each name that it has had. None where the choice is made in C++."""
+    """Under each name that it has had. There are none where C++ chooses the kernel."""
+    loaders: tuple[str, ...] = ()
+    """The names of the function that reads the table, where there are no `lookups`."""
+
+    @property
+    def file(self) -> str:
+        """The module's path in a checkout."""
+        return f"{self.module.replace('.', '/')}.py"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -121,6 +131,8 @@ class Format:
     """For each other libtype, its lists in Python: file, member, and arguments if it is called."""
     plain_kernels: tuple[tuple[str, str, int], ...] = ()
     """Libtype, name and id of the kernels that are on no list."""
+    other_sources: tuple[str, ...] = ()
+    """More files and folders that run its rows, beyond those that the fields above name."""
 
     @property
     def file_name(self) -> str:
@@ -129,6 +141,22 @@ class Format:
     @property
     def columns(self) -> tuple[str, ...]:
         return ("gfx", "cu_num", *self.shape_columns, *self.result_columns)
+
+    def sources(self, gfx: str) -> list[str]:
+        """Returns the files and folders of AITER's that decide how a row of this table runs."""
+        names = [self.op.file, *(name.format(gfx=gfx) for name in self.other_sources)]
+        names += [file for lists in self.lists.values() for file, *_ in lists]
+        if self.ck_folder:
+            names += [f"csrc/{self.ck_folder}", CK_HEADERS]
+        if self.manifest:
+            names.append(f"hsa/{gfx}/{PurePath(self.manifest).parent}")
+        return list(dict.fromkeys(names))
+
+    def unknown_key_columns(self, header: Sequence[str]) -> list[str]:
+        """Returns the columns that we do not know and that stand among those of a table's key."""
+        key = ("gfx", "cu_num", *self.shape_columns)
+        results = (place for place, name in enumerate(header) if name in self.result_columns)
+        return [name for name in header[: next(results, len(header))] if name not in key]
 
     def split_of(self, libtype: str) -> Split:
         if libtype in ("ck", "cktile"):
@@ -167,6 +195,7 @@ def _batched(dtype: str, scale: str) -> Callable[[Gemm], bool]:
 
 _A8W8 = "aiter.ops.gemm_op_a8w8"
 _TYPED_LOOKUPS = ("get_GEMM_config_with_quant_type", "get_bpreshuffle_GEMM_config")
+_BATCHED_LOADERS = ("get_CKBatchedGEMM_config",)
 _BLOCKSCALE_TILES = (
     (
         "csrc/ck_gemm_a8w8_blockscale/gemm_a8w8_blockscale_cktile_instance.py",
@@ -179,7 +208,7 @@ ROWWISE = Format(
     name="a8w8",
     stem="a8w8_tuned_gemm",
     variable="AITER_CONFIG_GEMM_A8W8",
-    op=Op(_A8W8, "gemm_a8w8"),
+    op=Op(_A8W8, "gemm_a8w8", loaders=("get_GEMM_config_with_quant_type", "get_CKGEMM_config")),
     is_for=_single(scale="rowwise", preshuffle=False),
     shape_columns=(*_MNK, "q_dtype_w"),
     result_columns=_RESULT,
@@ -203,6 +232,7 @@ PRESHUFFLE = Format(
     ck_folder="ck_gemm_a8w8_bpreshuffle",
     modules={"ck": "module_gemm_a8w8_bpreshuffle", "cktile": "module_gemm_a8w8_bpreshuffle_cktile"},
     manifest="i8gemm/*.csv",
+    other_sources=("csrc/cktile_gemm_a8w8_bpreshuffle", "csrc/py_itfs_cu/asm_gemm_a8w8.cu"),
     lists={
         "cktile": (
             (
@@ -241,6 +271,7 @@ BLOCKSCALE_PRESHUFFLE = Format(
         "cktile": "module_gemm_a8w8_blockscale_bpreshuffle_cktile",
     },
     manifest="fp8gemm_blockscale/*.csv",
+    other_sources=("csrc/opus_gemm", "csrc/py_itfs_cu/asm_a8w8_blockscale_bpreshuffle.cu"),
     lists={"cktile": _BLOCKSCALE_TILES},
     plain_kernels=(("triton", "triton", 0),),
 )
@@ -257,12 +288,13 @@ A4W4 = Format(
     ck_folder="ck_gemm_a4w4_blockscale",
     modules={"ck": "module_gemm_a4w4_blockscale"},
     manifest="f4gemm/*.csv",
+    other_sources=("csrc/py_itfs_cu/asm_gemm_a4w4.cu",),
 )
 BATCHED = Format(
     name="a8w8_batched",
     stem="a8w8_tuned_batched_gemm",
     variable="AITER_CONFIG_A8W8_BATCHED_GEMM",
-    op=Op("aiter.ops.batched_gemm_op_a8w8", "batched_gemm_a8w8_CK"),
+    op=Op("aiter.ops.batched_gemm_op_a8w8", "batched_gemm_a8w8_CK", loaders=_BATCHED_LOADERS),
     is_for=_batched("int8", "rowwise"),
     shape_columns=("B", *_MNK),
     result_columns=_RESULT,
@@ -278,7 +310,7 @@ BF16_BATCHED = replace(
     name="bf16_batched",
     stem="bf16_tuned_batched_gemm",
     variable="AITER_CONFIG_BF16_BATCHED_GEMM",
-    op=Op("aiter.ops.batched_gemm_op_bf16", "batched_gemm_bf16_CK"),
+    op=Op("aiter.ops.batched_gemm_op_bf16", "batched_gemm_bf16_CK", loaders=_BATCHED_LOADERS),
     is_for=_batched("bf16", "none"),
     implied={"dtype": "bf16"},
     ck_prefix="bf16_batched_",
@@ -297,6 +329,7 @@ BF16 = Format(
     takes_bias=True,
     split=Split.COUNT,
     manifest="bf16gemm/*.csv",
+    other_sources=("csrc/opus_gemm", "csrc/py_itfs_cu/asm_gemm_a16w16.cu"),
     lists={
         "flydsl": (
             ("aiter/ops/flydsl/gemm_kernels.py", "get_flydsl_splitk_hgemm_kernels", "bf16", "bf16"),
@@ -323,6 +356,12 @@ MOE = Format(
     split=Split.COUNT,
     ck_prefix="moe_ck2stages_",
     ck_folder="ck_gemm_moe_2stages_codegen",
+    other_sources=(
+        *(MOE_OPS, "aiter/ops/flydsl/moe_kernels.py"),
+        *("csrc/ck_tile_gemm_moe_2stages", "csrc/opus_moe"),
+        *("csrc/py_itfs_cu/asm_fmoe.cu", "csrc/py_itfs_cu/asm_moe_2stage.cu"),
+        *("hsa/{gfx}/fmoe", "hsa/{gfx}/fmoe_2stages"),
+    ),
 )
 
 FORMATS = (

@@ -1,26 +1,39 @@
 """A checkout or an install of AITER on disk. It is only ever read, and never imported."""
 
 import functools
+import os
 import re
 import sys
 import zlib
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from tuner import settings
-from tuner.aiter import formats
-from tuner.aiter.deploy.folders import digest
-from tuner.aiter.deploy.tables import shipped_files
+from tuner.aiter import formats, probe
+from tuner.aiter.deploy.sources import source_hash
+from tuner.aiter.deploy.tables import (
+    DECIDING,
+    Key,
+    Record,
+    header_of,
+    key_of,
+    loaded_files,
+    read_records,
+    shipped_files,
+)
 from tuner.aiter.formats import Format, Order, Split
 from tuner.aiter.rows import read_table
 from tuner.devices import Device
 from tuner.errors import TuneError
+from tuner.export.deploy import DeployError, digest, without_export
 from tuner.files import read_text
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import ACTIVATIONS, Moe
 from tuner.ops.problem import Problem
 from tuner.paths import aiter_root, aiter_sources
-from tuner.tables.row import Row
+from tuner.tables.row import TAG, Row
 
 _LANDMARKS = ("configs", "jit/core.py")
 
@@ -50,17 +63,30 @@ class Capabilities:
     activations: tuple[str, ...] = ("silu", "gelu", "swiglu", "situv2")
 
 
+class _Sign(NamedTuple):
+    """A pattern in one of AITER's files that settles one field of `Capabilities`."""
+
+    file: str
+    pattern: str
+    shows: bool
+    """The field's value if the pattern is found."""
+    otherwise: bool | None
+    """Its value if not. None means true for each release whose tables have a `gfx` column."""
+
+
+# A later release may rename anything, so a missing name never shows that a release is old.
 _SIGNS = {
-    "has_token_tiers": ("fused_moe.py", "_PADDED_M_TIERS"),
-    "ignores_activation": ("fused_moe.py", "_ACT_TYPE_DISABLED_KEY"),
-    "drops_masked_slot": ("fused_moe.py", "int(is_ep)"),
-    "mixes_types": ("fused_moe.py", "gate_mode"),
-    "weights_first_in_one_stage": ("fused_moe.py", "fmoe_g1u1_tkw1"),
-    "sorts_by_16_for_assembly": ("fused_moe.py", "tmpList = [16,"),
-    "overrides_ck_on_mx": ("fused_moe.py", '"AITER_FLYDSL_FORCE", "1"'),
-    "fp4_allocates": ("ops/gemm_op_a4w4.py", "out = torch.empty("),
+    "has_token_tiers": _Sign("fused_moe.py", r"padded_m = 1024\b", False, True),
+    "sorts_by_16_for_assembly": _Sign("fused_moe.py", r"tmpList = \[32,", False, True),
+    "fp4_allocates": _Sign("ops/gemm_op_a4w4.py", r"def gemm_a4w4\([^>]*\bout:", False, True),
+    "ignores_activation": _Sign("fused_moe.py", "_ACT_TYPE_DISABLED_KEY", True, None),
+    "mixes_types": _Sign("fused_moe.py", "gate_mode", True, None),
+    "weights_first_in_one_stage": _Sign("fused_moe.py", "fmoe_g1u1_tkw1", True, None),
+    "drops_masked_slot": _Sign("fused_moe.py", r"topk -= ", True, False),
+    "overrides_ck_on_mx": _Sign("fused_moe.py", '"AITER_FLYDSL_FORCE", "1"', True, False),
 }
-"""The file and the text that show each capability."""
+_TESTED_RELEASES = ("34af2b3aa16e1ae1", "7d35e4d19aa54eb5")
+"""The `Install.ops_hash` of 0.1.7 and of commit e4048607, on which the tests run."""
 
 
 @dataclass(frozen=True)
@@ -107,19 +133,99 @@ class Install:
 
     @functools.cached_property
     def can(self) -> Capabilities:
-        """Where the sources are missing, the tables' headers tell old from new."""
-        headers = [_header(path) for f in formats.FORMATS for path in self.table_files(f)]
+        """The capabilities. Where the sources are missing, the tables tell old from new."""
+        headers = [header_of(path) for f in formats.FORMATS for path in self.table_files(f)]
         is_new = any("gfx" in header for header in headers) or not headers
-        shown = {
-            name: sign in text if (text := self.source(file)) else is_new
-            for name, (file, sign) in _SIGNS.items()
-        }
+        shown = {}
+        for name, sign in _SIGNS.items():
+            text = self.source(sign.file)
+            if re.search(sign.pattern, text):
+                shown[name] = sign.shows
+            else:
+                shown[name] = is_new if sign.otherwise is None or not text else sign.otherwise
         header = self.csrc / "include/aiter_enum.h"
         members = read_text(header).lower() if header.is_file() else ""
         known = tuple(a for a in ACTIVATIONS if re.search(rf"\b{a.replace('_', '')} *=", members))
         return Capabilities(
             keys_by_gfx=is_new, activations=known or Capabilities.activations, **shown
         )
+
+    @functools.cached_property
+    def ops_hash(self) -> str:
+        """A hash of the Python that loads the tables and runs their rows."""
+        return digest([source_hash(self.root, format.op.file) for format in formats.FORMATS])
+
+    @property
+    def is_tested(self) -> bool:
+        return self.ops_hash in _TESTED_RELEASES
+
+    def notes(self) -> list[str]:
+        """Returns what a user should know, once, about an AITER that we have not tested."""
+        if self.is_tested or not self.source("jit/core.py"):
+            return []
+        return [
+            f"The AITER in {self.root} ({self.version}) is not one that tune was tested with, so "
+            "each table is first tried on AITER's own loader."
+        ]
+
+    def why_table_is_unusable(self, format: Format) -> str | None:
+        """Returns why this AITER would not read our rows of a table as we mean them, or None."""
+        if format not in self._table_faults:
+            self._table_faults[format] = self._find_table_fault(format)
+        return self._table_faults[format]
+
+    @functools.cached_property
+    def _table_faults(self) -> dict[Format, str | None]:
+        return {}
+
+    def _find_table_fault(self, format: Format) -> str | None:
+        for path in self.table_files(format):
+            if unknown := format.unknown_key_columns(header_of(path)):
+                return (
+                    f"the key of AITER's {path.name} has a column that we do not know, {unknown[0]}"
+                )
+        if self.is_tested or not self.source("jit/core.py"):
+            return None
+        return probe.why_loader_fails(self.root, format, self.columns(format), self.key(format))
+
+    def key(self, format: Format) -> list[str]:
+        """Returns the columns that tell one row of a table from another."""
+        columns = self.columns(format)
+        return [name for name in ("gfx", "cu_num", *format.shape_columns, TAG) if name in columns]
+
+    def series(self, format: Format) -> list[str]:
+        """Returns the part of the key that is equal in all rows which can serve the same call."""
+        unmatched = (format.axis, self.unmatched_column(format), TAG)
+        return [name for name in self.key(format) if name not in unmatched]
+
+    def loaded_records(self, format: Format) -> dict[Key, Record]:
+        """Returns the rows that AITER loads in this environment, without any applied export."""
+        files = loaded_files(self.root, format.stem, format.variable, without_export(os.environ))
+        try:
+            return read_records(files, self.key(format))
+        except DeployError as error:
+            raise TuneError(str(error)) from None
+
+    def source_hashes(self, format: Format, gfx: str) -> dict[str, str]:
+        """Returns the hash of each file or folder that decides how a table's rows run on a GPU."""
+        return {name: source_hash(self.root, name) for name in format.sources(gfx)}
+
+    def baseline_version(self, problem: Problem, device: Device) -> str:
+        """Returns a hash of all that decides what this AITER runs for one shape today.
+
+        That is the sources of the shape's op, without their comments, and the rows that the lookup
+        finds for the shape. A change to any other row or file leaves the hash as it is.
+        """
+        problem = problem.as_run(device)
+        if not (format := formats.format_of(problem)):
+            return ""
+        if (table := (format, device.gfx)) not in self._baselines:
+            self._baselines[table] = _Baselines(self, format, device.gfx)
+        return self._baselines[table].version(problem, device)
+
+    @functools.cached_property
+    def _baselines(self) -> "dict[tuple[Format, str], _Baselines]":
+        return {}
 
     def source(self, file: str) -> str:
         """The text of a file in the package, or nothing."""
@@ -134,7 +240,7 @@ class Install:
 
     def columns(self, format: Format) -> list[str]:
         """Those of the shipped tables, since layouts changed one table at a time."""
-        names = [name for path in self.table_files(format) for name in _header(path)]
+        names = [name for path in self.table_files(format) for name in header_of(path)]
         names = names or list(format.columns[1:])
         return list(dict.fromkeys(["gfx", *names] if self.can.keys_by_gfx else names))
 
@@ -168,6 +274,28 @@ class Install:
         return [row for table in tables for row in table]
 
 
+class _Baselines:
+    """What one table of an AITER runs on one architecture, read once for all shapes."""
+
+    def __init__(self, install: Install, format: Format, gfx: str) -> None:
+        self._install, self._format = install, format
+        self._series = install.series(format)
+        self._sources = digest(install.source_hashes(format, gfx))
+        self._rows: dict[tuple[Key, str], list[Key]] = defaultdict(list)
+        for record in install.loaded_records(format).values():
+            place = key_of(record, self._series), record.get(format.axis, "")
+            self._rows[place].append(key_of(record, DECIDING))
+
+    def version(self, problem: Problem, device: Device) -> str:
+        cells = self._format.cells(problem, device.gfx)
+        series = key_of(cells | {"gfx": device.gfx, "cu_num": str(device.cu_num)}, self._series)
+        sizes = self._install.sizes_tried(self._format, problem.size, getattr(problem, "N", 0))
+        found = [self._rows[series, str(s)] for s in sizes if (series, str(s)) in self._rows]
+        # The first row serves, but a C++ lookup may take its kernel from a later one.
+        serving = found if self._format.order is Order.CPP else found[:1]
+        return digest(self._sources, serving)[:12]
+
+
 def why_not_exportable(
     problem: Problem, device: Device, install: Install | None = None
 ) -> str | None:
@@ -180,6 +308,8 @@ def why_not_exportable(
         return "AITER runs on AMD GPUs only"
     if format is None:
         return "AITER has no table for this op, type or layout"
+    if install and (cause := install.why_table_is_unusable(format)):
+        return f"{cause}; upgrade tune"
     if isinstance(problem, Moe):
         return _why_not_layer(problem, install.can if install else None)
     assert isinstance(problem, Gemm)
@@ -234,8 +364,3 @@ def _entry_points(install: Install, format: Format) -> list[str]:
 
 def _text(path: Path) -> str:
     return read_text(path) if path.is_file() else ""
-
-
-def _header(path: Path) -> list[str]:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return [name.strip() for name in file.readline().split(",") if name.strip()]

@@ -113,6 +113,7 @@ class Inventory:
                 "run_1stage": str(int(layer.is_one_stage)),
                 "xbf16": str(int(layer.xbf16)),
                 "flat": str(layer.flat),
+                "nt": str(int(layer.nt)),
             }
         format, kernel = formats.format_of(problem), parse_gemm(candidate.kernel)
         assert format and kernel and isinstance(problem, Gemm)

@@ -4,6 +4,7 @@ A candidate stands for what a row of AITER's table says beside its key:
 
     asm:_ZN5aiter24bf16gemm_bf16_tn_256x256E    a GEMM kernel, after its `libtype`
     m32:FIRST+SECOND                            two MoE stages, with a `block_m` of 32
+    m32,nt:FIRST+SECOND                         the same, with `nt` = 1
     m16,xbf16,flat2:KERNEL                      one MoE kernel, with `xbf16` = 1 and `flat` = 2
 
 Only this module reads or writes that spelling. All other code works with the records.
@@ -26,7 +27,7 @@ LIBTYPES = ("asm", "cktile", "flydsl", "hipblaslt", "opus", "skinny", "torch", "
 
 _GEMM_TEXT = re.compile(rf"(?P<libtype>{'|'.join(LIBTYPES)}):(?P<name>[\w@]{{1,300}})", re.ASCII)
 _MOE_TEXT = re.compile(
-    r"m(?P<block_m>\d{1,3})(?P<xbf16>,xbf16)?(?:,flat(?P<flat>\d))?"
+    r"m(?P<block_m>\d{1,3})(?P<xbf16>,xbf16)?(?:,flat(?P<flat>\d))?(?P<nt>,nt)?"
     r":(?P<stages>\w{1,300}(?:\+\w{1,300})?)",
     re.ASCII,
 )
@@ -79,6 +80,8 @@ class MoeKernels(NamedTuple):
     """Whether the one kernel takes 16-bit activations and quantises them itself."""
     flat: int = 0
     """Non-zero if the one kernel routes the tokens itself, so that AITER does not sort them."""
+    nt: bool = False
+    """Whether the CK stages load their weights past the cache, with non-temporal loads."""
 
     @property
     def is_one_stage(self) -> bool:
@@ -90,6 +93,8 @@ class MoeKernels(NamedTuple):
             options.append("xbf16")
         if self.flat:
             options.append(f"flat{self.flat}")
+        if self.nt:
+            options.append("nt")
         names = STAGE_JOINER.join(stage.name for stage in self.stages)
         return Candidate(BACKEND, f"{','.join(options)}:{names}", split_k)
 
@@ -116,7 +121,8 @@ def parse_moe(text: str) -> MoeKernels | None:
     if not (found := _MOE_TEXT.fullmatch(text)):
         return None
     stages = tuple(map(moe_kernel, found["stages"].split(STAGE_JOINER)))
-    return MoeKernels(int(found["block_m"]), stages, bool(found["xbf16"]), int(found["flat"] or 0))
+    options = bool(found["xbf16"]), int(found["flat"] or 0), bool(found["nt"])
+    return MoeKernels(int(found["block_m"]), stages, *options)
 
 
 def kernels_of(candidate: Candidate) -> tuple[AiterKernel, ...]:

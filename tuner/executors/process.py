@@ -19,6 +19,7 @@ from typing import Any
 
 from tuner import settings
 from tuner.errors import TuneError
+from tuner.export.deploy import without_export
 
 Action = str | Callable[..., Any]
 """The name of a method of a worker's object, or a function that takes the object first."""
@@ -64,7 +65,8 @@ class Child:
                 stderr=output,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
-                env=os.environ
+                # A baseline must not run our own rows, even in a shell that sourced `apply.sh`.
+                env=without_export(os.environ)
                 | {"TMPDIR": str(self.scratch), "PYTHONPATH": os.pathsep.join(sys.path)}
                 | {"OPENBLAS_NUM_THREADS": "1"},  # numpy's pool would only slow the start
             )

@@ -1,25 +1,23 @@
 """The end of a night: an export for AITER, verified before a server can see it."""
 
-import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuner import paths
 from tuner.aiter.export import folder
 from tuner.aiter.export.folder import Export
 from tuner.aiter.export.plan import Decision, Outcome, Permissions
-from tuner.aiter.export.verify import Status, Verified, verify
+from tuner.aiter.export.verify import Status, Verified, verify_unpublished
 from tuner.aiter.install import installed
 from tuner.errors import TuneError
 from tuner.executors.local import has_gpu
-from tuner.files import read_text, require_writable
+from tuner.files import require_writable
 from tuner.grouping import grouped
 from tuner.nightly.config import Config
 from tuner.shapes.shape import Note
 from tuner.tables.row import Identity, Row
-from tuner.tables.store import state_dir
 from tuner.tabletools.offers import read_offers
 from tuner.tabletools.sections import Record, Section
 
@@ -97,10 +95,7 @@ def deliver(config: Config, note: Note, *, verifies_unchanged: bool = False) -> 
         has_rows = any(decision.is_exported for decision in export.decisions)
         if config.verify and has_rows and (verifies_unchanged or not _is_written(export)):
             note("Verifying the export through AITER, which first compiles what it changes.")
-            with tempfile.TemporaryDirectory(prefix="export-", dir=state_dir(results)) as staging:
-                staged = replace(export, folder=Path(staging).resolve())
-                folder.write(staged)
-                verified = verify(staged)
+            verified = verify_unpublished(export, note)
         bad = (each for each in verified if each.status in (Status.FAILED, Status.SLOWER))
         if refuted := {each.row.identity: each for each in bad}:
             export = _prepare(
@@ -120,7 +115,7 @@ def _prepare(config: Config, offers: Sequence[Sequence[Row]]) -> Export:
 
 
 def _is_written(export: Export) -> bool:
-    return all(path.is_file() and read_text(path) == text for path, text in export.texts().items())
+    return export.version().is_published
 
 
 def _lost(row: Row) -> Row:

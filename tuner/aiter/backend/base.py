@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from tuner import csvfile
 from tuner.aiter import formats, limits
+from tuner.aiter.backend import worker
 from tuner.aiter.formats import Format
 from tuner.aiter.install import installed, why_not_exportable
 from tuner.aiter.inventory import Inventory, inventory_of
-from tuner.aiter.own_kernels import BACKEND, kernels_of
+from tuner.aiter.own_kernels import BACKEND, kernels_of, parse_moe
 from tuner.aiter.ranking import Ranker, Scored
 from tuner.aiter.rows import STAGE_JOINER
 from tuner.build.recipe import Build
@@ -24,6 +25,8 @@ from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Family, Launch, P, Ranked, Ranking, Role
 from tuner.kernels.library import LibraryFamily, library_estimate_us
 from tuner.kernels.space import Space
+from tuner.ops import schemes
+from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 
 if TYPE_CHECKING:
@@ -56,13 +59,19 @@ class ThroughAiter(Family[P]):
         """What makes AITER run the candidate."""
         return []
 
+    @contextlib.contextmanager
+    def watching(self, problem: P, candidate: Candidate) -> Iterator[None]:
+        """Surrounds each launch, and raises if AITER has run something else than the candidate."""
+        yield
+
     def load(self, problem: P, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]) -> Launch:
         with _as_runtime_error():
+            worker.enter_overlay(inventory(gpu.device).install, gpu.device)
             call = self.call(problem, gpu.device.gfx)
             patches = self.patches(problem, gpu.device, candidate)
 
         def launch(*arguments: Any) -> Any:
-            with _as_runtime_error(), patched(patches):
+            with _as_runtime_error(), patched(patches), self.watching(problem, candidate):
                 return call(*arguments)
 
         return launch
@@ -129,6 +138,14 @@ class OwnKernels(ThroughAiter[P]):
         module = importlib.import_module(format.op.module)
         return self.put_in_force(module, problem, device, {str(k): v for k, v in row.items()})
 
+    @contextlib.contextmanager
+    def watching(self, problem: P, candidate: Candidate) -> Iterator[None]:
+        with worker.refusing_fallbacks():
+            yield
+        for kernel in kernels_of(candidate):
+            if isinstance(problem, Moe) and kernel.name.startswith(formats.MOE.ck_prefix):
+                worker.require_moe_kernel(problem, kernel.name)
+
     def prepare(self, problem: P, gpu: "Gpu", inputs: Sequence[Any]) -> None:
         """Each generator has a module, which AITER compiles at the first call of any kernel."""
         for _, candidate in _ranked(inventory(gpu.device), gpu.device, problem)[0]:
@@ -194,7 +211,22 @@ def _ranked(found: Inventory, device: Device, problem: Problem) -> tuple[Scored,
     if cause := why_not_exportable(problem, device, found.install):
         return [], Counter([cause])
     scored, rejected = _ranker(found, device).rank(problem, format_of(problem))
+    if "nt" in found.install.columns(format_of(problem)):
+        scored = [(score, twin) for score, c in scored for twin in _with_each_nt(problem, c)]
     if not importlib.util.find_spec("flydsl"):  # AITER would pass over such a row in silence
         usable = [item for item in scored if "flydsl" not in item[1].kernel]
         return usable, rejected + Counter({"FlyDSL is not installed": len(scored) - len(usable)})
     return scored, rejected
+
+
+def _with_each_nt(problem: Problem, candidate: Candidate) -> list[Candidate]:
+    """Returns the candidate, and its twin with `nt` = 1 if it has a stage that reads that column.
+
+    Only CK's block-scale MoE stages have a variant with non-temporal loads.
+    """
+    layer = parse_moe(candidate.kernel)
+    if not (layer and isinstance(problem, Moe) and problem.scheme == schemes.FP8_BLOCK):
+        return [candidate]
+    if not any(stage.name.startswith(formats.MOE.ck_prefix) for stage in layer.stages):
+        return [candidate]
+    return [candidate, layer._replace(nt=True).candidate(candidate.split_k)]

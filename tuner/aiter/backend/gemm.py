@@ -3,15 +3,28 @@
 import contextlib
 import functools
 import importlib
+import itertools
+import random
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tuner import dtypes
-from tuner.aiter.backend.base import OwnKernels, Patches, Rival, ThroughAiter, format_of, remembered
-from tuner.aiter.deploy import hipblaslt_version
+from tuner.aiter.backend import worker
+from tuner.aiter.backend.base import (
+    OwnKernels,
+    Patches,
+    Rival,
+    ThroughAiter,
+    format_of,
+    inventory,
+    remembered,
+)
+from tuner.aiter.deploy.sources import hipblaslt_version
 from tuner.aiter.install import installed
 from tuner.aiter.own_kernels import gemm_kernel, parse_gemm
 from tuner.devices import Device
+from tuner.executors.isolated import DISCOVERY_DEADLINE_S
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
 from tuner.ops import schemes
@@ -23,6 +36,8 @@ if TYPE_CHECKING:
 FP4_ROW_PADDING = 32  # of the result that an early release is handed
 SOLUTIONS = 4
 """Of hipBLASLt's many, the fastest at a glance join the race."""
+DISCOVERY_S = DISCOVERY_DEADLINE_S / 2
+"""The search among hipBLASLt's solutions stops after this time, well before its worker is ended."""
 
 
 class _Gemm(ThroughAiter[Gemm]):
@@ -96,6 +111,7 @@ class OwnGemm(_Gemm, OwnKernels[Gemm]):
     def discover(self, problem: Gemm, gpu: "Gpu", inputs: Sequence[Any]) -> list[Candidate]:
         if "solidx" not in format_of(problem).columns:
             return []
+        worker.enter_overlay(inventory(gpu.device).install, gpu.device)
         aiter, (x, w, x_scale, w_scale, bias, _) = importlib.import_module("aiter"), inputs
         rest = (
             bias,
@@ -105,12 +121,15 @@ class OwnGemm(_Gemm, OwnKernels[Gemm]):
             None,
             problem.preshuffle,
         )
+        stop_at = time.monotonic() + DISCOVERY_S
         _start_hipblaslt(aiter)
         # The row also serves smaller sizes, and a solution says itself which it supports.
         sizes = {problem.M, max(1, problem.M - 1), 1 if problem.M <= 16 else problem.M // 2 + 1}
         supported = set.intersection(*({*aiter.hipb_findallsols(x[:m], w.T, *rest)} for m in sizes))
         times_us = {}
-        for index in sorted(supported):
+        # If time runs out, what was timed is a fair sample, and no result is lost with the worker.
+        order = random.Random(0).sample(sorted(supported), len(supported))
+        for index in itertools.takewhile(lambda _: time.monotonic() < stop_at, order):
             with contextlib.suppress(RuntimeError):
                 aiter.hipb_mm(x, w.T, index, *rest)  # it loads its kernel at the first call
                 timer, _ = gpu.timer(functools.partial(aiter.hipb_mm, x, w.T, index, *rest))

@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 from tuner.aiter import formats
+from tuner.aiter.backend import worker
 from tuner.aiter.backend.base import OwnKernels, Patches, Rival, ThroughAiter, patched, remembered
 from tuner.aiter.install import installed
 from tuner.aiter.own_kernels import interleaves_gate, parse_moe
@@ -26,6 +27,7 @@ class _Moe(ThroughAiter[Moe]):
 
         p, install = problem, installed()
         aiter, module = map(importlib.import_module, ("aiter", formats.MOE.op.module))
+        worker.link_moe_modules(p)
         cells = formats.MOE.cells(p, gfx)
         options = {
             "activation": getattr(aiter.ActivationType, cells["act_type"].partition(".")[2]),

@@ -1,140 +1,190 @@
-"""A folder of AITER's built modules in which those that an export changes are built anew."""
+"""Builds the modules that an export's rows need with AITER's own builder, and finds them again.
 
-import contextlib
-import importlib
-import importlib.util
-import inspect
+Each build is stored under a hash of all that went into it. A server therefore never gets a module
+that was made for other rows, other sources or another GPU.
+"""
+
 import json
-import os
+import mmap
+import re
 import shutil
+import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from .folders import digest, in_aiter, made_once, places, sources_of
+from tuner.aiter.deploy import builder, sources
+from tuner.aiter.deploy.gpu import find_rocm_tool
+from tuner.aiter.deploy.overlay import Aiter
+from tuner.export.deploy import DeployError, NoCompilerError, digest, make_whole
 
-MOE = "module_moe_ck2stages"
-"""The start of the name of each type's module."""
-_DESCRIPTION = "modules.json"
-_IDENTIFYING = ("_version.py", "jit/core.py", "jit/optCompilerConfig.json")
+CSRC_MARK = "{csrc}"
+"""In a generator's command, this stands for AITER's `csrc` folder."""
+_COMMON_SOURCES = ("aiter/jit/core.py", "csrc/include", "csrc/pybind", sources.CK_HEADERS)
+_SIZE_FILE = "size"
+_SHOWN_ERRORS = 3
+# The compiler's errors and a generator's, but not those with which AITER passes them on.
+_ERROR = re.compile(r"\berror: |^(?!RuntimeError)\w+Error: ")
 
-Stale = Mapping[str, str]
-"""For each module that an export changes, a hash of what it is built from."""
+
+class ModuleSpec(NamedTuple):
+    """How AITER builds one of its modules."""
+
+    name: str
+    entry: str
+    """Its entry in `optCompilerConfig.json`. All the CK MoE modules share one."""
+    commands: list[str]
+    """The generator's commands, where they are not those of the entry."""
+    libtype: str
+    """The `libtype` of the rows that its generator reads. Empty if it reads no table."""
+    picks_by_name: bool
+    """Whether each call names its kernel. Otherwise the rows are compiled into the module."""
 
 
-def variables(
-    export: Path,
-    root: Path,
-    stale: Stale,
-    lists: Mapping[str, str],
-    before: Mapping[str, str],
-) -> dict[str, str]:
-    """The environment variables that lead AITER to that folder.
+@dataclass(frozen=True)
+class ModuleBuild:
+    """One module for one GPU, with everything that it is built from."""
 
-    Args:
-        export: The export's folder.
-        root: The folder that holds the `aiter` package.
-        stale: The modules that change.
-        lists: The new text of each kernel list that gains kernels.
-        before: The environment without the export.
-    """
-    package = root / "aiter"
-    aiter = digest(
-        *(path.read_bytes() for path in map(package.joinpath, _IDENTIFYING) if path.is_file())
-    )
-    changes = {in_aiter(root, file): text for file, text in lists.items()}
-    if (library := package / "jit/aiter_.so").exists():  # it would stand in for every module
-        changes[library] = ""
+    aiter: Aiter
+    spec: ModuleSpec
+    kernels: Sequence[str]
+    """The names of our rows' kernels, which the module must hold."""
+    lists: Mapping[str, str]
+    """The text of each kernel list that has gained kernels, by its path in a checkout."""
+    tables: Mapping[str, str]
+    """The text of the table that its generator reads, by AITER's variable for it."""
+    inputs: str
+    """A hash of the rows and of the table's own sources."""
 
-    def set_up(to: Path) -> None:
-        (to / "jit/build").mkdir(parents=True)
-        (to / _DESCRIPTION).write_text(json.dumps({"aiter": aiter, "stale": stale}))
-        for part in (
-            ("aiter", "aiter_meta", "csrc", "hsa", "3rdparty", "gradlib") if changes else ()
-        ):
+    @property
+    def is_needed(self) -> bool:
+        """Whether AITER's own build of the module cannot serve our rows."""
+        stock = self.aiter.stock_modules.get(self.spec.name)
+        return not (self.spec.picks_by_name and stock and not missing_kernels(stock, self.kernels))
+
+    def find(self, places: Sequence[Path]) -> Path | None:
+        """Returns the built file, if one of the places has all of it."""
+        name = self._folder_name()
+        for folder in (place / name for place in places):
+            file, size = folder / f"{self.spec.name}.so", folder / _SIZE_FILE
+            if file.is_file() and size.is_file() and size.read_text() == str(file.stat().st_size):
+                return None if self._lacks_kernels(file) else file
+        return None
+
+    def require_compiler(self) -> None:
+        if not find_rocm_tool("hipcc", self.aiter.environment):
+            raise NoCompilerError("AITER's compiler, hipcc, is not on this machine")
+
+    def build(self, place: Path) -> None:
+        """Compiles the module into `place`, and proves that it holds our kernels. Needs no GPU.
+
+        Raises:
+            DeployError: If the build fails. The message has the compiler's first errors.
+        """
+        name, folder = self.spec.name, place / self._folder_name()
+        log = place / f"{name}.log"
+        place.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="tune-aiter-") as temporary:
+            scratch = Path(temporary)
+            status = self._run_builder(scratch, log)
+            file = scratch / "jit" / f"{name}.so"
+            if status == builder.NO_ROCM_TORCH:
+                raise NoCompilerError(f"AITER's builder needs torch for ROCm in {sys.executable}")
+            if status or not file.is_file():
+                errors = compiler_errors(log.read_text(errors="replace"))
+                raise DeployError(f"AITER failed to build {name}; see {log}\n{errors}")
+            # A module that has the rows compiled in keeps no names, but its generator wrote them.
+            headers = sorted((scratch / "jit/build" / name / "blob").glob("*lookup*.h"))
+            proofs = [file] if self.spec.picks_by_name else headers
+            missing = list(self.kernels)
+            for proof in proofs:
+                missing = missing_kernels(proof, missing)
+            if missing:
+                raise DeployError(f"AITER built {name} without the kernel {missing[0]}; see {log}")
+
+            def fill(draft: Path) -> None:
+                shutil.copy(file, draft)
+                (draft / _SIZE_FILE).write_text(str(file.stat().st_size))
+
+            shutil.rmtree(folder, ignore_errors=True)  # a copy of it was cut short
+            make_whole(folder, fill)
+        log.unlink(missing_ok=True)
+
+    def _lacks_kernels(self, file: Path) -> bool:
+        return self.spec.picks_by_name and bool(missing_kernels(file, self.kernels))
+
+    def _folder_name(self) -> str:
+        root, environment = self.aiter.root, self.aiter.environment
+        entries = json.loads((root / "aiter/jit/optCompilerConfig.json").read_bytes())
+        inputs = digest(
+            [self.spec, self.aiter.gpu, self.lists, self.inputs, entries.get(self.spec.entry)],
+            [sources.source_hash(root, name) for name in _COMMON_SOURCES],
+            [sys.implementation.cache_tag, sources.torch_version(), environment.get("CK_DIR")],
+        )
+        return f"modules/{self.spec.name}-{inputs}"
+
+    def _run_builder(self, scratch: Path, log: Path) -> int:
+        root, gpu = self.aiter.root, self.aiter.gpu
+        environment = {
+            **self.aiter.environment,
+            "AITER_JIT_DIR": str(scratch / "jit"),
+            "AITER_REBUILD": "0",
+            "GPU_ARCHS": gpu.gfx,
+            "CU_NUM": str(gpu.cu_num),
+            # The generators of 0.1.7 would keep only the rows of a GPU that they can see.
+            "HIP_VISIBLE_DEVICES": "-1",
+            "CUDA_VISIBLE_DEVICES": "-1",
+            "PYTHONDONTWRITEBYTECODE": "1",
+        }
+        for variable, text in self.tables.items():
+            table = scratch / f"{variable}.csv"
+            table.write_text(text, encoding="utf-8")
+            environment[variable] = str(table)
+        changes = {sources.in_aiter(root, file): text for file, text in self.lists.items()}
+        for part in ("aiter", "aiter_meta", "csrc"):
             if (root / part).exists():
-                _mirror(root / part, to / "tree" / part, changes)
-
-    state = made_once(export, f"modules-{digest(root, aiter, stale, changes)}", set_up)
-    stock = filter(None, (before.get("AITER_JIT_DIR"), str(package / "jit"), "~/.aiter/jit"))
-    built: dict[Path, Stale] = {Path(folder).expanduser().absolute(): {} for folder in stock}
-    for place in places(export):
-        for path in place.glob(f"modules-*/{_DESCRIPTION}"):
-            if (other := json.loads(path.read_text()))["aiter"] == aiter:
-                built[path.with_name("jit")] = other["stale"]
-    _link_built(state / "jit", stale, built)
-    found = {"AITER_JIT_DIR": str(state / "jit")}
-    if changes and 'get("AITER_META_DIR")' in (package / "jit/core.py").read_text():
-        found["AITER_META_DIR"] = str(sources_of(state / "tree"))
-    elif changes:  # an early release takes its sources from beside the package
-        paths = filter(None, [str(state / "tree"), before.get("PYTHONPATH")])
-        found["PYTHONPATH"] = os.pathsep.join(paths)
-    return found
+                _mirror(root / part, scratch / "tree" / part, changes)
+        request = {
+            "root": str(root),
+            "csrc": str(sources.sources_of(scratch / "tree") / "csrc"),
+            "csrc_mark": CSRC_MARK,
+            **self.spec._asdict(),
+        }
+        with log.open("wb") as output:
+            command = [sys.executable, builder.__file__, json.dumps(request)]
+            return subprocess.run(
+                command, env=environment, cwd=scratch, stdout=output, stderr=subprocess.STDOUT
+            ).returncode
 
 
-def build(moe_types: Iterable[Sequence[Any]]) -> int:
-    """Has AITER compile the modules that the rows need, with the export applied. Counts them."""
-    description = Path(os.environ.get("AITER_JIT_DIR", "jit")).with_name(_DESCRIPTION)
-    stale = json.loads(description.read_text())["stale"] if description.is_file() else {}
-    jobs: list[tuple[str, dict[str, Any]]] = [(name, {}) for name in stale if name != MOE]
-    jobs += [(MOE, _moe_module(*types)) for types in moe_types]
-    for module, special in jobs:
-        core = _builder()
-        arguments = core.get_args_of_build(module) | {"md_name": module} | special
-        if not Path(core.get_user_jit_dir(), f"{arguments['md_name']}.so").exists():
-            taken = inspect.signature(core.build_module).parameters
-            core.build_module(**{name: v for name, v in arguments.items() if name in taken})
-    return len(jobs)
+def missing_kernels(file: Path, names: Iterable[str]) -> list[str]:
+    """Returns the names that a file does not hold. A module keeps them as plain strings."""
+    if not file.stat().st_size:
+        return list(names)
+    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return [name for name in names if not re.search(rb"%b\b" % re.escape(name.encode()), data)]
 
 
-def _builder() -> Any:
-    """Imported as AITER's own set-up does it, since the whole package asks for a GPU."""
-    if "aiter.jit.core" in sys.modules:
-        return sys.modules["aiter.jit.core"]
-    spec = importlib.util.find_spec("aiter")
-    assert spec and spec.origin
-    sys.path.append(str(Path(spec.origin).parent))
-    return importlib.import_module("jit.core")
-
-
-def _moe_module(
-    dtypes: Sequence[str], activation: str, scale: str, weighted_stage: int
-) -> dict[str, Any]:
-    torch, aiter, ops = map(importlib.import_module, ("torch", "aiter", "aiter.ops.moe_op"))
-    choices = getattr(aiter.ActivationType, activation), getattr(aiter.QuantType, scale)
-    types = (getattr(torch, name) for name in dtypes)
-    name, command = ops.get_moe_stage_module(*types, *choices, weighted_stage, True)
-    return {"md_name": name, "blob_gen_cmd": command}
-
-
-def _link_built(jit: Path, stale: Stale, built: Mapping[Path, Stale]) -> None:
-    """Takes over each module that another folder has built from the same rows."""
-    for folder, theirs in built.items():
-        for file in folder.glob("*.so"):
-            module = MOE if file.name.startswith(MOE) else file.stem
-            link = jit / file.name
-            is_original = not (theirs and file.is_symlink())
-            if is_original and theirs.get(module) == stale.get(module) and not link.exists():
-                # Another replica may be at it too, and an image may be read-only.
-                with contextlib.suppress(OSError):
-                    link.unlink(missing_ok=True)
-                    link.symlink_to(file)
+def compiler_errors(output: str) -> str:
+    """Returns the first errors in the output of a build, or else its last line."""
+    lines = re.sub(r"\x1b\[\d+m", "", output).strip().splitlines()
+    errors = dict.fromkeys(filter(_ERROR.search, lines))
+    return "\n".join(line.strip()[:400] for line in list(errors)[:_SHOWN_ERRORS] or lines[-1:])
 
 
 def _mirror(source: Path, to: Path, changes: Mapping[Path, str]) -> None:
-    """Links to `source`, but for the files that get another text, or that go if it is empty."""
+    """Makes `to` a tree of links to `source`, in which the files of `changes` have a new text."""
     to.parent.mkdir(parents=True, exist_ok=True)
     if source in changes:
-        if changes[source]:
-            to.write_text(changes[source])
-    elif source.suffix == ".py" and any(
-        changes[path] and path.parent == source.parent for path in changes
-    ):
+        to.write_text(changes[source], encoding="utf-8")
+    elif source.suffix == ".py" and any(path.parent == source.parent for path in changes):
         shutil.copy(source, to)  # a generator imports its list from beside its real file
-    elif not any(path.is_relative_to(source) for path in changes):
-        to.symlink_to(source)
-    else:
+    elif any(path.is_relative_to(source) for path in changes):
         for child in source.iterdir():
             if child.name != "__pycache__":
                 _mirror(child, to / child.name, changes)
+    else:
+        to.symlink_to(source)

@@ -1,14 +1,15 @@
-"""AITER's tables as text, so that the rows which an export does not replace stay as they are."""
+"""Reads and writes AITER's tables as text, so that the rows which we do not replace stay intact."""
 
 import csv
+import io
 import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from .folders import MisfitError, digest
+from tuner.aiter.deploy.gpu import GpuModel
+from tuner.export.deploy import DeployError, digest
 
 # Old tables have no gfx column. These are the cards of their time, whole and partitioned.
 GFX_BY_CU_NUM = {
@@ -24,44 +25,21 @@ DECIDING = (
     "kernelName",
     "kernelName1",
     "kernelName2",
+    "nt",
 )
 """The columns that say what a row runs."""
 
 HIPBLASLT = "hipblaslt"
-"""A column of the export's own rows: the version of the library that numbered a solution."""
+"""The cell of one of our records that names the library version which numbered its solution."""
+_TEXT_COLUMNS = ("_tag", "kernelName", "kernelName1", "kernelName2")
 
 Record = dict[str, str]
-"""A line's cells, and under `place` its file and line."""
+"""The cells of one line. The cell `place` holds its file and line number."""
 Key = tuple[str, ...]
 
 
-class Table(NamedTuple):
-    """What an export's manifest says of one table."""
-
-    stem: str
-    variable: str
-    columns: list[str]
-    key: list[str]
-    series: list[str]
-    """The part of the key that all rows share which can serve each other's calls."""
-    seen: dict[str, str]
-    """For each series that the export changes, a hash of the rows that it was raced against."""
-    modules: dict[str, str]
-    """For each libtype, the module that AITER builds from the table."""
-    picks_by_name: bool
-    """Whether such a module serves any row whose kernel it has."""
-    fatal_id: str
-    """An id that AITER's generator would stumble over in an assembly row."""
-
-
-class Merged(NamedTuple):
-    notes: list[str]
-    """On the rows that were left out."""
-    modules: dict[str, str]
-    """For each module that has to be built anew, a hash of its rows."""
-
-
 def shipped_files(root: Path, stem: str) -> list[Path]:
+    """Returns the files that AITER loads while the table's variable is unset, main file first."""
     configs = root / "aiter/configs"
     models = sorted((configs / "model_configs").glob(f"*{stem}*.csv"))
     files = [configs / f"{stem}.csv", *(path for path in models if "untuned" not in path.name)]
@@ -69,108 +47,100 @@ def shipped_files(root: Path, stem: str) -> list[Path]:
 
 
 def own_files(variable: str, environment: Mapping[str, str]) -> list[Path]:
-    """The user's tables. AITER too passes over a file that is not there."""
+    """Returns the files that the user's variable names. AITER too skips one that is missing."""
     named = map(Path, environment.get(variable, "").split(os.pathsep))
     return [path for path in named if path.is_file()]
+
+
+def loaded_files(
+    root: Path, stem: str, variable: str, environment: Mapping[str, str]
+) -> list[Path]:
+    """Returns the files that AITER loads. The user's own files replace the shipped ones."""
+    if environment.get(variable):
+        return own_files(variable, environment)
+    return shipped_files(root, stem)
+
+
+def header_of(path: Path) -> list[str]:
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        return [name.strip() for name in next(csv.reader(file), []) if name.strip()]
 
 
 def key_of(record: Mapping[str, str], columns: Sequence[str]) -> Key:
     return tuple([record.get(name, "").lower() for name in columns])
 
 
+def series_name(record: Mapping[str, str], columns: Sequence[str]) -> str:
+    """Returns a name that the rows of one layer on one GPU share."""
+    return ",".join(key_of(record, columns))
+
+
+def is_for(record: Record, gpu: GpuModel) -> bool:
+    return record["cu_num"] == str(gpu.cu_num) and record["gfx"] in (gpu.gfx, "unknown")
+
+
 def read_records(paths: Iterable[Path], key: Sequence[str]) -> dict[Key, Record]:
-    """In the files' order. Of two rows for one key the faster stays, as in AITER's own merge."""
+    """Returns the rows in the files' order. Of two with one key the faster stays, as in AITER.
+
+    Raises:
+        DeployError: If a line is not a row of such a table.
+    """
     records: dict[Key, Record] = {}
     for path in paths:
         with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
             lines = csv.reader(file)
-            header = [name.strip() for name in next(lines, [])]
-            for cells in filter(any, lines):
-                record = dict(zip(header, map(str.strip, cells), strict=False))
-                record["place"] = f"{path}:{lines.line_num}"
-                held = records.setdefault(found := key_of(_completed(record), key), record)
-                if held is not record and _time_us(record) < _time_us(held):
-                    records[found] = record
+            try:
+                header = [name.strip() for name in next(lines, [])]
+                for cells in filter(any, lines):
+                    record = dict(zip(header, map(str.strip, cells), strict=False))
+                    record["place"] = f"{path}:{lines.line_num}"
+                    _complete(record)
+                    found = key_of(record, key)
+                    if found not in records or _time_us(record) < _time_us(records[found]):
+                        records[found] = record
+            except csv.Error as error:
+                raise DeployError(f"{path}:{lines.line_num}: {error}; repair the file") from None
     return records
 
 
-def series_digests(
+def series_hashes(
     records: Iterable[Record], key: Sequence[str], series: Sequence[str]
 ) -> dict[str, str]:
-    """A hash of what the rows of each series run."""
+    """Returns a hash of what the rows of each series run, by `series_name`."""
     members = defaultdict(list)
     for record in records:
-        members[",".join(key_of(record, series))].append(key_of(record, (*key, *DECIDING)))
+        members[series_name(record, series)].append(key_of(record, (*key, *DECIDING)))
     return {name: digest(sorted(rows)) for name, rows in members.items()}
 
 
-def merge(
-    table: Table,
-    shipped: list[Path],
-    own: list[Path],
-    ours: Path,
-    hipblaslt: str,
-    to: Path,
-) -> Merged:
-    """Writes the whole table to `to`: the shipped rows, the user's over them, and ours on top."""
-    records = read_records(shipped, table.key) | read_records(own, table.key)
-    columns = table.columns
-    if "gfx" in table.key:  # earlier releases take no column but their own
-        named = (name for record in records.values() for name in record if name != "place")
-        columns = list(dict.fromkeys([*columns, *named]))
-    seen = series_digests(records.values(), table.key, table.series)
-    kernel = ("gfx", "cu_num", "kernelName")
-    built = {key_of(record, kernel) for record in records.values() if table.picks_by_name}
-    stale = set(table.modules) if own else set()  # nobody knows which table they were built from
-    left_out = {}
-    for key, record in read_records([ours], table.key).items():
-        series = ",".join(key_of(record, table.series))
-        if seen.get(series) != table.seen.get(series):
-            left_out[series] = "AITER's rows for them, or your own, have changed since the export"
-        elif record.get(HIPBLASLT, "") not in ("", hipblaslt):
-            left_out[series] = "their solutions are numbered by another hipBLASLt"
-        else:
-            records[key] = record
-            if key_of(record, kernel) not in built:
-                stale.add(record["libtype"])
-    with to.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
-        writer.writeheader()
-        for record in records.values():
-            is_fatal = record["libtype"] == "asm" and record.get("kernelId") == table.fatal_id
-            writer.writerow(record | {"kernelId": "-1"} if is_fatal else record)
-
-    def rows_of(libtype: str) -> list[Key]:
-        deciding = (*table.key, *DECIDING)
-        return [key_of(r, deciding) for r in records.values() if r["libtype"] == libtype]
-
-    return Merged(
-        [
-            f"{table.stem}: left out the rows for {s}: {why}; tune again"
-            for s, why in left_out.items()
-        ],
-        {name: digest(rows_of(lib)) for lib, name in table.modules.items() if lib in stale},
-    )
+def render(records: Iterable[Record], columns: Sequence[str]) -> str:
+    """Returns a table's text. A number that a row lacks is 0: AITER takes an empty cell as true."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    missing = {name: "" if name in _TEXT_COLUMNS else "0" for name in columns}
+    writer.writerows([record.get(name, missing[name]) for name in columns] for record in records)
+    return text.getvalue()
 
 
-def _completed(record: Record) -> Record:
-    """Files of one table differ in their columns, and AITER would read an empty cell as true."""
+def _complete(record: Record) -> None:
+    """Adds the cells that only some of a table's files have."""
     if not record.get("cu_num", "").isdecimal():
-        raise MisfitError(
+        raise DeployError(
             f"{record['place']}: cu_num is '{record.get('cu_num', '')}'; give a count of CUs"
         )
     if record.get("gfx", "") in ("", "0"):
         record["gfx"] = GFX_BY_CU_NUM.get(int(record["cu_num"]), "unknown")
     if "token" in record:
         record["libtype"] = ""
-        record |= {name: record.get(name) or "0" for name in ("run_1stage", "xbf16", "flat")}
+        record |= {name: record.get(name) or "0" for name in ("run_1stage", "xbf16", "flat", "nt")}
     elif not record.get("libtype"):
         record["libtype"] = "asm" if record.get("kernelName", "").startswith("_ZN") else "ck"
-    return record
 
 
 def _time_us(record: Record) -> float:
     try:
-        return time_us if (time_us := float(record.get("us", ""))) > 0 else math.inf
+        time_us = float(record.get("us", ""))
     except ValueError:
         return math.inf
+    return time_us if time_us > 0 else math.inf

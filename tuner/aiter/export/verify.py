@@ -1,78 +1,108 @@
-"""Checks and times exported rows through the AITER that has taken the export."""
+"""Checks and times exported rows through AITER, with the export and without it."""
 
 import contextlib
 import functools
+import importlib
 import os
 import statistics
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from unittest import mock
+from pathlib import Path
 
-from tuner.aiter import deploy
 from tuner.aiter.backend.base import RIVAL
-from tuner.aiter.deploy.folders import MisfitError
 from tuner.aiter.export.folder import Export
 from tuner.aiter.export.plan import gain, margin
 from tuner.aiter.install import installed
 from tuner.errors import TuneError
+from tuner.executors import isolated
 from tuner.executors.isolated import IsolatedBench
-from tuner.executors.local import LocalExecutor, has_gpu
-from tuner.files import read_text
+from tuner.executors.local import has_gpu
+from tuner.export import deploy
 from tuner.kernels import registry
-from tuner.measure.trial import Bench, Trial
+from tuner.measure.trial import Bench, GpuLostError, Trial
 from tuner.tables.row import Row
 from tuner.values import StrEnum
 
-SAMPLES = 15
-# AITER compiles a whole module in its first call.
+ROUNDS = 5
+SAMPLES_PER_ROUND = 3
+# An AITER that is not prebuilt compiles its other modules in the first call.
 DEADLINE_S = 3600
+
+Opener = Callable[[int], object]
 
 
 class Status(StrEnum):
     FASTER = "faster than before"
     RIGHT = "right; not raced before"
-    NO_GAIN = "no gain; was the module rebuilt?"
+    NO_GAIN = "no gain"
     SLOWER = "slower than before"
     FAILED = "failed"
 
 
 @dataclass(frozen=True)
 class Verified:
+    """What became of one exported row."""
+
     row: Row
     status: Status
     time_us: float | None = None
     detail: str = ""
+    before_us: float | None = None
+    """AITER's time without the export, from the same GPU and the same rounds."""
 
     @property
     def passed(self) -> bool:
         return self.status in (Status.FASTER, Status.RIGHT)
 
 
-def open_executor() -> LocalExecutor:
-    bench = functools.partial(IsolatedBench, deadline_s=DEADLINE_S)
-    return LocalExecutor(1, bench if has_gpu() else None)
+def gpu_opener() -> Opener:
+    """Returns the function with which a worker opens a GPU."""
+    if not has_gpu():
+        raise TuneError("--verify needs a GPU; run it on the machine that serves")
+    return isolated.open_bench
 
 
 def verify(export: Export) -> list[Verified]:
-    """The rows of this machine's GPU."""
-    _require_current(export)
-    with _applied(export), contextlib.closing(open_executor()) as executor:
-        if not (benches := executor.benches()):
-            raise TuneError("--verify needs a GPU; run it on the machine that serves")
-        device = benches[0].card.device
-        rows = [
-            decision.row
-            for decision in export.decisions
-            if decision.is_exported and decision.row.device_key == device.key
-            if registry.find_family(decision.row.problem, device, RIVAL)
-        ]
-        if not rows:
-            raise TuneError(f"the export has no row that can be verified on {device.folder}")
-        return [_verify(benches[0], row) for row in rows]
+    """Verifies the rows of this machine's GPU in the export that was written last."""
+    version = export.version()
+    if not version.is_published:
+        raise TuneError(f"{export.folder} is missing or out of date; export without --verify first")
+    _require_same_aiter(export)
+    return _verify_rows(export, version.folder, gpu_opener())
 
 
-def _require_current(export: Export) -> None:
+def verify_unpublished(export: Export, note: deploy.Note) -> list[Verified]:
+    """Stages and builds the export, and verifies it before any server can see it."""
+    _require_same_aiter(export)
+    opener, version = gpu_opener(), export.version()
+    version.stage()
+    if why_unbuilt := version.build(note):
+        raise TuneError(f"cannot verify the export, because {why_unbuilt}")
+    return _verify_rows(export, version.folder, opener)
+
+
+def _verify_rows(export: Export, folder: Path, opener: Opener) -> list[Verified]:
+    with_export = functools.partial(_open_with_export, opener, _applied(folder))
+    with (
+        contextlib.closing(IsolatedBench(0, opener, DEADLINE_S)) as before,
+        contextlib.closing(IsolatedBench(0, with_export, DEADLINE_S)) as after,
+    ):
+        try:
+            device = after.card.device
+            rows = [
+                decision.row
+                for decision in export.decisions
+                if decision.is_exported and decision.row.device_key == device.key
+                if registry.find_family(decision.row.problem, device, RIVAL)
+            ]
+            if not rows:
+                raise TuneError(f"the export has no row that can be verified on {device.folder}")
+            return [_verify(before, after, row) for row in rows]
+        except GpuLostError as error:
+            raise TuneError(f"cannot verify the export: {error}") from None
+
+
+def _require_same_aiter(export: Export) -> None:
     found = installed()
     if found is None or found.root != export.install.root:
         where = f"imports it from {found.root}" if found else "cannot import it"
@@ -80,39 +110,56 @@ def _require_current(export: Export) -> None:
             f"--verify runs the AITER in {export.install.root}, and this Python {where}; "
             "run tune in the server's environment"
         )
-    for path, text in export.texts().items():
-        if not path.is_file() or read_text(path) != text:
-            raise TuneError(f"{path} is missing or out of date; export without --verify first")
 
 
-@contextlib.contextmanager
-def _applied(export: Export) -> Iterator[None]:
-    """As `apply.sh` does it, for the workers, which are what imports AITER."""
+def _applied(folder: Path) -> dict[str, str]:
+    """Returns the variables that `apply.sh` sets, and raises if it would leave anything out."""
+    notes: list[str] = []
+    before = deploy.without_export(os.environ)
     try:
-        environment = deploy.applied(export.folder, os.environ)
-    except MisfitError as error:
+        environment = deploy.applied(folder, before, notes.append)
+    except deploy.DeployError as error:
         raise TuneError(str(error)) from None
-    paths = [*filter(None, environment.get("PYTHONPATH", "").split(os.pathsep)), *sys.path]
-    with (
-        mock.patch.dict(os.environ, environment, clear=True),
-        mock.patch.object(sys, "path", paths),
-    ):
-        yield
+    if left_out := [note for note in notes if note.startswith("left out")]:
+        raise TuneError(f"cannot verify the export, since apply.sh {left_out[0]}")
+    return dict(environment.items() - before.items())
 
 
-def _verify(bench: Bench, row: Row) -> Verified:
+def _open_with_export(opener: Opener, variables: Mapping[str, str], index: int) -> object:
+    """Runs in a worker, and starts AITER as a server would after `source apply.sh`."""
+    os.environ.update(variables)
+    bench = opener(index)
+    importlib.import_module("aiter")
+    return bench
+
+
+def _verify(before: Bench, after: Bench, row: Row) -> Verified:
+    """Times the two workers in turn, so that a drift of the GPU's clock affects both alike."""
     trial = Trial(row.problem, RIVAL, ())
-    verdict = bench.check(trial)
-    if verdict.passed:
-        verdict = bench.sample(trial, SAMPLES)
-    bench.release(row.problem)
+    old_us: list[float] = []
+    new_us: list[float] = []
+    verdict, has_baseline = after.check(trial), before.check(trial).passed
+    for _ in range(ROUNDS):
+        if verdict.passed:
+            verdict = after.sample(trial, SAMPLES_PER_ROUND)
+            new_us += verdict.samples_us
+        if verdict.passed and has_baseline:
+            old_us += before.sample(trial, SAMPLES_PER_ROUND).samples_us
+    before.release(row.problem)
+    after.release(row.problem)
     if not verdict.passed:
         return Verified(row, Status.FAILED, detail=f"{verdict.status}: {verdict.detail}")
-    time_us, expected = statistics.median(verdict.samples_us), gain(row)
-    if expected is None:
-        return Verified(row, Status.RIGHT, time_us)
-    reached = float(row["aiter_us"]) / time_us - 1
-    if reached < -margin(row):
-        return Verified(row, Status.SLOWER, time_us)
-    is_missed = expected > margin(row) and reached < min(margin(row), expected / 2)
-    return Verified(row, Status.NO_GAIN if is_missed else Status.FASTER, time_us)
+    time_us = statistics.median(new_us)
+    if not old_us:
+        return Verified(row, Status.RIGHT, time_us, "AITER fails on this shape without the export")
+    before_us = statistics.median(old_us)
+    return Verified(row, _status(row, before_us / time_us - 1), time_us, before_us=before_us)
+
+
+def _status(row: Row, reached_gain: float) -> Status:
+    if reached_gain < -margin(row):
+        return Status.SLOWER
+    if (expected_gain := gain(row)) is None:
+        return Status.RIGHT
+    is_missed = reached_gain < min(margin(row), expected_gain / 2)
+    return Status.NO_GAIN if is_missed else Status.FASTER

@@ -1,0 +1,142 @@
+"""What an export adds to one of AITER's tables, and whether that still fits the AITER at hand."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tuner.aiter.deploy import sources, tables
+from tuner.aiter.deploy.modules import ModuleBuild, ModuleSpec
+from tuner.aiter.deploy.overlay import Aiter
+from tuner.aiter.deploy.tables import Record
+from tuner.export.deploy import DeployError, Note, digest
+
+ROWS = "rows"
+"""The folder of an export that holds our rows, with one file for each table."""
+_RETUNE = "run `tune nightly` or tune again beside this AITER, and export again"
+
+
+class SeriesNeeds(NamedTuple):
+    """What our rows for one layer on one GPU rely on."""
+
+    raced_against: str
+    """The hash of AITER's rows for the layer, or empty if it had none."""
+    hipblaslt: str
+    """The version of the library that numbered the rows' solutions, if they name any."""
+    kernels: dict[str, list[str]]
+    """The names of the rows' kernels, by the module that must hold them."""
+
+
+class MergedTable(NamedTuple):
+    text: str
+    builds: list[ModuleBuild]
+    """The modules that must replace AITER's own."""
+
+
+@dataclass(frozen=True)
+class Addition:
+    """The manifest's description of one table."""
+
+    stem: str
+    variable: str
+    key: list[str]
+    series: list[str]
+    """The columns of the key that are equal in all rows which can serve each other's calls."""
+    sources: dict[str, dict[str, str]]
+    """For each gfx, the hash of each file or folder of AITER's that runs the table's rows."""
+    needs: dict[str, SeriesNeeds]
+    """By `tables.series_name`."""
+    modules: dict[str, ModuleSpec]
+    lists: dict[str, str]
+    """The text of the table's kernel list, by its path, if our rows add kernels to it."""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Addition":
+        needs = {name: SeriesNeeds(*values) for name, values in fields["needs"].items()}
+        modules = {name: ModuleSpec(*values) for name, values in fields["modules"].items()}
+        return cls(**fields | {"needs": needs, "modules": modules})
+
+    def merge(self, export: Path, aiter: Aiter, note: Note) -> MergedTable | None:
+        """Returns the table that AITER loads today, with our rows for this GPU over it.
+
+        Returns None if no row of ours is left. `note` is told of each layer that is left out.
+
+        Raises:
+            DeployError: If the table does not fit this AITER.
+        """
+        file = export / ROWS / f"{self.stem}.csv"
+        ours = tables.read_records([file], self.key)
+        ours = {key: record for key, record in ours.items() if tables.is_for(record, aiter.gpu)}
+        if not ours or aiter.gpu.gfx not in self.sources:
+            return None
+        self._require_same_sources(aiter)
+        loaded = tables.loaded_files(aiter.root, self.stem, self.variable, aiter.environment)
+        records = tables.read_records(loaded, self.key)
+        names = {tables.series_name(record, self.series) for record in ours.values()}
+        fitting = self._fitting_series(sorted(names), list(records.values()), note)
+        if not fitting:
+            return None
+        for key, record in ours.items():
+            if tables.series_name(record, self.series) in fitting:
+                records[key] = record
+        columns = tables.header_of(file)
+        if "gfx" in self.key:  # earlier releases take no column but their own
+            columns += [name for path in loaded for name in tables.header_of(path)]
+        columns = list(dict.fromkeys(columns))
+        builds = self._builds(aiter, fitting, list(records.values()), columns)
+        return MergedTable(tables.render(records.values(), columns), builds)
+
+    def _require_same_sources(self, aiter: Aiter) -> None:
+        for name, expected in self.sources[aiter.gpu.gfx].items():
+            if sources.source_hash(aiter.root, name) != expected:
+                raise DeployError(f"AITER's {name} has changed since the export; {_RETUNE}")
+        if self.variable not in (aiter.root / "aiter/jit/core.py").read_text(encoding="utf-8"):
+            raise DeployError(f"this AITER does not read {self.variable}")
+
+    def _fitting_series(self, names: list[str], present: list[Record], note: Note) -> set[str]:
+        """Returns the layers whose rows were raced against what AITER would run for them today."""
+        hashes = tables.series_hashes(present, self.key, self.series)
+        fitting = set()
+        for name in names:
+            needs = self.needs[name]
+            if hashes.get(name, "") != needs.raced_against:
+                cause = f"AITER's rows for it, or your own, have changed; {_RETUNE}"
+            elif needs.hipblaslt and needs.hipblaslt != sources.hipblaslt_version():
+                cause = f"another hipBLASLt numbered its solutions; {_RETUNE}"
+            else:
+                fitting.add(name)
+                continue
+            note(f"left out the layer {name} of {self.stem}.csv: {cause}")
+        return fitting
+
+    def _builds(
+        self, aiter: Aiter, series: set[str], records: list[Record], columns: list[str]
+    ) -> list[ModuleBuild]:
+        kernels = defaultdict(set)
+        for name in series:
+            for module, names in self.needs[name].kernels.items():
+                kernels[module].update(names)
+        builds = []
+        for module, wanted in sorted(kernels.items()):
+            spec = self.modules[module]
+            # The generators of 0.1.7 would take another GPU's rows, and assembly rows, for CK's.
+            rows = [
+                record
+                for record in records
+                if spec.libtype and record["libtype"] == spec.libtype
+                if tables.is_for(record, aiter.gpu)
+            ]
+            deciding = ["kernelName"] if spec.picks_by_name else [*self.key, "kernelId"]
+            chosen = [tables.key_of(record, deciding) for record in rows]
+            inputs = digest(
+                sorted(set(chosen)) if spec.picks_by_name else chosen, self.sources[aiter.gpu.gfx]
+            )
+            table = {self.variable: tables.render(rows, columns)} if rows else {}
+            builds.append(ModuleBuild(aiter, spec, sorted(wanted), self.lists, table, inputs))
+        builds = [build for build in builds if build.is_needed]
+        if builds and "aiter_" in aiter.stock_modules:
+            raise DeployError(
+                "this AITER is prebuilt as one aiter_.so, in which no module can be replaced; "
+                "use a later AITER, or one that was built without PREBUILD_KERNELS"
+            )
+        return builds
