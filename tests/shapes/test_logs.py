@@ -41,6 +41,11 @@ LINES = {
     miss(7, 640, 512): gemm("fp8", scale="block"),
     miss(7, 640, 512, "a8w8_tuned_gemm.csv"): gemm("int8"),
     miss(7, 640, 512, "bf16_tuned_gemm.csv"): gemm("bf16"),
+    # SGLang's names for the tables to which it has added rows.
+    miss(7, 640, 512, "a8w8_bpreshuffle.0123456789abcdef.csv"): gemm("fp8", preshuffle=True),
+    miss(7, 640, 512, "a8w8_blockscale_bpreshuffle.0123456789abcdef.csv"): gemm(
+        "fp8", scale="block", preshuffle=True
+    ),
     "shape is M:7, N:640, K:512, " + MISSED.format("/a/aiter/configs/tuned_gemm.csv"): gemm("bf16"),
     "shape is M:7, N:640, K:512, q_dtype_w:torch.float8_e4m3fnuz, "
     + MISSED.format("/a/a8w8_bpreshuffle_tuned_gemm.csv"): gemm("fp8", preshuffle=True),
@@ -129,7 +134,7 @@ def test_lines_that_cannot_be_tuned_are_reported_once():
     notes = []
     log = write("tunableop_untuned0.csv", other.format(1), other.format(2), miss(48, 512, 7168))
     assert exact(log, notes) == [block(48)]
-    assert [("NN products" in note) for note in notes] == [True]
+    assert sum("NN products" in note for note in notes) == 1
 
 
 @pytest.mark.parametrize(
@@ -147,7 +152,7 @@ def test_lines_that_cannot_be_tuned_are_reported_once():
 def test_a_family_that_we_lack_is_never_taken_for_another(line, words):
     notes = []
     assert exact(write("server.log", line, miss(48, 512, 7168)), notes) == [block(48)]
-    assert [words in note for note in notes] == [True]
+    assert sum(words in note for note in notes) == 1
 
 
 def test_a_command_may_run_over_several_lines():
@@ -159,8 +164,8 @@ def test_a_command_may_run_over_several_lines():
 
 def test_coverage_says_when_a_log_is_of_another_gpu(tune):
     log = write("server.log", f"[fused_moe] using 2stage default for ('gfx950', 256, {MOE_KEY}) ")
-    assert "a GPU with 256 CUs" in tune("coverage --target mi300x", log).stderr
-    assert not tune("coverage --target mi355x", log).stderr
+    assert "a gfx950 GPU with 256 CUs" in tune("coverage --target mi300x", log).stderr
+    assert "another" not in tune("coverage --target mi355x", log).stderr
     assert tune("coverage", log).stdout.startswith("On gfx950_cu256")
 
 
@@ -212,3 +217,48 @@ def test_repeated_tunable_op_lines_hide_no_new_one(monkeypatch, remembered_bytes
     sizes = [m for last in range(1, 40) for m in range(1, last + 1)]
     lines = (f"GemmTunableOp_BFloat16_TN,tn_640_{m}_512" for m in sizes)
     assert [p.M for p in exact(write("tunableop0.csv", *lines))] == [*range(1, 40)]
+
+
+def searched(n, sizes=logs.VLLM_SEARCH):
+    table = MISSED.format("/a/a8w8_bpreshuffle_tuned_gemm.csv")
+    return [f"shape is M:{m}, N:{n}, K:512, q_dtype_w:torch.float8_e4m3fn, {table}" for m in sizes]
+
+
+def test_vllms_search_for_rows_at_load_gives_no_shapes(tune):
+    notes = []
+    log = write("server.log", *searched(640), *searched(1280), miss(48, 512, 7168))
+    assert exact(log, notes) == [block(48)]
+    assert "vLLM only searched AITER's tables for 2 shapes" in notes[0]
+    assert "tune record" in refusal(tune("shapes", write(log, *searched(640))))
+
+
+def test_a_layer_that_ran_after_vllms_search_keeps_its_sizes_up_to_its_largest_call():
+    log = write("server.log", *searched(640), *searched(640, [21]), *searched(1280, [1, 2]))
+    sizes = {n: [p.M for p in exact(log) if n == p.N] for n in (640, 1280)}
+    assert sizes == {640: [1, 2, 4, 8, 16, 21], 1280: [1, 2]}
+
+
+def test_a_log_with_one_miss_for_each_layer_is_tuned_at_a_models_sizes(tune):
+    log = write("server.log", *(miss(8192, n, 7168) for n in (512, 1024, 2048, 4096)))
+    result = tune("shapes --json", log)
+    assert [s["M"] for s in document(result) if s["N"] == 512] == [2**n for n in range(15)]
+    assert "log only the first miss" in result.stderr
+    assert {problem.M for problem in exact(log)} == {8192}
+
+
+def test_only_a_log_of_aiter_alone_is_said_to_hide_the_other_layers(tune):
+    log = write("server.log", miss(48, 512, 7168))
+    assert "only the layers that reach AITER" in tune("shapes", log).stderr
+    write(log, miss(48, 512, 7168), "GemmTunableOp_BFloat16_TN,tn_640_7_512")
+    assert "only the layers" not in tune("shapes", log).stderr
+
+
+def test_a_gpu_that_a_log_names_late_or_in_tunable_ops_header_is_noticed(tune, monkeypatch):
+    monkeypatch.setattr(logs, "START_BYTES", 100)
+    monkeypatch.setattr(logs, "CHUNK_BYTES", 1000)
+    moe = f"[fused_moe] using 2stage default for ('gfx950', 256, {MOE_KEY}) "
+    late = write("server.log", *["loading"] * 500, moe)
+    assert "comes from a gfx950 GPU" in tune("coverage --target mi300x", late).stderr
+    header = "Validator,GCN_ARCH_NAME,gfx950:sramecc+:xnack-"
+    results = write("tunableop0.csv", header, "GemmTunableOp_BFloat16_TN,tn_640_7_512,Default,0.1")
+    assert tune("coverage", results).stdout.startswith("On gfx950_cu256")

@@ -1,4 +1,6 @@
+import contextlib
 import gzip
+import io
 import json
 import random
 import tracemalloc
@@ -6,17 +8,21 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 
 import tuner
 from tests import rig
 from tests.shapes.support import document, refusal
+from tuner.devices import CARDS
+from tuner.errors import TuneError
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 from tuner.runtime import plans
-from tuner.shapes import traces
+from tuner.shapes import logs, traces
 from tuner.shapes.shape import Buckets, Options, Shape
-from tuner.shapes.sources import load_shapes
+from tuner.shapes.sources import load_shapes, load_workloads, recorded_on
 
 FP8 = torch.float8_e4m3fn
 
@@ -191,3 +197,83 @@ def test_memory_does_not_grow_with_the_trace(monkeypatch):
         finally:
             tracemalloc.stop()
     assert peaks[2] < 1.2 * peaks[1]
+
+
+def gpu_properties(name, major, minor, cu_num):
+    return [{"name": name, "computeMajor": major, "computeMinor": minor, "numSms": cu_num}]
+
+
+@pytest.mark.parametrize(
+    ("properties", "card", "keeps_times"),
+    [
+        (("NVIDIA H200", 9, 0, 132), "H200", True),
+        (("AMD Instinct MI308X", 9, 4, 80), "MI308X", True),
+        (("", 9, 5, 256), "MI355X", True),
+        (("Tesla V100-SXM2", 7, 0, 80), "MI300X", False),
+        (("AMD Instinct MI210", 9, 0, 132), "MI300X", False),
+    ],
+)
+def test_a_traces_gpu_is_found_after_its_events_and_not_told_by_its_cus_alone(
+    tune, monkeypatch, properties, card, keeps_times
+):
+    monkeypatch.setattr(logs, "CHUNK_BYTES", 4096)
+    monkeypatch.setattr(logs, "START_BYTES", 4096)
+    padding = [event("python_function", "forward", 0, 1)] * 1000
+    events = {"traceEvents": [*linear(0, 8, 10), *padding]}
+    text = json.dumps(events | {"deviceProperties": gpu_properties(*properties)})
+    Path("trace.json").write_text(text)
+    assert (recorded_on(["trace.json"]) or CARDS["mi300x"]).card == card
+    (workload,) = load_workloads(["trace.json"], Options())
+    notes = []
+    (shape,) = workload.on(CARDS[card.lower()], notes.append).shapes
+    assert shape.profiled_us == (10 if keeps_times else None)
+    assert [properties[0] in note for note in notes] == ([] if keeps_times else [True])
+
+
+def test_the_times_of_an_mi325x_are_not_given_as_an_mi300xs():
+    properties = gpu_properties("AMD Instinct MI325X", 9, 4, 304)
+    trace = {"deviceProperties": properties, "traceEvents": [*linear(0, 8, 10)]}
+    Path("trace.json").write_text(json.dumps(trace))
+    (workload,) = load_workloads(["trace.json"], Options())
+    assert workload.on(CARDS["mi300x"], [].append).shapes[0].profiled_us is None
+
+
+def named_launch(start, us, kernel):
+    call, on_gpu = launch(start, us)
+    return [call, on_gpu | {"name": kernel}]
+
+
+def test_experts_and_products_that_show_no_shape_are_named_with_their_time():
+    moe = [event("cpu_op", "vllm::moe_forward_shared", 100, 500), *linear(110, 8, 5, n=64)]
+    moe += [event("cpu_op", "_moe_C::topk_softmax", 200, 20), *named_launch(210, 10, "topk")]
+    moe += named_launch(300, 50, "_matmul_ogs")
+    others = named_launch(700, 20, "_gemm_afp4wfp4_kernel") + named_launch(800, 5, "rms_norm")
+    notes = []
+    shapes = exact(write_trace([*linear(0, 8, 10), *moe, *others]), notes)
+    assert [shape.profiled_us for shape in shapes] == [5, 10]
+    assert "vllm::moe_forward_shared takes 60% of the GPU's time, in MoE layers" in notes[1]
+    assert "_gemm_afp4wfp4_kernel takes 20% of the GPU's time, in products" in notes[2]
+    assert len(notes) == 3
+
+
+def test_calls_that_were_only_captured_have_no_share_of_the_time():
+    notes = []
+    exact(write_trace([*linear(0, 8), *named_launch(100, 4, "fill")]), notes)
+    assert ["no GPU time for these shapes" in note for note in notes] == [True]
+
+
+@pytest.mark.parametrize("opening", ["[", '{"a":', '["\\\\\\"]",'])
+def test_deep_nesting_is_refused_before_it_takes_memory(tune, opening):
+    """The depth is small enough to do no harm if the limit should fail."""
+    Path("trace.json").write_text('{"traceEvents": [' + opening * 1000)
+    assert f"nests more than {traces.MAX_NESTING} deep" in refusal(tune("shapes trace.json"))
+
+
+@given(st.lists(st.text('[]{}"\\a', max_size=60), max_size=5), st.integers(1, 9))
+def test_brackets_in_strings_are_no_nesting_wherever_a_read_ends(names, size):
+    for depth, is_refused in ((traces.MAX_NESTING, False), (traces.MAX_NESTING + 1, True)):
+        text = json.dumps(names)[:-1] + "[" * (depth - 1)
+        stream = traces._DepthLimit(io.BytesIO(text.encode()), Path("trace.json"))
+        with pytest.raises(TuneError) if is_refused else contextlib.nullcontext():
+            while stream.read(size):
+                pass

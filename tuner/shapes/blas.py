@@ -1,12 +1,13 @@
-"""Lines of PyTorch's TunableOp and of hipBLASLt.
+"""Parses the lines that PyTorch's TunableOp and hipBLASLt write about a GEMM.
 
-Both describe a linear layer column-major, as weights x activations: their m is our N, their n
-is our M, and its operands are transposed and plain (TN).
+Both describe a linear layer in column-major order, as weights x activations. Their m is therefore
+our N, and their n is our M. The first operand is transposed and the second is not, which is TN.
 """
 
 import itertools
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from tuner.errors import TuneError
 from tuner.ops.gemm import Gemm
@@ -24,20 +25,38 @@ _HIP_TYPES = {
     "i8_r": "int8",
 }
 _HIP_ALIASES = {"sizem": "m", "sizen": "n", "sizek": "k", "r": "precision"}
-# A flag without a value is "true". Early releases had no other mode than one scale.
+# A flag without a value reads as "true". In early releases it meant one scale for the tensor.
 _HIP_SCALES = {
     **dict.fromkeys(("0", "none", "false", "1", "s", "scalar", "true"), "tensor"),
     **dict.fromkeys(("2", "v", "vector"), "rowwise"),
 }
 _FLAG = re.compile(r"(?<!\S)--?([a-z]\w*)(?:[\s=]+(?!--?[a-z])(\S+))?")
 _KEY = re.compile(r"(\w+): *([^,\s]+)")
-# What differs between lines of one shape, and what breaks a command over several lines.
+# Lines of one shape differ in this number, which would make each of them be parsed anew.
 _NOISE = re.compile(rb"--solution_index +\d+")
 _CONTINUATION = re.compile(rb"\\\r?\n")
 
 
+class TunableOpCall(NamedTuple):
+    """A call as TunableOp tells it from others: a row answers only a call with its strides."""
+
+    problem: Problem
+    weight_stride: int
+    input_stride: int
+
+
+def tunable_op_call(signature: str) -> TunableOpCall | None:
+    """Returns the call for a row's first two fields, or None if the call is no linear layer's."""
+    strides = re.search(r"_ld_(\d+)_(\d+)_", signature)
+    try:
+        problem = _tunable_op(signature, {})
+    except TuneError:
+        return None
+    return TunableOpCall(problem, int(strides[1]), int(strides[2])) if strides else None
+
+
 def tidied(chunk: bytes) -> bytes:
-    """With each hipblaslt-bench command on one line, and without its solution's number."""
+    """Puts each `hipblaslt-bench` command on one line, and removes its solution's number."""
     return _NOISE.sub(b"", _CONTINUATION.sub(b" ", chunk) if b"\\" in chunk else chunk)
 
 
@@ -71,7 +90,7 @@ def _plain(text: str) -> str:
 
 
 def _hipblaslt(given: Mapping[str, str]) -> Problem:
-    """From the settings of hipblaslt-bench, in lower case, with that program's defaults."""
+    """Returns the problem for `hipblaslt-bench`'s settings, in lower case, with its defaults."""
     settings = {_HIP_ALIASES.get(name, name): value for name, value in given.items()}
     names = (settings.get(f"{side}_type", settings.get("precision", "f16_r")) for side in "abd")
     a, b, out = (_HIP_TYPES.get(name, name) for name in names)
@@ -91,7 +110,7 @@ def _hipblaslt(given: Mapping[str, str]) -> Problem:
 def _linear(
     cells: dict[str, str], layout: str, operands: list[str], out: str, scale: str
 ) -> Problem:
-    """`scale` counts for 8-bit operands only."""
+    """Returns the problem of a linear layer. `scale` applies only to 8-bit operands."""
     if layout.upper() != "TN":
         raise TuneError(f"{layout.upper()} products are not linear layers, which are TN")
     if len({*operands}) > 1:

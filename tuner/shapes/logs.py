@@ -1,4 +1,4 @@
-"""The shapes in a log of any length. Memory grows with the distinct shapes alone."""
+"""Reads the shapes in a log of any length. Memory grows only with the distinct shapes."""
 
 import contextlib
 import gzip
@@ -18,21 +18,27 @@ from tuner.ops import log_lines
 from tuner.ops.log_lines import PLACE, LineFormat
 from tuner.ops.problem import Problem
 from tuner.shapes import blas
-from tuner.shapes.shape import MAX_SHAPES, Note
+from tuner.shapes.gpus import SourceGpu
+from tuner.shapes.shape import MAX_SHAPES, Note, series_title
 
 STANDARD_INPUT = Path("-")
-# Small enough to stay in the processor's cache while each format searches it.
+# A chunk is small enough to stay in the processor's cache while each format searches it.
 CHUNK_BYTES = 256 * 2**10
 HEAD_BYTES = 64 * 2**10
 # By this point of its log a server has started, and named its GPU if it ever does.
 START_BYTES = 4 * 2**20
 MAX_MESSAGE_BYTES = 4096
-# Every size up to 131,072 for each of thirty layers.
+# This allows every size up to 131,072 for each of thirty layers.
 MAX_OBSERVED = 4_000_000
 MAX_REMEMBERED_TEXTS = 50_000
 MAX_REMEMBERED_LINE_BYTES = 8 * 2**20
 MAX_NOTES = 10
+# A model has at least this many kinds of linear layer, and a server runs each at many sizes.
+MIN_LAYERS_OF_A_MODEL = 4
+# At load, vLLM asks AITER for a layer's row at each of these sizes, until it finds one.
+VLLM_SEARCH = frozenset((1, 2, 4, *range(8, 513, 8), 1024, 1536, *(2**n for n in range(11, 19))))
 
+_VALIDATOR_GFX = re.compile(rb"GCN_ARCH_NAME,(gfx\w+)")
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")
 _FORMATS = (*aiter_logs.LINE_FORMATS, *blas.LINE_FORMATS, *log_lines.line_formats())
 _MARKERS = {format.marker for format in _FORMATS}
@@ -41,13 +47,19 @@ _MARKERS = {format.marker for format in _FORMATS}
 @dataclass(frozen=True)
 class Log:
     observed: dict[Problem, set[int]]
-    """Each series, as its problem of size 1, and the sizes that it was seen at."""
-    cu_nums: frozenset[int]
-    """Of the GPUs that its lines name."""
+    """The sizes at which each series was seen. A series is given as its problem of size 1."""
+    gpus: frozenset[SourceGpu]
+    """The GPUs that the log's lines name."""
+    logged_once: frozenset[Problem]
+    """The series whose other sizes AITER kept out of the log, as its later releases do."""
 
 
 def read_log(path: Path, flags: Mapping[str, str], note: Note) -> Log:
-    """`flags` name the family of the lines that do not."""
+    """Reads a log. `flags` gives the family of the lines that do not name one.
+
+    Raises:
+        TuneError: If the log cannot be read, shows no shape, or is over the limit of shapes.
+    """
     scanner = _Scanner(flags)
     with opened(path) as stream:
         for chunk in _chunks(stream):
@@ -55,6 +67,12 @@ def read_log(path: Path, flags: Mapping[str, str], note: Note) -> Log:
     # A rank without tokens logs a size of 0.
     found = ((problem, set(map(int, digits)) - {0}) for problem, digits in scanner.observed.items())
     observed = {problem: sizes for problem, sizes in found if sizes}
+    if searched := _remove_searches(observed):
+        scanner.left_out[
+            f"vLLM only searched AITER's tables for {len(searched)} shapes such as "
+            f"{series_title(searched[0])}, found no row, and runs them elsewhere; `tune record` "
+            "shows where"
+        ] = None
     if not observed:
         reason = next(iter(scanner.left_out), "") or (
             "give a UTF-8 log of AITER (at level INFO), TunableOp, hipBLASLt or tune's dispatch, "
@@ -63,15 +81,43 @@ def read_log(path: Path, flags: Mapping[str, str], note: Note) -> Log:
         raise TuneError(f"found no shape in {path}: {reason}")
     for reason in scanner.left_out:
         note(f"Left out lines of {path}: {reason}.")
-    return Log(observed, frozenset(scanner.cu_nums))
+    if scanner.series_in(*aiter_logs.LINE_FORMATS) >= observed.keys():
+        note(f"{path} shows only the layers that reach AITER's tables; `tune record` shows all.")
+    gemms = scanner.series_in(*aiter_logs.GEMM_LINES) & observed.keys()
+    is_once = len(gemms) >= MIN_LAYERS_OF_A_MODEL and all(len(observed[g]) == 1 for g in gemms)
+    return Log(observed, frozenset(scanner.gpus), frozenset(gemms if is_once else ()))
+
+
+def _remove_searches(observed: dict[Problem, set[int]]) -> list[Problem]:
+    """Removes the lookups of vLLM's search at load, and returns the series that had no others.
+
+    A series that also ran keeps the search's sizes up to its largest call. AITER logs a size only
+    once, so the search hides the calls at those sizes.
+    """
+    only_searched = []
+    for series, sizes in list(observed.items()):
+        if series.cells().get("scale") != "rowwise" or not sizes >= VLLM_SEARCH:
+            continue
+        if largest_call := max(sizes - VLLM_SEARCH, default=0):
+            observed[series] = {size for size in sizes if size <= largest_call}
+        else:
+            only_searched.append(series)
+            del observed[series]
+    return only_searched
 
 
 def shows_a_shape(text: bytes) -> bool:
     return any(f.marker in text and f.pattern.search(blas.tidied(text)) for f in _FORMATS)
 
 
-def cu_nums(text: bytes) -> frozenset[int]:
-    return frozenset(aiter_logs.cu_nums(text))
+def gpus_of(path: Path) -> frozenset[SourceGpu]:
+    """Returns the GPUs that a log names while its server starts."""
+    return _gpus_in(head(path, START_BYTES))
+
+
+def _gpus_in(text: bytes) -> frozenset[SourceGpu]:
+    of_aiter = {SourceGpu(gfx=gfx, cu_num=cu_num) for gfx, cu_num in aiter_logs.gpus_in(text)}
+    return frozenset(of_aiter | {SourceGpu(gfx=g.decode()) for g in _VALIDATOR_GFX.findall(text)})
 
 
 def head(path: Path, size: int = HEAD_BYTES) -> bytes:
@@ -81,7 +127,7 @@ def head(path: Path, size: int = HEAD_BYTES) -> bytes:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
-    """A file, a gzipped one or standard input. A fault in reading it names the file."""
+    """Opens a file, a gzipped file or standard input. A fault in reading it names the file."""
     try:
         if path == STANDARD_INPUT:
             yield sys.stdin.buffer
@@ -94,18 +140,25 @@ def opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
 
 
 class _Scanner:
+    """Collects the shapes in the chunks of a log, with their sizes still as digits."""
+
     def __init__(self, flags: Mapping[str, str]) -> None:
         self.observed: dict[Problem, set[bytes]] = defaultdict(set)
         self.left_out: dict[str, None] = {}
-        self.cu_nums: set[int] = set()
+        self.gpus: set[SourceGpu] = set()
         self._flags = flags
         self._read_bytes = 0
         self._ignored: set[bytes] = set()
         self._lines: set[bytes] = set()
         self._line_bytes = 0
+        self._series_by_format: dict[LineFormat, set[Problem]] = defaultdict(set)
         self._sizes_by_text: dict[LineFormat, dict[tuple[bytes, bytes], set[bytes]]] = {
             format: {} for format in _FORMATS
         }
+
+    def series_in(self, *formats: LineFormat) -> set[Problem]:
+        """Returns the series that lines of these formats gave."""
+        return {series for format in formats for series in self._series_by_format[format]}
 
     def scan(self, chunk: bytes, path: Path) -> None:
         if chunk.startswith((b"Gemm", b"ScaledGemm")):
@@ -121,8 +174,9 @@ class _Scanner:
         markers = {marker for marker in possible if marker in chunk}
         if blas.HIPBLASLT.marker in markers:
             chunk = blas.tidied(chunk)
-        if self._read_bytes < START_BYTES:
-            self.cu_nums.update(cu_nums(chunk))
+        is_first_moe_line = not self.gpus and aiter_logs.MOE_LINE.marker in markers
+        if self._read_bytes < START_BYTES or is_first_moe_line:
+            self.gpus.update(_gpus_in(chunk))
         self._read_bytes += len(chunk)
         for format, known in self._sizes_by_text.items():
             if format.marker not in markers:
@@ -140,7 +194,7 @@ class _Scanner:
             self._require_within_limits(path)
 
     def _without_repeats(self, chunk: bytes) -> bytes:
-        """TunableOp's lines have no time or rank, and knowing one is quicker than matching it."""
+        """Drops the lines seen before. TunableOp's have no time or rank, so they repeat exactly."""
         lines = [*itertools.filterfalse(self._lines.__contains__, chunk.splitlines(keepends=True))]
         fresh = b"".join(lines)
         if self._line_bytes < MAX_REMEMBERED_LINE_BYTES:
@@ -150,11 +204,13 @@ class _Scanner:
 
     def _sizes_of(self, format: LineFormat, text: bytes) -> set[bytes]:
         try:
-            return self.observed[format.parse(text.decode(errors="replace"), self._flags)]
+            series = format.parse(text.decode(errors="replace"), self._flags)
         except TuneError as error:
             if len(self.left_out) < MAX_NOTES:
                 self.left_out[str(error).removeprefix(f"{PLACE}: ")] = None
             return self._ignored
+        self._series_by_format[format].add(series)
+        return self.observed[series]
 
     def _require_within_limits(self, path: Path) -> None:
         observed = self.observed
@@ -166,7 +222,7 @@ class _Scanner:
 
 
 def _chunks(stream: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:
-    """Whole lines. An endless one, such as a progress bar, comes in pieces that overlap."""
+    """Yields whole lines. A very long line, such as a progress bar, comes in overlapping pieces."""
     rest = b""
     while block := stream.read(CHUNK_BYTES):
         block = rest + block

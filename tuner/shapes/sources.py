@@ -12,7 +12,7 @@ from tuner import csvfile
 from tuner.devices import CARDS, Device
 from tuner.errors import TuneError
 from tuner.ops.moe import Moe
-from tuner.shapes import lists, logs, traces
+from tuner.shapes import lists, logs, recordings, traces
 from tuner.shapes.config import (
     CONFIG_FILE,
     Config,
@@ -22,6 +22,7 @@ from tuner.shapes.config import (
     is_hub_id,
     read_config,
 )
+from tuner.shapes.gpus import SourceGpu
 from tuner.shapes.lookups import Bucketing, Lookup
 from tuner.shapes.model import model_shapes, with_activations
 from tuner.shapes.shape import (
@@ -49,6 +50,7 @@ class Source(enum.Enum):
     TABLES = enum.auto()
     LOG = enum.auto()
     TRACE = enum.auto()
+    RECORDING = enum.auto()
 
 
 MODELS = (Source.NAME, Source.HUB, Source.CONFIG)
@@ -61,10 +63,12 @@ class Workload:
     name: str
     source: Source
     shapes: list[Shape]
-    cu_nums: frozenset[int] = frozenset()
-    """Of the GPUs that a log or a trace was recorded on, where it says."""
+    gpus: frozenset[SourceGpu] = frozenset()
+    """The GPUs that a log, a trace or a recording was made on, where it says."""
     model: tuple[Config, Options] | None = None
     """What a model's shapes were derived from."""
+    unread: tuple[str, ...] = ()
+    """The ops of a trace or a recording that are GEMMs or MoE layers, and gave no shape."""
 
     def runs_on(self, device: Device) -> bool:
         """Whether the device has the type of any of the shapes."""
@@ -72,10 +76,11 @@ class Workload:
 
     def on(self, device: Device, note: Note) -> "Workload":
         """Without the times of a trace that another GPU made."""
-        if not self.cu_nums or device.cu_num in self.cu_nums:
+        others = [str(gpu) for gpu in self.gpus if not gpu.could_be(device)]
+        if not others:
             return self
         note(
-            f"{self.name} comes from a GPU with {min(self.cu_nums)} CUs, and this answer is for "
+            f"{self.name} comes from {min(others)}, and this answer is for "
             f"another, {device.card} ({device.folder}); name yours with --target."
         )
         return replace(self, shapes=[replace(s, profiled_us=None) for s in self.shapes])
@@ -130,12 +135,18 @@ def load_workloads(
 
 
 def recorded_on(sources: Sources) -> Device | None:
-    """The GPU that the logs and traces among the sources name at their start, if it is one."""
-    cu_nums: set[int] = set()
+    """Returns the card that the logs, traces and recordings among the sources all name, if any."""
+    readers = {
+        Source.LOG: logs.gpus_of,
+        Source.TRACE: traces.gpus_of,
+        Source.RECORDING: recordings.gpus_of,
+    }
+    gpus: set[SourceGpu] = set()
     for path in filter(os.path.isfile, map(Path, sources)):
-        start = logs.head(path, logs.START_BYTES)
-        cu_nums |= traces.cu_nums(start) if traces.is_trace(start) else logs.cu_nums(start)
-    return next((card for card in CARDS.values() if {card.cu_num} == cu_nums), None)
+        if read := readers.get(classify(path)):
+            gpus |= read(path)
+    fitting = (card for card in CARDS.values() if all(gpu.could_be(card) for gpu in gpus))
+    return next(fitting, None) if gpus else None
 
 
 def classify(path: Path) -> Source:
@@ -160,6 +171,8 @@ def classify(path: Path) -> Source:
 
 
 def _classify_file(suffix: str, head: bytes) -> Source:
+    if recordings.is_recording(head):
+        return Source.RECORDING
     if traces.is_trace(head):
         return Source.TRACE
     if suffix in (".log", ".gz") or logs.shows_a_shape(head):
@@ -185,13 +198,11 @@ def _load(
     elif kind is Source.TRACE:
         trace = traces.read_trace(path, note)
         shapes = _traced(trace.shapes, options, bucketing)
-        yield Workload(str(path), kind, shapes, trace.cu_nums)
+        yield Workload(str(path), kind, shapes, trace.gpus, unread=trace.unread)
+    elif kind is Source.RECORDING:
+        yield _recorded(path, options, bucketing, note)
     elif kind is Source.LOG:
-        log = logs.read_log(path, options.family_cells, note)
-        groups = {Shape(problem): sizes for problem, sizes in log.observed.items()}
-        is_bucketed = options.buckets is not Buckets.NONE
-        shapes = _resized(path, groups, options, bucketing, note, is_bucketed=is_bucketed)
-        yield Workload(str(path), kind, shapes, log.cu_nums)
+        yield _logged(path, options, bucketing, note)
     else:
         shapes = _listed(path, kind, options)
         is_bucketed = options.buckets is Buckets.LOGS_AND_LISTS
@@ -199,6 +210,31 @@ def _load(
             groups = _by_series(shapes)
             shapes = _resized(path, groups, options, bucketing, note, is_bucketed=is_bucketed)
         yield Workload(path.name or str(path), kind, shapes)
+
+
+def _logged(path: Path, options: Options, bucketing: Bucketing, note: Note) -> Workload:
+    log = logs.read_log(path, options.family_cells, note)
+    groups = {Shape(problem): sizes for problem, sizes in log.observed.items()}
+    is_bucketed = options.buckets is not Buckets.NONE
+    if log.logged_once and not options.tokens:
+        cause = f"{path} has one size for each GEMM, since newer AITERs log only the first miss"
+        if is_bucketed:
+            groups |= {Shape(series): set(DEFAULT_TOKENS) for series in log.logged_once}
+            note(f"{cause}; took a model's sizes for them, which --tokens changes.")
+        else:
+            note(f"{cause}; --tokens gives the others.")
+    shapes = _resized(path, groups, options, bucketing, note, is_bucketed=is_bucketed)
+    return Workload(str(path), Source.LOG, shapes, log.gpus)
+
+
+def _recorded(path: Path, options: Options, bucketing: Bucketing, note: Note) -> Workload:
+    recording = recordings.read_recording(path, note)
+    groups = _by_series(
+        Shape(call.problem, recording.layers[call.problem.resized(1)]) for call in recording.calls
+    )
+    is_bucketed = options.buckets is not Buckets.NONE
+    shapes = _resized(path, groups, options, bucketing, note, is_bucketed=is_bucketed)
+    return Workload(str(path), Source.RECORDING, shapes, recording.gpus, unread=recording.unread)
 
 
 def _config(path: Path, kind: Source) -> Config:

@@ -1,0 +1,54 @@
+from pathlib import Path
+
+import click
+
+from tuner.cli import options
+from tuner.cli.sources import note
+from tuner.errors import TuneError
+
+
+@click.command("record", context_settings={"allow_interspersed_args": False})
+@click.option("-o", "--output", type=options.PATH, metavar="FILE", help="The recording to write.")
+@click.option(
+    "--show", type=options.PATH, metavar="FILE", help="Sum up an earlier recording; run nothing."
+)
+@options.as_json
+@click.argument("server", metavar="-- COMMAND...", nargs=-1, type=click.UNPROCESSED)
+def command(output: Path | None, show: Path | None, as_json: bool, server: tuple[str, ...]) -> None:
+    """Run vLLM or SGLang, and record each GEMM and MoE call that it makes.
+
+    The recording has each call's shape, the op that the server called, and whether a tuned row
+    answered. Send the server some requests, and then stop it as usual. FILE is then a source for
+    `tune run`, `shapes`, `coverage` and `estimate`. The exit code is the server's.
+
+    \b
+    Example:
+      tune record -o calls.jsonl -- vllm serve deepseek-ai/DeepSeek-V3 -tp 8
+    """
+    from tuner.record import launch
+
+    if show and not (output or server):
+        _show(show, as_json=as_json)
+    elif output and server and not show:
+        exit_code = launch.record(server, output)
+        _show(output, as_json=as_json)
+        click.get_current_context().exit(exit_code)
+    else:
+        raise TuneError(
+            "give -o FILE and the server's command, as in `tune record -o calls.jsonl -- vllm "
+            "serve MODEL`, or give only --show FILE"
+        )
+
+
+def _show(path: Path, *, as_json: bool) -> None:
+    from tuner.cli.terminal import print_section
+    from tuner.record.summary import summarise
+    from tuner.shapes import logs, recordings
+
+    if not recordings.is_recording(logs.head(path)):
+        raise TuneError(f"{path} is not a recording; give the file that `tune record -o` wrote")
+    section = summarise(str(path), recordings.read_recording(path, note))
+    if as_json:
+        options.print_json(section.document())
+    else:
+        print_section(section)
