@@ -16,7 +16,7 @@ from tuner.shapes.recordings import read_recording
 pytestmark = pytest.mark.slow
 
 # The judge answers these ops itself, before they reach torch's dispatcher.
-ANSWERED_BY_THE_JUDGE = ("wvSplitK", "torch._scaled_mm")
+ANSWERED_BY_THE_JUDGE = ("wvSplitK", "LLMM1", "torch._scaled_mm")
 
 
 def record(server, deployment, folder, *, aiter):
@@ -42,6 +42,8 @@ def test_without_aiter_each_layer_is_recorded_at_each_size(server, tmp_path):
     recording, judged = record(server, "mixtral", tmp_path, aiter=False)
     recorded = {(weight_of(call.problem), call.problem.size) for call in recording.calls}
     visible = [call for call in judged if not call.op.startswith(ANSWERED_BY_THE_JUDGE)]
+    # The judge lists both launches of the Triton MoE kernel. The second has one expert a row.
+    visible = [call for call in visible if "topk=1" not in call.details.split()]
     assert {(call.shape, size) for call in visible for size in call.sizes} <= recorded
     assert {call.table for call in recording.calls} == {"tunableop", "triton-moe"}
     assert [gpu.gfx for gpu in recording.gpus] == ["gfx942"]

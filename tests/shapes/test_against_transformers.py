@@ -6,18 +6,27 @@ must come from such weights.
 
 import json
 import re
-from collections import Counter, defaultdict
+import sys
+from collections import Counter
 
 import pytest
-import torch
 
+from tests.shapes.support import refusal
+from tests.shapes.test_model import config
 from tuner.devices import CARDS
 from tuner.errors import TuneError
 from tuner.shapes.architectures import ARCHITECTURES
 from tuner.shapes.config import Config
 from tuner.shapes.model import model_shapes
+from tuner.shapes.quantisation import Quantisation
 from tuner.shapes.shape import ABSORBED, Buckets, Options, Server
 from tuner.shapes.sources import load_shapes
+from tuner.shapes.unknown_models import (
+    UNKNOWN_MODEL,
+    build_model,
+    weights_of_calls,
+    weights_of_model,
+)
 
 transformers = pytest.importorskip("transformers")
 
@@ -45,6 +54,7 @@ FIELDS = {
     "falcon_h1": MAMBA_2 | {"mamba_d_ssm": 3072},
     "gemma4": {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
     | {"num_experts": 16, "top_k_experts": 2},
+    "glm5_next": MLA,
     "glm_moe_dsa": MLA | {"index_topk_freq": 4, "index_skip_topk_offset": 3},
     "granitemoehybrid": MAMBA_2 | {"layer_types": ["mamba", "attention"] * 4},
     "granitemoeshared": {"shared_intermediate_size": 1152},
@@ -58,26 +68,13 @@ FIELDS = {
 # The modules that have no shape, and the words of the note that says so.
 LEFT_OUT = {
     "deepseek_v4": (r"self_attn|_hc\.|hc_head", "left out its compressed attention"),
+    "glm5_next": (r"layers\.[0-24-6]\.self_attn|_hc\.|kpool", "left out its linear attention"),
     "kimi_linear": (r"layers\.[0-35-7]\.self_attn", "left out its linear attention"),
     "minimax_m3_vl": ("indexer", "left out its indexer"),
     "minimax": (r"layers\.[1357]\.self_attn", "left out its linear attention"),
 }
-# What vLLM runs as one product, by the name of each part.
-FUSED = {
-    part: parts
-    for parts in (
-        ("q_proj", "k_proj", "v_proj"),
-        ("gate_proj", "up_proj"),
-        ("q_a_proj", "kv_a_proj_with_mqa"),
-        ("wk", "weights_proj"),
-        ("in_proj_qkv", "in_proj_z"),
-        ("in_proj_b", "in_proj_a"),
-    )
-    for part in parts
-}
 # No server pads experts for this GPU.
 UNPADDED = Options(tokens=(1,), buckets=Buckets.NONE, device=lambda: CARDS["h100"])
-NO_PRODUCT = re.compile(r"conv1d|A_log|norm|e_score_correction_bias")
 
 
 def config_class(name):
@@ -91,46 +88,25 @@ def built(name, *, flips_biases):
     fields = {field: size for field, size in SIZES.items() if field in own} | FIELDS.get(name, {})
     if flips_biases:
         fields |= {f: not on for f, on in own.items() if f.endswith("bias") and type(on) is bool}
-    config = kind(**fields)
-    config.save_pretrained("model")
-    with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config)
-
-
-def weights_of(model, excused):
-    """(N, K, bias) of each product, and (experts, rows, columns, bias) of each experts' weight."""
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    embeddings = {n for n, m in model.named_modules() if isinstance(m, torch.nn.Embedding)}
-    products, found = defaultdict(list), Counter()
-    for name, weight in parameters.items():
-        module = name.removesuffix(".weight")
-        if weight.dim() < 2 or name.endswith("bias") or module in embeddings:
-            continue
-        if NO_PRODUCT.search(name) or (excused and re.search(excused, name)):
-            continue
-        parent, _, part = module.rpartition(".")
-        # Mamba's scan adds that one.
-        has_bias = bool({f"{module}.bias", f"{module}_bias"} & {*parameters}) and part != "dt_proj"
-        if weight.dim() == 3:
-            found[(len(weight), *sorted(weight.shape[1:]), has_bias)] += 1
-        else:
-            products[parent, FUSED.get(part, part)].append((*weight.shape, has_bias))
-    for parts in products.values():
-        ((k, has_bias),) = {part[1:] for part in parts}
-        found[sum(n for n, *_ in parts), k, has_bias] += 1
-    return found
+    reference = kind(**fields)
+    reference.save_pretrained("model")
+    return build_model(reference)
 
 
 def weights_in(shapes):
-    found = Counter()
-    for shape in shapes:
-        p = shape.problem
-        if p.op == "moe":
-            for stage in (1, 2):
-                found[(p.experts, *sorted(p.weight_shapes(stage)[0][1:]), p.bias)] += shape.calls
-        elif not {*shape.layer.split("+")} <= {*ABSORBED}:  # those are views of kv_b
-            found[p.N, p.K, p.bias] += shape.calls
-    return found
+    # Layers with the same shape share a line. The absorbed products are views of kv_b.
+    own = [shape for shape in shapes if not {*shape.layer.split("+")} <= {*ABSORBED}]
+    calls = [(shape.layer, shape.problem) for shape in own for _ in range(shape.calls)]
+    return Counter(weight for _, weight in weights_of_calls(calls))
+
+
+def checkpoint_modules(model):
+    """Returns the names under which `save_pretrained` would write the model's weights."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    weights = {n: w[:1] if w.dim() == 3 else w for n, w in model.state_dict().items()}
+    names = (name.removesuffix(".weight") for name in revert_weight_conversion(model, weights))
+    return {f"model.{name}" if name.startswith("layers.") else name for name in names}
 
 
 @pytest.mark.parametrize("flips_biases", [False, True], ids=["", "other biases"])
@@ -139,7 +115,11 @@ def test_every_weight_is_in_a_shape_or_a_note(name, flips_biases):
     model, notes = built(name, flips_biases=flips_biases), []
     shapes = load_shapes(["model"], UNPADDED, notes.append)
     excused, words = LEFT_OUT.get(name, ("", ""))
-    assert weights_in(shapes) == weights_of(model, excused)
+    if model.get_output_embeddings() is None:  # the class builds the decoder alone
+        shapes = [shape for shape in shapes if shape.layer != "lm_head"]
+    theirs = weights_of_model(model).items()
+    wanted = (weight for module, weight in theirs if not (excused and re.search(excused, module)))
+    assert weights_in(shapes) == Counter(wanted)
     assert words in notes[0] if words else not notes, notes
 
 
@@ -159,6 +139,66 @@ def test_a_field_that_is_left_to_its_default_changes_nothing_in_silence(name):
                 assert model_shapes(sparse, UNPADDED, 1, [1], notes.append) == expected or notes
             except TuneError as error:
                 assert "is missing" in str(error)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_quantisation_is_asked_only_about_modules_that_the_checkpoint_has(name, monkeypatch):
+    model, asked = built(name, flips_biases=False), set()
+
+    def note_module(quantisation, layer, module):
+        asked.add(f"{ARCHITECTURES[name].modules.root}.layers.{layer}.{module}")
+        return quantisation.plain
+
+    monkeypatch.setattr(Quantisation, "of", note_module)
+    monkeypatch.setattr(Quantisation, "of_experts", note_module)
+    load_shapes(["model"], UNPADDED)
+    # Quantisers write a module for each expert, also where transformers keeps them in one tensor.
+    real = checkpoint_modules(model)
+    absent = {m for m in asked if real.isdisjoint((m, m.replace("experts.0.", "experts.")))}
+    assert asked
+    # Saving gives Kimi Linear's dense MLP the name of its experts' block, which the servers do not.
+    assert not absent - {m for m in absent if name == "kimi_linear" and ".0.mlp." in m}
+
+
+def saved_default(name, **fields):
+    transformers.CONFIG_MAPPING[name](num_hidden_layers=2, **fields).save_pretrained("model")
+
+
+def test_an_unknown_type_is_accepted_if_its_shapes_are_its_weights_in_transformers():
+    saved_default("helium", hidden_size=2560, intermediate_size=7040, mlp_bias=True)
+    assert "helium" not in ARCHITECTURES
+    notes = []
+    found = {s.layer: s.problem for s in load_shapes(["model"], UNPADDED, notes.append)}
+    assert (found["gate_up"].N, found["gate_up"].bias) == (14080, True)
+    assert ["match the weights" in note for note in notes] == [True]
+
+
+def test_an_unknown_type_takes_its_traits_and_defaults_from_transformers():
+    """Jais-2 has biases and no gate, and this config leaves its MLP's width to the class."""
+    path = config({"model_type": "jais2", "num_hidden_layers": 2})
+    found = {s.layer: s.problem for s in load_shapes([path], UNPADDED)}
+    assert "gate_up" not in found
+    assert transformers.CONFIG_MAPPING["jais2"]().intermediate_size == found["up"].N
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("afmoe", "differ from ours in .*self_attn.gate_proj"), ("mamba", "not like")],
+)
+def test_an_unknown_type_with_other_layers_is_refused(name, words):
+    saved_default(name)
+    with pytest.raises(TuneError, match=words) as raised:
+        load_shapes(["model"], UNPADDED)
+    assert raised.value.reason.code == UNKNOWN_MODEL
+    assert "tune record" in raised.value.reason.remedy
+
+
+def test_a_type_that_nothing_can_check_is_refused(tune, monkeypatch):
+    assert "does not know it either" in refusal(tune("shapes", config(model_type="novel")))
+    assert "cannot build" in refusal(tune("shapes", config(model_type="helium", hidden_act="no")))
+    assert "model_type is missing" in refusal(tune("shapes", config(model_type=None)))
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "is not installed" in refusal(tune("shapes", config(model_type="helium")))
 
 
 def test_sglang_runs_the_indexers_weights_apart():

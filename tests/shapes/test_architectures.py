@@ -139,7 +139,6 @@ def test_a_list_of_layers_gives_their_number():
 
 def test_what_we_do_not_know_is_said(tune):
     assert not notes(config())
-    assert "model_type 'novel' is unknown" in notes(config(model_type="novel"))
     assert "no account of extra_proj_dim;" in notes(config(extra_proj_dim=64, rope_dim=8))
     assert "vision encoder" in notes(config(vision_config={"depth": 2}))
 
@@ -177,3 +176,33 @@ def test_vllm_pads_16_bit_experts_for_aiter_and_tanh_gelu_is_not_the_exact_one()
     assert [p.inter_dim for p in experts] == [768, 384, 192]
     assert experts[0].activation == "gelu_tanh"
     assert layers(path, device=lambda: CARDS["h100"])["experts"].problem.inter_dim == 704
+
+
+def test_latent_attention_may_have_no_rotary_part(tune):
+    latent = {"q_lora_rank": 384, "kv_lora_rank": 256, "qk_nope_head_dim": 96, "v_head_dim": 64}
+    found = sizes(config(DENSE | latent, qk_rope_head_dim=0, head_dim=0))
+    assert (found["qkv_a"], found["q_b"]) == ((640, 4096, 4), (3072, 384, 4))
+    assert "qk_rope_head_dim is missing" in refusal(tune("shapes", config(DENSE | latent)))
+
+
+def test_block_scaled_experts_may_be_split_inside_a_block():
+    """Both servers run Qwen3-235B in fp8 on eight GPUs, where an expert is 192 wide."""
+    found = layers("qwen3-moe", tp=8, dtype="fp8", scale="block", device=lambda: CARDS["h100"])
+    assert found["experts"].problem.inter_dim == 192
+
+
+@pytest.mark.parametrize(
+    ("mixers", "mlps"),
+    [
+        (["full_attention", "sliding_attention", "linear_attention"], ["dense", "sparse"]),
+        (["attention", "swa", "mamba"], ["mlp", "moe"]),
+        (["Global", "local", "mamba2"], ["Dense", "MoE"]),
+    ],
+)
+def test_each_spelling_of_a_kind_of_layer_gives_the_same_shapes(mixers, mlps):
+    mamba = {"mamba_n_heads": 64, "mamba_d_head": 64, "mamba_n_groups": 1, "mamba_d_state": 128}
+    kinds = {"layer_types": [*mixers, mixers[2]], "mlp_layer_types": [*mlps, *mlps]}
+    path = config(MOE | mamba | kinds, swa_num_key_value_heads=16)
+    assert products(path, "qkv") == {(6144, 4096): 1, (8192, 4096): 1}
+    assert [calls(path)[name] for name in ("mamba_in", "gate_up", "experts")] == [2, 2, 2]
+    assert not notes(path)

@@ -241,7 +241,8 @@ def test_chosen_token_counts_stay_but_moe_moves_to_its_bucket(tune):
     ("arguments", "message"),
     [
         ("llama-70b --tp 3", "num_attention_heads is 64, which 3 GPUs cannot split"),
-        ("qwen3-moe --tp 8 --dtype fp8 --scale block", "spread the experts with --ep"),
+        ("qwen3-moe --tp 8 --dtype fp8 --scale block --ep 3", "--ep 3 does not fit"),
+        ("llama-8b --tp 32 --dtype fp8 --scale block", "whole scale blocks of 128"),
         ("mixtral --tp 8 --ep 3", "--ep 3 does not fit"),
         ("llama-8b --scale block", "bf16 cannot take scale 'block'"),
         ("llama-8b --ops moe", "no moe shape"),
@@ -349,8 +350,3 @@ def test_a_servers_name_stands_for_the_sizes_of_its_graphs(tune):
         8192,
     ]
     assert "vllm or sglang" in refusal(tune("shapes llama-8b --tokens trtllm"))
-
-
-def test_an_unknown_architecture_with_other_fields_is_sent_to_a_trace(tune):
-    Path("config.json").write_text(json.dumps({"model_type": "gpt2", "n_embd": 768}))
-    assert "'gpt2' is unknown, and without num_hidden_layers" in tune("shapes config.json").stderr

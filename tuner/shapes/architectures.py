@@ -1,54 +1,56 @@
-"""What each kind of model does without saying so, and which blocks each of its layers has.
+"""What each type of model does that its config does not say, and which blocks its layers have.
 
-The tests hold every architecture against the model that `transformers` builds.
+The tests compare every architecture with the model that `transformers` builds.
 """
 
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tuner.errors import TuneError
 from tuner.shapes.config import Config
+from tuner.shapes.modules import ModuleNames
 
 Bias = bool | str
-"""Always, never, or as the config's field of this name says."""
+"""Whether a layer has a bias. A string names the config's field that says so."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """The defaults are Llama's."""
+    """The traits of a type of model that its config leaves unsaid. The defaults are Llama's."""
 
     qkv_bias: Bias = "attention_bias"
     o_bias: Bias = "attention_bias"
     mlp_bias: Bias = "mlp_bias"
     lm_head_bias: Bias = False
     moe_bias: bool = False
-    """Of the router and the experts."""
+    """Whether the router and the experts have a bias."""
     gated: bool = True
     """Whether an MLP has a gate projection."""
     one_block: bool = False
-    """A layer is a mixer or an MLP, and not one of each."""
+    """Whether each layer has a single block, instead of attention or Mamba followed by an MLP."""
     parallel_mamba: bool = False
     """Every layer has a Mamba mixer beside its attention."""
     shared_expert_gate: bool = False
     expert_activation: str = ""
-    """Where the config's `hidden_act` is not the experts'."""
+    """The experts' activation, for a model in which it is not the config's `hidden_act`."""
     weight_first: bool = False
     sliding_kv_factor: int = 1
     """Sliding-window layers have this many times the key-value heads."""
+    modules: ModuleNames = field(default_factory=ModuleNames)
 
 
 _LLAMA = Architecture()
 _QKV_BIAS_ONLY = Architecture(o_bias=False, mlp_bias=False)
 _ONE_BIAS_FLAG = Architecture(qkv_bias="use_bias", o_bias="use_bias", mlp_bias="use_bias")
-_BY_NAMES = {
+_TRAITS = {
     "llama mistral ministral ministral3 mixtral qwen3 qwen3_moe phi3 gemma gemma2 gemma3 gemma4 "
     "granite granitemoe granitemoeshared granitemoehybrid olmo olmo2 olmo3 olmoe flex_olmo cohere "
     "cohere2 exaone4 exaone_moe smollm3 hunyuan_v1_dense hunyuan_v1_moe hy_v3 dots1 minimax "
     "minimax_m2 deepseek_v2 deepseek_v3 deepseek_v4 glm4_moe_lite kimi_linear minicpm3 jamba "
     "bamba laguna": _LLAMA,
-    "deepseek_v32 glm_moe_dsa": Architecture(mlp_bias=False),
+    "deepseek_v32 glm_moe_dsa glm5_next": Architecture(mlp_bias=False),
     "glm glm4 glm4_moe solar_open": _QKV_BIAS_ONLY,
     "qwen2": replace(_QKV_BIAS_ONLY, qkv_bias=True),
     "qwen2_moe": replace(_QKV_BIAS_ONLY, qkv_bias="qkv_bias", shared_expert_gate=True),
@@ -69,8 +71,61 @@ _BY_NAMES = {
     "starcoder2": replace(_ONE_BIAS_FLAG, gated=False),
     "gpt_neox": Architecture(mlp_bias=True, gated=False),
 }
-ARCHITECTURES = {name: traits for names, traits in _BY_NAMES.items() for name in names.split()}
-# Models that the servers run with another's code, or whose language model is another's.
+_MODULE_NAMES = {
+    "mixtral minimax minimax_m2 phimoe kimi_linear": ModuleNames(
+        experts="block_sparse_moe.experts.0.w2", shared_experts="block_sparse_moe.shared_experts"
+    ),
+    "granitemoe granitemoeshared granitemoehybrid": ModuleNames(
+        mlp="shared_mlp",
+        up="input_linear",
+        down="output_linear",
+        experts="block_sparse_moe.output_linear",
+        shared_experts="shared_mlp",
+    ),
+    "jamba bamba falcon_h1 llama4": ModuleNames(
+        mlp="feed_forward",
+        experts="feed_forward.experts.0.down_proj",
+        shared_experts="feed_forward.shared_expert",
+    ),
+    "qwen2_moe qwen3_next laguna": ModuleNames(shared_experts="mlp.shared_expert"),
+    "qwen3_5 qwen3_5_moe": ModuleNames(
+        shared_experts="mlp.shared_expert", delta_net_inputs=("in_proj_z", "in_proj_b")
+    ),
+    "hunyuan_v1_moe hy_v3": ModuleNames(shared_experts="mlp.shared_mlp"),
+    "phi3": ModuleNames(qkv="qkv_proj", up="gate_up_proj"),
+    "glm glm4": ModuleNames(up="gate_up_proj"),
+    "gpt_oss": ModuleNames(experts="mlp.experts.down_proj"),
+    "minimax_m3_vl": ModuleNames(up="gate_up_proj", experts="mlp.experts.down_proj"),
+    "gemma4": ModuleNames(experts="experts.down_proj"),
+    "deepseek_v4": ModuleNames(
+        up="w3", down="w2", experts="ffn.experts.0.w2", shared_experts="ffn.shared_experts"
+    ),
+    "nemotron_h": ModuleNames(
+        root="backbone",
+        attention="mixer",
+        mamba="mixer",
+        mlp="mixer",
+        experts="mixer.experts.0.down_proj",
+        shared_experts="mixer.shared_experts",
+    ),
+    "phi": ModuleNames(o="dense", up="fc1", down="fc2"),
+    "starcoder2": ModuleNames(up="c_fc", down="c_proj"),
+    "gpt_neox": ModuleNames(
+        root="gpt_neox",
+        attention="attention",
+        qkv="query_key_value",
+        o="dense",
+        up="dense_h_to_4h",
+        down="dense_4h_to_h",
+    ),
+}
+_NAMES_BY_TYPE = {name: names for types, names in _MODULE_NAMES.items() for name in types.split()}
+ARCHITECTURES = {
+    name: replace(traits, modules=_NAMES_BY_TYPE.get(name, traits.modules))
+    for types, traits in _TRAITS.items()
+    for name in types.split()
+}
+# The servers run each of these types, or its language model, with the code of another type.
 _ALIASES = {
     "kimi_k2": "deepseek_v3",
     "mimo": "qwen2",
@@ -84,14 +139,14 @@ _ALIASES = {
 _MAY_SIZE_A_WEIGHT = re.compile(
     "dim|size|head|rank|expert|layer|bias|width|gat(e|ing)|proj|mlp|ffn|moe|block|pattern|attention"
 )
-# Of those, the fields about positions, routing, norms, caches, images and speculative decoding.
+# Fields about positions, routing, norms, caches, images and speculative decoding size no weight.
 _SIZES_NO_WEIGHT = re.compile(
     "rope|nope|rotary|window|chunk|sink|bidirectional|cache|norm|conv|kernel|dtype|token|topk|"
     "rout(er|ing)|scal|multiplier|factor|_act$|activation|mtp|nextn|image|img|vision|audio|video|"
     "projector|reward|ep_size|block_size|_group|overlap|hash_layers|time_step|"
     "fp32|model_base|gate_type|^vocab|^_"
 )
-# Known, though not every model has a use for them.
+# Configs often have these fields even where the model does not use them.
 _USUAL_FIELDS = {
     *("num_key_value_heads", "head_dim", "qk_head_dim", "intermediate_size"),
     *("attention_bias", "mlp_bias", "intermediate_size_mlp"),
@@ -105,10 +160,18 @@ MAX_LAYERS = 2000
 
 _LAYER_KINDS = ("layer_types", "layers_block_type")
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
-_USUAL_ATTENTION = (
-    *(ATTENTION, _FULL, _SLIDING, "chunked_attention"),
-    *("deepseek_sparse_attention", "indexed_attention"),
-)
+_INDEXED = "indexed_attention"
+_USUAL_ATTENTION = (ATTENTION, _FULL, _SLIDING, _INDEXED, "chunked_attention")
+# Checkpoints keep the spelling of the release of `transformers`, or of the maker, that saved them.
+_OTHER_SPELLINGS = {
+    _FULL: ("attention", "attn", "full", "global", "global_attention"),
+    _SLIDING: ("sliding", "swa", "local", "local_attention", "sliding_window_attention"),
+    _INDEXED: ("deepseek_sparse_attention", "qwen_sparse_attention", "minimax_m3_sparse"),
+    _LINEAR: ("linear", "mamba", "mamba2"),
+    DENSE: ("dense",),
+    EXPERTS: ("sparse",),
+}
+_KINDS = {other: kind for kind, others in _OTHER_SPELLINGS.items() for other in others}
 _NEMOTRON_LETTERS = {"M": MAMBA, "*": ATTENTION, "-": DENSE, "E": EXPERTS}
 _HEAD_FIELDS = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")
 # Hunyuan lists these for each layer.
@@ -116,18 +179,24 @@ _LISTED_SIZES = ("moe_intermediate_size", "moe_topk", "num_shared_expert", "num_
 
 
 def architecture_of(config: Config) -> Architecture | None:
-    """None for a `model_type` that we do not know."""
+    """Returns the config's architecture, or None if we do not know its `model_type`."""
     return ARCHITECTURES.get(_name(config))
 
 
+def plain_architectures() -> list[Architecture]:
+    """Returns the sets of traits that a model's weights can confirm, with the usual names."""
+    plain = (t for t in _TRAITS.values() if not (t.expert_activation or t.weight_first))
+    return list(dict.fromkeys(replace(traits, lm_head_bias=False) for traits in plain))
+
+
 def class_defaults(config: Config) -> dict[str, object]:
-    """What the model's class in `transformers` assumes, and its config may therefore leave out."""
+    """Returns the defaults of the model's class in `transformers`, which a config may leave out."""
     known = json.loads(Path(__file__).with_name("class_defaults.json").read_text(encoding="utf-8"))
     return dict(known.get(_name(config), {}))
 
 
 def unknown_fields(config: Config) -> list[str]:
-    """Those that were never read, are set, and are named as if they could change a shape."""
+    """Returns the fields that are set, were never read, and have names that suggest a size."""
     return [
         name
         for name, value in config.fields.items()
@@ -152,7 +221,7 @@ def layer_count(config: Config) -> int:
 
 
 def config_at(config: Config, architecture: Architecture, layer: int) -> Config:
-    """The config with one layer's own sizes under the usual names."""
+    """Returns the config with one layer's own sizes under the usual names."""
     own = {name: _entry(config, name, layer) for name in _LISTED_SIZES}
     own["num_attention_heads"] = _entry(config, "num_attention_heads_per_layer", layer)
     kind = _kind(config, layer)
@@ -172,17 +241,22 @@ def config_at(config: Config, architecture: Architecture, layer: int) -> Config:
 
 
 def blocks_at(config: Config, architecture: Architecture, layer: int) -> list[str]:
-    """In the order that they run. A name that is not one of this module's is not derived."""
-    mixers = [_mixer(config, layer), *[MAMBA_2] * architecture.parallel_mamba]
+    """Returns a layer's blocks in the order that they run.
+
+    A block whose name is none of this module's constants is one whose shapes we cannot derive.
+    """
+    mixers = [ATTENTION, MAMBA_2] if architecture.parallel_mamba else [_mixer(config, layer)]
     if architecture.one_block:
         return mixers
     if not _has_experts(config, layer):
         return [*mixers, DENSE]
-    return [*mixers, *[DENSE] * config.flag("enable_moe_block"), EXPERTS]
+    if config.flag("enable_moe_block"):  # Gemma 4 runs its experts beside a dense MLP
+        return [*mixers, DENSE, EXPERTS]
+    return [*mixers, EXPERTS]
 
 
 def _entry(config: Config, name: str, layer: int) -> object:
-    """A layer's value in a field that is a list."""
+    """Returns a layer's value in a field that is a list, or None if the field is no list."""
     listed = config.get(name)
     if not isinstance(listed, list) or not listed:
         return None
@@ -207,7 +281,7 @@ def _kind(config: Config, layer: int) -> str:
     listed = _listed_kinds(config)
     interval = config.size("full_attention_interval", default=1)
     if layer < len(listed):
-        return str(listed[layer])
+        return _usual_spelling(listed[layer])
     if config.text("model_type") == "bamba":
         return ATTENTION if layer in config.items("attn_layer_indices") else MAMBA
     is_linear = (
@@ -218,7 +292,13 @@ def _kind(config: Config, layer: int) -> str:
     return _LINEAR if is_linear else ATTENTION
 
 
+def _usual_spelling(kind: object) -> str:
+    name = str(kind).strip().lower()
+    return _KINDS.get(name, name)
+
+
 def _mixer(config: Config, layer: int) -> str:
+    """Returns the layer's first block, which mixes its tokens: attention, Mamba or the like."""
     kind = _kind(config, layer)
     if config.has("o_lora_rank"):
         return "compressed attention"
@@ -245,7 +325,7 @@ def _has_experts(config: Config, layer: int) -> bool:
         return str(layer) in config.text("moe_layers").strip("[]").replace(",", " ").split()
     marks = config.get("mlp_layer_types", "moe_layer_freq")
     if isinstance(marks, list):
-        return any(mark and mark != "dense" for mark in marks[layer : layer + 1])
+        return any(mark and _usual_spelling(mark) != DENSE for mark in marks[layer : layer + 1])
     return (
         first <= layer <= (layer if is_open else config.size("moe_layer_end_index"))
         and layer % config.size("moe_layer_freq", default=1) == 0
@@ -255,5 +335,6 @@ def _has_experts(config: Config, layer: int) -> bool:
 
 
 def _is_due(config: Config, layer: int, block: str) -> bool:
+    """Returns whether a layer has a block that Jamba's period and offset fields place."""
     period = config.size(f"{block}_layer_period", default=1)
     return layer % period == config.size(f"{block}_layer_offset", default=0)

@@ -1,4 +1,4 @@
-"""The products in each block of a decoder's layer, as vLLM and SGLang fuse, split and pad them."""
+"""Derives the products in each block of a decoder's layer, as the servers fuse and split them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -12,16 +12,15 @@ from tuner.ops.moe import ACTIVATIONS, Moe
 from tuner.ops.problem import Problem
 from tuner.shapes.architectures import EXPERT_COUNT, MAMBA_2_HEADS, Architecture, Bias
 from tuner.shapes.config import Config
+from tuner.shapes.modules import ModuleNames
 from tuner.shapes.quantisation import Precision, Quantisation
 from tuner.shapes.shape import ABSORBED, EXPANDED, FIRST_GPU, Options, Server
 from tuner.values import round_up
 
 Calls = Iterator[tuple[str, Problem]]
-"""A name and a problem, of size 1, for each kernel call."""
+"""The layer's name and the problem, of size 1, of each kernel call."""
 
-
-FROM_A_LOG = "a server's log or a profiler trace shows these shapes"
-
+FROM_A_LOG = "`tune record` shows these shapes"
 
 _TOPK = (
     *("num_experts_per_tok", "num_experts_per_token", "experts_per_token"),
@@ -35,9 +34,11 @@ _SHARED_WIDTH = (
     *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"),
     *("shared_intermediate_size", "share_expert_dim"),
 )
-_LATENT_WIDTH = ("routed_expert_hidden_size", "moe_latent_size")
-# What checkpoints call the block.
-_BLOCKS = ("mlp", "block_sparse_moe", "feed_forward", "mixer", "ffn")
+# Each field that gives the width of latent experts, with the projections into and out of it.
+_LATENT_MODULES = {
+    "routed_expert_hidden_size": ("routed_expert_down_proj", "routed_expert_up_proj"),
+    "moe_latent_size": ("fc1_latent_proj", "fc2_latent_proj"),
+}
 _ACTIVATIONS = {
     **{"": "silu", "swish": "silu", "swigluoai": "swiglu", "situ": "situv2"},
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh"),
@@ -50,6 +51,8 @@ MAX_NARROW_WIDTH = 192
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
+    """One decoder layer of a model, on one of the `tp` GPUs that it is split over."""
+
     index: int
     config: Config
     architecture: Architecture
@@ -57,7 +60,7 @@ class Layer:
     options: Options
     tp: int
     leave_out: Callable[[str, str], None]
-    """Takes a part of the model that has no shape here, and the reason."""
+    """Is called with each part of the model that gets no shape, and with the reason."""
 
     @property
     def hidden(self) -> int:
@@ -67,13 +70,21 @@ class Layer:
     def plain_dtype(self) -> str:
         return self.quantisation.plain.dtype
 
-    def precision(self, *modules: str) -> Precision:
-        """`modules` are the names that checkpoints give one weight. With none it has 16 bits."""
-        return self.quantisation.of(self.index, *modules) if modules else self.quantisation.plain
+    @property
+    def modules(self) -> ModuleNames:
+        return self.architecture.modules
 
-    def linear(self, name: str, n: int, k: int, *modules: str, bias: Bias = False) -> Calls:
-        """A product with n x k weights on this GPU."""
-        precision = self.precision(*modules)
+    def in_attention(self, module: str) -> str:
+        """Returns the name, within the layer, of one of the attention block's modules."""
+        return f"{self.modules.attention}.{module}"
+
+    def precision(self, module: str) -> Precision:
+        """Returns a module's types, by its name within the layer. An empty name means 16 bits."""
+        return self.quantisation.of(self.index, module) if module else self.quantisation.plain
+
+    def linear(self, name: str, n: int, k: int, module: str = "", *, bias: Bias = False) -> Calls:
+        """Yields a product with n x k weights on this GPU, unless no kernel has its types."""
+        precision = self.precision(module)
         has_bias = self._has(bias)
         if not precision.suits_linear_layers:
             self.leave_out(name, precision.refusal)
@@ -90,10 +101,12 @@ class Layer:
         )
         yield name, gemm
 
-    def reduced_linear(self, name: str, n: int, k: int, *modules: str, bias: Bias = False) -> Calls:
-        """One whose K is split over the GPUs. Their results are summed, so one adds the bias."""
-        first = list(self.linear(name, n, k, *modules, bias=bias))
-        others = first if self.tp == 1 else list(self.linear(name, n, k, *modules))
+    def reduced_linear(
+        self, name: str, n: int, k: int, module: str, *, bias: Bias = False
+    ) -> Calls:
+        """Yields a product whose K is split over the GPUs. Only the first GPU adds the bias."""
+        first = list(self.linear(name, n, k, module, bias=bias))
+        others = first if self.tp == 1 else list(self.linear(name, n, k, module))
         yield from others
         if first != others:
             yield from ((name + FIRST_GPU, gemm) for _, gemm in first)
@@ -101,7 +114,7 @@ class Layer:
     def shard(
         self, field: str, size: int = 0, precision: Precision | None = None, gpus: int = 0
     ) -> int:
-        """This GPU's part of a size, which is the field's unless it is given."""
+        """Returns this GPU's part of `size`, which defaults to the value of the config's field."""
         size, gpus = size or self.config.size(field), gpus or self.tp
         is_blocked = precision and precision.scale == "block" and not precision.weight_dtype
         block = 1
@@ -117,7 +130,7 @@ class Layer:
         return size // gpus
 
     def shard_or_copy(self, field: str, count: int) -> int:
-        """With fewer key-value heads or groups than GPUs, each GPU holds a copy of one."""
+        """Returns this GPU's heads or groups. If GPUs outnumber them, each has a copy of one."""
         return 1 if self.tp % count == 0 else self.shard(field, count)
 
     def _has(self, bias: Bias) -> bool:
@@ -134,11 +147,11 @@ def attention(layer: Layer) -> Calls:
     kv_heads = layer.shard_or_copy("num_key_value_heads", all_kv_heads)
     queries = heads * (2 if config.flag("attn_output_gate") else 1)
     width = (queries + kv_heads) * key_dim + kv_heads * value_dim
-    modules = _in_mixer("q_proj", "qkv_proj")
-    yield from layer.linear("qkv", width, hidden, *modules, bias=traits.qkv_bias)
+    module = layer.in_attention(layer.modules.qkv)
+    yield from layer.linear("qkv", width, hidden, module, bias=traits.qkv_bias)
     if gating := config.text("gating"):
         gates = heads * (1 if gating in ("true", "per-head") else key_dim)
-        yield from layer.linear("attention_gate", gates, hidden, *_in_mixer("g_proj"))
+        yield from layer.linear("attention_gate", gates, hidden, layer.in_attention("g_proj"))
     if config.has("sparse_attention_config", "index_n_heads"):
         layer.leave_out("its indexer", FROM_A_LOG)
     if key_dim == value_dim:
@@ -158,40 +171,43 @@ def attention(layer: Layer) -> Calls:
 
 
 def latent_attention(layer: Layer) -> Calls:
-    """Multi-head latent attention (MLA), with DeepSeek-V3.2's indexer if the model has one."""
+    """Yields multi-head latent attention (MLA), with DeepSeek-V3.2's indexer if there is one."""
     size, hidden, bias = layer.config.size, layer.hidden, layer.architecture.qkv_bias
     heads = layer.shard("num_attention_heads")
-    nope, rope, value = size("qk_nope_head_dim"), size("qk_rope_head_dim"), size("v_head_dim")
+    nope, value = size("qk_nope_head_dim"), size("v_head_dim")
+    rope = layer.config.size_or_zero("qk_rope_head_dim")
     q_rank, kv_rank = size("q_lora_rank", default=0), size("kv_lora_rank")
     # Every GPU computes the whole of both low-rank projections, in one product.
-    down = _in_mixer("kv_a_proj_with_mqa")
-    yield from layer.linear("qkv_a", q_rank + kv_rank + rope, hidden, *down, bias=bias)
-    up = _in_mixer("q_b_proj" if q_rank else "q_proj")
-    yield from layer.linear("q_b", heads * (nope + rope), q_rank or hidden, *up)
-    yield from layer.linear(EXPANDED, heads * (nope + value), kv_rank, *_in_mixer("kv_b_proj"))
-    # Decoding leaves the cache latent, and applies each head's part of kv_b, in 16 bits, to its
-    # query and its result instead.
+    down = layer.in_attention("kv_a_proj_with_mqa")
+    yield from layer.linear("qkv_a", q_rank + kv_rank + rope, hidden, down, bias=bias)
+    up = layer.in_attention("q_b_proj" if q_rank else "q_proj")
+    yield from layer.linear("q_b", heads * (nope + rope), q_rank or hidden, up)
+    yield from layer.linear(
+        EXPANDED, heads * (nope + value), kv_rank, layer.in_attention("kv_b_proj")
+    )
+    # Decoding does not expand the cache with kv_b. It multiplies each head's query and result by
+    # that head's part of kv_b instead, in 16 bits.
     for name, (n, k) in zip(ABSORBED, ((kv_rank, nope), (value, kv_rank)), strict=True):
         yield name, Gemm(B=heads, M=1, N=n, K=k, dtype=layer.plain_dtype)
     if layer.config.has("index_n_heads") and _has_own_indexer(layer):
         yield from _indexer(layer, q_rank or hidden)
     if layer.config.flag("mla_use_output_gate"):
-        yield from layer.linear("attention_gate", heads * value, hidden, *_in_mixer("g_proj"))
+        yield from layer.linear(
+            "attention_gate", heads * value, hidden, layer.in_attention("g_proj")
+        )
     _leave_out_attention(layer)
     yield from _output(layer, heads * value)
 
 
 def delta_net(layer: Layer) -> Calls:
-    """Qwen3-Next's and Qwen3.5's linear attention."""
+    """Yields the projections of a gated delta net, the linear attention of Qwen3-Next and 3.5."""
     size, hidden = layer.config.size, layer.hidden
     keys = layer.shard("linear_num_key_heads") * size("linear_key_head_dim")
     value_heads = layer.shard("linear_num_value_heads")
     values = value_heads * size("linear_value_head_dim")
-    qkvz, ba = (
-        [f"linear_attn.in_proj_{part}" for part in parts] for parts in (("qkvz", "z"), ("ba", "b"))
-    )
-    yield from layer.linear("linear_qkvz", 2 * (keys + values), hidden, *qkvz)
-    yield from layer.linear("linear_ba", 2 * value_heads, hidden, *ba)
+    qkvz, ba = (f"linear_attn.{module}" for module in layer.modules.delta_net_inputs)
+    yield from layer.linear("linear_qkvz", 2 * (keys + values), hidden, qkvz)
+    yield from layer.linear("linear_ba", 2 * value_heads, hidden, ba)
     yield from layer.linear("linear_out", hidden, values, "linear_attn.out_proj")
 
 
@@ -213,26 +229,26 @@ def mamba_2(layer: Layer) -> Calls:
     width = 2 * inner + 2 * groups * config.size("mamba_d_state", "ssm_state_size") + heads
     bias = config.name_of("use_bias", "mamba_proj_bias")
     out_bias = config.name_of("projectors_bias", bias)
-    first, last = (
-        [f"{block}.{name}" for block in ("mamba", "mixer")] for name in ("in_proj", "out_proj")
-    )
-    yield from layer.linear("mamba_in", width, hidden, *first, bias=bias)
-    yield from layer.reduced_linear("mamba_out", hidden, inner, *last, bias=out_bias)
+    first, last = f"{layer.modules.mamba}.in_proj", f"{layer.modules.mamba}.out_proj"
+    yield from layer.linear("mamba_in", width, hidden, first, bias=bias)
+    yield from layer.reduced_linear("mamba_out", hidden, inner, last, bias=out_bias)
 
 
 def _indexer(layer: Layer, q_rank: int) -> Calls:
-    """Every GPU holds the whole of it."""
+    """Yields the products of sparse attention's indexer, which is not split over the GPUs."""
     heads, dim = layer.config.size("index_n_heads"), layer.config.size("index_head_dim")
-    yield from layer.linear("indexer_q", heads * dim, q_rank, *_in_mixer("indexer.wq_b"))
+    yield from layer.linear("indexer_q", heads * dim, q_rank, layer.in_attention("indexer.wq_b"))
+    if layer.config.has("index_kpool"):
+        layer.leave_out("its indexer's pooling", FROM_A_LOG)
     if layer.options.server is Server.VLLM:
         yield from layer.linear("indexer_k_weights", dim + heads, layer.hidden)
     else:
-        yield from layer.linear("indexer_k", dim, layer.hidden, *_in_mixer("indexer.wk"))
+        yield from layer.linear("indexer_k", dim, layer.hidden, layer.in_attention("indexer.wk"))
         yield from layer.linear("indexer_weights", heads, layer.hidden)
 
 
 def _has_own_indexer(layer: Layer) -> bool:
-    """Some layers reuse the tokens that an earlier one picked."""
+    """Returns False for a layer that reuses the tokens that an earlier layer's indexer picked."""
     config, index = layer.config, layer.index
     pattern = config.text("index_topk_pattern")
     kinds = config.items("indexer_types") or [letter.replace("s", "shared") for letter in pattern]
@@ -243,8 +259,8 @@ def _has_own_indexer(layer: Layer) -> bool:
 
 
 def _output(layer: Layer, k: int) -> Calls:
-    bias = layer.architecture.o_bias
-    return layer.reduced_linear("o", layer.hidden, k, *_in_mixer("o_proj"), bias=bias)
+    module, bias = layer.in_attention(layer.modules.o), layer.architecture.o_bias
+    return layer.reduced_linear("o", layer.hidden, k, module, bias=bias)
 
 
 def _leave_out_attention(layer: Layer) -> None:
@@ -252,13 +268,9 @@ def _leave_out_attention(layer: Layer) -> None:
         layer.leave_out("its attention", "the keys and values differ in size")
 
 
-def _in_mixer(*names: str) -> list[str]:
-    return [f"{block}.{name}" for block in ("self_attn", "mixer") for name in names]
-
-
 def dense(layer: Layer) -> Calls:
     field = _width_field(layer, "intermediate_size_mlp", "dense_intermediate_size")
-    return _mlp(layer, "", field, layer.config.size(field), _BLOCKS)
+    return _mlp(layer, "", field, layer.config.size(field), layer.modules.mlp)
 
 
 def experts(layer: Layer) -> Calls:
@@ -273,29 +285,27 @@ def experts(layer: Layer) -> Calls:
             f"{config.place}: a shared expert of {shared_width} cannot be fused with "
             f"experts of {width}; drop --fuse-shared"
         )
+    if config.has("hc_mult"):
+        layer.leave_out("its hyper-connections", FROM_A_LOG)
     yield from layer.linear("router", config.size(*EXPERT_COUNT), hidden, bias=traits.moe_bias)
-    if latent := config.size(*_LATENT_WIDTH, default=0):
-        down = _in_mlp("fc1_latent_proj", "routed_expert_down_proj")
-        up = _in_mlp("fc2_latent_proj", "routed_expert_up_proj")
-        yield from layer.linear("latent_down", latent, hidden, *down, bias=traits.mlp_bias)
-        yield from layer.linear("latent_up", hidden, latent, *up, bias=traits.mlp_bias)
+    if latent := config.size(*_LATENT_MODULES, default=0):
+        block = layer.modules.experts.partition(".")[0]
+        down, up = (f"{block}.{name}" for name in _LATENT_MODULES[config.name_of(*_LATENT_MODULES)])
+        yield from layer.linear("latent_down", latent, hidden, down, bias=traits.mlp_bias)
+        yield from layer.linear("latent_up", hidden, latent, up, bias=traits.mlp_bias)
     yield from _routed(layer, field, latent or hidden, fused)
     if shared_width and not fused:
-        modules = (*_in_mlp("shared_experts", "shared_expert"), "shared_mlp")
-        yield from _mlp(layer, "shared_", field, shared_width, modules)
+        yield from _mlp(layer, "shared_", field, shared_width, layer.modules.shared_experts)
     if shared_width and traits.shared_expert_gate:
         yield from layer.linear("shared_gate", 1, hidden)
 
 
-def _mlp(layer: Layer, prefix: str, field: str, width: int, blocks: tuple[str, ...]) -> Calls:
-    up, down = (
-        [f"{block}.{name}" for block in blocks for name in names]
-        for names in (("up_proj", "gate_up_proj"), ("down_proj",))
-    )
-    width, bias = layer.shard(field, width, layer.precision(*down)), layer.architecture.mlp_bias
+def _mlp(layer: Layer, prefix: str, field: str, width: int, block: str) -> Calls:
+    up, down = f"{block}.{layer.modules.up}", f"{block}.{layer.modules.down}"
+    width, bias = layer.shard(field, width, layer.precision(down)), layer.architecture.mlp_bias
     name, n = ("gate_up", 2 * width) if layer.architecture.gated else ("up", width)
-    yield from layer.linear(prefix + name, n, layer.hidden, *up, bias=bias)
-    yield from layer.reduced_linear(prefix + "down", layer.hidden, width, *down, bias=bias)
+    yield from layer.linear(prefix + name, n, layer.hidden, up, bias=bias)
+    yield from layer.reduced_linear(prefix + "down", layer.hidden, width, down, bias=bias)
 
 
 def _routed(layer: Layer, field: str, model_dim: int, fused: int) -> Calls:
@@ -308,8 +318,7 @@ def _routed(layer: Layer, field: str, model_dim: int, fused: int) -> Calls:
         )
     named = config.text("mlp_hidden_act", "hidden_act", "hidden_activation")
     activation = traits.expert_activation or _ACTIVATIONS.get(named, named)
-    modules = _in_mlp("experts.0.down_proj", "experts.0.w2")
-    precision = layer.quantisation.of_experts(layer.index, *modules)
+    precision = layer.quantisation.of_experts(layer.index, layer.modules.experts)
     if precision.unsupported:
         layer.leave_out("experts", precision.refusal)
     elif activation not in ACTIVATIONS:
@@ -318,7 +327,8 @@ def _routed(layer: Layer, field: str, model_dim: int, fused: int) -> Calls:
         moe = Moe(
             tokens=1,
             model_dim=model_dim,
-            inter_dim=layer.shard(field, precision=precision, gpus=max(1, tp // ep)),
+            # The servers also run a width that cuts a block of scales, by padding or rescaling.
+            inter_dim=layer.shard(field, gpus=max(1, tp // ep)),
             experts=count + fused * ep,  # each GPU holds its own copy of a shared expert
             topk=topk + fused,
             dtype=precision.dtype,
@@ -336,12 +346,9 @@ def _routed(layer: Layer, field: str, model_dim: int, fused: int) -> Calls:
 
 
 def _width_field(layer: Layer, *special: str) -> str:
+    """Returns the first of the `special` fields that the config has, else `intermediate_size`."""
     layer.config.asked.update(special)
     return next(filter(layer.config.has, special), "intermediate_size")
-
-
-def _in_mlp(*names: str) -> list[str]:
-    return [f"{block}.{name}" for block in _BLOCKS for name in names]
 
 
 def _padded(moe: Moe, options: Options) -> Moe:

@@ -1,9 +1,8 @@
-"""A model's `config.json`, from a file, from `shapes/` or from the Hugging Face Hub.
+"""Reads a model's `config.json`, from a file, from `shapes/` or from the Hugging Face Hub.
 
-It is read field by field, so that an error names the field.
+A config is read field by field, so that an error names the field.
 """
 
-import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -25,22 +24,16 @@ _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _FILE_ENDINGS = (".json", ".csv", ".tsv", ".log", ".txt", ".out", ".err", ".gz", ".yaml", ".yml")
 
 
-class MissingFieldError(TuneError):
-    def __init__(self, place: str, field: str) -> None:
-        super().__init__(f"{place}: {field} is missing; add it from the model's card")
-        self.field = field
-
-
 @dataclass(frozen=True)
 class Config:
-    """Where several names are given, the first that the config has is read."""
+    """The fields of a config. Given several names, a method reads the first that the config has."""
 
     fields: Mapping[str, Any]
     place: str
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """For the fields that are absent under all of their names."""
+    """The values of the fields that the config has under none of their names."""
     asked: set[str] = field(default_factory=set)
-    """Every name that was looked for. The other fields are those that we do not know."""
+    """Every name that has been looked for. Any other field is one that we do not know."""
 
     def name_of(self, *names: str) -> str:
         self.asked.update(names)
@@ -55,12 +48,17 @@ class Config:
         return bool(self.get(*names))
 
     def size(self, *names: str, default: int | None = None) -> int:
+        """Returns a positive number. With a `default`, an absent field or a 0 gives that."""
         name, value = self.name_of(*names), self.get(*names)
         if default is not None and (value is None or str(value) == "0"):
             return default
         if value is None:
-            raise MissingFieldError(self.place, name)
+            raise TuneError(f"{self.place}: {name} is missing; add it from the model's card")
         return values.read(values.size, str(value), f"{self.place}: {name}")
+
+    def size_or_zero(self, *names: str) -> int:
+        """Returns the size of a part that a model may lack. The field itself is required."""
+        return self.size(*names, default=None if self.get(*names) is None else 0)
 
     def flag(self, *names: str, default: bool = False) -> bool:
         value, subject = self.get(*names), f"{self.place}: {self.name_of(*names)}"
@@ -78,7 +76,7 @@ class Config:
         return Config(fields, f"{self.place}: {self.name_of(*names)}")
 
     def updated(self, fields: Mapping[str, Any]) -> "Config":
-        """With these fields in place of its own, but for those that are null."""
+        """Returns a copy with these fields in place of its own. Null fields change nothing."""
         given = {name: value for name, value in fields.items() if value is not None}
         return replace(self, fields={**self.fields, **given})
 
@@ -91,7 +89,7 @@ class Config:
 
 
 def read_config(path: Path) -> Config:
-    """The language model's fields. A multimodal model nests them, and may keep some outside."""
+    """Reads the language model's fields. A multimodal model nests most of them in a section."""
     config = _read(path)
     for name in _TEXT_SECTIONS:
         if config.has(name):
@@ -112,7 +110,7 @@ def builtin_names() -> list[str]:
 
 
 def builtin_config(name: str) -> Config | None:
-    """`DeepSeek_V3` is `deepseek-v3`."""
+    """Returns a built-in model's config, or None. `DeepSeek_V3` finds `deepseek-v3`."""
     for known in builtin_names():
         config = read_config(paths.SHAPES / f"{known}.json")
         if csvfile.fold(name) in map(csvfile.fold, [known, *config.items("aliases")]):
@@ -121,35 +119,58 @@ def builtin_config(name: str) -> Config | None:
 
 
 def is_hub_id(name: str) -> bool:
-    """`owner/model`. What could be a mistyped path is never sent to the Hub."""
+    """Returns whether `name` is like `owner/model`. A mistyped path is never sent to the Hub."""
     is_path = name.lower().endswith(_FILE_ENDINGS) or not _HUB_ID.fullmatch(name)
     return not (is_path or Path(name).parent.exists())
 
 
 def hub_config(model_id: str) -> Config:
-    """Fetches no weights. The Hub's own cache is all that `--offline` allows."""
+    """Fetches a model's config and no weights. With `--offline`, only the Hub's cache is read.
+
+    Raises:
+        TuneError: If the config cannot be had, or it cannot be told how the model is quantised.
+    """
+    path = _fetch(model_id, CONFIG_FILE)
+    if path is None:
+        raise _hub_error(model_id, CONFIG_FILE, "the repository has no such file")
+    # A snapshot with weights was downloaded whole, so it has the second file if there is one.
+    if not (read_config(path).has("quantization_config") or any(path.parent.glob("*.safetensors"))):
+        _fetch(model_id, QUANTISATION_FILE)  # it lands beside the config
+    return replace(read_config(path), place=model_id)
+
+
+def _fetch(model_id: str, name: str) -> Path | None:
+    """Returns a file's path in the Hub's cache, or None if the Hub has said that there is none."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
-    def fetch(name: str) -> Path:
-        # The client calls the Hub even when it is told to use local files only.
-        found = (try_to_load_from_cache if is_offline() else hf_hub_download)(model_id, name)
-        if not isinstance(found, str):
-            raise errors.LocalEntryNotFoundError(name)
-        return Path(found)
-
-    try:
-        path = fetch(CONFIG_FILE)
-        with contextlib.suppress(errors.EntryNotFoundError):
-            fetch(QUANTISATION_FILE)  # it lands beside the config
-    except (OSError, ValueError) as error:
-        if is_offline():
-            cause = "it is not in the cache, and --offline forbids fetching it"
-        elif isinstance(error, errors.GatedRepoError):
-            cause = "it is gated; accept its terms on the Hub, and set HF_TOKEN"
-        else:
+    cause = "it is not in the cache, and --offline forbids fetching it"
+    # The client calls the Hub even when it is told to use local files only.
+    if not is_offline():
+        try:
+            return Path(hf_hub_download(model_id, name))
+        except errors.GatedRepoError:
+            cause = "the model is gated; accept its terms on the Hub, and set HF_TOKEN"
+        except Exception as error:  # each release has its own HTTP library, with its own errors
+            # The client raises `LocalEntryNotFoundError`, a subclass, when the Hub does not answer.
+            is_unanswered = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and not is_unanswered:
+                return None
             cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
-        raise TuneError(
-            f"{model_id} is no file, and Hugging Face gave no config for it: {cause}; "
-            f"check the name, or give the path of its {CONFIG_FILE}"
-        ) from None
-    return replace(read_config(path), place=model_id)
+    cached = try_to_load_from_cache(model_id, name)
+    if cached is None:
+        raise _hub_error(model_id, name, cause)
+    # The cache also remembers that a file does not exist.
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def _hub_error(model_id: str, name: str, cause: str) -> TuneError:
+    if name == CONFIG_FILE:
+        return TuneError(
+            f"{model_id} is no file, and Hugging Face gave no config for it: {cause}",
+            remedy=f"check the name and the connection, or give the path of its {CONFIG_FILE}",
+        )
+    return TuneError(
+        f"Hugging Face did not say whether {model_id} has a {name}, which would change its "
+        f"types: {cause}",
+        remedy="try again when the Hub answers, or give the path of the model's folder",
+    )

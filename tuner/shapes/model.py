@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
+from tuner.devices import CARDS
 from tuner.errors import TuneError
 from tuner.grouping import grouped
 from tuner.ops.moe import Moe
@@ -12,9 +13,10 @@ from tuner.ops.problem import Problem
 from tuner.shapes import architectures, blocks
 from tuner.shapes.architectures import Architecture, architecture_of, class_defaults, unknown_fields
 from tuner.shapes.blocks import FROM_A_LOG, Calls, Layer
-from tuner.shapes.config import Config, MissingFieldError
+from tuner.shapes.config import Config
 from tuner.shapes.quantisation import Quantisation
 from tuner.shapes.shape import ABSORBED, DEFAULT_OPS, MAX_SEQUENCES, Note, Options, Shape
+from tuner.shapes.unknown_models import check_against_transformers
 from tuner.values import round_up
 
 VOCABULARY_PADDING = 64
@@ -49,35 +51,25 @@ def model_shapes(
     Raises:
         TuneError: If a field is missing or faulty, or the model cannot be split in this way.
     """
-    known = architecture_of(config)
-    architecture = known or Architecture()
-    config = replace(config, defaults=class_defaults(config))
+    config, architecture = _with_architecture(config, note)
     left_out: dict[tuple[str, str], None] = {}
     whole = Layer(
         index=0,
         config=config,
         architecture=architecture,
-        quantisation=Quantisation(config, options),
+        quantisation=Quantisation(config, options, architecture.modules),
         options=options,
         tp=tp,
         leave_out=lambda part, reason: left_out.setdefault((part, reason)),
     )
-    try:
-        calls = Counter(_forward(whole))
-    except MissingFieldError as error:
-        if known or not config.has("model_type"):
-            raise
-        raise TuneError(
-            f"{config.place}: model_type '{config.text('model_type')}' is unknown, and without "
-            f"{error.field} it cannot be read as Llama's layout; {FROM_A_LOG}"
-        ) from None
+    calls = Counter(_forward(whole))
     omissions = [
         f"{config.place}: left out {', '.join(part for part, _ in parts)}: {reason}"
         for reason, parts in grouped(left_out, lambda item: item[1]).items()
     ]
     if omissions and all(name == "lm_head" for name, p in calls if p.op in DEFAULT_OPS):
         raise TuneError(omissions[-1])
-    for text in (*omissions, *_assumptions(config, is_known=bool(known))):
+    for text in (*omissions, *_assumptions(config)):
         note(f"{text}.")
     wanted = (call for call in calls if call[1].op in (options.ops or DEFAULT_OPS))
     return [
@@ -133,13 +125,37 @@ def _norm(layer: Layer, *, residual: bool) -> tuple[str, Problem]:
     return "norm", Norm(M=1, N=layer.hidden, dtype=layer.plain_dtype, norm=kind, residual=residual)
 
 
-def _assumptions(config: Config, *, is_known: bool) -> Iterable[str]:
-    check = "check the shapes against a server's log"
-    if not is_known:
-        name = config.text("model_type")
-        yield f"{config.place}: model_type '{name}' is unknown, and read as Llama's layout; {check}"
-    if fields := unknown_fields(config):
-        yield f"{config.place}: took no account of {', '.join(fields)}; {check}"
+def _with_architecture(config: Config, note: Note) -> tuple[Config, Architecture]:
+    """Returns the config with its class's defaults, and its architecture."""
+    if known := architecture_of(config):
+        return replace(config, defaults=class_defaults(config)), known
+    checked = check_against_transformers(config, _unsplit_calls)
+    note(
+        f"{config.place}: model_type '{config.text('model_type')}' is unknown; its shapes match "
+        "the weights of its model in `transformers`."
+    )
+    return checked
+
+
+def _unsplit_calls(config: Config, architecture: Architecture) -> Calls:
+    """Yields the calls of the whole model on one GPU, for which no server pads anything."""
+    options = Options(device=lambda: CARDS["h100"])
+    whole = Layer(
+        index=0,
+        config=config,
+        architecture=architecture,
+        quantisation=Quantisation(config, options, architecture.modules),
+        options=options,
+        tp=1,
+        leave_out=lambda *_: None,
+    )
+    return _forward(whole)
+
+
+def _assumptions(config: Config) -> Iterable[str]:
+    if architecture_of(config) and (fields := unknown_fields(config)):
+        names = ", ".join(fields)
+        yield f"{config.place}: took no account of {names}; check the shapes with `tune record`"
 
 
 def _served(problem: Problem, size: int, options: Options) -> Problem:

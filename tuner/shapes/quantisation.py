@@ -1,32 +1,30 @@
-"""Which types a model's layers compute in, from its quantisation config or the user's flags."""
+"""Finds the types of a model's layers, from its quantisation config or the user's flags."""
 
-import fnmatch
-import itertools
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from tuner import dtypes
-from tuner.errors import TuneError
 from tuner.grouping import grouped
 from tuner.ops import scaling, schemes
 from tuner.shapes.config import Config
+from tuner.shapes.modules import Matching, ModuleList, ModuleNames
 from tuner.shapes.shape import Options
 
-# Where checkpoints keep the decoder's layers.
-_ROOTS = ("model", "language_model.model", "model.language_model", "backbone")
 _EXCLUSIONS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude", "exclude_modules")
+_MATCHING = {"compressed-tensors": Matching.EXACT, "quark": Matching.GLOB}
+# compressed-tensors also targets classes of modules. Only these classes hold a layer's products.
+_PRODUCT_CLASS = re.compile(r"\w*(Linear|MoE|Experts)\w*")
 _ELEMENTS = {"float8": "fp8", "fp8_e4m3": "fp8", "float4": "fp4"}
 
 
 @dataclass(frozen=True)
 class Precision:
-    """The types of one product. `dtype` is the activations'."""
+    """The types of one product. `dtype` is the type of the activations."""
 
     dtype: str
     scale: str = ""
     weight_dtype: str = ""
-    """Where the weights have another type, which only MoE kernels support."""
+    """The weights' type if it is not `dtype`. Only MoE kernels support that."""
     unsupported: str = ""
     """The name of a scheme that no kernel has."""
 
@@ -43,7 +41,7 @@ class Precision:
         )
 
 
-# By `quant_method`, and by ModelOpt's `quant_algo`.
+# The keys are values of `quant_method`, and of ModelOpt's `quant_algo`.
 _NAMED = {
     "fp8": Precision("fp8", "tensor"),
     **dict.fromkeys(
@@ -56,13 +54,13 @@ _NAMED = {
 _BLOCKS = {"128x128": "block", "1x32": "block32"}
 
 Rule = tuple[list[str], Precision]
-"""Modules, by name or pattern, and their scheme."""
+"""A list of module names or patterns, and the types of those modules."""
 
 
 class Quantisation:
     """Gives each module of a model its types."""
 
-    def __init__(self, config: Config, options: Options) -> None:
+    def __init__(self, config: Config, options: Options, modules: ModuleNames) -> None:
         section = config.section("quantization_config", "compression_config")
         is_half = dtypes.SPELLINGS.get(config.text("torch_dtype", "dtype")) == "fp16"
         half = "fp16" if is_half else "bf16"
@@ -70,68 +68,45 @@ class Quantisation:
         self._options = options
         self._has_mxfp4_experts = section.text("quant_method") == "mxfp4"
         self._has_fp4_under_fp8 = config.text("expert_dtype") == "fp4"
-        excluded = [name for field in _EXCLUSIONS for name in section.items(field)]
+        excluded = [str(name) for field in _EXCLUSIONS for name in section.items(field)]
         usual, special = _schemes(section, self.plain)
         self._usual = self._chosen(usual) if usual else self.plain
-        self._rules = [(_Modules(excluded, section.place), self.plain)] + [
-            (_Modules(names, section.place), self._chosen(scheme)) for names, scheme in special
-        ]
+        rules = [(excluded, self.plain), *((names, self._chosen(s)) for names, s in special)]
+        default = Matching.GLOB_OR_PARTS if section.has("quant_algo") else Matching.REGEX_OR_PARTS
+        matching = _MATCHING.get(section.text("quant_method"), default)
+        self._rules = [(ModuleList(names, matching, section.place), s) for names, s in rules]
+        self._root = modules.root_in(name for names, _ in rules for name in names)
 
-    def of(self, layer: int, *modules: str) -> Precision:
-        """`modules` are the names that checkpoints give one linear layer."""
-        found = self._matching(layer, modules)
-        # That method quantises experts alone, whatever its list of exclusions says.
+    def of(self, layer: int, module: str) -> Precision:
+        """Returns the types of a linear module, given its name within its layer."""
+        found = self._matching(layer, module)
+        # The method `mxfp4` quantises experts alone, whatever its list of exclusions says.
         return self.plain if self._has_mxfp4_experts and found.weight_dtype else found
 
-    def of_experts(self, layer: int, *modules: str) -> Precision:
-        found = self._matching(layer, modules)
+    def of_experts(self, layer: int, module: str) -> Precision:
+        """Returns the types of a layer's experts, given the name of one expert's module."""
+        found = self._matching(layer, module)
         is_mixed = self._has_fp4_under_fp8 and found == Precision("fp8", "block")
         return replace(found, weight_dtype="fp4") if is_mixed else found
 
-    def _matching(self, layer: int, modules: Iterable[str]) -> Precision:
-        names = [f"{root}.layers.{layer}.{module}" for root in _ROOTS for module in modules]
-        matching = (types for rule, types in self._rules if any(map(rule.covers, names)))
-        return next(matching, self._usual)
+    def _matching(self, layer: int, module: str) -> Precision:
+        name = f"{self._root}.layers.{layer}.{module}"
+        return next((types for rule, types in self._rules if rule.covers(name)), self._usual)
 
     def _chosen(self, stated: Precision) -> Precision:
+        """Returns the config's types, overridden by `--dtype` and `--scale`."""
         dtype, scale = self._options.dtype, self._options.scale
-        if dtype and not dtype == stated.dtype != self.plain.dtype:
+        # A flag that repeats the config's quantised type keeps the config's kind of scale.
+        repeats_config = dtype == stated.dtype and dtype != self.plain.dtype
+        if dtype and not repeats_config:
             stated = Precision(dtype)
         if scale and not stated.unsupported:
             schemes.scheme_of(stated.dtype, stated.weight_dtype, scale).require_valid()
         return replace(stated, scale=scale or stated.scale)
 
 
-class _Modules:
-    """Those that a config picks by name, by a part of the name, by a glob or by `re:`."""
-
-    def __init__(self, entries: Iterable[object], place: str) -> None:
-        names = set(map(str, entries))
-        patterns = {name for name in names if name.startswith("re:") or "*" in name}
-        self._names = names - patterns
-        try:
-            self._pattern = re.compile("|".join(map(_regex, sorted(patterns))) or "(?!)")
-        except re.error as error:
-            raise TuneError(
-                f"{place} picks layers by a faulty pattern ({error}); mend it"
-            ) from None
-
-    def covers(self, name: str) -> bool:
-        parts = name.split(".")
-        spans = itertools.combinations(range(len(parts) + 1), 2) if self._names else ()
-        return bool(self._pattern.match(name)) or any(
-            ".".join(parts[start:end]) in self._names for start, end in spans
-        )
-
-
-def _regex(pattern: str) -> str:
-    if pattern.startswith("re:"):
-        return f"(?:{pattern[3:]})"
-    return f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}"
-
-
 def _schemes(section: Config, plain: Precision) -> tuple[Precision | None, list[Rule]]:
-    """The scheme of any layer, if there is one, and those of the modules that the config names."""
+    """Returns the types of all other modules, if any, and the rules for the modules named."""
     method, algorithm = section.text("quant_method"), section.text("quant_algo")
     if algorithm:
         layers = section.section("quantized_layers")
@@ -152,22 +127,25 @@ def _schemes(section: Config, plain: Precision) -> tuple[Precision | None, list[
 
 
 def _of_config_groups(groups: Config, plain: Precision) -> tuple[Precision | None, list[Rule]]:
-    usual, special = set(), []
+    """Reads compressed-tensors' groups, in which a name overrides a regex, and both a class."""
+    usual: set[Precision] = set()
+    by_name: list[Rule] = []
+    by_regex: list[Rule] = []
     for group in map(groups.section, groups.fields):
-        targets = [str(target) for target in group.items("targets")]
-        # A target with a capital first is a class of modules, such as Linear.
-        if not targets or any(target[:1].isupper() for target in targets):
-            usual.add(_of_group(group, plain))
-        else:
-            special.append((targets, _of_group(group, plain)))
+        targets, types = [str(target) for target in group.items("targets")], _of_group(group, plain)
+        if not targets or any(map(_PRODUCT_CLASS.fullmatch, targets)):
+            usual.add(types)
+        by_name.append(([target for target in targets if not target.startswith("re:")], types))
+        by_regex += [([target], types) for target in targets if target.startswith("re:")]
+    special = by_name + sorted(by_regex, key=lambda rule: rule[0])
     if len(usual) > 1:
         return _unsupported("schemes that differ by class of module"), special
     return next(iter(usual), None), special
 
 
 def _of_group(group: Config, plain: Precision) -> Precision:
-    """compressed-tensors and Quark describe weights and activations alike, in other words."""
-    if isinstance(steps := group.get("weight"), list) and steps:  # Quark's fp8, and then int4
+    """Returns a group's types. compressed-tensors and Quark differ only in the fields' names."""
+    if isinstance(steps := group.get("weight"), list) and steps:  # Quark lists fp8, then int4
         group = group.updated({"weight": steps[-1]})
     weights = group.section("weights", "weight")
     inputs = group.section("input_activations", "input_tensors")

@@ -17,6 +17,7 @@ from tuner.shapes.config import MAX_CONFIG_BYTES, Config
 from tuner.shapes.model import model_shapes
 from tuner.shapes.shape import DEFAULT_TOKENS, Options, Shape, parse_server
 from tuner.shapes.sources import Source, Workload
+from tuner.shapes.unknown_models import UNKNOWN_MODEL
 from tuner.tables.store import STATE_FOLDER, state_dir
 
 _FOLDER = "models"
@@ -45,7 +46,15 @@ def remember(results: Path, workloads: Iterable[Workload]) -> None:
 def recall(results: Path, device: Device) -> list[Workload]:
     """In the order of their names."""
     paths = (results / STATE_FOLDER / _FOLDER).glob("*.json")
-    return sorted((_read(path, device) for path in paths), key=lambda workload: workload.name)
+    workloads = []
+    for path in paths:
+        try:
+            workloads.append(_read(path, device))
+        except TuneError as error:
+            # An earlier release took any model, and this Python may lack `transformers`.
+            if error.reason.code != UNKNOWN_MODEL:
+                raise
+    return sorted(workloads, key=lambda workload: workload.name)
 
 
 def _read(path: Path, device: Device) -> Workload:

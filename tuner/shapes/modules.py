@@ -1,0 +1,122 @@
+"""The names that checkpoints give their modules, and the rules by which quantisers pick modules.
+
+A quantisation config excludes or targets modules by name or by pattern, and each quantiser reads
+such a list in its own way. A pattern such as `re:(?!.*mlp\\.experts)` matches almost any name, so
+a module is only ever tested under the one name that it has in its checkpoint.
+"""
+
+import enum
+import fnmatch
+import itertools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tuner.errors import TuneError
+
+# A multimodal checkpoint keeps its language model under one of these, by the age of its format.
+_NESTED_ROOTS = {
+    "model.language_model": "model.language_model",
+    "language_model": "language_model.model",
+    "thinker": "thinker.model",
+}
+_SPECIAL_CHARACTERS = re.compile(r"[*?\[\]()|\\^$+{}]")
+# Each rewrite gives the name that a server has for the module after it has fused the weights.
+_SERVER_NAMES = {
+    r"\.q_proj$": ".qkv_proj",
+    r"\.up_proj$": ".gate_up_proj",
+    r"\.kv_a_proj_with_mqa$": ".fused_qkv_a_proj",
+    r"\.in_proj_z$": ".in_proj_qkvz",
+    r"\.in_proj_b$": ".in_proj_ba",
+    r"\.experts\.(0\.)?\w+$": ".experts",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModuleNames:
+    """The names of a layer's modules in a model's checkpoints. The defaults are DeepSeek's.
+
+    Servers need all parts of a fused product to have one type, so one part stands for the rest.
+    """
+
+    root: str = "model"
+    """The module that holds `layers`."""
+    attention: str = "self_attn"
+    qkv: str = "q_proj"
+    o: str = "o_proj"
+    mamba: str = "mamba"
+    delta_net_inputs: tuple[str, str] = ("in_proj_qkvz", "in_proj_ba")
+    mlp: str = "mlp"
+    up: str = "up_proj"
+    down: str = "down_proj"
+    experts: str = "mlp.experts.0.down_proj"
+    shared_experts: str = "mlp.shared_experts"
+
+    def root_in(self, entries: Iterable[str]) -> str:
+        """Returns the root that a quantisation config's entries use."""
+        text = " ".join(entries).replace("\\", "")
+        return next((root for mark, root in _NESTED_ROOTS.items() if mark in text), self.root)
+
+
+class Matching(enum.Enum):
+    """How a quantiser reads an entry of a list of modules. All take `re:` for a regex."""
+
+    EXACT = enum.auto()
+    """compressed-tensors: an entry is a module's whole name."""
+    GLOB = enum.auto()
+    """Quark: an entry is a shell pattern for the whole name."""
+    GLOB_OR_PARTS = enum.auto()
+    """ModelOpt: an entry is a shell pattern, or some whole parts of the name."""
+    REGEX_OR_PARTS = enum.auto()
+    """transformers: an entry is a regex for the name's first parts, or some whole parts of it."""
+
+
+class ModuleList:
+    """A list of modules in a quantisation config."""
+
+    def __init__(self, entries: Iterable[str], matching: Matching, place: str) -> None:
+        self._matching = matching
+        self._names: set[str] = set()
+        self._patterns: list[re.Pattern[str]] = []
+        for entry in entries:
+            is_glob_or_regex = matching is not Matching.EXACT and _SPECIAL_CHARACTERS.search(entry)
+            if entry.startswith("re:") or is_glob_or_regex:
+                self._patterns.append(_compiled(entry, matching, place))
+            else:
+                self._names.add(entry.strip("."))
+
+    def covers(self, module: str) -> bool:
+        """Returns whether the list picks a module, given its whole name in the checkpoint."""
+        if any(pattern.match(module) for pattern in self._patterns):
+            return True
+        # Some configs spell out the server's name for a fused module instead.
+        names = {module, *(re.sub(part, fused, module) for part, fused in _SERVER_NAMES.items())}
+        if self._matching in (Matching.GLOB_OR_PARTS, Matching.REGEX_OR_PARTS):
+            names = {run for name in names for run in _runs_of_parts(name)}
+        return not self._names.isdisjoint(names)
+
+
+def _compiled(entry: str, matching: Matching, place: str) -> re.Pattern[str]:
+    # transformers' lists also hold shell patterns such as `*.o_proj`, which are no valid regex.
+    is_regex = matching is Matching.REGEX_OR_PARTS and not entry.startswith("*")
+    if entry.startswith("re:"):
+        regex = entry.removeprefix("re:")
+    elif is_regex:
+        regex = rf"(?:{entry})(?:(?<=\.)|(?=\.|$))"
+    elif matching is Matching.GLOB:
+        regex = fnmatch.translate(entry)
+    else:
+        regex = f"{fnmatch.translate(entry)}|{fnmatch.translate(entry + '.*')}"
+    try:
+        return re.compile(regex)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise TuneError(
+            f"{place} picks modules by the faulty pattern '{entry[:80]}' ({error}); mend it"
+        ) from None
+
+
+def _runs_of_parts(name: str) -> list[str]:
+    """Returns `a`, `a.b` and `b` for `a.b`."""
+    parts = name.split(".")
+    spans = itertools.combinations(range(len(parts) + 1), 2)
+    return [".".join(parts[start:end]) for start, end in spans]
