@@ -63,6 +63,9 @@ def test_with_aiter_the_keys_and_rows_are_those_of_its_lookups(server, tmp_path)
         for size in call.sizes
         if call.table
     }
+    strides = {(*call.shape, call.stride) for call in judged if call.table and call.stride}
+    gemms = [call.problem for call in through_aiter if call.problem.op == "gemm"]
+    assert {(gemm.N, gemm.K, gemm.w_stride) for gemm in gemms if gemm.row_pad} == strides
     (layer,) = {call.problem.resized(1) for call in through_aiter if call.problem.op == "moe"}
     (key,) = {call.key for call in judged if call.table == "FMOE"}
     cells = formats.MOE.cells(layer, "gfx942")

@@ -54,7 +54,7 @@ FIELDS = {
     "falcon_h1": MAMBA_2 | {"mamba_d_ssm": 3072},
     "gemma4": {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
     | {"num_experts": 16, "top_k_experts": 2},
-    "glm5_next": MLA,
+    "glm5_next": MLA | {"vocab_size": 4160},
     "glm_moe_dsa": MLA | {"index_topk_freq": 4, "index_skip_topk_offset": 3},
     "granitemoehybrid": MAMBA_2 | {"layer_types": ["mamba", "attention"] * 4},
     "granitemoeshared": {"shared_intermediate_size": 1152},

@@ -63,6 +63,8 @@ LINES = {
     f"[fused_moe] using 1stage xbf16 default for ('gfx942', 304, {MOE_KEY}) ": MOE,
     f"[fused_moe] using 2stage (kernelName1='a', kernelName2='b') for (304, {MOE_KEY}) ": MOE,
     "GemmTunableOp_BFloat16_TN,tn_640_7_512_ld_512_512_640": gemm("bf16"),
+    "GemmTunableOp_BFloat16_TN,tn_640_7_512_ld_768_512_640": gemm("bf16", row_pad=256),
+    f"{BENCH} -r f16_r".replace("--lda 512", "--lda 640"): gemm("fp16", row_pad=128),
     "GemmAndBiasTunableOp_Half_TN,tn_640_7_512,Gemm_Hipblaslt_9,0.01": gemm("fp16", bias=True),
     "GemmStridedBatchedTunableOp_BFloat16_TN,tn_640_7_512_B_4_ld_1_1_1": gemm("bf16", B=4),
     "ScaledGemmTunableOp_Float8_e4m3fnuz_Float8_e4m3fnuz_Half_TN,"

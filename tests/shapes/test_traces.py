@@ -48,6 +48,7 @@ def products():
     ones(7, 64) @ ones(32, 64).T
     torch.bmm(ones(4, 7, 64), ones(4, 16, 64).mT)
     ones(7, 64) @ ones(64, 24)
+    torch.nn.functional.linear(ones(7, 64), ones(24, 96)[:, :64])
     ones(0, 64) @ ones(32, 64).T
     scale = torch.ones(())
     torch._scaled_mm(
@@ -62,6 +63,7 @@ def test_torchs_own_trace_gives_each_product_once_with_its_calls(path):
     assert {shape.problem: shape.calls for shape in exact(path, notes)} == {
         Gemm(M=10, N=48, K=64, dtype="bf16", bias=True): 3,
         Gemm(M=7, N=32, K=64, dtype="bf16"): 1,
+        Gemm(M=7, N=24, K=64, dtype="bf16", row_pad=32): 1,
         Gemm(B=4, M=7, N=16, K=64, dtype="bf16"): 1,
         Gemm(M=16, N=32, K=64, dtype="fp8", scale="tensor", out_dtype="fp16"): 1,
     }

@@ -36,7 +36,7 @@ def moe_of_line(line: str) -> Moe:
     return moe
 
 
-def gemm_of_key(module: str, function: str, key: Mapping[str, Any], out_dtype: str) -> Problem:
+def gemm_of_key(module: str, function: str, key: Mapping[str, Any], out_dtype: str) -> Gemm:
     """Returns the problem of a GEMM lookup.
 
     Args:

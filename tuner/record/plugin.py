@@ -285,11 +285,12 @@ def _lookup_hook(
     def hook(*args: Any, **kwargs: Any) -> Any:
         found = lookup(*args, **kwargs)
         key = {name: _describe(v) for name, v in signature.bind(*args, **kwargs).arguments.items()}
+        answer: dict[str, Any] = {"key": key}
         if listener:
             line = moe_lines.setdefault(repr(key), listener.line)
-            answer = {"logged": line, "row": _moe_row(line)}
+            answer |= {"logged": line, "row": _moe_row(line)}
         else:
-            answer = {"key": key, "row": _gemm_row(found)}
+            answer["row"] = _gemm_row(found)
         in_module = (f for f in _frames(inspect.currentframe()) if f.f_globals is vars(module))
         # A lookup from outside AITER, such as vLLM's search for rows at load, is not a call.
         if op := next(in_module, None):

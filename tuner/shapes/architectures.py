@@ -255,6 +255,11 @@ def blocks_at(config: Config, architecture: Architecture, layer: int) -> list[st
     return [*mixers, EXPERTS]
 
 
+def has_indexed_attention(config: Config, layer: int) -> bool:
+    """Returns whether the config's list of layers gives this layer an indexer."""
+    return _kind(config, layer) == _INDEXED
+
+
 def _entry(config: Config, name: str, layer: int) -> object:
     """Returns a layer's value in a field that is a list, or None if the field is no list."""
     listed = config.get(name)

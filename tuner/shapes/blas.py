@@ -7,6 +7,7 @@ our N, and their n is our M. The first operand is transposed and the second is n
 import itertools
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from tuner.errors import TuneError
@@ -41,18 +42,23 @@ class TunableOpCall(NamedTuple):
     """A call as TunableOp tells it from others: a row answers only a call with its strides."""
 
     problem: Problem
-    weight_stride: int
     input_stride: int
+
+
+def with_row_stride(gemm: Gemm, stride: int) -> Gemm:
+    """Returns the product with this many elements from one row of its weights to the next."""
+    is_padded = stride > gemm.K and not (gemm.preshuffle or gemm.batched)
+    return replace(gemm, row_pad=stride - gemm.K) if is_padded else gemm
 
 
 def tunable_op_call(signature: str) -> TunableOpCall | None:
     """Returns the call for a row's first two fields, or None if the call is no linear layer's."""
-    strides = re.search(r"_ld_(\d+)_(\d+)_", signature)
+    strides = re.search(r"_ld_\d+_(\d+)_", signature)
     try:
         problem = _tunable_op(signature, {})
     except TuneError:
         return None
-    return TunableOpCall(problem, int(strides[1]), int(strides[2])) if strides else None
+    return TunableOpCall(problem, int(strides[1])) if strides else None
 
 
 def tidied(chunk: bytes) -> bytes:
@@ -71,6 +77,7 @@ def _tunable_op(text: str, _: Mapping[str, str]) -> Problem:
         "N": n,
         "K": k,
         "B": options.get("B", ""),
+        "stride": options.get("ld", ""),
         "bias": str("AndBias" in name or options.get("bias", "None") != "None"),
     }
     scale = "rowwise" if options.get("rw") == "1" else "tensor"
@@ -97,6 +104,7 @@ def _hipblaslt(given: Mapping[str, str]) -> Problem:
     cells = {
         **{ours: settings.get(theirs, "128") for ours, theirs in ("Mn", "Nm", "Kk")},
         "B": settings.get("batch_count", ""),
+        "stride": settings.get("lda", ""),
         "bias": settings.get("bias_vector", ""),
         "preshuffle": settings.get("swizzlea", ""),
     }
@@ -117,7 +125,8 @@ def _linear(
         raise TuneError(f"no kernel multiplies {operands[0]} by {operands[1]}")
     is_8_bit = operands[0].lower().startswith(("float8", "fp8", "int8"))
     types = {"dtype": operands[0], "out_dtype": out, "scale": scale if is_8_bit else ""}
-    return Gemm.from_cells(cells | types, PLACE)
+    stride = int(cells["stride"]) if re.fullmatch(r"\d{1,9}", cells["stride"]) else 0
+    return with_row_stride(Gemm.from_cells(cells | types, PLACE), stride)
 
 
 TUNABLE_OP = LineFormat(

@@ -10,7 +10,13 @@ from tuner.ops.attention import Attention
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import ACTIVATIONS, Moe
 from tuner.ops.problem import Problem
-from tuner.shapes.architectures import EXPERT_COUNT, MAMBA_2_HEADS, Architecture, Bias
+from tuner.shapes.architectures import (
+    EXPERT_COUNT,
+    MAMBA_2_HEADS,
+    Architecture,
+    Bias,
+    has_indexed_attention,
+)
 from tuner.shapes.config import Config
 from tuner.shapes.modules import ModuleNames
 from tuner.shapes.quantisation import Precision, Quantisation
@@ -152,7 +158,9 @@ def attention(layer: Layer) -> Calls:
     if gating := config.text("gating"):
         gates = heads * (1 if gating in ("true", "per-head") else key_dim)
         yield from layer.linear("attention_gate", gates, hidden, layer.in_attention("g_proj"))
-    if config.has("sparse_attention_config", "index_n_heads"):
+    if config.has("sparse_attention_config", "index_n_heads") or has_indexed_attention(
+        config, layer.index
+    ):
         layer.leave_out("its indexer", FROM_A_LOG)
     if key_dim == value_dim:
         prefill = Attention(
@@ -189,8 +197,11 @@ def latent_attention(layer: Layer) -> Calls:
     # that head's part of kv_b instead, in 16 bits.
     for name, (n, k) in zip(ABSORBED, ((kv_rank, nope), (value, kv_rank)), strict=True):
         yield name, Gemm(B=heads, M=1, N=n, K=k, dtype=layer.plain_dtype)
-    if layer.config.has("index_n_heads") and _has_own_indexer(layer):
-        yield from _indexer(layer, q_rank or hidden)
+    if layer.config.has("index_n_heads"):
+        if _has_own_indexer(layer):
+            yield from _indexer(layer, q_rank or hidden)
+    elif has_indexed_attention(layer.config, layer.index):
+        layer.leave_out("its indexer", FROM_A_LOG)
     if layer.config.flag("mla_use_output_gate"):
         yield from layer.linear(
             "attention_gate", heads * value, hidden, layer.in_attention("g_proj")

@@ -140,7 +140,7 @@ class _CallReader:
             try:
                 call_made = self._call(line)
             except TuneError as error:
-                self.unread[line["route"], str(error)] = None
+                self.unread[line["route"], f"{error}{_operand_sizes(line)}"] = None
                 return
             if call_made:
                 self.calls[call_made] = None
@@ -161,8 +161,8 @@ class _CallReader:
             op, arguments = OPS[route], Arguments(enumerate(named.values()))
             problem = problem_of(op, arguments)
             if problem and route.startswith("aten::") and isinstance(op, GemmOp):
-                strides = arguments[op.w].strides[-1], arguments[op.x].strides[-2]
-                row = self._tunable_op_rows.get(blas.TunableOpCall(problem, *strides), "")
+                call = blas.TunableOpCall(problem, arguments[op.x].strides[-2])
+                row = self._tunable_op_rows.get(call, "")
                 table = "tunableop"
         else:
             raise TuneError("no kernel of ours computes this op")
@@ -191,6 +191,12 @@ class _CallReader:
         )
 
 
+def _operand_sizes(line: Line) -> str:
+    """Returns the sizes of a call's second matrix, which is usually its weights, in brackets."""
+    matrices = [a.dims for a in map(_argument, line["arguments"].values()) if len(a.dims) > 1]
+    return "".join(f" ({' x '.join(map(str, dims))})" for dims in matrices[1:2])
+
+
 def _is_one_layer(first: Line, second: Line) -> bool:
     return bool(
         first["num_valid_tokens"] == second["num_valid_tokens"]
@@ -212,18 +218,33 @@ def _aiter_call(line: Line, named: Mapping[str, Argument]) -> tuple[str, Problem
     module, _, function = line["route"].rpartition(".")
     if 0 in next(iter(named.values())).dims:
         return function, None
-    if "logged" not in line:
-        out_dtype = named["dtype"].value if "dtype" in named else ""
-        return f"aiter::{function}", aiter_logs.gemm_of_key(
-            module, function, line["key"], out_dtype
-        )
-    moe = aiter_logs.moe_of_line(line["logged"])
-    # The key has a bucket of tokens and one GPU's experts. The call has the rest.
-    mask = named.get("expert_mask")
-    ep = max(moe.ep, round(math.prod(mask.dims) / moe.local_experts)) if mask else moe.ep
-    tokens, experts = named["topk_ids"].dims[0], moe.local_experts * ep
-    return "aiter::fused_moe", replace(
-        moe, tokens=tokens, experts=experts, ep=ep, bias="bias2" in named
+    if "logged" in line:
+        return "aiter::fused_moe", _aiter_moe(line, named)
+    out_dtype = named["dtype"].value if "dtype" in named else ""
+    gemm = aiter_logs.gemm_of_key(module, function, line["key"], out_dtype)
+    weights = list(named.values())[1]
+    return f"aiter::{function}", blas.with_row_stride(gemm, weights.strides[-2])
+
+
+def _aiter_moe(line: Line, named: Mapping[str, Argument]) -> Moe:
+    """Completes the lookup's key, which has only a bucket of tokens and one GPU's experts."""
+    keyed = aiter_logs.moe_of_line(line["logged"])
+    tokens, topk = named["topk_ids"].dims
+    mask, ep = named.get("expert_mask"), keyed.ep
+    if mask:
+        ep = max(ep, round(math.prod(mask.dims) / keyed.local_experts))
+    # Some releases take each token's last id for a masked slot, and leave it out of the key.
+    drops_a_slot = ep > 1 and keyed.topk == topk - 1
+    return replace(
+        keyed,
+        tokens=tokens,
+        experts=keyed.local_experts * ep,
+        ep=ep,
+        topk=topk if drops_a_slot else keyed.topk,
+        no_masked_slot=drops_a_slot,
+        bias="bias2" in named,
+        model_pad=line["key"].get("hidden_pad", 0),
+        inter_pad=line["key"].get("intermediate_pad", 0),
     )
 
 
@@ -232,7 +253,7 @@ def _triton_gemm(named: Mapping[str, Argument]) -> Problem | None:
     x, w, *_ = [argument for argument in named.values() if argument.dims] + [Argument()]
     n, k = (int(named[size].value) if size in named else 0 for size in "NK")
     if len(w.dims) != 2 or x.dims[-1] != k or sorted(w.dims) != sorted((n, k)):
-        raise TuneError(f"its weights ({w.size_text}) are packed or batched")
+        raise TuneError("its weights are packed or batched")
     scales = (argument for name, argument in named.items() if _TRITON_WEIGHT_SCALE.fullmatch(name))
     bias = named.get("bias_ptr", Argument())
     given = (x, Argument((n, k), w.type), next(scales, Argument()), bias)

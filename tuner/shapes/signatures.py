@@ -11,6 +11,7 @@ from tuner.ops import scaling
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
+from tuner.shapes.blas import with_row_stride
 
 PLACE = "a call"
 
@@ -44,10 +45,6 @@ class Argument(NamedTuple):
     def dtype(self) -> str:
         return _TYPES.get(self.type, self.type)
 
-    @property
-    def size_text(self) -> str:
-        return " x ".join(map(str, self.dims))
-
 
 class Arguments(dict[int | None, Argument]):
     """A call's arguments by position. An argument that the call lacks reads as an empty one."""
@@ -77,7 +74,7 @@ class GemmOp:
         if self.k_by_n:
             n, k = k, n
             if w.strides and w.strides[-2] != 1 and k > 1:
-                raise TuneError(f"its weights ({w.size_text}) are not laid out as a linear layer's")
+                raise TuneError("its weights are not laid out as a linear layer's")
         if x.dtype != w.dtype:
             raise TuneError(f"no kernel multiplies {x.dtype} by {w.dtype}")
         if w.dtype == "fp32":
@@ -94,7 +91,8 @@ class GemmOp:
             "preshuffle": self.preshuffle or arguments[self.preshuffle_flag].value == "True",
             "bias": _is_bias(arguments[self.bias]),
         }
-        return Gemm.from_cells({name: str(cell) for name, cell in cells.items()}, PLACE)
+        gemm = Gemm.from_cells({name: str(cell) for name, cell in cells.items()}, PLACE)
+        return with_row_stride(gemm, w.strides[-1 if self.k_by_n else -2] if w.strides else 0)
 
 
 @dataclass(frozen=True)
@@ -123,15 +121,13 @@ class MoeOp:
         # Under expert parallelism, the call has a map or a mask with an entry for every expert.
         maps = [a.dims[0] for a in rest if len(a.dims) == 1 and a.type in _INDEX_TYPES]
         ep = max(1, round(max(maps, default=0) / experts))
-        # Given a mask, AITER takes each token's last id for a dummy, and looks up topk - 1.
-        has_dummy = self.is_aiters and bool(arguments[5].dims)
         is_shuffled = self.is_aiters or arguments[self.preshuffle_flag].value == "True"
         cells = {
             "tokens": ids.dims[0],
             "model_dim": model_dim,
             "inter_dim": packed_inter_dim * packing,
             "experts": experts * ep,
-            "topk": ids.dims[1] - has_dummy,
+            "topk": ids.dims[1],
             "dtype": dtype,
             "weight_dtype": weight_dtype,
             "out_dtype": "fp16" if x.dtype == "fp16" else "bf16",
@@ -142,6 +138,8 @@ class MoeOp:
             "weight_first": self.is_aiters and arguments[8].value == "True",
             "bias": is_biased,
             "ep": ep,
+            # AITER takes each token's last id for a masked slot, which the servers do not append.
+            "no_masked_slot": self.is_aiters and ep > 1,
         }
         return Moe.from_cells({name: str(cell) for name, cell in cells.items()}, PLACE)
 
