@@ -25,7 +25,8 @@ def record_command(program, output="calls.jsonl"):
 
 
 def environment(**variables):
-    folders = [str(Path(__file__).parents[2]), variables.pop("PYTHONPATH", "")]
+    checkout = str(Path(__file__).parents[2])
+    folders = [checkout, variables.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]
     return os.environ | variables | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
