@@ -38,7 +38,7 @@ def prepare_environment():
 def forget_toolchain():
     """So that the next build looks at the environment again."""
     found = (toolchain.find_rocm, toolchain.find_ck, toolchain._assemble, like_aiter.installed)
-    for function in (*found, family._choose, family._drafts_compile):
+    for function in (*found, family._choose):
         function.cache_clear()
 
 

@@ -46,8 +46,9 @@ class Bench(ScriptedBench):
 
 
 @pytest.fixture
-def run(tune):
+def run(tune, monkeypatch):
     """Returns the row, and the kernels whose real builds were compiled."""
+    monkeypatch.setattr("tuner.backends.ck.family.MIN_DRAFTED_TILE", 0)
 
     def run(real=None, drafts=""):
         compiled = []

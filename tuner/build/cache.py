@@ -89,6 +89,10 @@ class KernelCache:
     def blob_path(self, name: str) -> Path:
         return self.root / "blobs" / name
 
+    def headers_path(self, name: str) -> Path:
+        """Returns the folder for one set of precompiled headers, which can always be made again."""
+        return self.root / "headers" / name
+
     def entry_path(self, digest: str, toolchain: str) -> Path:
         return self.root / "entries" / f"{content_hash(digest, toolchain)}.json"
 

@@ -12,6 +12,8 @@ from tuner.files import unwritable
 
 # A compile writes its blob before its entries, so a young blob without one may be in use.
 GRACE_S = 600
+# Precompiled headers take 60 MB and five seconds to make, so they go once no compile can need them.
+HEADERS_UNUSED_S = 3600
 
 ENTRY_NAME = r"[0-9a-f]{24}\.json"
 BLOB_NAME = r"[0-9a-f]{64}"
@@ -76,12 +78,20 @@ def prune(cache: KernelCache, unused_s: float | None, keep: Collection[Path] = (
         for path in (*_own_files(cache, "entries"), *_own_files(cache, "blobs")):
             if path not in needed and now - path.stat().st_mtime > GRACE_S:
                 doomed.add(path)
+        idle = [f for f in _header_folders(cache) if now - f.stat().st_mtime > HEADERS_UNUSED_S]
+        doomed.update(path for folder in idle for path in folder.iterdir())
         freed_bytes = sum(path.stat().st_size for path in doomed)
         for path in doomed:
             path.unlink(missing_ok=True)
+        for folder in idle:
+            folder.rmdir()
     except OSError as error:
         raise unwritable(cache.root, error) from None
     return Pruned(len(old) + len(found.damaged), freed_bytes)
+
+
+def _header_folders(cache: KernelCache) -> list[Path]:
+    return list(cache.headers_path("").glob("[0-9a-f]" * 24))
 
 
 def _own_files(cache: KernelCache, folder: str) -> list[Path]:

@@ -7,7 +7,7 @@ import pytest
 from tests import rig
 from tests.backends.ck import test_gemm_rowwise as rowwise
 from tests.backends.ck.gemm_families import assert_right
-from tuner.backends.ck import draft, family, toolchain
+from tuner.backends.ck import family
 from tuner.build.cache import KernelCache
 from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.measure.bench import Setup
@@ -22,17 +22,23 @@ FAMILIES = {
 
 
 def drafts_of(cases, each, device):
-    """Trials of drafts, even where the cache has the real builds."""
-    recipes = [each.recipes(problem, device, c)[0].draft() for problem, c in cases]
+    """Returns trials of drafts. Small tiles are drafted too here, since they compile sooner."""
+    real = [each.recipes(problem, device, c)[0] for problem, c in cases]
+    recipes = [replace(recipe, has_draft=True).draft() for recipe in real]
     assert all(recipe.is_draft for recipe in recipes)
     builds = rig.build_recipes(recipes)
     return [Trial(*case, (build,)) for case, build in zip(cases, builds, strict=True)]
 
 
-def test_each_edit_finds_its_passage_in_the_pinned_ck(fresh, tmp_path):
-    fresh.setenv("TUNE_CK", "pinned")
-    draft.write_headers(toolchain.locate().includes[0], tmp_path)
-    assert [p for p in draft._EDITS if not any(tmp_path.glob(p.rpartition("/")[2]))] == []
+def test_only_large_tiles_are_drafted_and_each_is_built_alone():
+    large = "a8w8_rowwise_256x128x128x128_32x32_2x2_8x32x1_8x32x1_1x32x1x8_8x8x1_1x1_intrawave_v3"
+    small_recipe, large_recipe = (
+        rowwise.FAMILY.recipes(problem, DEFAULT_TARGET, candidate)[0]
+        for problem, candidate in (rowwise.CASES["v3"], rowwise.case(large, M=128, N=128, K=768))
+    )
+    assert small_recipe.draft() is small_recipe
+    assert large_recipe.draft().digest != large_recipe.digest
+    assert large_recipe.draft().batch_limit == 1
 
 
 @pytest.mark.slow

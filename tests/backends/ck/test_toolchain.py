@@ -13,7 +13,7 @@ from elftools.elf.elffile import ELFFile
 
 from tests import rig
 from tests.backends.ck.test_gemm_rowwise import CASES, FAMILY
-from tuner.backends.ck import pinned, recipe, toolchain
+from tuner.backends.ck import clang, pinned, recipe, toolchain
 from tuner.backends.ck.recipe import CkRecipe
 from tuner.build import fetch
 from tuner.build.recipe import Failure
@@ -54,7 +54,7 @@ def test_the_pinned_compiler_needs_no_program_of_the_machine_but_a_shell(fresh):
     fresh.setenv("PATH", str(Path("bin").absolute()))
     flags = (*recipe.BASE_FLAGS, "--offload-arch=gfx942", *recipe.LIBRARY_FLAGS)
     source = "#include <hip/hip_runtime.h>\n__global__ void empty() {}"
-    assert recipe.run_clang(toolchain.locate(), source, flags, cpu_limit_s=60)[:4] == b"\x7fELF"
+    assert clang.run_clang(toolchain.locate(), source, flags, cpu_limit_s=60)[:4] == b"\x7fELF"
 
 
 def script(path, text):
@@ -88,7 +88,7 @@ def test_a_rocm_that_builds_nothing_gives_way_to_the_pinned_compiler(fresh, capl
 )
 def test_a_compiler_that_the_machine_stops_is_not_the_kernels_failure(ending):
     tools = toolchain.Toolchain(script("clang", ending), (), (), True, True, (), {})
-    assert recipe.run_clang(tools, "", (), 60).lasting is False
+    assert clang.run_clang(tools, "", (), 60).lasting is False
 
 
 @pytest.mark.slow
@@ -136,12 +136,12 @@ def test_library_launches_through_torchs_real_runtime_though_another_is_global(t
     prefix = fetch.part("hip-runtime", packages, 90, lambda to: fetch.install_conda(packages, to))
     # Stands for torch's library, of which only the name and the link to HIP matter.
     link = (f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib,--no-as-needed", "-lamdhip64")
-    clang, torchs = pinned.compiler() / "bin/clang++", tmp_path / "libc10_hip.so"
+    compiler, torchs = pinned.compiler() / "bin/clang++", tmp_path / "libc10_hip.so"
     shared = ("-shared", "-nostdlib", "-Wl,-soname,libc10_hip.so", "-x", "c", os.devnull)
-    subprocess.run([clang, *shared, *link, "-o", torchs], check=True)
+    subprocess.run([compiler, *shared, *link, "-o", torchs], check=True)
     (trial,) = rig.build_all([CASES["v1"]]).values()
     arguments = (
-        clang,
+        compiler,
         rig.cache_dir() / "cpu",
         torchs,
         trial.builds[0].digest,

@@ -28,6 +28,11 @@ def kernel_addresses(library: bytes, symbol: str) -> tuple[int, int]:
     return kernel["st_value"], kernel["st_value"] + kernel["st_size"]
 
 
+def machine_code(library: bytes) -> tuple[bytes, list[dict[str, Any]]]:
+    """Returns the instructions of all kernels, and each kernel's registers, LDS and arguments."""
+    return device_code(library).get_section_by_name(".text").data(), _kernel_notes(library)
+
+
 def device_code(library: bytes) -> Any:
     """Returns the GPU's ELF file, which a host library holds in its `.hip_fatbin` section."""
     from elftools.elf.elffile import ELFFile

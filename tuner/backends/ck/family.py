@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from tuner.backends.ck import like_aiter, recipe, toolchain
+from tuner.backends.ck.probing import ProbeResult, probe
 from tuner.backends.ck.recipe import CkRecipe
 from tuner.backends.ck.releases import Change
 from tuner.backends.ck.toolchain import Toolchain
@@ -29,6 +30,9 @@ _probing = threading.Lock()  # so that threads wait for one probe
 
 
 TILE_COLUMNS = ("MPerBlock", "NPerBlock", "KPerBlock", "MXdlPerWave", "NXdlPerWave")
+# Only tiles of this many outputs are drafted. A smaller tile's draft has extra instructions in its
+# loop, and compiles little sooner than the real build.
+MIN_DRAFTED_TILE = 128 * 128
 
 
 class Choice(NamedTuple):
@@ -37,6 +41,8 @@ class Choice(NamedTuple):
     toolchain: Toolchain
     misfit: str = ""
     """Why it is not the user's own. Empty where it is, or where the user has none."""
+    takes_shortcuts: bool = True
+    """Whether the builds use `shortcuts.py`, which gives the same machine code sooner."""
 
 
 class CkFamily(GeneratedFamily[P]):
@@ -50,7 +56,7 @@ class CkFamily(GeneratedFamily[P]):
     flaws: ClassVar[tuple[Change, ...]] = ()
     """With these a CK would give wrong numbers."""
     has_drafts: ClassVar[bool] = False
-    """Whether the edits of `draft` suit its kernels."""
+    """Whether the edits in `draft.py` suit the family's kernels."""
 
     def flags(self, device: Device) -> tuple[str, ...]:
         """What the family adds to the compiler's flags."""
@@ -83,7 +89,8 @@ class CkFamily(GeneratedFamily[P]):
         order: tuple[object, ...],
     ) -> list[Recipe]:
         """The recipe that the template's `kernel` macro gives for `arguments`."""
-        needs = self.needs(self.parameters(problem, candidate), problem)
+        k = self.parameters(problem, candidate)
+        needs = self.needs(k, problem)
         plain = CkRecipe.render(type(self), self.template, device.gfx, arguments)
         return [
             replace(
@@ -93,6 +100,7 @@ class CkFamily(GeneratedFamily[P]):
                 needs=tuple(change for change, is_needed in needs if is_needed),
                 aiter_module=self.aiter_module.name,
                 aiter_pads=problem.dtype in self.aiter_module.padded,
+                has_draft=self.has_drafts and k.block_m * k.block_n >= MIN_DRAFTED_TILE,
             )
         ]
 
@@ -115,49 +123,37 @@ class CkFamily(GeneratedFamily[P]):
         with _probing:
             return _choose(cls, gfx)
 
-    @classmethod
-    def can_draft(cls, gfx: str) -> bool:
-        """Whether drafts compile with the family's toolchain. The user's own is probed once."""
-        with _probing:
-            return cls.has_drafts and _drafts_compile(cls, gfx)
-
     def _has(self, change: Change, gfx: str) -> bool:
         # The first test spares those without such a CK the download and the probe.
         return change in toolchain.own_changes() and self.choice(gfx).toolchain.own_ck
 
-    def misfit(self, tried: Toolchain, gfx: str) -> str:
-        """Why the family cannot use this toolchain; empty if it can."""
+    def try_toolchain(self, tried: Toolchain, gfx: str) -> ProbeResult:
+        """Finds out whether the toolchain builds this family. The tests cover the pinned one."""
         if not (tried.own_ck or tried.own_compiler):
-            return ""
+            return ProbeResult(takes_shortcuts=True)
         if flaw := next((flaw for flaw in self.flaws if flaw in tried.changes), None):
-            return f"the CK in {tried.includes[0]} {flaw.meaning}"
-        return recipe.probe(tried, self._probes(gfx))
+            return ProbeResult(f"the CK in {tried.includes[0]} {flaw.meaning}")
+        return probe(tried, self.probe_recipes(gfx))
 
-    def _probes(self, gfx: str) -> list[CkRecipe]:
+    def probe_recipes(self, gfx: str) -> list[CkRecipe]:
+        """Returns the recipe of the smallest kernel for each of the family's `examples`."""
         device = describe(gfx, 1)
         examples: Any = self.examples
-        probes = [self.recipes(p, device, self.smallest(p, device))[0] for p in examples]
-        return [probe for probe in probes if isinstance(probe, CkRecipe)]
+        recipes = [self.recipes(p, device, self.smallest(p, device))[0] for p in examples]
+        return [each for each in recipes if isinstance(each, CkRecipe)]
 
 
 @functools.cache
 def _choose(kind: type[CkFamily[Any]], gfx: str) -> Choice:
     family, misfits = kind(), []
     for tried in toolchain.in_order():
-        if not (misfit := family.misfit(tried, gfx)):
+        result = family.try_toolchain(tried, gfx)
+        if not result.misfit:
             break
-        misfits.append(misfit)
+        misfits.append(result.misfit)
     if reason := "; ".join(dict.fromkeys(misfits)):
         logger.warning("%s is built with %s, since %s", family.title, tried.describe(), reason)
-    return Choice(tried, reason)
-
-
-@functools.cache
-def _drafts_compile(kind: type[CkFamily[Any]], gfx: str) -> bool:
-    tools = _choose(kind, gfx).toolchain
-    if not (tools.own_ck or tools.own_compiler):
-        return True
-    return not recipe.probe(tools, [probe.as_draft() for probe in kind()._probes(gfx)])
+    return Choice(tried, reason, result.takes_shortcuts)
 
 
 def families_on(device: Device) -> list[CkFamily[Any]]:

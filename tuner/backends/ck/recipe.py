@@ -1,26 +1,20 @@
 """Renders CK kernels from their templates and compiles a batch of them into one library."""
 
 import functools
-import re
-import subprocess
-import tempfile
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jinja2
 from typing_extensions import Self
 
-from tuner.backends.ck import draft, like_aiter, toolchain
+from tuner.backends.ck import draft, headers, like_aiter, shortcuts, toolchain
+from tuner.backends.ck.clang import run_clang
 from tuner.backends.ck.code_object import kernel_resources
 from tuner.backends.ck.releases import Change
 from tuner.backends.ck.toolchain import Toolchain
-from tuner.build.cache import KernelCache
-from tuner.build.fetch import DISK_FULL
-from tuner.build.recipe import Build, Compiled, Failure, Recipe, content_hash
+from tuner.build.recipe import Compiled, Failure, Recipe, content_hash
 from tuner.devices import ARCHITECTURES
-from tuner.errors import TuneError
 from tuner.paths import INSTANCES
 
 if TYPE_CHECKING:
@@ -55,9 +49,8 @@ CPP_TYPES = {
 }
 CPU_LIMIT_S = 600
 """For one kernel. Each further kernel of a batch gets half as much."""
-_PASSING_FAULT = re.compile(
-    rf"{DISK_FULL.pattern}|out of memory|bad_alloc|allocate memory|Killed|Terminated|Bus error"
-)
+_EMPTY_KERNEL = """__global__ void empty() {}
+int launch(tune::Call call) { return tune::launch(empty, 1, 1, call.stream()); }"""
 
 
 def target_flags(gfx: str) -> tuple[str, ...]:
@@ -94,6 +87,8 @@ class CkRecipe(Recipe):
     aiter_module: str = ""
     aiter_pads: bool = False
     """Whether AITER builds this kernel with padding for sizes that are not whole tiles."""
+    has_draft: bool = False
+    """Whether the tile is large enough for a search to screen its draft."""
     is_draft: bool = False
 
     @classmethod
@@ -105,16 +100,24 @@ class CkRecipe(Recipe):
 
     @functools.cached_property
     def digest(self) -> str:
-        edits = [draft.version()] if self.is_draft else []
+        # The shortcuts are no part of a real build's digest, because they keep its machine code.
+        edits = [headers.version(draft.EDITS)] if self.is_draft else []
         return content_hash(self.flags, _frame_hash(self.prelude), self.body, *self.needs, *edits)
 
     def draft(self) -> Self:
-        return self.as_draft() if self.family.can_draft(self.gfx) else self
+        # A draft is built on the shortcuts, so a toolchain without them has no drafts.
+        if self.has_draft and self.family.choice(self.gfx).takes_shortcuts:
+            return replace(self, flags=draft.flags_of(self.flags), is_draft=True)
+        return self
 
-    def as_draft(self) -> Self:
-        # Inlining everything before anything is simplified doubles the compile of a large tile.
-        flags = tuple(flag.replace("inline-all=true", "inline-all=false") for flag in self.flags)
-        return replace(self, flags=flags, is_draft=True)
+    @property
+    def uses_classic_ck(self) -> bool:
+        """Whether the kernel includes CK's `ck/` headers, as opposed to CK Tile's or none."""
+        return '#include "ck/' in self.prelude
+
+    def without_ck(self) -> Self:
+        """Returns a recipe with the same flags for an empty kernel, which tests the compiler."""
+        return replace(self, prelude=_read("glue.hpp"), body=_EMPTY_KERNEL)
 
     @property
     def built_body(self) -> str:
@@ -125,7 +128,7 @@ class CkRecipe(Recipe):
 
     @property
     def batch_key(self) -> Hashable:
-        return self.family, self.flags, self.prelude, self.needs, self.is_draft
+        return self.family, self.flags, self.prelude, self.needs
 
     @property
     def batch_order(self) -> tuple[object, ...]:
@@ -133,8 +136,9 @@ class CkRecipe(Recipe):
 
     @property
     def batch_limit(self) -> int:
-        # Past this the saving is small, and memory and the wait for a result grow.
-        return 16 if self.is_draft else 8
+        # A draft's machine code depends on the other kernels in its file, so it is built alone.
+        # Past eight real builds the saving is small, while memory and the wait for a result grow.
+        return 1 if self.is_draft else 8
 
     @property
     def deadline_s(self) -> float:
@@ -158,19 +162,21 @@ class CkRecipe(Recipe):
     @classmethod
     def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
         first = batch[0]
-        tools = first.family.choice(first.gfx).toolchain
+        choice = first.family.choice(first.gfx)
+        tools = choice.toolchain
         if missing := [change for change in first.needs if change not in tools.changes]:
             return Failure(lacking(missing[0]), lasting=False)
-        outcome = _build(tools, batch)
+        with_shortcuts = choice.takes_shortcuts and first.uses_classic_ck
+        outcome = build_library(tools, batch, with_shortcuts=with_shortcuts)
         # The builder tries each kernel of a failed batch alone, and caches only that failure.
-        if isinstance(outcome, Failure) and outcome.lasting and len(batch) == 1:
-            control = _build(tools, [replace(first, body=_EMPTY_KERNEL)])
+        if len(batch) > 1 or not _is_lasting_failure(outcome):
+            return outcome
+        if with_shortcuts and not first.is_draft:
+            outcome = build_library(tools, batch)
+        if isinstance(outcome, Failure) and outcome.lasting:
+            control = build_library(tools, [replace(first, body=_EMPTY_KERNEL)])
             return replace(outcome, lasting=isinstance(control, Compiled))
         return outcome
-
-
-_EMPTY_KERNEL = """__global__ void empty() {}
-int launch(tune::Call call) { return tune::launch(empty, 1, 1, call.stream()); }"""
 
 
 def symbol(digest: str) -> str:
@@ -181,72 +187,29 @@ def lacking(change: Change) -> str:
     return f"it needs a CK that {change.meaning}; name a newer one in TUNE_CK"
 
 
-def probe(tools: Toolchain, batch: Sequence[CkRecipe]) -> str:
-    """Why a toolchain cannot build these kernels; empty if it can. The answer is cached.
-
-    Raises:
-        TuneError: If the machine stopped the compiler, which says nothing of the toolchain.
-    """
-    cache, first = KernelCache(), batch[0]
-    if not (known := cache.get(first.digest, tools.name)):
-        without_ck = replace(first, prelude=_read("glue.hpp"), body=_EMPTY_KERNEL)
-        # A ROCm can be repaired without a change of its name, so this answer is not kept.
-        if error := _error_of(_build(tools, [without_ck])):
-            return f"{tools.clang} builds no kernel: {error}"
-        known = cache.put(batch, tools.name, _build(tools, batch))[0]
-    error = _error_of(known)
-    return error and f"the CK in {tools.includes[0]} does not compile it: {error}"
-
-
-def _error_of(outcome: Compiled | Build | Failure) -> str:
-    if not isinstance(outcome, Failure):
-        return ""
-    if not outcome.lasting:
-        raise TuneError(f"a trial compile was stopped ({outcome.message}); free memory and disk")
-    return outcome.message
-
-
-def _build(tools: Toolchain, batch: Sequence[CkRecipe]) -> Compiled | Failure:
+def build_library(
+    tools: Toolchain, batch: Sequence[CkRecipe], *, with_shortcuts: bool = False
+) -> Compiled | Failure:
+    """Compiles the batch into one shared library, in one call of the compiler."""
     first = batch[0]
     source = CkRecipe.source(batch, tools.changes) + _read("bind.hpp")
-    flags = (*first.flags, *tools.module_flags.get(first.aiter_module, ()), *LIBRARY_FLAGS)
-    cpu_limit_s = CPU_LIMIT_S * (len(batch) + 1) // 2
-    library = run_clang(tools, source, flags, cpu_limit_s, is_draft=first.is_draft)
+    flags = [*first.flags, *tools.module_flags.get(first.aiter_module, ()), *LIBRARY_FLAGS]
+    if with_shortcuts:
+        # AITER's flags for a module concern only LLVM, so all modules share the headers.
+        edits = draft.EDITS if first.is_draft else shortcuts.EDITS
+        extra = headers.prepare(tools, (*first.flags, *LIBRARY_FLAGS), edits)
+        if isinstance(extra, Failure):
+            return extra
+        flags += extra
+    library = run_clang(tools, source, flags, CPU_LIMIT_S * (len(batch) + 1) // 2)
     if isinstance(library, Failure):
         return library
     names = [symbol(recipe.digest) for recipe in batch]
     return Compiled(library, kernel_resources(library, first.gfx, names))
 
 
-def run_clang(
-    tools: Toolchain, source: str, flags: Sequence[str], cpu_limit_s: int, *, is_draft: bool = False
-) -> bytes | Failure:
-    """The compiler's output. A failure is not `lasting` if the machine stopped the compiler."""
-    includes = [f"-I{include}" for include in tools.includes]
-    command = [str(tools.clang), *flags, *tools.extra_flags, *tools.hip_flags, *includes]
-    # Unlike the clock, CPU time does not depend on the machine's load.
-    limited = ["sh", "-c", f'ulimit -c 0; ulimit -S -t {cpu_limit_s}; exec "$@"', "sh", *command]
-    try:
-        with tempfile.TemporaryDirectory(prefix="tune-") as folder:
-            Path(folder, "kernels.hip").write_text(source)
-            edits = draft.write_headers(tools.includes[0], Path(folder)) if is_draft else []
-            done = subprocess.run(
-                [*limited, *edits, "kernels.hip", "-o", "kernels.so"],
-                cwd=folder,
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
-            if not done.returncode:
-                return Path(folder, "kernels.so").read_bytes()
-    except OSError as error:
-        return Failure(f"cannot compile in {tempfile.gettempdir()}: {error.strerror}", False)
-    if "CPU time limit" in done.stderr:
-        return Failure(f"the compile took over {cpu_limit_s} CPU seconds")
-    errors = [line for line in done.stderr.splitlines() if "error" in line.lower()]
-    lasting = bool(errors) and done.returncode > 0 and not _PASSING_FAULT.search(done.stderr)
-    message = errors[0] if errors else f"clang exited with {done.returncode}"
-    return Failure(re.sub(r"^\S*/", "", message)[:500], lasting)
+def _is_lasting_failure(outcome: Compiled | Failure) -> bool:
+    return isinstance(outcome, Failure) and outcome.lasting
 
 
 @functools.cache
