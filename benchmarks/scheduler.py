@@ -29,7 +29,8 @@ from tests.stand_in import Notes, Script, ScriptedBench, pretend_to_compile
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Compiled, Resources
 from tuner.executors.isolated import IsolatedBench
-from tuner.executors.local import LocalExecutor, usable_cores
+from tuner.executors.limits import usable_cores
+from tuner.executors.local import LocalExecutor
 from tuner.measure.trial import Status, Verdict
 from tuner.search import run
 from tuner.search.request import Request

@@ -20,7 +20,8 @@ jobs:
       matrix:
         include:
           - { sku: mi300x, tables: gfx942_cu304 }
-          - { sku: mi355x, tables: gfx950_cu256 }
+          # List only the GPUs that you have: a job waits a day for a runner that does not exist.
+          # - { sku: mi355x, tables: gfx950_cu256 }
     runs-on: [self-hosted, "gpu-${{ matrix.sku }}"]
     container:
       image: ${{ vars.TUNE_IMAGE }}

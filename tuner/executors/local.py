@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 from tuner.errors import TuneError
 from tuner.executors import Link, host
 from tuner.executors.isolated import IsolatedBench, IsolatedCompiler
+from tuner.executors.limits import usable_cores, usable_memory_bytes
 from tuner.executors.process import GRACE_S, Child
 from tuner.measure.trial import GpuLostError
 
@@ -22,7 +22,6 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 # Vendor and class: AMD's accelerators, and NVIDIA's cards without a display.
 COMPUTE_CARDS = {("0x1002", "0x1200"), ("0x1002", "0x0380"), ("0x10de", "0x0302")}
 WARM_COMPILERS = 16
-CGROUP = Path("/sys/fs/cgroup")
 
 
 def has_gpu() -> bool:
@@ -31,24 +30,6 @@ def has_gpu() -> bool:
         ((card / "vendor").read_text()[:6], (card / "class").read_text()[:6]) in COMPUTE_CARDS
         for card in PCI_DEVICES.glob("*")
     )
-
-
-def usable_cores() -> int:
-    quota = _cgroup_limit("cpu.max")
-    cores = len(os.sched_getaffinity(0))
-    return min(cores, max(1, round(quota[0] / quota[1]))) if quota else cores
-
-
-def usable_memory_bytes() -> int:
-    import psutil
-
-    return min([int(psutil.virtual_memory().available), *_cgroup_limit("memory.max")])
-
-
-def _cgroup_limit(name: str) -> list[int]:
-    """A container's limit, which the machine's own figures do not show."""
-    words = (CGROUP / name).read_text().split() if (CGROUP / name).exists() else ["max"]
-    return [] if words[0] == "max" else list(map(int, words))
 
 
 class LocalExecutor:

@@ -27,6 +27,7 @@ from tuner.errors import TuneError
 from tuner.executors import Link, host
 from tuner.executors.isolated import IsolatedBench, IsolatedCompiler
 from tuner.executors.local import OpenBench, has_gpu
+from tuner.executors.visible_gpus import index_of_granted
 from tuner.measure.trial import GpuLostError
 
 CONNECT_DEADLINE_S = 10
@@ -241,10 +242,11 @@ class RunnerActor:
         self._early: dict[int, object] = {}
         self._delivered = 0
         self._lock = threading.Lock()
+        self._granted = ray.get_gpu_ids()[0]
         threading.Thread(target=self._host, args=(open_bench, setup), daemon=True).start()
 
     def label(self) -> Answer:
-        return f"GPU {ray.get_gpu_ids()[0]} of {ray.util.get_node_ip_address()}", None
+        return f"GPU {self._granted} of {ray.util.get_node_ip_address()}", None
 
     def deliver(self, number: int, message: object) -> None:
         """Messages are numbered, since an actor with two threads takes calls in any order."""
@@ -262,7 +264,8 @@ class RunnerActor:
     def _host(self, open_bench: OpenBench, setup: Setup) -> None:
         try:
             setup.apply()
-            host(open_bench(0), self._inbox.get, self._outbox.put)  # Ray hides the other GPUs
+            bench = open_bench(index_of_granted(self._granted, os.environ))
+            host(bench, self._inbox.get, self._outbox.put)
         except Exception as error:
             self._outbox.put(GpuLostError(f"node {socket.gethostname()}: {error}"))
 

@@ -1,0 +1,35 @@
+"""Finds the GPU that Ray granted to an actor among the GPUs that the actor can see."""
+
+from collections.abc import Mapping
+
+from tuner.errors import TuneError
+
+# HIP obeys the first of these that is set.
+VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+
+
+def index_of_granted(granted: int | str, environment: Mapping[str, str]) -> int:
+    """Returns torch's index for an id from `ray.get_gpu_ids()`.
+
+    Ray usually hides the other GPUs. It does not under RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES,
+    and without `amdsmi` it sets only CUDA_VISIBLE_DEVICES, which HIP_VISIBLE_DEVICES overrides.
+
+    Args:
+        granted: An int is a place among the node's visible GPUs. A str is an entry of the list
+            that Ray found in one of `VARIABLES` when it started.
+        environment: The actor's variables.
+    """
+    name = next((name for name in VARIABLES if environment.get(name)), None)
+    if name is None:
+        return int(granted)
+    visible = environment[name].split(",")
+    if len(visible) == 1:
+        return 0
+    if isinstance(granted, int):
+        return granted
+    if granted not in visible:
+        raise TuneError(
+            f"Ray granted GPU {granted}, but {name} is '{environment[name]}'; "
+            f"set only one of {' and '.join(VARIABLES)} before `ray start`"
+        )
+    return visible.index(granted)
