@@ -96,8 +96,8 @@ struct Generate<Sequence<Is...>> {
 // Calls `CalculateOffset` with a tuple of ints. CK passes a tuple of `Number`s, which has a new
 // type for each index and so instantiates the descriptor's functions again each time.
 template <template <typename...> typename Tuple, typename Descriptor, index_t... Is>
-__host__ __device__ constexpr index_t cks_offset(const index_t* index, Sequence<Is...>) {
-    return Descriptor{}.CalculateOffset(Tuple<decltype(Is)...>(index[Is]...));
+__host__ __device__ constexpr index_t cks_offset(const Descriptor& descriptor, const index_t* index, Sequence<Is...>) {
+    return descriptor.CalculateOffset(Tuple<decltype(Is)...>(index[Is]...));
 }
 template <template <typename...> typename Tuple, typename Descriptor, index_t N>
 constexpr Ints<N> kStrides = [] {
@@ -105,21 +105,21 @@ constexpr Ints<N> kStrides = [] {
     for (index_t i = 0; i < N; ++i) {
         Ints<N> unit;
         unit.at[i] = 1;
-        strides.at[i] = cks_offset<Tuple, Descriptor>(unit.at, make_index_sequence<N>{});
+        strides.at[i] = cks_offset<Tuple>(Descriptor{}, unit.at, make_index_sequence<N>{});
     }
     return strides;
 }();
 
-// Returns the offset of an index. A descriptor with one transform is just a list of strides.
+// Returns the offset of an index. A descriptor with one transform is just a list of strides. They
+// can be kept for its type only if the type holds all of its lengths, which the sums' does not.
 template <template <typename...> typename Tuple, typename Descriptor, index_t N>
-__host__ __device__ constexpr index_t offset(const index_t (&index)[N]) {
-    using Plain = remove_cvref_t<Descriptor>;
-    if constexpr (Plain::GetNumOfTransform() == 1) {
+__host__ __device__ constexpr index_t offset(const Descriptor& descriptor, const index_t (&index)[N]) {
+    if constexpr (Descriptor::GetNumOfTransform() == 1 && Descriptor::IsKnownAtCompileTime()) {
         index_t sum = 0;
-        for (index_t i = 0; i < N; ++i) sum += index[i] * kStrides<Tuple, Plain, N>.at[i];
+        for (index_t i = 0; i < N; ++i) sum += index[i] * kStrides<Tuple, Descriptor, N>.at[i];
         return sum;
     } else {
-        return cks_offset<Tuple, Plain>(index, make_index_sequence<N>{});
+        return cks_offset<Tuple>(descriptor, index, make_index_sequence<N>{});
     }
 }
 

@@ -1,11 +1,13 @@
 import contextlib
+import queue
 import threading
 import time
 from dataclasses import dataclass
 
 import pytest
 
-from tuner.backends.ck.recipe import CkRecipe
+from tuner.backends.ck import toolchain
+from tuner.backends.ck.clang import run_clang
 from tuner.build.builder import Builder
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Build, Compiled, Failure, Recipe, Resources
@@ -17,6 +19,7 @@ class Text(Recipe):
     """Compiles to its own words."""
 
     words: str
+    compile_s: float = 1
     batch_key = "all"
     batch_limit = 4
     deadline_s = 1
@@ -96,6 +99,62 @@ def test_compiles_stay_within_memory(tmp_path):
     assert all(isinstance(one, Build) for one in builds)
 
 
+class HeldCompiler:
+    """Notes each batch, and finishes it only once `release` is set."""
+
+    def __init__(self):
+        self.batches, self.release = queue.SimpleQueue(), threading.Event()
+
+    def __call__(self, batch):
+        self.batches.put([recipe.words for recipe in batch])
+        assert self.release.wait(60)
+        return Text.compile(batch)
+
+    def next_batches(self, count):
+        return [self.batches.get(timeout=60) for _ in range(count)]
+
+
+@pytest.fixture
+def held(tmp_path):
+    """Makes a builder with some slots, all of which share one `HeldCompiler`."""
+    compiler = HeldCompiler()
+    with contextlib.ExitStack() as stack:
+
+        def make(slots):
+            builder = Builder(KernelCache(tmp_path), [compiler] * slots, 1000)
+            stack.callback(builder.close)
+            return builder, compiler
+
+        yield make
+        compiler.release.set()
+
+
+def test_the_longest_compile_of_the_most_urgent_priority_starts_first(held, monkeypatch):
+    monkeypatch.setattr(Text, "batch_limit", 1)
+    builder, compiler = held(1)
+    builder.submit([Text("running")])
+    assert compiler.next_batches(1) == [["running"]]
+    builder.submit([Text("later", 90), Text("promoted", 2)], priority=2)
+    builder.submit([Text("short", 1), Text("long", 50), Text("promoted", 2)], priority=1)
+    compiler.release.set()
+    assert compiler.next_batches(4) == [["long"], ["promoted"], ["short"], ["later"]]
+
+
+def test_a_long_compile_is_not_batched_while_other_slots_could_take_the_rest(held):
+    builder, compiler = held(2)
+    builder.submit([Text("a"), Text("b"), Text("long", 50), Text("c")])
+    assert sorted(compiler.next_batches(2)) == [["a", "b", "c"], ["long"]]
+
+
+def test_guesses_leave_a_slot_for_a_build_that_is_needed(held):
+    builder, compiler = held(4)
+    builder.submit(map(Text, "abcdef"), is_guess=True)
+    assert sorted(compiler.next_batches(3)) == [["a"], ["b"], ["c"]]
+    builder.submit([Text("f")])
+    assert compiler.next_batches(1) == [["f"]]
+    assert builder.counts() == (0, 1)
+
+
 @pytest.mark.slow
 def test_endless_compile_is_killed_and_the_others_finish(tmp_path, monkeypatch):
     monkeypatch.setattr(Text, "deadline_s", 5)
@@ -111,5 +170,5 @@ def test_clang_is_stopped_at_its_cpu_limit_for_good():
         "constexpr long spin() { long n = 1; while (n) ++n; return n; } static_assert(spin());"
     )
     flags = ("-x", "hip", "--offload-arch=gfx942", "-std=c++20", "-fconstexpr-steps=2000000000")
-    failure = CkRecipe.compile([CkRecipe("gfx942", endless, "", flags, (), 1, 1)])
+    failure = run_clang(toolchain.locate(), endless, flags, cpu_limit_s=1)
     assert failure == Failure("the compile took over 1 CPU seconds", lasting=True)

@@ -107,6 +107,16 @@ def test_pruning_goes_by_last_use_and_spares_files_that_are_not_ours(tune, tuned
     assert {path.name for path in own_cache.glob("blobs/*")} == {build.file.name, "notes.txt"}
 
 
+def test_pruning_removes_precompiled_headers_once_they_are_idle(tune, own_cache):
+    idle, busy = (KernelCache().headers_path(digit * 24) for digit in "01")
+    for folder in (idle, busy):
+        folder.mkdir(parents=True)
+        (folder / "device.pch").write_text("1234")
+    os.utime(idle, (0, 0))
+    assert answer(tune, "cache prune")["freed_bytes"] == 4
+    assert list((own_cache / "headers").iterdir()) == [busy]
+
+
 @pytest.mark.parametrize(("folder", "flags"), [("results", ""), ("tables", "--keep tables")])
 def test_pruning_keeps_the_tables_kernels(tune, tuned, folder, flags):
     Path("results").rename(folder)

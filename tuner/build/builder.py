@@ -1,4 +1,4 @@
-"""Compiles recipes in the background: each once, in batches, within cores and memory."""
+"""Compiles recipes in the background: each once, in batches, and within the cores and memory."""
 
 import itertools
 import operator
@@ -8,126 +8,156 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from tuner.build.cache import KernelCache
-from tuner.build.recipe import Build, Compiled, Failure, Recipe
+from tuner.build.recipe import Build, BuildKey, Compiled, Failure, Recipe
 
 Compile = Callable[[Sequence[Recipe]], Compiled | Failure]
 
+# A running compile cannot be put aside, so guesses leave this share of the slots free.
+RESERVED_SHARE = 0.25
+
 
 @dataclass(eq=False)
-class _Job:
+class _QueuedRecipe:
     recipe: Recipe
     toolchain: str
     priority: float
-    alone: bool = False
+    is_guess: bool
+    """Whether nobody is known to need the build yet."""
+    must_be_alone: bool = False
+    """Whether the recipe was part of a batch that failed."""
     result: Future[Build | Failure] = field(default_factory=Future)
 
     @property
-    def key(self) -> tuple[str, str]:
-        return self.recipe.digest, self.toolchain
+    def urgency(self) -> tuple[bool, float, float]:
+        """The lowest goes first. Among equal priorities that is the longest compile."""
+        return self.is_guess, self.priority, -self.recipe.compile_s
 
 
 class Builder:
-    """Runs one thread for each of `compilers`, which block until their batch is done."""
+    """Runs one thread for each of `compilers`. A compiler blocks until its batch is done."""
 
     def __init__(self, cache: KernelCache, compilers: Sequence[Compile], memory_bytes: int) -> None:
         self.cache = cache
         self._slots = len(compilers)
         self._memory_bytes = self._free_bytes = memory_bytes
-        self._known: dict[tuple[str, str], Future[Build | Failure]] = {}
-        self._queue: list[_Job] = []
-        self._unfinished: list[Future[Build | Failure]] = []
-        self._busy = 0
+        self._known: dict[BuildKey, _QueuedRecipe] = {}
+        self._queue: list[_QueuedRecipe] = []
+        self._running: list[list[_QueuedRecipe]] = []
         self._closed = False
         self._changed = threading.Condition()
         for compile_batch in compilers:
             threading.Thread(target=self._serve, args=(compile_batch,), daemon=True).start()
 
     def submit(
-        self, recipes: Iterable[Recipe], priority: float = 0
+        self, recipes: Iterable[Recipe], priority: float = 0, *, is_guess: bool = False
     ) -> list[Future[Build | Failure]]:
-        """Lower priorities go first. Submit related recipes together, so that they can batch."""
-        jobs = [_Job(recipe, recipe.toolchain(), priority) for recipe in recipes]
+        """Queues the recipes that the cache lacks, and returns a future for each recipe.
+
+        Submit related recipes together, so that they can share a file. A recipe that is submitted
+        again keeps the more urgent of its two places in the queue.
+
+        Args:
+            recipes: What to compile.
+            priority: The lowest goes first.
+            is_guess: The builds may never be needed, so only idle slots compile them.
+        """
+        offered = [_QueuedRecipe(r, r.toolchain(), priority, is_guess) for r in recipes]
         with self._changed:
-            for job in jobs:
-                if job.key not in self._known:
-                    self._known[job.key] = job.result
-                    if cached := self.cache.get(*job.key):
-                        job.result.set_result(cached)
-                    elif self._closed:
-                        job.result.cancel()
-                    else:
-                        self._queue.append(job)
-                        self._unfinished.append(job.result)
+            futures = [self._enqueue(entry).result for entry in offered]
             self._changed.notify_all()
-            return [self._known[job.key] for job in jobs]
+        return futures
 
     def counts(self) -> tuple[int, int]:
-        """Recipes finished, and recipes asked for."""
+        """Returns how many recipes are finished, and how many are needed."""
         with self._changed:
-            self._unfinished = [result for result in self._unfinished if not result.done()]
-            return len(self._known) - len(self._unfinished), len(self._known)
+            needed = [entry.result for entry in self._known.values() if not entry.is_guess]
+        return sum(result.done() for result in needed), len(needed)
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            for result in self._known.values():
-                result.cancel()
+            for entry in self._known.values():
+                entry.result.cancel()
             self._changed.notify_all()
+
+    def _enqueue(self, offered: _QueuedRecipe) -> _QueuedRecipe:
+        key = offered.recipe.digest, offered.toolchain
+        entry = self._known.setdefault(key, offered)
+        if entry is not offered:
+            if offered.urgency < entry.urgency:
+                entry.is_guess, entry.priority = offered.is_guess, offered.priority
+        elif cached := self.cache.get(*key):
+            entry.result.set_result(cached)
+        elif self._closed:
+            entry.result.cancel()
+        else:
+            self._queue.append(entry)
+        return entry
 
     def _serve(self, compile_batch: Compile) -> None:
         while batch := self._take():
             try:
-                self._finish(batch, compile_batch([job.recipe for job in batch]))
+                self._finish(batch, compile_batch([entry.recipe for entry in batch]))
             except Exception as error:  # whoever waits for the build must hear of it
                 with self._changed:
-                    for job in batch:
-                        if not job.result.done():
-                            job.result.set_exception(error)
+                    for entry in batch:
+                        if not entry.result.done():
+                            entry.result.set_exception(error)
             finally:
                 with self._changed:
-                    self._busy -= 1
+                    self._running.remove(batch)
                     self._free_bytes += self._memory_of(batch[0])
                     self._changed.notify_all()
 
-    def _take(self) -> list[_Job]:
+    def _take(self) -> list[_QueuedRecipe]:
+        """Waits for a batch that may start. Returns an empty one when the builder is closed."""
         with self._changed:
             while not self._closed:
-                first = min(self._queue, key=lambda job: job.priority, default=None)
-                if first and self._memory_of(first) <= self._free_bytes:
+                first = min(self._queue, key=lambda entry: entry.urgency, default=None)
+                if first and self._may_start(first):
                     batch = self._batch_around(first)
-                    self._queue = [job for job in self._queue if job not in batch]
+                    self._queue = [entry for entry in self._queue if entry not in batch]
                     self._free_bytes -= self._memory_of(first)
-                    self._busy += 1
+                    self._running.append(batch)
                     return batch
                 self._changed.wait()
         return []
 
-    def _batch_around(self, first: _Job) -> list[_Job]:
-        """Large batches cost the least CPU, but no core should be left without work."""
+    def _may_start(self, entry: _QueuedRecipe) -> bool:
+        share = RESERVED_SHARE if entry.is_guess else 0
+        has_slot = self._slots - len(self._running) - 1 >= share * self._slots
+        return has_slot and self._free_bytes - self._memory_of(entry) >= share * self._memory_bytes
+
+    def _batch_around(self, first: _QueuedRecipe) -> list[_QueuedRecipe]:
+        """Adds the recipes that are most like `first`, up to one slot's share of all the work."""
         recipe = first.recipe
-        if first.alone or recipe.batch_limit == 1:
+        if first.must_be_alone or first.is_guess or recipe.batch_limit == 1:
             return [first]
-        kin = [j for j in self._queue if not j.alone and j.recipe.batch_key == recipe.batch_key]
-        size = min(recipe.batch_limit, -(-len(self._queue) // (self._slots - self._busy)))
+        needed = [entry for entry in self._queue if not entry.is_guess]
+        unfinished = itertools.chain(needed, *self._running)
+        room_s = sum(entry.recipe.compile_s for entry in unfinished) / self._slots
 
-        def distance(job: _Job) -> tuple[bool, int, float]:
-            same = map(operator.eq, job.recipe.batch_order, recipe.batch_order)
-            return job is not first, -sum(itertools.takewhile(bool, same)), job.priority
+        def distance(entry: _QueuedRecipe) -> tuple[bool, int, float]:
+            same = map(operator.eq, entry.recipe.batch_order, recipe.batch_order)
+            return entry is not first, -sum(itertools.takewhile(bool, same)), entry.priority
 
-        return sorted(kin, key=distance)[:size]
+        kin = (e for e in needed if not e.must_be_alone and e.recipe.batch_key == recipe.batch_key)
+        nearest = sorted(kin, key=distance)[: recipe.batch_limit]
+        totals_s = itertools.accumulate(entry.recipe.compile_s for entry in nearest)
+        return nearest[: max(1, sum(total_s <= room_s for total_s in totals_s))]
 
-    def _finish(self, batch: list[_Job], outcome: Compiled | Failure) -> None:
+    def _finish(self, batch: list[_QueuedRecipe], outcome: Compiled | Failure) -> None:
         if isinstance(outcome, Failure) and len(batch) > 1:
             with self._changed:
-                for job in batch:
-                    job.alone = True
+                for entry in batch:
+                    entry.must_be_alone = True
                 self._queue += batch
             return
-        results = self.cache.put([job.recipe for job in batch], batch[0].toolchain, outcome)
+        results = self.cache.put([entry.recipe for entry in batch], batch[0].toolchain, outcome)
         with self._changed:
-            for job, result in zip(batch, results, strict=True):
-                if not job.result.done():
-                    job.result.set_result(result)
+            for entry, result in zip(batch, results, strict=True):
+                if not entry.result.done():
+                    entry.result.set_result(result)
 
-    def _memory_of(self, job: _Job) -> int:
-        return min(job.recipe.memory_bytes, self._memory_bytes)
+    def _memory_of(self, entry: _QueuedRecipe) -> int:
+        return min(entry.recipe.memory_bytes, self._memory_bytes)

@@ -1,4 +1,4 @@
-"""What a backend must say for its kernels to be compiled, cached and shipped."""
+"""Defines what a backend must say for its kernels to be compiled, cached and shipped."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -9,21 +9,24 @@ from typing import ClassVar
 
 from typing_extensions import Self
 
+BuildKey = tuple[str, str]
+"""A recipe's digest and the name of a toolchain. Together they identify a build."""
+
 
 @dataclass(frozen=True)
 class Resources:
-    """As the compiler reports them; 0 where it does not."""
+    """What a kernel uses of the GPU. A count is 0 where the compiler does not report it."""
 
     registers: int = 0
     spills: int = 0
     lds_bytes: int = 0
     occupancy: int = 0
-    """Waves on one SIMD."""
+    """How many waves fit on one SIMD."""
 
 
 @dataclass(frozen=True)
 class Compiled:
-    """One file with the kernels of a batch of recipes, and the resources of each."""
+    """One file with the kernels of a batch of recipes, and the resources of each kernel."""
 
     blob: bytes
     resources: Sequence[Resources]
@@ -31,9 +34,11 @@ class Compiled:
 
 @dataclass(frozen=True)
 class Failure:
+    """A compile that gave no kernel."""
+
     message: str
     lasting: bool = True
-    """False where the machine was at fault (memory, disk, load), so that it is not cached."""
+    """It is false if the machine was at fault (memory, disk, load). Then it is not cached."""
 
 
 @dataclass(frozen=True)
@@ -55,19 +60,19 @@ class Recipe(ABC):
     @property
     @abstractmethod
     def digest(self) -> str:
-        """A hash of source, flags and target."""
+        """A hash of the source, the flags and the target."""
 
     @abstractmethod
     def toolchain(self) -> str:
-        """Names what builds it on this machine. Raises `TuneError` if there are none."""
+        """Returns the name of this machine's toolchain. Raises `TuneError` if there is none."""
 
     @classmethod
     @abstractmethod
     def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
-        """Runs in a worker process, which is killed if it hangs."""
+        """Compiles a batch. It runs in a worker process, which is killed if it hangs."""
 
     def draft(self) -> Self:
-        """A build of nearly the same speed that compiles sooner, or else this one.
+        """Returns a recipe of nearly the same speed that compiles sooner, or else this one.
 
         A search may screen a draft, but no row, export or dispatched call ever uses one.
         """
@@ -75,24 +80,32 @@ class Recipe(ABC):
 
     @property
     def batch_key(self) -> Hashable:
-        """Recipes that share it can be compiled together."""
+        """Recipes with the same key can be compiled in one file."""
         return self.digest
 
     @property
     def batch_order(self) -> tuple[object, ...]:
-        """Recipes with a longer common start share more of their compile."""
+        """Two recipes share more of their compile if these tuples have a longer common start."""
         return ()
 
     @property
     def batch_limit(self) -> int:
+        """The most recipes that one file may hold."""
+        return 1
+
+    @property
+    def compile_s(self) -> float:
+        """A rough estimate of the compile's CPU time. It only orders the queue and cuts batches."""
         return 1
 
     @property
     def deadline_s(self) -> float:
+        """The wall time after which the compile counts as hung."""
         return 300
 
     @property
     def memory_bytes(self) -> int:
+        """The memory that is set aside for the compile."""
         return 2**29
 
 
@@ -101,14 +114,14 @@ def content_hash(*parts: object) -> str:
 
 
 def build_id(builds: Sequence[Build]) -> str:
-    """Kept with a row, so that dispatch knows whether it holds the build that was timed."""
+    """Returns the id that a row keeps, which tells dispatch if it has the build that was timed."""
     return _short_id((build.digest, build.toolchain) for build in builds)
 
 
 def recipes_id(recipes: Sequence[Recipe]) -> str:
-    """The `build_id` that compiling these here would give."""
+    """Returns the `build_id` that compiling these recipes on this machine would give."""
     return _short_id((recipe.digest, recipe.toolchain()) for recipe in recipes)
 
 
-def _short_id(keys: Iterable[tuple[str, str]]) -> str:
+def _short_id(keys: Iterable[BuildKey]) -> str:
     return content_hash(*keys)[:12]

@@ -55,11 +55,11 @@ def test_each_edit_finds_its_passage_in_the_pinned_ck(fresh, edit):
 @pytest.mark.parametrize("title", FAMILIES)
 def test_a_family_has_the_same_machine_code_with_and_without_shortcuts(title):
     each, gfx = FAMILIES[title]
-    last = each.probe_recipes(gfx)[-1]
-    if last.uses_classic_ck:
-        assert probing.probe(each.choice(gfx).toolchain, [last]) == ("", True)
+    first = each.probe_recipes(gfx)[0]
+    if first.uses_classic_ck:
+        assert probing.probe(each.choice(gfx).toolchain, [first]) == ("", True)
     else:
-        assert "ck_tile/" in last.prelude
+        assert "ck_tile/" in first.prelude
 
 
 @pytest.mark.slow

@@ -100,14 +100,20 @@ class CkFamily(GeneratedFamily[P]):
                 needs=tuple(change for change, is_needed in needs if is_needed),
                 aiter_module=self.aiter_module.name,
                 aiter_pads=problem.dtype in self.aiter_module.padded,
+                elements=_elements(arguments["k"]) if self.has_drafts else 0,
                 has_draft=self.has_drafts and k.block_m * k.block_n >= MIN_DRAFTED_TILE,
             )
         ]
 
-    def smallest(self, problem: P, device: Device) -> Candidate:
-        """The valid candidate with the smallest tile, which is about the quickest to compile."""
+    def smallest(self, problem: P, device: Device, min_repeats: int = 1) -> Candidate:
+        """Returns the valid candidate with the smallest tile, which is quick to compile.
+
+        `min_repeats` is the least `MXdlPerWave` and `NXdlPerWave`, in a family that has them.
+        """
         k = self.kernels(problem, device, Space())[0].assign(split_k=1)
         k = k[apply_rules(self.size_rules(k, problem, device), (len(k),))[0]]
+        if repeats := self.tile_sizes(k, problem)[-2:]:
+            k = k[np.minimum(*repeats) >= min_repeats]
         volumes = np.prod([k.columns[name] for name in self.tile_fields], axis=0)
         (kernel,) = k[[volumes.argmin()]].records()
         return Candidate(self.backend, self.names(problem).format(kernel))
@@ -136,11 +142,20 @@ class CkFamily(GeneratedFamily[P]):
         return probe(tried, self.probe_recipes(gfx))
 
     def probe_recipes(self, gfx: str) -> list[CkRecipe]:
-        """Returns the recipe of the smallest kernel for each of the family's `examples`."""
+        """Returns the recipe of a small kernel for each of the family's `examples`."""
         device = describe(gfx, 1)
         examples: Any = self.examples
-        recipes = [self.recipes(p, device, self.smallest(p, device))[0] for p in examples]
+        # The first has several matrix instructions a wave, so that not every offset in it is 0.
+        candidates = [self.smallest(p, device, 2 if p is examples[0] else 1) for p in examples]
+        recipes = [self.recipes(p, device, c)[0] for p, c in zip(examples, candidates, strict=True)]
         return [each for each in recipes if isinstance(each, CkRecipe)]
+
+
+def _elements(k: Any) -> int:
+    """Counts the values that a thread of a classic CK kernel loads and multiplies in a K step."""
+    loaded = (k.block_m + k.block_n) * k.block_k // k.threads
+    operands = k.m_repeat + k.n_repeat + 2 * k.m_repeat * k.n_repeat
+    return int(loaded + operands * k.block_k * k.xdl // 64)
 
 
 @functools.cache

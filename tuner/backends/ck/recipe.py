@@ -47,6 +47,8 @@ CPP_TYPES = {
     "fp16": "ck::half_t",
     "fp32": "float",
 }
+# These are rounded from the CPU seconds in benchmarks/compiling.md.
+KERNEL_S, ELEMENT_S, DRAFT_ELEMENT_S = 8, 0.01, 0.002
 CPU_LIMIT_S = 600
 """For one kernel. Each further kernel of a batch gets half as much."""
 _EMPTY_KERNEL = """__global__ void empty() {}
@@ -87,6 +89,8 @@ class CkRecipe(Recipe):
     aiter_module: str = ""
     aiter_pads: bool = False
     """Whether AITER builds this kernel with padding for sizes that are not whole tiles."""
+    elements: int = 0
+    """How many values a thread moves in one K step. CK instantiates templates for each."""
     has_draft: bool = False
     """Whether the tile is large enough for a search to screen its draft."""
     is_draft: bool = False
@@ -139,6 +143,10 @@ class CkRecipe(Recipe):
         # A draft's machine code depends on the other kernels in its file, so it is built alone.
         # Past eight real builds the saving is small, while memory and the wait for a result grow.
         return 1 if self.is_draft else 8
+
+    @property
+    def compile_s(self) -> float:
+        return KERNEL_S + self.elements * (DRAFT_ELEMENT_S if self.is_draft else ELEMENT_S)
 
     @property
     def deadline_s(self) -> float:

@@ -10,14 +10,20 @@ from tuner.backends.ck.headers import Edit, Edits, insert_before, replace_body
 from tuner.paths import INSTANCES
 
 _DESCRIPTOR = "tensor_description/tensor_descriptor.hpp"
+_CURVE = "tensor_description/tensor_space_filling_curve.hpp"
 PIPELINES = "tensor_operation/gpu/block/blockwise_gemm_pipeline_xdlops*.hpp"
 
 _FIND_DIMENSION = """constexpr auto found =
     shortcuts::find(VisibleDimensionIds::At(IDim), static_cast<UpperDimensionIdss*>(nullptr));
 return Tuple<index_t, index_t, bool>(found.sequence, found.place, found.sequence >= 0);"""
-_CURVE_INDEX = """using At =
-    shortcuts::IndexAt<AccessIdx1d, decltype(access_lengths), DimAccessOrder, SnakeCurved>;
-return to_multi_index(At{} * ScalarsPerAccess{});"""
+_CONSTANT_INDEX = """template <index_t AccessIdx1d>
+static __device__ __host__ constexpr Index GetConstantIndex(Number<AccessIdx1d>)
+{
+    using At =
+        shortcuts::IndexAt<AccessIdx1d, decltype(access_lengths), DimAccessOrder, SnakeCurved>;
+    return to_multi_index(At{} * ScalarsPerAccess{});
+}
+"""
 
 EDITS: Edits = (
     insert_before("utility/sequence.hpp", r"\Z", (INSTANCES / "ck/shortcuts.hpp").read_text()),
@@ -27,10 +33,13 @@ EDITS: Edits = (
         r"GetNumOfHiddenDimension\(\)",
         "return shortcuts::count_ids<LowerDimensionIdss, UpperDimensionIdss>();",
     ),
-    replace_body(
-        "tensor_description/tensor_space_filling_curve.hpp",
-        r"Index GetIndex\(Number<AccessIdx1d>\)",
-        _CURVE_INDEX,
+    # MoE's epilogue also calls `GetIndex` at run time, so only the constexpr calls are redirected.
+    insert_before(_CURVE, r"template <index_t AccessIdx1d>\n[^\n]* GetIndex\(", _CONSTANT_INDEX),
+    Edit(_CURVE, r"(constexpr auto \w+ +=) GetIndex\(", r"\1 GetConstantIndex("),
+    Edit(
+        "tensor_operation/gpu/thread/threadwise_tensor_slice_transfer*.hpp",
+        r"(constexpr auto \w+ +=\s+\w*SpaceFillingCurve)::GetIndex\(",
+        r"\1::GetConstantIndex(",
     ),
     replace_body(
         "utility/is_known_at_compile_time.hpp",
@@ -47,6 +56,6 @@ EDITS: Edits = (
     Edit(
         PIPELINES,
         r"(Number<|constexpr index_t \w+ =\s*)(\w+)\.CalculateOffset\(\s*make_tuple\(([^()]*)\)",
-        r"\1shortcuts::offset<Tuple, decltype(\2)>({\3}",
+        r"\1shortcuts::offset<Tuple>(\2, {\3}",
     ),
 )
