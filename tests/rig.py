@@ -1,4 +1,4 @@
-"""Where tests run kernels: an AMD GPU if there is one, else the CPU in its place."""
+"""Runs the tests' kernels on an AMD GPU if there is one, and otherwise on the CPU runtime."""
 
 import contextlib
 import functools
@@ -36,7 +36,7 @@ def prepare_environment():
 
 
 def forget_toolchain():
-    """So that the next build looks at the environment again."""
+    """Clears the cached toolchain, so that the next build looks at the environment again."""
     found = (toolchain.find_rocm, toolchain.find_ck, toolchain._assemble, like_aiter.installed)
     for function in (*found, family._choose):
         function.cache_clear()
@@ -130,7 +130,7 @@ def build_recipes(recipes):
 
 
 def check(built, device=DEFAULT_TARGET):
-    """The product's own verdict on a trial, in this process."""
+    """Returns the product's own verdict on a trial, which it runs in this process."""
     if isinstance(built, Failure):
         return Verdict(Status.NOT_BUILT, detail=built.message)
     assert registry.objection(built.problem, device, built.candidate) is None

@@ -1,1 +1,1 @@
-"""Compiling: recipes, the cache of their builds, and the queue that batches them."""
+"""Holds recipes, the cache of their builds, and the queue that batches them."""

@@ -20,6 +20,8 @@ _MEMBER = re.compile(f"blobs/{BLOB_NAME}|entries/{ENTRY_NAME}")
 
 @dataclass(frozen=True)
 class Unpacked:
+    """How many of an archive's entries were added, were already present, or were damaged."""
+
     added: int
     present: int
     damaged: int
@@ -35,23 +37,26 @@ def pack(cache: KernelCache, entries: Sequence[Entry], archive: Path) -> None:
 
 
 def unpack(cache: KernelCache, archive: Path) -> Unpacked:
-    """A whole entry of the cache stays as it is, and a damaged member is left out."""
+    """Adds an archive's entries to the cache, but for those that it has or that are damaged."""
     try:
         with zipfile.ZipFile(archive) as packed:
             members = sorted(packed.infolist(), key=lambda member: member.filename)  # blobs first
             for member in members:
                 if not _MEMBER.fullmatch(member.filename) or member.file_size > MAX_MEMBER_BYTES:
                     raise zipfile.BadZipFile(f"it holds '{member.filename[:80]}'")
-            fates = [_take(cache, packed, member) for member in members]
+            outcomes = [_take(cache, packed, member) for member in members]
     except (OSError, zipfile.BadZipFile, RuntimeError) as error:
         raise TuneError(
             f"cannot unpack {archive}: {error}; name a file that `tune cache pack` wrote"
         ) from None
-    return Unpacked(*map(fates.count, ("added", "present", "damaged")))
+    return Unpacked(*map(outcomes.count, ("added", "present", "damaged")))
 
 
 def _take(cache: KernelCache, packed: zipfile.ZipFile, member: zipfile.ZipInfo) -> str | None:
-    """What became of an entry. A damaged blob shows in the entries that need it."""
+    """Copies one member into the cache, and returns what became of it if it is an entry.
+
+    A damaged blob is skipped, so the entries that need it count as damaged.
+    """
     folder, name = member.filename.split("/")
     try:
         content = packed.read(member)
@@ -59,7 +64,7 @@ def _take(cache: KernelCache, packed: zipfile.ZipFile, member: zipfile.ZipInfo) 
         content = b""
     if folder == "blobs":
         if content and not cache.holds_blob(name):
-            cache.put_blob(content)  # under its true hash, whatever its name was
+            cache.put_blob(content)  # it is stored under its true hash, whatever its name was
         return None
     if cache.read_entry(cache.root / member.filename):
         return "present"

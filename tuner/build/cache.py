@@ -1,4 +1,4 @@
-"""Builds and failures by content. A damaged entry reads as absent, so it is built again."""
+"""Stores builds and failed compiles by content. A damaged entry reads as absent."""
 
 import contextlib
 import hashlib
@@ -15,17 +15,23 @@ from tuner.paths import cache_dir
 
 
 class Entry(NamedTuple):
+    """What the cache knows about one recipe with one toolchain."""
+
     path: Path
     toolchain: str
     content: Build | Failure
 
 
 class KernelCache:
-    """`entries/<key>.json` describes one recipe and names a file `blobs/<its sha256>`."""
+    """The folder of compiled kernels, which several processes may use at once.
+
+    A file `entries/<key>.json` describes one recipe's build. It names a library `blobs/<sha256>`,
+    which all recipes of a batch share.
+    """
 
     def __init__(self, root: Path | None = None) -> None:
         self.root = root or cache_dir()
-        self._whole: set[str] = set()
+        self._verified: set[str] = set()
 
     def get(self, digest: str, toolchain: str) -> Build | Failure | None:
         if not (entry := self.read_entry(self.entry_path(digest, toolchain))):
@@ -49,14 +55,14 @@ class KernelCache:
         return builds
 
     def read_entry(self, path: Path) -> Entry | None:
-        """None if it is absent or damaged."""
+        """Returns the entry in a file, or None if the file is absent or damaged."""
         try:
             return self.parse_entry(path.name, path.read_bytes())
         except OSError:
             return None
 
     def parse_entry(self, name: str, text: bytes) -> Entry | None:
-        """None unless the text belongs under this file name, and its blob is here and whole."""
+        """Returns the entry, or None if `text` does not belong under `name` or lacks its blob."""
         try:
             fields = json.loads(text)
             digest, toolchain = fields["digest"], fields["toolchain"]
@@ -79,12 +85,13 @@ class KernelCache:
         return path
 
     def holds_blob(self, name: str) -> bool:
+        """Returns whether the blob exists and its content has the SHA-256 that is its name."""
         path = self.blob_path(name)
         if not path.is_file():
             return False
-        if name not in self._whole and hashlib.sha256(path.read_bytes()).hexdigest() == name:
-            self._whole.add(name)
-        return name in self._whole
+        if name not in self._verified and hashlib.sha256(path.read_bytes()).hexdigest() == name:
+            self._verified.add(name)
+        return name in self._verified
 
     def blob_path(self, name: str) -> Path:
         return self.root / "blobs" / name

@@ -1,4 +1,4 @@
-"""What a kernel cache holds, and removing what it need not."""
+"""Counts what a kernel cache holds, and removes what it no longer needs."""
 
 import re
 import time
@@ -23,7 +23,7 @@ _OWN_FILE = re.compile(rf"\.?({ENTRY_NAME}|{BLOB_NAME})(\.[0-9a-f]{{32}}\.tmp)?"
 
 @dataclass(frozen=True)
 class ToolchainUsage:
-    """One toolchain's share."""
+    """The part of the cache that one toolchain built."""
 
     toolchain: str
     kernels: int
@@ -33,6 +33,8 @@ class ToolchainUsage:
 
 @dataclass(frozen=True)
 class CacheStatistics:
+    """The entries that passed verification, and the paths of those that did not."""
+
     whole: list[Entry]
     damaged: list[Path]
 
@@ -48,6 +50,8 @@ class CacheStatistics:
 
 @dataclass(frozen=True)
 class Pruned:
+    """What `prune` removed."""
+
     entries: int
     freed_bytes: int
 
@@ -64,7 +68,10 @@ def blobs_of(entries: Iterable[Entry]) -> set[Path]:
 
 
 def prune(cache: KernelCache, unused_s: float | None, keep: Collection[Path] = ()) -> Pruned:
-    """Removes damaged entries, those unused for so long, and the files that no entry needs."""
+    """Removes damaged entries, entries unused for `unused_s`, and files that no entry needs.
+
+    The entries whose paths are in `keep` stay however old they are.
+    """
     found, now = survey(cache), time.time()
     try:
         old = {
@@ -74,14 +81,14 @@ def prune(cache: KernelCache, unused_s: float | None, keep: Collection[Path] = (
         }.difference(keep)
         staying = [entry for entry in found.whole if entry.path not in old]
         needed = blobs_of(staying) | {entry.path for entry in staying}
-        doomed = {*old, *found.damaged, *(blobs_of(found.whole) - needed)}
+        to_remove = {*old, *found.damaged, *(blobs_of(found.whole) - needed)}
         for path in (*_own_files(cache, "entries"), *_own_files(cache, "blobs")):
             if path not in needed and now - path.stat().st_mtime > GRACE_S:
-                doomed.add(path)
+                to_remove.add(path)
         idle = [f for f in _header_folders(cache) if now - f.stat().st_mtime > HEADERS_UNUSED_S]
-        doomed.update(path for folder in idle for path in folder.iterdir())
-        freed_bytes = sum(path.stat().st_size for path in doomed)
-        for path in doomed:
+        to_remove.update(path for folder in idle for path in folder.iterdir())
+        freed_bytes = sum(path.stat().st_size for path in to_remove)
+        for path in to_remove:
             path.unlink(missing_ok=True)
         for folder in idle:
             folder.rmdir()

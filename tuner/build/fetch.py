@@ -29,7 +29,7 @@ class Wheel(NamedTuple):
 
 
 def part(name: str, pins: object, megabytes: int, fill: Callable[[Path], None]) -> Path:
-    """The folder of a part of the toolchain, which is fetched if it is not there whole.
+    """Returns the folder of a part of the toolchain, after fetching the part if it is missing.
 
     Args:
         name: What messages and the folder call it.
@@ -73,12 +73,12 @@ def is_fetched(name: str, pins: object) -> bool:
 
 
 def _stamp(name: str, pins: object) -> Path:
-    """The file that is written last into a part's folder."""
+    """Returns the file that marks a part's folder as complete."""
     return toolchain_dir() / f"{name}-{content_hash(pins)[:8]}" / ".complete"
 
 
 def downloads(folder: Path) -> Path:
-    """A part's download folder. It lies beside the part, so an interrupted fetch can go on."""
+    """Returns a part's download folder. It lies beside the part, so that a fetch can resume."""
     beside = folder.with_name(f"{folder.name}.downloads")
     beside.mkdir(exist_ok=True)
     return beside
@@ -138,7 +138,7 @@ def install_conda(packages: str, prefix: Path) -> None:
 
 
 def failed(what: str, cause: object) -> TuneError:
-    """The error for a download that failed, with the remedy that fits its cause."""
+    """Returns the error for a failed download, with the remedy that fits its cause."""
     if full := DISK_FULL.search(str(cause)):
         return TuneError(
             f"could not fetch {what} into {toolchain_dir()}: {full[0].lower()}; "

@@ -15,20 +15,23 @@ from tuner.measure.trial import GpuLostError
 Receive = Callable[[], Any]
 Send = Callable[[Any], None]
 
-# A thread that has heard from the GPU waits this long for one that ranks. Python's default, 5 ms,
-# is as long as a whole check.
+# A thread with an answer from the GPU waits this long for the GIL while another thread ranks
+# candidates. Python's default, 5 ms, is as long as a whole check.
 THREAD_SWITCH_S = 0.0002
 
 
 class Link(ABC):
-    """The driver's end. Messages arrive in order, and the first says what to run: see `host`."""
+    """The driver's end of the connection to one GPU's runner.
+
+    Messages arrive in order. The first is the function that the runner is to call; see `host`.
+    """
 
     shares_files = True
     """Whether the runner can open the driver's files."""
 
     @abstractmethod
     def send(self, message: object) -> None:
-        """Returns at once. A lost runner shows in `receive`."""
+        """Sends without waiting. If the runner is lost, the next `receive` says so."""
 
     @abstractmethod
     def receive(self) -> Any:
@@ -40,7 +43,7 @@ class Link(ABC):
 
     @property
     def description(self) -> tuple[Card, int]:
-        """The card, and how many its machine has. It waits for the GPU's worker to start.
+        """The card, and the number of GPUs in its machine. It waits for the worker to start.
 
         Raises:
             GpuLostError: The worker does not start.
@@ -65,11 +68,11 @@ class Executor(Protocol):
 
     @property
     def compilers(self) -> Sequence[Compile]:
-        """One for each compile that may run at a time."""
+        """One compile function for each compile that may run at a time."""
 
     @property
     def memory_bytes(self) -> int:
-        """What the compiles may use between them."""
+        """The memory that the compiles may use between them."""
 
     def open_gpus(self) -> Sequence[Link]:
         """Starts a runner process for each GPU. There are none where there is no GPU.
@@ -83,11 +86,12 @@ class Executor(Protocol):
 
 
 def host(bench: IsolatedBench, receive: Receive, send: Send) -> None:
-    """The runner's end: describes the GPU, then calls the first message with these arguments."""
+    """Sends the driver a description of the GPU, and calls the function that it sends back."""
     sys.setswitchinterval(THREAD_SWITCH_S)
     try:
         send(bench.description)
     except (TuneError, GpuLostError) as error:
         send(error)
     else:
-        receive()(bench, receive, send)
+        serve = receive()
+        serve(bench, receive, send)

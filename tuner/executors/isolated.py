@@ -1,4 +1,4 @@
-"""A bench and a compiler that each live in a worker, where a failure costs one candidate."""
+"""Runs a bench or a compiler in a worker process, so that a crash costs only one candidate."""
 
 import contextlib
 import functools
@@ -20,10 +20,11 @@ from tuner.ops.problem import Problem
 SCREENING_SAMPLES = 3
 START_DEADLINE_S = 300
 DISCOVERY_DEADLINE_S = 120
-# Room for a library's lazy start-up and a problem's reference.
+# A call gets time for a library's lazy start-up and for computing the reference result,
+# plus this many times the shortest time in which the GPU could solve the problem.
 CALL_DEADLINE_S = 60
 ROOFLINES_PER_CALL = 1000
-# A bad tile can take a few twins down with it; this many in a row is the GPU's fault.
+# A few similar kernels may crash one after another, but this many in a row is the GPU's fault.
 LOSSES_IN_A_ROW = 8
 
 
@@ -58,13 +59,13 @@ class IsolatedBench:
         # Every race's next call waits in the pipe, so the GPU never waits for a thread to wake.
         self._sending = threading.RLock()
         self._answered = threading.Event()
-        """Of the last call that was sent. Each call reads its answer after the one before."""
+        """It is set once the last call that was sent has its answer. Answers are read in order."""
         self._answered.set()
         self.worker.start()
 
     @functools.cached_property
     def description(self) -> tuple[Card, int]:
-        """The card, and how many the machine has."""
+        """The card, and the number of GPUs in the machine."""
         return self._await_start()
 
     @property
@@ -91,7 +92,7 @@ class IsolatedBench:
     def run_off(
         self, trials: Sequence[Trial], reported: Collection[Candidate]
     ) -> dict[Candidate, Verdict]:
-        """Each finalist's interleaved samples, or its failure. See `runoff.run_off`."""
+        """Returns each finalist's interleaved samples, or its failure. See `runoff.run_off`."""
         deadline_s = self._deadline_s + len(trials) * self._slowest_s(trials[0].problem)
         with contextlib.suppress(WorkerLostError):
             verdicts = dict(self._call(_run_off, trials, reported, deadline_s=deadline_s))
@@ -102,7 +103,7 @@ class IsolatedBench:
             return _run_off(self, trials, reported)
 
     def prepare(self, problem: Problem, backend: str, place: int) -> str | None:
-        """It has no deadline: a library's first build can take many minutes."""
+        """Has a library build its modules, and returns the fault if any. It can take minutes."""
         self._is_preparing = True
         try:
             fault: str | None = self._call("prepare", problem, backend, place, deadline_s=None)
@@ -115,7 +116,7 @@ class IsolatedBench:
     def discover(
         self, problem: Problem, backend: str, deadline_s: float = DISCOVERY_DEADLINE_S
     ) -> list[Candidate]:
-        """None are found if the search crashes or takes too long."""
+        """Returns what a library's own search finds, or nothing if that crashes or hangs."""
         try:
             return list(self._call("discover", problem, backend, deadline_s=deadline_s))
         except WorkerLostError:
@@ -129,7 +130,7 @@ class IsolatedBench:
                 self._losses += 1
 
     def close(self) -> None:
-        """A library that is in the middle of a build gets time to remove its lock file."""
+        """Ends the worker. A library that is building gets time to remove its lock file."""
         self.worker.stop(for_good=True, grace_s=GRACE_S * self._is_preparing)
 
     def _slowest_s(self, problem: Problem) -> float:
@@ -152,7 +153,7 @@ class IsolatedBench:
         return verdict
 
     def _call(self, action: Action, *arguments: object, deadline_s: float | None) -> Any:
-        """A call that waited behind one which ended the worker goes to the next worker."""
+        """Calls the worker. If an earlier call ends the worker, this one goes to the next."""
         while True:
             with contextlib.suppress(CallDroppedError), contextlib.ExitStack() as turn:
                 with self._sending:
@@ -236,11 +237,11 @@ class IsolatedCompiler:
     """One compile slot, whose worker is started again after a crash or a hang."""
 
     def __init__(self) -> None:
-        # Below the timing workers, which must never wait for a core.
+        # Compiles have a lower priority than the timing workers, which must never wait for a core.
         self.worker = Worker(_Compiler, niceness=5)
 
     def warm_up(self) -> None:
-        """Gets ready in the background, for a run that is sure to compile."""
+        """Starts the worker in the background, for a run that is sure to compile."""
         self.worker = Worker(functools.partial(_Compiler, warm=True), niceness=5)
         self.worker.start()
 

@@ -1,4 +1,4 @@
-"""This machine's cores and GPUs."""
+"""Runs compiles and GPU runners as processes of this machine."""
 
 import contextlib
 import functools
@@ -21,11 +21,12 @@ DEVICE_FILES = ("/dev/kfd", "/dev/nvidiactl")
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 # Vendor and class: AMD's accelerators, and NVIDIA's cards without a display.
 COMPUTE_CARDS = {("0x1002", "0x1200"), ("0x1002", "0x0380"), ("0x10de", "0x0302")}
+# So many compile workers are started before the first compile is asked for.
 WARM_COMPILERS = 16
 
 
 def has_gpu() -> bool:
-    """Asks the system and not torch, which takes seconds to import and may be blind to it."""
+    """Looks for a GPU without torch, which takes seconds to import and may not see the GPU."""
     return any(Path(file).exists() for file in DEVICE_FILES) or any(
         ((card / "vendor").read_text()[:6], (card / "class").read_text()[:6]) in COMPUTE_CARDS
         for card in PCI_DEVICES.glob("*")
@@ -36,7 +37,7 @@ class LocalExecutor:
     """The `Executor` of this machine.
 
     Args:
-        jobs: Compiles at a time. Default: the usable cores.
+        jobs: How many compiles run at a time. The default is one for each usable core.
         bench: Opens the GPU with an index. It is sent to each runner, so it must pickle.
     """
 
@@ -51,7 +52,7 @@ class LocalExecutor:
         return self._open_each(functools.partial(ProcessLink, self._bench)) if self._bench else []
 
     def benches(self) -> Sequence[IsolatedBench]:
-        """Each GPU's worker without a runner, for a caller that checks and times by itself."""
+        """Returns each GPU's worker without a runner, for a caller that times by itself."""
         if self._bench and not self._benches:
             self._benches = self._open_each(self._bench)
         return self._benches
@@ -63,7 +64,7 @@ class LocalExecutor:
             gpu.close()
 
     def _open_each(self, open_gpu: Callable[[int], G]) -> list[G]:
-        """The first GPU's worker says how many there are; if it is broken, the second's."""
+        """Opens all GPUs. The first one's worker counts them, or the second's if that is broken."""
         gpus: list[G] = []
 
         def add() -> G:
@@ -72,7 +73,7 @@ class LocalExecutor:
             return gpus[-1]
 
         first = add()
-        # These start while the first GPU's worker imports torch.
+        # The compilers start while the first GPU's worker imports torch.
         for compiler in self.compilers[:WARM_COMPILERS] if self._bench is IsolatedBench else ():
             compiler.warm_up()
         try:

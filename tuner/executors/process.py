@@ -1,4 +1,4 @@
-"""Child processes that end with their parent: runners, GPU workers and compilers."""
+"""Starts runners, GPU workers and compilers as child processes that end with their parent."""
 
 import contextlib
 import functools
@@ -28,8 +28,9 @@ Action = str | Callable[..., Any]
 _START = f"import sys; sys.path[:] = filter(None, sys.path); import {__name__} as p; p.main()"
 # How long a child that is asked to end may take to release its locks.
 GRACE_S = 5
-# Standard input closes when the parent ends, however it ends. A process of its own still sees that
-# when we hang in a driver, or were killed first, and it takes our compilers with it.
+# This shell script runs beside each child. It waits for standard input to close, which happens
+# however the parent ends, and then kills the child's whole process group. Being a separate process,
+# it works even if the child hangs in the GPU driver.
 _WATCHDOG = f"""
 trap '' TERM; read -r _; kill -TERM 0
 for _ in $(seq {10 * GRACE_S}); do kill -0 $PPID && sleep 0.1; done
@@ -44,7 +45,7 @@ class WorkerLostError(Exception):
         super().__init__(cause)
         self.hung = hung
         self.killed = killed
-        """From outside, as the system does when memory runs out."""
+        """Whether it was killed from outside, as the system does when memory runs out."""
 
 
 class CallDroppedError(Exception):
@@ -76,7 +77,7 @@ class Child:
         self.connection.send(main)
 
     def end(self, grace_s: float = 0) -> None:
-        """Kills it and its children. With `grace_s`, it is first asked to end by itself."""
+        """Kills the process and its children. With `grace_s`, it is first asked to end."""
         if grace_s:
             with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 os.killpg(self.process.pid, signal.SIGTERM)
@@ -89,7 +90,7 @@ class Child:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def last_words(self) -> str:
-        """How it ended, once its connection has closed."""
+        """Returns how the process ended, with its last line of output."""
         try:
             code = self.process.wait(timeout=10)
             lines = (self.scratch / "output").read_text(errors="replace").strip().splitlines()
@@ -193,7 +194,7 @@ def answer_calls(factory: Callable[[], object], connection: Connection) -> None:
 
 
 def main() -> None:
-    """Where a `Child` starts."""
+    """Runs in a new `Child`: applies the settings, and calls the function that the parent sends."""
     # After a fault, ROCm would dump the GPU's whole memory into the working folder.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Unwinding lets a library that is building its modules remove its lock file.

@@ -1,4 +1,4 @@
-"""A Ray cluster's cores and GPUs. Ray places compiles and retries them; an actor holds each GPU."""
+"""Runs on a Ray cluster, where each compile is a task and each GPU's runner is an actor."""
 
 import collections
 import contextlib
@@ -37,19 +37,19 @@ POLL_S = 0.5
 GET_DEADLINE_S = 5
 
 Answer = tuple[Any, Exception | None]
-"""What a node returns: a result or an error. Ray would bury a raised one in a traceback."""
+"""A node returns a result or an error, because Ray would bury a raised error in a traceback."""
 
 
 @dataclass(frozen=True)
-class Setup:
-    """What describes the run. Other variables, such as paths, describe a machine and stay there."""
+class NodeSettings:
+    """The settings that every node takes from the driver. Paths such as the cache's stay local."""
 
     chosen: settings.Settings
     flags: dict[str, str]
     """The user's TUNE_*_FLAGS variables, for compilers."""
 
     @classmethod
-    def of_this_process(cls) -> "Setup":
+    def of_this_process(cls) -> "NodeSettings":
         ours = (name for name in os.environ if name.startswith("TUNE_"))
         flags = {name: os.environ[name] for name in ours if name.endswith("_FLAGS")}
         return cls(settings.Settings(settings.is_offline(), settings.current().aiter), flags)
@@ -69,7 +69,7 @@ class RayExecutor:
     ) -> None:
         self._cluster = _Cluster(address)
         self._open_bench = bench
-        self._setup = Setup.of_this_process()
+        self._setup = NodeSettings.of_this_process()
         self._nodes = [node for node in ray.nodes() if node["Alive"]]
         compiling = [n["Resources"] for n in self._nodes if n["Resources"].get("CPU", 0) >= 1]
         if not compiling:
@@ -95,7 +95,7 @@ class RayExecutor:
         self._cluster.close()
 
     def _require_no_hidden_gpu(self) -> None:
-        """A cluster that has GPUs and does not offer them must not end in a prediction."""
+        """Refuses a cluster with GPUs that Ray does not see, so that the run does not predict."""
         look = ray.remote(num_cpus=0)(look_for_gpu)
         deadline = time.monotonic() + PLACEMENT_DEADLINE_S
         for node in self._nodes:
@@ -160,7 +160,7 @@ class RayLink(Link):
 
 
 class _Cluster:
-    """The connection. Ray must not be shut down under a call, nor called afterwards."""
+    """The connection to Ray, which must not be shut down during a call, nor called afterwards."""
 
     def __init__(self, address: str) -> None:
         self._calls = 0
@@ -214,7 +214,7 @@ class _Cluster:
             raise InterruptedError("the run is over")
 
 
-def compile_batch(batch: Sequence[Recipe], toolchain: str, setup: Setup) -> Answer:
+def compile_batch(batch: Sequence[Recipe], toolchain: str, setup: NodeSettings) -> Answer:
     try:
         setup.apply()
         own = batch[0].toolchain()
@@ -236,7 +236,7 @@ def look_for_gpu() -> Answer:
 class RunnerActor:
     """The runner process of one GPU. Kernels run in its worker, so a crash spares the actor."""
 
-    def __init__(self, open_bench: OpenBench, setup: Setup) -> None:
+    def __init__(self, open_bench: OpenBench, setup: NodeSettings) -> None:
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._early: dict[int, object] = {}
@@ -249,7 +249,7 @@ class RunnerActor:
         return f"GPU {self._granted} of {ray.util.get_node_ip_address()}", None
 
     def deliver(self, number: int, message: object) -> None:
-        """Messages are numbered, since an actor with two threads takes calls in any order."""
+        """Queues messages by their number, since an actor with two threads takes any order."""
         with self._lock:
             self._early[number] = message
             while self._delivered in self._early:
@@ -261,7 +261,7 @@ class RunnerActor:
         first = self._outbox.get()
         return [first, *(self._outbox.get() for _ in range(self._outbox.qsize()))], None
 
-    def _host(self, open_bench: OpenBench, setup: Setup) -> None:
+    def _host(self, open_bench: OpenBench, setup: NodeSettings) -> None:
         try:
             setup.apply()
             bench = open_bench(index_of_granted(self._granted, os.environ))
@@ -271,7 +271,7 @@ class RunnerActor:
 
 
 def _require_listener(address: str) -> None:
-    """Ray itself would retry a wrong address for many minutes, and start a cluster for none."""
+    """Checks the address, since Ray retries a wrong one for minutes and ignores an empty one."""
     if address == "auto":
         return
     host, _, port = address.rpartition(":")

@@ -21,7 +21,7 @@ _REFUSALS = {-1: "CK rejects these sizes", -2: "K needs another variant than the
 
 
 def entry_point(build: Build, stream: Callable[[], int], *sizes: int) -> Callable[..., None]:
-    """A function of the tensors (or None) that launches on the current stream.
+    """Returns a function that takes tensors (or None) and launches on the current stream.
 
     The glue gets one array, as `tune::Call` reads it: the stream, `sizes`, then the addresses.
     """
@@ -41,7 +41,10 @@ def entry_point(build: Build, stream: Callable[[], int], *sizes: int) -> Callabl
 def gemm_launcher(
     problem: Gemm, gpu: "Gpu", splits: int, build: Build, *, has_groups: bool
 ) -> Launch:
-    """The tensors are x, w, x_scale, w_scale, bias, row_counts if `has_groups`, and the result."""
+    """Returns a GEMM's launch.
+
+    The kernel gets x, w, x_scale, w_scale, bias, row_counts (only if `has_groups`) and the result.
+    """
     call = entry_point(build, gpu.stream, problem.M, problem.N, problem.K, splits, problem.B)
     shape, dtype = problem.out_shape, dtypes.to_torch(problem.out_dtype, gpu.device.gfx)
     taken = slice(None if has_groups else -1)

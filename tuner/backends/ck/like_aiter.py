@@ -1,4 +1,4 @@
-"""How AITER builds its CK kernels, so that an exported kernel is the one that was timed."""
+"""Finds out how AITER builds its CK kernels, so that we time the kernel that it will run."""
 
 import functools
 import os
@@ -16,7 +16,7 @@ class Module(NamedTuple):
 
     name: str = ""
     padded: tuple[str, ...] = ()
-    """The types whose kernels it pads in M, N and K as soon as one of them needs it."""
+    """The types for which AITER pads all of M, N and K as soon as one size needs padding."""
 
 
 ROWWISE = Module("module_gemm_a8w8", ("int8", "fp8"))
@@ -36,7 +36,7 @@ _UNPADDED = re.compile(r"GemmSpecialization::(Default|KPadding)")
 
 @functools.cache
 def installed() -> Path | None:
-    """The AITER to imitate, whichever CK is in use."""
+    """Returns the AITER whose flags and padding our builds copy, whichever CK is in use."""
     return aiter_root()
 
 
@@ -46,20 +46,24 @@ def padded(source: str) -> str:
 
 @functools.cache
 def block_moe_store_columns(aiter: Path) -> tuple[int, ...]:
-    """For each stage, the threads along N that store a tile. Empty where AITER derives them."""
+    """Returns each stage's `CSHUFFLE_N_THREADS`, or nothing if this AITER has no such constant."""
     path = aiter_sources(aiter) / _BLOCK_MOE_TEMPLATE
     text = read_text(path) if path.is_file() else ""
     return tuple(map(int, re.findall(r"CSHUFFLE_N_THREADS *= *(\d+);", text)))
 
 
 def general_flags(aiter: Path, clang: Path) -> tuple[str, ...]:
-    """Those of its code-generation flags that ours lack."""
+    """Returns AITER's code-generation flags that `recipe.BASE_FLAGS` lacks."""
     found = _GENERAL_OPTION.findall(read_text(aiter / "aiter/jit/core.py"))
     return _accepted(list({option.partition("=")[0]: option for option in found}.values()), clang)
 
 
 def module_flags(aiter: Path, clang: Path) -> dict[str, tuple[str, ...]]:
-    """Each entry is Python, and is only searched: of two spellings, clang accepts its own."""
+    """Returns the extra LLVM flags of each of AITER's modules.
+
+    AITER's entries are Python expressions, which are searched and never evaluated. Where an entry
+    chooses between two spellings of a flag, clang accepts only one of them.
+    """
     path = aiter / "aiter/jit/optCompilerConfig.json"
     entries = read_json_object(path, MAX_TEXT_BYTES, "reinstall AITER")
     texts = {m.name: str(entries.get(m.name, {}).get("flags_extra_hip")) for m in _MODULES}
@@ -67,7 +71,7 @@ def module_flags(aiter: Path, clang: Path) -> dict[str, tuple[str, ...]]:
 
 
 def _accepted(options: list[str], clang: Path) -> tuple[str, ...]:
-    """Like AITER, drop what clang refuses."""
+    """Returns the options that clang accepts, as `-mllvm` flags. AITER drops the others too."""
     return tuple(word for o in options if _accepts(clang, o) for word in ("-mllvm", o))
 
 

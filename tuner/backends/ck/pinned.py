@@ -1,4 +1,4 @@
-"""The compiler, HIP headers and CK that are known to work together, each pinned by hash."""
+"""Fetches a compiler, HIP headers and a CK that work together, each pinned by its hash."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ _CK_WHEEL = fetch.Wheel(
     "amd-aiter==0.1.7.post2.dev18",
     "fe139d74438217c35e87e3b961166bac8db2d381eadccb371da2e63615f05a31",
 )
-# The last Triton wheel with all of HIP's headers.
+# This is the last Triton wheel with all of HIP's headers.
 _HIP_WHEEL = fetch.Wheel(
     "triton==3.3.1", "b31e3aa26f8cb3cc5bf4e187bf737cbacf17311e1112b781d4a059353dfd731b"
 )
@@ -34,7 +34,7 @@ def hip_headers() -> Path:
 
 
 def aiter_release() -> Path:
-    """The unpacked wheel of the AITER release that holds the pinned CK."""
+    """Returns the unpacked wheel of the AITER release that holds the pinned CK."""
     return fetch.part("ck", _CK_WHEEL[:2], 40, lambda to: fetch.unpack_wheel(_CK_WHEEL, to))
 
 

@@ -23,12 +23,12 @@ if TYPE_CHECKING:
 BASE_FLAGS = (
     *("-x", "hip", "-std=c++20", "-O3", "-w"),
     "-mcode-object-version=5",  # version 6 needs ROCm 6.3
-    # As AITER builds, so that an exported kernel is the one that was timed.
+    # These are AITER's flags, so that an exported kernel is the one that was timed.
     *("-fgpu-flush-denormals-to-zero", "-fno-offload-uniform-block"),
     *("-mllvm", "-enable-post-misched=0", "-mllvm", "--lsr-drop-solution=1"),
 )
 INLINE_FLAGS = ("-mllvm", "-amdgpu-early-inline-all=true", "-mllvm", "-amdgpu-function-calls=false")
-"""AITER's too, and a family's choice: they make some CK Tile kernels compile without end."""
+"""AITER's inlining flags. Each family opts in, since they hang some CK Tile compiles."""
 _HIP_IMPORTS = (
     *("__hipRegisterFatBinary", "__hipRegisterFunction", "__hipRegisterVar", "hipLaunchKernel"),
     *("__hipUnregisterFatBinary", "__hipPopCallConfiguration"),
@@ -50,7 +50,7 @@ CPP_TYPES = {
 # These are rounded from the CPU seconds in benchmarks/compiling.md.
 KERNEL_S, ELEMENT_S, DRAFT_ELEMENT_S = 8, 0.01, 0.002
 CPU_LIMIT_S = 600
-"""For one kernel. Each further kernel of a batch gets half as much."""
+"""The CPU time for one kernel. Each further kernel of a batch gets half as much."""
 _EMPTY_KERNEL = """__global__ void empty() {}
 int launch(tune::Call call) { return tune::launch(empty, 1, 1, call.stream()); }"""
 
@@ -77,7 +77,7 @@ class CkRecipe(Recipe):
     runs_without_toolchain = True
 
     family: "type[CkFamily[Any]]"
-    """Chooses the toolchain."""
+    """The kernel's family, which chooses the toolchain."""
     gfx: str
     prelude: str
     body: str
@@ -85,7 +85,7 @@ class CkRecipe(Recipe):
     order: tuple[object, ...] = ()
     gigabytes: int = 3
     needs: tuple[Change, ...] = ()
-    """What the kernel needs of CK beyond the pinned one."""
+    """The changes in CK that the kernel needs, and that the pinned CK lacks."""
     aiter_module: str = ""
     aiter_pads: bool = False
     """Whether AITER builds this kernel with padding for sizes that are not whole tiles."""
@@ -125,7 +125,7 @@ class CkRecipe(Recipe):
 
     @property
     def built_body(self) -> str:
-        """One build serves every M, and nearly every M makes AITER pad."""
+        """The body with AITER's padding, if any. One build serves every M, and most M need it."""
         if self.aiter_pads and like_aiter.installed():
             return like_aiter.padded(self.body)
         return self.body
@@ -161,7 +161,7 @@ class CkRecipe(Recipe):
 
     @classmethod
     def source(cls, batch: Sequence[Self], changes: Sequence[Change] | None = None) -> str:
-        """One file for a CK with these changes: by default, the user's own or else the pinned."""
+        """Returns the batch's source file for a CK with `changes`, by default the user's CK."""
         changes = toolchain.own_changes() if changes is None else changes
         kernels = [(symbol(recipe.digest), recipe.built_body) for recipe in batch]
         first = batch[0]
@@ -222,7 +222,7 @@ def _is_lasting_failure(outcome: Compiled | Failure) -> bool:
 
 @functools.cache
 def _frame_hash(prelude: str) -> str:
-    """Of all that goes into a library beside its kernels."""
+    """Returns a hash of all that goes into a library beside its kernels."""
     return content_hash(prelude, LIBRARY_FLAGS, _read("library.hip.j2"), _read("bind.hpp"))
 
 

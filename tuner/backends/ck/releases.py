@@ -1,4 +1,4 @@
-"""How CK's releases differ from the pinned one.
+"""Lists how CK's releases differ from the pinned one.
 
 C++ cannot ask whether a template has gained a parameter, so each difference is found by a text in
 one header. The pinned CK has none of them.
@@ -13,12 +13,14 @@ _DEVICE = "ck/tensor_operation/gpu/device/impl/device_{}.hpp"
 
 
 class Change(NamedTuple):
+    """One difference from the pinned CK. A CK has it if its `header` contains `text`."""
+
     macro: str
-    """Defined for the templates where the CK at hand has the change."""
+    """The macro that the templates see if the CK has the change."""
     header: str
     text: str
     meaning: str
-    """Completes "a CK that ..."."""
+    """The words that complete "a CK that ..." in a message."""
     occurrences: int = 1
     """How often the header must hold the text."""
 
@@ -103,7 +105,7 @@ CHANGES = (
 
 @functools.cache
 def changes_in(include: Path) -> tuple[Change, ...]:
-    """Those of the CK whose `include` folder this is."""
+    """Returns the changes of the CK whose `include` folder this is."""
     headers = ((change, include / change.header) for change in CHANGES)
     return tuple(
         change

@@ -30,16 +30,16 @@ class Toolchain:
     hip_flags: tuple[str, ...]
     """Where HIP's headers and the device libraries are."""
     includes: tuple[Path, ...]
-    """CK's."""
+    """CK's include folders. The first holds `ck/` and `ck_tile/`."""
     own_compiler: bool
     own_ck: bool
     extra_flags: tuple[str, ...]
     module_flags: Mapping[str, tuple[str, ...]]
-    """For each module of the installed AITER. Empty without one."""
+    """The extra flags of each module of the installed AITER. It is empty without AITER."""
 
     @functools.cached_property
     def name(self) -> str:
-        """Changes whenever the machine code might."""
+        """A name that changes whenever the machine code might."""
         compiler = _compiler_version(self.clang) if self.own_compiler else pinned.COMPILER
         ck = _tree_hash(self.includes) if self.own_ck else pinned.CK
         extras = (*self.extra_flags, *self.module_flags.items())
@@ -56,12 +56,12 @@ class Toolchain:
 
 
 def locate() -> Toolchain:
-    """The user's compiler and CK. What the user lacks is fetched, unless that is forbidden."""
+    """Returns the user's compiler and CK, with a pinned one fetched for each that is missing."""
     return next(in_order())
 
 
 def in_order() -> Iterator[Toolchain]:
-    """The user's toolchain, then with the pinned CK, then with the pinned compiler too.
+    """Yields the user's toolchain, then the same with the pinned CK, then the pinned toolchain.
 
     A pinned part is fetched only when its turn comes.
     """
@@ -71,7 +71,7 @@ def in_order() -> Iterator[Toolchain]:
 
 
 def own_changes() -> tuple[releases.Change, ...]:
-    """How the user's CK differs from the pinned one. This fetches nothing."""
+    """Returns how the user's CK differs from the pinned one. This fetches nothing."""
     return releases.changes_in(includes[0]) if (includes := find_ck()) else ()
 
 
@@ -106,6 +106,7 @@ def _assemble(rocm: Path | None, ck: tuple[Path, ...]) -> Toolchain:
 
 @functools.cache
 def find_rocm() -> Path | None:
+    """Returns the user's ROCm installation, or None if the pinned compiler is to be used."""
     if named := os.environ.get("TUNE_ROCM"):
         if named != PINNED and not _is_rocm(Path(named)):
             raise TuneError(
@@ -125,7 +126,7 @@ def find_rocm() -> Path | None:
 
 @functools.cache
 def find_ck() -> tuple[Path, ...]:
-    """AITER's CK comes before ROCm's, since AITER is what will run an exported kernel."""
+    """Returns the user's CK folders. AITER's come before ROCm's, since AITER runs the exports."""
     if named := os.environ.get("TUNE_CK"):
         if named != PINNED and not _ck_includes(Path(named)):
             raise TuneError(

@@ -31,15 +31,15 @@ def command(context: click.Context, as_json: bool) -> None:
 
     cache = KernelCache()
     found = survey(cache)
-    stocks, damaged = found.usage(), len(found.damaged)
+    usage, damaged = found.usage(), len(found.damaged)
     title = f"{cache.root}: {len(found.whole):,} entries, {damaged:,} damaged."
-    if as_json or not stocks:
-        _say(as_json, title, folder=cache.root, damaged=damaged, toolchains=[*map(asdict, stocks)])
+    if as_json or not usage:
+        _say(as_json, title, folder=cache.root, damaged=damaged, toolchains=[*map(asdict, usage)])
         return
     columns = ("toolchain", "kernels", "failed compiles", "MiB")
     rows = [
         (s.toolchain, f"{s.kernels:,}", f"{s.failures:,}", f"{s.size_bytes / MIB:,.1f}")
-        for s in stocks
+        for s in usage
     ]
     print_table(title, columns, rows, numeric=columns[1:])
 
@@ -149,7 +149,7 @@ def unpack(file: Path, as_json: bool) -> None:
     from tuner.build.cache import KernelCache
 
     counts = asdict(archive.unpack(KernelCache(), file))
-    _say(as_json, ", ".join(f"{n:,} {fate}" for fate, n in counts.items()) + ".", **counts)
+    _say(as_json, ", ".join(f"{n:,} {outcome}" for outcome, n in counts.items()) + ".", **counts)
     raise SystemExit(1 if counts["damaged"] else 0)
 
 
