@@ -1,6 +1,6 @@
 # Copy to .github/workflows/ of the repository that holds nightly.toml and results/.
 # Each GPU runner has Docker and a label such as gpu-mi300x. The repository variable TUNE_IMAGE names
-# the server's image with tuner installed in it. `tuner` is our `tune`, a name that Ray takes too.
+# an image built from Dockerfile.tuning. `tuner` is our `tune`, a name that Ray takes too.
 name: Nightly tuning
 
 on:
