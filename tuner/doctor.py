@@ -187,7 +187,7 @@ def _run(bench: Bench, family: Family[Any], trial: Trial) -> tuple[str, bool]:
 def _fallback(family: Family[Any], device: Device) -> str:
     if not isinstance(family, CkFamily):
         return ""
-    tools, misfit = family.choice(device.gfx)
+    tools, misfit, _ = family.choice(device.gfx)
     return f" (built with {tools.describe()}, since {misfit})" if misfit else ""
 
 
