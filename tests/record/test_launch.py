@@ -17,10 +17,11 @@ APPEND = f"echo '{json.dumps(mm(8, 32, 64))}' >> \"${FILE_VARIABLE}\""
 
 def test_the_servers_exit_code_is_passed_on_and_its_calls_are_summed_up(tune):
     result = tune("record -o calls.jsonl --json -- sh -c", f"{APPEND}; exit 7")
-    (line,) = document(result, exit_code=7)["rows"]
-    assert (line["route"], line["sizes"], line["with_a_row"]) == ("aten::mm", 1, 0)
+    (route,) = document(result, exit_code=7)["routes"]
+    assert route["title"] == "aten::mm"
+    assert [(line["sizes"], line["found"]) for line in route["rows"]] == [(1, 0)]
     assert [path.name for path in Path().iterdir()] == ["calls.jsonl"]
-    assert "1 read a table, and 0 found a row" in tune("record --show calls.jsonl").stdout
+    assert "1 can read a table, and 0 found a row" in tune("record --show calls.jsonl").stdout
 
 
 @pytest.mark.parametrize(

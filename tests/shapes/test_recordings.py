@@ -64,7 +64,7 @@ def test_a_cut_line_and_a_call_without_a_shape_are_named(tune):
     path.write_text(path.read_text() + '{"pid":1,"rou')
     result = tune("shapes --json", path)
     assert len(document(result)) == 1
-    assert "1 damaged line" in result.stderr
+    assert "cut or damaged: 1" in result.stderr
     assert "triton::awq_gemm_kernel" in result.stderr
 
 

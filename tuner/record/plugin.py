@@ -72,7 +72,7 @@ def start() -> None:
     """Starts recording in this process. Both servers call this function as a plugin."""
     if _libraries:
         return
-    recorder = Recorder(Path(os.environ[FILE_VARIABLE]))
+    recorder = CallRecorder(Path(os.environ[FILE_VARIABLE]))
     _watch_ops(recorder)
     patches: dict[str, Callable[[ModuleType], None]] = {
         **dict.fromkeys(_AITER_LOOKUPS, functools.partial(_watch_aiter, recorder)),
@@ -86,7 +86,7 @@ def start() -> None:
             patch(sys.modules[name])
 
 
-class Recorder:
+class CallRecorder:
     """Appends a line to the recording for each call with a new signature or a new weight.
 
     Every line is written at once, so a server that is killed loses nothing.
@@ -204,7 +204,7 @@ def _never_compiled(function: Callable[..., Any]) -> Any:
     return torch.compiler.disable(function)
 
 
-def _watch_ops(recorder: Recorder) -> None:
+def _watch_ops(recorder: CallRecorder) -> None:
     """Hooks each op at `BackendSelect`, the last key that every call passes before its kernel.
 
     The dispatcher accepts a kernel for an op that a library will only define later.
@@ -225,7 +225,7 @@ def _watch_ops(recorder: Recorder) -> None:
             library.impl(name, hook, "BackendSelect", with_keyset=True)
 
 
-def _op_hook(recorder: Recorder, namespace: str, name: str) -> Any:
+def _op_hook(recorder: CallRecorder, namespace: str, name: str) -> Any:
     import torch
 
     op_name, _, overload = name.partition(".")
@@ -245,7 +245,7 @@ def _redispatch(op: Any, keys: Any, args: Sequence[Any], kwargs: Mapping[str, An
     return op.redispatch(keys, *args, **kwargs)
 
 
-def _watch_aiter(recorder: Recorder, module: ModuleType) -> None:
+def _watch_aiter(recorder: CallRecorder, module: ModuleType) -> None:
     listener = _MoeLogListener(module.logger) if module.__name__ == "aiter.fused_moe" else None
     if listener:
         vars(module)["logger"] = listener
@@ -274,7 +274,7 @@ class _MoeLogListener:
 
 
 def _lookup_hook(
-    recorder: Recorder, module: ModuleType, lookup: Any, listener: _MoeLogListener | None
+    recorder: CallRecorder, module: ModuleType, lookup: Any, listener: _MoeLogListener | None
 ) -> Any:
     import torch
 
@@ -321,7 +321,7 @@ def _moe_row(line: str) -> str | bool:
     return " + ".join(re.findall(r"kernelName\d='([^']+)'", line)) or True
 
 
-def _watch_moe_files(recorder: Recorder, module: ModuleType) -> None:
+def _watch_moe_files(recorder: CallRecorder, module: ModuleType) -> None:
     read_file = vars(module).get("get_moe_configs")
     if not read_file:
         return
@@ -343,7 +343,7 @@ def _like(original: Any, hook: Any) -> Any:
     return functools.update_wrapper(hook, original)
 
 
-def _watch_triton(recorder: Recorder, module: ModuleType) -> None:
+def _watch_triton(recorder: CallRecorder, module: ModuleType) -> None:
     import torch
 
     launch = module.JITFunction.run

@@ -1,38 +1,58 @@
-"""Sums up a recording, with one line for each layer shape and route."""
+"""Sums up a recording, with a table for each route and a line for each shape of layer."""
+
+from collections.abc import Sequence
 
 from tuner.grouping import grouped
-from tuner.shapes.recordings import Recording
+from tuner.shapes.recordings import RecordedCall, Recording
 from tuner.shapes.shape import series_title
 from tuner.tabletools.sections import Record, Section
 
+_TABLES = {
+    "aiter": "reads AITER's tables",
+    "tunableop": "can read TunableOp's file",
+    "triton-moe": "reads the server's MoE files",
+    "": "reads no table",
+}
 
-def summarise(name: str, recording: Recording) -> Section:
-    """Returns a table of the routes, with the number of sizes at which a row answered."""
-    by_route = grouped(recording.calls, lambda call: (call.problem.resized(1), call.route))
-    records: list[Record] = []
-    for (series, route), calls in by_route.items():
-        sizes = {call.problem.size for call in calls}
-        records.append(
-            {
-                "shape": series_title(series),
-                "layers": recording.layers[series],
-                "route": route,
-                "table": calls[0].table or "none",
-                "from": min(sizes),
-                "to": max(sizes),
-                "sizes": len(sizes),
-                "with_a_row": len({call.problem.size for call in calls if call.row}),
-            }
-        )
-    with_table = [call for call in recording.calls if call.table]
-    totals: Record = {
+
+def totals(recording: Recording) -> Record:
+    """Returns the GPU, and how many distinct calls there are, can read a table, and found a row."""
+    return {
+        "gpu": min(map(str, recording.gpus), default=""),
         "calls": len(recording.calls),
-        "read_a_table": len(with_table),
-        "found_a_row": sum(1 for call in with_table if call.row),
+        "can_read_a_table": sum(1 for call in recording.calls if call.table),
+        "found_a_row": sum(1 for call in recording.calls if call.row),
     }
-    where = "".join(f" on {gpu}" for gpu in sorted(recording.gpus, key=str)[:1])
-    sentence = (
-        f"{totals['calls']:,} distinct calls{where}; {totals['read_a_table']:,} read a table, "
-        f"and {totals['found_a_row']:,} found a row."
+
+
+def headline(name: str, recording: Recording) -> str:
+    counts = totals(recording)
+    where = f" on {counts['gpu']}" if counts["gpu"] else ""
+    return (
+        f"{name} has {counts['calls']:,} distinct calls{where}. Of those, "
+        f"{counts['can_read_a_table']:,} can read a table, and "
+        f"{counts['found_a_row']:,} found a row."
     )
-    return Section(name, totals, sentence, records)
+
+
+def by_route(recording: Recording) -> list[Section]:
+    """Returns a section for each route, in the order of their names."""
+    sections = []
+    for route, calls in sorted(grouped(recording.calls, lambda call: call.route).items()):
+        by_series = grouped(calls, lambda call: call.problem.resized(1))
+        records = [_record(same, recording.layers[series]) for series, same in by_series.items()]
+        table = calls[0].table
+        sections.append(Section(route, {"table": table}, f"it {_TABLES[table]}.", records))
+    return sections
+
+
+def _record(calls: Sequence[RecordedCall], layers: int) -> Record:
+    sizes = {call.problem.size for call in calls}
+    missed = {call.problem.size for call in calls if not call.row}
+    return {
+        "shape": series_title(calls[0].problem),
+        "layers": layers,
+        "range": f"{min(sizes)}..{max(sizes)}",
+        "sizes": len(sizes),
+        "found": len(sizes - missed),
+    }

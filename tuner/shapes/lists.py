@@ -1,4 +1,4 @@
-"""Shape lists: CSV files with the tables' shape columns, for one op or several."""
+"""Reads and writes shape lists, which are CSV files with the shape columns of the tables."""
 
 import functools
 import itertools
@@ -21,7 +21,7 @@ from tuner.shapes.shape import MAX_SHAPES, Shape, distinct
 
 Cells = dict[str, str]
 
-# A flag's spelling and AITER's, in a list that is otherwise ours.
+# A list in our columns may also use these spellings, which are a flag's or AITER's.
 _ALIASES = {
     "batch": "B",
     "q_dtype_w": "dtype",
@@ -32,32 +32,32 @@ _ALIASES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class ListEntry:
     """One line of a list, in our columns. Flags may still have to complete it."""
 
     kind: type[Problem]
     cells: Cells
     place: str
     defaults: Cells = field(default_factory=dict)
-    """For what neither the line nor a flag says."""
+    """The values of the columns that neither the line nor a flag gives."""
 
 
 def from_flags(
     kind: type[Problem], flags: Mapping[str, str], path: Path | None = None
 ) -> list[Problem]:
-    """One op's shapes. A size flag may list values."""
+    """Returns one op's shapes, from flags and an optional list. A size flag may list values."""
     for column in kind.columns():
         for text in _choices(kind, flags).get(column.name, ()):
             values.read(column.parse, text, column.flag)
-    entries = read_entries(path, kind) if path else [Entry(kind, {}, "the command line")]
+    entries = read_entries(path, kind) if path else [ListEntry(kind, {}, "the command line")]
     entries = [entry for entry in entries if entry.kind is kind]
     if not entries:
         raise TuneError(f"{path} lists no {kind.op} shape; `tune run` takes a list of any op")
     return [shape.problem for shape in complete(entries, flags)]
 
 
-def complete(entries: Iterable[Entry], flags: Mapping[str, str]) -> list[Shape]:
-    """Flags fill in what a line lacks, and may not contradict it."""
+def complete(entries: Iterable[ListEntry], flags: Mapping[str, str]) -> list[Shape]:
+    """Returns the entries' shapes. Flags fill in what a line lacks, and may not contradict it."""
     shapes: list[Shape] = []
     choices = {kind: _choices(kind, flags) for kind in OPS.values()}
     for entry in entries:
@@ -76,8 +76,8 @@ def complete(entries: Iterable[Entry], flags: Mapping[str, str]) -> list[Shape]:
     return distinct(shapes)
 
 
-def read_entries(path: Path, expected: type[Problem] | None = None) -> list[Entry]:
-    """Ours or AITER's, a list or a table. `expected` is the op if the columns do not tell."""
+def read_entries(path: Path, expected: type[Problem] | None = None) -> list[ListEntry]:
+    """Reads a list or a table, ours or AITER's. `expected` is the op if no column tells it."""
     if purpose := formats.other_table(path):
         raise TuneError(f"{path} is AITER's list for {purpose}, which tune does not tune; omit it")
     kinds = [expected] if expected else list(OPS.values())
@@ -94,8 +94,8 @@ def read_entries(path: Path, expected: type[Problem] | None = None) -> list[Entr
     return list(_entries(sheet, _kinds_in(sheet.columns, expected)))
 
 
-def require_dimensions(entry: Entry) -> None:
-    """For the commands that have no flag for each column."""
+def require_dimensions(entry: ListEntry) -> None:
+    """Raises `TuneError` if the line lacks a size, for commands that have no flag to give it."""
     for name in _dimensions(entry.kind):
         if not entry.cells.get(name):
             other = ", or give --tokens" if name == entry.kind.axis else ""
@@ -109,22 +109,23 @@ def is_header(columns: Collection[str]) -> bool:
 def render(shapes: Sequence[Shape]) -> str:
     kinds = [*dict.fromkeys(type(shape.problem) for shape in shapes)] or [Gemm]
     columns = dict.fromkeys(column.name for kind in kinds for column in kind.columns())
-    profiled = ["profiled_us"] * any(shape.profiled_us for shape in shapes)
+    profiled = ["profiled_us"] if any(shape.profiled_us for shape in shapes) else []
     records = ({name: cell(value) for name, value in s.document().items()} for s in shapes)
     return csvfile.render(["op", *columns, *profiled, "calls", "layer"], records)
 
 
 def describe(shapes: Sequence[Shape]) -> str:
-    """Such as `150 shapes (120 gemm fp8 block, 30 gemm bf16)`."""
+    """Returns a summary such as `150 shapes (120 gemm fp8 block, 30 gemm bf16)`."""
     families = Counter(_family(shape.problem) for shape in shapes)
     counts = ", ".join(f"{count:,} {family}" for family, count in families.items())
-    return f"{len(shapes):,} shape{'s' * (len(shapes) != 1)}" + (f" ({counts})" if counts else "")
+    total = "1 shape" if len(shapes) == 1 else f"{len(shapes):,} shapes"
+    return f"{total} ({counts})" if counts else total
 
 
 def save(
     path: Path, shapes: Sequence[Shape], sources: Iterable[Path], *, may_be_a_source: bool = True
 ) -> None:
-    """The only source that may be overwritten is a list as `render` writes it."""
+    """Writes a list. It overwrites one of `sources` only if that is a list that `render` wrote."""
     if path.resolve() in map(Path.resolve, sources) and path.is_file():
         with path.open("rb") as file:
             header = file.readline().strip()
@@ -151,8 +152,8 @@ def _aiter_format(sheet: csvfile.Sheet) -> Format | None:
     return by_name or (next(filter(None, by_kernel), None) if "kernelId" in sheet.columns else None)
 
 
-def _aiter_entry(format: Format, cells: Cells, ours: Cells, place: str) -> Entry:
-    """What AITER's columns leave open, a column of ours or a flag may still say."""
+def _aiter_entry(format: Format, cells: Cells, ours: Cells, place: str) -> ListEntry:
+    """Reads a line in AITER's columns. Our columns or flags may give what those leave open."""
     problem = format.problem(cells, place)
     said = problem.cells()
     unsaid = ["routing"] if format is formats.MOE else ["out_dtype", "bias"]
@@ -161,10 +162,10 @@ def _aiter_entry(format: Format, cells: Cells, ours: Cells, place: str) -> Entry
     defaults = {name: said.pop(name) for name in unsaid}
     defaults.pop("out_dtype", None)  # it follows dtype
     given = {name: ours[name] for name in (*unsaid, "calls", "layer") if ours.get(name)}
-    return Entry(type(problem), said | given, place, defaults)
+    return ListEntry(type(problem), said | given, place, defaults)
 
 
-def _entries(sheet: csvfile.Sheet, kinds: Sequence[type[Problem]]) -> Iterator[Entry]:
+def _entries(sheet: csvfile.Sheet, kinds: Sequence[type[Problem]]) -> Iterator[ListEntry]:
     aliases = [alias for alias in _ALIASES if alias in sheet.columns]
     for line, cells in sheet.records:
         place = f"{sheet.path}:{line}"
@@ -182,11 +183,11 @@ def _entries(sheet: csvfile.Sheet, kinds: Sequence[type[Problem]]) -> Iterator[E
         for alias in aliases:
             if alias not in kind.key_columns() and not cells.get(_ALIASES[alias]):
                 cells[_ALIASES[alias]] = cells.get(alias, "")
-        yield Entry(kind, cells, place)
+        yield ListEntry(kind, cells, place)
 
 
 def _kinds_in(columns: Collection[str], expected: type[Problem] | None) -> list[type[Problem]]:
-    """The ops that a header can describe. M, N and K are a GEMM; M and N alone tell nothing."""
+    """Returns the ops that a header can describe. M, N and K mean a GEMM, but M and N do not."""
     named = {*columns, *(_ALIASES.get(name, name) for name in columns)}
     found = {kind: {column.name for column in kind.columns()} & named for kind in OPS.values()}
     told = [
@@ -199,6 +200,7 @@ def _kinds_in(columns: Collection[str], expected: type[Problem] | None) -> list[
 
 
 def _family(problem: Problem) -> str:
+    """Returns the op, its type and its layout, such as `gemm fp8 block preshuffled`."""
     cells = problem.cells()
     layout = "preshuffled" if cells.get("preshuffle") == "1" else ""
     words = (problem.op, problem.dtype, cells.get("scale"), layout)
@@ -220,7 +222,7 @@ def _choices(kind: type[Problem], flags: Mapping[str, str]) -> dict[str, list[st
     }
 
 
-def _require_agreement(entry: Entry, choices: Mapping[str, list[str]]) -> None:
+def _require_agreement(entry: ListEntry, choices: Mapping[str, list[str]]) -> None:
     for column in entry.kind.columns() if choices else ():
         text, given = entry.cells.get(column.name), choices.get(column.name)
         if not (text and given):

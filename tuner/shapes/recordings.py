@@ -103,7 +103,7 @@ def _lines(path: Path, note: Note) -> Iterator[Line]:
             elif text.strip():
                 damaged += 1
     if damaged:
-        note(f"Left out {damaged:,} damaged line{'s' * (damaged > 1)} of {path}.")
+        note(f"Left out the lines of {path} that are cut or damaged: {damaged:,}.")
 
 
 def _gpus_in(line: Line) -> Iterator[SourceGpu]:

@@ -41,14 +41,19 @@ def command(output: Path | None, show: Path | None, as_json: bool, server: tuple
 
 
 def _show(path: Path, *, as_json: bool) -> None:
-    from tuner.cli.terminal import print_section
-    from tuner.record.summary import summarise
+    from tuner.cli import terminal
+    from tuner.record import summary
     from tuner.shapes import logs, recordings
 
     if not recordings.is_recording(logs.head(path)):
         raise TuneError(f"{path} is not a recording; give the file that `tune record -o` wrote")
-    section = summarise(str(path), recordings.read_recording(path, note))
+    recording = recordings.read_recording(path, note)
+    sections = summary.by_route(recording)
     if as_json:
-        options.print_json(section.document())
-    else:
-        print_section(section)
+        routes = [section.document() for section in sections]
+        options.print_json({**summary.totals(recording), "routes": routes})
+        return
+    for section in sections:
+        terminal.print_section(section)
+        click.echo()
+    terminal.say(summary.headline(str(path), recording))
