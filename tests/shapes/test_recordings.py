@@ -36,6 +36,14 @@ def test_a_tunable_op_row_answers_only_a_call_with_its_strides():
     sliced["arguments"]["self"] = tensor(8, 512, strides=[2112, 1])
     found = calls({"pid": 1, "tunableop": row}, mm(8, 640, 512), sliced, mm(9, 640, 512))
     assert [(call.problem.M, call.row) for call in found] == [(8, row[2]), (8, ""), (9, "")]
+    assert [call.table for call in found] == ["tunableop", "", "tunableop"]
+
+
+def test_the_sizes_between_those_of_a_servers_start_are_tuned_too():
+    path = write_recording(*(mm(m, 640, 512) for m in (48, 512, 4096)), mm(8, 64, 512))
+    problems = [call.problem for call in read_recording(path, [].append).calls_to_tune()]
+    assert sorted(p.M for p in problems if p.N == 640) == [48, *(2**n for n in range(6, 13))]
+    assert [p.M for p in problems if p.N == 64] == [8]
 
 
 def moe_launch(rows, n, k, top_k):

@@ -8,10 +8,10 @@ from tuner.shapes.shape import series_title
 from tuner.tabletools.sections import Record, Section
 
 _TABLES = {
-    "aiter": "reads AITER's tables",
-    "tunableop": "can read TunableOp's file",
-    "triton-moe": "reads the server's MoE files",
-    "": "reads no table",
+    "aiter": "these calls read AITER's tables.",
+    "tunableop": "these calls can read TunableOp's file.",
+    "triton-moe": "these calls read the server's MoE files.",
+    "": "no row that tune writes can answer these calls.",
 }
 
 
@@ -38,11 +38,11 @@ def headline(name: str, recording: Recording) -> str:
 def by_route(recording: Recording) -> list[Section]:
     """Returns a section for each route, in the order of their names."""
     sections = []
-    for route, calls in sorted(grouped(recording.calls, lambda call: call.route).items()):
+    routes = grouped(recording.calls, lambda call: (call.route, call.table))
+    for (route, table), calls in sorted(routes.items()):
         by_series = grouped(calls, lambda call: call.problem.resized(1))
         records = [_record(same, recording.layers[series]) for series, same in by_series.items()]
-        table = calls[0].table
-        sections.append(Section(route, {"table": table}, f"it {_TABLES[table]}.", records))
+        sections.append(Section(route, {"table": table}, _TABLES[table], records))
     return sections
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from tuner.aiter import logs as aiter_logs
 from tuner.errors import TuneError
+from tuner.grouping import grouped
 from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 from tuner.shapes import blas, logs
@@ -39,7 +40,7 @@ class RecordedCall:
     route: str
     """The op or kernel that the server called, such as `aiter::gemm_a8w8_blockscale`."""
     table: str
-    """Whose table the route reads: `aiter`, `tunableop`, `triton-moe`, or empty for none."""
+    """The table whose rows can answer the call: `aiter`, `tunableop`, `triton-moe` or none."""
     row: str
     """The kernel of the row that answered, or empty if no row did."""
 
@@ -52,6 +53,22 @@ class Recording:
     unread: tuple[str, ...]
     """The routes of the calls that gave no shape."""
     gpus: frozenset[SourceGpu]
+
+    def calls_to_tune(self) -> list[RecordedCall]:
+        """Returns the calls, and the powers of two between the sizes of each layer's route.
+
+        A server starts with only one or two large sizes, and later serves all those between.
+        """
+        calls = list(self.calls)
+        by_route = grouped(
+            self.calls, lambda call: (call.problem.resized(1), call.route, call.table)
+        )
+        for (series, route, table), same in by_route.items():
+            sizes = {call.problem.size for call in same}
+            between = (2**power for power in range(31) if min(sizes) < 2**power < max(sizes))
+            unseen = (size for size in between if size not in sizes)
+            calls += [RecordedCall(series.resized(size), route, table, "") for size in unseen]
+        return calls
 
 
 def is_recording(head: bytes) -> bool:
@@ -161,9 +178,11 @@ class _CallReader:
             op, arguments = OPS[route], Arguments(enumerate(named.values()))
             problem = problem_of(op, arguments)
             if problem and route.startswith("aten::") and isinstance(op, GemmOp):
-                call = blas.TunableOpCall(problem, arguments[op.x].strides[-2])
-                row = self._tunable_op_rows.get(call, "")
-                table = "tunableop"
+                x = arguments[op.x]
+                row = self._tunable_op_rows.get(blas.TunableOpCall(problem, x.strides[-2]), "")
+                # Our rows are for inputs without gaps, and TunableOp tells calls apart by strides.
+                has_gaps = problem.size > 1 and x.strides[-2] != x.dims[-1]
+                table = "tunableop" if row or not has_gaps else ""
         else:
             raise TuneError("no kernel of ours computes this op")
         return RecordedCall(problem, route, table, row) if problem else None
