@@ -48,7 +48,7 @@ def tensor(*dims, dtype="bfloat16", strides=None):
 
 def mm(m, n, k, weight=1, pid=1, **more):
     """Returns the line that the plugin writes for `x @ w.T`."""
-    arguments = {"self": tensor(m, k), "mat2": tensor(k, n, strides=[1, k])}
+    arguments = [("self", tensor(m, k)), ("mat2", tensor(k, n, strides=[1, k]))]
     return {"pid": pid, "route": "aten::mm", "arguments": arguments, "weight": weight} | more
 
 

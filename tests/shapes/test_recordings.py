@@ -33,7 +33,7 @@ def test_a_recording_is_a_source_with_its_gpu_and_the_layers_of_one_rank(tune):
 def test_a_tunable_op_row_answers_only_a_call_with_its_strides():
     row = ["GemmTunableOp_BFloat16_TN", "tn_640_8_512_ld_512_512_640", "Gemm_Hipblaslt_7"]
     sliced = mm(8, 640, 512)
-    sliced["arguments"]["self"] = tensor(8, 512, strides=[2112, 1])
+    sliced["arguments"][0] = "self", tensor(8, 512, strides=[2112, 1])
     found = calls({"pid": 1, "tunableop": row}, mm(8, 640, 512), sliced, mm(9, 640, 512))
     assert [(call.problem.M, call.row) for call in found] == [(8, row[2]), (8, ""), (9, "")]
     assert [call.table for call in found] == ["tunableop", "", "tunableop"]
@@ -54,12 +54,12 @@ def moe_launch(rows, n, k, top_k):
         "b_scale_ptr": tensor(16, n // 128, k // 128, dtype="float32"),
         **{"N": n, "K": k, "top_k": top_k, "num_valid_tokens": 10},
     }
-    return {"pid": 1, "route": TRITON_MOE, "arguments": arguments, "weight": n, "row": True}
+    return {"pid": 1, "route": TRITON_MOE, "arguments": [*arguments.items()], "weight": n}
 
 
 def test_two_launches_of_the_triton_moe_kernel_are_one_layer():
     up, down = moe_launch(5, 512, 1024, top_k=2), moe_launch(10, 1024, 256, top_k=1)
-    (call,) = calls(down, up, down)
+    (call,) = calls(down, up, down | {"row": True})
     layer = {"model_dim": 1024, "inter_dim": 256, "experts": 16, "topk": 2, "preshuffle": False}
     assert call.problem == Moe(tokens=5, **layer, dtype="fp8", scale="block")
     assert (call.table, bool(call.row)) == ("triton-moe", True)
@@ -67,7 +67,12 @@ def test_two_launches_of_the_triton_moe_kernel_are_one_layer():
 
 def test_a_cut_line_and_a_call_without_a_shape_are_named(tune):
     packed = {"a_ptr": tensor(8, 512), "b_ptr": tensor(512, 80, dtype="int32"), "N": 640, "K": 512}
-    awq = {"pid": 1, "route": "triton::awq_gemm_kernel", "arguments": packed, "weight": 1}
+    awq = {
+        "pid": 1,
+        "route": "triton::awq_gemm_kernel",
+        "arguments": [*packed.items()],
+        "weight": 1,
+    }
     path = write_recording(mm(8, 640, 512), awq)
     path.write_text(path.read_text() + '{"pid":1,"rou')
     result = tune("shapes --json", path)

@@ -126,7 +126,8 @@ class CallRecorder:
         matrices = [a for a in arguments.values() if torch.is_tensor(a) and a.dim() > 1]
         if not matrices:
             return
-        described = {name: _describe(value) for name, value in arguments.items()}
+        # The reader relies on the arguments' order, which the keys of a JSON object do not keep.
+        described = [(name, _describe(value)) for name, value in arguments.items()]
         call = {"route": route, "arguments": described, **answer}
         # The number of distinct weights tells the reader how many layers have this shape.
         weight = _weight(route, arguments, matrices).data_ptr()

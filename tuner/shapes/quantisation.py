@@ -174,7 +174,8 @@ def _of_group(group: Config, plain: Precision) -> Precision:
 
 
 def _element(side: Config) -> str:
-    name = side.text("dtype") or f"{side.text('type')}{side.size('num_bits', default=0)}"
+    """Returns the type of a group's weights or inputs. compressed-tensors' default is int8."""
+    name = side.text("dtype") or f"{side.text('type') or 'int'}{side.size('num_bits', default=8)}"
     return _ELEMENTS.get(name, name)
 
 

@@ -164,7 +164,7 @@ class _CallReader:
                 self._weights[call_made.problem.resized(1), line["pid"]].add(line["weight"])
 
     def _call(self, line: Line) -> RecordedCall | None:
-        route, named = line["route"], {n: _argument(a) for n, a in line["arguments"].items()}
+        route, named = line["route"], {n: _argument(a) for n, a in line["arguments"]}
         row = "" if not line.get("row") else "a row" if line["row"] is True else str(line["row"])
         table = ""
         if route.startswith("aiter."):
@@ -189,7 +189,7 @@ class _CallReader:
 
     def _triton_moe(self, line: Line) -> Problem | None:
         """Returns a layer's problem at its second launch. Both servers launch one for each GEMM."""
-        second = line["arguments"]
+        second = dict(line["arguments"])
         first = self._first_moe_launch.pop(line["pid"], None)
         if first is None or not _is_one_layer(first, second):
             self._first_moe_launch[line["pid"]] = second
@@ -212,7 +212,8 @@ class _CallReader:
 
 def _operand_sizes(line: Line) -> str:
     """Returns the sizes of a call's second matrix, which is usually its weights, in brackets."""
-    matrices = [a.dims for a in map(_argument, line["arguments"].values()) if len(a.dims) > 1]
+    arguments = (_argument(described) for _, described in line["arguments"])
+    matrices = [argument.dims for argument in arguments if len(argument.dims) > 1]
     return "".join(f" ({' x '.join(map(str, dims))})" for dims in matrices[1:2])
 
 

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import itertools
 import json
+import marshal
 import re
 import sqlite3
 from collections import defaultdict
@@ -219,13 +220,15 @@ class _DepthLimit:
         import numpy as np
 
         data: bytes = self._stream.read(size)
-        text = (self._open_escape + data).replace(b"\\\\", b"").replace(b'\\"', b"")
+        text = self._open_escape + data
+        if b"\\" in text:
+            text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
         self._open_escape = b"\\" if text.endswith(b"\\") else b""
         # Each bracket becomes +1 or -1, and each quote becomes 0.
         steps = np.frombuffer(text.translate(self._STEPS, self._ALL_BUT_STRUCTURE), np.int8)
         if steps.size:
             in_string = np.logical_xor.accumulate(steps == 0) ^ self._is_in_string
-            depths = self._depth + np.cumsum(steps * ~in_string)
+            depths = self._depth + np.cumsum(steps * ~in_string, dtype=np.int32)
             if depths.max() > MAX_NESTING:
                 raise TuneError(
                     f"{self._path} nests more than {MAX_NESTING} deep, which no trace of torch's "
@@ -242,7 +245,7 @@ class _EventReader:
         self.problems: dict[Problem, int] = {}
         self.left_out: dict[str, None] = {}
         self.assumed_silu = False
-        self._numbers: dict[str, int | None] = {}
+        self._numbers: dict[bytes, int | None] = {}
 
     def store(self, events: Iterable[Mapping[str, Any]], database: sqlite3.Connection) -> bool:
         """Stores the events, and returns whether there were any."""
@@ -270,7 +273,8 @@ class _EventReader:
     def _number(self, event: Mapping[str, Any]) -> int | None:
         """Returns the number of the event's problem. Each distinct call is parsed only once."""
         name, lists = event["name"], [event.get("args", {}).get(key, ()) for key in _ARGUMENT_LISTS]
-        signature = f"{name}{lists}"
+        # Lists cannot be keys, and `marshal` turns them into bytes much faster than `repr`.
+        signature = marshal.dumps((name, lists), 2)
         if signature not in self._numbers:
             if len(self._numbers) > logs.MAX_REMEMBERED_TEXTS:
                 self._numbers.clear()
