@@ -1,6 +1,7 @@
 """The export folder and its scripts, with parts that belong to no real consumer."""
 
 import importlib
+import itertools
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.export.interruptions import killed_at
 from tuner.errors import TuneError
 from tuner.export import deploy, folder
 from tuner.export.folder import Part
@@ -162,3 +164,21 @@ def test_undo_keeps_what_the_user_changed_since():
     applied = deploy.applied(Path("export/current").resolve(), {"A": ""}, print)
     changed = applied | {"B": "10", "C": "/first:/ours:/last"}
     assert deploy.without_export(changed) == {"A": "", "B": "10", "C": "/first:/last"}
+
+
+def test_a_kill_before_any_step_leaves_the_old_export_or_the_new_one():
+    write(tiles(), top="old")
+    outcomes = []
+
+    def export():
+        write(tiles("new"), Part("results", {"results.csv": "# ours\n"}))
+
+    for step in itertools.count():
+        shutil.rmtree("export", ignore_errors=True)
+        shutil.copytree("old", "export", symlinks=True)
+        if not killed_at(step, export):
+            break
+        version = Path("export/apply.sh").resolve().parent
+        files = Path(deploy.applied(version, {}, print)["TILES"])
+        outcomes.append((files / "a").read_text() + (files / "b").read_text())
+    assert [outcome for outcome, _ in itertools.groupby(outcomes)] == ["oldold", "newnew"]

@@ -51,7 +51,10 @@ def why_loader_fails(
             indexed.append(set(keys))
             return super().set_index(keys, *arguments, **options)
 
-    spy = _mock(**vars(pandas) | {"read_csv": lambda *a, **k: Frame(pandas.read_csv(*a, **k))})
+    def read_csv(file: str, **_: Any) -> Frame:
+        return Frame(pandas.read_csv(file))
+
+    spy = _mock(**vars(pandas) | {"read_csv": read_csv})
     names = format.op.lookups or format.op.loaders
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, format.file_name)

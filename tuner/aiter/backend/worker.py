@@ -129,6 +129,6 @@ def _building_once(build_module: Callable[..., None], gfx: str) -> Callable[...,
             except (Exception, SystemExit) as error:
                 log.write_text("".join(traceback.format_exception(error)))
         first_error = compiler_errors(log.read_text()).partition("\n")[0]
-        raise RuntimeError(f"it failed to build {md_name}: {first_error[-150:]} (see {log})")
+        raise RuntimeError(f"its build failed: {first_error[-120:]} (see {log})")
 
     return build

@@ -24,7 +24,8 @@ def apply(context: HookContext) -> dict[str, str]:
         models = " and ".join(map(str, exported))
         raise DeployError(f"its rows are for {models}, and this GPU is {gpu}; tune on this GPU")
     aiter, places = _aiter(context, gpu), [context.built, home_folder()]
-    tables, modules = {}, {}
+    tables: dict[str, tuple[str, str]] = {}
+    modules: dict[str, Path] = {}
     for addition, merged in _merged_tables(context, aiter):
         found = {build.spec.name: build.find(places) for build in merged.builds}
         if unbuilt := [name for name, file in found.items() if not file]:

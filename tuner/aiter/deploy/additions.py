@@ -1,7 +1,7 @@
 """What an export adds to one of AITER's tables, and whether that still fits the AITER at hand."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,7 +54,7 @@ class Addition:
     def from_json(cls, fields: dict[str, Any]) -> "Addition":
         needs = {name: SeriesNeeds(*values) for name, values in fields["needs"].items()}
         modules = {name: ModuleSpec(*values) for name, values in fields["modules"].items()}
-        return cls(**fields | {"needs": needs, "modules": modules})
+        return replace(cls(**fields), needs=needs, modules=modules)
 
     def merge(self, export: Path, aiter: Aiter, note: Note) -> MergedTable | None:
         """Returns the table that AITER loads today, with our rows for this GPU over it.

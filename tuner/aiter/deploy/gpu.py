@@ -39,11 +39,14 @@ def gpu_at_hand(environment: Mapping[str, str]) -> GpuModel:
         ).stdout
     pattern = r"Name: *(gfx\w+).*?Device Type: *GPU.*?Compute Unit: *(\d+)"
     agents = (re.search(pattern, text, re.DOTALL) for text in re.split(r"Agent *\d+", listing))
-    found = {agent.groups() for agent in agents if agent} or {(environment.get("GPU_ARCHS"), "")}
-    (gfx, cu_num), *others = {(gfx, environment.get("CU_NUM") or count) for gfx, count in found}
-    if others or not re.fullmatch(r"gfx\w+", gfx or "") or not str(cu_num).isdecimal():
+    found = {agent.groups() for agent in agents if agent}
+    if len(found) > 1:
+        raise DeployError("rocminfo lists GPUs of several models, which AITER cannot serve")
+    gfx, cu_num = found.pop() if found else (environment.get("GPU_ARCHS", ""), "")
+    cu_num = environment.get("CU_NUM") or cu_num
+    if not (re.fullmatch(r"gfx\w+", gfx) and cu_num.isdecimal()):
         raise DeployError(
-            f"rocminfo lists {'GPUs of several models' if others else 'no GPU'}; source apply.sh "
-            "on the machine that serves, or name its GPU, as in GPU_ARCHS=gfx942 CU_NUM=304"
+            "rocminfo lists no GPU; source apply.sh on the machine that serves, or name its GPU, "
+            "as in GPU_ARCHS=gfx942 CU_NUM=304"
         )
-    return GpuModel(str(gfx), int(cu_num))
+    return GpuModel(gfx, int(cu_num))

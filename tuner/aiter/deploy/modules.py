@@ -27,7 +27,7 @@ _COMMON_SOURCES = ("aiter/jit/core.py", "csrc/include", "csrc/pybind", sources.C
 _SIZE_FILE = "size"
 _SHOWN_ERRORS = 3
 # The compiler's errors and a generator's, but not those with which AITER passes them on.
-_ERROR = re.compile(r"\berror: |^(?!RuntimeError)\w+Error: ")
+_ERROR = re.compile(r"^(\S.*)?\berror: |^(?!RuntimeError)\w+Error: ")
 
 
 class ModuleSpec(NamedTuple):
