@@ -5,7 +5,7 @@ ARG SERVER
 FROM ${SERVER}
 
 COPY export /opt/tuned
-# Compiles the changed modules now, so that no replica does it at its first request.
+# Compiles the modules that the rows need, for each GPU model in the export. It needs no GPU.
 RUN bash /opt/tuned/build.sh
 
 ENV VLLM_ROCM_USE_AITER=1 SGLANG_USE_AITER=1
