@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 MANIFEST = "export.json"
-VERSIONS = ".versions"
+VERSIONS = "versions"
 """The folder that holds one subfolder for each export that was written."""
 BUILT = "built"
 FOLDER_MARK = "{export}"
@@ -123,8 +123,9 @@ def applied(
             context = replace(context, note=lambda _: None)
         try:
             from_hook = hook.apply(context) if hook else {}
-        except (DeployError, OSError) as error:
-            context.note(f"left out {part['name']}: {error}")
+        except Exception as error:  # whatever a hook meets, the server must still start
+            cause = error if isinstance(error, DeployError | OSError) else repr(error)
+            context.note(f"left out {part['name']}: {cause}")
             continue
         for name, value in part["variables"].items():
             ours[name] = value.replace(FOLDER_MARK, str(folder))

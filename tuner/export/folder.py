@@ -1,7 +1,7 @@
 """Writes an export folder so that a server gets the old export or the new one, and never a mix.
 
     export/
-        .versions/1f0c.../    one whole export, which is never changed
+        versions/1f0c.../     one whole export, which is never changed
         current               a link to one of the versions
         apply.sh, rows, ...   links to the entries of `current`
         built/                what the parts compile and generate
@@ -47,10 +47,6 @@ class Part:
     """
     settings: Any = None
     """Data for the hook, which must be fit for JSON."""
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.files or self.variables or self.hook)
 
 
 @dataclass(frozen=True)
@@ -114,27 +110,25 @@ def compose(top: Path, parts: Sequence[Part], *, keeps_others: bool = False) -> 
     With `keeps_others`, the parts of the present export that have other names stay in it.
     """
     top = top.resolve()
-    entries, texts = _kept(top, {part.name for part in parts}) if keeps_others else ([], {})
-    own_entries = []
+    entries, texts = _present_parts(top) if keeps_others else ({}, {})
     for part in parts:
-        if not part.is_empty:
-            files = {**part.files, **(_code_of(part.hook) if part.hook else {})}
-            texts |= files
-            own_entries.append(
-                {
-                    "name": part.name,
-                    "files": sorted(files),
-                    "variables": dict(part.variables),
-                    "hook": part.hook.__name__ if part.hook else None,
-                    "settings": part.settings,
-                }
-            )
+        files = {**part.files, **(_code_of(part.hook) if part.hook else {})}
+        texts |= files
+        entries[part.name] = {
+            "name": part.name,
+            "files": sorted(files),
+            "variables": dict(part.variables),
+            "hook": part.hook.__name__ if part.hook else None,
+            "settings": part.settings,
+        }
+    written = [entry for entry in entries.values() if entry["files"] or entry["variables"]]
+    texts = {name: texts[name] for entry in written for name in entry["files"]}
     texts = scripts.TEXTS | texts | _code_of(deploy)
     hashes = {name: digest(text.encode()) for name, text in sorted(texts.items())}
     # The hash must be that of the values which `apply.sh` reads back, such as lists for tuples.
-    manifest = json.loads(json.dumps({"parts": own_entries + entries, "files": hashes}))
+    manifest = json.loads(json.dumps({"parts": written, "files": hashes}))
     texts[MANIFEST] = json.dumps(manifest | {"hash": digest(manifest)}, indent=1) + "\n"
-    return Version(top, texts, has_parts=bool(manifest["parts"]))
+    return Version(top, texts, has_parts=bool(written))
 
 
 def write(
@@ -151,8 +145,9 @@ def write(
     if not version.has_parts and not (version.top / scripts.APPLY).exists():
         return ""
     version.stage()
-    can_build = any(hasattr(part.hook, "build") for part in parts)
-    why_unbuilt = version.build(note) if builds else "--no-build was given" if can_build else ""
+    why_unbuilt = ""
+    if any(hasattr(part.hook, "build") for part in parts):
+        why_unbuilt = version.build(note) if builds else "--no-build was given"
     version.publish()
     return instructions(version.top, why_unbuilt)
 
@@ -172,16 +167,16 @@ def instructions(top: Path, why_unbuilt: str = "") -> str:
     return "\n".join(lines)
 
 
-def _kept(top: Path, replaced: set[str]) -> tuple[list[dict[str, Any]], dict[str, str]]:
-    """Returns the manifest's entries and the files of the present parts that are not replaced."""
+def _present_parts(top: Path) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
+    """Returns the present export's manifest entries by name, and the text of their files."""
     folder = (top / CURRENT).resolve()
     try:
         parts = deploy.read_manifest(folder)["parts"]
     except DeployError:  # there is no export, or it is damaged and applies nothing
-        return [], {}
-    entries = [part for part in parts if part["name"] not in replaced]
-    names = (name for part in entries for name in part["files"])
-    return entries, {name: (folder / name).read_bytes().decode() for name in names}
+        return {}, {}
+    names = (name for part in parts for name in part["files"])
+    texts = {name: (folder / name).read_bytes().decode() for name in names}
+    return {part["name"]: part for part in parts}, texts
 
 
 def _code_of(module: ModuleType) -> dict[str, str]:

@@ -44,7 +44,8 @@ def enter_overlay(install: Install, device: Device) -> None:
     if "aiter" in sys.modules:
         return
     _overlaid = Aiter(install.root, GpuModel(*device.key), dict(os.environ))
-    os.environ.update(Overlay(_overlaid, withheld=probe.MOE_MODULES).create([home_folder()]))
+    overlay = Overlay(_overlaid, withheld=(probe.MOE_MODULES,))  # see `link_moe_modules`
+    os.environ.update(overlay.create([home_folder()]))
     os.environ["AITER_LOG_LEVEL"] = "WARNING"  # `refusing_fallbacks` reads the warnings
     core: Any = importlib.import_module("aiter.jit.core")
     core.build_module = _building_once(core.build_module, device.gfx)

@@ -54,8 +54,8 @@ class Overlay:
     """The file name and the text of each merged table, by AITER's variable for it."""
     modules: Mapping[str, Path] = field(default_factory=dict)
     """The files of the modules that replace AITER's own, by name."""
-    withheld: str = ""
-    """The modules whose names start with this are left for the caller to link."""
+    withheld: tuple[str, ...] = ()
+    """AITER's prebuilt modules whose names start with one of these are left for the caller."""
 
     def create(self, places: Sequence[Path]) -> dict[str, str]:
         """Makes the overlay in the first writable place, and returns the variables that select it.
@@ -73,10 +73,13 @@ class Overlay:
             for file in _compiled_files(places, build)
             if file.stem not in generated or f"-{shipped[:8]}-" in file.parents[1].name
         }
-        stock = self.aiter.stock_modules
-        for name, file in (compiled | stock).items():
-            if not (self.withheld and name.startswith(self.withheld)):
-                link_module(folder / "jit", file)
+        stock = {
+            name: file
+            for name, file in self.aiter.stock_modules.items()
+            if not name.startswith(self.withheld)
+        }
+        for file in (compiled | stock).values():
+            link_module(folder / "jit", file)
         variables = {variable: str(folder / name) for variable, (name, _) in self.tables.items()}
         return variables | {"AITER_JIT_DIR": str(folder / "jit")}
 
