@@ -1,4 +1,4 @@
-"""AITER's kinds of table, one record each, and their shapes in our terms."""
+"""Describes each kind of AITER table in one record, and translates its shapes to and from ours."""
 
 import enum
 import re
@@ -15,8 +15,9 @@ from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 
 LARGEST_IN_CPP = 20480
+"""The largest M to which AITER's C++ lookup pads a call."""
 FALLBACK_TAG = "flydsl_fallback"
-"""Of a MoE row that AITER reads only where FlyDSL is missing."""
+"""The `_tag` of a MoE row that AITER reads only where FlyDSL is missing."""
 MOE_OPS = "aiter/ops/moe_op.py"
 """The file that names and builds the CK module of each type of MoE layer."""
 _MNK = ("M", "N", "K")
@@ -50,7 +51,7 @@ class Split(enum.Enum):
 
     LOG2 = enum.auto()
     COUNT = enum.auto()
-    """0 stands for 1."""
+    """The number of splits itself, where 0 also means one split."""
     IGNORED = enum.auto()
     """The kernel runs unsplit, whatever the row says."""
 
@@ -60,7 +61,7 @@ class Split(enum.Enum):
         return max(number, 1) if self is Split.COUNT else 1
 
     def write(self, split_k: int) -> int | None:
-        """None where the column cannot say it."""
+        """Returns the column's number for a count of splits, or None if it cannot express it."""
         number = split_k if self is Split.COUNT and split_k > 1 else split_k.bit_length() - 1
         return number if self.read(number) == split_k else None
 
@@ -69,11 +70,11 @@ class Order(enum.Enum):
     """The sizes under which AITER looks for a call's row."""
 
     PYTHON = enum.auto()
-    """The exact M, then a fine bucket and a coarse one."""
+    """AITER tries the exact M, then a fine bucket, and then a coarse one."""
     CPP = enum.auto()
-    """The exact M, then a power of two. The rows are compiled into the module."""
+    """AITER tries the exact M, and then a power of two. The rows are compiled into the module."""
     TOKENS = enum.auto()
-    """A power of two only."""
+    """AITER tries only the next power of two."""
 
 
 class Op(NamedTuple):
@@ -82,7 +83,7 @@ class Op(NamedTuple):
     module: str
     function: str
     lookups: tuple[str, ...] = ()
-    """Under each name that it has had. There are none where C++ chooses the kernel."""
+    """Each name that the lookup function has had. There is none where C++ chooses the kernel."""
     loaders: tuple[str, ...] = ()
     """The names of the function that reads the table, where there are no `lookups`."""
 
@@ -109,24 +110,24 @@ class Format:
     axis: str = "M"
     result_columns: tuple[str, ...] = ("libtype", *_RESULT)
     implied: Mapping[str, str] = field(default_factory=dict)
-    """Our cells that the table leaves unsaid."""
+    """The values of those of our columns that are the same in all rows, and so are not in it."""
     order: Order = Order.PYTHON
     unmatched_column: str = ""
     """A column of the key that the choice of kernel overlooks."""
     takes_bias: bool = False
     split: Split = Split.LOG2
-    """What `splitK` means in the rows of CK's kernels. Others' is a count."""
+    """What `splitK` means in the rows of CK's kernels. In other rows it is a count."""
     asm_split: Split = Split.COUNT
     bf16_only: tuple[str, ...] = ()
     """The libtypes that raise for an fp16 result, which the key does not tell from a bf16 one."""
     ck_prefix: str = ""
     """How the names of its CK kernels start. Empty if it has none."""
     ck_folder: str = ""
-    """Under `csrc`: where the list of those kernels is."""
+    """The folder under `csrc` that has the list and the sources of those kernels."""
     modules: Mapping[str, str] = field(default_factory=dict)
     """For each libtype, the module that AITER builds from this table's rows."""
     manifest: str = ""
-    """Under `hsa/<gfx>`: the list of its assembly kernels."""
+    """A pattern for the files under `hsa/<gfx>` that list its assembly kernels."""
     lists: Mapping[str, tuple[tuple[Any, ...], ...]] = field(default_factory=dict)
     """For each other libtype, its lists in Python: file, member, and arguments if it is called."""
     plain_kernels: tuple[tuple[str, str, int], ...] = ()
@@ -164,7 +165,7 @@ class Format:
         return self.asm_split if libtype == "asm" else Split.COUNT
 
     def problem(self, cells: Mapping[str, str], place: str) -> Problem:
-        """From the shape cells of a table, an untuned list or a log line; others are ignored."""
+        """Returns the problem that the shape cells of a table, an untuned list or a log name."""
         given = {name: cells.get(name, "").strip() for name in self.shape_columns}
         for name in self.shape_columns:
             if not given[name] and name not in ("q_dtype_w", *BF16.shape_columns[3:]):
@@ -178,7 +179,7 @@ class Format:
         return Gemm.from_cells(shape, place)
 
     def cells(self, problem: Problem, gfx: str) -> dict[str, str]:
-        """The shape cells, spelt as AITER spells them on this GPU."""
+        """Returns a problem's shape cells, spelt as AITER spells them on this GPU."""
         found = _moe_cells(problem, gfx) if isinstance(problem, Moe) else _gemm_cells(problem, gfx)
         return {name: found[name] for name in self.shape_columns}
 
@@ -383,13 +384,13 @@ OTHER_TABLES = {
 
 
 def other_table(file_name: str | PurePath) -> str | None:
-    """What a tuned or untuned file is for, if it is one of `OTHER_TABLES`."""
+    """Returns what a tuned or untuned file is for, if it is one of `OTHER_TABLES`."""
     name = PurePath(file_name).name.lower().replace("untuned", "tuned")
     return next((purpose for part, purpose in OTHER_TABLES.items() if part in name), None)
 
 
 def format_for(file_name: str | PurePath, columns: Collection[str] = ()) -> Format | None:
-    """The family of a tuned or untuned file. Only two can be told by their columns."""
+    """Returns the format of a tuned or untuned file. Only MoE and bf16 show in their columns."""
     name = PurePath(file_name).name.lower().replace("untuned", "tuned")
     if other_table(name):
         return None
@@ -401,13 +402,13 @@ def format_for(file_name: str | PurePath, columns: Collection[str] = ()) -> Form
 
 
 def format_of(problem: Problem) -> Format | None:
-    """The table that AITER consults for such a problem. Most ignore bias and output type."""
+    """Returns the table that AITER consults for a problem. Most ignore bias and result type."""
     kin = (format for format in FORMATS if isinstance(problem, format.problem_type))
     return next((format for format in kin if format.is_for(problem)), None)
 
 
 def sizes_tried(order: Order, size: int, n: int = 0, *, has_token_tiers: bool = True) -> list[int]:
-    """The values of M, or of the token count, under which AITER looks for a row, in its order."""
+    """Returns the values of M or of the token count that AITER's lookup tries, in its order."""
     power = values.next_power_of_two(size)
     if order is Order.TOKENS:
         if not has_token_tiers:
@@ -438,7 +439,7 @@ def _moe(given: dict[str, str], place: str) -> Problem:
 
 
 def _member(text: str) -> str:
-    """`Silu` from `ActivationType.Silu`, and from a log's `<ActivationType.Silu: 0>`."""
+    """Returns `Silu` for `ActivationType.Silu`, and for a log's `<ActivationType.Silu: 0>`."""
     return text.strip("<>'\"").partition(":")[0].rpartition(".")[2]
 
 

@@ -94,11 +94,11 @@ class Install:
     """One AITER."""
 
     root: Path
-    """Holds the `aiter` package: a checkout, or a `site-packages` folder."""
+    """The folder that holds the `aiter` package: a checkout, or `site-packages`."""
 
     @classmethod
     def at(cls, folder: Path) -> "Install":
-        """From the folder that holds the package, or from the package itself."""
+        """Returns the AITER in a folder, which is the package itself or the folder above it."""
         for root in (folder.resolve(), folder.resolve().parent):
             if folder.is_dir() and any((root / "aiter" / part).exists() for part in _LANDMARKS):
                 return cls(root)
@@ -228,7 +228,7 @@ class Install:
         return {}
 
     def source(self, file: str) -> str:
-        """The text of a file in the package, or nothing."""
+        """Returns the text of a file in the package, or an empty text if there is no such file."""
         return _text(self.package / file)
 
     def sizes_tried(self, format: Format, size: int, n: int) -> list[int]:
@@ -239,20 +239,20 @@ class Install:
         return "" if is_matched else format.unmatched_column
 
     def columns(self, format: Format) -> list[str]:
-        """Those of the shipped tables, since layouts changed one table at a time."""
+        """Returns the columns of the shipped files, since each table changed at its own time."""
         names = [name for path in self.table_files(format) for name in header_of(path)]
         names = names or list(format.columns[1:])
         return list(dict.fromkeys(["gfx", *names] if self.can.keys_by_gfx else names))
 
     def honours_split(self, format: Format) -> bool:
-        """Whether a CK kernel of this table gets its row's split."""
+        """Returns whether AITER passes a row's split on to a CK kernel of this table."""
         if format.split is Split.IGNORED:
             return False
         texts = _entry_points(self, format)
         return any("splitk" in text for text in texts) if texts else self.can.keys_by_gfx
 
     def why_ignores_ck(self, problem: Problem, split_k: int = 1) -> str | None:
-        """Why a row that names CK's kernels would run something else, if it would."""
+        """Returns why a row that names CK's kernels would run something else, or None."""
         if isinstance(problem, Moe):
             if problem.is_microscaled and not problem.weight_first and self.can.overrides_ck_on_mx:
                 return "this AITER runs FlyDSL in place of two CK stages on microscaled weights"
@@ -261,15 +261,15 @@ class Install:
         return None
 
     def picks_by_name(self, format: Format) -> bool:
-        """Whether a module takes its kernel's name at each call, or has the rows built in."""
+        """Returns whether each call names its kernel. Otherwise the module has the rows in it."""
         return any("kernelname" in text for text in _entry_points(self, format))
 
     def table_files(self, format: Format) -> list[Path]:
-        """What AITER loads when the table's variable is not set, the main file first."""
+        """Returns the files that AITER loads while the table's variable is not set."""
         return shipped_files(self.root, format.stem)
 
     def shipped_rows(self, format: Format) -> list[Row]:
-        """In the order of the files and their lines, duplicates included."""
+        """Returns the shipped rows in the order of their files and lines, with any duplicates."""
         tables = (_rows(path, format, path.stat().st_mtime_ns) for path in self.table_files(format))
         return [row for table in tables for row in table]
 
@@ -299,7 +299,7 @@ class _Baselines:
 def why_not_exportable(
     problem: Problem, device: Device, install: Install | None = None
 ) -> str | None:
-    """Why no row can change how AITER runs this shape, if none can.
+    """Returns why no row can change how AITER runs this shape, or None if one can.
 
     Without `install`, the answer is for any release.
     """
@@ -339,25 +339,25 @@ def _why_not_layer(p: Moe, can: Capabilities | None) -> str | None:
 
 
 def installed() -> Install | None:
-    """The AITER that `import aiter` would load."""
+    """Returns the AITER that `import aiter` would load."""
     return _installed(settings.current().aiter, tuple(sys.path))
 
 
 @functools.cache
 def _installed(*_: object) -> Install | None:
-    """Takes what the answer depends on, since a race asks for each candidate."""
+    """A race asks this for each candidate, so it is cached under what the answer depends on."""
     return Install(root) if (root := aiter_root()) else None
 
 
 @functools.lru_cache(maxsize=256)
 def _rows(path: Path, format: Format, _changed_ns: int) -> list[Row]:
-    """The lookup and the ranking both read every table."""
+    """The rows are cached, because the lookup and the ranking both read every table."""
     return read_table(path, format)
 
 
 @functools.lru_cache(maxsize=64)
 def _entry_points(install: Install, format: Format) -> list[str]:
-    """The C++ that takes a call of a table's CK module, in lower case."""
+    """Returns the C++ files that take a call of a table's CK module, in lower case."""
     sources = (install.csrc / format.ck_folder).glob("*.cu") if format.ck_folder else ()
     return [_text(path).lower() for path in sources if not path.stem.endswith("_tune")]
 

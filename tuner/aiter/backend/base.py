@@ -1,4 +1,4 @@
-"""The two families that run through AITER's public op, for any op that has a call."""
+"""The two kinds of family that run through AITER's public op: its own choice, and its kernels."""
 
 import contextlib
 import functools
@@ -47,7 +47,7 @@ class ThroughAiter(Family[P]):
 
     @abstractmethod
     def call(self, problem: P, gfx: str) -> Launch:
-        """Imports AITER."""
+        """Imports AITER, and returns a function that calls its op as a server does."""
 
     def serves(self, problem: P, device: Device) -> bool:
         return not why_not_exportable(problem, device)
@@ -56,7 +56,7 @@ class ThroughAiter(Family[P]):
         return None if installed() else "AITER is not installed; name a checkout with --aiter"
 
     def patches(self, problem: P, device: Device, candidate: Candidate) -> Patches:
-        """What makes AITER run the candidate."""
+        """Returns the changes to AITER's Python that make it run the candidate."""
         return []
 
     @contextlib.contextmanager
@@ -94,7 +94,7 @@ class Rival(ThroughAiter[P], LibraryFamily[P]):
 
 
 class OwnKernels(ThroughAiter[P]):
-    """A candidate is a row of AITER's table, run through the public op with that row in force."""
+    """AITER's own kernels. Each runs through the public op, whose lookup returns its row."""
 
     role = Role.EXPORT_ONLY
 
@@ -102,8 +102,10 @@ class OwnKernels(ThroughAiter[P]):
         self._prepared: set[object] = set()
 
     @abstractmethod
-    def put_in_force(self, module: Any, problem: P, device: Device, row: dict[str, Any]) -> Patches:
-        """`module` is that of the table's op, and `row` is as AITER's loader would give it."""
+    def override_lookup(
+        self, module: Any, problem: P, device: Device, row: dict[str, Any]
+    ) -> Patches:
+        """Returns the patches that make the lookup in the op's `module` return `row`."""
 
     def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
         if cause := self.why_unavailable():
@@ -136,7 +138,7 @@ class OwnKernels(ThroughAiter[P]):
             "records"
         )
         module = importlib.import_module(format.op.module)
-        return self.put_in_force(module, problem, device, {str(k): v for k, v in row.items()})
+        return self.override_lookup(module, problem, device, {str(k): v for k, v in row.items()})
 
     @contextlib.contextmanager
     def watching(self, problem: P, candidate: Candidate) -> Iterator[None]:
@@ -147,7 +149,7 @@ class OwnKernels(ThroughAiter[P]):
                 worker.require_moe_kernel(problem, kernel.name)
 
     def prepare(self, problem: P, gpu: "Gpu", inputs: Sequence[Any]) -> None:
-        """Each generator has a module, which AITER compiles at the first call of any kernel."""
+        """Calls one kernel of each module, so that AITER compiles it before anything is timed."""
         for _, candidate in _ranked(inventory(gpu.device), gpu.device, problem)[0]:
             if (key := (problem.kind, modules_of(candidate))) not in self._prepared:
                 self._prepared.add(key)
@@ -167,7 +169,7 @@ def _is_named(candidate: Candidate, names: Collection[str]) -> bool:
 
 
 def inventory(device: Device) -> Inventory:
-    """Of the installed AITER."""
+    """Returns the kernels that the installed AITER has for the device."""
     install = installed()
     assert install
     return inventory_of(install, device.gfx)
@@ -189,7 +191,7 @@ def patched(patches: Patches) -> Iterator[None]:
 
 
 def remembered(tensor: Any, make: Callable[[], Any]) -> Any:
-    """What a server has ready beside a tensor, so that making it is never timed."""
+    """Returns what `make` derives from a tensor. A server does that once, so it is not timed."""
     if not hasattr(tensor, "for_aiter"):
         tensor.for_aiter = make()
     return tensor.for_aiter

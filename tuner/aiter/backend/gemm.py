@@ -1,4 +1,4 @@
-"""AITER's GEMMs."""
+"""Calls AITER's GEMM ops as a server does, with AITER's own choice or with one of its kernels."""
 
 import contextlib
 import functools
@@ -33,9 +33,10 @@ from tuner.ops.gemm import Gemm
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
-FP4_ROW_PADDING = 32  # of the result that an early release is handed
+FP4_ROW_PADDING = 32
+"""An early release takes the fp4 result as an argument, with its rows padded to this multiple."""
 SOLUTIONS = 4
-"""Of hipBLASLt's many, the fastest at a glance join the race."""
+"""This many of hipBLASLt's solutions join the race: the fastest in a quick timing of all."""
 DISCOVERY_S = DISCOVERY_DEADLINE_S / 2
 """The search among hipBLASLt's solutions stops after this time, well before its worker is ended."""
 
@@ -82,13 +83,13 @@ class OwnGemm(_Gemm, OwnKernels[Gemm]):
     discovers = True
 
     def serves(self, problem: Gemm, device: Device) -> bool:
-        """The other tables hold only CK's kernels, which our own family builds."""
+        """A table without a lookup in Python holds only CK kernels, which our families build."""
         return super().serves(problem, device) and bool(format_of(problem).op.lookups)
 
     def owns(self, problem: Gemm, kernel: str) -> bool:
         return parse_gemm(kernel) is not None
 
-    def put_in_force(
+    def override_lookup(
         self, module: Any, problem: Gemm, device: Device, row: dict[str, Any]
     ) -> Patches:
         op = format_of(problem).op
@@ -99,7 +100,7 @@ class OwnGemm(_Gemm, OwnKernels[Gemm]):
             raise LookupError(f"{op.module} has no {op.lookups[0]}, so no row can be put in force")
         if row.get("libtype") != "cktile":
             return patches
-        # The served module has only the table's kernels. Its twin for tuning has all, by id.
+        # The served module has only the table's kernels. AITER's module for tuning has them all.
         tuning = getattr(module, f"{op.function}_cktile_tune")
 
         def by_id(*arguments: Any, **_: Any) -> Any:

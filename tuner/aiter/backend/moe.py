@@ -78,7 +78,7 @@ class OwnMoe(_Moe, OwnKernels[Moe]):
     def owns(self, problem: Moe, kernel: str) -> bool:
         return parse_moe(kernel) is not None
 
-    def put_in_force(
+    def override_lookup(
         self, module: Any, problem: Moe, device: Device, row: dict[str, Any]
     ) -> Patches:
         (lookup,) = formats.MOE.op.lookups
@@ -88,7 +88,7 @@ class OwnMoe(_Moe, OwnKernels[Moe]):
 
 
 class _OneRow:
-    """In place of AITER's loaded table, or its pair of them: one row, for any token count."""
+    """Stands in for AITER's loaded table, or its pair of them, with one row for all sizes."""
 
     def __init__(self, row: dict[str, Any], cells: dict[str, str]) -> None:
         self._row = row
@@ -98,7 +98,7 @@ class _OneRow:
         return iter((self, self))
 
     def get(self, key: tuple[Any, ...], _: object = None) -> dict[str, Any]:
-        """Raises if the exported row would not be found."""
+        """Returns the row, and raises if AITER asks for a key that an exported row would lack."""
         for (name, ours), asked in zip(self._cells.items(), key[-len(self._cells) :], strict=True):
             text = str(int(asked) if isinstance(asked, bool) else asked)
             if name not in ("token", "act_type") and text != ours:
@@ -107,7 +107,7 @@ class _OneRow:
 
 
 def _as_served(p: Moe, stage: int, w: Any, scales: Any) -> tuple[Any, Any]:
-    """The weights and their scales in the layout that a server gives AITER, by its own shuffles."""
+    """Returns the weights and scales as a server gives them to AITER, using AITER's shuffles."""
     from tuner.ops.layouts import unshuffle_weight
 
     shuffle = importlib.import_module("aiter.ops.shuffle")
@@ -138,7 +138,7 @@ def _as_served(p: Moe, stage: int, w: Any, scales: Any) -> tuple[Any, Any]:
 
 
 def _masked(weights: Any, ids: Any, expert_map: Any, has_masked_slot: bool) -> tuple[Any, ...]:
-    """With expert parallelism AITER takes a mask, and one more slot for a masked expert."""
+    """Returns the routing weights, ids and expert mask that AITER takes for expert parallelism."""
     from torch.nn.functional import pad
 
     more = (0, int(has_masked_slot))
