@@ -1,4 +1,4 @@
-"""What this machine has, and whether kernels get through it."""
+"""Reports what software and GPUs this machine has, and tries small kernels on it."""
 
 import importlib.metadata
 import math
@@ -10,6 +10,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
+from tuner.aiter.backend.base import ThroughAiter, modules_of
 from tuner.aiter.install import installed
 from tuner.backends.ck import toolchain
 from tuner.backends.ck.family import CkFamily, families_on
@@ -19,6 +20,7 @@ from tuner.build.recipe import Failure
 from tuner.devices import DEFAULT_TARGET, Device
 from tuner.errors import TuneError
 from tuner.executors.local import LocalExecutor
+from tuner.grouping import grouped
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Family, Role
@@ -37,12 +39,16 @@ SHAPES: tuple[Problem, ...] = (
     Gemm(M=16, N=256, K=1024, dtype="int8"),
     Gemm(M=1, N=256, K=1024, dtype="bf16"),
     Gemm(M=16, N=256, K=1024, dtype="fp8", preshuffle=True),
+    Gemm(M=16, N=256, K=1024, dtype="fp8", scale="block"),
+    Gemm(M=16, N=256, K=1024, dtype="fp8", scale="block", preshuffle=True),
     Moe(tokens=16, model_dim=1024, inter_dim=256, experts=4, topk=2, dtype="bf16"),
+    Moe(tokens=16, model_dim=1024, inter_dim=256, experts=4, topk=2, dtype="fp8", scale="block"),
     Moe(tokens=16, model_dim=1024, inter_dim=256, experts=4, topk=2, dtype="fp8"),
     Attention(batch=1, heads=2, seq=64, head_dim=64, dtype="bf16"),
     Norm(M=16, N=1024, dtype="bf16"),
 )
-"""A family is tried on the first of these that it runs. CK's families name their own."""
+"""A family is tried on the first of these that it runs, and AITER on each of them. CK's families
+name their own shapes."""
 TIMED_SHAPE = Gemm(M=4096, N=4096, K=4096, dtype="bf16")
 MAX_ROOFLINES = 5
 """The vendor's kernel for that shape takes less than this many times its roofline."""
@@ -50,7 +56,7 @@ _SETTING = re.compile(r"(TUNE|AITER|HIP|HSA|ROCM|ROCR|CUDA|GPU|PYTORCH|TRITON)_\
 _SECRET = re.compile("TOKEN|KEY|SECRET|PASS")
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     subject: str
     text: str
     ok: bool = True
@@ -76,75 +82,79 @@ def describe_toolchain() -> dict[str, str]:
     }
 
 
-def examine(executor: LocalExecutor, target: Device | None, *, full: bool) -> Iterator[Finding]:
-    """The software, the GPUs, and one kernel or, if `full`, one of each family and the timer."""
+def examine(executor: LocalExecutor, target: Device | None, *, full: bool) -> Iterator[Diagnosis]:
+    """Yields findings on the software, the GPUs and one kernel. `full` tries each family too."""
     yield from _software()
     benches: list[Bench] = []
     try:
         benches = list(executor.benches())
         names = (f"{b.card.device.card} ({b.card.device.folder})" for b in benches)
-        yield Finding("GPU", ", ".join(names) or "none, so runs will predict")
+        yield Diagnosis("GPU", ", ".join(names) or "none, so runs will predict")
     except (TuneError, GpuLostError) as error:
-        yield Finding("GPU", str(error), ok=False)
+        yield Diagnosis("GPU", str(error), ok=False)
     device = target or (benches[0].card.device if benches else DEFAULT_TARGET)
     bench = next((b for b in benches[:1] if b.card.device.key == device.key), None)
     try:
         if device.architecture.vendor == "amd":
-            yield from (Finding(*item) for item in describe_toolchain().items())
+            yield from (Diagnosis(*item) for item in describe_toolchain().items())
             yield _aiter()
         probes = yield from _probes(device) if full else _first_probe(device)
         yield from _try_kernels(executor, device, bench, probes)
         if full and bench:
             yield _try_timer(device, bench)
     except (TuneError, GpuLostError) as error:
-        yield Finding("stopped", str(error), ok=False)
+        yield Diagnosis("stopped", str(error), ok=False)
 
 
-def report(findings: Sequence[Finding]) -> str:
-    """For a bug report: the findings, and the variables that steer GPU software."""
+def report(findings: Sequence[Diagnosis]) -> str:
+    """Returns the text for a bug report: the findings, and the variables of the GPU software."""
     names = (n for n in sorted(os.environ) if _SETTING.fullmatch(n) and not _SECRET.search(n))
     variables = (f"{name}={os.environ[name]}" for name in names)
     return "\n".join([*map(str, findings), "", platform.platform(), *variables, ""])
 
 
-def _software() -> Iterator[Finding]:
+def _software() -> Iterator[Diagnosis]:
     def version(name: str, otherwise: str) -> str:
         return next((d.version for d in importlib.metadata.distributions(name=name)), otherwise)
 
-    yield Finding("tune", version("tuner", "a checkout"))
-    yield Finding("Python", platform.python_version())
-    yield Finding("torch", version("torch", "not installed; only predictions work"))
-    yield Finding("Triton", version("triton", "not installed under that name"))
-    yield Finding("kernel cache", str(cache_dir()))
+    yield Diagnosis("tune", version("tuner", "a checkout"))
+    yield Diagnosis("Python", platform.python_version())
+    yield Diagnosis("torch", version("torch", "not installed; only predictions work"))
+    yield Diagnosis("Triton", version("triton", "not installed under that name"))
+    yield Diagnosis("kernel cache", str(cache_dir()))
 
 
-def _aiter() -> Finding:
+def _aiter() -> Diagnosis:
     if install := installed():
-        return Finding("AITER", f"{install.version}, in {install.root}")
-    return Finding("AITER", "not installed, so no row is raced against it; see --aiter")
+        remark = "" if install.is_tested else "; tune was not tested with this release"
+        return Diagnosis("AITER", f"{install.version}, in {install.root}{remark}")
+    return Diagnosis("AITER", "not installed, so no row is raced against it; see --aiter")
 
 
-def _first_probe(device: Device) -> Generator[Finding, None, list[Probe]]:
+def _first_probe(device: Device) -> Generator[Diagnosis, None, list[Probe]]:
     for family in registry.families_for(SHAPES[0], device):
         if family.role is Role.TUNED and not family.why_unavailable():
             return _leader(family, SHAPES[0], device)
-    yield Finding("kernel", f"no backend compiles for {device.gfx}; install Triton", ok=False)
+    yield Diagnosis("kernel", f"no backend compiles for {device.gfx}; install Triton", ok=False)
     return []
 
 
-def _probes(device: Device) -> Generator[Finding, None, list[Probe]]:
-    """One for each family that can run here. It names the others."""
+def _probes(device: Device) -> Generator[Diagnosis, None, list[Probe]]:
+    """Returns probes for each family that can run here, and yields why the others cannot."""
     found: dict[Family[Any], list[Probe]] = {
         family: [Probe(family, family.examples[0], family.smallest(family.examples[0], device))]
         for family in families_on(device)
     }
     for problem in (shape.as_run(device) for shape in SHAPES):
         for family in registry.families_for(problem, device):
-            if not (cause := family.why_unavailable()):
-                found[family] = found.get(family) or _leader(family, problem, device)
-            elif family not in found:
-                found[family] = []
-                yield Finding(family.title, f"left out: {cause}")
+            if cause := family.why_unavailable():
+                if family not in found:
+                    found[family] = []
+                    yield Diagnosis(family.title, f"left out: {cause}")
+            elif isinstance(family, ThroughAiter):
+                found.setdefault(family, []).extend(_aiter_leaders(family, problem, device))
+            elif not found.get(family):
+                found[family] = _leader(family, problem, device)
     return [probe for probes in found.values() for probe in probes]
 
 
@@ -153,9 +163,16 @@ def _leader(family: Family[Any], problem: Problem, device: Device) -> list[Probe
     return [Probe(family, problem, entry.candidate) for entry in entries]
 
 
+def _aiter_leaders(family: Family[Any], problem: Problem, device: Device) -> list[Probe]:
+    """Returns one probe for each of AITER's modules, such as that of CK Tile."""
+    entries = family.rank(problem, device, Space(), None).entries
+    by_module = grouped((entry.candidate for entry in entries), modules_of)
+    return [Probe(family, problem, candidates[0]) for candidates in by_module.values()]
+
+
 def _try_kernels(
     executor: LocalExecutor, device: Device, bench: Bench | None, probes: Sequence[Probe]
-) -> Iterator[Finding]:
+) -> Iterator[Diagnosis]:
     families = {(probe.problem, probe.candidate): probe.family for probe in probes}
     with closing(Builder(KernelCache(), executor.compilers, executor.memory_bytes)) as builder:
         for order, built in as_built(order_builds(builder, device, families, 0), math.inf):
@@ -166,8 +183,9 @@ def _try_kernels(
                 text, ok = _run(bench, family, built)
             else:
                 text, ok = f"{'compiles' if built.builds else 'is there'}; it was not run", True
-            text = f"{order.candidate.kernel} {text}{_fallback(family, device)}"
-            yield Finding(family.title, text, ok)
+            shape = f" on {order.problem}" if isinstance(family, ThroughAiter) else ""
+            text = f"{order.candidate.kernel}{shape} {text}{_fallback(family, device)}"
+            yield Diagnosis(family.title, text, ok)
 
 
 def _run(bench: Bench, family: Family[Any], trial: Trial) -> tuple[str, bool]:
@@ -191,15 +209,15 @@ def _fallback(family: Family[Any], device: Device) -> str:
     return f" (built with {tools.describe()}, since {misfit})" if misfit else ""
 
 
-def _try_timer(device: Device, bench: Bench) -> Finding:
-    """A time that is known within a factor shows whether the clock can be believed."""
+def _try_timer(device: Device, bench: Bench) -> Diagnosis:
+    """Times a kernel whose time is known within a factor, to show whether the clock is sound."""
     families = registry.families_for(TIMED_SHAPE, device)
     candidate = next(registry.default_candidates(TIMED_SHAPE, device, families, Space()))
     verdict = bench.sample(Trial(TIMED_SHAPE, candidate, ()), SAMPLES)
     if not verdict.passed:
-        return Finding("timer", f"{verdict.status}: {verdict.detail}", ok=False)
+        return Diagnosis("timer", f"{verdict.status}: {verdict.detail}", ok=False)
     time_us, least_us = statistics.median(verdict.samples_us), TIMED_SHAPE.roofline_us(device)
     text = f"{TIMED_SHAPE} takes {time_us:.0f} us, and its roofline is {least_us:.0f} us"
     if least_us <= time_us <= MAX_ROOFLINES * least_us:
-        return Finding("timer", text)
-    return Finding("timer", f"{text}; is the GPU shared, or held to a low clock?", ok=False)
+        return Diagnosis("timer", text)
+    return Diagnosis("timer", f"{text}; is the GPU shared, or held to a low clock?", ok=False)

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from tests import stand_in
-from tuner import doctor
+from tests import cpu_aiter, stand_in
+from tuner import doctor, settings
 from tuner.backends.ck.family import families_on
 from tuner.devices import DEFAULT_TARGET
 
@@ -36,6 +36,16 @@ def test_every_family_is_checked_and_timed_and_the_report_has_no_secret(
     report = Path("tune-doctor.txt").read_text()
     assert all(f"ok   {title}: " in report for title in titles)
     assert ("HIP_VISIBLE_DEVICES=3" in report, "hunter2" in report) == (True, False)
+
+
+def test_aiter_is_tried_on_block_scales_and_with_each_of_its_generators(tune, own_cache):
+    install = cpu_aiter.install()
+    with settings.changed(aiter=install.root), stand_in.installed(stand_in.in_threads(script())):
+        findings = json.loads(tune("doctor --full --json").stdout)
+    texts = [found["text"] for found in findings if found["subject"].startswith("AITER")]
+    assert any(text.startswith("public_op on gemm") and "scale=block" in text for text in texts)
+    assert any("moe_ck2stages" in text and "scale=block" in text for text in texts)
+    assert any(text.startswith("cktile:") for text in texts) == install.can.keys_by_gfx
 
 
 def test_a_wrong_kernel_and_a_clock_that_cannot_be_right_fail(tune, own_cache):

@@ -20,7 +20,7 @@ from unittest import mock
 from tuner.aiter import probe
 from tuner.aiter.deploy.gpu import GpuModel
 from tuner.aiter.deploy.modules import compiler_errors, missing_kernels
-from tuner.aiter.deploy.overlay import Aiter, Overlay, home_folder, link_module
+from tuner.aiter.deploy.overlay import AiterSetup, Overlay, home_folder, link_module
 from tuner.aiter.install import Install, installed
 from tuner.aiter.inventory import inventory_of
 from tuner.devices import Device
@@ -30,7 +30,7 @@ from tuner.ops.moe import Moe
 _FALLBACK = re.compile(r"using default heuristics|using .* fallback|falling back to (next|torch)")
 """How AITER's log says that it runs something else than a row names."""
 
-_overlaid: Aiter | None = None
+_overlaid: AiterSetup | None = None
 """The AITER that `enter_overlay` has put into an overlay in this process."""
 
 
@@ -43,7 +43,7 @@ def enter_overlay(install: Install, device: Device) -> None:
     global _overlaid
     if "aiter" in sys.modules:
         return
-    _overlaid = Aiter(install.root, GpuModel(*device.key), dict(os.environ))
+    _overlaid = AiterSetup(install.root, GpuModel(*device.key), dict(os.environ))
     overlay = Overlay(_overlaid, withheld=(probe.MOE_MODULES,))  # see `link_moe_modules`
     os.environ.update(overlay.create([home_folder()]))
     os.environ["AITER_LOG_LEVEL"] = "WARNING"  # `refusing_fallbacks` reads the warnings
@@ -70,7 +70,7 @@ def link_moe_modules(layer: Moe) -> None:
             link_module(_jit_folder(), file)
 
 
-def _holds_listed_kernels(aiter: Aiter, layer: Moe, file: Path) -> bool:
+def _holds_listed_kernels(aiter: AiterSetup, layer: Moe, file: Path) -> bool:
     first, second = inventory_of(Install(aiter.root), aiter.gpu.gfx).ck_stages(layer)
     return not _missing(file, (*first, *second))
 

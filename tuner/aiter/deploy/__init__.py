@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tuner.aiter.deploy.additions import Addition, MergedTable
 from tuner.aiter.deploy.gpu import GpuModel, gpu_at_hand
-from tuner.aiter.deploy.overlay import Aiter, Overlay, home_folder
+from tuner.aiter.deploy.overlay import AiterSetup, Overlay, home_folder
 from tuner.aiter.deploy.sources import find_root
 from tuner.export.deploy import DeployError, HookContext
 
@@ -59,11 +59,13 @@ def build(context: HookContext) -> None:
                     module.build(context.built if is_writable else home_folder())
 
 
-def _aiter(context: HookContext, gpu: GpuModel) -> Aiter:
-    return Aiter(find_root(Path(context.settings["aiter"])), gpu, context.environment)
+def _aiter(context: HookContext, gpu: GpuModel) -> AiterSetup:
+    return AiterSetup(find_root(Path(context.settings["aiter"])), gpu, context.environment)
 
 
-def _merged_tables(context: HookContext, aiter: Aiter) -> Iterator[tuple[Addition, MergedTable]]:
+def _merged_tables(
+    context: HookContext, aiter: AiterSetup
+) -> Iterator[tuple[Addition, MergedTable]]:
     """Yields the tables that have rows for this GPU and fit this AITER. It names the others."""
     for addition in map(Addition.from_json, context.settings["tables"]):
         try:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tuner.aiter.deploy import sources, tables
 from tuner.aiter.deploy.modules import ModuleBuild, ModuleSpec
-from tuner.aiter.deploy.overlay import Aiter
+from tuner.aiter.deploy.overlay import AiterSetup
 from tuner.aiter.deploy.tables import Record
 from tuner.export.deploy import DeployError, Note, digest
 
@@ -56,7 +56,7 @@ class Addition:
         modules = {name: ModuleSpec(*values) for name, values in fields["modules"].items()}
         return replace(cls(**fields), needs=needs, modules=modules)
 
-    def merge(self, export: Path, aiter: Aiter, note: Note) -> MergedTable | None:
+    def merge(self, export: Path, aiter: AiterSetup, note: Note) -> MergedTable | None:
         """Returns the table that AITER loads today, with our rows for this GPU over it.
 
         Returns None if no row of ours is left. `note` is told of each layer that is left out.
@@ -86,7 +86,7 @@ class Addition:
         builds = self._builds(aiter, fitting, list(records.values()), columns)
         return MergedTable(tables.render(records.values(), columns), builds)
 
-    def _require_same_sources(self, aiter: Aiter) -> None:
+    def _require_same_sources(self, aiter: AiterSetup) -> None:
         for name, expected in self.sources[aiter.gpu.gfx].items():
             if sources.source_hash(aiter.root, name) != expected:
                 raise DeployError(f"AITER's {name} has changed since the export; {_RETUNE}")
@@ -110,7 +110,7 @@ class Addition:
         return fitting
 
     def _builds(
-        self, aiter: Aiter, series: set[str], records: list[Record], columns: list[str]
+        self, aiter: AiterSetup, series: set[str], records: list[Record], columns: list[str]
     ) -> list[ModuleBuild]:
         kernels = defaultdict(set)
         for name in series:

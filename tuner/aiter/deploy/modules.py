@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from tuner.aiter.deploy import builder, sources
 from tuner.aiter.deploy.gpu import find_rocm_tool
-from tuner.aiter.deploy.overlay import Aiter
+from tuner.aiter.deploy.overlay import AiterSetup
 from tuner.export.deploy import DeployError, NoCompilerError, digest, make_whole
 
 CSRC_MARK = "{csrc}"
@@ -48,7 +48,7 @@ class ModuleSpec(NamedTuple):
 class ModuleBuild:
     """One module for one GPU, with everything that it is built from."""
 
-    aiter: Aiter
+    aiter: AiterSetup
     spec: ModuleSpec
     kernels: Sequence[str]
     """The names of our rows' kernels, which the module must hold."""

@@ -29,7 +29,7 @@ def home_folder() -> Path:
 
 
 @dataclass(frozen=True)
-class Aiter:
+class AiterSetup:
     """One AITER, as a process with this environment sees it on this GPU."""
 
     root: Path
@@ -49,7 +49,7 @@ class Aiter:
 class Overlay:
     """What one overlay adds to an AITER."""
 
-    aiter: Aiter
+    aiter: AiterSetup
     tables: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     """The file name and the text of each merged table, by AITER's variable for it."""
     modules: Mapping[str, Path] = field(default_factory=dict)
@@ -129,7 +129,7 @@ def _compiled_files(places: Sequence[Path], build: str) -> Iterator[Path]:
         yield from (file for file in files if not file.is_symlink())
 
 
-def _build_hash(aiter: Aiter) -> str:
+def _build_hash(aiter: AiterSetup) -> str:
     """Returns a hash of what AITER compiles a module from, apart from its tables."""
     parts = ("csrc", "aiter/jit/core.py", "aiter/jit/optCompilerConfig.json", sources.CK_HEADERS)
     files = [
@@ -141,7 +141,7 @@ def _build_hash(aiter: Aiter) -> str:
     return digest(aiter.root, aiter.gpu, sources.torch_version(), chosen, files)
 
 
-def _tables_hash(aiter: Aiter) -> str:
+def _tables_hash(aiter: AiterSetup) -> str:
     """Returns a hash of all the tables that AITER loads without an export."""
     named = (paths for name, paths in aiter.environment.items() if name.startswith("AITER_CONFIG_"))
     own = sorted(Path(path) for paths in named for path in paths.split(os.pathsep))
