@@ -48,6 +48,10 @@ class Part:
     settings: Any = None
     """Data for the hook, which must be fit for JSON."""
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.files or self.variables or self.hook)
+
 
 @dataclass(frozen=True)
 class Version:
