@@ -65,6 +65,7 @@ def test_a_failed_build_is_tried_once_in_a_run_and_gives_the_compilers_message()
             call("prepare", LAYER)
             verdict, _ = call("check", LAYER, TWO_STAGES)
         assert "error: no member named 'Run'" in verdict.detail
+        assert not verdict.lasting
     assert len(builds()) == 1
 
 

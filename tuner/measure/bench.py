@@ -210,7 +210,7 @@ class GpuBench:
         except Exception as error:  # libraries refuse calls with many kinds of exception
             # If the kernel faulted on the device, `synchronize` raises too and ends the worker.
             self._gpu.synchronize()
-            lasting = not isinstance(error, torch.OutOfMemoryError)
+            lasting = not isinstance(error, torch.OutOfMemoryError | OSError)  # the machine's fault
             return Verdict(Status.REFUSED, detail=_first_line(error), lasting=lasting)
 
 

@@ -153,7 +153,7 @@ class OwnKernels(ThroughAiter[P]):
         for _, candidate in _ranked(inventory(gpu.device), gpu.device, problem)[0]:
             if (key := (problem.kind, modules_of(candidate))) not in self._prepared:
                 self._prepared.add(key)
-                with contextlib.suppress(RuntimeError):  # the check meets it again, and reports it
+                with contextlib.suppress(RuntimeError, OSError):  # the check meets and reports it
                     self.load(problem, gpu, candidate, ())(inputs[0].new_empty, *inputs)
 
 
@@ -199,9 +199,14 @@ def remembered(tensor: Any, make: Callable[[], Any]) -> Any:
 
 @contextlib.contextmanager
 def _as_runtime_error() -> Iterator[None]:
+    """Names AITER in its errors. The machine's faults pass, so that no kernel gets the blame."""
+    import torch
+
     try:
         yield
-    except (Exception, SystemExit) as error:  # AITER asserts, and exits on a failed build
+    except (torch.OutOfMemoryError, OSError):
+        raise
+    except (Exception, SystemExit) as error:  # AITER asserts, and some releases exit
         raise RuntimeError(f"AITER: {type(error).__name__}: {error}") from None
 
 

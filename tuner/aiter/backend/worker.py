@@ -25,6 +25,7 @@ from tuner.aiter.install import Install, installed
 from tuner.aiter.inventory import inventory_of
 from tuner.devices import Device
 from tuner.errors import TuneError
+from tuner.export.deploy import DeployError
 from tuner.ops.moe import Moe
 
 _FALLBACK = re.compile(r"using default heuristics|using .* fallback|falling back to (next|torch)")
@@ -39,13 +40,19 @@ def enter_overlay(install: Install, device: Device) -> None:
 
     AITER reads its variables once. A process that has imported it already therefore keeps what it
     has, which is how `--verify` runs in the overlay of an export.
+
+    Raises:
+        OSError: If the overlay cannot be written.
     """
     global _overlaid
     if "aiter" in sys.modules:
         return
     _overlaid = AiterSetup(install.root, GpuModel(*device.key), dict(os.environ))
     overlay = Overlay(_overlaid, withheld=(probe.MOE_MODULES,))  # see `link_moe_modules`
-    os.environ.update(overlay.create([home_folder()]))
+    try:
+        os.environ.update(overlay.create([home_folder()]))
+    except DeployError as error:
+        raise OSError(str(error)) from None
     os.environ["AITER_LOG_LEVEL"] = "WARNING"  # `refusing_fallbacks` reads the warnings
     core: Any = importlib.import_module("aiter.jit.core")
     core.build_module = _building_once(core.build_module, device.gfx)
@@ -130,6 +137,6 @@ def _building_once(build_module: Callable[..., None], gfx: str) -> Callable[...,
             except (Exception, SystemExit) as error:
                 log.write_text("".join(traceback.format_exception(error)))
         first_error = compiler_errors(log.read_text()).partition("\n")[0]
-        raise RuntimeError(f"its build failed: {first_error[-120:]} (see {log})")
+        raise ChildProcessError(f"AITER's build failed: {first_error[-120:]} (see {log})")
 
     return build
