@@ -1,4 +1,4 @@
-"""How many of AITER's shipped winners a run can reach: python -m benchmarks.aiter_rows
+"""Counts the shipped winners of AITER's that a run can reach: python -m benchmarks.aiter_rows
 
 TUNE_TEST_AITER names the checkout. Nothing is timed: the winners are AMD's measurements.
 """
@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tuner import settings
-from tuner.aiter import formats
+from tuner.aiter import formats, limits
 from tuner.aiter.export.fitting import Fitting, UnfitError
 from tuner.aiter.install import Install, why_not_exportable
 from tuner.aiter.inventory import inventory_of
-from tuner.aiter.own_kernels import BACKEND, kernels_of
+from tuner.aiter.own_kernels import BACKEND, KernelColumns, kernels_of
 from tuner.aiter.ranking import Ranker
 from tuner.devices import describe
 from tuner.grouping import grouped
@@ -32,9 +32,9 @@ from tuner.tabletools.sources import read_sources
 TARGETS = ("gfx942", "gfx950")
 TOPS = (16, 32)
 SAMPLED = 60
-"""Rows of each group, for the places."""
+"""How many rows of each group are ranked, to find the place of their winners."""
 FITTED = Path(__file__).parents[2] / "shared/data/aiter-tables"
-"""What the CK models were fitted to."""
+"""The tables that the CK models were fitted to."""
 
 
 class Group(NamedTuple):
@@ -49,7 +49,7 @@ ranker = functools.cache(Ranker)
 
 
 def why_unreachable(fitting, row, winner):
-    """None if the winner is a candidate for its shape, and an export would take it."""
+    """Returns None if the winner is a candidate for its shape, and an export would take it."""
     problem, device = row.problem, describe(*row.device_key)
     if cause := why_not_exportable(problem, device, fitting.install):
         return cause
@@ -60,15 +60,23 @@ def why_unreachable(fitting, row, winner):
     except UnfitError as error:
         return str(error).partition(";")[0]
     if winner.backend == BACKEND:
-        scored, _ = ranker(inventory_of(fitting.install, row.gfx), device).rank(
-            problem, fitting.format
-        )
-        return None if any(c == winner for _, c in scored) else "the ranking leaves it out"
+        return why_not_ranked(fitting.install, problem, device, winner)
     family = registry.family_of(problem, device, winner)
     if winner.split_k not in family.default_axes.get("split_k", (1,)):
         return "its split is outside our space"
     one = problem.resized(1)
     return None if is_generated(family, one, device, winner.kernel) else "it is outside our space"
+
+
+def why_not_ranked(install, problem, device, winner):
+    """Returns why the ranking leaves out a valid kernel of AITER's own, if it does."""
+    kernels = kernels_of(winner)
+    if problem.op == "gemm":
+        rules = limits.gemm_search_rules(KernelColumns(kernels), winner.split_k, problem, device)
+        return next((cause for cause, holds in rules if not np.all(holds)), None)
+    partners = inventory_of(install, device.gfx).moe_kernels(problem).partners
+    is_paired = len(kernels) == 1 or kernels[1].generator in partners[kernels[0].generator]
+    return None if is_paired else "its two stages are never paired"
 
 
 def is_hipblaslt(winner):
@@ -82,7 +90,7 @@ def is_generated(family, problem, device, kernel):
 
 
 def place(install, format, row, winner):
-    """In the order of `--for aiter`, where families take turns."""
+    """Returns the winner's place in the order of `--for aiter`, where families take turns."""
     problem, device = row.problem, describe(*row.device_key)
     lists = []
     for family in registry.families_for(problem, device):
@@ -137,7 +145,7 @@ def group_of(found):
 
 
 def report(title, groups):
-    """Each group's sample counts by the group's rows."""
+    """Prints one line, in which each group's sample is weighted by the group's count of rows."""
     rows, sampled = sum(g.rows for g in groups), [g for g in groups if len(g.places)]
     shares = (
         np.average([(g.places <= top).mean() for g in sampled], weights=[g.rows for g in sampled])

@@ -279,8 +279,10 @@ class Inventory:
                 if p.dtype in ("fp4", "fp8"):  # with this suffix, the stage quantises its result
                     yield 1, f"{name}_{p.dtype}"
         for name in seconds:
-            yield 2, name
-            yield 2, f"{name}_sbm{2 * moe_kernel(name).block_m}"  # two tiles to each sorted block
+            tile_m = moe_kernel(name).block_m
+            if tile_m in block_ms:
+                yield 2, name
+            yield 2, f"{name}_sbm{2 * tile_m}"  # with this suffix, two tiles share a sorted block
         if p.dtype in ("fp4", "fp8") and p.out_dtype == "bf16":
             member = "get_flydsl_stage2_v2_kernels"
             lists = self._catalogues.lists(

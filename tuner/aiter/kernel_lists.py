@@ -1,13 +1,13 @@
-"""The fixed lists of CK kernels that an AITER can build, and the lines that add one.
+"""The fixed lists of CK kernels that an AITER can build, and the lines that add a kernel to one.
 
-The lists are Python source. They are parsed and never run.
+The lists are Python source. This module parses them and never runs them.
 """
 
 import ast
 import itertools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tuner.aiter import kernel_names
@@ -22,23 +22,27 @@ _GEMM_LISTS = ("kernels_list", "candidate_kernels_dict")
 
 @dataclass
 class KernelList:
-    """One dictionary of ids and calls of one constructor."""
+    """One dictionary in AITER's source, whose entries read `34: kernelInstance(256, 16, ...),`."""
 
     constructor: str
     parameters: list[str]
-    """The constructor's, without those that have defaults."""
+    """The constructor's parameters that have no default."""
     names_waves: bool
-    """Whether names spell the repeats of each wave."""
+    """Whether the kernels' names spell the repeats of each wave."""
     kernels: dict[int, Fields]
-    opening_line: int
-    added: list[int]
+    """Each kernel's arguments, by its id."""
+    last_line: int
+    """The line of the source after which new entries go."""
+    added: list[int] = field(default_factory=list)
+    """The ids of the kernels that the source does not have yet."""
 
     def find(self, fields: Mapping[str, Any]) -> int | None:
+        """Returns the id of the kernel with these fields, if the list has it."""
         wanted = {name: fields.get(name) for name in self.parameters}
         return next((number for number, found in self.kernels.items() if found == wanted), None)
 
     def add(self, fields: Mapping[str, Any]) -> int:
-        """Under the lowest free id: old generators skip in silence an id above their count."""
+        """Adds a kernel under the lowest free id, because old generators skip ids past a gap."""
         number = next(n for n in itertools.count() if n not in self.kernels)
         self.kernels[number] = {name: fields[name] for name in self.parameters}
         self.added.append(number)
@@ -51,18 +55,20 @@ class KernelList:
 
 @dataclass
 class ListFile:
+    """A source file of AITER's that holds kernel lists."""
+
     name: str
-    """The path, as in a checkout."""
+    """The file's path, as a checkout spells it."""
     text: str
     lists: dict[str, KernelList]
-    """By the name of the variable."""
+    """The lists, by the names of their variables."""
 
     @property
     def gemm_list(self) -> KernelList:
         return next(self.lists[name] for name in _GEMM_LISTS if name in self.lists)
 
     def names(self, format: Format) -> dict[int, str]:
-        """Of a GEMM family's kernels, by id."""
+        """Returns the names of a GEMM family's kernels, by id."""
         found = self.gemm_list
         return {
             number: kernel_names.gemm_name(format, fields, with_waves=found.names_waves)
@@ -70,14 +76,15 @@ class ListFile:
         }
 
     def with_additions(self) -> str:
+        """Returns the file's text with the lines of the added kernels."""
         lines = self.text.splitlines(keepends=True)
-        for found in sorted(self.lists.values(), key=lambda found: -found.opening_line):
-            lines[found.opening_line : found.opening_line] = found.added_lines()
+        for found in sorted(self.lists.values(), key=lambda found: -found.last_line):
+            lines[found.last_line : found.last_line] = found.added_lines()
         return "".join(lines)
 
 
 def read_lists(install: Install, format: Format) -> ListFile | None:
-    """None where the install has no CK sources for the family."""
+    """Returns the file that lists a table's CK kernels, or None if the install lacks it."""
     folder = install.csrc / format.ck_folder
     paths = [*sorted(folder.glob("*_instance.py")), *sorted(folder.glob("*_common.py"))]
     for path in (path for path in paths if "cktile" not in path.name):
@@ -100,11 +107,11 @@ def _lists_in(module: ast.Module, lines: list[str]) -> dict[str, KernelList]:
                 targets=[ast.Name(name)],
                 value=ast.Dict(values=[ast.Call(func=ast.Name(constructor)), *_]) as entries,
             ) if constructor in classes and re.search(r"\{\s*(#.*)?$", lines[node.lineno - 1]):
-                lists[name] = _kernel_list(classes[constructor], entries)
+                lists[name] = _kernel_list(classes[constructor], entries, lines)
     return lists
 
 
-def _kernel_list(definition: ast.ClassDef, entries: ast.Dict) -> KernelList:
+def _kernel_list(definition: ast.ClassDef, entries: ast.Dict, lines: list[str]) -> KernelList:
     declared = [node for node in definition.body if isinstance(node, ast.AnnAssign)]
     parameters = [ast.unparse(node.target) for node in declared if node.value is None]
     kernels = {}
@@ -114,6 +121,7 @@ def _kernel_list(definition: ast.ClassDef, entries: ast.Dict) -> KernelList:
             given |= {word.arg: word.value for word in call.keywords if word.arg in parameters}
             kernels[ast.literal_eval(key)] = {n: ast.literal_eval(v) for n, v in given.items()}
     spelt = {node.attr for node in ast.walk(definition) if isinstance(node, ast.Attribute)}
-    return KernelList(
-        definition.name, parameters, "WAVE_MAP_M" in spelt, kernels, entries.lineno, []
-    )
+    # An entry can follow the last one only if a comma ends that one's line.
+    end = entries.values[-1].end_lineno or entries.lineno
+    last_line = end if re.search(r"\)\s*,\s*(#.*)?$", lines[end - 1]) else entries.lineno
+    return KernelList(definition.name, parameters, "WAVE_MAP_M" in spelt, kernels, last_line)

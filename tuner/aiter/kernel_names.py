@@ -1,4 +1,4 @@
-"""A CK kernel's name as the fields of an entry in AITER's lists, and back."""
+"""Converts between a CK kernel's name and the fields of its entry in AITER's kernel lists."""
 
 import functools
 import re
@@ -9,7 +9,7 @@ from tuner.aiter import formats
 from tuner.aiter.formats import Format
 
 Fields = dict[str, Any]
-"""By the names that AITER gives them."""
+"""A kernel's parameters, under the names that AITER's lists give them."""
 
 WAVES = ("WAVE_MAP_M", "WAVE_MAP_N")
 _SCALE = ("ScaleBlockM", "ScaleBlockN", "ScaleBlockK")
@@ -27,10 +27,14 @@ _MOE = re.compile(
 )
 
 Group = str | tuple[str, ...]
-"""One part of a name: a field that holds a list, or several that hold a number each."""
+"""The fields behind one part of a name, such as `256x16x64x512`.
+
+It is either one field that holds a list, or several fields that each hold a number.
+"""
 
 
 def gemm_name(format: Format, fields: Mapping[str, Any], *, with_waves: bool) -> str:
+    """Returns the name that AITER gives a GEMM kernel. Only some of its lists name the `WAVES`."""
     parts = []
     for group in _groups(format, with_waves):
         numbers = fields[group] if isinstance(group, str) else [fields[name] for name in group]
@@ -41,7 +45,7 @@ def gemm_name(format: Format, fields: Mapping[str, Any], *, with_waves: bool) ->
 
 @functools.lru_cache(maxsize=4096)
 def gemm_fields(format: Format, name: str) -> Fields | None:
-    """Without `WAVES`, if the name lacks them. None for a name outside AITER's grammar."""
+    """Returns the fields that a name spells, or None if it is not in AITER's grammar."""
     match = _GEMM.fullmatch(name.removeprefix(f"{_prefix(format)}_"))
     if not match:
         return None
@@ -64,13 +68,13 @@ def gemm_fields(format: Format, name: str) -> Fields | None:
 
 
 def moe_fields(name: str) -> Fields | None:
-    """Of one stage. The rest of its name follows from the types."""
+    """Returns the fields of one MoE stage. The rest of its name follows from the layer's types."""
     match = _MOE.fullmatch(name)
     return match and dict(zip(_MOE_FIELDS, map(int, match.groups()), strict=True))
 
 
 def moe_name(fields: Mapping[str, Any], *, like: str) -> str:
-    """The name of a stage with these fields, and with the types and the epilogue of another."""
+    """Returns the name of a stage with these fields, and the types and the epilogue of `like`."""
     threads, m, n, k, m_waves, n_waves, pipeline = (fields[name] for name in _MOE_FIELDS)
     tiled = re.sub(
         r"(?<=gemm[12]_)[0-9x]+_[0-9x]+", f"{threads}x{m}x{n}x{k}_{m_waves}x{n_waves}", like
