@@ -38,8 +38,10 @@ from tests.tables.samples import (
     their_moe,
     write,
 )
+from tuner import settings
 from tuner.aiter import formats, probe
-from tuner.devices import parse_target
+from tuner.aiter.backend.base import inventory
+from tuner.devices import DEFAULT_TARGET, parse_target
 from tuner.kernels import registry
 from tuner.kernels.space import Space
 from tuner.ops.gemm import Gemm
@@ -283,3 +285,35 @@ def test_aiters_moe_lookup_overlooks_the_activation_where_we_say_that_it_does():
     site = cpu_aiter.copy("site", {MOE: [gelu, their_moe()]})
     (names,) = served(shell(site), LAYER)
     assert ("_gelu_" in names) == cpu_aiter.install().can.ignores_activation
+
+
+@pytest.mark.parametrize("kind", GEMMS["mi300x"][1:4], ids=str)
+def test_a_row_of_ck_tile_gets_its_own_module(tune, kind):
+    install, problem = cpu_aiter.install(), Gemm(M=64, N=4352, K=4096, **kind)
+    cpu_aiter.needs(install.can.keys_by_gfx, "CK Tile GEMMs")
+    with settings.changed(aiter=install.root):
+        _, own = registry.families_for(problem, DEFAULT_TARGET, ["aiter"])
+        ranked = (e.candidate for e in own.rank(problem, DEFAULT_TARGET, Space(), None).entries)
+        kernel = next(c.kernel for c in ranked if c.kernel.startswith("cktile:") and c.split_k == 1)
+    row = winner(**problem.cells(), backend="aiter", kernelName=kernel, us=1000, aiter_us=2000)
+    assert export(tune, install.root, row, name="gemm.aiter.csv") == ["faster"]
+    assert served(deployed(install.root), problem) == [kernel.removeprefix("cktile:")]
+    assert builds() == [formats.format_of(problem).modules["cktile"]]
+
+
+def test_a_split_first_stage_gets_the_module_for_splits(tune):
+    site, layer = cpu_aiter.copy("site"), Moe(**LAYER.fields() | {"scale": "block"})
+    cpu_aiter.needs(cpu_aiter.install().can.keys_by_gfx, "split MoE stages")
+    layer = layer.as_run(DEFAULT_TARGET)
+    with settings.changed(aiter=site):
+        first, second = inventory(DEFAULT_TARGET).ck_stages(layer)
+    split = first[0].replace("blkscale", "blkscaleSplitk")
+    kernel = f"m16:{split}+{second[0]}"
+    shipped_row = their_moe(q_type="QuantType.per_1x128", token=1, block_m=16, ksplit=2)
+    shipped_row |= {"kernelName1": split, "kernelName2": second[0]}
+    site = cpu_aiter.copy("with-splits", {MOE: [shipped_row]})
+    row = our_moe(scale="block", backend="aiter", kernelName=kernel, split_k=2, aiter_us=60)
+    assert export(tune, site, row, name="moe.aiter.csv") == ["faster"]
+    with cpu_aiter.server(deployed(site)) as call:
+        assert split in call("generated", layer)
+    assert sorted(name.endswith("_splitk") for name in builds()) == [False, True]
