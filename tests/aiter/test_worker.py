@@ -18,6 +18,7 @@ from tuner.executors.process import Worker
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.space import Space
+from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 
 pytestmark = pytest.mark.slow  # needs the release's sources
@@ -79,6 +80,12 @@ def test_a_row_that_aiters_python_drops_is_a_failure():
     )
     with worker(shell(site)) as call:
         assert "it does not take the row" in call("check", LAYER, TWO_STAGES)[0].detail
+
+
+def test_a_search_of_hipblaslt_that_runs_out_of_time_keeps_what_it_found():
+    problem = Gemm(M=16, N=256, K=1024, dtype="bf16")
+    with worker(shell(cpu_aiter.copy("site"))) as call:
+        assert [len(call("discovered", problem, seconds)) for seconds in (1, 60)] == [1, 2]
 
 
 def _variables(_):

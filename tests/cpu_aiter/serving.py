@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import json
 import os
 import sys
@@ -124,6 +125,13 @@ def prepare(problem):
     problem = problem.as_run(gpu().device)
     places = range(len(registry.families_for(problem, gpu().device, ["aiter"])))
     return [GpuBench(gpu()).prepare(problem, "aiter", place) for place in places]
+
+
+def discovered(problem, seconds):
+    """hipBLASLt's solutions that are found in so many seconds, if each takes one."""
+    clock = mock.Mock(monotonic=itertools.count().__next__)
+    with mock.patch.multiple("tuner.aiter.backend.gemm", time=clock, DISCOVERY_S=seconds + 1):
+        return GpuBench(gpu()).discover(problem, "aiter")
 
 
 def generated(problem):

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 
 from tuner.aiter import formats
+from tuner.aiter.capabilities import Capabilities
 from tuner.aiter.formats import Format, Split
-from tuner.aiter.install import Capabilities, Install
+from tuner.aiter.install import Install
 from tuner.aiter.kernel_lists import read_lists
 from tuner.aiter.kernel_names import moe_fields
 from tuner.aiter.rows import STAGE_JOINER, format_of_kernel

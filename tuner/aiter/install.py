@@ -8,10 +8,10 @@ import zlib
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from tuner import settings
 from tuner.aiter import formats, probe
+from tuner.aiter.capabilities import Capabilities, read_capabilities
 from tuner.aiter.deploy.sources import source_hash
 from tuner.aiter.deploy.tables import (
     DECIDING,
@@ -30,61 +30,12 @@ from tuner.errors import TuneError
 from tuner.export.deploy import DeployError, digest, without_export
 from tuner.files import read_text
 from tuner.ops.gemm import Gemm
-from tuner.ops.moe import ACTIVATIONS, Moe
+from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 from tuner.paths import aiter_root, aiter_sources
 from tuner.tables.row import TAG, Row
 
 _LANDMARKS = ("configs", "jit/core.py")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Capabilities:
-    """What differs between AITER's releases. The defaults describe that of August 2026."""
-
-    keys_by_gfx: bool = True
-    """Tables are keyed by gfx as well as cu_num."""
-    has_token_tiers: bool = True
-    """MoE has rows under 16 tokens and over 1,024."""
-    ignores_activation: bool = True
-    """MoE takes a layer's first row, whatever its activation."""
-    drops_masked_slot: bool = True
-    """With expert parallelism, MoE takes the last of the topk for a masked expert."""
-    mixes_types: bool = True
-    """MoE multiplies 16-bit and fp8 activations with weights that have a scale for each 32."""
-    weights_first_in_one_stage: bool = True
-    """One-stage MoE can apply the routing weights before the activation."""
-    sorts_by_16_for_assembly: bool = True
-    """Before a first stage in assembly, MoE takes a `block_m` of 16. Otherwise it makes that 32."""
-    overrides_ck_on_mx: bool = True
-    """Microscaled MoE runs FlyDSL's default where a row names two CK stages."""
-    fp4_allocates: bool = True
-    """The fp4 GEMM makes its own result."""
-    activations: tuple[str, ...] = ("silu", "gelu", "swiglu", "situv2")
-
-
-class _Sign(NamedTuple):
-    """A pattern in one of AITER's files that settles one field of `Capabilities`."""
-
-    file: str
-    pattern: str
-    shows: bool
-    """The field's value if the pattern is found."""
-    otherwise: bool | None
-    """Its value if not. None means true for each release whose tables have a `gfx` column."""
-
-
-# A later release may rename anything, so a missing name never shows that a release is old.
-_SIGNS = {
-    "has_token_tiers": _Sign("fused_moe.py", r"padded_m = 1024\b", False, True),
-    "sorts_by_16_for_assembly": _Sign("fused_moe.py", r"tmpList = \[32,", False, True),
-    "fp4_allocates": _Sign("ops/gemm_op_a4w4.py", r"def gemm_a4w4\([^>]*\bout:", False, True),
-    "ignores_activation": _Sign("fused_moe.py", "_ACT_TYPE_DISABLED_KEY", True, None),
-    "mixes_types": _Sign("fused_moe.py", "gate_mode", True, None),
-    "weights_first_in_one_stage": _Sign("fused_moe.py", "fmoe_g1u1_tkw1", True, None),
-    "drops_masked_slot": _Sign("fused_moe.py", r"topk -= ", True, False),
-    "overrides_ck_on_mx": _Sign("fused_moe.py", '"AITER_FLYDSL_FORCE", "1"', True, False),
-}
 _TESTED_RELEASES = ("34af2b3aa16e1ae1", "7d35e4d19aa54eb5")
 """The `Install.ops_hash` of 0.1.7 and of commit e4048607, on which the tests run."""
 
@@ -136,19 +87,8 @@ class Install:
         """The capabilities. Where the sources are missing, the tables tell old from new."""
         headers = [header_of(path) for f in formats.FORMATS for path in self.table_files(f)]
         is_new = any("gfx" in header for header in headers) or not headers
-        shown = {}
-        for name, sign in _SIGNS.items():
-            text = self.source(sign.file)
-            if re.search(sign.pattern, text):
-                shown[name] = sign.shows
-            else:
-                shown[name] = is_new if sign.otherwise is None or not text else sign.otherwise
-        header = self.csrc / "include/aiter_enum.h"
-        members = read_text(header).lower() if header.is_file() else ""
-        known = tuple(a for a in ACTIVATIONS if re.search(rf"\b{a.replace('_', '')} *=", members))
-        return Capabilities(
-            keys_by_gfx=is_new, activations=known or Capabilities.activations, **shown
-        )
+        enums = _text(self.csrc / "include/aiter_enum.h")
+        return read_capabilities(self.source, enums, keys_by_gfx=is_new)
 
     @functools.cached_property
     def ops_hash(self) -> str:
