@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tests.tables.access import FOR_AITER
 from tuner import settings
 from tuner.aiter import formats, limits
+from tuner.aiter.consumer import Aiter
 from tuner.aiter.export.fitting import Fitting, UnfitError
 from tuner.aiter.install import Install, why_not_exportable
 from tuner.aiter.inventory import inventory_of
@@ -25,7 +27,6 @@ from tuner.grouping import grouped
 from tuner.kernels import registry
 from tuner.kernels.family import Role
 from tuner.kernels.space import Space
-from tuner.search.plan import is_exportable
 from tuner.tables.row import Row
 from tuner.tabletools.sources import read_sources
 
@@ -94,14 +95,14 @@ def place(install, format, row, winner):
     problem, device = row.problem, describe(*row.device_key)
     lists = []
     for family in registry.families_for(problem, device):
-        if family.role is Role.EXPORT_ONLY:
+        if family.role is Role.TUNED and family.backend == "aiter":
             voted = ranker(inventory_of(install, row.gfx), device)
             scored, _ = voted.rank(problem, format, as_new_layer=True)
             lists.append([candidate for _, candidate in scored[: max(TOPS)]])
         elif family.role is Role.TUNED and format is not formats.MOE:
-            entries = family.rank(problem, device, Space(exportable=True), max(TOPS)).entries
+            entries = family.rank(problem, device, FOR_AITER, max(TOPS)).entries
             found = (entry.candidate for entry in entries)
-            lists.append([c for c in found if is_exportable(family, problem, device, c)])
+            lists.append([c for c in found if not Aiter().why_refuses(family, problem, device, c)])
     merged = list(filter(None, itertools.chain(*itertools.zip_longest(*lists))))
     return merged.index(winner) + 1 if winner in merged else np.inf
 

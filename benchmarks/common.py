@@ -55,10 +55,11 @@ def tune(problems, results, *flags, environment=None):
 
 
 def ensure_tuned(problems, device):
-    from tuner.tables.lookup import Tables
+    from tuner.tables.store import Tables
 
-    tables = Tables(RESULTS, device)
-    if missing := [p for p in problems if not tables.row(p.as_tuned(device))]:
+    tables = Tables(RESULTS)
+    tuned = (problem.as_tuned(device) for problem in problems)
+    if missing := [p for p in tuned if not tables.series(p, device).at(p.size)]:
         tune(missing, RESULTS)
 
 

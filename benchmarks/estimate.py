@@ -12,7 +12,7 @@ import pandas as pd
 from benchmarks.logs import measure
 from tuner.devices import ARCHITECTURES, describe
 from tuner.shapes.costs import typical_us
-from tuner.tables.policy import trusted_us
+from tuner.tables.trust import trusted_us
 from tuner.tabletools.sources import read_sources
 from tuner.values import next_power_of_two
 

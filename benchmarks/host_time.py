@@ -14,7 +14,7 @@ from benchmarks.autotuned import FAMILY
 from tuner.backends.triton.recipe import kernel_module
 from tuner.gpu.device import Gpu
 from tuner.ops.gemm import Gemm
-from tuner.tables.lookup import Tables
+from tuner.tables.store import Tables
 
 # So small that the GPU keeps up, and the host's time is all that is measured.
 PROBLEM = Gemm(M=16, N=256, K=256, dtype="bf16")
@@ -52,7 +52,9 @@ def main():
         common.tune([PROBLEM], folder, "--backend=triton", f"--space={folder}/space.json")
         tuner.configure(folder)
         (recipe,) = FAMILY.recipes(
-            PROBLEM, device, Tables(Path(folder), device).row(PROBLEM).candidate
+            PROBLEM,
+            device,
+            Tables(Path(folder)).series(PROBLEM, device).at(PROBLEM.size)[0].candidate,
         )
         x, w = (torch.randn(n, PROBLEM.K, device="cuda").bfloat16() for n in (PROBLEM.M, PROBLEM.N))
         functions = (tuner.gemm, autotuned(recipe), torch.nn.functional.linear)

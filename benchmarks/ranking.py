@@ -20,7 +20,8 @@ from tuner.kernels import registry
 from tuner.kernels.space import Space, read_space
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import MoeStage
-from tuner.search import race, strategy
+from tuner.search import strategy
+from tuner.search.settings import DEFAULTS
 from tuner.tabletools.sources import read_sources
 
 DATA = Path(__file__).parents[2] / "shared/data"
@@ -44,10 +45,10 @@ def weight(shape):
 
 def searched(family, problem, device):
     """The candidates that a guided search of this shape alone times."""
-    pool = family.rank(problem, device, Space(), strategy.POOL).entries
+    pool = family.rank(problem, device, Space(), DEFAULTS.pool).entries
     estimates = {entry.candidate: entry.estimate_us for entry in pool}
-    most = race.TIMED_IN_A_STAGE if isinstance(problem, MoeStage) else strategy.MAX_TIMED
-    search = strategy.Guided(problem, {family: pool}, strategy.TimingHistory(device, {}), most)
+    most = DEFAULTS.timed_in_a_stage if isinstance(problem, MoeStage) else DEFAULTS.max_timed
+    search = strategy.Guided(problem, device, {family: pool}, {}, DEFAULTS, most)
     tried = {}
     while batch := search.propose(tried):
         tried |= {candidate: estimates[candidate] for candidate in batch}

@@ -19,9 +19,11 @@ from tuner.kernels.space import Space
 from tuner.measure.trial import Status, Verdict
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
-from tuner.search import run, strategy
+from tuner.search import run
+from tuner.search.history import History
 from tuner.search.request import Request
-from tuner.search.strategy import TimingHistory
+from tuner.search.settings import DEFAULTS
+from tuner.search.strategy import Guided
 
 LANDSCAPE = Path(__file__).parent / "data/h100-landscape.csv.gz"
 MOE_STAGES = LANDSCAPE.with_name("h100-moe-stages.csv.gz")
@@ -38,17 +40,22 @@ def read_landscape(path=LANDSCAPE):
     return {Gemm.from_cells(dict(shape), str(path)): times for shape, times in sweeps.items()}
 
 
+def guided(family, problem, lessons, device=DEVICE, max_timed=DEFAULTS.max_timed):
+    """Returns the search that a race runs in one family, with the default settings."""
+    pool = family.rank(problem, device, Space(), DEFAULTS.pool).entries
+    return Guided(problem, device, {family: pool}, lessons, DEFAULTS, max_timed)
+
+
 def replay(sweeps, family=FAMILIES[0], *, alone=True):
     """For each shape: the best time over the guided winner's, and how many were timed."""
-    history, scores = TimingHistory(DEVICE, {}), []
+    lag = len(sweeps) if alone else DEFAULTS.races_per_gpu
+    history, scores = History(list(sweeps), lag, {}, DEFAULTS), []
     for problem, times in sweeps.items():
-        history = TimingHistory(DEVICE, {}) if alone else history
-        pool = family.rank(problem, DEVICE, Space(), strategy.POOL).entries
-        search, tried = strategy.Guided(problem, {family: pool}, history), {}
+        search, tried = guided(family, problem, history.lessons(problem)), {}
         while batch := search.propose(tried):
             tried |= {candidate: times.get(candidate) for candidate in batch}
         timed = {candidate: time_us for candidate, time_us in tried.items() if time_us}
-        history.learn(problem, timed)
+        history.learn(problem, {problem: timed})
         scores.append((min(times.values()) / min(timed.values()), len(timed)))
     return scores
 

@@ -12,12 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from tests.stand_in import Script
+from tests.tables.access import FOR_AITER
 from tuner import csvfile
 from tuner.aiter import formats
 from tuner.backends.ck import pinned
 from tuner.devices import CARDS
 from tuner.kernels import registry
-from tuner.kernels.space import Space
 from tuner.ops.gemm import Gemm
 from tuner.tables.row import RESOURCE_COLUMNS, Row, table_columns
 
@@ -31,9 +31,10 @@ FIRST_LOOKUP = """
 import pathlib, sys
 from tuner.devices import CARDS
 from tuner.ops.gemm import Gemm
-from tuner.tables.lookup import Tables
-tables = Tables(pathlib.Path(sys.argv[1]), CARDS["mi300x"])
-assert tables.choose(Gemm(M=24, N=1024, K=2048, dtype="int8")).row
+from tuner.consumers.dispatch import Dispatch
+from tuner.tables.store import Tables
+shape = Gemm(M=24, N=1024, K=2048, dtype="int8")
+assert next(Dispatch().choices(Tables(pathlib.Path(sys.argv[1])), shape, CARDS["mi300x"])).row
 """
 
 
@@ -42,7 +43,7 @@ def write_tables(folder: Path, rows: int) -> None:
     draw, format = random.Random(0), formats.BLOCKSCALE
     example = Gemm(M=64, N=4096, K=4096, dtype="fp8", scale="block")
     families = registry.families_for(example, CARDS["mi300x"], ["ck"])
-    rankings = (f.rank(example, CARDS["mi300x"], Space(exportable=True), KERNELS) for f in families)
+    rankings = (f.rank(example, CARDS["mi300x"], FOR_AITER, KERNELS) for f in families)
     kernels = [entry.candidate.kernel for ranking in rankings for entry in ranking.entries]
     lines = []
     for series in range(-(-rows // len(SIZES))):
@@ -64,7 +65,7 @@ def write_one_table(path: Path, rows: int) -> None:
     """One of ours, with full rows for one device. It has no origin, so a save must add a column."""
     shape, device = Gemm(M=16, N=512, K=1024, dtype="int8"), CARDS["mi300x"]
     (family, *_) = registry.families_for(shape, device, ["ck"])
-    (leader,) = family.rank(shape, device, Space(exportable=True), 1).entries
+    (leader,) = family.rank(shape, device, FOR_AITER, 1).entries
     cells = {"us": "9000.000", "tflops": "100.00", "bw": "1000.00", "error": "0.002"}
     cells |= {"card": "AMD Instinct MI300X", "date": "2026-08-22T14:30:00Z", "noise": "0.0020"}
     cells |= {
@@ -72,7 +73,7 @@ def write_one_table(path: Path, rows: int) -> None:
         "toolchain": "clang-22.1.0 ck-0123abcd",
     }
     cells |= {"baseline": "vendor torch", "baseline_us": "9900.000", "build": "0123456789ab"}
-    cells["aiter_us"] = "9900.000"
+    cells["scope"] = "ck"
     cells |= {"registers": "128", "spills": "0", "lds_bytes": "32768", "occupancy": "2"}
     series = ((128 * (n % 101 + 4), 512 * (n // 101 + 2)) for n in itertools.count())
     shapes = (replace(shape, M=M, N=N, K=K) for N, K in series for M in SIZES)
@@ -80,7 +81,7 @@ def write_one_table(path: Path, rows: int) -> None:
     path.parent.mkdir(parents=True)
     path.write_text(
         csvfile.render(
-            [*table_columns("gemm"), "aiter_us", *sorted(RESOURCE_COLUMNS)],
+            [*table_columns("gemm"), "scope", *sorted(RESOURCE_COLUMNS)],
             itertools.islice(records, rows),
         )
     )
@@ -119,6 +120,7 @@ def report_one_shape(results: Path, rows: int) -> None:
     print(f"One shape beside {rows:,} rows, with Python's start")
     print(f"  tune         {measure_command(tuning)}")
     print(f"  first lookup {measure_command(lookup)}")
+    table.rename(table.with_name("gemm.aiter.csv"))
     export = ["export", "--to", "aiter", "--results", results, "-o", results.with_name("export")]
     print(f"  export all   {measure(*export, '--aiter', pinned.aiter_release())}", flush=True)
 

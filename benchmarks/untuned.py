@@ -10,12 +10,12 @@ from pathlib import Path
 
 import tuner
 from benchmarks import common
+from tests.tables.access import put_rows, read_table, table_path
 from tuner import csvfile
 from tuner.gpu.device import Gpu
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.measure.bench import Setup
-from tuner.tables.store import Kind, put_rows, read_table, table_path
 
 UNTUNED = (3, 24, 100, 300, 700, 3000)
 TABLES = {
@@ -39,7 +39,7 @@ def main(record=None):
     gpu.activate()
     rows = read_table(table_path(folder, gpu.device.key, "gemm"), "gemm")
     for label, tuned in TABLES.items():
-        put_rows(folder / label, Kind.MEASURED, *(row for row in rows if row.problem.M in tuned))
+        put_rows(folder / label, *(row for row in rows if row.problem.M in tuned))
     scores, records = {label: [] for label in TABLES}, [row.record() for row in rows]
     for row in (row for row in rows if row.problem.M in UNTUNED):
         problem = row.problem

@@ -15,7 +15,8 @@ import sys
 import threading
 import time
 import zlib
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from unittest import mock
 
@@ -29,6 +30,7 @@ from tuner.executors import Link, host, isolated
 from tuner.executors.isolated import IsolatedBench
 from tuner.executors.local import LocalExecutor
 from tuner.measure.trial import GpuLostError, SharedGpuError, Status, Verdict
+from tuner.search import settings
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class ScriptedBench:
 
     def __init__(self, script, index):
         self._script = script
-        self._random = random.Random(index)
+        self._samplings = Counter()
         self.card = Card(parse_target(script.cards[index]), script.driver, f"GPU {index}")
         if script.faults.get(self.card.label) == "no start":
             os._exit(1)
@@ -102,7 +104,11 @@ class ScriptedBench:
         time_us = self._script.scale * (
             self._script.times_us.get(kernel, made_up_us) + 5 * (split_k - 1)
         )
-        samples = (time_us * self._random.gauss(1, 0.002) for _ in range(count))
+        # A kernel's noise must not depend on what other races have timed meanwhile.
+        key = trial.problem, trial.candidate
+        self._samplings[key] += 1
+        noise = random.Random(f"{key} {self._samplings[key]}")
+        samples = (time_us * noise.gauss(1, 0.002) for _ in range(count))
         return Verdict(Status.PASSED, samples_us=tuple(samples))
 
     def prepare(self, problem, backend, place):
@@ -234,6 +240,11 @@ def isolated_bench(script, index, deadline_s=60):
 
 def in_workers(script, deadline_s=60):
     return LocalExecutor(1, functools.partial(isolated_bench, script, deadline_s=deadline_s))
+
+
+def search_with(monkeypatch, **changes):
+    """Gives every run of this test other search settings."""
+    monkeypatch.setattr(settings, "DEFAULTS", replace(settings.DEFAULTS, **changes))
 
 
 def succeeds(command):

@@ -80,7 +80,7 @@ class Document:
 
     Raises:
         NoHeaderError: No line passes `is_header`.
-        TuneError: The file has an open quote, a merge conflict or two columns of one name.
+        TuneError: The file has a merge conflict or two columns of one name.
     """
 
     def __init__(
@@ -96,6 +96,7 @@ class Document:
         """If a quoted cell spans several lines, the last of those lines holds the whole row."""
         self.absorbed: set[int] = set()
         """These are the indexes of such a row's earlier lines, which are left empty."""
+        self._unclosed: set[int] = set()
         spelling = {fold(name): name for name in known}
         _require_no_conflict(path, text)
         try:
@@ -115,6 +116,9 @@ class Document:
     def cells(self, index: int) -> list[str]:
         """Returns a line's trimmed cells, or none for a blank, a comment or a repeated header."""
         line, header = self.lines[index], self.header
+        if index in self._unclosed:
+            text, place = "it opens a quote that is never closed", f"{self.path}:{index + 1}"
+            raise TuneError(text, code="open quote", place=place, remedy="close it")
         cells = list(map(str.strip, self.split(line)))
         if not any(cells) or (cells[0].startswith(("#", "```")) and self._is_comment(cells)):
             return []
@@ -124,16 +128,17 @@ class Document:
             return []
         if any(cells[len(header) :]):
             raise TuneError(
-                f"{self.path}:{index + 1} has {len(cells)} cells under {len(header)} columns; "
-                f"quote any value that holds '{self.separator}'"
+                f"it has {len(cells)} cells under {len(header)} columns",
+                code="too many cells",
+                place=f"{self.path}:{index + 1}",
+                remedy=f"quote any value that holds '{self.separator}'",
             )
         return list(map(_unescape, cells)) if "'" in line else cells
 
-    def sheet(self, faults: list[tuple[str, str]] | None = None) -> Sheet:
+    def sheet(self, on_fault: Callable[[TuneError], None] | None = None) -> Sheet:
         """Splits every line below the header into cells.
 
-        A line with too many cells raises `TuneError`. If `faults` is given, the line is skipped
-        instead, and its place and the message are appended to `faults`.
+        A line that cannot be split is skipped and given to `on_fault`. Without that, it raises.
         """
         lines = []
         for index in range(self.start, len(self.lines)):
@@ -141,10 +146,9 @@ class Document:
                 if cells := self.cells(index):
                     lines.append((index + 1, cells))
             except TuneError as error:
-                if faults is None:
+                if on_fault is None:
                     raise
-                place = f"{self.path}:{index + 1}"
-                faults.append((place, str(error).replace(place, "it", 1)))
+                on_fault(error)
         return Sheet(self.path, self.header, lines, self.separator)
 
     def _find_header(
@@ -177,9 +181,9 @@ class Document:
             next(reader)
             end = first + reader.line_num
             if end > len(lines):
-                raise TuneError(
-                    f"{self.path}:{first + 1} opens a quote that is never closed; close it"
-                )
+                self._unclosed.add(first)
+                end = first + 1
+                continue
             lines[first:end] = [""] * (end - first - 1) + ["\n".join(lines[first:end])]
             self.absorbed.update(range(first, end - 1))
 

@@ -3,6 +3,7 @@
 import pytest
 
 from tests import rig
+from tests.tables.access import FOR_AITER
 from tests.tables.samples import SMALL
 from tuner.backends.ck import pinned, toolchain
 from tuner.backends.ck.recipe import CkRecipe
@@ -10,7 +11,6 @@ from tuner.build.recipe import Failure
 from tuner.devices import DEFAULT_TARGET
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
-from tuner.kernels.space import Space
 from tuner.ops.gemm import Gemm
 
 pytestmark = pytest.mark.slow
@@ -59,7 +59,7 @@ def test_a_family_gets_its_modules_flags_and_padding(
     install_aiter()
     problem, compiles = Gemm(M=5, N=256, K=1024, dtype="fp8", **kind), []
     family = registry.families_for(problem, DEFAULT_TARGET, ["ck"])[0]
-    (leader,) = family.rank(problem, DEFAULT_TARGET, Space(exportable=True), 1).entries
+    (leader,) = family.rank(problem, DEFAULT_TARGET, FOR_AITER, 1).entries
     monkeypatch.setattr(
         "tuner.backends.ck.recipe.run_clang",
         lambda *given, **_: compiles.append(given) or Failure("", False),

@@ -26,6 +26,7 @@ from tests.aiter.support import (
     winner,
 )
 from tests.cpu_aiter import rocm
+from tests.tables.access import FOR_AITER
 from tests.tables.samples import (
     SMALL,
     STAGE_1,
@@ -244,7 +245,7 @@ def test_aiters_generators_build_our_new_kernels_beside_every_shipped_row(tune, 
     for kind in GEMMS[target]:
         problem = Gemm(M=64, N=4352, K=4096, **kind)
         families = registry.families_for(problem, device, ["ck"])
-        rankings = (family.rank(problem, device, Space(exportable=True), 60) for family in families)
+        rankings = (family.rank(problem, device, FOR_AITER, 60) for family in families)
         first, *others = dict.fromkeys(e.candidate.kernel for r in rankings for e in r.entries)
         names = [first, *others[-2:]]  # the leader is on AITER's list, and the last ones are not
         expected |= {problem.resized(16 << n): name for n, name in enumerate(names)}

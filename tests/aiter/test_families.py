@@ -126,7 +126,7 @@ def test_it_races_on_amd_where_a_table_can_take_the_winner_and_is_not_imported_f
 
     with settings.changed(aiter=cpu_aiter.install().root):
         assert roles(gemm(dtype="int8")) == [Role.RIVAL]
-        assert roles(gemm(dtype="bf16")) == [Role.RIVAL, Role.EXPORT_ONLY]
+        assert roles(gemm(dtype="bf16")) == [Role.RIVAL, Role.TUNED]
         assert roles(gemm(dtype="int8"), parse_target("h100")) == []
         assert not registry.family_of(gemm(dtype="bf16"), DEFAULT_TARGET, RIVAL).why_unavailable()
     assert "aiter" not in sys.modules

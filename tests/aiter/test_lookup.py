@@ -4,22 +4,42 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.shapes.support import BLOCK_KERNEL, add_row, aiter, block, document, miss, write
+from tests.shapes.support import (
+    BLOCK_KERNEL,
+    add_raced,
+    add_row,
+    aiter,
+    block,
+    document,
+    miss,
+    write,
+)
 from tuner.aiter import formats
+from tuner.aiter.consumer import Aiter
 from tuner.aiter.install import Install
-from tuner.aiter.lookup import AiterTables, AiterTier
 from tuner.devices import DEFAULT_TARGET
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
-from tuner.tabletools.catalogue import Catalogue
+from tuner.tables.answer import Tier, first_usable
+from tuner.tabletools.sources import open_tables
 
 FLAGS = "--aiter aiter --target mi300x"
 SHAPE = "--N 512 --K 7168 --dtype fp8 --scale block"
-RACED = {"aiter_us": "9000"}
+RACED = {"baseline_us": "9000"}
 
 
-def tables():
-    return AiterTables(Install.at(Path("aiter")), Catalogue(None, DEFAULT_TARGET))
+def consumer():
+    return Aiter(Install.at(Path("aiter")))
+
+
+def look_up(problem, tables=None):
+    answers = consumer().lookup(tables or open_tables(None), problem, DEFAULT_TARGET)
+    return first_usable(answers)[0]
+
+
+def is_ours(problem, tables=None):
+    answer = look_up(problem, tables)
+    return answer is not None and answer.tier in (Tier.EXACT, Tier.PADDED)
 
 
 @pytest.mark.parametrize(
@@ -55,12 +75,14 @@ def test_a_huge_size_lands_on_the_row_of_8192(tune):
 
 def test_a_shipped_row_shadows_a_new_one_behind_it(tune):
     aiter([48, 64, 128])
-    add_row(block(64), BLOCK_KERNEL, **RACED)
+    add_raced(block(64), BLOCK_KERNEL, **RACED)
     found = document(tune(f"lookup gemm --json --M 40,60,128,200 {SHAPE} {FLAGS}"))
-    assert [shape["tier"] for shape in found] == ["shadowed", "ours", "shipped", "default"]
+    assert [shape["tier"] for shape in found] == ["shipped", "padded", "shipped", "default"]
+    assert [other["code"] for other in found[0]["passed_over"]] == ["shadowed"]
     log = write("server.log", *(miss(m, 512, 7168) for m in (40, 60, 200)))
     result = tune(f"coverage {FLAGS}", log)
-    assert "comes before results/gfx942_cu304/gemm.csv:2" in result.stdout
+    assert "gemm.aiter.csv:2: " in result.stdout
+    assert "comes before it" in result.stdout
     assert "missing: M=256" in result.stdout
     assert [s["M"] for s in document(tune(f"shapes --json {FLAGS}", log))] == [48, 64, 256]
 
@@ -73,17 +95,18 @@ def test_a_shipped_row_shadows_a_new_one_behind_it(tune):
 )
 def test_rows_at_the_buckets_serve_every_observed_size(shipped, observed, n):
     aiter(sorted(shipped), n=n)
-    Path("results/gfx942_cu304/gemm.csv").unlink(missing_ok=True)
-    for bucket in set(tables().buckets(block(1, n), observed).values()):
-        add_row(block(bucket, n), BLOCK_KERNEL, **RACED)
-    after = tables()
-    assert {after.look_up(block(size, n)).tier for size in observed} == {AiterTier.OURS}
+    Path("results/gfx942_cu304/gemm.aiter.csv").unlink(missing_ok=True)
+    buckets = consumer().sizes_to_tune(open_tables(None), block(1, n), DEFAULT_TARGET, observed)
+    for bucket in set(buckets.values()):
+        add_raced(block(bucket, n), BLOCK_KERNEL, **RACED)
+    after = open_tables(None)
+    assert all(is_ours(block(size, n), after) for size in observed)
 
 
 def test_a_kernel_that_aiter_cannot_run_serves_nothing():
     aiter()
     add_row(block(64), "triton_32x64x128_w4_s6", backend="triton")
-    assert tables().look_up(block(64)).tier is AiterTier.DEFAULT
+    assert look_up(block(64)) is None
 
 
 def test_rows_shipped_for_another_device_are_named(tune):
@@ -94,8 +117,8 @@ def test_rows_shipped_for_another_device_are_named(tune):
 
 def test_the_rowwise_kernel_is_chosen_without_a_look_at_the_type():
     aiter()
-    add_row(Gemm(M=16, N=512, K=7168, dtype="int8"), **RACED)
-    assert tables().look_up(Gemm(M=3, N=512, K=7168, dtype="fp8")).row.problem.dtype == "int8"
+    add_raced(Gemm(M=16, N=512, K=7168, dtype="int8"), **RACED)
+    assert look_up(Gemm(M=3, N=512, K=7168, dtype="fp8")).row.problem.dtype == "int8"
 
 
 @pytest.mark.parametrize(("is_current", "kernel"), [(True, "gelu"), (False, "silu")])
@@ -112,7 +135,7 @@ def test_current_moe_lookup_takes_the_first_row_of_any_activation(is_current, ke
         ),
     )
     moe = Moe(tokens=9, model_dim=256, inter_dim=128, experts=16, topk=2, ep=2, dtype="bf16")
-    assert tables().look_up(moe).row["kernelName"] == kernel
+    assert look_up(moe).row["kernelName"] == kernel
 
 
 def test_old_aiter_gets_only_the_moe_token_counts_that_it_asks_for(tune):
@@ -121,16 +144,19 @@ def test_old_aiter_gets_only_the_moe_token_counts_that_it_asks_for(tune):
     assert [shape["tokens"] for shape in shapes] == [16, 32, 64, 128, 256, 512, 1024]
 
 
-@pytest.mark.parametrize(("error", "tier"), [("0.001", AiterTier.OURS), ("0.9", AiterTier.DEFAULT)])
-def test_a_row_that_no_export_would_take_serves_nothing(error, tier):
+@pytest.mark.parametrize(("error", "serves"), [("0.001", True), ("0.9", False)])
+def test_a_row_that_no_export_would_take_serves_nothing(error, serves):
     aiter()
-    add_row(block(64), BLOCK_KERNEL, error=error, **RACED)
-    assert tables().look_up(block(64)).tier is tier
+    add_raced(block(64), BLOCK_KERNEL, error=error, **RACED)
+    assert is_ours(block(64)) == serves
 
 
 def test_a_row_that_lost_to_aiter_is_named_and_serves_nothing(tune):
     aiter()
-    add_row(block(64), BLOCK_KERNEL, aiter_us="4000")
+    add_raced(block(64), BLOCK_KERNEL, baseline_us="4000")
     shown = tune(f"lookup gemm --M 64 {SHAPE} {FLAGS}").stdout
     assert "tier: default" in shown
-    assert "gemm.csv:2: it does not beat AITER by more than noise" in shown
+    assert (
+        "gemm.aiter.csv:2: an export holds it back: it does not beat AITER by more than noise"
+        in shown
+    )

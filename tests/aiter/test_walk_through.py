@@ -39,8 +39,6 @@ TUNED, SERVED = ("", "--tokens vllm,sglang") if IS_FULL else ("--tokens 48", "--
 def test_aiter_serves_our_row_at_every_size_of_a_model(tune, monkeypatch, model, target):
     Path("site/flydsl").mkdir(parents=True)  # AITER's FlyDSL kernels need only find it
     monkeypatch.syspath_prepend("site")
-    # Races that overlap learn from each other in any order, and pick other winners in each run.
-    monkeypatch.setattr("tuner.search.driver.RACES_PER_GPU", 1)
     install, device = cpu_aiter.install(), parse_target(target)
     flags = f"{model} --tp 8 --target {target} --aiter {install.root}"
     script = stand_in.Script(cards=(target,), times_us={RIVAL.kernel: 1e7})

@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import pytest
 
+from tests.tables.access import FOR_AITER
+from tuner.aiter.consumer import can_build
 from tuner.backends.ck.gemm_rowwise import FAMILIES
 from tuner.backends.ck.xdl_gemm import XdlGemm
 from tuner.devices import CARDS, DEFAULT_TARGET
@@ -15,6 +17,7 @@ from tuner.kernels.space import Space
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 from tuner.search import strategy
+from tuner.search.settings import DEFAULTS
 
 (ROWWISE,) = FAMILIES
 UNPROVEN = ROWWISE.with_model(replace(ROWWISE.coefficients, proven=()))
@@ -36,9 +39,10 @@ def family_of(problem, device):
 @pytest.mark.parametrize("M", [16, 2048])
 def test_a_search_starts_in_the_listed_order_mostly_with_proven_kernels(tune, M):
     problem = replace(DECODE, M=M)
-    pool = ROWWISE.rank(problem, DEFAULT_TARGET, Space(), strategy.POOL).entries
-    history = strategy.TimingHistory(DEFAULT_TARGET, {})
-    first = strategy.Guided(problem, {ROWWISE: pool}, history).propose({})
+    pool = ROWWISE.rank(problem, DEFAULT_TARGET, Space(), DEFAULTS.pool).entries
+    first = strategy.Guided(
+        problem, DEFAULT_TARGET, {ROWWISE: pool}, {}, DEFAULTS, DEFAULTS.max_timed
+    ).propose({})
     flags = f"--m {M} --n 1280 --k 8192 --dtype int8 --target mi300x --backend ck"
     listed = csv.DictReader(io.StringIO(tune(f"gemm {flags} --list {len(first)}").stdout))
     assert [(row["kernelName"], int(row["split_k"])) for row in listed] == [c[1:] for c in first]
@@ -46,7 +50,7 @@ def test_a_search_starts_in_the_listed_order_mostly_with_proven_kernels(tune, M)
     proven = set(map(ROWWISE.names(problem).format, ROWWISE.proven_kernels(problem)))
     assert len(proven & {candidate.kernel for candidate in first}) >= 0.75 * len(first)
     assert UNPROVEN.rank(problem, DEFAULT_TARGET, Space(), 1).entries[0].candidate in first
-    assert len(first) < strategy.MAX_TIMED
+    assert len(first) < DEFAULTS.max_timed
 
 
 @pytest.mark.parametrize(
@@ -76,8 +80,8 @@ def test_deepseeks_moe_leaders_for_aiter_can_all_be_exported(tokens):
     sizes = {"model_dim": 7168, "inter_dim": 256, "experts": 256, "topk": 8}
     layer = Moe(tokens=tokens, **sizes, dtype="fp8", scale="block").as_tuned(DEFAULT_TARGET)
     (family,) = registry.families_for(layer, DEFAULT_TARGET, ["ck"])
-    entries = family.rank(layer, DEFAULT_TARGET, Space(exportable=True), 16).entries
-    assert entries and all(family.is_exportable(layer, entry.candidate) for entry in entries)
+    entries = family.rank(layer, DEFAULT_TARGET, FOR_AITER, 16).entries
+    assert entries and all(can_build(family, layer, entry.candidate) for entry in entries)
 
 
 @pytest.mark.parametrize(("measured", "twin"), [("fp8", "int8"), ("bf16", "fp16")])

@@ -7,6 +7,7 @@ import pytest
 
 from tests import rig
 from tests.stand_in import Script, in_threads, installed
+from tests.tables.access import put_rows
 from tuner.backends.ck.recipe import CkRecipe
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Build
@@ -18,7 +19,6 @@ from tuner.ops.workload import Random
 from tuner.runtime.dispatcher import Dispatcher
 from tuner.search.building import build_cells, needs_of_tables
 from tuner.tables.row import Row
-from tuner.tables.store import Kind, put_rows
 
 TILE = "a8w8_rowwise_64x16x16x64_16x16_1x1_4x16x1_4x16x1_1x16x1x4_4x4x1_1x1"
 KERNELS = [f"{TILE}_intrawave_v1", f"{TILE}_interwave_v1"]
@@ -136,7 +136,7 @@ def test_dispatch_runs_a_carried_kernel_without_a_compiler(tune, monkeypatch):
     problem, candidate = Gemm(M=21, N=40, K=64, dtype="int8"), Candidate("ck", KERNELS[0])
     (trial,) = rig.build_all([(problem, candidate)]).values()
     row = Row.of(DEFAULT_TARGET, problem, candidate, us="9", **build_cells(trial.builds))
-    put_rows(Path("results"), Kind.MEASURED, row)
+    put_rows(Path("results"), row)
     assert tune("cache pack kernels.zip --results results").exit_code == 0
     gpu = rig.open_gpu()
 

@@ -20,14 +20,13 @@ import pytest
 from tests import stand_in
 from tests.search.plugins import library
 from tests.stand_in import Script
+from tests.tables.access import read_table, table_path
 from tuner.devices import DEFAULT_TARGET
 from tuner.executors.isolated import IsolatedBench
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.measure.trial import Trial
 from tuner.ops.gemm import Gemm
-from tuner.search import race
-from tuner.tables.store import read_table, table_path
 
 TILE = "a8w8_rowwise_64x16x16x64_16x16_1x1_4x16x1_4x16x1_1x16x1x4_4x4x1_1x1"
 TABLE = table_path(Path("results"), DEFAULT_TARGET.key, "gemm")
@@ -147,7 +146,7 @@ with library.registered(), stand_in.installed(stand_in.LocalExecutor(1, open_bui
 
 
 def test_a_librarys_own_search_takes_only_a_share_of_the_budget(tune, monkeypatch):
-    monkeypatch.setattr(race, "DISCOVERY_BUDGET_SHARE", 0.001)
+    stand_in.search_with(monkeypatch, discovery_budget_share=0.001)
     bench = IsolatedBench(0, functools.partial(Building, Script()))
     with stand_in.installed(stand_in.ThreadExecutor([bench])):
         done = tune(*gemm_flags(1), "--backend", "vendor", "--budget", "1000s")

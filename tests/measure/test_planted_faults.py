@@ -6,6 +6,7 @@ import sqlite3
 import pytest
 
 from tests import rig
+from tests.tables.access import read_table
 from tuner.cli.progress import PlainProgress
 from tuner.executors.isolated import IsolatedBench
 from tuner.executors.local import LocalExecutor
@@ -14,7 +15,6 @@ from tuner.ops.gemm import Gemm
 from tuner.search import run
 from tuner.search.journal import journal_path
 from tuner.search.request import Mode, Request
-from tuner.tables.store import read_table
 
 pytestmark = pytest.mark.slow
 

@@ -5,12 +5,15 @@ from pathlib import Path
 import pytest
 
 from tests.stand_in import Script, in_threads, installed
-from tests.tables.samples import contents
+from tests.tables.access import put_rows, read_table, table_path
+from tests.tables.samples import contents, ours, write
 from tuner.devices import CARDS
 from tuner.nightly.config import read_config
-from tuner.search import driver
 from tuner.shapes.sources import load_shapes
-from tuner.tables.store import Kind, put_rows, read_table, table_path
+from tuner.tables.layout import DISPATCH
+from tuner.tables.row import RowStatus
+from tuner.tables.store import Tables
+from tuner.tables.verification import Verification, record_verification
 
 TILE = "a8w8_rowwise_64x16x16x64_16x16_1x1_4x16x1_4x16x1_1x16x1x4_4x4x1_1x1"
 FIRST, SECOND = f"{TILE}_intrawave_v1", f"{TILE}_interwave_v1"
@@ -32,7 +35,7 @@ def night(tune):
         lines = (f"{size},64,16,int8,{count}\n" for size, count in calls)
         Path("team/list.csv").write_text("M,N,K,dtype,calls\n" + "".join(lines))
         Path("team/nightly.toml").write_text(config)
-        with installed(in_threads(Script(**script))):
+        with installed(in_threads(Script(**{"times_us": {"torch": 200}} | script))):
             return tune("nightly team/nightly.toml", *flags)
 
     return run
@@ -51,11 +54,12 @@ def test_a_second_night_times_nothing_and_changes_nothing(night):
     assert (Script(log="log").checks(), TABLE.read_bytes()) == ([], before)
 
 
-def test_missing_shapes_go_first_by_their_cost_and_then_stale_rows(night, monkeypatch):
-    monkeypatch.setattr(driver, "RACES_PER_GPU", 1)
+def test_missing_shapes_go_first_by_their_cost_and_then_stale_rows(night):
     night(calls=[(1, 500), (3, 900)])
-    night(calls=[(1, 500), (3, 900), (5, 1), (7, 60), (9, 3)], driver="newer", log="log")
-    assert [size for _, size, _ in Script(log="log").checks()] == [7, 9, 5, 3, 1]
+    calls = [(1, 500), (3, 900), (5, 1), (7, 60), (9, 3)]
+    left = summary(night("--json", "--budget", "0.001s", calls=calls, driver="newer"))["rows"]
+    assert [row["shape"].split()[1] for row in left] == ["M=7", "M=9", "M=5", "M=3", "M=1"]
+    night(calls=calls, driver="newer")
     assert {row["driver"] for row in read_table(TABLE, "gemm")} == {"newer"}
 
 
@@ -70,17 +74,62 @@ def test_a_new_compiler_has_its_rows_timed_again(night, monkeypatch):
 
 @pytest.mark.parametrize(("second_us", "winner"), [(99, FIRST), (90, SECOND)])
 def test_a_row_is_replaced_only_for_a_gain_above_noise(night, second_us, winner):
-    night(config=CK_CONFIG, times_us={FIRST: 100, SECOND: 120})
-    night("--all", config=CK_CONFIG, times_us={FIRST: 100, SECOND: second_us})
+    night(config=CK_CONFIG, times_us={FIRST: 100, SECOND: 120, "torch": 200})
+    night("--all", config=CK_CONFIG, times_us={FIRST: 100, SECOND: second_us, "torch": 200})
     assert {row["kernelName"] for row in read_table(TABLE, "gemm")} == {winner}
+
+
+def test_a_night_redoes_the_rows_of_a_narrower_search_and_no_others(night):
+    night()
+    assert "2: its search was narrower" in night(config=CK_CONFIG).stderr
+    assert {row["backend"] for row in read_table(TABLE, "gemm")} == {"ck"}
+    assert "2 current" in night(config=CK_CONFIG).stdout
+    assert "2 current" in night().stdout
+
+
+def test_a_night_for_another_consumer_leaves_dispatchs_rows_missing(night):
+    night(config='for = "aiter"\n' + CK_CONFIG)
+    assert "2: no usable row" in night(config=CK_CONFIG).stderr
+
+
+def test_a_night_that_was_cut_short_fails_and_the_next_redoes_its_rows(night):
+    assert night(config=CK_CONFIG, faults={FIRST: "no memory"}).exit_code == 1
+    done = night(config=CK_CONFIG)
+    assert done.exit_code == 0
+    assert "2: a fault cut its search short" in done.stderr
+
+
+def test_a_row_that_verification_found_slow_meets_its_baseline_again_without_a_search(night):
+    night(config=CK_CONFIG)
+    row = read_table(TABLE, "gemm")[0]
+    slow = Verification(row, RowStatus.SLOW)
+    record_verification(Tables(Path("team/tables")), DISPATCH, CARDS["mi300x"], [slow])
+    night(config=CK_CONFIG, log="log")
+    assert {kernel for *_, kernel in Script(log="log").checks()} == {row["kernelName"], "torch"}
+    assert "2 current" in night(config=CK_CONFIG).stdout
+
+
+def test_two_cards_share_a_folder_and_each_night_times_its_own_rows(night):
+    night()
+    done = night(cards=("mi325x",))
+    assert done.exit_code == 0
+    assert "2: never timed on this card" in done.stderr
+    plans = json.loads(night("--dry-run", "--json").stdout)
+    assert [(plan["title"].split()[0], plan["current"]) for plan in plans] == [
+        ("MI300X", 2),
+        ("MI325X", 2),
+    ]
+
+
+def test_a_dry_run_passes_over_the_tables_of_a_gpu_that_we_do_not_know(night):
+    write("team/tables/gfx1250_cu256/gemm.csv", ours(gfx="gfx1250", cu_num=256))
+    assert night("--dry-run").exit_code == 0
 
 
 def test_a_deterministic_night_does_not_take_other_rows_as_current(night):
     night()
     row = read_table(TABLE, "gemm")[0]
-    put_rows(
-        Path("team/tables"), Kind.MEASURED, replace(row, cells=row.cells | {"deterministic": "0"})
-    )
+    put_rows(Path("team/tables"), replace(row, cells=row.cells | {"deterministic": "0"}))
     assert "1 to time" in night(config="deterministic = true\n" + CONFIG).stderr
 
 
@@ -198,7 +247,7 @@ def test_every_op_of_a_model_is_tuned_and_then_passes_check_and_coverage(night, 
     assert done.exit_code == 0, done.output
     folder = Path("team/tables", CARDS[card].folder)
     written = {path.name for path in folder.iterdir()}
-    assert written >= {f"{op}.csv" for op in ("gemm", "moe", "norm", "attention", "moe.aiter")}
+    assert written >= {f"{op}.csv" for op in ("gemm", "moe", "norm", "attention")}
     assert "current" in night(config=config, cards=(card,)).stdout
     assert tune("check team/tables").exit_code == 0
     flags = f"--tp 8 --tokens 16 --dtype fp8 --ops gemm,moe,norm,attention --target {card}"

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import rig
+from tests.tables.access import choose, put_rows
 from tuner.backends.vendor import sdpa
 from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.kernels import registry
@@ -15,9 +16,8 @@ from tuner.measure.check import Checker
 from tuner.ops import attention_workload
 from tuner.ops.attention import Attention
 from tuner.ops.workload import Random
-from tuner.tables.lookup import Tables, Tier
+from tuner.tables.answer import Tier
 from tuner.tables.row import Row
-from tuner.tables.store import Kind, put_rows
 
 CPU = torch.device("cpu")
 PASSES = [{}, {"lse": True}, {"backward": True}, {"page_size": 1}]
@@ -66,13 +66,10 @@ def test_rocms_flash_kernels_never_get_queries_after_a_prefix(card, has_flash, m
 
 def test_row_serves_every_length_and_batch_of_its_bucket(tmp_path):
     tuned = attention(batch=4, seq=512, kv_seq=4096, causal=True)
-    put_rows(
-        tmp_path, Kind.MEASURED, Row.of(DEFAULT_TARGET, tuned, Candidate("vendor", "torch"), us="9")
-    )
-    tables = Tables(tmp_path, DEFAULT_TARGET)
+    put_rows(tmp_path, Row.of(DEFAULT_TARGET, tuned, Candidate("vendor", "torch"), us="9"))
     served = attention(batch=3, seq=300, kv_seq=2049, causal=True, softmax_scale=1.0)
-    assert tables.choose(served).tier is Tier.EXACT
-    assert tables.choose(attention(batch=3, seq=300, kv_seq=2048, causal=True)).row is None
+    assert choose(served, tmp_path).tier is Tier.EXACT
+    assert choose(attention(batch=3, seq=300, kv_seq=2048, causal=True), tmp_path).row is None
 
 
 def test_table_with_and_without_optional_sizes_is_read_by_every_command(tune, tmp_path):
@@ -80,7 +77,7 @@ def test_table_with_and_without_optional_sizes_is_read_by_every_command(tune, tm
         row = Row.of(
             DEFAULT_TARGET, attention(seq=32, **change), Candidate("vendor", "torch"), us="9"
         )
-        put_rows(tmp_path / "results", Kind.MEASURED, row)
+        put_rows(tmp_path / "results", row)
     shape = (
         "--batch 2 --heads 4 --seq 32 --kv-seq 33,999 --head-dim 64 --dtype bf16 --target mi300x"
     )
@@ -88,7 +85,7 @@ def test_table_with_and_without_optional_sizes_is_read_by_every_command(tune, tm
         assert tune(command).exit_code == 0
     assert re.findall(r"tier: (\w+)", tune(f"lookup attention {shape}").stdout) == [
         "exact",
-        "heuristic",
+        "default",
     ]
 
 

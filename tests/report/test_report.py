@@ -8,13 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.shapes.support import BLOCK_KERNEL, add_row, aiter, block
+from tests.shapes.support import BLOCK_KERNEL, add_raced, add_row, aiter, block
 from tests.shapes.test_model import config
 from tests.stand_in import Script, in_threads, installed
+from tests.tables.access import put_rows, read_table, table_path
 from tuner.devices import CARDS
+from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
 from tuner.search.journal import journal_path
-from tuner.tables.store import Kind, put_rows, read_table, table_path
+from tuner.tables.layout import DISPATCH
+from tuner.tables.row import Row
 
 RESULTS = Path("results")
 HOSTILE = '</script><img src=x onerror="document.title=1"><b>k</b>&amp;|[a](b)'
@@ -35,7 +38,7 @@ def tuned(tune, own_cache):
 
 def rename_a_kernel():
     row = read_table(table_path(RESULTS, CARDS["mi300x"].key, "gemm"), "gemm")[0]
-    put_rows(RESULTS, Kind.MEASURED, replace(row, cells=row.cells | {"kernelName": HOSTILE}))
+    put_rows(RESULTS, replace(row, cells=row.cells | {"kernelName": HOSTILE}))
 
 
 class Page(HTMLParser):
@@ -113,20 +116,20 @@ def test_predictions_are_counted_apart_and_never_plotted(tune, own_cache):
 
 @pytest.fixture
 def model(tune, own_cache):
-    """A small model, tuned at two token counts. AITER took a quarter longer over every shape."""
+    """A small model, tuned at two token counts. The default took a quarter longer."""
     config()
     with installed(in_threads(Script(cards=("mi300x",)))):
         assert tune("run model --tokens 16,4096 --backend vendor --dtype int8").exit_code == 0
     rows = read_table(table_path(RESULTS, CARDS["mi300x"].key, "gemm"), "gemm")
     times = ((row, 50 + 3 * row.problem.roofline_us(CARDS["mi300x"])) for row in rows)
-    raced = (row.with_cells({"us": str(us), "aiter_us": str(1.25 * us)}) for row, us in times)
-    put_rows(RESULTS, Kind.MEASURED, *raced)
+    raced = (row.with_cells({"us": str(us), "baseline_us": str(1.25 * us)}) for row, us in times)
+    put_rows(RESULTS, *raced)
 
 
 def test_a_report_opens_with_the_saving_of_the_models_that_were_tuned(tune, model):
     report = json.loads(tune("report --json").stdout)
     (saving,) = report["models"]
-    assert (saving["model"], saving["against"]) == ("model tp1 int8", "AITER")
+    assert (saving["model"], saving["against"]) == ("model tp1 int8", "the default")
     assert saving["prefill_saving"] == pytest.approx(0.2)
     rooms = [shape["room_share"] for shape in report["shapes"]]
     assert rooms == sorted(rooms, reverse=True)
@@ -150,20 +153,33 @@ def test_without_a_model_a_slow_row_comes_before_a_tiny_one(tune):
     assert [s["us"] for s in json.loads(tune("report --json").stdout)["shapes"]] == [900, 20, 6]
 
 
-def test_a_shape_that_only_aiters_kernels_run_counts_in_a_report_and_a_diff(tune):
+def test_each_consumers_table_counts_in_a_report_and_a_diff(tune):
     def tune_both(us):
-        for n, kind in ((512, Kind.MEASURED), (512, Kind.EXPORTABLE), (1024, Kind.EXPORTABLE)):
+        for n, kind in ((512, DISPATCH), (512, "aiter"), (1024, "aiter")):
             add_row(Gemm(M=16, N=n, K=4096, dtype="int8"), kind=kind, us=us)
 
     tune_both("10")
     shutil.copytree(RESULTS, "earlier")
     tune_both("20")
     report = json.loads(tune("report --json --since earlier").stdout)
-    assert (report["tables"][0]["measured rows"], report["changes"][0]["slower"]) == (2, 2)
+    assert {table["GPU"]: table["measured rows"] for table in report["tables"]} == {
+        "MI300X (gfx942_cu304)": 1,
+        "MI300X (gfx942_cu304), aiter table": 2,
+    }
+    assert [section["slower"] for section in report["changes"]] == [1, 2]
+
+
+def test_a_report_has_every_card_of_every_folder(tune):
+    for folder, cards in (("a", ("MI300X", "MI325X")), ("b", ("MI308X",))):
+        devices = (CARDS[card.lower()] for card in cards)
+        shape, kernel = Gemm(M=16, N=512, K=4096, dtype="int8"), Candidate("vendor", "torch")
+        put_rows(folder, *(Row.of(d, shape, kernel, us="20", card=d.card) for d in devices))
+    report = json.loads(tune("report --json --results a --results b").stdout)
+    assert [table["GPU"].split()[0] for table in report["tables"]] == ["MI300X", "MI325X", "MI308X"]
 
 
 def test_rows_that_aiter_ships_at_other_token_counts_do_not_dilute_a_saving(tune):
-    add_row(block(64), BLOCK_KERNEL, us="10", aiter_us="20")
+    add_raced(block(64), BLOCK_KERNEL, us="10", baseline_us="20")
     command = f"report deepseek-v3 --tp 8 --json --aiter {aiter([1024, 4096])}"
     assert {shape["tokens"] for shape in json.loads(tune(command).stdout)["shapes"]} == {64}
 

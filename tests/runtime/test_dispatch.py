@@ -132,7 +132,7 @@ def test_with_no_memory_for_a_check_torch_serves_the_call(gpu, tune, caplog, mon
     monkeypatch.setattr(dispatcher, "Checker", no_memory)
     call(gpu)
     assert any(f"no memory is free to check ck {KERNEL}" in line for line in caplog.messages)
-    assert any(line.endswith("vendor torch (heuristic)") for line in caplog.messages)
+    assert any(line.endswith("vendor torch (default)") for line in caplog.messages)
 
 
 def only_first(choices):

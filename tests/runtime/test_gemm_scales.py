@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 import tuner
 from tests import rig
 from tests.backends.ck import test_gemm_block, test_gemm_mx
+from tests.tables.access import put_rows
 from tuner.devices import DEFAULT_TARGET
 from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
 from tuner.runtime import gemm as runtime
 from tuner.runtime import plans
 from tuner.tables.row import Row
-from tuner.tables.store import Kind, put_rows
 
 FP8, FP4 = torch.float8_e4m3fnuz, torch.float4_e2m1fn_x2
 
@@ -29,7 +29,7 @@ def serve(tmp_path, monkeypatch):
         monkeypatch.setattr(plans, "_settings", {})
         for M in sizes:
             row = Row.of(gpu.device, case[0].resized(M), case[1], us="1")
-            put_rows(tmp_path, Kind.MEASURED, row)
+            put_rows(tmp_path, row)
         tuner.configure(tmp_path)
         torch.manual_seed(0)
         return gpu.where

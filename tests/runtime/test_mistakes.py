@@ -165,13 +165,13 @@ def served_from(caplog, *lines):
 def test_a_bad_line_costs_its_own_shape_only_and_is_warned_of_once(caplog, damaged):
     (warning,), tiers = served_from(caplog, damaged, "sm90,132,4,24,16,bf16,vendor,torch,9")
     assert "gemm.csv:2" in warning
-    assert tiers == ["heuristic", "heuristic", "exact", "padded"]
+    assert tiers == ["default", "default", "exact", "padded"]
 
 
 def test_a_table_that_cannot_be_read_leaves_calls_untuned_and_is_warned_of_once(caplog):
     (warning,), tiers = served_from(caplog, "<<<<<<< HEAD")
     assert "conflict marker" in warning
-    assert tiers == ["heuristic"] * 4
+    assert tiers == ["default"] * 4
 
 
 def test_one_threads_compile_does_not_stall_another(monkeypatch):

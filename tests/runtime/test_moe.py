@@ -6,9 +6,9 @@ import torch
 import tuner
 from tests import rig
 from tests.backends.ck import test_moe
+from tests.tables.access import put_rows
 from tuner.runtime import plans
 from tuner.tables.row import Row
-from tuner.tables.store import Kind, put_rows
 
 D, INTER = 768, 256
 # The layer that is tuned, and the places of one GPU's experts.
@@ -46,7 +46,7 @@ def test_cks_row_serves_any_gpu_of_an_expert_parallel_layer(name, tmp_path, monk
     (sizes, places), gpu = SHARES[name], rig.open_gpu()
     monkeypatch.setattr(plans, "open_gpu", lambda _: gpu)
     tuned = test_moe.layer("bf16", tokens=12, **sizes).as_tuned(gpu.device)
-    put_rows(tmp_path, Kind.MEASURED, Row.of(gpu.device, tuned, test_moe.smallest(tuned), us="50"))
+    put_rows(tmp_path, Row.of(gpu.device, tuned, test_moe.smallest(tuned), us="50"))
     x, w1, w2, weights, ids = tensors = layer(places, tuned.topk, gpu.where)
     with caplog.at_level("DEBUG", "tuner"):
         out = tuner.moe(

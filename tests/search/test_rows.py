@@ -8,20 +8,21 @@ from pathlib import Path
 import pytest
 
 from tests.stand_in import Script, ScriptedBench, ThreadExecutor, installed, pretend_to_compile
+from tests.tables.access import choose, put_rows, read_table
 from tests.tables.samples import SMALL, WIDE, ours, read, write
+from tuner.backends.ck.recipe import CkRecipe
 from tuner.build.recipe import Failure
-from tuner.devices import DEFAULT_TARGET
+from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.space import Space
 from tuner.measure.trial import Status, Verdict
 from tuner.ops.gemm import Gemm
-from tuner.tables.lookup import Tables
-from tuner.tables.store import Kind, put_rows, read_table
 
 SHAPE = Gemm(M=16, N=512, K=7168, dtype="int8")
 TABLE = Path("results/gfx942_cu304/gemm.csv")
 TIMES_US = {WIDE: 74, SMALL: 85, "torch": 95}
+CARD = {"card": "MI300X"}
 
 pytest_plugins = ["tests.own_cache"]
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -52,7 +53,7 @@ def kernels():
 
 
 def served():
-    choice = Tables(Path("results"), DEFAULT_TARGET).choose(SHAPE)
+    choice = choose(SHAPE)
     return choice.row and choice.candidate.kernel
 
 
@@ -119,30 +120,81 @@ def test_where_no_kernel_at_all_works_the_row_stays(run):
     assert (run(faults={"GPU 0": "wrong"}).exit_code, kernels()) == (1, [WIDE])
 
 
-def test_a_row_of_a_backend_that_is_not_installed_stays_with_a_spare_beside_it(run, monkeypatch):
+def test_a_row_of_a_backend_that_is_not_installed_stays(run, monkeypatch):
     (family, *_) = registry.families_for(SHAPE, DEFAULT_TARGET, ["triton"])
     (leader,) = family.rank(SHAPE, DEFAULT_TARGET, Space(), 1).entries
-    write(TABLE, ours(backend="triton", kernelName=leader.candidate.kernel))
+    write(TABLE, ours(backend="triton", kernelName=leader.candidate.kernel, card="MI300X"))
     monkeypatch.setattr("tuner.backends.triton.recipe.why_unavailable", lambda: "not installed")
-    run()
-    assert kernels() == [leader.candidate.kernel, WIDE]
+    assert run().outcome["change"] == "not timed"
+    assert kernels() == [leader.candidate.kernel]
 
 
-def test_another_cards_row_costs_no_time_and_stays(run):
+def test_two_cards_keep_their_own_rows_and_a_card_without_one_borrows_its_siblings(run):
     run()
-    before = TABLE.read_bytes()
-    done = run(cards=("mi325x",), scale=0.5)
-    assert (done.exit_code, done.checked, TABLE.read_bytes()) == (1, [], before)
-    assert "timed on MI300X, and this is MI325X; give each of the two cards" in done.stderr
+    assert choose(SHAPE, device=CARDS["mi325x"]).row.card == "MI300X"
+    assert run(cards=("mi325x",), times_us={WIDE: 50, SMALL: 40}).exit_code == 0
+    assert [(row["card"], row["kernelName"]) for row in read(TABLE)] == [
+        ("MI300X", WIDE),
+        ("MI325X", SMALL),
+    ]
+    assert choose(SHAPE, device=CARDS["mi325x"]).candidate.kernel == SMALL
+    assert served() == WIDE
+
+
+def test_a_wrong_kernel_is_named_and_never_races_again_until_its_build_changes(run, monkeypatch):
+    done = run(faults={WIDE: "wrong"})
+    assert f"ck {WIDE} is refuted: wrong result" in done.stderr
+    assert WIDE not in run().checked
+    assert kernels() == [SMALL]
+    monkeypatch.setattr(CkRecipe, "toolchain", lambda *_: "mended")
+    run()
+    assert kernels() == [WIDE]
+
+
+def test_a_larger_row_does_not_bring_a_refuted_kernel_back_to_a_shape(run):
+    run("--M 13", faults={WIDE: "wrong"})
+    TABLE.unlink()
+    run()
+    assert choose(SHAPE.resized(14)).candidate.kernel == WIDE
+    assert choose(SHAPE.resized(13)).candidate.kernel == "torch"
+
+
+def test_a_worker_that_is_killed_once_costs_no_candidate(run):
+    class KilledOnce(ScriptedBench):
+        has_failed = False
+
+        def check(self, trial):
+            if trial.candidate == Candidate("ck", WIDE) and not self.has_failed:
+                self.has_failed = True
+                return Verdict(Status.CRASHED, detail="killed", lasting=False)
+            return super().check(trial)
+
+    outcome = run(bench=KilledOnce).outcome
+    assert outcome["row"]["split_k"] == "1"
+    assert kernels() == [WIDE]
+    assert not outcome["row"]["cut_short"]
+
+
+def test_a_search_that_a_fault_cut_short_says_so_until_it_is_whole(run):
+    done = run(faults={WIDE: "no memory"})
+    assert done.exit_code == 1
+    assert "out of memory" in read(TABLE)[0]["cut_short"]
+    assert run().exit_code == 0
+    assert "cut_short" not in read(TABLE)[0]
+
+
+def test_the_baseline_is_what_runs_without_a_row_whatever_the_backend(run):
+    row = run("--backend ck", times_us={WIDE: 111, SMALL: 115, "torch": 95}).outcome["row"]
+    assert (row["kernelName"], row["baseline"]) == ("torch", "vendor torch")
 
 
 @pytest.mark.parametrize(("their_us", "winner"), [(20, WIDE), (120, "torch")])
 def test_a_row_that_is_written_during_the_race_is_raced_before_it_can_go(run, their_us, winner):
-    (theirs,) = read_table(write("theirs.csv", ours(us=20)), "gemm")
+    (theirs,) = read_table(write("theirs.csv", ours(us=20, card="MI300X")), "gemm")
 
     class Overtaken(ScriptedBench):
         def discover(self, problem, backend):
-            put_rows(Path("results"), Kind.MEASURED, theirs)
+            put_rows(Path("results"), theirs)
             return []
 
     run("--backend vendor", Overtaken, times_us={WIDE: their_us, "torch": 100})
@@ -159,7 +211,7 @@ def test_tuning_again_repairs_a_row_that_lookup_refuses(run, damage):
 
 
 def test_of_two_rows_for_a_shape_lookup_takes_the_one_that_merge_keeps(run, tune):
-    write(TABLE, ours(kernelName=SMALL, us=90), ours(us=80, date="2026-08-25"))
+    write(TABLE, ours(kernelName=SMALL, us=90, **CARD), ours(us=80, date="2026-08-25", **CARD))
     tune("merge results -o merged")
     assert served() == read("merged/gfx942_cu304/gemm.csv")[0]["kernelName"] == WIDE
     run()
@@ -189,10 +241,10 @@ def test_a_save_leaves_comments_tickets_and_unnamed_columns_as_they_were(run):
     TABLE.parent.mkdir(parents=True)
     lines = [
         "Tuned for the March release",
-        "ticket,gfx,cu_num,M,N,K,dtype,backend,kernelName,split_k,us,,prod_us",
+        "ticket,gfx,cu_num,M,N,K,dtype,backend,kernelName,split_k,us,,prod_us,card",
         "# decode shapes first",
-        f"#412,gfx942,304,1,512,7168,int8,ck,{SMALL},1,12,see Ana,13",
-        f'#413,gfx942,304,16,512,7168,int8,ck,{SMALL},1,85,"two\nlines",88',
+        f"#412,gfx942,304,1,512,7168,int8,ck,{SMALL},1,12,see Ana,13,MI300X",
+        f'#413,gfx942,304,16,512,7168,int8,ck,{SMALL},1,85,"two\nlines",88,MI300X',
         "# the end",
     ]
     TABLE.write_text("\n".join(lines) + "\n")

@@ -11,7 +11,8 @@ from unittest import mock
 
 import pytest
 
-from tests.stand_in import Notes, Script, ScriptedBench, ThreadExecutor, in_threads
+from tests.stand_in import Notes, Script, ScriptedBench, ThreadExecutor, in_threads, search_with
+from tests.tables.access import read_table, table_path
 from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.errors import TuneError
 from tuner.files import unwritable, write_atomically
@@ -21,12 +22,12 @@ from tuner.kernels.space import Space
 from tuner.measure.trial import GpuLostError, SharedGpuError, Status, Verdict
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
-from tuner.search import driver, run
+from tuner.search import run
 from tuner.search.journal import journal_path
+from tuner.search.outcome import Change
 from tuner.search.request import Mode, Request
-from tuner.tables import store
-from tuner.tables.policy import Change
-from tuner.tables.store import read_table, table_path
+from tuner.search.settings import DEFAULTS
+from tuner.tables import file, layout
 
 RESULTS = Path("results")
 TILE = "a8w8_rowwise_64x16x16x64_16x16_1x1_4x16x1_4x16x1_1x16x1x4_4x4x1_1x1"
@@ -67,8 +68,9 @@ class Interrupting(Notes):
 
 def interrupt(script, after=3, **settings):
     """Ctrl-C in the race that follows the first `after` shapes, which are taken one at a time."""
+    settings["settings"] = replace(DEFAULTS, races_per_gpu=1)
     notes, executor = Interrupting(after), in_threads(replace(script, stalls_above=2 * after))
-    with mock.patch.object(driver, "RACES_PER_GPU", 1), pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt):
         tune(executor, 2 * after, notes, **settings)
     return {outcome.problem.M for outcome in notes.outcomes if outcome.row}
 
@@ -84,7 +86,7 @@ def test_a_candidate_that_does_not_compile_costs_only_itself():
     (outcome,) = tune(
         in_threads(script, broken), 1, backends=("ck",), space=space, mode=Mode.EXHAUSTIVE
     )
-    assert {kernel for *_, kernel in script.checks()} == set(KERNELS) - {KERNELS[2]}
+    assert {kernel for *_, kernel in script.checks()} == {*KERNELS, "torch"} - {KERNELS[2]}
     assert outcome.rejected[Status.NOT_BUILT] == len(splits)
     assert outcome.row["kernelName"] != KERNELS[2]
     logged = sqlite3.connect(journal_path(RESULTS)).execute(
@@ -131,25 +133,25 @@ def test_shapes_finished_with_another_toolchain_are_timed_again(monkeypatch):
     assert changes(outcomes) == {Change.REFRESHED: 1, Change.ADDED: 1}
 
 
-def test_a_shape_whose_row_met_a_full_disk_is_written_from_the_journal(monkeypatch):
+def test_a_shape_whose_row_met_a_full_disk_is_timed_again(monkeypatch):
     def full_disk(path, _):
         raise unwritable(path, OSError(errno.ENOSPC, "No space left on device"))
 
-    store.state_dir(RESULTS)
+    layout.state_dir(RESULTS)
     with monkeypatch.context() as patch:
-        patch.setattr(store, "write_atomically", full_disk)
+        patch.setattr(file, "write_atomically", full_disk)
         with pytest.raises(TuneError, match="No space left"):
             tune(in_threads(Script()))
     assert rows() == []
-    assert changes(tune(in_threads(Script())))[Change.RESUMED] >= 1
+    assert changes(tune(in_threads(Script()))) == {Change.ADDED: 6}
     assert len(rows()) == 6
 
 
 def test_shapes_that_finish_soon_after_a_save_share_the_next_one(monkeypatch):
     saves = mock.Mock(wraps=write_atomically)
-    store.state_dir(RESULTS)
-    monkeypatch.setattr(store, "write_atomically", saves)
-    monkeypatch.setattr(driver, "SAVE_INTERVAL_S", 3600)
+    layout.state_dir(RESULTS)
+    monkeypatch.setattr(file, "write_atomically", saves)
+    search_with(monkeypatch, save_interval_s=3600)
     tune(in_threads(Script()), 40)
     assert (len(rows()), saves.call_count) == (40, 2)
 
@@ -223,14 +225,14 @@ def test_every_gpu_takes_shapes_and_a_shape_stays_on_one():
     assert len({(gpu, size) for gpu, size, _ in script.checks()}) == len(rows()) == 4
 
 
-def test_each_model_of_gpu_fills_its_own_table_and_two_cards_never_share_one():
+def test_each_model_of_gpu_fills_its_own_rows():
     script = Script(cards=("mi325x", "mi300x", "mi355x", "mi300x"))
-    tune(in_threads(script), notes=(notes := Notes()))
-    assert [row["card"] for row in rows() + rows("mi355x")] == ["MI300X"] * 6 + ["MI355X"] * 6
-    assert "Left out GPU 0: MI325X" in notes.text
+    tune(in_threads(script))
+    assert [row["card"] for row in rows()] == ["MI300X", "MI325X"] * 6
+    assert [row["card"] for row in rows("mi355x")] == ["MI355X"] * 6
 
 
-def test_the_named_card_gets_the_table_even_if_it_is_the_rarer():
+def test_only_the_named_one_of_two_sibling_cards_is_tuned():
     tune(in_threads(Script(cards=("mi300x", "mi300x", "mi325x"))), targets=[CARDS["mi325x"]])
     assert {row["card"] for row in rows()} == {"MI325X"}
 
@@ -281,7 +283,7 @@ def test_gpus_that_do_not_start_are_an_error_and_never_a_prediction():
 
 
 def test_races_that_overlap_another_process_are_run_again(monkeypatch):
-    monkeypatch.setattr(driver, "SHARED_PAUSE_S", 0.01)
+    search_with(monkeypatch, shared_pause_s=0.01)
 
     class Disturbed(ScriptedBench):
         """Slow for its first samples, and only the last of them notices."""
@@ -307,7 +309,7 @@ def test_races_that_overlap_another_process_are_run_again(monkeypatch):
 
 
 def test_a_gpu_that_stays_shared_writes_no_row(monkeypatch):
-    monkeypatch.setattr(driver, "SHARED_PAUSE_S", 0.001)
+    search_with(monkeypatch, shared_pause_s=0.001)
     outcomes = tune(in_threads(Script(faults={"GPU 0": "shared"})))
     assert {o.reason for o in outcomes} == {"no GPU is left: another process uses it"}
     assert rows() == []

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tuner.search.driver import RACES_PER_GPU, GpuState, Scheduler
+from tuner.search.scheduler import GpuState, Scheduler
+from tuner.search.settings import DEFAULTS
 
 # A race takes the GPU for its opening batch, its later batches and its run-off.
 TURNS = 5
@@ -49,7 +50,7 @@ def test_each_shape_is_settled_once_whatever_befalls_the_gpus(count, shapes, cha
     scheduler = Scheduler(gpus, range(shapes), id, lambda shape, _: settled.append(shape))
     while not scheduler.is_done:
         list(scheduler.deal())
-        assert all(len(gpu.racing) <= RACES_PER_GPU for gpu in gpus)
+        assert all(len(gpu.racing) <= DEFAULTS.races_per_gpu for gpu in gpus)
         gpu, shape = chance.choice([(gpu, shape) for gpu in gpus for shape in gpu.racing])
         fate = chance.choice(["won", "won", "won", "crashed", "crashed", "lost"])
         if fate == "lost":

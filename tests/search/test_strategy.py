@@ -8,8 +8,6 @@ from benchmarks import replay
 from tuner.backends.triton.gemm import TritonGemm
 from tuner.kernels import cost
 from tuner.kernels.space import Space
-from tuner.search import strategy
-from tuner.search.strategy import TimingHistory
 
 
 @pytest.fixture(scope="module")
@@ -46,13 +44,12 @@ def test_measurements_make_up_for_a_model_that_was_never_fitted(sweeps, unfitted
 
 def test_a_neighbours_times_improve_the_first_pick(sweeps, unfitted):
     def first_pick(problem, past):
-        pools = {unfitted: unfitted.rank(problem, replay.DEVICE, Space(), strategy.POOL).entries}
-        search = strategy.Guided(problem, pools, TimingHistory(replay.DEVICE, past))
+        search = replay.guided(unfitted, problem, past)
         return sweeps[problem][search.propose({})[0]]
 
     alone, taught = 1, 1
     for problem in sweeps:
-        kin = {p: sweeps[p].copy for p in sweeps if p.series == problem.series and p != problem}
+        kin = {p: sweeps[p] for p in sweeps if p.series == problem.series and p != problem}
         alone, taught = alone * first_pick(problem, {}), taught * first_pick(problem, kin)
     assert taught < alone
 

@@ -3,12 +3,13 @@
 import json
 from pathlib import Path
 
+from tests.tables.access import put_rows
 from tuner.backends.ck import pinned
 from tuner.devices import DEFAULT_TARGET
 from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
+from tuner.tables.layout import DISPATCH, PREDICTED
 from tuner.tables.row import Row
-from tuner.tables.store import Kind, put_rows
 
 KERNEL = "a8w8_rowwise_256x128x128x128_32x32_2x2_8x32x1_8x32x1_1x32x1x8_8x8x1_1x1_intrawave_v3"
 BLOCK_KERNEL = (
@@ -36,14 +37,17 @@ def block(m, n=512, k=7168):
     return Gemm(M=m, N=n, K=k, dtype="fp8", scale="block")
 
 
-def add_row(
-    problem, kernel=KERNEL, device=DEFAULT_TARGET, backend="ck", kind=Kind.MEASURED, **cells
-):
-    time = "" if kind is Kind.PREDICTED else "5000"
+def add_row(problem, kernel=KERNEL, device=DEFAULT_TARGET, backend="ck", kind=DISPATCH, **cells):
+    time = "" if kind is PREDICTED else "5000"
     row = Row.of(
         device, problem.as_run(device), Candidate(backend, kernel, 1), **{"us": time} | cells
     )
-    put_rows(Path("results"), kind, row)
+    put_rows("results", row, name=kind)
+
+
+def add_raced(problem, kernel=KERNEL, **cells):
+    """Adds a row to AITER's table, whose `baseline_us` is the time of AITER's own op."""
+    add_row(problem, kernel, kind="aiter", baseline="aiter public_op", scope="ck", **cells)
 
 
 def aiter(sizes=(), *, n=512, cu_num=304, is_current=True):

@@ -30,8 +30,8 @@ def layers():
     return write("model.csv", "M,N,K,dtype,calls,layer", *lines)
 
 
-def test_today_is_aiter_where_it_was_raced_and_else_the_default(tune, layers):
-    add_row(int8(64), us="100", aiter_us="150", baseline_us="900")
+def test_today_is_each_rows_baseline(tune, layers):
+    add_row(int8(64), us="100", baseline_us="150")
     add_row(int8(64, 1024), us="40", baseline_us="50")
     found = passes(tune, layers)[64]
     untuned_ms = typical_us(int8(64, 2048), MI300X) / 100
@@ -43,14 +43,14 @@ def test_today_is_aiter_where_it_was_raced_and_else_the_default(tune, layers):
         sum(int8(64, n).roofline_us(MI300X) for n in (5120, 1024, 2048)) / 100
     )
     assert [(x["layer"], x["today_kernel"], x["basis"]) for x in found["layers"]] == [
-        ("qkv", "AITER", "measured"),
+        ("qkv", "default", "measured"),
         ("o", "default", "measured"),
         ("up", "default", "predicted"),
     ]
 
 
 def test_a_time_from_another_size_or_card_is_marked_as_borrowed(tune, layers):
-    add_row(int8(64), us="100", aiter_us="150", card="AMD Instinct MI325X")
+    add_row(int8(64), us="100", baseline_us="150", card="AMD Instinct MI325X")
     add_row(int8(64, 1024), us="40", baseline_us="50")
     other_card = by_layer(passes(tune, layers)[64])["qkv"]
     other_size = by_layer(passes(tune, f"{layers} --tokens 48")[48])["o"]
@@ -60,7 +60,7 @@ def test_a_time_from_another_size_or_card_is_marked_as_borrowed(tune, layers):
 
 
 def test_a_row_that_cannot_be_believed_saves_nothing(tune, layers):
-    add_row(int8(64), us="0.001", aiter_us="150")
+    add_row(int8(64), us="0.001", baseline_us="150")
     found = passes(tune, layers)[64]
     assert (found["saving"], found["predicted_share"]) == (0, 1)
 

@@ -8,15 +8,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.tables.access import choices, choose, put_rows
 from tests.tables.samples import WIDE, our_moe, ours, write
+from tuner.consumers.dispatch import Dispatch
 from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
-from tuner.tables.lookup import MAX_ROWS, Tables, Tier, compared_size
+from tuner.tables.answer import Tier
+from tuner.tables.layout import DISPATCH, PREDICTED
+from tuner.tables.lookup import MAX_ROWS, compared_size
 from tuner.tables.row import Row
-from tuner.tables.store import Kind, put_rows
+from tuner.tables.store import Tables
 from tuner.values import next_power_of_two
 
 KERNEL = "a8w8_rowwise_256x128x128x128_32x32_2x2_8x32x1_8x32x1_1x32x1x8_8x8x1_1x1_intrawave_v3"
@@ -26,16 +30,13 @@ def shape(M, **others):
     return Gemm(**{"M": M, "N": 4096, "K": 8192, "dtype": "int8"} | others)
 
 
-def add(
-    M, split_k=1, kind=Kind.MEASURED, device=DEFAULT_TARGET, kernel=KERNEL, us="9000", **others
-):
+def add(M, split_k=1, kind=DISPATCH, device=DEFAULT_TARGET, kernel=KERNEL, us="9000", **others):
     row = Row.of(device, shape(M, **others), Candidate("ck", kernel, split_k), us=us)
-    put_rows(Path("results"), kind, row)
+    put_rows("results", row, name=kind)
 
 
 def served(M, deterministic=False, **others):
-    tables = Tables(Path("results"), DEFAULT_TARGET)
-    choice = tables.choose(shape(M, **others), deterministic=deterministic)
+    choice = choose(shape(M, **others), deterministic=deterministic)
     return choice.tier, choice.row and choice.row.problem.M
 
 
@@ -54,7 +55,7 @@ def test_tiers_come_in_order(M, expected):
     for tuned in (48, 64, 2048):
         add(tuned, us="200")
     for predicted in (49, 256):
-        add(predicted, kind=Kind.PREDICTED, us="")
+        add(predicted, kind=PREDICTED, us="")
     assert served(M) == expected
 
 
@@ -67,13 +68,13 @@ def test_a_decode_tile_serves_small_sizes_and_long_prompts_as_a_last_resort(name
     row = ours(M=16, N=57344, K=8192, kernelName=WIDE, us=120, baseline_us=baseline_us)
     write(Path(TABLE).with_name(name), row)
     assert served(3, N=57344)[1] == 16
-    assert served(8192, N=57344) == (Tier.HEURISTIC, None)
-    first, *_, last = Tables(Path("results"), DEFAULT_TARGET).choices(shape(8192, N=57344))
-    assert "the default's time" in first.objection
-    assert (last.candidate.kernel, last.objection) == (WIDE, None)
+    assert served(8192, N=57344) == (Tier.DEFAULT, None)
+    first, *_, last = choices(shape(8192, N=57344))
+    assert "the default's time" in first.reason.text
+    assert (last.candidate.kernel, last.reason) == (WIDE, None)
 
 
-@pytest.mark.parametrize(("baseline_us", "tier"), [(30, Tier.HEURISTIC), (300, Tier.BORROWED)])
+@pytest.mark.parametrize(("baseline_us", "tier"), [(30, Tier.DEFAULT), (300, Tier.BORROWED)])
 def test_a_row_is_borrowed_only_as_far_as_its_gain_over_the_default_carries(baseline_us, tier):
     write(TABLE, ours(M=16, N=4096, K=8192, us=29, baseline_us=baseline_us))
     assert served(200)[0] is tier
@@ -95,17 +96,15 @@ def test_a_tile_that_just_fills_the_device_is_not_borrowed_for_a_second_round():
     rows = ((64, tile, "8.491", "12.976"), (256, torch, "13.034", "13.034"))
     for M, candidate, us, baseline_us in rows:
         row = Row.of(h100, shape(M, **layer), candidate, us=us, baseline_us=baseline_us)
-        put_rows(Path("results"), Kind.MEASURED, row)
-    tables = Tables(Path("results"), h100)
-    assert [tables.choose(shape(M, **layer)).candidate for M in (24, 100)] == [tile, torch]
+        put_rows(Path("results"), row)
+    assert [choose(shape(M, **layer), device=h100).candidate for M in (24, 100)] == [tile, torch]
 
 
 def test_a_moe_layer_borrows_downwards_and_leaves_a_long_prompt_to_the_default():
     write(Path(TABLE).with_name("moe.csv"), our_moe(tokens=16, preshuffle=1))
-    tables = Tables(Path("results"), DEFAULT_TARGET)
     layer = {"model_dim": 1024, "inter_dim": 256, "experts": 8, "topk": 2, "dtype": "fp8"}
-    tiers = [tables.choose(Moe(tokens=n, preshuffle=True, **layer)).tier for n in (2, 9, 10**6)]
-    assert tiers == [Tier.BORROWED, Tier.EXACT, Tier.HEURISTIC]
+    tiers = [choose(Moe(tokens=n, preshuffle=True, **layer)).tier for n in (2, 9, 10**6)]
+    assert tiers == [Tier.BORROWED, Tier.EXACT, Tier.DEFAULT]
 
 
 def recorded_h100():
@@ -137,11 +136,11 @@ def recorded_h100():
 )
 def test_replayed_h100_times_are_near_tuning_each_size_and_never_under_torch(tuned, share):
     rows, times = recorded_h100()
-    put_rows(Path("results"), Kind.MEASURED, *(row for row in rows if row.problem.M in tuned))
-    tables, shares = Tables(Path("results"), CARDS["h100"]), []
+    put_rows(Path("results"), *(row for row in rows if row.problem.M in tuned))
+    tables, shares = Tables(Path("results")), []
     for row in (row for row in rows if row.problem in times):
         known = times[row.problem]
-        served_us = known[tables.choose(row.problem).candidate]
+        served_us = known[choose(row.problem, tables, CARDS["h100"]).candidate]
         assert served_us <= known[Candidate("vendor", "torch")], row.problem
         shares.append(known[row.candidate] / served_us)
     assert statistics.geometric_mean(shares) >= share
@@ -150,8 +149,8 @@ def test_replayed_h100_times_are_near_tuning_each_size_and_never_under_torch(tun
 def test_a_long_series_of_unusable_rows_is_not_searched_and_hides_no_power_of_two():
     theirs = [ours(M=M, N=4096, K=8192, backend="asm", us=900) for M in range(257, 512)]
     write(TABLE, *theirs, ours(M=512, N=4096, K=8192, us=900))
-    choices = Tables(Path("results"), DEFAULT_TARGET).row_choices(shape(257))
-    assert len(list(choices)) <= MAX_ROWS + 2
+    answers = Dispatch().lookup(Tables(Path("results")), shape(257), DEFAULT_TARGET)
+    assert len(list(answers)) <= MAX_ROWS + 2
     assert served(257) == (Tier.PADDED, 512)
 
 
@@ -170,7 +169,7 @@ def test_a_long_series_of_unusable_rows_is_not_searched_and_hides_no_power_of_tw
 )
 def test_row_of_another_device_or_problem_or_without_a_usable_kernel_never_serves(difference):
     add(64, **difference)
-    assert served(64)[0] is Tier.HEURISTIC
+    assert served(64)[0] is Tier.DEFAULT
 
 
 @pytest.mark.parametrize("splits", [2, 4])
@@ -183,14 +182,14 @@ def test_deterministic_request_passes_over_atomic_split_k(splits):
 def test_row_does_not_serve_a_size_that_its_kernel_would_overflow():
     add(8192, N=34816, B=2, kernel=KERNEL.replace("a8w8", "a8w8_batched"), us="900000")
     assert served(30000, N=34816, B=2)[0] is Tier.BORROWED
-    assert served(31001, N=34816, B=2)[0] is Tier.HEURISTIC
+    assert served(31001, N=34816, B=2)[0] is Tier.DEFAULT
 
 
 @pytest.mark.parametrize("M", [1, 255, 256])
 @pytest.mark.parametrize(("N", "K"), [(32, 4096), (33, 77)])
-def test_heuristic_is_valid_for_narrow_and_odd_shapes(M, N, K):
+def test_the_default_is_valid_for_narrow_and_odd_shapes(M, N, K):
     problem = shape(M, N=N, K=K)
-    choice = Tables(Path("results"), DEFAULT_TARGET).choose(problem)
+    choice = choose(problem)
     assert registry.objection(problem, DEFAULT_TARGET, choice.candidate) is None
 
 
@@ -214,7 +213,7 @@ def test_reading_writes_nothing():
     assert list(Path().iterdir()) == []
 
 
-def test_one_of_aiters_spare_rows_serves_no_call():
+def test_an_imported_row_with_a_tag_serves_no_call():
     spare = Row.of(DEFAULT_TARGET, shape(64), Candidate("ck", KERNEL, 1), us="9000", _tag="spare")
-    put_rows(Path("results"), Kind.MEASURED, spare)
-    assert served(64) == (Tier.HEURISTIC, None)
+    put_rows(Path("results"), spare)
+    assert served(64) == (Tier.DEFAULT, None)

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.tables.access import put_rows, read_table
 from tests.tables.samples import SMALL, our_moe, ours, read, their_moe, theirs, write
-from tuner.tables import policy
-from tuner.tables.store import Kind, TableFile, put_rows, read_table
+from tuner.tables.file import TableFile
+from tuner.tables.layout import DISPATCH
 from tuner.tabletools.merge import merge
 from tuner.tabletools.sources import read_file
 
@@ -19,26 +20,30 @@ WRITERS, ROWS_EACH = 8, 12
 FORK = multiprocessing.get_context("fork")
 
 
+def filled(row):
+    return {name: text for name, text in row.cells.items() if text}
+
+
 def row(record):
     return read_file(write(f"row{os.getpid()}.csv", record)).rows[0]
 
 
 def test_tuning_one_shape_keeps_other_rows_and_unknown_columns():
     write(TABLE, ours(owner="ana"), ours(M=32, owner="bo", backend="asm", kernelName="_ZN"))
-    put_rows(RESULTS, Kind.MEASURED, row(ours(kernelName=SMALL)))
+    put_rows(RESULTS, row(ours(kernelName=SMALL)))
     found = [(r["M"], r["kernelName"], r["owner"]) for r in read(TABLE)]
     assert found == [("16", SMALL, "ana"), ("32", "_ZN", "bo")]
 
 
 def test_a_new_kernel_takes_nothing_over_from_the_imported_row_that_it_replaces():
     merge([write("a8w8_tuned_gemm.csv", theirs(errRatio=0.3))], RESULTS)
-    put_rows(RESULTS, Kind.MEASURED, row(ours(kernelName=SMALL)))
+    put_rows(RESULTS, row(ours(kernelName=SMALL)))
     assert not {"kernelId", "errRatio"} & read(TABLE)[0].keys()
 
 
-def test_aiters_spare_row_stays_beside_a_new_one():
+def test_an_imported_row_with_a_tag_stays_beside_a_new_one():
     merge([write("tuned_fmoe.csv", their_moe(), their_moe(_tag="flydsl_fallback"))], RESULTS)
-    put_rows(RESULTS, Kind.MEASURED, row(our_moe(us=20)))
+    put_rows(RESULTS, row(our_moe(us=20)))
     found = [(r["us"], r["_tag"]) for r in read(TABLE.with_name("moe.csv"))]
     assert found == [("20", ""), ("30", "flydsl_fallback")]
 
@@ -47,7 +52,7 @@ def keep_writing(writer):
     for size in range(1, ROWS_EACH + 1):
         record = ours(M=size, N=512 * (writer + 1))
         if writer % 2:
-            put_rows(RESULTS, Kind.MEASURED, row(record))
+            put_rows(RESULTS, row(record))
         else:
             merge([write(f"in{writer}.csv", record)], RESULTS)
 
@@ -89,7 +94,7 @@ RECORDS = st.builds(
     M=st.integers(1, 4),
     N=st.sampled_from([512, "1,024", "1024.0"]),
     note=CELLS,
-    aiter_us=st.sampled_from(["", 9]),
+    vendor_us=st.sampled_from(["", 9]),
     spills=st.sampled_from(["", 3]),
 )
 
@@ -101,15 +106,16 @@ def test_edits_of_single_lines_leave_a_sorted_table_of_the_last_rows(batches, st
     if starts_by_hand:
         first = ours(M=2, N=512, ticket="#1", spills=1)
         write(TABLE, dict(reversed(first.items())))
-        expected[512, 2] = policy.content(row(first))
+        expected[512, 2] = filled(row(first))
     for batch in batches:
         rows = list({each.identity: each for each in map(row, batch)}.values())
-        put_rows(RESULTS, Kind.MEASURED, *rows)
+        put_rows(RESULTS, *rows)
         for new in rows:
             held = expected.get((new.problem.N, new.problem.M), {})
-            notes = {name: held[name] for name in ("note", "ticket") if name in held}
-            expected[new.problem.N, new.problem.M] = notes | policy.content(new)
-    table = TableFile(TABLE, "gemm")
-    found = [((r.problem.N, r.problem.M), policy.content(r)) for r in table.rows()]
+            notes = {*held.get("note", "").split(" | "), new["note"]} - {""}
+            kept = {"note": " | ".join(sorted(notes)), "ticket": held.get("ticket")}
+            expected[new.problem.N, new.problem.M] = filled(new.with_cells(kept))
+    table = TableFile(TABLE, "gemm", DISPATCH, print)
+    found = [((r.problem.N, r.problem.M), filled(r)) for r in table.rows()]
     assert found == sorted(expected.items())
     assert all(table.shape(r.device_key, r.problem) == [r] for r in table.rows())

@@ -58,6 +58,10 @@ class Install:
             "or the folder that `pip show amd-aiter` names"
         )
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Sends only the folder to another process, which then reads it once for all its jobs."""
+        return _install_in, (self.root,)
+
     @property
     def package(self) -> Path:
         return self.root / "aiter"
@@ -276,6 +280,11 @@ def _why_not_layer(p: Moe, can: Capabilities | None) -> str | None:
     if can and p.is_microscaled and (is_mixed or p.bias) and not can.mixes_types:
         return f"this AITER has no table for {p.dtype} on {p.weight_dtype} weights; upgrade it"
     return None
+
+
+@functools.cache
+def _install_in(root: Path) -> Install:
+    return Install(root)
 
 
 def installed() -> Install | None:

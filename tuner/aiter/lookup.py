@@ -2,92 +2,65 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 
 from tuner.aiter import formats
 from tuner.aiter.export.folder import open_plan
 from tuner.aiter.export.plan import Decision, Outcome, table_of
 from tuner.aiter.formats import FALLBACK_TAG, Format, Order
 from tuner.aiter.install import Install
-from tuner.devices import folder_names
+from tuner.consumers.export import Offers, offers_of
+from tuner.devices import Device, folder_names
+from tuner.errors import Reason
 from tuner.grouping import grouped
 from tuner.ops.problem import Problem
-from tuner.tables.lookup import Tables
-from tuner.tables.row import TAG, Identity, Row
-from tuner.tables.store import DeviceKey, Kind
-from tuner.values import StrEnum, next_power_of_two
+from tuner.tables.answer import Answer, Tier
+from tuner.tables.row import TAG, DeviceKey, Row
+from tuner.tables.store import Tables
+from tuner.tables.trust import trusted_us
+from tuner.values import next_power_of_two
 
 Key = tuple[str, ...]
-
-
-class AiterTier(StrEnum):
-    OURS = "ours"
-    SHIPPED = "shipped"
-    SHADOWED = "shadowed"
-    """A shipped row, which lookup reaches before one of ours."""
-    DEFAULT = "default"
-    NO_TABLE = "no table"
-
-
-@dataclass(frozen=True)
-class Probe:
-    size: int
-    row: Row | None
-    is_ours: bool
-
-
-@dataclass(frozen=True)
-class Answer:
-    format: Format | None
-    probes: list[Probe]
-    """In AITER's order. It stops at the first that has a row."""
-    held: Decision | None = None
-    """Our row for one of these sizes, if an export holds it back."""
-
-    @property
-    def row(self) -> Row | None:
-        return next((probe.row for probe in self.probes if probe.row), None)
-
-    @property
-    def shadowed(self) -> Row | None:
-        """The row of ours that would serve if the shipped one were not there."""
-        own = next((probe.row for probe in self.probes if probe.is_ours), None)
-        return None if own is self.row else own
-
-    @property
-    def tier(self) -> AiterTier:
-        if not self.row:
-            return AiterTier.DEFAULT if self.format else AiterTier.NO_TABLE
-        if self.shadowed:
-            return AiterTier.SHADOWED
-        return AiterTier.OURS if any(p.is_ours for p in self.probes) else AiterTier.SHIPPED
+"""The cells of AITER's key for a series."""
 
 
 class AiterTables:
-    def __init__(self, install: Install, ours: Tables) -> None:
-        self.install = install
-        self.ours = ours
-        self.device = ours.device
-        self.held: dict[Identity, Decision] = {}
-        """Our rows that an export holds back, of the tables that were looked into."""
+    """The tables that AITER would load on one card after an export with the default settings."""
+
+    def __init__(self, install: Install, ours: Tables, device: Device) -> None:
+        self.install, self.device = install, device
+        self._ours = ours
+        self._held_back: dict[tuple[object, ...], Decision] = {}
         self._shipped_by_device = functools.cache(self._read_install)
         self._shipped = functools.cache(self._read_shipped)
         self._own = functools.cache(self._read_own)
 
-    def look_up(self, problem: Problem) -> Answer:
+    def answers(self, problem: Problem) -> Iterator[Answer]:
+        """Yields our rows that miss the call, with the reasons, and then the row that serves."""
         format = formats.format_of(problem)
         if format is None:
-            return Answer(None, [])
-        key = self._key(format, problem)
-        own, shipped = (
-            rows(format, self.device.key).get(key, {}) for rows in (self._own, self._shipped)
-        )
-        sizes = self._tried(format, problem, problem.size)
-        probes = [Probe(s, own.get(s) or shipped.get(s), s in own) for s in sizes]
-        shapes = (Row(*self.device.key, problem.as_run(self.device).resized(s), {}) for s in sizes)
-        held = (self.held.get(shape.identity) for shape in shapes) if self.held else ()
-        return Answer(format, probes, next(filter(None, held), None))
+            return
+        key, sizes = self._key(format, problem), self._tried(format, problem, problem.size)
+        own = self._own(format).get(key, {})
+        shipped = self._shipped(format, self.device.key).get(key, {})
+
+        def answer(row: Row, reason: Reason | None = None, is_settled: bool = False) -> Answer:
+            tier = Tier.EXACT if row.problem.size == problem.size else Tier.PADDED
+            return Answer(tier, row.candidate, row, reason, is_settled)
+
+        series = problem.as_run(self.device).series
+        for size in sizes:
+            if held := self._held_back.get((problem.op, series, size)):
+                reason = Reason("held back", f"an export holds it back: {held.cause}")
+                yield answer(held.row, reason, is_settled=self._is_settled(held))
+            if size in own:
+                yield answer(own[size])
+                return
+            if row := shipped.get(size):
+                for hidden in (own[later] for later in sizes if later in own):
+                    yield answer(hidden, Reason("shadowed", f"{row.place} comes before it"))
+                yield Answer(Tier.SHIPPED, row.candidate, row)
+                return
 
     def buckets(self, problem: Problem, sizes: Iterable[int]) -> dict[int, int | None]:
         """Where a new row must stand to serve each size: not behind a row that exists.
@@ -100,28 +73,29 @@ class AiterTables:
         key = self._key(format, problem)
         device = self.device.key
         taken = {
-            *self._own(format, device).get(key, ()),
+            *self._own(format).get(key, ()),
             *self._shipped(format, device).get(key, ()),
         }
         return {s: _bucket(s, self._tried(format, problem, s), taken, format) for s in sizes}
 
-    def reachable(self, problem: Problem) -> Problem:
-        """The problem, or its bucket if AITER never asks for this size."""
-        format = formats.format_of(problem)
-        tried = self._tried(format, problem, problem.size) if format else [problem.size]
-        return problem if problem.size in tried else problem.resized(tried[0])
-
-    def elsewhere(self, problem: Problem) -> list[str]:
-        """Other devices that have rows of this series, if this one has none."""
+    def shipped_elsewhere(self, problem: Problem) -> list[str]:
+        """Returns the other devices for which AITER ships this series, if it lacks it for ours."""
         format = formats.format_of(problem)
         if format is None:
             return []
         key = self._key(format, problem)
-        devices = {*self.ours.devices, *self._shipped_by_device(format)}
-        found = [
-            d for d in devices if key in self._shipped(format, d) or key in self._own(format, d)
-        ]
+        found = [d for d in self._shipped_by_device(format) if key in self._shipped(format, d)]
         return [] if self.device.key in found else folder_names(found)
+
+    def _is_settled(self, held: Decision) -> bool:
+        """Returns whether a row that is held back is already the best that tuning can offer."""
+        version = self.install.baseline_version(held.row.problem, self.device)
+        is_current = held.row["baseline_version"] in ("", version)
+        return is_current and bool(held.row.gain and trusted_us(held.row)) and not held.row.status
+
+    @functools.cached_property
+    def _offers(self) -> Offers:
+        return offers_of(self._ours, "aiter", [self.device])
 
     def _tried(self, format: Format, problem: Problem, size: int) -> list[int]:
         return self.install.sizes_tried(format, size, getattr(problem, "N", 0))
@@ -137,17 +111,17 @@ class AiterTables:
     def _read_shipped(self, format: Format, device: DeviceKey) -> dict[Key, dict[int, Row]]:
         return self._index(format, self._shipped_by_device(format).get(device, []))
 
-    def _read_own(self, format: Format, device: DeviceKey) -> dict[Key, dict[int, Row]]:
-        """Only the rows that an export with the default settings takes."""
-        kinds, op = (Kind.MEASURED, Kind.EXPORTABLE), format.problem_type.op
-        rows = (row for kind in kinds for row in self.ours.rows(op, kind, device))
-        shapes = grouped((row for row in rows if table_of(row) is format), lambda row: row.identity)
+    def _read_own(self, format: Format) -> dict[Key, dict[int, Row]]:
+        """Returns the rows that an export takes, and notes those that it holds back."""
+        shapes = [rows for rows in self._offers.shapes if table_of(rows[0]) is format]
         if not shapes:
             return {}
         plan = open_plan(self.install, format)
-        plan.add(shapes.values())
-        held = (decision for decision in plan.decisions if decision.outcome is Outcome.HELD)
-        self.held |= {(*d.row.identity[:5], ""): d for d in held}  # a spare row has a tag
+        plan.add(shapes, self._offers.refutations)
+        for decision in plan.decisions:
+            if decision.outcome is Outcome.HELD:
+                problem = decision.row.problem
+                self._held_back[problem.op, problem.series, problem.size] = decision
         return self._index(format, (d.row for d in plan.decisions if d.is_exported))
 
     def _index(self, format: Format, rows: Iterable[Row]) -> dict[Key, dict[int, Row]]:
@@ -165,6 +139,6 @@ def _bucket(size: int, tried: list[int], taken: set[int], format: Format) -> int
         return size
     if format.order is Order.CPP and size > formats.LARGEST_IN_CPP and size not in taken:
         return None
-    # A small size meets 16 before its own power of two.
+    # For M <= 16, AITER tries the M = 16 row before the next power of two.
     widest = 16 if 16 in tried else tried[-1]
     return next(s for s in tried if s in taken or s == widest)

@@ -7,8 +7,7 @@ import time
 from tqdm import tqdm
 from typing_extensions import Never
 
-from tuner.search.request import Outcome
-from tuner.tables.policy import Change
+from tuner.search.outcome import Change, Outcome
 
 LINE_INTERVAL_S = 20
 

@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -12,12 +11,9 @@ from tuner import dtypes, values
 from tuner.cli import options
 from tuner.cli.tuning import default_device
 from tuner.devices import DEFAULT_TARGET, Device
+from tuner.errors import TuneError
 from tuner.ops import OPS, scaling
 from tuner.shapes.shape import DEFAULT_OPS, Options, parse_server, parse_tokens, parse_tp
-
-if TYPE_CHECKING:
-    from tuner.aiter.lookup import AiterTables
-    from tuner.tabletools.catalogue import Catalogue
 
 aiter = click.option(
     "--aiter",
@@ -104,17 +100,10 @@ def take_source_options(
     return Options(**{name: value for name, value in given.items() if value is not None} | settings)
 
 
-def open_tables(
-    results: Path | None, target: Device | None, aiter: Path | None
-) -> tuple["Catalogue", "AiterTables | None"]:
-    from tuner.aiter.install import Install
-    from tuner.aiter.lookup import AiterTables
-    from tuner.tabletools.catalogue import Catalogue
-
-    install = Install.at(aiter) if aiter else None
-    ours = Catalogue(results, default_device(target))
-    return ours, AiterTables(install, ours) if install else None
-
-
 def note(text: str) -> None:
     click.echo(text, err=True)
+
+
+def warn_of(fault: TuneError) -> None:
+    """Names a line or a file of the tables that is passed over."""
+    note(f"warning: passed over {fault}")

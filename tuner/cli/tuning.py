@@ -68,17 +68,29 @@ aiter = click.option(
     callback=options.choose_aiter,
     help="The AITER to race and tune for. Default: the installed one.",
 )
-for_aiter = click.option(
+
+
+def read_consumer(_: click.Context, option: click.Parameter, text: str | None) -> str | None:
+    if text is None:
+        return None
+    from tuner.all_consumers import CONSUMERS
+
+    return str(values.read(values.one_of(*CONSUMERS), text, option.opts[0]))
+
+
+for_consumer = click.option(
     "--for",
-    "for_aiter",
-    type=click.Choice(["aiter"], case_sensitive=False),
-    help="Search only the kernels that AITER can run.",
+    "consumer",
+    callback=read_consumer,
+    metavar="NAME",
+    help="Tune only this consumer's table, such as dispatch, aiter or tunableop. "
+    "Default: dispatch, and AITER if it is installed.",
 )
 
 _SEARCH_OPTIONS = (
     options.target,
     backend,
-    for_aiter,
+    for_consumer,
     aiter,
     click.option(
         "--mode",
@@ -175,7 +187,7 @@ def tune_shapes(
     *,
     target: Device | None,
     backend: tuple[str, ...] | None,
-    for_aiter: str | None,
+    consumer: str | None,
     mode: str | None,
     space: Path | None,
     listed: int | None,
@@ -188,6 +200,7 @@ def tune_shapes(
     lenient: bool = False,
 ) -> None:
     """Tunes or lists the shapes as the flags ask, prints the result, and exits."""
+    from tuner.all_consumers import consumers_for
     from tuner.cli import outcomes
     from tuner.cli.progress import open_progress
     from tuner.kernels.space import Space, read_space
@@ -201,7 +214,8 @@ def tune_shapes(
         targets=[target] if target else [],
         mode=Mode(mode.lower()) if mode else None,
         backends=backend,
-        space=replace(axes, deterministic=deterministic, exportable=bool(for_aiter)),
+        space=replace(axes, deterministic=deterministic),
+        consumers=consumers_for(consumer, backend),
         budget_s=budget,
         lenient=lenient,
     )

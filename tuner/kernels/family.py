@@ -5,7 +5,16 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Generic,
+    NamedTuple,
+    Protocol,
+    TypeVar,
+    runtime_checkable,
+)
 
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
@@ -29,16 +38,19 @@ poisoned memory between guard bands. A launch never synchronises, so a graph can
 
 
 class Role(enum.Enum):
+    """What a family's kernels are in a race."""
+
     TUNED = enum.auto()
+    """Its kernels are searched."""
     DEFAULT = enum.auto()
-    """What runs without a table. Its first candidate is the baseline, and needs no compiler."""
+    """It is a library's own choice, which needs no compiler and may become the row."""
     RIVAL = enum.auto()
-    """Another product's choice: timed beside the winner, and never written as one."""
-    EXPORT_ONLY = enum.auto()
-    """That product's own kernels: they race for the exportable table, and dispatch has none."""
+    """It is timed beside the winner for comparison, and never becomes the row."""
 
 
 class Ranked(NamedTuple):
+    """A candidate with its estimated time, and the features that the search compares."""
+
     candidate: Candidate
     estimate_us: float
     tile: tuple[float, ...] = ()
@@ -51,41 +63,44 @@ class Ranked(NamedTuple):
 
 @dataclass(frozen=True)
 class Ranking:
+    """A family's best candidates for a shape, and the count of the others by cause."""
+
     entries: list[Ranked]
-    """Most promising first."""
+    """The candidates, with the most promising first."""
     valid: int
     rejected: Counter[str] = field(default_factory=Counter)
 
 
 class Family(ABC, Generic[P]):
+    """The kernels of one backend for one kind of problem, such as CK's block-scale GEMM."""
+
     backend: ClassVar[str]
     title: ClassVar[str]
     problem_type: ClassVar[type[Problem]]
     role: ClassVar[Role] = Role.TUNED
-    discovers: ClassVar[bool] = False
-    """Whether `discover` finds candidates that `rank` cannot list."""
 
     @abstractmethod
     def serves(self, problem: P, device: Device) -> bool:
-        """Whether this family handles such types and layouts, whatever the sizes."""
+        """Returns whether this family handles such types and layouts, whatever the sizes."""
 
     @abstractmethod
     def owns(self, problem: P, kernel: str) -> bool:
-        """Whether the name is one of this family's."""
+        """Returns whether the name is one of this family's."""
 
     @abstractmethod
-    def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking: ...
+    def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
+        """Returns the `limit` most promising valid candidates. It compiles nothing."""
 
     @abstractmethod
     def objection(self, problem: P, device: Device, candidate: Candidate) -> str | None:
-        """Why the candidate cannot run this shape, if it cannot."""
+        """Returns why the candidate cannot run this shape, if it cannot."""
 
     @abstractmethod
     def load(self, problem: P, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]) -> Launch:
-        """`builds` answer `recipes`, in order."""
+        """Returns the candidate's launch. `builds` are its compiled `recipes`, in order."""
 
     def why_unavailable(self, *, named: bool = False) -> str | None:
-        """Why this machine cannot compile the family's kernels, and what to do about it.
+        """Returns why this machine cannot compile the family's kernels, and what to do about it.
 
         Such a family does not race, though its rows stay valid. `named` says that the user asked
         for its backend, which may then fetch its compiler.
@@ -93,59 +108,64 @@ class Family(ABC, Generic[P]):
         return None
 
     def recipes(self, problem: P, device: Device, candidate: Candidate) -> Sequence[Recipe]:
-        """What to compile. It must not depend on the problem's axis: a row serves many sizes."""
+        """Returns what to compile. A row serves many sizes, so this must ignore the axis."""
         return []
 
     def describe(self, problem: P, device: Device, candidates: Sequence[Candidate]) -> list[Ranked]:
-        """What `rank` would say of these valid candidates, where their times can teach anything."""
+        """Returns what `rank` would say of these candidates, if the search can use that."""
         return []
 
     def tile_columns(self, problem: P, candidate: Candidate) -> dict[str, int]:
-        """The sizes of a candidate's tile under its library's own names, for people to read."""
+        """Returns the sizes of a candidate's tile under its library's own names, for people to read."""
         return {}
 
     def axis_names(self) -> Collection[str]:
-        """What a user's JSON space can set."""
+        """Returns the axes that a user's space can set."""
         return ()
 
-    def prepare(self, problem: P, gpu: "Gpu", inputs: Sequence[Any]) -> None:
-        """Lets a library compile what it compiles at its first call. This has no deadline.
-
-        Raises:
-            RuntimeError: With the reason why the family cannot run here.
-        """
-        return
-
-    def discover(self, problem: P, gpu: "Gpu", inputs: Sequence[Any]) -> list[Candidate]:
-        """Candidates that only a search on the device can name."""
-        return []
-
-    def stage_plans(self, problem: P, device: Device, space: Space) -> list[tuple[Problem, ...]]:
-        """Ways to cut the problem into stages that are tuned alone, the most promising first."""
-        return []
-
-    def join(self, problem: P, plan: Sequence[Problem], winners: Sequence[Candidate]) -> Candidate:
-        """The candidate that runs the winners of a plan's stages in turn."""
-        raise NotImplementedError
-
     def expected_us(self, problem: P, device: Device, candidate: Candidate) -> float:
-        """The model's time for one kernel. Lookup scales a row's time to other sizes by it."""
+        """Returns the model's time for a kernel, by which lookup scales a row's time."""
         return problem.roofline_us(device)
 
     def is_deterministic(self, problem: P, candidate: Candidate) -> bool:
         return True
 
     def roundings(self, problem: P, candidate: Candidate) -> int:
-        """How many partial sums are added up in the output's own precision."""
+        """Returns how many partial sums are added up in the output's own precision."""
         return 1
 
-    def is_exportable(self, problem: P, candidate: Candidate) -> bool:
-        """Whether AITER can be made to run it."""
-        return False
+
+@runtime_checkable
+class NeedsPreparing(Protocol):
+    """A family whose library compiles something at its first call."""
+
+    def prepare(self, problem: Any, gpu: "Gpu", inputs: Sequence[Any]) -> None:
+        """Makes that first call. It has no deadline, and raises `RuntimeError` if it fails."""
+
+
+@runtime_checkable
+class Discovering(Protocol):
+    """A family with kernels that only a search on the device can name."""
+
+    def discover(self, problem: Any, gpu: "Gpu", inputs: Sequence[Any]) -> list[Candidate]:
+        """Returns the fastest kernels that the library's own search finds."""
+
+
+@runtime_checkable
+class Staged(Protocol):
+    """A family whose kernels are made of stages, each of which can be tuned alone."""
+
+    def stage_plans(self, problem: Any, device: Device, space: Space) -> list[tuple[Problem, ...]]:
+        """Returns the ways to cut the problem into stages, with the most promising first."""
+
+    def join(
+        self, problem: Any, plan: Sequence[Problem], winners: Sequence[Candidate]
+    ) -> Candidate:
+        """Returns the candidate that runs the winners of a plan's stages in turn."""
 
 
 def merged(rankings: Sequence[Ranking]) -> Ranking:
-    """Takes each family's next best in turn."""
+    """Combines rankings by taking each family's next best candidate in turn."""
     placed: list[tuple[int, float, Ranked]] = [
         (place, entry.estimate_us, entry)
         for ranking in rankings

@@ -85,9 +85,6 @@ class GeneratedFamily(Family[P]):
     def deterministic(self, k: Any, problem: P) -> Any:
         return True
 
-    def exportable(self, k: Any, problem: P) -> Any:
-        return False
-
     @functools.cached_property
     def coefficients(self) -> cost.Coefficients:
         return cost.coefficients(self.model_file)
@@ -127,10 +124,10 @@ class GeneratedFamily(Family[P]):
     def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
         kernels, unfit = self.kernels(problem, device, space)
         is_proven = self._is_proven(problem, kernels)
-        if space.exportable:  # most families have nothing to offer, which is quick to see
-            kept = np.broadcast_to(
-                self.exportable(kernels.assign(split_k=1), problem), len(kernels)
-            )
+        if (
+            rule := space.consumer_rule
+        ):  # most families have nothing to offer, which is quick to see
+            kept = np.broadcast_to(rule(self, kernels.assign(split_k=1), problem), len(kernels))
             kernels, is_proven = kernels[kept], is_proven[kept]
         splits: Any = self._axes(space).get("split_k", (1,))
         k = kernels.against(split_k=splits)
@@ -144,9 +141,9 @@ class GeneratedFamily(Family[P]):
             (leaders, estimates), opening = pairs.each_kernel_first(alive, estimate, limit), 0
         else:
             proven = np.flatnonzero(is_proven)
-            # Some AITERs ignore a split, and a proven kernel must not drop out with its own.
+            # A consumer may refuse a split, and a proven kernel must not drop out with its own.
             leaders, estimates, opening = pairs.proven_first(
-                alive, proven, estimate, limit, unsplit=space.exportable
+                alive, proven, estimate, limit, unsplit=bool(space.consumer_rule)
             )
         entries = self._entries(problem, leaders, estimates)
         entries[:opening] = [entry._replace(opens=True) for entry in entries[:opening]]
@@ -182,9 +179,6 @@ class GeneratedFamily(Family[P]):
 
     def is_deterministic(self, problem: P, candidate: Candidate) -> bool:
         return bool(self.deterministic(self.parameters(problem, candidate), problem))
-
-    def is_exportable(self, problem: P, candidate: Candidate) -> bool:
-        return bool(self.exportable(self.parameters(problem, candidate), problem))
 
     def _parse(self, problem: P, candidate: Candidate) -> dict[str, int | str]:
         parameters = self.names(problem).parse(candidate.kernel)
@@ -233,8 +227,8 @@ class GeneratedFamily(Family[P]):
             yield from self.worth_trying(k, problem, device)
         if space.deterministic:
             yield "not deterministic", self.deterministic(k, problem)
-        if space.exportable:
-            yield "AITER cannot run it", self.exportable(k, problem)
+        if space.consumer_rule:
+            yield "the consumer cannot run it", space.consumer_rule(self, k, problem)
 
     def _estimates(self, k: Grid, problem: P, device: Device) -> Any:
         return np.broadcast_to(self.estimate_us(k, problem, device), len(k))

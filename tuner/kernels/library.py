@@ -14,6 +14,8 @@ ROOFLINE_SHARE = 0.6
 
 
 class LibraryFamily(Family[P]):
+    """A library call, such as torch's matmul, as a family with one kernel."""
+
     backend = "vendor"
     role = Role.DEFAULT
     kernel = "torch"
@@ -35,4 +37,5 @@ class LibraryFamily(Family[P]):
 
 
 def library_estimate_us(problem: Problem, device: Device) -> float:
+    """Returns a rough time for a library's call, from the roofline."""
     return LAUNCH_US + problem.roofline_us(device) / ROOFLINE_SHARE

@@ -4,6 +4,7 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from tuner.devices import Device
@@ -14,17 +15,21 @@ from tuner.kernels.space import Space
 from tuner.ops.problem import Problem
 from tuner.values import next_power_of_two
 
+OWN_BACKENDS = ("ck", "flydsl", "triton", "vendor")
+"""The packages of `tuner/backends`. A process that only dispatches imports no other backend."""
 BACKENDS = {
-    "aiter": "tuner.aiter.backend",
-    "ck": "tuner.backends.ck",
-    "flydsl": "tuner.backends.flydsl",
-    "triton": "tuner.backends.triton",
-    "vendor": "tuner.backends.vendor",
+    **{
+        folder.parent.name: f"tuner.{folder.parent.name}.backend"
+        for folder in sorted(Path(__file__).parents[1].glob("*/backend"))
+    },
+    **{name: f"tuner.backends.{name}" for name in OWN_BACKENDS},
 }
-"""Each backend's package. Its modules `<op>.py` and `<op>_*.py` list their families in `FAMILIES`,
-and are imported only when that op is asked for."""
-DISPATCH_BACKENDS = [name for name, home in BACKENDS.items() if home.startswith("tuner.backends.")]
-"""The others only race, and a server never imports them."""
+"""Each backend's package. A consumer `tuner/NAME` with kernels of its own has them in `backend`.
+
+A package's modules `<op>.py` and `<op>_*.py` list their families in `FAMILIES`, and are imported
+only when that op is asked for."""
+# This many of a family's leaders are tried as the default, in case the first does not build.
+ALTERNATIVES = 3
 
 
 def warm_up() -> None:
@@ -34,6 +39,7 @@ def warm_up() -> None:
 
 
 def parse_backends(text: str) -> tuple[str, ...]:
+    """Reads the value of `--backend`."""
     names = tuple(dict.fromkeys(name.strip().lower() for name in text.split(",")))
     if unknown := [name for name in names if name not in BACKENDS]:
         raise TuneError(f"unknown backend '{unknown[0]}'; use {', '.join(BACKENDS)}")
@@ -69,13 +75,13 @@ def families_for(
 
 
 def find_family(problem: Problem, device: Device, candidate: Candidate) -> Family[Any] | None:
-    """None for a kernel that we cannot build, such as AITER's assembly."""
+    """Returns the candidate's family. An unknown kernel, such as imported assembly, gives None."""
     families = families_for(problem, device, [candidate.backend])
     return next((family for family in families if family.owns(problem, candidate.kernel)), None)
 
 
 def family_of(problem: Problem, device: Device, candidate: Candidate) -> Family[Any]:
-    """For a candidate that is known to be ours."""
+    """Returns the family of a candidate that is known to have one."""
     family = find_family(problem, device, candidate)
     if family is None:
         raise LookupError(f"no family owns {candidate} for {problem}")
@@ -83,7 +89,7 @@ def family_of(problem: Problem, device: Device, candidate: Candidate) -> Family[
 
 
 def objection(problem: Problem, device: Device, candidate: Candidate) -> str | None:
-    """Why a table's kernel cannot run this shape here, if it cannot."""
+    """Returns why a table's kernel cannot run this shape here, if it cannot."""
     family = find_family(problem, device, candidate)
     if family is None:
         return f"it is not a kernel that tune can build for {device.gfx}"
@@ -91,18 +97,15 @@ def objection(problem: Problem, device: Device, candidate: Candidate) -> str | N
 
 
 def tile_columns(problem: Problem, device: Device, candidate: Candidate) -> dict[str, int]:
-    """As `Family.tile_columns`, and empty for a kernel that is not ours."""
+    """Returns `Family.tile_columns`, or nothing for a kernel that has no family."""
     family = find_family(problem, device, candidate)
     return family.tile_columns(problem, candidate) if family else {}
-
-
-ALTERNATIVES = 3
 
 
 def default_candidates(
     problem: Problem, device: Device, families: Sequence[Family[Any]], space: Space
 ) -> Iterator[Candidate]:
-    """Valid candidates in order of preference: the vendor's, then the best by estimate.
+    """Yields what runs without a row: the vendor's library, and then the best by estimate.
 
     Ranking at a power of two lets one compiled kernel serve many sizes.
     """

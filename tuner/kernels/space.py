@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from tuner.errors import TuneError
 from tuner.files import read_json_object
 
 Axes = Mapping[str, tuple[int | str, ...]]
+ConsumerRule = Callable[[Any, Any, Any], Any]
+"""Takes a family, a grid of its kernels and a problem, and says of each kernel if it may race."""
 MAX_AXIS_VALUE = 65536
 MAX_JSON_BYTES = 2**20
 
@@ -23,8 +25,8 @@ class Space:
     kernels: tuple[str, ...] | None = None
     """Search just these."""
     deterministic: bool = False
-    exportable: bool = False
-    """Only what AITER can run."""
+    consumer_rule: ConsumerRule | None = None
+    """A further rule, from a consumer that can run only some of the generated kernels."""
 
 
 def read_space(path: Path) -> Space:

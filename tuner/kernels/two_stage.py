@@ -132,9 +132,6 @@ class TwoStageMoe(Family[Moe]):
     def is_deterministic(self, problem: Moe, candidate: Candidate) -> bool:
         return self._all(self.stages.is_deterministic, problem, candidate)
 
-    def is_exportable(self, problem: Moe, candidate: Candidate) -> bool:
-        return self._all(self.stages.is_exportable, problem, candidate)
-
     def roundings(self, problem: Moe, candidate: Candidate) -> int:
         return self.stages.roundings(*self.parts(problem, candidate)[1])
 

@@ -13,7 +13,7 @@ from tuner.errors import TuneError
 from tuner.gpu.device import CaptureError, Gpu, Timer
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
-from tuner.kernels.family import Launch
+from tuner.kernels.family import Discovering, Launch, NeedsPreparing
 from tuner.measure.check import Checker
 from tuner.measure.sharing import SharingProbe
 from tuner.measure.trial import NoRoomError, Status, Trial, Verdict
@@ -166,7 +166,8 @@ class GpuBench:
         family = registry.families_for(problem, self._gpu.device, [backend])[place]
 
         def attempt() -> Verdict:
-            family.prepare(problem, self._gpu, inputs)
+            if isinstance(family, NeedsPreparing):
+                family.prepare(problem, self._gpu, inputs)
             self._gpu.synchronize()
             return Verdict(Status.PASSED)
 
@@ -177,7 +178,10 @@ class GpuBench:
         inputs = self._setup(problem).inputs
         families = registry.families_for(problem, self._gpu.device, [backend])
         return [
-            found for family in families for found in family.discover(problem, self._gpu, inputs)
+            found
+            for family in families
+            if isinstance(family, Discovering)
+            for found in family.discover(problem, self._gpu, inputs)
         ]
 
     def release(self, problem: Problem) -> None:

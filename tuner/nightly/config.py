@@ -10,6 +10,7 @@ import tomli
 
 from tuner import dtypes, paths, values
 from tuner.aiter.install import Install
+from tuner.all_consumers import CONSUMERS
 from tuner.devices import Device, parse_target
 from tuner.errors import TuneError
 from tuner.files import read_text
@@ -50,8 +51,8 @@ class Config:
     backends: tuple[str, ...] | None = None
     space: Path | None = None
     deterministic: bool = False
-    for_aiter: bool = False
-    """The whole search goes to the kernels that AITER can run."""
+    consumer: str | None = None
+    """The key `for`: the one consumer whose table is tuned."""
     slowdown: float = DEFAULT_SLOWDOWN
     """A row that is slower than its recorded time by this share is reported."""
     aiter: Path | None = None
@@ -86,7 +87,7 @@ def read_config(path: Path) -> Config:
             f'{path} names no shapes; add [[models]] with name = "deepseek-v3", '
             'or [[shapes]] with file = "shapes.csv"'
         )
-    return Config(sources=sources, for_aiter=settings.pop("for", False), **settings)
+    return Config(sources=sources, consumer=settings.pop("for", None), **settings)
 
 
 def _each(parse: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
@@ -107,7 +108,7 @@ def _settings(folder: Path) -> Parsers:
         "backends": parse_backends,
         "space": path,
         "deterministic": values.boolean,
-        "for": lambda text: bool(values.one_of("aiter")(text)),
+        "for": values.one_of(*CONSUMERS),
         "slowdown": values.share,
         "aiter": path,
         "export": path,

@@ -9,8 +9,10 @@ from tuner import paths
 from tuner.aiter.export import folder
 from tuner.aiter.export.folder import Export
 from tuner.aiter.export.plan import Decision, Outcome, Permissions
-from tuner.aiter.export.verify import Status, Verified, verify_unpublished
+from tuner.aiter.export.verify import Status, Verified, record, verify_unpublished
 from tuner.aiter.install import installed
+from tuner.consumers.export import Offers, devices_to_export, offers_of
+from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.executors.local import has_gpu
 from tuner.files import require_writable
@@ -18,7 +20,7 @@ from tuner.grouping import grouped
 from tuner.nightly.config import Config
 from tuner.shapes.shape import Note
 from tuner.tables.row import Identity, Row
-from tuner.tabletools.offers import read_offers
+from tuner.tables.store import Tables, noting
 from tuner.tabletools.sections import Record, Section
 
 
@@ -82,33 +84,37 @@ def require_exportable(config: Config, *, on_cluster: bool) -> None:
             "one, or add verify = false to the config"
         )
     require_writable(config.export)
-    _prepare(config, [])
+    _prepare(config, Offers([], []))
 
 
-def deliver(config: Config, note: Note, *, verifies_unchanged: bool = False) -> Delivery:
-    """Exports the tables. A fault is part of the result, since the night's other work stands."""
+def deliver(
+    config: Config, card: Device, note: Note, *, verifies_unchanged: bool = False
+) -> Delivery:
+    """Exports the tables, with the rows of `card` where two cards share a folder.
+
+    A fault is part of the result, since the night's other work stands.
+    """
     assert config.export
     try:
         results = paths.results_dir(config.results)
-        offers = read_offers(results, None, predicted=False).by_shape()
-        export, verified = _prepare(config, offers), []
+        tables = Tables(results, noting(note))
+        devices = devices_to_export(tables, None, lambda: card)
+        export, verified = _prepare(config, offers_of(tables, folder.PART, devices)), []
         has_rows = any(decision.is_exported for decision in export.decisions)
         if config.verify and has_rows and (verifies_unchanged or not _is_written(export)):
             note("Verifying the export through AITER, which first compiles what it changes.")
             verified = verify_unpublished(export, note)
-        bad = (each for each in verified if each.status in (Status.FAILED, Status.SLOWER))
-        if refuted := {each.row.identity: each for each in bad}:
-            export = _prepare(
-                config,
-                [[_lost(r) if r.identity in refuted else r for r in rows] for rows in offers],
-            )
+        record(tables, verified)
+        failures = (Status.FAILED, Status.SLOWER)
+        if refuted := {each.row.identity: each for each in verified if each.status in failures}:
+            export = _prepare(config, offers_of(Tables(results), folder.PART, devices))
         is_changed = not _is_written(export) and bool(folder.write(export))
     except TuneError as error:
         return Delivery(config.export, fault=str(error))
     return Delivery(config.export, export.decisions, verified, is_changed, refuted=refuted)
 
 
-def _prepare(config: Config, offers: Sequence[Sequence[Row]]) -> Export:
+def _prepare(config: Config, offers: Offers) -> Export:
     install = installed()
     assert install and config.export
     return folder.prepare(offers, install, config.export, Permissions(bf16_only=config.bf16_only))
@@ -116,11 +122,6 @@ def _prepare(config: Config, offers: Sequence[Sequence[Row]]) -> Export:
 
 def _is_written(export: Export) -> bool:
     return export.version().is_published
-
-
-def _lost(row: Row) -> Row:
-    """As a row that lost to AITER, it also keeps its neighbours' rows from serving its shape."""
-    return row.with_cells({"aiter_us": str((row.time_us or 0) / 2)})
 
 
 def _how_many(others: Sequence[Decision]) -> str:
@@ -132,7 +133,7 @@ def _record(row: Row, verdict: str, detail: str = "", verified_us: float | None 
         "verdict": verdict,
         "shape": str(row.problem),
         "tuned_us": row.time_us,
-        "aiter_us": row.number("aiter_us"),
+        "aiter_us": row.baseline_us,
         "verified_us": verified_us,
         "detail": detail,
     }

@@ -19,6 +19,9 @@ from tuner.errors import TuneError
 if TYPE_CHECKING:
     from tuner.ops.workload import Workload
 
+MISSING_VALUE = "missing value"
+"""The code of the error for a required column that has no value."""
+
 
 @dataclass(frozen=True)
 class Column:
@@ -135,7 +138,12 @@ class Problem(ABC):
             if text:
                 fields[column.name] = column.read(text, place)
             elif column.required:
-                raise TuneError(f"{place}: {column.name} is missing; give it with {column.flag}")
+                raise TuneError(
+                    f"{column.name} is missing",
+                    code=MISSING_VALUE,
+                    place=place,
+                    remedy=f"give it with {column.flag}",
+                )
         try:
             return cls(**fields)
         except TuneError as error:

@@ -8,22 +8,22 @@ from pathlib import Path
 
 import pandas as pd
 
-from tuner.devices import ARCHITECTURES, Device, describe, folder_name
+from tuner.devices import Device, folder_name
 from tuner.errors import TuneError
 from tuner.grouping import grouped
 from tuner.report.savings import savings, worst_shapes
-from tuner.search.journal import History, Spread, read_history
+from tuner.search.journal import RunLog, Spread, read_run_log
 from tuner.search.summary import Summary
 from tuner.shapes.costs import typical_us
 from tuner.shapes.estimate import Estimate
-from tuner.tables.reading import bulk
-from tuner.tables.row import Row
-from tuner.tables.store import DeviceKey, Kind
+from tuner.tables.layout import DISPATCH, PREDICTED
+from tuner.tables.reading import OnFault, bulk
+from tuner.tables.store import log_fault
 from tuner.tabletools import sections
-from tuner.tabletools.diff import compare, device_name
+from tuner.tabletools.diff import CardTable, card_tables, compare
 from tuner.tabletools.sections import Record, Section
 from tuner.tabletools.sources import read_sources
-from tuner.tabletools.timings import geomean, numbers, roofline_us, shape_names, timed_rows, timings
+from tuner.tabletools.timings import geomean, kernel_names, roofline_us, shape_names, timings
 
 MAX_SPREADS = 400
 MARKDOWN_CHANGES = 40
@@ -33,34 +33,33 @@ WINNERS_NAMED = 3
 
 @dataclass(frozen=True)
 class Sku:
-    """One GPU model's tables."""
+    """One card's rows in one consumer's tables."""
 
     title: str
     device: Device | None
     """None for an architecture whose rates we do not know."""
     points: pd.DataFrame
-    """The rows whose time can be believed: a frame of `timings`, with `shape`, `roofline_share`,
-    and the default's and AITER's time over the row's as `default_gain` and `aiter_gain`."""
+    """The rows whose time can be believed, as a frame of `timings`. It also has `shape`, `kernel`,
+    `roofline_share`, and `gain`, which is the baseline's time over the row's."""
     flawed: int
     predicted: int
 
     def typical_us(self) -> "pd.Series[float]":
         """A tiny shape is far from the roofline whatever its kernel, so this is the yardstick."""
-        device, rows = self.device, self.points.row[self.points.roofline_share.notna()]
-        return rows.map(lambda row: device and typical_us(row.problem, device)).astype(float)
+        device, problems = self.device, self.points.problem[self.points.roofline_share.notna()]
+        return problems.map(lambda problem: device and typical_us(problem, device)).astype(float)
 
     def overview(self) -> Record:
         points = self.points
-        wins = points.row.map(lambda row: row["backend"]).value_counts()
+        wins = points.backend.value_counts()
         winners = [f"{count:,} {name}" for name, count in wins.head(WINNERS_NAMED).items()]
-        over_default, over_aiter = geomean(points.default_gain), geomean(points.aiter_gain)
+        over_default = geomean(points.gain)
         shares = points.roofline_share.dropna()
         return {
             "GPU": self.title,
             "measured rows": len(points),
             "bad time or error": self.flawed or None,
             "predicted, never timed": self.predicted or None,
-            "geomean gain over AITER": f"{over_aiter:.2f}x" if over_aiter else "",
             "geomean gain": f"{over_default:.2f}x" if over_default else "",
             "median roofline share": f"{shares.median():.0%}" if len(shares) else "",
             "winners": ", ".join(winners + ["others"] * (len(wins) > WINNERS_NAMED)),
@@ -96,7 +95,7 @@ class Findings:
 
     @property
     def overview(self) -> Section:
-        sentence = "The plain gain is over the untuned default; the roofline uses datasheet rates."
+        sentence = "The gain is over each consumer's default. The roofline uses datasheet rates."
         return Section("Tables", {}, sentence, [sku.overview() for sku in self.skus])
 
     def markdown(self) -> str:
@@ -125,55 +124,69 @@ class Findings:
 
 @bulk()
 def gather(
-    results: Path, since: Path | None, estimates_on: Callable[[Device], Sequence[Estimate]]
+    folders: Sequence[Path],
+    since: Path | None,
+    estimates_on: Callable[[Path, Device], Sequence[Estimate]],
+    on_fault: OnFault = log_fault,
 ) -> Findings:
-    """Reads a folder's tables and journal.
+    """Reads the tables and the journals of some folders.
 
     Args:
-        results: Our tables or AITER's.
+        folders: Folders of our tables or of AITER's.
         since: Earlier tables to give the changes from. Without it they are the last run's.
-        estimates_on: Gives the models' times on one of the folder's devices.
+        estimates_on: Gives the models' times with one folder's tables on one of its cards.
 
     Raises:
-        TuneError: If the folder has no row, or cannot be read.
+        TuneError: If a folder has no row, or cannot be read.
     """
-    sources = read_sources([results])
-    measured, predicted = (
-        grouped(rows, lambda row: row.device_key)
-        for rows in (timed_rows(sources), sources.rows(Kind.PREDICTED))
-    )
-    if not (measured or predicted):
-        raise TuneError(f"{results} holds no tuned row; name a folder that `tune` wrote to")
-    keys = sorted({*measured, *predicted})
-    skus = [_sku(key, measured.get(key, []), predicted.get(key, [])) for key in keys]
-    skus.sort(key=lambda sku: -len(sku.points))
-    estimates = [
-        found for s in skus if s.device and len(s.points) for found in estimates_on(s.device)
-    ]
-    history = read_history(results, MAX_SPREADS)
+    skus: list[Sku] = []
+    estimates: list[Estimate] = []
+    for folder in folders:
+        own = _skus(card_tables(read_sources([folder], on_fault)))
+        if not own:
+            raise TuneError(f"{folder} holds no tuned row; name a folder that `tune` wrote to")
+        for device in dict.fromkeys(sku.device for sku in own if len(sku.points)):
+            estimates += estimates_on(folder, device) if device else []
+        skus += own
+    logs = [read_run_log(folder, MAX_SPREADS) for folder in folders]
     if since:
-        title, changes = "Changes from the earlier tables", compare(since, results).sections
+        title = "Changes from the earlier tables"
+        changes = [section for folder in folders for section in compare(since, folder).sections]
     else:
-        title, changes = _last_run(history)
-    return Findings(estimates, skus, title, changes, history.spreads)
+        title, changes = _last_run(max(logs, key=lambda log: log.last_started))
+    spreads = [spread for log in logs for spread in log.spreads]
+    return Findings(estimates, skus, title, changes, spreads)
 
 
-def _sku(key: DeviceKey, measured: list[Row], predicted: list[Row]) -> Sku:
-    rows, predictions = timings(measured, predicted)
+def _skus(tables: Sequence[CardTable]) -> list[Sku]:
+    """Returns each card's measured tables, the largest first. Dispatch's counts the predictions."""
+    predicted = {table.key: table for table in tables if table.name == PREDICTED}
+    measured = [table for table in tables if table.name != PREDICTED]
+    dispatched = {table.key for table in measured if table.name == DISPATCH}
+    for key, table in predicted.items():
+        if key not in dispatched:
+            measured.append(table._replace(name=DISPATCH, rows=[]))
+    skus = []
+    for table in measured:
+        guesses = predicted.get(table.key) if table.name == DISPATCH else None
+        skus.append(_sku(table, len(guesses.rows) if guesses else 0))
+    return sorted(skus, key=lambda sku: -len(sku.points))
+
+
+def _sku(table: CardTable, predicted: int) -> Sku:
+    (rows,) = timings(table.rows)
     points = rows.dropna(subset="us").sort_values(["series", "size"])
     points = points.assign(
-        shape=shape_names(points, points.row),
-        default_gain=numbers(points.row, "baseline_us") / points.us,
-        aiter_gain=numbers(points.row, "aiter_us") / points.us,
-        roofline_share=roofline_us(points.row) / points.us,
+        shape=shape_names(points, points.problem),
+        kernel=kernel_names(points),
+        gain=points.baseline_us / points.us,
+        roofline_share=roofline_us(points.problem, table.device) / points.us,
     )
-    name = device_name(measured or predicted)
-    device = describe(*key, name.partition(" and ")[0]) if key[0] in ARCHITECTURES else None
-    title = f"{name} ({folder_name(*key)})"
-    return Sku(title, device, points, len(rows) - len(points), len(predictions))
+    title = f"{table.card_title} ({folder_name(*table.key)}){table.suffix}"
+    return Sku(title, table.device, points, len(rows) - len(points), predicted)
 
 
-def _last_run(history: History) -> tuple[str, list[Section]]:
+def _last_run(history: RunLog) -> tuple[str, list[Section]]:
     if not history.last_run:
         return "Changes", []
     started = datetime.datetime.fromtimestamp(history.last_started, datetime.timezone.utc)

@@ -34,7 +34,6 @@ MAX_CANDIDATES = 150
 MAX_SERIES = 200
 MAX_COLOURS = 10
 GREY, INK = "#9aa3af", "#111827"
-_RIVALS = {"aiter_gain": "AITER", "default_gain": "the default"}
 
 
 def render_page(findings: Findings) -> str:
@@ -94,7 +93,7 @@ def _rooflines(skus: Sequence[Sku]) -> Iterator[View]:
         points = sku.points.dropna(subset="roofline_share")
         if not (sku.device and len(points)):
             continue
-        problems = points.row.map(lambda row: row.problem)
+        problems = points.problem
         flops = problems.map(lambda problem: problem.flops)
         points = points.assign(
             kind=problems.map(lambda problem: f"{problem.op} {problem.dtype}"),
@@ -112,13 +111,12 @@ def _rooflines(skus: Sequence[Sku]) -> Iterator[View]:
 
 
 def _gains(skus: Sequence[Sku]) -> Iterator[View]:
-    for column, rival in _RIVALS.items():
-        for sku in skus:
-            points = _labelled(sku.points.dropna(subset=column))
-            for kind, same in sorted(points.groupby("kind"), key=lambda item: -len(item[1])):
-                gain_axis = _axis(f"{rival}'s time / the winner's") | {"ticksuffix": "x"}
-                layout = _layout(_axis_of(same), gain_axis, level=1, level_name=rival)
-                yield View(f"{sku.title}: {kind}, over {rival}", _gain_lines(same, column), layout)
+    for sku in skus:
+        points = _labelled(sku.points.dropna(subset="gain"))
+        for kind, same in sorted(points.groupby("kind"), key=lambda item: -len(item[1])):
+            gain_axis = _axis("the default's time / the winner's") | {"ticksuffix": "x"}
+            layout = _layout(_axis_of(same), gain_axis, level=1, level_name="the default")
+            yield View(f"{sku.title}: {kind}, over the default", _gain_lines(same, "gain"), layout)
 
 
 def _spreads(races: Sequence[Spread]) -> Iterator[View]:
@@ -172,7 +170,7 @@ def _side_by_side(skus: Sequence[Sku]) -> Iterator[View]:
 
 def _labelled(points: pd.DataFrame) -> pd.DataFrame:
     """With each series in words, as its `kind` and its fixed `sizes`, and each size's `bucket`."""
-    problems = points.groupby("series").row.first().map(lambda row: row.problem)
+    problems = points.groupby("series").problem.first()
     return points.assign(
         kind=points.series.map(problems.map(lambda problem: series_words(problem, sizes=False))),
         sizes=points.series.map(problems.map(lambda problem: series_words(problem, sizes=True))),
@@ -207,8 +205,8 @@ def _roofs(device: Device, intensities: "pd.Series[float]", dtypes: set[str]) ->
 
 def _trace(name: object, points: pd.DataFrame, x: str, y: str) -> Json:
     """A line through rows, each of which names its shape and kernel under the pointer."""
-    described = zip(points["shape"], points.row, points.us, strict=True)
-    texts = [f"{_text(s)}<br>{_text(row.candidate)}<br>{us:.2f} µs" for s, row, us in described]
+    described = zip(points["shape"], points.kernel, points.us, strict=True)
+    texts = [f"{_text(s)}<br>{_text(kernel)}<br>{us:.2f} µs" for s, kernel, us in described]
     return _line(name, points.set_index(x)[y]) | {"text": texts, "hoverinfo": "text"}
 
 
@@ -238,7 +236,7 @@ def _share_axis(title: str) -> Json:
 
 
 def _axis_of(points: pd.DataFrame) -> Json:
-    return _size_axis(points.row.iloc[0].problem.axis, points["size"].max())
+    return _size_axis(points.problem.iloc[0].axis, points["size"].max())
 
 
 def _size_axis(name: str, largest: int) -> Json:

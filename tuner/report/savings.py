@@ -22,7 +22,7 @@ def estimates_on(
 
     Each keeps the token counts at which a row serves it, and one without any is left out.
     """
-    lookup = open_lookup(results, device, aiter, prefers_aiter=True)
+    lookup = open_lookup(results, device, aiter, prefers_aiter=True, on_fault=lambda _: None)
     workloads = (w for w in named or tuned_models.recall(results, device) if w.runs_on(device))
     found = (estimate(workload, lookup).where_tuned() for workload in workloads)
     return [each for each in found if len(each.layers)]

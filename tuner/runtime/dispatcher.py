@@ -1,4 +1,4 @@
-"""From a problem to a loaded kernel that can be trusted, on one GPU."""
+"""Finds, loads and checks the kernel for a problem on one GPU."""
 
 import contextlib
 import logging
@@ -11,6 +11,7 @@ import torch
 
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import Build, Failure, Recipe, build_id, content_hash
+from tuner.consumers.dispatch import Dispatch
 from tuner.devices import folder_names
 from tuner.errors import NoKernelError, TuneError
 from tuner.files import write_atomically
@@ -24,9 +25,10 @@ from tuner.measure.trial import Verdict
 from tuner.ops.log_lines import miss_line
 from tuner.ops.problem import Problem
 from tuner.ops.workload import Random
-from tuner.tables.lookup import Choice, Tables, Tier
-from tuner.tables.policy import row_error
+from tuner.tables.answer import Answer, Tier
 from tuner.tables.row import Row
+from tuner.tables.store import Tables
+from tuner.tables.trust import row_error
 from tuner.values import next_power_of_two
 
 # Ragged, and more than one tile, without the memory that a long prompt's reference would take.
@@ -40,7 +42,7 @@ class Dispatcher:
 
     def __init__(self, gpu: Gpu, results: Path, miss_log: Path | None) -> None:
         self.gpu = gpu
-        self._tables = Tables(results, gpu.device, self._warn_of_fault)
+        self._tables = Tables(results, self._warn_of_fault)
         self._miss_log = miss_log
         self._missed: set[Problem] = set()
         self._cache = KernelCache()
@@ -54,20 +56,20 @@ class Dispatcher:
             )
 
     def launch_for(self, problem: Problem, deterministic: bool) -> tuple[Launch, bool]:
-        """The launch, and whether it is final: a graph capture has to put checks off."""
+        """Returns the launch and whether it is final. A graph capture has to put checks off."""
         problem = problem.as_run(self.gpu.device)
         problem.require_fit(self.gpu.device)
         passed_over, is_final = [], True
-        for choice in self._tables.choices(problem, deterministic=deterministic):
+        for choice in Dispatch(deterministic).choices(self._tables, problem, self.gpu.device):
             try:
-                if choice.objection:
-                    raise _UnusableError(choice.objection)
+                if choice.reason:
+                    raise _UnusableError(str(choice.reason))
                 launch = self._load(problem, choice)
             except _UnusableError as error:
                 is_final &= not isinstance(error, _CapturingError)
                 passed_over.append(f"{choice.candidate}: {error}")
                 logger.info("%s: passed over %s", problem, passed_over[-1])
-                has_failed = not (choice.objection or isinstance(error, _CapturingError))
+                has_failed = not (choice.reason or isinstance(error, _CapturingError))
                 if choice.row and (has_failed or self._is_damaged(choice.row, choice)):
                     self._warn(f"{choice.row.place} is not used: {passed_over[-1]}")
                 continue
@@ -80,14 +82,13 @@ class Dispatcher:
 
     def _why_no_candidate(self, problem: Problem, deterministic: bool) -> str:
         device, space = self.gpu.device, Space(deterministic=deterministic)
-        serving = registry.families_for(problem, device, registry.DISPATCH_BACKENDS)
-        families = [family for family in serving if family.role in (Role.DEFAULT, Role.TUNED)]
+        families = Dispatch().families(problem, device)
         if not families:
             return "no kernel family takes these types and layouts; the docs list those that do"
         rankings = [family.rank(problem, device, space, 1) for family in families]
         return explain_rejections(merged(rankings).rejected)
 
-    def _load(self, problem: Problem, choice: Choice) -> Launch:
+    def _load(self, problem: Problem, choice: Answer) -> Launch:
         family = registry.family_of(problem, self.gpu.device, choice.candidate)
         recipes = family.recipes(problem, self.gpu.device, choice.candidate)
         timed_with = choice.row["toolchain"] if choice.row else ""
@@ -135,9 +136,9 @@ class Dispatcher:
             compiler.worker.stop()
 
     def _require_check(
-        self, problem: Problem, family: Family[Any], choice: Choice, builds: Sequence[Build]
+        self, problem: Problem, family: Family[Any], choice: Answer, builds: Sequence[Build]
     ) -> None:
-        """A pass is remembered for this build, series, size and driver."""
+        """Checks a kernel unless this build has passed for this series, size and driver."""
         card, candidate = self.gpu.card, choice.candidate
         series = problem.as_tuned(card.device).series
         # One row uses so little of a tile that its pass says nothing of more.
@@ -175,8 +176,8 @@ class Dispatcher:
         launch = family.load(small, self.gpu, candidate, builds)
         return checker.check(launch, family.roundings(small, candidate))
 
-    def _is_damaged(self, row: Row, choice: Choice) -> bool:
-        """As opposed to a sound row that does not suit the call, or one that is AITER's own."""
+    def _is_damaged(self, row: Row, choice: Answer) -> bool:
+        """Returns whether a row is faulty, and not merely imported or unsuited to this call."""
         if choice.tier is not Tier.PREDICTED and row_error(row):
             return True
         device = self.gpu.device
@@ -210,8 +211,8 @@ _compiling: dict[str, threading.Lock] = {}
 
 
 class _UnusableError(Exception):
-    pass
+    """A kernel cannot serve the call, so dispatch goes on to the next one."""
 
 
 class _CapturingError(_UnusableError):
-    pass
+    """A kernel needs a check, which cannot run while a graph is being captured."""

@@ -18,12 +18,12 @@ from tuner.files import require_writable
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.measure.trial import Trial
-from tuner.ops import OPS
 from tuner.ops.problem import Problem
 from tuner.search import plan
 from tuner.search.request import PROGRESS_INTERVAL_S, Progress, Request
+from tuner.tables.layout import DISPATCH, PREDICTED
 from tuner.tables.row import Row
-from tuner.tables.store import Kind, devices_in, read_table, table_path
+from tuner.tables.store import Tables
 
 Needs = Mapping[tuple[str, str], tuple[Recipe, Row]]
 """By digest and toolchain: a build's recipe, and a row that needs it."""
@@ -106,14 +106,14 @@ def build_cells(builds: Sequence[Build]) -> dict[str, str]:
 
 
 def leading_recipes(request: Request, device: Device, top: int, progress: Progress) -> list[Recipe]:
-    """Of each shape's `top` candidates in every family that would race."""
+    """Returns the recipes of each shape's `top` candidates in every family that would race."""
+    tasks, _ = plan.validate(request, device, progress, plan.Action.COMPILE)
     return [
         recipe
-        for problem in plan.validate(
-            request.problems, device, request, progress, plan.Action.COMPILE
-        )
-        for family in plan.racing_families(problem, device, request)
-        for entry in family.rank(problem, device, request.space, top).entries
+        for task in tasks
+        for _, problem, families, space in plan.searches_of(task, device, request)
+        for family in families
+        for entry in family.rank(problem, device, space, top).entries
         for recipe in family.recipes(problem, device, entry.candidate)
     ]
 
@@ -134,14 +134,14 @@ def build(
 
 def needs_of_tables(results: Path) -> Needs:
     """The builds that dispatch loads for the measured and predicted rows."""
-    keys = [key for key in devices_in(results) if key[0] in ARCHITECTURES]
-    if not keys:
+    tables = Tables(results)
+    known = [table for table in tables.ids if table.device[0] in ARCHITECTURES]
+    if not known:
         raise TuneError(f"{results} holds no table; name a folder that `tune` wrote to")
-    tables = [(k, op, kind) for k in keys for op in OPS for kind in (Kind.MEASURED, Kind.PREDICTED)]
     needs = {}
-    for key, op, kind in tables:
-        device = describe(*key)
-        for row in read_table(table_path(results, key, op, kind), op):
+    for table in (table for table in known if table.name in (DISPATCH, PREDICTED)):
+        device = describe(*table.device)
+        for row in tables.rows(table):
             if row["toolchain"] and not registry.objection(row.problem, device, row.candidate):
                 family = registry.family_of(row.problem, device, row.candidate)
                 for recipe in family.recipes(row.problem, device, row.candidate):

@@ -1,10 +1,9 @@
 """The driver's side of a measured run on the GPUs of one model."""
 
-import collections
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,126 +15,15 @@ from tuner.executors import Link
 from tuner.measure.trial import GpuLostError, Status
 from tuner.ops.problem import Problem
 from tuner.search import runner
+from tuner.search.history import History, NearbyWinners
 from tuner.search.journal import Journal, reusable
-from tuner.search.race import RACED_KINDS, Job, Result
-from tuner.search.request import Outcome, Request
-from tuner.search.results import DeviceTables, Neighbours, Recorder
+from tuner.search.outcome import Change, Outcome
+from tuner.search.race import Job, RaceResult
+from tuner.search.recorder import Recorder
+from tuner.search.request import Request, Task
 from tuner.search.runner import BuildKey, Built, Stop, Void, WantBuilds
-from tuner.search.screening import Compiling
-from tuner.tables.policy import Change
-
-# A save rewrites whole files, so the shapes that finish meanwhile share the next one.
-SAVE_INTERVAL_S = 1.0
-MAX_SAVING_SHARE = 0.1
-
-
-# While one race waits for its compiles, the others keep the GPU busy.
-RACES_PER_GPU = 4
-# Shapes that crashed on a GPU and then worked on another, before the GPU is blamed.
-MAX_FAULTS = 3
-SHARED_PAUSE_S = 5.0
-MAX_PAUSES = 24
-
-
-@dataclass(eq=False)
-class GpuState:
-    """One GPU's shapes and its record of trouble."""
-
-    label: str
-    racing: list[Problem] = field(default_factory=list)
-    faults: int = 0
-    pauses_in_a_row: int = 0
-    paused_until: float = 0
-
-
-class Scheduler:
-    """Deals distinct shapes, in their order, to the GPUs that have room.
-
-    Each shape that is dealt comes back through `finish`, `put_back` or its GPU's `drop`.
-
-    Args:
-        note: Tells the user of a GPU's trouble.
-        abandon: Hears of each shape that is left without a GPU, and why.
-    """
-
-    def __init__(
-        self,
-        gpus: Sequence[GpuState],
-        problems: Sequence[Problem],
-        note: Callable[[str], None],
-        abandon: Callable[[Problem, str], None],
-    ) -> None:
-        self.live = list(gpus)
-        self._waiting = collections.deque(problems)
-        self._crashed_on: dict[Problem, list[GpuState]] = {}
-        self._note, self._abandon = note, abandon
-        self._last_loss = ""
-
-    @property
-    def is_done(self) -> bool:
-        return not self._waiting and not any(gpu.racing for gpu in self.live)
-
-    def deal(self) -> Iterator[tuple[GpuState, Problem]]:
-        """Every shape that can start now, each with its GPU."""
-        while dealt := self._next():
-            gpu, problem = dealt
-            self._waiting.remove(problem)
-            gpu.racing.append(problem)
-            yield dealt
-
-    def finish(self, gpu: GpuState, problem: Problem, *, has_winner: bool) -> None:
-        gpu.racing.remove(problem)
-        gpu.pauses_in_a_row = 0
-        for suspect in self._crashed_on.pop(problem, ()):
-            if has_winner and suspect is not gpu:
-                suspect.faults += 1
-            if suspect.faults >= MAX_FAULTS:
-                self.drop(suspect, f"{suspect.faults} shapes crashed there and ran elsewhere")
-
-    def put_back(self, gpu: GpuState, problem: Problem) -> None:
-        gpu.racing.remove(problem)
-        self.add([problem])
-
-    def add(self, problems: Sequence[Problem]) -> None:
-        """They go first."""
-        self._waiting.extendleft(reversed(problems))
-        while self._waiting and not self.live:
-            self._abandon(self._waiting.popleft(), f"no GPU is left: {self._last_loss}")
-
-    def grants_second_opinion(self, gpu: GpuState, problem: Problem) -> bool:
-        """For a shape whose kernels crashed: whether another GPU should try it."""
-        crashed_on = self._crashed_on.setdefault(problem, [])
-        crashed_on.append(gpu)
-        return len(crashed_on) == 1 and len(self.live) > 1
-
-    def pause(self, gpu: GpuState, cause: str) -> None:
-        if gpu.paused_until > time.monotonic():
-            return
-        gpu.pauses_in_a_row += 1
-        gpu.paused_until = time.monotonic() + SHARED_PAUSE_S
-        if gpu.pauses_in_a_row > MAX_PAUSES:
-            self.drop(gpu, cause)
-        elif gpu.pauses_in_a_row == 1:
-            self._note(f"Discarded timings on {gpu.label}, and waiting: {cause}.")
-
-    def drop(self, gpu: GpuState, cause: str) -> None:
-        if gpu in self.live:
-            self.live.remove(gpu)
-            self._last_loss = cause
-            self._note(f"Dropped {gpu.label}: {cause}.")
-            racing, gpu.racing = gpu.racing, []
-            self.add(racing)
-
-    def _next(self) -> tuple[GpuState, Problem] | None:
-        """The least busy GPU goes first, and the last shapes wait for GPUs that are free."""
-        now, is_alone = time.monotonic(), len(self.live) == 1
-        room = RACES_PER_GPU if len(self._waiting) >= len(self.live) else 1
-        ready = (gpu for gpu in self.live if len(gpu.racing) < room and gpu.paused_until <= now)
-        for gpu in sorted(ready, key=lambda gpu: len(gpu.racing)):
-            for problem in self._waiting:
-                if is_alone or gpu not in self._crashed_on.get(problem, ()):
-                    return gpu, problem
-        return None
+from tuner.search.scheduler import GpuState, Scheduler
+from tuner.tables.store import Tables
 
 
 class EventLoop(Protocol):
@@ -147,8 +35,8 @@ class EventLoop(Protocol):
     def note(self, text: str) -> None:
         """Tells the user."""
 
-    def report(self, outcome: Outcome) -> None:
-        """Hears a shape's outcome, once it is saved."""
+    def report(self, outcomes: Sequence[Outcome]) -> None:
+        """Hears one shape's outcomes, once they are saved."""
 
 
 @dataclass(eq=False)
@@ -158,11 +46,7 @@ class _Runner:
     link: Link
     state: GpuState
     jobs: dict[Problem, Job] = field(default_factory=dict)
-    known_shapes: set[Problem] = field(default_factory=set)
-    """Those whose timings it has."""
     sent_files: set[Path] = field(default_factory=set)
-    known_kernels: int = 0
-    """How many of the run's compiled kernels it has heard of."""
     has_ended: bool = False
 
 
@@ -175,7 +59,7 @@ class Driver:
     def __init__(
         self,
         gpus: Sequence[Link],
-        tables: DeviceTables,
+        tables: Tables,
         journal: Journal,
         builder: Builder,
         request: Request,
@@ -187,30 +71,38 @@ class Driver:
         self._loop = loop
         runners = (_Runner(link, GpuState(link.card.label)) for link in gpus)
         self._runners = {each.state: each for each in runners}
-        self._scheduler = Scheduler(list(self._runners), [], loop.note, self._abandon)
-        self._recorder = Recorder(tables, self._card, journal, request)
-        self._unsaved: list[tuple[Job, Result]] = []
-        self._compiled_kernels: list[str] = []
+        self._scheduler = Scheduler(
+            list(self._runners), [], loop.note, self._abandon, self._is_ready, request.settings
+        )
+        self._recorder = Recorder(tables, self._card, journal)
+        self._unsaved: list[tuple[Job, RaceResult]] = []
         self._next_save = 0.0
         self._is_stopping = False
 
-    def start(self, problems: Sequence[Problem]) -> None:
+    def start(self, tasks: Sequence[Task]) -> None:
         """Reports the shapes that an interrupted run has finished, and queues the others."""
         request = self._request
         serve = functools.partial(
-            runner.serve, replace(request, problems=()), time.monotonic() - request.started
+            runner.serve,
+            replace(request, problems=(), routes={}),
+            time.monotonic() - request.started,
         )
         for each in self._runners.values():
             each.link.send(serve)
             threading.Thread(target=self._listen, args=[each], daemon=True).start()
         finished, self._earlier = self._journal.so_far(self._card)
-        resumed = self._recorder.resume(finished[p] for p in problems if p in finished)
-        for outcome in resumed:
-            self._loop.report(outcome)
-        done = {outcome.problem for outcome in resumed}
-        self._priorities = {p: place for place, p in enumerate(problems) if p not in done}
-        self._neighbours = Neighbours(self._tables, self._card, self._journal, problems)
-        self._scheduler.add(list(self._priorities))
+        self._tasks = {}
+        for task in tasks:
+            if outcomes := self._recorder.resumed(task, finished.get(task.problem, ())):
+                self._loop.report(outcomes)
+            else:
+                self._tasks[task.problem] = task
+        problems, settings = list(self._tasks), request.settings
+        self._priorities = {problem: place for place, problem in enumerate(problems)}
+        lag = settings.races_per_gpu * len(self._runners)
+        self._history = History(problems, lag, self._journal.past_timings(self._card), settings)
+        self._winners = NearbyWinners(self._tables, self._card.device, problems, settings)
+        self._scheduler.add(problems)
 
     def advance(self) -> float:
         """Saves what is due and deals what it can. Returns when it next has something to do."""
@@ -221,7 +113,7 @@ class Driver:
         for state, problem in self._scheduler.deal():
             if is_late:
                 self._scheduler.finish(state, problem, has_winner=False)
-                self._loop.report(Outcome(problem, self._card.device, Change.LEFT))
+                self._give_up(problem, Change.LEFT)
             else:
                 self._send_job(self._runners[state], problem)
         pauses = [gpu.paused_until for gpu in self._scheduler.live if gpu.paused_until > now]
@@ -231,13 +123,15 @@ class Driver:
         if not self._unsaved:
             return
         started, unsaved, self._unsaved = time.monotonic(), self._unsaved, []
-        outcomes, overtaken = self._recorder.save(unsaved)
+        saved, overtaken = self._recorder.save(unsaved)
         ended = time.monotonic()
-        self._next_save = ended + max(SAVE_INTERVAL_S, (ended - started) / MAX_SAVING_SHARE)
+        settings = self._request.settings
+        pause_s = max(settings.save_interval_s, (ended - started) / settings.max_saving_share)
+        self._next_save = ended + pause_s
         self._earlier |= {result.problem: reusable(result.entries) for result in overtaken}
         self._scheduler.add([result.problem for result in overtaken])
-        for outcome in outcomes:
-            self._loop.report(outcome)
+        for result in saved:
+            self._loop.report(result.outcomes)
 
     def stop(self, *, waits_for_library: bool) -> None:
         """Asks the runners for their unfinished races. See `has_stopped`, and then `save`."""
@@ -249,23 +143,25 @@ class Driver:
     def has_stopped(self) -> bool:
         return all(self._runners[state].has_ended for state in self._scheduler.live)
 
+    def _is_ready(self, problem: Problem) -> bool:
+        return self._history.is_ready(problem)
+
     def _send_job(self, to: _Runner, problem: Problem) -> None:
+        task = self._tasks[problem]
         to.jobs[problem] = job = Job(
-            problem,
+            task,
             self._priorities[problem],
-            incumbents={kind: self._tables.incumbents(problem, kind) for kind in RACED_KINDS},
-            neighbours_winners=self._neighbours.winners(problem),
-            neighbours_timings=self._neighbours.timings(problem, to.known_shapes),
+            held=self._recorder.held(task),
+            nearby_winners=self._winners.of(problem),
+            lessons=self._history.lessons(problem),
             earlier=self._earlier.pop(problem, ()),
         )
-        self._send(to, job)
+        to.link.send(job)
 
-    def _send(self, to: _Runner, message: Job | Built) -> None:
-        """News of compiles goes along: sending each to every runner would grow with the GPUs."""
-        if news := self._compiled_kernels[to.known_kernels :]:
-            to.known_kernels += len(news)
-            to.link.send(Compiling(news))
-        to.link.send(message)
+    def _give_up(self, problem: Problem, change: Change, reason: str = "") -> None:
+        self._history.learn(problem, {})
+        table = self._tasks[problem].consumers[0].name
+        self._loop.report([Outcome(problem, self._card.device, change, reason=reason, table=table)])
 
     def _listen(self, source: _Runner) -> None:
         message: object = None
@@ -281,14 +177,12 @@ class Driver:
         if state not in scheduler.live:
             return
         match message:
-            case Result():
+            case RaceResult():
                 self._take_result(source, message)
             case WantBuilds():
                 futures = self._builder.submit(message.recipes.values(), message.priority)
                 for key, future in zip(message.recipes, futures, strict=True):
                     self._forward_when_built(source, key, future)
-            case Compiling():
-                self._compiled_kernels += message.kernels
             case Void():
                 scheduler.put_back(state, message.problem)
                 if message.cause:
@@ -306,18 +200,17 @@ class Driver:
                 each.has_ended = True
                 each.link.close()
 
-    def _take_result(self, source: _Runner, result: Result) -> None:
+    def _take_result(self, source: _Runner, result: RaceResult) -> None:
         scheduler, problem = self._scheduler, result.problem
         job = source.jobs.pop(problem)
-        has_crashed = result.rejected[Status.CRASHED] or result.rejected[Status.HUNG]
+        statuses = {entry.verdict.status for entry in result.entries}
+        has_crashed = bool(statuses & {Status.CRASHED, Status.HUNG})
         is_doubtful = has_crashed and not result.has_winner and not self._is_stopping
         if is_doubtful and scheduler.grants_second_opinion(source.state, problem):
             scheduler.put_back(source.state, problem)
             return
         scheduler.finish(source.state, problem, has_winner=result.has_winner)
-        if result.timings:
-            self._neighbours.learn(result)
-            source.known_shapes.add(problem)
+        self._history.learn(problem, result.lessons)
         self._unsaved.append((job, result))
 
     def _forward_when_built(
@@ -329,10 +222,10 @@ class Driver:
             if file and not to.link.shares_files and file not in to.sent_files:
                 to.sent_files.add(file)
                 blob = file.read_bytes()
-            self._send(to, Built(key, outcome, blob))
+            to.link.send(Built(key, outcome, blob))
 
         build.add_done_callback(lambda _: self._loop.post(forward))
 
     def _abandon(self, problem: Problem, reason: str) -> None:
         self.has_abandoned_shapes = True
-        self._loop.report(Outcome(problem, self._card.device, Change.FAILED, reason=reason))
+        self._give_up(problem, Change.FAILED, reason)

@@ -1,15 +1,16 @@
 """Every verdict and sample, in SQLite. Runs resume and learn from it, and reports draw on it."""
 
 import contextlib
+import functools
 import json
 import sqlite3
 import statistics
 import time
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tuner.devices import Card, describe
 from tuner.errors import TuneError
@@ -17,13 +18,14 @@ from tuner.kernels.candidate import Candidate
 from tuner.measure.trial import Status, Verdict
 from tuner.ops import OPS
 from tuner.ops.problem import Problem
-from tuner.search.request import Outcome
-from tuner.tables.policy import Change
+from tuner.search.outcome import Change, Outcome, TrialRecord
+from tuner.tables import migration
+from tuner.tables.layout import STATE_FOLDER, state_dir
 from tuner.tables.row import Row
-from tuner.tables.store import Kind, state_dir
 
-FORMAT = 1
-# `exports` adds to a row of `shapes`. Older journals lack it, and gain it when they are written to.
+FORMAT = 2
+# A race has an entry in `shapes` for each consumer. Its trials belong to the first entry, and the
+# other entries name that one in `race`.
 _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS runs (
     id INTEGER PRIMARY KEY, signature TEXT NOT NULL, started REAL NOT NULL, ended REAL);
@@ -31,38 +33,29 @@ CREATE TABLE IF NOT EXISTS shapes (
     id INTEGER PRIMARY KEY, run INTEGER NOT NULL REFERENCES runs, ended REAL NOT NULL,
     gfx TEXT NOT NULL, cu_num INTEGER NOT NULL, card TEXT NOT NULL, driver TEXT NOT NULL,
     op TEXT NOT NULL, problem TEXT NOT NULL, change TEXT NOT NULL, valid INTEGER NOT NULL,
-    row TEXT, previous TEXT, previous_us REAL, rejected TEXT NOT NULL);
+    row TEXT, previous TEXT, previous_us REAL, rejected TEXT NOT NULL,
+    consumer TEXT NOT NULL, race INTEGER);
 CREATE TABLE IF NOT EXISTS trials (
     shape INTEGER NOT NULL REFERENCES shapes, phase TEXT NOT NULL,
     backend TEXT NOT NULL, kernel TEXT NOT NULL, split_k INTEGER NOT NULL,
     status TEXT NOT NULL, error REAL, detail TEXT NOT NULL, samples_us TEXT NOT NULL);
-CREATE TABLE IF NOT EXISTS exports (
-    shape INTEGER PRIMARY KEY REFERENCES shapes,
-    kind TEXT NOT NULL, exportable TEXT, rival_faults TEXT NOT NULL);
 CREATE INDEX IF NOT EXISTS trials_of_shape ON trials (shape);
 PRAGMA user_version = {FORMAT};
 """
 _SAME_CARD = "gfx = ? AND cu_num = ? AND card = ? AND driver = ?"
-_OUTCOME = "gfx, cu_num, card, op, problem, change, valid, row, previous, previous_us, rejected"
+_OUTCOME = (
+    "gfx, cu_num, card, op, problem, change, valid, row, previous, previous_us, rejected, consumer"
+)
 # The machine may have been at fault, and trying again is quick.
-_TRIED_AGAIN = (Status.NOT_BUILT, Status.REFUSED)
-
-
-class TrialRecord(NamedTuple):
-    """One trial of one candidate."""
-
-    phase: str
-    """`discover`, `screen`, `final` or `unaligned`; for a stage, `stage` and its description."""
-    candidate: Candidate
-    verdict: Verdict
+_TRIED_AGAIN = (Status.NOT_BUILT, Status.REFUSED, Status.CRASHED)
 
 
 def journal_path(results: Path) -> Path:
-    return results / ".tune" / "journal.sqlite"
+    return results / STATE_FOLDER / "journal.sqlite"
 
 
 def reusable(entries: Iterable[TrialRecord]) -> list[TrialRecord]:
-    """The trials that another race for the same shape need not repeat. It holds its own finals."""
+    """Returns the trials that another race of the same shape need not repeat."""
     early = (entry for entry in entries if entry.phase not in ("final", "unaligned"))
     return [entry for entry in early if entry.verdict.status not in _TRIED_AGAIN]
 
@@ -78,8 +71,7 @@ class Journal:
         with _errors(self._path):
             self._database = sqlite3.connect(self._path, timeout=60)
         with self._transaction() as database:
-            if (found := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
-                raise TuneError(f"{self._path} has format {found}, from a newer tune; upgrade")
+            _upgrade(database, self._path)
             database.executescript(_SCHEMA)
             query = "SELECT id FROM runs WHERE signature = ? AND ended IS NULL"
             unfinished = database.execute(query, [signature]).fetchone()
@@ -90,58 +82,60 @@ class Journal:
                 else database.execute(start, [signature, time.time()]).lastrowid
             )
 
-    def so_far(self, card: Card) -> tuple[dict[Problem, Outcome], dict[Problem, list[TrialRecord]]]:
-        """The shapes that this run has finished, and the trials of those that it had to leave."""
-        latest = f"SELECT max(id) FROM shapes WHERE run = ? AND {_SAME_CARD} GROUP BY op, problem"
-        query = (
-            f"SELECT id, kind, exportable, rival_faults, {_OUTCOME} FROM shapes "
-            f"LEFT JOIN exports ON shape = id WHERE id IN ({latest})"
+    def so_far(
+        self, card: Card
+    ) -> tuple[dict[Problem, list[Outcome]], dict[Problem, list[TrialRecord]]]:
+        """Returns the outcomes of this run's finished shapes, and the trials of those it left."""
+        latest = (
+            f"SELECT max(id) FROM shapes WHERE run = ? AND {_SAME_CARD} "
+            "GROUP BY op, problem, consumer"
         )
-        finished, left = {}, {}
+        query = f"SELECT id, {_OUTCOME} FROM shapes WHERE id IN ({latest}) ORDER BY id"
+        finished, left = defaultdict(list), {}
         with self._transaction() as database:
-            found = database.execute(query, [self._run, *_card(card)]).fetchall()
-            for shape, kind, exportable, faults, *stored in found:
-                outcome = _outcome(*stored)
+            for shape, *stored in database.execute(query, [self._run, *_card(card)]).fetchall():
+                outcome = replace(_outcome(*stored), device=card.device)
                 if outcome.change is Change.LEFT:
                     left[outcome.problem] = reusable(_entries(database, shape))
-                elif outcome.row and outcome.change is not Change.UNTIMED:
-                    finished[outcome.problem] = replace(
-                        outcome,
-                        device=card.device,
-                        change=Change.RESUMED,
-                        kind=Kind(kind or Kind.MEASURED),
-                        exportable=_row(card.device.key, outcome.problem, exportable),
-                        rival_faults=json.loads(faults or "{}"),
-                    )
+                else:
+                    finished[outcome.problem].append(outcome)
         return finished, left
 
-    def timed_shapes(self, card: Card) -> dict[Problem, int]:
-        """Each shape that this model of card has timed, with the number of its latest race."""
-        query = f"SELECT max(id), op, problem FROM shapes WHERE {_SAME_CARD} GROUP BY op, problem"
-        with self._transaction() as database:
-            return {_problem(op, text): i for i, op, text in database.execute(query, _card(card))}
+    def past_timings(self, card: Card) -> dict[Problem, Callable[[], dict[Candidate, float]]]:
+        """Returns a function that reads the latest screening times, for each shape of this card."""
+        query = (
+            f"SELECT max(id), op, problem FROM shapes WHERE race IS NULL AND {_SAME_CARD} "
+            "GROUP BY op, problem"
+        )
 
-    def screened_times(self, race: int) -> dict[Candidate, float]:
-        with self._transaction() as database:
-            return _screened_times(database, race)
+        def read(race: int) -> dict[Candidate, float]:
+            with self._transaction() as database:
+                return _screened_times(database, race)
 
-    def record(self, card: Card, races: Iterable[tuple[Outcome, Sequence[TrialRecord]]]) -> None:
         with self._transaction() as database:
-            for outcome, entries in races:
-                shape = (self._run, time.time(), *_card(card), *_shape_values(outcome))
-                insert = f"INSERT INTO shapes VALUES (NULL{', ?' * len(shape)})"
-                shape_id = database.execute(insert, shape).lastrowid
-                export = outcome.kind.value, _json(outcome.exportable)
-                values = (shape_id, *export, json.dumps(outcome.rival_faults))
-                database.execute("INSERT INTO exports VALUES (?, ?, ?, ?)", values)
+            races = database.execute(query, _card(card))
+            return {_problem(op, text): functools.partial(read, race) for race, op, text in races}
+
+    def record(
+        self, card: Card, races: Iterable[tuple[Sequence[Outcome], Sequence[TrialRecord]]]
+    ) -> None:
+        """Stores each race's outcomes and trials."""
+        with self._transaction() as database:
+            for outcomes, entries in races:
+                race = None
+                for outcome in outcomes:
+                    values = (self._run, time.time(), *_card(card), *_shape_values(outcome), race)
+                    insert = f"INSERT INTO shapes VALUES (NULL{', ?' * len(values)})"
+                    entry = database.execute(insert, values).lastrowid
+                    race = race or entry
                 trials = (
-                    (shape_id, phase, *c, v.status.value, v.error, v.detail, _list(v.samples_us))
+                    (race, phase, *c, v.status.value, v.error, v.detail, _list(v.samples_us))
                     for phase, c, v in entries
                 )
                 database.executemany(f"INSERT INTO trials VALUES (?{', ?' * 8})", trials)
 
     def end_run(self) -> None:
-        """After this, the same command starts afresh."""
+        """Marks the run as complete, so that the same command starts afresh."""
         with self._transaction() as database:
             database.execute("UPDATE runs SET ended = ? WHERE id = ?", [time.time(), self._run])
 
@@ -160,11 +154,11 @@ class Spread:
 
     outcome: Outcome
     times_us: dict[Candidate, float]
-    """Of the candidates that passed the check, as screened."""
+    """The screening times of the candidates that passed the check."""
 
 
 @dataclass(frozen=True)
-class History:
+class RunLog:
     """What a report shows of a journal."""
 
     last_started: float = 0
@@ -173,25 +167,45 @@ class History:
     """The latest race of each shape, newest first."""
 
 
-def read_history(results: Path, max_spreads: int) -> History:
+def read_run_log(results: Path, max_spreads: int) -> RunLog:
     """Reads a folder's journal without writing to it. A folder without one has no history."""
     if not (path := journal_path(results)).exists():
-        return History()
+        return RunLog()
     address = f"{path.absolute().as_uri()}?mode=ro"
     with _errors(path), contextlib.closing(sqlite3.connect(address, 60, uri=True)) as database:
+        if _format(database) != FORMAT:
+            # Reading must not write, so an older journal is converted in a temporary copy.
+            on_disk, database = database, sqlite3.connect("")
+            on_disk.backup(database)
+            _upgrade(database, path)
         latest = (
             "SELECT run, started FROM shapes JOIN runs ON run = runs.id ORDER BY shapes.id DESC"
         )
         run, started = database.execute(latest).fetchone() or (None, 0)
-        each_shape = "SELECT max(id) FROM shapes WHERE {} GROUP BY gfx, cu_num, op, problem"
+        each_shape = "SELECT max(id) FROM shapes WHERE {} GROUP BY gfx, cu_num, card, op, problem{}"
         query = f"SELECT id, {_OUTCOME} FROM shapes WHERE id IN ({each_shape})"
-        last = database.execute(query.format("run = ?"), [run]).fetchall()
-        newest = f"{query.format('row IS NOT NULL')} ORDER BY id DESC LIMIT ?"
+        last = database.execute(query.format("run = ?", ", consumer"), [run]).fetchall()
+        newest = query.format("row IS NOT NULL AND race IS NULL", "") + " ORDER BY id DESC LIMIT ?"
         spreads = [
             Spread(_outcome(*stored), _screened_times(database, shape))
             for shape, *stored in database.execute(newest, [max_spreads]).fetchall()
         ]
-        return History(float(started), [_outcome(*stored) for _, *stored in last], spreads)
+        return RunLog(float(started), [_outcome(*stored) for _, *stored in last], spreads)
+
+
+def _format(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _upgrade(database: sqlite3.Connection, path: Path) -> None:
+    """Converts an older journal in one transaction, so that a kill leaves it as it was."""
+    database.execute("BEGIN IMMEDIATE")
+    if (found := _format(database)) > FORMAT:
+        raise TuneError(f"{path} has format {found}, from a newer tune", remedy="upgrade tune")
+    if found == 1:
+        migration.upgrade_journal(database)
+        database.execute(f"PRAGMA user_version = {FORMAT}")
+    database.commit()
 
 
 @contextlib.contextmanager
@@ -233,23 +247,24 @@ def _samples(text: str) -> tuple[float, ...]:
 
 
 def _list(samples_us: Sequence[float]) -> str:
-    """JSON, with six digits: that is more than a GPU's timer has, and half the work of all 17."""
+    """Returns JSON with six digits, which is more than a GPU's timer has and quick to write."""
     return f"[{', '.join(map('{:g}'.format, samples_us))}]"
 
 
 def _outcome(gfx: str, cu_num: int, card: str, op: str, *stored: Any) -> Outcome:
-    """From the values of `_OUTCOME`."""
-    text, change, valid, row, previous, previous_us, rejected = stored
+    """Makes an outcome from the values of the columns `_OUTCOME`."""
+    text, change, valid, row, previous, previous_us, rejected, consumer = stored
     problem = _problem(op, text)
     return Outcome(
         problem,
         describe(gfx, cu_num, card),
         Change(change),
-        row=_row((gfx, cu_num), problem, row),
-        previous=_row((gfx, cu_num), problem, previous),
+        row=_row((gfx, cu_num), problem, row, consumer),
+        previous=_row((gfx, cu_num), problem, previous, consumer),
         previous_us=previous_us and float(previous_us),
         valid=int(valid),
         rejected=Counter(json.loads(rejected)),
+        table=consumer,
     )
 
 
@@ -257,7 +272,7 @@ def _shape_values(outcome: Outcome) -> tuple[object, ...]:
     return (
         *(outcome.problem.op, json.dumps(outcome.problem.cells()), outcome.change.value),
         *(outcome.valid, _json(outcome.row), _json(outcome.previous), outcome.previous_us),
-        json.dumps(outcome.rejected),
+        *(json.dumps(outcome.rejected), outcome.table),
     )
 
 
@@ -265,10 +280,12 @@ def _json(row: Row | None) -> str | None:
     return json.dumps(row.cells) if row else None
 
 
-def _row(device: tuple[str, int], problem: Problem, text: str | None) -> Row | None:
+def _row(device: tuple[str, int], problem: Problem, text: str | None, table: str) -> Row | None:
     if not text:
         return None
-    return Row(*device, problem, {name: str(cell) for name, cell in json.loads(text).items()})
+    cells = {name: str(cell) for name, cell in json.loads(text).items()}
+    migration.upgrade_cells(cells, table)
+    return Row(*device, problem, cells)
 
 
 def _card(card: Card) -> tuple[str, int, str, str]:
@@ -279,4 +296,4 @@ def _problem(op: str, text: str) -> Problem:
     try:
         return OPS[op].from_cells(json.loads(text), "a shape")
     except TuneError as error:
-        raise ValueError(str(error).partition(";")[0]) from None
+        raise ValueError(error.reason.text) from None

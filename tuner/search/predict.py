@@ -2,39 +2,43 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tuner.build.builder import Builder
 from tuner.build.recipe import Failure
 from tuner.devices import Device
+from tuner.grouping import grouped
 from tuner.kernels import registry
 from tuner.kernels.family import Ranked, merged
 from tuner.measure.trial import Status, Trial
-from tuner.ops.problem import Problem
 from tuner.search import plan
 from tuner.search.building import PendingBuild, as_built, build_cells, order_builds
-from tuner.search.request import Outcome, Request
-from tuner.search.results import DeviceTables
-from tuner.tables.policy import Change
+from tuner.search.families import why_no_kernel
+from tuner.search.outcome import Change, Outcome
+from tuner.search.request import Request, Task
+from tuner.tables import policy
+from tuner.tables.layout import PREDICTED, TableId
 from tuner.tables.row import Row
-from tuner.tables.store import Kind, put_rows
+from tuner.tables.store import Tables, noting
 
-MAX_COMPILED = 12
-# Each spilled register costs about this share of the time: a guess, since nothing is timed.
-SPILL_PENALTY = 0.005
-# The model cannot tell estimates this close apart, so a kernel that is built anyway goes first.
-SHARED_BONUS = 0.97
 SHAPES_AT_A_TIME = 64
 
 
 def predict(
-    problems: Sequence[Problem], device: Device, request: Request, builder: Builder, deadline: float
+    tasks: Sequence[Task],
+    device: Device,
+    request: Request,
+    builder: Builder,
+    note: Callable[[str], None],
 ) -> Iterator[Outcome]:
     """Writes the predicted table, and yields each shape's outcome once its row is there."""
-    tables = DeviceTables(request.results, device)
+    tables = Tables(request.results, noting(note))
+    deadline = request.search_deadline
     built: set[str] = set()
-    for start in range(0, len(problems), SHAPES_AT_A_TIME):
-        shapes = [_Shape(p, device, request, built) for p in problems[start:][:SHAPES_AT_A_TIME]]
+    for start in range(0, len(tasks), SHAPES_AT_A_TIME):
+        shapes = [
+            _Shape(t, device, request, built) for t in tasks[start : start + SHAPES_AT_A_TIME]
+        ]
         while shapes:
             wanted = [(s.problem, entry.candidate) for s in shapes for entry in s.next_leaders()]
             by_problem = {shape.problem: shape for shape in shapes}
@@ -43,29 +47,42 @@ def predict(
             is_late = time.monotonic() >= deadline
             outcomes = [shape.conclude(tables) for shape in shapes if is_late or shape.is_decided]
             shapes = [shape for shape in shapes if not (is_late or shape.is_decided)]
-            changed = (o.row for o in outcomes if o.row and _is_news(o.row, o.previous))
-            put_rows(request.results, Kind.PREDICTED, *changed)
+            _save([outcome for outcome in outcomes if outcome.row], tables)
             yield from outcomes
 
 
-def _is_news(row: Row, previous: Row | None) -> bool:
-    return not previous or (previous.candidate, previous["build"]) != (row.candidate, row["build"])
+def _save(outcomes: Sequence[Outcome], tables: Tables) -> None:
+    """Replaces the shapes' predictions. A prediction has no history, so the old ones just go."""
+    for table, of_table in grouped(outcomes, lambda outcome: outcome.table_id).items():
+        with tables.locked([table]):
+            held, settled = [], {}
+            for row in filter(None, (outcome.row for outcome in of_table)):
+                old = tables.shape_rows(table, row.problem)
+                if [(r.candidate, r["build"]) for r in old] != [(row.candidate, row["build"])]:
+                    held += old
+                    settled[row.identity] = policy.Settled(policy.with_notes(row, old))
+            tables.save(table, settled, held)
 
 
 class _Shape:
-    """A kernel that builds without spills ends the search: no later one has a better estimate."""
+    """One shape's prediction. The first kernel that builds without spills ends its search."""
 
-    def __init__(self, problem: Problem, device: Device, request: Request, built: set[str]) -> None:
-        self.problem = problem
-        self._device = device
-        self._families = families = plan.families_for(plan.Action.PREDICT, problem, device, request)
-        self._space = space = request.space
+    def __init__(self, task: Task, device: Device, request: Request, built: set[str]) -> None:
+        _, problem, families, space = plan.searches_of(task, device, request, plan.Action.PREDICT)[
+            0
+        ]
+        self.problem, self._families, self._space = problem, families, space
+        self._device, self._settings = device, request.settings
         self._first_failure = ""
-        self._ranking = merged([f.rank(problem, device, space, MAX_COMPILED) for f in families])
+        self._ranking = merged(
+            [f.rank(problem, device, space, self._settings.max_compiled) for f in families]
+        )
         self._rejected = Counter(self._ranking.rejected)
         self._waiting = sorted(
             self._ranking.entries,
-            key=lambda e: e.estimate_us * (SHARED_BONUS if e.candidate.kernel in built else 1),
+            key=lambda e: (
+                e.estimate_us * (self._settings.shared_bonus if e.candidate.kernel in built else 1)
+            ),
         )
         built.update(entry.candidate.kernel for entry in self._waiting[:1])
         self._estimates = {entry.candidate: entry.estimate_us for entry in self._waiting}
@@ -86,7 +103,7 @@ class _Shape:
             self._first_failure = self._first_failure or first
             return
         spills = sum(build.resources.spills for build in outcome.builds)
-        estimate_us = self._estimates[order.candidate] * (1 + SPILL_PENALTY * spills)
+        estimate_us = self._estimates[order.candidate] * (1 + self._settings.spill_penalty * spills)
         if self._best is None or estimate_us < self._best[0]:
             self._best = estimate_us, outcome
         self._waiting = [e for e in self._waiting if spills and e.estimate_us < self._best[0]]
@@ -95,13 +112,13 @@ class _Shape:
     def is_decided(self) -> bool:
         return not self._waiting and not self._pending
 
-    def conclude(self, tables: DeviceTables) -> Outcome:
+    def conclude(self, tables: Tables) -> Outcome:
         problem, device = self.problem, self._device
         valid, rejected = self._ranking.valid, self._rejected
         if self._best is None and not self.is_decided:
             return Outcome(problem, device, Change.LEFT)
         if self._best is None:
-            reason = self._first_failure or plan.why_no_kernel(
+            reason = self._first_failure or why_no_kernel(
                 self._families, problem, device, self._space
             )
             return Outcome(problem, device, Change.FAILED, rejected=rejected, reason=reason)
@@ -115,7 +132,9 @@ class _Shape:
             deterministic=str(int(family.is_deterministic(problem, trial.candidate))),
             **build_cells(trial.builds),
         )
-        previous = tables.incumbents(problem, Kind.PREDICTED).main
+        previous = next(
+            iter(tables.shape_rows(TableId(device.key, problem.op, PREDICTED), problem)), None
+        )
         return Outcome(
             problem,
             device,
@@ -124,5 +143,5 @@ class _Shape:
             previous,
             valid=valid,
             rejected=rejected,
-            kind=Kind.PREDICTED,
+            table=PREDICTED,
         )

@@ -1,20 +1,20 @@
-"""What a run is asked to do, and what comes of each shape."""
+"""What a run is asked to do."""
 
 import math
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from tuner.consumers.base import Consumer
+from tuner.consumers.dispatch import Dispatch
 from tuner.devices import Device
 from tuner.kernels.space import Space
 from tuner.ops.problem import Problem
-from tuner.paths import aiter_root
-from tuner.tables.policy import Change
-from tuner.tables.row import Row
-from tuner.tables.store import Kind
+from tuner.search import settings
+from tuner.search.outcome import Outcome
+from tuner.search.settings import SearchSettings
 from tuner.values import StrEnum
 
 PROGRESS_INTERVAL_S = 0.2
@@ -33,32 +33,37 @@ class Request:
     """The shapes to tune, the folder for their tables, and the limits of the search."""
 
     problems: Sequence[Problem]
-    """In the order in which they are taken."""
+    """The shapes, in the order in which they are taken."""
     results: Path
     targets: Sequence[Device] = ()
-    """Empty means every GPU model that the executor has."""
+    """The GPU models to tune for. If it is empty, they are those that the executor has."""
     mode: Mode | None = None
     """None means guided where the target GPU is present, and a prediction elsewhere."""
     backends: tuple[str, ...] | None = None
     space: Space = field(default_factory=Space)
-    """With `space.exportable`, the whole search is for the exportable table."""
-    searches_exports: bool = field(default_factory=lambda: aiter_root() is not None)
-    """Exportable candidates get a full search of their own, and not only a few tries."""
+    consumers: Sequence[Consumer] = (Dispatch(),)
+    """Whose tables are tuned. A consumer that has no table for a shape skips that shape."""
+    routes: Mapping[Problem, Sequence[Consumer]] = field(default_factory=dict)
+    """The consumers of single shapes, which replace `consumers` for those shapes."""
     budget_s: float | None = None
     lenient: bool = False
-    """A shape that no kernel can run fails alone, instead of stopping the run before it starts."""
+    """Whether a shape that no kernel can run fails alone, instead of stopping the whole run."""
     started: float = field(default_factory=time.monotonic)
-    """The budget runs from here."""
+    """The moment from which the budget runs."""
+    settings: SearchSettings = field(default_factory=lambda: settings.DEFAULTS)
 
     @property
     def search_deadline(self) -> float:
-        """No more candidates are screened; finalists may still meet."""
+        """The moment after which no candidate is screened. Finalists may still meet."""
         return self._before_the_end(share=0.1, max_s=10)
 
     @property
     def deadline(self) -> float:
-        """Unfinished shapes are given up, which leaves time to stop the workers."""
+        """The moment at which unfinished shapes are given up, in time to stop the workers."""
         return self._before_the_end(share=0.05, max_s=3)
+
+    def consumers_of(self, problem: Problem) -> Sequence[Consumer]:
+        return self.routes.get(problem, self.consumers)
 
     def _before_the_end(self, share: float, max_s: float) -> float:
         budget_s = self.budget_s or math.inf
@@ -66,28 +71,13 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What came of one shape on one device."""
+class Task:
+    """One shape, and the consumers whose rows its race decides."""
 
     problem: Problem
-    device: Device
-    change: Change
-    row: Row | None = None
-    """The winner, with this run's figures even where the table keeps its own."""
-    previous: Row | None = None
-    previous_us: float | None = None
-    """What the previous row's kernel took in this run."""
-    valid: int = 0
-    timed: int = 0
-    rejected: Counter[str] = field(default_factory=Counter)
-    reason: str = ""
-    """Why there is no row, or why the table's row could not be timed."""
-    kind: Kind = Kind.MEASURED
-    """The table that `row` and `previous` belong to."""
-    exportable: Row | None = None
-    """The winner among the exportable candidates."""
-    rival_faults: Mapping[str, str] = field(default_factory=dict)
-    """By backend: why a rival that was in the race has no time."""
+    consumers: tuple[Consumer, ...]
+    retimed: frozenset[str] = frozenset()
+    """The names of the consumers whose row only meets its baseline again, without a search."""
 
 
 class Progress(Protocol):

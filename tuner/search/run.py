@@ -12,25 +12,26 @@ from tuner.build.builder import Builder
 from tuner.build.cache import KernelCache
 from tuner.build.recipe import content_hash
 from tuner.devices import Device
-from tuner.errors import TuneError
 from tuner.executors import Executor
 from tuner.files import require_writable
 from tuner.kernels.family import Ranked, merged
 from tuner.ops.problem import Problem
 from tuner.search import plan
 from tuner.search.driver import Driver
+from tuner.search.families import why_no_kernel
+from tuner.search.gpus import GpuGroup, open_devices
 from tuner.search.journal import Journal
-from tuner.search.plan import Action, GpuGroup
+from tuner.search.outcome import Change, Outcome
+from tuner.search.plan import Action
 from tuner.search.predict import predict
-from tuner.search.request import PROGRESS_INTERVAL_S, Mode, Outcome, Progress, Request
-from tuner.search.results import DeviceTables
-from tuner.tables.policy import Change
-from tuner.tables.store import remove_temporary_files
+from tuner.search.request import PROGRESS_INTERVAL_S, Mode, Progress, Request, Task
+from tuner.tables.layout import remove_temporary_files
+from tuner.tables.store import Tables, noting
 
 # How long Ctrl-C waits for the runners to hand in their unfinished races.
 INTERRUPT_PATIENCE_S = 2
 
-Work = Mapping[Device, Sequence[Problem]]
+Work = Mapping[Device, Sequence[Task]]
 
 
 def tune(request: Request, executor: Executor, progress: Progress) -> list[Outcome]:
@@ -39,18 +40,18 @@ def tune(request: Request, executor: Executor, progress: Progress) -> list[Outco
     Tables are written as shapes finish, so an interrupted run loses none of them.
 
     Returns:
-        One outcome for each device and distinct shape.
+        One outcome for each device, distinct shape and consumer.
 
     Raises:
         TuneError: For bad input, before anything is built; or when the disk is full.
     """
     require_writable(request.results)
-    with plan.open_devices(request, executor, progress) as (groups, absent):
+    with open_devices(request, executor, progress) as (groups, absent):
         actions = dict.fromkeys(absent, Action.PREDICT)
         actions |= {group[0].card.device: Action.TUNE for group in groups}
         work, refused = {}, []
         for device, action in actions.items():
-            work[device], reasons = _validate(request, device, progress, action)
+            work[device], reasons = plan.validate(request, device, progress, action)
             refused += [Outcome(p, device, Change.FAILED, reason=why) for p, why in reasons.items()]
         return execute(request, work, groups, executor, progress) + refused
 
@@ -58,13 +59,13 @@ def tune(request: Request, executor: Executor, progress: Progress) -> list[Outco
 def rank(
     request: Request, device: Device, progress: Progress, count: int
 ) -> dict[Problem, list[Ranked] | str]:
-    """Each shape's best candidates by estimate, or why it has none. Nothing is built."""
-    problems, reasons = _validate(request, device, progress, Action.LIST)
+    """Returns each shape's best candidates by estimate, or why it has none. Nothing is built."""
+    tasks, reasons = plan.validate(request, device, progress, Action.LIST)
     leaders: dict[Problem, list[Ranked] | str] = {}
-    for problem in problems:
-        families, space = plan.families_for(Action.LIST, problem, device, request), request.space
+    for task in tasks:
+        _, problem, families, space = plan.searches_of(task, device, request, Action.LIST)[0]
         entries = merged([f.rank(problem, device, space, count) for f in families]).entries
-        leaders[problem] = entries or plan.why_no_kernel(families, problem, device, space)
+        leaders[problem] = entries or why_no_kernel(families, problem, device, space)
     return leaders | reasons
 
 
@@ -77,16 +78,12 @@ def execute(
         The outcomes, in the order of `work`.
     """
     gpus = {group[0].card.device: group for group in groups if group[0].card.device in work}
-    tables = {device: DeviceTables(request.results, device) for device in gpus}
-    # This also meets a broken table before anything is built.
-    foreign = [
-        Outcome(problem, device, Change.FAILED, reason=reason)
-        for device in gpus
-        for problem in work[device]
-        if (reason := tables[device].refusal(problem))
-    ]
     builder = Builder(KernelCache(), executor.compilers, executor.memory_bytes)
     loop = _EventLoop(builder, progress)
+    tables = Tables(request.results, noting(loop.note))
+    # A table that cannot be saved to stops the run before anything is built.
+    for table in {c.table(t.problem, d) for d in gpus for t in work[d] for c in t.consumers}:
+        tables.require_readable(table)
     with contextlib.ExitStack() as stack:
         stack.callback(builder.close)
         require_writable(builder.cache.root)
@@ -94,19 +91,20 @@ def execute(
         journal = _open_journal(request, {device: work[device] for device in gpus})
         if journal:
             stack.callback(journal.close)
-        shapes = [(device, problem) for device, problems in work.items() for problem in problems]
+        shapes = [(device, task) for device, tasks in work.items() for task in tasks]
         progress.start(len(shapes))
-        for outcome in foreign:
-            loop.report(outcome)
-        for device, problems in work.items():
+        for device, tasks in work.items():
             if journal and device in gpus:
-                driver = Driver(gpus[device], tables[device], journal, builder, request, loop)
+                driver = Driver(gpus[device], tables, journal, builder, request, loop)
                 loop.drivers.append(driver)
-                driver.start([p for p in problems if (device, p) not in loop.outcomes])
+                driver.start(tasks)
             else:
-                loop.relay(predict(problems, device, request, builder, request.search_deadline))
+                loop.relay(predict(tasks, device, request, builder, loop.note))
         loop.run(len(shapes), request.deadline)
-        outcomes = [loop.outcomes.get((d, p)) or Outcome(p, d, Change.LEFT) for d, p in shapes]
+        outcomes: list[Outcome] = []
+        for device, task in shapes:
+            left = Outcome(task.problem, device, Change.LEFT, table=task.consumers[0].name)
+            outcomes += loop.outcomes.get((device, task.problem), [left])
         is_cut_short = any(outcome.change is Change.LEFT for outcome in outcomes) or any(
             driver.has_abandoned_shapes for driver in loop.drivers
         )
@@ -120,7 +118,7 @@ class _EventLoop:
 
     def __init__(self, builder: Builder, progress: Progress) -> None:
         self.drivers: list[Driver] = []
-        self.outcomes: dict[tuple[Device, Problem], Outcome] = {}
+        self.outcomes: dict[tuple[Device, Problem], Sequence[Outcome]] = {}
         self._builder, self._progress = builder, progress
         self._notes: set[str] = set()
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -129,14 +127,14 @@ class _EventLoop:
         self._calls.put(call)
 
     def note(self, text: str) -> None:
-        """The same words from several GPUs or shapes are said once."""
+        """Tells the user, but only once if several GPUs or shapes have the same to say."""
         if text not in self._notes:
             self._notes.add(text)
             self._progress.note(text)
 
-    def report(self, outcome: Outcome) -> None:
-        self.outcomes[outcome.device, outcome.problem] = outcome
-        self._progress.finished(outcome)
+    def report(self, outcomes: Sequence[Outcome]) -> None:
+        self.outcomes[outcomes[0].device, outcomes[0].problem] = outcomes
+        self._progress.finished(outcomes[0])
 
     def relay(self, outcomes: Iterable[Outcome]) -> None:
         """Draws the outcomes in a thread of their own, and reports each."""
@@ -144,14 +142,14 @@ class _EventLoop:
         def draw() -> None:
             try:
                 for outcome in outcomes:
-                    self.post(functools.partial(self.report, outcome))
+                    self.post(functools.partial(self.report, [outcome]))
             except Exception as error:
                 self.post(functools.partial(_raise, error))
 
         threading.Thread(target=draw, daemon=True).start()
 
     def run(self, count: int, deadline: float) -> None:
-        """Until `count` shapes are reported. No kernel or compile holds it past the deadline."""
+        """Runs until `count` shapes are reported. No kernel or compile outlasts the deadline."""
         next_progress = 0.0
         try:
             while (now := time.monotonic()) < deadline:
@@ -179,34 +177,23 @@ class _EventLoop:
                 driver.save()
 
     def _make_calls(self, until: float) -> None:
-        """Waits for one, and makes all that have been posted by then."""
+        """Waits for a call to be posted, and makes all that have been posted by then."""
         with contextlib.suppress(queue.Empty):
             self._calls.get(timeout=max(0, until - time.monotonic()))()
         for _ in range(self._calls.qsize()):
             self._calls.get()()
 
 
-def _validate(
-    request: Request, device: Device, progress: Progress, action: Action
-) -> tuple[list[Problem], dict[Problem, str]]:
-    """The shapes to work on and, for a lenient request, the others with their reasons."""
-    refused = plan.refusals(request.problems, device, request, action) if request.lenient else {}
-    problems = [problem for problem in request.problems if problem not in refused]
-    if refused and not problems:
-        raise TuneError(next(iter(refused.values())))
-    return plan.validate(problems, device, request, progress, action), refused
-
-
 def _open_journal(request: Request, timed: Work) -> Journal | None:
-    """A prediction has no samples, so it needs no journal."""
+    """Opens the journal of this command. A prediction has no samples, so it needs none."""
     if not timed:
         return None
-    toolchains = {
-        name for d, shapes in timed.items() for name in plan.toolchains(shapes, d, request)
-    }
-    toolchains |= {plan.aiter_version()} - {""}
+    versions = set()
+    for device, tasks in timed.items():
+        versions |= plan.toolchains(tasks, device, request)
+        versions |= {f"{c.name} {c.release()}" for c in {c for t in tasks for c in t.consumers}}
     asked = (sorted(map(repr, request.problems)), request.mode or Mode.GUIDED, request.backends)
-    return Journal(request.results, content_hash(asked, request.space, sorted(toolchains)))
+    return Journal(request.results, content_hash(asked, request.space, sorted(versions)))
 
 
 def _raise(error: Exception) -> None:

@@ -1,7 +1,7 @@
 """The process that runs one GPU's races, and the messages that it exchanges with the driver.
 
-The driver sends each shape as a `Job`, and gets a `Result` or a `Void` back. In between, the runner
-asks for the builds that its cache lacks. It writes no table and no journal.
+The driver sends each shape as a `Job`, and gets a `RaceResult` or a `Void` back. In between, the
+runner asks for the builds that its cache lacks. It writes no table and no journal.
 """
 
 import contextlib
@@ -22,14 +22,10 @@ from tuner.measure.trial import GpuLostError, SharedGpuError
 from tuner.ops.problem import Problem
 from tuner.search.race import Job, Race
 from tuner.search.request import Request
-from tuner.search.screening import Compiling, GpuContext
-from tuner.search.strategy import TimingHistory
+from tuner.search.screening import GpuContext
 
 BuildKey = tuple[str, str]
 """A recipe's digest and toolchain."""
-
-# Alike races that start together also end together, and the GPU idles while the next ones rank.
-STAGGER_S = 0.025
 
 
 class WantBuilds(NamedTuple):
@@ -71,13 +67,12 @@ def serve(
 
 
 class Runner:
-    """Starts a thread for each job, and owns what they share: the GPU's worker and history."""
+    """Starts a thread for each job, and owns what they share: the GPU's worker and builds."""
 
     def __init__(self, request: Request, bench: IsolatedBench, send: Send) -> None:
         self._send_unlocked, self._send_lock = send, threading.Lock()
         self._builds = _DriversBuilds(self._send)
-        history = TimingHistory(bench.card.device, {})
-        self._gpu = GpuContext(bench, self._builds, history, request, self._send)
+        self._gpu = GpuContext(bench, self._builds, request, self._send)
         self._races: dict[Problem, Race] = {}
         self._last_start = 0.0
 
@@ -85,22 +80,18 @@ class Runner:
         while True:
             match message := receive():
                 case Job():
-                    for problem, timings in message.neighbours_timings.items():
-                        self._gpu.history.learn(problem, timings)
                     self._start(message)
                 case Built():
                     self._builds.take(message)
-                case Compiling():
-                    self._gpu.history.note_built(message.kernels)
                 case Stop():
                     self._stop(message)
                     return
 
     def _start(self, job: Job) -> None:
-        self._races[job.problem] = race = Race(self._gpu, job)
+        self._races[job.task.problem] = race = Race(self._gpu, job)
         now = time.monotonic()
-        self._last_start = max(now, self._last_start + STAGGER_S)
-        arguments = job.problem, race, self._gpu.bench.disturbances
+        self._last_start = max(now, self._last_start + self._gpu.request.settings.stagger_s)
+        arguments = job.task.problem, race, self._gpu.bench.disturbances
         thread = threading.Timer(self._last_start - now, self._run, arguments)
         thread.daemon = True
         thread.start()

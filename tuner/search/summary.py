@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tuner.devices import Device
+from tuner.grouping import grouped
 from tuner.ops.problem import Problem
-from tuner.search.request import Outcome
-from tuner.tables.policy import Change, Need
-from tuner.tables.row import TAG
+from tuner.search.freshness import Need
+from tuner.search.outcome import Change, Outcome
+from tuner.tables.layout import DISPATCH
 from tuner.tabletools.sections import Record, Section
 
 # Above the few percent by which two nights differ anyway.
@@ -24,36 +25,47 @@ class Summary:
     outcomes: Sequence[Outcome]
     slowdown: float = DEFAULT_SLOWDOWN
     current: int = 0
-    """Rows that were left alone."""
-    needs: Mapping[Problem, Need] = field(default_factory=dict)
+    """How many shapes were left alone."""
+    needs: Mapping[tuple[Problem, str], Need] = field(default_factory=dict)
 
     @functools.cached_property
     def slower(self) -> list[Outcome]:
-        """Shapes whose best kernel now misses the time that the table had."""
+        """The outcomes whose best kernel now misses the time that the table had."""
         from tuner.tabletools.diff import diff  # pandas, which a run does without
 
-        # A spare row may stand where the main one did.
-        untagged = (
-            [row.with_cells({TAG: ""}) for row in (o.previous, o.row)]
-            for o in self.outcomes
-            if o.row and o.previous
-        )
-        pairs = list(untagged)
-        frame = diff([old for old, _ in pairs], [new for _, new in pairs], self.slowdown)
-        slower = {row.problem for row in frame.new_row[frame.regressed]}
-        return [o for o in self.outcomes if o.row and o.row.problem in slower]
+        slower = []
+        both = (outcome for outcome in self.outcomes if outcome.row and outcome.previous)
+        for outcomes in grouped(both, lambda outcome: outcome.table).values():
+            old = [outcome.previous for outcome in outcomes if outcome.previous]
+            frame = diff(old, [outcome.row for outcome in outcomes if outcome.row], self.slowdown)
+            regressed = set(frame.new_problem[frame.regressed])
+            slower += [o for o in outcomes if o.row and o.row.problem in regressed]
+        return slower
 
     @property
     def needs_attention(self) -> bool:
-        return bool(self.slower or self._with(Change.FAILED))
+        return bool(self.slower or self._cut_short or self._with(Change.FAILED))
+
+    @property
+    def _cut_short(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.is_cut_short]
 
     def section(self) -> Section:
         """Lists what a reviewer has to know: slower, failed and replaced rows, and what is left."""
         slower = self.slower
         changes = Counter(outcome.change.value for outcome in self.outcomes)
         counts = {"current": self.current, **changes, "slower": len(slower)}
+        if self._cut_short:
+            counts["cut short"] = len(self._cut_short)
         sentence = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
-        records = [self._record("slower", outcome) for outcome in slower] + [
+        records = [self._record("slower", outcome) for outcome in slower]
+        records += [self._record("cut short", outcome) for outcome in self._cut_short]
+        records += [
+            self._record("wrong", outcome) | {"kernel": str(wrong.candidate), "why": wrong["cause"]}
+            for outcome in self.outcomes
+            for wrong in outcome.refutations
+        ]
+        records += [
             self._record(change.value, outcome)
             for change in (Change.FAILED, Change.UNTIMED, Change.REPLACED, Change.LEFT)
             for outcome in self._with(change)
@@ -69,13 +81,14 @@ class Summary:
         old_us, new_us = (row.time_us if row else None for row in (old, new))
         if verdict == Change.REPLACED:  # it beat the old kernel in the run-off
             old_us = outcome.previous_us or old_us
-        need = self.needs.get(outcome.problem)
+        need = self.needs.get((outcome.problem, outcome.table))
         return {
             "verdict": verdict,
             "shape": str(outcome.problem),
+            "table": "" if outcome.table == DISPATCH else outcome.table,
             "old_us": old_us,
             "new_us": new_us,
             "change": old_us and new_us and round(new_us / old_us - 1, 4),
             "kernel": str(new.candidate) if new else "",
-            "why": outcome.reason or (need.value if need else ""),
+            "why": outcome.reason or (new and new["cut_short"]) or (need.value if need else ""),
         }

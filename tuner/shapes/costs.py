@@ -10,11 +10,11 @@ from typing import NamedTuple
 from tuner.devices import Device, describe
 from tuner.grouping import grouped
 from tuner.ops.problem import Problem
-from tuner.shapes.lookups import Finding
+from tuner.shapes.lookups import Lookup, Served
 from tuner.shapes.shape import EXPANDED, FIRST_GPU, MAX_SEQUENCES, Shape
-from tuner.tables.lookup import Tables
-from tuner.tables.policy import is_other_card, trusted_us
-from tuner.tables.row import Row
+from tuner.tables.row import Row, card_model
+from tuner.tables.series import Series
+from tuner.tables.trust import trusted_us
 from tuner.values import StrEnum, next_power_of_two
 
 
@@ -72,18 +72,18 @@ def typical_us(problem: Problem, device: Device) -> float:
     return fixed_us + compute_us / compute + problem.traffic_bytes / device.bytes_per_us / memory
 
 
-def cost_of(finding: Finding, tables: Tables) -> Cost | None:
+def cost_of(finding: Served, lookup: Lookup) -> Cost | None:
     """The times of a shape, or None for a type that the device lacks.
 
     A row of the tables that serves nothing still knows what its rivals took.
     """
     shape, serving = finding.shape, finding.row if finding.is_covered else None
-    if shape.problem.dtype not in tables.device.architecture.flops_per_clock:
+    if shape.problem.dtype not in lookup.device.architecture.flops_per_clock:
         return None
     if serving and not serving.is_imported:
-        return _of_own_row(shape, serving, tables.device)
-    problem, device = shape.problem, tables.device
-    nearest = _nearest(tables.series(problem.as_tuned(device)), problem.size)
+        return _of_own_row(shape, serving, lookup.device)
+    problem, device = shape.problem, lookup.device
+    nearest = _nearest(lookup.series(problem), problem.size)
     raced = nearest and _rival(nearest)
     kernel = Kernel.AITER if serving else raced[1] if raced else Kernel.DEFAULT
     is_race_exact = nearest and raced and raced[1] is kernel and _is_exact(nearest, problem, device)
@@ -110,26 +110,32 @@ def _of_own_row(shape: Shape, row: Row, device: Device) -> Cost:
 
 def _rival(row: Row) -> tuple[float, Kernel] | None:
     """What runs without our tables, and its time at the row's size."""
-    columns = {"aiter_us": Kernel.AITER, "baseline_us": Kernel.DEFAULT}
+    if not (time_us := trusted_us(row)):
+        return None
     if row.is_imported:
-        columns = {"us": Kernel.AITER}
-    times = ((row.number(column) or 0, kernel) for column, kernel in columns.items())
-    return next((found for found in times if 0 < found[0] < math.inf and trusted_us(row)), None)
+        return time_us, Kernel.AITER
+    kernel = Kernel.AITER if row["baseline"].startswith("aiter ") else Kernel.DEFAULT
+    return (row.baseline_us, kernel) if row.baseline_us else None
 
 
-def _nearest(series: list[Row], size: int) -> Row | None:
-    place = bisect.bisect_left(series, size, key=lambda row: row.problem.size)
-    around = series[max(0, place - 1) : place + 1]
-    return min(around, key=lambda row: abs(math.log(row.problem.size / size)), default=None)
+def _nearest(series: Series, size: int) -> Row | None:
+    place = bisect.bisect_left(series.rows, size, key=lambda row: row.problem.size)
+    sizes = [row.problem.size for row in series.rows[max(0, place - 1) : place + 1]]
+    nearest = min(sizes, key=lambda other: abs(math.log(other / size)), default=None)
+    return series.at(nearest)[0] if nearest else None
+
+
+def _is_of_sibling(row: Row, device: Device) -> bool:
+    return row.card not in ("", card_model(device.card))
 
 
 def _is_exact(row: Row, problem: Problem, device: Device) -> bool:
-    return row.problem.size == problem.size and not (row.is_imported or is_other_card(row, device))
+    return row.problem.size == problem.size and not (row.is_imported or _is_of_sibling(row, device))
 
 
 def _scale(row: Row, problem: Problem, device: Device) -> float:
     """How much longer the problem takes here than the row's size took where it was timed."""
-    timed_on = describe(*row.device_key, row["card"]) if is_other_card(row, device) else device
+    timed_on = describe(*row.device_key, row["card"]) if _is_of_sibling(row, device) else device
     return typical_us(problem, device) / typical_us(problem.resized(row.problem.size), timed_on)
 
 

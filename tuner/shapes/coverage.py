@@ -10,11 +10,10 @@ import pandas as pd
 from tuner.devices import Device
 from tuner.grouping import grouped
 from tuner.shapes.costs import cost_of, is_counted
-from tuner.shapes.lookups import Finding, Lookup, Obstacle
+from tuner.shapes.lookups import Lookup, Obstacle, Served
 from tuner.shapes.shape import MAX_SEQUENCES, Shape, distinct, in_bucket, series_title
-from tuner.tables.lookup import Tables
 from tuner.tables.reading import bulk
-from tuner.tabletools.explain import abridged, hints
+from tuner.tabletools.explain import abridged, hints, near_series
 
 MAX_REMARKS = 3
 
@@ -23,7 +22,7 @@ MAX_REMARKS = 3
 class SeriesCoverage:
     """The shapes that differ only along their axis."""
 
-    findings: list[Finding]
+    findings: list[Served]
     obstacle: Obstacle | None = None
     """Why no tuning can give this lookup a row."""
     missing: Sequence[Shape] = ()
@@ -48,7 +47,7 @@ class SeriesCoverage:
 
 @dataclass(frozen=True)
 class Coverage:
-    tables: Tables
+    lookup: Lookup
     series: list[SeriesCoverage]
 
     @property
@@ -81,9 +80,9 @@ class Coverage:
         }
 
     def lines(self) -> Iterator[str]:
-        yield f"On {self.tables.device.folder}:"
+        yield f"On {self.lookup.device.folder}:"
         for series in self.series:
-            yield from series.lines(self.tables.device)
+            yield from series.lines(self.lookup.device)
         totals = self.totals()
         covered, total = totals["covered"], totals["total"]
         if total:
@@ -117,18 +116,18 @@ class Coverage:
             for finding in series.findings
         ]
         missing = [shape.document() for shape in self.missing]
-        device = self.tables.device.folder
+        device = self.lookup.device.folder
         return {"device": device, **self.totals(), "shapes": shapes, "missing": missing}
 
     @staticmethod
-    def _is_decode(finding: Finding) -> bool:
+    def _is_decode(finding: Served) -> bool:
         return finding.shape.problem.size <= MAX_SEQUENCES
 
-    def _us(self, finding: Finding) -> float:
+    def _us(self, finding: Served) -> float:
         shape = finding.shape
         # Each size of an MoE layer has to draw its own routing, and a log can hold thousands.
-        bucket = replace(shape, problem=shape.problem.as_tuned(self.tables.device))
-        cost = cost_of(replace(finding, shape=bucket), self.tables)
+        bucket = replace(shape, problem=shape.problem.as_tuned(self.lookup.device))
+        cost = cost_of(replace(finding, shape=bucket), self.lookup)
         return cost.tuned_us * shape.calls if cost and is_counted(shape) else 0
 
 
@@ -137,12 +136,12 @@ def coverage(shapes: Iterable[Shape], lookup: Lookup) -> Coverage:
     """Looks each shape up. Nothing is built."""
     as_run = distinct(replace(s, problem=s.problem.as_run(lookup.device)) for s in shapes)
     by_series = grouped(as_run, lambda shape: (shape.problem.op, shape.problem.series))
-    return Coverage(lookup.tables, [_cover(same, lookup) for same in by_series.values()])
+    return Coverage(lookup, [_cover(same, lookup) for same in by_series.values()])
 
 
 def _cover(shapes: list[Shape], lookup: Lookup) -> SeriesCoverage:
     shapes = sorted(shapes, key=lambda shape: shape.problem.size)
-    problem, tables = shapes[0].problem, lookup.tables
+    problem = shapes[0].problem
     findings = [lookup.find(shape) for shape in shapes]
     missed = {f.shape.problem.size: f.shape for f in findings if not (f.is_covered or f.is_settled)}
     if not missed:
@@ -154,9 +153,11 @@ def _cover(shapes: list[Shape], lookup: Lookup) -> SeriesCoverage:
     missing = [
         replace(s, problem=in_bucket(problem.resized(b))) for b, s in sorted(by_bucket.items())
     ]
-    if tables.series(problem.as_tuned(lookup.device)):
+    if lookup.series(problem).rows:
         return SeriesCoverage(findings, None, missing)
-    return SeriesCoverage(findings, None, missing, lookup.elsewhere(problem), tables.near(problem))
+    elsewhere = lookup.consumer.other_devices(lookup.tables, problem, lookup.device)
+    near = near_series(lookup.consumer, lookup.tables, problem, lookup.device)
+    return SeriesCoverage(findings, None, missing, elsewhere, near)
 
 
 def _percent(share: float) -> str:

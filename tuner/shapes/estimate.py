@@ -110,7 +110,7 @@ class Estimate:
             "name": self.workload.name,
             "card": self.device.card,
             "device": self.device.folder,
-            "lookup": self.lookup.name,
+            "lookup": self.lookup.consumer.name,
             "against": self.against,
             "leaves_out": self.leaves_out,
             "passes": [
@@ -150,7 +150,7 @@ def estimate(workload: Workload, lookup: Lookup) -> Estimate:
         for shape in shapes:
             problem, name = shape.problem.as_run(device), shape.layer or series_title(shape.problem)
             finding = lookup.find(Shape(problem, profiled_us=shape.profiled_us))
-            if (cost := cost_of(finding, lookup.tables)) is None:
+            if (cost := cost_of(finding, lookup)) is None:
                 unsupported[name] = None
                 continue
             ms = shape.calls / 1000

@@ -1,33 +1,31 @@
-"""The two lookups through which a server reaches a row: dispatch's and AITER's.
+"""One consumer's lookup on one card, as `shapes`, `coverage` and `estimate` use it.
 
-Each says what serves a shape, at which sizes to tune it, and why tuning it would be in vain.
+It says what serves a shape, at which sizes to tune it, and why tuning it would be in vain.
 """
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from tuner.aiter.formats import format_of
-from tuner.aiter.install import Install, installed, why_not_exportable
-from tuner.aiter.inventory import inventory_of
-from tuner.aiter.lookup import AiterTables, AiterTier
-from tuner.aiter.ranking import Ranker
+from tuner.aiter.consumer import Aiter
+from tuner.aiter.install import Install, installed
+from tuner.consumers.base import Consumer
+from tuner.consumers.dispatch import Dispatch
 from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.grouping import grouped
-from tuner.kernels import registry
-from tuner.kernels.family import Family, Role
+from tuner.kernels.family import Role
 from tuner.kernels.space import Space
 from tuner.ops.problem import Problem
-from tuner.search.plan import is_exportable, why_no_kernel
+from tuner.search.families import has_candidate, why_no_kernel
 from tuner.shapes.shape import Buckets, Options, Shape, buckets_of, in_bucket, series_title
-from tuner.tables.lookup import Tables, Tier
-from tuner.tables.policy import DISPATCHED, trusted_us
+from tuner.tables.answer import Tier, first_usable
+from tuner.tables.reading import OnFault
 from tuner.tables.row import Row
-from tuner.tables.store import DeviceKey, Kind
-from tuner.tabletools.catalogue import Catalogue
+from tuner.tables.series import Series
+from tuner.tables.store import Tables, log_fault
+from tuner.tabletools.sources import open_tables
 from tuner.values import StrEnum, next_power_of_two
 
 MAX_NAMES_SHOWN = 4
@@ -54,50 +52,65 @@ class Obstacle:
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
-    """What lookup does with one shape."""
+class Served:
+    """What a lookup does with one shape."""
 
     shape: Shape
-    tier: Tier | AiterTier
+    tier: Tier
     row: Row | None = None
-    is_covered: bool = False
-    """A row that was timed serves it."""
     remark: str = ""
     is_settled: bool = False
-    """It was tuned, and tuning it again would not get it a row."""
+    """Whether the shape was tuned, and tuning it again would not get it a row."""
+
+    @property
+    def is_covered(self) -> bool:
+        """Whether a row that was timed serves the shape."""
+        return self.tier.is_measured
 
 
 class Lookup:
-    """Dispatch's lookup in our tables."""
+    """A consumer, with the tables and the card that it looks shapes up for.
 
-    name = "dispatch"
-    last_step = Step.DISPATCHED
+    Args:
+        exporter: The consumer whose obstacles are named too, since a user may go on to export.
+    """
 
-    def __init__(self, results: Path | None, device: Device, install: Install | None) -> None:
-        self.device = device
-        self._results = results
-        self._install = install
+    def __init__(
+        self,
+        consumer: Consumer,
+        results: Path | None,
+        device: Device,
+        exporter: Aiter,
+        on_fault: OnFault = log_fault,
+    ) -> None:
+        self.consumer, self.device = consumer, device
+        self.last_step = Step.DISPATCHED if isinstance(consumer, Dispatch) else Step.EXPORTED
+        self._results, self._exporter, self._on_fault = results, exporter, on_fault
 
     @functools.cached_property
-    def tables(self) -> Catalogue:
-        """A shape list is often made before its results folder is."""
-        return Catalogue(self._results, self.device)
+    def tables(self) -> Tables:
+        """The tables. They are opened late, since a shape list is often made before they exist."""
+        return open_tables(self._results, self._on_fault)
 
-    def find(self, shape: Shape) -> Finding:
-        remark = ""
-        for choice in self.tables.row_choices(shape.problem):
-            if not choice.objection:
-                return Finding(shape, choice.tier, choice.row, choice.tier.is_measured, remark)
-            remark = remark or f"passed over {choice.row and choice.row.place}: {choice.objection}"
-        return Finding(shape, Tier.HEURISTIC, remark=remark)
+    def series(self, problem: Problem) -> Series:
+        tuned = self.consumer.as_tuned(problem, self.device)
+        return self.tables.series(tuned, self.device, self.consumer.name)
 
-    def buckets(self, problem: Problem, sizes: Collection[int]) -> dict[int, int | None]:
-        """Where a new row must stand to serve each size. None for a size that no row can serve."""
-        return buckets_of(sizes)
+    def find(self, shape: Shape) -> Served:
+        answers = self.consumer.lookup(self.tables, shape.problem, self.device)
+        answer, passed_over = first_usable(answers)
+        remarks = (
+            f"passed over {other.row.place}: {other.reason}" for other in passed_over if other.row
+        )
+        remark = next(remarks, "")
+        if answer:
+            return Served(shape, answer.tier, answer.row, remark)
+        is_settled = any(other.is_settled for other in passed_over)
+        return Served(shape, Tier.DEFAULT, None, remark, is_settled)
 
-    def elsewhere(self, problem: Problem) -> list[str]:
-        """Other devices that have rows of this series."""
-        return self.tables.elsewhere(problem)
+    def buckets(self, problem: Problem, sizes: Collection[int]) -> Mapping[int, int | None]:
+        """Returns where a new row must stand to serve each size, or None where no row can."""
+        return self.consumer.sizes_to_tune(self.tables, problem, self.device, sizes)
 
     def stops_at(self, obstacle: Obstacle) -> bool:
         return obstacle.step in (Step.TUNED, self.last_step)
@@ -109,22 +122,23 @@ class Lookup:
             problem.require_fit(device)
         except TuneError as error:
             return Obstacle(Step.TUNED, str(error).removeprefix(f"{problem}: "))
-        # A library has no space to search, so it answers at once.
-        ours = [f for f in registry.families_for(problem, device) if f.role in DISPATCHED]
-        ours.sort(key=lambda family: family.role is not Role.DEFAULT)
-        unexportable = why_not_exportable(problem, device, self._install)
-        if _has_kernel(ours, problem, device, Space()):
-            # AITER's GEMMs pad any size, and listing them takes long.
-            if self.last_step is Step.EXPORTED and problem.op == "moe":
-                unexportable = unexportable or self._why_none_in_aiter(problem, ours)
-            is_wanted = device.is_amd or self.last_step is Step.EXPORTED
-            return Obstacle(Step.EXPORTED, unexportable) if unexportable and is_wanted else None
-        cause = f"no kernel of ours runs these types on {device.gfx}"
-        cause = why_no_kernel(ours, problem, device, Space()) if ours else cause
-        if theirs := unexportable or self._why_none_in_aiter(problem, []):
-            return Obstacle(Step.TUNED, f"{cause}; {theirs}" if device.is_amd else cause)
-        remedy = "do, with --aiter" if self._install else "may: install it, or name it with --aiter"
-        return Obstacle(Step.DISPATCHED, f"{cause}; AITER's own kernels {remedy}")
+        ours = self._why_no_kernel(Dispatch(), problem)
+        if ours is None and not (device.is_amd or self.last_step is Step.EXPORTED):
+            return None
+        reason = self._exporter.why_no_table(problem, device)
+        theirs = reason.text if reason else None
+        # AITER's GEMMs pad any size, and listing its kernels takes long.
+        if not theirs and (ours or (self.last_step is Step.EXPORTED and problem.op == "moe")):
+            theirs = self._exporter.why_no_kernel(problem, device)
+        if ours is None:
+            return Obstacle(Step.EXPORTED, theirs) if theirs else None
+        if theirs:
+            return Obstacle(Step.TUNED, f"{ours}; {theirs}" if device.is_amd else ours)
+        if self.last_step is Step.EXPORTED:
+            return None
+        remedy = "may: install it, or name it with --aiter"
+        remedy = "do, with --aiter" if self._exporter.install else remedy
+        return Obstacle(Step.DISPATCHED, f"{ours}; AITER's own kernels {remedy}")
 
     def sift(self, shapes: Sequence[Shape]) -> dict[Obstacle, list[Shape]]:
         """The shapes that each obstacle stops."""
@@ -134,74 +148,34 @@ class Lookup:
                 stopped.setdefault(obstacle, []).extend(same)
         return stopped
 
-    def _why_none_in_aiter(self, problem: Problem, ours: Sequence[Family[Any]]) -> str | None:
-        """Why neither a kernel of its own nor one of `ours` can stand in its table, if known."""
-        tuned, format = [f for f in ours if f.role is Role.TUNED], format_of(problem)
-        if _has_kernel(tuned, problem, self.device, Space(exportable=True)):
+    def _why_no_kernel(self, consumer: Consumer, problem: Problem) -> str | None:
+        # A library has no space to search, so it answers at once and goes first.
+        families = consumer.families(problem, self.device)
+        families = sorted(families, key=lambda family: family.role is not Role.DEFAULT)
+        if has_candidate(families, problem, self.device, Space()):
             return None
-        if not (format and self._ranker):
-            return None
-        kernels, rejected = self._ranker.rank(problem, format)
-        why = f" ({next(reversed(rejected))})" if rejected else ""
-        return None if kernels else f"none of AITER's kernels takes it{why}"
-
-    @functools.cached_property
-    def _ranker(self) -> Ranker | None:
-        """It also lists the kernels whose compiler only the tuning machine has."""
-        install, device = self._install, self.device
-        return Ranker(inventory_of(install, device.gfx), device) if install else None
-
-
-class AiterLookup(Lookup):
-    """AITER's lookup, over the rows that it ships and those of ours that an export gives it."""
-
-    name = "aiter"
-    last_step = Step.EXPORTED
-
-    def __init__(self, results: Path | None, device: Device, install: Install) -> None:
-        super().__init__(results, device, install)
-        self.theirs = AiterTables(install, self.tables)
-        self._aiter_version = install.fingerprint
-
-    def find(self, shape: Shape) -> Finding:
-        answer = self.theirs.look_up(shape.problem)
-        row, hidden, held = answer.row, answer.shadowed, answer.held
-        remark = f"{row.place} comes before {hidden.place}" if row and hidden else ""
-        if held and answer.tier in (AiterTier.DEFAULT, AiterTier.SHIPPED):
-            remark = f"an export holds back {held.row.place}: {held.cause}"
-        is_settled = bool(held and not row and self._was_searched(held.row))
-        return Finding(shape, answer.tier, row, bool(row), remark, is_settled)
-
-    def buckets(self, problem: Problem, sizes: Collection[int]) -> dict[int, int | None]:
-        return self.theirs.buckets(problem, sizes)
-
-    def elsewhere(self, problem: Problem) -> list[str]:
-        return self.theirs.elsewhere(problem)
-
-    def obstacle(self, problem: Problem) -> Obstacle | None:
-        found = super().obstacle(problem)
-        return found if found and self.stops_at(found) else None
-
-    def _was_searched(self, row: Row) -> bool:
-        """Whether a row that an export holds back is already the best that tuning can offer it."""
-        family = registry.find_family(row.problem, self.device, row.candidate)
-        can_go = family and is_exportable(family, row.problem, self.device, row.candidate)
-        is_raced = row.number("aiter_us") and row["aiter_version"] in ("", self._aiter_version)
-        return bool(can_go and is_raced and trusted_us(row))
+        if not families:
+            return f"no kernel of ours runs these types on {self.device.gfx}"
+        return why_no_kernel(families, problem, self.device, Space())
 
 
 def open_lookup(
-    results: Path | None, device: Device, aiter: Path | None, *, prefers_aiter: bool = False
+    results: Path | None,
+    device: Device,
+    aiter: Path | None,
+    *,
+    prefers_aiter: bool = False,
+    on_fault: OnFault = log_fault,
 ) -> Lookup:
-    """That of the AITER in a folder, else dispatch's.
+    """Returns the lookup of the AITER in a folder, or else dispatch's.
 
     With `prefers_aiter` it is what a server would use: on AMD's GPUs an installed AITER counts as
     if it were named, and on the others none does.
     """
-    install = Install.at(aiter) if aiter else installed()
-    if install and (device.is_amd if prefers_aiter else aiter):
-        return AiterLookup(results, device, install)
-    return Lookup(results, device, install)
+    exporter = Aiter(Install.at(aiter) if aiter else installed())
+    is_wanted = device.is_amd if prefers_aiter else aiter
+    consumer = exporter if exporter.install and is_wanted else Dispatch()
+    return Lookup(consumer, results, device, exporter, on_fault)
 
 
 def sentences(stopped: dict[Obstacle, list[Shape]], device: Device) -> Iterator[str]:
@@ -222,7 +196,7 @@ class Bucketing:
 
     def __init__(self, options: Options, lookup: Lookup | None) -> None:
         self._options = options
-        self._named = lookup.theirs if isinstance(lookup, AiterLookup) else None
+        self._named = lookup if lookup and lookup.last_step is Step.EXPORTED else None
         self._unreachable = 0
 
     def covering(self, problem: Problem, sizes: Collection[int]) -> set[int]:
@@ -241,7 +215,9 @@ class Bucketing:
         problem = series.problem.resized(size)
         if self._options.buckets is not Buckets.NONE:
             problem = in_bucket(problem)
-            problem = self._named.reachable(problem) if self._named else problem
+            if self._named:
+                tuned = self._named.consumer.as_tuned(problem, self._named.device)
+                problem = problem.resized(tuned.size)
         return Shape(problem, series.calls, series.layer)
 
     def take_unreachable(self) -> int:
@@ -250,17 +226,11 @@ class Bucketing:
         return count
 
     @functools.cached_property
-    def _installed(self) -> AiterTables | None:
-        install = installed()
-        return AiterTables(install, _NoTables(Path(), self._options.device())) if install else None
-
-
-def _has_kernel(
-    families: Sequence[Family[Any]], problem: Problem, device: Device, space: Space
-) -> bool:
-    return any(family.rank(problem, device, space, 1).entries for family in families)
-
-
-class _NoTables(Tables):
-    def rows(self, op: str, kind: Kind, device: DeviceKey) -> list[Row]:
-        return []
+    def _installed(self) -> Lookup | None:
+        """The installed AITER's lookup over the rows that it ships, and none of ours."""
+        aiter = Aiter()
+        if not aiter.install:
+            return None
+        lookup = Lookup(aiter, None, self._options.device(), aiter)
+        lookup.tables = Tables(Path(), loose={})
+        return lookup

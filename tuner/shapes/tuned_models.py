@@ -18,7 +18,7 @@ from tuner.shapes.model import model_shapes
 from tuner.shapes.shape import DEFAULT_TOKENS, Options, Shape, parse_server
 from tuner.shapes.sources import Source, Workload
 from tuner.shapes.unknown_models import UNKNOWN_MODEL
-from tuner.tables.store import STATE_FOLDER, state_dir
+from tuner.tables.layout import STATE_FOLDER, state_dir
 
 _FOLDER = "models"
 _SERVING_OPTIONS = ("tp", "ep", "fuse_shared", "server", "dtype", "scale", "preshuffle")

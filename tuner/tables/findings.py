@@ -20,7 +20,8 @@ class Fault(StrEnum):
     SLOW = "slower than a larger size"
     DOUBTFUL_ERROR = "doubtful error"
     LARGE_TENSOR = "large tensor"
-    AITER_ONLY = "runs in AITER only"
+    NOT_DISPATCHED = "dispatch cannot build it"
+    REFUTED = "refuted"
     SHARED_SLOT = "shared slot"
     IGNORED_SPLIT = "ignored split"
     SHORT_LINE = "short line"
@@ -28,7 +29,7 @@ class Fault(StrEnum):
 
     @property
     def is_error(self) -> bool:
-        """The others are warnings: the table works, though maybe not as its author meant."""
+        """Whether the fault is an error. With a warning the table works, maybe not as meant."""
         return self in _ERRORS
 
 
@@ -37,7 +38,7 @@ _ERRORS = frozenset(list(Fault)[: list(Fault).index(Fault.SLOW)])
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """One fault, at a file and line."""
+    """One fault that `tune check` found, with its file and line."""
 
     place: str
     fault: Fault

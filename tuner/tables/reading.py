@@ -1,4 +1,4 @@
-"""What reading any table takes, ours or AITER's: its devices, its shapes and its bad lines."""
+"""Turns the lines of any table, ours or an imported one, into rows."""
 
 import contextlib
 import functools
@@ -10,13 +10,15 @@ from typing import Any
 from tuner import values
 from tuner.csvfile import Sheet, with_decimal_point
 from tuner.errors import TuneError
-from tuner.ops.problem import Problem
+from tuner.ops.problem import MISSING_VALUE, Problem
 from tuner.tables.row import OPTIONAL_COLUMNS, Row, holds_fractions
 
 RowReader = Callable[[dict[str, str], str], Row]
-"""From a line's cells, which it may keep, and its place."""
+"""Makes a row from a line's cells, which it may keep, and the line's place."""
+OnFault = Callable[[TuneError], None]
+"""Hears of a line or a file that cannot be read, which the reader then passes over."""
 
-# pandas writes `34.0` in a column that has a gap, and AITER would index a list with it.
+# pandas writes `34.0` in a column that has a gap, and an export must give `34` back.
 _WHOLE_NUMBERS = ("kernelId", "solidx", "block_m", "run_1stage")
 _devices: dict[tuple[str, str], tuple[str, int]] = {}
 _size = functools.lru_cache(maxsize=2**16)(values.size)
@@ -24,7 +26,7 @@ _size = functools.lru_cache(maxsize=2**16)(values.size)
 
 @contextlib.contextmanager
 def bulk() -> Iterator[None]:
-    """Rows hold no cycles, and searching a growing heap for some takes a third of the time."""
+    """Pauses the garbage collector, which takes a third of the time to read many rows."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -34,24 +36,28 @@ def bulk() -> Iterator[None]:
             gc.enable()
 
 
-def read_rows(
-    sheet: Sheet, read: RowReader, faults: list[tuple[str, str]] | None = None
-) -> list[Row]:
-    """A bad line is an error, unless there is a list to take its place and its fault."""
+def read_rows(sheet: Sheet, read: RowReader, on_fault: OnFault | None = None) -> list[Row]:
+    """Returns a row for each line. Without `on_fault`, a bad line raises `TuneError`."""
     rows, read_line = [], line_reader(sheet, read)
     for line, cells in sheet.lines:
         try:
             rows.append(read_line(line, cells))
         except TuneError as error:
-            if faults is None:
+            if on_fault is None:
                 raise
-            place = f"{sheet.path}:{line}"
-            faults.append((place, str(error).removeprefix(f"{place}: ")))
+            on_fault(bad_line(error, f"{sheet.path}:{line}"))
     return rows
 
 
+def bad_line(error: TuneError, place: str) -> TuneError:
+    """Returns the error as that of a table's line, where no flag can supply a missing value."""
+    reason = error.at(place).reason
+    remedy = "mend the line or delete it" if reason.code == MISSING_VALUE else reason.remedy
+    return TuneError(reason.text, code=reason.code, place=place, remedy=remedy)
+
+
 def line_reader(sheet: Sheet, read: RowReader) -> Callable[[int, list[str]], Row]:
-    """A function from a line's number and cells to its row, which undoes what spreadsheets do."""
+    """Returns a function from a line's number and cells to its row."""
     header, path = column_names(sheet.respelled(OPTIONAL_COLUMNS).header), str(sheet.path)
     fractions = list(filter(holds_fractions, header))
     whole = [name for name in _WHOLE_NUMBERS if name in header]
@@ -75,7 +81,7 @@ def line_reader(sheet: Sheet, read: RowReader) -> Callable[[int, list[str]], Row
 
 
 def column_names(header: Sequence[str]) -> list[str]:
-    """A column without a name is called by its place, so that its cells are kept like any note."""
+    """Names each unnamed column after its position, so that its cells are kept like any note."""
     return [name or f"column {place}" for place, name in enumerate(header, 1)]
 
 
@@ -105,7 +111,7 @@ class ShapeReader:
         self._series: dict[tuple[str, ...], tuple[type[Problem], dict[str, Any]]] = {}
 
     def take(self, cells: dict[str, str], place: str) -> Problem:
-        """Removes the shape's cells."""
+        """Returns the problem that a line describes, and removes its cells from `cells`."""
         size = cells.pop(self._axis, "")
         series = tuple([cells.pop(name, "") for name in self._others])
         if known := self._series.get(series):

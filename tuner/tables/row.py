@@ -3,54 +3,94 @@
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from tuner.devices import Device
+from tuner.devices import CARDS, Device
 from tuner.kernels.candidate import Candidate
 from tuner.ops import OPS
 from tuner.ops.problem import Problem
+from tuner.tables import migration
+from tuner.values import StrEnum
 
 DEVICE_COLUMNS = ("gfx", "cu_num")
 RESULT_COLUMNS = (
     *("backend", "kernelName", "split_k", "us", "tflops", "bw", "error", "noise"),
     *("baseline_us", "baseline", "deterministic", "card", "date", "toolchain", "driver", "build"),
 )
-# What AITER's tables say of a row's kernel. They go when the kernel is replaced.
-IMPORTED_COLUMNS = (
-    *("kernelId", "errRatio", "us1", "err1", "us2", "err2", "block_m", "run_1stage", "xbf16"),
-    *("flat", "kernelName2", "aiter_splitK", "aiter_fp8"),
-)
 RESOURCE_COLUMNS = ("registers", "spills", "lds_bytes", "occupancy")
+BASELINE_COLUMNS = ("baseline", "baseline_us", "baseline_version")
 TAG = "_tag"
-"""Marks a spare row, which stands beside the main row of its shape."""
-SPARE = "dispatch"
-"""The tag of our winner where it stands beside a row that dispatch cannot run."""
+"""Part of the key of an imported row. No lookup of ours reads a row that has a tag."""
 ORIGIN = "_origin"
-"""`tune` for a row that we timed or predicted, or the product whose table it was imported from."""
+"""`tune` for a row that we timed or predicted, or else the product that it was imported from."""
 OWN = "tune"
-REPLACES = "_replaces"
-"""Short hashes of the kernels that this row, or those before it, displaced in a race."""
-RIVAL_COLUMNS = ("aiter_us", "vendor_us")
 OPTIONAL_COLUMNS = (
-    *(*IMPORTED_COLUMNS, *RESOURCE_COLUMNS, *RIVAL_COLUMNS),
-    *(TAG, ORIGIN, REPLACES, "libraries", "aiter_version", "predicted_us"),
+    *("scope", "cut_short", "status", "cause", "baseline_version", "vendor_us"),
+    *(TAG, ORIGIN, "libraries", "predicted_us", *RESOURCE_COLUMNS),
+    *migration.IMPORTED_COLUMNS,
+    *migration.RETIRED_COLUMNS,
 )
-"""A table has each of these only if one of its rows does."""
+"""A table has each of these columns only if one of its rows fills it."""
+MAX_MESSAGE_LENGTH = 200
 _FRACTIONS = {"tflops", "bw", "error", "noise", "errRatio", "err_ratio", "err1", "err2"}
 
-Identity = tuple[str, int, str, tuple[Any, ...], int, str]
+DeviceKey = tuple[str, int]
+"""The `gfx` and `cu_num` that name a device's folder."""
+
+
+class RowStatus(StrEnum):
+    """What became of a record after it was timed. Of equal records, the later member counts."""
+
+    TIMED = ""
+    VERIFIED = "verified"
+    """The export ran this kernel, and it was right and no slower than the baseline."""
+    SLOW = "slow"
+    """The export was slower than the baseline. Exports skip the row until it is timed again."""
+    REPLACED = "replaced"
+    """Another kernel took the row in a race."""
+    WRONG = "wrong"
+    """The kernel gave a wrong result, which refutes this build for the shape and card."""
+
+
+_STATUSES = {status.value: status for status in RowStatus}
+
+
+class Identity(NamedTuple):
+    """What a table has at most one row for. Tables are sorted in this order."""
+
+    gfx: str
+    cu_num: int
+    op: str
+    series: tuple[Any, ...]
+    size: int
+    tag: str
+    card: str
 
 
 @functools.cache
 def is_note(column: str) -> bool:
-    """Whether a column is the user's own."""
+    """Returns whether a column is the user's own."""
     return column not in (*RESULT_COLUMNS, *OPTIONAL_COLUMNS)
 
 
+def as_cell(message: str) -> str:
+    """Shortens a compiler's or a driver's message to one plain line, which needs no quotes."""
+    return " ".join(re.sub(r'[",;]', " ", message).split())[:MAX_MESSAGE_LENGTH]
+
+
 def holds_fractions(column: str) -> bool:
+    """Returns whether a column holds numbers that a spreadsheet may give a decimal comma."""
     return column in _FRACTIONS or column in ("us", "us1", "us2") or column.endswith("_us")
+
+
+@functools.cache
+def card_model(name: str) -> str:
+    """Returns `MI300X` for `AMD Instinct MI300X`. An unknown name is only put in upper case."""
+    name = name.strip().upper()
+    return next((device.card for device in CARDS.values() if device.card in name), name)
 
 
 @functools.cache
@@ -63,25 +103,29 @@ def _series_getter(kind: type[Problem]) -> Callable[[Problem], tuple[Any, ...]]:
 
 
 def series_of(problem: Problem) -> tuple[Any, ...]:
-    """`Problem.series` as values instead of text: it is quicker, and sorts by number."""
+    """Returns `Problem.series` as values instead of text, which is quicker and sorts by number."""
     return _series_getter(type(problem))(problem)
 
 
 def table_columns(op: str) -> list[str]:
+    """Returns the columns that every table of this op has."""
     return [*DEVICE_COLUMNS, *(column.name for column in OPS[op].columns()), *RESULT_COLUMNS]
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """Readers normalise the device, the problem's columns and `split_k`; the rest is as found."""
+    """One line of a table or of its history.
+
+    The reader normalises the device, the problem and `split_k`. Other cells are as they were found.
+    """
 
     gfx: str
     cu_num: int
     problem: Problem
     cells: Mapping[str, str]
-    """Every column but the device's and the problem's."""
+    """Every column except those of the device and the problem."""
     place: str = ""
-    """File and line, for messages."""
+    """The file and line, for messages."""
 
     @classmethod
     def of(cls, device: Device, problem: Problem, candidate: Candidate, **cells: str) -> "Row":
@@ -94,42 +138,62 @@ class Row:
         return cls(device.gfx, device.cu_num, problem, kernel | cells)
 
     @property
-    def device_key(self) -> tuple[str, int]:
+    def device_key(self) -> DeviceKey:
         return self.gfx, self.cu_num
 
     @property
+    def card(self) -> str:
+        """The model of card that timed the row. An imported or predicted row has none."""
+        return card_model(self.cells.get("card", ""))
+
+    @property
     def identity(self) -> Identity:
-        """Device, op, series, size and tag. A table holds each once, and in this order."""
-        problem = self.problem
+        problem, cells = self.problem, self.cells
         series, size = _series_getter(type(problem))(problem), getattr(problem, problem.axis)
-        return self.gfx, self.cu_num, problem.op, series, size, self.cells.get(TAG, "")
+        tag, card = cells.get(TAG, ""), card_model(cells.get("card", ""))
+        # This runs for every row of a merge, and `Identity(...)` would take twice as long.
+        return tuple.__new__(Identity, (self.gfx, self.cu_num, problem.op, series, size, tag, card))
 
     @property
     def candidate(self) -> Candidate:
         return Candidate(self["backend"], self["kernelName"], int(self["split_k"] or 1))
 
     @property
-    def is_imported(self) -> bool:
-        """Whether it comes from another product's table."""
-        if origin := self[ORIGIN]:
-            return origin.lower() != OWN
-        # Older tables have no origin. There only our rows have a driver or an estimate.
-        mark = "block_m" if self.problem.op == "moe" else "kernelId"
-        return bool(self[mark]) and not (self["driver"] or self["predicted_us"])
+    def status(self) -> RowStatus:
+        return _STATUSES.get(self.cells.get("status", "").lower(), RowStatus.TIMED)
 
     @property
-    def is_spare(self) -> bool:
-        """Whether it is our winner beside a row that dispatch cannot run."""
-        return self[TAG] == SPARE
+    def scope(self) -> set[str]:
+        """The searches that the row's kernel has won, such as `ck` or `ck:space-1a2b3c`."""
+        return set(self["scope"].split())
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether the row comes from another product's table."""
+        if origin := self[ORIGIN]:
+            return origin.lower() != OWN
+        return migration.looks_imported(self.problem.op, self.cells)
 
     @property
     def time_us(self) -> float | None:
-        """None for a prediction, and for a placeholder such as 0, -1 or inf."""
+        """The measured time. It is None for a prediction, and for a placeholder such as -1."""
         try:
             value = float(self.cells["us"])
         except (KeyError, ValueError):
             return None
         return value if 0 < value < math.inf else None
+
+    @property
+    def baseline_us(self) -> float | None:
+        """The time of what the consumer runs without this row, if that was timed beside it."""
+        value = self.number("baseline_us") or 0
+        return value if 0 < value < math.inf else None
+
+    @property
+    def gain(self) -> float | None:
+        """The baseline's time over the row's time, if both are known."""
+        baseline_us, time_us = self.baseline_us, self.time_us
+        return baseline_us / time_us if baseline_us and time_us else None
 
     def number(self, column: str) -> float | None:
         try:
@@ -138,6 +202,7 @@ class Row:
             return None
 
     def record(self) -> dict[str, str]:
+        """Returns every cell of the row's line, by column."""
         return {"gfx": self.gfx, "cu_num": str(self.cu_num), **self.problem.cells(), **self.cells}
 
     def with_cells(self, cells: Mapping[str, str]) -> "Row":

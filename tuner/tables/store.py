@@ -1,369 +1,243 @@
-"""Table files under a results folder. Reading never writes; writing is locked and atomic."""
+"""Reads and writes the tables of a results folder. Reading never writes, and writing is atomic."""
 
-import bisect
 import contextlib
-import enum
 import functools
-import itertools
+import logging
 import operator
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tuner import csvfile, values
-from tuner.devices import ARCHITECTURES, describe, folder_name
+from tuner.devices import Device
 from tuner.errors import TuneError
-from tuner.files import read_text, unwritable, write_atomically
 from tuner.grouping import grouped
-from tuner.ops import OPS
-from tuner.ops.problem import Problem, cell
-from tuner.tables.policy import with_notes
-from tuner.tables.reading import (
-    RowReader,
-    ShapeReader,
-    bulk,
-    column_names,
-    line_reader,
-    read_device,
-)
-from tuner.tables.row import (
-    DEVICE_COLUMNS,
-    OPTIONAL_COLUMNS,
-    TAG,
-    Identity,
-    Row,
-    is_note,
-    series_of,
-    table_columns,
-)
+from tuner.ops.problem import Problem
+from tuner.tables import layout, policy
+from tuner.tables.file import TableFile
+from tuner.tables.layout import DISPATCH, PREDICTED, TableId
+from tuner.tables.reading import OnFault
+from tuner.tables.row import TAG, DeviceKey, Identity, Row, RowStatus, card_model, series_of
+from tuner.tables.series import Series
 
-DeviceKey = tuple[str, int]
-Sizes = tuple[int, ...]
-
-STATE_FOLDER = ".tune"
-LINES_PER_WRITE = 10_000
-
-_DEVICE_FOLDER = re.compile(r"(\w+)_cu(\d+)")
+_identity = operator.attrgetter("identity")
 
 
-class Kind(enum.Enum):
-    """The tables that one op has on one device, by their file endings."""
-
-    MEASURED = ".csv"
-    PREDICTED = ".predicted.csv"
-    EXPORTABLE = ".aiter.csv"
-    """The best measured kernels that AITER can run."""
+def log_fault(fault: TuneError) -> None:
+    logging.getLogger("tuner").warning("passed over %s", fault)
 
 
-def table_path(results: Path, device: DeviceKey, op: str, kind: Kind = Kind.MEASURED) -> Path:
-    return results / folder_name(*device) / f"{op}{kind.value}"
+def noting(note: Callable[[str], None]) -> OnFault:
+    """Returns an `on_fault` that tells the user of each line or file that is passed over."""
+    return lambda fault: note(f"warning: passed over {fault}")
 
 
-def is_table_path(path: Path) -> bool:
-    is_named = any(path.name == f"{op}{kind.value}" for op in OPS for kind in Kind)
-    return is_named and bool(_DEVICE_FOLDER.fullmatch(path.parent.name))
-
-
-def devices_in(results: Path) -> list[DeviceKey]:
-    matches = (
-        _DEVICE_FOLDER.fullmatch(folder.name) for folder in results.glob("*_cu*") if folder.is_dir()
-    )
-    return sorted((match[1], int(match[2])) for match in matches if match)
-
-
-def state_dir(results: Path) -> Path:
-    """Locks and the journal: beside the tables, and out of git's sight."""
-    folder = results / STATE_FOLDER
-    if not (folder / ".gitignore").exists():
-        write_atomically(folder / ".gitignore", "*\n")
-    return folder
-
-
-class TableFile:
-    """One of our tables. A file that does not exist yet has no rows.
-
-    Opening it only groups its lines by their sizes, and a line becomes a row when it is asked for.
-    One shape therefore costs little beside a large table, and a save leaves every other line as it
-    was written, comments included.
+class Tables:
+    """The tables of one results folder. Each file is read when it is first needed.
 
     Args:
-        on_fault: Hears of each bad line that is met, which is then passed over. Without it, a bad
-            line raises `TuneError`.
+        results: The folder.
+        on_fault: Hears of each line or file that cannot be read, which is then passed over.
+        loose: Rows to use in place of the folder's files, for tables that lie anywhere else.
     """
 
     def __init__(
-        self, path: Path, op: str, on_fault: Callable[[TuneError], None] | None = None
+        self,
+        results: Path,
+        on_fault: OnFault = log_fault,
+        loose: Mapping[TableId, Sequence[Row]] | None = None,
     ) -> None:
-        self.path, self.op = path, op
+        self.results = results
         self._on_fault = on_fault
-        self._kind = OPS[op]
-        # The sizes that tell series apart, such as N and K.
-        self._size_columns = [
-            column.name
-            for column in self._kind.columns()
-            if column.required and column.parse is values.size and column.name != self._kind.axis
-        ]
-        self._hash: int | None = None
-        self.reload()
+        self._loose = loose
+        self._files: dict[Path, TableFile | None] = {}
+        self._series: dict[object, Series] = {}
+        self._examples: dict[tuple[DeviceKey, str], list[Problem]] = {}
+        self._loose_series: dict[object, dict[tuple[Any, ...], list[Row]]] = {}
 
-    def reload(self) -> None:
-        """Takes in what has been written since the file was read."""
-        columns = table_columns(self.op)
-        text = read_text(self.path) if self.path.exists() else csvfile.render(columns, [])
-        if hash(text) == self._hash:
-            return
-        needed = (*DEVICE_COLUMNS, "kernelName")
-        self._document = document = csvfile.Document(
-            self.path, text, (*columns, *OPTIONAL_COLUMNS), set(needed).issubset, ", ".join(needed)
-        )
-        sheet = csvfile.Sheet(self.path, document.header, [], document.separator)
-        self._read_line = line_reader(sheet, row_reader(sheet, self.op))
-        self._hash = hash(text)
-        self._parsed: dict[int, Row | None] = {}
-        self._groups: dict[Sizes, list[int]] | None = None
-        self._series: dict[Sizes, dict[tuple[Any, ...], list[Row]]] = {}
+    # Reading
 
-    def rows(self) -> list[Row]:
-        return self._parse(range(self._document.start, len(self._document.lines)))
+    @functools.cached_property
+    def ids(self) -> list[TableId]:
+        """The tables that existed when this was first asked."""
+        return layout.tables_in(self.results) if self._loose is None else sorted(self._loose)
 
-    def series(self, problem: Problem) -> list[Row]:
-        """The rows that differ from the problem only along its axis, in the file's order."""
-        sizes = self.sizes_of(problem)
-        if sizes not in self._series:
-            self._series[sizes] = grouped(self.rows_with(sizes), lambda row: series_of(row.problem))
-        return self._series[sizes].get(series_of(problem), [])
+    @property
+    def devices(self) -> list[DeviceKey]:
+        return sorted({table.device for table in self.ids})
 
-    def shape(self, device: DeviceKey, problem: Problem) -> list[Row]:
-        """The rows of just this shape, spare and repeated ones included."""
-        lines = self._grouped_lines().get(self.sizes_of(problem), [])
-        if not lines:
-            return []
-        document, size = self._document, problem.size
-        place = self._place(problem.axis)
-        cells = ((i, document.split(document.lines[i])[place : place + 1]) for i in lines)
-        rows = self._parse(i for i, cell in cells if _sizes(*cell) in ((size,), ()))
-        return [
-            row
-            for row in rows
-            if row.device_key == device and series_of(row.problem) == series_of(problem)
-        ]
+    def cards(self, device: DeviceKey) -> list[str]:
+        """Returns the models of card that have a row in any table of the device."""
+        tables = (table for table in self.ids if table.device == device)
+        return sorted({row.card for table in tables for row in self.rows(table)} - {""})
 
-    def sizes(self) -> list[Sizes]:
-        """Each distinct value of `sizes_of` among the rows."""
-        return list(self._grouped_lines())
-
-    def sizes_of(self, problem: Problem) -> Sizes:
-        return tuple([getattr(problem, name) for name in self._size_columns])
-
-    def rows_with(self, sizes: Sizes) -> list[Row]:
-        return self._parse(self._grouped_lines().get(sizes, []))
-
-    def save(self, removed: Iterable[Row], added: Iterable[Row]) -> None:
-        """Writes the file without some of its rows, and with new ones at their sorted places.
-
-        Hold the table's lock, as `locked` does.
-        """
-        removed, document = list(removed), self._document
-        keyed = sorted(((row.identity, row) for row in added), key=operator.itemgetter(0))
-        gone = {int(row.place.rpartition(":")[2]) - 1 for row in removed}
-        header = self._header_for([row for _, row in keyed], removed, gone)
-        lines, separator = document.lines, document.separator
-        body = range(document.start, len(lines) - (not lines[-1]))
-        inserted: dict[int, list[str]] = defaultdict(list)
-        place = 0
-        for (identity, _), cells in zip(keyed, _cells(self._kind, keyed, header), strict=True):
-            place = bisect.bisect_left(body, identity, place, key=self._identity_from)
-            inserted[body.start + place].append(csvfile.render_line(cells, separator))
-        dropped, rearranged = gone | document.absorbed, self._rearranger(header)
-
-        def pieces() -> Iterator[str]:
-            yield "\n".join([*lines[: body.start - 1], csvfile.render_line(header, separator), ""])
-            start = body.start
-            for end in sorted({*inserted, *dropped, *body[::LINES_PER_WRITE], body.stop}):
-                yield "\n".join([*map(rearranged, range(start, end)), *inserted.get(end, ()), ""])
-                start = end + (end in dropped)
-
-        write_atomically(self.path, pieces())
-
-    def _grouped_lines(self) -> dict[Sizes, list[int]]:
-        if self._groups is None:
-            self._groups = self._group_lines()
-        return self._groups
-
-    @bulk()
-    def _group_lines(self) -> dict[Sizes, list[int]]:
-        document = self._document
-        places = list(map(self._place, self._size_columns))
-        pick, splits = operator.itemgetter(*places, places[0]), max(places) + 1
-        separator, as_written = document.separator, defaultdict(list)
-        for index, line in enumerate(document.lines[document.start :], document.start):
-            cells = document.split(line) if '"' in line else line.split(separator, splits)
-            as_written[pick(cells) if len(cells) >= splits else ()].append(index)
-        groups: dict[Sizes, list[int]] = defaultdict(list)
-        for texts, indexes in as_written.items():
-            groups[_sizes(*texts[:-1])] += indexes
-        self._parse(groups.pop((), []))  # each is blank, a comment or a fault
-        return dict(groups)
-
-    def _place(self, column: str) -> int:
-        """Past every cell for a column that is missing, so that each line is found faulty."""
-        header = self._document.header
-        return header.index(column) if column in header else csvfile.MAX_COLUMNS
-
-    def _parse(self, indexes: Iterable[int]) -> list[Row]:
-        rows = []
-        for index in indexes:
+    def file(self, table: TableId, *, history: bool = False) -> TableFile | None:
+        """Returns the table's file or its history's. A file that cannot be read gives None."""
+        path = table.history_path(self.results) if history else table.path(self.results)
+        if path not in self._files:
             try:
-                if row := self._row(index):
-                    rows.append(row)
+                self._files[path] = TableFile(path, table.op, table.name, self._on_fault)
             except TuneError as error:
-                if self._on_fault is None:
-                    raise
-                self._parsed[index] = None
+                self._files[path] = None
                 self._on_fault(error)
-        return rows
+        return self._files[path]
 
-    def _row(self, index: int) -> Row | None:
-        if index not in self._parsed:
-            cells = self._document.cells(index)
-            self._parsed[index] = self._read_line(index + 1, cells) if cells else None
-        return self._parsed[index]
+    def rows(self, table: TableId, *, history: bool = False) -> list[Row]:
+        """Returns every row of a table or of its history, for all cards."""
+        if self._loose is not None:
+            rows = self._loose.get(table, ())
+            return [row for row in rows if policy.can_stand(row) != history]
+        file = self.file(table, history=history)
+        return [row for row in file.rows() if row.device_key == table.device] if file else []
 
-    def _identity_from(self, first: int) -> tuple[Any, ...]:
-        """Of the first row on or below a line."""
-        for index in range(first, len(self._document.lines)):
-            with contextlib.suppress(TuneError):
-                if row := self._row(index):
-                    return row.identity
-        return ("~",)
+    def shape_rows(self, table: TableId, problem: Problem, *, history: bool = False) -> list[Row]:
+        """Returns one shape's rows in a table or in its history, for all cards."""
+        file = self.file(table, history=history)
+        return [row for row in file.shape(table.device, problem) if not row[TAG]] if file else []
 
-    def _header_for(self, added: list[Row], removed: list[Row], gone: set[int]) -> list[str]:
-        """New columns join in sorted order, or at the end where the user has arranged the others.
+    def series(self, problem: Problem, device: Device, name: str = DISPATCH) -> Series:
+        """Returns the rows that can serve the problem's series on a card.
 
-        An optional column leaves with the last row that filled it.
+        A consumer other than dispatch is also offered dispatch's rows, behind its own.
         """
-        document, usual = self._document, table_columns(self.op)
-        held = column_names(document.header)
-        named = set().union(*(row.cells for row in added)).difference(usual)
-        new = {n for n in named if is_note(n) or any(row.cells.get(n) for row in added)}
-        vacated = {n for row in removed for n in OPTIONAL_COLUMNS if row[n]} - new
-        if "" in document.header:  # such a column is known by its place, so none may move
-            vacated.clear()
-        staying = (i for i in range(document.start, len(document.lines)) if i not in gone)
-        for index in itertools.takewhile(lambda _: vacated, staying):
-            cells = document.split(document.lines[index])
-            vacated.difference_update(itertools.compress(held, cells))
-        if document.header == [*usual, *sorted(set(held).difference(usual))]:
-            return [*usual, *sorted({*held, *new}.difference(usual, vacated))]
-        absent = (name for name in (*usual, *sorted(new)) if name not in held)
-        return [name for name in (*document.header, *absent) if name not in vacated]
+        table, card = TableId(device.key, problem.op, name), card_model(device.card)
+        key = table, card, series_of(problem)
+        if key not in self._series:
+            rows = self._series_rows(table, problem, history=False)
+            series = Series.of(rows, self._series_rows(table, problem, history=True), card)
+            if name not in (DISPATCH, PREDICTED):
+                series = series.with_fallback(self.series(problem, device), name)
+            self._series[key] = series
+        return self._series[key]
 
-    def _rearranger(self, header: list[str]) -> Callable[[int], str]:
-        """A function from a line's index to its text, with its cells moved to fit the header."""
-        document, separator = self._document, self._document.separator
-        if header == document.header:
-            return document.lines.__getitem__
-        held, wanted = column_names(document.header), column_names(header)
-        # Only the last few columns differ, and the head of a line counts as one cell.
-        kept = max(1, len(list(itertools.takewhile(bool, map(operator.eq, held, wanted)))))
-        tail = held[kept:]
-        places = (1 + tail.index(name) if name in tail else -1 for name in wanted[kept:])
-        pick, width = operator.itemgetter(0, *places, -1), len(held) - 1
+    def all_series(self, device: Device, name: str = DISPATCH) -> Iterator[Series]:
+        """Yields each series that has rows for a consumer on a card, in the order of the tables."""
+        for problem in self.examples(device.key, name):
+            if (series := self.series(problem, device, name)).rows:
+                yield series
 
-        def rearranged(index: int) -> str:
-            line = document.lines[index]
-            if line.count(separator) == width and '"' not in line and "#" not in line:
-                return separator.join(pick([*line.rsplit(separator, len(tail)), ""])[:-1])
-            with contextlib.suppress(TuneError):  # a line with too many cells stays as it is
-                if cells := dict(zip(held, document.cells(index), strict=False)):
-                    return csvfile.render_line([cells.get(n, "") for n in wanted], separator)
-            return line
+    def examples(self, device: DeviceKey, name: str = DISPATCH) -> list[Problem]:
+        """Returns one shape of each series that a consumer is offered, in the tables' order."""
+        if (device, name) not in self._examples:
+            names = (name,) if name == PREDICTED else (name, DISPATCH)
+            found: dict[tuple[Any, ...], Problem] = {}
+            for table in self.ids:
+                if table.device == device and table.name in names:
+                    found |= {(table.op, series_of(r.problem)): r.problem for r in self.rows(table)}
+            self._examples[device, name] = [found[key] for key in sorted(found)]
+        return self._examples[device, name]
 
-        return rearranged
+    def has_series(self, table: TableId, problem: Problem) -> bool:
+        """Returns whether the table, or dispatch's beside it, has a row of the problem's series."""
+        tables = {table, table._replace(name=DISPATCH)}
+        return any(self._series_rows(each, problem, history=False) for each in tables)
+
+    def _series_rows(self, table: TableId, problem: Problem, *, history: bool) -> list[Row]:
+        if self._loose is None:
+            file = self.file(table, history=history)
+            rows = file.series(problem) if file else []
+        else:
+            if (key := (table, history)) not in self._loose_series:
+                held = self.rows(table, history=history)
+                self._loose_series[key] = grouped(held, lambda row: series_of(row.problem))
+            rows = self._loose_series[key].get(series_of(problem), [])
+        return [row for row in rows if row.device_key == table.device and not row[TAG]]
+
+    # Writing
+
+    @contextlib.contextmanager
+    def locked(self, tables: Iterable[TableId]) -> Iterator[None]:
+        """Makes other writers of these tables wait, and takes in what they have written.
+
+        Raises:
+            TuneError: A table cannot be read, so a save would lose its rows.
+        """
+        with contextlib.ExitStack() as locks:
+            for table in sorted(set(tables)):
+                locks.enter_context(layout.locked(self.results, table))
+                self.require_readable(table)
+            yield
+
+    def require_readable(self, table: TableId) -> None:
+        """Reads a table and its history as they are now. Raises `TuneError` if that fails."""
+        for path in (table.path(self.results), table.history_path(self.results)):
+            if file := self._files.get(path):
+                file.reload()
+            else:
+                self._files[path] = TableFile(path, table.op, table.name, self._on_fault)
+        self._series.clear()
+
+    def add(self, table: TableId, records: Sequence[Row]) -> None:
+        """Adds records to a table, which the caller has `locked`. The policy places each one."""
+        problems = {record.problem for record in records}
+        held = [
+            row
+            for problem in problems
+            for history in (False, True)
+            for row in self.shape_rows(table, problem, history=history)
+        ]
+        by_identity = grouped([*held, *records], _identity)
+        identities = set(map(_identity, records))
+        self.save(table, {each: policy.settle(by_identity[each]) for each in identities}, held)
+
+    def save(
+        self, table: TableId, settled: Mapping[Identity, policy.Settled], held: Sequence[Row]
+    ) -> bool:
+        """Makes a `locked` table and its history hold what was settled. Returns if they changed.
+
+        Args:
+            settled: The new records of some identities. Other identities stay as they are.
+            held: The rows that the two files have now, at least for those identities.
+        """
+        file, history = self.file(table), self.file(table, history=True)
+        assert file and history, "`locked` has read both"
+        is_in_history = f"{history.path}:"
+        held = [row for row in held if row.identity in settled]
+        old_history = [row for row in held if row.place.startswith(is_in_history)]
+        old_rows = [row for row in held if not row.place.startswith(is_in_history)]
+        new_rows = [each.row for each in settled.values() if each.row]
+        new_history = [record for each in settled.values() for record in each.history]
+
+        # A kill may come between two writes. Refutations go first, so that none is ever lost, and
+        # the rest of the history goes last, so that no row is retired before it has a successor.
+        unsaved = _without(new_history, old_history)
+        if refutations := [record for record in unsaved if record.status is RowStatus.WRONG]:
+            history.save([], refutations)
+            history.reload()
+            old_history = [row for row in history.rows() if row.identity in settled]
+            new_history = [_twin_among(old_history, record) for record in new_history]
+        has_changed = bool(refutations)
+        removed, added = _without(old_rows, new_rows), _without(new_rows, old_rows)
+        if removed or added:
+            file.save(removed, added)
+            has_changed = True
+        # A shape's history is rewritten as a whole, so that its lines always have the same order.
+        old_lines, new_lines = grouped(old_history, _identity), grouped(new_history, _identity)
+        outdated = [
+            identity
+            for identity in {*old_lines, *new_lines}
+            if _ids(old_lines.get(identity, ())) != _ids(new_lines.get(identity, ()))
+        ]
+        if outdated:
+            history.save(
+                [record for identity in outdated for record in old_lines.get(identity, ())],
+                [record for identity in outdated for record in new_lines.get(identity, ())],
+            )
+            has_changed = True
+        # The files are read again when they are next needed, which a merge never pays for.
+        if has_changed:
+            del self._files[file.path], self._files[history.path]
+            self._series.clear()
+        return has_changed
 
 
-def read_table(path: Path, op: str) -> list[Row]:
-    """Every row. A bad line raises `TuneError`."""
-    return TableFile(path, op).rows()
+def _without(rows: Iterable[Row], others: Iterable[Row]) -> list[Row]:
+    left_out = set(map(id, others))
+    return [row for row in rows if id(row) not in left_out]
 
 
-def row_reader(sheet: csvfile.Sheet, op: str) -> RowReader:
-    kind = OPS[op]
-    shapes = ShapeReader(
-        [column.name for column in kind.columns()], kind.axis, sheet.columns, kind.from_cells
-    )
-
-    def read(cells: dict[str, str], place: str) -> Row:
-        gfx, cu_num = read_device(cells.pop("gfx", ""), cells.pop("cu_num", ""), place)
-        if cells.get("split_k") != "1":
-            splits = values.read(values.size, cells.get("split_k") or "1", f"{place}: split_k")
-            cells["split_k"] = str(splits)
-        if "backend" in cells:
-            cells["backend"] = cells["backend"].lower()
-        problem = shapes.take(cells, place)
-        if gfx in ARCHITECTURES:
-            problem = problem.as_run(describe(gfx, cu_num))
-        return Row(gfx, cu_num, problem, cells, place)
-
-    return read
+def _ids(rows: Iterable[Row]) -> list[int]:
+    return list(map(id, rows))
 
 
-@functools.lru_cache(maxsize=2**16)
-def _sizes(*texts: str) -> Sizes:
-    """None of them if one is no size."""
-    try:
-        return tuple(map(values.size, texts))
-    except ValueError:
-        return ()
-
-
-def _cells(
-    kind: type[Problem], keyed: list[tuple[Identity, Row]], header: list[str]
-) -> Iterator[list[str]]:
-    """Each sorted row's cells under the header. The cells of a series are spelled once."""
-    names, blanks = column_names(header), [""] * len(header)
-    varying = [c.name for c in kind.columns() if c.name == kind.axis or not c.in_key]
-    for _, members in itertools.groupby(keyed, key=lambda item: item[0][:4]):
-        shape: dict[str, str] = {}
-        for _, row in members:
-            shape = shape or {"gfx": row.gfx, "cu_num": str(row.cu_num), **row.problem.cells()}
-            for name in varying:
-                shape[name] = cell(getattr(row.problem, name))
-            yield list(map({**shape, **row.cells}.get, names, blanks))
-
-
-@contextlib.contextmanager
-def locked(results: Path, device: DeviceKey, op: str, kind: Kind) -> Iterator[Path]:
-    """A table's path, while other writers wait. Take several in the order of their paths."""
-    import filelock
-
-    path = table_path(results, device, op, kind)
-    try:
-        with filelock.FileLock(state_dir(results) / f"{path.parent.name}.{path.name}.lock"):
-            yield path
-    except OSError as error:
-        raise unwritable(results, error) from None
-
-
-def put_rows(results: Path, kind: Kind, *rows: Row) -> None:
-    """Replaces these shapes' rows without a race. The user's own cells carry over."""
-    for (device, op), new in grouped(rows, lambda row: (row.device_key, row.problem.op)).items():
-        with locked(results, device, op, kind) as path:
-            table, removed, added = TableFile(path, op), [], []
-            for row in {row.identity: row for row in new}.values():
-                held = [old for old in table.shape(device, row.problem) if old[TAG] == row[TAG]]
-                removed += held
-                added.append(with_notes(row, held))
-            table.save(removed, added)
-
-
-def remove_temporary_files(results: Path) -> None:
-    """Those of killed writers: a living one holds the table's lock while its file is there."""
-    for table in ((d, op, kind) for d in devices_in(results) for op in OPS for kind in Kind):
-        path = table_path(results, *table)
-        if leftovers := list(path.parent.glob(f".{path.name}.{'[0-9a-f]' * 32}.tmp")):
-            with locked(results, *table):
-                for leftover in leftovers:
-                    leftover.unlink(missing_ok=True)
+def _twin_among(rows: Sequence[Row], record: Row) -> Row:
+    return next((row for row in rows if policy.is_same(row, record)), record)

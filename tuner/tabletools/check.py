@@ -16,8 +16,10 @@ from tuner.aiter import formats
 from tuner.aiter.formats import Format
 from tuner.aiter.install import Install
 from tuner.aiter.rows import format_of_kernel
+from tuner.all_consumers import CONSUMERS
 from tuner.devices import ARCHITECTURES, Device, describe, folder_name
 from tuner.errors import TuneError
+from tuner.grouping import grouped
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Family
@@ -25,16 +27,16 @@ from tuner.kernels.generated import GeneratedFamily
 from tuner.kernels.grid import Grid, Rule, Rules
 from tuner.ops.gemm import Gemm
 from tuner.ops.problem import Problem
-from tuner.tables import policy, store
+from tuner.tables import dates, layout, policy, trust
 from tuner.tables.findings import Fault, Finding
+from tuner.tables.layout import DISPATCH, PREDICTED
 from tuner.tables.reading import bulk
-from tuner.tables.row import TAG, Row
-from tuner.tables.store import Kind
-from tuner.tabletools.sources import SHAPE_LIST, Sources, Table, read_sources
+from tuner.tables.row import TAG, Row, RowStatus
+from tuner.tabletools.sources import SHAPE_LIST, Sources, TableSource, read_sources
 
 SLOW_MARGIN = 0.2
 # A MoE stage may err by more, but AITER would refuse this much in a GEMM.
-DOUBTFUL_ERRORS = dict.fromkeys(("err1", "err2"), policy.ERROR_LIMITS["errRatio"])
+DOUBTFUL_ERRORS = dict.fromkeys(("err1", "err2"), trust.ERROR_LIMITS["errRatio"])
 
 
 Pending = dict[Candidate, list[Row]]
@@ -63,17 +65,18 @@ class Check:
 @bulk()
 def check(inputs: Iterable[Path], install: Install | None = None) -> Check:
     """The inputs count as one set of tables. `install` gives the kernel lists to hold them to."""
-    sources = read_sources(inputs, tolerant=True)
+    sources = read_sources(inputs, on_fault=lambda _: None)  # each fault becomes a finding
     findings = [finding for table in sources.tables for finding in _in_file(table)]
     findings += _in_aiter(sources, install)
     validator = Validator()
-    for kind in Kind:
-        for series in _series(sources.rows(kind), findings):
+    for name in (*CONSUMERS, PREDICTED):
+        findings += _refuted(sources, name)
+        for series in _series(sources.rows(name), findings):
             causes = [*validator.objections(series), *_oversized(series)]
             findings += dict.fromkeys(itertools.starmap(_invalid, causes))
-            findings += _unreachable(series)
+            findings += _unreachable(series, name)
             findings += _errors(series)
-            if kind is not Kind.PREDICTED:
+            if name != PREDICTED:
                 findings += _times(series)
     findings.sort(key=lambda finding: (finding.file, finding.line))
     return Check(sources, findings, validator.unchecked)
@@ -151,20 +154,21 @@ class Validator:
         return _first_causes(family.size_rules(grid, problem, device), candidates) | causes
 
 
-def _in_file(table: Table) -> Iterator[Finding]:
-    for place, message in table.faults:
-        yield Finding(place, Fault.UNREADABLE, message)
+def _in_file(table: TableSource) -> Iterator[Finding]:
+    for fault in table.faults:
+        yield Finding(fault.place, Fault.UNREADABLE, str(fault.reason))
     for row in (row for row in table.rows if "date" in row.cells):
         try:
-            policy.measured_at(row)
+            dates.require_readable(row)
         except TuneError as error:
-            yield Finding(row.place, Fault.UNREADABLE, str(error).removeprefix(f"{row.place}: "))
+            yield Finding(row.place, Fault.UNREADABLE, str(error.reason))
     for line in table.short_lines:
         message = "it has fewer cells than the header, so some may stand under the wrong column"
         yield Finding(f"{table.path}:{line}", Fault.SHORT_LINE, message)
-    if table.format is None and store.is_table_path(table.path):
+    if table.format is None and (held_in := layout.table_at(table.path)):
         for row in table.rows:
-            if (home := folder_name(*row.device_key)) != table.path.parent.name:
+            if row.device_key != held_in.device:
+                home = folder_name(*row.device_key)
                 message = f"lookup reads this device's rows in {home}; move the line there"
                 yield Finding(row.place, Fault.UNREACHABLE, message)
 
@@ -191,7 +195,16 @@ def _series(rows: list[Row], findings: list[Finding]) -> Iterator[list[Row]]:
             verdict = "repeats" if policy.is_same(row, earlier) else "contradicts"
             findings.append(Finding(row.place, Fault.DUPLICATE, f"it {verdict} {earlier.place}"))
     for _, members in itertools.groupby(keyed, key=lambda item: item[0][:4]):
-        yield [row for _, row in members]
+        yield from grouped((row for _, row in members), lambda row: row.card).values()
+
+
+def _refuted(sources: Sources, name: str) -> Iterator[Finding]:
+    """Finds the rows that lookup passes over, because the history proves their kernels wrong."""
+    records = (row for table in sources.tables if table.name == name for row in table.rows)
+    wrong = grouped((r for r in records if r.status is RowStatus.WRONG), lambda r: r.identity)
+    for row in sources.rows(name) if wrong else ():
+        if record := policy.refutation_of(row, wrong.get(row.identity, ())):
+            yield Finding(row.place, Fault.REFUTED, f"it gave a wrong result at {record.place}")
 
 
 def _oversized(series: Sequence[Row]) -> Iterator[tuple[Row, str]]:
@@ -209,36 +222,37 @@ def _invalid(row: Row, cause: str) -> Finding:
         return Finding(row.place, Fault.LARGE_TENSOR, message)
     if row.is_imported and row.problem.op == "moe" and cause is Rule.OUTPUT_CLUSTER:
         # A MoE name does not spell its output cluster, and newer AITERs have more than we build.
-        return Finding(row.place, Fault.AITER_ONLY, f"dispatch passes over it: {cause}")
+        return Finding(row.place, Fault.NOT_DISPATCHED, f"dispatch passes over it: {cause}")
     return Finding(row.place, Fault.INVALID_KERNEL, cause)
 
 
-def _unreachable(series: Sequence[Row]) -> Iterator[Finding]:
+def _unreachable(series: Sequence[Row], name: str) -> Iterator[Finding]:
     first = series[0]
     if first.gfx not in ARCHITECTURES:
         return
     device = describe(first.gfx, first.cu_num)
     if not first.problem.has_buckets(device):
         return
-    for row in series:
-        if (bucket := row.problem.as_tuned(device).size) != row.problem.size:
+    consumer = CONSUMERS[DISPATCH if name == PREDICTED else name]()
+    for row in (row for row in series if row.problem.as_tuned(device) != row.problem):
+        if (bucket := consumer.as_tuned(row.problem, device).size) != row.problem.size:
             message = f"lookup asks for {row.problem.axis}={bucket}, never {row.problem.size}"
             yield Finding(row.place, Fault.UNREACHABLE, message)
 
 
 def _errors(series: Sequence[Row]) -> Iterator[Finding]:
     for row in series:
-        if found := policy.accuracy_error(row):
-            yield Finding(row.place, Fault.LARGE_ERROR, found.message)
-        elif "err1" in row.cells and (found := policy.accuracy_error(row, DOUBTFUL_ERRORS)):
-            yield Finding(row.place, Fault.DOUBTFUL_ERROR, found.message)
+        if found := trust.accuracy_error(row):
+            yield Finding(row.place, Fault.LARGE_ERROR, found.text)
+        elif "err1" in row.cells and (found := trust.accuracy_error(row, DOUBTFUL_ERRORS)):
+            yield Finding(row.place, Fault.DOUBTFUL_ERROR, found.text)
 
 
 def _times(series: Sequence[Row]) -> Iterator[Finding]:
     best, best_us = series[-1], math.inf
     for row in reversed(series):
-        if found := policy.time_error(row):
-            yield Finding(row.place, found.kind, found.message)
+        if found := trust.time_error(row):
+            yield Finding(row.place, Fault(found.code), found.text)
             continue
         time_us = row.time_us or 0
         if time_us > best_us * (1 + SLOW_MARGIN) and best.problem.size > row.problem.size:

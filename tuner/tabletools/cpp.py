@@ -1,6 +1,7 @@
-"""One device's winners as C++: their sources, dispatch's choice for every size, and build files."""
+"""Exports a device's winners as C++: sources, dispatch's choice for each size, and build files."""
 
 import bisect
+import functools
 import itertools
 import json
 import re
@@ -14,8 +15,11 @@ import jinja2
 
 from tuner import values
 from tuner.backends.ck.recipe import CkRecipe, symbol
+from tuner.consumers.base import INVALID_KERNEL
+from tuner.consumers.dispatch import Dispatch
+from tuner.consumers.export import Exported
 from tuner.devices import Device
-from tuner.errors import TuneError
+from tuner.errors import Reason, TuneError
 from tuner.files import require_own, require_writable, unwritable, write_atomically
 from tuner.grouping import grouped
 from tuner.kernels import registry
@@ -24,12 +28,15 @@ from tuner.ops import schemes
 from tuner.ops.gemm import Gemm
 from tuner.ops.problem import Column, Problem
 from tuner.paths import INSTANCES
-from tuner.tables import policy
-from tuner.tables.lookup import Tables, Tier, compared_size
+from tuner.tables import lookup
+from tuner.tables.answer import REFUTED, Tier, first_usable
+from tuner.tables.layout import DISPATCH, PREDICTED
+from tuner.tables.lookup import compared_size
 from tuner.tables.reading import bulk
 from tuner.tables.row import Row, series_of
-from tuner.tables.store import DeviceKey, Kind
-from tuner.tabletools.offers import Offers
+from tuner.tables.series import Series
+from tuner.tables.store import Tables
+from tuner.tables.trust import row_error
 
 MODULE = "module_tune_kernels"
 MAX_LAUNCHES = 4  # MoE has two stages, a sort and a quantiser
@@ -38,18 +45,9 @@ _SET_BY_AITER = ("-x", "hip", "-std=", "-O3", "--offload-arch")
 _STEPS = {compared_size(n << shift) for shift in range(28) for n in range(1, 9)}
 
 
-@dataclass(frozen=True)
-class RowOutcome:
-    """What becomes of one row."""
-
-    row: Row
-    recipes: Sequence[CkRecipe] = ()
-    """Empty for a kernel that is not C++, such as Triton's or the vendor's."""
-    objection: str = ""
-    """Why it serves nothing."""
-
-
 class Served(NamedTuple):
+    """A kernel that lookup chooses, with the C++ symbols of its launches."""
+
     tier: Tier
     candidate: Candidate
     symbols: tuple[str, ...]
@@ -67,52 +65,58 @@ class SizeRange(NamedTuple):
 
 @dataclass(frozen=True)
 class CppExport:
-    device: Device
-    entries: list[RowOutcome]
-    ranges: list[SizeRange]
-    """Sorted by op, series and size."""
+    """Everything that the C++ export of one device consists of."""
 
-    @property
-    def recipes(self) -> list[CkRecipe]:
-        found = {recipe.digest: recipe for entry in self.entries for recipe in entry.recipes}
-        return [found[digest] for digest in sorted(found)]
+    device: Device
+    rows: list[Exported]
+    recipes: list[CkRecipe]
+    ranges: list[SizeRange]
+    """The answers of lookup, sorted by op, series and size."""
 
 
 class _KernelFacts(NamedTuple):
     """What holds for a candidate along a whole series."""
 
     sizes: range
-    """Those that it can run."""
+    """The sizes that it can run."""
     recipes: Sequence[CkRecipe] = ()
     symbols: tuple[str, ...] = ()
+    is_deterministic: bool = False
 
 
-class _OfferedTables(Tables):
-    """Dispatch's lookup over the offered rows. It learns each kernel's limits of size once."""
+class _SeriesLookup:
+    """Dispatch's lookup in one series. It learns each kernel's limits of size once."""
 
-    def __init__(self, offers: Offers, device: Device) -> None:
-        super().__init__(Path(), device)
-        self.offered = {
-            kind: grouped(offers.rows[kind], lambda row: _series_key(row.problem))
-            for kind in (Kind.MEASURED, Kind.PREDICTED)
-        }
-        self._kernels: dict[object, _KernelFacts] = {}
+    def __init__(self, measured: Series, predicted: Series, device: Device) -> None:
+        self._measured, self._predicted, self._device = measured, predicted, device
+        self._rows = [*measured.rows, *predicted.rows]
+        self._kernels: dict[Candidate, _KernelFacts] = {}
 
-    def entry(self, row: Row, kind: Kind) -> RowOutcome:
-        if not (sizes := self._kernel(row).sizes):
-            return RowOutcome(row, objection=str(super()._size_objection(row.problem, row)))
-        if objection := self._objection(row.problem.resized(sizes.start), row, False):
-            return RowOutcome(row, objection=objection)
-        if kind is Kind.MEASURED and (found := policy.row_error(row)):
-            return RowOutcome(row, objection=found.kind)
-        return RowOutcome(row, self._kernel(row).recipes)
+    def entries(self) -> Iterator[tuple[Exported, Sequence[CkRecipe]]]:
+        """Yields what becomes of each row, with the recipes of its C++ sources."""
+        for row in self._rows:
+            facts = self._kernel(row)
+            reason = None
+            if not facts.sizes:
+                reason = Dispatch().why_cannot_run(row.problem, self._device, row.candidate)
+            elif row["us"] and (error := row_error(row)):
+                reason = Reason(error.code, error.code)
+            elif self._measured.refutation(row, row.problem.size):
+                reason = Reason(REFUTED, "its kernel gave a wrong result")
+            remark = "with CK sources" if facts.recipes else "named only: no CK kernel runs it all"
+            yield Exported(row, reason, remark), () if reason else facts.recipes
 
-    def ranges(self, rows: list[Row]) -> Iterator[SizeRange]:
+    def ranges(self) -> Iterator[SizeRange]:
         """Asks lookup once for each stretch of sizes within which its answer cannot change."""
+        rows = self._rows
         series, limits = rows[0].problem, {self._kernel(row).sizes for row in rows}
         top = max(sizes.stop for sizes in limits)
         ends = {end - 1 for sizes in limits for end in (sizes.start, sizes.stop)} | _STEPS
-        ends.update(row.problem.size - less for row in rows for less in (0, 1))
+        ends.update(
+            row.problem.size - less
+            for row in (*rows, *self._measured.refutations)
+            for less in (0, 1)
+        )
         first = 1
         lasts = sorted(end for end in ends if 0 < end < top)
         for served, same in itertools.groupby(lasts, lambda n: self._served(series.resized(n))):
@@ -124,44 +128,52 @@ class _OfferedTables(Tables):
     def _served(self, problem: Problem) -> tuple[Served | None, Served | None]:
         served: list[Served | None] = []
         for deterministic in (False, True):
-            choices = self.row_choices(problem, deterministic=deterministic)
-            found = next((choice for choice in choices if not choice.objection), None)
+            why_unusable = functools.partial(self._why_unusable, problem, deterministic)
+            size = problem.as_tuned(self._device).size
+            found, _ = first_usable(
+                lookup.answers(self._measured, self._predicted, size, self._device, why_unusable)
+            )
             if found and found.row:
                 served.append(Served(found.tier, found.candidate, self._kernel(found.row).symbols))
             else:
                 served.append(None)
         return served[0], served[1]
 
-    def _read_series(self, problem: Problem, kind: Kind, device: DeviceKey) -> list[Row]:
-        return self.offered[kind].get(_series_key(problem), [])
-
-    def _size_objection(self, problem: Problem, row: Row) -> str | None:
-        return None if problem.size in self._kernel(row).sizes else "it cannot run this size"
+    def _why_unusable(self, problem: Problem, deterministic: bool, row: Row) -> Reason | None:
+        facts = self._kernel(row)
+        if problem.size not in facts.sizes or (deterministic and not facts.is_deterministic):
+            return Reason(INVALID_KERNEL, "it cannot serve this call")
+        return None
 
     def _kernel(self, row: Row) -> _KernelFacts:
-        if (key := (_series_key(row.problem), row.candidate)) not in self._kernels:
-            self._kernels[key] = _examine_kernel(row, self.device)
-        return self._kernels[key]
+        if (candidate := row.candidate) not in self._kernels:
+            self._kernels[candidate] = _examine_kernel(row, self._device)
+        return self._kernels[candidate]
 
 
 @bulk()
-def prepare(offers: Offers) -> CppExport:
-    """Chooses the rows, and works out which of them serves each size.
+def prepare(tables: Tables, device: Device, *, predicted: bool = False) -> CppExport:
+    """Chooses dispatch's rows, and works out which of them serves each size.
 
     Raises:
-        TuneError: If the tables are for several devices, or for one that is not AMD's.
+        TuneError: If the device is not AMD's.
     """
-    device = offers.only_device()
     if not device.is_amd:
         raise TuneError(f"CK is not built for {device.gfx}; export the tables of an AMD GPU")
-    tables, entries = _OfferedTables(offers, device), []
+    names = (DISPATCH, PREDICTED) if predicted else (DISPATCH,)
+    every = (series for name in names for series in tables.all_series(device, name))
+    examples = {_series_key(series.rows[0].problem): series.rows[0].problem for series in every}
+    rows = []
+    recipes: dict[str, CkRecipe] = {}
     ranges: list[SizeRange] = []
-    examples = {key: rows[0] for by_key in tables.offered.values() for key, rows in by_key.items()}
     for _, example in sorted(examples.items()):
-        rows = [(r, kind) for kind in tables.offered for r in tables.series(example.problem, kind)]
-        entries += [tables.entry(row, kind) for row, kind in rows]
-        ranges += tables.ranges([row for row, _ in rows]) if rows else []
-    return CppExport(device, entries, ranges)
+        guesses = tables.series(example, device, PREDICTED) if predicted else Series()
+        in_series = _SeriesLookup(tables.series(example, device), guesses, device)
+        for exported, own_recipes in in_series.entries():
+            rows.append(exported)
+            recipes |= {recipe.digest: recipe for recipe in own_recipes}
+        ranges += in_series.ranges()
+    return CppExport(device, rows, [recipes[digest] for digest in sorted(recipes)], ranges)
 
 
 def write(export: CppExport, folder: Path) -> list[Path]:
@@ -198,7 +210,7 @@ def _examine_kernel(row: Row, device: Device) -> _KernelFacts:
 
     def runs(size: int) -> bool:
         try:
-            return not registry.objection(problem.resized(size), device, candidate)
+            return not Dispatch().why_cannot_run(problem.resized(size), device, candidate)
         except TuneError:  # over the op's own limit
             return False
 
@@ -213,7 +225,9 @@ def _examine_kernel(row: Row, device: Device) -> _KernelFacts:
     # The MXFP4 kernel leaves its bias to torch.
     is_whole = not (isinstance(problem, Gemm) and problem.scheme == schemes.MXFP4 and problem.bias)
     own = own if is_whole and len(own) <= MAX_LAUNCHES else []
-    return _KernelFacts(range(start, stop), own, tuple(symbol(recipe.digest) for recipe in own))
+    symbols = tuple(symbol(recipe.digest) for recipe in own)
+    is_deterministic = family.is_deterministic(problem, candidate)
+    return _KernelFacts(range(start, stop), own, symbols, is_deterministic)
 
 
 def _header_arguments(export: CppExport) -> dict[str, Any]:
@@ -270,7 +284,7 @@ def _literal(value: object) -> str:
 
 
 def _module(folder: Path, sources: dict[str, CkRecipe]) -> dict[str, object]:
-    """AITER evaluates every string of this file as Python."""
+    """Describes the sources as a module for AITER, which evaluates every string as Python."""
     line = " ".join(flag for recipe in sources.values() for flag in recipe.flags)
     flags = dict.fromkeys(re.findall(r"(?:-mllvm )?\S+", line))
     return {

@@ -1,44 +1,99 @@
-"""What differs between two tables or folders.
+"""Compares two tables or folders, one consumer's table at a time.
 
-Rows of one device can regress. Two devices are only set side by side, since one may well be slower.
+The rows of one card can regress. Two cards are only set side by side, since one may well be slower.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from tuner.devices import ARCHITECTURES, describe
+from tuner.devices import ARCHITECTURES, Device, describe
 from tuner.errors import TuneError
-from tuner.grouping import grouped
 from tuner.kernels import registry
-from tuner.tables.policy import card_name
-from tuner.tables.reading import bulk
-from tuner.tables.row import Row
-from tuner.tables.store import DeviceKey, Kind
+from tuner.kernels.candidate import Candidate
+from tuner.ops.problem import Problem
+from tuner.tables.layout import DISPATCH, PREDICTED
+from tuner.tables.reading import OnFault, bulk
+from tuner.tables.row import DeviceKey, Row, card_model
+from tuner.tables.store import log_fault
+from tuner.tabletools import timings
 from tuner.tabletools.sections import Record, Section, records
-from tuner.tabletools.sources import read_sources
-from tuner.tabletools.timings import geomean, joined, numbers, roofline_us, shape_names, timed_rows
+from tuner.tabletools.sources import Sources, read_sources
+from tuner.tabletools.timings import KERNEL, geomean, joined, kernel_names, shape_names
 from tuner.values import StrEnum
 
 MIN_NOISE = 0.02
 """Two runs of one kernel differ by about this much, however steady each was."""
 
-
 _SIDES = ("old", "new")
 _TILE = ("MPerBlock", "NPerBlock", "KPerBlock")
 
 
+class CardTable(NamedTuple):
+    """The rows that one card has in one consumer's tables, with one row for each shape."""
+
+    key: DeviceKey
+    card: str
+    """The model of card. It is empty if no row of the device names one."""
+    name: str
+    rows: Sequence[Row]
+
+    @property
+    def device(self) -> Device | None:
+        """The card's rates, if we know its architecture."""
+        return describe(*self.key, self.card) if self.key[0] in ARCHITECTURES else None
+
+    @property
+    def card_title(self) -> str:
+        return self.device.card if self.device else self.card or self.key[0]
+
+    @property
+    def suffix(self) -> str:
+        """What a title adds to name the table. Dispatch's table needs nothing."""
+        return "" if self.name == DISPATCH else f", {self.name} table"
+
+
 @dataclass(frozen=True)
 class Comparison:
+    """The result of a diff."""
+
     sections: list[Section]
-    """Each is one device against itself, or one against another."""
+    """Each section compares a card's table with itself, or with another card's."""
     regressions: int = 0
 
     def document(self) -> dict[str, object]:
         return {"regressions": self.regressions, "sections": [s.document() for s in self.sections]}
+
+
+class Difference(StrEnum):
+    """How a shape's new row compares with its old one, in the order in which a diff lists them."""
+
+    SLOWER = "slower"
+    BROKEN = "broken"
+    """The old row could be believed, and the new one has a bad time or a large error."""
+    FASTER = "faster"
+    REMOVED = "removed"
+    ADDED = "added"
+    WITHIN_NOISE = "within noise"
+    NOT_COMPARED = "not compared"
+    """One side has no usable time."""
+
+
+def card_tables(sources: Sources) -> list[CardTable]:
+    """Returns the rows of each device, consumer and card."""
+    by_name: dict[tuple[DeviceKey, str], list[Row]] = {}
+    for table, rows in sources.by_table().items():
+        by_name.setdefault((table.device, table.name), []).extend(rows)
+    return [
+        CardTable(key, card, name, timings.rows_of_card(rows, card))
+        for (key, name), rows in sorted(by_name.items(), key=lambda item: _order(*item[0]))
+        for card in sorted({row.card for row in rows} - {""}) or [""]
+    ]
 
 
 @bulk()
@@ -46,176 +101,170 @@ def compare(
     old: Path,
     new: Path,
     *,
-    devices: tuple[DeviceKey | None, DeviceKey | None] = (None, None),
+    targets: tuple[Device | None, Device | None] = (None, None),
     regression_share: float | None = None,
+    on_fault: OnFault = log_fault,
 ) -> Comparison:
-    """Compares each device with itself or, if the sides have none in common, with the others.
+    """Compares each card with itself or, if the sides have none in common, with the others.
 
     Args:
         old: A table or a folder of them, ours or AITER's.
         new: The same.
-        devices: The only device to take from each side.
+        targets: The only card to take from each side.
         regression_share: The slowdown that counts as a regression, such as 0.03.
 
     Raises:
-        TuneError: If a side cannot be read, or lacks the device that is asked for.
+        TuneError: If a side cannot be read, or lacks the card that is asked for.
     """
-    before, after = _by_device(old, devices[0]), _by_device(new, devices[1])
-    if before and after and not before.keys() & after.keys():
-        pairs = [_across(before[a], after[b]) for a in sorted(before) for b in sorted(after)]
-        return Comparison([pair for pair in pairs if pair.summary["shared"]] or pairs)
+    is_across = targets[0] != targets[1]
+    before, after = (
+        _side(path, target, on_fault, is_exact=is_across)
+        for path, target in zip((old, new), targets, strict=True)
+    )
+    pairs = [(a, b) for a, b in itertools.product(before, after) if _are_same_table(a, b)]
+    same_card = [(a, b) for a, b in pairs if _are_same_card(a, b) and not is_across]
+    if pairs and not same_card:
+        across = list(itertools.starmap(_across, pairs))
+        return Comparison([each for each in across if each.summary["shared"]] or across)
+    paired = {id(table) for pair in same_card for table in pair}
+    same_card += [(a, a._replace(rows=[])) for a in before if id(a) not in paired]
+    same_card += [(b._replace(rows=[]), b) for b in after if id(b) not in paired]
+    cards = {(table.key, table.card) for table in before + after if table.card}
     sections, regressions = [], 0
-    for device in sorted(before | after):
-        rows = before.get(device, []), after.get(device, [])
-        cards = [{*_cards_of(side)} for side in rows]
-        if all(cards) and not cards[0] & cards[1]:
-            sections.append(_across(*rows))
-            continue
-        frame = diff(*rows, regression_share)
-        sections.append(_changes(_name(device), frame))
+    for a, b in sorted(same_card, key=lambda pair: _order(pair[0].key, pair[0].name)):
+        frame = diff(a.rows, b.rows, regression_share)
+        has_sibling = sum(key == a.key for key, _ in cards) > 1
+        card = f" {a.card or b.card}" if has_sibling else ""
+        sections.append(_changes(f"{_key_text(a.key)}{card}{b.suffix}", frame))
         regressions += int(frame.regressed.sum())
     return Comparison(sections, regressions)
 
 
-def _by_device(path: Path, only: DeviceKey | None) -> dict[DeviceKey, list[Row]]:
-    """The measured rows; predictions only where there is nothing else."""
-    sources = read_sources([path])
-    if not sources.tables:
-        raise TuneError(f"{path} holds no tuned table; name a results folder or a tuned CSV")
-    rows = timed_rows(sources) or sources.rows(Kind.PREDICTED)
-    found = grouped(rows, lambda row: row.device_key)
-    if only and only not in found:
-        others = ", ".join(map(_name, sorted(found))) or "none"
-        raise TuneError(f"{path} has no rows for {_name(only)}; its devices are: {others}")
-    return {only: found[only]} if only else found
-
-
-def _name(device: DeviceKey) -> str:
-    return f"{device[0]}:{device[1]}"
-
-
-class Verdict(StrEnum):
-    """In the order that they are listed."""
-
-    SLOWER = "slower"
-    BROKEN = "broken"
-    """The old row could be believed; the new one has a bad time or a large error."""
-    FASTER = "faster"
-    REMOVED = "removed"
-    ADDED = "added"
-    WITHIN_NOISE = "within noise"
-    NOT_COMPARED = "not compared"
-    """One side has no usable time, or the two were timed on different cards."""
-
-
 def diff(old: Sequence[Row], new: Sequence[Row], slowdown: float | None = None) -> pd.DataFrame:
-    """Compares the rows of one device.
+    """Compares the rows of one card in one table.
 
     Args:
-        old: The earlier rows.
+        old: The earlier rows, of distinct shapes.
         new: The later rows.
         slowdown: A row regressed if it is broken, or slower by more than this share (0.03 for 3%)
             and than its own noise. Without it, none does.
 
     Returns:
         The frame of `timings.joined`, with `verdict`, `speedup` (old time over new time),
-        `regressed`, `kernel_changed` and `time_changed`.
+        `regressed` and `kernel_changed`.
     """
     frame = joined(old, new)
-    has_old, has_new = frame.old_row.notna(), frame.new_row.notna()
-    both = frame[has_old & has_new]
-    pairs = list(zip(both.old_row.tolist(), both.new_row.tolist(), strict=True))
-
-    def differs(*columns: str) -> np.ndarray:
-        found = np.zeros(len(frame), dtype=bool)
-        for name in columns:
-            found[both.index] |= np.fromiter((a[name] != b[name] for a, b in pairs), bool)
-        return found
-
+    has_old, has_new = frame.old_problem.notna(), frame.new_problem.notna()
     speedup = frame.old_us / frame.new_us
-    renamed = frame[differs("card")]
-    speedup[renamed.index[[*map(_are_other_cards, renamed.old_row, renamed.new_row)]]] = np.nan
     change, loss = (np.maximum(speedup, 1 / speedup) - 1).round(9), (1 / speedup - 1).round(9)
-    noise = _noise(frame[change > 0]).reindex(frame.index, fill_value=0)
-    is_broken = frame.old_us.notna() & frame.new_us.isna() & has_new
-    is_broken[is_broken] = np.array([row["us"] != "" for row in frame.new_row[is_broken]], bool)
+    old_noise, new_noise = (frame[f"{side}_noise"] for side in _SIDES)
+    noise = np.hypot(old_noise.where(old_noise < 1, 0), new_noise.where(new_noise < 1, 0))
+    is_broken = frame.old_us.notna() & frame.new_us.isna() & has_new & (frame.new_stated_us != "")
     cases = {
-        Verdict.REMOVED: ~has_new,
-        Verdict.ADDED: ~has_old,
-        Verdict.BROKEN: is_broken,
-        Verdict.NOT_COMPARED: speedup.isna(),
-        Verdict.WITHIN_NOISE: change <= np.maximum(noise, MIN_NOISE),
-        Verdict.FASTER: speedup > 1,
+        Difference.REMOVED: ~has_new,
+        Difference.ADDED: ~has_old,
+        Difference.BROKEN: is_broken,
+        Difference.NOT_COMPARED: speedup.isna(),
+        Difference.WITHIN_NOISE: change <= np.maximum(noise, MIN_NOISE),
+        Difference.FASTER: speedup > 1,
     }
-    order = list(Verdict)
-    codes = np.select(list(cases.values()), [*map(order.index, cases)], order.index(Verdict.SLOWER))
+    order = list(Difference)
+    slower = order.index(Difference.SLOWER)
+    codes = np.select(list(cases.values()), [*map(order.index, cases)], slower)
+    differing = [frame[f"old_{name}"] != frame[f"new_{name}"] for name in KERNEL]
     return frame.assign(
         verdict=pd.Categorical.from_codes(codes, pd.Index([v.value for v in order]), ordered=True),
         speedup=speedup,
         regressed=slowdown is not None and is_broken | (loss > np.maximum(noise, slowdown)),
-        kernel_changed=differs("backend", "kernelName", "split_k"),
-        time_changed=differs("us"),
+        kernel_changed=np.any(differing, axis=0),
     )
 
 
+def _side(
+    path: Path, target: Device | None, on_fault: OnFault, *, is_exact: bool
+) -> list[CardTable]:
+    """Returns a side's measured tables, or its predictions if it has nothing else.
+
+    Unless `is_exact`, a target also stands for its sibling, where only the sibling has rows.
+    """
+    sources = read_sources([path], on_fault)
+    if not sources.tables:
+        raise TuneError(f"{path} holds no tuned table; name a results folder or a tuned CSV")
+    every = card_tables(sources)
+    tables = [table for table in every if table.name != PREDICTED] or every
+    if target is None:
+        return tables
+    of_key = [table for table in tables if table.key == target.key]
+    own = [table for table in of_key if table.card in ("", card_model(target.card))]
+    if chosen := own if is_exact else own or of_key:
+        return chosen
+    held = ", ".join(dict.fromkeys(f"{_key_text(t.key)} {t.card}".strip() for t in tables))
+    wanted = target.card if of_key else _key_text(target.key)
+    raise TuneError(f"{path} has no rows for {wanted}; its devices are: {held or 'none'}")
+
+
+def _order(key: DeviceKey, name: str) -> tuple[DeviceKey, bool, str]:
+    return key, name != DISPATCH, name
+
+
+def _key_text(key: DeviceKey) -> str:
+    return f"{key[0]}:{key[1]}"
+
+
+def _are_same_table(first: CardTable, second: CardTable) -> bool:
+    """Predictions are compared with dispatch's measurements, as well as with each other."""
+    return first.name == second.name or {first.name, second.name} == {DISPATCH, PREDICTED}
+
+
+def _are_same_card(first: CardTable, second: CardTable) -> bool:
+    return first.key == second.key and len({first.card, second.card} - {""}) < 2
+
+
 def _changes(title: str, frame: pd.DataFrame) -> Section:
-    """Of a `diff`. Rows that are within noise and keep their kernel are only counted."""
+    """Lists the result of `diff`. Rows within noise that keep their kernel are only counted."""
     counts, mean = frame.verdict.value_counts(sort=False).to_dict(), geomean(frame.speedup)
     sentence = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items() if count)
     sentence += f". Geomean speedup: {mean:.3f}." if mean else "."
-    summary: Record = {Verdict(verdict).name.lower(): count for verdict, count in counts.items()}
-    is_lone = frame.old_row.isna() | frame.new_row.isna()
-    moved = frame.time_changed & (frame.verdict != Verdict.WITHIN_NOISE.value)
-    shown = frame[frame.regressed | is_lone | frame.kernel_changed | moved]
+    summary: Record = {Difference(verdict).name.lower(): count for verdict, count in counts.items()}
+    is_retimed = frame.old_stated_us != frame.new_stated_us
+    has_moved = is_retimed & (frame.verdict != Difference.WITHIN_NOISE.value)
+    shown = frame[frame.regressed | frame.kernel_changed | has_moved]
     closeness = shown.speedup.where(shown.speedup < 1, 1 / shown.speedup).fillna(1)
     shown = shown.assign(closeness=closeness).sort_values(["verdict", "closeness"])
-    names_kernels = (is_lone | frame.kernel_changed)[shown.index]
-    sides = {side: shown[f"{side}_row"].dropna() for side in ("old", "new")}
     table = pd.DataFrame(
         {
             "verdict": shown.verdict,
-            "shape": shape_names(shown, shown.new_row.fillna(shown.old_row)),
-            **{f"{side}_us": rows.map(lambda row: row.time_us) for side, rows in sides.items()},
+            "shape": shape_names(shown, shown.new_problem.fillna(shown.old_problem)),
+            **{f"{side}_us": timings.positive(shown[f"{side}_stated_us"]) for side in _SIDES},
             "change": (1 / shown.speedup - 1).round(4),
         },
         index=shown.index,
     )
-    for side, rows in sides.items():
-        kernels = rows[names_kernels].map(lambda row: str(row.candidate))
-        table[f"{side}_kernel"] = kernels.reindex(shown.index, fill_value="")
+    for side in _SIDES:
+        names = kernel_names(shown, f"{side}_").where(shown.kernel_changed)
+        table[f"{side}_kernel"] = names.fillna("")
     return Section(title, summary | {"geomean_speedup": mean}, sentence, records(table))
 
 
-def _are_other_cards(old: Row, new: Row) -> bool:
-    return len({card_name(row["card"]) for row in (old, new) if row["card"]}) > 1
-
-
-def _noise(frame: pd.DataFrame) -> "pd.Series[float]":
-    """Both rows' recorded noise together."""
-    old, new = (numbers(frame[side], "noise") for side in ("old_row", "new_row"))
-    together = np.hypot(np.where(old < 1, old, 0), np.where(new < 1, new, 0))
-    return pd.Series(together, index=frame.index)
-
-
-def _across(old: Sequence[Row], new: Sequence[Row]) -> Section:
-    """Each argument holds the rows of one device. The shapes that both have come first."""
-    frame = joined(old, new)
-    has_old, has_new = frame.old_row.notna(), frame.new_row.notna()
+def _across(old: CardTable, new: CardTable) -> Section:
+    """Sets two cards side by side. The shapes that both have come first."""
+    frame = joined(old.rows, new.rows)
+    has_old, has_new = frame.old_problem.notna(), frame.new_problem.notna()
     table = pd.DataFrame(
         {
             "coverage": np.select([~has_new, ~has_old], ["only old", "only new"], "both"),
-            "shape": shape_names(frame, frame.old_row.fillna(frame.new_row)),
+            "shape": shape_names(frame, frame.old_problem.fillna(frame.new_problem)),
             "old_us": frame.old_us,
             "new_us": frame.new_us,
             "speedup": (frame.old_us / frame.new_us).round(4),
         }
     )
-    rows = {side: frame[f"{side}_row"].dropna() for side in _SIDES}
-    for side in _SIDES:
-        table[f"{side}_tile"] = pd.Series(_tiles(rows[side].tolist()), index=rows[side].index)
-    for side in _SIDES:
-        least_us = pd.Series(roofline_us(rows[side]), index=rows[side].index)
-        table[f"{side}_roofline_share"] = (least_us / frame[f"{side}_us"]).round(4)
+    sides = {"old": (frame[has_old], old.device), "new": (frame[has_new], new.device)}
+    for side, (lines, device) in sides.items():
+        table[f"{side}_tile"] = pd.Series(_tiles(lines, side, device), index=lines.index)
+    for side, (lines, device) in sides.items():
+        least_us = timings.roofline_us(lines[f"{side}_problem"], device)
+        table[f"{side}_roofline_share"] = (least_us / lines[f"{side}_us"]).round(4)
     shared = table[has_old & has_new]
     shares = [shared[f"{side}_roofline_share"].dropna() for side in _SIDES]
     old_share, new_share = (float(each.median()) if len(each) else None for each in shares)
@@ -228,10 +277,10 @@ def _across(old: Sequence[Row], new: Sequence[Row]) -> Section:
         "old_median_roofline_share": old_share,
         "new_median_roofline_share": new_share,
     }
-    first, second = cards = device_name(old), device_name(new)
-    keys = [f"{rows[0].gfx}:{rows[0].cu_num}" for rows in (old, new)]
+    first, second = old.card_title, new.card_title
+    title = f"{first} ({_key_text(old.key)}) and {second} ({_key_text(new.key)}){new.suffix}"
     if first == second:
-        first, second = keys
+        first, second = _key_text(old.key), _key_text(new.key)
     sentence = (
         f"{len(shared):,} shapes on both, {summary['same_tile']:,} of them with the same tile; "
         f"{summary['only_old']:,} only on {first}, {summary['only_new']:,} only on {second}."
@@ -240,35 +289,23 @@ def _across(old: Sequence[Row], new: Sequence[Row]) -> Section:
         sentence += f" {second} runs them at {speedup:.2f} times the speed (geomean)."
     if old_share and new_share:
         sentence += f" Median share of the roofline: {old_share:.0%} and {new_share:.0%}."
-    title = " and ".join(f"{card} ({key})" for card, key in zip(cards, keys, strict=True))
     ordered = table.iloc[np.argsort(2 * ~has_old + ~has_new, kind="stable")]
     return Section(title, summary, sentence, records(ordered), {"old": first, "new": second})
 
 
-def _cards_of(rows: Sequence[Row]) -> list[str]:
-    """The models that the rows say they were timed on."""
-    return sorted({card_name(card) for card in {row["card"] for row in rows} if card})
+def _tiles(lines: pd.DataFrame, side: str, device: Device | None) -> list[str]:
+    """Returns each line's tile, or else its backend. Each kernel is looked at only once."""
+    columns = [f"{side}_{name}" for name in ("problem", "backend", "kernelName")]
+    tiles = {
+        name: _tile(problem, device, Candidate(backend, name)) or backend
+        for problem, backend, name in lines[columns].drop_duplicates(columns[1:]).to_numpy()
+    }
+    return [tiles[name] for name in lines[columns[2]]]
 
 
-def device_name(rows: Sequence[Row]) -> str:
-    """The cards of one device's rows or, where they name none, the usual card with that key."""
-    gfx, cu_num = rows[0].device_key
-    usual = describe(gfx, cu_num).card if gfx in ARCHITECTURES else gfx
-    return " and ".join(_cards_of(rows)) or usual
-
-
-def _tiles(rows: Sequence[Row]) -> list[str]:
-    """Each kernel is looked at once, however many rows have it."""
-    tiles = {name: _tile(row) for name, row in {row["kernelName"]: row for row in rows}.items()}
-    return [tiles[row["kernelName"]] or row["backend"] for row in rows]
-
-
-def _tile(row: Row) -> str:
-    """M x N x K of each stage, if the kernel's family can say."""
-    if row.gfx not in ARCHITECTURES:
-        return ""
-    problem, device, candidate = row.problem, describe(*row.device_key), row.candidate
-    if not (family := registry.find_family(problem, device, candidate)):
+def _tile(problem: Problem, device: Device | None, candidate: Candidate) -> str:
+    """Returns M x N x K of each stage, if the kernel's family can say."""
+    if not (device and (family := registry.find_family(problem, device, candidate))):
         return ""
     columns = family.tile_columns(problem, candidate)
     stages = [[columns.get(name + stage) for name in _TILE] for stage in ("", "1", "2")]

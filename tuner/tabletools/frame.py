@@ -9,10 +9,10 @@ import pandas as pd
 
 from tuner.devices import ARCHITECTURES, describe
 from tuner.kernels import registry
-from tuner.ops import OPS
 from tuner.paths import results_dir
+from tuner.tables.layout import DISPATCH, TableId
 from tuner.tables.row import RESOURCE_COLUMNS, RESULT_COLUMNS, Row, holds_fractions
-from tuner.tables.store import Kind, devices_in, read_table, table_path
+from tuner.tables.store import Tables
 
 _WHOLE_NUMBERS = ("split_k", "deterministic", "kernelId", "block_m", *RESOURCE_COLUMNS)
 
@@ -24,29 +24,25 @@ def read_results(folder: str | os.PathLike[str] | None = None) -> pd.DataFrame:
         folder: Where `tune` wrote its tables. Default: TUNE_RESULTS, else ./results.
 
     Returns:
-        One row for each row of a table. `gfx`, `cu_num`, `op` and `table` (measured, predicted or
-        exportable) say where it stands. The shape and the table's other columns follow. CK's GEMMs
+        One row for each row of a table. `gfx`, `cu_num`, `op` and `table` say where it stands. `table`
+        is `measured` for dispatch's rows, `predicted`, or another consumer's name such as `aiter`.
+        The shape and the table's other columns follow.
+        CK's GEMMs
         also have MPerBlock, NPerBlock, KPerBlock, MXdlPerWave and NXdlPerWave, and its MoE has
         these for each stage, as MPerBlock1 and MPerBlock2. What a row lacks is missing, not zero.
 
     Raises:
-        TuneError: If the folder does not exist, or a table in it is damaged.
+        TuneError: If the folder does not exist. A line that cannot be read is only logged.
     """
-    results = results_dir(results_dir(folder), must_exist=True)
-    frames = [
-        _frame(rows, op, kind)
-        for device in devices_in(results)
-        for op in OPS
-        for kind in Kind
-        if (rows := read_table(table_path(results, device, op, kind), op))
-    ]
+    tables = Tables(results_dir(results_dir(folder), must_exist=True))
+    frames = [_frame(rows, table) for table in tables.ids if (rows := tables.rows(table))]
     if not frames:
         return pd.DataFrame(columns=["gfx", "cu_num", "op", "table", *RESULT_COLUMNS])
     return pd.concat(frames, ignore_index=True)
 
 
-def _frame(rows: Sequence[Row], op: str, kind: Kind) -> pd.DataFrame:
-    """Its types allow missing values, so whole numbers stay whole beside another op's rows."""
+def _frame(rows: Sequence[Row], table: TableId) -> pd.DataFrame:
+    """Returns one table. Its types allow missing values, so whole numbers stay whole in a join."""
     places = pd.DataFrame([row.device_key for row in rows], columns=["gfx", "cu_num"])
     names = [field.name for field in dataclasses.fields(rows[0].problem)]
     shapes = pd.DataFrame({name: [getattr(row.problem, name) for row in rows] for name in names})
@@ -58,12 +54,13 @@ def _frame(rows: Sequence[Row], op: str, kind: Kind) -> pd.DataFrame:
                 numbers.convert_dtypes() if name in _WHOLE_NUMBERS else numbers.astype(float)
             )
     tiles = pd.DataFrame(_tiles(rows), dtype="Int64")
-    parts = [places.assign(op=op, table=kind.name.lower()), shapes.convert_dtypes(), cells]
+    name = "measured" if table.name == DISPATCH else table.name
+    parts = [places.assign(op=table.op, table=name), shapes.convert_dtypes(), cells]
     return pd.concat([*parts, tiles.drop(columns=list(cells), errors="ignore")], axis="columns")
 
 
 def _tiles(rows: Sequence[Row]) -> Iterator[dict[str, int]]:
-    """Each kernel's name is parsed once, however many rows have it."""
+    """Yields each row's tile. A kernel's name is parsed once, however many rows have it."""
     known: dict[Any, dict[str, int]] = {}
     for row in rows:
         if (key := (row.gfx, row["backend"], row["kernelName"])) not in known:

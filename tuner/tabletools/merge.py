@@ -1,31 +1,38 @@
-"""Merges tables into a results folder, with one row for each device and shape."""
+"""Merges tables into a results folder, with one row for each consumer, shape and card.
 
-import contextlib
-import math
+The policy in `tables/policy.py` decides everything. This module gathers the records for it, and
+accounts for each row that was read.
+"""
+
 import operator
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from tuner.devices import CARDS
 from tuner.errors import TuneError
 from tuner.files import require_writable
 from tuner.grouping import grouped
-from tuner.tables import policy, store
-from tuner.tables.policy import best_of, card_name, is_same, row_error
+from tuner.tables import dates, policy
+from tuner.tables.layout import DISPATCH, PREDICTED, TableId
+from tuner.tables.policy import Settled
 from tuner.tables.reading import bulk
-from tuner.tables.row import SPARE, TAG, Identity, Row, is_note
-from tuner.tables.store import DeviceKey, Kind, TableFile
+from tuner.tables.row import DeviceKey, Identity, Row, RowStatus, card_model
+from tuner.tables.store import Tables
+from tuner.tables.trust import row_error
 from tuner.tabletools.sources import Sources, read_sources
 from tuner.values import StrEnum
 
-STOP, NEWEST, FASTEST = "stop", "newest", "fastest"
-"""What to do where two cards have measured one shape. A card's name prefers that card."""
+KEEP, STOP, NEWEST, FASTEST = "keep", "stop", "newest", "fastest"
+"""What to do where two cards have measured one shape. A card's name keeps only that card's row."""
+
+_identity = operator.attrgetter("identity")
 
 
-class Action(StrEnum):
-    """What merge does with a row. Each row that is read gets exactly one."""
+class MergeAction(StrEnum):
+    """What a merge does with a row. Each row that is read gets exactly one action."""
 
     ADDED = "added"
     REPLACING = "replacing a row"
@@ -33,9 +40,8 @@ class Action(StrEnum):
     SUPERSEDED = "superseded"
 
 
-@dataclass(frozen=True)
-class Overlap:
-    """Two different rows for one shape."""
+class Overlap(NamedTuple):
+    """A row that lost to another record of its shape and card."""
 
     kept: Row
     dropped: Row
@@ -47,181 +53,168 @@ class Merge:
     """What a merge read and wrote."""
 
     sources: Sources
-    actions: Counter[Action] = field(default_factory=Counter)
+    faults: list[TuneError]
+    """The lines that cannot be read. They stay in their own files."""
+    actions: Counter[MergeAction] = field(default_factory=Counter)
     tables: dict[Path, int] = field(default_factory=dict)
-    """The rows that each table has afterwards."""
+    """How many rows each table has afterwards."""
     changed: list[Path] = field(default_factory=list)
     overlaps: list[Overlap] = field(default_factory=list)
     conflicts: list[list[Row]] = field(default_factory=list)
-    """For each shape that several cards have measured, the best row of each."""
+    """The rows of each shape that several cards have measured, unless all cards are kept."""
     flawed: list[Row] = field(default_factory=list)
-    """Rows that cannot be believed, and stay because their shape has no other."""
-    faults: list[str] = field(default_factory=list)
-    """The lines that cannot be read, each with its place. They stay in their own files."""
+    """The rows that cannot be believed, and stay because their shape has no other."""
     stopped: bool = False
     """Whether conflicts kept anything from being written."""
 
 
 @bulk()
 def merge(
-    inputs: Iterable[Path], output: Path, on_conflict: str = STOP, device: DeviceKey | None = None
+    inputs: Iterable[Path], output: Path, on_conflict: str = KEEP, device: DeviceKey | None = None
 ) -> Merge:
     """Merges tables into a results folder, whose own rows compete like any other.
 
     Args:
         inputs: Files and folders, ours or AITER's.
-        on_conflict: `STOP`, `NEWEST`, `FASTEST` or a card, for shapes that two cards measured.
-        device: For the rows that do not name theirs.
+        on_conflict: `KEEP`, `STOP`, `NEWEST`, `FASTEST` or a card, for a shape of several cards.
+        device: The device of the rows that do not name theirs.
 
     Raises:
-        TuneError: For a file that cannot be read. Nothing is written then.
+        TuneError: A file cannot be read at all. Nothing is written then.
     """
-    if on_conflict not in (STOP, NEWEST, FASTEST) and card_name(on_conflict).lower() not in CARDS:
-        raise TuneError(
-            f"--on-conflict is '{on_conflict}'; use {STOP}, {NEWEST}, {FASTEST} or a card's name"
-        )
+    policies = (KEEP, STOP, NEWEST, FASTEST)
+    if on_conflict not in policies and card_model(on_conflict).lower() not in CARDS:
+        remedy = f"use {', '.join(policies)} or a card's name"
+        raise TuneError(f"--on-conflict is '{on_conflict}'", code="bad policy", remedy=remedy)
     require_writable(output)
-    result = Merge(read_sources(inputs, tolerant=True, device=device))
-    arriving: dict[tuple[DeviceKey, str], dict[Kind, list[Row]]] = defaultdict(
-        lambda: {kind: [] for kind in Kind}
-    )
-    for table in result.sources.tables:
-        result.faults += (f"{place}: {fault}" for place, fault in table.faults)
-        for row in table.rows:
-            try:
-                policy.measured_at(row)
-                arriving[row.device_key, row.problem.op][table.kind].append(row)
-            except TuneError as error:
-                result.faults.append(str(error))
-    edits = []
-    with contextlib.ExitStack() as locks:
-        for (key, op), by_kind in sorted(arriving.items()):
-            measured: dict[Identity, Row] = {}
-            for kind, rows in by_kind.items():
-                path = locks.enter_context(store.locked(output, key, op, kind))
-                file = TableFile(path, op, lambda fault: result.faults.append(str(fault)))
-                present = file.rows()
-                merger = _Merger(present, on_conflict, result)
-                merged = merger.merge(rows, measured if kind is Kind.PREDICTED else {})
-                if kind is Kind.MEASURED:
-                    measured = merged
-                    result.flawed += filter(row_error, merged.values())
-                if merged or present:
-                    result.tables[file.path] = len(merged)
-                removed, added = (
-                    _without(present, merged.values()),
-                    _without(merged.values(), present),
-                )
-                if removed or added:
-                    edits.append((file, removed, added))
+    faults: list[TuneError] = []
+    result = Merge(read_sources(inputs, faults.append, device=device), faults)
+    arriving = {
+        table: _with_readable_dates(rows, faults)
+        for table, rows in result.sources.by_table(with_history=True).items()
+    }
+    # A measurement removes its shape's prediction, so these two tables are merged together.
+    pairs = (table._replace(name=name) for table in arriving for name in (DISPATCH, PREDICTED))
+    touched = sorted({*arriving, *pairs}, key=lambda table: (table.name == PREDICTED, table))
+    tables = Tables(output, faults.append)
+    with tables.locked(touched):
+        merged: dict[TableId, dict[Identity, Settled]] = {}
+        held = {}
+        for table in touched:
+            rows = tables.rows(table)
+            held[table] = [*rows, *tables.rows(table, history=True)]
+            records = grouped([*held[table], *arriving.get(table, ())], _identity)
+            settled = merged[table] = {each: policy.settle(same) for each, same in records.items()}
+            if table.name == PREDICTED:
+                _drop_measured(settled, merged[table._replace(name=DISPATCH)])
+            elif on_conflict != KEEP:
+                _choose_between_cards(settled, on_conflict, result)
+            _account(result, records, settled, rows, held[table])
+            standing = [each.row for each in settled.values() if each.row]
+            if standing or rows:
+                result.tables[table.path(output)] = len(standing)
+            if table.name != PREDICTED:
+                result.flawed += filter(row_error, standing)
         result.stopped = on_conflict == STOP and bool(result.conflicts)
-        for file, removed, added in [] if result.stopped else edits:
-            file.save(removed, added)
-            result.changed.append(file.path)
+        for table in () if result.stopped else touched:
+            if tables.save(table, merged[table], held[table]):
+                result.changed.append(table.path(output))
     return result
 
 
-class _Merger:
-    """Merges rows into those of one table, and accounts for each in the log."""
+def _with_readable_dates(rows: list[Row], faults: list[TuneError]) -> list[Row]:
+    readable = []
+    for row in rows:
+        try:
+            dates.require_readable(row)
+            readable.append(row)
+        except TuneError as error:
+            faults.append(error)
+    return readable
 
-    def __init__(self, present: list[Row], on_conflict: str, log: Merge) -> None:
-        self._present, self._on_conflict, self._log = present, on_conflict, log
-        self._held = set(map(id, present))
 
-    def merge(self, arriving: list[Row], measured: Mapping[Identity, Row]) -> dict[Identity, Row]:
-        """`measured` holds the rows that beat any of this table's."""
-        shapes = grouped([*self._present, *arriving], operator.attrgetter("identity"))
-        for identity in [identity for identity, rows in shapes.items() if rows[1:]]:
-            self._spare_our_rows(identity, shapes)
-        merged = {}
-        for identity, rows in shapes.items():
-            if identity in measured and not row_error(measured[identity]):
-                self._count(Action.SUPERSEDED, rows)
-                self._log.overlaps += [Overlap(measured[identity], r, "measured") for r in rows]
-            elif len(rows) == 1:
-                self._count(Action.ADDED, rows)
-                merged[identity] = rows[0]
-            else:
-                merged[identity] = self._settle(rows)
-        return merged
+def _drop_measured(predicted: dict[Identity, Settled], measured: dict[Identity, Settled]) -> None:
+    """Drops the predictions that lost to another, and those of shapes that have been measured."""
+    if not predicted:
+        return
+    shapes = {
+        identity._replace(card="")
+        for identity, (row, history) in measured.items()
+        if any(record and not row_error(record) for record in (row, *history))
+    }
+    for identity, (row, _) in predicted.items():
+        predicted[identity] = Settled(None if identity in shapes else row)
 
-    def _spare_our_rows(self, identity: Identity, shapes: dict[Identity, list[Row]]) -> None:
-        """As in tuning: an imported row that dispatch cannot run stays, with ours beside it."""
-        rows = shapes[identity]
-        ours = [row for row in rows if not row.is_imported]
-        imported = _without(rows, ours)
-        if identity[-1] or not (ours and imported):
-            return
-        theirs = best_of(imported)
-        is_raced = any(
-            row.candidate == theirs.candidate or policy.has_displaced(row, theirs) for row in ours
-        )
-        if is_raced or row_error(theirs) or policy.is_dispatchable(theirs):
-            return
-        shapes[identity] = imported
-        for row in ours:
-            spare = row.with_cells({TAG: SPARE})
-            shapes.setdefault(spare.identity, []).append(spare)
-            if id(row) in self._held:
-                self._held.add(id(spare))
 
-    def _settle(self, rows: list[Row]) -> Row:
-        if all(is_same(row, rows[0]) for row in rows[1:]):
-            twins = rows
+def _choose_between_cards(settled: dict[Identity, Settled], choice: str, result: Merge) -> None:
+    """Leaves only one card's row for each shape. The other cards' histories stay."""
+    rows = (row for row, _ in settled.values() if row and row.card and not row_error(row))
+    for same in grouped(rows, lambda row: row.identity._replace(card="")).values():
+        if len(same) < 2:
+            continue
+        same.sort(key=lambda row: row.card)
+        result.conflicts.append(same)
+        if choice in (STOP, NEWEST):
+            chosen = max(same, key=dates.seconds)
+        elif choice == FASTEST:
+            chosen = min(same, key=lambda row: row.time_us or 0)
         else:
-            bare = [_without_notes(row) for row in rows]
-            chosen = self._winner(bare)
-            twins = [row for row, plain in zip(rows, bare, strict=True) if is_same(plain, chosen)]
-        winner, losers = twins[0], _without(rows, twins)
-        self._count(Action.REPLACING if id(rows[0]) in self._held else Action.ADDED, [winner])
-        self._count(Action.REPEATED, twins[1:])
-        self._count(Action.SUPERSEDED, losers)
-        self._log.overlaps += [Overlap(winner, row, _reason(winner, row)) for row in losers]
-        if not any(map(is_note, set().union(*(row.cells for row in rows)))):
-            return winner
-        noted = policy.with_notes(_without_notes(winner), rows)
-        return winner if is_same(noted, winner) else noted
-
-    def _winner(self, rows: list[Row]) -> Row:
-        by_card = grouped(rows, policy.card_of)
-        leaders = {card: best_of(found) for card, found in sorted(by_card.items()) if card}
-        if len(leaders) < 2:
-            return best_of(rows)
-        self._log.conflicts.append(list(leaders.values()))
-        if self._on_conflict in (STOP, NEWEST):
-            return policy.newest(leaders.values())
-        if self._on_conflict == FASTEST:
-            return min(leaders.values(), key=lambda row: row.time_us or 0)
-        if (card := card_name(self._on_conflict)) not in leaders:
-            raise TuneError(
-                f"--on-conflict is '{self._on_conflict}', and {rows[0].place} conflicts between "
-                f"{' and '.join(leaders)}; name one of those, or {NEWEST} or {FASTEST}"
-            )
-        return leaders[card]
-
-    def _count(self, action: Action, rows: list[Row]) -> None:
-        """Only the arriving rows are counted."""
-        for row in rows:
-            self._log.actions[action] += id(row) not in self._held
+            named = [row for row in same if row.card == card_model(choice)]
+            if not named:
+                raise TuneError(
+                    f"--on-conflict is '{choice}', and {same[0].place} conflicts between "
+                    f"{' and '.join(row.card for row in same)}",
+                    code="bad policy",
+                    remedy=f"name one of those, or {NEWEST} or {FASTEST}",
+                )
+            chosen = named[0]
+        for row in same:
+            if row is not chosen:
+                settled[row.identity] = settled[row.identity]._replace(row=None)
 
 
-def _without(rows: Iterable[Row], others: Iterable[Row]) -> list[Row]:
-    left_out = set(map(id, others))
-    return [row for row in rows if id(row) not in left_out]
+def _account(
+    result: Merge,
+    records: dict[Identity, list[Row]],
+    settled: dict[Identity, Settled],
+    old_rows: Sequence[Row],
+    held: Sequence[Row],
+) -> None:
+    """Counts what became of each arriving row, and notes each row that lost."""
+    was_held, was_row = set(map(id, held)), set(map(id, old_rows))
+    for identity, same in records.items():
+        row, history = settled[identity]
+        if len(same) == 1 and row:
+            result.actions[MergeAction.ADDED] += id(row) not in was_held
+            continue
+        # A record keeps its place when it gains notes, so the place tells which one was chosen.
+        chosen = next((record for record in same if row and record.place == row.place), None)
+        for record in filter(policy.can_stand, same):
+            if record is chosen:
+                is_replacing = any(id(other) in was_row for other in same)
+                action = MergeAction.REPLACING if is_replacing else MergeAction.ADDED
+            elif chosen and policy.is_same_timing(record, chosen):
+                action = MergeAction.REPEATED
+            else:
+                action = MergeAction.SUPERSEDED
+                winner = policy.refutation_of(record, _refutations(history)) or chosen
+                if winner and (id(record) in was_row or id(record) not in was_held):
+                    result.overlaps.append(Overlap(winner, record, _reason(winner, record)))
+            result.actions[action] += id(record) not in was_held
 
 
-def _without_notes(row: Row) -> Row:
-    return replace(row, cells={name: text for name, text in row.cells.items() if not is_note(name)})
+def _refutations(history: Sequence[Row]) -> list[Row]:
+    return [record for record in history if record.status is RowStatus.WRONG]
 
 
 def _reason(kept: Row, dropped: Row) -> str:
-    """Why the kept row is the better one."""
-    if (found := row_error(dropped)) and not row_error(kept):
-        return f"in the other, {found.message}"
-    if "" not in (cards := {policy.card_of(kept), policy.card_of(dropped)}) and len(cards) > 1:
-        return f"from {kept['card']}, not {dropped['card']}"
+    """Returns why the kept record counts, and the dropped row does not."""
+    if kept.status is RowStatus.WRONG:
+        return "the kernel gave a wrong result"
+    if (error := row_error(dropped)) and not row_error(kept):
+        return f"in the other, {error.text}"
     if kept["date"] and not dropped["date"]:
         return "dated"
-    if policy.supersedes(kept, dropped):
+    if policy.supersedes(kept, dropped) or (kept.time_us or 0) > (dropped.time_us or 0):
         return "newer"
-    return "faster" if (kept.time_us or math.inf) < (dropped.time_us or math.inf) else "as good"
+    return "faster" if kept.time_us != dropped.time_us else "as good"

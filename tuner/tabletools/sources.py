@@ -1,22 +1,28 @@
-"""Tables from anywhere: files or folders, ours or AITER's in any of its layouts."""
+"""Reads tables from any files and folders, ours or AITER's in any of its layouts."""
 
 import itertools
+import os
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tuner import csvfile
+from tuner import csvfile, paths
 from tuner.aiter import formats
 from tuner.aiter import rows as aiter_rows
 from tuner.aiter.formats import Format
+from tuner.all_consumers import CONSUMERS
 from tuner.errors import TuneError
 from tuner.files import read_text
+from tuner.grouping import grouped
 from tuner.ops import OPS
-from tuner.tables import store
-from tuner.tables.reading import RowReader, bulk, read_rows
-from tuner.tables.row import Row, table_columns
-from tuner.tables.store import DeviceKey, Kind
+from tuner.tables import layout
+from tuner.tables.file import row_reader
+from tuner.tables.layout import DISPATCH, PREDICTED, TableId
+from tuner.tables.reading import OnFault, RowReader, bulk, read_rows
+from tuner.tables.row import DeviceKey, Row, table_columns
+from tuner.tables.store import Tables, log_fault
 
+_CSV_FILES = "*.[cC][sS][vV]"
 SHAPE_LIST = "a list of shapes, without results"
 OTHER_KIND = "another kind of file, with no tuned kernels"
 _HEADER = "cu_num, the shape's columns and kernelName"
@@ -27,99 +33,135 @@ _AITER_MARKS = {"kernelid", "solidx", "libtype", "kernelname1"}
 
 
 @dataclass(frozen=True)
-class Table:
-    """One file's rows."""
+class TableSource:
+    """The rows of one file."""
 
     path: Path
-    kind: Kind
+    name: str
+    """The table that the rows belong in: a consumer's name, or `PREDICTED`."""
     format: Format | None
-    """None for one of ours."""
+    """AITER's kind of table, or None for one of ours."""
     rows: list[Row]
-    faults: list[tuple[str, str]] = field(default_factory=list)
-    """The place and the fault of each line that is no row."""
+    faults: list[TuneError] = field(default_factory=list)
+    """An error for each line that is not a row."""
     short_lines: list[int] = field(default_factory=list)
-    """Those with fewer cells than the header."""
+    """The numbers of the lines with fewer cells than the header."""
     separator: str = ","
+
+    @property
+    def is_history(self) -> bool:
+        return self.format is None and self.path.parent.name == layout.HISTORY_FOLDER
 
 
 @dataclass(frozen=True)
 class Sources:
     """The tables that some paths hold."""
 
-    tables: list[Table]
+    tables: list[TableSource]
     skipped: dict[Path, str]
-    """CSV files that hold no results of a known family, and why each was passed over."""
+    """The CSV files that hold no results of a known kind, each with the reason."""
+
+    @property
+    def faults(self) -> list[TuneError]:
+        return [fault for table in self.tables for fault in table.faults]
 
     def skipped_lines(self) -> list[str]:
+        """Returns a line for each skipped file, and one for all the shape lists."""
         lines = [f"{path}: {why}" for path, why in self.skipped.items() if why != SHAPE_LIST]
-        lists = len(self.skipped) - len(lines)
-        return lines + [f"{lists:,} untuned shape lists, which hold no results"] * bool(lists)
+        if lists := len(self.skipped) - len(lines):
+            lines.append(f"{lists:,} untuned shape lists, which hold no results")
+        return lines
 
-    def rows(self, kind: Kind | None = None) -> list[Row]:
-        return [row for table in self.tables if kind in (None, table.kind) for row in table.rows]
+    def rows(self, name: str | None = None) -> list[Row]:
+        """Returns the rows of the tables with this name, or of all. Histories are left out."""
+        tables = (t for t in self.tables if name in (None, t.name) and not t.is_history)
+        return [row for table in tables for row in table.rows]
+
+    def by_table(self, *, with_history: bool = False) -> dict[TableId, list[Row]]:
+        """Returns the rows by the table of a results folder that each belongs in."""
+        found: dict[TableId, list[Row]] = {}
+        for table in self.tables:
+            if with_history or not table.is_history:
+                homes = grouped(table.rows, lambda row: (row.gfx, row.cu_num, row.problem.op))
+                for (gfx, cu_num, op), rows in homes.items():
+                    found.setdefault(TableId((gfx, cu_num), op, table.name), []).extend(rows)
+        return found
+
+
+def open_tables(named: Path | None, on_fault: OnFault = log_fault) -> Tables:
+    """Opens what `--results` names: a results folder, or else any file or folder of tables."""
+    is_file = bool(named and os.path.isfile(named))  # noqa: PTH113 (never raises)
+    results = paths.results_dir(named, must_exist=not is_file)
+    is_empty = not is_file and not any(results.rglob(_CSV_FILES))
+    if is_empty or layout.devices_in(results):
+        return Tables(results, on_fault)
+    sources = read_sources([results], on_fault)
+    return Tables(results, on_fault, sources.by_table(with_history=True))
 
 
 @bulk()
 def read_sources(
-    paths: Iterable[Path], *, tolerant: bool = False, device: DeviceKey | None = None
+    inputs: Iterable[Path], on_fault: OnFault = log_fault, *, device: DeviceKey | None = None
 ) -> Sources:
-    """Reads each file once.
+    """Reads each file once. A table's history comes along even if only the table is named.
 
     Args:
-        paths: Files, and folders to search for them.
-        tolerant: A bad line is one of its table's faults, instead of a `TuneError`.
-        device: For the rows that leave out their `gfx` or `cu_num`.
+        inputs: Files, and folders to search for them.
+        on_fault: Hears of each line that is not a row.
+        device: The device of the rows that leave out their `gfx` or `cu_num`.
+
+    Raises:
+        TuneError: A file that was named, or that is named like a table, cannot be read at all.
     """
     tables, skipped = [], {}
-    for path, is_named in _files(paths):
-        if "untuned" not in path.name and (purpose := formats.other_table(path)):
+    for path, is_named in _files(inputs):
+        is_list = "untuned" in path.name
+        if not is_list and (purpose := formats.other_table(path)):
             skipped[path] = f"AITER's table for {purpose}, which tune does not handle"
             continue
+        is_table = _is_our_table(path) or formats.format_for(path)
+        if not (is_named or is_table) and layout.device_of(path.parent):
+            skipped[path] = "it lies among the tables, and does not have the name of one"
+            continue
         try:
-            tables.append(read_file(path, tolerant=tolerant, device=device))
+            tables.append(read_file(path, device=device))
         except csvfile.OtherFileError as error:
-            is_list = "untuned" in path.name
             # Passing over a damaged table would lose its rows, and a check of it would pass.
-            if not is_list and (is_named or store.is_table_path(path) or formats.format_for(path)):
+            if not is_list and (is_named or is_table):
                 raise
-            reason = str(error).removeprefix(f"{path}: ").partition(";")[0]
-            reason = OTHER_KIND if isinstance(error, csvfile.NoHeaderError) else reason
-            skipped[path] = SHAPE_LIST if is_list else reason
-    return Sources(tables, skipped)
+            is_other = isinstance(error, csvfile.NoHeaderError)
+            skipped[path] = SHAPE_LIST if is_list else OTHER_KIND if is_other else error.reason.text
+    sources = Sources(tables, skipped)
+    for fault in sources.faults:
+        on_fault(fault)
+    return sources
 
 
 def read_file(
-    path: Path,
-    *,
-    format: Format | None = None,
-    tolerant: bool = False,
-    device: DeviceKey | None = None,
-) -> Table:
-    """`format` is for a caller who knows that the file is AITER's, and its family."""
-    faults: list[tuple[str, str]] = []
+    path: Path, *, format: Format | None = None, device: DeviceKey | None = None
+) -> TableSource:
+    """Reads one file. `format` is for a caller who knows which of AITER's tables it is."""
+    faults: list[TuneError] = []
     document = csvfile.Document(path, read_text(path), _FIRST_COLUMNS, _is_header, _HEADER)
-    sheet = document.sheet(faults if tolerant else None)
-    if "cu_num" not in sheet.header and not device:
-        raise TuneError(
-            f"{path}: cu_num is missing; add the column, or name the GPU to `tune merge --target`"
-        )
+    sheet = document.sheet(faults.append)
     names = set(map(csvfile.fold, sheet.columns))
     if format or ("backend" not in names and names & _AITER_MARKS) or not _op_of(names):
         sheet = sheet.respelled(formats.COLUMNS)
         format = format or _format_of(sheet)
-        kind, read = Kind.MEASURED, aiter_rows.row_reader(sheet, format)
+        name, read = DISPATCH, aiter_rows.row_reader(sheet, format)
     else:
-        op = _op_of(names)
+        op, name = _op_of(names), _table_name(path)
         sheet = sheet.respelled(table_columns(op))
-        kind, read = _kind_of(path), store.row_reader(sheet, op)
-    rows = read_rows(
-        sheet, _on_device(read, device) if device else read, faults if tolerant else None
-    )
+        read = row_reader(sheet, op, name)
+    if sheet.lines and "cu_num" not in sheet.header and not device:
+        remedy = "add the column, or name the GPU to `tune merge --target`"
+        raise TuneError("cu_num is missing", code="no device", place=str(path), remedy=remedy)
+    rows = read_rows(sheet, _on_device(read, device) if device else read, faults.append)
     if rows and all(row["predicted_us"] and not row["us"] for row in rows):
-        kind = Kind.PREDICTED  # under whatever name it was copied
+        name = PREDICTED  # under whatever name the file was copied
     width = len(sheet.columns)
     short_lines = [line for line, cells in sheet.lines if len(cells) < width]
-    return Table(path, kind, format, rows, faults, short_lines, sheet.separator)
+    return TableSource(path, name, format, rows, faults, short_lines, sheet.separator)
 
 
 def _on_device(read: RowReader, device: DeviceKey) -> RowReader:
@@ -133,13 +175,14 @@ def _on_device(read: RowReader, device: DeviceKey) -> RowReader:
     return read_on_device
 
 
-def _files(paths: Iterable[Path]) -> Iterator[tuple[Path, bool]]:
-    """Each file, and whether it was named rather than found in a folder."""
+def _files(inputs: Iterable[Path]) -> Iterator[tuple[Path, bool]]:
+    """Yields each file, and whether it was named rather than found in a folder."""
     seen = set()
-    for path in paths:
-        files = [path]
+    for path in inputs:
+        history = path.parent / layout.HISTORY_FOLDER / path.name
+        files = [path, history] if os.path.isfile(history) else [path]  # noqa: PTH113
         if path.is_dir():
-            found = (file for file in path.rglob("*.[cC][sS][vV]") if not file.is_dir())
+            found = (file for file in path.rglob(_CSV_FILES) if not file.is_dir())
             files = sorted(file for file in found if not _is_hidden(file.relative_to(path)))
             if not files:
                 raise TuneError(f"{path} holds no CSV file; name a folder that has tables")
@@ -160,7 +203,7 @@ def _is_header(columns: Collection[str]) -> bool:
 
 
 def _op_of(names: Collection[str]) -> str:
-    """The op whose table has these folded columns, or the empty string."""
+    """Returns the op whose table has these folded columns, or the empty string."""
     matches = {}
     for op, kind in OPS.items():
         found = [column for column in kind.columns() if csvfile.fold(column.name) in names]
@@ -169,9 +212,15 @@ def _op_of(names: Collection[str]) -> str:
     return max(matches, key=matches.__getitem__, default="")
 
 
-def _kind_of(path: Path) -> Kind:
-    others = (Kind.PREDICTED, Kind.EXPORTABLE)
-    return next((kind for kind in others if path.name.lower().endswith(kind.value)), Kind.MEASURED)
+def _is_our_table(path: Path) -> bool:
+    table = layout.table_at(path)
+    return table is not None and table.name in (*CONSUMERS, PREDICTED)
+
+
+def _table_name(path: Path) -> str:
+    """Returns `aiter` for `gemm.aiter.csv`. A file with no such ending is dispatch's table."""
+    ending = path.name.lower().removesuffix(".csv").rpartition(".")[2]
+    return ending if "." in path.stem and ending in (*CONSUMERS, PREDICTED) else DISPATCH
 
 
 def _format_of(sheet: csvfile.Sheet) -> Format:
@@ -185,7 +234,9 @@ def _format_of(sheet: csvfile.Sheet) -> Format:
     format = next(filter(None, itertools.chain([by_name], by_kernel)), None)
     if format is None:
         raise csvfile.OtherFileError(
-            f"{sheet.path}: cannot tell what its rows compute; add a dtype column, or put "
-            f"AITER's name for the table in the file's name, such as {formats.BLOCKSCALE.file_name}"
+            "cannot tell what its rows compute",
+            place=str(sheet.path),
+            remedy="add a dtype column, or put AITER's name for the table in the file's name, such "
+            f"as {formats.BLOCKSCALE.file_name}",
         )
     return format

@@ -1,101 +1,112 @@
-"""Rows of tables as a DataFrame of their times, for diff and the report to join and group."""
+"""Turns rows into flat DataFrames of their times, which diff and the report join and group."""
 
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 
-from tuner.devices import ARCHITECTURES, describe
-from tuner.tables.policy import best_of, trusted_us
+from tuner.devices import Device
+from tuner.grouping import grouped
+from tuner.ops.problem import Problem
+from tuner.tables.policy import best_of
 from tuner.tables.row import Row
-from tuner.tables.store import Kind
-from tuner.tabletools.sources import Sources
+from tuner.tables.trust import trusted_us
 
 SHAPE = ["series", "size", "tag"]
 """The columns that identify a shape, and sort as a table does."""
+KERNEL = ["backend", "kernelName", "split_k"]
 
 
-def timed_rows(sources: Sources) -> list[Row]:
-    """The measured rows, and the exportable ones of shapes that only AITER's own kernels run."""
-    measured, exportable = sources.rows(Kind.MEASURED), sources.rows(Kind.EXPORTABLE)
-    shapes = {row.identity for row in measured} if exportable else ()
-    return measured + [row for row in exportable if row.identity not in shapes]
+def rows_of_card(rows: Sequence[Row], card: str) -> list[Row]:
+    """Returns one row for each shape: the card's own, or else the one that names no card."""
+    eligible = (row for row in rows if row.card in (card, ""))
+    chosen = []
+    for same in grouped(eligible, lambda row: row.identity[:-1]).values():
+        if len(same) > 1:
+            same = [row for row in same if row.card] or same
+        chosen.append(best_of(same))
+    return chosen
 
 
 def timings(*sides: Sequence[Row]) -> list[pd.DataFrame]:
-    """A frame for each side, which holds the rows of one device.
+    """Returns a frame for each side, whose rows are of one device and have distinct shapes.
 
-    Its columns are `SHAPE`, with the same numbers for a series on every side, `row`, and `us`,
-    which is missing where the row cannot be believed. Of several rows for a shape, it has the one
-    that merge keeps.
+    A series has the same number on every side. `us` is missing where a row cannot be believed,
+    while `stated_us` is the row's cell whatever it holds.
     """
     identities = [[row.identity for row in rows] for rows in sides]
     series = sorted({identity[2:4] for side in identities for identity in side})
     numbers = {key: number for number, key in enumerate(series)}
     frames = []
     for rows, side in zip(sides, identities, strict=True):
-        frame = pd.DataFrame(
-            {
-                "series": np.array([numbers[identity[2:4]] for identity in side], dtype=int),
-                "size": np.array([identity[4] for identity in side], dtype=int),
-                "tag": pd.Series([identity[5] for identity in side], dtype=object),
-                "row": np.fromiter(rows, dtype=object, count=len(rows)),
-            }
-        )
-        frame = _without_repeats(frame)
-        frames.append(
-            frame.assign(us=np.array([*map(trusted_us, frame.row.tolist())], dtype=float))
-        )
+        columns = {
+            "series": np.array([numbers[identity[2:4]] for identity in side], dtype=int),
+            "size": np.array([identity.size for identity in side], dtype=int),
+            "tag": _objects([identity.tag for identity in side]),
+            "problem": _objects([row.problem for row in rows]),
+            **{name: _cells(rows, name) for name in KERNEL},
+            "stated_us": _cells(rows, "us"),
+            "us": np.array([*map(trusted_us, rows)], dtype=float),
+            "noise": positive(_cells(rows, "noise")),
+            "baseline_us": positive(_cells(rows, "baseline_us")),
+        }
+        frames.append(pd.DataFrame(columns))
     return frames
 
 
 def joined(old: Sequence[Row], new: Sequence[Row]) -> pd.DataFrame:
-    """A line for every shape of either side, with `old_row`, `new_row`, `old_us` and `new_us`."""
+    """Returns a line for every shape of either side, with columns such as `old_us` and `new_us`."""
     before, after = (
-        frame.rename(columns={"row": f"{side}_row", "us": f"{side}_us"})
+        frame.set_index(SHAPE).add_prefix(f"{side}_").reset_index()
         for side, frame in zip(("old", "new"), timings(old, new), strict=True)
     )
     return before.merge(after, on=SHAPE, how="outer", sort=True)
 
 
-def numbers(rows: Iterable[Row], column: str) -> np.ndarray:
-    """A column's cells, missing where they hold no positive number."""
-    found = np.array([row.number(column) for row in rows], dtype=float)
-    return np.where((found > 0) & np.isfinite(found), found, np.nan)
+def kernel_names(frame: pd.DataFrame, prefix: str = "") -> "pd.Series[str]":
+    """Returns each line's kernel as a `Candidate` prints it, or a missing value."""
+    backend, name, split_k = (frame[prefix + column].astype("string") for column in KERNEL)
+    return backend + " " + name + (" split_k=" + split_k).mask(split_k.isin(["", "1"]), "")
 
 
-def roofline_us(rows: Iterable[Row]) -> np.ndarray:
-    """The least times at datasheet rates, missing for a GPU or a type that we do not know."""
-    return np.array([*map(_roofline_us, rows)], dtype=float)
+def positive(cells: "pd.Series[str]") -> "pd.Series[float]":
+    """Returns the cells as numbers, with a missing value for any that is not positive."""
+    if not cells.any():  # a column that the table lacks, which would be slow to parse
+        return pd.Series(np.nan, index=cells.index)
+    found = pd.to_numeric(cells, errors="coerce").astype(float)
+    return found.where((found > 0) & np.isfinite(found))
+
+
+def roofline_us(problems: Iterable[Problem], device: Device | None) -> np.ndarray:
+    """Returns the least times at datasheet rates. An unknown GPU or type gives a missing value."""
+    types = device.architecture.flops_per_clock if device else ()
+    times = [p.roofline_us(device) if device and p.dtype in types else None for p in problems]
+    return np.array(times, dtype=float)
 
 
 def geomean(ratios: "pd.Series[float]") -> float | None:
-    """Of those that are there."""
+    """Returns the geometric mean of the ratios that are not missing."""
     return float(np.exp(np.log(ratios).mean())) if ratios.count() else None
 
 
-def shape_names(frame: pd.DataFrame, rows: Iterable[Row]) -> list[str]:
-    """`str(row.problem)` and the tag for each line, spelt once for each series."""
+def shape_names(frame: pd.DataFrame, problems: Iterable[Problem]) -> list[str]:
+    """Returns each line's problem and tag in words. A series is spelled only once."""
     halves: dict[int, tuple[str, str]] = {}
     names = []
-    for series, size, tag, row in zip(*(frame[name].tolist() for name in SHAPE), rows, strict=True):
-        marker = f" {row.problem.axis}="
+    shapes = (frame[name].tolist() for name in SHAPE)
+    for series, size, tag, problem in zip(*shapes, problems, strict=True):
+        marker = f" {problem.axis}="
         if series not in halves:
-            head, _, tail = str(row.problem).partition(f"{marker}{size}")
+            head, _, tail = str(problem).partition(f"{marker}{size}")
             halves[series] = head, tail
         head, tail = halves[series]
         names.append(f"{head}{marker}{size}{tail} {tag}".rstrip())
     return names
 
 
-def _without_repeats(frame: pd.DataFrame) -> pd.DataFrame:
-    is_repeated = frame.duplicated(SHAPE, keep=False)
-    if not is_repeated.any():
-        return frame
-    best = frame[is_repeated].groupby(SHAPE).row.agg(list).map(best_of)
-    return pd.concat([frame[~is_repeated], best.reset_index()], ignore_index=True)
+def _cells(rows: Sequence[Row], column: str) -> "pd.Series[str]":
+    return _objects([row.cells.get(column, "") for row in rows])
 
 
-def _roofline_us(row: Row) -> float | None:
-    known = row.gfx in ARCHITECTURES and row.problem.dtype in ARCHITECTURES[row.gfx].flops_per_clock
-    return row.problem.roofline_us(describe(row.gfx, row.cu_num, row["card"])) if known else None
+def _objects(values: Sequence[object]) -> "pd.Series[str]":
+    return pd.Series(np.fromiter(values, dtype=object, count=len(values)), dtype=object)

@@ -5,6 +5,7 @@ import torch
 
 import tuner
 from tests import cpu_hip, rig
+from tests.tables.access import put_rows
 from tuner.backends.ck.attention_backward import FAMILIES as BACKWARD
 from tuner.devices import DEFAULT_TARGET
 from tuner.kernels import registry
@@ -15,7 +16,6 @@ from tuner.ops.attention import Attention
 from tuner.ops.workload import Random
 from tuner.runtime import plans
 from tuner.tables.row import Row
-from tuner.tables.store import Kind, put_rows
 
 
 def case(kernel, **shape):
@@ -66,7 +66,7 @@ def test_dispatched_prefill_reads_no_page_past_a_sequences_end(built, tmp_path, 
     monkeypatch.setattr(plans, "_dispatchers", {})
     monkeypatch.setattr(plans, "_plans", {})
     monkeypatch.setattr("tuner.backends.vendor.sdpa.paged", None)  # the row must serve the call
-    put_rows(tmp_path, Kind.MEASURED, Row.of(gpu.device, problem.resized(256), candidate, us="1"))
+    put_rows(tmp_path, Row.of(gpu.device, problem.resized(256), candidate, us="1"))
     workload = problem.workload()
     *tensors, pages = workload.inputs(Random(gpu.device, gpu.where))
     then_a_free_page = torch.cat([pages, pages.new_zeros(200)])

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.backends.ck.gemm_families import assert_holds_aiters_list, assert_right, best
+from tests.tables.access import FOR_AITER
 from tuner.backends.ck.gemm_batched import BatchedGemm
 from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
@@ -38,4 +39,7 @@ def test_space_holds_all_of_aiters_kernels_and_ten_times_more(dtype, listed_as):
 def test_splits_are_searched_but_not_exported():
     problem = gemm(B=2, M=16, N=128, K=8192)
     assert max(candidate.split_k for candidate in best(FAMILY, problem)) > 1
-    assert {candidate.split_k for candidate in best(FAMILY, problem, exportable=True)} == {1}
+    assert {
+        candidate.split_k
+        for candidate in best(FAMILY, problem, consumer_rule=FOR_AITER.consumer_rule)
+    } == {1}

@@ -1,7 +1,9 @@
 import pytest
 
 from tests.backends.ck.gemm_families import assert_holds_aiters_list, assert_right, best
+from tests.tables.access import FOR_AITER
 from tests.tables.samples import write
+from tuner.aiter.consumer import can_build
 from tuner.backends.ck import releases, toolchain
 from tuner.backends.ck.gemm_block import RACE, BlockGemm, PreshuffledBlockGemm
 from tuner.devices import DEFAULT_TARGET
@@ -68,11 +70,11 @@ def test_what_cannot_run_is_refused_with_the_reason(shape, reason):
 
 
 def test_only_what_aiter_can_run_is_exportable():
-    assert best(PLAIN, gemm(), exportable=True)
-    assert not best(PLAIN, gemm(bias=True), exportable=True)
-    assert not best(PLAIN, gemm(dtype="int8"), exportable=True)
+    assert best(PLAIN, gemm(), consumer_rule=FOR_AITER.consumer_rule)
+    assert not best(PLAIN, gemm(bias=True), consumer_rule=FOR_AITER.consumer_rule)
+    assert not best(PLAIN, gemm(dtype="int8"), consumer_rule=FOR_AITER.consumer_rule)
     ragged = gemm(N=16 * 9, preshuffle=True)
-    exported = best(PRESHUFFLED, ragged, exportable=True)
+    exported = best(PRESHUFFLED, ragged, consumer_rule=FOR_AITER.consumer_rule)
     assert {PRESHUFFLED.parameters(ragged, candidate).block_n for candidate in exported} == {16}
 
 
@@ -118,4 +120,4 @@ def test_only_a_ck_with_both_barriers_in_place_may_run_pipeline_v3(
     monkeypatch.setattr(toolchain, "find_ck", lambda: (tmp_path,))
     candidate = Candidate("ck", RACING)
     assert registry.objection(problem, DEFAULT_TARGET, candidate) == objection
-    assert not PRESHUFFLED.is_exportable(problem, candidate), "AITER's own CK is not mended"
+    assert not can_build(PRESHUFFLED, problem, candidate), "AITER's own CK is not mended"

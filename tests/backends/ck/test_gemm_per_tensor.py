@@ -2,6 +2,7 @@ import pytest
 
 from tests import rig
 from tests.backends.ck.gemm_families import assert_right, best
+from tests.tables.access import FOR_AITER
 from tuner.backends.ck.gemm_rowwise import RowwiseGemm
 from tuner.kernels.candidate import Candidate
 from tuner.ops.gemm import Gemm
@@ -23,4 +24,4 @@ def test_kernel_in_splits_with_bias_matches_the_reference(prefix, shape):
 def test_aiter_has_no_table_for_per_tensor_scales():
     problem = Gemm(M=16, N=512, K=1024, dtype="fp8", scale="tensor")
     assert best(RowwiseGemm(), problem)
-    assert not best(RowwiseGemm(), problem, exportable=True)
+    assert not best(RowwiseGemm(), problem, consumer_rule=FOR_AITER.consumer_rule)

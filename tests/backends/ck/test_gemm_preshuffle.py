@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.backends.ck.gemm_families import assert_holds_aiters_list, assert_right, best
+from tests.tables.access import FOR_AITER
 from tuner.backends.ck.gemm_preshuffle import PreshuffledRowwiseGemm
 from tuner.devices import DEFAULT_TARGET
 from tuner.kernels.candidate import Candidate
@@ -56,7 +57,7 @@ def test_k_that_no_kernel_runs_has_no_candidate_and_a_reason(K, cause):
 
 
 def test_only_what_aiter_can_run_is_exportable():
-    exported = best(FAMILY, gemm(M=16, N=512, K=7168), exportable=True)
+    exported = best(FAMILY, gemm(M=16, N=512, K=7168), consumer_rule=FOR_AITER.consumer_rule)
     assert {2, 4} & {c.split_k for c in exported} and {c.split_k for c in exported} <= {
         1,
         2,
@@ -64,7 +65,7 @@ def test_only_what_aiter_can_run_is_exportable():
         8,
         16,
     }
-    assert not best(FAMILY, gemm(dtype="int8"), exportable=True)
+    assert not best(FAMILY, gemm(dtype="int8"), consumer_rule=FOR_AITER.consumer_rule)
 
 
 @given(st.lists(st.integers(0, 600), min_size=21, max_size=21), st.integers(1, 70))

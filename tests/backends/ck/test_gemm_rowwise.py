@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from tests import rig
 from tests.backends.ck.gemm_families import assert_right
+from tests.tables.access import FOR_AITER
 from tuner.backends.ck.gemm_rowwise import RowwiseGemm
 from tuner.backends.ck.xdl_gemm import XdlGemm
 from tuner.devices import CARDS, DEFAULT_TARGET
@@ -118,7 +119,7 @@ def test_weights_of_2_gib_have_no_candidate():
 def test_result_of_2_gib_is_tuned_but_never_exported():
     problem = Gemm(M=31001, N=34816, K=512, dtype="fp8")
     assert FAMILY.rank(problem, DEFAULT_TARGET, Space(), 5).entries
-    assert not FAMILY.rank(problem, DEFAULT_TARGET, Space(exportable=True), 5).entries
+    assert not FAMILY.rank(problem, DEFAULT_TARGET, FOR_AITER, 5).entries
 
 
 @pytest.mark.slow

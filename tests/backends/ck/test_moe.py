@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import tuner
 from tests import cpu_aiter, cpu_hip, rig
 from tuner import dtypes
+from tuner.aiter.consumer import can_build
 from tuner.backends.ck import like_aiter, pinned
 from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.errors import TuneError
@@ -273,7 +274,7 @@ def test_space_holds_all_of_aiters_kernels_and_ten_times_more(kind, card, name, 
     problem = layer(kind).stage_problem(stage, 32)
     family = family_of(problem, CARDS[card])
     kernels, _ = family.kernels(problem, CARDS[card], Space())
-    exportable = kernels[family.exportable(kernels, problem)].only(TILE).records()
+    exportable = kernels[family.suits_aiter(kernels, problem)].only(TILE).records()
     theirs = aiters_tiles(name.format(stage))
     assert theirs
     assert theirs - {tuple(kernel.values()) for kernel in exportable} == set()
@@ -321,7 +322,7 @@ def test_only_what_aiters_templates_can_build_is_exportable(
     tile = dict(zip(TILE, (threads, 32, 64, 128, 1, threads // 64, pipeline), strict=True))
     candidate = Candidate("ck", family.names(problem).format(tile | {"suffix": suffix}))
     assert family.objection(problem, DEFAULT_TARGET, candidate) is None
-    assert family.is_exportable(problem, candidate) is expected
+    assert can_build(family, problem, candidate) is expected
 
 
 @pytest.mark.slow

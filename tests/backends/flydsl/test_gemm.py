@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import tuner
 from tests import cpu_hip, rig
 from tests.backends.ck.gemm_families import assert_right
+from tests.tables.access import put_rows
 from tuner.backends.ck.code_object import device_code
 from tuner.backends.flydsl import gemm, pinned
 from tuner.build import fetch
@@ -21,10 +22,9 @@ from tuner.kernels.space import Space
 from tuner.measure.trial import Status
 from tuner.ops.gemm import Gemm
 from tuner.runtime import plans
-from tuner.search.plan import racing_families
+from tuner.search.plan import searches_for
 from tuner.search.request import Request
 from tuner.tables.row import Row
-from tuner.tables.store import Kind, put_rows
 
 FAMILY = gemm.FlyGemm()
 DECODE = Gemm(M=16, N=512, K=7168, dtype="fp8", preshuffle=True)
@@ -90,7 +90,7 @@ def test_dispatch_compiles_a_rows_kernel_beside_the_servers_own_flydsl(
     monkeypatch.setenv("TUNE_CACHE", str(tmp_path / "cache"))
     (tmp_path / "flydsl.py").write_text("raise ImportError('this one is the server\\'s')")
     monkeypatch.syspath_prepend(tmp_path)
-    put_rows(tmp_path, Kind.MEASURED, Row.of(gpu.device, problem, candidate, us="1"))
+    put_rows(tmp_path, Row.of(gpu.device, problem, candidate, us="1"))
     torch.manual_seed(0)
     x, w = (torch.randint(-128, 128, (rows, 256), dtype=torch.int8) for rows in (13, 80))
     x_scale, w_scale = torch.rand(13, 1), torch.rand(80, 1)
@@ -108,7 +108,7 @@ def test_dispatch_compiles_a_rows_kernel_beside_the_servers_own_flydsl(
 
 def racing(problem, *backends):
     request = Request([problem], Path(), backends=backends or None)
-    return {family.backend for family in racing_families(problem, DEFAULT_TARGET, request)}
+    return {family.backend for family in searches_for(problem, DEFAULT_TARGET, request)[0].families}
 
 
 def test_it_races_for_preshuffled_rows_once_it_is_fetched_or_named(monkeypatch, tmp_path):

@@ -96,8 +96,6 @@ class Rival(ThroughAiter[P], LibraryFamily[P]):
 class OwnKernels(ThroughAiter[P]):
     """AITER's own kernels. Each runs through the public op, whose lookup returns its row."""
 
-    role = Role.EXPORT_ONLY
-
     def __init__(self) -> None:
         self._prepared: set[object] = set()
 
@@ -122,9 +120,6 @@ class OwnKernels(ThroughAiter[P]):
 
     def objection(self, problem: P, device: Device, candidate: Candidate) -> str | None:
         return limits.why_refused(problem, device, candidate, installed())
-
-    def is_exportable(self, problem: P, candidate: Candidate) -> bool:
-        return True
 
     def is_deterministic(self, problem: P, candidate: Candidate) -> bool:
         return False  # AITER does not say which of its kernels add atomically

@@ -80,7 +80,6 @@ class RivalGemm(_Gemm, Rival[Gemm]):
 
 class OwnGemm(_Gemm, OwnKernels[Gemm]):
     title = "AITER's GEMM kernels"
-    discovers = True
 
     def serves(self, problem: Gemm, device: Device) -> bool:
         """A table without a lookup in Python holds only CK kernels, which our families build."""

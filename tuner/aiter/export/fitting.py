@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tuner.aiter import formats, kernel_names, own_kernels
+from tuner.aiter.consumer import can_build
 from tuner.aiter.deploy.tables import GFX_BY_CU_NUM, HIPBLASLT, Record
 from tuner.aiter.formats import Format
 from tuner.aiter.install import Install, why_not_exportable
@@ -99,7 +100,7 @@ class Fitting:
     ) -> Record:
         family = registry.find_family(problem, device, candidate)
         unsplit = candidate._replace(split_k=1)
-        if not (family and (is_imported or family.is_exportable(problem, unsplit))):
+        if not (family and (is_imported or can_build(family, problem, unsplit))):
             raise UnfitError("AITER cannot run its kernel; tune the shape with --for aiter")
         if not self.file:
             raise UnfitError(f"this AITER has no csrc/{self.format.ck_folder}; name a whole one")

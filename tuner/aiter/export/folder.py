@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from tuner.aiter.deploy.tables import Record
 from tuner.aiter.export.plan import NONE, Decision, Outcome, Permissions, Plan, table_of
 from tuner.aiter.formats import Format
 from tuner.aiter.install import Install
+from tuner.consumers.export import Offers
 from tuner.errors import TuneError
 from tuner.export import folder as export_folder
 from tuner.export.deploy import Note, without_export
@@ -71,19 +72,19 @@ class Export:
 
 @bulk()
 def prepare(
-    offers: Iterable[Sequence[Row]],
+    offers: Offers,
     install: Install,
     folder: Path,
     permissions: Permissions = NONE,
 ) -> Export:
-    """Reads and decides, and writes nothing. Each offer has the rows of one shape."""
+    """Reads and decides, and writes nothing."""
     folder = folder.resolve()
     own = (install.package, install.csrc, install.root / "aiter_meta")
     if any(folder.is_relative_to(path.resolve()) for path in own):
         raise TuneError(f"{folder} is inside AITER; give -o a folder of your own")
     by_format: dict[Format | None, list[Sequence[Row]]] = defaultdict(list)
     known: dict[object, Format | None] = {}
-    for rows in offers:
+    for rows in offers.shapes:
         if (series := rows[0].identity[:4]) not in known or rows[0].is_imported:
             known[series] = table_of(rows[0])
         by_format[known[series]].append(rows)
@@ -93,7 +94,7 @@ def prepare(
         if format in by_format
     ]
     for plan in plans:
-        plan.add(by_format[plan.format])
+        plan.add(by_format[plan.format], offers.refutations)
     cause = "AITER has no table for this op, type or GPU"
     return Export(
         install, folder, plans, [Decision(r[0], Outcome.HELD, cause) for r in by_format[None]]

@@ -6,7 +6,6 @@ was timed, no slower. Such calls all lie in one series, so each series is decide
 """
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,8 +24,8 @@ from tuner.devices import describe
 from tuner.errors import TuneError
 from tuner.kernels import registry
 from tuner.measure.runoff import REPLACEMENT_GAIN
-from tuner.tables import policy
-from tuner.tables.row import TAG, Row
+from tuner.tables import policy, trust
+from tuner.tables.row import TAG, Row, RowStatus
 from tuner.values import StrEnum
 
 _FIGURES = ("us", "tflops", "bw", "errRatio", "us1", "err1", "us2", "err2")
@@ -129,6 +128,7 @@ class Plan:
         self.records: list[Record] = []
         """Of the exported rows."""
         self._permissions = permissions
+        self._refutations: dict[Key, list[Row]] = defaultdict(list)
         self._same_aiter = ("", install.fingerprint)
         try:
             self.present = tables.read_records(install.table_files(format), self.key)
@@ -147,13 +147,16 @@ class Plan:
                 self._present_by_series[key_of(record, self.series)][int(size)].append(record)
         self._tried = functools.cache(functools.partial(install.sizes_tried, format))
 
-    def add(self, offers: Iterable[Sequence[Row]]) -> None:
+    def add(self, offers: Iterable[Sequence[Row]], refutations: Iterable[Row] = ()) -> None:
         """Decides on some shapes. Each offer has one shape's rows, of which any could serve it."""
         by_variant: dict[object, dict[object, list[Row]]] = defaultdict(dict)
         for rows in offers:
             identity = rows[0].identity
-            shape = identity[4], _tag_in_aiter(rows[0])
-            by_variant[identity[:4]].setdefault(shape, []).extend(rows)
+            by_variant[identity[:4]].setdefault(identity.size, []).extend(rows)
+        for wrong in refutations:
+            if table_of(wrong) is self.format:
+                series = key_of(record_of(wrong, self.format), self.series)
+                self._refutations[series].append(wrong)
         by_series: dict[Key, list[list[_Offer]]] = defaultdict(list)
         for shapes in by_variant.values():
             variant = self._offers(list(shapes.values()))
@@ -173,24 +176,20 @@ class Plan:
         known: dict[object, Record] = {}
         offers = []
         for rows in shapes:
-            fitting, cause = {}, ""
-            for place, row in enumerate(rows):
-                cells = row.cells
-                kernel = (
-                    cells.get("backend"),
-                    cells.get("kernelName"),
-                    cells.get("split_k"),
-                    cells.get("block_m"),
-                )
+            # A row that met AITER decides for its shape, even where it cannot go in.
+            raced = [row for row in rows if row.baseline_us] or rows
+            offer = None
+            for row in raced:
+                kernel = key_of(row.cells, ("backend", "kernelName", "split_k", "block_m"))
                 try:
-                    fitting[place] = known[kernel] = known.get(kernel) or self._cells(row)
+                    cells = known[kernel] = known.get(kernel) or self._cells(row)
                 except UnfitError as error:
-                    cause = str(error)
-            row = policy.best_of([rows[place] for place in fitting]) if fitting else rows[-1]
-            cells = next((found for place, found in fitting.items() if rows[place] is row), {})
-            offers.append(
-                _Offer(row, row.problem.size, shape, cells, gain(row), "" if fitting else cause)
-            )
+                    offer = offer or _Offer(row, row.problem.size, shape, {}, gain(row), str(error))
+                else:
+                    offer = _Offer(row, row.problem.size, shape, cells, gain(row))
+                    break
+            assert offer
+            offers.append(offer)
         return offers
 
     def _cells(self, row: Row) -> Record:
@@ -209,6 +208,7 @@ class Plan:
         for offer in offers:
             self._judge(offer, n, present)
         self._protect_losses(offers, n, present)
+        self._avoid_refuted(offers, n)
         if self.format.order is Order.CPP:
             self._avoid_foreign_splits(offers, present)
         if len(variants) > 1 or (present and self.install.unmatched_column(self.format)):
@@ -234,8 +234,6 @@ class Plan:
 
     def _same(self, offer: _Offer, present: Mapping[int, list[Record]]) -> Record | None:
         """AITER's row, if it runs the same. An imported row needs no kernel of ours for that."""
-        if _tag_in_aiter(offer.row):
-            return self.present.get(key_of(record_of(offer.row, self.format), self.key))
         if offer.size not in present:
             return None
         spelt = [
@@ -254,13 +252,13 @@ class Plan:
         row, tried = offer.row, self._tried(offer.size, n)
         if offer.cause:
             return
-        if _tag_in_aiter(row):
-            offer.hold(f"it has the {TAG} of a row that only stands in for another")
-        elif policy.accuracy_error(row):
+        if row.status is RowStatus.SLOW:
+            offer.hold("verification found it slower than AITER; tune it again")
+        elif trust.accuracy_error(row):
             offer.hold("its error is over the limit")
         elif offer.size not in tried:
             offer.hold(f"this AITER never asks for this {self.format.axis}")
-        elif row["aiter_version"] not in self._same_aiter:
+        elif row["baseline_version"] not in self._same_aiter and not self._is_current(row):
             offer.hold("it was raced against another AITER; tune it again beside this one")
         elif offer.gain is None:
             serving = next((present[size][0] for size in tried if size in present), None)
@@ -270,11 +268,15 @@ class Plan:
                 offer.hold(
                     "it was not raced against AITER; tune it beside AITER, or pass --unraced"
                 )
-        elif policy.time_error(row):
+        elif trust.time_error(row):
             offer.hold("its time cannot be believed")
         elif offer.gain <= margin(row) and not self._ties_with_itself(offer):
             other = self._own_type(offer, present)
             offer.hold("it does not beat AITER by more than noise", other["place"] if other else "")
+
+    def _is_current(self, row: Row) -> bool:
+        version = self.install.baseline_version(row.problem, describe(*row.device_key))
+        return row["baseline_version"] == version
 
     def _ties_with_itself(self, offer: _Offer) -> bool:
         """Once an export is in use, AITER's op in a later race is our own kernel."""
@@ -290,7 +292,8 @@ class Plan:
         """Where AITER's choice is faster than any of ours, no new row may catch the shape."""
         protected: dict[int, Row] = {}
         for offer in offers:
-            if offer.gain is not None and offer.gain < -margin(offer.row):
+            has_lost = offer.gain is not None and offer.gain < -margin(offer.row)
+            if has_lost or offer.row.status is RowStatus.SLOW:
                 for size in self._tried(offer.size, n):
                     protected[size] = offer.row
                     if size in present:
@@ -298,6 +301,14 @@ class Plan:
         for offer in offers if protected else ():
             if lost := protected.get(offer.size):
                 offer.hold("it would also serve a shape at which AITER was faster", lost.place)
+
+    def _avoid_refuted(self, offers: list[_Offer], n: int) -> None:
+        """Holds back a row that would bring its kernel to a shape at which it was wrong."""
+        for wrong in self._refutations.get(key_of(offers[0].shape, self.series), ()):
+            tried = self._tried(wrong.problem.size, n)
+            for offer in offers:
+                if offer.size in tried and policy.refutation_of(offer.row, [wrong]):
+                    offer.hold("it would also serve a shape at which it was wrong", wrong.place)
 
     def _avoid_foreign_splits(
         self, offers: list[_Offer], present: Mapping[int, list[Record]]
@@ -386,17 +397,11 @@ def table_of(row: Row) -> Format | None:
 
 def gain(row: Row) -> float | None:
     """By what share AITER's own op was slower. None if the two were not raced."""
-    theirs = row.number("aiter_us")
-    return theirs / row.time_us - 1 if row.time_us and theirs and 0 < theirs < math.inf else None
+    return row.gain - 1 if row.gain else None
 
 
 def margin(row: Row) -> float:
     return max(REPLACEMENT_GAIN, row.number("noise") or 0)
-
-
-def _tag_in_aiter(row: Row) -> str:
-    """Our winner beside an imported row has a tag only in our tables, and is one of its shape's."""
-    return "" if row.is_spare else row[TAG]
 
 
 def _types(row: Row) -> dict[str, object]:

@@ -5,14 +5,15 @@ import functools
 import importlib
 import os
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.aiter.backend.base import RIVAL
-from tuner.aiter.export.folder import Export
+from tuner.aiter.export.folder import PART, Export
 from tuner.aiter.export.plan import gain, margin
 from tuner.aiter.install import installed
+from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.executors import isolated
 from tuner.executors.isolated import IsolatedBench
@@ -20,7 +21,9 @@ from tuner.executors.local import has_gpu
 from tuner.export import deploy
 from tuner.kernels import registry
 from tuner.measure.trial import Bench, GpuLostError, Trial
-from tuner.tables.row import Row
+from tuner.tables.row import Row, RowStatus
+from tuner.tables.store import Tables
+from tuner.tables.verification import Verification, record_verification
 from tuner.values import StrEnum
 
 ROUNDS = 5
@@ -37,6 +40,16 @@ class Status(StrEnum):
     NO_GAIN = "no gain"
     SLOWER = "slower than before"
     FAILED = "failed"
+    NOT_RUN = "not run"
+    """The machine was at fault, as when memory ran out, so nothing is held against the row."""
+
+
+_ROW_STATUSES = {
+    Status.FASTER: RowStatus.VERIFIED,
+    Status.RIGHT: RowStatus.VERIFIED,
+    Status.SLOWER: RowStatus.SLOW,
+    Status.FAILED: RowStatus.WRONG,
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,7 @@ class Verified:
     """What became of one exported row."""
 
     row: Row
+    device: Device
     status: Status
     time_us: float | None = None
     detail: str = ""
@@ -79,6 +93,17 @@ def verify_unpublished(export: Export, note: deploy.Note) -> list[Verified]:
     if why_unbuilt := version.build(note):
         raise TuneError(f"cannot verify the export, because {why_unbuilt}")
     return _verify_rows(export, version.folder, opener)
+
+
+def record(tables: Tables, verified: Sequence[Verified]) -> None:
+    """Stores the findings in AITER's tables. A failure refutes a kernel for its shape."""
+    found = [
+        Verification(each.row, _ROW_STATUSES[each.status], each.detail)
+        for each in verified
+        if each.status in _ROW_STATUSES
+    ]
+    if found:
+        record_verification(tables, PART, verified[0].device, found)
 
 
 def _verify_rows(export: Export, folder: Path, opener: Opener) -> list[Verified]:
@@ -135,7 +160,7 @@ def _open_with_export(opener: Opener, variables: Mapping[str, str], index: int) 
 
 def _verify(before: Bench, after: Bench, row: Row) -> Verified:
     """Times the two workers in turn, so that a drift of the GPU's clock affects both alike."""
-    trial = Trial(row.problem, RIVAL, ())
+    trial, device = Trial(row.problem, RIVAL, ()), after.card.device
     old_us: list[float] = []
     new_us: list[float] = []
     verdict, has_baseline = after.check(trial), before.check(trial).passed
@@ -148,12 +173,17 @@ def _verify(before: Bench, after: Bench, row: Row) -> Verified:
     before.release(row.problem)
     after.release(row.problem)
     if not verdict.passed:
-        return Verified(row, Status.FAILED, detail=f"{verdict.status}: {verdict.detail}")
+        failure = Status.FAILED if verdict.lasting else Status.NOT_RUN
+        return Verified(row, device, failure, detail=f"{verdict.status}: {verdict.detail}")
     time_us = statistics.median(new_us)
     if not old_us:
-        return Verified(row, Status.RIGHT, time_us, "AITER fails on this shape without the export")
+        return Verified(
+            row, device, Status.RIGHT, time_us, "AITER fails on this shape without the export"
+        )
     before_us = statistics.median(old_us)
-    return Verified(row, _status(row, before_us / time_us - 1), time_us, before_us=before_us)
+    return Verified(
+        row, device, _status(row, before_us / time_us - 1), time_us, before_us=before_us
+    )
 
 
 def _status(row: Row, reached_gain: float) -> Status:

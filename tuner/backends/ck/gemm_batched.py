@@ -48,13 +48,13 @@ class BatchedGemm(RowwiseGemm):
             at_most("it", depth, MAX_GRID_DEPTH),
         )
 
-    def exportable(self, k: Any, problem: Gemm) -> Any:
+    def suits_aiter(self, k: Any, problem: Gemm) -> Any:
         """AITER's batched kernels take neither a split nor a bias."""
         if problem.bias:
             return False
         if problem.dtype == "bf16" == problem.out_dtype:
             return self.has_full_vectors(k, problem) & (k.split_k == 1)
-        return (problem.dtype == "int8") & super().exportable(k, problem) & (k.split_k == 1)
+        return (problem.dtype == "int8") & super().suits_aiter(k, problem) & (k.split_k == 1)
 
 
 FAMILIES = [BatchedGemm()]

@@ -121,7 +121,7 @@ class BlockGemm(XdlGemm):
         tiling = super().tiling(k, problem, device)
         return replace(tiling, dtype="fp16") if problem.dtype == "int8" else tiling
 
-    def exportable(self, k: Any, problem: Gemm) -> Any:
+    def suits_aiter(self, k: Any, problem: Gemm) -> Any:
         fits = self.has_full_vectors(k, problem) & is_power_of_two(k.split_k)
         return fits & (problem.dtype == "fp8" and not problem.bias)
 
@@ -164,13 +164,13 @@ class PreshuffledBlockGemm(PreshuffledGemm):
     def needs(self, k: Any, problem: Gemm) -> Iterator[tuple[releases.Change, Any]]:
         yield releases.BLOCK_PRESHUFFLE_BARRIER, _can_race(k)
 
-    def exportable(self, k: Any, problem: Gemm) -> Any:
+    def suits_aiter(self, k: Any, problem: Gemm) -> Any:
         """AITER builds the kernel with its own copy of CK, which must be free of the race too."""
         aiter = like_aiter.installed()
         include = aiter and aiter_sources(aiter) / "3rdparty/composable_kernel/include"
         changes = releases.changes_in(include) if include else ()
         is_mended = releases.BLOCK_PRESHUFFLE_BARRIER in changes
-        return super().exportable(k, problem) & (is_mended | ~_can_race(k))
+        return super().suits_aiter(k, problem) & (is_mended | ~_can_race(k))
 
     def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
         used = super().usage(k, problem, device)

@@ -90,7 +90,7 @@ class MxGemm(PreshuffledGemm):
     def roundings(self, problem: Gemm, candidate: Candidate) -> int:
         return 1 + problem.bias
 
-    def exportable(self, k: Any, problem: Gemm) -> Any:
+    def suits_aiter(self, k: Any, problem: Gemm) -> Any:
         return self.has_full_vectors(k, problem) & (not problem.bias)
 
     def load(

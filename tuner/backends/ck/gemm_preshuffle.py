@@ -117,7 +117,7 @@ class PreshuffledGemm(XdlGemm):
             tiling, loop_bytes=tiling.loop_bytes + repeated_b, wave_reuse=k.n_repeat * XDL
         )
 
-    def exportable(self, k: Any, problem: Gemm) -> Any:
+    def suits_aiter(self, k: Any, problem: Gemm) -> Any:
         """AITER runs only whole tiles along N, and has no bias."""
         whole_tiles = (problem.N % k.block_n == 0) & self.has_full_vectors(k, problem)
         return whole_tiles & (not problem.bias)
@@ -159,10 +159,10 @@ class PreshuffledRowwiseGemm(PreshuffledGemm):
         b = k.block_n * k.block_k // k.threads // 4 * 2
         return np.where(a + b + k.block_m * k.block_n // k.threads >= 256, 1, 2)
 
-    def exportable(self, k: Any, problem: Gemm) -> Any:
+    def suits_aiter(self, k: Any, problem: Gemm) -> Any:
         if problem.scheme != FP8_ROWWISE:
             return False
-        return super().exportable(k, problem) & is_power_of_two(k.split_k)
+        return super().suits_aiter(k, problem) & is_power_of_two(k.split_k)
 
 
 FAMILIES = [PreshuffledRowwiseGemm()]

@@ -65,7 +65,7 @@ class RowwiseGemm(XdlGemm):
     def variant_loops(self, k: Any, problem: Gemm, loops: int) -> int:
         return xdl.variant_loops(k, problem.dtype, loops)
 
-    def exportable(self, k: Any, problem: Gemm) -> Any:
+    def suits_aiter(self, k: Any, problem: Gemm) -> Any:
         """AITER has fixed vector widths. Its key has no bias, which it would add for each split."""
         if problem.scheme not in ROWWISE:
             return False

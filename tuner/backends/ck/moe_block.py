@@ -47,11 +47,11 @@ class BlockMoeStage(CkMoeStage):
         yield "pipeline v3 needs four repeats along M", is_v1 | (k.m_repeat >= 4)
         yield "the loads cannot be scheduled", is_v1 | (sum(loads(k, problem)) >= k.m_repeat - 2)
 
-    def exportable(self, k: Any, problem: MoeStage) -> Any:
+    def suits_aiter(self, k: Any, problem: MoeStage) -> Any:
         """It must compile with the store cluster of newer AITERs too."""
         columns = NEWER_STORE_COLUMNS[problem.stage - 1]
         fits = divides(2 * columns, k.block_n) & divides(k.threads // columns, k.block_m)
-        return super().exportable(k, problem) & fits
+        return super().suits_aiter(k, problem) & fits
 
     def as_built(self, k: Grid, problem: MoeStage) -> Grid:
         aiter = like_aiter.installed()

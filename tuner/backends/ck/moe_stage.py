@@ -229,7 +229,7 @@ class CkMoeStage(CkFamily[MoeStage]):
     def roundings(self, problem: MoeStage, candidate: Candidate) -> int:
         return 1 if problem.stage == 1 else problem.topk
 
-    def exportable(self, k: Any, problem: MoeStage) -> Any:
+    def suits_aiter(self, k: Any, problem: MoeStage) -> Any:
         threads_fit = (problem.stage != self.aiters_fixed_stage) | (k.threads == 256)
         return (k.suffix == "") & (k.pipeline != 2) & threads_fit
 

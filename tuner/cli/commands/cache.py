@@ -49,7 +49,7 @@ def command(context: click.Context, as_json: bool) -> None:
 @click.option("--top", type=click.IntRange(1), default=16, metavar="N", show_default=True)
 @options.target
 @tuning.backend
-@tuning.for_aiter
+@tuning.for_consumer
 @tuning.aiter
 @tuning.jobs
 @tuning.ray
@@ -60,7 +60,7 @@ def fill(
     top: int,
     target: Device | None,
     backend: tuple[str, ...] | None,
-    for_aiter: str | None,
+    consumer: str | None,
     jobs: int | None,
     ray: str | None,
     as_json: bool,
@@ -75,15 +75,15 @@ def fill(
       tune cache fill deepseek-v3 --tp 8 --target mi300x
     """
     from tuner import paths
+    from tuner.all_consumers import consumers_for
     from tuner.build.recipe import Build
-    from tuner.kernels.space import Space
     from tuner.search import building
     from tuner.search.request import Request
     from tuner.shapes.sources import load_shapes
 
     shapes = load_shapes(sources, take_source_options(arguments), note)
-    problems, space = [shape.problem for shape in shapes], Space(exportable=bool(for_aiter))
-    request = Request(problems, paths.results_dir(), backends=backend, space=space)
+    problems, consumers = [shape.problem for shape in shapes], consumers_for(consumer, backend)
+    request = Request(problems, paths.results_dir(), backends=backend, consumers=consumers)
     device = tuning.default_device(target, ray)
     with tuning.working(jobs, ray) as (executor, progress):
         recipes = building.leading_recipes(request, device, top, progress)
@@ -173,7 +173,7 @@ def prune(days: int | None, keep: Path | None, as_json: bool) -> None:
     from tuner.build import cleaning
     from tuner.build.cache import KernelCache
     from tuner.search.building import needs_of_tables
-    from tuner.tables.store import devices_in
+    from tuner.tables.layout import devices_in
 
     cache, usual = KernelCache(), paths.results_dir()
     folders = [keep] if keep else []

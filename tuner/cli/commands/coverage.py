@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from tuner.cli import options
-from tuner.cli.sources import aiter, note, source_options, take_source_options
+from tuner.cli.sources import aiter, note, source_options, take_source_options, warn_of
 from tuner.shapes.shape import Buckets
 
 
@@ -43,7 +43,7 @@ def command(
     chosen = take_source_options(flags, sources, buckets=Buckets.NONE)
     workloads = [found.on(chosen.device(), note) for found in load_workloads(sources, chosen, note)]
     shapes = (shape for workload in workloads for shape in workload.shapes)
-    found = coverage(shapes, open_lookup(results, chosen.device(), aiter))
+    found = coverage(shapes, open_lookup(results, chosen.device(), aiter, on_fault=warn_of))
     if output:
         lists.save(output, found.missing, map(Path, sources), may_be_a_source=False)
         note(f"Wrote {lists.describe(found.missing)} to {output}.")

@@ -4,6 +4,7 @@ import click
 
 from tuner import devices, values
 from tuner.cli import options
+from tuner.cli.sources import warn_of
 from tuner.cli.terminal import print_section
 
 SHOWN_ROWS = 40
@@ -20,8 +21,8 @@ SHOWN_ROWS = 40
     default="terminal",
     help="Default: terminal.",
 )
-@click.option("--target", metavar="GPU", help="Compare only this device's rows.")
-@click.option("--against", metavar="GPU", help="With --target: the device to take from NEW.")
+@click.option("--target", metavar="GPU", help="Compare only this card's rows.")
+@click.option("--against", metavar="GPU", help="With --target: the card to take from NEW.")
 @click.option("--all", "show_all", is_flag=True, help=f"List more than {SHOWN_ROWS} rows a device.")
 @options.as_json
 def command(
@@ -34,12 +35,12 @@ def command(
     show_all: bool,
     as_json: bool,
 ) -> None:
-    """Compare two tables or folders, on one device or across two.
+    """Compare two tables or folders, on one card or across two.
 
     \b
     Examples:
       tune diff last-night results --fail-on-regression 3%
-      tune diff results results --target mi300x --against mi355x
+      tune diff results results --target mi300x --against mi325x
     """
     from tuner.tabletools import diff, sections
 
@@ -48,10 +49,10 @@ def command(
     share = None
     if fail_on_regression is not None:
         share = values.read(values.share, fail_on_regression, "--fail-on-regression")
-    first, second = (
-        devices.parse_target(t).key if t else None for t in (target, against or target)
+    first, second = (devices.parse_target(t) if t else None for t in (target, against or target))
+    found = diff.compare(
+        old, new, targets=(first, second), regression_share=share, on_fault=warn_of
     )
-    found = diff.compare(old, new, devices=(first, second), regression_share=share)
     limit = None if show_all else SHOWN_ROWS
     if as_json or style == "json":
         options.print_json(found.document())

@@ -6,7 +6,7 @@ import click
 
 from tuner import devices
 from tuner.cli import options
-from tuner.cli.sources import aiter, note, source_options, take_source_options
+from tuner.cli.sources import aiter, note, source_options, take_source_options, warn_of
 from tuner.cli.terminal import print_section
 from tuner.shapes.shape import Buckets
 
@@ -45,7 +45,7 @@ def command(
 
     def estimates_on(device: devices.Device) -> list[Estimate]:
         on_device = replace(chosen, device=lambda: device)
-        lookup = open_lookup(results, device, aiter, prefers_aiter=True)
+        lookup = open_lookup(results, device, aiter, prefers_aiter=True, on_fault=warn_of)
         workloads = load_workloads(sources, on_device, notes.setdefault)
         return [estimate(w.on(device, notes.setdefault), lookup) for w in workloads]
 

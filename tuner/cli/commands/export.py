@@ -7,12 +7,17 @@ import click
 
 from tuner import devices, paths
 from tuner.cli import options
+from tuner.cli.sources import note, warn_of
 from tuner.cli.terminal import print_table
+from tuner.cli.tuning import default_device
+from tuner.devices import Device
 from tuner.errors import TuneError
 
 if TYPE_CHECKING:
     from tuner.aiter.export.folder import Export
-    from tuner.tabletools.offers import Offers
+    from tuner.consumers.base import Consumer
+    from tuner.consumers.export import Exported, Offers
+    from tuner.tables.store import Tables
 
 SHOWN_PLACES = 3
 
@@ -54,26 +59,31 @@ def command(
     from tuner.aiter.export.folder import prepare
     from tuner.aiter.export.plan import Permissions
     from tuner.aiter.install import Install, installed
-    from tuner.tabletools.offers import read_offers
+    from tuner.all_consumers import CONSUMERS
+    from tuner.consumers.export import devices_to_export, offers_of
+    from tuner.tables.layout import DISPATCH, PREDICTED
+    from tuner.tabletools.sources import open_tables
 
     for_aiter = {"aiter": aiter, "verify": verify, "unraced": unraced, "bf16-only": bf16_only}
     if to != "aiter" and (given := [flag for flag, value in for_aiter.items() if value]):
         raise TuneError(f"--{given[0]} is for --to aiter; leave it out")
-    device = devices.parse_target(target).key if target else None
-    offers = read_offers(paths.results_dir(results), device, predicted=predicted)
-    if offers.unused_predictions:
-        click.echo(
-            f"Left out {offers.unused_predictions:,} predictions; see --predicted.", err=True
-        )
+    tables = open_tables(paths.results_dir(results), warn_of)
+    named = devices.parse_target(target) if target else None
+    cards = devices_to_export(tables, named, lambda: default_device(None))
+    keys = {card.key for card in cards}
+    guesses = [t for t in tables.ids if t.name == PREDICTED and t.device in keys and not predicted]
+    if count := sum(len(tables.rows(table)) for table in guesses):
+        click.echo(f"Left out {count:,} predictions; see --predicted.", err=True)
+    offers = offers_of(tables, DISPATCH if to == "cpp" else to, cards, predicted=predicted)
     folder = output or Path("export")
     if to == "cpp":
-        is_done = _to_cpp(offers, folder, as_json)
-    elif to == "tunableop":
-        is_done = _to_tunableop(offers, folder, as_json)
+        is_done = _to_cpp(tables, offers.only_device(), predicted, folder, as_json)
+    elif to != "aiter":
+        is_done = _to_consumer(CONSUMERS[to](), offers, folder, as_json)
     elif install := Install.at(aiter) if aiter else installed():
         permissions = Permissions(unraced=unraced or predicted, bf16_only=bf16_only)
-        export = prepare(offers.by_shape(), install, folder, permissions)
-        is_done = (_verify if verify else _to_aiter)(export, as_json)
+        export = prepare(offers, install, folder, permissions)
+        is_done = _verify(export, tables, as_json) if verify else _to_aiter(export, as_json)
     else:
         raise TuneError("AITER is not installed here; name a checkout or install with --aiter")
     raise SystemExit(0 if is_done else 1)
@@ -97,14 +107,15 @@ def _to_aiter(export: "Export", as_json: bool) -> bool:
     return any(decision.outcome is not Outcome.HELD for decision in decisions)
 
 
-def _verify(export: "Export", as_json: bool) -> bool:
-    from tuner.aiter.export.verify import verify
+def _verify(export: "Export", tables: "Tables", as_json: bool) -> bool:
+    from tuner.aiter.export.verify import record, verify
 
     found = verify(export)
+    record(tables, found)
     columns = ("shape", "tuned_us", "aiter_before_us", "aiter_now_us", "status", "detail")
     rows = [
         (
-            *(str(v.row.problem), v.row.time_us, v.row.number("aiter_us")),
+            *(str(v.row.problem), v.row.time_us, v.row.baseline_us),
             *(v.time_us and round(v.time_us, 3), v.status.value, v.detail),
         )
         for v in found
@@ -117,37 +128,37 @@ def _verify(export: "Export", as_json: bool) -> bool:
     return all(verified.passed for verified in found)
 
 
-def _to_cpp(offers: "Offers", folder: Path, as_json: bool) -> bool:
+def _to_cpp(tables: "Tables", device: Device, predicted: bool, folder: Path, as_json: bool) -> bool:
     from tuner.tabletools import cpp
 
-    export = cpp.prepare(offers)
-    files = cpp.write(export, folder) if any(not e.objection for e in export.entries) else []
+    export = cpp.prepare(tables, device, predicted=predicted)
+    files = cpp.write(export, folder) if any(not row.held_back for row in export.rows) else []
+    advice = f"Wrote {len(export.recipes):,} kernels, tune_lookup.hpp and a Makefile to {folder}."
+    return _report(export.rows, device, files, advice, as_json)
+
+
+def _to_consumer(consumer: "Consumer", offers: "Offers", folder: Path, as_json: bool) -> bool:
+    from tuner.export.folder import write
+
+    export = consumer.export(offers)
+    advice = write(folder, [export.part], note, keeps_others=True)
+    files = [folder / name for name in export.part.files]
+    return _report(export.rows, offers.devices[0], files, advice, as_json)
+
+
+def _report(
+    rows: Sequence["Exported"], device: Device, files: list[Path], advice: str, as_json: bool
+) -> bool:
+    """Prints what became of each row, and returns whether anything was exported."""
     groups = defaultdict(list)
-    for entry in export.entries:
-        kind = "with CK sources" if entry.recipes else "named only: no CK kernel runs it all"
-        title = f"held back: {entry.objection}" if entry.objection else f"exported, {kind}"
-        groups[title].append(entry.row.place)
+    for row, held_back, remark in rows:
+        exported = f"exported, {remark}" if remark else "exported"
+        groups[f"held back: {held_back}" if held_back else exported].append(row.place)
     if as_json:
-        options.print_json({"device": export.device.folder, "files": files, "rows": groups})
+        options.print_json({"device": device.folder, "files": files, "rows": groups})
     else:
         _print_groups(groups)
-        built = (
-            f"Wrote {len(export.recipes):,} kernels, tune_lookup.hpp and a Makefile to {folder}."
-        )
-        click.echo(built if files else "Nothing to export.")
-    return bool(files)
-
-
-def _to_tunableop(offers: "Offers", folder: Path, as_json: bool) -> bool:
-    from tuner.tabletools import tunableop
-
-    export = tunableop.prepare(offers)
-    files = tunableop.write(export, folder)
-    if as_json:
-        options.print_json({"device": export.device.folder, "files": files, "rows": export.places})
-    else:
-        _print_groups(export.places)
-        click.echo(tunableop.instructions(export, folder) if files else "Nothing to export.")
+        click.echo(advice if files else "Nothing to export.")
     return bool(files)
 
 

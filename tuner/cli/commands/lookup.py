@@ -27,32 +27,43 @@ def _add_op(kind: type[Problem]) -> None:
     @options.target
     @options.results
     @sources.aiter
+    @click.option(
+        "--for",
+        "name",
+        callback=tuning.read_consumer,
+        metavar="NAME",
+        help="Follow this consumer's lookup. Default: dispatch's, or AITER's with --aiter.",
+    )
     @options.deterministic
     @options.as_json
     def lookup(
         target: Device | None,
         results: Path | None,
         aiter: Path | None,
+        name: str | None,
         deterministic: bool,
         as_json: bool,
         **flags: Any,
     ) -> None:
+        from tuner.all_consumers import CONSUMERS
+        from tuner.consumers.dispatch import Dispatch
         from tuner.shapes.lists import from_flags
-        from tuner.tabletools.explain import explain, explain_aiter
+        from tuner.tabletools.explain import explain
+        from tuner.tabletools.sources import open_tables
 
         problems = from_flags(kind, options.take_shape_flags(kind, flags))
-        if aiter and deterministic:
-            raise click.UsageError("AITER's lookup has no --deterministic; drop one of the two")
-        ours, theirs = sources.open_tables(results, target, aiter)
-        explanations = [
-            explain_aiter(theirs, problem) if theirs else explain(ours, problem, deterministic)
-            for problem in problems
-        ]
+        if (aiter or name) and deterministic:
+            raise click.UsageError(
+                "--deterministic is for dispatch's lookup; drop --aiter or --for"
+            )
+        consumer = CONSUMERS[name or "aiter"]() if name or aiter else Dispatch(deterministic)
+        tables, device = open_tables(results, sources.warn_of), tuning.default_device(target)
+        explanations = [explain(consumer, tables, problem, device) for problem in problems]
         if as_json:
             options.print_json([explanation.document() for explanation in explanations])
         else:
             click.echo("\n".join(map(str, explanations)))
-        raise SystemExit(0 if all(explanation.is_served for explanation in explanations) else 1)
+        raise SystemExit(0 if all(explanation.answer for explanation in explanations) else 1)
 
 
 for _kind in OPS.values():

@@ -19,8 +19,9 @@ SHOWN_LINES = 10
 @click.option(
     "--on-conflict",
     metavar="POLICY",
-    default="stop",
-    help="Where two cards measured one shape: stop (the default), newest, fastest, or a card.",
+    default="keep",
+    help="Where two cards measured one shape: keep both rows (the default), stop, or keep only "
+    "the newest, the fastest, or the row of a named card.",
 )
 @click.option("--target", metavar="GPU", help="The GPU of the rows that do not name theirs.")
 @options.as_json
@@ -43,7 +44,7 @@ def command(
         options.print_json(_document(result))
     else:
         _print(result)
-    for fault in dict.fromkeys(result.faults):
+    for fault in dict.fromkeys(map(str, result.faults)):
         click.echo(f"error: left out {fault}", err=True)
     raise SystemExit(1 if result.stopped or result.faults else 0)
 
@@ -55,7 +56,9 @@ def _print(result: "Merge") -> None:
     ]
     _print_list("Shapes measured on different cards", conflicts)
     if result.stopped:
-        click.echo("Nothing was written. Choose with --on-conflict newest, fastest or a card.")
+        click.echo(
+            "Nothing was written. Choose with --on-conflict keep, newest, fastest or a card."
+        )
         return
     _print_list("Passed over", result.sources.skipped_lines())
     overlaps = [f"{o.kept.place} over {o.dropped.place}: {o.reason}" for o in result.overlaps]
@@ -80,7 +83,7 @@ def _print_list(title: str, lines: list[str]) -> None:
 
 
 def _document(result: "Merge") -> dict[str, object]:
-    from tuner.tabletools.merge import Action
+    from tuner.tabletools.merge import MergeAction
 
     def brief(row: "Row") -> dict[str, str]:
         return {"place": row.place} | {name: row[name] for name in ("card", "us", "kernelName")}
@@ -88,7 +91,7 @@ def _document(result: "Merge") -> dict[str, object]:
     return {
         "written": not result.stopped,
         "rows_read": result.actions.total(),
-        **{action.name.lower(): result.actions[action] for action in Action},
+        **{action.name.lower(): result.actions[action] for action in MergeAction},
         "tables": {str(path): count for path, count in result.tables.items()},
         "changed": result.changed,
         "skipped": {str(path): reason for path, reason in result.sources.skipped.items()},
@@ -97,6 +100,6 @@ def _document(result: "Merge") -> dict[str, object]:
             for overlap in result.overlaps
         ],
         "conflicts": [list(map(brief, rows)) for rows in result.conflicts],
-        "unreadable": list(dict.fromkeys(result.faults)),
+        "unreadable": list(dict.fromkeys(map(str, result.faults))),
         "flawed": [row.place for row in result.flawed],
     }

@@ -21,7 +21,7 @@ SUMMARY_ROWS = 40
 @click.option("--summary", type=options.PATH, metavar="FILE", help="Also write it as Markdown.")
 @click.option("--export", type=options.PATH, metavar="DIR", help="End with an export for AITER.")
 @options.target
-@tuning.for_aiter
+@tuning.for_consumer
 @tuning.aiter
 @options.results
 @tuning.budget
@@ -55,12 +55,12 @@ def command(
     from tuner.files import require_writable, write_atomically
     from tuner.nightly import export, run
     from tuner.nightly.config import read_config
+    from tuner.nightly.plan import NightPlan
     from tuner.report import savings
     from tuner.search.summary import Summary
     from tuner.tabletools import sections
 
     overrides["targets"] = (target,) if target else None
-    overrides["for_aiter"] = bool(overrides["for_aiter"])
     overrides["aiter"] = settings.current().aiter
     config = read_config(config_file)
     config = replace(config, **{name: value for name, value in overrides.items() if value})
@@ -71,14 +71,17 @@ def command(
         note("AITER is not installed here, so this plan leaves out what depends on it.")
     elif config.export:
         export.require_exportable(config, on_cluster=ray is not None and not dry_run)
-    parts: list[run.Plan | Summary | export.Delivery] = []
+    parts: list[NightPlan | Summary | export.Delivery] = []
     if dry_run:
         parts += run.dry_run(config, note, retime_all=retime_all)
     else:
         with tuning.working(jobs, ray) as (executor, progress):
-            parts += run.run_night(config, executor, progress, retime_all=retime_all)
+            summaries = run.run_night(config, executor, progress, retime_all=retime_all)
+        parts += summaries
         if config.export:
-            parts.append(export.deliver(config, note, verifies_unchanged=retime_all))
+            parts.append(
+                export.deliver(config, summaries[0].device, note, verifies_unchanged=retime_all)
+            )
     night = [part.section() for part in parts]
     if as_json:
         options.print_json([section.document() for section in night])

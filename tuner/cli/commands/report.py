@@ -6,7 +6,7 @@ import click
 
 from tuner import paths
 from tuner.cli import options
-from tuner.cli.sources import aiter, note, source_flags, take_source_options
+from tuner.cli.sources import aiter, note, source_flags, take_source_options, warn_of
 from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.shapes.shape import Buckets
@@ -16,7 +16,13 @@ ENDINGS = (".html", ".htm", ".md")
 
 @click.command("report")
 @click.argument("sources", metavar="[SOURCE]...", nargs=-1)
-@options.results
+@click.option(
+    "--results",
+    type=options.PATH,
+    multiple=True,
+    metavar="DIR",
+    help="The tables; repeat it for several folders. Default: TUNE_RESULTS, else ./results.",
+)
 @click.option(
     "-o",
     "--output",
@@ -35,7 +41,7 @@ ENDINGS = (".html", ".htm", ".md")
 @options.as_json
 def command(
     sources: tuple[str, ...],
-    results: Path | None,
+    results: tuple[Path, ...],
     outputs: tuple[Path, ...],
     since: Path | None,
     aiter: Path | None,
@@ -60,15 +66,15 @@ def command(
 
     if wrong := [output for output in outputs if output.suffix.lower() not in ENDINGS]:
         raise TuneError(f"-o is '{wrong[0]}'; name a file that ends in .html or .md")
-    folder = paths.results_dir(results, must_exist=True)
+    folders = [paths.results_dir(named, must_exist=True) for named in results or [None]]
     chosen = take_source_options(flags, buckets=Buckets.NONE)
 
-    def estimates_on(device: Device) -> list[Estimate]:
+    def estimates_on(folder: Path, device: Device) -> list[Estimate]:
         on_device = replace(chosen, device=lambda: device)
         named = load_workloads(sources, on_device, note) if sources else []
         return savings.estimates_on(folder, device, aiter, [w.on(device, note) for w in named])
 
-    findings = gather(folder, since, estimates_on)
+    findings = gather(folders, since, estimates_on, warn_of)
     for output in outputs:
         is_markdown = output.suffix.lower() == ".md"
         write_atomically(output, findings.markdown() if is_markdown else render_page(findings))

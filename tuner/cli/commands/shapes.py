@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from tuner.cli import options
-from tuner.cli.sources import aiter, note, source_options, take_source_options
+from tuner.cli.sources import aiter, note, source_options, take_source_options, warn_of
 from tuner.shapes.shape import Buckets
 
 
@@ -44,7 +44,7 @@ def command(
 
     buckets = Buckets.NONE if exact else Buckets.LOGS_AND_LISTS
     chosen = take_source_options(flags, sources, buckets=buckets)
-    lookup = lookups.open_lookup(results, chosen.device(), aiter)
+    lookup = lookups.open_lookup(results, chosen.device(), aiter, on_fault=warn_of)
     shapes = load_shapes(sources, chosen, note, lookup)
     stopped = lookup.sift(shapes)
     for sentence in lookups.sentences(stopped, lookup.device):

@@ -8,7 +8,7 @@ class Scripted(LibraryFamily):
     backend, problem_type = "aiter", Gemm
 
     def serves(self, problem, device):
-        return problem.dtype != "fp16"
+        return problem.dtype != "fp16" and device.is_amd
 
     def prepare(self, problem, gpu, inputs):
         """Overridden, so that the search asks the bench to prepare it."""
@@ -22,7 +22,10 @@ class Rival(Scripted):
 
 
 class Assembly(Scripted):
-    title, role, discovers = "Assembly", Role.EXPORT_ONLY, True
+    title, role = "Assembly", Role.TUNED
+
+    def discover(self, problem, gpu, inputs):
+        """The scripted bench answers in its place."""
 
     def owns(self, problem, kernel):
         return kernel.startswith("asm_")

@@ -4,7 +4,7 @@ from tuner.ops.moe import Moe, MoeStage
 
 
 class Stage(Assembly):
-    title, problem_type, discovers = "Assembly stage", MoeStage, False
+    title, problem_type = "Assembly stage", MoeStage
 
 
 class Layer(Stage):

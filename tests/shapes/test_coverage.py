@@ -5,6 +5,7 @@ import pytest
 from tests.shapes.support import (
     BLOCK_KERNEL,
     KERNEL,
+    add_raced,
     add_row,
     aiter,
     block,
@@ -16,7 +17,7 @@ from tests.shapes.support import (
 from tuner.devices import CARDS
 from tuner.ops.gemm import Gemm
 from tuner.shapes.costs import typical_us
-from tuner.tables.store import Kind
+from tuner.tables.layout import PREDICTED
 
 ROWWISE_TABLE = "a8w8_tuned_gemm.csv"
 
@@ -36,7 +37,7 @@ def coverage(tune, *arguments, exit_code=1):
 def test_each_shape_names_its_tier_and_only_measured_rows_count(tune):
     add_row(int8(256))
     add_row(int8(8192))
-    add_row(int8(512), kind=Kind.PREDICTED)
+    add_row(int8(512), kind=PREDICTED)
     found = coverage(tune, log(5, 7, 200, 256, 300, 9000))
     assert [(s["tier"], s["row_size"]) for s in found["shapes"]] == [
         *[("borrowed", 256)] * 2,
@@ -63,7 +64,7 @@ def test_rows_of_another_device_are_named_and_never_used(tune):
     assert (result.exit_code, message in result.stdout) == (1, True)
     result = tune("lookup gemm --M 8192 --N 1536 --K 4096 --dtype int8 --target mi300x")
     assert message in result.stdout
-    assert "tier: heuristic" in result.stdout
+    assert "tier: default" in result.stdout
 
 
 def test_five_moe_tokens_miss_the_bucket_of_eight(tune):
@@ -136,19 +137,19 @@ def test_a_shape_that_cannot_be_exported_is_tuned_for_dispatch_alone(tune):
 @pytest.mark.parametrize(
     ("cells", "cause", "missing"),
     [
-        ({"us": "620", "aiter_us": "500"}, "it does not beat AITER", []),
+        ({"us": "620", "baseline_us": "500"}, "it does not beat AITER", []),
         ({"us": "620"}, "it was not raced against AITER", [64]),
-        ({"us": "620", "aiter_us": "900", "error": "0.9"}, "its error is over the limit", [64]),
+        ({"us": "620", "baseline_us": "900", "error": "0.9"}, "its error is over the limit", [64]),
     ],
 )
 def test_a_row_that_an_export_holds_back_is_missing_only_if_tuning_can_mend_it(
     tune, cells, cause, missing
 ):
-    add_row(block(64), BLOCK_KERNEL, **cells)
+    add_raced(block(64), BLOCK_KERNEL, **cells)
     arguments = write("server.log", miss(64, 512, 7168)), "--aiter", aiter()
     found = coverage(tune, *arguments, exit_code=len(missing))
     assert (found["covered"], found["time_share"]) == (0, 0)
-    assert f"holds back results/gfx942_cu304/gemm.csv:2: {cause}" in found["shapes"][0]["remark"]
+    assert f"gemm.aiter.csv:2: an export holds it back: {cause}" in found["shapes"][0]["remark"]
     assert [shape["M"] for shape in found["missing"]] == missing
 
 

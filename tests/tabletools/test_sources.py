@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.tables.access import read_table
 from tests.tables.samples import (
     SHARED,
     WIDE,
@@ -17,7 +18,7 @@ from tests.tables.samples import (
 from tuner.aiter.formats import other_table
 from tuner.aiter.rows import record_of
 from tuner.errors import TuneError
-from tuner.tables.store import Kind, read_table
+from tuner.tables.layout import DISPATCH, PREDICTED
 from tuner.tabletools.sources import read_file, read_sources
 
 
@@ -90,7 +91,7 @@ def test_a_folder_gives_each_kind_and_names_what_it_passes_over():
     write("r/a8w8_untuned_gemm.csv", {"M": 1, "N": 2, "K": 3})
     write("r/costs.csv", {"item": "GPU"})
     found = read_sources([Path("r"), Path("r/copy.csv")])
-    assert [len(found.rows(kind)) for kind in Kind] == [1, 1, 1]
+    assert [len(found.rows(kind)) for kind in (DISPATCH, "aiter", PREDICTED)] == [1, 1, 1]
     assert {path.name for path in found.skipped} == {"a8w8_untuned_gemm.csv", "costs.csv"}
 
 
@@ -109,8 +110,11 @@ def test_a_damaged_table_of_ours_is_never_passed_over():
     ],
 )
 def test_a_bad_cell_is_named_with_its_line(change, message):
-    with pytest.raises(TuneError, match=f"a8w8_tuned_gemm.csv:3: {message}"):
-        read_file(write("a8w8_tuned_gemm.csv", theirs(), theirs(**change)))
+    table = read_file(write("a8w8_tuned_gemm.csv", theirs(), theirs(**change)))
+    (fault,) = table.faults
+    assert len(table.rows) == 1
+    assert fault.place == "a8w8_tuned_gemm.csv:3"
+    assert str(fault.reason).startswith(message)
 
 
 @needs_shared

@@ -1,22 +1,28 @@
-"""The rival and the exportable table, with scripted families and scripted GPUs."""
+"""Races for several consumers, with scripted families in AITER's place and scripted GPUs."""
 
 import json
+import re
+import shutil
 import time
+from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from tests.search.plugins import library
-from tests.stand_in import Script, ScriptedBench, ThreadExecutor, installed
-from tests.tables.samples import ours, read, write
-from tuner import paths
+from tests.stand_in import Script, ScriptedBench, ThreadExecutor, installed, search_with
+from tests.tables.access import choose
+from tests.tables.samples import WIDE, ours, read, write
+from tuner.aiter.consumer import Aiter, can_build
+from tuner.all_consumers import CONSUMERS
 from tuner.devices import DEFAULT_TARGET
+from tuner.errors import Reason
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.measure.trial import GpuLostError
 from tuner.ops.gemm import Gemm
-from tuner.search import driver, plan, race
-from tuner.tables.lookup import Tables
+from tuner.tables.answer import Tier
 
 SHAPE = Gemm(M=16, N=512, K=7168, dtype="int8")
 GEMM = "gemm --M 16 --N 512 --K 7168 --dtype int8"
@@ -34,6 +40,14 @@ pytest_plugins = ["tests.own_cache"]
 pytestmark = pytest.mark.usefixtures("own_cache")
 
 
+@dataclass(frozen=True)
+class Picky(Aiter):
+    name = "picky"
+
+    def why_refuses(self, family, problem, device, candidate):
+        return Reason("picky", "it is odd") if candidate.kernel == "asm_3" else None
+
+
 @pytest.fixture
 def run(tune):
     """Runs a command, and gives its result with the kernels that were checked."""
@@ -49,19 +63,19 @@ def run(tune):
     return run
 
 
-def test_aiters_own_kernel_wins_the_exportable_table_and_never_the_dispatched_one(run):
-    (outcome,) = json.loads(run(f"{GEMM} --backend vendor,aiter --json").stdout)
+def test_each_consumer_gets_its_own_winner_and_baseline_from_shared_timings(run):
+    done = run(f"{GEMM} --backend vendor,aiter --json")
+    (outcome,) = json.loads(done.stdout)
     ((main,), (export,)) = read(MAIN), read(EXPORTABLE)
-    assert (main["kernelName"], export["kernelName"]) == ("torch", "asm_3")
-    assert main["aiter_us"] == export["aiter_us"] == outcome["exportable"]["aiter_us"]
-    gains = outcome["aiter"]["gain"], outcome["aiter"]["exportable_gain"]
-    assert gains == pytest.approx((0.75, 1.5), rel=0.01)
+    assert (main["kernelName"], main["baseline"]) == ("torch", "vendor torch")
+    assert (export["kernelName"], export["baseline"]) == ("asm_3", "aiter public_op")
+    assert outcome["others"]["aiter"]["gain"] == pytest.approx(1.5, rel=0.01)
 
 
-def test_the_winners_table_shows_aiters_time_and_both_gains(run):
-    header, _, line = run(f"{GEMM} --backend vendor,aiter").stdout.splitlines()[1:4]
-    assert "AITER us   vs AITER   export vs AITER" in header
-    assert line.split()[-4:] == ["30.0", "0.75x", "1.50x", "added"]
+def test_the_winners_of_each_table_are_shown_beside_their_default(run):
+    shown = run(f"{GEMM} --backend vendor,aiter").stdout
+    assert "on MI300X, for aiter" in shown
+    assert re.search(r"asm_3 .* 30.0 +1.50x", shown)
 
 
 class Unbuildable(ScriptedBench):
@@ -70,46 +84,43 @@ class Unbuildable(ScriptedBench):
 
 
 @pytest.mark.parametrize(
-    ("flags", "options", "why"),
+    ("options", "why"),
     [
-        ("--backend vendor", {}, "--backend leaves it out"),
-        ("--backend vendor,aiter --dtype fp16", {}, "it has no table for these types"),
-        ("--backend vendor,aiter", {"bench": Unbuildable}, "ninja: build stopped"),
-        ("--backend vendor,aiter", {"faults": {"public_op": "wrong"}}, "wrong result: planted"),
+        ({"bench": Unbuildable}, "ninja: build stopped"),
+        ({"faults": {"public_op": "wrong"}}, "wrong result: planted"),
     ],
 )
-def test_an_aiter_that_did_not_run_is_named_with_the_reason(run, monkeypatch, flags, options, why):
-    monkeypatch.setattr(paths, "aiter_root", Path)
-    done = run(f"{GEMM} {flags}", **options)
-    assert (done.exit_code, f"AITER did not run: {why}" in done.stdout) == (0, True)
-    assert ("public_op" in done.checked) == ("faults" in options)
+def test_a_default_that_did_not_run_is_named_with_the_reason(run, options, why):
+    done = run(f"{GEMM} --for aiter --backend aiter", **options)
+    assert f"The default did not run: {why}" in done.stdout
+    assert not read(EXPORTABLE)[0]["baseline_us"]
 
 
-def test_an_aiter_that_is_not_installed_is_said_to_be(run, monkeypatch):
-    monkeypatch.setattr(paths, "aiter_root", lambda: None)
-    assert "AITER did not run: it is not installed" in run(f"{GEMM} --backend vendor").stdout
-    assert "AITER" not in run(f"{GEMM} --backend vendor", cards=("h100",)).stdout
+def test_a_baseline_that_runs_out_of_memory_leaves_the_row_as_it_was(run):
+    run(f"{GEMM} --for aiter --backend aiter")
+    before = EXPORTABLE.read_bytes()
+    done = run(f"{GEMM} --for aiter --backend aiter", faults={"public_op": "no memory"})
+    assert "its baseline did not run" in done.stderr
+    assert EXPORTABLE.read_bytes() == before
 
 
-def test_a_kept_row_takes_aiters_time_from_the_last_race(run):
+def test_a_kept_row_takes_its_baseline_from_the_last_race(run):
     for aiter_us, change in ((90, "added"), (91, "kept"), (30, "refreshed")):
-        times_us = {"torch": 60, "public_op": aiter_us}
-        assert change in run(f"{GEMM} --backend vendor,aiter", times_us=times_us).stdout
-    assert float(read(MAIN)[0]["aiter_us"]) == pytest.approx(30, rel=0.01)
+        times_us = {"asm_3": 20, "public_op": aiter_us}
+        assert change in run(f"{GEMM} --for aiter --backend aiter", times_us=times_us).stdout
+    assert float(read(EXPORTABLE)[0]["baseline_us"]) == pytest.approx(30, rel=0.01)
 
 
 def is_exportable(kernel):
     family = registry.find_family(SHAPE, DEFAULT_TARGET, Candidate("ck", kernel))
-    return bool(family) and any(
-        family.is_exportable(SHAPE, Candidate("ck", kernel, split)) for split in (1, 2)
-    )
+    return any(can_build(family, SHAPE, Candidate("ck", kernel, split)) for split in (1, 2))
 
 
-def test_for_aiter_times_only_what_can_be_exported_and_a_few_dozen_at_most(run):
+def test_for_aiter_times_only_what_can_be_exported_and_writes_no_other_table(run):
     done = run(f"{GEMM} --for aiter")
     ck = [kernel for kernel in done.checked if kernel.startswith("a8w8")]
     assembly = [kernel for kernel in done.checked if kernel.startswith("asm_")]
-    assert set(done.checked) == {*ck, *assembly, "torch", "public_op"}
+    assert set(done.checked) == {*ck, *assembly, "public_op"}
     assert len(ck) >= 3
     assert all(map(is_exportable, ck))
     assert 8 <= len(assembly) <= len(done.checked) <= 36
@@ -117,21 +128,34 @@ def test_for_aiter_times_only_what_can_be_exported_and_a_few_dozen_at_most(run):
     assert not MAIN.exists()
 
 
-def test_one_function_decides_what_is_exportable(run, monkeypatch):
-    usual = plan.is_exportable
-    monkeypatch.setattr(plan, "is_exportable", lambda *a: usual(*a) and a[-1].kernel != "asm_3")
-    done = run(f"{GEMM} --backend aiter")
-    assert (done.exit_code, "asm_3" in done.checked) == (0, False)
+def test_a_new_consumer_needs_only_a_class_and_a_line_to_be_tuned_merged_and_diffed(run, tune):
+    with mock.patch.dict(CONSUMERS, picky=Picky):
+        done = run(f"{GEMM} --for picky --backend aiter")
+        assert "asm_3" not in done.checked
+        shutil.copytree("results", "earlier")
+        run(f"{GEMM} --for picky --backend aiter", scale=2)
+        assert tune("merge earlier -o results").exit_code == 0
+        assert [path.name for path in MAIN.parent.glob("*.csv")] == ["gemm.picky.csv"]
+        assert tune("diff earlier results --fail-on-regression 3%").exit_code == 1
+
+
+def test_a_plain_run_refutes_a_build_in_the_table_of_a_consumer_that_it_does_not_tune(run):
+    Path("space.csv").write_text(f"kernelName\n{WIDE}\n")
+    run(f"{GEMM} --for aiter --backend ck --space space.csv")
+    assert read(EXPORTABLE)[0]["kernelName"] == WIDE
+    run(f"{GEMM} --backend ck --space space.csv", faults={WIDE: "wrong"})
+    assert not EXPORTABLE.exists()
 
 
 def test_a_layer_that_only_aiter_runs_is_tuned_by_stages_resumed_and_kept_current(run, monkeypatch):
     class LostAtTheSecond(ScriptedBench):
         def check(self, trial):
             if trial.problem.size > 16:
+                while not table.exists():
+                    time.sleep(0.01)
                 raise GpuLostError("it fell off the bus")
             return super().check(trial)
 
-    monkeypatch.setattr(driver, "RACES_PER_GPU", 1)
     script = {"cards": ("mi355x",), "times_us": {"asm_1": 5, "asm_1+asm_1": 90}}
     table = Path("results/gfx950_cu256/moe.aiter.csv")
     command = f"{GPT_OSS} --backend aiter --tokens 16,32 --json"
@@ -149,31 +173,13 @@ def test_a_layer_that_only_aiter_runs_is_tuned_by_stages_resumed_and_kept_curren
     assert "nothing predicts" in run(f"{GPT_OSS} --backend aiter --mode predict").stderr
 
 
-def imported(kernel, backend):
-    return ours(backend=backend, kernelName=kernel, us=15, kernelId=1, owner="ana")
-
-
-def dispatched():
-    with library.registered():
-        choice = Tables(Path("results"), DEFAULT_TARGET).choose(SHAPE)
-    return choice.candidate.kernel, choice.tier.is_measured
-
-
-@pytest.mark.parametrize("row", [imported("_ZN5aiter", "asm"), imported("asm_3", "aiter")])
-def test_an_imported_row_that_we_did_not_beat_stays_and_dispatch_takes_our_spare(run, row):
-    write(MAIN, row)
-    assert "added" in run(f"{GEMM} --backend vendor,aiter").stdout
-    assert "kept" in run(f"{GEMM} --backend vendor,aiter").stdout
-    found = [(r["kernelName"], r["us"][:2], r["_tag"]) for r in read(MAIN)]
-    assert found[0] == (row["kernelName"], "15", "")
-    assert [(kernel, tag) for kernel, _, tag in found[1:]] == [("torch", "dispatch")]
-    assert dispatched() == ("torch", True)
-
-
-def test_an_imported_row_that_we_beat_in_the_same_rounds_is_replaced(run):
-    write(MAIN, imported("asm_99", "aiter"))
-    run(f"{GEMM} --backend vendor,aiter")
-    assert [(row["kernelName"], row["owner"]) for row in read(MAIN)] == [("torch", "ana")]
+def test_an_imported_row_that_dispatch_cannot_run_stays_beside_our_own(run):
+    write(MAIN, ours(backend="asm", kernelName="_ZN5aiter", us=15, kernelId=1, owner="ana"))
+    assert "added" in run(f"{GEMM} --backend vendor").stdout
+    assert "kept" in run(f"{GEMM} --backend vendor").stdout
+    found = [(row["kernelName"], row["card"], row["owner"]) for row in read(MAIN)]
+    assert found == [("_ZN5aiter", "", "ana"), ("torch", "MI300X", "")]
+    assert choose(SHAPE).tier is Tier.EXACT
 
 
 def test_an_exportable_row_of_aiters_stays_when_aiter_is_left_out(run):
@@ -198,7 +204,7 @@ def test_a_long_build_is_announced_and_the_budget_does_not_cut_it_short(run, mon
             time.sleep(2)
             Path("built").touch()
 
-    monkeypatch.setattr(race, "SLOW_PREPARATION_S", 0)
+    search_with(monkeypatch, slow_preparation_s=0)
     done = run(f"{GEMM} --backend aiter --budget 1.5s", Building)
-    assert "Rival is building its modules" in done.stderr
+    assert "is building its modules" in done.stderr
     assert ("1 of 1 left" in done.stderr, Path("built").exists()) == (True, True)

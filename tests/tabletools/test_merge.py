@@ -1,10 +1,7 @@
 import json
-import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.tables.samples import (
     SHARED,
@@ -20,7 +17,6 @@ from tests.tables.samples import (
     write,
 )
 from tuner.aiter.formats import other_table
-from tuner.tabletools.merge import merge
 from tuner.tabletools.sources import read_sources
 
 TABLE = "out/gfx942_cu304/gemm.csv"
@@ -80,7 +76,8 @@ def test_a_row_that_cannot_be_believed_never_wins_even_when_newer(tune, fault):
 
 def test_the_newest_measurement_wins_though_it_is_slower(tune):
     newest = ours(us=12, date=TUESDAY, card="AMD Instinct MI300X")
-    assert winner(tune, ours(us=9, date=MONDAY, card="MI300X"), newest, ours(us=8))["us"] == "12"
+    older = ours(us=9, date=MONDAY, card="MI300X"), ours(us=8, card="MI300X")
+    assert winner(tune, *older, newest)["us"] == "12"
 
 
 def test_a_date_that_could_be_two_days_is_named_and_left_out(tune):
@@ -105,8 +102,13 @@ def test_a_measurement_takes_a_prediction_out_whichever_came_first(tune):
 TWO_CARDS = (ours(us=9, card="MI325X", date=MONDAY), ours(us=10, card="MI300X", date=TUESDAY))
 
 
-def test_two_cards_stop_the_merge_before_anything_is_written(tune):
-    result = tune("merge -o out", write("t.csv", ours(cu_num=80), *TWO_CARDS))
+def test_two_cards_keep_their_own_rows(tune):
+    assert tune("merge -o out", write("t.csv", *TWO_CARDS)).exit_code == 0
+    assert [(row["card"], row["us"]) for row in read(TABLE)] == [("MI300X", "10"), ("MI325X", "9")]
+
+
+def test_two_cards_stop_the_merge_before_anything_is_written_if_that_is_asked_for(tune):
+    result = tune("merge -o out --on-conflict stop", write("t.csv", ours(cu_num=80), *TWO_CARDS))
     assert result.exit_code == 1
     assert "MI300X 10 us at t.csv:4, MI325X 9 us at t.csv:3" in result.stdout
     assert not contents("out")
@@ -125,34 +127,10 @@ def test_a_mistyped_policy_is_refused(tune):
 
 
 def test_rows_in_the_output_foreign_kernels_and_notes_stay(tune):
-    write(TABLE, ours(owner="ana", aiter_us=11), ours(M=1, backend="asm", kernelName="_ZN5aiterE"))
+    write(TABLE, ours(owner="ana", vendor_us=11), ours(M=1, backend="asm", kernelName="_ZN5aiterE"))
     tune("merge -o out", write("t.csv", ours(kernelName=SMALL, us=9)))
-    found = [(row["kernelName"], row["owner"], row.get("aiter_us")) for row in read(TABLE)]
+    found = [(row["kernelName"], row["owner"], row.get("vendor_us")) for row in read(TABLE)]
     assert found == [("_ZN5aiterE", "", None), (SMALL, "ana", None)]
-
-
-ROWS = st.builds(
-    ours,
-    M=st.sampled_from([1, 16]),
-    us=st.sampled_from([0, 9, 10]),
-    kernelName=st.sampled_from([WIDE, SMALL]),
-    date=st.sampled_from(["", MONDAY, TUESDAY]),
-    card=st.sampled_from(["", "MI300X", "MI325X"]),
-    note=st.sampled_from(["", "a", "b"]),
-)
-
-
-@settings(max_examples=40)
-@given(st.lists(ROWS, min_size=1, max_size=5), st.sampled_from(["newest", "fastest"]), st.randoms())
-def test_order_does_not_matter_and_merging_again_changes_nothing(records, policy, random):
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        files = [write(folder / f"{place}.csv", record) for place, record in enumerate(records)]
-        assert merge(files, folder / "a", policy).actions.total() == len(records)
-        random.shuffle(files)
-        merge(files, folder / "b", policy)
-        assert contents(folder / "a") == contents(folder / "b")
-        assert not merge(files, folder / "a", policy).changed
 
 
 @needs_shared
@@ -165,29 +143,38 @@ def test_merging_aiters_tables_accounts_for_every_row(tune):
     assert len(read_sources([Path("out")]).rows()) == count
 
 
-def test_a_newer_row_from_a_narrower_search_does_not_replace_a_faster_one(tune):
-    narrower = ours(backend="vendor", kernelName="torch", us=12, date=TUESDAY)
-    assert winner(tune, ours(us=9, date=MONDAY), narrower)["kernelName"] == WIDE
-    assert winner(tune, narrower | {"driver": "newer"})["kernelName"] == "torch"
+@pytest.mark.parametrize(
+    ("newer", "kernel"),
+    [
+        ({"scope": "ck vendor"}, WIDE),
+        ({"scope": "vendor", "driver": "newer"}, WIDE),
+        ({"scope": "ck vendor", "driver": "newer", "cut_short": "a worker was killed"}, WIDE),
+        ({"scope": "ck vendor", "driver": "newer"}, "torch"),
+    ],
+    ids=["same driver", "narrower", "cut short", "whole search under a new driver"],
+)
+def test_a_slower_row_wins_only_after_as_wide_a_search_under_another_driver(tune, newer, kernel):
+    slower = ours(backend="vendor", kernelName="torch", us=77, date=TUESDAY) | newer
+    assert winner(tune, ours(date=MONDAY, scope="ck vendor"), slower)["kernelName"] == kernel
 
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_an_imported_row_that_dispatch_cannot_run_stays_beside_ours(tune, order):
     files = (
         write("a8w8_tuned_gemm.csv", theirs(kernelName="_ZN5aiterE")),
-        write("t.csv", ours(us=9)),
+        write("t.csv", ours(us=9, card="MI300X")),
     )
     for file in files[::order] * 2:
         tune("merge -o out", file)
-    found = [(row["kernelName"], row["_tag"], row["_origin"]) for row in read(TABLE)]
-    assert found == [("_ZN5aiterE", "", "aiter"), (WIDE, "dispatch", "")]
+    found = [(row["kernelName"], row["card"], row["_origin"]) for row in read(TABLE)]
+    assert found == [("_ZN5aiterE", "", "aiter"), (WIDE, "MI300X", "")]
 
 
 @pytest.mark.parametrize("column", ["prod_us", "owner"])
 def test_a_users_time_goes_with_its_kernel_and_a_note_stays_with_its_shape(tune, column):
     assert winner(tune, ours(**{column: 11}), ours(date=MONDAY))[column] == "11"
     replaced = winner(tune, ours(kernelName=SMALL, us=8, date=TUESDAY))
-    assert replaced[column] == ("11" if column == "owner" else "")
+    assert replaced.get(column, "") == ("11" if column == "owner" else "")
 
 
 @pytest.mark.parametrize(

@@ -113,3 +113,32 @@ def test_markdown_and_csv_keep_a_name_as_text(tune):
 def test_against_needs_a_target(tune, nightly):
     result = tune("diff old.csv new.csv --against mi300x")
     assert (result.exit_code, "--target" in result.stderr) == (2, True)
+
+
+def test_a_regression_in_any_consumers_table_fails(tune):
+    for folder, aiter_us in (("old", 10), ("new", 19)):
+        write(f"{folder}/gfx942_cu304/gemm.csv", ours())
+        write(f"{folder}/gfx942_cu304/gemm.aiter.csv", ours(us=aiter_us))
+    result = tune("diff old new --fail-on-regression 3%")
+    assert result.exit_code == 1
+    assert "aiter table: 1 slower" in result.stdout
+
+
+def test_two_cards_of_one_folder_are_compared_with_themselves_or_with_each_other(tune):
+    write("old/t.csv", ours(card="MI300X"), ours(card="MI325X", us=8))
+    write("new/t.csv", ours(card="MI300X"), ours(card="MI325X", us=9))
+    sections = json.loads(tune("diff old new --json").stdout)["sections"]
+    assert [(s["title"], s["slower"]) for s in sections] == [
+        ("gfx942:304 MI300X", 0),
+        ("gfx942:304 MI325X", 1),
+    ]
+    across = tune("diff old old --target mi300x --against mi325x --json")
+    (section,) = json.loads(across.stdout)["sections"]
+    assert section["geomean_speedup"] == pytest.approx(1.25)
+
+
+def test_a_kernel_of_aiters_is_compared_across_cards_where_aiter_is_not_installed(tune):
+    row = ours(dtype="bf16", backend="aiter", kernelName="asm:_ZN5aiter_32x64E")
+    write("r/gfx942_cu304/gemm.aiter.csv", row)
+    write("r/gfx942_cu80/gemm.aiter.csv", row | {"cu_num": 80})
+    assert "1 shapes on both" in tune("diff r r --target mi300x --against mi308x").stdout

@@ -13,13 +13,15 @@ import torch
 from tests import rig
 from tests.tables.samples import SMALL, UNLISTED, WIDE, our_moe, ours, write
 from tuner.backends.ck import toolchain
+from tuner.consumers.dispatch import Dispatch
 from tuner.devices import DEFAULT_TARGET
 from tuner.gpu.hip import hip_runtime
 from tuner.measure.check import Checker
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 from tuner.ops.workload import Random
-from tuner.tables.lookup import Tables
+from tuner.tables.answer import first_usable
+from tuner.tables.store import Tables
 
 RESULTS = "results/gfx942_cu304"
 LOOK_UP = r"""
@@ -85,8 +87,8 @@ def random_tables(draw):
 
 
 def in_python(tables, problem, deterministic):
-    choices = tables.row_choices(problem, deterministic=deterministic)
-    if not (found := next((choice for choice in choices if not choice.objection), None)):
+    found, _ = first_usable(Dispatch(deterministic).lookup(tables, problem, DEFAULT_TARGET))
+    if not found:
         return "none"
     return f"{found.tier} {found.candidate.kernel} {found.candidate.split_k}"
 
@@ -103,7 +105,7 @@ def test_the_header_agrees_with_pythons_lookup_on_random_shapes(tune):
     Path("main.cpp").write_text("\n".join([LOOK_UP, *stubs]))
     flags = ("-std=c++17", "-Wall", "-Wextra", "-Werror", "-Iexport", "-static-libstdc++")
     subprocess.run([toolchain.locate().clang, *flags, "main.cpp", "-o", "main"], check=True)
-    tables, questions, expected = Tables(Path("results"), DEFAULT_TARGET), [], []
+    tables, questions, expected = Tables(Path("results")), [], []
     for _ in range(1500):
         size, deterministic = int(2 ** draw.uniform(0, draw.choice([7, 13, 20]))), draw.randrange(2)
         N, dtype = draw.choice([64, 512, 8192, 1024]), draw.choice(["int8", "fp8"])

@@ -6,10 +6,11 @@ import pytest
 
 import tuner
 from tests.backends.ck import test_moe as moe
+from tests.tables.access import put_rows
 from tests.tables.samples import ours, write
 from tuner.devices import DEFAULT_TARGET
+from tuner.tables.layout import PREDICTED
 from tuner.tables.row import Row
-from tuner.tables.store import Kind, put_rows
 
 TILE = ["MPerBlock", "NPerBlock", "KPerBlock", "MXdlPerWave", "NXdlPerWave"]
 WIDE = "a8w8_rowwise_256x224x256x128_16x16_7x8_8x32x1_8x32x1_1x32x1x8_8x8x1_1x2_intrawave_v3"
@@ -23,7 +24,7 @@ def test_a_folder_is_one_typed_frame_with_cks_own_names(tmp_path):
     )
     layer = moe.layer("bf16", tokens=32)
     put_rows(
-        tmp_path / "results", Kind.PREDICTED, Row.of(DEFAULT_TARGET, layer, moe.smallest(layer))
+        tmp_path / "results", Row.of(DEFAULT_TARGET, layer, moe.smallest(layer)), name=PREDICTED
     )
     frame = tuner.read_results("results")
     ck, vendor, predicted = (row for _, row in frame.iterrows())

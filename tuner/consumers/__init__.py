@@ -1,0 +1,5 @@
+"""The programs that read our tables and launch kernels. `base.Consumer` is their interface.
+
+Dispatch and TunableOp are here. A larger consumer has a package of its own, and
+`tuner/all_consumers.py` lists them all.
+"""

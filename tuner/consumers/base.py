@@ -1,0 +1,156 @@
+"""The interface of a program that reads one of our tables and launches its kernels."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from tuner.consumers.export import ConsumerExport, Offers
+from tuner.devices import Device, folder_names
+from tuner.errors import Reason
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Family, Role
+from tuner.kernels.space import Space
+from tuner.ops.problem import Problem
+from tuner.tables.answer import SLOWER_THAN_DEFAULT, Answer, Tier, why_refuted
+from tuner.tables.layout import TableId
+from tuner.tables.row import Row
+from tuner.tables.store import Tables
+from tuner.values import next_power_of_two
+
+NO_TABLE = "no table"
+"""The code of the reason for a shape that no row can change."""
+FOREIGN_KERNEL = "foreign kernel"
+"""The code of the reason for a kernel that the consumer has no way to run."""
+INVALID_KERNEL = "invalid kernel"
+"""The code of the reason for a kernel that cannot run this shape."""
+
+
+@dataclass(frozen=True)
+class Consumer(ABC):
+    """A program that reads a table of ours, such as dispatch or torch's TunableOp.
+
+    Search, merge, diff, check, coverage and nightly know consumers only through this class. An
+    instance is sent to the process of each GPU, so it must be small and picklable.
+    """
+
+    name: ClassVar[str]
+    """The word after `--for`, which is also in the names of the consumer's tables."""
+    title: ClassVar[str]
+    """What messages call the consumer."""
+    backends: ClassVar[tuple[str, ...]]
+    """The backends whose kernels the consumer can run."""
+
+    # What a race asks
+
+    def joins_by_default(self, backends: Collection[str] | None) -> bool:
+        """Returns whether a run without `--for` tunes this table. `backends` is `--backend`."""
+        return False
+
+    def why_no_table(self, problem: Problem, device: Device) -> Reason | None:
+        """Returns why no row can change how the consumer runs this shape, if none can."""
+        return None
+
+    def as_tuned(self, problem: Problem, device: Device) -> Problem:
+        """Returns the shape under which the consumer's table holds this one."""
+        return problem.as_tuned(device)
+
+    def narrowed(self, space: Space) -> Space:
+        """Returns the space without the generated kernels that the consumer cannot run."""
+        return space
+
+    def why_refuses(
+        self, family: Family[Any], problem: Problem, device: Device, candidate: Candidate
+    ) -> Reason | None:
+        """Returns why the consumer cannot use a valid kernel of one of its own backends.
+
+        A race asks this of many candidates, and `problem` may be one stage of a shape.
+        """
+        return None
+
+    @abstractmethod
+    def defaults(
+        self, problem: Problem, device: Device, *, deterministic: bool = False
+    ) -> Iterator[Candidate]:
+        """Yields what the consumer runs without our row. The first that works is the baseline.
+
+        A race times the baseline whatever flags narrowed its search.
+        """
+
+    def baseline_version(self, problem: Problem, device: Device) -> str:
+        """Returns a text that changes whenever the baseline of this shape may have changed."""
+        return ""
+
+    def release(self) -> str:
+        """Returns the version of the consumer's own kernels, for which a refutation holds."""
+        return ""
+
+    # What lookup, coverage and the estimate ask
+
+    @abstractmethod
+    def lookup(self, tables: Tables, problem: Problem, device: Device) -> Iterator[Answer]:
+        """Yields the rows that the consumer considers for a call, in its own order."""
+
+    def describe_lookup(self, problem: Problem, device: Device) -> str:
+        """Returns a line for `tune lookup` on where the consumer looks, if that is not obvious."""
+        return ""
+
+    def sizes_to_tune(
+        self, tables: Tables, problem: Problem, device: Device, sizes: Collection[int]
+    ) -> Mapping[int, int | None]:
+        """Returns where a new row must stand to serve each size, or None where no row can."""
+        return {size: next_power_of_two(size) for size in sizes}
+
+    def other_devices(self, tables: Tables, problem: Problem, device: Device) -> list[str]:
+        """Returns the folders of the other devices that have rows of the problem's series."""
+        tuned = self.as_tuned(problem, device)
+        others = (key for key in tables.devices if key != device.key)
+        return folder_names(
+            key for key in others if tables.has_series(TableId(key, problem.op, self.name), tuned)
+        )
+
+    # What an export asks
+
+    @abstractmethod
+    def export(self, offers: Offers) -> ConsumerExport:
+        """Returns the files and variables that give the consumer our rows. It writes nothing."""
+
+    # What follows from the above
+
+    def choices(self, tables: Tables, problem: Problem, device: Device) -> Iterator[Answer]:
+        """Yields everything that a call tries: the rows, the defaults, and then the last resorts.
+
+        If no default can run the shape, a neighbouring row is used even where it may be slow.
+        """
+        last_resorts = []
+        for answer in self.lookup(tables, problem, device):
+            yield answer
+            if answer.reason and answer.reason.code == SLOWER_THAN_DEFAULT:
+                last_resorts.append(replace(answer, reason=None))
+        tuned = self.as_tuned(problem, device)
+        series = tables.series(tuned, device, self.name)
+        for candidate in self.defaults(problem.as_run(device), device):
+            refuted = why_refuted(series, Row.of(device, tuned, candidate), tuned.size)
+            yield Answer(Tier.DEFAULT, candidate, reason=refuted)
+        yield from last_resorts
+
+    def table(self, problem: Problem, device: Device) -> TableId:
+        return TableId(device.key, problem.op, self.name)
+
+    def families(self, problem: Problem, device: Device) -> Sequence[Family[Any]]:
+        """Returns the families whose kernels may become the consumer's row for this shape."""
+        serving = registry.families_for(problem, device, self.backends)
+        return [family for family in serving if family.role is not Role.RIVAL]
+
+    def why_cannot_run(
+        self, problem: Problem, device: Device, candidate: Candidate
+    ) -> Reason | None:
+        """Returns why a kernel cannot be the consumer's row for this shape, if it cannot."""
+        is_own = candidate.backend in self.backends
+        family = registry.find_family(problem, device, candidate) if is_own else None
+        if family is None or family.role is Role.RIVAL:
+            return Reason(FOREIGN_KERNEL, f"{self.title} has no such kernel for {device.gfx}")
+        if cause := family.objection(problem, device, candidate):
+            return Reason(INVALID_KERNEL, cause)
+        return self.why_refuses(family, problem, device, candidate)

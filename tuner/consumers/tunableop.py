@@ -1,0 +1,114 @@
+"""torch's TunableOp as a consumer: plain torch runs the library solutions that a file names."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tuner.backends.vendor import solutions
+from tuner.consumers.base import NO_TABLE, Consumer
+from tuner.consumers.export import ConsumerExport, Exported, Offers
+from tuner.devices import Device
+from tuner.errors import Reason
+from tuner.export.folder import Part
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.library import LibraryFamily
+from tuner.ops.gemm import Gemm
+from tuner.ops.problem import Problem
+from tuner.tables.answer import Answer, Tier, why_refuted
+from tuner.tables.row import Row, RowStatus
+from tuner.tables.store import Tables
+from tuner.tables.trust import row_error
+
+FILE_STEM = "tunableop_results"
+# torch puts the GPU's number into the file's name before it opens it, so each GPU needs a copy.
+GPUS = 8
+# torch passes over a line without commas.
+MARK = "# Written by `tune export`"
+_AGAIN = "tune it again"
+
+
+@dataclass(frozen=True)
+class TunableOp(Consumer):
+    """The consumer behind `torch.nn.functional.linear` and `torch._scaled_mm`."""
+
+    name = "tunableop"
+    title = "TunableOp"
+    backends = ("vendor",)
+
+    def why_no_table(self, problem: Problem, device: Device) -> Reason | None:
+        is_tunable = isinstance(problem, Gemm) and solutions.is_tunable(problem)
+        if is_tunable and self.families(problem, device):
+            return None
+        text = "TunableOp takes only 16-bit GEMMs, and fp8 ones with plain weights and no blocks"
+        return Reason(NO_TABLE, text)
+
+    def defaults(
+        self, problem: Problem, device: Device, *, deterministic: bool = False
+    ) -> Iterator[Candidate]:
+        candidate = Candidate(LibraryFamily.backend, LibraryFamily.kernel)
+        if not self.why_cannot_run(problem, device, candidate):
+            yield candidate
+
+    def lookup(self, tables: Tables, problem: Problem, device: Device) -> Iterator[Answer]:
+        """Yields only rows of this very size, because TunableOp never rounds a size."""
+        series = tables.series(problem, device, self.name)
+        for row in series.at(problem.size):
+            reason = self._why_held_back(row, device) or why_refuted(series, row, problem.size)
+            yield Answer(Tier.EXACT, row.candidate, row, reason)
+
+    def sizes_to_tune(
+        self, tables: Tables, problem: Problem, device: Device, sizes: Collection[int]
+    ) -> Mapping[int, int | None]:
+        return {size: size for size in sizes}
+
+    def export(self, offers: Offers) -> ConsumerExport:
+        """Returns a results file. It holds for one set of versions, which is the newest row's."""
+        device = offers.only_device()
+        rows = [
+            Exported(shape[0], self._why_held_back(shape[0], device)) for shape in offers.shapes
+        ]
+        usable = [row for row, held_back, _ in rows if not held_back]
+        if not usable:
+            return ConsumerExport(Part(self.name), rows)
+        libraries = max(usable, key=lambda row: row["date"])["libraries"]
+        outdated = Reason("versions", "the newest row has other versions of torch or ROCm", _AGAIN)
+        for place, (row, held_back, _) in enumerate(rows):
+            if not held_back and row["libraries"] != libraries:
+                rows[place] = Exported(row, outdated)
+        entries = (_entry(row) for row, held_back, _ in rows if not held_back)
+        text = f"{MARK}\n{solutions.results_file(libraries, entries)}"
+        variables = {
+            "PYTORCH_TUNABLEOP_ENABLED": "1",
+            "PYTORCH_TUNABLEOP_TUNING": "0",
+            "PYTORCH_TUNABLEOP_FILENAME": f"{{export}}/{FILE_STEM}.csv",
+        }
+        files = {f"{FILE_STEM}{gpu}.csv": text for gpu in range(GPUS)}
+        return ConsumerExport(Part(self.name, files, variables), rows)
+
+    def _why_held_back(self, row: Row, device: Device) -> Reason | None:
+        if reason := self.why_no_table(row.problem, device):
+            return reason
+        if row["backend"] not in self.backends:
+            return Reason("foreign kernel", "torch cannot run it", "tune with --for tunableop")
+        if reason := self.why_cannot_run(row.problem, device, row.candidate):
+            return reason
+        if error := row_error(row):
+            return Reason(error.code, error.code, _AGAIN)
+        if row.status is RowStatus.SLOW:
+            return Reason("slow", "verification found it slower than the default", _AGAIN)
+        if not solutions.validators(row["libraries"]):
+            text = "the row does not say which versions of torch and ROCm it holds for"
+            return Reason("versions", text, _AGAIN)
+        solution = solutions.Solution.parse(row["kernelName"])
+        if solution and solution.libraries_hash != solutions.libraries_hash(row["libraries"]):
+            text = "its solution was found with other versions than `libraries` names"
+            return Reason("versions", text, _AGAIN)
+        return None
+
+
+def _entry(row: Row) -> tuple[Any, ...]:
+    """Returns the cells of the row's line in a results file."""
+    assert isinstance(row.problem, Gemm)
+    solution = solutions.Solution.parse(row["kernelName"])
+    name = solution.name if solution else solutions.DEFAULT
+    return *solutions.signature(row.problem, row.gfx), name, f"{(row.time_us or 0) / 1e3:.6g}"

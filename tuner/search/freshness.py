@@ -1,0 +1,74 @@
+"""Says whether a row still describes what would run on a card."""
+
+from tuner.build.recipe import content_hash, recipes_id
+from tuner.consumers.base import Consumer
+from tuner.devices import Card
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.ops.problem import Problem
+from tuner.tables.row import Row, RowStatus
+from tuner.tables.trust import row_error
+from tuner.values import StrEnum
+
+
+class Need(StrEnum):
+    """Why a shape has to be timed."""
+
+    MISSING = "no usable row"
+    BORROWED = "never timed on this card"
+    CUT_SHORT = "a fault cut its search short"
+    NARROW = "its search was narrower"
+    DRIVER = "the driver changed"
+    TOOLCHAIN = "the compiler or CK changed"
+    SOURCE = "the kernel's source changed"
+    BASELINE = "its baseline changed"
+    SLOW = "verification found it slow"
+    ASKED = "asked for"
+
+    @property
+    def needs_search(self) -> bool:
+        """Whether other kernels must be tried. Otherwise the row only meets its baseline again."""
+        return self not in (Need.BASELINE, Need.SLOW)
+
+
+def why_stale(row: Row, consumer: Consumer, card: Card) -> Need | None:
+    """Returns why a card's own row has to be timed again, if it has to.
+
+    A `card` without a driver stands for one that is not at hand, and any driver then counts.
+    """
+    problem, device = row.problem, card.device
+    if row_error(row) or consumer.why_cannot_run(problem, device, row.candidate):
+        return Need.MISSING
+    if row["cut_short"]:
+        return Need.CUT_SHORT
+    if need := why_environment_changed(row, card):
+        return need
+    if row.status is RowStatus.SLOW:
+        return Need.SLOW
+    version = consumer.baseline_version(problem, device)
+    return Need.BASELINE if version and row["baseline_version"] != version else None
+
+
+def why_environment_changed(row: Row, card: Card) -> Need | None:
+    """Returns which of the driver, the toolchain and the kernel's source differs from the row's."""
+    has_other_libraries = row["libraries"] not in ("", card.libraries)
+    if card.driver and (row["driver"] != card.driver or has_other_libraries):
+        return Need.DRIVER
+    family = registry.family_of(row.problem, card.device, row.candidate)
+    if family.why_unavailable():  # this machine could not time it again
+        return None
+    recipes = family.recipes(row.problem, card.device, row.candidate)
+    if recipes and row["toolchain"] != recipes[0].toolchain():
+        return Need.TOOLCHAIN
+    return Need.SOURCE if recipes and row["build"] != recipes_id(recipes) else None
+
+
+def current_build(consumer: Consumer, problem: Problem, card: Card, candidate: Candidate) -> str:
+    """Returns the `build` that a row of this kernel gets here, without compiling it.
+
+    A library's kernel has no build of ours, so the versions of the libraries stand for one.
+    """
+    family = registry.family_of(problem, card.device, candidate)
+    if recipes := family.recipes(problem, card.device, candidate):
+        return recipes_id(recipes)
+    return content_hash(card.driver, card.libraries, consumer.release())[:12]

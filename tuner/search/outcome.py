@@ -1,0 +1,80 @@
+"""What a run reports about each shape."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tuner.devices import Device
+from tuner.kernels.candidate import Candidate
+from tuner.measure.trial import Verdict
+from tuner.ops.problem import Problem
+from tuner.tables.layout import DISPATCH, TableId
+from tuner.tables.row import Row, RowStatus
+from tuner.values import StrEnum
+
+
+class Change(StrEnum):
+    """What a run did about a shape's row."""
+
+    ADDED = "added"
+    REPLACED = "replaced"
+    REFRESHED = "refreshed"
+    """The same kernel won, and the row has new figures."""
+    KEPT = "kept"
+    UNTIMED = "not timed"
+    """The row's kernel or its baseline could not be timed, so the row stays."""
+    PREDICTED = "predicted"
+    RESUMED = "resumed"
+    """An interrupted run of the same command had finished the shape."""
+    FAILED = "failed"
+    LEFT = "left"
+    """The budget ran out first."""
+
+
+class TrialRecord(NamedTuple):
+    """One trial of one candidate."""
+
+    phase: str
+    """`discover`, `screen`, `final` or `unaligned`. A stage has `stage` and its description."""
+    candidate: Candidate
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What came of one shape in one table."""
+
+    problem: Problem
+    device: Device
+    change: Change
+    row: Row | None = None
+    """The winner, with this run's figures even where the table keeps its own."""
+    previous: Row | None = None
+    previous_us: float | None = None
+    """What the previous row's kernel took in this run."""
+    valid: int = 0
+    timed: int = 0
+    rejected: Counter[str] = field(default_factory=Counter)
+    reason: str = ""
+    """Why there is no row, or why the table's row could not be timed."""
+    table: str = DISPATCH
+    """The name of the consumer, or `PREDICTED`."""
+    baseline_fault: str = ""
+    """Why the consumer's default has no time."""
+    records: Sequence[Row] = ()
+    """What the race adds to the table and its history."""
+
+    @property
+    def table_id(self) -> TableId:
+        return TableId(self.device.key, self.problem.op, self.table)
+
+    @property
+    def refutations(self) -> list[Row]:
+        """The records of the kernels that gave a wrong result in this race."""
+        return [record for record in self.records if record.status is RowStatus.WRONG]
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether a fault kept the search from trying all that it wanted to."""
+        return bool(self.row and self.row["cut_short"])

@@ -1,0 +1,94 @@
+"""Turns what a race measured into the records that it adds to one consumer's table.
+
+A row gives way only to a kernel that beat it in the same rounds on the same card, or when it is
+itself shown to be bad. A row that could not be timed stays.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tuner.devices import Device
+from tuner.ops.problem import Problem
+from tuner.search.outcome import Change
+from tuner.tables import policy
+from tuner.tables.layout import TableId
+from tuner.tables.row import Row, RowStatus, card_model
+from tuner.tables.series import Series
+from tuner.tables.store import Tables
+from tuner.tables.trust import row_error
+
+# Two races differ by up to this much anyway. A smaller change of a row's gain over its baseline,
+# or of its own time, does not rewrite the row.
+GAIN_DRIFT = 0.03
+TIME_DRIFT = 0.1
+_CONDITIONS = ("build", "driver", "card", "libraries", "baseline", "baseline_version", "cut_short")
+
+
+@dataclass(frozen=True)
+class Held:
+    """What one table holds for a shape, as one card sees it."""
+
+    own: Row | None = None
+    """The card's own row."""
+    borrowed: Sequence[Row] = ()
+    """The rows of sibling cards and the imported row, in the order in which they would serve."""
+    records: Sequence[Row] = ()
+    """Every record of this card, in the table and in its history."""
+
+    @classmethod
+    def read(cls, tables: Tables, table: TableId, problem: Problem, device: Device) -> "Held":
+        card = card_model(device.card)
+        rows = tables.shape_rows(table, problem)
+        history = tables.shape_rows(table, problem, history=True)
+        series = Series.of(rows, history, card)
+        usable = [row for row in series.rows if not series.refutation(row, problem.size)]
+        return cls(
+            own=next((row for row in usable if row.card == card), None),
+            borrowed=[row for row in usable if row.card != card],
+            records=[record for record in rows + history if record.card == card],
+        )
+
+    @property
+    def refutations(self) -> list[Row]:
+        return [record for record in self.records if record.status is RowStatus.WRONG]
+
+    def equals(self, other: "Held") -> bool:
+        """Returns whether the two say the same, wherever their lines stand."""
+        ours, theirs = [*self.records, *self.borrowed], [*other.records, *other.borrowed]
+        return len(ours) == len(theirs) and all(map(policy.is_same, ours, theirs))
+
+
+def rule(held: Held, winner: Row) -> tuple[Change, list[Row]]:
+    """Returns what a winner changes, and the records that say so.
+
+    The caller has made sure that the card's present row, if it has one, may give way.
+    """
+    own = held.own
+    if own is None:
+        change = Change.ADDED
+    elif own.candidate != winner.candidate:
+        change = Change.REPLACED
+    elif _says_more(winner, own) or sum(r.candidate == own.candidate for r in held.records) > 1:
+        change = Change.REFRESHED
+    else:
+        return Change.KEPT, []
+    # Without these records, a merge with an older copy would bring a faster-looking loser back.
+    losers = (r for r in held.records if policy.can_stand(r) and r.candidate != winner.candidate)
+    return change, [winner, *(replaced(loser, winner["date"]) for loser in losers)]
+
+
+def replaced(row: Row, date: str, cause: str = "") -> Row:
+    """Returns the record that takes a kernel out of the table as of this date."""
+    return row.with_cells({"status": RowStatus.REPLACED.value, "date": date, "cause": cause})
+
+
+def _says_more(new: Row, old: Row) -> bool:
+    """Returns whether a new timing of the same kernel says something that the old row does not."""
+    if old.problem != new.problem or row_error(old) or old.status is RowStatus.SLOW:
+        return True
+    if old.scope != new.scope or any(old[name] != new[name] for name in _CONDITIONS):
+        return True
+    if not math.isclose(old.time_us or 0, new.time_us or 0, rel_tol=TIME_DRIFT):
+        return True
+    return not math.isclose(old.gain or 0, new.gain or 0, rel_tol=GAIN_DRIFT)

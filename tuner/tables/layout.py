@@ -1,0 +1,100 @@
+"""Where each table lies in a results folder.
+
+results/gfx942_cu304/gemm.csv             the table of dispatch
+results/gfx942_cu304/gemm.NAME.csv        the table of another consumer, or the predictions
+results/gfx942_cu304/history/gemm.csv     the history of a table, under the table's own name
+results/.tune/                            locks and the journal, which git ignores
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from tuner.devices import folder_name
+from tuner.files import unwritable, write_atomically
+from tuner.ops import OPS
+from tuner.tables.row import DeviceKey
+
+DISPATCH = "dispatch"
+PREDICTED = "predicted"
+HISTORY_FOLDER = "history"
+STATE_FOLDER = ".tune"
+
+_DEVICE_FOLDER = re.compile(r"(\w+)_cu(\d+)")
+_FILE_NAME = re.compile(r"(\w+)(?:\.([a-z][a-z0-9-]*))?\.csv")
+
+
+class TableId(NamedTuple):
+    """Names one table of a results folder."""
+
+    device: DeviceKey
+    op: str
+    name: str = DISPATCH
+    """The name of a consumer, or `PREDICTED`."""
+
+    def path(self, results: Path) -> Path:
+        file_name = f"{self.op}.csv" if self.name == DISPATCH else f"{self.op}.{self.name}.csv"
+        return results / folder_name(*self.device) / file_name
+
+    def history_path(self, results: Path) -> Path:
+        path = self.path(results)
+        return path.parent / HISTORY_FOLDER / path.name
+
+
+def device_of(folder: Path) -> DeviceKey | None:
+    """Returns the device that a folder such as `gfx942_cu304` is named for."""
+    match = _DEVICE_FOLDER.fullmatch(folder.name)
+    return (match[1], int(match[2])) if match else None
+
+
+def table_at(path: Path) -> TableId | None:
+    """Returns the table that a file is, or is the history of. Other files give None."""
+    folder = path.parent.parent if path.parent.name == HISTORY_FOLDER else path.parent
+    device, match = device_of(folder), _FILE_NAME.fullmatch(path.name)
+    if not (device and match and match[1] in OPS):
+        return None
+    return TableId(device, match[1], match[2] or DISPATCH)
+
+
+def devices_in(results: Path) -> list[DeviceKey]:
+    folders = (folder for folder in results.glob("*_cu*") if folder.is_dir())
+    return sorted(filter(None, map(device_of, folders)))
+
+
+def tables_in(results: Path) -> list[TableId]:
+    """Returns the tables that have a file or a history in the folder."""
+    files = [*results.glob("*_cu*/*.csv"), *results.glob(f"*_cu*/{HISTORY_FOLDER}/*.csv")]
+    return sorted(set(filter(None, map(table_at, files))))
+
+
+def state_dir(results: Path) -> Path:
+    """Returns the folder of the locks and the journal, and makes it if it is missing."""
+    folder = results / STATE_FOLDER
+    if not (folder / ".gitignore").exists():
+        write_atomically(folder / ".gitignore", "*\n")
+    return folder
+
+
+@contextlib.contextmanager
+def locked(results: Path, table: TableId) -> Iterator[None]:
+    """Makes other writers of a table and its history wait. Lock several in sorted order."""
+    import filelock
+
+    path = table.path(results)
+    try:
+        with filelock.FileLock(state_dir(results) / f"{path.parent.name}.{path.name}.lock"):
+            yield
+    except OSError as error:
+        raise unwritable(results, error) from None
+
+
+def remove_temporary_files(results: Path) -> None:
+    """Removes the files of killed writers. A living writer holds the lock while it has one."""
+    pattern = f".*.csv.{'[0-9a-f]' * 32}.tmp"
+    for leftover in list(results.glob(f"*_cu*/**/{pattern}")):
+        file_name = leftover.name[1:].rsplit(".", 2)[0]
+        if table := table_at(leftover.with_name(file_name)):
+            with locked(results, table):
+                leftover.unlink(missing_ok=True)

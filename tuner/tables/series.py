@@ -1,0 +1,70 @@
+"""The rows of one table that differ only along the axis, as one card sees them."""
+
+import bisect
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tuner.tables import migration, policy
+from tuner.tables.row import BASELINE_COLUMNS, Row, RowStatus
+from tuner.values import next_power_of_two
+
+
+@dataclass(frozen=True)
+class Series:
+    """What a lookup or an export needs to know about one series."""
+
+    rows: Sequence[Row] = ()
+    """The rows by size. At each size, the card's own row comes first, then a sibling card's row,
+    and then a row that names no card, such as an imported one."""
+    refutations: Sequence[Row] = ()
+    """The records of kernels that gave a wrong result on this card."""
+
+    @classmethod
+    def of(cls, rows: Iterable[Row], history: Iterable[Row], card: str) -> "Series":
+        """Makes the series from a table's rows and its history's, for a card such as `MI300X`."""
+        rows = list(rows)
+        wrong = (record for record in (*history, *rows) if record.status is RowStatus.WRONG)
+        standing = policy.best_rows(filter(policy.can_stand, rows)).values()
+        return cls(
+            sorted(standing, key=lambda row: (_size(row), *preference(row, card))),
+            [record for record in wrong if record.card in (card, "")],
+        )
+
+    def with_fallback(self, other: "Series", name: str) -> "Series":
+        """Returns the series of the table `name`, with dispatch's rows behind its own.
+
+        Those rows lose their baselines, which are dispatch's and not this consumer's.
+        """
+        borrowed = []
+        for row in other.rows:
+            if not other.refutation(row, _size(row)):
+                cells = {n: text for n, text in row.cells.items() if n not in BASELINE_COLUMNS}
+                migration.upgrade_cells(cells, name)
+                borrowed.append(Row(row.gfx, row.cu_num, row.problem, cells, row.place))
+        return Series(sorted([*self.rows, *borrowed], key=_size), self.refutations)
+
+    def at(self, size: int) -> Sequence[Row]:
+        """Returns the rows of exactly this size, with the preferred one first."""
+        start = bisect.bisect_left(self.rows, size, key=_size)
+        return self.rows[start : bisect.bisect_right(self.rows, size, start, key=_size)]
+
+    def refutation(self, row: Row, size: int) -> Row | None:
+        """Returns the record that forbids running the row's kernel at this size, if there is one.
+
+        A refutation covers the sizes that a row of its own size would serve. A row that was itself
+        checked at `size` is bound only by a refutation at that size.
+        """
+        if not self.refutations:
+            return None
+        largest = size if _size(row) == size else next_power_of_two(size)
+        covering = (wrong for wrong in self.refutations if size <= _size(wrong) <= largest)
+        return policy.refutation_of(row, covering)
+
+
+def preference(row: Row, card: str) -> tuple[bool, bool, str]:
+    """Orders the rows of one shape for a card: its own, its siblings', and those without a card."""
+    return row.card != card, not row.card, row.card
+
+
+def _size(row: Row) -> int:
+    return row.problem.size

@@ -1,0 +1,78 @@
+"""Whether the time and the error that a row states can be believed."""
+
+import functools
+
+from tuner.devices import ARCHITECTURES, describe
+from tuner.errors import Reason
+from tuner.ops.moe import Moe
+from tuner.tables.findings import Fault
+from tuner.tables.row import Row
+
+# Imported rows are held to their own tuner's limits: 5% of a GEMM's elements may be off, and 10%
+# of a MoE stage's. Our `error` is a norm, which the checker keeps under 0.25 even for MXFP4.
+ERROR_LIMITS = {"errRatio": 0.05, "err1": 0.1, "err2": 0.1, "error": 0.25}
+# A card can boost past its datasheet's clock.
+ROOFLINE_MARGIN = 0.85
+MAX_EXPERT_GPUS = 64
+
+
+def row_error(row: Row) -> Reason | None:
+    """Returns why a measured row cannot be believed. The reason's code is a `Fault`."""
+    return time_error(row) or accuracy_error(row)
+
+
+def time_error(row: Row) -> Reason | None:
+    time_us = row.time_us
+    if time_us is None:
+        return Reason(Fault.BAD_TIME, f"us is '{row['us'][:80]}', which is no measurement")
+    if time_us < ROOFLINE_MARGIN * (min_us := min_time_us(row)):
+        message = f"{time_us:g} us is under the {min_us:.1f} us that the roofline allows"
+        return Reason(Fault.IMPOSSIBLE_TIME, message)
+    return None
+
+
+def accuracy_error(row: Row, limits: dict[str, float] = ERROR_LIMITS) -> Reason | None:
+    cells = row.cells
+    for column, limit in limits.items():
+        if column in cells and not _share(cells[column]) <= limit:  # NaN fails too
+            message = f"{column} is {cells[column][:80]}, over the limit of {limit:.0%}"
+            return Reason(Fault.LARGE_ERROR, message)
+    return None
+
+
+def trusted_us(row: Row) -> float | None:
+    """Returns the row's time if the row can be believed."""
+    return None if row_error(row) else row.time_us
+
+
+def min_time_us(row: Row) -> float:
+    """Returns the roofline with a warm cache, as other tuners time. An unknown GPU gives 0."""
+    problem = row.problem
+    rates = _rates(row.gfx, row.cu_num, row.cells.get("card", ""), problem.dtype)
+    if rates is None:
+        return 0
+    flops_per_us, bytes_per_us, cache_bytes = rates
+    if type(problem) is Moe:
+        # Routing can leave any expert unread, and send every token to another GPU.
+        pairs = problem.tokens * problem.topk if problem.ep == 1 else 0
+        # An imported row does not say whether it was timed under expert parallelism.
+        gpus = MAX_EXPERT_GPUS if row.is_imported else 1
+        return 2 * pairs / gpus * problem.expert_elements / flops_per_us
+    return max(problem.flops / flops_per_us, (problem.traffic_bytes - cache_bytes) / bytes_per_us)
+
+
+@functools.cache
+def _rates(gfx: str, cu_num: int, card: str, dtype: str) -> tuple[float, float, int] | None:
+    if gfx not in ARCHITECTURES or dtype not in ARCHITECTURES[gfx].flops_per_clock:
+        return None
+    device = describe(gfx, cu_num, card)
+    return device.flops_per_us(dtype), device.bytes_per_us, device.last_cache_bytes
+
+
+@functools.lru_cache(maxsize=4096)
+def _share(text: str) -> float:
+    """Reads `0.023` or `2.3%`. A cell that holds no number says nothing against its row."""
+    try:
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        return 0
