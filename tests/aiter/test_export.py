@@ -21,6 +21,8 @@ from tests.tables.samples import (
     write,
 )
 from tuner.aiter.install import Install
+from tuner.devices import DEFAULT_TARGET
+from tuner.ops.gemm import Gemm
 
 pytestmark = pytest.mark.slow  # needs the release's sources
 NO_GAIN = "it does not beat AITER by more than noise"
@@ -67,9 +69,13 @@ def test_an_unraced_row_goes_only_on_request_and_never_hides_a_shipped_one(tune)
 
 def test_having_beaten_another_aiter_is_no_reason_to_override_this_one(tune):
     root = site()
-    row = ours(aiter_us=20, aiter_version=Install.at(root).fingerprint)
-    assert export(tune, root, row) == ["faster"]
+    version = Install.at(root).baseline_version(
+        Gemm(M=16, N=512, K=7168, dtype="int8"), DEFAULT_TARGET
+    )
+    row = ours(aiter_us=20, baseline_version=version)
     write(root / "aiter/configs" / ROWWISE, cpu_aiter.as_shipped(theirs(M=1)))
+    assert export(tune, root, row) == ["faster"]
+    write(root / "aiter/configs" / ROWWISE, cpu_aiter.as_shipped(theirs(kernelName=SMALL)))
     assert export(tune, root, row)[0].startswith("it was raced against another AITER")
 
 

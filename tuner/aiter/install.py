@@ -4,7 +4,6 @@ import functools
 import os
 import re
 import sys
-import zlib
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,13 +77,6 @@ class Install:
     def version(self) -> str:
         found = re.search(r"version_* = ['\"]([^'\"]+)", self.source("_version.py"))
         return found[1] if found else "a checkout"
-
-    @property
-    def fingerprint(self) -> str:
-        """The release and a hash of its tables, which decide what it runs."""
-        files = (path for format in formats.FORMATS for path in self.table_files(format))
-        tables = digest([zlib.crc32(path.read_bytes()) for path in files])
-        return f"{self.version.removeprefix('a ')} {tables[:8]}"
 
     @functools.cached_property
     def can(self) -> Capabilities:

@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from tuner.aiter import formats
-from tuner.aiter.export.folder import open_plan
-from tuner.aiter.export.plan import Decision, Outcome, table_of
+from tuner.aiter.export.plan import Decision, Outcome, Plan, table_of
 from tuner.aiter.formats import FALLBACK_TAG, Format, Order
 from tuner.aiter.install import Install
 from tuner.consumers.export import Offers, offers_of
@@ -63,9 +62,9 @@ class AiterTables:
                 return
 
     def buckets(self, problem: Problem, sizes: Iterable[int]) -> dict[int, int | None]:
-        """Where a new row must stand to serve each size: not behind a row that exists.
+        """Returns the size that a new row needs to serve each size, ahead of the rows that exist.
 
-        None for a size beyond the largest bucket.
+        The answer is None for a size beyond the largest bucket.
         """
         format = formats.format_of(problem)
         if format is None:
@@ -116,7 +115,7 @@ class AiterTables:
         shapes = [rows for rows in self._offers.shapes if table_of(rows[0]) is format]
         if not shapes:
             return {}
-        plan = open_plan(self.install, format)
+        plan = Plan(self.install, format)
         plan.add(shapes, self._offers.refutations)
         for decision in plan.decisions:
             if decision.outcome is Outcome.HELD:
@@ -125,7 +124,7 @@ class AiterTables:
         return self._index(format, (d.row for d in plan.decisions if d.is_exported))
 
     def _index(self, format: Format, rows: Iterable[Row]) -> dict[Key, dict[int, Row]]:
-        """Of rows with one key, MoE takes the first and a C++ map the last."""
+        """Returns the rows by series and size. For one key, MoE takes the first, and C++ the last."""
         index: dict[Key, dict[int, Row]] = defaultdict(dict)
         for row in reversed([*rows]) if format is formats.MOE else rows:
             is_foreign = row["aiter_fp8"] and format.order is not Order.CPP

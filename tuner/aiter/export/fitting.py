@@ -26,7 +26,7 @@ _MOE_LISTS = {"bf16": "a16w16", "fp16": "a16w16", "fp8": "a8w8", "int8": "a8w8",
 
 
 class UnfitError(Exception):
-    """Why a row cannot go into this AITER."""
+    """A row cannot go into this AITER. The message is the cause."""
 
 
 class Fitting:
@@ -36,12 +36,10 @@ class Fitting:
         self.install = install
         self.format = format
         self.file = read_lists(install, format) if format.ck_prefix else None
-        self.sources: set[str] = set()
-        """The files of AITER's on whose content the rows depend."""
         self._sound: set[object] = set()
 
     def cells(self, row: Row) -> Record:
-        """What the row's kernel puts into AITER's columns, but for the id of a CK kernel.
+        """Returns the cells that name the row's kernel in AITER, apart from a CK kernel's id.
 
         The answer holds for every smaller size of the row's series.
 
@@ -64,10 +62,9 @@ class Fitting:
         return self._ck_cells(problem, device, candidate, is_imported=row.is_imported)
 
     def enlist(self, row: Row, cells: Record) -> Record:
-        """The cells with the id that the row's CK kernel has on AITER's list, where it is added."""
+        """Adds a CK kernel to AITER's list if it is missing, and returns the cells with its id."""
         if cells.get("libtype") != "ck" or not self.file:
             return cells
-        self.sources.add(self.file.name)
         if isinstance(row.problem, Moe):
             for stage, name in enumerate((cells["kernelName1"], cells["kernelName2"]), 1):
                 _enlisted(
@@ -89,10 +86,8 @@ class Fitting:
         if objection := registry.objection(problem, device, candidate):
             raise UnfitError(objection)
         inventory = inventory_of(self.install, device.gfx)
-        sources = inventory.sources(problem, candidate)
-        if sources is None:
+        if inventory.sources(problem, candidate) is None:
             raise UnfitError("this AITER does not have its kernel")
-        self.sources.update(sources)
         return inventory.cells(problem, candidate)
 
     def _ck_cells(
@@ -116,7 +111,7 @@ class Fitting:
                 **self._stage_cells(problem, device, candidate),
             }
         assert isinstance(problem, Gemm)
-        self._require_valid_for_twins(problem, device, candidate)
+        self._require_valid_for_all_types(problem, device, candidate)
         fields, listed = self._gemm_fields(problem, device, candidate), self.file.gemm_list
         name = kernel_names.gemm_name(self.format, fields, with_waves=listed.names_waves)
         if listed.find(fields) is None and name in self._listed_names:
@@ -136,10 +131,12 @@ class Fitting:
             raise UnfitError("AITER splits K only by powers of two")
         return str(number)
 
-    def _require_valid_for_twins(self, problem: Gemm, device: Device, candidate: Candidate) -> None:
-        """AITER builds each listed kernel for every type that the table serves."""
+    def _require_valid_for_all_types(
+        self, problem: Gemm, device: Device, candidate: Candidate
+    ) -> None:
+        """Raises unless the kernel suits every type of the table, since AITER builds them all."""
         if (key := (device.gfx, problem.kind, candidate.kernel)) not in self._sound:
-            for twin in self._twins(problem):
+            for twin in self._dtype_variants(problem):
                 if objection := registry.objection(twin, device, candidate):
                     types = f"{twin.dtype} with a {twin.out_dtype} result"
                     raise UnfitError(
@@ -147,13 +144,13 @@ class Fitting:
                     )
             self._sound.add(key)
 
-    def _twins(self, problem: Gemm) -> Iterator[Gemm]:
+    def _dtype_variants(self, problem: Gemm) -> Iterator[Gemm]:
         inputs = ("int8", "fp8") if self.format.unmatched_column else (problem.dtype,)
         results = (problem.out_dtype,) if problem.scale == "none" else ("bf16", "fp16")
         return (replace(problem, dtype=i, out_dtype=o) for i in inputs for o in results)
 
     def _gemm_fields(self, problem: Problem, device: Device, candidate: Candidate) -> Fields:
-        """Several of AITER's grammars leave out the repeats of each wave."""
+        """Returns a kernel's fields, with the waves' repeats even if its name omits them."""
         fields = kernel_names.gemm_fields(self.format, candidate.kernel)
         family = registry.find_family(problem, device, candidate)
         if not fields or not isinstance(family, GeneratedFamily):
@@ -164,9 +161,9 @@ class Fitting:
         return fields | dict(zip(WAVES, (k.m_repeat, k.n_repeat), strict=True))
 
     def _stage_cells(self, problem: Moe, device: Device, candidate: Candidate) -> Record:
-        """The names are those that this AITER generates: their last part differs between GPUs."""
+        """Returns the stages' names as this AITER generates them, which differs between GPUs."""
         generated = inventory_of(self.install, device.gfx).ck_stages(problem)
-        cells = dict.fromkeys(("run_1stage", "xbf16", "flat"), "0")
+        cells = dict.fromkeys(("run_1stage", "xbf16", "flat", "nt"), "0")
         for stage, name in enumerate(candidate.kernel.split(STAGE_JOINER), 1):
             fields = kernel_names.moe_fields(name)
             if not (fields and generated[stage - 1]):
@@ -181,7 +178,8 @@ class Fitting:
     def _stage_list(self, problem: Moe, gfx: str, stage: int) -> KernelList:
         types = _MOE_LISTS[problem.weight_dtype]
         is_block = types == "a8w8" and problem.scale == "block"
-        name = f"{types}_gemm{stage}{'_blockscale' * is_block}_kernels_list"
+        scaling = "_blockscale" if is_block else ""
+        name = f"{types}_gemm{stage}{scaling}_kernels_list"
         lists = self.file.lists if self.file else {}
         if not (found := lists.get(f"{name}_{gfx}") or lists.get(name)):
             raise UnfitError(f"this AITER has no {name}")

@@ -1,7 +1,6 @@
 """Makes AITER's part of an export: our rows, and a description of what they need from AITER."""
 
 import dataclasses
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from tuner.aiter.install import Install
 from tuner.consumers.export import Offers
 from tuner.errors import TuneError
 from tuner.export import folder as export_folder
-from tuner.export.deploy import Note, without_export
+from tuner.export.deploy import Note
 from tuner.export.folder import Part, Version
 from tuner.export.scripts import APPLY
 from tuner.grouping import grouped
@@ -89,9 +88,7 @@ def prepare(
             known[series] = table_of(rows[0])
         by_format[known[series]].append(rows)
     plans = [
-        open_plan(install, format, folder, permissions)
-        for format in formats.FORMATS
-        if format in by_format
+        Plan(install, format, permissions) for format in formats.FORMATS if format in by_format
     ]
     for plan in plans:
         plan.add(by_format[plan.format], offers.refutations)
@@ -99,17 +96,6 @@ def prepare(
     return Export(
         install, folder, plans, [Decision(r[0], Outcome.HELD, cause) for r in by_format[None]]
     )
-
-
-def open_plan(
-    install: Install,
-    format: Format,
-    folder: Path | None = None,
-    permissions: Permissions = NONE,
-) -> Plan:
-    """Over the rows that AITER loads in this environment, but for those of an applied export."""
-    own = tables.own_files(format.variable, without_export(os.environ))
-    return Plan(install, format, own, folder and folder / ROWS / format.file_name, permissions)
 
 
 def write(export: Export, note: Note = lambda _: None, *, builds: bool = True) -> list[Path]:
@@ -123,8 +109,7 @@ def write(export: Export, note: Note = lambda _: None, *, builds: bool = True) -
 
 def _addition(plan: Plan) -> Addition:
     format, install, kernel_list = plan.format, plan.install, plan.fitting.file
-    loaded = install.loaded_records(format).values()
-    raced_against = tables.series_hashes(loaded, plan.key, plan.series)
+    raced_against = tables.series_hashes(plan.present.values(), plan.key, plan.series)
     needs: dict[str, SeriesNeeds] = {}
     modules: dict[str, ModuleSpec] = {}
     layers = grouped(plan.records, lambda record: tables.series_name(record, plan.series))

@@ -9,19 +9,16 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from tuner.aiter import formats
 from tuner.aiter.deploy import tables
-from tuner.aiter.deploy.folders import MisfitError
 from tuner.aiter.deploy.tables import Key, Record, key_of
 from tuner.aiter.export.fitting import Fitting, UnfitError
 from tuner.aiter.formats import FALLBACK_TAG, Format, Order
 from tuner.aiter.install import Install
 from tuner.aiter.rows import format_of_kernel, record_of
 from tuner.devices import describe
-from tuner.errors import TuneError
 from tuner.kernels import registry
 from tuner.measure.runoff import REPLACEMENT_GAIN
 from tuner.tables import policy, trust
@@ -39,17 +36,20 @@ class Outcome(StrEnum):
 
 
 class Decision(NamedTuple):
+    """What an export does with one row of ours."""
+
     row: Row
     outcome: Outcome
     cause: str = ""
-    """Why it is held back."""
+    """Why the row is held back."""
     other: str = ""
     """The place of the row that it replaces, or gives way to."""
 
     @property
     def summary(self) -> str:
         if self.is_exported:
-            return f"exported: {self.outcome}{', replacing its row' * bool(self.other)}"
+            replacing = ", replacing its row" if self.other else ""
+            return f"exported: {self.outcome}{replacing}"
         return f"{self.outcome}: {self.cause}" if self.cause else self.outcome
 
     @property
@@ -66,7 +66,8 @@ class Decision(NamedTuple):
         }
 
     def __str__(self) -> str:
-        return f"{self.row.problem}, at {self.row.place}{f' (see {self.other})' * bool(self.other)}"
+        see = f" (see {self.other})" if self.other else ""
+        return f"{self.row.problem}, at {self.row.place}{see}"
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class _Offer:
     row: Row
     size: int
     shape: Record
-    """AITER's key, but for the size."""
+    """The cells of AITER's key. Its size is that of the series' largest row."""
     cells: Record
     """What its kernel puts into AITER's columns. Empty if it has no kernel that AITER can run."""
     gain: float | None
@@ -108,36 +109,18 @@ class _Offer:
 class Plan:
     """One table of one AITER, with the rows that an export adds to it."""
 
-    def __init__(
-        self,
-        install: Install,
-        format: Format,
-        own_files: Sequence[Path] = (),
-        earlier: Path | None = None,
-        permissions: Permissions = NONE,
-    ) -> None:
-        """`own_files` are the user's tables, and `earlier` has the rows of the last export."""
+    def __init__(self, install: Install, format: Format, permissions: Permissions = NONE) -> None:
         self.install, self.format = install, format
         self.fitting = Fitting(install, format)
         self.columns = install.columns(format)
-        keyed = ("gfx", "cu_num", *format.shape_columns, TAG)
-        self.key = [name for name in keyed if name in self.columns]
-        unmatched = (format.axis, install.unmatched_column(format), TAG)
-        self.series = [name for name in self.key if name not in unmatched]
+        self.key, self.series = install.key(format), install.series(format)
+        self.present = install.loaded_records(format)
+        """The rows that AITER loads without an export."""
         self.decisions: list[Decision] = []
         self.records: list[Record] = []
-        """Of the exported rows."""
+        """The exported rows in AITER's columns, in the order of their decisions."""
         self._permissions = permissions
         self._refutations: dict[Key, list[Row]] = defaultdict(list)
-        self._same_aiter = ("", install.fingerprint)
-        try:
-            self.present = tables.read_records(install.table_files(format), self.key)
-            self.present |= tables.read_records(own_files, self.key)
-            self._earlier = tables.read_records(
-                [earlier] if earlier and earlier.is_file() else [], self.key
-            )
-        except MisfitError as error:
-            raise TuneError(str(error)) from None
         self._present_by_series: dict[Key, dict[int, list[Record]]] = defaultdict(
             lambda: defaultdict(list)
         )
@@ -165,7 +148,10 @@ class Plan:
             self._decide(variants, self._present_by_series.get(series, {}))
 
     def _offers(self, shapes: list[Sequence[Row]]) -> list[_Offer]:
-        """Of shapes that differ only in size. The largest comes first: its kernel fits the rest."""
+        """Returns an offer for each of some shapes that differ only in size.
+
+        The largest shape comes first, because a kernel that fits it also fits the smaller ones.
+        """
         shapes.sort(key=lambda rows: -rows[0].problem.size)
         first = shapes[0][0]
         shape = {
@@ -202,6 +188,7 @@ class Plan:
         return cells
 
     def _decide(self, variants: list[list[_Offer]], present: Mapping[int, list[Record]]) -> None:
+        """Decides on one series of AITER's. Each variant has the offers of one type or bias."""
         n = getattr(variants[0][0].row.problem, "N", 0)
         offers = [offer for variant in variants for offer in variant]
         same = {id(offer): record for offer in offers if (record := self._same(offer, present))}
@@ -224,7 +211,7 @@ class Plan:
                 self._take(offer, present)
 
     def _own_type(self, offer: _Offer, present: Mapping[int, list[Record]]) -> Record | None:
-        """The row that has the offer's whole key."""
+        """Returns AITER's row that has the offer's whole key, which the offer would replace."""
         column = self.install.unmatched_column(self.format)
         records = present.get(offer.size, ())
         return next(
@@ -233,13 +220,12 @@ class Plan:
         )
 
     def _same(self, offer: _Offer, present: Mapping[int, list[Record]]) -> Record | None:
-        """AITER's row, if it runs the same. An imported row needs no kernel of ours for that."""
+        """Returns AITER's row for the offer's shape, if it already runs the same kernel."""
         if offer.size not in present:
             return None
-        spelt = [
-            offer.cells,
-            *([record_of(offer.row, self.format)] if offer.row.is_imported else []),
-        ]
+        spelt = [offer.cells]
+        if offer.row.is_imported:  # it may name a kernel that we cannot spell ourselves
+            spelt.append(record_of(offer.row, self.format))
         records = (
             r
             for r in present[offer.size]
@@ -248,7 +234,7 @@ class Plan:
         return next((r for r in records for cells in spelt if cells and _runs_same(r, cells)), None)
 
     def _judge(self, offer: _Offer, n: int, present: Mapping[int, list[Record]]) -> None:
-        """By the row alone."""
+        """Holds an offer back for a cause that does not depend on our other rows."""
         row, tried = offer.row, self._tried(offer.size, n)
         if offer.cause:
             return
@@ -258,8 +244,8 @@ class Plan:
             offer.hold("its error is over the limit")
         elif offer.size not in tried:
             offer.hold(f"this AITER never asks for this {self.format.axis}")
-        elif row["baseline_version"] not in self._same_aiter and not self._is_current(row):
-            offer.hold("it was raced against another AITER; tune it again beside this one")
+        elif self._is_stale(row):
+            offer.hold("it was raced against another AITER; `tune nightly` times it again")
         elif offer.gain is None:
             serving = next((present[size][0] for size in tried if size in present), None)
             if serving:
@@ -270,26 +256,21 @@ class Plan:
                 )
         elif trust.time_error(row):
             offer.hold("its time cannot be believed")
-        elif offer.gain <= margin(row) and not self._ties_with_itself(offer):
+        elif offer.gain <= margin(row):
             other = self._own_type(offer, present)
             offer.hold("it does not beat AITER by more than noise", other["place"] if other else "")
 
-    def _is_current(self, row: Row) -> bool:
-        version = self.install.baseline_version(row.problem, describe(*row.device_key))
-        return row["baseline_version"] == version
-
-    def _ties_with_itself(self, offer: _Offer) -> bool:
-        """Once an export is in use, AITER's op in a later race is our own kernel."""
-        earlier = self._earlier.get(
-            key_of(offer.shape | {self.format.axis: str(offer.size)}, self.key)
-        )
-        is_tie = offer.gain is not None and offer.gain >= -margin(offer.row)
-        return is_tie and bool(earlier and _runs_same(earlier, offer.cells))
+    def _is_stale(self, row: Row) -> bool:
+        """Returns whether what AITER runs for the row's shape may have changed since its race."""
+        if not (raced_against := row["baseline_version"]):
+            return False
+        device = describe(*row.device_key)
+        return raced_against != self.install.baseline_version(row.problem, device)
 
     def _protect_losses(
         self, offers: list[_Offer], n: int, present: Mapping[int, list[Record]]
     ) -> None:
-        """Where AITER's choice is faster than any of ours, no new row may catch the shape."""
+        """Holds back a row that would also serve a shape at which AITER beat all our kernels."""
         protected: dict[int, Row] = {}
         for offer in offers:
             has_lost = offer.gain is not None and offer.gain < -margin(offer.row)
@@ -313,13 +294,16 @@ class Plan:
     def _avoid_foreign_splits(
         self, offers: list[_Offer], present: Mapping[int, list[Record]]
     ) -> None:
-        """Python takes a call's split from one row, and C++ may take its kernel from another."""
+        """Holds back a row whose kernel would get a split that it cannot run.
+
+        AITER's Python takes a call's split from one row, and its C++ may take the kernel from
+        another, because the two pad M differently.
+        """
         by_size = {offer.size: offer for offer in offers if not offer.cause}
         for size, records in present.items():
-            buckets = {
-                self._tried(size, 0)[-1],
-                *([16384, formats.LARGEST_IN_CPP] if size == 8192 else []),
-            }
+            buckets = {self._tried(size, 0)[-1]}
+            if size == 8192:  # Python sends every larger M of a wide layer to this row
+                buckets |= {16384, formats.LARGEST_IN_CPP}
             for offer in (by_size[b] for b in buckets - {size} if b in by_size):
                 for record in (r for r in records if r.get("splitK", "0") not in ("", "0")):
                     splits = self.format.split.read(min(int(float(record["splitK"])), 30))
@@ -335,7 +319,10 @@ class Plan:
     def _avoid_other_types(
         self, variants: list[list[_Offer]], n: int, present: Mapping[int, list[Record]]
     ) -> None:
-        """A row changes the kernel of every type that shares its key, timed or not."""
+        """Holds back a row that would also change the kernel of a type that shares its key.
+
+        The row stays if every such type has a row of ours with the same kernel.
+        """
         column = self.install.unmatched_column(self.format)
         cause = (
             "it would change the kernel of another type or activation, for which it was not timed"
@@ -388,7 +375,10 @@ class Plan:
 
 
 def table_of(row: Row) -> Format | None:
-    """The table that a row belongs in. A batch of one is the same problem as no batch."""
+    """Returns the table that a row belongs in.
+
+    An imported row with a batch of one has the problem of an unbatched row, so its kernel decides.
+    """
     if not row.gfx.startswith("gfx"):
         return None
     named = format_of_kernel(row["kernelName"]) if row.is_imported else None
@@ -396,11 +386,12 @@ def table_of(row: Row) -> Format | None:
 
 
 def gain(row: Row) -> float | None:
-    """By what share AITER's own op was slower. None if the two were not raced."""
+    """Returns the share by which AITER's own op was slower, or None if the two were not raced."""
     return row.gain - 1 if row.gain else None
 
 
 def margin(row: Row) -> float:
+    """Returns the smallest gain that counts, given the noise of the row's race."""
     return max(REPLACEMENT_GAIN, row.number("noise") or 0)
 
 
