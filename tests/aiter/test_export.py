@@ -72,7 +72,7 @@ def test_having_beaten_another_aiter_is_no_reason_to_override_this_one(tune):
     version = Install.at(root).baseline_version(
         Gemm(M=16, N=512, K=7168, dtype="int8"), DEFAULT_TARGET
     )
-    row = ours(aiter_us=20, baseline_version=version)
+    row = ours(baseline_us=20, baseline_version=version)
     write(root / "aiter/configs" / ROWWISE, cpu_aiter.as_shipped(theirs(M=1)))
     assert export(tune, root, row) == ["faster"]
     write(root / "aiter/configs" / ROWWISE, cpu_aiter.as_shipped(theirs(kernelName=SMALL)))

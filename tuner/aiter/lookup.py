@@ -124,7 +124,7 @@ class AiterTables:
         return self._index(format, (d.row for d in plan.decisions if d.is_exported))
 
     def _index(self, format: Format, rows: Iterable[Row]) -> dict[Key, dict[int, Row]]:
-        """Returns the rows by series and size. For one key, MoE takes the first, and C++ the last."""
+        """Returns the rows by series and size. Of duplicates, only MoE takes the first."""
         index: dict[Key, dict[int, Row]] = defaultdict(dict)
         for row in reversed([*rows]) if format is formats.MOE else rows:
             is_foreign = row["aiter_fp8"] and format.order is not Order.CPP

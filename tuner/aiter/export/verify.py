@@ -21,6 +21,7 @@ from tuner.executors.local import has_gpu
 from tuner.export import deploy
 from tuner.kernels import registry
 from tuner.measure.trial import Bench, GpuLostError, Trial
+from tuner.measure.trial import Status as trial_status
 from tuner.tables.row import Row, RowStatus
 from tuner.tables.store import Tables
 from tuner.tables.verification import Verification, record_verification
@@ -173,7 +174,9 @@ def _verify(before: Bench, after: Bench, row: Row) -> Verified:
     before.release(row.problem)
     after.release(row.problem)
     if not verdict.passed:
-        failure = Status.FAILED if verdict.lasting else Status.NOT_RUN
+        # What also fails without the export says nothing about our row.
+        is_ours = verdict.lasting and (has_baseline or verdict.status is trial_status.WRONG)
+        failure = Status.FAILED if is_ours else Status.NOT_RUN
         return Verified(row, device, failure, detail=f"{verdict.status}: {verdict.detail}")
     time_us = statistics.median(new_us)
     if not old_us:
