@@ -154,6 +154,7 @@ def _build(core, md_name, blob_gen_cmd, **_):
             with (
                 mock.patch.multiple(sys, argv=[script, *arguments], path=path),
                 mock.patch.dict(sys.modules),
+                mock.patch("torch.cuda.is_available", lambda: True),  # as on a server
             ):
                 runpy.run_path(script, run_name="__main__")
         text = "".join(path.read_text() for path in Path(folder).glob("*lookup*.h"))

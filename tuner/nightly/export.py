@@ -9,7 +9,7 @@ from tuner import paths
 from tuner.aiter.export import folder
 from tuner.aiter.export.folder import Export
 from tuner.aiter.export.plan import Decision, Outcome, Permissions
-from tuner.aiter.export.verify import Status, Verified, record, verify_unpublished
+from tuner.aiter.export.verify import Verified, VerifyStatus, record, verify_unpublished
 from tuner.aiter.install import installed
 from tuner.consumers.export import Offers, devices_to_export, offers_of
 from tuner.devices import Device
@@ -105,7 +105,7 @@ def deliver(
             note("Verifying the export through AITER, which first compiles what it changes.")
             verified = verify_unpublished(export, note)
         record(tables, verified)
-        failures = (Status.FAILED, Status.SLOWER)
+        failures = (VerifyStatus.FAILED, VerifyStatus.SLOWER)
         if refuted := {each.row.identity: each for each in verified if each.status in failures}:
             export = _prepare(config, offers_of(Tables(results), folder.PART, devices))
         is_changed = not _is_written(export) and bool(folder.write(export))

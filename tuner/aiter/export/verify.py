@@ -20,8 +20,7 @@ from tuner.executors.isolated import IsolatedBench
 from tuner.executors.local import has_gpu
 from tuner.export import deploy
 from tuner.kernels import registry
-from tuner.measure.trial import Bench, GpuLostError, Trial
-from tuner.measure.trial import Status as trial_status
+from tuner.measure.trial import Bench, GpuLostError, Status, Trial
 from tuner.tables.row import Row, RowStatus
 from tuner.tables.store import Tables
 from tuner.tables.verification import Verification, record_verification
@@ -35,7 +34,7 @@ DEADLINE_S = 3600
 Opener = Callable[[int], object]
 
 
-class Status(StrEnum):
+class VerifyStatus(StrEnum):
     FASTER = "faster than before"
     RIGHT = "right; not raced before"
     NO_GAIN = "no gain"
@@ -46,10 +45,10 @@ class Status(StrEnum):
 
 
 _ROW_STATUSES = {
-    Status.FASTER: RowStatus.VERIFIED,
-    Status.RIGHT: RowStatus.VERIFIED,
-    Status.SLOWER: RowStatus.SLOW,
-    Status.FAILED: RowStatus.WRONG,
+    VerifyStatus.FASTER: RowStatus.VERIFIED,
+    VerifyStatus.RIGHT: RowStatus.VERIFIED,
+    VerifyStatus.SLOWER: RowStatus.SLOW,
+    VerifyStatus.FAILED: RowStatus.WRONG,
 }
 
 
@@ -59,7 +58,7 @@ class Verified:
 
     row: Row
     device: Device
-    status: Status
+    status: VerifyStatus
     time_us: float | None = None
     detail: str = ""
     before_us: float | None = None
@@ -67,7 +66,7 @@ class Verified:
 
     @property
     def passed(self) -> bool:
-        return self.status in (Status.FASTER, Status.RIGHT)
+        return self.status in (VerifyStatus.FASTER, VerifyStatus.RIGHT)
 
 
 def gpu_opener() -> Opener:
@@ -175,13 +174,13 @@ def _verify(before: Bench, after: Bench, row: Row) -> Verified:
     after.release(row.problem)
     if not verdict.passed:
         # What also fails without the export says nothing about our row.
-        is_ours = verdict.lasting and (has_baseline or verdict.status is trial_status.WRONG)
-        failure = Status.FAILED if is_ours else Status.NOT_RUN
+        is_ours = verdict.lasting and (has_baseline or verdict.status is Status.WRONG)
+        failure = VerifyStatus.FAILED if is_ours else VerifyStatus.NOT_RUN
         return Verified(row, device, failure, detail=f"{verdict.status}: {verdict.detail}")
     time_us = statistics.median(new_us)
     if not old_us:
         return Verified(
-            row, device, Status.RIGHT, time_us, "AITER fails on this shape without the export"
+            row, device, VerifyStatus.RIGHT, time_us, "AITER fails on this shape without the export"
         )
     before_us = statistics.median(old_us)
     return Verified(
@@ -189,10 +188,10 @@ def _verify(before: Bench, after: Bench, row: Row) -> Verified:
     )
 
 
-def _status(row: Row, reached_gain: float) -> Status:
+def _status(row: Row, reached_gain: float) -> VerifyStatus:
     if reached_gain < -margin(row):
-        return Status.SLOWER
+        return VerifyStatus.SLOWER
     if (expected_gain := gain(row)) is None:
-        return Status.RIGHT
+        return VerifyStatus.RIGHT
     is_missed = reached_gain < min(margin(row), expected_gain / 2)
-    return Status.NO_GAIN if is_missed else Status.FASTER
+    return VerifyStatus.NO_GAIN if is_missed else VerifyStatus.FASTER
