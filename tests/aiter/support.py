@@ -35,9 +35,10 @@ def served(environment, *problems):
         return [found and found[0] for found in (call("served", p) for p in problems)]
 
 
-def export(tune, site, *records, name="gemm.csv", flags=""):
+def export(tune, site, *records, name=None, flags=""):
     """What became of each row, and why."""
-    write(f"{RESULTS}/{name}", *records)
+    name = name or f"{'moe' if 'tokens' in records[0] else 'gemm'}.aiter.csv"
+    write(f"results/{records[0]['gfx']}_cu{records[0]['cu_num']}/{name}", *records)
     report = json.loads(tune(f"export --to aiter --json {flags} --aiter", site).stdout)
     rows = sorted(report["rows"], key=lambda row: row["place"])
     return [row["why"] or row["outcome"] for row in rows]

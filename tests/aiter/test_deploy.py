@@ -97,7 +97,7 @@ def test_the_export_builds_where_the_compiler_is_and_a_failed_build_keeps_the_ol
     export(tune, site, winner())
     assert notes(shell(site)) == ""
     monkeypatch.setenv(rocm.COMPILER_ERROR, "no member named 'Run'")
-    write("results/gfx942_cu304/gemm.csv", winner(kernelName=SMALL))
+    write("results/gfx942_cu304/gemm.aiter.csv", winner(kernelName=SMALL))
     failed = tune("export --to aiter --aiter", site)
     assert failed.exit_code == 2
     assert failed.stderr.count("error: no member named 'Run'") == 1
@@ -106,8 +106,8 @@ def test_the_export_builds_where_the_compiler_is_and_a_failed_build_keeps_the_ol
 
 def test_until_an_image_without_a_gpu_has_built_it_only_that_table_is_left_out(tune):
     site = cpu_aiter.copy("site")
-    export(tune, site, solution(7), name="gemm.aiter.csv")
-    export(tune, site, our_moe(aiter_us=60), name="moe.csv")
+    export(tune, site, solution(7))
+    export(tune, site, our_moe(aiter_us=60))
     assert "left out tuned_fmoe.csv" in notes(shell(site))
     early = source(APPLY, shell(site))
     assert formats.BF16.variable in early
@@ -128,7 +128,7 @@ def test_a_prebuilt_moe_module_is_replaced_only_if_it_lacks_our_kernels(tune, ha
     module, other = probe.moe_module(site, LAYER).name, f"{probe.MOE_MODULES}_f8_f8_splitk"
     (site / f"aiter/jit/{module}.so").write_text(f"{STAGE_1}\0{STAGE_2 if has_our_kernels else ''}")
     (site / f"aiter/jit/{other}.so").write_text("stock")
-    export(tune, site, our_moe(aiter_us=60), name="moe.csv")
+    export(tune, site, our_moe(aiter_us=60))
     jit = Path(deployed(site)["AITER_JIT_DIR"])
     assert builds() == ([] if has_our_kernels else [module])
     assert STAGE_2.encode() in (jit / f"{module}.so").read_bytes()
@@ -140,7 +140,7 @@ def test_a_module_that_was_built_without_our_kernel_is_refused(tune):
     generator = "csrc/ck_gemm_moe_2stages_codegen/gen_instances.py"
     for_other_gpu = 'import os; os.environ["GPU_ARCHS"] = "gfx942;gfx950"\n'
     cpu_aiter.edit(site, generator, lambda text: for_other_gpu + text)
-    export(tune, site, our_moe(aiter_us=60), name="moe.csv")
+    export(tune, site, our_moe(aiter_us=60))
     done = run("sh export/build.sh", shell(site))
     assert done.returncode == 1
     assert f"without the kernel {STAGE_1}" in done.stderr
@@ -170,7 +170,7 @@ def test_a_module_follows_the_folder_but_not_a_change_of_sources_or_a_cut(tune):
 
 def test_after_an_upgrade_only_what_it_touches_is_left_out(tune):
     site = cpu_aiter.copy("site")
-    export(tune, site, solution(7), solution(8, N=1024), name="gemm.aiter.csv")
+    export(tune, site, solution(7), solution(8, N=1024))
     export(tune, site, winner())
     cpu_aiter.edit(site, KERNEL_LIST, lambda text: f"{text}\nkernels_list.clear()\n")
     theirs = exported(BF16)[0] | {"N": 1024, "solidx": 9}
@@ -186,7 +186,7 @@ def test_replicas_that_start_together_agree_and_share_what_aiter_compiles(tune):
     site = cpu_aiter.copy("site")
     Path(".aiter/jit").mkdir(parents=True)
     Path(".aiter/jit/module_of_another_aiter.so").touch()
-    export(tune, site, solution(7), name="gemm.aiter.csv")
+    export(tune, site, solution(7))
     command, environment = ["bash", "-c", f"source {APPLY} && echo $AITER_JIT_DIR"], shell(site)
     replicas = [
         subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) for _ in range(4)
@@ -194,7 +194,7 @@ def test_replicas_that_start_together_agree_and_share_what_aiter_compiles(tune):
     (jit,) = {replica.communicate()[0].decode().strip() for replica in replicas}
     Path(jit, "module_norm.so").write_text("compiled by a server")
 
-    export(tune, site, solution(8), name="gemm.aiter.csv")
+    export(tune, site, solution(8))
     later = Path(source(APPLY, environment)["AITER_JIT_DIR"])
     assert later != Path(jit)
     assert [path.name for path in later.glob("*.so")] == ["module_norm.so"]
@@ -203,7 +203,7 @@ def test_replicas_that_start_together_agree_and_share_what_aiter_compiles(tune):
 def test_a_solution_of_another_library_is_left_out(tune):
     site = cpu_aiter.copy("site")
     foreign = solution(8, N=1024) | {"kernelName": "hipblaslt:8@another"}
-    export(tune, site, solution(7), foreign, name="gemm.aiter.csv")
+    export(tune, site, solution(7), foreign)
     assert len(exported(BF16)) == 2
     layers = (Gemm(M=16, N=n, K=7168, dtype="bf16") for n in (512, 1024))
     assert served(source(APPLY, shell(site)), *layers) == ["7", None]
@@ -269,7 +269,7 @@ def test_aiters_moe_generator_builds_the_stages_that_a_row_names(tune, target):
     row = our_moe(
         gfx=device.gfx, cu_num=device.cu_num, kernelName=f"{first}+{STAGE_2}", aiter_us=60
     )
-    assert export(tune, site, row, name="moe.csv") == ["faster"]
+    assert export(tune, site, row) == ["faster"]
     image = shell(site, target) | {
         "GPU_ARCHS": "gfx950;gfx942" if target == "mi355x" else "gfx942;gfx950"
     }
@@ -297,7 +297,7 @@ def test_a_row_of_ck_tile_gets_its_own_module(tune, kind):
         ranked = (e.candidate for e in own.rank(problem, DEFAULT_TARGET, Space(), None).entries)
         kernel = next(c.kernel for c in ranked if c.kernel.startswith("cktile:") and c.split_k == 1)
     row = winner(**problem.cells(), backend="aiter", kernelName=kernel, us=1000, aiter_us=2000)
-    assert export(tune, install.root, row, name="gemm.aiter.csv") == ["faster"]
+    assert export(tune, install.root, row) == ["faster"]
     assert served(deployed(install.root), problem) == [kernel.removeprefix("cktile:")]
     assert builds() == [formats.format_of(problem).modules["cktile"]]
 
@@ -314,7 +314,7 @@ def test_a_split_first_stage_gets_the_module_for_splits(tune):
     shipped_row |= {"kernelName1": split, "kernelName2": second[0]}
     site = cpu_aiter.copy("with-splits", {MOE: [shipped_row]})
     row = our_moe(scale="block", backend="aiter", kernelName=kernel, split_k=2, aiter_us=60)
-    assert export(tune, site, row, name="moe.aiter.csv") == ["faster"]
+    assert export(tune, site, row) == ["faster"]
     with cpu_aiter.server(deployed(site)) as call:
         assert split in call("generated", layer)
     assert sorted(name.endswith("_splitk") for name in builds()) == [False, True]

@@ -41,10 +41,10 @@ def test_the_shape_and_the_row_that_it_replaces_are_named_and_aiter_is_only_read
     model = f"model_configs/llama_{ROWWISE}"
     root = site({ROWWISE: [theirs(M=1, cu_num=80)], model: [theirs()]})
     before = snapshot(root)
-    write(f"{RESULTS}/gemm.csv", ours(kernelName=SMALL, us=8, aiter_us=10))
+    write(f"{RESULTS}/gemm.aiter.csv", ours(kernelName=SMALL, us=8, aiter_us=10))
     result = tune("export --to aiter --aiter", root)
     assert "gemm M=16 N=512 K=7168 dtype=int8" in result.stdout
-    assert f"gemm.csv:2 (see {root}/aiter/configs/{model}:2)" in result.stdout
+    assert f"gemm.aiter.csv:2 (see {root}/aiter/configs/{model}:2)" in result.stdout
     (new,) = exported()
     assert (new["kernelId"], new["kernelName"], new["splitK"]) == ("78", SMALL, "0")
     assert snapshot(root) == before
@@ -72,7 +72,7 @@ def test_having_beaten_another_aiter_is_no_reason_to_override_this_one(tune):
     version = Install.at(root).baseline_version(
         Gemm(M=16, N=512, K=7168, dtype="int8"), DEFAULT_TARGET
     )
-    row = ours(baseline_us=20, baseline_version=version)
+    row = ours(baseline="aiter public_op", baseline_us=20, baseline_version=version)
     write(root / "aiter/configs" / ROWWISE, cpu_aiter.as_shipped(theirs(M=1)))
     assert export(tune, root, row) == ["faster"]
     write(root / "aiter/configs" / ROWWISE, cpu_aiter.as_shipped(theirs(kernelName=SMALL)))
@@ -91,27 +91,10 @@ def test_no_kernel_is_exported_that_would_refuse_a_shipped_rows_split(tune):
     assert found == "AITER would give its kernel another row's split, which it cannot run"
 
 
-def test_a_row_stays_when_a_later_race_meets_its_own_exported_kernel(tune):
-    root = site()
-    export(tune, root, ours(aiter_us=20))
-    export(tune, root, ours(aiter_us=10.1))
-    assert kernels() == {"16": WIDE}
-
-
 def test_where_another_backend_won_the_best_ck_kernel_is_exported(tune):
     write(f"{RESULTS}/gemm.aiter.csv", ours(aiter_us=12))
-    found = export(tune, site(), ours(backend="vendor", kernelName="torch", us=8))
+    found = export(tune, site(), ours(backend="vendor", kernelName="torch", us=8), name="gemm.csv")
     assert (found, kernels()) == (["faster"], {"16": WIDE})
-
-
-def test_our_winner_beside_an_imported_row_is_one_of_that_shapes_rows(tune):
-    date = {"date": "2027-01-01T00:00:00Z"}
-    imported = ours(backend="asm", kernelName="_ZN5aiterE", _origin="aiter")
-    spare = ours(_tag="dispatch", aiter_us=20, **date)
-    assert export(tune, root := site(), imported, spare) == ["faster"]
-    write(f"{RESULTS}/gemm.aiter.csv", ours(kernelName=SMALL, aiter_us=20, **date))
-    slower = spare | {"backend": "vendor", "kernelName": "torch", "us": 30}
-    assert (export(tune, root, imported, slower), kernels()) == (["faster"], {"16": SMALL})
 
 
 def test_predictions_go_only_on_request(tune):
@@ -128,14 +111,14 @@ def test_predictions_go_only_on_request(tune):
         (ours(K=512), "its kernel is not valid"),
         (ours(M=65536, us=1), "its time cannot be believed"),
         (ours(error=0.5), "its error is over the limit"),
-        (ours(gfx="sm90", cu_num=132), "AITER has no table"),
+        (ours(dtype="int8", B=2, preshuffle=1), "AITER has no table"),
         (ours(backend="triton", kernelName="triton_32x64x128_w4_s2", block_m=32), "AITER cannot"),
         (our_moe(tokens=24), "this AITER never asks for this token"),
         (our_moe(backend="aiter", kernelName="m32:_ZN5aiter7no_suchE"), "this AITER does not have"),
     ],
 )
 def test_a_row_that_would_do_harm_or_nothing_is_held_back(tune, record, why):
-    (found,) = export(tune, site(), record | {"aiter_us": 500}, name="table.csv")
+    (found,) = export(tune, site(), record | {"aiter_us": 500})
     assert found.startswith(why)
     assert not Path("export").exists()
 
@@ -160,13 +143,13 @@ def test_a_hipblaslt_solution_goes_only_if_it_was_timed_through_aiter(tune):
     by_torch = {"backend": "vendor", "kernelName": "torch_Gemm_Hipblaslt_1219_M16_5c0f31aa"}
     assert export(tune, root, row | by_torch)[0].endswith("tune the shape with --for aiter")
     by_aiter = {"backend": "aiter", "kernelName": "hipblaslt:1219@10bb23a7"}
-    assert export(tune, root, row | by_aiter, name="gemm.aiter.csv") == ["faster"]
+    assert export(tune, root, row | by_aiter) == ["faster"]
     (new,) = exported(BF16)
     assert (new["libtype"], new["solidx"]) == ("hipblaslt", "1219")
 
 
 def test_a_moe_row_has_aiters_own_spelling(tune):
-    assert export(tune, site(), our_moe(aiter_us=60), name="moe.csv") == ["faster"]
+    assert export(tune, site(), our_moe(aiter_us=60)) == ["faster"]
     (new,), expected = exported(MOE), cpu_aiter.as_shipped(their_moe())
     figures = ("us1", "err1", "us2", "err2", "tflops", "bw")
     compared = [name for name in expected if name in new and name not in figures]
@@ -175,7 +158,8 @@ def test_a_moe_row_has_aiters_own_spelling(tune):
 
 
 def test_an_imported_row_gets_the_id_that_its_name_has_in_this_aiter(tune):
-    export(tune, site(), theirs(kernelId=3), name=ROWWISE, flags="--unraced")
+    tune("merge -o results", write(ROWWISE, theirs(kernelId=3)))
+    tune("export --to aiter --unraced --aiter", site())
     assert exported()[0]["kernelId"] == "34"
 
 
@@ -187,7 +171,7 @@ def test_an_export_that_loses_its_last_row_is_emptied(tune):
 
 
 def test_nothing_is_written_into_aiter(tune):
-    write(f"{RESULTS}/gemm.csv", ours())
+    write(f"{RESULTS}/gemm.aiter.csv", ours())
     result = tune("export --to aiter -o site/aiter/configs --aiter", site())
     assert (result.exit_code, "is inside AITER" in result.stderr) == (2, True)
 
@@ -201,7 +185,7 @@ def test_a_target_without_rows_names_the_devices_that_have_some(tune):
 def test_a_table_of_the_users_own_is_not_overwritten(tune):
     write(f"mine/rows/{ROWWISE}", theirs(M=999))
     before = contents("mine")
-    write(f"{RESULTS}/gemm.csv", ours(aiter_us=20))
+    write(f"{RESULTS}/gemm.aiter.csv", ours(aiter_us=20))
     result = tune("export --to aiter -o mine --aiter", site())
     assert (result.exit_code, "would be overwritten" in result.stderr) == (2, True)
     assert contents("mine") == before

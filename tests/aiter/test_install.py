@@ -103,7 +103,7 @@ def test_an_unknown_release_is_used_but_for_a_table_whose_probe_fails(tune, chan
     site = cpu_aiter.copy("site")
     append(formats.MOE.op.file, "NEWER = 1\n")(site)
     change(site)
-    rowwise, bf16 = export(tune, site, winner(), solution(7), name="gemm.aiter.csv")
+    rowwise, bf16 = export(tune, site, winner(), solution(7))
     assert rowwise == "faster"
     assert cause in bf16
     assert len(Install(site).notes()) == 1

@@ -43,7 +43,7 @@ def test_each_row_is_checked_and_timed_through_an_aiter_that_has_the_export(
 
 def test_an_export_older_than_the_results_is_refused(tune, site):
     export(tune, site, ROW)
-    write(f"{RESULTS}/gemm.csv", ROW | {"kernelName": SMALL})
+    write(f"{RESULTS}/gemm.aiter.csv", ROW | {"kernelName": SMALL})
     assert "out of date" in tune("export --to aiter --verify").stderr
 
 

@@ -94,7 +94,7 @@ def _variables(_):
 
 def test_a_worker_never_inherits_an_applied_export(tune, monkeypatch):
     site = cpu_aiter.copy("site")
-    export(tune, site, solution(7), name="gemm.aiter.csv")
+    export(tune, site, solution(7))
     for name, value in source("export/apply.sh", shell(site)).items():
         monkeypatch.setenv(name, value)
     child = Worker(object)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tuner.aiter import formats
-from tuner.aiter.install import Install, installed, why_not_exportable
+from tuner.aiter.install import Install, chosen, why_not_exportable
 from tuner.consumers.base import FOREIGN_KERNEL, NO_TABLE, Consumer
 from tuner.consumers.export import ConsumerExport, Exported, Offers
 from tuner.devices import Device
@@ -34,7 +34,7 @@ class Aiter(Consumer):
     title = "AITER"
     backends = ("aiter", "ck")
 
-    install: Install | None = field(default_factory=installed)
+    install: Install | None = field(default_factory=chosen)
     """Without an AITER, only CK is searched and no row has a baseline."""
     unraced: bool = False
     """Whether an export takes rows that were never timed beside AITER."""

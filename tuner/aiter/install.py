@@ -279,6 +279,15 @@ def _install_in(root: Path) -> Install:
     return Install(root)
 
 
+def chosen() -> Install | None:
+    """Returns the AITER that `--aiter` names, or else the installed one, with nothing yet cached.
+
+    A named folder may hold only AITER's tables, which is enough to look rows up.
+    """
+    root = settings.current().aiter or aiter_root()
+    return Install(root) if root else None
+
+
 def installed() -> Install | None:
     """Returns the AITER that `import aiter` would load."""
     return _installed(settings.current().aiter, tuple(sys.path))

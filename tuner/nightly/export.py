@@ -10,7 +10,7 @@ from tuner.aiter.export import folder
 from tuner.aiter.export.folder import Export
 from tuner.aiter.export.plan import Decision, Outcome, Permissions
 from tuner.aiter.export.verify import Verified, VerifyStatus, record, verify_unpublished
-from tuner.aiter.install import installed
+from tuner.aiter.install import chosen, installed
 from tuner.consumers.export import Offers, devices_to_export, offers_of
 from tuner.devices import Device
 from tuner.errors import TuneError
@@ -115,7 +115,7 @@ def deliver(
 
 
 def _prepare(config: Config, offers: Offers) -> Export:
-    install = installed()
+    install = chosen()
     assert install and config.export
     return folder.prepare(offers, install, config.export, Permissions(bf16_only=config.bf16_only))
 
