@@ -1,4 +1,4 @@
-"""The faults of a table that come from how AITER reads and builds it."""
+"""Finds the faults of a table that come from the way in which AITER reads and builds it."""
 
 import re
 from collections import Counter
@@ -37,7 +37,7 @@ def check(by_format: Mapping[Format, list[Row]], install: Install | None) -> Ite
 
 
 def shared_slots(rows: Sequence[Row]) -> Iterator[Finding]:
-    """The rowwise C++ map leaves the type out of its key, and the last row wins."""
+    """Finds int8 and fp8 rows of one size: the rowwise C++ map has no type, and keeps the last."""
     last: dict[object, Row] = {}
     for row in reversed(rows):
         sizes = row.problem.sizes()
@@ -51,7 +51,7 @@ def shared_slots(rows: Sequence[Row]) -> Iterator[Finding]:
 
 
 def untidy(path: Path) -> Iterator[Finding]:
-    """One finding for each habit in a file."""
+    """Yields one finding for each kind of stray space or line in a file."""
     text = read_text(path)
     for habit, marks in _UNTIDY.items():
         if present := [mark for mark in marks if mark in text]:
@@ -65,7 +65,10 @@ def untidy(path: Path) -> Iterator[Finding]:
 
 
 def _ids(format: Format, rows: list[Row], install: Install | None) -> Iterator[Finding]:
-    """Against the install's list or, without one, against the name that most rows give an id."""
+    """Finds each `kernelId` that does not belong to the row's `kernelName`.
+
+    The install's kernel list decides. Without one, the name that most rows give an id decides.
+    """
     rows = [row for row in rows if row.cells["backend"] == "ck"]
     pairs = [(row["kernelId"], row["kernelName"]) for row in rows]
     if listed := install and read_lists(install, format):
@@ -84,6 +87,7 @@ def _ids(format: Format, rows: list[Row], install: Install | None) -> Iterator[F
 
 
 def _ignored_values(format: Format, rows: list[Row], install: Install | None) -> Iterator[Finding]:
+    """Finds an fp8 type that no call has, and a split that the kernel never gets."""
     is_honoured = install.honours_split(format) if install else format.split is not Split.IGNORED
     for row in rows:
         if "aiter_fp8" in row.cells:
@@ -96,6 +100,7 @@ def _ignored_values(format: Format, rows: list[Row], install: Install | None) ->
 
 
 def _moe(rows: list[Row], can: Capabilities) -> Iterator[Finding]:
+    """Finds the MoE rows that AITER's lookup never reaches, or whose CK stages it cannot run."""
     first: dict[object, Row] = {}
     for row in rows:
         problem = row.problem
@@ -103,7 +108,7 @@ def _moe(rows: list[Row], can: Capabilities) -> Iterator[Finding]:
         tried = formats.sizes_tried(
             formats.MOE.order, problem.tokens, has_token_tiers=can.has_token_tiers
         )
-        # Sizes between powers of two are found for every table, ours too.
+        # `tabletools.check` already reports a size that is no power of two, in any table.
         if problem.tokens == next_power_of_two(problem.tokens) and problem.tokens not in tried:
             message = f"AITER asks for token={tried[0]}, never {problem.tokens}"
             yield Finding(row.place, Fault.UNREACHABLE, message)

@@ -40,6 +40,8 @@ class Aiter(Consumer):
     """Whether an export takes rows that were never timed beside AITER."""
     bf16_only: bool = False
     """Whether the user vouches that no quantised layer of the server asks for an fp16 result."""
+    one_activation: bool = False
+    """Whether the user vouches that no two MoE layers differ only in their activation."""
 
     def joins_by_default(self, backends: Collection[str] | None) -> bool:
         if backends is None:
@@ -126,7 +128,7 @@ class Aiter(Consumer):
         from tuner.aiter.export import folder
         from tuner.aiter.export.plan import Permissions
 
-        permissions = Permissions(self.unraced, self.bf16_only)
+        permissions = Permissions(self.unraced, self.bf16_only, self.one_activation)
         export = folder.prepare(offers, self._require_install(), Path("export"), permissions)
         rows = [
             Exported(d.row, None if d.is_exported else Reason(d.outcome.name, d.summary), d.other)

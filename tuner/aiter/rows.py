@@ -1,6 +1,7 @@
-"""The lines of AITER's tuned tables as our rows, and back, with no value lost."""
+"""Converts the lines of AITER's tuned tables to our rows and back, and loses no value."""
 
 import functools
+import logging
 import re
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from tuner.errors import TuneError
 from tuner.tables.reading import RowReader, ShapeReader, read_device, read_rows
 from tuner.tables.row import ORIGIN, Row
 
+logger = logging.getLogger("tuner")
+
 MAX_SPLIT_NUMBER = {Split.LOG2: 30, Split.COUNT: 2**30, Split.IGNORED: 2**30}
 STAGE_JOINER = "+"
 
@@ -21,13 +24,25 @@ _OUR_NAMES = {"solidx": "kernelId", "err_ratio": "errRatio"}
 
 
 def read_table(path: Path, format: Format) -> list[Row]:
-    """One of AITER's own files."""
+    """Returns the rows of a table that AITER ships, and counts in a warning those that it skips.
+
+    A newer AITER may have rows of types or activations that we do not know. No shape of ours has
+    such a type, so those rows cannot serve it.
+    """
     sheet = read_sheet(path, formats.COLUMNS, lambda found: "cu_num" in found, "cu_num")
-    return read_rows(sheet, row_reader(sheet, format))
+    faults: list[TuneError] = []
+    rows = read_rows(sheet, row_reader(sheet, format), faults.append)
+    if faults:
+        count = "1 row" if len(faults) == 1 else f"{len(faults):,} rows"
+        place, cause = faults[0].place, faults[0].reason.text
+        logger.warning(
+            "Skipped %s of AITER's that tune cannot read, at %s: %s", count, place, cause
+        )
+    return rows
 
 
 def row_reader(sheet: Sheet, format: Format) -> RowReader:
-    """`sheet` has AITER's spelling of the columns."""
+    """Returns a function that reads one line of `sheet`, which has AITER's column names."""
     shapes = ShapeReader(format.shape_columns, format.axis, sheet.columns, format.problem)
     split_column = "ksplit" if format is MOE else "splitK"
 
@@ -57,7 +72,7 @@ def row_reader(sheet: Sheet, format: Format) -> RowReader:
 
 
 def record_of(row: Row, format: Format) -> dict[str, str]:
-    """The row under every column of the current layout. Its split must be one that fits."""
+    """Returns the row's cells under AITER's columns. `splitK` must be able to spell its split."""
     split = format.split_of(row["backend"])
     number = row["aiter_splitK"]
     if not (re.fullmatch("[0-9]{1,3}", number) and split.read(int(number)) == int(row["split_k"])):
@@ -82,7 +97,7 @@ def record_of(row: Row, format: Format) -> dict[str, str]:
 
 @functools.cache
 def backend_of(kernel: str) -> str:
-    """From a kernel's name, for the tables that have no `libtype`."""
+    """Returns the backend that a kernel's name shows, for the tables that have no `libtype`."""
     if STAGE_JOINER in kernel:
         return STAGE_JOINER.join(dict.fromkeys(map(backend_of, kernel.split(STAGE_JOINER))))
     if kernel.startswith("_ZN"):
@@ -94,13 +109,14 @@ def backend_of(kernel: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def format_of_kernel(kernel: str) -> Format | None:
-    """The family that a CK kernel's name belongs to."""
+    """Returns the table whose CK kernels have names like this one, if there is such a table."""
     return next(
         (f for f in formats.FORMATS if f.ck_prefix and kernel.startswith(f.ck_prefix)), None
     )
 
 
 def device_of(gfx: str, cu_num: str, place: str) -> tuple[str, int]:
+    """Returns a line's device. Without a `gfx`, the count of CUs tells the architecture."""
     if gfx in ("", "0"):  # AITER's own merge fills a missing column with 0
         count = read_device("gfx942", cu_num, place)[1]
         if count not in GFX_BY_CU_NUM:
@@ -114,7 +130,7 @@ def device_of(gfx: str, cu_num: str, place: str) -> tuple[str, int]:
 
 @functools.cache
 def _foreign_fp8(dtype: str, gfx: str) -> str:
-    """An fp8 encoding that this GPU does not use, so that AITER never finds the row."""
+    """Returns `dtype` if it is an fp8 encoding that this GPU lacks. No call finds such a row."""
     is_foreign = "float8" in dtype.lower() and not dtype.lower().endswith(
         dtypes.torch_name("fp8", gfx)
     )
@@ -123,7 +139,7 @@ def _foreign_fp8(dtype: str, gfx: str) -> str:
 
 @functools.cache
 def _split(format: Format, backend: str, text: str) -> tuple[str, str]:
-    """The number of splits, and AITER's number if writing would not give it back."""
+    """Returns the count of splits, and also AITER's number if we would write another for it."""
     split = format.split_of(backend)
     unsplit = text in ("", "-1")  # some of AITER's tuners write -1
     whole = re.fullmatch(r"(\d{1,10})([.,]0*)?", "0" if unsplit else text, re.ASCII)

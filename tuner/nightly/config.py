@@ -61,6 +61,7 @@ class Config:
     """The folder of the export for AITER that ends the night."""
     verify: bool = True
     bf16_only: bool = False
+    one_activation: bool = False
     """The server asks no quantised layer for an fp16 result, so that more rows can be exported."""
 
     def aiter_root(self, path: Path) -> Path | None:
@@ -114,6 +115,7 @@ def _settings(folder: Path) -> Parsers:
         "export": path,
         "verify": values.boolean,
         "bf16_only": values.boolean,
+        "one_activation": values.boolean,
     }
 
 

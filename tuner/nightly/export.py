@@ -117,7 +117,8 @@ def deliver(
 def _prepare(config: Config, offers: Offers) -> Export:
     install = chosen()
     assert install and config.export
-    return folder.prepare(offers, install, config.export, Permissions(bf16_only=config.bf16_only))
+    permissions = Permissions(bf16_only=config.bf16_only, one_activation=config.one_activation)
+    return folder.prepare(offers, install, config.export, permissions)
 
 
 def _is_written(export: Export) -> bool:

@@ -40,7 +40,7 @@ DOUBTFUL_ERRORS = dict.fromkeys(("err1", "err2"), trust.ERROR_LIMITS["errRatio"]
 
 
 Pending = dict[Candidate, list[Row]]
-"""Each kernel's rows, smallest first."""
+"""The rows of each kernel that are still to be judged, with the smallest size first."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ class Check:
 
     sources: Sources
     findings: list[Finding]
-    """By file and line."""
+    """The findings, in the order of their files and lines."""
     unchecked: int
-    """Rows whose kernels we cannot judge, such as AITER's assembly."""
+    """The count of rows whose kernels we cannot judge, such as imported assembly."""
 
     @property
     def counts(self) -> Counter[Fault]:
@@ -64,7 +64,7 @@ class Check:
 
 @bulk()
 def check(inputs: Iterable[Path], install: Install | None = None) -> Check:
-    """The inputs count as one set of tables. `install` gives the kernel lists to hold them to."""
+    """Checks the inputs as one set of tables. Kernel ids are compared with `install`'s lists."""
     sources = read_sources(inputs, on_fault=lambda _: None)  # each fault becomes a finding
     findings = [finding for table in sources.tables for finding in _in_file(table)]
     findings += _in_aiter(sources, install)
@@ -83,17 +83,21 @@ def check(inputs: Iterable[Path], install: Install | None = None) -> Check:
 
 
 class Validator:
-    """A kernel that can run a size can run any smaller one, which is how lookup uses it."""
+    """Finds the rows whose kernels cannot run their shapes.
+
+    A kernel that can run one size can run every smaller size, and lookup relies on that. So a
+    kernel's rows are judged from the largest size down, until one of them is valid.
+    """
 
     def __init__(self) -> None:
         self.unchecked = 0
-        """Rows whose kernels are not ours to judge, such as AITER's assembly."""
+        """The count of rows whose kernels no family of ours can judge."""
         self._owners: dict[object, Family[Any] | None] = {}
         self._parameters: dict[object, dict[str, Any]] = {}
         self._sound: set[object] = set()
 
     def objections(self, series: Sequence[Row]) -> Iterator[tuple[Row, str]]:
-        """The rows have one device, differ only along the axis, and come smallest first."""
+        """Yields the invalid rows of one series, which comes smallest first, with their causes."""
         first = series[0]
         if first.gfx not in ARCHITECTURES:
             self.unchecked += len(series)
@@ -188,7 +192,7 @@ def _in_aiter(sources: Sources, install: Install | None) -> Iterator[Finding]:
 
 
 def _series(rows: list[Row], findings: list[Finding]) -> Iterator[list[Row]]:
-    """Each device's rows that differ only along the axis, smallest first. Notes duplicates."""
+    """Yields each card's series, smallest size first, and adds any duplicates to `findings`."""
     keyed = sorted(((row.identity, row) for row in rows), key=operator.itemgetter(0))
     for (first, earlier), (second, row) in itertools.pairwise(keyed):
         if first == second:
@@ -208,7 +212,7 @@ def _refuted(sources: Sources, name: str) -> Iterator[Finding]:
 
 
 def _oversized(series: Sequence[Row]) -> Iterator[tuple[Row, str]]:
-    """Our launch cuts a tall matrix into slabs, and AITER's does not."""
+    """Finds imported CK rows with a matrix of 2 GiB, which only our launch cuts into slabs."""
     for row in reversed(series):
         if not isinstance(row.problem, Gemm) or row.problem.largest_matrix_bytes < 2**31:
             return
@@ -282,7 +286,7 @@ def _one_by_one(family: Family[Any], device: Device, pending: Pending) -> Iterat
 
 
 def _why_unowned(row: Row, device: Device) -> str | None:
-    """None if the kernel may well be valid, and is only not one that we build."""
+    """Returns why a kernel that no family owns is invalid, or None if it may well be valid."""
     problem, kernel = row.problem, row["kernelName"]
     if problem.dtype not in device.architecture.flops_per_clock:
         return f"{device.gfx} has no {problem.dtype} matrix instructions"

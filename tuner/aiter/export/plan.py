@@ -78,6 +78,8 @@ class Permissions:
     """Rows that were never timed beside AITER."""
     bf16_only: bool = False
     """No layer of the server asks for an fp16 result."""
+    one_activation: bool = False
+    """No two MoE layers that the export serves differ only in their activation."""
 
 
 NONE = Permissions()
@@ -184,6 +186,12 @@ class Plan:
             raise UnfitError(
                 "its kernel raises for an fp16 result, which AITER's key does not tell from bf16; "
                 "pass --bf16-only if your server has no such layer"
+            )
+        is_shared = self.install.unmatched_column(self.format) == "act_type"
+        if cells.get("run_1stage") == "1" and is_shared and not self._permissions.one_activation:
+            raise UnfitError(
+                "its kernel raises for another activation, which this AITER's lookup ignores; "
+                "pass --one-activation if no model of yours has such a layer of the same sizes"
             )
         return cells
 

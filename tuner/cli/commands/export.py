@@ -12,6 +12,7 @@ from tuner.cli.terminal import print_table
 from tuner.cli.tuning import default_device
 from tuner.devices import Device
 from tuner.errors import TuneError
+from tuner.grouping import grouped
 
 if TYPE_CHECKING:
     from tuner.aiter.export.folder import Export
@@ -35,6 +36,10 @@ SHOWN_PLACES = 3
 @click.option(
     "--bf16-only", is_flag=True, help="The server asks no quantised layer for an fp16 result."
 )
+@click.option(
+    "--one-activation", is_flag=True, help="No two MoE layers differ only in their activation."
+)
+@click.option("--patch", is_flag=True, help="Write a patch and a summary for a pull request.")
 @click.option("--verify", is_flag=True, help="Check and time the export through AITER.")
 @options.as_json
 def command(
@@ -46,6 +51,8 @@ def command(
     predicted: bool,
     unraced: bool,
     bf16_only: bool,
+    one_activation: bool,
+    patch: bool,
     verify: bool,
     as_json: bool,
 ) -> None:
@@ -65,6 +72,10 @@ def command(
     from tuner.tabletools.sources import open_tables
 
     for_aiter = {"aiter": aiter, "verify": verify, "unraced": unraced, "bf16-only": bf16_only}
+    for_aiter |= {"one-activation": one_activation, "patch": patch}
+    if patch and (verify or predicted):
+        other = "--verify" if verify else "--predicted"
+        raise TuneError(f"--patch cannot be combined with {other}; run them one at a time")
     if to != "aiter" and (given := [flag for flag, value in for_aiter.items() if value]):
         raise TuneError(f"--{given[0]} is for --to aiter; leave it out")
     tables = open_tables(paths.results_dir(results), warn_of)
@@ -81,9 +92,12 @@ def command(
     elif to != "aiter":
         is_done = _to_consumer(CONSUMERS[to](), offers, folder, as_json)
     elif install := Install.at(aiter) if aiter else installed():
-        permissions = Permissions(unraced=unraced or predicted, bf16_only=bf16_only)
+        permissions = Permissions(unraced or predicted, bf16_only, one_activation)
         export = prepare(offers, install, folder, permissions)
-        is_done = _verify(export, tables, as_json) if verify else _to_aiter(export, as_json)
+        if patch:
+            is_done = _to_patch(export, as_json)
+        else:
+            is_done = _verify(export, tables, as_json) if verify else _to_aiter(export, as_json)
     else:
         raise TuneError("AITER is not installed here; name a checkout or install with --aiter")
     raise SystemExit(0 if is_done else 1)
@@ -105,6 +119,21 @@ def _to_aiter(export: "Export", as_json: bool) -> bool:
         _print_groups(groups)
         click.echo(export.instructions() if files else "Nothing to export.")
     return any(decision.outcome is not Outcome.HELD for decision in decisions)
+
+
+def _to_patch(export: "Export", as_json: bool) -> bool:
+    from tuner.aiter.export import patch
+
+    proposal = patch.propose(export.plans, export.install)
+    files = patch.write(proposal, export.folder)
+    if proposal.left_out:
+        note(f"The patch leaves out hipBLASLt's solutions ({proposal.left_out:,} of these rows).")
+    if as_json:
+        options.print_json({"files": files, "rows": [row.document() for row in export.decisions]})
+    else:
+        _print_groups(grouped(export.decisions, lambda decision: decision.summary))
+        click.echo(f"Wrote {' and '.join(map(str, files))}." if files else "Nothing to export.")
+    return bool(files)
 
 
 def _verify(export: "Export", tables: "Tables", as_json: bool) -> bool:

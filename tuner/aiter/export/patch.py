@@ -1,0 +1,202 @@
+"""Turns an export into a patch for AITER's repository, with a summary for the pull request.
+
+Each row goes into one of the tables that AITER ships, in that file's columns. It takes the place of
+the row that it beat, or else stands where AITER's tuner would sort it. All other lines stay as they
+are, byte for byte, so that a reviewer sees only what changed.
+"""
+
+import bisect
+import difflib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner.aiter import formats
+from tuner.aiter.deploy import tables
+from tuner.aiter.deploy.tables import Record, key_of
+from tuner.aiter.export import summary
+from tuner.aiter.export.plan import Plan
+from tuner.aiter.export.summary import ProposedRow
+from tuner.aiter.install import Install
+from tuner.errors import TuneError
+from tuner.files import unwritable, write_atomically
+
+PATCH, SUMMARY = "aiter.patch", "summary.md"
+_FIRST_WORDS = {PATCH: "diff --git ", SUMMARY: summary.TITLE}
+# AITER's loader infers `gfx` from these counts of CUs, for a file that has no such column.
+_INFERRED_DEVICES = {("gfx942", "80"), ("gfx942", "304"), ("gfx950", "256")}
+_SortKey = tuple[tuple[int, str], ...]
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """The content of a pull request to AITER."""
+
+    rows: list[ProposedRow]
+    left_out: int
+    """The count of rows that name a hipBLASLt solution, whose numbers differ between releases."""
+    patch: str
+    summary: str
+
+
+def propose(plans: Sequence[Plan], install: Install) -> Proposal:
+    """Returns the patch and the summary for the rows that the plans export. It writes nothing."""
+    rows: list[ProposedRow] = []
+    diffs: list[str] = []
+    new_kernels: dict[str, int] = {}
+    for plan in (plan for plan in plans if plan.records):
+        files = [_TableFile(path, plan) for path in install.table_files(plan.format)]
+        exported = (decision.row for decision in plan.decisions if decision.is_exported)
+        for row, record in zip(exported, plan.records, strict=True):
+            if not record.get(tables.HIPBLASLT):
+                file, replaced = _put(record, files, plan)
+                rows.append(ProposedRow(row, record, file.name, replaced))
+        diffs += [_diff(file.name, file.old_text, file.new_text()) for file in files]
+        if listed := plan.fitting.file:
+            diffs.append(_diff(listed.name, listed.text, listed.with_additions()))
+            if count := sum(len(kernels.added) for kernels in listed.lists.values()):
+                new_kernels[listed.name] = count
+    left_out = sum(len(plan.records) for plan in plans) - len(rows)
+    return Proposal(rows, left_out, "".join(diffs), summary.render(rows, new_kernels, install))
+
+
+def write(proposal: Proposal, folder: Path) -> list[Path]:
+    """Writes the two files, or removes earlier ones if no row is left. Returns the written paths.
+
+    Raises:
+        TuneError: If a file of the same name is there that an export did not write.
+    """
+    for name, first_words in _FIRST_WORDS.items():
+        path = folder / name
+        if path.is_file() and not path.read_bytes().startswith(first_words.encode()):
+            raise TuneError(f"{path} is not from an export; move it, or give -o another folder")
+    if not proposal.rows:
+        try:
+            for name in _FIRST_WORDS:
+                (folder / name).unlink(missing_ok=True)
+        except OSError as error:
+            raise unwritable(folder, error) from None
+        return []
+    write_atomically(folder / PATCH, proposal.patch.encode(errors="surrogateescape"))
+    write_atomically(folder / SUMMARY, proposal.summary)
+    return [folder / PATCH, folder / SUMMARY]
+
+
+class _TableFile:
+    """One of the files of a table of AITER's, with the edits that the patch makes to it."""
+
+    def __init__(self, path: Path, plan: Plan) -> None:
+        """A `path` that does not exist stands for a new file with all of the table's columns."""
+        self.name = path.relative_to(plan.install.root).as_posix()
+        self._plan = plan
+        if path.is_file():
+            self.old_text = path.read_bytes().decode(errors="surrogateescape")
+            self._lines = _lines(self.old_text)
+            self._columns = tables.header_of(path)
+            self.records = tables.read_records([path], plan.key)
+        else:
+            self.old_text, self.records = "", {}
+            self._columns = [name for name in plan.format.columns if name in plan.columns]
+            self._columns += [name for name in plan.columns if name not in self._columns]
+            self._lines = [tables.render([], self._columns)]
+        self.series = {key_of(record, plan.series) for record in self.records.values()}
+        self._order = sorted((self._sort_key(r), _line_of(r)) for r in self.records.values())
+        self._removed: set[int] = set()
+        self._added_after: dict[int, list[Record]] = defaultdict(list)
+
+    def can_hold(self, record: Record) -> bool:
+        """Whether AITER reads the whole row from this file. It takes a missing column for 0."""
+        missing = {
+            name
+            for name in self._plan.columns
+            if name not in self._columns and record.get(name, "") not in ("", "0")
+        }
+        if (record.get("gfx"), record["cu_num"]) in _INFERRED_DEVICES:
+            missing.discard("gfx")
+        return not missing
+
+    def remove(self, record: Record) -> None:
+        self._removed.add(_line_of(record))
+
+    def add(self, record: Record) -> None:
+        """Puts the row after the one with its own key, or after the one that sorts before it."""
+        if (
+            self._plan.format is formats.MOE
+            and key_of(record, self._plan.series) not in self.series
+        ):
+            self._added_after[len(self._lines)].append(record)  # the MoE tuner appends new layers
+            return
+        place = bisect.bisect(self._order, self._sort_key(record), key=lambda entry: entry[0])
+        header_line = 1
+        self._added_after[self._order[place - 1][1] if place else header_line].append(record)
+
+    def new_text(self) -> str:
+        if not (self._removed or self._added_after):
+            return self.old_text
+        ending = "\r\n" if self._lines[0].endswith("\r\n") else "\n"
+        lines = []
+        for number, line in enumerate(self._lines, 1):
+            if number not in self._removed:
+                lines.append(line if line.endswith("\n") else line + ending)
+            if added := self._added_after.get(number):
+                rendered = tables.render(sorted(added, key=self._sort_key), self._columns)
+                lines += [row + ending for row in rendered.splitlines()[1:]]
+        return "".join(lines)
+
+    def _sort_key(self, record: Record) -> _SortKey:
+        """Orders GEMMs as AITER's tuner does, with N before M, and keeps a MoE layer together."""
+        columns = list(self._plan.key)
+        if self._plan.format is formats.MOE:
+            columns.remove("token")
+            columns.append("token")
+        else:
+            m, n = columns.index("M"), columns.index("N")
+            columns[m], columns[n] = "N", "M"
+        cells = key_of(record, columns)
+        return tuple((int(cell), "") if cell.isdecimal() else (0, cell) for cell in cells)
+
+
+def _put(record: Record, files: list[_TableFile], plan: Plan) -> tuple[_TableFile, Record | None]:
+    """Adds a row to the file that suits it best. Returns that file, and the row that it replaces.
+
+    AITER raises an error for a key that two of its files have, so the replaced row must go.
+    """
+    key, series = key_of(record, plan.key), key_of(record, plan.series)
+    owners = [file for file in files if key in file.records]
+    for owner in owners:
+        owner.remove(owner.records[key])
+    preferred = [*owners, *(file for file in files if series in file.series), *files[:1]]
+    file = next((file for file in preferred if file.can_hold(record)), None)
+    if file is None:
+        name = f"aiter/configs/model_configs/{plan.format.stem}_{record['gfx']}.csv"
+        file = next((file for file in files if file.name == name), None)
+        if file is None:
+            file = _TableFile(plan.install.root / name, plan)
+            files.append(file)
+    file.add(record)
+    return file, owners[0].records[key] if owners else None
+
+
+def _line_of(record: Record) -> int:
+    return int(record["place"].rpartition(":")[2])
+
+
+def _lines(text: str) -> list[str]:
+    """Splits at line feeds only, as git does."""
+    *whole, last = text.split("\n")
+    return [f"{line}\n" for line in whole] + ([last] if last else [])
+
+
+def _diff(name: str, old: str, new: str) -> str:
+    """Returns the change to one file as `git diff` would print it. An empty `old` is a new file."""
+    return "".join(_diff_lines(name, old, new)) if old != new else ""
+
+
+def _diff_lines(name: str, old: str, new: str) -> Iterator[str]:
+    yield f"diff --git a/{name} b/{name}\n"
+    if not old:
+        yield "new file mode 100644\n"
+    before = f"a/{name}" if old else "/dev/null"
+    for line in difflib.unified_diff(_lines(old), _lines(new), before, f"b/{name}"):
+        yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
