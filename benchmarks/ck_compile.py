@@ -1,206 +1,201 @@
-"""CPU seconds to compile CK kernels, beside AITER's way: python -m benchmarks.ck_compile
+"""What a model's CK table costs to compile: python -m benchmarks.ck_compile [PART] [--base DIR]
 
-The peer has one file a kernel, padded and unpadded, with every variant through CK's invoker. It
-leaves out torch's headers, which AITER also parses. Some of AITER's kernels are built, and scaled.
-The whole takes about an hour of CPU; name `peer`, `candidates` or `table` to run a part.
+`samples` really compiles a few kernels, here and in DIR, which is a checkout of commit 4501a1b. It
+takes about 25 CPU minutes, and rewrites `data/compile-costs.csv`. `models`, the default, compiles
+nothing. It fits costs to that file, and simulates whole runs with them.
 """
 
-import dataclasses
-import math
+import argparse
+import csv
+import heapq
+import json
 import os
-import random
-import re
-import resource
 import statistics
+import subprocess
 import sys
 import tempfile
-import time
-from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
-from scipy import stats
+import numpy as np
+from scipy import optimize
 
-from benchmarks import common
 from benchmarks.ranking import DATA
-from tests.stand_in import Notes, Script, ScriptedBench, ThreadExecutor, pretend_to_compile
-from tuner.backends.ck.code_object import device_code
 from tuner.backends.ck.gemm_rowwise import FAMILIES
-from tuner.backends.ck.recipe import CkRecipe
-from tuner.build.recipe import Failure
 from tuner.devices import CARDS
 from tuner.kernels.candidate import Candidate
-from tuner.kernels.space import Space, read_space
-from tuner.measure.trial import Status, Verdict
+from tuner.kernels.space import read_space
 from tuner.ops.gemm import Gemm
-from tuner.search import run
-from tuner.search.request import Request
 
-(FAMILY,) = FAMILIES
-DEVICE = CARDS["mi300x"]
-SAMPLED = 12
-LEADERS = 8
-LLAMA_70B_TP8 = ((1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584))
-SHAPES = common.gemms("fp8", (1, 16, 64, 256, 1024, 4096), LLAMA_70B_TP8)
-WHOLE_TILES = Gemm(M=256, N=8192, K=8192, dtype="fp8")
-# How far a scripted time strays from the estimate: the model's median error on new shapes is 12%,
-# of which much is common to a shape's kernels.
-MODEL_ERROR = 0.08
+HERE = Path(__file__).parent
+COSTS_FILE = HERE / "data/compile-costs.csv"
+COLUMNS = ("sample", "tree", "way", "kind", "kernels", "elements", "cpu_s", "code")
+SAMPLES = ("small", "medium", "large", "four small", "block scale", "moe stage 1", "moe stage 2")
+AITER_SAMPLES = 6
+# AITER's tuner launches each kernel 5 times to warm up, and 101 times to time it.
+AITER_LAUNCHES = 106
+GPUS, CORES = 8, (16, 128)
+(ROWWISE,), DEVICE = FAMILIES, CARDS["mi300x"]
 
-PEER_PRELUDE = """
-struct Scales {
-    template <typename E, typename C>
-    __host__ __device__ void operator()(E& e, const C& c, const float& w, const float& x) const {
-        e = ck::type_convert<E>(ck::type_convert<float>(c) * w * x);
-    }
-};
-
-template <typename Device>
-int invoke(tune::Call call) {
-    const int M = call.size(0), N = call.size(1), K = call.size(2);
-    const auto argument = Device::MakeArgument(
-        call.tensor(0), call.tensor(1), {call.tensor(3), call.tensor(2)}, call.tensor(5),
-        M, N, K, K, K, {0, 0}, N, call.size(3), {}, {}, {});
-    if (!Device::IsSupportedArgument(argument)) return tune::kRejected;
-    Device::MakeInvoker().Run(argument, StreamConfig{call.stream()});
-    return 0;
-}
-"""
-PEER_LAUNCH = """
-int launch(tune::Call call) { return call.size(4) ? invoke<Padded>(call) : invoke<Device>(call); }
-"""
+LLAMA = ("llama-70b", "--dtype", "fp8", "--tp", "8")
+SECOND_MODEL = ("llama-405b", "--dtype", "fp8", "--tp", "8")
+DEEPSEEK = ("deepseek-v3", "--tp", "8")
 
 
-def children_cpu_s():
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+def run_in(tree, cache, *arguments):
+    """Runs Python with the `tuner` of a checkout, and returns what it prints."""
+    variables = {"PYTHONPATH": str(tree), "TUNE_CACHE": str(cache), "PYTHONDONTWRITEBYTECODE": "1"}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(
+        command, cwd=tree, env=os.environ | variables, capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(done.stderr[-2000:])
+    return done.stdout
 
 
-def timed(work, *arguments, **options):
-    start = children_cpu_s()
-    result = work(*arguments, **options)
-    return children_cpu_s() - start, result
-
-
-def compiled(batch):
-    outcome = CkRecipe.compile(batch)
-    if isinstance(outcome, Failure):
-        raise SystemExit(outcome.message)
-    return outcome
-
-
-def recipes_of(problem, candidates):
-    return [recipe for c in candidates for recipe in FAMILY.recipes(problem, DEVICE, c)]
-
-
-def as_aiter_builds(recipe):
-    """The same template arguments, with a plain epilogue in place of ours."""
-    types, device = re.match(r"(.*?)(using Device = .*?;)", recipe.body, re.DOTALL).groups()
-    device = re.sub(r"ScaleAndBias<\d>", "Scales", device)
-    padded = device.replace("Device =", "Padded =").replace("::Default", "::MNKPadding")
-    body = types + device + padded + PEER_LAUNCH
-    return dataclasses.replace(recipe, prelude=recipe.prelude + PEER_PRELUDE, body=body)
-
-
-def instructions(library):
-    """Each kernel's bytes, by its mangled name."""
-    elf = device_code(library)
-    text = elf.get_section_by_name(".text")
-    code, symbols = text.data(), elf.get_section_by_name(".dynsym").iter_symbols()
+def aiters_list():
+    """Returns the rowwise kernels that AITER's tuner builds, whatever the shapes."""
+    problem = Gemm(M=256, N=8192, K=8192, dtype="fp8")
+    names = read_space(DATA / "aiter-kernel-lists.csv").kernels
     return {
-        symbol.name: code[symbol["st_value"] - text["sh_addr"] :][: symbol["st_size"]]
-        for symbol in symbols
-        if symbol["st_info"]["type"] == "STT_FUNC"
+        name: ROWWISE.recipes(problem, DEVICE, Candidate("ck", name))[0]
+        for name in names
+        if ROWWISE.owns(problem, name)
     }
 
 
-def peer():
-    """AITER's tuner builds its whole list, whatever the shapes."""
-    listed = read_space(DATA / "aiter-kernel-lists.csv").kernels
-    listed = [name for name in listed if FAMILY.owns(WHOLE_TILES, name)]
-    print(f"AITER's way, for {SAMPLED} of its {len(listed)} rowwise kernels (fp8, gfx942):")
-    seconds = []
-    for n in range(SAMPLED):
-        kernel = listed[(2 * n + 1) * len(listed) // (2 * SAMPLED)]
-        (recipe,) = recipes_of(WHOLE_TILES, [Candidate("ck", kernel)])
-        cpu_s, theirs = timed(compiled, [as_aiter_builds(recipe)])
-        print(f"  {kernel}: {cpu_s:.1f} s, {len(instructions(theirs.blob))} variants", flush=True)
-        seconds.append(cpu_s)
-    ours = instructions(compiled([recipe]).blob)
-    (code,) = (code for name, code in ours.items() if recipe.digest in name)
-    is_same = code in instructions(theirs.blob).values()
-    print(f"  our real build of the last is {'the same' if is_same else 'DIFFERENT'} code")
-    totals = [len(listed) * cpu_s for cpu_s in seconds]
-    mean = statistics.mean(totals)
-    low, high = stats.t.interval(0.95, SAMPLED - 1, mean, stats.sem(totals))
-    print(f"  scaled to the list: {mean:,.0f} s ({low:,.0f} to {high:,.0f})")
+def measure_samples(trees):
+    """Builds each sample in all ways at once, so that the machine's load slows them alike."""
+    listed = list(aiters_list())
+    spread = [
+        listed[(2 * n + 1) * len(listed) // (2 * AITER_SAMPLES)] for n in range(AITER_SAMPLES)
+    ]
+    rounds = [[(s, tree, way) for tree in trees for way in ("real", "draft")] for s in SAMPLES]
+    rounds += [[(name, "4501a1b", "aiter")] for name in spread]
+    rows = []
+    with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor() as threads:
+
+        def measure(sample, tree, way):
+            cost = run_in(trees[tree], cache, HERE / "compiling/one_build.py", sample, way)
+            return {"sample": sample, "tree": tree, "way": way} | json.loads(cost)
+
+        for way in ("real", "draft"):  # precompiles the headers, which a cache does only once
+            measure("small", "ours", way)
+        for jobs in rounds:
+            rows += threads.map(measure, *zip(*jobs, strict=True))
+    with COSTS_FILE.open("w", newline="") as file:
+        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
 
 
-def candidates():
-    """The same leaders in one file, as drafts and as real builds."""
-    for M in (32, 2048):
-        problem = Gemm(M=M, N=4096, K=8192, dtype="fp8")
-        entries = FAMILY.rank(problem, DEVICE, Space(), LEADERS).entries
-        recipes = recipes_of(problem, [entry.candidate for entry in entries])
-        draft_s, drafts = timed(compiled, [recipe.draft() for recipe in recipes])
-        real_s, reals = timed(compiled, recipes)
-        each = f"a draft takes {draft_s / LEADERS:.1f} s, a real build {real_s / LEADERS:.1f} s"
-        print(f"M={M}: {each}: {real_s / draft_s:.1f}x")
-        for draft, real in zip(drafts.resources, reals.resources, strict=True):
-            print(f"  registers {draft.registers}, {real.registers}", end="; ")
-            print(f"spills {draft.spills}, {real.spills}", flush=True)
+def stored_samples(**wanted):
+    with COSTS_FILE.open(newline="") as file:
+        return [row for row in csv.DictReader(file) if wanted.items() <= row.items()]
 
 
-class EstimatingBench(ScriptedBench):
-    """Each kernel takes its estimate, off by an error of its own and one for the shape."""
+def fit_costs(tree, way):
+    """Returns, for each kind of kernel, the seconds for a file, for a kernel and for an element."""
 
-    def sample(self, trial, count):
-        (entry,) = FAMILY.describe(trial.problem, DEVICE, [trial.candidate])
-        seeds = (trial.candidate.kernel, f"{trial.problem} {trial.candidate}")
-        error = sum(random.Random(seed).gauss(0, MODEL_ERROR / math.sqrt(2)) for seed in seeds)
-        return Verdict(Status.PASSED, samples_us=(entry.estimate_us * math.exp(error),) * count)
+    def relative_sizes(rows):
+        sizes = [(1, int(row["kernels"]), int(row["elements"])) for row in rows]
+        return np.array(sizes) / [[float(row["cpu_s"])] for row in rows]
 
-
-def batches_of_a_run(problems):
-    """What a guided run on one scripted GPU and one core hands to the compiler."""
-    batches, executor = [], ThreadExecutor([EstimatingBench(Script(), 0)])
-
-    def note(batch):
-        batches.append(batch)
-        time.sleep(0.5)  # as during a compile, the other races queue their kernels
-        return pretend_to_compile(batch)
-
-    executor.compilers = [note]
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TUNE_CACHE=folder):
-        run.tune(Request(problems, Path(folder), backends=("ck",)), executor, Notes())
-    return batches
+    gemms = relative_sizes(stored_samples(tree=tree, way=way, kind="gemm"))
+    gemm = optimize.nnls(gemms, np.ones(len(gemms)))[0]
+    stages = stored_samples(tree=tree, way=way, kind="moe")
+    moe = gemm / np.mean(relative_sizes(stages) @ gemm) if stages else gemm
+    # The kernels that sort and quantise are assumed to take 3 s.
+    return {"gemm": gemm.tolist(), "moe": moe.tolist(), "glue": [3, 0, 0]}
 
 
-def table():
-    """Really compiles a run's batches, in random order, so that a part gives an estimate."""
-    batches = batches_of_a_run(SHAPES)
-    random.Random(0).shuffle(batches)
-    counts = Counter(recipe.is_draft for batch in batches for recipe in batch)
-    print(f"A guided table of {len(SHAPES)} shapes: {counts[True]} drafts, {counts[False]} real")
-    seconds, done = Counter(), Counter()
-    for batch in batches:
-        cpu_s, outcome = timed(compiled, batch)
-        seconds[batch[0].is_draft] += cpu_s
-        done[batch[0].is_draft] += len(batch)
-        drafts_s, real_s = (seconds[k] / max(done[k], 1) * counts[k] for k in (True, False))
-        print(
-            f"  after {done[True]} and {done[False]}: {drafts_s:.0f} s and {real_s:.0f} s in all;",
-            f"spills {[each.spills for each in outcome.resources]}",
-            flush=True,
-        )
+def print_samples():
+    print("CPU seconds of real builds, from", COSTS_FILE.name)
+    for ours in stored_samples(tree="ours", way="real"):
+        (base,) = stored_samples(tree="4501a1b", way="real", sample=ours["sample"])
+        ratio = float(base["cpu_s"]) / float(ours["cpu_s"])
+        code = "the same" if ours["code"] == base["code"] else "DIFFERENT"
+        print(f"  {ours['sample']}: {ours['cpu_s']}, 4501a1b {base['cpu_s']}: {ratio:.2f}x,", code)
 
 
-def main(parts=()):
-    FAMILY.choice(DEVICE.gfx)  # a download is no part of the cost
-    for part in (candidates, table, *([peer] if DATA.is_dir() else [])):
-        if not parts or part.__name__ in parts:
-            part()
+def shapes_of(model, folder, only_fp8):
+    """Writes a model's shape list, and returns its path."""
+    command = ("-m", "tuner", "shapes", *model, "--target", "mi300x", "--no-preshuffle")
+    header, *lines = run_in(HERE.parent, folder, *command).splitlines()
+    kept = [line for line in lines if ",fp8," in line or not only_fp8]
+    path = Path(folder, f"{model[0]}.csv")
+    path.write_text("\n".join([header, *kept]))
+    return path
+
+
+def simulate(name, tree, cache, cores, shapes):
+    """Prints what one simulated run compiled, how long it took, and what it found."""
+    costs = json.dumps({way: fit_costs(name, way) for way in ("real", "draft")})
+    run = json.loads(run_in(tree, cache, HERE / "compiling/simulated_run.py", costs, cores, shapes))
+    are_drafts = [build["is_draft"] for batch in run["batches"] for build in batch["builds"]]
+    cpu_s = sum(batch["cost_s"] for batch in run["batches"])
+    timed = [list(candidates.values()) for candidates in run["timed"].values()]
+    finished = [own for own in timed if any(each["real"] for each in own)]
+    winners_us = np.array([min(each["us"] for each in own if each["real"]) for own in finished])
+    loss = np.mean(winners_us / [min(each["us"] for each in own) for own in finished]) - 1
+    print(
+        f"  {name}, {cores} cores: {cpu_s:,.0f} CPU s, {run['wall_s']:,.0f} s in all;",
+        f"{are_drafts.count(False)} real builds, {sum(are_drafts)} drafts;",
+        f"{sum(map(len, timed)):,} timed, winners {statistics.geometric_mean(winners_us):.2f} us,",
+        f"lost to drafts {loss:.2%}",
+        flush=True,
+    )
+
+
+def print_aiters_way(shapes):
+    """AITER builds its list, with the longest kernel first at best, and then times all of it."""
+    file_s, kernel_s, element_s = fit_costs("4501a1b", "aiter")["gemm"]
+    listed = aiters_list()
+    costs_s = [file_s + kernel_s + element_s * recipe.elements for recipe in listed.values()]
+    candidates, sweep_us = [Candidate("ck", name) for name in listed], 0
+    for row in csv.DictReader(shapes.read_text().splitlines()):
+        problem = Gemm(**{size: int(row[size]) for size in "MNK"}, dtype="fp8")
+        entries = ROWWISE.describe(problem, DEVICE, candidates)
+        sweep_us += AITER_LAUNCHES * sum(entry.estimate_us for entry in entries)
+    for cores in CORES:
+        ends_s = [0] * cores
+        for cost_s in sorted(costs_s, reverse=True):
+            heapq.heapreplace(ends_s, ends_s[0] + cost_s)
+        wall_s = max(ends_s) + sweep_us / 1e6 / GPUS
+        print(f"  AITER's way, {cores} cores: {sum(costs_s):,.0f} CPU s, {wall_s:,.0f} s in all")
+
+
+def simulate_models(trees):
+    print(f"A simulation of {GPUS} GPUs, from the sampled costs. No GPU and no compiler ran.")
+    with tempfile.TemporaryDirectory() as folder:
+        for model, only_fp8 in ((LLAMA, True), (SECOND_MODEL, True), (DEEPSEEK, False)):
+            shapes = shapes_of(model, folder, only_fp8)
+            print(" ".join(model) + (", after Llama" if model is SECOND_MODEL else ""))
+            if only_fp8 and DATA.is_dir():
+                print_aiters_way(shapes)
+            for name, tree in trees.items():
+                for cores in CORES:
+                    cache = Path(folder, f"{name}-{cores}-{'dense' if only_fp8 else 'moe'}")
+                    simulate(name, tree, cache, cores, shapes)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=("samples", "models"), default="models")
+    parser.add_argument("--base", type=Path, metavar="DIR", help="a checkout of commit 4501a1b")
+    arguments = parser.parse_args()
+    trees = {"ours": HERE.parent}
+    if arguments.base:
+        trees["4501a1b"] = arguments.base.absolute()
+    if arguments.part == "samples":
+        if not arguments.base:
+            parser.error("samples needs --base")
+        measure_samples(trees)
+    print_samples()
+    if arguments.part == "models":
+        simulate_models(trees)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -1,0 +1,119 @@
+"""Compiles one sample with the `tuner` on the path, and prints its cost as JSON.
+
+The arguments are a key of `SAMPLES` and a way to build: `real`, `draft` or `aiter`.
+"""
+
+import dataclasses
+import hashlib
+import json
+import re
+import resource
+import sys
+
+from tiles import elements_of, kind_of
+
+from tuner.backends.ck.code_object import device_code
+from tuner.backends.ck.recipe import CkRecipe
+from tuner.devices import CARDS
+from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.space import Space
+from tuner.ops.gemm import Gemm
+from tuner.ops.moe import Moe
+
+DEVICE = CARDS["mi300x"]
+EXPERTS = Moe(
+    tokens=64, model_dim=7168, inter_dim=256, experts=256, topk=8, dtype="fp8", scale="block"
+).as_tuned(DEVICE)
+
+
+def gemm(M, **types):
+    return Gemm(M=M, N=7168, K=8192, **{"dtype": "fp8"} | types)
+
+
+SAMPLES = {
+    "small": (gemm(16), [1]),
+    "medium": (gemm(256), [0]),
+    "large": (gemm(2048), [3]),
+    "four small": (gemm(16), [1, 3, 6, 7]),
+    "block scale": (gemm(256, scale="block"), [0]),
+    "moe stage 1": (0, [0]),
+    "moe stage 2": (1, [0]),
+}
+"""Each has a problem or a stage of `EXPERTS`, and the ranks of the kernels that share the file."""
+
+AITER_PRELUDE = """
+struct Scales {
+    template <typename E, typename C>
+    __host__ __device__ void operator()(E& e, const C& c, const float& w, const float& x) const {
+        e = ck::type_convert<E>(ck::type_convert<float>(c) * w * x);
+    }
+};
+
+template <typename Device>
+int invoke(tune::Call call) {
+    const int M = call.size(0), N = call.size(1), K = call.size(2);
+    const auto argument = Device::MakeArgument(
+        call.tensor(0), call.tensor(1), {call.tensor(3), call.tensor(2)}, call.tensor(5),
+        M, N, K, K, K, {0, 0}, N, call.size(3), {}, {}, {});
+    if (!Device::IsSupportedArgument(argument)) return tune::kRejected;
+    Device::MakeInvoker().Run(argument, StreamConfig{call.stream()});
+    return 0;
+}
+"""
+AITER_LAUNCH = """
+int launch(tune::Call call) { return call.size(4) ? invoke<Padded>(call) : invoke<Device>(call); }
+"""
+
+
+def as_draft(recipe):
+    """Returns the draft even of a small tile, which a search would really build."""
+    if hasattr(recipe, "has_draft"):
+        recipe = dataclasses.replace(recipe, has_draft=True)
+    return recipe.draft()
+
+
+def as_aiter_builds(recipe):
+    """Returns the rowwise kernel padded and unpadded, with every variant of CK's invoker."""
+    types, device = re.match(r"(.*?)(using Device = .*?;)", recipe.body, re.DOTALL).groups()
+    device = re.sub(r"ScaleAndBias<\d>", "Scales", device)
+    padded = device.replace("Device =", "Padded =").replace("::Default", "::MNKPadding")
+    body = types + device + padded + AITER_LAUNCH
+    return dataclasses.replace(recipe, prelude=recipe.prelude + AITER_PRELUDE, body=body)
+
+
+def recipes_of(sample):
+    """Returns the recipes of a key of `SAMPLES`, or of a rowwise kernel's name."""
+    if sample not in SAMPLES:
+        problem, candidate = Gemm(M=256, N=8192, K=8192, dtype="fp8"), Candidate("ck", sample)
+        return registry.family_of(problem, DEVICE, candidate).recipes(problem, DEVICE, candidate)
+    problem, ranks = SAMPLES[sample]
+    if isinstance(problem, int):
+        layer = registry.families_for(EXPERTS, DEVICE, ["ck"])[0]
+        problem = layer.stage_plans(EXPERTS, DEVICE, Space())[0][problem]
+    family = registry.families_for(problem, DEVICE, ["ck"])[0]
+    entries = family.rank(problem, DEVICE, Space(), 8).entries
+    return [family.recipes(problem, DEVICE, entries[rank].candidate)[0] for rank in ranks]
+
+
+def main(sample, way):
+    batch = recipes_of(sample)
+    if way == "draft":
+        batch = list(map(as_draft, batch))
+    if way == "aiter":
+        batch = [as_aiter_builds(recipe) for recipe in batch]
+    outcome = CkRecipe.compile(batch)
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    code = device_code(outcome.blob).get_section_by_name(".text").data()
+    cost = {
+        "kind": kind_of(batch[0]),
+        "kernels": len(batch),
+        "elements": sum(map(elements_of, batch)),
+        "cpu_s": round(usage.ru_utime + usage.ru_stime, 1),
+        "code": hashlib.sha256(code).hexdigest()[:8],
+    }
+    print(json.dumps(cost))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

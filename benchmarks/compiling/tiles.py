@@ -1,0 +1,24 @@
+"""Reads from a recipe's source what decides the cost of compiling it."""
+
+import re
+
+_TILE = re.compile(
+    r"(\d+), (?:1, 128, 128, )?(\d+), (\d+), (\d+),\s+\d+, \d+,\s+(\d+), \d+, (\d+), (\d+)"
+)
+
+
+def kind_of(recipe):
+    """Returns "gemm", "moe" or, for the small kernels that sort and quantise, "glue"."""
+    if not _TILE.search(recipe.body):
+        return "glue"
+    return "moe" if "DeviceMoe" in recipe.body else "gemm"
+
+
+def elements_of(recipe):
+    """Returns how many values a thread moves in one K step. CK instantiates templates for each."""
+    if not (tile := _TILE.search(recipe.body)):
+        return 0
+    threads, block_m, block_n, block_k, xdl, m_repeat, n_repeat = map(int, tile.groups())
+    loaded = (block_m + block_n) * block_k // threads
+    operands = (m_repeat + n_repeat + 2 * m_repeat * n_repeat) * block_k * xdl // 64
+    return loaded + operands
