@@ -29,8 +29,8 @@ from tuner.ops.gemm import Gemm
 
 HERE = Path(__file__).parent
 COSTS_FILE = HERE / "data/compile-costs.csv"
-COLUMNS = ("sample", "tree", "way", "kind", "kernels", "elements", "cpu_s", "code")
-SAMPLES = ("small", "medium", "large", "four small", "block scale", "moe stage 1", "moe stage 2")
+COLUMNS = ("sample", "tree", "way", "kind", "kernels", "elements", "repeated", "cpu_s", "code")
+SAMPLES = ("small", "medium", "large", "four small", "two variants", "block scale", "moe stage 1")
 AITER_SAMPLES = 6
 # AITER's tuner launches each kernel 5 times to warm up, and 101 times to time it.
 AITER_LAUNCHES = 106
@@ -96,10 +96,12 @@ def stored_samples(**wanted):
 
 
 def fit_costs(tree, way):
-    """Returns, for each kind of kernel, the seconds for a file, for a kernel and for an element."""
+    """Returns, for each kind of kernel, the seconds for each of the sizes in `tiles.sizes_of`."""
 
     def relative_sizes(rows):
-        sizes = [(1, int(row["kernels"]), int(row["elements"])) for row in rows]
+        sizes = [
+            (1, int(row["kernels"]), int(row["elements"]), int(row["repeated"])) for row in rows
+        ]
         return np.array(sizes) / [[float(row["cpu_s"])] for row in rows]
 
     gemms = relative_sizes(stored_samples(tree=tree, way=way, kind="gemm"))
@@ -107,7 +109,7 @@ def fit_costs(tree, way):
     stages = stored_samples(tree=tree, way=way, kind="moe")
     moe = gemm / np.mean(relative_sizes(stages) @ gemm) if stages else gemm
     # The kernels that sort and quantise are assumed to take 3 s.
-    return {"gemm": gemm.tolist(), "moe": moe.tolist(), "glue": [3, 0, 0]}
+    return {"gemm": gemm.tolist(), "moe": moe.tolist(), "glue": [3, 0, 0, 0]}
 
 
 def print_samples():
@@ -150,7 +152,7 @@ def simulate(name, tree, cache, cores, shapes):
 
 def print_aiters_way(shapes):
     """AITER builds its list, with the longest kernel first at best, and then times all of it."""
-    file_s, kernel_s, element_s = fit_costs("4501a1b", "aiter")["gemm"]
+    file_s, kernel_s, element_s, _ = fit_costs("4501a1b", "aiter")["gemm"]
     listed = aiters_list()
     costs_s = [file_s + kernel_s + element_s * recipe.elements for recipe in listed.values()]
     candidates, sweep_us = [Candidate("ck", name) for name in listed], 0

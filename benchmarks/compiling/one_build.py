@@ -10,7 +10,7 @@ import re
 import resource
 import sys
 
-from tiles import elements_of, kind_of
+from tiles import kind_of, sizes_of
 
 from tuner.backends.ck.code_object import device_code
 from tuner.backends.ck.recipe import CkRecipe
@@ -36,9 +36,9 @@ SAMPLES = {
     "medium": (gemm(256), [0]),
     "large": (gemm(2048), [3]),
     "four small": (gemm(16), [1, 3, 6, 7]),
+    "two variants": (gemm(256), [0, 0]),
     "block scale": (gemm(256, scale="block"), [0]),
     "moe stage 1": (0, [0]),
-    "moe stage 2": (1, [0]),
 }
 """Each has a problem or a stage of `EXPERTS`, and the ranks of the kernels that share the file."""
 
@@ -93,7 +93,10 @@ def recipes_of(sample):
         problem = layer.stage_plans(EXPERTS, DEVICE, Space())[0][problem]
     family = registry.families_for(problem, DEVICE, ["ck"])[0]
     entries = family.rank(problem, DEVICE, Space(), 8).entries
-    return [family.recipes(problem, DEVICE, entries[rank].candidate)[0] for rank in ranks]
+    candidates = [entries[rank].candidate for rank in ranks]
+    if len(set(ranks)) < len(ranks):  # the same kernel comes again, with an atomic epilogue
+        candidates[-1] = candidates[-1]._replace(split_k=2)
+    return [family.recipes(problem, DEVICE, candidate)[0] for candidate in candidates]
 
 
 def main(sample, way):
@@ -105,10 +108,12 @@ def main(sample, way):
     outcome = CkRecipe.compile(batch)
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     code = device_code(outcome.blob).get_section_by_name(".text").data()
+    _, kernels, elements, repeated = sizes_of(batch)
     cost = {
         "kind": kind_of(batch[0]),
-        "kernels": len(batch),
-        "elements": sum(map(elements_of, batch)),
+        "kernels": kernels,
+        "elements": elements,
+        "repeated": repeated,
         "cpu_s": round(usage.ru_utime + usage.ru_stime, 1),
         "code": hashlib.sha256(code).hexdigest()[:8],
     }

@@ -18,7 +18,8 @@ import threading
 import time
 from pathlib import Path
 
-from tiles import elements_of, kind_of
+import numpy as np
+from tiles import elements_of, kind_of, sizes_of
 
 from tests import stand_in
 from tuner import cli
@@ -81,6 +82,8 @@ class Clock:
 @functools.cache
 def scripted_us(problem, device, candidate):
     """Returns the estimate with two errors: one of the kernel, and one of it at this shape."""
+    if candidate.backend != "ck":  # the vendor's kernel is timed as the baseline, and never wins
+        return 100 + 10 * problem.roofline_us(device)
     family = registry.family_of(problem, device, candidate)
     if problem.op == "moe" and hasattr(family, "parts"):
         return sum(scripted_us(stage, device, c) for stage, c in family.parts(problem, candidate))
@@ -112,12 +115,14 @@ class Bench(stand_in.ScriptedBench):
         time_us = scripted_us(trial.problem, self.card.device, trial.candidate)
         shape = f"{trial.problem.op} {trial.problem.cells()}"
         name = f"{trial.candidate.kernel} {trial.candidate.split_k}"
-        known = self._timed.setdefault(shape, {}).setdefault(name, {"us": time_us, "real": False})
+        known = self._timed.setdefault(shape if trial.builds else "", {}).setdefault(
+            name, {"us": time_us, "real": False}
+        )
         # A pretended library lists its drafts; see `pretend_to_compile`.
         drafts = [b.digest for b in trial.builds if f"draft:{b.digest}" in b.file.read_text()]
         known["real"] |= not drafts
         known["builds"] = [build.digest for build in trial.builds]
-        time_us *= math.exp(sum(map(draft_error, drafts)) / len(trial.builds))
+        time_us *= math.exp(draft_error(drafts[0])) if drafts else 1
         self._work(count * (FLUSH_US + max(MIN_SAMPLE_US, time_us)) / 1e6)
         return Verdict(Status.PASSED, samples_us=(time_us,) * count)
 
@@ -141,8 +146,7 @@ def pretend_to_compile(batch):
 
 def batch_cost_s(costs, batch):
     way = "draft" if is_draft(batch[0]) else "real"
-    file_s, kernel_s, element_s = costs[way][kind_of(batch[0])]
-    return file_s + len(batch) * kernel_s + element_s * sum(map(elements_of, batch))
+    return float(np.dot(costs[way][kind_of(batch[0])], sizes_of(batch)))
 
 
 def simulate(costs, cores, arguments):
@@ -179,7 +183,11 @@ def simulate(costs, cores, arguments):
         except SystemExit as ending:
             if ending.code:
                 raise
-    return {"wall_s": clock.now_s, "batches": batches, "timed": timed}
+    return {
+        "wall_s": clock.now_s,
+        "batches": batches,
+        "timed": {s: own for s, own in timed.items() if s},
+    }
 
 
 if __name__ == "__main__":

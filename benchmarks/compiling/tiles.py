@@ -14,6 +14,18 @@ def kind_of(recipe):
     return "moe" if "DeviceMoe" in recipe.body else "gemm"
 
 
+def sizes_of(batch):
+    """Returns what a file's cost is linear in: 1, its kernels, and new and repeated elements.
+
+    A kernel's elements are repeated if an earlier kernel in the file has the same tile, since the
+    two then share most of their templates.
+    """
+    tiles = (_TILE.search(recipe.body) for recipe in batch)
+    distinct = {t.groups(): elements_of(r) for t, r in zip(tiles, batch, strict=True) if t}
+    new = sum(distinct.values())
+    return [1, len(batch), new, sum(map(elements_of, batch)) - new]
+
+
 def elements_of(recipe):
     """Returns how many values a thread moves in one K step. CK instantiates templates for each."""
     if not (tile := _TILE.search(recipe.body)):
