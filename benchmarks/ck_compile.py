@@ -1,7 +1,7 @@
 """What a model's CK table costs to compile: python -m benchmarks.ck_compile [PART] [--base DIR]
 
 `samples` really compiles a few kernels, here and in DIR, which is a checkout of commit 4501a1b. It
-takes about 25 CPU minutes, and rewrites `data/compile-costs.csv`. `models`, the default, compiles
+takes about 15 CPU minutes, and rewrites `data/compile-costs.csv`. `models`, the default, compiles
 nothing. It fits costs to that file, and simulates whole runs with them.
 """
 
@@ -31,6 +31,7 @@ HERE = Path(__file__).parent
 COSTS_FILE = HERE / "data/compile-costs.csv"
 COLUMNS = ("sample", "tree", "way", "kind", "kernels", "elements", "repeated", "cpu_s", "code")
 SAMPLES = ("small", "medium", "large", "four small", "two variants", "block scale", "moe stage 1")
+WAYS = {"ours": ("real",), "4501a1b": ("real", "draft")}
 AITER_SAMPLES = 6
 # AITER's tuner launches each kernel 5 times to warm up, and 101 times to time it.
 AITER_LAUNCHES = 106
@@ -71,7 +72,7 @@ def measure_samples(trees):
     spread = [
         listed[(2 * n + 1) * len(listed) // (2 * AITER_SAMPLES)] for n in range(AITER_SAMPLES)
     ]
-    rounds = [[(s, tree, way) for tree in trees for way in ("real", "draft")] for s in SAMPLES]
+    rounds = [[(s, tree, way) for tree in WAYS for way in WAYS[tree]] for s in SAMPLES]
     rounds += [[(name, "4501a1b", "aiter")] for name in spread]
     rows = []
     with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor() as threads:
@@ -80,8 +81,7 @@ def measure_samples(trees):
             cost = run_in(trees[tree], cache, HERE / "compiling/one_build.py", sample, way)
             return {"sample": sample, "tree": tree, "way": way} | json.loads(cost)
 
-        for way in ("real", "draft"):  # precompiles the headers, which a cache does only once
-            measure("small", "ours", way)
+        measure("small", "ours", "real")  # precompiles the headers, which a cache does only once
         for jobs in rounds:
             rows += threads.map(measure, *zip(*jobs, strict=True))
     with COSTS_FILE.open("w", newline="") as file:
@@ -133,16 +133,20 @@ def shapes_of(model, folder, only_fp8):
 
 def simulate(name, tree, cache, cores, shapes):
     """Prints what one simulated run compiled, how long it took, and what it found."""
-    costs = json.dumps({way: fit_costs(name, way) for way in ("real", "draft")})
+    costs = json.dumps({way: fit_costs(name, way) for way in WAYS[name]})
     run = json.loads(run_in(tree, cache, HERE / "compiling/simulated_run.py", costs, cores, shapes))
     are_drafts = [build["is_draft"] for batch in run["batches"] for build in batch["builds"]]
     cpu_s = sum(batch["cost_s"] for batch in run["batches"])
+    used = {b for own in run["timed"].values() for each in own.values() for b in each["builds"]}
+    wasted = (b for b in run["batches"] if used.isdisjoint(each["digest"] for each in b["builds"]))
+    unused_s = sum(batch["cost_s"] for batch in wasted)
     timed = [list(candidates.values()) for candidates in run["timed"].values()]
     finished = [own for own in timed if any(each["real"] for each in own)]
     winners_us = np.array([min(each["us"] for each in own if each["real"]) for own in finished])
     loss = np.mean(winners_us / [min(each["us"] for each in own) for own in finished]) - 1
     print(
-        f"  {name}, {cores} cores: {cpu_s:,.0f} CPU s, {run['wall_s']:,.0f} s in all;",
+        f"  {name}, {cores} cores: {run['wall_s']:,.0f} s in all, {cpu_s:,.0f} CPU s",
+        f"({unused_s:,.0f} for builds that were not timed);",
         f"{are_drafts.count(False)} real builds, {sum(are_drafts)} drafts;",
         f"{sum(map(len, timed)):,} timed, winners {statistics.geometric_mean(winners_us):.2f} us,",
         f"lost to drafts {loss:.2%}",

@@ -1,6 +1,7 @@
 """Compiles one sample with the `tuner` on the path, and prints its cost as JSON.
 
-The arguments are a key of `SAMPLES` and a way to build: `real`, `draft` or `aiter`.
+The arguments are a key of `SAMPLES` and a way to build: `real`, `aiter` or `draft`. Commit 4501a1b
+screened drafts, which compiled sooner but had other machine code.
 """
 
 import dataclasses
@@ -66,13 +67,6 @@ int launch(tune::Call call) { return call.size(4) ? invoke<Padded>(call) : invok
 """
 
 
-def as_draft(recipe):
-    """Returns the draft even of a small tile, which a search would really build."""
-    if hasattr(recipe, "has_draft"):
-        recipe = dataclasses.replace(recipe, has_draft=True)
-    return recipe.draft()
-
-
 def as_aiter_builds(recipe):
     """Returns the rowwise kernel padded and unpadded, with every variant of CK's invoker."""
     types, device = re.match(r"(.*?)(using Device = .*?;)", recipe.body, re.DOTALL).groups()
@@ -102,7 +96,7 @@ def recipes_of(sample):
 def main(sample, way):
     batch = recipes_of(sample)
     if way == "draft":
-        batch = list(map(as_draft, batch))
+        batch = [recipe.draft() for recipe in batch]
     if way == "aiter":
         batch = [as_aiter_builds(recipe) for recipe in batch]
     outcome = CkRecipe.compile(batch)

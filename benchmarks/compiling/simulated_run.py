@@ -31,9 +31,10 @@ GPUS = 8
 # A scripted time strays this far from the estimate. The model's median error on new shapes is 12%,
 # of which much is common to all kernels of a shape.
 MODEL_ERROR = 0.08
+# Commit 4501a1b screens drafts.
 # A draft's time differs from its real build's by 1.9% in the median and 13% at the 90th percentile.
-# That is from a latency model of 22 pairs of builds. The two pairs that spilled differed the most.
-DRAFT_ERROR, SPILLING_ERROR = (math.log(0.019), math.log(0.13 / 0.019) / 1.28), 0.13
+# That is from a latency model of 22 pairs of builds.
+DRAFT_ERROR = (math.log(0.019), math.log(0.13 / 0.019) / 1.28)
 # These are assumed: the check of a kernel, and the read that empties the cache before a sample.
 CHECK_S, FLUSH_US, MIN_SAMPLE_US = 0.005, 90, 400
 # Waits that end within this time of each other end together, which keeps the simulation quick.
@@ -121,7 +122,7 @@ class Bench(stand_in.ScriptedBench):
         # A pretended library lists its drafts; see `pretend_to_compile`.
         drafts = [b.digest for b in trial.builds if f"draft:{b.digest}" in b.file.read_text()]
         known["real"] |= not drafts
-        known["builds"] = [build.digest for build in trial.builds]
+        known["builds"] = sorted({*known.get("builds", ()), *(b.digest for b in trial.builds)})
         time_us *= math.exp(draft_error(drafts[0])) if drafts else 1
         self._work(count * (FLUSH_US + max(MIN_SAMPLE_US, time_us)) / 1e6)
         return Verdict(Status.PASSED, samples_us=(time_us,) * count)
@@ -140,8 +141,7 @@ def is_draft(recipe):
 
 def pretend_to_compile(batch):
     names = [f"draft:{r.digest}" if is_draft(r) else r.digest for r in batch]
-    spills = [is_draft(r) and abs(draft_error(r.digest)) > SPILLING_ERROR for r in batch]
-    return Compiled(" ".join(names).encode(), [Resources(spills=int(each)) for each in spills])
+    return Compiled(" ".join(names).encode(), [Resources()] * len(batch))
 
 
 def batch_cost_s(costs, batch):
