@@ -146,8 +146,8 @@ def test_a_long_compile_is_not_batched_while_other_slots_could_take_the_rest(hel
     assert sorted(compiler.next_batches(2)) == [["a", "b", "c"], ["long"]]
 
 
-def test_guesses_leave_a_slot_for_a_build_that_is_needed(held):
-    builder, compiler = held(4)
+def test_guesses_leave_slots_for_a_build_that_is_needed(held):
+    builder, compiler = held(5)
     builder.submit(map(Text, "abcdef"), is_guess=True)
     assert sorted(compiler.next_batches(3)) == [["a"], ["b"], ["c"]]
     builder.submit([Text("f")])

@@ -27,9 +27,8 @@ pytest_plugins = ["tests.own_cache"]
 
 
 @pytest.fixture
-def tuned(tune, own_cache, monkeypatch):
+def tuned(tune, own_cache):
     """A table with one row, and a cache with its kernel and a loser's, each in its own blob."""
-    monkeypatch.setattr(CkRecipe, "draft", lambda recipe: recipe)
     with installed(in_threads(Script(times_us={KERNELS[0]: 90, KERNELS[1]: 20}))):
         for count in (1, 2):
             Path("space.csv").write_text("\n".join(["kernelName", *KERNELS[:count]]))

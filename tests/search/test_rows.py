@@ -63,7 +63,7 @@ def failing_on(kernel, failure):
     ranking = family.rank(SHAPE, DEFAULT_TARGET, Space(kernels=(kernel,)), None)
     splits = (entry.candidate for entry in ranking.entries)
     recipes = [r for c in splits for r in family.recipes(SHAPE, DEFAULT_TARGET, c)]
-    doomed = {each.digest for recipe in recipes for each in (recipe, recipe.draft())}
+    doomed = {recipe.digest for recipe in recipes}
     return lambda batch: (
         failure if doomed & {r.digest for r in batch} else pretend_to_compile(batch)
     )

@@ -80,7 +80,7 @@ def test_a_candidate_that_does_not_compile_costs_only_itself():
     family = registry.family_of(problem, DEFAULT_TARGET, Candidate("ck", KERNELS[2]))
     splits = family.rank(problem, DEFAULT_TARGET, Space(kernels=(KERNELS[2],)), None).entries
     recipes = [r for e in splits for r in family.recipes(problem, DEFAULT_TARGET, e.candidate)]
-    broken = [each.digest for recipe in recipes for each in (recipe, recipe.draft())]
+    broken = [recipe.digest for recipe in recipes]
     script = Script(log="log", times_us={KERNELS[2]: 1})
     space = Space(kernels=tuple(KERNELS))
     (outcome,) = tune(

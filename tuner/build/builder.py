@@ -12,8 +12,12 @@ from tuner.build.recipe import Build, BuildKey, Compiled, Failure, Recipe
 
 Compile = Callable[[Sequence[Recipe]], Compiled | Failure]
 
-# A running compile cannot be put aside, so guesses leave this share of the slots free.
+# A running compile cannot be put aside, so guesses leave this share of the slots and memory free.
 RESERVED_SHARE = 0.25
+# They also leave this many slots, since a small machine's cores are busy with the search itself.
+MIN_RESERVED_SLOTS = 2
+# A race waits for the whole file that holds its kernel, and a longer file saves little more CPU.
+MAX_BATCH_S = 80
 
 
 @dataclass(eq=False)
@@ -43,7 +47,7 @@ class Builder:
         self._known: dict[BuildKey, _QueuedRecipe] = {}
         self._queue: list[_QueuedRecipe] = []
         self._running: list[list[_QueuedRecipe]] = []
-        self._closed = False
+        self.is_closed = False
         self._changed = threading.Condition()
         for compile_batch in compilers:
             threading.Thread(target=self._serve, args=(compile_batch,), daemon=True).start()
@@ -75,7 +79,7 @@ class Builder:
 
     def close(self) -> None:
         with self._changed:
-            self._closed = True
+            self.is_closed = True
             for entry in self._known.values():
                 entry.result.cancel()
             self._changed.notify_all()
@@ -88,7 +92,7 @@ class Builder:
                 entry.is_guess, entry.priority = offered.is_guess, offered.priority
         elif cached := self.cache.get(*key):
             entry.result.set_result(cached)
-        elif self._closed:
+        elif self.is_closed:
             entry.result.cancel()
         else:
             self._queue.append(entry)
@@ -112,7 +116,7 @@ class Builder:
     def _take(self) -> list[_QueuedRecipe]:
         """Waits for a batch that may start. Returns an empty one when the builder is closed."""
         with self._changed:
-            while not self._closed:
+            while not self.is_closed:
                 first = min(self._queue, key=lambda entry: entry.urgency, default=None)
                 if first and self._may_start(first):
                     batch = self._batch_around(first)
@@ -124,9 +128,12 @@ class Builder:
         return []
 
     def _may_start(self, entry: _QueuedRecipe) -> bool:
-        share = RESERVED_SHARE if entry.is_guess else 0
-        has_slot = self._slots - len(self._running) - 1 >= share * self._slots
-        return has_slot and self._free_bytes - self._memory_of(entry) >= share * self._memory_bytes
+        free_slots = self._slots - len(self._running) - 1
+        free_bytes = self._free_bytes - self._memory_of(entry)
+        if not entry.is_guess:
+            return free_bytes >= 0
+        has_slot = free_slots >= max(MIN_RESERVED_SLOTS, RESERVED_SHARE * self._slots)
+        return has_slot and free_bytes >= RESERVED_SHARE * self._memory_bytes
 
     def _batch_around(self, first: _QueuedRecipe) -> list[_QueuedRecipe]:
         """Adds the recipes that are most like `first`, up to one slot's share of all the work."""
@@ -135,7 +142,8 @@ class Builder:
             return [first]
         needed = [entry for entry in self._queue if not entry.is_guess]
         unfinished = itertools.chain(needed, *self._running)
-        room_s = sum(entry.recipe.compile_s for entry in unfinished) / self._slots
+        share_s = sum(entry.recipe.compile_s for entry in unfinished) / self._slots
+        room_s = min(share_s, MAX_BATCH_S)
 
         def distance(entry: _QueuedRecipe) -> tuple[bool, int, float]:
             same = map(operator.eq, entry.recipe.batch_order, recipe.batch_order)

@@ -71,13 +71,6 @@ class Recipe(ABC):
     def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
         """Compiles a batch. It runs in a worker process, which is killed if it hangs."""
 
-    def draft(self) -> Self:
-        """Returns a recipe of nearly the same speed that compiles sooner, or else this one.
-
-        A search may screen a draft, but no row, export or dispatched call ever uses one.
-        """
-        return self
-
     @property
     def batch_key(self) -> Hashable:
         """Recipes with the same key can be compiled in one file."""

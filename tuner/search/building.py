@@ -1,4 +1,4 @@
-"""Compiling candidates: for a race, or ahead of time for a later run or for dispatch."""
+"""Compiles candidates for a race, or ahead of time for a later run or for dispatch."""
 
 import contextlib
 import time
@@ -10,7 +10,7 @@ from typing import Protocol
 
 from tuner.build.builder import Builder
 from tuner.build.cache import Entry, KernelCache
-from tuner.build.recipe import Build, Failure, Recipe, build_id
+from tuner.build.recipe import Build, BuildKey, Failure, Recipe, build_id
 from tuner.devices import ARCHITECTURES, Device, describe
 from tuner.errors import TuneError
 from tuner.executors import Executor
@@ -25,12 +25,12 @@ from tuner.tables.layout import DISPATCH, PREDICTED
 from tuner.tables.row import Row
 from tuner.tables.store import Tables
 
-Needs = Mapping[tuple[str, str], tuple[Recipe, Row]]
-"""By digest and toolchain: a build's recipe, and a row that needs it."""
+Needs = Mapping[BuildKey, tuple[Recipe, Row]]
+"""For each build that tables need, its recipe and one of the rows that need it."""
 
 
 class BuildQueue(Protocol):
-    """A `Builder`, or a runner's line to the driver's."""
+    """A `Builder`, or a runner's connection to the driver's builder."""
 
     def submit(
         self, recipes: Iterable[Recipe], priority: float = 0
@@ -44,7 +44,6 @@ class PendingBuild:
     problem: Problem
     candidate: Candidate
     builds: Sequence[Future[Build | Failure]]
-    is_draft: bool = False
 
 
 def order_builds(
@@ -52,34 +51,23 @@ def order_builds(
     device: Device,
     wanted: Iterable[tuple[Problem, Candidate]],
     priority: float,
-    *,
-    drafts: bool = False,
 ) -> list[PendingBuild]:
-    """Submits the candidates' recipes together, so that they can share a compile.
-
-    With `drafts`, a recipe's draft stands in for it, unless the cache has the recipe itself.
-    """
+    """Submits the candidates' recipes together, so that they can share a compile."""
     listed = []
     for problem, candidate in wanted:
-        exact = registry.family_of(problem, device, candidate).recipes(problem, device, candidate)
-        recipes = [_draft_unless_built(recipe) if drafts else recipe for recipe in exact]
-        listed.append((problem, candidate, recipes, recipes != list(exact)))
-    futures = iter(builder.submit((r for _, _, recipes, _ in listed for r in recipes), priority))
+        family = registry.family_of(problem, device, candidate)
+        listed.append((problem, candidate, family.recipes(problem, device, candidate)))
+    futures = iter(builder.submit((r for _, _, recipes in listed for r in recipes), priority))
     return [
-        PendingBuild(problem, candidate, [next(futures) for _ in recipes], is_draft)
-        for problem, candidate, recipes, is_draft in listed
+        PendingBuild(problem, candidate, [next(futures) for _ in recipes])
+        for problem, candidate, recipes in listed
     ]
-
-
-def _draft_unless_built(recipe: Recipe) -> Recipe:
-    is_built = KernelCache().entry_path(recipe.digest, recipe.toolchain()).exists()
-    return recipe if is_built else recipe.draft()
 
 
 def as_built(
     orders: Sequence[PendingBuild], deadline: float
 ) -> Iterator[tuple[PendingBuild, Trial | Failure]]:
-    """Each candidate as soon as it is built. Ends early at the deadline, on the monotonic clock."""
+    """Yields each candidate as soon as it is built, until `deadline` on the monotonic clock."""
     waiting = list(orders)
     while waiting and time.monotonic() < deadline:
         unfinished = {future for order in waiting for future in order.builds if not future.done()}
@@ -95,7 +83,7 @@ def as_built(
 
 
 def build_cells(builds: Sequence[Build]) -> dict[str, str]:
-    """What a row records of its kernel's builds."""
+    """Returns what a row records of its kernel's builds."""
     if not builds:
         return {}
     cells = {"toolchain": builds[0].toolchain, "build": build_id(builds)}
@@ -121,7 +109,7 @@ def leading_recipes(request: Request, device: Device, top: int, progress: Progre
 def build(
     recipes: Iterable[Recipe], executor: Executor, progress: Progress
 ) -> list[Build | Failure]:
-    """One result for each distinct recipe."""
+    """Compiles the recipes, and returns one result for each distinct recipe."""
     builder = Builder(KernelCache(), executor.compilers, executor.memory_bytes)
     with contextlib.closing(builder):
         require_writable(builder.cache.root)
@@ -133,7 +121,7 @@ def build(
 
 
 def needs_of_tables(results: Path) -> Needs:
-    """The builds that dispatch loads for the measured and predicted rows."""
+    """Returns the builds that dispatch loads for the measured and predicted rows."""
     tables = Tables(results)
     known = [table for table in tables.ids if table.device[0] in ARCHITECTURES]
     if not known:
@@ -150,7 +138,7 @@ def needs_of_tables(results: Path) -> Needs:
 
 
 def gather(needs: Needs, executor: Executor, progress: Progress) -> tuple[list[Entry], list[Row]]:
-    """Their entries, compiled if absent; and the rows whose build this machine cannot supply."""
+    """Compiles what the cache lacks. Returns the entries, and the rows that still lack a build."""
     cache = KernelCache()
     absent = [(key[1], recipe) for key, (recipe, _) in needs.items() if not cache.get(*key)]
     if buildable := [recipe for toolchain, recipe in absent if recipe.toolchain() == toolchain]:

@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import Protocol
 
 from tuner.build.builder import Builder
-from tuner.build.recipe import Build, Failure
+from tuner.build.recipe import Build, BuildKey, Failure
 from tuner.executors import Link
 from tuner.measure.trial import GpuLostError, Status
 from tuner.ops.problem import Problem
-from tuner.search import runner
+from tuner.search import planning, runner
 from tuner.search.history import History, NearbyWinners
 from tuner.search.journal import Journal, reusable
 from tuner.search.outcome import Change, Outcome
 from tuner.search.race import Job, RaceResult
 from tuner.search.recorder import Recorder
 from tuner.search.request import Request, Task
-from tuner.search.runner import BuildKey, Built, Stop, Void, WantBuilds
+from tuner.search.runner import Built, Stop, Void, WantBuilds
 from tuner.search.scheduler import GpuState, Scheduler
 from tuner.tables.store import Tables
 
@@ -78,6 +78,7 @@ class Driver:
         self._unsaved: list[tuple[Job, RaceResult]] = []
         self._next_save = 0.0
         self._is_stopping = False
+        self._has_planned = False
 
     def start(self, tasks: Sequence[Task]) -> None:
         """Reports the shapes that an interrupted run has finished, and queues the others."""
@@ -183,6 +184,8 @@ class Driver:
                 futures = self._builder.submit(message.recipes.values(), message.priority)
                 for key, future in zip(message.recipes, futures, strict=True):
                     self._forward_when_built(source, key, future)
+                if not all(future.done() for future in futures):
+                    self._plan_builds()
             case Void():
                 scheduler.put_back(state, message.problem)
                 if message.cause:
@@ -199,6 +202,13 @@ class Driver:
             if each.state not in scheduler.live and not each.has_ended:
                 each.has_ended = True
                 each.link.close()
+
+    def _plan_builds(self) -> None:
+        """Starts planning at the first compile, so that a warm cache costs no second ranking."""
+        if not self._has_planned:
+            self._has_planned = True
+            arguments = self._builder, list(self._tasks.values()), self._card.device, self._request
+            threading.Thread(target=planning.queue_builds, args=arguments, daemon=True).start()
 
     def _take_result(self, source: _Runner, result: RaceResult) -> None:
         scheduler, problem = self._scheduler, result.problem

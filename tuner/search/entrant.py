@@ -226,7 +226,7 @@ class Entrant:
                 candidate, date, status=RowStatus.WRONG.value, cause=as_cell(self._fault(candidate))
             )
             for candidate, verdict in sorted(self._screening.verdicts.items(), key=lambda v: v[0])
-            if verdict.status in WRONG and candidate not in self._screening.drafts
+            if verdict.status in WRONG
             if self._lineup.competes(candidate)
         ]
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
-from tuner.measure import runoff
 from tuner.measure.trial import NoRoomError
 from tuner.ops.problem import Problem
 from tuner.search import plan
@@ -134,9 +133,6 @@ class Race:
             samples = self._run_off(finalists, reported)
             if len(samples) < len(finalists):
                 continue
-            if drafts := self._drafts_that_matter(entrants, samples):
-                screening.screen(drafts, again=True)
-                continue
             winners = sorted({c for entrant in entrants if (c := entrant.choose(samples))})
             if all(map(self._holds_unaligned, winners)):
                 return samples
@@ -148,18 +144,6 @@ class Race:
             error = screening.verdicts[candidate].error if verdict.passed else verdict.error
             screening.record("final", candidate, replace(verdict, error=error))
         return {c: verdict.samples_us for c, verdict in verdicts.items() if verdict.passed}
-
-    def _drafts_that_matter(self, entrants: Sequence[Entrant], samples: Samples) -> list[Candidate]:
-        """Returns the drafts whose time would reach a table, or whose real build might win."""
-        named = []
-        for entrant in entrants:
-            named += entrant.reported
-            if contenders := entrant.contenders(samples):
-                best = contenders[runoff.fastest(contenders)]
-                for candidate, times in contenders.items():
-                    if not runoff.beats(best, times, runoff.REPLACEMENT_GAIN):
-                        named.append(candidate)
-        return [c for c in named if c in samples and c in self._screening.drafts]
 
     def _holds_unaligned(self, candidate: Candidate) -> bool:
         """Checks a winner one size lower, since a row also serves sizes that make tiles ragged."""

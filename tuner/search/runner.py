@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tuner.build.cache import KernelCache
-from tuner.build.recipe import Build, Failure, Recipe
+from tuner.build.recipe import Build, BuildKey, Failure, Recipe
 from tuner.errors import TuneError
 from tuner.executors import Receive, Send
 from tuner.executors.isolated import IsolatedBench
@@ -23,9 +23,6 @@ from tuner.ops.problem import Problem
 from tuner.search.race import Job, Race
 from tuner.search.request import Request
 from tuner.search.screening import GpuContext
-
-BuildKey = tuple[str, str]
-"""A recipe's digest and toolchain."""
 
 
 class WantBuilds(NamedTuple):

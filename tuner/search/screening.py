@@ -18,8 +18,6 @@ from tuner.search.history import Lessons
 from tuner.search.outcome import TrialRecord
 from tuner.search.request import Mode, Request
 
-_FAULTS_OF_A_BUILD = (Status.NOT_BUILT, Status.WRONG, Status.OUT_OF_BOUNDS)
-
 
 class OutOfTimeError(Exception):
     """The budget ended before the shape had a winner."""
@@ -77,8 +75,6 @@ class Screening:
         """Each candidate's screening, or the failure that came later."""
         self.trials: dict[Candidate, Trial] = {}
         """The trials of the candidates that were built in this process."""
-        self.drafts: set[Candidate] = set()
-        """The candidates whose trial ran a draft. No row may report a draft's time."""
         self.entries = entries
         self._gpu, self._phase, self._priority = gpu, phase, priority
         self._times: dict[Candidate, float | None] = {}
@@ -108,8 +104,7 @@ class Screening:
     def screen(self, candidates: Iterable[Candidate], *, again: bool = False) -> None:
         """Builds, checks and times the candidates that are new, or all if they are wanted `again`.
 
-        A first screening may use a draft, and a second never does. A second follows by itself if
-        the draft was faulty or the machine was, as when a worker is killed.
+        A second screening follows if the machine was at fault, as when a worker is killed.
 
         Raises:
             OutOfTimeError: The budget ended first.
@@ -122,9 +117,7 @@ class Screening:
         if time.monotonic() >= deadline:
             raise OutOfTimeError
         pairs = [(self.problem, candidate) for candidate in wanted]
-        pending = order_builds(
-            gpu.builds, gpu.bench.card.device, pairs, self._priority, drafts=not again
-        )
+        pending = order_builds(gpu.builds, gpu.bench.card.device, pairs, self._priority)
         second_tries = []
         for each, built in as_built(pending, deadline):
             wanted.remove(each.candidate)
@@ -133,9 +126,7 @@ class Screening:
             else:
                 verdict = gpu.bench.screen(built, self._hopeless_us(each.candidate))
                 self.trials[each.candidate] = built
-                (self.drafts.add if each.is_draft else self.drafts.discard)(each.candidate)
-            is_faulty_draft = each.is_draft and verdict.status in _FAULTS_OF_A_BUILD
-            if is_faulty_draft or not (verdict.lasting or again):
+            if not (verdict.lasting or again):
                 second_tries.append(each.candidate)
                 continue
             self.entries.append(TrialRecord(self._phase, each.candidate, verdict))

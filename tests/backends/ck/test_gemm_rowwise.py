@@ -148,3 +148,13 @@ def test_any_name_of_the_grammar_is_judged_without_an_exception(numbers, split_k
     parameters = dict(zip(names.fields, numbers, strict=False)) | {"scheduler": "intrawave"}
     candidate = Candidate("ck", names.format(parameters), split_k)
     assert FAMILY.objection(problem, DEFAULT_TARGET, candidate)
+
+
+@pytest.mark.parametrize(("card", "is_searched"), [("mi300x", False), ("mi355x", True)])
+def test_a_tile_that_spills_in_its_loop_is_valid_but_searched_only_where_it_wins(card, is_searched):
+    tile = "256x256x256x128_32x32_4x4_8x32x1_8x32x1_1x32x1x8_8x8x1_1x1"
+    candidate = Candidate("ck", f"a8w8_rowwise_{tile}_intrawave_v3")
+    problem = Gemm(M=8192, N=8192, K=8192, dtype="fp8")
+    entries = FAMILY.rank(problem, CARDS[card], Space(), 16).entries
+    assert (candidate in [entry.candidate for entry in entries]) == is_searched
+    assert FAMILY.objection(problem, CARDS[card], candidate) is None

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.backends.ck.test_gemm_rowwise import FAMILY as ROWWISE
-from tuner.backends.ck import draft, family, headers, probing, recipe, shortcuts, toolchain
+from tuner.backends.ck import family, headers, probing, recipe, shortcuts, toolchain
 from tuner.backends.ck.recipe import CkRecipe
 from tuner.build.recipe import Compiled, Failure
 from tuner.devices import CARDS, DEFAULT_TARGET
@@ -44,7 +44,7 @@ def plant(fresh):
     return plant
 
 
-@pytest.mark.parametrize("edit", draft.EDITS, ids=lambda edit: Path(edit.headers).stem)
+@pytest.mark.parametrize("edit", shortcuts.EDITS, ids=lambda edit: Path(edit.headers).stem)
 def test_each_edit_finds_its_passage_in_the_pinned_ck(fresh, edit):
     fresh.setenv("TUNE_CK", "pinned")
     texts = map(Path.read_text, toolchain.locate().includes[0].glob(f"ck/{edit.headers}"))

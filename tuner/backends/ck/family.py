@@ -30,9 +30,6 @@ _probing = threading.Lock()  # so that threads wait for one probe
 
 
 TILE_COLUMNS = ("MPerBlock", "NPerBlock", "KPerBlock", "MXdlPerWave", "NXdlPerWave")
-# Only tiles of this many outputs are drafted. A smaller tile's draft has extra instructions in its
-# loop, and compiles little sooner than the real build.
-MIN_DRAFTED_TILE = 128 * 128
 
 
 class Choice(NamedTuple):
@@ -55,8 +52,6 @@ class CkFamily(GeneratedFamily[P]):
     """Small problems that between them take each path of the template that a release may break."""
     flaws: ClassVar[tuple[Change, ...]] = ()
     """With these a CK would give wrong numbers."""
-    has_drafts: ClassVar[bool] = False
-    """Whether the edits in `draft.py` suit the family's kernels."""
 
     def flags(self, device: Device) -> tuple[str, ...]:
         """What the family adds to the compiler's flags."""
@@ -89,8 +84,7 @@ class CkFamily(GeneratedFamily[P]):
         order: tuple[object, ...],
     ) -> list[Recipe]:
         """The recipe that the template's `kernel` macro gives for `arguments`."""
-        k = self.parameters(problem, candidate)
-        needs = self.needs(k, problem)
+        needs = self.needs(self.parameters(problem, candidate), problem)
         plain = CkRecipe.render(type(self), self.template, device.gfx, arguments)
         return [
             replace(
@@ -100,8 +94,7 @@ class CkFamily(GeneratedFamily[P]):
                 needs=tuple(change for change, is_needed in needs if is_needed),
                 aiter_module=self.aiter_module.name,
                 aiter_pads=problem.dtype in self.aiter_module.padded,
-                elements=_elements(arguments["k"]) if self.has_drafts else 0,
-                has_draft=self.has_drafts and k.block_m * k.block_n >= MIN_DRAFTED_TILE,
+                elements=_elements(arguments["k"]) if plain.uses_classic_ck else 0,
             )
         ]
 

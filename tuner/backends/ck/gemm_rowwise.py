@@ -55,6 +55,10 @@ class RowwiseGemm(XdlGemm):
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         sums = k.block_m * k.block_n / k.threads
         yield "it would spill", xdl.registers(k, problem.dtype) - sums <= MAX_OPERAND_REGISTERS
+        if problem.dtype == "fp8" and device.gfx == "gfx942":
+            # This tile wins on gfx950. Here it spills 151 registers, and reloads in each K step.
+            tile = (k.block_m == 256) & (k.block_n == 256) & (k.block_k == 128)
+            yield "it would spill", ~(tile & (k.xdl == 32) & (k.m_repeat == 4) & (k.n_repeat == 4))
 
     def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
         return xdl.usage(k, problem.dtype, device)

@@ -1,7 +1,7 @@
 """Gives clang edited copies of classic CK's headers, with the common ones precompiled.
 
 CK's own files are never changed. The copies lie in the kernel cache, and a file-system overlay
-shows them to clang in place of the originals. `shortcuts.py` and `draft.py` hold the edits.
+shows them to clang in place of the originals. `shortcuts.py` holds the edits.
 """
 
 import functools

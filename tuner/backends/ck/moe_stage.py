@@ -57,7 +57,6 @@ class Epilogue(NamedTuple):
 
 class CkMoeStage(CkFamily[MoeStage]):
     problem_type = MoeStage
-    has_drafts = True
     aiter_module = like_aiter.MOE
     schemes: ClassVar[tuple[Scheme, ...]]
     preshuffle: ClassVar[bool] = True

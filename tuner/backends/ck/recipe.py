@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 from typing_extensions import Self
 
-from tuner.backends.ck import draft, headers, like_aiter, shortcuts, toolchain
+from tuner.backends.ck import headers, like_aiter, shortcuts, toolchain
 from tuner.backends.ck.clang import run_clang
 from tuner.backends.ck.code_object import kernel_resources
 from tuner.backends.ck.releases import Change
@@ -48,7 +48,7 @@ CPP_TYPES = {
     "fp32": "float",
 }
 # These are rounded from the CPU seconds in benchmarks/compiling.md.
-KERNEL_S, ELEMENT_S, DRAFT_ELEMENT_S = 8, 0.01, 0.002
+KERNEL_S, ELEMENT_S = 4, 0.01
 CPU_LIMIT_S = 600
 """The CPU time for one kernel. Each further kernel of a batch gets half as much."""
 _EMPTY_KERNEL = """__global__ void empty() {}
@@ -91,9 +91,6 @@ class CkRecipe(Recipe):
     """Whether AITER builds this kernel with padding for sizes that are not whole tiles."""
     elements: int = 0
     """How many values a thread moves in one K step. CK instantiates templates for each."""
-    has_draft: bool = False
-    """Whether the tile is large enough for a search to screen its draft."""
-    is_draft: bool = False
 
     @classmethod
     def render(
@@ -104,15 +101,8 @@ class CkRecipe(Recipe):
 
     @functools.cached_property
     def digest(self) -> str:
-        # The shortcuts are no part of a real build's digest, because they keep its machine code.
-        edits = [headers.version(draft.EDITS)] if self.is_draft else []
-        return content_hash(self.flags, _frame_hash(self.prelude), self.body, *self.needs, *edits)
-
-    def draft(self) -> Self:
-        # A draft is built on the shortcuts, so a toolchain without them has no drafts.
-        if self.has_draft and self.family.choice(self.gfx).takes_shortcuts:
-            return replace(self, flags=draft.flags_of(self.flags), is_draft=True)
-        return self
+        # The shortcuts are no part of the digest, because they keep the machine code.
+        return content_hash(self.flags, _frame_hash(self.prelude), self.body, *self.needs)
 
     @property
     def uses_classic_ck(self) -> bool:
@@ -140,13 +130,12 @@ class CkRecipe(Recipe):
 
     @property
     def batch_limit(self) -> int:
-        # A draft's machine code depends on the other kernels in its file, so it is built alone.
-        # Past eight real builds the saving is small, while memory and the wait for a result grow.
-        return 1 if self.is_draft else 8
+        # Past eight kernels the saving is small, while memory and the wait for a result grow.
+        return 8
 
     @property
     def compile_s(self) -> float:
-        return KERNEL_S + self.elements * (DRAFT_ELEMENT_S if self.is_draft else ELEMENT_S)
+        return KERNEL_S + self.elements * ELEMENT_S
 
     @property
     def deadline_s(self) -> float:
@@ -179,7 +168,7 @@ class CkRecipe(Recipe):
         # The builder tries each kernel of a failed batch alone, and caches only that failure.
         if len(batch) > 1 or not _is_lasting_failure(outcome):
             return outcome
-        if with_shortcuts and not first.is_draft:
+        if with_shortcuts:
             outcome = build_library(tools, batch)
         if isinstance(outcome, Failure) and outcome.lasting:
             control = build_library(tools, [replace(first, body=_EMPTY_KERNEL)])
@@ -204,8 +193,7 @@ def build_library(
     flags = [*first.flags, *tools.module_flags.get(first.aiter_module, ()), *LIBRARY_FLAGS]
     if with_shortcuts:
         # AITER's flags for a module concern only LLVM, so all modules share the headers.
-        edits = draft.EDITS if first.is_draft else shortcuts.EDITS
-        extra = headers.prepare(tools, (*first.flags, *LIBRARY_FLAGS), edits)
+        extra = headers.prepare(tools, (*first.flags, *LIBRARY_FLAGS), shortcuts.EDITS)
         if isinstance(extra, Failure):
             return extra
         flags += extra

@@ -11,7 +11,7 @@ from tuner.paths import INSTANCES
 
 _DESCRIPTOR = "tensor_description/tensor_descriptor.hpp"
 _CURVE = "tensor_description/tensor_space_filling_curve.hpp"
-PIPELINES = "tensor_operation/gpu/block/blockwise_gemm_pipeline_xdlops*.hpp"
+_PIPELINES = "tensor_operation/gpu/block/blockwise_gemm_pipeline_xdlops*.hpp"
 
 _FIND_DIMENSION = """constexpr auto found =
     shortcuts::find(VisibleDimensionIds::At(IDim), static_cast<UpperDimensionIdss*>(nullptr));
@@ -54,7 +54,7 @@ EDITS: Edits = (
     ),
     # A pipeline computes a constant offset for each element of each matrix instruction's operands.
     Edit(
-        PIPELINES,
+        _PIPELINES,
         r"(Number<|constexpr index_t \w+ =\s*)(\w+)\.CalculateOffset\(\s*make_tuple\(([^()]*)\)",
         r"\1shortcuts::offset<Tuple>(\2, {\3}",
     ),

@@ -64,7 +64,6 @@ class Epilogue(NamedTuple):
 
 class XdlGemm(CkFamily[Gemm]):
     problem_type = Gemm
-    has_drafts = True
     schemes: ClassVar[tuple[Scheme, ...]]
     feature: ClassVar[str]
     """Names the family to the cost model."""
