@@ -75,6 +75,8 @@ def server_for(tmp_path_factory):
         def for_problem(target, problem):
             if cause := why_not_exportable(problem, parse_target(target), cpu_aiter.install()):
                 pytest.skip(cause)
+            if getattr(problem, "no_masked_slot", False):
+                cpu_aiter.needs(cpu_aiter.install().can.drops_masked_slot, "masked slot")
             return start(target)
 
         yield for_problem

@@ -1,9 +1,11 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
 
 from tests import rig
+from tests.aiter.support import source
 from tests.tables.samples import our_moe, ours, read, write
 from tuner.backends.vendor import solutions
 from tuner.cli import tuning
@@ -36,9 +38,10 @@ def test_file_has_the_validators_and_each_kind_of_call_for_every_gpu(tune):
         vendor(M=64, B=3, us=25),
         vendor("Gemm_Hipblaslt_7", M=8, dtype="fp8"),
     )
-    done = tune("export --to tunableop")
-    assert f"PYTORCH_TUNABLEOP_FILENAME={Path.cwd()}/export/tunableop_results.csv" in done.stdout
-    (text,) = {Path(f"export/tunableop_results{gpu}.csv").read_text() for gpu in range(8)}
+    tune("export --to tunableop")
+    named = Path(source("export/apply.sh", dict(os.environ))["PYTORCH_TUNABLEOP_FILENAME"])
+    (text,) = {named.with_stem(f"{named.stem}{gpu}").read_text() for gpu in range(8)}
+    assert Path("export/tunableop_results0.csv").read_text() == text
     assert sorted(text.splitlines()[1:]) == [
         "GemmAndBiasTunableOp_BFloat16_TN,tn_512_32_7168_ld_7168_7168_512,"
         "Gemm_Rocblas_-621294427,0.01",
@@ -62,7 +65,7 @@ def test_each_row_that_is_held_back_has_its_cause(tune):
         "than `libraries` names": vendor("Gemm_Hipblaslt_4", M=4) | {"libraries": OLDER},
         "holds only for M=5": vendor("Gemm_Hipblaslt_5", M=5) | {"M": 6},
         "bad time": vendor(M=7, us=-1),
-        "--backend vendor": ours(M=8, dtype="fp8"),
+        "--for tunableop": ours(M=8, dtype="fp8"),
         "takes only 16-bit": vendor(M=9, dtype="int8"),
     }
     write(TABLE, *causes.values())

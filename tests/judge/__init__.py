@@ -39,7 +39,7 @@ def run(server, target, deployments, folder, *, aiter=False, apply=None, sizes=(
     """
     words = command(server, deployments, folder, sizes)
     if apply:
-        words = ["bash", "-c", 'source "$0" && exec "$@"', str(apply), *words]
+        words = ["bash", "-c", 'source "$1" && shift && exec "$@"', "bash", str(apply), *words]
     settings = environment(server, target, folder, aiter=aiter) | (variables or {})
     log = Path(folder, f"{server}.log")
     with log.open("w") as output:

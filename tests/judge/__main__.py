@@ -9,6 +9,7 @@ import tempfile
 
 from tests import judge
 from tests.judge import calls
+from tests.judge.deployments import UNBUILDABLE
 
 
 def _chosen(names):
@@ -16,7 +17,7 @@ def _chosen(names):
 
 
 for server, target in itertools.product(_chosen(judge.SERVERS), _chosen(judge.TARGETS)):
-    names = _chosen(judge.DEPLOYMENTS)
+    names = [n for n in _chosen(judge.DEPLOYMENTS) if (server, target, n) not in UNBUILDABLE]
     with tempfile.TemporaryDirectory() as folder:
         deployments = [judge.DEPLOYMENTS[name] for name in names]
         found = judge.run(server, target, deployments, folder, aiter=True)

@@ -27,6 +27,11 @@ class Deployment:
         (folder / "config.json").write_text(json.dumps(self.config | ({} if whole else short)))
         return folder
 
+    def tune_flags(self, server):
+        """Returns the flags of `tune` that describe the same deployment."""
+        tp = self.tp * self.dp if server == "sglang" else self.tp
+        return ["--tp", str(tp), "--dp", str(self.dp), "--ep", str(self.ep)]
+
     def flags(self, server, sizes=()):
         """Returns the flags of `vllm serve` or `sglang serve`."""
         if server == "vllm":
@@ -65,6 +70,23 @@ def _compressed_tensors(weights, activations):
         "format": "float-quantized",
         "ignore": ["lm_head"],
         "config_groups": {"group_0": group},
+    }
+
+
+def _quark_per_tensor():
+    fp8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False, "symmetric": True}
+    scheme = {"weight": fp8, "input_tensors": fp8, "output_tensors": None, "bias": None}
+    return {
+        "quant_method": "quark",
+        "exclude": ["lm_head"],
+        "global_quant_config": scheme,
+        "layer_quant_config": {},
+        "layer_type_quant_config": {},
+        "export": {
+            "kv_cache_group": [],
+            "pack_method": "reorder",
+            "weight_format": "real_quantized",
+        },
     }
 
 
@@ -111,3 +133,13 @@ DEPLOYMENTS = {
         Deployment("gpt-oss", _GPT_OSS),
     )
 }
+# SGLang has no MXFP4 method for gfx942.
+UNBUILDABLE = {("sglang", "mi300x", "gpt-oss")}
+_GLM_ROUTING = {"n_group": 1, "topk_group": 1, "norm_topk_prob": True, "routed_scaling_factor": 2.5}
+_STATIC_FP8 = {"quant_method": "fp8", "activation_scheme": "static"}
+# These have routes of their own that do not depend on AITER, so they are only run live.
+LIVE_ONLY = [
+    Deployment("glm", config("glm-4.7", "Glm4MoeForCausalLM", **_GLM_ROUTING)),
+    Deployment("llama-quark", _LLAMA | {"quantization_config": _quark_per_tensor()}),
+    Deployment("llama-fp8", _LLAMA | {"quantization_config": _STATIC_FP8}),
+]

@@ -1,8 +1,8 @@
 """AITER tries finer sizes before a power of two, where a row that it ships would hide ours."""
 
 from tests.shapes.support import aiter, document, miss, write
+from tuner import settings
 from tuner.aiter.install import Install
-from tuner.shapes import lookups
 from tuner.shapes.shape import Options
 from tuner.shapes.sources import load_shapes
 
@@ -29,7 +29,7 @@ def test_a_model_is_also_tuned_where_a_shipped_row_would_come_first(tune):
     assert shared_gate_up(document(tune(f"{command} --exact"))) == POWERS
 
 
-def test_an_installed_aiter_counts_without_being_named(monkeypatch):
+def test_an_installed_aiter_counts_without_being_named():
     log = write("server.log", miss(40, 512, 7168))
 
     def sizes(source, **options):
@@ -40,7 +40,6 @@ def test_an_installed_aiter_counts_without_being_named(monkeypatch):
             if s.problem.op == "gemm" and s.problem.N == 512 < s.problem.K
         ]
 
-    monkeypatch.setattr(lookups, "installed", lambda: None)
     assert (sizes("deepseek-v3", tp=8), sizes(log)) == (POWERS, [64])
-    monkeypatch.setattr(lookups, "installed", lambda: Install.at(aiter([48])))
-    assert (sizes("deepseek-v3", tp=8), sizes(log)) == (sorted([*POWERS, 48]), [48, 64])
+    with settings.changed(aiter=Install.at(aiter([48])).root):
+        assert (sizes("deepseek-v3", tp=8), sizes(log)) == (sorted([*POWERS, 48]), [48, 64])

@@ -93,7 +93,7 @@ def test_results_may_name_aiters_tables_as_a_file_or_a_folder(tune):
         served, foreign = coverage(tune, log(200, 512), "--results", results)["shapes"]
         assert (served["tier"], served["place"]) == ("padded", f"{table}:2")
         assert (foreign["tier"], foreign["place"]) == ("borrowed", f"{table}:2")
-        assert "not a kernel that tune can build" in foreign["remark"]
+        assert "dispatch has no such kernel" in foreign["remark"]
     assert not Path("theirs/.tune").exists()
 
 

@@ -335,18 +335,13 @@ def test_several_values_of_tp_give_the_shapes_of_each(tune):
     assert both == four | eight
 
 
-def test_a_servers_name_stands_for_the_sizes_of_its_graphs(tune):
+def test_a_servers_name_stands_for_the_sizes_of_its_graphs_and_prefills(tune):
     def sizes_for(tokens):
         shapes = document(tune(f"shapes llama-8b --json --tokens {tokens}"))
         return [shape["M"] for shape in shapes if shape["layer"] == "o"]
 
     assert sizes_for("vllm")[:6] == [1, 2, 4, 8, 16, 24]
-    assert sizes_for("SGLang,8192")[3:6] + sizes_for("sglang,8192")[-3:] == [
-        8,
-        12,
-        16,
-        496,
-        512,
-        8192,
-    ]
+    assert sizes_for("vllm")[-7:] == [496, 512, 1024, 2048, 4096, 8192, 16384]
+    assert sizes_for("SGLang,20000")[3:6] == [8, 12, 16]
+    assert sizes_for("sglang,20000")[-2:] == [16384, 20000]
     assert "vllm or sglang" in refusal(tune("shapes llama-8b --tokens trtllm"))

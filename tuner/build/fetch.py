@@ -98,7 +98,7 @@ def unpack_wheel(wheel: Wheel, folder: Path, wanted: Mapping[str, str] | None = 
     command = [
         *(sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"),
         f"--python-version={wheel.python}",
-        *(f"--platform=manylinux_2_{glibc}_x86_64" for glibc in (27, 28)),
+        *(f"--platform=manylinux_2_{glibc}_x86_64" for glibc in (27, 28, 34)),
         *("--disable-pip-version-check", f"--dest={store}", f"--requirement={requirements}"),
     ]
     # Constraints that protect the user's installed Triton do not concern a wheel that we unpack.

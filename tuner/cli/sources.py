@@ -13,7 +13,7 @@ from tuner.cli.tuning import default_device
 from tuner.devices import DEFAULT_TARGET, Device
 from tuner.errors import TuneError
 from tuner.ops import OPS, scaling
-from tuner.shapes.shape import DEFAULT_OPS, Options, parse_server, parse_tokens, parse_tp
+from tuner.shapes.shape import DEFAULT_OPS, Options, Server, parse_server, parse_tokens, parse_tp
 
 aiter = click.option(
     "--aiter",
@@ -33,15 +33,16 @@ def _parsed(flag: str, parse: Callable[[str], Any], metavar: str, help: str) -> 
 
 _SOURCE_OPTIONS = (
     _parsed("--tp", parse_tp, "N[,N...]", "GPUs that each of a model's layers is split over."),
+    _parsed("--dp", values.size, "N", "Ranks of DP attention, each with a batch of its own."),
     _parsed("--ep", values.size, "N", "GPUs that a model's experts are spread over."),
     click.option("--fuse-shared", is_flag=True, help="Shared experts run in the MoE kernel."),
-    _parsed("--server", parse_server, "NAME", "Whose layers to give: vllm (default) or sglang."),
+    _parsed("--server", parse_server, "NAME", "Follow the routes of vllm or sglang."),
     _parsed(
         "--tokens",
         parse_tokens,
         "N[,A..B]",
         "Token counts. A range gives its powers of two, and vllm or sglang the sizes of that "
-        "server's graphs. Default: a file's own, else 1..16384.",
+        "server's graphs and prefills. Default: a file's own, else 1..16384.",
     ),
     _parsed(
         "--ops",
@@ -63,13 +64,13 @@ _SOURCE_OPTIONS = (
 
 
 def source_options(function: Any) -> Any:
-    """The argument `sources`, and `source_flags`."""
+    """Adds the argument `sources`, and the flags of `source_flags`."""
     argument = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
     return argument(source_flags(function))
 
 
 def source_flags(function: Any) -> Any:
-    """Read the flags back with `take_source_options`."""
+    """Adds the flags that `take_source_options` reads back."""
     for option in reversed(_SOURCE_OPTIONS):
         function = option(function)
     return function
@@ -97,7 +98,18 @@ def take_source_options(
 
     settings.setdefault("device", functools.cache(device))
     given = {field.name: arguments.pop(field.name, None) for field in dataclasses.fields(Options)}
-    return Options(**{name: value for name, value in given.items() if value is not None} | settings)
+    chosen = Options(**{name: v for name, v in given.items() if v is not None} | settings)
+    take_server_tables(chosen.server or chosen.tuned_for)
+    return chosen
+
+
+def take_server_tables(server: str | None) -> None:
+    """Gives AITER, for the rest of this command, the tables that the named server has today."""
+    if server == Server.SGLANG:
+        from tuner.aiter.install import installed
+        from tuner.servers.export import own_tables
+
+        click.get_current_context().with_resource(own_tables(server, installed()))
 
 
 def note(text: str) -> None:

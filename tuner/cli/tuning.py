@@ -3,7 +3,7 @@
 import contextlib
 import importlib.util
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -15,8 +15,10 @@ from tuner.cli import options
 from tuner.devices import DEFAULT_TARGET, Device
 from tuner.errors import TuneError
 from tuner.ops.problem import Problem
+from tuner.shapes.shape import Server
 
 if TYPE_CHECKING:
+    from tuner.consumers.base import Consumer
     from tuner.executors import Executor
     from tuner.executors.local import LocalExecutor
     from tuner.search.request import Progress
@@ -70,12 +72,14 @@ aiter = click.option(
 )
 
 
-def read_consumer(_: click.Context, option: click.Parameter, text: str | None) -> str | None:
+def read_consumer(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
     if text is None:
         return None
     from tuner.all_consumers import CONSUMERS
 
-    return str(values.read(values.one_of(*CONSUMERS), text, option.opts[0]))
+    # Only a command with sources knows the layers that a server's routes start from.
+    servers = Server if context.command.name in ("run", "nightly") else ()
+    return str(values.read(values.one_of(*servers, *CONSUMERS), text, option.opts[0]))
 
 
 for_consumer = click.option(
@@ -84,6 +88,7 @@ for_consumer = click.option(
     callback=read_consumer,
     metavar="NAME",
     help="Tune only this consumer's table, such as dispatch, aiter or tunableop. "
+    "`run` and `nightly` also take vllm and sglang. "
     "Default: dispatch, and AITER if it is installed.",
 )
 
@@ -198,6 +203,7 @@ def tune_shapes(
     results: Path | None,
     as_json: bool,
     lenient: bool = False,
+    routes: Mapping[Problem, Sequence["Consumer"]] | None = None,
 ) -> None:
     """Tunes or lists the shapes as the flags ask, prints the result, and exits."""
     from tuner.all_consumers import consumers_for
@@ -216,6 +222,7 @@ def tune_shapes(
         backends=backend,
         space=replace(axes, deterministic=deterministic),
         consumers=consumers_for(consumer, backend),
+        routes=routes or {},
         budget_s=budget,
         lenient=lenient,
     )

@@ -19,7 +19,7 @@ from tuner.ops import OPS, scaling
 from tuner.search.request import Mode
 from tuner.search.summary import DEFAULT_SLOWDOWN
 from tuner.shapes.config import builtin_config, is_hub_id
-from tuner.shapes.shape import Options, parse_server, parse_tokens, parse_tp
+from tuner.shapes.shape import Options, Server, parse_server, parse_tokens, parse_tp
 
 MAX_CONFIG_BYTES = 2**20
 
@@ -52,13 +52,13 @@ class Config:
     space: Path | None = None
     deterministic: bool = False
     consumer: str | None = None
-    """The key `for`: the one consumer whose table is tuned."""
+    """The key `for`: the server, or the one consumer, whose tables are tuned."""
     slowdown: float = DEFAULT_SLOWDOWN
     """A row that is slower than its recorded time by this share is reported."""
     aiter: Path | None = None
     """The AITER to race and export for. None means the installed one."""
     export: Path | None = None
-    """The folder of the export for AITER that ends the night."""
+    """The folder of the export that ends the night: for the server of `for`, or for AITER."""
     verify: bool = True
     bf16_only: bool = False
     one_activation: bool = False
@@ -109,7 +109,7 @@ def _settings(folder: Path) -> Parsers:
         "backends": parse_backends,
         "space": path,
         "deterministic": values.boolean,
-        "for": values.one_of(*CONSUMERS),
+        "for": values.one_of(*Server, *CONSUMERS),
         "slowdown": values.share,
         "aiter": path,
         "export": path,
@@ -124,6 +124,7 @@ _SOURCE_SETTINGS: Parsers = {"weight": values.size, "targets": _each(parse_targe
 _SHAPE_OPTIONS: Parsers = {
     "tp": parse_tp,
     "server": parse_server,
+    "dp": values.size,
     "ep": values.size,
     "fuse_shared": values.boolean,
     "tokens": parse_tokens,

@@ -1,4 +1,4 @@
-"""The end of a night: an export for AITER, verified before a server can see it."""
+"""The end of a night: an export, whose rows for AITER are verified before a server sees it."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -6,18 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuner import paths
-from tuner.aiter.export import folder
-from tuner.aiter.export.folder import Export
 from tuner.aiter.export.plan import Decision, Outcome, Permissions
 from tuner.aiter.export.verify import Verified, VerifyStatus, record, verify_unpublished
-from tuner.aiter.install import chosen, installed
-from tuner.consumers.export import Offers, devices_to_export, offers_of
+from tuner.aiter.install import installed
+from tuner.consumers.export import devices_to_export
 from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.executors.local import has_gpu
+from tuner.export.scripts import APPLY
 from tuner.files import require_writable
 from tuner.grouping import grouped
 from tuner.nightly.config import Config
+from tuner.servers.export import ServerExport, prepare
+from tuner.servers.releases import RELEASES
 from tuner.shapes.shape import Note
 from tuner.tables.row import Identity, Row
 from tuner.tables.store import Tables, noting
@@ -64,7 +65,7 @@ class Delivery:
         if self.fault:
             sentence = f"not updated: {self.fault}"
         elif self.is_changed:
-            sentence = f"{listed}. Restart the server after `source {self.folder / folder.APPLY}`."
+            sentence = f"{listed}. Restart the server after `source {self.folder / APPLY}`."
         else:
             sentence = f"unchanged; {listed}."
         summary: Record = {**counts, "changed": self.is_changed, "fault": self.fault}
@@ -74,9 +75,10 @@ class Delivery:
 def require_exportable(config: Config, *, on_cluster: bool) -> None:
     """Raises `TuneError` for what would otherwise fail only at the end of the night."""
     assert config.export
-    if not installed():
+    release = RELEASES.get(config.consumer or "")
+    if not installed() and not release:
         raise TuneError('export needs AITER; install it, or add aiter = "DIR" to the config')
-    if "aiter" not in (config.backends or ["aiter"]):
+    if not release and "aiter" not in (config.backends or ["aiter"]):
         raise TuneError('only rows that beat AITER are exported; add "aiter" to backends')
     if config.verify and on_cluster and not has_gpu():
         raise TuneError(
@@ -84,7 +86,7 @@ def require_exportable(config: Config, *, on_cluster: bool) -> None:
             "one, or add verify = false to the config"
         )
     require_writable(config.export)
-    _prepare(config, Offers([], []))
+    _prepare(config, Tables(Path(), loose={}), [])
 
 
 def deliver(
@@ -99,30 +101,38 @@ def deliver(
         results = paths.results_dir(config.results)
         tables = Tables(results, noting(note))
         devices = devices_to_export(tables, None, lambda: card)
-        export, verified = _prepare(config, offers_of(tables, folder.PART, devices)), []
-        has_rows = any(decision.is_exported for decision in export.decisions)
-        if config.verify and has_rows and (verifies_unchanged or not _is_written(export)):
+        export, verified = _prepare(config, tables, devices), []
+        aiter = export.aiter
+        has_rows = aiter and any(decision.is_exported for decision in aiter.decisions)
+        is_due = verifies_unchanged or not export.version().is_published
+        if config.verify and aiter and has_rows and is_due:
             note("Verifying the export through AITER, which first compiles what it changes.")
-            verified = verify_unpublished(export, note)
+            verified = verify_unpublished(aiter, note)
         record(tables, verified)
         failures = (VerifyStatus.FAILED, VerifyStatus.SLOWER)
         if refuted := {each.row.identity: each for each in verified if each.status in failures}:
-            export = _prepare(config, offers_of(Tables(results), folder.PART, devices))
-        is_changed = not _is_written(export) and bool(folder.write(export))
+            export = _prepare(config, Tables(results), devices)
+        is_changed = not export.version().is_published and bool(export.write(note))
     except TuneError as error:
         return Delivery(config.export, fault=str(error))
-    return Delivery(config.export, export.decisions, verified, is_changed, refuted=refuted)
+    return Delivery(config.export, _decisions(export), verified, is_changed, refuted=refuted)
 
 
-def _prepare(config: Config, offers: Offers) -> Export:
-    install = chosen()
-    assert install and config.export
+def _prepare(config: Config, tables: Tables, devices: Sequence[Device]) -> ServerExport:
+    assert config.export
+    release = RELEASES.get(config.consumer or "")
     permissions = Permissions(bf16_only=config.bf16_only, one_activation=config.one_activation)
-    return folder.prepare(offers, install, config.export, permissions)
+    return prepare(release, tables, devices, config.export, permissions)
 
 
-def _is_written(export: Export) -> bool:
-    return export.version().is_published
+def _decisions(export: ServerExport) -> list[Decision]:
+    """Returns what became of every consumer's rows, in the terms of AITER's export."""
+    others = (
+        Decision(row, Outcome.HELD, str(held_back)) if held_back else Decision(row, Outcome.FASTER)
+        for rows in export.others.values()
+        for row, held_back, _ in rows
+    )
+    return [*(export.aiter.decisions if export.aiter else ()), *others]
 
 
 def _how_many(others: Sequence[Decision]) -> str:

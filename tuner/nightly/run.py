@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tuner import paths, settings
-from tuner.all_consumers import consumers_for
 from tuner.devices import ARCHITECTURES, DEFAULT_TARGET, Card, Device, describe
 from tuner.errors import TuneError
 from tuner.executors import Executor
@@ -20,6 +19,7 @@ from tuner.search.gpus import open_devices
 from tuner.search.request import Progress, Request
 from tuner.search.summary import Summary
 from tuner.shapes import tuned_models
+from tuner.shapes.routes import assign, consumers_by_problem
 from tuner.shapes.shape import Note
 from tuner.shapes.sources import Workload, load_workloads
 from tuner.tables.store import Tables, noting
@@ -47,8 +47,8 @@ def run_night(
         for card in (group[0].card for group in groups):
             is_expected = card.device.key == expected.key
             on_card = loaded if is_expected else _load(config, card.device, lambda _: None)
-            calls = _calls(on_card, card.device)
-            planned = plan_night(calls, card, request, tables, retime_all=retime_all)
+            calls, routed = _wanted(config, on_card, card.device, request)
+            planned = plan_night(calls, card, routed, tables, retime_all=retime_all)
             plans.append(planned)
             progress.note(f"{card.device.card}: {planned.sentence}")
             if planned.shapes:
@@ -70,9 +70,9 @@ def dry_run(config: Config, note: Note, *, retime_all: bool = False) -> list[Nig
     plans = []
     for device in config.targets or list(tabled) or [DEFAULT_TARGET]:
         loaded = _load(config, device, note)
-        calls, card = _calls(loaded, device), Card(device, driver="", label="")
+        card = Card(device, driver="", label="")
         with settings.changed(offline=True):
-            request = _request(config, loaded)
+            calls, request = _wanted(config, loaded, device, _request(config, loaded))
             plans.append(plan_night(calls, card, request, tables, retime_all=retime_all))
     return plans
 
@@ -81,7 +81,7 @@ def _load(config: Config, device: Device, note: Note) -> Loaded:
     """Loads the config's sources for one device, since some shapes depend on the GPU."""
     loaded = []
     for source in config.sources:
-        options = replace(source.options, device=lambda: device)
+        options = replace(source.options, device=lambda: device, tuned_for=config.consumer)
         try:
             loaded += [(source, w) for w in load_workloads([source.location], options, note)]
         except TuneError as error:
@@ -98,16 +98,23 @@ def _request(config: Config, loaded: Loaded) -> Request:
         mode=config.mode,  # a named mode never falls back to prediction
         backends=config.backends,
         space=replace(space, deterministic=config.deterministic),
-        consumers=consumers_for(config.consumer, config.backends),
         budget_s=config.budget,
     )
 
 
-def _calls(loaded: Loaded, device: Device) -> dict[Problem, int]:
-    """Returns how often the sources call each shape, each source counting by its weight."""
+def _wanted(
+    config: Config, loaded: Loaded, device: Device, request: Request
+) -> tuple[dict[Problem, int], Request]:
+    """Returns how often the sources call each shape, and the request with each one's consumers.
+
+    Each source counts by its weight.
+    """
     calls: dict[Problem, int] = defaultdict(int)
+    assignments = []
     for source, workload in loaded:
         if not source.targets or device.key in {target.key for target in source.targets}:
-            for shape in workload.shapes:
-                calls[shape.problem] += source.weight * shape.calls
-    return calls
+            own = list(assign(workload.shapes, config.consumer, config.backends))
+            for shape, problem in dict.fromkeys((each.shape, each.problem) for each in own):
+                calls[problem] += source.weight * shape.calls
+            assignments += own
+    return calls, replace(request, routes=consumers_by_problem(assignments))

@@ -1,4 +1,4 @@
-"""out[M, N] = x[M, K] @ w[N, K].T, with scales and bias."""
+"""The shape of a matrix product, out[M, N] = x[M, K] @ w[N, K].T, with its scales and bias."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -78,7 +78,7 @@ class Gemm(Problem):
 
     @property
     def w_stride(self) -> int:
-        """Elements from one row of the weights to the next."""
+        """The number of elements from the start of one row of the weights to the next."""
         return self.K + self.row_pad
 
     @property
@@ -87,7 +87,7 @@ class Gemm(Problem):
 
     @property
     def scale_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Of the activations' scales and the weights', before any shuffle or transposition."""
+        """The shapes of `x_scale` and `w_scale`, before any shuffle or transposition."""
         batch = self.out_shape[:-2]
         if self.scheme.scaling is Scaling.TENSOR:
             return (1,), (1,)
@@ -102,7 +102,7 @@ class Gemm(Problem):
 
     @property
     def mean_rows(self) -> float:
-        """Groups are measured half full on average."""
+        """The rows of one product. The groups of a grouped GEMM are measured half full."""
         return self.M / 2 if self.grouped else self.M
 
     @property

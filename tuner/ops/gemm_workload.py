@@ -1,4 +1,4 @@
-"""GEMM's inputs, in the order x, w, x_scale, w_scale, bias, row_counts, and its reference."""
+"""Makes a GEMM's inputs (x, w, x_scale, w_scale, bias, row_counts) and its reference result."""
 
 from typing import Any
 
@@ -50,7 +50,7 @@ class GemmWorkload(Workload):
         return x, w, x_scale, w_scale, bias, row_counts
 
     def _operands(self, random: Random) -> Inputs:
-        """x, its scales, w and its scales. Results are of the order of 1, well inside fp16."""
+        """Returns x, x_scale, w and w_scale, whose product is near 1 and so fits fp16."""
         p = self.problem
         batch = p.out_shape[:-2]
         x = random.operand((*batch, p.M, p.K), p.dtype)
@@ -108,7 +108,7 @@ class GemmWorkload(Workload):
 
 
 def random_mxfp4(random: Random, scale_shape: tuple[int, ...], spread: float) -> Inputs:
-    """Packed values and their uneven e8m0 scales, which together have about this spread."""
+    """Returns packed values and their uneven e8m0 scales, which together have about this spread."""
     shape = (*scale_shape[:-1], scale_shape[-1] * MX_BLOCK // 2)
     pairs = torch.empty(shape, dtype=torch.uint8, device=random.where)
     pairs.random_(generator=random.generator)
@@ -119,7 +119,7 @@ def random_mxfp4(random: Random, scale_shape: tuple[int, ...], spread: float) ->
 def dequantise(
     values: torch.Tensor, scales: torch.Tensor | None, dtype: torch.dtype = torch.float64
 ) -> torch.Tensor:
-    """The last dimension of `scales` cuts each row of `values` into equal blocks."""
+    """Applies the scales. Their last dimension cuts each row of `values` into equal blocks."""
     values = values.to(dtype)
     if scales is None:
         return values

@@ -134,7 +134,7 @@ class Moe(Problem):
         return -(-self.experts // self.ep)
 
     def weight_shapes(self, stage: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Of a stage's weights and their scales. The first has the gate's rows, then the up's."""
+        """Returns the shapes of a stage's weights and scales. Stage 1 has the gate's rows first."""
         first = ((2 if self.gated else 1) * self.inter_dim, self.model_dim)
         N, K = first if stage == 1 else (self.model_dim, self.inter_dim)
         scales = {
@@ -152,7 +152,7 @@ class Moe(Problem):
 
     @property
     def has_shuffled_scales(self) -> bool:
-        """Only an MXFP4 layer in whole tiles of scales has. Other layers' scales are plain."""
+        """Whether the scales are shuffled, as those of an MXFP4 layer in whole tiles are."""
         in_whole_tiles = self.model_dim % 256 == 0 and self.inter_dim % 256 == 0
         return self.scheme.has_mxfp4_activations and in_whole_tiles
 
@@ -161,7 +161,10 @@ class Moe(Problem):
         return routing.local_places(self.experts, self.topk, self.local_experts)
 
     def choices(self, tokens: int) -> Any:
-        """[tokens, topk] experts. One pair at least is local: any kernel passes an empty layer."""
+        """Returns the experts that each token chooses, as [tokens, topk].
+
+        At least one choice is on this GPU, because any kernel passes the check of an empty layer.
+        """
         import numpy as np
 
         ids = routing.choices(self.routing, tokens, self.experts, self.topk)
@@ -172,7 +175,7 @@ class Moe(Problem):
 
     @functools.cached_property
     def expert_loads(self) -> list[float]:
-        """Tokens for each expert on this GPU that has any, under the measured routing."""
+        """The token count of each expert on this GPU that has any, under the measured routing."""
         import numpy as np
 
         drawn = max(1, min(self.tokens, MAX_DRAWS // self.experts))
@@ -246,12 +249,12 @@ class MoeStage(Moe):
 
     @property
     def blocks(self) -> int:
-        """Of `block_m` rows, under the measured routing."""
+        """The number of blocks of `block_m` rows under the measured routing."""
         return max(1, sum(math.ceil(load / self.block_m) for load in self.expert_loads))
 
     @property
     def max_blocks(self) -> int:
-        """Under any routing."""
+        """The largest number of blocks that any routing can need."""
         pairs = self.tokens * self.topk
         return min(pairs, (pairs + self.local_experts * (self.block_m - 1)) // self.block_m)
 

@@ -36,12 +36,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": lambda gate: (low := gate.clamp(max=SWIGLU_LIMIT)) * (SWIGLU_SLOPE * low).sigmoid(),
     "situv2": lambda gate: SITU_GATE_LIMIT * (gate / SITU_GATE_LIMIT).tanh() * gate.sigmoid(),
 }
-"""What becomes of the gate projection."""
+"""The function that each activation applies to the gate projection."""
 _ON_UP: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": lambda up: up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1,
     "situv2": lambda up: SITU_UP_LIMIT * (up / SITU_UP_LIMIT).tanh(),
 }
-"""What becomes of the up projection, where it does not stay as it is."""
+"""The function that some activations apply to the up projection."""
 # Right kernels round the values between the stages differently, and the layer's check must allow
 # for that. It is there to catch lost tokens and experts; each stage is checked tightly alone.
 LAYER_ERROR = {"bf16": 0.01, "fp16": 0.002, "int8": 0.04, "fp8": 0.06, "fp4": 0.2}
@@ -51,14 +51,14 @@ class Sorted(NamedTuple):
     """The (token, slot) pairs by expert, each expert padded to `block_m`, as AITER sorts them."""
 
     ids: Tensor
-    """slot << 24 | token; padding has slot topk and token `tokens`."""
+    """Each pair as `slot << 24 | token`. Padding has the slot `topk` and the token `tokens`."""
     weights: Tensor
     experts: Tensor
-    """For each block."""
+    """The expert of each block."""
     lengths: Tensor
-    """[0] is the padded length in use, and [1] the tokens."""
+    """The padded length that is in use, and then the number of tokens."""
     is_routed: Tensor
-    """[tokens, topk]: 1 where the pair's expert is on this GPU."""
+    """A [tokens, topk] tensor that is 1 where the pair's expert is on this GPU."""
 
 
 class MoeWorkload(Workload):
@@ -144,7 +144,7 @@ class MoeStageWorkload(Workload):
 
 
 def activate(problem: Moe, projected: Tensor) -> Tensor:
-    """From the first product, which has the gate's columns and then the up projection's."""
+    """Applies the activation to the first product, in which the gate's columns come first."""
     if not problem.gated:
         return ACTIVATIONS[problem.activation](projected)
     gate, up = projected.chunk(2, -1)
@@ -152,7 +152,7 @@ def activate(problem: Moe, projected: Tensor) -> Tensor:
 
 
 def quantise(problem: Moe, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """Each row, or each block of a row, is scaled so that its largest value is the type's."""
+    """Quantises each row or block with a scale that maps its largest value to the type's."""
     if not dtypes.is_quantised(problem.dtype):
         return values.to(dtype), None
     if problem.scheme.has_mxfp4_activations:
@@ -179,7 +179,7 @@ def local_ids(topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:
 
 
 def expert_weights(problem: Moe, w: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Plain, dequantised weights, of one expert or of all."""
+    """Returns the unshuffled and dequantised weights of one expert or of all."""
     w = unshuffle_weight(w) if problem.preshuffle else w
     if scales is None:
         return restore(w, None, dtype)
@@ -212,7 +212,7 @@ def sort_pairs(problem: MoeStage, places: Tensor, topk_weights: Tensor) -> Sorte
 def _project(
     problem: Moe, stage: int, a: Tensor, w: Tensor, scales: Tensor | None, places: Tensor
 ) -> Tensor:
-    """[tokens, topk, width]: each pair through its expert, and zeros where that is elsewhere."""
+    """Returns each pair's product with its expert, or zeros if that is on another GPU."""
     result = a.new_zeros((*places.shape, w.shape[1]), dtype=torch.float32)
     on_host = places.cpu()
     for expert in on_host[on_host >= 0].unique().tolist():
@@ -230,7 +230,7 @@ def _bias_of_pairs(bias: Tensor | None, places: Tensor) -> Tensor | int:
 
 
 def _quantise_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
-    """As in AITER, a power of two brings each block's largest value between 3.5 and 7."""
+    """Quantises as AITER does: each block's scale brings its largest value between 3.5 and 7."""
     blocks = values.float().unflatten(-1, (-1, MX_BLOCK))
     exponents = ((blocks.abs().amax(-1).view(torch.int32) + 2**21) >> 23) - 2
     scales = exponents.clamp_min(1).byte().view(torch.float8_e8m0fnu)

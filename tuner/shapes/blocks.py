@@ -1,7 +1,7 @@
 """Derives the products in each block of a decoder's layer, as the servers fuse and split them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tuner import dtypes
 from tuner.errors import TuneError
@@ -21,7 +21,6 @@ from tuner.shapes.config import Config
 from tuner.shapes.modules import ModuleNames
 from tuner.shapes.quantisation import Precision, Quantisation
 from tuner.shapes.shape import ABSORBED, EXPANDED, FIRST_GPU, Options, Server
-from tuner.values import round_up
 
 Calls = Iterator[tuple[str, Problem]]
 """The layer's name and the problem, of size 1, of each kernel call."""
@@ -51,10 +50,6 @@ _ACTIVATIONS = {
 }
 
 
-# Up to this width AITER's 16-bit kernels have tiles of 64, and above it of 128.
-MAX_NARROW_WIDTH = 192
-
-
 @dataclass(frozen=True, kw_only=True)
 class Layer:
     """One decoder layer of a model, on one of the `tp` GPUs that it is split over."""
@@ -65,6 +60,8 @@ class Layer:
     quantisation: Quantisation
     options: Options
     tp: int
+    expert_gpus: int = 0
+    """The GPUs that hold the routed experts, where DP attention makes them more than `tp`."""
     leave_out: Callable[[str, str], None]
     """Is called with each part of the model that gets no shape, and with the reason."""
 
@@ -251,7 +248,7 @@ def _indexer(layer: Layer, q_rank: int) -> Calls:
     yield from layer.linear("indexer_q", heads * dim, q_rank, layer.in_attention("indexer.wq_b"))
     if layer.config.has("index_kpool"):
         layer.leave_out("its indexer's pooling", FROM_A_LOG)
-    if layer.options.server is Server.VLLM:
+    if layer.options.server is not Server.SGLANG:
         yield from layer.linear("indexer_k_weights", dim + heads, layer.hidden)
     else:
         yield from layer.linear("indexer_k", dim, layer.hidden, layer.in_attention("indexer.wk"))
@@ -320,7 +317,8 @@ def _mlp(layer: Layer, prefix: str, field: str, width: int, block: str) -> Calls
 
 
 def _routed(layer: Layer, field: str, model_dim: int, fused: int) -> Calls:
-    config, traits, tp, ep = layer.config, layer.architecture, layer.tp, layer.options.ep
+    config, traits, ep = layer.config, layer.architecture, layer.options.ep
+    tp = layer.expert_gpus or layer.tp
     count, topk = config.size(*EXPERT_COUNT), config.size(*_TOPK)
     if (tp % ep and ep % tp) or count % ep:
         raise TuneError(
@@ -353,27 +351,10 @@ def _routed(layer: Layer, field: str, model_dim: int, fused: int) -> Calls:
             bias=traits.moe_bias,
             ep=ep,
         )
-        yield "experts", _padded(moe, layer.options)
+        yield "experts", moe
 
 
 def _width_field(layer: Layer, *special: str) -> str:
     """Returns the first of the `special` fields that the config has, else `intermediate_size`."""
     layer.config.asked.update(special)
     return next(filter(layer.config.has, special), "intermediate_size")
-
-
-def _padded(moe: Moe, options: Options) -> Moe:
-    """With the zeros that a server adds to the experts' weights, so that AITER's tiles fit."""
-    is_vllm = options.server is Server.VLLM
-    if moe.scheme.has_mxfp4_weights:
-        has_fine_tiles = moe.activation == "situv2" or (
-            is_vllm and (moe.activation == "silu" or moe.scheme.has_mxfp4_activations)
-        )
-        inter_dim = round_up(moe.inter_dim, 128 if has_fine_tiles else 256)
-        return replace(moe, model_dim=round_up(moe.model_dim, 256), inter_dim=inter_dim)
-    # vLLM pads 16-bit experts, and SGLang those of fp8.
-    is_padded = not dtypes.is_quantised(moe.weight_dtype) if is_vllm else moe.weight_dtype == "fp8"
-    tile = 64 if is_vllm and moe.inter_dim <= MAX_NARROW_WIDTH else 128
-    if is_padded and moe.inter_dim % tile and options.device().architecture.vendor == "amd":
-        return replace(moe, inter_dim=round_up(moe.inter_dim, tile))
-    return moe

@@ -4,7 +4,7 @@ import bisect
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tuner.devices import Device, describe
@@ -37,7 +37,7 @@ class Kernel(StrEnum):
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one call. The two times differ only where both come from timings."""
+    """The times of one call. They differ only where both come from timings."""
 
     today_us: float
     today: Kernel
@@ -51,7 +51,7 @@ class _Efficiency(NamedTuple):
     compute: float
     """The share of the datasheet's matrix rate that is reached."""
     memory: float
-    """The same, of its bandwidth."""
+    """The share of the datasheet's bandwidth that is reached."""
 
 
 # By vendor, for MoE layers and for other ops. Fitted to AITER's tables and to our H100 tables;
@@ -66,16 +66,16 @@ _TYPICAL = {
 
 @functools.lru_cache(maxsize=4096)
 def typical_us(problem: Problem, device: Device) -> float:
-    """What a tuned kernel typically takes. The device must have the problem's type."""
+    """Returns what a tuned kernel typically takes. The device must have the problem's type."""
     fixed_us, compute, memory = _TYPICAL[device.architecture.vendor, problem.op == "moe"]
     compute_us = problem.flops / device.flops_per_us(problem.dtype)
     return fixed_us + compute_us / compute + problem.traffic_bytes / device.bytes_per_us / memory
 
 
 def cost_of(finding: Served, lookup: Lookup) -> Cost | None:
-    """The times of a shape, or None for a type that the device lacks.
+    """Returns the times of a shape, or None for a type that the device lacks.
 
-    A row of the tables that serves nothing still knows what its rivals took.
+    A row that an export holds back still records how long its baseline took.
     """
     shape, serving = finding.shape, finding.row if finding.is_covered else None
     if shape.problem.dtype not in lookup.device.architecture.flops_per_clock:
@@ -109,7 +109,7 @@ def _of_own_row(shape: Shape, row: Row, device: Device) -> Cost:
 
 
 def _rival(row: Row) -> tuple[float, Kernel] | None:
-    """What runs without our tables, and its time at the row's size."""
+    """Returns the time of what runs without our tables at the row's size, and whose it is."""
     if not (time_us := trusted_us(row)):
         return None
     if row.is_imported:
@@ -134,29 +134,29 @@ def _is_exact(row: Row, problem: Problem, device: Device) -> bool:
 
 
 def _scale(row: Row, problem: Problem, device: Device) -> float:
-    """How much longer the problem takes here than the row's size took where it was timed."""
+    """Returns how much longer the problem takes here than the row took where it was timed."""
     timed_on = describe(*row.device_key, row["card"]) if _is_of_sibling(row, device) else device
     return typical_us(problem, device) / typical_us(problem.resized(row.problem.size), timed_on)
 
 
 def is_counted(shape: Shape) -> bool:
-    """False for a shape that only takes another's place, in a short prefill or on the first GPU.
+    """Returns False for a shape that replaces another, in a short prefill or on the first GPU.
 
     A batch of up to `MAX_SEQUENCES` tokens is taken to be decoding, one token for each sequence.
     """
-    is_short_prefill = shape.layer == EXPANDED and shape.problem.size <= MAX_SEQUENCES
+    is_short_prefill = shape.layer == EXPANDED and shape.tokens <= MAX_SEQUENCES
     return not (is_short_prefill or shape.layer.endswith(FIRST_GPU))
 
 
 def passes(shapes: Sequence[Shape], *, is_bucketed: bool) -> dict[int, list[Shape]]:
-    """The shapes that run at each token count, the smallest count first.
+    """Returns the shapes that run at each token count, the smallest count first.
 
     Args:
-        shapes: Those of one workload.
+        shapes: The shapes of one workload.
         is_bucketed: A shape also stands for the smaller sizes down to the last power of two, as
             in a list: its MoE layer at 64 tokens belongs with its GEMMs at 48.
     """
-    by_size = grouped(sorted(shapes, key=_size), _size)
+    by_size = grouped(sorted(shapes, key=_tokens), _tokens)
     if is_bucketed:
         by_series = grouped(sorted(shapes, key=_size), lambda s: (s.problem.op, s.problem.series))
         by_size = {
@@ -170,14 +170,14 @@ def passes(shapes: Sequence[Shape], *, is_bucketed: bool) -> dict[int, list[Shap
 def _at(series: list[Shape], tokens: int) -> list[Shape]:
     place = bisect.bisect_left(series, tokens, key=_size)
     return [
-        shape if _size(shape) == tokens else _resized(shape, tokens)
+        shape if _size(shape) == tokens else shape.resized(tokens)
         for shape in series[place : place + 1]
         if _size(shape) <= next_power_of_two(tokens)
     ]
 
 
-def _resized(shape: Shape, tokens: int) -> Shape:
-    return replace(shape, problem=shape.problem.resized(tokens), profiled_us=None)
+def _tokens(shape: Shape) -> int:
+    return shape.tokens
 
 
 def _size(shape: Shape) -> int:

@@ -11,6 +11,7 @@ from tuner.devices import Device
 from tuner.grouping import grouped
 from tuner.shapes.costs import cost_of, is_counted
 from tuner.shapes.lookups import Lookup, Obstacle, Served
+from tuner.shapes.routed_lookups import lookup_for
 from tuner.shapes.shape import MAX_SEQUENCES, Shape, distinct, in_bucket, series_title
 from tuner.tables.reading import bulk
 from tuner.tabletools.explain import abridged, hints, near_series
@@ -20,7 +21,7 @@ MAX_REMARKS = 3
 
 @dataclass(frozen=True)
 class SeriesCoverage:
-    """The shapes that differ only along their axis."""
+    """What serves each of the shapes that differ only in their size, and take one route."""
 
     findings: list[Served]
     obstacle: Obstacle | None = None
@@ -33,7 +34,10 @@ class SeriesCoverage:
     def lines(self, device: Device) -> Iterator[str]:
         first = self.findings[0].shape
         axis = first.problem.axis
-        yield series_title(first.problem) + f" ({first.layer})" * bool(first.layer)
+        title = series_title(first.problem)
+        yield f"{title} ({first.layer})" if first.layer else title
+        if first.route and first.route.consumer:
+            yield f"  route: {first.route.today}"
         for tier, findings in grouped(self.findings, lambda finding: finding.tier).items():
             yield f"  {tier}: {axis}={abridged([f.shape.problem.size for f in findings])}"
             remarks = dict.fromkeys(f.remark for f in findings if f.remark)
@@ -54,9 +58,13 @@ class Coverage:
     def missing(self) -> list[Shape]:
         return distinct(shape for series in self.series for shape in series.missing)
 
+    @property
+    def is_routed(self) -> bool:
+        return any(series.findings[0].shape.route for series in self.series)
+
     @functools.cached_property
     def frame(self) -> pd.DataFrame:
-        """A row for each shape. `us` is the time of all its calls."""
+        """A frame with a row for each shape. `us` is the time of all its calls."""
         records = [
             (f.tier, f.is_covered, f.is_covered or not s.obstacle, self._is_decode(f), self._us(f))
             for s in self.series
@@ -65,9 +73,10 @@ class Coverage:
         return pd.DataFrame(records, columns=["tier", "covered", "coverable", "is_decode", "us"])
 
     def totals(self) -> dict[str, Any]:
-        """Counts are of the shapes that a row could serve. Times are of all shapes."""
+        """Returns counts of the shapes that a row could serve, and shares of all shapes' time."""
         frame = self.frame
         times = frame.assign(served=frame.us.where(frame.covered, 0))[["us", "served"]]
+        reachable_us = frame.us[frame.coverable].sum()
         phases = times.groupby(frame.is_decode).sum()
         shares = (phases.served / phases.us).dropna().to_dict()
         return {
@@ -75,6 +84,7 @@ class Coverage:
             "total": int(frame.coverable.sum()),
             "tiers": frame.tier.value_counts().to_dict(),
             "time_share": times.served.sum() / times.us.sum() if times.us.any() else None,
+            "reachable_time_share": reachable_us / times.us.sum() if times.us.any() else None,
             "decode_time_share": shares.get(True),
             "prefill_time_share": shares.get(False),
         }
@@ -99,6 +109,9 @@ class Coverage:
                 parts = f": {_percent(decode)} up to {MAX_SEQUENCES:,} tokens"
                 parts += f", {_percent(prefill)} above"
             yield f"They serve {_percent(totals['time_share'])} of the estimated time{parts}."
+        if stopped and totals["time_share"] is not None and self.is_routed:
+            share = _percent(totals["reachable_time_share"])
+            yield f"The calls that a row could serve take {share} of the estimated time."
 
     def document(self) -> dict[str, Any]:
         shapes = [
@@ -121,13 +134,13 @@ class Coverage:
 
     @staticmethod
     def _is_decode(finding: Served) -> bool:
-        return finding.shape.problem.size <= MAX_SEQUENCES
+        return finding.shape.tokens <= MAX_SEQUENCES
 
     def _us(self, finding: Served) -> float:
         shape = finding.shape
         # Each size of an MoE layer has to draw its own routing, and a log can hold thousands.
         bucket = replace(shape, problem=shape.problem.as_tuned(self.lookup.device))
-        cost = cost_of(replace(finding, shape=bucket), self.lookup)
+        cost = cost_of(replace(finding, shape=bucket), lookup_for(self.lookup, shape.route))
         return cost.tuned_us * shape.calls if cost and is_counted(shape) else 0
 
 
@@ -135,8 +148,9 @@ class Coverage:
 def coverage(shapes: Iterable[Shape], lookup: Lookup) -> Coverage:
     """Looks each shape up. Nothing is built."""
     as_run = distinct(replace(s, problem=s.problem.as_run(lookup.device)) for s in shapes)
-    by_series = grouped(as_run, lambda shape: (shape.problem.op, shape.problem.series))
-    return Coverage(lookup, [_cover(same, lookup) for same in by_series.values()])
+    by_series = grouped(as_run, lambda s: (s.problem.op, s.problem.series, s.route))
+    covered = [_cover(same, lookup_for(lookup, same[0].route)) for same in by_series.values()]
+    return Coverage(lookup, covered)
 
 
 def _cover(shapes: list[Shape], lookup: Lookup) -> SeriesCoverage:
@@ -150,16 +164,16 @@ def _cover(shapes: list[Shape], lookup: Lookup) -> SeriesCoverage:
         return SeriesCoverage(findings, obstacle)
     buckets = lookup.buckets(problem, missed)
     by_bucket = {bucket or size: missed[size] for size, bucket in buckets.items()}
-    missing = [
-        replace(s, problem=in_bucket(problem.resized(b))) for b, s in sorted(by_bucket.items())
-    ]
+    missing = [shape.resized(bucket) for bucket, shape in sorted(by_bucket.items())]
+    if not shapes[0].route:
+        missing = [replace(shape, problem=in_bucket(shape.problem)) for shape in missing]
     if lookup.series(problem).rows:
         return SeriesCoverage(findings, None, missing)
-    elsewhere = lookup.consumer.other_devices(lookup.tables, problem, lookup.device)
+    elsewhere = lookup.other_devices(problem)
     near = near_series(lookup.consumer, lookup.tables, problem, lookup.device)
     return SeriesCoverage(findings, None, missing, elsewhere, near)
 
 
 def _percent(share: float) -> str:
-    """Rounded down, so that 100% means all."""
+    """Formats a share. It is rounded down, so that 100% means all."""
     return f"{int(round(100 * share, 9))}%"

@@ -10,8 +10,9 @@ import pandas as pd
 from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.shapes.costs import Basis, Kernel, cost_of, passes
-from tuner.shapes.lookups import Lookup
-from tuner.shapes.shape import MAX_SEQUENCES, Shape, series_title, series_words
+from tuner.shapes.lookups import Lookup, Step, sentences
+from tuner.shapes.routed_lookups import lookup_for, sift
+from tuner.shapes.shape import MAX_SEQUENCES, series_title, series_words
 from tuner.shapes.sources import Source, Workload
 from tuner.tables.reading import bulk
 from tuner.tabletools.sections import Section, records
@@ -24,6 +25,7 @@ MAX_LAYERS_NAMED = 4
 _TIMES = ["today_ms", "tuned_ms", "roofline_ms"]
 _SHOWN = ["layer", "calls", *_TIMES, "profiled_ms", "room_share", "tuned_kernel", "basis"]
 _ROOM = "largest room for gain first, as the share of the pass that the roofline would save."
+_OPTIONAL_OPS = {"attention": "attention", "norm": "norms"}
 _TERSE = {"share": ""}
 _NEVER_COUNTED = (
     "activations and their quantisation, routing, sampling, communication and the host's time"
@@ -35,7 +37,7 @@ class Estimate:
     workload: Workload
     lookup: Lookup
     layers: pd.DataFrame
-    """A row for each shape of each pass, largest room for gain first. Times are of all calls."""
+    """A frame with the time of all calls of each shape in each pass, by falling room for gain."""
     unsupported: list[str]
     """The layers whose type the device lacks."""
 
@@ -49,7 +51,7 @@ class Estimate:
 
     @functools.cached_property
     def passes(self) -> pd.DataFrame:
-        """A row for each token count. The shares say how the time with our tables is known."""
+        """A frame with a row for each token count. Its shares say how the tuned time is known."""
         layers = self.layers
         totals = layers.groupby("tokens")[[*_TIMES, "profiled_ms"]].sum(min_count=1)
         by_basis = layers.groupby(["tokens", "basis"]).tuned_ms.sum().unstack(fill_value=0)
@@ -59,42 +61,42 @@ class Estimate:
 
     @property
     def against(self) -> str:
-        """What runs today in the layers where our rows take over."""
+        """The name of what runs today in the layers where our rows take over."""
         ours = self.layers[self.layers.tuned_kernel == Kernel.OURS]
         return " and ".join(sorted({*ours.today_kernel})).replace(Kernel.DEFAULT, "the default")
 
     @property
     def leaves_out(self) -> str:
         ops = {shape.problem.op for shape in self.workload.shapes}
-        others = [name for op, name in (("attention",) * 2, ("norm", "norms")) if op not in ops]
+        others = [name for op, name in _OPTIONAL_OPS.items() if op not in ops]
         lacking = [f"{name} (whose type {self.device.gfx} lacks)" for name in self.unsupported]
         return ", ".join([*lacking, *others, _NEVER_COUNTED])
 
     def where_tuned(self) -> "Estimate":
-        """At the token counts that we tuned or, if there are none, that any row serves."""
+        """Keeps the token counts that we tuned or, if there are none, that any row serves."""
         layers = self.layers
         is_ours = (layers.tuned_kernel == Kernel.OURS) | (layers.basis == Basis.MEASURED)
         counts = layers.tokens[is_ours if is_ours.any() else layers.has_row]
         return replace(self, layers=layers[layers.tokens.isin(counts)])
 
     def mean_saving(self, *, is_decode: bool) -> float | None:
-        """Over the token counts of decoding or of prefills, each counting the same."""
+        """Returns the mean saving over the token counts of decoding, or of prefills."""
         savings = self.passes.saving[(self.passes.tokens <= MAX_SEQUENCES) == is_decode]
         return float(savings.mean()) if len(savings) else None
 
     def sections(self) -> Iterator[Section]:
-        """The totals, and the layers at a few token counts."""
+        """Yields the totals, and then the layers at a few token counts."""
         yield Section(self.title, {}, self._sentence(), records(self.passes), _TERSE)
         counts = self.passes.tokens.tolist()
         if len(counts) > MAX_BREAKDOWNS:
             counts = [counts[0], counts[len(counts) // 2], counts[-1]]
         for tokens in counts:
             shown = self.layers.loc[self.layers.tokens == tokens, _SHOWN]
-            title = f"At {tokens:,} token{'s' * (tokens > 1)}"
+            title = "At 1 token" if tokens == 1 else f"At {tokens:,} tokens"
             yield Section(title, {}, _ROOM, records(shown), _TERSE)
 
     def advice(self) -> Iterator[str]:
-        untuned = self.layers[~self.layers.has_row]
+        untuned = self.layers[~self.layers.has_row & self.layers.is_reachable]
         shares = untuned.groupby("layer").time_share.sum().div(len(self.passes))
         if len(shares):
             largest = shares.nlargest(MAX_LAYERS_NAMED).items()
@@ -102,6 +104,8 @@ class Estimate:
                 f"Tuning is most likely to pay where no tuned row serves, in {shares.sum():.0%} of "
                 f"the time: {', '.join(f'{layer} {share:.0%}' for layer, share in largest)}."
             )
+        unreached = [s for s in self.workload.shapes if s.route and not s.route.consumer]
+        yield from sentences(sift(self.lookup, unreached), self.device)
         yield f"Left out: {self.leaves_out}."
 
     def document(self) -> dict[str, Any]:
@@ -110,7 +114,7 @@ class Estimate:
             "name": self.workload.name,
             "card": self.device.card,
             "device": self.device.folder,
-            "lookup": self.lookup.consumer.name,
+            "lookup": self.workload.server or self.lookup.consumer.name,
             "against": self.against,
             "leaves_out": self.leaves_out,
             "passes": [
@@ -123,9 +127,8 @@ class Estimate:
         spans = {Source.TRACE: "the whole trace", Source.LOG: "one call of each shape"}
         span = spans.get(self.workload.source, "one forward pass")
         rival = f" The saving is against {self.against}." if self.against else ""
-        return (
-            f"one GPU's time in {span}, today and with the tables {self.lookup.last_step}.{rival}"
-        )
+        step = Step.EXPORTED if self.workload.server else self.lookup.last_step
+        return f"one GPU's time in {span}, today and with the tables {step}.{rival}"
 
 
 @bulk()
@@ -149,8 +152,9 @@ def estimate(workload: Workload, lookup: Lookup) -> Estimate:
     for tokens, shapes in passes(workload.shapes, is_bucketed=is_bucketed).items():
         for shape in shapes:
             problem, name = shape.problem.as_run(device), shape.layer or series_title(shape.problem)
-            finding = lookup.find(Shape(problem, profiled_us=shape.profiled_us))
-            if (cost := cost_of(finding, lookup)) is None:
+            own = lookup_for(lookup, shape.route)
+            finding = own.find(replace(shape, problem=problem))
+            if (cost := cost_of(finding, own)) is None:
                 unsupported[name] = None
                 continue
             ms = shape.calls / 1000
@@ -170,6 +174,8 @@ def estimate(workload: Workload, lookup: Lookup) -> Estimate:
                     "profiled_ms": (shape.profiled_us or float("nan")) * ms,
                     "has_row": finding.is_covered,
                     "basis": cost.basis,
+                    "route": shape.route and shape.route.today,
+                    "is_reachable": not shape.route or bool(shape.route.consumer),
                 }
             )
     if not rows:
@@ -183,7 +189,7 @@ def estimate(workload: Workload, lookup: Lookup) -> Estimate:
 
 
 def side_by_side(first: Estimate, second: Estimate) -> Section:
-    """One workload on two GPUs, each with its own tables."""
+    """Compares one workload on two GPUs, each with its own tables."""
     columns = ["tuned_ms", "roofline_ms", "predicted_share"]
     sides = [found.passes.set_index("tokens")[columns] for found in (first, second)]
     both = sides[0].add_prefix("first_").join(sides[1].add_prefix("second_"), how="inner")

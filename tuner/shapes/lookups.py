@@ -4,7 +4,7 @@ It says what serves a shape, at which sizes to tune it, and why tuning it would 
 """
 
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,27 +14,27 @@ from tuner.consumers.base import Consumer
 from tuner.consumers.dispatch import Dispatch
 from tuner.devices import Device
 from tuner.errors import TuneError
-from tuner.grouping import grouped
 from tuner.kernels.family import Role
 from tuner.kernels.space import Space
 from tuner.ops.problem import Problem
 from tuner.search.families import has_candidate, why_no_kernel
-from tuner.shapes.shape import Buckets, Options, Shape, buckets_of, in_bucket, series_title
+from tuner.shapes.shape import Shape, series_title
 from tuner.tables.answer import Tier, first_usable
 from tuner.tables.reading import OnFault
 from tuner.tables.row import Row
 from tuner.tables.series import Series
 from tuner.tables.store import Tables, log_fault
 from tuner.tabletools.sources import open_tables
-from tuner.values import StrEnum, next_power_of_two
+from tuner.values import StrEnum
 
 MAX_NAMES_SHOWN = 4
 MAX_CAUSES_SHOWN = 10
 
 
 class Step(StrEnum):
-    """Of a shape's way to a server."""
+    """A step on a shape's way to a server."""
 
+    REACHED = "reached"
     TUNED = "tuned"
     DISPATCHED = "dispatched"
     EXPORTED = "exported"
@@ -85,7 +85,7 @@ class Lookup:
     ) -> None:
         self.consumer, self.device = consumer, device
         self.last_step = Step.DISPATCHED if isinstance(consumer, Dispatch) else Step.EXPORTED
-        self._results, self._exporter, self._on_fault = results, exporter, on_fault
+        self._results, self.exporter, self._on_fault = results, exporter, on_fault
 
     @functools.cached_property
     def tables(self) -> Tables:
@@ -112,11 +112,15 @@ class Lookup:
         """Returns where a new row must stand to serve each size, or None where no row can."""
         return self.consumer.sizes_to_tune(self.tables, problem, self.device, sizes)
 
+    def other_devices(self, problem: Problem) -> list[str]:
+        """Returns the folders of the other devices that have rows of the problem's series."""
+        return self.consumer.other_devices(self.tables, problem, self.device)
+
     def stops_at(self, obstacle: Obstacle) -> bool:
-        return obstacle.step in (Step.TUNED, self.last_step)
+        return obstacle.step in (Step.REACHED, Step.TUNED, self.last_step)
 
     def obstacle(self, problem: Problem) -> Obstacle | None:
-        """Ask at a series' smallest size, since larger ones may not fit in memory."""
+        """Returns what stops a series. Ask at its smallest size: others may not fit in memory."""
         device, problem = self.device, problem.as_tuned(self.device)
         try:
             problem.require_fit(device)
@@ -125,11 +129,11 @@ class Lookup:
         ours = self._why_no_kernel(Dispatch(), problem)
         if ours is None and not (device.is_amd or self.last_step is Step.EXPORTED):
             return None
-        reason = self._exporter.why_no_table(problem, device)
+        reason = self.exporter.why_no_table(problem, device)
         theirs = reason.text if reason else None
         # AITER's GEMMs pad any size, and listing its kernels takes long.
         if not theirs and (ours or (self.last_step is Step.EXPORTED and problem.op == "moe")):
-            theirs = self._exporter.why_no_kernel(problem, device)
+            theirs = self.exporter.why_no_kernel(problem, device)
         if ours is None:
             return Obstacle(Step.EXPORTED, theirs) if theirs else None
         if theirs:
@@ -137,16 +141,8 @@ class Lookup:
         if self.last_step is Step.EXPORTED:
             return None
         remedy = "may: install it, or name it with --aiter"
-        remedy = "do, with --aiter" if self._exporter.install else remedy
+        remedy = "do, with --aiter" if self.exporter.install else remedy
         return Obstacle(Step.DISPATCHED, f"{ours}; AITER's own kernels {remedy}")
-
-    def sift(self, shapes: Sequence[Shape]) -> dict[Obstacle, list[Shape]]:
-        """The shapes that each obstacle stops."""
-        stopped: dict[Obstacle, list[Shape]] = {}
-        for same in grouped(shapes, lambda s: (s.problem.op, s.problem.series)).values():
-            if obstacle := self.obstacle(min(same, key=lambda s: s.problem.size).problem):
-                stopped.setdefault(obstacle, []).extend(same)
-        return stopped
 
     def _why_no_kernel(self, consumer: Consumer, problem: Problem) -> str | None:
         # A library has no space to search, so it answers at once and goes first.
@@ -179,58 +175,19 @@ def open_lookup(
 
 
 def sentences(stopped: dict[Obstacle, list[Shape]], device: Device) -> Iterator[str]:
-    """For the result of `Lookup.sift`."""
+    """Yields a sentence for each obstacle, with the names of the layers that it stops."""
     for obstacle, shapes in list(stopped.items())[:MAX_CAUSES_SHOWN]:
         names = list(dict.fromkeys(s.layer or series_title(s.problem) for s in shapes))
-        more = f" and {len(names) - MAX_NAMES_SHOWN:,} more" * (len(names) > MAX_NAMES_SHOWN)
-        yield f"On {device.card}, {', '.join(names[:MAX_NAMES_SHOWN])}{more} {obstacle}."
+        subject = ", ".join(names[:MAX_NAMES_SHOWN])
+        if len(names) > MAX_NAMES_SHOWN:
+            subject += f" and {len(names) - MAX_NAMES_SHOWN:,} more"
+        if obstacle.step is Step.REACHED:
+            sizes = [shape.problem.size for shape in shapes]
+            subject += f" at {shapes[0].problem.axis}={_span(min(sizes), max(sizes))}"
+        yield f"On {device.card}, {subject} {obstacle}."
     if count := sum(map(len, list(stopped.values())[MAX_CAUSES_SHOWN:])):
         yield f"{count:,} more shapes have other obstacles, which `tune coverage` lists."
 
 
-class Bucketing:
-    """Chooses the sizes to tune, so that a lookup finds a row of ours for each size that is served.
-
-    Without a lookup it follows dispatch's, and finds this machine's GPU only if it has to.
-    """
-
-    def __init__(self, options: Options, lookup: Lookup | None) -> None:
-        self._options = options
-        self._named = lookup if lookup and lookup.last_step is Step.EXPORTED else None
-        self._unreachable = 0
-
-    def covering(self, problem: Problem, sizes: Collection[int]) -> set[int]:
-        """The buckets that serve these sizes of the problem's series."""
-        by_size = self._named.buckets(problem, sizes) if self._named else buckets_of(sizes)
-        buckets = list(by_size.values())
-        self._unreachable += buckets.count(None)
-        if sizes and not self._named and self._installed:
-            # AITER tries finer sizes first, where a row that it ships would hide our power of two.
-            theirs = self._installed.buckets(problem, sizes).values()
-            buckets += [size for size in theirs if size and size != next_power_of_two(size)]
-        return set(filter(None, buckets))
-
-    def reachable(self, series: Shape, size: int) -> Shape:
-        """The series at this size, or at its bucket if lookup would never ask for the size."""
-        problem = series.problem.resized(size)
-        if self._options.buckets is not Buckets.NONE:
-            problem = in_bucket(problem)
-            if self._named:
-                tuned = self._named.consumer.as_tuned(problem, self._named.device)
-                problem = problem.resized(tuned.size)
-        return Shape(problem, series.calls, series.layer)
-
-    def take_unreachable(self) -> int:
-        """How many sizes had no bucket since this was last asked."""
-        count, self._unreachable = self._unreachable, 0
-        return count
-
-    @functools.cached_property
-    def _installed(self) -> Lookup | None:
-        """The installed AITER's lookup over the rows that it ships, and none of ours."""
-        aiter = Aiter()
-        if not aiter.install:
-            return None
-        lookup = Lookup(aiter, None, self._options.device(), aiter)
-        lookup.tables = Tables(Path(), loose={})
-        return lookup
+def _span(low: int, high: int) -> str:
+    return str(low) if low == high else f"{low}..{high}"

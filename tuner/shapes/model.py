@@ -1,27 +1,28 @@
-"""The shapes that one GPU runs in a decoder's forward pass, fused as vLLM and SGLang fuse them."""
+"""Derives the shapes that one GPU runs in a decoder's forward pass, as a server calls them."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
-from tuner.devices import CARDS
 from tuner.errors import TuneError
 from tuner.grouping import grouped
+from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 from tuner.ops.norm import Norm
 from tuner.ops.problem import Problem
+from tuner.servers import sglang
 from tuner.shapes import architectures, blocks
 from tuner.shapes.architectures import Architecture, architecture_of, class_defaults, unknown_fields
 from tuner.shapes.blocks import FROM_A_LOG, Calls, Layer
 from tuner.shapes.config import Config
 from tuner.shapes.quantisation import Quantisation
-from tuner.shapes.shape import ABSORBED, DEFAULT_OPS, MAX_SEQUENCES, Note, Options, Shape
+from tuner.shapes.routes import Router
+from tuner.shapes.shape import ABSORBED, DEFAULT_OPS, MAX_SEQUENCES, Note, Options, Server, Shape
 from tuner.shapes.unknown_models import check_against_transformers
 from tuner.values import round_up
 
 VOCABULARY_PADDING = 64
-# From this many tokens on, AITER quantises the activations that meet MXFP4 weights.
-MIN_QUANTISED_TOKENS = 256
 
 _DERIVED = {
     architectures.ATTENTION: blocks.attention,
@@ -36,16 +37,23 @@ _DERIVED = {
 _PER_SEQUENCE = ("lm_head", *ABSORBED)
 
 
+class _LayerCall(NamedTuple):
+    name: str
+    problem: Problem
+    ranks: int = 1
+    """How many ranks of DP attention bring their tokens to the call."""
+
+
 def model_shapes(
     config: Config, options: Options, tp: int, tokens: Iterable[int], note: Note
 ) -> list[Shape]:
-    """Derives a model's shapes.
+    """Returns a model's shapes, with their routes if the options name a server.
 
     Args:
-        config: The model's.
+        config: The model's config.
         options: The server, the GPU, the ops to keep and the types.
-        tp: GPUs that each layer is split over.
-        tokens: The batch sizes to give each shape at.
+        tp: The tensor-parallel size, as the server's own flag gives it.
+        tokens: The batch sizes of one rank to give each shape at.
         note: Is told of every part that is left out, and of whatever had to be assumed.
 
     Raises:
@@ -53,70 +61,109 @@ def model_shapes(
     """
     config, architecture = _with_architecture(config, note)
     left_out: dict[tuple[str, str], None] = {}
-    whole = Layer(
+    whole = _whole_model(config, architecture, options, tp)
+    whole = replace(whole, leave_out=lambda part, reason: left_out.setdefault((part, reason)))
+    calls = Counter(_forward(whole))
+    if _fuses_by_default(config, options, calls):
+        options = replace(options, fuse_shared=True)
+        calls = Counter(_forward(replace(whole, options=options)))
+    omissions = [
+        f"{config.place}: left out {', '.join(part for part, _ in parts)}: {reason}"
+        for reason, parts in grouped(left_out, lambda item: item[1]).items()
+    ]
+    if omissions and all(c.name == "lm_head" for c in calls if c.problem.op in DEFAULT_OPS):
+        raise TuneError(omissions[-1])
+    for text in (*omissions, *_assumptions(config)):
+        note(f"{text}.")
+    ops = options.ops or DEFAULT_OPS
+    wanted = {call: count for call, count in calls.items() if call.problem.op in ops}
+    router, sizes = Router(options, config), list(tokens)
+    return [
+        shape
+        for same in grouped(wanted, lambda call: call.problem).values()
+        for size in sizes
+        for shape in _shapes_at(size, {call: wanted[call] for call in same}, router)
+    ]
+
+
+def _shapes_at(tokens: int, calls: dict[_LayerCall, int], router: Router) -> Iterator[Shape]:
+    """Yields the calls at one batch size. Layers that make the same call become one shape."""
+    running = (c for c in calls if tokens <= MAX_SEQUENCES or c.name not in _PER_SEQUENCE)
+    by_route = grouped(running, lambda c: router.route(c.name, c.problem.resized(tokens * c.ranks)))
+    for (problem, route), same in by_route.items():
+        count, label = sum(calls[call] for call in same), "+".join(call.name for call in same)
+        yield Shape(
+            problem, count, label, route=route, batch=0 if problem.size == tokens else tokens
+        )
+
+
+def _whole_model(config: Config, architecture: Architecture, options: Options, tp: int) -> Layer:
+    """Returns the first layer, split as the server splits attention and experts."""
+    dp = options.dp
+    # SGLang's --tp counts all GPUs, and vLLM's counts those of one rank.
+    if options.server is Server.SGLANG and tp > 1:
+        if tp % dp:
+            raise TuneError(
+                f"--dp {dp} does not divide --tp {tp}, which for SGLang is all its GPUs"
+            )
+        tp //= dp
+    return Layer(
         index=0,
         config=config,
         architecture=architecture,
         quantisation=Quantisation(config, options, architecture.modules),
         options=options,
         tp=tp,
-        leave_out=lambda part, reason: left_out.setdefault((part, reason)),
+        expert_gpus=tp * dp,
+        leave_out=lambda *_: None,
     )
-    calls = Counter(_forward(whole))
-    omissions = [
-        f"{config.place}: left out {', '.join(part for part, _ in parts)}: {reason}"
-        for reason, parts in grouped(left_out, lambda item: item[1]).items()
-    ]
-    if omissions and all(name == "lm_head" for name, p in calls if p.op in DEFAULT_OPS):
-        raise TuneError(omissions[-1])
-    for text in (*omissions, *_assumptions(config)):
-        note(f"{text}.")
-    wanted = (call for call in calls if call[1].op in (options.ops or DEFAULT_OPS))
-    return [
-        Shape(_served(problem, size, options), sum(map(calls.__getitem__, run)), _label(run))
-        for problem, same in grouped(wanted, lambda call: call[1]).items()
-        for size in tokens
-        if (run := [c for c in same if size <= MAX_SEQUENCES or c[0] not in _PER_SEQUENCE])
-    ]
 
 
-def with_activations(moe: Moe, options: Options) -> Moe:
-    """With the type that AITER's `fused_moe` gives the activations for this batch and GPU.
-
-    Only MXFP4 weights leave it a choice. `moe` has the type that the checkpoint asks for.
-    """
-    if not moe.scheme.has_mxfp4_weights:
-        return moe
-    is_native = options.device().architecture.has_microscaling
-    is_small = moe.tokens < MIN_QUANTISED_TOKENS
-    if moe.activation == "situv2":
-        dtype = moe.out_dtype
-    elif moe.scheme.has_mxfp4_activations:
-        dtype = moe.out_dtype if moe.activation == "swiglu" and is_small else moe.dtype
-    else:
-        dtype = "fp8" if is_native and (moe.dtype == "fp8" or not is_small) else moe.out_dtype
-    return replace(moe, dtype=dtype)
+def _fuses_by_default(config: Config, options: Options, calls: Iterable[_LayerCall]) -> bool:
+    """Returns whether the server runs this model's shared experts in the MoE kernel unasked."""
+    problems = {call.name: call.problem for call in calls}
+    routed, shared = problems.get("experts"), problems.get("shared_down")
+    if options.server is Server.SGLANG and isinstance(routed, Moe) and isinstance(shared, Gemm):
+        return sglang.fuses_shared_experts(config.text("model_type"), routed, shared)
+    return False
 
 
-def _forward(whole: Layer) -> Calls:
+def _forward(whole: Layer) -> Iterator[_LayerCall]:
     config, architecture = whole.config, whole.architecture
     for index in range(architectures.layer_count(config)):
         layer = replace(
             whole, index=index, config=architectures.config_at(config, architecture, index)
         )
         for place, block in enumerate(architectures.blocks_at(layer.config, architecture, index)):
-            yield _norm(layer, residual=index > 0 or place > 0)
-            if block in _DERIVED:
-                yield from _DERIVED[block](layer)
+            yield _LayerCall(*_norm(layer, residual=index > 0 or place > 0))
+            if block in (architectures.DENSE, architectures.EXPERTS):
+                yield from _outside_attention(layer, _DERIVED[block])
+            elif block in _DERIVED:
+                yield from (_LayerCall(*call) for call in _DERIVED[block](layer))
             else:
                 whole.leave_out(f"its {block.replace('_', ' ')}", FROM_A_LOG)
-    yield _norm(whole, residual=True)
+    yield _LayerCall(*_norm(whole, residual=True))
     if config.has("vocab_size"):
-        share = -(-round_up(config.size("vocab_size"), VOCABULARY_PADDING) // whole.tp)
-        yield from whole.linear("lm_head", share, whole.hidden, bias=architecture.lm_head_bias)
+        yield from _outside_attention(whole, _lm_head)
     for encoder in ("vision", "audio"):
         if config.has(f"{encoder}_config"):
             whole.leave_out(f"its {encoder} encoder", FROM_A_LOG)
+
+
+def _outside_attention(layer: Layer, derive: Callable[[Layer], Calls]) -> Iterator[_LayerCall]:
+    """Yields the calls of an MLP or of `lm_head`, with the ranks whose tokens each one sees.
+
+    Under DP attention, SGLang runs all of them on all ranks' tokens, and vLLM only the experts.
+    """
+    gathers_all = layer.options.server is Server.SGLANG
+    for name, problem in derive(replace(layer, tp=layer.expert_gpus) if gathers_all else layer):
+        is_gathered = gathers_all or isinstance(problem, Moe)
+        yield _LayerCall(name, problem, layer.options.dp if is_gathered else 1)
+
+
+def _lm_head(layer: Layer) -> Calls:
+    share = -(-round_up(layer.config.size("vocab_size"), VOCABULARY_PADDING) // layer.tp)
+    return layer.linear("lm_head", share, layer.hidden, bias=layer.architecture.lm_head_bias)
 
 
 def _norm(layer: Layer, *, residual: bool) -> tuple[str, Problem]:
@@ -138,30 +185,12 @@ def _with_architecture(config: Config, note: Note) -> tuple[Config, Architecture
 
 
 def _unsplit_calls(config: Config, architecture: Architecture) -> Calls:
-    """Yields the calls of the whole model on one GPU, for which no server pads anything."""
-    options = Options(device=lambda: CARDS["h100"])
-    whole = Layer(
-        index=0,
-        config=config,
-        architecture=architecture,
-        quantisation=Quantisation(config, options, architecture.modules),
-        options=options,
-        tp=1,
-        leave_out=lambda *_: None,
-    )
-    return _forward(whole)
+    """Yields the calls of the whole model on one GPU, before any server pads them."""
+    for call in _forward(_whole_model(config, architecture, Options(), tp=1)):
+        yield call.name, call.problem
 
 
 def _assumptions(config: Config) -> Iterable[str]:
     if architecture_of(config) and (fields := unknown_fields(config)):
         names = ", ".join(fields)
         yield f"{config.place}: took no account of {names}; check the shapes with `tune record`"
-
-
-def _served(problem: Problem, size: int, options: Options) -> Problem:
-    problem = problem.resized(size)
-    return with_activations(problem, options) if isinstance(problem, Moe) else problem
-
-
-def _label(calls: Iterable[tuple[str, Problem]]) -> str:
-    return "+".join(name for name, _ in calls)

@@ -8,6 +8,8 @@ from typing import Any
 from tuner import values
 from tuner.devices import DEFAULT_TARGET, Device
 from tuner.ops.problem import Problem, cell
+from tuner.servers.route import Route
+from tuner.servers.sizes import GRAPH_SIZES, served_sizes
 
 MAX_SHAPES = 100_000
 # From one decoded token to a full prefill batch.
@@ -16,13 +18,12 @@ DEFAULT_OPS = ("gemm", "moe")
 # Servers batch no more sequences than this, so a larger batch of tokens is a prefill.
 MAX_SEQUENCES = 1024
 
-# Layers that do not run in every forward pass on every GPU.
 EXPANDED = "kv_b"
-"""Latent attention's product in a prefill."""
+"""The layer that latent attention runs only in a prefill."""
 ABSORBED = ("absorb_k", "absorb_v")
-"""Its products when decoding."""
+"""The layers that latent attention runs only when it decodes."""
 FIRST_GPU = "_rank0"
-"""Ends the name of a shape that the first GPU runs in place of the others'."""
+"""The ending of the name of a layer that only the first GPU runs, in place of the others' layer."""
 
 Note = Callable[[str], None]
 
@@ -32,53 +33,76 @@ class Server(values.StrEnum):
     SGLANG = "sglang"
 
 
-_FINE_STEPS = (*range(8, 256, 8), *range(256, 513, 16))
-GRAPH_SIZES = {Server.VLLM: (1, 2, 4, *_FINE_STEPS), Server.SGLANG: (1, 2, 4, 12, *_FINE_STEPS)}
-"""The batches for which a server captures a decoding graph by default. It pads others to these."""
-
-
 @dataclass(frozen=True, slots=True)
 class Shape:
     problem: Problem
     calls: int = 1
-    """On one GPU: in a model's forward pass, or in the whole of a trace. A log says 1."""
+    """How often one GPU makes the call in a forward pass, or in a whole trace. A log says 1."""
     layer: str = ""
     profiled_us: float | None = None
     """The GPU time of one call, where a trace has it."""
+    route: Route | None = None
+    """What the server does with the call. It is None if no server was named."""
+    batch: int = 0
+    """The tokens of the forward pass, where a server pads them or adds those of other ranks."""
+
+    @property
+    def tokens(self) -> int:
+        """The tokens of the forward pass that makes this call."""
+        return self.batch or self.problem.size
+
+    def resized(self, size: int) -> "Shape":
+        """Returns the same layer at another size, for which nothing was profiled."""
+        return Shape(self.problem.resized(size), self.calls, self.layer, route=self.route)
 
     def document(self) -> dict[str, object]:
-        profiled = {"profiled_us": round(self.profiled_us, 3)} if self.profiled_us else {}
-        usage = {"calls": self.calls, "layer": self.layer}
-        return {"op": self.problem.op, **self.problem.fields(), **profiled, **usage}
+        fields = {"op": self.problem.op, **self.problem.fields()}
+        if self.profiled_us:
+            fields["profiled_us"] = round(self.profiled_us, 3)
+        fields |= {"calls": self.calls, "layer": self.layer}
+        if self.route:
+            fields |= {"route": self.route.today, "consumer": self.route.consumer or None}
+        return fields
 
 
 class Buckets(enum.Enum):
-    """Which sources have their sizes moved up to those that lookup reaches."""
+    """Which sources have their sizes moved up to those that a lookup reaches."""
 
     NONE = enum.auto()
     LOGS = enum.auto()
-    """And traces."""
+    """Logs, traces and recordings."""
     LOGS_AND_LISTS = enum.auto()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The flags that say how a model is served, and which of a source's shapes are wanted."""
+
     tp: int | tuple[int, ...] = 1
     """GPUs that a model's layers are split over. Several values give the shapes of each."""
+    dp: int = 1
+    """The ranks of DP attention, each of which has its own batch."""
     ep: int = 1
     fuse_shared: bool = False
-    """Shared experts run inside the MoE kernel."""
-    server: Server = Server.VLLM
+    """Whether shared experts run inside the MoE kernel even where the server's default is not."""
+    server: Server | None = None
+    """The server whose routes the shapes follow."""
+    uses_aiter: bool | None = None
+    """Whether the server has AITER on. None reads its switch from the environment."""
+    tuned_for: str | None = None
+    """The word after `--for`: the name of a server or of a consumer."""
     tokens: tuple[int, ...] = ()
-    """Replaces every source's own sizes."""
+    """The sizes that replace every source's own."""
+    with_graph_sizes: bool = False
+    """Whether a model's sizes include those of the server's graphs, even without buckets."""
     ops: tuple[str, ...] = ()
-    """Empty means `DEFAULT_OPS` of a model, and everything in a file."""
+    """The ops to keep. If it is empty, they are `DEFAULT_OPS` of a model and all of a file."""
     dtype: str = ""
     scale: str = ""
     preshuffle: bool | None = None
     buckets: Buckets = Buckets.LOGS
     device: Callable[[], Device] = lambda: DEFAULT_TARGET
-    """Gives the target. Few shapes depend on it, and finding this machine's takes seconds."""
+    """Returns the target. Few shapes depend on it, and finding this machine's takes seconds."""
 
     @property
     def each_tp(self) -> tuple[int, ...]:
@@ -86,24 +110,31 @@ class Options:
 
     @property
     def family_cells(self) -> dict[str, str]:
+        """The cells that these flags fill in where a list or a log lacks them."""
         given = {"dtype": self.dtype, "scale": self.scale, "preshuffle": cell(self.preshuffle)}
         return {name: text for name, text in given.items() if text}
 
+    def tunes(self, route: Route | None) -> bool:
+        """Returns whether `--for` names the route's server, or the route's own consumer."""
+        if route is None or not route.consumer:
+            return False
+        return self.tuned_for in (self.server, route.consumer)
+
 
 def series_title(problem: Problem) -> str:
-    """The problem in words, without its size."""
+    """Returns the problem in words, without its size."""
     return str(problem).replace(f" {problem.axis}={problem.size}", "", 1)
 
 
 def series_words(problem: Problem, *, sizes: bool) -> str:
-    """The part of the title that is sizes, such as `N=4096 K=512`, or else the rest of it."""
+    """Returns the part of the title that is sizes, such as `N=4096 K=512`, or else the rest."""
     names = {column.name for column in problem.columns() if column.parse is values.size}
     words = series_title(problem).split()
     return " ".join(word for word in words if (word.partition("=")[0] in names) == sizes)
 
 
 def in_bucket(problem: Problem) -> Problem:
-    """As it is tuned, but with the defaults that depend on the device still open."""
+    """Returns the shape that is tuned for the problem, with the device's defaults still open."""
     run, tuned = problem.as_run(DEFAULT_TARGET), problem.as_tuned(DEFAULT_TARGET)
     if tuned == run:
         return problem
@@ -112,12 +143,12 @@ def in_bucket(problem: Problem) -> Problem:
 
 
 def distinct(shapes: Iterable[Shape]) -> list[Shape]:
-    """A repeat adds no calls: naming a source twice changes nothing."""
-    found: dict[Problem, Shape] = {}
+    """Returns each shape once. A repeat adds no calls, so a source can be named twice."""
+    found: dict[tuple[Problem, Route | None], Shape] = {}
     for shape in shapes:
-        first = found.setdefault(shape.problem, shape)
+        first = found.setdefault((shape.problem, shape.route), shape)
         if shape.calls > first.calls:
-            found[shape.problem] = replace(shape, layer=shape.layer or first.layer)
+            found[shape.problem, shape.route] = replace(shape, layer=shape.layer or first.layer)
     return list(found.values())
 
 
@@ -130,14 +161,15 @@ def parse_server(text: str) -> Server:
 
 
 def parse_tokens(text: str) -> tuple[int, ...]:
-    """`1,48,256..2048,vllm`.
+    """Reads a list such as `1,48,256..2048,vllm`.
 
-    A range stands for its ends and the powers of two between them, and a server for its graphs.
+    A range stands for its ends and the powers of two between them. A server stands for the sizes of
+    its graphs and its prefills.
     """
     sizes: set[int] = set()
     for part in values.items(text.lower()):
         if part.strip() in set(Server):
-            sizes.update(GRAPH_SIZES[parse_server(part)])
+            sizes.update(served_sizes(parse_server(part)))
             continue
         first, _, last = part.partition("..")
         if first.strip().isalpha():
@@ -149,12 +181,17 @@ def parse_tokens(text: str) -> tuple[int, ...]:
     return tuple(sorted(sizes))
 
 
-def served_between(sizes: Collection[int]) -> set[int]:
-    """The servers' graph sizes that lie between two neighbouring powers of two among `sizes`."""
-    above = {s: values.next_power_of_two(s) for graphs in GRAPH_SIZES.values() for s in graphs}
+def served_between(sizes: Collection[int], server: Server | None, model_type: str) -> set[int]:
+    """Returns the graph sizes that lie between two neighbouring powers of two among `sizes`.
+
+    Without a server, they are those of both servers.
+    """
+    of_both = (size for graphs in GRAPH_SIZES.values() for size in graphs)
+    served = served_sizes(server, model_type) if server else of_both
+    above = {size: values.next_power_of_two(size) for size in served}
     return {size for size, power in above.items() if {power, power // 2} <= {*sizes}}
 
 
 def buckets_of(sizes: Iterable[int]) -> dict[int, int | None]:
-    """Lookup reaches from a size up to the next power of two, so a row there serves it."""
+    """Returns each size's next power of two, at which a row of dispatch serves it."""
     return {size: min(values.next_power_of_two(size), 2**30) for size in sizes}

@@ -1,10 +1,10 @@
-"""From models, logs, traces and lists to shapes. `load_shapes` is the way in."""
+"""Turns models, logs, traces, recordings and lists into shapes. Start at `load_shapes`."""
 
 import enum
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,7 +12,9 @@ from tuner import csvfile
 from tuner.devices import CARDS, Device
 from tuner.errors import TuneError
 from tuner.ops.moe import Moe
+from tuner.servers.common import with_activations
 from tuner.shapes import lists, logs, recordings, traces
+from tuner.shapes.bucketing import Bucketing
 from tuner.shapes.config import (
     CONFIG_FILE,
     Config,
@@ -23,8 +25,9 @@ from tuner.shapes.config import (
     read_config,
 )
 from tuner.shapes.gpus import SourceGpu
-from tuner.shapes.lookups import Bucketing, Lookup
-from tuner.shapes.model import model_shapes, with_activations
+from tuner.shapes.lookups import Lookup
+from tuner.shapes.model import model_shapes
+from tuner.shapes.routes import Router, route_notes, with_moves, with_server
 from tuner.shapes.shape import (
     DEFAULT_TOKENS,
     Buckets,
@@ -69,13 +72,15 @@ class Workload:
     """What a model's shapes were derived from."""
     unread: tuple[str, ...] = ()
     """The ops of a trace or a recording that are GEMMs or MoE layers, and gave no shape."""
+    server: Server | None = None
+    """The server whose routes the shapes have."""
 
     def runs_on(self, device: Device) -> bool:
-        """Whether the device has the type of any of the shapes."""
+        """Returns whether the device has the type of any of the shapes."""
         return any(s.problem.dtype in device.architecture.flops_per_clock for s in self.shapes)
 
     def on(self, device: Device, note: Note) -> "Workload":
-        """Without the times of a trace that another GPU made."""
+        """Returns the workload, without a trace's times if another GPU made the trace."""
         others = [str(gpu) for gpu in self.gpus if not gpu.could_be(device)]
         if not others:
             return self
@@ -92,7 +97,7 @@ def load_shapes(
     note: Note = lambda _: None,
     lookup: Lookup | None = None,
 ) -> list[Shape]:
-    """The distinct shapes of all sources.
+    """Returns the distinct shapes of all sources.
 
     Args:
         sources: Built-in models, Hugging Face ids, and paths of configs, logs, traces, lists and
@@ -115,17 +120,19 @@ def load_workloads(
     note: Note = lambda _: None,
     lookup: Lookup | None = None,
 ) -> list[Workload]:
-    """As `load_shapes`, with each source's shapes kept apart."""
+    """Loads sources as `load_shapes` does, and keeps each source's shapes apart."""
     kinds = {path: classify(path) for path in map(Path, sources)}
-    is_split = options.each_tp != (1,) or options.ep > 1 or options.fuse_shared
+    is_split = options.each_tp != (1,) or options.ep > 1 or options.dp > 1 or options.fuse_shared
     if is_split and not {*MODELS} & {*kinds.values()}:
-        note("--tp, --ep and --fuse-shared apply to models; these shapes are already one GPU's.")
+        note("--tp, --dp, --ep and --fuse-shared apply to models; these shapes are one GPU's.")
     notes: dict[str, None] = {}
-    bucketing, workloads = Bucketing(options, lookup), []
+    workloads = []
     for path, kind in kinds.items():
-        for found in _load(path, kind, options, bucketing, notes.setdefault):
+        own = with_server(options, is_model=kind in MODELS)
+        notes |= dict.fromkeys(route_notes(own))
+        for found in _load(path, kind, own, Bucketing(own, lookup), notes.setdefault):
             shapes = [s for s in found.shapes if not options.ops or s.problem.op in options.ops]
-            workloads += [replace(found, shapes=shapes)] if shapes else []
+            workloads += [replace(found, shapes=shapes, server=own.server)] if shapes else []
     for text in notes:
         note(text)
     if not workloads:
@@ -204,12 +211,15 @@ def _load(
     elif kind is Source.LOG:
         yield _logged(path, options, bucketing, note)
     else:
-        shapes = _listed(path, kind, options)
-        is_bucketed = options.buckets is Buckets.LOGS_AND_LISTS
-        if is_bucketed or options.tokens:
-            groups = _by_series(shapes)
-            shapes = _resized(path, groups, options, bucketing, note, is_bucketed=is_bucketed)
-        yield Workload(path.name or str(path), kind, shapes)
+        yield _list(path, kind, options, bucketing, note)
+
+
+def _list(path: Path, kind: Source, options: Options, bucketing: Bucketing, note: Note) -> Workload:
+    shapes = _routed(_listed(path, kind, options), Router(options).listed, options)
+    if options.buckets is Buckets.LOGS_AND_LISTS or options.tokens:
+        is_bucketed = not options.tokens
+        shapes = _resized(path, _by_series(shapes), bucketing, note, is_bucketed=is_bucketed)
+    return Workload(path.name or str(path), kind, shapes)
 
 
 def _logged(path: Path, options: Options, bucketing: Bucketing, note: Note) -> Workload:
@@ -223,17 +233,26 @@ def _logged(path: Path, options: Options, bucketing: Bucketing, note: Note) -> W
             note(f"{cause}; took a model's sizes for them, which --tokens changes.")
         else:
             note(f"{cause}; --tokens gives the others.")
-    shapes = _resized(path, groups, options, bucketing, note, is_bucketed=is_bucketed)
+    if options.tokens:
+        groups = {series: set(options.tokens) for series in groups}
+    if options.server:
+        calls = (series.resized(size) for series, sizes in groups.items() for size in sizes)
+        groups = _by_series(with_moves(map(Router(options).observed, calls), options))
+    is_bucketed = is_bucketed and not options.tokens
+    shapes = _resized(path, groups, bucketing, note, is_bucketed=is_bucketed)
     return Workload(str(path), Source.LOG, shapes, log.gpus)
 
 
 def _recorded(path: Path, options: Options, bucketing: Bucketing, note: Note) -> Workload:
     recording = recordings.read_recording(path, note)
-    groups = _by_series(
-        Shape(call.problem, recording.layers[call.problem.resized(1)]) for call in recording.calls
-    )
-    is_bucketed = options.buckets is not Buckets.NONE
-    shapes = _resized(path, groups, options, bucketing, note, is_bucketed=is_bucketed)
+    router, shapes = Router(options), []
+    for call in recording.calls:
+        series = Shape(call.problem, recording.layers[call.problem.resized(1)])
+        for size in options.tokens or [call.problem.size]:
+            shapes.append(router.recorded(series.resized(size), call.route, call.table))
+    groups = _by_series(with_moves(shapes, options))
+    is_bucketed = options.buckets is not Buckets.NONE and not options.tokens
+    shapes = _resized(path, groups, bucketing, note, is_bucketed=is_bucketed)
     return Workload(str(path), Source.RECORDING, shapes, recording.gpus, unread=recording.unread)
 
 
@@ -245,44 +264,68 @@ def _config(path: Path, kind: Source) -> Config:
 
 
 def _model_name(path: Path, options: Options, tp: int) -> str:
-    """Such as `llama-70b tp8 fp8`."""
+    """Returns a name such as `llama-70b tp8 fp8 vllm`."""
     name = path.absolute().parent.name if path.name == CONFIG_FILE else path.name
-    words = [name, f"tp{tp}", f"ep{options.ep}" * (options.ep > 1), options.dtype, options.scale]
-    words += [options.server * (options.server is not Server.VLLM)]
-    words += ["preshuffled" * bool(options.preshuffle), "fused-shared" * options.fuse_shared]
+    ranks = [f"{flag}{size}" for flag, size in (("dp", options.dp), ("ep", options.ep)) if size > 1]
+    words = [name, f"tp{tp}", *ranks, options.dtype, options.scale, options.server or ""]
+    if options.preshuffle and not options.server:
+        words.append("preshuffled")
+    if options.fuse_shared:
+        words.append("fused-shared")
     return " ".join(filter(None, words))
 
 
 def _model(
     config: Config, options: Options, tp: int, bucketing: Bucketing, note: Note
 ) -> list[Shape]:
-    """At the chosen token counts, and wherever a served size between them needs its own row."""
+    """Returns the shapes at the chosen token counts, and the rows that the sizes between need."""
     chosen = set(options.tokens or DEFAULT_TOKENS)
-    served = set() if options.buckets is Buckets.NONE else served_between(chosen)
-    shapes = model_shapes(config, options, tp, sorted(chosen | served), note)
-    return [
-        bucketing.reachable(series, size)
-        for series, sizes in _by_series(shapes).items()
-        for size in sorted(sizes & chosen | bucketing.covering(series.problem, sizes - chosen))
-    ]
+    between = served_between(chosen, options.server, config.text("model_type")) - chosen
+    if options.buckets is Buckets.NONE:
+        is_served = options.with_graph_sizes and not options.tokens
+        return model_shapes(
+            config, options, tp, sorted(chosen | between if is_served else chosen), note
+        )
+    shapes = with_moves(model_shapes(config, options, tp, sorted(chosen | between), note), options)
+    exact = _by_series(shape for shape in shapes if shape.tokens in chosen)
+    bucketed: list[Shape] = []
+    for series, sizes in _by_series(shapes).items():
+        others = sizes - exact[series]
+        if others and bucketing.takes_nearest(series):
+            others = set(range(min(sizes), max(sizes)))
+        needed = exact[series] | bucketing.covering(series, others)
+        bucketed += dict.fromkeys(bucketing.reachable(series, size) for size in sorted(needed))
+    return bucketed
 
 
 def _traced(shapes: list[Shape], options: Options, bucketing: Bucketing) -> list[Shape]:
-    """Sizes that fall together add up their calls."""
-    together = defaultdict(list)
+    """Moves a trace's shapes to their buckets. Sizes that fall together add up their calls."""
+    router, together = Router(options), defaultdict(list)
     for shape in shapes:
-        problem, size = shape.problem, shape.problem.size
-        if isinstance(problem, Moe):
-            problem = with_activations(problem, options)
-        sizes = {size} if options.buckets is Buckets.NONE else bucketing.covering(problem, {size})
-        for moved in options.tokens or sizes:
-            together[bucketing.reachable(Shape(problem), moved).problem].append(shape)
+        problem = shape.problem
+        if isinstance(problem, Moe) and problem.scheme.has_mxfp4_weights:
+            problem = with_activations(problem, options.device())
+        for call in _routed([Shape(problem)], router.observed, options):
+            sizes = {call.problem.size}
+            if options.buckets is not Buckets.NONE and not options.tokens:
+                sizes = bucketing.covering(call, sizes)
+            for size in sizes:
+                together[bucketing.reachable(call, size)].append(shape)
     summed = []
-    for problem, same in together.items():
+    for call, same in together.items():
         calls = sum(shape.calls for shape in same)
         total_us = 0 if options.tokens else sum(s.calls * (s.profiled_us or 0) for s in same)
-        summed.append(Shape(problem, calls, "", total_us / calls or None))
+        summed.append(replace(call, calls=calls, profiled_us=total_us / calls or None))
     return sorted(summed, key=lambda s: (s.problem.op, s.problem.series, s.problem.size))
+
+
+def _routed(shapes: list[Shape], route: Callable[[Shape], Shape], options: Options) -> list[Shape]:
+    """Returns the shapes with their routes, at the sizes of `--tokens` if it was given."""
+    if options.tokens:
+        series = _by_series(shapes)
+        _require_few(len(series) * len(options.tokens), "--tokens")
+        shapes = [each.resized(size) for each in series for size in options.tokens]
+    return with_moves(map(route, shapes), options)
 
 
 def _listed(path: Path, kind: Source, options: Options) -> list[Shape]:
@@ -298,38 +341,38 @@ def _listed(path: Path, kind: Source, options: Options) -> list[Shape]:
 
 
 def _by_series(shapes: Iterable[Shape]) -> dict[Shape, set[int]]:
-    """Each series, as its shape of size 1, and its sizes."""
+    """Returns each series, as its shape of size 1, with its sizes."""
     groups = defaultdict(set)
     for shape in shapes:
-        groups[Shape(shape.problem.resized(1), shape.calls, shape.layer)].add(shape.problem.size)
+        groups[shape.resized(1)].add(shape.problem.size)
     return groups
 
 
 def _resized(
     path: Path,
     groups: dict[Shape, set[int]],
-    options: Options,
     bucketing: Bucketing,
     note: Note,
     *,
     is_bucketed: bool,
 ) -> list[Shape]:
-    """Each series at the sizes of `--tokens`, else at its own or their buckets."""
+    """Returns each series at its sizes, or at the buckets that serve them."""
     moved = groups
-    if options.tokens:
-        moved = {series: set(options.tokens) for series in groups}
-    elif is_bucketed:
-        moved = {series: bucketing.covering(series.problem, groups[series]) for series in groups}
+    if is_bucketed:
+        moved = {series: bucketing.covering(series, sizes) for series, sizes in groups.items()}
     before, after = (sum(map(len, sizes.values())) for sizes in (groups, moved))
-    if after > MAX_LOADED_SHAPES:
-        raise TuneError(
-            f"{path} has over {MAX_LOADED_SHAPES:,} shapes; let `tune shapes` bucket them first"
-        )
-    if moved != groups and not options.tokens:
-        buckets = f"{after:,} bucket{'s' * (after != 1)}"
-        note(
-            f"{path}: {before:,} shape{'s' * (before != 1)} moved to {buckets} that lookup reaches."
-        )
+    _require_few(after, path)
+    if moved != groups:
+        buckets = "1 bucket" if after == 1 else f"{after:,} buckets"
+        shapes = "1 shape" if before == 1 else f"{before:,} shapes"
+        note(f"{path}: {shapes} moved to {buckets} that lookup reaches.")
     if beyond := bucketing.take_unreachable():
         note(f"{path}: left out {beyond:,} sizes that are beyond the lookup's largest bucket.")
     return [bucketing.reachable(s, size) for s, sizes in moved.items() for size in sorted(sizes)]
+
+
+def _require_few(count: int, source: object) -> None:
+    if count > MAX_LOADED_SHAPES:
+        raise TuneError(
+            f"{source} gives over {MAX_LOADED_SHAPES:,} shapes; let `tune shapes` bucket them first"
+        )

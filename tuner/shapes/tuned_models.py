@@ -21,19 +21,22 @@ from tuner.shapes.unknown_models import UNKNOWN_MODEL
 from tuner.tables.layout import STATE_FOLDER, state_dir
 
 _FOLDER = "models"
-_SERVING_OPTIONS = ("tp", "ep", "fuse_shared", "server", "dtype", "scale", "preshuffle")
+_SERVING_OPTIONS = (
+    *("tp", "dp", "ep", "fuse_shared", "uses_aiter"),
+    *("dtype", "scale", "preshuffle"),
+)
 _REMEDY = "delete the file, which only the report reads"
 
 
 def remember(results: Path, workloads: Iterable[Workload]) -> None:
-    """Keeps a list of layers whole, and a model as its config: its shapes depend on the GPU."""
+    """Stores the workloads. A model is stored as its config, since its shapes depend on the GPU."""
     for workload in workloads:
         record: dict[str, Any] = {"name": workload.name}
         if workload.model:
             config, options = workload.model
             serving = {name: getattr(options, name) for name in _SERVING_OPTIONS}
-            record |= {"config": config.fields, "options": serving}
-        elif all(shape.layer for shape in workload.shapes):
+            record |= {"config": config.fields, "options": serving, "server": options.server}
+        elif not workload.server and all(shape.layer for shape in workload.shapes):
             record["shapes"] = [
                 [s.problem.op, s.problem.cells(), s.calls, s.layer] for s in workload.shapes
             ]
@@ -44,7 +47,7 @@ def remember(results: Path, workloads: Iterable[Workload]) -> None:
 
 
 def recall(results: Path, device: Device) -> list[Workload]:
-    """In the order of their names."""
+    """Returns the stored workloads for a device, in the order of their names."""
     paths = (results / STATE_FOLDER / _FOLDER).glob("*.json")
     workloads = []
     for path in paths:
@@ -66,10 +69,12 @@ def _read(path: Path, device: Device) -> Workload:
                 for op, cells, calls, layer in record["shapes"]
             ]
             return Workload(str(record["name"]), Source.LIST, shapes)
-        serving = record["options"] | {"server": parse_server(record["options"]["server"])}
+        # Earlier releases kept a server among the options, whose routes they did not follow.
+        server = parse_server(record["server"]) if record.get("server") else None
+        serving = record["options"] | {"server": server}
         options = Options(**serving, device=lambda: device)
         config = Config(record["config"], str(path))
         shapes = model_shapes(config, options, serving["tp"], DEFAULT_TOKENS, lambda _: None)
-        return Workload(str(record["name"]), Source.CONFIG, shapes)
+        return Workload(str(record["name"]), Source.CONFIG, shapes, server=server)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise TuneError(f"{path} is damaged ({error}); {_REMEDY}") from None

@@ -75,7 +75,7 @@ def _compile_ops(core, module, fc_name=None, gen_fake=None, **_):
             if function.__name__ in _HOST_FUNCTIONS:
                 return getattr(kernels, function.__name__)(SimpleNamespace(**named))
             for name in ("Out", "out", "Y"):
-                if named.get(name) is not None:
+                if named.get(name) is not None and not function.__name__.startswith("mha_"):
                     return named[name]
             return gen_fake(*args, **kwargs) if gen_fake else None
 
@@ -149,9 +149,14 @@ def _moe_lookup(real, name):
 
 
 def _without_newer_arguments(real, name):
-    """vLLM passes `topk_gating` an argument that AITER e4048607 does not have yet."""
+    """vLLM passes these functions an argument that AITER e4048607 does not have yet."""
     known = inspect.signature(real).parameters
     return lambda *args, **kwargs: real(*args, **{n: v for n, v in kwargs.items() if n in known})
+
+
+def _left_out(real, name):
+    """Replaces a step of attention, which writes into its arguments and multiplies no weights."""
+    return lambda *_, **__: None
 
 
 _WRAPPERS = {
@@ -164,5 +169,10 @@ _WRAPPERS = {
     "aiter.tuned_gemm": {"gemm_a16w16": _gemm, "get_GEMM_A16W16_config": _gemm_lookup},
     "aiter.fused_moe": {"fused_moe": _moe, "get_2stage_cfgs": _moe_lookup},
     "aiter.ops.topk": {"topk_gating": _without_newer_arguments},
-    "aiter.mla": {"mla_decode_fwd": lambda real, name: lambda *_, **__: None},
+    "aiter.ops.triton.moe.moe_op_gemm_a16w4": {"moe_gemm_a16w4": _without_newer_arguments},
+    "aiter.ops.triton.gemm.basic.gemm_a8w8": {"gemm_a8w8": _without_newer_arguments},
+    "aiter.mla": {"mla_decode_fwd": _left_out},
+    "aiter.ops.attention": dict.fromkeys(
+        ("get_ps_metadata_v1", "mla_prefill_ps_asm_fwd", "mla_reduce_v1"), _left_out
+    ),
 }

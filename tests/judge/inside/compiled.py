@@ -2,6 +2,7 @@
 
 import importlib.abc
 import importlib.machinery
+import os
 import re
 import sys
 import types
@@ -17,8 +18,9 @@ from tests.judge.inside.device import GPU, GPUS, NAME, PYTHON_OPS, TARGET
 
 _ABSENT = re.compile(
     r"(amdsmi|xgrammar|llguidance|torchvision|openai_harmony|mistral_common|IPython|sgl_kernel"
-    r"|torch_memory_saver|vllm\._(rocm_|moe_)?C\w*|sglang\.srt\.entrypoints\.engine)(\.|$)"
+    r"|flash_attn|torch_memory_saver|vllm\._(rocm_|moe_)?C\w*|sglang\.srt\.entrypoints\.engine)(\.|$)"
 )
+_IS_SGLANG_WITHOUT_AITER = "sglang" in sys.argv and os.environ["SGLANG_USE_AITER"] == "0"
 _COMPILED_NAMESPACES = re.compile(r"_C|_C_\w+|_rocm_C|_moe_C|sgl_kernel")
 _TRITON_PRODUCTS = re.compile(r"gemm|matmul|_mm|bmm|fused_moe_kernel|router|linear")
 _TRITON_HELPERS = re.compile(r"reduce|finalize|epilogue")
@@ -42,6 +44,7 @@ _OPS_WITH_RESULTS = {
     "wvSplitKrc": lambda x, w, bias, *_: _skinny_gemm("wvSplitKrc", x, w, bias),
     "LLMM1": lambda w, x, *_: _skinny_gemm("LLMM1", x, w),
     "get_cuda_view_from_cpu_tensor": lambda x: x.cuda(),
+    "flash_attn_varlen_func": lambda q, k, v, **_: q.new_empty(*q.shape[:-1], v.shape[-1]),
     "weak_ref_tensor": lambda x: x,
 }
 
@@ -105,6 +108,8 @@ def _launch(kernel, *args, **kwargs):
     if "fused_moe_kernel" in name:
         tiles = "x".join(str(named[f"BLOCK_SIZE_{side}"]) for side in "MNK")
         size, details = len(x), {"topk": named["top_k"], "tile": tiles}
+    elif "moe_gemm" in name:  # AITER's, whose result comes first
+        size, weight, details = len(named["X"]), named["W"].mT, {}
     else:
         size, details = named.get("M", x.shape[-2]), {}
         weight = weight.mT if weight.stride(-2) == 1 else weight
@@ -155,7 +160,9 @@ class _AbsentModule(types.ModuleType):
 
 class _AbsentPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name, path, target=None):
-        if _ABSENT.match(name):
+        # SGLang imports AITER on ROCm even when it is told not to use it.
+        is_unused = name.partition(".")[0] == "aiter" and _IS_SGLANG_WITHOUT_AITER
+        if is_unused or _ABSENT.match(name):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None
 

@@ -1,6 +1,7 @@
 """Starts SGLang's own model runner as the first rank: its loader, its graphs and one prefill."""
 
 import argparse
+import os
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,6 +9,7 @@ import torch
 from sglang.benchmark import model_batch
 from sglang.kernels.ops.gemm import smallm_fp8_blockscale_gfx950, smallm_fp8_gfx950
 from sglang.srt.distributed import parallel_state
+from sglang.srt.managers.scheduler_components import dp_attn
 from sglang.srt.model_loader import loader
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
@@ -29,6 +31,8 @@ def serve(model, flags):
     _replace_hip_kernels(smallm_fp8_blockscale_gfx950)
     _replace_hip_kernels(smallm_fp8_gfx950)
     load_plugins()
+    if os.environ["SGLANG_USE_AITER"] == "0":  # Its attention would still be AITER's.
+        flags = [*flags, "--attention-backend=triton"]
     parser = argparse.ArgumentParser()
     ServerArgs.add_cli_args(parser)
     arguments = ServerArgs.from_cli_args(
@@ -40,6 +44,7 @@ def serve(model, flags):
     runner = model_batch._load_rank_model(arguments, ports, 0, 0, False)[0].torch_runner
     runner.sample = lambda *_: None
     requests = model_batch.prepare_synthetic_inputs_for_latency_test(1, PREFILL_TOKENS)
+    requests[0].rid = "prefill"  # DP attention takes a request's id for a string
     model_batch.extend(requests, runner)
 
 
@@ -53,6 +58,8 @@ def _stay_in_this_process():
 
     parallel_state.GroupCoordinator.__init__ = start_without_fast_paths
     parallel_state.in_the_same_node_as = lambda group, source_rank=0: [True] * group.size()
+    # Every rank of DP attention has this rank's batch.
+    dp_attn.exchange_sync_rows = lambda rows, own, **_: rows.view(-1, len(own)).copy_(own)
     device.get_amdgpu_memory_capacity = lambda: TARGET.memory_bytes // 2**20
     model_batch.bootstrap._prewarm_nccl = model_batch.get_tokenizer = lambda *_, **__: None
 

@@ -15,6 +15,7 @@ from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.attention.backends.mla.rocm_aiter_mla import AiterMLAHelper
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.worker import gpu_worker
@@ -49,6 +50,8 @@ class LoneCommunicator(DeviceCommunicatorBase):
 
 def serve(model, flags):
     _stay_in_this_process()
+    # For more than 16 heads, vLLM asks a function that AITER e4048607 does not have yet.
+    AiterMLAHelper.resolve_padded_mla_num_heads = lambda heads, *_, **__: heads
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     arguments = EngineArgs.from_cli_args(parser.parse_args(["--model", model, *_FLAGS, *flags]))
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)

@@ -21,6 +21,7 @@ from tuner.aiter.rows import format_of_kernel, record_of
 from tuner.devices import describe
 from tuner.kernels import registry
 from tuner.measure.runoff import REPLACEMENT_GAIN
+from tuner.ops.problem import Problem
 from tuner.tables import policy, trust
 from tuner.tables.row import TAG, Row, RowStatus
 from tuner.values import StrEnum
@@ -80,6 +81,8 @@ class Permissions:
     """No layer of the server asks for an fp16 result."""
     one_activation: bool = False
     """No two MoE layers that the export serves differ only in their activation."""
+    judged: frozenset[Problem] = frozenset()
+    """The shapes whose rows the caller has judged against another baseline than AITER's."""
 
 
 NONE = Permissions()
@@ -252,6 +255,8 @@ class Plan:
             offer.hold("its error is over the limit")
         elif offer.size not in tried:
             offer.hold(f"this AITER never asks for this {self.format.axis}")
+        elif row.problem in self._permissions.judged:
+            return
         elif self._is_stale(row):
             offer.hold("it was raced against another AITER; `tune nightly` times it again")
         elif offer.gain is None:

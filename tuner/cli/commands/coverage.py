@@ -29,7 +29,8 @@ def command(
     """Say which shapes tuned rows serve, what share of the time, and what is missing.
 
     SOURCE is as for `tune shapes`. --results may name AITER's tables. The exit code is 1 if a
-    shape that could have a tuned row has none.
+    shape that could have a tuned row has none. With --server, a row counts only if that server
+    asks for it.
 
     \b
     Example:
@@ -40,7 +41,10 @@ def command(
     from tuner.shapes.lookups import open_lookup
     from tuner.shapes.sources import load_workloads
 
-    chosen = take_source_options(flags, sources, buckets=Buckets.NONE)
+    with_graph_sizes = bool(flags["server"])
+    chosen = take_source_options(
+        flags, sources, buckets=Buckets.NONE, with_graph_sizes=with_graph_sizes
+    )
     workloads = [found.on(chosen.device(), note) for found in load_workloads(sources, chosen, note)]
     shapes = (shape for workload in workloads for shape in workload.shapes)
     found = coverage(shapes, open_lookup(results, chosen.device(), aiter, on_fault=warn_of))

@@ -7,27 +7,34 @@ import click
 
 from tuner import devices, paths
 from tuner.cli import options
-from tuner.cli.sources import note, warn_of
+from tuner.cli.sources import note, take_server_tables, warn_of
 from tuner.cli.terminal import print_table
 from tuner.cli.tuning import default_device
 from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.grouping import grouped
+from tuner.shapes.shape import Server
 
 if TYPE_CHECKING:
-    from tuner.aiter.export.folder import Export
     from tuner.consumers.base import Consumer
     from tuner.consumers.export import Exported, Offers
+    from tuner.servers.export import ServerExport
     from tuner.tables.store import Tables
 
 SHOWN_PLACES = 3
+_SERVERS = tuple(server.value for server in Server)
+_DESTINATIONS = (*_SERVERS, "aiter", "tunableop", "cpp")
 
 
 @click.command("export")
+@click.option("--to", type=click.Choice(_DESTINATIONS, case_sensitive=False), required=True)
 @click.option(
-    "--to", type=click.Choice(["aiter", "cpp", "tunableop"], case_sensitive=False), required=True
+    "--aiter",
+    type=options.PATH,
+    metavar="DIR",
+    callback=options.choose_aiter,
+    help="Default: the installed AITER.",
 )
-@click.option("--aiter", type=options.PATH, metavar="DIR", help="Default: the installed AITER.")
 @click.option("-o", "--output", type=options.PATH, metavar="DIR", help="Default: ./export.")
 @options.results
 @click.option("--target", metavar="GPU", help="Only this device's rows.")
@@ -41,6 +48,7 @@ SHOWN_PLACES = 3
 )
 @click.option("--patch", is_flag=True, help="Write a patch and a summary for a pull request.")
 @click.option("--verify", is_flag=True, help="Check and time the export through AITER.")
+@click.option("--no-build", is_flag=True, help="Leave compiling AITER's modules to build.sh.")
 @options.as_json
 def command(
     to: str,
@@ -54,30 +62,37 @@ def command(
     one_activation: bool,
     patch: bool,
     verify: bool,
+    no_build: bool,
     as_json: bool,
 ) -> None:
-    """Write the tables for AITER, as C++, or for torch's TunableOp.
+    """Write the tables for a server, for one of its consumers, or as C++.
+
+    --to vllm and --to sglang write one folder for all the tables that the server reads.
 
     \b
     Example:
-      tune export --to aiter -o export
+      tune export --to vllm -o export
       source export/apply.sh    # then start the server from this shell
     """
-    from tuner.aiter.export.folder import prepare
     from tuner.aiter.export.plan import Permissions
-    from tuner.aiter.install import Install, installed
     from tuner.all_consumers import CONSUMERS
     from tuner.consumers.export import devices_to_export, offers_of
+    from tuner.servers.export import prepare
+    from tuner.servers.releases import RELEASES
     from tuner.tables.layout import DISPATCH, PREDICTED
     from tuner.tabletools.sources import open_tables
 
     for_aiter = {"aiter": aiter, "verify": verify, "unraced": unraced, "bf16-only": bf16_only}
-    for_aiter |= {"one-activation": one_activation, "patch": patch}
+    for_aiter["one-activation"] = one_activation
+    if patch and to != "aiter":
+        raise TuneError("--patch is for --to aiter; leave it out")
     if patch and (verify or predicted):
         other = "--verify" if verify else "--predicted"
         raise TuneError(f"--patch cannot be combined with {other}; run them one at a time")
-    if to != "aiter" and (given := [flag for flag, value in for_aiter.items() if value]):
-        raise TuneError(f"--{given[0]} is for --to aiter; leave it out")
+    if to not in ("aiter", *_SERVERS) and (
+        given := [flag for flag, value in for_aiter.items() if value]
+    ):
+        raise TuneError(f"--{given[0]} is for --to aiter, vllm or sglang; leave it out")
     tables = open_tables(paths.results_dir(results), warn_of)
     named = devices.parse_target(target) if target else None
     cards = devices_to_export(tables, named, lambda: default_device(None))
@@ -85,45 +100,74 @@ def command(
     guesses = [t for t in tables.ids if t.name == PREDICTED and t.device in keys and not predicted]
     if count := sum(len(tables.rows(table)) for table in guesses):
         click.echo(f"Left out {count:,} predictions; see --predicted.", err=True)
-    offers = offers_of(tables, DISPATCH if to == "cpp" else to, cards, predicted=predicted)
     folder = output or Path("export")
+    permissions = Permissions(unraced or predicted, bf16_only, one_activation)
     if to == "cpp":
-        is_done = _to_cpp(tables, offers.only_device(), predicted, folder, as_json)
-    elif to != "aiter":
+        device = offers_of(tables, DISPATCH, cards).only_device()
+        is_done = _to_cpp(tables, device, predicted, folder, as_json)
+    elif to not in ("aiter", *_SERVERS):
+        offers = offers_of(tables, to, cards, predicted=predicted)
         is_done = _to_consumer(CONSUMERS[to](), offers, folder, as_json)
-    elif install := Install.at(aiter) if aiter else installed():
-        permissions = Permissions(unraced or predicted, bf16_only, one_activation)
-        export = prepare(offers, install, folder, permissions)
+    else:
+        release = RELEASES.get(to)
+        if release and (warning := release.version_warning()):
+            note(warning)
+        take_server_tables(to)
+        export = prepare(release, tables, cards, folder, permissions, predicted=predicted)
+        for text in export.aiter.install.notes() if export.aiter else ():
+            note(text)
         if patch:
             is_done = _to_patch(export, as_json)
+        elif verify:
+            is_done = _verify(export, tables, as_json)
         else:
-            is_done = _verify(export, tables, as_json) if verify else _to_aiter(export, as_json)
-    else:
-        raise TuneError("AITER is not installed here; name a checkout or install with --aiter")
+            advice = export.write(note, builds=not no_build)
+            report = _report_server if release else _report_aiter
+            is_done = report(export, advice, as_json)
     raise SystemExit(0 if is_done else 1)
 
 
-def _to_aiter(export: "Export", as_json: bool) -> bool:
-    from tuner.aiter.export.folder import write
+def _report_server(export: "ServerExport", advice: str, as_json: bool) -> bool:
+    """Prints what became of each consumer's rows, and returns whether any went out."""
+    groups = defaultdict(list)
+    for decision in export.aiter.decisions if export.aiter else ():
+        groups[f"for AITER, {decision.summary}"].append(decision.row.place)
+    for consumer, rows in export.others.items():
+        for title, places in _grouped(rows).items():
+            groups[f"for {consumer}, {title}"] = places
+    if as_json:
+        options.print_json({"files": export.files if advice else [], "rows": groups})
+    else:
+        _print_groups(groups)
+        click.echo(advice if export.has_rows else "Nothing to export.")
+    return export.has_rows
+
+
+def _report_aiter(whole: "ServerExport", advice: str, as_json: bool) -> bool:
+    """Prints what became of each row, and returns whether AITER now has any of them."""
     from tuner.aiter.export.plan import Outcome
 
-    files, decisions = write(export), export.decisions
+    assert whole.aiter
+    export = whole.aiter
+    files, decisions = whole.files if advice else [], export.decisions
     if as_json:
         variables = {plan.format.variable: len(plan.records) for plan in export.plans}
-        rows = [decision.document() for decision in decisions]
-        options.print_json({"files": files, "variables": variables, "rows": rows})
+        fates = [decision.document() for decision in decisions]
+        options.print_json({"files": files, "variables": variables, "rows": fates})
     else:
-        groups = defaultdict(list)
-        for decision in decisions:
-            groups[decision.summary].append(decision)
-        _print_groups(groups)
-        click.echo(export.instructions() if files else "Nothing to export.")
+        _print_groups(grouped(decisions, lambda decision: decision.summary))
+        rows = sum(len(plan.records) for plan in export.plans)
+        count = "1 row" if rows == 1 else f"{rows:,} rows"
+        written = f"Wrote {count} to {export.folder}.\n{advice}"
+        click.echo(written if files else "Nothing to export.")
     return any(decision.outcome is not Outcome.HELD for decision in decisions)
 
 
-def _to_patch(export: "Export", as_json: bool) -> bool:
+def _to_patch(whole: "ServerExport", as_json: bool) -> bool:
     from tuner.aiter.export import patch
 
+    assert whole.aiter
+    export = whole.aiter
     proposal = patch.propose(export.plans, export.install)
     files = patch.write(proposal, export.folder)
     if proposal.left_out:
@@ -136,15 +180,17 @@ def _to_patch(export: "Export", as_json: bool) -> bool:
     return bool(files)
 
 
-def _verify(export: "Export", tables: "Tables", as_json: bool) -> bool:
+def _verify(export: "ServerExport", tables: "Tables", as_json: bool) -> bool:
     from tuner.aiter.export.verify import record, verify
 
-    found = verify(export)
+    if not export.aiter:
+        raise TuneError("--verify checks AITER's rows, and this export has none; leave it out")
+    found = verify(export.aiter)
     record(tables, found)
     columns = ("shape", "tuned_us", "aiter_before_us", "aiter_now_us", "status", "detail")
     rows = [
         (
-            *(str(v.row.problem), v.row.time_us, v.row.baseline_us),
+            *(str(v.row.problem), v.row.time_us, v.before_us and round(v.before_us, 3)),
             *(v.time_us and round(v.time_us, 3), v.status.value, v.detail),
         )
         for v in found
@@ -179,10 +225,7 @@ def _report(
     rows: Sequence["Exported"], device: Device, files: list[Path], advice: str, as_json: bool
 ) -> bool:
     """Prints what became of each row, and returns whether anything was exported."""
-    groups = defaultdict(list)
-    for row, held_back, remark in rows:
-        exported = f"exported, {remark}" if remark else "exported"
-        groups[f"held back: {held_back}" if held_back else exported].append(row.place)
+    groups = _grouped(rows)
     if as_json:
         options.print_json({"device": device.folder, "files": files, "rows": groups})
     else:
@@ -191,8 +234,18 @@ def _report(
     return bool(files)
 
 
+def _grouped(rows: Sequence["Exported"]) -> dict[str, list[str]]:
+    """Returns the places of the rows, under what became of them."""
+    groups = defaultdict(list)
+    for row, held_back, remark in rows:
+        exported = f"exported, {remark}" if remark else "exported"
+        groups[f"held back: {held_back}" if held_back else exported].append(row.place)
+    return groups
+
+
 def _print_groups(groups: Mapping[str, Sequence[object]]) -> None:
     for title, rows in sorted(groups.items()):
-        more = ["and more; --json has all"] * (len(rows) > SHOWN_PLACES)
-        shown = map(str, rows[:SHOWN_PLACES])
-        click.echo("\n    ".join([f"{len(rows):,} {title}", *shown, *more]))
+        shown = list(map(str, rows[:SHOWN_PLACES]))
+        if len(rows) > SHOWN_PLACES:
+            shown.append("and more; --json has all")
+        click.echo("\n    ".join([f"{len(rows):,} {title}", *shown]))

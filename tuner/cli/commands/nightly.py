@@ -6,7 +6,7 @@ import click
 
 from tuner import paths, settings
 from tuner.cli import options, tuning
-from tuner.cli.sources import note
+from tuner.cli.sources import note, take_server_tables
 from tuner.cli.terminal import print_section
 from tuner.devices import Device
 
@@ -19,7 +19,7 @@ SUMMARY_ROWS = 40
 @click.option("--dry-run", is_flag=True, help="Print the plan and change nothing. Needs no GPU.")
 @click.option("--all", "retime_all", is_flag=True, help="Then time the current rows again too.")
 @click.option("--summary", type=options.PATH, metavar="FILE", help="Also write it as Markdown.")
-@click.option("--export", type=options.PATH, metavar="DIR", help="End with an export for AITER.")
+@click.option("--export", type=options.PATH, metavar="DIR", help="End with an export.")
 @options.target
 @tuning.for_consumer
 @tuning.aiter
@@ -65,6 +65,8 @@ def command(
     config = read_config(config_file)
     config = replace(config, **{name: value for name, value in overrides.items() if value})
     context.with_resource(settings.changed(aiter=config.aiter_root(config_file)))
+    for server in {config.consumer, *(source.options.server for source in config.sources)}:
+        take_server_tables(server)
     if summary:
         require_writable(summary.parent)
     if config.export and dry_run and not paths.aiter_root():

@@ -5,7 +5,8 @@ import click
 
 from tuner.cli import options
 from tuner.cli.sources import aiter, note, source_options, take_source_options, warn_of
-from tuner.shapes.shape import Buckets
+from tuner.servers.route import AITER
+from tuner.shapes.shape import Buckets, Shape
 
 
 @click.command("shapes")
@@ -33,26 +34,32 @@ def command(
     dispatch (- for standard input), a shape list or a table.
 
     Shapes that cannot be tuned or exported are named. With --target the list leaves out the first
-    kind, and with --aiter both.
+    kind, and with --aiter both. With --server it has the calls of that server which a row can
+    reach, and with --aiter as well, only those that it looks up in AITER's tables.
 
     \b
     Example:
       tune shapes deepseek-v3 --tp 4,8 --target mi300x -o shapes.csv
     """
     from tuner.shapes import lists, lookups
+    from tuner.shapes.lookups import Step
+    from tuner.shapes.routed_lookups import sift
     from tuner.shapes.sources import load_shapes
 
     buckets = Buckets.NONE if exact else Buckets.LOGS_AND_LISTS
-    chosen = take_source_options(flags, sources, buckets=buckets)
+    chosen = take_source_options(flags, sources, buckets=buckets, tuned_for=flags["server"])
     lookup = lookups.open_lookup(results, chosen.device(), aiter, on_fault=warn_of)
     shapes = load_shapes(sources, chosen, note, lookup)
-    stopped = lookup.sift(shapes)
+    stopped = sift(lookup, shapes)
     for sentence in lookups.sentences(stopped, lookup.device):
         note(sentence)
     # With no target named, the list may be meant for another GPU than the default one.
-    futile = (o for o in stopped if aiter or (flags["target"] and o.step is lookups.Step.TUNED))
+    is_targeted = flags["target"] or chosen.server
+    futile = (o for o in stopped if aiter or (is_targeted and o.step in (Step.TUNED, Step.REACHED)))
     dropped = {shape for obstacle in futile for shape in stopped[obstacle]}
     shapes = [shape for shape in shapes if shape not in dropped]
+    if chosen.server:
+        shapes = _with_tables(shapes, only_aiters=bool(aiter))
     if output:
         lists.save(output, shapes, map(Path, sources))
         note(f"Wrote {lists.describe(shapes)} to {output}.")
@@ -60,3 +67,11 @@ def command(
         options.print_json([shape.document() for shape in shapes])
     elif not output:
         click.echo(lists.render(shapes), nl=False)
+
+
+def _with_tables(shapes: list[Shape], *, only_aiters: bool) -> list[Shape]:
+    """Keeps the calls that read AITER's tables, or else the calls that the server makes today."""
+    routed = [(shape, shape.route) for shape in shapes if shape.route]
+    if only_aiters:
+        return [shape for shape, route in routed if route.consumer == AITER]
+    return [shape for shape, route in routed if not (route.can_move and route.consumer == AITER)]

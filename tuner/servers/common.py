@@ -1,0 +1,76 @@
+"""The parts of their routes that vLLM and SGLang share."""
+
+from dataclasses import replace
+
+from tuner.devices import Device
+from tuner.ops import schemes
+from tuner.ops.gemm import Gemm
+from tuner.ops.moe import Moe
+from tuner.servers.route import Route, RoutedCall, to_aiter, unreachable
+from tuner.servers.serving import Serving
+from tuner.values import round_up
+
+MXFP4_TILE = 256
+# From this many tokens on, AITER quantises the activations that meet MXFP4 weights.
+MIN_QUANTISED_TOKENS = 256
+
+_TRITON_MOE = "its own Triton MoE kernel"
+_TRITON_MOE_SCHEMES = (*schemes.UNSCALED, schemes.FP8_ROWWISE, schemes.FP8_BLOCK)
+
+
+def with_activations(moe: Moe, device: Device) -> Moe:
+    """Returns the layer with the type that AITER's `fused_moe` gives its activations.
+
+    Only MXFP4 weights leave AITER a choice. `moe` has the type that the checkpoint asks for.
+    """
+    if not moe.scheme.has_mxfp4_weights:
+        return moe
+    is_small = moe.tokens < MIN_QUANTISED_TOKENS
+    if moe.activation == "situv2":
+        dtype = moe.out_dtype
+    elif moe.scheme.has_mxfp4_activations:
+        dtype = moe.out_dtype if moe.activation == "swiglu" and is_small else moe.dtype
+    elif device.architecture.has_microscaling and (moe.dtype == "fp8" or not is_small):
+        dtype = "fp8"
+    else:
+        dtype = moe.out_dtype
+    return replace(moe, dtype=dtype)
+
+
+def padded(moe: Moe, inter_tile: int, model_tile: int = 1) -> Moe:
+    """Returns the layer with the zeros that a server adds to its weights, so that tiles fit."""
+    model_dim, inter_dim = round_up(moe.model_dim, model_tile), round_up(moe.inter_dim, inter_tile)
+    return replace(moe, model_dim=model_dim, inter_dim=inter_dim)
+
+
+def to_aiter_moe(moe: Moe, serving: Serving, *, appends_masked_slot: bool) -> RoutedCall:
+    """Routes a layer to `fused_moe`, whose key depends on how the server passes the experts."""
+    is_key_short = moe.ep > 1 and serving.aiter.drops_masked_slot and not appends_masked_slot
+    moe = replace(moe, preshuffle=True, no_masked_slot=is_key_short)
+    return to_aiter(with_activations(moe, serving.device), "fused_moe")
+
+
+def to_triton_moe(moe: Moe, server: str) -> RoutedCall:
+    """Routes a layer to the server's own Triton kernel, whose tiles come from a JSON file."""
+    moe = replace(moe, preshuffle=False, no_masked_slot=False)
+    is_usual = moe.gated and moe.activation in ("silu", "gelu") and not moe.bias
+    if not is_usual or moe.scheme not in _TRITON_MOE_SCHEMES:
+        return unreachable(moe, _TRITON_MOE, "tune does not tune it for such experts")
+    if moe.inter_dim % (moe.scheme.block_k or 1):
+        cause = f"experts {moe.inter_dim} wide cut their blocks of scales; try --ep or a lower --tp"
+        return unreachable(moe, _TRITON_MOE, cause)
+    return RoutedCall(moe, Route(_TRITON_MOE, f"{server}-moe"))
+
+
+def to_batched_product(gemm: Gemm) -> RoutedCall:
+    """Routes the products into which latent attention absorbs `kv_b` when it decodes."""
+    return unreachable(gemm, "torch.bmm or Triton", "tune does not tune them on transposed views")
+
+
+def plain(gemm: Gemm) -> Gemm:
+    return replace(gemm, preshuffle=False, row_pad=0)
+
+
+def preshuffled(gemm: Gemm) -> Gemm:
+    """Returns the GEMM that AITER runs on preshuffled fp8 weights. The server adds the bias."""
+    return replace(gemm, preshuffle=True, row_pad=0, bias=False)

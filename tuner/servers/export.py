@@ -1,0 +1,219 @@
+"""Makes one export for a server, with a part for each consumer that its routes lead to."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from unittest import mock
+
+from tuner import paths, settings
+from tuner.aiter import formats
+from tuner.aiter.export import folder as aiter_folder
+from tuner.aiter.export.folder import Export
+from tuner.aiter.export.plan import Decision, Outcome, Permissions
+from tuner.aiter.install import Install, chosen
+from tuner.all_consumers import CONSUMERS
+from tuner.consumers.export import Exported, Offers, offers_of
+from tuner.devices import Device
+from tuner.errors import Reason, TuneError
+from tuner.export import folder as export_folder
+from tuner.export.deploy import DeployError, Note, without_export
+from tuner.export.folder import Part, Version
+from tuner.export.scripts import APPLY
+from tuner.ops.gemm import Gemm
+from tuner.servers import common, hook, sglang_tables
+from tuner.servers.moves import decide_moves, is_raced_against_torch
+from tuner.servers.releases import SGLANG, VLLM, ServerRelease
+from tuner.servers.route import AITER, TUNABLEOP
+from tuner.tables.store import Tables
+
+_SERVER_PART = "server"
+_PRECAUTIONS_PART = "vllm-precautions"
+_SGLANG_PART = "sglang-tables"
+
+
+@dataclass(frozen=True)
+class AiterShare(Export):
+    """AITER's rows in an export that has other parts too. Verification runs in the whole export."""
+
+    whole: Version | None = None
+
+    def version(self) -> Version:
+        assert self.whole
+        return self.whole
+
+
+@dataclass(frozen=True)
+class ServerExport:
+    """The parts of one export, in the order in which `apply.sh` applies them."""
+
+    folder: Path
+    parts: Sequence[Part]
+    aiter: AiterShare | None
+    """What became of AITER's rows, if the server has AITER on."""
+    others: Mapping[str, Sequence[Exported]] = dataclasses.field(default_factory=dict)
+    """What became of the other consumers' rows, by each consumer's title."""
+    keeps_others: bool = False
+    """Whether the folder's parts of other names stay in it."""
+
+    @property
+    def has_rows(self) -> bool:
+        return any(not part.is_empty for part in self.parts)
+
+    @property
+    def files(self) -> list[Path]:
+        names = [name for part in self.parts for name in part.files]
+        return [self.folder / name for name in (APPLY, *names)]
+
+    def version(self) -> Version:
+        return export_folder.compose(self.folder, self.parts, keeps_others=self.keeps_others)
+
+    def write(self, note: Note, *, builds: bool = True) -> str:
+        """Replaces the export in the folder, and returns instructions for the user."""
+        with settings.changed(**({"aiter": self.aiter.install.root} if self.aiter else {})):
+            return export_folder.write(
+                self.folder, self.parts, note, builds=builds, keeps_others=self.keeps_others
+            )
+
+
+def prepare(
+    release: ServerRelease | None,
+    tables: Tables,
+    devices: Sequence[Device],
+    folder: Path,
+    permissions: Permissions,
+    *,
+    predicted: bool = False,
+) -> ServerExport:
+    """Decides on the rows of all the server's consumers, and writes nothing.
+
+    Call it inside `own_tables`. Without a release, the export has only AITER's rows.
+
+    Raises:
+        TuneError: If there are rows for AITER, and no AITER to fit them to.
+    """
+    install = chosen()
+    if release is None:
+        if not install:
+            remedy = "name a checkout or install with --aiter"
+            raise TuneError("AITER is not installed here", code="no AITER", remedy=remedy)
+        offers = offers_of(tables, AITER, devices, predicted=predicted)
+        return _for_aiter_alone(tables, offers, install, folder, permissions)
+    uses_aiter, names = release.uses_aiter(), {table.name for table in tables.ids}
+    aiter, parts, others = None, [], {}
+    if uses_aiter and (AITER in names or predicted):
+        if not install:
+            remedy = f"name it with --aiter, or set {release.switch}=0 for a server without it"
+            raise TuneError("AITER is not installed here", code="no AITER", remedy=remedy)
+        offers = offers_of(tables, AITER, devices, predicted=predicted)
+        aiter = _decide_aiter(release, tables, offers, install, folder, permissions)
+        if not (part := aiter.part()).is_empty:
+            parts += [_sglang_part(aiter), part] if release is SGLANG else [part]
+    for name in (TUNABLEOP, f"{release.name}-moe"):
+        if name in names:
+            staying, moved = _without_moved(offers_of(tables, name, devices), aiter)
+            export = CONSUMERS[name]().export(staying)
+            others[CONSUMERS[name].title] = [*export.rows, *moved]
+            parts += [] if export.part.is_empty else [export.part]
+    if parts:
+        has_switch = any(device.is_amd for device in devices)
+        parts.append(_server_part(release, uses_aiter if has_switch else None))
+    return _with_share(ServerExport(folder.resolve(), parts, None, others), aiter)
+
+
+def _for_aiter_alone(
+    tables: Tables, offers: Offers, install: Install, folder: Path, permissions: Permissions
+) -> ServerExport:
+    """Decides on AITER's rows alone, for a server that is not named.
+
+    If vLLM is installed, or a series was raced for it, the export takes vLLM's precautions.
+    """
+    release = VLLM if VLLM.installed_version() else None
+    aiter = _decide_aiter(release, tables, offers, install, folder, permissions)
+    parts = [aiter.part()]
+    going = [decision.row for decision in aiter.decisions if decision.is_exported]
+    if going and (release or any(map(is_raced_against_torch, going))):
+        parts.append(replace(_server_part(VLLM, None), name=_PRECAUTIONS_PART))
+    else:
+        parts.append(Part(_PRECAUTIONS_PART))
+    return _with_share(ServerExport(aiter.folder, parts, None, keeps_others=True), aiter)
+
+
+def _with_share(export: ServerExport, aiter: Export | None) -> ServerExport:
+    if aiter is None:
+        return export
+    fields = {field.name: getattr(aiter, field.name) for field in dataclasses.fields(aiter)}
+    return replace(export, aiter=AiterShare(**fields, whole=export.version()))
+
+
+def _decide_aiter(
+    release: ServerRelease | None,
+    tables: Tables,
+    offers: Offers,
+    install: Install,
+    folder: Path,
+    permissions: Permissions,
+) -> Export:
+    """Decides on AITER's rows. Of a series that moves a layer of vLLM, it takes all or none.
+
+    Without a release, only the series that were raced for vLLM are taken to be vLLM's.
+    """
+    moves = [] if release is SGLANG else decide_moves(tables, offers, install, permissions)
+    if release is None:
+        moves = [m for m in moves if any(is_raced_against_torch(rows[0]) for rows in m.offered)]
+    decided = {id(rows) for move in moves for rows in move.offered}
+    going = [row for move in moves for row in move.serving.values()]
+    shapes = [*(rows for rows in offers.shapes if id(rows) not in decided), *([r] for r in going)]
+    permissions = replace(permissions, judged=frozenset(row.problem for row in going))
+    export = aiter_folder.prepare(replace(offers, shapes=shapes), install, folder, permissions)
+    for move in moves:
+        cause = str(move.why_not or "the other rows of its series serve its size")
+        held = (rows[0] for rows in move.offered if rows[0].problem.size not in move.serving)
+        export.without_table.extend(Decision(row, Outcome.HELD, cause) for row in held)
+    return export
+
+
+def _server_part(release: ServerRelease, uses_aiter: bool | None) -> Part:
+    """Returns the part that sets the server's own variables. None leaves its AITER switch alone."""
+    switch = "" if uses_aiter is None else release.switch
+    described = {"server": release.name, "switch": switch, "uses_aiter": uses_aiter}
+    return Part(_SERVER_PART, hook=hook, settings=described)
+
+
+@contextlib.contextmanager
+def own_tables(server: str | None, install: Install | None) -> Iterator[None]:
+    """Gives AITER the tables that the server has without an export, which are a race's baseline."""
+    variables = {}
+    if server == SGLANG.name and install:
+        wanted = [_described(install, format) for format in formats.FORMATS]
+        environment, folder = without_export(os.environ), paths.cache_dir() / "servers"
+        try:
+            variables = sglang_tables.merged_tables(wanted, install.root, environment, folder)
+        except (DeployError, OSError) as error:
+            raise TuneError(f"cannot merge SGLang's rows into AITER's tables: {error}") from None
+    with mock.patch.dict(os.environ, variables):
+        yield
+
+
+def _sglang_part(export: Export) -> Part:
+    wanted = [_described(export.install, plan.format) for plan in export.plans if plan.records]
+    described = {"aiter": str(export.install.root), "tables": wanted}
+    return Part(_SGLANG_PART, hook=sglang_tables, settings=described)
+
+
+def _described(install: Install, format: formats.Format) -> sglang_tables.Table:
+    key = list(install.key(format))
+    return {"name": format.name, "stem": format.stem, "variable": format.variable, "key": key}
+
+
+def _without_moved(offers: Offers, aiter: Export | None) -> tuple[Offers, list[Exported]]:
+    """Holds back the rows of the layers that this export moves from torch to AITER."""
+    going = (d.row for d in (aiter.decisions if aiter else ()) if d.is_exported)
+    problems = (row.problem for row in going if is_raced_against_torch(row))
+    moved = {common.plain(p).resized(1) for p in problems if isinstance(p, Gemm)}
+    reason = Reason("moved", "its layer moves to AITER, which is faster")
+    staying = [rows for rows in offers.shapes if rows[0].problem.resized(1) not in moved]
+    held = [Exported(r[0], reason) for r in offers.shapes if r[0].problem.resized(1) in moved]
+    return replace(offers, shapes=staying), held

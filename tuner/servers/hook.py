@@ -1,0 +1,57 @@
+"""Sets a server's own variables when an export is applied. It runs after the consumers' parts.
+
+Each export carries a copy of this module, so it imports only the standard library and `deploy`.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from tuner.export.deploy import HookContext, digest
+
+_RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
+_OUR_PREFIXES = ("AITER_", "PYTORCH_TUNABLEOP_")
+
+
+def is_on(value: str) -> bool:
+    return value.strip().lower() in ("1", "true", "yes", "y", "on")
+
+
+def apply(context: HookContext) -> dict[str, str]:
+    """Returns the switch for AITER and, for vLLM, the variables that keep an export safe."""
+    variables = _switch(context) if context.settings["switch"] else {}
+    if context.settings["server"] == "vllm":
+        variables |= _own_compile_cache(context.environment) | _passed_on(context.environment)
+    return variables
+
+
+def _switch(context: HookContext) -> dict[str, str]:
+    """Sets the switch as it was for tuning. A value that the user has set stays."""
+    name, is_wanted = context.settings["switch"], context.settings["uses_aiter"]
+    state, given = "on" if is_wanted else "off", context.environment.get(name)
+    if not given:
+        context.note(f"turned AITER {state} with {name}={int(is_wanted)}")
+        return {name: str(int(is_wanted))}
+    if is_on(given) != is_wanted:
+        context.note(f"{name} is {given}, but this export is for a server with AITER {state}")
+    return {}
+
+
+def _own_compile_cache(environment: Mapping[str, str]) -> dict[str, str]:
+    """Gives vLLM one cache for each set of AITER's tables.
+
+    The tables choose a layer's kernel and the layout of its weights, but they are not in the key of
+    vLLM's compile cache. A model that was compiled with other tables fails or gives wrong results.
+    """
+    tables = sorted(item for item in environment.items() if item[0].startswith("AITER_CONFIG_"))
+    if not tables:
+        return {}
+    caches = environment.get("XDG_CACHE_HOME") or "~/.cache"
+    usual = environment.get("VLLM_CACHE_ROOT") or f"{caches}/vllm"
+    return {"VLLM_CACHE_ROOT": str(Path(usual).expanduser() / f"tune-{digest(tables)}")}
+
+
+def _passed_on(environment: Mapping[str, str]) -> dict[str, str]:
+    """Makes vLLM copy our variables to the workers that it starts through Ray."""
+    given = [prefix.strip() for prefix in environment.get(_RAY_PREFIXES, "").split(",")]
+    prefixes = dict.fromkeys([*filter(None, given), *_OUR_PREFIXES])
+    return {_RAY_PREFIXES: ",".join(prefixes)}

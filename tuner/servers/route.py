@@ -1,0 +1,56 @@
+"""The route that a server takes for one call."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tuner.ops.problem import Problem
+
+AITER = "aiter"
+TUNABLEOP = "tunableop"
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    today: str
+    """What the server calls, such as `AITER's fused_moe` or `wvSplitK`."""
+    consumer: str = ""
+    """The name of the consumer whose table the call reads. It is empty if no row can reach it."""
+    cause: str = ""
+    """Why no row can reach the call."""
+    can_move: bool = False
+    """Whether a row in AITER's table would move the layer from `today` to AITER, at every size."""
+
+
+class RoutedCall(NamedTuple):
+    problem: Problem
+    """As the server calls it: with its layout, its strides and its padding."""
+    route: Route
+
+
+def to_aiter(problem: Problem, function: str) -> RoutedCall:
+    return RoutedCall(problem, Route(f"AITER's {function}", AITER))
+
+
+def to_torch(problem: Problem, function: str) -> RoutedCall:
+    """Routes a call of hipBLASLt or rocBLAS, whose solution TunableOp's file can choose."""
+    return RoutedCall(problem, Route(f"torch.{function}", TUNABLEOP))
+
+
+def to_own_kernel(problem: Problem, kernel: str) -> RoutedCall:
+    """Routes a call to a kernel that no table can change."""
+    return unreachable(problem, kernel, "it reads no table")
+
+
+def to_aiters_triton(problem: Problem) -> RoutedCall:
+    cause = "it reads AITER's JSON files, which tune does not write"
+    return unreachable(problem, "AITER's Triton kernel", cause)
+
+
+def unreachable(problem: Problem, today: str, cause: str) -> RoutedCall:
+    return RoutedCall(problem, Route(today, cause=cause))
+
+
+def unchecked(problem: Problem) -> RoutedCall:
+    """Routes a call that the table of routes does not cover."""
+    cause = "its route is not known; `tune record` shows it"
+    return unreachable(problem, "a kernel of its own choice", cause)

@@ -1,0 +1,161 @@
+"""The routes of vLLM 0.36.0 on gfx942 and gfx950. Each function names the file that it follows."""
+
+from dataclasses import replace
+
+from tuner import dtypes
+from tuner.ops import schemes
+from tuner.ops.gemm import Gemm
+from tuner.ops.moe import Moe
+from tuner.servers import common
+from tuner.servers.route import (
+    TUNABLEOP,
+    Route,
+    RoutedCall,
+    to_aiter,
+    to_aiters_triton,
+    to_own_kernel,
+    to_torch,
+    unchecked,
+    unreachable,
+)
+from tuner.servers.serving import BLOCK, PER_TENSOR, PER_TOKEN, Serving
+from tuner.values import next_power_of_two
+
+NAME = "vllm"
+
+_ROW_PAD = 256
+# These pad per-tensor weights too. Without a quantiser, vLLM's own `fp8` converts the weights.
+_PADDING_QUANTISERS = ("", "fp8", "compressed-tensors")
+_MAX_SKINNY_ROWS = 5
+_MAX_SKINNY_FP8_ROWS = 4
+_MAX_TRITON_FP8_ROWS = 256
+# The size of the GPU's last cache. Larger weights take the skinny kernel only for one row.
+_MAX_SKINNY_BYTES = 256 * 2**20
+_TRITON_BF16_WEIGHTS = ((5120, 2880), (2880, 4096), (128, 2880), (640, 2880), (2880, 512))
+# Up to this width AITER's 16-bit MoE kernels have tiles of 64, and above it of 128.
+_MAX_NARROW_WIDTH = 192
+
+
+def route_gemm(layer: str, gemm: Gemm, serving: Serving) -> RoutedCall:
+    if gemm.scheme in schemes.UNSCALED:
+        return _unquantised(common.plain(gemm), serving)
+    if gemm.scheme == schemes.FP8_BLOCK:
+        return _block_scaled(_with_row_pad(gemm), serving)
+    if gemm.scheme == schemes.FP8_TENSOR:
+        return _per_tensor(gemm, serving)
+    if gemm.scheme == schemes.FP8_ROWWISE:
+        return _rowwise(common.plain(gemm), serving)
+    if gemm.scheme == schemes.INT8_ROWWISE and serving.uses_aiter:
+        return to_aiter(common.plain(gemm), "gemm_a8w8_CK")
+    return unchecked(gemm)
+
+
+def route_moe(moe: Moe, serving: Serving) -> RoutedCall:
+    """Follows `model_executor/layers/fused_moe/oracle/`."""
+    if moe.scheme.has_mxfp4_weights:
+        return _mxfp4_experts(moe, serving)
+    if not serving.uses_aiter or moe.inter_dim % (moe.scheme.block_k or 1):
+        return common.to_triton_moe(moe, NAME)
+    # Only the code that fuses shared experts appends the masked slot.
+    return common.to_aiter_moe(
+        padded_experts(moe), serving, appends_masked_slot=serving.has_fused_shared
+    )
+
+
+def padded_experts(moe: Moe) -> Moe:
+    """Returns the layer with the zeros that vLLM adds to its weights for AITER's tiles."""
+    if moe.scheme.has_mxfp4_weights:
+        has_fine_tiles = moe.activation in ("silu", "situv2") or moe.scheme.has_mxfp4_activations
+        return common.padded(moe, 128 if has_fine_tiles else common.MXFP4_TILE, common.MXFP4_TILE)
+    if dtypes.is_quantised(moe.weight_dtype):
+        return moe
+    return common.padded(moe, 64 if moe.inter_dim <= _MAX_NARROW_WIDTH else 128)
+
+
+def _mxfp4_experts(moe: Moe, serving: Serving) -> RoutedCall:
+    whole = padded_experts(moe)
+    if not (serving.uses_aiter and serving.is_gfx950):
+        return to_own_kernel(
+            common.with_activations(whole, serving.device), "a Triton MXFP4 kernel"
+        )
+    if moe.activation == "silu" and not moe.scheme.has_mxfp4_activations:
+        whole = replace(whole, dtype="fp8")
+    if moe.bias:  # Of the padding, vLLM declares only whole tiles.
+        model_pad, inter_pad = whole.model_dim - moe.model_dim, whole.inter_dim - moe.inter_dim
+        whole = replace(whole, model_pad=model_pad // 128 * 128, inter_pad=inter_pad // 64 * 64)
+    return common.to_aiter_moe(whole, serving, appends_masked_slot=serving.has_fused_shared)
+
+
+def _unquantised(gemm: Gemm, serving: Serving) -> RoutedCall:
+    """Follows `rocm_unquantized_gemm_impl` in `model_executor/layers/utils.py`."""
+    M, N, K = gemm.M, gemm.N, gemm.K
+    takes_aiter = serving.uses_aiter and serving.is_gfx950
+    if serving.is_gfx950 and _fits_counting_kernel(gemm, serving.device.cu_num):
+        return to_own_kernel(gemm, "wvSplitKrc")
+    if takes_aiter and (N, K) in _TRITON_BF16_WEIGHTS and (M <= 2048 or N <= 512):
+        return to_aiters_triton(gemm)
+    is_cached = M == 1 or 2 * N * K <= _MAX_SKINNY_BYTES
+    if M <= _MAX_SKINNY_ROWS and K % 8 == 0 and (N == 1 or N > 8) and is_cached:
+        return to_own_kernel(gemm, "wvSplitK")
+    if M == 1 and K % 8 == 0 and K <= 8192 and N % 4 == 0 and not gemm.bias:
+        return to_own_kernel(gemm, "LLMM1")
+    return to_aiter(gemm, "gemm_a16w16") if takes_aiter else to_torch(gemm, "linear")
+
+
+def _fits_counting_kernel(gemm: Gemm, cu_num: int) -> bool:
+    """Follows `wvsplitkrc_dispatch`: each CU takes 64 columns and one shard of K."""
+    if not (10 <= gemm.M <= 128 and gemm.K % 8 == 0 and gemm.K > 512 and gemm.N % 16 == 0):
+        return False
+    rows = next_power_of_two(gemm.M)
+    needed_cus = -(-gemm.N // 64) * -(-gemm.K // 512) * min(rows // 16, 4)
+    has_half_shards = rows > 16 and 2 * needed_cus <= cu_num and gemm.K <= 11 * 256
+    partial_sums = rows * gemm.N * -(-gemm.K // (256 if has_half_shards else 512))
+    return needed_cus <= cu_num and partial_sums <= 12 * 128 * 1024
+
+
+def _with_row_pad(gemm: Gemm) -> Gemm:
+    """Follows `_maybe_pad_fp8_weight` in `layers/quantization/utils/fp8_utils.py`."""
+    return replace(gemm, preshuffle=False, row_pad=0 if gemm.K % 512 else _ROW_PAD)
+
+
+def _block_scaled(gemm: Gemm, serving: Serving) -> RoutedCall:
+    """Follows `AiterFp8BlockLinearKernel` in `model_executor/kernels/linear/fp8/aiter.py`."""
+    if not serving.uses_aiter:
+        return unreachable(gemm, "its own Triton GEMM", "tune does not write its JSON files")
+    if serving.has_triton_tiles(BLOCK, gemm):
+        return to_aiters_triton(gemm)
+    return to_aiter(gemm, "gemm_a8w8_blockscale")
+
+
+def _per_tensor(gemm: Gemm, serving: Serving) -> RoutedCall:
+    """Follows `model_executor/kernels/linear/fp8/rocm.py`, and its subclass for AITER."""
+    is_padded = serving.quantiser in _PADDING_QUANTISERS
+    gemm = _with_row_pad(gemm) if is_padded else replace(gemm, preshuffle=False)
+    if gemm.M <= _MAX_SKINNY_FP8_ROWS and gemm.N % 16 == gemm.K % 16 == 0:
+        return to_own_kernel(gemm, "wvSplitKQ")
+    takes_triton = gemm.M <= _MAX_TRITON_FP8_ROWS and gemm.out_dtype == "bf16" and not gemm.bias
+    if takes_triton and serving.has_triton_tiles(PER_TENSOR, gemm):
+        return to_aiters_triton(gemm)
+    return to_torch(gemm, "_scaled_mm")
+
+
+def _rowwise(gemm: Gemm, serving: Serving) -> RoutedCall:
+    """Follows `model_executor/kernels/linear/fp8/aiter.py`.
+
+    vLLM chooses once, as it loads the layer: AITER's kernel if its table has any row for N and K.
+    """
+    weights, is_bf16 = (gemm.N, gemm.K), gemm.out_dtype == "bf16"
+    can_preshuffle = serving.uses_aiter and is_bf16 and gemm.N % 16 == gemm.K % 16 == 0
+    if can_preshuffle and weights in serving.aiter.preshuffled_rows:
+        return to_aiter(common.preshuffled(gemm), "gemm_a8w8_bpreshuffle")
+    if serving.uses_aiter and weights in serving.aiter.plain_rows:
+        return to_aiter(gemm, "gemm_a8w8_CK")
+    if not is_bf16:
+        return unchecked(gemm)
+    if serving.has_triton_tiles(PER_TOKEN, gemm):
+        # A row would move the layer away from a kernel that no race of ours times.
+        is_small = gemm.M <= _MAX_TRITON_FP8_ROWS
+        return to_aiters_triton(gemm) if is_small else to_torch(gemm, "_scaled_mm")
+    # After a move vLLM would add a bias in a kernel of its own, which no race times.
+    can_move = can_preshuffle and not gemm.bias
+    return RoutedCall(gemm, Route("torch._scaled_mm", TUNABLEOP, can_move=can_move))
