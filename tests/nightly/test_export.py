@@ -51,6 +51,11 @@ def night(tune, monkeypatch):
     return run
 
 
+def ship(**shape):
+    """Gives AITER a row for M = 16."""
+    write(f"site/aiter/configs/{ROWWISE}", cpu_aiter.as_shipped(theirs(K=2048, **shape)))
+
+
 def sizes():
     return sorted(int(row["M"]) for row in exported())
 
@@ -78,27 +83,33 @@ def test_a_row_that_verification_refutes_never_reaches_the_export(night, time_us
 def test_rows_from_before_aiter_was_there_are_raced_against_it(night):
     keys = 'aiter = "site"\nverify = false'
     assert night(keys=keys).exit_code == 0
-    for table in Path("results").glob("*/gemm*.csv"):
-        write(table, *(row | {"aiter_us": ""} for row in read(table)))
-    assert "2: not raced against AITER" in night(keys=keys).stderr
+    for table in Path("results").glob("*/gemm.aiter.csv"):
+        unraced = dict.fromkeys(("baseline", "baseline_us", "baseline_version"), "")
+        write(table, *(row | unraced for row in read(table)))
+    assert "2 to time" in night(keys=keys).stderr
     assert sizes() == [16, 64]
 
 
 def test_after_aiter_changes_a_row_goes_out_only_once_it_has_beaten_the_new_one(night):
     keys = 'aiter = "site"\nfor = "aiter"\nverify = false'
     night(keys=keys)
-    write(f"site/aiter/configs/{ROWWISE}", theirs(M=16, N=1024, K=2048))
-    assert "2: AITER changed" in night("--budget 0.001s", keys).stderr
-    assert sizes() == []
-    assert (night(keys=keys).exit_code, sizes()) == (0, [16, 64])
+    ship(N=1024)
+    assert "2 current" in night(keys=keys).stderr
+    assert sizes() == [16, 64]
+    ship(N=64)
+    assert "1 current, 1 to time" in night("--budget 0.001s", keys).stderr
+    assert sizes() == [64]
+    assert night(keys=keys).sections[0]["refreshed"] == 1
+    assert sizes() == [16, 64]
 
 
 def test_a_night_that_was_cut_short_is_not_resumed_under_another_aiter(night):
     keys = 'aiter = "site"\nfor = "aiter"\nverify = false'
     with mock.patch.object(Journal, "end_run"):
         night(keys=keys)
-    write(f"site/aiter/configs/{ROWWISE}", theirs(M=16, N=1024, K=2048))
-    assert (night(keys=keys).sections[0]["refreshed"], sizes()) == (2, [16, 64])
+    ship(N=64)
+    assert night(keys=keys).sections[0]["refreshed"] == 1
+    assert sizes() == [16, 64]
 
 
 def test_an_export_that_cannot_be_verified_leaves_the_folder_and_keeps_the_summary(
