@@ -16,7 +16,7 @@ from tests.shapes.test_model import config
 from tuner.devices import CARDS
 from tuner.errors import TuneError
 from tuner.shapes.architectures import ARCHITECTURES
-from tuner.shapes.config import Config
+from tuner.shapes.config import ModelConfig
 from tuner.shapes.model import model_shapes
 from tuner.shapes.quantisation import Quantisation
 from tuner.shapes.shape import ABSORBED, Buckets, Options, Server
@@ -129,11 +129,13 @@ def test_a_field_that_is_left_to_its_default_changes_nothing_in_silence(name):
     fields = json.loads(config_class(name)().to_json_string()) | {"num_hidden_layers": 5}
     if fields.get("num_experts_per_tok", 0) is None:
         fields["num_experts_per_tok"] = 2
-    whole = Config(fields, name)
+    whole = ModelConfig(fields, name)
     expected = model_shapes(whole, UNPADDED, 1, [1], [].append)
     for field in whole.asked & fields.keys() - {"model_type", "num_hidden_layers", "vocab_size"}:
         if isinstance(fields[field], int | str):
-            sparse = Config({key: value for key, value in fields.items() if key != field}, name)
+            sparse = ModelConfig(
+                {key: value for key, value in fields.items() if key != field}, name
+            )
             try:
                 notes = []
                 assert model_shapes(sparse, UNPADDED, 1, [1], notes.append) == expected or notes

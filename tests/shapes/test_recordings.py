@@ -23,7 +23,8 @@ def test_a_recording_is_a_source_with_its_gpu_and_the_layers_of_one_rank(tune):
     at_load = [mm(9, 64, 64, device=device) for device in ("cpu", "meta")]
     path = write_recording(MI355X, *ranks, *at_load)
     shapes = document(tune("shapes --json", path))
-    assert [(s["M"], s["N"], s["calls"]) for s in shapes] == [(4, 640, 2), (64, 640, 2)]
+    assert [s["M"] for s in shapes] == [4, 8, 16, 32, 64]
+    assert {(s["N"], s["calls"]) for s in shapes} == {(640, 2)}
     assert tune("coverage", path).stdout.startswith("On gfx950_cu256")
     (estimate,) = document(tune("estimate --json", path))["estimates"]
     assert [p["tokens"] for p in estimate["passes"]] == [3, 40]

@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import random
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -210,6 +211,7 @@ def gpu_properties(name, major, minor, cu_num):
     [
         (("NVIDIA H200", 9, 0, 132), "H200", True),
         (("AMD Instinct MI308X", 9, 4, 80), "MI308X", True),
+        (("AMD Instinct MI325X", 9, 4, 304), "MI325X", True),
         (("", 9, 5, 256), "MI355X", True),
         (("Tesla V100-SXM2", 7, 0, 80), "MI300X", False),
         (("AMD Instinct MI210", 9, 0, 132), "MI300X", False),
@@ -224,7 +226,7 @@ def test_a_traces_gpu_is_found_after_its_events_and_not_told_by_its_cus_alone(
     events = {"traceEvents": [*linear(0, 8, 10), *padding]}
     text = json.dumps(events | {"deviceProperties": gpu_properties(*properties)})
     Path("trace.json").write_text(text)
-    assert (recorded_on(["trace.json"]) or CARDS["mi300x"]).card == card
+    assert recorded_on(["trace.json"], CARDS["mi300x"]).card == card
     (workload,) = load_workloads(["trace.json"], Options())
     notes = []
     (shape,) = workload.on(CARDS[card.lower()], notes.append).shapes
@@ -245,7 +247,7 @@ def named_launch(start, us, kernel):
     return [call, on_gpu | {"name": kernel}]
 
 
-def test_experts_and_products_that_show_no_shape_are_named_with_their_time():
+def test_experts_and_products_that_show_no_shape_are_named_with_their_time(tune):
     moe = [event("cpu_op", "vllm::moe_forward_shared", 100, 500), *linear(110, 8, 5, n=64)]
     moe += [event("cpu_op", "_moe_C::topk_softmax", 200, 20), *named_launch(210, 10, "topk")]
     moe += named_launch(300, 50, "_matmul_ogs")
@@ -256,6 +258,14 @@ def test_experts_and_products_that_show_no_shape_are_named_with_their_time():
     assert "vllm::moe_forward_shared takes 60% of the GPU's time, in MoE layers" in notes[1]
     assert "_gemm_afp4wfp4_kernel takes 20% of the GPU's time, in products" in notes[2]
     assert len(notes) == 3
+    assert "Left out: vllm::moe_forward_shared" in tune("estimate trace.json").stdout
+
+
+def test_the_advice_weighs_a_traces_layers_by_their_time(tune):
+    prefill = [*linear(0, 4096, 450, n=1024), *linear(100, 4096, 450, n=1024)]
+    write_trace([*prefill, *linear(200, 4, 100, n=2048)])
+    advice = tune("estimate trace.json").stdout.partition("most likely to pay")[2]
+    assert re.findall(r"N=(\d+) .*? (\d+)%", advice) == [("1024", "90"), ("2048", "10")]
 
 
 def test_calls_that_were_only_captured_have_no_share_of_the_time():

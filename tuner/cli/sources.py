@@ -90,8 +90,9 @@ def take_source_options(
     def device() -> Device:
         from tuner.shapes.sources import recorded_on
 
-        usual, named = default_device(target, ray), None if target else recorded_on(recordings)
-        if not named or named.key == usual.key:
+        usual = default_device(target, ray)
+        named = usual if target else recorded_on(recordings, usual)
+        if named == usual:
             return usual
         note(f"Answering for {named.card} ({named.folder}), as recorded; --target names another.")
         return named

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tuner.errors import TuneError
-from tuner.shapes.config import Config
+from tuner.shapes.config import ModelConfig
 from tuner.shapes.modules import ModuleNames
 
 Bias = bool | str
@@ -17,7 +17,7 @@ Bias = bool | str
 
 
 @dataclass(frozen=True, kw_only=True)
-class Architecture:
+class ModelArchitecture:
     """The traits of a type of model that its config leaves unsaid. The defaults are Llama's."""
 
     qkv_bias: Bias = "attention_bias"
@@ -41,35 +41,37 @@ class Architecture:
     modules: ModuleNames = field(default_factory=ModuleNames)
 
 
-_LLAMA = Architecture()
-_QKV_BIAS_ONLY = Architecture(o_bias=False, mlp_bias=False)
-_ONE_BIAS_FLAG = Architecture(qkv_bias="use_bias", o_bias="use_bias", mlp_bias="use_bias")
+_LLAMA = ModelArchitecture()
+_QKV_BIAS_ONLY = ModelArchitecture(o_bias=False, mlp_bias=False)
+_ONE_BIAS_FLAG = ModelArchitecture(qkv_bias="use_bias", o_bias="use_bias", mlp_bias="use_bias")
 _TRAITS = {
     "llama mistral ministral ministral3 mixtral qwen3 qwen3_moe phi3 gemma gemma2 gemma3 gemma4 "
     "granite granitemoe granitemoeshared granitemoehybrid olmo olmo2 olmo3 olmoe flex_olmo cohere "
     "cohere2 exaone4 exaone_moe smollm3 hunyuan_v1_dense hunyuan_v1_moe hy_v3 dots1 minimax "
     "minimax_m2 deepseek_v2 deepseek_v3 deepseek_v4 glm4_moe_lite kimi_linear minicpm3 jamba "
     "bamba laguna": _LLAMA,
-    "deepseek_v32 glm_moe_dsa glm5_next": Architecture(mlp_bias=False),
+    "deepseek_v32 glm_moe_dsa glm5_next": ModelArchitecture(mlp_bias=False),
     "glm glm4 glm4_moe solar_open": _QKV_BIAS_ONLY,
     "qwen2": replace(_QKV_BIAS_ONLY, qkv_bias=True),
     "qwen2_moe": replace(_QKV_BIAS_ONLY, qkv_bias="qkv_bias", shared_expert_gate=True),
-    "qwen3_next qwen3_5 qwen3_5_moe": Architecture(shared_expert_gate=True),
+    "qwen3_next qwen3_5 qwen3_5_moe": ModelArchitecture(shared_expert_gate=True),
     "stablelm": replace(_QKV_BIAS_ONLY, qkv_bias="use_qkv_bias"),
-    "seed_oss": Architecture(o_bias="attention_out_bias"),
+    "seed_oss": ModelArchitecture(o_bias="attention_out_bias"),
     "ernie4_5": _ONE_BIAS_FLAG,
     "ernie4_5_moe": replace(_ONE_BIAS_FLAG, lm_head_bias="use_bias"),
-    "phimoe": Architecture(lm_head_bias="lm_head_bias"),
-    "gpt_oss": Architecture(moe_bias=True, expert_activation="swiglu"),
-    "llama4": Architecture(weight_first=True),
-    "mimo_v2_flash": Architecture(o_bias=False, sliding_kv_factor=2),
-    "minimax_m3_vl": Architecture(expert_activation="swiglu"),
-    "falcon_h1": Architecture(parallel_mamba=True),
-    "nemotron arcee apertus": Architecture(gated=False),
-    "nemotron_h": Architecture(qkv_bias=False, o_bias=False, gated=False, one_block=True),
-    "phi": Architecture(qkv_bias=True, o_bias=True, mlp_bias=True, lm_head_bias=True, gated=False),
+    "phimoe": ModelArchitecture(lm_head_bias="lm_head_bias"),
+    "gpt_oss": ModelArchitecture(moe_bias=True, expert_activation="swiglu"),
+    "llama4": ModelArchitecture(weight_first=True),
+    "mimo_v2_flash": ModelArchitecture(o_bias=False, sliding_kv_factor=2),
+    "minimax_m3_vl": ModelArchitecture(expert_activation="swiglu"),
+    "falcon_h1": ModelArchitecture(parallel_mamba=True),
+    "nemotron arcee apertus": ModelArchitecture(gated=False),
+    "nemotron_h": ModelArchitecture(qkv_bias=False, o_bias=False, gated=False, one_block=True),
+    "phi": ModelArchitecture(
+        qkv_bias=True, o_bias=True, mlp_bias=True, lm_head_bias=True, gated=False
+    ),
     "starcoder2": replace(_ONE_BIAS_FLAG, gated=False),
-    "gpt_neox": Architecture(mlp_bias=True, gated=False),
+    "gpt_neox": ModelArchitecture(mlp_bias=True, gated=False),
 }
 _MODULE_NAMES = {
     "mixtral minimax minimax_m2 phimoe kimi_linear": ModuleNames(
@@ -178,24 +180,24 @@ _HEAD_FIELDS = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_hea
 _LISTED_SIZES = ("moe_intermediate_size", "moe_topk", "num_shared_expert", "num_experts")
 
 
-def architecture_of(config: Config) -> Architecture | None:
+def architecture_of(config: ModelConfig) -> ModelArchitecture | None:
     """Returns the config's architecture, or None if we do not know its `model_type`."""
     return ARCHITECTURES.get(_name(config))
 
 
-def plain_architectures() -> list[Architecture]:
+def plain_architectures() -> list[ModelArchitecture]:
     """Returns the sets of traits that a model's weights can confirm, with the usual names."""
     plain = (t for t in _TRAITS.values() if not (t.expert_activation or t.weight_first))
     return list(dict.fromkeys(replace(traits, lm_head_bias=False) for traits in plain))
 
 
-def class_defaults(config: Config) -> dict[str, object]:
+def class_defaults(config: ModelConfig) -> dict[str, object]:
     """Returns the defaults of the model's class in `transformers`, which a config may leave out."""
     known = json.loads(Path(__file__).with_name("class_defaults.json").read_text(encoding="utf-8"))
     return dict(known.get(_name(config), {}))
 
 
-def unknown_fields(config: Config) -> list[str]:
+def unknown_fields(config: ModelConfig) -> list[str]:
     """Returns the fields that are set, were never read, and have names that suggest a size."""
     return [
         name
@@ -208,19 +210,19 @@ def unknown_fields(config: Config) -> list[str]:
     ]
 
 
-def _name(config: Config) -> str:
+def _name(config: ModelConfig) -> str:
     name = config.text("model_type").removesuffix("_text")
     return _ALIASES.get(name, name)
 
 
-def layer_count(config: Config) -> int:
+def layer_count(config: ModelConfig) -> int:
     count = config.size("num_hidden_layers", default=len(_listed_kinds(config)) or None)
     if count > MAX_LAYERS:
         raise TuneError(f"{config.place} has {count} layers; the limit is {MAX_LAYERS}")
     return count
 
 
-def config_at(config: Config, architecture: Architecture, layer: int) -> Config:
+def config_at(config: ModelConfig, architecture: ModelArchitecture, layer: int) -> ModelConfig:
     """Returns the config with one layer's own sizes under the usual names."""
     own = {name: _entry(config, name, layer) for name in _LISTED_SIZES}
     own["num_attention_heads"] = _entry(config, "num_attention_heads_per_layer", layer)
@@ -240,7 +242,7 @@ def config_at(config: Config, architecture: Architecture, layer: int) -> Config:
     return config.updated(own).updated(by_layer.section(name).fields)
 
 
-def blocks_at(config: Config, architecture: Architecture, layer: int) -> list[str]:
+def blocks_at(config: ModelConfig, architecture: ModelArchitecture, layer: int) -> list[str]:
     """Returns a layer's blocks in the order that they run.
 
     A block whose name is none of this module's constants is one whose shapes we cannot derive.
@@ -255,12 +257,12 @@ def blocks_at(config: Config, architecture: Architecture, layer: int) -> list[st
     return [*mixers, EXPERTS]
 
 
-def has_indexed_attention(config: Config, layer: int) -> bool:
+def has_indexed_attention(config: ModelConfig, layer: int) -> bool:
     """Returns whether the config's list of layers gives this layer an indexer."""
     return _kind(config, layer) == _INDEXED
 
 
-def _entry(config: Config, name: str, layer: int) -> object:
+def _entry(config: ModelConfig, name: str, layer: int) -> object:
     """Returns a layer's value in a field that is a list, or None if the field is no list."""
     listed = config.get(name)
     if not isinstance(listed, list) or not listed:
@@ -270,7 +272,7 @@ def _entry(config: Config, name: str, layer: int) -> object:
     return listed[layer]
 
 
-def _listed_kinds(config: Config) -> list[object]:
+def _listed_kinds(config: ModelConfig) -> list[object]:
     letters = config.text("hybrid_override_pattern").upper()
     windows = config.items("hybrid_layer_pattern")
     softmaxes = config.items("attn_type_list")
@@ -282,7 +284,7 @@ def _listed_kinds(config: Config) -> list[object]:
     )
 
 
-def _kind(config: Config, layer: int) -> str:
+def _kind(config: ModelConfig, layer: int) -> str:
     listed = _listed_kinds(config)
     interval = config.size("full_attention_interval", default=1)
     if layer < len(listed):
@@ -302,7 +304,7 @@ def _usual_spelling(kind: object) -> str:
     return _KINDS.get(name, name)
 
 
-def _mixer(config: Config, layer: int) -> str:
+def _mixer(config: ModelConfig, layer: int) -> str:
     """Returns the layer's first block, which mixes its tokens: attention, Mamba or the like."""
     kind = _kind(config, layer)
     if config.has("o_lora_rank"):
@@ -319,7 +321,7 @@ def _mixer(config: Config, layer: int) -> str:
     return next((block for block, names in marks.items() if config.has(*names)), _LINEAR)
 
 
-def _has_experts(config: Config, layer: int) -> bool:
+def _has_experts(config: ModelConfig, layer: int) -> bool:
     first = config.size("first_k_dense_replace", "moe_layer_start_index", default=0)
     is_open = config.text("moe_layer_end_index") in ("", "-1")
     steps = ("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval")
@@ -339,7 +341,7 @@ def _has_experts(config: Config, layer: int) -> bool:
     )
 
 
-def _is_due(config: Config, layer: int, block: str) -> bool:
+def _is_due(config: ModelConfig, layer: int, block: str) -> bool:
     """Returns whether a layer has a block that Jamba's period and offset fields place."""
     period = config.size(f"{block}_layer_period", default=1)
     return layer % period == config.size(f"{block}_layer_offset", default=0)

@@ -13,11 +13,11 @@ from tuner.ops.problem import Problem
 from tuner.shapes.architectures import (
     EXPERT_COUNT,
     MAMBA_2_HEADS,
-    Architecture,
     Bias,
+    ModelArchitecture,
     has_indexed_attention,
 )
-from tuner.shapes.config import Config
+from tuner.shapes.config import ModelConfig
 from tuner.shapes.modules import ModuleNames
 from tuner.shapes.quantisation import Precision, Quantisation
 from tuner.shapes.shape import ABSORBED, EXPANDED, FIRST_GPU, Options, Server
@@ -55,8 +55,8 @@ class Layer:
     """One decoder layer of a model, on one of the `tp` GPUs that it is split over."""
 
     index: int
-    config: Config
-    architecture: Architecture
+    config: ModelConfig
+    architecture: ModelArchitecture
     quantisation: Quantisation
     options: Options
     tp: int

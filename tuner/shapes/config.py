@@ -25,7 +25,7 @@ _FILE_ENDINGS = (".json", ".csv", ".tsv", ".log", ".txt", ".out", ".err", ".gz",
 
 
 @dataclass(frozen=True)
-class Config:
+class ModelConfig:
     """The fields of a config. Given several names, a method reads the first that the config has."""
 
     fields: Mapping[str, Any]
@@ -71,11 +71,11 @@ class Config:
         found: list[Any] = self._typed(names, list, "a list in [ ]")
         return found
 
-    def section(self, *names: str) -> "Config":
+    def section(self, *names: str) -> "ModelConfig":
         fields = self._typed(names, dict, "an object in { }")
-        return Config(fields, f"{self.place}: {self.name_of(*names)}")
+        return ModelConfig(fields, f"{self.place}: {self.name_of(*names)}")
 
-    def updated(self, fields: Mapping[str, Any]) -> "Config":
+    def updated(self, fields: Mapping[str, Any]) -> "ModelConfig":
         """Returns a copy with these fields in place of its own. Null fields change nothing."""
         given = {name: value for name, value in fields.items() if value is not None}
         return replace(self, fields={**self.fields, **given})
@@ -88,7 +88,7 @@ class Config:
         return value
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path) -> ModelConfig:
     """Reads the language model's fields. A multimodal model nests most of them in a section."""
     config = _read(path)
     for name in _TEXT_SECTIONS:
@@ -101,15 +101,17 @@ def read_config(path: Path) -> Config:
     return config
 
 
-def _read(path: Path) -> Config:
-    return Config(read_json_object(path, MAX_CONFIG_BYTES, "give the model's own file"), str(path))
+def _read(path: Path) -> ModelConfig:
+    return ModelConfig(
+        read_json_object(path, MAX_CONFIG_BYTES, "give the model's own file"), str(path)
+    )
 
 
 def builtin_names() -> list[str]:
     return sorted(path.stem for path in paths.SHAPES.glob("*.json"))
 
 
-def builtin_config(name: str) -> Config | None:
+def builtin_config(name: str) -> ModelConfig | None:
     """Returns a built-in model's config, or None. `DeepSeek_V3` finds `deepseek-v3`."""
     for known in builtin_names():
         config = read_config(paths.SHAPES / f"{known}.json")
@@ -124,7 +126,7 @@ def is_hub_id(name: str) -> bool:
     return not (is_path or Path(name).parent.exists())
 
 
-def hub_config(model_id: str) -> Config:
+def hub_config(model_id: str) -> ModelConfig:
     """Fetches a model's config and no weights. With `--offline`, only the Hub's cache is read.
 
     Raises:

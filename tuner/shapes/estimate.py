@@ -70,7 +70,8 @@ class Estimate:
         ops = {shape.problem.op for shape in self.workload.shapes}
         others = [name for op, name in _OPTIONAL_OPS.items() if op not in ops]
         lacking = [f"{name} (whose type {self.device.gfx} lacks)" for name in self.unsupported]
-        return ", ".join([*lacking, *others, _NEVER_COUNTED])
+        unread = [f"{name} (whose calls gave no shape)" for name in self.workload.unread]
+        return ", ".join([*unread, *lacking, *others, _NEVER_COUNTED])
 
     def where_tuned(self) -> "Estimate":
         """Keeps the token counts that we tuned or, if there are none, that any row serves."""
@@ -97,7 +98,12 @@ class Estimate:
 
     def advice(self) -> Iterator[str]:
         untuned = self.layers[~self.layers.has_row & self.layers.is_reachable]
-        shares = untuned.groupby("layer").time_share.sum().div(len(self.passes))
+        by_layer = untuned.groupby("layer")
+        # A trace has the real mix of token counts. Other sources' counts all weigh the same.
+        if self.workload.source is Source.TRACE:
+            shares = by_layer.tuned_ms.sum().div(self.layers.tuned_ms.sum())
+        else:
+            shares = by_layer.time_share.sum().div(len(self.passes))
         if len(shares):
             largest = shares.nlargest(MAX_LAYERS_NAMED).items()
             yield (

@@ -13,9 +13,14 @@ from tuner.ops.norm import Norm
 from tuner.ops.problem import Problem
 from tuner.servers import sglang
 from tuner.shapes import architectures, blocks
-from tuner.shapes.architectures import Architecture, architecture_of, class_defaults, unknown_fields
+from tuner.shapes.architectures import (
+    ModelArchitecture,
+    architecture_of,
+    class_defaults,
+    unknown_fields,
+)
 from tuner.shapes.blocks import FROM_A_LOG, Calls, Layer
-from tuner.shapes.config import Config
+from tuner.shapes.config import ModelConfig
 from tuner.shapes.quantisation import Quantisation
 from tuner.shapes.routes import Router
 from tuner.shapes.shape import ABSORBED, DEFAULT_OPS, MAX_SEQUENCES, Note, Options, Server, Shape
@@ -45,7 +50,7 @@ class _LayerCall(NamedTuple):
 
 
 def model_shapes(
-    config: Config, options: Options, tp: int, tokens: Iterable[int], note: Note
+    config: ModelConfig, options: Options, tp: int, tokens: Iterable[int], note: Note
 ) -> list[Shape]:
     """Returns a model's shapes, with their routes if the options name a server.
 
@@ -97,7 +102,9 @@ def _shapes_at(tokens: int, calls: dict[_LayerCall, int], router: Router) -> Ite
         )
 
 
-def _whole_model(config: Config, architecture: Architecture, options: Options, tp: int) -> Layer:
+def _whole_model(
+    config: ModelConfig, architecture: ModelArchitecture, options: Options, tp: int
+) -> Layer:
     """Returns the first layer, split as the server splits attention and experts."""
     dp = options.dp
     # SGLang's --tp counts all GPUs, and vLLM's counts those of one rank.
@@ -119,7 +126,7 @@ def _whole_model(config: Config, architecture: Architecture, options: Options, t
     )
 
 
-def _fuses_by_default(config: Config, options: Options, calls: Iterable[_LayerCall]) -> bool:
+def _fuses_by_default(config: ModelConfig, options: Options, calls: Iterable[_LayerCall]) -> bool:
     """Returns whether the server runs this model's shared experts in the MoE kernel unasked."""
     problems = {call.name: call.problem for call in calls}
     routed, shared = problems.get("experts"), problems.get("shared_down")
@@ -172,7 +179,7 @@ def _norm(layer: Layer, *, residual: bool) -> tuple[str, Problem]:
     return "norm", Norm(M=1, N=layer.hidden, dtype=layer.plain_dtype, norm=kind, residual=residual)
 
 
-def _with_architecture(config: Config, note: Note) -> tuple[Config, Architecture]:
+def _with_architecture(config: ModelConfig, note: Note) -> tuple[ModelConfig, ModelArchitecture]:
     """Returns the config with its class's defaults, and its architecture."""
     if known := architecture_of(config):
         return replace(config, defaults=class_defaults(config)), known
@@ -184,13 +191,13 @@ def _with_architecture(config: Config, note: Note) -> tuple[Config, Architecture
     return checked
 
 
-def _unsplit_calls(config: Config, architecture: Architecture) -> Calls:
+def _unsplit_calls(config: ModelConfig, architecture: ModelArchitecture) -> Calls:
     """Yields the calls of the whole model on one GPU, before any server pads them."""
     for call in _forward(_whole_model(config, architecture, Options(), tp=1)):
         yield call.name, call.problem
 
 
-def _assumptions(config: Config) -> Iterable[str]:
+def _assumptions(config: ModelConfig) -> Iterable[str]:
     if architecture_of(config) and (fields := unknown_fields(config)):
         names = ", ".join(fields)
         yield f"{config.place}: took no account of {names}; check the shapes with `tune record`"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tuner import dtypes
 from tuner.grouping import grouped
 from tuner.ops import scaling, schemes
-from tuner.shapes.config import Config
+from tuner.shapes.config import ModelConfig
 from tuner.shapes.modules import Matching, ModuleList, ModuleNames
 from tuner.shapes.shape import Options
 
@@ -60,7 +60,7 @@ Rule = tuple[list[str], Precision]
 class Quantisation:
     """Gives each module of a model its types."""
 
-    def __init__(self, config: Config, options: Options, modules: ModuleNames) -> None:
+    def __init__(self, config: ModelConfig, options: Options, modules: ModuleNames) -> None:
         section = config.section("quantization_config", "compression_config")
         is_half = dtypes.SPELLINGS.get(config.text("torch_dtype", "dtype")) == "fp16"
         half = "fp16" if is_half else "bf16"
@@ -105,7 +105,7 @@ class Quantisation:
         return replace(stated, scale=scale or stated.scale)
 
 
-def _schemes(section: Config, plain: Precision) -> tuple[Precision | None, list[Rule]]:
+def _schemes(section: ModelConfig, plain: Precision) -> tuple[Precision | None, list[Rule]]:
     """Returns the types of all other modules, if any, and the rules for the modules named."""
     method, algorithm = section.text("quant_method"), section.text("quant_algo")
     if algorithm:
@@ -126,7 +126,7 @@ def _schemes(section: Config, plain: Precision) -> tuple[Precision | None, list[
     return _named(method) if section.fields else plain, []
 
 
-def _of_config_groups(groups: Config, plain: Precision) -> tuple[Precision | None, list[Rule]]:
+def _of_config_groups(groups: ModelConfig, plain: Precision) -> tuple[Precision | None, list[Rule]]:
     """Reads compressed-tensors' groups, in which a name overrides a regex, and both a class."""
     usual: set[Precision] = set()
     by_name: list[Rule] = []
@@ -143,7 +143,7 @@ def _of_config_groups(groups: Config, plain: Precision) -> tuple[Precision | Non
     return next(iter(usual), None), special
 
 
-def _of_group(group: Config, plain: Precision) -> Precision:
+def _of_group(group: ModelConfig, plain: Precision) -> Precision:
     """Returns a group's types. compressed-tensors and Quark differ only in the fields' names."""
     if isinstance(steps := group.get("weight"), list) and steps:  # Quark lists fp8, then int4
         group = group.updated({"weight": steps[-1]})
@@ -173,13 +173,13 @@ def _of_group(group: Config, plain: Precision) -> Precision:
     return _unsupported(f"{dtype} weights scaled by {scale} under {input_dtype} activations")
 
 
-def _element(side: Config) -> str:
+def _element(side: ModelConfig) -> str:
     """Returns the type of a group's weights or inputs. compressed-tensors' default is int8."""
     name = side.text("dtype") or f"{side.text('type') or 'int'}{side.size('num_bits', default=8)}"
     return _ELEMENTS.get(name, name)
 
 
-def _blocked(dtype: str, weights: Config) -> Precision:
+def _blocked(dtype: str, weights: ModelConfig) -> Precision:
     listed = weights.items("weight_block_size", "block_structure", "block_size")
     block = "x".join(str(side).removesuffix(".0") for side in listed)
     scale = _BLOCKS.get(block)

@@ -18,7 +18,7 @@ from tuner.servers.moves import AiterAgainstTorch
 from tuner.servers.releases import RELEASES, usual_server
 from tuner.servers.route import AITER, Route
 from tuner.servers.serving import Serving, facts_of
-from tuner.shapes.config import Config
+from tuner.shapes.config import ModelConfig
 from tuner.shapes.shape import Options, Server, Shape
 
 
@@ -42,7 +42,7 @@ def with_server(options: Options, *, is_model: bool) -> Options:
 class Router:
     """Turns the layers of one source into the calls that the options' server makes."""
 
-    def __init__(self, options: Options, model: Config | None = None) -> None:
+    def __init__(self, options: Options, model: ModelConfig | None = None) -> None:
         self._options = options
         self._release = RELEASES[options.server] if options.server else None
         if not self._release:

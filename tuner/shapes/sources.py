@@ -17,7 +17,7 @@ from tuner.shapes import lists, logs, recordings, traces
 from tuner.shapes.bucketing import Bucketing
 from tuner.shapes.config import (
     CONFIG_FILE,
-    Config,
+    ModelConfig,
     builtin_config,
     builtin_names,
     hub_config,
@@ -68,7 +68,7 @@ class Workload:
     shapes: list[Shape]
     gpus: frozenset[SourceGpu] = frozenset()
     """The GPUs that a log, a trace or a recording was made on, where it says."""
-    model: tuple[Config, Options] | None = None
+    model: tuple[ModelConfig, Options] | None = None
     """What a model's shapes were derived from."""
     unread: tuple[str, ...] = ()
     """The ops of a trace or a recording that are GEMMs or MoE layers, and gave no shape."""
@@ -141,8 +141,8 @@ def load_workloads(
     return workloads
 
 
-def recorded_on(sources: Sources) -> Device | None:
-    """Returns the card that the logs, traces and recordings among the sources all name, if any."""
+def recorded_on(sources: Sources, usual: Device) -> Device:
+    """Returns the card that the logs, traces and recordings all name, preferring `usual`."""
     readers = {
         Source.LOG: logs.gpus_of,
         Source.TRACE: traces.gpus_of,
@@ -152,8 +152,8 @@ def recorded_on(sources: Sources) -> Device | None:
     for path in filter(os.path.isfile, map(Path, sources)):
         if read := readers.get(classify(path)):
             gpus |= read(path)
-    fitting = (card for card in CARDS.values() if all(gpu.could_be(card) for gpu in gpus))
-    return next(fitting, None) if gpus else None
+    cards = (usual, *CARDS.values())
+    return next((card for card in cards if all(gpu.could_be(card) for gpu in gpus)), usual)
 
 
 def classify(path: Path) -> Source:
@@ -246,17 +246,17 @@ def _logged(path: Path, options: Options, bucketing: Bucketing, note: Note) -> W
 def _recorded(path: Path, options: Options, bucketing: Bucketing, note: Note) -> Workload:
     recording = recordings.read_recording(path, note)
     router, shapes = Router(options), []
-    for call in recording.calls:
+    is_bucketed = options.buckets is not Buckets.NONE and not options.tokens
+    for call in recording.calls_to_tune() if is_bucketed else recording.calls:
         series = Shape(call.problem, recording.layers[call.problem.resized(1)])
         for size in options.tokens or [call.problem.size]:
             shapes.append(router.recorded(series.resized(size), call.route, call.table))
     groups = _by_series(with_moves(shapes, options))
-    is_bucketed = options.buckets is not Buckets.NONE and not options.tokens
     shapes = _resized(path, groups, bucketing, note, is_bucketed=is_bucketed)
     return Workload(str(path), Source.RECORDING, shapes, recording.gpus, unread=recording.unread)
 
 
-def _config(path: Path, kind: Source) -> Config:
+def _config(path: Path, kind: Source) -> ModelConfig:
     if kind is Source.HUB:
         return hub_config(str(path))
     config = builtin_config(str(path)) if kind is Source.NAME else None
@@ -276,7 +276,7 @@ def _model_name(path: Path, options: Options, tp: int) -> str:
 
 
 def _model(
-    config: Config, options: Options, tp: int, bucketing: Bucketing, note: Note
+    config: ModelConfig, options: Options, tp: int, bucketing: Bucketing, note: Note
 ) -> list[Shape]:
     """Returns the shapes at the chosen token counts, and the rows that the sizes between need."""
     chosen = set(options.tokens or DEFAULT_TOKENS)

@@ -13,7 +13,7 @@ from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.files import read_json_object, write_atomically
 from tuner.ops import OPS
-from tuner.shapes.config import MAX_CONFIG_BYTES, Config
+from tuner.shapes.config import MAX_CONFIG_BYTES, ModelConfig
 from tuner.shapes.model import model_shapes
 from tuner.shapes.shape import DEFAULT_TOKENS, Options, Shape, parse_server
 from tuner.shapes.sources import Source, Workload
@@ -73,7 +73,7 @@ def _read(path: Path, device: Device) -> Workload:
         server = parse_server(record["server"]) if record.get("server") else None
         serving = record["options"] | {"server": server}
         options = Options(**serving, device=lambda: device)
-        config = Config(record["config"], str(path))
+        config = ModelConfig(record["config"], str(path))
         shapes = model_shapes(config, options, serving["tp"], DEFAULT_TOKENS, lambda _: None)
         return Workload(str(record["name"]), Source.CONFIG, shapes, server=server)
     except (LookupError, TypeError, ValueError, AttributeError) as error:

@@ -21,8 +21,8 @@ from tuner.errors import TuneError
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
-from tuner.shapes.architectures import Architecture, layer_count, plain_architectures
-from tuner.shapes.config import CONFIG_FILE, Config
+from tuner.shapes.architectures import ModelArchitecture, layer_count, plain_architectures
+from tuner.shapes.config import CONFIG_FILE, ModelConfig
 from tuner.shapes.shape import ABSORBED
 
 UNKNOWN_MODEL = "unknown-model"
@@ -60,8 +60,8 @@ NamedWeights = list[tuple[str, Weight]]
 
 
 def check_against_transformers(
-    config: Config, derive: Callable[[Config, Architecture], LayerCalls]
-) -> tuple[Config, Architecture]:
+    config: ModelConfig, derive: Callable[[ModelConfig, ModelArchitecture], LayerCalls]
+) -> tuple[ModelConfig, ModelArchitecture]:
     """Returns the config with its class's defaults, and an architecture that gives its weights.
 
     Args:
@@ -149,11 +149,11 @@ def weights_of_calls(calls: LayerCalls) -> NamedWeights:
 
 
 def _derive_each(
-    config: Config, derive: Callable[[Config, Architecture], LayerCalls]
-) -> dict[Architecture, LayerCalls]:
+    config: ModelConfig, derive: Callable[[ModelConfig, ModelArchitecture], LayerCalls]
+) -> dict[ModelArchitecture, LayerCalls]:
     """Returns the calls under each architecture that can read the config."""
     unquantised = config.updated({"quantization_config": {}, "compression_config": {}})
-    derived: dict[Architecture, LayerCalls] = {}
+    derived: dict[ModelArchitecture, LayerCalls] = {}
     faults = []
     for architecture in plain_architectures():
         try:
@@ -165,7 +165,7 @@ def _derive_each(
     return derived
 
 
-def _reference_config(config: Config) -> Any:
+def _reference_config(config: ModelConfig) -> Any:
     import transformers
 
     name = config.fields["model_type"]
@@ -194,7 +194,7 @@ def build_model(reference: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _quietly_offline(config: Config) -> Iterator[None]:
+def _quietly_offline(config: ModelConfig) -> Iterator[None]:
     """Keeps `transformers` silent and off the Hub, and turns any fault of it into a refusal."""
     from unittest import mock
 
@@ -234,7 +234,7 @@ def _has_usual_names(modules: Iterable[str]) -> bool:
     return all(re.search(r"\.(self_attn|linear_attn|mamba|mlp)\.", name) for name in modules)
 
 
-def _refusal(config: Config, cause: str) -> TuneError:
+def _refusal(config: ModelConfig, cause: str) -> TuneError:
     return TuneError(
         f"model_type '{config.text('model_type')}' is unknown, and {cause}",
         code=UNKNOWN_MODEL,
