@@ -124,7 +124,7 @@ class Card:
     label: str
     package: str = ""
     """The host and PCI slot of the physical card, or empty if they are not known. Partitions of
-    one card have the same: they share its memory and power, and spoil each other's times."""
+    one card have the same value. They share its memory and power, and spoil each other's times."""
     libraries: str = ""
     """The versions of the BLAS libraries behind torch, for which their solutions' numbers hold."""
 
@@ -145,7 +145,7 @@ CARDS = {
 }
 DEFAULT_TARGET = CARDS["mi300x"]
 
-# With each card's virtual functions and other editions.
+# Each model has several ids, for its virtual functions and its other editions.
 _AMD_PCI_IDS = {
     "MI300A": (0x74A0, 0x74B4),
     "MI300X": (0x74A1, 0x74A9, 0x74B5, 0x74BD),
@@ -157,7 +157,7 @@ _AMD_PCI_IDS = {
 
 
 def card_name(reported: str, pci_id: int | None = None) -> str:
-    """One name for each AMD model, whatever the driver or a table's row calls it.
+    """Returns one name for each AMD model, whatever the driver or a table's row calls it.
 
     ROCm reads names from a file that some images lack, and that differs between releases.
     """
@@ -168,7 +168,7 @@ def card_name(reported: str, pci_id: int | None = None) -> str:
 
 @functools.cache
 def folder_name(gfx: str, cu_num: int) -> str:
-    """Of a device's tables, whether or not we know its architecture."""
+    """Returns the name of a device's folder of tables, even if its architecture is unknown."""
     return f"{gfx}_cu{cu_num}"
 
 
@@ -178,7 +178,7 @@ def folder_names(keys: Iterable[tuple[str, int]]) -> list[str]:
 
 @functools.lru_cache(maxsize=256)
 def describe(gfx: str, cu_num: int, card: str = "") -> Device:
-    """The nearest known card; a partition of one gets its share of the bandwidth."""
+    """Returns the nearest known card. A partition of one gets its share of the bandwidth."""
     relatives = [device for device in CARDS.values() if device.gfx == gfx]
     if not relatives:
         raise _unsupported(gfx)
@@ -200,7 +200,7 @@ def _unsupported(gfx: str) -> TuneError:
 
 
 def parse_target(text: str) -> Device:
-    """A card's name, or `gfx942:304`."""
+    """Parses a card's name such as `mi300x`, or an architecture and CUs such as `gfx942:304`."""
     name = text.strip().lower()
     if name in CARDS:
         return CARDS[name]

@@ -41,3 +41,14 @@ for (const heading of document.querySelectorAll("th")) {
     body.append(...[...body.rows].sort(order));
   };
 }
+
+// The filter keeps the rows that contain every word that was typed.
+for (const filter of document.querySelectorAll("input[type=search]")) {
+  filter.oninput = () => {
+    const words = filter.value.toLowerCase().split(/\s+/);
+    for (const row of filter.parentElement.querySelector("tbody").rows) {
+      const text = [...row.cells].map((cell) => cell.textContent).join(" ").toLowerCase();
+      row.hidden = !words.every((word) => text.includes(word));
+    }
+  };
+}

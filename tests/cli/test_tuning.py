@@ -84,11 +84,11 @@ def test_a_path_that_the_locale_cannot_spell_is_an_error_without_a_traceback():
     assert (done.returncode, done.stderr.endswith("set LC_ALL=C.UTF-8\n")) == (2, True)
 
 
-def test_shape_without_a_candidate_exits_1_with_the_cause(tune):
+def test_empty_space_exits_2_with_the_cause(tune):
     Path("space.json").write_text(json.dumps(SMALL | {"pipeline": 3}))
     done = tune(f"{SHAPE} --K 64 --space space.json")
-    assert done.exit_code == 1
-    assert "no valid candidate: K is too short for the pipeline's prefetch" in done.stderr
+    assert done.exit_code == 2
+    assert "K is too short for the pipeline's prefetch; the nearest valid one is" in done.stderr
     assert list(Path().glob("results/*/*.csv")) == []
 
 

@@ -1,4 +1,6 @@
+import csv
 import json
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -79,6 +81,7 @@ def test_the_page_draws_offline_and_shows_a_hostile_name_as_text(tune, tuned):
     rename_a_kernel()
     with sqlite3.connect(journal_path(RESULTS)) as journal:
         journal.execute("UPDATE shapes SET row = json_set(row, '$.kernelName', ?)", [HOSTILE])
+        journal.execute("UPDATE trials SET kernel = ?", [HOSTILE])
     assert tune("report --since earlier -o report.html").exit_code == 0
     page = drawn("report.html")
     assert page.count("js-plotly-plot") == 4
@@ -135,6 +138,48 @@ def test_a_report_opens_with_the_saving_of_the_models_that_were_tuned(tune, mode
     assert rooms == sorted(rooms, reverse=True)
     assert {shape["layer"] for shape in report["shapes"]} >= {"qkv", "down", "lm_head"}
     assert tune("report").stdout.split("###")[1].startswith(" Saving for each model")
+
+
+def test_a_nightly_config_names_the_models_and_the_folder(tune, model):
+    shutil.rmtree(RESULTS / ".tune")
+    RESULTS.rename("tables")
+    entry = 'name = "model"\ndtype = "int8"\ntokens = "16,4096"'
+    Path("nightly.toml").write_text(f'results = "tables"\n[[models]]\n{entry}\n')
+    (saving,) = json.loads(tune("report nightly.toml --json").stdout)["models"]
+    assert saving["model"] == "model tp1 int8"
+    assert saving["prefill_saving"] == pytest.approx(0.2)
+
+    Path("nightly.toml").write_text(Path("nightly.toml").read_text() + 'targets = ["mi355x"]')
+    assert json.loads(tune("report nightly.toml --json").stdout)["models"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+def test_the_picture_has_a_dot_for_each_timed_tile_and_the_filter_finds_a_winner(tune, own_cache):
+    with installed(in_threads(Script())):
+        flags = "--M 64,256 --N 512 --K 512 --dtype int8 --backend ck --trials trials.csv --json"
+        shapes = json.loads(tune(f"gemm {flags}").stdout)
+    tune("report -o report.html")
+    typing = "const box = document.querySelector('input'); box.value = 'M=256 a8w8'; box.oninput();"
+    Path("report.html").write_text(f"{Path('report.html').read_text()}<script>{typing}</script>")
+    page = drawn("report.html")
+    assert [tag for tag, found in page.elements if "hidden" in found] == ["tr"]
+    winner = shapes[1]["row"]["kernelName"]
+    assert any(winner in text for kind, text in page.texts if kind == "kernel")
+
+    views = json.loads(re.search(r'id="views">(.*?)</script>', Path("report.html").read_text())[1])
+    view = next(view for view in views["tiles"] if "M=256" in view["label"])
+    (dots,), axes = view["data"], view["layout"]
+    drawn_tiles = {
+        text.split()[1].partition("<")[0]: (
+            axes["yaxis"]["ticktext"][round(y)],
+            axes["xaxis"]["ticktext"][round(x)],
+        )
+        for text, x, y in zip(dots["text"], dots["x"], dots["y"], strict=True)
+    }
+    trials = csv.DictReader(Path("trials.csv").read_text().splitlines())
+    timed = (trial for trial in trials if trial["M"] == "256" and trial["backend"] == "ck")
+    assert drawn_tiles == {t["kernelName"]: (t["MPerBlock"], t["NPerBlock"]) for t in timed}
 
 
 def test_a_checkout_needs_its_models_named(tune, model):

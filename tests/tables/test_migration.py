@@ -17,6 +17,7 @@ from tuner.consumers.export import offers_of
 from tuner.devices import DEFAULT_TARGET, Card
 from tuner.ops.gemm import Gemm
 from tuner.search.journal import Journal, journal_path, read_run_log
+from tuner.search.leaderboard import standings
 from tuner.tables.store import Tables
 from tuner.tabletools.sources import read_sources
 
@@ -92,13 +93,18 @@ def test_the_journal_gives_its_log_without_a_write_and_keeps_its_timings(release
     stored = sqlite3.connect(STORED / release / "journal.sqlite")
     trials = stored.execute("SELECT * FROM trials").fetchall()
     before = journal_path(RESULTS).read_bytes()
-    spreads = read_run_log(RESULTS, 10).spreads
+    races = read_run_log(RESULTS, 10).races
     assert journal_path(RESULTS).read_bytes() == before
     journal = Journal(RESULTS, "another command")
     past = journal.past_timings(Card(DEFAULT_TARGET, Script().driver, ""))
-    for spread in spreads:
-        assert past[spread.outcome.problem]() == spread.times_us != {}
-    assert len(spreads) == 4
+    for race in races:
+        timed = {
+            standing.candidate
+            for standing in standings(race)
+            if standing.time_us and not standing.stage
+        }
+        assert past[race.problem]().keys() == timed != set()
+    assert len(races) == 4
     upgraded = sqlite3.connect(journal_path(RESULTS))
     assert upgraded.execute("SELECT * FROM trials").fetchall() == trials
     for_aiter = upgraded.execute("SELECT count(*) FROM shapes WHERE consumer = 'aiter'")

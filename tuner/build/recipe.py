@@ -88,7 +88,7 @@ class Recipe(ABC):
 
     @property
     def compile_s(self) -> float:
-        """A rough estimate of the compile's CPU time. It only orders the queue and cuts batches."""
+        """A rough estimate of the compile's CPU time. It plans the queue and forecasts a run."""
         return 1
 
     @property

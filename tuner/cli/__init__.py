@@ -16,6 +16,8 @@ from typing import Any
 import click
 
 from tuner.cli import commands
+from tuner.cli.help import write_commands
+from tuner.cli.terminal import say
 from tuner.errors import TuneError
 from tuner.ops import OPS
 
@@ -37,11 +39,14 @@ class _Commands(click.Group):
         command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
         return command
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        write_commands(self, ctx, formatter)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except TuneError as error:
-            click.echo(f"error: {error}", err=True)
+            say(f"error: {error}", err=True)
             ctx.exit(error.exit_code)
         except UnicodeEncodeError as error:  # a path from a file, which the locale cannot spell
             click.echo(

@@ -30,7 +30,7 @@ _RESOURCE_TITLES = {
 def find_valid(problem: Problem, device: Device, name: str, split_k: int) -> list[GeneratedKernel]:
     """Returns the kernels that a name spells, or raises a `TuneError` that says what is wrong."""
     problem.require_fit(device)
-    kernels = names.generated_kernels(problem, device, name)
+    kernels = names.generated_kernels(problem, device, name, split_k)
     if not kernels:
         for family in registry.families_for(problem, device):
             if not family.why_unavailable() and family.owns(problem, name):
@@ -39,8 +39,6 @@ def find_valid(problem: Problem, device: Device, name: str, split_k: int) -> lis
                     "that tune generates; --top lists some"
                 )
         raise names.unknown_kernel(problem, device, name)
-    # A layer's split is that of its first stage.
-    kernels[0] = kernels[0]._replace(candidate=kernels[0].candidate._replace(split_k=split_k))
     for kernel in kernels:
         if rule := broken_rule(kernel, device):
             raise names.invalid_kernel(problem, device, kernel.candidate, str(rule))
@@ -49,12 +47,12 @@ def find_valid(problem: Problem, device: Device, name: str, split_k: int) -> lis
 
 def print_source(kernels: Sequence[GeneratedKernel], device: Device) -> None:
     for kernel in kernels:
-        click.echo(listings.source(_recipe(kernel, device)))
+        click.echo(listings.source(kernel.recipe(device)))
 
 
 def print_assembly(kernels: Sequence[GeneratedKernel], device: Device) -> None:
     for kernel in kernels:
-        recipe = _recipe(kernel, device)
+        recipe = kernel.recipe(device)
         click.echo(listings.assembly(recipe, _build(recipe), device))
 
 
@@ -64,7 +62,7 @@ def print_details(
     documents = []
     for place, kernel in enumerate(kernels):
         family, problem, candidate = kernel
-        recipe = _recipe(kernel, device)
+        recipe = kernel.recipe(device)
         build = _build(recipe)
         parameters = family.named_parameters(problem, candidate) | {"splitK": candidate.split_k}
         mix = instruction_mix(listings.assembly(recipe, build, device))
@@ -91,11 +89,6 @@ def print_details(
         _print_breakdown(breakdown, device)
     if as_json:
         print_json(documents)
-
-
-def _recipe(kernel: GeneratedKernel, device: Device) -> Recipe:
-    """Returns the recipe of the product itself. Any others are helpers, such as a reduction."""
-    return kernel.family.recipes(kernel.problem, device, kernel.candidate)[0]
 
 
 def _build(recipe: Recipe) -> Build:

@@ -7,6 +7,7 @@ import time
 from tqdm import tqdm
 from typing_extensions import Never
 
+from tuner.cli.terminal import folded
 from tuner.search.outcome import Change, Outcome
 
 LINE_INTERVAL_S = 20
@@ -53,7 +54,7 @@ class BarProgress:
         self._bar: tqdm[Never] | None = None
 
     def note(self, text: str) -> None:
-        tqdm.write(text, file=sys.stderr)
+        tqdm.write(folded(text), file=sys.stderr)
 
     def start(self, shapes: int) -> None:
         self.close()

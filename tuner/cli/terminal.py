@@ -4,6 +4,7 @@ A kernel's name or a path is never folded, even if it is wider, so that it can b
 """
 
 import shutil
+import sys
 import textwrap
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -34,7 +35,9 @@ def folded(text: str, indent: int = 0) -> str:
 
 
 def say(text: str, *, indent: int = 0, err: bool = False) -> None:
-    click.echo(folded(text, indent), err=err)
+    """Prints a paragraph. In a log of standard error it stays one line, which `grep` can find."""
+    is_log = err and not sys.stderr.isatty()
+    click.echo(text if is_log else folded(text, indent), err=err)
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,17 @@ class _TableColumn:
 
 
 def print_table(
-    title: str, columns: Sequence[str], rows: Iterable[Sequence[str]], numeric: Collection[str] = ()
+    title: str,
+    columns: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    numeric: Collection[str] = (),
+    *,
+    keeps_shared: bool = False,
 ) -> None:
     """Prints a table under its title, without the columns that are empty.
 
-    If it is too wide, what all rows share is said once above it, and headings take several lines.
-    If it is still too wide, the widest columns of text go under each row.
+    If it is too wide, what all rows share is said once above it, unless `keeps_shared`. If it is
+    still too wide, headings take several lines, and the widest columns of text go under each row.
     """
     click.secho(folded(title), bold=True)
     lines = [[" ".join(cell.split()) for cell in row] for row in rows]
@@ -70,7 +78,7 @@ def print_table(
     ]
     if not table:
         return
-    if len(lines) > 1 and not _fits(table, folds_headings=False):
+    if len(lines) > 1 and not keeps_shared and not _fits(table, folds_headings=False):
         table = _say_shared_cells(table)
     below: list[_TableColumn] = []
     while len(table) > 1 and not _fits(table, folds_headings=True):

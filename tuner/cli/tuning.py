@@ -3,22 +3,22 @@
 import contextlib
 import importlib.util
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 import click
 
-from tuner import paths, values
+from tuner import values
 from tuner.cli import options
+from tuner.cli.help import TuningCommand
+from tuner.cli.space_flags import SPACE_OPTIONS
 from tuner.devices import DEFAULT_TARGET, Device
 from tuner.errors import TuneError
 from tuner.ops.problem import Problem
 from tuner.shapes.shape import Server
 
 if TYPE_CHECKING:
-    from tuner.consumers.base import Consumer
     from tuner.executors import Executor
     from tuner.executors.local import LocalExecutor
     from tuner.search.request import Progress
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 # The search's matrices are small: numpy's thread pool would more than double its CPU time.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-
+MAX_LEADERS = 1000
 EXAMPLES = {
     "gemm": "--M 1,16,128 --N 4096 --K 8192 --dtype fp8",
     "moe": "--tokens 16,64 --model-dim 4096 --inter-dim 1792 --experts 8 --topk 2 --dtype fp8",
@@ -48,7 +48,10 @@ backend = click.option(
     help="ck, aiter, triton, vendor... Default: all that fit.",
 )
 jobs = click.option(
-    "--jobs", type=click.IntRange(1, 1024), help="Compiles at a time. Default: the cores."
+    "--jobs",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="Compiles at a time. Default: the cores.",
 )
 budget = click.option(
     "--budget",
@@ -93,6 +96,7 @@ for_consumer = click.option(
 )
 
 _SEARCH_OPTIONS = (
+    *SPACE_OPTIONS,
     options.target,
     backend,
     for_consumer,
@@ -100,11 +104,22 @@ _SEARCH_OPTIONS = (
     click.option(
         "--mode",
         type=click.Choice(["predict", "guided", "exhaustive"], case_sensitive=False),
-        help="Default: guided on the target GPU, predict without it.",
+        metavar="MODE",
+        help="guided, exhaustive or predict. Default: guided on the target GPU, else predict.",
     ),
     click.option(
-        "--space", type=options.PATH, help="A JSON space, or a CSV with a kernelName column."
+        "--top",
+        type=click.IntRange(1, MAX_LEADERS),
+        metavar="N",
+        help="Show each shape's N best candidates, with their resources.",
     ),
+    click.option(
+        "--trials",
+        type=options.PATH,
+        metavar="FILE",
+        help="Write each candidate that was tried to a CSV file, with its time or its fault.",
+    ),
+    click.option("--no-save", is_flag=True, help="Leave the tables alone, and do not read them."),
     click.option(
         "--list",
         "listed",
@@ -115,7 +130,6 @@ _SEARCH_OPTIONS = (
     jobs,
     budget,
     ray,
-    options.deterministic,
     options.offline,
     options.results,
     options.as_json,
@@ -123,7 +137,7 @@ _SEARCH_OPTIONS = (
 
 
 def search_options(function: Any) -> Any:
-    """The flags that `tune_shapes` takes."""
+    """Adds the flags that `tune_shapes` takes."""
     for option in reversed(_SEARCH_OPTIONS):
         function = option(function)
     return function
@@ -132,15 +146,18 @@ def search_options(function: Any) -> Any:
 def op_command(kind: type[Problem]) -> click.Command:
     flags = EXAMPLES.get(kind.op, "--shapes shapes.csv")
 
-    @click.command(kind.op, help=f"{kind.__doc__}\n\n\b\nExample:\n  tune {kind.op} {flags}")
+    @click.command(
+        kind.op, cls=TuningCommand, help=f"{kind.__doc__}\n\n\b\nExample:\n  tune {kind.op} {flags}"
+    )
     @options.shape_flags(kind)
     @click.option("--shapes", type=options.PATH, help="A shape list; flags fill in what it lacks.")
     @search_options
     def command(shapes: Path | None, **arguments: Any) -> None:
+        from tuner.cli.tune_shapes import tune_shapes
         from tuner.shapes.lists import from_flags
 
         problems = from_flags(kind, options.take_shape_flags(kind, arguments), shapes)
-        tune_shapes(problems, **arguments)
+        raise SystemExit(tune_shapes(problems, **arguments).exit_code)
 
     return command
 
@@ -175,7 +192,7 @@ def working(
 
 
 def default_device(target: Device | None, ray_address: str | None = None) -> Device:
-    """The target if one was named, else the first GPU of this machine or cluster, else MI300X."""
+    """Returns the target, else the first GPU of this machine or cluster, else MI300X."""
     from tuner.measure.trial import GpuLostError
 
     if target:
@@ -185,51 +202,3 @@ def default_device(target: Device | None, ray_address: str | None = None) -> Dev
             with contextlib.suppress(GpuLostError):
                 return gpu.card.device
     return DEFAULT_TARGET
-
-
-def tune_shapes(
-    problems: Sequence[Problem],
-    *,
-    target: Device | None,
-    backend: tuple[str, ...] | None,
-    consumer: str | None,
-    mode: str | None,
-    space: Path | None,
-    listed: int | None,
-    jobs: int | None,
-    budget: float | None,
-    ray: str | None,
-    deterministic: bool,
-    results: Path | None,
-    as_json: bool,
-    lenient: bool = False,
-    routes: Mapping[Problem, Sequence["Consumer"]] | None = None,
-) -> None:
-    """Tunes or lists the shapes as the flags ask, prints the result, and exits."""
-    from tuner.all_consumers import consumers_for
-    from tuner.cli import outcomes
-    from tuner.cli.progress import open_progress
-    from tuner.kernels.space import Space, read_space
-    from tuner.search import run
-    from tuner.search.request import Mode, Request
-
-    axes = read_space(space) if space else Space()
-    request = Request(
-        problems=problems,
-        results=paths.results_dir(results),
-        targets=[target] if target else [],
-        mode=Mode(mode.lower()) if mode else None,
-        backends=backend,
-        space=replace(axes, deterministic=deterministic),
-        consumers=consumers_for(consumer, backend),
-        routes=routes or {},
-        budget_s=budget,
-        lenient=lenient,
-    )
-    if listed:
-        device = default_device(target, ray)
-        rankings = run.rank(request, device, open_progress(), listed)
-        raise SystemExit(outcomes.print_rankings(rankings, device, as_json))
-    with working(jobs, ray) as (executor, progress):
-        finished = run.tune(request, executor, progress)
-    raise SystemExit(outcomes.print_outcomes(finished, request, as_json))

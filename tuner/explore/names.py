@@ -7,14 +7,17 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from tuner.build.recipe import Recipe
 from tuner.devices import Device
 from tuner.errors import TuneError
+from tuner.explore.spaces import family_spaces
 from tuner.kernels import registry
-from tuner.kernels.candidate import Candidate
+from tuner.kernels.candidate import JOINT, Candidate
 from tuner.kernels.generated import GeneratedFamily
-from tuner.kernels.grid import apply_rules
-from tuner.kernels.space import Space
-from tuner.kernels.two_stage import JOINT, TwoStageMoe
+from tuner.kernels.space import Space, ck_name
+from tuner.kernels.two_stage import TwoStageMoe
 from tuner.ops.problem import Problem
 
 MAX_NAME_LENGTH = 500
@@ -30,23 +33,42 @@ class GeneratedKernel(NamedTuple):
     problem: Problem
     candidate: Candidate
 
+    def recipe(self, device: Device) -> Recipe:
+        """Returns the recipe of the product itself. Any others are helpers, such as a reduction."""
+        return self.family.recipes(self.problem, device, self.candidate)[0]
 
-def generated_kernels(problem: Problem, device: Device, name: str) -> list[GeneratedKernel]:
+
+def generated_kernels(
+    problem: Problem, device: Device, name: str, split_k: int = 1
+) -> list[GeneratedKernel]:
     """Returns the kernels that a name spells: one, or both stages of a MoE layer.
 
     The kernels may be invalid for the shape. The list is empty if no generated family has the name.
     """
     found = [_generated_kernel(problem, device, part) for part in name.split(JOINT)]
     kernels = [kernel for kernel in found if kernel]
-    return kernels if len(kernels) == len(found) else []
+    if len(kernels) < len(found):
+        return []
+    first, *others = kernels  # a layer's split is that of its first stage
+    return [first._replace(candidate=first.candidate._replace(split_k=split_k)), *others]
 
 
-def unknown_kernel(problem: Problem, device: Device, name: str, place: str = "") -> TuneError:
+def tile_of(problem: Problem, device: Device, name: str) -> list[dict[str, int]]:
+    """Returns the tile of each kernel that a name spells, under CK's names for its sizes."""
+    tiles = []
+    for family, served, candidate in generated_kernels(problem, device, name):
+        with np.errstate(divide="ignore"):  # a name may hold any numbers
+            sizes = family.tile_axes(family.grid_of(served, [candidate]), served)
+        tiles.append({ck_name(axis): int(size[0]) for axis, size in sizes.items()})
+    return tiles
+
+
+def unknown_kernel(problem: Problem, device: Device, name: str) -> TuneError:
     """Returns the error for a name that no family has, which offers the nearest valid name."""
     nearest = nearest_valid_name(problem, device, name)
     remedy = f"the nearest valid one is {nearest}" if nearest else "--list names those that run it"
-    message = f"'{name[:MAX_NAME_LENGTH]}' is not a kernel for {problem}; {remedy}"
-    return TuneError(f"{place}: {message}" if place else message)
+    message = f"'{name[:MAX_NAME_LENGTH]}' is not a kernel for {problem}"
+    return TuneError(message, code="unknown kernel", remedy=remedy)
 
 
 def invalid_kernel(problem: Problem, device: Device, candidate: Candidate, why: str) -> TuneError:
@@ -55,7 +77,8 @@ def invalid_kernel(problem: Problem, device: Device, candidate: Candidate, why: 
     remedy = f"the nearest valid one is {nearest}" if nearest else "no generated kernel can"
     if nearest == candidate.kernel:
         remedy = "it can with --splitK 1"
-    return TuneError(f"{candidate.kernel} cannot run {problem}, because {why}; {remedy}")
+    message = f"{candidate.kernel} cannot run {problem}, because {why}"
+    return TuneError(message, code="invalid kernel", remedy=remedy)
 
 
 def nearest_valid_name(problem: Problem, device: Device, name: str) -> str | None:
@@ -83,21 +106,12 @@ def _generated_kernel(problem: Problem, device: Device, name: str) -> GeneratedK
     return None
 
 
-def generated_spaces(problem: Problem, device: Device) -> Iterator[tuple[Any, Problem]]:
-    """Yields each generated family that serves the shape, or one of its stages, with that."""
-    for family in registry.families_for(problem, device):
-        if isinstance(family, GeneratedFamily):
-            yield family, problem
-        elif isinstance(family, TwoStageMoe):
-            for plan in family.stage_plans(problem, device, Space()):  # type: ignore[arg-type]
-                yield from ((family.stages, stage) for stage in plan)
-
-
 def _valid_names(problem: Problem, device: Device) -> Iterator[str]:
-    for family, served in generated_spaces(problem, device):
-        kernels = family.kernels(served, device, Space())[0].assign(split_k=1)
-        is_valid, _ = apply_rules(family.size_rules(kernels, served, device), (len(kernels),))
-        yield from map(family.names(served).format, kernels[is_valid].records())
+    # A search of the default space skips kernels that cannot win. Naming an axis lets them in.
+    unsplit = Space(axes={"split_k": (1,)})
+    families = registry.families_for(problem, device)
+    for family, served, pairs in family_spaces(families, problem, device, unsplit):
+        yield from map(family.names(served).format, pairs.as_grid().records())
 
 
 def _most_similar(name: str, names: list[str]) -> str:

@@ -18,11 +18,10 @@ from tuner.devices import ARCHITECTURES, Device, describe
 from tuner.errors import TuneError
 from tuner.grouping import grouped
 from tuner.kernels import cost, registry
-from tuner.kernels.candidate import Candidate
+from tuner.kernels.candidate import JOINT, Candidate
 from tuner.kernels.generated import GeneratedFamily
 from tuner.kernels.grid import Grid, apply_rules
 from tuner.kernels.space import Space
-from tuner.kernels.two_stage import JOINT
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+JOINT = "+"
+"""Stands between the names of the two stages in the name of a MoE layer's kernel."""
+
 
 class Candidate(NamedTuple):
     """Identifies a kernel and its split count. With a problem, this is enough to build it."""

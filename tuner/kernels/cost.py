@@ -26,27 +26,27 @@ class Tiling:
 
     dtype: str
     blocks: Any
-    """In the whole grid, splits included."""
+    """The count of blocks in the whole grid, with those of all splits."""
     loops: Any
-    """Turns of a block's main loop."""
+    """The count of iterations of a block's main loop."""
     loop_flops: Any
     loop_bytes: Any
-    """What a block loads in one turn."""
+    """The bytes that a block loads in one iteration."""
     loads_in_flight: Any
-    """Turns that a block loads ahead."""
+    """How many iterations ahead a block loads."""
     wave_reuse: Any
-    """Multiply-adds that a wave does for each element that it reads from LDS."""
+    """The multiply-adds that a wave does for each element that it reads from LDS."""
     store_bytes: Any
-    """What a block writes."""
+    """The bytes that a block writes."""
     threads: Any
     lds_bytes: Any
     registers: Any
-    """Of one thread."""
+    """The registers of one thread."""
     memory_bytes: Any
-    """What must cross the memory bus."""
+    """The bytes that must cross the memory bus."""
     split_k: Any = 1
     features: Mapping[str, Any] = field(default_factory=dict)
-    """What the analytic model has no term for; the correction weighs them."""
+    """Properties that the analytic model has no term for. The correction weighs them."""
 
 
 @dataclass(frozen=True)
@@ -55,22 +55,22 @@ class Coefficients:
 
     launch_us: float
     wave_us: float
-    """Filling and draining the pipeline, for each round of blocks."""
+    """The time to fill and drain the pipeline, for each round of blocks."""
     loop_us: float
     latency_us: float
-    """From a load's issue to its data."""
+    """The time from the issue of a load to the arrival of its data."""
     memory_share: float
-    """Of the datasheet bandwidth."""
+    """The share of the datasheet's bandwidth that a kernel reaches."""
     compute_share: float
     half_speed_reuse: float
     """The `wave_reuse` at which LDS reads halve the matrix rate."""
     load_bytes_per_clock: float
     store_bytes_per_clock: float
     split_us: float
-    """The kernel that zeroes or reduces."""
+    """The time of the extra kernel that zeroes the result or adds up the splits."""
     split_bytes_per_clock: float
     overlap: float
-    """Bounds combine by this norm: 1 adds them up, infinity takes the largest."""
+    """The norm by which the limits combine: 1 adds them up, and infinity takes the largest."""
     rounding: float
     """How much of a partly filled last round is paid for in full."""
     weights: Mapping[str, float]
@@ -110,7 +110,7 @@ class Parts(NamedTuple):
 
 
 def coefficients(model_file: Path) -> Coefficients:
-    """The family's, else its backend's. Of each, the user's own fit in TUNE_MODEL comes first."""
+    """Returns the family's model, else its backend's. A fit in TUNE_MODEL comes before ours."""
     folders = [Path(own), INSTANCES] if (own := os.environ.get("TUNE_MODEL")) else [INSTANCES]
     if not folders[0].is_dir():
         raise TuneError(f"TUNE_MODEL is {own}, which is no folder; make it with `tune fit`")
@@ -128,7 +128,7 @@ def read_coefficients(path: Path) -> Coefficients:
 
 
 def estimate(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, Any]:
-    """The analytic time in microseconds, and the factor that corrects it."""
+    """Returns the analytic time in microseconds, and the factor that corrects it."""
     analytic_us, found = analyse(t, device, c)
     names = [name for name in found if name in c.weights or name in c.hidden_weights]
     values = np.empty((len(names), *np.shape(analytic_us)), np.float32)
@@ -144,7 +144,7 @@ def estimate(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, Any]:
 
 
 def analyse(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, dict[str, Any]]:
-    """The analytic time, and the features that correct it, each within a few units of zero."""
+    """Returns the analytic time, and the features that correct it. Each is near zero."""
     times = parts(t, device, c)
     total_us = times.total_us(c.overlap)
     # Without its cost, a split is a wider, shorter product, of the kind that tables measure.
@@ -159,7 +159,7 @@ def analyse(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, dict[str, 
 
 
 def _device_features(t: Tiling, device: Device) -> dict[str, Any]:
-    """Clipping keeps a fit from extrapolating."""
+    """Returns features of how the blocks fill the GPU, clipped so that a fit cannot stray."""
     per_cu = t.blocks / device.cu_num
     fill = np.log2(per_cu)
     resident = resident_blocks(device, t.threads, t.lds_bytes, t.registers)
@@ -203,7 +203,7 @@ def _unevenness(count: Any) -> Any:
 
 
 def resident_blocks(device: Device, threads: Any, lds_bytes: Any, registers: Any) -> Any:
-    """Blocks that one CU holds at a time."""
+    """Returns how many blocks one CU holds at a time."""
     architecture = device.architecture
     by_lds = architecture.lds_bytes // np.maximum(lds_bytes, 1)
     by_registers = architecture.registers_per_cu // np.maximum(registers * threads, 1)
@@ -213,7 +213,7 @@ def resident_blocks(device: Device, threads: Any, lds_bytes: Any, registers: Any
 
 
 def sensible(k: Any, t: Tiling, rows: int, device: Device) -> Rules:
-    """Leaves out what cannot win, which keeps an exhaustive search affordable."""
+    """Yields rules against kernels that cannot win, which keep an exhaustive search short."""
     yield "over half of the tile is padding", k.block_m <= max(2 * rows, SHORTEST_TILE)
     yield "the device is full without split-K", (t.split_k == 1) | (t.blocks <= 4 * device.cu_num)
 

@@ -8,23 +8,47 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from typing_extensions import Self
 
 from tuner.devices import Device
 from tuner.errors import TuneError
+from tuner.grouping import grouped
 from tuner.kernels import cost
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Family, P, Ranked, Ranking
 from tuner.kernels.grid import Grid, Rules, apply_rules
 from tuner.kernels.naming import NameFormat
 from tuner.kernels.ordering import Pairs
-from tuner.kernels.space import Axes, Space, read_axes
+from tuner.kernels.requirements import at_most
+from tuner.kernels.space import TILE_AXES, Axes, Space, ck_name, read_axes
 from tuner.paths import INSTANCES
 
 MAX_SPLIT_K = 64
+
+
+_OPS_WITH_GEMM_TILES = ("gemm", "moe")
+
+
+class ValidPairs(NamedTuple):
+    """The pairs of a kernel and a split that a search may try on one shape."""
+
+    kernels: Grid
+    splits: Any
+    is_valid: Any
+    """Has a row for each kernel and a column for each split."""
+    rejected: Counter[str]
+    """How many of the other pairs each rule pruned."""
+
+    @property
+    def count_valid(self) -> int:
+        return int(np.count_nonzero(self.is_valid))
+
+    def as_grid(self) -> Grid:
+        kernel, split = np.nonzero(self.is_valid)
+        return self.kernels[kernel].assign(split_k=self.splits[split])
 
 
 class GeneratedFamily(Family[P]):
@@ -112,14 +136,26 @@ class GeneratedFamily(Family[P]):
         """Returns one kernel's parameters under its library's own names, for people to read."""
         return dict(self.names(problem).parse(candidate.kernel) or {})
 
+    def tile_axes(self, k: Grid, problem: P) -> dict[str, Any]:
+        """Returns each kernel's values on those of `TILE_AXES` that this family has."""
+        return {axis: k.columns[axis] for axis in TILE_AXES.values() if axis in k.columns}
+
     def kernels(self, problem: P, device: Device, space: Space) -> tuple[Grid, Counter[str]]:
         """The kernels that fit the device, and the count of the others by cause."""
         key = (device.gfx, problem.kind, *space.axes.items(), space.kernels)
         if key not in self._spaces:
-            grid = self._unpruned(problem, device, space)
+            grid = self._with_asked_tiles(self._unpruned(problem, device, space), problem, space)
             alive, rejected = apply_rules(self.kernel_rules(grid, problem, device), (len(grid),))
             self._spaces[key] = grid[alive], rejected
         return self._spaces[key]
+
+    def valid_pairs(self, kernels: Grid, problem: P, device: Device, space: Space) -> ValidPairs:
+        """Applies the rules that depend on the shape to kernels that fit the device."""
+        splits = self._splits(problem, space)
+        k = kernels.against(split_k=splits)
+        rules = self._search_rules(k, problem, device, space)
+        is_valid, rejected = apply_rules(rules, (len(kernels), len(splits)))
+        return ValidPairs(kernels, np.array(splits), is_valid, rejected)
 
     def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
         kernels, unfit = self.kernels(problem, device, space)
@@ -129,13 +165,10 @@ class GeneratedFamily(Family[P]):
         ):  # most families have nothing to offer, which is quick to see
             kept = np.broadcast_to(rule(self, kernels.assign(split_k=1), problem), len(kernels))
             kernels, is_proven = kernels[kept], is_proven[kept]
-        splits: Any = self._axes(space).get("split_k", (1,))
-        k = kernels.against(split_k=splits)
-        rules = self._search_rules(k, problem, device, space)
-        alive, rejected = apply_rules(rules, (len(kernels), len(splits)))
+        _, splits, alive, rejected = self.valid_pairs(kernels, problem, device, space)
         if not (valid := int(np.count_nonzero(alive))):
             return Ranking([], 0, unfit + rejected)
-        pairs = Pairs(kernels, np.array(splits), self.tile_fields)
+        pairs = Pairs(kernels, splits, self.tile_fields)
         estimate = functools.partial(self._estimates, problem=problem, device=device)
         if space.kernels:
             (leaders, estimates), opening = pairs.each_kernel_first(alive, estimate, limit), 0
@@ -201,8 +234,39 @@ class GeneratedFamily(Family[P]):
             for value in axes[name]:
                 if value not in usual and (is_word or isinstance(value, str) or not value):
                     remedy = f"one of {', '.join(map(str, usual))}" if is_word else "1 or more"
-                    raise TuneError(f"--space: {name} cannot be {value!r}; use {remedy}")
+                    raise TuneError(f"--space: {ck_name(name)} cannot be {value!r}; use {remedy}")
         return axes
+
+    def _splits(self, problem: P, space: Space) -> Sequence[int]:
+        """Returns the splits to try. One that the family cannot do is left to `size_rules`."""
+        splits: Any = self._axes(space).get("split_k", (1,))
+        if problem.op in _OPS_WITH_GEMM_TILES and "split_k" in space.axes:
+            return [split for split in space.axes["split_k"] if isinstance(split, int) and split]
+        listed = (split for name, split in space.kernel_splits if self.owns(problem, name))
+        return list(dict.fromkeys([*splits, *listed]))
+
+    def _with_asked_tiles(self, k: Grid, problem: P, space: Space) -> Grid:
+        """Keeps the kernels with the space's tile sizes, some of which follow from other axes."""
+        asked = [axis for axis in TILE_AXES.values() if axis in space.axes]
+        if not asked or problem.op not in _OPS_WITH_GEMM_TILES:
+            return k
+        with np.errstate(divide="ignore"):  # a listed name may hold any numbers
+            tile = self.tile_axes(k, problem)
+        is_asked = np.ones(len(k), dtype=bool)
+        for axis in asked:
+            is_asked &= axis in tile and np.isin(tile[axis], space.axes[axis])
+        return k[is_asked]
+
+    def _listed_split_rules(self, k: Grid, problem: P, space: Space) -> Rules:
+        if "split_k" in space.axes:
+            return
+        kernels = Grid({name: k.columns[name].ravel() for name in self.names(problem).fields})
+        is_listed = np.ones((len(kernels), k.split_k.size), dtype=bool)
+        is_listed &= np.isin(k.split_k, self.default_axes.get("split_k", (1,)))
+        for name, pairs in grouped(space.kernel_splits, lambda pair: pair[0]).items():
+            if kernel := self.names(problem).parse(name):
+                is_listed[kernels.find(kernel)] = np.isin(k.split_k, [s for _, s in pairs])
+        yield "the list gives it another split_k", is_listed
 
     def _unpruned(self, problem: P, device: Device, space: Space) -> Grid:
         names = self.names(problem)
@@ -216,14 +280,18 @@ class GeneratedFamily(Family[P]):
         )
 
     def size_rules(self, k: Grid, problem: P, device: Device) -> Rules:
-        most = MAX_SPLIT_K if "split_k" in self.default_axes else 1
-        yield f"split_k is over {most}", k.split_k <= most
+        if "split_k" in self.default_axes:
+            yield f"split_k is over {MAX_SPLIT_K}", at_most("it", k.split_k, MAX_SPLIT_K)
+        else:
+            yield "split_k is over 1, and this family does not split K", k.split_k <= 1
         yield from self.shape_rules(k, problem, device)
 
     def _search_rules(self, k: Grid, problem: P, device: Device, space: Space) -> Rules:
+        if space.kernel_splits:
+            yield from self._listed_split_rules(k, problem, space)
         yield from self.size_rules(k, problem, device)
         yield from self.toolchain_rules(k, problem, device)
-        if not space.axes and space.kernels is None:
+        if not space.is_narrowed:
             yield from self.worth_trying(k, problem, device)
         if space.deterministic:
             yield "not deterministic", self.deterministic(k, problem)

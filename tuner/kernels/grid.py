@@ -11,7 +11,7 @@ from tuner.errors import TuneError
 from tuner.values import StrEnum
 
 Rules = Iterator[tuple[str, Any]]
-"""Pairs of a cause of rejection and what must hold to escape it."""
+"""Each rule is a cause of rejection, and whether each kernel escapes it."""
 
 # Fifty times the largest default space before pruning.
 MAX_POINTS = 20_000_000
@@ -25,7 +25,7 @@ class Rule(StrEnum):
 
 
 class Grid:
-    """`grid.block_m` is an array with one value for each kernel."""
+    """The parameters of many kernels. `grid.block_m` is an array with a value for each."""
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
         self.columns = dict(columns)
@@ -39,7 +39,7 @@ class Grid:
         return cls({name: np.array([kernel[name] for kernel in kernels]) for name in kernels[0]})
 
     def cross(self, **axes: Sequence[int | str]) -> "Grid":
-        """Every kernel with every combination of the new axes."""
+        """Returns every kernel with every combination of values of the new axes."""
         lengths = [len(self), *map(len, axes.values())]
         if math.prod(lengths) > MAX_POINTS:
             raise TuneError(
@@ -58,12 +58,12 @@ class Grid:
         return Grid({name: self.columns[name] for name in names})
 
     def against(self, **row: Sequence[int]) -> "Grid":
-        """Kernels down and `row` across, by broadcasting: no copy of the kernels is made."""
+        """Returns a grid that broadcasts: a row for each kernel, and a column for each value."""
         down = {name: column[:, None] for name, column in self.columns.items()}
         return Grid(down | {name: np.array(axis)[None, :] for name, axis in row.items()})
 
     def find(self, kernel: Mapping[str, int | str]) -> Any:
-        """The places of the kernels that have these parameters."""
+        """Returns the indices of the kernels that have these parameters."""
         places = np.arange(len(self))
         for name, column in self.columns.items():
             places = places[column[places] == kernel[name]]
@@ -87,7 +87,7 @@ class Grid:
 
 
 def apply_rules(rules: Rules, shape: tuple[int, ...]) -> tuple[Any, Counter[str]]:
-    """Which points pass, and how many fell to each cause first."""
+    """Returns which points pass every rule, and how many points each rule rejected first."""
     alive = np.ones(shape, dtype=bool)
     rejected: Counter[str] = Counter()
     count = alive.size

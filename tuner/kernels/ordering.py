@@ -28,7 +28,11 @@ Estimate = Callable[[Grid], Any]
 
 @dataclass(frozen=True)
 class Pairs:
-    """Kernels down and splits across. `alive` says which of them are valid."""
+    """Orders the pairs of `kernels` and `splits`.
+
+    Each method takes `alive`, which has a row for each kernel and a column for each split, and says
+    which pairs are valid.
+    """
 
     kernels: Grid
     splits: Any
@@ -37,7 +41,7 @@ class Pairs:
     def each_kernel_first(
         self, alive: Any, estimate: Estimate, limit: int | None
     ) -> tuple[Grid, Any]:
-        """Every kernel with its best split, and then the other pairs by estimate.
+        """Returns every kernel with its best split, and then the other pairs by estimate.
 
         The kernels go by their estimates with the fewest splits: that is the order which tables
         have measured, while the gain of a split is mostly the analytic model's guess.
@@ -48,9 +52,9 @@ class Pairs:
     def proven_first(
         self, alive: Any, proven: Any, estimate: Estimate, limit: int | None, *, unsplit: bool
     ) -> tuple[Grid, Any, int]:
-        """By estimate, after an opening that is mostly of the kernels at the places `proven`.
+        """Orders the pairs by estimate, after an opening that consists mostly of proven kernels.
 
-        Those keep their fewest splits if `unsplit`.
+        `proven` holds those kernels' indices. If `unsplit`, they keep their fewest splits.
 
         Returns:
             The pairs, their estimates, and the length of the opening.
@@ -77,7 +81,10 @@ class Pairs:
     def _by_estimate(
         self, alive: Any, estimate: Estimate, limit: int | None
     ) -> tuple[Any, Any, Any]:
-        """Kernels, splits and estimates, with twins of one tile and split moved down."""
+        """Returns the pairs' kernels, splits and estimates, in the order of the estimates.
+
+        A pair moves down for each better one with the same tile and split.
+        """
         tiles = self._tile_numbers()
         if limit and len(self.splits) > 1 and np.count_nonzero(alive) > MAX_PAIRS:
             kernel, split, estimates = self._shortlist(alive, tiles, estimate)
@@ -93,7 +100,10 @@ class Pairs:
     def _each_kernel(
         self, alive: Any, estimate: Estimate, min_speedup: float = 1
     ) -> tuple[Any, Any, Any, int]:
-        """Kernels, splits and estimates, and how many come before the first kernel returns."""
+        """Returns kernels, splits and estimates, with one pair of each kernel first.
+
+        The fourth value is the count of those first pairs.
+        """
         kernel, split = np.nonzero(alive)
         k = self._at(kernel, split)
         estimates = estimate(k)
@@ -108,7 +118,7 @@ class Pairs:
         return kernel[order], split[order], estimates[order], len(firsts)
 
     def _shortlist(self, alive: Any, tiles: Any, estimate: Estimate) -> tuple[Any, Any, Any]:
-        """Kernels, splits and estimates: every kernel at its first split, and the best at all."""
+        """Estimates every kernel at its first split, and each tile's best kernels at all."""
         kernel = np.flatnonzero(alive.any(axis=1))
         first = alive.argmax(axis=1)[kernel]
         estimates = estimate(self._at(kernel, first))
@@ -131,14 +141,14 @@ class Pairs:
 
 
 def _least(values: Any, count: int | None) -> Any:
-    """The places of the least values, in order. Equal values keep theirs."""
+    """Returns the indices of the least values, in order. Equal values keep their order."""
     most = np.partition(values, count)[count] if count and count < len(values) else np.inf
     chosen = np.flatnonzero(values <= most)
     return chosen[np.argsort(values[chosen], kind="stable")]
 
 
 def _places(groups: Any) -> Any:
-    """For each item, how many earlier ones are of its group."""
+    """Returns, for each item, how many earlier items are in the same group."""
     by_group = np.argsort(groups, kind="stable")
     places = np.empty(len(groups), dtype=int)
     places[by_group] = np.arange(len(groups)) - np.searchsorted(groups[by_group], groups[by_group])

@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tuner import csvfile
+from tuner import csvfile, values
 from tuner.errors import TuneError
 from tuner.files import read_json_object
+from tuner.kernels.candidate import JOINT
 
 Axes = Mapping[str, tuple[int | str, ...]]
 ConsumerRule = Callable[[Any, Any, Any], Any]
@@ -17,32 +18,79 @@ ConsumerRule = Callable[[Any, Any, Any], Any]
 MAX_AXIS_VALUE = 65536
 MAX_JSON_BYTES = 2**20
 
+TILE_AXES = {
+    "MPerBlock": "block_m",
+    "NPerBlock": "block_n",
+    "KPerBlock": "block_k",
+    "MXdlPerWave": "m_repeat",
+    "NXdlPerWave": "n_repeat",
+}
+"""CK's name for each size of a GEMM's tile, and the name of its axis."""
+CK_AXES = TILE_AXES | {"splitK": "split_k", "BlockSize": "threads", "MPerXDL": "xdl"}
+"""A JSON space may use either name, in upper or lower case."""
+_AXIS_OF_CK_NAME = {ck_name.lower(): axis for ck_name, axis in CK_AXES.items()}
+
 
 @dataclass(frozen=True)
 class Space:
     axes: Axes = field(default_factory=dict)
     """Each replaces the default values of that axis, in every family that has it."""
     kernels: tuple[str, ...] | None = None
-    """Search just these."""
+    """The names of the only kernels to search, or None to search those that the axes describe."""
+    kernel_splits: tuple[tuple[str, int], ...] = ()
+    """Pairs of a name and a split. A kernel that has any is searched only at these splits."""
+    needs_every_kernel: bool = False
+    """Whether the user typed the names, so that each must be valid and each must be timed."""
     deterministic: bool = False
     consumer_rule: ConsumerRule | None = None
     """A further rule, from a consumer that can run only some of the generated kernels."""
 
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether the user has chosen axes or kernels in place of the default space."""
+        return bool(self.axes) or self.kernels is not None
+
+
+def ck_name(axis: str) -> str:
+    """Returns CK's name for an axis if it has one, and else the axis's own."""
+    return next((name for name, own in CK_AXES.items() if own == axis), axis)
+
 
 def read_space(path: Path) -> Space:
+    """Reads a JSON object of axes, or a CSV file that lists kernels."""
     if path.suffix.lower() == ".json":
         return Space(axes=read_axes(path))
     names = ("kernelName", "kernelName1", "kernelName2")
     sheet = csvfile.read_sheet(path, names, lambda found: any(n in found for n in names), names[0])
-    kernels = {cells.get(name, ""): None for _, cells in sheet.records for name in names}
-    kernels.pop("", None)
+    kernels: list[str] = []
+    splits: dict[tuple[str, int], None] = {}
+    for line, cells in sheet.records:
+        listed = stage_names(cells[name] for name in names if cells.get(name))
+        kernels += listed
+        # AITER's `splitK` column is not read, because some of its tables hold a logarithm there.
+        if listed and cells.get("split_k"):
+            split_k = values.read(values.size, cells["split_k"], f"{path}:{line}: split_k")
+            splits[listed[0], split_k] = None
     if not kernels:
         raise TuneError(f"{path} names no kernel; fill in its kernelName column")
-    return Space(kernels=tuple(kernels))
+    return Space(kernels=tuple(dict.fromkeys(kernels)), kernel_splits=tuple(splits))
+
+
+def stage_names(names: Iterable[str]) -> list[str]:
+    """Returns the names with that of a MoE layer replaced by those of its two stages."""
+    return [stage.strip() for name in names for stage in name.split(JOINT)]
+
+
+def parse_axis(text: str) -> tuple[int, ...]:
+    """Parses a flag's value, such as `64,128`."""
+    numbers = [_normalised(part) for part in text.split(",")]
+    if not all(type(number) is int and 0 < number <= MAX_AXIS_VALUE for number in numbers):
+        raise ValueError(f"use whole numbers from 1 to {MAX_AXIS_VALUE}, such as 64,128")
+    return tuple(dict.fromkeys(numbers))
 
 
 def read_axes(path: Path) -> Axes:
-    document = read_json_object(path, MAX_JSON_BYTES, 'write it like {"block_m": [16, 32]}')
+    document = read_json_object(path, MAX_JSON_BYTES, 'write it like {"MPerBlock": [16, 32]}')
     axes = {}
     for name, given in document.items():
         listed = list(map(_normalised, given if isinstance(given, list) else [given]))
@@ -51,7 +99,7 @@ def read_axes(path: Path) -> Axes:
                 f"{path}: {name} is {json.dumps(given)[:80]}; give a list of words, or of whole "
                 f"numbers from 0 to {MAX_AXIS_VALUE}"
             )
-        axes[name.lower()] = tuple(dict.fromkeys(listed))
+        axes[_AXIS_OF_CK_NAME.get(name.lower(), name.lower())] = tuple(dict.fromkeys(listed))
     return axes
 
 

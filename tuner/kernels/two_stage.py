@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tuner import dtypes
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
-from tuner.kernels.candidate import Candidate
+from tuner.kernels.candidate import JOINT, Candidate
 from tuner.kernels.family import Family, Launch, Ranked, Ranking
 from tuner.kernels.generated import GeneratedFamily
 from tuner.kernels.space import Space
@@ -17,9 +17,6 @@ from tuner.ops.problem import Problem
 
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
-
-JOINT = "+"
-"""Between the two stages' names in a layer's. The layer's `split_k` is the first stage's."""
 
 
 class Glue(NamedTuple):
@@ -30,6 +27,8 @@ class Glue(NamedTuple):
 
 
 class TwoStageMoe(Family[Moe]):
+    """A layer's name joins those of its stages, and its `split_k` is the first stage's."""
+
     problem_type = Moe
 
     def __init__(self, stages: GeneratedFamily[MoeStage]) -> None:

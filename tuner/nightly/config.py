@@ -37,6 +37,9 @@ class Source:
     targets: tuple[Device, ...] = ()
     """Empty means every target of the run."""
 
+    def is_for(self, device: Device) -> bool:
+        return not self.targets or device.key in {target.key for target in self.targets}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:

@@ -38,7 +38,7 @@ def run_night(
     started = time.monotonic()
     # A faulty source stops the night before any GPU is opened.
     expected = next(iter(config.targets), DEFAULT_TARGET)
-    loaded = _load(config, expected, progress.note)
+    loaded = load_sources(config, expected, progress.note)
     request = replace(_request(config, loaded), started=started)
     require_writable(request.results)
     with open_devices(request, executor, progress) as (groups, _):
@@ -46,7 +46,7 @@ def run_night(
         plans, work, tables = [], {}, Tables(request.results, noting(progress.note))
         for card in (group[0].card for group in groups):
             is_expected = card.device.key == expected.key
-            on_card = loaded if is_expected else _load(config, card.device, lambda _: None)
+            on_card = loaded if is_expected else load_sources(config, card.device, lambda _: None)
             calls, routed = _wanted(config, on_card, card.device, request)
             planned = plan_night(calls, card, routed, tables, retime_all=retime_all)
             plans.append(planned)
@@ -69,7 +69,7 @@ def dry_run(config: Config, note: Note, *, retime_all: bool = False) -> list[Nig
     tabled = (describe(*key, card) for key in known for card in tables.cards(key) or [""])
     plans = []
     for device in config.targets or list(tabled) or [DEFAULT_TARGET]:
-        loaded = _load(config, device, note)
+        loaded = load_sources(config, device, note)
         card = Card(device, driver="", label="")
         with settings.changed(offline=True):
             calls, request = _wanted(config, loaded, device, _request(config, loaded))
@@ -77,7 +77,7 @@ def dry_run(config: Config, note: Note, *, retime_all: bool = False) -> list[Nig
     return plans
 
 
-def _load(config: Config, device: Device, note: Note) -> Loaded:
+def load_sources(config: Config, device: Device, note: Note) -> Loaded:
     """Loads the config's sources for one device, since some shapes depend on the GPU."""
     loaded = []
     for source in config.sources:
@@ -112,7 +112,7 @@ def _wanted(
     calls: dict[Problem, int] = defaultdict(int)
     assignments = []
     for source, workload in loaded:
-        if not source.targets or device.key in {target.key for target in source.targets}:
+        if source.is_for(device):
             own = list(assign(workload.shapes, config.consumer, config.backends))
             for shape, problem in dict.fromkeys((each.shape, each.problem) for each in own):
                 calls[problem] += source.weight * shape.calls

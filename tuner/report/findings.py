@@ -12,7 +12,8 @@ from tuner.devices import Device, folder_name
 from tuner.errors import TuneError
 from tuner.grouping import grouped
 from tuner.report.savings import savings, worst_shapes
-from tuner.search.journal import RunLog, Spread, read_run_log
+from tuner.search.journal import RunLog, read_run_log
+from tuner.search.outcome import Outcome
 from tuner.search.summary import Summary
 from tuner.shapes.costs import typical_us
 from tuner.shapes.estimate import Estimate
@@ -25,7 +26,7 @@ from tuner.tabletools.sections import Record, Section
 from tuner.tabletools.sources import read_sources
 from tuner.tabletools.timings import geomean, kernel_names, roofline_us, shape_names, timings
 
-MAX_SPREADS = 400
+MAX_RACES = 400
 MARKDOWN_CHANGES = 40
 MARKDOWN_SHAPES = 10
 WINNERS_NAMED = 3
@@ -45,7 +46,7 @@ class Sku:
     predicted: int
 
     def typical_us(self) -> "pd.Series[float]":
-        """A tiny shape is far from the roofline whatever its kernel, so this is the yardstick."""
+        """Returns each row's yardstick. The roofline is none, as tiny shapes never get near it."""
         device, problems = self.device, self.points.problem[self.points.roofline_share.notna()]
         return problems.map(lambda problem: device and typical_us(problem, device)).astype(float)
 
@@ -69,11 +70,12 @@ class Sku:
 @dataclass(frozen=True)
 class Findings:
     estimates: list[Estimate]
-    """For each model on each GPU that has a row for it."""
+    """The estimate of each model on each GPU that has a row for it."""
     skus: list[Sku]
     changes_title: str
     changes: list[Section]
-    spreads: list[Spread]
+    races: list[Outcome]
+    """The latest race of each shape, with its trials."""
 
     @property
     def savings(self) -> Section:
@@ -84,7 +86,7 @@ class Findings:
         """The models' shapes with their layers or, where no model is known, the tables' rows."""
         if self.estimates:
             return worst_shapes(self.estimates)
-        columns = ["GPU", "shape", "us", "typical_us", "roofline_share"]
+        columns = ["GPU", "shape", "us", "typical_us", "roofline_share", "kernel"]
         rows = pd.concat(
             sku.points.assign(GPU=sku.title, typical_us=sku.typical_us())[columns]
             for sku in self.skus
@@ -148,14 +150,14 @@ def gather(
         for device in dict.fromkeys(sku.device for sku in own if len(sku.points)):
             estimates += estimates_on(folder, device) if device else []
         skus += own
-    logs = [read_run_log(folder, MAX_SPREADS) for folder in folders]
+    logs = [read_run_log(folder, MAX_RACES) for folder in folders]
     if since:
         title = "Changes from the earlier tables"
         changes = [section for folder in folders for section in compare(since, folder).sections]
     else:
         title, changes = _last_run(max(logs, key=lambda log: log.last_started))
-    spreads = [spread for log in logs for spread in log.spreads]
-    return Findings(estimates, skus, title, changes, spreads)
+    races = [race for log in logs for race in log.races]
+    return Findings(estimates, skus, title, changes, races)
 
 
 def _skus(tables: Sequence[CardTable]) -> list[Sku]:

@@ -18,7 +18,7 @@ from tuner.tabletools.sections import Record, Section, records
 def estimates_on(
     results: Path, device: Device, aiter: Path | None, named: Iterable[Workload] = ()
 ) -> list[Estimate]:
-    """For the workloads that are named, else for those that the folder was tuned for.
+    """Returns estimates of the named workloads, else of those that the folder was tuned for.
 
     Each keeps the token counts at which a row serves it, and one without any is left out.
     """
@@ -29,7 +29,7 @@ def estimates_on(
 
 
 def opening(results: Path | None, devices: Iterable[Device]) -> list[Section]:
-    """The savings of a folder's models, for the top of a summary, if there are any."""
+    """Returns the savings of a folder's models, if it has any, for the top of a summary."""
     folder = paths.results_dir(results)
     known = devices if folder.is_dir() else ()
     estimates = [found for device in known for found in estimates_on(folder, device, None)]
@@ -56,7 +56,7 @@ def worst_shapes(estimates: Sequence[Estimate]) -> Section:
         roofline_share=layers.roofline_ms / layers.tuned_ms,
     )
     columns = ["model", "GPU", "layer", "tokens", "sizes", "dtype", "calls"]
-    columns += ["today_us", "tuned_us", "saving", "roofline_share", "room_share", "basis"]
+    columns += ["today_us", "tuned_us", "saving", "roofline_share", "room_share", "basis", "kernel"]
     worst = layers.sort_values("room_share", ascending=False, kind="stable")
     sentence = (
         "Worst first. Times are of one call. Roofline is the share of it that a shape reaches, and "

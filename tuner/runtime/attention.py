@@ -178,7 +178,7 @@ def _paged(
 
 
 def _describe(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Attention:
-    """The tensors that backward adds are the forward pass's own, and need no check."""
+    """Returns the problem. The backward pass's further tensors are ours, and need no check."""
     causal, scale, flag = rest[-3:]
     _require_operands(q, k, v)
     cells = {"batch": len(q), "seq": q.shape[1], "kv_seq": k.shape[1], flag: True}

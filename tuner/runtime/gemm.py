@@ -101,7 +101,7 @@ def _gemm(
 
 
 def _by_columns(x_scale: Tensor) -> Tensor:
-    """Kernels for preshuffled weights read fp32 block scales with the rows innermost."""
+    """Transposes fp32 block scales, which kernels for preshuffled weights read by columns."""
     rows, columns = x_scale.shape
     if rows == 1 or columns == 1 or x_scale.dtype != torch.float32:
         return x_scale
@@ -162,7 +162,10 @@ def _require_operands(x: Tensor, w: Tensor, row_counts: Tensor | None) -> None:
 
 
 def _scale(x: Tensor, w: Tensor, x_scale: Tensor | None, w_scale: Tensor | None) -> str:
-    """The scales' sizes say how they apply. Where two readings fit, they give the same result."""
+    """Returns the `scale` column that the sizes of the scales imply.
+
+    Where two kinds of scale fit the sizes, both give the same result.
+    """
     if x_scale is None or w_scale is None:
         return ""
     if x_scale.numel() == w_scale.numel() == 1:

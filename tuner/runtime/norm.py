@@ -160,7 +160,7 @@ def _save(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
 
 
 def _gradients(ctx: Any, given: list[Tensor]) -> tuple[Tensor | None, ...]:
-    """In plain torch: only the forward pass is tuned."""
+    """Computes the gradients in plain torch, because only the forward pass is tuned."""
     total, weight = ctx.saved_tensors
 
     def centred(rows: Tensor) -> Tensor:

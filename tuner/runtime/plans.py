@@ -22,14 +22,14 @@ ALIGNMENT = 16  # kernels load 16 bytes at a time
 MAX_PLANS = 2**16  # a server that sees every pair of lengths must not grow without end
 
 ARGUMENT_ERRORS = (AttributeError, RuntimeError, TypeError, ValueError)
-"""What an argument of the wrong type may raise, somewhere inside a call."""
+"""The errors that an argument of the wrong type may cause, somewhere inside a call."""
 _ALSO_ACCEPTED = {bool: numbers.Integral, int: numbers.Integral, float: numbers.Real}
 
 Describe = Callable[..., Problem]
 """`describe(gfx, *tensors, *options)` gives the problem, or raises `TuneError`."""
 
 _Plan = tuple[Callable[..., Any], Gpu]
-"""A launch and its GPU. A named tuple is slower to unpack."""
+"""A launch and its GPU. It is a plain tuple, because a named one is slower to unpack."""
 
 _plans: dict[tuple[object, ...], _Plan] = {}
 _dispatchers: dict[tuple[torch.device, str | None], Dispatcher] = {}
@@ -61,7 +61,10 @@ def configure(
 
 
 def needs_op(*tensors: torch.Tensor | None) -> bool:
-    """Without its op, a call's gradient would be lost in silence, and a trace would lack it."""
+    """Whether a call must go through its registered torch op, which is slower.
+
+    Without the op, a gradient would be lost silently, and a graph or a trace would lack the call.
+    """
     if is_compiling() or _is_profiled():
         return True
     if is_grad_enabled():
@@ -155,7 +158,10 @@ def dtype_name(dtype: torch.dtype, gfx: str, what: str) -> str:
 def require(
     tensors: Mapping[str, Any], gfx: str, **wanted: tuple[Sequence[int], str] | None
 ) -> None:
-    """Each named tensor has the shape and type wanted, apart from dimensions of 1."""
+    """Raises `TuneError` unless each tensor has the wanted shape and type.
+
+    Dimensions of 1 are ignored. A tensor that is wanted as None must be None.
+    """
     for name, specification in wanted.items():
         tensor = tensors[name]
         if specification is None or tensor is None:

@@ -18,7 +18,6 @@ from tuner.search.families import scope_of, why_no_kernel
 from tuner.search.freshness import current_build, why_environment_changed
 from tuner.search.lineup import Lineup
 from tuner.search.outcome import Change, Outcome
-from tuner.search.request import Mode
 from tuner.search.ruling import Held
 from tuner.search.screening import Contest, GpuContext, Screening
 from tuner.search.stages import Stages
@@ -76,7 +75,7 @@ class Entrant:
             # TunableOp keeps the first solution that it meets for a call, so the row's goes first.
             self._screening.screen(self.incumbents)
         seeds += lineup.discover(self._screening.entries)
-        if not lineup.space.axes and lineup.space.kernels is None:
+        if not lineup.space.is_narrowed:
             nearby = lineup.runnable(
                 c for c in nearby_winners if lineup.owner(c) in lineup.families
             )
@@ -118,7 +117,7 @@ class Entrant:
     def _pool(self, family: Family[Any], problem: Problem) -> list[Ranked]:
         """Returns the family's best candidates by estimate, for the shape or one of its stages."""
         request, is_whole = self._gpu.request, problem is self._problem
-        limit = None if request.mode is Mode.EXHAUSTIVE else request.settings.pool
+        limit = None if request.is_exhaustive else request.settings.pool
         ranking = family.rank(problem, self._device, self._lineup.space, limit)
         if is_whole:
             self._valid += ranking.valid
@@ -193,6 +192,7 @@ class Entrant:
             table=self._consumer.name,
             baseline_fault="" if self.default in samples else self._why_no_baseline(),
             records=records,
+            trials=entries,
         )
 
     def _flaw(self, row: Row) -> str | None:

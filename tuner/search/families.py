@@ -11,6 +11,7 @@ from tuner.build.recipe import content_hash
 from tuner.consumers.base import Consumer
 from tuner.devices import Device
 from tuner.errors import TuneError
+from tuner.explore.spaces import known_axes
 from tuner.kernels.family import Family, Ranking, Role, explain_rejections, merged
 from tuner.kernels.registry import OWN_BACKENDS
 from tuner.kernels.space import Space
@@ -77,7 +78,9 @@ def scope_of(searched: Sequence[Family[Any]], request: Request) -> set[str]:
     for family in searched:
         word = family.backend
         if family.role is Role.TUNED:
-            axes = sorted(axis for axis in space.axes.items() if axis[0] in family.axis_names())
+            # One narrowed family makes the search of its whole backend a narrow one.
+            known = known_axes([other for other in searched if other.backend == family.backend])
+            axes = sorted(axis for axis in space.axes.items() if axis[0] in known)
             if axes or space.kernels is not None:
                 word += f":space-{content_hash(axes, sorted(space.kernels or ()))[:6]}"
         if space.deterministic:

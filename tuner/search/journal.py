@@ -94,9 +94,10 @@ class Journal:
         finished, left = defaultdict(list), {}
         with self._transaction() as database:
             for shape, *stored in database.execute(query, [self._run, *_card(card)]).fetchall():
-                outcome = replace(_outcome(*stored), device=card.device)
+                trials = _entries(database, shape)
+                outcome = replace(_outcome(*stored), device=card.device, trials=trials)
                 if outcome.change is Change.LEFT:
-                    left[outcome.problem] = reusable(_entries(database, shape))
+                    left[outcome.problem] = reusable(trials)
                 else:
                     finished[outcome.problem].append(outcome)
         return finished, left
@@ -149,25 +150,16 @@ class Journal:
 
 
 @dataclass(frozen=True)
-class Spread:
-    """How one shape's candidates fared."""
-
-    outcome: Outcome
-    times_us: dict[Candidate, float]
-    """The screening times of the candidates that passed the check."""
-
-
-@dataclass(frozen=True)
 class RunLog:
     """What a report shows of a journal."""
 
     last_started: float = 0
     last_run: list[Outcome] = field(default_factory=list)
-    spreads: list[Spread] = field(default_factory=list)
-    """The latest race of each shape, newest first."""
+    races: list[Outcome] = field(default_factory=list)
+    """The latest race of each shape with its trials, newest first."""
 
 
-def read_run_log(results: Path, max_spreads: int) -> RunLog:
+def read_run_log(results: Path, max_races: int) -> RunLog:
     """Reads a folder's journal without writing to it. A folder without one has no history."""
     if not (path := journal_path(results)).exists():
         return RunLog()
@@ -186,11 +178,11 @@ def read_run_log(results: Path, max_spreads: int) -> RunLog:
         query = f"SELECT id, {_OUTCOME} FROM shapes WHERE id IN ({each_shape})"
         last = database.execute(query.format("run = ?", ", consumer"), [run]).fetchall()
         newest = query.format("row IS NOT NULL AND race IS NULL", "") + " ORDER BY id DESC LIMIT ?"
-        spreads = [
-            Spread(_outcome(*stored), _screened_times(database, shape))
-            for shape, *stored in database.execute(newest, [max_spreads]).fetchall()
+        races = [
+            replace(_outcome(*stored), trials=_entries(database, shape))
+            for shape, *stored in database.execute(newest, [max_races]).fetchall()
         ]
-        return RunLog(float(started), [_outcome(*stored) for _, *stored in last], spreads)
+        return RunLog(float(started), [_outcome(*stored) for _, *stored in last], races)
 
 
 def _format(database: sqlite3.Connection) -> int:

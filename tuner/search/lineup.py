@@ -139,7 +139,7 @@ class Lineup:
         return fault
 
     def _discovers(self, family: Family[Any]) -> bool:
-        if not isinstance(family, Discovering):
+        if not isinstance(family, Discovering) or self.space.needs_every_kernel:
             return False
         # A library's other solutions are of no use where its first one cannot run.
         is_library = family.role is Role.DEFAULT

@@ -1,7 +1,7 @@
 """What a run reports about each shape."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -64,6 +64,10 @@ class Outcome:
     """Why the consumer's default has no time."""
     records: Sequence[Row] = ()
     """What the race adds to the table and its history."""
+    trials: Sequence[TrialRecord] = field(default=(), repr=False, compare=False)
+    """Every trial of the shape's race, which all its consumers share."""
+    estimates: Mapping[Candidate, float] = field(default_factory=dict, repr=False, compare=False)
+    """The estimated microseconds of the leading candidates, if the shape was only predicted."""
 
     @property
     def table_id(self) -> TableId:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from tuner.consumers.base import Consumer
 from tuner.devices import Device
 from tuner.errors import TuneError
+from tuner.explore.forecast import Forecast, forecast
+from tuner.explore.narrowing import check_space
 from tuner.kernels.family import Family
 from tuner.kernels.registry import OWN_BACKENDS
 from tuner.kernels.space import Space
@@ -131,19 +133,26 @@ def announce(
     progress: Progress,
     action: Action = Action.TUNE,
 ) -> None:
-    """Says what will be searched. Raises `TuneError` if no family has an axis of `--space`."""
+    """Says what will be searched. Raises `TuneError` if the request's space is a mistake."""
+    check_space(_families_by_shape(shapes), device, request.space, progress.note)
     families = dict.fromkeys(f for searches in shapes for s in searches for f in s.families)
-    axes = sorted({name for family in families for name in family.axis_names()})
-    if unknown := [name for name in request.space.axes if name not in axes]:
-        raise TuneError(
-            f"no family has the axis '{unknown[0]}'",
-            code="unknown axis",
-            place="--space",
-            remedy=f"use {', '.join(axes)}",
-        )
     titles = ", ".join(dict.fromkeys(family.title for family in families))
     count = "1 shape" if len(shapes) == 1 else f"{len(shapes)} shapes"
     progress.note(f"{action} {count} for {device.card} ({device.folder}): {titles}.")
+
+
+def forecast_of(tasks: Sequence[Task], device: Device, request: Request) -> Forecast:
+    """Returns the work of timing every candidate of validated tasks."""
+    shapes = [searches_of(task, device, request) for task in tasks]
+    # If the only consumer runs few of the kernels, its rule narrows the space.
+    return forecast(_families_by_shape(shapes), device, shapes[0][0].space)
+
+
+def _families_by_shape(shapes: Sequence[Sequence[Search]]) -> dict[Problem, list[Family[Any]]]:
+    return {
+        searches[0].problem: list(dict.fromkeys(f for s in searches for f in s.families))
+        for searches in shapes
+    }
 
 
 def toolchains(tasks: Sequence[Task], device: Device, request: Request) -> set[str]:

@@ -144,4 +144,5 @@ class _Shape:
             valid=valid,
             rejected=rejected,
             table=PREDICTED,
+            estimates=self._estimates,
         )

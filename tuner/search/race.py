@@ -90,8 +90,10 @@ class Race:
         return RaceResult([self._without_row(Change.LEFT)], self._entries.copy())
 
     def _without_row(self, change: Change, reason: str = "") -> Outcome:
-        table = self._job.task.consumers[0].name
-        return Outcome(self._problem, self._device, change, reason=reason, table=table)
+        table, trials = self._job.task.consumers[0].name, self._entries.copy()
+        return Outcome(
+            self._problem, self._device, change, reason=reason, table=table, trials=trials
+        )
 
     def _entrants(self) -> list[Entrant]:
         gpu, task, entrants = self._gpu, self._job.task, []

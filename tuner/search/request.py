@@ -62,6 +62,11 @@ class Request:
         """The moment at which unfinished shapes are given up, in time to stop the workers."""
         return self._before_the_end(share=0.05, max_s=3)
 
+    @property
+    def is_exhaustive(self) -> bool:
+        """Whether every candidate is timed, as the kernels that `--kernel` names are by default."""
+        return self.mode is Mode.EXHAUSTIVE or (not self.mode and self.space.needs_every_kernel)
+
     def consumers_of(self, problem: Problem) -> Sequence[Consumer]:
         return self.routes.get(problem, self.consumers)
 

@@ -78,6 +78,10 @@ def execute(
         The outcomes, in the order of `work`.
     """
     gpus = {group[0].card.device: group for group in groups if group[0].card.device in work}
+    for device, group in gpus.items():
+        if request.mode is Mode.EXHAUSTIVE and work[device]:
+            expected = plan.forecast_of(work[device], device, request)
+            progress.note(expected.sentence(cores=len(executor.compilers), gpus=len(group)))
     builder = Builder(KernelCache(), executor.compilers, executor.memory_bytes)
     loop = _EventLoop(builder, progress)
     tables = Tables(request.results, noting(loop.note))

@@ -16,7 +16,7 @@ from tuner.search import strategy
 from tuner.search.building import BuildQueue, as_built, order_builds
 from tuner.search.history import Lessons
 from tuner.search.outcome import TrialRecord
-from tuner.search.request import Mode, Request
+from tuner.search.request import Request
 
 
 class OutOfTimeError(Exception):
@@ -156,7 +156,7 @@ class Screening:
         listed = (entry.candidate for pool in contest.pools.values() for entry in pool)
         contenders = {*contest.seeds, *self._inherited.intersection(listed)}
         device, settings = self._gpu.bench.card.device, self._gpu.request.settings
-        if self._gpu.request.mode is Mode.EXHAUSTIVE:
+        if self._gpu.request.is_exhaustive:
             return _RunningContest(strategy.Exhaustive(contest.pools, settings), [], contenders)
         # Where entries do not describe their kernels, one's time says nothing about the next.
         opaque = {f: pool for f, pool in contest.pools.items() if pool and not pool[0].tile}

@@ -9,7 +9,6 @@ from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Family, Ranked, Staged
 from tuner.kernels.space import Space
 from tuner.ops.problem import Problem
-from tuner.search.request import Mode
 from tuner.search.screening import Contest, GpuContext, Screening
 
 PoolOf = Callable[[Family[Any], Problem], list[Ranked]]
@@ -31,7 +30,7 @@ class Stages:
         """Returns the kernels that are made of the best stages of the best plans."""
         assert isinstance(family, Staged)
         settings, problem = self._gpu.request.settings, self._whole.problem
-        is_exhaustive = self._gpu.request.mode is Mode.EXHAUSTIVE
+        is_exhaustive = self._gpu.request.is_exhaustive
         plans = family.stage_plans(problem, self._gpu.bench.card.device, space)
         times_us = {}
         for plan in plans if is_exhaustive else plans[: settings.stage_plans]:

@@ -178,6 +178,7 @@ def estimate(workload: Workload, lookup: Lookup) -> Estimate:
                     "tuned_ms": cost.tuned_us * ms,
                     "roofline_ms": problem.roofline_us(device) * ms,
                     "profiled_ms": (shape.profiled_us or float("nan")) * ms,
+                    "kernel": str(finding.row.candidate) if finding.row else "",
                     "has_row": finding.is_covered,
                     "basis": cost.basis,
                     "route": shape.route and shape.route.today,

@@ -21,15 +21,12 @@ from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import P
 from tuner.kernels.generated import GeneratedFamily
 from tuner.kernels.grid import Grid, Rules, apply_rules
-from tuner.kernels.space import Space
+from tuner.kernels.space import TILE_AXES, Space
 from tuner.ops import OPS
 from tuner.ops.problem import Problem
 
 logger = logging.getLogger("tuner")
 _probing = threading.Lock()  # so that threads wait for one probe
-
-
-TILE_COLUMNS = ("MPerBlock", "NPerBlock", "KPerBlock", "MXdlPerWave", "NXdlPerWave")
 
 
 class Choice(NamedTuple):
@@ -51,24 +48,28 @@ class CkFamily(GeneratedFamily[P]):
     examples: ClassVar[tuple[Problem, ...]]
     """Small problems that between them take each path of the template that a release may break."""
     flaws: ClassVar[tuple[Change, ...]] = ()
-    """With these a CK would give wrong numbers."""
+    """The changes of CK with which this family would give wrong results."""
 
     def flags(self, device: Device) -> tuple[str, ...]:
-        """What the family adds to the compiler's flags."""
+        """Returns the flags that this family adds to the compiler's."""
         return recipe.INLINE_FLAGS if self.aiter_module.name else ()
 
     def needs(self, k: Any, problem: P) -> Iterator[tuple[Change, Any]]:
-        """What only newer CKs can do, each with whether a kernel needs it."""
+        """Yields each change of CK that some kernels need, with whether each kernel needs it."""
         yield from ()
 
     def tile_sizes(self, k: Grid, problem: P) -> tuple[Any, ...]:
-        """For each of `TILE_COLUMNS`. Empty in a family that has no GEMM's tile."""
+        """Returns a size for each of `TILE_AXES`, or none in a family without a GEMM's tile."""
         return ()
+
+    def tile_axes(self, k: Grid, problem: P) -> dict[str, Any]:
+        sizes = zip(TILE_AXES.values(), self.tile_sizes(k, problem), strict=False)
+        return super().tile_axes(k, problem) | dict(sizes)
 
     def tile_columns(self, problem: P, candidate: Candidate) -> dict[str, int]:
         with np.errstate(divide="ignore"):  # a table may name any numbers
             sizes = self.tile_sizes(self.grid_of(problem, [candidate]), problem)
-        return {name: int(size[0]) for name, size in zip(TILE_COLUMNS, sizes, strict=False)}
+        return {name: int(size[0]) for name, size in zip(TILE_AXES, sizes, strict=False)}
 
     def toolchain_rules(self, k: Grid, problem: P, device: Device) -> Rules:
         for change, is_needed in self.needs(k, problem):
@@ -83,7 +84,7 @@ class CkFamily(GeneratedFamily[P]):
         arguments: dict[str, Any],
         order: tuple[object, ...],
     ) -> list[Recipe]:
-        """The recipe that the template's `kernel` macro gives for `arguments`."""
+        """Returns the recipe that the template's `kernel` macro gives for `arguments`."""
         needs = self.needs(self.parameters(problem, candidate), problem)
         plain = CkRecipe.render(type(self), self.template, device.gfx, arguments)
         return [
@@ -113,7 +114,7 @@ class CkFamily(GeneratedFamily[P]):
 
     @classmethod
     def choice(cls, gfx: str) -> Choice:
-        """The first toolchain that fits the family: the user's, and then with pinned parts.
+        """Returns the first toolchain that fits: the user's own, and then with pinned parts.
 
         Raises:
             TuneError: If a pinned part is needed and cannot be fetched, or the machine cannot
@@ -165,9 +166,9 @@ def _choose(kind: type[CkFamily[Any]], gfx: str) -> Choice:
 
 
 def families_on(device: Device) -> list[CkFamily[Any]]:
-    """The CK families that run on a device.
+    """Returns the CK families that run on a device.
 
-    Of each, `choice` gives the toolchain and the reason, and `examples` with `smallest` give
+    For each, `choice` gives the toolchain and the reason, and `examples` with `smallest` give
     kernels to try.
     """
     families = (f for op in OPS for f in registry.families_of(op, CkFamily.backend))

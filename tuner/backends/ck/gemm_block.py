@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tuner.backends.ck import like_aiter, releases, toolchain, xdl
-from tuner.backends.ck.gemm_preshuffle import Names, PreshuffledGemm
+from tuner.backends.ck.gemm_preshuffle import PreshuffledGemm, PreshuffledNames
 from tuner.backends.ck.xdl_gemm import XdlGemm, example
 from tuner.devices import Device
 from tuner.kernels import cost
@@ -31,7 +31,7 @@ RACE = "this CK's pipeline v3 has a race between waves, which can give wrong res
 
 _FIELDS = (xdl.TILE, xdl.VECTORS, xdl.WAVES, xdl.CLUSTERS, "{c_vector}", xdl.SCHEDULE)
 _NAMES = xdl.name_format("a8w8_blockscale_1x128x128", *_FIELDS)
-_PRESHUFFLED_NAMES = Names("a8w8_blockscale_bpreshuffle_1x128x128", "{c_vector}")
+_PRESHUFFLED_NAMES = PreshuffledNames("a8w8_blockscale_bpreshuffle_1x128x128", "{c_vector}")
 
 
 def _scale_rules(k: Grid) -> Rules:
@@ -56,7 +56,7 @@ def _scale_rules(k: Grid) -> Rules:
 
 
 def _scale_registers(k: Any) -> Any:
-    """Two turns' scales, and one instruction's unscaled sums."""
+    """Estimates the registers for two K steps' scales and one instruction's unscaled sums."""
     return 2 * k.m_repeat * k.block_k / BLOCK + k.xdl**2 / xdl.WAVE
 
 

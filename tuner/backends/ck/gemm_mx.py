@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tuner.backends.ck import like_aiter, xdl
-from tuner.backends.ck.gemm_preshuffle import XDL, Names, PreshuffledGemm
+from tuner.backends.ck.gemm_preshuffle import XDL, PreshuffledGemm, PreshuffledNames
 from tuner.backends.ck.xdl_gemm import example
 from tuner.build.recipe import Build
 from tuner.devices import Device
@@ -31,7 +31,7 @@ PACK = 2  # instructions along each of M, N and K share one word of scales
 PACK_BYTES = 128  # along K
 MAX_PENDING_LOADS = 63  # that a wait instruction can count
 
-_NAMES = Names("a4w4_blockscale", "{c_vector}")
+_NAMES = PreshuffledNames("a4w4_blockscale", "{c_vector}")
 
 
 class MxGemm(PreshuffledGemm):

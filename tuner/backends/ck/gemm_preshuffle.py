@@ -22,8 +22,8 @@ from tuner.ops.schemes import FP8_ROWWISE, PER_TENSOR, ROWWISE
 XDL = 16  # the layout stores 16 rows together
 
 
-class Names(NameFormat):
-    """AITER's names for these kernels leave out the repeats, so they follow from the rest."""
+class PreshuffledNames(NameFormat):
+    """AITER's names for these kernels. They leave out the repeats, which `parse` derives."""
 
     def __init__(self, prefix: str, c_vectors: str) -> None:
         parts = (prefix, xdl.TILE, xdl.VECTORS, xdl.XDL, xdl.CLUSTERS, c_vectors, xdl.SCHEDULE)
@@ -38,7 +38,10 @@ class Names(NameFormat):
 
 
 def with_implied_repeats(k: Grid) -> Grid:
-    """As many waves along N as the tile and its shuffle allow: waves along M repeat B's loads."""
+    """Adds the repeats that put as many waves along N as the tile and its shuffle allow.
+
+    Waves along M are avoided, because each of them would load the same weights again.
+    """
     k = k.assign(m_repeat=0, n_repeat=0)
     with np.errstate(divide="ignore"):
         for n_waves in (1, 2, 4):
@@ -57,7 +60,7 @@ def with_implied_repeats(k: Grid) -> Grid:
 class PreshuffledGemm(XdlGemm):
     max_shuffled = 2
     sum_bytes = 4
-    """Of a sum on its way out through LDS."""
+    """The size of one sum while the result passes through LDS."""
 
     def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
         k = xdl.output_tiles({**axes, "xdl": (XDL,)}, self.max_shuffled)
@@ -82,7 +85,7 @@ class PreshuffledGemm(XdlGemm):
 
     @staticmethod
     def loads(k: Any) -> tuple[Any, Any]:
-        """Of A and of B, for a thread in one turn, as CK's instruction schedulers count them."""
+        """Returns a thread's loads of A and of B in one K step, as CK's schedulers count them."""
         step = k.block_k / k.threads
         return k.block_m * step // k.a_k1, k.block_n * step // k.b_k1
 
@@ -123,7 +126,7 @@ class PreshuffledGemm(XdlGemm):
         return whole_tiles & (not problem.bias)
 
 
-_NAMES = Names("a8w8_bpreshuffle", "{c_vector}x{c_vector}x1")
+_NAMES = PreshuffledNames("a8w8_bpreshuffle", "{c_vector}x{c_vector}x1")
 
 
 class PreshuffledRowwiseGemm(PreshuffledGemm):

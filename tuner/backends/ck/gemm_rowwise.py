@@ -40,7 +40,7 @@ class RowwiseGemm(XdlGemm):
         return _NAMES[int(dtypes.BYTES[problem.dtype])]
 
     def proven_kernels(self, problem: Gemm) -> Iterator[dict[str, int | str]]:
-        """A winner of any type, batched or not, stands for its twin with a K step as many bytes."""
+        """Yields the proven kernels of every type, with `block_k` scaled to keep its bytes."""
         for name in self.coefficients.proven:
             if kernel := _UNPREFIXED.parse(re.sub(r"^.*?_(?=\d+x)", "", name)):
                 step_bytes = int(kernel["block_k"]) * (1 if name.startswith("a8w8") else 2)

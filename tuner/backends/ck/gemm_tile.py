@@ -48,7 +48,7 @@ MAX_GROUPS = 65535  # the height of a grid
 
 @dataclass(frozen=True)
 class Tile:
-    """Each field is a number, or an array with one for each kernel."""
+    """A flatmm kernel's parameters. Each is a number, or an array with one for each kernel."""
 
     element_bytes: int
     block_m: Any
@@ -70,13 +70,13 @@ class Tile:
 
     @property
     def lds_bytes(self) -> Any:
-        """Two tiles of x, the first of which the result reuses."""
+        """Returns the LDS for two tiles of x. The result reuses the first of them."""
         x_bytes = self.block_m * self.k_bytes
         return x_bytes + np.maximum(x_bytes, 1024 * self.waves)
 
     @property
     def registers(self) -> Any:
-        """Sums, two steps of weights, and x on its way to LDS."""
+        """Estimates a thread's registers: sums, two K steps of weights, and x going to LDS."""
         loading = (2 * self.block_n + self.block_m) * self.k_bytes / 4
         return 40 + (self.block_m * self.block_n + loading) / self.threads
 
@@ -86,13 +86,13 @@ class Tile:
 
     @property
     def possible_occupancy(self) -> Any:
-        """To ask for more would only make the compiler spill."""
+        """Returns the most waves that a SIMD can hold. To ask for more would cause spills."""
         return np.maximum(1, xdl.MAX_REGISTERS // self.registers)
 
 
 @dataclass(frozen=True)
-class Variant:
-    """What follows from the shape and not from the kernel's name."""
+class FlatVariant:
+    """The template arguments that follow from the shape, and not from the kernel's name."""
 
     pad_n: bool
     pad_k: bool
@@ -231,7 +231,7 @@ class FlatGemm(CkFamily[Gemm]):
         grain = t.block_k * candidate.split_k
         # For stores of 8, CK's epilogue takes 32 rows at a time, and is wrong if 16 are left over.
         wide = t.block_m % 32 == 0 and problem.out_dtype != "fp32"
-        variant = Variant(
+        variant = FlatVariant(
             pad_n=problem.N % t.block_n != 0,
             pad_k=problem.K % grain != 0,
             odd_loops=ceil_div(problem.K, grain) % 2 == 1,
@@ -286,7 +286,7 @@ class GroupedGemm(FlatGemm):
         yield from super().kernel_rules(k, problem, device)
 
     def mean_m_tiles(self, problem: Gemm, block_m: Any) -> Any:
-        """Over row counts that are spread evenly from 1 to M."""
+        """Returns the mean count of tiles along M, for row counts spread evenly from 1 to M."""
         most = ceil_div(problem.M, block_m)
         return most * (1 - (most - 1) * block_m / (2 * problem.M))
 

@@ -26,7 +26,7 @@ class RowwiseMoeStage(CkMoeStage):
         return f"MulABScale{weighted}", 2
 
     def aiters_epilogue(self, k: Grid, problem: MoeStage) -> Epilogue:
-        """A tile of 16 rows has one repeat to shuffle. Older AITERs have no such kernel."""
+        """Returns AITER's epilogue. A tile of 16 rows has only one repeat to shuffle."""
         usual, is_low = super().aiters_epilogue(k, problem), k.block_m == 16
         low = Epilogue(1, k.threads // 16, 4) if problem.stage == 1 else usual._replace(m_shuffle=1)
         return Epilogue(*(np.where(is_low, *pair) for pair in zip(low, usual, strict=True)))

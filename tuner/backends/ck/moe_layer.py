@@ -33,7 +33,7 @@ class CkMoe(two_stage.TwoStageMoe):
     stages: CkMoeStage
 
     def glue_recipes(self, first: MoeStage, device: Device) -> list[Recipe]:
-        """Every size is an argument of the launch, so all layers share these builds."""
+        """Returns the sort and the quantiser. All layers share them, as sizes are arguments."""
         kernels: list[dict[str, str]] = [{}]
         if first.scheme.is_scaled:
             kernels.append({"source": first.out_dtype, "target": first.dtype})

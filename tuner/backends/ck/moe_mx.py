@@ -69,7 +69,7 @@ class MxMoeStage(CkMoeStage):
 
 
 class PlainMxMoeStage(MxMoeStage):
-    """The weights pass through LDS, as the tokens do."""
+    """The stage for weights that are not preshuffled, which pass through LDS as tokens do."""
 
     title = "CK MXFP4 MoE stage for plain weights"
     template = "moe_mx_plain.hip.j2"

@@ -38,7 +38,10 @@ MAX_GRID_ROWS = 65535
 MAX_LOCAL_EXPERTS = 4096  # the sort keeps three counters for each in LDS
 
 SUFFIXES = {"aiter": "", **{f"shuffle{n}": f"_shuffle{n}" for n in (1, 2, 4)}}
-"""For each epilogue. AITER's names imply theirs; ours take so many repeats along M at a time."""
+"""The ending of a kernel's name for each epilogue.
+
+AITER's names imply their epilogue. Ours say how many repeats along M one shuffle takes.
+"""
 _AITER_TYPES = {"bf16": "B16", "fp16": "F16", "fp8": "F8", "int8": "I8", "fp4": "FP4X2"}
 _TILE_FIELDS = ("threads", "block_m", "block_n", "block_k", "m_waves", "n_waves", "pipeline")
 _ANY_NAME = re.compile(
@@ -48,7 +51,7 @@ _ANY_NAME = re.compile(
 
 
 class Epilogue(NamedTuple):
-    """A shuffle is always as wide as the tile, and every thread takes part."""
+    """How a stage stores its tile. A shuffle is as wide as the tile, and uses every thread."""
 
     m_shuffle: Any
     c_columns: Any
@@ -62,17 +65,17 @@ class CkMoeStage(CkFamily[MoeStage]):
     preshuffle: ClassVar[bool] = True
     """Whether its kernels read preshuffled weights."""
     long_offsets: ClassVar[releases.Change | None] = None
-    """Lets the class step from expert to expert in 64 bits. None if it always has."""
+    """The change of CK that gives the class 64-bit offsets between experts, if it needs one."""
     aiters_fixed_stage: ClassVar[int] = 1
-    """AITER's template for this stage is written for 256 threads, whatever its list says."""
+    """The stage for which AITER's template always has 256 threads, whatever its list says."""
 
     @abstractmethod
     def operation(self, problem: MoeStage) -> tuple[str, int]:
-        """The epilogue's functor and the kind of quantisation, as AITER's names give them."""
+        """Returns the epilogue's functor and the kind of quantisation, as in AITER's names."""
 
     @abstractmethod
     def pipeline_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
-        """What this class needs beyond the layout. `k` is `derived`."""
+        """Yields what this class demands beyond the layout. `k` comes from `derived`."""
 
     def serves(self, problem: MoeStage, device: Device) -> bool:
         is_ours = problem.scheme in self.schemes and problem.preshuffle == self.preshuffle
@@ -90,7 +93,7 @@ class CkMoeStage(CkFamily[MoeStage]):
         return NameFormat("_".join(parts) + "{suffix}", suffix=tuple(SUFFIXES.values()))
 
     def proven_kernels(self, problem: MoeStage) -> Iterator[dict[str, int | str]]:
-        """A stage's winner stands for its twins of any activation and of types as wide."""
+        """Yields the proven kernels of this stage, of any activation and any type as wide."""
         wanted = str(problem.stage), _element_bytes(problem) == 2
         for found in filter(None, map(_ANY_NAME.fullmatch, self.coefficients.proven)):
             if (found["stage"], found["dtype"].endswith("16")) == wanted:
@@ -110,7 +113,7 @@ class CkMoeStage(CkFamily[MoeStage]):
         return k[(k.suffix == "") | np.any([ours != theirs for ours, theirs in pairs], axis=0)]
 
     def derived(self, k: Grid, problem: MoeStage) -> Grid:
-        """With every template argument that follows from the name, as `xdl` calls them."""
+        """Adds every template argument that follows from the name, under the names of `xdl`."""
         k0 = k.block_k * _element_bytes(problem) // xdl.MAX_VECTOR_BYTES
         rows = k.threads // np.maximum(k0, 1)
         k = _with(k, xdl=XDL, scheduler="intrawave", a_k0=k0, b_k0=k0, a_rows=rows, b_rows=rows)
@@ -182,7 +185,7 @@ class CkMoeStage(CkFamily[MoeStage]):
         return 0
 
     def usage(self, k: Grid, problem: MoeStage) -> xdl.Usage:
-        """Only A passes through LDS. B has two buffers in registers."""
+        """Estimates the resources. A passes through LDS, and B has two buffers in registers."""
         step_bytes = k.block_k * _element_bytes(problem)
         lds = np.maximum(k.block_m * step_bytes, xdl.shuffle_bytes(k))
         products = matrices(problem)
@@ -233,7 +236,7 @@ class CkMoeStage(CkFamily[MoeStage]):
         return (k.suffix == "") & (k.pipeline != 2) & threads_fit
 
     def as_built(self, k: Grid, problem: MoeStage) -> Grid:
-        """One `derived` kernel, with what the installed AITER's template does differently."""
+        """Returns one `derived` kernel as the installed AITER's template would build it."""
         return k
 
     def recipes(self, problem: MoeStage, device: Device, candidate: Candidate) -> list[Recipe]:
@@ -283,12 +286,12 @@ def example(stage: int, dtype: str, preshuffle: bool = True, **kind: Any) -> Moe
 
 
 def matrices(problem: MoeStage) -> int:
-    """That a block multiplies its rows with: gate and up, or down."""
+    """Returns how many matrices a block multiplies its rows with: gate and up, or down."""
     return 2 if problem.stage == 1 else 1
 
 
 def loads(k: Grid, problem: MoeStage) -> tuple[Any, Any]:
-    """Of A and of B, for a thread in one turn, as CK's instruction schedulers count them."""
+    """Returns a thread's loads of A and of B in one K step, as CK's schedulers count them."""
     return k.block_m // k.a_rows, matrices(problem) * (k.block_n // k.b_rows)
 
 
@@ -298,14 +301,14 @@ def mfmas_per_repeat(k: Grid, problem: MoeStage, device: Device) -> Any:
 
 
 def _mfma_bytes(problem: MoeStage, device: Device) -> int:
-    """Of a row, that one matrix instruction takes."""
+    """Returns how many bytes of a row one matrix instruction takes."""
     if not device.architecture.has_double_k_mfma:
         return 32
     return 128 if problem.dtype == "fp8" else 64
 
 
 def _element_bytes(problem: MoeStage) -> int:
-    """CK's element of MXFP4 is a pair of values."""
+    """Returns the size of CK's element, which for MXFP4 is a pair of values."""
     return int(max(1, dtypes.BYTES[problem.dtype]))
 
 
@@ -314,13 +317,16 @@ def _stored_k(problem: MoeStage) -> int:
 
 
 def _own_epilogue(k: Grid, problem: MoeStage) -> Epilogue:
-    """Neighbouring threads write neighbouring columns, as widely as stores or atomics allow."""
+    """Returns our epilogue, in which neighbouring threads write neighbouring columns.
+
+    Each thread writes as many values at a time as stores or atomic adds allow.
+    """
     m_shuffle = np.select([k.suffix == f"_shuffle{n}" for n in (2, 4)], [2, 4], 1)
     c_vector = np.minimum(8 if problem.stage == 1 else 2, 4 * m_shuffle * k.n_repeat)
     return Epilogue(m_shuffle, np.minimum(k.block_n // c_vector, k.threads), c_vector)
 
 
 def _with(k: Grid, **columns: Any) -> Grid:
-    """Unlike `assign`, it suits a grid that stands against the splits."""
+    """Adds columns as `Grid.assign` does, but also to a grid that `Grid.against` made."""
     shape = np.shape(k.threads)
     return Grid(k.columns | {name: np.broadcast_to(v, shape) for name, v in columns.items()})

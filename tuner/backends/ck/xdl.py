@@ -37,7 +37,7 @@ SCHEDULERS = ("intrawave", "interwave")
 
 
 class Usage(NamedTuple):
-    """What a kernel's pipeline takes of a CU."""
+    """The resources of a CU that a kernel's pipeline takes, by our estimate."""
 
     lds_bytes: Any
     registers: Any
@@ -51,17 +51,17 @@ def name_format(*parts: str) -> NameFormat:
 
 
 def generate(axes: Axes, dtype: str, narrow_step_bytes: int = 0) -> Grid:
-    """Crosses the axes step by step, and derives the repeats and clusters from them.
+    """Returns the kernels of the axes, with the repeats and clusters that follow from them.
 
     A K step of up to `narrow_step_bytes` may have narrow vectors even if no thread is idle.
     """
     k = output_tiles(axes, max_shuffled=4)
     # Shuffles of 2 x 2 repeats pay only where there are many repeats to shuffle.
     k = k[(k.m_shuffle * k.n_shuffle <= 2) | (k.m_repeat * k.n_repeat >= 12)]
-    # A large tile on few waves, or a sliver for each wave, is slow to run and to compile.
+    # A large tile on few waves is slow to run and to compile.
     has_enough_waves = (k.threads == 4 * WAVE) | (k.block_m * k.block_n <= 64 * k.threads)
-    is_compact = np.maximum(k.m_repeat, k.n_repeat) <= 8
-    k = k[has_enough_waves & is_compact].cross(block_k=axes["block_k"])
+    has_repeats = np.isin(k.m_repeat, axes["m_repeat"]) & np.isin(k.n_repeat, axes["n_repeat"])
+    k = k[has_enough_waves & has_repeats].cross(block_k=axes["block_k"])
     for side in "ab":
         k = with_cluster(k.cross(k1_bytes=axes["k1_bytes"]), side, dtype)
         # A narrower vector pays only where the widest would leave threads idle.
@@ -78,7 +78,7 @@ def generate(axes: Axes, dtype: str, narrow_step_bytes: int = 0) -> Grid:
 
 
 def output_tiles(axes: Axes, max_shuffled: int = 2) -> Grid:
-    """Tiles, their waves, and their way out in shuffles of up to `max_shuffled` repeats."""
+    """Returns the tiles with their waves, and with shuffles of up to `max_shuffled` repeats."""
     k = Grid.product(**{n: axes[n] for n in ("threads", "block_m", "block_n", "xdl", "m_waves")})
     k = k.assign(n_waves=k.threads // WAVE // k.m_waves)
     k = k[divides(k.xdl * k.m_waves, k.block_m) & divides(k.xdl * k.n_waves, k.block_n)]
@@ -93,7 +93,7 @@ def output_tiles(axes: Axes, max_shuffled: int = 2) -> Grid:
 
 
 def with_cluster(k: Grid, side: str, dtype: str) -> Grid:
-    """The largest cluster that copies side "a" or "b" in vectors of `k.k1_bytes`."""
+    """Adds the largest cluster that copies side "a" or "b" in vectors of `k.k1_bytes`."""
     k0 = (k.block_k * dtypes.BYTES[dtype] // k.k1_bytes).astype(int)
     rows = np.minimum(k.threads // np.maximum(k0, 1), _tile_rows(k, side))
     k = k.assign(**{f"{side}_k0": k0, f"{side}_rows": rows})
@@ -101,7 +101,7 @@ def with_cluster(k: Grid, side: str, dtype: str) -> Grid:
 
 
 def byte_copies(k: Grid, axes: Axes) -> Grid:
-    """K steps and pipelines for one-byte elements, where B always loads the widest vector."""
+    """Adds K steps and pipelines for one-byte elements. B always loads the widest vector."""
     k = with_cluster(k.cross(block_k=axes["block_k"], k1_bytes=[MAX_VECTOR_BYTES]), "b", "int8")
     k = with_cluster(k.cross(k1_bytes=axes["k1_bytes"]), "a", "int8")
     # A narrower vector pays only where the widest cannot keep every thread busy.
@@ -116,6 +116,7 @@ def _tile_rows(k: Grid, side: str) -> Any:
 
 
 def waves(k: Any) -> tuple[Any, Any]:
+    """Returns how many of a block's waves lie along M, and how many along N."""
     return k.block_m // (k.xdl * k.m_repeat), k.block_n // (k.xdl * k.n_repeat)
 
 
@@ -200,6 +201,7 @@ def byte_copy_rules(k: Grid) -> Rules:
 
 
 def covers_shuffle(k: Any) -> Any:
+    """Whether the output cluster can store one shuffle's values in whole passes."""
     m_waves, n_waves = waves(k)
     return (
         divides(k.m_shuffle, k.m_repeat)
@@ -256,7 +258,7 @@ def lds_bytes(k: Any, dtype: str, device: Device) -> Any:
 
 
 def prefetch_stages(k: Any, dtype: str) -> Any:
-    """Pipeline v2 keeps 32 KB in flight on a CU; the others have a fixed depth."""
+    """Returns how many K steps are loaded ahead. Pipeline v2 keeps 32 KB in flight on a CU."""
     in_flight = ceil_div(32768 * k.threads // 256, tile_bytes(k, dtype))
     fixed = np.take([1, 1, 0, 2, 3, 3], k.pipeline, mode="clip")
     return np.where(k.pipeline == 2, np.clip(in_flight, 2, 8), fixed).astype(int)
@@ -267,7 +269,7 @@ def tiles_in_registers(k: Any, dtype: str) -> Any:
 
 
 def registers(k: Any, dtype: str) -> Any:
-    """Sums, tiles on their way to LDS, and operands on their way from it."""
+    """Estimates a thread's registers: sums, tiles going to LDS, and operands read from it."""
     sums = k.block_m * k.block_n / k.threads
     loading = tiles_in_registers(k, dtype) * tile_bytes(k, dtype) / k.threads / 4
     operands = (k.m_repeat + k.n_repeat) * k.xdl * k.block_k * dtypes.BYTES[dtype] / WAVE / 4
@@ -275,18 +277,21 @@ def registers(k: Any, dtype: str) -> Any:
 
 
 def variant_loops(k: Any, dtype: str, loops: int) -> int:
-    """The smallest loop count that needs the same main loop and tail as `loops`."""
+    """Returns the smallest loop count that needs the same main loop and tail as `loops`."""
     stages = int(prefetch_stages(k, dtype))
     return fewest_loops(loops, stages, period={2: stages, 4: 2, 5: 2}.get(k.pipeline, 1))
 
 
 def fewest_loops(loops: int, stages: int, period: int) -> int:
-    """For a pipeline whose tails repeat with `period` once it has more loops than stages."""
+    """Returns the smallest loop count that shares a build with `loops`.
+
+    Once a pipeline has more loops than `stages`, its kinds of tail repeat with `period`.
+    """
     return loops if loops <= stages else stages + 1 + (loops - stages - 1) % period
 
 
 def minimum_occupancy(k: Any) -> Any:
-    """The launch bound that CK's invoker gives the kernel."""
+    """Returns the launch bound that CK's invoker gives the kernel."""
     small_v3 = (k.pipeline == 3) & (k.block_m * k.block_n // k.threads <= 128)
     return np.where((k.scheduler == "interwave") | small_v3, 2, 1)
 
@@ -297,7 +302,7 @@ def usage(k: Any, dtype: str, device: Device) -> Usage:
 
 
 def batch_order(k: Any) -> tuple[object, ...]:
-    """Kernels with the same K step and copies instantiate the same templates."""
+    """Returns a key that puts together the kernels that instantiate the same templates."""
     return k.block_k, k.threads, k.xdl, k.block_n, k.block_m, k.m_repeat, k.pipeline
 
 
@@ -312,7 +317,7 @@ def tiling(
     memory_bytes: float,
     used: Usage,
 ) -> cost.Tiling:
-    """For `tiles` output tiles, in which `rows` rows are not padding."""
+    """Describes the work of `tiles` output tiles, each with `rows` rows that are not padding."""
     wave_m, wave_n = k.m_repeat * k.xdl, k.n_repeat * k.xdl
     k_bytes = k.block_k * dtypes.BYTES[dtype]
     return cost.Tiling(

@@ -31,7 +31,7 @@ SMALLEST_SLAB = 514  # rows, with those that a tile addresses past its edge
 
 @dataclass(frozen=True)
 class Variant:
-    """What CK's invoker would choose from the shape, and the kernel's name does not say."""
+    """The choices that CK's invoker would make from the shape. A kernel's name omits them."""
 
     pad_k: bool
     a_vector: int
@@ -42,7 +42,10 @@ class Variant:
     two_buffers: bool
     minimum_occupancy: int
     slab_scales: str | None
-    """The scales in a row of x, as C++; None where the rows cannot be cut into slabs."""
+    """A C++ expression for the count of scales in a row of x.
+
+    It is None if x cannot be cut into slabs of rows, as a matrix of 2 GiB or more must be.
+    """
     row_pad: int
 
 
@@ -55,7 +58,7 @@ class Operand(NamedTuple):
     vector: int
 
 
-class Epilogue(NamedTuple):
+class GemmEpilogue(NamedTuple):
     operands: list[Operand]
     """The rowwise scales, weight's first as in AITER, then the bias."""
     scales: int
@@ -66,11 +69,11 @@ class XdlGemm(CkFamily[Gemm]):
     problem_type = Gemm
     schemes: ClassVar[tuple[Scheme, ...]]
     feature: ClassVar[str]
-    """Names the family to the cost model."""
+    """The name of the feature that stands for this family in the cost model."""
     two_buffer_pipelines: ClassVar[tuple[int, ...]] = ()
-    """These have a kernel of their own, with two LDS buffers."""
+    """The pipelines that have a kernel function of their own, with two LDS buffers."""
     short_pipelines: ClassVar[tuple[int, ...]] = (1,)
-    """CK runs these without a main loop too."""
+    """The pipelines that CK can also run when K is too short for a main loop."""
     takes_row_pad: ClassVar[bool] = False
     """Whether the family's template reads weights whose rows are more than K apart."""
 
@@ -85,7 +88,7 @@ class XdlGemm(CkFamily[Gemm]):
 
     @abstractmethod
     def pipeline_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
-        """What the family's pipelines demand of a kernel."""
+        """Yields what the family's pipelines demand of a kernel."""
 
     @abstractmethod
     def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage: ...
@@ -95,10 +98,10 @@ class XdlGemm(CkFamily[Gemm]):
 
     @abstractmethod
     def variant_loops(self, k: Any, problem: Gemm, loops: int) -> int:
-        """The smallest loop count that needs the same main loop and tail as `loops`."""
+        """Returns the smallest loop count that needs the same main loop and tail as `loops`."""
 
     def stored(self, problem: Gemm) -> tuple[str, int]:
-        """A type as wide as the elements that `block_k` counts, and how many make up K."""
+        """Returns a type as wide as the elements that `block_k` counts, and K in such elements."""
         return problem.dtype, problem.K
 
     def loops(self, k: Any, problem: Gemm) -> Any:
@@ -159,7 +162,11 @@ class XdlGemm(CkFamily[Gemm]):
         return candidate.split_k
 
     def has_full_vectors(self, k: Any, problem: Gemm) -> Any:
-        """We narrow loads and stores, and cut tall matrices, to fit the sizes. AITER does not."""
+        """Whether the kernel runs this shape with its widest vectors, in a single launch.
+
+        We narrow loads and stores, and cut tall matrices into slabs, to fit the sizes. AITER does
+        neither.
+        """
         vector = k.block_k // np.minimum(k.a_k0, k.b_k0)
         fits = (self.stored(problem)[1] % vector == 0) & (problem.N % k.c_vector == 0)
         in_one_launch = problem.largest_matrix_bytes < xdl.MAX_BUFFER_BYTES
@@ -210,11 +217,13 @@ def _slab_scales(problem: Gemm) -> str | None:
     return {Scaling.ROWWISE: "1", Scaling.BLOCK: "K / 128"}.get(problem.scheme.scaling, "0")
 
 
-def _epilogue(problem: Gemm, vector: int) -> Epilogue:
+def _epilogue(problem: Gemm, vector: int) -> GemmEpilogue:
     rowwise = [Operand(W_SCALE, "fp32", "Row", vector), Operand(X_SCALE, "fp32", "Col", 1)]
     scales = rowwise if problem.scheme.scaling is Scaling.ROWWISE else []
     bias = [Operand(BIAS, problem.out_dtype, "Row", vector)] if problem.bias else []
-    return Epilogue(scales + bias, len(scales), per_tensor=problem.scheme.scaling is Scaling.TENSOR)
+    return GemmEpilogue(
+        scales + bias, len(scales), per_tensor=problem.scheme.scaling is Scaling.TENSOR
+    )
 
 
 def _kernel_features(k: Grid, element_bytes: float) -> dict[str, Any]:
@@ -244,7 +253,7 @@ def _kernel_features(k: Grid, element_bytes: float) -> dict[str, Any]:
 
 
 def _shape_features(k: Grid, problem: Gemm, length: int) -> dict[str, Any]:
-    """`length` is K, in the elements that `block_k` counts."""
+    """Returns the cost model's features of a shape. `length` is K in `block_k`'s elements."""
     M, N = problem.M, problem.N
     m_tiles = ceil_div(M, k.block_m)
     return {

@@ -51,13 +51,16 @@ def command(
     """Chart the tables in one self-contained page, or sum them up in Markdown.
 
     The report opens with each model's saving. SOURCE names the models, as for `tune shapes`.
-    Without it they are those that `tune run` and `tune nightly` tuned the folder for.
+    It may also be a nightly config, which names the models and the results folder. Without SOURCE
+    the models are those that `tune run` and `tune nightly` tuned the folder for.
 
     \b
     Example:
-      tune report --since last-week -o report.html -o summary.md
+      tune report nightly.toml --since last-week -o report.html -o summary.md
     """
     from tuner.files import write_atomically
+    from tuner.nightly.config import read_config
+    from tuner.nightly.run import load_sources
     from tuner.report import savings
     from tuner.report.findings import gather
     from tuner.report.page import render_page
@@ -66,12 +69,21 @@ def command(
 
     if wrong := [output for output in outputs if output.suffix.lower() not in ENDINGS]:
         raise TuneError(f"-o is '{wrong[0]}'; name a file that ends in .html or .md")
-    folders = [paths.results_dir(named, must_exist=True) for named in results or [None]]
+    configs = [read_config(Path(name)) for name in sources if name.lower().endswith(".toml")]
+    models = [name for name in sources if not name.lower().endswith(".toml")]
+    named_folders = results or dict.fromkeys(config.results for config in configs) or [None]
+    folders = [paths.results_dir(named, must_exist=True) for named in named_folders]
+    aiter = aiter or next((config.aiter for config in configs if config.aiter), None)
     chosen = take_source_options(flags, buckets=Buckets.NONE)
 
     def estimates_on(folder: Path, device: Device) -> list[Estimate]:
         on_device = replace(chosen, device=lambda: device)
-        named = load_workloads(sources, on_device, note) if sources else []
+        named = load_workloads(models, on_device, note) if models else []
+        for config in configs:
+            loaded = load_sources(config, device, note)
+            named += [workload for source, workload in loaded if source.is_for(device)]
+        if sources and not named:
+            return []
         return savings.estimates_on(folder, device, aiter, [w.on(device, note) for w in named])
 
     findings = gather(folders, since, estimates_on, warn_of)

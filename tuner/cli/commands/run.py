@@ -1,11 +1,13 @@
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from tuner import paths
+from tuner.cli.help import TuningCommand
 from tuner.cli.sources import note, source_options, take_source_options
-from tuner.cli.tuning import search_options, tune_shapes
+from tuner.cli.tuning import search_options
 from tuner.errors import TuneError
 from tuner.shapes.shape import Options, Server
 from tuner.tables.layout import DISPATCH
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
     from tuner.shapes.sources import Workload
 
 
-@click.command("run")
+@click.command("run", cls=TuningCommand)
 @source_options
 @search_options
 def command(sources: tuple[str, ...], **arguments: Any) -> None:
@@ -28,27 +30,36 @@ def command(sources: tuple[str, ...], **arguments: Any) -> None:
     Example:
       tune run deepseek-v3 --tp 8 --for vllm --budget 2h
     """
+    from tuner.cli import totals
+    from tuner.cli.tune_shapes import tune_shapes
     from tuner.shapes import tuned_models
     from tuner.shapes.routes import assign, consumers_by_problem
     from tuner.shapes.sources import load_workloads
 
+    started = time.monotonic()
     tuned_for = arguments.pop("consumer")
     chosen = take_source_options(arguments, tuned_for=tuned_for)
     workloads = load_workloads(sources, chosen, note)
     shapes = [shape for workload in workloads for shape in workload.shapes]
-    routes = consumers_by_problem(assign(shapes, tuned_for, arguments["backend"]))
+    assigned = list(assign(shapes, tuned_for, arguments["backend"]))
+    routes = consumers_by_problem(assigned)
     if tuned_for and tuned_for != DISPATCH:
         _name_what_is_left_out(workloads, chosen)
     if not routes:
         remedy = "the notes above give the causes, and --for dispatch tunes for `tuner.gemm`"
         raise TuneError(f"--for {tuned_for} leaves nothing to tune here; {remedy}")
-    try:
-        tune_shapes(list(routes), consumer=None, routes=routes, lenient=True, **arguments)
-    except SystemExit:  # It ran, whatever the outcome was.
-        results = paths.results_dir(arguments["results"])
-        if results.is_dir() and not arguments["listed"]:
-            tuned_models.remember(results, workloads)
-        raise
+    layers = [replace(each.shape, problem=each.problem) for each in assigned if each.shape.layer]
+    finished = tune_shapes(
+        list(routes), consumer=None, routes=routes, layers=layers, lenient=True, **arguments
+    )
+    if finished.saved_in:
+        tuned_models.remember(finished.saved_in, workloads)
+    if finished.outcomes and not arguments["as_json"]:
+        totals.print_totals(finished.outcomes, time.monotonic() - started)
+        if finished.saved_in:
+            totals.print_savings(finished.outcomes, workloads, finished.saved_in)
+            totals.print_next_step(finished.outcomes, tuned_for, arguments["results"])
+    raise SystemExit(finished.exit_code)
 
 
 def _name_what_is_left_out(workloads: Sequence["Workload"], chosen: Options) -> None:

@@ -1,0 +1,42 @@
+"""The parts of a Plotly figure that all of the report's charts share, as plain JSON."""
+
+import html
+import math
+from typing import Any, NamedTuple
+
+Json = dict[str, Any]
+
+GREY, INK = "#9aa3af", "#111827"
+
+
+class View(NamedTuple):
+    """One figure, with its label in the menu above the chart."""
+
+    label: str
+    data: list[Json]
+    layout: Json
+
+
+def layout(x: Json, y: Json, level: float | None = None, level_name: str = "") -> Json:
+    """Returns a layout with these axes. A dashed line at `level` shows where the default stands."""
+    if not level:
+        return {"xaxis": x, "yaxis": y}
+    line = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": level, "y1": level}
+    label = {"text": level_name, "textposition": "end", "yanchor": "top", "font": {"color": GREY}}
+    line |= {"line": {"color": GREY, "dash": "dash", "width": 1.3}, "label": label}
+    return {"xaxis": x, "yaxis": y, "shapes": [line]}
+
+
+def axis(title: str, *, log: bool = False) -> Json:
+    scale = {"type": "log", "dtick": "D2", "tickformat": ",~r"} if log else {}
+    return {"title": {"text": title}, **scale}
+
+
+def escaped(value: object) -> str:
+    """Returns a value as a chart's text. Plotly would read the tags in a name from a table."""
+    return html.escape(str(value), quote=False)
+
+
+def stride(count: int, most: int) -> int:
+    """Returns the step that samples `count` items evenly down to at most `most`."""
+    return max(1, math.ceil(count / most))

@@ -1,0 +1,196 @@
+"""Where each candidate of a shape stands: by its timings, or without a GPU by its estimate."""
+
+import math
+import re
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tuner.build.cache import KernelCache
+from tuner.build.recipe import Build, Failure, Recipe, Resources
+from tuner.executors import Executor
+from tuner.explore.names import generated_kernels
+from tuner.grouping import grouped
+from tuner.kernels.candidate import Candidate
+from tuner.measure.trial import Status
+from tuner.search import building
+from tuner.search.outcome import Outcome, TrialRecord
+from tuner.search.request import Progress
+from tuner.search.settings import SearchSettings
+from tuner.values import StrEnum
+
+
+class TimeSource(StrEnum):
+    """Where a candidate's time comes from."""
+
+    RUN_OFF = "run-off"
+    """Many samples, taken in turn with the other finalists."""
+    SCREENING = "screening"
+    """A few samples, or only one if the candidate was far behind."""
+    ESTIMATE = "estimate"
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One candidate's result for a shape, or for one stage of it."""
+
+    candidate: Candidate
+    stage: int = 0
+    """The stage of a MoE layer that was timed alone, or 0 for the whole shape."""
+    status: Status = Status.PASSED
+    cause: str = ""
+    """What the checker, the launch or the compiler said of a candidate that failed."""
+    error: float | None = None
+    time_us: float | None = None
+    source: TimeSource | None = None
+    gap: float | None = None
+    """How much longer it took than the winner, as a share of the winner's time from that source."""
+    is_winner: bool = False
+    resources: Resources | None = None
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.status in (Status.WRONG, Status.OUT_OF_BOUNDS)
+
+
+def standings(outcome: Outcome) -> list[Standing]:
+    """Returns every candidate that was tried, by stage: the winner first, and failures last."""
+    if outcome.estimates:
+        estimated = [
+            Standing(candidate, time_us=time_us, source=TimeSource.ESTIMATE)
+            for candidate, time_us in outcome.estimates.items()
+        ]
+        return _by_estimate(estimated, outcome)
+    trials = (trial for trial in outcome.trials if trial.phase != "discover")
+    by_stage = grouped(trials, lambda trial: _stage_of(trial.phase))
+    winner = outcome.row.candidate if outcome.row else None
+    return [
+        standing
+        for stage in sorted(by_stage)
+        for standing in _by_time(by_stage[stage], stage, None if stage else winner)
+    ]
+
+
+def first_places(ordered: Sequence[Standing], count: int) -> list[Standing]:
+    """Returns the first `count` candidates that passed, of the whole shape and of each stage."""
+    passed = (standing for standing in ordered if standing.time_us)
+    by_stage = grouped(passed, lambda standing: standing.stage)
+    return [standing for of_stage in by_stage.values() for standing in of_stage[:count]]
+
+
+def best_splits(ordered: Sequence[Standing]) -> list[Standing]:
+    """Returns each kernel once, at its best split, and all the candidates that failed."""
+    passed = (standing for standing in ordered if standing.time_us)
+    by_kernel = grouped(passed, lambda standing: standing.candidate.kernel)
+    failed = [standing for standing in ordered if not standing.time_us]
+    return [of_kernel[0] for of_kernel in by_kernel.values()] + failed
+
+
+def with_resources(
+    outcome: Outcome,
+    everyone: Sequence[Standing],
+    count: int,
+    executor: Executor,
+    progress: Progress,
+    settings: SearchSettings,
+) -> list[Standing]:
+    """Compiles each stage's first `count` standings, and adds their resources to them.
+
+    An estimate then includes the penalty for spills, as that of a predicted row does.
+    """
+    recipes = {
+        leader: _recipes(outcome, leader.candidate) for leader in first_places(everyone, count)
+    }
+    building.build((recipe for own in recipes.values() for recipe in own), executor, progress)
+    built = [_with_builds(standing, recipes.get(standing, []), settings) for standing in everyone]
+    if not outcome.estimates:
+        return built
+    # The others cannot be ranked among these, since their spills are unknown.
+    return _by_estimate(built[:count], outcome)
+
+
+def _stage_of(phase: str) -> int:
+    stage = re.match(r"stage .* stage=(\d)", phase)
+    return int(stage[1]) if stage else 0
+
+
+def _by_time(trials: Sequence[TrialRecord], stage: int, winner: Candidate | None) -> list[Standing]:
+    """Orders one stage's candidates. Without a `winner`, the fastest of them wins."""
+    screened, finals = _times(trials, are_final=False), _times(trials, are_final=True)
+    # A candidate's last trial decides: one that passed its screening may have failed later.
+    verdicts = {trial.candidate: trial.verdict for trial in trials}
+    errors = {t.candidate: t.verdict.error for t in trials if t.phase != "unaligned"}
+    passed = [c for c, verdict in verdicts.items() if verdict.passed and c in screened]
+    if winner not in passed:
+        winner = min(passed, key=screened.__getitem__, default=None)
+
+    timed = []
+    for candidate in passed:
+        assert winner is not None
+        met_in_run_off = candidate in finals and winner in finals
+        times = finals if met_in_run_off else screened
+        standing = Standing(
+            candidate,
+            stage,
+            error=errors[candidate],
+            time_us=times[candidate],
+            source=TimeSource.RUN_OFF if met_in_run_off else TimeSource.SCREENING,
+            gap=times[candidate] / times[winner] - 1,
+            is_winner=candidate == winner,
+        )
+        timed.append(standing)
+    failed = [
+        Standing(candidate, stage, verdict.status, verdict.detail, verdict.error)
+        for candidate, verdict in verdicts.items()
+        if not verdict.passed
+    ]
+    return sorted(timed, key=lambda standing: (not standing.is_winner, standing.gap)) + failed
+
+
+def _times(trials: Sequence[TrialRecord], *, are_final: bool) -> Mapping[Candidate, float]:
+    return {
+        trial.candidate: statistics.median(trial.verdict.samples_us)
+        for trial in trials
+        if trial.verdict.samples_us and (trial.phase == "final") == are_final
+    }
+
+
+def _by_estimate(estimated: Sequence[Standing], outcome: Outcome) -> list[Standing]:
+    winner = outcome.row.candidate if outcome.row else None
+    ordered = sorted(estimated, key=lambda s: (s.candidate != winner, s.time_us or math.inf))
+    best_us = ordered[0].time_us
+    return [
+        replace(
+            standing,
+            gap=standing.time_us / best_us - 1 if standing.time_us and best_us else None,
+            is_winner=standing.candidate == winner,
+        )
+        for standing in ordered
+    ]
+
+
+def _recipes(outcome: Outcome, candidate: Candidate) -> list[Recipe]:
+    """Returns the recipe of each product that the candidate launches. A library's has none."""
+    device = outcome.device
+    kernels = generated_kernels(outcome.problem, device, candidate.kernel, candidate.split_k)
+    return [kernel.recipe(device) for kernel in kernels]
+
+
+def _with_builds(
+    standing: Standing, recipes: Sequence[Recipe], settings: SearchSettings
+) -> Standing:
+    cache = KernelCache()
+    outcomes = [cache.get(recipe.digest, recipe.toolchain()) for recipe in recipes]
+    builds = [outcome for outcome in outcomes if isinstance(outcome, Build)]
+    is_estimate = standing.source is TimeSource.ESTIMATE
+    if len(builds) < len(recipes) and is_estimate:
+        cause = next((outcome.message for outcome in outcomes if isinstance(outcome, Failure)), "")
+        return Standing(standing.candidate, status=Status.NOT_BUILT, cause=cause)
+    if not builds:
+        return standing
+    resources = [build.resources for build in builds]
+    heaviest = max(resources, key=lambda used: (used.spills, used.registers))
+    if is_estimate and standing.time_us:
+        penalty = settings.spill_penalty * sum(used.spills for used in resources)
+        standing = replace(standing, time_us=standing.time_us * (1 + penalty))
+    return replace(standing, resources=heaviest)
