@@ -105,6 +105,14 @@ def test_a_summary_of_the_users_own_is_not_overwritten(tune):
     assert not Path("export/aiter.patch").exists()
 
 
+def test_rows_that_beat_only_the_users_own_table_make_no_patch(tune, monkeypatch):
+    mine = write(f"mine/{ROWWISE}", cpu_aiter.as_shipped(shipped(M=64)))
+    monkeypatch.setenv(formats.ROWWISE.variable, str(mine.resolve()))
+    result = patch(tune, cpu_aiter.copy("site"), winner())
+    assert result.exit_code == 2
+    assert "names your own table" in result.stderr
+
+
 def test_aiter_runs_every_patched_row_beside_all_that_it_ships(tune):
     real = cpu_aiter.install()
     cpu_aiter.needs((real.root / "csrc").is_dir(), "layout of a checkout")

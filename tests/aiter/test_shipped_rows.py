@@ -4,12 +4,16 @@ import pytest
 
 from tests import cpu_aiter
 from tests.aiter.support import MOE, RESULTS, export
-from tests.tables.samples import our_moe, their_moe
+from tests.tables.samples import STAGE_1, STAGE_2, our_moe, ours, their_moe
+from tuner import settings
 from tuner.aiter import formats
 from tuner.aiter.install import Install
 from tuner.aiter.inventory import Inventory
 from tuner.aiter.ranking import Ranker
+from tuner.backends.ck.gemm_block import RACE
 from tuner.devices import DEFAULT_TARGET
+from tuner.kernels import registry
+from tuner.kernels.space import Space
 from tuner.ops.moe import Moe
 
 pytestmark = pytest.mark.slow  # needs the release's sources
@@ -50,3 +54,27 @@ def test_split_bf16_assembly_is_held_back_and_named_by_check(tune):
     (cause,) = export(tune, cpu_aiter.copy("site"), row, name="gemm.aiter.csv")
     assert "can hang a graph's replay" in cause
     assert "can hang a graph's replay" in tune("check", RESULTS).stdout
+
+
+def test_a_row_with_cks_race_is_held_back(tune):
+    tile = "256x64x64x128_16x16_16x16_8x32x1_8x32x1_1x32x1x8_8_2x1"
+    kernel = f"a8w8_blockscale_bpreshuffle_1x128x128_{tile}_intrawave_v"
+    shape = {"N": 512, "dtype": "fp8", "scale": "block", "preshuffle": 1} | RACED
+    rows = (
+        ours(**shape, M=64, kernelName=f"{kernel}1"),
+        ours(**shape, M=128, kernelName=f"{kernel}3"),
+    )
+    safe, racing = export(tune, cpu_aiter.copy("site"), *rows, name="gemm.aiter.csv")
+    assert safe == "faster"
+    assert RACE in racing
+
+
+def test_votes_reach_the_search_as_an_order_and_never_as_times_or_tiles():
+    site, layer = cpu_aiter.copy("site", {MOE: [their_moe()]}), LAYER.as_run(DEFAULT_TARGET)
+    with settings.changed(aiter=site):
+        _, own = registry.families_for(layer, DEFAULT_TARGET, ["aiter"])
+        entries = own.rank(layer, DEFAULT_TARGET, Space(), 16).entries
+    assert [entry.candidate for entry in entries] == ranked(site)[:16]
+    assert entries[0].candidate.kernel == f"m32:{STAGE_1}+{STAGE_2}"
+    assert len({entry.estimate_us for entry in entries}) == 1
+    assert not any(entry.tile for entry in entries)

@@ -7,6 +7,7 @@ are, byte for byte, so that a reviewer sees only what changed.
 
 import bisect
 import difflib
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from tuner.aiter.export.plan import Plan
 from tuner.aiter.export.summary import ProposedRow
 from tuner.aiter.install import Install
 from tuner.errors import TuneError
+from tuner.export.deploy import without_export
 from tuner.files import unwritable, write_atomically
 
 PATCH, SUMMARY = "aiter.patch", "summary.md"
@@ -41,11 +43,20 @@ class Proposal:
 
 
 def propose(plans: Sequence[Plan], install: Install) -> Proposal:
-    """Returns the patch and the summary for the rows that the plans export. It writes nothing."""
+    """Returns the patch and the summary for the rows that the plans export. It writes nothing.
+
+    Raises:
+        TuneError: If the user's own table stands in for one of AITER's.
+    """
     rows: list[ProposedRow] = []
     diffs: list[str] = []
     new_kernels: dict[str, int] = {}
     for plan in (plan for plan in plans if plan.records):
+        if without_export(os.environ).get(variable := plan.format.variable):
+            raise TuneError(
+                f"{variable} names your own table, and a patch must beat the rows that AITER "
+                "ships; unset it, and tune again"
+            )
         files = [_TableFile(path, plan) for path in install.table_files(plan.format)]
         exported = (decision.row for decision in plan.decisions if decision.is_exported)
         for row, record in zip(exported, plan.records, strict=True):
