@@ -95,6 +95,8 @@ class Fitting:
     ) -> Record:
         family = registry.find_family(problem, device, candidate)
         unsplit = candidate._replace(split_k=1)
+        if family and (objection := family.objection(problem, device, unsplit)):
+            raise UnfitError(f"its kernel is not valid: {objection}")
         if not (family and (is_imported or can_build(family, problem, unsplit))):
             raise UnfitError("AITER cannot run its kernel; tune the shape with --for aiter")
         if not self.file:
