@@ -31,6 +31,9 @@ GPUS = 8
 # A scripted time strays this far from the estimate. The model's median error on new shapes is 12%,
 # of which much is common to all kernels of a shape.
 MODEL_ERROR = 0.08
+# This tile reloads spilled registers in its loop, which the estimate does not know. It is assumed
+# to take twice as long.
+SPILLING_TILE = "rowwise_256x256x256x128_32x32_4x4"
 # Commit 4501a1b screens drafts.
 # A draft's time differs from its real build's by 1.9% in the median and 13% at the 90th percentile.
 # That is from a latency model of 22 pairs of builds.
@@ -91,7 +94,8 @@ def scripted_us(problem, device, candidate):
     (entry,) = family.describe(problem, device, [candidate])
     seeds = (candidate.kernel, f"{problem.sizes()} {candidate.kernel} {candidate.split_k}")
     error = sum(random.Random(seed).gauss(0, MODEL_ERROR / math.sqrt(2)) for seed in seeds)
-    return entry.estimate_us * math.exp(error)
+    spill_factor = 2 if SPILLING_TILE in candidate.kernel and problem.dtype == "fp8" else 1
+    return entry.estimate_us * math.exp(error) * spill_factor
 
 
 def draft_error(digest):

@@ -12,7 +12,7 @@ import numpy as np
 from tuner.backends.ck import like_aiter, recipe, toolchain
 from tuner.backends.ck.probing import ProbeResult, probe
 from tuner.backends.ck.recipe import CkRecipe
-from tuner.backends.ck.releases import Change
+from tuner.backends.ck.releases import CkChange
 from tuner.backends.ck.toolchain import Toolchain
 from tuner.build.recipe import Recipe
 from tuner.devices import Device, describe
@@ -47,14 +47,14 @@ class CkFamily(GeneratedFamily[P]):
     aiter_module: ClassVar[like_aiter.Module] = like_aiter.Module()
     examples: ClassVar[tuple[Problem, ...]]
     """Small problems that between them take each path of the template that a release may break."""
-    flaws: ClassVar[tuple[Change, ...]] = ()
+    flaws: ClassVar[tuple[CkChange, ...]] = ()
     """The changes of CK with which this family would give wrong results."""
 
     def flags(self, device: Device) -> tuple[str, ...]:
         """Returns the flags that this family adds to the compiler's."""
         return recipe.INLINE_FLAGS if self.aiter_module.name else ()
 
-    def needs(self, k: Any, problem: P) -> Iterator[tuple[Change, Any]]:
+    def needs(self, k: Any, problem: P) -> Iterator[tuple[CkChange, Any]]:
         """Yields each change of CK that some kernels need, with whether each kernel needs it."""
         yield from ()
 
@@ -123,7 +123,7 @@ class CkFamily(GeneratedFamily[P]):
         with _probing:
             return _choose(cls, gfx)
 
-    def _has(self, change: Change, gfx: str) -> bool:
+    def _has(self, change: CkChange, gfx: str) -> bool:
         # The first test spares those without such a CK the download and the probe.
         return change in toolchain.own_changes() and self.choice(gfx).toolchain.own_ck
 

@@ -99,7 +99,7 @@ class BlockGemm(XdlGemm):
         # A real build of the smallest such tile spilled 302 registers.
         yield "it would spill", (k.threads > xdl.WAVE) | (k.block_k < 4 * BLOCK)
 
-    def needs(self, k: Any, problem: Gemm) -> Iterator[tuple[releases.Change, Any]]:
+    def needs(self, k: Any, problem: Gemm) -> Iterator[tuple[releases.CkChange, Any]]:
         yield releases.BLOCK_SPLIT_K, k.split_k > 1
 
     def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
@@ -161,7 +161,7 @@ class PreshuffledBlockGemm(PreshuffledGemm):
         yield RACE, is_mended | ~_can_race(k)
         yield from super().shape_rules(k, problem, device)
 
-    def needs(self, k: Any, problem: Gemm) -> Iterator[tuple[releases.Change, Any]]:
+    def needs(self, k: Any, problem: Gemm) -> Iterator[tuple[releases.CkChange, Any]]:
         yield releases.BLOCK_PRESHUFFLE_BARRIER, _can_race(k)
 
     def suits_aiter(self, k: Any, problem: Gemm) -> Any:

@@ -64,7 +64,7 @@ class CkMoeStage(CkFamily[MoeStage]):
     schemes: ClassVar[tuple[Scheme, ...]]
     preshuffle: ClassVar[bool] = True
     """Whether its kernels read preshuffled weights."""
-    long_offsets: ClassVar[releases.Change | None] = None
+    long_offsets: ClassVar[releases.CkChange | None] = None
     """The change of CK that gives the class 64-bit offsets between experts, if it needs one."""
     aiters_fixed_stage: ClassVar[int] = 1
     """The stage for which AITER's template always has 256 threads, whatever its list says."""
@@ -176,7 +176,7 @@ class CkMoeStage(CkFamily[MoeStage]):
         yield f"over {MAX_LOCAL_EXPERTS} experts on a GPU", p.local_experts <= MAX_LOCAL_EXPERTS
         yield "the stages must share block_m", k.block_m == p.block_m
 
-    def needs(self, k: Any, problem: MoeStage) -> Iterator[tuple[releases.Change, Any]]:
+    def needs(self, k: Any, problem: MoeStage) -> Iterator[tuple[releases.CkChange, Any]]:
         if self.long_offsets:
             last_expert = (problem.local_experts - 1) * problem.N * _stored_k(problem)
             yield self.long_offsets, last_expert >= 2**31

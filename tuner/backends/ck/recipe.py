@@ -11,7 +11,7 @@ from typing_extensions import Self
 from tuner.backends.ck import headers, like_aiter, shortcuts, toolchain
 from tuner.backends.ck.clang import run_clang
 from tuner.backends.ck.code_object import kernel_resources
-from tuner.backends.ck.releases import Change
+from tuner.backends.ck.releases import CkChange
 from tuner.backends.ck.toolchain import Toolchain
 from tuner.build.recipe import Compiled, Failure, Recipe, content_hash
 from tuner.devices import ARCHITECTURES
@@ -84,7 +84,7 @@ class CkRecipe(Recipe):
     flags: tuple[str, ...]
     order: tuple[object, ...] = ()
     gigabytes: int = 3
-    needs: tuple[Change, ...] = ()
+    needs: tuple[CkChange, ...] = ()
     """The changes in CK that the kernel needs, and that the pinned CK lacks."""
     aiter_module: str = ""
     aiter_pads: bool = False
@@ -149,7 +149,7 @@ class CkRecipe(Recipe):
         return self.family.choice(self.gfx).toolchain.name
 
     @classmethod
-    def source(cls, batch: Sequence[Self], changes: Sequence[Change] | None = None) -> str:
+    def source(cls, batch: Sequence[Self], changes: Sequence[CkChange] | None = None) -> str:
         """Returns the batch's source file for a CK with `changes`, by default the user's CK."""
         changes = toolchain.own_changes() if changes is None else changes
         kernels = [(symbol(recipe.digest), recipe.built_body) for recipe in batch]
@@ -180,7 +180,7 @@ def symbol(digest: str) -> str:
     return f"tune_{digest}"
 
 
-def lacking(change: Change) -> str:
+def lacking(change: CkChange) -> str:
     return f"it needs a CK that {change.meaning}; name a newer one in TUNE_CK"
 
 

@@ -12,7 +12,7 @@ _GRID = "ck/tensor_operation/gpu/grid/gridwise_{}.hpp"
 _DEVICE = "ck/tensor_operation/gpu/device/impl/device_{}.hpp"
 
 
-class Change(NamedTuple):
+class CkChange(NamedTuple):
     """One difference from the pinned CK. A CK has it if its `header` contains `text`."""
 
     macro: str
@@ -25,8 +25,8 @@ class Change(NamedTuple):
     """How often the header must hold the text."""
 
 
-def _long_expert_offsets(kernel: str) -> Change:
-    return Change(
+def _long_expert_offsets(kernel: str) -> CkChange:
+    return CkChange(
         f"TUNE_CK_LONG_OFFSETS_IN_{kernel.upper()}",
         _GRID.format(kernel),
         "long_index_t expert_stride",
@@ -34,7 +34,7 @@ def _long_expert_offsets(kernel: str) -> Change:
     )
 
 
-BLOCK_SPLIT_K = Change(
+BLOCK_SPLIT_K = CkChange(
     "TUNE_CK_BLOCK_SPLIT_K",
     _GRID.format("gemm_xdl_cshuffle_v3_multi_d_ab_scale"),
     "scale_a_k_split_offset",
@@ -42,7 +42,7 @@ BLOCK_SPLIT_K = Change(
 )
 # The pinned CK has this barrier in the pipeline's tail, but one step earlier in its main loop.
 # There, a wave that runs ahead can overwrite LDS that another wave has yet to read.
-BLOCK_PRESHUFFLE_BARRIER = Change(
+BLOCK_PRESHUFFLE_BARRIER = CkChange(
     "TUNE_CK_BLOCK_PRESHUFFLE_BARRIER",
     "ck/tensor_operation/gpu/block/blockwise_gemm_pipeline_xdlops_blockscale_b_preshuffle_v3.hpp",
     "m0.value == (MRepeat - LocalPrefetchStages))",
@@ -54,13 +54,13 @@ LONG_MX_OFFSETS = _long_expert_offsets("moe_mx_gemm_bpreshuffle")
 LONG_PLAIN_MX_OFFSETS = _long_expert_offsets("moe_mx_gemm_bns")
 
 # With these two, our kernels might compile and give wrong numbers.
-ONE_SCALE_A_TILE = Change(
+ONE_SCALE_A_TILE = CkChange(
     "TUNE_CK_ONE_SCALE_A_TILE",
     _DEVICE.format("gemm_multiple_d_xdl_cshuffle_v3_ab_scale"),
     "  if(ScaleBlockM % MPerBlock != 0",
     "applies one activation scale to a whole tile",
 )
-BACKWARD_WORKSPACE = Change(
+BACKWARD_WORKSPACE = CkChange(
     "TUNE_CK_BACKWARD_WORKSPACE",
     "ck_tile/ops/fmha/kernel/fmha_bwd_kernel.hpp",
     "PrepareWorkspaceHost",
@@ -70,31 +70,31 @@ BACKWARD_WORKSPACE = Change(
 CHANGES = (
     *(BLOCK_SPLIT_K, LONG_OFFSETS, LONG_MX_OFFSETS, LONG_PLAIN_MX_OFFSETS),
     *(BLOCK_PRESHUFFLE_BARRIER, ONE_SCALE_A_TILE, BACKWARD_WORKSPACE),
-    Change(
+    CkChange(
         "TUNE_CK_SCALE_STRIDES",
         BLOCK_SPLIT_K.header,
         "StrideScaleA",
         "takes the strides of block scales",
     ),
-    Change(
+    CkChange(
         "TUNE_CK_MOE_SPLIT_K",
         _DEVICE.format("moe_gemm_blockscale"),
         "bool IsSplitK",
         "has a parameter for split-K in block-scale MoE",
     ),
-    Change(
+    CkChange(
         "TUNE_CK_EPILOGUE_INFERS_STORE",
         "ck_tile/ops/epilogue/cshuffle_epilogue.hpp",
         "DstInMemOp",
         "takes the epilogue's kind of store from the result's view",
     ),
-    Change(
+    CkChange(
         "TUNE_CK_DISPATCHER_NAMESPACE",
         "ck_tile/ops/gemm/warp/warp_gemm_dispatcher.hpp",
         "namespace warp_gemm_dispatcher",
         "keeps its warp products in a namespace of their own",
     ),
-    Change(
+    CkChange(
         "TUNE_CK_FMHA_SCALE_ENUM",
         "ck_tile/ops/fmha/pipeline/tile_fmha_traits.hpp",
         "BlockAttentionQuantScaleEnum",
@@ -104,7 +104,7 @@ CHANGES = (
 
 
 @functools.cache
-def changes_in(include: Path) -> tuple[Change, ...]:
+def changes_in(include: Path) -> tuple[CkChange, ...]:
     """Returns the changes of the CK whose `include` folder this is."""
     headers = ((change, include / change.header) for change in CHANGES)
     return tuple(

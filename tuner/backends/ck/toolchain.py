@@ -47,7 +47,7 @@ class Toolchain:
         return f"{compiler} ck-{ck}{flags}"
 
     @property
-    def changes(self) -> tuple[releases.Change, ...]:
+    def changes(self) -> tuple[releases.CkChange, ...]:
         return releases.changes_in(self.includes[0]) if self.own_ck else ()
 
     def describe(self) -> str:
@@ -70,7 +70,7 @@ def in_order() -> Iterator[Toolchain]:
         yield _assemble(*parts)
 
 
-def own_changes() -> tuple[releases.Change, ...]:
+def own_changes() -> tuple[releases.CkChange, ...]:
     """Returns how the user's CK differs from the pinned one. This fetches nothing."""
     return releases.changes_in(includes[0]) if (includes := find_ck()) else ()
 

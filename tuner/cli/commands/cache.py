@@ -90,7 +90,7 @@ def fill(
         built = building.build(recipes, executor, progress)
     kernels = sum(isinstance(result, Build) for result in built)
     failures = len(built) - kernels
-    sentence = f"{kernels:,} kernels are in the cache; {failures:,} do not compile."
+    sentence = f"Kernels in the cache: {kernels:,}. Kernels that do not compile: {failures:,}."
     _say(as_json, sentence, kernels=kernels, failures=failures)
 
 
@@ -129,7 +129,7 @@ def pack(file: Path, results: Path | None, jobs: int | None, as_json: bool) -> N
             "pack where it was tuned, or tune it again"
         )
     size_bytes = file.stat().st_size
-    sentence = f"{file}: {len(entries):,} entries, {size_bytes / MIB:,.1f} MiB."
+    sentence = f"Wrote {file}, {size_bytes / MIB:,.1f} MiB. Entries: {len(entries):,}."
     places = [row.place for row in lacking]
     _say(as_json, sentence, entries=len(entries), size_bytes=size_bytes, lacking=places)
     raise SystemExit(1 if lacking else 0)
