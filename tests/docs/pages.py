@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[2]
 SLOW_MARK = "<!-- slow -->"
 COPIED_FOLDERS = ("examples", "results")
 WIDTH = 100
+MAX_FOLDED_LINES, MAX_INDENT = 6, 10
 TIMEOUT_S = 1200
 # These variables only say where the compiler and CK are, so a page's commands inherit them.
 INHERITED = ("TUNE_TOOLCHAIN", "TUNE_ROCM", "TUNE_CK")
@@ -121,7 +122,7 @@ def _environment(folder):
 def matches(shown, output):
     """Returns whether `output` is what the lines in `shown` describe.
 
-    Blank lines and the lengths of runs of spaces are ignored.
+    Blank lines and the lengths of runs of spaces are ignored. A long line may be shown unfolded.
     """
     printed = _significant(output.splitlines())
     # `reached` holds each count of printed lines that the shown lines so far can account for.
@@ -131,7 +132,13 @@ def matches(shown, output):
             reached = set(range(min(reached), len(printed) + 1))
             continue
         pattern = re.compile(".*".join(map(re.escape, line.split("..."))))
-        reached = {n + 1 for n in reached if n < len(printed) and pattern.fullmatch(printed[n])}
+        reached = {
+            end
+            for start in reached
+            for end in range(start + 1, min(start + MAX_FOLDED_LINES, len(printed)) + 1)
+            if (end == start + 1 or len(" ".join(printed[start:end])) > WIDTH - MAX_INDENT)
+            if pattern.fullmatch(" ".join(printed[start:end]))
+        }
         if not reached:
             return False
     return len(printed) in reached

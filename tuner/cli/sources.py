@@ -9,6 +9,7 @@ import click
 
 from tuner import dtypes, values
 from tuner.cli import options
+from tuner.cli.terminal import say
 from tuner.cli.tuning import default_device
 from tuner.devices import DEFAULT_TARGET, Device
 from tuner.errors import TuneError
@@ -114,7 +115,7 @@ def take_server_tables(server: str | None) -> None:
 
 
 def note(text: str) -> None:
-    click.echo(text, err=True)
+    say(text, err=True)
 
 
 def warn_of(fault: TuneError) -> None:

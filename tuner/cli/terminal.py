@@ -27,11 +27,15 @@ def output_width() -> int:
 
 def folded(text: str, indent: int = 0) -> str:
     """Returns the text folded between words, with each line's continuation indented."""
-    margin = " " * indent
-    wrapper = textwrap.TextWrapper(
-        output_width(), margin, margin + GAP, break_long_words=False, break_on_hyphens=False
-    )
-    return "\n".join(wrapper.fill(line) for line in text.split("\n"))
+    lines = []
+    for line in text.split("\n"):
+        words = line.lstrip()
+        margin = " " * (indent + len(line) - len(words))
+        wrapper = textwrap.TextWrapper(
+            output_width(), margin, margin + GAP, break_long_words=False, break_on_hyphens=False
+        )
+        lines.append(wrapper.fill(words))
+    return "\n".join(lines)
 
 
 def say(text: str, *, indent: int = 0, err: bool = False) -> None:

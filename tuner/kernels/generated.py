@@ -38,7 +38,7 @@ class ValidPairs(NamedTuple):
     kernels: Grid
     splits: Any
     is_valid: Any
-    """Has a row for each kernel and a column for each split."""
+    """A boolean array with a row for each kernel and a column for each split."""
     rejected: Counter[str]
     """How many of the other pairs each rule pruned."""
 
@@ -52,7 +52,10 @@ class ValidPairs(NamedTuple):
 
 
 class GeneratedFamily(Family[P]):
-    """A subclass gives the axes, the rules and the cost; `k` is always a `Grid` of kernels."""
+    """A family whose subclass gives the axes, the rules and the cost.
+
+    In every method, `k` is a `Grid` of kernels.
+    """
 
     space_file: ClassVar[str]
     """The default axes, under `instances/`. `split_k` among them turns split-K on."""
@@ -64,30 +67,30 @@ class GeneratedFamily(Family[P]):
 
     @abstractmethod
     def names(self, problem: P) -> NameFormat:
-        """Its fields are the columns of every grid."""
+        """Returns the format of the kernels' names. Its fields are the columns of every grid."""
 
     def generate(self, axes: Axes, problem: P, device: Device) -> Grid:
-        """Every kernel that the axes describe, before pruning. It must not read the sizes."""
+        """Returns every kernel that the axes describe. It must not read the problem's sizes."""
         return Grid.product(**axes)
 
     @abstractmethod
     def kernel_rules(self, k: Grid, problem: P, device: Device) -> Rules:
-        """What a kernel needs to compile and fit the device. It must not read the sizes."""
+        """Yields what a kernel needs to compile and fit the device, whatever the sizes."""
 
     @abstractmethod
     def shape_rules(self, k: Grid, problem: P, device: Device) -> Rules:
-        """What a kernel and its `k.split_k` need of the sizes."""
+        """Yields what a kernel and its `k.split_k` need of the problem's sizes."""
 
     @abstractmethod
     def tiling(self, k: Grid, problem: P, device: Device) -> cost.Tiling:
-        """The work of each kernel, as the cost model sees it."""
+        """Returns the work of each kernel, as the cost model sees it."""
 
     def worth_trying(self, k: Grid, problem: P, device: Device) -> Rules:
-        """What a search also asks. A row that breaks these rules still runs."""
+        """Yields rules that only prune the default space. A row that breaks them still runs."""
         yield from ()
 
     def toolchain_rules(self, k: Grid, problem: P, device: Device) -> Rules:
-        """What this machine's toolchain needs. A row that breaks these rules is still valid."""
+        """Yields what this machine's toolchain needs. A row that breaks these is still valid."""
         yield from ()
 
     def estimate_us(self, k: Grid, problem: P, device: Device) -> Any:
@@ -103,7 +106,7 @@ class GeneratedFamily(Family[P]):
         return np.maximum(analytic_us, min_us) * np.maximum(factor, unsplit_factor)
 
     def proven_kernels(self, problem: P) -> Iterator[dict[str, int | str]]:
-        """The parameters of the kernels that have won a measured shape."""
+        """Yields the parameters of the kernels that have won a measured shape."""
         return filter(None, map(self.names(problem).parse, self.coefficients.proven))
 
     def deterministic(self, k: Any, problem: P) -> Any:
@@ -114,7 +117,7 @@ class GeneratedFamily(Family[P]):
         return cost.coefficients(self.model_file)
 
     def with_model(self, coefficients: cost.Coefficients) -> Self:
-        """A twin that ranks by other coefficients."""
+        """Returns a copy of the family that ranks by other coefficients."""
         twin = copy.copy(self)
         twin.coefficients, twin._proven = coefficients, {}
         return twin
@@ -129,7 +132,7 @@ class GeneratedFamily(Family[P]):
         return read_axes(INSTANCES / self.space_file)
 
     def parameters(self, problem: P, candidate: Candidate) -> Any:
-        """One kernel's parameters as attributes, for templates and launches."""
+        """Returns one kernel's parameters as attributes, for templates and launches."""
         return SimpleNamespace(**self._parse(problem, candidate))
 
     def named_parameters(self, problem: P, candidate: Candidate) -> dict[str, Any]:
@@ -141,7 +144,7 @@ class GeneratedFamily(Family[P]):
         return {axis: k.columns[axis] for axis in TILE_AXES.values() if axis in k.columns}
 
     def kernels(self, problem: P, device: Device, space: Space) -> tuple[Grid, Counter[str]]:
-        """The kernels that fit the device, and the count of the others by cause."""
+        """Returns the kernels that fit the device, and the count of the others by rule."""
         key = (device.gfx, problem.kind, *space.axes.items(), space.kernels)
         if key not in self._spaces:
             grid = self._with_asked_tiles(self._unpruned(problem, device, space), problem, space)
@@ -204,7 +207,7 @@ class GeneratedFamily(Family[P]):
         return self.default_axes.keys()
 
     def expected_us(self, problem: P, device: Device, candidate: Candidate) -> float:
-        """Without the fitted correction, which orders kernels at one size and not across sizes."""
+        """Returns the analytic time. The fitted correction holds only within one size."""
         tiling = self.tiling(self.grid_of(problem, [candidate]), problem, device)
         # A tile that was tuned to just fill the device pays in full for one more round of blocks.
         c = dataclasses.replace(self.coefficients, rounding=1)

@@ -46,7 +46,10 @@ class Sku:
     predicted: int
 
     def typical_us(self) -> "pd.Series[float]":
-        """Returns each row's yardstick. The roofline is none, as tiny shapes never get near it."""
+        """Returns what a tuned kernel typically takes for each row's shape.
+
+        It is a fairer yardstick than the roofline, which no kernel for a tiny shape gets near.
+        """
         device, problems = self.device, self.points.problem[self.points.roofline_share.notna()]
         return problems.map(lambda problem: device and typical_us(problem, device)).astype(float)
 

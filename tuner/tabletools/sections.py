@@ -25,7 +25,7 @@ _NUMBER_FORMATS = {
 _NUMBER = re.compile(r"([-+]?[\d.,]+[%x]?)?")
 
 
-class Grid(NamedTuple):
+class TextGrid(NamedTuple):
     """A section as people read it."""
 
     columns: list[str]
@@ -46,14 +46,14 @@ class Section:
     words: Mapping[str, str] = field(default_factory=dict)
     """What people are shown for a word of a column's name, such as a card's name for `old`."""
 
-    def grid(self, limit: int | None = None) -> Grid:
+    def grid(self, limit: int | None = None) -> TextGrid:
         shown = self.records[:limit]
         columns = [name for name in (shown[0] if shown else ()) if _is_filled(name, shown)]
         headings = [self._heading(name) for name in columns]
         rows = [[self._cell(name, record[name]) for name in columns] for record in shown]
         by_heading = zip(headings, zip(*rows, strict=True), strict=True)
         numeric = {heading for heading, cells in by_heading if all(map(_NUMBER.fullmatch, cells))}
-        return Grid(columns, headings, rows, numeric)
+        return TextGrid(columns, headings, rows, numeric)
 
     def markdown(self, limit: int | None = None) -> str:
         lines = [f"### {_escaped(self.title)}", "", _escaped(self.sentence), ""]

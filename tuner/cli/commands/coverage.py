@@ -5,6 +5,7 @@ import click
 
 from tuner.cli import options
 from tuner.cli.sources import aiter, note, source_options, take_source_options, warn_of
+from tuner.cli.terminal import say
 from tuner.shapes.shape import Buckets
 
 
@@ -54,5 +55,5 @@ def command(
     if as_json:
         options.print_json(found.document())
     else:
-        click.echo("\n".join(found.lines()))
+        say("\n".join(found.lines()))
     raise SystemExit(1 if found.missing else 0)

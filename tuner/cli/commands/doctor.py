@@ -4,6 +4,7 @@ from pathlib import Path
 import click
 
 from tuner.cli import options, tuning
+from tuner.cli.terminal import say
 from tuner.devices import Device
 
 REPORT = Path("tune-doctor.txt")
@@ -36,7 +37,7 @@ def command(full: bool, target: Device | None, as_json: bool) -> None:
         for finding in examine(executor, target, full=full):
             findings.append(finding)
             if not as_json:
-                click.echo(finding)
+                say(str(finding))
             if full:  # at each step, since a machine that hangs needs the report most
                 write_atomically(REPORT, report(findings))
     if as_json:

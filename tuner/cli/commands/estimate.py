@@ -7,7 +7,7 @@ import click
 from tuner import devices
 from tuner.cli import options
 from tuner.cli.sources import aiter, note, source_options, take_source_options, warn_of
-from tuner.cli.terminal import print_section
+from tuner.cli.terminal import print_section, say
 from tuner.shapes.shape import Buckets
 
 
@@ -63,6 +63,6 @@ def command(
         for section in found.sections():
             print_section(section)
             click.echo()
-        click.echo("\n".join([*found.advice(), ""]))
+        say("\n".join([*found.advice(), ""]))
     for section in comparisons:
         print_section(section)

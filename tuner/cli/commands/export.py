@@ -8,7 +8,7 @@ import click
 from tuner import devices, paths
 from tuner.cli import options
 from tuner.cli.sources import note, take_server_tables, warn_of
-from tuner.cli.terminal import print_table
+from tuner.cli.terminal import print_table, say
 from tuner.cli.tuning import default_device
 from tuner.devices import Device
 from tuner.errors import TuneError
@@ -248,4 +248,4 @@ def _print_groups(groups: Mapping[str, Sequence[object]]) -> None:
         shown = list(map(str, rows[:SHOWN_PLACES]))
         if len(rows) > SHOWN_PLACES:
             shown.append("and more; --json has all")
-        click.echo("\n    ".join([f"{len(rows):,} {title}", *shown]))
+        say("\n    ".join([f"{len(rows):,} {title}", *shown]))

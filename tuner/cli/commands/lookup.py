@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from tuner.cli import options, sources, tuning
+from tuner.cli.terminal import say
 from tuner.devices import Device
 from tuner.ops import OPS
 from tuner.ops.problem import Problem
@@ -62,7 +63,7 @@ def _add_op(kind: type[Problem]) -> None:
         if as_json:
             options.print_json([explanation.document() for explanation in explanations])
         else:
-            click.echo("\n".join(map(str, explanations)))
+            say("\n".join(map(str, explanations)))
         raise SystemExit(0 if all(explanation.answer for explanation in explanations) else 1)
 
 

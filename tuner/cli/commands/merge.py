@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tuner.cli import options
+from tuner.cli.terminal import say
 from tuner.devices import parse_target
 
 if TYPE_CHECKING:
@@ -56,15 +57,13 @@ def _print(result: "Merge") -> None:
     ]
     _print_list("Shapes measured on different cards", conflicts)
     if result.stopped:
-        click.echo(
-            "Nothing was written. Choose with --on-conflict keep, newest, fastest or a card."
-        )
+        say("Nothing was written. Choose with --on-conflict keep, newest, fastest or a card.")
         return
     _print_list("Passed over", result.sources.skipped_lines())
     overlaps = [f"{o.kept.place} over {o.dropped.place}: {o.reason}" for o in result.overlaps]
     _print_list("Shapes with different rows", overlaps)
     if result.flawed:
-        click.echo(
+        say(
             f"Rows with a bad time or a large error, kept since their shapes have no other: "
             f"{len(result.flawed):,}. `tune check` lists them."
         )
@@ -72,14 +71,14 @@ def _print(result: "Merge") -> None:
         click.echo(f"{path}: {count:,} rows{'' if path in result.changed else ', unchanged'}")
     actions = ", ".join(f"{count:,} {action}" for action, count in result.actions.items() if count)
     files = len(result.sources.tables)
-    click.echo(f"Read {result.actions.total():,} rows from {files:,} files: {actions or 'none'}.")
+    say(f"Read {result.actions.total():,} rows from {files:,} files: {actions or 'none'}.")
 
 
 def _print_list(title: str, lines: list[str]) -> None:
     if lines:
         more = [f"and {len(lines) - SHOWN_LINES:,} more; --json has all"]
         shown = lines[:SHOWN_LINES] + more * (len(lines) > SHOWN_LINES)
-        click.echo("\n  ".join([f"{title}:", *shown]))
+        say("\n  ".join([f"{title}:", *shown]))
 
 
 def _document(result: "Merge") -> dict[str, object]:
