@@ -116,7 +116,7 @@ class Family(ABC, Generic[P]):
         return []
 
     def tile_columns(self, problem: P, candidate: Candidate) -> dict[str, int]:
-        """Returns the sizes of a candidate's tile under its library's own names, for people to read."""
+        """Returns the sizes of a candidate's tile under its library's own names."""
         return {}
 
     def axis_names(self) -> Collection[str]:

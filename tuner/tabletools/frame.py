@@ -24,9 +24,9 @@ def read_results(folder: str | os.PathLike[str] | None = None) -> pd.DataFrame:
         folder: Where `tune` wrote its tables. Default: TUNE_RESULTS, else ./results.
 
     Returns:
-        One row for each row of a table. `gfx`, `cu_num`, `op` and `table` say where it stands. `table`
-        is `measured` for dispatch's rows, `predicted`, or another consumer's name such as `aiter`.
-        The shape and the table's other columns follow.
+        One row for each row of a table. `gfx`, `cu_num`, `op` and `table` say where it stands.
+        `table` is `measured` for dispatch's rows, `predicted`, or another consumer's name such as
+        `aiter`. The shape and the table's other columns follow.
         CK's GEMMs
         also have MPerBlock, NPerBlock, KPerBlock, MXdlPerWave and NXdlPerWave, and its MoE has
         these for each stage, as MPerBlock1 and MPerBlock2. What a row lacks is missing, not zero.
