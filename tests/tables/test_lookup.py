@@ -100,6 +100,13 @@ def test_a_tile_that_just_fills_the_device_is_not_borrowed_for_a_second_round():
     assert [choose(shape(M, **layer), device=h100).candidate for M in (24, 100)] == [tile, torch]
 
 
+@pytest.mark.parametrize(("baseline_us", "tier"), [(31, Tier.DEFAULT), (40, Tier.BORROWED)])
+def test_a_row_that_barely_beat_the_default_is_not_borrowed(baseline_us, tier):
+    rows = (ours(M=M, N=4096, K=8192, us=30, baseline_us=baseline_us) for M in (1, 16))
+    write(TABLE, *rows)
+    assert served(4)[0] is tier
+
+
 def test_a_moe_layer_borrows_downwards_and_leaves_a_long_prompt_to_the_default():
     write(Path(TABLE).with_name("moe.csv"), our_moe(tokens=16, preshuffle=1))
     layer = {"model_dim": 1024, "inter_dim": 256, "experts": 8, "topk": 2, "dtype": "fp8"}

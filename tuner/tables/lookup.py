@@ -32,6 +32,9 @@ MAX_COMPARED_SIZE = 2**15
 # The worse the model says that a kernel scales, the less it is believed: that loss counts again to
 # this power. Without it, replays of H100 timings ran a decode tile where torch was 12% faster.
 MISFIT_CAUTION = 0.5
+# A borrowed kernel must be expected to beat a measured default by this factor, since both times are
+# scaled from other sizes. In replays of H100 timings, it costs 0.3% at untuned sizes.
+MIN_BORROWED_GAIN = 1.1
 # A row without a baseline is taken to gain this much over the default. On the H100, a search gains
 # about this much over a ranking's leader.
 ASSUMED_GAIN = 1.15
@@ -103,13 +106,14 @@ def _borrowed(
     """Yields the neighbours, fastest first. The rows in `nearest` tell the default's time."""
     size = min(compared_size(size), max(MAX_COMPARED_SIZE, *map(_size, neighbours)))
     default_us = _default_us(nearest, size, device)
+    margin = MIN_BORROWED_GAIN if any(row.baseline_us for row in nearest) else 1
     timed = []
     for row in neighbours:
         if registry.family_of(row.problem, device, row.candidate).role is not Role.DEFAULT:
             timed.append((_scaled_us(row, size, device), row))
     for time_us, row in sorted(timed, key=lambda pair: pair[0]):
         answer = Answer(tier, row.candidate, row)
-        if time_us >= default_us:
+        if time_us * margin >= default_us:
             text = f"at this size it may take {time_us / default_us:.2f}x the default's time"
             answer = replace(answer, reason=Reason(SLOWER_THAN_DEFAULT, text))
         yield answer
