@@ -123,7 +123,7 @@ def print_samples():
 
 def shapes_of(model, folder, only_fp8):
     """Writes a model's shape list, and returns its path."""
-    command = ("-m", "tuner", "shapes", *model, "--target", "mi300x", "--no-preshuffle")
+    command = ("-m", "tuner", "shapes", *model, "--target", "mi300x")
     header, *lines = run_in(HERE.parent, folder, *command).splitlines()
     kept = [line for line in lines if ",fp8," in line or not only_fp8]
     path = Path(folder, f"{model[0]}.csv")

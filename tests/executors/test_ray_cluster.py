@@ -46,9 +46,9 @@ def test_a_run_finishes_when_a_node_is_killed_in_the_middle_of_a_compile(happene
     run = happened["killed"]
     assert (run["exit"], run["compiled on"]) == (0, ["head", "second"])
     assert any(note.startswith("Dropped GPU 0 of 127.0.0.3") for note in run["notes"])
-    # Two kernels, in three splits each, were shipped and passed the check on the CPU runtime.
+    # Two shipped kernels in three splits each, and the baseline, passed on the CPU runtime.
     shapes = json.loads(run["output"])
-    assert [(shape["change"], shape["timed"]) for shape in shapes] == [("added", 6)] * 4
+    assert [(shape["change"], shape["timed"]) for shape in shapes] == [("added", 7)] * 4
     assert happened["left on the killed node"] == []
 
 
