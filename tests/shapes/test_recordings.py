@@ -38,6 +38,10 @@ def test_a_tunable_op_row_answers_only_a_call_with_its_strides():
     found = calls({"pid": 1, "tunableop": row}, mm(8, 640, 512), sliced, mm(9, 640, 512))
     assert [(call.problem.M, call.row) for call in found] == [(8, row[2]), (8, ""), (9, "")]
     assert [call.table for call in found] == ["tunableop", "", "tunableop"]
+    into_a_slice = mm(8, 640, 512)
+    into_a_slice["arguments"].append(("out", tensor(8, 640, strides=[1280, 1])))
+    (call,) = calls({"pid": 1, "tunableop": row}, into_a_slice)
+    assert (call.table, call.row) == ("", "")
 
 
 def test_the_sizes_between_those_of_a_servers_start_are_tuned_too():

@@ -178,14 +178,20 @@ class _CallReader:
             op, arguments = OPS[route], Arguments(enumerate(named.values()))
             problem = problem_of(op, arguments)
             if problem and route.startswith("aten::") and isinstance(op, GemmOp):
-                x = arguments[op.x]
-                row = self._tunable_op_rows.get(blas.TunableOpCall(problem, x.strides[-2]), "")
-                # Our rows are for inputs without gaps, and TunableOp tells calls apart by strides.
-                has_gaps = problem.size > 1 and x.strides[-2] != x.dims[-1]
-                table = "tunableop" if row or not has_gaps else ""
+                table, row = self._tunable_op_answer(problem, arguments[op.x], arguments[op.out])
         else:
             raise TuneError("no kernel of ours computes this op")
         return RecordedCall(problem, route, table, row) if problem else None
+
+    def _tunable_op_answer(self, problem: Problem, x: Argument, out: Argument) -> tuple[str, str]:
+        """Returns the table and the row of one of torch's products.
+
+        TunableOp tells calls apart by their strides, and our rows are for operands without gaps.
+        """
+        if _has_gaps(out):
+            return "", ""
+        row = self._tunable_op_rows.get(blas.TunableOpCall(problem, x.strides[-2]), "")
+        return "tunableop" if row or not _has_gaps(x) else "", row
 
     def _triton_moe(self, line: Line) -> Problem | None:
         """Returns a layer's problem at its second launch. Both servers launch one for each GEMM."""
@@ -208,6 +214,14 @@ class _CallReader:
         return (
             replace(problem, preshuffle=False, bias=has_bias) if isinstance(problem, Moe) else None
         )
+
+
+def _has_gaps(matrix: Argument) -> bool:
+    """Returns whether a matrix's rows do not follow each other, as in a slice or a transpose."""
+    if len(matrix.dims) < 2:
+        return False
+    (rows, width), stride = matrix.dims[-2:], matrix.strides[-2]
+    return bool(stride > width or (rows > 1 and stride < width))
 
 
 def _operand_sizes(line: Line) -> str:
