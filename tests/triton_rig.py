@@ -5,29 +5,36 @@ The interpreter must be chosen before Triton is imported, so it lives in a worke
 
 import functools
 import os
+import sys
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 
 from tests import rig
+from tuner.backends.triton import moe
 from tuner.backends.triton.recipe import TritonRecipe
+from tuner.build.recipe import Build, Resources
 from tuner.devices import CARDS
 from tuner.executors.process import Worker
 from tuner.kernels import registry
 from tuner.measure.bench import Setup
 from tuner.measure.trial import Trial
+from tuner.triton_moe.backend.recipe import ServerRecipe, jit_kernel
 
 DEVICE = CARDS["mi355x"]  # its fp8 is the one that the interpreter knows
 
 
-def check(problem, candidate):
-    """The product's verdict on a Triton candidate."""
+def check(problem, candidate, **moe_limits):
+    """Returns the product's verdict. `moe_limits` lower constants that only large layers reach."""
     assert registry.objection(problem, DEVICE, candidate) is None
-    return _worker().call("check", problem, candidate, deadline_s=600)
+    return _worker(tuple(sys.path)).call("check", problem, candidate, moe_limits, deadline_s=600)
 
 
 @functools.cache
-def _worker():
+def _worker(path):
+    """A worker keeps the import path that it started with, on which it finds the servers."""
     return Worker(Interpreter)
 
 
@@ -35,16 +42,18 @@ class Interpreter:
     def __init__(self):
         os.environ["TRITON_INTERPRET"] = "1"
         TritonRecipe.bind = _bind
+        ServerRecipe._launcher = lambda recipe, _, blocks: jit_kernel(recipe.server)[(blocks,)]
         _round_like_hardware()
         _allow_loop_bounds()
         _allow_what_the_compiler_allows()
         self._gpu = rig.CpuGpu(0, DEVICE.folder, with_hip=False)
         self._gpu.activate()
 
-    def check(self, problem, candidate):
-        family = registry.family_of(problem, DEVICE, candidate)
-        builds = (None,) * len(family.recipes(problem, DEVICE, candidate))
-        with np.errstate(all="ignore"):
+    def check(self, problem, candidate, moe_limits):
+        with np.errstate(all="ignore"), mock.patch.dict(vars(moe), moe_limits):
+            family = registry.family_of(problem, DEVICE, candidate)
+            recipes = family.recipes(problem, DEVICE, candidate)
+            builds = tuple(Build(recipe.digest, "", Path(), Resources()) for recipe in recipes)
             return Setup(problem, self._gpu).check(Trial(problem, candidate, builds))
 
 

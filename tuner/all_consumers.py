@@ -6,6 +6,7 @@ from tuner.aiter.consumer import Aiter
 from tuner.consumers.base import Consumer
 from tuner.consumers.dispatch import Dispatch
 from tuner.consumers.tunableop import TunableOp
+from tuner.triton_moe.consumer import SglangTritonMoe, VllmTritonMoe
 
 CONSUMERS: dict[str, type[Consumer]] = {
     kind.name: kind
@@ -13,6 +14,8 @@ CONSUMERS: dict[str, type[Consumer]] = {
         Dispatch,
         Aiter,
         TunableOp,
+        VllmTritonMoe,
+        SglangTritonMoe,
     )
 }
 

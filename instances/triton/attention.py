@@ -10,7 +10,7 @@ import triton.language as tl
 from .tiles import await_inputs
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-# Finite, so that a row with no key so far subtracts no infinity from itself.
+# This is finite so that a row with no key so far does not subtract infinity from itself.
 LOWEST = tl.constexpr(-1e30)
 
 
@@ -56,7 +56,10 @@ def take_keys(
 
 @triton.jit
 def place_block(blocks, band):
-    """Blocks with the most keys start first, within bands of key heads that fit the cache."""
+    """Returns this program's key head, counted over all sequences, and its block of queries.
+
+    Blocks with the most keys start first, within bands of key heads that fit the cache.
+    """
     block, owners = tl.program_id(0), tl.num_programs(0) // blocks
     first = block // (band * blocks) * band
     width = tl.minimum(band, owners - first)

@@ -38,7 +38,7 @@ def gemv(
     if BIAS:
         added = tl.load(bias + n + readable)
     sums = tl.zeros((BLOCK_N, BLOCK_K), SUM)
-    # Unrolled, so that later loads are under way while earlier ones are summed.
+    # The loop is unrolled, so that later loads are under way while earlier ones are summed.
     for start in tl.static_range(0, K, BLOCK_K):
         if start + BLOCK_K <= K:
             weights = tl.load(ws + start, eviction_policy="evict_first")

@@ -7,12 +7,13 @@ NO_SCALE = tl.constexpr(0)
 ROWWISE = tl.constexpr(1)
 PER_TENSOR = tl.constexpr(2)
 PER_BLOCK = tl.constexpr(3)
+PER_TILE = tl.constexpr(4)  # see `multiply`
 SCALE_BLOCK = tl.constexpr(128)
 
 
 @triton.jit
 def await_inputs(CHAINED: tl.constexpr, MORE_FOLLOWS: tl.constexpr = False):
-    """A chained kernel starts while the one before it ends, and must wait before any access."""
+    """Waits for the kernel before this one, which may still be running if this one is `CHAINED`."""
     if CHAINED:
         tl.extra.cuda.gdc_wait()
         if MORE_FOLLOWS:
@@ -21,7 +22,7 @@ def await_inputs(CHAINED: tl.constexpr, MORE_FOLLOWS: tl.constexpr = False):
 
 @triton.jit
 def outer(per_row, per_column, FLIP: tl.constexpr):
-    """The two vectors, broadcast over a tile that is stored transposed if FLIP."""
+    """Returns the two vectors, broadcast over a tile that is stored transposed if `FLIP`."""
     if FLIP:
         rows, columns = per_row[None, :], per_column[:, None]
     else:
@@ -31,9 +32,21 @@ def outer(per_row, per_column, FLIP: tl.constexpr):
 
 @triton.jit
 def weight_rows(w, rows, K: tl.constexpr, SHUFFLED: tl.constexpr):
-    """Where each row starts. Shuffled weights interleave 16 rows, 16 bytes at a time."""
+    """Returns where each row starts. Shuffled weights interleave 16 rows, 16 bytes at a time."""
     VECTOR: tl.constexpr = 128 // w.dtype.element_ty.primitive_bitwidth
     return w + (rows // 16 * (16 * K) + rows % 16 * VECTOR if SHUFFLED else rows * K)
+
+
+@triton.jit
+def step_scales(x_scales, w_scales, row_exists, step, SCALE: tl.constexpr):
+    """Loads one step's scales: those of x, of the even rows of w, and of its odd rows."""
+    x_scale = tl.load(x_scales + step, mask=row_exists, other=0.0)
+    if SCALE == PER_TILE:
+        even, odd = tl.load(w_scales[0] + step), tl.load(w_scales[1] + step)
+    else:
+        even = tl.load(w_scales + step)
+        odd = even
+    return x_scale, even, odd
 
 
 @triton.jit
@@ -50,28 +63,41 @@ def multiply(
     SCALE: tl.constexpr,
     SHUFFLED: tl.constexpr,
     FLIP: tl.constexpr,
+    FAST_SUM: tl.constexpr = False,
 ):
-    """Steps `first` to `last` of x @ w.T in fp32, or of its transpose if FLIP.
+    """Returns steps `first` to `last` of x @ w.T in fp32, or of its transpose if `FLIP`.
 
     The first five arguments hold one value for each row of x or of w. Flipping makes a short x
     the operand whose size the matrix instruction leaves free.
+
+    `PER_TILE` is a faster form of `PER_BLOCK`, for a tile whose even rows of w share one scale and
+    whose odd rows share another. `w_scales` is then a pair of scalar pointers.
     """
+    BY_STEP: tl.constexpr = SCALE >= PER_BLOCK
     SHAPE: tl.constexpr = (
         (w_rows.shape[0], x_rows.shape[0]) if FLIP else (x_rows.shape[0], w_rows.shape[0])
     )
     SUM: tl.constexpr = tl.int32 if x_rows.dtype.element_ty == tl.int8 else tl.float32
-    # Hopper sums fp8 products with few bits, so each step's sum is added to the total apart.
-    RUN: tl.constexpr = BLOCK_K if x_rows.dtype.element_ty.is_fp8() else None
+    # Hopper sums fp8 products with few bits, so each step is summed alone and added in fp32.
+    RUN: tl.constexpr = BLOCK_K if x_rows.dtype.element_ty.is_fp8() and not FAST_SUM else None
     ks = first * BLOCK_K + tl.arange(0, BLOCK_K)
     xs = x_rows[:, None] + ks[None, :]
     if SHUFFLED:
         VECTOR: tl.constexpr = 128 // w_rows.dtype.element_ty.primitive_bitwidth
         ks = ks // VECTOR * (16 * VECTOR) + ks % VECTOR
     ws = w_rows[:, None] + ks[None, :]
-    total = tl.zeros(SHAPE, tl.float32 if SCALE == PER_BLOCK else SUM)
-    if SCALE != NO_SCALE and SCALE != PER_BLOCK:  # asked for now, so that the end need not wait
+    total = tl.zeros(SHAPE, tl.float32 if BY_STEP else SUM)
+    if SCALE != NO_SCALE and not BY_STEP:  # these loads overlap with the loop
         row_scale, column_scale = tl.load(x_scales, mask=row_exists, other=0.0), tl.load(w_scales)
+    # Loading the scales one step early gains 11% on an H100 with tall tiles, and loses with short.
+    EARLY_SCALES: tl.constexpr = SCALE == PER_TILE and not FLIP
+    if EARLY_SCALES:
+        coming = step_scales(x_scales, w_scales, row_exists, first, SCALE)
     for step in range(first, last):
+        if EARLY_SCALES:
+            scales = coming
+            next_step = tl.minimum(step + 1, last - 1)
+            coming = step_scales(x_scales, w_scales, row_exists, next_step, SCALE)
         if K % BLOCK_K == 0:
             x = tl.load(xs, mask=row_exists[:, None], other=0.0)
             w = tl.load(ws)
@@ -83,16 +109,19 @@ def multiply(
             left, right = w, x.T
         else:
             left, right = x, w.T
-        if SCALE == PER_BLOCK:
-            x_scale = tl.load(x_scales + step, mask=row_exists, other=0.0)
-            x_scale, w_scale = outer(x_scale, tl.load(w_scales + step), FLIP)
+        if BY_STEP:
+            if not EARLY_SCALES:
+                scales = step_scales(x_scales, w_scales, row_exists, step, SCALE)
+            x_scale, even, odd = scales
+            w_scale = tl.where(tl.arange(0, w_rows.shape[0]) % 2 == 0, even, odd)
+            x_scale, w_scale = outer(x_scale, w_scale, FLIP)
             total += tl.dot(left, right, out_dtype=SUM).to(tl.float32) * (x_scale * w_scale)
         else:
             total = tl.dot(left, right, total, max_num_imprecise_acc=RUN, out_dtype=SUM)
         xs += BLOCK_K
         ws += 16 * BLOCK_K if SHUFFLED else BLOCK_K
     total = total.to(tl.float32)
-    if SCALE != NO_SCALE and SCALE != PER_BLOCK:
+    if SCALE != NO_SCALE and not BY_STEP:
         row_scale, column_scale = outer(row_scale, column_scale, FLIP)
         total = total * row_scale * column_scale
     return total
@@ -102,7 +131,7 @@ def multiply(
 def scale_addresses(
     x_scale, w_scale, rows, columns, matrix, N: tl.constexpr, K: tl.constexpr, SCALE: tl.constexpr
 ):
-    """Where each row's first scale is, for weights that are matrix number `matrix` of several."""
+    """Returns the address of each row's first scale. `matrix` is the batch's or expert's number."""
     if SCALE == PER_BLOCK:
         STEPS: tl.constexpr = K // SCALE_BLOCK
         w_blocks = matrix * tl.cdiv(N, SCALE_BLOCK) + columns // SCALE_BLOCK

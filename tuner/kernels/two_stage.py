@@ -20,10 +20,12 @@ if TYPE_CHECKING:
 
 
 class Glue(NamedTuple):
+    """The launches of a layer that are not its two GEMMs."""
+
     sort: Launch
     """Takes topk_ids, topk_weights and expert_map, and gives the fields of `Sorted`."""
     quantisers: Sequence[Launch]
-    """For each stage's input: each takes the values, and gives them with their scales."""
+    """One launch for each stage's input. It takes the values, and gives them with their scales."""
 
 
 class TwoStageMoe(Family[Moe]):
@@ -32,7 +34,7 @@ class TwoStageMoe(Family[Moe]):
     problem_type = Moe
 
     def __init__(self, stages: GeneratedFamily[MoeStage]) -> None:
-        """The stages' family has a `block_m` axis, and rejects any but the problem's."""
+        """`stages` must have a `block_m` axis, and reject every value but its problem's own."""
         self.stages = stages
 
     @abstractmethod
@@ -67,7 +69,7 @@ class TwoStageMoe(Family[Moe]):
 
     def rank(self, problem: Moe, device: Device, space: Space, limit: int | None) -> Ranking:
         entries, valid, rejected = [], 0, Counter[str]()
-        glue_us = self._glue_us(problem, device)
+        glue_us = self.glue_us(problem, device)
         for plan, (first, second) in self._ranked_plans(problem, device, space, limit or 1):
             valid += first.valid + second.valid
             rejected += first.rejected + second.rejected
@@ -114,7 +116,7 @@ class TwoStageMoe(Family[Moe]):
         return launch
 
     def tile_columns(self, problem: Moe, candidate: Candidate) -> dict[str, int]:
-        """Each name ends in the number of its stage."""
+        """Returns both stages' columns. Each name ends in the number of its stage."""
         return {
             f"{name}{stage.stage}": size
             for stage, kernel in self.parts(problem, candidate)
@@ -126,7 +128,7 @@ class TwoStageMoe(Family[Moe]):
 
     def expected_us(self, problem: Moe, device: Device, candidate: Candidate) -> float:
         stages = (self.stages.expected_us(p, device, c) for p, c in self.parts(problem, candidate))
-        return self._glue_us(problem, device) + sum(stages)
+        return self.glue_us(problem, device) + sum(stages)
 
     def is_deterministic(self, problem: Moe, candidate: Candidate) -> bool:
         return self._all(self.stages.is_deterministic, problem, candidate)
@@ -139,8 +141,8 @@ class TwoStageMoe(Family[Moe]):
     ) -> bool:
         return all(test(*part) for part in self.parts(problem, candidate))
 
-    def _glue_us(self, problem: Moe, device: Device) -> float:
-        """The sort's launch, and each quantiser's launch and traffic."""
+    def glue_us(self, problem: Moe, device: Device) -> float:
+        """Estimates the time of the sort's launch, and of each quantiser's launch and traffic."""
         p, c = problem, self.stages.coefficients
         if not p.scheme.is_scaled:
             return c.launch_us
@@ -151,7 +153,7 @@ class TwoStageMoe(Family[Moe]):
     def _ranked_plans(
         self, problem: Moe, device: Device, space: Space, limit: int
     ) -> list[tuple[tuple[MoeStage, ...], list[Ranking]]]:
-        """One plan for each `block_m`, which the stages share since they share the sort."""
+        """Returns one plan for each `block_m`, which the stages share since they share the sort."""
         kernels, _ = self.stages.kernels(problem.stage_problem(1, 1), device, space)
         heights = sorted(set(kernels.block_m.tolist())) or [1]
         plans = [tuple(problem.stage_problem(stage, m) for stage in (1, 2)) for m in heights]
@@ -159,7 +161,7 @@ class TwoStageMoe(Family[Moe]):
 
 
 def empty_sorted(empty: Any, first: MoeStage) -> tuple[Any, ...]:
-    """The tensors of `Sorted`, for a sort to fill."""
+    """Returns the tensors of `Sorted`, for a sort to fill."""
     import torch
 
     rows = (first.max_blocks * first.block_m,)

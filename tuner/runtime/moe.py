@@ -1,4 +1,4 @@
-"""`tuner.moe`."""
+"""The fused MoE layer as a torch function: `tuner.moe`, and the checks of its arguments."""
 
 import os
 
@@ -11,7 +11,7 @@ from tuner.ops.layouts import SCALE_BYTES, is_shuffled
 from tuner.ops.moe import Moe
 from tuner.runtime import plans
 
-MAX_SEEN_MAPS = 1024  # a model has one for each layer
+MAX_SEEN_MAPS = 1024  # a model has one expert map for each layer
 
 _seen_maps: set[int] = set()
 
@@ -100,14 +100,14 @@ def _moe(
         expert_map = _as_even_shares(expert_map, w1.shape[0])
     tensors = (x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map)
     out: Tensor = plans.run(_describe, tensors, (activation, preshuffled), deterministic, results)
-    # Autograd lets nobody add in place to a view that an op returns.
+    # Autograd forbids adding in place to a view that an op returns, so the view is detached.
     return (out if len(shape) == 2 else out.view(shape)).detach()
 
 
 def _require_operands(x: Tensor, w1: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> None:
     is_ranked = min(x.dim(), topk_weights.dim(), topk_ids.dim()) >= 2 and w1.dim() == 3
     packed = 2 if w1.dtype == torch.float4_e2m1fn_x2 else 1
-    # With tokens, `_describe` goes on to say just what is wrong.
+    # If there are tokens, `_describe` later names a wrong width more exactly.
     if not (is_ranked and w1.numel() and (x.numel() or x.shape[-1] == packed * w1.shape[-1])):
         raise TuneError(
             f"x is {list(x.shape)}, w1 {list(w1.shape)}, topk_weights {list(topk_weights.shape)} "
@@ -117,7 +117,7 @@ def _require_operands(x: Tensor, w1: Tensor, topk_weights: Tensor, topk_ids: Ten
 
 
 def _refuse_mask(expert_map: Tensor) -> None:
-    """Looks at each map once, since that waits for the GPU."""
+    """Refuses AITER's mask in place of a map. A read waits for the GPU, so each is read once."""
     if len(_seen_maps) >= MAX_SEEN_MAPS or not plans.can_read(expert_map):
         return
     if set(expert_map.flatten().tolist()) <= {0, 1}:
@@ -129,7 +129,10 @@ def _refuse_mask(expert_map: Tensor) -> None:
 
 
 def _as_even_shares(expert_map: Tensor, local: int) -> Tensor:
-    """An uneven share, such as 42 of 128 experts, is an even one of a layer with more."""
+    """Pads `expert_map` with -1 until the experts divide evenly among the GPUs.
+
+    For example, 42 local experts of 128 become 42 of 168.
+    """
     experts = expert_map.numel()
     gpus = -(-experts // local)
     if gpus < 2 or -(-experts // gpus) == local:

@@ -46,6 +46,12 @@ CASES = {
     "MoE bf16": moe(FLIPPED, dtype="bf16", activation="gelu"),
     "MoE fp8, preshuffled": moe(SQUARE, dtype="fp8", inter_dim=64, preshuffle=True),
     "MoE block scale, one token": moe(FLIPPED, dtype="fp8", scale="block", inter_dim=128, tokens=1),
+    "MoE block scale, tall tiles": moe(
+        SQUARE, dtype="fp8", scale="block", model_dim=384, inter_dim=256, experts=2
+    ),
+    "MoE block scale, a tile over two blocks": moe(
+        "16x256x128_w4_s2", dtype="fp8", scale="block", model_dim=256, inter_dim=256, tokens=3
+    ),
     "MoE with a shared expert, on one of two GPUs": moe(FLIPPED, dtype="fp16", experts=7, ep=2),
 }
 
@@ -63,6 +69,12 @@ def test_moe_stage_matches_its_own_reference(stage):
     verdict = triton_rig.check(layer.stage_problem(stage, 16), candidate)
     assert verdict.status is Status.PASSED, verdict
     assert verdict.error < 0.006
+
+
+def test_moe_sorts_several_chunks_and_groups_the_blocks_of_large_experts():
+    layer, candidate = moe(FLIPPED, dtype="bf16", tokens=300, model_dim=64, experts=9, ep=2)
+    verdict = triton_rig.check(layer, candidate, MAX_SORT_CHUNKS=3, CACHED_EXPERT_BYTES=0)
+    assert verdict.status is Status.PASSED, verdict
 
 
 @pytest.mark.parametrize("card", ["mi300x", "mi355x", "h100"])
@@ -97,7 +109,7 @@ def test_options_reach_amds_compiler():
     def compiled(ending):
         problem, candidate = gemm(f"64x64x64_w4_s2{ending}", dtype="fp16", N=128, K=512)
         family = registry.family_of(problem, CARDS["mi300x"], candidate)
-        return family.recipes(problem, CARDS["mi300x"], candidate)[0]._compiled()
+        return family.recipes(problem, CARDS["mi300x"], candidate)[0].compiled()
 
     chosen, plain = compiled("_i16_e4_p2_buffer"), compiled("")
     assert (chosen.metadata.waves_per_eu, chosen.metadata.kpack) == (4, 2)
@@ -111,6 +123,22 @@ def test_spills_are_read():
     case = gemm("128x128x64_w4_s2_i16_e8_p1_buffer", dtype="fp16", N=128, K=512)
     (trial,) = rig.build_all([case], CARDS["mi300x"]).values()
     assert trial.builds[0].resources.spills > 0
+
+
+@pytest.mark.parametrize("waves", [1, 2, 4])
+def test_model_counts_the_registers_that_waves_per_eu_pads_to(waves):
+    device = CARDS["mi300x"]
+    problem, candidate = gemm(f"16x32x64_w2_s2_i16_e{waves}_p1_buffer", dtype="fp16", K=512)
+    family = registry.family_of(problem, device, candidate)
+    assembly = family.recipes(problem, device, candidate)[0].compiled().asm["amdgcn"]
+    allotted = int(re.search(r"next_free_vgpr (\d+)", assembly)[1])
+    tiling = family.tiling(family.grid_of(problem, [candidate]), problem, device)
+    assert tiling.registers == allotted
+
+
+def test_registers_are_read_on_nvidia():
+    (trial,) = rig.build_all([CASES["fp8"]], CARDS["h100"]).values()
+    assert 16 < trial.builds[0].resources.registers < 256
 
 
 def leader(problem, device):

@@ -37,6 +37,15 @@ def test_amds_space_has_its_options_and_nvidias_has_none():
     assert objection("_i16_e2_p1_buffer", device=H100) == "only AMD has nonkdim"
 
 
+def test_leaders_on_amd_do_not_cap_their_occupancy_at_two_waves():
+    family = registry.families_for(DECODE, MI300X, ["triton"])[0]
+    shapes = [DECODE, DECODE.resized(256), Gemm(M=64, N=57344, K=8192, dtype="fp8")]
+    for problem in shapes:
+        leaders = [e.candidate.kernel for e in family.rank(problem, MI300X, Space(), 16).entries]
+        assert "_e0_" in leaders[0]
+        assert sum("_e2_" in name for name in leaders) <= 4
+
+
 def test_name_without_options_is_valid_on_both_makes():
     assert objection("") is None
     assert objection("", device=H100) is None

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def warm_up() -> None:
-    """Triton's first compile in a process takes a second longer than the rest."""
+    """Compiles a tiny kernel, since the first compile in a process takes a second longer."""
     from tuner.backends.triton.recipe import TritonRecipe, why_unavailable
 
     if not why_unavailable():

@@ -4,7 +4,8 @@ A name on AMD ends with them, as in `_i16_e2_p1_buffer`. A name without that end
 the compiler, as every name on NVIDIA does.
 
 - `nonkdim`: the side of the matrix instruction (`matrix_instr_nonkdim`).
-- `waves_per_eu`: the waves that a SIMD should hold, which caps the registers. 0 sets no cap.
+- `waves_per_eu`: the exact number of waves on a SIMD. The compiler caps the registers so that
+  this many fit, and pads them so that no more do. 0 leaves the number open.
 - `kpack`: 2 reads twice as much of LDS at a time. Only gfx942 has it.
 - `loads`: `buffer` loads take 32-bit offsets and need no branch for a mask; `global` ones reach
   past 2 GiB.
@@ -21,19 +22,20 @@ from tuner.kernels.naming import NameFormat
 from tuner.kernels.space import Axes
 
 UNSET: dict[str, int | str] = {"nonkdim": 0, "waves_per_eu": 0, "kpack": 1, "loads": "global"}
+COMPILER_OPTIONS = "_i{nonkdim}_e{waves_per_eu}_p{kpack}"
 MAX_BUFFER_BYTES = 2**31
 SIMD_REGISTERS = 512
-# Addresses and operands, as Triton 3.8 allots them for gfx942.
+REGISTER_GRANULE = 8
+# Triton 3.8 allots this factor more registers on gfx942, for addresses and operands.
 REGISTER_OVERHEAD = 1.4
 # From Triton 3.8, gfx950 copies straight to LDS, into a padded buffer for every stage.
 ASYNC_PADDING = 1.125
 
 
-class Names(NameFormat):
-    """Names that may end with AMD's options."""
+class NamesWithOptions(NameFormat):
+    """A format for kernel names, which end with AMD's options unless all of those are unset."""
 
-    def __init__(self, pattern: str) -> None:
-        ending = "_i{nonkdim}_e{waves_per_eu}_p{kpack}_{loads}"
+    def __init__(self, pattern: str, ending: str = COMPILER_OPTIONS + "_{loads}") -> None:
         super().__init__(pattern + ending, loads=("buffer", "global"))
         self._unset_ending = ending.format_map(UNSET)
 
@@ -45,13 +47,13 @@ class Names(NameFormat):
 
 
 def generate(axes: Axes, device: Device) -> Grid:
-    """Every kernel of the axes. NVIDIA's have no options."""
+    """Returns every combination of the axes. On NVIDIA, AMD's options stay unset."""
     unset = {} if device.is_amd else {name: (value,) for name, value in UNSET.items()}
     return Grid.product(**{**axes, **unset})
 
 
 def options(k: Any) -> dict[str, int | str]:
-    """Those that one kernel sets."""
+    """Returns the options that one kernel sets, without those that it leaves to the compiler."""
     return {name: getattr(k, name) for name, unset in UNSET.items() if getattr(k, name) != unset}
 
 
@@ -90,17 +92,27 @@ def worth_trying(
     is_idle = (k.waves_per_eu > 0) & (k.waves_per_eu <= ceil_div(k.warps, 4))
     yield "one block already has waves_per_eu waves", ~is_idle
     waves = np.maximum(k.waves_per_eu, ceil_div(k.warps, 4))
-    # The next step waits in registers.
+    # The next step's operands wait in registers too.
     needed = REGISTER_OVERHEAD * (registers + step_bytes / (4 * 64 * k.warps))
     yield "registers would spill", needed * waves <= SIMD_REGISTERS
 
 
-def handicap(k: Grid, device: Device) -> Any:
-    """A factor on the estimate, which starts a search from the options that AMD advises.
+def padded_registers(k: Grid, registers: Any) -> Any:
+    """Returns the registers that a thread occupies once the compiler has obeyed `waves_per_eu`.
 
-    It is reasoned, not fitted: the cost model has seen only NVIDIA's times.
+    With `waves_per_eu` = 2, a kernel that needs 68 registers gets 169, since a third wave would
+    fit on the SIMD with 168.
+    """
+    fewest = SIMD_REGISTERS // (k.waves_per_eu + 1) // REGISTER_GRANULE * REGISTER_GRANULE + 1
+    return np.where(k.waves_per_eu > 0, np.maximum(registers, fewest), registers)
+
+
+def handicap(k: Grid, device: Device) -> Any:
+    """Returns a factor on the estimate that starts a search at two stages and `i16_e0_p1`.
+
+    The factor is reasoned and not fitted, since the cost model has seen only NVIDIA's times.
     """
     if not device.is_amd:
         return 1
-    unusual = 0.03 * (k.nonkdim != 16) + 0.01 * (k.waves_per_eu != 2) + 0.01 * (k.kpack != 1)
+    unusual = 0.03 * (k.nonkdim != 16) + 0.01 * (k.waves_per_eu != 0) + 0.01 * (k.kpack != 1)
     return 1 + unusual + 0.15 * (k.stages != 2)

@@ -22,7 +22,7 @@ from tuner.ops.attention import Attention
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
-_NAMES = amd.Names("triton_attention_{block_m}x{block_n}_w{warps}_s{stages}")
+_NAMES = amd.NamesWithOptions("triton_attention_{block_m}x{block_n}_w{warps}_s{stages}")
 HEAD_DIMS = (16, 32, 64, 128, 256)
 MAX_INDEX = 2**31
 
@@ -54,7 +54,7 @@ class TritonAttention(MatrixFamily[Attention]):
         yield "LDS is over the device's limit", _lds_bytes(k, p, device) <= architecture.lds_bytes
         yield (
             "registers are far over the limit",
-            _registers(k, p, device) <= 1.25 * _most(k, device),
+            _registers(k, p, device) <= 1.25 * _max_registers(k, device),
         )
         yield "there are 2**31 rows", p.batch * p.heads * (p.seq + k.block_m) < MAX_INDEX
         yield from amd.shape_rules(k, _largest_bytes(p))
@@ -85,8 +85,8 @@ class TritonAttention(MatrixFamily[Attention]):
             loads_in_flight=np.clip(k.stages - 1, 0.5, 2),
             threads=k.warps * device.architecture.wave_size,
             lds_bytes=_lds_bytes(k, problem, device),
-            registers=registers,
-            features={"over_registers": np.maximum(0, registers / _most(k, device) - 1)},
+            registers=amd.padded_registers(k, registers),
+            features={"over_registers": np.maximum(0, registers / _max_registers(k, device) - 1)},
         )
 
     def recipes(
@@ -126,7 +126,7 @@ class TritonAttention(MatrixFamily[Attention]):
 
 
 def _largest_bytes(p: Attention) -> float:
-    """A row's build must serve a paged cache of any size."""
+    """Returns the size of the largest tensor. A build must serve a paged cache of any size."""
     vectors = max(p.seq * p.heads, p.keys * p.kv_heads)
     return math.inf if p.is_paged else p.batch * vectors * p.head_dim * dtypes.BYTES[p.dtype]
 
@@ -140,13 +140,13 @@ def _lds_bytes(k: Any, problem: Attention, device: Device) -> Any:
 
 
 def _registers(k: Any, problem: Attention, device: Device) -> Any:
-    """The sums, and the scores in both precisions."""
+    """Returns a thread's registers, which hold the sums and the scores in both precisions."""
     threads = k.warps * device.architecture.wave_size
     return 48 + k.block_m * (problem.head_dim + 1.5 * k.block_n) / threads
 
 
-def _most(k: Any, device: Device) -> Any:
-    """Registers that a thread can have."""
+def _max_registers(k: Any, device: Device) -> Any:
+    """Returns the most registers that a thread can have."""
     return np.where((device.is_amd) & (k.warps <= 4), 512, 256)
 
 

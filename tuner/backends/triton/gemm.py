@@ -20,9 +20,9 @@ from tuner.ops.schemes import BLOCK_SCALED, PER_TENSOR, ROWWISE, UNSCALED
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
-_NAMES = amd.Names("triton_" + tiles.FIELDS)
+_NAMES = amd.NamesWithOptions("triton_" + tiles.FIELDS)
 REDUCE_BLOCK = 512
-MAX_BATCH = 65535  # of a grid's third dimension
+MAX_BATCH = 65535  # the limit of a grid's third dimension
 MAX_OFFSET = 2**31
 
 
@@ -127,7 +127,7 @@ class TritonGemm(tiles.MatrixFamily[Gemm]):
 
 
 def _largest_bytes(problem: Gemm) -> float:
-    """Partial sums are smaller still, by their own rule."""
+    """Returns the size of the largest tensor. A rule keeps the partial sums under 2 GiB."""
     return problem.B * problem.largest_matrix_bytes
 
 

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _NAMES = NameFormat("triton_gemv_{block_n}x{block_k}_w{warps}")
 MAX_SUMS_PER_THREAD = 64
 MAX_STEPS = 32  # the loop is unrolled
-MAX_LOADS = 64  # the compile grows with them
+MAX_LOADS = 64  # the compile time grows with the loads of a thread
 VECTOR_BYTES = 16
 
 
@@ -123,7 +123,7 @@ def _threads(k: Grid, device: Device) -> Any:
 
 
 def _sums(k: Grid, device: Device) -> Any:
-    """Of one thread."""
+    """Returns how many partial sums one thread holds."""
     return k.block_n * k.block_k / _threads(k, device)
 
 

@@ -5,10 +5,13 @@ import importlib
 import importlib.machinery
 import importlib.metadata
 import importlib.util
+import re
+import subprocess
 import sys
 import tempfile
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Self
@@ -29,18 +32,21 @@ _PACKAGE = "tuner_triton_kernels"
 _DISTRIBUTIONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
 _TYPES = {"int8": "i8", "bf16": "bf16", "fp16": "fp16", "fp32": "fp32", "int32": "i32"}
 # Our axes, and what Triton's compiler calls them.
-_OPTIONS = {
+OPTIONS = {
     "warps": "num_warps",
     "stages": "num_stages",
     "nonkdim": "matrix_instr_nonkdim",
     "waves_per_eu": "waves_per_eu",
     "kpack": "kpack",
 }
+# What Triton's compiler may assume of an argument.
+ALIGNED = ["tt.divisibility", 16]
+UNDER_2_GIB = ["tt.pointer_range", 32]
 
 
 @functools.cache
 def installed_version() -> str | None:
-    """From its distribution, which has several names; importing it takes a quarter of a second."""
+    """Reads Triton's version from its metadata, since importing it takes a quarter of a second."""
     found = (d for name in _DISTRIBUTIONS for d in importlib.metadata.distributions(name=name))
     return next((distribution.version for distribution in found), None)
 
@@ -58,15 +64,76 @@ def is_supported(device: Device) -> bool:
 
 
 class NeedsTriton:
-    """Without Triton a family cannot race, though its rows stay valid and their builds run."""
+    """A mixin for families that need Triton to race. Their cached builds run without it."""
 
     def why_unavailable(self, *, named: bool = False) -> str | None:
         return why_unavailable()
 
 
+class AheadOfTime(Recipe):
+    """A recipe that Triton compiles for a named GPU, which need not be in this machine."""
+
+    gfx: str
+
+    @abstractmethod
+    def source(self) -> Any:
+        """Returns the kernel and the types of its arguments, as Triton's `ASTSource`."""
+
+    @abstractmethod
+    def options(self) -> dict[str, object]:
+        """Returns the options for Triton's compiler."""
+
+    @abstractmethod
+    def pack(self, kernel: Any) -> dict[str, object]:
+        """Returns what the cache must keep of Triton's `CompiledKernel` to launch it later."""
+
+    @staticmethod
+    @functools.cache
+    def toolchain() -> str:
+        if reason := why_unavailable():
+            raise TuneError(reason)
+        return f"triton-{installed_version()}"
+
+    @classmethod
+    def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
+        import msgpack
+
+        (recipe,) = batch
+        try:
+            kernel = recipe.compiled()
+        except Exception as error:  # each pass of the compiler raises its own kind
+            message = str(error).strip().rpartition("\n")[2] or type(error).__name__
+            is_machine_at_fault = isinstance(error, OSError | MemoryError | ImportError)
+            return Failure(message[:500], lasting=not is_machine_at_fault)
+        found, architecture = kernel.metadata, ARCHITECTURES[recipe.gfx]
+        if found.shared > architecture.lds_bytes:
+            return Failure(f"it needs {found.shared} bytes of LDS, over {architecture.lds_bytes}")
+        if architecture.vendor == "amd":
+            (noted,) = kernel_resources(kernel.kernel, recipe.gfx, [found.name])
+        else:
+            noted = _cubin_resources(kernel.kernel)
+        resources = Resources(noted.registers, noted.spills, found.shared)
+        return Compiled(msgpack.packb(recipe.pack(kernel)), [resources])
+
+    def compiled(self) -> Any:
+        """Returns Triton's `CompiledKernel`, and leaves nothing in Triton's own cache."""
+        import triton
+        from triton.backends.compiler import GPUTarget
+
+        if ARCHITECTURES[self.gfx].vendor == "amd":
+            target = GPUTarget("hip", self.gfx, 64)
+        else:
+            target = GPUTarget("cuda", int(self.gfx.removeprefix("sm")), 32)
+        # Triton 3.9 warns that this default will change.
+        options = {**self.options(), "enable_fp_fusion": True}
+        with tempfile.TemporaryDirectory(prefix="tune-") as folder, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = folder
+            return triton.compile(self.source(), target, options)
+
+
 @dataclass(frozen=True)
-class TritonRecipe(Recipe):
-    """A kernel's parameters are its pointers, then its integers, then its constants."""
+class TritonRecipe(AheadOfTime):
+    """A kernel of ours. Its parameters are its pointers, then its integers, then its constants."""
 
     runs_without_toolchain = True
 
@@ -74,12 +141,12 @@ class TritonRecipe(Recipe):
     module: str
     function: str
     pointers: tuple[str, ...]
-    """The element type of each; all are aligned to 16 bytes."""
+    """The element type of each pointer. All pointers are aligned to 16 bytes."""
     constants: tuple[tuple[str, object], ...]
     warps: int = 4
     stages: int = 1
-    amd_options: tuple[tuple[str, int | str], ...] = field(default=(), repr=False)
-    """Those that are set. A kernel's digest names only these, so a new option changes no other."""
+    amd_options: tuple[tuple[str, int | str], ...] = ()
+    """Only the options that are set, so that adding an option changes no other kernel's digest."""
 
     @classmethod
     def of(
@@ -101,91 +168,73 @@ class TritonRecipe(Recipe):
 
     @functools.cached_property
     def digest(self) -> str:
-        return content_hash(
-            self, _source_hash(self.module), _source_hash("tiles"), *self.amd_options
-        )
-
-    @staticmethod
-    @functools.cache
-    def toolchain() -> str:
-        if reason := why_unavailable():
-            raise TuneError(reason)
-        return f"triton-{installed_version()}"
-
-    @classmethod
-    def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
-        import msgpack
-
-        (recipe,) = batch
-        try:
-            kernel = recipe._compiled()
-        except Exception as error:  # each pass of the compiler raises its own kind
-            message = str(error).strip().rpartition("\n")[2] or type(error).__name__
-            is_machines = isinstance(error, OSError | MemoryError | ImportError)
-            return Failure(message[:500], lasting=not is_machines)
-        found, architecture = kernel.metadata, ARCHITECTURES[recipe.gfx]
-        if found.shared > architecture.lds_bytes:
-            return Failure(f"it needs {found.shared} bytes of LDS, over {architecture.lds_bytes}")
-        threads = found.num_warps * architecture.wave_size
-        loadable = Kernel(kernel.kernel, found.name, threads, found.shared, recipe.is_chained)
-        resources = Resources(lds_bytes=found.shared)
-        if architecture.vendor == "amd":
-            (noted,) = kernel_resources(kernel.kernel, recipe.gfx, [found.name])
-            resources = replace(resources, registers=noted.registers, spills=noted.spills)
-        return Compiled(msgpack.packb(vars(loadable)), [resources])
+        return content_hash(self, _source_hash(self.module), _source_hash("tiles"))
 
     def bind(
         self, build: Build, gpu: "Gpu", grid: tuple[int, int, int], *integers: int
     ) -> Callable[..., None]:
-        """A function of the kernel's tensors (or None) that launches it, without Triton."""
+        """Returns a function that launches the kernel on its tensors, without importing Triton."""
         import msgpack
 
         return bind(Kernel(**msgpack.unpackb(build.file.read_bytes())), gpu, grid, integers)
 
-    @property
-    def is_chained(self) -> bool:
-        return bool(dict(self.constants)["CHAINED"])
-
     def jit_function(self) -> Any:
         return getattr(kernel_module(self.module), self.function)
 
-    def _compiled(self) -> Any:
+    def compiled(self) -> Any:
         import triton
 
-        cache, amd = triton.knobs.cache, triton.knobs.amd
-        with tempfile.TemporaryDirectory(prefix="tune-") as folder, cache.scope(), amd.scope():
-            cache.dir = folder
-            if ("loads", "buffer") in self.amd_options:
-                amd.use_buffer_ops = True  # off by default in Triton 3.5.0
-            return triton.compile(self._source(), self._target(), self._options())
+        with triton.knobs.amd.scope():
+            if self._has_buffer_loads:
+                triton.knobs.amd.use_buffer_ops = True  # they are off by default in Triton 3.5.0
+            return super().compiled()
 
-    def _source(self) -> Any:
+    def source(self) -> Any:
         from triton.compiler import ASTSource
 
         function, constants = self.jit_function(), dict(self.constants)
-        fp8 = "fp8e4b8" if ARCHITECTURES[self.gfx].has_fnuz_fp8 else "fp8e4nv"
-        pointers = ["*" + (_TYPES | {"fp8": fp8})[dtype] for dtype in self.pointers]
+        pointers = ["*" + element_type(dtype, self.gfx) for dtype in self.pointers]
         integers = ["i32"] * (len(function.arg_names) - len(pointers) - len(constants))
         types = pointers + integers + ["constexpr"] * len(constants)
-        facts = [["tt.divisibility", 16]]
-        if ("loads", "buffer") in self.amd_options:
-            facts.append(["tt.pointer_range", 32])
+        facts = [ALIGNED, UNDER_2_GIB] if self._has_buffer_loads else [ALIGNED]
         signature = dict(zip(function.arg_names, types, strict=True))
         return ASTSource(
             function, signature, constants, {(i,): facts for i in range(len(pointers))}
         )
 
-    def _target(self) -> Any:
-        from triton.backends.compiler import GPUTarget
-
-        if ARCHITECTURES[self.gfx].vendor == "amd":
-            return GPUTarget("hip", self.gfx, 64)
-        return GPUTarget("cuda", int(self.gfx.removeprefix("sm")), 32)
-
-    def _options(self) -> dict[str, object]:
+    def options(self) -> dict[str, object]:
         chosen = {"warps": self.warps, "stages": self.stages, **dict(self.amd_options)}
-        options = {option: chosen[name] for name, option in _OPTIONS.items() if name in chosen}
-        return {**options, "enable_fp_fusion": True}  # Triton 3.9 warns that the default will go
+        return {option: chosen[axis] for axis, option in OPTIONS.items() if axis in chosen}
+
+    def pack(self, kernel: Any) -> dict[str, object]:
+        found = kernel.metadata
+        threads = found.num_warps * ARCHITECTURES[self.gfx].wave_size
+        is_chained = bool(dict(self.constants)["CHAINED"])
+        return vars(Kernel(kernel.kernel, found.name, threads, found.shared, is_chained))
+
+    @property
+    def _has_buffer_loads(self) -> bool:
+        return ("loads", "buffer") in self.amd_options
+
+
+def element_type(dtype: str, gfx: str) -> str:
+    """Returns Triton's name for one of our types. gfx942 has an fp8 encoding of its own."""
+    if dtype == "fp8":
+        return "fp8e4b8" if ARCHITECTURES[gfx].has_fnuz_fp8 else "fp8e4nv"
+    return _TYPES[dtype]
+
+
+def _cubin_resources(cubin: bytes) -> Resources:
+    """Reads the registers, and the spilled words on the stack, with Triton's own `cuobjdump`."""
+    import triton
+
+    with tempfile.NamedTemporaryFile(prefix="tune-") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        report = subprocess.run(command, capture_output=True, text=True).stdout
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", report))
+    return Resources(registers=int(usage.get("REG", 0)), spills=int(usage.get("STACK", 0)) // 4)
 
 
 def kernel_module(name: str) -> Any:

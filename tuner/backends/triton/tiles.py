@@ -37,17 +37,17 @@ class MatrixFamily(NeedsTriton, GeneratedFamily[P]):
 
     def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
         ranking = super().rank(problem, device, space, limit)
-        return replace(ranking, entries=_own_details(ranking.entries, device))
+        return replace(ranking, entries=self._own_details(ranking.entries, device))
 
     def describe(self, problem: P, device: Device, candidates: Sequence[Candidate]) -> list[Ranked]:
-        return _own_details(super().describe(problem, device, candidates), device)
+        return self._own_details(super().describe(problem, device, candidates), device)
 
-
-def _own_details(entries: list[Ranked], device: Device) -> list[Ranked]:
-    """On NVIDIA, AMD's options are all the same, and would make every two kernels look alike."""
-    if device.is_amd:
-        return entries
-    return [entry._replace(details=entry.details[: -len(amd.UNSET)]) for entry in entries]
+    def _own_details(self, entries: list[Ranked], device: Device) -> list[Ranked]:
+        """Drops AMD's options on NVIDIA, where they would make every two kernels look alike."""
+        if device.is_amd:
+            return entries
+        options = len(amd.UNSET.keys() & self.default_axes.keys())
+        return [entry._replace(details=entry.details[:-options]) for entry in entries]
 
 
 def constants(k: Any, scale: str, preshuffled: bool) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def constants(k: Any, scale: str, preshuffled: bool) -> dict[str, Any]:
 
 
 def lds_bytes(k: Any, dtype: str, device: Device) -> Any:
-    """The least that any release of Triton takes. On AMD, one stage waits in registers."""
+    """Returns the least LDS that any release of Triton takes. AMD keeps one stage in registers."""
     buffers = np.maximum(k.stages - 1, 1) if device.is_amd else k.stages
     return buffers * (k.block_m + k.block_n) * k.block_k * dtypes.BYTES[dtype]
 
@@ -74,7 +74,7 @@ def registers(k: Any, dtype: str, device: Device) -> Any:
 
 
 def sums_per_thread(k: Any, dtype: str, device: Device) -> Any:
-    # fp8 products are summed in short runs, each beside the total.
+    # fp8 products are summed one step at a time, which takes a second set of registers.
     copies = 2 if dtype == "fp8" else 1
     return copies * k.block_m * k.block_n / (k.warps * device.architecture.wave_size)
 
@@ -121,7 +121,7 @@ def tiling(
     K: int,
     memory_bytes: float,
 ) -> cost.Tiling:
-    """For `tiles` output tiles, in which `rows` rows are not padding."""
+    """Describes the work of `tiles` output tiles, each with `rows` rows that are not padding."""
     k_bytes = k.block_k * dtypes.BYTES[dtype]
     is_nvidia = not device.is_amd
     long_side = np.where(k.block_m < WIDE_ROWS, k.block_n, k.block_m)
@@ -137,7 +137,7 @@ def tiling(
         store_bytes=np.where(k.split_k > 1, 4, 2) * rows * k.block_n,
         threads=k.warps * device.architecture.wave_size,
         lds_bytes=lds_bytes(k, dtype, device),
-        registers=registers(k, dtype, device),
+        registers=amd.padded_registers(k, registers(k, dtype, device)),
         memory_bytes=memory_bytes,
         split_k=k.split_k,
         features={

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 SHOWN_PLACES = 3
 _SERVERS = tuple(server.value for server in Server)
-_DESTINATIONS = (*_SERVERS, "aiter", "tunableop", "cpp")
+_DESTINATIONS = (*_SERVERS, "aiter", "tunableop", "vllm-moe", "sglang-moe", "cpp")
 
 
 @click.command("export")

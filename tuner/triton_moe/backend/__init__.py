@@ -1,0 +1,1 @@
+"""The servers' own Triton MoE kernels, as families that a race can search."""

@@ -1,0 +1,309 @@
+"""The families that search a server's Triton MoE kernel.
+
+A candidate runs as a whole layer, so that the usual checks apply. The two GEMMs are the server's.
+The sort, the activation, the quantisers and the sum are our own Triton kernels, which stand in for
+the server's compiled ops and cost every candidate about the same.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tuner import dtypes
+from tuner.backends.triton import amd, moe, tiles
+from tuner.backends.triton.recipe import TritonRecipe, why_unavailable
+from tuner.build.recipe import Build, Recipe
+from tuner.devices import Device
+from tuner.kernels import cost
+from tuner.kernels.candidate import JOINT, Candidate
+from tuner.kernels.family import Family, Launch, P, Ranking
+from tuner.kernels.grid import Grid, Rules, ceil_div, is_power_of_two
+from tuner.kernels.naming import NameFormat
+from tuner.kernels.space import Space
+from tuner.ops.moe import Moe, MoeStage
+from tuner.ops.schemes import FP8_ROWWISE
+from tuner.triton_moe import configs
+from tuner.triton_moe.backend.recipe import ServerRecipe
+from tuner.triton_moe.servers import SGLANG, VLLM, MoeServer
+
+if TYPE_CHECKING:
+    from tuner.gpu.device import Gpu
+
+BACKEND = "triton_moe"
+ACTIVATE_ROWS, ACTIVATE_COLUMNS = 8, 128
+CACHE_LINE_BYTES = 128
+# So many of the best estimates are timed in a search's first batch.
+OPENING = 7
+# On Hopper the servers sum a whole row of fp8 products with few bits. This allows an error of 1.7%.
+FAST_SUM_ROUNDINGS = 32
+
+
+class ServerSpace(tiles.MatrixFamily[P]):
+    """The configs of a server's kernel. Its main loop is like ours, and so is its cost."""
+
+    backend = BACKEND
+    space_file = "triton/server_moe.json"
+    model_file = Path("triton/gemm.model.json")
+
+    def __init__(self, server: MoeServer) -> None:
+        super().__init__()
+        self.server = server
+
+    def why_unavailable(self, *, named: bool = False) -> str | None:
+        return self.server.why_not_installed() or why_unavailable()
+
+    def serves(self, problem: Any, device: Device) -> bool:
+        return moe.STAGES.serves(problem, device) and not problem.preshuffle
+
+    def kernel_rules(self, k: Grid, problem: Any, device: Device) -> Rules:
+        """These rules admit every config that can run, since the baseline may be any of them."""
+        for name in ("block_m", "block_n", "block_k", "warps"):
+            yield f"{name} is not a power of two", is_power_of_two(getattr(k, name))
+        yield "group_m is 0", k.group_m > 0
+        if problem.scheme.block_k:
+            yield "block_k is over the scale block", k.block_k <= problem.scheme.block_k
+
+    def shape_rules(self, k: Grid, problem: Any, device: Device) -> Rules:
+        yield from ()
+
+    def worth_trying(self, k: Grid, problem: Any, device: Device) -> Rules:
+        # The server's Triton chooses the kind of loads by itself.
+        loads = "buffer" if device.is_amd else amd.UNSET["loads"]
+        k = Grid(k.columns | {"loads": np.array(loads)})
+        yield from tiles.rules(k, problem.dtype, problem.scale, device)
+        yield from tiles.worth_trying(k, problem.dtype, device, largest_bytes=0)
+        line = CACHE_LINE_BYTES // int(dtypes.BYTES[problem.dtype])
+        has_whole_lines = problem.model_dim % line == 0 and problem.inter_dim % line == 0
+        if has_whole_lines and not device.is_amd:
+            yield "a step loads less than a cache line of each row", k.block_k >= line
+        busiest = max(problem.expert_loads)
+        yield "over half of the tile is padding", k.block_m <= max(2 * busiest, tiles.WIDE_ROWS)
+        has_sharing = k.block_m < busiest
+        yield "no blocks share an expert, so groups gain nothing", has_sharing | (k.group_m == 1)
+
+
+class ServerMoeStage(ServerSpace[MoeStage]):
+    """One of the server's GEMMs, with the activation or the sum that follows it."""
+
+    title = "A server's Triton MoE stage"
+    problem_type = MoeStage
+
+    def names(self, problem: MoeStage) -> NameFormat:
+        return configs.name_format(self.server, problem.stage)
+
+    def shape_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
+        yield "the stages must share block_m", k.block_m == problem.block_m
+
+    def tiling(self, k: Grid, problem: MoeStage, device: Device) -> cost.Tiling:
+        return moe.STAGES.tiling(k, problem, device)
+
+    def roundings(self, problem: MoeStage, candidate: Candidate) -> int:
+        """The gate and the up projection, or each expert's row, are rounded before their use."""
+        if problem.scheme == FP8_ROWWISE:
+            return FAST_SUM_ROUNDINGS
+        return 9 if problem.stage == 1 else 3
+
+    def recipes(self, problem: MoeStage, device: Device, candidate: Candidate) -> list[Recipe]:
+        ending = _activate_recipe if problem.stage == 1 else moe.combine_recipe
+        gemm = self.gemm_recipe(problem, device, candidate)
+        return [gemm, _number_recipe(problem, device), ending(problem, device)]
+
+    def gemm_recipe(self, problem: MoeStage, device: Device, candidate: Candidate) -> ServerRecipe:
+        k = self.parameters(problem, candidate)
+        return ServerRecipe.of(self.server, problem, device, k, configs.to_config(vars(k)))
+
+    def load(
+        self, problem: MoeStage, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
+    ) -> Launch:
+        gemm_build, number_build, ending_build = builds
+        number = load_numbering(problem, gpu, number_build)
+        gemm = self.load_gemm(problem, gpu, candidate, gemm_build)
+
+        def product(empty: Any, *inputs: Any) -> Any:
+            operands, routed = inputs[:4], inputs[4:]
+            return gemm(empty, *operands, *number(empty, *routed))
+
+        finished = _activated if problem.stage == 1 else moe.combined
+        return finished(problem, gpu, product, ending_build)
+
+    def load_gemm(
+        self, problem: MoeStage, gpu: "Gpu", candidate: Candidate, build: Build
+    ) -> Launch:
+        """Returns the launch of the server's kernel alone. It takes the result of the numbering."""
+        p, pairs = problem, problem.tokens * problem.topk
+        recipe = self.gemm_recipe(p, gpu.device, candidate)
+        if recipe.digest != build.digest:
+            # A race also checks a build on one token fewer, which may have another variant.
+            recipe = self.gemm_recipe(p.resized(p.tokens + 1), gpu.device, candidate)
+        is_unsorted = recipe.arguments["sorted_token_ids_ptr"] is None
+        blocks = pairs if is_unsorted else p.max_blocks
+        call = recipe.bind(build, blocks * ceil_div(p.N, recipe.arguments["BLOCK_SIZE_N"]))
+        dtype = dtypes.to_torch(p.out_dtype, gpu.device.gfx)
+
+        def gemm(empty: Any, a: Any, a_scale: Any, w: Any, w_scale: Any, *numbered: Any) -> Any:
+            ids, weights, block_experts, sorted_count, pair_experts, pair_count = numbered
+            out = empty((p.tokens, p.topk, p.N), dtype=dtype)
+            call(
+                a_ptr=a,
+                b_ptr=_with_row_stride(w, recipe.arguments["stride_bn"]),
+                c_ptr=out,
+                a_scale_ptr=a_scale,
+                b_scale_ptr=w_scale,
+                topk_weights_ptr=weights,
+                sorted_token_ids_ptr=None if is_unsorted else ids,
+                expert_ids_ptr=pair_experts if is_unsorted else block_experts,
+                num_tokens_post_padded_ptr=pair_count if is_unsorted else sorted_count,
+                EM=blocks * p.block_m,
+                num_valid_tokens=pairs,
+            )
+            return out
+
+        return gemm
+
+
+class SglangMoe(moe.TritonMoe):
+    """SGLang's layer, whose two GEMMs are searched apart."""
+
+    backend = BACKEND
+    title = "SGLang's Triton MoE"
+
+    def why_unavailable(self, *, named: bool = False) -> str | None:
+        return self.stages.why_unavailable()
+
+
+class VllmMoe(ServerSpace[Moe]):
+    """vLLM's layer, whose two GEMMs share one config and so are searched together."""
+
+    title = "vLLM's Triton MoE"
+    problem_type = Moe
+
+    def __init__(self) -> None:
+        super().__init__(VLLM)
+        self.stages = ServerMoeStage(VLLM)
+        self._layer = moe.TritonMoe(self.stages)
+
+    def names(self, problem: Moe) -> NameFormat:
+        return configs.name_format(VLLM, 1)
+
+    def rank(self, problem: Moe, device: Device, space: Space, limit: int | None) -> Ranking:
+        """Opens a search with vLLM's heuristic too, which often beats the file that vLLM ships."""
+        ranking = super().rank(problem, device, space, limit)
+        is_narrowed = space.axes or space.kernels is not None
+        if is_narrowed or len(ranking.entries) <= OPENING or VLLM.why_not_installed():
+            return ranking
+        kernel = configs.kernel_name(VLLM, problem, device, [VLLM.default_config(problem, device)])
+        heuristic = self.describe(problem, device, [Candidate(BACKEND, kernel)])
+        others = [entry for entry in ranking.entries if entry.candidate.kernel != kernel]
+        opening = [entry._replace(opens=True) for entry in others[:OPENING] + heuristic]
+        return replace(ranking, entries=[*opening, *others[OPENING:]][:limit])
+
+    def tiling(self, k: Grid, problem: Moe, device: Device) -> cost.Tiling:
+        """Describes the first GEMM, which does two thirds of the work."""
+        return self.stages.tiling(k, problem.stage_problem(1, 1), device)
+
+    def estimate_us(self, k: Grid, problem: Moe, device: Device) -> Any:
+        first, second = (problem.stage_problem(stage, 1) for stage in (1, 2))
+        gemms_us = sum(self.stages.estimate_us(k, stage, device) for stage in (first, second))
+        return gemms_us + self._layer.glue_us(problem, device)
+
+    def expected_us(self, problem: Moe, device: Device, candidate: Candidate) -> float:
+        return self._layer.expected_us(problem, device, _in_both_stages(candidate))
+
+    def roundings(self, problem: Moe, candidate: Candidate) -> int:
+        return self._layer.roundings(problem, _in_both_stages(candidate))
+
+    def recipes(self, problem: Moe, device: Device, candidate: Candidate) -> Sequence[Recipe]:
+        return self._layer.recipes(problem, device, _in_both_stages(candidate))
+
+    def load(
+        self, problem: Moe, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
+    ) -> Launch:
+        return self._layer.load(problem, gpu, _in_both_stages(candidate), builds)
+
+
+def load_numbering(stage: MoeStage, gpu: "Gpu", build: Build) -> Launch:
+    """Returns a launch that turns the fields of `Sorted` into what a server's kernel reads."""
+    import torch
+
+    recipe = _number_recipe(stage, gpu.device)
+    call = recipe.bind(build, gpu, (stage.max_blocks, 1, 1), stage.tokens)
+    pairs = (stage.tokens * stage.topk,)
+
+    def number(empty: Any, ids: Any, weights: Any, experts: Any, count: Any, _: Any) -> Any:
+        pair_ids, pair_weights = (
+            empty(ids.shape, dtype=ids.dtype),
+            empty(pairs, dtype=torch.float32),
+        )
+        pair_experts, pair_count = empty(pairs, dtype=ids.dtype), empty((1,), dtype=ids.dtype)
+        call(ids, weights, experts, count, pair_ids, pair_weights, pair_experts, pair_count)
+        return pair_ids, pair_weights, experts, count, pair_experts, pair_count
+
+    return number
+
+
+def _number_recipe(stage: MoeStage, device: Device) -> TritonRecipe:
+    sizes: dict[str, Any] = {"TOPK": stage.topk, "BLOCK_M": stage.block_m}
+    return TritonRecipe.of(device.gfx, "moe.number_pairs", moe.SORTED * 2, **sizes)
+
+
+def _activate_recipe(first: MoeStage, device: Device) -> TritonRecipe:
+    return TritonRecipe.of(
+        device.gfx,
+        "moe.activate",
+        (first.out_dtype,) * 2,
+        WIDTH=first.inter_dim,
+        GELU=first.activation == "gelu",
+        ROWS=ACTIVATE_ROWS,
+        COLUMNS=ACTIVATE_COLUMNS,
+    )
+
+
+def _activated(first: MoeStage, gpu: "Gpu", product: Launch, build: Build) -> Launch:
+    """Returns a launch that runs the first stage's `product`, and then the activation."""
+    pairs = first.tokens * first.topk
+    grid = (ceil_div(pairs, ACTIVATE_ROWS), ceil_div(first.inter_dim, ACTIVATE_COLUMNS), 1)
+    activate = _activate_recipe(first, gpu.device).bind(build, gpu, grid, pairs)
+
+    def launch(empty: Any, *inputs: Any) -> Any:
+        projected = product(empty, *inputs)
+        out = empty(first.out_shape, dtype=projected.dtype)
+        activate(projected, out)
+        return out
+
+    return launch
+
+
+def _with_row_stride(weights: Any, row_stride: int) -> Any:
+    """Returns the weights as the server stores them. All candidates share one padded copy."""
+    import torch
+
+    if row_stride == weights.shape[-1]:
+        return weights
+    copies = _padded_copies()
+    if weights not in copies:
+        copies[weights] = torch.nn.functional.pad(weights, (0, row_stride - weights.shape[-1]))
+    return copies[weights]
+
+
+@functools.cache
+def _padded_copies() -> Any:
+    from torch.utils.weak import WeakTensorKeyDictionary
+
+    return WeakTensorKeyDictionary()
+
+
+def _in_both_stages(candidate: Candidate) -> Candidate:
+    return candidate._replace(kernel=JOINT.join([candidate.kernel] * 2))
+
+
+_SGLANG_STAGES = ServerMoeStage(SGLANG)
+LAYERS = {VLLM: VllmMoe(), SGLANG: SglangMoe(_SGLANG_STAGES)}
+OWN_FAMILIES: dict[MoeServer, list[Family[Any]]] = {
+    VLLM: [LAYERS[VLLM]],
+    SGLANG: [LAYERS[SGLANG], _SGLANG_STAGES],
+}
+FAMILIES = [*OWN_FAMILIES[VLLM], *OWN_FAMILIES[SGLANG]]

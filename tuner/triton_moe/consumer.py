@@ -1,0 +1,163 @@
+"""The Triton MoE kernels of vLLM and SGLang as consumers of our tables."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, cast
+
+from tuner.backends.triton.recipe import installed_version
+from tuner.build.recipe import content_hash
+from tuner.consumers.base import FOREIGN_KERNEL, NO_TABLE, Consumer
+from tuner.consumers.export import ConsumerExport, Exported, Offers
+from tuner.devices import Device
+from tuner.errors import Reason
+from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Family
+from tuner.ops.moe import Moe
+from tuner.ops.problem import Problem
+from tuner.tables.answer import Answer, Tier, why_refuted
+from tuner.tables.row import Row, RowStatus
+from tuner.tables.store import Tables
+from tuner.tables.trust import row_error
+from tuner.triton_moe import config_files, configs
+from tuner.triton_moe.backend.moe import BACKEND, LAYERS, OWN_FAMILIES
+from tuner.triton_moe.backend.recipe import kernel_hash
+from tuner.triton_moe.servers import SGLANG, VLLM, MoeServer
+from tuner.triton_moe.sizes import nearest_tuned
+
+_AGAIN = "tune it again"
+
+
+@dataclass(frozen=True)
+class TritonMoeConsumer(Consumer):
+    """A server's `fused_moe_kernel`, which reads its configs from JSON files."""
+
+    backends = (BACKEND,)
+    server: ClassVar[MoeServer]
+
+    def why_no_table(self, problem: Problem, device: Device) -> Reason | None:
+        layer = self.as_tuned(problem, device)
+        if not (isinstance(layer, Moe) and LAYERS[self.server].serves(layer, device)):
+            return Reason(
+                NO_TABLE,
+                f"{self.title} is tuned only for gated silu or gelu experts with plain weights "
+                "and no bias, in bf16, fp16, or fp8 scaled by rows or blocks",
+            )
+        if self.server.why_not_installed():
+            return None
+        shipped = (self.server.shipped_config(layer, device, stage) or {} for stage in (1, 2))
+        if unknown := {key for config in shipped for key in config} - configs.KNOWN_KEYS:
+            text = f"{self.server.title}'s own config sets {min(unknown)}, which tune cannot time"
+            return Reason(NO_TABLE, text)
+        return None
+
+    def as_tuned(self, problem: Problem, device: Device) -> Problem:
+        if not isinstance(problem, Moe):
+            return problem
+        plain = replace(problem, preshuffle=bool(problem.preshuffle))
+        return plain.as_tuned(device).resized(nearest_tuned(problem.tokens))
+
+    def families(self, problem: Problem, device: Device) -> Sequence[Family[Any]]:
+        serving = super().families(problem, device)
+        return [family for family in serving if family in OWN_FAMILIES[self.server]]
+
+    def why_refuses(
+        self, family: Family[Any], problem: Problem, device: Device, candidate: Candidate
+    ) -> Reason | None:
+        if candidate.kernel.startswith(self.server.package):
+            return None
+        return Reason(FOREIGN_KERNEL, f"it is not a config of {self.title}")
+
+    def defaults(
+        self, problem: Problem, device: Device, *, deterministic: bool = False
+    ) -> Iterator[Candidate]:
+        if isinstance(problem, Moe) and not self.server.why_not_installed():
+            today = self.server.todays_configs(problem, device)
+            yield Candidate(BACKEND, configs.kernel_name(self.server, problem, device, today))
+
+    def baseline_version(self, problem: Problem, device: Device) -> str:
+        today = [candidate.kernel for candidate in self.defaults(problem, device)]
+        if not today:
+            return ""
+        return content_hash(today, kernel_hash(self.server), installed_version())[:12]
+
+    def lookup(self, tables: Tables, problem: Problem, device: Device) -> Iterator[Answer]:
+        tuned = self.as_tuned(problem, device)
+        series = tables.series(tuned, device, self.name)
+        tier = Tier.EXACT if tuned.size == problem.size else Tier.PADDED
+        for row in series.at(tuned.size):
+            reason = self._why_unusable(row, device) or why_refuted(series, row, tuned.size)
+            yield Answer(tier, row.candidate, row, reason)
+
+    def sizes_to_tune(
+        self, tables: Tables, problem: Problem, device: Device, sizes: Collection[int]
+    ) -> Mapping[int, int | None]:
+        return {size: nearest_tuned(size) for size in sizes}
+
+    def export(self, offers: Offers) -> ConsumerExport:
+        """Returns the files of each layer that has a win. Two layers cannot share a file."""
+        files: dict[str, str] = {}
+        report: list[Exported] = []
+        for device in offers.devices:
+            by_file: dict[str, list[Row]] = defaultdict(list)
+            for row in (shape[0] for shape in offers.shapes if shape[0].device_key == device.key):
+                if reason := self.why_no_table(row.problem, device):
+                    report.append(Exported(row, reason))
+                else:
+                    by_file[self.server.file_name(cast(Moe, row.problem), device, 1)].append(row)
+            for file_name, rows in by_file.items():
+                shared = _why_not_one_layer(file_name, rows)
+                winners = {}
+                for row in rows:
+                    held_back = shared or self._why_unusable(row, device) or _why_no_win(row)
+                    report.append(Exported(row, held_back))
+                    if not held_back:
+                        winners[row.problem.size] = row.candidate.kernel
+                if winners:
+                    layer = cast(Moe, rows[0].problem)
+                    files |= config_files.layer_files(self.server, layer, device, winners)
+        return ConsumerExport(config_files.export_part(self.name, self.server, files), report)
+
+    def _why_unusable(self, row: Row, device: Device) -> Reason | None:
+        problem = row.problem
+        if reason := self.why_no_table(problem, device):
+            return reason
+        if reason := self.why_cannot_run(problem, device, row.candidate):
+            return replace(reason, remedy=f"tune with --for {self.name}")
+        if error := row_error(row):
+            return Reason(error.code, error.code, _AGAIN)
+        if row.status is RowStatus.SLOW or row.gain is None:
+            return Reason("unraced", f"it has not beaten {self.server.title}'s own config", _AGAIN)
+        if self.baseline_version(problem, device) not in ("", row["baseline_version"]):
+            text = f"{self.server.title}'s kernel, its own config or Triton has changed since"
+            return Reason("stale", text, _AGAIN)
+        return None
+
+
+@dataclass(frozen=True)
+class VllmTritonMoe(TritonMoeConsumer):
+    name = "vllm-moe"
+    title = "vLLM's Triton MoE"
+    server = VLLM
+
+
+@dataclass(frozen=True)
+class SglangTritonMoe(TritonMoeConsumer):
+    name = "sglang-moe"
+    title = "SGLang's Triton MoE"
+    server = SGLANG
+
+
+def _why_no_win(row: Row) -> Reason | None:
+    if row["baseline"] != str(row.candidate) and (row.gain or 0) > 1:
+        return None
+    return Reason("no gain", "the server's own config is as fast, and stays")
+
+
+def _why_not_one_layer(file_name: str, rows: Sequence[Row]) -> Reason | None:
+    """A file's name lacks `model_dim` and `topk`, so one layer's configs could slow another."""
+    layers = sorted({str(row.problem.resized(1)).replace(" tokens=1", "") for row in rows})
+    if len(layers) == 1:
+        return None
+    text = f"two layers would share {file_name}: {layers[0]}, and {layers[1]}"
+    return Reason("shared file", text, "give each model a results folder of its own")

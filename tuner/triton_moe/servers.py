@@ -1,0 +1,296 @@
+"""How vLLM and SGLang choose a config for their Triton MoE kernel, and how they launch it.
+
+A config is a dict such as `{"BLOCK_SIZE_M": 16, ..., "num_warps": 4}`. A config file maps token
+counts to configs, and a server takes the config of the nearest count. This follows vLLM 0.36.0 and
+SGLang 1.0.1.
+"""
+
+import functools
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+from tuner.backends.triton.recipe import installed_version
+from tuner.devices import Device, MatrixUnit, card_name
+from tuner.errors import TuneError
+from tuner.files import read_json_object, read_text
+from tuner.ops.moe import Moe, MoeStage
+from tuner.ops.scaling import BLOCK
+from tuner.ops.schemes import FP8_BLOCK, FP8_ROWWISE
+from tuner.triton_moe.installed import find_package, load_functions
+
+Config = dict[str, Any]
+MAX_CONFIG_FILE_BYTES = 2**20
+# What the driver calls the cards that `--target` names.
+_NVIDIA_NAMES = {
+    "A100": "NVIDIA A100-SXM4-80GB",
+    "H100": "NVIDIA H100 80GB HBM3",
+    "H200": "NVIDIA H200",
+}
+
+
+@dataclass(frozen=True)
+class MoeServer(ABC):
+    """What differs between the servers. The paths are relative to the installed package."""
+
+    package: ClassVar[str]
+    title: ClassVar[str]
+    checked_release: ClassVar[str]
+    variable: ClassVar[str]
+    """The environment variable that names a folder of config files."""
+    kernel_file: ClassVar[str]
+    config_module: ClassVar[str]
+    """The file that defines `get_default_config`. The shipped `configs` folder lies beside it."""
+    tuned_stages: ClassVar[tuple[int, ...]]
+    """The GEMMs that have a config file of their own."""
+    card_editions: ClassVar[tuple[str, ...]]
+    """The endings that the server may see on an AMD card's name, which is in a file's name."""
+
+    @abstractmethod
+    def file_name(self, layer: Moe, device: Device, stage: int, edition: str = "") -> str:
+        """Returns the name of the config file for a layer's first or second GEMM."""
+
+    @abstractmethod
+    def shipped_files(self) -> Mapping[str, Path]:
+        """Returns the server's own config files by name."""
+
+    @abstractmethod
+    def config_folder(self, files: Mapping[str, str]) -> dict[str, str]:
+        """Returns the texts, by path, of a folder for `variable` that adds `files`."""
+
+    @abstractmethod
+    def default_config(self, layer: Moe, device: Device) -> Config:
+        """Returns the server's choice for a layer that has no config file."""
+
+    @abstractmethod
+    def own_arguments(self, stage: MoeStage, device: Device, k: Any) -> dict[str, object]:
+        """Returns the arguments that only this server's kernel takes, for the parameters `k`."""
+
+    def weight_row_stride(self, stage: MoeStage, device: Device) -> int:
+        return stage.K
+
+    def why_not_installed(self) -> str | None:
+        folder = find_package(self.package)
+        if folder is None:
+            return f"{self.title} is not installed; run tune in the server's environment"
+        for file in (self.kernel_file, self.config_module):
+            if not (folder / file).is_file():
+                return f"the installed {self.title} has no {file}; {self.release_remedy}"
+        return None
+
+    @property
+    def release_remedy(self) -> str:
+        return f"use a release near {self.checked_release}"
+
+    def path(self, file: str) -> Path:
+        if reason := self.why_not_installed():
+            raise TuneError(reason)
+        return Path(find_package(self.package) or "", file)
+
+    def todays_configs(self, layer: Moe, device: Device) -> list[Config]:
+        """Returns what the server runs without an export: one config for each of `tuned_stages`."""
+        first = self.shipped_config(layer, device, 1) or self.default_config(layer, device)
+        if len(self.tuned_stages) == 1:
+            return [first]
+        second = self.shipped_config(layer, device, 2) or first
+        # Both GEMMs read one sort, which is padded to the first one's block.
+        return [first, second | {"BLOCK_SIZE_M": first["BLOCK_SIZE_M"]}]
+
+    def shipped_config(self, layer: Moe, device: Device, stage: int) -> Config | None:
+        configs = self.shipped_configs(layer, device, stage)
+        nearest = min(configs, key=lambda tokens: abs(tokens - layer.tokens), default=None)
+        return None if nearest is None else configs[nearest]
+
+    def shipped_configs(self, layer: Moe, device: Device, stage: int) -> Mapping[int, Config]:
+        file = self.shipped_files().get(self.file_name(layer, device, stage))
+        return _read_configs(file) if file else {}
+
+
+@dataclass(frozen=True)
+class Vllm(MoeServer):
+    """vLLM runs both GEMMs with one config."""
+
+    package = "vllm"
+    title = "vLLM"
+    checked_release = "0.36.0"
+    variable = "VLLM_TUNED_CONFIG_FOLDER"
+    kernel_file = config_module = "model_executor/layers/fused_moe/fused_moe.py"
+    tuned_stages = (1,)
+    card_editions = ("", "_HF")
+
+    def file_name(self, layer: Moe, device: Device, stage: int, edition: str = "") -> str:
+        return _file_stem(layer, device, edition).replace(" ", "") + _file_ending(stage)
+
+    def config_folder(self, files: Mapping[str, str]) -> dict[str, str]:
+        """vLLM falls back to its shipped files by itself."""
+        return dict(files)
+
+    def shipped_files(self) -> Mapping[str, Path]:
+        return _files_in(self.path(self.config_module).with_name("configs"))
+
+    def default_config(self, layer: Moe, device: Device) -> Config:
+        choose = _vllm_heuristic(self.path(self.config_module), device.is_amd)
+        return choose(*_heuristic_arguments(layer), block_shape=_block_shape(layer))
+
+    def own_arguments(self, stage: MoeStage, device: Device, k: Any) -> dict[str, object]:
+        # When few experts have a token, vLLM skips the sort and gives each pair a block.
+        is_sparse = stage.ep == 1 and 4 * stage.tokens * stage.topk <= stage.experts
+        has_whole_tiles = stage.N % k.block_n == 0 and stage.K % k.block_k == 0
+        return {
+            "naive_block_assignment": is_sparse,
+            "USE_TMA_B": _is_hopper(device) and stage.scheme == FP8_BLOCK and has_whole_tiles,
+            "SWAP_AB": _swaps_operands(stage, device, k),
+            "per_out_ch_quant": stage.scheme == FP8_ROWWISE,
+            "SPLIT_K": 1,
+            "HAS_BIAS": False,
+            "b_bias_ptr": None,
+            "stride_bbe": 0,
+            "stride_bbn": 0,
+        }
+
+    def weight_row_stride(self, stage: MoeStage, device: Device) -> int:
+        """On ROCm, vLLM adds 256 bytes to 16-bit rows whose length is a multiple of 512 bytes."""
+        is_padded = device.is_amd and not stage.scheme.is_scaled and stage.K % 256 == 0
+        return stage.K + 128 if is_padded else stage.K
+
+
+@dataclass(frozen=True)
+class Sglang(MoeServer):
+    """SGLang reads the second GEMM's config from a file whose name ends in `_down`."""
+
+    package = "sglang"
+    title = "SGLang"
+    checked_release = "1.0.1"
+    variable = "SGLANG_MOE_CONFIG_DIR"
+    kernel_file = "kernels/ops/moe/fused_moe_triton_kernels.py"
+    config_module = "srt/layers/moe/moe_runner/triton_utils/fused_moe_triton_config.py"
+    tuned_stages = (1, 2)
+    card_editions = ("", "_VF")
+
+    def file_name(self, layer: Moe, device: Device, stage: int, edition: str = "") -> str:
+        rowwise = ",per_channel_quant=True" if layer.scheme == FP8_ROWWISE else ""
+        return _file_stem(layer, device, edition) + rowwise + _file_ending(stage)
+
+    def config_folder(self, files: Mapping[str, str]) -> dict[str, str]:
+        """SGLang reads this folder in place of its own, so the shipped files are copied into it."""
+        shipped = {name: read_text(file) for name, file in self.shipped_files().items()}
+        folder = f"configs/{self.triton_folder()}"
+        return {f"{folder}/{name}": text for name, text in {**shipped, **files}.items()}
+
+    def shipped_files(self) -> Mapping[str, Path]:
+        """SGLang looks in the installed Triton's folder, and then in the others, newest first."""
+        root = self.path(self.config_module).with_name("configs")
+        oldest_first = sorted(root.glob("triton_*"), key=lambda folder: _numbers(folder.name))
+        folders = [*oldest_first, root / self.triton_folder()]
+        return {name: file for folder in folders for name, file in _files_in(folder).items()}
+
+    def triton_folder(self) -> str:
+        return "triton_" + "_".join(map(str, _numbers(installed_version() or "")[:3]))
+
+    def default_config(self, layer: Moe, device: Device) -> Config:
+        choose = _sglang_heuristic(self.path(self.config_module), device.is_amd)
+        return choose(*_heuristic_arguments(layer), False, block_shape=_block_shape(layer))
+
+    def own_arguments(self, stage: MoeStage, device: Device, k: Any) -> dict[str, object]:
+        unused = ("c_sorted", "FUSE_ADD_TO_OUTPUT", "MASK_OUTPUT", "FUSE_SUM_ALL_REDUCE")
+        rows = stage.tokens if stage.stage == 1 else stage.tokens * stage.topk
+        return {
+            "GDC_EARLY": _is_hopper(device) and rows <= 512,
+            "even_Ks": stage.K % k.block_k == 0,
+            "swap_ab": _swaps_operands(stage, device, k),
+            "USE_GDC": _is_hopper(device),
+            "ROUTER_TOPK": 1 if stage.stage == 1 else stage.topk,
+            "bias_ptr": None,
+            "add_mask_ptr": None,
+            "stride_bias_e": 0,
+            "stride_bias_n": 0,
+            **dict.fromkeys(unused, False),
+        }
+
+
+VLLM, SGLANG = Vllm(), Sglang()
+
+
+def _file_stem(layer: Moe, device: Device, edition: str) -> str:
+    card = _NVIDIA_NAMES.get(device.card) or card_name(device.card)
+    parts = [
+        f"E={layer.local_experts}",
+        f"N={layer.inter_dim}",
+        f"device_name={card.replace(' ', '_')}{edition}",
+    ]
+    if dtype := _dtype_word(layer):
+        parts.append(f"dtype={dtype}")
+    if block_shape := _block_shape(layer):
+        parts.append(f"block_shape={block_shape}")
+    return ",".join(parts)
+
+
+def _file_ending(stage: int) -> str:
+    return ".json" if stage == 1 else "_down.json"
+
+
+def _dtype_word(layer: Moe) -> str | None:
+    return "fp8_w8a8" if layer.dtype == "fp8" else None
+
+
+def _block_shape(layer: Moe) -> list[int] | None:
+    return [BLOCK, BLOCK] if layer.scheme == FP8_BLOCK else None
+
+
+def _heuristic_arguments(layer: Moe) -> tuple[object, ...]:
+    sizes = (layer.tokens, layer.local_experts, layer.inter_dim, layer.model_dim, layer.topk)
+    return *sizes, _dtype_word(layer)
+
+
+@functools.cache
+def _vllm_heuristic(file: Path, is_amd: bool) -> Callable[..., Config]:
+    functions = load_functions(
+        file,
+        ["get_default_config"],
+        envs=SimpleNamespace(VLLM_BATCH_INVARIANT=False),
+        current_platform=SimpleNamespace(is_rocm=lambda: is_amd),
+    )
+    heuristic: Callable[..., Config] = functions["get_default_config"]
+    return heuristic
+
+
+@functools.cache
+def _sglang_heuristic(file: Path, is_amd: bool) -> Callable[..., Config]:
+    flags = SimpleNamespace(deterministic=SimpleNamespace(enable_deterministic_inference=False))
+    functions = load_functions(
+        file,
+        ["get_default_config"],
+        get_exec=lambda: flags,
+        _is_hip=is_amd,
+        _is_xpu=False,
+        _use_low_smem_fp8_default=lambda: False,
+    )
+    heuristic: Callable[..., Config] = functions["get_default_config"]
+    return heuristic
+
+
+@functools.cache
+def _files_in(folder: Path) -> Mapping[str, Path]:
+    return {file.name: file for file in sorted(folder.glob("E=*.json"))}
+
+
+@functools.cache
+def _read_configs(file: Path) -> Mapping[int, Config]:
+    document = read_json_object(file, MAX_CONFIG_FILE_BYTES, "install the server again")
+    return {int(key): config for key, config in document.items() if key.isdigit()}
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d+", text)]
+
+
+def _is_hopper(device: Device) -> bool:
+    return device.architecture.matrix_unit is MatrixUnit.WGMMA
+
+
+def _swaps_operands(stage: MoeStage, device: Device, k: Any) -> bool:
+    return bool(_is_hopper(device) and stage.dtype == "fp8" and k.block_m < 64 <= k.block_n)
