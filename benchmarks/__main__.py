@@ -16,7 +16,16 @@ ON_CPU = (
     "estimate",
     "scheduler",
 )
-ON_GPU = ("tuning_time", "quality", "dispatch", "inductor", "untuned", "host_time", "decoder")
+ON_GPU = (
+    "tuning_time",
+    "quality",
+    "dispatch",
+    "inductor",
+    "untuned",
+    "host_time",
+    "decoder",
+    "triton_moe",
+)
 
 names = sys.argv[1:] or (ON_CPU + ON_GPU if has_gpu() else ON_CPU)
 if unknown := set(names) - {*ON_CPU, *ON_GPU}:
