@@ -96,7 +96,7 @@ class Walk:
 
     def export(self):
         """Exports and builds, and returns the places of the rows under what became of them."""
-        words = ["--to", self.server, "-o", self.folder / "export", "--bf16-only", "--json"]
+        words = ["--to", self.server, "-o", self.folder / "export", "--json"]
         with self.machine():
             done = tune("export", *self.flags(), *words)
         assert done.exit_code == 0, done.output
