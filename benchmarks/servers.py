@@ -2,7 +2,7 @@
 
 It needs TUNE_TEST_AITER, and takes about 4 CPU minutes for each server and GPU:
 
-    python -m benchmarks.servers [vllm|sglang] [mi300x|mi355x]
+    python -m benchmarks.servers [vllm|sglang] [mi300x|mi355x] [DEPLOYMENT]...
 """
 
 import itertools
@@ -68,10 +68,10 @@ def shapes_of(walk, deployment, tokens):
         return load_workloads([walk.folder / "whole" / deployment.name], options)[0].shapes
 
 
-def measure(server, target, folder):
+def measure(server, target, names, folder):
     walk = Walk(server, target, folder, aiter=True)
     deployments = [
-        d for d in judge.DEPLOYMENTS.values() if (server, target, d.name) not in UNBUILDABLE
+        judge.DEPLOYMENTS[name] for name in names if (server, target, name) not in UNBUILDABLE
     ]
     failed = [d.name for d in deployments if walk.tune(d).exit_code]
     fates = {title: len(places) for title, places in walk.export().items()}
@@ -89,11 +89,12 @@ def measure(server, target, folder):
 
 
 def main():
+    names = [word for word in sys.argv[1:] if word in judge.DEPLOYMENTS]
     for server, target in itertools.product(judge.SERVERS, judge.TARGETS):
-        if set(sys.argv[1:]) <= {server, target}:
+        if set(sys.argv[1:]) <= {server, target, *names}:
             with tempfile.TemporaryDirectory() as folder:
                 os.environ["TUNE_CACHE"] = f"{folder}/cache"  # The scripted builds are not real.
-                measure(server, target, Path(folder))
+                measure(server, target, names or list(judge.DEPLOYMENTS), Path(folder))
 
 
 if __name__ == "__main__":
