@@ -9,7 +9,7 @@ import click
 
 from tuner.cli.terminal import say
 from tuner.search.outcome import Change, Outcome
-from tuner.shapes.sources import Workload
+from tuner.shapes.sources import SourceShapes
 from tuner.tables.layout import DISPATCH, PREDICTED
 
 
@@ -24,7 +24,7 @@ def print_totals(outcomes: Sequence[Outcome], seconds: float) -> None:
 
 
 def print_savings(
-    outcomes: Sequence[Outcome], workloads: Sequence[Workload], results: Path
+    outcomes: Sequence[Outcome], workloads: Sequence[SourceShapes], results: Path
 ) -> None:
     """Prints what the tables save each model. Predicted rows give no saving to speak of."""
     models = [w for w in workloads if all(shape.layer for shape in w.shapes)]

@@ -21,10 +21,10 @@ from tuner.search.summary import Summary
 from tuner.shapes import tuned_models
 from tuner.shapes.routes import assign, consumers_by_problem
 from tuner.shapes.shape import Note
-from tuner.shapes.sources import Workload, load_workloads
+from tuner.shapes.sources import SourceShapes, load_workloads
 from tuner.tables.store import Tables, noting
 
-Loaded = Sequence[tuple[Source, Workload]]
+Loaded = Sequence[tuple[Source, SourceShapes]]
 
 
 def run_night(

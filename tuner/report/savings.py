@@ -11,12 +11,12 @@ from tuner.shapes import tuned_models
 from tuner.shapes.estimate import Estimate, estimate
 from tuner.shapes.lookups import open_lookup
 from tuner.shapes.shape import MAX_SEQUENCES
-from tuner.shapes.sources import Workload
+from tuner.shapes.sources import SourceShapes
 from tuner.tabletools.sections import Record, Section, records
 
 
 def estimates_on(
-    results: Path, device: Device, aiter: Path | None, named: Iterable[Workload] = ()
+    results: Path, device: Device, aiter: Path | None, named: Iterable[SourceShapes] = ()
 ) -> list[Estimate]:
     """Returns estimates of the named workloads, else of those that the folder was tuned for.
 

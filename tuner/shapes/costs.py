@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tuner.devices import Device, describe
 from tuner.grouping import grouped
 from tuner.ops.problem import Problem
-from tuner.shapes.lookups import Lookup, Served
+from tuner.shapes.lookups import Lookup, ShapeAnswer
 from tuner.shapes.shape import EXPANDED, FIRST_GPU, MAX_SEQUENCES, Shape
 from tuner.tables.row import Row, card_model
 from tuner.tables.series import Series
@@ -27,8 +27,8 @@ class Basis(StrEnum):
     """Nothing was timed: it is what a tuned kernel typically takes."""
 
 
-class Kernel(StrEnum):
-    """Whose kernel runs."""
+class KernelOwner(StrEnum):
+    """The party whose kernel runs a shape."""
 
     OURS = "ours"
     AITER = "AITER"
@@ -40,9 +40,9 @@ class Cost:
     """The times of one call. They differ only where both come from timings."""
 
     today_us: float
-    today: Kernel
+    today: KernelOwner
     tuned_us: float
-    tuned: Kernel
+    tuned: KernelOwner
     basis: Basis
 
 
@@ -72,7 +72,7 @@ def typical_us(problem: Problem, device: Device) -> float:
     return fixed_us + compute_us / compute + problem.traffic_bytes / device.bytes_per_us / memory
 
 
-def cost_of(finding: Served, lookup: Lookup) -> Cost | None:
+def cost_of(finding: ShapeAnswer, lookup: Lookup) -> Cost | None:
     """Returns the times of a shape, or None for a type that the device lacks.
 
     A row that an export holds back still records how long its baseline took.
@@ -85,7 +85,7 @@ def cost_of(finding: Served, lookup: Lookup) -> Cost | None:
     problem, device = shape.problem, lookup.device
     nearest = _nearest(lookup.series(problem), problem.size)
     raced = nearest and _rival(nearest)
-    kernel = Kernel.AITER if serving else raced[1] if raced else Kernel.DEFAULT
+    kernel = KernelOwner.AITER if serving else raced[1] if raced else KernelOwner.DEFAULT
     is_race_exact = nearest and raced and raced[1] is kernel and _is_exact(nearest, problem, device)
     if shape.profiled_us and not is_race_exact:
         time_us, basis = shape.profiled_us, Basis.MEASURED
@@ -104,17 +104,19 @@ def _of_own_row(shape: Shape, row: Row, device: Device) -> Cost:
     basis = Basis.MEASURED if _is_exact(row, shape.problem, device) else Basis.BORROWED
     tuned_us = (row.time_us or 0) * scale
     if raced := _rival(row):
-        return Cost(raced[0] * scale, raced[1], tuned_us, Kernel.OURS, basis)
-    return Cost(shape.profiled_us or tuned_us, Kernel.DEFAULT, tuned_us, Kernel.OURS, basis)
+        return Cost(raced[0] * scale, raced[1], tuned_us, KernelOwner.OURS, basis)
+    return Cost(
+        shape.profiled_us or tuned_us, KernelOwner.DEFAULT, tuned_us, KernelOwner.OURS, basis
+    )
 
 
-def _rival(row: Row) -> tuple[float, Kernel] | None:
+def _rival(row: Row) -> tuple[float, KernelOwner] | None:
     """Returns the time of what runs without our tables at the row's size, and whose it is."""
     if not (time_us := trusted_us(row)):
         return None
     if row.is_imported:
-        return time_us, Kernel.AITER
-    kernel = Kernel.AITER if row["baseline"].startswith("aiter ") else Kernel.DEFAULT
+        return time_us, KernelOwner.AITER
+    kernel = KernelOwner.AITER if row["baseline"].startswith("aiter ") else KernelOwner.DEFAULT
     return (row.baseline_us, kernel) if row.baseline_us else None
 
 

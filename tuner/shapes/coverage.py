@@ -10,7 +10,7 @@ import pandas as pd
 from tuner.devices import Device
 from tuner.grouping import grouped
 from tuner.shapes.costs import cost_of, is_counted
-from tuner.shapes.lookups import Lookup, Obstacle, Served
+from tuner.shapes.lookups import Lookup, Obstacle, ShapeAnswer
 from tuner.shapes.routed_lookups import lookup_for
 from tuner.shapes.shape import MAX_SEQUENCES, Shape, distinct, in_bucket, series_title
 from tuner.tables.reading import bulk
@@ -23,7 +23,7 @@ MAX_REMARKS = 3
 class SeriesCoverage:
     """What serves each of the shapes that differ only in their size, and take one route."""
 
-    findings: list[Served]
+    findings: list[ShapeAnswer]
     obstacle: Obstacle | None = None
     """Why no tuning can give this lookup a row."""
     missing: Sequence[Shape] = ()
@@ -133,10 +133,10 @@ class Coverage:
         return {"device": device, **self.totals(), "shapes": shapes, "missing": missing}
 
     @staticmethod
-    def _is_decode(finding: Served) -> bool:
+    def _is_decode(finding: ShapeAnswer) -> bool:
         return finding.shape.tokens <= MAX_SEQUENCES
 
-    def _us(self, finding: Served) -> float:
+    def _us(self, finding: ShapeAnswer) -> float:
         shape = finding.shape
         # Each size of an MoE layer has to draw its own routing, and a log can hold thousands.
         bucket = replace(shape, problem=shape.problem.as_tuned(self.lookup.device))

@@ -9,11 +9,11 @@ import pandas as pd
 
 from tuner.devices import Device
 from tuner.errors import TuneError
-from tuner.shapes.costs import Basis, Kernel, cost_of, passes
+from tuner.shapes.costs import Basis, KernelOwner, cost_of, passes
 from tuner.shapes.lookups import Lookup, Step, sentences
 from tuner.shapes.routed_lookups import lookup_for, sift
 from tuner.shapes.shape import MAX_SEQUENCES, series_title, series_words
-from tuner.shapes.sources import Source, Workload
+from tuner.shapes.sources import SourceKind, SourceShapes
 from tuner.tables.reading import bulk
 from tuner.tabletools.sections import Section, records
 
@@ -34,7 +34,7 @@ _NEVER_COUNTED = (
 
 @dataclass(frozen=True)
 class Estimate:
-    workload: Workload
+    workload: SourceShapes
     lookup: Lookup
     layers: pd.DataFrame
     """A frame with the time of all calls of each shape in each pass, by falling room for gain."""
@@ -62,8 +62,10 @@ class Estimate:
     @property
     def against(self) -> str:
         """The name of what runs today in the layers where our rows take over."""
-        ours = self.layers[self.layers.tuned_kernel == Kernel.OURS]
-        return " and ".join(sorted({*ours.today_kernel})).replace(Kernel.DEFAULT, "the default")
+        ours = self.layers[self.layers.tuned_kernel == KernelOwner.OURS]
+        return " and ".join(sorted({*ours.today_kernel})).replace(
+            KernelOwner.DEFAULT, "the default"
+        )
 
     @property
     def leaves_out(self) -> str:
@@ -76,7 +78,7 @@ class Estimate:
     def where_tuned(self) -> "Estimate":
         """Keeps the token counts that we tuned or, if there are none, that any row serves."""
         layers = self.layers
-        is_ours = (layers.tuned_kernel == Kernel.OURS) | (layers.basis == Basis.MEASURED)
+        is_ours = (layers.tuned_kernel == KernelOwner.OURS) | (layers.basis == Basis.MEASURED)
         counts = layers.tokens[is_ours if is_ours.any() else layers.has_row]
         return replace(self, layers=layers[layers.tokens.isin(counts)])
 
@@ -100,7 +102,7 @@ class Estimate:
         untuned = self.layers[~self.layers.has_row & self.layers.is_reachable]
         by_layer = untuned.groupby("layer")
         # A trace has the real mix of token counts. Other sources' counts all weigh the same.
-        if self.workload.source is Source.TRACE:
+        if self.workload.source is SourceKind.TRACE:
             shares = by_layer.tuned_ms.sum().div(self.layers.tuned_ms.sum())
         else:
             shares = by_layer.time_share.sum().div(len(self.passes))
@@ -130,7 +132,7 @@ class Estimate:
         }
 
     def _sentence(self) -> str:
-        spans = {Source.TRACE: "the whole trace", Source.LOG: "one call of each shape"}
+        spans = {SourceKind.TRACE: "the whole trace", SourceKind.LOG: "one call of each shape"}
         span = spans.get(self.workload.source, "one forward pass")
         rival = f" The saving is against {self.against}." if self.against else ""
         step = Step.EXPORTED if self.workload.server else self.lookup.last_step
@@ -138,7 +140,7 @@ class Estimate:
 
 
 @bulk()
-def estimate(workload: Workload, lookup: Lookup) -> Estimate:
+def estimate(workload: SourceShapes, lookup: Lookup) -> Estimate:
     """Adds up the times of a workload's shapes.
 
     Args:
@@ -154,7 +156,7 @@ def estimate(workload: Workload, lookup: Lookup) -> Estimate:
         raise TuneError(
             f"{workload.name} has over {MAX_TOKEN_COUNTS:,} token counts; choose some with --tokens"
         )
-    is_bucketed = workload.source is Source.LIST
+    is_bucketed = workload.source is SourceKind.LIST
     for tokens, shapes in passes(workload.shapes, is_bucketed=is_bucketed).items():
         for shape in shapes:
             problem, name = shape.problem.as_run(device), shape.layer or series_title(shape.problem)

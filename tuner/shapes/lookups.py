@@ -52,7 +52,7 @@ class Obstacle:
 
 
 @dataclass(frozen=True, slots=True)
-class Served:
+class ShapeAnswer:
     """What a lookup does with one shape."""
 
     shape: Shape
@@ -96,7 +96,7 @@ class Lookup:
         tuned = self.consumer.as_tuned(problem, self.device)
         return self.tables.series(tuned, self.device, self.consumer.name)
 
-    def find(self, shape: Shape) -> Served:
+    def find(self, shape: Shape) -> ShapeAnswer:
         answers = self.consumer.lookup(self.tables, shape.problem, self.device)
         answer, passed_over = first_usable(answers)
         remarks = (
@@ -104,9 +104,9 @@ class Lookup:
         )
         remark = next(remarks, "")
         if answer:
-            return Served(shape, answer.tier, answer.row, remark)
+            return ShapeAnswer(shape, answer.tier, answer.row, remark)
         is_settled = any(other.is_settled for other in passed_over)
-        return Served(shape, Tier.DEFAULT, None, remark, is_settled)
+        return ShapeAnswer(shape, Tier.DEFAULT, None, remark, is_settled)
 
     def buckets(self, problem: Problem, sizes: Collection[int]) -> Mapping[int, int | None]:
         """Returns where a new row must stand to serve each size, or None where no row can."""

@@ -15,7 +15,7 @@ from tuner.ops.problem import Problem
 from tuner.servers import common
 from tuner.servers.moves import Move, decide_moves, serving_row
 from tuner.servers.route import AITER, TUNABLEOP, Route
-from tuner.shapes.lookups import Lookup, Obstacle, Served, Step
+from tuner.shapes.lookups import Lookup, Obstacle, ShapeAnswer, Step
 from tuner.shapes.shape import Shape, buckets_of
 from tuner.tables.answer import Tier
 from tuner.tables.series import Series
@@ -72,8 +72,10 @@ class _RoutedLookup(Lookup):
 class _LookupWithoutAiter(_RoutedLookup):
     """Stands for AITER's lookup on a machine that has no AITER to take the tables from."""
 
-    def find(self, shape: Shape) -> Served:
-        return Served(shape, Tier.DEFAULT, remark="no AITER is installed; name one with --aiter")
+    def find(self, shape: Shape) -> ShapeAnswer:
+        return ShapeAnswer(
+            shape, Tier.DEFAULT, remark="no AITER is installed; name one with --aiter"
+        )
 
     def buckets(self, problem: Problem, sizes: Collection[int]) -> Mapping[int, int | None]:
         return buckets_of(sizes)
@@ -92,8 +94,8 @@ class _NoLookup(_RoutedLookup):
         super().__init__(usual, usual.consumer)
         self._route = route
 
-    def find(self, shape: Shape) -> Served:
-        return Served(shape, Tier.DEFAULT)
+    def find(self, shape: Shape) -> ShapeAnswer:
+        return ShapeAnswer(shape, Tier.DEFAULT)
 
     def series(self, problem: Problem) -> Series:
         return Series()
@@ -107,7 +109,7 @@ class _NoLookup(_RoutedLookup):
 class _LookupOfMovingLayers(_RoutedLookup):
     """Looks a layer up in AITER's table if an export moves it there, and else in TunableOp's."""
 
-    def find(self, shape: Shape) -> Served:
+    def find(self, shape: Shape) -> ShapeAnswer:
         install = self.exporter.install
         assert install
         assert isinstance(shape.problem, Gemm)
@@ -115,7 +117,7 @@ class _LookupOfMovingLayers(_RoutedLookup):
         move = self._moves.get(call.resized(1))
         if move and (row := serving_row(move.serving, install, call)):
             tier = Tier.EXACT if row.problem.size == call.size else Tier.PADDED
-            return Served(shape, tier, row, "an export moves this layer to AITER")
+            return ShapeAnswer(shape, tier, row, "an export moves this layer to AITER")
         found = super().find(shape)
         if move and move.why_not and not found.remark:
             return replace(found, remark=f"AITER's rows are held back: {move.why_not}")

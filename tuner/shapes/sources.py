@@ -45,7 +45,7 @@ MAX_LOADED_SHAPES = 1_000_000
 Sources = Iterable[str | os.PathLike[str]]
 
 
-class Source(enum.Enum):
+class SourceKind(enum.Enum):
     NAME = enum.auto()
     HUB = enum.auto()
     CONFIG = enum.auto()
@@ -56,15 +56,15 @@ class Source(enum.Enum):
     RECORDING = enum.auto()
 
 
-MODELS = (Source.NAME, Source.HUB, Source.CONFIG)
+MODELS = (SourceKind.NAME, SourceKind.HUB, SourceKind.CONFIG)
 
 
 @dataclass(frozen=True)
-class Workload:
-    """The shapes of one source. A model is a workload for each value of `tp`."""
+class SourceShapes:
+    """The shapes of one source. A model gives one of these for each value of `tp`."""
 
     name: str
-    source: Source
+    source: SourceKind
     shapes: list[Shape]
     gpus: frozenset[SourceGpu] = frozenset()
     """The GPUs that a log, a trace or a recording was made on, where it says."""
@@ -79,7 +79,7 @@ class Workload:
         """Returns whether the device has the type of any of the shapes."""
         return any(s.problem.dtype in device.architecture.flops_per_clock for s in self.shapes)
 
-    def on(self, device: Device, note: Note) -> "Workload":
+    def on(self, device: Device, note: Note) -> "SourceShapes":
         """Returns the workload, without a trace's times if another GPU made the trace."""
         others = [str(gpu) for gpu in self.gpus if not gpu.could_be(device)]
         if not others:
@@ -119,7 +119,7 @@ def load_workloads(
     options: Options,
     note: Note = lambda _: None,
     lookup: Lookup | None = None,
-) -> list[Workload]:
+) -> list[SourceShapes]:
     """Loads sources as `load_shapes` does, and keeps each source's shapes apart."""
     kinds = {path: classify(path) for path in map(Path, sources)}
     is_split = options.each_tp != (1,) or options.ep > 1 or options.dp > 1 or options.fuse_shared
@@ -144,9 +144,9 @@ def load_workloads(
 def recorded_on(sources: Sources, usual: Device) -> Device:
     """Returns the card that the logs, traces and recordings all name, preferring `usual`."""
     readers = {
-        Source.LOG: logs.gpus_of,
-        Source.TRACE: traces.gpus_of,
-        Source.RECORDING: recordings.gpus_of,
+        SourceKind.LOG: logs.gpus_of,
+        SourceKind.TRACE: traces.gpus_of,
+        SourceKind.RECORDING: recordings.gpus_of,
     }
     gpus: set[SourceGpu] = set()
     for path in filter(os.path.isfile, map(Path, sources)):
@@ -156,18 +156,18 @@ def recorded_on(sources: Sources, usual: Device) -> Device:
     return next((card for card in cards if all(gpu.could_be(card) for gpu in gpus)), usual)
 
 
-def classify(path: Path) -> Source:
+def classify(path: Path) -> SourceKind:
     # A checkpoint's folder often has its model's name, and may be quantised otherwise.
     is_own = any(map(os.path.isfile, (path, path / CONFIG_FILE)))
     if not is_own and builtin_config(str(path)):
-        return Source.NAME
+        return SourceKind.NAME
     if is_hub_id(str(path)):
-        return Source.HUB
+        return SourceKind.HUB
     try:
         if path.is_dir():
-            return Source.CONFIG if is_own else Source.TABLES
+            return SourceKind.CONFIG if is_own else SourceKind.TABLES
         if path == logs.STANDARD_INPUT or path.is_fifo() or path.is_char_device():
-            return Source.LOG
+            return SourceKind.LOG
         path.stat()
     except OSError as error:
         raise TuneError(
@@ -177,52 +177,54 @@ def classify(path: Path) -> Source:
     return _classify_file(path.suffix.lower(), logs.head(path))
 
 
-def _classify_file(suffix: str, head: bytes) -> Source:
+def _classify_file(suffix: str, head: bytes) -> SourceKind:
     if recordings.is_recording(head):
-        return Source.RECORDING
+        return SourceKind.RECORDING
     if traces.is_trace(head):
-        return Source.TRACE
+        return SourceKind.TRACE
     if suffix in (".log", ".gz") or logs.shows_a_shape(head):
-        return Source.LOG
+        return SourceKind.LOG
     text = head.decode("utf-8-sig", errors="replace")
     if suffix == ".json" or re.match(r'\s*\{\s*\n[^\0]*"hidden_size"', text):
-        return Source.CONFIG
+        return SourceKind.CONFIG
     top = text.splitlines()[: csvfile.MAX_LINES_ABOVE_HEADER]
     names = (re.split(f"[{csvfile.SEPARATORS}]", line.replace('"', "")) for line in top)
     is_list = suffix in (".csv", ".tsv") or any(map(lists.is_header, names))
-    return Source.LIST if is_list else Source.LOG
+    return SourceKind.LIST if is_list else SourceKind.LOG
 
 
 def _load(
-    path: Path, kind: Source, options: Options, bucketing: Bucketing, note: Note
-) -> Iterator[Workload]:
+    path: Path, kind: SourceKind, options: Options, bucketing: Bucketing, note: Note
+) -> Iterator[SourceShapes]:
     if kind in MODELS:
         config = _config(path, kind)
         for tp in options.each_tp:
             shapes = _model(config, options, tp, bucketing, note)
             model = config, replace(options, tp=tp)
-            yield Workload(_model_name(path, options, tp), kind, shapes, model=model)
-    elif kind is Source.TRACE:
+            yield SourceShapes(_model_name(path, options, tp), kind, shapes, model=model)
+    elif kind is SourceKind.TRACE:
         trace = traces.read_trace(path, note)
         shapes = _traced(trace.shapes, options, bucketing)
-        yield Workload(str(path), kind, shapes, trace.gpus, unread=trace.unread)
-    elif kind is Source.RECORDING:
+        yield SourceShapes(str(path), kind, shapes, trace.gpus, unread=trace.unread)
+    elif kind is SourceKind.RECORDING:
         yield _recorded(path, options, bucketing, note)
-    elif kind is Source.LOG:
+    elif kind is SourceKind.LOG:
         yield _logged(path, options, bucketing, note)
     else:
         yield _list(path, kind, options, bucketing, note)
 
 
-def _list(path: Path, kind: Source, options: Options, bucketing: Bucketing, note: Note) -> Workload:
+def _list(
+    path: Path, kind: SourceKind, options: Options, bucketing: Bucketing, note: Note
+) -> SourceShapes:
     shapes = _routed(_listed(path, kind, options), Router(options).listed, options)
     if options.buckets is Buckets.LOGS_AND_LISTS or options.tokens:
         is_bucketed = not options.tokens
         shapes = _resized(path, _by_series(shapes), bucketing, note, is_bucketed=is_bucketed)
-    return Workload(path.name or str(path), kind, shapes)
+    return SourceShapes(path.name or str(path), kind, shapes)
 
 
-def _logged(path: Path, options: Options, bucketing: Bucketing, note: Note) -> Workload:
+def _logged(path: Path, options: Options, bucketing: Bucketing, note: Note) -> SourceShapes:
     log = logs.read_log(path, options.family_cells, note)
     groups = {Shape(problem): sizes for problem, sizes in log.observed.items()}
     is_bucketed = options.buckets is not Buckets.NONE
@@ -240,10 +242,10 @@ def _logged(path: Path, options: Options, bucketing: Bucketing, note: Note) -> W
         groups = _by_series(with_moves(map(Router(options).observed, calls), options))
     is_bucketed = is_bucketed and not options.tokens
     shapes = _resized(path, groups, bucketing, note, is_bucketed=is_bucketed)
-    return Workload(str(path), Source.LOG, shapes, log.gpus)
+    return SourceShapes(str(path), SourceKind.LOG, shapes, log.gpus)
 
 
-def _recorded(path: Path, options: Options, bucketing: Bucketing, note: Note) -> Workload:
+def _recorded(path: Path, options: Options, bucketing: Bucketing, note: Note) -> SourceShapes:
     recording = recordings.read_recording(path, note)
     router, shapes = Router(options), []
     is_bucketed = options.buckets is not Buckets.NONE and not options.tokens
@@ -253,13 +255,15 @@ def _recorded(path: Path, options: Options, bucketing: Bucketing, note: Note) ->
             shapes.append(router.recorded(series.resized(size), call.route, call.table))
     groups = _by_series(with_moves(shapes, options))
     shapes = _resized(path, groups, bucketing, note, is_bucketed=is_bucketed)
-    return Workload(str(path), Source.RECORDING, shapes, recording.gpus, unread=recording.unread)
+    return SourceShapes(
+        str(path), SourceKind.RECORDING, shapes, recording.gpus, unread=recording.unread
+    )
 
 
-def _config(path: Path, kind: Source) -> ModelConfig:
-    if kind is Source.HUB:
+def _config(path: Path, kind: SourceKind) -> ModelConfig:
+    if kind is SourceKind.HUB:
         return hub_config(str(path))
-    config = builtin_config(str(path)) if kind is Source.NAME else None
+    config = builtin_config(str(path)) if kind is SourceKind.NAME else None
     return config or read_config(path / CONFIG_FILE if path.is_dir() else path)
 
 
@@ -328,8 +332,8 @@ def _routed(shapes: list[Shape], route: Callable[[Shape], Shape], options: Optio
     return with_moves(map(route, shapes), options)
 
 
-def _listed(path: Path, kind: Source, options: Options) -> list[Shape]:
-    if kind is Source.TABLES:
+def _listed(path: Path, kind: SourceKind, options: Options) -> list[Shape]:
+    if kind is SourceKind.TABLES:
         return [Shape(row.problem) for row in read_sources([path]).rows()]
     entries = lists.read_entries(path)
     for entry in entries:

@@ -16,7 +16,7 @@ from tuner.ops import OPS
 from tuner.shapes.config import MAX_CONFIG_BYTES, ModelConfig
 from tuner.shapes.model import model_shapes
 from tuner.shapes.shape import DEFAULT_TOKENS, Options, Shape, parse_server
-from tuner.shapes.sources import Source, Workload
+from tuner.shapes.sources import SourceKind, SourceShapes
 from tuner.shapes.unknown_models import UNKNOWN_MODEL
 from tuner.tables.layout import STATE_FOLDER, state_dir
 
@@ -28,7 +28,7 @@ _SERVING_OPTIONS = (
 _REMEDY = "delete the file, which only the report reads"
 
 
-def remember(results: Path, workloads: Iterable[Workload]) -> None:
+def remember(results: Path, workloads: Iterable[SourceShapes]) -> None:
     """Stores the workloads. A model is stored as its config, since its shapes depend on the GPU."""
     for workload in workloads:
         record: dict[str, Any] = {"name": workload.name}
@@ -46,7 +46,7 @@ def remember(results: Path, workloads: Iterable[Workload]) -> None:
         write_atomically(path, json.dumps(record), durable=False)
 
 
-def recall(results: Path, device: Device) -> list[Workload]:
+def recall(results: Path, device: Device) -> list[SourceShapes]:
     """Returns the stored workloads for a device, in the order of their names."""
     paths = (results / STATE_FOLDER / _FOLDER).glob("*.json")
     workloads = []
@@ -60,7 +60,7 @@ def recall(results: Path, device: Device) -> list[Workload]:
     return sorted(workloads, key=lambda workload: workload.name)
 
 
-def _read(path: Path, device: Device) -> Workload:
+def _read(path: Path, device: Device) -> SourceShapes:
     record = read_json_object(path, 2 * MAX_CONFIG_BYTES, _REMEDY)
     try:
         if "shapes" in record:
@@ -68,13 +68,13 @@ def _read(path: Path, device: Device) -> Workload:
                 Shape(OPS[op].from_cells(cells, str(path)), int(calls), str(layer))
                 for op, cells, calls, layer in record["shapes"]
             ]
-            return Workload(str(record["name"]), Source.LIST, shapes)
+            return SourceShapes(str(record["name"]), SourceKind.LIST, shapes)
         # Earlier releases kept a server among the options, whose routes they did not follow.
         server = parse_server(record["server"]) if record.get("server") else None
         serving = record["options"] | {"server": server}
         options = Options(**serving, device=lambda: device)
         config = ModelConfig(record["config"], str(path))
         shapes = model_shapes(config, options, serving["tp"], DEFAULT_TOKENS, lambda _: None)
-        return Workload(str(record["name"]), Source.CONFIG, shapes, server=server)
+        return SourceShapes(str(record["name"]), SourceKind.CONFIG, shapes, server=server)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise TuneError(f"{path} is damaged ({error}); {_REMEDY}") from None

@@ -13,7 +13,7 @@ from tuner.shapes.shape import Options, Server
 from tuner.tables.layout import DISPATCH
 
 if TYPE_CHECKING:
-    from tuner.shapes.sources import Workload
+    from tuner.shapes.sources import SourceShapes
 
 
 @click.command("run", cls=TuningCommand)
@@ -62,7 +62,7 @@ def command(sources: tuple[str, ...], **arguments: Any) -> None:
     raise SystemExit(finished.exit_code)
 
 
-def _name_what_is_left_out(workloads: Sequence["Workload"], chosen: Options) -> None:
+def _name_what_is_left_out(workloads: Sequence["SourceShapes"], chosen: Options) -> None:
     """Names the layers that no row can reach, and those that read another consumer's table."""
     from tuner.shapes.lookups import open_lookup, sentences
     from tuner.shapes.routed_lookups import sift
