@@ -170,8 +170,7 @@ def test_a_module_follows_the_folder_but_not_a_change_of_sources_or_a_cut(tune):
 
 def test_after_an_upgrade_only_what_it_touches_is_left_out(tune):
     site = cpu_aiter.copy("site")
-    export(tune, site, solution(7), solution(8, N=1024))
-    export(tune, site, winner())
+    export(tune, site, solution(7), solution(8, N=1024), winner())
     cpu_aiter.edit(site, KERNEL_LIST, lambda text: f"{text}\nkernels_list.clear()\n")
     theirs = exported(BF16)[0] | {"N": 1024, "solidx": 9}
     write(site / "aiter/configs" / BF16, theirs, theirs | {"N": 2048})

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests import cpu_aiter
-from tests.aiter.support import RESULTS, export, shell
+from tests.aiter.support import RESULTS, export, shell, solution
 from tests.cpu_aiter import serving
 from tests.tables.samples import SMALL, UNLISTED, ours, write
 from tuner.aiter.export import verify
@@ -47,7 +47,8 @@ def test_an_export_older_than_the_results_is_refused(tune, site):
     assert "out of date" in tune("export --to aiter --verify").stderr
 
 
-def test_an_aiter_that_this_python_does_not_import_is_refused(tune, site):
+def test_an_aiter_that_this_python_cannot_import_is_refused(tune, site):
     other = cpu_aiter.copy(Path("other"))
-    export(tune, other, ROW)
+    (other / "aiter/__init__.py").unlink()
+    export(tune, other, solution(7))
     assert "run tune in the server's" in tune("export --to aiter --verify --aiter", other).stderr

@@ -40,7 +40,7 @@ def test_aiter_serves_our_row_at_every_size_of_a_model(tune, monkeypatch, model,
     Path("site/flydsl").mkdir(parents=True)  # AITER's FlyDSL kernels need only find it
     monkeypatch.syspath_prepend("site")
     install, device = cpu_aiter.install(), parse_target(target)
-    flags = f"{model} --tp 8 --target {target} --aiter {install.root}"
+    flags = f"{model} --tp 8 --server sglang --target {target} --aiter {install.root}"
     script = stand_in.Script(cards=(target,), times_us={RIVAL.kernel: 1e7})
     with stand_in.installed(stand_in.in_threads(script)):
         tuned = tune(f"run {flags} {TUNED} --for aiter")

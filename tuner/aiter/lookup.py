@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from tuner.aiter import formats
-from tuner.aiter.export.plan import Decision, Outcome, Plan, table_of
+from tuner.aiter.export.plan import Decision, Plan, RowOutcome, table_of
 from tuner.aiter.formats import FALLBACK_TAG, Format, Order
 from tuner.aiter.install import Install
 from tuner.consumers.export import Offers, offers_of
@@ -118,7 +118,7 @@ class AiterTables:
         plan = Plan(self.install, format)
         plan.add(shapes, self._offers.refutations)
         for decision in plan.decisions:
-            if decision.outcome is Outcome.HELD:
+            if decision.outcome is RowOutcome.HELD:
                 problem = decision.row.problem
                 self._held_back[problem.op, problem.series, problem.size] = decision
         return self._index(format, (d.row for d in plan.decisions if d.is_exported))

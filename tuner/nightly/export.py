@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuner import paths
-from tuner.aiter.export.plan import Decision, Outcome, Permissions
+from tuner.aiter.export.plan import Decision, Permissions, RowOutcome
 from tuner.aiter.export.verify import Verified, VerifyStatus, record, verify_unpublished
 from tuner.aiter.install import installed
 from tuner.consumers.export import devices_to_export
@@ -44,7 +44,7 @@ class Delivery:
 
     def section(self) -> Section:
         """Lists the rows that did not pass verification, and one for each cause of holding back."""
-        held = [d for d in self.decisions if d.outcome is Outcome.HELD]
+        held = [d for d in self.decisions if d.outcome is RowOutcome.HELD]
         counts = Counter(
             exported=sum(decision.is_exported for decision in self.decisions),
             verified=sum(each.passed for each in self.verified),
@@ -107,7 +107,7 @@ def deliver(
         is_due = verifies_unchanged or not export.version().is_published
         if config.verify and aiter and has_rows and is_due:
             note("Verifying the export through AITER, which first compiles what it changes.")
-            verified = verify_unpublished(aiter, note)
+            verified = verify_unpublished(aiter, export.version(), note)
         record(tables, verified)
         failures = (VerifyStatus.FAILED, VerifyStatus.SLOWER)
         if refuted := {each.row.identity: each for each in verified if each.status in failures}:
@@ -128,7 +128,9 @@ def _prepare(config: Config, tables: Tables, devices: Sequence[Device]) -> Serve
 def _decisions(export: ServerExport) -> list[Decision]:
     """Returns what became of every consumer's rows, in the terms of AITER's export."""
     others = (
-        Decision(row, Outcome.HELD, str(held_back)) if held_back else Decision(row, Outcome.FASTER)
+        Decision(row, RowOutcome.HELD, str(held_back))
+        if held_back
+        else Decision(row, RowOutcome.FASTER)
         for rows in export.others.values()
         for row, held_back, _ in rows
     )

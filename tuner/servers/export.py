@@ -12,7 +12,7 @@ from tuner import paths, settings
 from tuner.aiter import formats
 from tuner.aiter.export import folder as aiter_folder
 from tuner.aiter.export.folder import Export
-from tuner.aiter.export.plan import Decision, Outcome, Permissions
+from tuner.aiter.export.plan import Decision, Permissions, RowOutcome
 from tuner.aiter.install import Install, chosen
 from tuner.all_consumers import CONSUMERS
 from tuner.consumers.export import Exported, Offers, offers_of
@@ -35,23 +35,12 @@ _SGLANG_PART = "sglang-tables"
 
 
 @dataclass(frozen=True)
-class AiterShare(Export):
-    """AITER's rows in an export that has other parts too. Verification runs in the whole export."""
-
-    whole: Version | None = None
-
-    def version(self) -> Version:
-        assert self.whole
-        return self.whole
-
-
-@dataclass(frozen=True)
 class ServerExport:
     """The parts of one export, in the order in which `apply.sh` applies them."""
 
     folder: Path
     parts: Sequence[Part]
-    aiter: AiterShare | None
+    aiter: Export | None
     """What became of AITER's rows, if the server has AITER on."""
     others: Mapping[str, Sequence[Exported]] = dataclasses.field(default_factory=dict)
     """What became of the other consumers' rows, by each consumer's title."""
@@ -120,7 +109,7 @@ def prepare(
     if parts:
         has_switch = any(device.is_amd for device in devices)
         parts.append(_server_part(release, uses_aiter if has_switch else None))
-    return _with_share(ServerExport(folder.resolve(), parts, None, others), aiter)
+    return ServerExport(folder.resolve(), parts, aiter, others)
 
 
 def _for_aiter_alone(
@@ -138,14 +127,7 @@ def _for_aiter_alone(
         parts.append(replace(_server_part(VLLM, None), name=_PRECAUTIONS_PART))
     else:
         parts.append(Part(_PRECAUTIONS_PART))
-    return _with_share(ServerExport(aiter.folder, parts, None, keeps_others=True), aiter)
-
-
-def _with_share(export: ServerExport, aiter: Export | None) -> ServerExport:
-    if aiter is None:
-        return export
-    fields = {field.name: getattr(aiter, field.name) for field in dataclasses.fields(aiter)}
-    return replace(export, aiter=AiterShare(**fields, whole=export.version()))
+    return ServerExport(aiter.folder, parts, aiter, keeps_others=True)
 
 
 def _decide_aiter(
@@ -171,7 +153,7 @@ def _decide_aiter(
     for move in moves:
         cause = str(move.why_not or "the other rows of its series serve its size")
         held = (rows[0] for rows in move.offered if rows[0].problem.size not in move.serving)
-        export.without_table.extend(Decision(row, Outcome.HELD, cause) for row in held)
+        export.without_table.extend(Decision(row, RowOutcome.HELD, cause) for row in held)
     return export
 
 

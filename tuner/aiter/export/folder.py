@@ -6,39 +6,35 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner import settings
 from tuner.aiter import deploy, formats, probe
 from tuner.aiter.deploy import tables
 from tuner.aiter.deploy.additions import ROWS, Addition, SeriesNeeds
 from tuner.aiter.deploy.modules import ModuleSpec
 from tuner.aiter.deploy.tables import Record
-from tuner.aiter.export.plan import NONE, Decision, Outcome, Permissions, Plan, table_of
+from tuner.aiter.export.plan import NONE, Decision, Permissions, Plan, RowOutcome, table_of
 from tuner.aiter.formats import Format
 from tuner.aiter.install import Install
 from tuner.consumers.export import Offers
 from tuner.errors import TuneError
-from tuner.export import folder as export_folder
-from tuner.export.deploy import Note
-from tuner.export.folder import Part, Version
-from tuner.export.scripts import APPLY
+from tuner.export.folder import Part
 from tuner.grouping import grouped
 from tuner.ops.moe import Moe
 from tuner.tables.reading import bulk
 from tuner.tables.row import Row
 
-__all__ = ["APPLY"]
 PART = "aiter"
 _NAMING = ("libtype", "act_type", "kernelName", "kernelName1", "kernelName2")
 
 
 @dataclass(frozen=True)
 class Export:
+    """The decisions on all of our rows for one AITER."""
+
     install: Install
     folder: Path
     plans: list[Plan]
     without_table: list[Decision]
     """Rows of ops, types and GPUs that AITER has no table for."""
-    advice: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def decisions(self) -> list[Decision]:
@@ -61,13 +57,6 @@ class Export:
         }
         return Part(PART, files, hook=deploy, settings=described)
 
-    def version(self) -> Version:
-        return export_folder.compose(self.folder, [self.part()], keeps_others=True)
-
-    def instructions(self) -> str:
-        rows = sum(len(plan.records) for plan in self.plans)
-        return f"Wrote {rows:,} row{'s' * (rows != 1)} to {self.folder}.\n{self.advice[-1]}"
-
 
 @bulk()
 def prepare(
@@ -76,7 +65,7 @@ def prepare(
     folder: Path,
     permissions: Permissions = NONE,
 ) -> Export:
-    """Reads and decides, and writes nothing."""
+    """Decides which rows go into each of AITER's tables. It writes nothing."""
     folder = folder.resolve()
     own = (install.package, install.csrc, install.root / "aiter_meta")
     if any(folder.is_relative_to(path.resolve()) for path in own):
@@ -94,20 +83,12 @@ def prepare(
         plan.add(by_format[plan.format], offers.refutations)
     cause = "AITER has no table for this op, type or GPU"
     return Export(
-        install, folder, plans, [Decision(r[0], Outcome.HELD, cause) for r in by_format[None]]
+        install, folder, plans, [Decision(r[0], RowOutcome.HELD, cause) for r in by_format[None]]
     )
 
 
-def write(export: Export, note: Note = lambda _: None, *, builds: bool = True) -> list[Path]:
-    """Replaces AITER's part of the export folder, and returns the files of that part."""
-    part = export.part()
-    with settings.changed(aiter=export.install.root):
-        advice = export_folder.write(export.folder, [part], note, builds=builds, keeps_others=True)
-    export.advice.append(advice)
-    return [export.folder / name for name in (APPLY, *part.files)] if advice else []
-
-
 def _addition(plan: Plan) -> Addition:
+    """Returns what the rows of one table need from the AITER that will serve them."""
     format, install, kernel_list = plan.format, plan.install, plan.fitting.file
     raced_against = tables.series_hashes(plan.present.values(), plan.key, plan.series)
     needs: dict[str, SeriesNeeds] = {}

@@ -29,7 +29,7 @@ from tuner.values import StrEnum
 _FIGURES = ("us", "tflops", "bw", "errRatio", "us1", "err1", "us2", "err2")
 
 
-class Outcome(StrEnum):
+class RowOutcome(StrEnum):
     FASTER = "faster than AITER"
     UNRACED = "not raced against AITER, which has no row for the shape"
     SHIPPED = "in AITER already"
@@ -40,7 +40,7 @@ class Decision(NamedTuple):
     """What an export does with one row of ours."""
 
     row: Row
-    outcome: Outcome
+    outcome: RowOutcome
     cause: str = ""
     """Why the row is held back."""
     other: str = ""
@@ -55,7 +55,7 @@ class Decision(NamedTuple):
 
     @property
     def is_exported(self) -> bool:
-        return self.outcome in (Outcome.FASTER, Outcome.UNRACED)
+        return self.outcome in (RowOutcome.FASTER, RowOutcome.UNRACED)
 
     def document(self) -> dict[str, str]:
         return {
@@ -214,10 +214,12 @@ class Plan:
         for offer in offers:
             if id(offer) in same:
                 self.decisions.append(
-                    Decision(offer.row, Outcome.SHIPPED, other=same[id(offer)]["place"])
+                    Decision(offer.row, RowOutcome.SHIPPED, other=same[id(offer)]["place"])
                 )
             elif offer.cause:
-                self.decisions.append(Decision(offer.row, Outcome.HELD, offer.cause, offer.other))
+                self.decisions.append(
+                    Decision(offer.row, RowOutcome.HELD, offer.cause, offer.other)
+                )
             else:
                 self._take(offer, present)
 
@@ -383,7 +385,7 @@ class Plan:
         figures = {name: row.cells.get(name) or "0" for name in _FIGURES}
         size = {self.format.axis: str(offer.size), "err_ratio": figures["errRatio"]}
         self.records.append(offer.shape | figures | size | offer.cells)
-        outcome = Outcome.UNRACED if offer.gain is None else Outcome.FASTER
+        outcome = RowOutcome.UNRACED if offer.gain is None else RowOutcome.FASTER
         self.decisions.append(Decision(row, outcome, other=replaced["place"] if replaced else ""))
 
 

@@ -19,7 +19,9 @@ from tuner.executors import isolated
 from tuner.executors.isolated import IsolatedBench
 from tuner.executors.local import has_gpu
 from tuner.export import deploy
+from tuner.export.folder import Version
 from tuner.kernels import registry
+from tuner.kernels.candidate import Candidate
 from tuner.measure.trial import Bench, GpuLostError, Status, Trial
 from tuner.tables.row import Row, RowStatus
 from tuner.tables.store import Tables
@@ -62,7 +64,7 @@ class Verified:
     time_us: float | None = None
     detail: str = ""
     before_us: float | None = None
-    """AITER's time without the export, from the same GPU and the same rounds."""
+    """The time without the export, from the same GPU and the same rounds."""
 
     @property
     def passed(self) -> bool:
@@ -76,19 +78,18 @@ def gpu_opener() -> Opener:
     return isolated.open_bench
 
 
-def verify(export: Export) -> list[Verified]:
-    """Verifies the rows of this machine's GPU in the export that was written last."""
-    version = export.version()
+def verify(export: Export, version: Version) -> list[Verified]:
+    """Verifies AITER's rows for this machine's GPU. `version` must be the published export."""
     if not version.is_published:
         raise TuneError(f"{export.folder} is missing or out of date; export without --verify first")
-    _require_same_aiter(export)
+    _require_importable(export)
     return _verify_rows(export, version.folder, gpu_opener())
 
 
-def verify_unpublished(export: Export, note: deploy.Note) -> list[Verified]:
+def verify_unpublished(export: Export, version: Version, note: deploy.Note) -> list[Verified]:
     """Stages and builds the export, and verifies it before any server can see it."""
-    _require_same_aiter(export)
-    opener, version = gpu_opener(), export.version()
+    _require_importable(export)
+    opener = gpu_opener()
     version.stage()
     if why_unbuilt := version.build(note):
         raise TuneError(f"cannot verify the export, because {why_unbuilt}")
@@ -127,12 +128,10 @@ def _verify_rows(export: Export, folder: Path, opener: Opener) -> list[Verified]
             raise TuneError(f"cannot verify the export: {error}") from None
 
 
-def _require_same_aiter(export: Export) -> None:
-    found = installed()
-    if found is None or found.root != export.install.root:
-        where = f"imports it from {found.root}" if found else "cannot import it"
+def _require_importable(export: Export) -> None:
+    if not installed():
         raise TuneError(
-            f"--verify runs the AITER in {export.install.root}, and this Python {where}; "
+            f"--verify runs the AITER in {export.install.root}, and this Python cannot import it; "
             "run tune in the server's environment"
         )
 
@@ -161,15 +160,16 @@ def _open_with_export(opener: Opener, variables: Mapping[str, str], index: int) 
 def _verify(before: Bench, after: Bench, row: Row) -> Verified:
     """Times the two workers in turn, so that a drift of the GPU's clock affects both alike."""
     trial, device = Trial(row.problem, RIVAL, ()), after.card.device
+    baseline = Trial(row.problem, _baseline_of(row), ())
     old_us: list[float] = []
     new_us: list[float] = []
-    verdict, has_baseline = after.check(trial), before.check(trial).passed
+    verdict, has_baseline = after.check(trial), before.check(baseline).passed
     for _ in range(ROUNDS):
         if verdict.passed:
             verdict = after.sample(trial, SAMPLES_PER_ROUND)
             new_us += verdict.samples_us
         if verdict.passed and has_baseline:
-            old_us += before.sample(trial, SAMPLES_PER_ROUND).samples_us
+            old_us += before.sample(baseline, SAMPLES_PER_ROUND).samples_us
     before.release(row.problem)
     after.release(row.problem)
     if not verdict.passed:
@@ -179,13 +179,17 @@ def _verify(before: Bench, after: Bench, row: Row) -> Verified:
         return Verified(row, device, failure, detail=f"{verdict.status}: {verdict.detail}")
     time_us = statistics.median(new_us)
     if not old_us:
-        return Verified(
-            row, device, VerifyStatus.RIGHT, time_us, "AITER fails on this shape without the export"
-        )
+        return Verified(row, device, VerifyStatus.RIGHT, time_us, "its baseline fails")
     before_us = statistics.median(old_us)
     return Verified(
         row, device, _status(row, before_us / time_us - 1), time_us, before_us=before_us
     )
+
+
+def _baseline_of(row: Row) -> Candidate:
+    """Returns what runs without the row. That is torch for a layer that the row moves to AITER."""
+    backend, _, kernel = row["baseline"].partition(" ")
+    return Candidate(backend, kernel) if backend == "vendor" else RIVAL
 
 
 def _status(row: Row, reached_gain: float) -> VerifyStatus:

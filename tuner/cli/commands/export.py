@@ -145,7 +145,7 @@ def _report_server(export: "ServerExport", advice: str, as_json: bool) -> bool:
 
 def _report_aiter(whole: "ServerExport", advice: str, as_json: bool) -> bool:
     """Prints what became of each row, and returns whether AITER now has any of them."""
-    from tuner.aiter.export.plan import Outcome
+    from tuner.aiter.export.plan import RowOutcome
 
     assert whole.aiter
     export = whole.aiter
@@ -160,7 +160,7 @@ def _report_aiter(whole: "ServerExport", advice: str, as_json: bool) -> bool:
         count = "1 row" if rows == 1 else f"{rows:,} rows"
         written = f"Wrote {count} to {export.folder}.\n{advice}"
         click.echo(written if files else "Nothing to export.")
-    return any(decision.outcome is not Outcome.HELD for decision in decisions)
+    return any(decision.outcome is not RowOutcome.HELD for decision in decisions)
 
 
 def _to_patch(whole: "ServerExport", as_json: bool) -> bool:
@@ -185,7 +185,7 @@ def _verify(export: "ServerExport", tables: "Tables", as_json: bool) -> bool:
 
     if not export.aiter:
         raise TuneError("--verify checks AITER's rows, and this export has none; leave it out")
-    found = verify(export.aiter)
+    found = verify(export.aiter, export.version())
     record(tables, found)
     columns = ("shape", "tuned_us", "aiter_before_us", "aiter_now_us", "status", "detail")
     rows = [
