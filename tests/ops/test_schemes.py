@@ -26,7 +26,7 @@ def test_no_family_takes_a_scheme_that_it_does_not_list(card, preshuffle):
     moe = replace(moe, preshuffle=preshuffle)
     mxfp8 = [replace(problem, scale="block32") for problem in (gemm, moe)]
     for problem in (*mxfp8, replace(gemm, scale="block32", B=2)):
-        assert not registry.families_for(problem, CARDS[card], registry.DISPATCH_BACKENDS)
+        assert not registry.families_for(problem, CARDS[card], registry.OWN_BACKENDS)
 
 
 @pytest.fixture

@@ -139,6 +139,13 @@ def test_run_names_the_layers_and_ends_with_totals_the_saving_and_the_next_comma
     assert next_step == "Next: tune report -o report.html --results tables"
 
 
+def test_run_whose_default_did_not_run_says_to_mend_that_first(tune):
+    script = Script(faults={"torch": "no memory"})
+    with installed(in_threads(script)):
+        result = tune("run llama-8b --tp 8 --tokens 1")
+    assert "Next: mend what kept the default from running" in result.stdout
+
+
 def test_predicted_run_claims_no_saving(run):
     output = run("run llama-8b --tp 8 --tokens 1", Script(cards=())).stdout
     assert "Saving" not in output

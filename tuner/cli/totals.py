@@ -59,6 +59,8 @@ def print_next_step(
     elif PREDICTED in tables:
         card = next(outcome.device.card for outcome in outcomes if outcome.table == PREDICTED)
         say(f"Next: the same command on a machine with an {card}, which times the kernels.")
+    elif any(outcome.row and outcome.baseline_fault for outcome in outcomes):
+        say("Next: mend what kept the default from running, and then run the same command.")
     elif exported:
         click.echo(f"Next: tune export --to {consumer or exported[0]}{folder}")
     elif tables:
