@@ -28,6 +28,7 @@ class Unpacked:
 
 
 def pack(cache: KernelCache, entries: Sequence[Entry], archive: Path) -> None:
+    """Writes the entries, and the blobs that they name, to the zip file `archive`."""
     files = sorted(blobs_of(entries) | {entry.path for entry in entries})
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as packed:
@@ -37,7 +38,7 @@ def pack(cache: KernelCache, entries: Sequence[Entry], archive: Path) -> None:
 
 
 def unpack(cache: KernelCache, archive: Path) -> Unpacked:
-    """Adds an archive's entries to the cache, but for those that it has or that are damaged."""
+    """Adds an archive's entries to the cache, and skips those that are present or damaged."""
     try:
         with zipfile.ZipFile(archive) as packed:
             members = sorted(packed.infolist(), key=lambda member: member.filename)  # blobs first

@@ -12,9 +12,10 @@ from tuner.build.recipe import Build, BuildKey, Compiled, Failure, Recipe
 
 Compile = Callable[[Sequence[Recipe]], Compiled | Failure]
 
-# A running compile cannot be put aside, so guesses leave this share of the slots and memory free.
+# A guess is a compile that the search may never need. A running compile cannot be interrupted, so
+# guesses leave this share of the slots and memory free.
 RESERVED_SHARE = 0.25
-# They also leave this many slots, since a small machine's cores are busy with the search itself.
+# Guesses also leave this many slots free, because the search itself keeps a small machine busy.
 MIN_RESERVED_SLOTS = 2
 # A race waits for the whole file that holds its kernel, and a longer file saves little more CPU.
 MAX_BATCH_S = 80
@@ -33,12 +34,15 @@ class _QueuedRecipe:
 
     @property
     def urgency(self) -> tuple[bool, float, float]:
-        """The lowest goes first. Among equal priorities that is the longest compile."""
+        """Returns the sort key: needed builds first, then by priority, then the longest compile."""
         return self.is_guess, self.priority, -self.recipe.compile_s
 
 
 class Builder:
-    """Runs one thread for each of `compilers`. A compiler blocks until its batch is done."""
+    """Queues recipes, and compiles them in batches on one thread for each of `compilers`.
+
+    A call to a compiler blocks until its batch is done.
+    """
 
     def __init__(self, cache: KernelCache, compilers: Sequence[Compile], memory_bytes: int) -> None:
         self.cache = cache
@@ -136,7 +140,7 @@ class Builder:
         return has_slot and free_bytes >= RESERVED_SHARE * self._memory_bytes
 
     def _batch_around(self, first: _QueuedRecipe) -> list[_QueuedRecipe]:
-        """Adds the recipes that are most like `first`, up to one slot's share of all the work."""
+        """Returns `first` and the recipes most like it, up to one slot's share of the work."""
         recipe = first.recipe
         if first.must_be_alone or first.is_guess or recipe.batch_limit == 1:
             return [first]
@@ -155,6 +159,7 @@ class Builder:
         return nearest[: max(1, sum(total_s <= room_s for total_s in totals_s))]
 
     def _finish(self, batch: list[_QueuedRecipe], outcome: Compiled | Failure) -> None:
+        """Caches a batch's outcome. If a batch of several failed, each recipe is retried alone."""
         if isinstance(outcome, Failure) and len(batch) > 1:
             with self._changed:
                 for entry in batch:

@@ -34,6 +34,7 @@ class KernelCache:
         self._verified: set[str] = set()
 
     def get(self, digest: str, toolchain: str) -> Build | Failure | None:
+        """Returns the cached build or failure of a recipe, or None, and marks the entry as used."""
         if not (entry := self.read_entry(self.entry_path(digest, toolchain))):
             return None
         with contextlib.suppress(OSError):  # a serving image may be read-only
@@ -43,6 +44,7 @@ class KernelCache:
     def put(
         self, batch: Sequence[Recipe], toolchain: str, outcome: Compiled | Failure
     ) -> list[Build | Failure]:
+        """Stores a batch's outcome, unless it is a passing failure, and returns each result."""
         if isinstance(outcome, Failure):
             for recipe in batch if outcome.lasting else ():
                 self._write(recipe.digest, toolchain, failure=outcome.message)

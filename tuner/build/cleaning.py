@@ -10,7 +10,7 @@ from tuner.build.cache import Entry, KernelCache
 from tuner.build.recipe import Build
 from tuner.files import unwritable
 
-# A compile writes its blob before its entries, so a young blob without one may be in use.
+# A compile writes its blob before its entries, so a recent blob with no entry may still be needed.
 GRACE_S = 600
 # Precompiled headers take 60 MB and five seconds to make, so they go once no compile can need them.
 HEADERS_UNUSED_S = 3600
@@ -50,7 +50,7 @@ class CacheStatistics:
 
 @dataclass(frozen=True)
 class Pruned:
-    """What `prune` removed."""
+    """Counts the entries and the bytes that `prune` removed."""
 
     entries: int
     freed_bytes: int

@@ -21,7 +21,7 @@ DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 
 
 class Wheel(NamedTuple):
-    """One file of a release on PyPI. `python` picks it where there is one for each Python."""
+    """Identifies one wheel on PyPI. `python` selects it if there is one for each Python version."""
 
     requirement: str
     sha256: str
@@ -32,8 +32,8 @@ def part(name: str, pins: object, megabytes: int, fill: Callable[[Path], None]) 
     """Returns the folder of a part of the toolchain, after fetching the part if it is missing.
 
     Args:
-        name: What messages and the folder call it.
-        pins: Everything that decides its content. Other pins get another folder.
+        name: The part's name, for messages and for its folder.
+        pins: Everything that decides its content. A change of pins gives a new folder.
         megabytes: The size of the download, for the notice.
         fill: Puts the content into the empty folder that it is given.
 

@@ -38,7 +38,7 @@ class Failure:
 
     message: str
     lasting: bool = True
-    """It is false if the machine was at fault (memory, disk, load). Then it is not cached."""
+    """Whether to cache the failure. It is false if memory, disk or load was at fault."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Recipe(ABC):
 
     @property
     def batch_order(self) -> tuple[object, ...]:
-        """Two recipes share more of their compile if these tuples have a longer common start."""
+        """A key for batching: recipes whose tuples start alike share more of their compile time."""
         return ()
 
     @property
@@ -103,6 +103,7 @@ class Recipe(ABC):
 
 
 def content_hash(*parts: object) -> str:
+    """Returns 24 hex digits that identify the `repr` of the parts."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
 
 

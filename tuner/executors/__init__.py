@@ -15,8 +15,8 @@ from tuner.measure.trial import GpuLostError
 Receive = Callable[[], Any]
 Send = Callable[[Any], None]
 
-# A thread with an answer from the GPU waits this long for the GIL while another thread ranks
-# candidates. Python's default, 5 ms, is as long as a whole check.
+# A thread that has an answer from the GPU waits this long for the GIL while another thread ranks
+# candidates. Python's default of 5 ms is as long as a whole check.
 THREAD_SWITCH_S = 0.0002
 
 
@@ -43,7 +43,7 @@ class Link(ABC):
 
     @property
     def description(self) -> tuple[Card, int]:
-        """The card, and the number of GPUs in its machine. It waits for the worker to start.
+        """Returns the card and its machine's GPU count, after waiting for the worker to start.
 
         Raises:
             GpuLostError: The worker does not start.
@@ -64,25 +64,25 @@ class Link(ABC):
 
 
 class Executor(Protocol):
-    """The cores and GPUs of a machine or of a cluster."""
+    """Provides the cores and GPUs of one machine or of a cluster."""
 
     @property
     def compilers(self) -> Sequence[Compile]:
-        """One compile function for each compile that may run at a time."""
+        """Returns one compile function for each compile that may run at a time."""
 
     @property
     def memory_bytes(self) -> int:
         """The memory that the compiles may use between them."""
 
     def open_gpus(self) -> Sequence[Link]:
-        """Starts a runner process for each GPU. There are none where there is no GPU.
+        """Starts a runner process for each GPU, and returns the links to them, if any.
 
         Raises:
             TuneError: There is a GPU, and torch or Ray cannot use it.
         """
 
     def close(self) -> None:
-        """Ends every process that it started."""
+        """Ends every process that this executor started."""
 
 
 def host(bench: IsolatedBench, receive: Receive, send: Send) -> None:

@@ -29,6 +29,7 @@ LOSSES_IN_A_ROW = 8
 
 
 def open_bench(index: int) -> object:
+    """Returns the `GpuBench` of the GPU with this index. It runs in the worker process."""
     require_torch()
     from tuner.gpu.device import Gpu
     from tuner.measure.bench import GpuBench
@@ -37,7 +38,7 @@ def open_bench(index: int) -> object:
 
 
 class IsolatedBench:
-    """One GPU's `Bench`, in a worker process that is started again after a crash or a hang.
+    """Runs one GPU's `Bench` in a worker process, which restarts after a crash or a hang.
 
     Several threads may call it. The worker runs one call at a time, since overlapping kernels spoil
     each other's times, while the next call already waits in its pipe. A candidate's screening and a
@@ -65,7 +66,7 @@ class IsolatedBench:
 
     @functools.cached_property
     def description(self) -> tuple[Card, int]:
-        """The card, and the number of GPUs in the machine."""
+        """Returns the card, and the number of GPUs in the machine."""
         return self._await_start()
 
     @property
@@ -86,7 +87,7 @@ class IsolatedBench:
         return self._verdict("sample", trial, count)
 
     def screen(self, trial: Trial, hopeless_us: float) -> Verdict:
-        """Checks the trial and takes a few samples, or just one if that is over `hopeless_us`."""
+        """Checks the trial and times it a few times, or once if it takes over `hopeless_us`."""
         return self._verdict(_screen, trial, hopeless_us)
 
     def run_off(
@@ -98,12 +99,16 @@ class IsolatedBench:
             verdicts = dict(self._call(_run_off, trials, reported, deadline_s=deadline_s))
             if not _spoils_worker(verdicts):
                 return verdicts
-        # One call for each sample shows which finalist is to blame.
+        # The run-off crashed or spoiled the worker. Repeat it with one call for each sample, which
+        # shows the finalist that is to blame.
         with self.reserved():
             return _run_off(self, trials, reported)
 
     def prepare(self, problem: Problem, backend: str, place: int) -> str | None:
-        """Has a library build its modules, and returns the fault if any. It can take minutes."""
+        """Lets a library build its modules, and returns the error message if that fails.
+
+        The build can take minutes, so the call has no deadline.
+        """
         self._is_preparing = True
         try:
             fault: str | None = self._call("prepare", problem, backend, place, deadline_s=None)
@@ -137,6 +142,7 @@ class IsolatedBench:
         return ROOFLINES_PER_CALL * problem.roofline_us(self.card.device) / 1e6
 
     def _verdict(self, action: Action, trial: Trial, *arguments: object) -> Verdict:
+        """Runs an action on the trial, and turns a crash or a hang into a failed verdict."""
         deadline_s = self._deadline_s + self._slowest_s(trial.problem)
         try:
             verdict: Verdict = self._call(action, trial, *arguments, deadline_s=deadline_s)
@@ -153,7 +159,10 @@ class IsolatedBench:
         return verdict
 
     def _call(self, action: Action, *arguments: object, deadline_s: float | None) -> Any:
-        """Calls the worker. If an earlier call ends the worker, this one goes to the next."""
+        """Calls the worker.
+
+        If an earlier call ends the worker, this call is sent to its successor.
+        """
         while True:
             with contextlib.suppress(CallDroppedError), contextlib.ExitStack() as turn:
                 with self._sending:
@@ -234,7 +243,7 @@ class _Compiler:
 
 
 class IsolatedCompiler:
-    """One compile slot, whose worker is started again after a crash or a hang."""
+    """Compiles one batch at a time in a worker process, which restarts after a crash or a hang."""
 
     def __init__(self) -> None:
         # Compiles have a lower priority than the timing workers, which must never wait for a core.

@@ -15,6 +15,7 @@ COMPILES_SHARE = 0.75
 
 
 def usable_cores() -> int:
+    """Returns the number of cores that the CPU affinity and the cgroup's quota allow."""
     quotas = [quota / period for quota, period in _limits("", "cpu.max")]
     return max(1, round(min([len(os.sched_getaffinity(0)), *quotas])))
 

@@ -19,14 +19,17 @@ G = TypeVar("G", IsolatedBench, Link)
 
 DEVICE_FILES = ("/dev/kfd", "/dev/nvidiactl")
 PCI_DEVICES = Path("/sys/bus/pci/devices")
-# Vendor and class: AMD's accelerators, and NVIDIA's cards without a display.
+# These are the PCI vendor and class ids of AMD's accelerators and NVIDIA's compute cards.
 COMPUTE_CARDS = {("0x1002", "0x1200"), ("0x1002", "0x0380"), ("0x10de", "0x0302")}
-# So many compile workers are started before the first compile is asked for.
+# Up to this many compile workers are started before the first compile is requested.
 WARM_COMPILERS = 16
 
 
 def has_gpu() -> bool:
-    """Looks for a GPU without torch, which takes seconds to import and may not see the GPU."""
+    """Returns whether this machine has a GPU.
+
+    It does not ask torch, which takes seconds to import and may not see the GPU.
+    """
     return any(Path(file).exists() for file in DEVICE_FILES) or any(
         ((card / "vendor").read_text()[:6], (card / "class").read_text()[:6]) in COMPUTE_CARDS
         for card in PCI_DEVICES.glob("*")
@@ -34,7 +37,7 @@ def has_gpu() -> bool:
 
 
 class LocalExecutor:
-    """The `Executor` of this machine.
+    """Implements `Executor` with this machine's cores and GPUs.
 
     Args:
         jobs: How many compiles run at a time. The default is one for each usable core.
@@ -52,7 +55,7 @@ class LocalExecutor:
         return self._open_each(functools.partial(ProcessLink, self._bench)) if self._bench else []
 
     def benches(self) -> Sequence[IsolatedBench]:
-        """Returns each GPU's worker without a runner, for a caller that times by itself."""
+        """Returns a bench for each GPU, without a runner, for callers that do their own timing."""
         if self._bench and not self._benches:
             self._benches = self._open_each(self._bench)
         return self._benches
@@ -64,7 +67,11 @@ class LocalExecutor:
             gpu.close()
 
     def _open_each(self, open_gpu: Callable[[int], G]) -> list[G]:
-        """Opens all GPUs. The first one's worker counts them, or the second's if that is broken."""
+        """Opens every GPU.
+
+        The count of GPUs comes from the first GPU's worker, or from the second's if the first GPU
+        is broken.
+        """
         gpus: list[G] = []
 
         def add() -> G:
@@ -95,7 +102,7 @@ class LocalExecutor:
 
 
 class ProcessLink(Link):
-    """The link to a runner that is a child of this process."""
+    """Connects the driver to a runner that is a child of this process."""
 
     def __init__(self, open_bench: OpenBench, index: int) -> None:
         self._child = Child(functools.partial(_host_in_child, open_bench, index))
@@ -114,7 +121,7 @@ class ProcessLink(Link):
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
-            self._child.end(grace_s=2 * GRACE_S)  # its worker may need a grace of its own
+            self._child.end(grace_s=2 * GRACE_S)  # the runner's worker needs `GRACE_S` too
 
 
 def _host_in_child(open_bench: OpenBench, index: int, connection: Connection) -> None:

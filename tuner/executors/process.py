@@ -53,7 +53,7 @@ class CallDroppedError(Exception):
 
 
 class Child:
-    """A new Python that runs `main(connection)` under our settings, in its own process group."""
+    """Runs `main(connection)` in a new Python process, with our settings and its own group."""
 
     def __init__(self, main: Callable[[Connection], None], niceness: int = 0) -> None:
         self.connection, theirs = multiprocessing.Pipe()
@@ -101,7 +101,7 @@ class Child:
 
 
 class Worker:
-    """An object in a child process, so that a crash or a hang costs one call.
+    """Hosts an object in a child process, so that a crash or a hang loses only one call.
 
     The process starts on first use, and again after a loss. It runs one call at a time.
     """
@@ -118,6 +118,7 @@ class Worker:
         return self._child is not None
 
     def start(self) -> Child:
+        """Starts the process unless it is running, and returns it."""
         with self._lock:
             if self._closed:
                 raise InterruptedError("the run is over")
@@ -147,7 +148,8 @@ class Worker:
     def _send(
         self, child: Child, action: Action, arguments: tuple[object, ...]
     ) -> Callable[[float | None], Any]:
-        with contextlib.suppress(OSError):  # a loss shows in the answer
+        # `_answer` reports a lost worker
+        with contextlib.suppress(OSError):
             child.connection.send((action, arguments))
         return functools.partial(self._answer, child)
 
@@ -171,6 +173,7 @@ class Worker:
         return result
 
     def stop(self, *, for_good: bool = False, grace_s: float = 0) -> None:
+        """Ends the process. With `for_good`, later calls raise instead of restarting it."""
         with self._lock:
             self._closed |= for_good
             child, self._child = self._child, None
@@ -179,9 +182,9 @@ class Worker:
 
 
 def answer_calls(factory: Callable[[], object], connection: Connection) -> None:
-    """Makes one object, then runs each method or function that arrives on it."""
+    """Creates the worker's object, and then runs each action that arrives on `connection`."""
     target = functools.cache(factory)
-    with contextlib.suppress(TuneError):  # the first call hears of it
+    with contextlib.suppress(TuneError):  # the first call raises this error again
         target()
     while True:
         action, arguments = connection.recv()
@@ -215,5 +218,6 @@ def main() -> None:
 
 
 def _unwind(*_: object) -> None:
+    """Turns SIGTERM into an exception, so that `finally` blocks run before the process ends."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second request must not cut it short
     raise KeyboardInterrupt

@@ -42,7 +42,10 @@ Answer = tuple[Any, Exception | None]
 
 @dataclass(frozen=True)
 class NodeSettings:
-    """The settings that every node takes from the driver. Paths such as the cache's stay local."""
+    """Holds the settings that every node takes from the driver.
+
+    Paths, such as that of the kernel cache, are not among them: each node keeps its own.
+    """
 
     chosen: settings.Settings
     flags: dict[str, str]
@@ -62,7 +65,7 @@ class NodeSettings:
 
 
 class RayExecutor:
-    """The `Executor` of a Ray cluster. It uses the nodes that are alive when it connects."""
+    """Implements `Executor` on the nodes of a Ray cluster that are alive when it connects."""
 
     def __init__(
         self, address: str, jobs: int | None = None, bench: OpenBench = IsolatedBench
@@ -84,8 +87,8 @@ class RayExecutor:
         count = sum(int(node["Resources"].get("GPU", 0)) for node in self._nodes)
         if not count:
             self._require_no_hidden_gpu()
-        # No restarts: the new actor could get another GPU in the middle of a race. One of its
-        # threads waits for the runner's messages, while the other hands over the driver's.
+        # An actor is never restarted, because it could get another GPU in the middle of a race. It
+        # has two threads: one waits for the runner's messages, and the other delivers the driver's.
         options = {"num_gpus": 1, "num_cpus": 0, "max_restarts": 0, "max_concurrency": 2}
         actor = ray.remote(**options)(RunnerActor)
         actors = [actor.remote(self._open_bench, self._setup) for _ in range(count)]
@@ -95,7 +98,10 @@ class RayExecutor:
         self._cluster.close()
 
     def _require_no_hidden_gpu(self) -> None:
-        """Refuses a cluster with GPUs that Ray does not see, so that the run does not predict."""
+        """Raises `TuneError` if a node has a GPU that Ray does not see.
+
+        Otherwise the run would fall back to predictions although it could time the kernels.
+        """
         look = ray.remote(num_cpus=0)(look_for_gpu)
         deadline = time.monotonic() + PLACEMENT_DEADLINE_S
         for node in self._nodes:
@@ -122,7 +128,7 @@ class RayExecutor:
 
 
 class RayLink(Link):
-    """The link to a runner that is a Ray actor."""
+    """Connects the driver to a runner that is a Ray actor."""
 
     shares_files = False
 
@@ -160,7 +166,7 @@ class RayLink(Link):
 
 
 class _Cluster:
-    """The connection to Ray, which must not be shut down during a call, nor called afterwards."""
+    """Guards the connection to Ray, which must not be shut down during a call or used later."""
 
     def __init__(self, address: str) -> None:
         self._calls = 0
@@ -182,6 +188,7 @@ class _Cluster:
         self._cleanup.callback(ray.shutdown)
 
     def ask(self, remote: Any, *arguments: object, deadline: float) -> Any:
+        """Calls a remote function that returns an `Answer`, and returns or raises that answer."""
         with self.calling():
             reference = remote.remote(*arguments)
             while not ray.wait([reference], timeout=POLL_S)[0] and time.monotonic() < deadline:
@@ -199,6 +206,7 @@ class _Cluster:
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
+        """Keeps `close` waiting while the block calls Ray."""
         with self._changed:
             self._require_open()
             self._calls += 1
@@ -215,6 +223,7 @@ class _Cluster:
 
 
 def compile_batch(batch: Sequence[Recipe], toolchain: str, setup: NodeSettings) -> Answer:
+    """Compiles a batch on a node, provided that the node has the driver's toolchain."""
     try:
         setup.apply()
         own = batch[0].toolchain()
@@ -234,7 +243,7 @@ def look_for_gpu() -> Answer:
 
 
 class RunnerActor:
-    """The runner process of one GPU. Kernels run in its worker, so a crash spares the actor."""
+    """Hosts one GPU's runner. Kernels run in a worker process, so a crash spares the actor."""
 
     def __init__(self, open_bench: OpenBench, setup: NodeSettings) -> None:
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
@@ -249,7 +258,7 @@ class RunnerActor:
         return f"GPU {self._granted} of {ray.util.get_node_ip_address()}", None
 
     def deliver(self, number: int, message: object) -> None:
-        """Queues messages by their number, since an actor with two threads takes any order."""
+        """Queues messages in the order of their numbers, as Ray's calls may arrive in any order."""
         with self._lock:
             self._early[number] = message
             while self._delivered in self._early:

@@ -1,4 +1,4 @@
-"""The time of a tiled kernel: an analytic estimate, times a correction fitted to measurements."""
+"""Estimates a tiled kernel's time: an analytic model, times a correction fitted to timings."""
 
 import json
 import os
@@ -22,7 +22,10 @@ _OLDER_KEYS = {"traits": "weights", "units": "hidden_weights", "unit_weights": "
 
 @dataclass(frozen=True, kw_only=True)
 class Tiling:
-    """The work of kernels on a shape. Each field is a number, or an array with one a kernel."""
+    """Describes the work that kernels do on one shape.
+
+    Each field is a number, or an array with one value for each kernel.
+    """
 
     dtype: str
     blocks: Any
@@ -51,7 +54,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Coefficients:
-    """A cost model, as its JSON file holds it: the analytic constants, then the correction."""
+    """Holds a cost model as its JSON file does: the analytic constants, then the correction."""
 
     launch_us: float
     wave_us: float
@@ -72,7 +75,7 @@ class Coefficients:
     overlap: float
     """The norm by which the limits combine: 1 adds them up, and infinity takes the largest."""
     rounding: float
-    """How much of a partly filled last round is paid for in full."""
+    """The share of a last round's empty slots that cost as much as full ones, from 0 to 1."""
     weights: Mapping[str, float]
     """With features x, the log of the correction is a network with one hidden layer:
     `weights @ x + output_weights @ tanh(hidden_weights @ x)`."""
@@ -89,12 +92,12 @@ class Coefficients:
 
     @property
     def knows_splits(self) -> bool:
-        """Whether it was fitted to times that compare split counts."""
+        """Whether the model was fitted to measurements that compare different split counts."""
         return "is_split" in self.weights
 
 
 class Parts(NamedTuple):
-    """Times in microseconds. The first four overlap, and the others add to them."""
+    """Holds the terms of an estimate, in microseconds. The first four overlap, and the rest add."""
 
     matrix: Any
     loads: Any
@@ -110,7 +113,10 @@ class Parts(NamedTuple):
 
 
 def coefficients(model_file: Path) -> Coefficients:
-    """Returns the family's model, else its backend's. A fit in TUNE_MODEL comes before ours."""
+    """Returns the family's cost model, or else its backend's general one.
+
+    For each of the two, a file in the folder `TUNE_MODEL` comes before the one that we ship.
+    """
     folders = [Path(own), INSTANCES] if (own := os.environ.get("TUNE_MODEL")) else [INSTANCES]
     if not folders[0].is_dir():
         raise TuneError(f"TUNE_MODEL is {own}, which is no folder; make it with `tune fit`")
@@ -144,10 +150,11 @@ def estimate(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, Any]:
 
 
 def analyse(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, dict[str, Any]]:
-    """Returns the analytic time, and the features that correct it. Each is near zero."""
+    """Returns the analytic time, and the correction's features, each scaled to lie near zero."""
     times = parts(t, device, c)
     total_us = times.total_us(c.overlap)
-    # Without its cost, a split is a wider, shorter product, of the kind that tables measure.
+    # The shares leave out the split's own cost. What remains is like an unsplit product with more
+    # blocks and a shorter K, which is the kind that the tables have measured.
     unsplit_us = total_us - times.split
     shares = zip(Parts._fields[:-1], times, strict=False)
     return total_us, {
@@ -159,7 +166,7 @@ def analyse(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, dict[str, 
 
 
 def _device_features(t: Tiling, device: Device) -> dict[str, Any]:
-    """Returns features of how the blocks fill the GPU, clipped so that a fit cannot stray."""
+    """Returns features of how the blocks fill the GPU, clipped to limit extrapolation."""
     per_cu = t.blocks / device.cu_num
     fill = np.log2(per_cu)
     resident = resident_blocks(device, t.threads, t.lds_bytes, t.registers)
@@ -219,6 +226,7 @@ def sensible(k: Any, t: Tiling, rows: int, device: Device) -> Rules:
 
 
 def parts(t: Tiling, device: Device, c: Coefficients) -> Parts:
+    """Returns the terms of the analytic estimate for each kernel."""
     mean_per_cu = np.maximum(t.blocks / device.cu_num, 1)
     per_cu = mean_per_cu + min(c.rounding, 1) * (np.ceil(mean_per_cu) - mean_per_cu)
     resident = np.minimum(resident_blocks(device, t.threads, t.lds_bytes, t.registers), per_cu)

@@ -1,4 +1,7 @@
-"""A family is where an op meets a backend. Search, measuring and dispatch see only this."""
+"""Defines `Family`, the interface to one backend's kernels for one op.
+
+Searching, measuring and dispatch reach the kernels only through this interface.
+"""
 
 import enum
 from abc import ABC, abstractmethod
@@ -38,7 +41,7 @@ poisoned memory between guard bands. A launch never synchronises, so a graph can
 
 
 class Role(enum.Enum):
-    """What a family's kernels are in a race."""
+    """Says what part a family's kernels play in a race."""
 
     TUNED = enum.auto()
     """Its kernels are searched."""
@@ -54,16 +57,16 @@ class Ranked(NamedTuple):
     candidate: Candidate
     estimate_us: float
     tile: tuple[float, ...] = ()
-    """The sizes that matter most, as logarithms: near tiles take similar times."""
+    """The logarithms of the tile's sizes. Kernels with similar tiles take similar times."""
     details: tuple[object, ...] = ()
-    """The other parameters, which are either the same or not."""
+    """The other parameters, which the search compares only for equality."""
     opens: bool = False
     """Whether a guided search times it in its first batch, whatever other shapes have shown."""
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """A family's best candidates for a shape, and the count of the others by cause."""
+    """Holds a family's best candidates for a shape, and counts the rejected ones by cause."""
 
     entries: list[Ranked]
     """The candidates, with the most promising first."""
@@ -108,11 +111,14 @@ class Family(ABC, Generic[P]):
         return None
 
     def recipes(self, problem: P, device: Device, candidate: Candidate) -> Sequence[Recipe]:
-        """Returns what to compile. A row serves many sizes, so this must ignore the axis."""
+        """Returns what must be compiled for the candidate.
+
+        One row serves many sizes, so the recipes must not depend on the problem's size, such as M.
+        """
         return []
 
     def describe(self, problem: P, device: Device, candidates: Sequence[Candidate]) -> list[Ranked]:
-        """Returns what `rank` would say of these candidates, if the search can use that."""
+        """Returns the entries that `rank` would give these candidates, if there is a model."""
         return []
 
     def tile_columns(self, problem: P, candidate: Candidate) -> dict[str, int]:
@@ -128,6 +134,7 @@ class Family(ABC, Generic[P]):
         return problem.roofline_us(device)
 
     def is_deterministic(self, problem: P, candidate: Candidate) -> bool:
+        """Returns whether the kernel gives the same bits on every call."""
         return True
 
     def roundings(self, problem: P, candidate: Candidate) -> int:
@@ -177,5 +184,8 @@ def merged(rankings: Sequence[Ranking]) -> Ranking:
 
 
 def explain_rejections(rejected: Counter[str]) -> str:
-    """Names the cause that took the last candidates: the earlier ones prune every space."""
+    """Returns a message with the cause that rejected the last remaining candidates.
+
+    Earlier causes are left out, because they prune part of every space.
+    """
     return f"no valid candidate: {next(reversed(rejected), _EMPTY_SPACE)}"

@@ -1,4 +1,4 @@
-"""Families whose kernels are generated from axes and rules, and ranked by the tile model."""
+"""Defines the base of families that generate kernels from axes and rules, and rank them by cost."""
 
 import copy
 import dataclasses
@@ -52,13 +52,13 @@ class ValidPairs(NamedTuple):
 
 
 class GeneratedFamily(Family[P]):
-    """A family whose subclass gives the axes, the rules and the cost.
+    """Generates, prunes and ranks kernels. A subclass gives the axes, the rules and the cost.
 
     In every method, `k` is a `Grid` of kernels.
     """
 
     space_file: ClassVar[str]
-    """The default axes, under `instances/`. `split_k` among them turns split-K on."""
+    """The file of default axes, under `instances/`. An axis named `split_k` turns split-K on."""
     tile_fields: ClassVar[tuple[str, ...]] = ("block_m", "block_n", "block_k")
 
     def __init__(self) -> None:
@@ -75,11 +75,11 @@ class GeneratedFamily(Family[P]):
 
     @abstractmethod
     def kernel_rules(self, k: Grid, problem: P, device: Device) -> Rules:
-        """Yields what a kernel needs to compile and fit the device, whatever the sizes."""
+        """Yields the rules for compiling and fitting the device, which hold for any sizes."""
 
     @abstractmethod
     def shape_rules(self, k: Grid, problem: P, device: Device) -> Rules:
-        """Yields what a kernel and its `k.split_k` need of the problem's sizes."""
+        """Yields the rules that relate a kernel and its `k.split_k` to the problem's sizes."""
 
     @abstractmethod
     def tiling(self, k: Grid, problem: P, device: Device) -> cost.Tiling:
@@ -90,15 +90,17 @@ class GeneratedFamily(Family[P]):
         yield from ()
 
     def toolchain_rules(self, k: Grid, problem: P, device: Device) -> Rules:
-        """Yields what this machine's toolchain needs. A row that breaks these is still valid."""
+        """Yields the rules of this machine's toolchain. A row that breaks them is still valid."""
         yield from ()
 
     def estimate_us(self, k: Grid, problem: P, device: Device) -> Any:
+        """Returns each kernel's estimated time, including the fitted correction."""
         c = self.coefficients
         analytic_us, factor = cost.estimate(self.tiling(k, problem, device), device, c)
         if c.knows_splits or not np.any(k.split_k > 1):
             return analytic_us * factor
-        # Unmeasured, a split gains at most what the analytic model gives it, and nothing when full.
+        # The model was not fitted to splits. So a split is credited with at most its analytic gain,
+        # and with no gain if the unsplit kernel already fills the device.
         unsplit = self.tiling(k.assign(split_k=1), problem, device)
         unsplit_us, unsplit_factor = cost.estimate(unsplit, device, c)
         is_needless = (k.split_k > 1) & (unsplit.blocks > 2 * device.cu_num)
@@ -110,6 +112,7 @@ class GeneratedFamily(Family[P]):
         return filter(None, map(self.names(problem).parse, self.coefficients.proven))
 
     def deterministic(self, k: Any, problem: P) -> Any:
+        """Returns, for each kernel, whether it gives the same bits on every call."""
         return True
 
     @functools.cached_property
@@ -144,7 +147,7 @@ class GeneratedFamily(Family[P]):
         return {axis: k.columns[axis] for axis in TILE_AXES.values() if axis in k.columns}
 
     def kernels(self, problem: P, device: Device, space: Space) -> tuple[Grid, Counter[str]]:
-        """Returns the kernels that fit the device, and the count of the others by rule."""
+        """Returns the kernels that fit the device, and how many kernels each rule rejected."""
         key = (device.gfx, problem.kind, *space.axes.items(), space.kernels)
         if key not in self._spaces:
             grid = self._with_asked_tiles(self._unpruned(problem, device, space), problem, space)
@@ -163,9 +166,8 @@ class GeneratedFamily(Family[P]):
     def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
         kernels, unfit = self.kernels(problem, device, space)
         is_proven = self._is_proven(problem, kernels)
-        if (
-            rule := space.consumer_rule
-        ):  # most families have nothing to offer, which is quick to see
+        # A consumer can run no kernel of most families, so its rule is a quick first filter.
+        if rule := space.consumer_rule:
             kept = np.broadcast_to(rule(self, kernels.assign(split_k=1), problem), len(kernels))
             kernels, is_proven = kernels[kept], is_proven[kept]
         _, splits, alive, rejected = self.valid_pairs(kernels, problem, device, space)
@@ -177,7 +179,8 @@ class GeneratedFamily(Family[P]):
             (leaders, estimates), opening = pairs.each_kernel_first(alive, estimate, limit), 0
         else:
             proven = np.flatnonzero(is_proven)
-            # A consumer may refuse a split, and a proven kernel must not drop out with its own.
+            # A consumer may refuse some splits. Proven kernels then keep their fewest splits, so
+            # that they do not drop out along with their best split.
             leaders, estimates, opening = pairs.proven_first(
                 alive, proven, estimate, limit, unsplit=bool(space.consumer_rule)
             )
@@ -207,7 +210,7 @@ class GeneratedFamily(Family[P]):
         return self.default_axes.keys()
 
     def expected_us(self, problem: P, device: Device, candidate: Candidate) -> float:
-        """Returns the analytic time. The fitted correction holds only within one size."""
+        """Returns the analytic time, as the fitted correction compares kernels only at one size."""
         tiling = self.tiling(self.grid_of(problem, [candidate]), problem, device)
         # A tile that was tuned to just fill the device pays in full for one more round of blocks.
         c = dataclasses.replace(self.coefficients, rounding=1)
@@ -241,7 +244,7 @@ class GeneratedFamily(Family[P]):
         return axes
 
     def _splits(self, problem: P, space: Space) -> Sequence[int]:
-        """Returns the splits to try. One that the family cannot do is left to `size_rules`."""
+        """Returns the splits to try. `size_rules` later rejects those that the family cannot do."""
         splits: Any = self._axes(space).get("split_k", (1,))
         if problem.op in _OPS_WITH_GEMM_TILES and "split_k" in space.axes:
             return [split for split in space.axes["split_k"] if isinstance(split, int) and split]
@@ -249,7 +252,10 @@ class GeneratedFamily(Family[P]):
         return list(dict.fromkeys([*splits, *listed]))
 
     def _with_asked_tiles(self, k: Grid, problem: P, space: Space) -> Grid:
-        """Keeps the kernels with the space's tile sizes, some of which follow from other axes."""
+        """Keeps the kernels that have the tile sizes that the space asks for.
+
+        Generating is not enough, because some tile sizes are derived from other axes.
+        """
         asked = [axis for axis in TILE_AXES.values() if axis in space.axes]
         if not asked or problem.op not in _OPS_WITH_GEMM_TILES:
             return k
@@ -261,6 +267,7 @@ class GeneratedFamily(Family[P]):
         return k[is_asked]
 
     def _listed_split_rules(self, k: Grid, problem: P, space: Space) -> Rules:
+        """Yields the rule that holds each kernel to the splits that the user's list gives it."""
         if "split_k" in space.axes:
             return
         kernels = Grid({name: k.columns[name].ravel() for name in self.names(problem).fields})
@@ -283,6 +290,7 @@ class GeneratedFamily(Family[P]):
         )
 
     def size_rules(self, k: Grid, problem: P, device: Device) -> Rules:
+        """Yields the limit on `split_k`, followed by the family's `shape_rules`."""
         if "split_k" in self.default_axes:
             yield f"split_k is over {MAX_SPLIT_K}", at_most("it", k.split_k, MAX_SPLIT_K)
         else:

@@ -1,4 +1,4 @@
-"""Many kernels' parameters at once, a numpy array for each, so that a rule is one expression."""
+"""Holds many kernels' parameters as numpy columns, so that a rule is one array expression."""
 
 import math
 from collections import Counter
@@ -11,9 +11,9 @@ from tuner.errors import TuneError
 from tuner.values import StrEnum
 
 Rules = Iterator[tuple[str, Any]]
-"""Each rule is a cause of rejection, and whether each kernel escapes it."""
+"""Each rule is a pair: the cause of rejection, and an array that is true for kernels that pass."""
 
-# Fifty times the largest default space before pruning.
+# This is fifty times the size of the largest default space before pruning.
 MAX_POINTS = 20_000_000
 
 
@@ -32,6 +32,7 @@ class Grid:
 
     @classmethod
     def product(cls, **axes: Sequence[int | str]) -> "Grid":
+        """Returns a kernel for every combination of the axes' values."""
         return cls({}).cross(**axes)
 
     @classmethod
@@ -51,6 +52,10 @@ class Grid:
         return self[own].assign(**{name: np.array(axis)[index] for (name, axis), index in added})
 
     def assign(self, **columns: Any) -> "Grid":
+        """Returns the grid with these columns added or replaced.
+
+        A scalar applies to every kernel.
+        """
         shape = (len(self),) if self.columns else np.shape(next(iter(columns.values())))
         return Grid(self.columns | {n: np.broadcast_to(v, shape) for n, v in columns.items()})
 
@@ -70,6 +75,7 @@ class Grid:
         return places
 
     def records(self) -> list[dict[str, Any]]:
+        """Returns each kernel's parameters as a dictionary of Python values."""
         columns = (column.tolist() for column in self.columns.values())
         return [dict(zip(self.columns, row, strict=True)) for row in zip(*columns, strict=True)]
 

@@ -1,4 +1,4 @@
-"""A family with nothing to compile, whose one listed candidate is the library's own choice."""
+"""Defines the base of families that call a library, and so have nothing to compile."""
 
 from collections import Counter
 
@@ -8,7 +8,8 @@ from tuner.kernels.family import Family, P, Ranked, Ranking, Role
 from tuner.kernels.space import Space
 from tuner.ops.problem import Problem
 
-# Roughly what a library call takes beside its roofline. It only orders candidates.
+# A library call takes roughly this launch time, and reaches this share of the roofline. The
+# estimate is used only to order candidates.
 LAUNCH_US = 4
 ROOFLINE_SHARE = 0.6
 

@@ -1,4 +1,8 @@
-"""The order in which a family offers its pairs of a kernel and a split count."""
+"""Orders a family's candidates, each of which is a pair of a kernel and a split count.
+
+A kernel is "proven" if it won a shape in the tables that the cost model was fitted to. The
+"opening" is the first batch that a guided search times.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,19 +12,20 @@ import numpy as np
 
 from tuner.kernels.grid import Grid
 
-# Each further kernel of one tile ranks this much lower, so that the leaders are not all twins.
+# A kernel's estimate is raised by this share for each better kernel with the same tile and split,
+# so that the leaders do not all share one tile.
 CROWDING = 0.04
 # With more pairs than this, only each tile's best few kernels are considered at every split.
 MAX_PAIRS = 30_000
 SPLIT_TWINS = 8
 
-# Where a model knows proven kernels, a search opens with so many candidates.
+# If the cost model lists proven kernels, the opening's length lies between these bounds.
 MIN_OPENING, MAX_OPENING = 7, 14
-# Every so many places go to the best of the other candidates, so that the search also explores.
+# One place in this many goes to the best unproven candidate, so that the search also explores.
 EXPLORING_PERIOD = 5
-# A proven kernel that is estimated this much slower than the best of them has no claim to a place.
+# A proven kernel loses its place if its estimate is over this many times the best proven one's.
 MAX_PROVEN_SLOWDOWN = 1.5
-# Most were proven unsplit, so a split must promise this speed-up to take the kernel's place.
+# Most kernels were proven without a split, so a split is chosen only if it promises this speed-up.
 MIN_SPLIT_SPEEDUP = 1.25
 
 Estimate = Callable[[Grid], Any]
@@ -43,8 +48,8 @@ class Pairs:
     ) -> tuple[Grid, Any]:
         """Returns every kernel with its best split, and then the other pairs by estimate.
 
-        The kernels go by their estimates with the fewest splits: that is the order which tables
-        have measured, while the gain of a split is mostly the analytic model's guess.
+        The kernels are ordered by their estimates at the fewest splits, because tables have
+        measured that order. The gain of a split is mostly the analytic model's guess.
         """
         kernel, split, estimates, _ = self._each_kernel(alive, estimate)
         return self._at(kernel[:limit], split[:limit]), estimates[:limit]
@@ -71,7 +76,8 @@ class Pairs:
         kernel, split = np.r_[proven[row[taken]], kernel], np.r_[own_split[taken], split]
         estimates = np.r_[own_estimates[taken], estimates]
         distinct = np.sort(np.unique(kernel * len(self.splits) + split, return_index=True)[1])
-        # The proven pairs take their places in turn, and the others fill those in between.
+        # The proven pairs get the sort keys 0, 1, 2, ... The others get 3.5, 7.5, ..., which puts
+        # one of them after each run of four proven pairs.
         run = EXPLORING_PERIOD - 1
         turns = np.r_[: len(taken), run * np.arange(1, len(distinct) - len(taken) + 1) - 0.5]
         order = distinct[np.argsort(turns)][:limit]
@@ -118,7 +124,7 @@ class Pairs:
         return kernel[order], split[order], estimates[order], len(firsts)
 
     def _shortlist(self, alive: Any, tiles: Any, estimate: Estimate) -> tuple[Any, Any, Any]:
-        """Estimates every kernel at its first split, and each tile's best kernels at all."""
+        """Estimates each kernel at its first valid split, and each tile's best at every split."""
         kernel = np.flatnonzero(alive.any(axis=1))
         first = alive.argmax(axis=1)[kernel]
         estimates = estimate(self._at(kernel, first))
@@ -131,6 +137,7 @@ class Pairs:
         return np.r_[kernel, again], np.r_[first, split], np.r_[estimates, others]
 
     def _tile_numbers(self) -> Any:
+        """Returns a number for each kernel that is the same for kernels with the same tile."""
         numbers = np.zeros(len(self.kernels), dtype=np.int64)
         for name in self.tile_fields:
             numbers = numbers * 4099 + self.kernels.columns[name]

@@ -48,6 +48,7 @@ def parse_backends(text: str) -> tuple[str, ...]:
 
 @functools.cache
 def families_of(op: str, backend: str) -> list[Family[Any]]:
+    """Returns a backend's families for one op, and imports their modules on first use."""
     if backend not in BACKENDS:
         return []
     package = importlib.import_module(BACKENDS[backend])
@@ -64,6 +65,7 @@ def families_of(op: str, backend: str) -> list[Family[Any]]:
 def families_for(
     problem: Problem, device: Device, allowed: Collection[str] | None = None
 ) -> list[Family[Any]]:
+    """Returns the families that serve the problem on the device, from the `allowed` backends."""
     if problem.dtype not in device.architecture.flops_per_clock:
         return []
     return [
@@ -105,9 +107,9 @@ def tile_columns(problem: Problem, device: Device, candidate: Candidate) -> dict
 def default_candidates(
     problem: Problem, device: Device, families: Sequence[Family[Any]], space: Space
 ) -> Iterator[Candidate]:
-    """Yields what runs without a row: the vendor's library, and then the best by estimate.
+    """Yields the kernels to run without a row: the vendor's library, then the best by estimate.
 
-    Ranking at a power of two lets one compiled kernel serve many sizes.
+    Kernels are ranked at the next power of two, so that one compiled kernel serves many sizes.
     """
     bucket = problem.resized(next_power_of_two(problem.size))
     for role in (Role.DEFAULT, Role.TUNED):

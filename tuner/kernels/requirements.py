@@ -1,4 +1,4 @@
-"""Conditions of rules that can also say what a kernel needs and what the limit is.
+"""Provides conditions for rules that can also explain a failure, with the value and the limit.
 
 A rule may yield one of these in place of a plain boolean array:
 
@@ -19,6 +19,8 @@ from tuner.kernels.grid import divides
 
 @dataclass(frozen=True)
 class Requirement:
+    """Pairs a rule's boolean array with a sentence that explains why a kernel fails it."""
+
     holds: Any
     """For each kernel of the grid, whether it meets the requirement."""
     sentence: str

@@ -1,4 +1,4 @@
-"""What the user narrows or widens the search to."""
+"""Defines `Space`, the set of kernels to search, and reads it from the user's flags and files."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from tuner.kernels.candidate import JOINT
 
 Axes = Mapping[str, tuple[int | str, ...]]
 ConsumerRule = Callable[[Any, Any, Any], Any]
-"""Takes a family, a grid of its kernels and a problem, and says of each kernel if it may race."""
+"""Takes a family, a grid of its kernels and a problem, and returns which kernels may race."""
 MAX_AXIS_VALUE = 65536
 MAX_JSON_BYTES = 2**20
 
@@ -25,7 +25,7 @@ TILE_AXES = {
     "MXdlPerWave": "m_repeat",
     "NXdlPerWave": "n_repeat",
 }
-"""CK's name for each size of a GEMM's tile, and the name of its axis."""
+"""Maps CK's name for each size of a GEMM's tile to the name of our axis."""
 CK_AXES = TILE_AXES | {"splitK": "split_k", "BlockSize": "threads", "MPerXDL": "xdl"}
 """A JSON space may use either name, in upper or lower case."""
 _AXIS_OF_CK_NAME = {ck_name.lower(): axis for ck_name, axis in CK_AXES.items()}
@@ -33,12 +33,14 @@ _AXIS_OF_CK_NAME = {ck_name.lower(): axis for ck_name, axis in CK_AXES.items()}
 
 @dataclass(frozen=True)
 class Space:
+    """Says which kernels a search may try. An empty `Space` means every family's default axes."""
+
     axes: Axes = field(default_factory=dict)
-    """Each replaces the default values of that axis, in every family that has it."""
+    """The values to try on each named axis. They replace the defaults of every family."""
     kernels: tuple[str, ...] | None = None
     """The names of the only kernels to search, or None to search those that the axes describe."""
     kernel_splits: tuple[tuple[str, int], ...] = ()
-    """Pairs of a name and a split. A kernel that has any is searched only at these splits."""
+    """Pairs of a kernel's name and a split. A kernel listed here is tried only at its splits."""
     needs_every_kernel: bool = False
     """Whether the user typed the names, so that each must be valid and each must be timed."""
     deterministic: bool = False
@@ -77,7 +79,7 @@ def read_space(path: Path) -> Space:
 
 
 def stage_names(names: Iterable[str]) -> list[str]:
-    """Returns the names with that of a MoE layer replaced by those of its two stages."""
+    """Returns the kernel names, with each MoE name `first+second` split into its two stages."""
     return [stage.strip() for name in names for stage in name.split(JOINT)]
 
 
@@ -90,6 +92,7 @@ def parse_axis(text: str) -> tuple[int, ...]:
 
 
 def read_axes(path: Path) -> Axes:
+    """Reads a JSON object that maps CK's axis names, or ours, to lists of values."""
     document = read_json_object(path, MAX_JSON_BYTES, 'write it like {"MPerBlock": [16, 32]}')
     axes = {}
     for name, given in document.items():
@@ -104,7 +107,7 @@ def read_axes(path: Path) -> Axes:
 
 
 def _normalised(value: Any) -> Any:
-    """`16.0` and `"16"` are 16, and words are in lower case."""
+    """Turns `16.0` and `"16"` into 16, and puts words in lower case."""
     text = str(value).strip().lower()
     if whole := re.fullmatch(r"([0-9]{1,9})(\.0)?", text):
         return int(whole[1])

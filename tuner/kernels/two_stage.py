@@ -1,4 +1,7 @@
-"""A MoE layer as sort, quantise, stage 1, quantise, stage 2, for any backend that has the parts."""
+"""Runs a MoE layer in five steps: sort, quantise, stage 1, quantise, stage 2.
+
+A backend provides the two GEMM stages, and the sort and quantise kernels, which we call glue.
+"""
 
 from abc import abstractmethod
 from collections import Counter
@@ -29,7 +32,10 @@ class Glue(NamedTuple):
 
 
 class TwoStageMoe(Family[Moe]):
-    """A layer's name joins those of its stages, and its `split_k` is the first stage's."""
+    """Combines two stage kernels and their glue into one candidate for a whole MoE layer.
+
+    The candidate's name joins the names of its stages, and its `split_k` is the first stage's.
+    """
 
     problem_type = Moe
 
@@ -54,6 +60,7 @@ class TwoStageMoe(Family[Moe]):
         )
 
     def parts(self, problem: Moe, candidate: Candidate) -> list[tuple[MoeStage, Candidate]]:
+        """Returns the problem and the candidate of each of the layer's two stages."""
         names = candidate.kernel.split(JOINT)
         first, second = candidate._replace(kernel=names[0]), Candidate(self.backend, names[1])
         block_m = self.stages.parameters(problem.stage_problem(1, 1), first).block_m
@@ -175,7 +182,7 @@ def empty_sorted(empty: Any, first: MoeStage) -> tuple[Any, ...]:
 
 
 def is_standard(problem: Moe) -> bool:
-    """Whether the layer has the form that our families build. AITER's tables hold others too."""
+    """Returns whether our families can build this form of layer. AITER's tables hold others."""
     return (
         problem.gated
         and not (problem.weight_first or problem.bias)

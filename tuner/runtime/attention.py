@@ -1,4 +1,4 @@
-"""`tuner.attention` and `tuner.paged_attention`."""
+"""Implements `tuner.attention` and `tuner.paged_attention`, and registers them as torch ops."""
 
 import os
 from typing import Any
@@ -163,10 +163,12 @@ def _paged(
 ) -> Tensor:
     if max_seq < 1 or max_kv_seq < 1:
         raise TuneError(f"max_seq is {max_seq} and max_kv_seq is {max_kv_seq}; give 1 or more")
-    # They are only bounds, and a server's change at every step: rounding them saves plans.
+    # Both lengths are only upper bounds, and a server changes them at every step. Rounding them up
+    # lets many steps share one cached plan.
     seq, keys = next_power_of_two(int(max_seq)), next_power_of_two(int(max_kv_seq))
     shapes = (k_cache.shape, v_cache.shape, q_starts.shape, kv_starts.shape)
-    # More queries than the bound allows are padding or a mistake. A plan of their own finds out.
+    # If `q` has more rows than `batch * seq`, they are padding or `max_seq` is too small. Such a
+    # call gets a separate plan, whose first call checks the real lengths.
     is_overfull = q.ndim and q.shape[0] > (q_starts.numel() - 1) * seq
     options = (seq, max(seq, keys) if causal else keys, causal, scale, (shapes, is_overfull))
     tensors = (q, k_cache, v_cache, q_starts, kv_starts, kv_pages)
@@ -178,7 +180,7 @@ def _paged(
 
 
 def _describe(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Attention:
-    """Returns the problem. The backward pass's further tensors are ours, and need no check."""
+    """Returns the call's problem. The backward pass's extra tensors are ours, so go unchecked."""
     causal, scale, flag = rest[-3:]
     _require_operands(q, k, v)
     cells = {"batch": len(q), "seq": q.shape[1], "kv_seq": k.shape[1], flag: True}
@@ -199,6 +201,7 @@ def _require_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def _describe_paged(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Attention:
+    """Checks the arguments of a paged call, and returns its problem."""
     q_starts, kv_starts, kv_pages, seq, keys, causal, scale, _ = rest
     is_flat = q_starts.dim() == kv_starts.dim() == kv_pages.dim() == 1
     if q.dim() != 3 or k.dim() not in (3, 4) or k.shape != v.shape or not is_flat:

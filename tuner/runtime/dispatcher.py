@@ -31,7 +31,8 @@ from tuner.tables.store import Tables
 from tuner.tables.trust import row_error
 from tuner.values import next_power_of_two
 
-# Ragged, and more than one tile, without the memory that a long prompt's reference would take.
+# Kernels are checked at no more than this size. It spans several tiles and ends in a partial one,
+# yet its reference needs far less memory than that of a long prompt.
 CHECKED_SIZE = 259
 
 logger = logging.getLogger("tuner")
@@ -56,7 +57,11 @@ class Dispatcher:
             )
 
     def launch_for(self, problem: Problem, deterministic: bool) -> tuple[Launch, bool]:
-        """Returns the launch and whether it is final. A graph capture has to put checks off."""
+        """Returns the launch of the first usable kernel, and whether that choice may be cached.
+
+        It may not be cached if a better kernel was skipped only because its check cannot run during
+        a graph capture.
+        """
         problem = problem.as_run(self.gpu.device)
         problem.require_fit(self.gpu.device)
         passed_over, is_final = [], True
@@ -89,12 +94,13 @@ class Dispatcher:
         return explain_rejections(merged(rankings).rejected)
 
     def _load(self, problem: Problem, choice: Answer) -> Launch:
+        """Builds and loads a kernel, and checks it first unless a race has already done so."""
         family = registry.family_of(problem, self.gpu.device, choice.candidate)
         recipes = family.recipes(problem, self.gpu.device, choice.candidate)
         timed_with = choice.row["toolchain"] if choice.row else ""
         builds = [self._build(recipe, timed_with) for recipe in recipes]
         row = None if choice.tier is Tier.PREDICTED else choice.row
-        # A race at a few rows used too little of the tile to vouch for more.
+        # A race at a small size exercised too little of the tile to vouch for a larger size.
         was_timed = (
             row
             and row.problem.size >= min(problem.size, CHECKED_SIZE)
@@ -109,6 +115,7 @@ class Dispatcher:
             raise _UnusableError(str(error)) from None
 
     def _build(self, recipe: Recipe, timed_with: str) -> Build:
+        """Returns the build that was timed if the cache has it, or else this toolchain's build."""
         if recipe.runs_without_toolchain and isinstance(
             carried := self._cache.get(recipe.digest, timed_with), Build
         ):
@@ -126,7 +133,8 @@ class Dispatcher:
 
     def _compile(self, recipe: Recipe, toolchain: str) -> Build | Failure:
         logger.warning("compiling a kernel that is not in %s", self._cache.root)
-        # In a worker, since a compiler brings an LLVM, or a FlyDSL, that is not the server's.
+        # Compile in a worker process, because the compiler loads an LLVM or a FlyDSL that may clash
+        # with the server's.
         from tuner.executors.isolated import IsolatedCompiler
 
         compiler = IsolatedCompiler()
@@ -141,7 +149,8 @@ class Dispatcher:
         """Checks a kernel unless this build has passed for this series, size and driver."""
         card, candidate = self.gpu.card, choice.candidate
         series = problem.as_tuned(card.device).series
-        # One row uses so little of a tile that its pass says nothing of more.
+        # Each size bucket is checked separately, because a pass at M = 1 exercises too little of a
+        # tile to vouch for larger sizes.
         size = next_power_of_two(min(problem.size, CHECKED_SIZE)) if builds else None
         identity = (card.device.key, card.driver, problem.op, series, size, candidate)
         stamp = self._cache.root / "checked" / content_hash(identity, build_id(builds))
@@ -192,6 +201,7 @@ class Dispatcher:
             logger.warning(message)
 
     def _log_miss(self, problem: Problem) -> None:
+        """Logs a shape that has no measured row, once for each bucket."""
         if (bucket := problem.as_tuned(self.gpu.device)) in self._missed:
             return
         self._missed.add(bucket)

@@ -1,4 +1,4 @@
-"""`tuner.gemm`."""
+"""Implements `tuner.gemm`, and registers it as a torch op."""
 
 import os
 from typing import Any
@@ -36,12 +36,12 @@ def gemm(
         x: Activations, [..., K], or [B, M, K] for a batch: int8, fp8, fp4, bf16 or fp16.
         w: Weights of the same type, [N, K] or [B, N, K].
         x_scale: fp32 scales of 8-bit activations: one for each row, one for each 128 values of a
-            row, or one in all. For fp4, what `tuner.shuffle_scales` returns.
+            row, or one for the whole tensor. For fp4, pass the result of `tuner.shuffle_scales`.
         w_scale: The same for the weights, whose blocks are 128 x 128.
         bias: [N] or [B, N], of the result's type.
         row_counts: int32 [B], the rows that each product of the batch has. The result's other rows
             are undefined.
-        out_dtype: Default: fp16 for fp16 inputs, else bf16.
+        out_dtype: The result's type. Default: fp16 for fp16 inputs, else bf16.
         preshuffled: Whether `w` came from `tuner.shuffle_weight`.
         deterministic: Use only kernels whose result is the same bit for bit on every call.
         results: The tables' folder, in place of the one from `tuner.configure`.
@@ -87,7 +87,7 @@ def _gemm(
         rows = x.flatten(0, -2) if x_rank > 1 else x[None]
         if x_scale is not None and x_scale.shape[: x.dim() - 1] == x.shape[:-1]:
             x_scale = x_scale if x_scale.dtype in SCALE_BYTES else x_scale.reshape(len(rows), -1)
-        # Autograd lets nobody add in place to a view that an op returns.
+        # Detach the view, because autograd forbids in-place changes to a view that an op returns.
         return _gemm(rows, w, x_scale, w_scale, *rest).view(*x.shape[:-1], -1).detach()
     if w_rank == 3 and x_rank and len(w) == len(x) == 1 and row_counts is None:
         return _gemm(
@@ -125,6 +125,7 @@ def _describe(
     out_dtype: torch.dtype | None,
     preshuffled: bool,
 ) -> Gemm:
+    """Checks the call's tensors against each other, and returns its problem."""
     _require_operands(x, w, row_counts)
     *batch, M, columns = x.shape
     N, dtype = w.shape[-2], plans.dtype_name(x.dtype, gfx, "x")
@@ -190,7 +191,8 @@ def _require_scales(problem: Gemm, gfx: str, scales: dict[str, Any]) -> None:
         return
     if problem.preshuffle and problem.scheme.scaling is Scaling.BLOCK and not problem.batched:
         x_scale = scales["x_scale"]
-        # Back as the caller gave it. Only a matrix has been through `_by_columns`.
+        # Undo `_by_columns`, which transposed only a matrix, so that errors show the caller's
+        # shape.
         scales["x_scale"] = x_scale.T if x_scale.dim() == 2 else x_scale.flatten()
     is_scaled = problem.scheme.is_scaled
     wanted = {name: (shape, "fp32") if is_scaled else None for name, shape in shapes.items()}

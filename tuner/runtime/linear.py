@@ -1,4 +1,4 @@
-"""`tuner.patch`, which sends a torch model's linear layers through dispatch."""
+"""Implements `tuner.patch`, which sends a torch model's linear layers through dispatch."""
 
 from typing import TypeVar
 
@@ -45,7 +45,7 @@ class TunedLinear(nn.Linear):
 
 
 def _suits_dispatch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether `tuner.gemm` gives the result that torch would give, without copying the weights."""
+    """Returns whether `tuner.gemm` would give torch's result, without copying the weights."""
     dtype = weight.dtype
     if dtype not in _DISPATCHED_DTYPES or weight.device.type != GPU_DEVICE_TYPE:
         return False

@@ -153,6 +153,7 @@ def _describe(
     activation: str,
     preshuffled: bool,
 ) -> Moe:
+    """Checks the call's tensors against each other, and returns its problem."""
     _require_operands(x, w1, topk_weights, topk_ids)
     (local, rows, _), topk = w1.shape, topk_ids.shape[-1]
     experts = local if expert_map is None else expert_map.numel()

@@ -1,4 +1,4 @@
-"""`tuner.rms_norm` and `tuner.layer_norm`."""
+"""Implements `tuner.rms_norm` and `tuner.layer_norm`, and registers them as one torch op."""
 
 import os
 from typing import Any
@@ -107,6 +107,7 @@ def _describe(
     norm: str,
     eps: float,
 ) -> Norm:
+    """Checks the call's tensors against each other, and returns its problem."""
     _require_operands(x, weight, bias, residual)
     N = x.shape[-1]
     cells = {"M": x.numel() // N, "N": N, "dtype": x.dtype, "norm": norm, "eps": eps}
@@ -171,8 +172,11 @@ def _gradients(ctx: Any, given: list[Tensor]) -> tuple[Tensor | None, ...]:
 
     rows, out_grad = centred(total.float()), given[0].float()
     factor = (rows.square().mean(-1, keepdim=True) + ctx.eps).rsqrt()
+    # From here, `rows` holds the normalised values. `slopes` starts as the gradient with respect to
+    # them, and the next line carries it back through the normalisation.
     rows, slopes = rows * factor, out_grad * weight
     slopes = factor * (centred(slopes) - rows * (slopes * rows).mean(-1, keepdim=True))
+    # With a residual, `given[1]` is the gradient of the second result, `x + residual`.
     x_grad = sum(given[1:], slopes).to(total.dtype)
     bias_grad = column_sums(out_grad) if ctx.has_bias else None
     residual_grad = x_grad if given[1:] else None

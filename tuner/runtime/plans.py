@@ -1,4 +1,7 @@
-"""The fast path of every dispatched op: one dictionary look-up from tensors to a launch."""
+"""Provides the fast path of every dispatched op: one dictionary look-up from tensors to a launch.
+
+A plan is the launch that was chosen for one combination of shapes, types, device and options.
+"""
 
 import numbers
 import os
@@ -61,7 +64,7 @@ def configure(
 
 
 def needs_op(*tensors: torch.Tensor | None) -> bool:
-    """Whether a call must go through its registered torch op, which is slower.
+    """Returns whether a call must go through its registered torch op, which is slower.
 
     Without the op, a gradient would be lost silently, and a graph or a trace would lack the call.
     """
@@ -84,9 +87,11 @@ def run(
 ) -> Any:
     """Launches the kernel for these tensors, which is chosen and loaded at the first such call.
 
-    If `is_ragged`, the tensors' lengths choose no kernel: `options` has those that do.
+    With `is_ragged`, the tensors' first dimensions are left out of the plan's key. The lengths that
+    choose the kernel must then be in `options`.
     """
-    if _autocast_is_on():  # it would change the types in torch's kernels, and in no others
+    # Autocast would change the types in torch's kernels but not in ours, so it is turned off.
+    if _autocast_is_on():
         with torch._C._DisableAutocast():
             return run(describe, tensors, options, deterministic, results, is_ragged)
     first = tensors[0]
@@ -114,7 +119,8 @@ def run(
 def require_argument_types(function: Callable[..., Any], given: Mapping[str, Any]) -> None:
     """Raises `TuneError` for an argument that is not of the type that `function` declares.
 
-    Call it with the `locals()` of a call that has failed: one that works then pays nothing.
+    Call it with the `locals()` of a call that has already failed, so that successful calls do not
+    pay for the check.
     """
     for name, hint in typing.get_type_hints(function).items():
         kinds = [typing.get_origin(kind) or kind for kind in typing.get_args(hint) or [hint]]
@@ -136,7 +142,7 @@ def refuse_shuffled(name: str) -> NoReturn:
 
 
 def can_read(tensor: torch.Tensor) -> bool:
-    """Whether the host may look at a tensor's values now. It may not while a graph is captured."""
+    """Returns whether the host may read a tensor's values, which a graph capture forbids."""
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
@@ -147,6 +153,7 @@ def open_gpu(where: torch.device) -> Gpu:
 
 
 def dtype_name(dtype: torch.dtype, gfx: str, what: str) -> str:
+    """Returns our name for a torch type, or raises `TuneError` if `gfx` does not compute in it."""
     name = dtypes.SPELLINGS.get(str(dtype))
     if name is None:
         raise TuneError(f"{what} is {dtype}; use int8, fp8 (e4m3), fp4, bfloat16 or float16")
@@ -186,6 +193,7 @@ def _plan(
     deterministic: bool,
     results: str | None,
 ) -> _Plan:
+    """Chooses and loads the kernel for a call, and caches the plan under `key` if it is final."""
     places = {tensor.device for tensor in tensors if tensor is not None}
     if len(places) > 1:
         raise TuneError(f"the tensors are on {sorted(map(str, places))}; move them to one GPU")
@@ -197,7 +205,8 @@ def _plan(
     with _lock:
         if len(_plans) >= MAX_PLANS:
             _plans.clear()
-        if is_final and dispatcher in _dispatchers.values():  # unless `configure` came between
+        # Do not cache the plan if `configure` has replaced the dispatcher in the meantime.
+        if is_final and dispatcher in _dispatchers.values():
             _plans[key] = plan
     return plan
 
@@ -212,6 +221,7 @@ def _dispatcher(where: torch.device, results: str | None) -> Dispatcher:
 
 
 def _packed(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor if it is contiguous and aligned, or else a copy that is."""
     if tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -39,7 +39,7 @@ class BuildQueue(Protocol):
 
 @dataclass(frozen=True)
 class PendingBuild:
-    """A candidate whose kernels have been ordered."""
+    """Holds a candidate whose compiles are queued, with a future for each of its builds."""
 
     problem: Problem
     candidate: Candidate
@@ -83,7 +83,7 @@ def as_built(
 
 
 def build_cells(builds: Sequence[Build]) -> dict[str, str]:
-    """Returns what a row records of its kernel's builds."""
+    """Returns the cells in which a row records its toolchain, build and resources."""
     if not builds:
         return {}
     cells = {"toolchain": builds[0].toolchain, "build": build_id(builds)}
@@ -138,7 +138,10 @@ def needs_of_tables(results: Path) -> Needs:
 
 
 def gather(needs: Needs, executor: Executor, progress: Progress) -> tuple[list[Entry], list[Row]]:
-    """Compiles what the cache lacks. Returns the entries, and the rows that still lack a build."""
+    """Compiles the needed builds that the cache lacks.
+
+    It returns the cache entries, and the rows that still have no build.
+    """
     cache = KernelCache()
     absent = [(key[1], recipe) for key, (recipe, _) in needs.items() if not cache.get(*key)]
     if buildable := [recipe for toolchain, recipe in absent if recipe.toolchain() == toolchain]:

@@ -1,4 +1,4 @@
-"""The driver's side of a measured run on the GPUs of one model."""
+"""Coordinates a measured run on the GPUs of one model, from the command's own process."""
 
 import functools
 import threading
@@ -33,15 +33,15 @@ class EventLoop(Protocol):
         """Has the main thread make a call. Any thread may post."""
 
     def note(self, text: str) -> None:
-        """Tells the user."""
+        """Shows the user a note."""
 
     def report(self, outcomes: Sequence[Outcome]) -> None:
-        """Hears one shape's outcomes, once they are saved."""
+        """Receives one shape's outcomes, after they are saved."""
 
 
 @dataclass(eq=False)
 class _Runner:
-    """What the driver keeps for one GPU's runner."""
+    """Holds the driver's state for one GPU's runner."""
 
     link: Link
     state: GpuState
@@ -53,7 +53,8 @@ class _Runner:
 class Driver:
     """Deals shapes to the runners, compiles for them, and saves their results.
 
-    Its methods run in the main thread. A thread for each runner only listens, and posts.
+    Its methods run in the main thread. Each runner has a listening thread, which only posts the
+    runner's messages to the main thread.
     """
 
     def __init__(
@@ -106,7 +107,10 @@ class Driver:
         self._scheduler.add(problems)
 
     def advance(self) -> float:
-        """Saves what is due and deals what it can. Returns when it next has something to do."""
+        """Saves results that are due, and deals shapes to free GPUs.
+
+        It returns the monotonic time at which it should be called again.
+        """
         now = time.monotonic()
         is_late = now >= self._request.search_deadline
         if now >= self._next_save or self._scheduler.is_done or is_late:
@@ -121,6 +125,7 @@ class Driver:
         return min([*pauses, self._next_save if self._unsaved else float("inf")])
 
     def save(self) -> None:
+        """Saves the finished races, and requeues any shape whose rows changed during its race."""
         if not self._unsaved:
             return
         started, unsaved, self._unsaved = time.monotonic(), self._unsaved, []
@@ -135,7 +140,7 @@ class Driver:
             self._loop.report(result.outcomes)
 
     def stop(self, *, waits_for_library: bool) -> None:
-        """Asks the runners for their unfinished races. See `has_stopped`, and then `save`."""
+        """Asks the runners for their unfinished races. Wait for `has_stopped`, then call `save`."""
         self._is_stopping = True
         for each in self._runners.values():
             each.link.send(Stop(waits_for_library))
@@ -204,7 +209,11 @@ class Driver:
                 each.link.close()
 
     def _plan_builds(self) -> None:
-        """Starts planning at the first compile, so that a warm cache costs no second ranking."""
+        """Starts to queue the builds that later races will need.
+
+        This waits for the first compile, so that a run with a warm cache does not rank its shapes
+        twice.
+        """
         if not self._has_planned:
             self._has_planned = True
             arguments = self._builder, list(self._tasks.values()), self._card.device, self._request

@@ -1,4 +1,4 @@
-"""One consumer's part in a race: its search, its choice among the finalists, and its outcome."""
+"""Runs one consumer's part of a race: its search, its choice of a winner, and its outcome."""
 
 import itertools
 import statistics
@@ -35,7 +35,7 @@ class Entrant:
     """A consumer in a race. All entrants share one `Screening`, so no kernel is timed twice.
 
     Args:
-        searches: False if the row only has to meet its baseline again.
+        searches: False to skip the search, and only time the row against its baseline again.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Entrant:
     # Screening
 
     def contest(self, stages: Stages, nearby_winners: Sequence[Candidate]) -> Contest:
-        """Returns what is to be searched. A staged family's stages are tuned here already."""
+        """Returns the pools to search and the seeds to time. It first tunes any stages."""
         lineup, settings = self._lineup, self._gpu.request.settings
         seeds = [candidate for candidate in self.reported if lineup.competes(candidate)]
         if not self._searches:
@@ -160,7 +160,7 @@ class Entrant:
         """Returns what the race changes in the consumer's table."""
         incumbent, winner = self._incumbent, self.choose(samples)
         date = dates.date_after(self._held.records)
-        # Where no kernel at all works, the machine is the suspect and nothing is held against one.
+        # If no kernel works at all, suspect the machine, and record nothing against any kernel.
         records = self._refutations(date) if samples else []
         flaw = self._flaw(incumbent) if incumbent and samples else None
         row, reason = None, ""
@@ -196,7 +196,7 @@ class Entrant:
         )
 
     def _flaw(self, row: Row) -> str | None:
-        """Returns why a row is bad in itself, so that it gives way without being beaten."""
+        """Returns why a row is faulty, if it is. Such a row is replaced without being beaten."""
         if error := row_error(row):
             return error.text
         if cause := self._lineup.why_disqualified(row.candidate):
@@ -205,7 +205,7 @@ class Entrant:
         if verdict is None or verdict.passed or not verdict.lasting:
             return None
         if verdict.status in (Status.NOT_BUILT, Status.REFUSED):
-            # A broken compiler or library takes every kernel of its backend with it.
+            # If the backend's other kernels failed too, blame its compiler or library.
             passed = self._screening.timings()
             if all(candidate.backend != row.candidate.backend for candidate in passed):
                 return None
@@ -221,6 +221,7 @@ class Entrant:
         return ""
 
     def _refutations(self, date: str) -> list[Row]:
+        """Returns a record for each kernel that gave a wrong result."""
         return [
             self._record(
                 candidate, date, status=RowStatus.WRONG.value, cause=as_cell(self._fault(candidate))
@@ -236,6 +237,7 @@ class Entrant:
         return Row.of(self._device, self._problem, candidate, **origin | {"build": build} | cells)
 
     def _row(self, winner: Candidate, samples: Samples, date: str, stages: Stages) -> Row:
+        """Returns the winner's row, with its times and the conditions of this race."""
         problem, screening = self._problem, self._screening
         times_us = {candidate: statistics.median(times) for candidate, times in samples.items()}
         time_us, family = times_us[winner], registry.family_of(problem, self._device, winner)
@@ -265,7 +267,10 @@ class Entrant:
         return self._record(winner, date, **cells)
 
     def _inherited_scope(self, samples: Samples) -> set[str]:
-        """Returns the searches that the old row had won. The winner has met it, so it wins them."""
+        """Returns the searches that the old row had won.
+
+        They count for the new winner too, because it was timed against the old row.
+        """
         own = self._held.own
         if own is None or own.candidate not in samples or own["cut_short"] or row_error(own):
             return set()

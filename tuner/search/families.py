@@ -58,7 +58,7 @@ def estimating_families(
 ) -> list[Family[Any]]:
     """Returns the families that a prediction comes from.
 
-    Estimates of different backends do not compare, so only the first backend counts.
+    Estimates of different backends are not comparable, so only the first backend is used.
     """
     ours = [family for family in searched if family.backend in OWN_BACKENDS]
     tuned = [family for family in ours if family.role is Role.TUNED] or ours

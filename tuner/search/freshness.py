@@ -27,14 +27,15 @@ class Need(StrEnum):
 
     @property
     def needs_search(self) -> bool:
-        """Whether other kernels must be tried. Otherwise the row only meets its baseline again."""
+        """Whether other kernels must be tried, or only the row and its baseline are retimed."""
         return self not in (Need.BASELINE, Need.SLOW)
 
 
 def why_stale(row: Row, consumer: Consumer, card: Card) -> Need | None:
-    """Returns why a card's own row has to be timed again, if it has to.
+    """Returns why a card's own row must be timed again, or None if it is current.
 
-    A `card` without a driver stands for one that is not at hand, and any driver then counts.
+    A `card` without a driver stands for a GPU that is not present. The row's driver is then not
+    compared.
     """
     problem, device = row.problem, card.device
     if row_error(row) or consumer.why_cannot_run(problem, device, row.candidate):

@@ -12,14 +12,16 @@ from tuner.search.request import Mode, Progress, Request
 from tuner.tables.row import DeviceKey, card_model
 
 GpuGroup = list[Link]
-"""GPUs of one model under one driver, whose times compare."""
+"""GPUs of one model under one driver, whose timings are comparable."""
 
 
 @contextlib.contextmanager
 def open_devices(
     request: Request, executor: Executor, progress: Progress
 ) -> Iterator[tuple[list[GpuGroup], list[Device]]]:
-    """Gives the GPUs to time on, by model, and the devices to predict for. Others are closed.
+    """Yields the GPUs to time on, grouped by model, and the devices to predict for.
+
+    GPUs that are not needed are closed at once.
 
     Raises:
         TuneError: The request needs timing, and a GPU that it names is missing or broken.
@@ -35,7 +37,8 @@ def open_devices(
         chosen: dict[tuple[DeviceKey, str], GpuGroup] = {}
         absent = []
         for target in request.targets or present or [DEFAULT_TARGET]:
-            # A target stands for its sibling too, where only the sibling is here.
+            # If the target is absent, a sibling with the same architecture and CU count takes its
+            # place.
             kin = [model for model in found if model[0] == target.key]
             models = [model for model in kin if model == _model(target)] or kin
             chosen |= {model: found[model] for model in models}

@@ -1,8 +1,9 @@
-"""What a shape's search learns from other shapes, in a way that no timing of threads can change.
+"""Gives each shape's search the timings of nearby shapes, whatever order the races end in.
 
-Races overlap and end in any order. So each shape's teachers are fixed before the run: they are the
-nearest shapes among those of earlier runs and those that come at least `lag` places before it in
-this run. A shape waits for its teachers, which with a lag of one GPU-load have mostly finished.
+The shapes that a search learns from are its teachers. Races overlap, so the teachers are fixed
+before the run: they are the nearest shapes among those of earlier runs, and those at least `lag`
+places earlier in this run. A shape waits for its teachers. `lag` is the number of races that run at
+once, so most teachers have finished by then.
 """
 
 import math
@@ -28,7 +29,7 @@ Lessons = Mapping[Problem, Timings]
 
 
 class NearestShapes:
-    """Finds the shapes that differ from one only in their sizes, by log2 distance."""
+    """Finds the shapes of the same kind whose sizes are nearest, by distance in log2."""
 
     def __init__(self, problems: Iterable[Problem]) -> None:
         self._shapes: dict[object, list[Problem]] = defaultdict(list)
@@ -126,6 +127,7 @@ class NearbyWinners:
         self._shapes = NearestShapes(self._rows)
 
     def of(self, problem: Problem) -> list[Candidate]:
+        """Returns the kernels that won the shapes nearest to `problem`."""
         count = self._settings.nearest_winners
         near = self._shapes.nearest(problem, count, self._settings.max_winner_distance)
         return [row.candidate for other in near for row in self._rows[other]][:count]
@@ -133,7 +135,7 @@ class NearbyWinners:
     def _rows_near(
         self, tables: Tables, device: Device, problems: Sequence[Problem]
     ) -> Iterable[Row]:
-        """Yields rows of dispatch on every GPU of this architecture, and this GPU's predictions."""
+        """Yields nearby dispatch rows of this architecture's GPUs, and this GPU's predictions."""
         kin = [key for key in tables.devices if key[0] == device.gfx]
         for op, of_op in grouped(problems, lambda problem: problem.op).items():
             for table in (*(TableId(key, op) for key in kin), TableId(device.key, op, PREDICTED)):

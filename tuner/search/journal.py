@@ -1,4 +1,4 @@
-"""Every verdict and sample, in SQLite. Runs resume and learn from it, and reports draw on it."""
+"""Stores every verdict and sample in SQLite, for resuming runs, guiding searches and reports."""
 
 import contextlib
 import functools
@@ -46,7 +46,7 @@ _SAME_CARD = "gfx = ? AND cu_num = ? AND card = ? AND driver = ?"
 _OUTCOME = (
     "gfx, cu_num, card, op, problem, change, valid, row, previous, previous_us, rejected, consumer"
 )
-# The machine may have been at fault, and trying again is quick.
+# Trials with these statuses are repeated: the machine may have been at fault, and a retry is quick.
 _TRIED_AGAIN = (Status.NOT_BUILT, Status.REFUSED, Status.CRASHED)
 
 
@@ -85,7 +85,7 @@ class Journal:
     def so_far(
         self, card: Card
     ) -> tuple[dict[Problem, list[Outcome]], dict[Problem, list[TrialRecord]]]:
-        """Returns the outcomes of this run's finished shapes, and the trials of those it left."""
+        """Returns the outcomes of this run's finished shapes, and its unfinished ones' trials."""
         latest = (
             f"SELECT max(id) FROM shapes WHERE run = ? AND {_SAME_CARD} "
             "GROUP BY op, problem, consumer"
@@ -151,7 +151,7 @@ class Journal:
 
 @dataclass(frozen=True)
 class RunLog:
-    """What a report shows of a journal."""
+    """Holds the parts of a journal that a report shows."""
 
     last_started: float = 0
     last_run: list[Outcome] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Where each candidate of a shape stands: by its timings, or without a GPU by its estimate."""
+"""Ranks the candidates of a shape by their timings, or by their estimates if there is no GPU."""
 
 import math
 import re
@@ -105,7 +105,7 @@ def with_resources(
     built = [_with_builds(standing, recipes.get(standing, []), settings) for standing in everyone]
     if not outcome.estimates:
         return built
-    # The others cannot be ranked among these, since their spills are unknown.
+    # The candidates that were not compiled are left out, since their spills are unknown.
     return _by_estimate(built[:count], outcome)
 
 

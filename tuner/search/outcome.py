@@ -1,4 +1,4 @@
-"""What a run reports about each shape."""
+"""Defines what a run reports about each shape."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -36,23 +36,23 @@ class TrialRecord(NamedTuple):
     """One trial of one candidate."""
 
     phase: str
-    """`discover`, `screen`, `final` or `unaligned`. A stage has `stage` and its description."""
+    """`discover`, `screen`, `final`, `unaligned`, or `stage` followed by a stage's problem."""
     candidate: Candidate
     verdict: Verdict
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What came of one shape in one table."""
+    """Describes the result of tuning one shape for one table."""
 
     problem: Problem
     device: Device
     change: Change
     row: Row | None = None
-    """The winner, with this run's figures even where the table keeps its own."""
+    """The winner's row with this run's figures, even if the table keeps the older figures."""
     previous: Row | None = None
     previous_us: float | None = None
-    """What the previous row's kernel took in this run."""
+    """The time of the previous row's kernel in this run."""
     valid: int = 0
     timed: int = 0
     rejected: Counter[str] = field(default_factory=Counter)

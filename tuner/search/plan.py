@@ -27,7 +27,7 @@ class Action(StrEnum):
 
 
 class Search(NamedTuple):
-    """What is searched for one consumer and one shape."""
+    """Names the families and the space to search for one consumer and one shape."""
 
     consumer: Consumer
     problem: Problem
@@ -53,7 +53,7 @@ def searches_for(
                 raise
             refusals.append(error)
     if not searches:
-        # The first consumer's error counts, unless another could tune the shape on a GPU.
+        # Raise the first consumer's error, unless another's says that a GPU could tune the shape.
         raise min(refusals, key=lambda error: error.reason.code != "no estimate")
     # A list and a prediction have room for only one consumer's candidates.
     return searches if action in (Action.TUNE, Action.COMPILE) else searches[:1]
@@ -112,7 +112,7 @@ def validate(
 
 
 def task_of(searches: Sequence[Search], retimed: Iterable[str] = ()) -> Task:
-    """Returns the task for the searches of one shape. Of two for one table, the first counts."""
+    """Returns the task for one shape's searches, with the first consumer of each name."""
     consumers: dict[str, Consumer] = {}
     for search in searches:
         consumers.setdefault(search.consumer.name, search.consumer)
@@ -133,7 +133,7 @@ def announce(
     progress: Progress,
     action: Action = Action.TUNE,
 ) -> None:
-    """Says what will be searched. Raises `TuneError` if the request's space is a mistake."""
+    """Tells the user what will be searched. Raises `TuneError` if the space is faulty."""
     check_space(_families_by_shape(shapes), device, request.space, progress.note)
     families = dict.fromkeys(f for searches in shapes for s in searches for f in s.families)
     titles = ", ".join(dict.fromkeys(family.title for family in families))

@@ -62,9 +62,10 @@ def expected_builds(task: Task, device: Device, request: Request) -> ExpectedBui
 def _searched(
     search: plan.Search, device: Device, request: Request
 ) -> Iterator[tuple[Family[Any], Problem, int, int]]:
-    """Yields each family with the shape or stage that it searches, and two counts of candidates.
+    """Yields each family with the shape or stage that it searches, and two counts.
 
-    The race times the first count of them if they are in the opening, and at most the second.
+    The first count is how many of the opening's candidates are sure to be timed. The second is the
+    most candidates that the race may time.
     """
     settings = request.settings
     for family in search.families:

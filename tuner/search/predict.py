@@ -1,4 +1,4 @@
-"""Without a GPU: compile the leaders of the ranking, and keep the best that builds well."""
+"""Predicts rows without a GPU, by compiling the best-ranked kernels and penalising spills."""
 
 import time
 from collections import Counter
@@ -90,6 +90,7 @@ class _Shape:
         self._pending = 0
 
     def next_leaders(self) -> list[Ranked]:
+        """Returns the candidates to compile next: one at first, and then three at a time."""
         count = 1 if len(self._waiting) == len(self._estimates) else 3
         leaders, self._waiting = self._waiting[:count], self._waiting[count:]
         self._pending = len(leaders)
@@ -106,6 +107,7 @@ class _Shape:
         estimate_us = self._estimates[order.candidate] * (1 + self._settings.spill_penalty * spills)
         if self._best is None or estimate_us < self._best[0]:
             self._best = estimate_us, outcome
+        # A kernel without spills ends the search. Otherwise keep those that could still win.
         self._waiting = [e for e in self._waiting if spills and e.estimate_us < self._best[0]]
 
     @property

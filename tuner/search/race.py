@@ -39,7 +39,7 @@ class Job:
 
 @dataclass(frozen=True)
 class RaceResult:
-    """What a runner sends back for a job."""
+    """Holds the outcomes and trials that a runner sends back for a job."""
 
     outcomes: Sequence[Outcome]
     entries: Sequence[TrialRecord]
@@ -117,7 +117,8 @@ class Race:
         screening = self._screening
         not_retried = {candidate for entrant in entrants for candidate in entrant.incumbents}
         while True:
-            # A row is at stake, so its kernel gets a second chance after a fault that may pass.
+            # A failure could cost the table its row, so retry its kernel unless it gave a wrong
+            # result.
             failed = sorted(c for c in not_retried if not screening.has_passed(c))
             retried = [c for c in failed if screening.verdicts[c].status not in WRONG]
             not_retried.difference_update(retried)
@@ -148,7 +149,10 @@ class Race:
         return {c: verdict.samples_us for c, verdict in verdicts.items() if verdict.passed}
 
     def _holds_unaligned(self, candidate: Candidate) -> bool:
-        """Checks a winner one size lower, since a row also serves sizes that make tiles ragged."""
+        """Returns whether a winner is also correct at a size that is smaller by one.
+
+        Its row will serve such sizes too, and they end in a partial tile.
+        """
         size = self._problem.size
         ragged = self._problem.resized(size - 1) if size > 2 and size % 2 == 0 else None
         if ragged is None or registry.objection(ragged, self._device, candidate):

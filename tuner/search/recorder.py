@@ -1,4 +1,4 @@
-"""The driver's side of a results folder: what a race starts from, and saving what it found."""
+"""Reads the rows that a race starts from, and saves the race's results. Only the driver does so."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What a run is asked to do."""
+"""Defines `Request`, which says what a run should tune and within which limits."""
 
 import math
 import time
@@ -42,9 +42,9 @@ class Request:
     backends: tuple[str, ...] | None = None
     space: Space = field(default_factory=Space)
     consumers: Sequence[Consumer] = (Dispatch(),)
-    """Whose tables are tuned. A consumer that has no table for a shape skips that shape."""
+    """The consumers to tune for. One that has no table for a shape skips that shape."""
     routes: Mapping[Problem, Sequence[Consumer]] = field(default_factory=dict)
-    """The consumers of single shapes, which replace `consumers` for those shapes."""
+    """The consumers of particular shapes, which replace `consumers` for those shapes."""
     budget_s: float | None = None
     lenient: bool = False
     """Whether a shape that no kernel can run fails alone, instead of stopping the whole run."""
@@ -54,7 +54,7 @@ class Request:
 
     @property
     def search_deadline(self) -> float:
-        """The moment after which no candidate is screened. Finalists may still meet."""
+        """The moment after which no candidate is screened. A run-off may still follow."""
         return self._before_the_end(share=0.1, max_s=10)
 
     @property
@@ -64,7 +64,7 @@ class Request:
 
     @property
     def is_exhaustive(self) -> bool:
-        """Whether every candidate is timed, as the kernels that `--kernel` names are by default."""
+        """Whether every candidate is timed. That is the default when `--kernel` names them."""
         return self.mode is Mode.EXHAUSTIVE or (not self.mode and self.space.needs_every_kernel)
 
     def consumers_of(self, problem: Problem) -> Sequence[Consumer]:
@@ -82,11 +82,11 @@ class Task:
     problem: Problem
     consumers: tuple[Consumer, ...]
     retimed: frozenset[str] = frozenset()
-    """The names of the consumers whose row only meets its baseline again, without a search."""
+    """The names of the consumers whose row is only timed against its baseline, with no search."""
 
 
 class Progress(Protocol):
-    """Where a run tells the user how it is going."""
+    """Receives a run's notes and progress, to show them to the user."""
 
     def note(self, text: str) -> None: ...
 

@@ -18,8 +18,8 @@ from tuner.tables.series import Series
 from tuner.tables.store import Tables
 from tuner.tables.trust import row_error
 
-# Two races differ by up to this much anyway. A smaller change of a row's gain over its baseline,
-# or of its own time, does not rewrite the row.
+# Two races differ by up to these shares through noise alone. A smaller change in a row's gain over
+# its baseline, or in its own time, does not rewrite the row.
 GAIN_DRIFT = 0.03
 TIME_DRIFT = 0.1
 _CONDITIONS = ("build", "driver", "card", "libraries", "baseline", "baseline_version", "cut_short")
@@ -54,15 +54,15 @@ class Held:
         return [record for record in self.records if record.status is RowStatus.WRONG]
 
     def equals(self, other: "Held") -> bool:
-        """Returns whether the two say the same, wherever their lines stand."""
+        """Returns whether both hold the same rows and records, ignoring their line numbers."""
         ours, theirs = [*self.records, *self.borrowed], [*other.records, *other.borrowed]
         return len(ours) == len(theirs) and all(map(policy.is_same, ours, theirs))
 
 
 def rule(held: Held, winner: Row) -> tuple[Change, list[Row]]:
-    """Returns what a winner changes, and the records that say so.
+    """Returns how a winner changes the table, and the records to add for that.
 
-    The caller has made sure that the card's present row, if it has one, may give way.
+    The caller must have checked that the card's present row, if any, may be replaced.
     """
     own = held.own
     if own is None:

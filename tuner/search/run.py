@@ -1,4 +1,4 @@
-"""A whole run: choose the devices, refuse bad input, then tune every shape within the budget."""
+"""Carries out a run: chooses the devices, refuses bad input, and tunes within the budget."""
 
 import contextlib
 import functools
@@ -131,7 +131,7 @@ class _EventLoop:
         self._calls.put(call)
 
     def note(self, text: str) -> None:
-        """Tells the user, but only once if several GPUs or shapes have the same to say."""
+        """Shows the user a note, unless the same text was shown before."""
         if text not in self._notes:
             self._notes.add(text)
             self._progress.note(text)
@@ -141,7 +141,7 @@ class _EventLoop:
         self._progress.finished(outcomes[0])
 
     def relay(self, outcomes: Iterable[Outcome]) -> None:
-        """Draws the outcomes in a thread of their own, and reports each."""
+        """Iterates over `outcomes` in a background thread, and reports each one."""
 
         def draw() -> None:
             try:

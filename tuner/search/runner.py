@@ -1,4 +1,4 @@
-"""The process that runs one GPU's races, and the messages that it exchanges with the driver.
+"""Runs one GPU's races in a process, and defines its messages to and from the driver.
 
 The driver sends each shape as a `Job`, and gets a `RaceResult` or a `Void` back. In between, the
 runner asks for the builds that its cache lacks. It writes no table and no journal.
@@ -46,11 +46,11 @@ class Void(NamedTuple):
 
     problem: Problem
     cause: str = ""
-    """Empty if another race has reported it."""
+    """What showed that the GPU was shared. It is empty if another race has reported that."""
 
 
 class Stop(NamedTuple):
-    """Asks for the trials of the unfinished races. The runner answers them, and then this."""
+    """Asks a runner to end. It sends its unfinished races' trials, and then echoes this message."""
 
     waits_for_library: bool
     """Whether a library that is building its modules may finish first."""
@@ -59,7 +59,7 @@ class Stop(NamedTuple):
 def serve(
     request: Request, elapsed_s: float, bench: IsolatedBench, receive: Receive, send: Send
 ) -> None:
-    """Runs the driver's jobs until it says stop. `elapsed_s` is the budget that it has used."""
+    """Runs the driver's jobs until a `Stop`. `elapsed_s` is how much of the budget is spent."""
     Runner(replace(request, started=time.monotonic() - elapsed_s), bench, send).serve(receive)
 
 
@@ -151,6 +151,7 @@ class _DriversBuilds:
         return futures
 
     def take(self, built: Built) -> None:
+        """Completes a build's future with the driver's answer, and stores any file that it sent."""
         outcome = built.outcome
         with self._lock:
             future = self._futures[built.key]

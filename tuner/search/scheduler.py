@@ -31,7 +31,7 @@ class Scheduler:
 
     Args:
         note: Tells the user of a GPU's trouble.
-        abandon: Hears of each shape that is left without a GPU, and why.
+        abandon: Is called with each shape that is left without a GPU, and the reason.
         is_ready: Says whether the shapes that this one waits for have finished.
     """
 
@@ -64,6 +64,7 @@ class Scheduler:
             yield dealt
 
     def finish(self, gpu: GpuState, problem: Problem, *, has_winner: bool) -> None:
+        """Ends a shape's race. If it has a winner, other GPUs where it crashed get a fault."""
         gpu.racing.remove(problem)
         gpu.pauses_in_a_row = 0
         for suspect in self._crashed_on.pop(problem, ()):
@@ -89,6 +90,7 @@ class Scheduler:
         return len(crashed_on) == 1 and len(self.live) > 1
 
     def pause(self, gpu: GpuState, cause: str) -> None:
+        """Leaves a GPU alone for a while, or drops it after too many pauses in a row."""
         if gpu.paused_until > time.monotonic():
             return
         gpu.pauses_in_a_row += 1
@@ -107,7 +109,7 @@ class Scheduler:
             self.add(racing)
 
     def _next(self) -> tuple[GpuState, Problem] | None:
-        """Picks the least busy GPU. The last shapes of a run wait for GPUs that are free."""
+        """Returns the least busy GPU and a shape for it. The last shapes wait for idle GPUs."""
         now, is_alone = time.monotonic(), len(self.live) == 1
         room = self._settings.races_per_gpu if len(self._waiting) >= len(self.live) else 1
         ready = (gpu for gpu in self.live if len(gpu.racing) < room and gpu.paused_until <= now)

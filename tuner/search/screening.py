@@ -1,4 +1,4 @@
-"""The first phase of a race: build, check and briefly time the candidates that look best."""
+"""Runs the first phase of a race, which builds, checks and briefly times the best candidates."""
 
 import math
 import statistics
@@ -25,7 +25,10 @@ class OutOfTimeError(Exception):
 
 @dataclass(eq=False)
 class GpuContext:
-    """State shared by the races on one GPU. Several run at once, so it works during compiles."""
+    """Holds the state that one GPU's races share.
+
+    Several races run at once, so that the GPU stays busy while some of them wait for compiles.
+    """
 
     bench: IsolatedBench
     builds: BuildQueue
@@ -51,12 +54,12 @@ class Contest:
 
 
 class Screening:
-    """What is known about the candidates of one problem: a shape, or one of its stages.
+    """Screens the candidates of one shape or stage, and keeps their verdicts.
 
     Args:
         phase: What the journal calls these trials.
-        entries: The race's log, which this adds to. Those of its phase that are already there come
-            from a run that was cut short, and are not screened again.
+        entries: The race's log, which this adds to. Any entries of `phase` that it already has
+            come from an interrupted run, and their candidates are not screened again.
         priority: The place of its compiles in the queue. The lowest goes first.
         lessons: The timings of the other shapes that the search learns from.
     """
@@ -90,7 +93,7 @@ class Screening:
         return Screening(self._gpu, stage, phase, self.entries, self._priority, self._lessons)
 
     def search(self, *contests: Contest) -> None:
-        """Screens each contest's seeds, and what its strategy proposes until it is content.
+        """Screens each contest's seeds, and then its strategy's proposals until there are none.
 
         The contests advance together, so that their compiles overlap.
         """
@@ -158,7 +161,7 @@ class Screening:
         device, settings = self._gpu.bench.card.device, self._gpu.request.settings
         if self._gpu.request.is_exhaustive:
             return _RunningContest(strategy.Exhaustive(contest.pools, settings), [], contenders)
-        # Where entries do not describe their kernels, one's time says nothing about the next.
+        # A family without tile features cannot be modelled, so its leaders are timed in order.
         opaque = {f: pool for f, pool in contest.pools.items() if pool and not pool[0].tile}
         leaders = [e.candidate for pool in opaque.values() for e in pool[: contest.max_timed]]
         pools = {f: pool for f, pool in contest.pools.items() if f not in opaque}
@@ -168,6 +171,7 @@ class Screening:
         return _RunningContest(guided, leaders, contenders)
 
     def _hopeless_us(self, candidate: Candidate) -> float:
+        """Returns the time above which a first sample rules the candidate out of every contest."""
         contests = (own for own in self._contenders if candidate in own)
         bests = (min(filter(None, map(self._times.get, own)), default=math.inf) for own in contests)
         return self._gpu.request.settings.hopeless * max(bests, default=math.inf)

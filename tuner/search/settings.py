@@ -1,4 +1,4 @@
-"""The numbers that steer a search, each with its unit and its reason."""
+"""Holds the numbers that steer a search, each with its unit and its reason."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ class SearchSettings:
     pool: int = 300
     """Candidates of each family, by estimate, among which the guided search chooses."""
     max_timed: int = 16
-    """Candidates that are timed for each family. In replays, more found nothing faster."""
+    """The candidates that are timed for each family. In replays, timing more gained nothing."""
     max_timed_narrowed: int = 32
     """Candidates that all families share where a consumer narrows the space. Such a consumer has
     few families, and its own kernels have no model to guide the search."""
@@ -21,7 +21,7 @@ class SearchSettings:
     first_batch: int = 7
     """Candidates that open the search of a family without proven kernels."""
     later_batch: int = 4
-    """Candidates in each later step. They compile together, so a step is not smaller."""
+    """The candidates in each later step. They compile together, so a smaller step saves little."""
     exhaustive_batch: int = 256
     """Candidates that an exhaustive search compiles ahead of the GPU."""
     min_improvement: float = 0.002
@@ -30,9 +30,10 @@ class SearchSettings:
     """The factor on the expected gain of a kernel that a neighbouring shape has built. In replays,
     30 saves up to a third of the builds, but the worst shape ends 2% slower."""
     hopeless: float = 1.2
-    """A first sample that takes this many times the best time is the candidate's last."""
+    """A candidate gets no more samples if its first takes this many times the best time."""
 
-    # Stages. The model barely tells the best cuts of a problem apart, so a glance picks one.
+    # Stages. A plan is one way to cut a problem into stages. The model barely tells the best plans
+    # apart, so a few timings of each, called a glance, pick one.
 
     stage_plans: int = 2
     """Ways of cutting a problem into stages that get a glance."""
@@ -59,7 +60,7 @@ class SearchSettings:
     max_winner_distance: float = 1.5
     """How far such a row's sizes may be from the shape's, as a distance between their log2."""
     nearest_weight_shapes: int = 8
-    """Weight shapes of a large table whose rows are read for this, around each asked shape."""
+    """The weight shapes near each tuned shape whose rows are read to find those winners."""
 
     # Sharing the GPUs
 
@@ -93,7 +94,10 @@ class SearchSettings:
     spill_penalty: float = 0.005
     """The share of the time that each spilled register is taken to cost. It is a guess."""
     shared_bonus: float = 0.97
-    """The factor on the estimate of a kernel that is built anyway, within the model's error."""
+    """The factor on the estimate of a kernel that another shape builds.
+
+    It is within the model's error.
+    """
 
 
 DEFAULTS = SearchSettings()

@@ -1,4 +1,4 @@
-"""Tunes each stage of a staged kernel alone, so that the search costs a sum and not a product."""
+"""Tunes each stage of a kernel alone, so that m and n candidates cost m + n timings, not m * n."""
 
 import math
 from collections.abc import Callable

@@ -77,7 +77,8 @@ class Guided:
             elif own:
                 offers += self._offers(pool, surrogate, tried, min(times), settings.later_batch)
             else:
-                # Until a family has one time here, its estimates do not compare with another's.
+                # Until a family has been timed on this shape, its estimates cannot be compared with
+                # another family's, so its first batch is always timed.
                 count = min(settings.first_batch, self._max_timed)
                 first = self._offers(pool, surrogate, tried, None, count)
                 offers += [(np.inf, candidate) for _, candidate in first]
@@ -107,6 +108,7 @@ class Guided:
         best_us: float | None,
         count: int,
     ) -> list[tuple[float, Candidate]]:
+        """Returns up to `count` untried candidates, each with its expected improvement."""
         is_open = np.array([entry.candidate not in tried for entry in pool])
         bonus = [
             self._settings.built_bonus if e.candidate.kernel in self._built else 1 for e in pool
@@ -130,5 +132,5 @@ class Guided:
 def _described(
     family: Family[Any], problem: Problem, device: Device, candidates: tuple[Candidate, ...]
 ) -> list[Ranked]:
-    """Remembers the family's description of a teacher's candidates, which many shapes ask for."""
+    """Caches `family.describe` for a nearby shape's candidates, which many shapes ask for."""
     return family.describe(problem, device, candidates) if candidates else []

@@ -1,4 +1,4 @@
-"""What a run did on one device, as sections that can be printed in any format."""
+"""Summarises what a run did on one device, as a section that can be printed in any format."""
 
 import functools
 from collections import Counter
@@ -13,7 +13,7 @@ from tuner.search.outcome import Change, Outcome
 from tuner.tables.layout import DISPATCH
 from tuner.tabletools.sections import Record, Section
 
-# Above the few percent by which two nights differ anyway.
+# A row counts as slower above this share, which exceeds the usual noise between two nights.
 DEFAULT_SLOWDOWN = 0.05
 
 
@@ -30,8 +30,8 @@ class Summary:
 
     @functools.cached_property
     def slower(self) -> list[Outcome]:
-        """The outcomes whose best kernel now misses the time that the table had."""
-        from tuner.tabletools.diff import diff  # pandas, which a run does without
+        """The outcomes whose winner is now slower than the time that the table had recorded."""
+        from tuner.tabletools.diff import diff  # imported late, because it loads pandas
 
         slower = []
         both = (outcome for outcome in self.outcomes if outcome.row and outcome.previous)

@@ -1,4 +1,4 @@
-"""A Gaussian process on log(time / estimate), which corrects a ranking by measured times."""
+"""Corrects a ranking by measured times, with a Gaussian process on log(time / estimate)."""
 
 import functools
 import itertools
@@ -13,7 +13,7 @@ import numpy as np
 from tuner.kernels.family import Ranked
 from tuner.ops.problem import Problem
 
-# How far a standard normal value is expected to lie past each of these deviations.
+# `_EXCESS` tabulates E[max(Z - z, 0)] for a standard normal Z, at each z of `_DEVIATIONS`.
 _DEVIATIONS = np.linspace(0, 7, 701)
 _EXCESS = np.array([NormalDist().pdf(z) - z * NormalDist().cdf(-z) for z in _DEVIATIONS])
 
@@ -28,9 +28,10 @@ class Observation(NamedTuple):
 
 @dataclass(frozen=True)
 class Prior:
-    """The Gaussian process's kernel: deviations of log(time), and length scales in log2 of a size.
+    """Holds the parameters of the Gaussian process's covariance.
 
-    They were chosen by replaying the recorded H100 sweeps.
+    Deviations are in log(time), and length scales in log2 of a size. The values were chosen by
+    replaying the recorded H100 sweeps.
     """
 
     level: float = 0.3
@@ -38,14 +39,14 @@ class Prior:
     tile: float = 0.10
     tile_length_scale: float = 0.9
     kernel: float = 0.07
-    """What the tile's other parameters add."""
+    """The deviation of the error that is due to a kernel's parameters other than its tile."""
     details_length_scale: float = 0.5
     """The share of those parameters that may differ before kernels stop being alike."""
     own: float = 0.025
     noise: float = 0.015
     shape_length_scale: float = 2.5
     shared: float = 0.75
-    """How much of a kernel's error carries over to a shape next door."""
+    """The share of a kernel's error that carries over to a very similar shape."""
 
 
 class Surrogate:
@@ -61,7 +62,7 @@ class Surrogate:
         self._prior = prior
         entries = [*pool, *(observation.entry for observation in observations)]
         self._tiles = np.array([entry.tile for entry in entries])
-        # Details are only compared, and most entries share theirs.
+        # Details are compared only for equality, so their cached hashes stand for them.
         self._details = np.array([_codes(entry.details) for entry in entries])
         runs = itertools.groupby(observation.problem for observation in observations)
         shapes = [(problem, len(pool)), *((shape, len(list(run))) for shape, run in runs)]
@@ -93,7 +94,7 @@ class Surrogate:
         return spread * (np.maximum(z, 0) + np.interp(np.abs(z), _DEVIATIONS, _EXCESS))
 
     def assume_timed(self, index: int) -> None:
-        """Treats a candidate as timed at its expected time, so its twins promise little more."""
+        """Treats a candidate as timed at its expected time, so similar ones promise less."""
         row = self._covariance(np.array([index]))[0] - self._basis[:, index] @ self._basis
         scale = math.sqrt(max(row[index], 0) + self._prior.noise**2)
         self._basis = np.vstack([self._basis, row / scale])

@@ -1,4 +1,4 @@
-"""What all CK families share: their recipes, and the choice of a toolchain that can build them."""
+"""Defines the base of all CK families, which renders recipes and chooses a toolchain for them."""
 
 import functools
 import logging
@@ -34,7 +34,7 @@ class Choice(NamedTuple):
 
     toolchain: Toolchain
     misfit: str = ""
-    """Why it is not the user's own. Empty where it is, or where the user has none."""
+    """Why the user's own toolchain was passed over. It is empty if none was."""
     takes_shortcuts: bool = True
     """Whether the builds use `shortcuts.py`, which gives the same machine code sooner."""
 
@@ -46,16 +46,16 @@ class CkFamily(GeneratedFamily[P]):
     template: ClassVar[str]
     aiter_module: ClassVar[like_aiter.Module] = like_aiter.Module()
     examples: ClassVar[tuple[Problem, ...]]
-    """Small problems that between them take each path of the template that a release may break."""
+    """Small problems that cover each path of the template that a CK release may break."""
     flaws: ClassVar[tuple[CkChange, ...]] = ()
-    """The changes of CK with which this family would give wrong results."""
+    """The differences from the pinned CK that would make this family give wrong results."""
 
     def flags(self, device: Device) -> tuple[str, ...]:
         """Returns the flags that this family adds to the compiler's."""
         return recipe.INLINE_FLAGS if self.aiter_module.name else ()
 
     def needs(self, k: Any, problem: P) -> Iterator[tuple[CkChange, Any]]:
-        """Yields each change of CK that some kernels need, with whether each kernel needs it."""
+        """Yields each `CkChange` that some kernels need, with a mask of those kernels."""
         yield from ()
 
     def tile_sizes(self, k: Grid, problem: P) -> tuple[Any, ...]:
@@ -114,7 +114,10 @@ class CkFamily(GeneratedFamily[P]):
 
     @classmethod
     def choice(cls, gfx: str) -> Choice:
-        """Returns the first toolchain that fits: the user's own, and then with pinned parts.
+        """Returns the first toolchain that can build this family.
+
+        The user's own is tried first, then their compiler with the pinned CK, then the pinned
+        toolchain.
 
         Raises:
             TuneError: If a pinned part is needed and cannot be fetched, or the machine cannot
@@ -124,7 +127,7 @@ class CkFamily(GeneratedFamily[P]):
             return _choose(cls, gfx)
 
     def _has(self, change: CkChange, gfx: str) -> bool:
-        # The first test spares those without such a CK the download and the probe.
+        # Test the user's CK first, because `choice` may download a toolchain and compile a probe.
         return change in toolchain.own_changes() and self.choice(gfx).toolchain.own_ck
 
     def try_toolchain(self, tried: Toolchain, gfx: str) -> ProbeResult:
@@ -139,7 +142,7 @@ class CkFamily(GeneratedFamily[P]):
         """Returns the recipe of a small kernel for each of the family's `examples`."""
         device = describe(gfx, 1)
         examples: Any = self.examples
-        # The first has several matrix instructions a wave, so that not every offset in it is 0.
+        # The first example gets at least 2 x 2 repeats, so that not all of its offsets are 0.
         candidates = [self.smallest(p, device, 2 if p is examples[0] else 1) for p in examples]
         recipes = [self.recipes(p, device, c)[0] for p, c in zip(examples, candidates, strict=True)]
         return [each for each in recipes if isinstance(each, CkRecipe)]

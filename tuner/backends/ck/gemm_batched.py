@@ -1,4 +1,4 @@
-"""`DeviceBatchedGemmMultiD_Xdl_CShuffle_V3`: the rowwise kernel, run for each of a batch."""
+"""Describes `DeviceBatchedGemmMultiD_Xdl_CShuffle_V3`, the batched form of the rowwise GEMM."""
 
 from typing import Any
 
@@ -49,7 +49,7 @@ class BatchedGemm(RowwiseGemm):
         )
 
     def suits_aiter(self, k: Any, problem: Gemm) -> Any:
-        """AITER's batched kernels take neither a split nor a bias."""
+        """Returns which kernels AITER can run. Its batched GEMM has no split-K and no bias."""
         if problem.bias:
             return False
         if problem.dtype == "bf16" == problem.out_dtype:

@@ -1,4 +1,6 @@
-"""Scales for 1x128 blocks of activations and 128x128 blocks of weights, plain and preshuffled.
+"""Describes CK's block-scale GEMMs, for plain and for preshuffled weights.
+
+One scale covers 1 x 128 activations or 128 x 128 weights.
 
 `DeviceGemmMultiD_ABScale_Xdl_CShuffle_V3` splits K in newer releases of CK. Older ones accept a
 split count and ignore it, as `DeviceGemmMultiD_BlockScale_Xdl_CShuffle_V3_BPreshuffle` always does.
@@ -24,7 +26,8 @@ from tuner.ops.scaling import BLOCK
 from tuner.ops.schemes import BLOCK_SCALED, FP8_BLOCK
 from tuner.paths import aiter_sources
 
-# Scaling is vector arithmetic, so the sums share 256 registers with the operands.
+# Scaling uses vector instructions, which cannot reach the accumulation registers. The sums
+# therefore share 256 registers with the operands.
 MAX_SUMS_PER_THREAD = 128
 PREFETCH_STAGES = 2
 RACE = "this CK's pipeline v3 has a race between waves, which can give wrong results"
@@ -61,7 +64,10 @@ def _scale_registers(k: Any) -> Any:
 
 
 def _can_race(k: Any) -> Any:
-    """Whether a preshuffled kernel needs `releases.BLOCK_PRESHUFFLE_BARRIER`: one wave does not."""
+    """Returns which preshuffled kernels need `releases.BLOCK_PRESHUFFLE_BARRIER`.
+
+    The race is between waves in pipeline v3, so a block of one wave is safe.
+    """
     return np.logical_and(k.pipeline == 3, k.threads > xdl.WAVE)
 
 
@@ -165,7 +171,7 @@ class PreshuffledBlockGemm(PreshuffledGemm):
         yield releases.BLOCK_PRESHUFFLE_BARRIER, _can_race(k)
 
     def suits_aiter(self, k: Any, problem: Gemm) -> Any:
-        """AITER builds the kernel with its own copy of CK, which must be free of the race too."""
+        """Returns which kernels AITER can run. Its own copy of CK must be free of the race."""
         aiter = like_aiter.installed()
         include = aiter and aiter_sources(aiter) / "3rdparty/composable_kernel/include"
         changes = releases.changes_in(include) if include else ()

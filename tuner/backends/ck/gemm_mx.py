@@ -1,4 +1,4 @@
-"""`DeviceGemmMX_Xdl_CShuffleV3`: MXFP4 with preshuffled weights and scales, on gfx950.
+"""Describes `DeviceGemmMX_Xdl_CShuffleV3`, gfx950's GEMM for preshuffled MXFP4 weights.
 
 `block_k` counts bytes, each a pair of elements. There is no split-K: the kernel takes the weights'
 row length from one split's K, and would read the wrong rows.
@@ -27,9 +27,10 @@ from tuner.ops.schemes import MXFP4
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
-PACK = 2  # instructions along each of M, N and K share one word of scales
-PACK_BYTES = 128  # along K
-MAX_PENDING_LOADS = 63  # that a wait instruction can count
+# This many instructions along each of M, N and K share one word of scales.
+PACK = 2
+PACK_BYTES = 128  # the bytes along K that one word of scales covers
+MAX_PENDING_LOADS = 63  # the most that a wait instruction can count
 
 _NAMES = PreshuffledNames("a4w4_blockscale", "{c_vector}")
 
@@ -101,7 +102,7 @@ class MxGemm(PreshuffledGemm):
         def with_bias(
             empty: Any, x: Any, w: Any, x_scale: Any, w_scale: Any, bias: Any, _: Any
         ) -> Any:
-            # This kernel's epilogue has no operands.
+            # This kernel's epilogue takes no operands, so torch adds the bias afterwards.
             return product(empty, x, w, x_scale, w_scale, None, None).add_(bias.view(-1))
 
         return with_bias if problem.bias else product

@@ -1,4 +1,4 @@
-"""What the XDL kernels for preshuffled weights share, and their family with rowwise scales.
+"""Defines the base of the XDL GEMMs for preshuffled weights, and the rowwise family.
 
 Each wave loads its own weights straight into registers, so only A passes through LDS.
 """
@@ -121,7 +121,7 @@ class PreshuffledGemm(XdlGemm):
         )
 
     def suits_aiter(self, k: Any, problem: Gemm) -> Any:
-        """AITER runs only whole tiles along N, and has no bias."""
+        """Returns which kernels AITER can run. It needs whole tiles along N, and has no bias."""
         whole_tiles = (problem.N % k.block_n == 0) & self.has_full_vectors(k, problem)
         return whole_tiles & (not problem.bias)
 
@@ -154,10 +154,11 @@ class PreshuffledRowwiseGemm(PreshuffledGemm):
         enough = at_least("MXdlPerWave", k.m_repeat, np.where(k.pipeline == 3, 4, 0))
         yield "pipeline v3 needs 4 repeats along M", enough
         if device.architecture.has_double_k_mfma and problem.dtype == "fp8":
-            # The pipelines take A's vector for the half of an operand, which is 16 bytes there.
+            # The pipelines assume that A's vector is half of an operand, which is 16 bytes here.
             yield "fp8 on gfx950 needs 16-byte vectors of A", k.a_k1 == 16
 
     def minimum_occupancy(self, k: Any) -> Any:
+        """Returns CK's launch bound: 1 if A, B and the sums need 256 registers or more, else 2."""
         a = k.block_m * k.block_k // k.threads // 4 * (1 + xdl.waves(k)[1])
         b = k.block_n * k.block_k // k.threads // 4 * 2
         return np.where(a + b + k.block_m * k.block_n // k.threads >= 256, 1, 2)

@@ -1,4 +1,7 @@
-"""`DeviceGemmMultiD_Xdl_CShuffle_V3`: bf16, fp16, and 8 bits with rowwise or per-tensor scales."""
+"""Describes `DeviceGemmMultiD_Xdl_CShuffle_V3`, CK's GEMM for plain weights.
+
+It takes bf16, fp16, and 8-bit types with rowwise or per-tensor scales.
+"""
 
 import re
 from collections.abc import Iterator
@@ -70,7 +73,11 @@ class RowwiseGemm(XdlGemm):
         return xdl.variant_loops(k, problem.dtype, loops)
 
     def suits_aiter(self, k: Any, problem: Gemm) -> Any:
-        """AITER has fixed vector widths. Its key has no bias, which it would add for each split."""
+        """Returns which kernels AITER can run.
+
+        AITER's vector widths are fixed. Splits are refused because its table's key does not say
+        whether a call has a bias, and it would add a bias once for each split.
+        """
         if problem.scheme not in ROWWISE:
             return False
         vectors = (k.block_k // k.b_k0 == 16) & self.has_full_vectors(k, problem)

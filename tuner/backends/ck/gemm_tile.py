@@ -1,4 +1,4 @@
-"""CK Tile's flatmm pipeline: x goes through LDS, and the weights go straight to registers.
+"""Describes CK Tile's flatmm GEMM, in which x passes through LDS and the weights do not.
 
 A block of `waves`, side by side along N, computes `block_m` x `block_n` in steps of `block_k`,
 from warp products of 16 x 16 x `warp_k`. Tiles are dealt out to `dies` dies, and run down bands of
@@ -42,13 +42,14 @@ _NAMES = {
     2: NameFormat(f"a16w16_bpreshuffle_cktile_{_FIELDS}"),
 }
 USUAL_BAND = 4
-MAX_WARP_PRODUCTS = 128  # in one step of a wave: as in AITER's largest kernel
-MAX_GROUPS = 65535  # the height of a grid
+# This limits the products in one K step of a wave to those of AITER's largest kernel.
+MAX_WARP_PRODUCTS = 128
+MAX_GROUPS = 65535  # the limit on a launch grid's height
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A flatmm kernel's parameters. Each is a number, or an array with one for each kernel."""
+    """Holds a flatmm kernel's parameters, as numbers or as arrays with a value for each kernel."""
 
     element_bytes: int
     block_m: Any
@@ -111,7 +112,10 @@ class FlatGemm(CkFamily[Gemm]):
     examples = tuple(example(dtype, preshuffle=True) for dtype in ("int8", "fp8", "bf16"))
 
     def flags(self, device: Device) -> tuple[str, ...]:
-        """On gfx950 CK's atomic add of bf16 needs the compiler's type, its default from HIP 6.5."""
+        """Selects the compiler's bf16 type on gfx950, where CK's atomic add needs it.
+
+        That type is CK's default only from HIP 6.5 on.
+        """
         return ("-DCK_TILE_USE_LLVM_BUILTIN_BF16=1",) if device.gfx == "gfx950" else ()
 
     def serves(self, problem: Gemm, device: Device) -> bool:
@@ -188,7 +192,7 @@ class FlatGemm(CkFamily[Gemm]):
         t = self.tile(k, problem)
         yield from cost.sensible(k, self.tiling(k, problem, device), problem.M, device)
         yield "the registers rule out this occupancy", t.occupancy <= t.possible_occupancy
-        # A band never takes more tiles than there are.
+        # A band is clipped to the count of tiles along M, so two bands may act alike.
         m_tiles = ceil_div(problem.M, t.block_m)
         differs = np.minimum(t.band, m_tiles) != np.minimum(USUAL_BAND, m_tiles)
         yield "the band changes nothing", (t.band == USUAL_BAND) | differs
@@ -260,7 +264,7 @@ _GROUPED_NAMES = NameFormat(
 
 
 class GroupedGemm(FlatGemm):
-    """The flatmm pipeline over groups whose row counts are on the device, as AITER's deepgemm."""
+    """Runs flatmm over groups whose row counts are on the device, as AITER's deepgemm does."""
 
     title = "CK Tile grouped GEMM"
     space_file = "ck/gemm_tile_grouped.json"

@@ -23,8 +23,9 @@ _PASSES = ("device", "host")
 # The overlay shows the precompiled headers here, since `-Wp,` would split a path at a comma.
 _VIRTUAL_FOLDER = "/tune-precompiled"
 _CPU_LIMIT_S = 120
-# Clang accepts a second action, such as one in TUNE_CK_FLAGS, only before `-main-file-name`.
-# Without timestamps, the precompiled header survives being copied into an image.
+# These options make clang emit a precompiled header. Clang allows a second frontend action, such as
+# one from TUNE_CK_FLAGS, only if `-main-file-name` stands between the two. Without timestamps, the
+# header stays valid after it is copied into an image.
 _EMIT_HEADER = ("-main-file-name", "kernels.hip", "-emit-pch", "-fno-pch-timestamp")
 
 
@@ -54,7 +55,7 @@ def replace_body(headers: str, signature: str, body: str) -> Edit:
 
 @functools.cache
 def version(edits: Edits) -> str:
-    """Returns a hash of all that these headers add to a compile."""
+    """Returns a hash of the edits and of the header that is precompiled."""
     return content_hash(edits, _PRECOMPILED.read_text())
 
 

@@ -16,7 +16,7 @@ class Module(NamedTuple):
 
     name: str = ""
     padded: tuple[str, ...] = ()
-    """The types for which AITER pads all of M, N and K as soon as one size needs padding."""
+    """The types for which AITER pads all of M, N and K whenever one of them needs padding."""
 
 
 ROWWISE = Module("module_gemm_a8w8", ("int8", "fp8"))
@@ -41,6 +41,7 @@ def installed() -> Path | None:
 
 
 def padded(source: str) -> str:
+    """Returns a kernel's source with `MNKPadding` in place of `Default` or `KPadding`."""
     return _UNPADDED.sub("GemmSpecialization::MNKPadding", source)
 
 

@@ -1,4 +1,4 @@
-"""`DeviceMoeGemm`: bf16 and fp16, and int8 and fp8 with a scale for each token and weight row."""
+"""Describes `DeviceMoeGemm`, CK's MoE stage for bf16, fp16, and rowwise int8 and fp8."""
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class RowwiseMoeStage(CkMoeStage):
         a_loads, b_loads = loads(k, problem)
         yield "pipeline v3 needs four repeats along M", (k.pipeline != 3) | (k.m_repeat >= 4)
         if problem.stage == 1:
-            # It spreads a turn's loads over the matrix instructions of all repeats but two.
+            # Pipeline v3 spreads a K step's loads over the instructions of all but two repeats.
             spread = (a_loads + b_loads) / (k.m_repeat - 2)
             fits = (spread >= 1) & (ceil_div(spread, 1) <= mfmas_per_repeat(k, problem, device))
             yield "the loads cannot be scheduled", (k.pipeline != 3) | fits

@@ -1,4 +1,7 @@
-"""`DeviceMoeGemmBlockScale`: fp8 with 1 x 128 scales for the tokens and 128 x 128 for weights."""
+"""Describes `DeviceMoeGemmBlockScale`, CK's MoE stage for fp8 with block scales.
+
+One scale covers 1 x 128 values of a token or 128 x 128 weights.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -15,9 +18,9 @@ from tuner.ops.moe import MoeStage
 from tuner.ops.scaling import BLOCK
 from tuner.ops.schemes import FP8_BLOCK
 
-# Only these can be scaled; the other 256 registers serve matrix instructions alone.
+# Sums can be scaled only in vector registers. The other 256 serve only matrix instructions.
 VECTOR_REGISTERS = 256
-# For each stage, the threads along N that store a tile in the AITERs of 2026.
+# In AITER's releases of 2026, this many threads along N store a tile in stages 1 and 2.
 NEWER_STORE_COLUMNS = (16, 64)
 
 
@@ -48,7 +51,7 @@ class BlockMoeStage(CkMoeStage):
         yield "the loads cannot be scheduled", is_v1 | (sum(loads(k, problem)) >= k.m_repeat - 2)
 
     def suits_aiter(self, k: Any, problem: MoeStage) -> Any:
-        """It must compile with the store cluster of newer AITERs too."""
+        """Returns which kernels AITER can run, even with the store cluster of newer releases."""
         columns = NEWER_STORE_COLUMNS[problem.stage - 1]
         fits = divides(2 * columns, k.block_n) & divides(k.threads // columns, k.block_m)
         return super().suits_aiter(k, problem) & fits

@@ -1,4 +1,4 @@
-"""CK's stages as a layer, with HIP kernels of our own that sort and quantise the tokens."""
+"""Joins CK's two MoE stages into a layer, with our own HIP kernels to sort and quantise tokens."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,8 @@ from tuner.values import next_power_of_two
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
-# One block sorts this many pairs in a single launch. More are cut into chunks and counted first.
+# One block sorts up to this many (token, expert) pairs in a single launch. More pairs are cut into
+# chunks, which are counted first.
 PAIRS_PER_CHUNK = 4096
 MAX_CHUNKS = 64
 QUANTISE_THREADS = 256
@@ -33,11 +34,15 @@ class CkMoe(two_stage.TwoStageMoe):
     stages: CkMoeStage
 
     def glue_recipes(self, first: MoeStage, device: Device) -> list[Recipe]:
-        """Returns the sort and the quantiser. All layers share them, as sizes are arguments."""
+        """Returns the recipes of the sort and the quantiser.
+
+        Their sizes are arguments of the launch, so layers of all sizes share these builds.
+        """
         kernels: list[dict[str, str]] = [{}]
         if first.scheme.is_scaled:
             kernels.append({"source": first.out_dtype, "target": first.dtype})
-        family = type(self.stages)  # a row names one toolchain for all of its builds
+        # Use the stages' toolchain, because a row records one toolchain for all of its builds.
+        family = type(self.stages)
         return [
             replace(CkRecipe.render(family, "moe_glue.hip.j2", device.gfx, types), gigabytes=1)
             for types in kernels

@@ -1,7 +1,8 @@
-"""MXFP4 on gfx950: `DeviceMoeGemmMXBPreShuffle`, and `DeviceMoeGemmMXBNS` for plain weights.
+"""Describes CK's MoE stages for MXFP4 on gfx950.
 
-`block_k` counts bytes, each a pair of elements. Both classes take shuffled scales, the tokens' in
-sorted order, so a stage gathers those first.
+`DeviceMoeGemmMXBPreShuffle` takes preshuffled weights, and `DeviceMoeGemmMXBNS` plain ones.
+`block_k` counts bytes, each a pair of elements. Both classes take shuffled scales. The tokens'
+scales must be in sorted order, so a stage gathers them first.
 """
 
 import numpy as np

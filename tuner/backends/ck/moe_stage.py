@@ -1,4 +1,4 @@
-"""What CK's MoE stages share: AITER's names, the rules, the cost and the launch.
+"""Defines the base of CK's MoE stages, with AITER's names, the rules, the cost and the launch.
 
 A block takes `block_m` sorted rows of one expert. In stage 1 it computes `block_n` columns of the
 gate and as many of the up projection, and writes their activated product. In stage 2 it adds
@@ -59,13 +59,15 @@ class Epilogue(NamedTuple):
 
 
 class CkMoeStage(CkFamily[MoeStage]):
+    """Generates, ranks and launches one GEMM stage. A subclass describes one CK device class."""
+
     problem_type = MoeStage
     aiter_module = like_aiter.MOE
     schemes: ClassVar[tuple[Scheme, ...]]
     preshuffle: ClassVar[bool] = True
     """Whether its kernels read preshuffled weights."""
     long_offsets: ClassVar[releases.CkChange | None] = None
-    """The change of CK that gives the class 64-bit offsets between experts, if it needs one."""
+    """The `CkChange` that gives this class 64-bit offsets between experts, if it needs one."""
     aiters_fixed_stage: ClassVar[int] = 1
     """The stage for which AITER's template always has 256 threads, whatever its list says."""
 
@@ -75,7 +77,7 @@ class CkMoeStage(CkFamily[MoeStage]):
 
     @abstractmethod
     def pipeline_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
-        """Yields what this class demands beyond the layout. `k` comes from `derived`."""
+        """Yields the rules of this class's pipelines. `k` comes from `derived`."""
 
     def serves(self, problem: MoeStage, device: Device) -> bool:
         is_ours = problem.scheme in self.schemes and problem.preshuffle == self.preshuffle
@@ -93,7 +95,7 @@ class CkMoeStage(CkFamily[MoeStage]):
         return NameFormat("_".join(parts) + "{suffix}", suffix=tuple(SUFFIXES.values()))
 
     def proven_kernels(self, problem: MoeStage) -> Iterator[dict[str, int | str]]:
-        """Yields the proven kernels of this stage, of any activation and any type as wide."""
+        """Yields this stage's proven kernels, from any activation and any type of equal width."""
         wanted = str(problem.stage), _element_bytes(problem) == 2
         for found in filter(None, map(_ANY_NAME.fullmatch, self.coefficients.proven)):
             if (found["stage"], found["dtype"].endswith("16")) == wanted:
@@ -135,6 +137,7 @@ class CkMoeStage(CkFamily[MoeStage]):
         return xdl.template_parameters(SimpleNamespace(**kernel))
 
     def aiters_epilogue(self, k: Grid, problem: MoeStage) -> Epilogue:
+        """Returns the epilogue that AITER's template gives a kernel whose name has no suffix."""
         return Epilogue(2, 8, 8) if problem.stage == 1 else Epilogue(2, 8 * k.n_waves, 2)
 
     def kernel_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
@@ -166,7 +169,7 @@ class CkMoeStage(CkFamily[MoeStage]):
         whole_steps = multiple_of("K", _stored_k(p), "KPerBlock", k.block_k)
         yield "a stage's K is not a multiple of KPerBlock", whole_steps
         yield "K is too short for the pipeline", (k.pipeline != 2) | (_stored_k(p) > k.block_k)
-        # Padding is addressed too, as the rows after the last token's.
+        # Padding rows are addressed too, just past the last token, and their offsets must not wrap.
         pairs = (p.tokens + 1) * p.topk + 1
         rows_in, rows_out = (p.tokens + 1, pairs) if p.stage == 1 else (pairs, p.tokens + 1)
         sizes = (max(rows_in, p.N) * p.K * dtypes.BYTES[p.dtype], rows_out * p.out_shape[-1] * 2)
@@ -272,6 +275,7 @@ class CkMoeStage(CkFamily[MoeStage]):
 
 
 def example(stage: int, dtype: str, preshuffle: bool = True, **kind: Any) -> MoeStage:
+    """Returns one stage of a small layer, for a family's `examples`."""
     layer = Moe(
         tokens=8,
         model_dim=768,

@@ -15,7 +15,7 @@ from tuner.errors import TuneError
 
 
 class ProbeResult(NamedTuple):
-    """What a toolchain made of a family's probe kernels."""
+    """Says whether a toolchain built a family's probe kernels, and if shortcuts are safe."""
 
     misfit: str = ""
     """Why the toolchain cannot build the family. It is empty if the toolchain can."""

@@ -47,7 +47,8 @@ CPP_TYPES = {
     "fp16": "ck::half_t",
     "fp32": "float",
 }
-# These are rounded from the CPU seconds in benchmarks/compiling.md.
+# A compile takes `KERNEL_S`, plus `ELEMENT_S` for each of `CkRecipe.elements`. Both are rounded
+# from the CPU seconds in benchmarks/compiling.md.
 KERNEL_S, ELEMENT_S = 4, 0.01
 CPU_LIMIT_S = 600
 """The CPU time for one kernel. Each further kernel of a batch gets half as much."""
@@ -68,10 +69,10 @@ def target_flags(gfx: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class CkRecipe(Recipe):
-    """One kernel's source and flags. Neither depends on which CK is installed.
+    """Holds one kernel's source and flags, neither of which depends on the installed CK.
 
-    A template has two macros: `prelude()`, once a file, and `kernel(...)`, once a recipe. `kernel`
-    goes into a namespace of its own and defines `int launch(tune::Call)`.
+    A template has two macros: `prelude()` is rendered once for each file, and `kernel(...)` once
+    for each recipe. `kernel` goes into its own namespace and defines `int launch(tune::Call)`.
     """
 
     runs_without_toolchain = True
@@ -115,7 +116,10 @@ class CkRecipe(Recipe):
 
     @property
     def built_body(self) -> str:
-        """The body with AITER's padding, if any. One build serves every M, and most M need it."""
+        """Returns the body, padded as the installed AITER would pad it.
+
+        One build serves every M, and most values of M need the padding.
+        """
         if self.aiter_pads and like_aiter.installed():
             return like_aiter.padded(self.body)
         return self.body
@@ -171,6 +175,7 @@ class CkRecipe(Recipe):
         if with_shortcuts:
             outcome = build_library(tools, batch)
         if isinstance(outcome, Failure) and outcome.lasting:
+            # If even an empty kernel fails, the toolchain is at fault, so do not cache the failure.
             control = build_library(tools, [replace(first, body=_EMPTY_KERNEL)])
             return replace(outcome, lasting=isinstance(control, Compiled))
         return outcome

@@ -53,7 +53,7 @@ LONG_OFFSETS = _long_expert_offsets("moe_gemm")
 LONG_MX_OFFSETS = _long_expert_offsets("moe_mx_gemm_bpreshuffle")
 LONG_PLAIN_MX_OFFSETS = _long_expert_offsets("moe_mx_gemm_bns")
 
-# With these two, our kernels might compile and give wrong numbers.
+# With either of the next two changes, our kernels might compile and yet give wrong numbers.
 ONE_SCALE_A_TILE = CkChange(
     "TUNE_CK_ONE_SCALE_A_TILE",
     _DEVICE.format("gemm_multiple_d_xdl_cshuffle_v3_ab_scale"),

@@ -126,7 +126,10 @@ def find_rocm() -> Path | None:
 
 @functools.cache
 def find_ck() -> tuple[Path, ...]:
-    """Returns the user's CK folders. AITER's come before ROCm's, since AITER runs the exports."""
+    """Returns the include folders of the user's CK, or nothing if the pinned CK is to be used.
+
+    AITER's CK comes before ROCm's, because AITER runs the exported kernels.
+    """
     if named := os.environ.get("TUNE_CK"):
         if named != PINNED and not _ck_includes(Path(named)):
             raise TuneError(

@@ -1,4 +1,4 @@
-"""The parameters, rules and cost that classic CK's XDL kernels share.
+"""Provides the parameters, rules and cost that classic CK's XDL kernels share.
 
 A block of `threads` computes `block_m` x `block_n` in steps of `block_k`. Each wave repeats a
 matrix instruction of `xdl` x `xdl`, `m_repeat` by `n_repeat` times. A and B are copied by
@@ -68,7 +68,7 @@ def generate(axes: Axes, dtype: str, narrow_step_bytes: int = 0) -> Grid:
         step_bytes = k.block_k * dtypes.BYTES[dtype]
         widest_is_idle = step_bytes // MAX_VECTOR_BYTES * _tile_rows(k, side) < k.threads
         k = k[(k.k1_bytes == MAX_VECTOR_BYTES) | widest_is_idle | (step_bytes <= narrow_step_bytes)]
-    # Beside a short A tile, B may copy with A's cluster too, which leaves the other waves free.
+    # If A's tile is short, also try A's smaller cluster for B, which leaves the other waves free.
     k = k.cross(same_cluster=(0, 1))
     k = k[(k.same_cluster == 0) | ((k.a_k0 == k.b_k0) & (k.a_rows < k.b_rows))]
     k = k.assign(b_rows=np.where(k.same_cluster, k.a_rows, k.b_rows))
@@ -149,7 +149,7 @@ def template_parameters(k: Any) -> dict[str, Any]:
 
 
 def wave_rules(k: Grid) -> Rules:
-    """The waves of a block, each with its repeats, must make up exactly the tile."""
+    """Yields the rules by which a block's waves and their repeats exactly cover the tile."""
     yield "the block is not 64, 128 or 256 threads", one_of("BlockSize", k.threads, (64, 128, 256))
     yield "the XDL size is not 16 or 32", one_of("MPerXDL", k.xdl, (16, 32))
     cause = "the waves do not cover the tile"
@@ -201,7 +201,7 @@ def byte_copy_rules(k: Grid) -> Rules:
 
 
 def covers_shuffle(k: Any) -> Any:
-    """Whether the output cluster can store one shuffle's values in whole passes."""
+    """Returns whether the output cluster can store one shuffle's values in whole passes."""
     m_waves, n_waves = waves(k)
     return (
         divides(k.m_shuffle, k.m_repeat)
@@ -247,6 +247,7 @@ def tile_bytes(k: Any, dtype: str) -> Any:
 
 
 def shuffle_bytes(k: Any) -> Any:
+    """Returns the LDS that one shuffle of fp32 sums takes."""
     m_waves, n_waves = waves(k)
     return 4 * k.m_shuffle * m_waves * k.n_shuffle * n_waves * k.xdl**2
 
@@ -260,6 +261,7 @@ def lds_bytes(k: Any, dtype: str, device: Device) -> Any:
 def prefetch_stages(k: Any, dtype: str) -> Any:
     """Returns how many K steps are loaded ahead. Pipeline v2 keeps 32 KB in flight on a CU."""
     in_flight = ceil_div(32768 * k.threads // 256, tile_bytes(k, dtype))
+    # The list is indexed by the pipeline's version. The entry for v2 is not used.
     fixed = np.take([1, 1, 0, 2, 3, 3], k.pipeline, mode="clip")
     return np.where(k.pipeline == 2, np.clip(in_flight, 2, 8), fixed).astype(int)
 
@@ -273,6 +275,7 @@ def registers(k: Any, dtype: str) -> Any:
     sums = k.block_m * k.block_n / k.threads
     loading = tiles_in_registers(k, dtype) * tile_bytes(k, dtype) / k.threads / 4
     operands = (k.m_repeat + k.n_repeat) * k.xdl * k.block_k * dtypes.BYTES[dtype] / WAVE / 4
+    # The list is indexed by the pipeline's version: v4 holds twice the operands, and v5 half.
     return 24 + sums + loading + operands * np.take([1, 1, 1, 1, 2, 0.5], k.pipeline, mode="clip")
 
 
@@ -302,7 +305,7 @@ def usage(k: Any, dtype: str, device: Device) -> Usage:
 
 
 def batch_order(k: Any) -> tuple[object, ...]:
-    """Returns a key that puts together the kernels that instantiate the same templates."""
+    """Returns a sort key that groups the kernels that instantiate the same templates."""
     return k.block_k, k.threads, k.xdl, k.block_n, k.block_m, k.m_repeat, k.pipeline
 
 

@@ -1,4 +1,4 @@
-"""What classic CK's GEMM families share, from the rules on sizes to the launch."""
+"""Defines the base of classic CK's GEMM families, from the rules on sizes to the launch."""
 
 import math
 from abc import abstractmethod
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
 X_SCALE, W_SCALE, BIAS = 2, 3, 4  # places among the launch's tensors
-SMALLEST_SLAB = 514  # rows, with those that a tile addresses past its edge
+# This counts the rows of the smallest slab, including those that a tile addresses past its edge.
+SMALLEST_SLAB = 514
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,14 @@ class Operand(NamedTuple):
 
 class GemmEpilogue(NamedTuple):
     operands: list[Operand]
-    """The rowwise scales, weight's first as in AITER, then the bias."""
+    """The rowwise scales, with the weights' first as in AITER, and then the bias."""
     scales: int
     per_tensor: bool
 
 
 class XdlGemm(CkFamily[Gemm]):
+    """Prunes, ranks and launches XDL GEMMs. A subclass describes one CK device class."""
+
     problem_type = Gemm
     schemes: ClassVar[tuple[Scheme, ...]]
     feature: ClassVar[str]
@@ -84,7 +87,7 @@ class XdlGemm(CkFamily[Gemm]):
 
     @abstractmethod
     def takes_layout(self, problem: Gemm) -> bool:
-        """Whether the family takes the problem's layout of weights and its kind of batch."""
+        """Returns whether the family takes the problem's layout of weights and kind of batch."""
 
     @abstractmethod
     def pipeline_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
@@ -162,7 +165,7 @@ class XdlGemm(CkFamily[Gemm]):
         return candidate.split_k
 
     def has_full_vectors(self, k: Any, problem: Gemm) -> Any:
-        """Whether the kernel runs this shape with its widest vectors, in a single launch.
+        """Returns whether the kernel runs this shape with its widest vectors, in one launch.
 
         We narrow loads and stores, and cut tall matrices into slabs, to fit the sizes. AITER does
         neither.
@@ -173,6 +176,7 @@ class XdlGemm(CkFamily[Gemm]):
         return fits & (problem.out_dtype != "fp32" and in_one_launch)
 
     def variant(self, k: Any, problem: Gemm, device: Device) -> Variant:
+        """Returns the template arguments that depend on the shape."""
         widest_store = int(xdl.MAX_VECTOR_BYTES // dtypes.BYTES[problem.out_dtype])
         _, length = self.stored(problem)
         return Variant(
@@ -212,6 +216,7 @@ def example(dtype: str, **layout: Any) -> Gemm:
 
 
 def _slab_scales(problem: Gemm) -> str | None:
+    """Returns the value of `Variant.slab_scales` for the problem."""
     if problem.batched or (problem.scheme.block_k and problem.preshuffle):
         return None  # their rows, or their rows' scales, are not contiguous
     return {Scaling.ROWWISE: "1", Scaling.BLOCK: "K / 128"}.get(problem.scheme.scaling, "0")
