@@ -1,4 +1,4 @@
-"""The list of consumers. A new consumer needs its own package and one line here."""
+"""Lists the consumers. A new consumer needs its own package and one entry here."""
 
 from collections.abc import Collection
 

@@ -1,4 +1,4 @@
-"""What we know about each GPU. Rates are the makers' dense datasheet figures."""
+"""Describes each supported GPU. Rates are the makers' dense datasheet figures."""
 
 import enum
 import functools
@@ -22,7 +22,7 @@ class MatrixUnit(enum.Enum):
 
 @dataclass(frozen=True)
 class Architecture:
-    """The facts that kernel families ask for, so that none has to know a GPU by its name.
+    """Holds the facts that kernel families need, so that none has to test for a GPU's name.
 
     To recognise a new GPU, add it to `ARCHITECTURES` and one of its cards to `CARDS`. Families
     whose matrix unit or wave size it lacks then refuse it.
@@ -126,7 +126,7 @@ class Card:
     """The host and PCI slot of the physical card, or empty if they are not known. Partitions of
     one card have the same value. They share its memory and power, and spoil each other's times."""
     libraries: str = ""
-    """The versions of the BLAS libraries behind torch, for which their solutions' numbers hold."""
+    """The versions of torch's BLAS libraries. A solution's number is valid only for these."""
 
 
 CARDS = {

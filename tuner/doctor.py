@@ -57,6 +57,8 @@ _SECRET = re.compile("TOKEN|KEY|SECRET|PASS")
 
 
 class Diagnosis(NamedTuple):
+    """One line of the doctor's report."""
+
     subject: str
     text: str
     ok: bool = True

@@ -1,4 +1,4 @@
-"""Element types by their short names, without importing torch."""
+"""Describes element types by their short names, such as `bf16`, without importing torch."""
 
 import struct
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Errors and reasons that a user can act on. The CLI prints them without a traceback."""
+"""Defines the errors and reasons that a user can act on. The CLI prints no traceback for them."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The CSV tables of winners: their rows, their files, and the rules that choose between rows.
+"""Implements the CSV tables of winners: their rows, files, and rules for choosing between rows.
 
 Each op has one table for each consumer, and each table has one row for each shape and card. Beside
 a table, its history keeps the kernels that lost the row or gave a wrong result. `store.Tables` is

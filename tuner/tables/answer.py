@@ -1,4 +1,4 @@
-"""What any consumer's lookup says about a shape."""
+"""Defines `Answer`, in which every consumer's lookup says which kernel serves a shape."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from tuner.values import StrEnum
 REFUTED = "refuted"
 """The code of the reason for a kernel that gave a wrong result."""
 SLOWER_THAN_DEFAULT = "slower than the default"
-"""The code of the reason for a borrowed row that would work, but is not expected to pay."""
+"""The code of the reason for a borrowed row that would work, but may not beat the default."""
 
 
 class Tier(StrEnum):

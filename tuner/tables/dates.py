@@ -1,4 +1,4 @@
-"""The `date` column, as `tune` writes it and as spreadsheets rewrite it."""
+"""Reads and writes the `date` column, including the forms in which spreadsheets save it."""
 
 import datetime
 import functools
@@ -43,7 +43,7 @@ def date_after(rows: Iterable[Row]) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _timestamp(text: str) -> float:
-    """Reads ISO 8601, or what a spreadsheet makes of it."""
+    """Parses a date in ISO 8601, or in a spreadsheet's local format, into seconds since 1970."""
     if not text:
         return 0
     match = re.fullmatch(r"(\d+)([-./])(\d+)\2(\d+)(?:[T ]+(\d+)(:.*?)\s*([AP]M)?)?", text.upper())

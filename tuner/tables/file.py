@@ -1,4 +1,4 @@
-"""One CSV file of ours, from which single rows can be read and replaced cheaply."""
+"""Reads and replaces single rows of one of our CSV files, without parsing the others."""
 
 import bisect
 import contextlib
@@ -44,7 +44,7 @@ LINES_PER_WRITE = 10_000
 
 
 class TableFile:
-    """A table or its history. A file that does not exist yet has no rows.
+    """Holds one file of a table or of its history. A file that does not exist has no rows.
 
     Opening it only groups its lines by their sizes, and a line becomes a row when it is asked for.
     One shape therefore costs little beside a large table, and a save leaves every other line as it
@@ -52,7 +52,7 @@ class TableFile:
 
     Args:
         name: The table's name, by which rows of earlier releases are converted.
-        on_fault: Hears of each bad line that is met. It is passed over, and a save keeps it.
+        on_fault: Is called for each bad line. Reading skips such a line, and saving keeps it.
 
     Raises:
         TuneError: The file as a whole cannot be read.
@@ -72,7 +72,7 @@ class TableFile:
         self.reload()
 
     def reload(self) -> None:
-        """Takes in what has been written since the file was read."""
+        """Reads the file again, and drops the parsed rows if its text has changed."""
         columns = table_columns(self.op)
         text = read_text(self.path) if self.path.exists() else csvfile.render(columns, [])
         if hash(text) == self._hash:
@@ -118,15 +118,16 @@ class TableFile:
         return list(self._grouped_lines())
 
     def sizes_of(self, problem: Problem) -> Sizes:
+        """Returns the problem's required sizes other than its axis, such as N and K."""
         return tuple([getattr(problem, name) for name in self._size_columns])
 
     def rows_with(self, sizes: Sizes) -> list[Row]:
         return self._parse(self._grouped_lines().get(sizes, []))
 
     def save(self, removed: Iterable[Row], added: Iterable[Row]) -> None:
-        """Writes the file without some of its rows, and with new ones at their sorted places.
+        """Writes the file without the `removed` rows, and with the `added` ones in sorted order.
 
-        A file that is left with nothing but its header is deleted. Hold the table's lock.
+        A file that is left with only its header is deleted. The caller must hold the table's lock.
         """
         document = self._document
         keyed = sorted(((row.identity, row) for row in added), key=operator.itemgetter(0))
@@ -206,8 +207,9 @@ class TableFile:
     def _header_for(self, added: list[Row], gone: set[int]) -> list[str]:
         """Returns the header for a save.
 
-        New columns join in sorted order, or at the end where the user has arranged the others. An
-        extra column leaves with the last row that filled it, unless the user has placed it.
+        New columns are added in sorted order, or at the end if the user has reordered the columns.
+        An extra column is removed with the last row that filled it, unless it is the user's own and
+        they have reordered the columns.
         """
         document, usual = self._document, table_columns(self.op)
         held = column_names(document.header)
@@ -219,7 +221,7 @@ class TableFile:
         for index in gone:
             vacated.update(itertools.compress(held, document.split(document.lines[index])))
         vacated = (vacated & may_leave) - new
-        if "" in document.header:  # such a column is known by its place, so none may move
+        if "" in document.header:  # an unnamed column is known by its position
             vacated.clear()
         staying = (i for i in range(document.start, len(document.lines)) if i not in gone)
         for index in itertools.takewhile(lambda _: vacated, staying):
@@ -236,7 +238,7 @@ class TableFile:
         if header == document.header:
             return document.lines.__getitem__
         held, wanted = column_names(document.header), column_names(header)
-        # Only the last few columns differ, and the head of a line counts as one cell.
+        # Only the last few columns differ, so the unchanged start of a line is treated as one cell.
         kept = max(1, len(list(itertools.takewhile(bool, map(operator.eq, held, wanted)))))
         tail = held[kept:]
         places = (1 + tail.index(name) if name in tail else -1 for name in wanted[kept:])
@@ -289,7 +291,7 @@ def _sizes(*texts: str) -> Sizes:
 def _cells(
     kind: type[Problem], keyed: list[tuple[Identity, Row]], header: list[str]
 ) -> Iterator[list[str]]:
-    """Yields each sorted row's cells under the header. A series' cells are spelled only once."""
+    """Yields each sorted row's cells in the header's order, formatting each series only once."""
     names, blanks = column_names(header), [""] * len(header)
     varying = [c.name for c in kind.columns() if c.name == kind.axis or not c.in_key]
     for _, members in itertools.groupby(keyed, key=lambda item: item[0][:4]):

@@ -1,4 +1,4 @@
-"""What `tune check` can find."""
+"""Defines the faults that `tune check` reports."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ class Fault(StrEnum):
 
     @property
     def is_error(self) -> bool:
-        """Whether the fault is an error. With a warning the table works, maybe not as meant."""
+        """Whether the fault is an error. A table with warnings works, but perhaps not as meant."""
         return self in _ERRORS
 
 

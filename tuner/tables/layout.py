@@ -1,4 +1,4 @@
-"""Where each table lies in a results folder.
+"""Says where each table lies in a results folder.
 
 results/gfx942_cu304/gemm.csv             the table of dispatch
 results/gfx942_cu304/gemm.NAME.csv        the table of another consumer, or the predictions
@@ -79,7 +79,7 @@ def state_dir(results: Path) -> Path:
 
 @contextlib.contextmanager
 def locked(results: Path, table: TableId) -> Iterator[None]:
-    """Makes other writers of a table and its history wait. Lock several in sorted order."""
+    """Holds the lock on a table and its history. Take several locks in sorted order."""
     import filelock
 
     path = table.path(results)
@@ -91,7 +91,10 @@ def locked(results: Path, table: TableId) -> Iterator[None]:
 
 
 def remove_temporary_files(results: Path) -> None:
-    """Removes the files of killed writers. A living writer holds the lock while it has one."""
+    """Removes the temporary files that killed writers left behind.
+
+    A live writer holds the table's lock for as long as its temporary file exists.
+    """
     pattern = f".*.csv.{'[0-9a-f]' * 32}.tmp"
     for leftover in list(results.glob(f"*_cu*/**/{pattern}")):
         file_name = leftover.name[1:].rsplit(".", 2)[0]

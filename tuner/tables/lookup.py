@@ -1,4 +1,4 @@
-"""Dispatch's lookup: which row of a series serves a size, and why. It opens no file.
+"""Chooses which row of a series serves a size in dispatch, and says why. It opens no file.
 
 A size's bucket reaches up to the next power of two, and a row in the bucket serves the size.
 Otherwise the nearest row on either side competes with the default. Each row's measured time is
@@ -29,8 +29,9 @@ from tuner.values import next_power_of_two
 MAX_ROWS = 8
 # Kernels are compared at this size for any larger one, since by then they scale alike.
 MAX_COMPARED_SIZE = 2**15
-# The worse the model says that a kernel scales, the less it is believed: that loss counts again to
-# this power. Without it, replays of H100 timings ran a decode tile where torch was 12% faster.
+# If the model says that a kernel scales worse than a library, its time is multiplied again by that
+# ratio to this power. Without this, replays of H100 timings chose a decode tile where torch was 12%
+# faster.
 MISFIT_CAUTION = 0.5
 # A borrowed kernel must be expected to beat a measured default by this factor, since both times are
 # scaled from other sizes. In replays of H100 timings, it costs 0.3% at untuned sizes.
@@ -103,7 +104,10 @@ def _around(rows: Sequence[Row], size: int) -> tuple[list[Row], list[Row], list[
 def _borrowed(
     tier: Tier, neighbours: list[Row], nearest: list[Row], size: int, device: Device
 ) -> Iterator[Answer]:
-    """Yields the neighbours, fastest first. The rows in `nearest` tell the default's time."""
+    """Yields the neighbouring rows, fastest first, and marks any that the default may beat.
+
+    The default's time is estimated from the baselines of the rows in `nearest`.
+    """
     size = min(compared_size(size), max(MAX_COMPARED_SIZE, *map(_size, neighbours)))
     default_us = _default_us(nearest, size, device)
     margin = MIN_BORROWED_GAIN if any(row.baseline_us for row in nearest) else 1
@@ -130,7 +134,7 @@ def _scaled_us(row: Row, size: int, device: Device) -> float:
 
 
 def _default_us(rows: list[Row], size: int, device: Device) -> float:
-    """Returns a library's usual time, corrected by the baselines of the one or two rows."""
+    """Estimates the default's time at `size`, from the baselines of one or two nearby rows."""
     low, high = rows[0].problem, rows[-1].problem
     usual_us = library_estimate_us(low.resized(size), device)
     factors = [_baseline_us(row, device) / library_estimate_us(row.problem, device) for row in rows]

@@ -14,7 +14,7 @@ IMPORTED_COLUMNS = (
     *("kernelId", "errRatio", "us1", "err1", "us2", "err2", "block_m", "run_1stage", "xbf16"),
     *("flat", "kernelName2", "aiter_splitK", "aiter_fp8"),
 )
-"""What AITER's own tables say about an imported kernel."""
+"""The columns in which AITER's own tables describe an imported kernel."""
 RETIRED_COLUMNS = ("aiter_us", "aiter_version", "dispatch_baseline_us", "_replaces")
 """Columns that only converted rows have. They leave a table with the last such row."""
 

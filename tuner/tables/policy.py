@@ -1,4 +1,4 @@
-"""Decides which of a shape's records is its row. Tuning, verification and merge all write by it.
+"""Decides which of a shape's records is its row, for tuning, verification and merging alike.
 
 `settle` keeps two kinds of record: the newest one of each kernel, and the newest refutation of each
 build. Each is a maximum under a fixed order, and the row is a function of the records that are
@@ -29,7 +29,7 @@ class Settled(NamedTuple):
 def settle(records: Sequence[Row]) -> Settled:
     """Chooses the row among the records of one identity, and drops those that are outdated.
 
-    A record that comes through unchanged is returned as the same object, the first of its equals.
+    An unchanged record is returned as the same object. Of equal records, the first is returned.
     """
     first = records[0]
     if len(records) == 1 or all(is_same(record, first) for record in records[1:]):
@@ -120,7 +120,7 @@ def with_notes(row: Row, earlier: Sequence[Row]) -> Row:
 
 
 def _recency(record: Row) -> tuple[Any, ...]:
-    """Orders the records of one kernel, with the one that counts last."""
+    """Returns a sort key for one kernel's records, under which the deciding record comes last."""
     return (
         trust.row_error(record) is None,
         dates.seconds(record),
@@ -145,7 +145,7 @@ def _stated_us(row: Row) -> float:
 
 
 def _tie_break(row: Row) -> tuple[Any, ...]:
-    """Leaves out the user's notes, because a merge moves those between records."""
+    """Returns a sort key from a row's cells, without the user's notes, which a merge may move."""
     cells = sorted(cell for cell in _filled(row).items() if not is_note(cell[0]))
     return cells, repr(row.problem)
 
@@ -175,7 +175,7 @@ def _with_notes(kept: list[Row], records: Sequence[Row]) -> list[Row]:
 
 
 def _joined(notes: Iterable[str]) -> str:
-    """Keeps every text of notes that disagree: `ana` and `bo` become `ana | bo`."""
+    """Joins notes that disagree, so that `ana` and `bo` become `ana | bo`."""
     distinct = set(notes) - {""}
     if len(distinct) < 2:
         return "".join(distinct)

@@ -14,9 +14,9 @@ from tuner.ops.problem import MISSING_VALUE, Problem
 from tuner.tables.row import OPTIONAL_COLUMNS, Row, holds_fractions
 
 RowReader = Callable[[dict[str, str], str], Row]
-"""Makes a row from a line's cells, which it may keep, and the line's place."""
+"""Makes a row from a line's cells and its `file:line`. The row may keep the dictionary itself."""
 OnFault = Callable[[TuneError], None]
-"""Hears of a line or a file that cannot be read, which the reader then passes over."""
+"""Receives the error for a line or a file that cannot be read, which the reader then skips."""
 
 # pandas writes `34.0` in a column that has a gap, and an export must give `34` back.
 _WHOLE_NUMBERS = ("kernelId", "solidx", "block_m", "run_1stage")
@@ -50,7 +50,10 @@ def read_rows(sheet: Sheet, read: RowReader, on_fault: OnFault | None = None) ->
 
 
 def bad_line(error: TuneError, place: str) -> TuneError:
-    """Returns the error as that of a table's line, where no flag can supply a missing value."""
+    """Returns the error with the line's place, and with a remedy that suits a table.
+
+    The usual remedy for a missing value is a flag, which cannot apply to a table's line.
+    """
     reason = error.at(place).reason
     remedy = "mend the line or delete it" if reason.code == MISSING_VALUE else reason.remedy
     return TuneError(reason.text, code=reason.code, place=place, remedy=remedy)
@@ -81,11 +84,12 @@ def line_reader(sheet: Sheet, read: RowReader) -> Callable[[int, list[str]], Row
 
 
 def column_names(header: Sequence[str]) -> list[str]:
-    """Names each unnamed column after its position, so that its cells are kept like any note."""
+    """Returns the header with each unnamed column called `column N`, so that its cells survive."""
     return [name or f"column {place}" for place, name in enumerate(header, 1)]
 
 
 def read_device(gfx: str, cu_num: str, place: str) -> tuple[str, int]:
+    """Parses and caches a line's `gfx` and `cu_num`."""
     if (gfx, cu_num) not in _devices:
         if not re.fullmatch(r"[a-z]+\d\w{0,20}", gfx.lower(), re.ASCII):
             raise TuneError(
@@ -96,7 +100,10 @@ def read_device(gfx: str, cu_num: str, place: str) -> tuple[str, int]:
 
 
 class ShapeReader:
-    """Parses each series once: most lines of a table differ from another only along the axis."""
+    """Reads the problem in each line of a table, and parses each series only once.
+
+    A series is a set of shapes that differ only along the axis, such as M.
+    """
 
     def __init__(
         self,
@@ -120,7 +127,8 @@ class ShapeReader:
                 fields[kind.axis] = _size(size)
                 return kind(**fields)
             except (ValueError, TuneError):
-                pass  # the parser words the error
+                # `_parse` below raises the error with a full message
+                pass
         shape = dict(zip(self._others, series, strict=True)) | {self._axis: size}
         problem = self._parse(shape, place)
         self._series[series] = type(problem), problem.fields()

@@ -1,4 +1,4 @@
-"""One row of a table. Cells stay text, so that unknown columns and foreign kernels survive."""
+"""Defines `Row`. Its cells stay text, so that unknown columns and foreign kernels survive."""
 
 import functools
 import math
@@ -42,7 +42,10 @@ DeviceKey = tuple[str, int]
 
 
 class RowStatus(StrEnum):
-    """What became of a record after it was timed. Of equal records, the later member counts."""
+    """Says what became of a record after it was timed.
+
+    Of two records with the same date, the one whose status is listed later counts.
+    """
 
     TIMED = ""
     VERIFIED = "verified"
@@ -59,7 +62,7 @@ _STATUSES = {status.value: status for status in RowStatus}
 
 
 class Identity(NamedTuple):
-    """What a table has at most one row for. Tables are sorted in this order."""
+    """The key for which a table has at most one row. Tables are sorted by it."""
 
     gfx: str
     cu_num: int
@@ -185,7 +188,7 @@ class Row:
 
     @property
     def baseline_us(self) -> float | None:
-        """The time of what the consumer runs without this row, if that was timed beside it."""
+        """The time of the kernel that the consumer runs without this row, if it was timed too."""
         value = self.number("baseline_us") or 0
         return value if 0 < value < math.inf else None
 

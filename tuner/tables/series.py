@@ -1,4 +1,4 @@
-"""The rows of one table that differ only along the axis, as one card sees them."""
+"""Defines `Series`: a table's rows that differ only along the axis, as one card sees them."""
 
 import bisect
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from tuner.values import next_power_of_two
 
 @dataclass(frozen=True)
 class Series:
-    """What a lookup or an export needs to know about one series."""
+    """Holds the rows of one series, and the wrong results that forbid some of their kernels."""
 
     rows: Sequence[Row] = ()
     """The rows by size. At each size, the card's own row comes first, then a sibling card's row,
@@ -31,9 +31,9 @@ class Series:
         )
 
     def with_fallback(self, other: "Series", name: str) -> "Series":
-        """Returns the series of the table `name`, with dispatch's rows behind its own.
+        """Returns this series, of the table `name`, with dispatch's rows `other` as fallbacks.
 
-        Those rows lose their baselines, which are dispatch's and not this consumer's.
+        The fallbacks lose their baselines, which are dispatch's and not this consumer's.
         """
         borrowed = []
         for row in other.rows:
@@ -62,7 +62,7 @@ class Series:
 
 
 def preference(row: Row, card: str) -> tuple[bool, bool, str]:
-    """Orders the rows of one shape for a card: its own, its siblings', and those without a card."""
+    """Returns a sort key that puts a card's own row first, then siblings', then cardless rows."""
     return row.card != card, not row.card, row.card
 
 

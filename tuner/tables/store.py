@@ -36,7 +36,7 @@ class Tables:
 
     Args:
         results: The folder.
-        on_fault: Hears of each line or file that cannot be read, which is then passed over.
+        on_fault: Is called for each line or file that cannot be read, which is then skipped.
         loose: Rows to use in place of the folder's files, for tables that lie anywhere else.
     """
 
@@ -146,7 +146,7 @@ class Tables:
 
     @contextlib.contextmanager
     def locked(self, tables: Iterable[TableId]) -> Iterator[None]:
-        """Makes other writers of these tables wait, and takes in what they have written.
+        """Holds the locks of these tables, and reloads them to see what other writers have saved.
 
         Raises:
             TuneError: A table cannot be read, so a save would lose its rows.
@@ -167,7 +167,7 @@ class Tables:
         self._series.clear()
 
     def add(self, table: TableId, records: Sequence[Row]) -> None:
-        """Adds records to a table, which the caller has `locked`. The policy places each one."""
+        """Adds records to a `locked` table. `policy.settle` decides which become rows."""
         problems = {record.problem for record in records}
         held = [
             row
@@ -182,7 +182,7 @@ class Tables:
     def save(
         self, table: TableId, settled: Mapping[Identity, policy.Settled], held: Sequence[Row]
     ) -> bool:
-        """Makes a `locked` table and its history hold what was settled. Returns if they changed.
+        """Writes settled records to a `locked` table and its history. Returns True on a change.
 
         Args:
             settled: The new records of some identities. Other identities stay as they are.
@@ -223,7 +223,7 @@ class Tables:
                 [record for identity in outdated for record in new_lines.get(identity, ())],
             )
             has_changed = True
-        # The files are read again when they are next needed, which a merge never pays for.
+        # Forget the files instead of reloading them, since a merge never reads them again.
         if has_changed:
             del self._files[file.path], self._files[history.path]
             self._series.clear()

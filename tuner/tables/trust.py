@@ -1,4 +1,4 @@
-"""Whether the time and the error that a row states can be believed."""
+"""Decides whether the time and the error that a row states can be believed."""
 
 import functools
 
@@ -11,7 +11,7 @@ from tuner.tables.row import Row
 # Imported rows are held to their own tuner's limits: 5% of a GEMM's elements may be off, and 10%
 # of a MoE stage's. Our `error` is a norm, which the checker keeps under 0.25 even for MXFP4.
 ERROR_LIMITS = {"errRatio": 0.05, "err1": 0.1, "err2": 0.1, "error": 0.25}
-# A card can boost past its datasheet's clock.
+# A row may take as little as this share of its roofline, since a card can boost its clock.
 ROOFLINE_MARGIN = 0.85
 MAX_EXPERT_GPUS = 64
 
@@ -22,6 +22,7 @@ def row_error(row: Row) -> Reason | None:
 
 
 def time_error(row: Row) -> Reason | None:
+    """Returns why a row's time cannot be a measurement, or None if it can."""
     time_us = row.time_us
     if time_us is None:
         return Reason(Fault.BAD_TIME, f"us is '{row['us'][:80]}', which is no measurement")
@@ -32,6 +33,7 @@ def time_error(row: Row) -> Reason | None:
 
 
 def accuracy_error(row: Row, limits: dict[str, float] = ERROR_LIMITS) -> Reason | None:
+    """Returns the reason if one of a row's error columns is over its limit."""
     cells = row.cells
     for column, limit in limits.items():
         if column in cells and not _share(cells[column]) <= limit:  # NaN fails too
@@ -46,7 +48,10 @@ def trusted_us(row: Row) -> float | None:
 
 
 def min_time_us(row: Row) -> float:
-    """Returns the roofline with a warm cache, as other tuners time. An unknown GPU gives 0."""
+    """Returns the least time that a row could truly state, or 0 for an unknown GPU.
+
+    This is the roofline with a warm cache, because other tuners time their kernels that way.
+    """
     problem = row.problem
     rates = _rates(row.gfx, row.cu_num, row.cells.get("card", ""), problem.dtype)
     if rates is None:
@@ -71,7 +76,7 @@ def _rates(gfx: str, cu_num: int, card: str, dtype: str) -> tuple[float, float, 
 
 @functools.lru_cache(maxsize=4096)
 def _share(text: str) -> float:
-    """Reads `0.023` or `2.3%`. A cell that holds no number says nothing against its row."""
+    """Parses `0.023` or `2.3%`. A cell without a number gives 0, so its row is not rejected."""
     try:
         return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:

@@ -35,7 +35,8 @@ from tuner.tables.row import TAG, Row, RowStatus
 from tuner.tabletools.sources import SHAPE_LIST, Sources, TableSource, read_sources
 
 SLOW_MARGIN = 0.2
-# A MoE stage may err by more, but AITER would refuse this much in a GEMM.
+# A MoE stage may have a larger error than this, but it gets a warning, because AITER would refuse
+# the same error in a GEMM.
 DOUBTFUL_ERRORS = dict.fromkeys(("err1", "err2"), trust.ERROR_LIMITS["errRatio"])
 
 
@@ -45,7 +46,7 @@ Pending = dict[Candidate, list[Row]]
 
 @dataclass(frozen=True)
 class Check:
-    """What a check read and found."""
+    """Holds the tables that a check read, and its findings."""
 
     sources: Sources
     findings: list[Finding]
@@ -97,7 +98,7 @@ class Validator:
         self._sound: set[object] = set()
 
     def objections(self, series: Sequence[Row]) -> Iterator[tuple[Row, str]]:
-        """Yields the invalid rows of one series, which comes smallest first, with their causes."""
+        """Yields the invalid rows of one series with their causes. `series` is sorted by size."""
         first = series[0]
         if first.gfx not in ARCHITECTURES:
             self.unchecked += len(series)
@@ -127,7 +128,7 @@ class Validator:
     def _together(
         self, family: GeneratedFamily[Any], device: Device, pending: Pending
     ) -> Iterator[tuple[Row, str]]:
-        """Judges every kernel at the largest size, then those that fail at the next."""
+        """Checks all kernels at the largest size, and those that fail at each smaller size."""
         while pending:
             problem = max((rows[-1].problem for rows in pending.values()), key=lambda p: p.size)
             causes = self._causes(family, problem, device, pending)
@@ -253,6 +254,7 @@ def _errors(series: Sequence[Row]) -> Iterator[Finding]:
 
 
 def _times(series: Sequence[Row]) -> Iterator[Finding]:
+    """Finds impossible times, and rows that are much slower than a row of a larger size."""
     best, best_us = series[-1], math.inf
     for row in reversed(series):
         if found := trust.time_error(row):

@@ -40,7 +40,7 @@ from tuner.tables.trust import row_error
 
 MODULE = "module_tune_kernels"
 MAX_LAUNCHES = 4  # MoE has two stages, a sort and a quantiser
-# AITER's build sets the language, the standard and the GPU itself.
+# These flags are left out of AITER's module, because its build sets them itself.
 _SET_BY_AITER = ("-x", "hip", "-std=", "-O3", "--offload-arch")
 _STEPS = {compared_size(n << shift) for shift in range(28) for n in range(1, 9)}
 
@@ -75,7 +75,7 @@ class CppExport:
 
 
 class _KernelFacts(NamedTuple):
-    """What holds for a candidate along a whole series."""
+    """Holds the facts about a candidate that are the same for every size of a series."""
 
     sizes: range
     """The sizes that it can run."""
@@ -85,7 +85,7 @@ class _KernelFacts(NamedTuple):
 
 
 class _SeriesLookup:
-    """Dispatch's lookup in one series. It learns each kernel's limits of size once."""
+    """Runs dispatch's lookup over one series, and caches the sizes that each kernel can run."""
 
     def __init__(self, measured: Series, predicted: Series, device: Device) -> None:
         self._measured, self._predicted, self._device = measured, predicted, device
@@ -107,7 +107,10 @@ class _SeriesLookup:
             yield Exported(row, reason, remark), () if reason else facts.recipes
 
     def ranges(self) -> Iterator[SizeRange]:
-        """Asks lookup once for each stretch of sizes within which its answer cannot change."""
+        """Yields the ranges of sizes that the same kernels serve.
+
+        Lookup is asked only at the sizes where its answer can change.
+        """
         rows = self._rows
         series, limits = rows[0].problem, {self._kernel(row).sizes for row in rows}
         top = max(sizes.stop for sizes in limits)
@@ -177,6 +180,7 @@ def prepare(tables: Tables, device: Device, *, predicted: bool = False) -> CppEx
 
 
 def write(export: CppExport, folder: Path) -> list[Path]:
+    """Writes the sources, the lookup header and the build files, and returns their paths."""
     require_writable(folder)
     folder = folder.resolve()
     sources = {f"instances/{symbol(recipe.digest)}.cu": recipe for recipe in export.recipes}
@@ -268,7 +272,7 @@ def _header_arguments(export: CppExport) -> dict[str, Any]:
 
 
 def _field(column: Column, example: Problem) -> dict[str, str]:
-    """A default that depends on other columns is left for the caller to give."""
+    """Describes a column as a C++ field. It has no default if that depends on other columns."""
     value = getattr(example, column.name)
     kind = {bool: "bool", float: "double", str: "std::string_view"}.get(type(value), "int64_t")
     has_default = not column.required and column.default not in ("", None)

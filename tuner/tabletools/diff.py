@@ -54,7 +54,7 @@ class CardTable(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        """What a title adds to name the table. Dispatch's table needs nothing."""
+        """The words that name the table in a title. They are empty for dispatch's table."""
         return "" if self.name == DISPATCH else f", {self.name} table"
 
 
@@ -146,8 +146,8 @@ def diff(old: Sequence[Row], new: Sequence[Row], slowdown: float | None = None) 
     Args:
         old: The earlier rows, of distinct shapes.
         new: The later rows.
-        slowdown: A row regressed if it is broken, or slower by more than this share (0.03 for 3%)
-            and than its own noise. Without it, none does.
+        slowdown: A row has regressed if it is broken, or if it is slower by more than both this
+            share (0.03 for 3%) and its own noise. If this is None, no row has regressed.
 
     Returns:
         The frame of `timings.joined`, with `verdict`, `speedup` (old time over new time),
@@ -212,7 +212,7 @@ def _key_text(key: DeviceKey) -> str:
 
 
 def _are_same_table(first: CardTable, second: CardTable) -> bool:
-    """Predictions are compared with dispatch's measurements, as well as with each other."""
+    """Returns whether two tables are compared. Predictions also pair with dispatch's table."""
     return first.name == second.name or {first.name, second.name} == {DISPATCH, PREDICTED}
 
 

@@ -1,4 +1,4 @@
-"""A results folder as one pandas DataFrame."""
+"""Implements `tuner.read_results`, which reads a results folder as one pandas DataFrame."""
 
 import dataclasses
 import os
@@ -27,9 +27,10 @@ def read_results(folder: str | os.PathLike[str] | None = None) -> pd.DataFrame:
         One row for each row of a table. `gfx`, `cu_num`, `op` and `table` say where it stands.
         `table` is `measured` for dispatch's rows, `predicted`, or another consumer's name such as
         `aiter`. The shape and the table's other columns follow.
-        CK's GEMMs
-        also have MPerBlock, NPerBlock, KPerBlock, MXdlPerWave and NXdlPerWave, and its MoE has
-        these for each stage, as MPerBlock1 and MPerBlock2. What a row lacks is missing, not zero.
+
+        CK's GEMMs also have MPerBlock, NPerBlock, KPerBlock, MXdlPerWave and NXdlPerWave. Its MoE
+        has these for each stage, as in MPerBlock1 and MPerBlock2. A value that a row lacks is
+        missing, not zero.
 
     Raises:
         TuneError: If the folder does not exist. A line that cannot be read is only logged.

@@ -50,7 +50,7 @@ class Overlap(NamedTuple):
 
 @dataclass
 class Merge:
-    """What a merge read and wrote."""
+    """Holds the account of what a merge read and wrote."""
 
     sources: Sources
     faults: list[TuneError]

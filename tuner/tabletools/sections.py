@@ -1,4 +1,4 @@
-"""A titled table of results, which can be printed in a terminal, as Markdown, CSV or JSON."""
+"""Defines `Section`, a titled table that can be printed as text, Markdown, CSV or JSON."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,25 +26,27 @@ _NUMBER = re.compile(r"([-+]?[\d.,]+[%x]?)?")
 
 
 class TextGrid(NamedTuple):
-    """A section as people read it."""
+    """Holds a section's headings and cells, formatted for people to read."""
 
     columns: list[str]
-    """The records' names for the columns that hold anything."""
+    """The records' keys for the columns that are not empty."""
     headings: list[str]
     rows: list[list[str]]
     numeric: set[str]
-    """The headings above numbers."""
+    """The headings of the columns that hold numbers."""
 
 
 @dataclass(frozen=True)
 class Section:
+    """Holds a titled table, with a summary as values and as a sentence."""
+
     title: str
     summary: Record
     sentence: str
     records: list[Record]
-    """The most telling first."""
+    """The table's rows, with the most important first."""
     words: Mapping[str, str] = field(default_factory=dict)
-    """What people are shown for a word of a column's name, such as a card's name for `old`."""
+    """Replacements for words in the headings, such as a card's name for `old`."""
 
     def grid(self, limit: int | None = None) -> TextGrid:
         shown = self.records[:limit]
@@ -83,7 +85,7 @@ class Section:
 
 
 def records(frame: "pd.DataFrame") -> list[Record]:
-    """With Python's own numbers, and None for what is missing."""
+    """Returns a frame's rows as dictionaries of Python values, with None for missing values."""
     columns = (frame[name].astype(object).where(frame[name].notna(), None) for name in frame)
     names = list(map(str, frame))
     return [dict(zip(names, row, strict=True)) for row in zip(*map(list, columns), strict=True)]
@@ -94,7 +96,7 @@ def markdown(sections: Iterable[Section], limit: int | None) -> str:
 
 
 def csv(sections: Sequence[Section]) -> str:
-    """One table, whose first column holds each section's title."""
+    """Returns all sections as one CSV table, whose first column holds each section's title."""
     rows = [{"device": s.title} | record for s in sections for record in s.records]
     columns = list(dict.fromkeys(name for record in rows for name in record)) or ["device"]
     return csvfile.render_lines(columns, ([_plain(r.get(name)) for name in columns] for r in rows))
@@ -109,6 +111,6 @@ def _plain(value: Value) -> str:
 
 
 def _escaped(text: str) -> str:
-    """An underscore inside a word is no emphasis, so kernel names stay readable."""
+    """Escapes Markdown. Underscores inside words are safe, so kernel names stay readable."""
     special = r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])"
     return re.sub(special, r"\\\g<0>", " ".join(text.split()))

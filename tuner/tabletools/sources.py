@@ -28,7 +28,7 @@ OTHER_KIND = "another kind of file, with no tuned kernels"
 _HEADER = "cu_num, the shape's columns and kernelName"
 # A line that starts with `#` under one of these is a row that was commented out.
 _FIRST_COLUMNS = ("gfx", "cu_num", "B", "M", "token")
-# What AITER's tables have, and one of ours only together with `backend`.
+# These columns mark a table as AITER's, unless it also has our `backend` column.
 _AITER_MARKS = {"kernelid", "solidx", "libtype", "kernelname1"}
 
 
@@ -107,7 +107,7 @@ def read_sources(
 
     Args:
         inputs: Files, and folders to search for them.
-        on_fault: Hears of each line that is not a row.
+        on_fault: Is called with the error of each line that is not a row.
         device: The device of the rows that leave out their `gfx` or `cu_num`.
 
     Raises:
@@ -140,7 +140,7 @@ def read_sources(
 def read_file(
     path: Path, *, format: Format | None = None, device: DeviceKey | None = None
 ) -> TableSource:
-    """Reads one file. `format` is for a caller who knows which of AITER's tables it is."""
+    """Reads one file. Pass `format` if it is already known which of AITER's tables this is."""
     faults: list[TuneError] = []
     document = csvfile.Document(path, read_text(path), _FIRST_COLUMNS, _is_header, _HEADER)
     sheet = document.sheet(faults.append)
