@@ -4,6 +4,7 @@ from click.testing import CliRunner
 
 from tests import rig
 from tuner import cli
+from tuner.backends.ck import like_aiter
 
 rig.prepare_environment()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
@@ -17,6 +18,14 @@ def _own_folder(tmp_path, monkeypatch):
     for name in ("TUNE_RESULTS", "TUNE_MISS_LOG", "TUNE_OFFLINE"):
         monkeypatch.setenv(name, "")
     monkeypatch.setenv("COLUMNS", "1000")  # so that no sentence that a test looks for is folded
+
+
+@pytest.fixture(autouse=True)
+def _own_toolchain():
+    """A test that named an AITER must not leave its CK and its flags to the next test."""
+    yield
+    if like_aiter.installed.cache_info().currsize and like_aiter.installed():
+        rig.forget_toolchain()
 
 
 @pytest.fixture

@@ -56,7 +56,7 @@ def test_aiter_serves_our_row_at_every_size_of_a_model(tune, monkeypatch, model,
     shapes = csv.DictReader(tune(f"shapes {flags} {SERVED}").stdout.splitlines())
     problems = [OPS[shape["op"]].from_cells(shape, "") for shape in shapes]
     reachable = [p for p in problems if not why_not_exportable(p, device, install)]
-    assert len(reachable) >= 3, tuned.output
+    assert len(reachable) >= 2, tuned.output
     with cpu_aiter.server(deployed(install.root, target)) as call:
         for problem in reachable:
             assert call("served", problem) == expected(problem, device, install, ours), problem

@@ -15,6 +15,7 @@ from tuner.errors import TuneError
 from tuner.export import deploy, folder
 from tuner.export.folder import Part
 
+pytestmark = pytest.mark.slow  # starts many shells
 HOOK = """
 from tuner.export.deploy import DeployError, NoCompilerError
 
