@@ -73,7 +73,7 @@ def head_to_head(setup, launches):
 
 
 def geomean(values, form="{:.2f}x"):
-    """With its 95% confidence interval."""
+    """Formats the geometric mean of the values, with its 95% confidence interval."""
     logs = [math.log(value) for value in values]
     mean = statistics.mean(logs)
     reach = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
@@ -82,7 +82,7 @@ def geomean(values, form="{:.2f}x"):
 
 
 def load(problem, gpu, candidate):
-    """The launch of a candidate that a run has already compiled."""
+    """Returns the launch of a candidate that a run has already compiled."""
     from tuner.build.cache import KernelCache
     from tuner.kernels import registry
 

@@ -105,7 +105,7 @@ def read_ms(trace):
 
 
 def estimated_ms(paths, results, gpu):
-    """For each trace, one pass's time today and with the tables."""
+    """Returns each trace's estimated time for one pass, today and with the tables."""
     listed = [path.with_suffix(".csv") for path in paths]
     for trace, path in zip(paths, listed, strict=True):
         shapes = traces.read_trace(trace, lambda _: None).shapes
@@ -128,7 +128,7 @@ def eager_timer(work, gpu):
 
 
 def gain(timers):
-    """Of the second timer over the first, in interleaved rounds."""
+    """Formats the second timer's speed-up over the first, measured in interleaved rounds."""
     rounds = [
         [timer() for timer in timers[::order]][::order] for order in (1, -1) * (common.ROUNDS // 2)
     ]

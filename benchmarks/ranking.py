@@ -75,7 +75,7 @@ def judge(shape, model):
 
 
 def folds(shapes, listed):
-    """For each fold: a model that was fitted without its weights, and some of their shapes."""
+    """Yields models that were fitted without some weights, each with shapes of such a weight."""
     shapes = refit.sampled(shapes)
     groups, rng = ranking_groups(shapes, listed), random.Random(0)
     weights = sorted(set(map(weight, shapes)))
@@ -94,7 +94,10 @@ def title(shape):
 
 
 def share(results, name):
-    """With a 95% interval from resampling whole weights, since one weight's rows go together."""
+    """Formats the percentage of hits, with a 95% interval.
+
+    The interval resamples whole weights, because the rows of one weight are not independent.
+    """
     by_weight = grouped(results, lambda result: weight(result.shape)).values()
     hits = np.array([sum(result.hits[name] for result in rows) for rows in by_weight])
     sizes = np.array([len(rows) for rows in by_weight])

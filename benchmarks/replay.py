@@ -47,7 +47,7 @@ def guided(family, problem, lessons, device=DEVICE, max_timed=DEFAULTS.max_timed
 
 
 def replay(sweeps, family=FAMILIES[0], *, alone=True):
-    """For each shape: the best time over the guided winner's, and how many were timed."""
+    """Returns, for each shape, the best time over the guided winner's, and the count timed."""
     lag = len(sweeps) if alone else DEFAULTS.races_per_gpu
     history, scores = History(list(sweeps), lag, {}, DEFAULTS), []
     for problem, times in sweeps.items():
@@ -85,7 +85,7 @@ class RecordedStages(ScriptedBench):
 
 
 def replay_moe():
-    """As `replay`, but through a whole run of each layer."""
+    """Returns the same scores as `replay`, from a whole tuning run of each MoE layer."""
     bench, scores = RecordedStages(), []
     for sweep in list(bench.sweeps.values()):
         fastest = defaultdict(lambda: math.inf)

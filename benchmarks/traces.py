@@ -43,7 +43,7 @@ def gpu_events(number):
 
 
 def write(path, size_bytes):
-    """As the profiler does: all of the host's events, and then all of the GPU's."""
+    """Writes a trace in the profiler's order: all host events, and then all GPU events."""
     draw = random.Random(0)
     numbers = range(size_bytes // len(host_events(10**5, draw) + gpu_events(10**5)))
     with path.open("w") as trace:

@@ -1,1 +1,1 @@
-"""AITER's side of things: its tables, its installs, its logs and its lookup."""
+"""Reads AITER's tables, installs and logs, and reproduces its lookup."""

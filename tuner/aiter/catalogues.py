@@ -26,7 +26,7 @@ logger = logging.getLogger("tuner")
 _RUNNER = Path(__file__).with_name("run_lists.py")
 
 ListRequest = Sequence[Any]
-"""A file as a checkout spells its path, a member of it, and the arguments if that is a function."""
+"""Names one list: a file's path in an AITER checkout, a name in that file, and any arguments."""
 
 
 class Catalogues:
@@ -52,7 +52,10 @@ class Catalogues:
         return self._answers[key]
 
     def _run(self, requests: Sequence[ListRequest]) -> list[dict[str, int]]:
-        """Keeps a complete answer on disk, because some lists take seconds to compute."""
+        """Runs AITER's listing code in a subprocess, and returns the ids by name for each request.
+
+        A complete answer is cached on disk, because some lists take seconds to compute.
+        """
         files = [in_aiter(self._install.root, file) for file, *_ in requests]
         texts = (path.read_bytes() for path in (_RUNNER, *files) if path.is_file())
         kept = toolchain_dir() / "aiter-lists" / f"{digest(self._gfx, requests, *texts)}.json"

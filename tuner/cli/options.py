@@ -1,4 +1,4 @@
-"""Flags that several commands share."""
+"""Defines the flags that several commands share."""
 
 import json
 from collections.abc import Callable
@@ -13,7 +13,9 @@ from tuner.ops.problem import Problem
 
 class _Path(click.Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if value == "":  # an unset variable in a script, and not the working folder
+        # An empty path usually comes from an unset variable, so it must not mean the working
+        # folder.
+        if value == "":
             self.fail("it is empty; name a file or folder", param, ctx)
         return super().convert(paths.expanded(value), param, ctx)
 
@@ -43,7 +45,10 @@ deterministic = click.option(
 
 
 def shape_flags(kind: type[Problem]) -> Callable[[Any], Any]:
-    """A flag for each of the op's columns. Read them back with `take_shape_flags`."""
+    """Returns a decorator that adds a flag for each of the op's columns.
+
+    `take_shape_flags` reads their values back.
+    """
 
     def decorate(function: Any) -> Any:
         for column in reversed(kind.columns()):
@@ -65,6 +70,7 @@ def shape_flags(kind: type[Problem]) -> Callable[[Any], Any]:
 
 
 def take_shape_flags(kind: type[Problem], arguments: dict[str, Any]) -> dict[str, str]:
+    """Removes the shape flags from `arguments`, and returns the given ones by column."""
     given = {c.name: arguments.pop(f"shape_{c.name.lower()}") for c in kind.columns()}
     return {name: str(value) for name, value in given.items() if value is not None}
 
@@ -74,7 +80,7 @@ def print_json(document: object) -> None:
 
 
 def choose_aiter(context: click.Context, _: click.Parameter, folder: Path | None) -> Path | None:
-    """Makes the AITER in the folder the installed one, for this command."""
+    """Makes this command use the AITER in `folder` in place of the installed one."""
     if folder:
         from tuner.aiter.install import Install
 

@@ -1,4 +1,4 @@
-"""The argument and flags of the commands that take a model, a log or a shape list."""
+"""Defines the argument and flags of the commands that take a model, a log or a shape list."""
 
 import dataclasses
 import functools
@@ -80,10 +80,10 @@ def source_flags(function: Any) -> Any:
 def take_source_options(
     arguments: dict[str, Any], recordings: Sequence[str] = (), **settings: Any
 ) -> Options:
-    """Removes the source flags from `arguments`, and leaves the target.
+    """Removes the source flags from `arguments`, and returns them as `Options`.
 
-    Without a target, the device is the GPU that the logs and traces among `recordings` name, and
-    else this machine's.
+    `target` stays in `arguments`. Without a target, the device is the GPU that the logs and traces
+    among `recordings` name, or else this machine's.
     """
     predicted = DEFAULT_TARGET if arguments.get("mode") == "predict" else None
     target, ray = arguments.get("target") or predicted, arguments.get("ray")
@@ -106,7 +106,7 @@ def take_source_options(
 
 
 def take_server_tables(server: str | None) -> None:
-    """Gives AITER, for the rest of this command, the tables that the named server has today."""
+    """Adds SGLang's own rows to AITER's tables for this command, if the server is SGLang."""
     if server == Server.SGLANG:
         from tuner.aiter.install import installed
         from tuner.servers.export import own_tables

@@ -1,4 +1,4 @@
-"""The interface of a program that reads one of our tables and launches its kernels."""
+"""Defines `Consumer`, the interface of a program that reads our tables and launches kernels."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -73,9 +73,10 @@ class Consumer(ABC):
     def defaults(
         self, problem: Problem, device: Device, *, deterministic: bool = False
     ) -> Iterator[Candidate]:
-        """Yields what the consumer runs without our row. The first that works is the baseline.
+        """Yields the kernels that the consumer runs without our row, in its order of preference.
 
-        A race times the baseline whatever flags narrowed its search.
+        The first that works is the baseline. A race times it even if flags have narrowed the
+        search.
         """
 
     def baseline_version(self, problem: Problem, device: Device) -> str:
@@ -83,7 +84,7 @@ class Consumer(ABC):
         return ""
 
     def release(self) -> str:
-        """Returns the version of the consumer's own kernels, for which a refutation holds."""
+        """Returns the version of the consumer's own kernels. A refutation holds only for it."""
         return ""
 
     # What lookup, coverage and the estimate ask
@@ -99,7 +100,7 @@ class Consumer(ABC):
     def sizes_to_tune(
         self, tables: Tables, problem: Problem, device: Device, sizes: Collection[int]
     ) -> Mapping[int, int | None]:
-        """Returns where a new row must stand to serve each size, or None where no row can."""
+        """Maps each size to the size whose row would serve it, or to None if no row can."""
         return {size: next_power_of_two(size) for size in sizes}
 
     def other_devices(self, tables: Tables, problem: Problem, device: Device) -> list[str]:

@@ -1,4 +1,4 @@
-"""Dispatch as a consumer: `tuner.gemm` and its kin, which launch our own builds."""
+"""Describes dispatch as a consumer: `tuner.gemm` and the other ops, which run our own builds."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What every consumer's export starts from, and what it reports about each row."""
+"""Gathers the rows that an export starts from, and defines what it reports about each."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class Offers:
     """For each shape, the rows that could serve it, with the preferred row first. A row whose
     kernel is refuted for the shape is not among them."""
     refutations: Sequence[Row] = ()
-    """The records of wrong results. No exported row may bring their kernels to their shapes."""
+    """The records of wrong results. No exported row may run such a kernel on such a shape."""
 
     def only_device(self) -> Device:
         """Returns the device, for an export that can serve only one."""
@@ -34,7 +34,7 @@ class Offers:
 
 
 class Exported(NamedTuple):
-    """What an export did with one row."""
+    """Says whether an export took one row, or why it held the row back."""
 
     row: Row
     held_back: Reason | None = None
@@ -73,7 +73,7 @@ def devices_to_export(
 ) -> list[Device]:
     """Returns one card for each device that has tables, or only the target.
 
-    Where two cards share a device's folder, it is the card of this machine if that is one of them.
+    If two cards share a device's folder, this machine's card is chosen when it is one of them.
 
     Raises:
         TuneError: There is no such table, or nothing says which of two cards is meant.

@@ -1,4 +1,4 @@
-"""torch's TunableOp as a consumer: plain torch runs the library solutions that a file names."""
+"""Describes torch's TunableOp as a consumer, which runs the library solutions that a file names."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from tuner.tables.trust import row_error
 FILE_STEM = "tunableop_results"
 # torch puts the GPU's number into the file's name before it opens it, so each GPU needs a copy.
 GPUS = 8
-# torch passes over a line without commas.
+# This line marks the file as ours. torch ignores it, because it has no commas.
 MARK = "# Written by `tune export`"
 _AGAIN = "tune it again"
 
@@ -62,7 +62,10 @@ class TunableOp(Consumer):
         return {size: size for size in sizes}
 
     def export(self, offers: Offers) -> ConsumerExport:
-        """Returns a results file. It holds for one set of versions, which is the newest row's."""
+        """Returns a results file for the library versions of the newest row.
+
+        A file is valid for only one set of versions, so rows with other versions are held back.
+        """
         device = offers.only_device()
         rows = [
             Exported(shape[0], self._why_held_back(shape[0], device)) for shape in offers.shapes

@@ -19,14 +19,16 @@ if TYPE_CHECKING:
 # A compiler may add pointer parameters of its own after the kernel's. We pass null for them.
 SPARE_ARGUMENTS = 2
 # One buffer of 8-byte words holds a CUlaunchConfig, followed by one word for each argument. The
-# config starts with the dimensions, and ends with the stream and two words about attributes.
+# config starts with the dimensions. It ends with the stream, a pointer to the attributes and their
+# count.
 _STREAM_WORD = 4
 _STREAM_OFFSET = 8 * _STREAM_WORD
 _CONFIG_WORDS = 7
 _MAX_ARGUMENTS = 32
 _CUDA_MAX_DYNAMIC_SHARED = 8
 _CUDA_NO_CONTEXT = 201
-# A CUlaunchAttribute that lets a kernel start while the one before it ends.
+# This CUlaunchAttribute sets PROGRAMMATIC_STREAM_SERIALIZATION (id 6) to 1, which lets a kernel
+# start before the previous one has ended.
 _CUDA_CHAINED = ctypes.create_string_buffer(struct.pack("I4xi60x", 6, 1))
 
 

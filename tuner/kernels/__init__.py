@@ -1,1 +1,1 @@
-"""What all backends share: kernel families and their registry, search spaces, the cost model."""
+"""Holds what all backends share: kernel families, their registry, spaces and the cost model."""

@@ -25,7 +25,8 @@ SAMPLE_US = 400
 SHORTEST_KERNEL_US = 5
 # The share of the GPU's memory that operands may fill. Checking takes several times as much.
 MEMORY_SHARE = 1 / 8
-# This covers every candidate of a guided search. An exhaustive search recaptures its finalists.
+# This many graphs are cached, which is enough for all candidates of a guided search. An exhaustive
+# search has to capture its finalists again.
 MAX_GRAPHS = 64
 
 
@@ -162,6 +163,7 @@ class GpuBench:
         return verdict
 
     def prepare(self, problem: Problem, backend: str, place: int) -> str | None:
+        """Lets the backend's family at index `place` build its modules, and returns any error."""
         inputs = self._setup(problem).inputs
         family = registry.families_for(problem, self._gpu.device, [backend])[place]
 
@@ -214,7 +216,8 @@ class GpuBench:
         except Exception as error:  # libraries refuse calls with many kinds of exception
             # If the kernel faulted on the device, `synchronize` raises too and ends the worker.
             self._gpu.synchronize()
-            lasting = not isinstance(error, torch.OutOfMemoryError | OSError)  # the machine's fault
+            # These two errors are the machine's fault, so they are not held against the kernel.
+            lasting = not isinstance(error, torch.OutOfMemoryError | OSError)
             return Verdict(Status.REFUSED, detail=_first_line(error), lasting=lasting)
 
 

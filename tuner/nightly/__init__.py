@@ -1,1 +1,1 @@
-"""Unattended tuning from one TOML file: its config, its run and its export."""
+"""Tunes unattended from one TOML file, and exports the result."""

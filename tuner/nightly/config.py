@@ -28,14 +28,14 @@ Parsers = Mapping[str, Callable[[str], Any]]
 
 @dataclass(frozen=True)
 class Source:
-    """A model, a shape list or a log."""
+    """Describes one source of shapes in a config: a model, a shape list or a log."""
 
     location: str
     options: Options
     place: str
     weight: int = 1
     targets: tuple[Device, ...] = ()
-    """Empty means every target of the run."""
+    """The GPUs to tune this source for. If it is empty, they are all the targets of the run."""
 
     def is_for(self, device: Device) -> bool:
         return not self.targets or device.key in {target.key for target in self.targets}
@@ -43,12 +43,12 @@ class Source:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """A nightly config's keys."""
+    """Holds the values of a nightly config's keys."""
 
     sources: tuple[Source, ...]
     results: Path | None = None
     budget: float | None = None
-    """In seconds."""
+    """The run's time limit, in seconds."""
     targets: tuple[Device, ...] = ()
     mode: Mode = Mode.GUIDED
     backends: tuple[str, ...] | None = None
@@ -61,14 +61,17 @@ class Config:
     aiter: Path | None = None
     """The AITER to race and export for. None means the installed one."""
     export: Path | None = None
-    """The folder of the export that ends the night: for the server of `for`, or for AITER."""
+    """The folder to export to at the end, for the server that `for` names, or else for AITER."""
     verify: bool = True
     bf16_only: bool = False
     one_activation: bool = False
     """The server asks no quantised layer for an fp16 result, so that more rows can be exported."""
 
     def aiter_root(self, path: Path) -> Path | None:
-        """Raises `TuneError`, naming the config's `path`, if `aiter` holds no AITER."""
+        """Returns the root of the AITER that the key `aiter` names, or None if the key is absent.
+
+        If that folder holds no AITER, it raises a `TuneError` that names the config's `path`.
+        """
         try:
             return Install.at(self.aiter).root if self.aiter else None
         except TuneError as error:
@@ -76,6 +79,7 @@ class Config:
 
 
 def read_config(path: Path) -> Config:
+    """Reads and validates a nightly config. Raises `TuneError` for any faulty key."""
     try:
         document = _folded(tomli.loads(read_text(path, MAX_CONFIG_BYTES)))
     except (tomli.TOMLDecodeError, RecursionError) as error:
@@ -139,7 +143,10 @@ _SHAPE_OPTIONS: Parsers = {
 
 
 def _entries(document: dict[str, Any], table: str, path: Path) -> list[dict[str, Any]]:
-    """`models = ["llama-70b"]` is short for a `[[models]]` with only its name."""
+    """Returns the entries under `models` or `shapes`, each as a dictionary.
+
+    `models = ["llama-70b"]` is short for a `[[models]]` table that has only a name.
+    """
     given = document.get(table, [])
     listed = given if isinstance(given, list) else [given]
     if not all(isinstance(entry, str | dict) for entry in listed):
@@ -163,7 +170,7 @@ def _source(entry: dict[str, Any], key: str, path: Path, place: str) -> Source:
 def _parse(
     table: Mapping[str, Any], parsers: Parsers, place: str, others: tuple[str, ...] = ()
 ) -> dict[str, Any]:
-    """Each value is read as its flag's text would be; a list stands for its items with commas."""
+    """Parses each value as the flag of that name would. A list is first joined with commas."""
     found = {}
     for name, value in table.items():
         if name in others:

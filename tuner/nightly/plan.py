@@ -25,7 +25,7 @@ LAUNCH_US = 4
 
 @dataclass
 class NightPlan:
-    """What a night has to time on one card."""
+    """Lists the shapes that a nightly run must time on one card, and why."""
 
     device: Device
     shapes: list[list[Search]] = field(default_factory=list)
@@ -85,11 +85,13 @@ class NightPlan:
 def plan_night(
     calls: Mapping[Problem, int], card: Card, request: Request, tables: Tables, *, retime_all: bool
 ) -> NightPlan:
-    """Plans the missing rows first and then the stale ones, each by the time that they cost.
+    """Returns the plan for one card, with missing rows before stale ones.
+
+    Within each group, the shapes that take most of the models' time come first.
 
     Args:
         calls: How often the models call each shape.
-        card: A card without a driver stands for one that is not at hand.
+        card: The GPU. If it has no driver, it stands for a GPU that is not present.
     """
     device, planned = card.device, NightPlan(card.device)
     by_shape: dict[tuple[str, ...], dict[str, Search]] = {}

@@ -1,4 +1,4 @@
-"""One night: plan for each model of GPU, and race until the plan or the budget ends."""
+"""Carries out a nightly run: plans for each GPU model, and tunes until done or out of time."""
 
 import time
 from collections import defaultdict
@@ -105,9 +105,9 @@ def _request(config: Config, loaded: Loaded) -> Request:
 def _wanted(
     config: Config, loaded: Loaded, device: Device, request: Request
 ) -> tuple[dict[Problem, int], Request]:
-    """Returns how often the sources call each shape, and the request with each one's consumers.
+    """Returns how often each shape is called, and the request with each shape's consumers.
 
-    Each source counts by its weight.
+    Each source's calls are multiplied by its `weight`.
     """
     calls: dict[Problem, int] = defaultdict(int)
     assignments = []

@@ -1,1 +1,1 @@
-"""A results folder as an HTML page, or as Markdown."""
+"""Presents a results folder as an HTML page or as Markdown."""

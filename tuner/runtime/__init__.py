@@ -1,1 +1,1 @@
-"""Dispatch: the torch functions that run the kernels of the tables."""
+"""Implements dispatch: the torch functions that run the kernels that the tables name."""

@@ -56,7 +56,7 @@ class Move(NamedTuple):
     offered: Sequence[Sequence[Row]]
     """The rows that were offered for each of its shapes."""
     serving: Mapping[int, Row]
-    """The rows that go out, by size. There is none if the layer stays."""
+    """The rows to export, by size. It is empty if the layer stays with torch."""
     why_not: Reason | None = None
 
 
@@ -112,7 +112,11 @@ class _MoveJudge:
         return Move(shapes, {} if reason else fit, reason)
 
     def _why_stays(self, raced: Sequence[Row], fit: Mapping[int, Row]) -> Reason | None:
-        """The layer moves if no row lost, and the served sizes gain more than with TunableOp."""
+        """Returns why the layer stays with torch, or None if it moves to AITER.
+
+        It moves if no row lost to torch, and the served sizes gain more than they do with
+        TunableOp.
+        """
         stays = "so vLLM's layer stays with torch at every size"
         if lost := [row for row in raced if (row.gain or 0) < 1 / (1 + REPLACEMENT_GAIN)]:
             return Reason("lost", f"torch is faster at M={lost[0].problem.size}, {stays}")
@@ -130,13 +134,16 @@ class _MoveJudge:
         return None
 
     def _gain_of_tunableop(self, size: int) -> float:
-        """Both tables' rows were timed beside the same call of torch, so their gains compare."""
+        """Returns the gain of TunableOp's row at this size, or 1 if it has none.
+
+        Both tables' rows were timed against the same call of torch, so their gains are comparable.
+        """
         problem = common.plain(self.series).resized(size)
         answer, _ = first_usable(TunableOp().lookup(self.tables, problem, self.serving.device))
         return (answer.row.gain or 1) if answer and answer.row else 1
 
 
 def serving_row(rows: Mapping[int, Row], install: Install, call: Gemm) -> Row | None:
-    """Returns the one of a moved series' rows that AITER's lookup finds for a call."""
+    """Returns the row that AITER's lookup would find for a call, among `rows` by size."""
     tried = install.sizes_tried(formats.PRESHUFFLE, call.M, call.N)
     return next((rows[size] for size in tried if size in rows), None)

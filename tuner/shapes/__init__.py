@@ -1,1 +1,1 @@
-"""Where the shapes to tune come from."""
+"""Finds the shapes to tune in models, logs, traces, recordings and lists."""

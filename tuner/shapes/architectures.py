@@ -1,4 +1,4 @@
-"""What each type of model does that its config does not say, and which blocks its layers have.
+"""Lists the traits of each `model_type` that its config omits, and finds each layer's blocks.
 
 The tests compare every architecture with the model that `transformers` builds.
 """
@@ -36,6 +36,7 @@ class ModelArchitecture:
     expert_activation: str = ""
     """The experts' activation, for a model in which it is not the config's `hidden_act`."""
     weight_first: bool = False
+    """Whether the routing weight multiplies an expert's input, and not its output."""
     sliding_kv_factor: int = 1
     """Sliding-window layers have this many times the key-value heads."""
     modules: ModuleNames = field(default_factory=ModuleNames)
@@ -186,7 +187,10 @@ def architecture_of(config: ModelConfig) -> ModelArchitecture | None:
 
 
 def plain_architectures() -> list[ModelArchitecture]:
-    """Returns the sets of traits that a model's weights can confirm, with the usual names."""
+    """Returns the architectures to try on an unknown model, with the usual module names.
+
+    Architectures with a trait that no weight's shape can confirm are left out.
+    """
     plain = (t for t in _TRAITS.values() if not (t.expert_activation or t.weight_first))
     return list(dict.fromkeys(replace(traits, lm_head_bias=False) for traits in plain))
 
@@ -238,6 +242,7 @@ def config_at(config: ModelConfig, architecture: ModelArchitecture, layer: int) 
         # Servers then load the keys' weights twice, so the projection keeps its three parts.
         own["num_key_value_heads"] = global_kv_heads if config.flag("attention_k_eq_v") else None
     by_layer = config.section("per_layer_config")
+    # The keys are layer numbers, which may have leading zeros.
     name = next((name for name in by_layer.fields if name.lstrip("0") == (str(layer or ""))), "")
     return config.updated(own).updated(by_layer.section(name).fields)
 
@@ -342,6 +347,6 @@ def _has_experts(config: ModelConfig, layer: int) -> bool:
 
 
 def _is_due(config: ModelConfig, layer: int, block: str) -> bool:
-    """Returns whether a layer has a block that Jamba's period and offset fields place."""
+    """Returns whether a layer has the block, going by Jamba's period and offset fields."""
     period = config.size(f"{block}_layer_period", default=1)
     return layer % period == config.size(f"{block}_layer_offset", default=0)

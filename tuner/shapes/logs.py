@@ -55,7 +55,7 @@ class Log:
 
 
 def read_log(path: Path, flags: Mapping[str, str], note: Note) -> Log:
-    """Reads a log. `flags` gives the family of the lines that do not name one.
+    """Reads a log. `flags` supplies the types and scales for lines that do not state them.
 
     Raises:
         TuneError: If the log cannot be read, shows no shape, or is over the limit of shapes.
@@ -89,10 +89,10 @@ def read_log(path: Path, flags: Mapping[str, str], note: Note) -> Log:
 
 
 def _remove_searches(observed: dict[Problem, set[int]]) -> list[Problem]:
-    """Removes the lookups of vLLM's search at load, and returns the series that had no others.
+    """Removes the sizes that vLLM only probed at load, and returns the series left with none.
 
-    A series that also ran keeps the search's sizes up to its largest call. AITER logs a size only
-    once, so the search hides the calls at those sizes.
+    A series that also ran keeps the probed sizes up to its largest real call. AITER logs each size
+    only once, so a probe hides any real call at the same size.
     """
     only_searched = []
     for series, sizes in list(observed.items()):
@@ -169,7 +169,7 @@ class _Scanner:
             chunk = chunk.replace("\N{NO-BREAK SPACE}".encode(), b" ")
         if b"\x1b" in chunk:
             chunk = _COLOUR.sub(b"", chunk)
-        # Looking for one byte is many times quicker, and most markers have one that a log lacks.
+        # Searching for single bytes is much quicker, and it rules out most markers.
         possible = (marker for marker in _MARKERS if all(byte in chunk for byte in marker))
         markers = {marker for marker in possible if marker in chunk}
         if blas.HIPBLASLT.marker in markers:
@@ -203,6 +203,7 @@ class _Scanner:
         return fresh
 
     def _sizes_of(self, format: LineFormat, text: bytes) -> set[bytes]:
+        """Returns the set that collects the sizes of a line's series, or a throwaway set."""
         try:
             series = format.parse(text.decode(errors="replace"), self._flags)
         except TuneError as error:

@@ -38,7 +38,7 @@ _DERIVED = {
     architectures.DENSE: blocks.dense,
     architectures.EXPERTS: blocks.experts,
 }
-# These have a row for each sequence, and not for each token.
+# In these layers M counts sequences, and not tokens.
 _PER_SEQUENCE = ("lm_head", *ABSORBED)
 
 
@@ -58,8 +58,8 @@ def model_shapes(
         config: The model's config.
         options: The server, the GPU, the ops to keep and the types.
         tp: The tensor-parallel size, as the server's own flag gives it.
-        tokens: The batch sizes of one rank to give each shape at.
-        note: Is told of every part that is left out, and of whatever had to be assumed.
+        tokens: The batch sizes of one rank. Each shape is returned at each of them.
+        note: Is called with a message for each part that is left out, and each assumption.
 
     Raises:
         TuneError: If a field is missing or faulty, or the model cannot be split in this way.
@@ -105,7 +105,7 @@ def _shapes_at(tokens: int, calls: dict[_LayerCall, int], router: Router) -> Ite
 def _whole_model(
     config: ModelConfig, architecture: ModelArchitecture, options: Options, tp: int
 ) -> Layer:
-    """Returns the first layer, split as the server splits attention and experts."""
+    """Returns the `Layer` from which every layer is derived, with the server's parallelism."""
     dp = options.dp
     # SGLang's --tp counts all GPUs, and vLLM's counts those of one rank.
     if options.server is Server.SGLANG and tp > 1:
@@ -169,6 +169,7 @@ def _outside_attention(layer: Layer, derive: Callable[[Layer], Calls]) -> Iterat
 
 
 def _lm_head(layer: Layer) -> Calls:
+    # Pad the vocabulary as the servers do, and divide it over the GPUs, rounding up.
     share = -(-round_up(layer.config.size("vocab_size"), VOCABULARY_PADDING) // layer.tp)
     return layer.linear("lm_head", share, layer.hidden, bias=layer.architecture.lm_head_bias)
 

@@ -106,7 +106,7 @@ class Quantisation:
 
 
 def _schemes(section: ModelConfig, plain: Precision) -> tuple[Precision | None, list[Rule]]:
-    """Returns the types of all other modules, if any, and the rules for the modules named."""
+    """Returns the types of modules that no rule names, if stated, and the rules for the rest."""
     method, algorithm = section.text("quant_method"), section.text("quant_algo")
     if algorithm:
         layers = section.section("quantized_layers")
@@ -127,7 +127,7 @@ def _schemes(section: ModelConfig, plain: Precision) -> tuple[Precision | None, 
 
 
 def _of_config_groups(groups: ModelConfig, plain: Precision) -> tuple[Precision | None, list[Rule]]:
-    """Reads compressed-tensors' groups, in which a name overrides a regex, and both a class."""
+    """Reads compressed-tensors' groups. A name overrides a regex, which overrides a class."""
     usual: set[Precision] = set()
     by_name: list[Rule] = []
     by_regex: list[Rule] = []
@@ -145,7 +145,8 @@ def _of_config_groups(groups: ModelConfig, plain: Precision) -> tuple[Precision 
 
 def _of_group(group: ModelConfig, plain: Precision) -> Precision:
     """Returns a group's types. compressed-tensors and Quark differ only in the fields' names."""
-    if isinstance(steps := group.get("weight"), list) and steps:  # Quark lists fp8, then int4
+    # Quark may quantise in steps, such as fp8 and then int4. The last step is what is stored.
+    if isinstance(steps := group.get("weight"), list) and steps:
         group = group.updated({"weight": steps[-1]})
     weights = group.section("weights", "weight")
     inputs = group.section("input_activations", "input_tensors")

@@ -61,7 +61,7 @@ MODELS = (SourceKind.NAME, SourceKind.HUB, SourceKind.CONFIG)
 
 @dataclass(frozen=True)
 class SourceShapes:
-    """The shapes of one source. A model gives one of these for each value of `tp`."""
+    """Holds the shapes of one source. A model gives one of these for each value of `tp`."""
 
     name: str
     source: SourceKind
@@ -103,9 +103,9 @@ def load_shapes(
         sources: Built-in models, Hugging Face ids, and paths of configs, logs, traces, lists and
             tables.
         options: How a model is served, and which sizes and ops to keep.
-        note: Is told of whatever is left out, moved or assumed.
-        lookup: Sizes go to its buckets. Without it they go to dispatch's, and to those at which a
-            row of the installed AITER, if there is one, would come before ours.
+        note: Is called with a message for whatever is left out, moved or assumed.
+        lookup: The lookup whose buckets the sizes are moved to. The default is dispatch's buckets,
+            plus any size at which a row of the installed AITER would hide ours.
 
     Raises:
         TuneError: If a source cannot be read, or none has a shape.
@@ -157,7 +157,7 @@ def recorded_on(sources: Sources, usual: Device) -> Device:
 
 
 def classify(path: Path) -> SourceKind:
-    # A checkpoint's folder often has its model's name, and may be quantised otherwise.
+    # A local checkpoint beats a built-in model of the same name, since its quantisation may differ.
     is_own = any(map(os.path.isfile, (path, path / CONFIG_FILE)))
     if not is_own and builtin_config(str(path)):
         return SourceKind.NAME
@@ -282,7 +282,10 @@ def _model_name(path: Path, options: Options, tp: int) -> str:
 def _model(
     config: ModelConfig, options: Options, tp: int, bucketing: Bucketing, note: Note
 ) -> list[Shape]:
-    """Returns the shapes at the chosen token counts, and the rows that the sizes between need."""
+    """Returns a model's shapes at the chosen token counts, and at the buckets between them.
+
+    Those buckets serve the other batch sizes that the server runs in that range.
+    """
     chosen = set(options.tokens or DEFAULT_TOKENS)
     between = served_between(chosen, options.server, config.text("model_type")) - chosen
     if options.buckets is Buckets.NONE:

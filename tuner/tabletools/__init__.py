@@ -1,1 +1,1 @@
-"""Offline work on tables, ours or imported: read, merge, diff, check, and export to C++."""
+"""Reads, merges, compares and checks tables without a GPU, and exports them to C++."""

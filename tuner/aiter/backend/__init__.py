@@ -1,1 +1,1 @@
-"""AITER as a backend: its own choice as the rival, and each of its kernels as a candidate."""
+"""Races AITER's kernels: its own choice as the rival, and each kernel as a candidate."""

@@ -1,1 +1,1 @@
-"""Composable Kernel: C++ templates compiled for AMD GPUs into libraries that we load."""
+"""Compiles Composable Kernel's C++ templates for AMD GPUs, and loads the resulting libraries."""

@@ -1,1 +1,1 @@
-"""One module for each command that is not an op."""
+"""Holds one module for each command that is not an op."""

@@ -1,3 +1,5 @@
+"""Implements `tune check`."""
+
 from collections import Counter
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""Implements `tune fit`."""
+
 from pathlib import Path
 
 import click

@@ -1,3 +1,5 @@
+"""Implements `tune report`."""
+
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -71,6 +73,7 @@ def command(
         raise TuneError(f"-o is '{wrong[0]}'; name a file that ends in .html or .md")
     configs = [read_config(Path(name)) for name in sources if name.lower().endswith(".toml")]
     models = [name for name in sources if not name.lower().endswith(".toml")]
+    # `--results` comes first, then the configs' folders. None stands for the default folder.
     named_folders = results or dict.fromkeys(config.results for config in configs) or [None]
     folders = [paths.results_dir(named, must_exist=True) for named in named_folders]
     aiter = aiter or next((config.aiter for config in configs if config.aiter), None)

@@ -1,3 +1,5 @@
+"""Implements `tune setup`."""
+
 import click
 
 from tuner.cli import options
