@@ -108,7 +108,10 @@ def place(install, format, row, winner):
 
 
 def can_be_hidden(row, winner, fitted):
-    """A fitted model cannot forget a layer, so CK's winners count only where it never saw one."""
+    """Returns whether the row can be hidden from the ranking that is being judged.
+
+    A fitted model cannot forget a layer, so CK's winners count only for layers that it never saw.
+    """
     if winner.backend == BACKEND:
         return not is_hipblaslt(winner)
     return (row.problem.N, row.problem.K) not in fitted

@@ -10,7 +10,7 @@ FAMILY = FAMILIES[0]
 
 
 def autotuned_gemm(problem, device, candidates):
-    """A function of x and w. As usual with Triton, the split count is one more constant to tune."""
+    """Returns a GEMM of x and w under `triton.autotune`, which also tunes the split count."""
     configs = []
     for candidate in candidates:
         recipe = FAMILY.recipes(problem, device, candidate)[0]

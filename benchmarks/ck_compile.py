@@ -155,7 +155,10 @@ def simulate(name, tree, cache, cores, shapes):
 
 
 def print_aiters_way(shapes):
-    """AITER builds its list, with the longest kernel first at best, and then times all of it."""
+    """Prints the cost of AITER's way: building its whole list, and then timing all of it.
+
+    The estimate assumes the best order, which is the longest compile first.
+    """
     file_s, kernel_s, element_s, _ = fit_costs("4501a1b", "aiter")["gemm"]
     listed = aiters_list()
     costs_s = [file_s + kernel_s + element_s * recipe.elements for recipe in listed.values()]

@@ -64,7 +64,7 @@ def ensure_tuned(problems, device):
 
 
 def head_to_head(setup, launches):
-    """The median microseconds of each launch over interleaved rounds, with cold weights."""
+    """Returns each launch's median microseconds over interleaved rounds, with cold weights."""
     timers, samples = [setup.timer(launch) for launch in launches], [[] for _ in launches]
     for done in range(ROUNDS):
         for timer, own in list(zip(timers, samples, strict=True))[:: 1 if done % 2 else -1]:

@@ -62,7 +62,7 @@ def build(model_type, sizes, gpu):
 
 
 def forward_pass(model, sequences, tokens):
-    """A function that runs the same pass at every call, on torch's GEMMs or on ours."""
+    """Returns a function that runs the same pass at every call, on torch's GEMMs or ours."""
     shape = (sequences, CONTEXT + tokens)
     ids = torch.randint(model.config.vocab_size, shape, device=model.device)
     context, new = ids[:, :CONTEXT], ids[:, CONTEXT:]
@@ -80,7 +80,7 @@ def forward_pass(model, sequences, tokens):
 
 
 def profiled_ms(step, is_tuned, path, gpu):
-    """One pass's time in GEMMs, by torch's own sums. It also writes the trace."""
+    """Returns one pass's time in GEMMs by torch's own sums, and writes the trace."""
     for _ in range(2):
         step(is_tuned)
     gpu.synchronize()
@@ -99,7 +99,7 @@ def command(*arguments):
 
 
 def read_ms(trace):
-    """One pass's time in GEMMs, as we read it from a trace."""
+    """Returns one pass's time in GEMMs, as we read it from a trace."""
     shapes = traces.read_trace(trace, lambda _: None).shapes
     return sum(s.calls * (s.profiled_us or 0) for s in shapes) / PROFILED_STEPS / 1000
 

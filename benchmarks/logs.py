@@ -74,7 +74,7 @@ def _write(path: Path, line: Callable[[random.Random], str], size_bytes: int) ->
 
 
 def measure(*arguments: object) -> tuple[float, float]:
-    """CPU seconds and peak MB of a whole `tune` command."""
+    """Returns the CPU seconds and peak MB of a whole `tune` command."""
     command = [sys.executable, "-m", "tuner", *map(str, arguments)]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)

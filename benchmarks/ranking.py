@@ -38,13 +38,13 @@ class Result(NamedTuple):
 
 
 def weight(shape):
-    """Both stages of a MoE layer go together."""
+    """Returns a key for a shape's weights, which both stages of a MoE layer share."""
     p = shape.problem
     return (p.model_dim, p.inter_dim) if isinstance(p, MoeStage) else (p.N, p.K)
 
 
 def searched(family, problem, device):
-    """The candidates that a guided search of this shape alone times."""
+    """Returns the candidates that a guided search times for this shape alone."""
     pool = family.rank(problem, device, Space(), DEFAULTS.pool).entries
     estimates = {entry.candidate: entry.estimate_us for entry in pool}
     most = DEFAULTS.timed_in_a_stage if isinstance(problem, MoeStage) else DEFAULTS.max_timed
@@ -116,7 +116,7 @@ def report(results):
 
 
 def ranking_ms():
-    """CPU time to rank one more shape of the largest space."""
+    """Measures the CPU time to rank one more shape of the largest space."""
     shapes = [Gemm(M=2**power, N=1280, K=8192, dtype="int8") for power in range(15)]
     device = CARDS["mi300x"]
     (family,) = registry.families_for(shapes[0], device, ["ck"])

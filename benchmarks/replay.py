@@ -61,7 +61,7 @@ def replay(sweeps, family=FAMILIES[0], *, alone=True):
 
 
 class RecordedStages(ScriptedBench):
-    """A MoE layer takes the sum of its stages' recorded times."""
+    """Replays timings, and gives a MoE layer the sum of its stages' recorded times."""
 
     def __init__(self):
         super().__init__(Script(cards=("h100",)), 0)

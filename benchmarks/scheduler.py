@@ -48,7 +48,7 @@ STOCK = SimpleNamespace(digest="stock")
 
 
 def copies(sweeps, count):
-    """Distinct shapes, the longest races first as in a night, each with a recorded sweep."""
+    """Makes distinct shapes with recorded sweeps, with the longest races first as in a night."""
     shapes = {}
     for step in range(count):
         for problem, times in sweeps.items():
@@ -58,7 +58,7 @@ def copies(sweeps, count):
 
 
 class RecordedBench(ScriptedBench):
-    """It logs when it first and last worked, and for how long in all."""
+    """Replays timings, and logs when it first and last worked, and for how long in all."""
 
     def __init__(self, gpus, count, stretch, log, index):
         super().__init__(Script(cards=("h100",) * gpus), index)
@@ -102,7 +102,7 @@ def open_with_warm_cache(opener, index):
 
 
 def simulate(gpus, count, stretch, open_bench=open_with_warm_cache):
-    """The busy share from the first kernel to the last, and the driver's CPU seconds."""
+    """Returns the GPUs' busy share from the first kernel to the last, and the driver's CPU time."""
     with tempfile.TemporaryDirectory() as folder:
         opener = functools.partial(RecordedBench, gpus, count, stretch, folder)
         executor = LocalExecutor(1, functools.partial(open_bench, opener))

@@ -39,7 +39,7 @@ assert next(Dispatch().choices(Tables(pathlib.Path(sys.argv[1])), shape, CARDS["
 
 
 def write_tables(folder: Path, rows: int) -> None:
-    """Block-scale tables in AITER's layout, with kernels that `check` has to judge."""
+    """Writes block-scale tables in AITER's layout, with kernels that `check` has to judge."""
     draw, format = random.Random(0), formats.BLOCKSCALE
     example = Gemm(M=64, N=4096, K=4096, dtype="fp8", scale="block")
     families = registry.families_for(example, CARDS["mi300x"], ["ck"])
@@ -62,7 +62,10 @@ def write_tables(folder: Path, rows: int) -> None:
 
 
 def write_one_table(path: Path, rows: int) -> None:
-    """One of ours, with full rows for one device. It has no origin, so a save must add a column."""
+    """Writes one of our tables, with full rows for one device.
+
+    It has no `_origin` column, so a save must add one.
+    """
     shape, device = Gemm(M=16, N=512, K=1024, dtype="int8"), CARDS["mi300x"]
     (family, *_) = registry.families_for(shape, device, ["ck"])
     (leader,) = family.rank(shape, device, FOR_AITER, 1).entries
@@ -92,7 +95,7 @@ def measure(*arguments: object) -> str:
 
 
 def measure_command(command: list[str]) -> str:
-    """CPU time, which unlike the clock does not depend on what else the machine does."""
+    """Measures a command's CPU time, which does not depend on the machine's load."""
     child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     if os.waitstatus_to_exitcode(status) not in (0, 1):
@@ -109,7 +112,7 @@ def report(title: str, tables: Path, merged: Path) -> None:
 
 
 def report_one_shape(results: Path, rows: int) -> None:
-    """On a scripted GPU and without a compile, so that the table is all that costs."""
+    """Times tuning one shape on a scripted GPU with no compile, so only the table costs time."""
     table = results / CARDS["mi300x"].folder / "gemm.csv"
     # In another process: a child's peak memory starts from its parent's.
     with ProcessPoolExecutor(1) as pool:

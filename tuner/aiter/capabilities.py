@@ -1,4 +1,4 @@
-"""What differs between AITER's releases, and how each difference shows in the sources."""
+"""Lists how AITER's releases differ, and detects each difference in the sources."""
 
 import re
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from tuner.ops.moe import ACTIVATIONS
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """What differs between AITER's releases. The defaults describe that of August 2026."""
+    """Describes how one AITER release behaves. The defaults are those of August 2026."""
 
     keys_by_gfx: bool = True
     """Tables are keyed by gfx as well as cu_num."""
@@ -19,7 +19,7 @@ class Capabilities:
     ignores_activation: bool = True
     """MoE takes a layer's first row, whatever its activation."""
     drops_masked_slot: bool = True
-    """With expert parallelism, MoE takes the last of the topk for a masked expert."""
+    """With expert parallelism, MoE assumes that the last of the `topk` ids is a masked expert."""
     mixes_types: bool = True
     """MoE multiplies 16-bit and fp8 activations with weights that have a scale for each 32."""
     weights_first_in_one_stage: bool = True
@@ -29,7 +29,7 @@ class Capabilities:
     overrides_ck_on_mx: bool = True
     """Microscaled MoE runs FlyDSL's default where a row names two CK stages."""
     fp4_allocates: bool = True
-    """The fp4 GEMM makes its own result."""
+    """The fp4 GEMM allocates its result, and does not take it as an argument."""
     activations: tuple[str, ...] = ("silu", "gelu", "swiglu", "situv2")
 
 
@@ -41,7 +41,7 @@ class _Sign(NamedTuple):
     shows: bool
     """The field's value if the pattern is found."""
     otherwise: bool | None
-    """Its value if not. None means true for each release whose tables have a `gfx` column."""
+    """The value if it is not found. None means true if the tables have a `gfx` column."""
 
 
 # A later release may rename anything, so a missing name never shows that a release is old.
@@ -65,7 +65,7 @@ def read_capabilities(
     Args:
         source: Returns the text of a file in the package, or nothing if it is missing.
         enums: The text of `aiter_enum.h`.
-        keys_by_gfx: Whether its tables have a `gfx` column, which decides where a file is missing.
+        keys_by_gfx: Whether its tables have a `gfx` column, which decides if a file is absent.
     """
     shown = {}
     for name, sign in _SIGNS.items():

@@ -67,7 +67,7 @@ class Split(enum.Enum):
 
 
 class Order(enum.Enum):
-    """The sizes under which AITER looks for a call's row."""
+    """Says which sizes AITER's lookup tries when it looks for a call's row."""
 
     PYTHON = enum.auto()
     """AITER tries the exact M, then a fine bucket, and then a coarse one."""
@@ -78,7 +78,7 @@ class Order(enum.Enum):
 
 
 class Op(NamedTuple):
-    """The function that a server calls, and the one through which it asks for its row."""
+    """Names the function that a server calls, and the functions with which it looks up its row."""
 
     module: str
     function: str
@@ -110,16 +110,16 @@ class Format:
     axis: str = "M"
     result_columns: tuple[str, ...] = ("libtype", *_RESULT)
     implied: Mapping[str, str] = field(default_factory=dict)
-    """The values of those of our columns that are the same in all rows, and so are not in it."""
+    """The values of our columns that AITER's table omits, because all its rows share them."""
     order: Order = Order.PYTHON
     unmatched_column: str = ""
-    """A column of the key that the choice of kernel overlooks."""
+    """A column of the key that AITER ignores when it chooses the kernel."""
     takes_bias: bool = False
     split: Split = Split.LOG2
     """What `splitK` means in the rows of CK's kernels. In other rows it is a count."""
     asm_split: Split = Split.COUNT
     bf16_only: tuple[str, ...] = ()
-    """The libtypes that raise for an fp16 result, which the key does not tell from a bf16 one."""
+    """The libtypes that fail for an fp16 result, which the key cannot tell from a bf16 one."""
     ck_prefix: str = ""
     """How the names of its CK kernels start. Empty if it has none."""
     ck_folder: str = ""
@@ -129,7 +129,7 @@ class Format:
     manifest: str = ""
     """A pattern for the files under `hsa/<gfx>` that list its assembly kernels."""
     lists: Mapping[str, tuple[tuple[Any, ...], ...]] = field(default_factory=dict)
-    """For each other libtype, its lists in Python: file, member, and arguments if it is called."""
+    """For each other libtype, its Python lists of kernels, as `catalogues.ListRequest`s."""
     plain_kernels: tuple[tuple[str, str, int], ...] = ()
     """Libtype, name and id of the kernels that are on no list."""
     other_sources: tuple[str, ...] = ()
@@ -390,7 +390,10 @@ def other_table(file_name: str | PurePath) -> str | None:
 
 
 def format_for(file_name: str | PurePath, columns: Collection[str] = ()) -> Format | None:
-    """Returns the format of a tuned or untuned file. Only MoE and bf16 show in their columns."""
+    """Returns the format of a tuned or untuned file.
+
+    Only the MoE and bf16 tables can be recognised by their columns. The others need their name.
+    """
     name = PurePath(file_name).name.lower().replace("untuned", "tuned")
     if other_table(name):
         return None
@@ -402,7 +405,10 @@ def format_for(file_name: str | PurePath, columns: Collection[str] = ()) -> Form
 
 
 def format_of(problem: Problem) -> Format | None:
-    """Returns the table that AITER consults for a problem. Most ignore bias and result type."""
+    """Returns the table that AITER consults for a problem, or None if there is none.
+
+    Most tables ignore the bias and the result's type.
+    """
     kin = (format for format in FORMATS if isinstance(problem, format.problem_type))
     return next((format for format in kin if format.is_for(problem)), None)
 

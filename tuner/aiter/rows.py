@@ -72,7 +72,7 @@ def row_reader(sheet: Sheet, format: Format) -> RowReader:
 
 
 def record_of(row: Row, format: Format) -> dict[str, str]:
-    """Returns the row's cells under AITER's columns. `splitK` must be able to spell its split."""
+    """Returns the row's cells under AITER's columns. Its split must be expressible in `splitK`."""
     split = format.split_of(row["backend"])
     number = row["aiter_splitK"]
     if not (re.fullmatch("[0-9]{1,3}", number) and split.read(int(number)) == int(row["split_k"])):
@@ -139,7 +139,7 @@ def _foreign_fp8(dtype: str, gfx: str) -> str:
 
 @functools.cache
 def _split(format: Format, backend: str, text: str) -> tuple[str, str]:
-    """Returns the count of splits, and also AITER's number if we would write another for it."""
+    """Returns the count of splits, and AITER's own number if we would write it differently."""
     split = format.split_of(backend)
     unsplit = text in ("", "-1")  # some of AITER's tuners write -1
     whole = re.fullmatch(r"(\d{1,10})([.,]0*)?", "0" if unsplit else text, re.ASCII)

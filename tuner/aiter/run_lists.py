@@ -25,7 +25,7 @@ class _Mocks(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Imports modules that know the GPU's name and its LDS, and nothing else."""
 
     def __init__(self, gfx: str, lds_bytes: int) -> None:
-        # Plain functions: a mock would record each of a million calls.
+        # These are plain functions, because a mock would record each of a million calls.
         self._members: dict[str, Any] = {
             **dict.fromkeys(("get_gfx", "get_rocm_arch"), lambda *_, **__: gfx),
             **dict.fromkeys(_LDS_QUERIES, lambda *_, **__: lds_bytes),

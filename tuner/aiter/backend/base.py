@@ -1,4 +1,4 @@
-"""The two kinds of family that run through AITER's public op: its own choice, and its kernels."""
+"""Defines the families that call AITER's public op: for its own choice, and for its kernels."""
 
 import contextlib
 import functools
@@ -33,11 +33,11 @@ if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
 RIVAL = Candidate(BACKEND, "public_op")
-# A row may split K, and add its parts in the output's precision.
+# AITER's kernel may split K and add the parts in the output's precision, so allow for that.
 MAX_ROUNDINGS = 16
 
 Patches = list[tuple[Any, str, Any]]
-"""Objects, names of their attributes, and the values that these take during a call."""
+"""Each patch is an object, an attribute's name, and the value that it has during a call."""
 
 
 class ThroughAiter(Family[P]):
@@ -61,7 +61,7 @@ class ThroughAiter(Family[P]):
 
     @contextlib.contextmanager
     def watching(self, problem: P, candidate: Candidate) -> Iterator[None]:
-        """Surrounds each launch, and raises if AITER has run something else than the candidate."""
+        """Wraps each launch, and raises if AITER ran a kernel other than the candidate."""
         yield
 
     def load(self, problem: P, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]) -> Launch:
@@ -81,7 +81,7 @@ class ThroughAiter(Family[P]):
 
 
 class Rival(ThroughAiter[P], LibraryFamily[P]):
-    """Whatever the installed AITER runs today, which an export has to beat."""
+    """Runs whichever kernel the installed AITER chooses today, which an export has to beat."""
 
     kernel = RIVAL.kernel
     role = Role.RIVAL
@@ -94,7 +94,7 @@ class Rival(ThroughAiter[P], LibraryFamily[P]):
 
 
 class OwnKernels(ThroughAiter[P]):
-    """AITER's own kernels. Each runs through the public op, whose lookup returns its row."""
+    """Runs any of AITER's own kernels, by making the public op's lookup return a row for it."""
 
     def __init__(self) -> None:
         self._prepared: set[object] = set()
@@ -113,7 +113,8 @@ class OwnKernels(ThroughAiter[P]):
             scored = [(score, c) for score, c in scored if _is_named(c, space.kernels)]
         if space.deterministic:
             return Ranking([], 0, Counter({"not deterministic": len(scored)}))
-        # Votes say nothing about time. The entries have no tile, so a race times the leaders.
+        # The ranker's scores give an order but no times. Since the entries have no tile, a race
+        # simply times the first ones.
         estimate_us = library_estimate_us(problem, device)
         entries = [Ranked(candidate, estimate_us) for _, candidate in scored[:limit]]
         return Ranking(entries, len(scored), rejected)
@@ -148,7 +149,7 @@ class OwnKernels(ThroughAiter[P]):
         for _, candidate in _ranked(inventory(gpu.device), gpu.device, problem)[0]:
             if (key := (problem.kind, modules_of(candidate))) not in self._prepared:
                 self._prepared.add(key)
-                with contextlib.suppress(RuntimeError, OSError):  # the check meets and reports it
+                with contextlib.suppress(RuntimeError, OSError):  # the check will report this error
                     self.load(problem, gpu, candidate, ())(inputs[0].new_empty, *inputs)
 
 
@@ -158,7 +159,7 @@ def modules_of(candidate: Candidate) -> tuple[object, ...]:
 
 
 def _is_named(candidate: Candidate, names: Collection[str]) -> bool:
-    """Whether `names` has the candidate as our tables spell it, or as AITER's tables do."""
+    """Returns whether `names` has the candidate, in our tables' spelling or in AITER's."""
     aiters_name = STAGE_JOINER.join(kernel.name for kernel in kernels_of(candidate))
     return candidate.kernel in names or aiters_name in names
 
@@ -186,7 +187,10 @@ def patched(patches: Patches) -> Iterator[None]:
 
 
 def remembered(tensor: Any, make: Callable[[], Any]) -> Any:
-    """Returns what `make` derives from a tensor. A server does that once, so it is not timed."""
+    """Returns the result of `make`, which is cached on `tensor`.
+
+    A server prepares its weights only once, so that work must not be timed.
+    """
     if not hasattr(tensor, "for_aiter"):
         tensor.for_aiter = make()
     return tensor.for_aiter
@@ -194,7 +198,10 @@ def remembered(tensor: Any, make: Callable[[], Any]) -> Any:
 
 @contextlib.contextmanager
 def _as_runtime_error() -> Iterator[None]:
-    """Names AITER in its errors. The machine's faults pass, so that no kernel gets the blame."""
+    """Turns AITER's exceptions into a `RuntimeError` that names AITER.
+
+    Faults of the machine pass through unchanged, so that no kernel is blamed for them.
+    """
     import torch
 
     try:

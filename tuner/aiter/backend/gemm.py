@@ -82,7 +82,10 @@ class OwnGemm(_Gemm, OwnKernels[Gemm]):
     title = "AITER's GEMM kernels"
 
     def serves(self, problem: Gemm, device: Device) -> bool:
-        """A table without a lookup in Python holds only CK kernels, which our families build."""
+        """Requires a table with a lookup in Python.
+
+        The other tables hold only CK kernels, which our own families build.
+        """
         return super().serves(problem, device) and bool(format_of(problem).op.lookups)
 
     def owns(self, problem: Gemm, kernel: str) -> bool:
@@ -123,11 +126,11 @@ class OwnGemm(_Gemm, OwnKernels[Gemm]):
         )
         stop_at = time.monotonic() + DISCOVERY_S
         _start_hipblaslt(aiter)
-        # The row also serves smaller sizes, and a solution says itself which it supports.
+        # The row also serves smaller sizes, so keep only the solutions that support those too.
         sizes = {problem.M, max(1, problem.M - 1), 1 if problem.M <= 16 else problem.M // 2 + 1}
         supported = set.intersection(*({*aiter.hipb_findallsols(x[:m], w.T, *rest)} for m in sizes))
         times_us = {}
-        # If time runs out, what was timed is a fair sample, and no result is lost with the worker.
+        # Shuffle the solutions, so that those timed before the deadline are a fair sample.
         order = random.Random(0).sample(sorted(supported), len(supported))
         for index in itertools.takewhile(lambda _: time.monotonic() < stop_at, order):
             with contextlib.suppress(RuntimeError):

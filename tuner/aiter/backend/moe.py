@@ -1,4 +1,4 @@
-"""AITER's fused MoE layer, with its own sorting and quantisation."""
+"""Calls AITER's fused MoE layer, which does its own sorting and quantisation."""
 
 import functools
 import importlib
@@ -132,7 +132,8 @@ def _as_served(p: Moe, stage: int, w: Any, scales: Any) -> tuple[Any, Any]:
         scales = shuffle.shuffle_scale_a16w4(scales.flatten(0, 1), len(w), False)
     elif p.scale == "tensor":
         scales = scales.view(-1, 1)
-    w = w.detach()  # a second tensor, since the first one remembers this
+    # `remembered` stores the result on `w`, so return a separate tensor object.
+    w = w.detach()
     w.is_shuffled = True
     return w, scales
 

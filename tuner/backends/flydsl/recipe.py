@@ -53,7 +53,7 @@ class FlyRecipe(Recipe):
 
     @classmethod
     def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
-        # This runs in a compile worker, so our FlyDSL hides AITER's copy in no other process.
+        # Only this compile worker's path changes, so other processes keep AITER's FlyDSL.
         if (folder := str(pinned.folder())) not in sys.path:
             sys.path.insert(0, folder)
         from tuner.backends.flydsl import lowering
