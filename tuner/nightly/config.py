@@ -64,8 +64,8 @@ class Config:
     """The folder to export to at the end, for the server that `for` names, or else for AITER."""
     verify: bool = True
     bf16_only: bool = False
-    one_activation: bool = False
     """The server asks no quantised layer for an fp16 result, so that more rows can be exported."""
+    one_activation: bool = False
 
     def aiter_root(self, path: Path) -> Path | None:
         """Returns the root of the AITER that the key `aiter` names, or None if the key is absent.
