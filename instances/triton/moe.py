@@ -66,7 +66,7 @@ def count(
 @triton.jit
 def add_counts(counts, chunk, chunks, BINS: tl.constexpr):
     """Returns each expert's number of pairs in all chunks, and in the chunks before `chunk`."""
-    ROWS: tl.constexpr = max(1, 8192 // BINS)
+    ROWS: tl.constexpr = 8192 // BINS  # a layer has at most 8192 experts
     loads, earlier = tl.zeros((BINS,), tl.int32), tl.zeros((BINS,), tl.int32)
     for start in range(0, chunks, ROWS):
         rows = start + tl.arange(0, ROWS)[:, None]
