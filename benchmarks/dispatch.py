@@ -14,7 +14,6 @@ GROUPS = {
     "fp8 GEMM, M up to 64": common.gemms("fp8", DECODE),
     "bf16 GEMM, M up to 64": common.gemms("bf16", DECODE),
     "bf16 GEMM, larger M": common.gemms("bf16", (256, 1024, 4096)),
-    "MoE layer": common.moes((1, 16, 64, 256)),
     "RMSNorm with residual, small": [
         Norm(M=M, N=N, dtype="bf16", residual=True) for M in (1, 16, 512) for N in (4096, 8192)
     ],
@@ -34,8 +33,6 @@ def dispatched(problem):
     def launch(empty, *inputs):
         if problem.op == "gemm":
             return tuner.gemm(*inputs[:5])
-        if problem.op == "moe":
-            return tuner.moe(*inputs[:7], preshuffled=problem.preshuffle)
         if problem.op == "attention":
             return tuner.attention(*inputs[:3], causal=problem.causal)
         x, weight, bias, residual = inputs
