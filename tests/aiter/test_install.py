@@ -1,5 +1,7 @@
 """What a change in AITER makes stale, and how an unknown release is probed."""
 
+from pathlib import Path
+
 import pytest
 
 from tests import cpu_aiter
@@ -75,6 +77,14 @@ def test_a_renamed_constant_does_not_make_a_release_old():
     for name in ("_PADDED_M_TIERS", "_ACT_TYPE_DISABLED_KEY", "tmpList"):
         cpu_aiter.edit(site, formats.MOE.op.file, lambda text, n=name: text.replace(n, n[:-1]))
     assert Install(site).can == cpu_aiter.install().can
+
+
+def test_a_renamed_type_column_is_not_imported_as_int8(tune):
+    fp8 = shipped(q_dtype_w="torch.float8_e4m3fnuz")
+    renamed = {name.replace("q_dtype_w", "weight_type"): cell for name, cell in fp8.items()}
+    result = tune("merge -o results", write(ROWWISE, renamed))
+    assert "the key has weight_type" in result.output
+    assert not list(Path().glob("results/*/*.csv"))
 
 
 def rename_key_column(site):

@@ -45,8 +45,16 @@ def row_reader(sheet: Sheet, format: Format) -> RowReader:
     """Returns a function that reads one line of `sheet`, which has AITER's column names."""
     shapes = ShapeReader(format.shape_columns, format.axis, sheet.columns, format.problem)
     split_column = "ksplit" if format is MOE else "splitK"
+    # Old tables lack some key columns. Beside an unknown one, a missing column was renamed.
+    missing = [name for name in format.shape_columns if name not in sheet.columns]
+    unknown = format.unknown_key_columns([name for name in sheet.columns if name])
 
     def read(cells: dict[str, str], place: str) -> Row:
+        if missing and unknown:
+            raise TuneError(
+                f"{place}: the key has {unknown[0]}, which tune does not know, and no "
+                f"{missing[0]}; rename the column, or upgrade tune"
+            )
         gfx, cu_num = device_of(cells.pop("gfx", ""), cells.pop("cu_num", ""), place)
         if encoding := _foreign_fp8(cells.get("q_dtype_w", ""), gfx):
             cells["aiter_fp8"] = encoding
