@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from tests import cpu_aiter
-from tests.aiter.support import ROWWISE, exported, shell, snapshot, source
+from tests.aiter.support import ROWWISE, builds, exported, shell, snapshot, source
 from tests.cpu_aiter import serving
 from tests.stand_in import Script, in_threads, installed
 from tests.tables.samples import UNLISTED, read, theirs, write
@@ -101,6 +101,14 @@ def test_after_aiter_changes_a_row_goes_out_only_once_it_has_beaten_the_new_one(
     assert sizes() == [64]
     assert night(keys=keys).sections[0]["refreshed"] == 1
     assert sizes() == [16, 64]
+
+
+def test_a_night_builds_again_after_an_upgrade_that_leaves_its_rows_current(night):
+    keys = 'aiter = "site"\nfor = "aiter"\nverify = false'
+    night(keys=keys)
+    cpu_aiter.edit(Path("site").resolve(), "csrc/include/aiter_enum.h", lambda t: f"{t}int more;\n")
+    assert "2 current" in night(keys=keys).stderr
+    assert builds() == ["module_gemm_a8w8"] * 2
 
 
 def test_a_night_that_was_cut_short_is_not_resumed_under_another_aiter(night):

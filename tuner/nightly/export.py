@@ -40,7 +40,8 @@ class Delivery:
 
     @property
     def needs_attention(self) -> bool:
-        return bool(self.fault or self.refuted)
+        is_unproved = any(each.status is VerifyStatus.NOT_RUN for each in self.verified)
+        return bool(self.fault or self.refuted or is_unproved)
 
     def section(self) -> Section:
         """Lists the rows that did not pass verification, and one for each cause of holding back."""
@@ -112,9 +113,13 @@ def deliver(
         failures = (VerifyStatus.FAILED, VerifyStatus.SLOWER)
         if refuted := {each.row.identity: each for each in verified if each.status in failures}:
             export = _prepare(config, Tables(results), devices)
-        is_changed = not export.version().is_published and bool(export.write(note))
+        was_published = export.version().is_published
+        # Unchanged rows are written too, because an upgrade of AITER can call for new modules.
+        advice = export.write(note)
     except TuneError as error:
         return Delivery(config.export, fault=str(error))
+    if is_changed := bool(advice) and not was_published:
+        note(advice)
     return Delivery(config.export, _decisions(export), verified, is_changed, refuted=refuted)
 
 
