@@ -22,6 +22,7 @@ from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.measure.trial import GpuLostError
 from tuner.ops.gemm import Gemm
+from tuner.search.race import Race
 from tuner.tables.answer import Tier
 
 SHAPE = Gemm(M=16, N=512, K=7168, dtype="int8")
@@ -151,11 +152,15 @@ def test_a_layer_that_only_aiter_runs_is_tuned_by_stages_resumed_and_kept_curren
     class LostAtTheSecond(ScriptedBench):
         def check(self, trial):
             if trial.problem.size > 16:
-                while not table.exists():
-                    time.sleep(0.01)
                 raise GpuLostError("it fell off the bus")
             return super().check(trial)
 
+    def run_after_the_first(race, run_race=Race.run):
+        while race._problem.size > 16 and not table.exists():
+            time.sleep(0.01)
+        return run_race(race)
+
+    monkeypatch.setattr(Race, "run", run_after_the_first)
     script = {"cards": ("mi355x",), "times_us": {"asm_1": 5, "asm_1+asm_1": 90}}
     table = Path("results/gfx950_cu256/moe.aiter.csv")
     command = f"{GPT_OSS} --backend aiter --tokens 16,32 --json"

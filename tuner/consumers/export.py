@@ -9,6 +9,7 @@ from tuner.errors import Reason, TuneError
 from tuner.export.folder import Part
 from tuner.grouping import grouped
 from tuner.tables.layout import PREDICTED
+from tuner.tables.reading import bulk
 from tuner.tables.row import Row, card_model
 from tuner.tables.store import Tables
 
@@ -68,6 +69,7 @@ def offers_of(
     return Offers(devices, list(shapes.values()), refutations)
 
 
+@bulk()
 def devices_to_export(
     tables: Tables, target: Device | None, card_at_hand: Callable[[], Device]
 ) -> list[Device]:

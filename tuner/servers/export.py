@@ -27,6 +27,7 @@ from tuner.servers import common, hook, sglang_tables
 from tuner.servers.moves import decide_moves, is_raced_against_torch
 from tuner.servers.releases import SGLANG, VLLM, ServerRelease
 from tuner.servers.route import AITER, TUNABLEOP
+from tuner.tables.reading import bulk
 from tuner.tables.store import Tables
 
 _SERVER_PART = "server"
@@ -59,6 +60,7 @@ class ServerExport:
     def version(self) -> Version:
         return export_folder.compose(self.folder, self.parts, keeps_others=self.keeps_others)
 
+    @bulk()
     def write(self, note: Note, *, builds: bool = True) -> str:
         """Replaces the export in the folder, and returns instructions for the user."""
         with settings.changed(**({"aiter": self.aiter.install.root} if self.aiter else {})):
@@ -67,6 +69,7 @@ class ServerExport:
             )
 
 
+@bulk()
 def prepare(
     release: ServerRelease | None,
     tables: Tables,

@@ -29,7 +29,7 @@ from tuner.servers import common, vllm
 from tuner.servers.serving import AiterFacts, Serving, facts_of
 from tuner.servers.sizes import served_sizes
 from tuner.tables.answer import first_usable
-from tuner.tables.row import Row
+from tuner.tables.row import Row, series_of
 from tuner.tables.store import Tables
 from tuner.tables.trust import trusted_us
 
@@ -72,7 +72,9 @@ def decide_moves(
     for device in filter(lambda device: device.is_amd, offers.devices):
         serving = Serving(device, aiter=facts_of(install, device))
         own = (rows for rows in offers.shapes if rows[0].device_key == device.key)
-        for series, shapes in grouped(own, lambda rows: rows[0].problem.resized(1)).items():
+        gemms = (rows for rows in own if isinstance(rows[0].problem, Gemm))
+        for shapes in grouped(gemms, lambda rows: series_of(rows[0].problem)).values():
+            series = shapes[0][0].problem.resized(1)
             if isinstance(series, Gemm) and _changes_route(series, serving.aiter):
                 judge = _MoveJudge(series, serving, tables, install)
                 moves.append(judge.decide(shapes, offers.refutations, permissions))

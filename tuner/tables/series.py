@@ -24,7 +24,9 @@ class Series:
         """Makes the series from a table's rows and its history's, for a card such as `MI300X`."""
         rows = list(rows)
         wrong = (record for record in (*history, *rows) if record.status is RowStatus.WRONG)
-        standing = policy.best_rows(filter(policy.can_stand, rows)).values()
+        standing = list(filter(policy.can_stand, rows))
+        if len(set(map(_size, standing))) < len(standing):
+            standing = list(policy.best_rows(standing).values())
         return cls(
             sorted(standing, key=lambda row: (_size(row), *preference(row, card))),
             [record for record in wrong if record.card in (card, "")],
