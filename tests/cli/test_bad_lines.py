@@ -51,6 +51,23 @@ def test_a_copy_beside_a_table_is_neither_exported_nor_merged(tune):
     assert len(read("merged/gfx942_cu304/gemm.csv")) == 1
 
 
+def test_a_backup_in_the_results_folder_is_merged_only_when_it_is_named(tune):
+    write(TABLE, ours())
+    write("results/backup/gemm.csv", ours(M=32))
+    for source, sizes in (("results", ["16"]), ("results/backup", ["16", "32"])):
+        tune(f"merge {source} -o merged")
+        assert [row["M"] for row in read("merged/gfx942_cu304/gemm.csv")] == sizes
+
+
+def test_a_line_that_is_cut_inside_its_time_is_no_row_even_after_a_save(tune):
+    write(TABLE, ours(us="10.012", card="MI300X"))
+    TABLE.write_text(TABLE.read_text().partition("0.012")[0] + "\n")
+    write("new.csv", ours(M=32, owner="ana"))
+    for _ in range(2):
+        done = tune("merge new.csv -o results")
+        assert (done.exit_code, "the line ends before" in done.output) == (1, True)
+
+
 def test_an_empty_table_of_a_newer_aiter_stops_neither_merge_nor_check(tune):
     write("configs/a8w8_tuned_gemm.csv", theirs())
     Path("configs/batched_gemm_new_tuned.csv").write_text("gfx,B,M,N,K,libtype,kernelId,us\n")

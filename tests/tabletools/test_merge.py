@@ -121,6 +121,13 @@ def test_a_policy_settles_two_cards(tune, policy, card):
     assert winner(tune, *TWO_CARDS, flags=f"--on-conflict {policy}")["card"] == card
 
 
+def test_a_card_that_a_policy_dropped_does_not_return_with_its_runner_up(tune):
+    runner_up = TWO_CARDS[1] | {"kernelName": SMALL, "us": 77}
+    tune("merge -o out --on-conflict mi300x", write("t.csv", *TWO_CARDS, runner_up))
+    tune("merge -o out", write("more.csv", ours(M=1)))
+    assert "MI325X" not in [row["card"] for row in read(TABLE)]
+
+
 def test_a_mistyped_policy_is_refused(tune):
     result = tune("merge -o out --on-conflict newst", write("t.csv", ours()))
     assert (result.exit_code, "'newst'" in result.stderr) == (2, True)

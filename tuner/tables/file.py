@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ from tuner.tables.reading import (
 from tuner.tables.row import (
     DEVICE_COLUMNS,
     OPTIONAL_COLUMNS,
+    RESULT_COLUMNS,
     DeviceKey,
     Identity,
     Row,
@@ -248,8 +249,9 @@ class TableFile:
             line = document.lines[index]
             if line.count(separator) == width and '"' not in line and "#" not in line:
                 return separator.join(pick([*line.rsplit(separator, len(tail)), ""])[:-1])
-            with contextlib.suppress(TuneError):  # a line with too many cells stays as it is
-                if cells := dict(zip(held, document.cells(index), strict=False)):
+            with contextlib.suppress(TuneError):  # a line that is cut or too long stays as it is
+                cells = dict(zip(held, document.cells(index), strict=False))
+                if _last_result_column(held) in cells:
                     return csvfile.render_line([cells.get(n, "") for n in wanted], separator)
             return line
 
@@ -263,7 +265,13 @@ def row_reader(sheet: csvfile.Sheet, op: str, name: str) -> RowReader:
         [column.name for column in kind.columns()], kind.axis, sheet.columns, kind.from_cells
     )
 
+    last = _last_result_column(sheet.columns)
+
     def read(cells: dict[str, str], place: str) -> Row:
+        if last not in cells:
+            # Its last cell may be cut too, as when 10.012 us has become 1.
+            text, remedy = f"the line ends before `{last}`", "complete the line or delete it"
+            raise TuneError(text, code="cut line", place=place, remedy=remedy)
         gfx, cu_num = read_device(cells.pop("gfx", ""), cells.pop("cu_num", ""), place)
         if cells.get("split_k") != "1":
             splits = values.read(values.size, cells.get("split_k") or "1", f"{place}: split_k")
@@ -277,6 +285,11 @@ def row_reader(sheet: csvfile.Sheet, op: str, name: str) -> RowReader:
         return Row(gfx, cu_num, problem, cells, place)
 
     return read
+
+
+def _last_result_column(columns: Sequence[str]) -> str:
+    """Returns the column that a whole line reaches. Only notes and optional columns may follow."""
+    return next((name for name in reversed(columns) if name in RESULT_COLUMNS), "kernelName")
 
 
 @functools.lru_cache(maxsize=2**16)

@@ -147,7 +147,7 @@ def _drop_measured(predicted: dict[Identity, Settled], measured: dict[Identity, 
 
 
 def _choose_between_cards(settled: dict[Identity, Settled], choice: str, result: Merge) -> None:
-    """Leaves only one card's row for each shape. The other cards' histories stay."""
+    """Leaves only one card's row for each shape. What the other cards disproved stays."""
     rows = (row for row, _ in settled.values() if row and row.card and not row_error(row))
     for same in grouped(rows, lambda row: row.identity._replace(card="")).values():
         if len(same) < 2:
@@ -170,7 +170,11 @@ def _choose_between_cards(settled: dict[Identity, Settled], choice: str, result:
             chosen = named[0]
         for row in same:
             if row is not chosen:
-                settled[row.identity] = settled[row.identity]._replace(row=None)
+                # A runner-up would become the row at the next merge, so it goes too.
+                history = settled[row.identity].history
+                settled[row.identity] = Settled(
+                    None, [r for r in history if not policy.can_stand(r)]
+                )
 
 
 def _account(

@@ -114,14 +114,15 @@ def read_sources(
         TuneError: A file that was named, or that is named like a table, cannot be read at all.
     """
     tables, skipped = [], {}
-    for path, is_named in _files(inputs):
+    for path, given in _files(inputs):
+        is_named = path is given
         is_list = "untuned" in path.name
         if not is_list and (purpose := formats.other_table(path)):
             skipped[path] = f"AITER's table for {purpose}, which tune does not handle"
             continue
         is_table = _is_our_table(path) or formats.format_for(path)
-        if not (is_named or is_table) and layout.device_of(path.parent):
-            skipped[path] = "it lies among the tables, and does not have the name of one"
+        if not is_named and _is_stray(path, given):
+            skipped[path] = "it lies in a results folder, and is not one of that folder's tables"
             continue
         try:
             tables.append(read_file(path, device=device))
@@ -175,8 +176,8 @@ def _on_device(read: RowReader, device: DeviceKey) -> RowReader:
     return read_on_device
 
 
-def _files(inputs: Iterable[Path]) -> Iterator[tuple[Path, bool]]:
-    """Yields each file, and whether it was named rather than found in a folder."""
+def _files(inputs: Iterable[Path]) -> Iterator[tuple[Path, Path]]:
+    """Yields each file with the input that led to it, which may be the file itself."""
     seen = set()
     for path in inputs:
         history = path.parent / layout.HISTORY_FOLDER / path.name
@@ -189,7 +190,17 @@ def _files(inputs: Iterable[Path]) -> Iterator[tuple[Path, bool]]:
         for file in files:
             if file.resolve() not in seen:
                 seen.add(file.resolve())
-                yield file, file is path
+                yield file, path
+
+
+def _is_stray(path: Path, given: Path) -> bool:
+    """Returns whether a file is a copy that tuning and export never read, as in `backup/`."""
+    if _is_our_table(path) or formats.format_for(path):
+        return False
+    if layout.device_of(path.parent):
+        return True
+    has_table_name = path.name.partition(".")[0] in OPS
+    return has_table_name and path.parent != given and bool(layout.devices_in(path.parent.parent))
 
 
 def _is_hidden(path: Path) -> bool:
