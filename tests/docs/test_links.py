@@ -5,13 +5,10 @@ import re
 from collections import Counter
 from urllib.parse import unquote, urlsplit
 
-import pytest
-
 from tests.docs.pages import ROOT, tokens
 
 FOLDERS = ("docs", "benchmarks", "examples", "instances", "scripts", "tuner")
 PAGES = [*ROOT.glob("*.md"), *(page for name in FOLDERS for page in (ROOT / name).rglob("*.md"))]
-pages_are_moving = pytest.mark.xfail(reason="the manual's pages are moving")
 
 
 def links(page):
@@ -45,13 +42,11 @@ def broken_links(page):
             yield f"{link}: no such heading"
 
 
-@pages_are_moving
 def test_every_link_leads_to_a_file_and_a_heading():
     broken = [f"{p.relative_to(ROOT)}: {fault}" for p in PAGES for fault in broken_links(p)]
     assert not broken, "\n".join(broken)
 
 
-@pages_are_moving
 def test_every_page_that_the_code_mentions_exists():
     missing = []
     for file in (file for name in FOLDERS for file in (ROOT / name).rglob("*")):

@@ -2,8 +2,6 @@
 
 import re
 
-import pytest
-
 from tests.docs import command_reference
 from tests.docs.pages import ROOT
 
@@ -11,7 +9,6 @@ from tests.docs.pages import ROOT
 CK_MACROS = ROOT / "tuner/backends/ck/releases.py"
 
 
-@pytest.mark.xfail(reason="the commands are changing")
 def test_the_command_reference_is_current():
     page = command_reference.PAGE.read_text(encoding="utf-8")
     assert page == command_reference.render(), "run scripts/command-reference"
