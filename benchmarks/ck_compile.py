@@ -141,7 +141,8 @@ def simulate(name, tree, cache, cores, shapes):
     wasted = (b for b in run["batches"] if used.isdisjoint(each["digest"] for each in b["builds"]))
     unused_s = sum(batch["cost_s"] for batch in wasted)
     timed = [list(candidates.values()) for candidates in run["timed"].values()]
-    finished = [own for own in timed if any(each["real"] for each in own)]
+    # A MoE layer's stages are timed as shapes of their own, but only the layer has a winner.
+    finished = [list(own.values()) for shape, own in run["timed"].items() if "'stage'" not in shape]
     winners_us = np.array([min(each["us"] for each in own if each["real"]) for own in finished])
     loss = np.mean(winners_us / [min(each["us"] for each in own) for own in finished]) - 1
     print(
