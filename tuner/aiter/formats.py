@@ -62,6 +62,7 @@ class Split(enum.Enum):
 
     def write(self, split_k: int) -> int | None:
         """Returns the column's number for a count of splits, or None if it cannot express it."""
+        # Unless the column is a count, write log2. One split is 0 in every kind of column.
         number = split_k if self is Split.COUNT and split_k > 1 else split_k.bit_length() - 1
         return number if self.read(number) == split_k else None
 
@@ -83,7 +84,7 @@ class Op(NamedTuple):
     module: str
     function: str
     lookups: tuple[str, ...] = ()
-    """Each name that the lookup function has had. There is none where C++ chooses the kernel."""
+    """Each name that the lookup function has had. It is empty where C++ chooses the kernel."""
     loaders: tuple[str, ...] = ()
     """The names of the function that reads the table, where there are no `lookups`."""
 
@@ -119,7 +120,7 @@ class Format:
     """What `splitK` means in the rows of CK's kernels. In other rows it is a count."""
     asm_split: Split = Split.COUNT
     bf16_only: tuple[str, ...] = ()
-    """The libtypes that fail for an fp16 result, which the key cannot tell from a bf16 one."""
+    """The libtypes that fail for an fp16 result. The key does not include the result's type."""
     ck_prefix: str = ""
     """How the names of its CK kernels start. Empty if it has none."""
     ck_folder: str = ""
@@ -129,7 +130,7 @@ class Format:
     manifest: str = ""
     """A pattern for the files under `hsa/<gfx>` that list its assembly kernels."""
     lists: Mapping[str, tuple[tuple[Any, ...], ...]] = field(default_factory=dict)
-    """For each other libtype, its Python lists of kernels, as `catalogues.ListRequest`s."""
+    """The Python kernel lists of each libtype but `ck` and `asm`, as `catalogues.ListRequest`s."""
     plain_kernels: tuple[tuple[str, str, int], ...] = ()
     """Libtype, name and id of the kernels that are on no list."""
     other_sources: tuple[str, ...] = ()
@@ -154,7 +155,7 @@ class Format:
         return list(dict.fromkeys(names))
 
     def unknown_key_columns(self, header: Sequence[str]) -> list[str]:
-        """Returns the columns that we do not know and that stand among those of a table's key."""
+        """Returns the header's unknown columns that come before its first result column."""
         key = ("gfx", "cu_num", *self.shape_columns)
         results = (place for place, name in enumerate(header) if name in self.result_columns)
         return [name for name in header[: next(results, len(header))] if name not in key]
@@ -421,9 +422,12 @@ def sizes_tried(order: Order, size: int, n: int = 0, *, has_token_tiers: bool = 
             return [min(max(power, 16), 1024)]
         return [131072, 32768] if size >= 131072 else [min(power, 32768)]
     if order is Order.CPP:
+        # 2 to 16 pad to 16, and sizes up to 16384 to a power of two. Larger sizes pad to at least
+        # `LARGEST_IN_CPP`.
         buckets = [16 if 1 < size <= 16 else power if size <= 16384 else max(size, LARGEST_IN_CPP)]
     else:
         step = 16 if size <= 256 else 32 if size <= 1024 else 64 if size <= 4096 else 128
+        # The fine bucket is the next multiple of `step`. The coarse one is a power of two.
         buckets = [-(-size // step) * step, 8192 if size > 8192 and n > 4096 else power]
     return list(dict.fromkeys([size, *buckets]))
 

@@ -1,4 +1,4 @@
-"""Lists the kernels that one AITER has for a kind of problem, and spells them as table cells.
+"""Lists the kernels that one AITER has for a kind of problem, and writes them as table cells.
 
 The kernels come from AITER's catalogues and from the rows that it ships. Whether a kernel can run
 a given shape is a question for `limits.py`.
@@ -66,7 +66,7 @@ class MoeListing:
     stages: tuple[dict[tuple[AiterKernel, int], str], ...] = field(default_factory=lambda: ({}, {}))
     """The kernels of stage 1 and of stage 2, each with a `block_m` at which it runs."""
     partners: dict[str, set[str]] = field(default_factory=dict)
-    """For the generator of a first stage, the generators whose second stages can follow it."""
+    """Maps a first stage's `AiterKernel.generator` to the generators of valid second stages."""
 
     def add_pair(self, first: str, second: str) -> None:
         self.partners.setdefault(first, set()).add(second)
@@ -95,6 +95,7 @@ class Inventory:
         return self._gemms[key]
 
     def moe_kernels(self, problem: Moe) -> MoeListing:
+        """Returns the one-stage kernels and the stages that AITER has for such a layer."""
         if (key := (_layer_key(problem), problem.activation)) not in self._layers:
             listing = self._layers[key] = MoeListing()
             self._add_shipped_layers(listing, problem)
@@ -122,7 +123,7 @@ class Inventory:
         else:
             number = str(self.gemm_kernels(problem, format)[kernel].id)
         split = format.split_of(kernel.generator)
-        # Where a count is expected, the assembly launchers do not read 0 as 1.
+        # Other kernels read a split count of 0 as 1, but the assembly launchers need the 1.
         needs_count = split is Split.COUNT and kernel.generator == "asm"
         return {
             "libtype": kernel.generator,
@@ -176,7 +177,7 @@ class Inventory:
         return libtypes & {"asm"} if p.dtype == "int8" else libtypes - {"asm"}
 
     def _listed_gemms(self, p: Gemm, format: Format) -> Iterator[tuple[AiterKernel, GemmEntry]]:
-        # Preshuffled weights need a kernel of their own, unless all the table's are preshuffled.
+        # If a table has both weight layouts, its `plain_kernels` take only unshuffled weights.
         if not p.preshuffle or "bpreshuffle" not in format.shape_columns:
             for libtype, name, number in format.plain_kernels:
                 if p.scale != "tensor" or libtype == "torch":
@@ -213,7 +214,7 @@ class Inventory:
     def _add_shipped_layers(self, listing: MoeListing, p: Moe) -> None:
         """Adds the stages of shipped rows for layers of these sizes.
 
-        Some of them are in no catalogue, and nothing says which other sizes those can run.
+        Some shipped stages are in no catalogue, so we cannot know which other sizes they support.
         """
         key = _layer_key(p)
         for row, candidate in self.winners(formats.MOE):
@@ -291,7 +292,10 @@ class Inventory:
             yield from ((2, name) for name in itertools.chain(*lists))
 
     def _one_stage_kernels(self, p: Moe) -> Iterator[tuple[MoeKernels, str]]:
-        """Yields none for a layer without a gate, whose launchers take no kernel name."""
+        """Yields each kernel that runs the whole layer, and the manifest that lists it.
+
+        A layer without a gate gets none, because its launchers take no kernel name.
+        """
         if not p.gated or (p.weight_first and not self.install.can.weights_first_in_one_stage):
             return
         ending = f"g1u1_{p.activation}_tkw1" if p.weight_first else f"g1u1_{p.activation}"

@@ -1,4 +1,4 @@
-"""The fixed lists of CK kernels that an AITER can build, and the lines that add a kernel to one.
+"""Reads the fixed lists of CK kernels that an AITER can build, and adds kernels to them.
 
 The lists are Python source. This module parses them and never runs them.
 """
@@ -28,7 +28,7 @@ class KernelList:
     parameters: list[str]
     """The constructor's parameters that have no default."""
     names_waves: bool
-    """Whether the kernels' names spell the repeats of each wave."""
+    """Whether the kernels' names include MXdlPerWave and NXdlPerWave (`WAVE_MAP_*`)."""
     kernels: dict[int, Fields]
     """Each kernel's arguments, by its id."""
     last_line: int
@@ -121,7 +121,7 @@ def _kernel_list(definition: ast.ClassDef, entries: ast.Dict, lines: list[str]) 
             given |= {word.arg: word.value for word in call.keywords if word.arg in parameters}
             kernels[ast.literal_eval(key)] = {n: ast.literal_eval(v) for n, v in given.items()}
     spelt = {node.attr for node in ast.walk(definition) if isinstance(node, ast.Attribute)}
-    # An entry can follow the last one only if a comma ends that one's line.
+    # New entries go last if the last entry's line ends in a comma, and otherwise first.
     end = entries.values[-1].end_lineno or entries.lineno
     last_line = end if re.search(r"\)\s*,\s*(#.*)?$", lines[end - 1]) else entries.lineno
     return KernelList(definition.name, parameters, "WAVE_MAP_M" in spelt, kernels, last_line)

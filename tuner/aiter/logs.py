@@ -17,6 +17,7 @@ from tuner.ops.problem import Problem
 
 _FIELD = re.compile(r"(\w+)[:=]'?([\w.]+)")
 _MOE_DEVICE = re.compile(rb" for \((?:'(gfx\w+)', )?(\d{1,4})(?:, \d+){5}, ")
+# The empty group stands for `gfx`, which GEMM lines lack, so that both patterns give pairs.
 _GEMM_DEVICE = re.compile(rb"cu_num = ()(\d{1,4}) ")
 
 
@@ -27,7 +28,7 @@ def gpus_in(text: bytes) -> set[tuple[str, int]]:
 
 
 def moe_of_line(line: str) -> Moe:
-    """Returns the problem under whose key `fused_moe` looked for a row, given its log line."""
+    """Returns the MoE problem that `fused_moe` looked up, given its log line."""
     found = MOE_LINE.pattern.search(line.encode())
     if not found:
         raise TuneError("this AITER does not log the key of its MoE lookup")
@@ -48,6 +49,7 @@ def gemm_of_key(module: str, function: str, key: Mapping[str, Any], out_dtype: s
     of_module = [format for format in formats.FORMATS if format.op.module == module]
     named = [f for f in of_module if function in (f.op.function, f"{f.op.function}_CK")]
     by_table = _format_of_table(str(key.get("tuned_file", "")), {})
+    # The calling function decides the format, or else the table's name, or else the module.
     format = next(iter(named), by_table or (of_module[0] if len(of_module) == 1 else None))
     if not format:
         raise TuneError("it reads a table of AITER's that tune does not know")

@@ -1,8 +1,8 @@
-"""Records for AITER's own kernels, and the names under which our tables store them.
+"""Defines records for AITER's own kernels, and the names under which our tables store them.
 
-A candidate stands for what a row of AITER's table says beside its key:
+A candidate's `kernel` packs the columns of an AITER row that choose the kernel into one string:
 
-    asm:_ZN5aiter24bf16gemm_bf16_tn_256x256E    a GEMM kernel, after its `libtype`
+    asm:_ZN5aiter24bf16gemm_bf16_tn_256x256E    a GEMM kernel, as `libtype:name`
     m32:FIRST+SECOND                            two MoE stages, with a `block_m` of 32
     m32,nt:FIRST+SECOND                         the same, with `nt` = 1
     m16,xbf16,flat2:KERNEL                      one MoE kernel, with `xbf16` = 1 and `flat` = 2
@@ -63,7 +63,7 @@ class AiterKernel(NamedTuple):
 
     @property
     def is_split_stage(self) -> bool:
-        """Whether this is a first MoE stage of CK's that takes its split of K from the row."""
+        """Whether this is a CK stage 1 kernel that reads its split of K from the table's row."""
         return "Splitk" in self.name
 
     def candidate(self, split_k: int = 1) -> Candidate:
@@ -185,5 +185,8 @@ def _tile(name: str) -> tuple[int, int, int]:
 
 
 def _size(digits: str) -> int:
-    """Keeps a number from a name fit to divide by, whatever a hand-edited table holds."""
+    """Parses a number from a name, and clamps it to 1..2**20 so that it is safe to divide by.
+
+    A hand-edited table may hold any number.
+    """
     return min(max(int(digits or 1), 1), 2**20)

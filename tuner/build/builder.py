@@ -17,7 +17,7 @@ Compile = Callable[[Sequence[Recipe]], Compiled | Failure]
 RESERVED_SHARE = 0.25
 # Guesses also leave this many slots free, because the search itself keeps a small machine busy.
 MIN_RESERVED_SLOTS = 2
-# A race waits for the whole file that holds its kernel, and a longer file saves little more CPU.
+# A kernel cannot be timed until its whole batch has compiled, and longer batches save little CPU.
 MAX_BATCH_S = 80
 
 
@@ -27,7 +27,7 @@ class _QueuedRecipe:
     toolchain: str
     priority: float
     is_guess: bool
-    """Whether nobody is known to need the build yet."""
+    """Whether the build is speculative: no search has asked for it yet."""
     must_be_alone: bool = False
     """Whether the recipe was part of a batch that failed."""
     result: Future[Build | Failure] = field(default_factory=Future)
@@ -150,6 +150,7 @@ class Builder:
         room_s = min(share_s, MAX_BATCH_S)
 
         def distance(entry: _QueuedRecipe) -> tuple[bool, int, float]:
+            """Sorts `first` to the front, then the longest common prefix of `batch_order`."""
             same = map(operator.eq, entry.recipe.batch_order, recipe.batch_order)
             return entry is not first, -sum(itertools.takewhile(bool, same)), entry.priority
 

@@ -26,7 +26,7 @@ class Board(NamedTuple):
     race: Outcome
     standings: Sequence[Standing]
     shown: int
-    """How many of them are shown, for the whole shape and for each stage."""
+    """How many standings to print. The limit applies to each MoE stage separately."""
 
 
 def print_space(size: SpaceSize, which: str, *, err: bool = False) -> None:
@@ -66,6 +66,7 @@ def print_leaderboard(board: Board) -> None:
 
 
 def _cells(outcome: Outcome, place: int, standing: Standing) -> dict[str, str]:
+    """Returns one line of the leaderboard, by heading. A gap that rounds to -0.0 shows as +0.0."""
     tile = tile_of(outcome.problem, outcome.device, standing.candidate.kernel)
     time_heading = "est. us" if standing.source is TimeSource.ESTIMATE else "us"
     mark = _SCREENED_MARK if standing.source is TimeSource.SCREENING else ""

@@ -1,4 +1,4 @@
-"""Has AITER's own builder compile one module. `modules.py` runs this file as a process.
+"""Compiles one module with AITER's own builder. `modules.py` runs this file as a process.
 
 Usage: python builder.py REQUEST, where the request is JSON.
 """
@@ -16,6 +16,10 @@ NO_ROCM_TORCH = 3
 
 
 def build(request: dict[str, Any]) -> None:
+    """Builds the module that `request` describes.
+
+    This script's folder is dropped from `sys.path`, so that its files cannot shadow an import.
+    """
     # Importing the package `aiter` needs a GPU. Its own setup.py imports only `jit.core`, as here.
     sys.path[:] = [*sys.path[1:], str(Path(request["root"], "aiter")), request["root"]]
     core = importlib.import_module("jit.core")

@@ -26,7 +26,7 @@ CSRC_MARK = "{csrc}"
 _COMMON_SOURCES = ("aiter/jit/core.py", "csrc/include", "csrc/pybind", sources.CK_HEADERS)
 _SIZE_FILE = "size"
 _SHOWN_ERRORS = 3
-# The compiler's errors and a generator's, but not those with which AITER passes them on.
+# Matches a compiler's or a generator's error, but not the `RuntimeError` that AITER wraps it in.
 _ERROR = re.compile(r"^(\S.*)?\berror: |^(?!RuntimeError)\w+Error: ")
 
 
@@ -66,7 +66,7 @@ class ModuleBuild:
         return not (self.spec.picks_by_name and stock and not missing_kernels(stock, self.kernels))
 
     def find(self, places: Sequence[Path]) -> Path | None:
-        """Returns the built file, if one of the places has all of it."""
+        """Returns the built file, if one of the folders in `places` has a complete copy."""
         name = self._folder_name()
         for folder in (place / name for place in places):
             file, size = folder / f"{self.spec.name}.so", folder / _SIZE_FILE
@@ -96,7 +96,8 @@ class ModuleBuild:
             if status or not file.is_file():
                 errors = compiler_errors(log.read_text(errors="replace"))
                 raise DeployError(f"AITER failed to build {name}; see {log}\n{errors}")
-            # A module that has the rows compiled in keeps no names, but its generator wrote them.
+            # A module with its rows compiled in has no kernel names, so search the headers that its
+            # generator wrote.
             headers = sorted((scratch / "jit/build" / name / "blob").glob("*lookup*.h"))
             proofs = [file] if self.spec.picks_by_name else headers
             missing = list(self.kernels)
@@ -109,7 +110,7 @@ class ModuleBuild:
                 shutil.copy(file, draft)
                 (draft / _SIZE_FILE).write_text(str(file.stat().st_size))
 
-            shutil.rmtree(folder, ignore_errors=True)  # a copy of it was cut short
+            shutil.rmtree(folder, ignore_errors=True)  # it may hold an incomplete copy
             make_whole(folder, fill)
         log.unlink(missing_ok=True)
 

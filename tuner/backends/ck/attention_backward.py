@@ -72,14 +72,18 @@ class TileAttentionBackward(fmha.FmhaFamily):
     def lds_bytes(self, k: Any, problem: Attention) -> Any:
         """Returns the larger of the two uses of LDS, which follow each other.
 
-        LDS first holds the keys and their transpose. In the loop it holds the scores, and the
-        queries and out's gradient with their transposes.
+        LDS first holds the keys and their transpose. In the loop it holds the scores, the queries,
+        the output's gradient, and the transposes of the last two.
         """
         turn = k.block_m * (4 * problem.head_dim + k.block_n + 4)
         return np.maximum(2 * k.block_n * problem.head_dim, turn) * fmha.ELEMENT_BYTES
 
     def registers(self, k: Any, problem: Attention) -> Any:
-        """Counts two accumulators, k, its transpose, v, and one iteration's queries and scores."""
+        """Estimates the registers of a thread.
+
+        They hold two accumulators, the keys and their transpose, the values, and one iteration's
+        queries and scores.
+        """
         turn = k.block_m * (5 * problem.head_dim + 3 * k.block_n)
         return 60 + (4 * k.block_n * problem.head_dim + turn) / THREADS
 

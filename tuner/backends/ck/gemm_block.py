@@ -2,8 +2,9 @@
 
 One scale covers 1 x 128 activations or 128 x 128 weights.
 
-`DeviceGemmMultiD_ABScale_Xdl_CShuffle_V3` splits K in newer releases of CK. Older ones accept a
-split count and ignore it, as `DeviceGemmMultiD_BlockScale_Xdl_CShuffle_V3_BPreshuffle` always does.
+`DeviceGemmMultiD_ABScale_Xdl_CShuffle_V3` splits K in newer releases of CK. Older releases accept a
+split count and ignore it. `DeviceGemmMultiD_BlockScale_Xdl_CShuffle_V3_BPreshuffle` ignores it in
+every release.
 """
 
 from collections.abc import Iterator
@@ -102,7 +103,7 @@ class BlockGemm(XdlGemm):
         yield "a split cuts across scale blocks", is_whole
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
-        # A real build of the smallest such tile spilled 302 registers.
+        # The smallest one-wave tile with KPerBlock >= 512 spilled 302 registers in a real build.
         yield "it would spill", (k.threads > xdl.WAVE) | (k.block_k < 4 * BLOCK)
 
     def needs(self, k: Any, problem: Gemm) -> Iterator[tuple[releases.CkChange, Any]]:

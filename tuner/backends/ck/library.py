@@ -23,7 +23,8 @@ _REFUSALS = {-1: "CK rejects these sizes", -2: "K needs another variant than the
 def entry_point(build: Build, stream: Callable[[], int], *sizes: int) -> Callable[..., None]:
     """Returns a function that takes tensors (or None) and launches on the current stream.
 
-    The glue gets one array, as `tune::Call` reads it: the stream, `sizes`, then the addresses.
+    The C++ entry point gets one array, as `tune::Call` reads it: the stream, `sizes`, then the
+    addresses.
     """
     function = getattr(_library(build.file), f"{symbol(build.digest)}_launch")
     function.argtypes = [ctypes.c_char_p]
@@ -47,6 +48,7 @@ def gemm_launcher(
     """
     call = entry_point(build, gpu.stream, problem.M, problem.N, problem.K, splits, problem.B)
     shape, dtype = problem.out_shape, dtypes.to_torch(problem.out_dtype, gpu.device.gfx)
+    # The last input is `row_counts`, which only kernels with groups take.
     taken = slice(None if has_groups else -1)
 
     def launch(empty: Any, *inputs: Any) -> Any:

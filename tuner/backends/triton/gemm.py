@@ -127,7 +127,10 @@ class TritonGemm(tiles.MatrixFamily[Gemm]):
 
 
 def _largest_bytes(problem: Gemm) -> float:
-    """Returns the size of the largest tensor. A rule keeps the partial sums under 2 GiB."""
+    """Returns the size of the largest input or output.
+
+    Split-K's partial sums are not counted, because `shape_rules` keeps them under 2 GiB.
+    """
     return problem.B * problem.largest_matrix_bytes
 
 

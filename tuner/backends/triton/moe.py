@@ -33,8 +33,9 @@ COMBINE_BLOCK = 1024
 SORT_LANES = 128
 MAX_SORT_CHUNKS = 128
 QUANTISE_ELEMENTS = 2048
-# A larger expert does not stay in the cache from one block of rows to the next, so `GROUP_BLOCKS`
-# blocks go through it together. Grouping slows small experts by up to 10% on an H100.
+# An expert over this size does not stay in the cache from one block of rows to the next, so
+# `GROUP_BLOCKS` blocks go through it together. Grouping slows small experts by up to 10% on an
+# H100.
 CACHED_EXPERT_BYTES = 16 * 2**20
 GROUP_BLOCKS = 8
 
@@ -71,6 +72,7 @@ class TritonMoeStage(tiles.MatrixFamily[MoeStage]):
         return tiles.worth_trying(k, problem.dtype, device, _largest_bytes(problem))
 
     def tiling(self, k: Grid, problem: MoeStage, device: Device) -> cost.Tiling:
+        # Count the blocks of rows once for each distinct `block_m`, and not for each candidate.
         heights, places = np.unique(k.block_m, return_inverse=True)
         each_height = np.ceil(np.array(problem.expert_loads) / heights[:, None]).sum(1)
         blocks = each_height[places].reshape(np.shape(k.block_m))
@@ -135,7 +137,7 @@ class TritonMoe(NeedsTriton, two_stage.TwoStageMoe):
     title = "Triton MoE"
 
     def glue_recipes(self, first: MoeStage, device: Device) -> list[TritonRecipe]:
-        """Returns the recipes of the count, the sort, and each stage's quantiser, in that order."""
+        """Returns the recipes that count the pairs, sort them, and quantise each stage's input."""
         sizes: dict[str, Any] = {
             "EXPERTS": first.experts,
             "LOCAL": first.local_experts,
