@@ -142,3 +142,9 @@ def test_a_kernel_of_aiters_is_compared_across_cards_where_aiter_is_not_installe
     write("r/gfx942_cu304/gemm.aiter.csv", row)
     write("r/gfx942_cu80/gemm.aiter.csv", row | {"cu_num": 80})
     assert "1 shapes on both" in tune("diff r r --target mi300x --against mi308x").stdout
+
+
+def test_a_gate_for_one_card_does_not_pass_on_its_siblings_rows(tune):
+    old, new = write("old.csv", ours(card="MI325X")), write("new.csv", ours(card="MI300X"))
+    done = tune("diff --target mi325x --fail-on-regression 3%", old, new)
+    assert (done.exit_code, "no rows for MI325X" in done.stderr) == (2, True)

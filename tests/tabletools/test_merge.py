@@ -128,6 +128,23 @@ def test_a_card_that_a_policy_dropped_does_not_return_with_its_runner_up(tune):
     assert "MI325X" not in [row["card"] for row in read(TABLE)]
 
 
+@pytest.mark.parametrize("date", [MONDAY, "1/4/2027 19:53"])
+def test_a_row_returns_when_the_kernel_that_replaced_it_is_refuted_elsewhere(tune, date):
+    old, new = ours(card="MI300X", date=MONDAY), ours(card="MI300X", kernelName=SMALL, us=9)
+    write("a/gfx942_cu304/gemm.csv", new | {"date": TUESDAY})
+    write("a/gfx942_cu304/history/gemm.csv", old | {"date": TUESDAY, "status": "replaced"})
+    write("b/gfx942_cu304/gemm.csv", old)
+    write("b/gfx942_cu304/history/gemm.csv", new | {"date": date, "status": "wrong"})
+    assert tune("merge a b -o out").exit_code == 0
+    lookup = tune("lookup gemm --M 16 --N 512 --K 7168 --dtype int8 --results out").stdout
+    assert ("tier: exact" in lookup, old["kernelName"] in lookup) == (True, True)
+
+
+def test_a_status_that_is_cut_short_in_the_history_is_named(tune):
+    write("a/gfx942_cu304/history/gemm.csv", ours(status="wr"))
+    assert "status is 'wr'" in tune("merge a -o out").output
+
+
 def test_a_mistyped_policy_is_refused(tune):
     result = tune("merge -o out --on-conflict newst", write("t.csv", ours()))
     assert (result.exit_code, "'newst'" in result.stderr) == (2, True)

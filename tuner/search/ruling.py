@@ -75,7 +75,7 @@ def rule(held: Held, winner: Row) -> tuple[Change, list[Row]]:
         return Change.KEPT, []
     # Without these records, a merge with an older copy would bring a faster-looking loser back.
     losers = (r for r in held.records if policy.can_stand(r) and r.candidate != winner.candidate)
-    return change, [winner, *(replaced(loser, winner["date"]) for loser in losers)]
+    return change, [winner, *(replaced(each, winner["date"], each["cause"]) for each in losers)]
 
 
 def replaced(row: Row, date: str, cause: str = "") -> Row:
@@ -85,7 +85,9 @@ def replaced(row: Row, date: str, cause: str = "") -> Row:
 
 def _says_more(new: Row, old: Row) -> bool:
     """Returns whether a new timing of the same kernel says something that the old row does not."""
-    if old.problem != new.problem or row_error(old) or old.status is RowStatus.SLOW:
+    if old.problem != new.problem or row_error(old):
+        return True
+    if old.status in (RowStatus.SLOW, RowStatus.REPLACED):
         return True
     if old.scope != new.scope or any(old[name] != new[name] for name in _CONDITIONS):
         return True

@@ -18,6 +18,7 @@ from tuner.grouping import grouped
 from tuner.ops import OPS
 from tuner.ops.problem import Problem, cell
 from tuner.tables import migration
+from tuner.tables.layout import HISTORY_FOLDER
 from tuner.tables.reading import (
     OnFault,
     RowReader,
@@ -35,6 +36,7 @@ from tuner.tables.row import (
     DeviceKey,
     Identity,
     Row,
+    RowStatus,
     series_of,
     table_columns,
 )
@@ -265,13 +267,18 @@ def row_reader(sheet: csvfile.Sheet, op: str, name: str) -> RowReader:
         [column.name for column in kind.columns()], kind.axis, sheet.columns, kind.from_cells
     )
 
-    last = _last_result_column(sheet.columns)
+    is_history = sheet.path.parent.name == HISTORY_FOLDER
+    has_status = is_history and "status" in sheet.columns
+    parse_status = values.one_of(*filter(None, RowStatus))
+    last = "status" if has_status else _last_result_column(sheet.columns)
 
     def read(cells: dict[str, str], place: str) -> Row:
         if last not in cells:
             # Its last cell may be cut too, as when 10.012 us has become 1.
             text, remedy = f"the line ends before `{last}`", "complete the line or delete it"
             raise TuneError(text, code="cut line", place=place, remedy=remedy)
+        if has_status and cells["status"]:
+            values.read(parse_status, cells["status"], f"{place}: status")
         gfx, cu_num = read_device(cells.pop("gfx", ""), cells.pop("cu_num", ""), place)
         if cells.get("split_k") != "1":
             splits = values.read(values.size, cells.get("split_k") or "1", f"{place}: split_k")

@@ -42,13 +42,27 @@ def settle(records: Sequence[Row]) -> Settled:
             refutations.setdefault((record.candidate, record["build"]), record)
     wrong = list(refutations.values())
     others = [record for record in newest.values() if record.status is not RowStatus.WRONG]
-    eligible = [r for r in others if can_stand(r) and not refutation_of(r, wrong)]
+    sound = [record for record in others if not refutation_of(record, wrong)]
+    eligible = list(filter(can_stand, sound)) + (_reinstated(sound) if wrong else [])
     row = best_of(eligible) if eligible else None
     history = sorted((r for r in others + wrong if r is not row), key=_recency, reverse=True)
     if row is None:
         return Settled(None, _with_notes(history, records))
     row, *history = _with_notes([row, *history], records)
     return Settled(row, history)
+
+
+def _reinstated(sound: Sequence[Row]) -> list[Row]:
+    """Returns the records that lost their row only to a kernel that has since been refuted.
+
+    A winner is as new as the records that it replaced. So if replaced records are newer than
+    every other record that is not refuted, their winner is gone.
+    """
+    beaten = [r for r in sound if r.status is RowStatus.REPLACED and not r["cause"]]
+    latest = max(map(dates.seconds, beaten), default=0)
+    if any(can_stand(record) and dates.seconds(record) >= latest for record in sound):
+        return []
+    return [record for record in beaten if dates.seconds(record) == latest]
 
 
 def can_stand(record: Row) -> bool:

@@ -24,7 +24,7 @@ class Series:
         """Makes the series from a table's rows and its history's, for a card such as `MI300X`."""
         rows = list(rows)
         wrong = (record for record in (*history, *rows) if record.status is RowStatus.WRONG)
-        standing = list(filter(policy.can_stand, rows))
+        standing = [row for row in rows if row.status is not RowStatus.WRONG]
         if len(set(map(_size, standing))) < len(standing):
             standing = list(policy.best_rows(standing).values())
         return cls(

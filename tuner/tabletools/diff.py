@@ -117,8 +117,10 @@ def compare(
         TuneError: If a side cannot be read, or lacks the card that is asked for.
     """
     is_across = targets[0] != targets[1]
+    # A sibling's rows must not stand in for a card whose regressions are looked for.
+    is_exact = is_across or regression_share is not None
     before, after = (
-        _side(path, target, on_fault, is_exact=is_across)
+        _side(path, target, on_fault, is_exact=is_exact)
         for path, target in zip((old, new), targets, strict=True)
     )
     pairs = [(a, b) for a, b in itertools.product(before, after) if _are_same_table(a, b)]

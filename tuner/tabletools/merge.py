@@ -126,7 +126,8 @@ def _with_readable_dates(rows: list[Row], faults: list[TuneError]) -> list[Row]:
     readable = []
     for row in rows:
         try:
-            dates.require_readable(row)
+            if row.status is not RowStatus.WRONG:  # a refutation holds whatever its date
+                dates.require_readable(row)
             readable.append(row)
         except TuneError as error:
             faults.append(error)
@@ -172,9 +173,7 @@ def _choose_between_cards(settled: dict[Identity, Settled], choice: str, result:
             if row is not chosen:
                 # A runner-up would become the row at the next merge, so it goes too.
                 history = settled[row.identity].history
-                settled[row.identity] = Settled(
-                    None, [r for r in history if not policy.can_stand(r)]
-                )
+                settled[row.identity] = Settled(None, _refutations(history))
 
 
 def _account(

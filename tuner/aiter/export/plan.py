@@ -260,7 +260,10 @@ class Plan:
         elif row.problem in self._permissions.judged:
             return
         elif self._is_stale(row):
-            offer.hold("it was raced against another AITER; `tune nightly` times it again")
+            offer.hold(
+                "it was raced against another AITER, or by an earlier release of tune; "
+                "`tune nightly` times it again"
+            )
         elif offer.gain is None:
             serving = next((present[size][0] for size in tried if size in present), None)
             if serving:
