@@ -55,5 +55,5 @@ def test_a_comma_that_could_be_either_is_refused_with_its_line():
 @pytest.mark.parametrize("second", ['1,"see', '# for M,"large'])
 @pytest.mark.parametrize("ending", ["", "\n"])
 def test_an_unclosed_quote_does_not_swallow_the_rows_below_it(second, ending):
-    with pytest.raises(TuneError, match=r"t.csv:2 opens a quote"):
+    with pytest.raises(TuneError, match=r"t.csv:2: it opens a quote"):
         sheet(f"id,note\n{second}\n2,\n3,{ending}")

@@ -131,6 +131,7 @@ def test_no_wrong_argument_ends_in_another_kind_of_error(name):
 
 def test_folder_without_tables_is_warned_of_once(caplog):
     Path("gfx942_cu304").mkdir()
+    Path("gfx942_cu304/gemm.csv").write_text(HEADER)
     for M in (1, 2):
         tuner.gemm(bf16(M, 16), bf16(8, 16))
     (warning,) = caplog.messages
