@@ -1,4 +1,4 @@
-"""AITER as a consumer: its public ops, which read the tables that an export gives it."""
+"""Makes AITER a consumer. Its public ops read the tables that an export gives it."""
 
 import functools
 from collections.abc import Collection, Iterator, Mapping
@@ -71,7 +71,7 @@ class Aiter(Consumer):
         return None if kernels else f"none of AITER's kernels takes it{why}"
 
     def as_tuned(self, problem: Problem, device: Device) -> Problem:
-        """Moves a size that this AITER never asks for to the size that it asks for instead."""
+        """Returns the problem to tune. A size that AITER never looks up moves to one it does."""
         problem = problem.as_tuned(device)
         if not (self.install and (format := formats.format_of(problem))):
             return problem

@@ -1,4 +1,4 @@
-"""A checkout or an install of AITER on disk. It is only ever read, and never imported."""
+"""Reads a checkout or an install of AITER on disk, without importing or changing it."""
 
 import functools
 import os
@@ -41,7 +41,7 @@ _TESTED_RELEASES = ("34af2b3aa16e1ae1", "7d35e4d19aa54eb5")
 
 @dataclass(frozen=True)
 class Install:
-    """One AITER."""
+    """Gives the tables, sources and capabilities of one AITER on disk."""
 
     root: Path
     """The folder that holds the `aiter` package: a checkout, or `site-packages`."""
@@ -58,7 +58,7 @@ class Install:
         )
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Sends only the folder to another process, which then reads it once for all its jobs."""
+        """Pickles only the folder, so that another process reads AITER once for all its jobs."""
         return _install_in, (self.root,)
 
     @property
@@ -80,7 +80,7 @@ class Install:
 
     @functools.cached_property
     def can(self) -> Capabilities:
-        """The capabilities. Where the sources are missing, the tables tell old from new."""
+        """What this AITER supports. Without its sources, a `gfx` column marks a new release."""
         headers = [header_of(path) for f in formats.FORMATS for path in self.table_files(f)]
         is_new = any("gfx" in header for header in headers) or not headers
         enums = _text(self.csrc / "include/aiter_enum.h")
@@ -171,11 +171,15 @@ class Install:
         return formats.sizes_tried(format.order, size, n, has_token_tiers=self.can.has_token_tiers)
 
     def unmatched_column(self, format: Format) -> str:
+        """Returns the key column that this AITER's lookup ignores, or an empty string."""
         is_matched = format.order is Order.TOKENS and not self.can.ignores_activation
         return "" if is_matched else format.unmatched_column
 
     def columns(self, format: Format) -> list[str]:
-        """Returns the columns of the shipped files, since each table changed at its own time."""
+        """Returns a table's columns as this AITER has them.
+
+        They are read from the shipped files, because each table's layout changed at its own time.
+        """
         names = [name for path in self.table_files(format) for name in header_of(path)]
         names = names or list(format.columns[1:])
         return list(dict.fromkeys(["gfx", *names] if self.can.keys_by_gfx else names))
@@ -295,13 +299,13 @@ def installed() -> Install | None:
 
 @functools.cache
 def _installed(*_: object) -> Install | None:
-    """A race asks this for each candidate, so it is cached under what the answer depends on."""
+    """Finds the installed AITER. The arguments only key the cache, as a race calls this often."""
     return Install(root) if (root := aiter_root()) else None
 
 
 @functools.lru_cache(maxsize=256)
 def _rows(path: Path, format: Format, _changed_ns: int) -> list[Row]:
-    """The rows are cached, because the lookup and the ranking both read every table."""
+    """Reads a shipped table. It is cached, because both the lookup and the ranking read it."""
     return read_table(path, format)
 
 

@@ -1,4 +1,4 @@
-"""AITER's own lookup, over the rows that it ships and ours as an export would add them."""
+"""Repeats AITER's lookup, over its shipped rows and the rows that an export would add."""
 
 import functools
 from collections import defaultdict
@@ -35,7 +35,7 @@ class AiterTables:
         self._own = functools.cache(self._read_own)
 
     def answers(self, problem: Problem) -> Iterator[Answer]:
-        """Yields our rows that miss the call, with the reasons, and then the row that serves."""
+        """Yields our rows that AITER would not use, each with its reason, and then its choice."""
         format = formats.format_of(problem)
         if format is None:
             return
@@ -62,7 +62,7 @@ class AiterTables:
                 return
 
     def buckets(self, problem: Problem, sizes: Iterable[int]) -> dict[int, int | None]:
-        """Returns the size that a new row needs to serve each size, ahead of the rows that exist.
+        """Maps each size to the size at which a new row would serve it before any present row.
 
         The answer is None for a size beyond the largest bucket.
         """
@@ -124,7 +124,10 @@ class AiterTables:
         return self._index(format, (d.row for d in plan.decisions if d.is_exported))
 
     def _index(self, format: Format, rows: Iterable[Row]) -> dict[Key, dict[int, Row]]:
-        """Returns the rows by series and size. Of duplicates, only MoE takes the first."""
+        """Returns the rows by series and size.
+
+        Among duplicates, the first row wins in the MoE table, and the last in all others.
+        """
         index: dict[Key, dict[int, Row]] = defaultdict(dict)
         for row in reversed([*rows]) if format is formats.MOE else rows:
             is_foreign = row["aiter_fp8"] and format.order is not Order.CPP

@@ -1,7 +1,7 @@
 """Asks AITER's own Python how it loads a table and names a module, without torch or a GPU.
 
-One file of AITER's runs at a time. Whatever it imports, beyond the standard library and pandas, is
-a mock, and nothing of it enters `sys.modules`.
+It runs one AITER source file at a time. Whatever it imports, beyond the standard library and
+pandas, is a mock, and nothing of it enters `sys.modules`.
 """
 
 import builtins
@@ -108,7 +108,10 @@ def _moe_ops(file: Path, _changed_ns: int) -> dict[str, Any]:
 
 
 def _run_file(file: Path, names: Mapping[str, Any], modules: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a file's globals. It gets `names` from any import, and `modules` by their names."""
+    """Runs a file with mocked imports, and returns its globals.
+
+    Each mock has `names` as its attributes. A module in `modules` is imported in place of a mock.
+    """
 
     def keep_function(*_: Any, **__: Any) -> Callable[[Any], Any]:
         return lambda function: function

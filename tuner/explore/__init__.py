@@ -1,1 +1,1 @@
-"""What a kernel engineer asks of a space: its size, its leaders, and one kernel in detail."""
+"""Answers a kernel engineer's questions about a space's size, its leaders, and one kernel."""

@@ -15,13 +15,15 @@ from tuner.ops.problem import Problem
 
 SAMPLED_SHAPES = 8
 SAMPLED_KERNELS = 12
-# Loading, checking and timing a candidate take a fixed time, and so many launches of its kernel.
+# One trial (load, check and time) costs `TRIAL_S`, plus `LAUNCHES_IN_A_TRIAL` launches.
 TRIAL_S = 0.02
 LAUNCHES_IN_A_TRIAL = 30
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """Holds the estimated work of an exhaustive run."""
+
     candidates: int
     builds: int
     """How many builds the cache lacks."""
@@ -42,7 +44,10 @@ class Forecast:
 
 
 def forecast(families: Mapping[Problem, Families], device: Device, space: Space) -> Forecast:
-    """Scales up from a few shapes. The shapes of one series are taken to share their builds."""
+    """Estimates the work of an exhaustive run, by scaling up from a few of its shapes.
+
+    Shapes that differ only in size are assumed to share their builds.
+    """
     problems = list(families)
     sample = problems[:: math.ceil(len(problems) / SAMPLED_SHAPES)]
     candidates = builds = compile_cpu_s = gpu_s = 0.0

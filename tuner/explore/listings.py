@@ -1,4 +1,4 @@
-"""The source of a generated kernel, and the assembly of the very build that a run would time."""
+"""Returns the source of a generated kernel, and the assembly of the build that a run would time."""
 
 import importlib.util
 import subprocess
@@ -58,7 +58,7 @@ def assembly(recipe: Recipe, build: Build, device: Device) -> str:
 
 
 def _nvdisasm() -> Path:
-    """Returns the copy that Triton ships, without the second that importing Triton takes."""
+    """Returns the `nvdisasm` that Triton ships. It does not import Triton, which is slow."""
     triton = importlib.util.find_spec("triton")
     assert triton and triton.origin  # it compiled the kernel
     return Path(triton.origin).parent / "backends/nvidia/bin/nvdisasm"

@@ -26,8 +26,10 @@ _BRANCH_TARGET = re.compile(r"\bL\d+\b|\.L_x_\d+")
 
 
 class InstructionMix(NamedTuple):
+    """Counts the instructions of a kernel's main loop by kind."""
+
     is_loop: bool
-    """False if the kernel has no loop, as when K is short. The counts are then of all of it."""
+    """It is False if the kernel has no loop, as when K is short. Then all its code is counted."""
     counts: dict[str, int]
     matrix_instructions: list[str]
 
@@ -43,7 +45,7 @@ def instruction_mix(assembly: str) -> InstructionMix:
         elif instruction := _INSTRUCTION.match(line):
             instructions.append(instruction[1])
             target = _BRANCH_TARGET.search(instruction[2])
-            if target and target[0] in labels:  # the label lies behind, so this closes a loop
+            if target and target[0] in labels:  # a backward branch closes a loop
                 loops.append(instructions[labels[target[0]] :])
 
     # A product's small loops, such as those of its atomic adds, are not its main loop.

@@ -21,7 +21,7 @@ from tuner.kernels.two_stage import TwoStageMoe
 from tuner.ops.problem import Problem
 
 MAX_NAME_LENGTH = 500
-# difflib takes a millisecond for a pair of names, so a rough measure picks this many for it.
+# difflib takes a millisecond for a pair of names, so it compares only a shortlist this long.
 SHORTLIST = 40
 _WORDS_AND_NUMBERS = re.compile(r"[0-9]+|[a-z]+")
 
@@ -34,14 +34,14 @@ class GeneratedKernel(NamedTuple):
     candidate: Candidate
 
     def recipe(self, device: Device) -> Recipe:
-        """Returns the recipe of the product itself. Any others are helpers, such as a reduction."""
+        """Returns the recipe of the GEMM kernel itself, without helpers such as a reduction."""
         return self.family.recipes(self.problem, device, self.candidate)[0]
 
 
 def generated_kernels(
     problem: Problem, device: Device, name: str, split_k: int = 1
 ) -> list[GeneratedKernel]:
-    """Returns the kernels that a name spells: one, or both stages of a MoE layer.
+    """Returns the kernel that a name stands for, or both stages if it names a MoE layer.
 
     The kernels may be invalid for the shape. The list is empty if no generated family has the name.
     """

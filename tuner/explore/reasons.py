@@ -16,7 +16,7 @@ OVERLAPPING_LIMITS = {
     "latency": "latency of loads",
     "memory": "memory bandwidth",
 }
-"""The names of those of `cost.Parts` that overlap in time. The longest of them binds."""
+"""The title of each field of `cost.Parts` that overlaps in time. The longest is the bottleneck."""
 
 
 class BrokenRule(NamedTuple):
@@ -68,6 +68,7 @@ class TimeBreakdown:
 
 
 def time_breakdown(kernel: GeneratedKernel, device: Device) -> TimeBreakdown:
+    """Returns the cost model's estimate for a valid kernel, split into its causes."""
     family, problem, candidate = kernel
     k, coefficients = family.grid_of(problem, [candidate]), family.coefficients
     tiling = family.tiling(k, problem, device)

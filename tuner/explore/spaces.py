@@ -33,7 +33,7 @@ class SpaceSize:
 
     valid: int = 0
     pruned: Counter[str] = field(default_factory=Counter)
-    """How many each rule pruned, in the order of the rules. Each counts for its first rule only."""
+    """How many candidates each rule pruned, in order. Each is counted under its first failure."""
 
 
 def family_spaces(
@@ -64,6 +64,7 @@ def _with_unfit(pairs: ValidPairs, unfit: Counter[str]) -> ValidPairs:
 
 
 def space_size(families: Families, problem: Problem, device: Device, space: Space) -> SpaceSize:
+    """Counts the valid and the pruned candidates that the families have for a shape."""
     size = SpaceSize()
     for _, _, pairs in family_spaces(families, problem, device, space):
         size.valid += pairs.count_valid
@@ -123,7 +124,7 @@ def _why_empty(families: Families, problem: Problem, device: Device, space: Spac
 
 
 def _nearest_candidate(families: Families, problem: Problem, device: Device, space: Space) -> str:
-    """Describes the valid candidate that is nearest to the asked axes, on the default axes."""
+    """Describes the valid candidate of the default space that is nearest to the user's axes."""
     offers = []
     usual = Space(kernels=space.kernels, deterministic=space.deterministic)
     for family, served, pairs in family_spaces(families, problem, device, usual):
@@ -142,7 +143,10 @@ def _nearest_candidate(families: Families, problem: Problem, device: Device, spa
 
 
 def _distances(columns: Mapping[str, Any], space: Space) -> Any:
-    """Returns how far each kernel is from the space. A doubled size or another word counts as 1."""
+    """Returns how far each kernel is from the space, summed over the axes.
+
+    A factor of two in a size counts as 1, and so does any mismatch on another kind of axis.
+    """
     total: Any = 0
     for axis, asked in space.axes.items():
         if axis not in columns:

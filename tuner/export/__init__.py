@@ -1,1 +1,1 @@
-"""The export folder, to which each consumer of our tables contributes one part."""
+"""Writes and applies the export folder, to which each consumer of our tables adds one part."""

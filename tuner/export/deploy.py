@@ -104,7 +104,7 @@ def applied(
 ) -> Environment:
     """Returns the environment in which a server uses this export, in place of any earlier one.
 
-    A part that does not fit this machine is left out, and `note` is told the cause. With `builds`,
+    A part that does not fit this machine is left out, and the cause goes to `note`. With `builds`,
     each part first compiles what it needs, and only the builds write notes.
 
     Raises:
@@ -112,7 +112,7 @@ def applied(
     """
     before = without_export(environment)
     ours: Environment = {}
-    # A copy that followed the links has the files at its top.
+    # If the export was copied with its links resolved, its files are in the top folder.
     top = folder.parents[1] if folder.parent.name == VERSIONS else folder
     for part in read_manifest(folder)["parts"]:
         hook = importlib.import_module(part["hook"]) if part["hook"] else None

@@ -55,7 +55,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Version:
-    """One whole export in memory, and the place on disk that its content gives it."""
+    """Holds one whole export in memory. The hash of its content names its folder on disk."""
 
     top: Path
     """The folder that the user named."""
@@ -88,7 +88,7 @@ class Version:
             deploy.make_whole(self.folder, fill)
 
     def build(self, note: Note) -> str:
-        """Compiles what the staged parts need. Returns why this machine cannot, or nothing."""
+        """Compiles what the staged parts need. Returns why this machine cannot, or else ""."""
         with _as_tune_error(self.top):
             try:
                 deploy.applied(self.folder, os.environ, note, builds=True)
@@ -111,7 +111,7 @@ class Version:
 def compose(top: Path, parts: Sequence[Part], *, keeps_others: bool = False) -> Version:
     """Returns the version that holds the parts, which are applied in this order. Writes nothing.
 
-    With `keeps_others`, the parts of the present export that have other names stay in it.
+    With `keeps_others`, the present export's parts stay, unless a new part has the same name.
     """
     top = top.resolve()
     entries, texts = _present_parts(top) if keeps_others else ({}, {})
@@ -216,8 +216,8 @@ def _is_our_link(path: Path) -> bool:
 def _require_own_entries(version: Version) -> None:
     """Refuses to replace a file of the user's.
 
-    An export that was copied without its links has plain files. They are told by a first line that
-    is a comment of ours, and its folders are told by the `undo.sh` beside them.
+    An export that was copied without its links has plain files. We recognise such a file by our
+    comment on its first line, and such a folder by the `undo.sh` beside it.
     """
     is_export = _first_line(version.top / scripts.UNDO) == scripts.FIRST_LINE
     for name in (CURRENT, *_top_names(version.texts)):

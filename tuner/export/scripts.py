@@ -1,4 +1,4 @@
-"""The text of the three shell scripts of an export."""
+"""Holds the text of an export's three shell scripts."""
 
 APPLY, UNDO, BUILD = "apply.sh", "undo.sh", "build.sh"
 CODE = "deploy"
@@ -6,7 +6,7 @@ CODE = "deploy"
 FIRST_LINE = "# Source this in the shell that starts the server. It only sets variables."
 
 # Replacing sys.path[0] takes the working folder off the path, where a checkout could pass for an
-# installed package. `python -c` is given this in single quotes.
+# installed package. The scripts pass this text to `python -c` in single quotes.
 _START = f"""import sys
 sys.path[0] = sys.argv[1] + "/{CODE}"
 try:

@@ -14,8 +14,8 @@ from scipy.optimize import minimize
 from tuner.fit.data import Dataset
 from tuner.kernels.cost import Coefficients
 
-# Kernels whose logs of time are this close are nearly as likely to win. A table's lone winner is
-# the noisier evidence, since tables come from many builds.
+# These are softmax temperatures: kernels whose log times are this close are nearly as likely to
+# win. A lone winner is noisier evidence than a sweep, since tables come from many builds.
 LONE_TEMPERATURE = 0.1
 SWEEP_TEMPERATURE = 0.04
 SWEEP_WEIGHT = 16  # one sweep counts as much as this many lone winners

@@ -191,7 +191,7 @@ class GpuBench:
         self._sharing.confirm_samples()
 
     def _setup(self, problem: Problem) -> Setup:
-        """Returns the problem's tensors. Other problems' are freed first if memory is short."""
+        """Returns the problem's tensors. If memory is short, it first frees all others."""
         if problem not in self._setups:
             held = sum(other.footprint_bytes for other in (problem, *self._setups))
             if held > MEMORY_SHARE * self._gpu.device.memory_bytes:

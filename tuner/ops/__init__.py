@@ -1,4 +1,4 @@
-"""An op says what is computed. Each op in `OPS` gets a command, a table and a lookup."""
+"""Defines the ops that can be tuned. Each op in `OPS` gets a command, a table and a lookup."""
 
 from tuner.ops.attention import Attention
 from tuner.ops.gemm import Gemm

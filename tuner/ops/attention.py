@@ -26,8 +26,8 @@ PAGE_SIZE = 1  # CK's batch prefill supports no other page size
 def _page_size(text: str) -> int:
     """Parses a page size.
 
-    `Problem` takes each column whose parser is `values.size` for a size. This separate parser makes
-    paging part of the problem's `kind` instead.
+    `Problem` treats every column that is parsed by `values.size` as a size. This separate parser
+    makes paging part of the problem's `kind` instead.
     """
     return values.size(text)
 

@@ -1,4 +1,4 @@
-"""The shape of a matrix product, out[M, N] = x[M, K] @ w[N, K].T, with its scales and bias."""
+"""Defines the GEMM op: out[M, N] = x[M, K] @ w[N, K].T, with its scales and bias."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -20,6 +20,7 @@ MX_MIN_K = 768  # three steps: the pipeline prefetches two
 
 
 def padded_mx_scales(rows: int, columns: int) -> tuple[int, int]:
+    """Returns the shape of an MXFP4 scale matrix, rounded up as AITER pads it."""
     return rows + -rows % MX_SCALE_ROWS, columns + -columns % MX_SCALE_COLUMNS
 
 

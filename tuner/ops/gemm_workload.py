@@ -21,10 +21,12 @@ from tuner.ops.workload import Inputs, Random, Workload, unit
 # The reference holds this many weights in double precision at a time.
 REFERENCE_ELEMENTS = 2**26
 E8M0_ONE = 127
-FP4_SPREAD = 3  # of evenly drawn codes
+FP4_SPREAD = 3  # about the standard deviation of uniformly drawn fp4 codes
 
 
 class GemmWorkload(Workload):
+    """A GEMM takes x, w, x_scale, w_scale, bias and row_counts, and returns one tensor."""
+
     streamed = (1,)
 
     def __init__(self, problem: Gemm) -> None:
@@ -39,7 +41,7 @@ class GemmWorkload(Workload):
         if p.bias:
             bias = random.operand((*p.out_shape[:-2], p.N), p.out_dtype)
         if p.grouped:
-            # From a full group down to an empty one.
+            # The row counts run from a full group down to an empty one.
             row_counts = (
                 torch.linspace(p.M, 0, p.B, dtype=torch.float32).round().int().to(random.where)
             )

@@ -49,13 +49,13 @@ def unshuffle_weight(weight: torch.Tensor) -> torch.Tensor:
 def shuffle_scales(scales: torch.Tensor) -> torch.Tensor:
     """Pads and reorders MXFP4's [rows, K / 32] e8m0 scales, for activations and weights alike.
 
-    A lane then finds in one word its scales for two instructions along the rows and two along K.
+    One word then holds a lane's scales for four instructions: two along the rows by two along K.
 
     Args:
         scales: A matrix of `torch.float8_e8m0fnu` or `torch.uint8`.
 
     Returns:
-        A new tensor, with the rows padded to a multiple of 256 and the columns to one of 8.
+        A new tensor, with the rows padded to a multiple of 256 and columns to a multiple of 8.
 
     Raises:
         TuneError: If the scales are of another type, or are not a matrix.

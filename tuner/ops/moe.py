@@ -1,4 +1,4 @@
-"""A fused mixture-of-experts layer: gate and up projection, activation, down projection."""
+"""Defines the fused MoE op: gate and up projections, an activation, and a down projection."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tuner.ops.workload import Workload
 
 SLOT_SHIFT = 24
-"""A sorted pair holds its token in the low bits, and its slot among the topk above them."""
+"""A sorted (token, expert) pair is stored as `slot << SLOT_SHIFT | token`, with slot < topk."""
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu", "situv2")
 MAX_TOPK = 127
 MAX_EXPERTS = 8192
@@ -158,6 +158,7 @@ class Moe(Problem):
 
     @property
     def local_places(self) -> list[int]:
+        """Each expert's index on this GPU, or -1 for an expert on another GPU."""
         return routing.local_places(self.experts, self.topk, self.local_experts)
 
     def choices(self, tokens: int) -> Any:
@@ -214,6 +215,7 @@ class Moe(Problem):
         self.scheme.require_whole_blocks(self, model_dim=self.model_dim, inter_dim=self.inter_dim)
 
     def stage_problem(self, stage: int, block_m: int) -> "MoeStage":
+        """Returns stage 1 or 2 of this layer, with each expert's rows padded to `block_m`."""
         fields = {column.name: getattr(self, column.name) for column in Moe.columns()}
         return MoeStage(**fields, stage=stage, block_m=block_m)
 

@@ -1,4 +1,4 @@
-"""Inputs and references of the MoE layer and of its two stages.
+"""Makes the inputs and the references for a MoE layer and for its two stages.
 
 The layer takes x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map, and then
 its two biases if it has any. A stage takes a, a_scale, w, w_scale and then the fields of `Sorted`.
@@ -42,8 +42,8 @@ _ON_UP: dict[str, Callable[[Tensor], Tensor]] = {
     "situv2": lambda up: SITU_UP_LIMIT * (up / SITU_UP_LIMIT).tanh(),
 }
 """The function that some activations apply to the up projection."""
-# Right kernels round the values between the stages differently, and the layer's check must allow
-# for that. It is there to catch lost tokens and experts; each stage is checked tightly alone.
+# Correct kernels round the values between the stages differently, and the layer's check must allow
+# for that. That check catches lost tokens and experts; each stage is checked tightly alone.
 LAYER_ERROR = {"bf16": 0.01, "fp16": 0.002, "int8": 0.04, "fp8": 0.06, "fp4": 0.2}
 
 
@@ -71,7 +71,7 @@ class MoeWorkload(Workload):
         p = self.problem
         self._product_dtype = dtypes.to_torch(p.dtype, random.gfx)
         drawn = _activations(p, random, (p.tokens, p.model_dim))
-        # On the quantiser's own grid, so that the reference and a kernel start from the same x.
+        # x holds values that quantise exactly, so the reference and a kernel start from the same x.
         x = restore(*drawn).to(dtypes.to_torch(p.out_dtype, random.gfx))
         if p.scheme.has_mxfp4_activations:
             # Libraries round a block's scale in different ways, but agree when its top value is 4.
@@ -170,11 +170,13 @@ def quantise(problem: Moe, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, 
 
 
 def restore(values: Tensor, scales: Tensor | None, dtype: torch.dtype = torch.float64) -> Tensor:
+    """Returns the real values of a quantised tensor. It undoes `quantise`."""
     is_packed = values.dtype == torch.float4_e2m1fn_x2
     return dequantise(unpack_fp4(values) if is_packed else values, scales, dtype)
 
 
 def local_ids(topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:
+    """Returns each chosen expert's index on this GPU, or -1 if it is on another GPU."""
     return topk_ids if expert_map is None else expert_map[topk_ids]
 
 
@@ -191,6 +193,7 @@ def expert_weights(problem: Moe, w: Tensor, scales: Tensor | None, dtype: torch.
 
 
 def sort_pairs(problem: MoeStage, places: Tensor, topk_weights: Tensor) -> Sorted:
+    """Sorts the (token, slot) pairs by expert, and pads each expert's pairs to `block_m`."""
     p, flat = problem, places.flatten().long()
     pairs = torch.nonzero(flat >= 0).flatten()
     pairs = pairs[flat[pairs].argsort(stable=True)]

@@ -45,5 +45,5 @@ class NormWorkload(Workload):
         return (self.problem.dtype,) * self.problem.matrices
 
     def inner_error(self) -> float:
-        """A kernel may round the sum before it normalises it, as torch does."""
+        """Allows for a kernel that rounds the sum before it normalises it, as torch does."""
         return dtypes.UNIT_ROUNDOFF[self.problem.dtype]

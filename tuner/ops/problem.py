@@ -55,7 +55,8 @@ def column(
 ) -> Any:
     """Declares a field of a `Problem`.
 
-    A journal names its run by the problems' `repr`, so a newer column stays out of it.
+    A journal identifies its run by the problems' `repr`. Columns that were added later set
+    `in_repr=False`, so that old journals still match.
     """
     details = {"parse": parse, "help": help, "flag": flag, "in_key": in_key}
     return dataclasses.field(default=default, metadata=details, repr=in_repr)

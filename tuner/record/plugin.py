@@ -1,4 +1,4 @@
-"""The plugin that vLLM and SGLang load in each of their processes under `tune record`.
+"""Records calls as a plugin, which vLLM and SGLang load in each process under `tune record`.
 
 The server's Python may not have `tuner` installed, so this file imports nothing from it. It only
 describes calls, as lines of JSON. `tuner.shapes.recordings` turns those lines into shapes.
@@ -308,7 +308,10 @@ def _lookup_hook(
 
 
 def _gemm_row(config: Mapping[str, Any] | None) -> str | bool:
-    """Returns the row's kernel, or False. The default that the bf16 lookup makes has no time."""
+    """Returns the kernel of the row that a lookup found, True if unnamed, or False for no row.
+
+    The bf16 lookup makes up a default config, which we recognise by its missing time.
+    """
     if not config or "us" not in config:
         return False
     names = (config.get("kernelName"), config.get("libtype"))
@@ -369,7 +372,7 @@ def _is_product(kernel_name: str) -> bool:
 
 
 class _PatchOnImport(importlib.abc.MetaPathFinder):
-    """Patches each of some modules as soon as it has been imported."""
+    """Patches each module in `patches` as soon as it has been imported."""
 
     def __init__(self, patches: Mapping[str, Callable[[ModuleType], None]]) -> None:
         self._patches = patches

@@ -1,4 +1,4 @@
-"""Everything that a report says, whatever its format."""
+"""Gathers everything that a report says, whatever its format."""
 
 import datetime
 import functools
@@ -54,6 +54,7 @@ class Sku:
         return problems.map(lambda problem: device and typical_us(problem, device)).astype(float)
 
     def overview(self) -> Record:
+        """Returns this card's line in the report's overview of the tables."""
         points = self.points
         wins = points.backend.value_counts()
         winners = [f"{count:,} {name}" for name, count in wins.head(WINNERS_NAMED).items()]
@@ -72,6 +73,8 @@ class Sku:
 
 @dataclass(frozen=True)
 class Findings:
+    """Holds the content of a report, from which its HTML, Markdown and JSON are made."""
+
     estimates: list[Estimate]
     """The estimate of each model on each GPU that has a row for it."""
     skus: list[Sku]
@@ -138,7 +141,7 @@ def gather(
 
     Args:
         folders: Folders of our tables or of AITER's.
-        since: Earlier tables to give the changes from. Without it they are the last run's.
+        since: Earlier tables to compare with. Without it, the last run's changes are shown.
         estimates_on: Gives the models' times with one folder's tables on one of its cards.
 
     Raises:
@@ -164,7 +167,10 @@ def gather(
 
 
 def _skus(tables: Sequence[CardTable]) -> list[Sku]:
-    """Returns each card's measured tables, the largest first. Dispatch's counts the predictions."""
+    """Returns each card's measured tables, the largest first.
+
+    Predicted rows are counted under the card's dispatch table.
+    """
     predicted = {table.key: table for table in tables if table.name == PREDICTED}
     measured = [table for table in tables if table.name != PREDICTED]
     dispatched = {table.key for table in measured if table.name == DISPATCH}

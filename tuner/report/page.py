@@ -1,4 +1,4 @@
-"""One HTML page that holds its data, its script and Plotly, and asks the network for nothing."""
+"""Renders the report as one offline HTML page, which holds its data, its script and Plotly."""
 
 import importlib.resources
 from collections.abc import Iterator, Sequence
@@ -21,13 +21,14 @@ from tuner.values import next_power_of_two
 
 MAX_TABLE_ROWS = 1000
 
-# Past these a chart shows no more, and the page only gets slow.
+# Beyond these limits a chart gains no detail, and the page gets slow.
 MAX_POINTS = 1500
 MAX_SERIES = 200
 MAX_COLOURS = 10
 
 
 def render_page(findings: Findings) -> str:
+    """Returns the HTML of the report."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(INSTANCES / "report"),
         autoescape=True,
@@ -132,7 +133,7 @@ def _side_by_side(skus: Sequence[Sku]) -> Iterator[View]:
 
 
 def _labelled(points: pd.DataFrame) -> pd.DataFrame:
-    """Adds each series in words, as its `kind` and its fixed `sizes`, and each `bucket`."""
+    """Adds the columns `kind` and `sizes`, which describe a row's series, and `bucket`."""
     problems = points.groupby("series").problem.first()
     return points.assign(
         kind=points.series.map(problems.map(lambda problem: series_words(problem, sizes=False))),

@@ -1,4 +1,4 @@
-"""The parts of a Plotly figure that all of the report's charts share, as plain JSON."""
+"""Builds the parts of a Plotly figure that all of the report's charts share, as plain JSON."""
 
 import html
 import math
@@ -33,7 +33,7 @@ def axis(title: str, *, log: bool = False) -> Json:
 
 
 def escaped(value: object) -> str:
-    """Returns a value as a chart's text. Plotly would read the tags in a name from a table."""
+    """Escapes a value for a chart, since Plotly would interpret HTML tags in a table's cell."""
     return html.escape(str(value), quote=False)
 
 

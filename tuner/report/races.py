@@ -1,4 +1,4 @@
-"""Pictures of one race: its timed candidates over MPerBlock and NPerBlock, and in order."""
+"""Draws a race's timed candidates, both over MPerBlock and NPerBlock and by rank."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -34,7 +34,7 @@ def tile_views(races: Sequence[Outcome]) -> Iterator[View]:
 
 
 def rank_views(races: Sequence[Outcome]) -> Iterator[View]:
-    """Yields a view of each race or stage that also has the kernels without a tile."""
+    """Yields a chart of time by rank for each race or stage. It includes kernels with no tile."""
     for label, race, timed in _contests(races):
         ranked = list(enumerate(timed, 1))[:: stride(len(timed), MAX_RANKED_DOTS)]
         data = [
@@ -65,7 +65,7 @@ def _contests(races: Sequence[Outcome]) -> Iterator[tuple[str, Outcome, list[Sta
 
 
 def _dots(race: Outcome, timed: Sequence[Standing]) -> Iterator[_Dot]:
-    """Yields the candidates that have one tile, which a library's kernel or a whole layer lacks."""
+    """Yields the candidates that have one tile. Library kernels and whole MoE layers do not."""
     for standing in timed:
         name = standing.candidate.kernel
         for tile in () if JOINT in name else tile_of(race.problem, race.device, name):

@@ -1,4 +1,4 @@
-"""What the tables are worth to each model that they were tuned for."""
+"""Estimates the time that the tables save each model that they were tuned for."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -20,7 +20,8 @@ def estimates_on(
 ) -> list[Estimate]:
     """Returns estimates of the named workloads, else of those that the folder was tuned for.
 
-    Each keeps the token counts at which a row serves it, and one without any is left out.
+    An estimate covers only the token counts that a row serves. A workload that no row serves is
+    left out.
     """
     lookup = open_lookup(results, device, aiter, prefers_aiter=True, on_fault=lambda _: None)
     workloads = (w for w in named or tuned_models.recall(results, device) if w.runs_on(device))
@@ -37,6 +38,7 @@ def opening(results: Path | None, devices: Iterable[Device]) -> list[Section]:
 
 
 def savings(estimates: Sequence[Estimate]) -> Section:
+    """Returns the section with each model's saving in decoding and in prefill."""
     sentence = (
         "The share of a forward pass's time in GEMM and MoE kernels that the tables save: the mean "
         f"over the tuned token counts up to {MAX_SEQUENCES:,} for decoding, and above for prefill. "
@@ -46,6 +48,7 @@ def savings(estimates: Sequence[Estimate]) -> Section:
 
 
 def worst_shapes(estimates: Sequence[Estimate]) -> Section:
+    """Returns the section that lists the models' shapes, the largest room for gain first."""
     layers = pd.concat(
         found.layers.assign(model=found.workload.name, GPU=found.device.card) for found in estimates
     )

@@ -1,4 +1,4 @@
-"""The parts of their routes that vLLM and SGLang share."""
+"""Holds the routing rules that vLLM and SGLang share."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from tuner.servers.serving import Serving
 from tuner.values import round_up
 
 MXFP4_TILE = 256
-# From this many tokens on, AITER quantises the activations that meet MXFP4 weights.
+# From this many tokens on, AITER quantises the activations of a layer with MXFP4 weights.
 MIN_QUANTISED_TOKENS = 256
 
 _TRITON_MOE = "its own Triton MoE kernel"
@@ -68,6 +68,7 @@ def to_batched_product(gemm: Gemm) -> RoutedCall:
 
 
 def plain(gemm: Gemm) -> Gemm:
+    """Returns the GEMM with weights that are neither preshuffled nor padded."""
     return replace(gemm, preshuffle=False, row_pad=0)
 
 

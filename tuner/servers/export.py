@@ -46,7 +46,7 @@ class ServerExport:
     others: Mapping[str, Sequence[Exported]] = dataclasses.field(default_factory=dict)
     """What became of the other consumers' rows, by each consumer's title."""
     keeps_others: bool = False
-    """Whether the folder's parts of other names stay in it."""
+    """Whether to keep the parts already in the folder that `parts` does not replace."""
 
     @property
     def has_rows(self) -> bool:
@@ -141,7 +141,7 @@ def _decide_aiter(
     folder: Path,
     permissions: Permissions,
 ) -> Export:
-    """Decides on AITER's rows. Of a series that moves a layer of vLLM, it takes all or none.
+    """Decides on AITER's rows. A series that moves a vLLM layer to AITER is all or nothing.
 
     Without a release, only the series that were raced for vLLM are taken to be vLLM's.
     """
@@ -161,7 +161,10 @@ def _decide_aiter(
 
 
 def _server_part(release: ServerRelease, uses_aiter: bool | None) -> Part:
-    """Returns the part that sets the server's own variables. None leaves its AITER switch alone."""
+    """Returns the part that sets the server's own variables.
+
+    If `uses_aiter` is None, the server's switch for AITER is left alone.
+    """
     switch = "" if uses_aiter is None else release.switch
     described = {"server": release.name, "switch": switch, "uses_aiter": uses_aiter}
     return Part(_SERVER_PART, hook=hook, settings=described)
@@ -169,7 +172,10 @@ def _server_part(release: ServerRelease, uses_aiter: bool | None) -> Part:
 
 @contextlib.contextmanager
 def own_tables(server: str | None, install: Install | None) -> Iterator[None]:
-    """Gives AITER the tables that the server has without an export, which are a race's baseline."""
+    """Points AITER at the tables that the server loads without an export.
+
+    Those tables are the baseline for tuning. Only SGLang adds rows of its own to AITER's.
+    """
     variables = {}
     if server == SGLANG.name and install:
         wanted = [_described(install, format) for format in formats.FORMATS]

@@ -1,4 +1,4 @@
-"""The servers whose routes we know, and the release that each was checked against."""
+"""Lists the servers whose routes we know, and the release that each was checked against."""
 
 import importlib.metadata
 import os
@@ -16,6 +16,8 @@ from tuner.servers.serving import Serving
 
 @dataclass(frozen=True, kw_only=True)
 class ServerRelease:
+    """Describes one server, with the functions that route its GEMM and MoE layers."""
+
     name: str
     """The word after `--for`, which is also the name of the server's package."""
     title: str

@@ -1,4 +1,4 @@
-"""The route that a server takes for one call."""
+"""Defines a route: the kernel that a server calls for a layer, and the table that it reads."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +11,8 @@ TUNABLEOP = "tunableop"
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    """Says what a server runs for one call, and which consumer's table can change that."""
+
     today: str
     """What the server calls, such as `AITER's fused_moe` or `wvSplitK`."""
     consumer: str = ""
@@ -22,12 +24,15 @@ class Route:
 
 
 class RoutedCall(NamedTuple):
+    """Pairs a call's problem with its route."""
+
     problem: Problem
-    """As the server calls it: with its layout, its strides and its padding."""
+    """The problem as the server calls it, with the server's layout, strides and padding."""
     route: Route
 
 
 def to_aiter(problem: Problem, function: str) -> RoutedCall:
+    """Routes a call to a function that reads AITER's tables."""
     return RoutedCall(problem, Route(f"AITER's {function}", AITER))
 
 
@@ -47,6 +52,7 @@ def to_aiters_triton(problem: Problem) -> RoutedCall:
 
 
 def unreachable(problem: Problem, today: str, cause: str) -> RoutedCall:
+    """Routes a call that none of our rows can affect. `today` names the kernel that runs."""
     return RoutedCall(problem, Route(today, cause=cause))
 
 

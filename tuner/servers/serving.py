@@ -1,4 +1,4 @@
-"""The circumstances on which a server's routes depend, besides the layer itself."""
+"""Describes everything besides the layer that a server's routes depend on."""
 
 import json
 import re
@@ -36,7 +36,7 @@ _CHECKED_TRITON = {
 
 @dataclass(frozen=True)
 class AiterFacts:
-    """What the servers' choices take from AITER. The defaults are those of AITER e4048607."""
+    """Holds the facts about AITER that decide a server's routes. The defaults fit e4048607."""
 
     drops_masked_slot: bool = True
     """Whether `fused_moe` looks a layer with expert parallelism up under topk - 1."""
@@ -52,6 +52,8 @@ class AiterFacts:
 
 @dataclass(frozen=True)
 class Serving:
+    """Describes a running server: its GPU, its switches, its checkpoint and its AITER."""
+
     device: Device
     uses_aiter: bool = True
     """Whether the server's switch for AITER is on."""
@@ -59,7 +61,7 @@ class Serving:
     """Whether the model's shared experts run inside the MoE kernel."""
     quantiser: str | None = None
     """The checkpoint's `quant_method`, by which a server picks the code that loads its weights.
-    It is None for shapes that come from a file, which states the strides that depend on it."""
+    It is None for shapes from a file, because the file already gives the strides."""
     model_type: str = ""
     aiter: AiterFacts = field(default_factory=AiterFacts)
 
@@ -74,7 +76,7 @@ class Serving:
 
 
 def facts_of(install: Install | None, device: Device) -> AiterFacts:
-    """Reads the facts from an AITER. One that is too old for the servers says nothing of them."""
+    """Reads the facts from an AITER. An AITER too old for the servers gives the defaults."""
     if install is None or not (install.can.keys_by_gfx and device.is_amd):
         return AiterFacts()
     return AiterFacts(
@@ -108,7 +110,10 @@ def _mxfp4_rows(install: Install, device: Device) -> Weights:
 
 
 def _triton_tiles(install: Install, kernel: str) -> Weights:
-    """AITER is moving these files from `gemm/` to a folder for each GPU, so both are read."""
+    """Returns the N and K for which AITER has tuned this Triton GEMM on gfx950.
+
+    AITER is moving these files from `gemm/` to a folder for each GPU, so both are read.
+    """
     configs, name = install.package / "ops/triton/configs", f"GEMM-{kernel}-N=*-K=*.json"
     weights = set()
     for path in (*configs.glob(f"gemm/gfx950-{name}"), *configs.glob(f"gfx950/*/gemm/*/{name}")):

@@ -1,4 +1,7 @@
-"""The routes of SGLang 1.0.1 on gfx942 and gfx950. Each function names the file that it follows."""
+"""Routes layers as SGLang 1.0.1 does on gfx942 and gfx950.
+
+Each function names the SGLang file that it follows.
+"""
 
 from dataclasses import replace
 
@@ -41,6 +44,7 @@ _OWN_ROWWISE_ROWS = {
 
 
 def route_gemm(layer: str, gemm: Gemm, serving: Serving) -> RoutedCall:
+    """Returns the call that SGLang makes for a linear layer."""
     if gemm.scheme in schemes.UNSCALED:
         return _unquantised(layer, common.plain(gemm), serving)
     if gemm.scheme == schemes.FP8_BLOCK:

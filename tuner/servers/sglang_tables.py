@@ -2,7 +2,7 @@
 
 SGLang merges some rows into AITER's tables as it starts, but only into a table whose variable is
 unset. So a race and an export both start from the table that SGLang would have made. This module is
-also a hook that runs before AITER's part of an export, on the standard library.
+also a hook that runs before AITER's part of an export, so it needs only the standard library.
 """
 
 import csv
@@ -27,6 +27,7 @@ Table = Mapping[str, Any]
 
 
 def apply(context: HookContext) -> dict[str, str]:
+    """Returns the variables that select the merged tables. `apply.sh` calls this hook."""
     root = find_root(Path(context.settings["aiter"]))
     try:
         return merged_tables(context.settings["tables"], root, context.environment, context.built)
@@ -52,7 +53,11 @@ def merged_tables(
 
 
 def _merged(shipped: Sequence[Path], additions: Sequence[Path], key: Sequence[str]) -> str:
-    """A row replaces the shipped row that its `base_` cells name. Without those it fills a gap."""
+    """Returns AITER's table with SGLang's rows merged in, as CSV text.
+
+    A row with `base_` cells replaces the shipped row that they describe. Any other row is added
+    only if its key has no row yet.
+    """
     records = tables.read_records(shipped, key)
     for row in filter(_can_run, _read(additions)):
         base = {n.removeprefix(_BASE): text for n, text in row.items() if n.startswith(_BASE)}
@@ -75,7 +80,10 @@ def _read(paths: Sequence[Path]) -> Iterable[Record]:
 
 
 def _can_run(row: Record) -> bool:
-    """SGLang skips FlyDSL's rows where it is missing, and hipBLASLt's rows of another ROCm."""
+    """Returns whether SGLang would load the row.
+
+    It skips FlyDSL's rows if FlyDSL is missing, and hipBLASLt's rows for another ROCm.
+    """
     kernels = (
         row.get(name, "") for name in ("libtype", "kernelName", "kernelName1", "kernelName2")
     )

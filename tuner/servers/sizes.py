@@ -1,4 +1,4 @@
-"""The token counts at which vLLM and SGLang run a model with their default flags."""
+"""Lists the token counts at which vLLM and SGLang run a model with their default flags."""
 
 _STEPS = (*range(8, 256, 8), *range(256, 513, 16))
 GRAPH_SIZES = {"vllm": (1, 2, 4, *_STEPS), "sglang": (1, 2, 4, 12, *_STEPS)}

@@ -1,4 +1,7 @@
-"""The routes of vLLM 0.36.0 on gfx942 and gfx950. Each function names the file that it follows."""
+"""Routes layers as vLLM 0.36.0 does on gfx942 and gfx950.
+
+Each function names the vLLM file that it follows.
+"""
 
 from dataclasses import replace
 
@@ -24,7 +27,8 @@ from tuner.values import next_power_of_two
 NAME = "vllm"
 
 _ROW_PAD = 256
-# These pad per-tensor weights too. Without a quantiser, vLLM's own `fp8` converts the weights.
+# These quantisers also pad per-tensor weights. Without a quantiser, vLLM's own `fp8` converts the
+# weights.
 _PADDING_QUANTISERS = ("", "fp8", "compressed-tensors")
 _MAX_SKINNY_ROWS = 5
 _MAX_SKINNY_FP8_ROWS = 4
@@ -37,6 +41,7 @@ _MAX_NARROW_WIDTH = 192
 
 
 def route_gemm(layer: str, gemm: Gemm, serving: Serving) -> RoutedCall:
+    """Returns the call that vLLM makes for a linear layer."""
     if gemm.scheme in schemes.UNSCALED:
         return _unquantised(common.plain(gemm), serving)
     if gemm.scheme == schemes.FP8_BLOCK:
@@ -80,7 +85,7 @@ def _mxfp4_experts(moe: Moe, serving: Serving) -> RoutedCall:
         )
     if moe.activation == "silu" and not moe.scheme.has_mxfp4_activations:
         whole = replace(whole, dtype="fp8")
-    if moe.bias:  # Of the padding, vLLM declares only whole tiles.
+    if moe.bias:  # vLLM reports its padding to AITER in whole tiles only.
         model_pad, inter_pad = whole.model_dim - moe.model_dim, whole.inter_dim - moe.inter_dim
         whole = replace(whole, model_pad=model_pad // 128 * 128, inter_pad=inter_pad // 64 * 64)
     return common.to_aiter_moe(whole, serving, appends_masked_slot=serving.has_fused_shared)

@@ -37,7 +37,10 @@ def name_format(server: MoeServer, stage: int) -> amd.NamesWithOptions:
 
 
 def to_config(parameters: Mapping[str, int | str]) -> Config:
-    """Leaves out AMD's options where they are not set, since NVIDIA's compiler refuses them."""
+    """Returns the server's config for a kernel's parameters.
+
+    AMD's options are left out where they are not set, since NVIDIA's compiler refuses them.
+    """
     return {
         key: parameters[axis]
         for axis, key in KEYS.items()
@@ -57,7 +60,7 @@ def kernel_name(server: MoeServer, layer: Moe, device: Device, configs: Sequence
     names = []
     for stage, config in zip(server.tuned_stages, configs, strict=True):
         given = {axis: config[key] for axis, key in KEYS.items() if key in config}
-        if isinstance(server, Vllm) and layer.scheme.block_k:  # vLLM stops a step at its scale
+        if isinstance(server, Vllm) and layer.scheme.block_k:  # vLLM caps it at the scale block
             given["block_k"] = min(given["block_k"], layer.scheme.block_k)
         names.append(name_format(server, stage).format(triton_defaults | given))
     return JOINT.join(names)

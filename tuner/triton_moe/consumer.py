@@ -1,4 +1,4 @@
-"""The Triton MoE kernels of vLLM and SGLang as consumers of our tables."""
+"""Makes the Triton MoE kernels of vLLM and SGLang consumers of our tables."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -155,7 +155,10 @@ def _why_no_win(row: Row) -> Reason | None:
 
 
 def _why_not_one_layer(file_name: str, rows: Sequence[Row]) -> Reason | None:
-    """A file's name lacks `model_dim` and `topk`, so one layer's configs could slow another."""
+    """Returns why the rows cannot share this file, or None if they are all for one layer.
+
+    A file's name omits `model_dim` and `topk`, so one layer's configs could slow another.
+    """
     layers = sorted({str(row.problem.resized(1)).replace(" tokens=1", "") for row in rows})
     if len(layers) == 1:
         return None

@@ -1,4 +1,4 @@
-"""How vLLM and SGLang choose a config for their Triton MoE kernel, and how they launch it.
+"""Describes how vLLM and SGLang choose a config for their Triton MoE kernel, and launch it.
 
 A config is a dict such as `{"BLOCK_SIZE_M": 16, ..., "num_warps": 4}`. A config file maps token
 counts to configs, and a server takes the config of the nearest count. This follows vLLM 0.36.0 and
@@ -35,7 +35,7 @@ _NVIDIA_NAMES = {
 
 @dataclass(frozen=True)
 class MoeServer(ABC):
-    """What differs between the servers. The paths are relative to the installed package."""
+    """Holds what differs between the servers. Paths are relative to the installed package."""
 
     package: ClassVar[str]
     title: ClassVar[str]
@@ -48,7 +48,7 @@ class MoeServer(ABC):
     tuned_stages: ClassVar[tuple[int, ...]]
     """The GEMMs that have a config file of their own."""
     card_editions: ClassVar[tuple[str, ...]]
-    """The endings that the server may see on an AMD card's name, which is in a file's name."""
+    """The suffixes that an AMD card's name may have, such as `_VF`. Each needs its own file."""
 
     @abstractmethod
     def file_name(self, layer: Moe, device: Device, stage: int, edition: str = "") -> str:
@@ -60,7 +60,7 @@ class MoeServer(ABC):
 
     @abstractmethod
     def config_folder(self, files: Mapping[str, str]) -> dict[str, str]:
-        """Returns the texts, by path, of a folder for `variable` that adds `files`."""
+        """Returns the text of each file, by path, that the folder in `variable` must hold."""
 
     @abstractmethod
     def default_config(self, layer: Moe, device: Device) -> Config:
@@ -126,7 +126,7 @@ class Vllm(MoeServer):
         return _file_stem(layer, device, edition).replace(" ", "") + _file_ending(stage)
 
     def config_folder(self, files: Mapping[str, str]) -> dict[str, str]:
-        """vLLM falls back to its shipped files by itself."""
+        """Returns only our files, because vLLM falls back to its shipped files by itself."""
         return dict(files)
 
     def shipped_files(self) -> Mapping[str, Path]:
@@ -176,13 +176,16 @@ class Sglang(MoeServer):
         return _file_stem(layer, device, edition) + rowwise + _file_ending(stage)
 
     def config_folder(self, files: Mapping[str, str]) -> dict[str, str]:
-        """SGLang reads this folder in place of its own, so the shipped files are copied into it."""
+        """Returns our files and the shipped ones, since SGLang reads only this folder."""
         shipped = {name: read_text(file) for name, file in self.shipped_files().items()}
         folder = f"configs/{self.triton_folder()}"
         return {f"{folder}/{name}": text for name, text in {**shipped, **files}.items()}
 
     def shipped_files(self) -> Mapping[str, Path]:
-        """SGLang looks in the installed Triton's folder, and then in the others, newest first."""
+        """Returns the shipped config files by name.
+
+        SGLang looks in the installed Triton's folder, and then in the others, newest first.
+        """
         root = self.path(self.config_module).with_name("configs")
         oldest_first = sorted(root.glob("triton_*"), key=lambda folder: _numbers(folder.name))
         folders = [*oldest_first, root / self.triton_folder()]

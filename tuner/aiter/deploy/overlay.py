@@ -1,11 +1,11 @@
-"""The overlay: a private folder through which AITER sees other tables and modules than its own.
+"""Makes an overlay: a private folder that gives AITER other tables and modules than its own.
 
     overlays/<AITER and GPU>-<AITER's tables>-<our additions>/
         jit/                  AITER_JIT_DIR: links to the built modules
         tuned_fmoe.csv, ...   AITER_CONFIG_*: each table that has rows of ours, merged
 
-The server and `--verify` run in the overlay of an export, and the race and every baseline in the
-one without our rows. No file of AITER's is changed, so its folder may be read-only.
+The server and `--verify` run in an export's overlay. Tuning and every baseline run in an overlay
+without our rows. No file of AITER's is changed, so its folder may be read-only.
 """
 
 import contextlib
@@ -55,7 +55,7 @@ class Overlay:
     modules: Mapping[str, Path] = field(default_factory=dict)
     """The files of the modules that replace AITER's own, by name."""
     withheld: tuple[str, ...] = ()
-    """AITER's prebuilt modules whose names start with one of these are left for the caller."""
+    """The name prefixes of prebuilt modules that are not linked in, but left to the caller."""
 
     def create(self, places: Sequence[Path]) -> dict[str, str]:
         """Makes the overlay in the first writable place, and returns the variables that select it.
@@ -105,7 +105,7 @@ class Overlay:
         )
 
     def _holds_tables(self, folder: Path) -> bool:
-        """Returns whether the tables are whole, which a power cut or a partial copy can spoil."""
+        """Returns whether the tables are intact. A power cut or a partial copy can spoil one."""
         tables = self.tables.values()
         return all((folder / name).read_bytes() == text.encode() for name, text in tables)
 
@@ -117,7 +117,10 @@ def link_module(jit: Path, file: Path) -> None:
 
 
 def _remove_dead_links(jit: Path) -> None:
-    """AITER would write its next build through such a link, into the folder that it names."""
+    """Removes links whose target is gone.
+
+    AITER would write its next build through such a link, into the folder that it names.
+    """
     for link in jit.iterdir():
         if link.is_symlink() and not link.exists():
             link.unlink(missing_ok=True)

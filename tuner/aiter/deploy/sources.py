@@ -23,7 +23,7 @@ _NOT_SERVED = re.compile(r".*(_tune\.(py|cu)|\.md|\.pyc)")
 
 
 def find_root(exported_for: Path) -> Path:
-    """Returns the folder that holds this Python's `aiter`, or else the one that was exported for.
+    """Returns the folder that holds this Python's `aiter`, or else `exported_for`.
 
     Raises:
         DeployError: If there is neither.
@@ -42,7 +42,7 @@ def sources_of(root: Path) -> Path:
 
 
 def in_aiter(root: Path, file: str) -> Path:
-    """Returns the path of a file that is spelt as in a checkout, such as `csrc/include`."""
+    """Returns where this AITER keeps a file, given its path in a checkout, as `csrc/include`."""
     return (root if file.startswith("aiter/") else sources_of(root)) / file
 
 

@@ -1,1 +1,1 @@
-"""Tables, kernels and scripts that make a served AITER run our winners."""
+"""Makes the tables, kernels and scripts with which a server's AITER runs our winners."""

@@ -1,4 +1,4 @@
-"""Spells a row as one AITER needs it, and adds its CK kernels to that AITER's lists."""
+"""Translates a row into the cells that one AITER needs, and adds its CK kernels to that AITER."""
 
 import functools
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class UnfitError(Exception):
 
 
 class Fitting:
-    """One table of one AITER, and the kernels that it has or gains."""
+    """Fits our rows to one table of one AITER, and tracks the kernels that its lists gain."""
 
     def __init__(self, install: Install, format: Format) -> None:
         self.install = install
@@ -44,7 +44,7 @@ class Fitting:
         The answer holds for every smaller size of the row's series.
 
         Raises:
-            UnfitError: If this AITER cannot run it, or a call that reaches it could go wrong.
+            UnfitError: If this AITER cannot run the kernel, or a call to it could go wrong.
         """
         if row.gfx not in ARCHITECTURES:
             raise UnfitError(f"{row.gfx} is not a GPU that tune knows")
@@ -152,7 +152,7 @@ class Fitting:
         return (replace(problem, dtype=i, out_dtype=o) for i in inputs for o in results)
 
     def _gemm_fields(self, problem: Problem, device: Device, candidate: Candidate) -> Fields:
-        """Returns a kernel's fields, with the waves' repeats even if its name omits them."""
+        """Returns a kernel's fields, with its XDL repeats per wave even if its name omits them."""
         fields = kernel_names.gemm_fields(self.format, candidate.kernel)
         family = registry.find_family(problem, device, candidate)
         if not fields or not isinstance(family, GeneratedFamily):

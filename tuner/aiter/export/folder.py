@@ -28,7 +28,7 @@ _NAMING = ("libtype", "act_type", "kernelName", "kernelName1", "kernelName2")
 
 @dataclass(frozen=True)
 class Export:
-    """The decisions on all of our rows for one AITER."""
+    """Holds the decision on each of our rows for one AITER, with a `Plan` for each table."""
 
     install: Install
     folder: Path
@@ -73,6 +73,7 @@ def prepare(
     by_format: dict[Format | None, list[Sequence[Row]]] = defaultdict(list)
     known: dict[object, Format | None] = {}
     for rows in offers.shapes:
+        # `identity[:4]` leaves out the size, so the table is found once for all sizes of a shape.
         if (series := rows[0].identity[:4]) not in known or rows[0].is_imported:
             known[series] = table_of(rows[0])
         by_format[known[series]].append(rows)

@@ -1,8 +1,8 @@
 """Turns an export into a patch for AITER's repository, with a summary for the pull request.
 
-Each row goes into one of the tables that AITER ships, in that file's columns. It takes the place of
-the row that it beat, or else stands where AITER's tuner would sort it. All other lines stay as they
-are, byte for byte, so that a reviewer sees only what changed.
+Each row goes into one of the tables that AITER ships, in that file's columns. It replaces the row
+that it beat, or else goes where AITER's tuner would sort it. All other lines stay as they are, byte
+for byte, so that a reviewer sees only what changed.
 """
 
 import bisect
@@ -76,7 +76,7 @@ def write(proposal: Proposal, folder: Path) -> list[Path]:
     """Writes the two files, or removes earlier ones if no row is left. Returns the written paths.
 
     Raises:
-        TuneError: If a file of the same name is there that an export did not write.
+        TuneError: If it would overwrite a file that no export wrote.
     """
     for name, first_words in _FIRST_WORDS.items():
         path = folder / name
@@ -95,10 +95,10 @@ def write(proposal: Proposal, folder: Path) -> list[Path]:
 
 
 class _TableFile:
-    """One of the files of a table of AITER's, with the edits that the patch makes to it."""
+    """Holds one of the CSV files of an AITER table, and the patch's edits to it."""
 
     def __init__(self, path: Path, plan: Plan) -> None:
-        """A `path` that does not exist stands for a new file with all of the table's columns."""
+        """Reads the file. If `path` is missing, it starts a new file with all of the columns."""
         self.name = path.relative_to(plan.install.root).as_posix()
         self._plan = plan
         if path.is_file():
@@ -117,7 +117,10 @@ class _TableFile:
         self._added_after: dict[int, list[Record]] = defaultdict(list)
 
     def can_hold(self, record: Record) -> bool:
-        """Whether AITER reads the whole row from this file. It takes a missing column for 0."""
+        """Returns whether this file has every column that the row needs.
+
+        AITER reads a missing column as 0.
+        """
         missing = {
             name
             for name in self._plan.columns

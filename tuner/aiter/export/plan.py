@@ -2,7 +2,8 @@
 
 AITER's keys are shorter than ours, and a row also serves the sizes below its own. A row goes in
 only if it beat AITER, and every other call that can reach it stays right and, as far as anything
-was timed, no slower. Such calls all lie in one series, so each series is decided alone.
+was timed, no slower. Such calls all lie in one series (the keys that differ only in size), so each
+series is decided alone.
 """
 
 import functools
@@ -44,7 +45,7 @@ class Decision(NamedTuple):
     cause: str = ""
     """Why the row is held back."""
     other: str = ""
-    """The place of the row that it replaces, or gives way to."""
+    """The `file:line` of the row that this row replaces, or that holds it back."""
 
     @property
     def summary(self) -> str:
@@ -73,10 +74,10 @@ class Decision(NamedTuple):
 
 @dataclass(frozen=True)
 class Permissions:
-    """What the user vouches for, so that rows go in which would otherwise be held back."""
+    """Lists what the user vouches for. Each field lets in rows that are otherwise held back."""
 
     unraced: bool = False
-    """Rows that were never timed beside AITER."""
+    """Rows may go in although they were never timed against AITER."""
     bf16_only: bool = False
     """No layer of the server asks for an fp16 result."""
     one_activation: bool = False
@@ -95,7 +96,7 @@ class _Offer:
     row: Row
     size: int
     shape: Record
-    """The cells of AITER's key. Its size is that of the series' largest row."""
+    """The cells of AITER's key. The size cell comes from the largest row of the series."""
     cells: Record
     """What its kernel puts into AITER's columns. Empty if it has no kernel that AITER can run."""
     gain: float | None
@@ -112,7 +113,7 @@ class _Offer:
 
 
 class Plan:
-    """One table of one AITER, with the rows that an export adds to it."""
+    """Decides which of our rows an export adds to one table of one AITER."""
 
     def __init__(self, install: Install, format: Format, permissions: Permissions = NONE) -> None:
         self.install, self.format = install, format
@@ -136,7 +137,11 @@ class Plan:
         self._tried = functools.cache(functools.partial(install.sizes_tried, format))
 
     def add(self, offers: Iterable[Sequence[Row]], refutations: Iterable[Row] = ()) -> None:
-        """Decides on some shapes. Each offer has one shape's rows, of which any could serve it."""
+        """Decides whether each offered shape is exported, and appends to `decisions`.
+
+        Each offer lists the alternative rows for one shape. `refutations` are the rows whose
+        kernels gave a wrong result.
+        """
         by_variant: dict[object, dict[object, list[Row]]] = defaultdict(dict)
         for rows in offers:
             identity = rows[0].identity
@@ -153,7 +158,7 @@ class Plan:
             self._decide(variants, self._present_by_series.get(series, {}))
 
     def _offers(self, shapes: list[Sequence[Row]]) -> list[_Offer]:
-        """Returns an offer for each of some shapes that differ only in size.
+        """Returns an offer for each of `shapes`, which differ only in size.
 
         The largest shape comes first, because a kernel that fits it also fits the smaller ones.
         """
@@ -167,7 +172,7 @@ class Plan:
         known: dict[object, Record] = {}
         offers = []
         for rows in shapes:
-            # A row that met AITER decides for its shape, even where it cannot go in.
+            # Prefer a row that was timed against AITER, even if it cannot be exported.
             raced = [row for row in rows if row.baseline_us] or rows
             offer = None
             for row in raced:
@@ -345,7 +350,7 @@ class Plan:
         cause = (
             "it would change the kernel of another type or activation, for which it was not timed"
         )
-        # A kernel that was chosen with a bias does as well without one, so that row goes first.
+        # A kernel that was tuned with a bias is as good without one, so rows with a bias go first.
         variants = sorted(
             variants, key=lambda variant: not getattr(variant[0].row.problem, "bias", False)
         )

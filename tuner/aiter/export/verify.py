@@ -97,7 +97,7 @@ def verify_unpublished(export: Export, version: Version, note: deploy.Note) -> l
 
 
 def record(tables: Tables, verified: Sequence[Verified]) -> None:
-    """Stores the findings in AITER's tables. A failure refutes a kernel for its shape."""
+    """Stores the findings in our tables for AITER. A failure bars that kernel from its shape."""
     found = [
         Verification(each.row, _ROW_STATUSES[each.status], each.detail)
         for each in verified
@@ -173,7 +173,7 @@ def _verify(before: Bench, after: Bench, row: Row) -> Verified:
     before.release(row.problem)
     after.release(row.problem)
     if not verdict.passed:
-        # What also fails without the export says nothing about our row.
+        # If the call also fails without the export, the failure is not our row's fault.
         is_ours = verdict.lasting and (has_baseline or verdict.status is Status.WRONG)
         failure = VerifyStatus.FAILED if is_ours else VerifyStatus.NOT_RUN
         return Verified(row, device, failure, detail=f"{verdict.status}: {verdict.detail}")
