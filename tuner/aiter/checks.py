@@ -26,6 +26,7 @@ _UNTIDY = {
 
 
 def check(by_format: Mapping[Format, list[Row]], install: Install | None) -> Iterator[Finding]:
+    """Yields the faults in AITER's tables. Without `install`, ids are compared among rows."""
     for format, rows in by_format.items():
         if format is formats.MOE:
             yield from _moe(rows, install.can if install else Capabilities())
@@ -37,7 +38,10 @@ def check(by_format: Mapping[Format, list[Row]], install: Install | None) -> Ite
 
 
 def shared_slots(rows: Sequence[Row]) -> Iterator[Finding]:
-    """Finds int8 and fp8 rows of one size: the rowwise C++ map has no type, and keeps the last."""
+    """Finds int8 and fp8 rows of one shape that name different kernels.
+
+    AITER's rowwise C++ map is not keyed by type, so the last such row serves both.
+    """
     last: dict[object, Row] = {}
     for row in reversed(rows):
         sizes = row.problem.sizes()
@@ -67,7 +71,7 @@ def untidy(path: Path) -> Iterator[Finding]:
 def _ids(format: Format, rows: list[Row], install: Install | None) -> Iterator[Finding]:
     """Finds each `kernelId` that does not belong to the row's `kernelName`.
 
-    The install's kernel list decides. Without one, the name that most rows give an id decides.
+    The install's kernel list gives each id's name. Without it, the id's commonest name counts.
     """
     rows = [row for row in rows if row.cells["backend"] == "ck"]
     pairs = [(row["kernelId"], row["kernelName"]) for row in rows]

@@ -1,4 +1,4 @@
-"""The shapes that AITER's own kernels accept.
+"""Lists the limits on the shapes that AITER's own kernels accept.
 
 The limits come from the launchers in `csrc/py_itfs_cu/asm_*.cu` and from AITER's tuners. Several
 launchers check nothing, so a kernel outside its limits reads out of bounds and raises no error.
@@ -258,12 +258,16 @@ def stage_splits(first: AiterKernel, p: Moe) -> list[int]:
 
 
 def _suits_activation(k: KernelColumns, p: Moe) -> Any:
-    """A kernel that names no activation takes it at run time."""
+    """Returns which kernels can run the activation. One whose name has none takes any."""
     return ~k.has("_(silu|gelu|swiglu)_") | k.has(f"_{p.activation}_")
 
 
 def _needs_bias(p: Moe) -> bool:
-    """AITER's key has no bias, and gpt-oss, the model with SwiGLU on MXFP4 weights, has one."""
+    """Returns whether the layer's kernels must be able to add a bias.
+
+    AITER's key has no bias, so SwiGLU on MXFP4 weights always counts: that is gpt-oss, which has
+    one.
+    """
     return p.bias or (p.activation == "swiglu" and p.scheme.has_mxfp4_weights)
 
 

@@ -41,7 +41,11 @@ _SHARED_WORD = re.compile(r"t?|[aw](fp|bf|int)\d+|silu|gelu|Quant\d|split|k\d+")
 
 @dataclass(frozen=True)
 class VotingRules:
-    """How votes spread. The values were chosen on shipped rows, with each layer's own hidden."""
+    """Says how votes spread.
+
+    The values were chosen on AITER's shipped rows, hiding each layer's own rows while it was
+    ranked.
+    """
 
     voted: int = 64
     """How many of the winners with the most votes pass them on to similar kernels."""
@@ -160,7 +164,7 @@ class Ranker:
         weights = np.exp(-self._rules.split_decay * split_distances) * [vote for vote, _ in votes]
         voted = [parse_gemm(c.kernel) or gemm_kernel("ck", c.kernel) for _, c in votes]
         scores = weights @ self._likeness(k, voted).T + 1e-9 / splits
-        # No shipped row may show what a generator is worth, so each one gets an early try.
+        # A generator may have no shipped row, so the best kernel of each one gets an early try.
         early_score = (scores * is_valid).max(initial=0) / 8
         for generator in set(k.generator):
             own = scores * (is_valid & (k.generator == generator))
@@ -260,7 +264,7 @@ def _words(kernel: AiterKernel) -> frozenset[str]:
     name = re.sub(r"_ZN5aiter\d+|E$", "", kernel.name).replace(tile, "", 1)
     words = set()
     for word in name.split("_"):
-        if re.fullmatch(r"\d(x\d){3,}", word):  # CK Tile and FlyDSL join unrelated options so
+        if re.fullmatch(r"\d(x\d){3,}", word):  # CK Tile and FlyDSL join options with "x"
             words |= {f"{at}={option}" for at, option in enumerate(word.split("x"))}
         elif not _SHARED_WORD.fullmatch(word):
             words.add(word)

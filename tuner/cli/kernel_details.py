@@ -59,6 +59,7 @@ def print_assembly(kernels: Sequence[GeneratedKernel], device: Device) -> None:
 def print_details(
     kernels: Sequence[GeneratedKernel], shape: Problem, device: Device, as_json: bool
 ) -> None:
+    """Prints each kernel's parameters, resources, main loop and estimated time."""
     documents = []
     for place, kernel in enumerate(kernels):
         family, problem, candidate = kernel

@@ -20,7 +20,7 @@ from tuner.search.leaderboard import Standing, first_places, standings
 from tuner.search.outcome import Change, Outcome
 from tuner.tables.layout import DISPATCH, PREDICTED
 
-# This many shapes are named, of those that failed for one reason.
+# At most this many shapes are named for each cause of failure.
 SHOWN_FAILURES = 3
 
 
@@ -43,7 +43,10 @@ def by_shape(outcomes: Sequence[Outcome]) -> dict[tuple[Device, Problem], list[O
 
 
 def print_faults(outcomes: Sequence[Outcome]) -> int:
-    """Names every wrong kernel and every fault. It returns 1 if a shape has no whole row."""
+    """Prints every wrong kernel and every fault, and returns the exit code.
+
+    The code is 1 if a shape failed, was cut short, or was left when the budget ended.
+    """
     shapes = by_shape(outcomes)
     for (_, problem), (first, *_) in shapes.items():
         for wrong in _wrong_kernels(first):
@@ -67,6 +70,7 @@ def print_faults(outcomes: Sequence[Outcome]) -> int:
 def print_rankings(
     rankings: Mapping[Problem, list[Ranked] | str], device: Device, as_json: bool
 ) -> int:
+    """Prints the output of `--list` as CSV or JSON. Returns 1 if a shape has no candidate."""
     records = [
         problem.cells()
         | {"rank": str(rank), "kernelName": entry.candidate.kernel}

@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, plain lines in a log."""
+"""Shows progress on standard error, as a bar on a terminal and as plain lines in a log."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ LINE_INTERVAL_S = 20
 
 
 class PlainProgress:
-    """A line for each shape, for logs."""
+    """Prints a line for each finished shape, which suits a log."""
 
     def __init__(self) -> None:
         self._started = self._last_line = time.monotonic()
@@ -48,7 +48,7 @@ class PlainProgress:
 
 
 class BarProgress:
-    """A bar, for terminals."""
+    """Draws a progress bar on a terminal."""
 
     def __init__(self) -> None:
         self._bar: tqdm[Never] | None = None

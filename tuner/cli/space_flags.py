@@ -1,4 +1,4 @@
-"""The flags that choose a search's space: CK's axes, named kernels, or a file."""
+"""Defines the flags that choose a search's space: CK's axes, named kernels, or a file."""
 
 from collections.abc import Sequence
 from dataclasses import replace

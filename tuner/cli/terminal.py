@@ -1,4 +1,4 @@
-"""Paragraphs and tables that fit the terminal, or 80 columns in a pipe.
+"""Prints paragraphs and tables that fit the terminal, or 80 columns in a pipe.
 
 A kernel's name or a path is never folded, even if it is wider, so that it can be copied.
 """
@@ -70,8 +70,9 @@ def print_table(
 ) -> None:
     """Prints a table under its title, without the columns that are empty.
 
-    If it is too wide, what all rows share is said once above it, unless `keeps_shared`. If it is
-    still too wide, headings take several lines, and the widest columns of text go under each row.
+    If it is too wide, cells that all rows share are printed once above it, unless `keeps_shared`.
+    If it is still too wide, headings take several lines, and the widest columns of text go under
+    each row.
     """
     click.secho(folded(title), bold=True)
     lines = [[" ".join(cell.split()) for cell in row] for row in rows]

@@ -1,4 +1,4 @@
-"""The last lines of `tune run`: what it did, what that saves, and what to do next."""
+"""Prints the last lines of `tune run`: what it did, what that saves, and what to do next."""
 
 import shlex
 from collections import Counter
@@ -26,7 +26,7 @@ def print_totals(outcomes: Sequence[Outcome], seconds: float) -> None:
 def print_savings(
     outcomes: Sequence[Outcome], workloads: Sequence[SourceShapes], results: Path
 ) -> None:
-    """Prints what the tables save each model. Predicted rows give no saving to speak of."""
+    """Prints what the tables save each model. Predicted rows do not count."""
     models = [w for w in workloads if all(shape.layer for shape in w.shapes)]
     devices = dict.fromkeys(o.device for o in outcomes if o.row and o.table != PREDICTED)
     if not (models and devices):

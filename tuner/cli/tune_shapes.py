@@ -1,4 +1,4 @@
-"""What every tuning command does with its shapes: list or tune them, and print the result."""
+"""Lists or tunes the shapes of any tuning command, and prints the result."""
 
 import contextlib
 import tempfile
@@ -78,7 +78,7 @@ def tune_shapes(
         return FinishedRun(_list(request, tuning.default_device(target, ray), listed, as_json))
     if trials:
         _require_trials_file(trials, request.results)
-    # A prediction keeps only so many estimates.
+    # A prediction keeps only `max_compiled` estimates, so a longer leaderboard raises that limit.
     most = max(request.settings.max_compiled, top or len(request.space.kernels or ()))
     has_boards = bool(top) or request.space.needs_every_kernel
     if has_boards:

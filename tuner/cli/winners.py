@@ -24,7 +24,7 @@ def print_winners(
     """Prints the winners for each table, or for each of a model's layers.
 
     Args:
-        outcomes: Those of the run. The ones without a row are passed over.
+        outcomes: The run's outcomes. Any that has no row is skipped.
         layers: The shapes that have a layer's name. A model has many rows, so each then takes one
             line, with its winner's tile in place of its name.
         results: The folder that the rows were saved to, or None if they were not saved.

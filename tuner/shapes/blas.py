@@ -33,13 +33,13 @@ _HIP_SCALES = {
 }
 _FLAG = re.compile(r"(?<!\S)--?([a-z]\w*)(?:[\s=]+(?!--?[a-z])(\S+))?")
 _KEY = re.compile(r"(\w+): *([^,\s]+)")
-# Lines of one shape differ in this number, which would make each of them be parsed anew.
+# Lines of one shape differ in this number, so it is removed, and the shape is parsed once.
 _NOISE = re.compile(rb"--solution_index +\d+")
 _CONTINUATION = re.compile(rb"\\\r?\n")
 
 
 class TunableOpCall(NamedTuple):
-    """A call as TunableOp tells it from others: a row answers only a call with its strides."""
+    """Identifies a call as TunableOp does. A row serves only calls with the same strides."""
 
     problem: Problem
     input_stride: int

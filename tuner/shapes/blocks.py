@@ -23,7 +23,7 @@ from tuner.shapes.quantisation import Precision, Quantisation
 from tuner.shapes.shape import ABSORBED, EXPANDED, FIRST_GPU, Options, Server
 
 Calls = Iterator[tuple[str, Problem]]
-"""The layer's name and the problem, of size 1, of each kernel call."""
+"""A pair for each kernel call: the layer's name, and its problem at size 1."""
 
 FROM_A_LOG = "`tune record` shows these shapes"
 
@@ -63,7 +63,7 @@ class Layer:
     expert_gpus: int = 0
     """The GPUs that hold the routed experts, where DP attention makes them more than `tp`."""
     leave_out: Callable[[str, str], None]
-    """Is called with each part of the model that gets no shape, and with the reason."""
+    """This is called with each part of the model that gets no shape, and with the reason."""
 
     @property
     def hidden(self) -> int:
@@ -141,6 +141,7 @@ class Layer:
 
 
 def attention(layer: Layer) -> Calls:
+    """Yields the projections and the prefill of multi-head or grouped-query attention."""
     config, hidden, traits = layer.config, layer.hidden, layer.architecture
     all_heads = config.size("num_attention_heads")
     key_dim = config.size("head_dim", "attention_head_dim", default=max(1, hidden // all_heads))
@@ -220,6 +221,7 @@ def delta_net(layer: Layer) -> Calls:
 
 
 def mamba(layer: Layer) -> Calls:
+    """Yields the four projections of a Mamba block."""
     size, hidden, bias = layer.config.size, layer.hidden, "mamba_proj_bias"
     inner, rank = layer.shard("hidden_size") * size("mamba_expand"), size("mamba_dt_rank")
     yield from layer.linear("mamba_in", 2 * inner, hidden, "mamba.in_proj", bias=bias)
@@ -229,6 +231,7 @@ def mamba(layer: Layer) -> Calls:
 
 
 def mamba_2(layer: Layer) -> Calls:
+    """Yields the input and output projections of a Mamba-2 block."""
     config, hidden = layer.config, layer.hidden
     heads = layer.shard(config.name_of(*MAMBA_2_HEADS))
     inner = heads * config.size("mamba_d_head", "mamba_head_dim")
@@ -277,11 +280,13 @@ def _leave_out_attention(layer: Layer) -> None:
 
 
 def dense(layer: Layer) -> Calls:
+    """Yields the projections of a dense MLP."""
     field = _width_field(layer, "intermediate_size_mlp", "dense_intermediate_size")
     return _mlp(layer, "", field, layer.config.size(field), layer.modules.mlp)
 
 
 def experts(layer: Layer) -> Calls:
+    """Yields a MoE block's router, its routed experts, and any shared or latent projections."""
     config, hidden, traits = layer.config, layer.hidden, layer.architecture
     field = _width_field(layer, "moe_intermediate_size")
     width = config.size(field)

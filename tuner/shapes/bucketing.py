@@ -17,9 +17,11 @@ from tuner.values import next_power_of_two
 
 
 class Bucketing:
-    """The buckets of a shape's own consumer, of a named lookup, or else of dispatch.
+    """Rounds served sizes to buckets, which are the sizes at which a lookup finds rows.
 
-    For dispatch's buckets it finds this machine's GPU only if it has to.
+    It uses the lookup of the shape's own consumer, or else the given lookup, or else dispatch's.
+
+    For dispatch's buckets, it detects this machine's GPU only if it has to.
     """
 
     def __init__(self, options: Options, lookup: Lookup | None) -> None:
@@ -34,7 +36,7 @@ class Bucketing:
         buckets = list(by_size.values())
         self._unreachable += buckets.count(None)
         if sizes and not lookup and self._without_our_rows.exporter.install:
-            # AITER tries finer sizes first, where a row that it ships would hide our power of two.
+            # AITER tries finer sizes first, so its own row at M = 48 would win over ours at 64.
             theirs = self._without_our_rows.buckets(problem, sizes).values()
             buckets += [size for size in theirs if size and size != next_power_of_two(size)]
         return set(filter(None, buckets))

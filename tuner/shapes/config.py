@@ -31,7 +31,7 @@ class ModelConfig:
     fields: Mapping[str, Any]
     place: str
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """The values of the fields that the config has under none of their names."""
+    """The value to use for each field that the config lacks."""
     asked: set[str] = field(default_factory=set)
     """Every name that has been looked for. Any other field is one that we do not know."""
 
@@ -130,7 +130,7 @@ def hub_config(model_id: str) -> ModelConfig:
     """Fetches a model's config and no weights. With `--offline`, only the Hub's cache is read.
 
     Raises:
-        TuneError: If the config cannot be had, or it cannot be told how the model is quantised.
+        TuneError: If the config cannot be fetched, or the model's quantisation stays unknown.
     """
     path = _fetch(model_id, CONFIG_FILE)
     if path is None:

@@ -1,4 +1,4 @@
-"""How long one call takes today and with our tables, and which calls make a forward pass."""
+"""Estimates a call's time today and with our tables, and groups calls into forward passes."""
 
 import bisect
 import functools
@@ -19,6 +19,8 @@ from tuner.values import StrEnum, next_power_of_two
 
 
 class Basis(StrEnum):
+    """Says where an estimated time comes from."""
+
     MEASURED = "measured"
     """This very shape was timed on this model of GPU, by us or in the user's trace."""
     BORROWED = "borrowed"
@@ -37,7 +39,7 @@ class KernelOwner(StrEnum):
 
 @dataclass(frozen=True)
 class Cost:
-    """The times of one call. They differ only where both come from timings."""
+    """Holds a call's time today and tuned. The two differ only if both come from timings."""
 
     today_us: float
     today: KernelOwner
@@ -142,9 +144,10 @@ def _scale(row: Row, problem: Problem, device: Device) -> float:
 
 
 def is_counted(shape: Shape) -> bool:
-    """Returns False for a shape that replaces another, in a short prefill or on the first GPU.
+    """Returns whether a shape's time counts towards its forward pass.
 
-    A batch of up to `MAX_SEQUENCES` tokens is taken to be decoding, one token for each sequence.
+    A shape that only replaces another does not count. That is the first GPU's variant of a layer,
+    and `kv_b` at up to `MAX_SEQUENCES` tokens, where a batch is taken to be decoding.
     """
     is_short_prefill = shape.layer == EXPANDED and shape.tokens <= MAX_SEQUENCES
     return not (is_short_prefill or shape.layer.endswith(FIRST_GPU))

@@ -1,4 +1,4 @@
-"""Which tier serves each of a workload's shapes, and what to tune so that rows serve them all."""
+"""Finds the tier that serves each of a workload's shapes, and the rows that are still missing."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -51,6 +51,8 @@ class SeriesCoverage:
 
 @dataclass(frozen=True)
 class Coverage:
+    """Holds the result of `tune coverage` for one card, with an entry for each series."""
+
     lookup: Lookup
     series: list[SeriesCoverage]
 
@@ -146,7 +148,7 @@ class Coverage:
 
 @bulk()
 def coverage(shapes: Iterable[Shape], lookup: Lookup) -> Coverage:
-    """Looks each shape up. Nothing is built."""
+    """Looks up each shape, and returns what serves it or is missing. It builds nothing."""
     as_run = distinct(replace(s, problem=s.problem.as_run(lookup.device)) for s in shapes)
     by_series = grouped(as_run, lambda s: (s.problem.op, s.problem.series, s.route))
     covered = [_cover(same, lookup_for(lookup, same[0].route)) for same in by_series.values()]

@@ -1,4 +1,4 @@
-"""The time that a forward pass spends in the ops that we tune, and what our tables save of it."""
+"""Estimates a forward pass's time in the ops that we tune, and how much our tables save."""
 
 import functools
 from collections.abc import Iterator
@@ -34,10 +34,15 @@ _NEVER_COUNTED = (
 
 @dataclass(frozen=True)
 class Estimate:
+    """Holds one workload's estimated times on one card, today and with our tables."""
+
     workload: SourceShapes
     lookup: Lookup
     layers: pd.DataFrame
-    """A frame with the time of all calls of each shape in each pass, by falling room for gain."""
+    """The total time of each shape in each pass.
+
+    Within a pass, the largest room for gain is first.
+    """
     unsupported: list[str]
     """The layers whose type the device lacks."""
 
@@ -144,7 +149,7 @@ def estimate(workload: SourceShapes, lookup: Lookup) -> Estimate:
     """Adds up the times of a workload's shapes.
 
     Args:
-        workload: With its sizes as they run, and not in buckets.
+        workload: The shapes at the sizes that really run, not rounded to buckets.
         lookup: Gives the device, and the rows that count.
 
     Raises:

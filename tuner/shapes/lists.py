@@ -107,6 +107,7 @@ def is_header(columns: Collection[str]) -> bool:
 
 
 def render(shapes: Sequence[Shape]) -> str:
+    """Returns the shapes as the CSV text of a shape list."""
     kinds = [*dict.fromkeys(type(shape.problem) for shape in shapes)] or [Gemm]
     columns = dict.fromkeys(column.name for kind in kinds for column in kind.columns())
     profiled = ["profiled_us"] if any(shape.profiled_us for shape in shapes) else []
@@ -153,7 +154,7 @@ def _aiter_format(sheet: csvfile.Sheet) -> Format | None:
 
 
 def _aiter_entry(format: Format, cells: Cells, ours: Cells, place: str) -> ListEntry:
-    """Reads a line in AITER's columns. Our columns or flags may give what those leave open."""
+    """Reads a line in AITER's columns. Our columns or flags may add what AITER's omit."""
     problem = format.problem(cells, place)
     said = problem.cells()
     unsaid = ["routing"] if format is formats.MOE else ["out_dtype", "bias"]

@@ -1,4 +1,4 @@
-"""One consumer's lookup on one card, as `shapes`, `coverage` and `estimate` use it.
+"""Wraps one consumer's lookup on one card, for `tune shapes`, `coverage` and `estimate`.
 
 It says what serves a shape, at which sizes to tune it, and why tuning it would be in vain.
 """
@@ -42,7 +42,7 @@ class Step(StrEnum):
 
 @dataclass(frozen=True)
 class Obstacle:
-    """What is known, before any tuning, to stop a whole series at one step."""
+    """Says why a whole series cannot get past one step. It is known before any tuning."""
 
     step: Step
     cause: str
@@ -109,7 +109,7 @@ class Lookup:
         return ShapeAnswer(shape, Tier.DEFAULT, None, remark, is_settled)
 
     def buckets(self, problem: Problem, sizes: Collection[int]) -> Mapping[int, int | None]:
-        """Returns where a new row must stand to serve each size, or None where no row can."""
+        """Maps each size to the size at which a new row would serve it, or to None if none can."""
         return self.consumer.sizes_to_tune(self.tables, problem, self.device, sizes)
 
     def other_devices(self, problem: Problem) -> list[str]:
@@ -120,7 +120,10 @@ class Lookup:
         return obstacle.step in (Step.REACHED, Step.TUNED, self.last_step)
 
     def obstacle(self, problem: Problem) -> Obstacle | None:
-        """Returns what stops a series. Ask at its smallest size: others may not fit in memory."""
+        """Returns why the problem's series cannot be tuned, dispatched or exported, or None.
+
+        Pass the series' smallest size, because a larger one may not fit in memory.
+        """
         device, problem = self.device, problem.as_tuned(self.device)
         try:
             problem.require_fit(device)

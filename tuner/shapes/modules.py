@@ -1,4 +1,4 @@
-"""The names that checkpoints give their modules, and the rules by which quantisers pick modules.
+"""Defines the names of a checkpoint's modules, and the rules by which quantisers pick modules.
 
 A quantisation config excludes or targets modules by name or by pattern, and each quantiser reads
 such a list in its own way. A pattern such as `re:(?!.*mlp\\.experts)` matches almost any name, so
@@ -14,7 +14,8 @@ from dataclasses import dataclass
 
 from tuner.errors import TuneError
 
-# A multimodal checkpoint keeps its language model under one of these, by the age of its format.
+# A multimodal checkpoint keeps its language model under one of these, depending on its format's
+# age.
 _NESTED_ROOTS = {
     "model.language_model": "model.language_model",
     "language_model": "language_model.model",

@@ -47,6 +47,8 @@ class RecordedCall:
 
 @dataclass(frozen=True)
 class Recording:
+    """Holds the distinct calls that `tune record` saw in one run of a server."""
+
     calls: list[RecordedCall]
     layers: dict[Problem, int]
     """How many layers of one GPU have each series. A series is given as its problem of size 1."""
@@ -248,7 +250,7 @@ def _argument(described: Any) -> Argument:
 
 
 def _aiter_call(line: Line, named: Mapping[str, Argument]) -> tuple[str, Problem | None]:
-    """Returns the op's name, and the problem under whose key AITER looked for a row."""
+    """Returns the op's name, and the problem that AITER looked up."""
     module, _, function = line["route"].rpartition(".")
     if 0 in next(iter(named.values())).dims:
         return function, None
@@ -261,7 +263,7 @@ def _aiter_call(line: Line, named: Mapping[str, Argument]) -> tuple[str, Problem
 
 
 def _aiter_moe(line: Line, named: Mapping[str, Argument]) -> Moe:
-    """Completes the lookup's key, which has only a bucket of tokens and one GPU's experts."""
+    """Returns the whole layer. AITER's key has only a token bucket and one GPU's experts."""
     keyed = aiter_logs.moe_of_line(line["logged"])
     tokens, topk = named["topk_ids"].dims
     mask, ep = named.get("expert_mask"), keyed.ep

@@ -68,7 +68,8 @@ class Router:
             return shape
         problem, route = self.route(shape.layer, shape.problem)
         given = shape.problem
-        # A layer in the route's own layout has been padded and keyed for a server already.
+        # A MoE layer that already has the route's layout came from a server, so it is kept as it
+        # is.
         is_done = isinstance(given, Moe) and _layout(given) == _layout(problem)
         return replace(shape, problem=given if is_done else problem, route=route)
 
@@ -112,7 +113,10 @@ def route_notes(options: Options) -> Iterator[str]:
 
 
 def with_moves(shapes: Iterable[Shape], options: Options) -> list[Shape]:
-    """Adds, for a run that tunes AITER's table, the calls that its rows could move layers to."""
+    """Returns the shapes, plus the AITER call of each layer that could move from torch to AITER.
+
+    Those calls are added only if the run tunes AITER's table.
+    """
     shapes = list(shapes)
     if options.tuned_for not in (options.server, AITER):
         return shapes
@@ -138,7 +142,7 @@ class Assignment(NamedTuple):
 def assign(
     shapes: Iterable[Shape], tuned_for: str | None, backends: Collection[str] | None
 ) -> Iterator[Assignment]:
-    """Yields what to tune. A shape with a route goes to no consumer but its own and dispatch.
+    """Yields what to tune. A routed shape goes only to its route's consumer and to dispatch.
 
     Args:
         tuned_for: The word after `--for`, which names a consumer or a server.
@@ -176,7 +180,7 @@ def _consumer_of(route: Route) -> Consumer:
 
 
 def _as_dispatched(problem: Problem) -> Problem:
-    """Removes what only a server's own call has. `tuner.gemm` and `tuner.fused_moe` lack it."""
+    """Removes the padding and flags that only a server's own call has, and dispatch's lacks."""
     if isinstance(problem, Moe):
         return replace(problem, no_masked_slot=False, model_pad=0, inter_pad=0)
     return replace(problem, row_pad=0) if isinstance(problem, Gemm) else problem

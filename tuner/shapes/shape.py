@@ -1,4 +1,4 @@
-"""A shape with its weight in a model, and the choices that turn a source into shapes."""
+"""Defines `Shape`, a problem with its place in a model, and the options for reading a source."""
 
 import enum
 from collections.abc import Callable, Collection, Iterable
@@ -23,7 +23,7 @@ EXPANDED = "kv_b"
 ABSORBED = ("absorb_k", "absorb_v")
 """The layers that latent attention runs only when it decodes."""
 FIRST_GPU = "_rank0"
-"""The ending of the name of a layer that only the first GPU runs, in place of the others' layer."""
+"""This suffix marks a variant of a layer that only the first GPU runs, such as one with a bias."""
 
 Note = Callable[[str], None]
 
@@ -35,6 +35,8 @@ class Server(values.StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Shape:
+    """Holds a problem, with the layer that it comes from and how often it is called."""
+
     problem: Problem
     calls: int = 1
     """How often one GPU makes the call in a forward pass, or in a whole trace. A log says 1."""
@@ -134,7 +136,7 @@ def series_words(problem: Problem, *, sizes: bool) -> str:
 
 
 def in_bucket(problem: Problem) -> Problem:
-    """Returns the shape that is tuned for the problem, with the device's defaults still open."""
+    """Returns the problem as it is tuned, but leaves device-dependent defaults unset."""
     run, tuned = problem.as_run(DEFAULT_TARGET), problem.as_tuned(DEFAULT_TARGET)
     if tuned == run:
         return problem

@@ -73,6 +73,8 @@ SELECT is_graph, coalesce(
 
 @dataclass(frozen=True)
 class Trace:
+    """Holds the shapes and the GPU that a profiler trace shows."""
+
     shapes: list[Shape]
     gpus: frozenset[SourceGpu]
     unread: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""The models that a results folder was tuned for, so that a report can say what each gains.
+"""Remembers the models that a results folder was tuned for, so that a report can show savings.
 
 They are kept beside the journal, one file for each workload.
 """
@@ -54,7 +54,8 @@ def recall(results: Path, device: Device) -> list[SourceShapes]:
         try:
             workloads.append(_read(path, device))
         except TuneError as error:
-            # An earlier release took any model, and this Python may lack `transformers`.
+            # Skip a model that cannot be checked: an earlier release stored any model, and this
+            # Python may lack `transformers`.
             if error.reason.code != UNKNOWN_MODEL:
                 raise
     return sorted(workloads, key=lambda workload: workload.name)

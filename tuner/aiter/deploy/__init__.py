@@ -1,4 +1,4 @@
-"""The hook of AITER's part of an export. It runs in the server's Python, on the standard library.
+"""Applies AITER's part of an export, in the server's Python and with only the standard library.
 
 `build` compiles the modules that our rows need. `apply` never compiles: it merges our rows into the
 tables that AITER has now, and makes an overlay with those tables and modules. A table that does not
@@ -66,7 +66,7 @@ def _aiter(context: HookContext, gpu: GpuModel) -> AiterSetup:
 def _merged_tables(
     context: HookContext, aiter: AiterSetup
 ) -> Iterator[tuple[Addition, MergedTable]]:
-    """Yields the tables that have rows for this GPU and fit this AITER. It names the others."""
+    """Yields the tables that have rows for this GPU and fit this AITER. A misfit gets a note."""
     for addition in map(Addition.from_json, context.settings["tables"]):
         try:
             merged = addition.merge(context.folder, aiter, context.note)

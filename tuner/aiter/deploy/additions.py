@@ -1,4 +1,4 @@
-"""What an export adds to one of AITER's tables, and whether that still fits the AITER at hand."""
+"""Describes what an export adds to an AITER table, and checks that it fits the AITER at hand."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -45,7 +45,7 @@ class Addition:
     sources: dict[str, dict[str, str]]
     """For each gfx, the hash of each file or folder of AITER's that runs the table's rows."""
     needs: dict[str, SeriesNeeds]
-    """By `tables.series_name`."""
+    """What each layer's rows rely on, keyed by `tables.series_name`."""
     modules: dict[str, ModuleSpec]
     lists: dict[str, str]
     """The text of the table's kernel list, by its path, if our rows add kernels to it."""
@@ -59,7 +59,7 @@ class Addition:
     def merge(self, export: Path, aiter: AiterSetup, note: Note) -> MergedTable | None:
         """Returns the table that AITER loads today, with our rows for this GPU over it.
 
-        Returns None if no row of ours is left. `note` is told of each layer that is left out.
+        Returns None if no row of ours is left. It calls `note` for each layer that it leaves out.
 
         Raises:
             DeployError: If the table does not fit this AITER.
@@ -80,7 +80,7 @@ class Addition:
             if tables.series_name(record, self.series) in fitting:
                 records[key] = record
         columns = tables.header_of(file)
-        if "gfx" in self.key:  # earlier releases take no column but their own
+        if "gfx" in self.key:  # earlier releases refuse extra columns
             columns += [name for path in loaded for name in tables.header_of(path)]
         columns = list(dict.fromkeys(columns))
         builds = self._builds(aiter, fitting, list(records.values()), columns)

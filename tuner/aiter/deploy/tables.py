@@ -80,7 +80,7 @@ def is_for(record: Record, gpu: GpuModel) -> bool:
 
 
 def read_records(paths: Iterable[Path], key: Sequence[str]) -> dict[Key, Record]:
-    """Returns the rows in the files' order. Of two with one key the faster stays, as in AITER.
+    """Returns the rows in file order. If two share a key, the faster stays, as in AITER.
 
     Raises:
         DeployError: If a line is not a row of such a table.
@@ -114,7 +114,10 @@ def series_hashes(
 
 
 def render(records: Iterable[Record], columns: Sequence[str]) -> str:
-    """Returns a table's text. A number that a row lacks is 0: AITER takes an empty cell as true."""
+    """Returns a table's CSV text.
+
+    A missing number is written as 0, because AITER reads an empty cell as true.
+    """
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(columns)

@@ -1,3 +1,5 @@
+"""Defines the command `tune cache`."""
+
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any

@@ -1,3 +1,5 @@
+"""Defines the command `tune coverage`."""
+
 from pathlib import Path
 from typing import Any
 

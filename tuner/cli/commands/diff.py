@@ -1,3 +1,5 @@
+"""Defines the command `tune diff`."""
+
 from pathlib import Path
 
 import click

@@ -1,3 +1,5 @@
+"""Defines the command `tune doctor`."""
+
 import contextlib
 from pathlib import Path
 

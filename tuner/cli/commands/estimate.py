@@ -1,3 +1,5 @@
+"""Defines the command `tune estimate`."""
+
 from dataclasses import replace
 from pathlib import Path
 from typing import Any

@@ -1,3 +1,5 @@
+"""Defines the command `tune export`."""
+
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""Defines the command `tune merge`."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING
 

@@ -1,3 +1,5 @@
+"""Defines the command `tune record`."""
+
 from pathlib import Path
 
 import click

@@ -1,3 +1,5 @@
+"""Defines the command `tune run`."""
+
 import time
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,3 +1,5 @@
+"""Defines the command `tune shapes`."""
+
 from pathlib import Path
 from typing import Any
 

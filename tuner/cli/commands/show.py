@@ -1,3 +1,5 @@
+"""Defines the command `tune show`."""
+
 from typing import Any
 
 import click
