@@ -35,12 +35,13 @@ if TYPE_CHECKING:
 
 XDL = 16  # preshuffled weights store 16 rows together
 MAX_GRID_ROWS = 65535
-MAX_LOCAL_EXPERTS = 4096  # the sort keeps three counters for each in LDS
+MAX_LOCAL_EXPERTS = 4096  # the sort keeps three LDS counters for each expert
 
 SUFFIXES = {"aiter": "", **{f"shuffle{n}": f"_shuffle{n}" for n in (1, 2, 4)}}
 """The ending of a kernel's name for each epilogue.
 
-AITER's names imply their epilogue. Ours say how many repeats along M one shuffle takes.
+A name without a suffix has AITER's epilogue. `_shuffle2` is our epilogue, in which one shuffle
+takes two repeats along M.
 """
 _AITER_TYPES = {"bf16": "B16", "fp16": "F16", "fp8": "F8", "int8": "I8", "fp4": "FP4X2"}
 _TILE_FIELDS = ("threads", "block_m", "block_n", "block_k", "m_waves", "n_waves", "pipeline")
@@ -107,7 +108,7 @@ class CkMoeStage(CkFamily[MoeStage]):
         k = k.assign(n_waves=k.threads // xdl.WAVE // k.m_waves)
         k = k[divides(XDL * k.m_waves, k.block_m) & divides(XDL * k.n_waves, k.block_n)]
         k = k.cross(suffix=[SUFFIXES[str(name)] for name in axes["epilogue"]])
-        # Where our epilogue is AITER's, the name without a suffix stands for both.
+        # Drop a suffixed kernel whose epilogue equals AITER's, since it is a duplicate.
         whole = self.derived(k, problem)
         pairs = zip(
             _own_epilogue(whole, problem), self.aiters_epilogue(whole, problem), strict=True
@@ -115,7 +116,7 @@ class CkMoeStage(CkFamily[MoeStage]):
         return k[(k.suffix == "") | np.any([ours != theirs for ours, theirs in pairs], axis=0)]
 
     def derived(self, k: Grid, problem: MoeStage) -> Grid:
-        """Adds every template argument that follows from the name, under the names of `xdl`."""
+        """Adds every template argument that follows from the name, named as in `xdl.py`."""
         k0 = k.block_k * _element_bytes(problem) // xdl.MAX_VECTOR_BYTES
         rows = k.threads // np.maximum(k0, 1)
         k = _with(k, xdl=XDL, scheduler="intrawave", a_k0=k0, b_k0=k0, a_rows=rows, b_rows=rows)
@@ -188,14 +189,14 @@ class CkMoeStage(CkFamily[MoeStage]):
         return 0
 
     def usage(self, k: Grid, problem: MoeStage) -> xdl.Usage:
-        """Estimates the resources. A passes through LDS, and B has two buffers in registers."""
+        """Estimates the resources. The A tile goes through LDS, and B has two register buffers."""
         step_bytes = k.block_k * _element_bytes(problem)
         lds = np.maximum(k.block_m * step_bytes, xdl.shuffle_bytes(k))
         products = matrices(problem)
         sums = products * k.block_m * k.block_n / k.threads
         a_words = k.block_m * step_bytes / k.threads / 4
         b_words = 2 * products * k.block_n * step_bytes / k.threads / 4
-        # v1 holds a wave's whole A, v2 two of them, and v3 only two repeats.
+        # Pipeline v1 keeps a wave's A tile in registers, v2 two such tiles, and v3 two repeats.
         held = np.where(k.pipeline == 3, 2 / k.m_repeat, k.pipeline) * k.n_waves
         as_ck_counts = a_words * (1 + k.n_waves) + b_words + sums
         return xdl.Usage(
