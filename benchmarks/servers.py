@@ -2,7 +2,7 @@
 
 It needs TUNE_TEST_AITER, and takes about 4 CPU minutes for each server and GPU:
 
-    python -m benchmarks.servers [vllm|sglang] [mi300x|mi355x] [DEPLOYMENT]...
+    python -m benchmarks.servers [vllm|sglang] [mi300x|mi355x] [DEPLOYMENT]... [EXPORT'S FLAG]...
 """
 
 import itertools
@@ -68,13 +68,13 @@ def shapes_of(walk, deployment, tokens):
         return load_workloads([walk.folder / "whole" / deployment.name], options)[0].shapes
 
 
-def measure(server, target, names, folder):
+def measure(server, target, names, flags, folder):
     walk = Walk(server, target, folder, aiter=True)
     deployments = [
         judge.DEPLOYMENTS[name] for name in names if (server, target, name) not in UNBUILDABLE
     ]
     failed = [d.name for d in deployments if walk.tune(d).exit_code]
-    fates = {title: len(places) for title, places in walk.export().items()}
+    fates = {title: len(places) for title, places in walk.export(*flags).items()}
     served = walk.serve(deployments, JUDGED_SIZES)
     series = walk.exported_series()
     unasked = series - asked_series(list(itertools.chain(*served)))
@@ -90,11 +90,12 @@ def measure(server, target, names, folder):
 
 def main():
     names = [word for word in sys.argv[1:] if word in judge.DEPLOYMENTS]
+    flags = [word for word in sys.argv[1:] if word.startswith("--")]
     for server, target in itertools.product(judge.SERVERS, judge.TARGETS):
-        if set(sys.argv[1:]) <= {server, target, *names}:
+        if set(sys.argv[1:]) <= {server, target, *names, *flags}:
             with tempfile.TemporaryDirectory() as folder:
                 os.environ["TUNE_CACHE"] = f"{folder}/cache"  # The scripted builds are not real.
-                measure(server, target, names or list(judge.DEPLOYMENTS), Path(folder))
+                measure(server, target, names or list(judge.DEPLOYMENTS), flags, Path(folder))
 
 
 if __name__ == "__main__":

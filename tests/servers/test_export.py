@@ -102,12 +102,15 @@ def test_sglang_keeps_its_own_rows_beside_ours(tmp_path):
     assert walk.tune(llama, "--tokens", "3000").exit_code == 0
     walk.export()
     environment = judge.environment("sglang", "mi355x", tmp_path, aiter=True)
+    # SGLang's rows for hipBLASLt depend on the ROCm that the judge's torch pretends to have.
+    (torch := tmp_path / "site/torch").mkdir()
+    (torch / "__init__.py").touch()
+    (torch / "version.py").write_text("hip = '7.2.0'\n")
     environment["PYTHONPATH"] += os.pathsep + str(tmp_path / "site")
     merged = read(source(tmp_path / "export/apply.sh", environment)[formats.BF16.variable])
 
     def kernels(rows):
-        # SGLang's rows for hipBLASLt depend on torch's ROCm, which the judge pretends to have.
-        kept = (row for row in rows if row["libtype"] != "hipblaslt" and row["M"] != "3000")
+        kept = (row for row in rows if row["M"] != "3000")
         return {(r["gfx"], r["M"], r["N"], r["K"], r["bias"], r["kernelName"]) for r in kept}
 
     shipped = [row for path in cpu_aiter.install().table_files(formats.BF16) for row in read(path)]

@@ -25,6 +25,7 @@ from tuner.ops.gemm import Gemm
 from tuner.search import settings
 from tuner.servers.moves import TORCH
 from tuner.servers.releases import RELEASES
+from tuner.triton_moe.consumer import SglangTritonMoe, VllmTritonMoe
 
 LIBRARIES = "HIPBLASLT_VERSION=100200-7e32d53eb1|PT_VERSION=2.9.1"
 # Each baseline is slow, so that every row is worth exporting.
@@ -45,6 +46,15 @@ class BenchWithLibraries(stand_in.ScriptedBench):
             "Gemm_Hipblaslt_7", problem.M, solutions.libraries_hash(LIBRARIES)
         )
         return [Candidate("vendor", found.kernel)]
+
+    def sample(self, trial, count):
+        """A server's own Triton MoE config is slow too. Its name changes with the size."""
+        verdict, candidate = super().sample(trial, count), trial.candidate
+        for consumer in (VllmTritonMoe(), SglangTritonMoe()):
+            is_its_own = candidate.kernel.startswith(consumer.server.package)
+            if is_its_own and candidate in consumer.defaults(trial.problem, self.card.device):
+                return replace(verdict, samples_us=tuple(1e3 * us for us in verdict.samples_us))
+        return verdict
 
 
 @contextlib.contextmanager
@@ -76,7 +86,8 @@ class Walk:
     def machine(self):
         """Makes this process look like the server's container: the server can be found in it."""
         site = self.folder / "site"
-        (site / "flydsl").mkdir(parents=True, exist_ok=True)  # AITER's kernels need only find it.
+        (site / "flydsl").mkdir(parents=True, exist_ok=True)
+        (site / "flydsl/__init__.py").touch()  # AITER's kernels need only find the package.
         path = [*sys.path, str(releases.server(self.server)), str(site)]
         variables = {RELEASES[self.server].switch: str(int(self.aiter))}
         with mock.patch.object(sys, "path", path), mock.patch.dict(os.environ, variables):
@@ -94,9 +105,9 @@ class Walk:
         with self.machine(), scripted_gpu(self.target):
             return tune("run", *self.flags(deployment), "--for", self.server, *flags)
 
-    def export(self):
+    def export(self, *flags):
         """Exports and builds, and returns the places of the rows under what became of them."""
-        words = ["--to", self.server, "-o", self.folder / "export", "--json"]
+        words = ["--to", self.server, "-o", self.folder / "export", "--json", *flags]
         with self.machine():
             done = tune("export", *self.flags(), *words)
         assert done.exit_code == 0, done.output
