@@ -1,4 +1,4 @@
-"""Reads and writes every CSV file, and accepts them as people and spreadsheets save them."""
+"""Reads and writes all our CSV files. It also reads those that people or spreadsheets edited."""
 
 import csv
 import functools
@@ -15,7 +15,7 @@ from tuner.files import read_text
 SEPARATORS = ",;\t|"
 MAX_LINES_ABOVE_HEADER = 50
 MAX_COLUMNS = 1000
-# Spreadsheets run a cell that starts like this, unless an apostrophe comes first.
+# A spreadsheet treats a cell that starts like this as a formula, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*(?:[=@]|[+-](?![\d.]+(?:e[+-]?\d+)?$))")
 _SPECIAL = ('"', "\n", "\r", "=", "@", "'", ",+", ",-")
 _CONFLICT = "<<<<<<< "
@@ -95,7 +95,7 @@ class Document:
         self.lines = text.split("\n")
         """If a quoted cell spans several lines, the last of those lines holds the whole row."""
         self.absorbed: set[int] = set()
-        """These are the indexes of such a row's earlier lines, which are left empty."""
+        """These are the indexes of a multi-line row's earlier lines, which are left empty."""
         self._unclosed: set[int] = set()
         spelling = {fold(name): name for name in known}
         _require_no_conflict(path, text)
@@ -173,7 +173,8 @@ class Document:
         for first in range(self.start, len(lines)):
             if first < end or '"' not in lines[first]:
                 continue
-            # Only a quote that is never closed carries a cell into the extra, empty line.
+            # The reader gets one extra, empty line. It consumes that line only if a quote is never
+            # closed.
             rest = (lines[index] + "\n" for index in range(first, len(lines)))
             reader = csv.reader(
                 itertools.chain(rest, ["\n"]), delimiter=self.separator, skipinitialspace=True

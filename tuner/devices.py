@@ -56,6 +56,7 @@ class Architecture:
 
 
 def _rates(half: int, **others: int) -> dict[str, int]:
+    """Returns `flops_per_clock`, given the rate of the 16-bit types. int8 runs twice as fast."""
     return {"bf16": half, "fp16": half, "int8": 2 * half} | others
 
 
@@ -159,7 +160,8 @@ _AMD_PCI_IDS = {
 def card_name(reported: str, pci_id: int | None = None) -> str:
     """Returns one name for each AMD model, whatever the driver or a table's row calls it.
 
-    ROCm reads names from a file that some images lack, and that differs between releases.
+    The PCI id is tried first, because ROCm reads the name from a file that differs between releases
+    and is missing from some images.
     """
     by_id = [model for model, ids in _AMD_PCI_IDS.items() if pci_id in ids]
     models = by_id or [model for model in _AMD_PCI_IDS if model in reported.upper()]
@@ -178,7 +180,11 @@ def folder_names(keys: Iterable[tuple[str, int]]) -> list[str]:
 
 @functools.lru_cache(maxsize=256)
 def describe(gfx: str, cu_num: int, card: str = "") -> Device:
-    """Returns the nearest known card. A partition of one gets its share of the bandwidth."""
+    """Returns the `Device` for an architecture and a CU count, based on the nearest known card.
+
+    If no card has this CU count, the GPU is taken to be a partition, and gets a share of the card's
+    bandwidth in proportion to its CUs.
+    """
     relatives = [device for device in CARDS.values() if device.gfx == gfx]
     if not relatives:
         raise _unsupported(gfx)

@@ -47,11 +47,11 @@ SHAPES: tuple[Problem, ...] = (
     Attention(batch=1, heads=2, seq=64, head_dim=64, dtype="bf16"),
     Norm(M=16, N=1024, dtype="bf16"),
 )
-"""A family is tried on the first of these that it runs, and AITER on each of them. CK's families
-name their own shapes."""
+"""A family is tried on the first of these shapes that it can run. AITER's families are tried on
+all of them, and CK's families use their own `examples` instead."""
 TIMED_SHAPE = Gemm(M=4096, N=4096, K=4096, dtype="bf16")
 MAX_ROOFLINES = 5
-"""The vendor's kernel for that shape takes less than this many times its roofline."""
+"""The timer check fails if `TIMED_SHAPE` takes over this many times its roofline time."""
 _SETTING = re.compile(r"(TUNE|AITER|HIP|HSA|ROCM|ROCR|CUDA|GPU|PYTORCH|TRITON)_\w+|CU_NUM")
 _SECRET = re.compile("TOKEN|KEY|SECRET|PASS")
 
@@ -76,6 +76,7 @@ class Probe(NamedTuple):
 
 
 def describe_toolchain() -> dict[str, str]:
+    """Returns the compiler and the CK in use, and whether each is the user's or our pinned one."""
     found = toolchain.locate()
     return {
         "compiler": f"{found.clang} ({'yours' if found.own_compiler else 'pinned'})",
@@ -134,6 +135,7 @@ def _aiter() -> Diagnosis:
 
 
 def _first_probe(device: Device) -> Generator[Diagnosis, None, list[Probe]]:
+    """Returns a probe of the first family that can be built, or yields a failure if none can."""
     for family in registry.families_for(SHAPES[0], device):
         if family.role is Role.TUNED and not family.why_unavailable():
             return _leader(family, SHAPES[0], device)
@@ -205,6 +207,7 @@ def _run(bench: Bench, family: Family[Any], trial: Trial) -> tuple[str, bool]:
 
 
 def _fallback(family: Family[Any], device: Device) -> str:
+    """Returns a remark if a CK family had to be built with another toolchain, with the cause."""
     if not isinstance(family, CkFamily):
         return ""
     tools, misfit, _ = family.choice(device.gfx)
@@ -212,7 +215,7 @@ def _fallback(family: Family[Any], device: Device) -> str:
 
 
 def _try_timer(device: Device, bench: Bench) -> Diagnosis:
-    """Times a kernel whose time is known within a factor, to show whether the clock is sound."""
+    """Checks the timer, by comparing a large GEMM's measured time with its roofline."""
     families = registry.families_for(TIMED_SHAPE, device)
     candidate = next(registry.default_candidates(TIMED_SHAPE, device, families, Space()))
     verdict = bench.sample(Trial(TIMED_SHAPE, candidate, ()), SAMPLES)

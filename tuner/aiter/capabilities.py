@@ -15,7 +15,7 @@ class Capabilities:
     keys_by_gfx: bool = True
     """Tables are keyed by gfx as well as cu_num."""
     has_token_tiers: bool = True
-    """MoE has rows under 16 tokens and over 1,024."""
+    """MoE's lookup does not clamp the token count to the range from 16 to 1,024."""
     ignores_activation: bool = True
     """MoE takes a layer's first row, whatever its activation."""
     drops_masked_slot: bool = True
@@ -25,7 +25,7 @@ class Capabilities:
     weights_first_in_one_stage: bool = True
     """One-stage MoE can apply the routing weights before the activation."""
     sorts_by_16_for_assembly: bool = True
-    """Before a first stage in assembly, MoE takes a `block_m` of 16. Otherwise it makes that 32."""
+    """MoE accepts a `block_m` of 16 with an assembly first stage. Older releases make it 32."""
     overrides_ck_on_mx: bool = True
     """Microscaled MoE runs FlyDSL's default where a row names two CK stages."""
     fp4_allocates: bool = True
@@ -65,7 +65,8 @@ def read_capabilities(
     Args:
         source: Returns the text of a file in the package, or nothing if it is missing.
         enums: The text of `aiter_enum.h`.
-        keys_by_gfx: Whether its tables have a `gfx` column, which decides if a file is absent.
+        keys_by_gfx: Whether its tables have a `gfx` column. A capability takes this value when the
+            file that would show it is missing.
     """
     shown = {}
     for name, sign in _SIGNS.items():

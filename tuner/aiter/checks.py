@@ -26,7 +26,10 @@ _UNTIDY = {
 
 
 def check(by_format: Mapping[Format, list[Row]], install: Install | None) -> Iterator[Finding]:
-    """Yields the faults in AITER's tables. Without `install`, ids are compared among rows."""
+    """Yields the faults in AITER's tables.
+
+    Without `install` there is no kernel list, so each `kernelId` is checked against the other rows.
+    """
     for format, rows in by_format.items():
         if format is formats.MOE:
             yield from _moe(rows, install.can if install else Capabilities())
@@ -71,7 +74,8 @@ def untidy(path: Path) -> Iterator[Finding]:
 def _ids(format: Format, rows: list[Row], install: Install | None) -> Iterator[Finding]:
     """Finds each `kernelId` that does not belong to the row's `kernelName`.
 
-    The install's kernel list gives each id's name. Without it, the id's commonest name counts.
+    The right name for an id comes from AITER's kernel list. Without a list, it is the name that
+    most rows give to that id.
     """
     rows = [row for row in rows if row.cells["backend"] == "ck"]
     pairs = [(row["kernelId"], row["kernelName"]) for row in rows]
@@ -91,7 +95,7 @@ def _ids(format: Format, rows: list[Row], install: Install | None) -> Iterator[F
 
 
 def _ignored_values(format: Format, rows: list[Row], install: Install | None) -> Iterator[Finding]:
-    """Finds an fp8 type that no call has, and a split that the kernel never gets."""
+    """Finds rows with the wrong fp8 encoding for their GPU, or a split that AITER ignores."""
     is_honoured = install.honours_split(format) if install else format.split is not Split.IGNORED
     for row in rows:
         if "aiter_fp8" in row.cells:

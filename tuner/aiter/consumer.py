@@ -55,7 +55,7 @@ class Aiter(Consumer):
     def why_no_kernel(self, problem: Problem, device: Device) -> str | None:
         """Returns why neither CK nor AITER has a kernel for the shape, if that is known.
 
-        This also counts the kernels whose compiler only the tuning machine has.
+        A kernel counts even if this machine lacks its compiler, as the tuning machine may have it.
         """
         from tuner.aiter.inventory import inventory_of
         from tuner.aiter.ranking import Ranker
@@ -71,7 +71,11 @@ class Aiter(Consumer):
         return None if kernels else f"none of AITER's kernels takes it{why}"
 
     def as_tuned(self, problem: Problem, device: Device) -> Problem:
-        """Returns the problem to tune. A size that AITER never looks up moves to one it does."""
+        """Returns the problem to tune.
+
+        If AITER never looks up the problem's size, it is replaced by the first size that AITER
+        tries.
+        """
         problem = problem.as_tuned(device)
         if not (self.install and (format := formats.format_of(problem))):
             return problem

@@ -105,7 +105,7 @@ class Install:
         ]
 
     def why_table_is_unusable(self, format: Format) -> str | None:
-        """Returns why this AITER would not read our rows of a table as we mean them, or None."""
+        """Returns why this AITER would ignore or misread our rows of a table, or None."""
         if format not in self._table_faults:
             self._table_faults[format] = self._find_table_fault(format)
         return self._table_faults[format]
@@ -130,7 +130,7 @@ class Install:
         return [name for name in ("gfx", "cu_num", *format.shape_columns, TAG) if name in columns]
 
     def series(self, format: Format) -> list[str]:
-        """Returns the part of the key that is equal in all rows which can serve the same call."""
+        """Returns the key columns that must match a call exactly, which excludes the size."""
         unmatched = (format.axis, self.unmatched_column(format), TAG)
         return [name for name in self.key(format) if name not in unmatched]
 
@@ -201,7 +201,10 @@ class Install:
         return None
 
     def picks_by_name(self, format: Format) -> bool:
-        """Returns whether each call names its kernel. Otherwise the module has the rows in it."""
+        """Returns whether AITER passes a kernel's name at each call.
+
+        If it does not, the table's rows are compiled into the module.
+        """
         return any("kernelname" in text for text in _entry_points(self, format))
 
     def table_files(self, format: Format) -> list[Path]:
@@ -215,7 +218,7 @@ class Install:
 
 
 class _Baselines:
-    """What one table of an AITER runs on one architecture, read once for all shapes."""
+    """Computes `baseline_version` for one table and architecture, and reads the table only once."""
 
     def __init__(self, install: Install, format: Format, gfx: str) -> None:
         self._install, self._format = install, format

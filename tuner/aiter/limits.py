@@ -4,7 +4,8 @@ The limits come from the launchers in `csrc/py_itfs_cu/asm_*.cu` and from AITER'
 launchers check nothing, so a kernel outside its limits reads out of bounds and raises no error.
 
 Each function yields pairs of a cause and a numpy condition, as `tuner.kernels.grid` describes. A
-limit that holds for one M also holds for every smaller M, because AITER lets a row serve those.
+kernel that passes at one M must pass at every smaller M, because AITER uses a row for smaller sizes
+too. A kernel's `generator` says where it comes from, such as `asm`, `flydsl` or `opus`.
 """
 
 from typing import Any
@@ -75,7 +76,10 @@ def gemm_rules(
 
 
 def gemm_search_rules(k: KernelColumns, split_k: Any, p: Gemm, device: Device) -> Rules:
-    """Yields what AITER's tuners also ask of a candidate. A row that breaks these still runs."""
+    """Yields the extra rules by which AITER's own tuners prune their search.
+
+    They apply only to our search. A row that breaks them still runs.
+    """
     tile_m, tile_n, tile_k = k.tile.T
     tiles = _tiles(k, p)
     spare_cus = device.cu_num // tiles
@@ -258,15 +262,15 @@ def stage_splits(first: AiterKernel, p: Moe) -> list[int]:
 
 
 def _suits_activation(k: KernelColumns, p: Moe) -> Any:
-    """Returns which kernels can run the activation. One whose name has none takes any."""
+    """Returns which kernels can run the activation. A name with no activation means any."""
     return ~k.has("_(silu|gelu|swiglu)_") | k.has(f"_{p.activation}_")
 
 
 def _needs_bias(p: Moe) -> bool:
     """Returns whether the layer's kernels must be able to add a bias.
 
-    AITER's key has no bias, so SwiGLU on MXFP4 weights always counts: that is gpt-oss, which has
-    one.
+    AITER's table key does not say whether a layer has a bias. SwiGLU on MXFP4 weights is assumed to
+    have one, because that combination is gpt-oss, whose experts do.
     """
     return p.bias or (p.activation == "swiglu" and p.scheme.has_mxfp4_weights)
 
@@ -276,6 +280,6 @@ def _tiles(k: KernelColumns, p: Gemm) -> Any:
 
 
 def _only_for(is_subject: Any, rules: Rules) -> Rules:
-    """Yields the same rules, but lets every kernel pass that is not subject to them."""
+    """Applies `rules` only to the kernels for which `is_subject` is true. The others pass."""
     for cause, holds in rules:
         yield cause, ~is_subject | holds

@@ -1,7 +1,7 @@
 """Asks AITER's own Python how it loads a table and names a module, without torch or a GPU.
 
-It runs one AITER source file at a time. Whatever it imports, beyond the standard library and
-pandas, is a mock, and nothing of it enters `sys.modules`.
+One AITER source file is run at a time. The file's imports are mocks, except for the standard
+library and pandas. Neither the file nor the mocks enter `sys.modules`.
 """
 
 import builtins
@@ -24,7 +24,7 @@ from tuner.ops.moe import Moe
 from tuner.tables.row import TAG
 
 MOE_MODULES = "module_moe_ck2stages"
-"""The start of the name of each CK MoE module, and their entry in `optCompilerConfig.json`."""
+"""The prefix of every CK MoE module's name. It is also their key in `optCompilerConfig.json`."""
 _AITER_DTYPES = {"int8": "i8", "fp4": "fp4x2"}
 """The types for which `aiter.dtypes` has another name than we have."""
 _ANY_SIZE = 16
@@ -86,7 +86,8 @@ def moe_module(root: Path, layer: Moe, *, splits: bool = False) -> ModuleSpec:
         TuneError: If this AITER does not name its modules in a way that we know.
     """
     file = root / formats.MOE_OPS
-    cells = formats.MOE.cells(layer, DEFAULT_TARGET.gfx)  # the two that we use fit any GPU
+    # Only `act_type` and `q_type` are used below, and they are the same on every GPU.
+    cells = formats.MOE.cells(layer, DEFAULT_TARGET.gfx)
     try:
         members = _moe_ops(file, file.stat().st_mtime_ns)
         types = [
@@ -104,6 +105,7 @@ def moe_module(root: Path, layer: Moe, *, splits: bool = False) -> ModuleSpec:
 
 @functools.cache
 def _moe_ops(file: Path, _changed_ns: int) -> dict[str, Any]:
+    """Returns the file's globals. `_changed_ns` keys the cache, so a changed file runs again."""
     return _run_file(file, {"AITER_CSRC_DIR": CSRC_MARK}, {})
 
 

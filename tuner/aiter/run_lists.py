@@ -1,10 +1,10 @@
-"""Prints, as JSON, the kernels in the lists that an AITER spells in Python. It needs no GPU.
+"""Prints, as JSON, the kernel lists that AITER defines in Python files. It needs no GPU.
 
 Usage: python -I run_lists.py GFX LDS_BYTES, with the lists as JSON on standard input.
 
-The lists compute their names, so they have to be run. Whatever they import beside the standard
-library is a mock, since the real `aiter`, torch and FlyDSL would start a GPU. That is why this is a
-process of its own.
+Those files compute the kernels' names, so they have to be run. Their imports of `aiter`, torch and
+FlyDSL get mocks, because the real packages would start a GPU. This script runs in a process of its
+own, so that the mocks affect nothing else.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _LDS_QUERIES = ("get_shared_memory_per_block", "addressable_lds_bytes_for_gfx")
 
 
 class _Mocks(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Imports modules that know the GPU's name and its LDS, and nothing else."""
+    """An import hook whose mock modules give real answers for the GPU's name and its LDS size."""
 
     def __init__(self, gfx: str, lds_bytes: int) -> None:
         # These are plain functions, because a mock would record each of a million calls.

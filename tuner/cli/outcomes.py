@@ -38,7 +38,7 @@ def print_documents(
 
 
 def by_shape(outcomes: Sequence[Outcome]) -> dict[tuple[Device, Problem], list[Outcome]]:
-    """Returns the outcomes of each race, which has one for each consumer."""
+    """Groups the outcomes by device and shape. A group has one outcome for each consumer."""
     return grouped(outcomes, lambda outcome: (outcome.device, outcome.problem))
 
 
@@ -71,6 +71,7 @@ def print_rankings(
     rankings: Mapping[Problem, list[Ranked] | str], device: Device, as_json: bool
 ) -> int:
     """Prints the output of `--list` as CSV or JSON. Returns 1 if a shape has no candidate."""
+    # A shape with no candidate has a string in `rankings`, which gives the reason.
     records = [
         problem.cells()
         | {"rank": str(rank), "kernelName": entry.candidate.kernel}
@@ -92,7 +93,7 @@ def print_rankings(
 
 
 def _wrong_kernels(outcome: Outcome) -> list[Standing]:
-    """Returns the race's kernels that gave a wrong result, among them those of a MoE stage."""
+    """Returns the race's kernels that gave a wrong result, including single MoE stages."""
     if all(trial.verdict.passed for trial in outcome.trials):
         return []
     return [standing for standing in standings(outcome) if standing.is_wrong]
@@ -104,6 +105,7 @@ def _subject(outcome: Outcome) -> str:
 
 
 def _fault(outcome: Outcome) -> str:
+    """Returns the error to print for a failed or cut-short shape, and otherwise an empty string."""
     if outcome.row and outcome.is_cut_short and outcome.change is not Change.UNTIMED:
         return f"its search was cut short, so tune it again: {outcome.row['cut_short']}"
     return outcome.reason if outcome.change is Change.FAILED else ""

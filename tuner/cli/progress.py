@@ -74,4 +74,5 @@ class BarProgress:
 
 
 def open_progress() -> PlainProgress | BarProgress:
+    """Returns a progress bar on a terminal, and plain lines in a log or in CI."""
     return BarProgress() if sys.stderr.isatty() and not os.environ.get("CI") else PlainProgress()

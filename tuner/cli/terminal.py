@@ -39,7 +39,10 @@ def folded(text: str, indent: int = 0) -> str:
 
 
 def say(text: str, *, indent: int = 0, err: bool = False) -> None:
-    """Prints a paragraph. In a log of standard error it stays one line, which `grep` can find."""
+    """Prints a paragraph, folded to the terminal's width.
+
+    If it goes to a redirected standard error, it stays on one line, so that `grep` can find it.
+    """
     is_log = err and not sys.stderr.isatty()
     click.echo(text if is_log else folded(text, indent), err=err)
 
@@ -55,6 +58,7 @@ class _TableColumn:
         return max(map(len, [*heading, *self.cells]))
 
     def labelled(self, row: int) -> str:
+        """Returns a cell as `heading: cell`, for printing outside the table."""
         cell = self.cells[row]
         is_name = len(cell) >= SHORTEST_NAME and " " not in cell
         return cell if is_name else f"{self.heading}: {cell}"
@@ -88,6 +92,7 @@ def print_table(
     below: list[_TableColumn] = []
     while len(table) > 1 and not _fits(table, folds_headings=True):
         # The first column says which row this is, so it stays.
+        # Columns of text move before columns of numbers, and the widest moves first.
         widest = max(table[1:], key=lambda column: (not column.is_numeric, column.width(True)))
         table.remove(widest)
         below.append(widest)
@@ -105,6 +110,7 @@ def print_table(
 
 
 def print_section(section: "Section", limit: int | None = None) -> None:
+    """Prints a `Section` as a table, with at most `limit` rows."""
     grid = section.grid(limit)
     print_table(f"{section.title}: {section.sentence}", grid.headings, grid.rows, grid.numeric)
 

@@ -32,6 +32,8 @@ from tuner.tables.layout import PREDICTED
 
 
 class FinishedRun(NamedTuple):
+    """Holds a tuning command's exit code and the outcomes of its shapes."""
+
     exit_code: int
     outcomes: Sequence[Outcome] = ()
     saved_in: Path | None = None
@@ -116,7 +118,7 @@ def _list(request: Request, device: Device, count: int, as_json: bool) -> int:
 
 
 def _print_space(request: Request, device: Device, action: plan.Action) -> None:
-    """Prints the size of the first shape's space, which for `--list` goes to standard error."""
+    """Prints the size of the first shape's space. With `--list`, it prints to standard error."""
     for given in request.problems:
         with contextlib.suppress(TuneError):  # `tune run` goes on past a shape without a family
             _, problem, families, space = plan.searches_for(given, device, request, action)[0]
@@ -127,7 +129,7 @@ def _print_space(request: Request, device: Device, action: plan.Action) -> None:
 
 
 def _require_trials_file(path: Path, results: Path) -> None:
-    """Refuses, before the run, a file that cannot be written or that would pass for a table."""
+    """Raises before the run if the file cannot be written, or could be mistaken for a table."""
     if path.suffix.lower() != ".csv" or path.is_dir():
         raise TuneError(f"--trials is '{path}'; name a file that ends in .csv")
     if path.resolve().is_relative_to(results.resolve()) and results.resolve() != Path.cwd():

@@ -1,4 +1,4 @@
-"""The tuning commands: one for each op, made from its shape record."""
+"""Defines the tuning flags, and makes a tuning command for each op from its `Problem` class."""
 
 import contextlib
 import importlib.util
@@ -76,11 +76,12 @@ aiter = click.option(
 
 
 def read_consumer(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
+    """Parses the value of `--for`."""
     if text is None:
         return None
     from tuner.all_consumers import CONSUMERS
 
-    # Only a command with sources knows the layers that a server's routes start from.
+    # A server's routes depend on a model's layers, which only `run` and `nightly` know.
     servers = Server if context.command.name in ("run", "nightly") else ()
     return str(values.read(values.one_of(*servers, *CONSUMERS), text, option.opts[0]))
 
@@ -144,6 +145,7 @@ def search_options(function: Any) -> Any:
 
 
 def op_command(kind: type[Problem]) -> click.Command:
+    """Returns the command that tunes one op, such as `tune gemm`."""
     flags = EXAMPLES.get(kind.op, "--shapes shapes.csv")
 
     @click.command(
@@ -182,6 +184,7 @@ def open_executor(jobs: int | None, ray_address: str | None = None) -> "Executor
 def working(
     jobs: int | None, ray_address: str | None = None
 ) -> Iterator[tuple["Executor", "Progress"]]:
+    """Opens an executor and a progress display, and closes both at the end."""
     from tuner.cli.progress import open_progress
 
     with (

@@ -25,8 +25,8 @@ def print_winners(
 
     Args:
         outcomes: The run's outcomes. Any that has no row is skipped.
-        layers: The shapes that have a layer's name. A model has many rows, so each then takes one
-            line, with its winner's tile in place of its name.
+        layers: The shapes that have a layer's name. A model has many rows, so a layer's rows
+            show the winner's tile instead of its long kernel name, and fit on one line each.
         results: The folder that the rows were saved to, or None if they were not saved.
     """
     won = (outcome for outcome in outcomes if outcome.row)
@@ -65,6 +65,7 @@ def _blocks(
     by_series = grouped(layers, lambda shape: _series(shape.problem.as_tuned(device)))
 
     def block_of(outcome: Outcome) -> tuple[str, object]:
+        """Returns the layers' names and the series, or `("", None)` for a shape with no layer."""
         series = _series(outcome.problem)
         names = dict.fromkeys(shape.layer for shape in by_series.get(series, ()))
         return ", ".join(names), series if names else None
@@ -74,7 +75,7 @@ def _blocks(
 
 def _print_block(outcomes: Sequence[Outcome], layer: str, *, is_saved: bool) -> None:
     first = outcomes[0]
-    # The columns in which all shapes agree go into the title.
+    # The table shows the axis and the columns in which the shapes differ. The rest is its title.
     shapes = [outcome.problem.cells() for outcome in outcomes]
     shown = [n for n in shapes[0] if n == first.problem.axis or len({s[n] for s in shapes}) > 1]
     common = [word for word in str(first.problem).split() if word.partition("=")[0] not in shown]

@@ -20,11 +20,11 @@ from tuner.tables.store import Tables
 from tuner.values import next_power_of_two
 
 NO_TABLE = "no table"
-"""The code of the reason for a shape that no row can change."""
+"""This `Reason.code` means that the consumer looks up no row for the shape."""
 FOREIGN_KERNEL = "foreign kernel"
-"""The code of the reason for a kernel that the consumer has no way to run."""
+"""This `Reason.code` means that the consumer has no way to run the kernel."""
 INVALID_KERNEL = "invalid kernel"
-"""The code of the reason for a kernel that cannot run this shape."""
+"""This `Reason.code` means that the kernel cannot run the shape."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,11 @@ class Consumer(ABC):
         return False
 
     def why_no_table(self, problem: Problem, device: Device) -> Reason | None:
-        """Returns why no row can change how the consumer runs this shape, if none can."""
+        """Returns why a row would have no effect on this shape, or None if it would have one."""
         return None
 
     def as_tuned(self, problem: Problem, device: Device) -> Problem:
-        """Returns the shape under which the consumer's table holds this one."""
+        """Returns the shape that the consumer looks up when it is called with `problem`."""
         return problem.as_tuned(device)
 
     def narrowed(self, space: Space) -> Space:
@@ -84,7 +84,10 @@ class Consumer(ABC):
         return ""
 
     def release(self) -> str:
-        """Returns the version of the consumer's own kernels. A refutation holds only for it."""
+        """Returns the version of the consumer's own kernels.
+
+        A record that a kernel gave a wrong result applies only to this version.
+        """
         return ""
 
     # What lookup, coverage and the estimate ask

@@ -39,6 +39,7 @@ class Dispatch(Consumer):
         return registry.default_candidates(problem, device, families, space)
 
     def lookup(self, tables: Tables, problem: Problem, device: Device) -> Iterator[Answer]:
+        # Rows are found by the shape that is tuned, and checked against the shape that runs.
         tuned, problem = problem.as_tuned(device), problem.as_run(device)
         return lookup.answers(
             tables.series(tuned, device),
@@ -49,7 +50,7 @@ class Dispatch(Consumer):
         )
 
     def export(self, offers: Offers) -> ConsumerExport:
-        """Returns an empty part, because dispatch reads the results folder itself."""
+        """Adds nothing to an export, because dispatch reads the results folder itself."""
         return ConsumerExport(Part(self.name))
 
     def why_unusable(self, problem: Problem, device: Device, candidate: Candidate) -> Reason | None:

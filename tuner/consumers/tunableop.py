@@ -1,4 +1,4 @@
-"""Describes torch's TunableOp as a consumer, which runs the library solutions that a file names."""
+"""Describes torch's TunableOp as a consumer. It reads each GEMM's library solution from a file."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,6 @@
-"""Runs a bench or a compiler in a worker process, so that a crash costs only one candidate."""
+"""Runs a bench or a compiler in a worker process, so that a crash costs only one candidate.
+
+A bench (`measure.trial.Bench`) checks and times kernels on one GPU."""
 
 import contextlib
 import functools
@@ -53,7 +55,7 @@ class IsolatedBench:
     ) -> None:
         self.worker = Worker(functools.partial(opener, index))
         self.disturbances = 0
-        """How often the GPU was found shared or lost. A race during which this grows is void."""
+        """Counts the times that the GPU was shared or lost. A race is discarded if this grows."""
         self._deadline_s = deadline_s
         self._losses = 0
         self._is_preparing = False
@@ -99,8 +101,8 @@ class IsolatedBench:
             verdicts = dict(self._call(_run_off, trials, reported, deadline_s=deadline_s))
             if not _spoils_worker(verdicts):
                 return verdicts
-        # The run-off crashed or spoiled the worker. Repeat it with one call for each sample, which
-        # shows the finalist that is to blame.
+        # The run-off crashed the worker or left it unusable. Repeat it with one call for each
+        # sample, to find the finalist that is to blame.
         with self.reserved():
             return _run_off(self, trials, reported)
 
@@ -161,7 +163,7 @@ class IsolatedBench:
     def _call(self, action: Action, *arguments: object, deadline_s: float | None) -> Any:
         """Calls the worker.
 
-        If an earlier call ends the worker, this call is sent to its successor.
+        If an earlier call ends the worker, this call is sent again to the restarted worker.
         """
         while True:
             with contextlib.suppress(CallDroppedError), contextlib.ExitStack() as turn:
@@ -169,6 +171,8 @@ class IsolatedBench:
                     if not self.worker.is_running:
                         self._restart()
                     await_answer = self.worker.submit(action, *arguments)
+                    # Answers must be read in order. So each call waits for the previous call's
+                    # event, and sets its own event when it ends.
                     earlier, self._answered = self._answered, threading.Event()
                     turn.callback(self._answered.set)
                 earlier.wait()
@@ -198,6 +202,7 @@ class IsolatedBench:
 
 
 def _spoils_worker(answer: object) -> bool:
+    """Returns whether the answer holds a verdict after which the worker must be restarted."""
     verdicts = answer.values() if isinstance(answer, dict) else [answer]
     return any(isinstance(each, Verdict) and each.status.spoils_worker for each in verdicts)
 

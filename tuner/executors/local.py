@@ -41,7 +41,7 @@ class LocalExecutor:
 
     Args:
         jobs: How many compiles run at a time. The default is one for each usable core.
-        bench: Opens the GPU with an index. It is sent to each runner, so it must pickle.
+        bench: A function that opens a GPU by its index. It is sent to runners, so it must pickle.
     """
 
     def __init__(self, jobs: int | None = None, bench: OpenBench | None = None) -> None:

@@ -53,7 +53,7 @@ class CallDroppedError(Exception):
 
 
 class Child:
-    """Runs `main(connection)` in a new Python process, with our settings and its own group."""
+    """Runs `main(connection)` in a new Python process and process group, with our settings."""
 
     def __init__(self, main: Callable[[Connection], None], niceness: int = 0) -> None:
         self.connection, theirs = multiprocessing.Pipe()
@@ -131,15 +131,16 @@ class Worker:
         Raises:
             TuneError: The action raised it. Any other exception ends the worker.
             WorkerLostError: The worker ended, or gave no answer by the deadline.
-            InterruptedError: The worker has been stopped for good.
+            InterruptedError: The worker was stopped with `for_good`, and will not restart.
         """
         return self._send(self.start(), action, arguments)(deadline_s)
 
     def submit(self, action: Action, *arguments: object) -> Callable[[float | None], Any]:
         """Queues a call, and returns the function that waits for its answer until a deadline.
 
-        Take the answers in the order of the calls. Either step raises `CallDroppedError` if the
-        worker is not running by then; the second also raises what `call` does.
+        Take the answers in the order of the calls. Both `submit` and the returned function raise
+        `CallDroppedError` if the worker is not running. The returned function can also raise the
+        same errors as `call`.
         """
         if (child := self._child) is None:
             raise CallDroppedError
@@ -148,7 +149,7 @@ class Worker:
     def _send(
         self, child: Child, action: Action, arguments: tuple[object, ...]
     ) -> Callable[[float | None], Any]:
-        # `_answer` reports a lost worker
+        # If the worker has died, the send fails here and `_answer` reports the loss.
         with contextlib.suppress(OSError):
             child.connection.send((action, arguments))
         return functools.partial(self._answer, child)
@@ -205,6 +206,7 @@ def main() -> None:
     subprocess.Popen(["sh", "-c", _WATCHDOG, sys.argv[2]])
     connection = Connection(int(sys.argv[1]))
     try:
+        # The parent sends two messages: the settings, and then the function to run.
         settings.apply(connection.recv())
         connection.recv()(connection)
     except (EOFError, KeyboardInterrupt):

@@ -1,4 +1,4 @@
-"""Finds the GPU that Ray granted to an actor among the GPUs that the actor can see."""
+"""Translates the id of the GPU that Ray granted to an actor into torch's device index."""
 
 from collections.abc import Mapping
 
@@ -15,7 +15,7 @@ def index_of_granted(granted: int | str, environment: Mapping[str, str]) -> int:
     and without `amdsmi` it sets only CUDA_VISIBLE_DEVICES, which HIP_VISIBLE_DEVICES overrides.
 
     Args:
-        granted: An int is a place among the node's visible GPUs. A str is an entry of the list
+        granted: An int is an index into the node's visible GPUs. A str is an entry of the list
             that Ray found in one of `VARIABLES` when it started.
         environment: The actor's variables.
     """

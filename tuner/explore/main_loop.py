@@ -48,7 +48,8 @@ def instruction_mix(assembly: str) -> InstructionMix:
             if target and target[0] in labels:  # a backward branch closes a loop
                 loops.append(instructions[labels[target[0]] :])
 
-    # A product's small loops, such as those of its atomic adds, are not its main loop.
+    # In a matrix kernel, a loop with no matrix instructions is never the main loop. An example is
+    # the retry loop of an atomic add.
     if _matrix_count(instructions):
         loops = [loop for loop in loops if _matrix_count(loop)]
     body = max(loops, key=lambda loop: (_matrix_count(loop), len(loop)), default=instructions)

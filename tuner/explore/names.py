@@ -54,7 +54,7 @@ def generated_kernels(
 
 
 def tile_of(problem: Problem, device: Device, name: str) -> list[dict[str, int]]:
-    """Returns the tile of each kernel that a name spells, under CK's names for its sizes."""
+    """Returns the tile of each kernel in `name`, keyed by CK's names such as `MPerBlock`."""
     tiles = []
     for family, served, candidate in generated_kernels(problem, device, name):
         with np.errstate(divide="ignore"):  # a name may hold any numbers
@@ -107,7 +107,8 @@ def _generated_kernel(problem: Problem, device: Device, name: str) -> GeneratedK
 
 
 def _valid_names(problem: Problem, device: Device) -> Iterator[str]:
-    # A search of the default space skips kernels that cannot win. Naming an axis lets them in.
+    # The default space omits valid kernels that are unlikely to win. A space that sets any axis
+    # keeps them, so this one sets `split_k`.
     unsplit = Space(axes={"split_k": (1,)})
     families = registry.families_for(problem, device)
     for family, served, pairs in family_spaces(families, problem, device, unsplit):
@@ -118,7 +119,10 @@ def _most_similar(name: str, names: list[str]) -> str:
     wanted = _WORDS_AND_NUMBERS.findall(name)
 
     def shared_fields(other: str) -> int:
-        """Counts from both ends, so that a missing or an added field spoils only one count."""
+        """Counts the matching fields from the left, plus those from the right.
+
+        A missing or added field shifts all later fields, but they still match from the right.
+        """
         fields = _WORDS_AND_NUMBERS.findall(other.lower())
         from_left = sum(map(operator.eq, wanted, fields))
         return from_left + sum(map(operator.eq, reversed(wanted), reversed(fields)))

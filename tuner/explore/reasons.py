@@ -16,7 +16,7 @@ OVERLAPPING_LIMITS = {
     "latency": "latency of loads",
     "memory": "memory bandwidth",
 }
-"""The title of each field of `cost.Parts` that overlaps in time. The longest is the bottleneck."""
+"""Titles for the four terms of `cost.Parts` that overlap. The largest term is the bottleneck."""
 
 
 class BrokenRule(NamedTuple):
@@ -56,7 +56,7 @@ class TimeBreakdown:
     blocks_per_cu: int
     """How many blocks a CU holds at a time, by the model's estimate of LDS and registers."""
     cu_fill: float
-    """The mean count of blocks on a CU over the count on the busiest CU."""
+    """The mean count of blocks on a CU, divided by the count on the busiest CU."""
     padding_share: float
     """The share of the multiply-adds that fall outside the matrices."""
     padding_us: float
@@ -95,5 +95,5 @@ def time_breakdown(kernel: GeneratedKernel, device: Device) -> TimeBreakdown:
 
 
 def _number(value: Any) -> float:
-    """Returns the value of a field of a grid that holds one kernel."""
+    """Converts a scalar or an array of one element to a float."""
     return float(np.ravel(value)[0])

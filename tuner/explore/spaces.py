@@ -1,4 +1,4 @@
-"""Counts the candidates of a space, and refuses one that a mistake has left empty."""
+"""Counts the candidates of a search space, and explains why a space is empty."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -59,6 +59,7 @@ def family_spaces(
 
 
 def _with_unfit(pairs: ValidPairs, unfit: Counter[str]) -> ValidPairs:
+    """Adds the kernels that do not fit the device to `rejected`, once for each split."""
     as_pairs = Counter({rule: count * len(pairs.splits) for rule, count in unfit.items()})
     return pairs._replace(rejected=as_pairs + pairs.rejected)
 
@@ -75,12 +76,14 @@ def space_size(families: Families, problem: Problem, device: Device, space: Spac
 def known_axes(families: Families) -> set[str]:
     """Returns the axes that narrow or widen the search of at least one of the families."""
     known = {axis for family in families for axis in family.axis_names()}
-    if "block_k" in known:  # these follow from other axes, or are fixed, in some families
+    # A GEMM family takes every tile flag and `--splitK`, even if it derives or fixes those values.
+    if "block_k" in known:
         known |= {*TILE_AXES.values(), CK_AXES["splitK"]}
     return known
 
 
 def require_known_axes(families: Families, space: Space) -> None:
+    """Raises `TuneError` if the space sets an axis that none of the families has."""
     known = known_axes(families)
     if unknown := [axis for axis in space.axes if axis not in known]:
         listed = ", ".join(sorted(map(ck_name, known)))
@@ -100,7 +103,7 @@ def has_candidates(families: Families, problem: Problem, device: Device, space: 
 
 
 def empty_space(families: Families, problem: Problem, device: Device, space: Space) -> TuneError:
-    """Returns the error for a narrowed space without a candidate, with the nearest valid one."""
+    """Returns the error for a narrowed space that is empty. It suggests the nearest candidate."""
     cause = _why_empty(families, problem, device, space)
     nearest = _nearest_candidate(families, problem, device, space) if space.axes else ""
     remedy = f"the nearest valid one is {nearest}" if nearest else "--list shows names that run it"
@@ -112,7 +115,10 @@ def empty_space(families: Families, problem: Problem, device: Device, space: Spa
 
 
 def _why_empty(families: Families, problem: Problem, device: Device, space: Space) -> str:
-    """Returns the rule that pruned the last candidates of the first backend that had any."""
+    """Returns why the space is empty, which is usually the rule that pruned its last candidates.
+
+    Unless the space names kernels, only the first backend that has axes is considered.
+    """
     if not space.kernels:
         backend = next((family.backend for family in families if family.axis_names()), None)
         families = [family for family in families if family.backend == backend]

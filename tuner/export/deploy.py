@@ -1,7 +1,8 @@
 """Applies an export to a shell's environment. `apply.sh`, `undo.sh` and `build.sh` run this module.
 
 Each export carries a copy of it, which runs in the server's Python. It may therefore import only
-the standard library, and so may the hooks of the parts.
+the standard library. An export has a *part* for each consumer, and a part may have a *hook*: a
+module whose `apply` and `build` functions are called from here. Hooks have the same limit.
 """
 
 import contextlib
@@ -32,7 +33,7 @@ Note = Callable[[str], None]
 
 
 class DeployError(Exception):
-    """An export, or one part of it, cannot be used here. The message has cause and remedy."""
+    """An export, or one part of it, cannot be used here. The message says why and what to do."""
 
 
 class NoCompilerError(DeployError):
@@ -105,7 +106,7 @@ def applied(
     """Returns the environment in which a server uses this export, in place of any earlier one.
 
     A part that does not fit this machine is left out, and the cause goes to `note`. With `builds`,
-    each part first compiles what it needs, and only the builds write notes.
+    each part first compiles what it needs, and the notes from applying it are dropped.
 
     Raises:
         DeployError: If the export is damaged, or a build fails.

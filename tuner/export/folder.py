@@ -46,7 +46,7 @@ class Part:
     It may have a `build(context)` too. See `deploy.HookContext`.
     """
     settings: Any = None
-    """Data for the hook, which must be fit for JSON."""
+    """Data for the hook. It must be serialisable as JSON."""
 
     @property
     def is_empty(self) -> bool:
@@ -129,7 +129,8 @@ def compose(top: Path, parts: Sequence[Part], *, keeps_others: bool = False) -> 
     texts = {name: texts[name] for entry in written for name in entry["files"]}
     texts = scripts.TEXTS | texts | _code_of(deploy)
     hashes = {name: digest(text.encode()) for name, text in sorted(texts.items())}
-    # The hash must be that of the values which `apply.sh` reads back, such as lists for tuples.
+    # `apply.sh` hashes what it reads from JSON, where tuples have become lists. The round trip here
+    # makes both hashes agree.
     manifest = json.loads(json.dumps({"parts": written, "files": hashes}))
     texts[MANIFEST] = json.dumps(manifest | {"hash": digest(manifest)}, indent=1) + "\n"
     return Version(top, texts, has_parts=bool(written))
@@ -184,7 +185,7 @@ def _present_parts(top: Path) -> tuple[dict[str, dict[str, Any]], dict[str, str]
 
 
 def _code_of(module: ModuleType) -> dict[str, str]:
-    """Returns the source files of a module or package, below empty parent packages."""
+    """Returns the source files of a module or package, and an empty `__init__.py` per parent."""
     file = Path(str(module.__file__))
     is_package = file.name == "__init__.py"
     names = module.__name__.split(".")
@@ -243,7 +244,7 @@ def _first_line(path: Path) -> str:
 
 
 def _link(path: Path, target: Path) -> None:
-    """Makes `path` a link in one step. A plain folder there is moved in with the old versions."""
+    """Makes `path` a link in one step. A real folder at `path` is first moved into `versions/`."""
     if path.is_symlink() and path.readlink() == target:
         return
     aside = path.parent / VERSIONS / f"{path.name}-{uuid.uuid4().hex[:8]}"

@@ -5,8 +5,8 @@ CODE = "deploy"
 """The folder of an export that holds the Python which the scripts run."""
 FIRST_LINE = "# Source this in the shell that starts the server. It only sets variables."
 
-# Replacing sys.path[0] takes the working folder off the path, where a checkout could pass for an
-# installed package. The scripts pass this text to `python -c` in single quotes.
+# Replacing sys.path[0] takes the working folder off the path, so that a checkout there is not
+# taken for an installed package. The scripts pass this text to `python -c` in single quotes.
 _START = f"""import sys
 sys.path[0] = sys.argv[1] + "/{CODE}"
 try:
@@ -15,7 +15,8 @@ except (ImportError, SyntaxError) as error:
     sys.exit("error: %s is damaged, or Python is older than 3.10 (%s)" % (sys.path[0], error))
 main(*sys.argv[1:])"""
 
-# The script is a link into the current version, so `readlink` fixes the version once.
+# The script is a link into the export's current version. `readlink` resolves it once, so all files
+# come from one version even if a new export arrives meanwhile.
 _RUN = f"""\"${{PYTHON:-python3}}\" -B -c '{_START}' \\
     "$(dirname -- "$(readlink -f -- "$tune_script")")\""""
 

@@ -29,7 +29,7 @@ from tuner.tables.row import Row
 
 # Kernels this many times slower than a sweep's best are dropped: they say little about winners.
 MAX_SLOWDOWN = 2
-# How many of the model's favourite untried kernels `challenged` sets against a winner.
+# `challenged` compares a winner with this many of the kernels that the model ranks highest.
 CHALLENGERS = 8
 
 _ARRAYS = [f.name for f in dataclasses.fields(cost.Tiling) if f.name not in ("dtype", "features")]
@@ -94,7 +94,7 @@ def _timings(row: Row, time_us: float) -> Iterator[tuple[Problem, Candidate, flo
 
 
 def read_choices(path: Path, device: Device) -> list[MeasuredShape]:
-    """Reads a CSV of GEMM shapes that names the CK kernel a library picks for each, untimed."""
+    """Reads a CSV of GEMM shapes, each with the CK kernel that a library picks, and no times."""
     known = (*(column.name for column in Gemm.columns()), "kernelName", "split_k")
     sheet = csvfile.read_sheet(path, known, lambda found: "kernelName" in found, "kernelName")
     shapes = []
@@ -133,7 +133,10 @@ def ranking_groups(shapes: Sequence[MeasuredShape], listed: Iterable[str]) -> li
 
 
 def challenged(shape: MeasuredShape, coefficients: cost.Coefficients) -> RankingGroup:
-    """Returns a group that sets the winner against the model's favourites in the whole space."""
+    """Returns a group of the winner and the untimed kernels that the model ranks highest.
+
+    Those kernels come from the whole space, so the fit learns not to rank them far above a winner.
+    """
     family, problem, winner = shape.family.with_model(coefficients), shape.problem, shape.winner
     space = Space(axes={"split_k": (winner.split_k,)})
     leaders = family.rank(problem, shape.device, space, CHALLENGERS).entries

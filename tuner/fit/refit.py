@@ -18,11 +18,11 @@ from tuner.ops.moe import MoeStage
 from tuner.paths import INSTANCES
 
 HIDDEN_UNITS = 6
-# With fewer shapes, the hidden layer learns the table's accidents and ranks other shapes worse.
+# With fewer shapes, the hidden layer overfits, and ranks other shapes worse.
 MIN_SHAPES_FOR_UNITS = 200
 MIN_SHAPES = 10
 MAX_SHAPES = 6000
-# A table with thousands of sizes for one weight must not drown the other weights.
+# A table with thousands of sizes for one weight must not dominate the fit.
 MAX_OF_A_SERIES = 80
 # The analytic model has only a dozen constants, so a sample suffices. Its gradients are costly.
 PHYSICS_SHAPES = 250
@@ -77,9 +77,9 @@ def fit(groups: Sequence[RankingGroup]) -> cost.Coefficients:
     backend = groups[0].shape.family.model_file.parent
     lone = [group.shape for group in groups if len(group.shape.times_us) == 1]
     if _are_stages(groups):
-        # A stage's rivals all share its block_m, so a fit cannot learn to choose block_m. A model
-        # fitted to AITER's rows ranked AMD's block_m first or second in 11% of new layers, and
-        # the backend's shared model did so in 74%.
+        # The kernels of a MoE stage all share one block_m, so a fit cannot learn to choose it. A
+        # model fitted to AITER's rows ranked AMD's block_m first or second in 11% of new layers,
+        # and the backend's shared model did so in 74%.
         model = cost.read_coefficients(INSTANCES / backend / "model.json")
     else:
         model = _fit_coefficients(groups, lone, _prior(backend))

@@ -19,17 +19,21 @@ from tuner.kernels.cost import Coefficients
 LONE_TEMPERATURE = 0.1
 SWEEP_TEMPERATURE = 0.04
 SWEEP_WEIGHT = 16  # one sweep counts as much as this many lone winners
-# In a sweep, a kernel this much slower than the best counts a third as much.
+# In a sweep, a kernel's weight in the time loss falls by a factor of e for each `INTEREST` by which
+# its log time exceeds the best kernel's.
 INTEREST = 0.3
-# The weights of a time's error relative to its group, and of the error common to the group.
+# An error in log time has two parts: the group's mean error, and the kernel's deviation from that
+# mean. `APART_WEIGHT` weighs the deviation, and `COMMON_WEIGHT` weighs the mean.
 APART_WEIGHT = 10
 COMMON_WEIGHT = 0.5
 # A winner that the model finds less likely than this is taken for an outlier.
 OUTLIER_CHANCE = 1e-3
-# An estimate may put a kernel that never ran this far ahead of a winner, and no further.
+# This is added to the log estimate of a kernel that was never timed. Such a kernel may really be
+# faster than the winner, so the loss tolerates a lead of this size.
 UNTRIED_LEAD = 0.1
 
-# L2 weights, which hold the numbers near the prior's. The unit is one lone winner.
+# These L2 weights keep the coefficients near their prior values. For scale, a lone winner has a
+# weight of 1 in the loss.
 PHYSICS_L2 = 5.0
 CORRECTION_L2 = 3.0
 # The size of a usual term in the log of the time. The solver works in multiples of it.
@@ -53,12 +57,14 @@ class Loss:
         self._data = data
         is_known = np.isfinite(data.log_times)
         log_times = np.where(is_known, data.log_times, np.inf)
+        # `behind` is each kernel's gap to the fastest kernel of its group.
         behind = log_times - data.each(np.minimum, log_times)
         is_sweep = data.each(np.add, is_known.astype(int)) > 1
         group_weight = np.where(is_sweep, SWEEP_WEIGHT, 1)
         self._temperature = np.where(is_sweep, SWEEP_TEMPERATURE, LONE_TEMPERATURE)
         self._handicap = np.where(np.isnan(data.log_times), UNTRIED_LEAD, 0.0)
         self._known = np.flatnonzero(is_known)
+        # These are the cross-entropy's targets: each measured kernel's weighted chance to win.
         self._wanted = (group_weight * self._shares(-behind / self._temperature))[is_known]
         self._interest = self._shares(-behind / INTEREST)[is_known]
         self._time_weight = (group_weight * data.is_timed)[is_known]
@@ -109,7 +115,8 @@ def fit_physics(data: Dataset, prior: Coefficients, max_share: float = 2) -> Coe
     constants = {name: getattr(prior, name) for name in _PHYSICAL if name not in fixed}
     penalised = np.column_stack([features.get(name, 0 * features["one"]) for name in prior.weights])
     penalties = np.array(list(prior.weights.values()))
-    # A point holds `count` logs of factors on the constants, then the changes to the penalties.
+    # The solver's vector is `point`. Each of its first `count` entries is log(fitted / prior) for
+    # one constant. The other entries are the changes to the penalties, in units of `TERM`.
     count = len(constants)
 
     def values(logs: Any) -> dict[str, Any]:
@@ -154,7 +161,8 @@ class Correction:
         matrix[np.logical_not(is_free)] = 0
         penalties = (w * features.get(name, 0) for name, w in self._physics.weights.items())
         base = data.log_analytic(self._physics) + sum(penalties)
-        # Remove the median error first. With few rows, the L2 term would stop the solver short.
+        # Remove the median error first. With few rows, the L2 term would keep the solver from
+        # fitting that offset in full.
         errors = (data.log_times - base)[np.isfinite(data.log_times) & data.is_timed]
         level = float(np.median(errors)) if len(errors) else 0
         base += level

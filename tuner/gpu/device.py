@@ -87,7 +87,7 @@ class Gpu:
 
     @property
     def _pci_slot(self) -> str:
-        """Returns the PCI address without its function, so a card's partitions share it."""
+        """Returns the PCI address without the function number, so a card's partitions share it."""
         found: Any = torch.cuda.get_device_properties(self.index)
         return f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}"
 
@@ -121,7 +121,7 @@ class Gpu:
         """Captures `work` in a graph, which leaves out the host's cost of launching it.
 
         Returns:
-            A timer of the graph's replay, and what `work` returned, which each replay writes anew.
+            A timer of the graph's replay, and the result of `work`. Each replay overwrites it.
 
         Raises:
             CaptureError: If `work` does what a graph cannot hold, such as a copy to the host.

@@ -12,8 +12,8 @@ from tuner.kernels.family import Launch
 from tuner.kernels.grid import ceil_div
 from tuner.ops.attention import Attention
 
-# The softmax is modelled as this many extra values in a head, and rescaling the accumulators as
-# this many extra keys in each iteration.
+# The cost model charges for the softmax by adding this number to `head_dim`. It charges for
+# rescaling the accumulators by adding the same number to the keys of each iteration.
 SOFTMAX_COST = 32
 
 

@@ -73,9 +73,9 @@ class Coefficients:
     """The time of the extra kernel that zeroes the result or adds up the splits."""
     split_bytes_per_clock: float
     overlap: float
-    """The norm by which the limits combine: 1 adds them up, and infinity takes the largest."""
+    """The p of the p-norm of the overlapping `Parts`: 1 adds them, and infinity takes the max."""
     rounding: float
-    """The share of a last round's empty slots that cost as much as full ones, from 0 to 1."""
+    """How far a CU's mean count of blocks is rounded up: 0 is not at all, and 1 is in full."""
     weights: Mapping[str, float]
     """With features x, the log of the correction is a network with one hidden layer:
     `weights @ x + output_weights @ tanh(hidden_weights @ x)`."""
@@ -115,7 +115,7 @@ class Parts(NamedTuple):
 def coefficients(model_file: Path) -> Coefficients:
     """Returns the family's cost model, or else its backend's general one.
 
-    For each of the two, a file in the folder `TUNE_MODEL` comes before the one that we ship.
+    Each file is looked for in the folder `TUNE_MODEL` first, and then among those that we ship.
     """
     folders = [Path(own), INSTANCES] if (own := os.environ.get("TUNE_MODEL")) else [INSTANCES]
     if not folders[0].is_dir():

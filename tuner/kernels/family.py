@@ -105,8 +105,8 @@ class Family(ABC, Generic[P]):
     def why_unavailable(self, *, named: bool = False) -> str | None:
         """Returns why this machine cannot compile the family's kernels, and what to do about it.
 
-        Such a family does not race, though its rows stay valid. `named` says that the user asked
-        for its backend, which may then fetch its compiler.
+        Such a family does not race, though its rows stay valid. `named` is true if the user named
+        this backend, in which case the backend may fetch its compiler.
         """
         return None
 
@@ -130,7 +130,7 @@ class Family(ABC, Generic[P]):
         return ()
 
     def expected_us(self, problem: P, device: Device, candidate: Candidate) -> float:
-        """Returns the model's time for a kernel, by which lookup scales a row's time."""
+        """Returns a kernel's modelled time. Lookup uses it to scale a row's time to a new size."""
         return problem.roofline_us(device)
 
     def is_deterministic(self, problem: P, candidate: Candidate) -> bool:

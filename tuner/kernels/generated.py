@@ -166,7 +166,7 @@ class GeneratedFamily(Family[P]):
     def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
         kernels, unfit = self.kernels(problem, device, space)
         is_proven = self._is_proven(problem, kernels)
-        # A consumer can run no kernel of most families, so its rule is a quick first filter.
+        # The consumer's rule rejects most families entirely, so applying it first saves time.
         if rule := space.consumer_rule:
             kept = np.broadcast_to(rule(self, kernels.assign(split_k=1), problem), len(kernels))
             kernels, is_proven = kernels[kept], is_proven[kept]
@@ -179,12 +179,13 @@ class GeneratedFamily(Family[P]):
             (leaders, estimates), opening = pairs.each_kernel_first(alive, estimate, limit), 0
         else:
             proven = np.flatnonzero(is_proven)
-            # A consumer may refuse some splits. Proven kernels then keep their fewest splits, so
-            # that they do not drop out along with their best split.
+            # A consumer may later refuse a split, which would drop a proven kernel that was listed
+            # only at that split. So with a consumer's rule, each is listed at its smallest split.
             leaders, estimates, opening = pairs.proven_first(
                 alive, proven, estimate, limit, unsplit=bool(space.consumer_rule)
             )
         entries = self._entries(problem, leaders, estimates)
+        # The opening is the first batch that a guided search times.
         entries[:opening] = [entry._replace(opens=True) for entry in entries[:opening]]
         return Ranking(entries, valid, unfit + rejected)
 
@@ -212,7 +213,8 @@ class GeneratedFamily(Family[P]):
     def expected_us(self, problem: P, device: Device, candidate: Candidate) -> float:
         """Returns the analytic time, as the fitted correction compares kernels only at one size."""
         tiling = self.tiling(self.grid_of(problem, [candidate]), problem, device)
-        # A tile that was tuned to just fill the device pays in full for one more round of blocks.
+        # A tuned tile often fills the CUs exactly, so a slightly larger size needs another round of
+        # blocks. `rounding=1` counts a partly filled round as a whole one.
         c = dataclasses.replace(self.coefficients, rounding=1)
         return float(np.max(cost.parts(tiling, device, c).total_us(c.overlap)))
 
@@ -254,7 +256,7 @@ class GeneratedFamily(Family[P]):
     def _with_asked_tiles(self, k: Grid, problem: P, space: Space) -> Grid:
         """Keeps the kernels that have the tile sizes that the space asks for.
 
-        Generating is not enough, because some tile sizes are derived from other axes.
+        `generate` alone cannot ensure them, because it derives some tile sizes from other axes.
         """
         asked = [axis for axis in TILE_AXES.values() if axis in space.axes]
         if not asked or problem.op not in _OPS_WITH_GEMM_TILES:

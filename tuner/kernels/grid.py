@@ -63,7 +63,11 @@ class Grid:
         return Grid({name: self.columns[name] for name in names})
 
     def against(self, **row: Sequence[int]) -> "Grid":
-        """Returns a grid that broadcasts: a row for each kernel, and a column for each value."""
+        """Returns a grid for evaluating rules on every pair of a kernel and a value.
+
+        After `against(split_k=(1, 2, 4))`, the kernels' columns have the shape [n, 1] and `split_k`
+        has the shape [1, 3], so an expression of both has the shape [n, 3].
+        """
         down = {name: column[:, None] for name, column in self.columns.items()}
         return Grid(down | {name: np.array(axis)[None, :] for name, axis in row.items()})
 
@@ -104,7 +108,7 @@ def apply_rules(rules: Rules, shape: tuple[int, ...]) -> tuple[Any, Counter[str]
             left = int(np.count_nonzero(alive))
             rejected[cause] += count - left
             count = left
-    return alive, +rejected
+    return alive, +rejected  # the unary plus drops the rules that rejected nothing
 
 
 def ceil_div(a: Any, b: Any) -> Any:

@@ -25,8 +25,8 @@ BYTES_IN_FLIGHT = 2**15
 class Block(NamedTuple):
     """Describes a thread block of a norm kernel.
 
-    The block holds `rows` x `columns` values at a time, which it loads `vector` values at once. It
-    reads rows that are longer than `columns` twice.
+    The block holds `rows` x `columns` values at a time, and each load takes `vector` values. A row
+    that is longer than `columns` has to be read twice.
     """
 
     rows: Any

@@ -24,11 +24,11 @@ BACKENDS = {
     },
     **{name: f"tuner.backends.{name}" for name in OWN_BACKENDS},
 }
-"""Each backend's package. A consumer `tuner/NAME` with kernels of its own has them in `backend`.
+"""Maps each backend to its package. A consumer's own kernels are in `tuner/CONSUMER/backend`.
 
 A package's modules `<op>.py` and `<op>_*.py` list their families in `FAMILIES`, and are imported
 only when that op is asked for."""
-# This many of a family's leaders are tried as the default, in case the first does not build.
+# This many of a family's best-ranked kernels may be the default, in case the first does not build.
 ALTERNATIVES = 3
 
 

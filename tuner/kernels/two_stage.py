@@ -40,7 +40,11 @@ class TwoStageMoe(Family[Moe]):
     problem_type = Moe
 
     def __init__(self, stages: GeneratedFamily[MoeStage]) -> None:
-        """`stages` must have a `block_m` axis, and reject every value but its problem's own."""
+        """Takes the family of the two GEMM stages.
+
+        That family must have a `block_m` axis, and must reject any kernel whose `block_m` differs
+        from the `MoeStage`'s.
+        """
         self.stages = stages
 
     @abstractmethod
@@ -160,7 +164,10 @@ class TwoStageMoe(Family[Moe]):
     def _ranked_plans(
         self, problem: Moe, device: Device, space: Space, limit: int
     ) -> list[tuple[tuple[MoeStage, ...], list[Ranking]]]:
-        """Returns one plan for each `block_m`, which the stages share since they share the sort."""
+        """Returns a pair of stages for each `block_m`, with each stage's ranking.
+
+        Both stages need the same `block_m`, because they read the same sorted rows.
+        """
         kernels, _ = self.stages.kernels(problem.stage_problem(1, 1), device, space)
         heights = sorted(set(kernels.block_m.tolist())) or [1]
         plans = [tuple(problem.stage_problem(stage, m) for stage in (1, 2)) for m in heights]
@@ -182,7 +189,7 @@ def empty_sorted(empty: Any, first: MoeStage) -> tuple[Any, ...]:
 
 
 def is_standard(problem: Moe) -> bool:
-    """Returns whether our families can build this form of layer. AITER's tables hold others."""
+    """Returns whether our families can build this layer. AITER's tables also hold other kinds."""
     return (
         problem.gated
         and not (problem.weight_first or problem.bias)

@@ -35,7 +35,7 @@ class Source:
     place: str
     weight: int = 1
     targets: tuple[Device, ...] = ()
-    """The GPUs to tune this source for. If it is empty, they are all the targets of the run."""
+    """The GPUs to tune this source for. An empty tuple means all the targets of the run."""
 
     def is_for(self, device: Device) -> bool:
         return not self.targets or device.key in {target.key for target in self.targets}
@@ -64,7 +64,7 @@ class Config:
     """The folder to export to at the end, for the server that `for` names, or else for AITER."""
     verify: bool = True
     bf16_only: bool = False
-    """The server asks no quantised layer for an fp16 result, so that more rows can be exported."""
+    """Whether no quantised layer of the server gives fp16. If so, more rows can be exported."""
     one_activation: bool = False
 
     def aiter_root(self, path: Path) -> Path | None:
@@ -160,6 +160,8 @@ def _source(entry: dict[str, Any], key: str, path: Path, place: str) -> Source:
     found = _parse(entry, {key: str, **_SOURCE_SETTINGS, **_SHAPE_OPTIONS}, place)
     if not (name := found.pop(key, "")):
         raise TuneError(f'{place} has no {key}; add {key} = "..."')
+    # A built-in name or a Hugging Face id is kept as it is, unless a model's folder of that name
+    # lies beside the config. Anything else is a path relative to the config.
     beside = path.parent.absolute() / paths.expanded(name)
     is_named = key == "name" and (builtin_config(name) or is_hub_id(name))
     location = name if is_named and not (beside / "config.json").exists() else str(beside)
@@ -190,4 +192,5 @@ def _parse(
 
 
 def _folded(table: dict[str, Any]) -> dict[str, Any]:
+    """Returns the table with its keys in lower case, and with `_` in place of `-`."""
     return {name.lower().replace("-", "_"): value for name, value in table.items()}

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # AITER pads MXFP4's scales to multiples of these.
 MX_SCALE_ROWS = 256
 MX_SCALE_COLUMNS = 8
-MX_MIN_K = 768  # three steps: the pipeline prefetches two
+MX_MIN_K = 768  # three K steps of 256, because the pipeline prefetches two steps
 
 
 def padded_mx_scales(rows: int, columns: int) -> tuple[int, int]:

@@ -25,7 +25,7 @@ class LineFormat:
     from line to line, such as a timestamp.
     """
     parse: Callable[[str, Mapping[str, str]], Problem]
-    """This makes a problem from the three groups joined, and the columns that flags have given."""
+    """This builds a problem from the text of the three groups, and from columns set by flags."""
 
 
 PREFIX = "[tune] missed "

@@ -16,13 +16,13 @@ from tuner.errors import TuneError
 from tuner.files import read_text
 
 NAMED = ("skewed", "uniform")
-# Popularity falls with rank to this power: of 256 experts the first gets 12 times the mean.
+# An expert's popularity is `rank ** -SKEW`. Of 256 experts, the first gets 12 times the mean.
 SKEW = 0.6
 _COUNT_COLUMNS = ("count", "counts", "tokens")
 
 
 def parse(text: str) -> str:
-    """Parses `--routing`. A file becomes its counts, so that a row does not depend on the file."""
+    """Parses `--routing`. A file's path is replaced by its counts, so that rows need no file."""
     text = text.strip()
     if text.lower() in NAMED or re.fullmatch(r"\d{1,15}(:\d{1,15})+", text):
         return text.lower()

@@ -24,7 +24,10 @@ class Random:
         return torch.randn(shape, generator=self.generator, device=self.where, dtype=dtype)
 
     def operand(self, shape: tuple[int, ...], dtype: str, spread: float = 1) -> torch.Tensor:
-        """Returns normal values with a few outliers. Their zero mean exposes a lost term."""
+        """Returns normal values with a few outliers.
+
+        Their mean is zero, so that a kernel which drops a term of a sum has a visible error.
+        """
         result = torch.empty(shape, device=self.where, dtype=dtypes.to_torch(dtype, self.gfx))
         # Filling in parts limits the memory that the fp32 values take.
         for part in result.view(-1).split(2**26):
@@ -37,7 +40,7 @@ class Random:
         return result
 
     def scales(self, shape: tuple[int, ...], typical: float) -> torch.Tensor:
-        """Returns scales from half to twice `typical`, which expose a scale from the wrong row."""
+        """Returns scales from half to twice `typical`, so that a wrong row's scale is noticed."""
         shares = torch.rand(shape, generator=self.generator, device=self.where, dtype=torch.float32)
         return typical * (2 * shares - 1).exp2()
 

@@ -94,7 +94,7 @@ class CallRecorder:
 
     def __init__(self, path: Path) -> None:
         self.outer_code: set[CodeType] = {_redispatch.__code__}
-        """The functions whose calls are recorded. What they call in turn is part of that call."""
+        """The functions whose calls are recorded. Calls nested inside them are not recorded."""
         self.thread = threading.local()
         self._path = path
         self._seen: set[object] = set()
@@ -292,6 +292,7 @@ def _lookup_hook(
             answer |= {"logged": line, "row": _moe_row(line)}
         else:
             answer["row"] = _gemm_row(found)
+        # The innermost frame in AITER's module is the op that made this lookup.
         in_module = (f for f in _frames(inspect.currentframe()) if f.f_globals is vars(module))
         # A lookup from outside AITER, such as vLLM's search for rows at load, is not a call.
         if op := next(in_module, None):
@@ -340,7 +341,7 @@ def _watch_moe_files(recorder: CallRecorder, module: ModuleType) -> None:
 
 
 def _like(original: Any, hook: Any) -> Any:
-    """Gives a hook the name of the cached function that it replaces, and its cache's methods."""
+    """Copies the name and the cache methods of `original` to the hook that replaces it."""
     for name in ("cache_clear", "cache_info"):
         if hasattr(original, name):
             setattr(hook, name, getattr(original, name))

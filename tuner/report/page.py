@@ -111,6 +111,7 @@ def _gains(skus: Sequence[Sku]) -> Iterator[View]:
 
 
 def _side_by_side(skus: Sequence[Sku]) -> Iterator[View]:
+    """Yields views that compare GPUs: their roofline shares, then each series that they share."""
     timed = [_labelled(sku.points).assign(gpu=sku.title) for sku in skus if len(sku.points)]
     if len(timed) < 2:
         return
@@ -143,6 +144,7 @@ def _labelled(points: pd.DataFrame) -> pd.DataFrame:
 
 
 def _gain_lines(points: pd.DataFrame, column: str) -> list[Json]:
+    """Returns a line for each series, and one for their geometric mean if there are several."""
     series = list(points.groupby("sizes", sort=False))
     style: Json = {"line": {"width": 1.3}, "marker": {"size": 5}}
     if len(series) > MAX_COLOURS:
@@ -154,6 +156,7 @@ def _gain_lines(points: pd.DataFrame, column: str) -> list[Json]:
 
 
 def _roofs(device: Device, intensities: "pd.Series[float]", dtypes: set[str]) -> Iterator[Json]:
+    """Yields a roofline for each peak rate that the types have on this device."""
     peaks = grouped(sorted(dtypes), device.flops_per_us)
     for (peak, names), dash in zip(peaks.items(), ("solid", "dash", "dot"), strict=False):
         x = np.sort([intensities.min() / 2, peak / device.bytes_per_us, intensities.max() * 2])

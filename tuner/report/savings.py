@@ -1,4 +1,4 @@
-"""Estimates the time that the tables save each model that they were tuned for."""
+"""Estimates how much time the tables save for each model that was tuned."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path

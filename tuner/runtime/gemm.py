@@ -82,6 +82,7 @@ def _gemm(
     if not x.numel():
         _require_operands(x, w, row_counts)
         return _result_like(x, w, out_dtype)
+    # An x of the shape [..., K] is flattened to [M, K], along with its scales.
     if x_rank not in (0, 2) and w_rank == 2 and row_counts is None:
         rest = (bias, None, out_dtype, preshuffled, deterministic, results)
         rows = x.flatten(0, -2) if x_rank > 1 else x[None]
@@ -89,6 +90,7 @@ def _gemm(
             x_scale = x_scale if x_scale.dtype in SCALE_BYTES else x_scale.reshape(len(rows), -1)
         # Detach the view, because autograd forbids in-place changes to a view that an op returns.
         return _gemm(rows, w, x_scale, w_scale, *rest).view(*x.shape[:-1], -1).detach()
+    # A batch of one runs as a plain GEMM.
     if w_rank == 3 and x_rank and len(w) == len(x) == 1 and row_counts is None:
         return _gemm(
             x, w[0], x_scale, w_scale, bias, None, out_dtype, preshuffled, deterministic, results
@@ -205,4 +207,5 @@ def _result_like(x: Tensor, w: Tensor, out_dtype: torch.dtype | None) -> Tensor:
 
 
 _traced = torch.library.custom_op("tuner::gemm", _gemm, mutates_args=())
+# `rest[4]` is `out_dtype`.
 _traced.register_fake(lambda x, w, *rest: _result_like(x, w, rest[4]))

@@ -1,4 +1,4 @@
-"""Coordinates a measured run on the GPUs of one model, from the command's own process."""
+"""Coordinates a measured run on all GPUs of one kind. It runs in the command's own process."""
 
 import functools
 import threading
@@ -101,6 +101,7 @@ class Driver:
                 self._tasks[task.problem] = task
         problems, settings = list(self._tasks), request.settings
         self._priorities = {problem: place for place, problem in enumerate(problems)}
+        # `lag` is the number of races that can run at once.
         lag = settings.races_per_gpu * len(self._runners)
         self._history = History(problems, lag, self._journal.past_timings(self._card), settings)
         self._winners = NearbyWinners(self._tables, self._card.device, problems, settings)
@@ -179,6 +180,7 @@ class Driver:
             self._loop.post(functools.partial(self._handle, source, message))
 
     def _handle(self, source: _Runner, message: object) -> None:
+        """Acts on one message from a runner, and then closes the runners of any dropped GPUs."""
         scheduler, state = self._scheduler, source.state
         if state not in scheduler.live:
             return
@@ -224,6 +226,7 @@ class Driver:
         job = source.jobs.pop(problem)
         statuses = {entry.verdict.status for entry in result.entries}
         has_crashed = bool(statuses & {Status.CRASHED, Status.HUNG})
+        # If kernels crashed and none won, the GPU may be at fault, so the shape may get a retry.
         is_doubtful = has_crashed and not result.has_winner and not self._is_stopping
         if is_doubtful and scheduler.grants_second_opinion(source.state, problem):
             scheduler.put_back(source.state, problem)
@@ -235,6 +238,8 @@ class Driver:
     def _forward_when_built(
         self, to: _Runner, key: BuildKey, build: Future[Build | Failure]
     ) -> None:
+        """Sends a finished build to a runner, with its bytes if the runner lacks our files."""
+
         def forward() -> None:
             outcome, blob = build.result(), None
             file = outcome.file if isinstance(outcome, Build) else None

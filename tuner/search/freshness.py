@@ -27,7 +27,7 @@ class Need(StrEnum):
 
     @property
     def needs_search(self) -> bool:
-        """Whether other kernels must be tried, or only the row and its baseline are retimed."""
+        """Whether other kernels must be tried. If not, only the row and its baseline are timed."""
         return self not in (Need.BASELINE, Need.SLOW)
 
 
@@ -65,9 +65,9 @@ def why_environment_changed(row: Row, card: Card) -> Need | None:
 
 
 def current_build(consumer: Consumer, problem: Problem, card: Card, candidate: Candidate) -> str:
-    """Returns the `build` that a row of this kernel gets here, without compiling it.
+    """Returns the `build` column that this kernel's row would get here, without compiling.
 
-    A library's kernel has no build of ours, so the versions of the libraries stand for one.
+    We do not build a library's kernel, so its `build` is a hash of the libraries' versions.
     """
     family = registry.family_of(problem, card.device, candidate)
     if recipes := family.recipes(problem, card.device, candidate):

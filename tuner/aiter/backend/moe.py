@@ -16,6 +16,8 @@ from tuner.devices import Device
 from tuner.kernels.family import Launch
 from tuner.ops.moe import SLOT_SHIFT, Moe
 
+# AITER switches the activations' type when the token count reaches a bound. These two bounds make
+# it switch at every size, or at none.
 _ALWAYS, _NEVER = 0, 1 << SLOT_SHIFT
 
 
@@ -46,6 +48,7 @@ class _Moe(ThroughAiter[Moe]):
             "AITER_SITUV2_A8W4": str(int(p.dtype == "fp8")),
             "AITER_SITUV2_A4W4": str(int(p.scheme.has_mxfp4_activations)),
         }
+        # Only some releases have this bound, so it is patched only where it exists.
         bounds = [
             (module, name, _ALWAYS)
             for name in ["_SWIGLU_MXFP4_BF16_BOUND"]
@@ -69,10 +72,14 @@ class _Moe(ThroughAiter[Moe]):
 
 
 class RivalMoe(_Moe, Rival[Moe]):
+    """Runs `fused_moe` with the kernels that AITER chooses by itself."""
+
     title = "AITER fused MoE"
 
 
 class OwnMoe(_Moe, OwnKernels[Moe]):
+    """Runs `fused_moe` with the AITER kernels that a candidate names."""
+
     title = "AITER's MoE kernels"
 
     def owns(self, problem: Moe, kernel: str) -> bool:
@@ -88,7 +95,10 @@ class OwnMoe(_Moe, OwnKernels[Moe]):
 
 
 class _OneRow:
-    """Stands in for AITER's loaded table, or its pair of them, with one row for all sizes."""
+    """Stands in for AITER's loaded MoE table, and answers with the same row at every size.
+
+    Where AITER expects a pair of tables, this object unpacks into itself twice.
+    """
 
     def __init__(self, row: dict[str, Any], cells: dict[str, str]) -> None:
         self._row = row
@@ -98,7 +108,7 @@ class _OneRow:
         return iter((self, self))
 
     def get(self, key: tuple[Any, ...], _: object = None) -> dict[str, Any]:
-        """Returns the row, and raises if AITER asks for a key that an exported row would lack."""
+        """Returns the row. It raises if `key` differs from the key that we would export."""
         for (name, ours), asked in zip(self._cells.items(), key[-len(self._cells) :], strict=True):
             text = str(int(asked) if isinstance(asked, bool) else asked)
             if name not in ("token", "act_type") and text != ours:

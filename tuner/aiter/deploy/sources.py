@@ -42,7 +42,7 @@ def sources_of(root: Path) -> Path:
 
 
 def in_aiter(root: Path, file: str) -> Path:
-    """Returns where this AITER keeps a file, given its path in a checkout, as `csrc/include`."""
+    """Maps a path in a checkout, such as `csrc/include`, to its location in this AITER."""
     return (root if file.startswith("aiter/") else sources_of(root)) / file
 
 
@@ -90,7 +90,7 @@ def hipblaslt_version() -> str:
     folders = (torch / "lib", *sorted(torch.parent.glob("_rocm_sdk_libraries*/lib")), rocm / "lib")
     files = [file for folder in folders for file in sorted(folder.glob("libhipblaslt.so*"))]
     sizes = [file.stat().st_size for file in files[:1]]
-    # Stored rows name their solutions with this hash, so its recipe must never change.
+    # Stored rows name their solutions with this hash, so its formula must never change.
     version = (torch / "version.py").read_bytes() + repr(sizes).encode()
     return hashlib.sha256(version).hexdigest()[:8]
 

@@ -24,8 +24,8 @@ def run_clang(
 ) -> bytes | Failure:
     """Compiles a text or a file, and returns the content of the output file.
 
-    The user's `TUNE_CK_FLAGS` override `flags`, and `last_flags` override both. A failure is not
-    `lasting` if the machine stopped the compiler.
+    The user's `TUNE_CK_FLAGS` override `flags`, and `last_flags` override both. If the machine was
+    at fault, as with a full disk, the `Failure` has `lasting=False`, so that it is not cached.
     """
     includes = [f"-I{include}" for include in tools.includes]
     arguments = [*flags, *tools.extra_flags, *tools.hip_flags, *includes, *last_flags]

@@ -22,7 +22,7 @@ class FmhaFamily(CkFamily[Attention]):
     """This is the base of the attention families, which all have an `occupancy` axis.
 
     The compiler is asked to leave registers for `occupancy` waves on each SIMD. It spills if they
-    do not fit.
+    do not fit. In every method, `k` holds the parameters of one kernel or of a `Grid` of kernels.
     """
 
     problem_type = Attention
@@ -53,7 +53,8 @@ class FmhaFamily(CkFamily[Attention]):
         """Returns the fields of `cost.Tiling` that describe LDS, registers and spills."""
         wanted = self.registers(k, problem)
         allowed = xdl.MAX_REGISTERS / k.occupancy
-        # If one more wave fits anyway, this kernel duplicates the next occupancy's. Rank it lower.
+        # If the registers leave room for one more wave, asking for `occupancy + 1` gives the same
+        # kernel. This duplicate gets a penalty, so that it ranks lower.
         is_loose = wanted * (k.occupancy + 1) <= xdl.MAX_REGISTERS
         penalty = np.maximum(0, wanted / allowed - 1) + np.where(is_loose, 1 / 8, 0)
         return {

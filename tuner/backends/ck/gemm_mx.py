@@ -1,7 +1,7 @@
 """Describes `DeviceGemmMX_Xdl_CShuffleV3`, gfx950's GEMM for preshuffled MXFP4 weights.
 
-`block_k` counts bytes, each a pair of elements. There is no split-K: the kernel takes the weights'
-row length from one split's K, and would read the wrong rows.
+`block_k` counts bytes, and a byte holds two fp4 elements. There is no split-K: the kernel would use
+one split's K as the weights' row length, and so read the wrong rows.
 """
 
 from collections.abc import Sequence
@@ -30,12 +30,14 @@ if TYPE_CHECKING:
 # This many instructions along each of M, N and K share one word of scales.
 PACK = 2
 PACK_BYTES = 128  # the bytes along K that one word of scales covers
-MAX_PENDING_LOADS = 63  # the most that a wait instruction can count
+MAX_PENDING_LOADS = 63  # the largest `vmcnt` that `s_waitcnt` can encode
 
 _NAMES = PreshuffledNames("a4w4_blockscale", "{c_vector}")
 
 
 class MxGemm(PreshuffledGemm):
+    """The family of CK's MXFP4 GEMM kernels."""
+
     title = "CK MXFP4 GEMM"
     space_file = "ck/gemm_mx.json"
     template = "gemm_mx.hip.j2"
@@ -65,7 +67,8 @@ class MxGemm(PreshuffledGemm):
         a_loads, b_loads = self.loads(k)
         early_loads = b_loads + (k.m_repeat + k.n_repeat) // PACK * (k.block_k // PACK_BYTES)
         yield "too many loads are pending", at_most("their count", early_loads, MAX_PENDING_LOADS)
-        # Past two repeats, CK spreads the loads over each repeat's matrix instructions.
+        # If `m_repeat` is over 2, CK interleaves the loads with each repeat's matrix instructions.
+        # A repeat then needs at least one load, and no more loads than instructions.
         stages, instructions = np.maximum(k.m_repeat - 2, 1), k.n_repeat * k.block_k // 64
         fewest = np.minimum(early_loads // stages, a_loads // 2)
         most = np.maximum(ceil_div(early_loads, stages), a_loads // 2)

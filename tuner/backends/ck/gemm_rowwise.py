@@ -17,8 +17,8 @@ from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
 from tuner.ops.schemes import PER_TENSOR, ROWWISE, UNSCALED
 
-# Loads and operands share 256 registers with the addresses. In real builds of large tiles, an
-# estimate of 216 spilled none, and one of 248 spilled 268.
+# Loads and operands share 256 registers with the addresses. In real builds of large tiles, a kernel
+# estimated at 216 registers did not spill, and a kernel estimated at 248 spilled 268 registers.
 MAX_OPERAND_REGISTERS = 240
 
 FIELDS = (xdl.TILE, xdl.WAVES, xdl.CLUSTERS, "{c_vector}x{c_vector}x1", xdl.SCHEDULE)
@@ -43,7 +43,10 @@ class RowwiseGemm(XdlGemm):
         return _NAMES[int(dtypes.BYTES[problem.dtype])]
 
     def proven_kernels(self, problem: Gemm) -> Iterator[dict[str, int | str]]:
-        """Yields the proven kernels of every type, with `block_k` scaled to keep its bytes."""
+        """Yields the kernels that won with any input type, converted to this problem's type.
+
+        `block_k` is rescaled so that a K step keeps the same number of bytes.
+        """
         for name in self.coefficients.proven:
             if kernel := _UNPREFIXED.parse(re.sub(r"^.*?_(?=\d+x)", "", name)):
                 step_bytes = int(kernel["block_k"]) * (1 if name.startswith("a8w8") else 2)
@@ -59,7 +62,8 @@ class RowwiseGemm(XdlGemm):
         sums = k.block_m * k.block_n / k.threads
         yield "it would spill", xdl.registers(k, problem.dtype) - sums <= MAX_OPERAND_REGISTERS
         if problem.dtype == "fp8" and device.gfx == "gfx942":
-            # This tile wins on gfx950. Here it spills 151 registers, and reloads in each K step.
+            # This tile wins on gfx950. On gfx942 it spills 151 registers, and reloads them in each
+            # K step.
             tile = (k.block_m == 256) & (k.block_n == 256) & (k.block_k == 128)
             yield "it would spill", ~(tile & (k.xdl == 32) & (k.m_repeat == 4) & (k.n_repeat == 4))
 

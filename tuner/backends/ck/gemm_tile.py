@@ -1,8 +1,10 @@
 """Describes CK Tile's flatmm GEMM, in which x passes through LDS and the weights do not.
 
-A block of `waves`, side by side along N, computes `block_m` x `block_n` in steps of `block_k`,
-from warp products of 16 x 16 x `warp_k`. Tiles are dealt out to `dies` dies, and run down bands of
-`band` tiles along M. The compiler is asked to leave room for `occupancy` waves on a SIMD.
+A block has `waves` waves, side by side along N. It computes a `block_m` x `block_n` tile in steps
+of `block_k`, from warp products of 16 x 16 x `warp_k`. Two parameters set the order of the tiles:
+`dies` (CK's `GroupNum`) is the number of dies that they are spread over, and `band` (CK's `M01`) is
+how many tiles along M run before the next column starts. The compiler is asked to leave room for
+`occupancy` waves on a SIMD.
 """
 
 import math
@@ -104,6 +106,8 @@ class FlatVariant:
 
 
 class FlatGemm(CkFamily[Gemm]):
+    """The family of CK Tile's flatmm kernels, for GEMMs with preshuffled weights."""
+
     title = "CK Tile preshuffled GEMM"
     problem_type = Gemm
     space_file = "ck/gemm_tile_flat.json"
@@ -150,7 +154,7 @@ class FlatGemm(CkFamily[Gemm]):
     def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         t = self.tile(k, problem)
         yield "the block is not 1, 2, 4 or 8 waves", one_of("it", t.waves, (1, 2, 4, 8))
-        # With one wave, the wide product overruns a table in CK's instruction scheduler.
+        # With one wave, a `warp_k` of 128 overruns a table in CK's instruction scheduler.
         wide = (problem.dtype == "fp8" and device.architecture.has_double_k_mfma) & (t.waves > 1)
         yield (
             "no such warp product",
@@ -233,7 +237,8 @@ class FlatGemm(CkFamily[Gemm]):
     def recipes(self, problem: Gemm, device: Device, candidate: Candidate) -> list[Recipe]:
         t = self.tile(self.parameters(problem, candidate), problem)
         grain = t.block_k * candidate.split_k
-        # For stores of 8, CK's epilogue takes 32 rows at a time, and is wrong if 16 are left over.
+        # With stores of 8 elements, CK's epilogue handles 32 rows at a time. Its result is wrong if
+        # `block_m` leaves 16 rows over.
         wide = t.block_m % 32 == 0 and problem.out_dtype != "fp32"
         variant = FlatVariant(
             pad_n=problem.N % t.block_n != 0,

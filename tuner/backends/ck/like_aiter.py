@@ -36,7 +36,7 @@ _UNPADDED = re.compile(r"GemmSpecialization::(Default|KPadding)")
 
 @functools.cache
 def installed() -> Path | None:
-    """Returns the AITER whose flags and padding our builds copy, whichever CK is in use."""
+    """Returns the AITER whose flags and padding our builds copy, even if they use another CK."""
     return aiter_root()
 
 
@@ -56,6 +56,7 @@ def block_moe_store_columns(aiter: Path) -> tuple[int, ...]:
 def general_flags(aiter: Path, clang: Path) -> tuple[str, ...]:
     """Returns AITER's code-generation flags that `recipe.BASE_FLAGS` lacks."""
     found = _GENERAL_OPTION.findall(read_text(aiter / "aiter/jit/core.py"))
+    # If an option occurs more than once, its last value is kept.
     return _accepted(list({option.partition("=")[0]: option for option in found}.values()), clang)
 
 

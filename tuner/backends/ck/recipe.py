@@ -102,7 +102,8 @@ class CkRecipe(Recipe):
 
     @functools.cached_property
     def digest(self) -> str:
-        # The shortcuts are no part of the digest, because they keep the machine code.
+        # The header edits in `shortcuts.py` are not hashed, because they only speed up the compile
+        # and leave the machine code the same.
         return content_hash(self.flags, _frame_hash(self.prelude), self.body, *self.needs)
 
     @property
@@ -169,7 +170,8 @@ class CkRecipe(Recipe):
             return Failure(lacking(missing[0]), lasting=False)
         with_shortcuts = choice.takes_shortcuts and first.uses_classic_ck
         outcome = build_library(tools, batch, with_shortcuts=with_shortcuts)
-        # The builder tries each kernel of a failed batch alone, and caches only that failure.
+        # The builder retries each kernel of a failed batch alone, and caches only single failures.
+        # So only a single kernel's failure needs the further checks below.
         if len(batch) > 1 or not _is_lasting_failure(outcome):
             return outcome
         if with_shortcuts:
@@ -182,10 +184,12 @@ class CkRecipe(Recipe):
 
 
 def symbol(digest: str) -> str:
+    """Returns the name under which a library exports the kernel with this digest."""
     return f"tune_{digest}"
 
 
 def lacking(change: CkChange) -> str:
+    """Returns the message for a kernel that needs a change which the CK in use lacks."""
     return f"it needs a CK that {change.meaning}; name a newer one in TUNE_CK"
 
 

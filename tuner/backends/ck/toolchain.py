@@ -56,7 +56,7 @@ class Toolchain:
 
 
 def locate() -> Toolchain:
-    """Returns the user's compiler and CK, with a pinned one fetched for each that is missing."""
+    """Returns the user's compiler and CK. If either is missing, the pinned one is fetched."""
     return next(in_order())
 
 

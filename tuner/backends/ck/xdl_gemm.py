@@ -25,8 +25,9 @@ from tuner.ops.schemes import Scaling, Scheme
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
-X_SCALE, W_SCALE, BIAS = 2, 3, 4  # places among the launch's tensors
-# This counts the rows of the smallest slab, including those that a tile addresses past its edge.
+X_SCALE, W_SCALE, BIAS = 2, 3, 4  # indices into the launch's tensors
+# A matrix of 2 GiB or more is cut into slabs of rows, which are launched one by one. This is the
+# row count of the smallest slab, including the rows that a tile addresses past the slab's edge.
 SMALLEST_SLAB = 514
 
 
@@ -60,6 +61,8 @@ class Operand(NamedTuple):
 
 
 class GemmEpilogue(NamedTuple):
+    """Describes the scales and the bias that a kernel applies to its result."""
+
     operands: list[Operand]
     """The rowwise scales, with the weights' first as in AITER, and then the bias."""
     scales: int
@@ -104,10 +107,14 @@ class XdlGemm(CkFamily[Gemm]):
         """Returns the smallest loop count that needs the same main loop and tail as `loops`."""
 
     def stored(self, problem: Gemm) -> tuple[str, int]:
-        """Returns a type as wide as the elements that `block_k` counts, and K in such elements."""
+        """Returns the type in which `block_k` is counted, and the length of K in that type.
+
+        For example, the fp4 family counts bytes, so it returns `("int8", K // 2)`.
+        """
         return problem.dtype, problem.K
 
     def loops(self, k: Any, problem: Gemm) -> Any:
+        """Returns the number of K steps that one split runs."""
         return ceil_div(self.stored(problem)[1], k.block_k * k.split_k)
 
     def tile_sizes(self, k: Grid, problem: Gemm) -> tuple[Any, ...]:
@@ -212,6 +219,7 @@ class XdlGemm(CkFamily[Gemm]):
 
 
 def example(dtype: str, **layout: Any) -> Gemm:
+    """Returns a small problem, for a family's `examples`."""
     return Gemm(M=16, N=256, K=1024, dtype=dtype, **layout)
 
 
@@ -232,6 +240,7 @@ def _epilogue(problem: Gemm, vector: int) -> GemmEpilogue:
 
 
 def _kernel_features(k: Grid, element_bytes: float) -> dict[str, Any]:
+    """Returns the cost model's features that depend only on the kernel."""
     step_bytes, area = k.block_k * element_bytes, k.block_m * k.block_n
     return {
         "height": np.log2(k.block_m / 64) / 1.5,

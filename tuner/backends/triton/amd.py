@@ -1,7 +1,7 @@
-"""The options that Triton's compiler has for AMD alone, as axes of our matrix kernels.
+"""Makes Triton's AMD-only compiler options into search axes of our matrix kernels.
 
-A name on AMD ends with them, as in `_i16_e2_p1_buffer`. A name without that ending leaves them to
-the compiler, as every name on NVIDIA does.
+On AMD, a kernel's name ends with these options, as in `_i16_e2_p1_buffer`. If a name has no such
+ending, the compiler chooses them. Names on NVIDIA never have the ending.
 
 - `nonkdim`: the side of the matrix instruction (`matrix_instr_nonkdim`).
 - `waves_per_eu`: the exact number of waves on a SIMD. The compiler caps the registers so that
@@ -26,7 +26,7 @@ COMPILER_OPTIONS = "_i{nonkdim}_e{waves_per_eu}_p{kpack}"
 MAX_BUFFER_BYTES = 2**31
 SIMD_REGISTERS = 512
 REGISTER_GRANULE = 8
-# Triton 3.8 allots this factor more registers on gfx942, for addresses and operands.
+# On gfx942, Triton 3.8 uses this many times the counted registers, for addresses and operands.
 REGISTER_OVERHEAD = 1.4
 # From Triton 3.8, gfx950 copies straight to LDS, into a padded buffer for every stage.
 ASYNC_PADDING = 1.125
@@ -58,6 +58,7 @@ def options(k: Any) -> dict[str, int | str]:
 
 
 def kernel_rules(k: Grid, device: Device) -> Rules:
+    """Yields the rules for the values that AMD's options may take on this device."""
     if not device.is_amd:
         for name, unset in UNSET.items():
             yield f"only AMD has {name}", getattr(k, name) == unset
@@ -72,7 +73,7 @@ def kernel_rules(k: Grid, device: Device) -> Rules:
 
 
 def shape_rules(k: Grid, largest_bytes: Any) -> Rules:
-    """`largest_bytes` is the size of the kernel's largest tensor."""
+    """Yields the size limit of buffer loads. `largest_bytes` is the largest tensor's size."""
     fits = largest_bytes < MAX_BUFFER_BYTES
     yield "buffer loads need every tensor to be under 2 GiB", (k.loads == "global") | fits
 
@@ -80,7 +81,11 @@ def shape_rules(k: Grid, largest_bytes: Any) -> Rules:
 def worth_trying(
     k: Grid, device: Device, *, largest_bytes: Any, step_bytes: Any, registers: Any
 ) -> Rules:
-    """`step_bytes` is what one stage loads, and `registers` holds one thread's sums."""
+    """Yields the rules that prune unpromising options from the default space.
+
+    `step_bytes` is what one pipeline stage loads, and `registers` is the count of registers that
+    one thread's accumulators take.
+    """
     if not device.is_amd:
         yield "NVIDIA's matrix instructions want four warps", k.warps >= 4
         return
@@ -108,9 +113,9 @@ def padded_registers(k: Grid, registers: Any) -> Any:
 
 
 def handicap(k: Grid, device: Device) -> Any:
-    """Returns a factor on the estimate that starts a search at two stages and `i16_e0_p1`.
+    """Returns a factor on the estimate, so that two stages and `i16_e0_p1` rank first on AMD.
 
-    The factor is reasoned and not fitted, since the cost model has seen only NVIDIA's times.
+    Its terms are chosen by reasoning, because the cost model was fitted only to NVIDIA's times.
     """
     if not device.is_amd:
         return 1

@@ -1,4 +1,6 @@
-"""Our Triton attention, forward only: `block_m` queries take `block_n` keys a turn."""
+"""Describes our Triton attention kernel, which has only a forward pass.
+
+A block holds `block_m` queries, and loops over the keys in steps of `block_n`."""
 
 import math
 from collections.abc import Sequence
@@ -116,6 +118,8 @@ class TritonAttention(MatrixFamily[Attention]):
     ) -> Launch:
         p, k = problem, self.parameters(problem, candidate)
         (recipe,) = self.recipes(p, gpu.device, candidate)
+        # An owner is one KV head of one sequence. `band` is the number of owners whose keys and
+        # values fit in a third of the last-level cache.
         owners = p.batch * p.kv_heads
         grid = (owners * ceil_div(p.seq * p.group, k.block_m), 1, 1)
         owner_bytes = 2 * p.keys * p.head_dim * dtypes.BYTES[p.dtype]
@@ -126,7 +130,7 @@ class TritonAttention(MatrixFamily[Attention]):
 
 
 def _largest_bytes(p: Attention) -> float:
-    """Returns the size of the largest tensor. A build must serve a paged cache of any size."""
+    """Returns the largest tensor's size, or infinity for a paged cache, which may be any size."""
     vectors = max(p.seq * p.heads, p.keys * p.kv_heads)
     return math.inf if p.is_paged else p.batch * vectors * p.head_dim * dtypes.BYTES[p.dtype]
 

@@ -1,7 +1,7 @@
-"""Our Triton matrix-vector product, for M = 1.
+"""Describes our Triton matrix-vector product, for M = 1.
 
-One row needs no matrix instruction. Without it a block can take as little as one row of the
-weights, which fills the device with no split of K, and so with no second kernel.
+The kernel uses no matrix instructions, so a block can take as little as one row of the weights.
+That gives enough blocks to fill the device without splitting K, so no reduction kernel is needed.
 """
 
 from collections.abc import Sequence
@@ -62,7 +62,8 @@ class TritonGemv(NeedsTriton, GeneratedFamily[Gemm]):
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         size, threads = dtypes.BYTES[problem.dtype], _threads(k, device)
-        # Otherwise x and w are spread over the threads differently, and x passes through LDS.
+        # With narrower loads, Triton spreads x and w over the threads differently, and x then has
+        # to pass through LDS.
         is_wide = k.block_k * size >= VECTOR_BYTES * threads
         yield f"a thread has under {VECTOR_BYTES} bytes of a row", is_wide
         loads = k.block_n * problem.K * size / (VECTOR_BYTES * threads)

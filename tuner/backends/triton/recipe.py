@@ -1,4 +1,4 @@
-"""Compiles Triton kernels ahead of time, so that no GPU is needed and no launch specialises."""
+"""Compiles Triton kernels ahead of time, so that no GPU is needed and no launch recompiles."""
 
 import functools
 import importlib
@@ -52,6 +52,7 @@ def installed_version() -> str | None:
 
 
 def why_unavailable() -> str | None:
+    """Returns why Triton cannot be used here, with the remedy, or None if it can."""
     remedy = f"install Triton {OLDEST_TRITON} or newer, such as the one that your torch asks for"
     if not (version := installed_version()):
         return f"Triton is not installed; {remedy}"
@@ -64,7 +65,7 @@ def is_supported(device: Device) -> bool:
 
 
 class NeedsTriton:
-    """A mixin for families that need Triton to race. Their cached builds run without it."""
+    """A mixin for families that need Triton to be tuned. Their cached builds run without Triton."""
 
     def why_unavailable(self, *, named: bool = False) -> str | None:
         return why_unavailable()
@@ -133,7 +134,10 @@ class AheadOfTime(Recipe):
 
 @dataclass(frozen=True)
 class TritonRecipe(AheadOfTime):
-    """A kernel of ours. Its parameters are its pointers, then its integers, then its constants."""
+    """Describes one build of a kernel in `instances/triton`.
+
+    The kernel's parameters must be its pointers, then its integers, and then its constants.
+    """
 
     runs_without_toolchain = True
 
@@ -160,7 +164,10 @@ class TritonRecipe(AheadOfTime):
         amd_options: Mapping[str, int | str] | None = None,
         **constants: object,
     ) -> Self:
-        """`kernel` is `module.function`. Each kernel takes the constant `CHAINED`."""
+        """Returns the recipe for `kernel`, which is given as `module.function`.
+
+        It adds the constant `CHAINED`, which every kernel takes and which is true on Hopper.
+        """
         module, function = kernel.split(".")
         constants["CHAINED"] = ARCHITECTURES[gfx].matrix_unit is MatrixUnit.WGMMA
         options = warps, stages, tuple((amd_options or {}).items())
@@ -238,6 +245,7 @@ def _cubin_resources(cubin: bytes) -> Resources:
 
 
 def kernel_module(name: str) -> Any:
+    """Imports a module of `instances/triton`, under a package name that is made up for it."""
     if _PACKAGE not in sys.modules:
         spec = importlib.machinery.ModuleSpec(_PACKAGE, None, is_package=True)
         spec.submodule_search_locations = [str(KERNELS)]

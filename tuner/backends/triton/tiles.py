@@ -1,4 +1,4 @@
-"""The base class, parameters, rules and cost that our Triton matrix kernels share."""
+"""Provides the base class, parameters, rules and cost that our Triton matrix kernels share."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ from tuner.ops.scaling import BLOCK
 
 FIELDS = "{block_m}x{block_n}x{block_k}_w{warps}_s{stages}"
 SCALES = {"none": 0, "rowwise": 1, "tensor": 2, "block": 3}
-# Hopper's fast matrix instruction takes 64 rows of one operand, and any few of the other.
+# Hopper's fast matrix instruction needs 64 rows of one operand. The other operand can be narrow.
 WIDE_ROWS = 64
 
 
@@ -43,7 +43,10 @@ class MatrixFamily(NeedsTriton, GeneratedFamily[P]):
         return self._own_details(super().describe(problem, device, candidates), device)
 
     def _own_details(self, entries: list[Ranked], device: Device) -> list[Ranked]:
-        """Drops AMD's options on NVIDIA, where they would make every two kernels look alike."""
+        """On NVIDIA, removes AMD's options from each entry's `details`.
+
+        All kernels have the same values there, which would make any two look similar to the search.
+        """
         if device.is_amd:
             return entries
         options = len(amd.UNSET.keys() & self.default_axes.keys())
@@ -51,6 +54,7 @@ class MatrixFamily(NeedsTriton, GeneratedFamily[P]):
 
 
 def constants(k: Any, scale: str, preshuffled: bool) -> dict[str, Any]:
+    """Returns a kernel's parameters as keyword arguments for `TritonRecipe.of`."""
     return {
         "warps": k.warps,
         "stages": k.stages,
@@ -74,12 +78,14 @@ def registers(k: Any, dtype: str, device: Device) -> Any:
 
 
 def sums_per_thread(k: Any, dtype: str, device: Device) -> Any:
+    """Returns how many accumulators one thread holds."""
     # fp8 products are summed one step at a time, which takes a second set of registers.
     copies = 2 if dtype == "fp8" else 1
     return copies * k.block_m * k.block_n / (k.warps * device.architecture.wave_size)
 
 
 def rules(k: Grid, dtype: str, scale: str, device: Device) -> Rules:
+    """Yields the rules for a tile that Triton can compile and that fits the device."""
     sizes = [is_power_of_two(size) & (size >= 16) for size in (k.block_m, k.block_n, k.block_k)]
     yield "a block size is not a power of two of 16 or more", np.logical_and.reduce(sizes)
     yield "warps is not 1, 2, 4 or 8", np.isin(k.warps, (1, 2, 4, 8))

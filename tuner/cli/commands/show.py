@@ -19,7 +19,7 @@ def _parameter(flag: str) -> str:
 
 
 def _shape_flags_of_every_op(function: Any) -> Any:
-    """Adds them hidden, because each op's own command explains its flags."""
+    """Adds every op's shape flags. They are hidden, because each op's own command explains them."""
     for flag, column in _COLUMNS.items():
         names = list(dict.fromkeys((flag, flag.lower())))
         if column.parse is values.boolean:
@@ -81,7 +81,10 @@ def command(
 
 
 def _read_shape(kernel: str, arguments: dict[str, Any]) -> Problem:
-    """Returns a shape of the op that has the given flags. The kernel's name settles a tie."""
+    """Builds a problem from the shape flags, for the op that knows the most of those flags.
+
+    If several ops tie, the one whose name occurs in the kernel's name is chosen.
+    """
     given = {flag: arguments[_parameter(flag)] for flag in _COLUMNS}
     given = {flag: str(value) for flag, value in given.items() if value is not None}
 
