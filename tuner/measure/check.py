@@ -20,11 +20,12 @@ GUARD_BYTES = 2**16
 GUARD = 0x5A
 POISON = 0xFF  # NaN in every float type that we write, and -1 in the integers
 TILE = (16, 32)
-# A region of few or tiny values is judged as if it also held this many typical ones.
+# A region with few or tiny values would have a large relative error by chance. So the error's
+# denominator also includes this many values of typical size.
 FLOOR_ELEMENTS = 8
 # The error allowed for one rounding of each result type: 1.5 times its worst relative error.
 ROUNDING = {name: 1.5 * unit for name, unit in UNIT_ROUNDOFF.items()} | {"fp32": 1e-6}
-# The most that any number of roundings may add up to. It stays well below the error of 0.06 that
+# This caps the allowed error for any number of roundings. It is well below the error of 0.06 that
 # a kernel makes if it loses 64 of 16,384 terms.
 CAP = {"bf16": 0.02, "fp16": 0.004, "fp32": 1e-4}
 

@@ -1,4 +1,4 @@
-"""The end of a night: an export, whose rows for AITER are verified before a server sees it."""
+"""Exports a nightly run's tables, and verifies AITER's rows before a server can see them."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ from tuner.tabletools.sections import Record, Section
 
 @dataclass(frozen=True)
 class Delivery:
-    """What a night did about its export."""
+    """Holds the outcome of a nightly run's export."""
 
     folder: Path
     decisions: Sequence[Decision] = ()
@@ -44,7 +44,7 @@ class Delivery:
         return bool(self.fault or self.refuted or is_unproved)
 
     def section(self) -> Section:
-        """Lists the rows that did not pass verification, and one for each cause of holding back."""
+        """Lists each row that did not pass verification, and one row per cause of holding back."""
         held = [d for d in self.decisions if d.outcome is RowOutcome.HELD]
         counts = Counter(
             exported=sum(decision.is_exported for decision in self.decisions),
@@ -93,9 +93,10 @@ def require_exportable(config: Config, *, on_cluster: bool) -> None:
 def deliver(
     config: Config, card: Device, note: Note, *, verifies_unchanged: bool = False
 ) -> Delivery:
-    """Exports the tables, with the rows of `card` where two cards share a folder.
+    """Verifies and writes the export. If two cards share a folder, the rows of `card` are used.
 
-    A fault is part of the result, since the night's other work stands.
+    An error is returned in `Delivery.fault` and not raised, because the night's tuning is still
+    valid.
     """
     assert config.export
     try:

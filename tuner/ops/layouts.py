@@ -14,7 +14,8 @@ FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 def shuffle_weight(weight: torch.Tensor) -> torch.Tensor:
     """Reorders [..., N, K] weights for the preshuffled kernels. The shape stays as it is.
 
-    Each 16 rows are stored 16 bytes at a time, as a matrix instruction's lanes read them.
+    Each group of 16 rows is interleaved in pieces of 16 bytes, which is the order in which a matrix
+    instruction's lanes read them.
 
     Args:
         weight: A tensor of any type, with N a multiple of 16 and K a multiple of 32 bytes.

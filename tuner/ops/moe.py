@@ -125,7 +125,8 @@ class Moe(Problem):
 
     def as_tuned(self, device: Device) -> Self:
         tokens = min(values.next_power_of_two(self.tokens), 2**30)
-        # Dispatch sees only a GPU's experts, and not how many GPUs there are.
+        # Dispatch sees only a GPU's experts, and not how many GPUs there are. So all values of `ep`
+        # that give the same count of local experts are mapped to one.
         ep = routing.gpus(self.experts, self.topk, self.local_experts)
         return replace(self.as_run(device), tokens=tokens, ep=ep)
 
@@ -152,7 +153,7 @@ class Moe(Problem):
 
     @property
     def has_shuffled_scales(self) -> bool:
-        """Whether the scales are shuffled, as those of an MXFP4 layer in whole tiles are."""
+        """Whether the scales are shuffled. They are for an MXFP4 layer of whole 256-wide tiles."""
         in_whole_tiles = self.model_dim % 256 == 0 and self.inter_dim % 256 == 0
         return self.scheme.has_mxfp4_activations and in_whole_tiles
 
@@ -164,7 +165,8 @@ class Moe(Problem):
     def choices(self, tokens: int) -> Any:
         """Returns the experts that each token chooses, as [tokens, topk].
 
-        At least one choice is on this GPU, because any kernel passes the check of an empty layer.
+        At least one choice is on this GPU. Otherwise the layer would do no work, and even a wrong
+        kernel would pass the check.
         """
         import numpy as np
 

@@ -48,7 +48,7 @@ LAYER_ERROR = {"bf16": 0.01, "fp16": 0.002, "int8": 0.04, "fp8": 0.06, "fp4": 0.
 
 
 class Sorted(NamedTuple):
-    """The (token, slot) pairs by expert, each expert padded to `block_m`, as AITER sorts them."""
+    """Holds the (token, slot) pairs sorted by expert and padded to `block_m`, as AITER does."""
 
     ids: Tensor
     """Each pair as `slot << 24 | token`. Padding has the slot `topk` and the token `tokens`."""
@@ -62,6 +62,8 @@ class Sorted(NamedTuple):
 
 
 class MoeWorkload(Workload):
+    """Makes the inputs and the reference for a whole MoE layer."""
+
     streamed = (1, 2)
 
     def __init__(self, problem: Moe) -> None:
@@ -112,6 +114,8 @@ class MoeWorkload(Workload):
 
 
 class MoeStageWorkload(Workload):
+    """Makes the inputs and the reference for one GEMM stage, whose tokens are already sorted."""
+
     streamed = (2,)
 
     def __init__(self, problem: MoeStage) -> None:
@@ -152,7 +156,7 @@ def activate(problem: Moe, projected: Tensor) -> Tensor:
 
 
 def quantise(problem: Moe, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """Quantises each row or block with a scale that maps its largest value to the type's."""
+    """Quantises each row or block, scaled so that its largest value is the type's maximum."""
     if not dtypes.is_quantised(problem.dtype):
         return values.to(dtype), None
     if problem.scheme.has_mxfp4_activations:
@@ -259,7 +263,7 @@ def _weights(problem: Moe, random: Random, stage: int) -> tuple[Tensor, Tensor |
         w, scales = random_mxfp4(random, scale_shape, (2 * shape[-1]) ** -0.5)
         if p.has_shuffled_scales:
             scales = shuffle_scales(scales.flatten(0, 1)).view(scale_shape)
-    elif p.weight_dtype == "int4":  # one to a byte: each library packs them in its own way
+    elif p.weight_dtype == "int4":  # left unpacked, as each library packs int4 in its own way
         w = random.operand(shape, "int8", INT4_SPREAD / unit("int8")).clamp_(-7, 7)
         scales = random.scales(scale_shape, spread / INT4_SPREAD).bfloat16().float()
     elif not p.scheme.is_scaled:

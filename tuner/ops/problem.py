@@ -99,7 +99,7 @@ class Problem(ABC):
 
     @abstractmethod
     def workload(self) -> "Workload":
-        """Returns the maker of inputs and the reference. Only this method imports torch."""
+        """Returns the `Workload` that makes inputs and references. Only this imports torch."""
 
     @property
     def footprint_bytes(self) -> float:
@@ -183,7 +183,7 @@ class Problem(ABC):
         return self.resized(3).as_tuned(device).size != 3
 
     def shrunk(self, size: int) -> Self:
-        """Returns a problem of at most `size` that the same builds serve, for a cheaper check."""
+        """Returns this problem cut down to `size`, for a cheaper check with the same builds."""
         return self.resized(min(self.size, size))
 
     @property

@@ -16,7 +16,7 @@ _TABLES = {
 
 
 def totals(recording: Recording) -> Record:
-    """Returns the GPU, and counts all distinct calls, those with a table and those with a row."""
+    """Returns the GPU, and how many distinct calls ran, can read a table, and found a row."""
     return {
         "gpu": min(map(str, recording.gpus), default=""),
         "calls": len(recording.calls),

@@ -30,7 +30,7 @@ def attention(
         q: Queries, [batch, seq, heads, head_dim], in bf16 or fp16.
         k: Keys, [batch, kv_seq, kv_heads, head_dim]. `kv_heads` divides `heads`.
         v: Values, with the shape of the keys.
-        causal: Whether the last query sees every key, and each earlier one a key fewer.
+        causal: Whether to apply a causal mask, aligned so that the last query sees every key.
         scale: What the scores are multiplied by. Default: `head_dim ** -0.5`.
         deterministic: Use only kernels whose result is the same bit for bit on every call.
         results: The tables' folder, in place of the one from `tuner.configure`.
@@ -83,10 +83,10 @@ def paged_attention(
         q_starts: int32 [batch + 1]: where each sequence starts in `q`, then where the last ends.
         kv_starts: The same, for each sequence's entries in `kv_pages`.
         kv_pages: int32: the page of each key.
-        max_seq: At least the most queries that a sequence has. If it is too small for a shape
+        max_seq: An upper bound on the queries in a sequence. If it is too small for a shape
             that has run before, an assertion fails on the GPU.
-        max_kv_seq: At least the most keys that a sequence has.
-        causal: Whether a sequence's last query sees every key, and each earlier one a key fewer.
+        max_kv_seq: An upper bound on the keys in a sequence.
+        causal: Whether to apply a causal mask, in which a sequence's last query sees every key.
         scale: What the scores are multiplied by. Default: `head_dim ** -0.5`.
         results: The tables' folder, in place of the one from `tuner.configure`.
 
@@ -180,7 +180,10 @@ def _paged(
 
 
 def _describe(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Attention:
-    """Returns the call's problem. The backward pass's extra tensors are ours, so go unchecked."""
+    """Checks q, k and v, and returns the call's problem.
+
+    The backward pass's other tensors come from our own forward pass, so they are not checked.
+    """
     causal, scale, flag = rest[-3:]
     _require_operands(q, k, v)
     cells = {"batch": len(q), "seq": q.shape[1], "kv_seq": k.shape[1], flag: True}

@@ -26,7 +26,7 @@ from tuner.tables.row import Row
 from tuner.tables.store import Tables
 
 Needs = Mapping[BuildKey, tuple[Recipe, Row]]
-"""For each build that tables need, its recipe and one of the rows that need it."""
+"""Maps each build that the tables need to its recipe, and to one row that uses it."""
 
 
 class BuildQueue(Protocol):

@@ -55,7 +55,7 @@ def journal_path(results: Path) -> Path:
 
 
 def reusable(entries: Iterable[TrialRecord]) -> list[TrialRecord]:
-    """Returns the trials that another race of the same shape need not repeat."""
+    """Returns the trials whose results a later race of the same shape can reuse."""
     early = (entry for entry in entries if entry.phase not in ("final", "unaligned"))
     return [entry for entry in early if entry.verdict.status not in _TRIED_AGAIN]
 
@@ -85,7 +85,7 @@ class Journal:
     def so_far(
         self, card: Card
     ) -> tuple[dict[Problem, list[Outcome]], dict[Problem, list[TrialRecord]]]:
-        """Returns the outcomes of this run's finished shapes, and its unfinished ones' trials."""
+        """Returns this run's outcomes for finished shapes, and its trials for unfinished shapes."""
         latest = (
             f"SELECT max(id) FROM shapes WHERE run = ? AND {_SAME_CARD} "
             "GROUP BY op, problem, consumer"
@@ -103,7 +103,7 @@ class Journal:
         return finished, left
 
     def past_timings(self, card: Card) -> dict[Problem, Callable[[], dict[Candidate, float]]]:
-        """Returns a function that reads the latest screening times, for each shape of this card."""
+        """Maps each shape of this card to a function that reads its latest screening times."""
         query = (
             f"SELECT max(id), op, problem FROM shapes WHERE race IS NULL AND {_SAME_CARD} "
             "GROUP BY op, problem"
@@ -239,7 +239,7 @@ def _samples(text: str) -> tuple[float, ...]:
 
 
 def _list(samples_us: Sequence[float]) -> str:
-    """Returns JSON with six digits, which is more than a GPU's timer has and quick to write."""
+    """Returns the samples as JSON. Six digits exceed the timer's precision, and write quickly."""
     return f"[{', '.join(map('{:g}'.format, samples_us))}]"
 
 

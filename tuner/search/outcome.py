@@ -26,7 +26,7 @@ class Change(StrEnum):
     """The row's kernel or its baseline could not be timed, so the row stays."""
     PREDICTED = "predicted"
     RESUMED = "resumed"
-    """An interrupted run of the same command had finished the shape."""
+    """An earlier, interrupted run of the same command had already finished the shape."""
     FAILED = "failed"
     LEFT = "left"
     """The budget ran out first."""

@@ -65,7 +65,7 @@ def _save(outcomes: Sequence[Outcome], tables: Tables) -> None:
 
 
 class _Shape:
-    """One shape's prediction. The first kernel that builds without spills ends its search."""
+    """Holds one shape's prediction. Its search ends when a kernel builds without spills."""
 
     def __init__(self, task: Task, device: Device, request: Request, built: set[str]) -> None:
         _, problem, families, space = plan.searches_of(task, device, request, plan.Action.PREDICT)[
@@ -78,6 +78,7 @@ class _Shape:
             [f.rank(problem, device, space, self._settings.max_compiled) for f in families]
         )
         self._rejected = Counter(self._ranking.rejected)
+        # A kernel that an earlier shape chose gets a bonus, because its build may be reused.
         self._waiting = sorted(
             self._ranking.entries,
             key=lambda e: (
@@ -97,6 +98,7 @@ class _Shape:
         return leaders
 
     def take(self, order: PendingBuild, outcome: Trial | Failure) -> None:
+        """Records one compile's result, and drops the waiting candidates that can no longer win."""
         self._pending -= 1
         if isinstance(outcome, Failure):
             self._rejected[f"{Status.NOT_BUILT}: {outcome.message}"] += 1
@@ -115,6 +117,7 @@ class _Shape:
         return not self._waiting and not self._pending
 
     def conclude(self, tables: Tables) -> Outcome:
+        """Returns the shape's outcome: its predicted row, or the reason why it has none."""
         problem, device = self.problem, self._device
         valid, rejected = self._ranking.valid, self._rejected
         if self._best is None and not self.is_decided:

@@ -36,13 +36,13 @@ class Request:
     """The shapes, in the order in which they are taken."""
     results: Path
     targets: Sequence[Device] = ()
-    """The GPU models to tune for. If it is empty, they are those that the executor has."""
+    """The GPU models to tune for. Empty means all the models that the executor has."""
     mode: Mode | None = None
     """None means guided where the target GPU is present, and a prediction elsewhere."""
     backends: tuple[str, ...] | None = None
     space: Space = field(default_factory=Space)
     consumers: Sequence[Consumer] = (Dispatch(),)
-    """The consumers to tune for. One that has no table for a shape skips that shape."""
+    """The consumers to tune for. A consumer skips each shape for which it has no table."""
     routes: Mapping[Problem, Sequence[Consumer]] = field(default_factory=dict)
     """The consumers of particular shapes, which replace `consumers` for those shapes."""
     budget_s: float | None = None

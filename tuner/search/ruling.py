@@ -1,7 +1,7 @@
 """Turns what a race measured into the records that it adds to one consumer's table.
 
-A row gives way only to a kernel that beat it in the same rounds on the same card, or when it is
-itself shown to be bad. A row that could not be timed stays.
+A row is replaced only if another kernel beat it in the same rounds on the same card, or if its own
+kernel is shown to be bad. A row that could not be timed stays.
 """
 
 import math
@@ -73,7 +73,8 @@ def rule(held: Held, winner: Row) -> tuple[Change, list[Row]]:
         change = Change.REFRESHED
     else:
         return Change.KEPT, []
-    # Without these records, a merge with an older copy would bring a faster-looking loser back.
+    # Each loser is recorded as replaced. Otherwise a merge with an older copy of the table would
+    # bring a loser back if its old time looks faster.
     losers = (r for r in held.records if policy.can_stand(r) and r.candidate != winner.candidate)
     return change, [winner, *(replaced(each, winner["date"], each["cause"]) for each in losers)]
 
@@ -84,7 +85,7 @@ def replaced(row: Row, date: str, cause: str = "") -> Row:
 
 
 def _says_more(new: Row, old: Row) -> bool:
-    """Returns whether a new timing of the same kernel says something that the old row does not."""
+    """Returns whether a new timing of the same kernel differs enough to rewrite the row."""
     if old.problem != new.problem or row_error(old):
         return True
     if old.status in (RowStatus.SLOW, RowStatus.REPLACED):

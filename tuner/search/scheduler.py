@@ -1,4 +1,4 @@
-"""Deals shapes to GPUs, and drops the GPUs that keep failing."""
+"""Assigns shapes to GPUs, and drops the GPUs that keep failing."""
 
 import collections
 import itertools
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from tuner.ops.problem import Problem
 from tuner.search.settings import DEFAULTS, SearchSettings
 
-# While the first waiting shapes are not ready, one of this many behind them may start instead.
+# If the head of the queue is not ready, any ready shape among the first this many may start.
 LOOK_AHEAD = 64
 
 
@@ -64,7 +64,10 @@ class Scheduler:
             yield dealt
 
     def finish(self, gpu: GpuState, problem: Problem, *, has_winner: bool) -> None:
-        """Ends a shape's race. If it has a winner, other GPUs where it crashed get a fault."""
+        """Ends a shape's race.
+
+        If the shape has a winner here after it crashed on another GPU, that GPU is charged a fault.
+        """
         gpu.racing.remove(problem)
         gpu.pauses_in_a_row = 0
         for suspect in self._crashed_on.pop(problem, ()):
@@ -101,6 +104,7 @@ class Scheduler:
             self._note(f"Discarded timings on {gpu.label}, and waiting: {cause}.")
 
     def drop(self, gpu: GpuState, cause: str) -> None:
+        """Stops using a GPU, and puts its running shapes back in the queue."""
         if gpu in self.live:
             self.live.remove(gpu)
             self._last_loss = cause
@@ -109,7 +113,10 @@ class Scheduler:
             self.add(racing)
 
     def _next(self) -> tuple[GpuState, Problem] | None:
-        """Returns the least busy GPU and a shape for it. The last shapes wait for idle GPUs."""
+        """Returns the least busy GPU and a shape for it.
+
+        Once there are fewer waiting shapes than GPUs, a shape starts only on an idle GPU.
+        """
         now, is_alone = time.monotonic(), len(self.live) == 1
         room = self._settings.races_per_gpu if len(self._waiting) >= len(self.live) else 1
         ready = (gpu for gpu in self.live if len(gpu.racing) < room and gpu.paused_until <= now)

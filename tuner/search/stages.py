@@ -1,4 +1,6 @@
-"""Tunes each stage of a kernel alone, so that m and n candidates cost m + n timings, not m * n."""
+"""Tunes each stage of a multi-stage kernel, such as a MoE layer, on its own.
+
+Two stages with m and n candidates then cost m + n timings, not m * n."""
 
 import math
 from collections.abc import Callable
@@ -27,7 +29,12 @@ class Stages:
         return list(self._screenings.values())
 
     def join(self, family: Family[Any], space: Space, pool_of: PoolOf) -> list[Candidate]:
-        """Returns the kernels that are made of the best stages of the best plans."""
+        """Returns whole candidates, each made of the fastest kernel for every stage of a plan.
+
+        A plan is one way to cut the problem into stages, such as one `block_m`. The best-ranked
+        plans are timed briefly, and only the fastest is searched further. An exhaustive run
+        searches all of them.
+        """
         assert isinstance(family, Staged)
         settings, problem = self._gpu.request.settings, self._whole.problem
         is_exhaustive = self._gpu.request.is_exhaustive

@@ -57,6 +57,7 @@ class Guided:
         self._problem, self._device = problem, device
         self._pools = {family: pool for family, pool in pools.items() if pool}
         self._settings, self._max_timed = settings, max_timed
+        # `lessons` holds other shapes' times. Only shapes with the same types and layouts count.
         kin = {p: timings for p, timings in lessons.items() if p.kind == problem.kind}
         self._past = {family: self._observations(family, kin) for family in self._pools}
         self._built = {candidate.kernel for timings in kin.values() for candidate in timings}
@@ -67,6 +68,7 @@ class Guided:
         room = self._max_timed * len(self._pools) - len(times)
         if room <= 0 or len(tried) >= settings.max_tried:
             return []
+        # An offer is an expected improvement and a candidate. Infinity means that it must be timed.
         offers: list[tuple[float, Candidate]] = []
         for family, pool in self._pools.items():
             own = [Observation(self._problem, e, t) for e in pool if (t := tried.get(e.candidate))]

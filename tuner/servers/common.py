@@ -45,6 +45,8 @@ def padded(moe: Moe, inter_tile: int, model_tile: int = 1) -> Moe:
 
 def to_aiter_moe(moe: Moe, serving: Serving, *, appends_masked_slot: bool) -> RoutedCall:
     """Routes a layer to `fused_moe`, whose key depends on how the server passes the experts."""
+    # Some AITER releases subtract a masked expert from `topk` in their key. If the server appends
+    # no such expert, the key is one too small.
     is_key_short = moe.ep > 1 and serving.aiter.drops_masked_slot and not appends_masked_slot
     moe = replace(moe, preshuffle=True, no_masked_slot=is_key_short)
     return to_aiter(with_activations(moe, serving.device), "fused_moe")
@@ -63,7 +65,7 @@ def to_triton_moe(moe: Moe, server: str) -> RoutedCall:
 
 
 def to_batched_product(gemm: Gemm) -> RoutedCall:
-    """Routes the products into which latent attention absorbs `kv_b` when it decodes."""
+    """Routes MLA's batched products, which absorb `kv_b` during decoding. They have no table."""
     return unreachable(gemm, "torch.bmm or Triton", "tune does not tune them on transposed views")
 
 

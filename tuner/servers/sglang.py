@@ -26,14 +26,14 @@ _MOE_TILE = 128
 # For a compressed-tensors checkpoint, `torch._scaled_mm` gets at least this many rows.
 _MIN_SCALED_ROWS = 17
 
-# Each of these is for gfx950, and lists values of N and K.
+# On gfx950, SGLang has special routes for the weights with these values of (N, K).
 _TRITON_BLOCK_WEIGHTS = (
     *((512, 7168), (1024, 8192), (2112, 7168), (3072, 1536), (4096, 7168), (4608, 7168)),
     *((7168, 256), (7168, 2048), (7168, 2304), (8192, 1024), (8192, 32768), (16384, 1536)),
     (32768, 8192),
 )
 _HIPBLASLT_BF16_WEIGHTS = ((6016, 7168), (6144, 7168), (7168, 1536), (7168, 3584))
-# The largest M at which SGLang runs a HIP kernel of its own.
+# These map (N, K) to the largest M at which SGLang runs a HIP kernel of its own.
 _OWN_BLOCK_ROWS = dict.fromkeys(
     ((2560, 4096), (4096, 1024), (4096, 2048), (4608, 4096), (5120, 4096)), 32
 )

@@ -47,7 +47,7 @@ class Bucketing:
         return route is not None and route.consumer not in (AITER, TUNABLEOP)
 
     def reachable(self, series: Shape, size: int) -> Shape:
-        """Returns the series at this size, or at its bucket if no lookup asks for the size."""
+        """Returns the series' shape at `size`, or at its bucket if lookups never try `size`."""
         shape = series.resized(size)
         if self._options.buckets is Buckets.NONE:
             return shape

@@ -21,7 +21,7 @@ MAX_REMARKS = 3
 
 @dataclass(frozen=True)
 class SeriesCoverage:
-    """What serves each of the shapes that differ only in their size, and take one route."""
+    """Says what serves each size of one series, on one route."""
 
     findings: list[ShapeAnswer]
     obstacle: Obstacle | None = None
@@ -75,7 +75,7 @@ class Coverage:
         return pd.DataFrame(records, columns=["tier", "covered", "coverable", "is_decode", "us"])
 
     def totals(self) -> dict[str, Any]:
-        """Returns counts of the shapes that a row could serve, and shares of all shapes' time."""
+        """Returns the totals. `total` omits shapes that no row can serve, but time shares don't."""
         frame = self.frame
         times = frame.assign(served=frame.us.where(frame.covered, 0))[["us", "served"]]
         reachable_us = frame.us[frame.coverable].sum()
@@ -156,6 +156,7 @@ def coverage(shapes: Iterable[Shape], lookup: Lookup) -> Coverage:
 
 
 def _cover(shapes: list[Shape], lookup: Lookup) -> SeriesCoverage:
+    """Looks up each size of one series, and finds the buckets that still have to be tuned."""
     shapes = sorted(shapes, key=lambda shape: shape.problem.size)
     problem = shapes[0].problem
     findings = [lookup.find(shape) for shape in shapes]

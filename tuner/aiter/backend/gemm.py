@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 FP4_ROW_PADDING = 32
 """An early release takes the fp4 result as an argument, with its rows padded to this multiple."""
 SOLUTIONS = 4
-"""This many of hipBLASLt's solutions join the race: the fastest in a quick timing of all."""
+"""hipBLASLt's solutions are timed briefly, and this many of the fastest join the race."""
 DISCOVERY_S = DISCOVERY_DEADLINE_S / 2
 """The search among hipBLASLt's solutions stops after this time, well before its worker is ended."""
 
@@ -68,17 +68,21 @@ class _Gemm(ThroughAiter[Gemm]):
                 op(x, w, x_scale, w_scale, out)
                 return out[: p.M]
             if p.preshuffle and p.scheme == schemes.FP8_BLOCK:
-                x_scale = x_scale.view(p.M, -1)  # the bytes stay transposed, as from its quantiser
+                x_scale = x_scale.view(p.M, -1)  # the bytes stay transposed, as AITER expects
             return op(x, w, x_scale, w_scale, dtype=dtype, **({"bias": bias} if p.bias else {}))
 
         return launch
 
 
 class RivalGemm(_Gemm, Rival[Gemm]):
+    """Runs AITER's GEMM op with the kernel that AITER chooses by itself."""
+
     title = "AITER GEMM"
 
 
 class OwnGemm(_Gemm, OwnKernels[Gemm]):
+    """Runs AITER's GEMM op with the AITER kernel that a candidate names."""
+
     title = "AITER's GEMM kernels"
 
     def serves(self, problem: Gemm, device: Device) -> bool:
@@ -112,6 +116,7 @@ class OwnGemm(_Gemm, OwnKernels[Gemm]):
         return [*patches, (module, f"{op.function}_cktile", by_id)]
 
     def discover(self, problem: Gemm, gpu: "Gpu", inputs: Sequence[Any]) -> list[Candidate]:
+        """Times hipBLASLt's solutions for the shape, and returns the fastest as candidates."""
         if "solidx" not in format_of(problem).columns:
             return []
         worker.enter_overlay(inventory(gpu.device).install, gpu.device)

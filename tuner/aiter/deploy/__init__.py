@@ -66,7 +66,7 @@ def _aiter(context: HookContext, gpu: GpuModel) -> AiterSetup:
 def _merged_tables(
     context: HookContext, aiter: AiterSetup
 ) -> Iterator[tuple[Addition, MergedTable]]:
-    """Yields the tables that have rows for this GPU and fit this AITER. A misfit gets a note."""
+    """Yields the tables that have rows for this GPU and fit this AITER, and notes misfits."""
     for addition in map(Addition.from_json, context.settings["tables"]):
         try:
             merged = addition.merge(context.folder, aiter, context.note)

@@ -11,7 +11,7 @@ from pathlib import Path
 from tuner.aiter.deploy.gpu import GpuModel
 from tuner.export.deploy import DeployError, digest
 
-# Old tables have no gfx column. These are the cards of their time, whole and partitioned.
+# Old tables have no gfx column, so it is inferred from the CU count of a whole or partitioned card.
 GFX_BY_CU_NUM = {
     **dict.fromkeys((304, 228, 152, 80, 76, 40, 38, 20), "gfx942"),
     **dict.fromkeys((256, 128, 32), "gfx950"),
@@ -30,7 +30,7 @@ DECIDING = (
 """The columns that say what a row runs."""
 
 HIPBLASLT = "hipblaslt"
-"""The cell of one of our records that names the library version which numbered its solution."""
+"""In our records, this cell holds the hipBLASLt version for which the solution index is valid."""
 _TEXT_COLUMNS = ("_tag", "kernelName", "kernelName1", "kernelName2")
 
 Record = dict[str, str]
@@ -106,7 +106,7 @@ def read_records(paths: Iterable[Path], key: Sequence[str]) -> dict[Key, Record]
 def series_hashes(
     records: Iterable[Record], key: Sequence[str], series: Sequence[str]
 ) -> dict[str, str]:
-    """Returns a hash of what the rows of each series run, by `series_name`."""
+    """Maps each `series_name` to a hash of its rows' keys and of the kernels that they run."""
     members = defaultdict(list)
     for record in records:
         members[series_name(record, series)].append(key_of(record, (*key, *DECIDING)))

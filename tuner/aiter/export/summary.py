@@ -27,7 +27,7 @@ class ProposedRow(NamedTuple):
     record: Record
     """The row in AITER's columns."""
     file: str
-    """The table that gains the row, as a checkout spells its path."""
+    """The table that gains the row, as a path in a checkout of AITER."""
     replaced: Record | None
     """The shipped row with the same key, which the patch removes."""
 

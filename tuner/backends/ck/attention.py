@@ -110,7 +110,10 @@ class TileAttention(fmha.FmhaFamily):
         )
 
     def estimate_us(self, k: Grid, problem: Attention, device: Device) -> Any:
-        """Adds penalties that put CK's own tiles first. They are reasoned, and not measured."""
+        """Returns the estimate, with penalties that rank CK's own tiles first.
+
+        The penalties are chosen by reasoning, and were not measured.
+        """
         t = self.tiling(k, problem, device)
         waves = k.waves * cost.resident_blocks(device, t.threads, t.lds_bytes, t.registers)
         # A wave that is alone on its SIMD leaves the matrix unit idle during its softmax.

@@ -1,8 +1,8 @@
 """Describes CK's MoE stages for MXFP4 on gfx950.
 
 `DeviceMoeGemmMXBPreShuffle` takes preshuffled weights, and `DeviceMoeGemmMXBNS` plain ones.
-`block_k` counts bytes, each a pair of elements. Both classes take shuffled scales. The tokens'
-scales must be in sorted order, so a stage gathers them first.
+`block_k` counts bytes, and a byte holds two fp4 elements. Both classes take shuffled scales. The
+tokens' scales must be in sorted order, so a stage gathers them first.
 """
 
 import numpy as np
@@ -27,6 +27,8 @@ from tuner.ops.schemes import MXFP4
 
 
 class MxMoeStage(CkMoeStage):
+    """The family of CK's MXFP4 MoE stages for preshuffled weights."""
+
     title = "CK MXFP4 MoE stage"
     space_file = "ck/moe_mx.json"
     template = "moe_mx.hip.j2"

@@ -1,4 +1,4 @@
-"""Our Triton norms: a block of `warps` holds `rows` whole rows."""
+"""Describes our Triton norm kernels, in which a block of `warps` warps holds `rows` whole rows."""
 
 import math
 from collections.abc import Sequence
