@@ -14,6 +14,7 @@ from tuner.aiter import formats
 from tuner.aiter.backend.base import RIVAL, inventory, modules_of
 from tuner.aiter.own_kernels import moe_kernel
 from tuner.kernels import registry
+from tuner.kernels.family import Discovering
 from tuner.kernels.space import Space
 from tuner.measure.bench import GpuBench
 from tuner.measure.trial import Status, Trial, Verdict
@@ -106,7 +107,9 @@ def leaders(problem):
     for family in registry.families_for(problem, device, ["aiter"])[1:]:
         listed = [entry.candidate for entry in family.rank(problem, device, Space(), None).entries]
         inputs = problem.workload().inputs(Random(device, gpu().where))
-        for candidate in listed + family.discover(problem, gpu(), inputs):
+        if isinstance(family, Discovering):
+            listed += family.discover(problem, gpu(), inputs)
+        for candidate in listed:
             found.setdefault(modules_of(candidate), candidate)
     return list(found.values())
 

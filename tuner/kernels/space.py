@@ -69,7 +69,7 @@ def read_space(path: Path) -> Space:
     for line, cells in sheet.records:
         listed = stage_names(cells[name] for name in names if cells.get(name))
         kernels += listed
-        # AITER's `splitK` column is not read, because some of its tables hold a logarithm there.
+        # A `splitK` column is not read, because some imported tables hold a logarithm there.
         if listed and cells.get("split_k"):
             split_k = values.read(values.size, cells["split_k"], f"{path}:{line}: split_k")
             splits[listed[0], split_k] = None

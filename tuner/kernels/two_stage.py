@@ -189,7 +189,7 @@ def empty_sorted(empty: Any, first: MoeStage) -> tuple[Any, ...]:
 
 
 def is_standard(problem: Moe) -> bool:
-    """Returns whether our families can build this layer. AITER's tables also hold other kinds."""
+    """Returns whether our families can build this layer. Imported tables also hold other kinds."""
     return (
         problem.gated
         and not (problem.weight_first or problem.bias)
