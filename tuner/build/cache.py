@@ -44,7 +44,10 @@ class KernelCache:
     def put(
         self, batch: Sequence[Recipe], toolchain: str, outcome: Compiled | Failure
     ) -> list[Build | Failure]:
-        """Stores a batch's outcome, unless it is a passing failure, and returns each result."""
+        """Stores a batch's outcome, and returns the result for each of its recipes.
+
+        A failure is stored only if it is `lasting`.
+        """
         if isinstance(outcome, Failure):
             for recipe in batch if outcome.lasting else ():
                 self._write(recipe.digest, toolchain, failure=outcome.message)

@@ -63,6 +63,7 @@ def offers_of(
                 own = tables.series(series.rows[0].problem, device, consumer)
                 refutations += own.refutations if name == consumer else ()
                 sound = (row for row in series.rows if not own.refutation(row, row.problem.size))
+                # `identity[2:4]` is the op and the series.
                 key = device.key, series.rows[0].identity[2:4]
                 for size, rows in grouped(sound, lambda row: row.problem.size).items():
                     shapes.setdefault((key, size), rows)

@@ -12,7 +12,8 @@ from tuner.ops.workload import Inputs, Random, Workload
 class NormWorkload(Workload):
     """A norm takes x, weight, bias and residual. Given a residual, it also returns the sum."""
 
-    # Timing rotates x and the residual, since cached rows would let a norm beat the memory bus.
+    # Timing rotates through copies of x and the residual. Otherwise their rows would stay in the
+    # cache, and a norm would seem faster than memory allows.
     streamed = (0, 3)
 
     def __init__(self, problem: Norm) -> None:

@@ -41,7 +41,7 @@ class Sku:
     """None for an architecture whose rates we do not know."""
     points: pd.DataFrame
     """The rows whose time can be believed, as a frame of `timings`. It also has `shape`, `kernel`,
-    `roofline_share`, and `gain`, which is the baseline's time over the row's."""
+    `roofline_share`, and `gain`, which is the baseline's time divided by the row's."""
     flawed: int
     predicted: int
 

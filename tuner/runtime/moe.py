@@ -1,4 +1,4 @@
-"""The fused MoE layer as a torch function: `tuner.moe`, and the checks of its arguments."""
+"""Implements `tuner.moe`, checks its arguments, and registers it as a torch op."""
 
 import os
 
@@ -117,7 +117,10 @@ def _require_operands(x: Tensor, w1: Tensor, topk_weights: Tensor, topk_ids: Ten
 
 
 def _refuse_mask(expert_map: Tensor) -> None:
-    """Refuses AITER's mask in place of a map. A read waits for the GPU, so each is read once."""
+    """Raises if `expert_map` is really AITER's 0/1 `expert_mask`.
+
+    Reading a tensor waits for the GPU, so each map is checked only once.
+    """
     if len(_seen_maps) >= MAX_SEEN_MAPS or not plans.can_read(expert_map):
         return
     if set(expert_map.flatten().tolist()) <= {0, 1}:

@@ -22,7 +22,7 @@ from tuner.ops.problem import Problem
 from tuner.runtime.dispatcher import Dispatcher
 
 ALIGNMENT = 16  # kernels load 16 bytes at a time
-MAX_PLANS = 2**16  # a server that sees every pair of lengths must not grow without end
+MAX_PLANS = 2**16  # bounds the cache, as a server may see any number of distinct lengths
 
 ARGUMENT_ERRORS = (AttributeError, RuntimeError, TypeError, ValueError)
 """The errors that an argument of the wrong type may cause, somewhere inside a call."""
@@ -85,7 +85,7 @@ def run(
     results: str | None,
     is_ragged: bool = False,
 ) -> Any:
-    """Launches the kernel for these tensors, which is chosen and loaded at the first such call.
+    """Launches the kernel for these tensors. The first call with a new key chooses and loads it.
 
     With `is_ragged`, the tensors' first dimensions are left out of the plan's key. The lengths that
     choose the kernel must then be in `options`.
@@ -167,7 +167,7 @@ def require(
 ) -> None:
     """Raises `TuneError` unless each tensor has the wanted shape and type.
 
-    Dimensions of 1 are ignored. A tensor that is wanted as None must be None.
+    Dimensions of 1 are ignored. If `wanted` has None for a name, that tensor must be None too.
     """
     for name, specification in wanted.items():
         tensor = tensors[name]

@@ -37,8 +37,7 @@ def open_devices(
         chosen: dict[tuple[DeviceKey, str], GpuGroup] = {}
         absent = []
         for target in request.targets or present or [DEFAULT_TARGET]:
-            # If the target is absent, a sibling with the same architecture and CU count takes its
-            # place.
+            # If the target is absent, a card with the same architecture and CU count stands in.
             kin = [model for model in found if model[0] == target.key]
             models = [model for model in kin if model == _model(target)] or kin
             chosen |= {model: found[model] for model in models}
@@ -72,7 +71,7 @@ def _model(device: Device) -> tuple[DeviceKey, str]:
 
 
 def _by_model(gpus: Sequence[Link], progress: Progress) -> dict[tuple[DeviceKey, str], GpuGroup]:
-    """Groups the GPUs by model. Where one model runs under two drivers, the commoner is kept."""
+    """Groups the GPUs by model. If a model runs under two drivers, the larger group is kept."""
     kinds = grouped(gpus, lambda gpu: (_model(gpu.card.device), gpu.card.driver))
     models: dict[tuple[DeviceKey, str], GpuGroup] = {}
     for group in sorted(kinds.values(), key=len, reverse=True):

@@ -18,7 +18,7 @@ from tuner.values import StrEnum
 
 
 class Action(StrEnum):
-    """What a command does with its shapes, in the words that it announces."""
+    """What a command does with its shapes. Each value starts the line that announces it."""
 
     TUNE = "Tuning"
     PREDICT = "Predicting"
@@ -53,7 +53,8 @@ def searches_for(
                 raise
             refusals.append(error)
     if not searches:
-        # Raise the first consumer's error, unless another's says that a GPU could tune the shape.
+        # Prefer a "no estimate" error, which tells the user that a GPU could tune the shape.
+        # Otherwise raise the first consumer's error.
         raise min(refusals, key=lambda error: error.reason.code != "no estimate")
     # A list and a prediction have room for only one consumer's candidates.
     return searches if action in (Action.TUNE, Action.COMPILE) else searches[:1]

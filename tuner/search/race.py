@@ -1,7 +1,7 @@
 """Tunes one shape on one GPU, for a list of consumers.
 
-Each consumer has a search of its own over shared timings. Then all their finalists, rows and
-defaults meet in one run-off.
+Each consumer runs its own search, as an `Entrant`, and all searches share their timings. Then every
+consumer's finalists, current row and default are timed together in one run-off.
 """
 
 from collections.abc import Mapping, Sequence
@@ -73,7 +73,7 @@ class Race:
             entrants = self._entrants()
             self._screen(entrants)
             samples = self._finals(entrants)
-            # A consumer without a single kernel for the shape has not failed, if another has one.
+            # A consumer that has no kernel for the shape is dropped, unless none has any.
             active = [entrant for entrant in entrants if entrant.has_taken_part] or entrants[:1]
             outcomes = [entrant.outcome(samples, self._stages) for entrant in active]
             screenings = (self._screening, *self._stages.screenings)
@@ -113,12 +113,12 @@ class Race:
             entrant.settle_default()
 
     def _finals(self, entrants: Sequence[Entrant]) -> Samples:
-        """Returns the samples of the run-off. A finalist that fails late starts it again."""
+        """Returns the samples of the run-off. If a finalist fails, the run-off starts again."""
         screening = self._screening
         not_retried = {candidate for entrant in entrants for candidate in entrant.incumbents}
         while True:
-            # A failure could cost the table its row, so retry its kernel unless it gave a wrong
-            # result.
+            # If the current row's kernel failed, the table could lose that row. So the kernel gets
+            # one retry, unless it gave a wrong result.
             failed = sorted(c for c in not_retried if not screening.has_passed(c))
             retried = [c for c in failed if screening.verdicts[c].status not in WRONG]
             not_retried.difference_update(retried)

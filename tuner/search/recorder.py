@@ -53,7 +53,7 @@ class Recorder:
         """
         device, saved, overtaken = self._card.device, [], []
         raced = {c.table(job.task.problem, device) for job, _ in races for c in job.task.consumers}
-        # A build that gave a wrong result is as wrong in a table that this run does not tune.
+        # A wrong result also rules the kernel out in the tables that this run does not tune.
         refutations = [r for _, result in races for o in result.outcomes for r in o.refutations]
         others = [t for t in self._tables.ids if t.device == device.key and t.name != PREDICTED]
         records: dict[TableId, list[Row]] = defaultdict(list)

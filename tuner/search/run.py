@@ -181,7 +181,7 @@ class _EventLoop:
                 driver.save()
 
     def _make_calls(self, until: float) -> None:
-        """Waits for a call to be posted, and makes all that have been posted by then."""
+        """Waits for a posted call until the time `until`, and then runs all that are queued."""
         with contextlib.suppress(queue.Empty):
             self._calls.get(timeout=max(0, until - time.monotonic()))()
         for _ in range(self._calls.qsize()):

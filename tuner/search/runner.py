@@ -1,4 +1,4 @@
-"""Runs one GPU's races in a process, and defines its messages to and from the driver.
+"""Defines the runner, which is the process that runs one GPU's races, and its messages.
 
 The driver sends each shape as a `Job`, and gets a `RaceResult` or a `Void` back. In between, the
 runner asks for the builds that its cache lacks. It writes no table and no journal.
@@ -46,7 +46,7 @@ class Void(NamedTuple):
 
     problem: Problem
     cause: str = ""
-    """What showed that the GPU was shared. It is empty if another race has reported that."""
+    """The evidence that the GPU was shared. It is empty if another race has reported it."""
 
 
 class Stop(NamedTuple):

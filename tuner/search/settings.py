@@ -14,12 +14,12 @@ class SearchSettings:
     max_timed: int = 16
     """The candidates that are timed for each family. In replays, timing more gained nothing."""
     max_timed_narrowed: int = 32
-    """Candidates that all families share where a consumer narrows the space. Such a consumer has
-    few families, and its own kernels have no model to guide the search."""
+    """The candidates that are timed over all families, if a consumer narrows the space. Such a
+    consumer has few families, and its own kernels have no cost model to guide the search."""
     max_tried: int = 60
     """Candidates after which a search gives up, counting those that failed."""
     first_batch: int = 7
-    """Candidates that open the search of a family without proven kernels."""
+    """The size of the first batch, for a family that has no proven kernels."""
     later_batch: int = 4
     """The candidates in each later step. They compile together, so a smaller step saves little."""
     exhaustive_batch: int = 256
@@ -28,12 +28,12 @@ class SearchSettings:
     """The expected gain, as a share of the best time, under which a candidate is not timed."""
     built_bonus: float = 1.5
     """The factor on the expected gain of a kernel that a neighbouring shape has built. In replays,
-    30 saves up to a third of the builds, but the worst shape ends 2% slower."""
+    a factor of 30 saves up to a third of the builds, but the worst shape ends 2% slower."""
     hopeless: float = 1.2
-    """A candidate gets no more samples if its first takes this many times the best time."""
+    """A candidate gets no more samples if its first sample is this many times the best time."""
 
     # Stages. A plan is one way to cut a problem into stages. The model barely tells the best plans
-    # apart, so a few timings of each, called a glance, pick one.
+    # apart, so each gets a few timings, called a glance, and the fastest plan is chosen.
 
     stage_plans: int = 2
     """Ways of cutting a problem into stages that get a glance."""
@@ -96,7 +96,7 @@ class SearchSettings:
     shared_bonus: float = 0.97
     """The factor on the estimate of a kernel that another shape builds.
 
-    It is within the model's error.
+    The discount is smaller than the cost model's error.
     """
 
 

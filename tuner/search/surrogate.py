@@ -43,6 +43,7 @@ class Prior:
     details_length_scale: float = 0.5
     """The share of those parameters that may differ before kernels stop being alike."""
     own: float = 0.025
+    """The deviation of the error that one kernel shares with no other."""
     noise: float = 0.015
     shape_length_scale: float = 2.5
     shared: float = 0.75
@@ -74,7 +75,7 @@ class Surrogate:
 
         seen = np.arange(len(pool), len(entries))
         errors = np.log([o.time_us for o in observations]) - self._log_estimates[seen]
-        # A kernel that spills badly says little about its neighbours.
+        # Cap large errors: a kernel that spills badly says little about similar kernels.
         errors = np.minimum(errors, np.median(errors) + 0.5) if len(seen) else errors
         across = self._covariance(seen)
         lower = np.linalg.cholesky(across[:, seen] + prior.noise**2 * np.eye(len(seen)))
@@ -86,7 +87,7 @@ class Surrogate:
         return np.exp(self._mean[: self._pool])
 
     def expected_improvement(self, best_us: float) -> Any:
-        """Returns by how much timing each candidate would lower the log of the best time."""
+        """Returns, for each candidate, the expected drop in log(best time) if it were timed."""
         p = self._prior
         total = p.level**2 + p.tile**2 + p.kernel**2 + p.own**2
         spread = np.sqrt(np.maximum(total - (self._basis**2).sum(0), 1e-8))[: self._pool]

@@ -41,7 +41,7 @@ class Estimate:
     layers: pd.DataFrame
     """The total time of each shape in each pass.
 
-    Within a pass, the largest room for gain is first.
+    Within a pass, the shape whose time is furthest above its roofline comes first.
     """
     unsupported: list[str]
     """The layers whose type the device lacks."""
@@ -56,7 +56,10 @@ class Estimate:
 
     @functools.cached_property
     def passes(self) -> pd.DataFrame:
-        """A frame with a row for each token count. Its shares say how the tuned time is known."""
+        """A frame with a row for each token count.
+
+        Its `*_share` columns split the tuned time by `Basis`, such as measured or predicted.
+        """
         layers = self.layers
         totals = layers.groupby("tokens")[[*_TIMES, "profiled_ms"]].sum(min_count=1)
         by_basis = layers.groupby(["tokens", "basis"]).tuned_ms.sum().unstack(fill_value=0)
@@ -74,6 +77,7 @@ class Estimate:
 
     @property
     def leaves_out(self) -> str:
+        """The work that the estimate does not count, as a list in words."""
         ops = {shape.problem.op for shape in self.workload.shapes}
         others = [name for op, name in _OPTIONAL_OPS.items() if op not in ops]
         lacking = [f"{name} (whose type {self.device.gfx} lacks)" for name in self.unsupported]
@@ -81,7 +85,7 @@ class Estimate:
         return ", ".join([*unread, *lacking, *others, _NEVER_COUNTED])
 
     def where_tuned(self) -> "Estimate":
-        """Keeps the token counts that we tuned or, if there are none, that any row serves."""
+        """Keeps the token counts that we tuned. If there are none, it keeps those with any row."""
         layers = self.layers
         is_ours = (layers.tuned_kernel == KernelOwner.OURS) | (layers.basis == Basis.MEASURED)
         counts = layers.tokens[is_ours if is_ours.any() else layers.has_row]
@@ -104,6 +108,7 @@ class Estimate:
             yield Section(title, {}, _ROOM, records(shown), _TERSE)
 
     def advice(self) -> Iterator[str]:
+        """Yields sentences on where tuning would pay, and on what is unreachable or left out."""
         untuned = self.layers[~self.layers.has_row & self.layers.is_reachable]
         by_layer = untuned.groupby("layer")
         # A trace has the real mix of token counts. Other sources' counts all weigh the same.

@@ -23,9 +23,9 @@ from tuner.shapes.shape import Options, Server, Shape
 
 
 def with_server(options: Options, *, is_model: bool) -> Options:
-    """Returns the options with the server that `--for` implies, and with its switch for AITER.
+    """Returns the options with the server that `--for` implies, and whether it has AITER on.
 
-    `--for aiter` follows a server only for a model whose layout the user has left open.
+    `--for aiter` implies a server only if the source is a model and `preshuffle` was not given.
     """
     server, word = options.server, options.tuned_for
     if word in set(Server):
@@ -68,13 +68,12 @@ class Router:
             return shape
         problem, route = self.route(shape.layer, shape.problem)
         given = shape.problem
-        # A MoE layer that already has the route's layout came from a server, so it is kept as it
-        # is.
+        # A MoE layer that already has the route's layout came from a server, so it is not changed.
         is_done = isinstance(given, Moe) and _layout(given) == _layout(problem)
         return replace(shape, problem=given if is_done else problem, route=route)
 
     def observed(self, shape: Shape) -> Shape:
-        """Returns the shape of a log or a trace with its route. An observed layout stays."""
+        """Adds the route to a shape from a log or a trace, and keeps its observed layout."""
         routed = self.listed(shape)
         if routed.route and _layout(routed.problem) != _layout(shape.problem):
             return replace(shape, route=Route("AITER", AITER))
@@ -180,7 +179,7 @@ def _consumer_of(route: Route) -> Consumer:
 
 
 def _as_dispatched(problem: Problem) -> Problem:
-    """Removes the padding and flags that only a server's own call has, and dispatch's lacks."""
+    """Removes the padding and the flags that apply to a server's call but not to dispatch's."""
     if isinstance(problem, Moe):
         return replace(problem, no_masked_slot=False, model_pad=0, inter_pad=0)
     return replace(problem, row_pad=0) if isinstance(problem, Gemm) else problem

@@ -68,7 +68,7 @@ class Shape:
 
 
 class Buckets(enum.Enum):
-    """Which sources have their sizes moved up to those that a lookup reaches."""
+    """Says which sources have their sizes rounded up to the sizes that a lookup tries."""
 
     NONE = enum.auto()
     LOGS = enum.auto()
@@ -86,7 +86,7 @@ class Options:
     """The ranks of DP attention, each of which has its own batch."""
     ep: int = 1
     fuse_shared: bool = False
-    """Whether shared experts run inside the MoE kernel even where the server's default is not."""
+    """Whether shared experts are fused into the MoE kernel, whatever the server's default."""
     server: Server | None = None
     """The server whose routes the shapes follow."""
     uses_aiter: bool | None = None
@@ -98,13 +98,13 @@ class Options:
     with_graph_sizes: bool = False
     """Whether a model's sizes include those of the server's graphs, even without buckets."""
     ops: tuple[str, ...] = ()
-    """The ops to keep. If it is empty, they are `DEFAULT_OPS` of a model and all of a file."""
+    """The ops to keep. Empty means `DEFAULT_OPS` for a model, and every op for a file."""
     dtype: str = ""
     scale: str = ""
     preshuffle: bool | None = None
     buckets: Buckets = Buckets.LOGS
     device: Callable[[], Device] = lambda: DEFAULT_TARGET
-    """Returns the target. Few shapes depend on it, and finding this machine's takes seconds."""
+    """Returns the target. It is lazy, as few shapes need it and detecting a GPU takes seconds."""
 
     @property
     def each_tp(self) -> tuple[int, ...]:
@@ -145,7 +145,7 @@ def in_bucket(problem: Problem) -> Problem:
 
 
 def distinct(shapes: Iterable[Shape]) -> list[Shape]:
-    """Returns each shape once. A repeat adds no calls, so a source can be named twice."""
+    """Returns each shape once. Repeats are not added up, so naming a source twice is harmless."""
     found: dict[tuple[Problem, Route | None], Shape] = {}
     for shape in shapes:
         first = found.setdefault((shape.problem, shape.route), shape)
@@ -184,9 +184,9 @@ def parse_tokens(text: str) -> tuple[int, ...]:
 
 
 def served_between(sizes: Collection[int], server: Server | None, model_type: str) -> set[int]:
-    """Returns the graph sizes that lie between two neighbouring powers of two among `sizes`.
+    """Returns each graph size whose two surrounding powers of two are both in `sizes`.
 
-    Without a server, they are those of both servers.
+    Without a server, the graph sizes of both servers are used.
     """
     of_both = (size for graphs in GRAPH_SIZES.values() for size in graphs)
     served = served_sizes(server, model_type) if server else of_both

@@ -42,7 +42,7 @@ _MOE_NAME = re.compile("moe|expert", re.IGNORECASE)
 _PRODUCT_NAME = re.compile("moe|expert|gemm|matmul|Cijk", re.IGNORECASE)
 _DEVICE_LIST = re.compile(rb'"deviceProperties"\s*:\s*\[\s*(\{[^{}]*\})')
 
-# `calls` holds the ops that show a shape, and `wrappers` the MoE ops that do not.
+# `calls` holds the ops whose arguments give a shape. `wrappers` holds the MoE ops that give none.
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE nested_calls (thread, start, finish, label);
@@ -84,7 +84,7 @@ class Trace:
 class _KernelTime(NamedTuple):
     is_graph: bool
     owner: int | str | None
-    """The number of the kernels' shape, or the name of a product that shows no shape."""
+    """The index of the kernels' shape, or the name of a GEMM or MoE whose shape is unknown."""
     us: float
 
 
@@ -174,9 +174,9 @@ def _join_events(path: Path, reader: "_EventReader") -> tuple[dict[int, int], li
 
 
 def _unread_shares(times: Sequence[_KernelTime], *, has_moe: bool) -> dict[str, float]:
-    """Returns the share of the GPU's time of each product that shows no shape, largest first.
+    """Returns the share of GPU time of each GEMM or MoE whose shape is unknown, largest first.
 
-    If the trace shows MoE shapes, the remaining work with such a name is only their routing.
+    If the trace has MoE shapes, other work with a MoE name is only their routing, and is skipped.
     """
     total_us = sum(time.us for time in times) or 1
     shares = {

@@ -33,7 +33,8 @@ def require_readable(row: Row) -> None:
 def date_after(rows: Iterable[Row]) -> str:
     """Returns the present time, or a second after the newest row if that is later.
 
-    A merge takes the newest record of each kernel, and the clocks of two nodes can differ.
+    A merge keeps the newest record of each kernel. A new record must therefore be dated after the
+    old ones, even if they come from a node whose clock is ahead.
     """
     utc = datetime.timezone.utc
     earliest = max(map(seconds, rows), default=0) + 1

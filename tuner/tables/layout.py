@@ -50,7 +50,7 @@ def device_of(folder: Path) -> DeviceKey | None:
 
 
 def table_at(path: Path) -> TableId | None:
-    """Returns the table that a file is, or is the history of. Other files give None."""
+    """Returns the table that a table file or a history file belongs to, or else None."""
     folder = path.parent.parent if path.parent.name == HISTORY_FOLDER else path.parent
     device, match = device_of(folder), _FILE_NAME.fullmatch(path.name)
     if not (device and match and match[1] in OPS):

@@ -29,9 +29,9 @@ from tuner.values import next_power_of_two
 MAX_ROWS = 8
 # Kernels are compared at this size for any larger one, since by then they scale alike.
 MAX_COMPARED_SIZE = 2**15
-# If the model says that a kernel scales worse than a library, its time is multiplied again by that
-# ratio to this power. Without this, replays of H100 timings chose a decode tile where torch was 12%
-# faster.
+# If the model says that a kernel's time grows r times as much as a library's, with r over 1, its
+# scaled time is also multiplied by `r ** MISFIT_CAUTION`. Without this, replays of H100 timings
+# chose a decode tile where torch was 12% faster.
 MISFIT_CAUTION = 0.5
 # A borrowed kernel must be expected to beat a measured default by this factor, since both times are
 # scaled from other sizes. In replays of H100 timings, it costs 0.3% at untuned sizes.
@@ -69,6 +69,8 @@ def answers(
         (Tier.BORROWED, around_measured),
         (Tier.PREDICTED, around_predicted),
     ):
+        # `neighbours` is the nearest usable row on each side of the bucket. `believed` gives the
+        # rows from whose baselines the default's time is estimated, even if they cannot run here.
         usable = ((row for row in side if not judge(row, tier).reason) for side in (below, above))
         if neighbours := _firsts(usable):
             believed = (
@@ -82,7 +84,8 @@ def answers(
 def compared_size(size: int) -> int:
     """Rounds a size up to 1, 2, 4, 8 or 16, and from there to four steps for each doubling.
 
-    Borrowed kernels are compared at these steps, so only a row can change the choice between two.
+    Borrowed kernels are compared only at these steps. Between two steps, the choice therefore
+    changes only where there is a row.
     """
     bucket = next_power_of_two(size)
     step = max(bucket // 8, min(bucket, 16))

@@ -53,7 +53,7 @@ class RowStatus(StrEnum):
     SLOW = "slow"
     """The export was slower than the baseline. Exports skip the row until it is timed again."""
     REPLACED = "replaced"
-    """Another kernel took the row in a race."""
+    """Another kernel beat this one in a race, and became the row."""
     WRONG = "wrong"
     """The kernel gave a wrong result, which refutes this build for the shape and card."""
 
@@ -194,7 +194,7 @@ class Row:
 
     @property
     def gain(self) -> float | None:
-        """The baseline's time over the row's time, if both are known."""
+        """The baseline's time divided by the row's time, if both are known."""
         baseline_us, time_us = self.baseline_us, self.time_us
         return baseline_us / time_us if baseline_us and time_us else None
 

@@ -48,7 +48,7 @@ def trusted_us(row: Row) -> float | None:
 
 
 def min_time_us(row: Row) -> float:
-    """Returns the least time that a row could truly state, or 0 for an unknown GPU.
+    """Returns the shortest plausible time for a row's shape, or 0 for an unknown GPU.
 
     This is the roofline with a warm cache, because other tuners time their kernels that way.
     """
@@ -58,7 +58,8 @@ def min_time_us(row: Row) -> float:
         return 0
     flops_per_us, bytes_per_us, cache_bytes = rates
     if type(problem) is Moe:
-        # Routing can leave any expert unread, and send every token to another GPU.
+        # Only arithmetic bounds a MoE layer, since routing may leave any expert unread. With expert
+        # parallelism there is no bound, since every token may go to another GPU.
         pairs = problem.tokens * problem.topk if problem.ep == 1 else 0
         # An imported row does not say whether it was timed under expert parallelism.
         gpus = MAX_EXPERT_GPUS if row.is_imported else 1

@@ -1,4 +1,4 @@
-"""Stores what verifying an export found, so that later exports and nights act on it."""
+"""Stores the results of verifying an export, for later exports and nightly runs to act on."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

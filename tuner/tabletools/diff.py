@@ -1,6 +1,7 @@
 """Compares two tables or folders, one consumer's table at a time.
 
-The rows of one card can regress. Two cards are only set side by side, since one may well be slower.
+Only rows of the same card can count as regressions. Two different cards are shown side by side
+without that verdict, since one card may simply be slower.
 """
 
 import itertools
@@ -117,7 +118,8 @@ def compare(
         TuneError: If a side cannot be read, or lacks the card that is asked for.
     """
     is_across = targets[0] != targets[1]
-    # A sibling's rows must not stand in for a card whose regressions are looked for.
+    # A sibling is another card with the same gfx and CU count, as MI325X is to MI300X. Its rows
+    # must not stand in for the target's when comparing cards or looking for regressions.
     is_exact = is_across or regression_share is not None
     before, after = (
         _side(path, target, on_fault, is_exact=is_exact)
@@ -187,7 +189,7 @@ def _side(
 ) -> list[CardTable]:
     """Returns a side's measured tables, or its predictions if it has nothing else.
 
-    Unless `is_exact`, a target also stands for its sibling, where only the sibling has rows.
+    If the target has no rows and `is_exact` is false, a sibling card's rows are used.
     """
     sources = read_sources([path], on_fault)
     if not sources.tables:
@@ -291,6 +293,7 @@ def _across(old: CardTable, new: CardTable) -> Section:
         sentence += f" {second} runs them at {speedup:.2f} times the speed (geomean)."
     if old_share and new_share:
         sentence += f" Median share of the roofline: {old_share:.0%} and {new_share:.0%}."
+    # The order is: shapes on both cards, then those only on the old one, then only on the new one.
     ordered = table.iloc[np.argsort(2 * ~has_old + ~has_new, kind="stable")]
     return Section(title, summary, sentence, records(ordered), {"old": first, "new": second})
 

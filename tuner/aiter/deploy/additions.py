@@ -22,7 +22,7 @@ class SeriesNeeds(NamedTuple):
     raced_against: str
     """The hash of AITER's rows for the layer, or empty if it had none."""
     hipblaslt: str
-    """The version of the library that numbered the rows' solutions, if they name any."""
+    """The hipBLASLt version for which the rows' solution indices are valid, if they have any."""
     kernels: dict[str, list[str]]
     """The names of the rows' kernels, by the module that must hold them."""
 
@@ -41,7 +41,7 @@ class Addition:
     variable: str
     key: list[str]
     series: list[str]
-    """The columns of the key that are equal in all rows which can serve each other's calls."""
+    """The key columns that identify a layer on a GPU, which leaves out the size."""
     sources: dict[str, dict[str, str]]
     """For each gfx, the hash of each file or folder of AITER's that runs the table's rows."""
     needs: dict[str, SeriesNeeds]
@@ -94,7 +94,10 @@ class Addition:
             raise DeployError(f"this AITER does not read {self.variable}")
 
     def _fitting_series(self, names: list[str], present: list[Record], note: Note) -> set[str]:
-        """Returns the layers whose rows were raced against what AITER would run for them today."""
+        """Returns the layers for which AITER's rows and hipBLASLt are as they were at the export.
+
+        Each other layer gets a note, and is left out.
+        """
         hashes = tables.series_hashes(present, self.key, self.series)
         fitting = set()
         for name in names:
@@ -119,7 +122,8 @@ class Addition:
         builds = []
         for module, wanted in sorted(kernels.items()):
             spec = self.modules[module]
-            # The generators of 0.1.7 would take another GPU's rows, and assembly rows, for CK's.
+            # AITER 0.1.7's code generators would treat assembly rows and other GPUs' rows as this
+            # GPU's CK rows, so those are filtered out.
             rows = [
                 record
                 for record in records

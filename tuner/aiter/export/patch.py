@@ -134,7 +134,7 @@ class _TableFile:
         self._removed.add(_line_of(record))
 
     def add(self, record: Record) -> None:
-        """Puts the row after the one with its own key, or after the one that sorts before it."""
+        """Inserts the row in sorted order, after any row that has the same key."""
         if (
             self._plan.format is formats.MOE
             and key_of(record, self._plan.series) not in self.series

@@ -43,7 +43,7 @@ class VerifyStatus(StrEnum):
     SLOWER = "slower than before"
     FAILED = "failed"
     NOT_RUN = "not run"
-    """The machine was at fault, as when memory ran out, so nothing is held against the row."""
+    """The machine was at fault, as when memory ran out, so the row's status is not changed."""
 
 
 _ROW_STATUSES = {

@@ -35,7 +35,8 @@ class BatchedGemm(RowwiseGemm):
     def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
         if problem.scheme.is_scaled:
             return super().generate(axes, problem, device)
-        # At the shortest K step, AITER also lists narrow vectors for four waves of v2 and v3.
+        # At the shortest K step, AITER also lists kernels with narrow load vectors, but only with
+        # four waves and pipeline v2 or v3.
         k = xdl.generate(axes, problem.dtype, narrow_step_bytes=64)
         may_be_narrow = (k.threads == 256) & np.isin(k.pipeline, (2, 3))
         return k[(k.block_k > 32) | ((k.a_k0 == k.b_k0) & ((k.a_k0 == 4) | may_be_narrow))]
