@@ -1,8 +1,8 @@
 """Orders AITER's own kernels by the votes of the rows that AITER ships.
 
 Each shipped row near the shape votes for its winner, and gives a smaller vote to kernels with a
-similar tile and name. Proven kernels therefore come first, and their untried neighbours next. A
-score is a share of the votes and says nothing about time, so a race simply times the leaders.
+similar tile and name. Shipped winners therefore come first, and similar kernels next. A score is a
+share of the votes and says nothing about time, so a race simply times the highest-scoring kernels.
 """
 
 import functools
@@ -145,7 +145,10 @@ class Ranker:
     def _score_gemms(
         self, problem: Gemm, format: Format, votes: Scored
     ) -> tuple[Scored, Counter[str]]:
-        """Scores a table that has a row for each split and a column for each kernel."""
+        """Returns each valid GEMM kernel and split with its score, and the rejections by cause.
+
+        The arrays here have a row for each split and a column for each kernel.
+        """
         listed = self._inventory.gemm_kernels(problem, format)
         k = _columns(tuple(listed))
         splits = np.arange(1, MAX_SPLIT_K + 1)[:, None]
@@ -221,7 +224,11 @@ class Ranker:
     def _pairs(
         self, firsts: list[_ScoredStage], seconds: list[_ScoredStage], listing: MoeListing
     ) -> list[tuple[_ScoredStage, _ScoredStage]]:
-        """Pairs each leading first stage with many second stages, and each other one with one."""
+        """Returns the pairs of stages to score.
+
+        Each of the best `rules.stages` first stages is paired with that many second stages of each
+        compatible generator. Any later first stage gets only the best one.
+        """
         partners: dict[tuple[str, int], list[_ScoredStage]] = defaultdict(list)
         for second in seconds:
             partners[second.kernel.generator, second.block_m].append(second)

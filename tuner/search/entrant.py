@@ -66,13 +66,17 @@ class Entrant:
     # Screening
 
     def contest(self, stages: Stages, nearby_winners: Sequence[Candidate]) -> Contest:
-        """Returns the pools to search and the seeds to time. It first tunes any stages."""
+        """Returns what screening should do for this consumer, after tuning any stages.
+
+        The pools are the candidates to search among, and the seeds are timed in any case.
+        """
         lineup, settings = self._lineup, self._gpu.request.settings
         seeds = [candidate for candidate in self.reported if lineup.competes(candidate)]
         if not self._searches:
             return Contest({}, 0, seeds)
         if any(isinstance(self._lineup.owner(c), Discovering) for c in self.incumbents):
-            # TunableOp keeps the first solution that it meets for a call, so the row's goes first.
+            # TunableOp keeps the first solution that it sees for a call, so the current row's
+            # solution has to run before the search.
             self._screening.screen(self.incumbents)
         seeds += lineup.discover(self._screening.entries)
         if not lineup.space.is_narrowed:
@@ -151,7 +155,7 @@ class Entrant:
 
     @property
     def has_taken_part(self) -> bool:
-        """Whether the consumer had a row at stake or a kernel to try."""
+        """Whether the consumer had a row, a kernel to try, or a family that failed to start."""
         tried = self._screening.verdicts
         has_fault = len(self._lineup.families) < len(self._lineup.asked)
         return bool(self._held.own) or has_fault or any(map(self._lineup.competes, tried))

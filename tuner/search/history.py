@@ -92,7 +92,7 @@ class History:
         return all(t in self._lessons for t in teachers if self._is_earlier(t, problem))
 
     def lessons(self, problem: Problem) -> Lessons:
-        """Returns the timings of the shape's teachers. Its own old times are never among them."""
+        """Returns the timings of the shape's teachers. A shape is never its own teacher."""
         lessons: dict[Problem, Timings] = {}
         for teacher in self._teachers_of(problem):
             if self._is_earlier(teacher, problem):

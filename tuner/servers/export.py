@@ -120,7 +120,8 @@ def _for_aiter_alone(
 ) -> ServerExport:
     """Decides on AITER's rows alone, for a server that is not named.
 
-    If vLLM is installed, or a series was raced for it, the export takes vLLM's precautions.
+    If vLLM is installed, or a series was raced for it, the export also sets the variables that vLLM
+    needs, such as a separate compile cache (see `hook.py`).
     """
     release = VLLM if VLLM.installed_version() else None
     aiter = _decide_aiter(release, tables, offers, install, folder, permissions)
@@ -143,7 +144,8 @@ def _decide_aiter(
 ) -> Export:
     """Decides on AITER's rows. A series that moves a vLLM layer to AITER is all or nothing.
 
-    Without a release, only the series that were raced for vLLM are taken to be vLLM's.
+    A layer "moves" when an exported row makes vLLM run it with AITER instead of torch. Without a
+    release, this rule applies only to the series that were raced against torch for vLLM.
     """
     moves = [] if release is SGLANG else decide_moves(tables, offers, install, permissions)
     if release is None:

@@ -25,7 +25,7 @@ def apply(context: HookContext) -> dict[str, str]:
 
 
 def _switch(context: HookContext) -> dict[str, str]:
-    """Sets the switch as it was for tuning. A value that the user has set stays."""
+    """Turns AITER on or off as it was during tuning, unless the user has set the variable."""
     name, is_wanted = context.settings["switch"], context.settings["uses_aiter"]
     state, given = "on" if is_wanted else "off", context.environment.get(name)
     if not given:

@@ -33,7 +33,7 @@ _PADDING_QUANTISERS = ("", "fp8", "compressed-tensors")
 _MAX_SKINNY_ROWS = 5
 _MAX_SKINNY_FP8_ROWS = 4
 _MAX_TRITON_FP8_ROWS = 256
-# The size of the GPU's last cache. Larger weights take the skinny kernel only for one row.
+# This is the size of the last-level cache. Larger weights use the skinny kernel only at M = 1.
 _MAX_SKINNY_BYTES = 256 * 2**20
 _TRITON_BF16_WEIGHTS = ((5120, 2880), (2880, 4096), (128, 2880), (640, 2880), (2880, 512))
 # Up to this width AITER's 16-bit MoE kernels have tiles of 64, and above it of 128.
@@ -158,9 +158,10 @@ def _rowwise(gemm: Gemm, serving: Serving) -> RoutedCall:
     if not is_bf16:
         return unchecked(gemm)
     if serving.has_triton_tiles(PER_TOKEN, gemm):
-        # A row would move the layer away from a kernel that no race of ours times.
+        # A row would replace AITER's Triton kernel, which we never time, so it could be a loss.
         is_small = gemm.M <= _MAX_TRITON_FP8_ROWS
         return to_aiters_triton(gemm) if is_small else to_torch(gemm, "_scaled_mm")
-    # After a move vLLM would add a bias in a kernel of its own, which no race times.
+    # An exported row would move the layer from torch to AITER. vLLM would then add any bias in a
+    # separate kernel, which we do not time, so a layer with a bias must not move.
     can_move = can_preshuffle and not gemm.bias
     return RoutedCall(gemm, Route("torch._scaled_mm", TUNABLEOP, can_move=can_move))

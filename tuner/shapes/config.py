@@ -36,6 +36,10 @@ class ModelConfig:
     """Every name that has been looked for. Any other field is one that we do not know."""
 
     def name_of(self, *names: str) -> str:
+        """Returns the first name that the config sets, else the first with a default.
+
+        If there is neither, it returns `names[0]`.
+        """
         self.asked.update(names)
         given = (name for name in names if self.fields.get(name) is not None)
         return next(given, None) or next(filter(self.defaults.__contains__, names), names[0])
@@ -57,7 +61,7 @@ class ModelConfig:
         return values.read(values.size, str(value), f"{self.place}: {name}")
 
     def size_or_zero(self, *names: str) -> int:
-        """Returns the size of a part that a model may lack. The field itself is required."""
+        """Returns a size that may be 0. Unlike `size` with a default, it requires the field."""
         return self.size(*names, default=None if self.get(*names) is None else 0)
 
     def flag(self, *names: str, default: bool = False) -> bool:

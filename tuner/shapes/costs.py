@@ -113,7 +113,7 @@ def _of_own_row(shape: Shape, row: Row, device: Device) -> Cost:
 
 
 def _rival(row: Row) -> tuple[float, KernelOwner] | None:
-    """Returns the time of what runs without our tables at the row's size, and whose it is."""
+    """Returns the time and the owner of the kernel that runs without our tables at a row's size."""
     if not (time_us := trusted_us(row)):
         return None
     if row.is_imported:
@@ -146,8 +146,9 @@ def _scale(row: Row, problem: Problem, device: Device) -> float:
 def is_counted(shape: Shape) -> bool:
     """Returns whether a shape's time counts towards its forward pass.
 
-    A shape that only replaces another does not count. That is the first GPU's variant of a layer,
-    and `kv_b` at up to `MAX_SEQUENCES` tokens, where a batch is taken to be decoding.
+    Two kinds of shape are alternatives to others, and would be counted twice. One is the first
+    GPU's variant of a layer. The other is `kv_b` at up to `MAX_SEQUENCES` tokens, where a batch is
+    taken to be decoding.
     """
     is_short_prefill = shape.layer == EXPANDED and shape.tokens <= MAX_SEQUENCES
     return not (is_short_prefill or shape.layer.endswith(FIRST_GPU))
@@ -158,8 +159,8 @@ def passes(shapes: Sequence[Shape], *, is_bucketed: bool) -> dict[int, list[Shap
 
     Args:
         shapes: The shapes of one workload.
-        is_bucketed: A shape also stands for the smaller sizes down to the last power of two, as
-            in a list: its MoE layer at 64 tokens belongs with its GEMMs at 48.
+        is_bucketed: Whether a shape also stands for the smaller sizes in its bucket. In a shape
+            list, for example, the MoE layer at 64 tokens belongs in the pass with the GEMMs at 48.
     """
     by_size = grouped(sorted(shapes, key=_tokens), _tokens)
     if is_bucketed:

@@ -54,7 +54,7 @@ class TableFile:
     was written, comments included.
 
     Args:
-        name: The table's name, by which rows of earlier releases are converted.
+        name: The table's name, which is needed to convert rows that earlier releases wrote.
         on_fault: Is called for each bad line. Reading skips such a line, and saving keeps it.
 
     Raises:
@@ -166,6 +166,7 @@ class TableFile:
     def _group_lines(self) -> dict[Sizes, list[int]]:
         document = self._document
         places = list(map(self._place, self._size_columns))
+        # The first column is picked twice, so that `itemgetter` always returns a tuple.
         pick, splits = operator.itemgetter(*places, places[0]), max(places) + 1
         separator, as_written = document.separator, defaultdict(list)
         for index, line in enumerate(document.lines[document.start :], document.start):
@@ -205,6 +206,7 @@ class TableFile:
             with contextlib.suppress(TuneError):
                 if row := self._row(index):
                     return row.identity
+        # No row follows, so return an identity that sorts after all others.
         return Identity("~", 0, "", (), 0, "", "")
 
     def _header_for(self, added: list[Row], gone: set[int]) -> list[str]:
@@ -295,7 +297,10 @@ def row_reader(sheet: csvfile.Sheet, op: str, name: str) -> RowReader:
 
 
 def _last_result_column(columns: Sequence[str]) -> str:
-    """Returns the column that a whole line reaches. Only notes and optional columns may follow."""
+    """Returns the last column that a complete line must have.
+
+    Only the user's own columns and optional ones may follow it.
+    """
     return next((name for name in reversed(columns) if name in RESULT_COLUMNS), "kernelName")
 
 

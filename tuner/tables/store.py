@@ -37,7 +37,7 @@ class Tables:
     Args:
         results: The folder.
         on_fault: Is called for each line or file that cannot be read, which is then skipped.
-        loose: Rows to use in place of the folder's files, for tables that lie anywhere else.
+        loose: Rows to use instead of the folder's files, for tables outside a results folder.
     """
 
     def __init__(
@@ -97,7 +97,7 @@ class Tables:
     def series(self, problem: Problem, device: Device, name: str = DISPATCH) -> Series:
         """Returns the rows that can serve the problem's series on a card.
 
-        A consumer other than dispatch is also offered dispatch's rows, behind its own.
+        A consumer other than dispatch also gets dispatch's rows, as a fallback after its own.
         """
         table, card = TableId(device.key, problem.op, name), card_model(device.card)
         key = table, card, series_of(problem)
@@ -197,8 +197,9 @@ class Tables:
         new_rows = [each.row for each in settled.values() if each.row]
         new_history = [record for each in settled.values() for record in each.history]
 
-        # A kill may come between two writes. Refutations go first, so that none is ever lost, and
-        # the rest of the history goes last, so that no row is retired before it has a successor.
+        # The process may be killed between two writes. Records of wrong results are written first,
+        # so that none is ever lost. The rest of the history is written after the table, so that no
+        # row is marked as replaced before its replacement is saved.
         unsaved = _without(new_history, old_history)
         if refutations := [record for record in unsaved if record.status is RowStatus.WRONG]:
             history.save([], refutations)

@@ -1,4 +1,4 @@
-"""Puts a lookup into words: what serves a shape, what was passed over, and what is elsewhere."""
+"""Explains a lookup: which row serves a shape, which were skipped, and what similar rows exist."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Explanation:
     passed_over: list[Answer]
     tuned_sizes: list[int]
     elsewhere: list[str]
-    """The other devices that have rows of this series. Their rows never serve this one."""
+    """The other devices that have rows of this series. Lookup never uses those rows here."""
     near: list[str]
 
     def document(self) -> dict[str, Any]:
@@ -82,9 +82,10 @@ def explain(consumer: Consumer, tables: Tables, problem: Problem, device: Device
 
 
 def near_series(consumer: Consumer, tables: Tables, problem: Problem, device: Device) -> list[str]:
-    """Returns `N=2112` if a tuned series differs from the problem's only by that column.
+    """Finds the tuned series that differ from the problem in one column, and returns that column.
 
-    That happens when a server fuses projections that the tuned list kept apart.
+    An example is `N=2112`. A size must be within `NEAR_SHARE` of the problem's. Such a near miss
+    happens when a server fuses projections that the tuned list kept apart.
     """
     problem = consumer.as_tuned(problem, device)
     columns = [c for c in problem.columns() if c.in_key and c.name != problem.axis]

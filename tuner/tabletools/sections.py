@@ -80,6 +80,7 @@ class Section:
         if isinstance(value, float):
             form = next(form for end, form in _NUMBER_FORMATS.items() if column.endswith(end))
             return form.format(value)
+        # A cell such as "only old" is reworded as the headings are, to give "only MI300X".
         side = str(value).removeprefix("only ")
         return f"only {self.words[side]}" if side != value and side in self.words else _plain(value)
 

@@ -26,7 +26,7 @@ _CSV_FILES = "*.[cC][sS][vV]"
 SHAPE_LIST = "a list of shapes, without results"
 OTHER_KIND = "another kind of file, with no tuned kernels"
 _HEADER = "cu_num, the shape's columns and kernelName"
-# A line that starts with `#` under one of these is a row that was commented out.
+# If a table's first column is one of these, a line that starts with `#` is a commented-out row.
 _FIRST_COLUMNS = ("gfx", "cu_num", "B", "M", "token")
 # These columns mark a table as AITER's, unless it also has our `backend` column.
 _AITER_MARKS = {"kernelid", "solidx", "libtype", "kernelname1"}
@@ -194,7 +194,10 @@ def _files(inputs: Iterable[Path]) -> Iterator[tuple[Path, Path]]:
 
 
 def _is_stray(path: Path, given: Path) -> bool:
-    """Returns whether a file is a copy that tuning and export never read, as in `backup/`."""
+    """Returns whether a file lies in a results folder without being one of its tables.
+
+    An example is a copy in `backup/`, which tuning and export never read.
+    """
     if _is_our_table(path) or formats.format_for(path):
         return False
     if layout.device_of(path.parent):

@@ -29,7 +29,7 @@ def rows_of_card(rows: Sequence[Row], card: str) -> list[Row]:
 
 
 def timings(*sides: Sequence[Row]) -> list[pd.DataFrame]:
-    """Returns a frame for each side, whose rows are of one device and have distinct shapes.
+    """Returns a frame for each list of rows. A list must hold distinct shapes of one device.
 
     A series has the same number on every side. `us` is missing where a row cannot be believed,
     while `stated_us` is the row's cell whatever it holds.
@@ -90,7 +90,7 @@ def geomean(ratios: "pd.Series[float]") -> float | None:
 
 
 def shape_names(frame: pd.DataFrame, problems: Iterable[Problem]) -> list[str]:
-    """Returns each line's problem and tag in words. A series is spelled only once."""
+    """Returns each line's problem and tag in words. Each series is formatted only once."""
     halves: dict[int, tuple[str, str]] = {}
     names = []
     shapes = (frame[name].tolist() for name in SHAPE)

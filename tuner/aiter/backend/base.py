@@ -1,4 +1,6 @@
-"""Defines the families that call AITER's public op: for its own choice, and for its kernels."""
+"""Defines the base classes of the families that call AITER's public op.
+
+`Rival` lets AITER choose the kernel, and `OwnKernels` makes it run a candidate's kernel."""
 
 import contextlib
 import functools
@@ -130,6 +132,7 @@ class OwnKernels(ThroughAiter[P]):
 
         format = format_of(problem)
         cells = inventory(device).cells(problem, candidate)
+        # The cells go through pandas, so that they get the same types as in AITER's own loader.
         (row,) = pandas.read_csv(io.StringIO(csvfile.render(list(cells), [cells]))).to_dict(
             "records"
         )
@@ -222,7 +225,7 @@ def _ranked(found: Inventory, device: Device, problem: Problem) -> tuple[Scored,
     scored, rejected = _ranker(found, device).rank(problem, format_of(problem))
     if "nt" in found.install.columns(format_of(problem)):
         scored = [(score, twin) for score, c in scored for twin in _with_each_nt(problem, c)]
-    if not importlib.util.find_spec("flydsl"):  # AITER would pass over such a row in silence
+    if not importlib.util.find_spec("flydsl"):  # AITER would silently ignore a FlyDSL row
         usable = [item for item in scored if "flydsl" not in item[1].kernel]
         return usable, rejected + Counter({"FlyDSL is not installed": len(scored) - len(usable)})
     return scored, rejected

@@ -1,4 +1,4 @@
-"""Puts a GPU worker's AITER into an overlay, and keeps its builds and fallbacks from misleading us.
+"""Sets up AITER in a GPU worker, and detects when it would run another kernel than we asked for.
 
 A race runs in the overlay that has none of our rows, so AITER's folder may be read-only, and no
 module comes from another AITER or another GPU.
@@ -29,7 +29,7 @@ from tuner.export.deploy import DeployError
 from tuner.ops.moe import Moe
 
 _FALLBACK = re.compile(r"using default heuristics|using .* fallback|falling back to (next|torch)")
-"""How AITER's log says that it runs something else than a row names."""
+"""This matches the log lines in which AITER says that it will not run a row's kernel."""
 
 _overlaid: AiterSetup | None = None
 """The AITER that `enter_overlay` has put into an overlay in this process."""
@@ -72,7 +72,8 @@ def link_moe_modules(layer: Moe) -> None:
             file = stock.get(probe.moe_module(root, layer, splits=splits).name)
         except TuneError:  # this AITER has no CK kernels for the type, or none that split K
             continue
-        # The module for splits exists only for block scales, whose list is that of every GPU.
+        # The split-K module needs no check. It exists only for block scales, and their kernel list
+        # is the same on every GPU.
         if file and (splits or _holds_listed_kernels(_overlaid, layer, file)):
             link_module(_jit_folder(), file)
 
@@ -98,7 +99,7 @@ def require_moe_kernel(layer: Moe, kernel: str) -> None:
 
 @contextlib.contextmanager
 def refusing_fallbacks() -> Iterator[None]:
-    """Raises where AITER's Python would drop the row in force and run its default."""
+    """Raises if AITER's Python logs that it is ignoring our row and running its default."""
 
     def refuse(record: logging.LogRecord) -> bool:
         if _FALLBACK.search(message := record.getMessage()):

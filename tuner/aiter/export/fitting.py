@@ -194,5 +194,6 @@ def _require_known_fields(listed: KernelList, fields: Fields) -> None:
 
 
 def _enlisted(listed: KernelList, fields: Fields) -> int:
+    """Returns a kernel's id in AITER's list, after adding the kernel if it is missing."""
     number = listed.find(fields)
     return listed.add(fields) if number is None else number

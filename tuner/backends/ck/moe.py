@@ -26,7 +26,10 @@ class RowwiseMoeStage(CkMoeStage):
         return f"MulABScale{weighted}", 2
 
     def aiters_epilogue(self, k: Grid, problem: MoeStage) -> Epilogue:
-        """Returns AITER's epilogue. A tile of 16 rows has only one repeat to shuffle."""
+        """Returns AITER's epilogue, with a special case for tiles of 16 rows.
+
+        Such a tile has only one repeat along M, so it shuffles one repeat at a time.
+        """
         usual, is_low = super().aiters_epilogue(k, problem), k.block_m == 16
         low = Epilogue(1, k.threads // 16, 4) if problem.stage == 1 else usual._replace(m_shuffle=1)
         return Epilogue(*(np.where(is_low, *pair) for pair in zip(low, usual, strict=True)))

@@ -18,7 +18,7 @@ from tuner.ops.moe import MoeStage
 from tuner.ops.scaling import BLOCK
 from tuner.ops.schemes import FP8_BLOCK
 
-# Sums can be scaled only in vector registers. The other 256 serve only matrix instructions.
+# Sums can be scaled only in the 256 VGPRs. The 256 AGPRs serve only matrix instructions.
 VECTOR_REGISTERS = 256
 # In AITER's releases of 2026, this many threads along N store a tile in stages 1 and 2.
 NEWER_STORE_COLUMNS = (16, 64)
