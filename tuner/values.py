@@ -71,7 +71,8 @@ def items(text: str) -> list[str]:
         first, second = pair.groups()
         if second.startswith("0"):
             return [first + second]
-        # A list such as 1,128 ends in a power of two, and a size such as 7,168 is a multiple of 64.
+        # A list usually ends in a power of two, as 1,128 does. A single size is usually a multiple
+        # of 64, as 7,168 is. So text that is such a multiple and has no such end is ambiguous.
         if int(first + second) % 64 == 0 and int(second).bit_count() > 1:
             raise ValueError(f"write {first}{second} for one size, or '{first}, {second}' for two")
     elif re.search(r"\d,0\d\d\b", text):

@@ -1,4 +1,4 @@
-"""Repeats AITER's lookup, over its shipped rows and the rows that an export would add."""
+"""Reimplements AITER's lookup, over its shipped rows and the rows that an export would add."""
 
 import functools
 from collections import defaultdict
@@ -62,7 +62,7 @@ class AiterTables:
                 return
 
     def buckets(self, problem: Problem, sizes: Iterable[int]) -> dict[int, int | None]:
-        """Maps each size to the size at which a new row would serve it before any present row.
+        """Maps each size to the size to tune, so that AITER finds our row before any other.
 
         The answer is None for a size beyond the largest bucket.
         """

@@ -12,7 +12,7 @@ from tuner.files import unwritable
 
 # A compile writes its blob before its entries, so a recent blob with no entry may still be needed.
 GRACE_S = 600
-# Precompiled headers take 60 MB and five seconds to make, so they go once no compile can need them.
+# Precompiled headers take 60 MB but only five seconds to make again, so they are removed early.
 HEADERS_UNUSED_S = 3600
 
 ENTRY_NAME = r"[0-9a-f]{24}\.json"

@@ -1,6 +1,7 @@
 """Runs a bench or a compiler in a worker process, so that a crash costs only one candidate.
 
-A bench (`measure.trial.Bench`) checks and times kernels on one GPU."""
+A bench (`measure.trial.Bench`) checks and times kernels on one GPU.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,7 @@
-"""Decides which rows a night times: those that are missing, narrow, cut short or stale."""
+"""Decides which shapes a nightly run times.
+
+A shape is timed if its row is missing or stale, or came from a narrower or an interrupted search.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -133,6 +136,7 @@ def plan_night(
             device
         )
         is_due = any(need is not Need.ASKED for _, need in due)
+        # Missing rows go first, then stale ones. Within each, the most total time goes first.
         urgency = Need.MISSING in needs, is_due, counts[key] / len(searches) * time_us
         wanted.append((urgency, [search for search, _ in due]))
     wanted.sort(key=lambda item: item[0], reverse=True)

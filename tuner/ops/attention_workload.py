@@ -70,7 +70,10 @@ class ForwardWorkload(Workload):
         return torch.cat(outs).flatten(1, 2), torch.cat(lses, -1).flatten(0, 1)
 
     def _scores(self, q: Tensor, k: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Yields a few queries' slice and masked scores, as [kv_heads, group, queries, keys]."""
+        """Yields the queries in chunks, each as its slice and its masked scores.
+
+        The scores have the shape [kv_heads, group, queries, keys].
+        """
         p, k = self.problem, k.double()
         step = max(1, REFERENCE_SCORES // (p.heads * len(k)))
         for start in range(0, len(q), step):
@@ -138,7 +141,7 @@ class PagedWorkload(ForwardWorkload):
         pages = 1 + torch.randperm(
             len(k_cache) - 1, generator=random.generator, device=random.where
         )
-        # A server's free pages hold anything, and no kernel may let that reach its result.
+        # A server's free pages may hold anything. NaN there exposes a kernel that uses them.
         for cache in (k_cache, v_cache):
             cache[0] = cache[pages[keys:]] = torch.nan
         q_starts = torch.tensor([0, *itertools.accumulate(query_counts)], device=random.where).int()

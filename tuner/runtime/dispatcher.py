@@ -100,7 +100,7 @@ class Dispatcher:
         timed_with = choice.row["toolchain"] if choice.row else ""
         builds = [self._build(recipe, timed_with) for recipe in recipes]
         row = None if choice.tier is Tier.PREDICTED else choice.row
-        # A race at a small size exercised too little of the tile to vouch for a larger size.
+        # A race at a small size tested too little of the tile, so a larger size is checked again.
         was_timed = (
             row
             and row.problem.size >= min(problem.size, CHECKED_SIZE)

@@ -70,7 +70,7 @@ def estimating_families(
 
 
 def scope_of(searched: Sequence[Family[Any]], request: Request) -> set[str]:
-    """Returns the words in which a row records this search, such as `ck` or `ck:space-1a2b3c`.
+    """Returns the words for this search in a row's `scope`, such as `ck` or `ck:space-1a2b3c`.
 
     A plain word stands for a guided search of that backend's default space.
     """

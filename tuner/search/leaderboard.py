@@ -44,7 +44,7 @@ class Standing:
     time_us: float | None = None
     source: TimeSource | None = None
     gap: float | None = None
-    """How much longer it took than the winner, as a share of the winner's time from that source."""
+    """How much slower it is than the winner, such as 0.05. Both times come from `source`."""
     is_winner: bool = False
     resources: Resources | None = None
 

@@ -1,4 +1,4 @@
-"""Decides which families and kernels may take part in one consumer's contest."""
+"""Decides which families and kernels may race for one consumer's row."""
 
 import functools
 import math
@@ -96,7 +96,7 @@ class Lineup:
     def discover(self, entries: list[TrialRecord]) -> list[Candidate]:
         """Returns what libraries find by their own search on the device, and logs it in `entries`.
 
-        A library whose search `entries` already has is not asked again.
+        If `entries` already records a library's search, that library is not asked again.
         """
         done = {entry.candidate.backend for entry in entries if entry.phase == "discover"}
         backends = dict.fromkeys(f.backend for f in self.families if self._discovers(f))

@@ -1,8 +1,9 @@
 """Queues the builds that a run's races will ask for, before they ask.
 
-A race opens with candidates that no timing affects, and a model's shapes share most of them. When
-all openings are queued together, related kernels share a file and no core waits for a race to
-start. Planning only changes when a kernel is compiled, and never which kernels are timed.
+A race's first batch, its opening, does not depend on any timing, and a model's shapes share most of
+those candidates. When all openings are queued together, related kernels share a file and no core
+waits for a race to start. Planning changes only the time at which a kernel is compiled, and never
+which kernels are timed.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ class ExpectedBuilds(NamedTuple):
 
 
 def queue_builds(builder: Builder, tasks: Sequence[Task], device: Device, request: Request) -> None:
-    """Queues each task's builds with the priority of its place, until the builder is closed."""
+    """Queues each task's builds, with earlier tasks first, until the builder is closed."""
     for priority, task in enumerate(tasks):
         if builder.is_closed:
             return

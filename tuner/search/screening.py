@@ -161,7 +161,8 @@ class Screening:
         device, settings = self._gpu.bench.card.device, self._gpu.request.settings
         if self._gpu.request.is_exhaustive:
             return _RunningContest(strategy.Exhaustive(contest.pools, settings), [], contenders)
-        # A family without tile features cannot be modelled, so its leaders are timed in order.
+        # A family without tile features cannot be modelled, so its best-ranked kernels are simply
+        # timed in order.
         opaque = {f: pool for f, pool in contest.pools.items() if pool and not pool[0].tile}
         leaders = [e.candidate for pool in opaque.values() for e in pool[: contest.max_timed]]
         pools = {f: pool for f, pool in contest.pools.items() if f not in opaque}
@@ -171,7 +172,7 @@ class Screening:
         return _RunningContest(guided, leaders, contenders)
 
     def _hopeless_us(self, candidate: Candidate) -> float:
-        """Returns the time above which a first sample rules the candidate out of every contest."""
+        """Returns the time above which a first sample is too slow to win any of its contests."""
         contests = (own for own in self._contenders if candidate in own)
         bests = (min(filter(None, map(self._times.get, own)), default=math.inf) for own in contests)
         return self._gpu.request.settings.hopeless * max(bests, default=math.inf)

@@ -1,6 +1,7 @@
 """Tunes each stage of a multi-stage kernel, such as a MoE layer, on its own.
 
-Two stages with m and n candidates then cost m + n timings, not m * n."""
+Two stages with m and n candidates then cost m + n timings, not m * n.
+"""
 
 import math
 from collections.abc import Callable

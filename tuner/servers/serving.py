@@ -70,7 +70,7 @@ class Serving:
         return self.device.gfx == "gfx950"
 
     def has_triton_tiles(self, kernel: str, gemm: Gemm) -> bool:
-        """Returns whether vLLM prefers this Triton GEMM of AITER for the layer."""
+        """Returns whether vLLM picks this one of AITER's Triton GEMMs for the layer."""
         is_open = self.uses_aiter and self.is_gfx950
         return is_open and (gemm.N, gemm.K) in self.aiter.triton_tiles[kernel]
 

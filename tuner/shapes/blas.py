@@ -33,7 +33,7 @@ _HIP_SCALES = {
 }
 _FLAG = re.compile(r"(?<!\S)--?([a-z]\w*)(?:[\s=]+(?!--?[a-z])(\S+))?")
 _KEY = re.compile(r"(\w+): *([^,\s]+)")
-# Lines of one shape differ in this number, so it is removed, and the shape is parsed once.
+# Lines of one shape differ only in the solution index. Removing it lets the shape be parsed once.
 _NOISE = re.compile(rb"--solution_index +\d+")
 _CONTINUATION = re.compile(rb"\\\r?\n")
 

@@ -1,4 +1,4 @@
-"""Derives the products in each block of a decoder's layer, as the servers fuse and split them."""
+"""Derives the GEMM, MoE and attention calls of a decoder layer, as servers fuse and split them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

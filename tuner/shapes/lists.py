@@ -188,7 +188,10 @@ def _entries(sheet: csvfile.Sheet, kinds: Sequence[type[Problem]]) -> Iterator[L
 
 
 def _kinds_in(columns: Collection[str], expected: type[Problem] | None) -> list[type[Problem]]:
-    """Returns the ops that a header can describe. M, N and K mean a GEMM, but M and N do not."""
+    """Returns the ops that a header can describe.
+
+    For example, a header with M, N and K means a GEMM. M and N alone could be a GEMM or a norm.
+    """
     named = {*columns, *(_ALIASES.get(name, name) for name in columns)}
     found = {kind: {column.name for column in kind.columns()} & named for kind in OPS.values()}
     told = [
@@ -214,6 +217,7 @@ def _dimensions(kind: type[Problem]) -> list[str]:
 
 
 def _choices(kind: type[Problem], flags: Mapping[str, str]) -> dict[str, list[str]]:
+    """Returns the values that the flags give for each column. A size flag may list several."""
     return {
         c.name: values.read(values.items, flags[c.name], c.flag)
         if c.parse is values.size

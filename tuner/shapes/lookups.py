@@ -72,7 +72,7 @@ class Lookup:
     """A consumer, with the tables and the card that it looks shapes up for.
 
     Args:
-        exporter: The consumer whose obstacles are named too, since a user may go on to export.
+        exporter: AITER, whose obstacles are reported too, because the user may export to it later.
     """
 
     def __init__(
@@ -168,8 +168,8 @@ def open_lookup(
 ) -> Lookup:
     """Returns the lookup of the AITER in a folder, or else dispatch's.
 
-    With `prefers_aiter` it is what a server would use: on AMD's GPUs an installed AITER counts as
-    if it were named, and on the others none does.
+    With `prefers_aiter`, it returns what a server would use. On an AMD GPU that is the named or
+    installed AITER, if there is one. On any other GPU it is always dispatch.
     """
     exporter = Aiter(Install.at(aiter) if aiter else installed())
     is_wanted = device.is_amd if prefers_aiter else aiter

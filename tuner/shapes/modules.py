@@ -14,8 +14,7 @@ from dataclasses import dataclass
 
 from tuner.errors import TuneError
 
-# A multimodal checkpoint keeps its language model under one of these, depending on its format's
-# age.
+# A multimodal checkpoint keeps its language model under one of these, by its format's version.
 _NESTED_ROOTS = {
     "model.language_model": "model.language_model",
     "language_model": "language_model.model",
@@ -37,7 +36,7 @@ _SERVER_NAMES = {
 class ModuleNames:
     """The names of a layer's modules in a model's checkpoints. The defaults are DeepSeek's.
 
-    Servers need all parts of a fused product to have one type, so one part stands for the rest.
+    Servers need all parts of a fused product to have one type, so only one part is named here.
     """
 
     root: str = "model"

@@ -196,7 +196,10 @@ class _CallReader:
         return "tunableop" if row or not _has_gaps(x) else "", row
 
     def _triton_moe(self, line: Line) -> Problem | None:
-        """Returns a layer's problem at its second launch. Both servers launch one for each GEMM."""
+        """Returns a Triton MoE layer's problem at its second launch, and None at its first.
+
+        Both servers launch the kernel twice for a layer, once for each GEMM.
+        """
         second = dict(line["arguments"])
         first = self._first_moe_launch.pop(line["pid"], None)
         if first is None or not _is_one_layer(first, second):
@@ -269,7 +272,8 @@ def _aiter_moe(line: Line, named: Mapping[str, Argument]) -> Moe:
     mask, ep = named.get("expert_mask"), keyed.ep
     if mask:
         ep = max(ep, round(math.prod(mask.dims) / keyed.local_experts))
-    # Some releases take each token's last id for a masked slot, and leave it out of the key.
+    # Some AITER releases assume that each token's last id is a masked expert, and so put
+    # `topk - 1` in the key.
     drops_a_slot = ep > 1 and keyed.topk == topk - 1
     return replace(
         keyed,

@@ -38,7 +38,7 @@ def lookup_for(usual: Lookup, route: Route | None) -> Lookup:
 
 
 def sift(usual: Lookup, shapes: Sequence[Shape]) -> dict[Obstacle, list[Shape]]:
-    """Returns the shapes that each obstacle stops."""
+    """Finds each series' obstacle, if it has one, and groups the shapes by obstacle."""
     stopped: dict[Obstacle, list[Shape]] = {}
     for same in grouped(shapes, lambda s: (s.problem.op, s.problem.series, s.route)).values():
         smallest = min(same, key=lambda shape: shape.problem.size)

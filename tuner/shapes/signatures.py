@@ -138,7 +138,7 @@ class MoeOp:
             "weight_first": self.is_aiters and arguments[8].value == "True",
             "bias": is_biased,
             "ep": ep,
-            # AITER takes each token's last id for a masked slot, which the servers do not append.
+            # AITER assumes that each token's last id is a masked expert. The servers append none.
             "no_masked_slot": self.is_aiters and ep > 1,
         }
         return Moe.from_cells({name: str(cell) for name, cell in cells.items()}, PLACE)

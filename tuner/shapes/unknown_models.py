@@ -1,7 +1,7 @@
 """Checks the shapes of a model whose type we do not know against the model in `transformers`.
 
 Reading an unknown config as Llama's gives wrong shapes for most new models. So `transformers`
-builds the model without its values, and the shapes are accepted only if they are its weights.
+builds the model on the meta device, and our shapes are accepted only if they match its weights.
 """
 
 import contextlib
@@ -82,7 +82,7 @@ def check_against_transformers(
     if not importlib.util.find_spec("transformers"):
         raise _refusal(config, "`transformers`, which could check its shapes, is not installed")
     if config.has("num_hidden_layers"):
-        layer_count(config)  # a class makes lists of this length
+        layer_count(config)  # validate it first: `transformers` makes lists of this length
     with _quietly_offline(config):
         reference = _reference_config(config)
         aliases = {alias: getattr(reference, alias, None) for alias in reference.attribute_map}

@@ -10,9 +10,9 @@ from tuner.tables.series import Series
 from tuner.values import StrEnum
 
 REFUTED = "refuted"
-"""The code of the reason for a kernel that gave a wrong result."""
+"""This `Reason.code` means that the kernel gave a wrong result."""
 SLOWER_THAN_DEFAULT = "slower than the default"
-"""The code of the reason for a borrowed row that would work, but may not beat the default."""
+"""This `Reason.code` means that a borrowed row would work, but may not beat the default."""
 
 
 class Tier(StrEnum):
@@ -55,7 +55,7 @@ class Answer:
     reason: Reason | None = None
     """Why the lookup passes over this kernel."""
     is_settled: bool = False
-    """Whether the row is passed over although tuning it again would give nothing better."""
+    """Whether the row is skipped, and tuning the shape again would not give a usable one."""
 
 
 def first_usable(answers: Iterable[Answer]) -> tuple[Answer | None, list[Answer]]:

@@ -25,7 +25,7 @@ _AITER_BASELINE = "aiter public_op"
 def upgrade_cells(cells: dict[str, str], table: str) -> None:
     """Converts the cells of a row of release 0.1.0 or 0.2.0 in place. Newer rows stay the same."""
     if cells.get("_tag") == "dispatch":
-        # This spare row stood beside an imported row. Its card now tells the two apart.
+        # This tag set our row apart from an imported row of the same shape. `card` now does that.
         cells["_tag"] = ""
     if table != _AITER_TABLE or cells.get("scope") or cells.get("baseline") == _AITER_BASELINE:
         return

@@ -55,8 +55,8 @@ def settle(records: Sequence[Row]) -> Settled:
 def _reinstated(sound: Sequence[Row]) -> list[Row]:
     """Returns the records that lost their row only to a kernel that has since been refuted.
 
-    A winner is as new as the records that it replaced. So if replaced records are newer than
-    every other record that is not refuted, their winner is gone.
+    A winner has the same date as the records that it replaced. So if the replaced records are newer
+    than every record that could be the row, the kernel that replaced them must have been refuted.
     """
     beaten = [r for r in sound if r.status is RowStatus.REPLACED and not r["cause"]]
     latest = max(map(dates.seconds, beaten), default=0)
@@ -105,8 +105,8 @@ def best_rows(rows: Iterable[Row]) -> dict[Identity, Row]:
 def supersedes(new: Row, old: Row) -> bool:
     """Returns whether a later row makes an earlier row's time void, even if that time is lower.
 
-    Times under two drivers do not compare, so the later row wins there, but only if its search
-    was whole and at least as wide.
+    That is so if it timed the same kernel again. Times under two drivers are not comparable, so a
+    later row under another driver also wins, if its search finished and was at least as wide.
     """
     if dates.seconds(new) <= dates.seconds(old):
         return False
@@ -150,6 +150,7 @@ def _speed(row: Row) -> tuple[Any, ...]:
 
 
 def _standing(row: Row) -> tuple[bool, bool, bool]:
+    """Returns a sort key that puts accurate, plausibly timed and dated rows first."""
     return bool(trust.accuracy_error(row)), bool(trust.time_error(row)), not dates.seconds(row)
 
 

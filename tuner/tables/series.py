@@ -53,8 +53,9 @@ class Series:
     def refutation(self, row: Row, size: int) -> Row | None:
         """Returns the record that forbids running the row's kernel at this size, if there is one.
 
-        A refutation covers the sizes that a row of its own size would serve. A row that was itself
-        checked at `size` is bound only by a refutation at that size.
+        A wrong result at one size also forbids the smaller sizes in its bucket: one at M = 64
+        forbids M = 40. The exception is a row that was itself checked at `size`, which only a wrong
+        result at that very size forbids.
         """
         if not self.refutations:
             return None

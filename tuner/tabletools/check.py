@@ -213,7 +213,10 @@ def _refuted(sources: Sources, name: str) -> Iterator[Finding]:
 
 
 def _oversized(series: Sequence[Row]) -> Iterator[tuple[Row, str]]:
-    """Finds imported CK rows with a matrix of 2 GiB, which only our launch cuts into slabs."""
+    """Finds imported CK rows with a matrix of 2 GiB or more.
+
+    Our launch cuts such a matrix into slabs, but AITER's does not.
+    """
     for row in reversed(series):
         if not isinstance(row.problem, Gemm) or row.problem.largest_matrix_bytes < 2**31:
             return
@@ -226,7 +229,8 @@ def _invalid(row: Row, cause: str) -> Finding:
         message = f"{cause}, where CK can give wrong results unless M is a multiple of the tile"
         return Finding(row.place, Fault.LARGE_TENSOR, message)
     if row.is_imported and row.problem.op == "moe" and cause is Rule.OUTPUT_CLUSTER:
-        # A MoE name does not spell its output cluster, and newer AITERs have more than we build.
+        # A MoE kernel's name omits its output cluster, and newer AITERs have clusters that we do
+        # not build. The row may therefore be valid in AITER.
         return Finding(row.place, Fault.NOT_DISPATCHED, f"dispatch passes over it: {cause}")
     return Finding(row.place, Fault.INVALID_KERNEL, cause)
 

@@ -42,6 +42,7 @@ MODULE = "module_tune_kernels"
 MAX_LAUNCHES = 4  # MoE has two stages, a sort and a quantiser
 # These flags are left out of AITER's module, because its build sets them itself.
 _SET_BY_AITER = ("-x", "hip", "-std=", "-O3", "--offload-arch")
+# Lookup compares borrowed kernels at these sizes, so its answer can change after each of them.
 _STEPS = {compared_size(n << shift) for shift in range(28) for n in range(1, 9)}
 
 
@@ -220,6 +221,7 @@ def _examine_kernel(row: Row, device: Device) -> _KernelFacts:
 
     if (known := next(filter(runs, (1, problem.size)), None)) is None:
         return _KernelFacts(range(0))
+    # A kernel's valid sizes form one range around `known`, so bisection finds both ends.
     every = range(values.MAX_SIZE + 1)
     start = bisect.bisect_left(every, True, 1, known, key=runs)
     stop = bisect.bisect_left(every, True, known, key=lambda size: not runs(size))

@@ -148,7 +148,7 @@ def _drop_measured(predicted: dict[Identity, Settled], measured: dict[Identity, 
 
 
 def _choose_between_cards(settled: dict[Identity, Settled], choice: str, result: Merge) -> None:
-    """Leaves only one card's row for each shape. What the other cards disproved stays."""
+    """Keeps one card's row for each shape, and the other cards' records of wrong results."""
     rows = (row for row, _ in settled.values() if row and row.card and not row_error(row))
     for same in grouped(rows, lambda row: row.identity._replace(card="")).values():
         if len(same) < 2:
@@ -190,7 +190,7 @@ def _account(
         if len(same) == 1 and row:
             result.actions[MergeAction.ADDED] += id(row) not in was_held
             continue
-        # A record keeps its place when it gains notes, so the place tells which one was chosen.
+        # Adding notes copies a record but keeps its file and line, so those identify the winner.
         chosen = next((record for record in same if row and record.place == row.place), None)
         for record in filter(policy.can_stand, same):
             if record is chosen:

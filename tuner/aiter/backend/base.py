@@ -1,6 +1,7 @@
 """Defines the base classes of the families that call AITER's public op.
 
-`Rival` lets AITER choose the kernel, and `OwnKernels` makes it run a candidate's kernel."""
+`Rival` lets AITER choose the kernel, and `OwnKernels` makes it run a candidate's kernel.
+"""
 
 import contextlib
 import functools

@@ -107,7 +107,7 @@ class XdlGemm(CkFamily[Gemm]):
         """Returns the smallest loop count that needs the same main loop and tail as `loops`."""
 
     def stored(self, problem: Gemm) -> tuple[str, int]:
-        """Returns the type in which `block_k` is counted, and the length of K in that type.
+        """Returns a type as wide as the unit of `block_k`, and the length of K in that unit.
 
         For example, the fp4 family counts bytes, so it returns `("int8", K // 2)`.
         """

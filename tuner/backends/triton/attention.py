@@ -1,6 +1,7 @@
 """Describes our Triton attention kernel, which has only a forward pass.
 
-A block holds `block_m` queries, and loops over the keys in steps of `block_n`."""
+A block holds `block_m` queries, and loops over the keys in steps of `block_n`.
+"""
 
 import math
 from collections.abc import Sequence
