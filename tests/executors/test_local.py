@@ -200,7 +200,8 @@ def test_after_a_full_disk_the_same_command_goes_on():
     assert Path("full.exit").read_text() == "2\n"
     assert re.search(r"^error: .*(space|disk is full)", Path("full.log").read_text(), re.MULTILINE)
     saved = {row.problem.M for row in read_table("full" / TABLE.relative_to("results"), "gemm")}
-    resumed = {s["shape"]["M"] for s in json.loads(done.stdout) if s["change"] == "resumed"}
+    changes = {shape["shape"]["M"]: shape["change"] for shape in json.loads(done.stdout)}
     assert 0 < len(saved) < 120
-    assert saved <= resumed
+    # The disk may fill between a table and the journal, and those shapes then race again.
+    assert {M for M, change in changes.items() if change in ("resumed", "kept")} == saved
     assert len(read_table("after" / TABLE.relative_to("results"), "gemm")) == 120

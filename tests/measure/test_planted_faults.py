@@ -8,6 +8,7 @@ import pytest
 from tests import rig
 from tests.tables.access import read_table
 from tuner.cli.progress import PlainProgress
+from tuner.consumers.dispatch import Dispatch
 from tuner.executors.isolated import IsolatedBench
 from tuner.executors.local import LocalExecutor
 from tuner.kernels import registry
@@ -28,6 +29,7 @@ def open_bench(index):
 
 def open_in_runner(index):
     registry.BACKENDS["planted"] = PLANTED
+    Dispatch.backends = ("planted",)
     return IsolatedBench(index, open_bench, deadline_s=25)
 
 
@@ -38,6 +40,7 @@ def results(tmp_path_factory):
     request = Request([problem], folder, mode=Mode.EXHAUSTIVE, backends=("planted",))
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(registry.BACKENDS, "planted", PLANTED)
+        patch.setattr(Dispatch, "backends", ("planted",))
         with contextlib.closing(LocalExecutor(1, open_in_runner)) as executor:
             run.tune(request, executor, PlainProgress())
     return folder

@@ -14,6 +14,9 @@ from tests.tables.samples import read, write
 from tuner.backends.ck import recipe
 from tuner.build.recipe import content_hash
 from tuner.cli import tuning
+from tuner.consumers.dispatch import Dispatch
+from tuner.executors.isolated import IsolatedBench
+from tuner.executors.local import LocalExecutor
 from tuner.measure.check import Checker
 from tuner.ops.gemm import Gemm
 from tuner.ops.workload import Random
@@ -34,11 +37,17 @@ def gpu(monkeypatch, caplog):
     tuner.configure()
 
 
+def open_with_only_ck(index):
+    """Takes torch out of the runner's races, because it beats any CK kernel on the CPU runtime."""
+    Dispatch.backends = ("ck",)
+    return IsolatedBench(index, rig.open_bench)
+
+
 @pytest.fixture
 def tuned(gpu, tune, monkeypatch, tmp_path_factory):
     kept = tmp_path_factory.getbasetemp() / "dispatch-results"
     if not kept.exists():
-        monkeypatch.setattr(tuning, "open_executor", lambda *_: rig.executor(1))
+        monkeypatch.setattr(tuning, "open_executor", lambda *_: LocalExecutor(1, open_with_only_ck))
         done = tune(FLAGS, "--results", kept)
         assert done.exit_code == 0, done.output
     shutil.copytree(kept, "results")
@@ -103,7 +112,7 @@ def test_predicted_kernel_runs_only_once_it_passes_its_check(gpu, tune, caplog, 
         patch.setattr(dispatcher, "content_hash", lambda *_: "never checked")
         patch.setattr(dispatcher.Checker, "check", lambda self, *_: self.judge(torch.zeros(1), 1))
         with pytest.raises(tuner.NoKernelError, match="wrong result"):
-            patch.setattr(dispatcher.Tables, "choices", only_first(dispatcher.Tables.choices))
+            patch.setattr(Dispatch, "choices", only_first(Dispatch.choices))
             call(gpu)
     call(gpu)
     assert any(KERNEL in line and line.endswith("(predicted)") for line in caplog.messages)

@@ -125,7 +125,7 @@ def is_same(first: Row, second: Row) -> bool:
 
 def is_same_timing(first: Row, second: Row) -> bool:
     """Returns whether two rows say the same, apart from the user's notes."""
-    return first.cells == second.cells or _tie_break(first) == _tie_break(second)
+    return is_same(first, second) or _tie_break(first) == _tie_break(second)
 
 
 def with_notes(row: Row, earlier: Sequence[Row]) -> Row:
