@@ -24,7 +24,7 @@ _OUR_NAMES = {"solidx": "kernelId", "err_ratio": "errRatio"}
 
 
 def read_table(path: Path, format: Format) -> list[Row]:
-    """Returns the rows of a table that AITER ships, and counts in a warning those that it skips.
+    """Returns the rows of a table that AITER ships. Skips unreadable rows, with one warning.
 
     A newer AITER may have rows of types or activations that we do not know. No shape of ours has
     such a type, so those rows cannot serve it.
@@ -45,7 +45,8 @@ def row_reader(sheet: Sheet, format: Format) -> RowReader:
     """Returns a function that reads one line of `sheet`, which has AITER's column names."""
     shapes = ShapeReader(format.shape_columns, format.axis, sheet.columns, format.problem)
     split_column = "ksplit" if format is MOE else "splitK"
-    # Old tables lack some key columns. Beside an unknown one, a missing column was renamed.
+    # Old tables lack some key columns, which is allowed. But if the key also has an unknown column,
+    # the missing one was probably renamed, so the rows are refused.
     missing = [name for name in format.shape_columns if name not in sheet.columns]
     unknown = format.unknown_key_columns([name for name in sheet.columns if name])
 
@@ -59,7 +60,7 @@ def row_reader(sheet: Sheet, format: Format) -> RowReader:
         if encoding := _foreign_fp8(cells.get("q_dtype_w", ""), gfx):
             cells["aiter_fp8"] = encoding
         problem = shapes.take(cells, place)
-        if "solidx" in cells:  # err_ratio needs no renaming: it is a spelling of errRatio
+        if "solidx" in cells:  # `line_reader` has already renamed `err_ratio` to `errRatio`
             cells["kernelId"] = cells.pop("solidx")
         if format is MOE:
             cells["kernelName"] = cells.pop("kernelName1", "")

@@ -21,11 +21,12 @@ DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 
 
 class Wheel(NamedTuple):
-    """Identifies one wheel on PyPI. `python` selects it if there is one for each Python version."""
+    """Identifies one wheel on PyPI."""
 
     requirement: str
     sha256: str
     python: str = "3.11"
+    """The Python version to ask pip for, if the release has one wheel for each version."""
 
 
 def part(name: str, pins: object, megabytes: int, fill: Callable[[Path], None]) -> Path:

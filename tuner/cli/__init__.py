@@ -1,4 +1,7 @@
-"""The `tune` command. Each module in `commands` defines `command`; each op has one too.
+"""Defines the `tune` command and finds its subcommands.
+
+Each module in `commands` defines one subcommand, as `command`. Each op, such as `gemm`, is a
+subcommand too.
 
 A command's module imports its logic inside the function, so that `tune --help` stays quick.
 """
@@ -48,7 +51,7 @@ class _Commands(click.Group):
         except TuneError as error:
             say(f"error: {error}", err=True)
             ctx.exit(error.exit_code)
-        except UnicodeEncodeError as error:  # a path from a file, which the locale cannot spell
+        except UnicodeEncodeError as error:  # the locale cannot encode a path read from a file
             click.echo(
                 f"error: this locale cannot write {error.object!r}; set LC_ALL=C.UTF-8", err=True
             )

@@ -28,7 +28,11 @@ _RESOURCE_TITLES = {
 
 
 def find_valid(problem: Problem, device: Device, name: str, split_k: int) -> list[GeneratedKernel]:
-    """Returns the kernels that a name spells, or raises a `TuneError` that says what is wrong."""
+    """Returns the kernel of this name, or the kernels of both stages if it names a MoE layer.
+
+    Raises:
+        TuneError: If `tune` generates no such kernel, or the kernel is invalid for the shape.
+    """
     problem.require_fit(device)
     kernels = names.generated_kernels(problem, device, name, split_k)
     if not kernels:
@@ -115,7 +119,8 @@ def _print_pairs(title: str, pairs: Mapping[str, Any]) -> None:
 
 def _print_resources(build: Build) -> None:
     resources = dataclasses.asdict(build.resources)
-    # A zero means that the compiler did not report the figure, except for these two.
+    # A zero usually means that the compiler did not report the figure, so it is not printed. But
+    # LDS can really be zero, and so can spills if the compiler reported the registers.
     always = ["lds_bytes", "spills"] if resources["registers"] else ["lds_bytes"]
     reported = {
         title: f"{resources[name]:,}"

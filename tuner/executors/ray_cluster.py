@@ -78,6 +78,7 @@ class RayExecutor:
         if not compiling:
             self.close()
             raise TuneError(f"--ray {address}: no node has a CPU to compile on; add one")
+        # The list has one entry for each compile that may run at once: by default, one per CPU.
         self.compilers = [self._compile] * (jobs or sum(int(node["CPU"]) for node in compiling))
         self.memory_bytes = sum(int(node["memory"]) for node in compiling)
         self._smallest_memory_bytes = min(int(node["memory"]) for node in compiling)
@@ -166,7 +167,7 @@ class RayLink(Link):
 
 
 class _Cluster:
-    """Guards the connection to Ray, which must not be shut down during a call or used later."""
+    """Holds the connection to Ray. Closing it waits for running calls, and refuses new ones."""
 
     def __init__(self, address: str) -> None:
         self._calls = 0

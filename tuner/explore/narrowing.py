@@ -16,7 +16,7 @@ from tuner.ops.problem import Problem
 def check_space(
     families: Mapping[Problem, Families], device: Device, space: Space, note: Callable[[str], None]
 ) -> None:
-    """Refuses a space that would leave only the library's default to win.
+    """Refuses a space that leaves nothing to search, as the default would win unopposed.
 
     A file of kernels may be a whole table, so it may also hold names that suit none of the shapes.
 
@@ -32,7 +32,8 @@ def check_space(
     """
     searched = [family for own in families.values() for family in own]
     spaces.require_known_axes(searched, space)
-    # With `--backend vendor` the user has asked for the library's default, whatever a file lists.
+    # `--backend vendor` leaves no tuned family. The user then wants the library's default, so the
+    # kernels in a `--space` file are not checked.
     wants_search = space.needs_every_kernel or any(f.role is Role.TUNED for f in searched)
     if not (space.is_narrowed and wants_search):
         return

@@ -103,7 +103,7 @@ def _lead(first: Sequence[float], second: Sequence[float]) -> tuple[float, float
     """Returns the median of log(second / first) over shared rounds, and its standard error."""
     ratios = [math.log(b / a) for a, b in zip(first, second, strict=False)]
     error = _MEDIAN_ERROR * _spread(ratios) / math.sqrt(len(ratios))
-    # A few samples often look tighter than they are.
+    # A small sample often understates the noise, so the error is widened when rounds are few.
     return statistics.median(ratios), error * (1 + 4 / len(ratios))
 
 

@@ -24,7 +24,7 @@ _PLAIN_PATH = re.compile(r"[\w@+=,./-]+")
 
 
 def home_folder() -> Path:
-    """Returns the folder for overlays and modules that have no place in an export."""
+    """Returns where overlays and modules go during tuning, or if an export is not writable."""
     return Path("~/.aiter/tune").expanduser()
 
 
@@ -55,7 +55,7 @@ class Overlay:
     modules: Mapping[str, Path] = field(default_factory=dict)
     """The files of the modules that replace AITER's own, by name."""
     withheld: tuple[str, ...] = ()
-    """The name prefixes of prebuilt modules that are not linked in, but left to the caller."""
+    """The name prefixes of prebuilt modules that `create` skips. The caller may link them later."""
 
     def create(self, places: Sequence[Path]) -> dict[str, str]:
         """Makes the overlay in the first writable place, and returns the variables that select it.
@@ -67,7 +67,8 @@ class Overlay:
         ours = digest(sorted(self.tables.items()), sorted(self.modules.items()), self.withheld)
         folder = self._make(places, f"overlays/{build}-{shipped[:8]}-{ours}")
         generated = _generated_from_tables(self.aiter.root)
-        # What AITER compiled in another overlay serves here too, if it came from the same input.
+        # Reuse the modules that AITER compiled from the same sources in other overlays. A module
+        # that is generated from a table is reused only if AITER's tables were the same too.
         compiled = {
             file.stem: file
             for file in _compiled_files(places, build)

@@ -1,9 +1,10 @@
 """Decides which rows go into one of AITER's tables.
 
-AITER's keys are shorter than ours, and a row also serves the sizes below its own. A row goes in
-only if it beat AITER, and every other call that can reach it stays right and, as far as anything
-was timed, no slower. Such calls all lie in one series (the keys that differ only in size), so each
-series is decided alone.
+An exported row serves more calls than the one that it was tuned for: AITER's keys have fewer
+columns than ours, and a row also serves the sizes below its own. So a row must beat AITER at its
+own shape. It must also keep those other calls correct, and no timing may show that it slows them.
+Those calls all lie in one series (the keys that differ only in size), so each series is decided
+alone.
 """
 
 import functools
@@ -45,7 +46,7 @@ class Decision(NamedTuple):
     cause: str = ""
     """Why the row is held back."""
     other: str = ""
-    """The `file:line` of the row that this row replaces, or that holds it back."""
+    """The `file:line` of another row: the one that `row` replaces, or the reason it is held."""
 
     @property
     def summary(self) -> str:
@@ -96,7 +97,8 @@ class _Offer:
     row: Row
     size: int
     shape: Record
-    """The cells of AITER's key. The size cell comes from the largest row of the series."""
+    """The cells of AITER's key. The offers of one variant share them, so the size cell holds the
+    largest offer's size. This offer's own size is `size`."""
     cells: Record
     """What its kernel puts into AITER's columns. Empty if it has no kernel that AITER can run."""
     gain: float | None
@@ -145,6 +147,7 @@ class Plan:
         by_variant: dict[object, dict[object, list[Row]]] = defaultdict(dict)
         for rows in offers:
             identity = rows[0].identity
+            # A variant is one of our series on one device: `gfx`, `cu_num`, `op` and `series`.
             by_variant[identity[:4]].setdefault(identity.size, []).extend(rows)
         for wrong in refutations:
             if table_of(wrong) is self.format:
@@ -204,7 +207,11 @@ class Plan:
         return cells
 
     def _decide(self, variants: list[list[_Offer]], present: Mapping[int, list[Record]]) -> None:
-        """Decides on one series of AITER's. Each variant has the offers of one type or bias."""
+        """Decides every offer in one series of AITER's table.
+
+        Several of our series can share that series' key, as when they differ only in type or bias.
+        Each is a variant, and `variants` has a list of offers for each.
+        """
         n = getattr(variants[0][0].row.problem, "N", 0)
         offers = [offer for variant in variants for offer in variant]
         same = {id(offer): record for offer in offers if (record := self._same(offer, present))}
@@ -242,7 +249,7 @@ class Plan:
         if offer.size not in present:
             return None
         spelt = [offer.cells]
-        if offer.row.is_imported:  # it may name a kernel that we cannot spell ourselves
+        if offer.row.is_imported:  # `offer.cells` is empty if we cannot export its kernel
             spelt.append(record_of(offer.row, self.format))
         records = (
             r
@@ -342,9 +349,10 @@ class Plan:
     def _avoid_other_types(
         self, variants: list[list[_Offer]], n: int, present: Mapping[int, list[Record]]
     ) -> None:
-        """Holds back a row that would also change the kernel of a type that shares its key.
+        """Holds back a row that would also change the kernel of another type or activation.
 
-        The row stays if every such type has a row of ours with the same kernel.
+        AITER's lookup cannot tell some types apart, so one row serves them all. The row is not
+        held back if each other type among `variants` has a row of this size with the same kernel.
         """
         column = self.install.unmatched_column(self.format)
         cause = (
@@ -354,7 +362,9 @@ class Plan:
         variants = sorted(
             variants, key=lambda variant: not getattr(variant[0].row.problem, "bias", False)
         )
+        # For each variant, these are the offers that are not held back yet, by size.
         going = [{o.size: o for o in variant if not o.cause} for variant in variants]
+        # This maps a size and a type to the first offer that claims that key in AITER's table.
         taken: dict[tuple[int, str], _Offer] = {}
         for variant, own in zip(variants, going, strict=True):
             kind = _types(variant[0].row)
@@ -363,6 +373,7 @@ class Plan:
                 for other, theirs in zip(variants, going, strict=True)
                 if _types(other[0].row) != kind
             ]
+            # This maps each size that another type's lookup tries to that type's offer.
             met = {
                 size: twin
                 for other, _ in others
@@ -388,7 +399,7 @@ class Plan:
 
     def _take(self, offer: _Offer, present: Mapping[int, list[Record]]) -> None:
         row, replaced = offer.row, self._own_type(offer, present) if present else None
-        if "is_listed" not in offer.cells:  # the rows of one kernel share these cells
+        if "is_listed" not in offer.cells:  # a kernel's offers share `cells`, so enlist it once
             offer.cells |= self.fitting.enlist(row, offer.cells) | {"is_listed": "1"}
         figures = {name: row.cells.get(name) or "0" for name in _FIGURES}
         size = {self.format.axis: str(offer.size), "err_ratio": figures["errRatio"]}
@@ -400,7 +411,8 @@ class Plan:
 def table_of(row: Row) -> Format | None:
     """Returns the table that a row belongs in.
 
-    An imported row with a batch of one has the problem of an unbatched row, so its kernel decides.
+    A GEMM with a batch of one is the same `Problem` as an unbatched GEMM. So for an imported row,
+    the kernel's name tells whether it belongs in a batched table.
     """
     if not row.gfx.startswith("gfx"):
         return None

@@ -64,13 +64,14 @@ class TileNorm(NormFamily, CkFamily[Norm]):
 
     def shape_rules(self, k: Grid, problem: Norm, device: Device) -> Rules:
         yield "the vector does not divide N", problem.N % k.vector == 0
-        # Places past the edge of a block are addressed too, and their offsets must not wrap.
+        # A block also computes offsets for its padding, past the end of `x`. They must not wrap.
         values = (problem.M + k.rows) * float(problem.N) + self.block(k, problem, device).columns
         yield "x is 2 GiB or more", values * dtypes.BYTES[problem.dtype] < xdl.MAX_BUFFER_BYTES
 
     def worth_trying(self, k: Grid, problem: Norm, device: Device) -> Rules:
         yield from super().worth_trying(k, problem, device)
         N, columns = problem.N, self.block(k, problem, device).columns
+        # The last repeat is needless if the other repeats already cover the row.
         needless = (k.repeats > 1) & (columns - k.lanes * k.vector >= N)
         yield "too much of a row is padding", (columns <= max(2 * N - 1, xdl.WAVE)) & ~needless
         yield "the loads could be wider", (k.vector == math.gcd(N, 8)) | (k.repeats == 1)

@@ -30,6 +30,7 @@ def hip_headers() -> Path:
         (folder / "bin").mkdir()
         (folder / "bin/.hipVersion").write_text(_HIP_VERSION)
 
+    # The wheel's requirement and hash identify the part, and the download is 150 MB.
     return fetch.part("hip", _HIP_WHEEL[:2], 150, fill)
 
 

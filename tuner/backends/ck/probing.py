@@ -1,4 +1,8 @@
-"""Tries a user's own compiler or CK on a few small kernels before a family is built with it."""
+"""Tries a user's own compiler or CK on a few small kernels before a family is built with it.
+
+The probe also tests the shortcuts, which are our edits to CK's headers that shorten a compile (see
+`shortcuts.py`). They are used only if they leave the machine code unchanged.
+"""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +45,8 @@ def probe(tools: Toolchain, batch: Sequence[CkRecipe]) -> ProbeResult:
         return cache.put([labels[with_shortcuts]], tools.name, outcome)[0]
 
     if absent := [way for way in ways if not known[way]]:
-        # A ROCm can be repaired without a change of its name, so this failure is not cached.
+        # First build a kernel without CK, to test the compiler alone. A failure is not cached,
+        # because repairing a ROCm install need not change the toolchain's name, which is the key.
         if error := _error_of(build_library(tools, [first.without_ck()])):
             return ProbeResult(f"{tools.clang} builds no kernel: {error}")
         with ThreadPoolExecutor() as threads:
@@ -56,7 +61,7 @@ def probe(tools: Toolchain, batch: Sequence[CkRecipe]) -> ProbeResult:
 
 
 def _label(batch: Sequence[CkRecipe], *, with_shortcuts: bool) -> CkRecipe:
-    """Returns a recipe whose digest names one way to build the whole batch, as a cache key."""
+    """Returns a stand-in recipe, whose digest is the cache key for this build of the batch."""
     way = headers.version(shortcuts.EDITS) if with_shortcuts else "plain"
     return replace(batch[0], body=content_hash(way, *(recipe.digest for recipe in batch)))
 

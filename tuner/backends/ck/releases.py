@@ -40,8 +40,9 @@ BLOCK_SPLIT_K = CkChange(
     "scale_a_k_split_offset",
     "splits K in block-scale GEMM",
 )
-# The pinned CK has this barrier in the pipeline's tail, but one step earlier in its main loop.
-# There, a wave that runs ahead can overwrite LDS that another wave has yet to read.
+# A fixed CK has the barrier at this step in both the pipeline's main loop and its tail. The pinned
+# CK has it there only in the tail. In its main loop the barrier comes one step earlier, so a wave
+# that runs ahead can overwrite LDS that another wave has yet to read.
 BLOCK_PRESHUFFLE_BARRIER = CkChange(
     "TUNE_CK_BLOCK_PRESHUFFLE_BARRIER",
     "ck/tensor_operation/gpu/block/blockwise_gemm_pipeline_xdlops_blockscale_b_preshuffle_v3.hpp",

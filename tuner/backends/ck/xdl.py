@@ -2,9 +2,9 @@
 
 A block of `threads` computes `block_m` x `block_n` in steps of `block_k`. Each wave repeats a
 matrix instruction of `xdl` x `xdl`, `m_repeat` by `n_repeat` times. A and B are copied by
-clusters of `a_k0` x `a_rows` and `b_k0` x `b_rows` threads, a vector of K1 = block_k / k0 each.
-The result leaves through LDS, `m_shuffle` x `n_shuffle` repeats at a time, by a cluster of
-`c_rows` x `c_columns` threads with `c_vector` elements each.
+clusters of `a_k0` x `a_rows` and `b_k0` x `b_rows` threads. Each thread loads vectors of
+K1 = block_k / k0 elements. The result goes through LDS, `m_shuffle` x `n_shuffle` repeats at a
+time. A cluster of `c_rows` x `c_columns` threads stores it, in vectors of `c_vector` elements.
 """
 
 from typing import Any, NamedTuple
@@ -53,7 +53,8 @@ def name_format(*parts: str) -> NameFormat:
 def generate(axes: Axes, dtype: str, narrow_step_bytes: int = 0) -> Grid:
     """Returns the kernels of the axes, with the repeats and clusters that follow from them.
 
-    A K step of up to `narrow_step_bytes` may have narrow vectors even if no thread is idle.
+    Load vectors under 16 bytes are generated only where 16-byte vectors would leave threads idle,
+    or where the K step is at most `narrow_step_bytes` long.
     """
     k = output_tiles(axes, max_shuffled=4)
     # Shuffles of 2 x 2 repeats pay only where there are many repeats to shuffle.
@@ -300,6 +301,7 @@ def minimum_occupancy(k: Any) -> Any:
 
 
 def usage(k: Any, dtype: str, device: Device) -> Usage:
+    # The cost model credits pipelines v3 to v5 with loading half a K step further ahead.
     in_flight = tiles_in_registers(k, dtype) + (k.pipeline >= 3) / 2
     return Usage(lds_bytes(k, dtype, device), registers(k, dtype), in_flight, minimum_occupancy(k))
 

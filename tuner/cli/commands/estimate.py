@@ -43,6 +43,7 @@ def command(
     from tuner.shapes.sources import load_workloads
 
     chosen = take_source_options(flags, sources, buckets=Buckets.NONE)
+    # The keys are an ordered set: `notes.setdefault` keeps one copy of a note that both GPUs give.
     notes: dict[str, None] = {}
 
     def estimates_on(device: devices.Device) -> list[Estimate]:
@@ -52,6 +53,7 @@ def command(
         return [estimate(w.on(device, notes.setdefault), lookup) for w in workloads]
 
     other = devices.parse_target(against) if against else None
+    # Without --against, `second` is empty, and so there are no comparisons.
     first, second = estimates_on(chosen.device()), estimates_on(other) if other else []
     comparisons = list(map(side_by_side, first, second))
     for text in notes:

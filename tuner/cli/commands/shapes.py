@@ -57,6 +57,8 @@ def command(
         note(sentence)
     # With no target named, the list may be meant for another GPU than the default one.
     is_targeted = flags["target"] or chosen.server
+    # With --aiter, any obstacle drops its shapes. With only a target or a server, a shape is
+    # dropped only if it cannot be tuned or reached.
     futile = (o for o in stopped if aiter or (is_targeted and o.step in (Step.TUNED, Step.REACHED)))
     dropped = {shape for obstacle in futile for shape in stopped[obstacle]}
     shapes = [shape for shape in shapes if shape not in dropped]
@@ -72,7 +74,11 @@ def command(
 
 
 def _with_tables(shapes: list[Shape], *, only_aiters: bool) -> list[Shape]:
-    """Keeps the calls that read AITER's tables, or else the calls that the server makes today."""
+    """Keeps the calls that the server makes today, or with `only_aiters` those that AITER serves.
+
+    An exported row can move some layers to AITER (`Route.can_move`). The AITER calls of such a
+    layer are not made today, so they are kept only with `only_aiters`.
+    """
     routed = [(shape, shape.route) for shape in shapes if shape.route]
     if only_aiters:
         return [shape for shape, route in routed if route.consumer == AITER]
