@@ -39,7 +39,11 @@ class ServerRelease:
         if not isinstance(problem, Gemm):
             return unreachable(problem, f"its own {problem.op} kernel", "it reads no table")
         if (layer, serving.model_type) == ("router", "glm4_moe"):
-            return unreachable(problem, "an fp32 torch.linear", "tune has no fp32 GEMM")
+            # On gfx950, vLLM has its own kernels for an fp32 router at small and large sizes.
+            has_kernels = (self.name, serving.device.gfx) == ("vllm", "gfx950")
+            is_triton = has_kernels and not 32 < problem.M < 2048
+            today = "an fp32 Triton kernel" if is_triton else "an fp32 torch.linear"
+            return unreachable(problem, today, "tune has no fp32 GEMM")
         if problem.batched:
             return common.to_batched_product(problem)
         if not serving.device.is_amd:
