@@ -3,7 +3,7 @@
 import importlib.metadata
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tuner.export.deploy import without_export
 from tuner.ops.gemm import Gemm
@@ -39,16 +39,23 @@ class ServerRelease:
         if not isinstance(problem, Gemm):
             return unreachable(problem, f"its own {problem.op} kernel", "it reads no table")
         if (layer, serving.model_type) == ("router", "glm4_moe"):
-            # On gfx950, vLLM has its own kernels for an fp32 router at small and large sizes.
-            has_kernels = (self.name, serving.device.gfx) == ("vllm", "gfx950")
-            is_triton = has_kernels and not 32 < problem.M < 2048
-            today = "an fp32 Triton kernel" if is_triton else "an fp32 torch.linear"
-            return unreachable(problem, today, "tune has no fp32 GEMM")
+            return self._route_fp32_router(problem, serving)
         if problem.batched:
             return common.to_batched_product(problem)
         if not serving.device.is_amd:
             return unreachable(problem, "cuBLAS or a kernel of its own", "it reads no table")
         return self.route_gemm(layer, problem, serving) if is_checked else unchecked(problem)
+
+    def _route_fp32_router(self, problem: Gemm, serving: Serving) -> RoutedCall:
+        """Returns the call of a router with fp32 weights, for which vLLM has three on gfx950."""
+        cause = "tune has no fp32 GEMM"
+        if (self.name, serving.device.gfx) == ("vllm", "gfx950"):
+            if problem.M <= 32:
+                return unreachable(problem, "an fp32 Triton kernel", cause)
+            if problem.M >= 2048:
+                # vLLM splits each weight into three bf16 parts, and adds their fp32 products.
+                return unreachable(replace(problem, N=3 * problem.N), "torch.linear", cause)
+        return unreachable(problem, "an fp32 torch.linear", cause)
 
     def uses_aiter(self) -> bool:
         """Returns True unless the user has turned the server's switch for AITER off."""
