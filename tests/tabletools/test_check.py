@@ -118,7 +118,7 @@ def test_aiters_shipped_tables_show_their_known_anomalies(tune):
     assert counts.keys() - {"runs in AITER only"} == {
         *("bad time", "impossible time", "large error", "doubtful error", "short line", "untidy"),
         *("slower than a larger size", "unreachable", "shared slot"),
-        *("ignored split", "large tensor"),
+        *("ignored split", "large tensor", "invalid kernel"),
     }
     assert [counts[n] for n in ("short line", "unreachable")] == [19, 457]
 
