@@ -17,12 +17,16 @@ from tuner import values
 
 @dataclass(frozen=True)
 class Settings:
-    """Holds the values of `--offline` and `--aiter`."""
+    """Holds the values of `--offline`, `--aiter`, `--bf16-only` and `--one-activation`."""
 
     offline: bool = False
     """If this is set, nothing is downloaded."""
     aiter: Path | None = None
     """If this is set, `import aiter` loads from this folder, and not the installed AITER."""
+    bf16_only: bool = False
+    """The user guarantees that no quantised layer of the server asks for an fp16 result."""
+    one_activation: bool = False
+    """The user guarantees that no two MoE layers of the server differ only in their activation."""
 
 
 _current = Settings()

@@ -44,7 +44,7 @@ def test_aiter_serves_our_row_at_every_size_of_a_model(tune, monkeypatch, model,
     script = stand_in.Script(cards=(target,), times_us={RIVAL.kernel: 1e7})
     with stand_in.installed(stand_in.in_threads(script)):
         tuned = tune(f"run {flags} {TUNED} --for aiter")
-    result = tune(f"export --to aiter --bf16-only --json --aiter {install.root}")
+    result = tune(f"export --to aiter --json --aiter {install.root}")
     decisions = json.loads(result.stdout)["rows"]
     assert [row for row in decisions if row["outcome"] == "held"] == []
     # Where AITER ships our winner already, that row is ours too.

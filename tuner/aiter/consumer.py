@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tuner.aiter import formats
+from tuner.aiter import formats, guarantees
 from tuner.aiter.install import Install, chosen, why_not_exportable
 from tuner.consumers.base import FOREIGN_KERNEL, NO_TABLE, Consumer
 from tuner.consumers.export import ConsumerExport, Exported, Offers
@@ -36,12 +36,6 @@ class Aiter(Consumer):
 
     install: Install | None = field(default_factory=chosen)
     """Without an AITER, only CK is searched and no row has a baseline."""
-    unraced: bool = False
-    """Whether an export takes rows that were never timed beside AITER."""
-    bf16_only: bool = False
-    """Whether the user vouches that no quantised layer of the server asks for an fp16 result."""
-    one_activation: bool = False
-    """Whether the user vouches that no two MoE layers differ only in their activation."""
 
     def joins_by_default(self, backends: Collection[str] | None) -> bool:
         if backends is None:
@@ -89,12 +83,19 @@ class Aiter(Consumer):
         self, family: Family[Any], problem: Problem, device: Device, candidate: Candidate
     ) -> Reason | None:
         if family.backend == self.name:
-            return None
+            return guarantees.why_unsafe(problem, candidate, self.install)
         if self.install and (cause := self.install.why_ignores_ck(problem, candidate.split_k)):
             return Reason("ignored", cause)
         if not can_build(family, problem, candidate):
             return Reason(FOREIGN_KERNEL, "AITER's templates cannot build this kernel")
         return None
+
+    def extra_scope(self, problem: Problem) -> set[str]:
+        """Returns a word such as `aiter:bf16-only` if that flag admits more of AITER's kernels."""
+        guarantee = guarantees.guarantee_for(problem, self.install)
+        if guarantee and guarantees.is_given(guarantee):
+            return {f"{self.name}:{guarantee.code}"}
+        return set()
 
     def defaults(
         self, problem: Problem, device: Device, *, deterministic: bool = False
@@ -130,10 +131,8 @@ class Aiter(Consumer):
 
     def export(self, offers: Offers) -> ConsumerExport:
         from tuner.aiter.export import folder
-        from tuner.aiter.export.plan import Permissions
 
-        permissions = Permissions(self.unraced, self.bf16_only, self.one_activation)
-        export = folder.prepare(offers, self._require_install(), Path("export"), permissions)
+        export = folder.prepare(offers, self._require_install(), Path("export"))
         rows = [
             Exported(d.row, None if d.is_exported else Reason(d.outcome.name, d.summary), d.other)
             for d in export.decisions

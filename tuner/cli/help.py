@@ -16,7 +16,7 @@ _FLAG_GROUPS = {
         *("--MPerBlock", "--NPerBlock", "--KPerBlock", "--MXdlPerWave", "--NXdlPerWave"),
         *("--splitK", "--kernel", "--space", "--backend", "--deterministic"),
     ),
-    "What to tune for": ("--target", "--for", "--aiter"),
+    "What to tune for": ("--target", "--for", "--aiter", "--bf16-only", "--one-activation"),
     "How to run": ("--mode", "--budget", "--jobs", "--ray", "--offline"),
     "Output": ("--top", "--trials", "--list", "--no-save", "--results", "--json", "--help"),
 }

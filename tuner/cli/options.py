@@ -32,12 +32,26 @@ target = click.option(
     metavar="GPU",
     help="Such as mi300x or gfx942:304. Default: this machine's GPU, else mi300x.",
 )
-offline = click.option(
-    "--offline",
-    is_flag=True,
-    expose_value=False,
-    callback=lambda context, _, is_set: context.with_resource(settings.changed(offline=is_set)),
-    help="Fetch nothing: no toolchain, and no config from Hugging Face.",
+
+
+def _setting_flag(flag: str, help: str) -> Callable[[Any], Any]:
+    """Returns a flag that turns on the field of `Settings` with the same name."""
+
+    def apply(context: click.Context, option: click.Parameter, is_set: bool) -> None:
+        context.with_resource(settings.changed(**{str(option.name): is_set}))
+
+    return click.option(flag, is_flag=True, expose_value=False, callback=apply, help=help)
+
+
+offline = _setting_flag(
+    "--offline", "Fetch nothing: no toolchain, and no config from Hugging Face."
+)
+bf16_only = _setting_flag(
+    "--bf16-only", "Allow AITER's kernels that fail if a quantised layer asks for an fp16 result."
+)
+one_activation = _setting_flag(
+    "--one-activation",
+    "Allow AITER's kernels that fail if two MoE layers differ only in their activation.",
 )
 deterministic = click.option(
     "--deterministic", is_flag=True, help="Only kernels that give the same bits at every call."

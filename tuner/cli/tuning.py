@@ -102,6 +102,8 @@ _SEARCH_OPTIONS = (
     backend,
     for_consumer,
     aiter,
+    options.bf16_only,
+    options.one_activation,
     click.option(
         "--mode",
         type=click.Choice(["predict", "guided", "exhaustive"], case_sensitive=False),

@@ -69,6 +69,13 @@ class Consumer(ABC):
         """
         return None
 
+    def extra_scope(self, problem: Problem) -> set[str]:
+        """Returns words for a row's `scope` column, if a flag lets the consumer use more kernels.
+
+        `tune nightly` searches a shape again if its row lacks one of these words.
+        """
+        return set()
+
     @abstractmethod
     def defaults(
         self, problem: Problem, device: Device, *, deterministic: bool = False

@@ -64,8 +64,14 @@ class Config:
     """The folder to export to at the end, for the server that `for` names, or else for AITER."""
     verify: bool = True
     bf16_only: bool = False
-    """Whether no quantised layer of the server gives fp16. If so, more rows can be exported."""
+    """The same as the flag `--bf16-only`, which `tuner.aiter.guarantees` explains."""
     one_activation: bool = False
+    """The same as the flag `--one-activation`."""
+
+    @property
+    def guarantees(self) -> dict[str, bool]:
+        """The fields of `Settings` that the keys `bf16_only` and `one_activation` turn on."""
+        return {name: True for name in ("bf16_only", "one_activation") if getattr(self, name)}
 
     def aiter_root(self, path: Path) -> Path | None:
         """Returns the root of the AITER that the key `aiter` names, or None if the key is absent.

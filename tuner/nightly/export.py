@@ -127,8 +127,7 @@ def deliver(
 def _prepare(config: Config, tables: Tables, devices: Sequence[Device]) -> ServerExport:
     assert config.export
     release = RELEASES.get(config.consumer or "")
-    permissions = Permissions(bf16_only=config.bf16_only, one_activation=config.one_activation)
-    return prepare(release, tables, devices, config.export, permissions)
+    return prepare(release, tables, devices, config.export, Permissions())
 
 
 def _decisions(export: ServerExport) -> list[Decision]:

@@ -168,4 +168,4 @@ def _need(search: Search, held: Held, card: Card, request: Request) -> Need | No
     searched = row.scope | {
         word.replace(":exhaustive", "") + ":deterministic" for word in row.scope
     }
-    return need if scope_of(families, request) <= searched else Need.NARROW
+    return need if scope_of(consumer, problem, families, request) <= searched else Need.NARROW

@@ -263,7 +263,9 @@ class Entrant:
         for rival in self.rivals:
             if rival in samples and rival != self.default:
                 cells[f"{rival.backend}_us"] = f"{times_us[rival]:.3f}"
-        searched = scope_of(self._lineup.asked, self._gpu.request) if self._searches else set()
+        searched = set()
+        if self._searches:
+            searched = scope_of(self._consumer, problem, self._lineup.asked, self._gpu.request)
         inherited = self._inherited_scope(samples)
         cells["scope"] = " ".join(sorted(searched | inherited))
         if not searched <= inherited:

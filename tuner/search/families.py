@@ -69,12 +69,14 @@ def estimating_families(
     return [family for family in tuned if family.backend == tuned[0].backend]
 
 
-def scope_of(searched: Sequence[Family[Any]], request: Request) -> set[str]:
+def scope_of(
+    consumer: Consumer, problem: Problem, searched: Sequence[Family[Any]], request: Request
+) -> set[str]:
     """Returns the words for this search in a row's `scope`, such as `ck` or `ck:space-1a2b3c`.
 
     A plain word stands for a guided search of that backend's default space.
     """
-    space, words = request.space, set()
+    space, words = request.space, consumer.extra_scope(problem)
     for family in searched:
         word = family.backend
         if family.role is Role.TUNED:

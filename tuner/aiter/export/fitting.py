@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tuner.aiter import formats, kernel_names, own_kernels
+from tuner.aiter import formats, guarantees, kernel_names, own_kernels
 from tuner.aiter.consumer import can_build
 from tuner.aiter.deploy.tables import GFX_BY_CU_NUM, HIPBLASLT, Record
 from tuner.aiter.formats import Format
@@ -88,6 +88,8 @@ class Fitting:
         inventory = inventory_of(self.install, device.gfx)
         if inventory.sources(problem, candidate) is None:
             raise UnfitError("this AITER does not have its kernel")
+        if unsafe := guarantees.why_unsafe(problem, candidate, self.install):
+            raise UnfitError(str(unsafe))
         return inventory.cells(problem, candidate)
 
     def _ck_cells(

@@ -79,10 +79,6 @@ class Permissions:
 
     unraced: bool = False
     """Rows may go in although they were never timed against AITER."""
-    bf16_only: bool = False
-    """No layer of the server asks for an fp16 result."""
-    one_activation: bool = False
-    """No two MoE layers that the export serves differ only in their activation."""
     judged: frozenset[Problem] = frozenset()
     """The shapes whose rows the caller has judged against another baseline than AITER's."""
 
@@ -181,7 +177,7 @@ class Plan:
             for row in raced:
                 kernel = key_of(row.cells, ("backend", "kernelName", "split_k", "block_m"))
                 try:
-                    cells = known[kernel] = known.get(kernel) or self._cells(row)
+                    cells = known[kernel] = known.get(kernel) or self.fitting.cells(row)
                 except UnfitError as error:
                     offer = offer or _Offer(row, row.problem.size, shape, {}, gain(row), str(error))
                 else:
@@ -190,21 +186,6 @@ class Plan:
             assert offer
             offers.append(offer)
         return offers
-
-    def _cells(self, row: Row) -> Record:
-        cells = self.fitting.cells(row)
-        if cells.get("libtype") in self.format.bf16_only and not self._permissions.bf16_only:
-            raise UnfitError(
-                "its kernel raises for an fp16 result, which AITER's key does not tell from bf16; "
-                "pass --bf16-only if your server has no such layer"
-            )
-        is_shared = self.install.unmatched_column(self.format) == "act_type"
-        if cells.get("run_1stage") == "1" and is_shared and not self._permissions.one_activation:
-            raise UnfitError(
-                "its kernel raises for another activation, which this AITER's lookup ignores; "
-                "pass --one-activation if no model of yours has such a layer of the same sizes"
-            )
-        return cells
 
     def _decide(self, variants: list[list[_Offer]], present: Mapping[int, list[Record]]) -> None:
         """Decides every offer in one series of AITER's table.

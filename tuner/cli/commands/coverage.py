@@ -16,6 +16,8 @@ from tuner.shapes.shape import Buckets
 @options.target
 @options.results
 @aiter
+@options.bf16_only
+@options.one_activation
 @click.option(
     "-o", "--output", type=options.PATH, metavar="FILE", help="Write the missing buckets as a list."
 )

@@ -19,6 +19,8 @@ from tuner.shapes.shape import Buckets
 @click.option("--against", metavar="GPU", help="A second GPU to compare with, such as mi355x.")
 @options.results
 @aiter
+@options.bf16_only
+@options.one_activation
 @options.offline
 @options.as_json
 def command(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tuner import devices, paths
+from tuner import devices, paths, settings
 from tuner.cli import options
 from tuner.cli.sources import note, take_server_tables, warn_of
 from tuner.cli.terminal import print_table, say
@@ -42,12 +42,8 @@ _DESTINATIONS = (*_SERVERS, "aiter", "tunableop", "vllm-moe", "sglang-moe", "cpp
 @click.option("--target", metavar="GPU", help="Only this device's rows.")
 @click.option("--predicted", is_flag=True, help="Also rows that were never timed.")
 @click.option("--unraced", is_flag=True, help="Also rows that were not timed beside AITER.")
-@click.option(
-    "--bf16-only", is_flag=True, help="The server asks no quantised layer for an fp16 result."
-)
-@click.option(
-    "--one-activation", is_flag=True, help="No two MoE layers differ only in their activation."
-)
+@options.bf16_only
+@options.one_activation
 @click.option("--patch", is_flag=True, help="Write a patch and a summary for a pull request.")
 @click.option("--verify", is_flag=True, help="Check and time the export through AITER.")
 @click.option("--no-build", is_flag=True, help="Leave compiling AITER's modules to build.sh.")
@@ -60,8 +56,6 @@ def command(
     target: str | None,
     predicted: bool,
     unraced: bool,
-    bf16_only: bool,
-    one_activation: bool,
     patch: bool,
     verify: bool,
     no_build: bool,
@@ -84,17 +78,22 @@ def command(
     from tuner.tables.layout import DISPATCH, PREDICTED
     from tuner.tabletools.sources import open_tables
 
-    for_aiter = {"aiter": aiter, "verify": verify, "unraced": unraced, "bf16-only": bf16_only}
-    for_aiter["one-activation"] = one_activation
+    flags_for_aiter = {
+        "--aiter": aiter,
+        "--verify": verify,
+        "--unraced": unraced,
+        "--bf16-only": settings.current().bf16_only,
+        "--one-activation": settings.current().one_activation,
+    }
+    reaches_aiter = to == "aiter" or to in _SERVERS
     if patch and to != "aiter":
         raise TuneError("--patch is for --to aiter; leave it out")
     if patch and (verify or predicted):
         other = "--verify" if verify else "--predicted"
         raise TuneError(f"--patch cannot be combined with {other}; run them one at a time")
-    if to not in ("aiter", *_SERVERS) and (
-        given := [flag for flag, value in for_aiter.items() if value]
-    ):
-        raise TuneError(f"--{given[0]} is for --to aiter, vllm or sglang; leave it out")
+    for flag, value in flags_for_aiter.items():
+        if value and not reaches_aiter:
+            raise TuneError(f"{flag} is for --to aiter, vllm or sglang; leave it out")
     tables = open_tables(paths.results_dir(results), warn_of)
     named = devices.parse_target(target) if target else None
     cards = devices_to_export(tables, named, lambda: default_device(None))
@@ -103,11 +102,11 @@ def command(
     if count := sum(len(tables.rows(table)) for table in guesses):
         click.echo(f"Left out {count:,} predictions; see --predicted.", err=True)
     folder = output or Path("export")
-    permissions = Permissions(unraced or predicted, bf16_only, one_activation)
+    permissions = Permissions(unraced=unraced or predicted)
     if to == "cpp":
         device = offers_of(tables, DISPATCH, cards).only_device()
         is_done = _to_cpp(tables, device, predicted, folder, as_json)
-    elif to not in ("aiter", *_SERVERS):
+    elif not reaches_aiter:
         offers = offers_of(tables, to, cards, predicted=predicted)
         is_done = _to_consumer(CONSUMERS[to](), offers, folder, as_json)
     else:

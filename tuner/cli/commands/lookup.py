@@ -30,6 +30,8 @@ def _add_op(kind: type[Problem]) -> None:
     @options.target
     @options.results
     @sources.aiter
+    @options.bf16_only
+    @options.one_activation
     @click.option(
         "--for",
         "name",

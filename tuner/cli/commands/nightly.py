@@ -66,7 +66,8 @@ def command(
     overrides["aiter"] = settings.current().aiter
     config = read_config(config_file)
     config = replace(config, **{name: value for name, value in overrides.items() if value})
-    context.with_resource(settings.changed(aiter=config.aiter_root(config_file)))
+    aiter_root = config.aiter_root(config_file)
+    context.with_resource(settings.changed(aiter=aiter_root, **config.guarantees))
     for server in {config.consumer, *(source.options.server for source in config.sources)}:
         take_server_tables(server)
     if summary:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tuner import paths
+from tuner import paths, settings
 from tuner.cli import options
 from tuner.cli.sources import aiter, note, source_flags, take_source_options, warn_of
 from tuner.devices import Device
@@ -38,6 +38,8 @@ ENDINGS = (".html", ".htm", ".md")
     "--since", type=options.PATH, metavar="DIR", help="Earlier tables. Default: the last run."
 )
 @aiter
+@options.bf16_only
+@options.one_activation
 @source_flags
 @options.offline
 @options.as_json
@@ -77,6 +79,8 @@ def command(
     named_folders = results or dict.fromkeys(config.results for config in configs) or [None]
     folders = [paths.results_dir(named, must_exist=True) for named in named_folders]
     aiter = aiter or next((config.aiter for config in configs if config.aiter), None)
+    for config in configs:
+        click.get_current_context().with_resource(settings.changed(**config.guarantees))
     chosen = take_source_options(flags, buckets=Buckets.NONE)
 
     def estimates_on(folder: Path, device: Device) -> list[Estimate]:
