@@ -1,4 +1,7 @@
-"""Runs tuned kernels on torch tensors. Each name imports torch only when it is first used."""
+"""The public Python API: `tuner.gemm`, `tuner.moe` and others run tuned kernels on torch tensors.
+
+Each function is imported when it is first used, so that `import tuner` does not import torch.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -31,7 +34,7 @@ __all__ = [
     "shuffle_weight",
 ]
 
-_HOMES = {
+_MODULE_BY_NAME = {
     "attention": "tuner.runtime.attention",
     "configure": "tuner.runtime.plans",
     "gemm": "tuner.runtime.gemm",
@@ -47,9 +50,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module 'tuner' has no attribute '{name}'")
-    if name != "read_results":
+    if name != "read_results":  # the only function that works without torch
         importlib.import_module("tuner.gpu.releases").require_torch()
-    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
-    return globals()[name]
+    function = getattr(importlib.import_module(_MODULE_BY_NAME[name]), name)
+    globals()[name] = function  # later uses find it without calling `__getattr__`
+    return function

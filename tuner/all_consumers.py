@@ -1,4 +1,7 @@
-"""Lists the consumers. A new consumer needs its own package and one entry here."""
+"""Lists the consumers, which are the programs that read a tuned table to choose their kernels.
+
+A new consumer needs its own package and one entry in `CONSUMERS`.
+"""
 
 from collections.abc import Collection
 
@@ -9,8 +12,8 @@ from tuner.consumers.tunableop import TunableOp
 from tuner.triton_moe.consumer import SglangTritonMoe, VllmTritonMoe
 
 CONSUMERS: dict[str, type[Consumer]] = {
-    kind.name: kind
-    for kind in (
+    consumer_class.name: consumer_class
+    for consumer_class in (
         Dispatch,
         Aiter,
         TunableOp,
@@ -21,8 +24,12 @@ CONSUMERS: dict[str, type[Consumer]] = {
 
 
 def consumers_for(name: str | None, backends: Collection[str] | None) -> list[Consumer]:
-    """Returns the consumer that `--for` names, or else those that a plain run tunes."""
+    """Returns the consumer called `name`, or the default consumers if `name` is None.
+
+    `name` is the value of `--for`. `backends` is the value of `--backend`, from which each
+    consumer decides whether it is tuned by default.
+    """
     if name:
         return [CONSUMERS[name]()]
-    consumers = (kind() for kind in CONSUMERS.values())
+    consumers = (consumer_class() for consumer_class in CONSUMERS.values())
     return [consumer for consumer in consumers if consumer.joins_by_default(backends)]

@@ -1,4 +1,9 @@
-"""Reads and writes all our CSV files. It also reads those that people or spreadsheets edited."""
+"""Reads and writes CSV files: tuned tables, shape lists and the output of commands.
+
+The reader also accepts files that a person or a spreadsheet edited, with another separator, notes
+above the header, comments, or columns spelled in another case. A `Document` keeps the raw lines,
+so that a writer can replace a few of them. A `Sheet` has every line split into cells.
+"""
 
 import csv
 import functools
@@ -15,11 +20,16 @@ from tuner.files import read_text
 SEPARATORS = ",;\t|"
 MAX_LINES_ABOVE_HEADER = 50
 MAX_COLUMNS = 1000
-# A spreadsheet treats a cell that starts like this as a formula, unless an apostrophe comes first.
+# A spreadsheet runs a cell as a formula if it starts with = or @, or with a + or - that is not a
+# number's sign. An apostrophe in front prevents that. The pattern skips leading apostrophes, so
+# that `_escape` and `_unescape` also restore a cell that really starts with one.
 _FORMULA = re.compile(r"'*(?:[=@]|[+-](?![\d.]+(?:e[+-]?\d+)?$))")
+# A joined line that contains one of these may have a cell that needs quotes or an apostrophe.
 _SPECIAL = ('"', "\n", "\r", "=", "@", "'", ",+", ",-")
 _CONFLICT = "<<<<<<< "
+# Commas between thousands, such as 1,234 or 1,234,567.5.
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+# A comma as the decimal mark, such as 12,5 or 1.234,5 or 12,5%.
 _DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}([.\s]\d{3})+),\d+([eE][+-]?\d+| ?%)?")
 
 
@@ -93,10 +103,12 @@ class Document:
     ) -> None:
         self.path = path
         self.lines = text.split("\n")
-        """If a quoted cell spans several lines, the last of those lines holds the whole row."""
+        """The file's lines. If a quoted cell spans lines 3 to 5, the whole row is stored as line 5
+        and lines 3 and 4 are left empty, so that later rows keep their line numbers."""
         self.absorbed: set[int] = set()
-        """These are the indexes of a multi-line row's earlier lines, which are left empty."""
+        """The indexes of the lines that were left empty because their row spans several lines."""
         self._unclosed: set[int] = set()
+        """The indexes of the lines that open a quote which is never closed."""
         spelling = {fold(name): name for name in known}
         _require_no_conflict(path, text)
         try:
@@ -105,7 +117,7 @@ class Document:
                 self._join_quoted_lines()
         except csv.Error as error:
             raise TuneError(f"{path} is not a CSV file ({error}); check its quotes") from None
-        self._starts_with_own_column = fold(self.header[0]) not in spelling
+        self._first_column_is_unknown = fold(self.header[0]) not in spelling
 
     def split(self, line: str) -> list[str]:
         """Splits a line into cells, and removes their quotes."""
@@ -117,8 +129,12 @@ class Document:
         """Returns a line's trimmed cells, or none for a blank, a comment or a repeated header."""
         line, header = self.lines[index], self.header
         if index in self._unclosed:
-            text, place = "it opens a quote that is never closed", f"{self.path}:{index + 1}"
-            raise TuneError(text, code="open quote", place=place, remedy="close it")
+            raise TuneError(
+                "it opens a quote that is never closed",
+                code="open quote",
+                place=f"{self.path}:{index + 1}",
+                remedy="close it",
+            )
         cells = list(map(str.strip, self.split(line)))
         if not any(cells) or (cells[0].startswith(("#", "```")) and self._is_comment(cells)):
             return []
@@ -138,7 +154,8 @@ class Document:
     def sheet(self, on_fault: Callable[[TuneError], None] | None = None) -> Sheet:
         """Splits every line below the header into cells.
 
-        A line that cannot be split is skipped and given to `on_fault`. Without that, it raises.
+        A line that cannot be split is skipped, and its error is passed to `on_fault`. If
+        `on_fault` is None, the error is raised.
         """
         lines = []
         for index in range(self.start, len(self.lines)):
@@ -155,29 +172,30 @@ class Document:
         self, spelling: Mapping[str, str], is_header: Callable[[Collection[str]], bool], wanted: str
     ) -> tuple[int, list[str], str]:
         """Returns the index of the line below the header, the columns and the separator."""
-        for (number, line), separator in itertools.product(
-            enumerate(self.lines[:MAX_LINES_ABOVE_HEADER], 1), SEPARATORS
-        ):
-            names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            columns = [spelling.get(fold(name), _unescape(name.strip())) for name in names]
-            if is_header(columns):
-                _require_distinct(columns, f"{self.path}:{number}")
-                return number, columns, separator
+        for number, line in enumerate(self.lines[:MAX_LINES_ABOVE_HEADER], 1):
+            for separator in SEPARATORS:
+                names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+                columns = [spelling.get(fold(name), _unescape(name.strip())) for name in names]
+                if is_header(columns):
+                    _require_distinct(columns, f"{self.path}:{number}")
+                    # The header's line number counts from 1, so it is the next line's index.
+                    return number, columns, separator
         raise NoHeaderError(
             f"{self.path}: found no header; the file needs a line that names {wanted}"
         )
 
     def _join_quoted_lines(self) -> None:
         """Joins the lines of each row in which a quoted cell holds a line break."""
-        lines, end = self.lines, 0
+        lines = self.lines
+        end = 0  # the index of the line after the last row that was read
         for first in range(self.start, len(lines)):
             if first < end or '"' not in lines[first]:
                 continue
-            # The reader gets one extra, empty line. It consumes that line only if a quote is never
-            # closed.
-            rest = (lines[index] + "\n" for index in range(first, len(lines)))
+            # `csv.reader` reads one row, and `line_num` then says how many lines that took. An
+            # extra line follows the file, and the reader reaches it only if a quote stays open.
+            remaining = (lines[index] + "\n" for index in range(first, len(lines)))
             reader = csv.reader(
-                itertools.chain(rest, ["\n"]), delimiter=self.separator, skipinitialspace=True
+                itertools.chain(remaining, ["\n"]), delimiter=self.separator, skipinitialspace=True
             )
             next(reader)
             end = first + reader.line_num
@@ -185,8 +203,11 @@ class Document:
                 self._unclosed.add(first)
                 end = first + 1
                 continue
-            lines[first:end] = [""] * (end - first - 1) + ["\n".join(lines[first:end])]
-            self.absorbed.update(range(first, end - 1))
+            last = end - 1
+            lines[last] = "\n".join(lines[first:end])
+            for index in range(first, last):
+                lines[index] = ""
+                self.absorbed.add(index)
 
     def _is_comment(self, cells: list[str]) -> bool:
         """Returns whether a line that starts with `#` or a code fence is a comment.
@@ -197,7 +218,8 @@ class Document:
         if re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", cells[0]):
             return False
         is_whole_row = len(cells) >= len(self.header) and any(cells[1:])
-        return not (self._starts_with_own_column and is_whole_row and cells[0][1:2].isalnum())
+        looks_like_value = cells[0][1:2].isalnum()  # "#412", but not "# a note"
+        return not (self._first_column_is_unknown and is_whole_row and looks_like_value)
 
 
 def fold(name: str) -> str:
@@ -228,8 +250,14 @@ def render_lines(columns: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
 def render_line(cells: Sequence[str], separator: str = ",") -> str:
     """Joins cells into a line, with quotes where needed, and escapes spreadsheet formulas."""
     line = separator.join(cells)
-    # Nearly every line needs neither quotes nor escapes, and joining is five times faster.
-    if separator == "," and line and line.count(",") == len(cells) - 1 and not _needs_care(line):
+    # Nearly every line needs neither quotes nor escapes, and then a plain join is five times faster
+    # than `csv.writer`. Counting the commas shows whether any cell contains one.
+    if (
+        separator == ","
+        and line
+        and line.count(",") == len(cells) - 1
+        and not _may_need_quoting(line)
+    ):
         return line
     text = io.StringIO()
     csv.writer(text, delimiter=separator).writerow(map(_escape, cells))
@@ -239,7 +267,8 @@ def render_line(cells: Sequence[str], separator: str = ",") -> str:
 def with_decimal_point(cell: str, separator: str, subject: str) -> str:
     """Rewrites numbers such as `12,5`, `1.234,5` and `1,234.5` so that `float` reads them.
 
-    `1,234` is ambiguous and raises `TuneError`, in which `subject` names the cell.
+    `1,234` could mean 1234 or 1.234. It is read as 1.234 if the file's `separator` is a semicolon.
+    Otherwise it raises `TuneError`, and `subject` names the cell in the message.
     """
     if _THOUSANDS.fullmatch(cell):
         if "." in cell or cell.count(",") > 1:
@@ -262,6 +291,7 @@ def _require_no_conflict(path: Path, text: str) -> None:
 
 
 def _require_distinct(columns: list[str], place: str) -> None:
+    """Raises `TuneError` if a header repeats a name, or has too many columns."""
     if len(columns) > MAX_COLUMNS:
         raise TuneError(f"{place} has {len(columns)} columns; the limit is {MAX_COLUMNS}")
     for name in filter(None, columns):
@@ -269,12 +299,13 @@ def _require_distinct(columns: list[str], place: str) -> None:
             raise TuneError(f"{place} names the column '{name}' twice; remove or rename one")
 
 
-def _needs_care(line: str) -> bool:
+def _may_need_quoting(line: str) -> bool:
     """Returns whether some cell of the joined line may need quotes or an escape."""
     return line[0] in "=@+-'" or any(map(line.__contains__, _SPECIAL))
 
 
 def _escape(cell: str) -> str:
+    """Puts an apostrophe before a cell that a spreadsheet would run as a formula."""
     return "'" + cell if cell and _FORMULA.match(cell) else cell
 
 

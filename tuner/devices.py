@@ -1,4 +1,8 @@
-"""Describes each supported GPU. Rates are the makers' dense datasheet figures."""
+"""Describes each supported GPU. Rates are the makers' datasheet figures for dense matrices.
+
+An `Architecture` is an instruction set, such as gfx942. A `Device` is a GPU model, such as MI300X,
+and `CARDS` lists the known models. A `Card` is one installed GPU, with its driver's versions.
+"""
 
 import enum
 import functools
@@ -24,8 +28,8 @@ class MatrixUnit(enum.Enum):
 class Architecture:
     """Holds the facts that kernel families need, so that none has to test for a GPU's name.
 
-    To recognise a new GPU, add it to `ARCHITECTURES` and one of its cards to `CARDS`. Families
-    whose matrix unit or wave size it lacks then refuse it.
+    To recognise a new GPU, add it to `ARCHITECTURES` and one of its cards to `CARDS`. A kernel
+    family that needs another matrix unit or wave size then refuses that GPU.
     """
 
     vendor: str
@@ -36,46 +40,66 @@ class Architecture:
     registers_per_cu: int
     """The count of 32-bit registers, over all lanes."""
     flops_per_clock: Mapping[str, int]
-    """The matrix operations that one CU does in a clock, for each type that it supports."""
+    """The matrix operations that one CU does in a clock, for each supported element type."""
     has_fnuz_fp8: bool = False
     """Whether fp8 is e4m3fnuz, whose largest value is 240, and not OCP's e4m3fn."""
     has_double_k_mfma: bool = False
-    """Whether it has CDNA 4's matrix instructions, which take twice as much of K as CDNA 3's."""
+    """Whether the GPU has CDNA 4's matrix instructions, whose K is twice that of CDNA 3's."""
     has_wide_lds_loads: bool = False
     """Whether a thread can load 16 bytes from memory straight into LDS."""
 
     @property
     def has_xdl(self) -> bool:
-        """Whether it runs kernels that are written for MFMA instructions and waves of 64."""
+        """Whether the GPU runs kernels that are written for MFMA instructions and waves of 64."""
         return self.matrix_unit is MatrixUnit.MFMA and self.wave_size == 64
 
     @property
     def has_microscaling(self) -> bool:
-        """Whether its matrix instructions apply the scales of the MX formats."""
+        """Whether the GPU's matrix instructions apply the scales of the MX formats."""
         return "fp4" in self.flops_per_clock
 
 
-def _rates(half: int, **others: int) -> dict[str, int]:
+def _rates(rate_16_bit: int, **other_rates: int) -> dict[str, int]:
     """Returns `flops_per_clock`, given the rate of the 16-bit types. int8 runs twice as fast."""
-    return {"bf16": half, "fp16": half, "int8": 2 * half} | others
+    return {"bf16": rate_16_bit, "fp16": rate_16_bit, "int8": 2 * rate_16_bit} | other_rates
 
 
 ARCHITECTURES = {
     "gfx942": Architecture(
-        "amd", MatrixUnit.MFMA, 64, 64 * KIB, 131072, _rates(2048, fp8=4096), has_fnuz_fp8=True
+        vendor="amd",
+        matrix_unit=MatrixUnit.MFMA,
+        wave_size=64,
+        lds_bytes=64 * KIB,
+        registers_per_cu=131072,
+        flops_per_clock=_rates(2048, fp8=4096),
+        has_fnuz_fp8=True,
     ),
     "gfx950": Architecture(
-        "amd",
-        MatrixUnit.MFMA,
-        64,
-        160 * KIB,
-        131072,
-        _rates(4096, fp8=8192, fp4=16384),
+        vendor="amd",
+        matrix_unit=MatrixUnit.MFMA,
+        wave_size=64,
+        lds_bytes=160 * KIB,
+        registers_per_cu=131072,
+        flops_per_clock=_rates(4096, fp8=8192, fp4=16384),
         has_double_k_mfma=True,
         has_wide_lds_loads=True,
     ),
-    "sm80": Architecture("nvidia", MatrixUnit.MMA, 32, 163 * KIB, 65536, _rates(2048)),
-    "sm90": Architecture("nvidia", MatrixUnit.WGMMA, 32, 227 * KIB, 65536, _rates(4096, fp8=8192)),
+    "sm80": Architecture(
+        vendor="nvidia",
+        matrix_unit=MatrixUnit.MMA,
+        wave_size=32,
+        lds_bytes=163 * KIB,
+        registers_per_cu=65536,
+        flops_per_clock=_rates(2048),
+    ),
+    "sm90": Architecture(
+        vendor="nvidia",
+        matrix_unit=MatrixUnit.WGMMA,
+        wave_size=32,
+        lds_bytes=227 * KIB,
+        registers_per_cu=65536,
+        flops_per_clock=_rates(4096, fp8=8192),
+    ),
 }
 
 
@@ -86,10 +110,12 @@ class Device:
     gfx: str
     cu_num: int
     card: str
+    """The model's name, such as MI300X."""
     clock_mhz: int
     bandwidth_gb_s: float
     memory_bytes: int
     last_cache_bytes: int
+    """The size of the last-level cache."""
 
     @property
     def architecture(self) -> Architecture:
@@ -123,16 +149,20 @@ class Card:
     driver: str
     """The versions of torch and the GPU runtime."""
     label: str
+    """The name of this GPU in messages."""
     package: str = ""
     """The host and PCI slot of the physical card, or empty if they are not known. Partitions of
-    one card have the same value. They share its memory and power, and spoil each other's times."""
+    one card have the same value. Such partitions share memory and power, so work on one disturbs
+    the timings of another."""
     libraries: str = ""
-    """The versions of torch's BLAS libraries. A solution's number is valid only for these."""
+    """The versions of torch's BLAS libraries. A library numbers its kernels (its solutions), and
+    such a number is valid only with the same versions."""
 
 
 CARDS = {
     device.card.lower(): device
     for device in (
+        # gfx, CUs, name, clock in MHz, bandwidth in GB/s, memory, last-level cache
         Device("gfx942", 304, "MI300X", 2100, 5300, 192 * GIB, 256 * MIB),
         Device("gfx942", 304, "MI325X", 2100, 6000, 256 * GIB, 256 * MIB),
         Device("gfx942", 228, "MI300A", 2100, 5300, 128 * GIB, 256 * MIB),
@@ -185,14 +215,16 @@ def describe(gfx: str, cu_num: int, card: str = "") -> Device:
     If no card has this CU count, the GPU is taken to be a partition, and gets a share of the card's
     bandwidth in proportion to its CUs.
     """
-    relatives = [device for device in CARDS.values() if device.gfx == gfx]
-    if not relatives:
+    same_gfx = [device for device in CARDS.values() if device.gfx == gfx]
+    if not same_gfx:
         raise _unsupported(gfx)
-    named = [device for device in relatives if device.card in card.upper()]
-    whole = next((device for device in named + relatives if device.cu_num == cu_num), None)
-    if whole:
-        return replace(whole, card=card or whole.card)
-    parent = (named + relatives)[0]
+    # MI300X and MI325X have the same `gfx` and `cu_num`, so a model that `card` names comes first.
+    named = [device for device in same_gfx if device.card in card.upper()]
+    models = named + same_gfx
+    for model in models:
+        if model.cu_num == cu_num:
+            return replace(model, card=card or model.card)
+    parent = models[0]
     return replace(
         parent,
         cu_num=cu_num,
@@ -210,12 +242,15 @@ def parse_target(text: str) -> Device:
     name = text.strip().lower()
     if name in CARDS:
         return CARDS[name]
+    # This matches gfx942, gfx942:304 and gfx942_cu304.
     match = re.fullmatch(r"(\w+?)(?:(?::|_cu)([1-9]\d{0,3}))?", name)
-    if match and match[1] in ARCHITECTURES:
-        usual = next(device for device in CARDS.values() if device.gfx == match[1])
-        return describe(match[1], int(match[2] or usual.cu_num))
-    if match and re.fullmatch(r"gfx[0-9a-f]{3,4}|sm[0-9]{2,3}", match[1]):
-        raise _unsupported(match[1])
+    if match:
+        gfx, cu_num = match.groups()
+        if gfx in ARCHITECTURES:
+            first_model = next(device for device in CARDS.values() if device.gfx == gfx)
+            return describe(gfx, int(cu_num or first_model.cu_num))
+        if re.fullmatch(r"gfx[0-9a-f]{3,4}|sm[0-9]{2,3}", gfx):
+            raise _unsupported(gfx)
     raise TuneError(
         f"unknown target '{text}'; use one of {', '.join(CARDS)}, or ARCH:CUS such as "
         f"gfx942:304 with ARCH one of {', '.join(ARCHITECTURES)}"

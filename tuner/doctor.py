@@ -1,4 +1,9 @@
-"""Reports what software and GPUs this machine has, and tries small kernels on it."""
+"""Carries out `tune doctor`: reports this machine's software and GPUs, and tries small kernels.
+
+A family is one backend's kernels for one kind of problem, such as CK's block-scale GEMM. A probe is
+one kernel of a family on a small shape. Each probe is compiled and, if there is a GPU, checked and
+timed. A `Bench` is the handle through which kernels run on one GPU.
+"""
 
 import importlib.metadata
 import math
@@ -48,10 +53,11 @@ SHAPES: tuple[Problem, ...] = (
     Norm(M=16, N=1024, dtype="bf16"),
 )
 """A family is tried on the first of these shapes that it can run. AITER's families are tried on
-all of them, and CK's families use their own `examples` instead."""
+every shape that they can run, and CK's families use `CkFamily.examples` instead."""
 TIMED_SHAPE = Gemm(M=4096, N=4096, K=4096, dtype="bf16")
 MAX_ROOFLINES = 5
 """The timer check fails if `TIMED_SHAPE` takes over this many times its roofline time."""
+# A bug report lists the environment variables that match `_SETTING` and do not match `_SECRET`.
 _SETTING = re.compile(r"(TUNE|AITER|HIP|HSA|ROCM|ROCR|CUDA|GPU|PYTORCH|TRITON)_\w+|CU_NUM")
 _SECRET = re.compile("TOKEN|KEY|SECRET|PASS")
 
@@ -76,32 +82,41 @@ class Probe(NamedTuple):
 
 
 def describe_toolchain() -> dict[str, str]:
-    """Returns the compiler and the CK in use, and whether each is the user's or our pinned one."""
-    found = toolchain.locate()
+    """Returns the compiler and the CK in use, each marked as the user's own or as pinned."""
+    tools = toolchain.locate()
     return {
-        "compiler": f"{found.clang} ({'yours' if found.own_compiler else 'pinned'})",
-        "CK": f"{found.includes[0]} ({'yours' if found.own_ck else 'pinned'})",
-        "toolchain": found.name,
+        "compiler": f"{tools.clang} ({'yours' if tools.own_compiler else 'pinned'})",
+        "CK": f"{tools.includes[0]} ({'yours' if tools.own_ck else 'pinned'})",
+        "toolchain": tools.name,
     }
 
 
 def examine(executor: LocalExecutor, target: Device | None, *, full: bool) -> Iterator[Diagnosis]:
     """Yields findings on the software, the GPUs and one kernel. `full` tries each family too."""
-    yield from _software()
+    yield from _software_versions()
     benches: list[Bench] = []
     try:
         benches = list(executor.benches())
-        names = (f"{b.card.device.card} ({b.card.device.folder})" for b in benches)
-        yield Diagnosis("GPU", ", ".join(names) or "none, so runs will predict")
+        gpus = [bench.card.device for bench in benches]
+        names = ", ".join(f"{gpu.card} ({gpu.folder})" for gpu in gpus)
+        yield Diagnosis("GPU", names or "none, so runs will predict")
     except (TuneError, GpuLostError) as error:
         yield Diagnosis("GPU", str(error), ok=False)
     device = target or (benches[0].card.device if benches else DEFAULT_TARGET)
-    bench = next((b for b in benches[:1] if b.card.device.key == device.key), None)
+    # Kernels run only if the first GPU is the target. Otherwise they are only compiled.
+    bench = None
+    if benches and benches[0].card.device.key == device.key:
+        bench = benches[0]
     try:
         if device.architecture.vendor == "amd":
-            yield from (Diagnosis(*item) for item in describe_toolchain().items())
-            yield _aiter()
-        probes = yield from _probes(device) if full else _first_probe(device)
+            for subject, text in describe_toolchain().items():
+                yield Diagnosis(subject, text)
+            yield _aiter_version()
+        # Both generators yield diagnoses, and then return their list of probes.
+        if full:
+            probes = yield from _all_probes(device)
+        else:
+            probes = yield from _first_probe(device)
         yield from _try_kernels(executor, device, bench, probes)
         if full and bench:
             yield _try_timer(device, bench)
@@ -111,14 +126,18 @@ def examine(executor: LocalExecutor, target: Device | None, *, full: bool) -> It
 
 def report(findings: Sequence[Diagnosis]) -> str:
     """Returns the text for a bug report: the findings, and the variables of the GPU software."""
-    names = (n for n in sorted(os.environ) if _SETTING.fullmatch(n) and not _SECRET.search(n))
-    variables = (f"{name}={os.environ[name]}" for name in names)
+    variables = [
+        f"{name}={value}"
+        for name, value in sorted(os.environ.items())
+        if _SETTING.fullmatch(name) and not _SECRET.search(name)
+    ]
     return "\n".join([*map(str, findings), "", platform.platform(), *variables, ""])
 
 
-def _software() -> Iterator[Diagnosis]:
-    def version(name: str, otherwise: str) -> str:
-        return next((d.version for d in importlib.metadata.distributions(name=name)), otherwise)
+def _software_versions() -> Iterator[Diagnosis]:
+    def version(package: str, if_missing: str) -> str:
+        installs = list(importlib.metadata.distributions(name=package))
+        return installs[0].version if installs else if_missing
 
     yield Diagnosis("tune", version("tuner", "a checkout"))
     yield Diagnosis("Python", platform.python_version())
@@ -127,7 +146,7 @@ def _software() -> Iterator[Diagnosis]:
     yield Diagnosis("kernel cache", str(cache_dir()))
 
 
-def _aiter() -> Diagnosis:
+def _aiter_version() -> Diagnosis:
     if install := installed():
         remark = "" if install.is_tested else "; tune was not tested with this release"
         return Diagnosis("AITER", f"{install.version}, in {install.root}{remark}")
@@ -138,37 +157,38 @@ def _first_probe(device: Device) -> Generator[Diagnosis, None, list[Probe]]:
     """Returns a probe of the first family that can be built, or yields a failure if none can."""
     for family in registry.families_for(SHAPES[0], device):
         if family.role is Role.TUNED and not family.why_unavailable():
-            return _leader(family, SHAPES[0], device)
+            return _best_ranked_probe(family, SHAPES[0], device)
     yield Diagnosis("kernel", f"no backend compiles for {device.gfx}; install Triton", ok=False)
     return []
 
 
-def _probes(device: Device) -> Generator[Diagnosis, None, list[Probe]]:
+def _all_probes(device: Device) -> Generator[Diagnosis, None, list[Probe]]:
     """Returns probes for each family that can run here, and yields why the others cannot."""
-    found: dict[Family[Any], list[Probe]] = {
-        family: [Probe(family, family.examples[0], family.smallest(family.examples[0], device))]
-        for family in families_on(device)
-    }
+    by_family: dict[Family[Any], list[Probe]] = {}
+    for ck_family in families_on(device):
+        example = ck_family.examples[0]
+        by_family[ck_family] = [Probe(ck_family, example, ck_family.smallest(example, device))]
     for problem in (shape.as_run(device) for shape in SHAPES):
         for family in registry.families_for(problem, device):
             if cause := family.why_unavailable():
-                if family not in found:
-                    found[family] = []
+                if family not in by_family:  # give the cause once, and not for each shape
+                    by_family[family] = []
                     yield Diagnosis(family.title, f"left out: {cause}")
             elif isinstance(family, ThroughAiter):
-                found.setdefault(family, []).extend(_aiter_leaders(family, problem, device))
-            elif not found.get(family):
-                found[family] = _leader(family, problem, device)
-    return [probe for probes in found.values() for probe in probes]
+                by_family.setdefault(family, []).extend(_aiter_probes(family, problem, device))
+            elif not by_family.get(family):
+                by_family[family] = _best_ranked_probe(family, problem, device)
+    return [probe for probes in by_family.values() for probe in probes]
 
 
-def _leader(family: Family[Any], problem: Problem, device: Device) -> list[Probe]:
+def _best_ranked_probe(family: Family[Any], problem: Problem, device: Device) -> list[Probe]:
+    """Returns a probe of the family's best-ranked kernel, or none if no kernel is valid."""
     entries = family.rank(problem, device, Space(), 1).entries
     return [Probe(family, problem, entry.candidate) for entry in entries]
 
 
-def _aiter_leaders(family: Family[Any], problem: Problem, device: Device) -> list[Probe]:
-    """Returns one probe for each of AITER's modules, such as that of CK Tile."""
+def _aiter_probes(family: Family[Any], problem: Problem, device: Device) -> list[Probe]:
+    """Returns a probe of the best-ranked kernel in each of AITER's modules, such as CK Tile's."""
     entries = family.rank(problem, device, Space(), None).entries
     by_module = grouped((entry.candidate for entry in entries), modules_of)
     return [Probe(family, problem, candidates[0]) for candidates in by_module.values()]
@@ -177,25 +197,29 @@ def _aiter_leaders(family: Family[Any], problem: Problem, device: Device) -> lis
 def _try_kernels(
     executor: LocalExecutor, device: Device, bench: Bench | None, probes: Sequence[Probe]
 ) -> Iterator[Diagnosis]:
+    """Compiles the probes, runs them if there is a `bench`, and yields a diagnosis of each."""
     families = {(probe.problem, probe.candidate): probe.family for probe in probes}
     with closing(Builder(KernelCache(), executor.compilers, executor.memory_bytes)) as builder:
-        for order, built in as_built(order_builds(builder, device, families, 0), math.inf):
+        orders = order_builds(builder, device, families, 0)
+        for order, built in as_built(orders, math.inf):
             family = families[order.problem, order.candidate]
             if isinstance(built, Failure):
                 text, ok = f"does not compile: {built.message}", False
             elif bench:
-                text, ok = _run(bench, family, built)
+                text, ok = _check_and_time(bench, family, built)
             else:
-                text, ok = f"{'compiles' if built.builds else 'is there'}; it was not run", True
+                # A library's kernel has nothing to compile.
+                state = "compiles" if built.builds else "is there"
+                text, ok = f"{state}; it was not run", True
             shape = f" on {order.problem}" if isinstance(family, ThroughAiter) else ""
-            text = f"{order.candidate.kernel}{shape} {text}{_fallback(family, device)}"
+            text = f"{order.candidate.kernel}{shape} {text}{_toolchain_remark(family, device)}"
             yield Diagnosis(family.title, text, ok)
 
 
-def _run(bench: Bench, family: Family[Any], trial: Trial) -> tuple[str, bool]:
-    """Checks the kernel, and times it in a graph."""
-    place = registry.families_for(trial.problem, bench.card.device, [family.backend]).index(family)
-    if fault := bench.prepare(trial.problem, family.backend, place):
+def _check_and_time(bench: Bench, family: Family[Any], trial: Trial) -> tuple[str, bool]:
+    """Checks the kernel and times it in a graph. Returns the report's text, and True on success."""
+    backend_families = registry.families_for(trial.problem, bench.card.device, [family.backend])
+    if fault := bench.prepare(trial.problem, family.backend, backend_families.index(family)):
         return f"did not start: {fault}", False
     verdict = bench.check(trial)
     if verdict.passed:
@@ -206,12 +230,12 @@ def _run(bench: Bench, family: Family[Any], trial: Trial) -> tuple[str, bool]:
     return f"is right, and takes {statistics.median(verdict.samples_us):.1f} us in a graph", True
 
 
-def _fallback(family: Family[Any], device: Device) -> str:
+def _toolchain_remark(family: Family[Any], device: Device) -> str:
     """Returns a remark if a CK family had to be built with another toolchain, with the cause."""
     if not isinstance(family, CkFamily):
         return ""
-    tools, misfit, _ = family.choice(device.gfx)
-    return f" (built with {tools.describe()}, since {misfit})" if misfit else ""
+    tools, cause, _ = family.choice(device.gfx)
+    return f" (built with {tools.describe()}, since {cause})" if cause else ""
 
 
 def _try_timer(device: Device, bench: Bench) -> Diagnosis:
@@ -221,8 +245,8 @@ def _try_timer(device: Device, bench: Bench) -> Diagnosis:
     verdict = bench.sample(Trial(TIMED_SHAPE, candidate, ()), SAMPLES)
     if not verdict.passed:
         return Diagnosis("timer", f"{verdict.status}: {verdict.detail}", ok=False)
-    time_us, least_us = statistics.median(verdict.samples_us), TIMED_SHAPE.roofline_us(device)
-    text = f"{TIMED_SHAPE} takes {time_us:.0f} us, and its roofline is {least_us:.0f} us"
-    if least_us <= time_us <= MAX_ROOFLINES * least_us:
+    time_us, roofline_us = statistics.median(verdict.samples_us), TIMED_SHAPE.roofline_us(device)
+    text = f"{TIMED_SHAPE} takes {time_us:.0f} us, and its roofline is {roofline_us:.0f} us"
+    if roofline_us <= time_us <= MAX_ROOFLINES * roofline_us:
         return Diagnosis("timer", text)
     return Diagnosis("timer", f"{text}; is the GPU shared, or held to a low clock?", ok=False)

@@ -29,9 +29,11 @@ _BARE_SPELLINGS = {torch_name: name for name, torch_name in _TORCH_NAMES.items()
     "mxfp4": "fp4",
 }
 SPELLINGS = _BARE_SPELLINGS | {f"torch.{bare}": name for bare, name in _BARE_SPELLINGS.items()}
+"""Maps other names of a type, such as `bfloat16` or `torch.bfloat16`, to the short name."""
 
 
 def parser(*names: str) -> Callable[[str], str]:
+    """Returns a parser that accepts these types, by their short names or by their `SPELLINGS`."""
     return values.one_of(*names, aliases=SPELLINGS)
 
 
@@ -64,5 +66,5 @@ def torch_name(dtype: str, gfx: str) -> str:
 def to_torch(dtype: str, gfx: str) -> "torch.dtype":
     import torch
 
-    found: torch.dtype = getattr(torch, torch_name(dtype, gfx))
-    return found
+    torch_dtype: torch.dtype = getattr(torch, torch_name(dtype, gfx))
+    return torch_dtype

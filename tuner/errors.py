@@ -36,13 +36,16 @@ class TuneError(Exception):
         return f"{self.place}: {self.reason}" if self.place else str(self.reason)
 
     def at(self, place: str) -> "TuneError":
-        """Returns the same error with `place` in its own field, and no longer in its message."""
+        """Returns a `TuneError` with the same reason, located at `place`.
+
+        If the message starts with `place`, that prefix is removed so that it does not print twice.
+        """
         reason = self.reason
         message = reason.text.removeprefix(f"{place}: ")
         return TuneError(message, code=reason.code, place=place, remedy=reason.remedy)
 
 
 class NoKernelError(TuneError):
-    """The input was valid, but no kernel can serve it."""
+    """The input was valid, but no kernel can run the shape."""
 
     exit_code = 1

@@ -1,4 +1,7 @@
-"""Reads and writes whole files, with errors that name the file."""
+"""Reads text files in the common encodings, and replaces files atomically.
+
+A failure raises `TuneError` with the file's name and a remedy, so callers need not catch `OSError`.
+"""
 
 import contextlib
 import json
@@ -15,6 +18,7 @@ from tuner.errors import TuneError
 
 # This is over ten times the size of the largest real table that we know of.
 MAX_TEXT_BYTES = 512 * 2**20
+# If a file is valid in several of these encodings, the earliest in the list is used.
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
@@ -28,18 +32,19 @@ def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise TuneError(f"cannot read {path}: {error.strerror}; check the path") from None
-    # The library rejects text that does not look like prose, so its threshold is turned off.
-    found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
-    texts = {match.encoding: match for match in found}
-    if not texts:
+    # `charset_normalizer` rejects text that does not look like prose, such as a table of numbers.
+    # An infinite threshold turns that test off.
+    matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+    by_encoding = {match.encoding: match for match in matches}
+    if not by_encoding:
         raise TuneError(f"{path} is not text in UTF-8, UTF-16 or cp1252; save it as UTF-8")
-    preferred_encoding = min(texts, key=_ENCODINGS.index)
-    text = str(texts[preferred_encoding])
+    preferred_encoding = min(by_encoding, key=_ENCODINGS.index)
+    text = str(by_encoding[preferred_encoding])
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def read_json_object(path: Path, limit_bytes: int, remedy: str) -> dict[str, Any]:
-    """Reads a file that holds one JSON object. `remedy` ends the message if it does not."""
+    """Reads a file that holds one JSON object. If it does not, the error ends with `remedy`."""
     try:
         document = json.loads(read_text(path, limit_bytes))
     except (ValueError, RecursionError) as error:
@@ -54,7 +59,8 @@ def write_atomically(
 ) -> None:
     """Replaces the file, so that a reader sees either all of the old content or all of the new.
 
-    If `durable` is set, the content is synced to disk first, so that this holds after a power cut.
+    If `durable` is set, the content is synced to disk first, so that even a power cut leaves one
+    whole version.
     """
     pieces = [content] if isinstance(content, str | bytes) else content
     data = (piece.encode() if isinstance(piece, str) else piece for piece in pieces)
@@ -85,9 +91,10 @@ def require_writable(folder: Path) -> None:
 
     The folder need not exist, and is not created.
     """
-    nearest = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
+    ancestors = (folder, *folder.absolute().parents)
+    nearest_existing = next(path for path in ancestors if path.exists())
     try:
-        tempfile.TemporaryFile(dir=nearest).close()
+        tempfile.TemporaryFile(dir=nearest_existing).close()
     except OSError as error:
         raise unwritable(folder, error) from None
 
@@ -100,14 +107,15 @@ def unwritable(path: Path, error: OSError) -> TuneError:
 
 
 def require_own(paths: Iterable[Path], landmark: Path, start: str) -> None:
-    """Raises `TuneError` if an export would overwrite one of `paths` that is the user's own file.
+    """Raises `TuneError` if an export to `paths` would overwrite a file that the user wrote.
 
-    Existing files are ours to overwrite only if an earlier export wrote the folder. That is the
-    case if the file `landmark` exists and its text begins with `start`.
+    An export may overwrite files only in a folder that an earlier export wrote. Such a folder is
+    recognised by its file `landmark`, a generated file whose text begins with `start`.
     """
     if landmark.is_file() and read_text(landmark).startswith(start):
         return
-    if taken := next(filter(Path.exists, paths), None):
-        raise TuneError(
-            f"{taken} is not from an export, and would be overwritten; give -o another folder"
-        )
+    for path in paths:
+        if path.exists():
+            raise TuneError(
+                f"{path} is not from an export, and would be overwritten; give -o another folder"
+            )

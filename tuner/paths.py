@@ -1,4 +1,4 @@
-"""Locates the shipped data, and the user's caches and tables."""
+"""Locates the data that ships with `tune`, the user's caches and tables, and AITER's install."""
 
 import importlib.util
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 from tuner.errors import TuneError
 
 _PACKAGE = Path(__file__).parent
-# A wheel holds the data inside the package; a checkout holds it at the top.
+# `instances/` and `shapes/` are beside `tuner/` in a checkout, and in `tuner/data/` in a wheel.
 _DATA = _PACKAGE.parent if (_PACKAGE.parent / "instances").is_dir() else _PACKAGE / "data"
 INSTANCES = _DATA / "instances"
 SHAPES = _DATA / "shapes"

@@ -1,6 +1,6 @@
 """Holds the settings that a command's flags choose for the whole process.
 
-Runner and worker processes receive a copy of them.
+The child processes that tune on each GPU (runners and workers) receive a copy of the settings.
 """
 
 import contextlib
@@ -68,8 +68,8 @@ def is_offline() -> bool:
 class _AiterFinder:
     """Imports AITER's packages from the folder in `Settings.aiter`.
 
-    Adding that folder to `sys.path` would be wrong, because it may also hold another Python's
-    torch.
+    Adding that folder to `sys.path` would be wrong: it may be another Python's `site-packages`,
+    and then that Python's torch would be imported too.
     """
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:

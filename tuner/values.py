@@ -1,6 +1,7 @@
-"""Parses single values as people type them.
+"""Parses single values as people type them, in a flag or in a cell of a CSV file.
 
-Each parser raises `ValueError` with a message that says what to write instead.
+Each parser raises `ValueError` with a message that says what to write instead, and `read` turns
+that into a `TuneError` for the user. The module also has small helpers that round and print counts.
 """
 
 import contextlib
@@ -15,11 +16,15 @@ T = TypeVar("T")
 
 MAX_SIZE = 2**31 - 1  # kernels index with 32-bit integers
 
+# A spreadsheet may write 4096 as 4096.0 or 4096,00.
 _WHOLE = re.compile(r"\+?(\d{1,20})([.,]0{1,2})?")
+# Digits in groups of three, such as 4,096 or 4_096 or 4 096.
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,_' \u00a0\u202f]\d{3}){1,5}")
+# Text such as 7,168, which could be one number or a list of two.
 _ONE_COMMA = re.compile(r"([1-9]\d{0,2}),(\d{3})")
 # Scientific notation is accepted only if it shows every digit: 4.096E+03, but not 4.10E+03.
 _SCIENTIFIC = re.compile(r"\d(\.\d)?e\+?0?[01]|\d\.\d\de\+?0?[0-2]|\d\.\d{3,9}e\+?0?[0-3]", re.I)
+# Hours, minutes and seconds, each optional, such as 1h30m. A bare number is seconds.
 _DURATION = re.compile(r"(?:(\d+\.?\d*)h)?(?:(\d+\.?\d*)m(?:in)?)?(?:(\d+\.?\d*)s?)?")
 _TRUE_WORDS = ("1", "1.0", "true", "yes", "y")
 _FALSE_WORDS = ("0", "0.0", "false", "no", "n")
@@ -50,14 +55,14 @@ def size(text: str) -> int:
     elif _SCIENTIFIC.fullmatch(text) and float(text).is_integer():
         value = int(float(text))
     else:
-        value = 0
+        value = 0  # not a number, so the range check refuses it
     if not 1 <= value <= MAX_SIZE:
         raise ValueError(f"use a whole number from 1 to {MAX_SIZE}, in plain digits")
     return value
 
 
 def count(text: str) -> int:
-    """Reads a size that may also be 0."""
+    """Parses a whole number as `size` does, but also accepts 0."""
     return 0 if re.fullmatch(r"0+([.,]0*)?", text.strip()) else size(text)
 
 
@@ -71,11 +76,13 @@ def items(text: str) -> list[str]:
         first, second = pair.groups()
         if second.startswith("0"):
             return [first + second]
-        # A list usually ends in a power of two, as 1,128 does. A single size is usually a multiple
-        # of 64, as 7,168 is. So text that is such a multiple and has no such end is ambiguous.
-        if int(first + second) % 64 == 0 and int(second).bit_count() > 1:
+        # A single size is usually a multiple of 64, as 7168 is. A list usually ends in a power of
+        # two, as "1,128" does. The text is read as a list unless both signs point to one size.
+        is_multiple_of_64 = int(first + second) % 64 == 0
+        ends_in_power_of_two = int(second).bit_count() == 1
+        if is_multiple_of_64 and not ends_in_power_of_two:
             raise ValueError(f"write {first}{second} for one size, or '{first}, {second}' for two")
-    elif re.search(r"\d,0\d\d\b", text):
+    elif re.search(r"\d,0\d\d\b", text):  # a thousands comma inside a list, as in "16,4,096"
         raise ValueError("commas separate the sizes of a list, so write each in plain digits")
     return [item.strip() for item in text.split(",")]
 
@@ -83,7 +90,8 @@ def items(text: str) -> list[str]:
 def non_negative(text: str) -> float:
     """Parses a number that is not negative and that fits in single precision."""
     with contextlib.suppress(ValueError):
-        if 0 <= (value := float(text.replace(",", "."))) < 1e38:
+        value = float(text.replace(",", "."))
+        if 0 <= value < 1e38:
             return value
     raise ValueError("use a number that is not negative, such as 1e-6")
 
@@ -135,7 +143,15 @@ def share(text: str) -> float:
     match = re.fullmatch(r"(\d{1,4}(?:[.,]\d+)?) ?(%?)", text.strip())
     if match:
         number = float(match[1].replace(",", "."))
-        is_ambiguous = 0 < number < 1 and not match[2]
+        has_percent_sign = bool(match[2])
+        is_ambiguous = 0 < number < 1 and not has_percent_sign
         if not is_ambiguous:
             return number / 100
     raise ValueError("use a percentage with its sign, such as 3%")
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    """Returns text such as `1 row` or `1,024 rows`. Pass `plural` if it is not `noun` plus s."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {plural or noun + 's'}"
