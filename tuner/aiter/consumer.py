@@ -1,4 +1,8 @@
-"""Makes AITER a consumer. Its public ops read the tables that an export gives it."""
+"""Implements the `Consumer` interface for AITER, which is AMD's kernel library for inference.
+
+AITER's public ops, such as `gemm_a8w8_blockscale`, look each call up in a CSV table. This class
+tells the search which kernels may go into those tables, and what they have to beat.
+"""
 
 import functools
 from collections.abc import Collection, Iterator, Mapping
@@ -35,7 +39,7 @@ class Aiter(Consumer):
     backends = ("aiter", "ck")
 
     install: Install | None = field(default_factory=chosen)
-    """Without an AITER, only CK is searched and no row has a baseline."""
+    """The AITER to tune for. If it is None, only CK is searched and no row has a baseline."""
 
     def joins_by_default(self, backends: Collection[str] | None) -> bool:
         if backends is None:
@@ -54,15 +58,20 @@ class Aiter(Consumer):
         from tuner.aiter.inventory import inventory_of
         from tuner.aiter.ranking import Ranker
 
-        ck, space = registry.families_for(problem, device, ["ck"]), self.narrowed(Space())
-        if any(family.rank(problem, device, space, 1).entries for family in ck):
+        ck_families = registry.families_for(problem, device, ["ck"])
+        space = self.narrowed(Space())
+        if any(family.rank(problem, device, space, limit=1).entries for family in ck_families):
             return None
-        if not (self.install and (format := formats.format_of(problem))):
+        format = formats.format_of(problem)
+        if not self.install or not format:
             return None
         ranker = Ranker(inventory_of(self.install, device.gfx), device)
         kernels, rejected = ranker.rank(problem, format)
-        why = f" ({next(reversed(rejected))})" if rejected else ""
-        return None if kernels else f"none of AITER's kernels takes it{why}"
+        if kernels:
+            return None
+        # The last rule is the one that rejected the kernels which came closest.
+        last_rule = f" ({next(reversed(rejected))})" if rejected else ""
+        return f"none of AITER's kernels takes it{last_rule}"
 
     def as_tuned(self, problem: Problem, device: Device) -> Problem:
         """Returns the problem to tune.
@@ -71,7 +80,8 @@ class Aiter(Consumer):
         tries.
         """
         problem = problem.as_tuned(device)
-        if not (self.install and (format := formats.format_of(problem))):
+        format = formats.format_of(problem)
+        if not self.install or not format:
             return problem
         tried = self.install.sizes_tried(format, problem.size, getattr(problem, "N", 0))
         return problem if problem.size in tried else problem.resized(tried[0])
@@ -84,7 +94,8 @@ class Aiter(Consumer):
     ) -> Reason | None:
         if family.backend == self.name:
             return guarantees.why_unsafe(problem, candidate, self.install)
-        if self.install and (cause := self.install.why_ignores_ck(problem, candidate.split_k)):
+        cause = self.install.why_ignores_ck(problem, candidate.split_k) if self.install else None
+        if cause:
             return Reason("ignored", cause)
         if not can_build(family, problem, candidate):
             return Reason(FOREIGN_KERNEL, "AITER's templates cannot build this kernel")
@@ -102,8 +113,9 @@ class Aiter(Consumer):
     ) -> Iterator[Candidate]:
         """Yields the public op, which runs whatever AITER's present tables choose."""
         for family in registry.families_for(problem, device, [self.name]):
-            if family.role is Role.RIVAL:
-                yield from (e.candidate for e in family.rank(problem, device, Space(), 1).entries)
+            if family.role is Role.RIVAL:  # This is the family that calls the public op.
+                ranking = family.rank(problem, device, Space(), limit=1)
+                yield from (entry.candidate for entry in ranking.entries)
 
     def baseline_version(self, problem: Problem, device: Device) -> str:
         return self.install.baseline_version(problem, device) if self.install else ""
@@ -115,7 +127,8 @@ class Aiter(Consumer):
         return self._tables(tables, device).answers(problem)
 
     def describe_lookup(self, problem: Problem, device: Device) -> str:
-        if not (format := formats.format_of(problem)):
+        format = formats.format_of(problem)
+        if format is None:
             return ""
         tried = self._require_install().sizes_tried(format, problem.size, getattr(problem, "N", 0))
         return f"AITER tries {problem.axis}={', '.join(map(str, tried))} in {format.file_name}"
@@ -133,10 +146,11 @@ class Aiter(Consumer):
         from tuner.aiter.export import folder
 
         export = folder.prepare(offers, self._require_install(), Path("export"))
-        rows = [
-            Exported(d.row, None if d.is_exported else Reason(d.outcome.name, d.summary), d.other)
-            for d in export.decisions
-        ]
+        rows = []
+        for decision in export.decisions:
+            why_not = Reason(decision.outcome.name, decision.summary)
+            held_back = None if decision.is_exported else why_not
+            rows.append(Exported(decision.row, held_back, decision.other))
         return ConsumerExport(export.part(), rows)
 
     def _require_install(self) -> Install:
@@ -150,10 +164,10 @@ class Aiter(Consumer):
 
 
 def can_build(family: Family[Any], problem: Problem, candidate: Candidate) -> bool:
-    """Returns whether AITER's templates can build one of our CK kernels, with all its stages."""
+    """Returns whether AITER's templates can build a CK kernel, or both kernels of a MoE layer."""
     if isinstance(family, TwoStageMoe):
         stages = family.parts(problem, candidate)  # type: ignore[arg-type]
-        return all(can_build(family.stages, *stage) for stage in stages)
+        return all(can_build(family.stages, stage, kernel) for stage, kernel in stages)
     if not isinstance(family, GeneratedFamily):
         return False
     return bool(_CkRule()(family, family.parameters(problem, candidate), problem))
@@ -161,10 +175,13 @@ def can_build(family: Family[Any], problem: Problem, candidate: Candidate) -> bo
 
 @dataclass(frozen=True)
 class _CkRule:
-    """Keeps the kernels that AITER can build. It is a class so that its `repr` never changes."""
+    """A filter for a `Space`, which keeps only the CK kernels that AITER can build.
 
-    def __call__(self, family: Any, k: Any, problem: Problem) -> Any:
-        return hasattr(family, "suits_aiter") and family.suits_aiter(k, problem)
+    A space is hashed by its `repr`. That of a function has a memory address, so this is a class.
+    """
+
+    def __call__(self, family: Any, parameters: Any, problem: Problem) -> Any:
+        return hasattr(family, "suits_aiter") and family.suits_aiter(parameters, problem)
 
 
 @functools.lru_cache(maxsize=8)

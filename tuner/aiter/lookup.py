@@ -1,8 +1,13 @@
-"""Reimplements AITER's lookup, over its shipped rows and the rows that an export would add."""
+"""Predicts which row AITER would use for a call after an export, without importing AITER.
+
+`tune lookup`, `coverage` and `estimate` use this module. AITER tries a few sizes in turn, such as
+M = 50, then 64, and takes the first row that it finds. The rows are those that AITER ships, plus
+those of ours that an export would add. A *series* is the set of keys that differ only in size.
+"""
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from tuner.aiter import formats
 from tuner.aiter.export.plan import Decision, Plan, RowOutcome, table_of
@@ -24,7 +29,7 @@ Key = tuple[str, ...]
 
 
 class AiterTables:
-    """The tables that AITER would load on one card after an export with the default settings."""
+    """The tables that AITER would load on one card after an export."""
 
     def __init__(self, install: Install, ours: Tables, device: Device) -> None:
         self.install, self.device = install, device
@@ -32,15 +37,18 @@ class AiterTables:
         self._held_back: dict[tuple[object, ...], Decision] = {}
         self._shipped_by_device = functools.cache(self._read_install)
         self._shipped = functools.cache(self._read_shipped)
-        self._own = functools.cache(self._read_own)
+        self._exported = functools.cache(self._plan_export)
 
     def answers(self, problem: Problem) -> Iterator[Answer]:
-        """Yields our rows that AITER would not use, each with its reason, and then its choice."""
+        """Yields the row that AITER would use for the call, if there is one.
+
+        First it yields each nearby row of ours that AITER would not use, with the reason.
+        """
         format = formats.format_of(problem)
         if format is None:
             return
         key, sizes = self._key(format, problem), self._tried(format, problem, problem.size)
-        own = self._own(format).get(key, {})
+        exported = self._exported(format).get(key, {})
         shipped = self._shipped(format, self.device.key).get(key, {})
 
         def answer(row: Row, reason: Reason | None = None, is_settled: bool = False) -> Answer:
@@ -52,12 +60,14 @@ class AiterTables:
             if held := self._held_back.get((problem.op, series, size)):
                 reason = Reason("held back", f"an export holds it back: {held.cause}")
                 yield answer(held.row, reason, is_settled=self._is_settled(held))
-            if size in own:
-                yield answer(own[size])
+            if size in exported:
+                yield answer(exported[size])
                 return
             if row := shipped.get(size):
-                for hidden in (own[later] for later in sizes if later in own):
-                    yield answer(hidden, Reason("shadowed", f"{row.place} comes before it"))
+                reason = Reason("shadowed", f"{row.place} comes before it")
+                for later_size in sizes:
+                    if later_size in exported:
+                        yield answer(exported[later_size], reason)
                 yield Answer(Tier.SHIPPED, row.candidate, row)
                 return
 
@@ -70,27 +80,31 @@ class AiterTables:
         if format is None:
             return {size: next_power_of_two(size) for size in sizes}
         key = self._key(format, problem)
-        device = self.device.key
-        taken = {
-            *self._own(format).get(key, ()),
-            *self._shipped(format, device).get(key, ()),
+        sizes_with_row = set(self._exported(format).get(key, ()))
+        sizes_with_row.update(self._shipped(format, self.device.key).get(key, ()))
+        return {
+            size: _bucket(size, self._tried(format, problem, size), sizes_with_row, format)
+            for size in sizes
         }
-        return {s: _bucket(s, self._tried(format, problem, s), taken, format) for s in sizes}
 
     def shipped_elsewhere(self, problem: Problem) -> list[str]:
-        """Returns the other devices for which AITER ships this series, if it lacks it for ours."""
+        """Returns the devices for which AITER ships this series, unless `device` is among them."""
         format = formats.format_of(problem)
         if format is None:
             return []
         key = self._key(format, problem)
-        found = [d for d in self._shipped_by_device(format) if key in self._shipped(format, d)]
-        return [] if self.device.key in found else folder_names(found)
+        all_devices = self._shipped_by_device(format)
+        devices = [device for device in all_devices if key in self._shipped(format, device)]
+        return [] if self.device.key in devices else folder_names(devices)
 
     def _is_settled(self, held: Decision) -> bool:
-        """Returns whether a row that is held back is already the best that tuning can offer."""
-        version = self.install.baseline_version(held.row.problem, self.device)
-        is_current = held.row["baseline_version"] in ("", version)
-        return is_current and bool(held.row.gain and trusted_us(held.row)) and not held.row.status
+        """Returns whether tuning the shape again would only repeat the row that is held back."""
+        row = held.row
+        version = self.install.baseline_version(row.problem, self.device)
+        is_baseline_current = row["baseline_version"] in ("", version)
+        has_valid_timings = bool(row.gain and trusted_us(row))
+        has_failed_verification = bool(row.status)
+        return is_baseline_current and has_valid_timings and not has_failed_verification
 
     @functools.cached_property
     def _offers(self) -> Offers:
@@ -100,6 +114,7 @@ class AiterTables:
         return self.install.sizes_tried(format, size, getattr(problem, "N", 0))
 
     def _key(self, format: Format, problem: Problem) -> Key:
+        """Returns the cells that AITER's lookup compares, apart from the size."""
         ignored = (format.axis, self.install.unmatched_column(format))
         cells = format.cells(problem, self.device.gfx)
         return tuple(text for name, text in cells.items() if name not in ignored)
@@ -110,8 +125,8 @@ class AiterTables:
     def _read_shipped(self, format: Format, device: DeviceKey) -> dict[Key, dict[int, Row]]:
         return self._index(format, self._shipped_by_device(format).get(device, []))
 
-    def _read_own(self, format: Format) -> dict[Key, dict[int, Row]]:
-        """Returns the rows that an export takes, and notes those that it holds back."""
+    def _plan_export(self, format: Format) -> dict[Key, dict[int, Row]]:
+        """Returns our rows that an export would take, and stores the others in `_held_back`."""
         shapes = [rows for rows in self._offers.shapes if table_of(rows[0]) is format]
         if not shapes:
             return {}
@@ -121,26 +136,36 @@ class AiterTables:
             if decision.outcome is RowOutcome.HELD:
                 problem = decision.row.problem
                 self._held_back[problem.op, problem.series, problem.size] = decision
-        return self._index(format, (d.row for d in plan.decisions if d.is_exported))
+        exported = [decision.row for decision in plan.decisions if decision.is_exported]
+        return self._index(format, exported)
 
-    def _index(self, format: Format, rows: Iterable[Row]) -> dict[Key, dict[int, Row]]:
+    def _index(self, format: Format, rows: Sequence[Row]) -> dict[Key, dict[int, Row]]:
         """Returns the rows by series and size.
 
         Among duplicates, the first row wins in the MoE table, and the last in all others.
         """
         index: dict[Key, dict[int, Row]] = defaultdict(dict)
-        for row in reversed([*rows]) if format is formats.MOE else rows:
-            is_foreign = row["aiter_fp8"] and format.order is not Order.CPP
-            if row[TAG] != FALLBACK_TAG and not is_foreign:
+        if format is formats.MOE:
+            rows = rows[::-1]
+        for row in rows:
+            # `aiter_fp8` marks a row that names another GPU's fp8 format. Only AITER's C++ lookup
+            # matches such a row, because it does not compare types.
+            has_wrong_type = row["aiter_fp8"] and format.order is not Order.CPP
+            if row[TAG] != FALLBACK_TAG and not has_wrong_type:
                 index[self._key(format, row.problem)][row.problem.size] = row
         return dict(index)
 
 
-def _bucket(size: int, tried: list[int], taken: set[int], format: Format) -> int | None:
+def _bucket(size: int, tried: list[int], sizes_with_row: set[int], format: Format) -> int | None:
+    """Returns the size to tune for a call of `size`, for which AITER looks up the sizes `tried`.
+
+    That is the coarsest size, since one row there serves many calls. But if AITER would find an
+    existing row earlier, that row's size is tuned, so that our row replaces it.
+    """
     if size == next_power_of_two(size) and size in tried:
         return size
-    if format.order is Order.CPP and size > formats.LARGEST_IN_CPP and size not in taken:
+    if format.order is Order.CPP and size > formats.LARGEST_IN_CPP and size not in sizes_with_row:
         return None
     # For M <= 16, AITER tries the M = 16 row before the next power of two.
-    widest = 16 if 16 in tried else tried[-1]
-    return next(s for s in tried if s in taken or s == widest)
+    coarsest = 16 if 16 in tried else tried[-1]
+    return next(each for each in tried if each in sizes_with_row or each == coarsest)

@@ -1,4 +1,9 @@
-"""Defines `Consumer`, the interface of a program that reads our tables and launches kernels."""
+"""Defines `Consumer`, the interface of a program that reads our tables and launches kernels.
+
+Each consumer has a table of its own, because each can run different kernels. A *race* is the tuning
+of one shape. Its *baseline* is the kernel that the consumer runs without our row. A *family* is the
+set of kernels that one backend has for one kind of problem, such as CK's block-scale GEMMs.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -42,7 +47,7 @@ class Consumer(ABC):
     backends: ClassVar[tuple[str, ...]]
     """The backends whose kernels the consumer can run."""
 
-    # What a race asks
+    # Methods for tuning
 
     def joins_by_default(self, backends: Collection[str] | None) -> bool:
         """Returns whether a run without `--for` tunes this table. `backends` is `--backend`."""
@@ -57,15 +62,16 @@ class Consumer(ABC):
         return problem.as_tuned(device)
 
     def narrowed(self, space: Space) -> Space:
-        """Returns the space without the generated kernels that the consumer cannot run."""
+        """Returns the search space without the tile configurations that the consumer cannot run."""
         return space
 
     def why_refuses(
         self, family: Family[Any], problem: Problem, device: Device, candidate: Candidate
     ) -> Reason | None:
-        """Returns why the consumer cannot use a valid kernel of one of its own backends.
+        """Returns why the consumer cannot use a kernel that is otherwise valid for the shape.
 
-        A race asks this of many candidates, and `problem` may be one stage of a shape.
+        A race calls this for many candidates, so it should be quick. For a MoE layer, `problem` may
+        be just one of the layer's two GEMMs.
         """
         return None
 
@@ -82,8 +88,8 @@ class Consumer(ABC):
     ) -> Iterator[Candidate]:
         """Yields the kernels that the consumer runs without our row, in its order of preference.
 
-        The first that works is the baseline. A race times it even if flags have narrowed the
-        search.
+        The first kernel that works is the baseline. A race times the baseline even if flags such as
+        `--kernel` leave it out of the search.
         """
 
     def baseline_version(self, problem: Problem, device: Device) -> str:
@@ -97,7 +103,7 @@ class Consumer(ABC):
         """
         return ""
 
-    # What lookup, coverage and the estimate ask
+    # Methods for `tune lookup`, `coverage` and `estimate`
 
     @abstractmethod
     def lookup(self, tables: Tables, problem: Problem, device: Device) -> Iterator[Answer]:
@@ -114,25 +120,28 @@ class Consumer(ABC):
         return {size: next_power_of_two(size) for size in sizes}
 
     def other_devices(self, tables: Tables, problem: Problem, device: Device) -> list[str]:
-        """Returns the folders of the other devices that have rows of the problem's series."""
+        """Returns the folders of the other devices that have rows for this layer, at any size."""
         tuned = self.as_tuned(problem, device)
-        others = (key for key in tables.devices if key != device.key)
-        return folder_names(
-            key for key in others if tables.has_series(TableId(key, problem.op, self.name), tuned)
-        )
+        keys_with_rows = []
+        for key in tables.devices:
+            table = TableId(key, problem.op, self.name)
+            if key != device.key and tables.has_series(table, tuned):
+                keys_with_rows.append(key)
+        return folder_names(keys_with_rows)
 
-    # What an export asks
+    # Methods for `tune export`
 
     @abstractmethod
     def export(self, offers: Offers) -> ConsumerExport:
         """Returns the files and variables that give the consumer our rows. It writes nothing."""
 
-    # What follows from the above
+    # Methods that all consumers share
 
     def choices(self, tables: Tables, problem: Problem, device: Device) -> Iterator[Answer]:
-        """Yields everything that a call tries: the rows, the defaults, and then the last resorts.
+        """Yields every kernel that a call considers, in order. The first without a `reason` runs.
 
-        If no default can run the shape, a neighbouring row is used even where it may be slow.
+        The rows come first, and then the default kernels. Last come the rows of other sizes that
+        were passed over as probably slower than the default, in case no default can run the shape.
         """
         last_resorts = []
         for answer in self.lookup(tables, problem, device):
@@ -151,15 +160,17 @@ class Consumer(ABC):
 
     def families(self, problem: Problem, device: Device) -> Sequence[Family[Any]]:
         """Returns the families whose kernels may become the consumer's row for this shape."""
-        serving = registry.families_for(problem, device, self.backends)
-        return [family for family in serving if family.role is not Role.RIVAL]
+        families = registry.families_for(problem, device, self.backends)
+        # A `RIVAL` is only timed for comparison. It names no kernel that a row could record.
+        return [family for family in families if family.role is not Role.RIVAL]
 
     def why_cannot_run(
         self, problem: Problem, device: Device, candidate: Candidate
     ) -> Reason | None:
         """Returns why a kernel cannot be the consumer's row for this shape, if it cannot."""
-        is_own = candidate.backend in self.backends
-        family = registry.find_family(problem, device, candidate) if is_own else None
+        family = None
+        if candidate.backend in self.backends:
+            family = registry.find_family(problem, device, candidate)
         if family is None or family.role is Role.RIVAL:
             return Reason(FOREIGN_KERNEL, f"{self.title} has no such kernel for {device.gfx}")
         if cause := family.objection(problem, device, candidate):

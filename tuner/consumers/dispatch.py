@@ -1,4 +1,8 @@
-"""Describes dispatch as a consumer: `tuner.gemm` and the other ops, which run our own builds."""
+"""Implements the `Consumer` interface for dispatch.
+
+Dispatch is this package's own runtime: `tuner.gemm`, `tuner.moe` and the other torch functions,
+which look a call up in the results folder and launch the kernel that its row names.
+"""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -39,14 +43,15 @@ class Dispatch(Consumer):
         return registry.default_candidates(problem, device, families, space)
 
     def lookup(self, tables: Tables, problem: Problem, device: Device) -> Iterator[Answer]:
-        # Rows are found by the shape that is tuned, and checked against the shape that runs.
-        tuned, problem = problem.as_tuned(device), problem.as_run(device)
+        # Some shapes are tuned at a rounded size. The rows are stored under that rounded shape, but
+        # a row's kernel must be valid for the call's exact shape.
+        tuned, exact = problem.as_tuned(device), problem.as_run(device)
         return lookup.answers(
             tables.series(tuned, device),
             tables.series(tuned, device, layout.PREDICTED),
             tuned.size,
             device,
-            lambda row: self.why_unusable(problem, device, row.candidate),
+            lambda row: self.why_unusable(exact, device, row.candidate),
         )
 
     def export(self, offers: Offers) -> ConsumerExport:

@@ -1,5 +1,11 @@
-"""Gathers the rows that an export starts from, and defines what it reports about each."""
+"""Defines the input and the result of a consumer's export.
 
+`offers_of` collects the rows that could be exported. The consumer takes some of them and *holds
+back* the others, each with a reason. A *device* is an architecture with a CU count, and has one
+folder of tables. Two *cards*, such as MI300X and MI325X, can share a device.
+"""
+
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,12 +22,12 @@ from tuner.tables.store import Tables
 
 @dataclass(frozen=True)
 class Offers:
-    """The rows that a results folder offers one consumer, for one card of each device."""
+    """The rows of one consumer's tables that could be exported, for one card of each device."""
 
     devices: Sequence[Device]
     shapes: Sequence[Sequence[Row]]
-    """For each shape, the rows that could serve it, with the preferred row first. A row whose
-    kernel is refuted for the shape is not among them."""
+    """For each shape, the rows that could be exported, with the preferred row first. A row whose
+    kernel once gave a wrong result for the shape is left out."""
     refutations: Sequence[Row] = ()
     """The records of wrong results. No exported row may run such a kernel on such a shape."""
 
@@ -54,34 +60,38 @@ class ConsumerExport:
 def offers_of(
     tables: Tables, consumer: str, devices: Sequence[Device], *, predicted: bool = False
 ) -> Offers:
-    """Returns a consumer's rows. With `predicted`, a prediction stands in where there is none."""
+    """Returns a consumer's rows. With `predicted`, a shape without a row gets its prediction."""
+    table_names = [consumer, PREDICTED] if predicted else [consumer]
     shapes: dict[object, list[Row]] = {}
     refutations: list[Row] = []
-    for device in devices:
-        for name in (consumer, PREDICTED) if predicted else (consumer,):
-            for series in tables.all_series(device, name):
-                own = tables.series(series.rows[0].problem, device, consumer)
-                refutations += own.refutations if name == consumer else ()
-                sound = (row for row in series.rows if not own.refutation(row, row.problem.size))
-                # `identity[2:4]` is the op and the series.
-                key = device.key, series.rows[0].identity[2:4]
-                for size, rows in grouped(sound, lambda row: row.problem.size).items():
-                    shapes.setdefault((key, size), rows)
+    for device, table_name in itertools.product(devices, table_names):
+        # A series holds the rows of one layer at all its sizes.
+        for series in tables.all_series(device, table_name):
+            first = series.rows[0]
+            # Wrong results are recorded in the consumer's table, and apply to predictions too.
+            measured = tables.series(first.problem, device, consumer)
+            if table_name == consumer:
+                refutations += measured.refutations
+            usable = (row for row in series.rows if not measured.refutation(row, row.problem.size))
+            layer = device.key, first.identity.op, first.identity.series
+            for size, rows in grouped(usable, lambda row: row.problem.size).items():
+                shapes.setdefault((layer, size), rows)  # A prediction never replaces a measurement.
     return Offers(devices, list(shapes.values()), refutations)
 
 
 @bulk()
 def devices_to_export(
-    tables: Tables, target: Device | None, card_at_hand: Callable[[], Device]
+    tables: Tables, target: Device | None, local_card: Callable[[], Device]
 ) -> list[Device]:
     """Returns one card for each device that has tables, or only the target.
 
-    If two cards share a device's folder, this machine's card is chosen when it is one of them.
+    If a device's folder has rows of two cards, the card in this machine is chosen. `local_card`
+    returns that card, and is called only in this case, because it is slow.
 
     Raises:
-        TuneError: There is no such table, or nothing says which of two cards is meant.
+        TuneError: There is no table for the target, or neither of two cards is in this machine.
     """
-    keys = [key for key in tables.devices if key[0] in ARCHITECTURES]
+    keys = [(gfx, cu_num) for gfx, cu_num in tables.devices if gfx in ARCHITECTURES]
     if not keys:
         remedy = "tune first, or name the tables with --results"
         raise TuneError(f"{tables.results} has no rows", code="no rows", remedy=remedy)
@@ -94,8 +104,9 @@ def devices_to_export(
     devices = []
     for key in keys:
         cards = tables.cards(key)
-        if len(cards) > 1 and (here := card_model(card_at_hand().card)) in cards:
-            cards = [here]
+        if len(cards) > 1:
+            local_model = card_model(local_card().card)
+            cards = [local_model] if local_model in cards else cards
         if len(cards) > 1:
             raise TuneError(
                 f"{tables.results} has rows of {' and '.join(cards)}",

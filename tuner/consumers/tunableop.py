@@ -1,4 +1,10 @@
-"""Describes torch's TunableOp as a consumer. It reads each GEMM's library solution from a file."""
+"""Implements the `Consumer` interface for torch's TunableOp.
+
+TunableOp reads a results file that names a *solution* (a numbered kernel of hipBLASLt or rocBLAS)
+for each GEMM shape. The numbers change between releases, so the file starts with the versions of
+torch and ROCm, and torch ignores a file with other versions. A row keeps those versions in its
+`libraries` column.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -67,9 +73,7 @@ class TunableOp(Consumer):
         A file is valid for only one set of versions, so rows with other versions are held back.
         """
         device = offers.only_device()
-        rows = [
-            Exported(shape[0], self._why_held_back(shape[0], device)) for shape in offers.shapes
-        ]
+        rows = [Exported(row, self._why_held_back(row, device)) for row, *_ in offers.shapes]
         usable = [row for row, held_back, _ in rows if not held_back]
         if not usable:
             return ConsumerExport(Part(self.name), rows)
@@ -83,12 +87,14 @@ class TunableOp(Consumer):
         variables = {
             "PYTORCH_TUNABLEOP_ENABLED": "1",
             "PYTORCH_TUNABLEOP_TUNING": "0",
+            # `apply.sh` replaces `{export}` with the path of the export folder.
             "PYTORCH_TUNABLEOP_FILENAME": f"{{export}}/{FILE_STEM}.csv",
         }
         files = {f"{FILE_STEM}{gpu}.csv": text for gpu in range(GPUS)}
         return ConsumerExport(Part(self.name, files, variables), rows)
 
     def _why_held_back(self, row: Row, device: Device) -> Reason | None:
+        """Returns why the row cannot go into a results file, or None if it can."""
         if reason := self.why_no_table(row.problem, device):
             return reason
         if row["backend"] not in self.backends:
@@ -114,4 +120,5 @@ def _entry(row: Row) -> tuple[Any, ...]:
     assert isinstance(row.problem, Gemm)
     solution = solutions.Solution.parse(row["kernelName"])
     name = solution.name if solution else solutions.DEFAULT
-    return *solutions.signature(row.problem, row.gfx), name, f"{(row.time_us or 0) / 1e3:.6g}"
+    time_ms = (row.time_us or 0) / 1e3
+    return *solutions.signature(row.problem, row.gfx), name, f"{time_ms:.6g}"

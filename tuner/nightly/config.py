@@ -1,4 +1,9 @@
-"""Reads a nightly config. Paths in it are relative to the file."""
+"""Reads and validates the TOML file that `tune nightly` takes.
+
+The keys at the top of the file apply to the whole run. Each `[[models]]` or `[[shapes]]` table
+names one source of shapes. A value is parsed just as the command-line flag of the same name is, and
+a path is relative to the file.
+"""
 
 import difflib
 from collections.abc import Callable, Mapping
@@ -24,6 +29,7 @@ from tuner.shapes.shape import Options, Server, parse_server, parse_tokens, pars
 MAX_CONFIG_BYTES = 2**20
 
 Parsers = Mapping[str, Callable[[str], Any]]
+"""Maps each allowed key to the function that parses its text."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +37,12 @@ class Source:
     """Describes one source of shapes in a config: a model, a shape list or a log."""
 
     location: str
+    """A model's name or a path, as `tune run` would take it."""
     options: Options
     place: str
+    """Where the source stands in the config, for error messages."""
     weight: int = 1
+    """A factor on the source's count of calls. A higher one gets its shapes tuned earlier."""
     targets: tuple[Device, ...] = ()
     """The GPUs to tune this source for. An empty tuple means all the targets of the run."""
 
@@ -90,27 +99,30 @@ def read_config(path: Path) -> Config:
         document = _folded(tomli.loads(read_text(path, MAX_CONFIG_BYTES)))
     except (tomli.TOMLDecodeError, RecursionError) as error:
         raise TuneError(f"{path} is not valid TOML ({error}); mend it") from None
-    sources = tuple(
-        _source(entry, key, path, f"{path}: [[{table}]] number {number}")
-        for table, key in _SOURCE_KEYS.items()
-        for number, entry in enumerate(_entries(document, table, path), 1)
-    )
-    settings = _parse(document, _settings(path.parent), str(path), (*_SOURCE_KEYS,))
+    sources = []
+    for table, location_key in _SOURCE_KEYS.items():
+        for number, entry in enumerate(_entries(document, table, path), 1):
+            place = f"{path}: [[{table}]] number {number}"
+            sources.append(_source(entry, location_key, path, place))
+    settings = _parse(document, _run_parsers(path.parent), str(path), skipped=tuple(_SOURCE_KEYS))
     if not sources:
         raise TuneError(
             f'{path} names no shapes; add [[models]] with name = "deepseek-v3", '
             'or [[shapes]] with file = "shapes.csv"'
         )
-    return Config(sources=sources, consumer=settings.pop("for", None), **settings)
+    return Config(sources=tuple(sources), consumer=settings.pop("for", None), **settings)
 
 
 def _each(parse: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
+    """Turns a parser of one value into a parser of a comma-separated list."""
     return lambda text: tuple(map(parse, text.split(",")))
 
 
-def _settings(folder: Path) -> Parsers:
+def _run_parsers(folder: Path) -> Parsers:
+    """Returns the parsers of the keys at the top of a config that lies in `folder`."""
+
     def path(text: str) -> Path:
-        if text in ("", "True", "False"):
+        if text in ("", "True", "False"):  # `export = true` arrives here as the text "True".
             raise ValueError('give a path in quotes, such as "folder"')
         return folder / paths.expanded(text)
 
@@ -132,6 +144,7 @@ def _settings(folder: Path) -> Parsers:
     }
 
 
+# This maps the name of each kind of table to the key that says where its shapes come from.
 _SOURCE_KEYS = {"models": "name", "shapes": "file"}
 _SOURCE_SETTINGS: Parsers = {"weight": values.size, "targets": _each(parse_target)}
 _SHAPE_OPTIONS: Parsers = {
@@ -157,44 +170,52 @@ def _entries(document: dict[str, Any], table: str, path: Path) -> list[dict[str,
     listed = given if isinstance(given, list) else [given]
     if not all(isinstance(entry, str | dict) for entry in listed):
         raise TuneError(f"{path}: {table} is {str(given)[:80]}; write each as a [[{table}]] table")
-    return [{_SOURCE_KEYS[table]: e} if isinstance(e, str) else _folded(e) for e in listed]
+    location_key = _SOURCE_KEYS[table]
+    return [{location_key: entry} if isinstance(entry, str) else _folded(entry) for entry in listed]
 
 
 def _source(entry: dict[str, Any], key: str, path: Path, place: str) -> Source:
-    if misplaced := [n for n in entry if n in _settings(path) and n not in _SOURCE_SETTINGS]:
-        raise TuneError(f"{place}: {misplaced[0]} is for the whole run; move it to the file's top")
-    found = _parse(entry, {key: str, **_SOURCE_SETTINGS, **_SHAPE_OPTIONS}, place)
-    if not (name := found.pop(key, "")):
+    """Parses one `[[models]]` or `[[shapes]]` table. Its `key` holds the name or the path."""
+    # In TOML, a key that is written below a table's header belongs to that table.
+    for given in entry:
+        if given in _run_parsers(path) and given not in _SOURCE_SETTINGS:
+            raise TuneError(f"{place}: {given} is for the whole run; move it to the file's top")
+    parsed = _parse(entry, {key: str, **_SOURCE_SETTINGS, **_SHAPE_OPTIONS}, place)
+    name = parsed.pop(key, "")
+    if not name:
         raise TuneError(f'{place} has no {key}; add {key} = "..."')
     # A built-in name or a Hugging Face id is kept as it is, unless a model's folder of that name
     # lies beside the config. Anything else is a path relative to the config.
     beside = path.parent.absolute() / paths.expanded(name)
     is_named = key == "name" and (builtin_config(name) or is_hub_id(name))
     location = name if is_named and not (beside / "config.json").exists() else str(beside)
-    settings = {setting: found.pop(setting) for setting in _SOURCE_SETTINGS if setting in found}
-    return Source(location, Options(**found), place, **settings)
+    settings = {setting: parsed.pop(setting) for setting in _SOURCE_SETTINGS if setting in parsed}
+    return Source(location, Options(**parsed), place, **settings)
 
 
 def _parse(
-    table: Mapping[str, Any], parsers: Parsers, place: str, others: tuple[str, ...] = ()
+    table: Mapping[str, Any], parsers: Parsers, place: str, skipped: tuple[str, ...] = ()
 ) -> dict[str, Any]:
-    """Parses each value as the flag of that name would. A list is first joined with commas."""
-    found = {}
+    """Parses each value as the flag of that name would. A list is first joined with commas.
+
+    The `skipped` keys are allowed, but the caller parses them.
+    """
+    parsed = {}
     for name, value in table.items():
-        if name in others:
+        if name in skipped:
             continue
         if name not in parsers:
-            known = [*parsers, *others]
+            known = [*parsers, *skipped]
             advice = difflib.get_close_matches(name, known, n=1) or known
             raise TuneError(f"{place}: unknown key '{name[:80]}'; use {', '.join(advice)}")
         items = value if isinstance(value, list) else [value]
         if not items or any(isinstance(item, dict | list) or "\0" in str(item) for item in items):
             raise TuneError(f"{place}: {name} is {str(value)[:80]!r}; give a value, or omit it")
         try:
-            found[name] = values.read(parsers[name], ", ".join(map(str, items)), name)
+            parsed[name] = values.read(parsers[name], ", ".join(map(str, items)), name)
         except TuneError as error:
             raise TuneError(f"{place}: {error}") from None
-    return found
+    return parsed
 
 
 def _folded(table: dict[str, Any]) -> dict[str, Any]:

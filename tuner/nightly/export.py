@@ -1,4 +1,9 @@
-"""Exports a nightly run's tables, and verifies AITER's rows before a server can see them."""
+"""Runs the last step of `tune nightly`, which exports the tables for a server.
+
+Before the new export replaces the old one, it is *verified*: each of its AITER rows is checked and
+timed again through AITER's own op. A row that is wrong or slower there is *held back*, which means
+that it is left out of the export.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -31,10 +36,13 @@ class Delivery:
 
     folder: Path
     decisions: Sequence[Decision] = ()
+    """What became of each row: it was exported, or held back for some cause."""
     verified: Sequence[Verified] = ()
+    """The result of verifying each AITER row."""
     is_changed: bool = False
+    """Whether the new export differs from the one that was in the folder."""
     fault: str = ""
-    """Why the folder was left as it was."""
+    """The error that stopped the export. The old export is then still in the folder."""
     refuted: Mapping[Identity, Verified] = field(default_factory=dict)
     """The rows that were wrong or slower through AITER, and are held back."""
 
@@ -44,24 +52,26 @@ class Delivery:
         return bool(self.fault or self.refuted or is_unproved)
 
     def section(self) -> Section:
-        """Lists each row that did not pass verification, and one row per cause of holding back."""
-        held = [d for d in self.decisions if d.outcome is RowOutcome.HELD]
+        """Returns the export's section of the night's summary.
+
+        It lists each row that did not pass verification. For each other cause of holding rows back,
+        it lists one row as an example.
+        """
+        held = [decision for decision in self.decisions if decision.outcome is RowOutcome.HELD]
         counts = Counter(
             exported=sum(decision.is_exported for decision in self.decisions),
             verified=sum(each.passed for each in self.verified),
             held_back=len(held),
         )
-        causes = grouped(
-            (d for d in held if d.row.identity not in self.refuted), lambda d: d.summary
-        )
-        doubts = (each for each in self.verified if not each.passed)
         records = [
-            *(_record(v.row, v.status.value, v.detail, v.time_us) for v in doubts),
-            *(
-                _record(first.row, why, _how_many(others))
-                for why, (first, *others) in causes.items()
-            ),
+            _record(result.row, result.status.value, result.detail, result.time_us)
+            for result in self.verified
+            if not result.passed
         ]
+        not_listed = [decision for decision in held if decision.row.identity not in self.refuted]
+        for cause, decisions in grouped(not_listed, lambda decision: decision.summary).items():
+            example, *others = decisions
+            records.append(_record(example.row, cause, _how_many(others)))
         listed = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())
         if self.fault:
             sentence = f"not updated: {self.fault}"
@@ -87,13 +97,14 @@ def require_exportable(config: Config, *, on_cluster: bool) -> None:
             "one, or add verify = false to the config"
         )
     require_writable(config.export)
+    # Preparing an export of no rows raises the remaining errors, such as a folder inside AITER.
     _prepare(config, Tables(Path(), loose={}), [])
 
 
 def deliver(
     config: Config, card: Device, note: Note, *, verifies_unchanged: bool = False
 ) -> Delivery:
-    """Verifies and writes the export. If two cards share a folder, the rows of `card` are used.
+    """Verifies and writes the export. If the tables have rows of two cards, it takes `card`'s.
 
     An error is returned in `Delivery.fault` and not raised, because the night's tuning is still
     valid.
@@ -103,23 +114,25 @@ def deliver(
         results = paths.results_dir(config.results)
         tables = Tables(results, noting(note))
         devices = devices_to_export(tables, None, lambda: card)
-        export, verified = _prepare(config, tables, devices), []
-        aiter = export.aiter
-        has_rows = aiter and any(decision.is_exported for decision in aiter.decisions)
+        export = _prepare(config, tables, devices)
+        aiter, verified = export.aiter, []
+        # `is_published` means that the folder already holds this very export.
         is_due = verifies_unchanged or not export.version().is_published
-        if config.verify and aiter and has_rows and is_due:
+        if config.verify and is_due and aiter and aiter.exported_rows:
             note("Verifying the export through AITER, which first compiles what it changes.")
             verified = verify_unpublished(aiter, export.version(), note)
-        record(tables, verified)
+        record(tables, verified)  # This stores the results in the tables.
         failures = (VerifyStatus.FAILED, VerifyStatus.SLOWER)
-        if refuted := {each.row.identity: each for each in verified if each.status in failures}:
+        refuted = {each.row.identity: each for each in verified if each.status in failures}
+        if refuted:  # The tables now mark these rows, so a new export leaves them out.
             export = _prepare(config, Tables(results), devices)
         was_published = export.version().is_published
         # Unchanged rows are written too, because an upgrade of AITER can call for new modules.
         advice = export.write(note)
     except TuneError as error:
         return Delivery(config.export, fault=str(error))
-    if is_changed := bool(advice) and not was_published:
+    is_changed = bool(advice) and not was_published  # `advice` is empty if nothing was written.
+    if is_changed:
         note(advice)
     return Delivery(config.export, _decisions(export), verified, is_changed, refuted=refuted)
 
@@ -132,14 +145,14 @@ def _prepare(config: Config, tables: Tables, devices: Sequence[Device]) -> Serve
 
 def _decisions(export: ServerExport) -> list[Decision]:
     """Returns what became of every consumer's rows, in the terms of AITER's export."""
-    others = (
-        Decision(row, RowOutcome.HELD, str(held_back))
-        if held_back
-        else Decision(row, RowOutcome.FASTER)
-        for rows in export.others.values()
-        for row, held_back, _ in rows
-    )
-    return [*(export.aiter.decisions if export.aiter else ()), *others]
+    decisions = export.aiter.decisions if export.aiter else []
+    for rows in export.others.values():
+        for row, held_back, _ in rows:
+            if held_back:
+                decisions.append(Decision(row, RowOutcome.HELD, str(held_back)))
+            else:
+                decisions.append(Decision(row, RowOutcome.FASTER))
+    return decisions
 
 
 def _how_many(others: Sequence[Decision]) -> str:

@@ -1,4 +1,8 @@
-"""Holds the routing rules that vLLM and SGLang share."""
+"""Holds the routing rules that vLLM and SGLang share.
+
+A *route* is the kernel that a server calls for a layer, and the table that this kernel reads. Each
+`to_*` function returns a `RoutedCall`, which is a route with the shape as the server passes it.
+"""
 
 from dataclasses import replace
 
@@ -21,7 +25,8 @@ _TRITON_MOE_SCHEMES = (*schemes.UNSCALED, schemes.FP8_ROWWISE, schemes.FP8_BLOCK
 def with_activations(moe: Moe, device: Device) -> Moe:
     """Returns the layer with the type that AITER's `fused_moe` gives its activations.
 
-    Only MXFP4 weights leave AITER a choice. `moe` has the type that the checkpoint asks for.
+    `moe.dtype` is the type that the checkpoint asks for. With MXFP4 weights, AITER may choose
+    another: it keeps small batches in 16 bits (`out_dtype`), and quantises large ones.
     """
     if not moe.scheme.has_mxfp4_weights:
         return moe
@@ -45,8 +50,9 @@ def padded(moe: Moe, inter_tile: int, model_tile: int = 1) -> Moe:
 
 def to_aiter_moe(moe: Moe, serving: Serving, *, appends_masked_slot: bool) -> RoutedCall:
     """Routes a layer to `fused_moe`, whose key depends on how the server passes the experts."""
-    # Some AITER releases subtract a masked expert from `topk` in their key. If the server appends
-    # no such expert, the key is one too small.
+    # With expert parallelism, some AITER releases expect the server to append a dummy expert (the
+    # "masked slot") to each token, so they look the layer up under `topk - 1`. If the server does
+    # not, a layer with `topk` = 8 is looked up under 7, and our row must be stored under 7 too.
     is_key_short = moe.ep > 1 and serving.aiter.drops_masked_slot and not appends_masked_slot
     moe = replace(moe, preshuffle=True, no_masked_slot=is_key_short)
     return to_aiter(with_activations(moe, serving.device), "fused_moe")
@@ -65,8 +71,17 @@ def to_triton_moe(moe: Moe, server: str) -> RoutedCall:
 
 
 def to_batched_product(gemm: Gemm) -> RoutedCall:
-    """Routes MLA's batched products, which absorb `kv_b` during decoding. They have no table."""
+    """Routes the batched products by which MLA attention applies `kv_b` while decoding."""
     return unreachable(gemm, "torch.bmm or Triton", "tune does not tune them on transposed views")
+
+
+def is_fp32_router(layer: str, serving: Serving) -> bool:
+    """Returns whether the layer is a MoE router whose weights the servers keep in fp32."""
+    return layer == "router" and serving.model_type == "glm4_moe"
+
+
+def to_fp32_kernel(gemm: Gemm, kernel: str = "an fp32 torch.linear") -> RoutedCall:
+    return unreachable(gemm, kernel, "tune has no fp32 GEMM")
 
 
 def plain(gemm: Gemm) -> Gemm:

@@ -1,4 +1,10 @@
-"""Makes one export for a server, with a part for each consumer that its routes lead to."""
+"""Assembles the export folder for vLLM or SGLang, as `tune export --to vllm` does.
+
+A server reads up to three kinds of table: AITER's, TunableOp's and that of its own Triton MoE. The
+export has one `Part` (files and environment variables) for each, and a last part that sets the
+server's own variables. A layer *moves* if an exported row makes vLLM run it with AITER instead of
+torch, as `moves.py` explains.
+"""
 
 import contextlib
 import dataclasses
@@ -63,7 +69,8 @@ class ServerExport:
     @bulk()
     def write(self, note: Note, *, builds: bool = True) -> str:
         """Replaces the export in the folder, and returns instructions for the user."""
-        with settings.changed(**({"aiter": self.aiter.install.root} if self.aiter else {})):
+        aiter_root = self.aiter.install.root if self.aiter else settings.current().aiter
+        with settings.changed(aiter=aiter_root):
             return export_folder.write(
                 self.folder, self.parts, note, builds=builds, keeps_others=self.keeps_others
             )
@@ -81,7 +88,8 @@ def prepare(
 ) -> ServerExport:
     """Decides on the rows of all the server's consumers, and writes nothing.
 
-    Call it inside `own_tables`. Without a release, the export has only AITER's rows.
+    Call it inside `own_tables`, so that our rows are compared with the rows that the server loads.
+    If `release` is None, as for `--to aiter`, the export has only AITER's rows.
 
     Raises:
         TuneError: If there are rows for AITER, and no AITER to fit them to.
@@ -93,25 +101,30 @@ def prepare(
             raise TuneError("AITER is not installed here", code="no AITER", remedy=remedy)
         offers = offers_of(tables, AITER, devices, predicted=predicted)
         return _for_aiter_alone(tables, offers, install, folder, permissions)
-    uses_aiter, names = release.uses_aiter(), {table.name for table in tables.ids}
+    uses_aiter = release.uses_aiter()
+    table_names = {table.name for table in tables.ids}
     aiter, parts, others = None, [], {}
-    if uses_aiter and (AITER in names or predicted):
+    if uses_aiter and (AITER in table_names or predicted):
         if not install:
             remedy = f"name it with --aiter, or set {release.switch}=0 for a server without it"
             raise TuneError("AITER is not installed here", code="no AITER", remedy=remedy)
         offers = offers_of(tables, AITER, devices, predicted=predicted)
         aiter = _decide_aiter(release, tables, offers, install, folder, permissions)
-        if not (part := aiter.part()).is_empty:
-            parts += [_sglang_part(aiter), part] if release is SGLANG else [part]
+        aiter_part = aiter.part()
+        if not aiter_part.is_empty:
+            if release is SGLANG:  # Our rows go on top of SGLang's, so those are applied first.
+                parts.append(_sglang_part(aiter))
+            parts.append(aiter_part)
     for name in (TUNABLEOP, f"{release.name}-moe"):
-        if name in names:
+        if name in table_names:
             staying, moved = _without_moved(offers_of(tables, name, devices), aiter)
             export = CONSUMERS[name]().export(staying)
             others[CONSUMERS[name].title] = [*export.rows, *moved]
-            parts += [] if export.part.is_empty else [export.part]
+            if not export.part.is_empty:
+                parts.append(export.part)
     if parts:
-        has_switch = any(device.is_amd for device in devices)
-        parts.append(_server_part(release, uses_aiter if has_switch else None))
+        is_for_amd = any(device.is_amd for device in devices)
+        parts.append(_server_part(release, uses_aiter if is_for_amd else None))
     return ServerExport(folder.resolve(), parts, aiter, others)
 
 
@@ -120,16 +133,16 @@ def _for_aiter_alone(
 ) -> ServerExport:
     """Decides on AITER's rows alone, for a server that is not named.
 
-    If vLLM is installed, or a series was raced for it, the export also sets the variables that vLLM
+    If vLLM is installed, or a row was tuned for vLLM, the export also sets the variables that vLLM
     needs, such as a separate compile cache (see `hook.py`).
     """
     release = VLLM if VLLM.installed_version() else None
     aiter = _decide_aiter(release, tables, offers, install, folder, permissions)
     parts = [aiter.part()]
-    going = [decision.row for decision in aiter.decisions if decision.is_exported]
-    if going and (release or any(map(is_raced_against_torch, going))):
-        parts.append(replace(_server_part(VLLM, None), name=_PRECAUTIONS_PART))
-    else:
+    exported = aiter.exported_rows
+    if exported and (release or any(map(is_raced_against_torch, exported))):
+        parts.append(replace(_server_part(VLLM, uses_aiter=None), name=_PRECAUTIONS_PART))
+    else:  # An empty part removes the variables that an earlier export set.
         parts.append(Part(_PRECAUTIONS_PART))
     return ServerExport(aiter.folder, parts, aiter, keeps_others=True)
 
@@ -142,23 +155,26 @@ def _decide_aiter(
     folder: Path,
     permissions: Permissions,
 ) -> Export:
-    """Decides on AITER's rows. A series that moves a vLLM layer to AITER is all or nothing.
+    """Decides on AITER's rows. For a layer that would move, it exports all the rows or none.
 
-    A layer "moves" when an exported row makes vLLM run it with AITER instead of torch. Without a
-    release, this rule applies only to the series that were raced against torch for vLLM.
+    If `release` is None, that rule applies only to the layers that were timed against torch.
     """
     moves = [] if release is SGLANG else decide_moves(tables, offers, install, permissions)
     if release is None:
-        moves = [m for m in moves if any(is_raced_against_torch(rows[0]) for rows in m.offered)]
+        moves = [move for move in moves if move.was_raced]
+    # The shapes that `moves` has decided are replaced by the rows that it chose. Lists cannot be
+    # hashed, so those shapes are found by identity.
     decided = {id(rows) for move in moves for rows in move.offered}
-    going = [row for move in moves for row in move.serving.values()]
-    shapes = [*(rows for rows in offers.shapes if id(rows) not in decided), *([r] for r in going)]
-    permissions = replace(permissions, judged=frozenset(row.problem for row in going))
+    moving_rows = [row for move in moves for row in move.serving.values()]
+    shapes = [rows for rows in offers.shapes if id(rows) not in decided]
+    shapes += [[row] for row in moving_rows]
+    permissions = replace(permissions, judged=frozenset(row.problem for row in moving_rows))
     export = aiter_folder.prepare(replace(offers, shapes=shapes), install, folder, permissions)
     for move in moves:
         cause = str(move.why_not or "the other rows of its series serve its size")
-        held = (rows[0] for rows in move.offered if rows[0].problem.size not in move.serving)
-        export.without_table.extend(Decision(row, RowOutcome.HELD, cause) for row in held)
+        for row, *_ in move.offered:
+            if row.problem.size not in move.serving:
+                export.unplanned.append(Decision(row, RowOutcome.HELD, cause))
     return export
 
 
@@ -186,11 +202,12 @@ def own_tables(server: str | None, install: Install | None) -> Iterator[None]:
             variables = sglang_tables.merged_tables(wanted, install.root, environment, folder)
         except (DeployError, OSError) as error:
             raise TuneError(f"cannot merge SGLang's rows into AITER's tables: {error}") from None
-    with mock.patch.dict(os.environ, variables):
+    with mock.patch.dict(os.environ, variables):  # This restores the environment afterwards.
         yield
 
 
 def _sglang_part(export: Export) -> Part:
+    """Returns the part that keeps SGLang's own rows in the AITER tables that we replace."""
     wanted = [_described(export.install, plan.format) for plan in export.plans if plan.records]
     described = {"aiter": str(export.install.root), "tables": wanted}
     return Part(_SGLANG_PART, hook=sglang_tables, settings=described)
@@ -202,11 +219,16 @@ def _described(install: Install, format: formats.Format) -> sglang_tables.Table:
 
 
 def _without_moved(offers: Offers, aiter: Export | None) -> tuple[Offers, list[Exported]]:
-    """Holds back the rows of the layers that this export moves from torch to AITER."""
-    going = (d.row for d in (aiter.decisions if aiter else ()) if d.is_exported)
-    problems = (row.problem for row in going if is_raced_against_torch(row))
-    moved = {common.plain(p).resized(1) for p in problems if isinstance(p, Gemm)}
+    """Splits off the rows of the layers that move to AITER, since torch no longer runs those."""
+    moved_layers = set()  # A layer is identified by its shape at M = 1, as torch would run it.
+    for row in aiter.exported_rows if aiter else ():
+        if is_raced_against_torch(row) and isinstance(row.problem, Gemm):
+            moved_layers.add(common.plain(row.problem).resized(1))
     reason = Reason("moved", "its layer moves to AITER, which is faster")
-    staying = [rows for rows in offers.shapes if rows[0].problem.resized(1) not in moved]
-    held = [Exported(r[0], reason) for r in offers.shapes if r[0].problem.resized(1) in moved]
+    staying, held = [], []
+    for rows in offers.shapes:
+        if rows[0].problem.resized(1) in moved_layers:
+            held.append(Exported(rows[0], reason))
+        else:
+            staying.append(rows)
     return replace(offers, shapes=staying), held

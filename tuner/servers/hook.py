@@ -1,6 +1,8 @@
-"""Sets a server's own variables when an export is applied. It runs after the consumers' parts.
+"""Computes the environment variables of vLLM and SGLang that an export's `apply.sh` has to set.
 
-Each export carries a copy of this module, so it imports only the standard library and `deploy`.
+`apply.sh` calls `apply` last, when the variables that select the exported tables are already in
+`context.environment`. The server's machine may not have `tune`, so each export carries a copy of
+this module, and it imports only the standard library and `deploy`.
 """
 
 from collections.abc import Mapping
@@ -17,17 +19,20 @@ def is_on(value: str) -> bool:
 
 
 def apply(context: HookContext) -> dict[str, str]:
-    """Returns the switch for AITER and, for vLLM, the variables that keep an export safe."""
+    """Returns the variable that turns AITER on or off and, for vLLM, those for caches and Ray."""
     variables = _switch(context) if context.settings["switch"] else {}
     if context.settings["server"] == "vllm":
-        variables |= _own_compile_cache(context.environment) | _passed_on(context.environment)
+        variables |= _own_compile_cache(context.environment) | _copied_to_ray_workers(
+            context.environment
+        )
     return variables
 
 
 def _switch(context: HookContext) -> dict[str, str]:
     """Turns AITER on or off as it was during tuning, unless the user has set the variable."""
     name, is_wanted = context.settings["switch"], context.settings["uses_aiter"]
-    state, given = "on" if is_wanted else "off", context.environment.get(name)
+    state = "on" if is_wanted else "off"
+    given = context.environment.get(name)
     if not given:
         context.note(f"turned AITER {state} with {name}={int(is_wanted)}")
         return {name: str(int(is_wanted))}
@@ -37,12 +42,15 @@ def _switch(context: HookContext) -> dict[str, str]:
 
 
 def _own_compile_cache(environment: Mapping[str, str]) -> dict[str, str]:
-    """Gives vLLM one cache for each set of AITER's tables.
+    """Gives vLLM a separate compile cache for each set of AITER's tables.
 
     The tables choose a layer's kernel and the layout of its weights, but they are not in the key of
     vLLM's compile cache. A model that was compiled with other tables fails or gives wrong results.
     """
-    tables = sorted(item for item in environment.items() if item[0].startswith("AITER_CONFIG_"))
+    # The path of an exported table contains a hash of its rows, so the paths identify the tables.
+    tables = sorted(
+        (name, path) for name, path in environment.items() if name.startswith("AITER_CONFIG_")
+    )
     if not tables:
         return {}
     caches = environment.get("XDG_CACHE_HOME") or "~/.cache"
@@ -50,7 +58,7 @@ def _own_compile_cache(environment: Mapping[str, str]) -> dict[str, str]:
     return {"VLLM_CACHE_ROOT": str(Path(usual).expanduser() / f"tune-{digest(tables)}")}
 
 
-def _passed_on(environment: Mapping[str, str]) -> dict[str, str]:
+def _copied_to_ray_workers(environment: Mapping[str, str]) -> dict[str, str]:
     """Makes vLLM copy our variables to the workers that it starts through Ray."""
     given = [prefix.strip() for prefix in environment.get(_RAY_PREFIXES, "").split(",")]
     prefixes = dict.fromkeys([*filter(None, given), *_OUR_PREFIXES])

@@ -1,8 +1,10 @@
 """Decides which of vLLM's layers an export moves from torch to AITER.
 
 vLLM runs a rowwise fp8 layer with `torch._scaled_mm` until AITER's table has any row for its N and
-K. One row then moves the layer to AITER at every size. So such a series is raced against torch, and
-an export takes either all of its rows or none.
+K. Once there is one such row, vLLM calls AITER for that layer at every M, and we say that the layer
+*moves*. A row that is faster at M = 16 could thus slow the layer at M = 4096. So the layer's series
+(its shapes at all values of M) is timed against torch instead of AITER's default, and an export
+takes either all of the series' rows or none.
 """
 
 import statistics
@@ -39,7 +41,7 @@ _TUNE_FOR_VLLM = "tune the model with --for vllm"
 
 @dataclass(frozen=True)
 class AiterAgainstTorch(Aiter):
-    """AITER's table, for a layer that the server runs with torch today."""
+    """The AITER consumer with torch as its baseline, for a layer that vLLM runs with torch."""
 
     def defaults(
         self, problem: Problem, device: Device, *, deterministic: bool = False
@@ -51,13 +53,18 @@ class AiterAgainstTorch(Aiter):
 
 
 class Move(NamedTuple):
-    """The verdict on a series whose rows would change the kernel that vLLM loads for a layer."""
+    """Says whether one layer moves to AITER, and with which rows."""
 
     offered: Sequence[Sequence[Row]]
-    """The rows that were offered for each of its shapes."""
+    """For each size of the layer, the rows that could be exported."""
     serving: Mapping[int, Row]
     """The rows to export, by size. It is empty if the layer stays with torch."""
     why_not: Reason | None = None
+
+    @property
+    def was_raced(self) -> bool:
+        """Whether any size of the layer was timed against torch."""
+        return any(is_raced_against_torch(rows[0]) for rows in self.offered)
 
 
 def is_raced_against_torch(row: Row) -> bool:
@@ -67,12 +74,14 @@ def is_raced_against_torch(row: Row) -> bool:
 def decide_moves(
     tables: Tables, offers: Offers, install: Install, permissions: Permissions
 ) -> list[Move]:
-    """Returns a verdict on each offered series that would change one of vLLM's routes."""
+    """Returns a `Move` for each layer in `offers` whose rows would change vLLM's kernel."""
     moves = []
-    for device in filter(lambda device: device.is_amd, offers.devices):
+    for device in offers.devices:
+        if not device.is_amd:
+            continue
         serving = Serving(device, aiter=facts_of(install, device))
-        own = (rows for rows in offers.shapes if rows[0].device_key == device.key)
-        gemms = (rows for rows in own if isinstance(rows[0].problem, Gemm))
+        on_device = (rows for rows in offers.shapes if rows[0].device_key == device.key)
+        gemms = (rows for rows in on_device if isinstance(rows[0].problem, Gemm))
         for shapes in grouped(gemms, lambda rows: series_of(rows[0].problem)).values():
             series = shapes[0][0].problem.resized(1)
             if isinstance(series, Gemm) and _changes_route(series, serving.aiter):
@@ -82,17 +91,22 @@ def decide_moves(
 
 
 def _changes_route(gemm: Gemm, facts: AiterFacts) -> bool:
+    """Returns whether a row for this GEMM would be the first that vLLM finds for its N and K."""
     weights = gemm.N, gemm.K
     if gemm.scheme == schemes.MXFP4:
         return weights not in facts.mxfp4_rows
     if gemm.scheme != schemes.FP8_ROWWISE or gemm.batched or weights in facts.preshuffled_rows:
         return False
+    # vLLM prefers the preshuffled table, so a row there also moves a layer that has plain rows.
     return gemm.preshuffle or weights not in facts.plain_rows
 
 
 @dataclass(frozen=True)
 class _MoveJudge:
+    """Decides whether one layer moves."""
+
     series: Gemm
+    """The layer's shape at M = 1, which stands for all its sizes."""
     serving: Serving
     tables: Tables
     install: Install
@@ -101,37 +115,45 @@ class _MoveJudge:
         self, shapes: list[Sequence[Row]], refutations: Sequence[Row], permissions: Permissions
     ) -> Move:
         today = vllm.route_gemm("", common.plain(self.series), self.serving).route
-        raced = [list(filter(is_raced_against_torch, rows)) for rows in shapes]
-        raced = [rows[:1] for rows in raced if rows and rows[0].gain and trusted_us(rows[0])]
+        raced = []  # For each size, this is the preferred row that was timed against torch.
+        for rows in shapes:
+            row = next(filter(is_raced_against_torch, rows), None)
+            if row and row.gain and trusted_us(row):
+                raced.append(row)
         if not (self.series.preshuffle and today.can_move and raced):
             text = "it would move vLLM's layer away from a kernel that it was not timed against"
             return Move(shapes, {}, Reason("not raced", text, _TUNE_FOR_VLLM))
-        judged = frozenset(rows[0].problem for rows in raced)
+        # `Plan` drops the rows that AITER cannot run safely. Their speed is judged here instead.
+        judged = frozenset(row.problem for row in raced)
         plan = Plan(self.install, formats.PRESHUFFLE, replace(permissions, judged=judged))
-        plan.add(raced, refutations)
-        fit = {d.row.problem.size: d.row for d in plan.decisions if d.is_exported}
-        reason = self._why_stays([rows[0] for rows in raced], fit)
-        return Move(shapes, {} if reason else fit, reason)
+        plan.add([[row] for row in raced], refutations)
+        safe_rows = (decision.row for decision in plan.decisions if decision.is_exported)
+        exportable = {row.problem.size: row for row in safe_rows}
+        reason = self._why_stays(raced, exportable)
+        return Move(shapes, {} if reason else exportable, reason)
 
-    def _why_stays(self, raced: Sequence[Row], fit: Mapping[int, Row]) -> Reason | None:
+    def _why_stays(self, raced: Sequence[Row], exportable: Mapping[int, Row]) -> Reason | None:
         """Returns why the layer stays with torch, or None if it moves to AITER.
 
-        It moves if no row lost to torch, and the served sizes gain more than they do with
-        TunableOp.
+        The layer moves if no row lost to torch, every size that vLLM runs has a row, and AITER's
+        rows gain more on average than TunableOp's rows for the same layer.
         """
         stays = "so vLLM's layer stays with torch at every size"
-        if lost := [row for row in raced if (row.gain or 0) < 1 / (1 + REPLACEMENT_GAIN)]:
+        # `row.gain` is torch's time over the row's. A ratio within this margin of 1 is a tie.
+        margin = 1 + REPLACEMENT_GAIN
+        lost = [row for row in raced if (row.gain or 0) < 1 / margin]
+        if lost:
             return Reason("lost", f"torch is faster at M={lost[0].problem.size}, {stays}")
-        gains = []
-        for size in served_sizes(vllm.NAME):
-            if not (row := serving_row(fit, self.install, self.series.resized(size))):
+        sizes, gains = served_sizes(vllm.NAME), []
+        for size in sizes:
+            row = serving_row(exportable, self.install, self.series.resized(size))
+            if row is None:
                 text = f"no row can serve M={size}, {stays}"
                 return Reason("incomplete", text, f"{_TUNE_FOR_VLLM}, and without --tokens")
             gains.append(row.gain or 1)
-        tuned_torch = statistics.geometric_mean(
-            map(self._gain_of_tunableop, served_sizes(vllm.NAME))
-        )
-        if statistics.geometric_mean(gains) <= max(1, tuned_torch) * (1 + REPLACEMENT_GAIN):
+        aiter_gain = statistics.geometric_mean(gains)
+        tunableop_gain = statistics.geometric_mean(map(self._gain_of_tunableop, sizes))
+        if aiter_gain <= max(1, tunableop_gain) * margin:
             return Reason("no gain", f"torch is as fast over the served sizes, {stays}")
         return None
 
@@ -142,7 +164,9 @@ class _MoveJudge:
         """
         problem = common.plain(self.series).resized(size)
         answer, _ = first_usable(TunableOp().lookup(self.tables, problem, self.serving.device))
-        return (answer.row.gain or 1) if answer and answer.row else 1
+        if answer is None or answer.row is None:
+            return 1
+        return answer.row.gain or 1
 
 
 def serving_row(rows: Mapping[int, Row], install: Install, call: Gemm) -> Row | None:

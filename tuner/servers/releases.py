@@ -1,9 +1,12 @@
-"""Lists the servers whose routes we know, and the release that each was checked against."""
+"""Lists the inference servers that `tune` knows, and the release that each was checked against.
+
+A *route* is the kernel that a server calls for a layer, and the table that this kernel reads.
+"""
 
 import importlib.metadata
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tuner.export.deploy import without_export
 from tuner.ops.gemm import Gemm
@@ -23,7 +26,7 @@ class ServerRelease:
     title: str
     version: str
     checked: str
-    """When the routes were last compared with the calls of this version's own code."""
+    """The month in which the routes were last compared with the calls that `version` makes."""
     switch: str
     """The environment variable that turns AITER on."""
     route_gemm: Callable[[str, Gemm, Serving], RoutedCall]
@@ -31,6 +34,7 @@ class ServerRelease:
 
     def route(self, layer: str, problem: Problem, serving: Serving) -> RoutedCall:
         """Returns the server's call for a layer such as `qkv`, at the problem's size."""
+        # The routes were checked only on MI300X and MI355X.
         is_checked = serving.device.gfx in ("gfx942", "gfx950")
         if isinstance(problem, Moe):
             if is_checked:
@@ -38,28 +42,17 @@ class ServerRelease:
             return common.to_triton_moe(problem, self.name)
         if not isinstance(problem, Gemm):
             return unreachable(problem, f"its own {problem.op} kernel", "it reads no table")
-        if (layer, serving.model_type) == ("router", "glm4_moe"):
-            return self._route_fp32_router(problem, serving)
         if problem.batched:
             return common.to_batched_product(problem)
         if not serving.device.is_amd:
             return unreachable(problem, "cuBLAS or a kernel of its own", "it reads no table")
         return self.route_gemm(layer, problem, serving) if is_checked else unchecked(problem)
 
-    def _route_fp32_router(self, problem: Gemm, serving: Serving) -> RoutedCall:
-        """Returns the call of a router with fp32 weights, for which vLLM has three on gfx950."""
-        cause = "tune has no fp32 GEMM"
-        if (self.name, serving.device.gfx) == ("vllm", "gfx950"):
-            if problem.M <= 32:
-                return unreachable(problem, "an fp32 Triton kernel", cause)
-            if problem.M >= 2048:
-                # vLLM splits each weight into three bf16 parts, and adds their fp32 products.
-                return unreachable(replace(problem, N=3 * problem.N), "torch.linear", cause)
-        return unreachable(problem, "an fp32 torch.linear", cause)
-
     def uses_aiter(self) -> bool:
         """Returns True unless the user has turned the server's switch for AITER off."""
-        return hook.is_on(without_export(os.environ).get(self.switch) or "1")
+        # A sourced `apply.sh` also sets the switch, but only the user's own value counts here.
+        users_value = without_export(os.environ).get(self.switch)
+        return hook.is_on(users_value) if users_value else True
 
     def installed_version(self) -> str | None:
         try:
@@ -70,6 +63,7 @@ class ServerRelease:
     def version_warning(self) -> str | None:
         """Returns a sentence for the user if the installed release is not the checked one."""
         installed = self.installed_version()
+        # A suffix such as `+rocm720` names a build of the same release.
         if installed is None or installed.partition("+")[0] == self.version:
             return None
         return (

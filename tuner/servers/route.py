@@ -1,4 +1,8 @@
-"""Defines a route: the kernel that a server calls for a layer, and the table that it reads."""
+"""Defines a route: the kernel that a server calls for a layer, and the table that it reads.
+
+A *consumer* is a library that reads one of our tables, such as AITER or torch's TunableOp. A call
+whose kernel reads none of them is *unreachable*, because no tuning can change it.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,13 +18,13 @@ class Route:
     """Says what a server runs for one call, and which consumer's table can change that."""
 
     today: str
-    """What the server calls, such as `AITER's fused_moe` or `wvSplitK`."""
+    """What the server calls without an export, such as `AITER's fused_moe` or `wvSplitK`."""
     consumer: str = ""
     """The name of the consumer whose table the call reads. It is empty if no row can reach it."""
     cause: str = ""
     """Why no row can reach the call."""
     can_move: bool = False
-    """Whether a row in AITER's table would move the layer from `today` to AITER, at every size."""
+    """Whether one row in AITER's table would make the server call AITER instead, at every size."""
 
 
 class RoutedCall(NamedTuple):
@@ -57,6 +61,6 @@ def unreachable(problem: Problem, today: str, cause: str) -> RoutedCall:
 
 
 def unchecked(problem: Problem) -> RoutedCall:
-    """Routes a call that the table of routes does not cover."""
+    """Routes a call for which we have not checked what the server does."""
     cause = "its route is not known; `tune record` shows it"
     return unreachable(problem, "a kernel of its own choice", cause)

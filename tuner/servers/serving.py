@@ -1,4 +1,9 @@
-"""Describes everything besides the layer that a server's routes depend on."""
+"""Defines `Serving`, which holds the facts by which a server chooses the kernel for a layer.
+
+vLLM's choice depends on the GPU and its own flags, and also on what the installed AITER has been
+tuned for. For example, it calls AITER for a rowwise fp8 layer only if AITER ships a row for that
+layer's N and K. `facts_of` reads those facts from AITER's files.
+"""
 
 import json
 import re
@@ -14,12 +19,13 @@ from tuner.devices import Device
 from tuner.ops.gemm import Gemm
 
 Weights = frozenset[tuple[int, int]]
-"""The values of N and K of some layers."""
+"""A set of weight shapes, each as (N, K)."""
 
+# These are three of AITER's Triton GEMMs, as the names of their JSON config files spell them.
 BLOCK, PER_TENSOR, PER_TOKEN = "A8W8_BLOCKSCALE", "A8W8", "A8W8_PER_TOKEN_SCALE"
-# vLLM takes one of AITER's Triton kernels if AITER has tuned its tiles for these values of M.
+# vLLM picks such a GEMM for a layer if AITER's config file for the layer has an entry for this M.
 _TRITON_PROBES = {BLOCK: 128, PER_TENSOR: 256, PER_TOKEN: 256}
-# The shapes for which AITER e4048607 has such tiles on gfx950.
+# AITER's commit e4048607 has such an entry for these weight shapes on gfx950.
 _CHECKED_TRITON = {
     BLOCK: frozenset(
         {
@@ -36,7 +42,7 @@ _CHECKED_TRITON = {
 
 @dataclass(frozen=True)
 class AiterFacts:
-    """Holds the facts about AITER that decide a server's routes. The defaults fit e4048607."""
+    """Holds the facts about AITER that a server relies on. The defaults are those of e4048607."""
 
     drops_masked_slot: bool = True
     """Whether `fused_moe` looks a layer with expert parallelism up under topk - 1."""
@@ -47,7 +53,7 @@ class AiterFacts:
     plain_rows: Weights = frozenset()
     """The rowwise fp8 weights that have a shipped row in the table for plain weights."""
     mxfp4_rows: Weights = frozenset()
-    """The MXFP4 weights that have the rows at M = 1024 and M = 8192 for which vLLM looks."""
+    """The MXFP4 weights that have shipped rows at both M = 1024 and 8192, which vLLM checks for."""
 
 
 @dataclass(frozen=True)
@@ -56,12 +62,13 @@ class Serving:
 
     device: Device
     uses_aiter: bool = True
-    """Whether the server's switch for AITER is on."""
+    """Whether `VLLM_ROCM_USE_AITER` or `SGLANG_USE_AITER` is on."""
     has_fused_shared: bool = False
     """Whether the model's shared experts run inside the MoE kernel."""
     quantiser: str | None = None
     """The checkpoint's `quant_method`, by which a server picks the code that loads its weights.
-    It is None for shapes from a file, because the file already gives the strides."""
+    That code may pad the weights. It is None for shapes from a file, which give their own padding.
+    """
     model_type: str = ""
     aiter: AiterFacts = field(default_factory=AiterFacts)
 
@@ -71,13 +78,14 @@ class Serving:
 
     def has_triton_tiles(self, kernel: str, gemm: Gemm) -> bool:
         """Returns whether vLLM picks this one of AITER's Triton GEMMs for the layer."""
-        is_open = self.uses_aiter and self.is_gfx950
-        return is_open and (gemm.N, gemm.K) in self.aiter.triton_tiles[kernel]
+        considers_triton = self.uses_aiter and self.is_gfx950
+        return considers_triton and (gemm.N, gemm.K) in self.aiter.triton_tiles[kernel]
 
 
 def facts_of(install: Install | None, device: Device) -> AiterFacts:
     """Reads the facts from an AITER. An AITER too old for the servers gives the defaults."""
-    if install is None or not (install.can.keys_by_gfx and device.is_amd):
+    # Neither server works with an AITER whose tables lack the `gfx` column.
+    if install is None or not install.can.keys_by_gfx or not device.is_amd:
         return AiterFacts()
     return AiterFacts(
         drops_masked_slot=install.can.drops_masked_slot,
@@ -100,13 +108,15 @@ def _weights(records: Iterable[Record]) -> Weights:
 
 def _fp8_rows(install: Install, format: formats.Format, device: Device) -> Weights:
     fp8 = f"torch.{dtypes.torch_name('fp8', device.gfx)}"
-    return _weights(r for r in _loaded(install, format, device) if r.get("q_dtype_w") == fp8)
+    records = _loaded(install, format, device)
+    return _weights(record for record in records if record.get("q_dtype_w") == fp8)
 
 
 def _mxfp4_rows(install: Install, device: Device) -> Weights:
     records = _loaded(install, formats.A4W4, device)
-    small, large = (_weights(r for r in records if r.get("M") == M) for M in ("1024", "8192"))
-    return small & large
+    at_1024 = _weights(record for record in records if record.get("M") == "1024")
+    at_8192 = _weights(record for record in records if record.get("M") == "8192")
+    return at_1024 & at_8192
 
 
 def _triton_tiles(install: Install, kernel: str) -> Weights:
@@ -126,6 +136,8 @@ def _triton_tiles(install: Install, kernel: str) -> Weights:
 
 def _covers(key: str, size: int) -> bool:
     """Returns whether a key such as `M_LEQ_128` covers the size. The key `any` does not count."""
-    if bound := re.fullmatch(r"M_([LG])EQ_(\d+)", key):
-        return size <= int(bound[2]) if bound[1] == "L" else size >= int(bound[2])
-    return False
+    match = re.fullmatch(r"M_(LEQ|GEQ)_(\d+)", key)
+    if not match:
+        return False
+    relation, bound = match[1], int(match[2])
+    return size <= bound if relation == "LEQ" else size >= bound

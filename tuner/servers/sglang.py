@@ -1,6 +1,8 @@
-"""Routes layers as SGLang 1.0.1 does on gfx942 and gfx950.
+"""Predicts which kernel SGLang 1.0.1 calls for each layer on gfx942 and gfx950.
 
-Each function names the SGLang file that it follows.
+The answer is a `RoutedCall`: the kernel, the table that it reads, and the shape with SGLang's
+padding and layout. The conditions and numbers here mirror SGLang's, and each function names the
+SGLang file that it follows.
 """
 
 from dataclasses import replace
@@ -22,16 +24,18 @@ from tuner.servers.serving import Serving
 
 NAME = "sglang"
 
+# SGLang gives AITER only experts whose `inter_dim` is a multiple of this.
 _MOE_TILE = 128
-# For a compressed-tensors checkpoint, `torch._scaled_mm` gets at least this many rows.
+# For a compressed-tensors checkpoint, SGLang pads `torch._scaled_mm`'s input to this many rows.
 _MIN_SCALED_ROWS = 17
 
-# On gfx950, SGLang has special routes for the weights with these values of (N, K).
+# On gfx950, block-scale layers with these values of (N, K) go to AITER's Triton kernel.
 _TRITON_BLOCK_WEIGHTS = (
     *((512, 7168), (1024, 8192), (2112, 7168), (3072, 1536), (4096, 7168), (4608, 7168)),
     *((7168, 256), (7168, 2048), (7168, 2304), (8192, 1024), (8192, 32768), (16384, 1536)),
     (32768, 8192),
 )
+# On gfx950, 16-bit layers with these values of (N, K) go to torch at medium sizes.
 _HIPBLASLT_BF16_WEIGHTS = ((6016, 7168), (6144, 7168), (7168, 1536), (7168, 3584))
 # These map (N, K) to the largest M at which SGLang runs a HIP kernel of its own.
 _OWN_BLOCK_ROWS = dict.fromkeys(
@@ -45,6 +49,8 @@ _OWN_ROWWISE_ROWS = {
 
 def route_gemm(layer: str, gemm: Gemm, serving: Serving) -> RoutedCall:
     """Returns the call that SGLang makes for a linear layer."""
+    if common.is_fp32_router(layer, serving):
+        return common.to_fp32_kernel(gemm)
     if gemm.scheme in schemes.UNSCALED:
         return _unquantised(layer, common.plain(gemm), serving)
     if gemm.scheme == schemes.FP8_BLOCK:
@@ -60,14 +66,19 @@ def route_moe(moe: Moe, serving: Serving) -> RoutedCall:
     """Follows `unquant.py`, `fp8.py` and `mxfp4.py` in `srt/layers/quantization/`."""
     if moe.scheme.has_mxfp4_weights:
         return _mxfp4_experts(moe, serving)
-    if not serving.uses_aiter or (moe.scheme in schemes.UNSCALED and moe.inter_dim % _MOE_TILE):
+    # If the width does not suit AITER, SGLang pads fp8 experts, but runs 16-bit ones in Triton.
+    is_ragged = moe.inter_dim % _MOE_TILE != 0
+    if not serving.uses_aiter or (moe.scheme in schemes.UNSCALED and is_ragged):
         return common.to_triton_moe(moe, NAME)
-    whole = common.padded(moe, _MOE_TILE) if moe.weight_dtype == "fp8" else moe
-    return common.to_aiter_moe(whole, serving, appends_masked_slot=False)
+    padded = common.padded(moe, _MOE_TILE) if moe.weight_dtype == "fp8" else moe
+    return common.to_aiter_moe(padded, serving, appends_masked_slot=False)
 
 
 def fuses_shared_experts(model_type: str, routed: Moe, shared: Gemm) -> bool:
-    """Follows `shared_experts_fusion_disable_reason` of the models in `srt/models/`."""
+    """Returns whether SGLang runs the shared expert inside the MoE kernel by default.
+
+    It follows `shared_experts_fusion_disable_reason` of the models in `srt/models/`.
+    """
     if shared.scheme != routed.scheme:
         return False
     if model_type in ("deepseek_v3", "kimi_k2", "glm_moe_dsa"):
@@ -76,14 +87,16 @@ def fuses_shared_experts(model_type: str, routed: Moe, shared: Gemm) -> bool:
 
 
 def _mxfp4_experts(moe: Moe, serving: Serving) -> RoutedCall:
+    """Routes experts with MXFP4 weights, whose route is known only for AITER on gfx950."""
     inter_tile = _MOE_TILE if moe.activation == "situv2" else common.MXFP4_TILE
-    whole = common.padded(moe, inter_tile, common.MXFP4_TILE)
+    padded = common.padded(moe, inter_tile, model_tile=common.MXFP4_TILE)
     if not (serving.uses_aiter and serving.is_gfx950):
-        return unchecked(common.with_activations(whole, serving.device))
+        return unchecked(common.with_activations(padded, serving.device))
+    # For experts with a bias (gpt-oss), SGLang tells AITER how much of the weights is padding.
     if moe.bias:
-        model_pad, inter_pad = whole.model_dim - moe.model_dim, whole.inter_dim - moe.inter_dim
-        whole = replace(whole, model_pad=model_pad, inter_pad=inter_pad)
-    return common.to_aiter_moe(whole, serving, appends_masked_slot=False)
+        model_pad, inter_pad = padded.model_dim - moe.model_dim, padded.inter_dim - moe.inter_dim
+        padded = replace(padded, model_pad=model_pad, inter_pad=inter_pad)
+    return common.to_aiter_moe(padded, serving, appends_masked_slot=False)
 
 
 def _unquantised(layer: str, gemm: Gemm, serving: Serving) -> RoutedCall:

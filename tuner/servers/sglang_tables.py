@@ -1,8 +1,12 @@
-"""Keeps SGLang's own rows for AITER in force beside ours.
+"""Rebuilds the AITER tables that SGLang would load, so that an export does not lose SGLang's rows.
 
-SGLang merges some rows into AITER's tables as it starts, but only into a table whose variable is
-unset. So a race and an export both start from the table that SGLang would have made. This module is
-also a hook that runs before AITER's part of an export, so it needs only the standard library.
+SGLang ships tuned rows of its own, and merges them into AITER's tables as it starts. It skips that
+step for a table whose variable, such as `AITER_CONFIG_FMOE`, is set, and an export sets those
+variables. So this module repeats SGLang's merge. Tuning uses the result as its baseline, and an
+export adds our rows on top of it.
+
+`apply.sh` runs a copy of this module on the server, where `tune` may be missing. It therefore
+imports only the standard library and modules that the export also carries.
 """
 
 import csv
@@ -19,11 +23,12 @@ from tuner.aiter.deploy.tables import Record
 from tuner.export.deploy import HookContext, digest, make_whole
 from tuner.servers.hook import is_on
 
-_ROWS = "srt/utils/aiter_tuned_configs"
-_BASE = "base_"
+_SGLANG_ROWS = "srt/utils/aiter_tuned_configs"
+_BASE_PREFIX = "base_"
 
 Table = Mapping[str, Any]
-"""The `name`, `stem`, `variable` and `key` columns of one of AITER's tables."""
+"""Describes one of AITER's tables: its `name`, the `stem` of its file names, the environment
+`variable` that selects it, and its `key` columns."""
 
 
 def apply(context: HookContext) -> dict[str, str]:
@@ -45,7 +50,7 @@ def merged_tables(
         return {}
     variables = {}
     for table in wanted:
-        additions = sorted(package.glob(f"{_ROWS}/{table['name']}/*.csv"))
+        additions = sorted(package.glob(f"{_SGLANG_ROWS}/{table['name']}/*.csv"))
         if additions and not environment.get(table["variable"]):
             text = _merged(tables.shipped_files(aiter, table["stem"]), additions, table["key"])
             variables[table["variable"]] = str(_stored(folder, f"{table['stem']}.csv", text))
@@ -55,24 +60,35 @@ def merged_tables(
 def _merged(shipped: Sequence[Path], additions: Sequence[Path], key: Sequence[str]) -> str:
     """Returns AITER's table with SGLang's rows merged in, as CSV text.
 
-    A row with `base_` cells replaces the shipped row that they describe. Any other row is added
-    only if its key has no row yet.
+    SGLang's row may name the AITER row that it beat, in cells such as `base_kernelName`. It then
+    replaces only that very row. Any other row of SGLang's is added only if its key has no row yet.
     """
     records = tables.read_records(shipped, key)
     for row in filter(_can_run, _read(additions)):
-        base = {n.removeprefix(_BASE): text for n, text in row.items() if n.startswith(_BASE)}
-        present = records.get(tables.key_of(row, key))
-        if base and all(base.values()):
-            is_taken = present and all(present.get(n) == text for n, text in base.items())
-        else:
-            is_taken = not present
-        if is_taken:
-            records[tables.key_of(row, key)] = (present or {}) | row
-    columns = dict.fromkeys(name for path in shipped for name in tables.header_of(path))
-    return tables.render(records.values(), list(dict.fromkeys([*key[:1], *columns])))
+        present = records.get(tables.key_of(row, key), {})
+        if _takes_place_of(row, present):
+            records[tables.key_of(row, key)] = present | row
+    # Older files lack the key's first column, `gfx`, so it is listed explicitly.
+    columns = [key[0]]
+    for path in shipped:
+        columns += tables.header_of(path)
+    return tables.render(records.values(), list(dict.fromkeys(columns)))
+
+
+def _takes_place_of(row: Record, present: Record) -> bool:
+    """Returns whether SGLang loads its `row`, given AITER's row for that key, if it has one."""
+    beaten = {
+        name.removeprefix(_BASE_PREFIX): text
+        for name, text in row.items()
+        if name.startswith(_BASE_PREFIX)
+    }
+    if beaten and all(beaten.values()):
+        return all(present.get(name) == text for name, text in beaten.items())
+    return not present
 
 
 def _read(paths: Sequence[Path]) -> Iterable[Record]:
+    """Yields the rows of CSV files, with a whole number such as `16.0` changed to `16`."""
     for path in paths:
         with path.open(encoding="utf-8", newline="") as file:
             for row in csv.DictReader(file):
@@ -93,7 +109,7 @@ def _can_run(row: Record) -> bool:
 
 
 def _rocm_of_torch() -> str:
-    """Returns a version such as `7.2`. Importing torch would take seconds."""
+    """Returns a version such as `7.2`. It reads torch's file, as importing torch takes seconds."""
     package = _package("torch")
     text = (package / "version.py").read_text(encoding="utf-8") if package else ""
     found = re.search(r"^hip\b.*= *['\"](\d+\.\d+)", text, re.MULTILINE)
@@ -107,11 +123,13 @@ def _package(name: str) -> Path | None:
 
 def _stored(folder: Path, name: str, text: str) -> Path:
     """Returns the path of a file with this text, whose folder is named by the text's hash."""
-    own = folder / f"sglang-{digest(text.encode())}"
+    subfolder = folder / f"sglang-{digest(text.encode())}"
 
     def fill(draft: Path) -> None:
         (draft / name).write_text(text, encoding="utf-8")
 
-    if not own.is_dir():
-        make_whole(own, fill)
-    return own / name
+    if not subfolder.is_dir():
+        make_whole(
+            subfolder, fill
+        )  # The folder appears in one step, for servers that start at once.
+    return subfolder / name

@@ -1,8 +1,11 @@
-"""Routes layers as vLLM 0.36.0 does on gfx942 and gfx950.
+"""Predicts which kernel vLLM 0.36.0 calls for each layer on gfx942 and gfx950.
 
-Each function names the vLLM file that it follows.
+The answer is a `RoutedCall`: the kernel, the table that it reads, and the shape with vLLM's padding
+and layout. The conditions and numbers here mirror vLLM's, and each function names the vLLM file
+that it follows. The "skinny" kernels (`wvSplitK` and `LLMM1`) are vLLM's own for very few rows.
 """
 
+import math
 from dataclasses import replace
 
 from tuner import dtypes
@@ -26,15 +29,17 @@ from tuner.values import next_power_of_two
 
 NAME = "vllm"
 
+# vLLM appends this many bytes to each row of an fp8 weight whose K is a multiple of 512.
 _ROW_PAD = 256
-# These quantisers also pad per-tensor weights. Without a quantiser, vLLM's own `fp8` converts the
-# weights.
+# Per-tensor weights get that padding if the checkpoint's `quant_method` is one of these. The empty
+# name stands for a 16-bit checkpoint that vLLM quantises as it loads.
 _PADDING_QUANTISERS = ("", "fp8", "compressed-tensors")
 _MAX_SKINNY_ROWS = 5
 _MAX_SKINNY_FP8_ROWS = 4
 _MAX_TRITON_FP8_ROWS = 256
 # This is the size of the last-level cache. Larger weights use the skinny kernel only at M = 1.
 _MAX_SKINNY_BYTES = 256 * 2**20
+# For these values of (N, K), which are gpt-oss's, vLLM calls AITER's Triton GEMM on gfx950.
 _TRITON_BF16_WEIGHTS = ((5120, 2880), (2880, 4096), (128, 2880), (640, 2880), (2880, 512))
 # Up to this width AITER's 16-bit MoE kernels have tiles of 64, and above it of 128.
 _MAX_NARROW_WIDTH = 192
@@ -42,6 +47,8 @@ _MAX_NARROW_WIDTH = 192
 
 def route_gemm(layer: str, gemm: Gemm, serving: Serving) -> RoutedCall:
     """Returns the call that vLLM makes for a linear layer."""
+    if common.is_fp32_router(layer, serving):
+        return _fp32_router(gemm, serving)
     if gemm.scheme in schemes.UNSCALED:
         return _unquantised(common.plain(gemm), serving)
     if gemm.scheme == schemes.FP8_BLOCK:
@@ -56,12 +63,13 @@ def route_gemm(layer: str, gemm: Gemm, serving: Serving) -> RoutedCall:
 
 
 def route_moe(moe: Moe, serving: Serving) -> RoutedCall:
-    """Follows `model_executor/layers/fused_moe/oracle/`."""
+    """Returns vLLM's call for a MoE layer. It follows `model_executor/layers/fused_moe/oracle/`."""
     if moe.scheme.has_mxfp4_weights:
         return _mxfp4_experts(moe, serving)
-    if not serving.uses_aiter or moe.inter_dim % (moe.scheme.block_k or 1):
+    cuts_scale_block = moe.inter_dim % (moe.scheme.block_k or 1) != 0
+    if not serving.uses_aiter or cuts_scale_block:
         return common.to_triton_moe(moe, NAME)
-    # Only the code that fuses shared experts appends the masked slot.
+    # vLLM appends a dummy expert to each token only when it fuses the shared experts.
     return common.to_aiter_moe(
         padded_experts(moe), serving, appends_masked_slot=serving.has_fused_shared
     )
@@ -71,31 +79,44 @@ def padded_experts(moe: Moe) -> Moe:
     """Returns the layer with the zeros that vLLM adds to its weights for AITER's tiles."""
     if moe.scheme.has_mxfp4_weights:
         has_fine_tiles = moe.activation in ("silu", "situv2") or moe.scheme.has_mxfp4_activations
-        return common.padded(moe, 128 if has_fine_tiles else common.MXFP4_TILE, common.MXFP4_TILE)
+        inter_tile = 128 if has_fine_tiles else common.MXFP4_TILE
+        return common.padded(moe, inter_tile, model_tile=common.MXFP4_TILE)
     if dtypes.is_quantised(moe.weight_dtype):
         return moe
     return common.padded(moe, 64 if moe.inter_dim <= _MAX_NARROW_WIDTH else 128)
 
 
 def _mxfp4_experts(moe: Moe, serving: Serving) -> RoutedCall:
-    whole = padded_experts(moe)
+    """Routes experts with MXFP4 weights, which reach AITER only on gfx950."""
+    padded = padded_experts(moe)
     if not (serving.uses_aiter and serving.is_gfx950):
-        return to_own_kernel(
-            common.with_activations(whole, serving.device), "a Triton MXFP4 kernel"
-        )
+        padded = common.with_activations(padded, serving.device)
+        return to_own_kernel(padded, "a Triton MXFP4 kernel")
     if moe.activation == "silu" and not moe.scheme.has_mxfp4_activations:
-        whole = replace(whole, dtype="fp8")
-    if moe.bias:  # vLLM reports its padding to AITER in whole tiles only.
-        model_pad, inter_pad = whole.model_dim - moe.model_dim, whole.inter_dim - moe.inter_dim
-        whole = replace(whole, model_pad=model_pad // 128 * 128, inter_pad=inter_pad // 64 * 64)
-    return common.to_aiter_moe(whole, serving, appends_masked_slot=serving.has_fused_shared)
+        padded = replace(padded, dtype="fp8")
+    # For experts with a bias (gpt-oss), vLLM tells AITER how much of the weights is padding, so
+    # that AITER can skip it. The amounts are rounded down to whole tiles.
+    if moe.bias:
+        model_pad, inter_pad = padded.model_dim - moe.model_dim, padded.inter_dim - moe.inter_dim
+        padded = replace(padded, model_pad=model_pad // 128 * 128, inter_pad=inter_pad // 64 * 64)
+    return common.to_aiter_moe(padded, serving, appends_masked_slot=serving.has_fused_shared)
+
+
+def _fp32_router(gemm: Gemm, serving: Serving) -> RoutedCall:
+    """Routes a router with fp32 weights. On gfx950, vLLM has three kernels for it."""
+    if serving.is_gfx950 and gemm.M <= 32:
+        return common.to_fp32_kernel(gemm, "an fp32 Triton kernel")
+    if serving.is_gfx950 and gemm.M >= 2048:
+        # vLLM splits each weight into three bf16 parts, and adds their fp32 products.
+        return common.to_fp32_kernel(replace(gemm, N=3 * gemm.N), "torch.linear")
+    return common.to_fp32_kernel(gemm)
 
 
 def _unquantised(gemm: Gemm, serving: Serving) -> RoutedCall:
     """Follows `rocm_unquantized_gemm_impl` in `model_executor/layers/utils.py`."""
     M, N, K = gemm.M, gemm.N, gemm.K
     takes_aiter = serving.uses_aiter and serving.is_gfx950
-    if serving.is_gfx950 and _fits_counting_kernel(gemm, serving.device.cu_num):
+    if serving.is_gfx950 and _fits_wvsplitkrc(gemm, serving.device.cu_num):
         return to_own_kernel(gemm, "wvSplitKrc")
     if takes_aiter and (N, K) in _TRITON_BF16_WEIGHTS and (M <= 2048 or N <= 512):
         return to_aiters_triton(gemm)
@@ -107,14 +128,19 @@ def _unquantised(gemm: Gemm, serving: Serving) -> RoutedCall:
     return to_aiter(gemm, "gemm_a16w16") if takes_aiter else to_torch(gemm, "linear")
 
 
-def _fits_counting_kernel(gemm: Gemm, cu_num: int) -> bool:
-    """Follows `wvsplitkrc_dispatch`: each CU takes 64 columns and one shard of K."""
+def _fits_wvsplitkrc(gemm: Gemm, cu_num: int) -> bool:
+    """Follows `wvsplitkrc_dispatch`, which says whether vLLM's split-K kernel takes the shape.
+
+    Each CU computes 64 columns over one shard of K, which is 512 or 256 long. The GPU must have
+    enough CUs for that, and the shards' partial sums must fit the kernel's fixed buffer.
+    """
     if not (10 <= gemm.M <= 128 and gemm.K % 8 == 0 and gemm.K > 512 and gemm.N % 16 == 0):
         return False
     rows = next_power_of_two(gemm.M)
-    needed_cus = -(-gemm.N // 64) * -(-gemm.K // 512) * min(rows // 16, 4)
+    needed_cus = math.ceil(gemm.N / 64) * math.ceil(gemm.K / 512) * min(rows // 16, 4)
     has_half_shards = rows > 16 and 2 * needed_cus <= cu_num and gemm.K <= 11 * 256
-    partial_sums = rows * gemm.N * -(-gemm.K // (256 if has_half_shards else 512))
+    shards = math.ceil(gemm.K / (256 if has_half_shards else 512))
+    partial_sums = rows * gemm.N * shards
     return needed_cus <= cu_num and partial_sums <= 12 * 128 * 1024
 
 
@@ -147,7 +173,8 @@ def _per_tensor(gemm: Gemm, serving: Serving) -> RoutedCall:
 def _rowwise(gemm: Gemm, serving: Serving) -> RoutedCall:
     """Follows `model_executor/kernels/linear/fp8/aiter.py`.
 
-    vLLM chooses once, as it loads the layer: AITER's kernel if its table has any row for N and K.
+    vLLM chooses a layer's kernel once, as it loads the weights. It takes AITER's kernel if AITER's
+    table has a row with the layer's N and K at any M, and `torch._scaled_mm` otherwise.
     """
     weights, is_bf16 = (gemm.N, gemm.K), gemm.out_dtype == "bf16"
     can_preshuffle = serving.uses_aiter and is_bf16 and gemm.N % 16 == gemm.K % 16 == 0
@@ -158,7 +185,8 @@ def _rowwise(gemm: Gemm, serving: Serving) -> RoutedCall:
     if not is_bf16:
         return unchecked(gemm)
     if serving.has_triton_tiles(PER_TOKEN, gemm):
-        # A row would replace AITER's Triton kernel, which we never time, so it could be a loss.
+        # An exported AITER row would replace AITER's Triton kernel. We never time that kernel, so
+        # the row could be slower, and this route leaves `can_move` off.
         is_small = gemm.M <= _MAX_TRITON_FP8_ROWS
         return to_aiters_triton(gemm) if is_small else to_torch(gemm, "_scaled_mm")
     # An exported row would move the layer from torch to AITER. vLLM would then add any bias in a

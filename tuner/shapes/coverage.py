@@ -1,4 +1,9 @@
-"""Finds the tier that serves each of a workload's shapes, and the rows that are still missing."""
+"""Computes and prints the result of `tune coverage`: which of a model's shapes have a tuned row.
+
+Each shape gets a *tier*, which says how the lookup answers it, such as `exact`, `padded` or
+`default`. The shapes are grouped into *series*, which are the sizes of one layer. For the shapes
+without a row, the result lists the *buckets*: the rounded sizes whose rows would cover them.
+"""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,15 +26,18 @@ MAX_REMARKS = 3
 
 @dataclass(frozen=True)
 class SeriesCoverage:
-    """Says what serves each size of one series, on one route."""
+    """The coverage of the sizes of one layer that the server sends to the same kernel."""
 
     findings: list[ShapeAnswer]
+    """The lookup's answer for each size."""
     obstacle: Obstacle | None = None
-    """Why no tuning can give this lookup a row."""
+    """Why tuning cannot help this series, for example because its kernel reads no table."""
     missing: Sequence[Shape] = ()
     """The buckets to tune."""
     other_devices: Sequence[str] = ()
+    """The other devices that have rows for the series, if this device has none."""
     near: Sequence[str] = ()
+    """Similar series that do have rows, which hint at a wrong flag."""
 
     def lines(self, device: Device) -> Iterator[str]:
         first = self.findings[0].shape
@@ -39,13 +47,15 @@ class SeriesCoverage:
         if first.route and first.route.consumer:
             yield f"  route: {first.route.today}"
         for tier, findings in grouped(self.findings, lambda finding: finding.tier).items():
-            yield f"  {tier}: {axis}={abridged([f.shape.problem.size for f in findings])}"
-            remarks = dict.fromkeys(f.remark for f in findings if f.remark)
+            sizes = [finding.shape.problem.size for finding in findings]
+            yield f"  {tier}: {axis}={abridged(sizes)}"
+            remarks = dict.fromkeys(finding.remark for finding in findings if finding.remark)
             yield from (f"    {remark}" for remark in list(remarks)[:MAX_REMARKS])
         if self.obstacle:
             yield f"  {self.obstacle}"
         if self.missing:
-            yield f"  missing: {axis}={abridged([s.problem.size for s in self.missing])}"
+            sizes = [shape.problem.size for shape in self.missing]
+            yield f"  missing: {axis}={abridged(sizes)}"
         yield from (f"  {hint}" for hint in hints(device, self.other_devices, self.near))
 
 
@@ -66,29 +76,36 @@ class Coverage:
 
     @functools.cached_property
     def frame(self) -> pd.DataFrame:
-        """A frame with a row for each shape. `us` is the time of all its calls."""
-        records = [
-            (f.tier, f.is_covered, f.is_covered or not s.obstacle, self._is_decode(f), self._us(f))
-            for s in self.series
-            for f in s.findings
-        ]
+        """A frame with a row for each shape. `us` is the estimated time of all its calls."""
+        records = []
+        for series in self.series:
+            for finding in series.findings:
+                is_coverable = finding.is_covered or not series.obstacle
+                is_decode = finding.shape.tokens <= MAX_SEQUENCES
+                time_us = self._time_us(finding)
+                records.append((finding.tier, finding.is_covered, is_coverable, is_decode, time_us))
         return pd.DataFrame(records, columns=["tier", "covered", "coverable", "is_decode", "us"])
 
     def totals(self) -> dict[str, Any]:
-        """Returns the totals. `total` omits shapes that no row can serve, but time shares don't."""
+        """Returns the counts and the shares of time.
+
+        `total` counts only the shapes that a row could serve. The shares are of the time of all
+        shapes, and are None if that time is unknown.
+        """
         frame = self.frame
-        times = frame.assign(served=frame.us.where(frame.covered, 0))[["us", "served"]]
-        reachable_us = frame.us[frame.coverable].sum()
-        phases = times.groupby(frame.is_decode).sum()
-        shares = (phases.served / phases.us).dropna().to_dict()
+
+        def time_share(shapes: pd.DataFrame, column: str) -> float | None:
+            total_us = shapes.us.sum()
+            return shapes.us[shapes[column]].sum() / total_us if total_us else None
+
         return {
             "covered": int(frame.covered.sum()),
             "total": int(frame.coverable.sum()),
             "tiers": frame.tier.value_counts().to_dict(),
-            "time_share": times.served.sum() / times.us.sum() if times.us.any() else None,
-            "reachable_time_share": reachable_us / times.us.sum() if times.us.any() else None,
-            "decode_time_share": shares.get(True),
-            "prefill_time_share": shares.get(False),
+            "time_share": time_share(frame, "covered"),
+            "reachable_time_share": time_share(frame, "coverable"),
+            "decode_time_share": time_share(frame[frame.is_decode], "covered"),
+            "prefill_time_share": time_share(frame[~frame.is_decode], "covered"),
         }
 
     def lines(self) -> Iterator[str]:
@@ -102,8 +119,9 @@ class Coverage:
             tiers = ", ".join(f"{count:,} {tier}" for tier, count in counts)
             share = _percent(covered / total)
             yield f"Tuned rows serve {covered:,} of {total:,} shapes ({share}): {tiers}."
-        if stopped := len(self.frame) - total:
-            yield f"Shapes that no row can serve, for the causes above: {stopped:,}."
+        uncoverable = len(self.frame) - total
+        if uncoverable:
+            yield f"Shapes that no row can serve, for the causes above: {uncoverable:,}."
         if total and totals["time_share"] is not None:
             decode, prefill = totals["decode_time_share"], totals["prefill_time_share"]
             parts = ""
@@ -111,7 +129,7 @@ class Coverage:
                 parts = f": {_percent(decode)} up to {MAX_SEQUENCES:,} tokens"
                 parts += f", {_percent(prefill)} above"
             yield f"They serve {_percent(totals['time_share'])} of the estimated time{parts}."
-        if stopped and totals["time_share"] is not None and self.is_routed:
+        if uncoverable and totals["time_share"] is not None and self.is_routed:
             share = _percent(totals["reachable_time_share"])
             yield f"The calls that a row could serve take {share} of the estimated time."
 
@@ -134,13 +152,11 @@ class Coverage:
         device = self.lookup.device.folder
         return {"device": device, **self.totals(), "shapes": shapes, "missing": missing}
 
-    @staticmethod
-    def _is_decode(finding: ShapeAnswer) -> bool:
-        return finding.shape.tokens <= MAX_SEQUENCES
-
-    def _us(self, finding: ShapeAnswer) -> float:
+    def _time_us(self, finding: ShapeAnswer) -> float:
+        """Estimates the time of all calls of a shape, or returns 0 if it does not count."""
         shape = finding.shape
-        # Each size of an MoE layer has to draw its own routing, and a log can hold thousands.
+        # Estimating a MoE size is slow, because its routing is simulated, and a log can hold
+        # thousands of sizes. So the estimate is for the rounded size, which many shapes share.
         bucket = replace(shape, problem=shape.problem.as_tuned(self.lookup.device))
         cost = cost_of(replace(finding, shape=bucket), lookup_for(self.lookup, shape.route))
         return cost.tuned_us * shape.calls if cost and is_counted(shape) else 0
@@ -149,10 +165,13 @@ class Coverage:
 @bulk()
 def coverage(shapes: Iterable[Shape], lookup: Lookup) -> Coverage:
     """Looks up each shape, and returns what serves it or is missing. It builds nothing."""
-    as_run = distinct(replace(s, problem=s.problem.as_run(lookup.device)) for s in shapes)
-    by_series = grouped(as_run, lambda s: (s.problem.op, s.problem.series, s.route))
-    covered = [_cover(same, lookup_for(lookup, same[0].route)) for same in by_series.values()]
-    return Coverage(lookup, covered)
+    device = lookup.device
+    shapes = distinct(replace(shape, problem=shape.problem.as_run(device)) for shape in shapes)
+    by_series = grouped(shapes, lambda shape: (shape.problem.op, shape.problem.series, shape.route))
+    results = []
+    for (_, _, route), members in by_series.items():
+        results.append(_cover(members, lookup_for(lookup, route)))
+    return Coverage(lookup, results)
 
 
 def _cover(shapes: list[Shape], lookup: Lookup) -> SeriesCoverage:
@@ -160,21 +179,30 @@ def _cover(shapes: list[Shape], lookup: Lookup) -> SeriesCoverage:
     shapes = sorted(shapes, key=lambda shape: shape.problem.size)
     problem = shapes[0].problem
     findings = [lookup.find(shape) for shape in shapes]
-    missed = {f.shape.problem.size: f.shape for f in findings if not (f.is_covered or f.is_settled)}
+    # A "settled" shape was tuned, but its row is not used, and tuning it again would not change
+    # that.
+    missed = {
+        finding.shape.problem.size: finding.shape
+        for finding in findings
+        if not finding.is_covered and not finding.is_settled
+    }
     if not missed:
         return SeriesCoverage(findings)
-    if (obstacle := lookup.obstacle(problem)) and lookup.stops_at(obstacle):
+    obstacle = lookup.obstacle(problem)
+    if obstacle and lookup.stops_at(obstacle):
         return SeriesCoverage(findings, obstacle)
     buckets = lookup.buckets(problem, missed)
+    # A size that is larger than every bucket has None, and is tuned as it is.
     by_bucket = {bucket or size: missed[size] for size, bucket in buckets.items()}
     missing = [shape.resized(bucket) for bucket, shape in sorted(by_bucket.items())]
-    if not shapes[0].route:
+    if not shapes[0].route:  # Dispatch also rounds other sizes, such as attention's batch.
         missing = [replace(shape, problem=in_bucket(shape.problem)) for shape in missing]
     if lookup.series(problem).rows:
-        return SeriesCoverage(findings, None, missing)
+        return SeriesCoverage(findings, missing=missing)
+    # The series has no row at any size, so look for signs of a wrong --target or a wrong flag.
     elsewhere = lookup.other_devices(problem)
     near = near_series(lookup.consumer, lookup.tables, problem, lookup.device)
-    return SeriesCoverage(findings, None, missing, elsewhere, near)
+    return SeriesCoverage(findings, missing=missing, other_devices=elsewhere, near=near)
 
 
 def _percent(share: float) -> str:

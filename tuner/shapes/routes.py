@@ -1,4 +1,9 @@
-"""Gives shapes the routes that the named server takes for them."""
+"""Attaches a server's routes to shapes, and decides which table each shape is tuned for.
+
+A *route* is the kernel that vLLM or SGLang calls for a layer, and the *consumer* (AITER, TunableOp
+or the server's Triton MoE) whose table that kernel reads. The server may also pad or preshuffle the
+weights, so routing can change the shape. The rules themselves are in `tuner.servers`.
+"""
 
 import functools
 from collections.abc import Collection, Iterable, Iterator
@@ -23,16 +28,17 @@ from tuner.shapes.shape import Options, Server, Shape
 
 
 def with_server(options: Options, *, is_model: bool) -> Options:
-    """Returns the options with the server that `--for` implies, and whether it has AITER on.
+    """Returns the options with `server` and `uses_aiter` filled in.
 
-    `--for aiter` implies a server only if the source is a model and `preshuffle` was not given.
+    `--for vllm` implies `--server vllm`. `--for aiter` implies a server too, because a model's
+    weight layout depends on one, unless `--preshuffle` or a shape list gives the layout.
     """
-    server, word = options.server, options.tuned_for
-    if word in set(Server):
-        if server and server != word:
-            raise TuneError(f"--for {word} contradicts --server {server}; leave --server out")
-        server = Server(word)
-    elif word == AITER and is_model and options.preshuffle is None:
+    server, tuned_for = options.server, options.tuned_for
+    if tuned_for in set(Server):
+        if server and server != tuned_for:
+            raise TuneError(f"--for {tuned_for} contradicts --server {server}; leave --server out")
+        server = Server(tuned_for)
+    elif tuned_for == AITER and is_model and options.preshuffle is None:
         server = server or Server(usual_server().name)
     if not server or options.uses_aiter is not None:
         return replace(options, server=server)
@@ -40,7 +46,10 @@ def with_server(options: Options, *, is_model: bool) -> Options:
 
 
 class Router:
-    """Turns the layers of one source into the calls that the options' server makes."""
+    """Routes the shapes of one source, such as a model or a log, for `options.server`.
+
+    There is one method for each kind of source. Without a server, no shape gets a route.
+    """
 
     def __init__(self, options: Options, model: ModelConfig | None = None) -> None:
         self._options = options
@@ -60,42 +69,51 @@ class Router:
         """Returns a model's layer as the server calls it. Without a server, it has no route."""
         if self._release:
             return self._release.route(layer, problem, self._serving)
-        return self._for_dispatch(problem) if isinstance(problem, Moe) else problem, None
+        if isinstance(problem, Moe):
+            return self._for_dispatch(problem), None
+        return problem, None
 
     def listed(self, shape: Shape) -> Shape:
-        """Returns a list's shape as the server calls it."""
+        """Returns a shape from a shape list as the server calls it."""
         if not self._release:
             return shape
         problem, route = self.route(shape.layer, shape.problem)
-        given = shape.problem
-        # A MoE layer that already has the route's layout came from a server, so it is not changed.
-        is_done = isinstance(given, Moe) and _layout(given) == _layout(problem)
-        return replace(shape, problem=given if is_done else problem, route=route)
+        # A MoE layer that already has the server's layout was listed for that server, so its
+        # padding and its types are kept as they are.
+        if isinstance(shape.problem, Moe) and _layout(shape.problem) == _layout(problem):
+            return replace(shape, route=route)
+        return replace(shape, problem=problem, route=route)
 
     def observed(self, shape: Shape) -> Shape:
         """Adds the route to a shape from a log or a trace, and keeps its observed layout."""
         routed = self.listed(shape)
         if routed.route and _layout(routed.problem) != _layout(shape.problem):
+            # The server did not do what our routes predict, so trust what it logged.
             return replace(shape, route=Route("AITER", AITER))
         return routed
 
     def recorded(self, shape: Shape, op: str, table: str) -> Shape:
-        """Returns the shape of a recording, with the route that `tune record` saw."""
+        """Adds the route that `tune record` saw: the server called `op`, which reads `table`.
+
+        If our own prediction agrees, that route is used, since it also knows about `can_move`.
+        """
         if not self._release:
             return shape
         consumer = f"{self._release.name}-moe" if table == "triton-moe" else table
         problem, expected = self.route("", shape.problem)
-        if expected and consumer and (problem, expected.consumer) == (shape.problem, consumer):
+        if consumer and expected and expected.consumer == consumer and problem == shape.problem:
             return replace(shape, route=expected)
         cause = "" if consumer else "it reads no table that tune writes"
         return replace(shape, route=Route(op, consumer, cause))
 
     def _for_dispatch(self, moe: Moe) -> Moe:
         """Pads the experts as vLLM does, because CK's kernels need the same tiles as AITER's."""
-        whole = vllm.padded_experts(moe)
+        padded = vllm.padded_experts(moe)
         if moe.scheme.has_mxfp4_weights:
-            return common.with_activations(whole, self._options.device())
-        return whole if whole == moe or self._options.device().is_amd else moe
+            return common.with_activations(padded, self._options.device())
+        if padded == moe:  # Finding the device is slow, and this layer does not need it.
+            return moe
+        return padded if self._options.device().is_amd else moe
 
 
 def route_notes(options: Options) -> Iterator[str]:
@@ -112,9 +130,11 @@ def route_notes(options: Options) -> Iterator[str]:
 
 
 def with_moves(shapes: Iterable[Shape], options: Options) -> list[Shape]:
-    """Returns the shapes, plus the AITER call of each layer that could move from torch to AITER.
+    """Returns the shapes, plus an AITER version of each layer that could move from torch to AITER.
 
-    Those calls are added only if the run tunes AITER's table.
+    vLLM runs some layers with torch until AITER has a row for them (see `tuner.servers.moves`).
+    Both versions are tuned, and the export picks the faster. Nothing is added unless the run tunes
+    AITER's table.
     """
     shapes = list(shapes)
     if options.tuned_for not in (options.server, AITER):
@@ -147,13 +167,18 @@ def assign(
         tuned_for: The word after `--for`, which names a consumer or a server.
         backends: The value of `--backend`, on which the default consumers depend.
     """
-    is_for_server = tuned_for in set(Server)
-    wanted = [] if is_for_server else consumers_for(tuned_for, backends)
-    names = {consumer.name for consumer in wanted}
-    if is_for_server:
-        names = {
-            n for n, kind in CONSUMERS.items() if not backends or {*backends} & {*kind.backends}
+    # `wanted` are the consumers of a shape without a route. A shape with a route goes to the
+    # route's consumer, provided that its name is in `allowed`.
+    if tuned_for in set(Server):
+        wanted = []
+        allowed = {
+            name
+            for name, consumer_class in CONSUMERS.items()
+            if not backends or not set(backends).isdisjoint(consumer_class.backends)
         }
+    else:
+        wanted = consumers_for(tuned_for, backends)
+        allowed = {consumer.name for consumer in wanted}
     consumer_of = functools.cache(_consumer_of)
     for shape in shapes:
         if shape.route is None:
@@ -161,16 +186,17 @@ def assign(
             continue
         if Dispatch() in wanted:
             yield Assignment(shape, _as_dispatched(shape.problem), Dispatch())
-        if shape.route.consumer in names:
+        if shape.route.consumer in allowed:
             yield Assignment(shape, shape.problem, consumer_of(shape.route))
 
 
 def consumers_by_problem(assignments: Iterable[Assignment]) -> dict[Problem, list[Consumer]]:
-    found: dict[Problem, list[Consumer]] = {}
+    by_problem: dict[Problem, list[Consumer]] = {}
     for _, problem, consumer in assignments:
-        if consumer not in found.setdefault(problem, []):
-            found[problem].append(consumer)
-    return found
+        consumers = by_problem.setdefault(problem, [])
+        if consumer not in consumers:
+            consumers.append(consumer)
+    return by_problem
 
 
 def _consumer_of(route: Route) -> Consumer:
@@ -186,4 +212,5 @@ def _as_dispatched(problem: Problem) -> Problem:
 
 
 def _layout(problem: Problem) -> bool | None:
+    """Returns whether the weights are preshuffled, or None for an op that has no weights."""
     return getattr(problem, "preshuffle", None)

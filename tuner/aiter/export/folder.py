@@ -1,4 +1,9 @@
-"""Makes AITER's part of an export: our rows, and a description of what they need from AITER."""
+"""Makes AITER's part of an export folder.
+
+The part has one CSV file of our rows for each of AITER's tables. It also lists what those rows
+depend on, such as hashes of AITER's sources and the modules that must contain their kernels. On the
+server, `build.sh` and `apply.sh` compare that list with the installed AITER (see `aiter/deploy`).
+"""
 
 import dataclasses
 from collections import defaultdict
@@ -23,7 +28,8 @@ from tuner.tables.reading import bulk
 from tuner.tables.row import Row
 
 PART = "aiter"
-_NAMING = ("libtype", "act_type", "kernelName", "kernelName1", "kernelName2")
+# Rows that agree in these columns need the same compiled kernels.
+_KERNEL_NAME_COLUMNS = ("libtype", "act_type", "kernelName", "kernelName1", "kernelName2")
 
 
 @dataclass(frozen=True)
@@ -33,15 +39,20 @@ class Export:
     install: Install
     folder: Path
     plans: list[Plan]
-    without_table: list[Decision]
-    """Rows of ops, types and GPUs that AITER has no table for."""
+    unplanned: list[Decision]
+    """The rows that were held back before any `Plan`, as when AITER has no table for their op."""
 
     @property
     def decisions(self) -> list[Decision]:
-        return [decision for plan in self.plans for decision in plan.decisions] + self.without_table
+        planned = [decision for plan in self.plans for decision in plan.decisions]
+        return planned + self.unplanned
+
+    @property
+    def exported_rows(self) -> list[Row]:
+        return [decision.row for decision in self.decisions if decision.is_exported]
 
     def part(self) -> Part:
-        """Returns what this adds to an export folder."""
+        """Returns the files and settings that AITER's rows add to an export folder."""
         plans = [plan for plan in self.plans if plan.records]
         if not plans:
             return Part(PART)
@@ -49,10 +60,9 @@ class Export:
             f"{ROWS}/{plan.format.file_name}": tables.render(plan.records, plan.columns)
             for plan in plans
         }
-        rows = (decision.row for decision in self.decisions if decision.is_exported)
         described = {
             "aiter": str(self.install.root),
-            "gpus": sorted({row.device_key for row in rows}),
+            "gpus": sorted({row.device_key for row in self.exported_rows}),
             "tables": [dataclasses.asdict(_addition(plan)) for plan in plans],
         }
         return Part(PART, files, hook=deploy, settings=described)
@@ -67,31 +77,34 @@ def prepare(
 ) -> Export:
     """Decides which rows go into each of AITER's tables. It writes nothing."""
     folder = folder.resolve()
-    own = (install.package, install.csrc, install.root / "aiter_meta")
-    if any(folder.is_relative_to(path.resolve()) for path in own):
+    aiter_folders = (install.package, install.csrc, install.root / "aiter_meta")
+    if any(folder.is_relative_to(path.resolve()) for path in aiter_folders):
         raise TuneError(f"{folder} is inside AITER; give -o a folder of your own")
     by_format: dict[Format | None, list[Sequence[Row]]] = defaultdict(list)
-    known: dict[object, Format | None] = {}
+    # Finding a table is slow, so it is done once for all sizes of a layer. An imported row is the
+    # exception, because its table also depends on its kernel's name.
+    format_by_layer: dict[object, Format | None] = {}
     for rows in offers.shapes:
-        # `identity[:4]` leaves out the size, so the table is found once for all sizes of a shape.
-        if (series := rows[0].identity[:4]) not in known or rows[0].is_imported:
-            known[series] = table_of(rows[0])
-        by_format[known[series]].append(rows)
+        identity = rows[0].identity
+        layer = identity.gfx, identity.cu_num, identity.op, identity.series
+        if layer not in format_by_layer or rows[0].is_imported:
+            format_by_layer[layer] = table_of(rows[0])
+        by_format[format_by_layer[layer]].append(rows)
     plans = [
         Plan(install, format, permissions) for format in formats.FORMATS if format in by_format
     ]
     for plan in plans:
         plan.add(by_format[plan.format], offers.refutations)
     cause = "AITER has no table for this op, type or GPU"
-    return Export(
-        install, folder, plans, [Decision(r[0], RowOutcome.HELD, cause) for r in by_format[None]]
-    )
+    without_table = [Decision(rows[0], RowOutcome.HELD, cause) for rows in by_format[None]]
+    return Export(install, folder, plans, without_table)
 
 
 def _addition(plan: Plan) -> Addition:
-    """Returns what the rows of one table need from the AITER that will serve them."""
+    """Returns what the rows of one table need from the AITER that is installed on the server."""
     format, install, kernel_list = plan.format, plan.install, plan.fitting.file
-    raced_against = tables.series_hashes(plan.present.values(), plan.key, plan.series)
+    # Our rows were timed against AITER's present rows, so `apply.sh` checks that those still hold.
+    baseline_hashes = tables.series_hashes(plan.present.values(), plan.key, plan.series)
     needs: dict[str, SeriesNeeds] = {}
     modules: dict[str, ModuleSpec] = {}
     layers = grouped(plan.records, lambda record: tables.series_name(record, plan.series))
@@ -99,18 +112,23 @@ def _addition(plan: Plan) -> Addition:
     for name, records in layers.items():
         kernels = defaultdict(set)
         # The rows of a layer share a few kernels, and finding a kernel's module takes a while.
-        for record in {tables.key_of(r, _NAMING): r for r in records}.values():
+        distinct = {tables.key_of(record, _KERNEL_NAME_COLUMNS): record for record in records}
+        for record in distinct.values():
             for module, kernel in _compiled_kernels(install, format, record):
                 modules[module.name] = module
                 kernels[module.name].add(kernel)
+        # Only the rows that name a hipBLASLt solution have a version, and `max` skips the others.
+        hipblaslt_version = max(record.get(tables.HIPBLASLT, "") for record in records)
         needs[name] = SeriesNeeds(
-            raced_against.get(name, ""),
-            max(record.get(tables.HIPBLASLT, "") for record in records),
+            baseline_hashes.get(name, ""),
+            hipblaslt_version,
             {module: sorted(names) for module, names in kernels.items()},
         )
-    lists = {}
-    if kernel_list and (text := kernel_list.with_additions()) != kernel_list.text:
-        lists[kernel_list.name] = text
+    changed_lists = {}
+    if kernel_list:
+        text = kernel_list.with_additions()
+        if text != kernel_list.text:
+            changed_lists[kernel_list.name] = text
     return Addition(
         stem=format.stem,
         variable=format.variable,
@@ -119,7 +137,7 @@ def _addition(plan: Plan) -> Addition:
         sources={gfx: install.source_hashes(format, gfx) for gfx in sorted(architectures)},
         needs=needs,
         modules=modules,
-        lists=lists,
+        lists=changed_lists,
     )
 
 

@@ -1,10 +1,17 @@
-"""Decides which rows go into one of AITER's tables.
+"""Decides which of our rows an export adds to one of AITER's tables.
 
-An exported row serves more calls than the one that it was tuned for: AITER's keys have fewer
-columns than ours, and a row also serves the sizes below its own. So a row must beat AITER at its
-own shape. It must also keep those other calls correct, and no timing may show that it slows them.
-Those calls all lie in one series (the keys that differ only in size), so each series is decided
-alone.
+AITER uses an exported row for more calls than the one that it was tuned for. A row for M = 64 also
+answers a call with M = 50, because AITER's lookup rounds M up. It may also answer a call with
+another type, because AITER's keys have fewer columns than ours. So a row is exported only if it
+beat AITER at its own shape, is correct for those other calls, and was not measured to slow them.
+A row that fails one of these checks is "held back".
+
+This module uses two terms:
+
+- A *series* is the set of AITER's keys that differ only in size (M, or the token count). A row can
+  affect only the calls of its own series, so each series is decided separately.
+- A *variant* is one of our own series. Several variants, such as the int8 and the fp8 version of a
+  layer, can share one series in AITER.
 """
 
 import functools
@@ -29,6 +36,10 @@ from tuner.tables.row import TAG, Row, RowStatus
 from tuner.values import StrEnum
 
 _FIGURES = ("us", "tflops", "bw", "errRatio", "us1", "err1", "us2", "err2")
+# Two rows run the same kernel if they agree in these columns.
+_KERNEL_COLUMNS = tuple(name for name in tables.DECIDING if name != "libtype")
+# `splitK` can be an exponent, and this limit keeps a mistyped cell from making a huge number.
+_MAX_SPLIT_EXPONENT = 30
 
 
 class RowOutcome(StrEnum):
@@ -46,7 +57,7 @@ class Decision(NamedTuple):
     cause: str = ""
     """Why the row is held back."""
     other: str = ""
-    """The `file:line` of another row: the one that `row` replaces, or the reason it is held."""
+    """The `file:line` of the row that `row` replaces, or of the row that causes it to be held."""
 
     @property
     def summary(self) -> str:
@@ -75,12 +86,12 @@ class Decision(NamedTuple):
 
 @dataclass(frozen=True)
 class Permissions:
-    """Lists what the user vouches for. Each field lets in rows that are otherwise held back."""
+    """Lets an export take rows that were not timed against AITER, which it otherwise holds back."""
 
     unraced: bool = False
-    """Rows may go in although they were never timed against AITER."""
+    """Whether the user has allowed all such rows with `--unraced`."""
     judged: frozenset[Problem] = frozenset()
-    """The shapes whose rows the caller has judged against another baseline than AITER's."""
+    """The shapes whose rows the caller has compared with another baseline, such as torch."""
 
 
 NONE = Permissions()
@@ -88,36 +99,48 @@ NONE = Permissions()
 
 @dataclass
 class _Offer:
-    """One shape's row, in AITER's terms."""
+    """A row of ours that is offered for export, translated into AITER's columns."""
 
     row: Row
     size: int
-    shape: Record
-    """The cells of AITER's key. The offers of one variant share them, so the size cell holds the
-    largest offer's size. This offer's own size is `size`."""
-    cells: Record
-    """What its kernel puts into AITER's columns. Empty if it has no kernel that AITER can run."""
+    key_cells: Record
+    """The cells of AITER's key. All offers of a variant share this record, so do not read the size
+    from it, but from `size`."""
+    kernel_cells: Record
+    """The cells that name the kernel. They are empty if AITER cannot run the row's kernel."""
     gain: float | None
     cause: str = ""
+    """Why the row is held back. It is empty as long as the row has passed every check."""
     other: str = ""
+    """The `file:line` of the row that causes this row to be held back."""
 
     @property
     def kernel(self) -> Key:
-        return key_of(self.cells, tables.DECIDING[1:])
+        return key_of(self.kernel_cells, _KERNEL_COLUMNS)
 
     def hold(self, cause: str, other: str = "") -> None:
+        """Holds the row back. If several checks fail, the first cause is kept."""
         if not self.cause:
             self.cause, self.other = cause, other
 
 
+Variant = list[_Offer]
+"""The offers of one variant, with the largest size first."""
+RecordsBySize = Mapping[int, list[Record]]
+"""The rows that AITER already has in one series."""
+
+
 class Plan:
-    """Decides which of our rows an export adds to one table of one AITER."""
+    """Collects the decisions for one table of one AITER installation."""
 
     def __init__(self, install: Install, format: Format, permissions: Permissions = NONE) -> None:
         self.install, self.format = install, format
         self.fitting = Fitting(install, format)
         self.columns = install.columns(format)
-        self.key, self.series = install.key(format), install.series(format)
+        self.key = install.key(format)
+        """The names of the columns of AITER's key."""
+        self.series = install.series(format)
+        """The names of the columns that identify a series."""
         self.present = install.loaded_records(format)
         """The rows that AITER loads without an export."""
         self.decisions: list[Decision] = []
@@ -132,72 +155,68 @@ class Plan:
             size = record.get(format.axis, "")
             if record.get(TAG) != FALLBACK_TAG and size.isdecimal():
                 self._present_by_series[key_of(record, self.series)][int(size)].append(record)
-        self._tried = functools.cache(functools.partial(install.sizes_tried, format))
+        # Given a call's size and N, this returns the sizes that AITER looks up, in its order.
+        self._sizes_tried = functools.cache(functools.partial(install.sizes_tried, format))
 
-    def add(self, offers: Iterable[Sequence[Row]], refutations: Iterable[Row] = ()) -> None:
-        """Decides whether each offered shape is exported, and appends to `decisions`.
+    def add(self, shapes: Iterable[Sequence[Row]], refutations: Iterable[Row] = ()) -> None:
+        """Decides whether each shape's row is exported, and appends to `decisions`.
 
-        Each offer lists the alternative rows for one shape. `refutations` are the rows whose
-        kernels gave a wrong result.
+        Args:
+            shapes: For each shape, the rows that could be exported, with the preferred row first.
+            refutations: The records of kernels that gave a wrong result.
         """
-        by_variant: dict[object, dict[object, list[Row]]] = defaultdict(dict)
-        for rows in offers:
-            identity = rows[0].identity
-            # A variant is one of our series on one device: `gfx`, `cu_num`, `op` and `series`.
-            by_variant[identity[:4]].setdefault(identity.size, []).extend(rows)
-        for wrong in refutations:
-            if table_of(wrong) is self.format:
-                series = key_of(record_of(wrong, self.format), self.series)
-                self._refutations[series].append(wrong)
-        by_series: dict[Key, list[list[_Offer]]] = defaultdict(list)
-        for shapes in by_variant.values():
-            variant = self._offers(list(shapes.values()))
-            by_series[key_of(variant[0].shape, self.series)].append(variant)
-        for series, variants in by_series.items():
-            self._decide(variants, self._present_by_series.get(series, {}))
-
-    def _offers(self, shapes: list[Sequence[Row]]) -> list[_Offer]:
-        """Returns an offer for each of `shapes`, which differ only in size.
-
-        The largest shape comes first, because a kernel that fits it also fits the smaller ones.
-        """
-        shapes.sort(key=lambda rows: -rows[0].problem.size)
-        first = shapes[0][0]
-        shape = {
-            name: text
-            for name, text in record_of(first, self.format).items()
-            if name in self.key and name != TAG
-        }
-        known: dict[object, Record] = {}
-        offers = []
+        rows_by_variant: dict[object, dict[int, list[Row]]] = defaultdict(dict)
         for rows in shapes:
-            # Prefer a row that was timed against AITER, even if it cannot be exported.
-            raced = [row for row in rows if row.baseline_us] or rows
-            offer = None
-            for row in raced:
-                kernel = key_of(row.cells, ("backend", "kernelName", "split_k", "block_m"))
-                try:
-                    cells = known[kernel] = known.get(kernel) or self.fitting.cells(row)
-                except UnfitError as error:
-                    offer = offer or _Offer(row, row.problem.size, shape, {}, gain(row), str(error))
-                else:
-                    offer = _Offer(row, row.problem.size, shape, cells, gain(row))
-                    break
-            assert offer
-            offers.append(offer)
-        return offers
+            identity = rows[0].identity
+            variant_key = identity.gfx, identity.cu_num, identity.op, identity.series
+            rows_by_variant[variant_key].setdefault(identity.size, []).extend(rows)
+        for refutation in refutations:
+            if table_of(refutation) is self.format:
+                series = key_of(record_of(refutation, self.format), self.series)
+                self._refutations[series].append(refutation)
+        variants_by_series: dict[Key, list[Variant]] = defaultdict(list)
+        for rows_by_size in rows_by_variant.values():
+            variant = self._make_offers(rows_by_size)
+            variants_by_series[key_of(variant[0].key_cells, self.series)].append(variant)
+        for series, variants in variants_by_series.items():
+            self._decide_series(variants, self._present_by_series.get(series, {}))
 
-    def _decide(self, variants: list[list[_Offer]], present: Mapping[int, list[Record]]) -> None:
-        """Decides every offer in one series of AITER's table.
+    def _make_offers(self, rows_by_size: Mapping[int, Sequence[Row]]) -> Variant:
+        """Returns an offer for each size of one variant.
 
-        Several of our series can share that series' key, as when they differ only in type or bias.
-        Each is a variant, and `variants` has a list of offers for each.
+        The largest size goes first. A kernel that is valid there is also valid at every smaller
+        size, so each kernel has to be checked only once.
         """
+        sizes = sorted(rows_by_size, reverse=True)
+        cells = record_of(rows_by_size[sizes[0]][0], self.format)
+        key_cells = {name: cells[name] for name in cells if name in self.key and name != TAG}
+        cells_by_kernel: dict[Key, Record] = {}
+        return [self._make_offer(rows_by_size[size], key_cells, cells_by_kernel) for size in sizes]
+
+    def _make_offer(
+        self, rows: Sequence[Row], key_cells: Record, cells_by_kernel: dict[Key, Record]
+    ) -> _Offer:
+        """Offers the first of a shape's rows that AITER can run, or else holds the first back."""
+        # If any row was timed against AITER, the rows that were not are no substitute for it.
+        rows = [row for row in rows if row.baseline_us] or rows
+        causes = []
+        for row in rows:
+            kernel = key_of(row.cells, ("backend", "kernelName", "split_k", "block_m"))
+            try:
+                if kernel not in cells_by_kernel:
+                    cells_by_kernel[kernel] = self.fitting.cells(row)
+            except UnfitError as error:
+                causes.append(str(error))
+            else:
+                return _Offer(row, row.problem.size, key_cells, cells_by_kernel[kernel], gain(row))
+        return _Offer(rows[0], rows[0].problem.size, key_cells, {}, gain(rows[0]), causes[0])
+
+    def _decide_series(self, variants: list[Variant], present: RecordsBySize) -> None:
+        """Runs every check on the offers of one series, and then records the decisions."""
         n = getattr(variants[0][0].row.problem, "N", 0)
         offers = [offer for variant in variants for offer in variant]
-        same = {id(offer): record for offer in offers if (record := self._same(offer, present))}
         for offer in offers:
-            self._judge(offer, n, present)
+            self._check_alone(offer, n, present)
         self._protect_losses(offers, n, present)
         self._avoid_refuted(offers, n)
         if self.format.order is Order.CPP:
@@ -205,50 +224,46 @@ class Plan:
         if len(variants) > 1 or (present and self.install.unmatched_column(self.format)):
             self._avoid_other_types(variants, n, present)
         for offer in offers:
-            if id(offer) in same:
-                self.decisions.append(
-                    Decision(offer.row, RowOutcome.SHIPPED, other=same[id(offer)]["place"])
-                )
+            if shipped := self._row_with_same_kernel(offer, present):
+                decision = Decision(offer.row, RowOutcome.SHIPPED, other=shipped["place"])
             elif offer.cause:
-                self.decisions.append(
-                    Decision(offer.row, RowOutcome.HELD, offer.cause, offer.other)
-                )
+                decision = Decision(offer.row, RowOutcome.HELD, offer.cause, offer.other)
             else:
-                self._take(offer, present)
+                decision = self._export(offer, present)
+            self.decisions.append(decision)
 
-    def _own_type(self, offer: _Offer, present: Mapping[int, list[Record]]) -> Record | None:
-        """Returns AITER's row that has the offer's whole key, which the offer would replace."""
-        column = self.install.unmatched_column(self.format)
-        records = present.get(offer.size, ())
-        return next(
-            (r for r in records if r.get(column) == offer.shape.get(column) and not r.get(TAG)),
-            None,
-        )
+    def _place_of_replaced_row(self, offer: _Offer, present: RecordsBySize) -> str:
+        """Returns the `file:line` of AITER's row with the offer's whole key, or an empty string."""
+        for record in present.get(offer.size, ()):
+            type_column = self.install.unmatched_column(self.format)
+            if record.get(type_column) == offer.key_cells.get(type_column) and not record.get(TAG):
+                return record["place"]
+        return ""
 
-    def _same(self, offer: _Offer, present: Mapping[int, list[Record]]) -> Record | None:
-        """Returns AITER's row for the offer's shape, if it already runs the same kernel."""
+    def _row_with_same_kernel(self, offer: _Offer, present: RecordsBySize) -> Record | None:
+        """Returns AITER's row for the offer's shape, if that row already runs the same kernel."""
         if offer.size not in present:
             return None
-        spelt = [offer.cells]
-        if offer.row.is_imported:  # `offer.cells` is empty if we cannot export its kernel
-            spelt.append(record_of(offer.row, self.format))
-        records = (
-            r
-            for r in present[offer.size]
-            if all(r.get(n) == text for n, text in offer.shape.items() if n != self.format.axis)
-        )
-        return next((r for r in records for cells in spelt if cells and _runs_same(r, cells)), None)
+        spellings = [offer.kernel_cells] if offer.kernel_cells else []
+        if offer.row.is_imported:  # Its own cells name the kernel even if we cannot export it.
+            spellings.append(record_of(offer.row, self.format))
+        columns = [name for name in offer.key_cells if name != self.format.axis]
+        for record in present[offer.size]:
+            has_same_key = all(record.get(name) == offer.key_cells[name] for name in columns)
+            if has_same_key and any(_runs_same_kernel(record, cells) for cells in spellings):
+                return record
+        return None
 
-    def _judge(self, offer: _Offer, n: int, present: Mapping[int, list[Record]]) -> None:
-        """Holds an offer back for a cause that does not depend on our other rows."""
-        row, tried = offer.row, self._tried(offer.size, n)
+    def _check_alone(self, offer: _Offer, n: int, present: RecordsBySize) -> None:
+        """Holds an offer back for any cause that does not depend on our other rows."""
         if offer.cause:
             return
+        row, sizes_tried = offer.row, self._sizes_tried(offer.size, n)
         if row.status is RowStatus.SLOW:
             offer.hold("verification found it slower than AITER; tune it again")
         elif trust.accuracy_error(row):
             offer.hold("its error is over the limit")
-        elif offer.size not in tried:
+        elif offer.size not in sizes_tried:
             offer.hold(f"this AITER never asks for this {self.format.axis}")
         elif row.problem in self._permissions.judged:
             return
@@ -258,9 +273,10 @@ class Plan:
                 "`tune nightly` times it again"
             )
         elif offer.gain is None:
-            serving = next((present[size][0] for size in tried if size in present), None)
-            if serving:
-                offer.hold("it was not raced against AITER, whose row stays", serving["place"])
+            sizes_with_row = [size for size in sizes_tried if size in present]
+            if sizes_with_row:
+                place = present[sizes_with_row[0]][0]["place"]
+                offer.hold("it was not raced against AITER, whose row stays", place)
             elif not self._permissions.unraced:
                 offer.hold(
                     "it was not raced against AITER; tune it beside AITER, or pass --unraced"
@@ -268,74 +284,82 @@ class Plan:
         elif trust.time_error(row):
             offer.hold("its time cannot be believed")
         elif offer.gain <= margin(row):
-            other = self._own_type(offer, present)
-            offer.hold("it does not beat AITER by more than noise", other["place"] if other else "")
+            place = self._place_of_replaced_row(offer, present)
+            offer.hold("it does not beat AITER by more than noise", place)
 
     def _is_stale(self, row: Row) -> bool:
-        """Returns whether what AITER runs for the row's shape may have changed since its race."""
-        if not (raced_against := row["baseline_version"]):
+        """Returns whether AITER's kernel for the shape may have changed since the row was timed."""
+        timed_against = row["baseline_version"]
+        if not timed_against:
             return False
         device = describe(*row.device_key)
-        return raced_against != self.install.baseline_version(row.problem, device)
+        return timed_against != self.install.baseline_version(row.problem, device)
 
-    def _protect_losses(
-        self, offers: list[_Offer], n: int, present: Mapping[int, list[Record]]
-    ) -> None:
-        """Holds back a row that would also serve a shape at which AITER beat all our kernels."""
-        protected: dict[int, Row] = {}
+    def _protect_losses(self, offers: list[_Offer], n: int, present: RecordsBySize) -> None:
+        """Holds back a row that AITER would also use for a shape at which AITER was faster.
+
+        Suppose that AITER beat all our kernels at M = 48, and has no row for that size. Its lookup
+        goes on to M = 64, so a row of ours at M = 64 would take over the calls with M = 48.
+        """
+        loser_by_size: dict[int, Row] = {}
         for offer in offers:
             has_lost = offer.gain is not None and offer.gain < -margin(offer.row)
             if has_lost or offer.row.status is RowStatus.SLOW:
-                for size in self._tried(offer.size, n):
-                    protected[size] = offer.row
-                    if size in present:
+                for size in self._sizes_tried(offer.size, n):
+                    loser_by_size[size] = offer.row
+                    if size in present:  # AITER's lookup ends at its own row.
                         break
-        for offer in offers if protected else ():
-            if lost := protected.get(offer.size):
-                offer.hold("it would also serve a shape at which AITER was faster", lost.place)
+        for offer in offers:
+            if loser := loser_by_size.get(offer.size):
+                offer.hold("it would also serve a shape at which AITER was faster", loser.place)
 
     def _avoid_refuted(self, offers: list[_Offer], n: int) -> None:
-        """Holds back a row that would bring its kernel to a shape at which it was wrong."""
-        for wrong in self._refutations.get(key_of(offers[0].shape, self.series), ()):
-            tried = self._tried(wrong.problem.size, n)
+        """Holds back a row that would run its kernel on a shape for which that kernel was wrong."""
+        for refutation in self._refutations.get(key_of(offers[0].key_cells, self.series), ()):
+            sizes_tried = self._sizes_tried(refutation.problem.size, n)
             for offer in offers:
-                if offer.size in tried and policy.refutation_of(offer.row, [wrong]):
-                    offer.hold("it would also serve a shape at which it was wrong", wrong.place)
+                if offer.size in sizes_tried and policy.refutation_of(offer.row, [refutation]):
+                    cause = "it would also serve a shape at which it was wrong"
+                    offer.hold(cause, refutation.place)
 
-    def _avoid_foreign_splits(
-        self, offers: list[_Offer], present: Mapping[int, list[Record]]
-    ) -> None:
-        """Holds back a row whose kernel would get a split that it cannot run.
+    def _avoid_foreign_splits(self, offers: list[_Offer], present: RecordsBySize) -> None:
+        """Holds back a row whose kernel would be launched with a split-K that it cannot run.
 
-        AITER's Python takes a call's split from one row, and its C++ may take the kernel from
-        another, because the two pad M differently.
+        AITER looks a call up twice. Its Python reads `splitK` from one row, and its C++ reads the
+        kernel from another row if it rounds M differently. So our kernel can get the split of one
+        of AITER's rows.
         """
-        by_size = {offer.size: offer for offer in offers if not offer.cause}
+        offer_by_size = {offer.size: offer for offer in offers if not offer.cause}
         for size, records in present.items():
-            buckets = {self._tried(size, 0)[-1]}
-            if size == 8192:  # Python sends every larger M of a wide layer to this row
-                buckets |= {16384, formats.LARGEST_IN_CPP}
-            for offer in (by_size[b] for b in buckets - {size} if b in by_size):
-                for record in (r for r in records if r.get("splitK", "0") not in ("", "0")):
-                    splits = self.format.split.read(min(int(float(record["splitK"])), 30))
-                    candidate = offer.row.candidate._replace(split_k=splits)
-                    if registry.objection(
-                        offer.row.problem, describe(*offer.row.device_key), candidate
-                    ):
-                        offer.hold(
-                            "AITER would give its kernel another row's split, which it cannot run",
-                            record["place"],
+            # These are the rows that C++ reads for the calls that Python sends to this row.
+            sizes_in_cpp = {self._sizes_tried(size, 0)[-1]}
+            if size == 8192:  # Python sends every larger M of a wide layer to this row.
+                sizes_in_cpp |= {16384, formats.LARGEST_IN_CPP}
+            for size_in_cpp in sizes_in_cpp - {size}:
+                offer = offer_by_size.get(size_in_cpp)
+                for record in records:
+                    if offer and not self._can_take_split(offer.row, record):
+                        cause = (
+                            "AITER would give its kernel another row's split, which it cannot run"
                         )
+                        offer.hold(cause, record["place"])
 
-    def _avoid_other_types(
-        self, variants: list[list[_Offer]], n: int, present: Mapping[int, list[Record]]
-    ) -> None:
+    def _can_take_split(self, row: Row, record: Record) -> bool:
+        """Returns whether the kernel of our `row` can run with the `splitK` of AITER's `record`."""
+        if record.get("splitK", "") in ("", "0"):
+            return True
+        split_cell = min(int(float(record["splitK"])), _MAX_SPLIT_EXPONENT)
+        candidate = row.candidate._replace(split_k=self.format.split.read(split_cell))
+        return not registry.objection(row.problem, describe(*row.device_key), candidate)
+
+    def _avoid_other_types(self, variants: list[Variant], n: int, present: RecordsBySize) -> None:
         """Holds back a row that would also change the kernel of another type or activation.
 
-        AITER's lookup cannot tell some types apart, so one row serves them all. The row is not
-        held back if each other type among `variants` has a row of this size with the same kernel.
+        For example, AITER's lookup may ignore whether a layer is int8 or fp8, so that an int8 row
+        also answers fp8 calls. Such a row is exported only if the same kernel won at that size for
+        each other type that we have rows for.
         """
-        column = self.install.unmatched_column(self.format)
+        type_column = self.install.unmatched_column(self.format)
         cause = (
             "it would change the kernel of another type or activation, for which it was not timed"
         )
@@ -343,50 +367,52 @@ class Plan:
         variants = sorted(
             variants, key=lambda variant: not getattr(variant[0].row.problem, "bias", False)
         )
-        # For each variant, these are the offers that are not held back yet, by size.
-        going = [{o.size: o for o in variant if not o.cause} for variant in variants]
-        # This maps a size and a type to the first offer that claims that key in AITER's table.
-        taken: dict[tuple[int, str], _Offer] = {}
-        for variant, own in zip(variants, going, strict=True):
-            kind = _types(variant[0].row)
-            others = [
-                (other, theirs)
-                for other, theirs in zip(variants, going, strict=True)
-                if _types(other[0].row) != kind
-            ]
-            # This maps each size that another type's lookup tries to that type's offer.
-            met = {
-                size: twin
-                for other, _ in others
-                for twin in other
-                for size in self._tried(twin.size, n)
-            }
-            for offer in own.values():
-                twins = [theirs.get(offer.size) for _, theirs in others]
-                if twins and all(twin and twin.kernel == offer.kernel for twin in twins):
+        # For each variant, these are the offers that passed the earlier checks, by size.
+        passed = [
+            {offer.size: offer for offer in variant if not offer.cause} for variant in variants
+        ]
+        first_offer_by_key: dict[tuple[int, str], _Offer] = {}
+        for variant, own_passed in zip(variants, passed, strict=True):
+            own_types = _types(variant[0].row)
+            others_passed = []
+            # This maps each size that another type's call looks up to that type's offer.
+            other_offer_by_size: dict[int, _Offer] = {}
+            for other, other_passed in zip(variants, passed, strict=True):
+                if _types(other[0].row) != own_types:
+                    others_passed.append(other_passed)
+                    for other_offer in other:
+                        sizes_tried = self._sizes_tried(other_offer.size, n)
+                        other_offer_by_size |= dict.fromkeys(sizes_tried, other_offer)
+            for offer in own_passed.values():
+                if _all_chose_same_kernel(offer, others_passed):
                     continue
-                tried = self._tried(offer.size, n)
-                if twin := met.get(offer.size):
-                    offer.hold(cause, twin.row.place)
-                for record in (r for size in tried for r in present.get(size, ())):
-                    if record.get(column) != offer.shape.get(column) and not _runs_same(
-                        record, offer.cells
-                    ):
-                        offer.hold(cause, record["place"])
-            for offer in (offer for offer in own.values() if not offer.cause):
-                first = taken.setdefault((offer.size, offer.shape.get(column, "")), offer)
+                if offer.size in other_offer_by_size:
+                    offer.hold(cause, other_offer_by_size[offer.size].row.place)
+                for size in self._sizes_tried(offer.size, n):
+                    for record in present.get(size, ()):
+                        is_other_type = record.get(type_column) != offer.key_cells.get(type_column)
+                        if is_other_type and not _runs_same_kernel(record, offer.kernel_cells):
+                            offer.hold(cause, record["place"])
+            for offer in own_passed.values():
+                if offer.cause:
+                    continue
+                key = offer.size, offer.key_cells.get(type_column, "")
+                first = first_offer_by_key.setdefault(key, offer)
                 if first is not offer:
                     offer.hold("another of your rows has the same key in AITER", first.row.place)
 
-    def _take(self, offer: _Offer, present: Mapping[int, list[Record]]) -> None:
-        row, replaced = offer.row, self._own_type(offer, present) if present else None
-        if "is_listed" not in offer.cells:  # a kernel's offers share `cells`, so enlist it once
-            offer.cells |= self.fitting.enlist(row, offer.cells) | {"is_listed": "1"}
+    def _export(self, offer: _Offer, present: RecordsBySize) -> Decision:
+        """Appends the offer to `records`, and its kernel to AITER's kernel list if it is new."""
+        row, kernel_cells = offer.row, offer.kernel_cells
+        # The offers of one kernel share `kernel_cells`, so this mark saves a search of the list.
+        if "is_listed" not in kernel_cells:
+            kernel_cells |= self.fitting.enlist(row, kernel_cells) | {"is_listed": "1"}
         figures = {name: row.cells.get(name) or "0" for name in _FIGURES}
-        size = {self.format.axis: str(offer.size), "err_ratio": figures["errRatio"]}
-        self.records.append(offer.shape | figures | size | offer.cells)
+        figures["err_ratio"] = figures["errRatio"]  # AITER's tables use both spellings.
+        size_cell = {self.format.axis: str(offer.size)}
+        self.records.append(offer.key_cells | figures | size_cell | kernel_cells)
         outcome = RowOutcome.UNRACED if offer.gain is None else RowOutcome.FASTER
-        self.decisions.append(Decision(row, outcome, other=replaced["place"] if replaced else ""))
+        return Decision(row, outcome, other=self._place_of_replaced_row(offer, present))
 
 
 def table_of(row: Row) -> Format | None:
@@ -402,25 +428,32 @@ def table_of(row: Row) -> Format | None:
 
 
 def gain(row: Row) -> float | None:
-    """Returns the share by which AITER's own op was slower, or None if the two were not raced."""
+    """Returns 0.1 if AITER's own op took 10% longer than the row, or None if it was not timed."""
     return row.gain - 1 if row.gain else None
 
 
 def margin(row: Row) -> float:
-    """Returns the smallest gain that counts, given the noise of the row's race."""
+    """Returns the smallest gain that counts, given the noise of the row's timings."""
     return max(REPLACEMENT_GAIN, row.number("noise") or 0)
 
 
 def _types(row: Row) -> dict[str, object]:
-    return {
-        name: value
-        for name, value in row.problem.fields().items()
-        if name not in (row.problem.axis, "bias", "routing")
-    }
+    """Returns the fields of the row's shape, apart from those that need no kernel of their own."""
+    ignored = (row.problem.axis, "bias", "routing")
+    return {name: value for name, value in row.problem.fields().items() if name not in ignored}
 
 
-def _runs_same(first: Record, second: Record) -> bool:
-    shared = (name for name in tables.DECIDING[1:] if name in first and name in second)
+def _all_chose_same_kernel(offer: _Offer, other_types: Sequence[Mapping[int, _Offer]]) -> bool:
+    """Returns whether there are other types, and each offers the same kernel at this size."""
+    return bool(other_types) and all(
+        offer.size in by_size and by_size[offer.size].kernel == offer.kernel
+        for by_size in other_types
+    )
+
+
+def _runs_same_kernel(first: Record, second: Record) -> bool:
+    """Compares the kernel columns that both records have. AITER writes `Null` for an empty cell."""
+    shared = (name for name in _KERNEL_COLUMNS if name in first and name in second)
     return all(
         first[name].replace("Null", "") == second[name].replace("Null", "") for name in shared
     )

@@ -1,4 +1,9 @@
-"""Defines the command `tune export`."""
+"""Defines the command `tune export`, and prints which rows it exported or held back.
+
+Each `_to_*` and `_report*` function handles one kind of destination, and returns whether the
+command succeeded. Heavy modules are imported inside the functions, so that `tune --help` stays
+fast.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -23,8 +28,10 @@ if TYPE_CHECKING:
     from tuner.servers.export import ServerExport
     from tuner.tables.store import Tables
 
+# For each outcome, this many rows are printed as examples.
 SHOWN_PLACES = 3
 _SERVERS = tuple(server.value for server in Server)
+# The consumers are spelt out, because importing `CONSUMERS` would slow `--help` down.
 _DESTINATIONS = (*_SERVERS, "aiter", "tunableop", "vllm-moe", "sglang-moe", "cpp")
 
 
@@ -35,13 +42,19 @@ _DESTINATIONS = (*_SERVERS, "aiter", "tunableop", "vllm-moe", "sglang-moe", "cpp
     type=options.PATH,
     metavar="DIR",
     callback=options.choose_aiter,
-    help="Default: the installed AITER.",
+    help="The AITER to export for. Default: the installed one.",
 )
-@click.option("-o", "--output", type=options.PATH, metavar="DIR", help="Default: ./export.")
+@click.option(
+    "-o",
+    "--output",
+    type=options.PATH,
+    metavar="DIR",
+    help="The folder to write. Default: ./export.",
+)
 @options.results
-@click.option("--target", metavar="GPU", help="Only this device's rows.")
-@click.option("--predicted", is_flag=True, help="Also rows that were never timed.")
-@click.option("--unraced", is_flag=True, help="Also rows that were not timed beside AITER.")
+@click.option("--target", metavar="GPU", help="Export only the rows of this GPU.")
+@click.option("--predicted", is_flag=True, help="Also export predictions, which were never timed.")
+@click.option("--unraced", is_flag=True, help="Also export rows that were not timed against AITER.")
 @options.bf16_only
 @options.one_activation
 @click.option("--patch", is_flag=True, help="Write a patch and a summary for a pull request.")
@@ -75,7 +88,7 @@ def command(
     from tuner.consumers.export import devices_to_export, offers_of
     from tuner.servers.export import prepare
     from tuner.servers.releases import RELEASES
-    from tuner.tables.layout import DISPATCH, PREDICTED
+    from tuner.tables.layout import DISPATCH
     from tuner.tabletools.sources import open_tables
 
     flags_for_aiter = {
@@ -97,10 +110,8 @@ def command(
     tables = open_tables(paths.results_dir(results), warn_of)
     named = devices.parse_target(target) if target else None
     cards = devices_to_export(tables, named, lambda: default_device(None))
-    keys = {card.key for card in cards}
-    guesses = [t for t in tables.ids if t.name == PREDICTED and t.device in keys and not predicted]
-    if count := sum(len(tables.rows(table)) for table in guesses):
-        click.echo(f"Left out {count:,} predictions; see --predicted.", err=True)
+    if not predicted:
+        _mention_predictions(tables, cards)
     folder = output or Path("export")
     permissions = Permissions(unraced=unraced or predicted)
     if to == "cpp":
@@ -128,8 +139,20 @@ def command(
     raise SystemExit(0 if is_done else 1)
 
 
+def _mention_predictions(tables: "Tables", cards: Sequence[Device]) -> None:
+    from tuner.tables.layout import PREDICTED
+
+    keys = {card.key for card in cards}
+    predictions = [
+        table for table in tables.ids if table.name == PREDICTED and table.device in keys
+    ]
+    count = sum(len(tables.rows(table)) for table in predictions)
+    if count:
+        click.echo(f"Left out {count:,} predictions; see --predicted.", err=True)
+
+
 def _report_server(export: "ServerExport", advice: str, as_json: bool) -> bool:
-    """Prints what became of each consumer's rows, and returns whether any went out."""
+    """Prints what became of each consumer's rows, and returns whether any was exported."""
     groups = defaultdict(list)
     for decision in export.aiter.decisions if export.aiter else ():
         groups[f"for AITER, {decision.summary}"].append(decision.row.place)
@@ -150,11 +173,12 @@ def _report_aiter(whole: "ServerExport", advice: str, as_json: bool) -> bool:
 
     assert whole.aiter
     export = whole.aiter
-    files, decisions = whole.files if advice else [], export.decisions
+    files = whole.files if advice else []  # `advice` is empty if nothing was written.
+    decisions = export.decisions
     if as_json:
         variables = {plan.format.variable: len(plan.records) for plan in export.plans}
-        fates = [decision.document() for decision in decisions]
-        options.print_json({"files": files, "variables": variables, "rows": fates})
+        outcomes = [decision.document() for decision in decisions]
+        options.print_json({"files": files, "variables": variables, "rows": outcomes})
     else:
         _print_groups(grouped(decisions, lambda decision: decision.summary))
         rows = sum(len(plan.records) for plan in export.plans)
@@ -186,22 +210,31 @@ def _verify(export: "ServerExport", tables: "Tables", as_json: bool) -> bool:
 
     if not export.aiter:
         raise TuneError("--verify checks AITER's rows, and this export has none; leave it out")
-    found = verify(export.aiter, export.version())
-    record(tables, found)
+    results = verify(export.aiter, export.version())
+    record(tables, results)
     columns = ("shape", "tuned_us", "aiter_before_us", "aiter_now_us", "status", "detail")
     rows = [
         (
-            *(str(v.row.problem), v.row.time_us, v.before_us and round(v.before_us, 3)),
-            *(v.time_us and round(v.time_us, 3), v.status.value, v.detail),
+            str(result.row.problem),
+            result.row.time_us,
+            _rounded(result.before_us),
+            _rounded(result.time_us),
+            result.status.value,
+            result.detail,
         )
-        for v in found
+        for result in results
     ]
     if as_json:
         options.print_json([dict(zip(columns, row, strict=True)) for row in rows])
     else:
         cells = ([str(cell or "") for cell in row] for row in rows)
-        print_table("Through AITER", columns, cells, columns[1:4])
-    return all(verified.passed for verified in found)
+        time_columns = [name for name in columns if name.endswith("_us")]
+        print_table("Through AITER", columns, cells, time_columns)
+    return all(result.passed for result in results)
+
+
+def _rounded(time_us: float | None) -> float | None:
+    return None if time_us is None else round(time_us, 3)
 
 
 def _to_cpp(tables: "Tables", device: Device, predicted: bool, folder: Path, as_json: bool) -> bool:
@@ -236,7 +269,7 @@ def _report(
 
 
 def _grouped(rows: Sequence["Exported"]) -> dict[str, list[str]]:
-    """Returns the places of the rows, under what became of them."""
+    """Maps each outcome, such as "exported", to the `file:line` of the rows that had it."""
     groups = defaultdict(list)
     for row, held_back, remark in rows:
         exported = f"exported, {remark}" if remark else "exported"
