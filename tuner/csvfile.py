@@ -16,6 +16,7 @@ from pathlib import Path
 
 from tuner.errors import TuneError
 from tuner.files import read_text
+from tuner.values import counted
 
 SEPARATORS = ",;\t|"
 MAX_LINES_ABOVE_HEADER = 50
@@ -144,7 +145,7 @@ class Document:
             return []
         if any(cells[len(header) :]):
             raise TuneError(
-                f"it has {len(cells)} cells under {len(header)} columns",
+                f"it has {len(cells)} cells under {counted(len(header), 'column')}",
                 code="too many cells",
                 place=f"{self.path}:{index + 1}",
                 remedy=f"quote any value that holds '{self.separator}'",

@@ -1,9 +1,10 @@
-"""Defines the `tune` command and finds its subcommands.
+"""Defines the `tune` command, finds its subcommands, and turns errors into exit codes.
 
-Each module in `commands` defines one subcommand, as `command`. Each op, such as `gemm`, is a
-subcommand too.
+Each module in `tuner.cli.commands` defines one subcommand, in a variable named `command`. Each op,
+such as `gemm`, is a subcommand too, which `tuning.op_command` makes.
 
-A command's module imports its logic inside the function, so that `tune --help` stays quick.
+`tune --help` imports every command's module. To keep that quick, those modules import the rest of
+`tuner` inside their functions.
 """
 
 import contextlib
@@ -24,13 +25,16 @@ from tuner.cli.terminal import say
 from tuner.errors import TuneError
 from tuner.ops import OPS
 
-INTERRUPTED = 130
+INTERRUPTED = 130  # the exit code that shells use for Ctrl-C
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class _Commands(click.Group):
+    """Imports a subcommand when it is asked for, and prints user errors without a traceback."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*OPS, *(module.name for module in pkgutil.iter_modules(commands.__path__))]
+        module_names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+        return [*OPS, *module_names]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in OPS:
@@ -70,19 +74,21 @@ def tune() -> None:
     Example:
       tune run deepseek-v3 --tp 8
 
-    Exit codes: 0 done; 1 the answer is no; 2 bad usage or input.
+    Exit codes: 0 success; 1 a shape has no row, or a check failed; 2 bad usage or input.
     """
 
 
 def main() -> None:
+    # SIGTERM raises `KeyboardInterrupt`, so that `kill` stops a run as cleanly as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a table's text may not fit the locale
+    # A table may have characters that the locale cannot encode. They print as escapes.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
             tune(sys.argv[1:], prog_name="tune")
         finally:
-            sys.stdout.flush()
+            sys.stdout.flush()  # a full disk must fail here, where the error is caught
     except OSError as error:
         if error.errno not in _DISK_FULL:
             raise

@@ -1,4 +1,4 @@
-"""Lays out `--help` in groups, with the main job first."""
+"""Lays out `--help`: lists the commands, and a tuning command's flags, under titled groups."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,8 +13,16 @@ COMMAND_GROUPS = {
 }
 _FLAG_GROUPS = {
     "What to search": (
-        *("--MPerBlock", "--NPerBlock", "--KPerBlock", "--MXdlPerWave", "--NXdlPerWave"),
-        *("--splitK", "--kernel", "--space", "--backend", "--deterministic"),
+        "--MPerBlock",
+        "--NPerBlock",
+        "--KPerBlock",
+        "--MXdlPerWave",
+        "--NXdlPerWave",
+        "--splitK",
+        "--kernel",
+        "--space",
+        "--backend",
+        "--deterministic",
     ),
     "What to tune for": ("--target", "--for", "--aiter", "--bf16-only", "--one-activation"),
     "How to run": ("--mode", "--budget", "--jobs", "--ray", "--offline"),
@@ -24,6 +32,7 @@ _FLAG_GROUPS = {
 
 
 def write_commands(group: click.Group, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+    """Writes the list of commands. One that `COMMAND_GROUPS` omits goes under a last title."""
     names = group.list_commands(ctx)
     width = max(map(len, names))
     rows = {}
@@ -32,6 +41,7 @@ def write_commands(group: click.Group, ctx: click.Context, formatter: click.Help
         if command and not command.hidden:
             rows[name] = name.ljust(width), command.get_short_help_str(limit=200)
     _write_groups(formatter, rows, COMMAND_GROUPS)
+    # That call removed the rows that it wrote, so `rows` has only the commands without a group.
     _write_groups(formatter, rows, {"Other commands": list(rows)})
 
 
@@ -44,9 +54,9 @@ class TuningCommand(click.Command):
             if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
                 flag = "--help" if "--help" in option.opts else option.opts[0]
                 records[flag] = record
-        grouped = {flag for flags in _FLAG_GROUPS.values() for flag in flags}
-        of_shapes = [flag for flag in records if flag not in grouped]
-        _write_groups(formatter, records, {"Shapes": of_shapes, **_FLAG_GROUPS})
+        grouped_flags = {flag for flags in _FLAG_GROUPS.values() for flag in flags}
+        shape_flags = [flag for flag in records if flag not in grouped_flags]
+        _write_groups(formatter, records, {"Shapes": shape_flags, **_FLAG_GROUPS})
 
 
 def _write_groups(
@@ -56,6 +66,7 @@ def _write_groups(
 ) -> None:
     """Writes each group's rows under its title, and removes them from `rows`."""
     for title, names in groups.items():
-        if own := [rows.pop(name) for name in names if name in rows]:
+        group_rows = [rows.pop(name) for name in names if name in rows]
+        if group_rows:
             with formatter.section(title):
-                formatter.write_dl(own, col_max=22)
+                formatter.write_dl(group_rows, col_max=22)

@@ -1,4 +1,8 @@
-"""Prints what `tune show` finds out about a kernel."""
+"""Prints the output of `tune show`: one kernel's details, its source or its assembly.
+
+The functions take a list of kernels, because the name of a MoE layer joins two kernels, one for
+each of its GEMMs (its stages). Any other name gives a list of one.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -18,6 +22,7 @@ from tuner.explore.names import GeneratedKernel
 from tuner.explore.reasons import TimeBreakdown, broken_rule, time_breakdown
 from tuner.kernels import registry
 from tuner.ops.problem import Problem
+from tuner.values import counted
 
 _RESOURCE_TITLES = {
     "registers": "registers of a thread",
@@ -57,7 +62,7 @@ def print_source(kernels: Sequence[GeneratedKernel], device: Device) -> None:
 def print_assembly(kernels: Sequence[GeneratedKernel], device: Device) -> None:
     for kernel in kernels:
         recipe = kernel.recipe(device)
-        click.echo(listings.assembly(recipe, _build(recipe), device))
+        click.echo(listings.assembly(recipe, _cached_build(recipe), device))
 
 
 def print_details(
@@ -65,10 +70,10 @@ def print_details(
 ) -> None:
     """Prints each kernel's parameters, resources, main loop and estimated time."""
     documents = []
-    for place, kernel in enumerate(kernels):
+    for index, kernel in enumerate(kernels):
         family, problem, candidate = kernel
         recipe = kernel.recipe(device)
-        build = _build(recipe)
+        build = _cached_build(recipe)
         parameters = family.named_parameters(problem, candidate) | {"splitK": candidate.split_k}
         mix = instruction_mix(listings.assembly(recipe, build, device))
         breakdown = time_breakdown(kernel, device)
@@ -84,7 +89,7 @@ def print_details(
             }
             documents.append(document)
             continue
-        if place:
+        if index > 0:
             click.echo()
         click.secho(candidate.kernel, bold=True)
         say(f"{family.title} on {device.card}, for {shape}")
@@ -96,7 +101,8 @@ def print_details(
         print_json(documents)
 
 
-def _build(recipe: Recipe) -> Build:
+def _cached_build(recipe: Recipe) -> Build:
+    """Returns the recipe's compiled kernel, and compiles it first if the cache lacks it."""
     outcome = KernelCache().get(recipe.digest, recipe.toolchain())
     if outcome is None:
         from tuner.cli.tuning import working
@@ -121,11 +127,11 @@ def _print_resources(build: Build) -> None:
     resources = dataclasses.asdict(build.resources)
     # A zero usually means that the compiler did not report the figure, so it is not printed. But
     # LDS can really be zero, and so can spills if the compiler reported the registers.
-    always = ["lds_bytes", "spills"] if resources["registers"] else ["lds_bytes"]
+    shown_if_zero = ["lds_bytes", "spills"] if resources["registers"] else ["lds_bytes"]
     reported = {
         title: f"{resources[name]:,}"
         for name, title in _RESOURCE_TITLES.items()
-        if resources[name] or name in always
+        if resources[name] or name in shown_if_zero
     }
     _print_pairs("Resources, from the compiler", reported)
 
@@ -139,19 +145,23 @@ def _print_mix(mix: InstructionMix) -> None:
 
 
 def _print_breakdown(breakdown: TimeBreakdown, device: Device) -> None:
-    b = breakdown
-    times = {limit: f"{us:7.1f} us" for limit, us in b.limits_us.items()}
-    times[b.binding_limit] += "  <- this limit binds; these four overlap"
-    times["launch and epilogue"] = f"{b.overhead_us:7.1f} us"
-    times["together"] = f"{b.analytic_us:7.1f} us  before the fitted correction"
-    _print_pairs(f"Estimate, not measured: {b.estimate_us:,.1f} us", times)
+    """Prints the cost model's estimate: the time of each limit, then the CUs' load and padding."""
+    times = {limit: f"{us:7.1f} us" for limit, us in breakdown.limits_us.items()}
+    times[breakdown.binding_limit] += "  <- this limit binds; these four overlap"
+    times["launch and epilogue"] = f"{breakdown.overhead_us:7.1f} us"
+    times["together"] = f"{breakdown.analytic_us:7.1f} us  before the fitted correction"
+    _print_pairs(f"Estimate, not measured: {breakdown.estimate_us:,.1f} us", times)
+    blocks_fill = counted(breakdown.blocks, "block fills", "blocks fill")
     say(
-        f"{b.blocks:,} blocks fill the {device.cu_num} CUs to {b.cu_fill:.0%}, and a CU can hold "
-        f"{b.blocks_per_cu} at a time.",
+        f"{blocks_fill} the {device.cu_num} CUs to {breakdown.cu_fill:.0%}, and a CU can hold "
+        f"{breakdown.blocks_per_cu} at a time.",
         indent=2,
     )
-    if b.padding_share > 0:
-        padding = f"{b.padding_share:.0%} of the multiply-adds, and costs {b.padding_us:.1f} us"
-        say(f"Padding is {padding}.", indent=2)
+    if breakdown.padding_share > 0:
+        say(
+            f"Padding is {breakdown.padding_share:.0%} of the multiply-adds, and costs "
+            f"{breakdown.padding_us:.1f} us.",
+            indent=2,
+        )
     else:
         say("The tiles need no padding.", indent=2)

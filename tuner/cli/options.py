@@ -1,4 +1,7 @@
-"""Defines the flags that several commands share."""
+"""Defines the flags that several commands share, as click decorators such as `@options.target`.
+
+It also makes the shape flags, such as `--M` and `--dtype`, from the columns of an op's `Problem`.
+"""
 
 import json
 from collections.abc import Callable
@@ -12,6 +15,8 @@ from tuner.ops.problem import Problem
 
 
 class _Path(click.Path):
+    """A path argument that expands `~` and refuses the empty string."""
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         # An empty path usually comes from an unset variable, so it must not mean the working
         # folder.
@@ -22,15 +27,23 @@ class _Path(click.Path):
 
 PATH = _Path(path_type=Path)
 
+
+def _read_target(_: click.Context, __: click.Parameter, text: str | None) -> devices.Device | None:
+    return None if text is None else devices.parse_target(text)
+
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 results = click.option(
-    "--results", type=PATH, metavar="DIR", help="The tables. Default: TUNE_RESULTS, else ./results."
+    "--results",
+    type=PATH,
+    metavar="DIR",
+    help="The folder of tables. Default: TUNE_RESULTS, else ./results.",
 )
 target = click.option(
     "--target",
-    callback=lambda _, __, text: None if text is None else devices.parse_target(text),
+    callback=_read_target,
     metavar="GPU",
-    help="Such as mi300x or gfx942:304. Default: this machine's GPU, else mi300x.",
+    help="A GPU, such as mi300x or gfx942:304. Default: this machine's GPU, else mi300x.",
 )
 
 
@@ -54,39 +67,46 @@ one_activation = _setting_flag(
     "Allow AITER's kernels that fail if two MoE layers differ only in their activation.",
 )
 deterministic = click.option(
-    "--deterministic", is_flag=True, help="Only kernels that give the same bits at every call."
+    "--deterministic", is_flag=True, help="Use only kernels that give the same bits at every call."
 )
 
 
-def shape_flags(kind: type[Problem]) -> Callable[[Any], Any]:
+def shape_flags(problem_class: type[Problem]) -> Callable[[Any], Any]:
     """Returns a decorator that adds a flag for each of the op's columns.
 
     `take_shape_flags` reads their values back.
     """
 
     def decorate(function: Any) -> Any:
-        for column in reversed(kind.columns()):
+        # Click lists the flag that is added last first, so the columns are added in reverse.
+        for column in reversed(problem_class.columns()):
+            parameter = _parameter_name(column.name)
             if column.parse is values.boolean:
-                names = f"{column.flag}/--no-{column.flag[2:]}"
-                option = click.option(
-                    names, f"shape_{column.name.lower()}", default=None, help=column.help
-                )
+                on_and_off = f"{column.flag}/--no-{column.flag.removeprefix('--')}"
+                option = click.option(on_and_off, parameter, default=None, help=column.help)
             else:
-                names_ = dict.fromkeys((column.flag, column.flag.lower()))
+                spellings = dict.fromkeys((column.flag, column.flag.lower()))  # --M and --m
                 metavar = "N[,N...]" if column.parse is values.size else "TEXT"
-                option = click.option(
-                    *names_, f"shape_{column.name.lower()}", metavar=metavar, help=column.help
-                )
+                option = click.option(*spellings, parameter, metavar=metavar, help=column.help)
             function = option(function)
         return function
 
     return decorate
 
 
-def take_shape_flags(kind: type[Problem], arguments: dict[str, Any]) -> dict[str, str]:
-    """Removes the shape flags from `arguments`, and returns the given ones by column."""
-    given = {c.name: arguments.pop(f"shape_{c.name.lower()}") for c in kind.columns()}
-    return {name: str(value) for name, value in given.items() if value is not None}
+def take_shape_flags(problem_class: type[Problem], arguments: dict[str, Any]) -> dict[str, str]:
+    """Removes the shape flags from `arguments`, and returns each given one's text by column."""
+    given = {}
+    for column in problem_class.columns():
+        value = arguments.pop(_parameter_name(column.name))
+        if value is not None:
+            given[column.name] = str(value)
+    return given
+
+
+def _parameter_name(column_name: str) -> str:
+    """Returns the keyword under which click passes a shape flag, such as `shape_m` for `--M`."""
+    return f"shape_{column_name.lower()}"
 
 
 def print_json(document: object) -> None:

@@ -1,4 +1,8 @@
-"""Prints a run's faults, its JSON, and the rankings of `--list`."""
+"""Prints a tuning run's errors and warnings, its `--json` output, and the rankings of `--list`.
+
+An `Outcome` is the result of tuning one shape for one consumer's table, so a shape that is tuned
+for both dispatch and AITER has two. Those outcomes share one list of trials.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -31,9 +35,11 @@ def print_documents(
     documents = {
         shape: _shape_document(of_shape, results) for shape, of_shape in by_shape(outcomes).items()
     }
-    for race, ordered, shown in boards:
-        leaders = [trial_record(race, standing) for standing in first_places(ordered, shown)]
-        documents[race.device, race.problem]["top"] = leaders
+    for board in boards:
+        race = board.race
+        leaders = first_places(board.standings, board.shown)
+        top = [trial_record(race, standing) for standing in leaders]
+        documents[race.device, race.problem]["top"] = top
     print_json(list(documents.values()))
 
 
@@ -45,24 +51,26 @@ def by_shape(outcomes: Sequence[Outcome]) -> dict[tuple[Device, Problem], list[O
 def print_faults(outcomes: Sequence[Outcome]) -> int:
     """Prints every wrong kernel and every fault, and returns the exit code.
 
-    The code is 1 if a shape failed, was cut short, or was left when the budget ended.
+    The code is 1 if a shape failed, was cut short, or was not reached before `--budget` ran out.
     """
     shapes = by_shape(outcomes)
-    for (_, problem), (first, *_) in shapes.items():
-        for wrong in _wrong_kernels(first):
+    for (_, problem), of_shape in shapes.items():
+        for wrong in _wrong_kernels(of_shape[0]):
             verdict = f"{wrong.status}: {wrong.cause}".removesuffix(": ")
             say(f"warning: {problem}: {wrong.candidate} is refuted: {verdict}", err=True)
     for outcome in outcomes:
         if outcome.change is Change.UNTIMED:
             say(f"{_subject(outcome)}: its row stays, untimed: {outcome.reason}", err=True)
     faults = grouped((outcome for outcome in outcomes if _fault(outcome)), _fault)
-    for fault, alike in faults.items():
-        for outcome in alike[:SHOWN_FAILURES]:
+    for fault, affected in faults.items():
+        for outcome in affected[:SHOWN_FAILURES]:
             say(f"error: {_subject(outcome)}: {fault}", err=True)
-        if others := alike[SHOWN_FAILURES:]:
-            say(f"error: the same for {len(others):,} more; --json lists them", err=True)
-    if left := sum(outcome.change is Change.LEFT for outcome in outcomes):
-        unfinished = f"{left:,} of {len(shapes):,}"
+        unnamed = affected[SHOWN_FAILURES:]
+        if unnamed:
+            say(f"error: the same for {len(unnamed):,} more; --json lists them", err=True)
+    left = [outcome for outcome in outcomes if outcome.change is Change.LEFT]
+    if left:
+        unfinished = f"{len(left):,} of {len(shapes):,}"
         say(f"The budget ended with {unfinished} left; the same command goes on.", err=True)
     return 1 if faults or left else 0
 
@@ -71,25 +79,30 @@ def print_rankings(
     rankings: Mapping[Problem, list[Ranked] | str], device: Device, as_json: bool
 ) -> int:
     """Prints the output of `--list` as CSV or JSON. Returns 1 if a shape has no candidate."""
-    # A shape with no candidate has a string in `rankings`, which gives the reason.
-    records = [
-        problem.cells()
-        | {"rank": str(rank), "kernelName": entry.candidate.kernel}
-        | {"split_k": str(entry.candidate.split_k), "backend": entry.candidate.backend}
-        | {n: str(v) for n, v in registry.tile_columns(problem, device, entry.candidate).items()}
-        for problem, ranking in rankings.items()
-        if not isinstance(ranking, str)
-        for rank, entry in enumerate(ranking, 1)
-    ]
+    records = []
+    why_empty = {}
+    for problem, ranking in rankings.items():
+        if isinstance(ranking, str):  # the shape has no candidate, and the string says why
+            why_empty[problem] = ranking
+            continue
+        for rank, entry in enumerate(ranking, 1):
+            candidate = entry.candidate
+            record = problem.cells() | {
+                "rank": str(rank),
+                "kernelName": candidate.kernel,
+                "split_k": str(candidate.split_k),
+                "backend": candidate.backend,
+            }
+            tile = registry.tile_columns(problem, device, candidate)
+            records.append(record | {name: str(size) for name, size in tile.items()})
     if as_json:
         print_json(records)
     elif records:
         columns = dict.fromkeys(name for record in records for name in record)
         click.echo(csvfile.render(list(columns), records), nl=False)
-    empty = {problem: why for problem, why in rankings.items() if isinstance(why, str)}
-    for problem, why in empty.items():
+    for problem, why in why_empty.items():
         say(f"error: {problem}: {why}", err=True)
-    return 1 if empty else 0
+    return 1 if why_empty else 0
 
 
 def _wrong_kernels(outcome: Outcome) -> list[Standing]:
@@ -100,6 +113,7 @@ def _wrong_kernels(outcome: Outcome) -> list[Standing]:
 
 
 def _subject(outcome: Outcome) -> str:
+    """Names the shape in a message, with its consumer unless that is the default one."""
     is_plain = outcome.table in (DISPATCH, PREDICTED)
     return str(outcome.problem) if is_plain else f"{outcome.problem}, for {outcome.table}"
 
@@ -112,18 +126,18 @@ def _fault(outcome: Outcome) -> str:
 
 
 def _shape_document(outcomes: Sequence[Outcome], results: Path | None) -> dict[str, Any]:
-    """Describes the shape's first table, and its other tables under `others`."""
+    """Returns one shape's JSON: its first outcome, and its other outcomes under `others`."""
     first, *others = outcomes
     return {
         "op": first.problem.op,
         "device": first.device.folder,
         "shape": dataclasses.asdict(first.problem),
-        **_document(first, results),
-        "others": {outcome.table: _document(outcome, results) for outcome in others},
+        **_outcome_document(first, results),
+        "others": {outcome.table: _outcome_document(outcome, results) for outcome in others},
     }
 
 
-def _document(outcome: Outcome, results: Path | None) -> dict[str, Any]:
+def _outcome_document(outcome: Outcome, results: Path | None) -> dict[str, Any]:
     row = outcome.row
     tile = registry.tile_columns(outcome.problem, outcome.device, row.candidate) if row else {}
     return {

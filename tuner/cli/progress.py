@@ -1,4 +1,7 @@
-"""Shows progress on standard error, as a bar on a terminal and as plain lines in a log."""
+"""Shows progress on standard error, as a bar on a terminal and as plain lines in a log.
+
+Both classes implement `tuner.search.request.Progress`, which the search calls as it works.
+"""
 
 import os
 import sys
@@ -9,7 +12,9 @@ from typing_extensions import Never
 
 from tuner.cli.terminal import folded
 from tuner.search.outcome import Change, Outcome
+from tuner.values import counted
 
+# While kernels compile, a log gets a line only after this long without any other line.
 LINE_INTERVAL_S = 20
 
 
@@ -30,16 +35,18 @@ class PlainProgress:
 
     def compiled(self, done: int, total: int) -> None:
         if done < total and time.monotonic() - self._last_line > LINE_INTERVAL_S:
-            self.note(f"Compiled {done} of {total} kernels so far.")
+            self.note(f"Compiled {done} of {counted(total, 'kernel')} so far.")
 
     def finished(self, outcome: Outcome) -> None:
-        if outcome.change is Change.LEFT:
+        if outcome.change is Change.LEFT:  # the budget ran out before this shape
             return
         self._done += 1
-        self._resumed += outcome.change is Change.RESUMED
-        worked = self._done - self._resumed
-        each_s = (time.monotonic() - self._started) / worked if worked else 0
-        left_s = each_s * (self._total - self._done)
+        # A shape that an interrupted run had finished takes no time, so it is left out of the mean.
+        if outcome.change is Change.RESUMED:
+            self._resumed += 1
+        tuned = self._done - self._resumed
+        mean_s = (time.monotonic() - self._started) / tuned if tuned else 0
+        left_s = mean_s * (self._total - self._done)
         estimate = f", about {left_s:.0f} s left" if left_s >= 1 else ""
         self.note(f"[{self._done}/{self._total}{estimate}] {outcome.problem}: {outcome.change}")
 

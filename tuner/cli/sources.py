@@ -1,4 +1,8 @@
-"""Defines the argument and flags of the commands that take a model, a log or a shape list."""
+"""Defines the SOURCE argument and its flags, such as `--tp`, for commands that load shapes.
+
+A source is anything that gives shapes: a model, a server's log, a profiler trace or a shape list.
+A command adds the flags with `@source_options`, and reads them back with `take_source_options`.
+"""
 
 import dataclasses
 import functools
@@ -21,43 +25,58 @@ aiter = click.option(
     type=options.PATH,
     metavar="DIR",
     callback=options.choose_aiter,
-    help="Follow the lookup of this AITER checkout or install, over its rows and ours.",
+    help="Look shapes up as this AITER checkout or install would, in its own tables and yours.",
 )
 
 
-def _parsed(flag: str, parse: Callable[[str], Any], metavar: str, help: str) -> Any:
+def _parsed_option(flag: str, parse: Callable[[str], Any], metavar: str, help: str) -> Any:
+    """Returns an option whose text goes through `parse`, with errors that name the flag."""
+
     def read(_: click.Context, __: click.Parameter, text: str | None) -> Any:
         return None if text is None else values.read(parse, text, flag)
 
     return click.option(flag, callback=read, metavar=metavar, help=help)
 
 
+def _parse_ops(text: str) -> tuple[str, ...]:
+    parse_op = values.one_of(*OPS)
+    return tuple(parse_op(name) for name in text.split(","))
+
+
 _SOURCE_OPTIONS = (
-    _parsed("--tp", parse_tp, "N[,N...]", "GPUs that each of a model's layers is split over."),
-    _parsed("--dp", values.size, "N", "Ranks of DP attention, each with a batch of its own."),
-    _parsed("--ep", values.size, "N", "GPUs that a model's experts are spread over."),
+    _parsed_option(
+        "--tp", parse_tp, "N[,N...]", "GPUs that each of a model's layers is split over."
+    ),
+    _parsed_option(
+        "--dp", values.size, "N", "Ranks of DP attention, each with a batch of its own."
+    ),
+    _parsed_option("--ep", values.size, "N", "GPUs that a model's experts are spread over."),
     click.option("--fuse-shared", is_flag=True, help="Shared experts run in the MoE kernel."),
-    _parsed("--server", parse_server, "NAME", "Follow the routes of vllm or sglang."),
-    _parsed(
+    _parsed_option("--server", parse_server, "NAME", "Take each layer as vllm or sglang calls it."),
+    _parsed_option(
         "--tokens",
         parse_tokens,
         "N[,A..B]",
-        "Token counts. A range gives its powers of two, and vllm or sglang the sizes of that "
-        "server's graphs and prefills. Default: a file's own, else 1..16384.",
+        "Token counts. A range A..B gives its powers of two. The word vllm or sglang gives the "
+        "sizes of that server's graphs and prefills. Default: a file's own sizes, else 1..16384.",
     ),
-    _parsed(
+    _parsed_option(
         "--ops",
-        lambda text: tuple(map(values.one_of(*OPS), text.split(","))),
+        _parse_ops,
         "A[,B...]",
-        f"Of {', '.join(OPS)}. Default: a file's own, else {','.join(DEFAULT_OPS)}.",
+        f"The ops to keep, of {', '.join(OPS)}. "
+        f"Default: all that a file has, or {','.join(DEFAULT_OPS)} for a model.",
     ),
-    _parsed(
+    _parsed_option(
         "--dtype",
         dtypes.parse_operand,
         "TYPE",
-        "int8, fp8, fp4, bf16 or fp16. Overrides a model's; fills in what a file lacks.",
+        "int8, fp8, fp4, bf16 or fp16. It overrides a model's type, and applies to a file's "
+        "shapes that have no type.",
     ),
-    _parsed("--scale", scaling.parse, "KIND", "rowwise, block or tensor; applies as --dtype does."),
+    _parsed_option(
+        "--scale", scaling.parse, "KIND", "rowwise, block or tensor; applies as --dtype does."
+    ),
     click.option(
         "--preshuffle/--no-preshuffle", default=None, help="Quantised weights are preshuffled."
     ),
@@ -82,25 +101,39 @@ def take_source_options(
 ) -> Options:
     """Removes the source flags from `arguments`, and returns them as `Options`.
 
-    `target` stays in `arguments`. Without a target, the device is the GPU that the logs and traces
-    among `recordings` name, or else this machine's.
+    `Options.device` is the GPU of `--target`, which stays in `arguments`. Without that flag, it is
+    the GPU that a log or a trace was recorded on, or else this machine's GPU.
+
+    Args:
+        arguments: The command's flags, as click passes them.
+        recordings: The sources to search for the name of a GPU. Logs and traces have one.
+        settings: Fields of `Options` that the command sets itself. They override the flags.
     """
-    predicted = DEFAULT_TARGET if arguments.get("mode") == "predict" else None
-    target, ray = arguments.get("target") or predicted, arguments.get("ray")
+    target, ray = arguments.get("target"), arguments.get("ray")
+    if not target and arguments.get("mode") == "predict":
+        target = DEFAULT_TARGET  # a prediction does not look for a GPU
 
     def device() -> Device:
         from tuner.shapes.sources import recorded_on
 
-        usual = default_device(target, ray)
-        named = usual if target else recorded_on(recordings, usual)
-        if named == usual:
-            return usual
-        note(f"Answering for {named.card} ({named.folder}), as recorded; --target names another.")
-        return named
+        default = default_device(target, ray)
+        recorded = default if target else recorded_on(recordings, default)
+        if recorded == default:
+            return default
+        note(
+            f"Answering for {recorded.card} ({recorded.folder}), as recorded; "
+            "--target names another."
+        )
+        return recorded
 
+    # Detecting a GPU takes seconds, so it is done at most once, and only if a shape needs it.
     settings.setdefault("device", functools.cache(device))
-    given = {field.name: arguments.pop(field.name, None) for field in dataclasses.fields(Options)}
-    chosen = Options(**{name: v for name, v in given.items() if v is not None} | settings)
+    given = {}
+    for field in dataclasses.fields(Options):
+        value = arguments.pop(field.name, None)
+        if value is not None:
+            given[field.name] = value
+    chosen = Options(**(given | settings))
     take_server_tables(chosen.server or chosen.tuned_for)
     return chosen
 
@@ -115,9 +148,10 @@ def take_server_tables(server: str | None) -> None:
 
 
 def note(text: str) -> None:
+    """Prints a remark on standard error, so that it stays out of the command's result."""
     say(text, err=True)
 
 
 def warn_of(fault: TuneError) -> None:
-    """Names a line or a file of the tables that is passed over."""
+    """Warns that a faulty line or file of the tables is skipped."""
     note(f"warning: passed over {fault}")

@@ -1,4 +1,8 @@
-"""Defines the flags that choose a search's space: CK's axes, named kernels, or a file."""
+"""Defines the flags that choose the space, which is the set of kernels that a search may try.
+
+An axis is one kernel parameter with the values to try, as in `--MPerBlock 64,128`. The flags use
+CK's names for the axes. `--kernel` names whole kernels instead, and a `--space` file can do either.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,14 +20,16 @@ _AXIS_HELP = {
     "MPerBlock": "Heights of a GEMM's or a MoE stage's tile, such as 64,128. Each of these flags "
     "replaces the default values, and so narrows or widens the search.",
     "NPerBlock": "Widths of the tile.",
-    "KPerBlock": "Steps along K.",
+    "KPerBlock": "Depths of the tile, which is its step along K.",
     "MXdlPerWave": "A wave's repeats of the matrix instruction along M. Only CK has this.",
-    "NXdlPerWave": "The same along N.",
+    "NXdlPerWave": "A wave's repeats of the matrix instruction along N. Only CK has this.",
     "splitK": "Counts of splits of K. 1 is no split.",
 }
 
 
 def _axis_option(name: str) -> Any:
+    """Returns the flag for one axis. `--MPerBlock` reaches the command as `block_m`."""
+
     def read(_: click.Context, __: click.Parameter, text: str | None) -> Any:
         return None if text is None else values.read(parse_axis, text, f"--{name}")
 
@@ -39,7 +45,7 @@ SPACE_OPTIONS = (
         "kernels",
         multiple=True,
         metavar="NAME",
-        help="Race only this kernel, at every split. Repeat it to compare several.",
+        help="Time only this kernel, at every split of K. Repeat it to compare several.",
     ),
     click.option(
         "--space",
@@ -55,12 +61,13 @@ SPACE_OPTIONS = (
 def space_of(
     *, kernels: Sequence[str], space_file: Path | None, deterministic: bool, **axes: Any
 ) -> Space:
-    """Returns the space that `SPACE_OPTIONS` describe. A flag replaces a file's axis."""
+    """Returns the space that `SPACE_OPTIONS` describe. A flag overrides the file's same axis."""
     space = read_space(space_file) if space_file else Space()
     if kernels and space.kernels:
         raise TuneError(f"--kernel and {space_file} both name kernels; give only one of the two")
     if kernels:
+        # A MoE layer's name joins two kernels, and the space lists each of them once.
         names = tuple(dict.fromkeys(stage_names(kernels)))
         space = replace(space, kernels=names, needs_every_kernel=True)
-    given = {axis: asked for axis, asked in axes.items() if asked}
+    given = {axis: choices for axis, choices in axes.items() if choices}
     return replace(space, axes={**space.axes, **given}, deterministic=deterministic)

@@ -1,6 +1,7 @@
 """Prints paragraphs and tables that fit the terminal, or 80 columns in a pipe.
 
-A kernel's name or a path is never folded, even if it is wider, so that it can be copied.
+To fold text is to wrap it onto several lines. A single word, such as a kernel's name or a path, is
+never broken, even if it is wider than the terminal, so that it can be copied.
 """
 
 import shutil
@@ -32,7 +33,11 @@ def folded(text: str, indent: int = 0) -> str:
         words = line.lstrip()
         margin = " " * (indent + len(line) - len(words))
         wrapper = textwrap.TextWrapper(
-            output_width(), margin, margin + GAP, break_long_words=False, break_on_hyphens=False
+            width=output_width(),
+            initial_indent=margin,
+            subsequent_indent=margin + GAP,
+            break_long_words=False,
+            break_on_hyphens=False,
         )
         lines.append(wrapper.fill(words))
     return "\n".join(lines)
@@ -41,7 +46,7 @@ def folded(text: str, indent: int = 0) -> str:
 def say(text: str, *, indent: int = 0, err: bool = False) -> None:
     """Prints a paragraph, folded to the terminal's width.
 
-    If it goes to a redirected standard error, it stays on one line, so that `grep` can find it.
+    On a redirected standard error the paragraph stays on one line, so that `grep` can find it.
     """
     is_log = err and not sys.stderr.isatty()
     click.echo(text if is_log else folded(text, indent), err=err)
@@ -54,11 +59,12 @@ class _TableColumn:
     is_numeric: bool
 
     def width(self, folds_heading: bool) -> int:
+        """Returns the column's width. A folded heading needs only the width of its longest word."""
         heading = self.heading.split() if folds_heading else [self.heading]
         return max(map(len, [*heading, *self.cells]))
 
     def labelled(self, row: int) -> str:
-        """Returns a cell as `heading: cell`, for printing outside the table."""
+        """Returns `heading: cell`, or only a kernel's name, for printing outside the table."""
         cell = self.cells[row]
         is_name = len(cell) >= SHORTEST_NAME and " " not in cell
         return cell if is_name else f"{self.heading}: {cell}"
@@ -74,37 +80,43 @@ def print_table(
 ) -> None:
     """Prints a table under its title, without the columns that are empty.
 
-    If it is too wide, cells that all rows share are printed once above it, unless `keeps_shared`.
-    If it is still too wide, headings take several lines, and the widest columns of text go under
-    each row.
+    A table that is too wide for the terminal is narrowed in steps, until it fits:
+
+    1. A column with the same cell in every row is printed once, above the table. `keeps_shared`
+       skips this step.
+    2. The headings are folded onto several lines.
+    3. The widest columns are taken out, and their cells are printed under each row.
+
+    The columns whose headings are in `numeric` are aligned to the right.
     """
     click.secho(folded(title), bold=True)
     lines = [[" ".join(cell.split()) for cell in row] for row in rows]
-    table = [
-        _TableColumn(heading, cells, heading in numeric)
-        for heading, *cells in zip(columns, *lines, strict=True)
-        if any(cells)
-    ]
+    table = []
+    for heading, *cells in zip(columns, *lines, strict=True):  # one column at a time
+        if any(cells):
+            table.append(_TableColumn(heading, cells, heading in numeric))
     if not table:
         return
     if len(lines) > 1 and not keeps_shared and not _fits(table, folds_headings=False):
         table = _say_shared_cells(table)
-    below: list[_TableColumn] = []
+    below_rows: list[_TableColumn] = []
     while len(table) > 1 and not _fits(table, folds_headings=True):
         # The first column says which row this is, so it stays.
         # Columns of text move before columns of numbers, and the widest moves first.
-        widest = max(table[1:], key=lambda column: (not column.is_numeric, column.width(True)))
+        movable = table[1:]
+        text_columns = [column for column in movable if not column.is_numeric]
+        widest = max(text_columns or movable, key=lambda column: column.width(folds_heading=True))
         table.remove(widest)
-        below.append(widest)
+        below_rows.append(widest)
 
     folds_headings = not _fits(table, folds_headings=False)
     widths = [column.width(folds_headings) for column in table]
     for line in _heading_lines(table, widths):
         click.secho(_aligned(line, table, widths), bold=True)
-    click.echo("-" * len(GAP.join(" " * width for width in widths)))
+    click.echo("-" * _total_width(widths))
     for row in range(len(lines)):
         click.echo(_aligned([column.cells[row] for column in table], table, widths))
-        for column in below:
+        for column in below_rows:
             if column.cells[row]:
                 click.secho(folded(column.labelled(row), len(GAP)), dim=True)
 
@@ -117,7 +129,11 @@ def print_section(section: "Section", limit: int | None = None) -> None:
 
 def _fits(table: Sequence[_TableColumn], *, folds_headings: bool) -> bool:
     widths = [column.width(folds_headings) for column in table]
-    return sum(widths) + len(GAP) * (len(widths) - 1) <= output_width()
+    return _total_width(widths) <= output_width()
+
+
+def _total_width(widths: Sequence[int]) -> int:
+    return sum(widths) + len(GAP) * (len(widths) - 1)
 
 
 def _say_shared_cells(table: list[_TableColumn]) -> list[_TableColumn]:
@@ -129,7 +145,7 @@ def _say_shared_cells(table: list[_TableColumn]) -> list[_TableColumn]:
 
 
 def _heading_lines(table: Sequence[_TableColumn], widths: Sequence[int]) -> list[tuple[str, ...]]:
-    """Returns the lines of the headings. A short heading stands on the last line."""
+    """Returns the lines of the headings. A one-line heading goes on the last line."""
     headings = [
         textwrap.wrap(column.heading, width, break_on_hyphens=False)
         for column, width in zip(table, widths, strict=True)

@@ -1,4 +1,8 @@
-"""Lists or tunes the shapes of any tuning command, and prints the result."""
+"""The body of every tuning command, such as `tune gemm` and `tune run`.
+
+`tune_shapes` turns the flags into a `Request`, runs the search, and prints the result. A race is
+the tuning of one shape, and a `Board` is a race's leaderboard, which `--top` and `--kernel` print.
+"""
 
 import contextlib
 import tempfile
@@ -29,6 +33,7 @@ from tuner.search.outcome import Outcome
 from tuner.search.request import Mode, Progress, Request
 from tuner.shapes.shape import Shape
 from tuner.tables.layout import PREDICTED
+from tuner.values import counted
 
 
 class FinishedRun(NamedTuple):
@@ -61,7 +66,16 @@ def tune_shapes(
     layers: Sequence[Shape] = (),
     **space_flags: Any,
 ) -> FinishedRun:
-    """Tunes or lists the shapes as the flags ask. `layers` gives their names in a model."""
+    """Tunes the shapes, or with `--list` only ranks their candidates, and prints the result.
+
+    Most arguments are the flags of `tuning.search_options`, and `listed` is the N of `--list N`.
+
+    Args:
+        lenient: Whether to go on past a shape that no kernel can run, instead of raising.
+        routes: The consumers to tune each shape for, if they differ between shapes.
+        layers: The shapes that come from a model, whose layers' names title the printed tables.
+        space_flags: The flags that `space_of` takes.
+    """
     request = Request(
         problems=problems,
         results=paths.results_dir(results),
@@ -77,25 +91,32 @@ def tune_shapes(
     if listed:
         if top or trials:
             raise TuneError("--list builds nothing, so it has no --top or --trials; leave it out")
-        return FinishedRun(_list(request, tuning.default_device(target, ray), listed, as_json))
+        return FinishedRun(
+            _list_candidates(request, tuning.default_device(target, ray), listed, as_json)
+        )
     if trials:
         _require_trials_file(trials, request.results)
-    # A prediction keeps only `max_compiled` estimates, so a longer leaderboard raises that limit.
-    most = max(request.settings.max_compiled, top or len(request.space.kernels or ()))
-    has_boards = bool(top) or request.space.needs_every_kernel
+    has_boards = bool(top) or request.space.needs_every_kernel  # the latter means `--kernel`
     if has_boards:
-        request = replace(request, settings=replace(request.settings, max_compiled=most))
+        # A prediction keeps only `max_compiled` estimates, so a longer board raises that limit.
+        board_length = top or len(request.space.kernels or ())
+        max_compiled = max(request.settings.max_compiled, board_length)
+        request = replace(request, settings=replace(request.settings, max_compiled=max_compiled))
 
-    with _folder(request.results, no_save) as folder, tuning.working(jobs, ray) as working:
-        finished = run.tune(replace(request, results=folder), *working)
+    with (
+        _working_folder(request.results, no_save) as folder,
+        tuning.working(jobs, ray) as (executor, progress),
+    ):
+        finished = run.tune(replace(request, results=folder), executor, progress)
         # A race has an outcome for each consumer, and they all share its trials.
         races = [of_shape[0] for of_shape in outcomes.by_shape(finished).values()]
-        boards = _boards(races, request, top, working) if has_boards else []
+        boards = _leaderboards(races, request, top, executor, progress) if has_boards else []
     saved_in = None if no_save else request.results
     if trials:
-        complete = boards if top else [Board(race, standings(race), 0) for race in races]
-        count = leaders.write_trials(trials, complete)
-        click.echo(f"Wrote {count:,} candidates to {trials}.", err=True)
+        # The file lists every candidate. A board of `--kernel` has only each kernel's best split.
+        full_boards = boards if top else [Board(race, standings(race), shown=0) for race in races]
+        count = leaders.write_trials(trials, full_boards)
+        click.echo(f"Wrote {counted(count, 'candidate')} to {trials}.", err=True)
     if as_json:
         outcomes.print_documents(finished, saved_in, boards)
     else:
@@ -110,7 +131,8 @@ def tune_shapes(
     return FinishedRun(outcomes.print_faults(finished), finished, saved_in)
 
 
-def _list(request: Request, device: Device, count: int, as_json: bool) -> int:
+def _list_candidates(request: Request, device: Device, count: int, as_json: bool) -> int:
+    """Prints each shape's `count` best-ranked candidates, and returns the exit code."""
     rankings = run.rank(request, device, open_progress(), count)
     if request.space.is_narrowed:
         _print_space(request, device, plan.Action.LIST)
@@ -118,13 +140,14 @@ def _list(request: Request, device: Device, count: int, as_json: bool) -> int:
 
 
 def _print_space(request: Request, device: Device, action: plan.Action) -> None:
-    """Prints the size of the first shape's space. With `--list`, it prints to standard error."""
+    """Prints how many candidates the first shape has, on standard error with `--list`."""
     for given in request.problems:
-        with contextlib.suppress(TuneError):  # `tune run` goes on past a shape without a family
+        # `tune run` goes on past a shape that no kernel can run, so the next shape is tried.
+        with contextlib.suppress(TuneError):
             _, problem, families, space = plan.searches_for(given, device, request, action)[0]
             size = space_size(families, problem, device, space)
-            which = "" if len(request.problems) == 1 else f" for {problem}"
-            leaders.print_space(size, which, err=action is plan.Action.LIST)
+            for_shape = "" if len(request.problems) == 1 else f" for {problem}"
+            leaders.print_space(size, for_shape, err=action is plan.Action.LIST)
             return
 
 
@@ -132,13 +155,14 @@ def _require_trials_file(path: Path, results: Path) -> None:
     """Raises before the run if the file cannot be written, or could be mistaken for a table."""
     if path.suffix.lower() != ".csv" or path.is_dir():
         raise TuneError(f"--trials is '{path}'; name a file that ends in .csv")
-    if path.resolve().is_relative_to(results.resolve()) and results.resolve() != Path.cwd():
+    is_among_tables = path.resolve().is_relative_to(results.resolve())
+    if is_among_tables and results.resolve() != Path.cwd():
         raise TuneError(f"--trials is '{path}', among the tables; name a file outside {results}")
     require_writable(path.parent)
 
 
 @contextlib.contextmanager
-def _folder(results: Path, no_save: bool) -> Iterator[Path]:
+def _working_folder(results: Path, no_save: bool) -> Iterator[Path]:
     """Yields the folder that the run works in. With `--no-save` it is an empty, temporary one."""
     if no_save:
         with tempfile.TemporaryDirectory(prefix="tune-") as folder:
@@ -147,14 +171,18 @@ def _folder(results: Path, no_save: bool) -> Iterator[Path]:
         yield results
 
 
-def _boards(
-    races: Sequence[Outcome], request: Request, top: int | None, working: tuple[Executor, Progress]
+def _leaderboards(
+    races: Sequence[Outcome],
+    request: Request,
+    top: int | None,
+    executor: Executor,
+    progress: Progress,
 ) -> list[Board]:
     """Returns each race's leaderboard: the first `top`, or else each kernel of `--kernel`."""
     boards = []
     for race in races:
         ordered = standings(race) if top else best_splits(standings(race))
         count = top or len(ordered)
-        ranked = with_resources(race, ordered, count, *working, request.settings)
+        ranked = with_resources(race, ordered, count, executor, progress, request.settings)
         boards.append(Board(race, ranked, count))
     return boards

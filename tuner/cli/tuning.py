@@ -1,4 +1,8 @@
-"""Defines the tuning flags, and makes a tuning command for each op from its `Problem` class."""
+"""Defines the flags of the tuning commands, and makes a command for each op, such as `tune gemm`.
+
+An op's command takes its shape flags from the op's `Problem` class. The module also opens the
+executor, which compiles and times kernels in local processes or on a Ray cluster.
+"""
 
 import contextlib
 import importlib.util
@@ -41,25 +45,27 @@ def _read_backends(_: click.Context, __: click.Parameter, text: str | None) -> A
     return None if text is None else parse_backends(text)
 
 
+def _read_budget(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+    return None if text is None else values.read(values.duration_s, text, "--budget")
+
+
 backend = click.option(
     "--backend",
     callback=_read_backends,
     metavar="A[,B...]",
-    help="ck, aiter, triton, vendor... Default: all that fit.",
+    help="Backends to search, such as ck, aiter, triton or vendor. Default: all that apply.",
 )
 jobs = click.option(
     "--jobs",
     type=click.IntRange(1, 1024),
     metavar="N",
-    help="Compiles at a time. Default: the cores.",
+    help="How many compiles run at a time. Default: the number of cores.",
 )
 budget = click.option(
     "--budget",
-    callback=lambda _, __, text: (
-        None if text is None else values.read(values.duration_s, text, "--budget")
-    ),
+    callback=_read_budget,
     metavar="TIME",
-    help="Stop after, say, 30m.",
+    help="Stop after this long, such as 30m.",
 )
 ray = click.option("--ray", metavar="ADDRESS", help="Work on this Ray cluster: auto, or HOST:PORT.")
 
@@ -71,19 +77,20 @@ aiter = click.option(
     expose_value=False,
     is_eager=True,
     callback=options.choose_aiter,
-    help="The AITER to race and tune for. Default: the installed one.",
+    help="The AITER to time against and tune for. Default: the installed one.",
 )
 
 
 def read_consumer(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
-    """Parses the value of `--for`."""
+    """Parses `--for`, which names a consumer (a program that reads a table) or a server."""
     if text is None:
         return None
     from tuner.all_consumers import CONSUMERS
 
-    # A server's routes depend on a model's layers, which only `run` and `nightly` know.
+    # Which table a server reads depends on the layer, and only `run` and `nightly` know layers.
     servers = Server if context.command.name in ("run", "nightly") else ()
-    return str(values.read(values.one_of(*servers, *CONSUMERS), text, option.opts[0]))
+    flag = option.opts[0]
+    return str(values.read(values.one_of(*servers, *CONSUMERS), text, flag))
 
 
 for_consumer = click.option(
@@ -122,7 +129,7 @@ _SEARCH_OPTIONS = (
         metavar="FILE",
         help="Write each candidate that was tried to a CSV file, with its time or its fault.",
     ),
-    click.option("--no-save", is_flag=True, help="Leave the tables alone, and do not read them."),
+    click.option("--no-save", is_flag=True, help="Neither read nor write the tables."),
     click.option(
         "--list",
         "listed",
@@ -146,21 +153,24 @@ def search_options(function: Any) -> Any:
     return function
 
 
-def op_command(kind: type[Problem]) -> click.Command:
+def op_command(problem_class: type[Problem]) -> click.Command:
     """Returns the command that tunes one op, such as `tune gemm`."""
-    flags = EXAMPLES.get(kind.op, "--shapes shapes.csv")
+    example_flags = EXAMPLES.get(problem_class.op, "--shapes shapes.csv")
+    example = f"tune {problem_class.op} {example_flags}"
+    # Click does not rewrap a paragraph that starts with \b.
+    help_text = f"{problem_class.__doc__}\n\n\b\nExample:\n  {example}"
 
-    @click.command(
-        kind.op, cls=TuningCommand, help=f"{kind.__doc__}\n\n\b\nExample:\n  tune {kind.op} {flags}"
-    )
-    @options.shape_flags(kind)
+    @click.command(problem_class.op, cls=TuningCommand, help=help_text)
+    @options.shape_flags(problem_class)
     @click.option("--shapes", type=options.PATH, help="A shape list; flags fill in what it lacks.")
     @search_options
     def command(shapes: Path | None, **arguments: Any) -> None:
         from tuner.cli.tune_shapes import tune_shapes
         from tuner.shapes.lists import from_flags
 
-        problems = from_flags(kind, options.take_shape_flags(kind, arguments), shapes)
+        problems = from_flags(
+            problem_class, options.take_shape_flags(problem_class, arguments), shapes
+        )
         raise SystemExit(tune_shapes(problems, **arguments).exit_code)
 
     return command
@@ -171,6 +181,7 @@ def open_executor(jobs: int | None) -> "LocalExecutor": ...
 @overload
 def open_executor(jobs: int | None, ray_address: str | None) -> "Executor": ...
 def open_executor(jobs: int | None, ray_address: str | None = None) -> "Executor":
+    """Returns an executor on the Ray cluster at `ray_address`, or else on this machine."""
     if ray_address is not None:
         if not importlib.util.find_spec("ray"):
             raise TuneError("--ray needs Ray; install it with `pip install ray`")

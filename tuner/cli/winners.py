@@ -1,4 +1,9 @@
-"""Prints the winners of a run as tables."""
+"""Prints the kernel that won each shape of a run, as tables on the terminal.
+
+An `Outcome` is the result of tuning one shape for one table, and its `row` has the winner.
+A series is the shapes that differ only in one size (the axis, such as M), as a model's layer does
+at several token counts. Each layer of a model is printed as a block of its own.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +20,7 @@ from tuner.shapes.shape import Shape
 from tuner.tables.layout import DISPATCH, PREDICTED
 
 _TEXT_COLUMNS = {"winner", "row"}
+# A model's layers are printed without these columns, so that each row fits on a line.
 _DETAIL_COLUMNS = {"timed", "candidates", "TFLOP/s"}
 
 
@@ -29,24 +35,29 @@ def print_winners(
             show the winner's tile instead of its long kernel name, and fit on one line each.
         results: The folder that the rows were saved to, or None if they were not saved.
     """
-    won = (outcome for outcome in outcomes if outcome.row)
-    is_first = True
-    for of_table in grouped(won, lambda outcome: (outcome.device, outcome.table_id)).values():
-        first = of_table[0]
-        for (layer, _), block in _blocks(of_table, layers).items():
-            if not is_first:
+    with_winner = (outcome for outcome in outcomes if outcome.row)
+    is_first_block = True
+    by_table = grouped(with_winner, lambda outcome: (outcome.device, outcome.table_id))
+    for table_outcomes in by_table.values():
+        first = table_outcomes[0]
+        for (layer, _), block in _blocks(table_outcomes, layers).items():
+            if not is_first_block:
                 click.echo()
-            is_first = False
+            is_first_block = False
             _print_block(block, layer, is_saved=results is not None)
-        for why, alike in grouped(of_table, lambda outcome: outcome.baseline_fault).items():
-            if why:
-                which = (
-                    "" if len(alike) == len(of_table) else f" for {len(alike):,} of these shapes"
-                )
-                say(f"The default did not run{which}: {why.rstrip('.')}.")
+        _print_baseline_faults(table_outcomes)
         if first.table == PREDICTED:
             say("Predicted by a model: nothing was timed.")
         say(f"Table: {first.table_id.path(results)}" if results else "No table was changed.")
+
+
+def _print_baseline_faults(outcomes: Sequence[Outcome]) -> None:
+    """Says why the consumer's default kernel, which winners are compared with, could not run."""
+    for fault, affected in grouped(outcomes, lambda outcome: outcome.baseline_fault).items():
+        if not fault:
+            continue
+        which = "" if len(affected) == len(outcomes) else f" for {len(affected):,} of these shapes"
+        say(f"The default did not run{which}: {fault.rstrip('.')}.")
 
 
 def _series(problem: Problem) -> tuple[str, ...]:
@@ -62,23 +73,31 @@ def _blocks(
     a name make one group.
     """
     device = outcomes[0].device
-    by_series = grouped(layers, lambda shape: _series(shape.problem.as_tuned(device)))
+    layers_by_series = grouped(layers, lambda shape: _series(shape.problem.as_tuned(device)))
 
     def block_of(outcome: Outcome) -> tuple[str, object]:
         """Returns the layers' names and the series, or `("", None)` for a shape with no layer."""
         series = _series(outcome.problem)
-        names = dict.fromkeys(shape.layer for shape in by_series.get(series, ()))
-        return ", ".join(names), series if names else None
+        names = dict.fromkeys(shape.layer for shape in layers_by_series.get(series, ()))
+        if not names:
+            return "", None
+        return ", ".join(names), series
 
     return grouped(outcomes, block_of)
 
 
 def _print_block(outcomes: Sequence[Outcome], layer: str, *, is_saved: bool) -> None:
     first = outcomes[0]
-    # The table shows the axis and the columns in which the shapes differ. The rest is its title.
+    # The axis, and any field in which the shapes differ, become columns. The other fields go in the
+    # title: `gemm M=16 N=4096 K=512` gets the column M, under the title `gemm N=4096 K=512`.
     shapes = [outcome.problem.cells() for outcome in outcomes]
-    shown = [n for n in shapes[0] if n == first.problem.axis or len({s[n] for s in shapes}) > 1]
-    common = [word for word in str(first.problem).split() if word.partition("=")[0] not in shown]
+    shown = []
+    for name in shapes[0]:
+        varies = len({shape[name] for shape in shapes}) > 1
+        if varies or name == first.problem.axis:
+            shown.append(name)
+    words = str(first.problem).split()
+    common = [word for word in words if word.partition("=")[0] not in shown]
     title = f"{' '.join(common)} on {first.device.card}"
     if first.table not in (DISPATCH, PREDICTED):
         title += f", for {first.table}"
@@ -90,7 +109,7 @@ def _print_block(outcomes: Sequence[Outcome], layer: str, *, is_saved: bool) -> 
             record["winner"] = _short_name(outcome)
             record = {name: record[name] for name in record if name not in _DETAIL_COLUMNS}
         if not is_saved:
-            record.pop("row", None)
+            record.pop("row", None)  # this column says how the saved table changed
         records.append(record)
     columns = list(records[0])
     rows = [[record.get(name, "") for name in columns] for record in records]
@@ -98,7 +117,7 @@ def _print_block(outcomes: Sequence[Outcome], layer: str, *, is_saved: bool) -> 
 
 
 def _short_name(outcome: Outcome) -> str:
-    """Returns a generated winner's backend and tile, such as `ck 64x64x256`."""
+    """Returns the winner's backend and tile, such as `ck 64x64x256`, or else its full name."""
     assert outcome.row is not None
     backend, kernel, _ = outcome.row.candidate
     tiles = tile_of(outcome.problem, outcome.device, kernel)
@@ -107,6 +126,7 @@ def _short_name(outcome: Outcome) -> str:
 
 
 def _winner_cells(outcome: Outcome) -> dict[str, str]:
+    """Returns the winner's cells by heading: its estimate and resources, or its measured times."""
     row = outcome.row
     assert row is not None
     cells = {"winner": row["kernelName"], "split": row["split_k"]}

@@ -1,1 +1,1 @@
-"""Answers a kernel engineer's questions about a space's size, its leaders, and one kernel."""
+"""Explains a search without running it: its size, its likely length, and any one kernel in it."""

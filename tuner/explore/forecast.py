@@ -1,8 +1,14 @@
-"""Forecasts how long an exhaustive run will take, from a sample of its kernels."""
+"""Forecasts how long `--mode exhaustive` will take, so that the run can say so before it starts.
+
+A candidate is a kernel with a count of K splits, and the run times every valid one. A build is one
+compile, which the shapes that differ only in M (a series) share. The forecast examines a few
+kernels of a few shapes, and scales their cost up.
+"""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +18,7 @@ from tuner.explore.spaces import Families, FamilySpace, family_spaces
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.space import Space
 from tuner.ops.problem import Problem
+from tuner.values import counted
 
 SAMPLED_SHAPES = 8
 SAMPLED_KERNELS = 12
@@ -37,57 +44,79 @@ class Forecast:
 
     def sentence(self, cores: int, gpus: int) -> str:
         return (
-            f"An exhaustive run times {self.candidates:,} candidates, and compiles about "
-            f"{self.builds:,} builds, {cores} at a time. It is likely to take "
+            f"An exhaustive run times {counted(self.candidates, 'candidate')}, and compiles about "
+            f"{counted(self.builds, 'build')}, {cores} at a time. It is likely to take "
             f"{_rough_duration(self.seconds(cores, gpus))}."
         )
+
+
+class _FamilyCost(NamedTuple):
+    """The cost of one family's kernels on one shape, as estimated from a sample of them."""
+
+    new_builds: float
+    """How many of the family's valid kernels the cache lacks."""
+    compile_s: float
+    """The mean CPU time of one of those builds."""
+    launch_us: float
+    """The mean estimated time of one launch."""
 
 
 def forecast(families: Mapping[Problem, Families], device: Device, space: Space) -> Forecast:
     """Estimates the work of an exhaustive run, by scaling up from a few of its shapes.
 
-    Shapes that differ only in size are assumed to share their builds.
+    `families` gives the kernel families that would search each shape.
     """
     problems = list(families)
-    sample = problems[:: math.ceil(len(problems) / SAMPLED_SHAPES)]
+    step = math.ceil(len(problems) / SAMPLED_SHAPES)
+    sample = problems[::step]
     candidates = builds = compile_cpu_s = gpu_s = 0.0
     for problem in sample:
-        for offered in family_spaces(families[problem], problem, device, space):
-            if count := offered.pairs.count_valid:
-                new_builds, each_s, mean_us = _sample_kernels(offered, device)
-                candidates += count
-                builds += new_builds
-                compile_cpu_s += new_builds * each_s
-                gpu_s += count * (TRIAL_S + LAUNCHES_IN_A_TRIAL * mean_us / 1e6)
-    for_shapes = len(problems) / len(sample)
-    for_series = len({(problem.op, problem.series) for problem in problems}) / len(sample)
+        for family_space in family_spaces(families[problem], problem, device, space):
+            count = family_space.pairs.count_valid
+            if not count:
+                continue
+            cost = _sample_kernels(family_space, device)
+            candidates += count
+            builds += cost.new_builds
+            compile_cpu_s += cost.new_builds * cost.compile_s
+            gpu_s += count * (TRIAL_S + LAUNCHES_IN_A_TRIAL * cost.launch_us / 1e6)
+    # Timing grows with the number of shapes, and compiling with the number of series.
+    shape_scale = len(problems) / len(sample)
+    series_scale = len({(problem.op, problem.series) for problem in problems}) / len(sample)
     return Forecast(
-        candidates=round(candidates * for_shapes),
-        builds=round(builds * for_series),
-        compile_cpu_s=compile_cpu_s * for_series,
-        gpu_s=gpu_s * for_shapes,
+        candidates=round(candidates * shape_scale),
+        builds=round(builds * series_scale),
+        compile_cpu_s=compile_cpu_s * series_scale,
+        gpu_s=gpu_s * shape_scale,
     )
 
 
-def _sample_kernels(offered: FamilySpace, device: Device) -> tuple[float, float, float]:
-    """Returns how many builds are lacking, a build's CPU seconds, and a launch's microseconds."""
-    family, problem, pairs = offered
+def _sample_kernels(family_space: FamilySpace, device: Device) -> _FamilyCost:
+    """Estimates a family's cost from a seeded random sample of its valid kernels."""
+    family, problem, pairs = family_space
+    # `is_valid` has a row for each kernel and a column for each split.
     usable = np.flatnonzero(pairs.is_valid.any(axis=1))
     sample = np.random.default_rng(0).permutation(usable)[:SAMPLED_KERNELS]
-    k = pairs._replace(kernels=pairs.kernels[sample], is_valid=pairs.is_valid[sample]).as_grid()
-    cache, lacking = KernelCache(), {}
-    for kernel in k.records():
+    sampled_pairs = pairs._replace(kernels=pairs.kernels[sample], is_valid=pairs.is_valid[sample])
+    grid = sampled_pairs.as_grid()
+    cache = KernelCache()
+    uncached_compile_s = {}  # keyed by digest, because several splits may share a build
+    for kernel in grid.records():
         name = family.names(problem).format(kernel)
         candidate = Candidate(family.backend, name, kernel["split_k"])
         recipe = family.recipes(problem, device, candidate)[0]
         if not cache.entry_path(recipe.digest, recipe.toolchain()).exists():
-            lacking[recipe.digest] = recipe.compile_s
-    mean_us = float(np.mean(family.estimate_us(k, problem, device)))
-    each_s = sum(lacking.values()) / max(1, len(lacking))
-    return len(lacking) * len(usable) / len(sample), each_s, mean_us
+            uncached_compile_s[recipe.digest] = recipe.compile_s
+    uncached = len(uncached_compile_s)
+    return _FamilyCost(
+        new_builds=uncached * len(usable) / len(sample),
+        compile_s=sum(uncached_compile_s.values()) / max(1, uncached),
+        launch_us=float(np.mean(family.estimate_us(grid, problem, device))),
+    )
 
 
 def _rough_duration(seconds: float) -> str:
+    """Returns text such as `about 3 hours`. Under two minutes, it rounds to five seconds."""
     for unit, unit_s in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * unit_s:
             return f"about {seconds / unit_s:,.0f} {unit}"

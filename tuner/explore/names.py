@@ -1,4 +1,9 @@
-"""Finds the kernel that a user means by a name, or the valid kernel nearest to a wrong name."""
+"""Finds the kernel that a user means by a name, or the valid kernel nearest to a wrong name.
+
+A generated kernel is one that `tune` compiles from a template, unlike a library's, and its name
+spells out its parameters. A MoE layer runs two such kernels, one for each GEMM (its stages). The
+layer's name is their two names, joined by `JOINT`.
+"""
 
 import difflib
 import heapq
@@ -45,26 +50,30 @@ def generated_kernels(
 
     The kernels may be invalid for the shape. The list is empty if no generated family has the name.
     """
-    found = [_generated_kernel(problem, device, part) for part in name.split(JOINT)]
-    kernels = [kernel for kernel in found if kernel]
-    if len(kernels) < len(found):
-        return []
-    first, *others = kernels  # a layer's split is that of its first stage
-    return [first._replace(candidate=first.candidate._replace(split_k=split_k)), *others]
+    kernels = []
+    for part in name.split(JOINT):
+        kernel = _generated_kernel(problem, device, part)
+        if kernel is None:
+            return []
+        kernels.append(kernel)
+    # In a MoE layer, `split_k` applies only to the first stage.
+    split_candidate = kernels[0].candidate._replace(split_k=split_k)
+    kernels[0] = kernels[0]._replace(candidate=split_candidate)
+    return kernels
 
 
 def tile_of(problem: Problem, device: Device, name: str) -> list[dict[str, int]]:
     """Returns the tile of each kernel in `name`, keyed by CK's names such as `MPerBlock`."""
     tiles = []
-    for family, served, candidate in generated_kernels(problem, device, name):
-        with np.errstate(divide="ignore"):  # a name may hold any numbers
-            sizes = family.tile_axes(family.grid_of(served, [candidate]), served)
+    for family, kernel_problem, candidate in generated_kernels(problem, device, name):
+        with np.errstate(divide="ignore"):  # a mistyped name may have a size of 0
+            sizes = family.tile_axes(family.grid_of(kernel_problem, [candidate]), kernel_problem)
         tiles.append({ck_name(axis): int(size[0]) for axis, size in sizes.items()})
     return tiles
 
 
 def unknown_kernel(problem: Problem, device: Device, name: str) -> TuneError:
-    """Returns the error for a name that no family has, which offers the nearest valid name."""
+    """Returns the error for a name that no family has. It suggests the nearest valid name."""
     nearest = nearest_valid_name(problem, device, name)
     remedy = f"the nearest valid one is {nearest}" if nearest else "--list names those that run it"
     message = f"'{name[:MAX_NAME_LENGTH]}' is not a kernel for {problem}"
@@ -72,11 +81,14 @@ def unknown_kernel(problem: Problem, device: Device, name: str) -> TuneError:
 
 
 def invalid_kernel(problem: Problem, device: Device, candidate: Candidate, why: str) -> TuneError:
-    """Returns the error for a kernel that breaks a rule, which offers the nearest valid name."""
+    """Returns the error for a kernel that breaks a rule. It suggests the nearest valid name."""
     nearest = nearest_valid_name(problem, device, candidate.kernel)
-    remedy = f"the nearest valid one is {nearest}" if nearest else "no generated kernel can"
-    if nearest == candidate.kernel:
+    if not nearest:
+        remedy = "no generated kernel can"
+    elif nearest == candidate.kernel:  # the kernel itself is valid, so its split is at fault
         remedy = "it can with --splitK 1"
+    else:
+        remedy = f"the nearest valid one is {nearest}"
     message = f"{candidate.kernel} cannot run {problem}, because {why}"
     return TuneError(message, code="invalid kernel", remedy=remedy)
 
@@ -86,37 +98,46 @@ def nearest_valid_name(problem: Problem, device: Device, name: str) -> str | Non
     valid = list(_valid_names(problem, device))
     if not valid:
         return None
-    parts = name[:MAX_NAME_LENGTH].lower().split(JOINT)[:2]
+    parts = name[:MAX_NAME_LENGTH].lower().split(JOINT)[:2]  # a name has at most two stages
     return JOINT.join(_most_similar(part, valid) for part in parts)
 
 
 def _generated_kernel(problem: Problem, device: Device, name: str) -> GeneratedKernel | None:
+    """Returns the kernel that one name without `JOINT` stands for, or None if no family has it."""
     for family in registry.families_for(problem, device):
         candidate = Candidate(family.backend, name)
         if isinstance(family, GeneratedFamily) and family.owns(problem, name):
             return GeneratedKernel(family, problem, candidate)
         if isinstance(family, TwoStageMoe):
             layer: Any = problem
-            for number in (1, 2):
-                any_height = layer.stage_problem(number, 1)
-                if family.stages.owns(any_height, name):
-                    block_m = family.stages.parameters(any_height, candidate).block_m
-                    stage = layer.stage_problem(number, max(block_m, 1))
+            for stage_number in (1, 2):
+                # A stage's problem includes `block_m`, which only the name can tell. So the name is
+                # first parsed against a placeholder whose `block_m` is 1.
+                placeholder = layer.stage_problem(stage_number, 1)
+                if family.stages.owns(placeholder, name):
+                    block_m = family.stages.parameters(placeholder, candidate).block_m
+                    stage = layer.stage_problem(stage_number, max(block_m, 1))
                     return GeneratedKernel(family.stages, stage, candidate)
     return None
 
 
 def _valid_names(problem: Problem, device: Device) -> Iterator[str]:
+    """Yields the name of each generated kernel that runs the shape without splitting K."""
     # The default space omits valid kernels that are unlikely to win. A space that sets any axis
     # keeps them, so this one sets `split_k`.
     unsplit = Space(axes={"split_k": (1,)})
     families = registry.families_for(problem, device)
-    for family, served, pairs in family_spaces(families, problem, device, unsplit):
-        yield from map(family.names(served).format, pairs.as_grid().records())
+    for family, kernel_problem, pairs in family_spaces(families, problem, device, unsplit):
+        yield from map(family.names(kernel_problem).format, pairs.as_grid().records())
 
 
 def _most_similar(name: str, names: list[str]) -> str:
-    wanted = _WORDS_AND_NUMBERS.findall(name)
+    """Returns the entry of `names` that is most like `name`.
+
+    The names are first shortlisted by how many fields match. A field is a word or a number, so the
+    fields of `ck_64x128` are ck, 64, x and 128.
+    """
+    wanted_fields = _WORDS_AND_NUMBERS.findall(name)
 
     def shared_fields(other: str) -> int:
         """Counts the matching fields from the left, plus those from the right.
@@ -124,10 +145,11 @@ def _most_similar(name: str, names: list[str]) -> str:
         A missing or added field shifts all later fields, but they still match from the right.
         """
         fields = _WORDS_AND_NUMBERS.findall(other.lower())
-        from_left = sum(map(operator.eq, wanted, fields))
-        return from_left + sum(map(operator.eq, reversed(wanted), reversed(fields)))
+        from_left = sum(map(operator.eq, wanted_fields, fields))
+        return from_left + sum(map(operator.eq, reversed(wanted_fields), reversed(fields)))
 
     def similarity(other: str) -> float:
         return difflib.SequenceMatcher(None, name, other.lower()).ratio()
 
-    return max(heapq.nlargest(SHORTLIST, names, key=shared_fields), key=similarity)
+    shortlist = heapq.nlargest(SHORTLIST, names, key=shared_fields)
+    return max(shortlist, key=similarity)

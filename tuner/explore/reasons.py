@@ -1,4 +1,8 @@
-"""Explains one kernel without running it: the rule that it breaks, or its estimated time."""
+"""Explains one kernel without running it: the rule that it breaks, or its estimated time.
+
+A rule is a condition that a valid kernel meets, such as that its tile fits in LDS. Rules and the
+cost model work on a `Grid`, which holds many kernels as numpy arrays. Here a grid has one kernel.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +24,8 @@ OVERLAPPING_LIMITS = {
 
 
 class BrokenRule(NamedTuple):
+    """A rule that a kernel fails, in the words that the user sees."""
+
     rule: str
     detail: str
     """What the kernel needs and what the limit is. It is empty if the rule says it all."""
@@ -31,19 +37,19 @@ class BrokenRule(NamedTuple):
 def broken_rule(kernel: GeneratedKernel, device: Device) -> BrokenRule | None:
     """Returns the first rule that the kernel breaks. Later rules assume that earlier ones hold."""
     family, problem, candidate = kernel
-    k = family.grid_of(problem, [candidate])
-    with np.errstate(divide="ignore", invalid="ignore"):  # a name may hold any numbers
+    grid = family.grid_of(problem, [candidate])
+    with np.errstate(divide="ignore", invalid="ignore"):  # a mistyped name may have a size of 0
         for rules in (family.kernel_rules, family.size_rules):
-            for rule, holds in rules(k, problem, device):
-                if not np.all(np.asarray(holds)):
-                    detail = holds.explain() if isinstance(holds, Requirement) else ""
+            for rule, is_met in rules(grid, problem, device):
+                if not np.all(np.asarray(is_met)):
+                    detail = is_met.explain() if isinstance(is_met, Requirement) else ""
                     return BrokenRule(str(rule), detail)
     return None
 
 
 @dataclass(frozen=True)
 class TimeBreakdown:
-    """The cost model's account of a valid kernel. None of it is measured."""
+    """The cost model's estimate for a valid kernel, and its terms. None of it is measured."""
 
     estimate_us: float
     """The time by which the kernel is ranked: `analytic_us` with the fitted correction."""
@@ -64,25 +70,28 @@ class TimeBreakdown:
 
     @property
     def binding_limit(self) -> str:
+        """The title of the largest of the overlapping limits, which is the bottleneck."""
         return max(self.limits_us, key=self.limits_us.__getitem__)
 
 
 def time_breakdown(kernel: GeneratedKernel, device: Device) -> TimeBreakdown:
     """Returns the cost model's estimate for a valid kernel, split into its causes."""
     family, problem, candidate = kernel
-    k, coefficients = family.grid_of(problem, [candidate]), family.coefficients
-    tiling = family.tiling(k, problem, device)
-    parts = cost.Parts(*map(_number, cost.parts(tiling, device, coefficients)))
+    grid, coefficients = family.grid_of(problem, [candidate]), family.coefficients
+    tiling = family.tiling(grid, problem, device)
+    parts_as_arrays = cost.parts(tiling, device, coefficients)
+    parts = cost.Parts._make(_number(part) for part in parts_as_arrays)
     analytic_us = parts.total_us(coefficients.overlap)
 
     blocks = _number(tiling.blocks)
+    # A tile that overhangs the matrix still issues all its multiply-adds. The excess is padding.
     issued_flops = blocks * _number(tiling.loops) * _number(tiling.loop_flops)
     useful_share = min(1, problem.flops / issued_flops) if issued_flops else 1
     unpadded = parts._replace(matrix=parts.matrix * useful_share)
     resident = cost.resident_blocks(device, tiling.threads, tiling.lds_bytes, tiling.registers)
     mean_per_cu = blocks / device.cu_num
     return TimeBreakdown(
-        estimate_us=_number(family.estimate_us(k, problem, device)),
+        estimate_us=_number(family.estimate_us(grid, problem, device)),
         analytic_us=analytic_us,
         limits_us={title: getattr(parts, name) for name, title in OVERLAPPING_LIMITS.items()},
         overhead_us=parts.launch + parts.rounds + parts.stores + parts.split,

@@ -1,4 +1,10 @@
-"""Counts the candidates of a search space, and explains why a space is empty."""
+"""Counts the candidates of a search space, and explains why a space is empty.
+
+A space is the set of kernels that a search may try, and an axis is one of their parameters, such as
+`block_m`. A candidate is a kernel with a count of K splits, so it is also called a pair. A family
+is one backend's kernels for one kind of problem. A generated family compiles its kernels from a
+template, and prunes the invalid ones by rules.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,12 +25,12 @@ Families = Sequence[Family[Any]]
 
 
 class FamilySpace(NamedTuple):
-    """What one generated family offers for a shape, or for one stage of it."""
+    """One generated family's candidates for a shape, or for one stage (GEMM) of a MoE layer."""
 
     family: GeneratedFamily[Any]
     problem: Problem
     pairs: ValidPairs
-    """Its `rejected` includes the kernels that do not fit the device."""
+    """`pairs.rejected` also counts the kernels that were pruned for not fitting the device."""
 
 
 @dataclass
@@ -33,7 +39,12 @@ class SpaceSize:
 
     valid: int = 0
     pruned: Counter[str] = field(default_factory=Counter)
-    """How many candidates each rule pruned, in order. Each is counted under its first failure."""
+    """How many candidates each rule pruned. A candidate counts under the first rule it fails."""
+
+
+class _Suggestion(NamedTuple):
+    distance: float
+    text: str
 
 
 def family_spaces(
@@ -46,20 +57,27 @@ def family_spaces(
             pairs = family.valid_pairs(kernels, problem, device, space)
             yield FamilySpace(family, problem, _with_unfit(pairs, unfit))
         elif isinstance(family, TwoStageMoe):
-            for number in (1, 2):
-                kernels, unfit = family.stages.kernels(
-                    problem.stage_problem(number, 1), device, space
-                )
-                for block_m in np.unique(kernels.block_m).tolist() or [1]:
-                    stage = problem.stage_problem(number, block_m)
-                    own = kernels[kernels.block_m == block_m]
-                    pairs = family.stages.valid_pairs(own, stage, device, space)
-                    yield FamilySpace(family.stages, stage, _with_unfit(pairs, unfit))
-                    unfit = Counter()  # these count once for the stage
+            for stage_number in (1, 2):
+                yield from _stage_spaces(family.stages, problem, stage_number, device, space)
+
+
+def _stage_spaces(
+    family: GeneratedFamily[Any], layer: Any, stage_number: int, device: Device, space: Space
+) -> Iterator[FamilySpace]:
+    """Yields a space for each `block_m` of one MoE stage, because a stage's problem includes it."""
+    # Listing the kernels does not read the problem's `block_m`, so 1 is only a placeholder.
+    kernels, unfit = family.kernels(layer.stage_problem(stage_number, 1), device, space)
+    # A stage without kernels still yields one space, which carries the counts in `unfit`.
+    for block_m in np.unique(kernels.block_m).tolist() or [1]:
+        stage = layer.stage_problem(stage_number, block_m)
+        pairs = family.valid_pairs(kernels[kernels.block_m == block_m], stage, device, space)
+        yield FamilySpace(family, stage, _with_unfit(pairs, unfit))
+        unfit = Counter()  # count the unfit kernels once, and not for each `block_m`
 
 
 def _with_unfit(pairs: ValidPairs, unfit: Counter[str]) -> ValidPairs:
-    """Adds the kernels that do not fit the device to `rejected`, once for each split."""
+    """Adds `unfit`, each rule's count of kernels that do not fit the device, to `rejected`."""
+    # `rejected` counts pairs, so each kernel counts once for every split.
     as_pairs = Counter({rule: count * len(pairs.splits) for rule, count in unfit.items()})
     return pairs._replace(rejected=as_pairs + pairs.rejected)
 
@@ -85,7 +103,8 @@ def known_axes(families: Families) -> set[str]:
 def require_known_axes(families: Families, space: Space) -> None:
     """Raises `TuneError` if the space sets an axis that none of the families has."""
     known = known_axes(families)
-    if unknown := [axis for axis in space.axes if axis not in known]:
+    unknown = [axis for axis in space.axes if axis not in known]
+    if unknown:
         listed = ", ".join(sorted(map(ck_name, known)))
         raise TuneError(
             f"no family has the axis '{ck_name(unknown[0])}'",
@@ -122,43 +141,61 @@ def _why_empty(families: Families, problem: Problem, device: Device, space: Spac
     if not space.kernels:
         backend = next((family.backend for family in families if family.axis_names()), None)
         families = [family for family in families if family.backend == backend]
-    offered = [each.pairs for each in family_spaces(families, problem, device, space)]
-    if any(pairs.count_valid for pairs in offered):
+    all_pairs = [pairs for _, _, pairs in family_spaces(families, problem, device, space)]
+    # If there are valid kernels and yet no candidate, they are MoE stages that cannot be paired.
+    if any(pairs.count_valid for pairs in all_pairs):
         return "a layer needs a valid kernel for each stage, and both must have the same MPerBlock"
-    last_rules = (next(reversed(pairs.rejected)) for pairs in offered if pairs.rejected)
-    return next(last_rules, "no kernel has such a tile")
+    for pairs in all_pairs:
+        if pairs.rejected:
+            return list(pairs.rejected)[-1]  # the rules are in the order in which they pruned
+    return "no kernel has such a tile"
 
 
 def _nearest_candidate(families: Families, problem: Problem, device: Device, space: Space) -> str:
-    """Describes the valid candidate of the default space that is nearest to the user's axes."""
-    offers = []
-    usual = Space(kernels=space.kernels, deterministic=space.deterministic)
-    for family, served, pairs in family_spaces(families, problem, device, usual):
+    """Describes the valid candidate of the default space that is nearest to the user's axes.
+
+    The text is the kernel's name with its values on those axes, as in `NAME (MPerBlock 64)`. It is
+    empty if the default space has no valid candidate either.
+    """
+    suggestions = []
+    without_axes = Space(kernels=space.kernels, deterministic=space.deterministic)
+    for family, kernel_problem, pairs in family_spaces(families, problem, device, without_axes):
         if not pairs.count_valid:
             continue
-        k = pairs.as_grid()
-        columns = k.columns | family.tile_axes(k, served)
-        distances = np.broadcast_to(_distances(columns, space), len(k))
-        places = np.flatnonzero(distances == distances.min())
-        estimates = np.broadcast_to(family.estimate_us(k[places], served, device), len(places))
-        place = places[estimates.argmin()]
-        name = family.names(served).format(k[[place]].records()[0])
-        sizes = [f"{ck_name(a)} {columns[a][place]}" for a in space.axes if a in columns]
-        offers.append((distances[place], f"{name} ({', '.join(sizes)})" if sizes else name))
-    return min(offers, key=lambda offer: offer[0])[1] if offers else ""
+        grid = pairs.as_grid()
+        columns = grid.columns | family.tile_axes(grid, kernel_problem)
+        distances = np.broadcast_to(_distances(columns, space), len(grid))
+        # Of the candidates that are equally near, take the one with the best estimated time.
+        nearest = np.flatnonzero(distances == distances.min())
+        estimates_us = family.estimate_us(grid[nearest], kernel_problem, device)
+        best = nearest[np.broadcast_to(estimates_us, len(nearest)).argmin()]
+        (parameters,) = grid[[best]].records()
+        name = family.names(kernel_problem).format(parameters)
+        sizes = [f"{ck_name(axis)} {columns[axis][best]}" for axis in space.axes if axis in columns]
+        text = f"{name} ({', '.join(sizes)})" if sizes else name
+        suggestions.append(_Suggestion(distances[best], text))
+    if not suggestions:
+        return ""
+    return min(suggestions, key=lambda suggestion: suggestion.distance).text
 
 
 def _distances(columns: Mapping[str, Any], space: Space) -> Any:
-    """Returns how far each kernel is from the space, summed over the axes.
+    """Returns how far each kernel is from the values that the user asked for, summed over the axes.
 
-    A factor of two in a size counts as 1, and so does any mismatch on another kind of axis.
+    On an axis of sizes, each factor of two counts as 1: a `block_m` of 256 is 2 away from
+    `--MPerBlock 32,64`. On any other axis, a value that was not asked for counts as 1.
     """
     total: Any = 0
     for axis, asked in space.axes.items():
         if axis not in columns:
-            total = total + np.inf if axis in TILE_AXES.values() else total
-        elif all(isinstance(value, int) and value for value in asked) and columns[axis].all():
-            total = total + np.abs(np.log2(columns[axis][:, None] / np.array(asked))).min(axis=1)
+            if axis in TILE_AXES.values():  # these kernels cannot have the tile that was asked for
+                total = total + np.inf
+            continue
+        column = columns[axis]
+        are_sizes = all(isinstance(value, int) and value != 0 for value in asked) and column.all()
+        if are_sizes:
+            ratios = column[:, None] / np.array(asked)  # a row for each kernel
+            total = total + np.abs(np.log2(ratios)).min(axis=1)
         else:
-            total = total + ~np.isin(columns[axis], asked)
+            total = total + np.where(np.isin(column, asked), 0, 1)
     return total

@@ -1,11 +1,14 @@
-"""Decides which shapes a nightly run times.
+"""Decides which shapes a nightly run times, and in what order.
 
 A shape is timed if its row is missing or stale, or came from a narrower or an interrupted search.
+A `Need` names that reason. A shape has a row in the table of each consumer (a program that reads
+the table, such as AITER), and a `Search` is the work on one shape for one consumer.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tuner.consumers.base import NO_TABLE
 from tuner.devices import Card, Device
@@ -22,7 +25,8 @@ from tuner.tables.layout import DISPATCH
 from tuner.tables.store import Tables
 from tuner.tabletools.sections import Record, Section
 
-# Even the smallest kernel takes about this long. It only orders shapes that have no time yet.
+# Even the smallest kernel takes about this long. A shape that was never timed is assumed to take
+# this plus its roofline time, which only decides its place in the order of work.
 LAUNCH_US = 4
 
 
@@ -36,7 +40,7 @@ class NightPlan:
     needs: dict[tuple[Problem, str], Need] = field(default_factory=dict)
     """Why each row is timed, by its shape and its consumer's name."""
     current: int = 0
-    """How many shapes are left alone."""
+    """How many shapes are up to date, and so are not timed."""
     refused: list[Outcome] = field(default_factory=list)
     """The shapes that this card cannot run."""
     left_out: Counter[str] = field(default_factory=Counter)
@@ -46,12 +50,16 @@ class NightPlan:
     def tasks(self) -> list[Task]:
         tasks = []
         for searches in self.shapes:
-            retimed = [s.consumer.name for s in searches if not self._need(s).needs_search]
+            # For these consumers, only the row's kernel and the default kernel are timed again.
+            retimed = [
+                search.consumer.name for search in searches if not self._need(search).needs_search
+            ]
             tasks.append(plan.task_of(searches, retimed))
         return tasks
 
     @property
     def sentence(self) -> str:
+        """A summary such as `40 current, 3 to time (2: no usable row; 1: the driver changed).`"""
         needs = Counter(self._need(searches[0]) for searches in self.shapes)
         causes = "; ".join(f"{count:,}: {need}" for need, count in needs.items())
         to_time = f"{len(self.shapes):,} to time ({causes})" if needs else "nothing to time"
@@ -67,12 +75,13 @@ class NightPlan:
             {"step": "fails", "shape": str(outcome.problem), "table": "", "why": outcome.reason}
             for outcome in self.refused
         ]
-        for search in (search for searches in self.shapes for search in searches):
-            table = "" if search.consumer.name == DISPATCH else search.consumer.name
-            why = self._need(search).value
-            records.append(
-                {"step": "time", "shape": str(search.problem), "table": table, "why": why}
-            )
+        for searches in self.shapes:
+            for search in searches:
+                table = "" if search.consumer.name == DISPATCH else search.consumer.name
+                why = self._need(search).value
+                records.append(
+                    {"step": "time", "shape": str(search.problem), "table": table, "why": why}
+                )
         counts: Record = {
             "current": self.current,
             "to_time": len(self.shapes),
@@ -85,6 +94,16 @@ class NightPlan:
         return self.needs[search.problem, search.consumer.name]
 
 
+class _Urgency(NamedTuple):
+    """The sort key of a shape. The greatest is timed first."""
+
+    lacks_row: bool
+    is_out_of_date: bool
+    """False if the shape is timed only because of `--all`."""
+    total_us: float
+    """The time that the models spend in the shape."""
+
+
 def plan_night(
     calls: Mapping[Problem, int], card: Card, request: Request, tables: Tables, *, retime_all: bool
 ) -> NightPlan:
@@ -94,65 +113,96 @@ def plan_night(
 
     Args:
         calls: How often the models call each shape.
-        card: The GPU. If it has no driver, it stands for a GPU that is not present.
+        card: The GPU. In a dry run its `driver` is empty, because the GPU need not be present.
+        retime_all: Whether to time the rows that are up to date too, after all the others.
     """
     device, planned = card.device, NightPlan(card.device)
+    # Several of the models' shapes can round to one tuned shape, which is then timed once.
     by_shape: dict[tuple[str, ...], dict[str, Search]] = {}
-    counts: Counter[tuple[str, ...]] = Counter()
+    call_counts: Counter[tuple[str, ...]] = Counter()
     for given, count in calls.items():
-        try:
-            searches = plan.searches_for(given, device, request)
-        except TuneError as error:
-            if error.reason.code == NO_TABLE:
-                planned.left_out[
-                    str(request.consumers_of(given)[0].why_no_table(given, device))
-                ] += 1
-            else:
-                planned.refused.append(Outcome(given, device, Change.FAILED, reason=str(error)))
-            continue
-        for search in searches:
+        for search in _searches_or_refusal(given, request, planned):
             key = search.problem.op, *search.problem.key
-            by_shape.setdefault(key, {}).setdefault(search.consumer.name, search)
-            counts[key] += count
-    wanted = []
+            by_consumer = by_shape.setdefault(key, {})
+            by_consumer.setdefault(search.consumer.name, search)
+            call_counts[key] += count
+
+    queue: list[tuple[_Urgency, list[Search]]] = []
     for key, by_consumer in by_shape.items():
+        # `searches`, `stored` and `needs` each have one entry for each consumer.
         searches = list(by_consumer.values())
         problem = searches[0].problem
-        held = [
-            Held.read(tables, s.consumer.table(problem, device), problem, device) for s in searches
+        stored = [
+            Held.read(tables, search.consumer.table(problem, device), problem, device)
+            for search in searches
         ]
-        needs = [_need(*each, card, request) for each in zip(searches, held, strict=True)]
-        if not any(needs) and not any(each.own for each in held):
-            needs[0] = Need.MISSING  # no consumer has a kernel, and the race will say why
+        needs = [
+            _why_time(search, held, card, request)
+            for search, held in zip(searches, stored, strict=True)
+        ]
+        if not any(needs) and not any(held.own for held in stored):
+            needs[0] = Need.MISSING  # no consumer has a kernel, and tuning will report why
         if retime_all:
             needs = [need or Need.ASKED for need in needs]
-        due = [(s._replace(problem=problem), n) for s, n in zip(searches, needs, strict=True) if n]
-        if not due:
+
+        to_time = []
+        for search, need in zip(searches, needs, strict=True):
+            if need:
+                to_time.append(search._replace(problem=problem))
+                planned.needs[problem, search.consumer.name] = need
+        if not to_time:
             planned.current += 1
             continue
-        planned.needs |= {(problem, search.consumer.name): need for search, need in due}
-        rows = (row for each in held for row in (each.own, *each.borrowed) if row)
-        time_us = next((row.time_us for row in rows), None) or LAUNCH_US + problem.roofline_us(
-            device
+        shape_calls = call_counts[key] / len(searches)  # each call was counted for each consumer
+        urgency = _Urgency(
+            lacks_row=Need.MISSING in needs,
+            is_out_of_date=any(need not in (None, Need.ASKED) for need in needs),
+            total_us=shape_calls * _expected_us(problem, stored, device),
         )
-        is_due = any(need is not Need.ASKED for _, need in due)
-        # Missing rows go first, then stale ones. Within each, the most total time goes first.
-        urgency = Need.MISSING in needs, is_due, counts[key] / len(searches) * time_us
-        wanted.append((urgency, [search for search, _ in due]))
-    wanted.sort(key=lambda item: item[0], reverse=True)
-    planned.shapes = [searches for _, searches in wanted]
+        queue.append((urgency, to_time))
+    queue.sort(key=lambda entry: entry[0], reverse=True)
+    planned.shapes = [searches for _, searches in queue]
     return planned
 
 
-def _need(search: Search, held: Held, card: Card, request: Request) -> Need | None:
-    """Returns why one consumer's row has to be timed, if it has to."""
+def _searches_or_refusal(given: Problem, request: Request, planned: NightPlan) -> list[Search]:
+    """Returns a shape's searches. If it has none, the cause is recorded in `planned`."""
+    device = planned.device
+    try:
+        return plan.searches_for(given, device, request)
+    except TuneError as error:
+        if error.reason.code == NO_TABLE:
+            consumer = request.consumers_of(given)[0]
+            planned.left_out[str(consumer.why_no_table(given, device))] += 1
+        else:
+            planned.refused.append(Outcome(given, device, Change.FAILED, reason=str(error)))
+        return []
+
+
+def _expected_us(problem: Problem, stored: Sequence[Held], device: Device) -> float:
+    """Returns the time in the shape's first stored row, or else a guess from the roofline."""
+    rows = []
+    for held in stored:
+        if held.own:
+            rows.append(held.own)
+        rows += held.borrowed
+    if rows and rows[0].time_us:
+        return rows[0].time_us
+    return LAUNCH_US + problem.roofline_us(device)
+
+
+def _why_time(search: Search, held: Held, card: Card, request: Request) -> Need | None:
+    """Returns why one consumer's row has to be timed, or None if it need not be.
+
+    `held.own` is the row that was tuned on this card. `held.borrowed` has the rows that were
+    imported, or tuned on another card that shares the table.
+    """
     consumer, problem, families, space = search
     row = held.own
     if row is None:
-        if any(
-            not consumer.why_cannot_run(problem, card.device, r.candidate) for r in held.borrowed
-        ):
-            return Need.BORROWED
+        for borrowed in held.borrowed:
+            if not consumer.why_cannot_run(problem, card.device, borrowed.candidate):
+                return Need.BORROWED
         return Need.MISSING if has_candidate(families, problem, card.device, space) else None
     if space.deterministic and row["deterministic"] != "1":
         return Need.MISSING
@@ -164,8 +214,8 @@ def _need(search: Search, held: Held, card: Card, request: Request) -> Need | No
         need = None  # a dry run may have no toolchain to compare the row's with
     if need and need.needs_search:
         return need
+    # `row.scope` has a word for each search that the row's kernel won, such as `ck:exhaustive`.
     # A deterministic kernel that won the whole search would also win the deterministic one.
-    searched = row.scope | {
-        word.replace(":exhaustive", "") + ":deterministic" for word in row.scope
-    }
-    return need if scope_of(consumer, problem, families, request) <= searched else Need.NARROW
+    implied = {word.replace(":exhaustive", "") + ":deterministic" for word in row.scope}
+    wanted = scope_of(consumer, problem, families, request)
+    return need if wanted <= row.scope | implied else Need.NARROW

@@ -1,4 +1,9 @@
-"""Gathers everything that a report says, whatever its format."""
+"""Gathers the content of `tune report` from results folders, and writes it as Markdown or JSON.
+
+`page.py` draws the same `Findings` as HTML. A `Sku` is the rows that one card, such as MI300X, has
+for one consumer, such as AITER. A row's baseline is the kernel that the consumer runs without the
+row. A race is the tuning of one shape, whose timings are read back from the folder's journal.
+"""
 
 import datetime
 import functools
@@ -40,17 +45,21 @@ class Sku:
     device: Device | None
     """None for an architecture whose rates we do not know."""
     points: pd.DataFrame
-    """The rows whose time can be believed, as a frame of `timings`. It also has `shape`, `kernel`,
-    `roofline_share`, and `gain`, which is the baseline's time divided by the row's."""
+    """The rows that have a usable time, with the columns of `timings` and four more: `shape`,
+    `kernel`, `gain` (the baseline's time over the row's) and `roofline_share` (the roofline's time
+    over the row's)."""
     flawed: int
+    """How many rows are not in `points`, because of a bad time or a large error."""
     predicted: int
+    """How many rows a cost model chose without timing them."""
 
     def typical_us(self) -> "pd.Series[float]":
         """Returns what a tuned kernel typically takes for each row's shape.
 
-        It is a fairer yardstick than the roofline, which no kernel for a tiny shape gets near.
+        That is a fairer yardstick than the roofline, which no kernel for a tiny shape gets near.
         """
-        device, problems = self.device, self.points.problem[self.points.roofline_share.notna()]
+        device = self.device
+        problems = self.points.problem[self.points.roofline_share.notna()]
         return problems.map(lambda problem: device and typical_us(problem, device)).astype(float)
 
     def overview(self) -> Record:
@@ -58,16 +67,18 @@ class Sku:
         points = self.points
         wins = points.backend.value_counts()
         winners = [f"{count:,} {name}" for name, count in wins.head(WINNERS_NAMED).items()]
-        over_default = geomean(points.gain)
+        if len(wins) > WINNERS_NAMED:
+            winners.append("others")
+        mean_gain = geomean(points.gain)
         shares = points.roofline_share.dropna()
         return {
             "GPU": self.title,
             "measured rows": len(points),
             "bad time or error": self.flawed or None,
             "predicted, never timed": self.predicted or None,
-            "geomean gain": f"{over_default:.2f}x" if over_default else "",
+            "geomean gain": f"{mean_gain:.2f}x" if mean_gain else "",
             "median roofline share": f"{shares.median():.0%}" if len(shares) else "",
-            "winners": ", ".join(winners + ["others"] * (len(wins) > WINNERS_NAMED)),
+            "winners": ", ".join(winners),
         }
 
 
@@ -76,10 +87,11 @@ class Findings:
     """Holds the content of a report, from which its HTML, Markdown and JSON are made."""
 
     estimates: list[Estimate]
-    """The estimate of each model on each GPU that has a row for it."""
+    """Each model's time with and without the tables, on each GPU that has rows for the model."""
     skus: list[Sku]
     changes_title: str
     changes: list[Section]
+    """How the tables differ from those of `--since`, or else what the last run changed."""
     races: list[Outcome]
     """The latest race of each shape, with its trials."""
 
@@ -89,15 +101,17 @@ class Findings:
 
     @functools.cached_property
     def shapes(self) -> Section:
-        """The models' shapes with their layers or, where no model is known, the tables' rows."""
+        """The shapes, worst first: the models' layers if a model is known, else the rows."""
         if self.estimates:
             return worst_shapes(self.estimates)
         columns = ["GPU", "shape", "us", "typical_us", "roofline_share", "kernel"]
-        rows = pd.concat(
+        frames = [
             sku.points.assign(GPU=sku.title, typical_us=sku.typical_us())[columns]
             for sku in self.skus
-        ).reset_index(drop=True)
-        worst = rows.loc[(rows.typical_us / rows.us).sort_values().index]
+        ]
+        rows = pd.concat(frames).reset_index(drop=True)
+        relative_speed = rows.typical_us / rows.us
+        worst = rows.loc[relative_speed.sort_values().index]
         sentence = "Worst first: the rows furthest behind what a tuned kernel typically takes."
         return Section("Shapes", {}, sentence, sections.records(worst))
 
@@ -108,23 +122,25 @@ class Findings:
 
     def markdown(self) -> str:
         parts = ["## Tuning report\n"]
-        parts += [self.savings.markdown()] if self.estimates else []
-        parts += [self.overview.markdown()]
-        parts += [shapes.markdown(MARKDOWN_SHAPES)] if (shapes := self.shapes).records else []
+        if self.estimates:
+            parts.append(self.savings.markdown())
+        parts.append(self.overview.markdown())
+        if self.shapes.records:
+            parts.append(self.shapes.markdown(MARKDOWN_SHAPES))
         if self.changes:
-            parts += [
-                f"## {self.changes_title}\n",
-                sections.markdown(self.changes, MARKDOWN_CHANGES),
-            ]
+            parts.append(f"## {self.changes_title}\n")
+            parts.append(sections.markdown(self.changes, MARKDOWN_CHANGES))
         return "\n".join(parts)
 
     def document(self) -> dict[str, object]:
+        """Returns the report as `--json` prints it."""
+        # The overview has None for a count of zero, so that its cell is blank. JSON gets 0.
+        tables = []
+        for record in self.overview.records:
+            tables.append({name: 0 if value is None else value for name, value in record.items()})
         return {
             "models": self.savings.records,
-            "tables": [
-                {name: 0 if value is None else value for name, value in record.items()}
-                for record in self.overview.records
-            ],
+            "tables": tables,
             "shapes": self.shapes.records,
             "changes": [section.document() for section in self.changes],
         }
@@ -140,9 +156,10 @@ def gather(
     """Reads the tables and the journals of some folders.
 
     Args:
-        folders: Folders of our tables or of AITER's.
+        folders: Folders of `tune`'s tables or of AITER's.
         since: Earlier tables to compare with. Without it, the last run's changes are shown.
         estimates_on: Gives the models' times with one folder's tables on one of its cards.
+        on_fault: Is called with the error of each line or file that cannot be read.
 
     Raises:
         TuneError: If a folder has no row, or cannot be read.
@@ -150,12 +167,13 @@ def gather(
     skus: list[Sku] = []
     estimates: list[Estimate] = []
     for folder in folders:
-        own = _skus(card_tables(read_sources([folder], on_fault)))
-        if not own:
+        folder_skus = _skus(card_tables(read_sources([folder], on_fault)))
+        if not folder_skus:
             raise TuneError(f"{folder} holds no tuned row; name a folder that `tune` wrote to")
-        for device in dict.fromkeys(sku.device for sku in own if len(sku.points)):
-            estimates += estimates_on(folder, device) if device else []
-        skus += own
+        for device in dict.fromkeys(sku.device for sku in folder_skus if len(sku.points)):
+            if device:
+                estimates += estimates_on(folder, device)
+        skus += folder_skus
     logs = [read_run_log(folder, MAX_RACES) for folder in folders]
     if since:
         title = "Changes from the earlier tables"
@@ -167,20 +185,20 @@ def gather(
 
 
 def _skus(tables: Sequence[CardTable]) -> list[Sku]:
-    """Returns each card's measured tables, the largest first.
+    """Returns a `Sku` for each measured table, the largest first.
 
-    Predicted rows are counted under the card's dispatch table.
+    A device's predicted rows get no `Sku`. They are counted in the `Sku` of its dispatch table.
     """
     predicted = {table.key: table for table in tables if table.name == PREDICTED}
     measured = [table for table in tables if table.name != PREDICTED]
-    dispatched = {table.key for table in measured if table.name == DISPATCH}
+    with_dispatch_table = {table.key for table in measured if table.name == DISPATCH}
     for key, table in predicted.items():
-        if key not in dispatched:
+        if key not in with_dispatch_table:  # add an empty table to carry the count
             measured.append(table._replace(name=DISPATCH, rows=[]))
     skus = []
     for table in measured:
-        guesses = predicted.get(table.key) if table.name == DISPATCH else None
-        skus.append(_sku(table, len(guesses.rows) if guesses else 0))
+        predicted_table = predicted.get(table.key) if table.name == DISPATCH else None
+        skus.append(_sku(table, len(predicted_table.rows) if predicted_table else 0))
     return sorted(skus, key=lambda sku: -len(sku.points))
 
 
@@ -197,10 +215,11 @@ def _sku(table: CardTable, predicted: int) -> Sku:
     return Sku(title, table.device, points, len(rows) - len(points), predicted)
 
 
-def _last_run(history: RunLog) -> tuple[str, list[Section]]:
-    if not history.last_run:
+def _last_run(log: RunLog) -> tuple[str, list[Section]]:
+    """Returns a title, and a section for each GPU with what the journal's last run changed."""
+    if not log.last_run:
         return "Changes", []
-    started = datetime.datetime.fromtimestamp(history.last_started, datetime.timezone.utc)
-    by_device = grouped(history.last_run, lambda outcome: outcome.device)
+    started = datetime.datetime.fromtimestamp(log.last_started, datetime.timezone.utc)
+    by_device = grouped(log.last_run, lambda outcome: outcome.device)
     runs = [Summary(device, outcomes).section() for device, outcomes in by_device.items()]
     return f"Changes in the run of {started:%Y-%m-%d %H:%M} UTC", runs

@@ -10,7 +10,7 @@ GREY, INK = "#9aa3af", "#111827"
 
 
 class View(NamedTuple):
-    """One figure, with its label in the menu above the chart."""
+    """One Plotly figure. A chart shows one view at a time, which a menu picks by its `label`."""
 
     label: str
     data: list[Json]
@@ -18,7 +18,10 @@ class View(NamedTuple):
 
 
 def layout(x: Json, y: Json, level: float | None = None, level_name: str = "") -> Json:
-    """Returns a layout with these axes. A dashed line at `level` shows where the default stands."""
+    """Returns a layout with these axes, and a dashed horizontal line at `level` if that is given.
+
+    The line is labelled `level_name`. The charts use it to mark the default kernel's result.
+    """
     if not level:
         return {"xaxis": x, "yaxis": y}
     line = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": level, "y1": level}
@@ -28,6 +31,7 @@ def layout(x: Json, y: Json, level: float | None = None, level_name: str = "") -
 
 
 def axis(title: str, *, log: bool = False) -> Json:
+    # On a logarithmic axis, "D2" puts ticks at 1, 2, 5, 10 and so on, and ",~r" prints 1,000.
     scale = {"type": "log", "dtick": "D2", "tickformat": ",~r"} if log else {}
     return {"title": {"text": title}, **scale}
 
@@ -37,6 +41,6 @@ def escaped(value: object) -> str:
     return html.escape(str(value), quote=False)
 
 
-def stride(count: int, most: int) -> int:
-    """Returns the step that samples `count` items evenly down to at most `most`."""
-    return max(1, math.ceil(count / most))
+def stride(count: int, limit: int) -> int:
+    """Returns the step that samples `count` items evenly down to at most `limit`."""
+    return max(1, math.ceil(count / limit))

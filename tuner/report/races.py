@@ -1,6 +1,12 @@
-"""Draws a race's timed candidates, both over MPerBlock and NPerBlock and by rank."""
+"""Draws the report's two charts of a race, which is the timing of one shape's candidate kernels.
+
+The tile chart has a cell for each MPerBlock and NPerBlock, with a dot for each candidate of that
+tile, coloured by its gap to the winner. The rank chart plots time against rank. A `Standing` is one
+candidate's result. The two GEMMs of a MoE layer (its stages) are also timed and drawn alone.
+"""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,44 +24,55 @@ MAX_DOTS_IN_A_TILE = 20
 # Everything that is this much slower than the winner has the last colour.
 MAX_GAP_PERCENT = 50
 MAX_RANKED_DOTS = 150
+MAX_RANK_TICKS = 25
 
 
 class _Dot(NamedTuple):
+    """One candidate in the tile chart."""
+
     standing: Standing
     m_per_block: int
     n_per_block: int
 
 
 def tile_views(races: Sequence[Outcome]) -> Iterator[View]:
-    """Yields a view of each race, or of each stage of a MoE layer. Large races come first."""
-    for label, race, timed in _contests(races):
-        if dots := list(_dots(race, timed)):
-            yield _tile_view(label, dots, timed[0])
+    """Yields the tile chart of each race and stage. Races with more trials come first."""
+    for label, race, timed in _timed_standings(races):
+        dots = list(_dots(race, timed))
+        if dots:
+            yield _tile_view(label, dots, winner=timed[0])
 
 
 def rank_views(races: Sequence[Outcome]) -> Iterator[View]:
     """Yields a chart of time by rank for each race or stage. It includes kernels with no tile."""
-    for label, race, timed in _contests(races):
-        ranked = list(enumerate(timed, 1))[:: stride(len(timed), MAX_RANKED_DOTS)]
-        data = [
-            {
-                "name": escaped(backend),
-                "x": [rank for rank, _ in own],
-                "y": [round(standing.time_us or 0, 2) for _, standing in own],
-                "text": [_hover_text(standing) for _, standing in own],
-                "hoverinfo": "text",
-                "mode": "markers",
-                "marker": {"size": 10},
-            }
-            for backend, own in grouped(ranked, lambda item: item[1].candidate.backend).items()
-        ]
-        ranks = axis("rank") | {"dtick": stride(len(timed), 25)}
-        baseline_us = race.row.baseline_us if race.row and not timed[0].stage else None
-        axes = layout(ranks, axis("µs"), baseline_us, "the default")
-        yield View(label, data, axes | {"title": _title(timed[0])})
+    for label, race, timed in _timed_standings(races):
+        winner = timed[0]
+        ranked = list(enumerate(timed, 1))
+        ranked_by_backend = defaultdict(list)
+        for rank, standing in ranked[:: stride(len(ranked), MAX_RANKED_DOTS)]:
+            ranked_by_backend[standing.candidate.backend].append((rank, standing))
+        data = [_rank_trace(backend, dots) for backend, dots in ranked_by_backend.items()]
+        rank_axis = axis("rank") | {"dtick": stride(len(timed), MAX_RANK_TICKS)}
+        # The default kernel's time is for the whole shape, so a single stage's chart omits it.
+        baseline_us = race.row.baseline_us if race.row and not winner.stage else None
+        axes = layout(rank_axis, axis("µs"), baseline_us, "the default")
+        yield View(label, data, axes | {"title": _title(winner)})
 
 
-def _contests(races: Sequence[Outcome]) -> Iterator[tuple[str, Outcome, list[Standing]]]:
+def _rank_trace(backend: str, ranked: Sequence[tuple[int, Standing]]) -> Json:
+    """Returns one backend's dots in the rank chart."""
+    return {
+        "name": escaped(backend),
+        "x": [rank for rank, _ in ranked],
+        "y": [round(standing.time_us or 0, 2) for _, standing in ranked],
+        "text": [_hover_text(standing) for _, standing in ranked],
+        "hoverinfo": "text",
+        "mode": "markers",
+        "marker": {"size": 10},
+    }
+
+
+def _timed_standings(races: Sequence[Outcome]) -> Iterator[tuple[str, Outcome, list[Standing]]]:
     """Yields a label and the timed candidates, winner first, for each race and each stage."""
     for race in sorted(races, key=lambda race: -len(race.trials)):
         timed = (standing for standing in standings(race) if standing.time_us)
@@ -68,7 +85,9 @@ def _dots(race: Outcome, timed: Sequence[Standing]) -> Iterator[_Dot]:
     """Yields the candidates that have one tile. Library kernels and whole MoE layers do not."""
     for standing in timed:
         name = standing.candidate.kernel
-        for tile in () if JOINT in name else tile_of(race.problem, race.device, name):
+        if JOINT in name:  # a whole MoE layer, whose name joins those of its two stages
+            continue
+        for tile in tile_of(race.problem, race.device, name):
             if "MPerBlock" in tile and "NPerBlock" in tile:
                 yield _Dot(standing, tile["MPerBlock"], tile["NPerBlock"])
 
@@ -77,7 +96,9 @@ def _tile_view(label: str, dots: Sequence[_Dot], winner: Standing) -> View:
     heights = sorted({dot.m_per_block for dot in dots})
     widths = sorted({dot.n_per_block for dot in dots})
     x, y, shown = [], [], []
-    for (height, width), of_tile in grouped(dots, lambda dot: dot[1:]).items():
+    by_tile = grouped(dots, lambda dot: (dot.m_per_block, dot.n_per_block))
+    for (height, width), of_tile in by_tile.items():
+        # A cell's centre is at the indexes of its sizes. Its best candidate lies on the centre.
         for place, dot in enumerate(of_tile[:MAX_DOTS_IN_A_TILE]):
             radius, angle = DOT_SPACING * math.sqrt(place), GOLDEN_ANGLE * place
             x.append(round(widths.index(width) + radius * math.cos(angle), 3))

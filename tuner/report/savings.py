@@ -1,4 +1,8 @@
-"""Estimates how much time the tables save for each model that was tuned."""
+"""Estimates how much time the tables save each model, for reports and the summaries of runs.
+
+A workload is the shapes of one model or log. Its `Estimate` adds up the kernels' times in a forward
+pass at each token count, both as they run without the tables ("today") and with the tables.
+"""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,24 +20,32 @@ from tuner.tabletools.sections import Record, Section, records
 
 
 def estimates_on(
-    results: Path, device: Device, aiter: Path | None, named: Iterable[SourceShapes] = ()
+    results: Path, device: Device, aiter: Path | None, workloads: Iterable[SourceShapes] = ()
 ) -> list[Estimate]:
-    """Returns estimates of the named workloads, else of those that the folder was tuned for.
+    """Returns an estimate of each workload with the tables in `results`.
 
-    An estimate covers only the token counts that a row serves. A workload that no row serves is
-    left out.
+    Without `workloads`, it takes the models that the folder was tuned for. An estimate covers only
+    the token counts that have a tuned row, and a workload without any such row is left out.
     """
     lookup = open_lookup(results, device, aiter, prefers_aiter=True, on_fault=lambda _: None)
-    workloads = (w for w in named or tuned_models.recall(results, device) if w.runs_on(device))
-    found = (estimate(workload, lookup).where_tuned() for workload in workloads)
-    return [each for each in found if len(each.layers)]
+    estimates = []
+    for workload in workloads or tuned_models.recall(results, device):
+        if not workload.runs_on(device):
+            continue
+        tuned_part = estimate(workload, lookup).where_tuned()
+        if len(tuned_part.layers):
+            estimates.append(tuned_part)
+    return estimates
 
 
 def opening(results: Path | None, devices: Iterable[Device]) -> list[Section]:
     """Returns the savings of a folder's models, if it has any, for the top of a summary."""
     folder = paths.results_dir(results)
-    known = devices if folder.is_dir() else ()
-    estimates = [found for device in known for found in estimates_on(folder, device, None)]
+    if not folder.is_dir():
+        return []
+    estimates = []
+    for device in devices:
+        estimates += estimates_on(folder, device, aiter=None)
     return [savings(estimates)] if estimates else []
 
 
@@ -41,16 +53,17 @@ def savings(estimates: Sequence[Estimate]) -> Section:
     """Returns the section with each model's saving in decoding and in prefill."""
     sentence = (
         "The share of a forward pass's time in GEMM and MoE kernels that the tables save: the mean "
-        f"over the tuned token counts up to {MAX_SEQUENCES:,} for decoding, and above for prefill. "
-        "It is added up from each kernel's time; no server was timed."
+        f"over the tuned token counts up to {MAX_SEQUENCES:,} for decoding, and over the larger "
+        "counts for prefill. It is added up from each kernel's time; no server was timed."
     )
-    return Section("Saving for each model", {}, sentence, list(map(_saving, estimates)))
+    return Section("Saving for each model", {}, sentence, list(map(_saving_record, estimates)))
 
 
 def worst_shapes(estimates: Sequence[Estimate]) -> Section:
     """Returns the section that lists the models' shapes, the largest room for gain first."""
     layers = pd.concat(
-        found.layers.assign(model=found.workload.name, GPU=found.device.card) for found in estimates
+        result.layers.assign(model=result.workload.name, GPU=result.device.card)
+        for result in estimates
     )
     layers = layers.assign(
         today_us=1000 * layers.today_ms / layers.calls,
@@ -62,18 +75,20 @@ def worst_shapes(estimates: Sequence[Estimate]) -> Section:
     columns += ["today_us", "tuned_us", "saving", "roofline_share", "room_share", "basis", "kernel"]
     worst = layers.sort_values("room_share", ascending=False, kind="stable")
     sentence = (
-        "Worst first. Times are of one call. Roofline is the share of it that a shape reaches, and "
-        "room the share of the forward pass that reaching it would save."
+        "Worst first. Times are of one call. The column roofline is the share of the roofline "
+        "that a shape reaches. The column room is the share of the forward pass that reaching the "
+        "roofline would save."
     )
+    # The last argument drops the word "share" from the headings.
     return Section("Shapes", {}, sentence, records(worst[columns]), {"share": ""})
 
 
-def _saving(found: Estimate) -> Record:
+def _saving_record(result: Estimate) -> Record:
     return {
-        "model": found.workload.name,
-        "GPU": found.device.card,
-        "against": found.against or "no row of ours serves it",
-        "decoding_saving": found.mean_saving(is_decode=True),
-        "prefill_saving": found.mean_saving(is_decode=False),
-        "measured_share": float(found.passes.measured_share.mean()),
+        "model": result.workload.name,
+        "GPU": result.device.card,
+        "against": result.against or "no row of ours serves it",
+        "decoding_saving": result.mean_saving(is_decode=True),
+        "prefill_saving": result.mean_saving(is_decode=False),
+        "measured_share": float(result.passes.measured_share.mean()),
     }

@@ -1,4 +1,8 @@
-"""Defines the command `tune cache`."""
+"""Defines `tune cache`, and its subcommands `fill`, `pack`, `unpack` and `prune`.
+
+The cache is a folder of compiled kernels. Each entry records one compile with one toolchain, and
+has either the kernel or the compiler's error. An entry that fails verification is called damaged.
+"""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -10,6 +14,7 @@ from tuner.cli import options, tuning
 from tuner.cli.sources import note, source_options, take_source_options
 from tuner.cli.terminal import print_table
 from tuner.devices import MIB, Device
+from tuner.values import counted
 
 DAY_S = 86400
 
@@ -32,17 +37,19 @@ def command(context: click.Context, as_json: bool) -> None:
     from tuner.build.cleaning import survey
 
     cache = KernelCache()
-    found = survey(cache)
-    usage, damaged = found.usage(), len(found.damaged)
-    title = f"{cache.root}: {len(found.whole):,} entries, {damaged:,} damaged."
+    contents = survey(cache)
+    usage, damaged = contents.usage(), len(contents.damaged)
+    intact = counted(len(contents.whole), "entry", "entries")
+    title = f"{cache.root}: {intact}, {damaged:,} damaged."
     if as_json or not usage:
-        _say(as_json, title, folder=cache.root, damaged=damaged, toolchains=[*map(asdict, usage)])
+        toolchains = [asdict(used) for used in usage]
+        _print_result(as_json, title, folder=cache.root, damaged=damaged, toolchains=toolchains)
         return
     columns = ("toolchain", "kernels", "failed compiles", "MiB")
-    rows = [
-        (s.toolchain, f"{s.kernels:,}", f"{s.failures:,}", f"{s.size_bytes / MIB:,.1f}")
-        for s in usage
-    ]
+    rows = []
+    for used in usage:
+        size_mib = f"{used.size_bytes / MIB:,.1f}"
+        rows.append((used.toolchain, f"{used.kernels:,}", f"{used.failures:,}", size_mib))
     print_table(title, columns, rows, numeric=columns[1:])
 
 
@@ -84,7 +91,8 @@ def fill(
     from tuner.shapes.sources import load_shapes
 
     shapes = load_shapes(sources, take_source_options(arguments), note)
-    problems, consumers = [shape.problem for shape in shapes], consumers_for(consumer, backend)
+    problems = [shape.problem for shape in shapes]
+    consumers = consumers_for(consumer, backend)
     request = Request(problems, paths.results_dir(), backends=backend, consumers=consumers)
     device = tuning.default_device(target, ray)
     with tuning.working(jobs, ray) as (executor, progress):
@@ -93,12 +101,17 @@ def fill(
     kernels = sum(isinstance(result, Build) for result in built)
     failures = len(built) - kernels
     sentence = f"Kernels in the cache: {kernels:,}. Kernels that do not compile: {failures:,}."
-    _say(as_json, sentence, kernels=kernels, failures=failures)
+    _print_result(as_json, sentence, kernels=kernels, failures=failures)
 
 
 @command.command()
 @archive_file
-@click.option("--results", type=options.PATH, metavar="DIR", help="Only these tables' kernels.")
+@click.option(
+    "--results",
+    type=options.PATH,
+    metavar="DIR",
+    help="Pack only the kernels that these tables name.",
+)
 @tuning.jobs
 @options.offline
 @options.as_json
@@ -119,9 +132,11 @@ def pack(file: Path, results: Path | None, jobs: int | None, as_json: bool) -> N
 
     require_writable(file.parent)
     cache = KernelCache()
+    # `lacking` gets the rows whose kernels are not cached and could not be compiled here.
     if results:
-        with tuning.working(jobs) as work:
-            entries, lacking = building.gather(building.needs_of_tables(results), *work)
+        with tuning.working(jobs) as (executor, progress):
+            needed = building.needs_of_tables(results)
+            entries, lacking = building.gather(needed, executor, progress)
     else:
         entries, lacking = survey(cache).whole, []
     archive.pack(cache, entries, file)
@@ -133,7 +148,7 @@ def pack(file: Path, results: Path | None, jobs: int | None, as_json: bool) -> N
     size_bytes = file.stat().st_size
     sentence = f"Wrote {file}, {size_bytes / MIB:,.1f} MiB. Entries: {len(entries):,}."
     places = [row.place for row in lacking]
-    _say(as_json, sentence, entries=len(entries), size_bytes=size_bytes, lacking=places)
+    _print_result(as_json, sentence, entries=len(entries), size_bytes=size_bytes, lacking=places)
     raise SystemExit(1 if lacking else 0)
 
 
@@ -141,7 +156,7 @@ def pack(file: Path, results: Path | None, jobs: int | None, as_json: bool) -> N
 @archive_file
 @options.as_json
 def unpack(file: Path, as_json: bool) -> None:
-    """Add a packed cache to this one. It holds machine code: unpack only what you trust.
+    """Add a packed cache to this one. The file holds machine code: unpack only what you trust.
 
     \b
     Example:
@@ -151,17 +166,24 @@ def unpack(file: Path, as_json: bool) -> None:
     from tuner.build.cache import KernelCache
 
     counts = asdict(archive.unpack(KernelCache(), file))
-    _say(as_json, ", ".join(f"{n:,} {outcome}" for outcome, n in counts.items()) + ".", **counts)
+    sentence = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items()) + "."
+    _print_result(as_json, sentence, **counts)
     raise SystemExit(1 if counts["damaged"] else 0)
 
 
 @command.command()
-@click.option("--days", type=click.IntRange(0), metavar="N", help="Also what is unused for N days.")
+@click.option(
+    "--days",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Also remove the entries that have not been used for N days, except the kernels that the "
+    "tables in TUNE_RESULTS or ./results name.",
+)
 @click.option(
     "--keep",
     type=options.PATH,
     metavar="DIR",
-    help="Spare these tables' kernels, as well as those of TUNE_RESULTS or ./results.",
+    help="With --days, also keep the kernels that the tables in DIR name.",
 )
 @options.as_json
 def prune(days: int | None, keep: Path | None, as_json: bool) -> None:
@@ -177,19 +199,24 @@ def prune(days: int | None, keep: Path | None, as_json: bool) -> None:
     from tuner.search.building import needs_of_tables
     from tuner.tables.layout import devices_in
 
-    cache, usual = KernelCache(), paths.results_dir()
-    folders = [keep] if keep else []
-    if days is not None and devices_in(usual):
-        folders.append(usual)
-    spared = {cache.entry_path(*key) for folder in folders for key in needs_of_tables(folder)}
-    pruned = cleaning.prune(cache, None if days is None else days * DAY_S, spared)
-    sentence = (
-        f"Removed {pruned.entries:,} entries, which freed {pruned.freed_bytes / MIB:,.1f} MiB."
-    )
-    _say(as_json, sentence, **asdict(pruned))
+    cache, default_results = KernelCache(), paths.results_dir()
+    # The kernels that these folders' tables name stay, however old they are.
+    table_folders = [keep] if keep else []
+    if days is not None and devices_in(default_results):
+        table_folders.append(default_results)
+    spared = set()
+    for folder in table_folders:
+        for digest, toolchain in needs_of_tables(folder):
+            spared.add(cache.entry_path(digest, toolchain))
+    unused_s = None if days is None else days * DAY_S
+    pruned = cleaning.prune(cache, unused_s, spared)
+    removed = counted(pruned.entries, "entry", "entries")
+    sentence = f"Removed {removed}, which freed {pruned.freed_bytes / MIB:,.1f} MiB."
+    _print_result(as_json, sentence, **asdict(pruned))
 
 
-def _say(as_json: bool, sentence: str, **document: object) -> None:
+def _print_result(as_json: bool, sentence: str, **document: object) -> None:
+    """Prints `document` with `--json`, and otherwise `sentence`."""
     if as_json:
         options.print_json(document)
     else:

@@ -1,4 +1,7 @@
-"""Defines the command `tune coverage`."""
+"""Defines `tune coverage`, which says how many of a workload's shapes have a tuned row.
+
+A bucket is the size that a lookup rounds a shape's M up to, so it is the size to tune.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +11,7 @@ import click
 from tuner.cli import options
 from tuner.cli.sources import aiter, note, source_options, take_source_options, warn_of
 from tuner.cli.terminal import say
-from tuner.shapes.shape import Buckets
+from tuner.shapes.shape import Buckets, Shape
 
 
 @click.command("coverage")
@@ -19,7 +22,11 @@ from tuner.shapes.shape import Buckets
 @options.bf16_only
 @options.one_activation
 @click.option(
-    "-o", "--output", type=options.PATH, metavar="FILE", help="Write the missing buckets as a list."
+    "-o",
+    "--output",
+    type=options.PATH,
+    metavar="FILE",
+    help="Write the shapes that still need tuning as a shape list.",
 )
 @options.offline
 @options.as_json
@@ -31,7 +38,7 @@ def command(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Say which shapes tuned rows serve, what share of the time, and what is missing.
+    """Say which shapes have a tuned row, their share of the time, and what is missing.
 
     SOURCE is as for `tune shapes`. --results may name AITER's tables. The exit code is 1 if a
     shape that could have a tuned row has none. With --server, a row counts only if that server
@@ -46,18 +53,22 @@ def command(
     from tuner.shapes.lookups import open_lookup
     from tuner.shapes.sources import load_workloads
 
-    with_graph_sizes = bool(flags["server"])
-    chosen = take_source_options(
-        flags, sources, buckets=Buckets.NONE, with_graph_sizes=with_graph_sizes
+    # Coverage is of the sizes that really run, so none is rounded to its bucket. A server also runs
+    # the batch sizes that it captures graphs for.
+    source_settings = take_source_options(
+        flags, sources, buckets=Buckets.NONE, with_graph_sizes=bool(flags["server"])
     )
-    workloads = [found.on(chosen.device(), note) for found in load_workloads(sources, chosen, note)]
-    shapes = (shape for workload in workloads for shape in workload.shapes)
-    found = coverage(shapes, open_lookup(results, chosen.device(), aiter, on_fault=warn_of))
+    shapes: list[Shape] = []
+    for workload in load_workloads(sources, source_settings, note):
+        shapes += workload.on(source_settings.device(), note).shapes
+    result = coverage(
+        shapes, open_lookup(results, source_settings.device(), aiter, on_fault=warn_of)
+    )
     if output:
-        lists.save(output, found.missing, map(Path, sources), may_be_a_source=False)
-        note(f"Wrote {lists.describe(found.missing)} to {output}.")
+        lists.save(output, result.missing, map(Path, sources), may_be_a_source=False)
+        note(f"Wrote {lists.describe(result.missing)} to {output}.")
     if as_json:
-        options.print_json(found.document())
+        options.print_json(result.document())
     else:
-        say("\n".join(found.lines()))
-    raise SystemExit(1 if found.missing else 0)
+        say("\n".join(result.lines()))
+    raise SystemExit(1 if result.missing else 0)

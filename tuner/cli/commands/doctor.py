@@ -1,4 +1,4 @@
-"""Defines the command `tune doctor`."""
+"""Defines `tune doctor`, which prints the findings of `tuner.doctor` as they arrive."""
 
 import contextlib
 from pathlib import Path
@@ -35,12 +35,14 @@ def command(full: bool, target: Device | None, as_json: bool) -> None:
     from tuner.files import write_atomically
 
     findings = []
-    with contextlib.closing(tuning.open_executor(None if full else 1)) as executor:
+    jobs = None if full else 1  # None uses every core; the quick check compiles one kernel
+    with contextlib.closing(tuning.open_executor(jobs)) as executor:
         for finding in examine(executor, target, full=full):
             findings.append(finding)
             if not as_json:
                 say(str(finding))
-            if full:  # at each step, since a machine that hangs needs the report most
+            # The report is rewritten after each finding, so that it exists even if a kernel hangs.
+            if full:
                 write_atomically(REPORT, report(findings))
     if as_json:
         options.print_json([finding._asdict() for finding in findings])

@@ -1,4 +1,8 @@
-"""Defines the command `tune estimate`."""
+"""Defines `tune estimate`, which adds up a model's kernel times with and without the tuned tables.
+
+A workload is the shapes of one source, such as a model. Each workload gets an `Estimate` on the
+target GPU, and with `--against` a second one on another GPU.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -31,7 +35,7 @@ def command(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Say how much of a model's time the tables save, and where more is to be had.
+    """Say how much of a model's time the tables save, and where more could be saved.
 
     For each token count it adds up the kernels of one forward pass: as they run today, with the
     tables, and at the roofline. SOURCE is as for `tune shapes`. It needs no GPU.
@@ -44,31 +48,41 @@ def command(
     from tuner.shapes.lookups import open_lookup
     from tuner.shapes.sources import load_workloads
 
-    chosen = take_source_options(flags, sources, buckets=Buckets.NONE)
-    # The keys are an ordered set: `notes.setdefault` keeps one copy of a note that both GPUs give.
-    notes: dict[str, None] = {}
+    source_settings = take_source_options(flags, sources, buckets=Buckets.NONE)
+    notes: list[str] = []
+
+    def add_note(text: str) -> None:
+        if text not in notes:  # both GPUs may give the same note
+            notes.append(text)
 
     def estimates_on(device: devices.Device) -> list[Estimate]:
-        on_device = replace(chosen, device=lambda: device)
+        on_device = replace(source_settings, device=lambda: device)
         lookup = open_lookup(results, device, aiter, prefers_aiter=True, on_fault=warn_of)
-        workloads = load_workloads(sources, on_device, notes.setdefault)
-        return [estimate(w.on(device, notes.setdefault), lookup) for w in workloads]
+        workloads = load_workloads(sources, on_device, add_note)
+        return [estimate(workload.on(device, add_note), lookup) for workload in workloads]
 
-    other = devices.parse_target(against) if against else None
-    # Without --against, `second` is empty, and so there are no comparisons.
-    first, second = estimates_on(chosen.device()), estimates_on(other) if other else []
-    comparisons = list(map(side_by_side, first, second))
+    other_device = devices.parse_target(against) if against else None
+    estimates = estimates_on(source_settings.device())
+    comparisons = []
+    if other_device:
+        other_estimates = estimates_on(other_device)
+        comparisons = list(map(side_by_side, estimates, other_estimates))
+        estimates += other_estimates
     for text in notes:
         note(text)
     if as_json:
-        estimates = [found.document() for found in first + second]
-        compared = [section.document() for section in comparisons]
-        options.print_json({"estimates": estimates, "comparisons": compared, "notes": list(notes)})
+        options.print_json(
+            {
+                "estimates": [result.document() for result in estimates],
+                "comparisons": [section.document() for section in comparisons],
+                "notes": notes,
+            }
+        )
         return
-    for found in first + second:
-        for section in found.sections():
+    for result in estimates:
+        for section in result.sections():
             print_section(section)
             click.echo()
-        say("\n".join([*found.advice(), ""]))
+        say("\n".join([*result.advice(), ""]))
     for section in comparisons:
         print_section(section)

@@ -1,4 +1,8 @@
-"""Implements `tune fit`."""
+"""Defines `tune fit`, which refits the cost model that ranks kernels before any is timed.
+
+A table gives only each shape's winner. `--space` lists the kernels that those winners beat, and
+`--choices` adds shapes for which a library's pick is known but no time is.
+"""
 
 from pathlib import Path
 
@@ -6,20 +10,28 @@ import click
 
 from tuner.cli import options
 from tuner.errors import TuneError
+from tuner.values import counted
 
 
 @click.command("fit")
 @click.argument("inputs", nargs=-1, required=True, type=options.PATH)
 @click.option("-o", "--output", required=True, type=options.PATH, metavar="DIR")
 @click.option(
-    "--space", type=options.PATH, help="A CSV whose kernelName column lists what the winners beat."
+    "--space",
+    type=options.PATH,
+    help="A CSV whose kernelName column lists the kernels that the winners beat.",
 )
 @click.option(
     "--choices",
     type=options.PATH,
     help="A CSV of M, N, K and the CK kernelName that a library picks, without times.",
 )
-@click.option("--target", default="mi300x", metavar="GPU", help="Of --choices. Default: mi300x.")
+@click.option(
+    "--target",
+    default="mi300x",
+    metavar="GPU",
+    help="The GPU that --choices is for. Default: mi300x.",
+)
 @options.as_json
 def command(
     inputs: tuple[Path, ...],
@@ -29,9 +41,9 @@ def command(
     target: str,
     as_json: bool,
 ) -> None:
-    """Fit the ranking's coefficients to measured tables, ours or AITER's.
+    """Fit the ranking's coefficients to measured tables, tune's or AITER's.
 
-    Set TUNE_MODEL to DIR to rank with them.
+    To rank with the new coefficients, set TUNE_MODEL to DIR.
 
     \b
     Example:
@@ -43,12 +55,14 @@ def command(
     from tuner.kernels.space import read_space
     from tuner.tabletools.sources import read_sources
 
-    listed = read_space(space).kernels if space else ()
-    if listed is None:
+    beaten_kernels = read_space(space).kernels if space else ()
+    if beaten_kernels is None:
         raise TuneError(f"--space {space} gives axes; name a CSV with a kernelName column")
-    chosen = read_choices(choices, parse_target(target)) if choices else []
-    fitted = list(refit(measured_shapes(read_sources(inputs).rows()) + chosen, output, listed))
+    library_picks = read_choices(choices, parse_target(target)) if choices else []
+    measured = measured_shapes(read_sources(inputs).rows())
+    models = list(refit(measured + library_picks, output, beaten_kernels))
     if as_json:
-        options.print_json([one._asdict() for one in fitted])
+        options.print_json([model._asdict() for model in models])
     else:
-        click.echo("\n".join(f"{one.family}: {one.shapes:,} shapes: {one.file}" for one in fitted))
+        for model in models:
+            click.echo(f"{model.family}: {counted(model.shapes, 'shape')}: {model.file}")

@@ -1,4 +1,8 @@
-"""Defines the command `tune lookup`."""
+"""Defines `tune lookup`, which explains which row of the tables a shape would get, and why.
+
+It has a subcommand for each op. The lookup is that of a consumer, a program that reads the tables:
+by default dispatch, which is `tuner.gemm` and its sibling functions.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -22,11 +26,14 @@ def command() -> None:
     """
 
 
-def _add_op(kind: type[Problem]) -> None:
-    example = f"\b\nExample:\n  tune lookup {kind.op} {tuning.EXAMPLES.get(kind.op, '')}"
+def _add_op(problem_class: type[Problem]) -> None:
+    """Adds the subcommand for one op, such as `tune lookup gemm`."""
+    op = problem_class.op
+    # Click does not rewrap a paragraph that starts with \b.
+    example = f"\b\nExample:\n  tune lookup {op} {tuning.EXAMPLES.get(op, '')}"
 
-    @command.command(kind.op, help=f"Explain the choice for a {kind.op} shape.\n\n{example}")
-    @options.shape_flags(kind)
+    @command.command(op, help=f"Explain the choice for one {op} shape.\n\n{example}")
+    @options.shape_flags(problem_class)
     @options.target
     @options.results
     @sources.aiter
@@ -34,7 +41,7 @@ def _add_op(kind: type[Problem]) -> None:
     @options.one_activation
     @click.option(
         "--for",
-        "name",
+        "consumer_name",
         callback=tuning.read_consumer,
         metavar="NAME",
         help="Follow this consumer's lookup. Default: dispatch's, or AITER's with --aiter.",
@@ -45,7 +52,7 @@ def _add_op(kind: type[Problem]) -> None:
         target: Device | None,
         results: Path | None,
         aiter: Path | None,
-        name: str | None,
+        consumer_name: str | None,
         deterministic: bool,
         as_json: bool,
         **flags: Any,
@@ -56,13 +63,17 @@ def _add_op(kind: type[Problem]) -> None:
         from tuner.tabletools.explain import explain
         from tuner.tabletools.sources import open_tables
 
-        problems = from_flags(kind, options.take_shape_flags(kind, flags))
-        if (aiter or name) and deterministic:
+        problems = from_flags(problem_class, options.take_shape_flags(problem_class, flags))
+        if (aiter or consumer_name) and deterministic:
             raise click.UsageError(
                 "--deterministic is for dispatch's lookup; drop --aiter or --for"
             )
-        consumer = CONSUMERS[name or "aiter"]() if name or aiter else Dispatch(deterministic)
-        tables, device = open_tables(results, sources.warn_of), tuning.default_device(target)
+        if consumer_name or aiter:
+            consumer = CONSUMERS[consumer_name or "aiter"]()
+        else:
+            consumer = Dispatch(deterministic)
+        tables = open_tables(results, sources.warn_of)
+        device = tuning.default_device(target)
         explanations = [explain(consumer, tables, problem, device) for problem in problems]
         if as_json:
             options.print_json([explanation.document() for explanation in explanations])
@@ -71,5 +82,5 @@ def _add_op(kind: type[Problem]) -> None:
         raise SystemExit(0 if all(explanation.answer for explanation in explanations) else 1)
 
 
-for _kind in OPS.values():
-    _add_op(_kind)
+for _problem_class in OPS.values():
+    _add_op(_problem_class)

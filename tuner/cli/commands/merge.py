@@ -1,4 +1,8 @@
-"""Defines the command `tune merge`."""
+"""Defines `tune merge`, and prints what the merge did.
+
+Two cards, such as MI300X and MI325X, can share a table. A conflict is a shape that both measured,
+and `--on-conflict` decides it. An overlap is two rows of one shape and card, of which one is kept.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,6 +12,7 @@ import click
 from tuner.cli import options
 from tuner.cli.terminal import say
 from tuner.devices import parse_target
+from tuner.values import counted
 
 if TYPE_CHECKING:
     from tuner.tables.row import Row
@@ -18,7 +23,14 @@ SHOWN_LINES = 10
 
 @click.command("merge")
 @click.argument("inputs", nargs=-1, required=True, type=options.PATH)
-@click.option("-o", "--output", type=options.PATH, required=True, metavar="DIR", help="Results.")
+@click.option(
+    "-o",
+    "--output",
+    type=options.PATH,
+    required=True,
+    metavar="DIR",
+    help="The results folder to write.",
+)
 @click.option(
     "--on-conflict",
     metavar="POLICY",
@@ -26,12 +38,12 @@ SHOWN_LINES = 10
     help="Where two cards measured one shape: keep both rows (the default), stop, or keep only "
     "the newest, the fastest, or the row of a named card.",
 )
-@click.option("--target", metavar="GPU", help="The GPU of the rows that do not name theirs.")
+@click.option("--target", metavar="GPU", help="The GPU to assume for rows that name none.")
 @options.as_json
 def command(
     inputs: tuple[Path, ...], output: Path, on_conflict: str, target: str | None, as_json: bool
 ) -> None:
-    """Merge tables, ours or AITER's, into one folder for each device.
+    """Merge tables, tune's or AITER's, into one folder for each device.
 
     A line that cannot be read is named and left out, and the exit code is then 1.
 
@@ -46,23 +58,30 @@ def command(
     if as_json:
         options.print_json(_document(result))
     else:
-        _print(result)
-    for fault in dict.fromkeys(map(str, result.faults)):
+        _print_summary(result)
+    for fault in _distinct_faults(result):
         click.echo(f"error: left out {fault}", err=True)
     raise SystemExit(1 if result.stopped or result.faults else 0)
 
 
-def _print(result: "Merge") -> None:
-    conflicts = [
-        f"{rows[0].problem}: " + ", ".join(f"{r['card']} {r['us']} us at {r.place}" for r in rows)
-        for rows in result.conflicts
-    ]
+def _distinct_faults(result: "Merge") -> list[str]:
+    return list(dict.fromkeys(map(str, result.faults)))
+
+
+def _print_summary(result: "Merge") -> None:
+    conflicts = []
+    for rows in result.conflicts:
+        timings = ", ".join(f"{row['card']} {row['us']} us at {row.place}" for row in rows)
+        conflicts.append(f"{rows[0].problem}: {timings}")
     _print_list("Shapes measured on different cards", conflicts)
     if result.stopped:
         say("Nothing was written. Choose with --on-conflict keep, newest, fastest or a card.")
         return
     _print_list("Passed over", result.sources.skipped_lines())
-    overlaps = [f"{o.kept.place} over {o.dropped.place}: {o.reason}" for o in result.overlaps]
+    overlaps = [
+        f"{overlap.kept.place} over {overlap.dropped.place}: {overlap.reason}"
+        for overlap in result.overlaps
+    ]
     _print_list("Shapes with different rows", overlaps)
     if result.flawed:
         say(
@@ -70,17 +89,22 @@ def _print(result: "Merge") -> None:
             f"{len(result.flawed):,}. `tune check` lists them."
         )
     for path, count in result.tables.items():
-        click.echo(f"{path}: {count:,} rows{'' if path in result.changed else ', unchanged'}")
+        remark = "" if path in result.changed else ", unchanged"
+        click.echo(f"{path}: {counted(count, 'row')}{remark}")
     actions = ", ".join(f"{count:,} {action}" for action, count in result.actions.items() if count)
-    files = len(result.sources.tables)
-    say(f"Read {result.actions.total():,} rows from {files:,} files: {actions or 'none'}.")
+    rows_read = counted(result.actions.total(), "row")
+    files = counted(len(result.sources.tables), "file")
+    say(f"Read {rows_read} from {files}: {actions or 'none'}.")
 
 
 def _print_list(title: str, lines: list[str]) -> None:
-    if lines:
-        more = [f"and {len(lines) - SHOWN_LINES:,} more; --json has all"]
-        shown = lines[:SHOWN_LINES] + more * (len(lines) > SHOWN_LINES)
-        say("\n  ".join([f"{title}:", *shown]))
+    """Prints the first few lines under a title, or nothing if there are no lines."""
+    if not lines:
+        return
+    shown = lines[:SHOWN_LINES]
+    if len(lines) > SHOWN_LINES:
+        shown.append(f"and {len(lines) - SHOWN_LINES:,} more; --json has all")
+    say("\n  ".join([f"{title}:", *shown]))
 
 
 def _document(result: "Merge") -> dict[str, object]:
@@ -101,6 +125,6 @@ def _document(result: "Merge") -> dict[str, object]:
             for overlap in result.overlaps
         ],
         "conflicts": [list(map(brief, rows)) for rows in result.conflicts],
-        "unreadable": list(dict.fromkeys(map(str, result.faults))),
+        "unreadable": _distinct_faults(result),
         "flawed": [row.place for row in result.flawed],
     }

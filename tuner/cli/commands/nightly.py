@@ -1,4 +1,7 @@
-"""Defines the command `tune nightly`."""
+"""Defines `tune nightly`, an unattended run that keeps the tables of a config's models up to date.
+
+The command plans, tunes and exports, and each step gives one or more sections of its summary.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -12,16 +15,25 @@ from tuner.cli.sources import note, take_server_tables
 from tuner.cli.terminal import print_section
 from tuner.devices import Device
 
-# GitHub cuts a pull request's text at 65,536 characters.
+# The summary is meant for a pull request, whose text GitHub cuts at 65,536 characters.
 SUMMARY_ROWS = 40
 
 
 @click.command("nightly")
 @click.argument("config_file", metavar="CONFIG.toml", type=options.PATH)
 @click.option("--dry-run", is_flag=True, help="Print the plan and change nothing. Needs no GPU.")
-@click.option("--all", "retime_all", is_flag=True, help="Then time the current rows again too.")
-@click.option("--summary", type=options.PATH, metavar="FILE", help="Also write it as Markdown.")
-@click.option("--export", type=options.PATH, metavar="DIR", help="End with an export.")
+@click.option(
+    "--all",
+    "retime_all",
+    is_flag=True,
+    help="Afterwards, also re-time the rows that are up to date.",
+)
+@click.option(
+    "--summary", type=options.PATH, metavar="FILE", help="Also write the summary as Markdown."
+)
+@click.option(
+    "--export", type=options.PATH, metavar="DIR", help="End with an export to this folder."
+)
 @options.target
 @tuning.for_consumer
 @tuning.aiter
@@ -62,13 +74,16 @@ def command(
     from tuner.search.summary import Summary
     from tuner.tabletools import sections
 
+    # `overrides` has the other flags, each under the name of the config's field that it replaces.
     overrides["targets"] = (target,) if target else None
     overrides["aiter"] = settings.current().aiter
     config = read_config(config_file)
     config = replace(config, **{name: value for name, value in overrides.items() if value})
     aiter_root = config.aiter_root(config_file)
     context.with_resource(settings.changed(aiter=aiter_root, **config.guarantees))
-    for server in {config.consumer, *(source.options.server for source in config.sources)}:
+    # The config can name a server as its consumer, or for a single source.
+    source_servers = {source.options.server for source in config.sources}
+    for server in {config.consumer} | source_servers:
         take_server_tables(server)
     if summary:
         require_writable(summary.parent)
@@ -87,13 +102,16 @@ def command(
             parts.append(
                 export.deliver(config, summaries[0].device, note, verifies_unchanged=retime_all)
             )
-    night = [part.section() for part in parts]
+    part_sections = [part.section() for part in parts]
     if as_json:
-        options.print_json([section.document() for section in night])
-    for section in () if as_json else night:
-        print_section(section)
+        options.print_json([section.document() for section in part_sections])
+    else:
+        for section in part_sections:
+            print_section(section)
     if summary:
         devices = [part.device for part in parts if isinstance(part, Summary)]
-        opening = savings.opening(config.results, devices)
-        write_atomically(summary, sections.markdown([*opening, *night], SUMMARY_ROWS))
-    raise SystemExit(int(any(part.needs_attention for part in parts)))
+        savings_sections = savings.opening(config.results, devices)
+        write_atomically(
+            summary, sections.markdown([*savings_sections, *part_sections], SUMMARY_ROWS)
+        )
+    raise SystemExit(1 if any(part.needs_attention for part in parts) else 0)

@@ -1,4 +1,4 @@
-"""Defines the command `tune record`."""
+"""Defines `tune record`, which runs a server, records its kernel calls, and prints a summary."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ def command(output: Path | None, show: Path | None, as_json: bool, server: tuple
     """Run vLLM or SGLang, and record each GEMM and MoE call that it makes.
 
     The recording has each call's shape, the op that the server called, and whether a tuned row
-    answered. Send the server some requests, and then stop it as usual. FILE is then a source for
+    was used. Send the server some requests, and then stop it as usual. FILE is then a source for
     `tune run`, `shapes`, `coverage` and `estimate`. The exit code is the server's.
 
     \b
@@ -30,10 +30,10 @@ def command(output: Path | None, show: Path | None, as_json: bool, server: tuple
     from tuner.record import launch
 
     if show and not (output or server):
-        _show(show, as_json=as_json)
+        _print_summary(show, as_json=as_json)
     elif output and server and not show:
         exit_code = launch.record(server, output)
-        _show(output, as_json=as_json)
+        _print_summary(output, as_json=as_json)
         click.get_current_context().exit(exit_code)
     else:
         raise TuneError(
@@ -42,7 +42,8 @@ def command(output: Path | None, show: Path | None, as_json: bool, server: tuple
         )
 
 
-def _show(path: Path, *, as_json: bool) -> None:
+def _print_summary(path: Path, *, as_json: bool) -> None:
+    """Prints a recording's calls, with a table for each op that the server called."""
     from tuner.cli import terminal
     from tuner.record import summary
     from tuner.shapes import logs, recordings

@@ -1,4 +1,7 @@
-"""Implements `tune report`."""
+"""Defines `tune report`, which writes an HTML page or a Markdown summary of the tables.
+
+The command works out which folders and models are meant. `tuner.report` makes the content.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +26,7 @@ ENDINGS = (".html", ".htm", ".md")
     type=options.PATH,
     multiple=True,
     metavar="DIR",
-    help="The tables; repeat it for several folders. Default: TUNE_RESULTS, else ./results.",
+    help="A folder of tables; may be repeated. Default: TUNE_RESULTS, else ./results.",
 )
 @click.option(
     "-o",
@@ -35,7 +38,10 @@ ENDINGS = (".html", ".htm", ".md")
     help="A .html page or a .md summary; give it twice for both. Default: print the summary.",
 )
 @click.option(
-    "--since", type=options.PATH, metavar="DIR", help="Earlier tables. Default: the last run."
+    "--since",
+    type=options.PATH,
+    metavar="DIR",
+    help="Earlier tables to compare with. Default: show what the last run changed.",
 )
 @aiter
 @options.bf16_only
@@ -71,8 +77,9 @@ def command(
     from tuner.shapes.estimate import Estimate
     from tuner.shapes.sources import load_workloads
 
-    if wrong := [output for output in outputs if output.suffix.lower() not in ENDINGS]:
-        raise TuneError(f"-o is '{wrong[0]}'; name a file that ends in .html or .md")
+    for output in outputs:
+        if output.suffix.lower() not in ENDINGS:
+            raise TuneError(f"-o is '{output}'; name a file that ends in .html or .md")
     configs = [read_config(Path(name)) for name in sources if name.lower().endswith(".toml")]
     models = [name for name in sources if not name.lower().endswith(".toml")]
     # `--results` comes first, then the configs' folders. None stands for the default folder.
@@ -81,17 +88,21 @@ def command(
     aiter = aiter or next((config.aiter for config in configs if config.aiter), None)
     for config in configs:
         click.get_current_context().with_resource(settings.changed(**config.guarantees))
-    chosen = take_source_options(flags, buckets=Buckets.NONE)
+    source_settings = take_source_options(flags, buckets=Buckets.NONE)
 
     def estimates_on(folder: Path, device: Device) -> list[Estimate]:
-        on_device = replace(chosen, device=lambda: device)
-        named = load_workloads(models, on_device, note) if models else []
+        """Returns the saving of each model with one folder's tables on one GPU."""
+        on_device = replace(source_settings, device=lambda: device)
+        workloads = load_workloads(models, on_device, note) if models else []
         for config in configs:
             loaded = load_sources(config, device, note)
-            named += [workload for source, workload in loaded if source.is_for(device)]
-        if sources and not named:
+            workloads += [workload for source, workload in loaded if source.is_for(device)]
+        # Given no workload, `savings.estimates_on` takes the models that the folder was tuned for.
+        # That is wrong if the user named sources and none of them is for this GPU.
+        if sources and not workloads:
             return []
-        return savings.estimates_on(folder, device, aiter, [w.on(device, note) for w in named])
+        workloads = [workload.on(device, note) for workload in workloads]
+        return savings.estimates_on(folder, device, aiter, workloads)
 
     findings = gather(folders, since, estimates_on, warn_of)
     for output in outputs:

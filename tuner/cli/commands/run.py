@@ -1,4 +1,8 @@
-"""Defines the command `tune run`."""
+"""Defines `tune run`, which tunes every shape of a model, a log or a shape list.
+
+A consumer is a program that reads a table, such as AITER. A shape's route says which op a server
+calls for it, and so which consumer's table to tune. Some ops read no table at all.
+"""
 
 import time
 from collections.abc import Sequence
@@ -40,21 +44,32 @@ def command(sources: tuple[str, ...], **arguments: Any) -> None:
 
     started = time.monotonic()
     tuned_for = arguments.pop("consumer")
-    chosen = take_source_options(arguments, tuned_for=tuned_for)
-    workloads = load_workloads(sources, chosen, note)
+    source_settings = take_source_options(arguments, tuned_for=tuned_for)
+    workloads = load_workloads(sources, source_settings, note)
     shapes = [shape for workload in workloads for shape in workload.shapes]
-    assigned = list(assign(shapes, tuned_for, arguments["backend"]))
-    routes = consumers_by_problem(assigned)
+    assignments = list(assign(shapes, tuned_for, arguments["backend"]))
+    consumers_by_shape = consumers_by_problem(assignments)
     if tuned_for and tuned_for != DISPATCH:
-        _name_what_is_left_out(workloads, chosen)
-    if not routes:
+        _name_what_is_left_out(workloads, source_settings)
+    if not consumers_by_shape:
         remedy = "the notes above give the causes, and --for dispatch tunes for `tuner.gemm`"
         raise TuneError(f"--for {tuned_for} leaves nothing to tune here; {remedy}")
-    layers = [replace(each.shape, problem=each.problem) for each in assigned if each.shape.layer]
+    # A layer may be tuned as another problem than the model gave, such as one without padding.
+    layers = [
+        replace(assignment.shape, problem=assignment.problem)
+        for assignment in assignments
+        if assignment.shape.layer
+    ]
     finished = tune_shapes(
-        list(routes), consumer=None, routes=routes, layers=layers, lenient=True, **arguments
+        list(consumers_by_shape),
+        consumer=None,
+        routes=consumers_by_shape,
+        layers=layers,
+        lenient=True,
+        **arguments,
     )
     if finished.saved_in:
+        # `tune report` reads this back, to show each model's saving.
         tuned_models.remember(finished.saved_in, workloads)
     if finished.outcomes and not arguments["as_json"]:
         totals.print_totals(finished.outcomes, time.monotonic() - started)
@@ -64,18 +79,29 @@ def command(sources: tuple[str, ...], **arguments: Any) -> None:
     raise SystemExit(finished.exit_code)
 
 
-def _name_what_is_left_out(workloads: Sequence["SourceShapes"], chosen: Options) -> None:
-    """Names the layers that no row can reach, and those that read another consumer's table."""
+def _name_what_is_left_out(workloads: Sequence["SourceShapes"], source_settings: Options) -> None:
+    """Names the layers that read no table, and those that read a table which `--for` omits."""
     from tuner.shapes.lookups import open_lookup, sentences
     from tuner.shapes.routed_lookups import sift
 
-    routed = [(s, s.route) for workload in workloads for s in workload.shapes if s.route]
-    if unreached := [shape for shape, route in routed if not route.consumer]:
-        lookup = open_lookup(None, chosen.device(), None)
-        for sentence in sentences(sift(lookup, unreached), lookup.device):
+    without_table = []
+    with_other_table = []
+    for workload in workloads:
+        for shape in workload.shapes:
+            if not shape.route:
+                continue
+            if not shape.route.consumer:
+                without_table.append(shape)
+            elif shape.route.consumer != source_settings.tuned_for:
+                with_other_table.append(shape)
+    if without_table:
+        lookup = open_lookup(None, source_settings.device(), None)
+        shapes_by_obstacle = sift(lookup, without_table)
+        for sentence in sentences(shapes_by_obstacle, lookup.device):
             note(sentence)
-    others = [s for s, route in routed if route.consumer not in ("", chosen.tuned_for)]
-    if others and chosen.tuned_for not in set(Server):
+    # `--for vllm` and `--for sglang` tune every table that the server reads.
+    if with_other_table and source_settings.tuned_for not in set(Server):
         server = next(workload.server for workload in workloads if workload.server)
-        names = ", ".join(dict.fromkeys(shape.layer or shape.problem.op for shape in others))
+        layers = dict.fromkeys(shape.layer or shape.problem.op for shape in with_other_table)
+        names = ", ".join(layers)
         note(f"Under {server}, {names} read other tables, which --for {server} tunes as well.")

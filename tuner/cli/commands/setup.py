@@ -1,4 +1,4 @@
-"""Implements `tune setup`."""
+"""Defines `tune setup`, which downloads the pinned toolchains ahead of their first use."""
 
 import click
 
@@ -10,7 +10,7 @@ from tuner.errors import TuneError
 @options.offline
 @options.as_json
 def command(as_json: bool) -> None:
-    """Fetch the compiler and CK now, unless you have your own, and FlyDSL.
+    """Fetch FlyDSL now, and also the compiler and CK unless you have your own.
 
     \b
     Example:
@@ -19,12 +19,12 @@ def command(as_json: bool) -> None:
     from tuner.backends.flydsl import pinned
     from tuner.doctor import describe_toolchain
 
-    found = describe_toolchain()
+    tools = describe_toolchain()  # this fetches what is missing
     try:
-        found["FlyDSL"] = f"{pinned.folder()} (pinned)"
-    except TuneError as error:  # CK needs nothing of it
-        found["FlyDSL"] = f"left out: {error}"
+        tools["FlyDSL"] = f"{pinned.folder()} (pinned)"
+    except TuneError as error:  # not fatal, because CK's kernels do not need FlyDSL
+        tools["FlyDSL"] = f"left out: {error}"
     if as_json:
-        options.print_json(found)
+        options.print_json(tools)
     else:
-        click.echo("\n".join(f"{name}: {value}" for name, value in found.items()))
+        click.echo("\n".join(f"{name}: {value}" for name, value in tools.items()))

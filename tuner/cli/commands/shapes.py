@@ -1,4 +1,8 @@
-"""Defines the command `tune shapes`."""
+"""Defines `tune shapes`, which turns a model, a log or a trace into a list of shapes to tune.
+
+A bucket is the size that a lookup rounds a shape's M up to. An obstacle is a reason, known before
+any tuning, why a shape cannot be tuned, exported, or reached by the server's call.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +17,11 @@ from tuner.shapes.shape import Buckets, Shape
 
 @click.command("shapes")
 @source_options
-@click.option("--exact", is_flag=True, help="Keep every size; do not move any to its bucket.")
+@click.option(
+    "--exact",
+    is_flag=True,
+    help="Keep every size, instead of rounding it up to the size that a lookup tries.",
+)
 @aiter
 @options.target
 @options.results
@@ -35,9 +43,10 @@ def command(
     or config.json, a trace of torch's profiler, a log of AITER, TunableOp, hipBLASLt or tune's
     dispatch (- for standard input), a shape list or a table.
 
-    Shapes that cannot be tuned or exported are named. With --target the list leaves out the first
-    kind, and with --aiter both. With --server it has the calls of that server which a row can
-    reach, and with --aiter as well, only those that it looks up in AITER's tables.
+    Shapes that cannot be tuned or exported are named. --target leaves out those that cannot be
+    tuned, and --aiter also leaves out those that cannot be exported. With --server the list has the
+    server's calls that read a table. With --server and --aiter it has only the calls that read
+    AITER's tables.
 
     \b
     Example:
@@ -49,21 +58,25 @@ def command(
     from tuner.shapes.sources import load_shapes
 
     buckets = Buckets.NONE if exact else Buckets.LOGS_AND_LISTS
-    chosen = take_source_options(flags, sources, buckets=buckets, tuned_for=flags["server"])
-    lookup = lookups.open_lookup(results, chosen.device(), aiter, on_fault=warn_of)
-    shapes = load_shapes(sources, chosen, note, lookup)
-    stopped = sift(lookup, shapes)
-    for sentence in lookups.sentences(stopped, lookup.device):
+    source_settings = take_source_options(
+        flags, sources, buckets=buckets, tuned_for=flags["server"]
+    )
+    lookup = lookups.open_lookup(results, source_settings.device(), aiter, on_fault=warn_of)
+    shapes = load_shapes(sources, source_settings, note, lookup)
+    shapes_by_obstacle = sift(lookup, shapes)
+    for sentence in lookups.sentences(shapes_by_obstacle, lookup.device):
         note(sentence)
     # With no target named, the list may be meant for another GPU than the default one.
-    is_targeted = flags["target"] or chosen.server
+    is_targeted = flags["target"] or source_settings.server
     # With --aiter, any obstacle drops its shapes. With only a target or a server, a shape is
     # dropped only if it cannot be tuned or reached.
-    futile = (o for o in stopped if aiter or (is_targeted and o.step in (Step.TUNED, Step.REACHED)))
-    dropped = {shape for obstacle in futile for shape in stopped[obstacle]}
+    dropped: set[Shape] = set()
+    for obstacle, blocked in shapes_by_obstacle.items():
+        if aiter or (is_targeted and obstacle.step in (Step.TUNED, Step.REACHED)):
+            dropped.update(blocked)
     shapes = [shape for shape in shapes if shape not in dropped]
-    if chosen.server:
-        shapes = _with_tables(shapes, only_aiters=bool(aiter))
+    if source_settings.server:
+        shapes = _server_calls(shapes, only_aiter=bool(aiter))
     if output:
         lists.save(output, shapes, map(Path, sources))
         note(f"Wrote {lists.describe(shapes)} to {output}.")
@@ -73,13 +86,13 @@ def command(
         click.echo(lists.render(shapes), nl=False)
 
 
-def _with_tables(shapes: list[Shape], *, only_aiters: bool) -> list[Shape]:
-    """Keeps the calls that the server makes today, or with `only_aiters` those that AITER serves.
+def _server_calls(shapes: list[Shape], *, only_aiter: bool) -> list[Shape]:
+    """Keeps the calls that the server makes today, or with `only_aiter` the calls to AITER.
 
-    An exported row can move some layers to AITER (`Route.can_move`). The AITER calls of such a
-    layer are not made today, so they are kept only with `only_aiters`.
+    Some layers run in torch until AITER's table has a row for them (`Route.can_move`). `shapes` has
+    both calls of such a layer. Its AITER call is not made today, so only `only_aiter` keeps it.
     """
     routed = [(shape, shape.route) for shape in shapes if shape.route]
-    if only_aiters:
+    if only_aiter:
         return [shape for shape, route in routed if route.consumer == AITER]
     return [shape for shape, route in routed if not (route.can_move and route.consumer == AITER)]

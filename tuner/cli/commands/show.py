@@ -1,4 +1,8 @@
-"""Defines the command `tune show`."""
+"""Defines `tune show`, which explains one kernel on one shape.
+
+The command does not name an op. It accepts the shape flags of every op, and infers the op from the
+flags that are given.
+"""
 
 from typing import Any
 
@@ -11,20 +15,24 @@ from tuner.errors import TuneError
 from tuner.ops import OPS
 from tuner.ops.problem import Problem
 
-_COLUMNS = {column.flag: column for kind in OPS.values() for column in kind.columns()}
+_COLUMNS_BY_FLAG = {
+    column.flag: column for problem_class in OPS.values() for column in problem_class.columns()
+}
 
 
-def _parameter(flag: str) -> str:
-    return "shape_" + flag[2:].lower().replace("-", "_")
+def _parameter_name(flag: str) -> str:
+    """Returns click's keyword for a flag, such as `shape_model_dim` for `--model-dim`."""
+    return "shape_" + flag.removeprefix("--").lower().replace("-", "_")
 
 
 def _shape_flags_of_every_op(function: Any) -> Any:
     """Adds every op's shape flags. They are hidden, because each op's own command explains them."""
-    for flag, column in _COLUMNS.items():
-        names = list(dict.fromkeys((flag, flag.lower())))
+    for flag, column in _COLUMNS_BY_FLAG.items():
         if column.parse is values.boolean:
-            names = [f"{flag}/--no-{flag[2:]}"]
-        function = click.option(*names, _parameter(flag), default=None, hidden=True)(function)
+            names = [f"{flag}/--no-{flag.removeprefix('--')}"]
+        else:
+            names = list(dict.fromkeys((flag, flag.lower())))  # --M and --m
+        function = click.option(*names, _parameter_name(flag), default=None, hidden=True)(function)
     return function
 
 
@@ -38,7 +46,7 @@ def _shape_flags_of_every_op(function: Any) -> Any:
     type=click.IntRange(1, 65536),
     default=1,
     metavar="N",
-    help="Split K so many ways. Default: 1.",
+    help="Split K into N parts. Default: 1.",
 )
 @click.option("--source", is_flag=True, help="Print the kernel's C++, or its Python.")
 @click.option("--isa", is_flag=True, help="Print the kernel's assembly.")
@@ -67,7 +75,7 @@ def command(
     from tuner.cli import kernel_details
     from tuner.cli.tuning import default_device
 
-    if source + isa + as_json > 1:
+    if [source, isa, as_json].count(True) > 1:
         raise TuneError("--source, --isa and --json each replace the output; give only one")
     device = default_device(target)
     problem = _read_shape(kernel, flags).as_tuned(device)
@@ -85,14 +93,21 @@ def _read_shape(kernel: str, arguments: dict[str, Any]) -> Problem:
 
     If several ops tie, the one whose name occurs in the kernel's name is chosen.
     """
-    given = {flag: arguments[_parameter(flag)] for flag in _COLUMNS}
-    given = {flag: str(value) for flag, value in given.items() if value is not None}
+    given = {}
+    for flag in _COLUMNS_BY_FLAG:
+        value = arguments[_parameter_name(flag)]
+        if value is not None:
+            given[flag] = str(value)
 
-    def foreign_flags(kind: type[Problem]) -> set[str]:
-        return given.keys() - {column.flag for column in kind.columns()}
+    def unknown_flags(problem_class: type[Problem]) -> set[str]:
+        return given.keys() - {column.flag for column in problem_class.columns()}
 
-    kind = min(OPS.values(), key=lambda kind: (len(foreign_flags(kind)), kind.op not in kernel))
-    if foreign := foreign_flags(kind):
-        raise TuneError(f"a {kind.op} shape has no {min(foreign)}; leave it out")
-    cells = {column.name: given.get(column.flag, "") for column in kind.columns()}
-    return kind.from_cells(cells, "the command line")
+    def mismatch(problem_class: type[Problem]) -> tuple[int, bool]:
+        return len(unknown_flags(problem_class)), problem_class.op not in kernel
+
+    problem_class = min(OPS.values(), key=mismatch)
+    unknown = unknown_flags(problem_class)
+    if unknown:
+        raise TuneError(f"a {problem_class.op} shape has no {min(unknown)}; leave it out")
+    cells = {column.name: given.get(column.flag, "") for column in problem_class.columns()}
+    return problem_class.from_cells(cells, "the command line")
