@@ -1,6 +1,12 @@
-"""Compiles candidates for a race, or ahead of time for a later run or for dispatch."""
+"""Compiles candidates, either while a shape is tuned or ahead of time to fill the kernel cache.
+
+A recipe says what to compile, and a build is the compiled file. One candidate may need several,
+as a MoE layer does. The search uses `order_builds` and `as_built`. `tune cache` uses
+`leading_recipes`, `needs_of_tables` and `gather`.
+"""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -52,22 +58,29 @@ def order_builds(
     wanted: Iterable[tuple[Problem, Candidate]],
     priority: float,
 ) -> list[PendingBuild]:
-    """Submits the candidates' recipes together, so that they can share a compile."""
-    listed = []
+    """Queues the candidates' compiles in one call, so that the builder can batch their recipes."""
+    orders = []
+    all_recipes: list[Recipe] = []
     for problem, candidate in wanted:
         family = registry.family_of(problem, device, candidate)
-        listed.append((problem, candidate, family.recipes(problem, device, candidate)))
-    futures = iter(builder.submit((r for _, _, recipes in listed for r in recipes), priority))
+        recipes = family.recipes(problem, device, candidate)
+        orders.append((problem, candidate, len(recipes)))
+        all_recipes += recipes
+    # The futures come in the order of `all_recipes`, so each candidate takes the next few.
+    futures = iter(builder.submit(all_recipes, priority))
     return [
-        PendingBuild(problem, candidate, [next(futures) for _ in recipes])
-        for problem, candidate, recipes in listed
+        PendingBuild(problem, candidate, list(itertools.islice(futures, recipe_count)))
+        for problem, candidate, recipe_count in orders
     ]
 
 
 def as_built(
     orders: Sequence[PendingBuild], deadline: float
 ) -> Iterator[tuple[PendingBuild, Trial | Failure]]:
-    """Yields each candidate as soon as it is built, until `deadline` on the monotonic clock."""
+    """Yields each order as its compiles end, with a runnable `Trial` or with its first `Failure`.
+
+    Orders that are unfinished at `deadline`, a time on the monotonic clock, are not yielded.
+    """
     waiting = list(orders)
     while waiting and time.monotonic() < deadline:
         unfinished = {future for order in waiting for future in order.builds if not future.done()}
@@ -77,9 +90,12 @@ def as_built(
             continue
         waiting.remove(ready)
         results = [future.result() for future in ready.builds]
-        failure = next((result for result in results if isinstance(result, Failure)), None)
+        failures = [result for result in results if isinstance(result, Failure)]
         builds = tuple(result for result in results if isinstance(result, Build))
-        yield ready, failure or Trial(ready.problem, ready.candidate, builds)
+        if failures:
+            yield ready, failures[0]
+        else:
+            yield ready, Trial(ready.problem, ready.candidate, builds)
 
 
 def build_cells(builds: Sequence[Build]) -> dict[str, str]:
@@ -88,22 +104,21 @@ def build_cells(builds: Sequence[Build]) -> dict[str, str]:
         return {}
     cells = {"toolchain": builds[0].toolchain, "build": build_id(builds)}
     heaviest = max((build.resources for build in builds), key=lambda r: (r.spills, r.registers))
-    if heaviest.registers:
+    if heaviest.registers:  # zero means that the build's resources are unknown
         cells |= {name: str(value) for name, value in vars(heaviest).items()}
     return cells
 
 
 def leading_recipes(request: Request, device: Device, top: int, progress: Progress) -> list[Recipe]:
-    """Returns the recipes of each shape's `top` candidates in every family that would race."""
+    """Returns the recipes of each shape's `top` candidates by estimate, in each searched family."""
     tasks, _ = plan.validate(request, device, progress, plan.Action.COMPILE)
-    return [
-        recipe
-        for task in tasks
-        for _, problem, families, space in plan.searches_of(task, device, request)
-        for family in families
-        for entry in family.rank(problem, device, space, top).entries
-        for recipe in family.recipes(problem, device, entry.candidate)
-    ]
+    recipes: list[Recipe] = []
+    for task in tasks:
+        for search in plan.searches_of(task, device, request):
+            for family in search.families:
+                for entry in family.rank(search.problem, device, search.space, top).entries:
+                    recipes += family.recipes(search.problem, device, entry.candidate)
+    return recipes
 
 
 def build(
@@ -113,7 +128,8 @@ def build(
     builder = Builder(KernelCache(), executor.compilers, executor.memory_bytes)
     with contextlib.closing(builder):
         require_writable(builder.cache.root)
-        futures = set(builder.submit({recipe.digest: recipe for recipe in recipes}.values()))
+        distinct = {recipe.digest: recipe for recipe in recipes}
+        futures = set(builder.submit(distinct.values()))
         progress.start(0)
         while wait(futures, PROGRESS_INTERVAL_S).not_done:
             progress.compiled(*builder.counts())
@@ -121,13 +137,15 @@ def build(
 
 
 def needs_of_tables(results: Path) -> Needs:
-    """Returns the builds that dispatch loads for the measured and predicted rows."""
+    """Returns the builds that tune's runtime dispatch loads for measured and predicted rows."""
     tables = Tables(results)
     known = [table for table in tables.ids if table.device[0] in ARCHITECTURES]
     if not known:
         raise TuneError(f"{results} holds no table; name a folder that `tune` wrote to")
     needs = {}
-    for table in (table for table in known if table.name in (DISPATCH, PREDICTED)):
+    for table in known:
+        if table.name not in (DISPATCH, PREDICTED):
+            continue
         device = describe(*table.device)
         for row in tables.rows(table):
             if row["toolchain"] and not registry.objection(row.problem, device, row.candidate):
@@ -138,19 +156,23 @@ def needs_of_tables(results: Path) -> Needs:
 
 
 def gather(needs: Needs, executor: Executor, progress: Progress) -> tuple[list[Entry], list[Row]]:
-    """Compiles the needed builds that the cache lacks.
+    """Compiles the needed builds that the cache lacks, if this machine has their toolchain.
 
-    It returns the cache entries, and the rows that still have no build.
+    Returns:
+        The cache entries of the needed builds, and the rows that still have no build.
     """
     cache = KernelCache()
-    absent = [(key[1], recipe) for key, (recipe, _) in needs.items() if not cache.get(*key)]
-    if buildable := [recipe for toolchain, recipe in absent if recipe.toolchain() == toolchain]:
+    buildable = []
+    for (digest, toolchain), (recipe, _) in needs.items():
+        if not cache.get(digest, toolchain) and recipe.toolchain() == toolchain:
+            buildable.append(recipe)
+    if buildable:
         build(buildable, executor, progress)
-    entries, lacking = [], []
-    for key, (_, row) in needs.items():
-        entry = cache.read_entry(cache.entry_path(*key))
+    entries, rows_without_build = [], []
+    for (digest, toolchain), (_, row) in needs.items():
+        entry = cache.read_entry(cache.entry_path(digest, toolchain))
         if entry and isinstance(entry.content, Build):
             entries.append(entry)
         else:
-            lacking.append(row)
-    return entries, lacking
+            rows_without_build.append(row)
+    return entries, rows_without_build

@@ -1,4 +1,9 @@
-"""Coordinates a measured run on all GPUs of one kind. It runs in the command's own process."""
+"""Defines `Driver`, which tunes a list of shapes on all GPUs of one model.
+
+The driver runs in the command's own process. Each GPU has a runner process, to which the driver
+sends a `Job` for each shape. The runner tunes the shape (its race), asks the driver for compiles,
+and answers with a `RaceResult`. Only the driver writes the tables and the journal.
+"""
 
 import functools
 import threading
@@ -30,7 +35,7 @@ class EventLoop(Protocol):
     """The main thread's queue, which the drivers of a run share."""
 
     def post(self, call: Callable[[], None]) -> None:
-        """Has the main thread make a call. Any thread may post."""
+        """Queues a function for the main thread to call. Any thread may post."""
 
     def note(self, text: str) -> None:
         """Shows the user a note."""
@@ -51,9 +56,9 @@ class _Runner:
 
 
 class Driver:
-    """Deals shapes to the runners, compiles for them, and saves their results.
+    """Assigns shapes to the runners, compiles kernels for them, and saves their results.
 
-    Its methods run in the main thread. Each runner has a listening thread, which only posts the
+    The methods run in the main thread. Each runner has a listening thread, which only posts the
     runner's messages to the main thread.
     """
 
@@ -71,9 +76,14 @@ class Driver:
         self._builder, self._request = builder, request
         self._loop = loop
         runners = (_Runner(link, GpuState(link.card.label)) for link in gpus)
-        self._runners = {each.state: each for each in runners}
+        self._runners = {gpu_runner.state: gpu_runner for gpu_runner in runners}
         self._scheduler = Scheduler(
-            list(self._runners), [], loop.note, self._abandon, self._is_ready, request.settings
+            gpus=list(self._runners),
+            problems=[],
+            note=loop.note,
+            abandon=self._abandon,
+            is_ready=self._is_ready,
+            settings=request.settings,
         )
         self._recorder = Recorder(tables, self._card, journal)
         self._unsaved: list[tuple[Job, RaceResult]] = []
@@ -82,17 +92,16 @@ class Driver:
         self._has_planned = False
 
     def start(self, tasks: Sequence[Task]) -> None:
-        """Reports the shapes that an interrupted run has finished, and queues the others."""
+        """Starts the runners and queues the shapes, except any that an interrupted run finished."""
         request = self._request
-        serve = functools.partial(
-            runner.serve,
-            replace(request, problems=(), routes={}),
-            time.monotonic() - request.started,
-        )
-        for each in self._runners.values():
-            each.link.send(serve)
-            threading.Thread(target=self._listen, args=[each], daemon=True).start()
-        finished, self._earlier = self._journal.so_far(self._card)
+        # A runner's first message is the function that it runs. Its shapes arrive later as jobs.
+        request_without_shapes = replace(request, problems=(), routes={})
+        elapsed_s = time.monotonic() - request.started
+        serve = functools.partial(runner.serve, request_without_shapes, elapsed_s)
+        for gpu_runner in self._runners.values():
+            gpu_runner.link.send(serve)
+            threading.Thread(target=self._listen, args=[gpu_runner], daemon=True).start()
+        finished, self._earlier_trials = self._journal.so_far(self._card)
         self._tasks = {}
         for task in tasks:
             if outcomes := self._recorder.resumed(task, finished.get(task.problem, ())):
@@ -101,16 +110,17 @@ class Driver:
                 self._tasks[task.problem] = task
         problems, settings = list(self._tasks), request.settings
         self._priorities = {problem: place for place, problem in enumerate(problems)}
-        # `lag` is the number of races that can run at once.
-        lag = settings.races_per_gpu * len(self._runners)
-        self._history = History(problems, lag, self._journal.past_timings(self._card), settings)
+        concurrent_races = settings.races_per_gpu * len(self._runners)
+        past_timings = self._journal.past_timings(self._card)
+        self._history = History(problems, concurrent_races, past_timings, settings)
         self._winners = NearbyWinners(self._tables, self._card.device, problems, settings)
         self._scheduler.add(problems)
 
     def advance(self) -> float:
-        """Saves results that are due, and deals shapes to free GPUs.
+        """Saves results that are due, and sends waiting shapes to free GPUs.
 
-        It returns the monotonic time at which it should be called again.
+        Returns:
+            The monotonic time at which to call this method again.
         """
         now = time.monotonic()
         is_late = now >= self._request.search_deadline
@@ -122,29 +132,38 @@ class Driver:
                 self._give_up(problem, Change.LEFT)
             else:
                 self._send_job(self._runners[state], problem)
-        pauses = [gpu.paused_until for gpu in self._scheduler.live if gpu.paused_until > now]
-        return min([*pauses, self._next_save if self._unsaved else float("inf")])
+        wake_ups = [gpu.paused_until for gpu in self._scheduler.live if gpu.paused_until > now]
+        if self._unsaved:
+            wake_ups.append(self._next_save)
+        return min(wake_ups, default=float("inf"))
 
     def save(self) -> None:
         """Saves the finished races, and requeues any shape whose rows changed during its race."""
         if not self._unsaved:
             return
-        started, unsaved, self._unsaved = time.monotonic(), self._unsaved, []
-        saved, overtaken = self._recorder.save(unsaved)
+        started = time.monotonic()
+        unsaved = self._unsaved
+        self._unsaved = []
+        saved, outdated = self._recorder.save(unsaved)
         ended = time.monotonic()
         settings = self._request.settings
+        # A slow save is followed by a long pause, so that saving takes a bounded share of the time.
         pause_s = max(settings.save_interval_s, (ended - started) / settings.max_saving_share)
         self._next_save = ended + pause_s
-        self._earlier |= {result.problem: reusable(result.entries) for result in overtaken}
-        self._scheduler.add([result.problem for result in overtaken])
+        self._earlier_trials |= {result.problem: reusable(result.entries) for result in outdated}
+        self._scheduler.add([result.problem for result in outdated])
         for result in saved:
             self._loop.report(result.outcomes)
 
     def stop(self, *, waits_for_library: bool) -> None:
-        """Asks the runners for their unfinished races. Wait for `has_stopped`, then call `save`."""
+        """Asks the runners to send the trials of their unfinished races, and then to end.
+
+        The caller should wait for `has_stopped`, and then call `save`. With `waits_for_library`, a
+        library that is building its modules may finish first.
+        """
         self._is_stopping = True
-        for each in self._runners.values():
-            each.link.send(Stop(waits_for_library))
+        for gpu_runner in self._runners.values():
+            gpu_runner.link.send(Stop(waits_for_library))
 
     @property
     def has_stopped(self) -> bool:
@@ -153,24 +172,27 @@ class Driver:
     def _is_ready(self, problem: Problem) -> bool:
         return self._history.is_ready(problem)
 
-    def _send_job(self, to: _Runner, problem: Problem) -> None:
+    def _send_job(self, recipient: _Runner, problem: Problem) -> None:
         task = self._tasks[problem]
-        to.jobs[problem] = job = Job(
+        job = Job(
             task,
             self._priorities[problem],
             held=self._recorder.held(task),
             nearby_winners=self._winners.of(problem),
             lessons=self._history.lessons(problem),
-            earlier=self._earlier.pop(problem, ()),
+            earlier=self._earlier_trials.pop(problem, ()),
         )
-        to.link.send(job)
+        recipient.jobs[problem] = job
+        recipient.link.send(job)
 
     def _give_up(self, problem: Problem, change: Change, reason: str = "") -> None:
+        """Reports a shape without a row, and unblocks the shapes that wait for its timings."""
         self._history.learn(problem, {})
         table = self._tasks[problem].consumers[0].name
         self._loop.report([Outcome(problem, self._card.device, change, reason=reason, table=table)])
 
     def _listen(self, source: _Runner) -> None:
+        """Posts a runner's messages to the main thread, until the runner stops or is lost."""
         message: object = None
         while not isinstance(message, Stop | GpuLostError):
             try:
@@ -193,7 +215,7 @@ class Driver:
                     self._forward_when_built(source, key, future)
                 if not all(future.done() for future in futures):
                     self._plan_builds()
-            case Void():
+            case Void():  # another process used the GPU, so the shape must be timed again
                 scheduler.put_back(state, message.problem)
                 if message.cause:
                     scheduler.pause(state, message.cause)
@@ -205,16 +227,16 @@ class Driver:
                 raise message
             case _:
                 self._loop.note(str(message))
-        for each in self._runners.values():
-            if each.state not in scheduler.live and not each.has_ended:
-                each.has_ended = True
-                each.link.close()
+        for gpu_runner in self._runners.values():
+            if gpu_runner.state not in scheduler.live and not gpu_runner.has_ended:
+                gpu_runner.has_ended = True
+                gpu_runner.link.close()
 
     def _plan_builds(self) -> None:
         """Starts to queue the builds that later races will need.
 
-        This waits for the first compile, so that a run with a warm cache does not rank its shapes
-        twice.
+        Planning ranks every shape's candidates, which each race does again. So planning starts only
+        at the first cache miss, and a run with a warm cache does not rank its shapes twice.
         """
         if not self._has_planned:
             self._has_planned = True
@@ -222,13 +244,14 @@ class Driver:
             threading.Thread(target=planning.queue_builds, args=arguments, daemon=True).start()
 
     def _take_result(self, source: _Runner, result: RaceResult) -> None:
+        """Queues a race's result for saving, or requeues the shape for another GPU."""
         scheduler, problem = self._scheduler, result.problem
         job = source.jobs.pop(problem)
         statuses = {entry.verdict.status for entry in result.entries}
         has_crashed = bool(statuses & {Status.CRASHED, Status.HUNG})
         # If kernels crashed and none won, the GPU may be at fault, so the shape may get a retry.
-        is_doubtful = has_crashed and not result.has_winner and not self._is_stopping
-        if is_doubtful and scheduler.grants_second_opinion(source.state, problem):
+        is_gpu_suspect = has_crashed and not result.has_winner and not self._is_stopping
+        if is_gpu_suspect and scheduler.grants_second_opinion(source.state, problem):
             scheduler.put_back(source.state, problem)
             return
         scheduler.finish(source.state, problem, has_winner=result.has_winner)
@@ -236,20 +259,21 @@ class Driver:
         self._unsaved.append((job, result))
 
     def _forward_when_built(
-        self, to: _Runner, key: BuildKey, build: Future[Build | Failure]
+        self, recipient: _Runner, key: BuildKey, build: Future[Build | Failure]
     ) -> None:
-        """Sends a finished build to a runner, with its bytes if the runner lacks our files."""
+        """Sends a finished build to a runner, with its bytes if the runner cannot read the file."""
 
         def forward() -> None:
             outcome, blob = build.result(), None
             file = outcome.file if isinstance(outcome, Build) else None
-            if file and not to.link.shares_files and file not in to.sent_files:
-                to.sent_files.add(file)
+            if file and not recipient.link.shares_files and file not in recipient.sent_files:
+                recipient.sent_files.add(file)
                 blob = file.read_bytes()
-            to.link.send(Built(key, outcome, blob))
+            recipient.link.send(Built(key, outcome, blob))
 
         build.add_done_callback(lambda _: self._loop.post(forward))
 
     def _abandon(self, problem: Problem, reason: str) -> None:
+        """Fails a shape for which no GPU is left."""
         self.has_abandoned_shapes = True
         self._give_up(problem, Change.FAILED, reason)

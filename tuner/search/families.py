@@ -1,4 +1,9 @@
-"""Chooses the families that are searched for a shape, and explains why a shape has no kernel."""
+"""Chooses the kernel families to search for a shape, and explains why a shape has no kernel.
+
+A family is one backend's kernels for one kind of problem, such as CK's block-scale GEMM. A consumer
+is a reader of the tuned table, such as dispatch or AITER, and can run only some families. A row's
+`scope` column records which searches its kernel has won.
+"""
 
 import contextlib
 import itertools
@@ -32,41 +37,51 @@ def searched_families(
     """
     if reason := consumer.why_no_table(problem, device):
         raise TuneError(f"{problem} cannot be exported: {reason}", code=reason.code)
-    serving = consumer.families(problem, device)
-    allowed = [f for f in serving if request.backends is None or f.backend in request.backends]
-    is_named = bool(request.backends)
-    missing = {f: why for f in allowed if (why := f.why_unavailable(named=is_named))}
-    working = {family.backend for family in allowed if family not in missing}
-    for family, why in missing.items():
-        if not working or (is_named and family.backend not in working):
+    supported = consumer.families(problem, device)
+    allowed = [f for f in supported if request.backends is None or f.backend in request.backends]
+    user_named_backends = bool(request.backends)
+    unavailable = {}
+    for family in allowed:
+        if why := family.why_unavailable(named=user_named_backends):
+            unavailable[family] = why
+    working_backends = {family.backend for family in allowed if family not in unavailable}
+    for family, why in unavailable.items():
+        if not working_backends or (user_named_backends and family.backend not in working_backends):
             message = f"the {family.backend} backend cannot run here: {why}"
             raise TuneError(message, code="backend unavailable")
-    if not working:
-        others = sorted({family.backend for family in serving})
-        remedy = "the docs list what does, and a library that --for names may have a kernel"
+    if not working_backends:
+        others = sorted({family.backend for family in supported})
+        if others:
+            remedy = f"use --backend {','.join(others)}"
+        else:
+            remedy = "see the docs for the supported types, or try a library's kernels with --for"
         chosen = f" in {','.join(request.backends)}" if request.backends else ""
         raise TuneError(
             f"no kernel family{chosen} runs {problem} on {device.gfx}",
             code="no family",
-            remedy=f"use --backend {','.join(others)}" if others else remedy,
+            remedy=remedy,
         )
-    return [family for family in allowed if family not in missing]
+    return [family for family in allowed if family not in unavailable]
 
 
 def estimating_families(
     searched: Sequence[Family[Any]], problem: Problem, device: Device, space: Space
 ) -> list[Family[Any]]:
-    """Returns the families that a prediction comes from.
+    """Returns the families whose estimates choose a kernel when there is no GPU to time on.
 
     Estimates of different backends are not comparable, so only the first backend is used.
     """
-    ours = [family for family in searched if family.backend in OWN_BACKENDS]
-    tuned = [family for family in ours if family.role is Role.TUNED] or ours
-    named = [f for f in tuned if any(f.owns(problem, name) for name in space.kernels or ())]
-    tuned = named or tuned
-    if space.deterministic:  # a family that always adds atomically has nothing to offer
-        tuned = [f for f in tuned if f.rank(problem, device, space, 1).entries] or tuned
-    return [family for family in tuned if family.backend == tuned[0].backend]
+    families = [family for family in searched if family.backend in OWN_BACKENDS]
+    # Each of the next filters is skipped if it would leave no family.
+    tuned = [family for family in families if family.role is Role.TUNED]
+    families = tuned or families
+    listed_kernels = space.kernels or ()
+    with_listed = [f for f in families if any(f.owns(problem, name) for name in listed_kernels)]
+    families = with_listed or families
+    if space.deterministic:  # a family that always adds atomically has no deterministic kernel
+        with_kernel = [f for f in families if f.rank(problem, device, space, 1).entries]
+        families = with_kernel or families
+    return [family for family in families if family.backend == families[0].backend]
 
 
 def scope_of(
@@ -74,15 +89,16 @@ def scope_of(
 ) -> set[str]:
     """Returns the words for this search in a row's `scope`, such as `ck` or `ck:space-1a2b3c`.
 
-    A plain word stands for a guided search of that backend's default space.
+    `ck` means a guided search of CK's default space. `:space-HASH` marks a space that the user
+    narrowed, and `:deterministic` and `:exhaustive` mark those options.
     """
     space, words = request.space, consumer.extra_scope(problem)
     for family in searched:
         word = family.backend
         if family.role is Role.TUNED:
-            # One narrowed family makes the search of its whole backend a narrow one.
+            # If the user's axes narrow any family of a backend, the whole backend counts as narrow.
             known = known_axes([other for other in searched if other.backend == family.backend])
-            axes = sorted(axis for axis in space.axes.items() if axis[0] in known)
+            axes = sorted((name, choices) for name, choices in space.axes.items() if name in known)
             if axes or space.kernels is not None:
                 word += f":space-{content_hash(axes, sorted(space.kernels or ()))[:6]}"
         if space.deterministic:
@@ -103,26 +119,37 @@ def has_candidate(
 def why_no_kernel(
     families: Sequence[Family[Any]], problem: Problem, device: Device, space: Space
 ) -> str:
-    """Explains why these families cannot run a shape, with the padding that would cure it."""
+    """Explains why these families cannot run a shape, and suggests a padding if one would help."""
 
     def ranking(shape: Problem) -> Ranking:
-        serving = (family for family in families if family.serves(shape, device))
-        return merged([family.rank(shape, device, space, 1) for family in serving])
+        applicable = (family for family in families if family.serves(shape, device))
+        return merged([family.rank(shape, device, space, 1) for family in applicable])
 
     rejected = ranking(problem).rejected
-    required = (c.name for c in problem.columns() if c.required and c.parse is values.size)
-    sizes = [name for name in required if name != problem.axis] if rejected else []
-    for multiple, name in itertools.product(PADDINGS, sizes):
-        size = getattr(problem, name)
-        change: dict[str, Any] = {name: values.round_up(size, multiple)}
-        with contextlib.suppress(TuneError):
-            if size < change[name] < 2 * size and ranking(replace(problem, **change)).entries:
-                # Tensor parallelism cuts this size, and expert parallelism leaves it whole.
-                other = ", or use --ep" if name == "inter_dim" else ""
-                remedy = f"pad it to {change[name]}{other}"
-                return f"no kernel takes {name}={size} ({next(reversed(rejected))}); {remedy}"
-    if space.consumer_rule and has_candidate(
-        families, problem, device, replace(space, consumer_rule=None)
-    ):
-        return "none of its kernels can be exported; tune it without --for"
+    if rejected:
+        last_cause = list(rejected)[-1]
+        for multiple, name in itertools.product(PADDINGS, _paddable_sizes(problem)):
+            size = getattr(problem, name)
+            padded = values.round_up(size, multiple)
+            change: dict[str, Any] = {name: padded}
+            with contextlib.suppress(TuneError):  # the padded shape may itself be invalid
+                if size < padded < 2 * size and ranking(replace(problem, **change)).entries:
+                    remedy = f"pad it to {padded}"
+                    if name == "inter_dim":
+                        # Tensor parallelism divides `inter_dim`, and expert parallelism does not.
+                        remedy += ", or use --ep"
+                    return f"no kernel takes {name}={size} ({last_cause}); {remedy}"
+    if space.consumer_rule:
+        unrestricted = replace(space, consumer_rule=None)
+        if has_candidate(families, problem, device, unrestricted):
+            return "none of its kernels can be exported; tune it without --for"
     return explain_rejections(rejected)
+
+
+def _paddable_sizes(problem: Problem) -> list[str]:
+    """Returns the names of the required sizes that are fixed by the model, such as N and K."""
+    return [
+        column.name
+        for column in problem.columns()
+        if column.required and column.parse is values.size and column.name != problem.axis
+    ]

@@ -1,4 +1,9 @@
-"""Says whether a row still describes what would run on a card."""
+"""Decides whether a table's row is still current, or must be timed again.
+
+A row goes stale when, for example, the GPU's driver, the compiler or the kernel's source changes.
+Nightly runs use `why_stale` to choose their shapes, and a resumed run uses it to check its earlier
+rows. A row's baseline is the kernel that its consumer, such as AITER, runs without the row.
+"""
 
 from tuner.build.recipe import content_hash, recipes_id
 from tuner.consumers.base import Consumer
@@ -32,10 +37,9 @@ class Need(StrEnum):
 
 
 def why_stale(row: Row, consumer: Consumer, card: Card) -> Need | None:
-    """Returns why a card's own row must be timed again, or None if it is current.
+    """Returns why a row that was timed on this GPU model is stale, or None if it is current.
 
-    A `card` without a driver stands for a GPU that is not present. The row's driver is then not
-    compared.
+    If the GPU is not present, `card.driver` is empty, and the row's driver is not compared.
     """
     problem, device = row.problem, card.device
     if row_error(row) or consumer.why_cannot_run(problem, device, row.candidate):
@@ -56,7 +60,7 @@ def why_environment_changed(row: Row, card: Card) -> Need | None:
     if card.driver and (row["driver"] != card.driver or has_other_libraries):
         return Need.DRIVER
     family = registry.family_of(row.problem, card.device, row.candidate)
-    if family.why_unavailable():  # this machine could not time it again
+    if family.why_unavailable():  # this machine could not compile the kernel to time it again
         return None
     recipes = family.recipes(row.problem, card.device, row.candidate)
     if recipes and row["toolchain"] != recipes[0].toolchain():
@@ -67,7 +71,7 @@ def why_environment_changed(row: Row, card: Card) -> Need | None:
 def current_build(consumer: Consumer, problem: Problem, card: Card, candidate: Candidate) -> str:
     """Returns the `build` column that this kernel's row would get here, without compiling.
 
-    We do not build a library's kernel, so its `build` is a hash of the libraries' versions.
+    A library's kernel is not compiled here, so its `build` is a hash of the libraries' versions.
     """
     family = registry.family_of(problem, card.device, candidate)
     if recipes := family.recipes(problem, card.device, candidate):

@@ -1,7 +1,12 @@
-"""Chooses the GPUs that a run times on, and the devices that it can only predict for."""
+"""Chooses the GPUs that a run times kernels on, and the devices that it can only predict for.
+
+A target is a GPU model that the user wants tuned, such as MI300X. If no such GPU is present, its
+kernels are predicted by the cost model. A `Link` is the connection to one GPU's process.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from tuner.devices import DEFAULT_TARGET, Device
 from tuner.errors import TuneError
@@ -12,7 +17,13 @@ from tuner.search.request import Mode, Progress, Request
 from tuner.tables.row import DeviceKey, card_model
 
 GpuGroup = list[Link]
-"""GPUs of one model under one driver, whose timings are comparable."""
+"""GPUs of one model with the same driver version, whose timings are comparable."""
+
+
+class _GpuModel(NamedTuple):
+    key: DeviceKey
+    """The architecture and the CU count."""
+    name: str
 
 
 @contextlib.contextmanager
@@ -32,19 +43,22 @@ def open_devices(
     with contextlib.ExitStack() as stack:
         gpus = [stack.enter_context(contextlib.closing(gpu)) for gpu in executor.open_gpus()]
         working = [gpu for gpu in gpus if _works(gpu, progress)]
-        found = _by_model(working, progress)
-        present = [group[0].card.device for group in found.values()]
-        chosen: dict[tuple[DeviceKey, str], GpuGroup] = {}
+        gpus_by_model = _by_model(working, progress)
+        present = [group[0].card.device for group in gpus_by_model.values()]
+        chosen: dict[_GpuModel, GpuGroup] = {}
         absent = []
         for target in request.targets or present or [DEFAULT_TARGET]:
-            # If the target is absent, a card with the same architecture and CU count stands in.
-            kin = [model for model in found if model[0] == target.key]
-            models = [model for model in kin if model == _model(target)] or kin
-            chosen |= {model: found[model] for model in models}
+            # Without the exact model, use the models with the same architecture and CU count.
+            compatible = [model for model in gpus_by_model if model.key == target.key]
+            exact = [model for model in compatible if model == _model(target)]
+            models = exact or compatible
+            chosen |= {model: gpus_by_model[model] for model in models}
             if not models and target not in absent:
                 absent.append(target)
-        # A GPU that did not start may have been the target, and predicting would hide its loss.
-        if absent and (request.mode or len(working) < len(gpus)):
+        # Predicting is not allowed if the user asked for timing. Nor is it allowed if a GPU did not
+        # start: that GPU may have been the target, and a prediction would hide the failure.
+        must_time = request.mode is not None or len(working) < len(gpus)
+        if absent and must_time:
             wanted = absent[0].card if request.targets else "a GPU"
             cards = ", ".join(device.card for device in present) or "no working GPU"
             raise TuneError(
@@ -53,12 +67,14 @@ def open_devices(
                 remedy="run it where that GPU is, or predict with `tune run --mode predict`",
             )
         groups = [_one_for_each_card(group, progress) for group in chosen.values()]
-        for gpu in set(gpus).difference(*groups):
+        unused = set(gpus).difference(*groups)
+        for gpu in unused:
             gpu.close()
         yield groups, absent
 
 
 def _works(gpu: Link, progress: Progress) -> bool:
+    """Returns whether the GPU's process started. If it did not, reading `gpu.card` raises."""
     try:
         return bool(gpu.card)
     except (GpuLostError, TuneError) as loss:
@@ -66,28 +82,29 @@ def _works(gpu: Link, progress: Progress) -> bool:
         return False
 
 
-def _model(device: Device) -> tuple[DeviceKey, str]:
-    return device.key, card_model(device.card)
+def _model(device: Device) -> _GpuModel:
+    return _GpuModel(device.key, card_model(device.card))
 
 
-def _by_model(gpus: Sequence[Link], progress: Progress) -> dict[tuple[DeviceKey, str], GpuGroup]:
+def _by_model(gpus: Sequence[Link], progress: Progress) -> dict[_GpuModel, GpuGroup]:
     """Groups the GPUs by model. If a model runs under two drivers, the larger group is kept."""
-    kinds = grouped(gpus, lambda gpu: (_model(gpu.card.device), gpu.card.driver))
-    models: dict[tuple[DeviceKey, str], GpuGroup] = {}
-    for group in sorted(kinds.values(), key=len, reverse=True):
+    by_model_and_driver = grouped(gpus, lambda gpu: (_model(gpu.card.device), gpu.card.driver))
+    models: dict[_GpuModel, GpuGroup] = {}
+    for group in sorted(by_model_and_driver.values(), key=len, reverse=True):
         card = group[0].card
-        holder = models.setdefault(_model(card.device), group)[0].card
-        if holder.driver != card.driver:
+        kept_group = models.setdefault(_model(card.device), group)
+        kept_driver = kept_group[0].card.driver
+        if kept_driver != card.driver:
             progress.note(
                 f"Left out {', '.join(gpu.card.label for gpu in group)}: the other "
-                f"{card.device.card} run {holder.driver}, and times under {card.driver} do not "
-                "compare with theirs."
+                f"{card.device.card} GPUs run {kept_driver}, and times under {card.driver} are "
+                "not comparable with times under that driver."
             )
     return models
 
 
 def _one_for_each_card(group: GpuGroup, progress: Progress) -> GpuGroup:
-    """Keeps one partition of each card. Partitions share memory and power, which spoils times."""
+    """Keeps one partition of each card. Partitions share memory and power, which skews times."""
     cards = grouped(group, lambda gpu: gpu.card.package or gpu)
     if len(cards) < len(group):
         progress.note(f"Timing on {len(cards)} of {len(group)} partitions: one for each card.")

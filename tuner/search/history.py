@@ -1,9 +1,10 @@
-"""Gives each shape's search the timings of nearby shapes, whatever order the races end in.
+"""Gives each shape's search the timings and the winners of similar shapes.
 
-The shapes that a search learns from are its teachers. Races overlap, so the teachers are fixed
-before the run: they are the nearest shapes among those of earlier runs, and those at least `lag`
-places earlier in this run. A shape waits for its teachers. `lag` is the number of races that run at
-once, so most teachers have finished by then.
+The shapes that a search learns from are its teachers, and their timings are its lessons. Shapes are
+tuned concurrently, and the order in which they finish must not change the result. So a shape's
+teachers are fixed in advance: the nearest shapes among those of earlier runs, and those at least
+`lag` places earlier in this run. With `lag` = 4, shape 10 may learn from shapes 0 to 6, and waits
+for its teachers. `lag` is the number of shapes that are tuned at once, so the wait is mostly short.
 """
 
 import math
@@ -18,6 +19,7 @@ from tuner.grouping import grouped
 from tuner.kernels.candidate import Candidate
 from tuner.ops.problem import Problem
 from tuner.search.settings import SearchSettings
+from tuner.tables.file import TableFile
 from tuner.tables.layout import PREDICTED, TableId
 from tuner.tables.row import Row
 from tuner.tables.store import Tables
@@ -29,41 +31,48 @@ Lessons = Mapping[Problem, Timings]
 
 
 class NearestShapes:
-    """Finds the shapes of the same kind whose sizes are nearest, by distance in log2."""
+    """Finds the nearest shapes with the same types and layouts, by distance in log2 of sizes."""
 
     def __init__(self, problems: Iterable[Problem]) -> None:
         self._shapes: dict[object, list[Problem]] = defaultdict(list)
-        self._logs: dict[object, Any] = {}
+        self._log_sizes: dict[object, Any] = {}
         self.add(problems)
 
     def add(self, problems: Iterable[Problem]) -> None:
-        new = defaultdict(list)
+        new_sizes = defaultdict(list)
         for problem in problems:
             self._shapes[problem.kind].append(problem)
-            new[problem.kind].append(problem.sizes())
-        for kind, sizes in new.items():
-            logs = np.log2(sizes)
-            self._logs[kind] = np.vstack([self._logs.get(kind, logs[:0]), logs])
+            new_sizes[problem.kind].append(problem.sizes())
+        for kind, sizes in new_sizes.items():
+            log_sizes = np.log2(sizes)
+            if kind in self._log_sizes:
+                log_sizes = np.vstack([self._log_sizes[kind], log_sizes])
+            self._log_sizes[kind] = log_sizes
 
     def nearest(
         self, problem: Problem, count: int, max_distance: float = math.inf
     ) -> list[Problem]:
         """Returns up to `count` shapes, with the nearest first."""
-        if not (shapes := self._shapes.get(kind := problem.kind)):
+        kind = problem.kind
+        shapes = self._shapes.get(kind)
+        if not shapes:
             return []
-        offsets = self._logs[kind] - np.log2(problem.sizes())
-        squares = np.einsum("ij,ij->i", offsets, offsets)
+        offsets = self._log_sizes[kind] - np.log2(problem.sizes())
+        squared_distances = np.einsum("ij,ij->i", offsets, offsets)
+        # A partition finds the distance of the `count`-th nearest shape without a full sort.
         last = min(count, len(shapes)) - 1
-        near = np.flatnonzero(squares <= min(np.partition(squares, last)[last], max_distance**2))
-        return [shapes[at] for at in sorted(near.tolist(), key=squares.__getitem__)[:count]]
+        cutoff = min(np.partition(squared_distances, last)[last], max_distance**2)
+        indices = np.flatnonzero(squared_distances <= cutoff).tolist()
+        indices.sort(key=lambda index: squared_distances[index])
+        return [shapes[index] for index in indices[:count]]
 
 
 class History:
     """The timings of one card's shapes, from earlier runs and from this one.
 
     Args:
-        problems: This run's shapes, in the order in which they are dealt.
-        lag: How many races can run at once.
+        problems: This run's shapes, in the order in which they are sent to the GPUs.
+        lag: How many shapes can be tuned at once.
         past: For each shape of an earlier run, a function that reads its timings.
     """
 
@@ -75,15 +84,15 @@ class History:
         settings: SearchSettings,
     ) -> None:
         self._problems, self._lag, self._past = problems, lag, past
-        self._count = settings.nearest_shapes
+        self._max_teachers = settings.nearest_shapes
         self._places = {problem: place for place, problem in enumerate(problems)}
-        self._known = NearestShapes(past)
+        self._eligible_teachers = NearestShapes(past)
         self._teachers: list[list[Problem]] = []
         self._lessons: dict[Problem, Lessons] = {}
         self._past_lessons: dict[Problem, Lessons] = {}
 
     def learn(self, problem: Problem, lessons: Lessons) -> None:
-        """Takes the timings of a finished shape. A shape that failed has none."""
+        """Stores the timings of a finished shape. A shape that failed has empty `lessons`."""
         self._lessons.setdefault(problem, lessons)
 
     def is_ready(self, problem: Problem) -> bool:
@@ -104,15 +113,22 @@ class History:
         return lessons
 
     def _is_earlier(self, teacher: Problem, problem: Problem) -> bool:
+        """Returns whether `teacher` is in this run, at least `lag` places before `problem`."""
         return self._places.get(teacher, math.inf) <= self._places[problem] - self._lag
 
     def _teachers_of(self, problem: Problem) -> list[Problem]:
-        while (place := len(self._teachers)) <= self._places[problem]:
-            if place >= self._lag and self._problems[place - self._lag] not in self._past:
-                self._known.add([self._problems[place - self._lag]])
-            pupil = self._problems[place]
-            nearest = self._known.nearest(pupil, 1 + self._count)
-            self._teachers.append([other for other in nearest if other != pupil][: self._count])
+        """Returns the shape's teachers, after choosing those of every shape before it."""
+        while len(self._teachers) <= self._places[problem]:
+            place = len(self._teachers)
+            if place >= self._lag:
+                newly_eligible = self._problems[place - self._lag]
+                if newly_eligible not in self._past:
+                    self._eligible_teachers.add([newly_eligible])
+            shape = self._problems[place]
+            # Ask for one more, because an earlier run may have tuned the shape itself.
+            nearest = self._eligible_teachers.nearest(shape, 1 + self._max_teachers)
+            others = [other for other in nearest if other != shape]
+            self._teachers.append(others[: self._max_teachers])
         return self._teachers[self._places[problem]]
 
 
@@ -136,16 +152,28 @@ class NearbyWinners:
         self, tables: Tables, device: Device, problems: Sequence[Problem]
     ) -> Iterable[Row]:
         """Yields nearby dispatch rows of this architecture's GPUs, and this GPU's predictions."""
-        kin = [key for key in tables.devices if key[0] == device.gfx]
-        for op, of_op in grouped(problems, lambda problem: problem.op).items():
-            for table in (*(TableId(key, op) for key in kin), TableId(device.key, op, PREDICTED)):
+        same_architecture = [(gfx, cu_num) for gfx, cu_num in tables.devices if gfx == device.gfx]
+        for op, op_problems in grouped(problems, lambda problem: problem.op).items():
+            table_ids = [TableId(key, op) for key in same_architecture]
+            table_ids.append(TableId(device.key, op, PREDICTED))
+            for table in table_ids:
                 file = tables.file(table)
-                if not (file and (held := file.sizes())):
-                    continue
-                logs, wanted = np.log2(held), set()
-                for sizes in set(map(file.sizes_of, of_op)):
-                    distances = np.linalg.norm(logs - np.log2(sizes), axis=1)
-                    nearest = np.argsort(distances)[: self._settings.nearest_weight_shapes]
-                    is_near = distances[nearest] <= self._settings.max_winner_distance
-                    wanted.update(nearest[is_near].tolist())
-                yield from (row for place in sorted(wanted) for row in file.rows_with(held[place]))
+                if file:
+                    yield from self._rows_with_near_weights(file, op_problems)
+
+    def _rows_with_near_weights(
+        self, file: TableFile, problems: Sequence[Problem]
+    ) -> Iterable[Row]:
+        """Yields the rows whose weight shape, such as (N, K), is near that of any problem."""
+        weight_shapes = file.sizes()
+        if not weight_shapes:
+            return
+        log_shapes = np.log2(weight_shapes)
+        near_indices = set()
+        for sizes in {file.sizes_of(problem) for problem in problems}:
+            distances = np.linalg.norm(log_shapes - np.log2(sizes), axis=1)
+            nearest = np.argsort(distances)[: self._settings.nearest_weight_shapes]
+            is_near = distances[nearest] <= self._settings.max_winner_distance
+            near_indices.update(nearest[is_near].tolist())
+        for index in sorted(near_indices):
+            yield from file.rows_with(weight_shapes[index])

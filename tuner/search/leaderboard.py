@@ -1,5 +1,11 @@
-"""Ranks the candidates of a shape by their timings, or by their estimates if there is no GPU."""
+"""Ranks the candidates that were tried for a shape, for the CLI's listings and the HTML report.
 
+Each candidate gets a `Standing`. Its time comes from screening (the brief timing of every
+candidate), from the run-off (the long timing of the finalists), or from the cost model if there was
+no GPU. The two GEMM stages of a MoE layer are also timed alone, and each has its own ranking.
+"""
+
+import itertools
 import math
 import re
 import statistics
@@ -44,7 +50,7 @@ class Standing:
     time_us: float | None = None
     source: TimeSource | None = None
     gap: float | None = None
-    """How much slower it is than the winner, such as 0.05. Both times come from `source`."""
+    """0.05 means 5% slower than the winner. Both of the compared times come from `source`."""
     is_winner: bool = False
     resources: Resources | None = None
 
@@ -63,12 +69,12 @@ def standings(outcome: Outcome) -> list[Standing]:
         return _by_estimate(estimated, outcome)
     trials = (trial for trial in outcome.trials if trial.phase != "discover")
     by_stage = grouped(trials, lambda trial: _stage_of(trial.phase))
-    winner = outcome.row.candidate if outcome.row else None
-    return [
-        standing
-        for stage in sorted(by_stage)
-        for standing in _by_time(by_stage[stage], stage, None if stage else winner)
-    ]
+    ordered = []
+    for stage in sorted(by_stage):
+        # The row names the winner of the whole shape, which is stage 0.
+        winner = outcome.row.candidate if outcome.row and stage == 0 else None
+        ordered += _by_time(by_stage[stage], stage, winner)
+    return ordered
 
 
 def first_places(ordered: Sequence[Standing], count: int) -> list[Standing]:
@@ -88,21 +94,21 @@ def best_splits(ordered: Sequence[Standing]) -> list[Standing]:
 
 def with_resources(
     outcome: Outcome,
-    everyone: Sequence[Standing],
+    ordered: Sequence[Standing],
     count: int,
     executor: Executor,
     progress: Progress,
     settings: SearchSettings,
 ) -> list[Standing]:
-    """Compiles each stage's first `count` standings, and adds their resources to them.
+    """Compiles each stage's first `count` candidates, and fills in their `Standing.resources`.
 
-    An estimate then includes the penalty for spills, as that of a predicted row does.
+    Estimated times are raised by a penalty for each spilled register, as in a predicted row.
     """
     recipes = {
-        leader: _recipes(outcome, leader.candidate) for leader in first_places(everyone, count)
+        leader: _recipes(outcome, leader.candidate) for leader in first_places(ordered, count)
     }
-    building.build((recipe for own in recipes.values() for recipe in own), executor, progress)
-    built = [_with_builds(standing, recipes.get(standing, []), settings) for standing in everyone]
+    building.build(itertools.chain.from_iterable(recipes.values()), executor, progress)
+    built = [_with_builds(standing, recipes.get(standing, []), settings) for standing in ordered]
     if not outcome.estimates:
         return built
     # The candidates that were not compiled are left out, since their spills are unknown.
@@ -110,25 +116,28 @@ def with_resources(
 
 
 def _stage_of(phase: str) -> int:
+    """Returns 2 for a phase such as `stage moe ... stage=2`, and 0 for a whole shape's phase."""
     stage = re.match(r"stage .* stage=(\d)", phase)
     return int(stage[1]) if stage else 0
 
 
 def _by_time(trials: Sequence[TrialRecord], stage: int, winner: Candidate | None) -> list[Standing]:
-    """Orders one stage's candidates. Without a `winner`, the fastest of them wins."""
-    screened, finals = _times(trials, are_final=False), _times(trials, are_final=True)
+    """Orders one stage's candidates. Without a `winner`, the fastest in screening wins."""
+    screening_us = _median_times(trials, from_run_off=False)
+    run_off_us = _median_times(trials, from_run_off=True)
     # A candidate's last trial decides: one that passed its screening may have failed later.
     verdicts = {trial.candidate: trial.verdict for trial in trials}
+    # The "unaligned" trial checks the winner at another size, so its error is not this shape's.
     errors = {t.candidate: t.verdict.error for t in trials if t.phase != "unaligned"}
-    passed = [c for c, verdict in verdicts.items() if verdict.passed and c in screened]
+    passed = [c for c, verdict in verdicts.items() if verdict.passed and c in screening_us]
     if winner not in passed:
-        winner = min(passed, key=screened.__getitem__, default=None)
+        winner = min(passed, key=screening_us.__getitem__, default=None)
 
     timed = []
     for candidate in passed:
         assert winner is not None
-        met_in_run_off = candidate in finals and winner in finals
-        times = finals if met_in_run_off else screened
+        met_in_run_off = candidate in run_off_us and winner in run_off_us
+        times = run_off_us if met_in_run_off else screening_us
         standing = Standing(
             candidate,
             stage,
@@ -147,15 +156,20 @@ def _by_time(trials: Sequence[TrialRecord], stage: int, winner: Candidate | None
     return sorted(timed, key=lambda standing: (not standing.is_winner, standing.gap)) + failed
 
 
-def _times(trials: Sequence[TrialRecord], *, are_final: bool) -> Mapping[Candidate, float]:
-    return {
-        trial.candidate: statistics.median(trial.verdict.samples_us)
-        for trial in trials
-        if trial.verdict.samples_us and (trial.phase == "final") == are_final
-    }
+def _median_times(
+    trials: Sequence[TrialRecord], *, from_run_off: bool
+) -> Mapping[Candidate, float]:
+    """Returns each candidate's median time, either in the run-off or in screening."""
+    times_us = {}
+    for trial in trials:
+        is_run_off = trial.phase == "final"
+        if trial.verdict.samples_us and is_run_off == from_run_off:
+            times_us[trial.candidate] = statistics.median(trial.verdict.samples_us)
+    return times_us
 
 
 def _by_estimate(estimated: Sequence[Standing], outcome: Outcome) -> list[Standing]:
+    """Puts the predicted row's kernel first and the others by estimate, and fills in the gaps."""
     winner = outcome.row.candidate if outcome.row else None
     ordered = sorted(estimated, key=lambda s: (s.candidate != winner, s.time_us or math.inf))
     best_us = ordered[0].time_us
@@ -170,7 +184,7 @@ def _by_estimate(estimated: Sequence[Standing], outcome: Outcome) -> list[Standi
 
 
 def _recipes(outcome: Outcome, candidate: Candidate) -> list[Recipe]:
-    """Returns the recipe of each product that the candidate launches. A library's has none."""
+    """Returns the recipe of each generated kernel of the candidate. A library call has none."""
     device = outcome.device
     kernels = generated_kernels(outcome.problem, device, candidate.kernel, candidate.split_k)
     return [kernel.recipe(device) for kernel in kernels]
@@ -179,12 +193,17 @@ def _recipes(outcome: Outcome, candidate: Candidate) -> list[Recipe]:
 def _with_builds(
     standing: Standing, recipes: Sequence[Recipe], settings: SearchSettings
 ) -> Standing:
+    """Returns the standing with the resources of its cached builds.
+
+    An estimated standing also gets the spill penalty, or becomes a failure if a build is missing.
+    """
     cache = KernelCache()
-    outcomes = [cache.get(recipe.digest, recipe.toolchain()) for recipe in recipes]
-    builds = [outcome for outcome in outcomes if isinstance(outcome, Build)]
+    cached = [cache.get(recipe.digest, recipe.toolchain()) for recipe in recipes]
+    builds = [result for result in cached if isinstance(result, Build)]
     is_estimate = standing.source is TimeSource.ESTIMATE
     if len(builds) < len(recipes) and is_estimate:
-        cause = next((outcome.message for outcome in outcomes if isinstance(outcome, Failure)), "")
+        failures = [result for result in cached if isinstance(result, Failure)]
+        cause = failures[0].message if failures else ""
         return Standing(standing.candidate, status=Status.NOT_BUILT, cause=cause)
     if not builds:
         return standing

@@ -1,4 +1,9 @@
-"""Decides which families and kernels may race for one consumer's row."""
+"""Decides which kernel families and kernels are eligible for one consumer's table row.
+
+A consumer is a reader of the tuned table, such as dispatch or AITER. While a shape is tuned (its
+race), each consumer's `Entrant` asks a `Lineup` what may be timed. A kernel is refuted, and so
+never eligible, if the same build of the kernel has given a wrong result for the shape.
+"""
 
 import functools
 import math
@@ -22,7 +27,9 @@ from tuner.tables.row import Row
 
 
 class Lineup:
-    """The families of one consumer's search, prepared on the GPU where they need it.
+    """The kernel families that one consumer searches for one shape.
+
+    The constructor prepares each family whose library compiles modules at its first call.
 
     Args:
         refutations: The records of the kernels that gave a wrong result for this shape and card.
@@ -41,14 +48,14 @@ class Lineup:
         )
         """Returns a candidate's family, or None if it has none on this machine."""
         self.competes = functools.cache(self._competes)
-        """Returns whether a valid candidate could be the consumer's row."""
-        self.asked = search.families
+        """Returns whether a valid candidate may be written to the consumer's table if it wins."""
+        self.requested_families = search.families
         """The families that the request asks for."""
-        self.families = [family for family in self.asked if not self.fault(family)]
-        """The asked families that can run."""
+        self.families = [family for family in self.requested_families if not self.fault(family)]
+        """The families of `requested_families` that can run on this machine."""
 
     def fault(self, family: Family[Any]) -> str | None:
-        """Prepares a family if it needs that, and returns why it cannot run here."""
+        """Returns why a family cannot run here, or None. The first call prepares the family."""
         if family not in self._faults:
             self._faults[family] = family.why_unavailable() or self._prepare(family)
         return self._faults[family]
@@ -56,28 +63,30 @@ class Lineup:
     def rivals(self) -> list[Candidate]:
         """Returns the kernels that are timed only for comparison with the winner."""
         space = Space(deterministic=self.space.deterministic)
-        backends = {family.backend for family in self.asked}
-        return [
-            entry.candidate
-            for family in registry.families_for(self.problem, self._device, sorted(backends))
-            if family.role is Role.RIVAL and not self.fault(family)
-            for entry in family.rank(self.problem, self._device, space, 1).entries
-        ]
+        backends = {family.backend for family in self.requested_families}
+        rivals = []
+        for family in registry.families_for(self.problem, self._device, sorted(backends)):
+            if family.role is Role.RIVAL and not self.fault(family):
+                ranking = family.rank(self.problem, self._device, space, 1)
+                rivals += [entry.candidate for entry in ranking.entries]
+        return rivals
 
     def runnable(self, candidates: Iterable[Candidate]) -> list[Candidate]:
-        """Filters kernels from tables or from discovery down to those that can race here.
+        """Returns the candidates that are not disqualified and whose family can run here.
 
-        A row's kernel races even if `--backend` leaves its backend out.
+        `--backend` is not applied, so that the kernel of an existing row is always timed.
         """
-        return [
-            candidate
-            for candidate in candidates
-            if not self.why_disqualified(candidate)
-            if (family := self.owner(candidate)) and not self.fault(family)
-        ]
+        runnable = []
+        for candidate in candidates:
+            if self.why_disqualified(candidate):
+                continue
+            family = self.owner(candidate)
+            if family and not self.fault(family):
+                runnable.append(candidate)
+        return runnable
 
     def why_disqualified(self, candidate: Candidate) -> str | None:
-        """Returns why a kernel cannot be the row, whatever its time."""
+        """Returns why a kernel cannot be written to the table however fast it is, or None."""
         if reason := self.consumer.why_cannot_run(self.problem, self._device, candidate):
             return reason.text
         family = registry.family_of(self.problem, self._device, candidate)
@@ -93,69 +102,88 @@ class Lineup:
         row = Row.of(self._device, self.problem, candidate, build=build)
         return policy.refutation_of(row, self._refutations) is not None
 
-    def discover(self, entries: list[TrialRecord]) -> list[Candidate]:
-        """Returns what libraries find by their own search on the device, and logs it in `entries`.
+    def discover(self, trial_log: list[TrialRecord]) -> list[Candidate]:
+        """Returns the kernels that libraries such as hipBLASLt find by searching on the GPU.
 
-        If `entries` already records a library's search, that library is not asked again.
+        The kernels are also appended to `trial_log`. If the log already records a library's search,
+        that library is not asked again.
         """
-        done = {entry.candidate.backend for entry in entries if entry.phase == "discover"}
-        backends = dict.fromkeys(f.backend for f in self.families if self._discovers(f))
+        already_searched = {
+            entry.candidate.backend for entry in trial_log if entry.phase == "discover"
+        }
+        backends = dict.fromkeys(
+            family.backend for family in self.families if self._should_discover(family)
+        )
         for backend in backends:
-            if backend not in done:
-                # The nameless entry marks the search as done, even if it found nothing.
-                found = [Candidate(backend, ""), *self._search_on_device(backend)]
-                entries += (TrialRecord("discover", each, Verdict(Status.PASSED)) for each in found)
-        discovered = (entry.candidate for entry in entries if entry.phase == "discover")
-        return self.runnable(c for c in discovered if c.kernel and c.backend in backends)
+            if backend in already_searched:
+                continue
+            # A candidate without a name marks the search as done, even if it finds nothing.
+            marker = Candidate(backend, "")
+            for candidate in [marker, *self._search_on_device(backend)]:
+                trial_log.append(TrialRecord("discover", candidate, Verdict(Status.PASSED)))
+        logged = (entry.candidate for entry in trial_log if entry.phase == "discover")
+        return self.runnable(c for c in logged if c.kernel and c.backend in backends)
 
     def _competes(self, candidate: Candidate) -> bool:
-        family = self.owner(candidate) if candidate.backend in self.consumer.backends else None
+        if candidate.backend not in self.consumer.backends:
+            return False
+        family = self.owner(candidate)
         if family is None or family.role is Role.RIVAL or self.is_refuted(candidate):
             return False
         return not self.consumer.why_refuses(family, self.problem, self._device, candidate)
 
     def _prepare(self, family: Family[Any]) -> str | None:
+        """Lets the family's library build its modules, and returns the error if that fails."""
         if not isinstance(family, NeedsPreparing):
             return None
         gpu, problem = self._gpu, self.problem
         slow_s = gpu.request.settings.slow_preparation_s
-        place = registry.families_for(problem, self._device, [family.backend]).index(family)
+        # The GPU's worker is another process, which finds the family by its index in this list.
+        family_index = registry.families_for(problem, self._device, [family.backend]).index(family)
         note = f"{family.title} is building its modules, which can take many minutes."
-        timer = threading.Timer(slow_s, gpu.tell, [note])
+        note_timer = threading.Timer(slow_s, gpu.tell, [note])
         with gpu.bench.reserved(), gpu.preparing:
             if fault := gpu.failed_builds.get((family, problem.kind)):
                 return fault
-            if (started := time.monotonic()) >= gpu.request.search_deadline:
+            started = time.monotonic()
+            if started >= gpu.request.search_deadline:
                 raise OutOfTimeError
-            timer.start()
+            note_timer.start()
             try:
-                fault = gpu.bench.prepare(problem, family.backend, place)
+                fault = gpu.bench.prepare(problem, family.backend, family_index)
             finally:
-                timer.cancel()
+                note_timer.cancel()
+            # A slow failure is remembered, so that the next shape does not wait for it again.
             if fault and time.monotonic() - started > slow_s:
                 gpu.failed_builds[family, problem.kind] = fault
         if fault:
             gpu.tell(f"{family.title} did not run: {fault}")
         return fault
 
-    def _discovers(self, family: Family[Any]) -> bool:
+    def _should_discover(self, family: Family[Any]) -> bool:
+        """Returns whether to ask the family's library to search for kernels on the GPU."""
         if not isinstance(family, Discovering) or self.space.needs_every_kernel:
             return False
-        # A library's other solutions are of no use where its first one cannot run.
-        is_library = family.role is Role.DEFAULT
-        return not is_library or family.rank(self.problem, self._device, self.space, 1).valid > 0
+        if family.role is not Role.DEFAULT:
+            return True
+        # If the library's default kernel cannot run the shape, its other kernels are of no use.
+        return family.rank(self.problem, self._device, self.space, 1).valid > 0
 
     def _search_on_device(self, backend: str) -> list[Candidate]:
+        """Runs a library's own search, within both its time limit and the run's budget."""
         request = self._gpu.request
         budget_share_s = request.settings.discovery_budget_share * (request.budget_s or math.inf)
         limit_s = min(DISCOVERY_DEADLINE_S, budget_share_s)
         with self._gpu.bench.reserved():
             started = time.monotonic()
-            if (left_s := request.search_deadline - started) <= 0:
+            budget_left_s = request.search_deadline - started
+            if budget_left_s <= 0:
                 raise OutOfTimeError
-            found = self._gpu.bench.discover(self.problem, backend, min(limit_s, left_s))
-        if not found and time.monotonic() - started >= min(limit_s, left_s):
-            if left_s < limit_s:
+            timeout_s = min(limit_s, budget_left_s)
+            candidates = self._gpu.bench.discover(self.problem, backend, timeout_s)
+        has_timed_out = not candidates and time.monotonic() - started >= timeout_s
+        if has_timed_out:
+            if budget_left_s < limit_s:
                 raise OutOfTimeError
             self._gpu.tell(f"Stopped the {backend} library's own search after {limit_s:.0f} s.")
-        return found
+        return candidates

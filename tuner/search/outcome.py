@@ -1,4 +1,8 @@
-"""Defines what a run reports about each shape."""
+"""Defines `Outcome`, which a run reports for each shape and table, and the types inside it.
+
+The CLI, the nightly summary and the HTML report print outcomes, and the journal stores them. A race
+is the tuning of one shape, and a trial is one check or timing of one candidate in a race.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -36,7 +40,9 @@ class TrialRecord(NamedTuple):
     """One trial of one candidate."""
 
     phase: str
-    """`discover`, `screen`, `final`, `unaligned`, or `stage` followed by a stage's problem."""
+    """One of `discover` (a library's own search found the kernel), `screen` (the first brief
+    timing), `final` (the finalists' long timing), `unaligned` (the winner's check at an odd size),
+    or `stage` followed by a MoE stage's problem (the brief timing of that stage alone)."""
     candidate: Candidate
     verdict: Verdict
 
@@ -51,17 +57,21 @@ class Outcome:
     row: Row | None = None
     """The winner's row with this run's figures, even if the table keeps the older figures."""
     previous: Row | None = None
+    """The row that the table had for this card before the run."""
     previous_us: float | None = None
     """The time of the previous row's kernel in this run."""
     valid: int = 0
+    """How many candidates passed the pruning rules."""
     timed: int = 0
+    """How many candidates were timed."""
     rejected: Counter[str] = field(default_factory=Counter)
+    """How many candidates were pruned or failed, by cause."""
     reason: str = ""
     """Why there is no row, or why the table's row could not be timed."""
     table: str = DISPATCH
-    """The name of the consumer, or `PREDICTED`."""
+    """The name of the table's consumer (the program that reads the table), or `PREDICTED`."""
     baseline_fault: str = ""
-    """Why the consumer's default has no time."""
+    """Why the baseline, the kernel that the consumer runs without a row, has no time."""
     records: Sequence[Row] = ()
     """What the race adds to the table and its history."""
     trials: Sequence[TrialRecord] = field(default=(), repr=False, compare=False)
@@ -80,5 +90,5 @@ class Outcome:
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether a fault kept the search from trying all that it wanted to."""
+        """Whether a fault, such as a broken compiler, kept some candidates from being timed."""
         return bool(self.row and self.row["cut_short"])

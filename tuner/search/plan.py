@@ -1,5 +1,11 @@
-"""Checks a run's shapes before anything is built, and gives each its consumers."""
+"""Checks a run's shapes before anything is built, and works out what to search for each shape.
 
+A consumer is a reader of the tuned table, such as dispatch or AITER. A `Search` is the kernel
+families and the space to search for one shape and one consumer. A `Task` is one shape with all its
+consumers, which are tuned together. Commands call `validate` to turn a request into tasks.
+"""
+
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -31,7 +37,7 @@ class Search(NamedTuple):
 
     consumer: Consumer
     problem: Problem
-    """The shape as the consumer's table holds it."""
+    """The shape under which the consumer's table stores the row, with any size rounded up."""
     families: list[Family[Any]]
     space: Space
 
@@ -42,7 +48,7 @@ def searches_for(
     """Returns a search for each of the shape's consumers that has families for it.
 
     Raises:
-        TuneError: No consumer has any.
+        TuneError: No consumer has a family for the shape, or a named backend cannot run here.
     """
     searches, refusals = [], []
     for consumer in request.consumers_of(given):
@@ -55,26 +61,29 @@ def searches_for(
     if not searches:
         # Prefer a "no estimate" error, which tells the user that a GPU could tune the shape.
         # Otherwise raise the first consumer's error.
-        raise min(refusals, key=lambda error: error.reason.code != "no estimate")
-    # A list and a prediction have room for only one consumer's candidates.
+        no_estimate = [error for error in refusals if error.reason.code == "no estimate"]
+        raise (no_estimate or refusals)[0]
+    # `--list` and a prediction show only the first consumer's candidates.
     return searches if action in (Action.TUNE, Action.COMPILE) else searches[:1]
 
 
 def search_for(
     consumer: Consumer, given: Problem, device: Device, request: Request, action: Action
 ) -> Search:
-    """Returns what an action searches for one consumer. Raises `TuneError` if there is nothing."""
+    """Returns what an action searches for one consumer. Raises `TuneError` if it has no family."""
     problem, space = consumer.as_tuned(given, device), consumer.narrowed(request.space)
     problem.require_fit(device)
     families = searched_families(consumer, problem, device, request)
     if action in (Action.PREDICT, Action.LIST):
-        theirs = [family for family in families if family.backend not in OWN_BACKENDS]
+        # A consumer's own kernels, such as AITER's, have no cost model to predict from.
+        consumer_families = [family for family in families if family.backend not in OWN_BACKENDS]
         families = estimating_families(families, problem, device, space)
         if action is Action.LIST:
-            families += theirs
+            families += consumer_families
         elif not families:
             raise TuneError(
-                f"only {theirs[0].title} runs {problem}, and nothing predicts its kernels",
+                f"only {consumer_families[0].title} runs {problem}, "
+                "and nothing predicts its kernels",
                 code="no estimate",
                 remedy=f"tune it on {device.card}",
             )
@@ -84,10 +93,11 @@ def search_for(
 def validate(
     request: Request, device: Device, progress: Progress, action: Action = Action.TUNE
 ) -> tuple[list[Task], dict[Problem, str]]:
-    """Returns a task for each distinct shape, and announces them.
+    """Makes a task for each distinct shape, and tells the user what will be searched.
 
     Returns:
-        The tasks and, for a lenient request, the other shapes with the reason for each.
+        The tasks, and the reason for each shape that was refused. Only a `lenient` request has
+        refused shapes; any other request raises instead.
 
     Raises:
         TuneError: A shape does not fit the device or has no family, or the space is faulty.
@@ -105,15 +115,20 @@ def validate(
         if searches[0].problem != given.as_run(device):
             progress.note(f"Moved {given} to its bucket, {searches[0].problem}.")
         for search in searches:
-            by_shape.setdefault((search.problem.op, *search.problem.key), []).append(search)
+            shape_key = (search.problem.op, *search.problem.key)
+            by_shape.setdefault(shape_key, []).append(search)
     if refusals and not by_shape:
         raise next(iter(refusals.values()))
     announce(list(by_shape.values()), device, request, progress, action)
-    return list(map(task_of, by_shape.values())), {p: str(why) for p, why in refusals.items()}
+    tasks = [task_of(searches) for searches in by_shape.values()]
+    return tasks, {problem: str(error) for problem, error in refusals.items()}
 
 
 def task_of(searches: Sequence[Search], retimed: Iterable[str] = ()) -> Task:
-    """Returns the task for one shape's searches, with the first consumer of each name."""
+    """Returns the task for one shape's searches. Of consumers with one name, the first is kept.
+
+    `retimed` names the consumers whose existing row is only timed again, without a search.
+    """
     consumers: dict[str, Consumer] = {}
     for search in searches:
         consumers.setdefault(search.consumer.name, search.consumer)
@@ -136,39 +151,41 @@ def announce(
 ) -> None:
     """Tells the user what will be searched. Raises `TuneError` if the space is faulty."""
     check_space(_families_by_shape(shapes), device, request.space, progress.note)
-    families = dict.fromkeys(f for searches in shapes for s in searches for f in s.families)
+    families = _distinct_families(itertools.chain.from_iterable(shapes))
     titles = ", ".join(dict.fromkeys(family.title for family in families))
     count = "1 shape" if len(shapes) == 1 else f"{len(shapes)} shapes"
     progress.note(f"{action} {count} for {device.card} ({device.folder}): {titles}.")
 
 
 def forecast_of(tasks: Sequence[Task], device: Device, request: Request) -> Forecast:
-    """Returns the work of timing every candidate of validated tasks."""
+    """Estimates the work of an exhaustive search of validated tasks."""
     shapes = [searches_of(task, device, request) for task in tasks]
-    # If the only consumer runs few of the kernels, its rule narrows the space.
-    return forecast(_families_by_shape(shapes), device, shapes[0][0].space)
+    # A search's space, unlike `request.space`, leaves out the kernels that its consumer cannot run.
+    first_search = shapes[0][0]
+    return forecast(_families_by_shape(shapes), device, first_search.space)
 
 
 def _families_by_shape(shapes: Sequence[Sequence[Search]]) -> dict[Problem, list[Family[Any]]]:
-    return {
-        searches[0].problem: list(dict.fromkeys(f for s in searches for f in s.families))
-        for searches in shapes
-    }
+    return {searches[0].problem: _distinct_families(searches) for searches in shapes}
+
+
+def _distinct_families(searches: Iterable[Search]) -> list[Family[Any]]:
+    return list(dict.fromkeys(family for search in searches for family in search.families))
 
 
 def toolchains(tasks: Sequence[Task], device: Device, request: Request) -> set[str]:
-    """Returns the toolchain of every family that will race. A missing one is fetched here."""
-    one_of_each_kind = {(task.problem.kind, task.consumers): task for task in reversed(tasks)}
-    examples = {
-        family: search.problem
-        for task in one_of_each_kind.values()
-        for search in searches_of(task, device, request)
-        for family in search.families
-        if family.backend in OWN_BACKENDS
-    }
-    return {
-        recipe.toolchain()
-        for family, problem in examples.items()
-        for entry in family.rank(problem, device, request.space, 1).entries
-        for recipe in family.recipes(problem, device, entry.candidate)
-    }
+    """Returns the toolchain of every searched family. A missing toolchain is fetched here."""
+    # Shapes that differ only in size have the same families, so the first such task is enough.
+    example_tasks = {(task.problem.kind, task.consumers): task for task in reversed(tasks)}
+    example_problems = {}
+    for task in example_tasks.values():
+        for search in searches_of(task, device, request):
+            for family in search.families:
+                if family.backend in OWN_BACKENDS:
+                    example_problems[family] = search.problem
+    names = set()
+    for family, problem in example_problems.items():
+        for entry in family.rank(problem, device, request.space, 1).entries:
+            for recipe in family.recipes(problem, device, entry.candidate):
+                names.add(recipe.toolchain())
+    return names

@@ -1,9 +1,9 @@
-"""Queues the builds that a run's races will ask for, before they ask.
+"""Queues the compiles that a run will need, before each shape's search (its race) asks for them.
 
-A race's first batch, its opening, does not depend on any timing, and a model's shapes share most of
-those candidates. When all openings are queued together, related kernels share a file and no core
-waits for a race to start. Planning changes only the time at which a kernel is compiled, and never
-which kernels are timed.
+A race's first batch of candidates, its opening, does not depend on any timing, and a model's shapes
+share most of those candidates. When all openings are queued together, related kernels compile in
+one source file and no core waits for a race to start. Planning changes only the time at which a
+kernel is compiled, and never which kernels are timed. The driver runs `queue_builds` in a thread.
 """
 
 import contextlib
@@ -27,7 +27,17 @@ class ExpectedBuilds(NamedTuple):
     opening: list[Recipe]
     """The recipes of the candidates that the race times whatever the timings are."""
     guesses: list[Recipe]
-    """The recipes of the candidates that rank next, among which its later steps often choose."""
+    """The recipes of the candidates that rank next, which later batches often choose."""
+
+
+class _FamilySearch(NamedTuple):
+    """One family's search of a shape, or of one stage of a MoE layer."""
+
+    family: Family[Any]
+    problem: Problem
+    surely_timed: int
+    """How many of the opening's candidates are sure to be timed."""
+    max_timed: int
 
 
 def queue_builds(builder: Builder, tasks: Sequence[Task], device: Device, request: Request) -> None:
@@ -35,7 +45,7 @@ def queue_builds(builder: Builder, tasks: Sequence[Task], device: Device, reques
     for priority, task in enumerate(tasks):
         if builder.is_closed:
             return
-        # The shape's own race meets the same error, and reports it.
+        # An error can be ignored here, because the shape's race raises it again and reports it.
         with contextlib.suppress(TuneError):
             expected = expected_builds(task, device, request)
             builder.submit(expected.opening, priority)
@@ -48,26 +58,25 @@ def expected_builds(task: Task, device: Device, request: Request) -> ExpectedBui
     for search in plan.searches_of(task, device, request):
         if search.consumer.name in task.retimed:
             continue
-        for family, problem, certain, most in _searched(search, device, request):
-            entries = family.rank(problem, device, search.space, most).entries
+        for family, problem, surely_timed, max_timed in _family_searches(search, device, request):
+            entries = family.rank(problem, device, search.space, max_timed).entries
             if not any(entry.opens for entry in entries):
                 continue
             for place, entry in enumerate(entries):
-                if not search.consumer.why_refuses(family, problem, device, entry.candidate):
-                    is_certain = entry.opens and place < certain
-                    recipes = expected.opening if is_certain else expected.guesses
-                    recipes += family.recipes(problem, device, entry.candidate)
+                if search.consumer.why_refuses(family, problem, device, entry.candidate):
+                    continue
+                recipes = family.recipes(problem, device, entry.candidate)
+                if entry.opens and place < surely_timed:
+                    expected.opening.extend(recipes)
+                else:
+                    expected.guesses.extend(recipes)
     return expected
 
 
-def _searched(
+def _family_searches(
     search: plan.Search, device: Device, request: Request
-) -> Iterator[tuple[Family[Any], Problem, int, int]]:
-    """Yields each family with the shape or stage that it searches, and two counts.
-
-    The first count is how many of the opening's candidates are sure to be timed. The second is the
-    most candidates that the race may time.
-    """
+) -> Iterator[_FamilySearch]:
+    """Yields a search for each family that tune compiles, or for each stage of a staged family."""
     settings = request.settings
     for family in search.families:
         if (
@@ -77,9 +86,12 @@ def _searched(
         ):
             continue
         if not isinstance(family, Staged):
-            yield family, search.problem, settings.max_timed, settings.max_timed
+            yield _FamilySearch(family, search.problem, settings.max_timed, settings.max_timed)
             continue
-        plans = family.stage_plans(search.problem, device, search.space)[: settings.stage_plans]
-        for stage in (stage for stages in plans for stage in stages):
-            for owner in registry.families_for(stage, device, [family.backend]):
-                yield owner, stage, settings.timed_at_a_glance, settings.timed_in_a_stage
+        stage_plans = family.stage_plans(search.problem, device, search.space)
+        for stages in stage_plans[: settings.stage_plans]:
+            for stage in stages:
+                for stage_family in registry.families_for(stage, device, [family.backend]):
+                    yield _FamilySearch(
+                        stage_family, stage, settings.timed_at_a_glance, settings.timed_in_a_stage
+                    )

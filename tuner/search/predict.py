@@ -1,5 +1,11 @@
-"""Predicts rows without a GPU, by compiling the best-ranked kernels and penalising spills."""
+"""Chooses a kernel for each shape without a GPU, and writes it to the table of predicted rows.
 
+The cost model ranks the candidates, but cannot know whether a kernel compiles or spills registers.
+So the best-ranked kernels are compiled until one does not spill. Each spilled register adds a
+penalty to a kernel's estimate, and the lowest estimate wins.
+"""
+
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -31,19 +37,21 @@ def predict(
     builder: Builder,
     note: Callable[[str], None],
 ) -> Iterator[Outcome]:
-    """Writes the predicted table, and yields each shape's outcome once its row is there."""
+    """Writes the predicted table, and yields each shape's outcome once its row is saved."""
     tables = Tables(request.results, noting(note))
     deadline = request.search_deadline
-    built: set[str] = set()
+    first_choices: set[str] = set()
     for start in range(0, len(tasks), SHAPES_AT_A_TIME):
-        shapes = [
-            _Shape(t, device, request, built) for t in tasks[start : start + SHAPES_AT_A_TIME]
-        ]
+        chunk = tasks[start : start + SHAPES_AT_A_TIME]
+        shapes = [_Prediction(task, device, request, first_choices) for task in chunk]
         while shapes:
-            wanted = [(s.problem, entry.candidate) for s in shapes for entry in s.next_leaders()]
+            wanted = []
+            for shape in shapes:
+                wanted += [(shape.problem, entry.candidate) for entry in shape.next_to_compile()]
             by_problem = {shape.problem: shape for shape in shapes}
-            for order, outcome in as_built(order_builds(builder, device, wanted, 0), deadline):
-                by_problem[order.problem].take(order, outcome)
+            orders = order_builds(builder, device, wanted, priority=0)
+            for order, result in as_built(orders, deadline):
+                by_problem[order.problem].record_compile(order, result)
             is_late = time.monotonic() >= deadline
             outcomes = [shape.conclude(tables) for shape in shapes if is_late or shape.is_decided]
             shapes = [shape for shape in shapes if not (is_late or shape.is_decided)]
@@ -52,54 +60,67 @@ def predict(
 
 
 def _save(outcomes: Sequence[Outcome], tables: Tables) -> None:
-    """Replaces the shapes' predictions. A prediction has no history, so the old ones just go."""
-    for table, of_table in grouped(outcomes, lambda outcome: outcome.table_id).items():
+    """Replaces the shapes' predicted rows. Predictions have no history, so old rows are deleted."""
+    for table, table_outcomes in grouped(outcomes, lambda outcome: outcome.table_id).items():
+        rows = [outcome.row for outcome in table_outcomes if outcome.row]
         with tables.locked([table]):
-            held, settled = [], {}
-            for row in filter(None, (outcome.row for outcome in of_table)):
-                old = tables.shape_rows(table, row.problem)
-                if [(r.candidate, r["build"]) for r in old] != [(row.candidate, row["build"])]:
-                    held += old
-                    settled[row.identity] = policy.Settled(policy.with_notes(row, old))
-            tables.save(table, settled, held)
+            replaced_rows, new_rows = [], {}
+            for row in rows:
+                old_rows = tables.shape_rows(table, row.problem)
+                old_kernels = [(old.candidate, old["build"]) for old in old_rows]
+                if old_kernels != [(row.candidate, row["build"])]:
+                    replaced_rows += old_rows
+                    new_rows[row.identity] = policy.Settled(policy.with_notes(row, old_rows))
+            tables.save(table, new_rows, replaced_rows)
 
 
-class _Shape:
-    """Holds one shape's prediction. Its search ends when a kernel builds without spills."""
+class _Prediction:
+    """The state of one shape's prediction, which ends when a kernel builds without spills.
 
-    def __init__(self, task: Task, device: Device, request: Request, built: set[str]) -> None:
-        _, problem, families, space = plan.searches_of(task, device, request, plan.Action.PREDICT)[
-            0
-        ]
-        self.problem, self._families, self._space = problem, families, space
+    Args:
+        first_choices: The names of the kernels that earlier shapes ranked first. The constructor
+            adds this shape's first choice.
+    """
+
+    def __init__(
+        self, task: Task, device: Device, request: Request, first_choices: set[str]
+    ) -> None:
+        search = plan.searches_of(task, device, request, plan.Action.PREDICT)[0]
+        self.problem, self._families, self._space = search.problem, search.families, search.space
         self._device, self._settings = device, request.settings
         self._first_failure = ""
+        limit = self._settings.max_compiled
         self._ranking = merged(
-            [f.rank(problem, device, space, self._settings.max_compiled) for f in families]
+            [family.rank(self.problem, device, self._space, limit) for family in self._families]
         )
         self._rejected = Counter(self._ranking.rejected)
-        # A kernel that an earlier shape chose gets a bonus, because its build may be reused.
-        self._waiting = sorted(
-            self._ranking.entries,
-            key=lambda e: (
-                e.estimate_us * (self._settings.shared_bonus if e.candidate.kernel in built else 1)
-            ),
-        )
-        built.update(entry.candidate.kernel for entry in self._waiting[:1])
+
+        def discounted_us(entry: Ranked) -> float:
+            """Favours a kernel that an earlier shape chose, because its build may be reused."""
+            if entry.candidate.kernel in first_choices:
+                return entry.estimate_us * self._settings.shared_bonus
+            return entry.estimate_us
+
+        self._waiting = sorted(self._ranking.entries, key=discounted_us)
+        if self._waiting:
+            first_choices.add(self._waiting[0].candidate.kernel)
         self._estimates = {entry.candidate: entry.estimate_us for entry in self._waiting}
-        self._best: tuple[float, Trial] | None = None
-        self._pending = 0
+        self._best_us = math.inf
+        """The lowest estimate of a compiled candidate, including its spill penalty."""
+        self._best_trial: Trial | None = None
+        self._compiles_pending = 0
 
-    def next_leaders(self) -> list[Ranked]:
+    def next_to_compile(self) -> list[Ranked]:
         """Returns the candidates to compile next: one at first, and then three at a time."""
-        count = 1 if len(self._waiting) == len(self._estimates) else 3
-        leaders, self._waiting = self._waiting[:count], self._waiting[count:]
-        self._pending = len(leaders)
-        return leaders
+        is_first_round = len(self._waiting) == len(self._estimates)
+        count = 1 if is_first_round else 3
+        batch, self._waiting = self._waiting[:count], self._waiting[count:]
+        self._compiles_pending = len(batch)
+        return batch
 
-    def take(self, order: PendingBuild, outcome: Trial | Failure) -> None:
+    def record_compile(self, order: PendingBuild, outcome: Trial | Failure) -> None:
         """Records one compile's result, and drops the waiting candidates that can no longer win."""
-        self._pending -= 1
+        self._compiles_pending -= 1
         if isinstance(outcome, Failure):
             self._rejected[f"{Status.NOT_BUILT}: {outcome.message}"] += 1
             first = f"no candidate compiles; the first was {order.candidate}: {outcome.message}"
@@ -107,27 +128,29 @@ class _Shape:
             return
         spills = sum(build.resources.spills for build in outcome.builds)
         estimate_us = self._estimates[order.candidate] * (1 + self._settings.spill_penalty * spills)
-        if self._best is None or estimate_us < self._best[0]:
-            self._best = estimate_us, outcome
-        # A kernel without spills ends the search. Otherwise keep those that could still win.
-        self._waiting = [e for e in self._waiting if spills and e.estimate_us < self._best[0]]
+        if self._best_trial is None or estimate_us < self._best_us:
+            self._best_us, self._best_trial = estimate_us, outcome
+        if spills:
+            self._waiting = [entry for entry in self._waiting if entry.estimate_us < self._best_us]
+        else:
+            self._waiting = []
 
     @property
     def is_decided(self) -> bool:
-        return not self._waiting and not self._pending
+        return not self._waiting and not self._compiles_pending
 
     def conclude(self, tables: Tables) -> Outcome:
         """Returns the shape's outcome: its predicted row, or the reason why it has none."""
         problem, device = self.problem, self._device
         valid, rejected = self._ranking.valid, self._rejected
-        if self._best is None and not self.is_decided:
+        estimate_us, trial = self._best_us, self._best_trial
+        if trial is None and not self.is_decided:  # the budget ended first
             return Outcome(problem, device, Change.LEFT)
-        if self._best is None:
+        if trial is None:
             reason = self._first_failure or why_no_kernel(
                 self._families, problem, device, self._space
             )
             return Outcome(problem, device, Change.FAILED, rejected=rejected, reason=reason)
-        estimate_us, trial = self._best
         family = registry.family_of(problem, device, trial.candidate)
         row = Row.of(
             device,
@@ -137,9 +160,8 @@ class _Shape:
             deterministic=str(int(family.is_deterministic(problem, trial.candidate))),
             **build_cells(trial.builds),
         )
-        previous = next(
-            iter(tables.shape_rows(TableId(device.key, problem.op, PREDICTED), problem)), None
-        )
+        old_rows = tables.shape_rows(TableId(device.key, problem.op, PREDICTED), problem)
+        previous = old_rows[0] if old_rows else None
         return Outcome(
             problem,
             device,

@@ -1,7 +1,8 @@
-"""Tunes one shape on one GPU, for a list of consumers.
+"""Runs a race, which tunes one shape on one GPU for a list of consumers (readers of the tables).
 
-Each consumer runs its own search, as an `Entrant`, and all searches share their timings. Then every
-consumer's finalists, current row and default are timed together in one run-off.
+Each consumer has an `Entrant` that runs its search. The searches screen (check and briefly time)
+candidates, and share their timings. Then one run-off times, in interleaved rounds, every consumer's
+finalists, the kernel of its current row, and the default kernel that it runs without a row.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,11 +29,13 @@ class Job:
 
     task: Task
     priority: int
-    """The place of its compiles in the queue. The lowest goes first."""
+    """The priority of this shape's compiles. The lowest number is compiled first."""
     held: Mapping[str, Held]
-    """What each consumer's table holds for the shape, by the consumer's name."""
+    """The shape's existing rows and records in each consumer's table, by the consumer's name."""
     nearby_winners: Sequence[Candidate] = ()
+    """The kernels that the tables have for similar shapes."""
     lessons: Lessons = field(default_factory=dict)
+    """The screening times of similar shapes, which guide the search."""
     earlier: Sequence[TrialRecord] = ()
     """The trials of an earlier race for this shape that did not end in a row."""
 
@@ -61,23 +64,29 @@ class Race:
     def __init__(self, gpu: GpuContext, job: Job) -> None:
         self._gpu, self._job = gpu, job
         self._problem, self._device = job.task.problem, gpu.bench.card.device
-        self._entries = list(job.earlier)
+        self._trial_log = list(job.earlier)
         self._screening = Screening(
-            gpu, self._problem, "screen", self._entries, job.priority, job.lessons
+            gpu, self._problem, "screen", self._trial_log, job.priority, job.lessons
         )
         self._stages = Stages(gpu, self._screening)
 
     def run(self) -> RaceResult:
-        """Returns the result. Raises `SharedGpuError` or `GpuLostError` if the GPU spoils it."""
+        """Screens the candidates, runs the run-off, and returns each consumer's outcome.
+
+        Raises:
+            SharedGpuError: Another process used the GPU.
+            GpuLostError: The GPU stopped working.
+        """
         try:
             entrants = self._entrants()
             self._screen(entrants)
             samples = self._finals(entrants)
-            # A consumer that has no kernel for the shape is dropped, unless none has any.
+            # A consumer that has no kernel for the shape is dropped, unless that drops them all.
             active = [entrant for entrant in entrants if entrant.has_taken_part] or entrants[:1]
             outcomes = [entrant.outcome(samples, self._stages) for entrant in active]
             screenings = (self._screening, *self._stages.screenings)
-            return RaceResult(outcomes, self._entries, {s.problem: s.timings() for s in screenings})
+            lessons = {screening.problem: screening.timings() for screening in screenings}
+            return RaceResult(outcomes, self._trial_log, lessons)
         except OutOfTimeError:
             return self.unfinished()
         except NoRoomError as refusal:
@@ -86,11 +95,11 @@ class Race:
             self._screening.release()
 
     def unfinished(self) -> RaceResult:
-        """Returns the trials so far, for a later run to go on from. Any thread may call this."""
-        return RaceResult([self._without_row(Change.LEFT)], self._entries.copy())
+        """Returns the trials so far, from which a later run resumes. Any thread may call this."""
+        return RaceResult([self._without_row(Change.LEFT)], self._trial_log.copy())
 
     def _without_row(self, change: Change, reason: str = "") -> Outcome:
-        table, trials = self._job.task.consumers[0].name, self._entries.copy()
+        table, trials = self._job.task.consumers[0].name, self._trial_log.copy()
         return Outcome(
             self._problem, self._device, change, reason=reason, table=table, trials=trials
         )
@@ -101,63 +110,84 @@ class Race:
             name = search.consumer.name
             held = self._job.held[name]
             lineup = Lineup(gpu, search._replace(problem=self._problem), held.refutations)
-            searches = name not in task.retimed
-            entrants.append(Entrant(gpu, lineup, held, self._screening, searches=searches))
+            retime_only = name in task.retimed
+            entrants.append(Entrant(gpu, lineup, held, self._screening, retime_only=retime_only))
         return entrants
 
     def _screen(self, entrants: Sequence[Entrant]) -> None:
-        contests = [each.contest(self._stages, self._job.nearby_winners) for each in entrants]
+        """Runs every entrant's search, and times the kernels that a winner is compared with."""
+        contests = [entrant.contest(self._stages, self._job.nearby_winners) for entrant in entrants]
         self._screening.search(*contests)
-        self._screening.screen(candidate for each in entrants for candidate in each.reported)
+        self._screening.screen(c for entrant in entrants for c in entrant.references)
         for entrant in entrants:
             entrant.settle_default()
 
     def _finals(self, entrants: Sequence[Entrant]) -> Samples:
         """Returns the samples of the run-off. If a finalist fails, the run-off starts again."""
         screening = self._screening
-        not_retried = {candidate for entrant in entrants for candidate in entrant.incumbents}
+        may_retry = {candidate for entrant in entrants for candidate in entrant.incumbents}
         while True:
             # If the current row's kernel failed, the table could lose that row. So the kernel gets
             # one retry, unless it gave a wrong result.
-            failed = sorted(c for c in not_retried if not screening.has_passed(c))
+            failed = sorted(c for c in may_retry if not screening.has_passed(c))
             retried = [c for c in failed if screening.verdicts[c].status not in WRONG]
-            not_retried.difference_update(retried)
+            may_retry.difference_update(retried)
             screening.screen(retried, again=True)
-            leaders = [entrant.leaders() for entrant in entrants]
-            named = [candidate for entrant in entrants for candidate in entrant.reported]
-            reported = [*filter(screening.has_passed, named), *(own[0] for own in leaders if own)]
-            finalists = list(dict.fromkeys([*(c for own in leaders for c in own), *reported]))
+
+            finalists, always_timed = self._finalists(entrants)
             if not finalists:
                 return {}
-            # Kernels that an earlier run screened are built and checked in this one.
-            if unloaded := [c for c in finalists if c not in screening.trials]:
-                screening.screen(unloaded, again=True)
+            # A finalist that an earlier run screened must be built and checked in this run too.
+            unbuilt = [c for c in finalists if c not in screening.trials]
+            if unbuilt:
+                screening.screen(unbuilt, again=True)
                 continue
-            samples = self._run_off(finalists, reported)
+            samples = self._run_off(finalists, always_timed)
             if len(samples) < len(finalists):
                 continue
-            winners = sorted({c for entrant in entrants if (c := entrant.choose(samples))})
-            if all(map(self._holds_unaligned, winners)):
+            choices = {entrant.choose(samples) for entrant in entrants}
+            winners = sorted(choice for choice in choices if choice)
+            if all(self._is_correct_unaligned(winner) for winner in winners):
                 return samples
 
-    def _run_off(self, finalists: list[Candidate], reported: list[Candidate]) -> Samples:
+    def _finalists(self, entrants: Sequence[Entrant]) -> tuple[list[Candidate], list[Candidate]]:
+        """Returns all finalists, and the finalists that are timed in every round even if slow.
+
+        The second list has each entrant's reference kernels and its fastest kernel in screening.
+        """
+        leaders, fastest, references = [], [], []
+        for entrant in entrants:
+            entrant_leaders = entrant.leaders()
+            leaders += entrant_leaders
+            fastest += entrant_leaders[:1]
+            references += [c for c in entrant.references if self._screening.has_passed(c)]
+        always_timed = references + fastest
+        return list(dict.fromkeys(leaders + always_timed)), always_timed
+
+    def _run_off(self, finalists: list[Candidate], always_timed: list[Candidate]) -> Samples:
+        """Runs and logs one run-off, and returns the samples of the finalists that passed."""
         screening = self._screening
-        verdicts = self._gpu.bench.run_off([screening.trials[c] for c in finalists], reported)
+        verdicts = self._gpu.bench.run_off([screening.trials[c] for c in finalists], always_timed)
         for candidate, verdict in verdicts.items():
+            # A passing run-off verdict has no numerical error, so log the error from screening.
             error = screening.verdicts[candidate].error if verdict.passed else verdict.error
             screening.record("final", candidate, replace(verdict, error=error))
         return {c: verdict.samples_us for c, verdict in verdicts.items() if verdict.passed}
 
-    def _holds_unaligned(self, candidate: Candidate) -> bool:
+    def _is_correct_unaligned(self, candidate: Candidate) -> bool:
         """Returns whether a winner is also correct at a size that is smaller by one.
 
-        Its row will serve such sizes too, and they end in a partial tile.
+        The row for M = 128 is also used for M = 127, whose last tile is partial. An odd size is
+        unaligned already, so only even sizes over 2 need this check.
         """
         size = self._problem.size
-        ragged = self._problem.resized(size - 1) if size > 2 and size % 2 == 0 else None
-        if ragged is None or registry.objection(ragged, self._device, candidate):
+        if size <= 2 or size % 2 == 1:
             return True
-        verdict = self._gpu.bench.check(replace(self._screening.trials[candidate], problem=ragged))
-        self._gpu.bench.release(ragged)
+        unaligned = self._problem.resized(size - 1)
+        if registry.objection(unaligned, self._device, candidate):
+            return True  # the kernel's rules exclude that size, so it never runs there
+        trial = replace(self._screening.trials[candidate], problem=unaligned)
+        verdict = self._gpu.bench.check(trial)
+        self._gpu.bench.release(unaligned)
         self._screening.record("unaligned", candidate, verdict)
         return verdict.passed

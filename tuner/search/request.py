@@ -1,4 +1,8 @@
-"""Defines `Request`, which says what a run should tune and within which limits."""
+"""Defines `Request`, which says what a run should tune and within which limits.
+
+The commands build a request from their flags. `plan.validate` turns it into a `Task` for each
+shape. A consumer is a reader of the tuned tables, such as tune's own dispatch or AITER.
+"""
 
 import math
 import time
@@ -33,7 +37,7 @@ class Request:
     """The shapes to tune, the folder for their tables, and the limits of the search."""
 
     problems: Sequence[Problem]
-    """The shapes, in the order in which they are taken."""
+    """The shapes, in the order in which they are tuned."""
     results: Path
     targets: Sequence[Device] = ()
     """The GPU models to tune for. Empty means all the models that the executor has."""
@@ -49,12 +53,12 @@ class Request:
     lenient: bool = False
     """Whether a shape that no kernel can run fails alone, instead of stopping the whole run."""
     started: float = field(default_factory=time.monotonic)
-    """The moment from which the budget runs."""
+    """The time on the monotonic clock from which the budget runs."""
     settings: SearchSettings = field(default_factory=lambda: settings.DEFAULTS)
 
     @property
     def search_deadline(self) -> float:
-        """The moment after which no candidate is screened. A run-off may still follow."""
+        """The moment after which no new candidate is tried. Finalists may still be timed."""
         return self._before_the_end(share=0.1, max_s=10)
 
     @property
@@ -64,25 +68,27 @@ class Request:
 
     @property
     def is_exhaustive(self) -> bool:
-        """Whether every candidate is timed. That is the default when `--kernel` names them."""
+        """Whether every candidate is timed. That is the default if `--kernel` names kernels."""
         return self.mode is Mode.EXHAUSTIVE or (not self.mode and self.space.needs_every_kernel)
 
     def consumers_of(self, problem: Problem) -> Sequence[Consumer]:
         return self.routes.get(problem, self.consumers)
 
     def _before_the_end(self, share: float, max_s: float) -> float:
+        """Returns the budget's end, less a margin of `share` of the budget or at most `max_s`."""
         budget_s = self.budget_s or math.inf
         return self.started + budget_s - min(share * budget_s, max_s)
 
 
 @dataclass(frozen=True)
 class Task:
-    """One shape, and the consumers whose rows its race decides."""
+    """One shape, and the consumers for which the shape is tuned."""
 
     problem: Problem
     consumers: tuple[Consumer, ...]
     retimed: frozenset[str] = frozenset()
-    """The names of the consumers whose row is only timed against its baseline, with no search."""
+    """The names of the consumers that skip the search. For these consumers, only the existing row's
+    kernel and the default kernel are timed again."""
 
 
 class Progress(Protocol):

@@ -1,7 +1,9 @@
-"""Turns what a race measured into the records that it adds to one consumer's table.
+"""Decides how the winner of a shape's tuning changes a table, and makes the records for that.
 
-A row is replaced only if another kernel beat it in the same rounds on the same card, or if its own
-kernel is shown to be bad. A row that could not be timed stays.
+A record is one kernel's result for a shape and a card (a GPU model). The row is the record that is
+in use, and the table's history keeps the other records. A row is replaced only if another kernel
+beat the row's kernel in the same timing rounds on the same card, or if the row's kernel is shown to
+be faulty. A row that could not be timed stays.
 """
 
 import math
@@ -18,21 +20,22 @@ from tuner.tables.series import Series
 from tuner.tables.store import Tables
 from tuner.tables.trust import row_error
 
-# Two races differ by up to these shares through noise alone. A smaller change in a row's gain over
+# Two runs differ by up to these shares through noise alone. A smaller change in a row's gain over
 # its baseline, or in its own time, does not rewrite the row.
 GAIN_DRIFT = 0.03
 TIME_DRIFT = 0.1
+# The columns that say how a row was measured. A change in any of them rewrites the row.
 _CONDITIONS = ("build", "driver", "card", "libraries", "baseline", "baseline_version", "cut_short")
 
 
 @dataclass(frozen=True)
 class Held:
-    """What one table holds for a shape, as one card sees it."""
+    """The existing rows and records of one shape in one table, from the view of one card."""
 
     own: Row | None = None
     """The card's own row."""
     borrowed: Sequence[Row] = ()
-    """The rows of sibling cards and the imported row, in the order in which they would serve."""
+    """The rows of sibling cards and the imported row, in the order in which lookup tries them."""
     records: Sequence[Row] = ()
     """Every record of this card, in the table and in its history."""
 
@@ -51,32 +54,39 @@ class Held:
 
     @property
     def refutations(self) -> list[Row]:
+        """The records of the kernels that gave a wrong result."""
         return [record for record in self.records if record.status is RowStatus.WRONG]
 
     def equals(self, other: "Held") -> bool:
         """Returns whether both hold the same rows and records, ignoring their line numbers."""
-        ours, theirs = [*self.records, *self.borrowed], [*other.records, *other.borrowed]
-        return len(ours) == len(theirs) and all(map(policy.is_same, ours, theirs))
+        rows = [*self.records, *self.borrowed]
+        other_rows = [*other.records, *other.borrowed]
+        return len(rows) == len(other_rows) and all(map(policy.is_same, rows, other_rows))
 
 
 def rule(held: Held, winner: Row) -> tuple[Change, list[Row]]:
-    """Returns how a winner changes the table, and the records to add for that.
+    """Returns how a winner changes the table, and the records to add for that change.
 
     The caller must have checked that the card's present row, if any, may be replaced.
     """
-    own = held.own
-    if own is None:
+    old = held.own
+    winner_records = [record for record in held.records if record.candidate == winner.candidate]
+    if old is None:
         change = Change.ADDED
-    elif own.candidate != winner.candidate:
+    elif old.candidate != winner.candidate:
         change = Change.REPLACED
-    elif _says_more(winner, own) or sum(r.candidate == own.candidate for r in held.records) > 1:
+    elif _differs_enough(winner, old) or len(winner_records) > 1:
+        # A new record also supersedes the kernel's duplicate records.
         change = Change.REFRESHED
     else:
         return Change.KEPT, []
     # Each loser is recorded as replaced. Otherwise a merge with an older copy of the table would
     # bring a loser back if its old time looks faster.
-    losers = (r for r in held.records if policy.can_stand(r) and r.candidate != winner.candidate)
-    return change, [winner, *(replaced(each, winner["date"], each["cause"]) for each in losers)]
+    new_records = [winner]
+    for record in held.records:
+        if policy.can_stand(record) and record.candidate != winner.candidate:
+            new_records.append(replaced(record, winner["date"], record["cause"]))
+    return change, new_records
 
 
 def replaced(row: Row, date: str, cause: str = "") -> Row:
@@ -84,7 +94,7 @@ def replaced(row: Row, date: str, cause: str = "") -> Row:
     return row.with_cells({"status": RowStatus.REPLACED.value, "date": date, "cause": cause})
 
 
-def _says_more(new: Row, old: Row) -> bool:
+def _differs_enough(new: Row, old: Row) -> bool:
     """Returns whether a new timing of the same kernel differs enough to rewrite the row."""
     if old.problem != new.problem or row_error(old):
         return True

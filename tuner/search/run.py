@@ -1,4 +1,9 @@
-"""Carries out a run: chooses the devices, refuses bad input, and tunes within the budget."""
+"""Carries out a tuning run: chooses the devices, refuses bad input, and tunes within the budget.
+
+The commands call `tune`, `rank` or `execute`. Each GPU model that is present gets a `Driver`, which
+times kernels, and the rows of an absent model are predicted. One event loop in the main thread runs
+all drivers. The journal records each shape's trials, so that an interrupted run can resume.
+"""
 
 import contextlib
 import functools
@@ -25,10 +30,10 @@ from tuner.search.outcome import Change, Outcome
 from tuner.search.plan import Action
 from tuner.search.predict import predict
 from tuner.search.request import PROGRESS_INTERVAL_S, Mode, Progress, Request, Task
-from tuner.tables.layout import remove_temporary_files
+from tuner.tables.layout import TableId, remove_temporary_files
 from tuner.tables.store import Tables, noting
 
-# How long Ctrl-C waits for the runners to hand in their unfinished races.
+# How long Ctrl-C waits for the GPUs' processes to send the trials of their unfinished shapes.
 INTERRUPT_PATIENCE_S = 2
 
 Work = Mapping[Device, Sequence[Task]]
@@ -37,7 +42,7 @@ Work = Mapping[Device, Sequence[Task]]
 def tune(request: Request, executor: Executor, progress: Progress) -> list[Outcome]:
     """Tunes the request's shapes on each of its devices, or predicts where a device is absent.
 
-    Tables are written as shapes finish, so an interrupted run loses none of them.
+    Tables are written as shapes finish, so an interrupted run keeps its finished shapes.
 
     Returns:
         One outcome for each device, distinct shape and consumer.
@@ -63,7 +68,8 @@ def rank(
     tasks, reasons = plan.validate(request, device, progress, Action.LIST)
     leaders: dict[Problem, list[Ranked] | str] = {}
     for task in tasks:
-        _, problem, families, space = plan.searches_of(task, device, request, Action.LIST)[0]
+        search = plan.searches_of(task, device, request, Action.LIST)[0]
+        problem, families, space = search.problem, search.families, search.space
         entries = merged([f.rank(problem, device, space, count) for f in families]).entries
         leaders[problem] = entries or why_no_kernel(families, problem, device, space)
     return leaders | reasons
@@ -72,7 +78,7 @@ def rank(
 def execute(
     request: Request, work: Work, groups: Sequence[GpuGroup], executor: Executor, progress: Progress
 ) -> list[Outcome]:
-    """Races validated shapes on the devices that `groups` has, and predicts for the others.
+    """Tunes validated shapes on the devices that have GPUs in `groups`, and predicts for others.
 
     Returns:
         The outcomes, in the order of `work`.
@@ -85,14 +91,15 @@ def execute(
     builder = Builder(KernelCache(), executor.compilers, executor.memory_bytes)
     loop = _EventLoop(builder, progress)
     tables = Tables(request.results, noting(loop.note))
-    # A table that cannot be saved to stops the run before anything is built.
-    for table in {c.table(t.problem, d) for d in gpus for t in work[d] for c in t.consumers}:
+    timed_work = {device: work[device] for device in gpus}
+    # Saving rewrites a table, so an unreadable table stops the run before anything is built.
+    for table in _tables_of(timed_work):
         tables.require_readable(table)
     with contextlib.ExitStack() as stack:
         stack.callback(builder.close)
         require_writable(builder.cache.root)
         remove_temporary_files(request.results)
-        journal = _open_journal(request, {device: work[device] for device in gpus})
+        journal = _open_journal(request, timed_work)
         if journal:
             stack.callback(journal.close)
         shapes = [(device, task) for device, tasks in work.items() for task in tasks]
@@ -103,22 +110,32 @@ def execute(
                 loop.drivers.append(driver)
                 driver.start(tasks)
             else:
-                loop.relay(predict(tasks, device, request, builder, loop.note))
+                loop.report_in_background(predict(tasks, device, request, builder, loop.note))
         loop.run(len(shapes), request.deadline)
         outcomes: list[Outcome] = []
         for device, task in shapes:
             left = Outcome(task.problem, device, Change.LEFT, table=task.consumers[0].name)
             outcomes += loop.outcomes.get((device, task.problem), [left])
-        is_cut_short = any(outcome.change is Change.LEFT for outcome in outcomes) or any(
-            driver.has_abandoned_shapes for driver in loop.drivers
-        )
-        if journal and not is_cut_short:
+        ran_out_of_time = any(outcome.change is Change.LEFT for outcome in outcomes)
+        ran_out_of_gpus = any(driver.has_abandoned_shapes for driver in loop.drivers)
+        # An incomplete run stays open in the journal, so that the same command resumes it.
+        if journal and not (ran_out_of_time or ran_out_of_gpus):
             journal.end_run()
     return outcomes
 
 
+def _tables_of(work: Work) -> set[TableId]:
+    """Returns the tables that the tasks write to."""
+    tables = set()
+    for device, tasks in work.items():
+        for task in tasks:
+            for consumer in task.consumers:
+                tables.add(consumer.table(task.problem, device))
+    return tables
+
+
 class _EventLoop:
-    """The driver's main thread. Other threads post calls to it, so its state needs no locks."""
+    """Runs the drivers in the main thread. Other threads only post calls, so no lock is needed."""
 
     def __init__(self, builder: Builder, progress: Progress) -> None:
         self.drivers: list[Driver] = []
@@ -140,17 +157,17 @@ class _EventLoop:
         self.outcomes[outcomes[0].device, outcomes[0].problem] = outcomes
         self._progress.finished(outcomes[0])
 
-    def relay(self, outcomes: Iterable[Outcome]) -> None:
+    def report_in_background(self, outcomes: Iterable[Outcome]) -> None:
         """Iterates over `outcomes` in a background thread, and reports each one."""
 
-        def draw() -> None:
+        def post_outcomes() -> None:
             try:
                 for outcome in outcomes:
                     self.post(functools.partial(self.report, [outcome]))
             except Exception as error:
                 self.post(functools.partial(_raise, error))
 
-        threading.Thread(target=draw, daemon=True).start()
+        threading.Thread(target=post_outcomes, daemon=True).start()
 
     def run(self, count: int, deadline: float) -> None:
         """Runs until `count` shapes are reported. No kernel or compile outlasts the deadline."""
@@ -163,41 +180,52 @@ class _EventLoop:
                 if now >= next_progress:
                     self._progress.compiled(*self._builder.counts())
                     next_progress = now + PROGRESS_INTERVAL_S
-                self._make_calls(min(deadline, next_progress, *wake_ups))
+                self._run_posted_calls(min(deadline, next_progress, *wake_ups))
         except KeyboardInterrupt:
             self._stop(INTERRUPT_PATIENCE_S)
             raise
         self._stop(math.inf)
 
     def _stop(self, patience_s: float) -> None:
-        """Saves what has finished, and the trials of what has not."""
+        """Stops the drivers, and saves the finished shapes and the trials of unfinished shapes.
+
+        The GPUs' processes get up to `patience_s` seconds to answer.
+        """
         for driver in self.drivers:
             driver.save()
             driver.stop(waits_for_library=patience_s == math.inf)
         deadline = time.monotonic() + patience_s
         while time.monotonic() < deadline and not all(d.has_stopped for d in self.drivers):
-            self._make_calls(time.monotonic() + PROGRESS_INTERVAL_S)
+            self._run_posted_calls(time.monotonic() + PROGRESS_INTERVAL_S)
             for driver in self.drivers:
                 driver.save()
 
-    def _make_calls(self, until: float) -> None:
+    def _run_posted_calls(self, until: float) -> None:
         """Waits for a posted call until the time `until`, and then runs all that are queued."""
         with contextlib.suppress(queue.Empty):
-            self._calls.get(timeout=max(0, until - time.monotonic()))()
+            call = self._calls.get(timeout=max(0, until - time.monotonic()))
+            call()
         for _ in range(self._calls.qsize()):
-            self._calls.get()()
+            call = self._calls.get()
+            call()
 
 
 def _open_journal(request: Request, timed: Work) -> Journal | None:
-    """Opens the journal of this command. A prediction has no samples, so it needs none."""
+    """Opens the journal, or returns None for a run that only predicts and so has no samples.
+
+    An interrupted run resumes only if the request, the toolchains and the consumers' releases are
+    all the same, so the run's signature is a hash of those three.
+    """
     if not timed:
         return None
     versions = set()
     for device, tasks in timed.items():
         versions |= plan.toolchains(tasks, device, request)
-        versions |= {f"{c.name} {c.release()}" for c in {c for t in tasks for c in t.consumers}}
+        consumers = {consumer for task in tasks for consumer in task.consumers}
+        versions |= {f"{consumer.name} {consumer.release()}" for consumer in consumers}
     asked = (sorted(map(repr, request.problems)), request.mode or Mode.GUIDED, request.backends)
-    return Journal(request.results, content_hash(asked, request.space, sorted(versions)))
+    signature = content_hash(asked, request.space, sorted(versions))
+    return Journal(request.results, signature)
 
 
 def _raise(error: Exception) -> None:

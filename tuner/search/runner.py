@@ -1,7 +1,8 @@
-"""Defines the runner, which is the process that runs one GPU's races, and its messages.
+"""Defines the runner, the process that tunes shapes on one GPU, and the messages that it exchanges.
 
-The driver sends each shape as a `Job`, and gets a `RaceResult` or a `Void` back. In between, the
-runner asks for the builds that its cache lacks. It writes no table and no journal.
+The driver, which is the command's main process, sends each shape as a `Job`. The runner tunes the
+shape in a thread (a `Race`), and answers with a `RaceResult` or a `Void`. In between, the runner
+asks the driver for the builds that its cache lacks. The runner writes no table and no journal.
 """
 
 import contextlib
@@ -26,7 +27,7 @@ from tuner.search.screening import GpuContext
 
 
 class WantBuilds(NamedTuple):
-    """Asks the driver to compile. It answers each recipe with a `Built`."""
+    """Asks the driver to compile. The driver answers each recipe with a `Built`."""
 
     recipes: dict[BuildKey, Recipe]
     priority: float
@@ -42,7 +43,7 @@ class Built(NamedTuple):
 
 
 class Void(NamedTuple):
-    """A race whose timings cannot be trusted, since another process used the GPU."""
+    """Says that a race's timings were discarded, because another process used the GPU."""
 
     problem: Problem
     cause: str = ""
@@ -50,7 +51,7 @@ class Void(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """Asks a runner to end. It sends its unfinished races' trials, and then echoes this message."""
+    """Asks a runner to end. The runner sends its unfinished races, then echoes this message."""
 
     waits_for_library: bool
     """Whether a library that is building its modules may finish first."""
@@ -64,11 +65,11 @@ def serve(
 
 
 class Runner:
-    """Starts a thread for each job, and owns what they share: the GPU's worker and builds."""
+    """Starts a thread for each job, and owns the GPU context that those threads share."""
 
     def __init__(self, request: Request, bench: IsolatedBench, send: Send) -> None:
         self._send_unlocked, self._send_lock = send, threading.Lock()
-        self._builds = _DriversBuilds(self._send)
+        self._builds = _RemoteBuildQueue(self._send)
         self._gpu = GpuContext(bench, self._builds, request, self._send)
         self._races: dict[Problem, Race] = {}
         self._last_start = 0.0
@@ -85,7 +86,9 @@ class Runner:
                     return
 
     def _start(self, job: Job) -> None:
-        self._races[job.task.problem] = race = Race(self._gpu, job)
+        """Starts the job's race in a thread, at least `stagger_s` after the previous race."""
+        race = Race(self._gpu, job)
+        self._races[job.task.problem] = race
         now = time.monotonic()
         self._last_start = max(now, self._last_start + self._gpu.request.settings.stagger_s)
         arguments = job.task.problem, race, self._gpu.bench.disturbances
@@ -93,11 +96,13 @@ class Runner:
         thread.daemon = True
         thread.start()
 
-    def _run(self, problem: Problem, race: Race, disturbances: int) -> None:
+    def _run(self, problem: Problem, race: Race, disturbances_at_start: int) -> None:
+        """Runs a race, and sends the driver its result or its exception."""
         answer: object
         try:
             answer = race.run()
-            if self._gpu.bench.disturbances != disturbances:
+            # The count grows when any race on this GPU finds the GPU shared or lost.
+            if self._gpu.bench.disturbances != disturbances_at_start:
                 answer = Void(problem)
         except SharedGpuError as sharing:
             answer = Void(problem, str(sharing))
@@ -106,16 +111,18 @@ class Runner:
         except Exception:
             answer = RuntimeError(f"a race failed in its runner:\n{traceback.format_exc()}")
         with self._send_lock:
+            # A race that is missing here has already been sent as unfinished, by `_stop`.
             if self._races.pop(problem, None):
                 self._send_unlocked(answer)
 
     def _stop(self, stop: Stop) -> None:
         with self._send_lock:
             while self._races:
-                self._send_unlocked(self._races.popitem()[1].unfinished())
+                _, race = self._races.popitem()
+                self._send_unlocked(race.unfinished())
         if stop.waits_for_library and self._gpu.preparing.locked():
             self._send("The budget has ended; a library's build goes on until it is complete.")
-            self._gpu.preparing.acquire()
+            self._gpu.preparing.acquire()  # blocks until the library's build ends
         self._send(stop)
 
     def _send(self, message: object) -> None:
@@ -123,8 +130,8 @@ class Runner:
             self._send_unlocked(message)
 
 
-class _DriversBuilds:
-    """A `BuildQueue` that looks in this machine's cache, and asks the driver for the rest."""
+class _RemoteBuildQueue:
+    """A `BuildQueue` that looks in this machine's cache, and asks the driver on a cache miss."""
 
     def __init__(self, send: Send) -> None:
         self._send = send
@@ -135,27 +142,29 @@ class _DriversBuilds:
     def submit(
         self, recipes: Iterable[Recipe], priority: float = 0
     ) -> list[Future[Build | Failure]]:
-        futures, absent = [], {}
+        futures, uncached = [], {}
         with self._lock:
             for recipe in recipes:
                 key = recipe.digest, recipe.toolchain()
-                if (future := self._futures.get(key)) is None:
+                future = self._futures.get(key)
+                if future is None:
                     future = self._futures[key] = Future()
                     if cached := self._cache.get(*key):
                         future.set_result(cached)
                     else:
-                        absent[key] = recipe
+                        uncached[key] = recipe
                 futures.append(future)
-        if absent:
-            self._send(WantBuilds(absent, priority))
+        if uncached:
+            self._send(WantBuilds(uncached, priority))
         return futures
 
     def take(self, built: Built) -> None:
-        """Completes a build's future with the driver's answer, and stores any file that it sent."""
+        """Completes a build's future with the driver's answer, and caches any attached file."""
         outcome = built.outcome
         with self._lock:
             future = self._futures[built.key]
             if isinstance(outcome, Failure) and not outcome.lasting:
+                # The machine was at fault, so a later request should compile the recipe again.
                 del self._futures[built.key]
         if isinstance(outcome, Build):
             if built.blob is not None:

@@ -1,4 +1,8 @@
-"""Assigns shapes to GPUs, and drops the GPUs that keep failing."""
+"""Assigns shapes to GPUs, and drops the GPUs that keep failing.
+
+The tuning of one shape is a race, and each GPU runs a few races at once. The scheduler only keeps
+the queue and the counts; `driver.Driver` sends the shapes and reports back how each race ended.
+"""
 
 import collections
 import itertools
@@ -15,24 +19,26 @@ LOOK_AHEAD = 64
 
 @dataclass(eq=False)
 class GpuState:
-    """One GPU's shapes and its record of trouble."""
+    """The shapes that one GPU is tuning, and the counts that decide when the GPU is dropped."""
 
     label: str
     racing: list[Problem] = field(default_factory=list)
     faults: int = 0
+    """How many shapes crashed on this GPU and then worked on another."""
     pauses_in_a_row: int = 0
+    """How often another process was found on this GPU since a race last finished."""
     paused_until: float = 0
 
 
 class Scheduler:
-    """Deals distinct shapes, in their order, to the GPUs that have room.
+    """Assigns distinct shapes, in their order, to the GPUs that can take another race.
 
-    Each shape that is dealt comes back through `finish`, `put_back` or its GPU's `drop`.
+    Each shape that `deal` yields comes back through `finish`, `put_back` or its GPU's `drop`.
 
     Args:
-        note: Tells the user of a GPU's trouble.
+        note: Shows the user a message when a GPU is paused or dropped.
         abandon: Is called with each shape that is left without a GPU, and the reason.
-        is_ready: Says whether the shapes that this one waits for have finished.
+        is_ready: Says whether a shape may start, because the shapes that it learns from are done.
     """
 
     def __init__(
@@ -46,10 +52,11 @@ class Scheduler:
     ) -> None:
         self._is_ready, self._settings = is_ready, settings
         self.live = list(gpus)
+        """The GPUs that have not been dropped."""
         self._waiting = collections.deque(problems)
         self._crashed_on: dict[Problem, list[GpuState]] = {}
         self._note, self._abandon = note, abandon
-        self._last_loss = ""
+        self._last_drop_cause = ""
 
     @property
     def is_done(self) -> bool:
@@ -57,11 +64,11 @@ class Scheduler:
 
     def deal(self) -> Iterator[tuple[GpuState, Problem]]:
         """Yields every shape that can start now, each with its GPU."""
-        while dealt := self._next():
-            gpu, problem = dealt
+        while assignment := self._next_assignment():
+            gpu, problem = assignment
             self._waiting.remove(problem)
             gpu.racing.append(problem)
-            yield dealt
+            yield assignment
 
     def finish(self, gpu: GpuState, problem: Problem, *, has_winner: bool) -> None:
         """Ends a shape's race.
@@ -84,16 +91,19 @@ class Scheduler:
         """Puts shapes at the head of the queue."""
         self._waiting.extendleft(reversed(problems))
         while self._waiting and not self.live:
-            self._abandon(self._waiting.popleft(), f"no GPU is left: {self._last_loss}")
+            self._abandon(self._waiting.popleft(), f"no GPU is left: {self._last_drop_cause}")
 
     def grants_second_opinion(self, gpu: GpuState, problem: Problem) -> bool:
-        """Returns whether another GPU should try a shape whose kernels crashed on this one."""
+        """Records that a shape's kernels crashed on `gpu`, and returns whether to retry elsewhere.
+
+        A shape gets one retry, if another GPU is left.
+        """
         crashed_on = self._crashed_on.setdefault(problem, [])
         crashed_on.append(gpu)
         return len(crashed_on) == 1 and len(self.live) > 1
 
     def pause(self, gpu: GpuState, cause: str) -> None:
-        """Leaves a GPU alone for a while, or drops it after too many pauses in a row."""
+        """Pauses a GPU that another process uses, or drops it after too many pauses in a row."""
         if gpu.paused_until > time.monotonic():
             return
         gpu.pauses_in_a_row += 1
@@ -107,22 +117,24 @@ class Scheduler:
         """Stops using a GPU, and puts its running shapes back in the queue."""
         if gpu in self.live:
             self.live.remove(gpu)
-            self._last_loss = cause
+            self._last_drop_cause = cause
             self._note(f"Dropped {gpu.label}: {cause}.")
             racing, gpu.racing = gpu.racing, []
             self.add(racing)
 
-    def _next(self) -> tuple[GpuState, Problem] | None:
-        """Returns the least busy GPU and a shape for it.
+    def _next_assignment(self) -> tuple[GpuState, Problem] | None:
+        """Returns the least busy GPU that can start a shape, with that shape.
 
-        Once there are fewer waiting shapes than GPUs, a shape starts only on an idle GPU.
+        Once there are fewer waiting shapes than GPUs, a shape starts only on an idle GPU. A shape
+        does not return to a GPU on which it crashed, unless that is the only GPU.
         """
-        now, is_alone = time.monotonic(), len(self.live) == 1
-        room = self._settings.races_per_gpu if len(self._waiting) >= len(self.live) else 1
-        ready = (gpu for gpu in self.live if len(gpu.racing) < room and gpu.paused_until <= now)
-        for gpu in sorted(ready, key=lambda gpu: len(gpu.racing)):
+        now = time.monotonic()
+        is_only_gpu = len(self.live) == 1
+        max_races = self._settings.races_per_gpu if len(self._waiting) >= len(self.live) else 1
+        free = [gpu for gpu in self.live if len(gpu.racing) < max_races and gpu.paused_until <= now]
+        for gpu in sorted(free, key=lambda gpu: len(gpu.racing)):
             for problem in itertools.islice(self._waiting, LOOK_AHEAD):
                 has_crashed_there = gpu in self._crashed_on.get(problem, ())
-                if (is_alone or not has_crashed_there) and self._is_ready(problem):
+                if (is_only_gpu or not has_crashed_there) and self._is_ready(problem):
                     return gpu, problem
         return None

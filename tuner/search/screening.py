@@ -1,4 +1,9 @@
-"""Runs the first phase of a race, which builds, checks and briefly times the best candidates."""
+"""Screens candidates: builds each one, checks its result, and times it a few times.
+
+Screening is the first phase of a race, which is the tuning of one shape; the fastest candidates
+then go to a longer run-off. Each consumer of the tables searches its own `Contest` of candidates.
+One `Screening` runs all of a shape's contests, so that no kernel is timed twice.
+"""
 
 import math
 import statistics
@@ -25,7 +30,7 @@ class OutOfTimeError(Exception):
 
 @dataclass(eq=False)
 class GpuContext:
-    """Holds the state that one GPU's races share.
+    """The state that all races on one GPU share.
 
     Several races run at once, so that the GPU stays busy while some of them wait for compiles.
     """
@@ -46,11 +51,11 @@ class Contest:
     """Candidates that are searched for one winner."""
 
     pools: strategy.Pools
-    """The candidates that a strategy chooses from."""
+    """For each family, the candidates that a strategy chooses from."""
     max_timed: int
     """How many candidates may be timed for each pool."""
     seeds: list[Candidate] = field(default_factory=list)
-    """The candidates that are timed in any case."""
+    """The candidates that are always timed, whatever the strategy proposes."""
 
 
 class Screening:
@@ -58,9 +63,9 @@ class Screening:
 
     Args:
         phase: What the journal calls these trials.
-        entries: The race's log, which this adds to. Any entries of `phase` that it already has
-            come from an interrupted run, and their candidates are not screened again.
-        priority: The place of its compiles in the queue. The lowest goes first.
+        entries: The race's log of trials, to which the screening appends. Existing entries of
+            `phase` come from an interrupted run, and their candidates are not screened again.
+        priority: The priority of the compiles. The lowest number is compiled first.
         lessons: The timings of the other shapes that the search learns from.
     """
 
@@ -75,17 +80,18 @@ class Screening:
     ) -> None:
         self.problem, self._lessons = problem, lessons
         self.verdicts: dict[Candidate, Verdict] = {}
-        """Each candidate's screening, or the failure that came later."""
+        """Each candidate's verdict from screening, or its failure in a later phase."""
         self.trials: dict[Candidate, Trial] = {}
         """The trials of the candidates that were built in this process."""
         self.entries = entries
         self._gpu, self._phase, self._priority = gpu, phase, priority
         self._times: dict[Candidate, float | None] = {}
-        self._contenders: list[set[Candidate]] = []
+        """Each screened candidate's median time in microseconds, or None if it failed."""
+        self._contenders_by_contest: list[set[Candidate]] = []
         for entry in entries:
             if entry.phase == phase:
-                self._learn(entry.candidate, entry.verdict)
-        self._inherited = set(self._times)
+                self._store_verdict(entry.candidate, entry.verdict)
+        self._from_earlier_run = set(self._times)
 
     def of_stage(self, stage: Problem) -> "Screening":
         """Returns a new screening for one of this shape's stages, with the same log."""
@@ -97,44 +103,48 @@ class Screening:
 
         The contests advance together, so that their compiles overlap.
         """
-        searches = list(map(self._start, contests))
-        self._contenders = [search.contenders for search in searches]
+        running = [self._start(contest) for contest in contests]
+        self._contenders_by_contest = [contest.contenders for contest in running]
         batch = [seed for contest in contests for seed in contest.seeds]
-        while batch := batch + [c for search in searches for c in search.propose(self._times)]:
+        while True:
+            for running_contest in running:
+                batch += running_contest.propose(self._times)
+            if not batch:
+                return
             self.screen(batch)
             batch = []
 
     def screen(self, candidates: Iterable[Candidate], *, again: bool = False) -> None:
-        """Builds, checks and times the candidates that are new, or all if they are wanted `again`.
+        """Builds, checks and times the candidates that have no verdict yet, or all if `again`.
 
-        A second screening follows if the machine was at fault, as when a worker is killed.
+        A candidate gets one retry if the machine was at fault, as when a worker is killed.
 
         Raises:
             OutOfTimeError: The budget ended first.
         """
         gpu = self._gpu
-        wanted = [c for c in dict.fromkeys(candidates) if again or c not in self.verdicts]
-        if not wanted:
+        unscreened = [c for c in dict.fromkeys(candidates) if again or c not in self.verdicts]
+        if not unscreened:
             return
         deadline = gpu.request.deadline if again else gpu.request.search_deadline
         if time.monotonic() >= deadline:
             raise OutOfTimeError
-        pairs = [(self.problem, candidate) for candidate in wanted]
+        pairs = [(self.problem, candidate) for candidate in unscreened]
         pending = order_builds(gpu.builds, gpu.bench.card.device, pairs, self._priority)
         second_tries = []
-        for each, built in as_built(pending, deadline):
-            wanted.remove(each.candidate)
+        for order, built in as_built(pending, deadline):
+            unscreened.remove(order.candidate)
             if isinstance(built, Failure):
                 verdict = Verdict(Status.NOT_BUILT, detail=built.message, lasting=built.lasting)
             else:
-                verdict = gpu.bench.screen(built, self._hopeless_us(each.candidate))
-                self.trials[each.candidate] = built
+                verdict = gpu.bench.screen(built, self._hopeless_us(order.candidate))
+                self.trials[order.candidate] = built
             if not (verdict.lasting or again):
-                second_tries.append(each.candidate)
+                second_tries.append(order.candidate)
                 continue
-            self.entries.append(TrialRecord(self._phase, each.candidate, verdict))
-            self._learn(each.candidate, verdict)
-        if wanted:
+            self.entries.append(TrialRecord(self._phase, order.candidate, verdict))
+            self._store_verdict(order.candidate, verdict)
+        if unscreened:
             raise OutOfTimeError
         self.screen(second_tries, again=True)
 
@@ -142,57 +152,70 @@ class Screening:
         """Logs a later trial. A failure takes the candidate out of the race."""
         self.entries.append(TrialRecord(phase, candidate, verdict))
         if not verdict.passed:
-            self._learn(candidate, verdict)
+            self._store_verdict(candidate, verdict)
 
     def has_passed(self, candidate: Candidate) -> bool:
         return bool(self._times.get(candidate))
 
     def timings(self) -> dict[Candidate, float]:
         """Returns the screening times of the candidates that still pass, fastest first."""
-        passed = ((c, time_us) for c, time_us in self._times.items() if time_us)
-        return dict(sorted(passed, key=lambda timing: timing[::-1]))
+        passed = [(time_us, candidate) for candidate, time_us in self._times.items() if time_us]
+        return {candidate: time_us for time_us, candidate in sorted(passed)}
 
     def release(self) -> None:
+        """Frees the shape's tensors on the GPU."""
         self._gpu.bench.release(self.problem)
 
     def _start(self, contest: Contest) -> "_RunningContest":
-        listed = (entry.candidate for pool in contest.pools.values() for entry in pool)
-        contenders = {*contest.seeds, *self._inherited.intersection(listed)}
+        """Pairs the contest with its strategy, which is exhaustive or guided."""
+        pooled = (entry.candidate for pool in contest.pools.values() for entry in pool)
+        contenders = {*contest.seeds, *self._from_earlier_run.intersection(pooled)}
         device, settings = self._gpu.bench.card.device, self._gpu.request.settings
         if self._gpu.request.is_exhaustive:
             return _RunningContest(strategy.Exhaustive(contest.pools, settings), [], contenders)
-        # A family without tile features cannot be modelled, so its best-ranked kernels are simply
-        # timed in order.
-        opaque = {f: pool for f, pool in contest.pools.items() if pool and not pool[0].tile}
-        leaders = [e.candidate for pool in opaque.values() for e in pool[: contest.max_timed]]
-        pools = {f: pool for f, pool in contest.pools.items() if f not in opaque}
+        # The guided strategy compares kernels by their tile sizes. If a family reports no tiles,
+        # its best-ranked kernels are simply timed in order.
+        guided_pools, unguided = {}, []
+        for family, pool in contest.pools.items():
+            if pool and not pool[0].tile:
+                unguided += [entry.candidate for entry in pool[: contest.max_timed]]
+            else:
+                guided_pools[family] = pool
         guided = strategy.Guided(
-            self.problem, device, pools, self._lessons, settings, contest.max_timed
+            self.problem, device, guided_pools, self._lessons, settings, contest.max_timed
         )
-        return _RunningContest(guided, leaders, contenders)
+        return _RunningContest(guided, unguided, contenders)
 
     def _hopeless_us(self, candidate: Candidate) -> float:
-        """Returns the time above which a first sample is too slow to win any of its contests."""
-        contests = (own for own in self._contenders if candidate in own)
-        bests = (min(filter(None, map(self._times.get, own)), default=math.inf) for own in contests)
-        return self._gpu.request.settings.hopeless * max(bests, default=math.inf)
+        """Returns the time above which the candidate is too slow to deserve a second sample.
 
-    def _learn(self, candidate: Candidate, verdict: Verdict) -> None:
+        The candidate need win only one of its contests, so the slowest leader sets the limit.
+        """
+        leader_times_us = []
+        for contenders in self._contenders_by_contest:
+            if candidate in contenders:
+                times_us = (self._times.get(contender) for contender in contenders)
+                leader_times_us.append(min(filter(None, times_us), default=math.inf))
+        return self._gpu.request.settings.hopeless * max(leader_times_us, default=math.inf)
+
+    def _store_verdict(self, candidate: Candidate, verdict: Verdict) -> None:
         self.verdicts[candidate] = verdict
         self._times[candidate] = statistics.median(verdict.samples_us) if verdict.passed else None
 
 
 @dataclass
 class _RunningContest:
-    """A contest under way. Its strategy sees and counts only its own candidates."""
+    """A contest under way. Its strategy sees and counts only the contest's own candidates."""
 
     proposer: strategy.Strategy
-    leaders: list[Candidate]
+    unguided: list[Candidate]
     """Candidates that are proposed once, beside the strategy's first batch."""
     contenders: set[Candidate]
+    """The seeds, the candidates that an earlier run screened, and all proposals so far."""
 
     def propose(self, times: strategy.Tried) -> list[Candidate]:
         tried = {c: time_us for c, time_us in times.items() if c in self.contenders}
-        proposed, self.leaders = [*self.leaders, *self.proposer.propose(tried)], []
+        proposed = self.unguided + self.proposer.propose(tried)
+        self.unguided = []
         self.contenders.update(proposed)
         return proposed

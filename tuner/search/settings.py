@@ -1,4 +1,9 @@
-"""Holds the numbers that steer a search, each with its unit and its reason."""
+"""Defines the parameters of the kernel search, each with its unit and its reason.
+
+The tuning of one shape is a race. A race screens (briefly times) candidates, and then times the
+finalists at length in a run-off. A consumer is a reader of the tuned table, such as AITER. The
+"replays" cited below are runs of the search against recorded timings.
+"""
 
 from dataclasses import dataclass
 
@@ -14,14 +19,14 @@ class SearchSettings:
     max_timed: int = 16
     """The candidates that are timed for each family. In replays, timing more gained nothing."""
     max_timed_narrowed: int = 32
-    """The candidates that are timed over all families, if a consumer narrows the space. Such a
-    consumer has few families, and its own kernels have no cost model to guide the search."""
+    """The candidates that are timed over all families, for a consumer that can run only some
+    kernels. Such a consumer has few families, and its own kernels have no cost model."""
     max_tried: int = 60
     """Candidates after which a search gives up, counting those that failed."""
     first_batch: int = 7
-    """The size of the first batch, for a family that has no proven kernels."""
+    """The size of the first batch, for a family whose cost model lists no past winners."""
     later_batch: int = 4
-    """The candidates in each later step. They compile together, so a smaller step saves little."""
+    """The size of each later batch. A batch compiles together, so a smaller one saves little."""
     exhaustive_batch: int = 256
     """Candidates that an exhaustive search compiles ahead of the GPU."""
     min_improvement: float = 0.002
@@ -32,35 +37,36 @@ class SearchSettings:
     hopeless: float = 1.2
     """A candidate gets no more samples if its first sample is this many times the best time."""
 
-    # Stages. A plan is one way to cut a problem into stages. The model barely tells the best plans
-    # apart, so each gets a few timings, called a glance, and the fastest plan is chosen.
+    # Stages. A plan is one way to cut a problem into stages, such as a MoE layer's two GEMMs at one
+    # `block_m`. The cost model barely tells the best plans apart, so each plan gets a few timings,
+    # called a glance, and the fastest plan is chosen.
 
     stage_plans: int = 2
-    """Ways of cutting a problem into stages that get a glance."""
+    """The number of best-ranked plans that get a glance."""
     timed_at_a_glance: int = 2
-    """Candidates that are timed for each stage of those plans."""
+    """Candidates that are timed for each stage during a glance."""
     timed_in_a_stage: int = 6
     """Candidates that are timed for each stage of the best plan."""
 
     # The run-off
 
     finalists: int = 4
-    """The most candidates of one consumer that meet its row and its default in the run-off."""
+    """The most finalists for one consumer. Its current kernel and its default are timed as well."""
     finalist_margin: float = 1.06
     """A finalist's screening time is at most this many times the best."""
 
     # Learning from other shapes
 
     nearest_shapes: int = 8
-    """Shapes whose timings correct the ranking."""
+    """The number of similar shapes whose timings correct the cost model's ranking."""
     samples_per_shape: int = 24
-    """The fastest timings of each of those shapes that are used."""
+    """How many of each similar shape's fastest timings are used."""
     nearest_winners: int = 2
-    """Rows of nearby shapes whose kernels are timed in any case."""
+    """Rows of nearby shapes whose kernels are always timed."""
     max_winner_distance: float = 1.5
-    """How far such a row's sizes may be from the shape's, as a distance between their log2."""
+    """How far a nearby shape may be, in log2 of its sizes. Doubling one size is a distance of 1."""
     nearest_weight_shapes: int = 8
-    """The weight shapes near each tuned shape whose rows are read to find those winners."""
+    """How many of the nearest weight shapes (N, K) are read from a table to find nearby rows."""
 
     # Sharing the GPUs
 
@@ -74,7 +80,7 @@ class SearchSettings:
     shared_pause_s: float = 5
     """Seconds for which a GPU is left alone after another process was found on it."""
     max_pauses: int = 24
-    """Such pauses in a row, after which the GPU is dropped."""
+    """Pauses of `shared_pause_s` in a row, after which the GPU is dropped."""
     slow_preparation_s: float = 15
     """Seconds after which a library's first call is taken to be compiling, and is announced."""
     discovery_budget_share: float = 0.25
@@ -94,9 +100,9 @@ class SearchSettings:
     spill_penalty: float = 0.005
     """The share of the time that each spilled register is taken to cost. It is a guess."""
     shared_bonus: float = 0.97
-    """The factor on the estimate of a kernel that another shape builds.
+    """The factor on the estimate of a kernel that another shape has chosen.
 
-    The discount is smaller than the cost model's error.
+    The discount favours reusing a build, and is smaller than the cost model's error.
     """
 
 

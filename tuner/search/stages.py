@@ -1,6 +1,8 @@
-"""Tunes each stage of a multi-stage kernel, such as a MoE layer, on its own.
+"""Tunes each stage of a multi-stage kernel separately, such as the two GEMMs of a MoE layer.
 
-Two stages with m and n candidates then cost m + n timings, not m * n.
+Two stages with m and n candidates then cost m + n timings, not m * n. A plan is one way to cut the
+problem into stages; for MoE there is a plan for each `block_m`, which both stages must share. The
+race that tunes a shape uses `Stages` to assemble whole-layer candidates from the stages' winners.
 """
 
 import math
@@ -19,10 +21,10 @@ PoolOf = Callable[[Family[Any], Problem], list[Ranked]]
 
 
 class Stages:
-    """The screenings of one shape's stages, which all consumers of a race share."""
+    """Screens (briefly times) one shape's stages. All consumers of the shape share the timings."""
 
-    def __init__(self, gpu: GpuContext, whole: Screening) -> None:
-        self._gpu, self._whole = gpu, whole
+    def __init__(self, gpu: GpuContext, whole_shape: Screening) -> None:
+        self._gpu, self._whole_shape = gpu, whole_shape
         self._screenings: dict[Problem, Screening] = {}
 
     @property
@@ -32,39 +34,50 @@ class Stages:
     def join(self, family: Family[Any], space: Space, pool_of: PoolOf) -> list[Candidate]:
         """Returns whole candidates, each made of the fastest kernel for every stage of a plan.
 
-        A plan is one way to cut the problem into stages, such as one `block_m`. The best-ranked
-        plans are timed briefly, and only the fastest is searched further. An exhaustive run
-        searches all of them.
+        A few kernels are timed for each of the best-ranked plans, and only the fastest plan is
+        searched further. An exhaustive run searches every plan.
         """
         assert isinstance(family, Staged)
-        settings, problem = self._gpu.request.settings, self._whole.problem
+        settings, problem = self._gpu.request.settings, self._whole_shape.problem
         is_exhaustive = self._gpu.request.is_exhaustive
         plans = family.stage_plans(problem, self._gpu.bench.card.device, space)
-        times_us = {}
-        for plan in plans if is_exhaustive else plans[: settings.stage_plans]:
-            glances = [self._search(family, s, pool_of, settings.timed_at_a_glance) for s in plan]
-            times_us[plan] = sum(time_us for time_us, _ in glances)
-        working = sorted((p for p in times_us if times_us[p] < math.inf), key=times_us.__getitem__)
-        joined = []
-        for plan in working if is_exhaustive else working[:1]:
+        if not is_exhaustive:
+            plans = plans[: settings.stage_plans]
+
+        plan_us = {}
+        for plan in plans:
+            bests = [self._search(family, s, pool_of, settings.timed_at_a_glance) for s in plan]
+            plan_us[plan] = sum(time_us for time_us, _ in bests)
+        working_plans = [plan for plan, time_us in plan_us.items() if time_us < math.inf]
+        working_plans.sort(key=lambda plan: plan_us[plan])
+        chosen_plans = working_plans if is_exhaustive else working_plans[:1]
+
+        whole_candidates = []
+        for plan in chosen_plans:
             bests = [self._search(family, s, pool_of, settings.timed_in_a_stage) for s in plan]
-            joined.append(family.join(problem, plan, [winner for _, winner in bests if winner]))
-        return joined
+            stage_winners = [winner for _, winner in bests if winner]
+            whole_candidates.append(family.join(problem, plan, stage_winners))
+        return whole_candidates
 
     def _search(
         self, family: Family[Any], stage: Problem, pool_of: PoolOf, max_timed: int
     ) -> tuple[float, Candidate | None]:
-        """Times up to `max_timed` kernels of a stage, and returns the best time with its kernel."""
+        """Times up to `max_timed` kernels of a stage, and returns the best time with its kernel.
+
+        If no kernel passes, the time is infinite and the kernel is None.
+        """
         if stage not in self._screenings:
-            self._screenings[stage] = self._whole.of_stage(stage)
+            self._screenings[stage] = self._whole_shape.of_stage(stage)
         screening = self._screenings[stage]
-        serving = registry.families_for(stage, self._gpu.bench.card.device, [family.backend])
-        pools = {f: pool_of(f, stage) for f in serving if f.role is family.role}
-        listed = {entry.candidate for pool in pools.values() for entry in pool}
-        known = [candidate for candidate in screening.verdicts if candidate in listed]
+        stage_families = registry.families_for(stage, self._gpu.bench.card.device, [family.backend])
+        pools = {f: pool_of(f, stage) for f in stage_families if f.role is family.role}
+        eligible = {entry.candidate for pool in pools.values() for entry in pool}
+        already_tried = [candidate for candidate in screening.verdicts if candidate in eligible]
         try:
-            screening.search(Contest(pools, max_timed, known))
+            screening.search(Contest(pools, max_timed, seeds=already_tried))
         finally:
             screening.release()
-        timings = ((time_us, c) for c, time_us in screening.timings().items() if c in listed)
-        return next(timings, (math.inf, None))
+        for candidate, time_us in screening.timings().items():  # fastest first
+            if candidate in eligible:
+                return time_us, candidate
+        return math.inf, None

@@ -1,13 +1,15 @@
 """Chooses the candidates to time next. A strategy proposes batches until it returns an empty one.
 
-The guided strategy is Bayesian optimisation. It corrects the ranking by the times of this shape and
-of its neighbours, and proposes the candidates that are most likely to beat the best so far.
+The guided strategy is Bayesian optimisation. It corrects the cost model's estimates by the measured
+times of this shape and of similar shapes, and proposes the candidates that are most likely to beat
+the best time so far. It starts with each family's opening, a fixed first batch that consists mostly
+of kernels that have won other shapes. `screening.Screening` times the batches.
 """
 
 import functools
 import itertools
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -25,6 +27,13 @@ Tried = Mapping[Candidate, float | None]
 """Each candidate's time in microseconds, or None if it failed."""
 
 
+class _Proposal(NamedTuple):
+    """A candidate with its expected improvement. An infinite gain means that it must be timed."""
+
+    gain: float
+    candidate: Candidate
+
+
 class Strategy(Protocol):
     """Chooses the next batch from the times so far."""
 
@@ -35,11 +44,12 @@ class Exhaustive:
     """Proposes every candidate."""
 
     def __init__(self, pools: Pools, settings: SearchSettings) -> None:
-        self._batch = settings.exhaustive_batch
-        self._left = (entry.candidate for pool in pools.values() for entry in pool)
+        self._batch_size = settings.exhaustive_batch
+        self._unproposed = (entry.candidate for pool in pools.values() for entry in pool)
 
     def propose(self, tried: Tried) -> list[Candidate]:
-        return list(itertools.islice((c for c in self._left if c not in tried), self._batch))
+        untried = (candidate for candidate in self._unproposed if candidate not in tried)
+        return list(itertools.islice(untried, self._batch_size))
 
 
 class Guided:
@@ -58,76 +68,87 @@ class Guided:
         self._pools = {family: pool for family, pool in pools.items() if pool}
         self._settings, self._max_timed = settings, max_timed
         # `lessons` holds other shapes' times. Only shapes with the same types and layouts count.
-        kin = {p: timings for p, timings in lessons.items() if p.kind == problem.kind}
-        self._past = {family: self._observations(family, kin) for family in self._pools}
-        self._built = {candidate.kernel for timings in kin.values() for candidate in timings}
+        similar = {p: timings for p, timings in lessons.items() if p.kind == problem.kind}
+        self._from_other_shapes = {
+            family: self._observations(family, similar) for family in self._pools
+        }
+        self._built_kernels = {c.kernel for timings in similar.values() for c in timings}
 
     def propose(self, tried: Tried) -> list[Candidate]:
         settings = self._settings
-        times = [time_us for time_us in tried.values() if time_us]
-        room = self._max_timed * len(self._pools) - len(times)
-        if room <= 0 or len(tried) >= settings.max_tried:
+        times_us = [time_us for time_us in tried.values() if time_us]
+        timings_left = self._max_timed * len(self._pools) - len(times_us)
+        if timings_left <= 0 or len(tried) >= settings.max_tried:
             return []
-        # An offer is an expected improvement and a candidate. Infinity means that it must be timed.
-        offers: list[tuple[float, Candidate]] = []
+        proposals: list[_Proposal] = []
         for family, pool in self._pools.items():
-            own = [Observation(self._problem, e, t) for e in pool if (t := tried.get(e.candidate))]
-            surrogate = Surrogate(self._problem, pool, self._past[family] + own)
+            from_this_shape = []
+            for entry in pool:
+                if time_us := tried.get(entry.candidate):
+                    from_this_shape.append(Observation(self._problem, entry, time_us))
+            observations = self._from_other_shapes[family] + from_this_shape
+            surrogate = Surrogate(self._problem, pool, observations)
             opening = [entry.candidate for entry in pool[: self._max_timed] if entry.opens]
-            if opening := [candidate for candidate in opening if candidate not in tried]:
-                offers += [(np.inf, candidate) for candidate in opening]
-            elif own:
-                offers += self._offers(pool, surrogate, tried, min(times), settings.later_batch)
+            untried_opening = [candidate for candidate in opening if candidate not in tried]
+            if untried_opening:
+                proposals += [_Proposal(np.inf, candidate) for candidate in untried_opening]
+            elif from_this_shape:
+                count = settings.later_batch
+                proposals += self._most_promising(pool, surrogate, tried, min(times_us), count)
             else:
                 # Until a family has been timed on this shape, its estimates cannot be compared with
                 # another family's, so its first batch is always timed.
                 count = min(settings.first_batch, self._max_timed)
-                first = self._offers(pool, surrogate, tried, None, count)
-                offers += [(np.inf, candidate) for _, candidate in first]
-        offers.sort(key=lambda offer: -offer[0])
-        size = max(settings.later_batch, sum(gain == np.inf for gain, _ in offers))
-        best = offers[: min(size, room)]
-        return [candidate for gain, candidate in best if gain >= settings.min_improvement]
+                first_batch = self._most_promising(pool, surrogate, tried, None, count)
+                proposals += [_Proposal(np.inf, proposal.candidate) for proposal in first_batch]
+        proposals.sort(key=lambda proposal: -proposal.gain)
+        mandatory = [proposal for proposal in proposals if proposal.gain == np.inf]
+        batch_size = min(max(settings.later_batch, len(mandatory)), timings_left)
+        batch = proposals[:batch_size]
+        return [candidate for gain, candidate in batch if gain >= settings.min_improvement]
 
     def _observations(self, family: Family[Any], lessons: Lessons) -> list[Observation]:
         """Returns the fastest times of the family's kernels on each of the other shapes."""
         observations = []
         for problem, timings in lessons.items():
-            own = [c for c in timings if c.backend == family.backend]
-            own = sorted(
-                (c for c in own if family.owns(problem, c.kernel)), key=timings.__getitem__
-            )
-            fastest = tuple(own[: self._settings.samples_per_shape])
+            of_backend = [c for c in timings if c.backend == family.backend]
+            of_family = [c for c in of_backend if family.owns(problem, c.kernel)]
+            of_family.sort(key=timings.__getitem__)
+            fastest = tuple(of_family[: self._settings.samples_per_shape])
             for entry in _described(family, problem, self._device, fastest):
                 observations.append(Observation(problem, entry, timings[entry.candidate]))
         return observations
 
-    def _offers(
+    def _most_promising(
         self,
         pool: list[Ranked],
         surrogate: Surrogate,
         tried: Tried,
         best_us: float | None,
         count: int,
-    ) -> list[tuple[float, Candidate]]:
-        """Returns up to `count` untried candidates, each with its expected improvement."""
-        is_open = np.array([entry.candidate not in tried for entry in pool])
-        bonus = [
-            self._settings.built_bonus if e.candidate.kernel in self._built else 1 for e in pool
-        ]
-        offers: list[tuple[float, Candidate]] = []
-        while len(offers) < count and is_open.any():
+    ) -> list[_Proposal]:
+        """Returns up to `count` untried candidates, each with its expected improvement.
+
+        Without `best_us`, the first pick is the candidate with the lowest expected time, and that
+        time becomes the one to beat.
+        """
+        is_untried = np.array([entry.candidate not in tried for entry in pool])
+        # A kernel that another shape has built is preferred, because it may need no compile.
+        is_built = [entry.candidate.kernel in self._built_kernels for entry in pool]
+        bonus = np.where(is_built, self._settings.built_bonus, 1)
+        proposals: list[_Proposal] = []
+        while len(proposals) < count and is_untried.any():
             if best_us is None:
-                index = int(np.argmin(np.where(is_open, surrogate.expected_us, np.inf)))
+                index = int(np.argmin(np.where(is_untried, surrogate.expected_us, np.inf)))
                 gain, best_us = np.inf, float(surrogate.expected_us[index])
             else:
-                gains = np.where(is_open, surrogate.expected_improvement(best_us), -1)
+                gains = np.where(is_untried, surrogate.expected_improvement(best_us), -1)
                 index = int(np.argmax(gains * bonus))
                 gain = gains[index]
-            offers.append((float(gain), pool[index].candidate))
-            is_open[index] = False
+            proposals.append(_Proposal(float(gain), pool[index].candidate))
+            is_untried[index] = False
             surrogate.assume_timed(index)
-        return offers
+        return proposals
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,4 +1,8 @@
-"""Summarises what a run did on one device, as a section that can be printed in any format."""
+"""Summarises what a tuning run did on one device, for `tune nightly` and the HTML report.
+
+The summary is a `Section`: counts of the shapes by result, and a record for each shape that a
+person should look at, such as one that failed or got slower.
+"""
 
 import functools
 from collections import Counter
@@ -13,7 +17,7 @@ from tuner.search.outcome import Change, Outcome
 from tuner.tables.layout import DISPATCH
 from tuner.tabletools.sections import Record, Section
 
-# A row counts as slower above this share, which exceeds the usual noise between two nights.
+# A row counts as slower above this share, which exceeds the usual noise between two runs.
 DEFAULT_SLOWDOWN = 0.05
 
 
@@ -25,8 +29,9 @@ class Summary:
     outcomes: Sequence[Outcome]
     slowdown: float = DEFAULT_SLOWDOWN
     current: int = 0
-    """How many shapes were left alone."""
+    """How many shapes were not timed, because their rows were up to date."""
     needs: Mapping[tuple[Problem, str], Need] = field(default_factory=dict)
+    """Why each shape was timed, by the shape and the name of its table."""
 
     @functools.cached_property
     def slower(self) -> list[Outcome]:
@@ -34,24 +39,25 @@ class Summary:
         from tuner.tabletools.diff import diff  # imported late, because it loads pandas
 
         slower = []
-        both = (outcome for outcome in self.outcomes if outcome.row and outcome.previous)
-        for outcomes in grouped(both, lambda outcome: outcome.table).values():
-            old = [outcome.previous for outcome in outcomes if outcome.previous]
-            frame = diff(old, [outcome.row for outcome in outcomes if outcome.row], self.slowdown)
+        comparable = (outcome for outcome in self.outcomes if outcome.row and outcome.previous)
+        for outcomes in grouped(comparable, lambda outcome: outcome.table).values():
+            old_rows = [outcome.previous for outcome in outcomes if outcome.previous]
+            new_rows = [outcome.row for outcome in outcomes if outcome.row]
+            frame = diff(old_rows, new_rows, self.slowdown)
             regressed = set(frame.new_problem[frame.regressed])
             slower += [o for o in outcomes if o.row and o.row.problem in regressed]
         return slower
 
     @property
     def needs_attention(self) -> bool:
-        return bool(self.slower or self._cut_short or self._with(Change.FAILED))
+        return bool(self.slower or self._cut_short or self._outcomes_with(Change.FAILED))
 
     @property
     def _cut_short(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.is_cut_short]
 
     def section(self) -> Section:
-        """Lists what a reviewer has to know: slower, failed and replaced rows, and what is left."""
+        """Counts the outcomes, and lists the slower, failed, replaced and unfinished shapes."""
         slower = self.slower
         changes = Counter(outcome.change.value for outcome in self.outcomes)
         counts = {"current": self.current, **changes, "slower": len(slower)}
@@ -60,35 +66,38 @@ class Summary:
         sentence = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
         records = [self._record("slower", outcome) for outcome in slower]
         records += [self._record("cut short", outcome) for outcome in self._cut_short]
-        records += [
-            self._record("wrong", outcome) | {"kernel": str(wrong.candidate), "why": wrong["cause"]}
-            for outcome in self.outcomes
-            for wrong in outcome.refutations
-        ]
-        records += [
-            self._record(change.value, outcome)
-            for change in (Change.FAILED, Change.UNTIMED, Change.REPLACED, Change.LEFT)
-            for outcome in self._with(change)
-        ]
+        for outcome in self.outcomes:
+            for wrong in outcome.refutations:
+                wrong_kernel = {"kernel": str(wrong.candidate), "why": wrong["cause"]}
+                records.append(self._record("wrong", outcome) | wrong_kernel)
+        for change in (Change.FAILED, Change.UNTIMED, Change.REPLACED, Change.LEFT):
+            records += [
+                self._record(change.value, outcome) for outcome in self._outcomes_with(change)
+            ]
         title = f"{self.device.card} ({self.device.folder})"
         return Section(title, dict(counts), f"{sentence or 'no shapes'}.", records)
 
-    def _with(self, change: Change) -> list[Outcome]:
+    def _outcomes_with(self, change: Change) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.change is change]
 
     def _record(self, verdict: str, outcome: Outcome) -> Record:
+        """Returns one line of the section. `verdict` is its label, such as `slower`."""
         old, new = outcome.previous, outcome.row
-        old_us, new_us = (row.time_us if row else None for row in (old, new))
-        if verdict == Change.REPLACED:  # it beat the old kernel in the run-off
+        old_us = old.time_us if old else None
+        new_us = new.time_us if new else None
+        if verdict == Change.REPLACED:
+            # Prefer the old kernel's time from this run, which is the time that the winner beat.
             old_us = outcome.previous_us or old_us
+        cut_short = new["cut_short"] if new else ""
         need = self.needs.get((outcome.problem, outcome.table))
+        why_timed = need.value if need else ""
         return {
             "verdict": verdict,
             "shape": str(outcome.problem),
             "table": "" if outcome.table == DISPATCH else outcome.table,
             "old_us": old_us,
             "new_us": new_us,
-            "change": old_us and new_us and round(new_us / old_us - 1, 4),
+            "change": round(new_us / old_us - 1, 4) if old_us and new_us else None,
             "kernel": str(new.candidate) if new else "",
-            "why": outcome.reason or (new and new["cut_short"]) or (need.value if need else ""),
+            "why": outcome.reason or cut_short or why_timed,
         }

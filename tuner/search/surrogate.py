@@ -1,4 +1,9 @@
-"""Corrects a ranking by measured times, with a Gaussian process on log(time / estimate)."""
+"""Corrects the cost model's estimates by measured times, with a Gaussian process.
+
+The process models a kernel's error, log(measured time / estimate). Errors are correlated between
+kernels with similar tiles, between kernels with equal details (the parameters other than the tile),
+and between shapes of similar sizes. `strategy.Guided` uses the posterior to choose what to time.
+"""
 
 import functools
 import itertools
@@ -30,28 +35,34 @@ class Observation(NamedTuple):
 class Prior:
     """Holds the parameters of the Gaussian process's covariance.
 
-    Deviations are in log(time), and length scales in log2 of a size. The values were chosen by
-    replaying the recorded H100 sweeps.
+    Standard deviations are in log(time), and length scales in log2 of a size. The values were
+    chosen by replaying the search on recorded H100 timings.
     """
 
     level: float = 0.3
-    """The model's error that all kernels of a shape share."""
+    """The deviation of the error that all kernels of a shape share."""
     tile: float = 0.10
+    """The deviation of the error that is due to a kernel's tile."""
     tile_length_scale: float = 0.9
     kernel: float = 0.07
-    """The deviation of the error that is due to a kernel's parameters other than its tile."""
+    """The deviation of the error that is due to a kernel's details."""
     details_length_scale: float = 0.5
-    """The share of those parameters that may differ before kernels stop being alike."""
+    """The share of the details that may differ before kernels stop being alike."""
     own: float = 0.025
     """The deviation of the error that one kernel shares with no other."""
     noise: float = 0.015
+    """The deviation of a measurement."""
     shape_length_scale: float = 2.5
     shared: float = 0.75
     """The share of a kernel's error that carries over to a very similar shape."""
 
 
 class Surrogate:
-    """The posterior over the times of one family's candidates for a shape."""
+    """The posterior over the times of the candidates in `pool`, which are of one family and shape.
+
+    Every array has one entry for each point. The points are the pool's candidates, followed by the
+    observations.
+    """
 
     def __init__(
         self,
@@ -61,63 +72,83 @@ class Surrogate:
         prior: Prior = Prior(),
     ) -> None:
         self._prior = prior
+        self._pool_size = len(pool)
         entries = [*pool, *(observation.entry for observation in observations)]
         self._tiles = np.array([entry.tile for entry in entries])
-        # Details are compared only for equality, so their cached hashes stand for them.
-        self._details = np.array([_codes(entry.details) for entry in entries])
-        runs = itertools.groupby(observation.problem for observation in observations)
-        shapes = [(problem, len(pool)), *((shape, len(list(run))) for shape, run in runs)]
-        numbers = {shape: number for number, (shape, _) in enumerate(shapes)}
-        places = [(numbers[shape], *np.log2(shape.sizes())) for shape, _ in shapes]
-        self._places = np.repeat(places, [count for _, count in shapes], axis=0)
+        # Details are compared only for equality, so their hashes are enough.
+        self._details = np.array([_hashes(entry.details) for entry in entries])
         self._log_estimates = np.log([entry.estimate_us for entry in entries])
-        self._pool = len(pool)
 
-        seen = np.arange(len(pool), len(entries))
-        errors = np.log([o.time_us for o in observations]) - self._log_estimates[seen]
-        # Cap large errors: a kernel that spills badly says little about similar kernels.
-        errors = np.minimum(errors, np.median(errors) + 0.5) if len(seen) else errors
-        across = self._covariance(seen)
-        lower = np.linalg.cholesky(across[:, seen] + prior.noise**2 * np.eye(len(seen)))
-        self._basis = np.linalg.solve(lower, across)
-        self._mean = self._log_estimates + np.linalg.solve(lower, errors) @ self._basis
+        # Consecutive points mostly have the same shape, so each run of them is converted once.
+        shapes, run_lengths = [problem], [len(pool)]
+        for shape, run in itertools.groupby(observation.problem for observation in observations):
+            shapes.append(shape)
+            run_lengths.append(len(list(run)))
+        id_of_shape = {shape: index for index, shape in enumerate(shapes)}
+        self._shape_ids = np.repeat([id_of_shape[shape] for shape in shapes], run_lengths)
+        log_sizes = [np.log2(shape.sizes()) for shape in shapes]
+        self._log_sizes = np.repeat(log_sizes, run_lengths, axis=0)
+
+        observed = np.arange(len(pool), len(entries))
+        errors = np.log([o.time_us for o in observations]) - self._log_estimates[observed]
+        if observations:
+            # Cap large errors: a kernel that spills badly says little about similar kernels.
+            errors = np.minimum(errors, np.median(errors) + 0.5)
+        # With K the covariance and L the Cholesky factor of K[observed, observed] plus noise,
+        # `_basis` is L^-1 K[observed, :], and the posterior covariance is K - _basis.T @ _basis.
+        covariance = self._covariance(observed)
+        noise = prior.noise**2 * np.eye(len(observed))
+        cholesky = np.linalg.cholesky(covariance[:, observed] + noise)
+        self._basis = np.linalg.solve(cholesky, covariance)
+        self._mean = self._log_estimates + np.linalg.solve(cholesky, errors) @ self._basis
 
     @property
     def expected_us(self) -> Any:
-        return np.exp(self._mean[: self._pool])
+        return np.exp(self._mean[: self._pool_size])
 
     def expected_improvement(self, best_us: float) -> Any:
         """Returns, for each candidate, the expected drop in log(best time) if it were timed."""
-        p = self._prior
-        total = p.level**2 + p.tile**2 + p.kernel**2 + p.own**2
-        spread = np.sqrt(np.maximum(total - (self._basis**2).sum(0), 1e-8))[: self._pool]
-        z = (math.log(best_us) - self._mean[: self._pool]) / spread
-        return spread * (np.maximum(z, 0) + np.interp(np.abs(z), _DEVIATIONS, _EXCESS))
+        prior = self._prior
+        prior_variance = prior.level**2 + prior.tile**2 + prior.kernel**2 + prior.own**2
+        variance = np.maximum(prior_variance - (self._basis**2).sum(0), 1e-8)
+        deviation = np.sqrt(variance)[: self._pool_size]
+        z = (math.log(best_us) - self._mean[: self._pool_size]) / deviation
+        return deviation * (np.maximum(z, 0) + np.interp(np.abs(z), _DEVIATIONS, _EXCESS))
 
     def assume_timed(self, index: int) -> None:
-        """Treats a candidate as timed at its expected time, so similar ones promise less."""
-        row = self._covariance(np.array([index]))[0] - self._basis[:, index] @ self._basis
-        scale = math.sqrt(max(row[index], 0) + self._prior.noise**2)
-        self._basis = np.vstack([self._basis, row / scale])
+        """Conditions on a candidate as if it had been timed at its expected time.
+
+        The variance of similar candidates falls, so a batch does not fill up with near copies.
+        """
+        prior_row = self._covariance(np.array([index]))[0]
+        posterior_row = prior_row - self._basis[:, index] @ self._basis
+        scale = math.sqrt(max(posterior_row[index], 0) + self._prior.noise**2)
+        self._basis = np.vstack([self._basis, posterior_row / scale])
 
     def _covariance(self, rows: Any) -> Any:
-        p = self._prior
+        """Returns the prior covariance of the points at the indices `rows` with all points."""
+        prior = self._prior
         tile_distance = _squared_distances(self._tiles[rows], self._tiles)
-        near_tile = np.exp(-tile_distance / (2 * p.tile_length_scale**2))
-        differing = (self._details[rows, None] != self._details[None]).sum(2)
-        near_details = np.exp(-differing / max(1, self._details.shape[1]) / p.details_length_scale)
-        same_kernel = (tile_distance < 1e-6) & (differing == 0)
-        same_shape = self._places[rows, :1] == self._places[:, 0]
-        shape_distance = _squared_distances(self._places[rows, 1:], self._places[:, 1:])
-        near_shape = p.shared * np.exp(-shape_distance / (2 * p.shape_length_scale**2))
-        kernels = near_tile * (p.tile**2 + p.kernel**2 * near_details) + p.own**2 * same_kernel
-        return (p.level**2 + kernels) * (near_shape + (1 - p.shared) * same_shape)
+        near_tile = np.exp(-tile_distance / (2 * prior.tile_length_scale**2))
+        differing_details = (self._details[rows, None] != self._details[None]).sum(2)
+        differing_share = differing_details / max(1, self._details.shape[1])
+        near_details = np.exp(-differing_share / prior.details_length_scale)
+        same_kernel = (tile_distance < 1e-6) & (differing_details == 0)
+        similar_kernels = near_tile * (prior.tile**2 + prior.kernel**2 * near_details)
+        kernel_covariance = similar_kernels + np.where(same_kernel, prior.own**2, 0)
+
+        same_shape = self._shape_ids[rows, None] == self._shape_ids
+        shape_distance = _squared_distances(self._log_sizes[rows], self._log_sizes)
+        near_shape = prior.shared * np.exp(-shape_distance / (2 * prior.shape_length_scale**2))
+        shape_correlation = near_shape + np.where(same_shape, 1 - prior.shared, 0)
+        return (prior.level**2 + kernel_covariance) * shape_correlation
 
 
 @functools.lru_cache(maxsize=2**16)
-def _codes(details: tuple[object, ...]) -> tuple[int, ...]:
+def _hashes(details: tuple[object, ...]) -> tuple[int, ...]:
     return tuple(map(hash, details))
 
 
 def _squared_distances(some: Any, others: Any) -> Any:
+    """Returns the squared distance from each row of `some` to each row of `others`."""
     return (some**2).sum(1)[:, None] + (others**2).sum(1) - 2 * some @ others.T
