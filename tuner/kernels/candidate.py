@@ -3,15 +3,15 @@
 from typing import NamedTuple
 
 JOINT = "+"
-"""Stands between the names of the two stages in the name of a MoE layer's kernel."""
+"""Separates the two stages in the name of a MoE layer's kernel, as in `first+second`."""
 
 
 class Candidate(NamedTuple):
-    """Identifies a kernel and its split count. With a problem, this is enough to build it."""
+    """A kernel and its count of K splits. With a problem, these determine what to compile."""
 
     backend: str
     kernel: str
-    """This is the kernel's name, which spells out its parameters."""
+    """The kernel's name, which encodes its parameters."""
     split_k: int = 1
 
     def __str__(self) -> str:

@@ -1,4 +1,11 @@
-"""Estimates a tiled kernel's time: an analytic model, times a correction fitted to timings."""
+"""Estimates a tiled kernel's time: an analytic model, times a correction fitted to timings.
+
+A kernel family describes its kernels' work as a `Tiling`. `parts` turns the tiling into times for
+matrix math, loads, memory traffic and so on. `analyse` adds those up and derives features, which
+`estimate` feeds to a small network for the correction. `tune fit` fits the `Coefficients` of both
+steps. Values are numpy arrays with one element per kernel. A round is the set of blocks that run on
+a CU at the same time.
+"""
 
 import json
 import os
@@ -17,6 +24,7 @@ from tuner.paths import INSTANCES
 
 MAX_THREADS_PER_CU = 2048
 SHORTEST_TILE = 16
+# Maps the keys of older model files to the fields of `Coefficients`.
 _OLDER_KEYS = {"traits": "weights", "units": "hidden_weights", "unit_weights": "output_weights"}
 
 
@@ -29,7 +37,7 @@ class Tiling:
 
     dtype: str
     blocks: Any
-    """The count of blocks in the whole grid, with those of all splits."""
+    """The count of blocks in the whole grid, over all splits of K."""
     loops: Any
     """The count of iterations of a block's main loop."""
     loop_flops: Any
@@ -60,11 +68,13 @@ class Coefficients:
     wave_us: float
     """The time to fill and drain the pipeline, for each round of blocks."""
     loop_us: float
+    """The fixed cost of one iteration of the main loop."""
     latency_us: float
     """The time from the issue of a load to the arrival of its data."""
     memory_share: float
     """The share of the datasheet's bandwidth that a kernel reaches."""
     compute_share: float
+    """The share of the datasheet's matrix rate that a kernel reaches."""
     half_speed_reuse: float
     """The `wave_reuse` at which LDS reads halve the matrix rate."""
     load_bytes_per_clock: float
@@ -75,14 +85,15 @@ class Coefficients:
     overlap: float
     """The p of the p-norm of the overlapping `Parts`: 1 adds them, and infinity takes the max."""
     rounding: float
-    """How far a CU's mean count of blocks is rounded up: 0 is not at all, and 1 is in full."""
+    """How far the mean count of blocks per CU is rounded up. A mean of 2.2 counts as 2.2 if this is
+    0, as 2.6 if it is 0.5, and as 3 if it is 1."""
     weights: Mapping[str, float]
     """With features x, the log of the correction is a network with one hidden layer:
     `weights @ x + output_weights @ tanh(hidden_weights @ x)`."""
     hidden_weights: Mapping[str, Sequence[float]] = field(default_factory=dict)
     output_weights: Sequence[float] = ()
     proven: Sequence[str] = ()
-    """The kernels that won a shape in the tables that this was fitted to."""
+    """The kernels that won a shape in the tables that this model was fitted to."""
 
     def __post_init__(self) -> None:
         if any(len(row) != len(self.output_weights) for row in self.hidden_weights.values()):
@@ -97,7 +108,7 @@ class Coefficients:
 
 
 class Parts(NamedTuple):
-    """Holds the terms of an estimate, in microseconds. The first four overlap, and the rest add."""
+    """Holds the terms of an estimate, in microseconds. See `total_us` for how they combine."""
 
     matrix: Any
     loads: Any
@@ -109,17 +120,25 @@ class Parts(NamedTuple):
     split: Any
 
     def total_us(self, overlap: float) -> Any:
-        return sum(bound**overlap for bound in self[:4]) ** (1 / overlap) + sum(self[4:])
+        """Returns the p-norm of the four terms that overlap in time, plus the other four terms."""
+        overlapping = (self.matrix, self.loads, self.latency, self.memory)
+        serial_us = self.launch + self.rounds + self.stores + self.split
+        return sum(term**overlap for term in overlapping) ** (1 / overlap) + serial_us
 
 
 def coefficients(model_file: Path) -> Coefficients:
-    """Returns the family's cost model, or else its backend's general one.
+    """Returns the family's cost model, or else its backend's general `model.json`.
 
-    Each file is looked for in the folder `TUNE_MODEL` first, and then among those that we ship.
+    Each file is looked for in the folder `TUNE_MODEL` first, and then in the built-in `instances/`.
     """
-    folders = [Path(own), INSTANCES] if (own := os.environ.get("TUNE_MODEL")) else [INSTANCES]
+    folders = [INSTANCES]
+    user_folder = os.environ.get("TUNE_MODEL")
+    if user_folder:
+        folders.insert(0, Path(user_folder))
     if not folders[0].is_dir():
-        raise TuneError(f"TUNE_MODEL is {own}, which is no folder; make it with `tune fit`")
+        raise TuneError(
+            f"TUNE_MODEL is {user_folder}, which is not a folder; make it with `tune fit`"
+        )
     files = (model_file, model_file.with_name("model.json"))
     paths = (folder / file for file in files for folder in folders)
     return read_coefficients(next(path for path in paths if path.exists()))
@@ -135,30 +154,38 @@ def read_coefficients(path: Path) -> Coefficients:
 
 def estimate(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, Any]:
     """Returns the analytic time in microseconds, and the factor that corrects it."""
-    analytic_us, found = analyse(t, device, c)
-    names = [name for name in found if name in c.weights or name in c.hidden_weights]
+    analytic_us, features = analyse(t, device, c)
+    names = [name for name in features if name in c.weights or name in c.hidden_weights]
     values = np.empty((len(names), *np.shape(analytic_us)), np.float32)
-    for place, name in enumerate(names):
-        values[place] = found[name]
-    unused = [0.0] * len(c.output_weights)
-    weights = [[c.weights.get(name, 0), *c.hidden_weights.get(name, unused)] for name in names]
-    matrix = np.array(weights, np.float32).reshape(len(names), 1 + len(unused))
-    # Unlike a BLAS product, this starts no threads, and gives equal kernels equal estimates.
+    for row, name in enumerate(names):
+        values[row] = features[name]
+    # `matrix` has a row for each feature: its linear weight, then its weight in each hidden unit.
+    units = len(c.output_weights)
+    zeros = [0.0] * units
+    weights = [[c.weights.get(name, 0), *c.hidden_weights.get(name, zeros)] for name in names]
+    matrix = np.array(weights, np.float32).reshape(len(names), 1 + units)
+    # Unlike a BLAS product, `einsum` starts no threads, and gives equal kernels equal estimates.
     layer = np.einsum("fu,f...->u...", matrix, values)
-    correction = layer[0] + np.einsum("u,u...->...", np.array(c.output_weights), np.tanh(layer[1:]))
-    return analytic_us, np.exp(correction)
+    linear, hidden = layer[0], np.tanh(layer[1:])
+    log_correction = linear + np.einsum("u,u...->...", np.array(c.output_weights), hidden)
+    return analytic_us, np.exp(log_correction)
 
 
 def analyse(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, dict[str, Any]]:
     """Returns the analytic time, and the correction's features, each scaled to lie near zero."""
     times = parts(t, device, c)
     total_us = times.total_us(c.overlap)
-    # The shares leave out the split's own cost. What remains is like an unsplit product with more
-    # blocks and a shorter K, which is the kind that the tables have measured.
+    # Each term's share of the time is a feature. The shares leave out the split's overhead: without
+    # it, a split GEMM looks like an unsplit GEMM with more blocks and a shorter K, and unsplit
+    # GEMMs are what the tables have measured.
     unsplit_us = total_us - times.split
-    shares = zip(Parts._fields[:-1], times, strict=False)
+    share_features = {
+        f"{name}_part": 3 * part_us / unsplit_us - 1
+        for name, part_us in times._asdict().items()
+        if name != "split"
+    }
     return total_us, {
-        **{f"{name}_part": 3 * part_us / unsplit_us - 1 for name, part_us in shares},
+        **share_features,
         **_device_features(t, device),
         **_block_features(t),
         **t.features,
@@ -173,7 +200,7 @@ def _device_features(t: Tiling, device: Device) -> dict[str, Any]:
     flops_us = t.blocks * t.loops * t.loop_flops / device.flops_per_us(t.dtype)
     intensity = np.log2(flops_us * device.bytes_per_us / t.memory_bytes)
     return {
-        "one": 1,
+        "one": 1,  # the network's bias
         device.gfx: 1,
         "few_cus": np.clip(np.log2(256 / device.cu_num) / 2, 0, 1),
         "empty_cus": np.clip(-fill, 0, 3),
@@ -190,6 +217,7 @@ def _device_features(t: Tiling, device: Device) -> dict[str, Any]:
 
 
 def _block_features(t: Tiling) -> dict[str, Any]:
+    """Returns features of one block's loop and resources, each centred on a typical value."""
     return {
         "loops": np.clip(np.log2(t.loops), 0, 7) / 2 - 2,
         "one_loop": t.loops == 1,
@@ -206,21 +234,25 @@ def _block_features(t: Tiling) -> dict[str, Any]:
 
 
 def _unevenness(count: Any) -> Any:
+    """Returns the waste in rounding `count` up: 0 for a whole number, and nearly 2 for 1.01."""
     return 2 * np.log2(np.ceil(count) / np.maximum(count, 1))
 
 
 def resident_blocks(device: Device, threads: Any, lds_bytes: Any, registers: Any) -> Any:
-    """Returns how many blocks one CU holds at a time."""
+    """Returns how many blocks can run on one CU at a time."""
     architecture = device.architecture
     by_lds = architecture.lds_bytes // np.maximum(lds_bytes, 1)
     by_registers = architecture.registers_per_cu // np.maximum(registers * threads, 1)
-    return np.maximum(
-        1, np.minimum(np.minimum(by_lds, by_registers), MAX_THREADS_PER_CU // threads)
-    )
+    by_threads = MAX_THREADS_PER_CU // threads
+    fewest = np.minimum(np.minimum(by_lds, by_registers), by_threads)
+    return np.maximum(1, fewest)
 
 
 def sensible(k: Any, t: Tiling, rows: int, device: Device) -> Rules:
-    """Yields rules against kernels that cannot win, which keep an exhaustive search short."""
+    """Yields pruning rules against kernels that cannot win, to keep an exhaustive search short.
+
+    `k` is the `Grid` of the kernels' parameters, and `rows` is the problem's M.
+    """
     yield "over half of the tile is padding", k.block_m <= max(2 * rows, SHORTEST_TILE)
     yield "the device is full without split-K", (t.split_k == 1) | (t.blocks <= 4 * device.cu_num)
 
@@ -231,19 +263,26 @@ def parts(t: Tiling, device: Device, c: Coefficients) -> Parts:
     per_cu = mean_per_cu + min(c.rounding, 1) * (np.ceil(mean_per_cu) - mean_per_cu)
     resident = np.minimum(resident_blocks(device, t.threads, t.lds_bytes, t.registers), per_cu)
     rounds = per_cu / resident
-    turns = per_cu * t.loops
+    loops_per_cu = per_cu * t.loops
 
-    busy_simds = np.minimum(1, resident * ceil_div(t.threads, device.architecture.wave_size) / 4)
-    cu_flops_per_us = device.flops_per_us(t.dtype) / device.cu_num * c.compute_share * busy_simds
-    stored = t.store_bytes / device.clock_mhz
-    adding_us = t.blocks / device.cu_num * stored / c.split_bytes_per_clock
+    # A CU has four SIMDs, so it needs four waves to reach its full matrix rate.
+    busy_simd_share = np.minimum(
+        1, resident * ceil_div(t.threads, device.architecture.wave_size) / 4
+    )
+    cu_flops_per_us = (
+        device.flops_per_us(t.dtype) / device.cu_num * c.compute_share * busy_simd_share
+    )
+    # Dividing this by a rate in bytes per clock gives microseconds.
+    store_bytes_per_mhz = t.store_bytes / device.clock_mhz
+    add_splits_us = t.blocks / device.cu_num * store_bytes_per_mhz / c.split_bytes_per_clock
+    lds_slowdown = 1 + c.half_speed_reuse / t.wave_reuse
     return Parts(
-        matrix=turns * t.loop_flops * (1 + c.half_speed_reuse / t.wave_reuse) / cu_flops_per_us,
-        loads=turns * t.loop_bytes / (c.load_bytes_per_clock * device.clock_mhz),
+        matrix=loops_per_cu * t.loop_flops * lds_slowdown / cu_flops_per_us,
+        loads=loops_per_cu * t.loop_bytes / (c.load_bytes_per_clock * device.clock_mhz),
         latency=rounds * t.loops * (c.loop_us + c.latency_us / t.loads_in_flight),
         memory=t.memory_bytes / (c.memory_share * device.bytes_per_us),
         launch=c.launch_us,
         rounds=rounds * c.wave_us,
-        stores=per_cu * stored / c.store_bytes_per_clock,
-        split=(t.split_k > 1) * (c.split_us + adding_us),
+        stores=per_cu * store_bytes_per_mhz / c.store_bytes_per_clock,
+        split=np.where(t.split_k > 1, c.split_us + add_splits_us, 0),
     )

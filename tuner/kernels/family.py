@@ -1,9 +1,12 @@
-"""Defines `Family`, the interface to one backend's kernels for one op.
+"""Defines `Family`, the interface to one backend's kernels for one kind of problem.
 
-Searching, measuring and dispatch reach the kernels only through this interface.
+An example is CK's block-scale GEMM. Searching, measuring and runtime dispatch reach the kernels
+only through this interface. A candidate is a kernel's name with a count of K splits. A race is the
+tuning of one shape, and its winner becomes that shape's row in a table.
 """
 
 import enum
+import itertools
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -30,7 +33,7 @@ if TYPE_CHECKING:
 
 P = TypeVar("P", bound=Problem)
 
-_EMPTY_SPACE = "--space leaves no kernel of this family; without it, --list shows some that run"
+_EMPTY_SPACE = "--space leaves no kernel of this family; run --list without it to see valid kernels"
 
 Launch = Callable[..., Any]
 """`launch(empty, *inputs)` queues the work and returns the result: a tensor, or a tuple of them.
@@ -44,11 +47,11 @@ class Role(enum.Enum):
     """Says what part a family's kernels play in a race."""
 
     TUNED = enum.auto()
-    """Its kernels are searched."""
+    """The family's kernels are searched for the fastest."""
     DEFAULT = enum.auto()
-    """It is a library's own choice, which needs no compiler and may become the row."""
+    """The kernel is a library's own choice, which needs no compiler and may become the row."""
     RIVAL = enum.auto()
-    """It is timed beside the winner for comparison, and never becomes the row."""
+    """The kernel is timed beside the winner for comparison, and never becomes the row."""
 
 
 class Ranked(NamedTuple):
@@ -61,7 +64,7 @@ class Ranked(NamedTuple):
     details: tuple[object, ...] = ()
     """The other parameters, which the search compares only for equality."""
     opens: bool = False
-    """Whether a guided search times it in its first batch, whatever other shapes have shown."""
+    """Whether the candidate is in the opening: a guided search's fixed first batch."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Ranking:
     entries: list[Ranked]
     """The candidates, with the most promising first."""
     valid: int
+    """How many candidates passed every rule, including those beyond the limit on `entries`."""
     rejected: Counter[str] = field(default_factory=Counter)
 
 
@@ -88,15 +92,15 @@ class Family(ABC, Generic[P]):
 
     @abstractmethod
     def owns(self, problem: P, kernel: str) -> bool:
-        """Returns whether the name is one of this family's."""
+        """Returns whether `kernel` is the name of one of this family's kernels."""
 
     @abstractmethod
     def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
-        """Returns the `limit` most promising valid candidates. It compiles nothing."""
+        """Returns the `limit` most promising valid candidates, without compiling anything."""
 
     @abstractmethod
     def objection(self, problem: P, device: Device, candidate: Candidate) -> str | None:
-        """Returns why the candidate cannot run this shape, if it cannot."""
+        """Returns why the candidate cannot run this shape, or None if it can."""
 
     @abstractmethod
     def load(self, problem: P, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]) -> Launch:
@@ -105,8 +109,8 @@ class Family(ABC, Generic[P]):
     def why_unavailable(self, *, named: bool = False) -> str | None:
         """Returns why this machine cannot compile the family's kernels, and what to do about it.
 
-        Such a family does not race, though its rows stay valid. `named` is true if the user named
-        this backend, in which case the backend may fetch its compiler.
+        An unavailable family is not tuned, though its existing rows stay valid. `named` is true if
+        the user named this backend, in which case the backend may fetch its compiler.
         """
         return None
 
@@ -118,7 +122,7 @@ class Family(ABC, Generic[P]):
         return []
 
     def describe(self, problem: P, device: Device, candidates: Sequence[Candidate]) -> list[Ranked]:
-        """Returns the entries that `rank` would give these candidates, if there is a model."""
+        """Returns the entries that `rank` gives these candidates, or none without a cost model."""
         return []
 
     def tile_columns(self, problem: P, candidate: Candidate) -> dict[str, int]:
@@ -126,7 +130,7 @@ class Family(ABC, Generic[P]):
         return {}
 
     def axis_names(self) -> Collection[str]:
-        """Returns the axes that a user's space can set."""
+        """Returns the names of the kernel parameters that `--space` can set."""
         return ()
 
     def expected_us(self, problem: P, device: Device, candidate: Candidate) -> float:
@@ -147,7 +151,7 @@ class NeedsPreparing(Protocol):
     """A family whose library compiles something at its first call."""
 
     def prepare(self, problem: Any, gpu: "Gpu", inputs: Sequence[Any]) -> None:
-        """Makes that first call. It has no deadline, and raises `RuntimeError` if it fails."""
+        """Makes the first call, without a deadline. Raises `RuntimeError` if the call fails."""
 
 
 @runtime_checkable
@@ -163,7 +167,7 @@ class Staged(Protocol):
     """A family whose kernels are made of stages, each of which can be tuned alone."""
 
     def stage_plans(self, problem: Any, device: Device, space: Space) -> list[tuple[Problem, ...]]:
-        """Returns the ways to cut the problem into stages, with the most promising first."""
+        """Returns each plan, or way to cut the problem into stages, most promising first."""
 
     def join(
         self, problem: Any, plan: Sequence[Problem], winners: Sequence[Candidate]
@@ -172,13 +176,14 @@ class Staged(Protocol):
 
 
 def merged(rankings: Sequence[Ranking]) -> Ranking:
-    """Combines rankings by taking each family's next best candidate in turn."""
-    placed: list[tuple[int, float, Ranked]] = [
-        (place, entry.estimate_us, entry)
-        for ranking in rankings
-        for place, entry in enumerate(ranking.entries)
-    ]
-    entries = [entry for *_, entry in sorted(placed, key=lambda item: item[:2])]
+    """Interleaves rankings: every family's best candidate, then every second best, and so on.
+
+    Candidates with the same place are ordered by estimate.
+    """
+    entries: list[Ranked] = []
+    for same_place in itertools.zip_longest(*(ranking.entries for ranking in rankings)):
+        present = [entry for entry in same_place if entry is not None]
+        entries += sorted(present, key=lambda entry: entry.estimate_us)
     rejected = sum((ranking.rejected for ranking in rankings), Counter[str]())
     return Ranking(entries, sum(ranking.valid for ranking in rankings), rejected)
 
@@ -188,4 +193,5 @@ def explain_rejections(rejected: Counter[str]) -> str:
 
     Earlier causes are left out, because they prune part of every space.
     """
-    return f"no valid candidate: {next(reversed(rejected), _EMPTY_SPACE)}"
+    causes = list(rejected)
+    return f"no valid candidate: {causes[-1] if causes else _EMPTY_SPACE}"

@@ -1,4 +1,11 @@
-"""Defines the base of families that generate kernels from axes and rules, and rank them by cost."""
+"""Defines the base class of kernel families that generate their kernels from a template.
+
+An axis is a template parameter with its values to try, such as `block_m` in (16, 32, 64). The
+combinations form a `Grid`, which has a numpy array for each parameter. A rule yields a cause and a
+boolean array that is true for the kernels that pass. `rank` pairs the surviving kernels with split
+counts for K, and orders the pairs by the cost model. A proven kernel is one that won a shape in the
+tables that the cost model was fitted to.
+"""
 
 import copy
 import dataclasses
@@ -33,14 +40,14 @@ _OPS_WITH_GEMM_TILES = ("gemm", "moe")
 
 
 class ValidPairs(NamedTuple):
-    """The pairs of a kernel and a split that a search may try on one shape."""
+    """The pairs of a kernel and a split count that a search may try on one shape."""
 
     kernels: Grid
     splits: Any
     is_valid: Any
     """A boolean array with a row for each kernel and a column for each split."""
     rejected: Counter[str]
-    """How many of the other pairs each rule pruned."""
+    """How many of the invalid pairs each rule pruned."""
 
     @property
     def count_valid(self) -> int:
@@ -62,15 +69,17 @@ class GeneratedFamily(Family[P]):
     tile_fields: ClassVar[tuple[str, ...]] = ("block_m", "block_n", "block_k")
 
     def __init__(self) -> None:
-        self._spaces: dict[object, tuple[Grid, Counter[str]]] = {}
-        self._proven: dict[Grid, Any] = {}
+        self._kernels_cache: dict[object, tuple[Grid, Counter[str]]] = {}
+        """Caches the results of `kernels`."""
+        self._proven_cache: dict[Grid, Any] = {}
+        """Caches the results of `_is_proven`."""
 
     @abstractmethod
     def names(self, problem: P) -> NameFormat:
         """Returns the format of the kernels' names. Its fields are the columns of every grid."""
 
     def generate(self, axes: Axes, problem: P, device: Device) -> Grid:
-        """Returns every kernel that the axes describe. It must not read the problem's sizes."""
+        """Returns every kernel that the axes describe. The result must not depend on sizes."""
         return Grid.product(**axes)
 
     @abstractmethod
@@ -86,25 +95,26 @@ class GeneratedFamily(Family[P]):
         """Returns the work of each kernel, as the cost model sees it."""
 
     def worth_trying(self, k: Grid, problem: P, device: Device) -> Rules:
-        """Yields rules that only prune the default space. A row that breaks them still runs."""
+        """Yields rules that only prune the default search. A table's kernel may break them."""
         yield from ()
 
     def toolchain_rules(self, k: Grid, problem: P, device: Device) -> Rules:
-        """Yields the rules of this machine's toolchain. A row that breaks them is still valid."""
+        """Yields the limits of this machine's compiler. A table's kernel may break them."""
         yield from ()
 
     def estimate_us(self, k: Grid, problem: P, device: Device) -> Any:
-        """Returns each kernel's estimated time, including the fitted correction."""
-        c = self.coefficients
-        analytic_us, factor = cost.estimate(self.tiling(k, problem, device), device, c)
-        if c.knows_splits or not np.any(k.split_k > 1):
+        """Returns each kernel's estimated time: an analytic time, times a fitted correction."""
+        model = self.coefficients
+        analytic_us, factor = cost.estimate(self.tiling(k, problem, device), device, model)
+        if model.knows_splits or not np.any(k.split_k > 1):
             return analytic_us * factor
-        # The model was not fitted to splits. So a split is credited with at most its analytic gain,
-        # and with no gain if the unsplit kernel already fills the device.
+        # The model was not fitted to split-K timings, so it must not overrate a split. A split
+        # never gets a lower correction than the unsplit kernel. If the unsplit kernel already fills
+        # the device, a split also takes at least the unsplit time plus the split's overhead.
         unsplit = self.tiling(k.assign(split_k=1), problem, device)
-        unsplit_us, unsplit_factor = cost.estimate(unsplit, device, c)
-        is_needless = (k.split_k > 1) & (unsplit.blocks > 2 * device.cu_num)
-        min_us = is_needless * (unsplit_us + c.split_us)
+        unsplit_us, unsplit_factor = cost.estimate(unsplit, device, model)
+        is_needless_split = (k.split_k > 1) & (unsplit.blocks > 2 * device.cu_num)
+        min_us = np.where(is_needless_split, unsplit_us + model.split_us, 0)
         return np.maximum(analytic_us, min_us) * np.maximum(factor, unsplit_factor)
 
     def proven_kernels(self, problem: P) -> Iterator[dict[str, int | str]]:
@@ -121,9 +131,10 @@ class GeneratedFamily(Family[P]):
 
     def with_model(self, coefficients: cost.Coefficients) -> Self:
         """Returns a copy of the family that ranks by other coefficients."""
-        twin = copy.copy(self)
-        twin.coefficients, twin._proven = coefficients, {}
-        return twin
+        family = copy.copy(self)
+        family.coefficients = coefficients
+        family._proven_cache = {}
+        return family
 
     @property
     def model_file(self) -> Path:
@@ -143,17 +154,18 @@ class GeneratedFamily(Family[P]):
         return dict(self.names(problem).parse(candidate.kernel) or {})
 
     def tile_axes(self, k: Grid, problem: P) -> dict[str, Any]:
-        """Returns each kernel's values on those of `TILE_AXES` that this family has."""
+        """Returns the grid's columns for the tile sizes in `TILE_AXES` that this family has."""
         return {axis: k.columns[axis] for axis in TILE_AXES.values() if axis in k.columns}
 
     def kernels(self, problem: P, device: Device, space: Space) -> tuple[Grid, Counter[str]]:
         """Returns the kernels that fit the device, and how many kernels each rule rejected."""
         key = (device.gfx, problem.kind, *space.axes.items(), space.kernels)
-        if key not in self._spaces:
-            grid = self._with_asked_tiles(self._unpruned(problem, device, space), problem, space)
-            alive, rejected = apply_rules(self.kernel_rules(grid, problem, device), (len(grid),))
-            self._spaces[key] = grid[alive], rejected
-        return self._spaces[key]
+        if key not in self._kernels_cache:
+            grid = self._unpruned(problem, device, space)
+            grid = self._with_asked_tiles(grid, problem, space)
+            is_valid, rejected = apply_rules(self.kernel_rules(grid, problem, device), (len(grid),))
+            self._kernels_cache[key] = grid[is_valid], rejected
+        return self._kernels_cache[key]
 
     def valid_pairs(self, kernels: Grid, problem: P, device: Device, space: Space) -> ValidPairs:
         """Applies the rules that depend on the shape to kernels that fit the device."""
@@ -164,30 +176,36 @@ class GeneratedFamily(Family[P]):
         return ValidPairs(kernels, np.array(splits), is_valid, rejected)
 
     def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
-        kernels, unfit = self.kernels(problem, device, space)
+        kernels, rejected_for_device = self.kernels(problem, device, space)
         is_proven = self._is_proven(problem, kernels)
-        # The consumer's rule rejects most families entirely, so applying it first saves time.
-        if rule := space.consumer_rule:
-            kept = np.broadcast_to(rule(self, kernels.assign(split_k=1), problem), len(kernels))
+        # A consumer of the tables, such as AITER, may be able to run only some kernels. Its rule
+        # rejects most families entirely, so applying that rule first saves time.
+        if space.consumer_rule:
+            can_run = space.consumer_rule(self, kernels.assign(split_k=1), problem)
+            kept = np.broadcast_to(can_run, len(kernels))
             kernels, is_proven = kernels[kept], is_proven[kept]
-        _, splits, alive, rejected = self.valid_pairs(kernels, problem, device, space)
-        if not (valid := int(np.count_nonzero(alive))):
-            return Ranking([], 0, unfit + rejected)
-        pairs = Pairs(kernels, splits, self.tile_fields)
+        valid = self.valid_pairs(kernels, problem, device, space)
+        rejected = rejected_for_device + valid.rejected
+        valid_count = valid.count_valid
+        if not valid_count:
+            return Ranking([], 0, rejected)
+
+        pairs = Pairs(kernels, valid.splits, self.tile_fields)
         estimate = functools.partial(self._estimates, problem=problem, device=device)
+        # The opening is the first batch that a guided search times. A user's list has none.
         if space.kernels:
-            (leaders, estimates), opening = pairs.each_kernel_first(alive, estimate, limit), 0
+            leaders, estimates = pairs.each_kernel_first(valid.is_valid, estimate, limit)
+            opening_size = 0
         else:
             proven = np.flatnonzero(is_proven)
             # A consumer may later refuse a split, which would drop a proven kernel that was listed
-            # only at that split. So with a consumer's rule, each is listed at its smallest split.
-            leaders, estimates, opening = pairs.proven_first(
-                alive, proven, estimate, limit, unsplit=bool(space.consumer_rule)
+            # only at that split. So with a consumer's rule, proven kernels are split the least.
+            leaders, estimates, opening_size = pairs.proven_first(
+                valid.is_valid, proven, estimate, limit, unsplit=bool(space.consumer_rule)
             )
         entries = self._entries(problem, leaders, estimates)
-        # The opening is the first batch that a guided search times.
-        entries[:opening] = [entry._replace(opens=True) for entry in entries[:opening]]
-        return Ranking(entries, valid, unfit + rejected)
+        entries[:opening_size] = [entry._replace(opens=True) for entry in entries[:opening_size]]
+        return Ranking(entries, valid_count, rejected)
 
     def describe(self, problem: P, device: Device, candidates: Sequence[Candidate]) -> list[Ranked]:
         k = self.grid_of(problem, candidates)
@@ -215,8 +233,9 @@ class GeneratedFamily(Family[P]):
         tiling = self.tiling(self.grid_of(problem, [candidate]), problem, device)
         # A tuned tile often fills the CUs exactly, so a slightly larger size needs another round of
         # blocks. `rounding=1` counts a partly filled round as a whole one.
-        c = dataclasses.replace(self.coefficients, rounding=1)
-        return float(np.max(cost.parts(tiling, device, c).total_us(c.overlap)))
+        model = dataclasses.replace(self.coefficients, rounding=1)
+        times_us = cost.parts(tiling, device, model).total_us(model.overlap)
+        return float(np.max(times_us))  # `times_us` has only one value
 
     def is_deterministic(self, problem: P, candidate: Candidate) -> bool:
         return bool(self.deterministic(self.parameters(problem, candidate), problem))
@@ -228,25 +247,34 @@ class GeneratedFamily(Family[P]):
         return parameters | {"split_k": candidate.split_k}
 
     def _is_proven(self, problem: P, kernels: Grid) -> Any:
-        if kernels not in self._proven:
+        """Returns a boolean array that is true for each proven kernel."""
+        if kernels not in self._proven_cache:
             is_proven = np.zeros(len(kernels), dtype=bool)
             for kernel in self.proven_kernels(problem):
                 is_proven[kernels.find(kernel)] = True
-            self._proven[kernels] = is_proven
-        return self._proven[kernels]
+            self._proven_cache[kernels] = is_proven
+        return self._proven_cache[kernels]
 
     def _axes(self, space: Space) -> Axes:
-        axes = {name: space.axes.get(name, usual) for name, usual in self.default_axes.items()}
-        for name, usual in self.default_axes.items():
-            is_word = isinstance(usual[0], str)
+        """Returns the family's axes, with the user's values in place of the defaults.
+
+        An axis of words accepts only its default words. An axis of numbers accepts its defaults,
+        and any other positive number.
+        """
+        axes = {}
+        for name, defaults in self.default_axes.items():
+            axes[name] = space.axes.get(name, defaults)
+            takes_words = isinstance(defaults[0], str)
             for value in axes[name]:
-                if value not in usual and (is_word or isinstance(value, str) or not value):
-                    remedy = f"one of {', '.join(map(str, usual))}" if is_word else "1 or more"
-                    raise TuneError(f"--space: {ck_name(name)} cannot be {value!r}; use {remedy}")
+                is_positive_number = not isinstance(value, str) and value != 0
+                if value in defaults or (is_positive_number and not takes_words):
+                    continue
+                remedy = f"one of {', '.join(map(str, defaults))}" if takes_words else "1 or more"
+                raise TuneError(f"--space: {ck_name(name)} cannot be {value!r}; use {remedy}")
         return axes
 
     def _splits(self, problem: P, space: Space) -> Sequence[int]:
-        """Returns the splits to try. `size_rules` later rejects those that the family cannot do."""
+        """Returns the split counts to try. `size_rules` rejects any that the family cannot do."""
         splits: Any = self._axes(space).get("split_k", (1,))
         if problem.op in _OPS_WITH_GEMM_TILES and "split_k" in space.axes:
             return [split for split in space.axes["split_k"] if isinstance(split, int) and split]
@@ -256,40 +284,53 @@ class GeneratedFamily(Family[P]):
     def _with_asked_tiles(self, k: Grid, problem: P, space: Space) -> Grid:
         """Keeps the kernels that have the tile sizes that the space asks for.
 
-        `generate` alone cannot ensure them, because it derives some tile sizes from other axes.
+        `generate` may return other tile sizes too, because it derives some of them from other axes.
         """
         asked = [axis for axis in TILE_AXES.values() if axis in space.axes]
         if not asked or problem.op not in _OPS_WITH_GEMM_TILES:
             return k
-        with np.errstate(divide="ignore"):  # a listed name may hold any numbers
+        with np.errstate(divide="ignore"):  # a kernel name from the user may contain a zero
             tile = self.tile_axes(k, problem)
         is_asked = np.ones(len(k), dtype=bool)
         for axis in asked:
-            is_asked &= axis in tile and np.isin(tile[axis], space.axes[axis])
+            if axis in tile:
+                is_asked &= np.isin(tile[axis], space.axes[axis])
+            else:
+                is_asked[:] = False
         return k[is_asked]
 
     def _listed_split_rules(self, k: Grid, problem: P, space: Space) -> Rules:
-        """Yields the rule that holds each kernel to the splits that the user's list gives it."""
+        """Yields the rule that limits each kernel to the split counts that the user's list gives.
+
+        A kernel that is listed without a split count keeps the family's default counts. `k` comes
+        from `Grid.against`, so it has a row for each kernel and a column for each split count.
+        """
         if "split_k" in space.axes:
             return
-        kernels = Grid({name: k.columns[name].ravel() for name in self.names(problem).fields})
-        is_listed = np.ones((len(kernels), k.split_k.size), dtype=bool)
-        is_listed &= np.isin(k.split_k, self.default_axes.get("split_k", (1,)))
+        names = self.names(problem)
+        kernels = Grid({field: k.columns[field].ravel() for field in names.fields})
+        is_allowed = np.ones((len(kernels), k.split_k.size), dtype=bool)
+        is_allowed &= np.isin(k.split_k, self.default_axes.get("split_k", (1,)))
         for name, pairs in grouped(space.kernel_splits, lambda pair: pair[0]).items():
-            if kernel := self.names(problem).parse(name):
-                is_listed[kernels.find(kernel)] = np.isin(k.split_k, [s for _, s in pairs])
-        yield "the list gives it another split_k", is_listed
+            if parameters := names.parse(name):
+                listed_splits = [split for _, split in pairs]
+                is_allowed[kernels.find(parameters)] = np.isin(k.split_k, listed_splits)
+        yield "the list gives it another split_k", is_allowed
 
     def _unpruned(self, problem: P, device: Device, space: Space) -> Grid:
+        """Returns the space's kernels before any rule: generated from axes, or listed by name."""
         names = self.names(problem)
         if space.kernels is None:
             axes = {name: axis for name, axis in self._axes(space).items() if name != "split_k"}
             return self.generate(axes, problem, device).only(names.fields)
-        if listed := [kernel for kernel in map(names.parse, space.kernels) if kernel]:
+        listed = [parameters for parameters in map(names.parse, space.kernels) if parameters]
+        if listed:
             return Grid.of(listed)
-        return Grid(
-            {name: np.array([], str if name in names.words else int) for name in names.fields}
-        )
+        # No listed kernel is of this family. The rules still need columns of the right types.
+        empty_columns = {}
+        for field in names.fields:
+            empty_columns[field] = np.array([], dtype=str if field in names.words else int)
+        return Grid(empty_columns)
 
     def size_rules(self, k: Grid, problem: P, device: Device) -> Rules:
         """Yields the limit on `split_k`, followed by the family's `shape_rules`."""
@@ -300,6 +341,7 @@ class GeneratedFamily(Family[P]):
         yield from self.shape_rules(k, problem, device)
 
     def _search_rules(self, k: Grid, problem: P, device: Device, space: Space) -> Rules:
+        """Yields every rule that a search applies to pairs of a kernel and a split count."""
         if space.kernel_splits:
             yield from self._listed_split_rules(k, problem, space)
         yield from self.size_rules(k, problem, device)
@@ -315,15 +357,16 @@ class GeneratedFamily(Family[P]):
         return np.broadcast_to(self.estimate_us(k, problem, device), len(k))
 
     def _entries(self, problem: P, k: Grid, estimates: Any) -> list[Ranked]:
+        """Converts a grid of candidates and their estimates into the entries of a ranking."""
         names = self.names(problem)
-        sizes = np.log2([k.columns[name] for name in (*self.tile_fields, "split_k")]).T.tolist()
-        others = [name for name in names.fields if name not in self.tile_fields]
-        return [
-            Ranked(
-                Candidate(self.backend, names.format(kernel), kernel["split_k"]),
-                estimate,
-                tuple(tile),
-                tuple(kernel[name] for name in others),
-            )
-            for kernel, estimate, tile in zip(k.records(), estimates.tolist(), sizes, strict=True)
-        ]
+        tile_columns = [k.columns[name] for name in (*self.tile_fields, "split_k")]
+        log_tiles = np.log2(tile_columns).T.tolist()
+        detail_fields = [name for name in names.fields if name not in self.tile_fields]
+        entries = []
+        for kernel, estimate_us, tile in zip(
+            k.records(), estimates.tolist(), log_tiles, strict=True
+        ):
+            candidate = Candidate(self.backend, names.format(kernel), kernel["split_k"])
+            details = tuple(kernel[name] for name in detail_fields)
+            entries.append(Ranked(candidate, estimate_us, tuple(tile), details))
+        return entries

@@ -1,4 +1,9 @@
-"""Holds many kernels' parameters as numpy columns, so that a rule is one array expression."""
+"""Stores many kernels' parameters as numpy columns, so that a pruning rule is one array expression.
+
+A kernel family builds a `Grid` from axes, such as `block_m=(16, 32)`, and writes its rules as
+generators: `yield "the tile is too tall", k.block_m <= 256`. `apply_rules` runs the rules over all
+kernels at once, and counts the kernels that each rule rejects.
+"""
 
 import math
 from collections import Counter
@@ -13,19 +18,19 @@ from tuner.values import StrEnum
 Rules = Iterator[tuple[str, Any]]
 """Each rule is a pair: the cause of rejection, and an array that is true for kernels that pass."""
 
-# This is fifty times the size of the largest default space before pruning.
+# The most kernels in a grid. This is fifty times the largest default space before pruning.
 MAX_POINTS = 20_000_000
 
 
 class Rule(StrEnum):
-    """The causes of rejection that callers tell apart. Each is also its own message."""
+    """The causes of rejection that other code tests for. Each value is the message to show."""
 
     TENSOR_OVER_2_GIB = "a tensor is 2 GiB or more"
     OUTPUT_CLUSTER = "the output cluster does not cover the shuffle"
 
 
 class Grid:
-    """The parameters of many kernels. `grid.block_m` is an array with a value for each."""
+    """The parameters of many kernels. `grid.block_m` is an array with one value per kernel."""
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
         self.columns = dict(columns)
@@ -47,17 +52,25 @@ class Grid:
                 f"the space has {math.prod(lengths):,} points before pruning and the limit is "
                 f"{MAX_POINTS:,}; list fewer values in --space"
             )
-        own, *others = np.indices(lengths, dtype=np.int32).reshape(len(lengths), -1)
-        added = zip(axes.items(), others, strict=True)
-        return self[own].assign(**{name: np.array(axis)[index] for (name, axis), index in added})
+        # `indices` has a column for each combination. Row 0 picks an existing kernel, and each
+        # further row picks a value of one new axis.
+        indices = np.indices(lengths, dtype=np.int32).reshape(len(lengths), -1)
+        new_columns = {}
+        for row, (name, axis) in enumerate(axes.items(), start=1):
+            new_columns[name] = np.array(axis)[indices[row]]
+        return self[indices[0]].assign(**new_columns)
 
     def assign(self, **columns: Any) -> "Grid":
         """Returns the grid with these columns added or replaced.
 
         A scalar applies to every kernel.
         """
-        shape = (len(self),) if self.columns else np.shape(next(iter(columns.values())))
-        return Grid(self.columns | {n: np.broadcast_to(v, shape) for n, v in columns.items()})
+        shape: tuple[int, ...] = (len(self),)
+        if not self.columns:
+            first_new_column = next(iter(columns.values()))
+            shape = np.shape(first_new_column)
+        new_columns = {name: np.broadcast_to(value, shape) for name, value in columns.items()}
+        return Grid(self.columns | new_columns)
 
     def only(self, names: Iterable[str]) -> "Grid":
         return Grid({name: self.columns[name] for name in names})
@@ -68,15 +81,16 @@ class Grid:
         After `against(split_k=(1, 2, 4))`, the kernels' columns have the shape [n, 1] and `split_k`
         has the shape [1, 3], so an expression of both has the shape [n, 3].
         """
-        down = {name: column[:, None] for name, column in self.columns.items()}
-        return Grid(down | {name: np.array(axis)[None, :] for name, axis in row.items()})
+        vertical = {name: column[:, None] for name, column in self.columns.items()}
+        horizontal = {name: np.array(axis)[None, :] for name, axis in row.items()}
+        return Grid(vertical | horizontal)
 
     def find(self, kernel: Mapping[str, int | str]) -> Any:
         """Returns the indices of the kernels that have these parameters."""
-        places = np.arange(len(self))
+        indices = np.arange(len(self))
         for name, column in self.columns.items():
-            places = places[column[places] == kernel[name]]
-        return places
+            indices = indices[column[indices] == kernel[name]]
+        return indices
 
     def records(self) -> list[dict[str, Any]]:
         """Returns each kernel's parameters as a dictionary of Python values."""
@@ -93,22 +107,26 @@ class Grid:
             raise AttributeError(name) from None
 
     def __len__(self) -> int:
+        # A grid without columns is one kernel without parameters, from which `product` starts.
         return len(next(iter(self.columns.values()))) if self.columns else 1
 
 
 def apply_rules(rules: Rules, shape: tuple[int, ...]) -> tuple[Any, Counter[str]]:
-    """Returns which points pass every rule, and how many points each rule rejected first."""
-    alive = np.ones(shape, dtype=bool)
+    """Returns a boolean array of `shape` that is true for the kernels that pass every rule.
+
+    Also returns the number of rejections by cause. A kernel counts under the first rule it fails.
+    """
+    is_valid = np.ones(shape, dtype=bool)
     rejected: Counter[str] = Counter()
-    count = alive.size
-    # A later rule may divide by a zero that an earlier one has already rejected.
+    count = is_valid.size
+    # A later rule may divide by a zero in a kernel that an earlier rule has already rejected.
     with np.errstate(divide="ignore", invalid="ignore"):
-        for cause, holds in rules:
-            alive &= holds
-            left = int(np.count_nonzero(alive))
-            rejected[cause] += count - left
-            count = left
-    return alive, +rejected  # the unary plus drops the rules that rejected nothing
+        for cause, passes in rules:
+            is_valid &= passes
+            remaining = int(np.count_nonzero(is_valid))
+            rejected[cause] += count - remaining
+            count = remaining
+    return is_valid, +rejected  # the unary plus drops the rules that rejected nothing
 
 
 def ceil_div(a: Any, b: Any) -> Any:

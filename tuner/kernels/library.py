@@ -1,4 +1,8 @@
-"""Defines the base of families that call a library, and so have nothing to compile."""
+"""Defines the base class of kernel families that call a library, and so have nothing to compile.
+
+Such a family has one candidate, such as torch's matmul. Tuning times that candidate beside the
+generated kernels, and dispatch can run it for a shape that has no tuned row.
+"""
 
 from collections import Counter
 

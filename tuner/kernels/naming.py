@@ -7,6 +7,7 @@ import re
 import string
 from collections.abc import Mapping, Sequence
 
+# A number has at most five digits and no leading zero, so that each kernel has only one name.
 _NUMBER = "0|[1-9][0-9]{0,4}"
 
 
@@ -28,7 +29,8 @@ class NameFormat:
                 expression += f"(?P={name})"  # a repeated field must repeat its value
             elif name:
                 self.fields.append(name)
-                choices = "|".join(map(re.escape, words.get(name, ()))) or _NUMBER
+                allowed_words = [re.escape(word) for word in words.get(name, ())]
+                choices = "|".join(allowed_words) or _NUMBER
                 expression += f"(?P<{name}>{choices})"
         self._expression = re.compile(expression)
 
@@ -40,4 +42,7 @@ class NameFormat:
         match = self._expression.fullmatch(name)
         if not match:
             return None
-        return {k: v if k in self.words else int(v) for k, v in match.groupdict().items()}
+        parameters: dict[str, int | str] = {}
+        for field, text in match.groupdict().items():
+            parameters[field] = text if field in self.words else int(text)
+        return parameters

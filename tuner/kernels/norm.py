@@ -1,4 +1,9 @@
-"""Provides the cost model and the launch that the norm families of all backends share."""
+"""Provides the cost model and the launch that the norm kernels of all backends share.
+
+A norm (RMSNorm or LayerNorm) normalises each of M rows of N values, and is bound by memory traffic.
+Each backend subclasses `NormFamily`. In its methods, `k` is a `Grid`: the parameters of many
+kernels, with a numpy array for each parameter, so every result is an array too.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -15,8 +20,8 @@ from tuner.kernels.grid import Grid, Rules, ceil_div
 from tuner.ops.norm import Norm
 
 MAX_THREADS = 1024
-# The best number of values for a thread to hold. It gives enough loads to hide their latency, and
-# leaves enough registers for many waves.
+# The best number of values for a thread to keep in registers. This many give enough loads to hide
+# the memory latency, and leave enough registers for many waves.
 BEST_HELD = 24
 # A CU needs loads of this many bytes in flight to keep the memory bus busy.
 BYTES_IN_FLIGHT = 2**15
@@ -36,7 +41,7 @@ class Block(NamedTuple):
 
     @property
     def held(self) -> Any:
-        """Returns how many values each thread holds."""
+        """Returns how many values each thread keeps in registers."""
         return self.rows * self.columns / self.threads
 
 
@@ -56,22 +61,25 @@ class NormFamily(GeneratedFamily[Norm]):
         )
 
     def tiling(self, k: Grid, problem: Norm, device: Device) -> cost.Tiling:
-        b = self.block(k, problem, device)
-        steps = ceil_div(problem.N, b.columns)
+        block = self.block(k, problem, device)
+        steps = ceil_div(problem.N, block.columns)
+        # A row that takes several steps is read once to sum it, and once more to normalise it.
         passes = np.minimum(steps, 2)
-        block_bytes = np.minimum(b.rows, problem.M) * problem.matrices * problem.N * 2
+        # `problem.matrices` is 2 with a residual, else 1. Each value is counted as 2 bytes.
+        block_bytes = np.minimum(block.rows, problem.M) * problem.matrices * problem.N * 2
         return cost.Tiling(
             dtype=problem.dtype,
-            blocks=ceil_div(problem.M, b.rows),
+            blocks=ceil_div(problem.M, block.rows),
             loops=steps * passes,
-            loop_flops=problem.flops / problem.M * b.rows / steps,
+            loop_flops=problem.flops / problem.M * block.rows / steps,
             loop_bytes=block_bytes / steps,
             loads_in_flight=1,
             wave_reuse=1,
             store_bytes=block_bytes,
-            threads=b.threads,
+            threads=block.threads,
             lds_bytes=0,
-            registers=24 + 2 * b.held,
+            registers=24 + 2 * block.held,
+            # Half of the traffic is writes. The other half is reads, which each pass repeats.
             memory_bytes=problem.traffic_bytes * (1 + passes) / 2,
         )
 
@@ -86,6 +94,7 @@ class NormFamily(GeneratedFamily[Norm]):
         memory_us = tiling.memory_bytes / device.bytes_per_us / bandwidth_share
         time_us = model.launch_us + model.latency_us * tiling.loops + memory_us
 
+        # Each unit of these three penalties adds 5%. The widest load takes 8 values.
         narrow_loads = np.log2(8 / block.vector)
         far_from_best_held = np.abs(np.log2(block.held / BEST_HELD))
         # A block that is alone on its CU leaves the memory bus idle while it sums.
@@ -96,7 +105,8 @@ class NormFamily(GeneratedFamily[Norm]):
 def launcher(problem: Norm, device: Device, call: Callable[..., None]) -> Launch:
     """Returns a launch that allocates results of `x`'s shape and runs `call`.
 
-    `call` takes x, weight, bias, residual, out and total, with None for those not used.
+    `call` takes x, weight, bias, residual, out and total, with None for any unused tensor. `total`
+    receives x + residual.
     """
     dtype = dtypes.to_torch(problem.dtype, device.gfx)
 

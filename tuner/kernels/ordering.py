@@ -1,12 +1,13 @@
-"""Orders a family's candidates, each of which is a pair of a kernel and a split count.
+"""Orders a family's candidates, each of which is a pair of a kernel and a count of K splits.
 
-A kernel is "proven" if it won a shape in the tables that the cost model was fitted to. The
-"opening" is the first batch that a guided search times.
+`GeneratedFamily.rank` calls this module. The order mostly follows the cost model's estimates, but
+starts with the opening: the first batch that a guided search times. The opening consists mostly of
+proven kernels, which won a shape in the tables that the cost model was fitted to.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,148 +16,206 @@ from tuner.kernels.grid import Grid
 # A kernel's estimate is raised by this share for each better kernel with the same tile and split,
 # so that the leaders do not all share one tile.
 CROWDING = 0.04
-# With more pairs than this, only each tile's best few kernels are considered at every split.
+# With more than `MAX_PAIRS` pairs, only the best `SHORTLIST_PER_TILE` kernels of each tile are
+# estimated at every split.
 MAX_PAIRS = 30_000
-SPLIT_TWINS = 8
+SHORTLIST_PER_TILE = 8
 
 # If the cost model lists proven kernels, the opening's length lies between these bounds.
 MIN_OPENING, MAX_OPENING = 7, 14
 # One place in this many goes to the best unproven candidate, so that the search also explores.
 EXPLORING_PERIOD = 5
-# A proven kernel loses its place if its estimate is over this many times the best proven one's.
+# A proven kernel is left out of the opening if its estimate is over this many times the lowest
+# estimate of any proven kernel.
 MAX_PROVEN_SLOWDOWN = 1.5
 # Most kernels were proven without a split, so a split is chosen only if it promises this speed-up.
 MIN_SPLIT_SPEEDUP = 1.25
 
 Estimate = Callable[[Grid], Any]
+"""Returns an array with the estimated time of each candidate in the grid."""
+
+
+class _PairList(NamedTuple):
+    """A list of pairs, as three arrays of the same length."""
+
+    kernel: Any
+    """Indices into `Pairs.kernels`."""
+    split: Any
+    """Indices into `Pairs.splits`."""
+    estimates: Any
+
+    def take(self, selection: Any) -> "_PairList":
+        return _PairList(self.kernel[selection], self.split[selection], self.estimates[selection])
+
+    def followed_by(self, other: "_PairList") -> "_PairList":
+        return _PairList(
+            np.concatenate([self.kernel, other.kernel]),
+            np.concatenate([self.split, other.split]),
+            np.concatenate([self.estimates, other.estimates]),
+        )
 
 
 @dataclass(frozen=True)
 class Pairs:
     """Orders the pairs of `kernels` and `splits`.
 
-    Each method takes `alive`, which has a row for each kernel and a column for each split, and says
-    which pairs are valid.
+    The methods take `is_valid`, a boolean array with a row for each kernel and a column for each
+    split. They return at most `limit` pairs, or all pairs if `limit` is None.
     """
 
     kernels: Grid
     splits: Any
     tile_fields: tuple[str, ...]
+    """The columns of `kernels` that make up a tile, such as `block_m`, `block_n` and `block_k`."""
 
     def each_kernel_first(
-        self, alive: Any, estimate: Estimate, limit: int | None
+        self, is_valid: Any, estimate: Estimate, limit: int | None
     ) -> tuple[Grid, Any]:
-        """Returns every kernel with its best split, and then the other pairs by estimate.
+        """Lists every kernel with its best split, and then the other pairs by estimate.
 
-        The kernels are ordered by their estimates at the fewest splits, because tables have
-        measured that order. The gain of a split is mostly the analytic model's guess.
+        Returns:
+            The pairs and their estimates.
         """
-        kernel, split, estimates, _ = self._each_kernel(alive, estimate)
-        return self._at(kernel[:limit], split[:limit]), estimates[:limit]
+        one_per_kernel, others = self._one_pair_per_kernel(is_valid, estimate)
+        return self._first(one_per_kernel.followed_by(others), limit)
 
     def proven_first(
-        self, alive: Any, proven: Any, estimate: Estimate, limit: int | None, *, unsplit: bool
+        self, is_valid: Any, proven: Any, estimate: Estimate, limit: int | None, *, unsplit: bool
     ) -> tuple[Grid, Any, int]:
         """Orders the pairs by estimate, after an opening that consists mostly of proven kernels.
 
-        `proven` holds those kernels' indices. If `unsplit`, they keep their fewest splits.
+        `proven` has the indices of the proven kernels. If `unsplit`, each proven kernel is listed
+        with its fewest splits.
 
         Returns:
             The pairs, their estimates, and the length of the opening.
         """
-        kernel, split, estimates = self._by_estimate(alive, estimate, limit and limit + MAX_OPENING)
-        own = Pairs(self.kernels[proven], self.splits, self.tile_fields)
-        if not alive[proven].any():
-            return self._at(kernel[:limit], split[:limit]), estimates[:limit], 0
-        row, own_split, own_estimates, count = own._each_kernel(
-            alive[proven], estimate, np.inf if unsplit else MIN_SPLIT_SPEEDUP
-        )
-        is_close = own_estimates[:count] <= MAX_PROVEN_SLOWDOWN * own_estimates[:count].min()
-        taken = np.flatnonzero(is_close)[: MAX_OPENING - MAX_OPENING // EXPLORING_PERIOD]
-        kernel, split = np.r_[proven[row[taken]], kernel], np.r_[own_split[taken], split]
-        estimates = np.r_[own_estimates[taken], estimates]
-        distinct = np.sort(np.unique(kernel * len(self.splits) + split, return_index=True)[1])
-        # The proven pairs get the sort keys 0, 1, 2, ... The others get 3.5, 7.5, ..., which puts
-        # one of them after each run of four proven pairs.
-        run = EXPLORING_PERIOD - 1
-        turns = np.r_[: len(taken), run * np.arange(1, len(distinct) - len(taken) + 1) - 0.5]
-        order = distinct[np.argsort(turns)][:limit]
-        opening = max(MIN_OPENING, len(taken) + len(taken) // run)
-        return self._at(kernel[order], split[order]), estimates[order], min(opening, MAX_OPENING)
+        # Ask for extra pairs, because some will be dropped as duplicates of proven pairs.
+        extended_limit = limit + MAX_OPENING if limit else limit
+        by_estimate = self._by_estimate(is_valid, estimate, extended_limit)
+        if not is_valid[proven].any():
+            grid, estimates = self._first(by_estimate, limit)
+            return grid, estimates, 0
 
-    def _by_estimate(
-        self, alive: Any, estimate: Estimate, limit: int | None
-    ) -> tuple[Any, Any, Any]:
-        """Returns the pairs' kernels, splits and estimates, in the order of the estimates.
+        proven_pairs = self._proven_pairs(is_valid, proven, estimate, unsplit=unsplit)
+        proven_count = len(proven_pairs.kernel)
+        pairs = proven_pairs.followed_by(by_estimate)
+        pair_ids = pairs.kernel * len(self.splits) + pairs.split
+        pairs = pairs.take(np.sort(_first_occurrences(pair_ids)))
 
-        A pair moves down for each better one with the same tile and split.
-        """
-        tiles = self._tile_numbers()
-        if limit and len(self.splits) > 1 and np.count_nonzero(alive) > MAX_PAIRS:
-            kernel, split, estimates = self._shortlist(alive, tiles, estimate)
+        # The proven pairs get the sort keys 0, 1, 2, ... The other pairs get 3.5, 7.5, ..., which
+        # puts one of them after each run of four proven pairs.
+        run_length = EXPLORING_PERIOD - 1
+        other_count = len(pairs.kernel) - proven_count
+        other_keys = run_length * np.arange(1, other_count + 1) - 0.5
+        sort_keys = np.concatenate([np.arange(proven_count), other_keys])
+        grid, estimates = self._first(pairs.take(np.argsort(sort_keys)), limit)
+        opening_size = max(MIN_OPENING, proven_count + proven_count // run_length)
+        return grid, estimates, min(opening_size, MAX_OPENING)
+
+    def _proven_pairs(
+        self, is_valid: Any, proven: Any, estimate: Estimate, *, unsplit: bool
+    ) -> _PairList:
+        """Returns one pair for each of the proven kernels that belong in the opening."""
+        only_proven = Pairs(self.kernels[proven], self.splits, self.tile_fields)
+        min_speedup = np.inf if unsplit else MIN_SPLIT_SPEEDUP
+        pairs, _ = only_proven._one_pair_per_kernel(is_valid[proven], estimate, min_speedup)
+        is_close = pairs.estimates <= MAX_PROVEN_SLOWDOWN * pairs.estimates.min()
+        max_proven = MAX_OPENING - MAX_OPENING // EXPLORING_PERIOD
+        pairs = pairs.take(np.flatnonzero(is_close)[:max_proven])
+        # Convert indices into `only_proven.kernels` to indices into `self.kernels`.
+        return pairs._replace(kernel=proven[pairs.kernel])
+
+    def _by_estimate(self, is_valid: Any, estimate: Estimate, limit: int | None) -> _PairList:
+        """Returns the pairs in the order of their estimates, adjusted by `CROWDING`."""
+        tiles = self._tile_ids()
+        if limit and len(self.splits) > 1 and np.count_nonzero(is_valid) > MAX_PAIRS:
+            pairs = self._shortlist(is_valid, tiles, estimate)
         else:
-            kernel, split = np.nonzero(alive)
-            estimates = estimate(self._at(kernel, split))
-        # Crowding only moves kernels down, so the leaders are among the best few by estimate.
-        order = _least(estimates, limit and max(4096, 32 * limit))
-        places = _places(tiles[kernel[order]] * len(self.splits) + split[order])
-        order = order[np.argsort(estimates[order] * (1 + CROWDING * places), kind="stable")][:limit]
-        return kernel[order], split[order], estimates[order]
+            kernel, split = np.nonzero(is_valid)
+            pairs = self._estimated(kernel, split, estimate)
+        # Crowding only moves pairs down, so the leaders are among the few thousand best estimates.
+        sorted_count = max(4096, 32 * limit) if limit else None
+        pairs = pairs.take(_indices_of_smallest(pairs.estimates, sorted_count))
+        tile_and_split = tiles[pairs.kernel] * len(self.splits) + pairs.split
+        crowded_estimates = pairs.estimates * (1 + CROWDING * _ranks_in_group(tile_and_split))
+        return pairs.take(np.argsort(crowded_estimates, kind="stable")[:limit])
 
-    def _each_kernel(
-        self, alive: Any, estimate: Estimate, min_speedup: float = 1
-    ) -> tuple[Any, Any, Any, int]:
-        """Returns kernels, splits and estimates, with one pair of each kernel first.
+    def _one_pair_per_kernel(
+        self, is_valid: Any, estimate: Estimate, min_speedup: float = 1
+    ) -> tuple[_PairList, _PairList]:
+        """Returns one pair for each kernel, and separately all other pairs by estimate.
 
-        The fourth value is the count of those first pairs.
+        A kernel gets its best split if that is `min_speedup` times as fast as its fewest splits.
+        The kernels are ordered by their estimates at the fewest splits, because tables have
+        measured that order, while the gain of a split is mostly the analytic model's guess.
         """
-        kernel, split = np.nonzero(alive)
-        k = self._at(kernel, split)
-        estimates = estimate(k)
+        kernel, split = np.nonzero(is_valid)
+        pairs = self._estimated(kernel, split, estimate)
+        estimates = pairs.estimates
         by_estimate = np.argsort(estimates, kind="stable")
-        by_split = np.argsort(k.split_k, kind="stable")
-        best, fewest = (
-            o[np.unique(kernel[o], return_index=True)[1]] for o in (by_estimate, by_split)
-        )
-        best = np.where(estimates[fewest] >= min_speedup * estimates[best], best, fewest)
-        firsts = best[np.argsort(estimates[fewest], kind="stable")]
-        order = np.r_[firsts, by_estimate[~np.isin(by_estimate, best)]]
-        return kernel[order], split[order], estimates[order], len(firsts)
+        by_split = np.argsort(self.splits[split], kind="stable")
+        # These arrays have one index into `pairs` for each kernel.
+        best = by_estimate[_first_occurrences(kernel[by_estimate])]
+        fewest = by_split[_first_occurrences(kernel[by_split])]
+        chosen = np.where(estimates[fewest] >= min_speedup * estimates[best], best, fewest)
+        chosen_in_order = chosen[np.argsort(estimates[fewest], kind="stable")]
+        others = by_estimate[~np.isin(by_estimate, chosen)]
+        return pairs.take(chosen_in_order), pairs.take(others)
 
-    def _shortlist(self, alive: Any, tiles: Any, estimate: Estimate) -> tuple[Any, Any, Any]:
+    def _shortlist(self, is_valid: Any, tiles: Any, estimate: Estimate) -> _PairList:
         """Estimates each kernel at its first valid split, and each tile's best at every split."""
-        kernel = np.flatnonzero(alive.any(axis=1))
-        first = alive.argmax(axis=1)[kernel]
-        estimates = estimate(self._at(kernel, first))
-        order = np.argsort(estimates)
-        best = order[_places(tiles[kernel[order]]) < SPLIT_TWINS]
-        is_other = np.arange(len(self.splits)) != first[best, None]
-        row, split = np.nonzero(alive[kernel[best]] & is_other)
-        again = kernel[best[row]]
-        others = estimate(self._at(again, split))
-        return np.r_[kernel, again], np.r_[first, split], np.r_[estimates, others]
+        kernel = np.flatnonzero(is_valid.any(axis=1))
+        first_split = is_valid.argmax(axis=1)[kernel]
+        at_first_split = self._estimated(kernel, first_split, estimate)
 
-    def _tile_numbers(self) -> Any:
-        """Returns a number for each kernel that is the same for kernels with the same tile."""
-        numbers = np.zeros(len(self.kernels), dtype=np.int64)
+        order = np.argsort(at_first_split.estimates)
+        is_shortlisted = _ranks_in_group(tiles[kernel[order]]) < SHORTLIST_PER_TILE
+        shortlist = at_first_split.take(order[is_shortlisted])
+        is_other_split = np.arange(len(self.splits)) != shortlist.split[:, None]
+        row, other_split = np.nonzero(is_valid[shortlist.kernel] & is_other_split)
+        at_other_splits = self._estimated(shortlist.kernel[row], other_split, estimate)
+        return at_first_split.followed_by(at_other_splits)
+
+    def _tile_ids(self) -> Any:
+        """Returns a hash of each kernel's tile sizes, so that equal tiles have equal ids."""
+        ids = np.zeros(len(self.kernels), dtype=np.int64)
         for name in self.tile_fields:
-            numbers = numbers * 4099 + self.kernels.columns[name]
-        return numbers
+            ids = ids * 4099 + self.kernels.columns[name]
+        return ids
 
-    def _at(self, kernel: Any, split: Any) -> Grid:
+    def _estimated(self, kernel: Any, split: Any, estimate: Estimate) -> _PairList:
+        return _PairList(kernel, split, estimate(self._grid(kernel, split)))
+
+    def _first(self, pairs: _PairList, limit: int | None) -> tuple[Grid, Any]:
+        """Returns the first `limit` pairs as a grid, with their estimates."""
+        return self._grid(pairs.kernel[:limit], pairs.split[:limit]), pairs.estimates[:limit]
+
+    def _grid(self, kernel: Any, split: Any) -> Grid:
         return self.kernels[kernel].assign(split_k=self.splits[split])
 
 
-def _least(values: Any, count: int | None) -> Any:
-    """Returns the indices of the least values, in order. Equal values keep their order."""
-    most = np.partition(values, count)[count] if count and count < len(values) else np.inf
-    chosen = np.flatnonzero(values <= most)
+def _first_occurrences(values: Any) -> Any:
+    """Returns the index at which each distinct value first occurs, ordered by value."""
+    _, indices = np.unique(values, return_index=True)
+    return indices
+
+
+def _indices_of_smallest(values: Any, count: int | None) -> Any:
+    """Returns the indices of at least the `count` smallest values, or of all if `count` is None.
+
+    The smallest value comes first, and equal values keep their order.
+    """
+    cutoff = np.partition(values, count)[count] if count and count < len(values) else np.inf
+    chosen = np.flatnonzero(values <= cutoff)
     return chosen[np.argsort(values[chosen], kind="stable")]
 
 
-def _places(groups: Any) -> Any:
-    """Returns, for each item, how many earlier items are in the same group."""
+def _ranks_in_group(groups: Any) -> Any:
+    """Counts each item's earlier items in the same group: [7, 3, 7, 7] gives [0, 0, 1, 2]."""
     by_group = np.argsort(groups, kind="stable")
-    places = np.empty(len(groups), dtype=int)
-    places[by_group] = np.arange(len(groups)) - np.searchsorted(groups[by_group], groups[by_group])
-    return places
+    sorted_groups = groups[by_group]
+    group_starts = np.searchsorted(sorted_groups, sorted_groups)
+    ranks = np.empty(len(groups), dtype=int)
+    ranks[by_group] = np.arange(len(groups)) - group_starts
+    return ranks

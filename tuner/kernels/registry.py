@@ -1,4 +1,8 @@
-"""Finds the families that can serve a problem."""
+"""Finds the kernel families that can run a problem, and the family that a kernel belongs to.
+
+A family is one backend's kernels for one kind of problem, such as CK's block-scale GEMM. The search
+and runtime dispatch both look families up here. A backend is imported only when it is first needed.
+"""
 
 import functools
 import importlib
@@ -17,25 +21,28 @@ from tuner.values import next_power_of_two
 
 OWN_BACKENDS = ("ck", "flydsl", "triton", "vendor")
 """The packages of `tuner/backends`. A process that only dispatches imports no other backend."""
+# A consumer of the tables may bring its own kernels, in a folder such as `tuner/aiter/backend`.
+_CONSUMER_BACKENDS = [
+    folder.parent.name for folder in sorted(Path(__file__).parents[1].glob("*/backend"))
+]
 BACKENDS = {
-    **{
-        folder.parent.name: f"tuner.{folder.parent.name}.backend"
-        for folder in sorted(Path(__file__).parents[1].glob("*/backend"))
-    },
+    **{name: f"tuner.{name}.backend" for name in _CONSUMER_BACKENDS},
     **{name: f"tuner.backends.{name}" for name in OWN_BACKENDS},
 }
-"""Maps each backend to its package. A consumer's own kernels are in `tuner/CONSUMER/backend`.
+"""Maps each backend's name to its package.
 
 A package's modules `<op>.py` and `<op>_*.py` list their families in `FAMILIES`, and are imported
 only when that op is asked for."""
-# This many of a family's best-ranked kernels may be the default, in case the first does not build.
+# `default_candidates` yields this many kernels of each family, in case the first does not build.
 ALTERNATIVES = 3
 
 
 def warm_up() -> None:
     """Runs each backend's `warm_up`, if it has one, in a process that is about to compile."""
-    for name in BACKENDS:
-        getattr(importlib.import_module(BACKENDS[name]), "warm_up", lambda: None)()
+    for package_name in BACKENDS.values():
+        package = importlib.import_module(package_name)
+        if hasattr(package, "warm_up"):
+            package.warm_up()
 
 
 def parse_backends(text: str) -> tuple[str, ...]:
@@ -52,25 +59,27 @@ def families_of(op: str, backend: str) -> list[Family[Any]]:
     if backend not in BACKENDS:
         return []
     package = importlib.import_module(BACKENDS[backend])
-    return [
-        family
-        for module in pkgutil.iter_modules(package.__path__)
-        if module.name.partition("_")[0] == op
-        for family in getattr(
-            importlib.import_module(f"{package.__name__}.{module.name}"), "FAMILIES", ()
-        )
-    ]
+    families: list[Family[Any]] = []
+    for module_info in pkgutil.iter_modules(package.__path__):
+        if module_info.name == op or module_info.name.startswith(f"{op}_"):
+            module = importlib.import_module(f"{package.__name__}.{module_info.name}")
+            families += getattr(module, "FAMILIES", ())
+    return families
 
 
 def families_for(
     problem: Problem, device: Device, allowed: Collection[str] | None = None
 ) -> list[Family[Any]]:
-    """Returns the families that serve the problem on the device, from the `allowed` backends."""
+    """Returns the families that handle the problem's types and layouts on the device.
+
+    `allowed` names the backends to look in, and None means all backends.
+    """
     if problem.dtype not in device.architecture.flops_per_clock:
-        return []
+        return []  # the device has no matrix instructions for this type
+    backends = BACKENDS if allowed is None else allowed
     return [
         family
-        for backend in (BACKENDS if allowed is None else allowed)
+        for backend in backends
         for family in families_of(problem.op, backend)
         if type(problem) is family.problem_type and family.serves(problem, device)
     ]
@@ -91,7 +100,7 @@ def family_of(problem: Problem, device: Device, candidate: Candidate) -> Family[
 
 
 def objection(problem: Problem, device: Device, candidate: Candidate) -> str | None:
-    """Returns why a table's kernel cannot run this shape here, if it cannot."""
+    """Returns why a table's kernel cannot run this shape on the device, or None if it can."""
     family = find_family(problem, device, candidate)
     if family is None:
         return f"it is not a kernel that tune can build for {device.gfx}"
@@ -107,14 +116,18 @@ def tile_columns(problem: Problem, device: Device, candidate: Candidate) -> dict
 def default_candidates(
     problem: Problem, device: Device, families: Sequence[Family[Any]], space: Space
 ) -> Iterator[Candidate]:
-    """Yields the kernels to run without a row: the vendor's library, then the best by estimate.
+    """Yields the kernels for an untuned shape: the vendor's library, then the best by estimate.
 
     Kernels are ranked at the next power of two, so that one compiled kernel serves many sizes.
     """
     bucket = problem.resized(next_power_of_two(problem.size))
     for role in (Role.DEFAULT, Role.TUNED):
-        for family in (family for family in families if family.role is role):
+        for family in families:
+            if family.role is not role:
+                continue
             entries = family.rank(bucket, device, space, ALTERNATIVES).entries
-            for entry in entries or family.rank(problem, device, space, ALTERNATIVES).entries:
+            if not entries:  # no kernel can run the rounded size
+                entries = family.rank(problem, device, space, ALTERNATIVES).entries
+            for entry in entries:
                 if not family.objection(problem, device, entry.candidate):
                     yield entry.candidate

@@ -1,6 +1,7 @@
-"""Provides conditions for rules that can also explain a failure, with the value and the limit.
+"""Provides conditions for pruning rules that can explain a failure, with the value and the limit.
 
-A rule may yield one of these in place of a plain boolean array:
+A family's rule yields a cause and a boolean array that is true for each kernel that passes. A
+`Requirement` can replace the array:
 
     yield "LDS is over the device's limit", at_most("LDS in bytes", lds, 65536)
 
@@ -32,7 +33,10 @@ class Requirement:
 
     def explain(self) -> str:
         """Returns the sentence for a grid that holds one kernel."""
-        return self.sentence.format(*(f"{np.ravel(value)[0]:,.0f}" for value in self.values))
+        # Each value is a number or an array of one number.
+        numbers = [np.ravel(value)[0] for value in self.values]
+        texts = [f"{number:,.0f}" for number in numbers]
+        return self.sentence.format(*texts)
 
 
 def requires(holds: Any, sentence: str, *values: Any) -> Requirement:

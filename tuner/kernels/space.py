@@ -1,4 +1,8 @@
-"""Defines `Space`, the set of kernels to search, and reads it from the user's flags and files."""
+"""Defines `Space`, the set of kernels to search, and reads it from the user's flags and files.
+
+An axis is a kernel parameter with the values to try, such as `block_m` in (16, 32). A user narrows
+the search either with axes, as in the JSON `{"MPerBlock": [16, 32]}`, or with a CSV of kernels.
+"""
 
 import json
 import re
@@ -14,7 +18,8 @@ from tuner.kernels.candidate import JOINT
 
 Axes = Mapping[str, tuple[int | str, ...]]
 ConsumerRule = Callable[[Any, Any, Any], Any]
-"""Takes a family, a grid of its kernels and a problem, and returns which kernels may race."""
+"""Takes a family, a `Grid` of its kernels and a problem. Returns a boolean array that is true for
+the kernels that a consumer (a reader of the tuned tables, such as AITER) can run."""
 MAX_AXIS_VALUE = 65536
 MAX_JSON_BYTES = 2**20
 
@@ -25,9 +30,9 @@ TILE_AXES = {
     "MXdlPerWave": "m_repeat",
     "NXdlPerWave": "n_repeat",
 }
-"""Maps CK's name for each size of a GEMM's tile to the name of our axis."""
+"""Maps CK's name for each size of a GEMM's tile to tune's name for that axis."""
 CK_AXES = TILE_AXES | {"splitK": "split_k", "BlockSize": "threads", "MPerXDL": "xdl"}
-"""A JSON space may use either name, in upper or lower case."""
+"""Maps all of CK's names to tune's. A JSON space may use either name, in upper or lower case."""
 _AXIS_OF_CK_NAME = {ck_name.lower(): axis for ck_name, axis in CK_AXES.items()}
 
 
@@ -42,7 +47,7 @@ class Space:
     kernel_splits: tuple[tuple[str, int], ...] = ()
     """Pairs of a kernel's name and a split. A kernel listed here is tried only at its splits."""
     needs_every_kernel: bool = False
-    """Whether the user typed the names, so that each must be valid and each must be timed."""
+    """Whether the user typed the names in `kernels`, so that each must be valid and timed."""
     deterministic: bool = False
     consumer_rule: ConsumerRule | None = None
     """A further rule, from a consumer that can run only some of the generated kernels."""
@@ -54,28 +59,37 @@ class Space:
 
 
 def ck_name(axis: str) -> str:
-    """Returns CK's name for an axis if it has one, and else the axis's own."""
-    return next((name for name, own in CK_AXES.items() if own == axis), axis)
+    """Returns CK's name for an axis, or `axis` itself if CK has no name for it."""
+    for name_in_ck, name_in_tune in CK_AXES.items():
+        if name_in_tune == axis:
+            return name_in_ck
+    return axis
 
 
 def read_space(path: Path) -> Space:
     """Reads a JSON object of axes, or a CSV file that lists kernels."""
     if path.suffix.lower() == ".json":
         return Space(axes=read_axes(path))
-    names = ("kernelName", "kernelName1", "kernelName2")
-    sheet = csvfile.read_sheet(path, names, lambda found: any(n in found for n in names), names[0])
+    # A MoE table may name its two stages in separate columns.
+    name_columns = ("kernelName", "kernelName1", "kernelName2")
+    sheet = csvfile.read_sheet(
+        path,
+        known=name_columns,
+        is_header=lambda header: any(column in header for column in name_columns),
+        wanted="kernelName",
+    )
     kernels: list[str] = []
-    splits: dict[tuple[str, int], None] = {}
+    splits: list[tuple[str, int]] = []
     for line, cells in sheet.records:
-        listed = stage_names(cells[name] for name in names if cells.get(name))
+        listed = stage_names(cells[column] for column in name_columns if cells.get(column))
         kernels += listed
-        # A `splitK` column is not read, because some imported tables hold a logarithm there.
+        # Only `split_k` is read. In some imported tables, `splitK` is the logarithm of the count.
         if listed and cells.get("split_k"):
             split_k = values.read(values.size, cells["split_k"], f"{path}:{line}: split_k")
-            splits[listed[0], split_k] = None
+            splits.append((listed[0], split_k))  # a MoE layer's split belongs to its first stage
     if not kernels:
         raise TuneError(f"{path} names no kernel; fill in its kernelName column")
-    return Space(kernels=tuple(dict.fromkeys(kernels)), kernel_splits=tuple(splits))
+    return Space(kernels=tuple(dict.fromkeys(kernels)), kernel_splits=tuple(dict.fromkeys(splits)))
 
 
 def stage_names(names: Iterable[str]) -> list[str]:
@@ -92,17 +106,19 @@ def parse_axis(text: str) -> tuple[int, ...]:
 
 
 def read_axes(path: Path) -> Axes:
-    """Reads a JSON object that maps CK's axis names, or ours, to lists of values."""
+    """Reads a JSON object that maps CK's or tune's axis names to lists of values."""
     document = read_json_object(path, MAX_JSON_BYTES, 'write it like {"MPerBlock": [16, 32]}')
     axes = {}
     for name, given in document.items():
-        listed = list(map(_normalised, given if isinstance(given, list) else [given]))
+        raw_values = given if isinstance(given, list) else [given]
+        listed = [_normalised(value) for value in raw_values]
         if not listed or not all(map(_is_axis_value, listed)):
             raise TuneError(
                 f"{path}: {name} is {json.dumps(given)[:80]}; give a list of words, or of whole "
                 f"numbers from 0 to {MAX_AXIS_VALUE}"
             )
-        axes[_AXIS_OF_CK_NAME.get(name.lower(), name.lower())] = tuple(dict.fromkeys(listed))
+        axis = _AXIS_OF_CK_NAME.get(name.lower(), name.lower())
+        axes[axis] = tuple(dict.fromkeys(listed))
     return axes
 
 

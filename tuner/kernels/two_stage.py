@@ -1,11 +1,14 @@
-"""Runs a MoE layer in five steps: sort, quantise, stage 1, quantise, stage 2.
+"""Runs a MoE layer in five steps: sort tokens by expert, quantise, stage 1, quantise, stage 2.
 
-A backend provides the two GEMM stages, and the sort and quantise kernels, which we call glue.
+Stage 1 is the gate and up GEMM with the activation, and stage 2 is the down GEMM. A backend
+subclasses `TwoStageMoe` and provides the stages, and the glue: the sort and quantise kernels. The
+sort pads each expert's tokens to a multiple of `block_m`, so both stages need the same `block_m`.
+A plan is the pair of stage problems for one `block_m`.
 """
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tuner import dtypes
@@ -26,9 +29,10 @@ class Glue(NamedTuple):
     """The launches of a layer that are not its two GEMMs."""
 
     sort: Launch
-    """Takes topk_ids, topk_weights and expert_map, and gives the fields of `Sorted`."""
+    """Takes topk_ids, topk_weights and expert_map, and returns the tensors of `empty_sorted`."""
     quantisers: Sequence[Launch]
-    """One launch for each stage's input. It takes the values, and gives them with their scales."""
+    """One launch for each stage's input, which returns the quantised values and their scales.
+    The sequence is empty if the layer is not quantised."""
 
 
 class TwoStageMoe(Family[Moe]):
@@ -54,20 +58,21 @@ class TwoStageMoe(Family[Moe]):
     def load_glue(self, first: MoeStage, gpu: "Gpu", builds: Sequence[Build]) -> Glue: ...
 
     def serves(self, problem: Moe, device: Device) -> bool:
-        return self.stages.serves(problem.stage_problem(1, 1), device)
+        return self.stages.serves(_any_block_m(problem, stage=1), device)
 
     def owns(self, problem: Moe, kernel: str) -> bool:
         names = kernel.split(JOINT)
         return len(names) == 2 and all(
-            self.stages.owns(problem.stage_problem(stage, 1), name)
+            self.stages.owns(_any_block_m(problem, stage), name)
             for stage, name in enumerate(names, 1)
         )
 
     def parts(self, problem: Moe, candidate: Candidate) -> list[tuple[MoeStage, Candidate]]:
         """Returns the problem and the candidate of each of the layer's two stages."""
         names = candidate.kernel.split(JOINT)
-        first, second = candidate._replace(kernel=names[0]), Candidate(self.backend, names[1])
-        block_m = self.stages.parameters(problem.stage_problem(1, 1), first).block_m
+        first = candidate._replace(kernel=names[0])  # keeps the candidate's `split_k`
+        second = Candidate(self.backend, names[1])
+        block_m = self.stages.parameters(_any_block_m(problem, stage=1), first).block_m
         return [
             (problem.stage_problem(1, block_m), first),
             (problem.stage_problem(2, block_m), second),
@@ -84,45 +89,55 @@ class TwoStageMoe(Family[Moe]):
         for plan, (first, second) in self._ranked_plans(problem, device, space, limit or 1):
             valid += first.valid + second.valid
             rejected += first.rejected + second.rejected
-            for one, two in zip(first.entries, second.entries, strict=False):
-                candidate = self.join(problem, plan, [one.candidate, two.candidate])
-                entries.append(Ranked(candidate, glue_us + one.estimate_us + two.estimate_us))
-        return Ranking(sorted(entries, key=lambda e: e.estimate_us)[:limit], valid, rejected)
+            # Pair the best kernels of both stages, then the second best, and so on.
+            for entry1, entry2 in zip(first.entries, second.entries, strict=False):
+                candidate = self.join(problem, plan, [entry1.candidate, entry2.candidate])
+                entries.append(Ranked(candidate, glue_us + entry1.estimate_us + entry2.estimate_us))
+        entries.sort(key=lambda entry: entry.estimate_us)
+        return Ranking(entries[:limit], valid, rejected)
 
     def stage_plans(self, problem: Moe, device: Device, space: Space) -> list[tuple[Problem, ...]]:
-        costs: dict[tuple[Problem, ...], float] = {
-            plan: sum(ranking.entries[0].estimate_us for ranking in rankings)
-            for plan, rankings in self._ranked_plans(problem, device, space, 1)
-            if all(ranking.entries for ranking in rankings)
-        }
-        return sorted(costs, key=costs.__getitem__)
+        """Returns the plans that have a kernel for both stages, with the lowest estimate first."""
+        plan_us: dict[tuple[Problem, ...], float] = {}
+        for plan, (first, second) in self._ranked_plans(problem, device, space, 1):
+            if first.entries and second.entries:
+                plan_us[plan] = first.entries[0].estimate_us + second.entries[0].estimate_us
+        return sorted(plan_us, key=lambda plan: plan_us[plan])
 
     def objection(self, problem: Moe, device: Device, candidate: Candidate) -> str | None:
-        parts = self.parts(problem, candidate)
-        return next(filter(None, (self.stages.objection(p, device, c) for p, c in parts)), None)
+        for stage, kernel in self.parts(problem, candidate):
+            if objection := self.stages.objection(stage, device, kernel):
+                return objection
+        return None
 
     def recipes(self, problem: Moe, device: Device, candidate: Candidate) -> Sequence[Recipe]:
-        parts = self.parts(problem, candidate)
-        stages = [recipe for p, c in parts for recipe in self.stages.recipes(p, device, c)]
-        return [*stages, *self.glue_recipes(parts[0][0], device)]
+        (first_stage, first_kernel), (second_stage, second_kernel) = self.parts(problem, candidate)
+        return [
+            *self.stages.recipes(first_stage, device, first_kernel),
+            *self.stages.recipes(second_stage, device, second_kernel),
+            *self.glue_recipes(first_stage, device),
+        ]
 
     def load(
         self, problem: Moe, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
-        parts, stages = self.parts(problem, candidate), []
+        # `builds` follows the order of `recipes`: stage 1, stage 2, and then the glue.
+        parts = self.parts(problem, candidate)
+        stage_launches = []
         for stage, kernel in parts:
             count = len(self.stages.recipes(stage, gpu.device, kernel))
-            stages.append(self.stages.load(stage, gpu, kernel, builds[:count]))
+            stage_launches.append(self.stages.load(stage, gpu, kernel, builds[:count]))
             builds = builds[count:]
-        first, second = stages
-        sort, quantisers = self.load_glue(parts[0][0], gpu, builds)
-        quantise_x, quantise_inter = quantisers or (_as_is, _as_is)
+        run_stage1, run_stage2 = stage_launches
+        first_stage, _ = parts[0]
+        sort, quantisers = self.load_glue(first_stage, gpu, builds)
+        quantise_x, quantise_inter = quantisers or (_no_quantise, _no_quantise)
 
         def launch(empty: Any, x: Any, w1: Any, w2: Any, weights: Any, ids: Any, *rest: Any) -> Any:
             w1_scale, w2_scale, expert_map = rest
             routed = sort(empty, ids, weights, expert_map)
-            inter = first(empty, *quantise_x(empty, x), w1, w1_scale, *routed)
-            return second(empty, *quantise_inter(empty, inter), w2, w2_scale, *routed)
+            inter = run_stage1(empty, *quantise_x(empty, x), w1, w1_scale, *routed)
+            return run_stage2(empty, *quantise_inter(empty, inter), w2, w2_scale, *routed)
 
         return launch
 
@@ -138,58 +153,63 @@ class TwoStageMoe(Family[Moe]):
         return self.stages.axis_names()
 
     def expected_us(self, problem: Moe, device: Device, candidate: Candidate) -> float:
-        stages = (self.stages.expected_us(p, device, c) for p, c in self.parts(problem, candidate))
-        return self.glue_us(problem, device) + sum(stages)
+        parts = self.parts(problem, candidate)
+        stages_us = sum(self.stages.expected_us(stage, device, kernel) for stage, kernel in parts)
+        return self.glue_us(problem, device) + stages_us
 
     def is_deterministic(self, problem: Moe, candidate: Candidate) -> bool:
-        return self._all(self.stages.is_deterministic, problem, candidate)
+        parts = self.parts(problem, candidate)
+        return all(self.stages.is_deterministic(stage, kernel) for stage, kernel in parts)
 
     def roundings(self, problem: Moe, candidate: Candidate) -> int:
-        return self.stages.roundings(*self.parts(problem, candidate)[1])
-
-    def _all(
-        self, test: Callable[[MoeStage, Candidate], bool], problem: Moe, candidate: Candidate
-    ) -> bool:
-        return all(test(*part) for part in self.parts(problem, candidate))
+        # Only stage 2 writes the layer's output.
+        _, (second_stage, second_kernel) = self.parts(problem, candidate)
+        return self.stages.roundings(second_stage, second_kernel)
 
     def glue_us(self, problem: Moe, device: Device) -> float:
         """Estimates the time of the sort's launch, and of each quantiser's launch and traffic."""
-        p, c = problem, self.stages.coefficients
-        if not p.scheme.is_scaled:
-            return c.launch_us
-        values = p.tokens * (p.model_dim + p.topk * p.inter_dim)
-        traffic = values * (dtypes.BYTES[p.out_dtype] + dtypes.BYTES[p.dtype])
-        return 3 * c.launch_us + traffic / (c.memory_share * device.bytes_per_us)
+        model = self.stages.coefficients
+        if not problem.scheme.is_scaled:
+            return model.launch_us
+        values = problem.tokens * (problem.model_dim + problem.topk * problem.inter_dim)
+        # Each value is read in `out_dtype`, and written in the quantised `dtype`.
+        traffic_bytes = values * (dtypes.BYTES[problem.out_dtype] + dtypes.BYTES[problem.dtype])
+        return 3 * model.launch_us + traffic_bytes / (model.memory_share * device.bytes_per_us)
 
     def _ranked_plans(
         self, problem: Moe, device: Device, space: Space, limit: int
     ) -> list[tuple[tuple[MoeStage, ...], list[Ranking]]]:
-        """Returns a pair of stages for each `block_m`, with each stage's ranking.
-
-        Both stages need the same `block_m`, because they read the same sorted rows.
-        """
-        kernels, _ = self.stages.kernels(problem.stage_problem(1, 1), device, space)
-        heights = sorted(set(kernels.block_m.tolist())) or [1]
-        plans = [tuple(problem.stage_problem(stage, m) for stage in (1, 2)) for m in heights]
-        return [(plan, [self.stages.rank(s, device, space, limit) for s in plan]) for plan in plans]
+        """Returns the plan for each `block_m` of the space, with the rankings of its two stages."""
+        kernels, _ = self.stages.kernels(_any_block_m(problem, stage=1), device, space)
+        # Without any kernel, one plan is still ranked, so that the rejections can be reported.
+        block_ms = sorted(set(kernels.block_m.tolist())) or [1]
+        ranked_plans: list[tuple[tuple[MoeStage, ...], list[Ranking]]] = []
+        for block_m in block_ms:
+            plan = (problem.stage_problem(1, block_m), problem.stage_problem(2, block_m))
+            rankings = [self.stages.rank(stage, device, space, limit) for stage in plan]
+            ranked_plans.append((plan, rankings))
+        return ranked_plans
 
 
 def empty_sorted(empty: Any, first: MoeStage) -> tuple[Any, ...]:
-    """Returns the tensors of `Sorted`, for a sort to fill."""
+    """Allocates the tensors that the sort fills. They are the fields of `moe_workload.Sorted`."""
     import torch
 
     rows = (first.max_blocks * first.block_m,)
     return (
-        empty(rows, dtype=torch.int32),
-        empty(rows, dtype=torch.float32),
-        empty((first.max_blocks,), dtype=torch.int32),
-        empty((2,), dtype=torch.int32),
-        empty((first.tokens, first.topk), dtype=torch.int32),
+        empty(rows, dtype=torch.int32),  # each sorted row's token and top-k slot
+        empty(rows, dtype=torch.float32),  # each sorted row's routing weight
+        empty((first.max_blocks,), dtype=torch.int32),  # each block's expert
+        empty((2,), dtype=torch.int32),  # the counts of rows in use and of tokens
+        empty((first.tokens, first.topk), dtype=torch.int32),  # 1 if the expert is on this GPU
     )
 
 
 def is_standard(problem: Moe) -> bool:
-    """Returns whether our families can build this layer. Imported tables also hold other kinds."""
+    """Returns whether tune can generate kernels for the layer.
+
+    Tables that were imported from a library also describe other layers, such as those with a bias.
+    """
     return (
         problem.gated
         and not (problem.weight_first or problem.bias)
@@ -198,5 +218,11 @@ def is_standard(problem: Moe) -> bool:
     )
 
 
-def _as_is(empty: Any, values: Any) -> tuple[Any, None]:
+def _any_block_m(problem: Moe, stage: int) -> MoeStage:
+    """Returns a stage with a placeholder `block_m`, for questions that do not depend on it."""
+    return problem.stage_problem(stage, block_m=1)
+
+
+def _no_quantise(empty: Any, values: Any) -> tuple[Any, None]:
+    """Replaces a quantiser in a layer that is not quantised, and so has no scales."""
     return values, None
