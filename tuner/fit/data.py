@@ -1,8 +1,9 @@
-"""Turns table rows into the data that a fit learns from.
+"""Turns table rows into the data from which `tune fit` fits the kernels' cost model.
 
 A shape has either a *sweep*, which is the times of many kernels, or a *lone winner*, which is the
 one kernel in a table's row. Each `MeasuredShape` becomes a `RankingGroup` of kernels that the model
-must put in order, and a `Dataset` joins the groups into flat arrays.
+must put in order, and a `Dataset` joins the groups into flat arrays. A `cost.Tiling` describes the
+kernels' work to the model, with one array element for each kernel.
 """
 
 import dataclasses
@@ -32,7 +33,9 @@ MAX_SLOWDOWN = 2
 # `challenged` compares a winner with this many of the kernels that the model ranks highest.
 CHALLENGERS = 8
 
-_ARRAYS = [f.name for f in dataclasses.fields(cost.Tiling) if f.name not in ("dtype", "features")]
+_TILING_ARRAYS = [
+    f.name for f in dataclasses.fields(cost.Tiling) if f.name not in ("dtype", "features")
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +48,7 @@ class MeasuredShape:
     times_us: dict[Candidate, float]
     """A lone winner has one entry here, and a sweep has one for each kernel."""
     is_timed: bool = True
-    """This is False if only a library's choice is known. The time is then a placeholder."""
+    """False if it is only known which kernel a library picks. The time is then a placeholder."""
 
     @property
     def winner(self) -> Candidate:
@@ -63,16 +66,19 @@ class RankingGroup(NamedTuple):
 
 def measured_shapes(rows: Iterable[Row]) -> list[MeasuredShape]:
     """Groups the timed rows by shape, and skips kernels that no generated family knows."""
-    found: dict[tuple[GeneratedFamily[Any], Problem, Device], dict[Candidate, float]]
-    found = defaultdict(dict)
+    by_shape: dict[tuple[GeneratedFamily[Any], Problem, Device], dict[Candidate, float]]
+    by_shape = defaultdict(dict)
     for row in rows:
         if row.time_us and row.gfx in ARCHITECTURES:
             device = describe(row.gfx, row.cu_num)
             for problem, candidate, time_us in _timings(row, row.time_us):
                 family = registry.find_family(problem, device, candidate)
                 if isinstance(family, GeneratedFamily):
-                    found[family, problem, device][candidate] = time_us
-    return [MeasuredShape(*key, times_us) for key, times_us in found.items()]
+                    by_shape[family, problem, device][candidate] = time_us
+    return [
+        MeasuredShape(family, problem, device, times_us)
+        for (family, problem, device), times_us in by_shape.items()
+    ]
 
 
 def _timings(row: Row, time_us: float) -> Iterator[tuple[Problem, Candidate, float]]:
@@ -80,11 +86,12 @@ def _timings(row: Row, time_us: float) -> Iterator[tuple[Problem, Candidate, flo
     if not isinstance(row.problem, Moe):
         yield row.problem, row.candidate, time_us
         return
+    # A MoE row names its kernels as `first+second`, and has either one backend or one for each.
     backends = row["backend"].split(JOINT)
     for stage, kernel in enumerate(row["kernelName"].split(JOINT), 1):
         stage_us = row.number(f"us{stage}") or 0
         block_m = row["block_m"]
-        if 0 < stage_us < np.inf and block_m.isdecimal() and int(block_m):
+        if 0 < stage_us < np.inf and block_m.isdecimal() and int(block_m) > 0:
             backend = backends[0] if stage == 1 else backends[-1]
             yield (
                 row.problem.stage_problem(stage, int(block_m)),
@@ -96,7 +103,7 @@ def _timings(row: Row, time_us: float) -> Iterator[tuple[Problem, Candidate, flo
 def read_choices(path: Path, device: Device) -> list[MeasuredShape]:
     """Reads a CSV of GEMM shapes, each with the CK kernel that a library picks, and no times."""
     known = (*(column.name for column in Gemm.columns()), "kernelName", "split_k")
-    sheet = csvfile.read_sheet(path, known, lambda found: "kernelName" in found, "kernelName")
+    sheet = csvfile.read_sheet(path, known, lambda header: "kernelName" in header, "kernelName")
     shapes = []
     for line, cells in sheet.records:
         place = f"{path}:{line}"
@@ -106,7 +113,7 @@ def read_choices(path: Path, device: Device) -> list[MeasuredShape]:
         family = registry.find_family(problem, device, candidate)
         if not isinstance(family, GeneratedFamily):
             raise TuneError(
-                f"{place}: '{candidate.kernel}' is no CK kernel for {problem}; name one as "
+                f"{place}: '{candidate.kernel}' is not a CK kernel for {problem}; name one as "
                 "--list prints it, and give the columns dtype and scale unless it is fp8 rowwise"
             )
         shapes.append(MeasuredShape(family, problem, device, {candidate: 1}, is_timed=False))
@@ -117,55 +124,62 @@ def ranking_groups(shapes: Sequence[MeasuredShape], listed: Iterable[str]) -> li
     """Returns a ranking group for each shape.
 
     A lone winner is assumed to have beaten the `listed` kernels, and the winners of other shapes on
-    its device. An untimed choice comes from another library's list, so it is assumed to have beaten
-    only that library's other choices.
+    its device. A library's untimed pick was chosen from that library's own kernels, so it is
+    assumed to have beaten only the library's picks for other shapes.
     """
     groups = []
-    for (_, is_timed), own in grouped(shapes, lambda s: (s.device, s.is_timed)).items():
-        names = {shape.winner.kernel for shape in own}
+    by_source = grouped(shapes, lambda shape: (shape.device, shape.is_timed))
+    for (_, is_timed), source_shapes in by_source.items():
+        names = {shape.winner.kernel for shape in source_shapes}
         if is_timed:
             names.update(listed)
         rivals = Space(kernels=tuple(sorted(names)))
-        for shape in own:
+        for shape in source_shapes:
             is_sweep = len(shape.times_us) > 1
-            groups.append(_sweep(shape) if is_sweep else _lone_winner(shape, rivals))
+            groups.append(_sweep_group(shape) if is_sweep else _lone_winner_group(shape, rivals))
+    # A group has no time left if the family's rules reject all of its measured kernels.
     return [group for group in groups if np.isfinite(group.times_us).any()]
 
 
 def challenged(shape: MeasuredShape, coefficients: cost.Coefficients) -> RankingGroup:
     """Returns a group of the winner and the untimed kernels that the model ranks highest.
 
-    Those kernels come from the whole space, so the fit learns not to rank them far above a winner.
+    The untimed kernels come from all that the family can generate, so the fit learns not to rank
+    any untried kernel far above a winner.
     """
-    family, problem, winner = shape.family.with_model(coefficients), shape.problem, shape.winner
+    family = shape.family.with_model(coefficients)
+    problem, winner = shape.problem, shape.winner
     space = Space(axes={"split_k": (winner.split_k,)})
     leaders = family.rank(problem, shape.device, space, CHALLENGERS).entries
     others = [entry.candidate for entry in leaders if entry.candidate != winner]
     tiling = family.tiling(family.grid_of(problem, [winner, *others]), problem, shape.device)
-    return RankingGroup(shape, tiling, np.r_[shape.times_us[winner], np.full(len(others), np.nan)])
+    times_us = np.full(1 + len(others), np.nan)
+    times_us[0] = shape.times_us[winner]
+    return RankingGroup(shape, tiling, times_us)
 
 
-def _sweep(shape: MeasuredShape) -> RankingGroup:
+def _sweep_group(shape: MeasuredShape) -> RankingGroup:
     """Returns the group of a sweep's kernels, without those that are far behind."""
     limit_us = MAX_SLOWDOWN * shape.times_us[shape.winner]
     close = {kernel: time_us for kernel, time_us in shape.times_us.items() if time_us < limit_us}
     k = shape.family.grid_of(shape.problem, list(close))
-    return _valid_part(shape, k, np.array(list(close.values())))
+    return _group_of_valid(shape, k, np.array(list(close.values())))
 
 
-def _lone_winner(shape: MeasuredShape, rivals: Space) -> RankingGroup:
+def _lone_winner_group(shape: MeasuredShape, rivals: Space) -> RankingGroup:
     """Returns a group in which the winner beats each of the `rivals`.
 
-    The rivals take the winner's split count, because a table does not say which others were tried.
+    The rivals take the winner's split count, because a table does not say which counts were tried.
     """
     family, problem, winner = shape.family, shape.problem, shape.winner
     k, _ = family.kernels(problem, shape.device, rivals)
     times_us = np.full(len(k), np.inf)
-    times_us[k.find(vars(family.parameters(problem, winner)))] = shape.times_us[winner]
-    return _valid_part(shape, k.assign(split_k=winner.split_k), times_us)
+    winner_parameters = vars(family.parameters(problem, winner))
+    times_us[k.find(winner_parameters)] = shape.times_us[winner]
+    return _group_of_valid(shape, k.assign(split_k=winner.split_k), times_us)
 
 
-def _valid_part(shape: MeasuredShape, k: Grid, times_us: Any) -> RankingGroup:
+def _group_of_valid(shape: MeasuredShape, k: Grid, times_us: Any) -> RankingGroup:
     """Returns the group of those kernels in `k` that can run the shape."""
     family, problem, device = shape.family, shape.problem, shape.device
     valid, _ = apply_rules(family.shape_rules(k, problem, device), (len(k),))
@@ -177,41 +191,50 @@ class Dataset:
 
     def __init__(self, groups: Iterable[RankingGroup]) -> None:
         alike = grouped(groups, lambda g: (g.shape.device, g.tiling.dtype, g.shape.family))
-        self._parts = [(device, _joined(members)) for (device, *_), members in alike.items()]
+        self._tilings = [
+            (device, _joined_tiling(members)) for (device, _, _), members in alike.items()
+        ]
+        # Put the groups in the same order as the kernels of `_tilings`.
         groups = [group for members in alike.values() for group in members]
         self.sizes = np.array([len(group.times_us) for group in groups])
+        """The number of kernels in each group."""
         self.log_times = np.log(np.concatenate([group.times_us for group in groups]))
         self.is_timed = np.repeat([group.shape.is_timed for group in groups], self.sizes)
         self._starts = np.cumsum(self.sizes) - self.sizes
 
     def log_analytic(self, c: cost.Coefficients) -> Any:
         """Returns the logarithm of each kernel's analytic time under the coefficients `c`."""
-        times = [cost.parts(t, device, c).total_us(c.overlap) for device, t in self._parts]
+        times = [cost.parts(t, device, c).total_us(c.overlap) for device, t in self._tilings]
         return np.log(np.concatenate(times))
 
     def features(self, c: cost.Coefficients) -> dict[str, Any]:
         """Returns an array for each feature. A kernel that lacks the feature has 0 there."""
-        parts = [cost.analyse(tiling, device, c) for device, tiling in self._parts]
-        names = dict.fromkeys(name for _, found in parts for name in found)
-        return {
-            name: _column((found.get(name, 0), len(times)) for times, found in parts)
-            for name in names
-        }
+        analyses = [cost.analyse(tiling, device, c) for device, tiling in self._tilings]
+        names = dict.fromkeys(name for _, features in analyses for name in features)
+        columns = {}
+        for name in names:
+            pieces = [(features.get(name, 0), len(times_us)) for times_us, features in analyses]
+            columns[name] = _column(pieces)
+        return columns
 
     def each(self, reduction: np.ufunc, values: Any) -> Any:
-        """Reduces `values` within each group, and repeats the result for each of its kernels."""
+        """Reduces `values` within each group, and repeats the result for each of its kernels.
+
+        With groups of 2 and 1 kernels, `each(np.add, [1, 2, 5])` is `[3, 3, 5]`.
+        """
         return np.repeat(reduction.reduceat(values, self._starts), self.sizes)
 
 
-def _joined(groups: Sequence[RankingGroup]) -> cost.Tiling:
+def _joined_tiling(groups: Sequence[RankingGroup]) -> cost.Tiling:
     """Concatenates the groups' tilings, so that the cost model evaluates them in one call."""
-    tilings = [(group.tiling, len(group.times_us)) for group in groups]
     first = groups[0].tiling
-    return cost.Tiling(
-        dtype=first.dtype,
-        features={f: _column((t.features[f], n) for t, n in tilings) for f in first.features},
-        **{name: _column((getattr(t, name), n) for t, n in tilings) for name in _ARRAYS},
-    )
+    features = {}
+    for name in first.features:
+        features[name] = _column((g.tiling.features[name], len(g.times_us)) for g in groups)
+    arrays = {}
+    for name in _TILING_ARRAYS:
+        arrays[name] = _column((getattr(g.tiling, name), len(g.times_us)) for g in groups)
+    return cost.Tiling(dtype=first.dtype, features=features, **arrays)
 
 
 def _column(pieces: Iterable[tuple[Any, int]]) -> Any:

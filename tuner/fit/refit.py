@@ -1,4 +1,9 @@
-"""Fits a cost model for each family in the measured shapes, and writes the model files."""
+"""Fits a cost model for each kernel family in the measured shapes, and writes the model files.
+
+`tune fit` calls `refit`. A model is an analytic time, whose constants are called the physics, times
+a correction from a small neural network. The data is one `RankingGroup` of kernels for each shape.
+Most shapes have a lone winner: a table gives the time of the best kernel, and of no other.
+"""
 
 import dataclasses
 import json
@@ -18,15 +23,17 @@ from tuner.ops.moe import MoeStage
 from tuner.paths import INSTANCES
 
 HIDDEN_UNITS = 6
-# With fewer shapes, the hidden layer overfits, and ranks other shapes worse.
+# With fewer shapes, the correction has no hidden layer, which would overfit and rank new shapes
+# worse.
 MIN_SHAPES_FOR_UNITS = 200
 MIN_SHAPES = 10
 MAX_SHAPES = 6000
 # A table with thousands of sizes for one weight must not dominate the fit.
 MAX_OF_A_SERIES = 80
-# The analytic model has only a dozen constants, so a sample suffices. Its gradients are costly.
+# The analytic model has only a dozen constants, and costly gradients, so a sample is used.
 PHYSICS_SHAPES = 250
-# How often, and on how many shapes, the fit is checked against the whole generated space.
+# A challenge compares a shape's winner with the kernels that the fitted model ranks highest among
+# all generated kernels. The fit is repeated this often, each time with this many more challenges.
 CHALLENGE_ROUNDS = 2
 CHALLENGED_SHAPES = 40
 
@@ -44,76 +51,92 @@ class Fitted(NamedTuple):
 def refit(shapes: Iterable[MeasuredShape], folder: Path, listed: Sequence[str]) -> Iterator[Fitted]:
     """Writes a model file into `folder` for each family that has at least `MIN_SHAPES` shapes.
 
-    If a backend has several such GEMM families, their shapes are also pooled into its `model.json`,
-    which serves the families that have no file of their own.
+    If a backend has several such GEMM families, their shapes are also pooled into the backend's
+    `model.json`, which is the model for the families that have no file of their own.
+
+    Args:
+        listed: The names of kernels that each lone winner is assumed to have beaten.
     """
-    by_file = grouped(shapes, lambda shape: shape.family.model_file)
-    groups = {file: ranking_groups(sampled(own), listed) for file, own in by_file.items()}
-    groups = {file: found for file, found in groups.items() if len(found) >= MIN_SHAPES}
-    if not groups:
+    groups_by_file = {}
+    for file, family_shapes in grouped(shapes, lambda shape: shape.family.model_file).items():
+        groups = ranking_groups(sampled(family_shapes), listed)
+        if len(groups) >= MIN_SHAPES:
+            groups_by_file[file] = groups
+    if not groups_by_file:
         raise TuneError(f"no family has {MIN_SHAPES} measured shapes in these tables; add more")
-    products = {file: found for file, found in groups.items() if not _are_stages(found)}
-    for backend, files in grouped(products, lambda file: file.parent).items():
+
+    gemm_files = [file for file, groups in groups_by_file.items() if not _are_moe_stages(groups)]
+    for backend, files in grouped(gemm_files, lambda file: file.parent).items():
         if len(files) > 1:
-            pooled = [group for file in files for group in _some(groups[file], PHYSICS_SHAPES // 2)]
+            pooled = []
+            for file in files:
+                pooled += _random_sample(groups_by_file[file], PHYSICS_SHAPES // 2)
             model = fit_physics(Dataset(pooled), _prior(backend), max_share=1)
             _write(folder / backend / "model.json", model)
             yield Fitted(f"other {backend} families", len(pooled), folder / backend / "model.json")
-    for file, found in groups.items():
-        _write(folder / file, fit(found))
-        titles = sorted({group.shape.family.title for group in found})
-        yield Fitted(" and ".join(titles), len(found), folder / file)
+    for file, groups in groups_by_file.items():
+        _write(folder / file, fit(groups))
+        titles = sorted({group.shape.family.title for group in groups})
+        yield Fitted(" and ".join(titles), len(groups), folder / file)
 
 
 def sampled(shapes: Iterable[MeasuredShape]) -> list[MeasuredShape]:
     """Returns at most `MAX_OF_A_SERIES` sizes of each weight, and `MAX_SHAPES` shapes in all."""
     series = grouped(shapes, lambda shape: (shape.device, shape.problem.series))
-    kept = [shape for members in series.values() for shape in _some(members, MAX_OF_A_SERIES)]
-    return _some(kept, MAX_SHAPES)
+    kept = [
+        shape for members in series.values() for shape in _random_sample(members, MAX_OF_A_SERIES)
+    ]
+    return _random_sample(kept, MAX_SHAPES)
 
 
 def fit(groups: Sequence[RankingGroup]) -> cost.Coefficients:
-    """Returns one family's model, which lists the lone winners as its proven kernels."""
+    """Returns one family's model. It lists the lone winners as `proven`, to be timed first."""
     backend = groups[0].shape.family.model_file.parent
-    lone = [group.shape for group in groups if len(group.shape.times_us) == 1]
-    if _are_stages(groups):
-        # The kernels of a MoE stage all share one block_m, so a fit cannot learn to choose it. A
-        # model fitted to AITER's rows ranked AMD's block_m first or second in 11% of new layers,
-        # and the backend's shared model did so in 74%.
+    lone_winner_shapes = [group.shape for group in groups if len(group.shape.times_us) == 1]
+    if _are_moe_stages(groups):
+        # A MoE stage keeps the backend's general model. The kernels in a stage's group all have one
+        # `block_m`, so a fit cannot learn to choose `block_m`. On new layers, the `block_m` of
+        # AITER's tuned row was ranked first or second in 11% of cases by a model fitted to AITER's
+        # rows, and in 74% by the general model.
         model = cost.read_coefficients(INSTANCES / backend / "model.json")
     else:
-        model = _fit_coefficients(groups, lone, _prior(backend))
-    proven = sorted({shape.winner.kernel for shape in lone})
+        model = _fit_coefficients(groups, lone_winner_shapes, _prior(backend))
+    proven = sorted({shape.winner.kernel for shape in lone_winner_shapes})
     return dataclasses.replace(model, proven=tuple(proven))
 
 
-def _are_stages(groups: Sequence[RankingGroup]) -> bool:
+def _are_moe_stages(groups: Sequence[RankingGroup]) -> bool:
     return isinstance(groups[0].shape.problem, MoeStage)
 
 
 def _fit_coefficients(
-    groups: Sequence[RankingGroup], lone: Sequence[MeasuredShape], prior: cost.Coefficients
+    groups: Sequence[RankingGroup],
+    lone_winner_shapes: Sequence[MeasuredShape],
+    prior: cost.Coefficients,
 ) -> cost.Coefficients:
     """Fits the analytic constants, and then the correction.
 
-    A lone winner says nothing about kernels that were never tried, so a first fit may favour them
-    wildly. Each further round penalises the untried kernels that the model puts far ahead of a
-    winner.
+    A lone winner says nothing about kernels that were never tried, so a first fit may rank untried
+    kernels far too high. Each further round adds challenges, which penalise the untried kernels
+    that the model puts far ahead of a winner.
     """
     units = HIDDEN_UNITS if len(groups) >= MIN_SHAPES_FOR_UNITS else 0
-    physics = fit_physics(Dataset(_some(groups, PHYSICS_SHAPES)), prior)
+    physics = fit_physics(Dataset(_random_sample(groups, PHYSICS_SHAPES)), prior)
     correction = Correction(physics, units)
     model = correction.fit(Dataset(groups))
-    if not lone:
+    if not lone_winner_shapes:
         return model
     for seed in range(CHALLENGE_ROUNDS):
-        challenges = [challenged(shape, model) for shape in _some(lone, CHALLENGED_SHAPES, seed)]
+        challenges = [
+            challenged(shape, model)
+            for shape in _random_sample(lone_winner_shapes, CHALLENGED_SHAPES, seed)
+        ]
         groups = [*groups, *challenges]
         model = correction.fit(Dataset(groups))
     return model
 
 
-def _some(items: Sequence[T], count: int, seed: int = 0) -> list[T]:
+def _random_sample(items: Sequence[T], count: int, seed: int = 0) -> list[T]:
     """Returns a seeded random sample of at most `count` items."""
     return random.Random(seed).sample(items, min(count, len(items)))
 
@@ -121,7 +144,7 @@ def _some(items: Sequence[T], count: int, seed: int = 0) -> list[T]:
 def _prior(backend: Path) -> cost.Coefficients:
     """Returns the coefficients that a fit starts from.
 
-    They are in the backend's `model.json`, or in `prior.json` if `model.json` is itself a fit.
+    A backend whose `model.json` is itself a fit has a `prior.json`. Others start from `model.json`.
     """
     files = (INSTANCES / backend / name for name in ("prior.json", "model.json"))
     return cost.read_coefficients(next(file for file in files if file.exists()))
@@ -130,5 +153,8 @@ def _prior(backend: Path) -> cost.Coefficients:
 def _write(file: Path, model: cost.Coefficients) -> None:
     """Writes the model as JSON, with each list of numbers on one line."""
     text = json.dumps(dataclasses.asdict(model), indent=2)
-    one_line_lists = re.sub(r"\[[^\]\"]*\]", lambda match: json.dumps(json.loads(match[0])), text)
+    list_without_strings = r"\[[^\]\"]*\]"
+    one_line_lists = re.sub(
+        list_without_strings, lambda match: json.dumps(json.loads(match[0])), text
+    )
     write_atomically(file, one_line_lists + "\n")

@@ -1,4 +1,9 @@
-"""Checks and times trials on one GPU, in the process that owns it."""
+"""Checks and times trials (compiled candidates) on one GPU, in the worker process that owns it.
+
+A sample is one replay of a captured graph that launches the kernel many times, divided by the
+number of launches. The launches rotate through copies of the weights, so that the weights are never
+in cache, as in a real server. `Setup` does this for one problem, and `GpuBench` manages the setups.
+"""
 
 import functools
 import math
@@ -22,6 +27,7 @@ from tuner.ops.workload import Inputs, Random
 
 # Replaying a graph costs a few microseconds, which is small against a sample of this length.
 SAMPLE_US = 400
+# A launch is assumed to take this long plus the problem's roofline time.
 SHORTEST_KERNEL_US = 5
 # The share of the GPU's memory that operands may fill. Checking takes several times as much.
 MEMORY_SHARE = 1 / 8
@@ -36,7 +42,7 @@ class _Graph:
 
     timer: Timer
     results: tuple[torch.Tensor, ...]
-    samplings: int = 0
+    sample_calls: int = 0
 
 
 class Setup:
@@ -59,10 +65,10 @@ class Setup:
         """Times the trial `count` times. A wrong result during timing fails the trial."""
         graph = self._graph(trial)
         samples_us = tuple(graph.timer() for _ in range(count))
-        graph.samplings += 1
-        # Some faults show only in a replay, or only in a later one: a captured memset can go
-        # stale on ROCm 7.0. Checking only the 1st, 2nd, 4th... sampling keeps the cost low.
-        is_power_of_two = graph.samplings.bit_count() == 1
+        graph.sample_calls += 1
+        # Some faults show only in a replay, or only in a later replay: a captured memset can go
+        # stale on ROCm 7.0. Checking only in the 1st, 2nd, 4th... call keeps the cost low.
+        is_power_of_two = graph.sample_calls.bit_count() == 1
         if is_power_of_two:
             verdict = self._checker.judge(graph.results, self._roundings(trial))
             if not verdict.passed:
@@ -75,6 +81,7 @@ class Setup:
 
     def _graph(self, trial: Trial) -> _Graph:
         """Returns the trial's graph, which is captured on first use and then cached."""
+        # The graph is removed and inserted again, which keeps the dictionary in order of last use.
         graph = self._graphs.pop(trial, None) or self._capture(self._launch(trial))
         result_bytes = sum(tensor.nbytes for tensor in graph.results)
         graphs_that_fit = MEMORY_SHARE * self._gpu.device.memory_bytes / result_bytes
@@ -86,12 +93,13 @@ class Setup:
 
     def _capture(self, launch: Launch) -> _Graph:
         """Captures one graph that launches the kernel on each entry of `_rotation`."""
-        empty, rotation = self.inputs[0].new_empty, self._rotation
+        empty = self.inputs[0].new_empty  # a launch allocates its results with this function
+        rotation = self._rotation
 
         def work() -> tuple[torch.Tensor, ...]:
             for inputs in rotation:
-                given = launch(empty, *inputs)
-            return given if isinstance(given, tuple) else (given,)
+                outputs = launch(empty, *inputs)
+            return outputs if isinstance(outputs, tuple) else (outputs,)
 
         # Run each copy of the weights once, so that no library's lazy set-up is captured.
         distinct_copies = {id(inputs): inputs for inputs in rotation}
@@ -107,18 +115,21 @@ class Setup:
     def _rotation(self) -> list[Inputs]:
         """Returns the inputs for each launch of a sample.
 
-        The launches cycle through enough copies of the weights that none finds them in cache.
+        The launches cycle through enough copies of the weights that no launch finds them in cache.
         """
         min_us = SHORTEST_KERNEL_US + self._problem.roofline_us(self._gpu.device)
         launches = min(self._gpu.max_launches, math.ceil(SAMPLE_US / min_us))
-        streamed = [i for i in self._workload.streamed if self.inputs[i] is not None]
+        # "Weights" are the inputs that a server never finds in cache, such as attention's KV.
+        weight_indices = [i for i in self._workload.streamed if self.inputs[i] is not None]
         # A launch may read only part of its weights, as with experts that no token chose.
-        streamed_bytes = sum(self.inputs[i].nbytes for i in streamed)
-        read_bytes = min(self._problem.traffic_bytes, streamed_bytes)
+        weight_bytes = sum(self.inputs[i].nbytes for i in weight_indices)
+        read_bytes = min(self._problem.traffic_bytes, weight_bytes)
         extra_copies = min(launches - 1, int(self._gpu.rotation_bytes / read_bytes))
         copies = [self.inputs]
         for _ in range(extra_copies):
-            copy = [_copy(t) if i in streamed else t for i, t in enumerate(self.inputs)]
+            copy = list(self.inputs)
+            for index in weight_indices:
+                copy[index] = _copy(self.inputs[index])
             copies.append(tuple(copy))
         return [copies[launch % len(copies)] for launch in range(launches)]
 
@@ -174,27 +185,27 @@ class GpuBench:
             return Verdict(Status.PASSED)
 
         verdict = self._verdict(attempt)
-        return None if verdict.passed else verdict.detail or verdict.status
+        if verdict.passed:
+            return None
+        return verdict.detail or verdict.status
 
     def discover(self, problem: Problem, backend: str) -> list[Candidate]:
         inputs = self._setup(problem).inputs
-        families = registry.families_for(problem, self._gpu.device, [backend])
-        return [
-            found
-            for family in families
-            if isinstance(family, Discovering)
-            for found in family.discover(problem, self._gpu, inputs)
-        ]
+        candidates = []
+        for family in registry.families_for(problem, self._gpu.device, [backend]):
+            if isinstance(family, Discovering):
+                candidates += family.discover(problem, self._gpu, inputs)
+        return candidates
 
     def release(self, problem: Problem) -> None:
         self._setups.pop(problem, None)
         self._sharing.confirm_samples()
 
     def _setup(self, problem: Problem) -> Setup:
-        """Returns the problem's tensors. If memory is short, it first frees all others."""
+        """Returns the problem's `Setup`. If memory is short, all other setups are freed first."""
         if problem not in self._setups:
-            held = sum(other.footprint_bytes for other in (problem, *self._setups))
-            if held > MEMORY_SHARE * self._gpu.device.memory_bytes:
+            total_bytes = sum(other.footprint_bytes for other in (problem, *self._setups))
+            if total_bytes > MEMORY_SHARE * self._gpu.device.memory_bytes:
                 self._setups.clear()
             try:
                 self._setups[problem] = Setup(problem, self._gpu)

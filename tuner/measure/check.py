@@ -1,7 +1,8 @@
-"""Checks a kernel's result against the reference.
+"""Checks a kernel's result against a reference, and catches writes outside the result.
 
 An average over the whole result would hide one ruined row. The checker therefore computes the
-relative error of each row and of each 16 x 32 tile, and judges the worst of them.
+relative error of each row and of each 16 x 32 tile, and judges the worst of those errors. Tuning
+checks every kernel in this way before timing it.
 """
 
 import math
@@ -17,8 +18,8 @@ from tuner.measure.trial import Status, Verdict
 from tuner.ops.workload import Inputs, Workload
 
 GUARD_BYTES = 2**16
-GUARD = 0x5A
-POISON = 0xFF  # NaN in every float type that we write, and -1 in the integers
+GUARD = 0x5A  # the byte that fills a guard band
+POISON = 0xFF  # as every byte of a value: NaN in each float type of a result, and -1 in an integer
 TILE = (16, 32)
 # A region with few or tiny values would have a large relative error by chance. So the error's
 # denominator also includes this many values of typical size.
@@ -36,7 +37,9 @@ def error_bound(dtype: str, roundings: int, inner_error: float) -> float:
     `roundings` is how often the kernel rounds to `dtype`, as it does once for each atomic add.
     `inner_error` is the error that the op allows before that rounding.
     """
-    rounding = min(CAP[dtype], ROUNDING[dtype] * math.sqrt((roundings + 3) / 4))
+    # Independent errors grow as a square root. The factor is 1 for one rounding, and 2 for 13.
+    growth = math.sqrt((roundings + 3) / 4)
+    rounding = min(CAP[dtype], ROUNDING[dtype] * growth)
     return math.hypot(rounding, inner_error)
 
 
@@ -47,12 +50,12 @@ class GuardedMemory:
     """
 
     def __init__(self, where: torch.device) -> None:
-        self._where = where
+        self._device = where
         self._bands: list[torch.Tensor] = []
 
     def __call__(self, shape: Sequence[int], *, dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
-        block = torch.full((size + 2 * GUARD_BYTES,), GUARD, dtype=torch.uint8, device=self._where)
+        block = torch.full((size + 2 * GUARD_BYTES,), GUARD, dtype=torch.uint8, device=self._device)
         before, inside, after = torch.split(block, [GUARD_BYTES, size, GUARD_BYTES])
         self._bands += [before, after]
         return inside.fill_(POISON).view(dtype).view(shape)
@@ -71,7 +74,10 @@ class Checker:
         self._references = [_Reference(result) for result in workload.reference(*inputs)]
 
     def check(self, launch: Launch, roundings: int) -> Verdict:
-        """Launches the kernel twice, because state left by one launch can spoil the next."""
+        """Runs the kernel and judges its result. `roundings` is as for `error_bound`.
+
+        The kernel is launched twice, because state left by one launch can corrupt the next.
+        """
         for _ in range(2):
             memory = GuardedMemory(self._inputs[0].device)
             results = launch(memory, *self._inputs)
@@ -88,6 +94,7 @@ class Checker:
         worst = 0.0
         expected = zip(self._references, self._workload.result_dtypes(), strict=True)
         for result, (reference, dtype) in zip(results, expected, strict=True):
+            # `defined` zeroes the parts of the result that a kernel need not write.
             error = reference.error(self._workload.defined(result, self._inputs))
             bound = error_bound(dtype, roundings, self._workload.inner_error())
             if math.isnan(error):
@@ -106,19 +113,20 @@ class _Reference:
         squares = self._values.square()
         # `tiny` avoids a division by zero when the whole reference is zero.
         floor = FLOOR_ELEMENTS * squares.mean() + torch.finfo(torch.float32).tiny
-        self._energy = _region_sums(squares) + floor
+        self._sums_of_squares = _region_sums(squares) + floor
 
     def error(self, result: torch.Tensor) -> float:
         """Returns the largest relative error of any row or tile of `result`."""
         if result.shape != self._values.shape:
             return math.inf
         squares = (result - self._values).square_()
-        return math.sqrt((_region_sums(squares) / self._energy).max())
+        return math.sqrt((_region_sums(squares) / self._sums_of_squares).max())
 
 
 def _region_sums(squares: torch.Tensor) -> torch.Tensor:
     """Returns one vector that holds the sum of each row, followed by the sum of each tile."""
     matrix = squares.reshape(-1, squares.shape[-1])
     tile = (min(TILE[0], matrix.shape[0]), min(TILE[1], matrix.shape[1]))
+    # With a divisor of 1, average pooling sums each tile. `ceil_mode` keeps the partial tiles.
     tiles = functional.avg_pool2d(matrix[None], tile, ceil_mode=True, divisor_override=1)
     return torch.cat([matrix.sum(1), tiles.flatten()])

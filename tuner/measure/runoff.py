@@ -1,6 +1,8 @@
 """Runs the run-off, which times the finalists of a search in turns and chooses the winner.
 
-A GPU's clock drifts under load, so only samples from the same round are compared.
+In each round, every finalist is timed once. A GPU's clock drifts under load, so only samples from
+the same round are compared. One kernel's lead over another is the median, over the rounds, of
+log(the other's time / its time), so a lead of 0.02 means about 2% faster.
 """
 
 import math
@@ -45,7 +47,8 @@ def run_off(
         if round_number % 2 == 0:
             order.reverse()
         for candidate in order:
-            if (time_us := sample(candidate)) is None:
+            time_us = sample(candidate)
+            if time_us is None:
                 running.remove(candidate)
                 del samples[candidate]
             else:
@@ -65,8 +68,13 @@ def fastest(samples: Samples) -> Candidate:
     Each finalist is compared, round by round, with the one that has the most samples. A finalist
     that stopped early therefore gains nothing from a clock that slowed down later.
     """
-    yardstick = max(samples.values(), key=len)
-    return min(samples, key=lambda candidate: _lead(yardstick, samples[candidate])[0])
+    longest = max(samples.values(), key=len)
+
+    def slowdown(candidate: Candidate) -> float:
+        lead, _ = _lead(longest, samples[candidate])
+        return lead
+
+    return min(samples, key=slowdown)
 
 
 def beats(challenger: Sequence[float], holder: Sequence[float], min_gain: float) -> bool:
@@ -78,8 +86,9 @@ def beats(challenger: Sequence[float], holder: Sequence[float], min_gain: float)
 def choose(samples: Samples, default: Candidate | None, incumbent: Candidate | None) -> Candidate:
     """Returns the winner of the run-off.
 
-    This is the fastest finalist, with two exceptions. The default wins a tie. The incumbent, which
-    is the kernel of the table's present row, stays unless it loses by over `REPLACEMENT_GAIN`.
+    The winner is the fastest finalist, with two exceptions. `default`, the kernel that runs without
+    tuning, wins a tie. `incumbent`, the kernel of the table's present row, stays unless it loses by
+    over `REPLACEMENT_GAIN`.
     """
     winner = fastest(samples)
     for holder, min_gain in ((default, TIE), (incumbent, REPLACEMENT_GAIN)):
@@ -100,7 +109,7 @@ def _is_settled(best: Sequence[float], other: Sequence[float]) -> bool:
 
 
 def _lead(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
-    """Returns the median of log(second / first) over shared rounds, and its standard error."""
+    """Returns the lead of `first` over `second` in their shared rounds, and its standard error."""
     ratios = [math.log(b / a) for a, b in zip(first, second, strict=False)]
     error = _MEDIAN_ERROR * _spread(ratios) / math.sqrt(len(ratios))
     # A small sample often understates the noise, so the error is widened when rounds are few.

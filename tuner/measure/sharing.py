@@ -1,7 +1,8 @@
-"""Detects another process on the GPU, whose work would distort our timings.
+"""Detects another process on the GPU, whose work would distort the timing of kernels.
 
-The probe times a fixed read of memory, which slows down when the GPU is shared. The driver's list
-of processes is no help: inside a container it is empty, or holds the host's ids.
+The probe times reads of a fixed buffer, which slow down when the GPU is shared. The GPU driver's
+list of processes is no help: inside a container the list is empty, or has the host's process ids.
+`bench.GpuBench` runs the probe in the worker, the process that times kernels.
 """
 
 import math
@@ -11,10 +12,12 @@ from tuner.gpu.device import Gpu
 from tuner.measure.trial import SharedGpuError
 
 INTERVAL_S = 0.5
-# This many reads span several of the GPU's time slices, while one read mostly fits in one slice.
+# A GPU alternates between processes in time slices. One read mostly fits in one slice, and so runs
+# at full speed. This many reads span several slices, and so slow down if the GPU is shared.
 READS = 64
 # A stall of the host slows one attempt, while another process on the GPU slows them all.
 ATTEMPTS = 3
+# The GPU counts as shared if the mean of `READS` reads is this many times the best single read.
 MAX_SLOWDOWN = 1.35
 # A worker's own context takes less memory than this, so higher use means another process.
 FOREIGN_BYTES = 4 * 2**30
@@ -26,24 +29,25 @@ REACHABLE_BANDWIDTH_SHARE = {"amd": 0.5, "nvidia": 0.75}
 class SharingProbe:
     """Confirms from time to time that the worker has the GPU to itself.
 
-    Create the probe before the worker allocates anything, because it takes memory that is already
-    in use as a sign of another process.
+    Create the probe before the worker allocates anything, because the constructor treats memory
+    that is already in use as a sign of another process.
     """
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._best_read_us = math.inf
-        self._next_look = 0.0
+        self._next_probe = 0.0
         self._has_unconfirmed_samples = False
+        # `gpu.rotation_bytes` is the size of the buffer that is read, which exceeds the caches.
         if gpu.rotation_bytes and gpu.used_bytes() > FOREIGN_BYTES:
-            # The other process may slow even our best read, so compare with the datasheet.
+            # The other process may slow even a single read, so compare with the datasheet.
             share = REACHABLE_BANDWIDTH_SHARE[gpu.device.architecture.vendor]
             self._best_read_us = gpu.rotation_bytes / (share * gpu.device.bytes_per_us)
 
     def note_samples(self) -> None:
         """Records that samples were taken, and probes the GPU if `INTERVAL_S` has passed."""
         self._has_unconfirmed_samples = True
-        if time.monotonic() >= self._next_look:
+        if time.monotonic() >= self._next_probe:
             self.confirm_samples()
 
     def confirm_samples(self) -> None:
@@ -51,11 +55,14 @@ class SharingProbe:
         if not (self._has_unconfirmed_samples and self._gpu.rotation_bytes):
             return
         self._has_unconfirmed_samples = False
-        self._next_look = 0
+        self._next_probe = 0
         for _ in range(ATTEMPTS):
-            self._best_read_us = min(self._best_read_us, self._gpu.read_timer(1)())
-            slowdown = self._gpu.read_timer(READS)() / READS / self._best_read_us
+            time_one_read = self._gpu.read_timer(1)
+            self._best_read_us = min(self._best_read_us, time_one_read())
+            time_many_reads = self._gpu.read_timer(READS)
+            mean_read_us = time_many_reads() / READS
+            slowdown = mean_read_us / self._best_read_us
             if slowdown <= MAX_SLOWDOWN:
-                self._next_look = time.monotonic() + INTERVAL_S
+                self._next_probe = time.monotonic() + INTERVAL_S
                 return
         raise SharedGpuError(f"another process uses it (reading memory is {slowdown:.1f}x slower)")

@@ -1,4 +1,8 @@
-"""Defines the requests that the search sends to a GPU, and their answers, without torch."""
+"""Defines what the search sends to a GPU (a `Trial`) and gets back (a `Verdict`).
+
+`Bench` is the interface that runs trials, and `bench.GpuBench` implements it in a worker process.
+This module does not import torch, so that the other processes can use these types.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -48,8 +52,8 @@ class Verdict:
     detail: str = ""
     samples_us: tuple[float, ...] = ()
     lasting: bool = True
-    """Whether a retry would fail too. It is False if the machine was at fault, as when memory
-    ran out."""
+    """Whether a retry would end the same way. False means that the machine was at fault, as when
+    memory ran out."""
 
     @property
     def passed(self) -> bool:
@@ -57,7 +61,7 @@ class Verdict:
 
 
 class NoRoomError(TuneError):
-    """A shape does not fit in the GPU's free memory. Other shapes may."""
+    """A shape does not fit in the GPU's free memory. The run continues with the other shapes."""
 
 
 class SharedGpuError(TuneError):
@@ -65,7 +69,7 @@ class SharedGpuError(TuneError):
 
 
 class GpuLostError(Exception):
-    """The GPU itself fails, whatever runs on it."""
+    """The GPU itself fails, whichever kernel runs on it."""
 
 
 class Bench(Protocol):
@@ -84,9 +88,10 @@ class Bench(Protocol):
         """Times the trial `count` times, and returns the times in `Verdict.samples_us`."""
 
     def prepare(self, problem: Problem, backend: str, place: int) -> str | None:
-        """Runs a family's set-up for the problem. Returns the reason if it fails, else None.
+        """Lets a library compile its modules for the problem. Returns the error, or None.
 
-        `place` is the family's index among the backend's families that serve the problem.
+        `place` names the library's kernel family, as an index into the list that
+        `registry.families_for` gives for this problem and backend.
         """
 
     def discover(self, problem: Problem, backend: str) -> list[Candidate]:
