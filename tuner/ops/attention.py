@@ -1,6 +1,8 @@
 """Defines the attention op, which computes softmax(q @ k.T * scale) @ v for each head.
 
-A problem is a forward pass, a backward pass, or a prefill over a paged KV cache.
+A problem is a forward pass, a backward pass, or a prefill over a paged KV cache. Each `column` of
+`Attention` is a flag of `tune attention` and a column of the attention table. A column with
+`in_key=False` plays no part in finding a table's row.
 """
 
 import functools
@@ -26,8 +28,8 @@ PAGE_SIZE = 1  # CK's batch prefill supports no other page size
 def _page_size(text: str) -> int:
     """Parses a page size.
 
-    `Problem` treats every column that is parsed by `values.size` as a size. This separate parser
-    makes paging part of the problem's `kind` instead.
+    `Problem` treats every column whose parser is `values.size` as a size, like `seq`. Paged and
+    unpaged attention need different kernels, so this wrapper makes `page_size` count as a layout.
     """
     return values.size(text)
 
@@ -72,7 +74,8 @@ class Attention(Problem):
     )
     softmax_scale: float | None = column(
         values.non_negative,
-        "The scale used while checking; a row serves any scale. Default: head_dim ** -0.5.",
+        "The scale used while checking. A tuned kernel is valid for any scale. "
+        "Default: head_dim ** -0.5.",
         default=None,
         in_key=False,
     )
@@ -82,9 +85,10 @@ class Attention(Problem):
         if self.kv_seq == self.seq:
             object.__setattr__(self, "kv_seq", None)
         limits = {"batch": MAX_BATCH, "heads": MAX_HEADS, "seq": MAX_SEQ, "kv_seq": MAX_SEQ}
-        for name, most in limits.items():
-            if (getattr(self, name) or 0) > most:
-                raise TuneError(f"{name}={getattr(self, name)} is over {most}; lower it")
+        for name, limit in limits.items():
+            size = getattr(self, name)
+            if size and size > limit:
+                raise TuneError(f"{name}={size} is over {limit}; lower it")
         if self.heads % self.kv_heads:
             raise TuneError(f"kv_heads={self.kv_heads} must divide heads={self.heads}")
         if self.causal and self.keys < self.seq:
@@ -100,18 +104,25 @@ class Attention(Problem):
             raise TuneError("softmax_scale is 0; use a positive number")
 
     def as_tuned(self, device: Device) -> Self:
-        batch, seq, keys = map(values.next_power_of_two, (self.batch, self.seq, self.keys))
-        return replace(self, batch=batch, seq=seq, kv_seq=keys)
+        return replace(
+            self,
+            batch=values.next_power_of_two(self.batch),
+            seq=values.next_power_of_two(self.seq),
+            kv_seq=values.next_power_of_two(self.keys),
+        )
 
     def resized(self, size: int) -> Self:
-        least_keys = size if self.causal else 1
-        kv_seq = max(self.kv_seq, least_keys) if self.kv_seq else None
+        """Returns the problem with `size` queries. A causal mask needs at least as many keys."""
+        min_keys = size if self.causal else 1
+        kv_seq = max(self.kv_seq, min_keys) if self.kv_seq else None
         return replace(self, seq=size, kv_seq=kv_seq)
 
     def shrunk(self, size: int) -> Self:
-        # A shape with more keys than queries keeps some of that difference.
-        most_keys = 2 * size if self.kv_seq else size
-        seq, keys = min(self.seq, size), min(self.keys, most_keys)
+        """Returns the problem with at most `size` queries and 3 sequences, for a cheap check."""
+        # If `kv_seq` differs from `seq`, up to twice as many keys stay, so that the check can
+        # still cover more keys than queries.
+        max_keys = 2 * size if self.kv_seq else size
+        seq, keys = min(self.seq, size), min(self.keys, max_keys)
         return replace(self, batch=min(self.batch, 3), seq=seq, kv_seq=keys)
 
     def sizes(self) -> list[int]:
@@ -143,8 +154,12 @@ class Attention(Problem):
         """
         if not self.is_paged:
             return [(self.seq, self.keys)] * self.batch
-        cuts = (min(self.seq, self.keys) * i // (2 * self.batch) for i in range(self.batch))
-        return [(self.seq - cut, self.keys - cut) for cut in cuts]
+        shorter_length = min(self.seq, self.keys)
+        lengths = []
+        for index in range(self.batch):
+            removed = shorter_length * index // (2 * self.batch)
+            lengths.append((self.seq - removed, self.keys - removed))
+        return lengths
 
     @functools.cached_property
     def pairs(self) -> int:
@@ -157,17 +172,25 @@ class Attention(Problem):
 
     @property
     def flops(self) -> float:
+        # The forward pass multiplies q by k, and the probabilities by v. The backward pass repeats
+        # the first product, and needs four more for the gradients.
         products = 5 if self.backward else 2
         return 2 * products * self.pairs * self.heads * self.head_dim
 
     @functools.cached_property
     def traffic_bytes(self) -> float:
-        vectors = sum(q * self.heads + k * self.kv_heads for q, k in self.lengths)
-        return (4 if self.backward else 2) * vectors * self.head_dim * dtypes.BYTES[self.dtype]
+        vectors = sum(queries * self.heads + keys * self.kv_heads for queries, keys in self.lengths)
+        # Each query has a vector in q and in the output, and each key has a vector in k and in v.
+        # The backward pass also moves the gradients of all four tensors.
+        tensors_per_vector = 4 if self.backward else 2
+        return tensors_per_vector * vectors * self.head_dim * dtypes.BYTES[self.dtype]
 
     @property
     def footprint_bytes(self) -> float:
-        """Returns the paged cache's size if it is known, since paged lengths are only bounds."""
+        """Returns the memory that the tensors take, or the paged cache's size if `pages` is set.
+
+        In a paged call, `seq` and `kv_seq` are only upper bounds, so they may overstate the memory.
+        """
         if self.pages:
             return 2 * self.pages * self.kv_heads * self.head_dim * dtypes.BYTES[self.dtype]
         return self.traffic_bytes

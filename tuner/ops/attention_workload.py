@@ -1,7 +1,8 @@
-"""Makes the inputs and the reference for attention. Tensors are [batch, seq, heads, head_dim].
+"""Makes the random inputs and the expected results with which attention kernels are checked.
 
-In the `einsum` strings, q is a query, k a key, h a key head, g a query head within its group, and d
-a position in the head.
+Tensors are [batch, seq, heads, head_dim], and `lse` is the log-sum-exp of each query's scores. In
+the `einsum` strings, q is a query, k a key, h a key head, g one of the query heads that share a key
+head, and d a position in the head.
 """
 
 import itertools
@@ -15,11 +16,11 @@ from tuner import dtypes
 from tuner.ops.attention import Attention
 from tuner.ops.workload import Inputs, Random, Workload
 
-# The reference holds this many scores in double precision at a time.
+# To limit its memory, the reference computes this many float64 scores at a time.
 REFERENCE_SCORES = 2**25
 # The scores' standard deviation. A flat softmax would hide a wrong running maximum.
 SCORE_SPREAD = 2
-# The paged cache has this many pages that no sequence lists.
+# The paged cache has this many pages that belong to no sequence.
 SPARE_PAGES = 7
 
 
@@ -49,6 +50,7 @@ class ForwardWorkload(Workload):
     def _operands(self, random: Random, queries: tuple[int, ...], keys: tuple[int, ...]) -> Inputs:
         """Returns random q, k and v. `queries` and `keys` are their leading dimensions."""
         p = self.problem
+        # If q and k have the standard deviation s, the scores have s * s * scale * sqrt(head_dim).
         spread = (SCORE_SPREAD / (p.scale * p.head_dim**0.5)) ** 0.5
         return (
             random.operand((*queries, p.heads, p.head_dim), p.dtype, spread),
@@ -57,7 +59,11 @@ class ForwardWorkload(Workload):
         )
 
     def _attend_batch(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        outs, lses = zip(*map(self._attend, q, k, v), strict=True)
+        outs, lses = [], []
+        for sequence in range(len(q)):
+            out, lse = self._attend(q[sequence], k[sequence], v[sequence])
+            outs.append(out)
+            lses.append(lse)
         return torch.stack(outs), torch.stack(lses)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,8 +86,10 @@ class ForwardWorkload(Workload):
             rows = slice(start, start + step)
             scores = torch.einsum("qhgd,khd->hgqk", self._grouped(q[rows]), k).mul_(p.scale)
             if p.causal:
-                hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device)
-                scores.masked_fill_(hidden.triu(1 + start + len(k) - len(q)), -torch.inf)
+                # The last query sees every key, and each earlier query sees one key fewer.
+                keys_of_first_row = 1 + start + len(k) - len(q)
+                all_pairs = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device)
+                scores.masked_fill_(all_pairs.triu(keys_of_first_row), -torch.inf)
             yield rows, scores
 
     def _grouped(self, rows: Tensor) -> Tensor:
@@ -110,28 +118,36 @@ class BackwardWorkload(ForwardWorkload):
         return 2 * super().inner_error()
 
     def _gradients(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, _: Tensor, out_grad: Tensor
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, _lse: Tensor, out_grad: Tensor
     ) -> list[Tensor]:
         """Returns the gradients of q, k and v for one sequence.
 
-        They are computed from the same rounded `out` that the kernel gets, so that the kernel is
-        not blamed for that rounding.
+        The gradients are computed from the same rounded `out` that the kernel gets, so that the
+        rounding of `out` does not count as the kernel's error.
         """
         k, v = k.double(), v.double()
         q_grads, k_grad, v_grad = [], torch.zeros_like(k), torch.zeros_like(v)
         for rows, scores in self._scores(q, k):
-            weights, given = scores.softmax(-1), self._grouped(out_grad[rows])
-            mean = torch.einsum("qhgd,qhgd->hgq", given, self._grouped(out[rows])).unsqueeze(-1)
-            slopes = (torch.einsum("qhgd,khd->hgqk", given, v) - mean) * weights
-            slopes *= self.problem.scale
-            q_grads.append(torch.einsum("hgqk,khd->qhgd", slopes, k).flatten(1, 2))
-            k_grad += torch.einsum("hgqk,qhgd->khd", slopes, self._grouped(q[rows]))
-            v_grad += torch.einsum("hgqk,qhgd->khd", weights, given)
+            probabilities = scores.softmax(-1)
+            chunk_out, chunk_out_grad = self._grouped(out[rows]), self._grouped(out_grad[rows])
+            probability_grad = torch.einsum("qhgd,khd->hgqk", chunk_out_grad, v)
+            # The softmax's gradient subtracts the probability-weighted mean of `probability_grad`.
+            # That mean equals the dot product of a query's `out_grad` and `out`.
+            mean = torch.einsum("qhgd,qhgd->hgq", chunk_out_grad, chunk_out).unsqueeze(-1)
+            score_grad = (probability_grad - mean) * probabilities
+            score_grad *= self.problem.scale
+            q_grads.append(torch.einsum("hgqk,khd->qhgd", score_grad, k).flatten(1, 2))
+            k_grad += torch.einsum("hgqk,qhgd->khd", score_grad, self._grouped(q[rows]))
+            v_grad += torch.einsum("hgqk,qhgd->khd", probabilities, chunk_out_grad)
         return [torch.cat(q_grads).float(), k_grad.float(), v_grad.float()]
 
 
 class PagedWorkload(ForwardWorkload):
-    """Paged prefill takes q, k_cache, v_cache, q_starts, kv_starts and kv_pages."""
+    """Paged prefill takes q, k_cache, v_cache, q_starts, kv_starts and kv_pages.
+
+    A page holds one token. `q` and `kv_pages` list all sequences one after another, and `q_starts`
+    and `kv_starts` give the index at which each sequence begins, followed by the total.
+    """
 
     def inputs(self, random: Random) -> Inputs:
         query_counts, key_counts = zip(*self.problem.lengths, strict=True)
@@ -141,12 +157,14 @@ class PagedWorkload(ForwardWorkload):
         pages = 1 + torch.randperm(
             len(k_cache) - 1, generator=random.generator, device=random.where
         )
-        # A server's free pages may hold anything. NaN there exposes a kernel that uses them.
+        used_pages, free_pages = pages[:keys], pages[keys:]
+        # A server's free pages may hold anything. NaN there exposes a kernel that reads them.
         for cache in (k_cache, v_cache):
-            cache[0] = cache[pages[keys:]] = torch.nan
+            cache[0] = torch.nan
+            cache[free_pages] = torch.nan
         q_starts = torch.tensor([0, *itertools.accumulate(query_counts)], device=random.where).int()
         kv_starts = torch.tensor([0, *itertools.accumulate(key_counts)], device=random.where).int()
-        return q, k_cache, v_cache, q_starts, kv_starts, pages[:keys].int()
+        return q, k_cache, v_cache, q_starts, kv_starts, used_pages.int()
 
     def reference(self, *inputs: Any) -> tuple[Tensor, ...]:
         q, k_cache, v_cache, q_starts, kv_starts, kv_pages = inputs
@@ -155,5 +173,8 @@ class PagedWorkload(ForwardWorkload):
             kv_pages.split(kv_starts.diff().tolist()),
             strict=True,
         )
-        outs = [self._attend(rows, k_cache[pages], v_cache[pages])[0] for rows, pages in sequences]
+        outs = []
+        for queries, pages in sequences:
+            out, _lse = self._attend(queries, k_cache[pages], v_cache[pages])
+            outs.append(out)
         return (torch.cat(outs),)

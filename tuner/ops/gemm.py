@@ -1,4 +1,9 @@
-"""Defines the GEMM op: out[M, N] = x[M, K] @ w[N, K].T, with its scales and bias."""
+"""Defines the GEMM op: out[M, N] = x[M, K] @ w[N, K].T, with its scales and bias.
+
+Each `column` of `Gemm` is a flag of `tune gemm` and a column of the GEMM table. Preshuffled weights
+have been reordered ahead of time into the order in which the matrix instructions read them. MXFP4
+is fp4 with one power-of-two scale for each 32 values along K.
+"""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,7 +18,7 @@ from tuner.ops.schemes import Scaling, Scheme
 if TYPE_CHECKING:
     from tuner.ops.workload import Workload
 
-# AITER pads MXFP4's scales to multiples of these.
+# AITER pads the rows and the columns of an MXFP4 scale matrix to multiples of these sizes.
 MX_SCALE_ROWS = 256
 MX_SCALE_COLUMNS = 8
 MX_MIN_K = 768  # three K steps of 256, because the pipeline prefetches two steps
@@ -21,7 +26,7 @@ MX_MIN_K = 768  # three K steps of 256, because the pipeline prefetches two step
 
 def padded_mx_scales(rows: int, columns: int) -> tuple[int, int]:
     """Returns the shape of an MXFP4 scale matrix, rounded up as AITER pads it."""
-    return rows + -rows % MX_SCALE_ROWS, columns + -columns % MX_SCALE_COLUMNS
+    return values.round_up(rows, MX_SCALE_ROWS), values.round_up(columns, MX_SCALE_COLUMNS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,18 +97,23 @@ class Gemm(Problem):
         batch = self.out_shape[:-2]
         if self.scheme.scaling is Scaling.TENSOR:
             return (1,), (1,)
-        columns = -(-self.K // (self.scheme.block_k or self.K))
-        w_rows = -(-self.N // scaling.BLOCK) if self.scheme.scaling is Scaling.BLOCK else self.N
-        return (*batch, self.M, columns), (*batch, w_rows, columns)
+        values_per_scale = self.scheme.block_k or self.K
+        scales_per_row = -(-self.K // values_per_scale)  # rounded up
+        w_scale_rows = self.N
+        if self.scheme.scaling is Scaling.BLOCK:  # 128 rows of the weights share their scales
+            w_scale_rows = -(-self.N // scaling.BLOCK)
+        return (*batch, self.M, scales_per_row), (*batch, w_scale_rows, scales_per_row)
 
     @property
     def largest_matrix_bytes(self) -> float:
-        x_or_w = max(self.M * self.K, self.N * self.w_stride) * dtypes.BYTES[self.dtype]
-        return max(x_or_w, self.M * self.N * dtypes.BYTES[self.out_dtype])
+        x_bytes = self.M * self.K * dtypes.BYTES[self.dtype]
+        w_bytes = self.N * self.w_stride * dtypes.BYTES[self.dtype]
+        out_bytes = self.M * self.N * dtypes.BYTES[self.out_dtype]
+        return max(x_bytes, w_bytes, out_bytes)
 
     @property
     def mean_rows(self) -> float:
-        """The rows of one product. The groups of a grouped GEMM are measured half full."""
+        """The mean rows of a product. A grouped GEMM is timed with row counts from M down to 0."""
         return self.M / 2 if self.grouped else self.M
 
     @property
@@ -122,6 +132,7 @@ class Gemm(Problem):
             self._require_preshuffled_kernel()
 
     def _require_preshuffled_kernel(self) -> None:
+        """Raises `TuneError` if no kernel for preshuffled weights supports the sizes and types."""
         is_mxfp4 = self.scheme == schemes.MXFP4
         rows, columns = (32, 256) if is_mxfp4 else (16, 32 // dtypes.BYTES[self.dtype])
         if self.N % rows or self.K % columns:

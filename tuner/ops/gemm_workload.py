@@ -1,4 +1,8 @@
-"""Makes a GEMM's inputs (x, w, x_scale, w_scale, bias, row_counts) and its reference result."""
+"""Makes the random inputs and the expected result with which GEMM kernels are checked and timed.
+
+A "spread" is a standard deviation. MXFP4 packs two fp4 values in a byte, and has one e8m0 scale,
+which is a bare power-of-two exponent, for each 32 values along K.
+"""
 
 from typing import Any
 
@@ -16,27 +20,28 @@ from tuner.ops.layouts import (
 )
 from tuner.ops.scaling import BLOCK, MX_BLOCK
 from tuner.ops.schemes import Scaling
-from tuner.ops.workload import Inputs, Random, Workload, unit
+from tuner.ops.workload import Inputs, Random, Workload, full_range_spread
 
-# The reference holds this many weights in double precision at a time.
+# To limit its memory, the reference converts this many weights to float64 at a time.
 REFERENCE_ELEMENTS = 2**26
-E8M0_ONE = 127
+E8M0_ONE = 127  # the e8m0 code of the scale 1.0
 FP4_SPREAD = 3  # about the standard deviation of uniformly drawn fp4 codes
 
 
 class GemmWorkload(Workload):
     """A GEMM takes x, w, x_scale, w_scale, bias and row_counts, and returns one tensor."""
 
-    streamed = (1,)
+    streamed = (1,)  # `w` is timed with a cold cache
 
     def __init__(self, problem: Gemm) -> None:
         self.problem = problem
 
     def inputs(self, random: Random) -> Inputs:
         p = self.problem
-        x, x_scale, w, w_scale = (
-            self._mx_operands(random) if p.scheme == schemes.MXFP4 else self._operands(random)
-        )
+        if p.scheme == schemes.MXFP4:
+            x, x_scale, w, w_scale = self._mx_operands(random)
+        else:
+            x, x_scale, w, w_scale = self._operands(random)
         bias = row_counts = None
         if p.bias:
             bias = random.operand((*p.out_shape[:-2], p.N), p.out_dtype)
@@ -48,11 +53,12 @@ class GemmWorkload(Workload):
         if p.preshuffle:
             w = shuffle_weight(w)
         if p.row_pad:
-            w = w.new_empty((p.N, p.w_stride))[:, : p.K].copy_(w)
+            padded_rows = w.new_empty((p.N, p.w_stride))
+            w = padded_rows[:, : p.K].copy_(w)
         return x, w, x_scale, w_scale, bias, row_counts
 
     def _operands(self, random: Random) -> Inputs:
-        """Returns x, x_scale, w and w_scale, whose product is near 1 and so fits fp16."""
+        """Returns x, x_scale, w and w_scale. Results are near 1, so fp16 does not overflow."""
         p = self.problem
         batch = p.out_shape[:-2]
         x = random.operand((*batch, p.M, p.K), p.dtype)
@@ -60,10 +66,10 @@ class GemmWorkload(Workload):
             return x, None, random.operand((*batch, p.N, p.K), p.dtype, spread=p.K**-0.5), None
         w = random.operand((*batch, p.N, p.K), p.dtype)
         x_shape, w_shape = p.scale_shapes
-        x_scale = random.scales(x_shape, 1 / unit(p.dtype))
+        x_scale = random.scales(x_shape, 1 / full_range_spread(p.dtype))
         if p.preshuffle and p.scheme.scaling is Scaling.BLOCK:
-            x_scale = x_scale.mT.contiguous()
-        return x, x_scale, w, random.scales(w_shape, p.K**-0.5 / unit(p.dtype))
+            x_scale = x_scale.mT.contiguous()  # the preshuffled kernels take `x_scale` transposed
+        return x, x_scale, w, random.scales(w_shape, p.K**-0.5 / full_range_spread(p.dtype))
 
     def _mx_operands(self, random: Random) -> Inputs:
         p = self.problem
@@ -74,11 +80,12 @@ class GemmWorkload(Workload):
 
     def reference(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
         p = self.problem
-        x, w, x_scale, w_scale, bias, _ = inputs
+        x, w, x_scale, w_scale, bias, _row_counts = inputs
         if p.preshuffle:
             w = unshuffle_weight(w)
-        unpack = unpack_fp4 if p.scheme == schemes.MXFP4 else torch.as_tensor
-        if p.scheme == schemes.MXFP4:
+        # Undo the scales' layouts, so that `w_scale` has a row for each row of `w`.
+        is_mxfp4 = p.scheme == schemes.MXFP4
+        if is_mxfp4:
             x_scale = unshuffle_scales(x_scale)[: p.M, : p.K // MX_BLOCK]
             w_scale = unshuffle_scales(w_scale)[: p.N, : p.K // MX_BLOCK]
         elif p.scheme.scaling is Scaling.BLOCK:
@@ -86,31 +93,37 @@ class GemmWorkload(Workload):
             w_scale = w_scale.repeat_interleave(BLOCK, -2)[..., : p.N, :]
         elif p.scheme.scaling is Scaling.TENSOR:
             w_scale = w_scale.expand(*w.shape[:-1], 1)
-        x = dequantise(unpack(x), x_scale)
+        x = dequantise(unpack_fp4(x) if is_mxfp4 else x, x_scale)
         out = x.new_empty(p.out_shape, dtype=torch.float32)
-        step = max(1, REFERENCE_ELEMENTS // (p.B * max(p.K, p.M)))
-        for start in range(0, p.N, step):
-            rows = (..., slice(start, start + step), slice(None))
-            part = dequantise(unpack(w[rows]), None if w_scale is None else w_scale[rows])
-            out[..., start : start + step] = x @ part.mT
-        return (self.defined(out if bias is None else out + bias.unsqueeze(-2), inputs),)
+        rows_per_step = max(1, REFERENCE_ELEMENTS // (p.B * max(p.K, p.M)))
+        for start in range(0, p.N, rows_per_step):
+            rows = slice(start, start + rows_per_step)
+            w_rows = unpack_fp4(w[..., rows, :]) if is_mxfp4 else w[..., rows, :]
+            scale_rows = None if w_scale is None else w_scale[..., rows, :]
+            out[..., rows] = x @ dequantise(w_rows, scale_rows).mT
+        if bias is not None:
+            out = out + bias.unsqueeze(-2)
+        return (self.defined(out, inputs),)
 
     def result_dtypes(self) -> tuple[str, ...]:
         return (self.problem.out_dtype,)
 
     def inner_error(self) -> float:
-        # Hopper sums fp8 products with about 14 bits.
+        # Quantised types get a wider tolerance, as Hopper sums fp8 products with about 14 bits.
         return 1e-3 if dtypes.is_quantised(self.problem.dtype) else super().inner_error()
 
     def defined(self, result: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+        """Zeroes the rows past each group's row count, which a kernel need not write."""
         if not self.problem.grouped:
             return result
+        *_, row_counts = inputs
         rows = torch.arange(self.problem.M, device=result.device)
-        return result.where((rows < inputs[-1][:, None]).unsqueeze(-1), 0)
+        is_written = rows < row_counts[:, None]
+        return result.where(is_written.unsqueeze(-1), 0)
 
 
 def random_mxfp4(random: Random, scale_shape: tuple[int, ...], spread: float) -> Inputs:
-    """Returns packed values and their uneven e8m0 scales, which together have about this spread."""
+    """Returns packed fp4 values and random e8m0 scales. The scaled values have about `spread`."""
     shape = (*scale_shape[:-1], scale_shape[-1] * MX_BLOCK // 2)
     pairs = torch.empty(shape, dtype=torch.uint8, device=random.where)
     pairs.random_(generator=random.generator)
@@ -121,7 +134,7 @@ def random_mxfp4(random: Random, scale_shape: tuple[int, ...], spread: float) ->
 def dequantise(
     values: torch.Tensor, scales: torch.Tensor | None, dtype: torch.dtype = torch.float64
 ) -> torch.Tensor:
-    """Applies the scales. Their last dimension cuts each row of `values` into equal blocks."""
+    """Multiplies `values` by `scales`. With 4 scales in a row, each covers a quarter of the row."""
     values = values.to(dtype)
     if scales is None:
         return values

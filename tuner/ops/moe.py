@@ -1,4 +1,11 @@
-"""Defines the fused MoE op: gate and up projections, an activation, and a down projection."""
+"""Defines the fused MoE op: gate and up projections, an activation, and a down projection.
+
+`Moe` is a whole layer, and each of its columns is a flag of `tune moe` and a column of the table.
+`MoeStage` is one of the layer's two GEMMs: stage 1 is gate and up, and stage 2 is down.
+
+A pair is a token with one of its `topk` chosen experts, and its slot is the choice's index, from 0
+to `topk - 1`. Under expert parallelism (`ep` above 1), the local experts are those on this GPU.
+"""
 
 import functools
 import math
@@ -22,7 +29,9 @@ SLOT_SHIFT = 24
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu", "situv2")
 MAX_TOPK = 127
 MAX_EXPERTS = 8192
-MAX_DRAWS = 2**19  # past this, the experts' loads are scaled up from a sample
+# Routing draws a random number for each token and expert. If that would take more draws than this,
+# `expert_loads` routes fewer tokens and scales the counts up.
+MAX_DRAWS = 2**19
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,18 +41,18 @@ class Moe(Problem):
     op = "moe"
     axis = "tokens"
 
-    tokens: int = column(values.size, "Tokens in a batch; moved up to a power of two.")
+    tokens: int = column(values.size, "Tokens in a batch, rounded up to a power of two.")
     model_dim: int = column(values.size, "The hidden size.")
     inter_dim: int = column(values.size, "An expert's intermediate size on this GPU.")
-    experts: int = column(values.size, "Experts over all GPUs, a fused shared one included.")
-    topk: int = column(values.size, "Experts a token, a fused shared one included.")
+    experts: int = column(values.size, "Experts on all GPUs, including a fused shared expert.")
+    topk: int = column(values.size, "Experts for each token, including a fused shared expert.")
     dtype: str = column(
         dtypes.parse_operand,
         "The activations' type in the products: int8, fp8, fp4, bf16 or fp16.",
     )
     weight_dtype: str = column(
         dtypes.parser("int8", "fp8", "fp4", "int4", "bf16", "fp16"),
-        "The same, or int4. Default: --dtype.",
+        "The weights' type: int8, fp8, fp4, int4, bf16 or fp16. Default: --dtype.",
         default="",
     )
     out_dtype: str = column(
@@ -75,7 +84,8 @@ class Moe(Problem):
     ep: int = column(values.size, "GPUs that the experts are spread over.", default=1)
     no_masked_slot: bool = column(
         values.boolean,
-        "With --ep, the caller appends no masked expert, so AITER looks under topk - 1.",
+        "With --ep, the caller appends no masked expert to each token's ids. AITER assumes such "
+        "an expert, and so looks the row up under topk - 1.",
         default=False,
         in_repr=False,
     )
@@ -125,26 +135,33 @@ class Moe(Problem):
 
     def as_tuned(self, device: Device) -> Self:
         tokens = min(values.next_power_of_two(self.tokens), 2**30)
-        # Dispatch sees only a GPU's experts, and not how many GPUs there are. So all values of `ep`
-        # that give the same count of local experts are mapped to one.
+        # A lookup at run time sees how many experts are local, but not how many GPUs there are.
+        # With 8 experts, `ep` of 4 to 7 all give 2 local experts, so all use the row of `ep=4`.
         ep = routing.gpus(self.experts, self.topk, self.local_experts)
         return replace(self.as_run(device), tokens=tokens, ep=ep)
 
     @property
     def local_experts(self) -> int:
-        return -(-self.experts // self.ep)
+        return -(-self.experts // self.ep)  # rounded up
 
     def weight_shapes(self, stage: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Returns the shapes of a stage's weights and scales. Stage 1 has the gate's rows first."""
-        first = ((2 if self.gated else 1) * self.inter_dim, self.model_dim)
-        N, K = first if stage == 1 else (self.model_dim, self.inter_dim)
-        scales = {
-            Scaling.BLOCK: (N // scaling.BLOCK, K // scaling.BLOCK),
-            Scaling.MICRO: (N, K // scaling.MX_BLOCK),
-            Scaling.TENSOR: (1, 1),
-        }.get(self.scheme.scaling, (N, 1))
+        if stage == 1:
+            N = 2 * self.inter_dim if self.gated else self.inter_dim
+            K = self.model_dim
+        else:
+            N, K = self.model_dim, self.inter_dim
+        match self.scheme.scaling:
+            case Scaling.BLOCK:
+                scale_shape = (N // scaling.BLOCK, K // scaling.BLOCK)
+            case Scaling.MICRO:
+                scale_shape = (N, K // scaling.MX_BLOCK)
+            case Scaling.TENSOR:
+                scale_shape = (1, 1)
+            case _:
+                scale_shape = (N, 1)
         stored_k = K // dtypes.values_per_element(self.weight_dtype)
-        return (self.local_experts, N, stored_k), (self.local_experts, *scales)
+        return (self.local_experts, N, stored_k), (self.local_experts, *scale_shape)
 
     @property
     def is_microscaled(self) -> bool:
@@ -153,7 +170,7 @@ class Moe(Problem):
 
     @property
     def has_shuffled_scales(self) -> bool:
-        """Whether the scales are shuffled. They are for an MXFP4 layer of whole 256-wide tiles."""
+        """Whether the weights' scales are in the layout that `shuffle_scales` gives."""
         in_whole_tiles = self.model_dim % 256 == 0 and self.inter_dim % 256 == 0
         return self.scheme.has_mxfp4_activations and in_whole_tiles
 
@@ -171,25 +188,30 @@ class Moe(Problem):
         import numpy as np
 
         ids = routing.choices(self.routing, tokens, self.experts, self.topk)
-        if self.ep > 1 and (np.array(self.local_places)[ids] < 0).all():
-            ids = ids.copy()
-            ids[0, 0] = self.local_places.index(0)
+        if self.ep > 1:
+            is_local = np.array(self.local_places) >= 0
+            if not is_local[ids].any():
+                ids = ids.copy()  # `routing.choices` caches its array
+                first_local_expert = self.local_places.index(0)
+                ids[0, 0] = first_local_expert
         return ids
 
     @functools.cached_property
     def expert_loads(self) -> list[float]:
-        """The token count of each expert on this GPU that has any, under the measured routing."""
+        """The tokens that `routing` sends to each local expert. Idle experts are left out."""
         import numpy as np
 
-        drawn = max(1, min(self.tokens, MAX_DRAWS // self.experts))
-        ids = self.choices(drawn)
-        counts = np.bincount(ids.ravel(), minlength=self.experts) * (self.tokens / drawn)
+        sampled_tokens = max(1, min(self.tokens, MAX_DRAWS // self.experts))
+        ids = self.choices(sampled_tokens)
+        counts = np.bincount(ids.ravel(), minlength=self.experts) * (self.tokens / sampled_tokens)
         is_local = np.array(self.local_places) >= 0
         return list(counts[is_local & (counts > 0)].tolist())
 
     @property
     def expert_elements(self) -> int:
-        return (3 if self.gated else 2) * self.model_dim * self.inter_dim
+        """The number of weights in one expert."""
+        projections = 3 if self.gated else 2
+        return projections * self.model_dim * self.inter_dim
 
     @property
     def flops(self) -> float:
@@ -203,7 +225,9 @@ class Moe(Problem):
     @property
     def footprint_bytes(self) -> float:
         weights = self.local_experts * self.expert_elements * dtypes.BYTES[self.weight_dtype]
-        return weights + 2 * self.tokens * (self.topk + 2) * (self.model_dim + self.inter_dim)
+        # A rough allowance for 16-bit activations: a row for each pair, and two more for a token.
+        activation_rows = self.tokens * (self.topk + 2)
+        return weights + 2 * activation_rows * (self.model_dim + self.inter_dim)
 
     def require_fit(self, device: Device) -> None:
         super().require_fit(device)
@@ -236,7 +260,8 @@ class MoeStage(Moe):
 
     @property
     def N(self) -> int:
-        return self.weight_shapes(self.stage)[0][1]
+        (_experts, rows, _columns), _scale_shape = self.weight_shapes(self.stage)
+        return rows
 
     @property
     def K(self) -> int:
@@ -244,8 +269,9 @@ class MoeStage(Moe):
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        first = (self.tokens, self.topk, self.inter_dim)
-        return first if self.stage == 1 else (self.tokens, self.model_dim)
+        if self.stage == 1:
+            return (self.tokens, self.topk, self.inter_dim)
+        return (self.tokens, self.model_dim)
 
     @property
     def expert_elements(self) -> int:
@@ -253,14 +279,16 @@ class MoeStage(Moe):
 
     @property
     def blocks(self) -> int:
-        """The number of blocks of `block_m` rows under the measured routing."""
+        """The number of blocks of `block_m` rows that the tokens fill under `routing`."""
         return max(1, sum(math.ceil(load / self.block_m) for load in self.expert_loads))
 
     @property
     def max_blocks(self) -> int:
         """The largest number of blocks that any routing can need."""
         pairs = self.tokens * self.topk
-        return min(pairs, (pairs + self.local_experts * (self.block_m - 1)) // self.block_m)
+        max_padding = self.local_experts * (self.block_m - 1)
+        # Every block has at least one pair.
+        return min(pairs, (pairs + max_padding) // self.block_m)
 
     def workload(self) -> "Workload":
         from tuner.ops.moe_workload import MoeStageWorkload

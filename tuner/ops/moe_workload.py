@@ -1,7 +1,11 @@
-"""Makes the inputs and the references for a MoE layer and for its two stages.
+"""Makes the random inputs and the expected results with which MoE kernels are checked and timed.
 
-The layer takes x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map, and then
-its two biases if it has any. A stage takes a, a_scale, w, w_scale and then the fields of `Sorted`.
+The layer takes x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map, and then its two
+biases if it has any. A stage is one of the layer's two GEMMs, and takes a, a_scale, w, w_scale and
+then the fields of `Sorted`.
+
+A pair is a token with one of its `topk` experts, and its slot is the index of that choice. `places`
+gives each pair's expert as an index on this GPU, or as -1. A "spread" is a standard deviation.
 """
 
 import functools
@@ -24,26 +28,34 @@ from tuner.ops.layouts import (
 from tuner.ops.moe import SLOT_SHIFT, Moe, MoeStage
 from tuner.ops.scaling import MX_BLOCK
 from tuner.ops.schemes import Scaling
-from tuner.ops.workload import Inputs, Random, Workload, unit
+from tuner.ops.workload import Inputs, Random, Workload, full_range_spread
 
 INT4_SPREAD = 3
 SWIGLU_SLOPE, SWIGLU_LIMIT = 1.702, 7.0
 SITU_GATE_LIMIT, SITU_UP_LIMIT = 4.0, 25.0
+
+
+def _swiglu_gate(gate: Tensor) -> Tensor:
+    clamped = gate.clamp(max=SWIGLU_LIMIT)
+    return clamped * (SWIGLU_SLOPE * clamped).sigmoid()
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": torch.nn.functional.silu,
     "gelu": torch.nn.functional.gelu,
     "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
-    "swiglu": lambda gate: (low := gate.clamp(max=SWIGLU_LIMIT)) * (SWIGLU_SLOPE * low).sigmoid(),
+    "swiglu": _swiglu_gate,
     "situv2": lambda gate: SITU_GATE_LIMIT * (gate / SITU_GATE_LIMIT).tanh() * gate.sigmoid(),
 }
 """The function that each activation applies to the gate projection."""
-_ON_UP: dict[str, Callable[[Tensor], Tensor]] = {
+_UP_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": lambda up: up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1,
     "situv2": lambda up: SITU_UP_LIMIT * (up / SITU_UP_LIMIT).tanh(),
 }
 """The function that some activations apply to the up projection."""
-# Correct kernels round the values between the stages differently, and the layer's check must allow
-# for that. That check catches lost tokens and experts; each stage is checked tightly alone.
+# The relative error allowed for a whole layer is wide, because correct kernels round the values
+# between the stages differently. It still catches lost tokens and experts. Each stage is also
+# checked alone, with a tight tolerance.
 LAYER_ERROR = {"bf16": 0.01, "fp16": 0.002, "int8": 0.04, "fp8": 0.06, "fp4": 0.2}
 
 
@@ -51,12 +63,12 @@ class Sorted(NamedTuple):
     """Holds the (token, slot) pairs sorted by expert and padded to `block_m`, as AITER does."""
 
     ids: Tensor
-    """Each pair as `slot << 24 | token`. Padding has the slot `topk` and the token `tokens`."""
+    """Each pair as `slot << 24 | token`. Padding is out of range: `topk << 24 | tokens`."""
     weights: Tensor
     experts: Tensor
-    """The expert of each block."""
+    """The expert of each block of `block_m` rows."""
     lengths: Tensor
-    """The padded length that is in use, and then the number of tokens."""
+    """Two numbers: how many entries of `ids` are in use, with padding, and the number of tokens."""
     is_routed: Tensor
     """A [tokens, topk] tensor that is 1 where the pair's expert is on this GPU."""
 
@@ -64,7 +76,7 @@ class Sorted(NamedTuple):
 class MoeWorkload(Workload):
     """Makes the inputs and the reference for a whole MoE layer."""
 
-    streamed = (1, 2)
+    streamed = (1, 2)  # `w1` and `w2` are timed with a cold cache
 
     def __init__(self, problem: Moe) -> None:
         self.problem = problem
@@ -72,34 +84,47 @@ class MoeWorkload(Workload):
     def inputs(self, random: Random) -> Inputs:
         p = self.problem
         self._product_dtype = dtypes.to_torch(p.dtype, random.gfx)
-        drawn = _activations(p, random, (p.tokens, p.model_dim))
+        quantised_x, x_scale = _random_activations(p, random, (p.tokens, p.model_dim))
         # x holds values that quantise exactly, so the reference and a kernel start from the same x.
-        x = restore(*drawn).to(dtypes.to_torch(p.out_dtype, random.gfx))
+        x = restore(quantised_x, x_scale).to(dtypes.to_torch(p.out_dtype, random.gfx))
         if p.scheme.has_mxfp4_activations:
-            # Libraries round a block's scale in different ways, but agree when its top value is 4.
-            top = 4 * drawn[1].to(x.dtype).repeat_interleave(MX_BLOCK, -1)
-            x = x.clamp(-top, top)
-        (w1, w1_scale), (w2, w2_scale) = (_weights(p, random, stage) for stage in (1, 2))
-        topk_weights, topk_ids, expert_map = _routes(p, random)
-        biases = [random.normal(*w.shape[:2]) for w in (w1, w2) if p.bias]
-        for stage, bias in enumerate(biases, 1):
-            _zero_padded_rows(p, stage, bias)
+            # Libraries round a block's scale in different ways. They agree if the block's largest
+            # value is 4 times a power of two, so fp4's largest value, 6, is clamped to 4.
+            limit = 4 * x_scale.to(x.dtype).repeat_interleave(MX_BLOCK, -1)
+            x = x.clamp(-limit, limit)
+        w1, w1_scale = _random_weights(p, random, stage=1)
+        w2, w2_scale = _random_weights(p, random, stage=2)
+        topk_weights, topk_ids, expert_map = _random_routing(p, random)
+        biases = []
+        if p.bias:
+            for stage, w in ((1, w1), (2, w2)):
+                experts, rows, _columns = w.shape
+                bias = random.normal(experts, rows)
+                _zero_padded_rows(p, stage, bias)
+                biases.append(bias)
         return x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map, *biases
 
     def reference(self, *inputs: Any) -> tuple[Tensor, ...]:
         p = self.problem
         x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map, *biases = inputs
         bias1, bias2 = biases or (None, None)
-        places, shares = local_ids(topk_ids, expert_map), topk_weights[..., None]
-        early, late = (shares, 1) if p.weight_first else (1, shares)
+        places = local_ids(topk_ids, expert_map)
+        routing_weights = topk_weights[..., None]
 
-        def as_multiplied(values: Tensor) -> Tensor:
-            return restore(*quantise(p, values.to(x.dtype), self._product_dtype))
+        def rounded(values: Tensor) -> Tensor:
+            """Rounds the input of a GEMM as a kernel does, by quantising and dequantising it."""
+            quantised, scales = quantise(p, values.to(x.dtype), self._product_dtype)
+            return restore(quantised, scales)
 
-        inter = early * _project(p, 1, as_multiplied(x), w1, w1_scale, places)
-        inter = activate(p, inter + _bias_of_pairs(bias1, places))
-        down = _project(p, 2, as_multiplied(inter), w2, w2_scale, places)
-        return (((down + _bias_of_pairs(bias2, places)) * late).sum(1),)
+        gate_up = _project(p, 1, rounded(x), w1, w1_scale, places)
+        if p.weight_first:
+            gate_up = routing_weights * gate_up
+        activated = activate(p, gate_up + _bias_of_pairs(bias1, places))
+        down = _project(p, 2, rounded(activated), w2, w2_scale, places)
+        down = down + _bias_of_pairs(bias2, places)
+        if not p.weight_first:
+            down = down * routing_weights
+        return (down.sum(1),)
 
     def result_dtypes(self) -> tuple[str, ...]:
         return (self.problem.out_dtype,)
@@ -108,6 +133,7 @@ class MoeWorkload(Workload):
         return LAYER_ERROR[self.problem.dtype]
 
     def defined(self, result: Tensor, inputs: Inputs) -> Tensor:
+        """Zeroes the last `model_pad` columns, which a kernel need not write."""
         width = self.problem.model_dim
         columns = torch.arange(width, device=result.device)
         return result.where(columns < width - self.problem.model_pad, 0)
@@ -116,7 +142,7 @@ class MoeWorkload(Workload):
 class MoeStageWorkload(Workload):
     """Makes the inputs and the reference for one GEMM stage, whose tokens are already sorted."""
 
-    streamed = (2,)
+    streamed = (2,)  # `w` is timed with a cold cache
 
     def __init__(self, problem: MoeStage) -> None:
         self.problem = problem
@@ -124,18 +150,20 @@ class MoeStageWorkload(Workload):
     def inputs(self, random: Random) -> Inputs:
         p = self.problem
         rows = (p.tokens,) if p.stage == 1 else (p.tokens, p.topk)
-        self._weights, topk_ids, expert_map = _routes(p, random)
+        self._topk_weights, topk_ids, expert_map = _random_routing(p, random)
         self._places = local_ids(topk_ids, expert_map)
-        routed = sort_pairs(p, self._places, self._weights)
-        return *_activations(p, random, (*rows, p.K)), *_weights(p, random, p.stage), *routed
+        sorted_pairs = sort_pairs(p, self._places, self._topk_weights)
+        a, a_scale = _random_activations(p, random, (*rows, p.K))
+        w, w_scale = _random_weights(p, random, p.stage)
+        return a, a_scale, w, w_scale, *sorted_pairs
 
     def reference(self, *inputs: Any) -> tuple[Tensor, ...]:
         a, a_scale, w, w_scale, *_ = inputs
         p = self.problem
         result = _project(p, p.stage, restore(a, a_scale), w, w_scale, self._places)
-        return (
-            activate(p, result) if p.stage == 1 else (result * self._weights[..., None]).sum(1),
-        )
+        if p.stage == 1:
+            return (activate(p, result),)
+        return ((result * self._topk_weights[..., None]).sum(1),)
 
     def result_dtypes(self) -> tuple[str, ...]:
         return (self.problem.out_dtype,)
@@ -144,7 +172,10 @@ class MoeStageWorkload(Workload):
         return 1.5e-3 if dtypes.is_quantised(self.problem.dtype) else 3e-4
 
     def defined(self, result: Tensor, inputs: Inputs) -> Tensor:
-        return result.where(self._places[..., None] >= 0, 0) if self.problem.stage == 1 else result
+        """Zeroes stage 1's rows for pairs on other GPUs, which a kernel need not write."""
+        if self.problem.stage != 1:
+            return result
+        return result.where(self._places[..., None] >= 0, 0)
 
 
 def activate(problem: Moe, projected: Tensor) -> Tensor:
@@ -152,7 +183,9 @@ def activate(problem: Moe, projected: Tensor) -> Tensor:
     if not problem.gated:
         return ACTIVATIONS[problem.activation](projected)
     gate, up = projected.chunk(2, -1)
-    return ACTIVATIONS[problem.activation](gate) * _ON_UP.get(problem.activation, torch.clone)(up)
+    if problem.activation in _UP_ACTIVATIONS:
+        up = _UP_ACTIVATIONS[problem.activation](up)
+    return ACTIVATIONS[problem.activation](gate) * up
 
 
 def quantise(problem: Moe, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
@@ -168,7 +201,7 @@ def quantise(problem: Moe, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, 
     if problem.scheme.scaling is Scaling.TENSOR:
         scales = scales.max().expand_as(scales)
     elif problem.is_microscaled:
-        scales = scales.log2().ceil().exp2()
+        scales = scales.log2().ceil().exp2()  # MX scales are powers of two
     scaled = (blocks / scales[..., None]).flatten(-2).clamp(-largest, largest)
     return (scaled.round() if dtype == torch.int8 else scaled).to(dtype), scales
 
@@ -185,7 +218,7 @@ def local_ids(topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:
 
 
 def expert_weights(problem: Moe, w: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Returns the unshuffled and dequantised weights of one expert or of all."""
+    """Returns the unshuffled and dequantised weights of one expert or of all experts."""
     w = unshuffle_weight(w) if problem.preshuffle else w
     if scales is None:
         return restore(w, None, dtype)
@@ -198,97 +231,129 @@ def expert_weights(problem: Moe, w: Tensor, scales: Tensor | None, dtype: torch.
 
 def sort_pairs(problem: MoeStage, places: Tensor, topk_weights: Tensor) -> Sorted:
     """Sorts the (token, slot) pairs by expert, and pads each expert's pairs to `block_m`."""
-    p, flat = problem, places.flatten().long()
-    pairs = torch.nonzero(flat >= 0).flatten()
-    pairs = pairs[flat[pairs].argsort(stable=True)]
-    counts = torch.bincount(flat[pairs], minlength=p.local_experts)
-    blocks = -(-counts // p.block_m)
-    padding_before = (blocks * p.block_m - counts).cumsum(0) - (blocks * p.block_m - counts)
-    rows = torch.arange(len(pairs), device=flat.device) + padding_before[flat[pairs]]
+    p = problem
+    # A pair's number is `token * topk + slot`.
+    expert_of_pair = places.flatten().long()
+    pairs = torch.nonzero(expert_of_pair >= 0).flatten()
+    pairs = pairs[expert_of_pair[pairs].argsort(stable=True)]
+    pair_experts = expert_of_pair[pairs]
 
-    ids = places.new_full((p.max_blocks * p.block_m,), p.topk << SLOT_SHIFT | p.tokens)
-    ids[rows] = (pairs % p.topk << SLOT_SHIFT | pairs // p.topk).int()
+    # A pair's row is its sorted position, plus the padding of all the experts before its expert.
+    pairs_per_expert = torch.bincount(pair_experts, minlength=p.local_experts)
+    blocks_per_expert = -(-pairs_per_expert // p.block_m)  # rounded up
+    padding = blocks_per_expert * p.block_m - pairs_per_expert
+    padding_before = padding.cumsum(0) - padding
+    rows = torch.arange(len(pairs), device=places.device) + padding_before[pair_experts]
+
+    padding_id = (p.topk << SLOT_SHIFT) | p.tokens
+    ids = places.new_full((p.max_blocks * p.block_m,), padding_id)
+    tokens, slots = pairs // p.topk, pairs % p.topk
+    ids[rows] = ((slots << SLOT_SHIFT) | tokens).int()
     weights = topk_weights.new_zeros(ids.shape)
     weights[rows] = topk_weights.flatten()[pairs]
-    used = torch.repeat_interleave(blocks).int()
-    experts = torch.cat([used, used.new_zeros(p.max_blocks - len(used))])
-    count = places.new_tensor([len(used) * p.block_m, p.tokens])
-    return Sorted(ids, weights, experts, count, (places >= 0).int())
+    # Block counts of [2, 0, 1] give the experts [0, 0, 2].
+    block_experts = torch.repeat_interleave(blocks_per_expert).int()
+    used_blocks = len(block_experts)
+    experts = torch.cat([block_experts, block_experts.new_zeros(p.max_blocks - used_blocks)])
+    lengths = places.new_tensor([used_blocks * p.block_m, p.tokens])
+    return Sorted(ids, weights, experts, lengths, is_routed=(places >= 0).int())
 
 
 def _project(
     problem: Moe, stage: int, a: Tensor, w: Tensor, scales: Tensor | None, places: Tensor
 ) -> Tensor:
-    """Returns each pair's product with its expert, or zeros if that is on another GPU."""
+    """Returns each pair's product with its expert, or zeros for an expert on another GPU."""
     result = a.new_zeros((*places.shape, w.shape[1]), dtype=torch.float32)
     on_host = places.cpu()
     for expert in on_host[on_host >= 0].unique().tolist():
         tokens, slots = torch.nonzero(on_host == expert).to(a.device).T
-        weights = expert_weights(
-            problem, w[expert], None if scales is None else scales[expert], a.dtype
-        )
-        product = (a[tokens] if stage == 1 else a[tokens, slots]) @ weights.T
-        result[tokens, slots] = product.float()
+        expert_scales = None if scales is None else scales[expert]
+        weights = expert_weights(problem, w[expert], expert_scales, a.dtype)
+        # Stage 1 has an input row for each token, and stage 2 has an input row for each pair.
+        rows = a[tokens] if stage == 1 else a[tokens, slots]
+        result[tokens, slots] = (rows @ weights.T).float()
     return result
 
 
 def _bias_of_pairs(bias: Tensor | None, places: Tensor) -> Tensor | int:
-    return 0 if bias is None else bias[places.clamp_min(0)] * (places >= 0)[..., None]
+    """Returns the bias of each pair's expert, or zeros for an expert on another GPU."""
+    if bias is None:
+        return 0
+    is_local = (places >= 0)[..., None]
+    return bias[places.clamp_min(0)].where(is_local, 0)
 
 
 def _quantise_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
     """Quantises as AITER does: each block's scale brings its largest value between 3.5 and 7."""
     blocks = values.float().unflatten(-1, (-1, MX_BLOCK))
-    exponents = ((blocks.abs().amax(-1).view(torch.int32) + 2**21) >> 23) - 2
-    scales = exponents.clamp_min(1).byte().view(torch.float8_e8m0fnu)
+    largest_bits = blocks.abs().amax(-1).view(torch.int32)
+    # fp32 has 23 bits of mantissa, so adding 2**21 carries into the exponent from a mantissa of
+    # 1.75 up. Subtracting 2 from the exponent then puts the scaled value near 4.
+    rounded_exponents = (largest_bits + 2**21) >> 23
+    scales = (rounded_exponents - 2).clamp_min(1).byte().view(torch.float8_e8m0fnu)
     scaled = (blocks / scales.float()[..., None]).flatten(-2)
-    grid = scaled.new_tensor(FP4_MAGNITUDES)
-    middles = (grid[:-1] + grid[1:]) / 2
-    down, up = (torch.bucketize(scaled.abs(), middles, right=right) for right in (False, True))
-    codes = up.where(up % 2 == 0, down) + 8 * scaled.signbit()  # a tie goes to the even code
-    return (codes[..., ::2] + 16 * codes[..., 1::2]).byte().view(torch.float4_e2m1fn_x2), scales
+
+    # Round each magnitude to the nearest fp4 code. A tie goes to the even code.
+    magnitudes = scaled.new_tensor(FP4_MAGNITUDES)
+    midpoints = (magnitudes[:-1] + magnitudes[1:]) / 2
+    ties_down = torch.bucketize(scaled.abs(), midpoints, right=False)
+    ties_up = torch.bucketize(scaled.abs(), midpoints, right=True)
+    codes = torch.where(ties_up % 2 == 0, ties_up, ties_down)
+    codes = torch.where(scaled.signbit(), codes + 8, codes)  # 8 is the sign bit
+    packed = codes[..., ::2] + 16 * codes[..., 1::2]
+    return packed.byte().view(torch.float4_e2m1fn_x2), scales
 
 
-def _activations(problem: Moe, random: Random, shape: tuple[int, ...]) -> tuple[Tensor, Any]:
+def _random_activations(problem: Moe, random: Random, shape: tuple[int, ...]) -> tuple[Tensor, Any]:
+    """Returns quantised activations and their scales. Each row has a different magnitude."""
     uneven = random.operand(shape, "fp32") * random.scales((*shape[:-1], 1), 1)
     return quantise(problem, uneven, dtypes.to_torch(problem.dtype, random.gfx))
 
 
-def _weights(problem: Moe, random: Random, stage: int) -> tuple[Tensor, Tensor | None]:
+def _random_weights(problem: Moe, random: Random, stage: int) -> tuple[Tensor, Tensor | None]:
+    """Returns a stage's weights and scales, in the layout that the kernels take."""
     p = problem
     shape, scale_shape = p.weight_shapes(stage)
     scales: Tensor | None
-    spread = shape[-1] ** -0.5
+    spread = shape[-1] ** -0.5  # 1 / sqrt(K) keeps the results near 1
     if p.scheme.has_mxfp4_weights:
-        w, scales = random_mxfp4(random, scale_shape, (2 * shape[-1]) ** -0.5)
+        unpacked_k = 2 * shape[-1]
+        w, scales = random_mxfp4(random, scale_shape, unpacked_k**-0.5)
         if p.has_shuffled_scales:
             scales = shuffle_scales(scales.flatten(0, 1)).view(scale_shape)
     elif p.weight_dtype == "int4":  # left unpacked, as each library packs int4 in its own way
-        w = random.operand(shape, "int8", INT4_SPREAD / unit("int8")).clamp_(-7, 7)
+        w = random.operand(shape, "int8", INT4_SPREAD / full_range_spread("int8")).clamp_(-7, 7)
         scales = random.scales(scale_shape, spread / INT4_SPREAD).bfloat16().float()
     elif not p.scheme.is_scaled:
         w, scales = random.operand(shape, p.weight_dtype, spread), None
     else:
         w = random.operand(shape, p.weight_dtype)
-        scales = random.scales(scale_shape, spread / unit(p.weight_dtype))
+        scales = random.scales(scale_shape, spread / full_range_spread(p.weight_dtype))
         if p.is_microscaled:
             scales = scales.to(torch.float8_e8m0fnu)
-    raw = w.view(torch.uint8)
-    _zero_padded_rows(p, stage, raw)
+    # A server pads the weights with zeros along both N and K.
+    w_bytes = w.view(torch.uint8)
+    _zero_padded_rows(p, stage, w_bytes)
     k, k_pad = (p.model_dim, p.model_pad) if stage == 1 else (p.inter_dim, p.inter_pad)
-    raw[..., raw.shape[-1] * (k - k_pad) // k :] = 0
-    return shuffle_weight(w) if p.preshuffle else w, scales
+    unpadded_row_bytes = w_bytes.shape[-1] * (k - k_pad) // k
+    w_bytes[..., unpadded_row_bytes:] = 0
+    if p.preshuffle:
+        w = shuffle_weight(w)
+    return w, scales
 
 
 def _zero_padded_rows(problem: Moe, stage: int, tensor: Tensor) -> None:
     """Clears the rows that a server adds to a stage's weights or biases, [experts, N, ...]."""
     p = problem
     rows, pad = (p.inter_dim, p.inter_pad) if stage == 1 else (p.model_dim, p.model_pad)
-    tensor.unflatten(1, (-1, rows))[:, :, rows - pad :] = 0
+    by_projection = tensor.unflatten(1, (-1, rows))  # gate and up are each padded at their end
+    by_projection[:, :, rows - pad :] = 0
 
 
-def _routes(problem: Moe, random: Random) -> tuple[Tensor, Tensor, Tensor | None]:
+def _random_routing(problem: Moe, random: Random) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns `topk_weights`, `topk_ids` and `expert_map`."""
     p = problem
     ids = torch.tensor(p.choices(p.tokens), device=random.where)
     weights = random.scales(ids.shape, 1 / p.topk)
-    return weights, ids, ids.new_tensor(p.local_places) if p.ep > 1 else None
+    expert_map = ids.new_tensor(p.local_places) if p.ep > 1 else None
+    return weights, ids, expert_map

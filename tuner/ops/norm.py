@@ -1,4 +1,8 @@
-"""Defines the norm op: RMSNorm or LayerNorm over the last dimension, with an optional residual."""
+"""Defines the norm op: RMSNorm or LayerNorm over the last dimension, with an optional residual.
+
+Each `column` of `Norm` is a flag of `tune norm` and a column of the norm table. A column with
+`in_key=False` plays no part in finding a table's row.
+"""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -9,7 +13,7 @@ from tuner.ops.problem import Problem, column
 if TYPE_CHECKING:
     from tuner.ops.workload import Workload
 
-_KINDS = {"rmsnorm": "rms", "rms_norm": "rms", "layernorm": "layer", "layer_norm": "layer"}
+_ALIASES = {"rmsnorm": "rms", "rms_norm": "rms", "layernorm": "layer", "layer_norm": "layer"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +27,9 @@ class Norm(Problem):
     N: int = column(values.size, "The length of a row: the hidden size.")
     dtype: str = column(dtypes.parser("bf16", "fp16"), "bf16 or fp16.")
     norm: str = column(
-        values.one_of("rms", "layer", aliases=_KINDS), "rms (the default) or layer.", default="rms"
+        values.one_of("rms", "layer", aliases=_ALIASES),
+        "rms (the default) or layer.",
+        default="rms",
     )
     residual: bool = column(
         values.boolean, "A residual is added first, and the sum is returned too.", default=False
@@ -33,7 +39,7 @@ class Norm(Problem):
     )
     eps: float = column(
         values.non_negative,
-        "The epsilon used while checking; a row serves any epsilon.",
+        "The epsilon used while checking. A tuned kernel is valid for any epsilon.",
         default=1e-6,
         in_key=False,
     )

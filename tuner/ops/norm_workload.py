@@ -1,4 +1,7 @@
-"""Makes the inputs and the reference for the norms."""
+"""Makes the random inputs and the expected results with which norm kernels are checked and timed.
+
+A "spread" is a standard deviation.
+"""
 
 from typing import Any
 
@@ -25,19 +28,21 @@ class NormWorkload(Workload):
         spread = random.scales((p.M, 1), 1)
         spread[1::5] *= 2**-10  # these rows are so small that eps matters
 
-        def rows() -> torch.Tensor:
+        def random_rows() -> torch.Tensor:
             return random.operand((p.M, p.N), p.dtype).add_(0.5).mul_(spread)
 
-        x = rows()
+        x = random_rows()
         weight = random.scales((p.N,), 1).to(x.dtype)
         bias = random.operand((p.N,), p.dtype, spread=0.5) if p.bias else None
-        return x, weight, bias, rows() if p.residual else None
+        residual = random_rows() if p.residual else None
+        return x, weight, bias, residual
 
     def reference(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
         x, weight, bias, residual = inputs
         total = x.float() if residual is None else x.float() + residual
         rows = total - total.mean(-1, keepdim=True) if self.problem.is_centred else total
-        out = rows * (rows.square().mean(-1, keepdim=True) + self.problem.eps).rsqrt() * weight
+        mean_square = rows.square().mean(-1, keepdim=True)
+        out = rows * (mean_square + self.problem.eps).rsqrt() * weight
         if bias is not None:
             out = out + bias
         return (out, total) if self.problem.residual else (out,)
@@ -46,5 +51,5 @@ class NormWorkload(Workload):
         return (self.problem.dtype,) * self.problem.matrices
 
     def inner_error(self) -> float:
-        """Allows for a kernel that rounds the sum before it normalises it, as torch does."""
+        """Allows for a kernel that rounds `x + residual` before normalising, as torch does."""
         return dtypes.UNIT_ROUNDOFF[self.problem.dtype]

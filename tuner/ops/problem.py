@@ -1,6 +1,10 @@
-"""Defines `Problem`, the base class of every op's shape.
+"""Defines `Problem`, the base class that describes one call of an op: its sizes, types and layouts.
 
-Each field of a problem is both a flag of the op's command and a column of its table.
+Each field of a problem is both a flag of the op's command and a column of the op's table, in which
+a row names the best kernel for one problem. A cell is a field's value as text.
+
+The axis is the one size that varies from call to call, such as a GEMM's M. A series is the set of
+problems that differ only along the axis, such as one linear layer at every batch size.
 """
 
 import dataclasses
@@ -55,8 +59,8 @@ def column(
 ) -> Any:
     """Declares a field of a `Problem`.
 
-    A journal identifies its run by the problems' `repr`. Columns that were added later set
-    `in_repr=False`, so that old journals still match.
+    A tuning run resumes from its journal only if the `repr` of its problems is unchanged. So a
+    column that is added to an existing op sets `in_repr=False`, and old journals still match.
     """
     details = {"parse": parse, "help": help, "flag": flag, "in_key": in_key}
     return dataclasses.field(default=default, metadata=details, repr=in_repr)
@@ -84,7 +88,7 @@ class Problem(ABC):
     """This names the size that varies from call to call, such as M. Lookup may round it up."""
 
     if TYPE_CHECKING:
-        # Every op has this column, each at its own place in the table.
+        # Every op has a `dtype` column. A real field here would make it each table's first column.
         dtype: str
 
     @property
@@ -99,7 +103,7 @@ class Problem(ABC):
 
     @abstractmethod
     def workload(self) -> "Workload":
-        """Returns the `Workload` that makes inputs and references. Only this imports torch."""
+        """Returns the `Workload` that makes inputs and references. No other method needs torch."""
 
     @property
     def footprint_bytes(self) -> float:
@@ -111,7 +115,10 @@ class Problem(ABC):
         return self
 
     def as_tuned(self, device: Device) -> Self:
-        """Returns the problem whose row serves this one. MoE rounds its tokens up, for example."""
+        """Returns the problem under which this call is tuned and looked up.
+
+        For example, a MoE call of 48 tokens uses the row that was tuned at 64 tokens.
+        """
         return self.as_run(device)
 
     @classmethod
@@ -165,7 +172,7 @@ class Problem(ABC):
 
     @property
     def series(self) -> tuple[str, ...]:
-        """Returns the key without the axis. Rows of one series can serve each other's sizes."""
+        """Returns the key without the axis. Lookup may use a row of the series for another size."""
         return tuple(cell(getattr(self, name)) for name in self.key_columns() if name != self.axis)
 
     @property
@@ -180,25 +187,33 @@ class Problem(ABC):
 
     def has_buckets(self, device: Device) -> bool:
         """Returns whether `as_tuned` rounds sizes along the axis up to a power of two."""
-        return self.resized(3).as_tuned(device).size != 3
+        not_a_power_of_two = 3
+        return self.resized(not_a_power_of_two).as_tuned(device).size != not_a_power_of_two
 
     def shrunk(self, size: int) -> Self:
-        """Returns this problem cut down to `size`, for a cheaper check with the same builds."""
+        """Returns the problem cut down to `size`, to check the same compiled kernels cheaply."""
         return self.resized(min(self.size, size))
 
     @property
     def kind(self) -> tuple[object, ...]:
         """Returns everything but the sizes: the op, its types and its layouts."""
-        return type(self), *[getattr(self, name) for name in self._names(are_sizes=False)]
+        types_and_layouts = [getattr(self, name) for name in self._non_size_columns()]
+        return (type(self), *types_and_layouts)
 
     def sizes(self) -> list[int]:
-        """Returns the values of the columns that `kind` leaves out."""
-        return [getattr(self, name) for name in self._names(are_sizes=True)]
+        """Returns the values of the size columns, such as M, N, K and B."""
+        return [getattr(self, name) for name in self._size_columns()]
 
     @classmethod
     @functools.cache
-    def _names(cls, *, are_sizes: bool) -> tuple[str, ...]:
-        return tuple(c.name for c in cls.columns() if (c.parse is values.size) == are_sizes)
+    def _size_columns(cls) -> tuple[str, ...]:
+        """Returns the names of the sizes. A column is a size if its parser is `values.size`."""
+        return tuple(column.name for column in cls.columns() if column.parse is values.size)
+
+    @classmethod
+    @functools.cache
+    def _non_size_columns(cls) -> tuple[str, ...]:
+        return tuple(column.name for column in cls.columns() if column.parse is not values.size)
 
     def roofline_us(self, device: Device) -> float:
         """Returns the shortest possible time, at datasheet rates and with cold caches."""
@@ -220,6 +235,7 @@ class Problem(ABC):
             )
 
     def __str__(self) -> str:
+        """Returns a text such as `gemm M=16 N=4096 K=512 ... bias`, without columns at defaults."""
         words = [self.op]
         for column in self.columns():
             value = getattr(self, column.name)
@@ -228,7 +244,7 @@ class Problem(ABC):
         return " ".join(words)
 
     def _default(self, name: str, value: object) -> None:
-        """Fills in, from `__post_init__`, a column whose default depends on the others."""
+        """Sets an empty field in `__post_init__`, for a default that depends on other fields."""
         if not getattr(self, name):
             object.__setattr__(self, name, value)
 

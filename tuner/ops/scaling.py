@@ -1,4 +1,8 @@
-"""Defines the sizes of scale blocks and the values of the `scale` column, for GEMM and MoE."""
+"""Defines the sizes of scale blocks, and parses the `scale` column of GEMM and MoE.
+
+That column says which values of a quantised operand share one scale: each row, each block, or the
+whole tensor.
+"""
 
 from typing import NoReturn
 
@@ -27,10 +31,11 @@ def parse_with_block32(text: str) -> str:
 def refuse_block_int8(problem: object, remedy: str) -> NoReturn:
     """Raises the error for block-scaled int8 in a preshuffled GEMM or a MoE layer.
 
-    The pinned CK fails to compile those kernels in each of three ways. With int32 sums, the
-    pipeline scales them with an `fma` that takes only floats. With fp32 sums, a static assertion
-    fails, because the int8 matrix instruction gives integers. Converting to fp16, as the plain GEMM
-    does, is impossible because the weights go straight to registers.
+    The version of CK that tune builds against cannot compile such a kernel in any of three ways:
+
+    - With int32 sums, the pipeline scales the sums with an `fma` that takes only floats.
+    - With fp32 sums, a static assertion fails, because the int8 matrix instruction gives integers.
+    - The plain GEMM converts int8 to fp16 first, but preshuffled weights go straight to registers.
     """
     raise TuneError(
         f"{problem}: CK's preshuffled block-scale kernels do not compile for int8: they scale "

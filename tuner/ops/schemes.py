@@ -1,9 +1,9 @@
-"""Quantisation schemes: the types of a product's operands, and how they are scaled.
+"""Defines quantisation schemes: the types of a product's operands, and how the operands are scaled.
 
-Tables and flags spell a scheme as the columns `dtype`, `weight_dtype` and `scale`. Code reads
+Tables and flags give a scheme as the columns `dtype`, `weight_dtype` and `scale`. Code reads
 `problem.scheme` instead, because the word `block` in the `scale` column means blocks of 128 for
-8-bit types and blocks of 32 for fp4. A kernel family lists the schemes that it takes, so a scheme
-that is added here reaches no family until that family names it.
+8-bit types and blocks of 32 for fp4. Each kernel family, such as CK's block-scale GEMM, lists the
+schemes that it supports, so a scheme that is added here has no kernels until a family lists it.
 """
 
 import enum
@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from tuner import dtypes
 from tuner.errors import TuneError
 from tuner.ops.scaling import BLOCK, MX_BLOCK
+from tuner.values import round_up
 
 
 class Scaling(enum.Enum):
@@ -60,22 +61,24 @@ class Scheme:
     def require_valid(self) -> None:
         """Raises `TuneError` if the weights' type cannot have this kind of scale."""
         usual = usual_scale(self.weight_dtype)
-        is_quantised = dtypes.is_quantised(self.weight_dtype)
-        has_no_choice = self.has_mxfp4_weights or not is_quantised
-        if self.scale != usual and (has_no_choice or self.scale == "none"):
+        if self.scale == usual:
+            return
+        # fp4 always has block scales, and unquantised types have none. Other types need some scale.
+        has_fixed_scale = self.has_mxfp4_weights or not dtypes.is_quantised(self.weight_dtype)
+        if has_fixed_scale or self.scale == "none":
             raise TuneError(
                 f"{self.weight_dtype} cannot take scale '{self.scale}'; "
                 f"leave it out, or use {usual}"
             )
 
     def require_whole_blocks(self, problem: object, **sizes: int) -> None:
-        """Raises `TuneError` if one of the problem's `sizes` would cut a block of scales."""
+        """Raises `TuneError` if one of the problem's `sizes` is no multiple of `block_k`."""
         block = self.block_k or 1
         for name, size in sizes.items():
             if size % block:
                 raise TuneError(
                     f"{problem}: {name}={size} is not a multiple of the scale block, {block}; "
-                    f"pad it to {size - size % block + block}"
+                    f"pad it to {round_up(size, block)}"
                 )
 
 
@@ -103,6 +106,6 @@ def usual_scale(weight_dtype: str) -> str:
 
 
 def scheme_of(dtype: str, weight_dtype: str = "", scale: str = "") -> Scheme:
-    """Returns the scheme that these columns spell, with the defaults for those that are empty."""
+    """Returns the scheme for these three columns. An empty column takes its default."""
     weight_dtype = weight_dtype or dtype
     return Scheme(dtype, weight_dtype, scale or usual_scale(weight_dtype))

@@ -1,4 +1,8 @@
-"""Defines `Workload`, which makes a problem's test inputs and computes its expected result."""
+"""Defines `Workload`, which makes a problem's test inputs and computes its expected result.
+
+Each op has a subclass. The checker compares a kernel's output with `Workload.reference`, and the
+timer runs the kernel on the same inputs. In the workloads, "spread" means standard deviation.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
@@ -9,7 +13,7 @@ from tuner import dtypes
 from tuner.devices import Device
 
 Inputs = tuple[Any, ...]
-"""These are a launch's tensors in the op's order, with None for each that the problem lacks."""
+"""A kernel's input tensors in the op's order. An unused input, such as a bias, is None."""
 
 
 class Random:
@@ -24,16 +28,16 @@ class Random:
         return torch.randn(shape, generator=self.generator, device=self.where, dtype=dtype)
 
     def operand(self, shape: tuple[int, ...], dtype: str, spread: float = 1) -> torch.Tensor:
-        """Returns normal values with a few outliers.
+        """Returns normal values with a few outliers. `spread` multiplies `full_range_spread`.
 
-        Their mean is zero, so that a kernel which drops a term of a sum has a visible error.
+        The mean is zero, so that a kernel which drops a term of a sum has a visible error.
         """
         result = torch.empty(shape, device=self.where, dtype=dtypes.to_torch(dtype, self.gfx))
         # Filling in parts limits the memory that the fp32 values take.
         for part in result.view(-1).split(2**26):
             values = self.normal(part.numel())
-            values[::997] *= 5
-            values *= spread * unit(dtype)
+            values[::997] *= 5  # the outliers
+            values *= spread * full_range_spread(dtype)
             if dtype == "int8":
                 values.round_().clamp_(-127, 127)
             part.copy_(values)
@@ -41,11 +45,12 @@ class Random:
 
     def scales(self, shape: tuple[int, ...], typical: float) -> torch.Tensor:
         """Returns scales from half to twice `typical`, so that a wrong row's scale is noticed."""
-        shares = torch.rand(shape, generator=self.generator, device=self.where, dtype=torch.float32)
-        return typical * (2 * shares - 1).exp2()
+        draws = torch.rand(shape, generator=self.generator, device=self.where, dtype=torch.float32)
+        exponents = 2 * draws - 1  # uniform from -1 to 1
+        return typical * exponents.exp2()
 
 
-def unit(dtype: str) -> float:
+def full_range_spread(dtype: str) -> float:
     """Returns the standard deviation at which an operand fills its type without overflowing."""
     return {"int8": 24.0, "fp8": 6.0}.get(dtype, 1.0)
 
@@ -54,7 +59,10 @@ class Workload(ABC):
     """Makes the inputs on which a problem's kernels are checked and timed, and the reference."""
 
     streamed: ClassVar[tuple[int, ...]]
-    """These are the indexes of the inputs that a server never finds in cache, such as weights."""
+    """The indexes of the inputs that a server never finds in cache, such as weights.
+
+    The timer rotates through copies of these inputs, so that a timed kernel reads them from memory.
+    """
 
     @abstractmethod
     def inputs(self, random: Random) -> Inputs:

@@ -1,4 +1,8 @@
-"""Runs the user's command with the recorder installed as a plugin of vLLM and SGLang."""
+"""Implements `tune record`, which runs a server's command and records its GEMM and MoE calls.
+
+The recorder is `plugin.py`. It is copied into a temporary folder on `PYTHONPATH`, where vLLM and
+SGLang find it as a plugin. The server's processes then append their calls to one file.
+"""
 
 import contextlib
 import os
@@ -26,10 +30,11 @@ def record(command: Sequence[str], output: Path) -> int:
     that records nothing therefore leaves an earlier recording as it was.
 
     Raises:
-        TuneError: If the command cannot start or makes no call, or `output` is another file.
+        TuneError: If the command cannot start or makes no call, or if `output` exists and is not a
+            recording.
     """
     partial = output.absolute().with_name(f"{output.name}.partial")
-    _require_free(output, partial)
+    _require_safe_to_write(output, partial)
     write_atomically(partial, recordings.HEADER)
     try:
         with tempfile.TemporaryDirectory(prefix="tune-record-") as folder:
@@ -51,7 +56,7 @@ def record(command: Sequence[str], output: Path) -> int:
 
 
 def install_plugin(folder: Path) -> None:
-    """Makes `folder` hold a distribution that both servers find once it is on `PYTHONPATH`."""
+    """Writes the plugin into `folder` as an installed package, with each server's entry point."""
     shutil.copyfile(plugin.__file__, folder / f"{PLUGIN_NAME}.py")
     metadata = folder / f"{PLUGIN_NAME}-1.dist-info"
     metadata.mkdir()
@@ -60,7 +65,7 @@ def install_plugin(folder: Path) -> None:
     (metadata / "entry_points.txt").write_text("\n".join(groups))
 
 
-def _require_free(output: Path, partial: Path) -> None:
+def _require_safe_to_write(output: Path, partial: Path) -> None:
     if output.exists() and not (output.is_file() and recordings.is_recording(logs.head(output))):
         raise TuneError(f"{output} is not a recording, and would be overwritten; choose another -o")
     if partial.exists():
@@ -71,6 +76,7 @@ def _require_free(output: Path, partial: Path) -> None:
 
 
 def _environment(plugin_folder: Path, recording: Path) -> dict[str, str]:
+    """Returns the server's environment, in which the plugin can be found and is allowed."""
     environment = dict(os.environ)
     folders = [environment.get("PYTHONPATH"), str(plugin_folder)]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
@@ -78,32 +84,40 @@ def _environment(plugin_folder: Path, recording: Path) -> dict[str, str]:
     for variable in _PLUGIN_GROUPS.values():
         allowed = environment.get(variable)
         # An empty list allows no plugin in vLLM, and every plugin in SGLang.
-        if allowed or (allowed == "" and variable == "VLLM_PLUGINS"):
+        allows_none = allowed == "" and variable == "VLLM_PLUGINS"
+        if allowed or allows_none:
             environment[variable] = f"{allowed},{PLUGIN_NAME}"
     return environment
 
 
 def _run(command: Sequence[str], environment: dict[str, str]) -> int:
-    """Runs the server. Ctrl-C and `kill` stop it, while `tune` stays to finish the recording."""
-    servers: list[subprocess.Popen[bytes]] = []
-    unsent: list[int] = []
+    """Runs the server, and returns its exit code.
 
-    def pass_on(*numbers: int) -> None:
-        unsent.extend(numbers)
-        while servers and unsent:
+    Ctrl-C and `kill` are forwarded to the server, so `tune` survives to finish the recording.
+    """
+    server: subprocess.Popen[bytes] | None = None
+    pending_signals: list[int] = []
+
+    def forward_pending_signals() -> None:
+        while server is not None and pending_signals:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(servers[0].pid, unsent.pop(0))
+                os.killpg(server.pid, pending_signals.pop(0))
 
-    with _handling_stop_signals(lambda number, _: pass_on(number)):
+    def on_signal(number: int, _frame: object) -> None:
+        pending_signals.append(number)
+        forward_pending_signals()
+
+    with _handling_stop_signals(on_signal):
         try:
-            # In a session of its own, the server gets each signal once, and only from us.
-            servers.append(subprocess.Popen(command, env=environment, start_new_session=True))
+            # In a new session the server gets no Ctrl-C from the terminal, so it gets each signal
+            # only once, from `on_signal`.
+            server = subprocess.Popen(command, env=environment, start_new_session=True)
         except OSError as error:
             raise TuneError(
                 f"cannot run {command[0]}: {error.strerror}; put the server's command after --"
             ) from None
-        pass_on()  # the signals that came while the server was starting
-        status = servers[0].wait()
+        forward_pending_signals()  # signals may have come while the server was starting
+        status = server.wait()
     # Shells report a death by signal as 128 plus the signal's number.
     return status if status >= 0 else 128 - status
 
@@ -113,9 +127,9 @@ def _handling_stop_signals(handler: Callable[[int, object], None]) -> Iterator[N
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
     # Under `nohup`, SIGHUP is ignored and must stay so.
     active = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
-    before = {number: signal.signal(number, handler) for number in active}
+    previous_handlers = {number: signal.signal(number, handler) for number in active}
     try:
         yield
     finally:
-        for number, earlier in before.items():
-            signal.signal(number, earlier)
+        for number, previous in previous_handlers.items():
+            signal.signal(number, previous)

@@ -1,17 +1,18 @@
 """Records calls as a plugin, which vLLM and SGLang load in each process under `tune record`.
 
-The server's Python may not have `tuner` installed, so this file imports nothing from it. It only
-describes calls, as lines of JSON. `tuner.shapes.recordings` turns those lines into shapes.
+The server's Python may lack `tuner`, so this file imports nothing from that package. The plugin
+only describes calls, as lines of JSON, and `tuner.shapes.recordings` turns those lines into shapes.
+A call's "route" is the name of its op or kernel, and its "row" is its entry in a tuning table.
 
 A call is observed where it leaves the server's code, because those places change least from one
 release to the next:
 
 - torch's ops and the servers' compiled ops, in torch's dispatcher. Code that `torch.compile`
-  generates calls them there too.
+  generates also goes through the dispatcher.
 - AITER's ops, at the point where they look up their row.
 - Triton kernels, at their launch.
 
-Graph capture runs this Python once for each size, and a graph's replay runs none of it.
+Graph capture runs these hooks once for each batch size, and a graph's replay runs no hook.
 """
 
 import functools
@@ -33,8 +34,16 @@ from typing import Any
 FILE_VARIABLE = "TUNE_RECORDING"
 
 _TORCH_OPS = (
-    *("mm", "addmm", "_addmm_activation", "bmm", "baddbmm", "_int_mm"),
-    *("_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm"),
+    "mm",
+    "addmm",
+    "_addmm_activation",
+    "bmm",
+    "baddbmm",
+    "_int_mm",
+    "_scaled_mm",
+    "_scaled_mm_v2",
+    "_grouped_mm",
+    "_scaled_grouped_mm",
 )
 _OTHER_OPS = {
     "_rocm_C": ("wvSplitK", "wvSplitKrc", "wvSplitKQ", "LLMM1"),
@@ -43,7 +52,7 @@ _OTHER_OPS = {
     "aiter": ("hipb_mm",),
     "tuner": ("gemm", "moe"),
 }
-# Each module's lookups, under every name that they have had.
+# The functions that look up a row in each of AITER's modules, under their names in every release.
 _AITER_LOOKUPS = {
     "aiter.ops.gemm_op_a8w8": (
         "get_CKGEMM_config",
@@ -61,7 +70,8 @@ _MOE_FILE_READERS = (
     "vllm.model_executor.layers.fused_moe.fused_moe",
     "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe_triton_config",
 )
-_TRITON_PRODUCT = re.compile(r"(?!.*reduce).*(gemm|matmul|fused_moe_kernel|(^|_)b?mm(_|$))")
+# Matches names with gemm, matmul, fused_moe_kernel, or the word mm or bmm, but not with "reduce".
+_TRITON_GEMM_NAME = re.compile(r"(?!.*reduce).*(gemm|matmul|fused_moe_kernel|(^|_)b?mm(_|$))")
 _TRITON_SIZES = ("M", "N", "K", "top_k", "num_valid_tokens")
 
 # A registration with torch's dispatcher lasts only as long as its library object.
@@ -70,16 +80,18 @@ _libraries: list[Any] = []
 
 def start() -> None:
     """Starts recording in this process. Both servers call this function as a plugin."""
-    if _libraries:
+    if _libraries:  # this process is already recording
         return
     recorder = CallRecorder(Path(os.environ[FILE_VARIABLE]))
     _watch_ops(recorder)
-    patches: dict[str, Callable[[ModuleType], None]] = {
-        **dict.fromkeys(_AITER_LOOKUPS, functools.partial(_watch_aiter, recorder)),
-        **dict.fromkeys(_MOE_FILE_READERS, functools.partial(_watch_moe_files, recorder)),
-        "triton.runtime.jit": functools.partial(_watch_triton, recorder),
-    }
-    # Importing AITER here would start the GPU's runtime in processes that later fork.
+    patches: dict[str, Callable[[ModuleType], None]] = {}
+    for name in _AITER_LOOKUPS:
+        patches[name] = functools.partial(_watch_aiter, recorder)
+    for name in _MOE_FILE_READERS:
+        patches[name] = functools.partial(_watch_moe_files, recorder)
+    patches["triton.runtime.jit"] = functools.partial(_watch_triton, recorder)
+    # Each module is patched when the server imports it. Importing AITER here would start the GPU's
+    # runtime in processes that later fork.
     sys.meta_path.insert(0, _PatchOnImport(patches))
     for name, patch in patches.items():
         if name in sys.modules:
@@ -89,20 +101,25 @@ def start() -> None:
 class CallRecorder:
     """Appends a line to the recording for each call with a new signature or a new weight.
 
-    Every line is written at once, so a server that is killed loses nothing.
+    Every line is written immediately, so a server that is killed loses nothing.
     """
 
     def __init__(self, path: Path) -> None:
         self.outer_code: set[CodeType] = {_redispatch.__code__}
         """The functions whose calls are recorded. Calls nested inside them are not recorded."""
         self.thread = threading.local()
+        """`thread.has_moe_file` says whether the last Triton MoE lookup found a tuned file."""
         self._path = path
         self._seen: set[object] = set()
         self._tunable_op_rows: set[tuple[str, ...]] = set()
         self._has_named_gpu = False
 
     def add(
-        self, route: str, arguments: Mapping[str, Any], caller: FrameType | None, **answer: Any
+        self,
+        route: str,
+        arguments: Mapping[str, Any],
+        caller: FrameType | None,
+        **lookup_result: Any,
     ) -> None:
         """Records a call, unless it is part of another call or of a compilation."""
         import torch
@@ -112,26 +129,30 @@ class CallRecorder:
         if any(frame.f_code in self.outer_code for frame in _frames(caller)):
             return
         try:
-            # A server's parameters are subclasses whose every attribute would run Python code.
+            # A server's parameters are tensor subclasses. Without this, reading any attribute of a
+            # parameter would run the subclass's `__torch_function__`.
             with torch._C.DisableTorchFunction():
-                self._add(route, arguments, answer)
+                self._add(route, arguments, lookup_result)
         except Exception as error:  # A fault of the recorder must never stop the server.
             if self._is_new(("error", route)):
                 logging.getLogger(__name__).exception("tune could not record a call of %s", route)
                 self._write({"route": route, "error": repr(error)})
 
-    def _add(self, route: str, arguments: Mapping[str, Any], answer: Mapping[str, Any]) -> None:
+    def _add(
+        self, route: str, arguments: Mapping[str, Any], lookup_result: Mapping[str, Any]
+    ) -> None:
         import torch
 
-        matrices = [a for a in arguments.values() if torch.is_tensor(a) and a.dim() > 1]
+        matrices = [arg for arg in arguments.values() if torch.is_tensor(arg) and arg.dim() > 1]
         if not matrices:
             return
         # The reader relies on the arguments' order, which the keys of a JSON object do not keep.
         described = [(name, _describe(value)) for name, value in arguments.items()]
-        call = {"route": route, "arguments": described, **answer}
+        call = {"route": route, "arguments": described, **lookup_result}
         # The number of distinct weights tells the reader how many layers have this shape.
-        weight = _weight(route, arguments, matrices).data_ptr()
-        is_new_call, is_new_weight = self._is_new(repr(call)), self._is_new((route, weight))
+        weight = _weight_argument(route, arguments, matrices).data_ptr()
+        is_new_call = self._is_new(repr(call))
+        is_new_weight = self._is_new((route, weight))
         if is_new_call or is_new_weight:
             self._describe_process()
             self._write({**call, "weight": weight, "device": matrices[0].device.type})
@@ -145,19 +166,23 @@ class CallRecorder:
         if not self._has_named_gpu:
             self._has_named_gpu = True
             gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-            gfx = (
-                gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm{gpu.major}{gpu.minor}"
-            )
+            if torch.version.hip:
+                gfx = gpu.gcnArchName.split(":")[0]  # as in gfx942:sramecc+:xnack-
+            else:
+                gfx = f"sm{gpu.major}{gpu.minor}"
             self._write(
                 {"gpu": {"name": gpu.name, "gfx": gfx, "cu_num": gpu.multi_processor_count}}
             )
         if torch.backends.cuda.is_built() and torch.cuda.tunable.is_enabled():
             results: Any = torch.cuda.tunable.get_results()
-            for row in {tuple(result[:3]) for result in results} - self._tunable_op_rows:
+            # A result is an operator, its sizes, the chosen solution, and a time that is not kept.
+            rows = {tuple(result[:3]) for result in results}
+            for row in rows - self._tunable_op_rows:
                 self._tunable_op_rows.add(row)
                 self._write({"tunableop": row})
 
     def _is_new(self, key: object) -> bool:
+        """Returns True the first time that it is given `key`."""
         is_new = key not in self._seen
         self._seen.add(key)
         return is_new
@@ -174,6 +199,7 @@ class CallRecorder:
 
 
 def _describe(value: Any) -> Any:
+    """Returns an argument in a form that JSON can store. A tensor's values are left out."""
     import torch
 
     if torch.is_tensor(value):
@@ -183,16 +209,20 @@ def _describe(value: Any) -> Any:
     return value if value is None or isinstance(value, bool | int | float) else str(value)
 
 
-def _weight(route: str, arguments: Mapping[str, Any], matrices: Sequence[Any]) -> Any:
+def _weight_argument(route: str, arguments: Mapping[str, Any], matrices: Sequence[Any]) -> Any:
     """Returns the call's weights. Most ops take them as their second matrix."""
     for name in ("mat2", "batch2", "b", "b_ptr"):
         if name in arguments:
             return arguments[name]
-    is_first = route.startswith("_rocm_C::") and not route.endswith("wvSplitKrc")
-    return matrices[0] if is_first else matrices[:2][-1]
+    # vLLM's skinny GEMMs for ROCm take the weights first, except for `wvSplitKrc`.
+    takes_weights_first = route.startswith("_rocm_C::") and not route.endswith("wvSplitKrc")
+    if takes_weights_first or len(matrices) == 1:
+        return matrices[0]
+    return matrices[1]
 
 
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yields `frame`, and then the frames of its callers."""
     while frame:
         yield frame
         frame = frame.f_back
@@ -212,13 +242,12 @@ def _watch_ops(recorder: CallRecorder) -> None:
     """
     import torch
 
-    aten = [
-        f"{name}.{overload}".removesuffix(".default")
-        for name in _TORCH_OPS
-        if hasattr(torch.ops.aten, name)
-        for overload in getattr(torch.ops.aten, name).overloads()
-    ]
-    for namespace, names in {"aten": aten, **_OTHER_OPS}.items():
+    aten_overloads = []
+    for name in _TORCH_OPS:
+        if hasattr(torch.ops.aten, name):
+            for overload in getattr(torch.ops.aten, name).overloads():
+                aten_overloads.append(f"{name}.{overload}".removesuffix(".default"))
+    for namespace, names in {"aten": aten_overloads, **_OTHER_OPS}.items():
         library = torch.library.Library(namespace, "IMPL")
         _libraries.append(library)
         for name in names:
@@ -227,15 +256,20 @@ def _watch_ops(recorder: CallRecorder) -> None:
 
 
 def _op_hook(recorder: CallRecorder, namespace: str, name: str) -> Any:
+    """Returns a dispatcher kernel that runs the real op, and then records the call."""
     import torch
 
     op_name, _, overload = name.partition(".")
 
     def hook(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        op = getattr(getattr(getattr(torch.ops, namespace), op_name), overload or "default")
+        overloads = getattr(getattr(torch.ops, namespace), op_name)
+        op = getattr(overloads, overload or "default")
         result = _redispatch(op, keys.remove(torch._C.DispatchKey.BackendSelect), args, kwargs)
         names = [argument.name for argument in op._schema.arguments]
-        arguments = dict.fromkeys(names) | dict(zip(names, args, strict=False)) | kwargs
+        # Omitted arguments are recorded as None, so that every argument keeps its position.
+        arguments: dict[str, Any] = dict.fromkeys(names)
+        arguments.update(zip(names, args, strict=False))
+        arguments.update(kwargs)
         recorder.add(f"{namespace}::{op_name}", arguments, inspect.currentframe())
         return result
 
@@ -243,12 +277,15 @@ def _op_hook(recorder: CallRecorder, namespace: str, name: str) -> Any:
 
 
 def _redispatch(op: Any, keys: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Runs the op. This function's frame tells the recorder to skip any op nested in the call."""
     return op.redispatch(keys, *args, **kwargs)
 
 
 def _watch_aiter(recorder: CallRecorder, module: ModuleType) -> None:
-    listener = _MoeLogListener(module.logger) if module.__name__ == "aiter.fused_moe" else None
-    if listener:
+    """Replaces the lookup functions in one of AITER's modules with hooks."""
+    listener = None
+    if module.__name__ == "aiter.fused_moe":
+        listener = _MoeLogListener(module.logger)
         vars(module)["logger"] = listener
     for name in _AITER_LOOKUPS[module.__name__]:
         if hasattr(module, name):
@@ -256,9 +293,9 @@ def _watch_aiter(recorder: CallRecorder, module: ModuleType) -> None:
 
 
 class _MoeLogListener:
-    """Stands in for the logger of `aiter.fused_moe`, and keeps the last line about a lookup.
+    """Wraps the logger of `aiter.fused_moe`, and keeps the last line about a lookup.
 
-    That lookup returns neither its key nor its row. Only its log line has them.
+    AITER's MoE lookup does not return the key or the row that it used. Only its log line has both.
     """
 
     def __init__(self, logger: logging.Logger) -> None:
@@ -277,35 +314,51 @@ class _MoeLogListener:
 def _lookup_hook(
     recorder: CallRecorder, module: ModuleType, lookup: Any, listener: _MoeLogListener | None
 ) -> Any:
-    import torch
-
+    """Returns a wrapper of AITER's `lookup` that records the calling op, its key and its row."""
     signature = inspect.signature(lookup)
     # AITER caches the MoE lookup, and so logs each key only the first time.
     moe_lines: dict[str, str] = {}
 
     def hook(*args: Any, **kwargs: Any) -> Any:
-        found = lookup(*args, **kwargs)
-        key = {name: _describe(v) for name, v in signature.bind(*args, **kwargs).arguments.items()}
-        answer: dict[str, Any] = {"key": key}
+        config = lookup(*args, **kwargs)
+        lookup_arguments = signature.bind(*args, **kwargs).arguments
+        key = {name: _describe(value) for name, value in lookup_arguments.items()}
+        lookup_result: dict[str, Any] = {"key": key}
         if listener:
             line = moe_lines.setdefault(repr(key), listener.line)
-            answer |= {"logged": line, "row": _moe_row(line)}
+            lookup_result |= {"logged": line, "row": _moe_row(line)}
         else:
-            answer["row"] = _gemm_row(found)
-        # The innermost frame in AITER's module is the op that made this lookup.
-        in_module = (f for f in _frames(inspect.currentframe()) if f.f_globals is vars(module))
+            lookup_result["row"] = _gemm_row(config)
+        op_frame = _innermost_frame_in(module)
         # A lookup from outside AITER, such as vLLM's search for rows at load, is not a call.
-        if op := next(in_module, None):
-            recorder.outer_code.add(op.f_code)
-            arguments = {
-                name: value
-                for name in op.f_code.co_varnames[: op.f_code.co_argcount]
-                if isinstance(value := op.f_locals.get(name), torch.Tensor | torch.dtype)
-            }
-            recorder.add(f"{module.__name__}.{op.f_code.co_name}", arguments, op.f_back, **answer)
-        return found
+        if op_frame:
+            recorder.outer_code.add(op_frame.f_code)
+            route = f"{module.__name__}.{op_frame.f_code.co_name}"
+            recorder.add(route, _tensor_arguments(op_frame), op_frame.f_back, **lookup_result)
+        return config
 
-    return _like(lookup, _never_compiled(hook))
+    return _wrapping(lookup, _never_compiled(hook))
+
+
+def _innermost_frame_in(module: ModuleType) -> FrameType | None:
+    """Returns the frame of the innermost running function that `module` defines, if any."""
+    for frame in _frames(inspect.currentframe()):
+        if frame.f_globals is vars(module):
+            return frame
+    return None
+
+
+def _tensor_arguments(frame: FrameType) -> dict[str, Any]:
+    """Returns the arguments of a running function that are tensors or dtypes, by name."""
+    import torch
+
+    parameter_names = frame.f_code.co_varnames[: frame.f_code.co_argcount]
+    arguments = {}
+    for name in parameter_names:
+        value = frame.f_locals.get(name)
+        if isinstance(value, torch.Tensor | torch.dtype):
+            arguments[name] = value
+    return arguments
 
 
 def _gemm_row(config: Mapping[str, Any] | None) -> str | bool:
@@ -315,18 +368,21 @@ def _gemm_row(config: Mapping[str, Any] | None) -> str | bool:
     """
     if not config or "us" not in config:
         return False
-    names = (config.get("kernelName"), config.get("libtype"))
-    return next((name for name in names if name and isinstance(name, str)), True)
+    for name in (config.get("kernelName"), config.get("libtype")):
+        if name and isinstance(name, str):
+            return name
+    return True
 
 
 def _moe_row(line: str) -> str | bool:
-    """Returns the row's kernels, or False if the line says that AITER used its default."""
+    """Returns the kernels in AITER's log line, True if it names none, or False for no row."""
     if not line or " default for " in line:
         return False
     return " + ".join(re.findall(r"kernelName\d='([^']+)'", line)) or True
 
 
 def _watch_moe_files(recorder: CallRecorder, module: ModuleType) -> None:
+    """Hooks the server's `get_moe_configs`, to learn whether a Triton MoE has a tuned file."""
     read_file = vars(module).get("get_moe_configs")
     if not read_file:
         return
@@ -337,10 +393,10 @@ def _watch_moe_files(recorder: CallRecorder, module: ModuleType) -> None:
             recorder.thread.has_moe_file = bool(configs)
         return configs
 
-    vars(module)["get_moe_configs"] = _like(read_file, hook)
+    vars(module)["get_moe_configs"] = _wrapping(read_file, hook)
 
 
-def _like(original: Any, hook: Any) -> Any:
+def _wrapping(original: Any, hook: Any) -> Any:
     """Copies the name and the cache methods of `original` to the hook that replaces it."""
     for name in ("cache_clear", "cache_info"):
         if hasattr(original, name):
@@ -349,27 +405,32 @@ def _like(original: Any, hook: Any) -> Any:
 
 
 def _watch_triton(recorder: CallRecorder, module: ModuleType) -> None:
+    """Hooks every Triton launch, and records the kernels whose names suggest a GEMM or a MoE."""
     import torch
 
     launch = module.JITFunction.run
 
     def hook(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         name = kernel.fn.__name__
-        if _is_product(name) and not kwargs.get("warmup"):
-            given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-            arguments = {n: v for n, v in given.items() if torch.is_tensor(v) or n in _TRITON_SIZES}
-            answer = {}
+        if _is_gemm_kernel(name) and not kwargs.get("warmup"):
+            all_arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+            arguments = {
+                parameter: value
+                for parameter, value in all_arguments.items()
+                if torch.is_tensor(value) or parameter in _TRITON_SIZES
+            }
+            lookup_result = {}
             if name.startswith("fused_moe_kernel"):
-                answer["row"] = getattr(recorder.thread, "has_moe_file", None)
-            recorder.add(f"triton::{name}", arguments, inspect.currentframe(), **answer)
+                lookup_result["row"] = getattr(recorder.thread, "has_moe_file", None)
+            recorder.add(f"triton::{name}", arguments, inspect.currentframe(), **lookup_result)
         return launch(kernel, *args, **kwargs)
 
     module.JITFunction.run = _never_compiled(hook)
 
 
 @functools.cache
-def _is_product(kernel_name: str) -> bool:
-    return bool(_TRITON_PRODUCT.match(kernel_name))
+def _is_gemm_kernel(kernel_name: str) -> bool:
+    return bool(_TRITON_GEMM_NAME.match(kernel_name))
 
 
 class _PatchOnImport(importlib.abc.MetaPathFinder):
@@ -382,6 +443,7 @@ class _PatchOnImport(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
         if name not in self._patches or name in self._finding:
             return None
+        # `importlib.util.find_spec` asks this finder again, and `_finding` stops that recursion.
         self._finding.add(name)
         try:
             spec = importlib.util.find_spec(name)

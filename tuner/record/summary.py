@@ -1,4 +1,9 @@
-"""Sums up a recording, with a table for each route and a line for each shape of layer."""
+"""Builds the summary that `tune record` prints of the calls that a server made.
+
+A route is the op that the server called, such as `aten::mm`. Some routes look their kernel up in a
+tuning table, and a call "found a row" if that table had an entry for the call's shape. The summary
+has a section for each route, with a line for each shape of layer.
+"""
 
 from collections.abc import Sequence
 
@@ -7,7 +12,7 @@ from tuner.shapes.recordings import RecordedCall, Recording
 from tuner.shapes.shape import series_title
 from tuner.tabletools.sections import Record, Section
 
-_TABLES = {
+_CAPTION_BY_TABLE = {
     "aiter": "these calls read AITER's tables.",
     "tunableop": "these calls can read TunableOp's file.",
     "triton-moe": "these calls read the server's MoE files.",
@@ -40,13 +45,18 @@ def by_route(recording: Recording) -> list[Section]:
     sections = []
     routes = grouped(recording.calls, lambda call: (call.route, call.table))
     for (route, table), calls in sorted(routes.items()):
+        # A series is one shape of layer at any batch size. Its problem of size 1 identifies it.
         by_series = grouped(calls, lambda call: call.problem.resized(1))
-        records = [_record(same, recording.layers[series]) for series, same in by_series.items()]
-        sections.append(Section(route, {"table": table}, _TABLES[table], records))
+        records = [
+            _layer_line(series_calls, recording.layers[series])
+            for series, series_calls in by_series.items()
+        ]
+        sections.append(Section(route, {"table": table}, _CAPTION_BY_TABLE[table], records))
     return sections
 
 
-def _record(calls: Sequence[RecordedCall], layers: int) -> Record:
+def _layer_line(calls: Sequence[RecordedCall], layers: int) -> Record:
+    """Sums up the calls of one series. `layers` is how many of the model's layers make them."""
     sizes = {call.problem.size for call in calls}
     missed = {call.problem.size for call in calls if not call.row}
     return {
