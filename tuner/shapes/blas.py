@@ -1,7 +1,11 @@
-"""Parses the lines that PyTorch's TunableOp and hipBLASLt write about a GEMM.
+"""Parses the lines that PyTorch's TunableOp and hipBLASLt write about a GEMM, for `logs.py`.
 
-Both describe a linear layer in column-major order, as weights x activations. Their m is therefore
-our N, and their n is our M. The first operand is transposed and the second is not, which is TN.
+Both libraries describe a linear layer in column-major order, as weights x activations. Their m is
+therefore our N, and their n is our M. Their layout is TN: only the first operand is transposed.
+These two lines both describe M=16, N=4096, K=512:
+
+    GemmTunableOp_BFloat16_TN,tn_4096_16_512_ld_512_512_4096
+    hipblaslt-bench -m 4096 -n 16 -k 512 --transA T --transB N --precision bf16_r
 """
 
 import itertools
@@ -26,15 +30,25 @@ _HIP_TYPES = {
     "i8_r": "int8",
 }
 _HIP_ALIASES = {"sizem": "m", "sizen": "n", "sizek": "k", "r": "precision"}
-# A flag without a value reads as "true". In early releases it meant one scale for the tensor.
+# The values of `--scaleA` and `--scaleB`. Any other value means block scales. A flag without a
+# value reads as "true", which in early releases meant one scale for the tensor.
 _HIP_SCALES = {
-    **dict.fromkeys(("0", "none", "false", "1", "s", "scalar", "true"), "tensor"),
-    **dict.fromkeys(("2", "v", "vector"), "rowwise"),
+    "0": "tensor",
+    "none": "tensor",
+    "false": "tensor",
+    "1": "tensor",
+    "s": "tensor",
+    "scalar": "tensor",
+    "true": "tensor",
+    "2": "rowwise",
+    "v": "rowwise",
+    "vector": "rowwise",
 }
+# Matches `-m 16`, `--lda=512` or a bare `--bias_vector`, and captures the name and any value.
 _FLAG = re.compile(r"(?<!\S)--?([a-z]\w*)(?:[\s=]+(?!--?[a-z])(\S+))?")
-_KEY = re.compile(r"(\w+): *([^,\s]+)")
+_YAML_ENTRY = re.compile(r"(\w+): *([^,\s]+)")
 # Lines of one shape differ only in the solution index. Removing it lets the shape be parsed once.
-_NOISE = re.compile(rb"--solution_index +\d+")
+_SOLUTION_INDEX = re.compile(rb"--solution_index +\d+")
 _CONTINUATION = re.compile(rb"\\\r?\n")
 
 
@@ -46,16 +60,17 @@ class TunableOpCall(NamedTuple):
 
 
 def with_row_stride(gemm: Gemm, stride: int) -> Gemm:
-    """Returns the product with this many elements from one row of its weights to the next."""
+    """Returns `gemm` with the `row_pad` that makes the weights' rows `stride` elements apart."""
     is_padded = stride > gemm.K and not (gemm.preshuffle or gemm.batched)
     return replace(gemm, row_pad=stride - gemm.K) if is_padded else gemm
 
 
 def tunable_op_call(signature: str) -> TunableOpCall | None:
-    """Returns the call for a row's first two fields, or None if the call is no linear layer's."""
+    """Parses `operator,sizes` from a row of TunableOp. Returns None if it is no linear layer."""
+    # `_ld_` is followed by the row strides of the weights, the input and the output.
     strides = re.search(r"_ld_\d+_(\d+)_", signature)
     try:
-        problem = _tunable_op(signature, {})
+        problem = _parse_tunable_op(signature, {})
     except TuneError:
         return None
     return TunableOpCall(problem, int(strides[1])) if strides else None
@@ -63,65 +78,84 @@ def tunable_op_call(signature: str) -> TunableOpCall | None:
 
 def tidied(chunk: bytes) -> bytes:
     """Puts each `hipblaslt-bench` command on one line, and removes its solution's number."""
-    return _NOISE.sub(b"", _CONTINUATION.sub(b" ", chunk) if b"\\" in chunk else chunk)
+    if b"\\" in chunk:
+        chunk = _CONTINUATION.sub(b" ", chunk)
+    return _SOLUTION_INDEX.sub(b"", chunk)
 
 
-def _tunable_op(text: str, _: Mapping[str, str]) -> Problem:
-    name, signature = re.split(r'[,;\t" ]+', text)
-    layout, n, m, k, *rest = signature.split("_")
-    options = dict(itertools.pairwise(rest))
-    found = re.findall(r"_((?:Float[48]_)?[a-zA-Z0-9]+(?:_x2)?)", name)[:-1] or [""]
-    types = [_TORCH_TYPES.get(found_type.lower(), found_type) for found_type in found]
+def _parse_tunable_op(text: str, _flags: Mapping[str, str]) -> Problem:
+    operator, sizes = re.split(r'[,;\t" ]+', text)
+    layout, n, m, k, *option_words = sizes.split("_")
+    # An option's value is the word after its name, so `ld_512_512_4096_rw_1` has ld=512 and rw=1.
+    options = dict(itertools.pairwise(option_words))
+    # The operator's name lists one type, or else both operands' types and the result's. Its last
+    # word is the layout. A type such as `Float8_e4m3fnuz` has an underscore of its own.
+    words = re.findall(r"_((?:Float[48]_)?[a-zA-Z0-9]+(?:_x2)?)", operator)
+    type_names = words[:-1] or [""]
+    types = [_TORCH_TYPES.get(name.lower(), name) for name in type_names]
+    operand_types, out_type = types[:2], types[-1]
     cells = {
         "M": m,
         "N": n,
         "K": k,
         "B": options.get("B", ""),
         "stride": options.get("ld", ""),
-        "bias": str("AndBias" in name or options.get("bias", "None") != "None"),
+        "bias": str("AndBias" in operator or options.get("bias", "None") != "None"),
     }
     scale = "rowwise" if options.get("rw") == "1" else "tensor"
-    return _linear(cells, layout, types[:2], types[-1], scale)
+    return _linear_problem(cells, layout, operand_types, out_type, scale)
 
 
-def _command(text: str, _: Mapping[str, str]) -> Problem:
-    return _hipblaslt({name: value or "true" for name, value in _FLAG.findall(_plain(text))})
+def _parse_bench_command(text: str, _flags: Mapping[str, str]) -> Problem:
+    bench_flags = _FLAG.findall(_lowercase_unquoted(text))
+    return _problem_of_settings({name: value or "true" for name, value in bench_flags})
 
 
-def _yaml(text: str, _: Mapping[str, str]) -> Problem:
-    return _hipblaslt(dict(_KEY.findall(_plain(text))))
+def _parse_yaml(text: str, _flags: Mapping[str, str]) -> Problem:
+    entries = _YAML_ENTRY.findall(_lowercase_unquoted(text))
+    return _problem_of_settings(dict(entries))
 
 
-def _plain(text: str) -> str:
+def _lowercase_unquoted(text: str) -> str:
     return re.sub("['\"]", "", text.lower())
 
 
-def _hipblaslt(given: Mapping[str, str]) -> Problem:
-    """Returns the problem for `hipblaslt-bench`'s settings, in lower case, with its defaults."""
+def _problem_of_settings(given: Mapping[str, str]) -> Problem:
+    """Returns the problem for `hipblaslt-bench`'s settings. Absent ones take its defaults."""
     settings = {_HIP_ALIASES.get(name, name): value for name, value in given.items()}
-    names = (settings.get(f"{side}_type", settings.get("precision", "f16_r")) for side in "abd")
-    a, b, out = (_HIP_TYPES.get(name, name) for name in names)
+
+    def type_of(matrix: str) -> str:
+        name = settings.get(f"{matrix}_type", settings.get("precision", "f16_r"))
+        return _HIP_TYPES.get(name, name)
+
+    # hipBLASLt calls the weights A, the activations B, and the result D.
+    operand_types, out_type = [type_of("a"), type_of("b")], type_of("d")
     cells = {
-        **{ours: settings.get(theirs, "128") for ours, theirs in ("Mn", "Nm", "Kk")},
+        "M": settings.get("n", "128"),
+        "N": settings.get("m", "128"),
+        "K": settings.get("k", "128"),
         "B": settings.get("batch_count", ""),
         "stride": settings.get("lda", ""),
         "bias": settings.get("bias_vector", ""),
         "preshuffle": settings.get("swizzlea", ""),
     }
     layout = settings.get("transa", "n") + settings.get("transb", "n")
-    scales = {_HIP_SCALES.get(settings.get(f"scale{side}", "0"), "block") for side in "ab"}
-    if "block" in scales and a != "fp4":
-        raise TuneError(f"no GEMM kernel takes {a} with hipBLASLt's block scales, as in MXFP8")
-    return _linear(cells, layout, [a, b], out, "rowwise" if "rowwise" in scales else "tensor")
+    scales = {_HIP_SCALES.get(settings.get(name, "0"), "block") for name in ("scalea", "scaleb")}
+    if "block" in scales and type_of("a") != "fp4":
+        raise TuneError(
+            f"no GEMM kernel takes {type_of('a')} with hipBLASLt's block scales, as in MXFP8"
+        )
+    scale = "rowwise" if "rowwise" in scales else "tensor"
+    return _linear_problem(cells, layout, operand_types, out_type, scale)
 
 
-def _linear(
+def _linear_problem(
     cells: dict[str, str], layout: str, operands: list[str], out: str, scale: str
 ) -> Problem:
     """Returns the problem of a linear layer. `scale` applies only to 8-bit operands."""
     if layout.upper() != "TN":
         raise TuneError(f"{layout.upper()} products are not linear layers, which are TN")
-    if len({*operands}) > 1:
+    if len(set(operands)) > 1:
         raise TuneError(f"no kernel multiplies {operands[0]} by {operands[1]}")
     is_8_bit = operands[0].lower().startswith(("float8", "fp8", "int8"))
     types = {"dtype": operands[0], "out_dtype": out, "scale": scale if is_8_bit else ""}
@@ -129,26 +163,28 @@ def _linear(
     return with_row_stride(Gemm.from_cells(cells | types, PLACE), stride)
 
 
+# Each pattern captures the text before our M, then M itself, and then the text after M.
 TUNABLE_OP = LineFormat(
     b"TunableOp_",
     re.compile(
         rb'(Gemm[A-Za-z]{0,14}TunableOp_[0-9A-Z_a-z]{1,99}[,;\t" ]{1,4}[nt][nt]_\d+_)'
         rb"(\d{1,9})(_\d[0-9A-Z_a-z]{0,200})\W"
     ),
-    _tunable_op,
+    _parse_tunable_op,
 )
+# The characters that a `hipblaslt-bench` command may contain. Any other character ends the command.
 _IN_COMMAND = rb"""-\w \t.=:/+'\""""
 HIPBLASLT = LineFormat(
     b"hipblaslt-bench",
     re.compile(
         rb"hipblaslt-bench([%s]{0,1500}?[ \t](?:-n|--sizen)[ \t='\"]+)(\d{1,9})([%s]{0,1500})[^%s]"
-        % ((_IN_COMMAND,) * 3)
+        % (_IN_COMMAND, _IN_COMMAND, _IN_COMMAND)
     ),
-    _command,
+    _parse_bench_command,
 )
 HIPBLASLT_YAML = LineFormat(
     b"transA:",
     re.compile(rb"\{((?:[^{}]{0,1500}?[\s,])?N: *)(\d{1,9})([^{}]{0,2000})\}"),
-    _yaml,
+    _parse_yaml,
 )
 LINE_FORMATS = (TUNABLE_OP, HIPBLASLT, HIPBLASLT_YAML)

@@ -1,4 +1,10 @@
-"""Derives the GEMM, MoE and attention calls of a decoder layer, as servers fuse and split them."""
+"""Derives the GEMM, MoE and attention calls of a decoder layer from a model's config.
+
+A block is one part of a layer, such as attention or the MLP, and each kind has a function here that
+`model.py` calls. The calls are those of one GPU, after a server has fused projections (q, k and v
+become `qkv`) and split them over `tp` GPUs. Every call has 1 token; the caller sets the real count.
+A module is a projection's name in the checkpoint, which decides how the projection is quantised.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -23,30 +29,46 @@ from tuner.shapes.quantisation import Precision, Quantisation
 from tuner.shapes.shape import ABSORBED, EXPANDED, FIRST_GPU, Options, Server
 
 Calls = Iterator[tuple[str, Problem]]
-"""A pair for each kernel call: the layer's name, and its problem at size 1."""
+"""A pair for each kernel call: a label such as `qkv`, and the call's problem at 1 token."""
 
-FROM_A_LOG = "`tune record` shows these shapes"
+USE_TUNE_RECORD = "`tune record` shows these shapes"
+"""The advice for a part of a model whose shapes cannot be derived from the config."""
 
-_TOPK = (
-    *("num_experts_per_tok", "num_experts_per_token", "experts_per_token"),
-    *("moe_topk", "moe_k", "top_k_experts"),
+# Each tuple lists the names that different models give to one field.
+_TOPK_FIELDS = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "experts_per_token",
+    "moe_topk",
+    "moe_k",
+    "top_k_experts",
 )
-_SHARED_COUNT = (
-    *("n_shared_experts", "num_shared_experts"),
-    *("num_shared_expert", "moe_num_shared_experts"),
+_SHARED_COUNT_FIELDS = (
+    "n_shared_experts",
+    "num_shared_experts",
+    "num_shared_expert",
+    "moe_num_shared_experts",
 )
-_SHARED_WIDTH = (
-    *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"),
-    *("shared_intermediate_size", "share_expert_dim"),
+_SHARED_WIDTH_FIELDS = (
+    "shared_expert_intermediate_size",
+    "moe_shared_expert_intermediate_size",
+    "shared_intermediate_size",
+    "share_expert_dim",
 )
-# Each field that gives the width of latent experts, with the projections into and out of it.
+# Some models project the hidden state down to a narrower, latent width for their experts.
+# Each key is a field that gives this width, and its value names the down and up projections.
 _LATENT_MODULES = {
     "routed_expert_hidden_size": ("routed_expert_down_proj", "routed_expert_up_proj"),
     "moe_latent_size": ("fc1_latent_proj", "fc2_latent_proj"),
 }
-_ACTIVATIONS = {
-    **{"": "silu", "swish": "silu", "swigluoai": "swiglu", "situ": "situv2"},
-    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh"),
+_ACTIVATION_ALIASES = {
+    "": "silu",
+    "swish": "silu",
+    "swigluoai": "swiglu",
+    "situ": "situv2",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
 }
 
 
@@ -61,7 +83,7 @@ class Layer:
     options: Options
     tp: int
     expert_gpus: int = 0
-    """The GPUs that hold the routed experts, where DP attention makes them more than `tp`."""
+    """How many GPUs the routed experts are split over. With DP attention, this exceeds `tp`."""
     leave_out: Callable[[str, str], None]
     """This is called with each part of the model that gets no shape, and with the reason."""
 
@@ -71,6 +93,7 @@ class Layer:
 
     @property
     def plain_dtype(self) -> str:
+        """The 16-bit type of the hidden states, and of the modules that are not quantised."""
         return self.quantisation.plain.dtype
 
     @property
@@ -82,13 +105,13 @@ class Layer:
         return f"{self.modules.attention}.{module}"
 
     def precision(self, module: str) -> Precision:
-        """Returns a module's types, by its name within the layer. An empty name means 16 bits."""
+        """Returns a module's types, by its name within the layer. No name means unquantised."""
         return self.quantisation.of(self.index, module) if module else self.quantisation.plain
 
     def linear(self, name: str, n: int, k: int, module: str = "", *, bias: Bias = False) -> Calls:
         """Yields a product with n x k weights on this GPU, unless no kernel has its types."""
         precision = self.precision(module)
-        has_bias = self._has(bias)
+        has_bias = self._has_bias(bias)
         if not precision.suits_linear_layers:
             self.leave_out(name, precision.refusal)
             return
@@ -100,31 +123,44 @@ class Layer:
             out_dtype=self.plain_dtype,
             scale=precision.scale,
             preshuffle=bool(self.options.preshuffle) and dtypes.is_quantised(precision.dtype),
-            bias=has_bias and precision.scale != "block",  # those kernels leave it to the caller
+            # Block-scale kernels take no bias, so their caller adds it afterwards.
+            bias=has_bias and precision.scale != "block",
         )
         yield name, gemm
 
     def reduced_linear(
         self, name: str, n: int, k: int, module: str, *, bias: Bias = False
     ) -> Calls:
-        """Yields a product whose K is split over the GPUs. Only the first GPU adds the bias."""
-        first = list(self.linear(name, n, k, module, bias=bias))
-        others = first if self.tp == 1 else list(self.linear(name, n, k, module))
-        yield from others
-        if first != others:
-            yield from ((name + FIRST_GPU, gemm) for _, gemm in first)
+        """Yields a row-parallel product: K is split over the GPUs, and their results are summed.
+
+        The bias must be added once, so only the first GPU adds it. That GPU's call is then yielded
+        as well, with `FIRST_GPU` after its label.
+        """
+        on_first_gpu = list(self.linear(name, n, k, module, bias=bias))
+        on_other_gpus = on_first_gpu if self.tp == 1 else list(self.linear(name, n, k, module))
+        yield from on_other_gpus
+        if on_first_gpu != on_other_gpus:
+            for _, gemm in on_first_gpu:
+                yield name + FIRST_GPU, gemm
 
     def shard(
         self, field: str, size: int = 0, precision: Precision | None = None, gpus: int = 0
     ) -> int:
-        """Returns this GPU's part of `size`, which defaults to the value of the config's field."""
-        size, gpus = size or self.config.size(field), gpus or self.tp
-        is_blocked = precision and precision.scale == "block" and not precision.weight_dtype
-        block = 1
-        if precision and is_blocked:
-            block = schemes.scheme_of(precision.dtype, scale=precision.scale).block_k or 1
-        if size % (gpus * block):
-            parts = f"whole scale blocks of {block}" if is_blocked else "equal parts"
+        """Returns this GPU's part of a size that is split evenly over the GPUs.
+
+        Args:
+            field: The config's field for the size, which an error names.
+            size: The size to split. The default is the value of `field`.
+            precision: If these types have block scales, each part must be whole blocks.
+            gpus: The number of parts. The default is `tp`.
+        """
+        size = size or self.config.size(field)
+        gpus = gpus or self.tp
+        block = None
+        if precision and precision.scale == "block" and not precision.weight_dtype:
+            block = schemes.scheme_of(precision.dtype, scale=precision.scale).block_k
+        if size % (gpus * (block or 1)):
+            parts = f"whole scale blocks of {block}" if block else "equal parts"
             remedy = ", or spread the experts with --ep" if field.startswith("moe") else ""
             raise TuneError(
                 f"{self.config.place}: {field} is {size}, which {gpus} GPUs cannot split into "
@@ -133,10 +169,10 @@ class Layer:
         return size // gpus
 
     def shard_or_copy(self, field: str, count: int) -> int:
-        """Returns this GPU's heads or groups. If GPUs outnumber them, each has a copy of one."""
+        """Returns this GPU's count of heads or groups. With 2 heads on 8 GPUs, each GPU has 1."""
         return 1 if self.tp % count == 0 else self.shard(field, count)
 
-    def _has(self, bias: Bias) -> bool:
+    def _has_bias(self, bias: Bias) -> bool:
         return self.config.flag(bias) if isinstance(bias, str) else bias
 
 
@@ -149,17 +185,18 @@ def attention(layer: Layer) -> Calls:
     heads = layer.shard("num_attention_heads")
     all_kv_heads = config.size("num_key_value_heads", default=all_heads)
     kv_heads = layer.shard_or_copy("num_key_value_heads", all_kv_heads)
-    queries = heads * (2 if config.flag("attn_output_gate") else 1)
-    width = (queries + kv_heads) * key_dim + kv_heads * value_dim
+    # With `attn_output_gate`, the query projection also computes a gate for each head.
+    query_heads = 2 * heads if config.flag("attn_output_gate") else heads
+    width = (query_heads + kv_heads) * key_dim + kv_heads * value_dim
     module = layer.in_attention(layer.modules.qkv)
     yield from layer.linear("qkv", width, hidden, module, bias=traits.qkv_bias)
     if gating := config.text("gating"):
-        gates = heads * (1 if gating in ("true", "per-head") else key_dim)
+        gates = heads if gating in ("true", "per-head") else heads * key_dim
         yield from layer.linear("attention_gate", gates, hidden, layer.in_attention("g_proj"))
-    if config.has("sparse_attention_config", "index_n_heads") or has_indexed_attention(
-        config, layer.index
-    ):
-        layer.leave_out("its indexer", FROM_A_LOG)
+    # An indexer picks the tokens that sparse attention attends to.
+    has_indexer_fields = config.has("sparse_attention_config", "index_n_heads")
+    if has_indexer_fields or has_indexed_attention(config, layer.index):
+        layer.leave_out("its indexer", USE_TUNE_RECORD)
     if key_dim == value_dim:
         prefill = Attention(
             batch=1,
@@ -173,60 +210,67 @@ def attention(layer: Layer) -> Calls:
         yield "attention", prefill
     else:
         _leave_out_attention(layer)
-    yield from _output(layer, heads * value_dim)
+    yield from _output_projection(layer, heads * value_dim)
 
 
 def latent_attention(layer: Layer) -> Calls:
     """Yields multi-head latent attention (MLA), with DeepSeek-V3.2's indexer if there is one."""
-    size, hidden, bias = layer.config.size, layer.hidden, layer.architecture.qkv_bias
+    config, hidden, bias = layer.config, layer.hidden, layer.architecture.qkv_bias
     heads = layer.shard("num_attention_heads")
-    nope, value = size("qk_nope_head_dim"), size("v_head_dim")
-    rope = layer.config.size_or_zero("qk_rope_head_dim")
-    q_rank, kv_rank = size("q_lora_rank", default=0), size("kv_lora_rank")
+    # A query or key has a part without positional encoding (nope), and a rotary part (rope).
+    nope_dim = config.size("qk_nope_head_dim")
+    value_dim = config.size("v_head_dim")
+    rope_dim = config.size_or_zero("qk_rope_head_dim")
+    q_rank, kv_rank = config.size("q_lora_rank", default=0), config.size("kv_lora_rank")
     # Every GPU computes the whole of both low-rank projections, in one product.
-    down = layer.in_attention("kv_a_proj_with_mqa")
-    yield from layer.linear("qkv_a", q_rank + kv_rank + rope, hidden, down, bias=bias)
-    up = layer.in_attention("q_b_proj" if q_rank else "q_proj")
-    yield from layer.linear("q_b", heads * (nope + rope), q_rank or hidden, up)
-    yield from layer.linear(
-        EXPANDED, heads * (nope + value), kv_rank, layer.in_attention("kv_b_proj")
-    )
-    # Decoding does not expand the cache with kv_b. It multiplies each head's query and result by
-    # that head's part of kv_b instead, in 16 bits.
-    for name, (n, k) in zip(ABSORBED, ((kv_rank, nope), (value, kv_rank)), strict=True):
-        yield name, Gemm(B=heads, M=1, N=n, K=k, dtype=layer.plain_dtype)
-    if layer.config.has("index_n_heads"):
+    kv_a = layer.in_attention("kv_a_proj_with_mqa")
+    yield from layer.linear("qkv_a", q_rank + kv_rank + rope_dim, hidden, kv_a, bias=bias)
+    q_b = layer.in_attention("q_b_proj" if q_rank else "q_proj")
+    yield from layer.linear("q_b", heads * (nope_dim + rope_dim), q_rank or hidden, q_b)
+    # A prefill expands the compressed cache into keys and values with `kv_b`.
+    kv_b = layer.in_attention("kv_b_proj")
+    yield from layer.linear(EXPANDED, heads * (nope_dim + value_dim), kv_rank, kv_b)
+    # Decoding does not expand the cache. It multiplies each head's query and result by that head's
+    # part of `kv_b` instead, in 16 bits.
+    absorb_k, absorb_v = ABSORBED
+    yield absorb_k, Gemm(B=heads, M=1, N=kv_rank, K=nope_dim, dtype=layer.plain_dtype)
+    yield absorb_v, Gemm(B=heads, M=1, N=value_dim, K=kv_rank, dtype=layer.plain_dtype)
+    if config.has("index_n_heads"):
         if _has_own_indexer(layer):
             yield from _indexer(layer, q_rank or hidden)
-    elif has_indexed_attention(layer.config, layer.index):
-        layer.leave_out("its indexer", FROM_A_LOG)
-    if layer.config.flag("mla_use_output_gate"):
-        yield from layer.linear(
-            "attention_gate", heads * value, hidden, layer.in_attention("g_proj")
-        )
+    elif has_indexed_attention(config, layer.index):
+        layer.leave_out("its indexer", USE_TUNE_RECORD)
+    if config.flag("mla_use_output_gate"):
+        gate = layer.in_attention("g_proj")
+        yield from layer.linear("attention_gate", heads * value_dim, hidden, gate)
     _leave_out_attention(layer)
-    yield from _output(layer, heads * value)
+    yield from _output_projection(layer, heads * value_dim)
 
 
 def delta_net(layer: Layer) -> Calls:
     """Yields the projections of a gated delta net, the linear attention of Qwen3-Next and 3.5."""
-    size, hidden = layer.config.size, layer.hidden
-    keys = layer.shard("linear_num_key_heads") * size("linear_key_head_dim")
+    config, hidden = layer.config, layer.hidden
+    key_width = layer.shard("linear_num_key_heads") * config.size("linear_key_head_dim")
     value_heads = layer.shard("linear_num_value_heads")
-    values = value_heads * size("linear_value_head_dim")
-    qkvz, ba = (f"linear_attn.{module}" for module in layer.modules.delta_net_inputs)
-    yield from layer.linear("linear_qkvz", 2 * (keys + values), hidden, qkvz)
-    yield from layer.linear("linear_ba", 2 * value_heads, hidden, ba)
-    yield from layer.linear("linear_out", hidden, values, "linear_attn.out_proj")
+    value_width = value_heads * config.size("linear_value_head_dim")
+    qkvz, ba = layer.modules.delta_net_inputs
+    # q and k have `key_width`, v and the gate z have `value_width`, and b and a are one per head.
+    qkvz_width = 2 * key_width + 2 * value_width
+    yield from layer.linear("linear_qkvz", qkvz_width, hidden, f"linear_attn.{qkvz}")
+    yield from layer.linear("linear_ba", 2 * value_heads, hidden, f"linear_attn.{ba}")
+    yield from layer.linear("linear_out", hidden, value_width, "linear_attn.out_proj")
 
 
 def mamba(layer: Layer) -> Calls:
     """Yields the four projections of a Mamba block."""
-    size, hidden, bias = layer.config.size, layer.hidden, "mamba_proj_bias"
-    inner, rank = layer.shard("hidden_size") * size("mamba_expand"), size("mamba_dt_rank")
+    config, hidden, bias = layer.config, layer.hidden, "mamba_proj_bias"
+    inner = layer.shard("hidden_size") * config.size("mamba_expand")
+    dt_rank = config.size("mamba_dt_rank")
     yield from layer.linear("mamba_in", 2 * inner, hidden, "mamba.in_proj", bias=bias)
-    yield from layer.linear("mamba_x", rank + 2 * size("mamba_d_state"), inner, "mamba.x_proj")
-    yield from layer.linear("mamba_dt", inner, rank, "mamba.dt_proj")  # the scan adds its bias
+    x_width = dt_rank + 2 * config.size("mamba_d_state")
+    yield from layer.linear("mamba_x", x_width, inner, "mamba.x_proj")
+    # `dt_proj` has a bias, but Mamba's scan kernel adds it.
+    yield from layer.linear("mamba_dt", inner, dt_rank, "mamba.dt_proj")
     yield from layer.reduced_linear("mamba_out", hidden, inner, "mamba.out_proj", bias=bias)
 
 
@@ -240,9 +284,9 @@ def mamba_2(layer: Layer) -> Calls:
     width = 2 * inner + 2 * groups * config.size("mamba_d_state", "ssm_state_size") + heads
     bias = config.name_of("use_bias", "mamba_proj_bias")
     out_bias = config.name_of("projectors_bias", bias)
-    first, last = f"{layer.modules.mamba}.in_proj", f"{layer.modules.mamba}.out_proj"
-    yield from layer.linear("mamba_in", width, hidden, first, bias=bias)
-    yield from layer.reduced_linear("mamba_out", hidden, inner, last, bias=out_bias)
+    in_proj, out_proj = f"{layer.modules.mamba}.in_proj", f"{layer.modules.mamba}.out_proj"
+    yield from layer.linear("mamba_in", width, hidden, in_proj, bias=bias)
+    yield from layer.reduced_linear("mamba_out", hidden, inner, out_proj, bias=out_bias)
 
 
 def _indexer(layer: Layer, q_rank: int) -> Calls:
@@ -250,7 +294,8 @@ def _indexer(layer: Layer, q_rank: int) -> Calls:
     heads, dim = layer.config.size("index_n_heads"), layer.config.size("index_head_dim")
     yield from layer.linear("indexer_q", heads * dim, q_rank, layer.in_attention("indexer.wq_b"))
     if layer.config.has("index_kpool"):
-        layer.leave_out("its indexer's pooling", FROM_A_LOG)
+        layer.leave_out("its indexer's pooling", USE_TUNE_RECORD)
+    # vLLM fuses the projections of the keys and of the heads' weights, and SGLang does not.
     if layer.options.server is not Server.SGLANG:
         yield from layer.linear("indexer_k_weights", dim + heads, layer.hidden)
     else:
@@ -262,19 +307,24 @@ def _has_own_indexer(layer: Layer) -> bool:
     """Returns False for a layer that reuses the tokens that an earlier layer's indexer picked."""
     config, index = layer.config, layer.index
     pattern = config.text("index_topk_pattern")
-    kinds = config.items("indexer_types") or [letter.replace("s", "shared") for letter in pattern]
+    indexer_types = config.items("indexer_types")
+    if not indexer_types:  # the pattern has a letter for each layer
+        indexer_types = ["shared" if letter == "s" else letter for letter in pattern]
     offset = config.size("index_skip_topk_offset", default=2)
-    if index < len(kinds):
-        return bool(kinds[index] != "shared")
-    return max(index - offset + 1, 0) % config.size("index_topk_freq", default=1) == 0
+    if index < len(indexer_types):
+        return bool(indexer_types[index] != "shared")
+    # With an offset of 2 and a frequency of 4, layers 0, 1, 5, 9 and so on have an indexer.
+    layers_past_offset = max(index - offset + 1, 0)
+    return layers_past_offset % config.size("index_topk_freq", default=1) == 0
 
 
-def _output(layer: Layer, k: int) -> Calls:
+def _output_projection(layer: Layer, k: int) -> Calls:
     module, bias = layer.in_attention(layer.modules.o), layer.architecture.o_bias
     return layer.reduced_linear("o", layer.hidden, k, module, bias=bias)
 
 
 def _leave_out_attention(layer: Layer) -> None:
+    """Reports that the attention call gets no shape, if the user asked for attention shapes."""
     if "attention" in layer.options.ops:
         layer.leave_out("its attention", "the keys and values differ in size")
 
@@ -290,48 +340,57 @@ def experts(layer: Layer) -> Calls:
     config, hidden, traits = layer.config, layer.hidden, layer.architecture
     field = _width_field(layer, "moe_intermediate_size")
     width = config.size(field)
-    shared_count = config.size(*_SHARED_COUNT, default=0)
-    shared_width = config.size(*_SHARED_WIDTH, default=width * shared_count)
-    fused = shared_width // width if layer.options.fuse_shared else 0
+    shared_count = config.size(*_SHARED_COUNT_FIELDS, default=0)
+    shared_width = config.size(*_SHARED_WIDTH_FIELDS, default=width * shared_count)
+    # Fusing runs the shared MLP inside the MoE kernel, as extra experts that every token chooses.
+    fused_experts = shared_width // width if layer.options.fuse_shared else 0
     if layer.options.fuse_shared and shared_width % width:
         raise TuneError(
             f"{config.place}: a shared expert of {shared_width} cannot be fused with "
             f"experts of {width}; drop --fuse-shared"
         )
     if config.has("hc_mult"):
-        layer.leave_out("its hyper-connections", FROM_A_LOG)
+        layer.leave_out("its hyper-connections", USE_TUNE_RECORD)
     yield from layer.linear("router", config.size(*EXPERT_COUNT), hidden, bias=traits.moe_bias)
-    if latent := config.size(*_LATENT_MODULES, default=0):
+    latent_width = config.size(*_LATENT_MODULES, default=0)
+    if latent_width:
         block = layer.modules.experts.partition(".")[0]
-        down, up = (f"{block}.{name}" for name in _LATENT_MODULES[config.name_of(*_LATENT_MODULES)])
-        yield from layer.linear("latent_down", latent, hidden, down, bias=traits.mlp_bias)
-        yield from layer.linear("latent_up", hidden, latent, up, bias=traits.mlp_bias)
-    yield from _routed(layer, field, latent or hidden, fused)
-    if shared_width and not fused:
+        down_name, up_name = _LATENT_MODULES[config.name_of(*_LATENT_MODULES)]
+        down, up = f"{block}.{down_name}", f"{block}.{up_name}"
+        yield from layer.linear("latent_down", latent_width, hidden, down, bias=traits.mlp_bias)
+        yield from layer.linear("latent_up", hidden, latent_width, up, bias=traits.mlp_bias)
+    yield from _routed_experts(layer, field, latent_width or hidden, fused_experts)
+    if shared_width and not fused_experts:
         yield from _mlp(layer, "shared_", field, shared_width, layer.modules.shared_experts)
     if shared_width and traits.shared_expert_gate:
         yield from layer.linear("shared_gate", 1, hidden)
 
 
 def _mlp(layer: Layer, prefix: str, field: str, width: int, block: str) -> Calls:
+    """Yields an MLP's two products. `width` is the intermediate size over all GPUs."""
     up, down = f"{block}.{layer.modules.up}", f"{block}.{layer.modules.down}"
-    width, bias = layer.shard(field, width, layer.precision(down)), layer.architecture.mlp_bias
+    width = layer.shard(field, width, layer.precision(down))
+    bias = layer.architecture.mlp_bias
     name, n = ("gate_up", 2 * width) if layer.architecture.gated else ("up", width)
     yield from layer.linear(prefix + name, n, layer.hidden, up, bias=bias)
     yield from layer.reduced_linear(prefix + "down", layer.hidden, width, down, bias=bias)
 
 
-def _routed(layer: Layer, field: str, model_dim: int, fused: int) -> Calls:
+def _routed_experts(layer: Layer, field: str, model_dim: int, fused_experts: int) -> Calls:
+    """Yields the MoE kernel's call. `field` is the config's field for an expert's width."""
     config, traits, ep = layer.config, layer.architecture, layer.options.ep
     tp = layer.expert_gpus or layer.tp
-    count, topk = config.size(*EXPERT_COUNT), config.size(*_TOPK)
-    if (tp % ep and ep % tp) or count % ep:
+    count, topk = config.size(*EXPERT_COUNT), config.size(*_TOPK_FIELDS)
+    ep_suits_tp = tp % ep == 0 or ep % tp == 0
+    if not ep_suits_tp or count % ep != 0:
         raise TuneError(
             f"--ep {ep} does not fit --tp {tp} and {count} experts; choose one that "
             "divides the experts, and is a divisor or a multiple of --tp"
         )
-    named = config.text("mlp_hidden_act", "hidden_act", "hidden_activation")
-    activation = traits.expert_activation or _ACTIVATIONS.get(named, named)
+    config_activation = config.text("mlp_hidden_act", "hidden_act", "hidden_activation")
+    activation = traits.expert_activation or _ACTIVATION_ALIASES.get(
+        config_activation, config_activation
+    )
     precision = layer.quantisation.of_experts(layer.index, layer.modules.experts)
     if precision.unsupported:
         layer.leave_out("experts", precision.refusal)
@@ -341,10 +400,10 @@ def _routed(layer: Layer, field: str, model_dim: int, fused: int) -> Calls:
         moe = Moe(
             tokens=1,
             model_dim=model_dim,
-            # The servers also run a width that cuts a block of scales, by padding or rescaling.
+            # This need not be whole blocks of scales, because the servers pad or rescale experts.
             inter_dim=layer.shard(field, gpus=max(1, tp // ep)),
-            experts=count + fused * ep,  # each GPU holds its own copy of a shared expert
-            topk=topk + fused,
+            experts=count + fused_experts * ep,  # each GPU holds its own copy of a shared expert
+            topk=topk + fused_experts,
             dtype=precision.dtype,
             weight_dtype=precision.weight_dtype,
             out_dtype=layer.plain_dtype,
@@ -359,7 +418,10 @@ def _routed(layer: Layer, field: str, model_dim: int, fused: int) -> Calls:
         yield "experts", moe
 
 
-def _width_field(layer: Layer, *special: str) -> str:
-    """Returns the first of the `special` fields that the config has, else `intermediate_size`."""
-    layer.config.asked.update(special)
-    return next(filter(layer.config.has, special), "intermediate_size")
+def _width_field(layer: Layer, *preferred: str) -> str:
+    """Returns the first `preferred` field that the config has, or else `intermediate_size`."""
+    layer.config.asked.update(preferred)  # so that none of these fields is reported as unknown
+    for field in preferred:
+        if layer.config.has(field):
+            return field
+    return "intermediate_size"

@@ -1,4 +1,10 @@
-"""Chooses the sizes to tune, so that a lookup finds a row of ours for each size that is served."""
+"""Chooses the sizes to tune, so that every size that a server runs will find a tuned row.
+
+A log may show one layer at M = 33, 40 and 57. A lookup that rounds M up to a power of two uses the
+row at M = 64 for all three, so only 64 needs tuning. Such a size is a bucket. Each consumer (the
+reader of a table: AITER, TunableOp, or tune's own dispatch) rounds differently. A series is one
+layer's shape at any size. `sources.py` uses this module while it loads shapes.
+"""
 
 import functools
 from collections.abc import Collection
@@ -17,34 +23,37 @@ from tuner.values import next_power_of_two
 
 
 class Bucketing:
-    """Rounds served sizes to buckets, which are the sizes at which a lookup finds rows.
+    """Rounds sizes to buckets.
 
-    It uses the lookup of the shape's own consumer, or else the given lookup, or else dispatch's.
-
-    For dispatch's buckets, it detects this machine's GPU only if it has to.
+    If a shape has a route that is being tuned, the route's consumer decides the buckets. Otherwise
+    `lookup` decides, unless it is None or dispatch's: then the buckets are powers of two. Detecting
+    this machine's GPU is slow, so it is put off until a lookup needs the device.
     """
 
     def __init__(self, options: Options, lookup: Lookup | None) -> None:
         self._options = options
         self._lookup = lookup
-        self._unreachable = 0
+        self._sizes_without_bucket = 0
 
     def covering(self, series: Shape, sizes: Collection[int]) -> set[int]:
-        """Returns the buckets that serve these sizes of a series."""
+        """Returns the buckets that must be tuned for these sizes of a series to find rows."""
         lookup, problem = self._lookup_of(series), series.problem
-        by_size = lookup.buckets(problem, sizes) if lookup else buckets_of(sizes)
-        buckets = list(by_size.values())
-        self._unreachable += buckets.count(None)
-        if sizes and not lookup and self._without_our_rows.exporter.install:
-            # AITER tries finer sizes first, so its own row at M = 48 would win over ours at 64.
-            theirs = self._without_our_rows.buckets(problem, sizes).values()
-            buckets += [size for size in theirs if size and size != next_power_of_two(size)]
-        return set(filter(None, buckets))
+        bucket_by_size = lookup.buckets(problem, sizes) if lookup else buckets_of(sizes)
+        buckets = list(bucket_by_size.values())
+        self._sizes_without_bucket += buckets.count(None)
+        if sizes and not lookup and self._lookup_in_empty_tables.exporter.install:
+            # The table may be exported to the installed AITER, which tries finer buckets first. A
+            # row that AITER ships at M = 48 would hide a tuned row at 64, so 48 is tuned as well.
+            aiter_buckets = self._lookup_in_empty_tables.buckets(problem, sizes).values()
+            buckets += [size for size in aiter_buckets if size and size != next_power_of_two(size)]
+        return {bucket for bucket in buckets if bucket}
 
     def takes_nearest(self, series: Shape) -> bool:
-        """Returns whether the series' consumer takes the nearest row, even a smaller one."""
-        route = series.route if self._options.tunes(series.route) else None
-        return route is not None and route.consumer not in (AITER, TUNABLEOP)
+        """Returns whether the series' consumer uses the nearest row, even of a smaller size."""
+        route = series.route
+        if route is None or not self._options.tunes(route):
+            return False
+        return route.consumer not in (AITER, TUNABLEOP)  # that leaves the servers' Triton MoE
 
     def reachable(self, series: Shape, size: int) -> Shape:
         """Returns the series' shape at `size`, or at its bucket if lookups never try `size`."""
@@ -56,20 +65,25 @@ class Bucketing:
         return replace(shape, problem=in_bucket(shape.problem))
 
     def take_unreachable(self) -> int:
-        """Returns how many sizes had no bucket since this was last asked."""
-        count, self._unreachable = self._unreachable, 0
+        """Returns how many sizes `covering` found no bucket for, and resets that count."""
+        count, self._sizes_without_bucket = self._sizes_without_bucket, 0
         return count
 
     def _lookup_of(self, series: Shape) -> Lookup | None:
+        """Returns the lookup that decides the series' buckets, or None for powers of two."""
         if self._options.tunes(series.route):
-            return lookup_for(self._lookup or self._without_our_rows, series.route)
-        return self._lookup if self._lookup and self._lookup.last_step is Step.EXPORTED else None
+            return lookup_for(self._lookup or self._lookup_in_empty_tables, series.route)
+        # The last step is `EXPORTED` for every consumer but dispatch.
+        if self._lookup and self._lookup.last_step is Step.EXPORTED:
+            return self._lookup
+        return None
 
     @functools.cached_property
-    def _without_our_rows(self) -> Lookup:
-        """The installed AITER's lookup over the rows that it ships."""
+    def _lookup_in_empty_tables(self) -> Lookup:
+        """A lookup that sees no tuned rows, but only the rows that an installed AITER ships."""
         aiter = Aiter()
-        device = self._options.device() if aiter.install or self._options.server else DEFAULT_TARGET
+        needs_device = aiter.install or self._options.server
+        device = self._options.device() if needs_device else DEFAULT_TARGET
         lookup = Lookup(aiter if aiter.install else Dispatch(), None, device, aiter)
         lookup.tables = Tables(Path(), loose={})
         return lookup

@@ -1,6 +1,7 @@
-"""Reads a model's `config.json`, from a file, from `shapes/` or from the Hugging Face Hub.
+"""Reads a model's `config.json`: a local file, a built-in model in `shapes/`, or from Hugging Face.
 
-A config is read field by field, so that an error names the field.
+`ModelConfig` gives the fields to the code that derives a model's shapes. It validates each field
+when the field is read, so that an error can name the field.
 """
 
 import re
@@ -26,14 +27,19 @@ _FILE_ENDINGS = (".json", ".csv", ".tsv", ".log", ".txt", ".out", ".err", ".gz",
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The fields of a config. Given several names, a method reads the first that the config has."""
+    """The fields of a config, or of a section within a config.
+
+    Models name the same field differently, so each method takes several names, and reads the first
+    name that the config has: `config.size("n_routed_experts", "num_experts")`.
+    """
 
     fields: Mapping[str, Any]
     place: str
+    """The file or model, and the section, for error messages."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """The value to use for each field that the config lacks."""
     asked: set[str] = field(default_factory=set)
-    """Every name that has been looked for. Any other field is one that we do not know."""
+    """Every name that has been looked up, so that fields which nothing read can be reported."""
 
     def name_of(self, *names: str) -> str:
         """Returns the first name that the config sets, else the first with a default.
@@ -41,18 +47,26 @@ class ModelConfig:
         If there is neither, it returns `names[0]`.
         """
         self.asked.update(names)
-        given = (name for name in names if self.fields.get(name) is not None)
-        return next(given, None) or next(filter(self.defaults.__contains__, names), names[0])
+        for name in names:
+            if self.fields.get(name) is not None:
+                return name
+        for name in names:
+            if name in self.defaults:
+                return name
+        return names[0]
 
     def get(self, *names: str) -> Any:
+        """Returns a field's value or default, or None. An explicit null overrides the default."""
         name = self.name_of(*names)
-        return (self.defaults if self.fields.keys().isdisjoint(names) else self.fields).get(name)
+        if self.fields.keys().isdisjoint(names):
+            return self.defaults.get(name)
+        return self.fields.get(name)
 
     def has(self, *names: str) -> bool:
         return bool(self.get(*names))
 
     def size(self, *names: str, default: int | None = None) -> int:
-        """Returns a positive number. With a `default`, an absent field or a 0 gives that."""
+        """Returns a positive number. If the field is absent or 0, a given `default` is returned."""
         name, value = self.name_of(*names), self.get(*names)
         if default is not None and (value is None or str(value) == "0"):
             return default
@@ -62,31 +76,36 @@ class ModelConfig:
 
     def size_or_zero(self, *names: str) -> int:
         """Returns a size that may be 0. Unlike `size` with a default, it requires the field."""
-        return self.size(*names, default=None if self.get(*names) is None else 0)
+        if self.get(*names) is None:
+            return self.size(*names)  # raises the error for a missing field
+        return self.size(*names, default=0)
 
     def flag(self, *names: str, default: bool = False) -> bool:
-        value, subject = self.get(*names), f"{self.place}: {self.name_of(*names)}"
-        return default if value is None else values.read(values.boolean, str(value), subject)
+        value = self.get(*names)
+        if value is None:
+            return default
+        return values.read(values.boolean, str(value), f"{self.place}: {self.name_of(*names)}")
 
     def text(self, *names: str) -> str:
         return str(self.get(*names) or "").strip().lower()
 
     def items(self, *names: str) -> list[Any]:
-        found: list[Any] = self._typed(names, list, "a list in [ ]")
-        return found
+        entries: list[Any] = self._container(names, list, "a list in [ ]")
+        return entries
 
     def section(self, *names: str) -> "ModelConfig":
-        fields = self._typed(names, dict, "an object in { }")
+        fields = self._container(names, dict, "an object in { }")
         return ModelConfig(fields, f"{self.place}: {self.name_of(*names)}")
 
     def updated(self, fields: Mapping[str, Any]) -> "ModelConfig":
-        """Returns a copy with these fields in place of its own. Null fields change nothing."""
+        """Returns a copy in which `fields` are set. A value of None changes nothing."""
         given = {name: value for name, value in fields.items() if value is not None}
         return replace(self, fields={**self.fields, **given})
 
-    def _typed(self, names: tuple[str, ...], kind: type, wanted: str) -> Any:
-        value = self.get(*names) or kind()
-        if not isinstance(value, kind):
+    def _container(self, names: tuple[str, ...], container_type: type, wanted: str) -> Any:
+        """Returns a field that must be a list or a dict. An absent field is an empty container."""
+        value = self.get(*names) or container_type()
+        if not isinstance(value, container_type):
             name = self.name_of(*names)
             raise TuneError(f"{self.place}: {name} is '{str(value)[:80]}'; make it {wanted}")
         return value
@@ -99,9 +118,10 @@ def read_config(path: Path) -> ModelConfig:
         if config.has(name):
             inner = config.section(name)
             config = replace(config.updated(inner.fields), place=inner.place)
-    beside = path.with_name(QUANTISATION_FILE)
-    if beside.is_file() and not config.has("quantization_config"):
-        return config.updated({"quantization_config": _read(beside).section("quantization").fields})
+    quantisation_path = path.with_name(QUANTISATION_FILE)
+    if quantisation_path.is_file() and not config.has("quantization_config"):
+        quantisation = _read(quantisation_path).section("quantization")
+        return config.updated({"quantization_config": quantisation.fields})
     return config
 
 
@@ -117,17 +137,23 @@ def builtin_names() -> list[str]:
 
 def builtin_config(name: str) -> ModelConfig | None:
     """Returns a built-in model's config, or None. `DeepSeek_V3` finds `deepseek-v3`."""
-    for known in builtin_names():
-        config = read_config(paths.SHAPES / f"{known}.json")
-        if csvfile.fold(name) in map(csvfile.fold, [known, *config.items("aliases")]):
-            return replace(config, place=known)
+    for builtin_name in builtin_names():
+        config = read_config(paths.SHAPES / f"{builtin_name}.json")
+        spellings = [builtin_name, *config.items("aliases")]
+        if csvfile.fold(name) in map(csvfile.fold, spellings):
+            return replace(config, place=builtin_name)
     return None
 
 
 def is_hub_id(name: str) -> bool:
-    """Returns whether `name` is like `owner/model`. A mistyped path is never sent to the Hub."""
-    is_path = name.lower().endswith(_FILE_ENDINGS) or not _HUB_ID.fullmatch(name)
-    return not (is_path or Path(name).parent.exists())
+    """Returns whether `name` is a Hugging Face id such as `owner/model`.
+
+    A mistyped path must not be sent to the Hub. So a name is no id if it ends like a file, or if
+    `owner` is a local folder.
+    """
+    if name.lower().endswith(_FILE_ENDINGS) or not _HUB_ID.fullmatch(name):
+        return False
+    return not Path(name).parent.exists()
 
 
 def hub_config(model_id: str) -> ModelConfig:
@@ -139,18 +165,19 @@ def hub_config(model_id: str) -> ModelConfig:
     path = _fetch(model_id, CONFIG_FILE)
     if path is None:
         raise _hub_error(model_id, CONFIG_FILE, "the repository has no such file")
-    # A snapshot with weights was downloaded whole, so it has the second file if there is one.
-    if not (read_config(path).has("quantization_config") or any(path.parent.glob("*.safetensors"))):
-        _fetch(model_id, QUANTISATION_FILE)  # it lands beside the config
+    # A cached model with weights was downloaded whole, and so includes any `QUANTISATION_FILE`.
+    is_whole_download = any(path.parent.glob("*.safetensors"))
+    if not read_config(path).has("quantization_config") and not is_whole_download:
+        _fetch(model_id, QUANTISATION_FILE)  # `read_config` then finds this file beside the config
     return replace(read_config(path), place=model_id)
 
 
 def _fetch(model_id: str, name: str) -> Path | None:
-    """Returns a file's path in the Hub's cache, or None if the Hub has said that there is none."""
+    """Returns a file's path in the Hub's cache, or None if the model has no such file."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     cause = "it is not in the cache, and --offline forbids fetching it"
-    # The client calls the Hub even when it is told to use local files only.
+    # Offline, `hf_hub_download` is skipped, because it calls the Hub even with `local_files_only`.
     if not is_offline():
         try:
             return Path(hf_hub_download(model_id, name))
@@ -165,7 +192,7 @@ def _fetch(model_id: str, name: str) -> Path | None:
     cached = try_to_load_from_cache(model_id, name)
     if cached is None:
         raise _hub_error(model_id, name, cause)
-    # The cache also remembers that a file does not exist.
+    # A result that is no path is the cache's marker for a file that the model does not have.
     return Path(cached) if isinstance(cached, str) else None
 
 

@@ -1,4 +1,10 @@
-"""Estimates a call's time today and with our tables, and groups calls into forward passes."""
+"""Estimates the time of one call, today and with our tuned tables, for `estimate` and `coverage`.
+
+"Today" is the kernel that runs without our tables: the kernel in a row that AITER ships, or else
+the library's default. A row that we tuned records both times, since tuning also times today's
+kernel as the row's baseline. An imported row comes from AITER's tables, and has only its own time.
+A series is one layer's shape at any size. `passes` groups the calls into forward passes.
+"""
 
 import bisect
 import functools
@@ -26,7 +32,7 @@ class Basis(StrEnum):
     BORROWED = "borrowed"
     """Scaled from the time of another size or card, or taken from AITER's table."""
     PREDICTED = "predicted"
-    """Nothing was timed: it is what a tuned kernel typically takes."""
+    """Nothing was timed, so the time comes from `typical_us`."""
 
 
 class KernelOwner(StrEnum):
@@ -48,6 +54,11 @@ class Cost:
     basis: Basis
 
 
+class _TimedKernel(NamedTuple):
+    time_us: float
+    owner: KernelOwner
+
+
 class _Efficiency(NamedTuple):
     fixed_us: float
     compute: float
@@ -56,8 +67,8 @@ class _Efficiency(NamedTuple):
     """The share of the datasheet's bandwidth that is reached."""
 
 
-# By vendor, for MoE layers and for other ops. Fitted to AITER's tables and to our H100 tables;
-# `scripts/bench estimate` gives the error.
+# The key is the GPU's vendor, and whether the op is MoE. The numbers are fitted to AITER's tables
+# and to our H100 tables, and `scripts/bench estimate` gives the error of the fit.
 _TYPICAL = {
     ("amd", False): _Efficiency(5.8, 0.45, 0.74),
     ("amd", True): _Efficiency(23, 0.39, 0.64),
@@ -71,84 +82,116 @@ def typical_us(problem: Problem, device: Device) -> float:
     """Returns what a tuned kernel typically takes. The device must have the problem's type."""
     fixed_us, compute, memory = _TYPICAL[device.architecture.vendor, problem.op == "moe"]
     compute_us = problem.flops / device.flops_per_us(problem.dtype)
-    return fixed_us + compute_us / compute + problem.traffic_bytes / device.bytes_per_us / memory
+    memory_us = problem.traffic_bytes / device.bytes_per_us
+    return fixed_us + compute_us / compute + memory_us / memory
 
 
-def cost_of(finding: ShapeAnswer, lookup: Lookup) -> Cost | None:
-    """Returns the times of a shape, or None for a type that the device lacks.
-
-    A row that an export holds back still records how long its baseline took.
-    """
-    shape, serving = finding.shape, finding.row if finding.is_covered else None
-    if shape.problem.dtype not in lookup.device.architecture.flops_per_clock:
+def cost_of(answer: ShapeAnswer, lookup: Lookup) -> Cost | None:
+    """Returns the times of a shape that was looked up, or None for a type that the device lacks."""
+    shape, device = answer.shape, lookup.device
+    if shape.problem.dtype not in device.architecture.flops_per_clock:
         return None
-    if serving and not serving.is_imported:
-        return _of_own_row(shape, serving, lookup.device)
-    problem, device = shape.problem, lookup.device
-    nearest = _nearest(lookup.series(problem), problem.size)
-    raced = nearest and _rival(nearest)
-    kernel = KernelOwner.AITER if serving else raced[1] if raced else KernelOwner.DEFAULT
-    is_race_exact = nearest and raced and raced[1] is kernel and _is_exact(nearest, problem, device)
-    if shape.profiled_us and not is_race_exact:
-        time_us, basis = shape.profiled_us, Basis.MEASURED
-    elif serving and not is_race_exact and (shipped_us := trusted_us(serving)):
-        time_us, basis = shipped_us * _scale(serving, problem, device), Basis.BORROWED
-    elif nearest and raced and raced[1] is kernel:
-        time_us = raced[0] * _scale(nearest, problem, device)
-        basis = Basis.MEASURED if is_race_exact else Basis.BORROWED
-    else:
-        time_us, basis = typical_us(problem, device), Basis.PREDICTED
-    return Cost(time_us, kernel, time_us, kernel, basis)
+    row = answer.row if answer.is_covered else None
+    if row and not row.is_imported:
+        return _cost_with_our_row(shape, row, device)
+    return _cost_without_our_row(shape, row, lookup)
 
 
-def _of_own_row(shape: Shape, row: Row, device: Device) -> Cost:
-    scale = _scale(row, shape.problem, device)
+def _cost_with_our_row(shape: Shape, row: Row, device: Device) -> Cost:
+    ratio = _time_ratio(row, shape.problem, device)
     basis = Basis.MEASURED if _is_exact(row, shape.problem, device) else Basis.BORROWED
-    tuned_us = (row.time_us or 0) * scale
-    if raced := _rival(row):
-        return Cost(raced[0] * scale, raced[1], tuned_us, KernelOwner.OURS, basis)
-    return Cost(
-        shape.profiled_us or tuned_us, KernelOwner.DEFAULT, tuned_us, KernelOwner.OURS, basis
-    )
+    tuned_us = (row.time_us or 0) * ratio
+    if today := _todays_kernel(row):
+        return Cost(today.time_us * ratio, today.owner, tuned_us, KernelOwner.OURS, basis)
+    today_us = shape.profiled_us or tuned_us
+    return Cost(today_us, KernelOwner.DEFAULT, tuned_us, KernelOwner.OURS, basis)
 
 
-def _rival(row: Row) -> tuple[float, KernelOwner] | None:
-    """Returns the time and the owner of the kernel that runs without our tables at a row's size."""
-    if not (time_us := trusted_us(row)):
+def _cost_without_our_row(shape: Shape, aiter_row: Row | None, lookup: Lookup) -> Cost:
+    """Returns the cost of a shape that keeps today's kernel, so both of its times are equal.
+
+    The series' nearest row may have timed that kernel, even if an export leaves the row out. The
+    sources of the time are, best first: that row if it has the exact shape, the user's trace, the
+    AITER row that the shape uses, the nearest row at another size, and `typical_us`.
+    """
+    problem, device = shape.problem, lookup.device
+    nearest = _nearest_row(lookup.series(problem), problem.size)
+    timed = _todays_kernel(nearest) if nearest else None
+    if aiter_row:
+        owner = KernelOwner.AITER
+    elif timed:
+        owner = timed.owner
+    else:
+        owner = KernelOwner.DEFAULT
+
+    def cost(time_us: float, basis: Basis) -> Cost:
+        return Cost(time_us, owner, time_us, owner, basis)
+
+    nearest_us = None
+    if nearest and timed and timed.owner is owner:
+        nearest_us = timed.time_us * _time_ratio(nearest, problem, device)
+        if _is_exact(nearest, problem, device):
+            return cost(nearest_us, Basis.MEASURED)
+    if shape.profiled_us:
+        return cost(shape.profiled_us, Basis.MEASURED)
+    aiter_us = trusted_us(aiter_row) if aiter_row else None
+    if aiter_row and aiter_us:
+        return cost(aiter_us * _time_ratio(aiter_row, problem, device), Basis.BORROWED)
+    if nearest_us is not None:
+        return cost(nearest_us, Basis.BORROWED)
+    return cost(typical_us(problem, device), Basis.PREDICTED)
+
+
+def _todays_kernel(row: Row) -> _TimedKernel | None:
+    """Returns what a row records of today's kernel, or None if it has no plausible time for it."""
+    time_us = trusted_us(row)
+    if not time_us:
         return None
     if row.is_imported:
-        return time_us, KernelOwner.AITER
-    kernel = KernelOwner.AITER if row["baseline"].startswith("aiter ") else KernelOwner.DEFAULT
-    return (row.baseline_us, kernel) if row.baseline_us else None
+        return _TimedKernel(time_us, KernelOwner.AITER)
+    if not row.baseline_us:
+        return None
+    owner = KernelOwner.AITER if row["baseline"].startswith("aiter ") else KernelOwner.DEFAULT
+    return _TimedKernel(row.baseline_us, owner)
 
 
-def _nearest(series: Series, size: int) -> Row | None:
-    place = bisect.bisect_left(series.rows, size, key=lambda row: row.problem.size)
-    sizes = [row.problem.size for row in series.rows[max(0, place - 1) : place + 1]]
-    nearest = min(sizes, key=lambda other: abs(math.log(other / size)), default=None)
-    return series.at(nearest)[0] if nearest else None
+def _nearest_row(series: Series, size: int) -> Row | None:
+    """Returns the row whose size is nearest by ratio, so 48 is nearer to 64 than to 32."""
+    index = bisect.bisect_left(series.rows, size, key=lambda row: row.problem.size)
+    neighbours = series.rows[max(0, index - 1) : index + 1]
+    if not neighbours:
+        return None
+    nearest = min(neighbours, key=lambda row: abs(math.log(row.problem.size / size)))
+    return series.at(nearest.problem.size)[0]
 
 
-def _is_of_sibling(row: Row, device: Device) -> bool:
+def _is_from_another_card(row: Row, device: Device) -> bool:
     return row.card not in ("", card_model(device.card))
 
 
 def _is_exact(row: Row, problem: Problem, device: Device) -> bool:
-    return row.problem.size == problem.size and not (row.is_imported or _is_of_sibling(row, device))
+    """Returns whether we timed the row ourselves, at this size and on this model of GPU."""
+    if row.is_imported or _is_from_another_card(row, device):
+        return False
+    return row.problem.size == problem.size
 
 
-def _scale(row: Row, problem: Problem, device: Device) -> float:
-    """Returns how much longer the problem takes here than the row took where it was timed."""
-    timed_on = describe(*row.device_key, row["card"]) if _is_of_sibling(row, device) else device
+def _time_ratio(row: Row, problem: Problem, device: Device) -> float:
+    """Returns the factor that scales a row's time to the problem's size and to `device`."""
+    timed_on = device
+    if _is_from_another_card(row, device):
+        timed_on = describe(*row.device_key, row["card"])
     return typical_us(problem, device) / typical_us(problem.resized(row.problem.size), timed_on)
 
 
 def is_counted(shape: Shape) -> bool:
     """Returns whether a shape's time counts towards its forward pass.
 
-    Two kinds of shape are alternatives to others, and would be counted twice. One is the first
-    GPU's variant of a layer. The other is `kv_b` at up to `MAX_SEQUENCES` tokens, where a batch is
-    taken to be decoding.
+    Two kinds of shape are alternatives to other shapes, and would be counted twice:
+
+    - The variant of a layer that only the first GPU runs, such as the variant that adds the bias.
+    - Latent attention's `kv_b`, which only a prefill runs, at up to `MAX_SEQUENCES` tokens. A batch
+      of that size is assumed to be decoding.
     """
     is_short_prefill = shape.layer == EXPANDED and shape.tokens <= MAX_SEQUENCES
     return not (is_short_prefill or shape.layer.endswith(FIRST_GPU))
@@ -159,27 +202,30 @@ def passes(shapes: Sequence[Shape], *, is_bucketed: bool) -> dict[int, list[Shap
 
     Args:
         shapes: The shapes of one workload.
-        is_bucketed: Whether a shape also stands for the smaller sizes in its bucket. In a shape
-            list, for example, the MoE layer at 64 tokens belongs in the pass with the GEMMs at 48.
+        is_bucketed: Whether the shapes' sizes were rounded up, as in a shape list. The MoE layer at
+            64 tokens then also belongs in the pass with the GEMMs at 48 tokens.
     """
-    by_size = grouped(sorted(shapes, key=_tokens), _tokens)
+    by_tokens = grouped(sorted(shapes, key=_tokens), _tokens)
     if is_bucketed:
         by_series = grouped(sorted(shapes, key=_size), lambda s: (s.problem.op, s.problem.series))
-        by_size = {
-            tokens: [shape for series in by_series.values() for shape in _at(series, tokens)]
-            for tokens in by_size
-        }
-    counted = {tokens: list(filter(is_counted, same)) for tokens, same in by_size.items()}
-    return {tokens: same for tokens, same in counted.items() if same}
+        for tokens in by_tokens:
+            matches = [_series_at(series, tokens) for series in by_series.values()]
+            by_tokens[tokens] = [shape for shape in matches if shape]
+    counted_by_tokens = {}
+    for tokens, pass_shapes in by_tokens.items():
+        counted = [shape for shape in pass_shapes if is_counted(shape)]
+        if counted:
+            counted_by_tokens[tokens] = counted
+    return counted_by_tokens
 
 
-def _at(series: list[Shape], tokens: int) -> list[Shape]:
-    place = bisect.bisect_left(series, tokens, key=_size)
-    return [
-        shape if _size(shape) == tokens else shape.resized(tokens)
-        for shape in series[place : place + 1]
-        if _size(shape) <= next_power_of_two(tokens)
-    ]
+def _series_at(series: list[Shape], tokens: int) -> Shape | None:
+    """Returns a sorted series' shape at `tokens`, if a listed size may be `tokens` rounded up."""
+    index = bisect.bisect_left(series, tokens, key=_size)
+    if index == len(series) or _size(series[index]) > next_power_of_two(tokens):
+        return None
+    shape = series[index]
+    return shape if _size(shape) == tokens else shape.resized(tokens)
 
 
 def _tokens(shape: Shape) -> int:

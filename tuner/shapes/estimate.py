@@ -1,4 +1,10 @@
-"""Estimates a forward pass's time in the ops that we tune, and how much our tables save."""
+"""Estimates a forward pass's time in the ops that we tune, for `tune estimate` and the report.
+
+A workload is the shapes of one model, log or trace, and a pass is the workload's calls at one token
+count. Each call has three times: `today_ms` without our tables, `tuned_ms` with them, and
+`roofline_ms`, the limit that the GPU's datasheet sets. A call is unreachable if the server runs it
+with a kernel that reads no tuning table.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -12,7 +18,7 @@ from tuner.errors import TuneError
 from tuner.shapes.costs import Basis, KernelOwner, cost_of, passes
 from tuner.shapes.lookups import Lookup, Step, sentences
 from tuner.shapes.routed_lookups import lookup_for, sift
-from tuner.shapes.shape import MAX_SEQUENCES, series_title, series_words
+from tuner.shapes.shape import MAX_SEQUENCES, Shape, series_title, series_words
 from tuner.shapes.sources import SourceKind, SourceShapes
 from tuner.tables.reading import bulk
 from tuner.tabletools.sections import Section, records
@@ -22,11 +28,21 @@ MAX_TOKEN_COUNTS = 2000
 MAX_BREAKDOWNS = 4
 MAX_LAYERS_NAMED = 4
 
-_TIMES = ["today_ms", "tuned_ms", "roofline_ms"]
-_SHOWN = ["layer", "calls", *_TIMES, "profiled_ms", "room_share", "tuned_kernel", "basis"]
-_ROOM = "largest room for gain first, as the share of the pass that the roofline would save."
+_TIME_COLUMNS = ["today_ms", "tuned_ms", "roofline_ms"]
+_BREAKDOWN_COLUMNS = [
+    "layer",
+    "calls",
+    *_TIME_COLUMNS,
+    "profiled_ms",
+    "room_share",
+    "tuned_kernel",
+    "basis",
+]
+_BREAKDOWN_CAPTION = (
+    "largest room for gain first, as the share of the pass that the roofline would save."
+)
 _OPTIONAL_OPS = {"attention": "attention", "norm": "norms"}
-_TERSE = {"share": ""}
+_SHORT_HEADINGS = {"share": ""}  # drops this word from the columns' headings
 _NEVER_COUNTED = (
     "activations and their quantisation, routing, sampling, communication and the host's time"
 )
@@ -39,7 +55,7 @@ class Estimate:
     workload: SourceShapes
     lookup: Lookup
     layers: pd.DataFrame
-    """The total time of each shape in each pass.
+    """A frame with a row for each shape in each pass, which has the time of all the shape's calls.
 
     Within a pass, the shape whose time is furthest above its roofline comes first.
     """
@@ -61,73 +77,82 @@ class Estimate:
         Its `*_share` columns split the tuned time by `Basis`, such as measured or predicted.
         """
         layers = self.layers
-        totals = layers.groupby("tokens")[[*_TIMES, "profiled_ms"]].sum(min_count=1)
+        totals = layers.groupby("tokens")[[*_TIME_COLUMNS, "profiled_ms"]].sum(min_count=1)
         by_basis = layers.groupby(["tokens", "basis"]).tuned_ms.sum().unstack(fill_value=0)
-        shares = by_basis.reindex(columns=list(Basis), fill_value=0).div(totals.tuned_ms, axis=0)
+        by_basis = by_basis.reindex(columns=list(Basis), fill_value=0)
+        shares = by_basis.div(totals.tuned_ms, axis=0)
         totals.insert(2, "saving", 1 - totals.tuned_ms / totals.today_ms)
         return totals.join(shares.add_suffix("_share")).reset_index()
 
     @property
     def against(self) -> str:
-        """The name of what runs today in the layers where our rows take over."""
-        ours = self.layers[self.layers.tuned_kernel == KernelOwner.OURS]
-        return " and ".join(sorted({*ours.today_kernel})).replace(
-            KernelOwner.DEFAULT, "the default"
-        )
+        """Whose kernels our rows replace: `AITER`, `the default`, both, or an empty string."""
+        tuned_layers = self.layers[self.layers.tuned_kernel == KernelOwner.OURS]
+        owners = " and ".join(sorted(set(tuned_layers.today_kernel)))
+        return owners.replace(KernelOwner.DEFAULT, "the default")
 
     @property
     def leaves_out(self) -> str:
         """The work that the estimate does not count, as a list in words."""
         ops = {shape.problem.op for shape in self.workload.shapes}
-        others = [name for op, name in _OPTIONAL_OPS.items() if op not in ops]
+        absent_ops = [name for op, name in _OPTIONAL_OPS.items() if op not in ops]
         lacking = [f"{name} (whose type {self.device.gfx} lacks)" for name in self.unsupported]
         unread = [f"{name} (whose calls gave no shape)" for name in self.workload.unread]
-        return ", ".join([*unread, *lacking, *others, _NEVER_COUNTED])
+        return ", ".join([*unread, *lacking, *absent_ops, _NEVER_COUNTED])
 
     def where_tuned(self) -> "Estimate":
-        """Keeps the token counts that we tuned. If there are none, it keeps those with any row."""
+        """Keeps only the passes that we tuned, or else the passes in which any shape has a row."""
         layers = self.layers
-        is_ours = (layers.tuned_kernel == KernelOwner.OURS) | (layers.basis == Basis.MEASURED)
-        counts = layers.tokens[is_ours if is_ours.any() else layers.has_row]
-        return replace(self, layers=layers[layers.tokens.isin(counts)])
+        is_tuned = (layers.tuned_kernel == KernelOwner.OURS) | (layers.basis == Basis.MEASURED)
+        selected = is_tuned if is_tuned.any() else layers.has_row
+        token_counts = layers.tokens[selected]
+        return replace(self, layers=layers[layers.tokens.isin(token_counts)])
 
     def mean_saving(self, *, is_decode: bool) -> float | None:
         """Returns the mean saving over the token counts of decoding, or of prefills."""
-        savings = self.passes.saving[(self.passes.tokens <= MAX_SEQUENCES) == is_decode]
+        decodes = self.passes.tokens <= MAX_SEQUENCES
+        savings = self.passes.saving[decodes if is_decode else ~decodes]
         return float(savings.mean()) if len(savings) else None
 
     def sections(self) -> Iterator[Section]:
         """Yields the totals, and then the layers at a few token counts."""
-        yield Section(self.title, {}, self._sentence(), records(self.passes), _TERSE)
+        yield Section(self.title, {}, self._totals_caption(), records(self.passes), _SHORT_HEADINGS)
         counts = self.passes.tokens.tolist()
         if len(counts) > MAX_BREAKDOWNS:
             counts = [counts[0], counts[len(counts) // 2], counts[-1]]
         for tokens in counts:
-            shown = self.layers.loc[self.layers.tokens == tokens, _SHOWN]
+            shown = self.layers.loc[self.layers.tokens == tokens, _BREAKDOWN_COLUMNS]
             title = "At 1 token" if tokens == 1 else f"At {tokens:,} tokens"
-            yield Section(title, {}, _ROOM, records(shown), _TERSE)
+            yield Section(title, {}, _BREAKDOWN_CAPTION, records(shown), _SHORT_HEADINGS)
 
     def advice(self) -> Iterator[str]:
         """Yields sentences on where tuning would pay, and on what is unreachable or left out."""
         untuned = self.layers[~self.layers.has_row & self.layers.is_reachable]
         by_layer = untuned.groupby("layer")
-        # A trace has the real mix of token counts. Other sources' counts all weigh the same.
+        # A trace shows how often each token count runs, so its times are summed. For any other
+        # source, a layer's share of the time is averaged over the passes.
         if self.workload.source is SourceKind.TRACE:
             shares = by_layer.tuned_ms.sum().div(self.layers.tuned_ms.sum())
         else:
             shares = by_layer.time_share.sum().div(len(self.passes))
         if len(shares):
             largest = shares.nlargest(MAX_LAYERS_NAMED).items()
+            listed = ", ".join(f"{layer} {share:.0%}" for layer, share in largest)
             yield (
                 f"Tuning is most likely to pay where no tuned row serves, in {shares.sum():.0%} of "
-                f"the time: {', '.join(f'{layer} {share:.0%}' for layer, share in largest)}."
+                f"the time: {listed}."
             )
-        unreached = [s for s in self.workload.shapes if s.route and not s.route.consumer]
-        yield from sentences(sift(self.lookup, unreached), self.device)
+        unreachable = [shape for shape in self.workload.shapes if not _is_reachable(shape)]
+        shapes_by_obstacle = sift(self.lookup, unreachable)
+        yield from sentences(shapes_by_obstacle, self.device)
         yield f"Left out: {self.leaves_out}."
 
     def document(self) -> dict[str, Any]:
+        """Returns the estimate as `--json` prints it."""
         by_tokens = self.layers.groupby("tokens")
+        pass_documents = []
+        for totals, (_tokens, layers) in zip(records(self.passes), by_tokens, strict=True):
+            pass_documents.append({**totals, "layers": records(layers.drop(columns="tokens"))})
         return {
             "name": self.workload.name,
             "card": self.device.card,
@@ -135,18 +160,15 @@ class Estimate:
             "lookup": self.workload.server or self.lookup.consumer.name,
             "against": self.against,
             "leaves_out": self.leaves_out,
-            "passes": [
-                {**totals, "layers": records(layers.drop(columns="tokens"))}
-                for totals, (_, layers) in zip(records(self.passes), by_tokens, strict=True)
-            ],
+            "passes": pass_documents,
         }
 
-    def _sentence(self) -> str:
+    def _totals_caption(self) -> str:
         spans = {SourceKind.TRACE: "the whole trace", SourceKind.LOG: "one call of each shape"}
         span = spans.get(self.workload.source, "one forward pass")
-        rival = f" The saving is against {self.against}." if self.against else ""
+        comparison = f" The saving is against {self.against}." if self.against else ""
         step = Step.EXPORTED if self.workload.server else self.lookup.last_step
-        return f"one GPU's time in {span}, today and with the tables {step}.{rival}"
+        return f"one GPU's time in {span}, today and with the tables {step}.{comparison}"
 
 
 @bulk()
@@ -155,13 +177,13 @@ def estimate(workload: SourceShapes, lookup: Lookup) -> Estimate:
 
     Args:
         workload: The shapes at the sizes that really run, not rounded to buckets.
-        lookup: Gives the device, and the rows that count.
+        lookup: Gives the device, and finds each shape's row in the tables.
 
     Raises:
         TuneError: If the workload has too many sizes, or the device can run none of its shapes.
     """
     device, rows = lookup.device, []
-    unsupported: dict[str, None] = {}
+    unsupported: dict[str, None] = {}  # an ordered set
     if len({shape.problem.size for shape in workload.shapes}) > MAX_TOKEN_COUNTS:
         raise TuneError(
             f"{workload.name} has over {MAX_TOKEN_COUNTS:,} token counts; choose some with --tokens"
@@ -169,54 +191,66 @@ def estimate(workload: SourceShapes, lookup: Lookup) -> Estimate:
     is_bucketed = workload.source is SourceKind.LIST
     for tokens, shapes in passes(workload.shapes, is_bucketed=is_bucketed).items():
         for shape in shapes:
-            problem, name = shape.problem.as_run(device), shape.layer or series_title(shape.problem)
-            own = lookup_for(lookup, shape.route)
-            finding = own.find(replace(shape, problem=problem))
-            if (cost := cost_of(finding, own)) is None:
+            name = shape.layer or series_title(shape.problem)
+            if layer_times := _layer_times(shape, lookup):
+                rows.append({"tokens": tokens, "layer": name, **layer_times})
+            else:
                 unsupported[name] = None
-                continue
-            ms = shape.calls / 1000
-            rows.append(
-                {
-                    "tokens": tokens,
-                    "layer": name,
-                    "shape": str(problem),
-                    "sizes": series_words(problem, sizes=True),
-                    "dtype": problem.dtype,
-                    "calls": shape.calls,
-                    "today_kernel": cost.today,
-                    "today_ms": cost.today_us * ms,
-                    "tuned_kernel": cost.tuned,
-                    "tuned_ms": cost.tuned_us * ms,
-                    "roofline_ms": problem.roofline_us(device) * ms,
-                    "profiled_ms": (shape.profiled_us or float("nan")) * ms,
-                    "kernel": str(finding.row.candidate) if finding.row else "",
-                    "has_row": finding.is_covered,
-                    "basis": cost.basis,
-                    "route": shape.route and shape.route.today,
-                    "is_reachable": not shape.route or bool(shape.route.consumer),
-                }
-            )
     if not rows:
         raise TuneError(f"{device.card} runs no shape of {workload.name}; choose another --target")
     layers = pd.DataFrame(rows)
     pass_ms = layers.groupby("tokens").tuned_ms.transform("sum")
     layers["time_share"] = layers.tuned_ms / pass_ms
+    # The room for gain is the share of the pass that a kernel at its roofline would save.
     layers["room_share"] = (layers.tuned_ms - layers.roofline_ms) / pass_ms
     layers = layers.sort_values(["tokens", "room_share"], ascending=[True, False])
     return Estimate(workload, lookup, layers, list(unsupported))
 
 
+def _layer_times(shape: Shape, lookup: Lookup) -> dict[str, Any] | None:
+    """Returns a shape's columns in `Estimate.layers`, or None if the device lacks its type."""
+    problem = shape.problem.as_run(lookup.device)
+    route_lookup = lookup_for(lookup, shape.route)
+    answer = route_lookup.find(replace(shape, problem=problem))
+    cost = cost_of(answer, route_lookup)
+    if cost is None:
+        return None
+    to_total_ms = shape.calls / 1000  # from the microseconds of one call
+    return {
+        "shape": str(problem),
+        "sizes": series_words(problem, sizes=True),
+        "dtype": problem.dtype,
+        "calls": shape.calls,
+        "today_kernel": cost.today,
+        "today_ms": cost.today_us * to_total_ms,
+        "tuned_kernel": cost.tuned,
+        "tuned_ms": cost.tuned_us * to_total_ms,
+        "roofline_ms": problem.roofline_us(lookup.device) * to_total_ms,
+        "profiled_ms": (shape.profiled_us or float("nan")) * to_total_ms,
+        "kernel": str(answer.row.candidate) if answer.row else "",
+        "has_row": answer.is_covered,
+        "basis": cost.basis,
+        "route": shape.route.today if shape.route else None,
+        "is_reachable": _is_reachable(shape),
+    }
+
+
+def _is_reachable(shape: Shape) -> bool:
+    """Returns whether a tuned row can affect the call. Without a server's route, any row can."""
+    return shape.route is None or bool(shape.route.consumer)
+
+
 def side_by_side(first: Estimate, second: Estimate) -> Section:
     """Compares one workload on two GPUs, each with its own tables."""
     columns = ["tuned_ms", "roofline_ms", "predicted_share"]
-    sides = [found.passes.set_index("tokens")[columns] for found in (first, second)]
-    both = sides[0].add_prefix("first_").join(sides[1].add_prefix("second_"), how="inner")
+    first_passes = first.passes.set_index("tokens")[columns].add_prefix("first_")
+    second_passes = second.passes.set_index("tokens")[columns].add_prefix("second_")
+    both = first_passes.join(second_passes, how="inner")
     both.insert(0, "speedup", both.first_tuned_ms / both.second_tuned_ms)
-    cards = first.device.card, second.device.card
-    sentence = f"a speedup above 1 means that {cards[1]} is the faster."
+    first_card, second_card = first.device.card, second.device.card
+    sentence = f"a speedup above 1 means that {second_card} is the faster."
     if first.unsupported != second.unsupported:
         sentence += " They leave out different layers."
-    title = f"{first.workload.name} on {cards[0]} and {cards[1]}"
-    names = dict(zip(("first", "second"), cards, strict=True))
-    return Section(title, {}, sentence, records(both.reset_index()), names)
+    title = f"{first.workload.name} on {first_card} and {second_card}"
+    heading_words = {"first": first_card, "second": second_card}
+    return Section(title, {}, sentence, records(both.reset_index()), heading_words)

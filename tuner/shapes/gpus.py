@@ -1,4 +1,8 @@
-"""The GPU that a log, a trace or a recording was made on."""
+"""Describes the GPU that a log, a trace or a recording was made on.
+
+Such a file names its GPU only in part. Commands compare that part with a `Device`, to choose a
+default target and to warn when a file comes from another GPU.
+"""
 
 from dataclasses import dataclass
 
@@ -23,10 +27,14 @@ class SourceGpu:
         )
 
     def __str__(self) -> str:
-        name = self.name or (f"a {self.gfx} GPU" if self.gfx else "a GPU")
+        description = f"a {self.gfx} GPU" if self.gfx else "a GPU"
+        name = self.name or description
         return f"{name} with {self.cu_num} CUs" if self.cu_num else name
 
 
 def _model_in(name: str) -> str:
-    """Returns `MI300X` for `AMD Instinct MI300X`, and nothing for a card that we do not know."""
-    return next((card.card for card in CARDS.values() if card.card in name.upper()), "")
+    """Returns `MI300X` for `AMD Instinct MI300X`, or an empty string for an unknown card."""
+    for device in CARDS.values():
+        if device.card in name.upper():
+            return device.card
+    return ""

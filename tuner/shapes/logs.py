@@ -1,4 +1,10 @@
-"""Reads the shapes in a log of any length. Memory grows only with the distinct shapes."""
+"""Reads the shapes in a log of AITER, TunableOp, hipBLASLt or tune's dispatch, for `sources.py`.
+
+A log repeats a few layers at many batch sizes. A series is one layer's shape at any size, and is
+stored as its problem at size 1. Each `LineFormat` splits a line into the size and the surrounding
+text, so each distinct text is parsed only once. A log of any length is read in chunks, and memory
+grows only with the distinct shapes.
+"""
 
 import contextlib
 import gzip
@@ -24,11 +30,13 @@ from tuner.shapes.shape import MAX_SHAPES, Note, series_title
 STANDARD_INPUT = Path("-")
 # A chunk is small enough to stay in the processor's cache while each format searches it.
 CHUNK_BYTES = 256 * 2**10
+# This much of a file is read to tell what kind of file it is.
 HEAD_BYTES = 64 * 2**10
 # By this point of its log a server has started, and named its GPU if it ever does.
 START_BYTES = 4 * 2**20
+# No message that names a shape is longer than this.
 MAX_MESSAGE_BYTES = 4096
-# This allows every size up to 131,072 for each of thirty layers.
+# The limit on distinct shapes allows every size up to 131,072 for each of thirty layers.
 MAX_OBSERVED = 4_000_000
 MAX_REMEMBERED_TEXTS = 50_000
 MAX_REMEMBERED_LINE_BYTES = 8 * 2**20
@@ -46,12 +54,14 @@ _MARKERS = {format.marker for format in _FORMATS}
 
 @dataclass(frozen=True)
 class Log:
+    """Holds the shapes and the GPUs that a log shows."""
+
     observed: dict[Problem, set[int]]
     """The sizes at which each series was seen. A series is given as its problem of size 1."""
     gpus: frozenset[SourceGpu]
     """The GPUs that the log's lines name."""
     logged_once: frozenset[Problem]
-    """The series whose other sizes AITER kept out of the log, as its later releases do."""
+    """The series whose sizes are incomplete, since newer AITERs log only a layer's first miss."""
 
 
 def read_log(path: Path, flags: Mapping[str, str], note: Note) -> Log:
@@ -64,15 +74,23 @@ def read_log(path: Path, flags: Mapping[str, str], note: Note) -> Log:
     with opened(path) as stream:
         for chunk in _chunks(stream):
             scanner.scan(chunk, path)
-    # A rank without tokens logs a size of 0.
-    found = ((problem, set(map(int, digits)) - {0}) for problem, digits in scanner.observed.items())
-    observed = {problem: sizes for problem, sizes in found if sizes}
-    if searched := _remove_searches(observed):
-        scanner.left_out[
-            f"vLLM only searched AITER's tables for {len(searched)} shapes such as "
-            f"{series_title(searched[0])}, found no row, and runs them elsewhere; `tune record` "
-            "shows where"
-        ] = None
+    observed = {}
+    for series, size_texts in scanner.observed.items():
+        sizes = {int(text) for text in size_texts}
+        sizes.discard(0)  # a rank without tokens logs a size of 0
+        if sizes:
+            observed[series] = sizes
+    if only_probed := _remove_vllm_probes(observed):
+        example = series_title(only_probed[0])
+        if len(only_probed) == 1:
+            shapes, pronoun = example, "it"
+        else:
+            shapes, pronoun = f"{len(only_probed)} shapes such as {example}", "them"
+        reason = (
+            f"vLLM only searched AITER's tables for {shapes}, found no row, and runs {pronoun} "
+            "elsewhere; `tune record` shows where"
+        )
+        scanner.left_out[reason] = None
     if not observed:
         reason = next(iter(scanner.left_out), "") or (
             "give a UTF-8 log of AITER (at level INFO), TunableOp, hipBLASLt or tune's dispatch, "
@@ -81,33 +99,43 @@ def read_log(path: Path, flags: Mapping[str, str], note: Note) -> Log:
         raise TuneError(f"found no shape in {path}: {reason}")
     for reason in scanner.left_out:
         note(f"Left out lines of {path}: {reason}.")
-    if scanner.series_in(*aiter_logs.LINE_FORMATS) >= observed.keys():
+    has_only_aiter_lines = observed.keys() <= scanner.series_in(*aiter_logs.LINE_FORMATS)
+    if has_only_aiter_lines:
         note(f"{path} shows only the layers that reach AITER's tables; `tune record` shows all.")
-    gemms = scanner.series_in(*aiter_logs.GEMM_LINES) & observed.keys()
-    is_once = len(gemms) >= MIN_LAYERS_OF_A_MODEL and all(len(observed[g]) == 1 for g in gemms)
-    return Log(observed, frozenset(scanner.gpus), frozenset(gemms if is_once else ()))
+    # If each of a model's GEMMs shows a single size, AITER must have logged only the first miss.
+    aiter_gemms = scanner.series_in(*aiter_logs.GEMM_LINES) & observed.keys()
+    each_has_one_size = all(len(observed[series]) == 1 for series in aiter_gemms)
+    is_logged_once = len(aiter_gemms) >= MIN_LAYERS_OF_A_MODEL and each_has_one_size
+    logged_once = frozenset(aiter_gemms) if is_logged_once else frozenset()
+    return Log(observed, frozenset(scanner.gpus), logged_once)
 
 
-def _remove_searches(observed: dict[Problem, set[int]]) -> list[Problem]:
+def _remove_vllm_probes(observed: dict[Problem, set[int]]) -> list[Problem]:
     """Removes the sizes that vLLM only probed at load, and returns the series left with none.
 
     A series that also ran keeps the probed sizes up to its largest real call. AITER logs each size
     only once, so a probe hides any real call at the same size.
     """
-    only_searched = []
+    only_probed = []
     for series, sizes in list(observed.items()):
-        if series.cells().get("scale") != "rowwise" or not sizes >= VLLM_SEARCH:
+        # vLLM probes only the layers that have rowwise scales.
+        was_probed = series.cells().get("scale") == "rowwise" and sizes.issuperset(VLLM_SEARCH)
+        if not was_probed:
             continue
         if largest_call := max(sizes - VLLM_SEARCH, default=0):
             observed[series] = {size for size in sizes if size <= largest_call}
         else:
-            only_searched.append(series)
+            only_probed.append(series)
             del observed[series]
-    return only_searched
+    return only_probed
 
 
 def shows_a_shape(text: bytes) -> bool:
-    return any(f.marker in text and f.pattern.search(blas.tidied(text)) for f in _FORMATS)
+    """Returns whether any line of `text` is in one of the known formats."""
+    for format in _FORMATS:
+        if format.marker in text and format.pattern.search(blas.tidied(text)):
+            return True
+    return False
 
 
 def gpus_of(path: Path) -> frozenset[SourceGpu]:
@@ -116,8 +144,10 @@ def gpus_of(path: Path) -> frozenset[SourceGpu]:
 
 
 def _gpus_in(text: bytes) -> frozenset[SourceGpu]:
-    of_aiter = {SourceGpu(gfx=gfx, cu_num=cu_num) for gfx, cu_num in aiter_logs.gpus_in(text)}
-    return frozenset(of_aiter | {SourceGpu(gfx=g.decode()) for g in _VALIDATOR_GFX.findall(text)})
+    gpus = {SourceGpu(gfx=gfx, cu_num=cu_num) for gfx, cu_num in aiter_logs.gpus_in(text)}
+    # A results file of TunableOp names its architecture in a `Validator` line.
+    gpus.update(SourceGpu(gfx=gfx.decode()) for gfx in _VALIDATOR_GFX.findall(text))
+    return frozenset(gpus)
 
 
 def head(path: Path, size: int = HEAD_BYTES) -> bytes:
@@ -127,12 +157,15 @@ def head(path: Path, size: int = HEAD_BYTES) -> bytes:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
-    """Opens a file, a gzipped file or standard input. A fault in reading it names the file."""
+    """Opens a file, a gzipped file or standard input. A read error becomes a `TuneError`."""
     try:
         if path == STANDARD_INPUT:
             yield sys.stdin.buffer
+        elif path.suffix.lower() == ".gz":
+            with gzip.open(path) as unzipped:
+                yield unzipped
         else:
-            with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
+            with path.open("rb") as stream:
                 yield stream
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
@@ -140,18 +173,20 @@ def opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
 
 
 class _Scanner:
-    """Collects the shapes in the chunks of a log, with their sizes still as digits."""
+    """Collects the shapes in the chunks of a log, and leaves the sizes unparsed for speed."""
 
     def __init__(self, flags: Mapping[str, str]) -> None:
         self.observed: dict[Problem, set[bytes]] = defaultdict(set)
         self.left_out: dict[str, None] = {}
+        """The reasons why lines gave no shape, as an ordered set."""
         self.gpus: set[SourceGpu] = set()
         self._flags = flags
         self._read_bytes = 0
-        self._ignored: set[bytes] = set()
-        self._lines: set[bytes] = set()
-        self._line_bytes = 0
+        self._discarded_sizes: set[bytes] = set()
+        self._seen_lines: set[bytes] = set()
+        self._seen_line_bytes = 0
         self._series_by_format: dict[LineFormat, set[Problem]] = defaultdict(set)
+        # Maps a line's text before and after the size to its series' set in `observed`.
         self._sizes_by_text: dict[LineFormat, dict[tuple[bytes, bytes], set[bytes]]] = {
             format: {} for format in _FORMATS
         }
@@ -161,7 +196,8 @@ class _Scanner:
         return {series for format in formats for series in self._series_by_format[format]}
 
     def scan(self, chunk: bytes, path: Path) -> None:
-        if chunk.startswith((b"Gemm", b"ScaledGemm")):
+        """Adds the shapes and the GPUs in a chunk of whole lines."""
+        if chunk.startswith((b"Gemm", b"ScaledGemm")):  # the lines of a TunableOp file
             chunk = self._without_repeats(chunk)
         if b"\r" in chunk:  # progress bars end their lines with it
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -169,47 +205,49 @@ class _Scanner:
             chunk = chunk.replace("\N{NO-BREAK SPACE}".encode(), b" ")
         if b"\x1b" in chunk:
             chunk = _COLOUR.sub(b"", chunk)
-        # Searching for single bytes is much quicker, and it rules out most markers.
-        possible = (marker for marker in _MARKERS if all(byte in chunk for byte in marker))
-        markers = {marker for marker in possible if marker in chunk}
+        markers = {marker for marker in _MARKERS if _contains(chunk, marker)}
         if blas.HIPBLASLT.marker in markers:
             chunk = blas.tidied(chunk)
+        # Past the start, only chunks with AITER's MoE lines are searched, until a GPU is found.
         is_first_moe_line = not self.gpus and aiter_logs.MOE_LINE.marker in markers
         if self._read_bytes < START_BYTES or is_first_moe_line:
             self.gpus.update(_gpus_in(chunk))
         self._read_bytes += len(chunk)
-        for format, known in self._sizes_by_text.items():
+        for format, sizes_by_text in self._sizes_by_text.items():
             if format.marker not in markers:
                 continue
-            if len(known) > MAX_REMEMBERED_TEXTS:
-                known.clear()
+            if len(sizes_by_text) > MAX_REMEMBERED_TEXTS:
+                sizes_by_text.clear()
             for before, digits, after in format.pattern.findall(chunk):
                 try:
-                    known[before, after].add(digits)
+                    sizes_by_text[before, after].add(digits)
                 except KeyError:
-                    known[before, after] = self._sizes_of(format, before + b"1" + after)
-                    known[before, after].add(digits)
-        self._ignored.clear()
+                    text_at_size_1 = before + b"1" + after
+                    sizes_by_text[before, after] = self._size_set_for(format, text_at_size_1)
+                    sizes_by_text[before, after].add(digits)
+        self._discarded_sizes.clear()
         if markers:
             self._require_within_limits(path)
 
     def _without_repeats(self, chunk: bytes) -> bytes:
-        """Drops the lines seen before. TunableOp's have no time or rank, so they repeat exactly."""
-        lines = [*itertools.filterfalse(self._lines.__contains__, chunk.splitlines(keepends=True))]
-        fresh = b"".join(lines)
-        if self._line_bytes < MAX_REMEMBERED_LINE_BYTES:
-            self._lines.update(lines)
-            self._line_bytes += len(fresh)
-        return fresh
+        """Drops repeated lines. TunableOp's lines have no time or rank, so they repeat exactly."""
+        lines = chunk.splitlines(keepends=True)
+        # `filterfalse` is quicker than a comprehension, and this runs for every line of the log.
+        new_lines = list(itertools.filterfalse(self._seen_lines.__contains__, lines))
+        new_text = b"".join(new_lines)
+        if self._seen_line_bytes < MAX_REMEMBERED_LINE_BYTES:
+            self._seen_lines.update(new_lines)
+            self._seen_line_bytes += len(new_text)
+        return new_text
 
-    def _sizes_of(self, format: LineFormat, text: bytes) -> set[bytes]:
-        """Returns the set that collects the sizes of a line's series, or a throwaway set."""
+    def _size_set_for(self, format: LineFormat, text: bytes) -> set[bytes]:
+        """Parses a line, and returns its series' set of sizes. A bad line gets a throwaway set."""
         try:
             series = format.parse(text.decode(errors="replace"), self._flags)
         except TuneError as error:
             if len(self.left_out) < MAX_NOTES:
                 self.left_out[str(error).removeprefix(f"{PLACE}: ")] = None
-            return self._ignored
+            return self._discarded_sizes
         self._series_by_format[format].add(series)
         return self.observed[series]
 
@@ -222,16 +260,22 @@ class _Scanner:
             )
 
 
+def _contains(chunk: bytes, marker: bytes) -> bool:
+    # Searching for single bytes is much quicker, and it rules out most markers.
+    return all(byte in chunk for byte in marker) and marker in chunk
+
+
 def _chunks(stream: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:
     """Yields whole lines. A very long line, such as a progress bar, comes in overlapping pieces."""
-    rest = b""
+    unfinished_line = b""
     while block := stream.read(CHUNK_BYTES):
-        block = rest + block
+        block = unfinished_line + block
         end = block.rfind(b"\n") + 1
         if len(block) - end > MAX_MESSAGE_BYTES:
+            # The overlap ensures that a message cut by this piece's end is whole in the next piece.
             yield block
-            rest = block[-MAX_MESSAGE_BYTES:]
+            unfinished_line = block[-MAX_MESSAGE_BYTES:]
         else:
             yield block[:end]
-            rest = block[end:]
-    yield rest + b"\n"
+            unfinished_line = block[end:]
+    yield unfinished_line + b"\n"

@@ -1,6 +1,9 @@
-"""Wraps one consumer's lookup on one card, for `tune shapes`, `coverage` and `estimate`.
+"""Looks shapes up in the tables as a consumer would, for `tune shapes`, `coverage` and `estimate`.
 
-It says what serves a shape, at which sizes to tune it, and why tuning it would be in vain.
+A consumer is a reader of the tuned tables: AITER, TunableOp, or dispatch, which is tune's own
+run-time lookup. `Lookup` says which row the consumer uses for a shape, and at which sizes to tune a
+shape that has no row. An `Obstacle` says why tuning would not help a series, which is one layer's
+shape at any size.
 """
 
 import functools
@@ -32,17 +35,21 @@ MAX_CAUSES_SHOWN = 10
 
 
 class Step(StrEnum):
-    """A step on a shape's way to a server."""
+    """A step that must succeed before a tuned kernel runs a shape."""
 
     REACHED = "reached"
+    """The server's call reads a table that tune can write."""
     TUNED = "tuned"
+    """Some kernel supports the shape on the device."""
     DISPATCHED = "dispatched"
+    """Dispatch can run such a kernel. This is the last step if the consumer is dispatch."""
     EXPORTED = "exported"
+    """The row can be exported to another library. This is the last step for other consumers."""
 
 
 @dataclass(frozen=True)
 class Obstacle:
-    """Says why a whole series cannot get past one step. It is known before any tuning."""
+    """Says why a whole series fails at one step. An obstacle is known before any tuning."""
 
     step: Step
     cause: str
@@ -57,6 +64,7 @@ class ShapeAnswer:
 
     shape: Shape
     tier: Tier
+    """How the kernel was found: in a row of the exact size, in a larger row, as a default, etc."""
     row: Row | None = None
     remark: str = ""
     is_settled: bool = False
@@ -64,15 +72,17 @@ class ShapeAnswer:
 
     @property
     def is_covered(self) -> bool:
-        """Whether a row that was timed serves the shape."""
+        """Whether the lookup found a row that was timed for this size or its bucket."""
         return self.tier.is_measured
 
 
 class Lookup:
-    """A consumer, with the tables and the card that it looks shapes up for.
+    """Makes one consumer's lookups, in one folder of tables and for one GPU.
 
     Args:
+        results: The folder of tables.
         exporter: AITER, whose obstacles are reported too, because the user may export to it later.
+        on_fault: Is called for a fault in a table's file.
     """
 
     def __init__(
@@ -93,23 +103,26 @@ class Lookup:
         return open_tables(self._results, self._on_fault)
 
     def series(self, problem: Problem) -> Series:
+        """Returns the consumer's rows for the problem, at all sizes."""
         tuned = self.consumer.as_tuned(problem, self.device)
         return self.tables.series(tuned, self.device, self.consumer.name)
 
     def find(self, shape: Shape) -> ShapeAnswer:
+        """Returns the row that the consumer uses, with a remark on the first row that it skips."""
         answers = self.consumer.lookup(self.tables, shape.problem, self.device)
         answer, passed_over = first_usable(answers)
-        remarks = (
-            f"passed over {other.row.place}: {other.reason}" for other in passed_over if other.row
-        )
-        remark = next(remarks, "")
+        remark = ""
+        for skipped in passed_over:
+            if skipped.row:
+                remark = f"passed over {skipped.row.place}: {skipped.reason}"
+                break
         if answer:
             return ShapeAnswer(shape, answer.tier, answer.row, remark)
-        is_settled = any(other.is_settled for other in passed_over)
+        is_settled = any(skipped.is_settled for skipped in passed_over)
         return ShapeAnswer(shape, Tier.DEFAULT, None, remark, is_settled)
 
     def buckets(self, problem: Problem, sizes: Collection[int]) -> Mapping[int, int | None]:
-        """Maps each size to the size at which a new row would serve it, or to None if none can."""
+        """Maps each size to the size to tune for it, or to None if no row could ever be found."""
         return self.consumer.sizes_to_tune(self.tables, problem, self.device, sizes)
 
     def other_devices(self, problem: Problem) -> list[str]:
@@ -117,6 +130,7 @@ class Lookup:
         return self.consumer.other_devices(self.tables, problem, self.device)
 
     def stops_at(self, obstacle: Obstacle) -> bool:
+        """Returns whether the obstacle affects this consumer, and not only another consumer."""
         return obstacle.step in (Step.REACHED, Step.TUNED, self.last_step)
 
     def obstacle(self, problem: Problem) -> Obstacle | None:
@@ -129,27 +143,37 @@ class Lookup:
             problem.require_fit(device)
         except TuneError as error:
             return Obstacle(Step.TUNED, str(error).removeprefix(f"{problem}: "))
-        ours = self._why_no_kernel(Dispatch(), problem)
-        if ours is None and not (device.is_amd or self.last_step is Step.EXPORTED):
+        # Each of these two causes is None if that side has a kernel for the problem.
+        dispatch_cause = self._why_no_dispatch_kernel(problem)
+        is_exported = self.last_step is Step.EXPORTED
+        if dispatch_cause is None and not device.is_amd and not is_exported:
             return None
-        reason = self.exporter.why_no_table(problem, device)
-        theirs = reason.text if reason else None
-        # AITER's GEMMs pad any size, and listing its kernels takes long.
-        if not theirs and (ours or (self.last_step is Step.EXPORTED and problem.op == "moe")):
-            theirs = self.exporter.why_no_kernel(problem, device)
-        if ours is None:
-            return Obstacle(Step.EXPORTED, theirs) if theirs else None
-        if theirs:
-            return Obstacle(Step.TUNED, f"{ours}; {theirs}" if device.is_amd else ours)
-        if self.last_step is Step.EXPORTED:
-            return None
-        remedy = "may: install it, or name it with --aiter"
-        remedy = "do, with --aiter" if self.exporter.install else remedy
-        return Obstacle(Step.DISPATCHED, f"{ours}; AITER's own kernels {remedy}")
+        no_table = self.exporter.why_no_table(problem, device)
+        aiter_cause = no_table.text if no_table else None
+        # Listing AITER's kernels is slow, and its GEMMs pad any size. So the kernels are listed
+        # only if dispatch has no kernel, or for a MoE layer that is to be exported.
+        needs_aiter_kernels = dispatch_cause or (is_exported and problem.op == "moe")
+        if not aiter_cause and needs_aiter_kernels:
+            aiter_cause = self.exporter.why_no_kernel(problem, device)
 
-    def _why_no_kernel(self, consumer: Consumer, problem: Problem) -> str | None:
-        # A library has no space to search, so it answers at once and goes first.
-        families = consumer.families(problem, self.device)
+        if dispatch_cause is None:
+            return Obstacle(Step.EXPORTED, aiter_cause) if aiter_cause else None
+        if aiter_cause:
+            cause = f"{dispatch_cause}; {aiter_cause}" if device.is_amd else dispatch_cause
+            return Obstacle(Step.TUNED, cause)
+        # Only AITER may have a kernel, which is no obstacle if the row is to be exported.
+        if is_exported:
+            return None
+        if self.exporter.install:
+            remedy = "AITER's own kernels do, with --aiter"
+        else:
+            remedy = "AITER's own kernels may: install it, or name it with --aiter"
+        return Obstacle(Step.DISPATCHED, f"{dispatch_cause}; {remedy}")
+
+    def _why_no_dispatch_kernel(self, problem: Problem) -> str | None:
+        families = Dispatch().families(problem, self.device)
+        # The default family is a library with no parameters to search. It is the quickest to check,
+        # so it is sorted first.
         families = sorted(families, key=lambda family: family.role is not Role.DEFAULT)
         if has_candidate(families, problem, self.device, Space()):
             return None
@@ -166,14 +190,14 @@ def open_lookup(
     prefers_aiter: bool = False,
     on_fault: OnFault = log_fault,
 ) -> Lookup:
-    """Returns the lookup of the AITER in a folder, or else dispatch's.
+    """Returns AITER's lookup if `aiter` names the folder of an AITER, and otherwise dispatch's.
 
-    With `prefers_aiter`, it returns what a server would use. On an AMD GPU that is the named or
-    installed AITER, if there is one. On any other GPU it is always dispatch.
+    With `prefers_aiter`, the result is the lookup that a server would use. On an AMD GPU that is
+    the named or installed AITER's, if there is an AITER. On any other GPU it is always dispatch's.
     """
     exporter = Aiter(Install.at(aiter) if aiter else installed())
-    is_wanted = device.is_amd if prefers_aiter else aiter
-    consumer = exporter if exporter.install and is_wanted else Dispatch()
+    wants_aiter = device.is_amd if prefers_aiter else aiter
+    consumer = exporter if exporter.install and wants_aiter else Dispatch()
     return Lookup(consumer, results, device, exporter, on_fault)
 
 
@@ -188,7 +212,11 @@ def sentences(stopped: dict[Obstacle, list[Shape]], device: Device) -> Iterator[
             sizes = [shape.problem.size for shape in shapes]
             subject += f" at {shapes[0].problem.axis}={_span(min(sizes), max(sizes))}"
         yield f"On {device.card}, {subject} {obstacle}."
-    if count := sum(map(len, list(stopped.values())[MAX_CAUSES_SHOWN:])):
+    not_shown = list(stopped.values())[MAX_CAUSES_SHOWN:]
+    count = sum(len(shapes) for shapes in not_shown)
+    if count == 1:
+        yield "1 more shape has another obstacle, which `tune coverage` lists."
+    elif count:
         yield f"{count:,} more shapes have other obstacles, which `tune coverage` lists."
 
 

@@ -1,4 +1,11 @@
-"""Derives the shapes that one GPU runs in a decoder's forward pass, as a server calls them."""
+"""Derives the shapes that one GPU runs in a model's forward pass, from the model's config.
+
+`model_shapes` walks the layers, and `blocks.py` gives the calls of each block, such as attention or
+the MLP. If the user names a server, each call also gets its route: the op that the server uses.
+
+Under data-parallel (DP) attention, each of `dp` ranks runs attention on a separate batch. The
+experts then see the tokens of all ranks together.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +19,7 @@ from tuner.ops.moe import Moe
 from tuner.ops.norm import Norm
 from tuner.ops.problem import Problem
 from tuner.servers import sglang
+from tuner.servers.route import Route
 from tuner.shapes import architectures, blocks
 from tuner.shapes.architectures import (
     ModelArchitecture,
@@ -19,7 +27,7 @@ from tuner.shapes.architectures import (
     class_defaults,
     unknown_fields,
 )
-from tuner.shapes.blocks import FROM_A_LOG, Calls, Layer
+from tuner.shapes.blocks import USE_TUNE_RECORD, Calls, Layer
 from tuner.shapes.config import ModelConfig
 from tuner.shapes.quantisation import Quantisation
 from tuner.shapes.routes import Router
@@ -29,7 +37,7 @@ from tuner.values import round_up
 
 VOCABULARY_PADDING = 64
 
-_DERIVED = {
+_CALLS_OF_BLOCK = {
     architectures.ATTENTION: blocks.attention,
     architectures.LATENT_ATTENTION: blocks.latent_attention,
     architectures.DELTA_NET: blocks.delta_net,
@@ -65,44 +73,59 @@ def model_shapes(
         TuneError: If a field is missing or faulty, or the model cannot be split in this way.
     """
     config, architecture = _with_architecture(config, note)
-    left_out: dict[tuple[str, str], None] = {}
-    whole = _whole_model(config, architecture, options, tp)
-    whole = replace(whole, leave_out=lambda part, reason: left_out.setdefault((part, reason)))
-    calls = Counter(_forward(whole))
-    if _fuses_by_default(config, options, calls):
+    left_out: dict[str, list[str]] = {}  # the parts of the model that get no shape, by reason
+
+    def leave_out(part: str, reason: str) -> None:
+        parts = left_out.setdefault(reason, [])
+        if part not in parts:
+            parts.append(part)
+
+    template = replace(_layer_template(config, architecture, options, tp), leave_out=leave_out)
+    call_counts = Counter(_forward_pass(template))
+    if _fuses_by_default(config, options, call_counts):
         options = replace(options, fuse_shared=True)
-        calls = Counter(_forward(replace(whole, options=options)))
+        call_counts = Counter(_forward_pass(replace(template, options=options)))
+
     omissions = [
-        f"{config.place}: left out {', '.join(part for part, _ in parts)}: {reason}"
-        for reason, parts in grouped(left_out, lambda item: item[1]).items()
+        f"{config.place}: left out {', '.join(parts)}: {reason}"
+        for reason, parts in left_out.items()
     ]
-    if omissions and all(c.name == "lm_head" for c in calls if c.problem.op in DEFAULT_OPS):
+    # If every GEMM and MoE call of the layers was left out, there is nothing useful to tune.
+    tunable_names = {call.name for call in call_counts if call.problem.op in DEFAULT_OPS}
+    if omissions and tunable_names <= {"lm_head"}:
         raise TuneError(omissions[-1])
-    for text in (*omissions, *_assumptions(config)):
+    for text in (*omissions, *_unknown_field_notes(config)):
         note(f"{text}.")
-    ops = options.ops or DEFAULT_OPS
-    wanted = {call: count for call, count in calls.items() if call.problem.op in ops}
+
+    wanted_ops = options.ops or DEFAULT_OPS
+    wanted_calls = [call for call in call_counts if call.problem.op in wanted_ops]
     router, sizes = Router(options, config), list(tokens)
-    return [
-        shape
-        for same in grouped(wanted, lambda call: call.problem).values()
-        for size in sizes
-        for shape in _shapes_at(size, {call: wanted[call] for call in same}, router)
-    ]
+    shapes: list[Shape] = []
+    for calls in grouped(wanted_calls, lambda call: call.problem).values():
+        for size in sizes:
+            shapes += _shapes_at(size, calls, call_counts, router)
+    return shapes
 
 
-def _shapes_at(tokens: int, calls: dict[_LayerCall, int], router: Router) -> Iterator[Shape]:
-    """Yields the calls at one batch size. Layers that make the same call become one shape."""
-    running = (c for c in calls if tokens <= MAX_SEQUENCES or c.name not in _PER_SEQUENCE)
-    by_route = grouped(running, lambda c: router.route(c.name, c.problem.resized(tokens * c.ranks)))
-    for (problem, route), same in by_route.items():
-        count, label = sum(calls[call] for call in same), "+".join(call.name for call in same)
-        yield Shape(
-            problem, count, label, route=route, batch=0 if problem.size == tokens else tokens
-        )
+def _shapes_at(
+    tokens: int, calls: list[_LayerCall], call_counts: Counter[_LayerCall], router: Router
+) -> Iterator[Shape]:
+    """Yields the calls at one batch size. Calls with one problem and route become one shape."""
+    if tokens > MAX_SEQUENCES:  # no batch has this many sequences
+        calls = [call for call in calls if call.name not in _PER_SEQUENCE]
+
+    def problem_and_route(call: _LayerCall) -> tuple[Problem, Route | None]:
+        return router.route(call.name, call.problem.resized(tokens * call.ranks))
+
+    for (problem, route), equal_calls in grouped(calls, problem_and_route).items():
+        count = sum(call_counts[call] for call in equal_calls)
+        label = "+".join(call.name for call in equal_calls)
+        # `batch` is set only if padding or other ranks make the call's size differ from `tokens`.
+        batch = 0 if problem.size == tokens else tokens
+        yield Shape(problem, count, label, route=route, batch=batch)
 
 
-def _whole_model(
+def _layer_template(
     config: ModelConfig, architecture: ModelArchitecture, options: Options, tp: int
 ) -> Layer:
     """Returns the `Layer` from which every layer is derived, with the server's parallelism."""
@@ -127,7 +150,7 @@ def _whole_model(
 
 
 def _fuses_by_default(config: ModelConfig, options: Options, calls: Iterable[_LayerCall]) -> bool:
-    """Returns whether the server runs this model's shared experts in the MoE kernel unasked."""
+    """Returns whether the server runs this model's shared experts in the MoE kernel by default."""
     problems = {call.name: call.problem for call in calls}
     routed, shared = problems.get("experts"), problems.get("shared_down")
     if options.server is Server.SGLANG and isinstance(routed, Moe) and isinstance(shared, Gemm):
@@ -135,53 +158,62 @@ def _fuses_by_default(config: ModelConfig, options: Options, calls: Iterable[_La
     return False
 
 
-def _forward(whole: Layer) -> Iterator[_LayerCall]:
-    config, architecture = whole.config, whole.architecture
+def _forward_pass(template: Layer) -> Iterator[_LayerCall]:
+    """Yields every call of one forward pass, in order."""
+    config, architecture = template.config, template.architecture
     for index in range(architectures.layer_count(config)):
-        layer = replace(
-            whole, index=index, config=architectures.config_at(config, architecture, index)
-        )
-        for place, block in enumerate(architectures.blocks_at(layer.config, architecture, index)):
-            yield _LayerCall(*_norm(layer, residual=index > 0 or place > 0))
+        layer_config = architectures.config_at(config, architecture, index)
+        layer = replace(template, index=index, config=layer_config)
+        layer_blocks = architectures.blocks_at(layer_config, architecture, index)
+        for position, block in enumerate(layer_blocks):
+            # A norm precedes each block. Every norm but the model's first also adds the residual.
+            yield _norm(layer, residual=index > 0 or position > 0)
             if block in (architectures.DENSE, architectures.EXPERTS):
-                yield from _outside_attention(layer, _DERIVED[block])
-            elif block in _DERIVED:
-                yield from (_LayerCall(*call) for call in _DERIVED[block](layer))
+                yield from _outside_attention(layer, _CALLS_OF_BLOCK[block])
+            elif block in _CALLS_OF_BLOCK:
+                for name, problem in _CALLS_OF_BLOCK[block](layer):
+                    yield _LayerCall(name, problem)
             else:
-                whole.leave_out(f"its {block.replace('_', ' ')}", FROM_A_LOG)
-    yield _LayerCall(*_norm(whole, residual=True))
+                template.leave_out(f"its {block.replace('_', ' ')}", USE_TUNE_RECORD)
+    yield _norm(template, residual=True)
     if config.has("vocab_size"):
-        yield from _outside_attention(whole, _lm_head)
+        yield from _outside_attention(template, _lm_head)
     for encoder in ("vision", "audio"):
         if config.has(f"{encoder}_config"):
-            whole.leave_out(f"its {encoder} encoder", FROM_A_LOG)
+            template.leave_out(f"its {encoder} encoder", USE_TUNE_RECORD)
 
 
 def _outside_attention(layer: Layer, derive: Callable[[Layer], Calls]) -> Iterator[_LayerCall]:
-    """Yields the calls of an MLP or of `lm_head`, with the ranks whose tokens each one sees.
+    """Yields the calls of an MLP or of `lm_head`, with how many ranks' tokens each call sees.
 
-    Under DP attention, SGLang runs all of them on all ranks' tokens, and vLLM only the experts.
+    Under DP attention, SGLang gathers all ranks' tokens for each of these calls, and splits the
+    weights over all GPUs. vLLM does so only for the routed experts.
     """
     gathers_all = layer.options.server is Server.SGLANG
-    for name, problem in derive(replace(layer, tp=layer.expert_gpus) if gathers_all else layer):
+    if gathers_all:
+        layer = replace(layer, tp=layer.expert_gpus)
+    for name, problem in derive(layer):
         is_gathered = gathers_all or isinstance(problem, Moe)
         yield _LayerCall(name, problem, layer.options.dp if is_gathered else 1)
 
 
 def _lm_head(layer: Layer) -> Calls:
     # Pad the vocabulary as the servers do, and divide it over the GPUs, rounding up.
-    share = -(-round_up(layer.config.size("vocab_size"), VOCABULARY_PADDING) // layer.tp)
-    return layer.linear("lm_head", share, layer.hidden, bias=layer.architecture.lm_head_bias)
+    vocabulary = round_up(layer.config.size("vocab_size"), VOCABULARY_PADDING)
+    rows = -(-vocabulary // layer.tp)
+    return layer.linear("lm_head", rows, layer.hidden, bias=layer.architecture.lm_head_bias)
 
 
-def _norm(layer: Layer, *, residual: bool) -> tuple[str, Problem]:
-    is_centred = layer.config.has("layer_norm_eps", "layer_norm_epsilon")
-    kind = "layer" if is_centred and not layer.config.has("rms_norm_eps") else "rms"
-    return "norm", Norm(M=1, N=layer.hidden, dtype=layer.plain_dtype, norm=kind, residual=residual)
+def _norm(layer: Layer, *, residual: bool) -> _LayerCall:
+    # The name of the config's epsilon tells LayerNorm from RMSNorm.
+    has_layer_norm_eps = layer.config.has("layer_norm_eps", "layer_norm_epsilon")
+    kind = "layer" if has_layer_norm_eps and not layer.config.has("rms_norm_eps") else "rms"
+    norm = Norm(M=1, N=layer.hidden, dtype=layer.plain_dtype, norm=kind, residual=residual)
+    return _LayerCall("norm", norm)
 
 
 def _with_architecture(config: ModelConfig, note: Note) -> tuple[ModelConfig, ModelArchitecture]:
-    """Returns the config with its class's defaults, and its architecture."""
+    """Returns the config with the defaults of its class in `transformers`, and its architecture."""
     if known := architecture_of(config):
         return replace(config, defaults=class_defaults(config)), known
     checked = check_against_transformers(config, _unsplit_calls)
@@ -193,12 +225,15 @@ def _with_architecture(config: ModelConfig, note: Note) -> tuple[ModelConfig, Mo
 
 
 def _unsplit_calls(config: ModelConfig, architecture: ModelArchitecture) -> Calls:
-    """Yields the calls of the whole model on one GPU, before any server pads them."""
-    for call in _forward(_whole_model(config, architecture, Options(), tp=1)):
+    """Yields the calls of the whole model on one GPU, without any server's padding."""
+    for call in _forward_pass(_layer_template(config, architecture, Options(), tp=1)):
         yield call.name, call.problem
 
 
-def _assumptions(config: ModelConfig) -> Iterable[str]:
-    if architecture_of(config) and (fields := unknown_fields(config)):
+def _unknown_field_notes(config: ModelConfig) -> Iterable[str]:
+    """Yields a warning if the config has fields that were never read, but may change a shape."""
+    if not architecture_of(config):  # such a model was checked against `transformers` instead
+        return
+    if fields := unknown_fields(config):
         names = ", ".join(fields)
         yield f"{config.place}: took no account of {names}; check the shapes with `tune record`"

@@ -1,8 +1,10 @@
-"""Defines the names of a checkpoint's modules, and the rules by which quantisers pick modules.
+"""Names a checkpoint's modules, and matches those names against a quantisation config's lists.
 
-A quantisation config excludes or targets modules by name or by pattern, and each quantiser reads
-such a list in its own way. A pattern such as `re:(?!.*mlp\\.experts)` matches almost any name, so
-a module is only ever tested under the one name that it has in its checkpoint.
+A quantisation config excludes or targets modules, such as `model.layers.3.mlp.down_proj`, by name
+or by pattern. Each quantiser reads such a list differently, and `quantisation.py` picks the rule.
+
+A pattern such as `re:(?!.*mlp\\.experts)` matches almost any name, so trying a module under several
+guessed names would match wrongly. `ModuleNames` therefore gives each module's one real name.
 """
 
 import enum
@@ -14,14 +16,15 @@ from dataclasses import dataclass
 
 from tuner.errors import TuneError
 
-# A multimodal checkpoint keeps its language model under one of these, by its format's version.
+# A multimodal checkpoint nests its language model under a root that depends on the format's
+# version. If a config's entries contain the text on the left, the root is the name on the right.
 _NESTED_ROOTS = {
     "model.language_model": "model.language_model",
     "language_model": "language_model.model",
     "thinker": "thinker.model",
 }
 _SPECIAL_CHARACTERS = re.compile(r"[*?\[\]()|\\^$+{}]")
-# Each rewrite gives the name that a server has for the module after it has fused the weights.
+# Servers rename the modules that they fuse. Each pattern's replacement gives the server's name.
 _SERVER_NAMES = {
     r"\.q_proj$": ".qkv_proj",
     r"\.up_proj$": ".gate_up_proj",
@@ -36,7 +39,8 @@ _SERVER_NAMES = {
 class ModuleNames:
     """The names of a layer's modules in a model's checkpoints. The defaults are DeepSeek's.
 
-    Servers need all parts of a fused product to have one type, so only one part is named here.
+    A server fuses `q_proj`, `k_proj` and `v_proj` into one product, whose parts must all have the
+    same type. So for each fused product, the name of one part is enough.
     """
 
     root: str = "model"
@@ -53,13 +57,20 @@ class ModuleNames:
     shared_experts: str = "mlp.shared_experts"
 
     def root_in(self, entries: Iterable[str]) -> str:
-        """Returns the root that a quantisation config's entries use."""
-        text = " ".join(entries).replace("\\", "")
-        return next((root for mark, root in _NESTED_ROOTS.items() if mark in text), self.root)
+        """Returns the module that holds `layers`, as a quantisation config's entries name it."""
+        text = " ".join(entries).replace("\\", "")  # a regex escapes its dots
+        for marker, root in _NESTED_ROOTS.items():
+            if marker in text:
+                return root
+        return self.root
 
 
 class Matching(enum.Enum):
-    """How a quantiser reads an entry of a list of modules. All take `re:` for a regex."""
+    """How a quantiser reads an entry of a list of modules.
+
+    An entry that starts with `re:` is always a regex. A name's parts lie between its dots, so the
+    entry `mlp.gate` is whole parts of `layers.0.mlp.gate`, but not of `layers.0.mlp.gate_proj`.
+    """
 
     EXACT = enum.auto()
     """compressed-tensors: an entry is a module's whole name."""
@@ -89,23 +100,29 @@ class ModuleList:
         """Returns whether the list picks a module, given its whole name in the checkpoint."""
         if any(pattern.match(module) for pattern in self._patterns):
             return True
-        # Some configs spell out the server's name for a fused module instead.
-        names = {module, *(re.sub(part, fused, module) for part, fused in _SERVER_NAMES.items())}
+        # Some configs list the server's name for a fused module instead, such as `qkv_proj`.
+        names = {module}
+        for pattern, fused_name in _SERVER_NAMES.items():
+            names.add(re.sub(pattern, fused_name, module))
         if self._matching in (Matching.GLOB_OR_PARTS, Matching.REGEX_OR_PARTS):
-            names = {run for name in names for run in _runs_of_parts(name)}
+            for name in list(names):
+                names.update(_dotted_substrings(name))
         return not self._names.isdisjoint(names)
 
 
 def _compiled(entry: str, matching: Matching, place: str) -> re.Pattern[str]:
+    """Returns an entry as a regex that is matched from the start of a module's name."""
     # transformers' lists also hold shell patterns such as `*.o_proj`, which are no valid regex.
     is_regex = matching is Matching.REGEX_OR_PARTS and not entry.startswith("*")
     if entry.startswith("re:"):
         regex = entry.removeprefix("re:")
     elif is_regex:
+        # The match must end where a part ends: just after a dot, before a dot, or at the end.
         regex = rf"(?:{entry})(?:(?<=\.)|(?=\.|$))"
     elif matching is Matching.GLOB:
         regex = fnmatch.translate(entry)
     else:
+        # The pattern may match the module itself, or a module that contains it.
         regex = f"{fnmatch.translate(entry)}|{fnmatch.translate(entry + '.*')}"
     try:
         return re.compile(regex)
@@ -115,7 +132,7 @@ def _compiled(entry: str, matching: Matching, place: str) -> re.Pattern[str]:
         ) from None
 
 
-def _runs_of_parts(name: str) -> list[str]:
+def _dotted_substrings(name: str) -> list[str]:
     """Returns `a`, `a.b` and `b` for `a.b`."""
     parts = name.split(".")
     spans = itertools.combinations(range(len(parts) + 1), 2)

@@ -1,4 +1,10 @@
-"""Finds the types of a model's layers, from its quantisation config or the user's flags."""
+"""Finds the types of a model's layers, from its quantisation config or the user's flags.
+
+Each quantiser (transformers' fp8, compressed-tensors, Quark, ModelOpt) writes a different
+`quantization_config`. All are reduced to one form: a default `Precision`, and rules that give other
+precisions to the modules that they name. `blocks.py` then asks for each module's precision.
+The plain precision is the model's 16-bit type, which the modules that a config excludes keep.
+"""
 
 import re
 from dataclasses import dataclass, replace
@@ -10,11 +16,17 @@ from tuner.shapes.config import ModelConfig
 from tuner.shapes.modules import Matching, ModuleList, ModuleNames
 from tuner.shapes.shape import Options
 
-_EXCLUSIONS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude", "exclude_modules")
-_MATCHING = {"compressed-tensors": Matching.EXACT, "quark": Matching.GLOB}
+_EXCLUSION_FIELDS = (
+    "modules_to_not_convert",
+    "ignored_layers",
+    "ignore",
+    "exclude",
+    "exclude_modules",
+)
+_MATCHING_BY_METHOD = {"compressed-tensors": Matching.EXACT, "quark": Matching.GLOB}
 # compressed-tensors also targets classes of modules. Only these classes hold a layer's products.
 _PRODUCT_CLASS = re.compile(r"\w*(Linear|MoE|Experts)\w*")
-_ELEMENTS = {"float8": "fp8", "fp8_e4m3": "fp8", "float4": "fp4"}
+_TYPE_ALIASES = {"float8": "fp8", "fp8_e4m3": "fp8", "float4": "fp4"}
 
 
 @dataclass(frozen=True)
@@ -24,9 +36,9 @@ class Precision:
     dtype: str
     scale: str = ""
     weight_dtype: str = ""
-    """The weights' type if it is not `dtype`. Only MoE kernels support that."""
+    """The weights' type if it differs from `dtype`. Only MoE kernels support such mixed types."""
     unsupported: str = ""
-    """The name of a scheme that no kernel has."""
+    """If no kernel supports the config's types, this describes those types for a message."""
 
     @property
     def suits_linear_layers(self) -> bool:
@@ -34,7 +46,9 @@ class Precision:
 
     @property
     def refusal(self) -> str:
-        scheme = self.unsupported or f"{self.weight_dtype or 'mxfp8'} weights outside experts"
+        """The message that says why a layer of these types gets no shape."""
+        weights = self.weight_dtype or "mxfp8"
+        scheme = self.unsupported or f"{weights} weights outside experts"
         return (
             f"tune has no kernels for {scheme}; if the server converts them as it loads, name the "
             "type that it computes in with --dtype and --scale"
@@ -42,16 +56,16 @@ class Precision:
 
 
 # The keys are values of `quant_method`, and of ModelOpt's `quant_algo`.
-_NAMED = {
+_PRECISION_BY_METHOD = {
     "fp8": Precision("fp8", "tensor"),
-    **dict.fromkeys(
-        ("fbgemm_fp8", "ptpc_fp8", "fp8_per_channel_per_token"), Precision("fp8", "rowwise")
-    ),
+    "fbgemm_fp8": Precision("fp8", "rowwise"),
+    "ptpc_fp8": Precision("fp8", "rowwise"),
+    "fp8_per_channel_per_token": Precision("fp8", "rowwise"),
     "fp8_pb_wo": Precision("fp8", "block"),
     "w8a8_int8": Precision("int8", "rowwise"),
     "mxfp8": Precision("fp8", "block32"),
 }
-_BLOCKS = {"128x128": "block", "1x32": "block32"}
+_SCALE_BY_BLOCK_SIZE = {"128x128": "block", "1x32": "block32"}
 
 Rule = tuple[list[str], Precision]
 """A list of module names or patterns, and the types of those modules."""
@@ -62,38 +76,51 @@ class Quantisation:
 
     def __init__(self, config: ModelConfig, options: Options, modules: ModuleNames) -> None:
         section = config.section("quantization_config", "compression_config")
-        is_half = dtypes.SPELLINGS.get(config.text("torch_dtype", "dtype")) == "fp16"
-        half = "fp16" if is_half else "bf16"
-        self.plain = Precision(options.dtype if options.dtype in ("bf16", "fp16") else half)
+        is_fp16 = dtypes.SPELLINGS.get(config.text("torch_dtype", "dtype")) == "fp16"
+        config_dtype = "fp16" if is_fp16 else "bf16"
+        self.plain = Precision(options.dtype if options.dtype in ("bf16", "fp16") else config_dtype)
         self._options = options
         self._has_mxfp4_experts = section.text("quant_method") == "mxfp4"
-        self._has_fp4_under_fp8 = config.text("expert_dtype") == "fp4"
-        excluded = [str(name) for field in _EXCLUSIONS for name in section.items(field)]
-        usual, special = _schemes(section, self.plain)
-        self._usual = self._chosen(usual) if usual else self.plain
-        rules = [(excluded, self.plain), *((names, self._chosen(s)) for names, s in special)]
-        default = Matching.GLOB_OR_PARTS if section.has("quant_algo") else Matching.REGEX_OR_PARTS
-        matching = _MATCHING.get(section.text("quant_method"), default)
-        self._rules = [(ModuleList(names, matching, section.place), s) for names, s in rules]
-        self._root = modules.root_in(name for names, _ in rules for name in names)
+        self._has_fp4_experts = config.text("expert_dtype") == "fp4"
+
+        excluded: list[str] = []
+        for field in _EXCLUSION_FIELDS:
+            excluded += [str(name) for name in section.items(field)]
+        default, config_rules = _default_and_rules(section, self.plain)
+        self._default = self._with_flags(default) if default else self.plain
+        # The first rule that matches a module wins, so the exclusions come first.
+        rules = [(excluded, self.plain)]
+        rules += [(names, self._with_flags(precision)) for names, precision in config_rules]
+
+        matching = _matching_of(section)
+        self._rules: list[tuple[ModuleList, Precision]] = []
+        all_names: list[str] = []
+        for names, precision in rules:
+            self._rules.append((ModuleList(names, matching, section.place), precision))
+            all_names += names
+        self._root = modules.root_in(all_names)
 
     def of(self, layer: int, module: str) -> Precision:
         """Returns the types of a linear module, given its name within its layer."""
-        found = self._matching(layer, module)
+        precision = self._precision_by_rules(layer, module)
         # The method `mxfp4` quantises experts alone, whatever its list of exclusions says.
-        return self.plain if self._has_mxfp4_experts and found.weight_dtype else found
+        return self.plain if self._has_mxfp4_experts and precision.weight_dtype else precision
 
     def of_experts(self, layer: int, module: str) -> Precision:
         """Returns the types of a layer's experts, given the name of one expert's module."""
-        found = self._matching(layer, module)
-        is_mixed = self._has_fp4_under_fp8 and found == Precision("fp8", "block")
-        return replace(found, weight_dtype="fp4") if is_mixed else found
+        precision = self._precision_by_rules(layer, module)
+        # In a block-scaled fp8 model, `expert_dtype` can say that the experts' weights are fp4.
+        is_mixed = self._has_fp4_experts and precision == Precision("fp8", "block")
+        return replace(precision, weight_dtype="fp4") if is_mixed else precision
 
-    def _matching(self, layer: int, module: str) -> Precision:
+    def _precision_by_rules(self, layer: int, module: str) -> Precision:
         name = f"{self._root}.layers.{layer}.{module}"
-        return next((types for rule, types in self._rules if rule.covers(name)), self._usual)
+        for module_list, precision in self._rules:
+            if module_list.covers(name):
+                return precision
+        return self._default
 
-    def _chosen(self, stated: Precision) -> Precision:
+    def _with_flags(self, stated: Precision) -> Precision:
         """Returns the config's types, overridden by `--dtype` and `--scale`."""
         dtype, scale = self._options.dtype, self._options.scale
         # A flag that repeats the config's quantised type keeps the config's kind of scale.
@@ -105,62 +132,90 @@ class Quantisation:
         return replace(stated, scale=scale or stated.scale)
 
 
-def _schemes(section: ModelConfig, plain: Precision) -> tuple[Precision | None, list[Rule]]:
-    """Returns the types of modules that no rule names, if stated, and the rules for the rest."""
+def _matching_of(section: ModelConfig) -> Matching:
+    """Returns how the config's quantiser matches the entries of a list against modules' names."""
+    method = section.text("quant_method")
+    if method in _MATCHING_BY_METHOD:
+        return _MATCHING_BY_METHOD[method]
+    is_modelopt = section.has("quant_algo")
+    return Matching.GLOB_OR_PARTS if is_modelopt else Matching.REGEX_OR_PARTS
+
+
+def _default_and_rules(
+    section: ModelConfig, plain: Precision
+) -> tuple[Precision | None, list[Rule]]:
+    """Returns the default precision and the rules of a quantisation config.
+
+    A default of None means that the modules which no rule names stay unquantised.
+    """
     method, algorithm = section.text("quant_method"), section.text("quant_algo")
-    if algorithm:
+    if algorithm:  # ModelOpt
         layers = section.section("quantized_layers")
         by_scheme = grouped(layers.fields, lambda name: layers.section(name).text("quant_algo"))
-        rules = [(names, _named(scheme)) for scheme, names in by_scheme.items()]
-        return None if algorithm == "mixed_precision" else _named(algorithm), rules
+        rules = [(names, _method_precision(scheme)) for scheme, names in by_scheme.items()]
+        default = None if algorithm == "mixed_precision" else _method_precision(algorithm)
+        return default, rules
     if method == "compressed-tensors":
-        return _of_config_groups(section.section("config_groups"), plain)
+        return _read_config_groups(section.section("config_groups"), plain)
     if method == "quark":
         layers = section.section("layer_quant_config")
-        rules = [([name], _of_group(layers.section(name), plain)) for name in layers.fields]
-        return _of_group(section.section("global_quant_config"), plain), rules
+        rules = [([name], _group_precision(layers.section(name), plain)) for name in layers.fields]
+        return _group_precision(section.section("global_quant_config"), plain), rules
     if method == "mxfp4":
         return Precision(plain.dtype, "block", "fp4"), []
     if method == "fp8" and section.has("weight_block_size"):
-        return _blocked("fp8", section), []
-    return _named(method) if section.fields else plain, []
+        return _block_precision("fp8", section), []
+    if not section.fields:
+        return plain, []
+    return _method_precision(method), []
 
 
-def _of_config_groups(groups: ModelConfig, plain: Precision) -> tuple[Precision | None, list[Rule]]:
-    """Reads compressed-tensors' groups. A name overrides a regex, which overrides a class."""
-    usual: set[Precision] = set()
+def _read_config_groups(
+    groups: ModelConfig, plain: Precision
+) -> tuple[Precision | None, list[Rule]]:
+    """Returns the default precision and the rules of compressed-tensors' `config_groups`.
+
+    A group targets modules by name, by regex or by class. A name overrides a regex, and a regex
+    overrides a class. So a group that targets a class such as `Linear` gives the default.
+    """
+    defaults: set[Precision] = set()
     by_name: list[Rule] = []
     by_regex: list[Rule] = []
-    for group in map(groups.section, groups.fields):
-        targets, types = [str(target) for target in group.items("targets")], _of_group(group, plain)
-        if not targets or any(map(_PRODUCT_CLASS.fullmatch, targets)):
-            usual.add(types)
-        by_name.append(([target for target in targets if not target.startswith("re:")], types))
-        by_regex += [([target], types) for target in targets if target.startswith("re:")]
-    special = by_name + sorted(by_regex, key=lambda rule: rule[0])
-    if len(usual) > 1:
-        return _unsupported("schemes that differ by class of module"), special
-    return next(iter(usual), None), special
+    for group_name in groups.fields:
+        group = groups.section(group_name)
+        targets = [str(target) for target in group.items("targets")]
+        precision = _group_precision(group, plain)
+        if not targets or any(_PRODUCT_CLASS.fullmatch(target) for target in targets):
+            defaults.add(precision)
+        by_name.append(([target for target in targets if not target.startswith("re:")], precision))
+        by_regex += [([target], precision) for target in targets if target.startswith("re:")]
+    by_regex.sort(key=lambda rule: rule[0])  # in alphabetical order of the regexes
+    rules = by_name + by_regex
+    if len(defaults) > 1:
+        return _unsupported("schemes that differ by class of module"), rules
+    default = defaults.pop() if defaults else None
+    return default, rules
 
 
-def _of_group(group: ModelConfig, plain: Precision) -> Precision:
+def _group_precision(group: ModelConfig, plain: Precision) -> Precision:
     """Returns a group's types. compressed-tensors and Quark differ only in the fields' names."""
     # Quark may quantise in steps, such as fp8 and then int4. The last step is what is stored.
-    if isinstance(steps := group.get("weight"), list) and steps:
+    steps = group.get("weight")
+    if isinstance(steps, list) and steps:
         group = group.updated({"weight": steps[-1]})
     weights = group.section("weights", "weight")
     inputs = group.section("input_activations", "input_tensors")
-    dtype, input_dtype = _element(weights), _element(inputs) if inputs.fields else plain.dtype
-    scale, input_scale = (
-        side.text("strategy", "qscheme").removeprefix("per_") for side in (weights, inputs)
-    )
+    dtype = _element_type(weights)
+    input_dtype = _element_type(inputs) if inputs.fields else plain.dtype
+    scale = weights.text("strategy", "qscheme").removeprefix("per_")
+    input_scale = inputs.text("strategy", "qscheme").removeprefix("per_")
     if scale == "group" and weights.size("group_size", default=0) == scaling.MX_BLOCK:
         scale = "block32"
     match input_dtype, dtype, scale:
         case ("fp8", "fp8", "tensor" | "channel") | ("int8", "int8", "tensor" | "channel"):
             return Precision(dtype, "tensor" if scale == input_scale == "tensor" else "rowwise")
         case ("fp8", "fp8", "block") | ("int8", "int8", "block"):
-            return _blocked(dtype, weights)
+            return _block_precision(dtype, weights)
         case "fp8", "fp8", "block32":
             return Precision("fp8", "block32")
         case "fp4", "fp4", "block32":
@@ -174,21 +229,26 @@ def _of_group(group: ModelConfig, plain: Precision) -> Precision:
     return _unsupported(f"{dtype} weights scaled by {scale} under {input_dtype} activations")
 
 
-def _element(side: ModelConfig) -> str:
-    """Returns the type of a group's weights or inputs. compressed-tensors' default is int8."""
-    name = side.text("dtype") or f"{side.text('type') or 'int'}{side.size('num_bits', default=8)}"
-    return _ELEMENTS.get(name, name)
+def _element_type(operand: ModelConfig) -> str:
+    """Returns the type of a group's weights or inputs."""
+    name = operand.text("dtype")  # Quark's field
+    if not name:  # compressed-tensors has two fields instead, whose defaults give int8
+        number_type = operand.text("type") or "int"
+        bits = operand.size("num_bits", default=8)
+        name = f"{number_type}{bits}"
+    return _TYPE_ALIASES.get(name, name)
 
 
-def _blocked(dtype: str, weights: ModelConfig) -> Precision:
+def _block_precision(dtype: str, weights: ModelConfig) -> Precision:
+    """Returns the precision of block-scaled weights, whose block size is a list: [128, 128]."""
     listed = weights.items("weight_block_size", "block_structure", "block_size")
     block = "x".join(str(side).removesuffix(".0") for side in listed)
-    scale = _BLOCKS.get(block)
+    scale = _SCALE_BY_BLOCK_SIZE.get(block)
     return Precision(dtype, scale) if scale else _unsupported(f"scale blocks of {block}")
 
 
-def _named(method: str) -> Precision:
-    return _NAMED.get(method) or _unsupported(f"'{method}' weights")
+def _method_precision(method: str) -> Precision:
+    return _PRECISION_BY_METHOD.get(method) or _unsupported(f"'{method}' weights")
 
 
 def _unsupported(scheme: str) -> Precision:

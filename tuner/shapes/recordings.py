@@ -1,6 +1,9 @@
-"""Reads the file that `tune record` writes, in which each line of JSON describes one call.
+"""Reads the file that `tune record` writes, and turns each recorded call of a server into a shape.
 
-`tuner.record.plugin` writes the lines, and docs/reference/sources.md describes them.
+`tuner.record.plugin` writes a line of JSON for each call, with the call's `route` (the name of the
+op), its `arguments`, and the `row` of a tuning table that it found. Other lines name the GPU or a
+row of TunableOp. A series is one layer's shape at any batch size, and is stored as its problem at
+size 1. docs/reference/sources.md describes the file.
 """
 
 import json
@@ -19,7 +22,7 @@ from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 from tuner.shapes import blas, logs
 from tuner.shapes.gpus import SourceGpu
-from tuner.shapes.shape import Note
+from tuner.shapes.shape import Note, powers_of_two_between
 from tuner.shapes.signatures import OPS, Argument, Arguments, GemmOp, MoeOp, problem_of
 
 HEADER = '{"tune_recording":1}\n'
@@ -40,9 +43,9 @@ class RecordedCall:
     route: str
     """The op or kernel that the server called, such as `aiter::gemm_a8w8_blockscale`."""
     table: str
-    """The table whose rows can answer the call: `aiter`, `tunableop`, `triton-moe` or none."""
+    """The table that the call can read: `aiter`, `tunableop`, `triton-moe`, or empty for none."""
     row: str
-    """The kernel of the row that answered, or empty if no row did."""
+    """The kernel in the row that the call found in that table, or empty if it found no row."""
 
 
 @dataclass(frozen=True)
@@ -51,25 +54,26 @@ class Recording:
 
     calls: list[RecordedCall]
     layers: dict[Problem, int]
-    """How many layers of one GPU have each series. A series is given as its problem of size 1."""
+    """How many layers of one GPU have each series."""
     unread: tuple[str, ...]
     """The routes of the calls that gave no shape."""
     gpus: frozenset[SourceGpu]
 
     def calls_to_tune(self) -> list[RecordedCall]:
-        """Returns the calls, and the powers of two between the sizes of each layer's route.
+        """Returns the recorded calls, plus calls at the powers of two between their sizes.
 
-        A server starts with only one or two large sizes, and later serves all those between.
+        While a server starts, it runs only one or two large sizes, such as 8192. Under load it also
+        runs the sizes below, so a layer that was seen at 512 and 8192 gets 1024, 2048 and 4096.
         """
         calls = list(self.calls)
         by_route = grouped(
             self.calls, lambda call: (call.problem.resized(1), call.route, call.table)
         )
-        for (series, route, table), same in by_route.items():
-            sizes = {call.problem.size for call in same}
-            between = (2**power for power in range(31) if min(sizes) < 2**power < max(sizes))
-            unseen = (size for size in between if size not in sizes)
-            calls += [RecordedCall(series.resized(size), route, table, "") for size in unseen]
+        for (series, route, table), series_calls in by_route.items():
+            sizes = {call.problem.size for call in series_calls}
+            for size in powers_of_two_between(min(sizes), max(sizes)):
+                if size not in sizes:
+                    calls.append(RecordedCall(series.resized(size), route, table, row=""))
         return calls
 
 
@@ -79,8 +83,10 @@ def is_recording(head: bytes) -> bool:
 
 def gpus_of(path: Path) -> frozenset[SourceGpu]:
     """Returns the GPU that a recording names before its first call."""
-    first = next((line for line in _lines(path, lambda _: None) if "pid" in line), {})
-    return frozenset(_gpus_in(first))
+    for line in _lines(path, note=lambda _: None):
+        if "pid" in line:  # every line after the header has this key
+            return frozenset(_gpus_in(line))
+    return frozenset()
 
 
 def read_recording(path: Path, note: Note) -> Recording:
@@ -89,6 +95,8 @@ def read_recording(path: Path, note: Note) -> Recording:
     Raises:
         TuneError: If the file is damaged, or is over the limit of shapes.
     """
+    # While it loads, a server also multiplies on the CPU and on meta tensors, which have no values.
+    # So each device's calls are kept apart, and only the first of these devices with calls counts.
     readers = {device: _CallReader() for device in ("cuda", "meta", "cpu")}
     gpus: set[SourceGpu] = set()
     for line in _lines(path, note):
@@ -101,8 +109,8 @@ def read_recording(path: Path, note: Note) -> Recording:
             ) from None
         if sum(len(reader.calls) for reader in readers.values()) > MAX_CALLS:
             raise TuneError(f"{path} has over {MAX_CALLS:,} shapes; record a shorter run")
-    # While it loads, a server also multiplies on the CPU and on tensors without values.
-    reader = next((each for each in readers.values() if each.calls or each.unread), _CallReader())
+    used_readers = [reader for reader in readers.values() if reader.calls or reader.unread]
+    reader = used_readers[0] if used_readers else _CallReader()
     for route, cause in list(reader.unread)[: logs.MAX_NOTES]:
         note(f"Left out calls of {route} in {path}: {cause}.")
     unread = tuple(dict.fromkeys(route for route, _ in reader.unread))
@@ -110,6 +118,7 @@ def read_recording(path: Path, note: Note) -> Recording:
 
 
 def _lines(path: Path, note: Note) -> Iterator[Line]:
+    """Yields each line's JSON object, and skips damaged lines with a note."""
     damaged = 0
     with logs.opened(path) as stream:
         while text := stream.readline(MAX_LINE_BYTES):
@@ -136,15 +145,19 @@ class _CallReader:
 
     def __init__(self) -> None:
         self.calls: dict[RecordedCall, None] = {}
+        """The distinct calls, as an ordered set."""
         self.unread: dict[tuple[str, str], None] = {}
+        """The route of each call that gave no shape, with the cause, as an ordered set."""
+        # The addresses of the weights that were used, by series and process id.
         self._weights: dict[tuple[Problem, int], set[int]] = defaultdict(set)
         self._tunable_op_rows: dict[blas.TunableOpCall, str] = {}
+        # The arguments of a Triton MoE launch that waits for its second launch, by process id.
         self._first_moe_launch: dict[int, Line] = {}
 
     def layers(self) -> dict[Problem, int]:
-        """Returns the most distinct weights that any one process used in each series."""
+        """Returns each series' count of layers: the most distinct weights in any one process."""
         counts: dict[Problem, int] = {}
-        for (series, _), weights in self._weights.items():
+        for (series, _pid), weights in self._weights.items():
             counts[series] = max(counts.get(series, 0), len(weights))
         return counts
 
@@ -159,28 +172,33 @@ class _CallReader:
             try:
                 call_made = self._call(line)
             except TuneError as error:
-                self.unread[line["route"], f"{error}{_operand_sizes(line)}"] = None
+                self.unread[line["route"], f"{error}{_weight_size_suffix(line)}"] = None
                 return
             if call_made:
                 self.calls[call_made] = None
                 self._weights[call_made.problem.resized(1), line["pid"]].add(line["weight"])
 
     def _call(self, line: Line) -> RecordedCall | None:
-        route, named = line["route"], {n: _argument(a) for n, a in line["arguments"]}
-        row = "" if not line.get("row") else "a row" if line["row"] is True else str(line["row"])
+        """Returns a line's call, or None for a call without tokens or a MoE's first launch."""
+        route = line["route"]
+        arguments = {name: _argument(described) for name, described in line["arguments"]}
+        # The plugin writes the row's kernel, or True for a row that names no kernel.
+        recorded_row = line.get("row") or ""
+        row = "a row" if recorded_row is True else str(recorded_row)
         table = ""
         if route.startswith("aiter."):
-            route, problem = _aiter_call(line, named)
+            route, problem = _aiter_call(line, arguments)
             table = "aiter"
         elif route == TRITON_MOE:
             problem, table = self._triton_moe(line), "triton-moe"
         elif route.startswith("triton::"):
-            problem = _triton_gemm(named)
+            problem = _triton_gemm(arguments)
         elif route in OPS:
-            op, arguments = OPS[route], Arguments(enumerate(named.values()))
-            problem = problem_of(op, arguments)
+            op = OPS[route]
+            positional = Arguments(enumerate(arguments.values()))
+            problem = problem_of(op, positional)
             if problem and route.startswith("aten::") and isinstance(op, GemmOp):
-                table, row = self._tunable_op_answer(problem, arguments[op.x], arguments[op.out])
+                table, row = self._tunable_op_answer(problem, positional[op.x], positional[op.out])
         else:
             raise TuneError("no kernel of ours computes this op")
         return RecordedCall(problem, route, table, row) if problem else None
@@ -188,12 +206,15 @@ class _CallReader:
     def _tunable_op_answer(self, problem: Problem, x: Argument, out: Argument) -> tuple[str, str]:
         """Returns the table and the row of one of torch's products.
 
-        TunableOp tells calls apart by their strides, and our rows are for operands without gaps.
+        TunableOp tells calls apart by their strides, and tune writes rows only for a contiguous `x`
+        and `out`. A strided `x` counts as reading the table only if TunableOp has a row for it.
         """
         if _has_gaps(out):
             return "", ""
         row = self._tunable_op_rows.get(blas.TunableOpCall(problem, x.strides[-2]), "")
-        return "tunableop" if row or not _has_gaps(x) else "", row
+        if _has_gaps(x) and not row:
+            return "", ""
+        return "tunableop", row
 
     def _triton_moe(self, line: Line) -> Problem | None:
         """Returns a Triton MoE layer's problem at its second launch, and None at its first.
@@ -207,36 +228,43 @@ class _CallReader:
             return None
         experts, topk = first["b_ptr"]["dims"][0], first["top_k"]
         # The weights may be padded along K, so the launch's own N and K give their sizes.
-        w1, w2 = (
-            Argument((experts, launch["N"], launch["K"]), launch["b_ptr"]["type"])
-            for launch in (first, second)
-        )
-        ids = Argument((first["num_valid_tokens"] // topk, topk))
+        w1 = Argument((experts, first["N"], first["K"]), first["b_ptr"]["type"])
+        w2 = Argument((experts, second["N"], second["K"]), second["b_ptr"]["type"])
+        tokens = first["num_valid_tokens"] // topk
+        topk_ids = topk_weights = Argument((tokens, topk))
+        # The input may already be quantised, so the hidden states' type is taken from the output.
         x = Argument(first["a_ptr"]["dims"], first["c_ptr"]["type"])
-        given = (x, w1, w2, ids, ids, _argument(first.get("b_scale_ptr")))
-        problem = problem_of(MoeOp(is_aiters=False), Arguments(enumerate(given)))
+        w1_scale = _argument(first.get("b_scale_ptr"))
+        # Describe the two launches as one call of a fused MoE op, which `problem_of` can read.
+        positional = Arguments(enumerate((x, w1, w2, topk_weights, topk_ids, w1_scale)))
+        problem = problem_of(MoeOp(is_aiters=False), positional)
+        if not isinstance(problem, Moe):
+            return None
         has_bias = "bias_ptr" in first or "b_bias_ptr" in first
-        return (
-            replace(problem, preshuffle=False, bias=has_bias) if isinstance(problem, Moe) else None
-        )
+        return replace(problem, preshuffle=False, bias=has_bias)
 
 
 def _has_gaps(matrix: Argument) -> bool:
     """Returns whether a matrix's rows do not follow each other, as in a slice or a transpose."""
     if len(matrix.dims) < 2:
         return False
-    (rows, width), stride = matrix.dims[-2:], matrix.strides[-2]
+    rows, width = matrix.dims[-2:]
+    stride = matrix.strides[-2]
     return bool(stride > width or (rows > 1 and stride < width))
 
 
-def _operand_sizes(line: Line) -> str:
-    """Returns the sizes of a call's second matrix, which is usually its weights, in brackets."""
+def _weight_size_suffix(line: Line) -> str:
+    """Returns a text such as ` (4096 x 512)` for a call's second matrix, usually its weights."""
     arguments = (_argument(described) for _, described in line["arguments"])
     matrices = [argument.dims for argument in arguments if len(argument.dims) > 1]
-    return "".join(f" ({' x '.join(map(str, dims))})" for dims in matrices[1:2])
+    if len(matrices) < 2:
+        return ""
+    sizes = " x ".join(map(str, matrices[1]))
+    return f" ({sizes})"
 
 
 def _is_one_layer(first: Line, second: Line) -> bool:
+    """Returns whether two launches' sizes match an up (or gate and up) and a down projection."""
     return bool(
         first["num_valid_tokens"] == second["num_valid_tokens"]
         and first["K"] == second["N"]
@@ -245,6 +273,7 @@ def _is_one_layer(first: Line, second: Line) -> bool:
 
 
 def _argument(described: Any) -> Argument:
+    """Converts an argument from the form in which the plugin wrote it."""
     if isinstance(described, list):  # `_scaled_mm_v2` takes its scales as lists
         return _argument(described[0] if described else None)
     if isinstance(described, dict):
@@ -252,49 +281,57 @@ def _argument(described: Any) -> Argument:
     return Argument(value="" if described is None else str(described))
 
 
-def _aiter_call(line: Line, named: Mapping[str, Argument]) -> tuple[str, Problem | None]:
+def _aiter_call(line: Line, arguments: Mapping[str, Argument]) -> tuple[str, Problem | None]:
     """Returns the op's name, and the problem that AITER looked up."""
     module, _, function = line["route"].rpartition(".")
-    if 0 in next(iter(named.values())).dims:
+    x = next(iter(arguments.values()))
+    if 0 in x.dims:  # this rank has no tokens
         return function, None
-    if "logged" in line:
-        return "aiter::fused_moe", _aiter_moe(line, named)
-    out_dtype = named["dtype"].value if "dtype" in named else ""
+    if "logged" in line:  # only a MoE lookup is recorded with AITER's log line
+        return "aiter::fused_moe", _aiter_moe(line, arguments)
+    out_dtype = arguments["dtype"].value if "dtype" in arguments else ""
     gemm = aiter_logs.gemm_of_key(module, function, line["key"], out_dtype)
-    weights = list(named.values())[1]
+    weights = list(arguments.values())[1]
     return f"aiter::{function}", blas.with_row_stride(gemm, weights.strides[-2])
 
 
-def _aiter_moe(line: Line, named: Mapping[str, Argument]) -> Moe:
-    """Returns the whole layer. AITER's key has only a token bucket and one GPU's experts."""
-    keyed = aiter_logs.moe_of_line(line["logged"])
-    tokens, topk = named["topk_ids"].dims
-    mask, ep = named.get("expert_mask"), keyed.ep
-    if mask:
-        ep = max(ep, round(math.prod(mask.dims) / keyed.local_experts))
+def _aiter_moe(line: Line, arguments: Mapping[str, Argument]) -> Moe:
+    """Returns a MoE layer's problem, from the key of AITER's lookup and the call's arguments.
+
+    The key alone is not enough: its tokens are rounded, and it counts only this GPU's experts.
+    """
+    from_key = aiter_logs.moe_of_line(line["logged"])
+    tokens, topk = arguments["topk_ids"].dims
+    mask, ep = arguments.get("expert_mask"), from_key.ep
+    if mask:  # the mask has an entry for each expert on any GPU
+        ep = max(ep, round(math.prod(mask.dims) / from_key.local_experts))
     # Some AITER releases assume that each token's last id is a masked expert, and so put
     # `topk - 1` in the key.
-    drops_a_slot = ep > 1 and keyed.topk == topk - 1
+    key_lacks_a_slot = ep > 1 and from_key.topk == topk - 1
     return replace(
-        keyed,
+        from_key,
         tokens=tokens,
-        experts=keyed.local_experts * ep,
+        experts=from_key.local_experts * ep,
         ep=ep,
-        topk=topk if drops_a_slot else keyed.topk,
-        no_masked_slot=drops_a_slot,
-        bias="bias2" in named,
+        topk=topk if key_lacks_a_slot else from_key.topk,
+        no_masked_slot=key_lacks_a_slot,
+        bias="bias2" in arguments,
         model_pad=line["key"].get("hidden_pad", 0),
         inter_pad=line["key"].get("intermediate_pad", 0),
     )
 
 
-def _triton_gemm(named: Mapping[str, Argument]) -> Problem | None:
+def _triton_gemm(arguments: Mapping[str, Argument]) -> Problem | None:
     """Returns the problem of a kernel that takes `x`, then `w`, and has arguments N and K."""
-    x, w, *_ = [argument for argument in named.values() if argument.dims] + [Argument()]
-    n, k = (int(named[size].value) if size in named else 0 for size in "NK")
+    tensors = [argument for argument in arguments.values() if argument.dims]
+    x, w = [*tensors, Argument()][:2]  # `w` is empty if the kernel takes a single tensor
+    n = int(arguments["N"].value) if "N" in arguments else 0
+    k = int(arguments["K"].value) if "K" in arguments else 0
+    # The weights may be passed as N x K or as K x N.
     if len(w.dims) != 2 or x.dims[-1] != k or sorted(w.dims) != sorted((n, k)):
         raise TuneError("its weights are packed or batched")
-    scales = (argument for name, argument in named.items() if _TRITON_WEIGHT_SCALE.fullmatch(name))
-    bias = named.get("bias_ptr", Argument())
-    given = (x, Argument((n, k), w.type), next(scales, Argument()), bias)
-    return problem_of(GemmOp(w_scale=2, bias=3), Arguments(enumerate(given)))
+    scale_names = [name for name in arguments if _TRITON_WEIGHT_SCALE.fullmatch(name)]
+    w_scale = arguments[scale_names[0]] if scale_names else Argument()
+    bias = arguments.get("bias_ptr", Argument())
+    positional = Arguments(enumerate((x, Argument((n, k), w.type), w_scale, bias)))
+    return problem_of(GemmOp(x=0, w=1, w_scale=2, bias=3), positional)

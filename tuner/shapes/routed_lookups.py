@@ -1,4 +1,9 @@
-"""Finds the lookup that a server's route leads to, so that totals count only rows that it reads."""
+"""Picks the lookup for each call of a server, so that only the rows which the server reads count.
+
+A route is the op that a server calls for a layer, and the consumer whose table that op reads. In
+one model, the experts may read AITER's table, `lm_head` may read TunableOp's, and a third layer may
+read no table. `lookup_for` turns the command's own lookup, called `usual` here, into the route's.
+"""
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
@@ -30,25 +35,28 @@ def lookup_for(usual: Lookup, route: Route | None) -> Lookup:
     if not route.consumer:
         return _NoLookup(usual, route)
     if route.consumer == AITER:
-        kind = _RoutedLookup if usual.exporter.install else _LookupWithoutAiter
-        return kind(usual, usual.exporter)
+        if not usual.exporter.install:
+            return _LookupWithoutAiter(usual, usual.exporter)
+        return _RoutedLookup(usual, usual.exporter)
     if route.can_move and usual.exporter.install:
-        return _LookupOfMovingLayers(usual, CONSUMERS[TUNABLEOP]())
+        return _TunableOpOrAiterLookup(usual, CONSUMERS[TUNABLEOP]())
     return _RoutedLookup(usual, CONSUMERS[route.consumer]())
 
 
 def sift(usual: Lookup, shapes: Sequence[Shape]) -> dict[Obstacle, list[Shape]]:
-    """Finds each series' obstacle, if it has one, and groups the shapes by obstacle."""
+    """Returns the shapes that tuning cannot help, grouped by the obstacle that stops them."""
     stopped: dict[Obstacle, list[Shape]] = {}
-    for same in grouped(shapes, lambda s: (s.problem.op, s.problem.series, s.route)).values():
-        smallest = min(same, key=lambda shape: shape.problem.size)
+    # An obstacle applies to a whole series, which is one layer's shape at any size.
+    by_series = grouped(shapes, lambda shape: (shape.problem.op, shape.problem.series, shape.route))
+    for series_shapes in by_series.values():
+        smallest = min(series_shapes, key=lambda shape: shape.problem.size)
         if obstacle := lookup_for(usual, smallest.route).obstacle(smallest.problem):
-            stopped.setdefault(obstacle, []).extend(same)
+            stopped.setdefault(obstacle, []).extend(series_shapes)
     return stopped
 
 
 class _RoutedLookup(Lookup):
-    """Another consumer's lookup in the same tables, for the same card."""
+    """A lookup that shares the tables and the GPU of `usual`, but has the route's consumer."""
 
     def __init__(self, usual: Lookup, consumer: Consumer) -> None:
         super().__init__(consumer, None, usual.device, usual.exporter)
@@ -70,7 +78,7 @@ class _RoutedLookup(Lookup):
 
 
 class _LookupWithoutAiter(_RoutedLookup):
-    """Stands for AITER's lookup on a machine that has no AITER to take the tables from."""
+    """Replaces AITER's lookup when no AITER is installed, and so finds no row."""
 
     def find(self, shape: Shape) -> ShapeAnswer:
         return ShapeAnswer(
@@ -88,7 +96,7 @@ class _LookupWithoutAiter(_RoutedLookup):
 
 
 class _NoLookup(_RoutedLookup):
-    """Stands for a call that reads none of our tables."""
+    """The lookup for a call that reads no table that tune writes. It finds no row."""
 
     def __init__(self, usual: Lookup, route: Route) -> None:
         super().__init__(usual, usual.consumer)
@@ -106,8 +114,13 @@ class _NoLookup(_RoutedLookup):
         )
 
 
-class _LookupOfMovingLayers(_RoutedLookup):
-    """Looks a layer up in AITER's table if an export moves it there, and else in TunableOp's."""
+class _TunableOpOrAiterLookup(_RoutedLookup):
+    """The lookup for a layer that an export can move from torch to AITER.
+
+    vLLM runs a rowwise fp8 layer with torch, which reads TunableOp's table, until AITER's table has
+    any row for the layer. It then runs the layer with AITER at every size. So this lookup uses our
+    AITER rows if an export would include them, and otherwise uses TunableOp's rows.
+    """
 
     def find(self, shape: Shape) -> ShapeAnswer:
         install = self.exporter.install
@@ -115,17 +128,22 @@ class _LookupOfMovingLayers(_RoutedLookup):
         assert isinstance(shape.problem, Gemm)
         call = common.preshuffled(shape.problem)
         move = self._moves.get(call.resized(1))
-        if move and (row := serving_row(move.serving, install, call)):
+        row = serving_row(move.serving, install, call) if move else None
+        if row:
             tier = Tier.EXACT if row.problem.size == call.size else Tier.PADDED
             return ShapeAnswer(shape, tier, row, "an export moves this layer to AITER")
-        found = super().find(shape)
-        if move and move.why_not and not found.remark:
-            return replace(found, remark=f"AITER's rows are held back: {move.why_not}")
-        return found
+        answer = super().find(shape)
+        if move and move.why_not and not answer.remark:
+            return replace(answer, remark=f"AITER's rows are held back: {move.why_not}")
+        return answer
 
     @functools.cached_property
     def _moves(self) -> dict[Problem, Move]:
+        """An export's decision on each layer that could move, by the layer's problem at size 1."""
         assert self.exporter.install
-        offers = offers_of(self.tables, AITER, [self.device])
-        moves = decide_moves(self.tables, offers, self.exporter.install, Permissions())
-        return {move.offered[0][0].problem.resized(1): move for move in moves}
+        rows_to_export = offers_of(self.tables, AITER, [self.device])
+        move_by_layer = {}
+        for move in decide_moves(self.tables, rows_to_export, self.exporter.install, Permissions()):
+            any_row = move.offered[0][0]  # `offered` has a list of rows for each size of the layer
+            move_by_layer[any_row.problem.resized(1)] = move
+        return move_by_layer

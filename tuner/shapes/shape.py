@@ -1,9 +1,14 @@
-"""Defines `Shape`, a problem with its place in a model, and the options for reading a source."""
+"""Defines `Shape`, a problem with its place in a model, and the `Options` for reading a source.
+
+A problem is one call's sizes and types. A source is a model, a log, a trace, a recording or a list.
+A problem's size is its token count (M for a GEMM), and its series is the same problem at any size.
+A bucket is a size that a lookup rounds other sizes up to, such as 64 for 48.
+"""
 
 import enum
+import itertools
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from tuner import values
 from tuner.devices import DEFAULT_TARGET, Device
@@ -26,6 +31,7 @@ FIRST_GPU = "_rank0"
 """This suffix marks a variant of a layer that only the first GPU runs, such as one with a bias."""
 
 Note = Callable[[str], None]
+"""A callback that shows the user a remark, such as what a reader had to leave out."""
 
 
 class Server(values.StrEnum):
@@ -46,7 +52,10 @@ class Shape:
     route: Route | None = None
     """What the server does with the call. It is None if no server was named."""
     batch: int = 0
-    """The tokens of the forward pass, where a server pads them or adds those of other ranks."""
+    """The tokens of the forward pass if they differ from the problem's size, and otherwise 0.
+
+    They differ when a server pads the batch, or gathers the tokens of several ranks.
+    """
 
     @property
     def tokens(self) -> int:
@@ -58,6 +67,7 @@ class Shape:
         return Shape(self.problem.resized(size), self.calls, self.layer, route=self.route)
 
     def document(self) -> dict[str, object]:
+        """Returns the shape's fields as JSON output and shape lists have them."""
         fields = {"op": self.problem.op, **self.problem.fields()}
         if self.profiled_us:
             fields["profiled_us"] = round(self.profiled_us, 3)
@@ -85,6 +95,7 @@ class Options:
     dp: int = 1
     """The ranks of DP attention, each of which has its own batch."""
     ep: int = 1
+    """GPUs that the experts are spread over."""
     fuse_shared: bool = False
     """Whether shared experts are fused into the MoE kernel, whatever the server's default."""
     server: Server | None = None
@@ -92,11 +103,11 @@ class Options:
     uses_aiter: bool | None = None
     """Whether the server has AITER on. None reads its switch from the environment."""
     tuned_for: str | None = None
-    """The word after `--for`: the name of a server or of a consumer."""
+    """The value of `--for`: a server, or a consumer (a reader of tables) such as `aiter`."""
     tokens: tuple[int, ...] = ()
-    """The sizes that replace every source's own."""
+    """The value of `--tokens`. If it is given, these sizes replace the sizes in every source."""
     with_graph_sizes: bool = False
-    """Whether a model's sizes include those of the server's graphs, even without buckets."""
+    """Whether a model gets the batch sizes of the server's graphs even with `Buckets.NONE`."""
     ops: tuple[str, ...] = ()
     """The ops to keep. Empty means `DEFAULT_OPS` for a model, and every op for a file."""
     dtype: str = ""
@@ -112,7 +123,7 @@ class Options:
 
     @property
     def family_cells(self) -> dict[str, str]:
-        """The cells that these flags fill in where a list or a log lacks them."""
+        """`--dtype`, `--scale` and `--preshuffle` as text, for lists and logs that lack them."""
         given = {"dtype": self.dtype, "scale": self.scale, "preshuffle": cell(self.preshuffle)}
         return {name: text for name, text in given.items() if text}
 
@@ -130,9 +141,15 @@ def series_title(problem: Problem) -> str:
 
 def series_words(problem: Problem, *, sizes: bool) -> str:
     """Returns the part of the title that is sizes, such as `N=4096 K=512`, or else the rest."""
-    names = {column.name for column in problem.columns() if column.parse is values.size}
-    words = series_title(problem).split()
-    return " ".join(word for word in words if (word.partition("=")[0] in names) == sizes)
+    size_names = {column.name for column in problem.columns() if column.parse is values.size}
+    size_words, other_words = [], []
+    for word in series_title(problem).split():
+        name, _, _value = word.partition("=")
+        if name in size_names:
+            size_words.append(word)
+        else:
+            other_words.append(word)
+    return " ".join(size_words if sizes else other_words)
 
 
 def in_bucket(problem: Problem) -> Problem:
@@ -140,21 +157,28 @@ def in_bucket(problem: Problem) -> Problem:
     run, tuned = problem.as_run(DEFAULT_TARGET), problem.as_tuned(DEFAULT_TARGET)
     if tuned == run:
         return problem
-    moved: dict[str, Any] = dict(tuned.fields().items() - run.fields().items())
-    return replace(problem, **moved)
+    # Both versions have the device's defaults, so only the rounded fields differ between them.
+    run_fields = run.fields()
+    rounded = {name: value for name, value in tuned.fields().items() if value != run_fields[name]}
+    return replace(problem, **rounded)
 
 
 def distinct(shapes: Iterable[Shape]) -> list[Shape]:
-    """Returns each shape once. Repeats are not added up, so naming a source twice is harmless."""
-    found: dict[tuple[Problem, Route | None], Shape] = {}
+    """Returns each shape once. Of repeats, the shape with the most calls is kept.
+
+    The calls are not added up, so naming a source twice is harmless.
+    """
+    kept: dict[tuple[Problem, Route | None], Shape] = {}
     for shape in shapes:
-        first = found.setdefault((shape.problem, shape.route), shape)
-        if shape.calls > first.calls:
-            found[shape.problem, shape.route] = replace(shape, layer=shape.layer or first.layer)
-    return list(found.values())
+        key = (shape.problem, shape.route)
+        earlier = kept.setdefault(key, shape)
+        if shape.calls > earlier.calls:
+            kept[key] = replace(shape, layer=shape.layer or earlier.layer)
+    return list(kept.values())
 
 
 def parse_tp(text: str) -> tuple[int, ...]:
+    """Parses a list such as `4,8`, and drops repeated values."""
     return tuple(dict.fromkeys(map(values.size, text.split(","))))
 
 
@@ -179,21 +203,33 @@ def parse_tokens(text: str) -> tuple[int, ...]:
         low, high = values.size(first), values.size(last or first)
         if low > high:
             raise ValueError("write a range with its smaller end first, such as 1..8192")
-        sizes |= {low, high, *(2**power for power in range(31) if low < 2**power < high)}
+        sizes.update((low, high), powers_of_two_between(low, high))
     return tuple(sorted(sizes))
 
 
-def served_between(sizes: Collection[int], server: Server | None, model_type: str) -> set[int]:
-    """Returns each graph size whose two surrounding powers of two are both in `sizes`.
+def powers_of_two_between(low: int, high: int) -> list[int]:
+    """Returns the powers of two above `low` and below `high`, up to 2**30."""
+    return [2**power for power in range(31) if low < 2**power < high]
 
-    Without a server, the graph sizes of both servers are used.
+
+def served_between(sizes: Collection[int], server: Server | None, model_type: str) -> set[int]:
+    """Returns the batch sizes that a server runs between neighbouring powers of two in `sizes`.
+
+    For example, if `sizes` has 32 and 64, the result has graph sizes such as 40, 48 and 56. Without
+    a server, the graph sizes of both servers are used.
     """
-    of_both = (size for graphs in GRAPH_SIZES.values() for size in graphs)
-    served = served_sizes(server, model_type) if server else of_both
-    above = {size: values.next_power_of_two(size) for size in served}
-    return {size for size, power in above.items() if {power, power // 2} <= {*sizes}}
+    if server:
+        served = set(served_sizes(server, model_type))
+    else:
+        served = set(itertools.chain.from_iterable(GRAPH_SIZES.values()))
+    between = set()
+    for size in served:
+        power_above = values.next_power_of_two(size)
+        if power_above in sizes and power_above // 2 in sizes:
+            between.add(size)
+    return between
 
 
 def buckets_of(sizes: Iterable[int]) -> dict[int, int | None]:
-    """Returns each size's next power of two, at which a row of dispatch serves it."""
+    """Maps each size to its next power of two, which is its bucket in tune's own lookup."""
     return {size: min(values.next_power_of_two(size), 2**30) for size in sizes}

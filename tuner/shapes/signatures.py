@@ -1,4 +1,9 @@
-"""Turns the arguments of an op's call into a problem, for traces and recordings."""
+"""Turns the arguments of a GEMM or MoE call into a problem: the call's sizes, types and layout.
+
+A profiler's trace and a file of `tune record` both give an op's name, and the dimensions and type
+of each argument. `OPS` says at which positions each op of torch, AITER, vLLM and SGLang takes its
+activations `x`, its weights `w`, and so on. `traces.py` and `recordings.py` call `problem_of`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +19,7 @@ from tuner.ops.problem import Problem
 from tuner.shapes.blas import with_row_stride
 
 PLACE = "a call"
+"""`from_cells` starts its errors with this text, which `problem_of` removes."""
 
 # The profiler writes the C++ names of types, and the recorder writes torch's Python names.
 _TYPES = {
@@ -24,11 +30,18 @@ _TYPES = {
     "c10::Float8_e4m3fn": "fp8",
     "c10::Float8_e4m3fnuz": "fp8",
     "signed char": "int8",
-    **dict.fromkeys(("c10::Float4_e2m1fn_x2", "unsigned char", "torch.uint8"), "fp4"),
+    "c10::Float4_e2m1fn_x2": "fp4",
+    # Packed fp4 is often passed as plain bytes.
+    "unsigned char": "fp4",
+    "torch.uint8": "fp4",
 }
 # The profiler writes an argument that names a type as its number in torch's `ScalarType`.
 _SCALAR_TYPES = {"5": "fp16", "6": "fp32", "15": "bf16", **dtypes.SPELLINGS}
 _INDEX_TYPES = ("int", "long int", "bool", "torch.int32", "torch.int64", "torch.bool")
+# The positions of two arguments of AITER's `fused_moe`.
+_AITER_ACTIVATION_POSITION = 6
+_AITER_WEIGHT_FIRST_POSITION = 8
+# The values of AITER's enum of activations.
 _AITER_ACTIVATIONS = {"0": "silu", "1": "gelu", "2": "swiglu", "3": "situv2", "4": "gelu_tanh"}
 
 
@@ -47,7 +60,7 @@ class Argument(NamedTuple):
 
 
 class Arguments(dict[int | None, Argument]):
-    """A call's arguments by position. An argument that the call lacks reads as an empty one."""
+    """A call's arguments by position. An argument that the call lacks reads as `Argument()`."""
 
     def __missing__(self, _: int | None) -> Argument:
         return Argument()
@@ -64,105 +77,158 @@ class GemmOp:
     out: int | None = None
     """The position of the result's tensor, or of an argument that names its type."""
     k_by_n: bool = False
-    """The weights are passed transposed, as in `x @ w.T`."""
+    """Whether the op takes the weights as K x N, which is the transposed view in `x @ w.T`."""
     preshuffle: bool = False
+    """Whether the op's weights are always preshuffled."""
     preshuffle_flag: int | None = None
+    """The position of a boolean argument that says whether the weights are preshuffled."""
 
     def problem(self, arguments: Arguments) -> Problem:
         x, w, out = arguments[self.x], arguments[self.w], arguments[self.out]
         *batch, n, k = w.dims
         if self.k_by_n:
             n, k = k, n
+            # A linear layer's weights are contiguous along K.
             if w.strides and w.strides[-2] != 1 and k > 1:
                 raise TuneError("its weights are not laid out as a linear layer's")
         if x.dtype != w.dtype:
             raise TuneError(f"no kernel multiplies {x.dtype} by {w.dtype}")
         if w.dtype == "fp32":
             raise TuneError("no kernel multiplies fp32")
-        count = math.prod(batch)
+        batch_count = math.prod(batch)
         cells = {
-            "B": count,
-            "M": math.prod(x.dims[:-1]) // count,
+            "B": batch_count,
+            "M": math.prod(x.dims[:-1]) // batch_count,
             "N": n,
             "K": k * dtypes.values_per_element(w.dtype),
             "dtype": w.dtype,
             "out_dtype": out.dtype if out.dims else _SCALAR_TYPES.get(out.value, ""),
-            "scale": _scale(w.dtype, arguments[self.w_scale], count, n, k),
+            "scale": _scale_kind(w.dtype, arguments[self.w_scale], batch_count, n, k),
             "preshuffle": self.preshuffle or arguments[self.preshuffle_flag].value == "True",
             "bias": _is_bias(arguments[self.bias]),
         }
         gemm = Gemm.from_cells({name: str(cell) for name, cell in cells.items()}, PLACE)
-        return with_row_stride(gemm, w.strides[-1 if self.k_by_n else -2] if w.strides else 0)
+        if not w.strides:
+            return gemm
+        stride_along_n = w.strides[-1] if self.k_by_n else w.strides[-2]
+        return with_row_stride(gemm, stride_along_n)
 
 
 @dataclass(frozen=True)
 class MoeOp:
-    """A MoE op whose first arguments are `x`, `w1`, `w2`, the routing weights and the ids."""
+    """A MoE op whose first arguments are `x`, `w1`, `w2`, the routing weights and the experts' ids.
+
+    The later arguments differ between ops, so most are recognised by their dimensions and types.
+    """
 
     is_aiters: bool
+    """Whether the op has the arguments of AITER's `fused_moe`, whose weights are preshuffled."""
     preshuffle_flag: int | None = None
+    """The position of a boolean argument that says whether the weights are preshuffled."""
 
     def problem(self, arguments: Arguments) -> Problem:
-        x, w1, w2, _, ids = (arguments[place] for place in range(5))
-        (experts, rows, columns), (_, model_dim, packed_inter_dim) = w1.dims, w2.dims
-        packing = model_dim // columns
-        rest = [*arguments.values()][5:]
-        tensors = [a for a in rest if list(a.dims[:1]) == [experts] and a.type not in _INDEX_TYPES]
-        biases = [a for a in tensors if list(a.dims) == [experts, model_dim]]
-        is_biased = self.is_aiters and len(tensors) > 2 and bool(biases)
-        w_scale = next(iter(tensors), Argument())
+        x, w1, w2, ids = arguments[0], arguments[1], arguments[2], arguments[4]
+        later_arguments = list(arguments.values())[5:]
+        local_experts, w1_rows, packed_model_dim = w1.dims
+        _, model_dim, packed_inter_dim = w2.dims
+        # Narrow weights are packed along K, with several values in each element.
+        packing = model_dim // packed_model_dim
+        inter_dim = packed_inter_dim * packing
+
+        # Scales and biases have an entry for each expert. The first such tensor is w1's scale.
+        per_expert = [
+            argument
+            for argument in later_arguments
+            if list(argument.dims[:1]) == [local_experts] and argument.type not in _INDEX_TYPES
+        ]
+        w_scale = per_expert[0] if per_expert else Argument()
+        # A rowwise scale of w2 can have the shape of a bias, so a bias needs more than two tensors.
+        has_bias_shape = any(list(t.dims) == [local_experts, model_dim] for t in per_expert)
+        has_bias = self.is_aiters and len(per_expert) > 2 and has_bias_shape
+
+        # Packed weights are int4 if their scales are ordinary floats. MXFP4's scales are e8m0.
         is_int4 = packing > 1 and w_scale.dtype in ("bf16", "fp16", "fp32")
         weight_dtype = "int4" if is_int4 else w1.dtype
-        scale = _scale(weight_dtype, w_scale, experts, rows, model_dim)
-        activation = arguments[6].value if self.is_aiters else "0"
-        activation = _AITER_ACTIVATIONS.get(activation, activation)
-        keeps_16_bits = is_int4 or (weight_dtype == "fp4" and activation != "silu")
-        dtype = "fp8" if is_int4 and scale == "rowwise" else x.dtype if keeps_16_bits else w1.dtype
-        # Under expert parallelism, the call has a map or a mask with an entry for every expert.
-        maps = [a.dims[0] for a in rest if len(a.dims) == 1 and a.type in _INDEX_TYPES]
-        ep = max(1, round(max(maps, default=0) / experts))
-        is_shuffled = self.is_aiters or arguments[self.preshuffle_flag].value == "True"
+        scale = _scale_kind(weight_dtype, w_scale, local_experts, w1_rows, model_dim)
+        activation = self._activation(arguments)
+        # The op quantises `x` itself, so the type in the products must be inferred.
+        if is_int4 and scale == "rowwise":
+            dtype = "fp8"
+        elif is_int4 or (weight_dtype == "fp4" and activation != "silu"):
+            dtype = x.dtype
+        else:
+            dtype = w1.dtype
+
+        ep = _expert_parallel_size(later_arguments, local_experts)
+        weight_first = self.is_aiters and arguments[_AITER_WEIGHT_FIRST_POSITION].value == "True"
         cells = {
             "tokens": ids.dims[0],
             "model_dim": model_dim,
-            "inter_dim": packed_inter_dim * packing,
-            "experts": experts * ep,
+            "inter_dim": inter_dim,
+            "experts": local_experts * ep,
             "topk": ids.dims[1],
             "dtype": dtype,
             "weight_dtype": weight_dtype,
             "out_dtype": "fp16" if x.dtype == "fp16" else "bf16",
             "scale": scale,
-            "preshuffle": "1" if is_shuffled else "0" if self.preshuffle_flag else "",
+            "preshuffle": self._preshuffle_cell(arguments),
             "activation": activation,
-            "gated": rows != packed_inter_dim * packing,
-            "weight_first": self.is_aiters and arguments[8].value == "True",
-            "bias": is_biased,
+            "gated": w1_rows != inter_dim,
+            "weight_first": weight_first,
+            "bias": has_bias,
             "ep": ep,
             # AITER assumes that each token's last id is a masked expert. The servers append none.
             "no_masked_slot": self.is_aiters and ep > 1,
         }
         return Moe.from_cells({name: str(cell) for name, cell in cells.items()}, PLACE)
 
+    def _activation(self, arguments: Arguments) -> str:
+        """Returns the activation. Only AITER's op records it, so silu is assumed for the others."""
+        if not self.is_aiters:
+            return "silu"
+        value = arguments[_AITER_ACTIVATION_POSITION].value
+        return _AITER_ACTIVATIONS.get(value, value)
+
+    def _preshuffle_cell(self, arguments: Arguments) -> str:
+        """Returns "1" or "0", or "" for the device's default if the call does not say."""
+        if self.is_aiters or arguments[self.preshuffle_flag].value == "True":
+            return "1"
+        return "0" if self.preshuffle_flag else ""
+
+
+def _expert_parallel_size(arguments: Sequence[Argument], local_experts: int) -> int:
+    """Returns how many GPUs share the experts.
+
+    Under expert parallelism, the call has a map or a mask that covers the experts of all GPUs.
+    """
+    map_lengths = [a.dims[0] for a in arguments if len(a.dims) == 1 and a.type in _INDEX_TYPES]
+    all_experts = max(map_lengths, default=0)
+    return max(1, round(all_experts / local_experts))
+
 
 def _is_bias(added: Argument) -> bool:
     """Returns whether `added` is one row. `addmm` can also add a matrix, such as a residual."""
     if len(added.dims) < 2:
         return bool(added.dims)
-    return bool(added.dims[-2] == 1 or (added.strides and added.strides[-2] == 0))
+    is_broadcast = bool(added.strides) and added.strides[-2] == 0
+    return bool(added.dims[-2] == 1 or is_broadcast)
 
 
-def _scale(dtype: str, w_scale: Argument, matrices: int, n: int, k: int) -> str:
+def _scale_kind(dtype: str, w_scale: Argument, matrices: int, n: int, k: int) -> str:
     """Returns the kind of scale, which follows from how many scales each n x k matrix has."""
     if dtype not in dtypes.BYTES or not dtypes.is_quantised(dtype) or dtype == "fp4":
-        return ""
-    count = math.prod(w_scale.dims) / matrices
-    if count == n * k / scaling.MX_BLOCK:
+        return ""  # the type's default applies
+    scales_per_matrix = math.prod(w_scale.dims) / matrices
+    if scales_per_matrix == n * k / scaling.MX_BLOCK:
         return "block32"
-    # An expert's gate and up projections may have a scale each.
-    return "rowwise" if count == n else "tensor" if count <= 1 + (matrices > 1) else "block"
+    if scales_per_matrix == n:
+        return "rowwise"
+    # An expert's gate and up projections are one matrix, but may have a tensor scale each.
+    max_tensor_scales = 2 if matrices > 1 else 1
+    return "tensor" if scales_per_matrix <= max_tensor_scales else "block"
 
 
-_ADDED = GemmOp(bias=0, x=1, w=2, k_by_n=True)
+_ADDMM = GemmOp(bias=0, x=1, w=2, k_by_n=True)
 _SCALED = GemmOp(w_scale=3, bias=4, out=5)
 _BLOCK_SCALED = GemmOp(w_scale=3, out=4)
 _PRESHUFFLED = GemmOp(w_scale=3, bias=4, out=5, preshuffle=True)
@@ -172,8 +238,8 @@ OPS: dict[str, GemmOp | MoeOp] = {
     "aten::linear": GemmOp(bias=2),
     "aten::mm": GemmOp(out=2, k_by_n=True),
     "aten::bmm": GemmOp(out=2, k_by_n=True),
-    "aten::addmm": _ADDED,
-    "aten::_addmm_activation": _ADDED,
+    "aten::addmm": _ADDMM,
+    "aten::_addmm_activation": _ADDMM,
     "aten::_scaled_mm": GemmOp(w_scale=3, bias=4, out=6, k_by_n=True),
     "aten::_scaled_mm_v2": GemmOp(w_scale=5, bias=8, out=9, k_by_n=True),
     "tuner::gemm": GemmOp(w_scale=3, bias=4, out=6, preshuffle_flag=7),
@@ -213,7 +279,8 @@ def problem_of(op: GemmOp | MoeOp, arguments: Arguments) -> Problem | None:
     Raises:
         TuneError: If no kernel of ours computes the call, or its arguments are not as expected.
     """
-    if any(0 in arguments[place].dims for place in (0, 1)):
+    # Every op takes its activations as its first or second argument.
+    if 0 in arguments[0].dims or 0 in arguments[1].dims:
         return None
     try:
         return op.problem(arguments)

@@ -1,4 +1,13 @@
-"""Turns models, logs, traces, recordings and lists into shapes. Start at `load_shapes`."""
+"""Turns the sources that a user names into the shapes to tune. Start at `load_shapes`.
+
+A source is a model, a log, a profiler's trace, a file of `tune record`, a shape list or a folder of
+tables. Each source is read, given routes if a server is named, and rounded to buckets:
+
+- A route is the op that the server calls for a layer. `with_moves` adds a second call for a layer
+  that a tuned row would move from torch to AITER.
+- A series is one layer's shape at any size, and is stored as its `Shape` at size 1.
+- A bucket is a size that a lookup rounds other sizes up to, so only buckets need tuning.
+"""
 
 import enum
 import os
@@ -47,8 +56,11 @@ Sources = Iterable[str | os.PathLike[str]]
 
 class SourceKind(enum.Enum):
     NAME = enum.auto()
+    """A built-in model, such as `llama-70b`."""
     HUB = enum.auto()
+    """A model's id on Hugging Face."""
     CONFIG = enum.auto()
+    """A `config.json`, or a model's folder."""
     LIST = enum.auto()
     TABLES = enum.auto()
     LOG = enum.auto()
@@ -61,7 +73,7 @@ MODELS = (SourceKind.NAME, SourceKind.HUB, SourceKind.CONFIG)
 
 @dataclass(frozen=True)
 class SourceShapes:
-    """Holds the shapes of one source. A model gives one of these for each value of `tp`."""
+    """Holds a workload: the shapes of one source, or of a model at one value of `tp`."""
 
     name: str
     source: SourceKind
@@ -81,11 +93,11 @@ class SourceShapes:
 
     def on(self, device: Device, note: Note) -> "SourceShapes":
         """Returns the workload, without a trace's times if another GPU made the trace."""
-        others = [str(gpu) for gpu in self.gpus if not gpu.could_be(device)]
-        if not others:
+        other_gpus = [str(gpu) for gpu in self.gpus if not gpu.could_be(device)]
+        if not other_gpus:
             return self
         note(
-            f"{self.name} comes from {min(others)}, and this answer is for "
+            f"{self.name} comes from {min(other_gpus)}, and this answer is for "
             f"another, {device.card} ({device.folder}); name yours with --target."
         )
         return replace(self, shapes=[replace(s, profiled_us=None) for s in self.shapes])
@@ -104,8 +116,8 @@ def load_shapes(
             tables.
         options: How a model is served, and which sizes and ops to keep.
         note: Is called with a message for whatever is left out, moved or assumed.
-        lookup: The lookup whose buckets the sizes are moved to. The default is dispatch's buckets,
-            plus any size at which a row of the installed AITER would hide ours.
+        lookup: The lookup whose buckets the sizes are rounded to. The default is powers of two,
+            plus any size at which a row of the installed AITER would hide a tuned row.
 
     Raises:
         TuneError: If a source cannot be read, or none has a shape.
@@ -123,17 +135,21 @@ def load_workloads(
     """Loads sources as `load_shapes` does, and keeps each source's shapes apart."""
     kinds = {path: classify(path) for path in map(Path, sources)}
     is_split = options.each_tp != (1,) or options.ep > 1 or options.dp > 1 or options.fuse_shared
-    if is_split and not {*MODELS} & {*kinds.values()}:
+    has_model = any(kind in MODELS for kind in kinds.values())
+    if is_split and not has_model:
         note("--tp, --dp, --ep and --fuse-shared apply to models; these shapes are one GPU's.")
-    notes: dict[str, None] = {}
+    # Notes are collected first, so that a note which several sources share is shown once.
+    notes: list[str] = []
     workloads = []
     for path, kind in kinds.items():
-        own = with_server(options, is_model=kind in MODELS)
-        notes |= dict.fromkeys(route_notes(own))
-        for found in _load(path, kind, own, Bucketing(own, lookup), notes.setdefault):
-            shapes = [s for s in found.shapes if not options.ops or s.problem.op in options.ops]
-            workloads += [replace(found, shapes=shapes, server=own.server)] if shapes else []
-    for text in notes:
+        source_options = with_server(options, is_model=kind in MODELS)
+        notes += route_notes(source_options)
+        bucketing = Bucketing(source_options, lookup)
+        for workload in _load(path, kind, source_options, bucketing, notes.append):
+            shapes = [s for s in workload.shapes if not options.ops or s.problem.op in options.ops]
+            if shapes:
+                workloads.append(replace(workload, shapes=shapes, server=source_options.server))
+    for text in dict.fromkeys(notes):
         note(text)
     if not workloads:
         wanted = " or ".join(options.ops) or "tunable"
@@ -142,7 +158,10 @@ def load_workloads(
 
 
 def recorded_on(sources: Sources, usual: Device) -> Device:
-    """Returns the card that the logs, traces and recordings all name, preferring `usual`."""
+    """Returns the GPU that the logs, traces and recordings were made on.
+
+    The result is `usual` if the files agree with `usual`, or if they agree with no known card.
+    """
     readers = {
         SourceKind.LOG: logs.gpus_of,
         SourceKind.TRACE: traces.gpus_of,
@@ -152,23 +171,26 @@ def recorded_on(sources: Sources, usual: Device) -> Device:
     for path in filter(os.path.isfile, map(Path, sources)):
         if read := readers.get(classify(path)):
             gpus |= read(path)
-    cards = (usual, *CARDS.values())
-    return next((card for card in cards if all(gpu.could_be(card) for gpu in gpus)), usual)
+    for card in (usual, *CARDS.values()):
+        if all(gpu.could_be(card) for gpu in gpus):
+            return card
+    return usual
 
 
 def classify(path: Path) -> SourceKind:
+    """Returns what kind of source a name or a path is."""
     # A local checkpoint beats a built-in model of the same name, since its quantisation may differ.
-    is_own = any(map(os.path.isfile, (path, path / CONFIG_FILE)))
-    if not is_own and builtin_config(str(path)):
+    is_local = any(map(os.path.isfile, (path, path / CONFIG_FILE)))
+    if not is_local and builtin_config(str(path)):
         return SourceKind.NAME
     if is_hub_id(str(path)):
         return SourceKind.HUB
     try:
         if path.is_dir():
-            return SourceKind.CONFIG if is_own else SourceKind.TABLES
+            return SourceKind.CONFIG if is_local else SourceKind.TABLES
         if path == logs.STANDARD_INPUT or path.is_fifo() or path.is_char_device():
             return SourceKind.LOG
-        path.stat()
+        path.stat()  # raises if the file is missing
     except OSError as error:
         raise TuneError(
             f"cannot read {path}: {error.strerror}; name a config.json, a log, a trace, a shape "
@@ -187,80 +209,89 @@ def _classify_file(suffix: str, head: bytes) -> SourceKind:
     text = head.decode("utf-8-sig", errors="replace")
     if suffix == ".json" or re.match(r'\s*\{\s*\n[^\0]*"hidden_size"', text):
         return SourceKind.CONFIG
-    top = text.splitlines()[: csvfile.MAX_LINES_ABOVE_HEADER]
-    names = (re.split(f"[{csvfile.SEPARATORS}]", line.replace('"', "")) for line in top)
-    is_list = suffix in (".csv", ".tsv") or any(map(lists.is_header, names))
+    top_lines = text.splitlines()[: csvfile.MAX_LINES_ABOVE_HEADER]
+    rows = (re.split(f"[{csvfile.SEPARATORS}]", line.replace('"', "")) for line in top_lines)
+    is_list = suffix in (".csv", ".tsv") or any(lists.is_header(row) for row in rows)
     return SourceKind.LIST if is_list else SourceKind.LOG
 
 
 def _load(
     path: Path, kind: SourceKind, options: Options, bucketing: Bucketing, note: Note
 ) -> Iterator[SourceShapes]:
+    """Yields a source's workload, or a model's workload for each value of `--tp`."""
     if kind in MODELS:
-        config = _config(path, kind)
+        config = _read_model_config(path, kind)
         for tp in options.each_tp:
-            shapes = _model(config, options, tp, bucketing, note)
+            shapes = _bucketed_model_shapes(config, options, tp, bucketing, note)
             model = config, replace(options, tp=tp)
             yield SourceShapes(_model_name(path, options, tp), kind, shapes, model=model)
     elif kind is SourceKind.TRACE:
         trace = traces.read_trace(path, note)
-        shapes = _traced(trace.shapes, options, bucketing)
+        shapes = _bucketed_trace_shapes(trace.shapes, options, bucketing)
         yield SourceShapes(str(path), kind, shapes, trace.gpus, unread=trace.unread)
     elif kind is SourceKind.RECORDING:
-        yield _recorded(path, options, bucketing, note)
+        yield _load_recording(path, options, bucketing, note)
     elif kind is SourceKind.LOG:
-        yield _logged(path, options, bucketing, note)
+        yield _load_log(path, options, bucketing, note)
     else:
-        yield _list(path, kind, options, bucketing, note)
+        yield _load_list(path, kind, options, bucketing, note)
 
 
-def _list(
+def _load_list(
     path: Path, kind: SourceKind, options: Options, bucketing: Bucketing, note: Note
 ) -> SourceShapes:
-    shapes = _routed(_listed(path, kind, options), Router(options).listed, options)
+    shapes = _read_list_or_tables(path, kind, options)
+    shapes = _with_routes(shapes, Router(options).listed, options)
     if options.buckets is Buckets.LOGS_AND_LISTS or options.tokens:
         is_bucketed = not options.tokens
-        shapes = _resized(path, _by_series(shapes), bucketing, note, is_bucketed=is_bucketed)
+        shapes = _shapes_at_sizes(
+            path, _sizes_by_series(shapes), bucketing, note, is_bucketed=is_bucketed
+        )
     return SourceShapes(path.name or str(path), kind, shapes)
 
 
-def _logged(path: Path, options: Options, bucketing: Bucketing, note: Note) -> SourceShapes:
+def _load_log(path: Path, options: Options, bucketing: Bucketing, note: Note) -> SourceShapes:
     log = logs.read_log(path, options.family_cells, note)
-    groups = {Shape(problem): sizes for problem, sizes in log.observed.items()}
+    sizes_by_series = {Shape(problem): sizes for problem, sizes in log.observed.items()}
     is_bucketed = options.buckets is not Buckets.NONE
     if log.logged_once and not options.tokens:
         cause = f"{path} has one size for each GEMM, since newer AITERs log only the first miss"
         if is_bucketed:
-            groups |= {Shape(series): set(DEFAULT_TOKENS) for series in log.logged_once}
+            sizes_by_series |= {Shape(series): set(DEFAULT_TOKENS) for series in log.logged_once}
             note(f"{cause}; took a model's sizes for them, which --tokens changes.")
         else:
             note(f"{cause}; --tokens gives the others.")
     if options.tokens:
-        groups = {series: set(options.tokens) for series in groups}
+        sizes_by_series = {series: set(options.tokens) for series in sizes_by_series}
     if options.server:
-        calls = (series.resized(size) for series, sizes in groups.items() for size in sizes)
-        groups = _by_series(with_moves(map(Router(options).observed, calls), options))
+        router = Router(options)
+        routed: list[Shape] = []
+        for series, sizes in sizes_by_series.items():
+            routed += [router.observed(series.resized(size)) for size in sizes]
+        sizes_by_series = _sizes_by_series(with_moves(routed, options))
     is_bucketed = is_bucketed and not options.tokens
-    shapes = _resized(path, groups, bucketing, note, is_bucketed=is_bucketed)
+    shapes = _shapes_at_sizes(path, sizes_by_series, bucketing, note, is_bucketed=is_bucketed)
     return SourceShapes(str(path), SourceKind.LOG, shapes, log.gpus)
 
 
-def _recorded(path: Path, options: Options, bucketing: Bucketing, note: Note) -> SourceShapes:
+def _load_recording(path: Path, options: Options, bucketing: Bucketing, note: Note) -> SourceShapes:
     recording = recordings.read_recording(path, note)
     router, shapes = Router(options), []
     is_bucketed = options.buckets is not Buckets.NONE and not options.tokens
-    for call in recording.calls_to_tune() if is_bucketed else recording.calls:
-        series = Shape(call.problem, recording.layers[call.problem.resized(1)])
+    calls = recording.calls_to_tune() if is_bucketed else recording.calls
+    for call in calls:
+        layer_count = recording.layers[call.problem.resized(1)]
+        series = Shape(call.problem, calls=layer_count)
         for size in options.tokens or [call.problem.size]:
             shapes.append(router.recorded(series.resized(size), call.route, call.table))
-    groups = _by_series(with_moves(shapes, options))
-    shapes = _resized(path, groups, bucketing, note, is_bucketed=is_bucketed)
+    sizes_by_series = _sizes_by_series(with_moves(shapes, options))
+    shapes = _shapes_at_sizes(path, sizes_by_series, bucketing, note, is_bucketed=is_bucketed)
     return SourceShapes(
         str(path), SourceKind.RECORDING, shapes, recording.gpus, unread=recording.unread
     )
 
 
-def _config(path: Path, kind: SourceKind) -> ModelConfig:
+def _read_model_config(path: Path, kind: SourceKind) -> ModelConfig:
     if kind is SourceKind.HUB:
         return hub_config(str(path))
     config = builtin_config(str(path)) if kind is SourceKind.NAME else None
@@ -270,8 +301,12 @@ def _config(path: Path, kind: SourceKind) -> ModelConfig:
 def _model_name(path: Path, options: Options, tp: int) -> str:
     """Returns a name such as `llama-70b tp8 fp8 vllm`."""
     name = path.absolute().parent.name if path.name == CONFIG_FILE else path.name
-    ranks = [f"{flag}{size}" for flag, size in (("dp", options.dp), ("ep", options.ep)) if size > 1]
-    words = [name, f"tp{tp}", *ranks, options.dtype, options.scale, options.server or ""]
+    words = [name, f"tp{tp}"]
+    if options.dp > 1:
+        words.append(f"dp{options.dp}")
+    if options.ep > 1:
+        words.append(f"ep{options.ep}")
+    words += [options.dtype, options.scale, options.server or ""]
     if options.preshuffle and not options.server:
         words.append("preshuffled")
     if options.fuse_shared:
@@ -279,106 +314,129 @@ def _model_name(path: Path, options: Options, tp: int) -> str:
     return " ".join(filter(None, words))
 
 
-def _model(
+def _bucketed_model_shapes(
     config: ModelConfig, options: Options, tp: int, bucketing: Bucketing, note: Note
 ) -> list[Shape]:
     """Returns a model's shapes at the chosen token counts, and at the buckets between them.
 
-    Those buckets serve the other batch sizes that the server runs in that range.
+    With 32 and 64 chosen, a server also runs graphs of 40, 48 and 56 tokens. Any further buckets
+    that the lookup needs for those sizes are included.
     """
     chosen = set(options.tokens or DEFAULT_TOKENS)
-    between = served_between(chosen, options.server, config.text("model_type")) - chosen
+    between = served_between(chosen, options.server, config.text("model_type"))
     if options.buckets is Buckets.NONE:
-        is_served = options.with_graph_sizes and not options.tokens
-        return model_shapes(
-            config, options, tp, sorted(chosen | between if is_served else chosen), note
-        )
-    shapes = with_moves(model_shapes(config, options, tp, sorted(chosen | between), note), options)
-    exact = _by_series(shape for shape in shapes if shape.tokens in chosen)
+        wants_graph_sizes = options.with_graph_sizes and not options.tokens
+        token_counts = chosen | between if wants_graph_sizes else chosen
+        return model_shapes(config, options, tp, sorted(token_counts), note)
+    shapes = model_shapes(config, options, tp, sorted(chosen | between), note)
+    shapes = with_moves(shapes, options)
+    chosen_sizes = _sizes_by_series(shape for shape in shapes if shape.tokens in chosen)
     bucketed: list[Shape] = []
-    for series, sizes in _by_series(shapes).items():
-        others = sizes - exact[series]
-        if others and bucketing.takes_nearest(series):
-            others = set(range(min(sizes), max(sizes)))
-        needed = exact[series] | bucketing.covering(series, others)
+    for series, sizes in _sizes_by_series(shapes).items():
+        sizes_between = sizes - chosen_sizes[series]
+        if sizes_between and bucketing.takes_nearest(series):
+            # Such a consumer's choice of row can change at any size, so every size is considered.
+            sizes_between = set(range(min(sizes), max(sizes)))
+        needed = chosen_sizes[series] | bucketing.covering(series, sizes_between)
+        # Two sizes may round to the same shape, which `dict.fromkeys` keeps once.
         bucketed += dict.fromkeys(bucketing.reachable(series, size) for size in sorted(needed))
     return bucketed
 
 
-def _traced(shapes: list[Shape], options: Options, bucketing: Bucketing) -> list[Shape]:
-    """Moves a trace's shapes to their buckets. Sizes that fall together add up their calls."""
-    router, together = Router(options), defaultdict(list)
+def _bucketed_trace_shapes(
+    shapes: list[Shape], options: Options, bucketing: Bucketing
+) -> list[Shape]:
+    """Rounds a trace's shapes to buckets. A bucket gets its shapes' total calls and mean time."""
+    router = Router(options)
+    traced_by_bucket: dict[Shape, list[Shape]] = defaultdict(list)
     for shape in shapes:
         problem = shape.problem
         if isinstance(problem, Moe) and problem.scheme.has_mxfp4_weights:
+            # A trace does not show the type to which AITER quantises such a layer's activations.
             problem = with_activations(problem, options.device())
-        for call in _routed([Shape(problem)], router.observed, options):
+        for call in _with_routes([Shape(problem)], router.observed, options):
             sizes = {call.problem.size}
             if options.buckets is not Buckets.NONE and not options.tokens:
                 sizes = bucketing.covering(call, sizes)
             for size in sizes:
-                together[bucketing.reachable(call, size)].append(shape)
+                traced_by_bucket[bucketing.reachable(call, size)].append(shape)
     summed = []
-    for call, same in together.items():
-        calls = sum(shape.calls for shape in same)
-        total_us = 0 if options.tokens else sum(s.calls * (s.profiled_us or 0) for s in same)
-        summed.append(replace(call, calls=calls, profiled_us=total_us / calls or None))
+    for bucket, traced in traced_by_bucket.items():
+        calls = sum(shape.calls for shape in traced)
+        total_us = sum(shape.calls * (shape.profiled_us or 0) for shape in traced)
+        # The trace's times do not apply to the sizes of `--tokens`.
+        mean_us = total_us / calls if total_us and not options.tokens else None
+        summed.append(replace(bucket, calls=calls, profiled_us=mean_us))
     return sorted(summed, key=lambda s: (s.problem.op, s.problem.series, s.problem.size))
 
 
-def _routed(shapes: list[Shape], route: Callable[[Shape], Shape], options: Options) -> list[Shape]:
+def _with_routes(
+    shapes: list[Shape], route: Callable[[Shape], Shape], options: Options
+) -> list[Shape]:
     """Returns the shapes with their routes, at the sizes of `--tokens` if it was given."""
     if options.tokens:
-        series = _by_series(shapes)
-        _require_few(len(series) * len(options.tokens), "--tokens")
-        shapes = [each.resized(size) for each in series for size in options.tokens]
+        all_series = _sizes_by_series(shapes)
+        _require_within_limit(len(all_series) * len(options.tokens), "--tokens")
+        shapes = []
+        for series in all_series:
+            shapes += [series.resized(size) for size in options.tokens]
     return with_moves(map(route, shapes), options)
 
 
-def _listed(path: Path, kind: SourceKind, options: Options) -> list[Shape]:
+def _read_list_or_tables(path: Path, kind: SourceKind, options: Options) -> list[Shape]:
     if kind is SourceKind.TABLES:
         return [Shape(row.problem) for row in read_sources([path]).rows()]
     entries = lists.read_entries(path)
     for entry in entries:
         if options.tokens:
-            entry.cells[entry.kind.axis] = "1"
+            entry.cells[entry.kind.axis] = "1"  # a placeholder, which `_with_routes` replaces
         lists.require_dimensions(entry)
     wanted = (entry for entry in entries if not options.ops or entry.kind.op in options.ops)
     return lists.complete(wanted, options.family_cells)
 
 
-def _by_series(shapes: Iterable[Shape]) -> dict[Shape, set[int]]:
+def _sizes_by_series(shapes: Iterable[Shape]) -> dict[Shape, set[int]]:
     """Returns each series, as its shape of size 1, with its sizes."""
-    groups = defaultdict(set)
+    sizes_by_series = defaultdict(set)
     for shape in shapes:
-        groups[shape.resized(1)].add(shape.problem.size)
-    return groups
+        sizes_by_series[shape.resized(1)].add(shape.problem.size)
+    return sizes_by_series
 
 
-def _resized(
+def _shapes_at_sizes(
     path: Path,
-    groups: dict[Shape, set[int]],
+    sizes_by_series: dict[Shape, set[int]],
     bucketing: Bucketing,
     note: Note,
     *,
     is_bucketed: bool,
 ) -> list[Shape]:
-    """Returns each series at its sizes, or at the buckets that serve them."""
-    moved = groups
+    """Returns each series at its sizes, or at the sizes' buckets if `is_bucketed`."""
+    final_sizes = sizes_by_series
     if is_bucketed:
-        moved = {series: bucketing.covering(series, sizes) for series, sizes in groups.items()}
-    before, after = (sum(map(len, sizes.values())) for sizes in (groups, moved))
-    _require_few(after, path)
-    if moved != groups:
-        buckets = "1 bucket" if after == 1 else f"{after:,} buckets"
-        shapes = "1 shape" if before == 1 else f"{before:,} shapes"
-        note(f"{path}: {shapes} moved to {buckets} that lookup reaches.")
-    if beyond := bucketing.take_unreachable():
-        note(f"{path}: left out {beyond:,} sizes that are beyond the lookup's largest bucket.")
-    return [bucketing.reachable(s, size) for s, sizes in moved.items() for size in sorted(sizes)]
+        final_sizes = {
+            series: bucketing.covering(series, sizes) for series, sizes in sizes_by_series.items()
+        }
+    count_before = sum(len(sizes) for sizes in sizes_by_series.values())
+    count_after = sum(len(sizes) for sizes in final_sizes.values())
+    _require_within_limit(count_after, path)
+    if final_sizes != sizes_by_series:
+        before, after = _counted(count_before, "shape"), _counted(count_after, "bucket")
+        note(f"{path}: {before} moved to {after} that lookup reaches.")
+    if too_large := bucketing.take_unreachable():
+        sizes_that_are = "1 size that is" if too_large == 1 else f"{too_large:,} sizes that are"
+        note(f"{path}: left out {sizes_that_are} beyond the lookup's largest bucket.")
+    shapes = []
+    for series, sizes in final_sizes.items():
+        shapes += [bucketing.reachable(series, size) for size in sorted(sizes)]
+    return shapes
 
 
-def _require_few(count: int, source: object) -> None:
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def _require_within_limit(count: int, source: object) -> None:
     if count > MAX_LOADED_SHAPES:
         raise TuneError(
             f"{source} gives over {MAX_LOADED_SHAPES:,} shapes; let `tune shapes` bucket them first"

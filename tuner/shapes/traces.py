@@ -1,8 +1,11 @@
-"""Reads the shapes, calls and GPU times in a trace of torch's profiler.
+"""Reads the shapes, calls and GPU times in a trace of torch's profiler, for `sources.py`.
 
-A kernel's event names the runtime call that launched it, and that call lies within an op on the
-same thread. The three come far apart in the file, so they are joined in a temporary database on
-disk, and memory grows only with the distinct shapes.
+Three kinds of event are joined. An op, such as `aten::mm`, has the shape. A launch, such as
+`cudaLaunchKernel`, lies within the op's time on the same thread. A kernel has the GPU time, and
+shares a `correlation` id with its launch. The op that a kernel is traced back to is its "owner".
+
+The three events lie far apart in the file, so they are joined in a temporary database on disk, and
+memory grows only with the distinct shapes.
 """
 
 import contextlib
@@ -35,14 +38,15 @@ HOW_TO_RECORD = (
     "profile with record_shapes=True and without graphs, or run the server under `tune record`"
 )
 
-_LAUNCHES = ("cuda_runtime", "cuda_driver")
-_ON_GPU = ("kernel", "gpu_memset")
+_LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver")
+_KERNEL_CATEGORIES = ("kernel", "gpu_memset")
 _ARGUMENT_LISTS = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 _MOE_NAME = re.compile("moe|expert", re.IGNORECASE)
 _PRODUCT_NAME = re.compile("moe|expert|gemm|matmul|Cijk", re.IGNORECASE)
 _DEVICE_LIST = re.compile(rb'"deviceProperties"\s*:\s*\[\s*(\{[^{}]*\})')
 
-# `calls` holds the ops whose arguments give a shape. `wrappers` holds the MoE ops that give none.
+# A call is an op whose arguments give a shape, and its `label` is the number of that shape. A
+# wrapper is an op with a MoE-like name that gives no shape, and its `label` is that name.
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE nested_calls (thread, start, finish, label);
@@ -50,7 +54,9 @@ CREATE TABLE nested_wrappers (thread, start, finish, label);
 CREATE TABLE launches (correlation, thread, start, is_graph);
 CREATE TABLE kernels (correlation, us, product_name);
 """
-# Ops nest, as `aten::mm` does in `aten::linear`. Only the outermost one counts.
+# Ops nest, as `aten::mm` does in `aten::linear`. Only the outermost op counts, which is an op that
+# starts after all earlier ops have finished. This copies such ops from `nested_calls` to `calls`,
+# or from `nested_wrappers` to `wrappers`.
 _KEEP_OUTERMOST = """
 CREATE TABLE {table} AS SELECT thread, start, finish, label FROM (
     SELECT *, max(finish) OVER (
@@ -60,13 +66,17 @@ CREATE TABLE {table} AS SELECT thread, start, finish, label FROM (
 ) WHERE covered IS NULL OR start >= covered;
 CREATE INDEX {table}_by_time ON {table} (thread, start);
 """
-_AROUND_LAUNCH = """(
+# Gives the label of the op that was running on a launch's thread, or NULL.
+_OP_AROUND_LAUNCH = """(
     SELECT CASE WHEN launches.start <= finish THEN label END FROM {table}
     WHERE thread = launches.thread AND start <= launches.start ORDER BY start DESC LIMIT 1
 )"""
-_TIMES = f"""
+# Sums the kernels' times by owner: the enclosing call, else the wrapper, else the kernel's name.
+_TIME_BY_OWNER = f"""
 SELECT is_graph, coalesce(
-    {_AROUND_LAUNCH.format(table="calls")}, {_AROUND_LAUNCH.format(table="wrappers")}, product_name
+    {_OP_AROUND_LAUNCH.format(table="calls")},
+    {_OP_AROUND_LAUNCH.format(table="wrappers")},
+    product_name
 ) AS owner, sum(us) FROM kernels JOIN launches USING (correlation) GROUP BY is_graph, owner
 """
 
@@ -82,9 +92,12 @@ class Trace:
 
 
 class _KernelTime(NamedTuple):
+    """The total GPU time of one owner's kernels."""
+
     is_graph: bool
+    """Whether the kernels ran in a graph's replay, for which the profiler records no ops."""
     owner: int | str | None
-    """The index of the kernels' shape, or the name of a GEMM or MoE whose shape is unknown."""
+    """A shape's number, or the name of a GEMM or MoE of unknown shape, or None for other work."""
     us: float
 
 
@@ -97,13 +110,14 @@ def gpus_of(path: Path) -> frozenset[SourceGpu]:
     with logs.opened(path) as stream:
         tail = b""
         while chunk := stream.read(logs.CHUNK_BYTES):
-            if found := _DEVICE_LIST.search(tail + chunk):
-                return _gpus_in(found[1])
+            if match := _DEVICE_LIST.search(tail + chunk):
+                return _gpus_in(match[1])
             tail = chunk[-logs.MAX_MESSAGE_BYTES :]
     return frozenset()
 
 
 def _gpus_in(text: bytes) -> frozenset[SourceGpu]:
+    """Parses the first entry of a trace's `deviceProperties`."""
     try:
         device = json.loads(text)
         name, cu_num = str(device.get("name", "")), int(device["numSms"])
@@ -111,10 +125,14 @@ def _gpus_in(text: bytes) -> frozenset[SourceGpu]:
         return frozenset()
     capability = f"{device.get('computeMajor', '')}{device.get('computeMinor', '')}"
     is_amd = device.get("warpSize") == 64 or "AMD" in name or capability in ("94", "95")
-    # HIP reports gfx90a as 9.0, gfx942 as 9.4 and gfx950 as 9.5.
-    amd_gfx = {"90": "gfx90a", "94": "gfx942"}.get(capability, f"gfx{capability}0")
-    gfx = amd_gfx if is_amd else f"sm{capability}"
-    return frozenset([SourceGpu(name, gfx if capability else "", cu_num)])
+    if not capability:
+        gfx = ""
+    elif is_amd:
+        # HIP reports gfx90a as 9.0, gfx942 as 9.4 and gfx950 as 9.5.
+        gfx = {"90": "gfx90a", "94": "gfx942"}.get(capability, f"gfx{capability}0")
+    else:
+        gfx = f"sm{capability}"
+    return frozenset([SourceGpu(name, gfx, cu_num)])
 
 
 def read_trace(path: Path, note: Note) -> Trace:
@@ -125,14 +143,14 @@ def read_trace(path: Path, note: Note) -> Trace:
     """
     reader = _EventReader()
     calls, times = _join_events(path, reader)
-    shape_us: dict[object, float] = defaultdict(float)
+    us_by_owner: dict[object, float] = defaultdict(float)
     for time in times:
-        shape_us[time.owner] += time.us
-    shapes = [
-        Shape(problem, calls[number], "", shape_us[number] / calls[number] or None)
-        for problem, number in reader.problems.items()
-        if number in calls
-    ]
+        us_by_owner[time.owner] += time.us
+    shapes = []
+    for problem, number in reader.problems.items():
+        if number in calls:  # a problem that occurs only nested in other ops has no calls
+            mean_us = us_by_owner[number] / calls[number]
+            shapes.append(Shape(problem, calls[number], profiled_us=mean_us or None))
     if not shapes:
         cause = next(iter(reader.left_out), HOW_TO_RECORD)
         raise TuneError(f"found no shape in {path}: {cause}")
@@ -162,7 +180,8 @@ def _join_events(path: Path, reader: "_EventReader") -> tuple[dict[int, int], li
                 database.executescript(_KEEP_OUTERMOST.format(table=table))
             database.execute("CREATE INDEX launches_by_correlation ON launches (correlation)")
             calls = dict(database.execute("SELECT label, count(*) FROM calls GROUP BY label"))
-            return calls, list(itertools.starmap(_KernelTime, database.execute(_TIMES)))
+            times = [_KernelTime(*row) for row in database.execute(_TIME_BY_OWNER)]
+            return calls, times
         except (ijson.JSONError, ValueError, KeyError, TypeError, AttributeError) as error:
             cause = str(error).partition("\n")[0][:80]
             raise TuneError(
@@ -179,16 +198,19 @@ def _unread_shares(times: Sequence[_KernelTime], *, has_moe: bool) -> dict[str, 
     If the trace has MoE shapes, other work with a MoE name is only their routing, and is skipped.
     """
     total_us = sum(time.us for time in times) or 1
-    shares = {
-        time.owner: time.us / total_us
-        for time in sorted(times, key=lambda time: -time.us)
-        if isinstance(time.owner, str) and not time.is_graph
-        if not (has_moe and _MOE_NAME.search(time.owner))
-    }
-    return {name: share for name, share in shares.items() if share >= MIN_NOTED_SHARE}
+    shares = {}
+    for time in sorted(times, key=lambda time: -time.us):
+        if time.is_graph or not isinstance(time.owner, str):
+            continue
+        is_moe_routing = has_moe and _MOE_NAME.search(time.owner)
+        share = time.us / total_us
+        if share >= MIN_NOTED_SHARE and not is_moe_routing:
+            shares[time.owner] = share
+    return shares
 
 
 def _time_notes(times: Sequence[_KernelTime], unread: Mapping[str, float]) -> Iterator[str]:
+    """Yields sentences on how much of the GPU's time the shapes explain, and on what they miss."""
     total_us = sum(time.us for time in times)
     if not total_us:
         return
@@ -209,6 +231,8 @@ def _time_notes(times: Sequence[_KernelTime], unread: Mapping[str, float]) -> It
 class _DepthLimit:
     """A stream of JSON that refuses deep nesting before the parser reads it."""
 
+    # With these two tables, `bytes.translate` turns each opening bracket into +1, each closing
+    # bracket into -1 (0xff as int8) and each quote into 0, and deletes all other bytes.
     _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
     _STEPS = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
 
@@ -222,15 +246,17 @@ class _DepthLimit:
         import numpy as np
 
         data: bytes = self._stream.read(size)
+        # Remove escaped quotes, which end no string. A final backslash is kept for the next read.
         text = self._open_escape + data
         if b"\\" in text:
             text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
         self._open_escape = b"\\" if text.endswith(b"\\") else b""
-        # Each bracket becomes +1 or -1, and each quote becomes 0.
         steps = np.frombuffer(text.translate(self._STEPS, self._ALL_BUT_STRUCTURE), np.int8)
         if steps.size:
+            # Each quote toggles `in_string`, and brackets within a string do not count.
             in_string = np.logical_xor.accumulate(steps == 0) ^ self._is_in_string
-            depths = self._depth + np.cumsum(steps * ~in_string, dtype=np.int32)
+            steps_outside_strings = steps * ~in_string
+            depths = self._depth + np.cumsum(steps_outside_strings, dtype=np.int32)
             if depths.max() > MAX_NESTING:
                 raise TuneError(
                     f"{self._path} nests more than {MAX_NESTING} deep, which no trace of torch's "
@@ -246,46 +272,58 @@ class _EventReader:
     def __init__(self) -> None:
         self.problems: dict[Problem, int] = {}
         self.left_out: dict[str, None] = {}
+        """The reasons why calls gave no shape, as an ordered set."""
         self.assumed_silu = False
-        self._numbers: dict[bytes, int | None] = {}
+        self._number_by_signature: dict[bytes, int | None] = {}
 
     def store(self, events: Iterable[Mapping[str, Any]], database: sqlite3.Connection) -> bool:
         """Stores the events, and returns whether there were any."""
-        calls, wrappers, launches, kernels, event = [], [], [], [], None
+        calls, wrappers, launches, kernels = [], [], [], []
+        has_events = False
         for event in events:
+            has_events = True
             category = event.get("cat")
             if category == "cpu_op":
                 name = event["name"]
-                if name in OPS and (number := self._number(event)) is not None:
+                number = self._problem_number(event) if name in OPS else None
+                if number is not None:
                     calls.append((*_span(event), number))
                 elif _is_moe_name(name):
                     wrappers.append((*_span(event), name))
-            elif category in _LAUNCHES:
-                correlation, is_graph = event["args"].get("correlation"), "Graph" in event["name"]
+            elif category in _LAUNCH_CATEGORIES:
+                correlation = event["args"].get("correlation")
+                is_graph = "Graph" in event["name"]
                 launches.append((correlation, _thread(event), event["ts"], is_graph))
-            elif category in _ON_GPU:
+            elif category in _KERNEL_CATEGORIES:
                 correlation = event["args"].get("correlation")
                 kernels.append((correlation, event["dur"], _product_name(event["name"])))
         database.executemany("INSERT INTO nested_calls VALUES (?, ?, ?, ?)", calls)
         database.executemany("INSERT INTO nested_wrappers VALUES (?, ?, ?, ?)", wrappers)
         database.executemany("INSERT INTO launches VALUES (?, ?, ?, ?)", launches)
         database.executemany("INSERT INTO kernels VALUES (?, ?, ?)", kernels)
-        return event is not None
+        return has_events
 
-    def _number(self, event: Mapping[str, Any]) -> int | None:
+    def _problem_number(self, event: Mapping[str, Any]) -> int | None:
         """Returns the number of the event's problem. Each distinct call is parsed only once."""
-        name, lists = event["name"], [event.get("args", {}).get(key, ()) for key in _ARGUMENT_LISTS]
+        name, details = event["name"], event.get("args", {})
+        # Four parallel lists give the arguments' dimensions, types, strides and values.
+        lists = [details.get(key, ()) for key in _ARGUMENT_LISTS]
         # Lists cannot be keys, and `marshal` turns them into bytes much faster than `repr`.
         signature = marshal.dumps((name, lists), 2)
-        if signature not in self._numbers:
-            if len(self._numbers) > logs.MAX_REMEMBERED_TEXTS:
-                self._numbers.clear()
-            self._numbers[signature] = self._parse(name, lists) if lists[0] else None
-        return self._numbers[signature]
+        if signature not in self._number_by_signature:
+            if len(self._number_by_signature) > logs.MAX_REMEMBERED_TEXTS:
+                self._number_by_signature.clear()
+            self._number_by_signature[signature] = self._parse(name, lists)
+        return self._number_by_signature[signature]
 
     def _parse(self, name: str, lists: list[Any]) -> int | None:
-        columns = itertools.zip_longest(*lists, fillvalue="")
-        arguments, op = Arguments(enumerate(itertools.starmap(Argument, columns))), OPS[name]
+        """Returns the number of a call's problem, or None if the call gives no problem."""
+        dims, types, strides, values = lists
+        if not dims:  # the trace was made without `record_shapes`
+            return None
+        by_argument = itertools.zip_longest(dims, types, strides, values, fillvalue="")
+        arguments = Arguments(enumerate(Argument(*fields) for fields in by_argument))
+        op = OPS[name]
         try:
             problem = problem_of(op, arguments)
         except TuneError as error:
@@ -294,7 +332,8 @@ class _EventReader:
             return None
         if problem is None:
             return None
-        self.assumed_silu |= isinstance(op, MoeOp) and not op.is_aiters
+        if isinstance(op, MoeOp) and not op.is_aiters:  # only AITER's op records its activation
+            self.assumed_silu = True
         return self.problems.setdefault(problem, len(self.problems))
 
 
@@ -315,4 +354,5 @@ def _thread(event: Mapping[str, Any]) -> str:
 
 
 def _span(event: Mapping[str, Any]) -> tuple[str, float, float]:
+    """Returns the event's thread, start time and finish time."""
     return _thread(event), event["ts"], event["ts"] + event["dur"]

@@ -1,6 +1,8 @@
 """Remembers the models that a results folder was tuned for, so that a report can show savings.
 
-They are kept beside the journal, one file for each workload.
+A workload is the shapes of one source, such as `llama-70b tp8`. A tuning run calls `remember`,
+which writes a JSON file for each workload into the results' state folder. The report calls `recall`
+to estimate the time of each workload's forward pass.
 """
 
 import json
@@ -21,15 +23,16 @@ from tuner.shapes.unknown_models import UNKNOWN_MODEL
 from tuner.tables.layout import STATE_FOLDER, state_dir
 
 _FOLDER = "models"
-_SERVING_OPTIONS = (
-    *("tp", "dp", "ep", "fuse_shared", "uses_aiter"),
-    *("dtype", "scale", "preshuffle"),
-)
+_SERVING_OPTIONS = ("tp", "dp", "ep", "fuse_shared", "uses_aiter", "dtype", "scale", "preshuffle")
 _REMEDY = "delete the file, which only the report reads"
 
 
 def remember(results: Path, workloads: Iterable[SourceShapes]) -> None:
-    """Stores the workloads. A model is stored as its config, since its shapes depend on the GPU."""
+    """Stores the workloads. A model is stored as its config, since its shapes depend on the GPU.
+
+    Any other source is stored as its shapes, but only if every shape names its layer and no server
+    was given. The file has no place for a server's routes.
+    """
     for workload in workloads:
         record: dict[str, Any] = {"name": workload.name}
         if workload.model:
@@ -38,7 +41,8 @@ def remember(results: Path, workloads: Iterable[SourceShapes]) -> None:
             record |= {"config": config.fields, "options": serving, "server": options.server}
         elif not workload.server and all(shape.layer for shape in workload.shapes):
             record["shapes"] = [
-                [s.problem.op, s.problem.cells(), s.calls, s.layer] for s in workload.shapes
+                [shape.problem.op, shape.problem.cells(), shape.calls, shape.layer]
+                for shape in workload.shapes
             ]
         else:
             continue
@@ -54,8 +58,8 @@ def recall(results: Path, device: Device) -> list[SourceShapes]:
         try:
             workloads.append(_read(path, device))
         except TuneError as error:
-            # Skip a model that cannot be checked: an earlier release stored any model, and this
-            # Python may lack `transformers`.
+            # A model of unknown type must be checked against `transformers`, and is skipped if that
+            # fails. This Python may lack the package, and earlier releases stored unchecked models.
             if error.reason.code != UNKNOWN_MODEL:
                 raise
     return sorted(workloads, key=lambda workload: workload.name)
@@ -70,12 +74,13 @@ def _read(path: Path, device: Device) -> SourceShapes:
                 for op, cells, calls, layer in record["shapes"]
             ]
             return SourceShapes(str(record["name"]), SourceKind.LIST, shapes)
-        # Earlier releases kept a server among the options, whose routes they did not follow.
+        # A file of an earlier release may have a server in "options". That server is overridden,
+        # because such a release did not tune for the server's routes.
         server = parse_server(record["server"]) if record.get("server") else None
         serving = record["options"] | {"server": server}
         options = Options(**serving, device=lambda: device)
         config = ModelConfig(record["config"], str(path))
-        shapes = model_shapes(config, options, serving["tp"], DEFAULT_TOKENS, lambda _: None)
+        shapes = model_shapes(config, options, serving["tp"], DEFAULT_TOKENS, note=lambda _: None)
         return SourceShapes(str(record["name"]), SourceKind.CONFIG, shapes, server=server)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise TuneError(f"{path} is damaged ({error}); {_REMEDY}") from None

@@ -1,7 +1,9 @@
-"""Checks the shapes of a model whose type we do not know against the model in `transformers`.
+"""Checks the shapes of a model whose `model_type` we do not know against `transformers`.
 
 Reading an unknown config as Llama's gives wrong shapes for most new models. So `transformers`
-builds the model on the meta device, and our shapes are accepted only if they match its weights.
+builds the model on the meta device, as the reference. The shapes are then derived under each known
+architecture (a set of traits, such as which projections have a bias). An architecture is accepted
+only if its GEMMs and MoE layers use exactly the reference's weights. `model.py` calls this check.
 """
 
 import contextlib
@@ -37,13 +39,14 @@ _FUSED_GROUPS = (
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )
-_FUSED = {part: group for group in _FUSED_GROUPS for part in group}
-_NO_PRODUCT = re.compile(r"conv1d|A_log|norm|bias$")
+_GROUP_OF_MODULE = {module: group for group in _FUSED_GROUPS for module in group}
+_NOT_A_GEMM_WEIGHT = re.compile(r"conv1d|A_log|norm|bias$")
 # These fields would make `transformers` fetch or run code, or build more than the language model.
-_NOT_PASSED_ON = re.compile(
+_WITHHELD_FIELDS = re.compile(
     r"^_|_config$|_implementation$|^(auto_map|architectures|configuration_files)$"
 )
-_PASSED_ON = ("linear_attn_config", "per_layer_config", "sparse_attention_config")
+# These fields match that pattern, but describe the language model's own layers.
+_NEVER_WITHHELD = ("linear_attn_config", "per_layer_config", "sparse_attention_config")
 
 LayerCalls = Iterable[tuple[str, Problem]]
 
@@ -62,14 +65,14 @@ NamedWeights = list[tuple[str, Weight]]
 def check_against_transformers(
     config: ModelConfig, derive: Callable[[ModelConfig, ModelArchitecture], LayerCalls]
 ) -> tuple[ModelConfig, ModelArchitecture]:
-    """Returns the config with its class's defaults, and an architecture that gives its weights.
+    """Returns the config with the defaults of `transformers`, and the architecture that matches.
 
     Args:
         config: A config whose `model_type` we do not know.
         derive: Gives the unpadded calls of a whole forward pass on one GPU.
 
     Raises:
-        TuneError: If `transformers` cannot build the model, or no architecture gives its weights.
+        TuneError: If `transformers` cannot build the model, or no architecture matches.
     """
     name = config.text("model_type")
     if not name:
@@ -80,57 +83,75 @@ def check_against_transformers(
             remedy="add it from the model's card, or add \"llama\" for a model of Llama's layout",
         )
     if not importlib.util.find_spec("transformers"):
-        raise _refusal(config, "`transformers`, which could check its shapes, is not installed")
+        raise _unknown_model_error(
+            config, "`transformers`, which could check its shapes, is not installed"
+        )
     if config.has("num_hidden_layers"):
         layer_count(config)  # validate it first: `transformers` makes lists of this length
     with _quietly_offline(config):
         reference = _reference_config(config)
         aliases = {alias: getattr(reference, alias, None) for alias in reference.attribute_map}
         config = replace(config, defaults=aliases | reference.to_dict())
-    derived = _derive_each(config, derive)
+    derived = _calls_by_architecture(config, derive)
     with _quietly_offline(config):
         model = build_model(reference)
     # Servers pad the vocabulary, and some classes build no `lm_head`, so it is not compared.
     head = model.get_output_embeddings()
     head_names = {name for name, module in model.named_modules() if module is head}
-    theirs = [item for item in weights_of_model(model).items() if item[0] not in head_names]
-    ours = {
-        architecture: weights_of_calls(call for call in calls if call[0] != "lm_head")
-        for architecture, calls in derived.items()
-    }
-    closest = min(ours, key=lambda architecture: _differences(theirs, ours[architecture]).total())
-    if wrong := list(_differences(theirs, ours[closest]))[:MAX_NAMED_WEIGHTS]:
-        listed = ", ".join(_describe(weight, theirs + ours[closest]) for weight in wrong)
-        raise _refusal(config, f"its layers in `transformers` differ from ours in {listed}")
+    reference_weights = [
+        (name, weight) for name, weight in weights_of_model(model).items() if name not in head_names
+    ]
+    derived_weights, differences = {}, {}
+    for architecture, calls in derived.items():
+        weights = weights_of_calls((name, call) for name, call in calls if name != "lm_head")
+        derived_weights[architecture] = weights
+        differences[architecture] = _differences(reference_weights, weights)
+    closest = min(differences, key=lambda architecture: differences[architecture].total())
+    if differences[closest]:
+        both_sides = reference_weights + derived_weights[closest]
+        examples = list(differences[closest])[:MAX_NAMED_WEIGHTS]
+        listed = ", ".join(_describe(weight, both_sides) for weight in examples)
+        cause = f"its layers in `transformers` differ from ours in {listed}"
+        raise _unknown_model_error(config, cause)
     if getattr(head, "bias", None) is not None:
         closest = replace(closest, lm_head_bias=True)
-    if config.has("quantization_config") and not _has_usual_names(name for name, _ in theirs):
-        raise _refusal(config, "its modules have names that we cannot match to its quantisation")
+    # A quantisation config picks modules by name, and we can only assume the usual names.
+    module_names = [name for name, _ in reference_weights]
+    if config.has("quantization_config") and not _has_usual_names(module_names):
+        cause = "its modules have names that we cannot match to its quantisation"
+        raise _unknown_model_error(config, cause)
     return config, closest
 
 
 def weights_of_model(model: Any) -> dict[str, Weight]:
-    """Returns the weights of each product of a torch model, by the name of its first module."""
+    """Returns the weights of each product of a torch model, by the name of its module.
+
+    Modules that a server fuses become one product. The rows of `k_proj` and `v_proj`, for example,
+    are added to those of `q_proj`, which comes first.
+    """
     import torch
 
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    embeddings = {n for n, m in model.named_modules() if isinstance(m, torch.nn.Embedding)}
+    embeddings = {
+        name for name, module in model.named_modules() if isinstance(module, torch.nn.Embedding)
+    }
     weights: dict[str, Weight] = {}
     first_modules: dict[object, str] = {}
     for name, parameter in parameters.items():
         module = name.removesuffix(".weight")
-        if parameter.dim() < 2 or module in embeddings or _NO_PRODUCT.search(name):
+        if parameter.dim() < 2 or module in embeddings or _NOT_A_GEMM_WEIGHT.search(name):
             continue
         parent, _, part = module.rpartition(".")
-        # Mamba's scan adds the bias of `dt_proj`, and so its product has none.
-        has_bias = part != "dt_proj" and not parameters.keys().isdisjoint(
-            (f"{module}.bias", f"{module}_bias")
-        )
-        rows, *others = parameter.shape
-        first = first_modules.setdefault((parent, _FUSED.get(part, part), *others), module)
+        has_bias = f"{module}.bias" in parameters or f"{module}_bias" in parameters
+        if part == "dt_proj":  # Mamba's scan adds this bias, and so the product has none
+            has_bias = False
+        rows, *other_dims = parameter.shape
+        # Modules are fused if they share a parent, a group, and every size but the rows.
+        fusion_key = (parent, _GROUP_OF_MODULE.get(part, part), *other_dims)
+        first = first_modules.setdefault(fusion_key, module)
         if first != module:
             rows += weights[first].dims[0]
-        weights[first] = Weight((rows, *sorted(others)), has_bias)
+        weights[first] = Weight((rows, *sorted(other_dims)), has_bias)
     return weights
 
 
@@ -140,15 +161,16 @@ def weights_of_calls(calls: LayerCalls) -> NamedWeights:
     for name, problem in calls:
         if isinstance(problem, Moe):
             for stage in (1, 2):
-                sizes = sorted(problem.weight_shapes(stage)[0][1:])
+                (_experts, n, k), _scale_shape = problem.weight_shapes(stage)
+                sizes = sorted((n, k))
                 weights.append((name, Weight((problem.experts, *sizes), problem.bias)))
-        # The absorbed products use views of the weights of `kv_b`.
+        # Latent attention's `ABSORBED` products have no weights of their own: they reuse `kv_b`'s.
         elif isinstance(problem, Gemm) and name not in ABSORBED:
             weights.append((name, Weight((problem.N, problem.K), problem.bias)))
     return weights
 
 
-def _derive_each(
+def _calls_by_architecture(
     config: ModelConfig, derive: Callable[[ModelConfig, ModelArchitecture], LayerCalls]
 ) -> dict[ModelArchitecture, LayerCalls]:
     """Returns the calls under each architecture that can read the config."""
@@ -159,24 +181,31 @@ def _derive_each(
         try:
             derived[architecture] = list(derive(unquantised, architecture))
         except TuneError as error:
-            faults.append(str(error).removeprefix(f"{config.place}: ").partition(";")[0])
+            fault, _, _remedy = str(error).removeprefix(f"{config.place}: ").partition(";")
+            faults.append(fault)
     if not derived:
-        raise _refusal(config, f"its config is not like those that we know ({faults[0]})")
+        raise _unknown_model_error(
+            config, f"its config is not like those that we know ({faults[0]})"
+        )
     return derived
 
 
 def _reference_config(config: ModelConfig) -> Any:
+    """Returns the config as an object of `transformers`."""
     import transformers
 
     name = config.fields["model_type"]
     if name not in transformers.CONFIG_MAPPING:
-        raise _refusal(config, f"`transformers` {transformers.__version__} does not know it either")
+        raise _unknown_model_error(
+            config, f"`transformers` {transformers.__version__} does not know it either"
+        )
     fields = {
         field: value
         for field, value in config.fields.items()
-        if field in _PASSED_ON or not _NOT_PASSED_ON.search(field)
+        if field in _NEVER_WITHHELD or not _WITHHELD_FIELDS.search(field)
     }
-    # Only a file is read with all of the library's conversions, such as that of infinity.
+    # The fields go through a file, because `transformers` applies some conversions only when it
+    # reads a file, such as the decoding of infinity.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, CONFIG_FILE).write_text(json.dumps(fields), encoding="utf-8")
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -188,14 +217,16 @@ def build_model(reference: Any) -> Any:
     import transformers
 
     has_head = type(reference) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    kind: Any = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
+    auto_class: Any = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
     with torch.device("meta"):
-        return kind.from_config(reference, attn_implementation="eager", trust_remote_code=False)
+        return auto_class.from_config(
+            reference, attn_implementation="eager", trust_remote_code=False
+        )
 
 
 @contextlib.contextmanager
 def _quietly_offline(config: ModelConfig) -> Iterator[None]:
-    """Keeps `transformers` silent and off the Hub, and turns any fault of it into a refusal."""
+    """Keeps `transformers` silent and off the Hub, and turns its errors into `TuneError`."""
     from unittest import mock
 
     logging.disable(logging.CRITICAL)
@@ -211,30 +242,35 @@ def _quietly_offline(config: ModelConfig) -> Iterator[None]:
         raise
     except Exception as error:
         cause = " ".join(str(error).split())[:120]
-        raise _refusal(config, f"`transformers` cannot build it ({cause})") from None
+        raise _unknown_model_error(config, f"`transformers` cannot build it ({cause})") from None
     finally:
         logging.disable(logging.NOTSET)
 
 
-def _differences(theirs: NamedWeights, ours: NamedWeights) -> Counter[Weight]:
+def _differences(reference: NamedWeights, derived: NamedWeights) -> Counter[Weight]:
     """Returns how many more times one side has each weight than the other side."""
-    first, second = (Counter(weight for _, weight in side) for side in (theirs, ours))
-    return (first - second) + (second - first)
+    in_reference = Counter(weight for _, weight in reference)
+    in_derived = Counter(weight for _, weight in derived)
+    # Subtracting a `Counter` keeps only the positive counts.
+    return (in_reference - in_derived) + (in_derived - in_reference)
 
 
-def _describe(weight: Weight, named: NamedWeights) -> str:
-    """Returns a weight's size, after the names of the modules that have that size."""
-    names = dict.fromkeys(
-        re.sub(r".*?\.\d+\.", "", name, count=1) for name, w in named if w == weight
-    )
-    return f"{' or '.join(list(names)[:2])} ({' x '.join(map(str, weight.dims))})"
+def _describe(weight: Weight, named_weights: NamedWeights) -> str:
+    """Returns a text such as `mlp.down_proj (4096 x 512)`, with up to two names for the weight."""
+    names = []
+    for name, other in named_weights:
+        name_in_layer = re.sub(r".*?\.\d+\.", "", name, count=1)  # drops `model.layers.3.`
+        if other == weight and name_in_layer not in names:
+            names.append(name_in_layer)
+    sizes = " x ".join(map(str, weight.dims))
+    return f"{' or '.join(names[:2])} ({sizes})"
 
 
 def _has_usual_names(modules: Iterable[str]) -> bool:
     return all(re.search(r"\.(self_attn|linear_attn|mamba|mlp)\.", name) for name in modules)
 
 
-def _refusal(config: ModelConfig, cause: str) -> TuneError:
+def _unknown_model_error(config: ModelConfig, cause: str) -> TuneError:
     return TuneError(
         f"model_type '{config.text('model_type')}' is unknown, and {cause}",
         code=UNKNOWN_MODEL,
