@@ -1,1 +1,5 @@
-"""Backends say how an op is computed. Each is a package, listed in `kernels/registry.py`."""
+"""Holds the backends, each of which is one source of kernels: CK, FlyDSL, Triton or torch.
+
+A backend is a package whose modules list their kernel families in `FAMILIES`.
+`kernels/registry.py` finds the families.
+"""

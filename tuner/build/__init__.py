@@ -1,1 +1,5 @@
-"""Holds recipes, the cache of their builds, and the queue that batches them."""
+"""Compiles kernels and caches the results, for every backend.
+
+A recipe (`recipe.py`) says what to compile. `builder.py` queues recipes and compiles them in
+batches, and `cache.py` stores the compiled files.
+"""

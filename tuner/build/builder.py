@@ -1,7 +1,12 @@
-"""Compiles recipes in the background: each once, in batches, and within the cores and memory."""
+"""Compiles kernels in the background while a search runs, within the machine's cores and memory.
+
+A recipe says what to compile for one kernel, and each recipe is compiled only once. A batch is a
+few similar recipes that are compiled in one file, which saves CPU time. A slot is a thread that
+compiles one batch at a time. A guess is a recipe that is compiled in advance, in case the search
+asks for that kernel later.
+"""
 
 import itertools
-import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
@@ -12,8 +17,8 @@ from tuner.build.recipe import Build, BuildKey, Compiled, Failure, Recipe
 
 Compile = Callable[[Sequence[Recipe]], Compiled | Failure]
 
-# A guess is a compile that the search may never need. A running compile cannot be interrupted, so
-# guesses leave this share of the slots and memory free.
+# A running compile cannot be interrupted, so guesses leave this share of the slots and memory free
+# for the builds that the search needs.
 RESERVED_SHARE = 0.25
 # Guesses also leave this many slots free, because the search itself keeps a small machine busy.
 MIN_RESERVED_SLOTS = 2
@@ -39,9 +44,10 @@ class _QueuedRecipe:
 
 
 class Builder:
-    """Queues recipes, and compiles them in batches on one thread for each of `compilers`.
+    """Queues recipes, and compiles them in batches.
 
-    A call to a compiler blocks until its batch is done.
+    Each function in `compilers` gets a thread, which is one slot. The function takes a batch, and
+    blocks until the batch has compiled. All running batches together may use `memory_bytes`.
     """
 
     def __init__(self, cache: KernelCache, compilers: Sequence[Compile], memory_bytes: int) -> None:
@@ -54,29 +60,31 @@ class Builder:
         self.is_closed = False
         self._changed = threading.Condition()
         for compile_batch in compilers:
-            threading.Thread(target=self._serve, args=(compile_batch,), daemon=True).start()
+            threading.Thread(target=self._run_slot, args=(compile_batch,), daemon=True).start()
 
     def submit(
         self, recipes: Iterable[Recipe], priority: float = 0, *, is_guess: bool = False
     ) -> list[Future[Build | Failure]]:
         """Queues the recipes that the cache lacks, and returns a future for each recipe.
 
-        Submit related recipes together, so that they can share a file. A recipe that is submitted
-        again keeps the more urgent of its two places in the queue.
+        Submit related recipes together, so that they can share a batch. If a recipe is submitted
+        twice, the more urgent submission decides when the recipe is compiled.
 
         Args:
             recipes: What to compile.
-            priority: The lowest goes first.
-            is_guess: The builds may never be needed, so only idle slots compile them.
+            priority: Recipes with a lower number are compiled first.
+            is_guess: Whether the builds may never be needed. Only idle slots compile a guess.
         """
-        offered = [_QueuedRecipe(r, r.toolchain(), priority, is_guess) for r in recipes]
+        submitted = [
+            _QueuedRecipe(recipe, recipe.toolchain(), priority, is_guess) for recipe in recipes
+        ]
         with self._changed:
-            futures = [self._enqueue(entry).result for entry in offered]
+            futures = [self._enqueue(entry).result for entry in submitted]
             self._changed.notify_all()
         return futures
 
     def counts(self) -> tuple[int, int]:
-        """Returns how many recipes are finished, and how many are needed."""
+        """Returns the finished count and the total count of the recipes that are not guesses."""
         with self._changed:
             needed = [entry.result for entry in self._known.values() if not entry.is_guess]
         return sum(result.done() for result in needed), len(needed)
@@ -88,25 +96,30 @@ class Builder:
                 entry.result.cancel()
             self._changed.notify_all()
 
-    def _enqueue(self, offered: _QueuedRecipe) -> _QueuedRecipe:
-        key = offered.recipe.digest, offered.toolchain
-        entry = self._known.setdefault(key, offered)
-        if entry is not offered:
-            if offered.urgency < entry.urgency:
-                entry.is_guess, entry.priority = offered.is_guess, offered.priority
-        elif cached := self.cache.get(*key):
-            entry.result.set_result(cached)
+    def _enqueue(self, submitted: _QueuedRecipe) -> _QueuedRecipe:
+        """Queues a recipe unless it is known or cached, and returns the entry with its future."""
+        key = submitted.recipe.digest, submitted.toolchain
+        if key in self._known:
+            earlier = self._known[key]
+            if submitted.urgency < earlier.urgency:
+                earlier.is_guess, earlier.priority = submitted.is_guess, submitted.priority
+            return earlier
+        self._known[key] = submitted
+        cached = self.cache.get(*key)
+        if cached:
+            submitted.result.set_result(cached)
         elif self.is_closed:
-            entry.result.cancel()
+            submitted.result.cancel()
         else:
-            self._queue.append(entry)
-        return entry
+            self._queue.append(submitted)
+        return submitted
 
-    def _serve(self, compile_batch: Compile) -> None:
-        while batch := self._take():
+    def _run_slot(self, compile_batch: Compile) -> None:
+        """Compiles one batch after another, until the builder is closed."""
+        while batch := self._wait_for_batch():
             try:
                 self._finish(batch, compile_batch([entry.recipe for entry in batch]))
-            except Exception as error:  # whoever waits for the build must hear of it
+            except Exception as error:  # pass it on, or the futures' callers would wait forever
                 with self._changed:
                     for entry in batch:
                         if not entry.result.done():
@@ -117,8 +130,8 @@ class Builder:
                     self._free_bytes += self._memory_of(batch[0])
                     self._changed.notify_all()
 
-    def _take(self) -> list[_QueuedRecipe]:
-        """Waits for a batch that may start. Returns an empty one when the builder is closed."""
+    def _wait_for_batch(self) -> list[_QueuedRecipe]:
+        """Waits for a batch that may start. Returns an empty list once the builder is closed."""
         with self._changed:
             while not self.is_closed:
                 first = min(self._queue, key=lambda entry: entry.urgency, default=None)
@@ -132,6 +145,7 @@ class Builder:
         return []
 
     def _may_start(self, entry: _QueuedRecipe) -> bool:
+        """Returns whether enough slots and memory would be left after starting `entry`."""
         free_slots = self._slots - len(self._running) - 1
         free_bytes = self._free_bytes - self._memory_of(entry)
         if not entry.is_guess:
@@ -140,24 +154,37 @@ class Builder:
         return has_slot and free_bytes >= RESERVED_SHARE * self._memory_bytes
 
     def _batch_around(self, first: _QueuedRecipe) -> list[_QueuedRecipe]:
-        """Returns `first` and the recipes most like it, up to one slot's share of the work."""
+        """Returns a batch of `first` and the queued recipes that are most similar to `first`.
+
+        A batch gets at most one slot's share of the unfinished work, so that no slot stays idle.
+        With 60 seconds of work and 4 slots, for example, a batch may take 15 seconds.
+        """
         recipe = first.recipe
         if first.must_be_alone or first.is_guess or recipe.batch_limit == 1:
             return [first]
         needed = [entry for entry in self._queue if not entry.is_guess]
         unfinished = itertools.chain(needed, *self._running)
         share_s = sum(entry.recipe.compile_s for entry in unfinished) / self._slots
-        room_s = min(share_s, MAX_BATCH_S)
+        max_batch_s = min(share_s, MAX_BATCH_S)
 
-        def distance(entry: _QueuedRecipe) -> tuple[bool, int, float]:
-            """Sorts `first` to the front, then the longest common prefix of `batch_order`."""
-            same = map(operator.eq, entry.recipe.batch_order, recipe.batch_order)
-            return entry is not first, -sum(itertools.takewhile(bool, same)), entry.priority
+        def most_similar_first(entry: _QueuedRecipe) -> tuple[int, float]:
+            similarity = _common_prefix_length(entry.recipe.batch_order, recipe.batch_order)
+            return -similarity, entry.priority
 
-        kin = (e for e in needed if not e.must_be_alone and e.recipe.batch_key == recipe.batch_key)
-        nearest = sorted(kin, key=distance)[: recipe.batch_limit]
-        totals_s = itertools.accumulate(entry.recipe.compile_s for entry in nearest)
-        return nearest[: max(1, sum(total_s <= room_s for total_s in totals_s))]
+        compatible = [
+            entry
+            for entry in needed
+            if entry is not first
+            and not entry.must_be_alone
+            and entry.recipe.batch_key == recipe.batch_key
+        ]
+        batch, batch_s = [first], recipe.compile_s
+        for entry in sorted(compatible, key=most_similar_first):
+            batch_s += entry.recipe.compile_s
+            if len(batch) == recipe.batch_limit or batch_s > max_batch_s:
+                break
+            batch.append(entry)
+        return batch
 
     def _finish(self, batch: list[_QueuedRecipe], outcome: Compiled | Failure) -> None:
         """Caches a batch's outcome. If a batch of several failed, each recipe is retried alone."""
@@ -174,4 +201,14 @@ class Builder:
                     entry.result.set_result(result)
 
     def _memory_of(self, entry: _QueuedRecipe) -> int:
+        """Returns the memory to reserve. The cap lets an oversized compile still run, alone."""
         return min(entry.recipe.memory_bytes, self._memory_bytes)
+
+
+def _common_prefix_length(left: Sequence[object], right: Sequence[object]) -> int:
+    length = 0
+    for left_item, right_item in zip(left, right, strict=False):
+        if left_item != right_item:
+            break
+        length += 1
+    return length

@@ -1,4 +1,9 @@
-"""Stores builds and failed compiles by content. A damaged entry reads as absent."""
+"""Stores compiled kernels and failed compiles on disk, so that no kernel is compiled twice.
+
+The builder writes this cache, and tuning and dispatch read it. An entry is a small JSON file for
+one recipe (what to compile) and one toolchain. A blob is a compiled file, named by its SHA-256.
+An entry that is damaged, or whose blob is, reads as absent, so the kernel is compiled again.
+"""
 
 import contextlib
 import hashlib
@@ -25,20 +30,21 @@ class Entry(NamedTuple):
 class KernelCache:
     """The folder of compiled kernels, which several processes may use at once.
 
-    A file `entries/<key>.json` describes one recipe's build. It names a library `blobs/<sha256>`,
-    which all recipes of a batch share.
+    The entry `entries/<key>.json` describes one recipe's build, and names the blob
+    `blobs/<sha256>`. Recipes that were compiled together, as one batch, share one blob.
     """
 
     def __init__(self, root: Path | None = None) -> None:
         self.root = root or cache_dir()
-        self._verified: set[str] = set()
+        self._verified_blobs: set[str] = set()
 
     def get(self, digest: str, toolchain: str) -> Build | Failure | None:
         """Returns the cached build or failure of a recipe, or None, and marks the entry as used."""
-        if not (entry := self.read_entry(self.entry_path(digest, toolchain))):
+        entry = self.read_entry(self.entry_path(digest, toolchain))
+        if not entry:
             return None
-        with contextlib.suppress(OSError):  # a serving image may be read-only
-            os.utime(entry.path)  # pruning goes by the last use
+        with contextlib.suppress(OSError):  # the cache may be in a read-only container image
+            os.utime(entry.path)  # `cleaning.prune` takes the modification time as the last use
         return entry.content
 
     def put(
@@ -46,16 +52,17 @@ class KernelCache:
     ) -> list[Build | Failure]:
         """Stores a batch's outcome, and returns the result for each of its recipes.
 
-        A failure is stored only if it is `lasting`.
+        A failure is stored only if it is `lasting`, which means that a retry would fail too.
         """
         if isinstance(outcome, Failure):
-            for recipe in batch if outcome.lasting else ():
-                self._write(recipe.digest, toolchain, failure=outcome.message)
+            if outcome.lasting:
+                for recipe in batch:
+                    self._write_entry(recipe.digest, toolchain, failure=outcome.message)
             return [outcome] * len(batch)
         file = self.put_blob(outcome.blob)
         builds: list[Build | Failure] = []
         for recipe, resources in zip(batch, outcome.resources, strict=True):
-            self._write(recipe.digest, toolchain, blob=file.name, resources=asdict(resources))
+            self._write_entry(recipe.digest, toolchain, blob=file.name, resources=asdict(resources))
             builds.append(Build(recipe.digest, toolchain, file, resources))
         return builds
 
@@ -67,7 +74,11 @@ class KernelCache:
             return None
 
     def parse_entry(self, name: str, text: bytes) -> Entry | None:
-        """Returns the entry, or None if `text` does not belong under `name` or lacks its blob."""
+        """Returns the entry whose file is called `name` and contains `text`, or None if damaged.
+
+        An entry is damaged if its JSON is malformed, if `name` is not the hash of the digest and
+        toolchain in `text`, or if the entry's blob is missing or corrupt.
+        """
         try:
             fields = json.loads(text)
             digest, toolchain = fields["digest"], fields["toolchain"]
@@ -78,7 +89,8 @@ class KernelCache:
                 return Entry(path, toolchain, Failure(str(fields["failure"])))
             if not self.holds_blob(fields["blob"]):
                 return None
-            resources = Resources(**{n: int(count) for n, count in fields["resources"].items()})
+            counts = {resource: int(count) for resource, count in fields["resources"].items()}
+            resources = Resources(**counts)
             build = Build(digest, toolchain, self.blob_path(fields["blob"]), resources)
             return Entry(path, toolchain, build)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
@@ -90,13 +102,15 @@ class KernelCache:
         return path
 
     def holds_blob(self, name: str) -> bool:
-        """Returns whether the blob exists and its content has the SHA-256 that is its name."""
+        """Returns whether the blob exists, and the SHA-256 of its content equals `name`."""
         path = self.blob_path(name)
         if not path.is_file():
             return False
-        if name not in self._verified and hashlib.sha256(path.read_bytes()).hexdigest() == name:
-            self._verified.add(name)
-        return name in self._verified
+        if name not in self._verified_blobs:
+            content_sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
+            if content_sha256 == name:
+                self._verified_blobs.add(name)
+        return name in self._verified_blobs
 
     def blob_path(self, name: str) -> Path:
         return self.root / "blobs" / name
@@ -108,6 +122,6 @@ class KernelCache:
     def entry_path(self, digest: str, toolchain: str) -> Path:
         return self.root / "entries" / f"{content_hash(digest, toolchain)}.json"
 
-    def _write(self, digest: str, toolchain: str, **details: object) -> None:
+    def _write_entry(self, digest: str, toolchain: str, **details: object) -> None:
         entry = json.dumps({"digest": digest, "toolchain": toolchain, **details})
         write_atomically(self.entry_path(digest, toolchain), entry, durable=False)

@@ -1,4 +1,9 @@
-"""Defines what a backend must say for its kernels to be compiled, cached and shipped."""
+"""Defines `Recipe`, which each backend subclasses to have its kernels compiled and cached.
+
+A recipe says what to compile for one kernel, and a build is the compiled file in the cache. A batch
+is a few recipes that are compiled into one file. A toolchain is the compiler with the libraries
+that the kernel includes, and is identified by a name such as `flydsl-0.5.0`.
+"""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -38,7 +43,7 @@ class Failure:
 
     message: str
     lasting: bool = True
-    """Whether to cache the failure. It is false if memory, disk or load was at fault."""
+    """Whether a retry would fail too, so the failure is cached. A full disk is not lasting."""
 
 
 @dataclass(frozen=True)
@@ -52,10 +57,10 @@ class Build:
 
 
 class Recipe(ABC):
-    """Everything that shapes one kernel's machine code. Subclasses are frozen dataclasses."""
+    """Everything that determines one kernel's machine code. Subclasses are frozen dataclasses."""
 
     runs_without_toolchain: ClassVar[bool] = False
-    """Whether a build from another toolchain can be loaded here."""
+    """Whether a build can be loaded on a machine that lacks the toolchain that compiled it."""
 
     @property
     @abstractmethod
@@ -69,7 +74,7 @@ class Recipe(ABC):
     @classmethod
     @abstractmethod
     def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
-        """Compiles a batch. It runs in a worker process, which is killed if it hangs."""
+        """Compiles a batch. This method runs in a worker process, which is killed if it hangs."""
 
     @property
     def batch_key(self) -> Hashable:
@@ -78,7 +83,11 @@ class Recipe(ABC):
 
     @property
     def batch_order(self) -> tuple[object, ...]:
-        """A key for batching: recipes whose tuples start alike share more of their compile time."""
+        """A key by which the builder picks similar recipes for a batch.
+
+        For example, `("fp8", 128, 256)` is batched with `("fp8", 128, 64)` in preference to
+        `("fp8", 64, 256)`. The longer the common prefix, the more work the compiler can share.
+        """
         return ()
 
     @property
@@ -88,7 +97,7 @@ class Recipe(ABC):
 
     @property
     def compile_s(self) -> float:
-        """A rough estimate of the compile's CPU time. It plans the queue and forecasts a run."""
+        """The compile's rough CPU time, used to plan the queue and to forecast a run's length."""
         return 1
 
     @property
@@ -108,7 +117,10 @@ def content_hash(*parts: object) -> str:
 
 
 def build_id(builds: Sequence[Build]) -> str:
-    """Returns the id that a row keeps, which tells dispatch if it has the build that was timed."""
+    """Returns the id of a kernel's builds, which is stored in the kernel's row of a table.
+
+    By comparing ids, dispatch can tell whether it is about to run the builds that were timed.
+    """
     return _short_id((build.digest, build.toolchain) for build in builds)
 
 

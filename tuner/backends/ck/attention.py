@@ -1,12 +1,13 @@
-"""Describes CK Tile's FMHA forward pass, and its batch prefill over a paged cache.
+"""Defines the kernel families for CK Tile's attention (FMHA): forward, and paged batch prefill.
 
 A block of `waves` waves keeps `block_m` queries in registers and loops over the keys, `block_n` at
 a time, with matrix instructions of `xdl` x `xdl`. The product q @ k.T goes along the head in steps
 of `qk_step`, and the product with v goes along the keys in steps of `pv_step`. The `qr` pipeline
-loads keys through registers, and `async` loads them straight into three buffers in LDS.
+loads keys through registers, and the `async` pipeline loads keys straight into three LDS buffers.
+No kernel splits the keys between blocks, so a few queries over a long context leave most CUs idle.
 
-No kernel splits the keys between blocks, so a few queries over a long context leave most of the GPU
-idle. The CPU runtime cannot show whether `async` waits long enough for its loads.
+Outside a launch, `k` is not the keys but these parameters, for one kernel or as numpy columns for
+many. A rule is a pair: the reason for rejection, and a mask of the kernels that pass.
 """
 
 import functools
@@ -32,7 +33,9 @@ if TYPE_CHECKING:
 _FIELDS = "{pipeline}_{block_m}x{block_n}x{qk_step}x{pv_step}_w{waves}_{xdl}x{xdl}_o{occupancy}"
 _NAMES = NameFormat(f"fmha_fwd_{_FIELDS}", pipeline=("async", "qr"))
 _PAGED_NAMES = NameFormat(f"fmha_batch_prefill_{_FIELDS}", pipeline=("async", "qr"))
-# With these step counts of the two products, `async` never refills a buffer that is being read.
+# Each pair is the number of steps in q @ k.T and in the product with v. With these pairs, `async`
+# never refills an LDS buffer that is being read. The CPU emulation that the tests use cannot show
+# whether `async` also waits long enough for its loads.
 SAFE_STEPS = ((2, 2), (2, 4), (4, 2), (4, 4), (8, 4))
 MAX_GRID_HEIGHT = 65535
 
@@ -60,19 +63,32 @@ class TileAttention(fmha.FmhaFamily):
         yield "a step is not 32 or 64", np.isin(k.qk_step, (32, 64)) & np.isin(k.pv_step, (32, 64))
         yield "pv_step does not divide block_n", divides(k.pv_step, k.block_n)
         yield "async needs equal steps", (k.pipeline == "qr") | (k.qk_step == k.pv_step)
-        # gfx950 loads 16 bytes at a time into LDS, and a wave can wait for no more than 63 loads.
-        fewest = np.where((k.pipeline == "async") & device.architecture.has_wide_lds_loads, 8, 4)
-        copied = k.block_n * k.qk_step // _threads(k)
-        yield "the threads cannot share the copy of the keys", (copied >= fewest) & (copied <= 64)
+        # Each thread copies an equal share of a step's keys. On gfx950, `async` loads 16 bytes
+        # (8 values) at a time, which raises the minimum. There is a maximum because a wave can
+        # wait for no more than 63 loads.
+        has_wide_loads = (k.pipeline == "async") & device.architecture.has_wide_lds_loads
+        min_per_thread = np.where(has_wide_loads, 8, 4)
+        keys_per_thread = k.block_n * k.qk_step // _threads(k)
+        yield (
+            "the threads cannot share the copy of the keys",
+            (keys_per_thread >= min_per_thread) & (keys_per_thread <= 64),
+        )
 
     def shape_rules(self, k: Grid, problem: Attention, device: Device) -> Rules:
         yield from super().shape_rules(k, problem, device)
         p, is_qr = problem, k.pipeline == "qr"
-        copied = p.head_dim * k.pv_step // _threads(k)
-        yield "the threads cannot share the copy of the values", (copied >= 8) & (copied <= 64)
+        values_per_thread = p.head_dim * k.pv_step // _threads(k)
+        yield (
+            "the threads cannot share the copy of the values",
+            (values_per_thread >= 8) & (values_per_thread <= 64),
+        )
         qk_steps, pv_steps = p.head_dim // k.qk_step, k.block_n // k.pv_step
-        is_safe = sum((qk_steps == qk) & (pv_steps == pv) for qk, pv in SAFE_STEPS) > 0
+        is_safe = False
+        for safe_qk_steps, safe_pv_steps in SAFE_STEPS:
+            is_safe = is_safe | ((qk_steps == safe_qk_steps) & (pv_steps == safe_pv_steps))
         yield "the pipeline cannot take these steps", np.where(is_qr, qk_steps >= 2, is_safe)
+        # At a `head_dim` of 256, `qr` schedules a wave's matrix instructions in groups of eight.
+        # One instruction does `xdl` x 256 multiply-adds.
         products = k.block_m * k.block_n * k.qk_step // (k.waves * k.xdl * 256)
         yield "qr schedules products in eights", ~is_qr | (p.head_dim < 256) | (products % 8 == 0)
         yield "the grid is too tall", ceil_div(p.seq, k.block_m) <= MAX_GRID_HEIGHT
@@ -80,22 +96,28 @@ class TileAttention(fmha.FmhaFamily):
             "a sequence's queries are 2 GiB or more",
             fmha.fits_buffer(p.seq + k.block_m, p.heads, p),
         )
-        keys = (p.pages or p.batch * p.keys) if p.is_paged else p.keys
+        keys = p.keys
+        if p.is_paged:  # offsets then span the whole cache, and not only one sequence
+            keys = p.pages or p.batch * p.keys
         yield "the keys are 2 GiB or more", fmha.fits_buffer(keys + k.block_n, p.kv_heads, p)
 
     def worth_trying(self, k: Grid, problem: Attention, device: Device) -> Rules:
         yield "over half of the tile is padding", k.block_m <= max(2 * problem.seq, 64)
 
     def lds_bytes(self, k: Any, problem: Attention) -> Any:
-        buffer = np.maximum(k.block_n * k.qk_step, problem.head_dim * k.pv_step) * 9 // 8
-        return np.where(k.pipeline == "async", 3, 1) * buffer * fmha.ELEMENT_BYTES
+        # A buffer holds one step of keys or of values, and an eighth more for padding.
+        buffer_elements = np.maximum(k.block_n * k.qk_step, problem.head_dim * k.pv_step) * 9 // 8
+        buffers = np.where(k.pipeline == "async", 3, 1)
+        return buffers * buffer_elements * fmha.ELEMENT_BYTES
 
     def registers(self, k: Any, problem: Attention) -> Any:
-        """Counts the accumulators, queries, scores in two precisions, and tiles being loaded."""
-        held = 1.5 * k.block_m * (problem.head_dim + k.block_n)
+        """Estimates a thread's registers: 40, plus its share of the block's tiles."""
+        # The output and the scores are in fp32, at one register a value. The queries and a second
+        # copy of the scores have 16 bits, at half a register a value.
+        resident = 1.5 * k.block_m * (problem.head_dim + k.block_n)
         loading_keys = np.where(k.pipeline == "qr", k.block_n * k.qk_step, 0)
         loading = problem.head_dim * k.pv_step + loading_keys
-        return 40 + (held + loading) / _threads(k)
+        return 40 + (resident + loading) / _threads(k)
 
     def tiling(self, k: Grid, problem: Attention, device: Device) -> cost.Tiling:
         return attention.tiling(
@@ -110,14 +132,17 @@ class TileAttention(fmha.FmhaFamily):
         )
 
     def estimate_us(self, k: Grid, problem: Attention, device: Device) -> Any:
-        """Returns the estimate, with penalties that rank CK's own tiles first.
+        """Returns the estimate, with penalties that rank first the tiles that CK itself ships.
 
         The penalties are chosen by reasoning, and were not measured.
         """
-        t = self.tiling(k, problem, device)
-        waves = k.waves * cost.resident_blocks(device, t.threads, t.lds_bytes, t.registers)
+        tiling = self.tiling(k, problem, device)
+        blocks_per_cu = cost.resident_blocks(
+            device, tiling.threads, tiling.lds_bytes, tiling.registers
+        )
+        waves_per_cu = k.waves * blocks_per_cu
         # A wave that is alone on its SIMD leaves the matrix unit idle during its softmax.
-        lone_wave = np.where(waves <= 4, 0.4, 0)
+        lone_wave = np.where(waves_per_cu <= 4, 0.4, 0)  # a CU has four SIMDs
         small_instruction = np.where(k.xdl == 16, 0.15, 0)
         loads_through_registers = np.where(k.pipeline == "qr", 0.1, 0)
         penalties = lone_wave + small_instruction + loads_through_registers
@@ -165,11 +190,13 @@ class TileBatchPrefill(TileAttention):
         def call_for_pages(pages: int) -> Callable[..., None]:
             return entry_point(builds[0], gpu.stream, *fmha.sizes(problem), pages)
 
-        def launch(empty: Any, q: Any, k: Any, *others: Any) -> Any:
-            kv_pages = others[-1]
-            padded = empty((len(kv_pages) + padding,), dtype=kv_pages.dtype)
+        def launch(
+            empty: Any, q: Any, k: Any, v: Any, q_starts: Any, kv_starts: Any, kv_pages: Any
+        ) -> Any:
+            padded_pages = empty((len(kv_pages) + padding,), dtype=kv_pages.dtype)
             out = empty(q.shape, dtype=q.dtype)
-            call_for_pages(len(k))(q, k, *others, out, padded)
+            call = call_for_pages(len(k))  # the cache's page count is known only at the launch
+            call(q, k, v, q_starts, kv_starts, kv_pages, out, padded_pages)
             return out
 
         return launch
@@ -180,7 +207,7 @@ def _threads(k: Any) -> Any:
 
 
 def _page_padding(k: Any) -> int:
-    """Returns how far past a sequence the pipeline reads: to the tile's end, and one step more."""
+    """Returns how many page numbers the kernel may read past a sequence: a tile and one step."""
     return int(k.block_n + k.pv_step)
 
 

@@ -1,9 +1,12 @@
-"""Describes CK Tile's FMHA backward pass.
+"""Defines the kernel family for the backward pass of CK Tile's attention (FMHA).
 
 A block of four waves keeps `block_n` keys in registers and loops over the queries, `block_m` at a
-time. It computes its part of q's gradient in steps of `dq_step` keys. If `sums` is `atomic`, all
-blocks add their parts to one fp32 tensor. If it is `ordered`, each block of keys writes its own
-fp32 *slice* of q's size, and the slices are then added in a fixed order.
+time. The block computes its part of q's gradient in steps of `dq_step` keys. If `sums` is `atomic`,
+all blocks add their parts to one fp32 tensor. If `sums` is `ordered`, each block of keys writes its
+own fp32 *slice* of q's size, and the slices are then added in a fixed order.
+
+Outside a launch, `k` is not the keys but these parameters, for one kernel or as numpy columns for
+many. A rule is a pair: the reason for rejection, and a mask of the kernels that pass.
 """
 
 from collections.abc import Sequence
@@ -33,6 +36,7 @@ WAVES = 4
 THREADS = WAVES * xdl.WAVE
 # The most values in one tensor, because the kernels that add the slices count in 32 bits.
 MAX_VALUES = 2**30
+# The slices may take at most this share of the GPU's memory.
 SLICES_MEMORY_SHARE = 1 / 8
 
 
@@ -61,31 +65,34 @@ class TileAttentionBackward(fmha.FmhaFamily):
         yield from super().shape_rules(k, problem, device)
         p = problem
         yield "a thread cannot transpose so many keys", k.block_n * p.head_dim <= 64 * THREADS
-        sums_fit = fmha.fits_buffer(p.seq + k.block_m, p.heads, p, element_bytes=4)
-        shares_fit = fmha.fits_buffer(p.keys + k.block_n, p.heads, p)
-        yield "a sequence's gradients are 2 GiB or more", sums_fit & shares_fit
-        row = p.batch * p.heads * p.head_dim
-        yield "a gradient has over 2**30 values", row * max(p.seq, p.keys) <= MAX_VALUES
-        fits = _slices(k, p) * (4.0 * row * p.seq) <= SLICES_MEMORY_SHARE * device.memory_bytes
-        yield "the slices take over an eighth of the memory", fits
+        # q's gradient is summed in fp32. Those of k and v are written once for each query head.
+        q_grad_fits = fmha.fits_buffer(p.seq + k.block_m, p.heads, p, element_bytes=4)
+        kv_grad_fits = fmha.fits_buffer(p.keys + k.block_n, p.heads, p)
+        yield "a sequence's gradients are 2 GiB or more", q_grad_fits & kv_grad_fits
+        values_per_position = p.batch * p.heads * p.head_dim
+        largest_gradient = values_per_position * max(p.seq, p.keys)
+        yield "a gradient has over 2**30 values", largest_gradient <= MAX_VALUES
+        slices_bytes = _slices(k, p) * (4.0 * values_per_position * p.seq)
+        max_slices_bytes = SLICES_MEMORY_SHARE * device.memory_bytes
+        yield "the slices take over an eighth of the memory", slices_bytes <= max_slices_bytes
 
     def lds_bytes(self, k: Any, problem: Attention) -> Any:
-        """Returns the larger of the two uses of LDS, which follow each other.
+        """Returns the LDS of one block, which is used once before the loop and again inside it.
 
-        LDS first holds the keys and their transpose. In the loop it holds the scores, the queries,
-        the output's gradient, and the transposes of the last two.
+        Before the loop, LDS holds the keys and their transpose. Inside the loop, LDS holds the
+        scores, the queries and their transpose, and the output's gradient and its transpose.
         """
-        turn = k.block_m * (4 * problem.head_dim + k.block_n + 4)
-        return np.maximum(2 * k.block_n * problem.head_dim, turn) * fmha.ELEMENT_BYTES
+        before_loop = 2 * k.block_n * problem.head_dim
+        inside_loop = k.block_m * (4 * problem.head_dim + k.block_n + 4)
+        return np.maximum(before_loop, inside_loop) * fmha.ELEMENT_BYTES
 
     def registers(self, k: Any, problem: Attention) -> Any:
-        """Estimates the registers of a thread.
-
-        They hold two accumulators, the keys and their transpose, the values, and one iteration's
-        queries and scores.
-        """
-        turn = k.block_m * (5 * problem.head_dim + 3 * k.block_n)
-        return 60 + (4 * k.block_n * problem.head_dim + turn) / THREADS
+        """Estimates a thread's registers: 60, plus its share of the block's tiles."""
+        # The accumulators of k's and v's gradients, the keys and their transpose, and the values.
+        for_whole_loop = 4 * k.block_n * problem.head_dim
+        # One iteration's queries and scores.
+        for_one_iteration = k.block_m * (5 * problem.head_dim + 3 * k.block_n)
+        return 60 + (for_whole_loop + for_one_iteration) / THREADS
 
     def tiling(self, k: Grid, problem: Attention, device: Device) -> cost.Tiling:
         return attention.tiling(
@@ -114,18 +121,21 @@ class TileAttentionBackward(fmha.FmhaFamily):
         p, fp32 = problem, dtypes.to_torch("fp32", gpu.device.gfx)
         call = entry_point(builds[0], gpu.stream, *fmha.sizes(p))
         slices = int(_slices(self.parameters(p, candidate), p))
-        shares_shape = (p.batch, p.keys, p.heads, p.head_dim)
+        per_head_shape = (p.batch, p.keys, p.heads, p.head_dim)
 
         def launch(empty: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, out_grad: Any) -> Any:
-            gradients = tuple(empty(tensor.shape, dtype=q.dtype) for tensor in (q, k, v))
-            dots, q_sums = empty(lse.shape, dtype=fp32), empty((slices, *q.shape), dtype=fp32)
-            # With grouped queries, each query head writes its own share of k's and v's gradients.
-            shares = [
-                empty(shares_shape, dtype=q.dtype) if p.group > 1 else gradient
-                for gradient in gradients[1:]
-            ]
-            call(q, k, v, out, lse, out_grad, *gradients, dots, q_sums, *shares)
-            return gradients
+            q_grad, k_grad, v_grad = (empty(tensor.shape, dtype=q.dtype) for tensor in (q, k, v))
+            row_dots = empty(lse.shape, dtype=fp32)  # each row's dot product of out and out_grad
+            q_grad_slices = empty((slices, *q.shape), dtype=fp32)
+            # CK writes k's and v's gradients once for each query head. If several query heads share
+            # a KV head, those gradients go to workspaces, and a last kernel adds up each group.
+            k_grad_per_head, v_grad_per_head = k_grad, v_grad
+            if p.group > 1:
+                k_grad_per_head = empty(per_head_shape, dtype=q.dtype)
+                v_grad_per_head = empty(per_head_shape, dtype=q.dtype)
+            workspaces = (row_dots, q_grad_slices, k_grad_per_head, v_grad_per_head)
+            call(q, k, v, out, lse, out_grad, q_grad, k_grad, v_grad, *workspaces)
+            return q_grad, k_grad, v_grad
 
         return launch
 

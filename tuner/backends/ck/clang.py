@@ -1,4 +1,8 @@
-"""Runs a toolchain's compiler, and tells a faulty source from a fault of the machine."""
+"""Runs clang, to compile CK kernels and precompiled headers.
+
+A failed compile is either the fault of the source, and would fail again, or the fault of the
+machine, as with a full disk. Only the first kind is `lasting`, which lets the cache remember it.
+"""
 
 import re
 import subprocess
@@ -22,34 +26,39 @@ def run_clang(
     cpu_limit_s: int,
     last_flags: Sequence[str] = (),
 ) -> bytes | Failure:
-    """Compiles a text or a file, and returns the content of the output file.
+    """Compiles source text or a source file, and returns the content of the output file.
 
-    The user's `TUNE_CK_FLAGS` override `flags`, and `last_flags` override both. If the machine was
-    at fault, as with a full disk, the `Failure` has `lasting=False`, so that it is not cached.
+    The user's `TUNE_CK_FLAGS` override `flags`, and `last_flags` override both.
     """
     includes = [f"-I{include}" for include in tools.includes]
     arguments = [*flags, *tools.extra_flags, *tools.hip_flags, *includes, *last_flags]
-    # The limit is on CPU time because, unlike the clock, it does not depend on the machine's load.
-    limits = ["sh", "-c", f'ulimit -c 0; ulimit -S -t {cpu_limit_s}; exec "$@"', "sh"]
+    # A shell turns core dumps off and limits clang's CPU time. Unlike wall time, CPU time does not
+    # depend on the machine's load.
+    with_limits = ["sh", "-c", f'ulimit -c 0; ulimit -S -t {cpu_limit_s}; exec "$@"', "sh"]
     try:
         with tempfile.TemporaryDirectory(prefix="tune-") as folder:
             if isinstance(source, str):
                 Path(folder, "kernels.hip").write_text(source)
                 source = Path("kernels.hip")
-            done = subprocess.run(
-                [*limits, str(tools.clang), *arguments, str(source), "-o", "kernels.so"],
+            process = subprocess.run(
+                [*with_limits, str(tools.clang), *arguments, str(source), "-o", "kernels.so"],
                 cwd=folder,
                 capture_output=True,
                 text=True,
                 errors="replace",
             )
-            if not done.returncode:
+            if not process.returncode:
                 return Path(folder, "kernels.so").read_bytes()
     except OSError as error:
-        return Failure(f"cannot compile in {tempfile.gettempdir()}: {error.strerror}", False)
-    if "CPU time limit" in done.stderr:
+        message = f"cannot compile in {tempfile.gettempdir()}: {error.strerror}"
+        return Failure(message, lasting=False)
+    if "CPU time limit" in process.stderr:
         return Failure(f"the compile took over {cpu_limit_s} CPU seconds")
-    errors = [line for line in done.stderr.splitlines() if "error" in line.lower()]
-    lasting = bool(errors) and done.returncode > 0 and not _MACHINE_FAULT.search(done.stderr)
-    message = errors[0] if errors else f"clang exited with {done.returncode}"
-    return Failure(re.sub(r"^\S*/", "", message)[:500], lasting)
+    errors = [line for line in process.stderr.splitlines() if "error" in line.lower()]
+    if not errors:
+        return Failure(f"clang exited with {process.returncode}", lasting=False)
+    was_killed = process.returncode < 0
+    is_machine_at_fault = was_killed or _MACHINE_FAULT.search(process.stderr)
+    # "/long/path/file.hpp:12:3: error: ..." becomes "file.hpp:12:3: error: ...".
+    message = re.sub(r"^\S*/", "", errors[0])
+    return Failure(message[:500], lasting=not is_machine_at_fault)

@@ -1,4 +1,12 @@
-"""Defines the base of all CK families, which renders recipes and chooses a toolchain for them."""
+"""Defines `CkFamily`, the base class of every family of CK kernels.
+
+A family is the kernels that one Jinja template gives, such as CK's block-scale GEMM. The base class
+renders a kernel's template into a recipe (its source and flags), and chooses the toolchain (the
+compiler and the CK) for the family. The user's own toolchain is preferred, if it passes a probe,
+which is a trial compile. The fallback is the pinned toolchain, which `pinned.py` downloads.
+
+`k` holds a kernel's tuning parameters, or numpy columns of them for many kernels (a `Grid`).
+"""
 
 import functools
 import logging
@@ -26,7 +34,8 @@ from tuner.ops import OPS
 from tuner.ops.problem import Problem
 
 logger = logging.getLogger("tuner")
-_probing = threading.Lock()  # so that threads wait for one probe
+# While one thread probes a toolchain, the others wait for its result and do not probe again.
+_probing = threading.Lock()
 
 
 class Choice(NamedTuple):
@@ -34,9 +43,9 @@ class Choice(NamedTuple):
 
     toolchain: Toolchain
     misfit: str = ""
-    """Why the user's own toolchain was passed over. It is empty if none was."""
+    """Why the user's own compiler or CK cannot build the family, or "" if nothing was rejected."""
     takes_shortcuts: bool = True
-    """Whether the builds use `shortcuts.py`, which gives the same machine code sooner."""
+    """Whether the builds use the header edits in `shortcuts.py`, which shorten a compile."""
 
 
 class CkFamily(GeneratedFamily[P]):
@@ -45,6 +54,7 @@ class CkFamily(GeneratedFamily[P]):
     backend = "ck"
     template: ClassVar[str]
     aiter_module: ClassVar[like_aiter.Module] = like_aiter.Module()
+    """The module in which AITER builds such kernels. Our builds copy its flags and its padding."""
     examples: ClassVar[tuple[Problem, ...]]
     """Small problems that cover each path of the template that a CK release may break."""
     flaws: ClassVar[tuple[CkChange, ...]] = ()
@@ -55,11 +65,14 @@ class CkFamily(GeneratedFamily[P]):
         return recipe.INLINE_FLAGS if self.aiter_module.name else ()
 
     def needs(self, k: Any, problem: P) -> Iterator[tuple[CkChange, Any]]:
-        """Yields each `CkChange` that some kernels need, with a mask of those kernels."""
+        """Yields each feature of newer CK that some kernels need, with a mask of those kernels."""
         yield from ()
 
     def tile_sizes(self, k: Grid, problem: P) -> tuple[Any, ...]:
-        """Returns a size for each of `TILE_AXES`, or none in a family without a GEMM's tile."""
+        """Returns `block_m`, `block_n`, `block_k`, `m_repeat` and `n_repeat`, as in `TILE_AXES`.
+
+        A family without a GEMM's tile, such as the norms, returns an empty tuple.
+        """
         return ()
 
     def tile_axes(self, k: Grid, problem: P) -> dict[str, Any]:
@@ -67,13 +80,13 @@ class CkFamily(GeneratedFamily[P]):
         return super().tile_axes(k, problem) | dict(sizes)
 
     def tile_columns(self, problem: P, candidate: Candidate) -> dict[str, int]:
-        with np.errstate(divide="ignore"):  # a table may name any numbers
+        with np.errstate(divide="ignore"):  # a kernel name from a table may have a size of 0
             sizes = self.tile_sizes(self.grid_of(problem, [candidate]), problem)
         return {name: int(size[0]) for name, size in zip(TILE_AXES, sizes, strict=False)}
 
     def toolchain_rules(self, k: Grid, problem: P, device: Device) -> Rules:
         for change, is_needed in self.needs(k, problem):
-            if np.any(is_needed) and not self._has(change, device.gfx):
+            if np.any(is_needed) and not self._toolchain_has(change, device.gfx):
                 yield recipe.lacking(change), np.logical_not(is_needed)
 
     def render(
@@ -84,18 +97,21 @@ class CkFamily(GeneratedFamily[P]):
         arguments: dict[str, Any],
         order: tuple[object, ...],
     ) -> list[Recipe]:
-        """Returns the recipe that the template's `kernel` macro gives for `arguments`."""
+        """Returns the recipe that the template's `kernel` macro gives for `arguments`.
+
+        `order` becomes `Recipe.batch_order`, by which similar kernels are compiled together.
+        """
         needs = self.needs(self.parameters(problem, candidate), problem)
-        plain = CkRecipe.render(type(self), self.template, device.gfx, arguments)
+        rendered = CkRecipe.render(type(self), self.template, device.gfx, arguments)
         return [
             replace(
-                plain,
-                flags=(*plain.flags, *self.flags(device)),
+                rendered,
+                flags=(*rendered.flags, *self.flags(device)),
                 order=order,
                 needs=tuple(change for change, is_needed in needs if is_needed),
                 aiter_module=self.aiter_module.name,
                 aiter_pads=problem.dtype in self.aiter_module.padded,
-                elements=_elements(arguments["k"]) if plain.uses_classic_ck else 0,
+                elements=_elements_per_step(arguments["k"]) if rendered.uses_classic_ck else 0,
             )
         ]
 
@@ -104,20 +120,25 @@ class CkFamily(GeneratedFamily[P]):
 
         `min_repeats` is the least `MXdlPerWave` and `NXdlPerWave`, in a family that has them.
         """
-        k = self.kernels(problem, device, Space())[0].assign(split_k=1)
-        k = k[apply_rules(self.size_rules(k, problem, device), (len(k),))[0]]
-        if repeats := self.tile_sizes(k, problem)[-2:]:
-            k = k[np.minimum(*repeats) >= min_repeats]
+        k, _ = self.kernels(problem, device, Space())
+        k = k.assign(split_k=1)
+        is_valid, _ = apply_rules(self.size_rules(k, problem, device), (len(k),))
+        k = k[is_valid]
+        tile_sizes = self.tile_sizes(k, problem)
+        if tile_sizes:
+            _, _, _, m_repeat, n_repeat = tile_sizes
+            k = k[np.minimum(m_repeat, n_repeat) >= min_repeats]
         volumes = np.prod([k.columns[name] for name in self.tile_fields], axis=0)
-        (kernel,) = k[[volumes.argmin()]].records()
+        smallest_index = volumes.argmin()
+        (kernel,) = k[[smallest_index]].records()
         return Candidate(self.backend, self.names(problem).format(kernel))
 
     @classmethod
     def choice(cls, gfx: str) -> Choice:
         """Returns the first toolchain that can build this family.
 
-        The user's own is tried first, then their compiler with the pinned CK, then the pinned
-        toolchain.
+        The order is the user's compiler with the user's CK, then the user's compiler with the
+        pinned CK, and then the pinned compiler with the pinned CK.
 
         Raises:
             TuneError: If a pinned part is needed and cannot be fetched, or the machine cannot
@@ -126,58 +147,64 @@ class CkFamily(GeneratedFamily[P]):
         with _probing:
             return _choose(cls, gfx)
 
-    def _has(self, change: CkChange, gfx: str) -> bool:
+    def _toolchain_has(self, change: CkChange, gfx: str) -> bool:
         # Test the user's CK first, because `choice` may download a toolchain and compile a probe.
         return change in toolchain.own_changes() and self.choice(gfx).toolchain.own_ck
 
     def try_toolchain(self, tried: Toolchain, gfx: str) -> ProbeResult:
-        """Finds out whether the toolchain builds this family. The tests cover the pinned one."""
+        """Finds out whether the toolchain `tried` can build this family."""
         if not (tried.own_ck or tried.own_compiler):
-            return ProbeResult(takes_shortcuts=True)
-        if flaw := next((flaw for flaw in self.flaws if flaw in tried.changes), None):
-            return ProbeResult(f"the CK in {tried.includes[0]} {flaw.meaning}")
+            return ProbeResult(takes_shortcuts=True)  # the tests cover the pinned toolchain
+        for flaw in self.flaws:
+            if flaw in tried.changes:
+                return ProbeResult(f"the CK in {tried.includes[0]} {flaw.meaning}")
         return probe(tried, self.probe_recipes(gfx))
 
     def probe_recipes(self, gfx: str) -> list[CkRecipe]:
         """Returns the recipe of a small kernel for each of the family's `examples`."""
         device = describe(gfx, 1)
         examples: Any = self.examples
-        # The first example gets at least 2 x 2 repeats, so that not all of its offsets are 0.
-        candidates = [self.smallest(p, device, 2 if p is examples[0] else 1) for p in examples]
-        recipes = [self.recipes(p, device, c)[0] for p, c in zip(examples, candidates, strict=True)]
+        recipes = []
+        for index, problem in enumerate(examples):
+            # With one repeat, a wave's offsets into its tile are all 0, which would hide a wrong
+            # offset. So the first example gets at least 2 x 2 repeats.
+            candidate = self.smallest(problem, device, min_repeats=2 if index == 0 else 1)
+            recipes.append(self.recipes(problem, device, candidate)[0])
         return [each for each in recipes if isinstance(each, CkRecipe)]
 
 
-def _elements(k: Any) -> int:
-    """Counts the values that a thread of a classic CK kernel loads and multiplies in a K step."""
+def _elements_per_step(k: Any) -> int:
+    """Counts the values that a thread loads and multiplies in one K step of a classic CK kernel.
+
+    Classic CK is the `ck/` headers, as opposed to CK Tile. Its compile time grows with this count.
+    """
     loaded = (k.block_m + k.block_n) * k.block_k // k.threads
     operands = k.m_repeat + k.n_repeat + 2 * k.m_repeat * k.n_repeat
     return int(loaded + operands * k.block_k * k.xdl // 64)
 
 
 @functools.cache
-def _choose(kind: type[CkFamily[Any]], gfx: str) -> Choice:
-    family, misfits = kind(), []
+def _choose(family_class: type[CkFamily[Any]], gfx: str) -> Choice:
+    """Returns the first toolchain that passes the probe, and warns if an earlier one failed."""
+    family, misfits = family_class(), []
     for tried in toolchain.in_order():
         result = family.try_toolchain(tried, gfx)
         if not result.misfit:
             break
         misfits.append(result.misfit)
-    if reason := "; ".join(dict.fromkeys(misfits)):
+    reason = "; ".join(dict.fromkeys(misfits))  # without duplicates
+    if reason:
         logger.warning("%s is built with %s, since %s", family.title, tried.describe(), reason)
     return Choice(tried, reason, result.takes_shortcuts)
 
 
 def families_on(device: Device) -> list[CkFamily[Any]]:
-    """Returns the CK families that run on a device.
-
-    For each, `choice` gives the toolchain and the reason, and `examples` with `smallest` give
-    kernels to try.
-    """
-    families = (f for op in OPS for f in registry.families_of(op, CkFamily.backend))
-    return [
-        family
-        for family in families
-        if isinstance(family, CkFamily)
-        and family in registry.families_for(family.examples[0], device, [family.backend])
-    ]
+    """Returns the CK families, of all ops, that can run on a device."""
+    runnable = []
+    for op in OPS:
+        for family in registry.families_of(op, CkFamily.backend):
+            if not isinstance(family, CkFamily):
+                continue  # a whole MoE layer, whose stages are listed as a family of their own
+            if family in registry.families_for(family.examples[0], device, [family.backend]):
+                runnable.append(family)
+    return runnable

@@ -1,4 +1,9 @@
-"""Provides the base class and the helpers of CK Tile's attention (FMHA) families."""
+"""Provides what CK Tile's attention (FMHA) kernel families share, forward and backward.
+
+`k` is never the keys here. It holds tuning parameters such as `block_m`, for one kernel or as numpy
+columns for many (a `Grid`). A rule is a pair: the reason for rejection, and a mask of the kernels
+that pass.
+"""
 
 from abc import abstractmethod
 from typing import Any
@@ -19,10 +24,10 @@ ELEMENT_BYTES = 2
 
 
 class FmhaFamily(CkFamily[Attention]):
-    """This is the base of the attention families, which all have an `occupancy` axis.
+    """The base of the attention families, whose kernels all have an `occupancy` parameter.
 
-    The compiler is asked to leave registers for `occupancy` waves on each SIMD. It spills if they
-    do not fit. In every method, `k` holds the parameters of one kernel or of a `Grid` of kernels.
+    The compiler is asked to limit a thread's registers so that `occupancy` waves fit on each SIMD.
+    A kernel that needs more registers than that spills.
     """
 
     problem_type = Attention
@@ -46,17 +51,18 @@ class FmhaFamily(CkFamily[Attention]):
 
     def shape_rules(self, k: Grid, problem: Attention, device: Device) -> Rules:
         yield "head_dim is not 64, 128 or 256", problem.head_dim in HEAD_DIMS
-        registers = self.registers(k, problem) * k.occupancy
-        yield from xdl.resource_rules(self.lds_bytes(k, problem), registers, device)
+        simd_registers = self.registers(k, problem) * k.occupancy
+        yield from xdl.resource_rules(self.lds_bytes(k, problem), simd_registers, device)
 
     def resources(self, k: Any, problem: Attention) -> dict[str, Any]:
         """Returns the fields of `cost.Tiling` that describe LDS, registers and spills."""
         wanted = self.registers(k, problem)
         allowed = xdl.MAX_REGISTERS / k.occupancy
-        # If the registers leave room for one more wave, asking for `occupancy + 1` gives the same
-        # kernel. This duplicate gets a penalty, so that it ranks lower.
-        is_loose = wanted * (k.occupancy + 1) <= xdl.MAX_REGISTERS
-        penalty = np.maximum(0, wanted / allowed - 1) + np.where(is_loose, 1 / 8, 0)
+        spill_penalty = np.maximum(0, wanted / allowed - 1)
+        # A kernel of 160 registers fits three times in a SIMD's 512, so an `occupancy` of 1, 2 or 3
+        # gives the same code. The first two are duplicates, and get a penalty to rank them lower.
+        is_duplicate = wanted * (k.occupancy + 1) <= xdl.MAX_REGISTERS
+        penalty = spill_penalty + np.where(is_duplicate, 1 / 8, 0)
         return {
             "lds_bytes": self.lds_bytes(k, problem),
             "registers": np.minimum(wanted, allowed),
@@ -66,13 +72,13 @@ class FmhaFamily(CkFamily[Attention]):
     def recipes(self, problem: Attention, device: Device, candidate: Candidate) -> list[Recipe]:
         k = self.parameters(problem, candidate)
         arguments = self.template_arguments(k, problem)
-        order = (problem.dtype, problem.head_dim, candidate.kernel)
-        return self.render(problem, device, candidate, arguments, order)
+        batch_order = (problem.dtype, problem.head_dim, candidate.kernel)
+        return self.render(problem, device, candidate, arguments, batch_order)
 
 
-def example(**kind: Any) -> Attention:
+def example(**fields: Any) -> Attention:
     """Returns a small problem, for a family's `examples`."""
-    return Attention(batch=1, heads=2, seq=64, head_dim=64, dtype="bf16", causal=True, **kind)
+    return Attention(batch=1, heads=2, seq=64, head_dim=64, dtype="bf16", causal=True, **fields)
 
 
 def sizes(p: Attention) -> tuple[int, ...]:

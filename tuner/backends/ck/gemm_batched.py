@@ -1,4 +1,9 @@
-"""Describes `DeviceBatchedGemmMultiD_Xdl_CShuffle_V3`, the batched form of the rowwise GEMM."""
+"""Defines the kernel family for CK's batched GEMM, `DeviceBatchedGemmMultiD_Xdl_CShuffle_V3`.
+
+The kernels are those of `gemm_rowwise.py`, run on `B` pairs of matrices in one launch. `k` holds
+their tuning parameters as numpy columns, which `xdl.py` explains. A rule is a pair: the reason for
+rejection, and a mask of the kernels that pass.
+"""
 
 from typing import Any
 
@@ -14,8 +19,8 @@ from tuner.kernels.requirements import at_most
 from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
 
-MAX_GRID_DEPTH = 65535
-_NAMES = {dtype: xdl.name_format(f"{dtype}_batched", *FIELDS) for dtype in ("bf16", "fp16")}
+MAX_GRID_DEPTH = 65535  # the limit of a launch grid's third dimension
+_16_BIT_NAMES = {dtype: xdl.name_format(f"{dtype}_batched", *FIELDS) for dtype in ("bf16", "fp16")}
 _8_BIT_NAMES = xdl.name_format("a8w8_batched_rowwise", *FIELDS)
 
 
@@ -30,30 +35,34 @@ class BatchedGemm(RowwiseGemm):
         return problem.B > 1 and not (problem.preshuffle or problem.grouped)
 
     def names(self, problem: Gemm) -> NameFormat:
-        return _NAMES.get(problem.dtype, _8_BIT_NAMES)
+        return _16_BIT_NAMES.get(problem.dtype, _8_BIT_NAMES)
 
     def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
         if problem.scheme.is_scaled:
             return super().generate(axes, problem, device)
-        # At the shortest K step, AITER also lists kernels with narrow load vectors, but only with
-        # four waves and pipeline v2 or v3.
+        # For 16-bit types the shortest K step is 32 elements (64 bytes). At that step, AITER's list
+        # also has kernels that load under 16 bytes at a time, but only with four waves and pipeline
+        # v2 or v3. `a_k0` and `b_k0` are the loads that cover one step of a row of A and of B.
         k = xdl.generate(axes, problem.dtype, narrow_step_bytes=64)
+        has_longer_step = k.block_k > 32
+        has_equal_loads = k.a_k0 == k.b_k0
+        has_16_byte_loads = k.a_k0 == 4
         may_be_narrow = (k.threads == 256) & np.isin(k.pipeline, (2, 3))
-        return k[(k.block_k > 32) | ((k.a_k0 == k.b_k0) & ((k.a_k0 == 4) | may_be_narrow))]
+        return k[has_longer_step | (has_equal_loads & (has_16_byte_loads | may_be_narrow))]
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         yield from super().shape_rules(k, problem, device)
         depth = problem.B * k.split_k
         yield (
             f"the batch times split_k is over {MAX_GRID_DEPTH}",
-            at_most("it", depth, MAX_GRID_DEPTH),
+            at_most("B x split_k", depth, MAX_GRID_DEPTH),
         )
 
     def suits_aiter(self, k: Any, problem: Gemm) -> Any:
-        """Returns which kernels AITER can run. Its batched GEMM has no split-K and no bias."""
+        """Returns which kernels AITER can run. AITER's batched GEMM has no split-K and no bias."""
         if problem.bias:
             return False
-        if problem.dtype == "bf16" == problem.out_dtype:
+        if problem.dtype == "bf16" and problem.out_dtype == "bf16":
             return self.has_full_vectors(k, problem) & (k.split_k == 1)
         return (problem.dtype == "int8") & super().suits_aiter(k, problem) & (k.split_k == 1)
 

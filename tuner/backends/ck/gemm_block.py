@@ -1,10 +1,8 @@
-"""Describes CK's block-scale GEMMs, for plain and for preshuffled weights.
+"""Defines the kernel families for CK's block-scale GEMMs, with plain and preshuffled weights.
 
-One scale covers 1 x 128 activations or 128 x 128 weights.
-
-`DeviceGemmMultiD_ABScale_Xdl_CShuffle_V3` splits K in newer releases of CK. Older releases accept a
-split count and ignore it. `DeviceGemmMultiD_BlockScale_Xdl_CShuffle_V3_BPreshuffle` ignores it in
-every release.
+One scale covers 1 x 128 activations or 128 x 128 weights. `k` holds the kernels' tuning parameters
+as numpy columns, which `xdl.py` explains. A rule is a pair: the reason for rejection, and a mask of
+the kernels that pass. "Sums" are the accumulators of the matrix instructions.
 """
 
 from collections.abc import Iterator
@@ -27,8 +25,8 @@ from tuner.ops.scaling import BLOCK
 from tuner.ops.schemes import BLOCK_SCALED, FP8_BLOCK
 from tuner.paths import aiter_sources
 
-# Scaling uses vector instructions, which cannot reach the accumulation registers. The sums
-# therefore share 256 registers with the operands.
+# The sums are scaled by vector instructions, which cannot reach the accumulation registers (AGPRs).
+# The sums therefore share the 256 VGPRs with the operands.
 MAX_SUMS_PER_THREAD = 128
 PREFETCH_STAGES = 2
 RACE = "this CK's pipeline v3 has a race between waves, which can give wrong results"
@@ -39,11 +37,13 @@ _PRESHUFFLED_NAMES = PreshuffledNames("a8w8_blockscale_bpreshuffle_1x128x128", "
 
 
 def _scale_rules(k: Grid) -> Rules:
+    """Yields the rules that block scales impose on the kernels of both families."""
     yield "no such pipeline", one_of("the pipeline's version", k.pipeline, (1, 3))
+    is_aligned_along_n = divides(k.block_n, BLOCK) | divides(BLOCK, k.block_n)
     yield (
         "the tile cuts across scale blocks",
         requires(
-            divides(BLOCK, k.block_k) & (divides(k.block_n, BLOCK) | divides(BLOCK, k.block_n)),
+            divides(BLOCK, k.block_k) & is_aligned_along_n,
             "NPerBlock is {} and KPerBlock is {}, and a block of scales is 128 x 128",
             k.block_n,
             k.block_k,
@@ -64,15 +64,21 @@ def _scale_registers(k: Any) -> Any:
     return 2 * k.m_repeat * k.block_k / BLOCK + k.xdl**2 / xdl.WAVE
 
 
-def _can_race(k: Any) -> Any:
-    """Returns which preshuffled kernels need `releases.BLOCK_PRESHUFFLE_BARRIER`.
+def _can_have_data_race(k: Any) -> Any:
+    """Returns which preshuffled kernels have a data race in a CK that lacks a certain barrier.
 
-    The race is between waves in pipeline v3, so a block of one wave is safe.
+    Without `releases.BLOCK_PRESHUFFLE_BARRIER`, a wave of pipeline v3 can overwrite LDS that
+    another wave has yet to read. A block of one wave is safe.
     """
     return np.logical_and(k.pipeline == 3, k.threads > xdl.WAVE)
 
 
 class BlockGemm(XdlGemm):
+    """The kernels of `DeviceGemmMultiD_ABScale_Xdl_CShuffle_V3`, for plain weights.
+
+    Only newer releases of CK split K. Older releases accept a split count and ignore it.
+    """
+
     title = "CK block-scale GEMM"
     space_file = "ck/gemm_block.json"
     template = "gemm_block.hip.j2"
@@ -99,23 +105,24 @@ class BlockGemm(XdlGemm):
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         yield from super().shape_rules(k, problem, device)
-        is_whole = multiple_of("K", problem.K, f"{BLOCK} x splitK", BLOCK * k.split_k)
-        yield "a split cuts across scale blocks", is_whole
+        has_whole_blocks = multiple_of("K", problem.K, f"{BLOCK} x splitK", BLOCK * k.split_k)
+        yield "a split cuts across scale blocks", has_whole_blocks
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         # The smallest one-wave tile with KPerBlock >= 512 spilled 302 registers in a real build.
-        yield "it would spill", (k.threads > xdl.WAVE) | (k.block_k < 4 * BLOCK)
+        yield "registers would spill", (k.threads > xdl.WAVE) | (k.block_k < 4 * BLOCK)
 
     def needs(self, k: Any, problem: Gemm) -> Iterator[tuple[releases.CkChange, Any]]:
         yield releases.BLOCK_SPLIT_K, k.split_k > 1
 
     def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
         tile_bytes = xdl.tile_bytes(k, problem.dtype)
+        sums_per_thread = k.block_m * k.block_n // k.threads
         return xdl.Usage(
             lds_bytes=np.maximum(tile_bytes, xdl.shuffle_bytes(k)),
             registers=xdl.registers(k, problem.dtype) + _scale_registers(k),
-            loads_in_flight=1.5,  # both pipelines prefetch as the rowwise v3 does
-            minimum_occupancy=np.where(k.block_m * k.block_n // k.threads > 64, 1, 2),
+            loads_in_flight=1.5,  # v1 and v3 both prefetch as the rowwise GEMM's pipeline v3 does
+            minimum_occupancy=np.where(sums_per_thread > 64, 1, 2),
         )
 
     def prefetch_stages(self, k: Any, problem: Gemm) -> Any:
@@ -126,14 +133,24 @@ class BlockGemm(XdlGemm):
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
         tiling = super().tiling(k, problem, device)
-        return replace(tiling, dtype="fp16") if problem.dtype == "int8" else tiling
+        if problem.dtype == "int8":
+            # CK keeps the scales in the sums' type, which must be a float. So the template
+            # multiplies int8 values as fp16, which holds them exactly.
+            return replace(tiling, dtype="fp16")
+        return tiling
 
     def suits_aiter(self, k: Any, problem: Gemm) -> Any:
-        fits = self.has_full_vectors(k, problem) & is_power_of_two(k.split_k)
-        return fits & (problem.dtype == "fp8" and not problem.bias)
+        """Returns which kernels AITER can run: fp8 without a bias, with a power-of-two split."""
+        is_aiter_problem = problem.dtype == "fp8" and not problem.bias
+        return self.has_full_vectors(k, problem) & is_power_of_two(k.split_k) & is_aiter_problem
 
 
 class PreshuffledBlockGemm(PreshuffledGemm):
+    """The kernels of `DeviceGemmMultiD_BlockScale_Xdl_CShuffle_V3_BPreshuffle`.
+
+    They never split K, because every release of CK ignores their split count.
+    """
+
     title = "CK preshuffled block-scale GEMM"
     space_file = "ck/gemm_block_preshuffle.json"
     template = "gemm_block_preshuffle.hip.j2"
@@ -157,27 +174,30 @@ class PreshuffledBlockGemm(PreshuffledGemm):
             (k.pipeline != 3) | ((k.m_repeat >= 4) & (k.m_repeat % 2 == 0)),
         )
         a_loads, b_loads = self.loads(k)
+        m_waves, _ = xdl.waves(k)  # each wave along M loads the weights for itself
         yield (
             "pipeline v3 has too few loads to schedule",
-            (k.pipeline != 3) | (a_loads + b_loads * xdl.waves(k)[0] >= k.m_repeat - 1),
+            (k.pipeline != 3) | (a_loads + b_loads * m_waves >= k.m_repeat - 1),
         )
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
-        # No check can be trusted to catch a race, so even a row that passed one must not run.
-        is_mended = releases.BLOCK_PRESHUFFLE_BARRIER in toolchain.own_changes()
-        yield RACE, is_mended | ~_can_race(k)
+        # A test of the results can miss a data race. So this rule also stops dispatch from running
+        # such a kernel from a table, even if the kernel gave correct results when it was tuned.
+        has_barrier = releases.BLOCK_PRESHUFFLE_BARRIER in toolchain.own_changes()
+        yield RACE, has_barrier | ~_can_have_data_race(k)
         yield from super().shape_rules(k, problem, device)
 
     def needs(self, k: Any, problem: Gemm) -> Iterator[tuple[releases.CkChange, Any]]:
-        yield releases.BLOCK_PRESHUFFLE_BARRIER, _can_race(k)
+        yield releases.BLOCK_PRESHUFFLE_BARRIER, _can_have_data_race(k)
 
     def suits_aiter(self, k: Any, problem: Gemm) -> Any:
-        """Returns which kernels AITER can run. Its own copy of CK must be free of the race."""
+        """Returns which kernels AITER can run without a data race, given AITER's copy of CK."""
+        has_barrier = False
         aiter = like_aiter.installed()
-        include = aiter and aiter_sources(aiter) / "3rdparty/composable_kernel/include"
-        changes = releases.changes_in(include) if include else ()
-        is_mended = releases.BLOCK_PRESHUFFLE_BARRIER in changes
-        return super().suits_aiter(k, problem) & (is_mended | ~_can_race(k))
+        if aiter:
+            include = aiter_sources(aiter) / "3rdparty/composable_kernel/include"
+            has_barrier = releases.BLOCK_PRESHUFFLE_BARRIER in releases.changes_in(include)
+        return super().suits_aiter(k, problem) & (has_barrier | ~_can_have_data_race(k))
 
     def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
         used = super().usage(k, problem, device)

@@ -1,7 +1,10 @@
-"""Describes `DeviceGemmMX_Xdl_CShuffleV3`, gfx950's GEMM for preshuffled MXFP4 weights.
+"""Defines the kernel family for `DeviceGemmMX_Xdl_CShuffleV3`, gfx950's GEMM for MXFP4.
 
-`block_k` counts bytes, and a byte holds two fp4 elements. There is no split-K: the kernel would use
-one split's K as the weights' row length, and so read the wrong rows.
+The weights are preshuffled. `k` holds the kernels' tuning parameters as numpy columns, which
+`xdl.py` explains. Here `block_k` counts bytes, and a byte holds two fp4 elements. A rule is a pair:
+the reason for rejection, and a mask of the kernels that pass.
+
+There is no split-K: CK would take one split's K as the weights' row length, and read wrong rows.
 """
 
 from collections.abc import Sequence
@@ -27,7 +30,8 @@ from tuner.ops.schemes import MXFP4
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
-# This many instructions along each of M, N and K share one word of scales.
+# CK packs four one-byte scales into a 32-bit word. The matrix instructions that share a word span
+# this many repeats along M or N, and this many instructions along K.
 PACK = 2
 PACK_BYTES = 128  # the bytes along K that one word of scales covers
 MAX_PENDING_LOADS = 63  # the largest `vmcnt` that `s_waitcnt` can encode
@@ -55,32 +59,39 @@ class MxGemm(PreshuffledGemm):
         return _NAMES
 
     def stored(self, problem: Gemm) -> tuple[str, int]:
-        return "int8", problem.K // 2
+        return "int8", problem.K // 2  # CK's element is a byte, and K is counted in bytes
 
     def pipeline_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         yield from super().pipeline_rules(k, problem, device)
         yield "no such pipeline", k.pipeline == 3
         yield "loads straight to LDS take 16 bytes", k.a_k1 == 16
-        in_packs = (k.m_shuffle % PACK == 0) & (k.n_shuffle % PACK == 0)
-        yield "the tile cuts across words of scales", in_packs & (k.block_k % PACK_BYTES == 0)
+        shuffles_whole_words = (k.m_shuffle % PACK == 0) & (k.n_shuffle % PACK == 0)
+        steps_whole_words = k.block_k % PACK_BYTES == 0
+        yield "the tile cuts across words of scales", shuffles_whole_words & steps_whole_words
 
+        # In each K step, a thread first loads B and the scales (the early loads), and then A.
         a_loads, b_loads = self.loads(k)
-        early_loads = b_loads + (k.m_repeat + k.n_repeat) // PACK * (k.block_k // PACK_BYTES)
-        yield "too many loads are pending", at_most("their count", early_loads, MAX_PENDING_LOADS)
-        # If `m_repeat` is over 2, CK interleaves the loads with each repeat's matrix instructions.
-        # A repeat then needs at least one load, and no more loads than instructions.
-        stages, instructions = np.maximum(k.m_repeat - 2, 1), k.n_repeat * k.block_k // 64
-        fewest = np.minimum(early_loads // stages, a_loads // 2)
-        most = np.maximum(ceil_div(early_loads, stages), a_loads // 2)
+        scale_loads = (k.m_repeat + k.n_repeat) // PACK * (k.block_k // PACK_BYTES)
+        early_loads = b_loads + scale_loads
         yield (
-            "the loads cannot be scheduled",
-            (k.m_repeat == 2) | ((fewest >= 1) & (most <= instructions)),
+            "too many loads are pending",
+            at_most("the count of pending loads", early_loads, MAX_PENDING_LOADS),
         )
+        # If `m_repeat` is over 2, CK interleaves the loads with the matrix instructions. The last
+        # two repeats along M load A, and the other repeats share the early loads. Each repeat needs
+        # at least one load, and no more loads than it has instructions.
+        early_repeats = np.maximum(k.m_repeat - 2, 1)
+        instructions_per_repeat = k.n_repeat * k.block_k // 64
+        fewest_loads = np.minimum(early_loads // early_repeats, a_loads // 2)
+        most_loads = np.maximum(ceil_div(early_loads, early_repeats), a_loads // 2)
+        can_interleave = (fewest_loads >= 1) & (most_loads <= instructions_per_repeat)
+        yield "the loads cannot be scheduled", (k.m_repeat == 2) | can_interleave
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        _, n_waves = xdl.waves(k)
         yield (
             "N is not a multiple of 32 for each wave along it",
-            multiple_of("N", problem.N, "32 x the waves along N", PACK * XDL * xdl.waves(k)[1]),
+            multiple_of("N", problem.N, "32 x the waves along N", PACK * XDL * n_waves),
         )
         yield from super().shape_rules(k, problem, device)
 
@@ -89,10 +100,11 @@ class MxGemm(PreshuffledGemm):
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
         tiling = super().tiling(k, problem, device)
+        # The base class counted one multiply-add for each byte along K, and a byte has two values.
         return replace(tiling, dtype=problem.dtype, loop_flops=2 * tiling.loop_flops)
 
     def roundings(self, problem: Gemm, candidate: Candidate) -> int:
-        return 1 + problem.bias
+        return 2 if problem.bias else 1  # adding the bias afterwards rounds a second time
 
     def suits_aiter(self, k: Any, problem: Gemm) -> Any:
         return self.has_full_vectors(k, problem) & (not problem.bias)

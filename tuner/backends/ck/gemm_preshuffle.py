@@ -1,6 +1,11 @@
-"""Defines the base of the XDL GEMMs for preshuffled weights, and the rowwise family.
+"""Defines the base of CK's GEMM families for preshuffled weights, and the one for rowwise scales.
 
-Each wave loads its own weights straight into registers, so only A passes through LDS.
+Preshuffled weights (B) are stored in the order in which the matrix instructions read them. Each
+wave loads its own weights straight into registers, so only the activations (A) pass through LDS.
+
+`k` holds the kernels' tuning parameters as numpy columns, which `xdl.py` explains. For example,
+each wave computes `m_repeat` x `n_repeat` tiles of 16 x 16, its "repeats". A rule is a pair: the
+reason for rejection, and a mask of the kernels that pass.
 """
 
 from dataclasses import replace
@@ -19,11 +24,11 @@ from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
 from tuner.ops.schemes import FP8_ROWWISE, PER_TENSOR, ROWWISE
 
-XDL = 16  # the layout stores 16 rows together
+XDL = 16  # the side of the matrix instruction, as preshuffling stores 16 rows of weights together
 
 
 class PreshuffledNames(NameFormat):
-    """AITER's names for these kernels. They leave out the repeats, which `parse` derives."""
+    """AITER's format for these kernels' names. It lacks the repeats, so `parse` derives them."""
 
     def __init__(self, prefix: str, c_vectors: str) -> None:
         parts = (prefix, xdl.TILE, xdl.VECTORS, xdl.XDL, xdl.CLUSTERS, c_vectors, xdl.SCHEDULE)
@@ -31,20 +36,23 @@ class PreshuffledNames(NameFormat):
         self.fields += ["m_repeat", "n_repeat"]
 
     def parse(self, name: str) -> dict[str, int | str] | None:
-        if (parameters := super().parse(name)) is None:
+        parameters = super().parse(name)
+        if parameters is None:
             return None
         (kernel,) = with_implied_repeats(Grid.of([parameters])).records()
         return kernel
 
 
 def with_implied_repeats(k: Grid) -> Grid:
-    """Adds the repeats that put as many waves along N as the tile and its shuffle allow.
+    """Adds `m_repeat` and `n_repeat`, chosen so that as many waves as possible lie along N.
 
-    Waves along M are avoided, because each of them would load the same weights again.
+    Four waves on a 64 x 128 tile, for example, lie 1 x 4 and get 4 x 2 repeats. Waves along M are
+    avoided, because each of them would load the same weights again. The repeats are 0 if no layout
+    of the waves suits both the tile and the way that the result is stored.
     """
     k = k.assign(m_repeat=0, n_repeat=0)
     with np.errstate(divide="ignore"):
-        for n_waves in (1, 2, 4):
+        for n_waves in (1, 2, 4):  # a later layout that fits replaces an earlier one
             m_waves = k.threads // xdl.WAVE // n_waves
             m_step, n_step = m_waves * k.xdl, n_waves * k.xdl
             tried = k.assign(m_repeat=k.block_m // m_step, n_repeat=k.block_n // n_step)
@@ -58,12 +66,16 @@ def with_implied_repeats(k: Grid) -> Grid:
 
 
 class PreshuffledGemm(XdlGemm):
+    """The base of the families for preshuffled weights: rowwise, block-scale and MXFP4."""
+
     max_shuffled = 2
+    """The most repeats of the result that pass through LDS at a time on their way to memory."""
     sum_bytes = 4
-    """The size of one sum while the result passes through LDS."""
+    """The size of one accumulator while the result passes through LDS."""
 
     def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
         k = xdl.output_tiles({**axes, "xdl": (XDL,)}, self.max_shuffled)
+        # A name does not state the repeats, so only the layout that the name implies can be used.
         k = k[with_implied_repeats(k).n_repeat == k.n_repeat]
         return xdl.byte_copies(k, axes)
 
@@ -73,35 +85,42 @@ class PreshuffledGemm(XdlGemm):
         yield "not every thread copies A", (k.pipeline <= 2) | (k.a_k0 * k.a_rows == k.threads)
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        _, n_waves = xdl.waves(k)
+        _, stored_k = self.stored(problem)
         yield (
             "N is not a multiple of 16 for each wave along it",
-            multiple_of("N", problem.N, "16 x the waves along N", XDL * xdl.waves(k)[1]),
+            multiple_of("N", problem.N, "16 x the waves along N", XDL * n_waves),
         )
         yield (
             "K is not a multiple of the kernel's K step times split_k",
-            multiple_of("K", self.stored(problem)[1], "KPerBlock x splitK", k.block_k * k.split_k),
+            multiple_of("K", stored_k, "KPerBlock x splitK", k.block_k * k.split_k),
         )
         yield from super().shape_rules(k, problem, device)
 
     @staticmethod
     def loads(k: Any) -> tuple[Any, Any]:
         """Returns a thread's loads of A and of B in one K step, as CK's schedulers count them."""
-        step = k.block_k / k.threads
-        return k.block_m * step // k.a_k1, k.block_n * step // k.b_k1
+        # A thread copies its share of a tile in vectors of `a_k1` or `b_k1` elements.
+        share_of_row = k.block_k / k.threads
+        return k.block_m * share_of_row // k.a_k1, k.block_n * share_of_row // k.b_k1
 
     def minimum_occupancy(self, k: Any) -> Any:
+        """Returns the launch bound: how many waves the compiler must fit on each SIMD."""
         return 2
 
     def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
         a_bytes = k.block_m * k.block_k
-        lds = np.maximum(a_bytes, xdl.shuffle_bytes(k) * self.sum_bytes // 4)
-        # B has two buffers. v1 holds a wave's whole A, v2 two of them, and v3 only two repeats.
-        repeats = 2 * k.n_repeat + np.where(k.pipeline == 3, 2, k.pipeline * k.m_repeat)
-        operands = repeats * XDL * k.block_k / xdl.WAVE / 4
-        a_tiles = np.where(k.pipeline == 2, 2, 1)
-        registers = 24 + operands + (k.block_m * k.block_n + a_tiles * a_bytes / 4) / k.threads
+        result_bytes = xdl.shuffle_bytes(k) * self.sum_bytes // 4  # `shuffle_bytes` assumes fp32
+        lds_buffers = np.where(k.pipeline == 1, 1, 2)
+        # A wave keeps two copies of its repeats of B in registers. Of A, pipeline v1 keeps one copy
+        # of all repeats, v2 keeps two copies, and v3 keeps only two repeats.
+        a_repeats = np.where(k.pipeline == 3, 2, k.pipeline * k.m_repeat)
+        operands = (2 * k.n_repeat + a_repeats) * XDL * k.block_k / xdl.WAVE / 4
+        accumulators = k.block_m * k.block_n
+        a_words_going_to_lds = np.where(k.pipeline == 2, 2, 1) * a_bytes / 4
+        registers = 24 + operands + (accumulators + a_words_going_to_lds) / k.threads
         return xdl.Usage(
-            lds_bytes=lds * np.where(k.pipeline == 1, 1, 2),
+            lds_bytes=np.maximum(a_bytes, result_bytes) * lds_buffers,
             registers=registers,
             loads_in_flight=np.where(k.pipeline == 2, 2, 1.5),
             minimum_occupancy=self.minimum_occupancy(k),
@@ -115,13 +134,15 @@ class PreshuffledGemm(XdlGemm):
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
         tiling = super().tiling(k, problem, device)
-        repeated_b = (xdl.waves(k)[0] - 1) * k.block_n * k.block_k
+        # Each further wave along M loads the block's weights again.
+        m_waves, _ = xdl.waves(k)
+        extra_b_bytes = (m_waves - 1) * k.block_n * k.block_k
         return replace(
-            tiling, loop_bytes=tiling.loop_bytes + repeated_b, wave_reuse=k.n_repeat * XDL
+            tiling, loop_bytes=tiling.loop_bytes + extra_b_bytes, wave_reuse=k.n_repeat * XDL
         )
 
     def suits_aiter(self, k: Any, problem: Gemm) -> Any:
-        """Returns which kernels AITER can run. It needs whole tiles along N, and has no bias."""
+        """Returns which kernels AITER can run. AITER needs whole tiles along N, and no bias."""
         whole_tiles = (problem.N % k.block_n == 0) & self.has_full_vectors(k, problem)
         return whole_tiles & (not problem.bias)
 
@@ -151,17 +172,23 @@ class PreshuffledRowwiseGemm(PreshuffledGemm):
     def pipeline_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         yield from super().pipeline_rules(k, problem, device)
         yield "no such pipeline", one_of("the pipeline's version", k.pipeline, (1, 2, 3))
-        enough = at_least("MXdlPerWave", k.m_repeat, np.where(k.pipeline == 3, 4, 0))
-        yield "pipeline v3 needs 4 repeats along M", enough
+        min_m_repeat = np.where(k.pipeline == 3, 4, 0)
+        yield (
+            "pipeline v3 needs 4 repeats along M",
+            at_least("MXdlPerWave", k.m_repeat, min_m_repeat),
+        )
         if device.architecture.has_double_k_mfma and problem.dtype == "fp8":
-            # The pipelines assume that A's vector is half of an operand, which is 16 bytes here.
+            # The pipelines assume that two vectors of A make up a thread's operand of one matrix
+            # instruction. That operand has 32 bytes for fp8 on gfx950.
             yield "fp8 on gfx950 needs 16-byte vectors of A", k.a_k1 == 16
 
     def minimum_occupancy(self, k: Any) -> Any:
-        """Returns CK's launch bound: 1 if A, B and the sums need 256 registers or more, else 2."""
-        a = k.block_m * k.block_k // k.threads // 4 * (1 + xdl.waves(k)[1])
-        b = k.block_n * k.block_k // k.threads // 4 * 2
-        return np.where(a + b + k.block_m * k.block_n // k.threads >= 256, 1, 2)
+        """Returns CK's launch bound: 1 wave per SIMD from 256 registers up, and 2 below that."""
+        _, n_waves = xdl.waves(k)
+        a_registers = k.block_m * k.block_k // k.threads // 4 * (1 + n_waves)
+        b_registers = k.block_n * k.block_k // k.threads // 4 * 2
+        accumulators = k.block_m * k.block_n // k.threads
+        return np.where(a_registers + b_registers + accumulators >= 256, 1, 2)
 
     def suits_aiter(self, k: Any, problem: Gemm) -> Any:
         if problem.scheme != FP8_ROWWISE:

@@ -1,6 +1,8 @@
-"""Describes `DeviceGemmMultiD_Xdl_CShuffle_V3`, CK's GEMM for plain weights.
+"""Defines the kernel family for `DeviceGemmMultiD_Xdl_CShuffle_V3`, CK's GEMM for plain weights.
 
-It takes bf16, fp16, and 8-bit types with rowwise or per-tensor scales.
+The kernels take bf16, fp16, and 8-bit types with rowwise or per-tensor scales. `k` holds their
+tuning parameters as numpy columns, which `xdl.py` explains. A rule is a pair: the reason for
+rejection, and a mask of the kernels that pass.
 """
 
 import re
@@ -22,8 +24,13 @@ from tuner.ops.schemes import PER_TENSOR, ROWWISE, UNSCALED
 MAX_OPERAND_REGISTERS = 240
 
 FIELDS = (xdl.TILE, xdl.WAVES, xdl.CLUSTERS, "{c_vector}x{c_vector}x1", xdl.SCHEDULE)
-_NAMES = {1: xdl.name_format("a8w8_rowwise", *FIELDS), 2: xdl.name_format("a16w16", *FIELDS)}
+_NAMES_BY_ELEMENT_BYTES = {
+    1: xdl.name_format("a8w8_rowwise", *FIELDS),
+    2: xdl.name_format("a16w16", *FIELDS),
+}
 _UNPREFIXED = xdl.name_format(*FIELDS)
+# Matches a name's prefix, such as `a8w8_rowwise_` in `a8w8_rowwise_256x128x128x128_...`.
+_PREFIX = re.compile(r"^.*?_(?=\d+x)")
 
 
 class RowwiseGemm(XdlGemm):
@@ -40,17 +47,21 @@ class RowwiseGemm(XdlGemm):
         return not (problem.preshuffle or problem.batched)
 
     def names(self, problem: Gemm) -> NameFormat:
-        return _NAMES[int(dtypes.BYTES[problem.dtype])]
+        return _NAMES_BY_ELEMENT_BYTES[int(dtypes.BYTES[problem.dtype])]
 
     def proven_kernels(self, problem: Gemm) -> Iterator[dict[str, int | str]]:
-        """Yields the kernels that won with any input type, converted to this problem's type.
+        """Yields the kernels that were fastest on some measured shape, with any input type.
 
-        `block_k` is rescaled so that a K step keeps the same number of bytes.
+        Each is converted to this problem's type so that its K step keeps the same number of bytes.
+        For example, an fp8 kernel with `block_k` = 128 becomes a bf16 kernel with `block_k` = 64.
         """
+        element_bytes = int(dtypes.BYTES[problem.dtype])
         for name in self.coefficients.proven:
-            if kernel := _UNPREFIXED.parse(re.sub(r"^.*?_(?=\d+x)", "", name)):
-                step_bytes = int(kernel["block_k"]) * (1 if name.startswith("a8w8") else 2)
-                yield kernel | {"block_k": step_bytes // int(dtypes.BYTES[problem.dtype])}
+            kernel = _UNPREFIXED.parse(_PREFIX.sub("", name))
+            if kernel:
+                measured_element_bytes = 1 if name.startswith("a8w8") else 2
+                step_bytes = int(kernel["block_k"]) * measured_element_bytes
+                yield kernel | {"block_k": step_bytes // element_bytes}
 
     def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
         return xdl.generate(axes, problem.dtype)
@@ -59,13 +70,15 @@ class RowwiseGemm(XdlGemm):
         return xdl.pipeline_rules(k)
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
-        sums = k.block_m * k.block_n / k.threads
-        yield "it would spill", xdl.registers(k, problem.dtype) - sums <= MAX_OPERAND_REGISTERS
+        accumulators = k.block_m * k.block_n / k.threads
+        operand_registers = xdl.registers(k, problem.dtype) - accumulators
+        yield "registers would spill", operand_registers <= MAX_OPERAND_REGISTERS
         if problem.dtype == "fp8" and device.gfx == "gfx942":
-            # This tile wins on gfx950. On gfx942 it spills 151 registers, and reloads them in each
-            # K step.
-            tile = (k.block_m == 256) & (k.block_n == 256) & (k.block_k == 128)
-            yield "it would spill", ~(tile & (k.xdl == 32) & (k.m_repeat == 4) & (k.n_repeat == 4))
+            # One kernel that passes the rule above, and wins on gfx950, spills 151 registers on
+            # gfx942 and reloads them in each K step.
+            is_256x256x128 = (k.block_m == 256) & (k.block_n == 256) & (k.block_k == 128)
+            has_4x4_repeats_of_32 = (k.xdl == 32) & (k.m_repeat == 4) & (k.n_repeat == 4)
+            yield "registers would spill", ~(is_256x256x128 & has_4x4_repeats_of_32)
 
     def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
         return xdl.usage(k, problem.dtype, device)
@@ -79,13 +92,13 @@ class RowwiseGemm(XdlGemm):
     def suits_aiter(self, k: Any, problem: Gemm) -> Any:
         """Returns which kernels AITER can run.
 
-        AITER's vector widths are fixed. Splits are refused because its table's key does not say
-        whether a call has a bias, and it would add a bias once for each split.
+        AITER's vector widths are fixed. Split-K is refused because AITER would add a bias once for
+        each split, and a row of AITER's table applies to calls both with and without a bias.
         """
         if problem.scheme not in ROWWISE:
             return False
-        vectors = (k.block_k // k.b_k0 == 16) & self.has_full_vectors(k, problem)
-        return vectors & (k.split_k == 1)
+        has_16_byte_b_loads = k.block_k // k.b_k0 == 16
+        return has_16_byte_b_loads & self.has_full_vectors(k, problem) & (k.split_k == 1)
 
 
 FAMILIES = [RowwiseGemm()]

@@ -1,10 +1,9 @@
-"""Describes CK Tile's flatmm GEMM, in which x passes through LDS and the weights do not.
+"""Defines the kernel families for CK Tile's flatmm, a GEMM for preshuffled weights.
 
-A block has `waves` waves, side by side along N. It computes a `block_m` x `block_n` tile in steps
-of `block_k`, from warp products of 16 x 16 x `warp_k`. Two parameters set the order of the tiles:
-`dies` (CK's `GroupNum`) is the number of dies that they are spread over, and `band` (CK's `M01`) is
-how many tiles along M run before the next column starts. The compiler is asked to leave room for
-`occupancy` waves on a SIMD.
+The activations `x` pass through LDS, and the weights go straight to registers. `Tile` explains a
+kernel's tuning parameters. `k` holds those parameters and `split_k`, for one kernel or as numpy
+columns for many. A rule is a pair: the reason for rejection, and a mask of the kernels that pass.
+A "warp product" is CK Tile's 16 x 16 x `warp_k` unit of work for one wave.
 """
 
 import math
@@ -34,24 +33,28 @@ from tuner.ops.schemes import PER_TENSOR, ROWWISE, UNSCALED
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
-# The fields that are fixed here are the same in all of AITER's kernels.
+# AITER's format for these kernels' names. The literal numbers are the same in all of its kernels.
 _FIELDS = (
     "0x0x{dies}x{band}x1x0x0x0x0x{occupancy}_{block_m}x{block_n}x{block_k}"
     "_1x{waves}x1_16x16x{warp_k}_default"
 )
-_NAMES = {
+_NAMES_BY_ELEMENT_BYTES = {
     1: NameFormat(f"a8w8_bpreshuffle_cktile_{_FIELDS}"),
     2: NameFormat(f"a16w16_bpreshuffle_cktile_{_FIELDS}"),
 }
 USUAL_BAND = 4
-# This limits the products in one K step of a wave to those of AITER's largest kernel.
+# The most warp products that a wave may unroll in one K step. AITER's largest kernel has this many.
 MAX_WARP_PRODUCTS = 128
 MAX_GROUPS = 65535  # the limit on a launch grid's height
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Holds a flatmm kernel's parameters, as numbers or as arrays with a value for each kernel."""
+    """Holds a flatmm kernel's parameters, as numbers or as arrays with a value for each kernel.
+
+    A block has `waves` waves, side by side along N, and computes a `block_m` x `block_n` tile in
+    steps of `block_k` along K.
+    """
 
     element_bytes: int
     block_m: Any
@@ -60,8 +63,11 @@ class Tile:
     waves: Any
     warp_k: Any
     occupancy: Any = 1
+    """The compiler is asked to leave registers for this many waves on a SIMD."""
     dies: Any = 8
+    """The number of dies that the tiles are spread over (CK's `GroupNum`)."""
     band: Any = USUAL_BAND
+    """How many tiles along M run before the next column of tiles starts (CK's `M01`)."""
 
     @property
     def threads(self) -> Any:
@@ -73,18 +79,19 @@ class Tile:
 
     @property
     def lds_bytes(self) -> Any:
-        """Returns the LDS for two tiles of x. The result reuses the first of them."""
+        """Returns the LDS for two tiles of x. The result passes through the first tile's space."""
         x_bytes = self.block_m * self.k_bytes
         return x_bytes + np.maximum(x_bytes, 1024 * self.waves)
 
     @property
     def registers(self) -> Any:
-        """Estimates a thread's registers: sums, two K steps of weights, and x going to LDS."""
+        """Estimates a thread's registers: accumulators, two steps of weights, and one of x."""
         loading = (2 * self.block_n + self.block_m) * self.k_bytes / 4
         return 40 + (self.block_m * self.block_n + loading) / self.threads
 
     @property
     def simd_registers(self) -> Any:
+        """Returns the registers of the block's waves on one of a CU's four SIMDs."""
         return self.registers * ceil_div(self.waves, 4)
 
     @property
@@ -100,8 +107,11 @@ class FlatVariant:
     pad_n: bool
     pad_k: bool
     odd_loops: bool
+    """Whether each split runs an odd number of K steps."""
     atomic: bool
+    """Whether K is split, so that the blocks add to the result atomically."""
     out_vector: int
+    """How many elements of the result one store writes."""
     minimum_occupancy: int
 
 
@@ -123,14 +133,14 @@ class FlatGemm(CkFamily[Gemm]):
         return ("-DCK_TILE_USE_LLVM_BUILTIN_BF16=1",) if device.gfx == "gfx950" else ()
 
     def serves(self, problem: Gemm, device: Device) -> bool:
-        is_ours = problem.scheme in self.schemes and self.takes_layout(problem)
-        return is_ours and device.architecture.has_xdl
+        is_supported = problem.scheme in self.schemes and self.takes_layout(problem)
+        return is_supported and device.architecture.has_xdl
 
     def takes_layout(self, problem: Gemm) -> bool:
         return problem.preshuffle and not problem.grouped
 
     def names(self, problem: Gemm) -> NameFormat:
-        return _NAMES[element_bytes(problem)]
+        return _NAMES_BY_ELEMENT_BYTES[element_bytes(problem)]
 
     def tile(self, k: Any, problem: Gemm) -> Tile:
         fields = {name: getattr(k, name) for name in self.names(problem).fields}
@@ -153,13 +163,12 @@ class FlatGemm(CkFamily[Gemm]):
 
     def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         t = self.tile(k, problem)
-        yield "the block is not 1, 2, 4 or 8 waves", one_of("it", t.waves, (1, 2, 4, 8))
-        # With one wave, a `warp_k` of 128 overruns a table in CK's instruction scheduler.
-        wide = (problem.dtype == "fp8" and device.architecture.has_double_k_mfma) & (t.waves > 1)
-        yield (
-            "no such warp product",
-            (t.warp_k * t.element_bytes == 64) | (wide & (t.warp_k == 128)),
-        )
+        yield "the block is not 1, 2, 4 or 8 waves", one_of("waves", t.waves, (1, 2, 4, 8))
+        # A warp product takes 64 bytes along K. For fp8, gfx950 also has one of 128, but in a block
+        # of one wave that product overruns a table in CK's instruction scheduler.
+        has_128_product = problem.dtype == "fp8" and device.architecture.has_double_k_mfma
+        is_valid_128 = has_128_product & (t.waves > 1) & (t.warp_k == 128)
+        yield "no such warp product", (t.warp_k * t.element_bytes == 64) | is_valid_128
         yield (
             "block_k is not a power of two from warp_k to 1024 bytes",
             is_power_of_two(t.block_k) & (t.block_k >= t.warp_k) & (t.k_bytes <= 1024),
@@ -174,9 +183,12 @@ class FlatGemm(CkFamily[Gemm]):
         yield "the occupancy is not 1 to 8", (t.occupancy >= 1) & (t.occupancy <= 8)
         yield "the order of tiles has no dies or no band", (t.dies >= 1) & (t.band >= 1)
         yield from xdl.resource_rules(t.lds_bytes, t.simd_registers, device)
-        products = t.block_m // 16 * (t.block_n // 16 // t.waves) * (t.block_k // t.warp_k)
-        is_short = at_most("the count of a wave's products in a step", products, MAX_WARP_PRODUCTS)
-        yield "a step unrolls too far", is_short
+        m_repeat, n_repeat = t.block_m // 16, t.block_n // 16 // t.waves
+        products = m_repeat * n_repeat * (t.block_k // t.warp_k)
+        yield (
+            "a step unrolls too far",
+            at_most("the count of a wave's products in a step", products, MAX_WARP_PRODUCTS),
+        )
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         t = self.tile(k, problem)
@@ -185,26 +197,30 @@ class FlatGemm(CkFamily[Gemm]):
         yield "N is not a multiple of 4", N % 4 == 0
         yield f"the batch is over {MAX_GROUPS}", problem.B <= MAX_GROUPS
         # Rows past the edge of a tile are addressed too, and their offsets must not wrap.
-        inputs = (np.maximum(M + t.block_m, N + t.block_n) + 16) * float(K * t.element_bytes)
-        output = (M + t.block_m + 1) * float(N * dtypes.BYTES[problem.out_dtype])
-        yield xdl.buffer_rule(np.maximum(inputs, output))
+        input_rows = np.maximum(M + t.block_m, N + t.block_n) + 16
+        input_bytes = input_rows * float(K * t.element_bytes)
+        output_bytes = (M + t.block_m + 1) * float(N * dtypes.BYTES[problem.out_dtype])
+        yield xdl.buffer_rule(np.maximum(input_bytes, output_bytes))
         loops = ceil_div(K, t.block_k * k.split_k)
-        last_start = loops * t.block_k * (k.split_k - 1)
-        yield "the last split is empty", at_most("its first column", last_start, K - 1)
+        last_split_start = loops * t.block_k * (k.split_k - 1)
+        yield "the last split is empty", at_most("its first column", last_split_start, K - 1)
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         t = self.tile(k, problem)
         yield from cost.sensible(k, self.tiling(k, problem, device), problem.M, device)
         yield "the registers rule out this occupancy", t.occupancy <= t.possible_occupancy
-        # A band is clipped to the count of tiles along M, so two bands may act alike.
+        # A band is clipped to the count of tiles along M. With 3 tiles, bands of 4 and 8 act alike.
         m_tiles = ceil_div(problem.M, t.block_m)
-        differs = np.minimum(t.band, m_tiles) != np.minimum(USUAL_BAND, m_tiles)
-        yield "the band changes nothing", (t.band == USUAL_BAND) | differs
+        differs_from_usual = np.minimum(t.band, m_tiles) != np.minimum(USUAL_BAND, m_tiles)
+        yield "the band changes nothing", (t.band == USUAL_BAND) | differs_from_usual
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
         t = self.tile(k, problem)
         m_tiles = self.mean_m_tiles(problem, t.block_m)
-        rows = problem.mean_rows / m_tiles
+        rows = problem.mean_rows / m_tiles  # the rows of a tile that are not padding
+        # Stores get narrower with fewer than four waves, and are halved again if `block_m` is not a
+        # multiple of 32 (see `recipes`). The feature counts the halvings.
+        narrow_stores = np.log2(4 / np.minimum(t.waves, 4)) + np.where(t.block_m % 32 != 0, 1, 0)
         return cost.Tiling(
             dtype=problem.dtype,
             blocks=problem.B * m_tiles * ceil_div(problem.N, t.block_n) * k.split_k,
@@ -220,7 +236,7 @@ class FlatGemm(CkFamily[Gemm]):
             memory_bytes=problem.traffic_bytes,
             split_k=k.split_k,
             features={
-                "narrow_stores": np.log2(4 / np.minimum(t.waves, 4)) + (t.block_m % 32 != 0),
+                "narrow_stores": narrow_stores,
                 "over_registers": np.maximum(0, t.simd_registers / xdl.MAX_REGISTERS - 1),
             },
         )
@@ -236,21 +252,21 @@ class FlatGemm(CkFamily[Gemm]):
 
     def recipes(self, problem: Gemm, device: Device, candidate: Candidate) -> list[Recipe]:
         t = self.tile(self.parameters(problem, candidate), problem)
-        grain = t.block_k * candidate.split_k
-        # With stores of 8 elements, CK's epilogue handles 32 rows at a time. Its result is wrong if
-        # `block_m` leaves 16 rows over.
-        wide = t.block_m % 32 == 0 and problem.out_dtype != "fp32"
+        step_of_all_splits = t.block_k * candidate.split_k
+        # With stores of 8 elements, CK's epilogue handles 32 rows at a time, and gives a wrong
+        # result for a `block_m` such as 48. Such tiles store 4 elements at a time.
+        can_store_8 = t.block_m % 32 == 0 and problem.out_dtype != "fp32"
         variant = FlatVariant(
             pad_n=problem.N % t.block_n != 0,
-            pad_k=problem.K % grain != 0,
-            odd_loops=ceil_div(problem.K, grain) % 2 == 1,
+            pad_k=problem.K % step_of_all_splits != 0,
+            odd_loops=ceil_div(problem.K, step_of_all_splits) % 2 == 1,
             atomic=candidate.split_k > 1,
-            out_vector=math.gcd(problem.N, 8 if wide else 4),
+            out_vector=math.gcd(problem.N, 8 if can_store_8 else 4),
             minimum_occupancy=int(min(t.occupancy, t.possible_occupancy)),
         )
         arguments = {"t": t, "v": variant, "problem": problem}
-        order = (problem.dtype, t.waves, t.block_k, t.block_m, t.block_n)
-        return self.render(problem, device, candidate, arguments, order)
+        batch_order = (problem.dtype, t.waves, t.block_k, t.block_m, t.block_n)
+        return self.render(problem, device, candidate, arguments, batch_order)
 
     def load(
         self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
@@ -262,14 +278,17 @@ def element_bytes(problem: Gemm) -> int:
     return int(dtypes.BYTES[problem.dtype])
 
 
-# AITER spells this family's K step in bytes.
+# AITER's names for the grouped kernels give the K step in bytes, and not in elements.
 _GROUPED_NAMES = NameFormat(
     "deepgemm_{threads}x{block_m}x{block_n}x{k_bytes}_16x16x{warp_k}_1x{waves}"
 )
 
 
 class GroupedGemm(FlatGemm):
-    """Runs flatmm over groups whose row counts are on the device, as AITER's deepgemm does."""
+    """Runs `B` flatmm GEMMs (groups) in one launch, as AITER's deepgemm does.
+
+    Each group has up to M rows. The real row counts are in a tensor on the device.
+    """
 
     title = "CK Tile grouped GEMM"
     space_file = "ck/gemm_tile_grouped.json"
@@ -295,9 +314,13 @@ class GroupedGemm(FlatGemm):
         yield from super().kernel_rules(k, problem, device)
 
     def mean_m_tiles(self, problem: Gemm, block_m: Any) -> Any:
-        """Returns the mean count of tiles along M, for row counts spread evenly from 1 to M."""
-        most = ceil_div(problem.M, block_m)
-        return most * (1 - (most - 1) * block_m / (2 * problem.M))
+        """Returns a group's mean count of tiles along M, for row counts spread evenly from 1 to M.
+
+        With M = 128 and `block_m` = 32, a group has 1, 2, 3 or 4 tiles, and the mean is 2.5.
+        """
+        max_tiles = ceil_div(problem.M, block_m)
+        mean_unused_share = (max_tiles - 1) * block_m / (2 * problem.M)
+        return max_tiles * (1 - mean_unused_share)
 
 
 FAMILIES = [FlatGemm(), GroupedGemm()]

@@ -1,7 +1,9 @@
-"""Gives clang edited copies of classic CK's headers, with the common ones precompiled.
+"""Speeds up compiles by giving clang edited copies of CK's headers, and precompiled headers.
 
-CK's own files are never changed. The copies lie in the kernel cache, and a file-system overlay
-shows them to clang in place of the originals. `shortcuts.py` holds the edits.
+This concerns only classic CK, which is the `ck/` headers as opposed to CK Tile. `shortcuts.py`
+lists the edits, and `recipe.py` calls `prepare` before a compile. CK's own files are never changed.
+The copies lie in the kernel cache, and an overlay (clang's `-ivfsoverlay` file) makes clang read
+each copy in place of the original.
 """
 
 import functools
@@ -19,8 +21,10 @@ from tuner.files import unwritable, write_atomically
 from tuner.paths import INSTANCES
 
 _PRECOMPILED = INSTANCES / "ck/precompiled.hpp"
+# Clang compiles a HIP source twice, and each pass needs a precompiled header of its own.
 _PASSES = ("device", "host")
-# The overlay shows the precompiled headers here, since `-Wp,` would split a path at a comma.
+# The overlay makes the precompiled headers appear in this folder. Their real path may contain a
+# comma, at which clang would split the `-Wp,` option that names them.
 _VIRTUAL_FOLDER = "/tune-precompiled"
 _CPU_LIMIT_S = 120
 # These options make clang emit a precompiled header. Clang allows a second frontend action, such as
@@ -30,7 +34,7 @@ _EMIT_HEADER = ("-main-file-name", "kernels.hip", "-emit-pch", "-fno-pch-timesta
 
 
 class Edit(NamedTuple):
-    """A substitution in some of CK's headers. It does nothing in a release that lacks `pattern`."""
+    """A regex substitution in some of CK's headers. A header that lacks `pattern` is unchanged."""
 
     headers: str
     """A glob under `include/ck`."""
@@ -45,12 +49,17 @@ Edits = tuple[Edit, ...]
 
 
 def insert_before(headers: str, pattern: str, text: str) -> Edit:
-    return Edit(headers, f"(?={pattern})", text.replace("\\", r"\\"))
+    """Returns an edit that inserts the literal `text` before each match of `pattern`."""
+    escaped_text = text.replace("\\", r"\\")  # `re.sub` interprets backslashes in a replacement
+    return Edit(headers, f"(?={pattern})", escaped_text)
 
 
 def replace_body(headers: str, signature: str, body: str) -> Edit:
-    """Replaces the body of a member function, whose braces CK indents by four spaces."""
-    return Edit(headers, rf"({signature}\n    \{{\n).*?(?=\n    \}}\n)", rf"\1{body}")
+    """Returns an edit that replaces the body of the member function that matches `signature`."""
+    # CK puts a member function's braces on lines of their own, indented by four spaces.
+    opening = rf"({signature}\n    \{{\n)"
+    before_closing = r"(?=\n    \}\n)"
+    return Edit(headers, f"{opening}.*?{before_closing}", rf"\1{body}")
 
 
 @functools.cache
@@ -60,33 +69,35 @@ def version(edits: Edits) -> str:
 
 
 def prepare(tools: Toolchain, flags: Sequence[str], edits: Edits) -> list[str] | Failure:
-    """Returns what to add to a compile with `flags`, so that it reads the edited headers.
+    """Returns the extra arguments that make a compile with `flags` read the edited headers.
 
     The first call writes the edited and the precompiled headers into the kernel cache.
     """
     import filelock
 
     cache = KernelCache()
-    # A precompiled header holds the absolute paths of its sources.
-    places = (cache.root, tools.clang, tools.hip_flags, tools.includes)
-    folder = cache.headers_path(content_hash(version(edits), tools.name, flags, places))
+    # A precompiled header holds the absolute paths of its sources, so the paths are hashed too.
+    paths = (cache.root, tools.clang, tools.hip_flags, tools.includes)
+    folder = cache.headers_path(content_hash(version(edits), tools.name, flags, paths))
     arguments = ["-ivfsoverlay", str(folder / "overlay.json")]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder / "lock"):
-            folder.touch()  # pruning goes by the last use
+            folder.touch()  # `tune cache prune` takes the modification time as the last use
             if not (folder / "overlay.json").exists():
                 _write_overlay(tools.includes[0], edits, folder)
-            for side in _PASSES:
-                if not (header := folder / f"{side}.pch").exists():
-                    content = _precompile(tools, [*flags, *arguments], side)
+            for clang_pass in _PASSES:
+                header = folder / f"{clang_pass}.pch"
+                if not header.exists():
+                    content = _precompile(tools, [*flags, *arguments], clang_pass)
                     if isinstance(content, Failure):
                         return content
                     write_atomically(header, content)
     except OSError as error:
         raise unwritable(folder, error) from None
-    for side in _PASSES:
-        arguments += [f"-Xarch_{side}", f"-Wp,-include-pch,{_VIRTUAL_FOLDER}/{side}.pch"]
+    for clang_pass in _PASSES:
+        virtual_header = f"{_VIRTUAL_FOLDER}/{clang_pass}.pch"
+        arguments += [f"-Xarch_{clang_pass}", f"-Wp,-include-pch,{virtual_header}"]
     return arguments
 
 
@@ -95,20 +106,25 @@ def _write_overlay(include: Path, edits: Edits, folder: Path) -> None:
     edited: dict[Path, str] = {}
     for edit in edits:
         for header in sorted(include.glob(f"ck/{edit.headers}")):
-            edited[header] = edit.apply(edited.get(header) or header.read_text(encoding="utf-8"))
+            # Several edits may apply to one header.
+            text_so_far = edited.get(header) or header.read_text(encoding="utf-8")
+            edited[header] = edit.apply(text_so_far)
     for header, text in edited.items():
         write_atomically(folder / header.name, text, durable=False)
-    shown = [*edited, *(Path(_VIRTUAL_FOLDER, f"{side}.pch") for side in _PASSES)]
+    precompiled = [Path(_VIRTUAL_FOLDER, f"{clang_pass}.pch") for clang_pass in _PASSES]
+    # When clang opens `name`, it gets the content of the file `external-contents`.
     files = [
         {"type": "file", "name": str(path), "external-contents": str(folder / path.name)}
-        for path in shown
+        for path in [*edited, *precompiled]
     ]
     overlay = {"version": 0, "use-external-names": False, "roots": files}
     write_atomically(folder / "overlay.json", json.dumps(overlay, ensure_ascii=False))
 
 
-def _precompile(tools: Toolchain, flags: Sequence[str], side: str) -> bytes | Failure:
+def _precompile(tools: Toolchain, flags: Sequence[str], clang_pass: str) -> bytes | Failure:
     """Returns the precompiled header for the device pass or for the host pass."""
-    flags = [*flags, f"--offload-{side}-only", "-S", "-fpch-instantiate-templates"]
-    emit = [word for option in _EMIT_HEADER for word in ("-Xclang", option)]
-    return run_clang(tools, _PRECOMPILED, flags, _CPU_LIMIT_S, emit)
+    flags = [*flags, f"--offload-{clang_pass}-only", "-S", "-fpch-instantiate-templates"]
+    emit_flags = []
+    for option in _EMIT_HEADER:
+        emit_flags += ["-Xclang", option]
+    return run_clang(tools, _PRECOMPILED, flags, _CPU_LIMIT_S, last_flags=emit_flags)

@@ -1,4 +1,9 @@
-"""Loads a compiled library and calls its entry points."""
+"""Loads the shared library of a CK build with ctypes, and launches the kernels in it.
+
+A library exports one C function, an entry point, for each of its kernels. The CK families wrap an
+entry point in a `Launch`, a function `launch(empty, *inputs)` that allocates the result by calling
+`empty`, queues the kernel and returns the result.
+"""
 
 import ctypes
 import functools
@@ -17,23 +22,26 @@ from tuner.ops.gemm import Gemm
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
+# An entry point returns 0, a positive HIP error, or one of these codes from `glue.hpp`. A variant
+# is a kernel's main loop and tail, which are compiled for certain counts of K steps.
 _REFUSALS = {-1: "CK rejects these sizes", -2: "K needs another variant than the one built"}
 
 
 def entry_point(build: Build, stream: Callable[[], int], *sizes: int) -> Callable[..., None]:
     """Returns a function that takes tensors (or None) and launches on the current stream.
 
-    The C++ entry point gets one array, as `tune::Call` reads it: the stream, `sizes`, then the
-    addresses.
+    The entry point takes one array of 64-bit integers, which `tune::Call` in `glue.hpp` reads: the
+    stream, the count of `sizes`, the `sizes`, and then each tensor's address (0 for None).
     """
     function = getattr(_library(build.file), f"{symbol(build.digest)}_launch")
     function.argtypes = [ctypes.c_char_p]
-    head = (len(sizes), *sizes)
+    counted_sizes = (len(sizes), *sizes)
 
     def call(*tensors: Any) -> None:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        packed = struct.pack(f"{1 + len(head) + len(addresses)}q", stream(), *head, *addresses)
-        if status := function(packed):
+        words = (stream(), *counted_sizes, *addresses)
+        status = function(struct.pack(f"{len(words)}q", *words))
+        if status:
             raise RuntimeError(f"launch failed: {_REFUSALS.get(status) or _hip_error(status)}")
 
     return call
@@ -44,16 +52,16 @@ def gemm_launcher(
 ) -> Launch:
     """Returns a GEMM's launch.
 
-    The kernel gets x, w, x_scale, w_scale, bias, row_counts (only if `has_groups`) and the result.
+    The launch's inputs are x, w, x_scale, w_scale, bias and row_counts. Only a kernel that
+    `has_groups` is passed row_counts, which is the number of rows in each GEMM of a grouped GEMM.
     """
     call = entry_point(build, gpu.stream, problem.M, problem.N, problem.K, splits, problem.B)
     shape, dtype = problem.out_shape, dtypes.to_torch(problem.out_dtype, gpu.device.gfx)
-    # The last input is `row_counts`, which only kernels with groups take.
-    taken = slice(None if has_groups else -1)
 
     def launch(empty: Any, *inputs: Any) -> Any:
         out = empty(shape, dtype=dtype)
-        call(*inputs[taken], out)
+        kernel_inputs = inputs if has_groups else inputs[:-1]  # without row_counts
+        call(*kernel_inputs, out)
         return out
 
     return launch
@@ -67,6 +75,7 @@ def _hip_error(status: int) -> str:
 
 @functools.cache
 def _library(file: Path) -> ctypes.CDLL:
+    """Loads a library, which links to no HIP runtime, and binds it to the one that torch uses."""
     library = ctypes.CDLL(str(file))
     library.tune_bind(ctypes.c_void_p(hip_runtime()._handle))
     return library

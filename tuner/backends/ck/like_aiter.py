@@ -1,4 +1,9 @@
-"""Finds out how AITER builds its CK kernels, so that we time the kernel that it will run."""
+"""Reads from the installed AITER's files how AITER compiles its CK kernels.
+
+AITER compiles a tuned kernel again, from its own template and with its own flags. Our builds copy
+AITER's compiler flags, padding and store layout, so that we time the code that AITER will run.
+`aiter` is always the root folder of that installation.
+"""
 
 import functools
 import os
@@ -29,6 +34,7 @@ MOE = Module("module_moe_ck2stages")
 _MODULES = (ROWWISE, PRESHUFFLED, BLOCK, PRESHUFFLED_BLOCK, MX, BATCHED, MOE)
 
 _BLOCK_MOE_TEMPLATE = "csrc/ck_gemm_moe_2stages_codegen/gemm_moe_ck2stages_common_blockscale.cuh"
+# Matches the LLVM options that AITER's `core.py` may add to the compiles of all modules.
 _GENERAL_OPTION = re.compile(r"-+amdgpu-(?:kernarg-preload-count|coerce-illegal-types)=\d+")
 _MODULE_OPTION = re.compile(r"-mllvm (-[-\w=]+)")
 _UNPADDED = re.compile(r"GemmSpecialization::(Default|KPadding)")
@@ -36,7 +42,7 @@ _UNPADDED = re.compile(r"GemmSpecialization::(Default|KPadding)")
 
 @functools.cache
 def installed() -> Path | None:
-    """Returns the AITER whose flags and padding our builds copy, even if they use another CK."""
+    """Returns the installed AITER's root, or None. Builds copy its flags with any CK they use."""
     return aiter_root()
 
 
@@ -47,7 +53,10 @@ def padded(source: str) -> str:
 
 @functools.cache
 def block_moe_store_columns(aiter: Path) -> tuple[int, ...]:
-    """Returns each stage's `CSHUFFLE_N_THREADS`, or nothing if this AITER has no such constant."""
+    """Returns how many threads along N store a tile, in stages 1 and 2 of the block-scale MoE.
+
+    The tuple is empty for an older AITER, whose template has no constant `CSHUFFLE_N_THREADS`.
+    """
     path = aiter_sources(aiter) / _BLOCK_MOE_TEMPLATE
     text = read_text(path) if path.is_file() else ""
     return tuple(map(int, re.findall(r"CSHUFFLE_N_THREADS *= *(\d+);", text)))
@@ -55,29 +64,40 @@ def block_moe_store_columns(aiter: Path) -> tuple[int, ...]:
 
 def general_flags(aiter: Path, clang: Path) -> tuple[str, ...]:
     """Returns AITER's code-generation flags that `recipe.BASE_FLAGS` lacks."""
-    found = _GENERAL_OPTION.findall(read_text(aiter / "aiter/jit/core.py"))
-    # If an option occurs more than once, its last value is kept.
-    return _accepted(list({option.partition("=")[0]: option for option in found}.values()), clang)
+    option_by_name = {}
+    for option in _GENERAL_OPTION.findall(read_text(aiter / "aiter/jit/core.py")):
+        name, _, _ = option.partition("=")
+        option_by_name[name] = option  # if an option occurs more than once, its last value is kept
+    return _accepted_flags(list(option_by_name.values()), clang)
 
 
 def module_flags(aiter: Path, clang: Path) -> dict[str, tuple[str, ...]]:
     """Returns the extra LLVM flags of each of AITER's modules.
 
-    AITER's entries are Python expressions, which are searched and never evaluated. Where an entry
-    chooses between two spellings of a flag, clang accepts only one of them.
+    AITER's config file gives the flags as Python expressions, which are searched here and never
+    evaluated. Where an expression chooses between two spellings of a flag, the search finds both,
+    and only the spelling that clang accepts is kept.
     """
     path = aiter / "aiter/jit/optCompilerConfig.json"
     entries = read_json_object(path, MAX_TEXT_BYTES, "reinstall AITER")
-    texts = {m.name: str(entries.get(m.name, {}).get("flags_extra_hip")) for m in _MODULES}
-    return {name: _accepted(_MODULE_OPTION.findall(text), clang) for name, text in texts.items()}
+    flags = {}
+    for module in _MODULES:
+        expressions = str(entries.get(module.name, {}).get("flags_extra_hip"))
+        flags[module.name] = _accepted_flags(_MODULE_OPTION.findall(expressions), clang)
+    return flags
 
 
-def _accepted(options: list[str], clang: Path) -> tuple[str, ...]:
+def _accepted_flags(options: list[str], clang: Path) -> tuple[str, ...]:
     """Returns the options that clang accepts, as `-mllvm` flags. AITER drops the others too."""
-    return tuple(word for o in options if _accepts(clang, o) for word in ("-mllvm", o))
+    flags = []
+    for option in options:
+        if _accepts(clang, option):
+            flags += ["-mllvm", option]
+    return tuple(flags)
 
 
 @functools.cache
 def _accepts(clang: Path, option: str) -> bool:
-    probe = [str(clang), "-mllvm", option, "-x", "c++", "-c", "-o", os.devnull, os.devnull]
-    return not subprocess.run(probe, capture_output=True).returncode
+    """Returns whether clang can compile an empty file with this LLVM option."""
+    command = [str(clang), "-mllvm", option, "-x", "c++", "-c", "-o", os.devnull, os.devnull]
+    return subprocess.run(command, capture_output=True).returncode == 0

@@ -1,4 +1,10 @@
-"""Describes `DeviceMoeGemm`, CK's MoE stage for bf16, fp16, and rowwise int8 and fp8."""
+"""Defines the kernel families for `DeviceMoeGemm`, CK's MoE for bf16, fp16, rowwise int8 and fp8.
+
+A stage is one of the layer's two GEMMs: stage 1 is gate and up, and stage 2 is down. `CkMoe` joins
+two stages into a layer. `k` holds the kernels' tuning parameters as numpy columns, which `xdl.py`
+explains. For example, a wave computes `m_repeat` 16-row "repeats" along M. A rule is a pair: the
+reason for rejection, and a mask of the kernels that pass.
+"""
 
 import numpy as np
 
@@ -6,7 +12,7 @@ from tuner.backends.ck import releases
 from tuner.backends.ck.moe_layer import CkMoe
 from tuner.backends.ck.moe_stage import CkMoeStage, Epilogue, example, loads, mfmas_per_repeat
 from tuner.devices import Device
-from tuner.kernels.grid import Grid, Rules, ceil_div
+from tuner.kernels.grid import Grid, Rules
 from tuner.ops.moe import MoeStage
 from tuner.ops.schemes import ROWWISE, UNSCALED
 
@@ -20,19 +26,23 @@ class RowwiseMoeStage(CkMoeStage):
     schemes = (*UNSCALED, *ROWWISE)
 
     def operation(self, problem: MoeStage) -> tuple[str, int]:
+        """Returns the epilogue's functor and the number after `Quant` in AITER's kernel names."""
         weighted = "ExpertWeight" if problem.stage == 2 else ""
         if not problem.scheme.is_scaled:
-            return f"TypeCast{weighted}", 0
-        return f"MulABScale{weighted}", 2
+            return f"TypeCast{weighted}", 0  # no scales
+        return f"MulABScale{weighted}", 2  # one scale for each row
 
     def aiters_epilogue(self, k: Grid, problem: MoeStage) -> Epilogue:
-        """Returns AITER's epilogue, with a special case for tiles of 16 rows.
+        """Returns how AITER's template stores the result, with its special case for 16 rows.
 
-        Such a tile has only one repeat along M, so it shuffles one repeat at a time.
+        A tile of 16 rows has only one repeat along M, so it is stored one repeat at a time.
         """
-        usual, is_low = super().aiters_epilogue(k, problem), k.block_m == 16
-        low = Epilogue(1, k.threads // 16, 4) if problem.stage == 1 else usual._replace(m_shuffle=1)
-        return Epilogue(*(np.where(is_low, *pair) for pair in zip(low, usual, strict=True)))
+        usual = super().aiters_epilogue(k, problem)
+        if problem.stage == 1:
+            for_16_rows = Epilogue(m_shuffle=1, c_columns=k.threads // 16, c_vector=4)
+        else:
+            for_16_rows = usual._replace(m_shuffle=1)
+        return for_16_rows.where(k.block_m == 16, otherwise=usual)
 
     def pipeline_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
         yield "no such pipeline", (k.pipeline >= 1) & (k.pipeline <= 3)
@@ -40,10 +50,12 @@ class RowwiseMoeStage(CkMoeStage):
         a_loads, b_loads = loads(k, problem)
         yield "pipeline v3 needs four repeats along M", (k.pipeline != 3) | (k.m_repeat >= 4)
         if problem.stage == 1:
-            # Pipeline v3 spreads a K step's loads over the instructions of all but two repeats.
-            spread = (a_loads + b_loads) / (k.m_repeat - 2)
-            fits = (spread >= 1) & (ceil_div(spread, 1) <= mfmas_per_repeat(k, problem, device))
-            yield "the loads cannot be scheduled", (k.pipeline != 3) | fits
+            # Pipeline v3 spreads a K step's loads over all but two of the repeats. Each of those
+            # repeats needs at least one load, and no more loads than it has matrix instructions.
+            mean_loads = (a_loads + b_loads) / (k.m_repeat - 2)
+            most_loads = np.ceil(mean_loads)
+            can_spread = (mean_loads >= 1) & (most_loads <= mfmas_per_repeat(k, problem, device))
+            yield "the loads cannot be scheduled", (k.pipeline != 3) | can_spread
 
 
 _STAGES = RowwiseMoeStage()

@@ -1,6 +1,9 @@
-"""Describes `DeviceMoeGemmBlockScale`, CK's MoE stage for fp8 with block scales.
+"""Defines the kernel families for `DeviceMoeGemmBlockScale`, CK's MoE for block-scaled fp8.
 
-One scale covers 1 x 128 values of a token or 128 x 128 weights.
+One scale covers 1 x 128 values of a token or 128 x 128 weights. A stage is one of the layer's two
+GEMMs, and `CkMoe` joins two stages into a layer. `k` holds the kernels' tuning parameters as numpy
+columns, which `xdl.py` explains. A rule is a pair: the reason for rejection, and a mask of the
+kernels that pass.
 """
 
 from dataclasses import replace
@@ -18,9 +21,9 @@ from tuner.ops.moe import MoeStage
 from tuner.ops.scaling import BLOCK
 from tuner.ops.schemes import FP8_BLOCK
 
-# Sums can be scaled only in the 256 VGPRs. The 256 AGPRs serve only matrix instructions.
+# The accumulators can be scaled only in the 256 VGPRs, as only matrix instructions use the AGPRs.
 VECTOR_REGISTERS = 256
-# In AITER's releases of 2026, this many threads along N store a tile in stages 1 and 2.
+# AITER's releases of 2026 store a tile with this many threads along N, in stage 1 and in stage 2.
 NEWER_STORE_COLUMNS = (16, 64)
 
 
@@ -33,10 +36,11 @@ class BlockMoeStage(CkMoeStage):
     schemes = (FP8_BLOCK,)
 
     def operation(self, problem: MoeStage) -> tuple[str, int]:
+        """Returns the epilogue's functor and the number after `Quant` in AITER's kernel names."""
         return "MulABScaleExpertWeightA8W8blkscale", 4
 
     def aiters_epilogue(self, k: Grid, problem: MoeStage) -> Epilogue:
-        return Epilogue(k.m_repeat, k.a_k0, 2)
+        return Epilogue(m_shuffle=k.m_repeat, c_columns=k.a_k0, c_vector=2)
 
     def pipeline_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
         yield "no such pipeline", (k.pipeline == 1) | (k.pipeline == 3)
@@ -48,27 +52,40 @@ class BlockMoeStage(CkMoeStage):
         one_scale = (k.block_k == BLOCK) & (k.block_n <= BLOCK)
         yield "pipeline v3 takes one scale block at a time", is_v1 | one_scale
         yield "pipeline v3 needs four repeats along M", is_v1 | (k.m_repeat >= 4)
-        yield "the loads cannot be scheduled", is_v1 | (sum(loads(k, problem)) >= k.m_repeat - 2)
+        # Pipeline v3 needs at least one load for each repeat along M but two.
+        a_loads, b_loads = loads(k, problem)
+        yield "the loads cannot be scheduled", is_v1 | (a_loads + b_loads >= k.m_repeat - 2)
 
     def suits_aiter(self, k: Any, problem: MoeStage) -> Any:
-        """Returns which kernels AITER can run, even with the store cluster of newer releases."""
-        columns = NEWER_STORE_COLUMNS[problem.stage - 1]
-        fits = divides(2 * columns, k.block_n) & divides(k.threads // columns, k.block_m)
-        return super().suits_aiter(k, problem) & fits
+        """Returns which kernels both the older and the newer releases of AITER can run."""
+        # A newer release's threads must tile the block's result. Each thread stores 2 values.
+        store_columns = NEWER_STORE_COLUMNS[problem.stage - 1]
+        store_rows = k.threads // store_columns
+        can_store = divides(2 * store_columns, k.block_n) & divides(store_rows, k.block_m)
+        return super().suits_aiter(k, problem) & can_store
 
     def as_built(self, k: Grid, problem: MoeStage) -> Grid:
+        """Returns one kernel, changed to store its tile as the installed AITER would.
+
+        The kernel is unchanged if its name has a suffix, which marks an epilogue of our own, or if
+        AITER's layout of the storing threads does not fit the tile.
+        """
         aiter = like_aiter.installed()
-        if not aiter or len(found := like_aiter.block_moe_store_columns(aiter)) != 2:
-            return k
-        columns = found[problem.stage - 1]
-        theirs = k.assign(c_columns=columns, c_rows=k.threads // columns)
-        return theirs if np.all((k.suffix == "") & xdl.covers_shuffle(theirs)) else k
+        columns_by_stage = like_aiter.block_moe_store_columns(aiter) if aiter else ()
+        if len(columns_by_stage) != 2:
+            return k  # no AITER, or an older release that stores as `aiters_epilogue` says
+        columns = columns_by_stage[problem.stage - 1]
+        as_in_aiter = k.assign(c_columns=columns, c_rows=k.threads // columns)
+        can_change = (k.suffix == "") & xdl.covers_shuffle(as_in_aiter)
+        return as_in_aiter if np.all(can_change) else k
 
     def tiling(self, k: Grid, problem: MoeStage, device: Device) -> cost.Tiling:
         tiling = super().tiling(k, problem, device)
-        moved = np.maximum(0, tiling.registers / VECTOR_REGISTERS - 1) / 4
-        over = np.maximum(tiling.features["over_registers"], moved)
-        return replace(tiling, features={**tiling.features, "over_registers": over})
+        # Values that exceed the VGPRs are moved to AGPRs and back. That counts as a quarter of a
+        # spill in the cost model.
+        move_penalty = np.maximum(0, tiling.registers / VECTOR_REGISTERS - 1) / 4
+        penalty = np.maximum(tiling.features["over_registers"], move_penalty)
+        return replace(tiling, features={**tiling.features, "over_registers": penalty})
 
 
 _STAGES = BlockMoeStage()

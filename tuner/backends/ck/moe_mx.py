@@ -1,8 +1,12 @@
-"""Describes CK's MoE stages for MXFP4 on gfx950.
+"""Defines the kernel families for CK's MXFP4 MoE on gfx950.
 
-`DeviceMoeGemmMXBPreShuffle` takes preshuffled weights, and `DeviceMoeGemmMXBNS` plain ones.
-`block_k` counts bytes, and a byte holds two fp4 elements. Both classes take shuffled scales. The
-tokens' scales must be in sorted order, so a stage gathers them first.
+A stage is one of the layer's two GEMMs, and `CkMoe` joins two stages into a layer. CK's class
+`DeviceMoeGemmMXBPreShuffle` takes preshuffled weights, and `DeviceMoeGemmMXBNS` plain weights. Both
+take shuffled scales, with one byte for each scale and four scales packed in a word.
+
+`k` holds the kernels' tuning parameters as numpy columns, which `xdl.py` explains. Here `block_k`
+counts bytes, and a byte holds two fp4 elements. A rule is a pair: the reason for rejection, and a
+mask of the kernels that pass.
 """
 
 import numpy as np
@@ -37,37 +41,51 @@ class MxMoeStage(CkMoeStage):
     schemes = (MXFP4,)
 
     def operation(self, problem: MoeStage) -> tuple[str, int]:
+        """Returns the epilogue's functor and the number after `Quant` in AITER's kernel names."""
         weighted = "ExpertWeight" if problem.stage == 2 else ""
-        return f"MulABScale{weighted}{'Shuffled' if problem.preshuffle else ''}", 3
+        shuffled = "Shuffled" if problem.preshuffle else ""
+        return f"MulABScale{weighted}{shuffled}", 3
 
     def aiters_epilogue(self, k: Grid, problem: MoeStage) -> Epilogue:
+        """Returns how AITER's template stores the result, with its special case for one wave."""
         usual = super().aiters_epilogue(k, problem)
         is_one_wave = (problem.stage == 2) & (k.threads == xdl.WAVE)
         return usual._replace(c_columns=np.where(is_one_wave, k.block_n // 2, usual.c_columns))
 
     def pipeline_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
         yield "no such pipeline", (k.pipeline == 3) | ((k.pipeline == 1) & (problem.stage == 2))
-        in_packs = (k.m_shuffle % PACK == 0) & (k.n_repeat % PACK == 0)
-        yield "the tile cuts across words of scales", in_packs & (k.block_k == PACK_BYTES)
+        has_whole_words = (k.m_shuffle % PACK == 0) & (k.n_repeat % PACK == 0)
+        yield "the tile cuts across words of scales", has_whole_words & (k.block_k == PACK_BYTES)
         yield from self.load_rules(k, problem, device)
 
     def load_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
+        """Yields the rules on the count of loads that a thread issues in one K step."""
+        # A thread first loads the weights and the scales (the early loads), and then the tokens.
         a_loads, b_loads = loads(k, problem)
-        early = b_loads + (k.m_repeat + matrices(problem) * k.n_repeat) // PACK
-        yield "too many loads are pending", at_most("their count", early, MAX_PENDING_LOADS)
-        # Pipeline v3 spreads the loads over the matrix instructions of all repeats but two.
-        is_spread = (k.pipeline == 3) & (k.block_m >= 64 if problem.stage == 1 else k.m_repeat > 2)
-        stages = np.maximum(k.m_repeat - 2, 1)
-        fewest = np.minimum(early // stages, a_loads // 2)
-        most = np.maximum(ceil_div(early, stages), a_loads // 2)
-        fits = (k.m_repeat > 2) & (fewest >= 1) & (most <= mfmas_per_repeat(k, problem, device))
-        yield "the loads cannot be scheduled", ~is_spread | fits
+        scale_loads = (k.m_repeat + matrices(problem) * k.n_repeat) // PACK
+        early_loads = b_loads + scale_loads
+        yield (
+            "too many loads are pending",
+            at_most("the count of pending loads", early_loads, MAX_PENDING_LOADS),
+        )
+        # In a tall tile, pipeline v3 interleaves the loads with the matrix instructions. The last
+        # two repeats along M load the tokens, and the other repeats share the early loads. Each
+        # repeat needs at least one load, and no more loads than it has instructions.
+        is_tall = k.block_m >= 64 if problem.stage == 1 else k.m_repeat > 2
+        interleaves = (k.pipeline == 3) & is_tall
+        early_repeats = np.maximum(k.m_repeat - 2, 1)
+        fewest_loads = np.minimum(early_loads // early_repeats, a_loads // 2)
+        most_loads = np.maximum(ceil_div(early_loads, early_repeats), a_loads // 2)
+        instructions = mfmas_per_repeat(k, problem, device)
+        can_interleave = (k.m_repeat > 2) & (fewest_loads >= 1) & (most_loads <= instructions)
+        yield "the loads cannot be scheduled", ~interleaves | can_interleave
 
     def usage(self, k: Grid, problem: MoeStage) -> xdl.Usage:
         is_small = (k.pipeline == 3) & (k.block_m * k.block_n * k.block_k <= 128**3)
         return super().usage(k, problem)._replace(minimum_occupancy=np.where(is_small, 2, 1))
 
     def scratch_bytes(self, problem: MoeStage) -> int:
+        """Returns the workspace into which a launch gathers the tokens' scales in sorted order."""
         return problem.max_blocks * problem.block_m * problem.K // MX_BLOCK
 
 
@@ -84,9 +102,11 @@ class PlainMxMoeStage(MxMoeStage):
         yield "not every thread copies weights", divides(k.b_rows, k.block_n)
 
     def usage(self, k: Grid, problem: MoeStage) -> xdl.Usage:
-        tiles = matrices(problem) * (k.block_m + k.block_n) * k.block_k
-        return super().usage(k, problem)._replace(lds_bytes=np.maximum(tiles, xdl.shuffle_bytes(k)))
+        tiles_bytes = matrices(problem) * (k.block_m + k.block_n) * k.block_k
+        lds_bytes = np.maximum(tiles_bytes, xdl.shuffle_bytes(k))
+        return super().usage(k, problem)._replace(lds_bytes=lds_bytes)
 
 
 _STAGES = [MxMoeStage(), PlainMxMoeStage()]
-FAMILIES = [*map(CkMoe, _STAGES), *_STAGES]
+_LAYERS = [CkMoe(stages) for stages in _STAGES]
+FAMILIES = [*_LAYERS, *_STAGES]

@@ -1,8 +1,13 @@
-"""Defines the base of CK's MoE stages, with AITER's names, the rules, the cost and the launch.
+"""Defines the base of the families for CK's MoE stages: their names, rules, cost and launch.
 
-A block takes `block_m` sorted rows of one expert. In stage 1 it computes `block_n` columns of the
-gate and as many of the up projection, and writes their activated product. In stage 2 it adds
-`block_n` weighted columns to each row's token, atomically.
+A stage is one of a MoE layer's two GEMMs. The rows (A) are sorted by expert, and a block takes
+`block_m` rows of one expert. In stage 1, the block computes `block_n` columns of the gate and of
+the up projection, and writes their activated product. In stage 2, the block weights `block_n`
+columns of the down projection, and adds them atomically to the result for each row's token.
+
+`k` holds the kernels' tuning parameters as numpy columns, which `xdl.py` explains. A kernel's name
+has AITER's format and states only some parameters, from which `derived` computes the others. A rule
+is a pair: the reason for rejection, and a mask of the kernels that pass.
 """
 
 import re
@@ -33,18 +38,20 @@ from tuner.ops.schemes import MXFP4, Scheme
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
-XDL = 16  # preshuffled weights store 16 rows together
+XDL = 16  # the side of the matrix instruction, as preshuffling stores 16 rows of weights together
 MAX_GRID_ROWS = 65535
 MAX_LOCAL_EXPERTS = 4096  # the sort keeps three LDS counters for each expert
 
-SUFFIXES = {"aiter": "", **{f"shuffle{n}": f"_shuffle{n}" for n in (1, 2, 4)}}
-"""The ending of a kernel's name for each epilogue.
+SUFFIXES = {"aiter": "", "shuffle1": "_shuffle1", "shuffle2": "_shuffle2", "shuffle4": "_shuffle4"}
+"""Maps each value of the `epilogue` axis to the ending of the kernel's name.
 
-A name without a suffix has AITER's epilogue. `_shuffle2` is our epilogue, in which one shuffle
-takes two repeats along M.
+A kernel without a suffix stores its tile as AITER's template does. A kernel with a suffix uses
+`_own_epilogue`, and the suffix's digit is its `m_shuffle`.
 """
 _AITER_TYPES = {"bf16": "B16", "fp16": "F16", "fp8": "F8", "int8": "I8", "fp4": "FP4X2"}
 _TILE_FIELDS = ("threads", "block_m", "block_n", "block_k", "m_waves", "n_waves", "pipeline")
+# Matches the name of a kernel of any stage, type and activation, such as
+# moe_ck2stages_gemm2_256x32x128x128_1x4_TypeCastExpertWeight_v1_Nswizzle0_..._B16_B16_B16.
 _ANY_NAME = re.compile(
     r"moe_ck2stages_gemm(?P<stage>\d)_(?P<tile>(\d+x){3}\d+_\d+x\d+)_\w+(?P<pipeline>_v\d)_\w+"
     r"_(?P<dtype>[A-Z0-9]+)_[A-Z0-9]+(?P<suffix>_shuffle\d|)"
@@ -52,11 +59,26 @@ _ANY_NAME = re.compile(
 
 
 class Epilogue(NamedTuple):
-    """How a stage stores its tile. A shuffle is as wide as the tile, and uses every thread."""
+    """Says how a stage stores its tile.
+
+    The tile passes through LDS in pieces called shuffles. A shuffle is as wide as the tile, and
+    every thread of the block stores a part of it.
+    """
 
     m_shuffle: Any
+    """The height of a shuffle, as a count of each wave's 16-row repeats."""
     c_columns: Any
+    """How many of the storing threads lie along N."""
     c_vector: Any
+    """How many values a thread stores at a time."""
+
+    def where(self, mask: Any, otherwise: "Epilogue") -> "Epilogue":
+        """Returns this epilogue for the kernels in `mask`, and `otherwise` for the others."""
+        return Epilogue(
+            m_shuffle=np.where(mask, self.m_shuffle, otherwise.m_shuffle),
+            c_columns=np.where(mask, self.c_columns, otherwise.c_columns),
+            c_vector=np.where(mask, self.c_vector, otherwise.c_vector),
+        )
 
 
 class CkMoeStage(CkFamily[MoeStage]):
@@ -66,42 +88,50 @@ class CkMoeStage(CkFamily[MoeStage]):
     aiter_module = like_aiter.MOE
     schemes: ClassVar[tuple[Scheme, ...]]
     preshuffle: ClassVar[bool] = True
-    """Whether its kernels read preshuffled weights."""
+    """Whether the family's kernels read preshuffled weights."""
     long_offsets: ClassVar[releases.CkChange | None] = None
-    """The `CkChange` that gives this class 64-bit offsets between experts, if it needs one."""
+    """The fix in newer CK that this class needs to address experts past 2**31 elements, if any."""
     aiters_fixed_stage: ClassVar[int] = 1
-    """The stage for which AITER's template always has 256 threads, whatever its list says."""
+    """The stage that AITER always builds with 256 threads, whatever the kernel's name says."""
 
     @abstractmethod
     def operation(self, problem: MoeStage) -> tuple[str, int]:
-        """Returns the epilogue's functor and the kind of quantisation, as in AITER's names."""
+        """Returns the epilogue's functor and the number after `Quant` in AITER's kernel names."""
 
     @abstractmethod
     def pipeline_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
         """Yields the rules of this class's pipelines. `k` comes from `derived`."""
 
     def serves(self, problem: MoeStage, device: Device) -> bool:
-        is_ours = problem.scheme in self.schemes and problem.preshuffle == self.preshuffle
-        return is_ours and two_stage.is_standard(problem) and device.architecture.has_xdl
+        is_supported = problem.scheme in self.schemes and problem.preshuffle == self.preshuffle
+        return is_supported and two_stage.is_standard(problem) and device.architecture.has_xdl
 
     def names(self, problem: MoeStage) -> NameFormat:
         p = problem
         functor, quantisation = self.operation(p)
-        parts = (
-            *(f"moe_ck2stages_gemm{p.stage}", xdl.TILE, "{m_waves}x{n_waves}", functor),
-            f"v{{pipeline}}_Nswizzle0_Quant{quantisation}_MulRoutedWeight{p.stage - 1}",
-            *([p.activation] if p.stage == 1 else []),
-            *(_AITER_TYPES[dtype] for dtype in (p.dtype, p.weight_dtype, p.out_dtype)),
-        )
+        parts = [f"moe_ck2stages_gemm{p.stage}", xdl.TILE, "{m_waves}x{n_waves}", functor]
+        parts += ["v{pipeline}", "Nswizzle0", f"Quant{quantisation}"]
+        if p.stage == 1:
+            parts += ["MulRoutedWeight0", p.activation]
+        else:
+            parts += ["MulRoutedWeight1"]
+        parts += [_AITER_TYPES[dtype] for dtype in (p.dtype, p.weight_dtype, p.out_dtype)]
         return NameFormat("_".join(parts) + "{suffix}", suffix=tuple(SUFFIXES.values()))
 
     def proven_kernels(self, problem: MoeStage) -> Iterator[dict[str, int | str]]:
-        """Yields this stage's proven kernels, from any activation and any type of equal width."""
-        wanted = str(problem.stage), _element_bytes(problem) == 2
-        for found in filter(None, map(_ANY_NAME.fullmatch, self.coefficients.proven)):
-            if (found["stage"], found["dtype"].endswith("16")) == wanted:
-                numbers = map(int, re.findall(r"\d+", found["tile"] + found["pipeline"]))
-                yield dict(zip(_TILE_FIELDS, numbers, strict=True), suffix=found["suffix"])
+        """Yields the kernels of this stage that were fastest on some measured shape.
+
+        That shape may have had another activation, or another type of the same width.
+        """
+        has_16_bits = _element_bytes(problem) == 2
+        for name in self.coefficients.proven:
+            match = _ANY_NAME.fullmatch(name)
+            if not match or int(match["stage"]) != problem.stage:
+                continue
+            if match["dtype"].endswith("16") != has_16_bits:
+                continue
+            numbers = map(int, re.findall(r"\d+", match["tile"] + match["pipeline"]))
+            yield dict(zip(_TILE_FIELDS, numbers, strict=True), suffix=match["suffix"])
 
     def generate(self, axes: Axes, problem: MoeStage, device: Device) -> Grid:
         k = Grid.product(**{name: axis for name, axis in axes.items() if name != "epilogue"})
@@ -109,26 +139,30 @@ class CkMoeStage(CkFamily[MoeStage]):
         k = k[divides(XDL * k.m_waves, k.block_m) & divides(XDL * k.n_waves, k.block_n)]
         k = k.cross(suffix=[SUFFIXES[str(name)] for name in axes["epilogue"]])
         # Drop a suffixed kernel whose epilogue equals AITER's, since it is a duplicate.
-        whole = self.derived(k, problem)
-        pairs = zip(
-            _own_epilogue(whole, problem), self.aiters_epilogue(whole, problem), strict=True
+        derived = self.derived(k, problem)
+        own, aiters = _own_epilogue(derived, problem), self.aiters_epilogue(derived, problem)
+        differs = (
+            (own.m_shuffle != aiters.m_shuffle)
+            | (own.c_columns != aiters.c_columns)
+            | (own.c_vector != aiters.c_vector)
         )
-        return k[(k.suffix == "") | np.any([ours != theirs for ours, theirs in pairs], axis=0)]
+        return k[(k.suffix == "") | differs]
 
     def derived(self, k: Grid, problem: MoeStage) -> Grid:
-        """Adds every template argument that follows from the name, named as in `xdl.py`."""
+        """Adds the parameters that a kernel's name implies but does not state."""
+        # A and B are both loaded in 16-byte vectors. `k0` threads share one K step of a row, so the
+        # block's threads copy `rows` rows at a time.
         k0 = k.block_k * _element_bytes(problem) // xdl.MAX_VECTOR_BYTES
         rows = k.threads // np.maximum(k0, 1)
-        k = _with(k, xdl=XDL, scheduler="intrawave", a_k0=k0, b_k0=k0, a_rows=rows, b_rows=rows)
-        n_repeat = k.block_n // (XDL * k.n_waves)
-        k = _with(k, m_repeat=k.block_m // (XDL * k.m_waves), n_repeat=n_repeat, n_shuffle=n_repeat)
-        chosen = np.where(
-            k.suffix == "",
-            np.broadcast_arrays(*self.aiters_epilogue(k, problem), k.threads)[:3],
-            np.broadcast_arrays(*_own_epilogue(k, problem)),
+        k = _with_columns(
+            k, xdl=XDL, scheduler="intrawave", a_k0=k0, b_k0=k0, a_rows=rows, b_rows=rows
         )
-        k = _with(k, **Epilogue(*chosen)._asdict())
-        return _with(k, c_rows=k.threads // k.c_columns)
+        m_repeat, n_repeat = k.block_m // (XDL * k.m_waves), k.block_n // (XDL * k.n_waves)
+        k = _with_columns(k, m_repeat=m_repeat, n_repeat=n_repeat, n_shuffle=n_repeat)
+        aiters = self.aiters_epilogue(k, problem)
+        epilogue = aiters.where(k.suffix == "", otherwise=_own_epilogue(k, problem))
+        k = _with_columns(k, **epilogue._asdict())
+        return _with_columns(k, c_rows=k.threads // k.c_columns)
 
     def tile_sizes(self, k: Grid, problem: MoeStage) -> tuple[Any, ...]:
         return xdl.tile_sizes(self.derived(k, problem))
@@ -139,7 +173,9 @@ class CkMoeStage(CkFamily[MoeStage]):
 
     def aiters_epilogue(self, k: Grid, problem: MoeStage) -> Epilogue:
         """Returns the epilogue that AITER's template gives a kernel whose name has no suffix."""
-        return Epilogue(2, 8, 8) if problem.stage == 1 else Epilogue(2, 8 * k.n_waves, 2)
+        if problem.stage == 1:
+            return Epilogue(m_shuffle=2, c_columns=8, c_vector=8)
+        return Epilogue(m_shuffle=2, c_columns=8 * k.n_waves, c_vector=2)
 
     def kernel_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
         k = self.derived(k, problem)
@@ -155,8 +191,8 @@ class CkMoeStage(CkFamily[MoeStage]):
         cause = "not every thread gathers rows"
         yield cause, multiple_of("MPerBlock", k.block_m, "the rows of A's cluster", k.a_rows)
         yield cause, k.a_k0 * k.a_rows == k.threads
-        all_store = xdl.covers_shuffle(k) & (k.c_rows * k.c_columns == k.threads)
-        yield Rule.OUTPUT_CLUSTER, xdl.output_cluster_requirement(k, all_store)
+        all_threads_store = xdl.covers_shuffle(k) & (k.c_rows * k.c_columns == k.threads)
+        yield Rule.OUTPUT_CLUSTER, xdl.output_cluster_requirement(k, all_threads_store)
         yield from self.pipeline_rules(k, problem, device)
         used = self.usage(k, problem)
         yield from xdl.resource_rules(used.lds_bytes, used.registers, device)
@@ -171,10 +207,14 @@ class CkMoeStage(CkFamily[MoeStage]):
         yield "a stage's K is not a multiple of KPerBlock", whole_steps
         yield "K is too short for the pipeline", (k.pipeline != 2) | (_stored_k(p) > k.block_k)
         # Padding rows are addressed too, just past the last token, and their offsets must not wrap.
-        pairs = (p.tokens + 1) * p.topk + 1
-        rows_in, rows_out = (p.tokens + 1, pairs) if p.stage == 1 else (pairs, p.tokens + 1)
-        sizes = (max(rows_in, p.N) * p.K * dtypes.BYTES[p.dtype], rows_out * p.out_shape[-1] * 2)
-        yield xdl.buffer_rule(max(*sizes, self.scratch_bytes(p)))
+        # Stage 1 reads a row for each token and writes a row for each (token, expert) pair. Stage 2
+        # does the reverse.
+        token_rows = p.tokens + 1
+        pair_rows = token_rows * p.topk + 1
+        rows_in, rows_out = (token_rows, pair_rows) if p.stage == 1 else (pair_rows, token_rows)
+        input_bytes = max(rows_in, p.N) * p.K * dtypes.BYTES[p.dtype]
+        output_bytes = rows_out * p.out_shape[-1] * 2
+        yield xdl.buffer_rule(max(input_bytes, output_bytes, self.scratch_bytes(p)))
         yield "an expert's offsets overflow", p.N * p.K < 2**31
         yield f"the rows fill over {MAX_GRID_ROWS} blocks", p.max_blocks <= MAX_GRID_ROWS
         yield f"over {MAX_LOCAL_EXPERTS} experts on a GPU", p.local_experts <= MAX_LOCAL_EXPERTS
@@ -182,33 +222,38 @@ class CkMoeStage(CkFamily[MoeStage]):
 
     def needs(self, k: Any, problem: MoeStage) -> Iterator[tuple[releases.CkChange, Any]]:
         if self.long_offsets:
-            last_expert = (problem.local_experts - 1) * problem.N * _stored_k(problem)
-            yield self.long_offsets, last_expert >= 2**31
+            last_expert_offset = (problem.local_experts - 1) * problem.N * _stored_k(problem)
+            yield self.long_offsets, last_expert_offset >= 2**31
 
     def scratch_bytes(self, problem: MoeStage) -> int:
+        """Returns the size of the workspace that a launch needs."""
         return 0
 
     def usage(self, k: Grid, problem: MoeStage) -> xdl.Usage:
         """Estimates the resources. The A tile goes through LDS, and B has two register buffers."""
         step_bytes = k.block_k * _element_bytes(problem)
         lds = np.maximum(k.block_m * step_bytes, xdl.shuffle_bytes(k))
-        products = matrices(problem)
-        sums = products * k.block_m * k.block_n / k.threads
+        # A word is four bytes, which is one register of one thread.
+        accumulators = matrices(problem) * k.block_m * k.block_n / k.threads
         a_words = k.block_m * step_bytes / k.threads / 4
-        b_words = 2 * products * k.block_n * step_bytes / k.threads / 4
-        # Pipeline v1 keeps a wave's A tile in registers, v2 two such tiles, and v3 two repeats.
-        held = np.where(k.pipeline == 3, 2 / k.m_repeat, k.pipeline) * k.n_waves
-        as_ck_counts = a_words * (1 + k.n_waves) + b_words + sums
+        b_words = 2 * matrices(problem) * k.block_n * step_bytes / k.threads / 4
+        # A thread holds its share of A's tile on the way to LDS. Each wave along N then reads the
+        # tile back. Pipeline v1 keeps one copy of it, v2 two copies, and v3 only two repeats.
+        a_copies = np.where(k.pipeline == 3, 2 / k.m_repeat, k.pipeline) * k.n_waves
+        # CK chooses the launch bound from a simpler count, which is the same for all pipelines.
+        registers_by_ck = a_words * (1 + k.n_waves) + b_words + accumulators
         return xdl.Usage(
             lds_bytes=lds * np.where(k.pipeline == 1, 1, 2),
-            registers=24 + sums + a_words * (1 + held) + b_words * k.m_waves,
+            registers=24 + accumulators + a_words * (1 + a_copies) + b_words * k.m_waves,
             loads_in_flight=np.where(k.pipeline == 2, 2, 1.5),
-            minimum_occupancy=np.where(as_ck_counts < 256, 2, 1),
+            minimum_occupancy=np.where(registers_by_ck < 256, 2, 1),
         )
 
     def tiling(self, k: Grid, problem: MoeStage, device: Device) -> cost.Tiling:
         p, k = problem, self.derived(k, problem)
-        rows, columns = max(1, sum(p.expert_loads) / p.blocks), matrices(p) * k.block_n
+        rows = max(1, sum(p.expert_loads) / p.blocks)  # a block's mean rows, without the padding
+        columns = matrices(p) * k.block_n
+        values_per_element = dtypes.values_per_element(p.dtype)  # 2 for fp4, and else 1
         tiling = xdl.tiling(
             k,
             "int8" if p.scheme == MXFP4 else p.dtype,
@@ -222,25 +267,28 @@ class CkMoeStage(CkFamily[MoeStage]):
         return replace(
             tiling,
             dtype=p.dtype,
-            loop_flops=2 * k.block_m * columns * k.block_k * (p.K // _stored_k(p)),
+            loop_flops=2 * k.block_m * columns * k.block_k * values_per_element,
             # Each wave along M loads the weights for itself.
             loop_bytes=(rows + columns * k.m_waves) * k.block_k * _element_bytes(p),
             wave_reuse=columns / k.n_waves,
-            split_k=p.stage,  # stage 2 zeroes and adds atomically, as a split does
+            # Stage 2 zeroes its result and then adds atomically, so it is costed as a split GEMM.
+            split_k=1 if p.stage == 1 else 2,
         )
 
     def deterministic(self, k: Any, problem: MoeStage) -> Any:
-        return problem.stage == 1 or problem.topk <= 2  # two terms give one sum in either order
+        # Stage 2 adds a token's `topk` rows in any order, which matters from three rows on.
+        return problem.stage == 1 or problem.topk <= 2
 
     def roundings(self, problem: MoeStage, candidate: Candidate) -> int:
         return 1 if problem.stage == 1 else problem.topk
 
     def suits_aiter(self, k: Any, problem: MoeStage) -> Any:
+        """Returns which kernels AITER can run. It has neither our epilogues nor pipeline v2."""
         threads_fit = (problem.stage != self.aiters_fixed_stage) | (k.threads == 256)
         return (k.suffix == "") & (k.pipeline != 2) & threads_fit
 
     def as_built(self, k: Grid, problem: MoeStage) -> Grid:
-        """Returns one `derived` kernel as the installed AITER's template would build it."""
+        """Lets a subclass change one `derived` kernel to match the installed AITER's template."""
         return k
 
     def recipes(self, problem: MoeStage, device: Device, candidate: Candidate) -> list[Recipe]:
@@ -254,28 +302,30 @@ class CkMoeStage(CkFamily[MoeStage]):
             "p": p,
             "loops": xdl.fewest_loops(_stored_k(p) // k.block_k, prefetched, period=2),
         }
-        order = (p.dtype, p.stage, *xdl.batch_order(k))
-        return self.render(problem, device, candidate, arguments, order)
+        batch_order = (p.dtype, p.stage, *xdl.batch_order(k))
+        return self.render(problem, device, candidate, arguments, batch_order)
 
     def load(
         self, problem: MoeStage, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
         import torch
 
-        p, scratch = problem, self.scratch_bytes(problem)
+        p, scratch_bytes = problem, self.scratch_bytes(problem)
         sizes = (p.tokens, p.topk, p.max_blocks * p.block_m, p.out_shape[-1], p.K)
         call = entry_point(builds[0], gpu.stream, *sizes)
         shape, dtype = p.out_shape, dtypes.to_torch(p.out_dtype, gpu.device.gfx)
 
         def launch(empty: Any, *inputs: Any) -> Any:
             out = empty(shape, dtype=dtype)
-            call(*inputs[:-1], out, empty((scratch,), dtype=torch.uint8) if scratch else None)
+            scratch = empty((scratch_bytes,), dtype=torch.uint8) if scratch_bytes else None
+            kernel_inputs = inputs[:-1]  # CK does not take the last input, the mask `is_routed`
+            call(*kernel_inputs, out, scratch)
             return out
 
         return launch
 
 
-def example(stage: int, dtype: str, preshuffle: bool = True, **kind: Any) -> MoeStage:
+def example(stage: int, dtype: str, preshuffle: bool = True, **fields: Any) -> MoeStage:
     """Returns one stage of a small layer, for a family's `examples`."""
     layer = Moe(
         tokens=8,
@@ -285,9 +335,9 @@ def example(stage: int, dtype: str, preshuffle: bool = True, **kind: Any) -> Moe
         topk=2,
         dtype=dtype,
         preshuffle=preshuffle,
-        **kind,
+        **fields,
     )
-    return layer.stage_problem(stage, 32)
+    return layer.stage_problem(stage, block_m=32)
 
 
 def matrices(problem: MoeStage) -> int:
@@ -301,6 +351,7 @@ def loads(k: Grid, problem: MoeStage) -> tuple[Any, Any]:
 
 
 def mfmas_per_repeat(k: Grid, problem: MoeStage, device: Device) -> Any:
+    """Returns the matrix instructions that a wave issues in one K step for each repeat along M."""
     step_bytes = k.block_k * _element_bytes(problem)
     return matrices(problem) * k.n_repeat * step_bytes // _mfma_bytes(problem, device)
 
@@ -318,20 +369,25 @@ def _element_bytes(problem: MoeStage) -> int:
 
 
 def _stored_k(problem: MoeStage) -> int:
+    """Returns K as a count of CK's elements, which is half of K for MXFP4."""
     return problem.K // dtypes.values_per_element(problem.dtype)
 
 
 def _own_epilogue(k: Grid, problem: MoeStage) -> Epilogue:
     """Returns our epilogue, in which neighbouring threads write neighbouring columns.
 
-    Each thread writes as many values at a time as stores or atomic adds allow.
+    A thread writes up to 8 values at a time in stage 1, and 2 with stage 2's atomic adds.
     """
-    m_shuffle = np.select([k.suffix == f"_shuffle{n}" for n in (2, 4)], [2, 4], 1)
-    c_vector = np.minimum(8 if problem.stage == 1 else 2, 4 * m_shuffle * k.n_repeat)
-    return Epilogue(m_shuffle, np.minimum(k.block_n // c_vector, k.threads), c_vector)
+    m_shuffle = np.select([k.suffix == "_shuffle2", k.suffix == "_shuffle4"], [2, 4], default=1)
+    widest_write = 8 if problem.stage == 1 else 2
+    values_per_thread = 4 * m_shuffle * k.n_repeat  # 64 threads share each 16 x 16 repeat
+    c_vector = np.minimum(widest_write, values_per_thread)
+    c_columns = np.minimum(k.block_n // c_vector, k.threads)
+    return Epilogue(m_shuffle, c_columns, c_vector)
 
 
-def _with(k: Grid, **columns: Any) -> Grid:
-    """Adds columns as `Grid.assign` does, but also to a grid that `Grid.against` made."""
+def _with_columns(k: Grid, **columns: Any) -> Grid:
+    """Adds columns as `Grid.assign` does, but also to the [n, 1] columns from `Grid.against`."""
     shape = np.shape(k.threads)
-    return Grid(k.columns | {name: np.broadcast_to(v, shape) for name, v in columns.items()})
+    added = {name: np.broadcast_to(value, shape) for name, value in columns.items()}
+    return Grid(k.columns | added)

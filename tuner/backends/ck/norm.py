@@ -1,7 +1,9 @@
-"""Describes CK Tile's RMSNorm and LayerNorm.
+"""Defines the kernel family for CK Tile's RMSNorm and LayerNorm.
 
-A block has `rows` x `lanes` threads, and each thread holds `repeats` vectors of `vector` values. A
-row that is longer than `lanes` x `repeats` x `vector` takes CK's two-pass pipeline.
+A block normalises `rows` rows, with `lanes` threads for each row. Each thread holds `repeats`
+vectors of `vector` values. A row that is longer than `lanes` x `repeats` x `vector` takes CK's
+two-pass pipeline. `k` holds these parameters, for one kernel or as numpy columns for many. A rule
+is a pair: the reason for rejection, and a mask of the kernels that pass.
 """
 
 import math
@@ -41,17 +43,19 @@ class TileNorm(NormFamily, CkFamily[Norm]):
 
     def serves(self, problem: Norm, device: Device) -> bool:
         """Requires a bias for LayerNorm and none for RMSNorm, as CK's kernels do."""
-        return device.architecture.has_xdl and problem.bias == problem.is_centred
+        is_layer_norm = problem.is_centred
+        return device.architecture.has_xdl and problem.bias == is_layer_norm
 
     def names(self, problem: Norm) -> NameFormat:
         return _NAMES
 
     def block(self, k: Any, problem: Norm, device: Device) -> Block:
-        return Block(k.rows, k.lanes * k.repeats * k.vector, k.rows * k.lanes, k.vector)
+        columns = k.lanes * k.repeats * k.vector
+        return Block(rows=k.rows, columns=columns, threads=k.rows * k.lanes, vector=k.vector)
 
     def kernel_rules(self, k: Grid, problem: Norm, device: Device) -> Rules:
         yield (
-            "lanes is not a power of two of waves",
+            "lanes is not a power of two of 64 or more",
             is_power_of_two(k.lanes) & (k.lanes >= xdl.WAVE),
         )
         threads = k.rows * k.lanes
@@ -71,14 +75,16 @@ class TileNorm(NormFamily, CkFamily[Norm]):
     def worth_trying(self, k: Grid, problem: Norm, device: Device) -> Rules:
         yield from super().worth_trying(k, problem, device)
         N, columns = problem.N, self.block(k, problem, device).columns
-        # The last repeat is needless if the other repeats already cover the row.
-        needless = (k.repeats > 1) & (columns - k.lanes * k.vector >= N)
-        yield "too much of a row is padding", (columns <= max(2 * N - 1, xdl.WAVE)) & ~needless
-        yield "the loads could be wider", (k.vector == math.gcd(N, 8)) | (k.repeats == 1)
-        yield (
-            "a row this short needs no second pass",
-            columns >= np.minimum(N, MAX_THREADS * k.vector),
-        )
+        # `columns` is how much of a row a block holds at a time. Even the smallest block holds 64.
+        is_mostly_padding = columns > max(2 * N - 1, xdl.WAVE)
+        last_repeat_is_padding = (k.repeats > 1) & (columns - k.lanes * k.vector >= N)
+        yield "too much of a row is padding", ~(is_mostly_padding | last_repeat_is_padding)
+        widest_vector = math.gcd(N, 8)
+        yield "the loads could be wider", (k.vector == widest_vector) | (k.repeats == 1)
+        # Two passes are tried only if a block holds as much as the most threads load at once.
+        is_one_pass = columns >= N
+        is_large = columns >= MAX_THREADS * k.vector
+        yield "a row this short needs no second pass", is_one_pass | is_large
 
     def recipes(self, problem: Norm, device: Device, candidate: Candidate) -> list[Recipe]:
         k = self.parameters(problem, candidate)
@@ -92,8 +98,8 @@ class TileNorm(NormFamily, CkFamily[Norm]):
             "pad": problem.N % columns != 0,
             "two_pass": columns < problem.N,
         }
-        order = (problem.norm, problem.dtype, k.vector, k.repeats, k.lanes)
-        return self.render(problem, device, candidate, arguments, order)
+        batch_order = (problem.norm, problem.dtype, k.vector, k.repeats, k.lanes)
+        return self.render(problem, device, candidate, arguments, batch_order)
 
     def load(
         self, problem: Norm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]

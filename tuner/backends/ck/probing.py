@@ -1,7 +1,8 @@
-"""Tries a user's own compiler or CK on a few small kernels before a family is built with it.
+"""Tries a user's own compiler or CK on a few small kernels, before `family.py` relies on it.
 
-The probe also tests the shortcuts, which are our edits to CK's headers that shorten a compile (see
-`shortcuts.py`). They are used only if they leave the machine code unchanged.
+Such a trial is a probe, and is made once for each family of kernels. The probe also tests the
+shortcuts, which are our edits to CK's headers that shorten a compile (see `shortcuts.py`). The
+shortcuts are used only if they leave the machine code unchanged.
 """
 
 from collections.abc import Sequence
@@ -28,45 +29,58 @@ class ProbeResult(NamedTuple):
 
 
 def probe(tools: Toolchain, batch: Sequence[CkRecipe]) -> ProbeResult:
-    """Builds the kernels plainly and with the shortcuts, and compares. Both builds are cached.
+    """Builds the kernels without and with the shortcuts, and compares the machine code.
+
+    Both builds are cached, so a later run compiles nothing.
 
     Raises:
         TuneError: If the machine stopped the compiler, which says nothing about the toolchain.
     """
     cache, first = KernelCache(), batch[0]
-    ways = (False, True) if first.uses_classic_ck else (False,)
-    labels = {way: _label(batch, with_shortcuts=way) for way in ways}
-    known = {way: cache.get(label.digest, tools.name) for way, label in labels.items()}
+    keys = {"plain": _cache_key(batch, with_shortcuts=False)}
+    # The shortcuts edit only the `ck/` headers, so CK Tile's kernels need only the plain build.
+    if first.uses_classic_ck:
+        keys["shortcuts"] = _cache_key(batch, with_shortcuts=True)
+    outcomes = {mode: cache.get(key.digest, tools.name) for mode, key in keys.items()}
 
-    def build(with_shortcuts: bool) -> Build | Failure:
-        outcome = build_library(tools, batch, with_shortcuts=with_shortcuts)
+    def build(mode: str) -> Build | Failure:
+        outcome = build_library(tools, batch, with_shortcuts=mode == "shortcuts")
         if isinstance(outcome, Compiled):
+            # The whole library is cached as one entry, and a probe has no use for the resources.
             outcome = Compiled(outcome.blob, [Resources()])
-        return cache.put([labels[with_shortcuts]], tools.name, outcome)[0]
+        return cache.put([keys[mode]], tools.name, outcome)[0]
 
-    if absent := [way for way in ways if not known[way]]:
-        # First build a kernel without CK, to test the compiler alone. A failure is not cached,
-        # because repairing a ROCm install need not change the toolchain's name, which is the key.
-        if error := _error_of(build_library(tools, [first.without_ck()])):
+    uncached_modes = [mode for mode, outcome in outcomes.items() if not outcome]
+    if uncached_modes:
+        # First build a kernel without CK, to test the compiler alone. A failure here is not cached:
+        # the cache is keyed by the toolchain's name, which may stay the same when ROCm is repaired.
+        error = _error_of(build_library(tools, [first.without_ck()]))
+        if error:
             return ProbeResult(f"{tools.clang} builds no kernel: {error}")
         with ThreadPoolExecutor() as threads:
-            known.update(zip(absent, threads.map(build, absent), strict=True))
-    plain, quick = known[False], known.get(True)
+            outcomes.update(zip(uncached_modes, threads.map(build, uncached_modes), strict=True))
+    plain, with_shortcuts = outcomes["plain"], outcomes.get("shortcuts")
     if not isinstance(plain, Build):
         return ProbeResult(f"the CK in {tools.includes[0]} does not compile it: {_error_of(plain)}")
-    if not isinstance(quick, Build):
-        return ProbeResult()
-    is_same = machine_code(plain.file.read_bytes()) == machine_code(quick.file.read_bytes())
-    return ProbeResult(takes_shortcuts=is_same)
+    if not isinstance(with_shortcuts, Build):
+        return ProbeResult(takes_shortcuts=False)
+    plain_code = machine_code(plain.file.read_bytes())
+    shortcuts_code = machine_code(with_shortcuts.file.read_bytes())
+    return ProbeResult(takes_shortcuts=plain_code == shortcuts_code)
 
 
-def _label(batch: Sequence[CkRecipe], *, with_shortcuts: bool) -> CkRecipe:
-    """Returns a stand-in recipe, whose digest is the cache key for this build of the batch."""
-    way = headers.version(shortcuts.EDITS) if with_shortcuts else "plain"
-    return replace(batch[0], body=content_hash(way, *(recipe.digest for recipe in batch)))
+def _cache_key(batch: Sequence[CkRecipe], *, with_shortcuts: bool) -> CkRecipe:
+    """Returns a recipe that is never compiled, whose digest identifies this build of the batch.
+
+    The cache stores results by recipe, so a whole batch needs one recipe to be stored under.
+    """
+    headers_version = headers.version(shortcuts.EDITS) if with_shortcuts else "plain"
+    digests = [recipe.digest for recipe in batch]
+    return replace(batch[0], body=content_hash(headers_version, *digests))
 
 
 def _error_of(outcome: Compiled | Build | Failure | None) -> str:
+    """Returns the compiler's error, or "" on success. Raises if the machine was at fault."""
     if not isinstance(outcome, Failure):
         return ""
     if not outcome.lasting:

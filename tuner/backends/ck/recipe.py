@@ -1,4 +1,10 @@
-"""Renders CK kernels from their templates and compiles a batch of them into one library."""
+"""Renders CK kernels from the Jinja templates in `instances/ck`, and compiles them.
+
+A `CkRecipe` is one kernel's C++ source and flags, which the builder compiles and caches. A batch is
+a few recipes that are compiled into one shared library, so that CK's headers are parsed only once.
+Shortcuts are our edits to those headers, which shorten a compile and leave the machine code the
+same (see `shortcuts.py`). The pinned CK is the release that is downloaded if the user has none.
+"""
 
 import functools
 from collections.abc import Hashable, Sequence
@@ -20,6 +26,7 @@ from tuner.paths import INSTANCES
 if TYPE_CHECKING:
     from tuner.backends.ck.family import CkFamily
 
+# In the tuples of flags, `*(...)` only keeps related flags together on one line.
 BASE_FLAGS = (
     *("-x", "hip", "-std=c++20", "-O3", "-w"),
     "-mcode-object-version=5",  # version 6 needs ROCm 6.3
@@ -28,15 +35,22 @@ BASE_FLAGS = (
     *("-mllvm", "-enable-post-misched=0", "-mllvm", "--lsr-drop-solution=1"),
 )
 INLINE_FLAGS = ("-mllvm", "-amdgpu-early-inline-all=true", "-mllvm", "-amdgpu-function-calls=false")
-"""AITER's inlining flags. Each family opts in, since they hang some CK Tile compiles."""
+"""AITER's inlining flags. Each family opts in, because the flags hang some CK Tile compiles."""
 _HIP_IMPORTS = (
-    *("__hipRegisterFatBinary", "__hipRegisterFunction", "__hipRegisterVar", "hipLaunchKernel"),
-    *("__hipUnregisterFatBinary", "__hipPopCallConfiguration"),
+    "__hipRegisterFatBinary",
+    "__hipRegisterFunction",
+    "__hipRegisterVar",
+    "hipLaunchKernel",
+    "__hipUnregisterFatBinary",
+    "__hipPopCallConfiguration",
 )
+_WRAP_HIP_IMPORTS = [f"-Wl,--wrap={name}" for name in _HIP_IMPORTS]
 LIBRARY_FLAGS = (
-    # The library links to no HIP runtime: `bind.hpp` forwards to the one that torch uses.
-    *("-shared", "-fPIC", "-no-hip-rt", "-ldl", *(f"-Wl,--wrap={name}" for name in _HIP_IMPORTS)),
-    # The compiler's libstdc++ may be newer than the serving machine's.
+    # The library links to no HIP runtime. The linker sends its HIP calls to `bind.hpp`, which
+    # forwards them to the runtime that torch uses.
+    *("-shared", "-fPIC", "-no-hip-rt", "-ldl"),
+    *_WRAP_HIP_IMPORTS,
+    # libstdc++ is linked in and hidden, since the compiler's may be newer than the server's.
     *("-static-libstdc++", "-static-libgcc", "-fvisibility=hidden", "-Wl,--exclude-libs,ALL"),
     *("-Wl,--gc-sections", "-Wl,--strip-all"),
 )
@@ -51,7 +65,7 @@ CPP_TYPES = {
 # from the CPU seconds in benchmarks/compiling.md.
 KERNEL_S, ELEMENT_S = 4, 0.01
 CPU_LIMIT_S = 600
-"""The CPU time for one kernel. Each further kernel of a batch gets half as much."""
+"""The most CPU time for compiling one kernel. Each further kernel of a batch adds half as much."""
 _EMPTY_KERNEL = """__global__ void empty() {}
 int launch(tune::Call call) { return tune::launch(empty, 1, 1, call.stream()); }"""
 
@@ -59,9 +73,10 @@ int launch(tune::Call call) { return tune::launch(empty, 1, 1, call.stream()); }
 def target_flags(gfx: str) -> tuple[str, ...]:
     """Returns the macros with which CK's own build describes this GPU."""
     architecture = ARCHITECTURES[gfx]
-    flags = ["-DCK_USE_OCP_FP8", "-DCK_TILE_USE_OCP_FP8"]
     if architecture.has_fnuz_fp8:
         flags = ["-DCK_USE_FNUZ_FP8"]
+    else:
+        flags = ["-DCK_USE_OCP_FP8", "-DCK_TILE_USE_OCP_FP8"]
     if architecture.has_microscaling:
         flags.append("-DCK_USE_NATIVE_MX_SUPPORT")
     return tuple(flags)
@@ -81,30 +96,36 @@ class CkRecipe(Recipe):
     """The kernel's family, which chooses the toolchain."""
     gfx: str
     prelude: str
+    """The includes and helpers at the top of the file, which a batch shares."""
     body: str
+    """The kernel's own source."""
     flags: tuple[str, ...]
     order: tuple[object, ...] = ()
+    """The value of `batch_order`, by which similar kernels are compiled together."""
     gigabytes: int = 3
+    """The memory to set aside for the compile."""
     needs: tuple[CkChange, ...] = ()
-    """The changes in CK that the kernel needs, and that the pinned CK lacks."""
+    """The features of newer CK releases that the kernel needs, and that the pinned CK lacks."""
     aiter_module: str = ""
+    """The module in which AITER builds such kernels. The compile copies that module's flags."""
     aiter_pads: bool = False
     """Whether AITER builds this kernel with padding for sizes that are not whole tiles."""
     elements: int = 0
-    """How many values a thread moves in one K step. CK instantiates templates for each."""
+    """How many values a thread handles in one K step. Each value adds to the compile time."""
 
     @classmethod
     def render(
         cls, family: "type[CkFamily[Any]]", template: str, gfx: str, arguments: dict[str, Any]
     ) -> Self:
         flags = (*BASE_FLAGS, f"--offload-arch={gfx}", *target_flags(gfx))
-        return cls(family, gfx, _prelude(template), _macros(template).kernel(**arguments), flags)
+        body = _macros(template).kernel(**arguments)
+        return cls(family, gfx, _prelude(template), body, flags)
 
     @functools.cached_property
     def digest(self) -> str:
         # The header edits in `shortcuts.py` are not hashed, because they only speed up the compile
         # and leave the machine code the same.
-        return content_hash(self.flags, _frame_hash(self.prelude), self.body, *self.needs)
+        return content_hash(self.flags, _shared_source_hash(self.prelude), self.body, *self.needs)
 
     @property
     def uses_classic_ck(self) -> bool:
@@ -117,9 +138,10 @@ class CkRecipe(Recipe):
 
     @property
     def built_body(self) -> str:
-        """Returns the body, padded as the installed AITER would pad it.
+        """Returns the source to compile, with CK's `MNKPadding` if the installed AITER uses it.
 
-        One build serves every M, and most values of M need the padding.
+        AITER pads whenever M is not a multiple of the tile, which is true of most M. Our one build
+        runs every M, so it is always padded.
         """
         if self.aiter_pads and like_aiter.installed():
             return like_aiter.padded(self.body)
@@ -166,20 +188,21 @@ class CkRecipe(Recipe):
         first = batch[0]
         choice = first.family.choice(first.gfx)
         tools = choice.toolchain
-        if missing := [change for change in first.needs if change not in tools.changes]:
+        missing = [change for change in first.needs if change not in tools.changes]
+        if missing:
             return Failure(lacking(missing[0]), lasting=False)
         with_shortcuts = choice.takes_shortcuts and first.uses_classic_ck
         outcome = build_library(tools, batch, with_shortcuts=with_shortcuts)
-        # The builder retries each kernel of a failed batch alone, and caches only single failures.
-        # So only a single kernel's failure needs the further checks below.
+        # A lasting failure is cached, so the checks below make sure that the kernel is at fault.
+        # A failed batch of several needs no checks, because the builder retries each kernel alone.
         if len(batch) > 1 or not _is_lasting_failure(outcome):
             return outcome
-        if with_shortcuts:
-            outcome = build_library(tools, batch)
+        if with_shortcuts:  # the shortcuts may be at fault, so retry with CK's own headers
+            outcome = build_library(tools, batch, with_shortcuts=False)
         if isinstance(outcome, Failure) and outcome.lasting:
             # If even an empty kernel fails, the toolchain is at fault, so do not cache the failure.
-            control = build_library(tools, [replace(first, body=_EMPTY_KERNEL)])
-            return replace(outcome, lasting=isinstance(control, Compiled))
+            empty_outcome = build_library(tools, [replace(first, body=_EMPTY_KERNEL)])
+            return replace(outcome, lasting=isinstance(empty_outcome, Compiled))
         return outcome
 
 
@@ -201,12 +224,14 @@ def build_library(
     source = CkRecipe.source(batch, tools.changes) + _read("bind.hpp")
     flags = [*first.flags, *tools.module_flags.get(first.aiter_module, ()), *LIBRARY_FLAGS]
     if with_shortcuts:
-        # AITER's flags for a module concern only LLVM, so all modules share the headers.
-        extra = headers.prepare(tools, (*first.flags, *LIBRARY_FLAGS), shortcuts.EDITS)
-        if isinstance(extra, Failure):
-            return extra
-        flags += extra
-    library = run_clang(tools, source, flags, CPU_LIMIT_S * (len(batch) + 1) // 2)
+        # The module's flags are left out here. They are LLVM options, which do not affect parsing,
+        # so all modules can share one set of precompiled headers.
+        header_flags = headers.prepare(tools, (*first.flags, *LIBRARY_FLAGS), shortcuts.EDITS)
+        if isinstance(header_flags, Failure):
+            return header_flags
+        flags += header_flags
+    cpu_limit_s = CPU_LIMIT_S + (len(batch) - 1) * CPU_LIMIT_S // 2
+    library = run_clang(tools, source, flags, cpu_limit_s)
     if isinstance(library, Failure):
         return library
     names = [symbol(recipe.digest) for recipe in batch]
@@ -218,7 +243,7 @@ def _is_lasting_failure(outcome: Compiled | Failure) -> bool:
 
 
 @functools.cache
-def _frame_hash(prelude: str) -> str:
+def _shared_source_hash(prelude: str) -> str:
     """Returns a hash of all that goes into a library beside its kernels."""
     return content_hash(prelude, LIBRARY_FLAGS, _read("library.hip.j2"), _read("bind.hpp"))
 
@@ -235,6 +260,7 @@ def _prelude(template: str) -> str:
 
 @functools.cache
 def _macros(template: str) -> Any:
+    """Returns an object whose attributes are the template's macros, as Python functions."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(INSTANCES / "ck"),
         undefined=jinja2.StrictUndefined,

@@ -1,7 +1,8 @@
-"""Lists how CK's releases differ from the pinned one.
+"""Detects how a user's CK differs from the pinned CK, the release that our templates target.
 
-C++ cannot ask whether a template has gained a parameter, so each difference is found by a text in
-one header. The pinned CK has none of them.
+Each difference is a `CkChange`. Some become macros, by which a template adapts its C++, and others
+decide which kernels may be built. C++ cannot ask whether a template has gained a parameter, so a
+change is detected by searching one of CK's headers for a text. The pinned CK has none of them.
 """
 
 import functools
@@ -13,7 +14,7 @@ _DEVICE = "ck/tensor_operation/gpu/device/impl/device_{}.hpp"
 
 
 class CkChange(NamedTuple):
-    """One difference from the pinned CK. A CK has it if its `header` contains `text`."""
+    """One difference from the pinned CK. A CK has the change if `header` contains `text`."""
 
     macro: str
     """The macro that the templates see if the CK has the change."""
@@ -26,6 +27,7 @@ class CkChange(NamedTuple):
 
 
 def _long_expert_offsets(kernel: str) -> CkChange:
+    """Returns the change that gives one of CK's MoE kernels 64-bit offsets between experts."""
     return CkChange(
         f"TUNE_CK_LONG_OFFSETS_IN_{kernel.upper()}",
         _GRID.format(kernel),
@@ -40,9 +42,10 @@ BLOCK_SPLIT_K = CkChange(
     "scale_a_k_split_offset",
     "splits K in block-scale GEMM",
 )
-# A fixed CK has the barrier at this step in both the pipeline's main loop and its tail. The pinned
-# CK has it there only in the tail. In its main loop the barrier comes one step earlier, so a wave
-# that runs ahead can overwrite LDS that another wave has yet to read.
+# This pipeline needs a barrier at the step that the text below names, both in its main loop and in
+# its tail, so a fixed CK has the text twice. The pinned CK has the text only in the tail. Its main
+# loop has the barrier one step too early, so a wave that runs ahead can overwrite LDS that another
+# wave has yet to read.
 BLOCK_PRESHUFFLE_BARRIER = CkChange(
     "TUNE_CK_BLOCK_PRESHUFFLE_BARRIER",
     "ck/tensor_operation/gpu/block/blockwise_gemm_pipeline_xdlops_blockscale_b_preshuffle_v3.hpp",
@@ -54,7 +57,8 @@ LONG_OFFSETS = _long_expert_offsets("moe_gemm")
 LONG_MX_OFFSETS = _long_expert_offsets("moe_mx_gemm_bpreshuffle")
 LONG_PLAIN_MX_OFFSETS = _long_expert_offsets("moe_mx_gemm_bns")
 
-# With either of the next two changes, our kernels might compile and yet give wrong numbers.
+# With either of the next two changes, our kernels might compile and yet give wrong numbers. A
+# family that lists such a change in its `flaws` is built with the pinned CK instead.
 ONE_SCALE_A_TILE = CkChange(
     "TUNE_CK_ONE_SCALE_A_TILE",
     _DEVICE.format("gemm_multiple_d_xdl_cshuffle_v3_ab_scale"),
@@ -69,8 +73,14 @@ BACKWARD_WORKSPACE = CkChange(
 )
 
 CHANGES = (
-    *(BLOCK_SPLIT_K, LONG_OFFSETS, LONG_MX_OFFSETS, LONG_PLAIN_MX_OFFSETS),
-    *(BLOCK_PRESHUFFLE_BARRIER, ONE_SCALE_A_TILE, BACKWARD_WORKSPACE),
+    BLOCK_SPLIT_K,
+    LONG_OFFSETS,
+    LONG_MX_OFFSETS,
+    LONG_PLAIN_MX_OFFSETS,
+    BLOCK_PRESHUFFLE_BARRIER,
+    ONE_SCALE_A_TILE,
+    BACKWARD_WORKSPACE,
+    # The remaining changes have no Python name, because only the templates use them.
     CkChange(
         "TUNE_CK_SCALE_STRIDES",
         BLOCK_SPLIT_K.header,
@@ -106,10 +116,12 @@ CHANGES = (
 
 @functools.cache
 def changes_in(include: Path) -> tuple[CkChange, ...]:
-    """Returns the changes of the CK whose `include` folder this is."""
-    headers = ((change, include / change.header) for change in CHANGES)
-    return tuple(
-        change
-        for change, path in headers
-        if path.is_file() and path.read_bytes().count(change.text.encode()) >= change.occurrences
-    )
+    """Returns the changes that a CK has, given the path of its `include` folder."""
+    present = []
+    for change in CHANGES:
+        header = include / change.header
+        if not header.is_file():
+            continue
+        if header.read_bytes().count(change.text.encode()) >= change.occurrences:
+            present.append(change)
+    return tuple(present)

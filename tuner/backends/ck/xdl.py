@@ -1,10 +1,21 @@
-"""Provides the parameters, rules and cost that classic CK's XDL kernels share.
+"""Provides the parameters, rules and cost that the GEMM and MoE kernels of classic CK share.
 
-A block of `threads` computes `block_m` x `block_n` in steps of `block_k`. Each wave repeats a
-matrix instruction of `xdl` x `xdl`, `m_repeat` by `n_repeat` times. A and B are copied by
-clusters of `a_k0` x `a_rows` and `b_k0` x `b_rows` threads. Each thread loads vectors of
-K1 = block_k / k0 elements. The result goes through LDS, `m_shuffle` x `n_shuffle` repeats at a
-time. A cluster of `c_rows` x `c_columns` threads stores it, in vectors of `c_vector` elements.
+Classic CK is the `ck/` headers, as opposed to CK Tile, and XDL is its name for AMD's matrix
+instructions (MFMA). A kernel multiplies activations (A) by weights (B). Throughout, `k` holds the
+following parameters, for one kernel or as numpy columns for many (a `Grid`):
+
+- `threads`, `block_m`, `block_n`, `block_k`: a block of `threads` threads computes a tile of
+  `block_m` x `block_n`, in steps of `block_k` along K.
+- `xdl`, `m_repeat`, `n_repeat`: each wave *repeats* an `xdl` x `xdl` matrix instruction over
+  `m_repeat` x `n_repeat` places in the tile.
+- `a_k0`, `a_rows`, `a_k1`: a *cluster* of `a_k0` x `a_rows` threads copies A's tile, and each
+  thread loads vectors of `a_k1` = `block_k` / `a_k0` elements. The `b_` parameters copy B's tile.
+- `m_shuffle`, `n_shuffle`: the result passes through LDS in *shuffles* of this many repeats.
+- `c_rows`, `c_columns`, `c_vector`: a cluster of `c_rows` x `c_columns` threads stores each
+  shuffle, in vectors of `c_vector` elements.
+- `pipeline`, `scheduler`: the version of CK's main loop (1 to 5), and how that loop is scheduled.
+
+A rule is a pair: the reason for rejection, and a mask of the kernels that pass.
 """
 
 from typing import Any, NamedTuple
@@ -42,8 +53,9 @@ class Usage(NamedTuple):
     lds_bytes: Any
     registers: Any
     loads_in_flight: Any
+    """How many K steps ahead a block loads."""
     minimum_occupancy: Any
-    """The launch bound that CK's invoker gives the kernel."""
+    """The launch bound that CK gives the kernel: how many waves must fit on each SIMD."""
 
 
 def name_format(*parts: str) -> NameFormat:
@@ -51,7 +63,9 @@ def name_format(*parts: str) -> NameFormat:
 
 
 def generate(axes: Axes, dtype: str, narrow_step_bytes: int = 0) -> Grid:
-    """Returns the kernels of the axes, with the repeats and clusters that follow from them.
+    """Returns a kernel for each useful combination of the values in `axes`.
+
+    The repeats and the clusters are derived from the tile, the waves and the load width.
 
     Load vectors under 16 bytes are generated only where 16-byte vectors would leave threads idle,
     or where the K step is at most `narrow_step_bytes` long.
@@ -67,11 +81,14 @@ def generate(axes: Axes, dtype: str, narrow_step_bytes: int = 0) -> Grid:
         k = with_cluster(k.cross(k1_bytes=axes["k1_bytes"]), side, dtype)
         # A narrower vector pays only where the widest would leave threads idle.
         step_bytes = k.block_k * dtypes.BYTES[dtype]
-        widest_is_idle = step_bytes // MAX_VECTOR_BYTES * _tile_rows(k, side) < k.threads
-        k = k[(k.k1_bytes == MAX_VECTOR_BYTES) | widest_is_idle | (step_bytes <= narrow_step_bytes)]
-    # If A's tile is short, also try A's smaller cluster for B, which leaves the other waves free.
+        widest_loads = step_bytes // MAX_VECTOR_BYTES * _tile_rows(k, side)
+        is_widest = k.k1_bytes == MAX_VECTOR_BYTES
+        k = k[is_widest | (widest_loads < k.threads) | (step_bytes <= narrow_step_bytes)]
+    # If A's tile has few rows, A's cluster is smaller than B's. Then add a second kernel that
+    # copies B with A's cluster too, which leaves the other waves free.
     k = k.cross(same_cluster=(0, 1))
-    k = k[(k.same_cluster == 0) | ((k.a_k0 == k.b_k0) & (k.a_rows < k.b_rows))]
+    a_cluster_is_smaller = (k.a_k0 == k.b_k0) & (k.a_rows < k.b_rows)
+    k = k[(k.same_cluster == 0) | a_cluster_is_smaller]
     k = k.assign(b_rows=np.where(k.same_cluster, k.a_rows, k.b_rows))
 
     k = k.cross(scheduler=axes["scheduler"], pipeline=axes["pipeline"])
@@ -80,21 +97,29 @@ def generate(axes: Axes, dtype: str, narrow_step_bytes: int = 0) -> Grid:
 
 def output_tiles(axes: Axes, max_shuffled: int = 2) -> Grid:
     """Returns the tiles with their waves, and with shuffles of up to `max_shuffled` repeats."""
-    k = Grid.product(**{n: axes[n] for n in ("threads", "block_m", "block_n", "xdl", "m_waves")})
+    tile_axes = ("threads", "block_m", "block_n", "xdl", "m_waves")
+    k = Grid.product(**{name: axes[name] for name in tile_axes})
     k = k.assign(n_waves=k.threads // WAVE // k.m_waves)
     k = k[divides(k.xdl * k.m_waves, k.block_m) & divides(k.xdl * k.n_waves, k.block_n)]
     k = k.assign(m_repeat=k.block_m // k.xdl // k.m_waves, n_repeat=k.block_n // k.xdl // k.n_waves)
 
     k = k.cross(**{name: axes[name] for name in ("m_shuffle", "n_shuffle", "c_columns")})
     k = k.assign(c_rows=k.threads // k.c_columns)
-    rows, columns = k.m_shuffle * k.m_waves * k.xdl, k.n_shuffle * k.n_waves * k.xdl
-    k = k.assign(c_vector=np.minimum(8, columns // k.c_columns))
-    k = k[(k.m_shuffle * k.n_shuffle <= max_shuffled) & divides(k.c_rows, rows) & (k.c_vector > 1)]
+    shuffle_rows = k.m_shuffle * k.m_waves * k.xdl
+    shuffle_columns = k.n_shuffle * k.n_waves * k.xdl
+    k = k.assign(c_vector=np.minimum(8, shuffle_columns // k.c_columns))
+    is_small_enough = k.m_shuffle * k.n_shuffle <= max_shuffled
+    k = k[is_small_enough & divides(k.c_rows, shuffle_rows) & (k.c_vector > 1)]
     return k[divides(k.m_shuffle, k.m_repeat) & divides(k.n_shuffle, k.n_repeat)]
 
 
 def with_cluster(k: Grid, side: str, dtype: str) -> Grid:
-    """Adds the largest cluster that copies side "a" or "b" in vectors of `k.k1_bytes`."""
+    """Adds the largest cluster that copies A (`side` "a") or B ("b") in loads of `k.k1_bytes`.
+
+    With a K step of 128 bytes and loads of 16, for example, `k0` = 8 threads share each row, so 256
+    threads copy 32 rows at a time. Kernels whose cluster does not divide the tile are dropped, and
+    so are kernels with under four threads to a row.
+    """
     k0 = (k.block_k * dtypes.BYTES[dtype] // k.k1_bytes).astype(int)
     rows = np.minimum(k.threads // np.maximum(k0, 1), _tile_rows(k, side))
     k = k.assign(**{f"{side}_k0": k0, f"{side}_rows": rows})
@@ -102,12 +127,15 @@ def with_cluster(k: Grid, side: str, dtype: str) -> Grid:
 
 
 def byte_copies(k: Grid, axes: Axes) -> Grid:
-    """Adds K steps and pipelines for one-byte elements. B always loads the widest vector."""
+    """Adds the K steps, clusters and pipelines of the block-scale and preshuffled kernels.
+
+    Their elements have one byte, and B is always loaded in the widest vectors.
+    """
     k = with_cluster(k.cross(block_k=axes["block_k"], k1_bytes=[MAX_VECTOR_BYTES]), "b", "int8")
     k = with_cluster(k.cross(k1_bytes=axes["k1_bytes"]), "a", "int8")
     # A narrower vector pays only where the widest cannot keep every thread busy.
-    widest_fits = k.block_m * k.block_k % (MAX_VECTOR_BYTES * k.threads) == 0
-    k = k[(k.k1_bytes == MAX_VECTOR_BYTES) | ~widest_fits]
+    widest_uses_all_threads = k.block_m * k.block_k % (MAX_VECTOR_BYTES * k.threads) == 0
+    k = k[(k.k1_bytes == MAX_VECTOR_BYTES) | ~widest_uses_all_threads]
     k = k.assign(a_k1=k.k1_bytes, b_k1=MAX_VECTOR_BYTES, scheduler="intrawave")
     return k.cross(pipeline=axes["pipeline"])
 
@@ -181,18 +209,20 @@ def layout_rules(k: Grid, dtype: str) -> Rules:
 
 
 def output_cluster_requirement(k: Grid, holds: Any) -> Requirement:
+    """Pairs the mask `holds` with a sentence that tells `tune show` how the result is stored."""
     m_waves, n_waves = waves(k)
-    return requires(
-        holds,
+    repeats = (k.m_shuffle, k.n_shuffle, k.m_repeat, k.n_repeat)
+    shuffle_size = (k.m_shuffle * m_waves * k.xdl, k.n_shuffle * n_waves * k.xdl)
+    cluster = (k.c_rows, k.c_columns, k.threads, k.c_vector)
+    sentence = (
         "a shuffle takes {} x {} of the {} x {} repeats, which is {} x {} values, and "
-        "{} x {} of the block's {} threads store {} values each",
-        *(k.m_shuffle, k.n_shuffle, k.m_repeat, k.n_repeat),
-        *(k.m_shuffle * m_waves * k.xdl, k.n_shuffle * n_waves * k.xdl),
-        *(k.c_rows, k.c_columns, k.threads, k.c_vector),
+        "{} x {} of the block's {} threads store {} values each"
     )
+    return requires(holds, sentence, *repeats, *shuffle_size, *cluster)
 
 
 def byte_copy_rules(k: Grid) -> Rules:
+    """Yields the rules for the kernels that `byte_copies` generates."""
     yield "these pipelines are all intrawave", k.scheduler == "intrawave"
     yield (
         "a cluster and its vector do not make up KPerBlock",
@@ -219,6 +249,7 @@ def all_threads_copy(k: Any) -> Any:
 
 
 def every_thread_copies(k: Grid, is_exempt: Any = False) -> Requirement:
+    """Returns `all_threads_copy` with an explanation. Kernels that are `is_exempt` always pass."""
     sentence = "A's cluster has {} threads and B's has {}, and BlockSize is {}"
     sizes = k.a_k0 * k.a_rows, k.b_k0 * k.b_rows, k.threads
     return requires(is_exempt | all_threads_copy(k), sentence, *sizes)
@@ -233,22 +264,24 @@ def pipeline_rules(k: Grid) -> Rules:
 def resource_rules(lds: Any, registers: Any, device: Device) -> Rules:
     limit = device.architecture.lds_bytes
     yield "LDS is over the device's limit", at_most("LDS in bytes", lds, limit)
-    # The estimate is rough and a few spills are only a penalty, so the bar is generous.
+    # The estimate is rough, and a few spills only slow a kernel, so 10% over the limit is allowed.
     fits = at_most("the estimate of a thread's registers", registers, 1.1 * MAX_REGISTERS)
     yield "registers are far over the limit", fits
 
 
 def buffer_rule(largest_bytes: Any) -> tuple[str, Requirement]:
+    """Returns the rule that no tensor is too large for CK's 32-bit offsets."""
     fits = at_most("the largest tensor's size in bytes", largest_bytes, MAX_BUFFER_BYTES - 1)
     return Rule.TENSOR_OVER_2_GIB, fits
 
 
 def tile_bytes(k: Any, dtype: str) -> Any:
+    """Returns the whole bytes of A and B that a block loads in one K step."""
     return ((k.block_m + k.block_n) * k.block_k * dtypes.BYTES[dtype]) // 1
 
 
 def shuffle_bytes(k: Any) -> Any:
-    """Returns the LDS that one shuffle of fp32 sums takes."""
+    """Returns the LDS that one shuffle of fp32 accumulators takes."""
     m_waves, n_waves = waves(k)
     return 4 * k.m_shuffle * m_waves * k.n_shuffle * n_waves * k.xdl**2
 
@@ -256,53 +289,65 @@ def shuffle_bytes(k: Any) -> Any:
 def lds_bytes(k: Any, dtype: str, device: Device) -> Any:
     padded_rows = 2 if device.gfx == "gfx950" else 0  # CK pads against bank conflicts there
     tiles = tile_bytes(k, dtype) + padded_rows * k.block_k * dtypes.BYTES[dtype]
-    return np.maximum(tiles, shuffle_bytes(k)) * np.where(k.pipeline == 4, 2, 1)
+    buffers = np.where(k.pipeline == 4, 2, 1)
+    return np.maximum(tiles, shuffle_bytes(k)) * buffers  # the result reuses the tiles' LDS
 
 
 def prefetch_stages(k: Any, dtype: str) -> Any:
-    """Returns how many K steps are loaded ahead. Pipeline v2 keeps 32 KB in flight on a CU."""
-    in_flight = ceil_div(32768 * k.threads // 256, tile_bytes(k, dtype))
-    # The list is indexed by the pipeline's version. The entry for v2 is not used.
-    fixed = np.take([1, 1, 0, 2, 3, 3], k.pipeline, mode="clip")
-    return np.where(k.pipeline == 2, np.clip(in_flight, 2, 8), fixed).astype(int)
+    """Returns how many K steps the pipeline loads before its main loop."""
+    # Pipeline v2 keeps 32 KB in flight on a CU, which a block of under 256 threads shares.
+    steps_in_flight = ceil_div(32768 * k.threads // 256, tile_bytes(k, dtype))
+    v2_stages = np.clip(steps_in_flight, 2, 8)
+    # The list is indexed by the pipeline's version. Its entries 0 and 2 are placeholders.
+    other_stages = np.take([1, 1, 0, 2, 3, 3], k.pipeline, mode="clip")
+    return np.where(k.pipeline == 2, v2_stages, other_stages).astype(int)
 
 
 def tiles_in_registers(k: Any, dtype: str) -> Any:
-    return np.where(k.pipeline == 2, prefetch_stages(k, dtype), np.where(k.pipeline == 5, 2, 1))
+    """Returns how many K steps of A and B wait in registers on their way to LDS."""
+    unless_v2 = np.where(k.pipeline == 5, 2, 1)
+    return np.where(k.pipeline == 2, prefetch_stages(k, dtype), unless_v2)
 
 
 def registers(k: Any, dtype: str) -> Any:
-    """Estimates a thread's registers: sums, tiles going to LDS, and operands read from it."""
-    sums = k.block_m * k.block_n / k.threads
+    """Estimates a thread's registers: accumulators, tiles going to LDS, and operands from LDS."""
+    accumulators = k.block_m * k.block_n / k.threads
     loading = tiles_in_registers(k, dtype) * tile_bytes(k, dtype) / k.threads / 4
     operands = (k.m_repeat + k.n_repeat) * k.xdl * k.block_k * dtypes.BYTES[dtype] / WAVE / 4
     # The list is indexed by the pipeline's version: v4 holds twice the operands, and v5 half.
-    return 24 + sums + loading + operands * np.take([1, 1, 1, 1, 2, 0.5], k.pipeline, mode="clip")
+    operand_copies = np.take([1, 1, 1, 1, 2, 0.5], k.pipeline, mode="clip")
+    return 24 + accumulators + loading + operands * operand_copies
 
 
 def variant_loops(k: Any, dtype: str, loops: int) -> int:
-    """Returns the smallest loop count that needs the same main loop and tail as `loops`."""
+    """Returns `fewest_loops` with the stages and the period of one kernel's pipeline."""
     stages = int(prefetch_stages(k, dtype))
-    return fewest_loops(loops, stages, period={2: stages, 4: 2, 5: 2}.get(k.pipeline, 1))
+    period_by_pipeline = {2: stages, 4: 2, 5: 2}
+    return fewest_loops(loops, stages, period=period_by_pipeline.get(k.pipeline, 1))
 
 
 def fewest_loops(loops: int, stages: int, period: int) -> int:
-    """Returns the smallest loop count that shares a build with `loops`.
+    """Returns the smallest count of K steps for which CK compiles the same code as for `loops`.
 
-    Once a pipeline has more loops than `stages`, its kinds of tail repeat with `period`.
+    A pipeline prefetches `stages` steps, and its main loop then runs `period` steps at a time. Only
+    the remainder changes the code. With `stages` = 2 and `period` = 2, the counts 3, 5, 7 and so on
+    all give 3, and 4, 6, 8 give 4, so those shapes share two builds.
     """
-    return loops if loops <= stages else stages + 1 + (loops - stages - 1) % period
+    if loops <= stages:
+        return loops  # there is no main loop
+    shortest_with_main_loop = stages + 1
+    return shortest_with_main_loop + (loops - shortest_with_main_loop) % period
 
 
 def minimum_occupancy(k: Any) -> Any:
-    """Returns the launch bound that CK's invoker gives the kernel."""
+    """Returns the launch bound that CK gives the kernel: how many waves must fit on each SIMD."""
     small_v3 = (k.pipeline == 3) & (k.block_m * k.block_n // k.threads <= 128)
     return np.where((k.scheduler == "interwave") | small_v3, 2, 1)
 
 
 def usage(k: Any, dtype: str, device: Device) -> Usage:
     # The cost model credits pipelines v3 to v5 with loading half a K step further ahead.
-    in_flight = tiles_in_registers(k, dtype) + (k.pipeline >= 3) / 2
+    in_flight = tiles_in_registers(k, dtype) + np.where(k.pipeline >= 3, 0.5, 0)
     return Usage(lds_bytes(k, dtype, device), registers(k, dtype), in_flight, minimum_occupancy(k))
 
 
@@ -322,7 +367,7 @@ def tiling(
     memory_bytes: float,
     used: Usage,
 ) -> cost.Tiling:
-    """Describes the work of `tiles` output tiles, each with `rows` rows that are not padding."""
+    """Returns the cost model's input for `tiles` output tiles, of `rows` unpadded rows each."""
     wave_m, wave_n = k.m_repeat * k.xdl, k.n_repeat * k.xdl
     k_bytes = k.block_k * dtypes.BYTES[dtype]
     return cost.Tiling(

@@ -1,4 +1,12 @@
-"""Defines the base of classic CK's GEMM families, from the rules on sizes to the launch."""
+"""Defines the base of the GEMM families that use CK's XDL (matrix instruction) device classes.
+
+The base class rejects the kernels that cannot run a shape, describes the others to the cost model,
+renders their C++ template, and launches their builds. The subclasses are in the `gemm_*.py` files.
+
+`k` holds tuning parameters, for one kernel or as numpy columns for many, and `xdl.py` explains each
+parameter. A rule is a pair: the reason for rejection, and a mask of the kernels that pass. A split
+is one of the `split_k` parts of K, which separate blocks compute and then add up atomically.
+"""
 
 import math
 from abc import abstractmethod
@@ -26,46 +34,57 @@ if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
 X_SCALE, W_SCALE, BIAS = 2, 3, 4  # indices into the launch's tensors
-# A matrix of 2 GiB or more is cut into slabs of rows, which are launched one by one. This is the
-# row count of the smallest slab, including the rows that a tile addresses past the slab's edge.
+# CK's offsets have 32 bits, so an x or a result of 2 GiB or more is cut into slabs of rows, which
+# are launched one by one. The smallest slab needs room for this many rows: its own 256, and those
+# that a tile addresses past the slab's edge (see `slab_rows` in `xdl_gemm.hip.j2`).
 SMALLEST_SLAB = 514
 
 
 @dataclass(frozen=True)
 class Variant:
-    """The choices that CK's invoker would make from the shape. A kernel's name omits them."""
+    """The template arguments that follow from the shape, and not from the kernel's name.
+
+    CK's own launcher compiles many variants and picks one at run time. We compile only this one.
+    """
 
     pad_k: bool
     a_vector: int
+    """The elements in one load of A. `b_vector` is for loads of B, and `c_vector` for stores."""
     b_vector: int
     c_vector: int
     loops: int
+    """The smallest count of K steps that needs the same main loop and tail as the shape."""
     atomic: bool
     two_buffers: bool
     minimum_occupancy: int
     slab_scales: str | None
-    """A C++ expression for the count of scales in a row of x.
+    """A C++ expression for the count of scales in a row of x, to find each slab's first scale.
 
-    It is None if x cannot be cut into slabs of rows, as a matrix of 2 GiB or more must be.
+    It is None if x cannot be cut into slabs, which limits x and the result to under 2 GiB.
     """
     row_pad: int
+    """The unused elements after each row of the weights."""
 
 
 class Operand(NamedTuple):
-    """One of the epilogue's tensors, broadcast along the other dimension."""
+    """A vector of scales or biases, which the epilogue broadcasts over the result."""
 
     tensor: int
+    """The vector's index among the launch's tensors."""
     dtype: str
     layout: str
+    """`Row` for a vector of length N, or `Col` for a vector of length M."""
     vector: int
+    """The elements in one load."""
 
 
 class GemmEpilogue(NamedTuple):
     """Describes the scales and the bias that a kernel applies to its result."""
 
     operands: list[Operand]
-    """The rowwise scales, with the weights' first as in AITER, and then the bias."""
+    """The rowwise scales, in AITER's order (the weights' scales first), and then the bias."""
     scales: int
+    """How many of the `operands` are scales."""
     per_tensor: bool
 
 
@@ -84,9 +103,9 @@ class XdlGemm(CkFamily[Gemm]):
     """Whether the family's template reads weights whose rows are more than K apart."""
 
     def serves(self, problem: Gemm, device: Device) -> bool:
-        is_ours = problem.scheme in self.schemes and self.takes_layout(problem)
+        is_supported = problem.scheme in self.schemes and self.takes_layout(problem)
         takes_stride = self.takes_row_pad or not problem.row_pad
-        return is_ours and takes_stride and device.architecture.has_xdl
+        return is_supported and takes_stride and device.architecture.has_xdl
 
     @abstractmethod
     def takes_layout(self, problem: Gemm) -> bool:
@@ -97,25 +116,28 @@ class XdlGemm(CkFamily[Gemm]):
         """Yields what the family's pipelines demand of a kernel."""
 
     @abstractmethod
-    def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage: ...
+    def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
+        """Estimates the LDS and the registers that each kernel takes."""
 
     @abstractmethod
-    def prefetch_stages(self, k: Any, problem: Gemm) -> Any: ...
+    def prefetch_stages(self, k: Any, problem: Gemm) -> Any:
+        """Returns how many K steps each kernel loads before its main loop."""
 
     @abstractmethod
     def variant_loops(self, k: Any, problem: Gemm, loops: int) -> int:
         """Returns the smallest loop count that needs the same main loop and tail as `loops`."""
 
     def stored(self, problem: Gemm) -> tuple[str, int]:
-        """Returns a type as wide as the unit of `block_k`, and the length of K in that unit.
+        """Returns the element type as CK sees it, and K as a count of such elements.
 
-        For example, the fp4 family counts bytes, so it returns `("int8", K // 2)`.
+        The fp4 family packs two values in a byte, so it returns `("int8", K // 2)`.
         """
         return problem.dtype, problem.K
 
     def loops(self, k: Any, problem: Gemm) -> Any:
         """Returns the number of K steps that one split runs."""
-        return ceil_div(self.stored(problem)[1], k.block_k * k.split_k)
+        _, stored_k = self.stored(problem)
+        return ceil_div(stored_k, k.block_k * k.split_k)
 
     def tile_sizes(self, k: Grid, problem: Gemm) -> tuple[Any, ...]:
         return xdl.tile_sizes(k)
@@ -124,7 +146,8 @@ class XdlGemm(CkFamily[Gemm]):
         return xdl.template_parameters(self.parameters(problem, candidate))
 
     def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
-        yield from xdl.layout_rules(k, self.stored(problem)[0])
+        stored_dtype, _ = self.stored(problem)
+        yield from xdl.layout_rules(k, stored_dtype)
         yield from self.pipeline_rules(k, problem, device)
         used = self.usage(k, problem, device)
         yield from xdl.resource_rules(used.lds_bytes, used.registers, device)
@@ -132,18 +155,26 @@ class XdlGemm(CkFamily[Gemm]):
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         M, N, K = problem.M, problem.N, problem.K
         # Rows past the edge of a tile are addressed too, and their offsets must not wrap.
-        rows = SMALLEST_SLAB if _slab_scales(problem) else M + k.block_m
+        can_use_slabs = _slab_scales(problem) is not None
+        rows = SMALLEST_SLAB if can_use_slabs else M + k.block_m
         columns = N + k.block_n
-        inputs = np.maximum(rows, columns) * float(K * dtypes.BYTES[problem.dtype])
-        output = rows * float(N * dtypes.BYTES[problem.out_dtype])
-        yield xdl.buffer_rule(np.maximum(inputs, output))
-        prefetched = self.prefetch_stages(k, problem)
-        fewest = np.where(np.isin(k.pipeline, self.short_pipelines), 0, prefetched + 1)
-        enough = at_least("the count of K steps in a split", self.loops(k, problem), fewest)
-        yield "K is too short for the pipeline's prefetch", enough
-        vector = k.block_k // np.minimum(k.a_k0, k.b_k0)
-        last_start = ceil_div(K, k.split_k * vector) * vector * (k.split_k - 1)
-        yield "the last split is empty", at_most("its first column", last_start, K - 1)
+        input_bytes = np.maximum(rows, columns) * float(K * dtypes.BYTES[problem.dtype])
+        output_bytes = rows * float(N * dtypes.BYTES[problem.out_dtype])
+        yield xdl.buffer_rule(np.maximum(input_bytes, output_bytes))
+
+        can_skip_main_loop = np.isin(k.pipeline, self.short_pipelines)
+        min_loops = np.where(can_skip_main_loop, 0, self.prefetch_stages(k, problem) + 1)
+        yield (
+            "K is too short for the pipeline's prefetch",
+            at_least("the count of K steps in a split", self.loops(k, problem), min_loops),
+        )
+
+        # CK rounds each split up to whole load vectors, which can leave nothing for the last split.
+        vector = _widest_load(k)
+        split_length = ceil_div(K, k.split_k * vector) * vector
+        last_split_start = split_length * (k.split_k - 1)
+        yield "the last split is empty", at_most("its first column", last_split_start, K - 1)
+        # An atomic add of 16-bit results writes two neighbouring columns.
         yield (
             "split-K adds pairs, so N must be even",
             (k.split_k == 1) | ((N % 2 == 0) & (k.c_vector > 1)),
@@ -151,19 +182,24 @@ class XdlGemm(CkFamily[Gemm]):
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
         m_tiles = ceil_div(problem.M, k.block_m)
-        dtype, length = self.stored(problem)
+        dtype, stored_k = self.stored(problem)
         tiling = xdl.tiling(
             k,
             dtype,
             device,
             tiles=problem.B * m_tiles * ceil_div(problem.N, k.block_n),
             rows=problem.M / m_tiles,
-            K=length,
+            K=stored_k,
             memory_bytes=problem.traffic_bytes,
             used=self.usage(k, problem, device),
         )
-        own = _kernel_features(k, dtypes.BYTES[dtype]) | _shape_features(k, problem, length)
-        return replace(tiling, features={**tiling.features, **own, self.feature: 1})
+        features = {
+            **tiling.features,
+            **_kernel_features(k, dtypes.BYTES[dtype]),
+            **_shape_features(k, problem, stored_k),
+            self.feature: 1,
+        }
+        return replace(tiling, features=features)
 
     def deterministic(self, k: Any, problem: Gemm) -> Any:
         return k.split_k == 1  # splits add atomically
@@ -174,22 +210,22 @@ class XdlGemm(CkFamily[Gemm]):
     def has_full_vectors(self, k: Any, problem: Gemm) -> Any:
         """Returns whether the kernel runs this shape with its widest vectors, in one launch.
 
-        We narrow loads and stores, and cut tall matrices into slabs, to fit the sizes. AITER does
-        neither.
+        AITER can run only such kernels. Our own launch also handles other sizes, by narrowing the
+        loads and stores and by cutting a tall matrix into slabs.
         """
-        vector = k.block_k // np.minimum(k.a_k0, k.b_k0)
-        fits = (self.stored(problem)[1] % vector == 0) & (problem.N % k.c_vector == 0)
+        _, stored_k = self.stored(problem)
+        has_whole_vectors = (stored_k % _widest_load(k) == 0) & (problem.N % k.c_vector == 0)
         in_one_launch = problem.largest_matrix_bytes < xdl.MAX_BUFFER_BYTES
-        return fits & (problem.out_dtype != "fp32" and in_one_launch)
+        return has_whole_vectors & (problem.out_dtype != "fp32" and in_one_launch)
 
     def variant(self, k: Any, problem: Gemm, device: Device) -> Variant:
         """Returns the template arguments that depend on the shape."""
         widest_store = int(xdl.MAX_VECTOR_BYTES // dtypes.BYTES[problem.out_dtype])
-        _, length = self.stored(problem)
+        _, stored_k = self.stored(problem)
         return Variant(
-            pad_k=length % (k.block_k * k.split_k) != 0,
-            a_vector=math.gcd(length, k.block_k // k.a_k0),
-            b_vector=math.gcd(length, k.block_k // k.b_k0),
+            pad_k=stored_k % (k.block_k * k.split_k) != 0,
+            a_vector=math.gcd(stored_k, k.block_k // k.a_k0),
+            b_vector=math.gcd(stored_k, k.block_k // k.b_k0),
             c_vector=math.gcd(problem.N, k.c_vector, widest_store),
             loops=self.variant_loops(k, problem, self.loops(k, problem)),
             atomic=k.split_k > 1,
@@ -209,8 +245,8 @@ class XdlGemm(CkFamily[Gemm]):
             "dtype": problem.dtype,
             "out_dtype": problem.out_dtype,
         }
-        order = (problem.dtype, *xdl.batch_order(k))
-        return self.render(problem, device, candidate, arguments, order)
+        batch_order = (problem.dtype, *xdl.batch_order(k))
+        return self.render(problem, device, candidate, arguments, batch_order)
 
     def load(
         self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
@@ -223,25 +259,39 @@ def example(dtype: str, **layout: Any) -> Gemm:
     return Gemm(M=16, N=256, K=1024, dtype=dtype, **layout)
 
 
+def _widest_load(k: Any) -> Any:
+    """Returns the elements in one load of A or in one load of B, whichever has more."""
+    return k.block_k // np.minimum(k.a_k0, k.b_k0)
+
+
 def _slab_scales(problem: Gemm) -> str | None:
     """Returns the value of `Variant.slab_scales` for the problem."""
-    if problem.batched or (problem.scheme.block_k and problem.preshuffle):
-        return None  # their rows, or their rows' scales, are not contiguous
-    return {Scaling.ROWWISE: "1", Scaling.BLOCK: "K / 128"}.get(problem.scheme.scaling, "0")
+    if problem.batched:
+        return None  # a slab's rows would not be contiguous
+    if problem.scheme.block_k and problem.preshuffle:
+        return None  # the scales of a slab's rows would not be contiguous
+    scales_per_row = {Scaling.ROWWISE: "1", Scaling.BLOCK: "K / 128"}
+    return scales_per_row.get(problem.scheme.scaling, "0")
 
 
 def _epilogue(problem: Gemm, vector: int) -> GemmEpilogue:
-    rowwise = [Operand(W_SCALE, "fp32", "Row", vector), Operand(X_SCALE, "fp32", "Col", 1)]
-    scales = rowwise if problem.scheme.scaling is Scaling.ROWWISE else []
+    """Returns the problem's scales and bias. `vector` is the elements in one store."""
+    scales = []
+    if problem.scheme.scaling is Scaling.ROWWISE:
+        scales = [Operand(W_SCALE, "fp32", "Row", vector), Operand(X_SCALE, "fp32", "Col", 1)]
     bias = [Operand(BIAS, problem.out_dtype, "Row", vector)] if problem.bias else []
-    return GemmEpilogue(
-        scales + bias, len(scales), per_tensor=problem.scheme.scaling is Scaling.TENSOR
-    )
+    per_tensor = problem.scheme.scaling is Scaling.TENSOR
+    return GemmEpilogue(scales + bias, len(scales), per_tensor)
 
 
 def _kernel_features(k: Grid, element_bytes: float) -> dict[str, Any]:
-    """Returns the cost model's features that depend only on the kernel."""
+    """Returns the cost model's features that depend only on the kernel.
+
+    The features are the inputs of the correction that `tune fit` learns, and their names are keys
+    in the `*.model.json` files. The constants only centre and scale each feature.
+    """
     step_bytes, area = k.block_k * element_bytes, k.block_m * k.block_n
+    m_waves, _ = xdl.waves(k)
     return {
         "height": np.log2(k.block_m / 64) / 1.5,
         "width": np.log2(k.block_n / 128),
@@ -255,7 +305,7 @@ def _kernel_features(k: Grid, element_bytes: float) -> dict[str, Any]:
         "odd_width": ~is_power_of_two(k.block_n),
         "sums": np.log2(area / k.threads / 32) / 1.5,
         "xdl_32": k.xdl == 32,
-        "m_waves": np.log2(xdl.waves(k)[0]),
+        "m_waves": np.log2(m_waves),
         "m_repeat": np.log2(k.m_repeat) - 1,
         "n_repeat": np.log2(k.n_repeat) - 1,
         "m_shuffle": np.log2(k.m_shuffle),
@@ -266,8 +316,8 @@ def _kernel_features(k: Grid, element_bytes: float) -> dict[str, Any]:
     }
 
 
-def _shape_features(k: Grid, problem: Gemm, length: int) -> dict[str, Any]:
-    """Returns the cost model's features of a shape. `length` is K in `block_k`'s elements."""
+def _shape_features(k: Grid, problem: Gemm, stored_k: int) -> dict[str, Any]:
+    """Returns the cost model's features of the shape, and of how well each tile divides it."""
     M, N = problem.M, problem.N
     m_tiles = ceil_div(M, k.block_m)
     return {
@@ -280,5 +330,5 @@ def _shape_features(k: Grid, problem: Gemm, length: int) -> dict[str, Any]:
         "n_padding": np.log2(ceil_div(N, k.block_n) * k.block_n / N),
         "ragged_m": M % k.block_m != 0,
         "ragged_n": N % k.block_n != 0,
-        "ragged_k": length % (k.block_k * k.split_k) != 0,
+        "ragged_k": stored_k % (k.block_k * k.split_k) != 0,
     }

@@ -1,1 +1,4 @@
-"""This backend compiles our own FlyDSL kernels ahead of time, to bare code objects."""
+"""Compiles our own kernels in FlyDSL, AMD's Python kernel language, to GPU code objects.
+
+The kernels are in `instances/flydsl`. They are compiled ahead of time, and launched without FlyDSL.
+"""

@@ -1,13 +1,13 @@
-"""Describes the preshuffled int8 and fp8 GEMM in `instances/flydsl/gemm.py`.
+"""Defines the kernel family for the preshuffled int8 and fp8 GEMM in `instances/flydsl/gemm.py`.
 
 A block of `m_waves` x `n_waves` waves computes a tile of `block_m` x `block_n`, in steps of
-`block_k` along K. Its loads run `depth` steps ahead. The weights go straight to registers, and `x`
-goes through two buffers in LDS. On gfx950 the kernel still uses gfx942's matrix instructions.
+`block_k` along K, and loads `depth` steps ahead. `k` holds these parameters, for one kernel or as
+numpy columns for many. A rule is a pair: the reason for rejection, and a mask of the kernels that
+pass. The weights go straight to registers, and the activations `x` go through two LDS buffers.
 
-Each split of K writes an fp32 matrix, and a second kernel adds those in a fixed order, so every
-candidate is deterministic. N and K are compiled in, while M is an argument of the launch.
-
-Throughout, `k` holds the parameters of one kernel, or numpy columns for many kernels.
+With split-K, each split writes an fp32 matrix, and a second kernel adds the matrices in a fixed
+order, so every kernel is deterministic. N and K are compiled in, while M is a launch argument. On
+gfx950 the kernel still uses gfx942's matrix instructions.
 """
 
 from collections.abc import Sequence
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
 _NAMES = NameFormat("fly_a8w8_{block_m}x{block_n}x{block_k}_{m_waves}x{n_waves}_d{depth}")
+# The kernel that adds up the splits has this many threads in a block, and results for each thread.
 SUM_THREADS = 256
 SUMS_PER_THREAD = 4
 MAX_GRID_HEIGHT = 65535
@@ -54,14 +55,14 @@ def lds_bytes(k: Any) -> Any:
 def registers(k: Any) -> Any:
     """Estimates a thread's registers, which hold the accumulators and the loads in flight.
 
-    Each row of waves loads its own copy of the weights.
+    Each of the `m_waves` rows of waves loads its own copy of the weights.
     """
     step_bytes = (k.block_m + k.block_n * k.m_waves) * k.block_k
     return 32 + (k.block_m * k.block_n + k.depth * step_bytes / 4) / threads(k)
 
 
 class FlyGemm(GeneratedFamily[Gemm]):
-    """Generates, ranks and launches the FlyDSL GEMM kernels. Their cost model is not fitted."""
+    """Generates, ranks and launches the kernels. Their cost model is not fitted to timings."""
 
     backend = "flydsl"
     title = "FlyDSL preshuffled GEMM"
@@ -91,9 +92,10 @@ class FlyGemm(GeneratedFamily[Gemm]):
             is_power_of_two(k.block_k) & (k.block_k >= 64),
         )
         yield "the depth is not 1 to 8", (k.depth >= 1) & (k.depth <= 8)
-        yield from xdl.resource_rules(lds_bytes(k), registers(k) * ceil_div(waves, 4), device)
-        products = k.block_m // 16 * (k.block_n // 16) * (k.block_k // 64) // waves
-        yield "the loop unrolls too far", k.depth * products <= MAX_UNROLLED_PRODUCTS
+        simd_registers = registers(k) * ceil_div(waves, 4)  # the waves share a CU's four SIMDs
+        yield from xdl.resource_rules(lds_bytes(k), simd_registers, device)
+        products_per_step = k.block_m // 16 * (k.block_n // 16) * (k.block_k // 64) // waves
+        yield "the loop unrolls too far", k.depth * products_per_step <= MAX_UNROLLED_PRODUCTS
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         M, N, K = problem.M, problem.N, problem.K
@@ -102,19 +104,21 @@ class FlyGemm(GeneratedFamily[Gemm]):
         yield f"M is over {MAX_GRID_HEIGHT} tiles", ceil_div(M, k.block_m) <= MAX_GRID_HEIGHT
         # Rows past the edge of a tile are addressed too, and their offsets must not wrap.
         rows, columns = M + k.block_m, N + k.block_n
-        out_bytes = np.where(k.split_k > 1, 4.0, dtypes.BYTES[problem.out_dtype])
-        largest = np.maximum(np.maximum(rows, columns) * float(K), rows * out_bytes * columns)
-        yield "a matrix is 2 GiB or more", largest < xdl.MAX_BUFFER_BYTES
+        input_bytes = np.maximum(rows, columns) * float(K)
+        # A split writes its partial result in fp32.
+        out_element_bytes = np.where(k.split_k > 1, 4.0, dtypes.BYTES[problem.out_dtype])
+        largest_bytes = np.maximum(input_bytes, rows * out_element_bytes * columns)
+        yield "a matrix is 2 GiB or more", largest_bytes < xdl.MAX_BUFFER_BYTES
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         yield from cost.sensible(k, self.tiling(k, problem, device), problem.M, device)
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
         m_tiles = ceil_div(problem.M, k.block_m)
-        rows = problem.M / m_tiles
+        rows = problem.M / m_tiles  # the rows of a tile that are not padding
         loops = problem.K // (k.block_k * k.split_k)
-        used = registers(k)
-        simd_registers = used * ceil_div(threads(k), 4 * xdl.WAVE)
+        thread_registers = registers(k)
+        simd_registers = thread_registers * ceil_div(threads(k), 4 * xdl.WAVE)
         return cost.Tiling(
             dtype=problem.dtype,
             blocks=m_tiles * ceil_div(problem.N, k.block_n) * k.split_k,
@@ -126,31 +130,39 @@ class FlyGemm(GeneratedFamily[Gemm]):
             store_bytes=np.where(k.split_k > 1, 4, 2) * rows * k.block_n,
             threads=threads(k),
             lds_bytes=lds_bytes(k),
-            registers=used,
+            registers=thread_registers,
             memory_bytes=problem.traffic_bytes,
             split_k=k.split_k,
             features={"over_registers": np.maximum(0, simd_registers / xdl.MAX_REGISTERS - 1)},
         )
 
     def recipes(self, problem: Gemm, device: Device, candidate: Candidate) -> list[Recipe]:
-        constants = vars(self.parameters(problem, candidate)) | {"sum_threads": SUM_THREADS}
-        constants |= {name: getattr(problem, name) for name in ("N", "K", "dtype", "out_dtype")}
-        constants["bias"] = problem.bias
+        constants = {
+            **vars(self.parameters(problem, candidate)),
+            "sum_threads": SUM_THREADS,
+            "N": problem.N,
+            "K": problem.K,
+            "dtype": problem.dtype,
+            "out_dtype": problem.out_dtype,
+            "bias": problem.bias,
+        }
         return [FlyRecipe(device.gfx, "gemm.py", "product", tuple(constants.items()))]
 
     def load(
         self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
-        k, (build,) = self.parameters(problem, candidate), builds
+        k = self.parameters(problem, candidate)
+        (build,) = builds  # one code object holds both kernels
         M, N, splits = problem.M, problem.N, candidate.split_k
         grid = (ceil_div(N, k.block_n), ceil_div(M, k.block_m), splits)
-        image = build.file.read_bytes()
-        product = launcher.bind(launcher.Kernel(image, "product", threads(k)), gpu, grid, [M])
-        dtype, fp32 = (dtypes.to_torch(t, gpu.device.gfx) for t in (problem.out_dtype, "fp32"))
+        code_object = build.file.read_bytes()
+        product = launcher.bind(launcher.Kernel(code_object, "product", threads(k)), gpu, grid, [M])
+        dtype = dtypes.to_torch(problem.out_dtype, gpu.device.gfx)
+        fp32 = dtypes.to_torch("fp32", gpu.device.gfx)
         if splits > 1:
             grid = (ceil_div(M * N, SUM_THREADS * SUMS_PER_THREAD), 1, 1)
             add_splits = launcher.bind(
-                launcher.Kernel(image, "add_splits", SUM_THREADS), gpu, grid, [M]
+                launcher.Kernel(code_object, "add_splits", SUM_THREADS), gpu, grid, [M]
             )
 
         def launch(
@@ -160,9 +172,9 @@ class FlyGemm(GeneratedFamily[Gemm]):
             if splits == 1:
                 product(x, w, x_scale, w_scale, bias, out)
             else:
-                partial = empty((splits, M, N), dtype=fp32)
-                product(x, w, x_scale, w_scale, None, partial)
-                add_splits(partial, bias, out)
+                partial_sums = empty((splits, M, N), dtype=fp32)
+                product(x, w, x_scale, w_scale, None, partial_sums)
+                add_splits(partial_sums, bias, out)
             return out
 
         return launch

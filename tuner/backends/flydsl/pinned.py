@@ -1,4 +1,8 @@
-"""Fetches our own copy of FlyDSL. It is never installed, because AITER needs other releases."""
+"""Downloads a private copy of the FlyDSL compiler, at a pinned version, for `recipe.py`.
+
+The wheel is unpacked into the user's cache. It is never installed with pip, because AITER needs
+other releases of FlyDSL in the same environment.
+"""
 
 import functools
 import importlib.util
@@ -21,7 +25,7 @@ _WHEEL_HASHES = {
 
 
 def folder() -> Path:
-    """Returns the folder to import FlyDSL from, and fetches it if it is missing.
+    """Returns the folder to import FlyDSL from, after fetching FlyDSL if the folder is missing.
 
     Raises:
         TuneError: If FlyDSL cannot run here, or cannot be fetched.
@@ -29,15 +33,19 @@ def folder() -> Path:
     if reason := why_unavailable(may_fetch=True):
         raise TuneError(reason)
     wheel = _wheel()
-    return fetch.part("flydsl", wheel, 80, functools.partial(fetch.unpack_wheel, wheel))
+    fill = functools.partial(fetch.unpack_wheel, wheel)
+    return fetch.part("flydsl", pins=wheel, megabytes=80, fill=fill)
 
 
 def why_unavailable(*, may_fetch: bool) -> str | None:
-    """Returns the reason why FlyDSL cannot compile here, or None if it can."""
+    """Returns the reason why FlyDSL cannot compile here, or None if it can.
+
+    If `may_fetch` is true, a missing copy is no obstacle, because the caller will download it.
+    """
     if _PYTHON not in _WHEEL_HASHES:
         return f"FlyDSL is pinned for Python {', '.join(_WHEEL_HASHES)}, and this is {_PYTHON}"
     if not importlib.util.find_spec("torch"):
-        return "FlyDSL's compiler imports torch, which is not installed; any build will do"
+        return "FlyDSL's compiler imports torch, which is not installed; install any torch build"
     if not (may_fetch or fetch.is_fetched("flydsl", _wheel())):
         return "FlyDSL has not been fetched; run `tune setup`, or name it with --backend"
     return None

@@ -1,4 +1,8 @@
-"""Compiles a FlyDSL source file, for one set of constants, to a bare code object."""
+"""Defines the recipe (what to compile) for a kernel in `instances/flydsl`, and compiles it.
+
+The kernel's source is a Python file, which FlyDSL traces with one set of constants, such as the
+tile's sizes. The result is a code object: an ELF file for the GPU, with no host code.
+"""
 
 import functools
 import runpy
@@ -46,28 +50,33 @@ class FlyRecipe(Recipe):
 
     @staticmethod
     def toolchain() -> str:
-        # Fetch FlyDSL and CK's toolchain, which has the linker, before the workers need them.
+        # The main process calls this before any compile, so the downloads happen here and not in a
+        # compile worker. CK's toolchain is needed for its linker.
         pinned.folder()
         toolchain.locate()
         return f"flydsl-{pinned.VERSION}"
 
     @classmethod
     def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
-        # Only this compile worker's path changes, so other processes keep AITER's FlyDSL.
-        if (folder := str(pinned.folder())) not in sys.path:
-            sys.path.insert(0, folder)
+        # This runs in a compile worker, so other processes still import the FlyDSL that AITER uses.
+        flydsl_folder = str(pinned.folder())
+        if flydsl_folder not in sys.path:
+            sys.path.insert(0, flydsl_folder)
         from tuner.backends.flydsl import lowering
 
         (recipe,) = batch
         make_launcher = runpy.run_path(str(KERNELS / recipe.file))["launcher"]
         with tempfile.TemporaryDirectory(prefix="tune-") as folder:
+            # FlyDSL expects the linker at `toolkit/llvm/bin/ld.lld`, and ours lies beside clang.
             toolkit = Path(folder)
-            (toolkit / "llvm").symlink_to(toolchain.locate().clang.parents[1])
+            llvm_root = toolchain.locate().clang.parents[1]
+            (toolkit / "llvm").symlink_to(llvm_root)
             try:
                 launcher, arguments = make_launcher(SimpleNamespace(**dict(recipe.constants)))
                 code = lowering.code_object(launcher, arguments, recipe.gfx, toolkit)
             except Exception as error:  # tracing and the passes raise many kinds of exception
-                # The failure is not cached: it may be a full disk, and a retry is cheap.
+                # `lasting=False` keeps the failure out of the cache, because the cause may be a
+                # full disk and a retry is cheap.
                 message = " ".join(str(error).split()) or type(error).__name__
                 return Failure(message[:500], lasting=False)
         return Compiled(code, kernel_resources(code, recipe.gfx, [recipe.kernel]))

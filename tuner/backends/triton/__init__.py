@@ -1,4 +1,7 @@
-"""Our own Triton kernels, in `instances/triton`. They run on AMD and NVIDIA."""
+"""Compiles, ranks and launches our own Triton kernels, which run on AMD and NVIDIA GPUs.
+
+The kernels' sources are in `instances/triton`.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +12,9 @@ def warm_up() -> None:
     from tuner.backends.triton.recipe import TritonRecipe, why_unavailable
 
     if not why_unavailable():
-        # The card is not known yet, but its driver says which of Triton's two compilers it needs.
+        # The GPU's model is not known yet. `/dev/kfd` belongs to AMD's driver, so it tells whether
+        # to warm up Triton's compiler for AMD or the one for NVIDIA.
         gfx = "gfx942" if Path("/dev/kfd").exists() else "sm90"
-        sizes: dict[str, Any] = {"SLICES": 1, "BLOCK": 128, "MULTIPLE": 1}
-        TritonRecipe.compile([TritonRecipe.of(gfx, "tiles.add_slices", ("fp32",) * 2, **sizes)])
+        constants: dict[str, Any] = {"SLICES": 1, "BLOCK": 128, "MULTIPLE": 1}
+        recipe = TritonRecipe.of(gfx, "tiles.add_slices", pointers=("fp32", "fp32"), **constants)
+        TritonRecipe.compile([recipe])

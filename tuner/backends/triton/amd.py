@@ -1,14 +1,17 @@
-"""Makes Triton's AMD-only compiler options into search axes of our matrix kernels.
+"""Lets the search tune Triton's AMD-only compiler options, for our GEMM, MoE and attention kernels.
 
-On AMD, a kernel's name ends with these options, as in `_i16_e2_p1_buffer`. If a name has no such
-ending, the compiler chooses them. Names on NVIDIA never have the ending.
+On AMD, a kernel's name ends with these options in order, as in `_i16_e2_p1_buffer`. A name with no
+such ending leaves the options to the compiler. Names on NVIDIA never have the ending.
 
 - `nonkdim`: the side of the matrix instruction (`matrix_instr_nonkdim`).
 - `waves_per_eu`: the exact number of waves on a SIMD. The compiler caps the registers so that
-  this many fit, and pads them so that no more do. 0 leaves the number open.
-- `kpack`: 2 reads twice as much of LDS at a time. Only gfx942 has it.
-- `loads`: `buffer` loads take 32-bit offsets and need no branch for a mask; `global` ones reach
-  past 2 GiB.
+  this many waves fit, and pads the registers so that no more fit. 0 leaves the number open.
+- `kpack`: 2 reads twice as much of LDS at a time. Only gfx942 has this option.
+- `loads`: `buffer` loads take 32-bit offsets and need no branch for a mask, while `global` loads
+  reach past 2 GiB.
+
+`k` holds these options and the tile's sizes, for one kernel or as numpy columns for many. A rule is
+a pair: the reason for rejection, and a mask of the kernels that pass.
 """
 
 from collections.abc import Mapping
@@ -21,14 +24,16 @@ from tuner.kernels.grid import Grid, Rules, ceil_div
 from tuner.kernels.naming import NameFormat
 from tuner.kernels.space import Axes
 
+# The value of each option that leaves the choice to the compiler.
 UNSET: dict[str, int | str] = {"nonkdim": 0, "waves_per_eu": 0, "kpack": 1, "loads": "global"}
 COMPILER_OPTIONS = "_i{nonkdim}_e{waves_per_eu}_p{kpack}"
 MAX_BUFFER_BYTES = 2**31
 SIMD_REGISTERS = 512
 REGISTER_GRANULE = 8
-# On gfx942, Triton 3.8 uses this many times the counted registers, for addresses and operands.
+# On gfx942, Triton 3.8 uses this many times the registers that `worth_trying` counts, because it
+# also needs registers for addresses and operands.
 REGISTER_OVERHEAD = 1.4
-# From Triton 3.8, gfx950 copies straight to LDS, into a padded buffer for every stage.
+# From Triton 3.8, gfx950 copies straight to LDS. Each stage's buffer is padded by this factor.
 ASYNC_PADDING = 1.125
 
 
@@ -48,8 +53,10 @@ class NamesWithOptions(NameFormat):
 
 def generate(axes: Axes, device: Device) -> Grid:
     """Returns every combination of the axes. On NVIDIA, AMD's options stay unset."""
-    unset = {} if device.is_amd else {name: (value,) for name, value in UNSET.items()}
-    return Grid.product(**{**axes, **unset})
+    if device.is_amd:
+        return Grid.product(**axes)
+    unset_axes = {name: (value,) for name, value in UNSET.items()}
+    return Grid.product(**{**axes, **unset_axes})
 
 
 def options(k: Any) -> dict[str, int | str]:
@@ -66,10 +73,8 @@ def kernel_rules(k: Grid, device: Device) -> Rules:
     yield "nonkdim is not 16 or 32", np.isin(k.nonkdim, (0, 16, 32))
     yield "nonkdim is over a side of the tile", k.nonkdim <= np.minimum(k.block_m, k.block_n)
     yield "waves_per_eu is over 8", k.waves_per_eu <= 8
-    yield (
-        "kpack is not 1, or 2 on gfx942",
-        np.isin(k.kpack, (1, 2) if device.gfx == "gfx942" else 1),
-    )
+    valid_kpacks = (1, 2) if device.gfx == "gfx942" else (1,)
+    yield "kpack is not 1, or 2 on gfx942", np.isin(k.kpack, valid_kpacks)
 
 
 def shape_rules(k: Grid, largest_bytes: Any) -> Rules:
@@ -89,17 +94,22 @@ def worth_trying(
     if not device.is_amd:
         yield "NVIDIA's matrix instructions want four warps", k.warps >= 4
         return
-    yield "buffer loads can serve", (k.loads == "buffer") | (largest_bytes >= MAX_BUFFER_BYTES)
+    needs_global_loads = largest_bytes >= MAX_BUFFER_BYTES
+    yield "global loads are not needed under 2 GiB", (k.loads == "buffer") | needs_global_loads
     yield "AMD gains nothing from over three stages", k.stages <= 3
     if device.architecture.has_wide_lds_loads:
         fits = k.stages * step_bytes * ASYNC_PADDING <= device.architecture.lds_bytes
         yield "LDS is over the limit with asynchronous copies", fits
-    is_idle = (k.waves_per_eu > 0) & (k.waves_per_eu <= ceil_div(k.warps, 4))
-    yield "one block already has waves_per_eu waves", ~is_idle
-    waves = np.maximum(k.waves_per_eu, ceil_div(k.warps, 4))
-    # The next step's operands wait in registers too.
-    needed = REGISTER_OVERHEAD * (registers + step_bytes / (4 * 64 * k.warps))
-    yield "registers would spill", needed * waves <= SIMD_REGISTERS
+    # A block's warps are spread over a CU's four SIMDs. A block of 8 warps puts 2 waves on each, so
+    # asking for `waves_per_eu` of 1 or 2 makes no room for a second block.
+    block_waves_per_simd = ceil_div(k.warps, 4)
+    is_pointless = (k.waves_per_eu > 0) & (k.waves_per_eu <= block_waves_per_simd)
+    yield "one block already has waves_per_eu waves", ~is_pointless
+    waves_per_simd = np.maximum(k.waves_per_eu, block_waves_per_simd)
+    # The next step's operands wait in registers too. A register has 4 bytes, and a warp 64 threads.
+    prefetch_registers = step_bytes / (4 * 64 * k.warps)
+    thread_registers = REGISTER_OVERHEAD * (registers + prefetch_registers)
+    yield "registers would spill", thread_registers * waves_per_simd <= SIMD_REGISTERS
 
 
 def padded_registers(k: Grid, registers: Any) -> Any:
@@ -108,16 +118,24 @@ def padded_registers(k: Grid, registers: Any) -> Any:
     With `waves_per_eu` = 2, a kernel that needs 68 registers gets 169, since a third wave would
     fit on the SIMD with 168.
     """
-    fewest = SIMD_REGISTERS // (k.waves_per_eu + 1) // REGISTER_GRANULE * REGISTER_GRANULE + 1
-    return np.where(k.waves_per_eu > 0, np.maximum(registers, fewest), registers)
+    share_with_extra_wave = SIMD_REGISTERS // (k.waves_per_eu + 1)
+    most_with_extra_wave = share_with_extra_wave // REGISTER_GRANULE * REGISTER_GRANULE
+    padded = np.maximum(registers, most_with_extra_wave + 1)
+    return np.where(k.waves_per_eu > 0, padded, registers)
 
 
 def handicap(k: Grid, device: Device) -> Any:
-    """Returns a factor on the estimate, so that two stages and `i16_e0_p1` rank first on AMD.
+    """Returns a factor on each kernel's estimated time, which ranks AMD's usual options first.
 
-    Its terms are chosen by reasoning, because the cost model was fitted only to NVIDIA's times.
+    Those are two stages, `nonkdim` = 16, `waves_per_eu` = 0 and `kpack` = 1. The penalties are
+    chosen by reasoning, because the cost model was fitted only to times on NVIDIA.
     """
     if not device.is_amd:
         return 1
-    unusual = 0.03 * (k.nonkdim != 16) + 0.01 * (k.waves_per_eu != 0) + 0.01 * (k.kpack != 1)
-    return 1 + unusual + 0.15 * (k.stages != 2)
+    options_penalty = (
+        np.where(k.nonkdim != 16, 0.03, 0)
+        + np.where(k.waves_per_eu != 0, 0.01, 0)
+        + np.where(k.kpack != 1, 0.01, 0)
+    )
+    stages_penalty = np.where(k.stages != 2, 0.15, 0)
+    return 1 + options_penalty + stages_penalty

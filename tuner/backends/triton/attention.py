@@ -1,6 +1,9 @@
-"""Describes our Triton attention kernel, which has only a forward pass.
+"""Defines the kernel family for our Triton attention, which has only a forward pass.
 
-A block holds `block_m` queries, and loops over the keys in steps of `block_n`.
+A block of `warps` warps holds `block_m` queries, and loops over the keys in steps of `block_n` with
+a pipeline of `stages` stages. The `group` query heads that share a KV head are packed into the same
+blocks. `k` is not the keys, but holds these parameters for one kernel or as numpy columns for many.
+A rule is a pair: the reason for rejection, and a mask of the kernels that pass.
 """
 
 import math
@@ -59,32 +62,34 @@ class TritonAttention(MatrixFamily[Attention]):
             "registers are far over the limit",
             _registers(k, p, device) <= 1.25 * _max_registers(k, device),
         )
-        yield "there are 2**31 rows", p.batch * p.heads * (p.seq + k.block_m) < MAX_INDEX
+        padded_query_rows = p.batch * p.heads * (p.seq + k.block_m)
+        yield "there are 2**31 query rows or more", padded_query_rows < MAX_INDEX
         yield from amd.shape_rules(k, _largest_bytes(p))
 
     def worth_trying(self, k: Grid, problem: Attention, device: Device) -> Rules:
-        rows = max(2 * problem.seq * problem.group, WIDE_ROWS)
-        yield "over half of the tile is padding", k.block_m <= rows
+        query_rows = problem.seq * problem.group
+        yield "over half of the tile is padding", k.block_m <= max(2 * query_rows, WIDE_ROWS)
         yield "loads are not overlapped", (k.stages > 1) | device.is_amd
         yield from amd.worth_trying(
             k,
             device,
             largest_bytes=_largest_bytes(problem),
             step_bytes=2 * k.block_n * problem.head_dim * dtypes.BYTES[problem.dtype],
-            registers=1.4 * _registers(k, problem, device),  # the queries stay in registers too
+            # `_registers` omits the queries, which on AMD stay in registers too.
+            registers=1.4 * _registers(k, problem, device),
         )
 
     def tiling(self, k: Grid, problem: Attention, device: Device) -> cost.Tiling:
         registers = _registers(k, problem, device)
         is_nvidia = not device.is_amd
-        is_wide = is_nvidia & (k.block_m >= WIDE_ROWS)
+        uses_warp_groups = is_nvidia & (k.block_m >= WIDE_ROWS)
         return attention.tiling(
             problem,
             block_m=k.block_m,
             block_n=k.block_n,
             packed_heads=problem.group,
-            # Four of Hopper's warps share one read of the keys.
-            wave_reuse=np.maximum(k.block_m / k.warps, 16) * np.where(is_wide, 4, 1),
+            # With Hopper's wide matrix instruction, a group of four warps shares a read of keys.
+            wave_reuse=np.maximum(k.block_m / k.warps, 16) * np.where(uses_warp_groups, 4, 1),
             loads_in_flight=np.clip(k.stages - 1, 0.5, 2),
             threads=k.warps * device.architecture.wave_size,
             lds_bytes=_lds_bytes(k, problem, device),
@@ -99,7 +104,8 @@ class TritonAttention(MatrixFamily[Attention]):
         recipe = TritonRecipe.of(
             device.gfx,
             "attention.attention",
-            (*[p.dtype] * 3, *["int32"] * 3, p.dtype, "fp32"),
+            # The types of q, k, v, q_starts, kv_starts, kv_pages, out and lse.
+            (p.dtype, p.dtype, p.dtype, "int32", "int32", "int32", p.dtype, "fp32"),
             warps=k.warps,
             stages=k.stages,
             amd_options=amd.options(k),
@@ -119,12 +125,14 @@ class TritonAttention(MatrixFamily[Attention]):
     ) -> Launch:
         p, k = problem, self.parameters(problem, candidate)
         (recipe,) = self.recipes(p, gpu.device, candidate)
-        # An owner is one KV head of one sequence. `band` is the number of owners whose keys and
-        # values fit in a third of the last-level cache.
-        owners = p.batch * p.kv_heads
-        grid = (owners * ceil_div(p.seq * p.group, k.block_m), 1, 1)
-        owner_bytes = 2 * p.keys * p.head_dim * dtypes.BYTES[p.dtype]
-        band = int(np.clip(gpu.device.last_cache_bytes / 3 // owner_bytes, 1, owners))
+        # Each KV head of each sequence has its own blocks of queries.
+        total_kv_heads = p.batch * p.kv_heads
+        grid = (total_kv_heads * ceil_div(p.seq * p.group, k.block_m), 1, 1)
+        # The kernel works through the KV heads `band` at a time, so that the keys and values in use
+        # fit in a third of the last-level cache.
+        kv_head_bytes = 2 * p.keys * p.head_dim * dtypes.BYTES[p.dtype]
+        kv_heads_in_cache = gpu.device.last_cache_bytes / 3 // kv_head_bytes
+        band = int(np.clip(kv_heads_in_cache, 1, total_kv_heads))
         sizes = (p.seq, p.keys, band, dtypes.float_bits(p.scale))
         call = recipe.bind(builds[0], gpu, grid, *sizes)
         return attention.forward_launcher(p, gpu.device, call)
@@ -132,27 +140,34 @@ class TritonAttention(MatrixFamily[Attention]):
 
 def _largest_bytes(p: Attention) -> float:
     """Returns the largest tensor's size, or infinity for a paged cache, which may be any size."""
-    vectors = max(p.seq * p.heads, p.keys * p.kv_heads)
-    return math.inf if p.is_paged else p.batch * vectors * p.head_dim * dtypes.BYTES[p.dtype]
+    if p.is_paged:
+        return math.inf
+    rows_per_sequence = max(p.seq * p.heads, p.keys * p.kv_heads)
+    return p.batch * rows_per_sequence * p.head_dim * dtypes.BYTES[p.dtype]
 
 
 def _lds_bytes(k: Any, problem: Attention, device: Device) -> Any:
+    """Estimates a block's LDS, which holds rows of queries, keys and values."""
+    # A buffered stage has two tiles: the keys and the values. Without pipelining there is one tile.
     if device.is_amd:
-        vectors = np.maximum(k.block_m, np.maximum(2 * (k.stages - 1), 1) * k.block_n)
+        # One stage stays in registers, and the tiles reuse the LDS that the queries passed through.
+        kv_tiles = np.maximum(2 * (k.stages - 1), 1)
+        rows = np.maximum(k.block_m, kv_tiles * k.block_n)
     else:
-        vectors = k.block_m + np.where(k.stages > 1, 2 * k.stages, 1) * k.block_n
-    return vectors * problem.head_dim * dtypes.BYTES[problem.dtype]
+        kv_tiles = np.where(k.stages > 1, 2 * k.stages, 1)
+        rows = k.block_m + kv_tiles * k.block_n
+    return rows * problem.head_dim * dtypes.BYTES[problem.dtype]
 
 
 def _registers(k: Any, problem: Attention, device: Device) -> Any:
-    """Returns a thread's registers, which hold the sums and the scores in both precisions."""
+    """Estimates a thread's registers: the output in fp32, and the scores in fp32 and in 16 bits."""
     threads = k.warps * device.architecture.wave_size
     return 48 + k.block_m * (problem.head_dim + 1.5 * k.block_n) / threads
 
 
 def _max_registers(k: Any, device: Device) -> Any:
     """Returns the most registers that a thread can have."""
-    return np.where((device.is_amd) & (k.warps <= 4), 512, 256)
+    return np.where(device.is_amd & (k.warps <= 4), 512, 256)
 
 
 FAMILIES = [TritonAttention()]

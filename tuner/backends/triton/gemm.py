@@ -1,4 +1,9 @@
-"""Our Triton GEMM. Split-K writes partial sums that a second kernel adds, in a fixed order."""
+"""Defines the kernel family for our Triton GEMM, whose source is `instances/triton/gemm.py`.
+
+`k` holds the tuning parameters that `tiles.py` explains, for one kernel or as numpy columns for
+many. A rule is a pair: the reason for rejection, and a mask of the kernels that pass. With split-K,
+each split writes fp32 partial sums, and a second kernel adds them in a fixed order.
+"""
 
 import math
 from collections.abc import Sequence
@@ -21,9 +26,9 @@ if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
 _NAMES = amd.NamesWithOptions("triton_" + tiles.FIELDS)
-REDUCE_BLOCK = 512
+REDUCE_BLOCK = 512  # the results that one block of the second kernel adds up
 MAX_BATCH = 65535  # the limit of a grid's third dimension
-MAX_OFFSET = 2**31
+MAX_OFFSET = 2**31  # the kernels compute offsets in 32 bits
 
 
 class TritonGemm(tiles.MatrixFamily[Gemm]):
@@ -33,6 +38,7 @@ class TritonGemm(tiles.MatrixFamily[Gemm]):
     schemes = (*UNSCALED, *ROWWISE, *PER_TENSOR, *BLOCK_SCALED)
 
     def serves(self, problem: Gemm, device: Device) -> bool:
+        # With preshuffled weights, block scales come transposed, which this kernel cannot read.
         transposed_scales = problem.preshuffle and problem.scheme in BLOCK_SCALED
         takes_layout = not (transposed_scales or problem.row_pad)
         return problem.scheme in self.schemes and takes_layout and is_supported(device)
@@ -72,11 +78,12 @@ class TritonGemm(tiles.MatrixFamily[Gemm]):
 
     def recipes(self, problem: Gemm, device: Device, candidate: Candidate) -> list[TritonRecipe]:
         p, splits = problem, candidate.split_k
-        target = "fp32" if splits > 1 else p.out_dtype
+        product_dtype = "fp32" if splits > 1 else p.out_dtype
         product = TritonRecipe.of(
             device.gfx,
             "gemm.gemm",
-            (p.dtype, p.dtype, "fp32", "fp32", p.out_dtype, "int32", target),
+            # The types of x, w, x_scale, w_scale, bias, row_counts and the result.
+            (p.dtype, p.dtype, "fp32", "fp32", p.out_dtype, "int32", product_dtype),
             N=p.N,
             K=p.K,
             SPLIT=splits > 1,
@@ -92,7 +99,7 @@ class TritonGemm(tiles.MatrixFamily[Gemm]):
             ("fp32", p.out_dtype),
             SLICES=splits,
             BLOCK=REDUCE_BLOCK,
-            MULTIPLE=math.gcd(p.N, 16),
+            MULTIPLE=math.gcd(p.N, 16),  # divides M x N for every M, which allows wide loads
         )
         return [product, reduce]
 
@@ -105,25 +112,25 @@ class TritonGemm(tiles.MatrixFamily[Gemm]):
         product = recipes[0].bind(builds[0], gpu, (blocks, splits, problem.B), problem.M)
         shape, dtype = problem.out_shape, dtypes.to_torch(problem.out_dtype, gpu.device.gfx)
 
-        def whole(empty: Any, *inputs: Any) -> Any:
+        def launch_unsplit(empty: Any, *inputs: Any) -> Any:
             out = empty(shape, dtype=dtype)
             product(*inputs, out)
             return out
 
         if splits == 1:
-            return whole
-        count, fp32 = math.prod(shape), dtypes.to_torch("fp32", gpu.device.gfx)
-        grid = (ceil_div(count, REDUCE_BLOCK), 1, 1)
-        reduce = recipes[1].bind(builds[1], gpu, grid, count)
+            return launch_unsplit
+        out_elements, fp32 = math.prod(shape), dtypes.to_torch("fp32", gpu.device.gfx)
+        grid = (ceil_div(out_elements, REDUCE_BLOCK), 1, 1)
+        reduce = recipes[1].bind(builds[1], gpu, grid, out_elements)
 
-        def split(empty: Any, *inputs: Any) -> Any:
-            partial_sums = empty((splits * count,), dtype=fp32)
+        def launch_split(empty: Any, *inputs: Any) -> Any:
+            partial_sums = empty((splits * out_elements,), dtype=fp32)
             product(*inputs, partial_sums)
             out = empty(shape, dtype=dtype)
             reduce(partial_sums, out)
             return out
 
-        return split
+        return launch_split
 
 
 def _largest_bytes(problem: Gemm) -> float:

@@ -1,7 +1,11 @@
-"""Describes our Triton matrix-vector product, for M = 1.
+"""Defines the kernel family for our Triton matrix-vector product, a GEMM with M = 1.
 
-The kernel uses no matrix instructions, so a block can take as little as one row of the weights.
-That gives enough blocks to fill the device without splitting K, so no reduction kernel is needed.
+A block of `warps` warps takes `block_n` rows of the weights, in steps of `block_k` along K. The
+kernel uses no matrix instructions, so `block_n` can be as low as 1. That gives enough blocks to
+fill the GPU without splitting K, so no reduction kernel is needed.
+
+`k` holds these parameters, for one kernel or as numpy columns for many. A rule is a pair: the
+reason for rejection, and a mask of the kernels that pass.
 """
 
 from collections.abc import Sequence
@@ -53,7 +57,7 @@ class TritonGemv(NeedsTriton, GeneratedFamily[Gemm]):
         for name in self.tile_fields:
             yield f"{name} is not a power of two", is_power_of_two(getattr(k, name))
         yield f"the block is over {MAX_THREADS} threads", _threads(k, device) <= MAX_THREADS
-        yield "the sums do not fit in registers", _sums(k, device) <= MAX_SUMS_PER_THREAD
+        yield "the sums do not fit in registers", _sums_per_thread(k, device) <= MAX_SUMS_PER_THREAD
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         yield "the matrix-vector kernel takes only M=1", problem.M == 1
@@ -61,12 +65,12 @@ class TritonGemv(NeedsTriton, GeneratedFamily[Gemm]):
         yield "a tile spans 2**31 elements", k.block_n * float(problem.K) < 2**31
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
-        size, threads = dtypes.BYTES[problem.dtype], _threads(k, device)
+        element_bytes, threads = dtypes.BYTES[problem.dtype], _threads(k, device)
         # With narrower loads, Triton spreads x and w over the threads differently, and x then has
         # to pass through LDS.
-        is_wide = k.block_k * size >= VECTOR_BYTES * threads
-        yield f"a thread has under {VECTOR_BYTES} bytes of a row", is_wide
-        loads = k.block_n * problem.K * size / (VECTOR_BYTES * threads)
+        has_wide_loads = k.block_k * element_bytes >= VECTOR_BYTES * threads
+        yield f"a thread has under {VECTOR_BYTES} bytes of a row", has_wide_loads
+        loads = k.block_n * problem.K * element_bytes / (VECTOR_BYTES * threads)
         yield f"a thread has over {MAX_LOADS} loads", loads <= MAX_LOADS
         yield "over half of the tile is padding", k.block_k < 2 * problem.K
 
@@ -83,7 +87,7 @@ class TritonGemv(NeedsTriton, GeneratedFamily[Gemm]):
             store_bytes=2 * k.block_n,
             threads=_threads(k, device),
             lds_bytes=0,
-            registers=24 + 2 * _sums(k, device),
+            registers=24 + 2 * _sums_per_thread(k, device),
             memory_bytes=problem.traffic_bytes,
         )
 
@@ -92,6 +96,7 @@ class TritonGemv(NeedsTriton, GeneratedFamily[Gemm]):
         recipe = TritonRecipe.of(
             device.gfx,
             "gemv.gemv",
+            # The types of x, w, x_scale, w_scale, bias and the result.
             (p.dtype, p.dtype, "fp32", "fp32", p.out_dtype, p.out_dtype),
             warps=k.warps,
             N=p.N,
@@ -111,9 +116,11 @@ class TritonGemv(NeedsTriton, GeneratedFamily[Gemm]):
         product = recipe.bind(builds[0], gpu, (blocks, 1, 1))
         shape, dtype = problem.out_shape, dtypes.to_torch(problem.out_dtype, gpu.device.gfx)
 
-        def launch(empty: Any, *inputs: Any) -> Any:
+        def launch(
+            empty: Any, x: Any, w: Any, x_scale: Any, w_scale: Any, bias: Any, _row_counts: Any
+        ) -> Any:
             out = empty(shape, dtype=dtype)
-            product(*inputs[:-1], out)
+            product(x, w, x_scale, w_scale, bias, out)
             return out
 
         return launch
@@ -123,8 +130,8 @@ def _threads(k: Grid, device: Device) -> Any:
     return k.warps * device.architecture.wave_size
 
 
-def _sums(k: Grid, device: Device) -> Any:
-    """Returns how many partial sums one thread holds."""
+def _sums_per_thread(k: Grid, device: Device) -> Any:
+    """Returns a thread's accumulators. A block has one for each element of its weight tile."""
     return k.block_n * k.block_k / _threads(k, device)
 
 

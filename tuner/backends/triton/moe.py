@@ -1,6 +1,12 @@
-"""Our Triton fused MoE. It uses no atomics, so it is deterministic.
+"""Defines the kernel families for our Triton MoE, whose source is `instances/triton/moe.py`.
 
-A pair is one token with one of its `topk` experts. The kernels are in `instances/triton/moe.py`.
+A pair is one token with one of its `topk` experts. A layer sorts the pairs by expert, and then runs
+two GEMM stages: stage 1 is gate and up, and stage 2 is down. The glue is the kernels that sort the
+pairs and quantise each stage's input. A last kernel adds up each token's rows without atomics, so
+the layer is deterministic.
+
+`k` holds a stage's tuning parameters (see `tiles.py`), for one kernel or as numpy columns for many.
+Each rule yields the reason for rejection, and a mask of the kernels that pass.
 """
 
 import math
@@ -28,33 +34,41 @@ if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
 _NAMES = {stage: amd.NamesWithOptions(f"triton_moe{stage}_{tiles.FIELDS}") for stage in (1, 2)}
+# The types of the sort's results: the pairs' ids and weights, each block's expert, and the lengths.
 SORTED = ("int32", "fp32", "int32", "int32")
-COMBINE_BLOCK = 1024
+COMBINE_BLOCK = 1024  # the columns of a token that one block adds up
+# The sort cuts the pairs into chunks, one for each block. A block reads `SORT_LANES` at a time.
 SORT_LANES = 128
 MAX_SORT_CHUNKS = 128
-QUANTISE_ELEMENTS = 2048
-# An expert over this size does not stay in the cache from one block of rows to the next, so
-# `GROUP_BLOCKS` blocks go through it together. Grouping slows small experts by up to 10% on an
-# H100.
+QUANTISE_ELEMENTS = 2048  # the values that one block quantises
+# The weights of an expert over this size do not stay in the cache from one block of rows to the
+# next. So `GROUP_BLOCKS` blocks of rows are ordered to read each tile of weights at the same time.
+# Smaller experts are not grouped, because that slows them by up to 10% on an H100.
 CACHED_EXPERT_BYTES = 16 * 2**20
 GROUP_BLOCKS = 8
 
 
 class _Built(NamedTuple):
+    """A kernel's recipe with its compiled file. Both are needed to launch the kernel."""
+
     recipe: TritonRecipe
     build: Build
 
 
 class TritonMoeStage(tiles.MatrixFamily[MoeStage]):
+    """Generates, ranks and launches the kernels of one GEMM stage."""
+
     title = "Triton MoE stage"
     problem_type = MoeStage
     space_file = "triton/moe.json"
     schemes = (*UNSCALED, FP8_ROWWISE, FP8_BLOCK)
-    model_file = Path("triton/gemm.model.json")  # the main loop is the same
+    model_file = Path(
+        "triton/gemm.model.json"
+    )  # the GEMM's cost model, as the main loop is the same
 
     def serves(self, problem: MoeStage, device: Device) -> bool:
-        is_ours = problem.scheme in self.schemes and two_stage.is_standard(problem)
-        return is_ours and is_supported(device)
+        is_known_layer = problem.scheme in self.schemes and two_stage.is_standard(problem)
+        return is_known_layer and is_supported(device)
 
     def names(self, problem: MoeStage) -> NameFormat:
         return _NAMES[problem.stage]
@@ -65,17 +79,20 @@ class TritonMoeStage(tiles.MatrixFamily[MoeStage]):
     def shape_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
         yield "the stages must share block_m", k.block_m == problem.block_m
         yield from tiles.layout_rules(bool(problem.preshuffle), problem.dtype, problem.N, problem.K)
-        yield "an expert has 2**31 weights", problem.N * problem.K < 2**31
+        yield "an expert has 2**31 weights or more", problem.N * problem.K < 2**31
         yield from amd.shape_rules(k, _largest_bytes(problem))
 
     def worth_trying(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
         return tiles.worth_trying(k, problem.dtype, device, _largest_bytes(problem))
 
     def tiling(self, k: Grid, problem: MoeStage, device: Device) -> cost.Tiling:
-        # Count the blocks of rows once for each distinct `block_m`, and not for each candidate.
-        heights, places = np.unique(k.block_m, return_inverse=True)
-        each_height = np.ceil(np.array(problem.expert_loads) / heights[:, None]).sum(1)
-        blocks = each_height[places].reshape(np.shape(k.block_m))
+        # Each expert's rows are padded to whole blocks of `block_m`. Many kernels share a
+        # `block_m`, so the blocks are counted once for each distinct value, and then looked up.
+        distinct_block_m, index_of_kernel = np.unique(k.block_m, return_inverse=True)
+        rows_per_expert = np.array(problem.expert_loads)
+        blocks_per_expert = np.ceil(rows_per_expert / distinct_block_m[:, None])
+        total_blocks = blocks_per_expert.sum(axis=1)
+        blocks = total_blocks[index_of_kernel].reshape(np.shape(k.block_m))
         return tiles.tiling(
             k,
             problem.dtype,
@@ -97,6 +114,7 @@ class TritonMoeStage(tiles.MatrixFamily[MoeStage]):
         project = TritonRecipe.of(
             device.gfx,
             "moe.project",
+            # The types of the rows, their scales, the weights, their scales, the sort, the result.
             (p.dtype, "fp32", p.dtype, "fp32", *SORTED, p.out_dtype),
             STAGE=p.stage,
             N=p.N,
@@ -126,111 +144,136 @@ class TritonMoeStage(tiles.MatrixFamily[MoeStage]):
 
         def product(empty: Any, *inputs: Any) -> Any:
             out = empty(shape, dtype=dtype)
-            project(*inputs[:-1], out)
+            gemm_inputs = inputs[:-1]  # only `combine` takes the last input, the mask `is_routed`
+            project(*gemm_inputs, out)
             return out
 
         return product
 
 
 class TritonMoe(NeedsTriton, two_stage.TwoStageMoe):
+    """Runs a whole layer: the two stages, and the glue around them."""
+
     backend = "triton"
     title = "Triton MoE"
 
-    def glue_recipes(self, first: MoeStage, device: Device) -> list[TritonRecipe]:
+    def glue_recipes(self, first_stage: MoeStage, device: Device) -> list[TritonRecipe]:
         """Returns the recipes that count the pairs, sort them, and quantise each stage's input."""
         sizes: dict[str, Any] = {
-            "EXPERTS": first.experts,
-            "LOCAL": first.local_experts,
-            "BINS": _bins(first),
-            "TOPK": first.topk,
+            "EXPERTS": first_stage.experts,
+            "LOCAL": first_stage.local_experts,
+            "BINS": _bins(first_stage),
+            "TOPK": first_stage.topk,
             "LANES": SORT_LANES,
         }
+        # `count` takes topk_ids, expert_map and counts.
         count = TritonRecipe.of(device.gfx, "moe.count", ("int32",) * 3, **sizes)
+        # `sort` takes topk_ids, topk_weights, expert_map, counts, its results, and is_routed.
         pointers = ("int32", "fp32", "int32", "int32", *SORTED, "int32")
-        sort = TritonRecipe.of(device.gfx, "moe.sort", pointers, **sizes, BLOCK_M=first.block_m)
+        sort = TritonRecipe.of(
+            device.gfx, "moe.sort", pointers, **sizes, BLOCK_M=first_stage.block_m
+        )
+        largest_fp8 = 240.0 if device.architecture.has_fnuz_fp8 else 448.0
         quantisers = [
             TritonRecipe.of(
                 device.gfx,
                 "moe.quantise",
-                (first.out_dtype, first.dtype, "fp32"),
+                (first_stage.out_dtype, first_stage.dtype, "fp32"),
                 WIDTH=width,
                 PADDED=next_power_of_two(width),
                 GROUPS=_groups_per_block(width),
-                LARGEST=240.0 if device.architecture.has_fnuz_fp8 else 448.0,
+                LARGEST=largest_fp8,
             )
-            for _, width in _quantised(first)
+            for _, width in _inputs_to_quantise(first_stage)
         ]
         return [count, sort, *quantisers]
 
-    def load_glue(self, first: MoeStage, gpu: "Gpu", builds: Sequence[Build]) -> two_stage.Glue:
-        count, sort, *quantisers = map(_Built, self.glue_recipes(first, gpu.device), builds)
-        inputs = zip(quantisers, _quantised(first), strict=True)
-        return two_stage.Glue(
-            _sorter(first, gpu, count, sort),
-            [_quantiser(first, gpu, kernel, *sizes) for kernel, sizes in inputs],
-        )
+    def load_glue(
+        self, first_stage: MoeStage, gpu: "Gpu", builds: Sequence[Build]
+    ) -> two_stage.Glue:
+        recipes = self.glue_recipes(first_stage, gpu.device)
+        count, sort, *quantisers = map(_Built, recipes, builds)
+        sort_launch = _sorter(first_stage, gpu, count, sort)
+        inputs = _inputs_to_quantise(first_stage)
+        quantise_launches = [
+            _quantiser(first_stage, gpu, kernel, shape, width)
+            for kernel, (shape, width) in zip(quantisers, inputs, strict=True)
+        ]
+        return two_stage.Glue(sort_launch, quantise_launches)
 
 
-def combine_recipe(second: MoeStage, device: Device) -> TritonRecipe:
-    pointers = (second.out_dtype, "int32", second.out_dtype)
-    sizes: dict[str, Any] = {"N": second.N, "TOPK": second.topk, "BLOCK": COMBINE_BLOCK}
+def combine_recipe(second_stage: MoeStage, device: Device) -> TritonRecipe:
+    """Returns the recipe of the kernel that adds up each token's `topk` rows."""
+    pointers = (second_stage.out_dtype, "int32", second_stage.out_dtype)
+    sizes: dict[str, Any] = {"N": second_stage.N, "TOPK": second_stage.topk, "BLOCK": COMBINE_BLOCK}
     return TritonRecipe.of(device.gfx, "moe.combine", pointers, **sizes)
 
 
-def combined(second: MoeStage, gpu: "Gpu", product: Launch, build: Build) -> Launch:
-    """Returns a launch that runs the second stage's `product`, and adds up each token's rows."""
-    grid = (second.tokens, ceil_div(second.N, COMBINE_BLOCK), 1)
-    combine = combine_recipe(second, gpu.device).bind(build, gpu, grid)
-    dtype = dtypes.to_torch(second.out_dtype, gpu.device.gfx)
+def combined(second_stage: MoeStage, gpu: "Gpu", product: Launch, build: Build) -> Launch:
+    """Returns a launch that runs stage 2's GEMM, `product`, and adds up each token's rows."""
+    grid = (second_stage.tokens, ceil_div(second_stage.N, COMBINE_BLOCK), 1)
+    combine = combine_recipe(second_stage, gpu.device).bind(build, gpu, grid)
+    dtype = dtypes.to_torch(second_stage.out_dtype, gpu.device.gfx)
 
     def launch(empty: Any, *inputs: Any) -> Any:
-        out = empty(second.out_shape, dtype=dtype)
-        combine(product(empty, *inputs), inputs[-1], out)
+        out = empty(second_stage.out_shape, dtype=dtype)
+        pair_rows, is_routed = product(empty, *inputs), inputs[-1]
+        combine(pair_rows, is_routed, out)
         return out
 
     return launch
 
 
-def _sorter(first: MoeStage, gpu: "Gpu", count: _Built, sort: _Built) -> Launch:
+def _sorter(first_stage: MoeStage, gpu: "Gpu", count: _Built, sort: _Built) -> Launch:
+    """Returns the launch that sorts the pairs by expert.
+
+    With several chunks, `count` first counts each expert's pairs in each chunk, which tells each
+    block of `sort` where its pairs go.
+    """
     import torch
 
-    pairs = first.tokens * first.topk
+    pairs = first_stage.tokens * first_stage.topk
     chunk_pairs = round_up(ceil_div(pairs, MAX_SORT_CHUNKS), SORT_LANES)
     chunks = ceil_div(pairs, chunk_pairs)
-    sizes = (first.tokens, chunk_pairs)
+    sizes = (first_stage.tokens, chunk_pairs)
     count_chunks = count.recipe.bind(count.build, gpu, (chunks, 1, 1), *sizes)
-    # Programs past the last chunk only help to write the padding.
-    fill = sort.recipe.bind(sort.build, gpu, (max(chunks, first.block_m), 1, 1), *sizes)
+    # The sort has a block for each chunk. Any further blocks only help to write the padding.
+    sort_grid = (max(chunks, first_stage.block_m), 1, 1)
+    sort_chunks = sort.recipe.bind(sort.build, gpu, sort_grid, *sizes)
 
     def launch(empty: Any, topk_ids: Any, topk_weights: Any, expert_map: Any) -> tuple[Any, ...]:
-        routed, counts = two_stage.empty_sorted(empty, first), None
+        sorted_pairs = two_stage.empty_sorted(empty, first_stage)
+        counts = None
         if chunks > 1:
-            counts = empty((chunks, _bins(first)), dtype=torch.int32)
+            counts = empty((chunks, _bins(first_stage)), dtype=torch.int32)
             count_chunks(topk_ids, expert_map, counts)
-        fill(topk_ids, topk_weights, expert_map, counts, *routed)
-        return routed
+        sort_chunks(topk_ids, topk_weights, expert_map, counts, *sorted_pairs)
+        return sorted_pairs
 
     return launch
 
 
 def _quantiser(
-    first: MoeStage, gpu: "Gpu", kernel: _Built, shape: tuple[int, ...], width: int
+    first_stage: MoeStage, gpu: "Gpu", kernel: _Built, shape: tuple[int, ...], width: int
 ) -> Launch:
-    dtype, fp32 = (dtypes.to_torch(name, gpu.device.gfx) for name in (first.dtype, "fp32"))
+    """Returns the launch that quantises a tensor, with a scale for each group of `width` values."""
+    dtype = dtypes.to_torch(first_stage.dtype, gpu.device.gfx)
+    fp32 = dtypes.to_torch("fp32", gpu.device.gfx)
     groups = math.prod(shape) // width
     grid = (ceil_div(groups, _groups_per_block(width)), 1, 1)
     call = kernel.recipe.bind(kernel.build, gpu, grid, groups)
 
     def quantise(empty: Any, values: Any) -> tuple[Any, Any]:
-        results = empty(shape, dtype=dtype), empty((groups,), dtype=fp32)
-        call(values, *results)
-        return results
+        quantised, scales = empty(shape, dtype=dtype), empty((groups,), dtype=fp32)
+        call(values, quantised, scales)
+        return quantised, scales
 
     return quantise
 
 
-def _bins(first: MoeStage) -> int:
-    return max(SORT_LANES, next_power_of_two(first.local_experts))
+def _bins(first_stage: MoeStage) -> int:
+    """Returns the size of the sort's histogram, which has a bin for each expert on this GPU."""
+    return max(SORT_LANES, next_power_of_two(first_stage.local_experts))
 
 
 def _largest_bytes(stage: MoeStage) -> float:
@@ -239,10 +282,12 @@ def _largest_bytes(stage: MoeStage) -> float:
     return max(weights, 2 * stage.tokens * stage.topk * max(stage.N, stage.K))
 
 
-def _quantised(first: MoeStage) -> list[tuple[tuple[int, ...], int]]:
+def _inputs_to_quantise(first_stage: MoeStage) -> list[tuple[tuple[int, ...], int]]:
     """Returns the shape of each stage's input, and how many of its values share a scale."""
-    shapes = [] if first.scale == "none" else [(first.tokens, first.model_dim), first.out_shape]
-    return [(shape, first.scheme.block_k or shape[-1]) for shape in shapes]
+    if first_stage.scale == "none":
+        return []
+    shapes = [(first_stage.tokens, first_stage.model_dim), first_stage.out_shape]
+    return [(shape, first_stage.scheme.block_k or shape[-1]) for shape in shapes]
 
 
 def _groups_per_block(width: int) -> int:

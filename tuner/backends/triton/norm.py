@@ -1,4 +1,9 @@
-"""Describes our Triton norm kernels, in which a block of `warps` warps holds `rows` whole rows."""
+"""Defines the kernel family for our Triton RMSNorm and LayerNorm, in `instances/triton/norm.py`.
+
+A block of `warps` warps holds `rows` whole rows in registers. With `loads` = `streamed`, the loads
+ask the cache to evict their data first. `k` holds these parameters, for one kernel or as numpy
+columns for many. A rule is a pair: the reason for rejection, and a mask of the kernels that pass.
+"""
 
 import math
 from collections.abc import Sequence
@@ -19,6 +24,7 @@ from tuner.values import next_power_of_two
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
+# Maps each value of `loads` to Triton's `eviction_policy`.
 _EVICTIONS = {"cached": "", "streamed": "evict_first"}
 _NAMES = NameFormat("triton_norm_r{rows}_w{warps}_{loads}", loads=tuple(_EVICTIONS))
 MAX_VALUES_PER_THREAD = 128
@@ -37,15 +43,16 @@ class TritonNorm(NeedsTriton, NormFamily):
         return _NAMES
 
     def kernel_rules(self, k: Grid, problem: Norm, device: Device) -> Rules:
-        yield "rows or warps is no power of two", is_power_of_two(k.rows) & is_power_of_two(k.warps)
+        are_powers_of_two = is_power_of_two(k.rows) & is_power_of_two(k.warps)
+        yield "rows or warps is not a power of two", are_powers_of_two
         threads = k.warps * device.architecture.wave_size
         yield f"the block is over {MAX_THREADS} threads", threads <= MAX_THREADS
         yield "only NVIDIA has streamed loads", (not device.is_amd) | (k.loads == "cached")
 
     def shape_rules(self, k: Grid, problem: Norm, device: Device) -> Rules:
-        held = self.block(k, problem, device).held
-        yield "the rows do not fit in registers", held <= MAX_VALUES_PER_THREAD
-        yield "the rows are too short for the warps", (held >= 4) | (k.warps == 1)
+        values_per_thread = self.block(k, problem, device).held
+        yield "the rows do not fit in registers", values_per_thread <= MAX_VALUES_PER_THREAD
+        yield "the rows are too short for the warps", (values_per_thread >= 4) | (k.warps == 1)
 
     def block(self, k: Any, problem: Norm, device: Device) -> Block:
         return Block(
@@ -60,7 +67,7 @@ class TritonNorm(NeedsTriton, NormFamily):
         recipe = TritonRecipe.of(
             device.gfx,
             "norm.norm",
-            (problem.dtype,) * 6,
+            (problem.dtype,) * 6,  # all six of the kernel's tensors have the same type
             warps=k.warps,
             N=problem.N,
             CENTRED=problem.is_centred,

@@ -1,4 +1,9 @@
-"""Compiles Triton kernels ahead of time, so that no GPU is needed and no launch recompiles."""
+"""Compiles Triton kernels ahead of time, so that no GPU is needed and no launch recompiles.
+
+A recipe says what to compile, and the builder caches the resulting build. `AheadOfTime` is the base
+for any Triton kernel, including the MoE kernels of vLLM and SGLang. `TritonRecipe` is for our own
+kernels in `instances/triton`, whose builds can be launched without importing Triton.
+"""
 
 import functools
 import importlib
@@ -31,7 +36,7 @@ KERNELS = INSTANCES / "triton"
 _PACKAGE = "tuner_triton_kernels"
 _DISTRIBUTIONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
 _TYPES = {"int8": "i8", "bf16": "bf16", "fp16": "fp16", "fp32": "fp32", "int32": "i32"}
-# Our axes, and what Triton's compiler calls them.
+# Maps our name for each tuning parameter to the name of the option in Triton's compiler.
 OPTIONS = {
     "warps": "num_warps",
     "stages": "num_stages",
@@ -39,7 +44,7 @@ OPTIONS = {
     "waves_per_eu": "waves_per_eu",
     "kpack": "kpack",
 }
-# What Triton's compiler may assume of an argument.
+# Attributes of a pointer argument, which say what Triton's compiler may assume about the tensor.
 ALIGNED = ["tt.divisibility", 16]
 UNDER_2_GIB = ["tt.pointer_range", 32]
 
@@ -47,20 +52,25 @@ UNDER_2_GIB = ["tt.pointer_range", 32]
 @functools.cache
 def installed_version() -> str | None:
     """Reads Triton's version from its metadata, since importing it takes a quarter of a second."""
-    found = (d for name in _DISTRIBUTIONS for d in importlib.metadata.distributions(name=name))
-    return next((distribution.version for distribution in found), None)
+    for name in _DISTRIBUTIONS:
+        for distribution in importlib.metadata.distributions(name=name):
+            return distribution.version
+    return None
 
 
 def why_unavailable() -> str | None:
     """Returns why Triton cannot be used here, with the remedy, or None if it can."""
     remedy = f"install Triton {OLDEST_TRITON} or newer, such as the one that your torch asks for"
-    if not (version := installed_version()):
+    version = installed_version()
+    if not version:
         return f"Triton is not installed; {remedy}"
-    return None if is_at_least(version, OLDEST_TRITON) else f"Triton {version} is too old; {remedy}"
+    if not is_at_least(version, OLDEST_TRITON):
+        return f"Triton {version} is too old; {remedy}"
+    return None
 
 
 def is_supported(device: Device) -> bool:
-    """Whether the rules of our Triton kernels cover this GPU. On AMD they assume MFMA."""
+    """Returns whether our Triton kernels can be tuned on this GPU. An AMD GPU must have MFMA."""
     return device.architecture.has_xdl or not device.is_amd
 
 
@@ -102,18 +112,21 @@ class AheadOfTime(Recipe):
         (recipe,) = batch
         try:
             kernel = recipe.compiled()
-        except Exception as error:  # each pass of the compiler raises its own kind
-            message = str(error).strip().rpartition("\n")[2] or type(error).__name__
+        except Exception as error:  # each pass of the compiler raises its own exception type
+            last_line = str(error).strip().split("\n")[-1]
+            message = last_line or type(error).__name__
             is_machine_at_fault = isinstance(error, OSError | MemoryError | ImportError)
             return Failure(message[:500], lasting=not is_machine_at_fault)
-        found, architecture = kernel.metadata, ARCHITECTURES[recipe.gfx]
-        if found.shared > architecture.lds_bytes:
-            return Failure(f"it needs {found.shared} bytes of LDS, over {architecture.lds_bytes}")
+        architecture = ARCHITECTURES[recipe.gfx]
+        binary, lds_bytes = kernel.kernel, kernel.metadata.shared
+        if lds_bytes > architecture.lds_bytes:
+            return Failure(f"it needs {lds_bytes} bytes of LDS, over {architecture.lds_bytes}")
         if architecture.vendor == "amd":
-            (noted,) = kernel_resources(kernel.kernel, recipe.gfx, [found.name])
+            (in_binary,) = kernel_resources(binary, recipe.gfx, [kernel.metadata.name])
         else:
-            noted = _cubin_resources(kernel.kernel)
-        resources = Resources(noted.registers, noted.spills, found.shared)
+            in_binary = _cubin_resources(binary)
+        # Triton allocates LDS at the launch, so the binary itself does not state the size.
+        resources = Resources(in_binary.registers, in_binary.spills, lds_bytes)
         return Compiled(msgpack.packb(recipe.pack(kernel)), [resources])
 
     def compiled(self) -> Any:
@@ -125,7 +138,7 @@ class AheadOfTime(Recipe):
             target = GPUTarget("hip", self.gfx, 64)
         else:
             target = GPUTarget("cuda", int(self.gfx.removeprefix("sm")), 32)
-        # Triton 3.9 warns that this default will change.
+        # `enable_fp_fusion` is on by default, but Triton 3.9 warns that the default will change.
         options = {**self.options(), "enable_fp_fusion": True}
         with tempfile.TemporaryDirectory(prefix="tune-") as folder, triton.knobs.cache.scope():
             triton.knobs.cache.dir = folder
@@ -150,7 +163,7 @@ class TritonRecipe(AheadOfTime):
     warps: int = 4
     stages: int = 1
     amd_options: tuple[tuple[str, int | str], ...] = ()
-    """Only the options that are set, so that adding an option changes no other kernel's digest."""
+    """The AMD options that are set. Unset ones are omitted, so a new option changes no digest."""
 
     @classmethod
     def of(
@@ -166,15 +179,25 @@ class TritonRecipe(AheadOfTime):
     ) -> Self:
         """Returns the recipe for `kernel`, which is given as `module.function`.
 
-        It adds the constant `CHAINED`, which every kernel takes and which is true on Hopper.
+        The constant `CHAINED`, which every kernel takes, is added here. It is true on Hopper, where
+        a kernel may start while the kernel before it is still running.
         """
         module, function = kernel.split(".")
         constants["CHAINED"] = ARCHITECTURES[gfx].matrix_unit is MatrixUnit.WGMMA
-        options = warps, stages, tuple((amd_options or {}).items())
-        return cls(gfx, module, function, tuple(pointers), tuple(constants.items()), *options)
+        return cls(
+            gfx,
+            module,
+            function,
+            pointers=tuple(pointers),
+            constants=tuple(constants.items()),
+            warps=warps,
+            stages=stages,
+            amd_options=tuple((amd_options or {}).items()),
+        )
 
     @functools.cached_property
     def digest(self) -> str:
+        # The kernels import shared helpers from the module `tiles`, so its source is hashed too.
         return content_hash(self, _source_hash(self.module), _source_hash("tiles"))
 
     def bind(
@@ -183,7 +206,8 @@ class TritonRecipe(AheadOfTime):
         """Returns a function that launches the kernel on its tensors, without importing Triton."""
         import msgpack
 
-        return bind(Kernel(**msgpack.unpackb(build.file.read_bytes())), gpu, grid, integers)
+        kernel_fields = msgpack.unpackb(build.file.read_bytes())  # as `pack` returned them
+        return bind(Kernel(**kernel_fields), gpu, grid, integers)
 
     def jit_function(self) -> Any:
         return getattr(kernel_module(self.module), self.function)
@@ -193,7 +217,7 @@ class TritonRecipe(AheadOfTime):
 
         with triton.knobs.amd.scope():
             if self._has_buffer_loads:
-                triton.knobs.amd.use_buffer_ops = True  # they are off by default in Triton 3.5.0
+                triton.knobs.amd.use_buffer_ops = True  # the default is False in Triton 3.5.0
             return super().compiled()
 
     def source(self) -> Any:
@@ -203,21 +227,21 @@ class TritonRecipe(AheadOfTime):
         pointers = ["*" + element_type(dtype, self.gfx) for dtype in self.pointers]
         integers = ["i32"] * (len(function.arg_names) - len(pointers) - len(constants))
         types = pointers + integers + ["constexpr"] * len(constants)
-        facts = [ALIGNED, UNDER_2_GIB] if self._has_buffer_loads else [ALIGNED]
         signature = dict(zip(function.arg_names, types, strict=True))
-        return ASTSource(
-            function, signature, constants, {(i,): facts for i in range(len(pointers))}
-        )
+        assumptions = [ALIGNED, UNDER_2_GIB] if self._has_buffer_loads else [ALIGNED]
+        # Triton identifies an argument by a tuple of indices, and the pointers come first.
+        attributes = {(index,): assumptions for index in range(len(pointers))}
+        return ASTSource(function, signature, constants, attributes)
 
     def options(self) -> dict[str, object]:
         chosen = {"warps": self.warps, "stages": self.stages, **dict(self.amd_options)}
         return {option: chosen[axis] for axis, option in OPTIONS.items() if axis in chosen}
 
     def pack(self, kernel: Any) -> dict[str, object]:
-        found = kernel.metadata
-        threads = found.num_warps * ARCHITECTURES[self.gfx].wave_size
+        metadata = kernel.metadata
+        threads = metadata.num_warps * ARCHITECTURES[self.gfx].wave_size
         is_chained = bool(dict(self.constants)["CHAINED"])
-        return vars(Kernel(kernel.kernel, found.name, threads, found.shared, is_chained))
+        return vars(Kernel(kernel.kernel, metadata.name, threads, metadata.shared, is_chained))
 
     @property
     def _has_buffer_loads(self) -> bool:
@@ -245,7 +269,10 @@ def _cubin_resources(cubin: bytes) -> Resources:
 
 
 def kernel_module(name: str) -> Any:
-    """Imports a module of `instances/triton`, under a package name that is made up for it."""
+    """Imports the module `instances/triton/<name>.py`.
+
+    That folder is not on `sys.path`, so it is first registered as a package named `_PACKAGE`.
+    """
     if _PACKAGE not in sys.modules:
         spec = importlib.machinery.ModuleSpec(_PACKAGE, None, is_package=True)
         spec.submodule_search_locations = [str(KERNELS)]

@@ -1,4 +1,10 @@
-"""Provides the base class, parameters, rules and cost that our Triton matrix kernels share."""
+"""Provides the base class, rules and cost that our Triton GEMM, MoE and attention kernels share.
+
+A block of `warps` warps computes a tile of `block_m` x `block_n`, in steps of `block_k` along K,
+with a software pipeline of `stages` stages. `k` holds these parameters and the options in `amd.py`,
+for one kernel or as numpy columns for many. A rule is a pair: the reason for rejection, and a mask
+of the kernels that pass.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +25,7 @@ from tuner.kernels.space import Axes, Space
 from tuner.ops.scaling import BLOCK
 
 FIELDS = "{block_m}x{block_n}x{block_k}_w{warps}_s{stages}"
+# The value of the kernels' constant `SCALE` for each kind of scaling.
 SCALES = {"none": 0, "rowwise": 1, "tensor": 2, "block": 3}
 # Hopper's fast matrix instruction needs 64 rows of one operand. The other operand can be narrow.
 WIDE_ROWS = 64
@@ -37,20 +44,22 @@ class MatrixFamily(NeedsTriton, GeneratedFamily[P]):
 
     def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
         ranking = super().rank(problem, device, space, limit)
-        return replace(ranking, entries=self._own_details(ranking.entries, device))
+        return replace(ranking, entries=self._without_unused_options(ranking.entries, device))
 
     def describe(self, problem: P, device: Device, candidates: Sequence[Candidate]) -> list[Ranked]:
-        return self._own_details(super().describe(problem, device, candidates), device)
+        return self._without_unused_options(super().describe(problem, device, candidates), device)
 
-    def _own_details(self, entries: list[Ranked], device: Device) -> list[Ranked]:
+    def _without_unused_options(self, entries: list[Ranked], device: Device) -> list[Ranked]:
         """On NVIDIA, removes AMD's options from each entry's `details`.
 
-        All kernels have the same values there, which would make any two look similar to the search.
+        The search judges two kernels as similar if their `details` agree. On NVIDIA, all kernels
+        have the same values for AMD's options, which would make any two kernels look similar.
         """
         if device.is_amd:
             return entries
-        options = len(amd.UNSET.keys() & self.default_axes.keys())
-        return [entry._replace(details=entry.details[:-options]) for entry in entries]
+        # AMD's options come last in a kernel's name, and so in its `details`.
+        option_count = len(amd.UNSET.keys() & self.default_axes.keys())
+        return [entry._replace(details=entry.details[:-option_count]) for entry in entries]
 
 
 def constants(k: Any, scale: str, preshuffled: bool) -> dict[str, Any]:
@@ -74,20 +83,22 @@ def lds_bytes(k: Any, dtype: str, device: Device) -> Any:
 
 
 def registers(k: Any, dtype: str, device: Device) -> Any:
+    """Estimates a thread's registers: its accumulators, and 40 for everything else."""
     return 40 + sums_per_thread(k, dtype, device)
 
 
 def sums_per_thread(k: Any, dtype: str, device: Device) -> Any:
     """Returns how many accumulators one thread holds."""
-    # fp8 products are summed one step at a time, which takes a second set of registers.
+    # With fp8, each K step has accumulators of its own, which are then added to the total.
     copies = 2 if dtype == "fp8" else 1
     return copies * k.block_m * k.block_n / (k.warps * device.architecture.wave_size)
 
 
 def rules(k: Grid, dtype: str, scale: str, device: Device) -> Rules:
     """Yields the rules for a tile that Triton can compile and that fits the device."""
-    sizes = [is_power_of_two(size) & (size >= 16) for size in (k.block_m, k.block_n, k.block_k)]
-    yield "a block size is not a power of two of 16 or more", np.logical_and.reduce(sizes)
+    for size in (k.block_m, k.block_n, k.block_k):
+        is_valid_size = is_power_of_two(size) & (size >= 16)
+        yield "a block size is not a power of two of 16 or more", is_valid_size
     yield "warps is not 1, 2, 4 or 8", np.isin(k.warps, (1, 2, 4, 8))
     yield "stages is not from 1 to 8", (k.stages >= 1) & (k.stages <= 8)
     yield "block_k is under 64 bytes", k.block_k * dtypes.BYTES[dtype] >= 64
@@ -95,14 +106,15 @@ def rules(k: Grid, dtype: str, scale: str, device: Device) -> Rules:
         yield "block_k is not the scale block", k.block_k == BLOCK
     fits = lds_bytes(k, dtype, device) <= device.architecture.lds_bytes
     yield "LDS is over the device's limit", fits
-    sums = sums_per_thread(k, dtype, device)
-    yield "registers are far over the limit", sums <= 4 * device.architecture.wave_size + 64
+    max_sums = 4 * device.architecture.wave_size + 64  # 192 on NVIDIA, and 320 on AMD
+    yield "registers are far over the limit", sums_per_thread(k, dtype, device) <= max_sums
     threads = k.warps * device.architecture.wave_size
     yield "the tile is too small for its warps", k.block_m * k.block_n >= 4 * threads
     yield from amd.kernel_rules(k, device)
 
 
 def worth_trying(k: Grid, dtype: str, device: Device, largest_bytes: Any) -> Rules:
+    """Yields the rules that drop unpromising kernels, given the size of the largest tensor."""
     return amd.worth_trying(
         k,
         device,
@@ -113,8 +125,9 @@ def worth_trying(k: Grid, dtype: str, device: Device, largest_bytes: Any) -> Rul
 
 
 def layout_rules(preshuffled: bool, dtype: str, N: int, K: int) -> Rules:
-    whole = N % 16 == 0 and K * dtypes.BYTES[dtype] % 32 == 0
-    yield "preshuffling needs N in multiples of 16 and K of 32 bytes", whole or not preshuffled
+    can_shuffle = N % 16 == 0 and K * dtypes.BYTES[dtype] % 32 == 0
+    cause = "preshuffling needs N in multiples of 16 and K of 32 bytes"
+    yield cause, can_shuffle or not preshuffled
 
 
 def tiling(
@@ -127,9 +140,11 @@ def tiling(
     K: int,
     memory_bytes: float,
 ) -> cost.Tiling:
-    """Describes the work of `tiles` output tiles, each with `rows` rows that are not padding."""
+    """Returns the cost model's input for `tiles` output tiles, of `rows` unpadded rows each."""
     k_bytes = k.block_k * dtypes.BYTES[dtype]
     is_nvidia = not device.is_amd
+    # Hopper's fast matrix instruction needs four warps and `WIDE_ROWS` on one side of the tile.
+    # A kernel that cannot use that instruction is modelled at half the speed.
     long_side = np.where(k.block_m < WIDE_ROWS, k.block_n, k.block_m)
     slow_matrix = is_nvidia & ((long_side < WIDE_ROWS) | (k.warps < 4))
     return cost.Tiling(
@@ -146,6 +161,7 @@ def tiling(
         registers=amd.padded_registers(k, registers(k, dtype, device)),
         memory_bytes=memory_bytes,
         split_k=k.split_k,
+        # These are the inputs of the correction that `tune fit` learns.
         features={
             "narrow_loads": np.maximum(0, np.log2(256 / k_bytes)),
             "slow_matrix": slow_matrix,
