@@ -79,7 +79,7 @@ def test_a_row_that_aiters_python_drops_is_a_failure():
         lambda text: text.replace("\n    if cfg is None", f"\n    {drop}\n    if cfg is None"),
     )
     with worker(shell(site)) as call:
-        assert "it does not take the row" in call("check", LAYER, TWO_STAGES)[0].detail
+        assert "the op ignores the row" in call("check", LAYER, TWO_STAGES)[0].detail
 
 
 def test_a_search_of_hipblaslt_that_runs_out_of_time_keeps_what_it_found():

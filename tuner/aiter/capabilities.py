@@ -1,4 +1,8 @@
-"""Lists how AITER's releases differ, and detects each difference in the sources."""
+"""Lists the ways in which AITER's releases differ, and detects them by searching AITER's sources.
+
+`Install.can` holds the result for one AITER on disk. The lookup, the search and the export read it
+instead of comparing version numbers.
+"""
 
 import re
 from collections.abc import Callable
@@ -15,36 +19,37 @@ class Capabilities:
     keys_by_gfx: bool = True
     """Tables are keyed by gfx as well as cu_num."""
     has_token_tiers: bool = True
-    """MoE's lookup does not clamp the token count to the range from 16 to 1,024."""
+    """MoE's lookup tries token counts up to 131,072. Older releases clamp them to 16..1,024."""
     ignores_activation: bool = True
-    """MoE takes a layer's first row, whatever its activation."""
+    """MoE's lookup ignores the `act_type` column, so the first row with the other columns wins."""
     drops_masked_slot: bool = True
     """With expert parallelism, MoE assumes that the last of the `topk` ids is a masked expert."""
     mixes_types: bool = True
-    """MoE multiplies 16-bit and fp8 activations with weights that have a scale for each 32."""
+    """MoE takes 16-bit or fp8 activations with microscaled weights (one scale per 32 elements)."""
     weights_first_in_one_stage: bool = True
-    """One-stage MoE can apply the routing weights before the activation."""
+    """The kernels that run a whole MoE layer can apply routing weights before the activation."""
     sorts_by_16_for_assembly: bool = True
     """MoE accepts a `block_m` of 16 with an assembly first stage. Older releases make it 32."""
     overrides_ck_on_mx: bool = True
-    """Microscaled MoE runs FlyDSL's default where a row names two CK stages."""
+    """On microscaled weights, MoE ignores a row with two CK stages and runs FlyDSL's default."""
     fp4_allocates: bool = True
     """The fp4 GEMM allocates its result, and does not take it as an argument."""
     activations: tuple[str, ...] = ("silu", "gelu", "swiglu", "situv2")
 
 
 class _Sign(NamedTuple):
-    """A pattern in one of AITER's files that settles one field of `Capabilities`."""
+    """A pattern in one of AITER's files that decides one field of `Capabilities`."""
 
     file: str
     pattern: str
-    shows: bool
-    """The field's value if the pattern is found."""
-    otherwise: bool | None
-    """The value if it is not found. None means true if the tables have a `gfx` column."""
+    if_found: bool
+    """The field's value if the file has the pattern."""
+    if_absent: bool | None
+    """The field's value if the file lacks the pattern. None means the value of `keys_by_gfx`."""
 
 
-# A later release may rename anything, so a missing name never shows that a release is old.
+# A later release may rename anything, so a missing name does not prove that a release is old. The
+# signs whose `if_absent` is None therefore fall back on `keys_by_gfx`, which new releases have.
 _SIGNS = {
     "has_token_tiers": _Sign("fused_moe.py", r"padded_m = 1024\b", False, True),
     "sorts_by_16_for_assembly": _Sign("fused_moe.py", r"tmpList = \[32,", False, True),
@@ -63,20 +68,23 @@ def read_capabilities(
     """Returns the capabilities that an AITER's sources show.
 
     Args:
-        source: Returns the text of a file in the package, or nothing if it is missing.
-        enums: The text of `aiter_enum.h`.
-        keys_by_gfx: Whether its tables have a `gfx` column. A capability takes this value when the
-            file that would show it is missing.
+        source: Returns the text of a file in the `aiter` package, or "" if the file is missing.
+        enums: The text of `aiter_enum.h`, whose enum members include the activations.
+        keys_by_gfx: Whether AITER's tables have a `gfx` column, which marks a new release. A
+            capability takes this value when the file with its pattern is missing.
     """
-    shown = {}
+    detected = {}
     for name, sign in _SIGNS.items():
         text = source(sign.file)
         if re.search(sign.pattern, text):
-            shown[name] = sign.shows
+            detected[name] = sign.if_found
+        elif text and sign.if_absent is not None:
+            detected[name] = sign.if_absent
         else:
-            shown[name] = sign.otherwise if text and sign.otherwise is not None else keys_by_gfx
+            detected[name] = keys_by_gfx
     members = set(re.findall(r"(\w+) *=", enums.lower()))
+    # Our `gelu_tanh` is AITER's `GeluTanh`.
     activations = tuple(name for name in ACTIVATIONS if name.replace("_", "") in members)
     return Capabilities(
-        keys_by_gfx=keys_by_gfx, activations=activations or Capabilities.activations, **shown
+        keys_by_gfx=keys_by_gfx, activations=activations or Capabilities.activations, **detected
     )

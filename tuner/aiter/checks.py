@@ -1,4 +1,8 @@
-"""Finds the faults of a table that come from the way in which AITER reads and builds it."""
+"""Finds the faults in a table in AITER's format that come from the way in which AITER reads it.
+
+Examples are a row that AITER's lookup never reaches, and a `kernelId` that belongs to another
+kernel. `tabletools/check.py` calls this module for `tune check`, and finds the general faults.
+"""
 
 import re
 from collections import Counter
@@ -19,7 +23,8 @@ from tuner.tables.findings import Fault, Finding
 from tuner.tables.row import TAG, Row
 from tuner.values import next_power_of_two
 
-_UNTIDY = {
+# Maps each message to the substrings of a CSV file that show the fault.
+_STRAY_WHITESPACE = {
     "space around a value, which AITER does not trim": ("\t", " ,", ", ", " \n", "\n "),
     "blank line": ("\n\n",),
 }
@@ -32,9 +37,9 @@ def check(by_format: Mapping[Format, list[Row]], install: Install | None) -> Ite
     """
     for format, rows in by_format.items():
         if format is formats.MOE:
-            yield from _moe(rows, install.can if install else Capabilities())
+            yield from _moe_faults(rows, install.can if install else Capabilities())
         elif format.ck_prefix:
-            yield from _ids(format, rows, install)
+            yield from _wrong_kernel_ids(format, rows, install)
         if format is formats.ROWWISE:
             yield from shared_slots(rows)
         yield from _ignored_values(format, rows, install)
@@ -43,16 +48,17 @@ def check(by_format: Mapping[Format, list[Row]], install: Install | None) -> Ite
 def shared_slots(rows: Sequence[Row]) -> Iterator[Finding]:
     """Finds int8 and fp8 rows of one shape that name different kernels.
 
-    AITER's rowwise C++ map is not keyed by type, so the last such row serves both.
+    AITER compiles the rowwise table into a C++ map whose key has no type. The two rows share one
+    slot of that map, so both types run the kernel of the later row.
     """
-    last: dict[object, Row] = {}
+    last_rows: dict[object, Row] = {}
     for row in reversed(rows):
-        sizes = row.problem.sizes()
-        later = last.setdefault((row.device_key, *sizes), row)
-        if later.problem.dtype != row.problem.dtype and later["kernelName"] != row["kernelName"]:
+        slot = (row.device_key, *row.problem.sizes())
+        last = last_rows.setdefault(slot, row)
+        if last.problem.dtype != row.problem.dtype and last["kernelName"] != row["kernelName"]:
             message = (
                 f"AITER keeps one kernel for int8 and fp8, so this {row.problem.dtype} shape "
-                f"runs that of {later.place}"
+                f"runs that of {last.place}"
             )
             yield Finding(row.place, Fault.SHARED_SLOT, message)
 
@@ -60,56 +66,68 @@ def shared_slots(rows: Sequence[Row]) -> Iterator[Finding]:
 def untidy(path: Path) -> Iterator[Finding]:
     """Yields one finding for each kind of stray space or line in a file."""
     text = read_text(path)
-    for habit, marks in _UNTIDY.items():
-        if present := [mark for mark in marks if mark in text]:
-            expression = re.compile("|".join(map(re.escape, present)))
-            line = text.count("\n", 0, min(text.index(mark) for mark in present) + 1) + 1
-            count = len(expression.findall(text))
-            yield Finding(f"{path}:{line}", Fault.UNTIDY, f"{habit} ({count:,} in this file)")
+    for message, substrings in _STRAY_WHITESPACE.items():
+        present = [substring for substring in substrings if substring in text]
+        if not present:
+            continue
+        first_offset = min(text.index(substring) for substring in present)
+        # A substring that starts with a newline shows a fault on the line after that newline.
+        line = text.count("\n", 0, first_offset + 1) + 1
+        any_present = "|".join(map(re.escape, present))
+        count = len(re.findall(any_present, text))
+        yield Finding(f"{path}:{line}", Fault.UNTIDY, f"{message} ({count:,} in this file)")
     if text and not text.endswith("\n"):
         line = text.count("\n") + 1
         yield Finding(f"{path}:{line}", Fault.UNTIDY, "no final newline; an appended row joins it")
 
 
-def _ids(format: Format, rows: list[Row], install: Install | None) -> Iterator[Finding]:
+def _wrong_kernel_ids(
+    format: Format, rows: list[Row], install: Install | None
+) -> Iterator[Finding]:
     """Finds each `kernelId` that does not belong to the row's `kernelName`.
 
     The right name for an id comes from AITER's kernel list. Without a list, it is the name that
     most rows give to that id.
     """
-    rows = [row for row in rows if row.cells["backend"] == "ck"]
-    pairs = [(row["kernelId"], row["kernelName"]) for row in rows]
-    if listed := install and read_lists(install, format):
-        names = {str(number): name for number, name in listed.names(format).items()}
-        authority = PurePath(listed.name).name
+    ck_rows = [row for row in rows if row.cells["backend"] == "ck"]
+    pairs = [(row["kernelId"], row["kernelName"]) for row in ck_rows]
+    list_file = read_lists(install, format) if install else None
+    if list_file:
+        source = PurePath(list_file.name).name
+        name_by_id = {str(number): name for number, name in list_file.names(format).items()}
     else:
-        names, authority = {}, "other rows"
-        for (number, name), _ in Counter(pairs).most_common():
-            names.setdefault(number, name)
-    for row, (number, name) in zip(rows, pairs, strict=True):
-        if number not in names:
-            yield Finding(row.place, Fault.WRONG_ID, f"{authority} has no kernel '{number[:80]}'")
-        elif names[number] != name and number:
-            message = f"in {authority}, kernel {number[:80]} is {names[number]}"
+        source = "other rows"
+        name_by_id = {}
+        for (kernel_id, name), _count in Counter(pairs).most_common():
+            name_by_id.setdefault(kernel_id, name)
+    for row, (kernel_id, name) in zip(ck_rows, pairs, strict=True):
+        if kernel_id not in name_by_id:
+            yield Finding(row.place, Fault.WRONG_ID, f"{source} has no kernel '{kernel_id[:80]}'")
+        elif kernel_id and name_by_id[kernel_id] != name:
+            message = f"in {source}, kernel {kernel_id[:80]} is {name_by_id[kernel_id]}"
             yield Finding(row.place, Fault.WRONG_ID, message)
 
 
 def _ignored_values(format: Format, rows: list[Row], install: Install | None) -> Iterator[Finding]:
-    """Finds rows with the wrong fp8 encoding for their GPU, or a split that AITER ignores."""
-    is_honoured = install.honours_split(format) if install else format.split is not Split.IGNORED
+    """Finds rows with the wrong fp8 encoding for their GPU, or a split of K that AITER ignores.
+
+    `rows.py` puts such an encoding into the cell `aiter_fp8`. It puts AITER's `splitK` into
+    `aiter_splitK` where our own `split_k` cannot reproduce that number.
+    """
+    applies_split = install.honours_split(format) if install else format.split is not Split.IGNORED
     for row in rows:
         if "aiter_fp8" in row.cells:
             message = f"{row.gfx} does not use {row['aiter_fp8']}, so no call has this key"
             yield Finding(row.place, Fault.UNREACHABLE, message)
-        if is_honoured or row["backend"] not in ("ck", "cktile"):
+        if applies_split or row["backend"] not in ("ck", "cktile"):
             continue
         if row["aiter_splitK"] or row["split_k"] != "1":
             yield Finding(row.place, Fault.IGNORED_SPLIT, f"{format.name} never splits K")
 
 
-def _moe(rows: list[Row], can: Capabilities) -> Iterator[Finding]:
+def _moe_faults(rows: list[Row], can: Capabilities) -> Iterator[Finding]:
     """Finds the MoE rows that AITER's lookup never reaches, or whose CK stages it cannot run."""
-    first: dict[object, Row] = {}
+    first_rows: dict[object, Row] = {}
     for row in rows:
         problem = row.problem
         assert isinstance(problem, Moe)
@@ -121,16 +139,19 @@ def _moe(rows: list[Row], can: Capabilities) -> Iterator[Finding]:
             message = f"AITER asks for token={tried[0]}, never {problem.tokens}"
             yield Finding(row.place, Fault.UNREACHABLE, message)
         if can.ignores_activation and not row[TAG]:
-            earlier = first.setdefault((row.device_key, replace(problem, activation="")), row)
+            key_without_activation = (row.device_key, replace(problem, activation=""))
+            earlier = first_rows.setdefault(key_without_activation, row)
             if earlier.problem != problem:
                 message = f"AITER ignores act_type and takes {earlier.place}, which comes first"
                 yield Finding(row.place, Fault.UNREACHABLE, message)
-        if cause := _moe_name_fault(row, problem):
+        if cause := _why_ck_stage_cannot_run(row, problem):
             yield Finding(row.place, Fault.INVALID_KERNEL, cause)
 
 
-def _moe_name_fault(row: Row, problem: Moe) -> str | None:
-    for stage in filter(format_of_kernel, row["kernelName"].split(STAGE_JOINER)):
+def _why_ck_stage_cannot_run(row: Row, problem: Moe) -> str | None:
+    for stage in row["kernelName"].split(STAGE_JOINER):
+        if not format_of_kernel(stage):  # the stage is not a CK kernel
+            continue
         if "_TypeCast" in stage and problem.scale != "none" and row.gfx != "gfx950":
             return f"AITER generates no TypeCast kernel for {problem.weight_dtype}"
         fields = moe_fields(stage)

@@ -1,4 +1,10 @@
-"""Describes each kind of AITER table in one record, and translates its shapes to and from ours."""
+"""Describes each of AITER's tuned CSV tables in a `Format`, and converts shapes to and from cells.
+
+AITER has a table for each op, such as `a8w8_tuned_gemm.csv`. A row's key is the GPU and the shape,
+and its other columns choose the kernel. A row's `libtype` says which library the kernel comes from,
+such as `ck`, `cktile`, `asm` or `flydsl`. All code that reads, checks or exports these tables takes
+the facts about them from here.
+"""
 
 import enum
 import re
@@ -23,6 +29,7 @@ MOE_OPS = "aiter/ops/moe_op.py"
 _MNK = ("M", "N", "K")
 _RESULT = ("kernelId", "splitK", "us", "kernelName", "tflops", "bw", "errRatio")
 _PACKED_INT4 = "torch.uint32"  # int4 weights with a scale for each row come eight to a word
+# Maps each member of AITER's `QuantType` to our `scale`.
 _QUANT_TYPES = {
     "No": "none",
     "per_Tensor": "tensor",
@@ -30,6 +37,7 @@ _QUANT_TYPES = {
     "per_1x128": "block",
     "per_1x32": "block32",
 }
+# Maps each shape column of AITER's MoE table to the field of our `Moe`.
 _MOE_COLUMNS = {
     "token": "tokens",
     "model_dim": "model_dim",
@@ -44,26 +52,34 @@ _MOE_COLUMNS = {
     "use_g1u1": "gated",
     "doweight_stage1": "weight_first",
 }
+# Maps AITER's GEMM columns to the fields of our `Gemm`, where the names differ.
+_GEMM_FIELDS = {"q_dtype_w": "dtype", "outdtype": "out_dtype", "bpreshuffle": "preshuffle"}
+# Old tables and some log lines lack these shape columns.
+_OPTIONAL_COLUMNS = ("q_dtype_w", "bias", "dtype", "outdtype", "scaleAB", "bpreshuffle")
 
 
 class Split(enum.Enum):
     """What the number in a `splitK` column means."""
 
     LOG2 = enum.auto()
+    """The log2 of the number of splits, so 3 means eight splits."""
     COUNT = enum.auto()
     """The number of splits itself, where 0 also means one split."""
     IGNORED = enum.auto()
     """The kernel runs unsplit, whatever the row says."""
 
     def read(self, number: int) -> int:
+        """Returns the count of splits that a number in the column means."""
         if self is Split.LOG2:
             return 1 << number
         return max(number, 1) if self is Split.COUNT else 1
 
     def write(self, split_k: int) -> int | None:
         """Returns the column's number for a count of splits, or None if it cannot express it."""
-        # Unless the column is a count, write log2. One split is 0 in every kind of column.
-        number = split_k if self is Split.COUNT and split_k > 1 else split_k.bit_length() - 1
+        if self is Split.COUNT and split_k > 1:
+            return split_k
+        # Write log2, which also gives the 0 that means one split in every kind of column.
+        number = split_k.bit_length() - 1
         return number if self.read(number) == split_k else None
 
 
@@ -71,7 +87,7 @@ class Order(enum.Enum):
     """Says which sizes AITER's lookup tries when it looks for a call's row."""
 
     PYTHON = enum.auto()
-    """AITER tries the exact M, then a fine bucket, and then a coarse one."""
+    """AITER tries the exact M, then M padded a little, then a power of two: 70, 80, 128."""
     CPP = enum.auto()
     """AITER tries the exact M, and then a power of two. The rows are compiled into the module."""
     TOKENS = enum.auto()
@@ -86,7 +102,7 @@ class Op(NamedTuple):
     lookups: tuple[str, ...] = ()
     """Each name that the lookup function has had. It is empty where C++ chooses the kernel."""
     loaders: tuple[str, ...] = ()
-    """The names of the function that reads the table, where there are no `lookups`."""
+    """For an op without `lookups`, each name that the function which loads the table has had."""
 
     @property
     def file(self) -> str:
@@ -116,25 +132,30 @@ class Format:
     unmatched_column: str = ""
     """A column of the key that AITER ignores when it chooses the kernel."""
     takes_bias: bool = False
+    """Whether the op has a bias argument."""
     split: Split = Split.LOG2
-    """What `splitK` means in the rows of CK's kernels. In other rows it is a count."""
+    """What `splitK` means in the rows of CK and CK Tile kernels."""
     asm_split: Split = Split.COUNT
+    """What `splitK` means in the rows of assembly kernels. For other libtypes it is a count."""
     bf16_only: tuple[str, ...] = ()
     """The libtypes that fail for an fp16 result. The key does not include the result's type."""
     ck_prefix: str = ""
-    """How the names of its CK kernels start. Empty if it has none."""
+    """How the names of the table's CK kernels start. Empty if the table has no CK kernels."""
     ck_folder: str = ""
     """The folder under `csrc` that has the list and the sources of those kernels."""
     modules: Mapping[str, str] = field(default_factory=dict)
     """For each libtype, the module that AITER builds from this table's rows."""
     manifest: str = ""
-    """A pattern for the files under `hsa/<gfx>` that list its assembly kernels."""
+    """A pattern for the files under `hsa/<gfx>` that list the table's assembly kernels."""
     lists: Mapping[str, tuple[tuple[Any, ...], ...]] = field(default_factory=dict)
-    """The Python kernel lists of each libtype but `ck` and `asm`, as `catalogues.ListRequest`s."""
+    """Where AITER's Python lists the kernels of each libtype other than `ck` and `asm`.
+
+    Each list is given as `(file, name of a variable or function in it, *arguments)`.
+    """
     plain_kernels: tuple[tuple[str, str, int], ...] = ()
     """Libtype, name and id of the kernels that are on no list."""
     other_sources: tuple[str, ...] = ()
-    """More files and folders that run its rows, beyond those that the fields above name."""
+    """The files and folders that `sources` must return and that no field above names."""
 
     @property
     def file_name(self) -> str:
@@ -147,7 +168,8 @@ class Format:
     def sources(self, gfx: str) -> list[str]:
         """Returns the files and folders of AITER's that decide how a row of this table runs."""
         names = [self.op.file, *(name.format(gfx=gfx) for name in self.other_sources)]
-        names += [file for lists in self.lists.values() for file, *_ in lists]
+        for kernel_lists in self.lists.values():
+            names += [file for file, *_ in kernel_lists]
         if self.ck_folder:
             names += [f"csrc/{self.ck_folder}", CK_HEADERS]
         if self.manifest:
@@ -155,10 +177,18 @@ class Format:
         return list(dict.fromkeys(names))
 
     def unknown_key_columns(self, header: Sequence[str]) -> list[str]:
-        """Returns the header's unknown columns that come before its first result column."""
-        key = ("gfx", "cu_num", *self.shape_columns)
-        results = (place for place, name in enumerate(header) if name in self.result_columns)
-        return [name for name in header[: next(results, len(header))] if name not in key]
+        """Returns the key columns in `header` that we do not know.
+
+        Every column before the first result column counts as part of the key.
+        """
+        known_key = ("gfx", "cu_num", *self.shape_columns)
+        unknown = []
+        for name in header:
+            if name in self.result_columns:
+                break
+            if name not in known_key:
+                unknown.append(name)
+        return unknown
 
     def split_of(self, libtype: str) -> Split:
         if libtype in ("ck", "cktile"):
@@ -166,33 +196,51 @@ class Format:
         return self.asm_split if libtype == "asm" else Split.COUNT
 
     def problem(self, cells: Mapping[str, str], place: str) -> Problem:
-        """Returns the problem that the shape cells of a table, an untuned list or a log name."""
+        """Returns the problem in the cells of a table's row, an untuned list's row or a log line.
+
+        `place` says where the cells come from, for error messages.
+        """
         given = {name: cells.get(name, "").strip() for name in self.shape_columns}
         for name in self.shape_columns:
-            if not given[name] and name not in ("q_dtype_w", *BF16.shape_columns[3:]):
+            if not given[name] and name not in _OPTIONAL_COLUMNS:
                 raise TuneError(f"{place}: {name} is missing; {self.file_name} needs it")
         if self is MOE:
-            return _moe(given, place)
-        ours = {"q_dtype_w": "dtype", "outdtype": "out_dtype", "bpreshuffle": "preshuffle"}
-        shape = {**self.implied, **{ours.get(n, n): text for n, text in given.items() if text}}
+            return _moe_problem(given, place)
+        shape = dict(self.implied)
+        for name, text in given.items():
+            if text:
+                shape[_GEMM_FIELDS.get(name, name)] = text
+        # Despite its name, the bf16 table also has the 8-bit GEMMs with one scale for each tensor.
         if self is BF16 and re.search("float8|int8|fp8", shape["dtype"].lower()):
             shape["scale"] = "tensor"
         return Gemm.from_cells(shape, place)
 
     def cells(self, problem: Problem, gfx: str) -> dict[str, str]:
-        """Returns a problem's shape cells, spelt as AITER spells them on this GPU."""
-        found = _moe_cells(problem, gfx) if isinstance(problem, Moe) else _gemm_cells(problem, gfx)
-        return {name: found[name] for name in self.shape_columns}
+        """Returns a problem's shape cells, as AITER writes them on this GPU."""
+        cells = _moe_cells(problem, gfx) if isinstance(problem, Moe) else _gemm_cells(problem, gfx)
+        return {name: cells[name] for name in self.shape_columns}
 
 
-def _single(**wanted: object) -> Callable[[Gemm], bool]:
-    return lambda gemm: not gemm.batched and wanted.items() <= gemm.fields().items()
+def _unbatched(**wanted: object) -> Callable[[Gemm], bool]:
+    """Returns a test for the GEMMs that are not batched and whose fields have the given values."""
+
+    def matches(gemm: Gemm) -> bool:
+        if gemm.batched:
+            return False
+        fields = gemm.fields()
+        return all(fields.get(name) == value for name, value in wanted.items())
+
+    return matches
 
 
 def _batched(dtype: str, scale: str) -> Callable[[Gemm], bool]:
-    return lambda g: (
-        g.B > 1 and not (g.grouped or g.preshuffle) and (g.dtype, g.scale) == (dtype, scale)
-    )
+    """Returns a test for the batched GEMMs with plain weights, and this type and scaling."""
+
+    def matches(gemm: Gemm) -> bool:
+        is_plain_batch = gemm.B > 1 and not gemm.grouped and not gemm.preshuffle
+        return is_plain_batch and gemm.dtype == dtype and gemm.scale == scale
+
+    return matches
 
 
 _A8W8 = "aiter.ops.gemm_op_a8w8"
@@ -211,7 +259,7 @@ ROWWISE = Format(
     stem="a8w8_tuned_gemm",
     variable="AITER_CONFIG_GEMM_A8W8",
     op=Op(_A8W8, "gemm_a8w8", loaders=("get_GEMM_config_with_quant_type", "get_CKGEMM_config")),
-    is_for=_single(scale="rowwise", preshuffle=False),
+    is_for=_unbatched(scale="rowwise", preshuffle=False),
     shape_columns=(*_MNK, "q_dtype_w"),
     result_columns=_RESULT,
     implied={"dtype": "int8"},
@@ -227,7 +275,7 @@ PRESHUFFLE = Format(
     stem="a8w8_bpreshuffle_tuned_gemm",
     variable="AITER_CONFIG_GEMM_A8W8_BPRESHUFFLE",
     op=Op(_A8W8, "gemm_a8w8_bpreshuffle", _TYPED_LOOKUPS),
-    is_for=_single(scale="rowwise", preshuffle=True),
+    is_for=_unbatched(scale="rowwise", preshuffle=True),
     shape_columns=(*_MNK, "q_dtype_w"),
     implied={"dtype": "fp8", "preshuffle": "1"},
     ck_prefix="a8w8_bpreshuffle_",
@@ -250,7 +298,7 @@ BLOCKSCALE = Format(
     stem="a8w8_blockscale_tuned_gemm",
     variable="AITER_CONFIG_GEMM_A8W8_BLOCKSCALE",
     op=Op(_A8W8, "gemm_a8w8_blockscale", ("get_CKGEMM_config",)),
-    is_for=_single(dtype="fp8", scale="block", preshuffle=False),
+    is_for=_unbatched(dtype="fp8", scale="block", preshuffle=False),
     implied={"dtype": "fp8", "scale": "block"},
     ck_prefix="a8w8_blockscale_1x",
     ck_folder="ck_gemm_a8w8_blockscale",
@@ -262,7 +310,7 @@ BLOCKSCALE_PRESHUFFLE = Format(
     stem="a8w8_blockscale_bpreshuffle_tuned_gemm",
     variable="AITER_CONFIG_GEMM_A8W8_BLOCKSCALE_BPRESHUFFLE",
     op=Op(_A8W8, "gemm_a8w8_blockscale_bpreshuffle", ("get_CKGEMM_config",)),
-    is_for=_single(dtype="fp8", scale="block", preshuffle=True),
+    is_for=_unbatched(dtype="fp8", scale="block", preshuffle=True),
     implied={"dtype": "fp8", "scale": "block", "preshuffle": "1"},
     split=Split.IGNORED,
     bf16_only=("asm", "opus"),
@@ -282,7 +330,7 @@ A4W4 = Format(
     stem="a4w4_blockscale_tuned_gemm",
     variable="AITER_CONFIG_GEMM_A4W4",
     op=Op("aiter.ops.gemm_op_a4w4", "gemm_a4w4", ("get_GEMM_config",)),
-    is_for=_single(dtype="fp4", scale="block", preshuffle=True),
+    is_for=_unbatched(dtype="fp4", scale="block", preshuffle=True),
     result_columns=_RESULT,
     implied={"dtype": "fp4", "preshuffle": "1"},
     asm_split=Split.LOG2,
@@ -324,7 +372,7 @@ BF16 = Format(
     stem="bf16_tuned_gemm",
     variable="AITER_CONFIG_GEMM_BF16",
     op=Op("aiter.tuned_gemm", "gemm_a16w16", ("get_GEMM_A16W16_config",)),
-    is_for=lambda g: _single(scale="none")(g) or _single(dtype="fp8", scale="tensor")(g),
+    is_for=lambda g: _unbatched(scale="none")(g) or _unbatched(dtype="fp8", scale="tensor")(g),
     shape_columns=(*_MNK, "bias", "dtype", "outdtype", "scaleAB", "bpreshuffle"),
     result_columns=("libtype", "solidx", "splitK", "us", "kernelName", "err_ratio", "tflops", "bw"),
     implied={"dtype": "bf16"},
@@ -349,8 +397,21 @@ MOE = Format(
     shape_columns=tuple(_MOE_COLUMNS),
     axis="token",
     result_columns=(
-        *("block_m", "ksplit", "us1", "kernelName1", "err1", "us2", "kernelName2", "err2", "us"),
-        *("run_1stage", "xbf16", "flat", "tflops", "bw", "_tag"),
+        "block_m",
+        "ksplit",
+        "us1",
+        "kernelName1",
+        "err1",
+        "us2",
+        "kernelName2",
+        "err2",
+        "us",
+        "run_1stage",
+        "xbf16",
+        "flat",
+        "tflops",
+        "bw",
+        "_tag",
     ),
     order=Order.TOKENS,
     unmatched_column="act_type",
@@ -359,16 +420,27 @@ MOE = Format(
     ck_prefix="moe_ck2stages_",
     ck_folder="ck_gemm_moe_2stages_codegen",
     other_sources=(
-        *(MOE_OPS, "aiter/ops/flydsl/moe_kernels.py"),
-        *("csrc/ck_tile_gemm_moe_2stages", "csrc/opus_moe"),
-        *("csrc/py_itfs_cu/asm_fmoe.cu", "csrc/py_itfs_cu/asm_moe_2stage.cu"),
-        *("hsa/{gfx}/fmoe", "hsa/{gfx}/fmoe_2stages"),
+        MOE_OPS,
+        "aiter/ops/flydsl/moe_kernels.py",
+        "csrc/ck_tile_gemm_moe_2stages",
+        "csrc/opus_moe",
+        "csrc/py_itfs_cu/asm_fmoe.cu",
+        "csrc/py_itfs_cu/asm_moe_2stage.cu",
+        "hsa/{gfx}/fmoe",
+        "hsa/{gfx}/fmoe_2stages",
     ),
 )
 
 FORMATS = (
-    *(ROWWISE, PRESHUFFLE, BLOCKSCALE, BLOCKSCALE_PRESHUFFLE, A4W4),
-    *(BATCHED, BF16_BATCHED, BF16, MOE),
+    ROWWISE,
+    PRESHUFFLE,
+    BLOCKSCALE,
+    BLOCKSCALE_PRESHUFFLE,
+    A4W4,
+    BATCHED,
+    BF16_BATCHED,
+    BF16,
+    MOE,
 )
 COLUMNS = tuple(dict.fromkeys(name for format in FORMATS for name in format.columns))
 """Every column name of every kind of table."""
@@ -381,7 +453,7 @@ OTHER_TABLES = {
     "chunk_gdn_h_opt_tuned": "the gated delta rule",
     "asm_a8w8_gemm": "the splits of int8 assembly in early releases",
 }
-"""The tables in AITER's folder that are for ops which we do not tune, by a part of their names."""
+"""AITER's tables for ops that we do not tune. Maps a part of the file's name to its purpose."""
 
 
 def other_table(file_name: str | PurePath) -> str | None:
@@ -391,9 +463,9 @@ def other_table(file_name: str | PurePath) -> str | None:
 
 
 def format_for(file_name: str | PurePath, columns: Collection[str] = ()) -> Format | None:
-    """Returns the format of a tuned or untuned file.
+    """Returns the format of a tuned or untuned file, or None if we do not know it.
 
-    Only the MoE and bf16 tables can be recognised by their columns. The others need their name.
+    Only the MoE and bf16 tables can be recognised by their columns. All others go by file name.
     """
     name = PurePath(file_name).name.lower().replace("untuned", "tuned")
     if other_table(name):
@@ -410,66 +482,96 @@ def format_of(problem: Problem) -> Format | None:
 
     Most tables ignore the bias and the result's type.
     """
-    kin = (format for format in FORMATS if isinstance(problem, format.problem_type))
-    return next((format for format in kin if format.is_for(problem)), None)
+    for format in FORMATS:
+        if isinstance(problem, format.problem_type) and format.is_for(problem):
+            return format
+    return None
 
 
 def sizes_tried(order: Order, size: int, n: int = 0, *, has_token_tiers: bool = True) -> list[int]:
-    """Returns the values of M or of the token count that AITER's lookup tries, in its order."""
-    power = values.next_power_of_two(size)
+    """Returns the sizes under which AITER looks for a call's row, in the order that it tries them.
+
+    `size` is the call's M or token count, and `n` is a GEMM's N. The numbers here are AITER's.
+    """
+    power_of_two = values.next_power_of_two(size)
     if order is Order.TOKENS:
         if not has_token_tiers:
-            return [min(max(power, 16), 1024)]
-        return [131072, 32768] if size >= 131072 else [min(power, 32768)]
-    if order is Order.CPP:
-        # 2 to 16 pad to 16, and sizes up to 16384 to a power of two. Larger sizes pad to at least
-        # `LARGEST_IN_CPP`.
-        buckets = [16 if 1 < size <= 16 else power if size <= 16384 else max(size, LARGEST_IN_CPP)]
+            return [min(max(power_of_two, 16), 1024)]
+        if size >= 131072:
+            return [131072, 32768]
+        return [min(power_of_two, 32768)]
+    if order is Order.PYTHON:
+        coarse = 8192 if size > 8192 and n > 4096 else power_of_two
+        padded = [fine_bucket(size), coarse]
+    elif 1 < size <= 16:
+        padded = [16]
+    elif size <= 16384:
+        padded = [power_of_two]
     else:
-        step = 16 if size <= 256 else 32 if size <= 1024 else 64 if size <= 4096 else 128
-        # The fine bucket is the next multiple of `step`. The coarse one is a power of two.
-        buckets = [-(-size // step) * step, 8192 if size > 8192 and n > 4096 else power]
-    return list(dict.fromkeys([size, *buckets]))
+        padded = [max(size, LARGEST_IN_CPP)]
+    return list(dict.fromkeys([size, *padded]))
 
 
-def _moe(given: dict[str, str], place: str) -> Problem:
+def fine_bucket(m: int) -> int:
+    """Returns the first padded M that AITER's Python lookup tries, such as 80 for M = 70."""
+    if m <= 256:
+        return values.round_up(m, 16)
+    if m <= 1024:
+        return values.round_up(m, 32)
+    if m <= 4096:
+        return values.round_up(m, 64)
+    return values.round_up(m, 128)
+
+
+def _moe_problem(given: dict[str, str], place: str) -> Problem:
     shape = {_MOE_COLUMNS[name]: text for name, text in given.items()}
     shape["weight_dtype"] = shape["weight_dtype"].replace(_PACKED_INT4, "torch.int4")
-    shape["activation"] = _member(shape["activation"])
+    shape["activation"] = _enum_member(shape["activation"])
     scales = {name.lower(): scale for name, scale in _QUANT_TYPES.items()}
     scales["per_128x128"] = "block"
+    # MXFP4 has a scale for each 32 elements by definition, so our name for its scaling is `block`.
     if dtypes.SPELLINGS.get(shape["weight_dtype"].lower()) == "fp4":
         scales["per_1x32"] = "block"
-    quant_type = values.read(values.one_of(*scales), _member(shape["scale"]), f"{place}: q_type")
-    # AITER counts one GPU's experts, and with expert parallelism they can be fewer than topk.
-    experts = values.read(values.size, shape["experts"], f"{place}: expert")
-    ep = -(-values.read(values.size, shape["topk"], f"{place}: topk") // experts)
-    shape |= {"scale": scales[quant_type], "experts": str(experts * ep), "ep": str(ep)}
+    quant_type = values.read(
+        values.one_of(*scales), _enum_member(shape["scale"]), f"{place}: q_type"
+    )
+    # AITER counts one GPU's experts, and `Moe` counts all GPUs' experts, which must be at least
+    # `topk`. So take the fewest GPUs that reach it: expert=4 with topk=8 is 8 experts on 2 GPUs.
+    local_experts = values.read(values.size, shape["experts"], f"{place}: expert")
+    topk = values.read(values.size, shape["topk"], f"{place}: topk")
+    experts = values.round_up(topk, local_experts)
+    ep = experts // local_experts
+    shape |= {"scale": scales[quant_type], "experts": str(experts), "ep": str(ep)}
     return Moe.from_cells(shape | {"preshuffle": "1"}, place)
 
 
-def _member(text: str) -> str:
+def _enum_member(text: str) -> str:
     """Returns `Silu` for `ActivationType.Silu`, and for a log's `<ActivationType.Silu: 0>`."""
     return text.strip("<>'\"").partition(":")[0].rpartition(".")[2]
 
 
-def _torch(dtype: str, gfx: str) -> str:
+def _torch_type(dtype: str, gfx: str) -> str:
     return f"torch.{dtypes.torch_name(dtype, gfx)}"
 
 
 def _moe_cells(problem: Moe, gfx: str) -> dict[str, str]:
-    ours = problem.cells()
-    is_mx = problem.scheme.has_mxfp4_weights and problem.scale == "block"
-    is_packed = (problem.weight_dtype, problem.scale) == ("int4", "rowwise")
-    scale = "block32" if is_mx else problem.scale
-    return {theirs: ours[name] for theirs, name in _MOE_COLUMNS.items()} | {
+    our_cells = problem.cells()
+    cells = {column: our_cells[name] for column, name in _MOE_COLUMNS.items()}
+    is_mxfp4 = problem.scheme.has_mxfp4_weights and problem.scale == "block"
+    is_packed = problem.weight_dtype == "int4" and problem.scale == "rowwise"
+    quant_type_by_scale = {scale: name for name, scale in _QUANT_TYPES.items()}
+    quant_type = quant_type_by_scale["block32" if is_mxfp4 else problem.scale]
+    # With expert parallelism, AITER takes the last id for a masked expert and looks up `topk - 1`,
+    # even if the caller appended no such id.
+    topk = problem.topk - 1 if problem.no_masked_slot else problem.topk
+    return cells | {
         "expert": str(problem.local_experts),
-        "topk": str(problem.topk - problem.no_masked_slot),
+        "topk": str(topk),
         "act_type": f"ActivationType.{problem.activation.title().replace('_', '')}",
-        "dtype": _torch(problem.out_dtype, gfx),
-        "q_dtype_a": _torch(problem.dtype, gfx),
-        "q_dtype_w": _PACKED_INT4 if is_packed else _torch(problem.weight_dtype, gfx),
-        "q_type": next(f"QuantType.{n}" for n, found in _QUANT_TYPES.items() if found == scale),
+        "dtype": _torch_type(problem.out_dtype, gfx),
+        "q_dtype_a": _torch_type(problem.dtype, gfx),
+        "q_dtype_w": _PACKED_INT4 if is_packed else _torch_type(problem.weight_dtype, gfx),
+        "q_type": f"QuantType.{quant_type}",
     }
 
 
@@ -477,8 +579,8 @@ def _gemm_cells(problem: Problem, gfx: str) -> dict[str, str]:
     assert isinstance(problem, Gemm)
     return {
         **{name: str(getattr(problem, name)) for name in ("B", *_MNK, "bias")},
-        **dict.fromkeys(("q_dtype_w", "dtype"), _torch(problem.dtype, gfx)),
-        "outdtype": _torch(problem.out_dtype, gfx),
+        **dict.fromkeys(("q_dtype_w", "dtype"), _torch_type(problem.dtype, gfx)),
+        "outdtype": _torch_type(problem.out_dtype, gfx),
         "scaleAB": str(problem.scale != "none"),
         "bpreshuffle": str(problem.preshuffle),
     }

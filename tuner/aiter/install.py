@@ -1,4 +1,9 @@
-"""Reads a checkout or an install of AITER on disk, without importing or changing it."""
+"""Reads a checkout or an install of AITER on disk, without importing or changing it.
+
+An `Install` tells the tuner and the export which tables that AITER loads, what its release can do,
+and whether a row of ours could change the kernel that it runs. A `Format` argument says which of
+AITER's tuned tables is meant. `chosen` and `installed` find the `Install` to use.
+"""
 
 import functools
 import os
@@ -34,7 +39,7 @@ from tuner.ops.problem import Problem
 from tuner.paths import aiter_root, aiter_sources
 from tuner.tables.row import TAG, Row
 
-_LANDMARKS = ("configs", "jit/core.py")
+_PACKAGE_MARKERS = ("configs", "jit/core.py")
 _TESTED_RELEASES = ("34af2b3aa16e1ae1", "7d35e4d19aa54eb5")
 """The `Install.ops_hash` of 0.1.7 and of commit e4048607, on which the tests run."""
 
@@ -50,7 +55,8 @@ class Install:
     def at(cls, folder: Path) -> "Install":
         """Returns the AITER in a folder, which is the package itself or the folder above it."""
         for root in (folder.resolve(), folder.resolve().parent):
-            if folder.is_dir() and any((root / "aiter" / part).exists() for part in _LANDMARKS):
+            has_package = any((root / "aiter" / part).exists() for part in _PACKAGE_MARKERS)
+            if folder.is_dir() and has_package:
                 return cls(root)
         raise TuneError(
             f"{folder} holds no AITER (no aiter/configs or aiter/jit); give --aiter a checkout, "
@@ -58,7 +64,7 @@ class Install:
         )
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Pickles only the folder, so that another process reads AITER once for all its jobs."""
+        """Pickles only `root`. A process then unpickles one shared `Install`, with its caches."""
         return _install_in, (self.root,)
 
     @property
@@ -75,16 +81,19 @@ class Install:
 
     @property
     def version(self) -> str:
-        found = re.search(r"version_* = ['\"]([^'\"]+)", self.source("_version.py"))
-        return found[1] if found else "a checkout"
+        match = re.search(r"version_* = ['\"]([^'\"]+)", self.source("_version.py"))
+        return match[1] if match else "a checkout"
 
     @functools.cached_property
     def can(self) -> Capabilities:
-        """What this AITER supports. Without its sources, a `gfx` column marks a new release."""
-        headers = [header_of(path) for f in formats.FORMATS for path in self.table_files(f)]
-        is_new = any("gfx" in header for header in headers) or not headers
-        enums = _text(self.csrc / "include/aiter_enum.h")
-        return read_capabilities(self.source, enums, keys_by_gfx=is_new)
+        """What this AITER supports, as its sources and the headers of its tables show."""
+        headers = []
+        for format in formats.FORMATS:
+            headers += [header_of(path) for path in self.table_files(format)]
+        # An AITER without any table is assumed to be a new release.
+        keys_by_gfx = not headers or any("gfx" in header for header in headers)
+        enums = _text_or_empty(self.csrc / "include/aiter_enum.h")
+        return read_capabilities(self.source, enums, keys_by_gfx=keys_by_gfx)
 
     @functools.cached_property
     def ops_hash(self) -> str:
@@ -95,9 +104,14 @@ class Install:
     def is_tested(self) -> bool:
         return self.ops_hash in _TESTED_RELEASES
 
+    @property
+    def _needs_loader_probe(self) -> bool:
+        """Whether this is an untested release. A folder with only tables has no loader to try."""
+        return not self.is_tested and bool(self.source("jit/core.py"))
+
     def notes(self) -> list[str]:
-        """Returns what a user should know, once, about an AITER that we have not tested."""
-        if self.is_tested or not self.source("jit/core.py"):
+        """Returns a warning for the user if tune was not tested with this AITER."""
+        if not self._needs_loader_probe:
             return []
         return [
             f"The AITER in {self.root} ({self.version}) is not one that tune was tested with, so "
@@ -120,7 +134,7 @@ class Install:
                 return (
                     f"the key of AITER's {path.name} has a column that we do not know, {unknown[0]}"
                 )
-        if self.is_tested or not self.source("jit/core.py"):
+        if not self._needs_loader_probe:
             return None
         return probe.why_loader_fails(self.root, format, self.columns(format), self.key(format))
 
@@ -130,7 +144,10 @@ class Install:
         return [name for name in ("gfx", "cu_num", *format.shape_columns, TAG) if name in columns]
 
     def series(self, format: Format) -> list[str]:
-        """Returns the key columns that must match a call exactly, which excludes the size."""
+        """Returns the key columns that must match a call exactly, such as the GPU, N and K.
+
+        M or the token count is not among them, because the lookup also tries padded sizes.
+        """
         unmatched = (format.axis, self.unmatched_column(format), TAG)
         return [name for name in self.key(format) if name not in unmatched]
 
@@ -147,17 +164,20 @@ class Install:
         return {name: source_hash(self.root, name) for name in format.sources(gfx)}
 
     def baseline_version(self, problem: Problem, device: Device) -> str:
-        """Returns a hash of all that decides what this AITER runs for one shape today.
+        """Returns a hash that changes when this AITER may run something else for the shape.
 
-        That is the sources of the shape's op, without their comments, and the rows that the lookup
-        finds for the shape. A change to any other row or file leaves the hash as it is.
+        A row stores the hash, so that we can tell when its baseline time is out of date. The hash
+        covers the op's sources, without their comments, and the rows that the lookup finds for the
+        shape. A change to any other row or file does not affect it.
         """
         problem = problem.as_run(device)
-        if not (format := formats.format_of(problem)):
+        format = formats.format_of(problem)
+        if not format:
             return ""
-        if (table := (format, device.gfx)) not in self._baselines:
-            self._baselines[table] = _Baselines(self, format, device.gfx)
-        return self._baselines[table].version(problem, device)
+        key = (format, device.gfx)
+        if key not in self._baselines:
+            self._baselines[key] = _Baselines(self, format, device.gfx)
+        return self._baselines[key].version(problem, device)
 
     @functools.cached_property
     def _baselines(self) -> "dict[tuple[Format, str], _Baselines]":
@@ -165,47 +185,53 @@ class Install:
 
     def source(self, file: str) -> str:
         """Returns the text of a file in the package, or an empty text if there is no such file."""
-        return _text(self.package / file)
+        return _text_or_empty(self.package / file)
 
     def sizes_tried(self, format: Format, size: int, n: int) -> list[int]:
         return formats.sizes_tried(format.order, size, n, has_token_tiers=self.can.has_token_tiers)
 
     def unmatched_column(self, format: Format) -> str:
         """Returns the key column that this AITER's lookup ignores, or an empty string."""
-        is_matched = format.order is Order.TOKENS and not self.can.ignores_activation
-        return "" if is_matched else format.unmatched_column
+        if format is formats.MOE and not self.can.ignores_activation:
+            return ""
+        return format.unmatched_column
 
     def columns(self, format: Format) -> list[str]:
         """Returns a table's columns as this AITER has them.
 
         They are read from the shipped files, because each table's layout changed at its own time.
         """
-        names = [name for path in self.table_files(format) for name in header_of(path)]
-        names = names or list(format.columns[1:])
-        return list(dict.fromkeys(["gfx", *names] if self.can.keys_by_gfx else names))
+        names = ["gfx"] if self.can.keys_by_gfx else []
+        shipped = [name for path in self.table_files(format) for name in header_of(path)]
+        names += shipped or [name for name in format.columns if name != "gfx"]
+        return list(dict.fromkeys(names))
 
     def honours_split(self, format: Format) -> bool:
         """Returns whether AITER passes a row's split on to a CK kernel of this table."""
         if format.split is Split.IGNORED:
             return False
-        texts = _entry_points(self, format)
-        return any("splitk" in text for text in texts) if texts else self.can.keys_by_gfx
+        sources = _entry_point_sources(self, format)
+        if not sources:  # assume that new releases pass the split on, and that old ones do not
+            return self.can.keys_by_gfx
+        return any("splitk" in text for text in sources)
 
     def why_ignores_ck(self, problem: Problem, split_k: int = 1) -> str | None:
         """Returns why a row that names CK's kernels would run something else, or None."""
         if isinstance(problem, Moe):
             if problem.is_microscaled and not problem.weight_first and self.can.overrides_ck_on_mx:
                 return "this AITER runs FlyDSL in place of two CK stages on microscaled weights"
-        elif split_k > 1 and not ((f := formats.format_of(problem)) and self.honours_split(f)):
-            return "this AITER would run its kernel without the split"
+        elif split_k > 1:
+            format = formats.format_of(problem)
+            if not (format and self.honours_split(format)):
+                return "this AITER would run its kernel without the split"
         return None
 
     def picks_by_name(self, format: Format) -> bool:
-        """Returns whether AITER passes a kernel's name at each call.
+        """Returns whether AITER's Python passes the kernel's name to the CK module at each call.
 
-        If it does not, the table's rows are compiled into the module.
+        Otherwise the table's rows are compiled into the module, and the C++ chooses the kernel.
         """
-        return any("kernelname" in text for text in _entry_points(self, format))
+        return any("kernelname" in text for text in _entry_point_sources(self, format))
 
     def table_files(self, format: Format) -> list[Path]:
         """Returns the files that AITER loads while the table's variable is not set."""
@@ -213,8 +239,10 @@ class Install:
 
     def shipped_rows(self, format: Format) -> list[Row]:
         """Returns the shipped rows in the order of their files and lines, with any duplicates."""
-        tables = (_rows(path, format, path.stat().st_mtime_ns) for path in self.table_files(format))
-        return [row for table in tables for row in table]
+        rows = []
+        for path in self.table_files(format):
+            rows += _cached_rows(path, format, path.stat().st_mtime_ns)
+        return rows
 
 
 class _Baselines:
@@ -224,27 +252,29 @@ class _Baselines:
         self._install, self._format = install, format
         self._series = install.series(format)
         self._sources = digest(install.source_hashes(format, gfx))
-        self._rows: dict[tuple[Key, str], list[Key]] = defaultdict(list)
+        # For each series and size, this has the cells that choose the kernel in each of its rows.
+        self._kernels: dict[tuple[Key, str], list[Key]] = defaultdict(list)
         for record in install.loaded_records(format).values():
-            place = key_of(record, self._series), record.get(format.axis, "")
-            self._rows[place].append(key_of(record, DECIDING))
+            series, size = key_of(record, self._series), record.get(format.axis, "")
+            self._kernels[series, size].append(key_of(record, DECIDING))
 
     def version(self, problem: Problem, device: Device) -> str:
         cells = self._format.cells(problem, device.gfx)
         series = key_of(cells | {"gfx": device.gfx, "cu_num": str(device.cu_num)}, self._series)
         sizes = self._install.sizes_tried(self._format, problem.size, getattr(problem, "N", 0))
-        found = [self._rows[series, str(s)] for s in sizes if (series, str(s)) in self._rows]
-        # The first row serves, but a C++ lookup may take its kernel from a later one.
-        serving = found if self._format.order is Order.CPP else found[:1]
-        return digest(self._sources, serving)[:12]
+        keys = [(series, str(size)) for size in sizes]
+        hits = [self._kernels[key] for key in keys if key in self._kernels]
+        # A Python lookup stops at its first hit. A C++ lookup may take the kernel from a later hit.
+        used = hits if self._format.order is Order.CPP else hits[:1]
+        return digest(self._sources, used)[:12]
 
 
 def why_not_exportable(
     problem: Problem, device: Device, install: Install | None = None
 ) -> str | None:
-    """Returns why no row can change how AITER runs this shape, or None if one can.
+    """Returns why no exported row can change how AITER runs this shape, or None if a row can.
 
-    Without `install`, the answer is for any release.
+    Without `install`, only the causes that apply to every release are checked.
     """
     format = formats.format_of(problem.as_run(device))
     if device.architecture.vendor != "amd":
@@ -254,29 +284,27 @@ def why_not_exportable(
     if install and (cause := install.why_table_is_unusable(format)):
         return f"{cause}; upgrade tune"
     if isinstance(problem, Moe):
-        return _why_not_layer(problem, install.can if install else None)
+        return _why_moe_not_exportable(problem, install.can if install else None)
     assert isinstance(problem, Gemm)
-    if problem.bias and not (format.takes_bias or (problem.preshuffle and problem.dtype == "int8")):
+    is_int8_assembly = problem.preshuffle and problem.dtype == "int8"  # it always adds a bias
+    if problem.bias and not (format.takes_bias or is_int8_assembly):
         return "AITER's op takes no bias, which a server adds afterwards; tune the shape without it"
     if problem.out_dtype == "fp32" and "outdtype" not in format.shape_columns:
         return "AITER's op gives bf16 or fp16"
-    if (
-        problem.preshuffle
-        and problem.scale == "none"
-        and install
-        and "bpreshuffle" not in install.columns(format)
-    ):
+    is_preshuffled_16_bit = problem.preshuffle and problem.scale == "none"
+    if is_preshuffled_16_bit and install and "bpreshuffle" not in install.columns(format):
         return "this AITER has no table for preshuffled 16-bit weights; upgrade it"
     return None
 
 
-def _why_not_layer(p: Moe, can: Capabilities | None) -> str | None:
+def _why_moe_not_exportable(p: Moe, can: Capabilities | None) -> str | None:
     if p.bias and not p.scheme.has_mxfp4_weights:
         return "AITER adds the experts' biases only on MXFP4 weights"
     if can and p.activation not in can.activations:
         return f"this AITER has no {p.activation}; upgrade it"
-    is_mixed = not p.scheme.has_mxfp4_activations
-    if can and p.is_microscaled and (is_mixed or p.bias) and not can.mixes_types:
+    # Without `mixes_types`, the only microscaled layer is MXFP4 on both sides, with no bias.
+    is_plain_mxfp4 = p.scheme.has_mxfp4_activations and not p.bias
+    if can and p.is_microscaled and not is_plain_mxfp4 and not can.mixes_types:
         return f"this AITER has no table for {p.dtype} on {p.weight_dtype} weights; upgrade it"
     return None
 
@@ -287,9 +315,9 @@ def _install_in(root: Path) -> Install:
 
 
 def chosen() -> Install | None:
-    """Returns the AITER that `--aiter` names, or else the installed one, with nothing yet cached.
+    """Returns a new `Install` for the AITER that `--aiter` names, or else for the installed AITER.
 
-    A named folder may hold only AITER's tables, which is enough to look rows up.
+    The folder in `--aiter` may hold only AITER's tables, which is enough to look rows up.
     """
     root = settings.current().aiter or aiter_root()
     return Install(root) if root else None
@@ -301,23 +329,26 @@ def installed() -> Install | None:
 
 
 @functools.cache
-def _installed(*_: object) -> Install | None:
-    """Finds the installed AITER. The arguments only key the cache, as a race calls this often."""
-    return Install(root) if (root := aiter_root()) else None
+def _installed(*_cache_key: object) -> Install | None:
+    """Finds the installed AITER. The result is cached, because tuning asks for it often."""
+    root = aiter_root()
+    return Install(root) if root else None
 
 
 @functools.lru_cache(maxsize=256)
-def _rows(path: Path, format: Format, _changed_ns: int) -> list[Row]:
-    """Reads a shipped table. It is cached, because both the lookup and the ranking read it."""
+def _cached_rows(path: Path, format: Format, _changed_ns: int) -> list[Row]:
+    """Reads a shipped table, for both the lookup and the ranking. `_changed_ns` keys the cache."""
     return read_table(path, format)
 
 
 @functools.lru_cache(maxsize=64)
-def _entry_points(install: Install, format: Format) -> list[str]:
-    """Returns the C++ files that take a call of a table's CK module, in lower case."""
-    sources = (install.csrc / format.ck_folder).glob("*.cu") if format.ck_folder else ()
-    return [_text(path).lower() for path in sources if not path.stem.endswith("_tune")]
+def _entry_point_sources(install: Install, format: Format) -> list[str]:
+    """Returns the lower-cased text of the `.cu` files through which the op calls its CK module."""
+    if not format.ck_folder:
+        return []
+    paths = (install.csrc / format.ck_folder).glob("*.cu")
+    return [_text_or_empty(path).lower() for path in paths if not path.stem.endswith("_tune")]
 
 
-def _text(path: Path) -> str:
+def _text_or_empty(path: Path) -> str:
     return read_text(path) if path.is_file() else ""

@@ -1,11 +1,14 @@
-"""Lists the kernels that one AITER has for a kind of problem, and writes them as table cells.
+"""Lists the kernels that one AITER ships for a problem's types, and writes them as table cells.
 
-The kernels come from AITER's catalogues and from the rows that it ships. Whether a kernel can run
-a given shape is a question for `limits.py`.
+The kernels come from AITER's catalogues (CSV manifests for assembly, Python lists for the others)
+and from the tuned rows that AITER ships. `ranking.py` orders the kernels for a search, and
+`limits.py` says which of them can run a given shape.
+
+A GEMM kernel's `generator` is its `libtype` in AITER's tables, such as `asm` or `flydsl`. A MoE
+layer runs as one kernel, or as two stages: the gate and up GEMM, and then the down GEMM.
 """
 
 import functools
-import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -37,6 +40,7 @@ OPUS_LIST = "csrc/opus_gemm/opus_gemm_common.py"
 
 # AITER's tuner sorts the rows of a two-stage layer into blocks of these heights only.
 _BLOCK_MS = (16, 32, 64, 128)
+# The functions in `CK_MOE_LIST` take these names for our types, and these numbers for our scalings.
 _CK_TYPES = {"bf16": "b16", "fp16": "f16", "fp8": "f8", "int8": "i8", "int4": "i4", "fp4": "fp4x2"}
 _CK_SCALES = {"none": 0, "tensor": 1, "rowwise": 2, "block": 4}
 _CK_MICROSCALED = 3
@@ -54,17 +58,18 @@ class GemmEntry(NamedTuple):
 
     id: int
     splits: tuple[int, ...]
+    """The counts of K splits with which the kernel can run."""
     source: str = ""
-    """The file that lists the kernel, as a checkout spells its path. Empty if none does."""
+    """The path in an AITER checkout of the file that lists the kernel. Empty if no file does."""
 
 
 @dataclass
 class MoeListing:
-    """The MoE kernels for one layer. The dictionaries give the file that lists each kernel."""
+    """The MoE kernels for one layer. The values of `one_stage` and `stages` are catalogue files."""
 
     one_stage: dict[MoeKernels, str] = field(default_factory=dict)
     stages: tuple[dict[tuple[AiterKernel, int], str], ...] = field(default_factory=lambda: ({}, {}))
-    """The kernels of stage 1 and of stage 2, each with a `block_m` at which it runs."""
+    """A dict for stage 1 and a dict for stage 2. A key is a kernel and a `block_m` it runs at."""
     partners: dict[str, set[str]] = field(default_factory=dict)
     """Maps a first stage's `AiterKernel.generator` to the generators of valid second stages."""
 
@@ -85,18 +90,24 @@ class Inventory:
 
     def gemm_kernels(self, problem: Gemm, format: Format) -> dict[AiterKernel, GemmEntry]:
         """Returns the kernels for the problem's types. Only a GPU can list hipBLASLt's."""
-        if (key := (format, problem.kind)) not in self._gemms:
-            found = dict(self._listed_gemms(problem, format))
-            listed = {"asm", *(kernel.generator for kernel in found)}
-            shipped = self._shipped_gemms(problem, format)
-            found |= {kernel: entry for kernel, entry in shipped if kernel.generator not in listed}
+        key = (format, problem.kind)
+        if key not in self._gemms:
+            kernels = dict(self._listed_gemms(problem, format))
+            # Shipped rows supply the kernels of only those generators for which we read no list.
+            listed_generators = {"asm", *(kernel.generator for kernel in kernels)}
+            for kernel, entry in self._shipped_gemms(problem, format):
+                if kernel.generator not in listed_generators:
+                    kernels[kernel] = entry
             libtypes = self._libtypes(problem, format)
-            self._gemms[key] = {k: entry for k, entry in found.items() if k.generator in libtypes}
+            self._gemms[key] = {
+                kernel: entry for kernel, entry in kernels.items() if kernel.generator in libtypes
+            }
         return self._gemms[key]
 
     def moe_kernels(self, problem: Moe) -> MoeListing:
         """Returns the one-stage kernels and the stages that AITER has for such a layer."""
-        if (key := (_layer_key(problem), problem.activation)) not in self._layers:
+        key = (_layer_key(problem), problem.activation)
+        if key not in self._layers:
             listing = self._layers[key] = MoeListing()
             self._add_shipped_layers(listing, problem)
             self._add_listed_stages(listing, problem)
@@ -104,7 +115,7 @@ class Inventory:
         return self._layers[key]
 
     def cells(self, problem: Problem, candidate: Candidate) -> dict[str, str]:
-        """Returns what a candidate puts into the columns of its table."""
+        """Returns the cells with which a row of AITER's table selects the candidate."""
         if layer := parse_moe(candidate.kernel):
             return {
                 "block_m": str(layer.block_m),
@@ -119,47 +130,58 @@ class Inventory:
         format, kernel = formats.format_of(problem), parse_gemm(candidate.kernel)
         assert format and kernel and isinstance(problem, Gemm)
         if kernel.generator == "hipblaslt":
-            number, _, _ = kernel.name.partition("@")
+            kernel_id, _, _version = kernel.name.partition("@")
         else:
-            number = str(self.gemm_kernels(problem, format)[kernel].id)
+            kernel_id = str(self.gemm_kernels(problem, format)[kernel].id)
+        id_column = "solidx" if "solidx" in format.columns else "kernelId"
         split = format.split_of(kernel.generator)
-        # Other kernels read a split count of 0 as 1, but the assembly launchers need the 1.
+        # `split.write` gives 0 for an unsplit kernel, but the assembly launchers need a 1 there.
         needs_count = split is Split.COUNT and kernel.generator == "asm"
         return {
             "libtype": kernel.generator,
-            "solidx" if "solidx" in format.columns else "kernelId": number,
+            id_column: kernel_id,
             "splitK": str(candidate.split_k if needs_count else split.write(candidate.split_k)),
             "kernelName": kernel.name,
         }
 
     def sources(self, problem: Problem, candidate: Candidate) -> list[str] | None:
-        """Returns the files that list a candidate's kernels, or None if this AITER lacks one."""
-        found: list[str | None]
+        """Returns the files that list a candidate's kernels, or None if a kernel does not exist."""
+        # This has None for a missing kernel, and "" for a kernel that exists but is in no list.
+        files: list[str | None]
         if isinstance(problem, Moe):
             listing, layer = self.moe_kernels(problem), parse_moe(candidate.kernel)
             assert layer
             if layer.is_one_stage:
-                found = [listing.one_stage.get(layer)]
+                files = [listing.one_stage.get(layer)]
             else:
                 stages = zip(listing.stages, layer.stages, strict=True)
-                found = [listed.get((kernel, layer.block_m)) for listed, kernel in stages]
+                files = [listed.get((kernel, layer.block_m)) for listed, kernel in stages]
         else:
             format, kernel = formats.format_of(problem), parse_gemm(candidate.kernel)
             assert format and kernel and isinstance(problem, Gemm)
             entry = self.gemm_kernels(problem, format).get(kernel)
-            found = [entry.source if entry and candidate.split_k in entry.splits else None]
-        return None if None in found else list(filter(None, found))
+            if not entry or candidate.split_k not in entry.splits:
+                return None
+            files = [entry.source]
+        if None in files:
+            return None
+        return [file for file in files if file]
 
     def ck_stages(self, problem: Moe) -> tuple[list[str], list[str]]:
         """Returns the names that AITER generates for each CK stage of such a layer."""
         p = problem
+        types = [_CK_TYPES[dtype] for dtype in (p.dtype, p.weight_dtype, p.out_dtype)]
         scale = _CK_MICROSCALED if p.is_microscaled else _CK_SCALES[p.scale]
-        common = (*(_CK_TYPES[t] for t in (p.dtype, p.weight_dtype, p.out_dtype)), False, scale)
+        n_swizzle, preshuffle = False, True
+        common = (*types, n_swizzle, scale)
+        # Each function is told whether its stage applies the routing weights.
+        first_arguments = (*common, p.activation, p.weight_first, preshuffle)
+        second_arguments = (*common, not p.weight_first, preshuffle)
         first, second = self._catalogues.lists(
-            (CK_MOE_LIST, "get_gemm1_kernels_list", *common, p.activation, p.weight_first, True),
-            (CK_MOE_LIST, "get_gemm2_kernels_list", *common, not p.weight_first, True),
+            (CK_MOE_LIST, "get_gemm1_kernels_list", *first_arguments),
+            (CK_MOE_LIST, "get_gemm2_kernels_list", *second_arguments),
         )
-        # An early release takes every activation that it does not know for GELU.
+        # For an activation that it does not know, an early release lists GELU kernels. Drop those.
         return [name for name in first if f"_{p.activation}_" in name], list(second)
 
     def _read_winners(self, format: Format) -> list[tuple[Row, Candidate]]:
@@ -168,47 +190,54 @@ class Inventory:
         return [(row, own_kernels.candidate_of(row) or row.candidate) for row in rows]
 
     def _libtypes(self, p: Gemm, format: Format) -> set[str]:
-        """Returns the libtypes for which the table's op has a branch, with these types."""
-        op = self.install.source(format.op.module.removeprefix("aiter.").replace(".", "/") + ".py")
-        libtypes = {name for name in own_kernels.LIBTYPES if name in op} - {"hipblaslt"}
+        """Returns the libtypes that the table's op can run for these types.
+
+        The op's source has a branch for each libtype that it runs, so we search it for the names.
+        """
+        op_source = self.install.source(format.op.file.removeprefix("aiter/"))
+        libtypes = {name for name in own_kernels.LIBTYPES if name in op_source} - {"hipblaslt"}
         if "q_dtype_w" not in format.shape_columns:
             return libtypes
         # The preshuffled int8 op runs only assembly, and the preshuffled fp8 op never does.
         return libtypes & {"asm"} if p.dtype == "int8" else libtypes - {"asm"}
 
     def _listed_gemms(self, p: Gemm, format: Format) -> Iterator[tuple[AiterKernel, GemmEntry]]:
+        """Yields the table's `plain_kernels`, and the kernels in its manifests and lists."""
         # If a table has both weight layouts, its `plain_kernels` take only unshuffled weights.
         if not p.preshuffle or "bpreshuffle" not in format.shape_columns:
-            for libtype, name, number in format.plain_kernels:
+            for libtype, name, kernel_id in format.plain_kernels:
                 if p.scale != "tensor" or libtype == "torch":
-                    yield gemm_kernel(libtype, name), GemmEntry(number, (1,))
+                    yield gemm_kernel(libtype, name), GemmEntry(kernel_id, (1,))
         if p.scale == "tensor" or p.dtype == "fp16":
             return
         for source, entry in self._catalogues.manifest(format.manifest):
             is_shuffled = "1" in (entry.get("bpreshuffle"), entry.get("bPreshuffle"))
-            if is_shuffled == p.preshuffle and (entry.get("bias") == "1" or not p.bias):
-                splits = _splits(format.asm_split) if entry.get("splitK") == "1" else (1,)
-                if "subK" in entry and len(splits) > 1:  # these 16-bit kernels must be split
-                    splits = splits[1:]
-                yield gemm_kernel("asm", entry["knl_name"]), GemmEntry(0, splits, source)
+            lacks_bias = p.bias and entry.get("bias") != "1"
+            if is_shuffled != p.preshuffle or lacks_bias:
+                continue
+            can_split = entry.get("splitK") == "1"
+            splits = _expressible_splits(format.asm_split) if can_split else (1,)
+            if can_split and "subK" in entry:  # these 16-bit kernels cannot run unsplit
+                splits = tuple(count for count in splits if count > 1)
+            yield gemm_kernel("asm", entry["knl_name"]), GemmEntry(0, splits, source)
         if p.preshuffle and p.scale == "none":
             return  # FlyDSL lists its 16-bit kernels for plain weights only
         for libtype, requests in format.lists.items():
             for listed in self._catalogues.lists(*requests):
-                for name, number in listed.items():
+                for name, kernel_id in listed.items():
                     kernel = gemm_kernel(libtype, name)
-                    yield kernel, _gemm_entry(format, kernel, number)
+                    yield kernel, _gemm_entry(format, kernel, kernel_id)
 
     def _shipped_gemms(self, p: Gemm, format: Format) -> Iterator[tuple[AiterKernel, GemmEntry]]:
-        """Yields the kernels of shipped rows, which stand in for catalogues that we cannot read.
+        """Yields the kernels that AITER's shipped rows name for such a GEMM on this architecture.
 
-        AITER builds only those opus kernels that its rows name. From September 2026, it needs a
-        GPU to list FlyDSL's 16-bit kernels.
+        Two generators have no catalogue that we can use. AITER builds only those opus kernels that
+        its rows name. And from September 2026, it needs a GPU to list FlyDSL's 16-bit kernels.
         """
         for row, candidate in self.winners(format):
-            is_alike = row.gfx == self.gfx and _gemm_key(row.problem) == _gemm_key(p)
-            kernel = parse_gemm(candidate.kernel) if is_alike else None
-            if kernel:
+            if row.gfx != self.gfx or _gemm_key(row.problem) != _gemm_key(p):
+                continue
+            if kernel := parse_gemm(candidate.kernel):
                 yield kernel, _gemm_entry(format, kernel, int(row.number("kernelId") or 0))
 
     def _add_shipped_layers(self, listing: MoeListing, p: Moe) -> None:
@@ -218,8 +247,9 @@ class Inventory:
         """
         key = _layer_key(p)
         for row, candidate in self.winners(formats.MOE):
-            is_alike = row.gfx == self.gfx and _layer_key(row.problem) == key
-            layer = parse_moe(candidate.kernel) if is_alike else None
+            if row.gfx != self.gfx or _layer_key(row.problem) != key:
+                continue
+            layer = parse_moe(candidate.kernel)
             if not layer or layer.is_one_stage:
                 continue
             first, second = layer.stages
@@ -230,6 +260,7 @@ class Inventory:
                     listed[kernel, layer.block_m] = FLYDSL_MOE_LIST if is_flydsl else ""
 
     def _add_listed_stages(self, listing: MoeListing, p: Moe) -> None:
+        """Adds the stages from AITER's catalogues, and the generators that can be paired."""
         listing.add_pair("fmoe_stage1", "moe_ck2stages")
         listing.add_pair("flydsl_moe1", "flydsl_moe2")
         listing.add_pair("flydsl_moe1", "flydsl_moe2_layout")
@@ -241,21 +272,22 @@ class Inventory:
             if kernel.block_m in _BLOCK_MS:
                 listing.stages[stage - 1][kernel, kernel.block_m] = source
         if not self.install.can.sorts_by_16_for_assembly:
-            for kernel, block_m in list(listing.stages[0]):
-                if (kernel.generator, block_m) == ("fmoe_stage1", 16):
-                    del listing.stages[0][kernel, block_m]
+            first_stages, _ = listing.stages
+            for kernel, block_m in list(first_stages):
+                if kernel.generator == "fmoe_stage1" and block_m == 16:  # an assembly stage
+                    del first_stages[kernel, block_m]
 
     def _listed_stages(self, p: Moe) -> Iterator[tuple[int, str, str]]:
-        """Yields the number and the name of each stage, and the file that lists it."""
+        """Yields `(1 or 2, kernel name, file that lists it)` for CK, FlyDSL and assembly stages."""
         if not p.gated:
             return
-        is_uniform = p.weight_dtype == p.dtype and p.scale != "block32"
-        if is_uniform or (p.weight_dtype, p.scale) == ("int4", "rowwise"):
+        has_one_type = p.weight_dtype == p.dtype and p.scale != "block32"
+        if has_one_type or (p.weight_dtype, p.scale) == ("int4", "rowwise"):
             for stage, names in enumerate(self.ck_stages(p), 1):
                 yield from ((stage, name, CK_MOE_LIST) for name in names)
         if p.is_microscaled and not p.weight_first:
             yield from ((stage, name, FLYDSL_MOE_LIST) for stage, name in self._flydsl_stages(p))
-        if is_uniform and p.dtype in ("fp8", "int8") and p.activation in ("silu", "gelu"):
+        if has_one_type and p.dtype in ("fp8", "int8") and p.activation in ("silu", "gelu"):
             weighted = "_doweight" if p.weight_first else ""
             blocked = "_blockscale" if p.scale == "block" else ""
             types = f"{p.out_dtype}_pertoken{p.dtype.title()}{weighted}{blocked}"
@@ -264,12 +296,17 @@ class Inventory:
                 yield 1, entry["knl_name"], source
 
     def _flydsl_stages(self, p: Moe) -> Iterator[tuple[int, str]]:
+        """Yields `(1 or 2, kernel name)` for FlyDSL's stages, and for their variants by suffix."""
         types: tuple[str, ...]
         block_ms: tuple[int, ...]
         if p.weight_dtype == "int4":
-            ending, types, block_ms = "_int4_bf16", (p.out_dtype,), _BLOCK_MS
+            ending = "_int4_bf16"
+            types = (p.out_dtype,)
+            block_ms = _BLOCK_MS
         else:
-            ending, types, block_ms = "", (p.dtype, p.weight_dtype, p.out_dtype), _BLOCK_MS[1:]
+            ending = ""
+            types = (p.dtype, p.weight_dtype, p.out_dtype)
+            block_ms = tuple(block_m for block_m in _BLOCK_MS if block_m > 16)
         firsts, seconds = self._catalogues.lists(
             (FLYDSL_MOE_LIST, f"get_flydsl_stage1_kernels{ending}", *types),
             (FLYDSL_MOE_LIST, f"get_flydsl_stage2_kernels{ending}", *types),
@@ -285,11 +322,10 @@ class Inventory:
                 yield 2, name
             yield 2, f"{name}_sbm{2 * tile_m}"  # with this suffix, two tiles share a sorted block
         if p.dtype in ("fp4", "fp8") and p.out_dtype == "bf16":
-            member = "get_flydsl_stage2_v2_kernels"
-            lists = self._catalogues.lists(
-                *((FLYDSL_MOE_LIST, member, *types, m) for m in block_ms)
-            )
-            yield from ((2, name) for name in itertools.chain(*lists))
+            function = "get_flydsl_stage2_v2_kernels"
+            requests = [(FLYDSL_MOE_LIST, function, *types, block_m) for block_m in block_ms]
+            for names in self._catalogues.lists(*requests):
+                yield from ((2, name) for name in names)
 
     def _one_stage_kernels(self, p: Moe) -> Iterator[tuple[MoeKernels, str]]:
         """Yields each kernel that runs the whole layer, and the manifest that lists it.
@@ -308,28 +344,33 @@ class Inventory:
                 xbf16 = bool(flat) or scaling == "blockscaleBf16"
                 if xbf16 and not flat and self.gfx != "gfx950":
                     continue  # AITER's tuner tries these kernels only on gfx950
-                yield MoeKernels(int(entry["subGU_m"]), (moe_kernel(name),), xbf16, flat), source
+                block_m = int(entry["subGU_m"])
+                yield MoeKernels(block_m, (moe_kernel(name),), xbf16, flat), source
 
 
 inventory_of = functools.cache(Inventory)
 
 
-def _gemm_entry(format: Format, kernel: AiterKernel, number: int) -> GemmEntry:
+def _gemm_entry(format: Format, kernel: AiterKernel, kernel_id: int) -> GemmEntry:
+    """Returns the entry of a kernel that is not from a manifest.
+
+    CK Tile and opus's split-K kernels read the split from the row. Others have it in their name.
+    """
     libtype = kernel.generator
     if libtype == "cktile" or (libtype == "opus" and "splitk" in kernel.name):
-        splits = _splits(format.split_of(libtype))
+        splits = _expressible_splits(format.split_of(libtype))
     else:
-        named = re.search(r"_(?:split_k|ks)(\d+)", kernel.name)
-        splits = (int(named[1]) if named else 1,)
+        split_in_name = re.search(r"_(?:split_k|ks)(\d+)", kernel.name)
+        splits = (int(split_in_name[1]) if split_in_name else 1,)
     if libtype in format.lists:
         source, *_ = format.lists[libtype][0]
     else:
         source = OPUS_LIST if libtype == "opus" else ""
-    return GemmEntry(number, splits, source)
+    return GemmEntry(kernel_id, splits, source)
 
 
-def _splits(split: Split) -> tuple[int, ...]:
-    """Returns the splits that a `splitK` column of this kind can spell."""
+def _expressible_splits(split: Split) -> tuple[int, ...]:
+    """Returns the splits that a `splitK` column of this kind can express."""
     most = 8 if split is Split.LOG2 else MAX_SPLIT_K
     return tuple(count for count in range(1, most + 1) if split.write(count) is not None)
 

@@ -1,10 +1,10 @@
 """Reads the fixed lists of CK kernels that an AITER can build, and adds kernels to them.
 
-The lists are Python source. This module parses them and never runs them.
+A list is a Python dict in AITER's source, from which AITER generates C++. If a winning kernel is
+not in the list, the export adds a line for it. This module parses the source and never runs it.
 """
 
 import ast
-import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,6 +17,7 @@ from tuner.aiter.kernel_names import Fields
 from tuner.errors import TuneError
 from tuner.files import read_text
 
+# In a GEMM's file, the list has one of these variable names.
 _GEMM_LISTS = ("kernels_list", "candidate_kernels_dict")
 
 
@@ -39,18 +40,31 @@ class KernelList:
     def find(self, fields: Mapping[str, Any]) -> int | None:
         """Returns the id of the kernel with these fields, if the list has it."""
         wanted = {name: fields.get(name) for name in self.parameters}
-        return next((number for number, found in self.kernels.items() if found == wanted), None)
+        for kernel_id, listed_fields in self.kernels.items():
+            if listed_fields == wanted:
+                return kernel_id
+        return None
 
     def add(self, fields: Mapping[str, Any]) -> int:
-        """Adds a kernel under the lowest free id, because old generators skip ids past a gap."""
-        number = next(n for n in itertools.count() if n not in self.kernels)
-        self.kernels[number] = {name: fields[name] for name in self.parameters}
-        self.added.append(number)
-        return number
+        """Adds a kernel, and returns its id.
+
+        The id is the lowest free one, because the code generators of old releases skip all kernels
+        after a gap in the ids.
+        """
+        kernel_id = 0
+        while kernel_id in self.kernels:
+            kernel_id += 1
+        self.kernels[kernel_id] = {name: fields[name] for name in self.parameters}
+        self.added.append(kernel_id)
+        return kernel_id
 
     def added_lines(self) -> list[str]:
-        calls = ((n, ", ".join(map(repr, self.kernels[n].values()))) for n in self.added)
-        return [f"    {n}: {self.constructor}({arguments}),\n" for n, arguments in calls]
+        """Returns a line of Python source for each added kernel."""
+        lines = []
+        for kernel_id in self.added:
+            arguments = ", ".join(map(repr, self.kernels[kernel_id].values()))
+            lines.append(f"    {kernel_id}: {self.constructor}({arguments}),\n")
+        return lines
 
 
 @dataclass
@@ -58,7 +72,7 @@ class ListFile:
     """A source file of AITER's that holds kernel lists."""
 
     name: str
-    """The file's path, as a checkout spells it."""
+    """The file's path in a checkout of AITER."""
     text: str
     lists: dict[str, KernelList]
     """The lists, by the names of their variables."""
@@ -69,17 +83,19 @@ class ListFile:
 
     def names(self, format: Format) -> dict[int, str]:
         """Returns the names of a GEMM family's kernels, by id."""
-        found = self.gemm_list
+        gemm_list = self.gemm_list
         return {
-            number: kernel_names.gemm_name(format, fields, with_waves=found.names_waves)
-            for number, fields in found.kernels.items()
+            kernel_id: kernel_names.gemm_name(format, fields, with_waves=gemm_list.names_waves)
+            for kernel_id, fields in gemm_list.kernels.items()
         }
 
     def with_additions(self) -> str:
         """Returns the file's text with the lines of the added kernels."""
         lines = self.text.splitlines(keepends=True)
-        for found in sorted(self.lists.values(), key=lambda found: -found.last_line):
-            lines[found.last_line : found.last_line] = found.added_lines()
+        # Insert from the bottom up, so that the line numbers of the other lists stay right.
+        for kernel_list in sorted(self.lists.values(), key=lambda each: -each.last_line):
+            position = kernel_list.last_line
+            lines[position:position] = kernel_list.added_lines()
         return "".join(lines)
 
 
@@ -87,18 +103,23 @@ def read_lists(install: Install, format: Format) -> ListFile | None:
     """Returns the file that lists a table's CK kernels, or None if the install lacks it."""
     folder = install.csrc / format.ck_folder
     paths = [*sorted(folder.glob("*_instance.py")), *sorted(folder.glob("*_common.py"))]
-    for path in (path for path in paths if "cktile" not in path.name):
+    for path in paths:
+        if "cktile" in path.name:
+            continue
         text = read_text(path)
         try:
             lists = _lists_in(ast.parse(text), text.splitlines())
         except (SyntaxError, ValueError) as error:
-            raise TuneError(f"{path} is no kernel list ({error}); restore AITER's file") from None
-        if lists and (format is MOE or lists.keys() & _GEMM_LISTS):
+            message = f"{path} is not a kernel list ({error}); restore AITER's file"
+            raise TuneError(message) from None
+        has_gemm_list = any(name in lists for name in _GEMM_LISTS)
+        if lists and (format is MOE or has_gemm_list):
             return ListFile(f"csrc/{format.ck_folder}/{path.name}", text, lists)
     return None
 
 
 def _lists_in(module: ast.Module, lines: list[str]) -> dict[str, KernelList]:
+    """Returns each top-level `name = {0: SomeClass(...), ...}` whose class is in the same file."""
     classes = {node.name: node for node in module.body if isinstance(node, ast.ClassDef)}
     lists = {}
     for node in module.body:
@@ -106,22 +127,32 @@ def _lists_in(module: ast.Module, lines: list[str]) -> dict[str, KernelList]:
             case ast.Assign(
                 targets=[ast.Name(name)],
                 value=ast.Dict(values=[ast.Call(func=ast.Name(constructor)), *_]) as entries,
-            ) if constructor in classes and re.search(r"\{\s*(#.*)?$", lines[node.lineno - 1]):
-                lists[name] = _kernel_list(classes[constructor], entries, lines)
+            ):
+                # New entries are inserted as whole lines, so the `{` must end its line.
+                brace_ends_line = re.search(r"\{\s*(#.*)?$", lines[node.lineno - 1])
+                if constructor in classes and brace_ends_line:
+                    lists[name] = _kernel_list(classes[constructor], entries, lines)
     return lists
 
 
 def _kernel_list(definition: ast.ClassDef, entries: ast.Dict, lines: list[str]) -> KernelList:
+    """Parses the dict `entries`, whose values are calls of the dataclass `definition`."""
     declared = [node for node in definition.body if isinstance(node, ast.AnnAssign)]
     parameters = [ast.unparse(node.target) for node in declared if node.value is None]
     kernels = {}
     for key, call in zip(entries.keys, entries.values, strict=True):
         if key and isinstance(call, ast.Call):
-            given = dict(zip(parameters, call.args, strict=False))
-            given |= {word.arg: word.value for word in call.keywords if word.arg in parameters}
-            kernels[ast.literal_eval(key)] = {n: ast.literal_eval(v) for n, v in given.items()}
-    spelt = {node.attr for node in ast.walk(definition) if isinstance(node, ast.Attribute)}
-    # New entries go last if the last entry's line ends in a comma, and otherwise first.
-    end = entries.values[-1].end_lineno or entries.lineno
-    last_line = end if re.search(r"\)\s*,\s*(#.*)?$", lines[end - 1]) else entries.lineno
-    return KernelList(definition.name, parameters, "WAVE_MAP_M" in spelt, kernels, last_line)
+            arguments = dict(zip(parameters, call.args, strict=False))
+            for keyword in call.keywords:
+                if keyword.arg in parameters:
+                    arguments[keyword.arg] = keyword.value
+            fields = {name: ast.literal_eval(node) for name, node in arguments.items()}
+            kernels[ast.literal_eval(key)] = fields
+    # The class builds a kernel's name from its fields, so see whether it reads `self.WAVE_MAP_M`.
+    attributes = {node.attr for node in ast.walk(definition) if isinstance(node, ast.Attribute)}
+    names_waves = "WAVE_MAP_M" in attributes
+    # New entries go after the last entry if a comma follows it, and otherwise after the `{`.
+    last_entry_line = entries.values[-1].end_lineno or entries.lineno
+    ends_in_comma = re.search(r"\)\s*,\s*(#.*)?$", lines[last_entry_line - 1])
+    insert_after = last_entry_line if ends_in_comma else entries.lineno
+    return KernelList(definition.name, parameters, names_waves, kernels, insert_after)

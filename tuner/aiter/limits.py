@@ -1,17 +1,20 @@
-"""Lists the limits on the shapes that AITER's own kernels accept.
+"""Lists the limits on the shapes that AITER's shipped kernels accept, for the search and export.
 
 The limits come from the launchers in `csrc/py_itfs_cu/asm_*.cu` and from AITER's tuners. Several
 launchers check nothing, so a kernel outside its limits reads out of bounds and raises no error.
+A kernel that passes at one M must pass at every smaller M, because AITER pads M to find a row.
 
-Each function yields pairs of a cause and a numpy condition, as `tuner.kernels.grid` describes. A
-kernel that passes at one M must pass at every smaller M, because AITER uses a row for smaller sizes
-too. A kernel's `generator` says where it comes from, such as `asm`, `flydsl` or `opus`.
+Each `*_rules` function tests many kernels `k` at once on the problem `p`. It yields pairs of a
+cause of rejection, in which "it" is the kernel, and a numpy array that is true where a kernel
+passes. So `~is_fp4 | condition` reads "an fp4 kernel needs `condition`". `k.has(pattern)` searches
+each kernel's name, and `k.generator` says where each kernel comes from, such as `asm` or `opus`.
 """
 
 from typing import Any
 
 import numpy as np
 
+from tuner.aiter.formats import fine_bucket
 from tuner.aiter.install import Install
 from tuner.aiter.own_kernels import (
     AiterKernel,
@@ -31,10 +34,12 @@ from tuner.ops.problem import Problem
 # A split bf16 kernel counts the finished blocks of each output tile in a buffer of this length.
 ASSEMBLY_COUNTERS = 1024
 FLYDSL_COUNTERS = 128
-# The widths for which opus can add up partial sums that it stored in bf16.
+# opus is one of AITER's kernel generators. These are the values of N for which its split-K kernels
+# can add up partial sums that they stored in bf16.
 OPUS_BF16_WORKSPACE_WIDTHS = (64, 128, 256, 512, 1024, 2048)
 # opus takes its prefetch depth from gfx950's LDS, on every GPU.
 OPUS_LDS_BYTES = 160 * 1024
+# A split-K opus kernel may launch at most this many blocks.
 OPUS_SPLIT_BLOCKS = 511
 
 
@@ -45,13 +50,17 @@ def why_refused(
 
     Without an `install`, a kernel that hangs in some releases is refused.
     """
-    if isinstance(problem, Moe) and (layer := parse_moe(candidate.kernel)):
+    layer, kernel = parse_moe(candidate.kernel), parse_gemm(candidate.kernel)
+    if isinstance(problem, Moe) and layer:
         rules = layer_rules(layer, candidate.split_k, problem)
-    elif isinstance(problem, Gemm) and (kernel := parse_gemm(candidate.kernel)):
+    elif isinstance(problem, Gemm) and kernel:
         rules = gemm_rules(KernelColumns([kernel]), candidate.split_k, problem, device, install)
     else:
         return "its name is not that of one of AITER's kernels"
-    return next((cause for cause, holds in rules if not np.all(holds)), None)
+    for cause, passes in rules:
+        if not np.all(passes):
+            return cause
+    return None
 
 
 def gemm_rules(
@@ -63,12 +72,17 @@ def gemm_rules(
     yield from _only_for(k.generator == "flydsl", _flydsl_rules(k, split_k, p))
     yield from _only_for(k.generator == "opus", _opus_rules(k, split_k, p))
     is_skinny = k.generator == "skinny"
-    yield "the shape is too large for the skinny kernel", ~is_skinny | _is_skinny(p, device)
+    yield (
+        "the shape is too large for the skinny kernel",
+        ~is_skinny | _fits_skinny_kernel(p, device),
+    )
     is_plain_triton = (k.generator == "triton") & (p.scale == "none")
     yield "it takes and gives only bf16", ~is_plain_triton | (p.dtype == p.out_dtype == "bf16")
 
-    assembly_hangs = k.has("bf16gemm.*_clean") & _keeps_counters(install, "ops/gemm_op_a16w16.py")
-    flydsl_hangs = k.has(r"^flydsl_gemm\d") & _keeps_counters(install, "ops/flydsl/gemm_kernels.py")
+    assembly_is_unfixed = _never_resets_counters(install, "ops/gemm_op_a16w16.py")
+    flydsl_is_unfixed = _never_resets_counters(install, "ops/flydsl/gemm_kernels.py")
+    assembly_hangs = k.has("bf16gemm.*_clean") & assembly_is_unfixed
+    flydsl_hangs = k.has(r"^flydsl_gemm\d") & flydsl_is_unfixed
     yield (
         "it splits K with counters that this AITER never resets, which can hang a graph's replay",
         (split_k == 1) | ~(assembly_hangs | flydsl_hangs),
@@ -76,33 +90,49 @@ def gemm_rules(
 
 
 def gemm_search_rules(k: KernelColumns, split_k: Any, p: Gemm, device: Device) -> Rules:
-    """Yields the extra rules by which AITER's own tuners prune their search.
+    """Yields the extra rules by which AITER's own tuners prune their search, with their numbers.
 
-    They apply only to our search. A row that breaks them still runs.
+    The rules only narrow our search. A row that breaks one of them still runs.
     """
-    tile_m, tile_n, tile_k = k.tile.T
-    tiles = _tiles(k, p)
-    spare_cus = device.cu_num // tiles
-    cktile_splits = np.minimum(spare_cus, (2 * p.K - 1) // tile_k)
-    most_splits = np.select(
+    is_split_tried = (split_k == 1) | (split_k <= _most_splits_tried(k, split_k, p, device))
+    yield "AITER's tuner tries no such split", is_split_tried
+    yield "AITER's tuner tries no such tile for this shape", _is_tile_tried(k, p)
+
+
+def _most_splits_tried(k: KernelColumns, split_k: Any, p: Gemm, device: Device) -> Any:
+    """Returns the largest split that AITER's tuner tries, or `split_k` where it sets no limit."""
+    _, _, tile_k = k.tile.T
+    tiles = _output_tiles(k, p)
+    cus_per_tile = device.cu_num // tiles
+    for_16_bit_assembly = np.where(tiles < device.cu_num, cus_per_tile, 4)
+    for_8_bit_assembly = 8
+    for_cktile = np.minimum(cus_per_tile, (2 * p.K - 1) // tile_k)
+    return np.select(
         [k.has("bf16gemm"), k.has("I8gemm|fp8gemm"), k.generator == "cktile"],
-        [np.where(tiles < device.cu_num, spare_cus, 4), 8, cktile_splits],
+        [for_16_bit_assembly, for_8_bit_assembly, for_cktile],
         default=split_k,
     )
-    yield "AITER's tuner tries no such split", (split_k == 1) | (split_k <= most_splits)
 
-    fits_rows = tile_m <= max(p.M, 16)
-    step = 16 if p.M <= 256 else 32 if p.M <= 1024 else 64 if p.M <= 4096 else 128
-    fills_device = tiles >= np.clip(p.N // 64, 4, 16)
-    lowest_tile = 64 if p.M >= 8192 else 32 if p.M >= 4096 else 16
-    is_sliver = (tile_m == 16) & ((tile_n == 512) | ((tile_n <= 128) & (p.M >= 2048)))
-    covers_rows = (ceil_div(p.M, step) * step % tile_m == 0) & (tile_m >= lowest_tile)
-    suits_shape = np.select(
-        [k.has(r"^flydsl_gemm\d"), k.has("^flydsl_bpreshuf(?!.*_8w_)")],
-        [fits_rows, covers_rows & fills_device & ~is_sliver],
-        default=True,
-    )
-    yield "AITER's tuner tries no such tile for this shape", suits_shape
+
+def _is_tile_tried(k: KernelColumns, p: Gemm) -> Any:
+    """Returns whether AITER's tuner tries each kernel's tile. It prunes only FlyDSL's tiles."""
+    tile_m, tile_n, _ = k.tile.T
+    is_16_bit = k.has(r"^flydsl_gemm\d")
+    suits_16_bit = tile_m <= max(p.M, 16)
+
+    is_preshuffled = k.has("^flydsl_bpreshuf(?!.*_8w_)")  # the eight-wave kernels are not pruned
+    if p.M >= 8192:
+        least_tile_m = 64
+    elif p.M >= 4096:
+        least_tile_m = 32
+    else:
+        least_tile_m = 16
+    suits_m = (fine_bucket(p.M) % tile_m == 0) & (tile_m >= least_tile_m)
+    has_enough_tiles = _output_tiles(k, p) >= np.clip(p.N // 64, 4, 16)
+    is_too_thin = (tile_m == 16) & ((tile_n == 512) | ((tile_n <= 128) & (p.M >= 2048)))
+    suits_preshuffled = suits_m & has_enough_tiles & ~is_too_thin
+
+    return np.select([is_16_bit, is_preshuffled], [suits_16_bit, suits_preshuffled], default=True)
 
 
 def _assembly_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
@@ -111,13 +141,15 @@ def _assembly_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
     gives_bf16 = ~k.has("outf32") & (p.out_dtype == "bf16")
     gives_type = gives_bf16 | (is_16_bit & (p.out_dtype == "fp32"))
     yield f"it cannot give {p.out_dtype}", gives_type
+    # The fp4 kernels can write a partial tile along N, except for the 128x512 kernel.
     masks_columns = is_fp4 & ~((tile_m == 128) & (tile_n == 512))
     yield "N is not a multiple of its tile", masks_columns | (p.N % tile_n == 0)
     yield "K is not a multiple of its step", p.K % np.where(is_8_bit, 128, 64) == 0
-    share_of_k = ceil_div(ceil_div(p.K, split_k), 128) * 128
-    yield "its last split would be empty", ~is_8_bit | (ceil_div(p.K, share_of_k) == split_k)
+    # An 8-bit kernel rounds each split up to 128, so K = 512 in 3 splits gives 256, 256 and 0.
+    k_per_split = ceil_div(ceil_div(p.K, split_k), 128) * 128
+    yield "its last split would be empty", ~is_8_bit | (ceil_div(p.K, k_per_split) == split_k)
     yield "K is not a multiple of the split", ~is_fp4 | (p.K % split_k == 0)
-    has_counters = ~is_16_bit | (_tiles(k, p) <= ASSEMBLY_COUNTERS)
+    has_counters = ~is_16_bit | (_output_tiles(k, p) <= ASSEMBLY_COUNTERS)
     yield "it has too few counters to split so many tiles", (split_k == 1) | has_counters
 
 
@@ -127,9 +159,11 @@ def _flydsl_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
     yield "N is not a multiple of its tile", p.N % np.where(has_8_waves, 16, tile_n) == 0
     yield "K is not a multiple of its step", p.K % (tile_k * split_k) == 0
     yield "K is too short for its pipeline", ~has_8_waves | (2 * tile_k <= p.K)
-    is_addressable = max(2 * p.M * p.N, p.M * p.K, p.N * p.K) < 2**31 - 1
+    # The eight-wave kernels have 1-byte inputs and a 2-byte output.
+    largest_tensor_bytes = max(2 * p.M * p.N, p.M * p.K, p.N * p.K)
+    is_addressable = largest_tensor_bytes < 2**31 - 1
     yield "a tensor is 2 GiB or more", ~has_8_waves | is_addressable
-    has_counters = _tiles(k, p) <= FLYDSL_COUNTERS
+    has_counters = _output_tiles(k, p) <= FLYDSL_COUNTERS
     yield "it has too few counters to split so many tiles", (split_k == 1) | has_counters
     # From September 2026, the name of a 16-bit kernel fixes its bias and the type of its result.
     is_named_for_layer = k.has(rf"_{p.out_dtype}_t\w+_bias{int(p.bias)}_")
@@ -142,38 +176,51 @@ def _opus_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
     yield "it needs whole tiles, and a row also serves smaller M", ~k.has("nooob|mono|persistent")
     yield "it cannot give fp16", p.out_dtype != "fp16"
     yield "it would drop the bias", not p.bias
+    # "bf16ws" marks a kernel that stores its partial sums in a bf16 workspace.
     needs_whole_tiles = k.has("a8w8|bf16ws")
     yield "N is not a multiple of its tile", p.N % np.where(needs_whole_tiles, tile_n, 16) == 0
     yield "it cannot add up this N", ~k.has("bf16ws") | (p.N in OPUS_BF16_WORKSPACE_WIDTHS)
     # The waves of a "wkc" kernel take turns along K.
-    waves_along_k = np.where(k.has("_wkc_"), k.number(r"_(\d+)x\d+x\d+x\d+_") // 64, 1)
+    threads = k.number(r"_(\d+)x\d+x\d+x\d+_")
+    waves_along_k = np.where(k.has("_wkc_"), threads // 64, 1)
     yield "K is not a multiple of its step", p.K % (tile_k * np.maximum(waves_along_k, 1)) == 0
     steps = p.K // tile_k
     steps_of_split = ceil_div(steps, split_k)
     steps_of_last = steps - (split_k - 1) * steps_of_split
     are_even = (steps_of_split % 2 == 0) & (steps_of_last % 2 == 0) & (steps_of_last >= 2)
     yield "a split would not get an even count of K steps", k.has("a8w8") | are_even
-    lds_bytes = OPUS_LDS_BYTES // np.where(k.has("wgpcu1"), 1, 2)
-    prefetched = lds_bytes // (2 * (tile_m + tile_n) * tile_k)
+    # A split-K kernel prefetches as many K steps as fit its share of LDS, at 2 bytes an element.
+    blocks_per_cu = np.where(k.has("wgpcu1"), 1, 2)
+    step_bytes = 2 * (tile_m + tile_n) * tile_k
+    prefetched = OPUS_LDS_BYTES // blocks_per_cu // step_bytes
     yield "K is too short for its pipeline", ~k.has("splitk") | (split_k * prefetched <= steps)
-    blocks = _tiles(k, p) * split_k
+    blocks = _output_tiles(k, p) * split_k
     yield "it would launch too many blocks", ~k.has("splitk") | (blocks <= OPUS_SPLIT_BLOCKS)
-    sums_bytes = 4 * blocks * tile_m * tile_n
-    yield "a tensor is 4 GiB or more", np.maximum(sums_bytes, 2 * max(p.M, p.N) * p.K) < 2**32
+    partial_sums_bytes = 4 * blocks * tile_m * tile_n
+    largest_input_bytes = 2 * max(p.M, p.N) * p.K
+    yield "a tensor is 4 GiB or more", np.maximum(partial_sums_bytes, largest_input_bytes) < 2**32
 
 
-def _is_skinny(p: Gemm, device: Device) -> bool:
-    """Whether the rows of x fit the skinny kernel's LDS, and its columns fit the GPU's CUs."""
-    longest_k = 9216 if p.M <= 4 else 5120 if p.M <= 8 else 256 if p.M <= 16 else 0
+def _fits_skinny_kernel(p: Gemm, device: Device) -> bool:
+    """Whether AITER's kernel for M <= 16 takes the shape: x must fit in LDS, and N fit the CUs."""
+    if p.M <= 4:
+        longest_k = 9216
+    elif p.M <= 8:
+        longest_k = 5120
+    elif p.M <= 16:
+        longest_k = 256
+    else:
+        return False
     widest_n = device.cu_num * (2 if p.M == 1 else 1)
     return p.K % 8 == 0 and longest_k >= p.K and widest_n >= p.N
 
 
-def _keeps_counters(install: Install | None, file: str) -> bool:
+def _never_resets_counters(install: Install | None, file: str) -> bool:
     """Whether this file of AITER's zeroes its split-K counters only once, outside any graph.
 
-    A replay then starts from whatever the counters hold, and its waves can wait for ever (AITER's
-    issue 4920 and pull request 4715). Each published fix asks whether a graph is being captured.
+    A graph's replay then starts from whatever the counters hold, and the kernel's waves can wait
+    for ever (AITER's issue 4920 and pull request 4715). Every published fix calls
+    `is_current_stream_capturing`, so we take that name as the sign of a fix.
     """
     return not install or "is_current_stream_capturing" not in install.source(file)
 
@@ -190,8 +237,12 @@ def layer_rules(layer: MoeKernels, split_k: int, p: Moe) -> Rules:
 
 
 def one_stage_rules(k: KernelColumns, flat: Any, p: Moe) -> Rules:
-    """Yields the limits of the assembly kernels that run a whole layer."""
-    yield "the layer is not a multiple of its tile", p.inter_dim % k.tile[:, 1] == 0
+    """Yields the limits of the assembly kernels that run a whole layer.
+
+    `flat` is non-zero for each kernel that routes the tokens itself, without AITER's sort.
+    """
+    _, tile_n, _ = k.tile.T
+    yield "the layer is not a multiple of its tile", p.inter_dim % tile_n == 0
     yield "it is for another activation", _suits_activation(k, p)
     yield "it would drop the experts' bias", not _needs_bias(p)
     yield "it cannot give fp16", ~k.has("blockscale") | (p.out_dtype == "bf16")
@@ -201,11 +252,11 @@ def one_stage_rules(k: KernelColumns, flat: Any, p: Moe) -> Rules:
 def stage_rules(k: KernelColumns, stage: int, p: Moe) -> Rules:
     """Yields the limits of the kernels for stage 1 or stage 2 of a layer."""
     _, tile_n, tile_k = k.tile.T
-    width, depth = (p.inter_dim, p.model_dim) if stage == 1 else (p.model_dim, p.inter_dim)
+    gemm_n, gemm_k = (p.inter_dim, p.model_dim) if stage == 1 else (p.model_dim, p.inter_dim)
     needs_whole_steps = np.isin(k.generator, ("moe_ck2stages", "flydsl_moe2_layout"))
     needs_whole_tiles = needs_whole_steps | (k.generator == "fmoe_stage1")
-    yield "the layer is not a multiple of its tile", ~needs_whole_tiles | (width % tile_n == 0)
-    yield "the layer is not a multiple of its step", ~needs_whole_steps | (depth % tile_k == 0)
+    yield "the layer is not a multiple of its tile", ~needs_whole_tiles | (gemm_n % tile_n == 0)
+    yield "the layer is not a multiple of its step", ~needs_whole_steps | (gemm_k % tile_k == 0)
     yield "it is for another activation", _suits_activation(k, p)
     yield "it has no GELU", ~k.has("^(flydsl|opus)") | ("gelu" not in p.activation)
     adds_bias = k.has("^(flydsl_moe[12]_a|opus_moe1)|cktile") & p.scheme.has_mxfp4_weights
@@ -217,10 +268,10 @@ def stage_rules(k: KernelColumns, stage: int, p: Moe) -> Rules:
 
 def _flydsl_first_stage_rules(k: KernelColumns, p: Moe) -> Rules:
     _, tile_n, tile_k = k.tile.T
-    yield (
-        "it reads the gate in another layout than a server's",
-        k.has("_gui") == interleaves_gate(p),
-    )
+    # In these names, `_gui` means gate and up rows interleaved, `_kb2` means two splits of K,
+    # `_kw2` means two waves along K, and a final `_fp4` or `_fp8` means a quantised result.
+    has_servers_layout = k.has("_gui") == interleaves_gate(p)
+    yield "it reads the gate in another layout than a server's", has_servers_layout
     splits, waves_along_k = k.number(r"_kb(\d+)"), k.number(r"_kw(\d+)")
     step = splits * waves_along_k * tile_k
     yield "the layer is not a multiple of its step", p.model_dim % step == 0
@@ -228,7 +279,8 @@ def _flydsl_first_stage_rules(k: KernelColumns, p: Moe) -> Rules:
     if p.weight_dtype == "int4":
         yield "a split is too short", (splits == 1) | ((steps >= 4) & (steps % 2 == 0))
     elif p.dtype == "bf16":
-        yield "a wave would get under 16 columns", tile_n // np.maximum(4 // waves_along_k, 1) >= 16
+        waves_along_n = np.maximum(4 // waves_along_k, 1)  # a block has four waves
+        yield "a wave would get under 16 columns", tile_n // waves_along_n >= 16
     else:
         yield "a split stage must quantise its result", (splits == 1) | k.has("_fp[48]$")
 
@@ -236,6 +288,7 @@ def _flydsl_first_stage_rules(k: KernelColumns, p: Moe) -> Rules:
 def _flydsl_second_stage_rules(k: KernelColumns, p: Moe) -> Rules:
     _, tile_n, tile_k = k.tile.T
     if p.dtype == "bf16":
+        # `_sbm64` marks a kernel that takes rows sorted in blocks of 64, taller than its tile.
         yield "it cannot take 16-bit rows in a taller sort", ~k.has("_sbm")
         yield "the layer is not a multiple of its step", p.inter_dim % tile_k == 0
     if p.weight_dtype == "int4":
@@ -247,7 +300,9 @@ def _flydsl_second_stage_rules(k: KernelColumns, p: Moe) -> Rules:
 def can_pair(first: AiterKernel, second: AiterKernel) -> bool:
     """Whether the second stage reads the layout that the first one writes.
 
-    A "layout" stage reads sorted and quantised rows, which FlyDSL writes only without a split.
+    A second stage with `_layout` in its name reads rows that are already sorted and quantised.
+    A FlyDSL first stage writes such rows only if it quantises (`_fp4` or `_fp8`) and does not split
+    K (no `_kb`).
     """
     if not second.generator.endswith("_layout") or first.generator != "flydsl_moe1":
         return True
@@ -262,7 +317,7 @@ def stage_splits(first: AiterKernel, p: Moe) -> list[int]:
 
 
 def _suits_activation(k: KernelColumns, p: Moe) -> Any:
-    """Returns which kernels can run the activation. A name with no activation means any."""
+    """Returns which kernels can run the activation. A kernel whose name has none can run any."""
     return ~k.has("_(silu|gelu|swiglu)_") | k.has(f"_{p.activation}_")
 
 
@@ -275,11 +330,12 @@ def _needs_bias(p: Moe) -> bool:
     return p.bias or (p.activation == "swiglu" and p.scheme.has_mxfp4_weights)
 
 
-def _tiles(k: KernelColumns, p: Gemm) -> Any:
-    return ceil_div(p.M, k.tile[:, 0]) * ceil_div(p.N, k.tile[:, 1])
+def _output_tiles(k: KernelColumns, p: Gemm) -> Any:
+    tile_m, tile_n, _ = k.tile.T
+    return ceil_div(p.M, tile_m) * ceil_div(p.N, tile_n)
 
 
 def _only_for(is_subject: Any, rules: Rules) -> Rules:
     """Applies `rules` only to the kernels for which `is_subject` is true. The others pass."""
-    for cause, holds in rules:
-        yield cause, ~is_subject | holds
+    for cause, passes in rules:
+        yield cause, ~is_subject | passes

@@ -1,4 +1,13 @@
-"""Parses the lines and keys of AITER's lookups, as old and current releases write them."""
+"""Parses the lines in which AITER logs a table lookup, and returns the shape that it looked up.
+
+Old and current releases word these lines differently. Shortened, they look like this:
+
+    shape is M:7, N:4096, K:7168, not found tuned config in /tmp/a8w8_blockscale_tuned_gemm.csv
+    [fused_moe] using 2stage default for (304, 16, 7168, 256, 256, 8, 'ActivationType.Silu', ...)
+
+`shapes/logs.py` scans a server's log with `LINE_FORMATS`. `shapes/recordings.py` passes the lookups
+that `tune record` captured to `gemm_of_key` and `moe_of_line`.
+"""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +24,7 @@ from tuner.ops.log_lines import PLACE, LineFormat
 from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 
-_FIELD = re.compile(r"(\w+)[:=]'?([\w.]+)")
+_NAME_AND_VALUE = re.compile(r"(\w+)[:=]'?([\w.]+)")
 _MOE_DEVICE = re.compile(rb" for \((?:'(gfx\w+)', )?(\d{1,4})(?:, \d+){5}, ")
 # The empty group stands for `gfx`, which GEMM lines lack, so that both patterns give pairs.
 _GEMM_DEVICE = re.compile(rb"cu_num = ()(\d{1,4}) ")
@@ -23,16 +32,16 @@ _GEMM_DEVICE = re.compile(rb"cu_num = ()(\d{1,4}) ")
 
 def gpus_in(text: bytes) -> set[tuple[str, int]]:
     """Returns each architecture and CU count that the lines name. Older lines give no `gfx`."""
-    found = {*_MOE_DEVICE.findall(text), *_GEMM_DEVICE.findall(text)}
-    return {(gfx.decode(), int(count)) for gfx, count in found}
+    matches = {*_MOE_DEVICE.findall(text), *_GEMM_DEVICE.findall(text)}
+    return {(gfx.decode(), int(count)) for gfx, count in matches}
 
 
 def moe_of_line(line: str) -> Moe:
     """Returns the MoE problem that `fused_moe` looked up, given its log line."""
-    found = MOE_LINE.pattern.search(line.encode())
-    if not found:
+    match = MOE_LINE.pattern.search(line.encode())
+    if not match:
         raise TuneError("this AITER does not log the key of its MoE lookup")
-    moe = _moe(b"".join(found.groups()).decode(), {})
+    moe = _parse_moe(b"".join(match.groups()).decode(), {})
     assert isinstance(moe, Moe)
     return moe
 
@@ -46,11 +55,7 @@ def gemm_of_key(module: str, function: str, key: Mapping[str, Any], out_dtype: s
         key: The lookup's arguments, by name.
         out_dtype: torch's name for the result's type. Only the bf16 table's key has it.
     """
-    of_module = [format for format in formats.FORMATS if format.op.module == module]
-    named = [f for f in of_module if function in (f.op.function, f"{f.op.function}_CK")]
-    by_table = _format_of_table(str(key.get("tuned_file", "")), {})
-    # The calling function decides the format, or else the table's name, or else the module.
-    format = next(iter(named), by_table or (of_module[0] if len(of_module) == 1 else None))
+    format = _format_of_call(module, function, str(key.get("tuned_file", "")))
     if not format:
         raise TuneError("it reads a table of AITER's that tune does not know")
     cells = {name.replace("otype", "outdtype"): str(value) for name, value in key.items()}
@@ -61,16 +66,29 @@ def gemm_of_key(module: str, function: str, key: Mapping[str, Any], out_dtype: s
     return replace(gemm, out_dtype=dtypes.SPELLINGS.get(out_dtype, gemm.out_dtype))
 
 
-def _gemm(text: str, flags: Mapping[str, str]) -> Problem:
-    # Ranks share a stream, so another line may begin inside this one.
+def _format_of_call(module: str, function: str, tuned_file: str) -> Format | None:
+    """Returns the table that a lookup reads, going by its caller, its file, or else its module."""
+    module_formats = [format for format in formats.FORMATS if format.op.module == module]
+    for format in module_formats:
+        if function in (format.op.function, f"{format.op.function}_CK"):
+            return format
+    if by_file := _format_of_table(tuned_file, {}):
+        return by_file
+    return module_formats[0] if len(module_formats) == 1 else None
+
+
+def _parse_gemm(text: str, flags: Mapping[str, str]) -> Problem:
+    """Returns a GEMM line's problem. The user's `flags` supply the types that a line omits."""
+    # The server's ranks write to one stream, so another rank's line may begin inside this line.
     text = re.split(r"shape (?:is )?[BM]:", text)[0]
-    cells = dict(_FIELD.findall(text))
+    cells = dict(_NAME_AND_VALUE.findall(text))
     if "otype" in cells:
         cells["outdtype"] = cells["otype"]
+    # Old releases write only `CKGEMM` or `ASMGEMM` in place of the table's file name.
     table = re.search(r"[^\s/]+\.csv|CKGEMM|ASMGEMM", text)
     if table and (purpose := formats.other_table(table[0])):
         raise TuneError(f"{table[0]} is AITER's table for {purpose}, which tune does not tune")
-    format = _format(text, cells)
+    format = _format_of_line(text, cells)
     if format in (formats.ROWWISE, formats.PRESHUFFLE) and flags.get("dtype") in ("int8", "fp8"):
         cells.setdefault("q_dtype_w", flags["dtype"])  # old releases do not log it
     if format:
@@ -82,17 +100,16 @@ def _gemm(text: str, flags: Mapping[str, str]) -> Problem:
             f"'{table[0]}' does not tell which family AITER looked in; "
             "name it with --dtype, --scale and --preshuffle"
         )
-    return Gemm.from_cells(
-        {**flags, **cells, "dtype": cells.get("q_dtype_w", flags["dtype"])}, PLACE
-    )
+    dtype = cells.get("q_dtype_w", flags["dtype"])
+    return Gemm.from_cells({**flags, **cells, "dtype": dtype}, PLACE)
 
 
-def _format(text: str, cells: Mapping[str, str]) -> Format | None:
+def _format_of_line(text: str, cells: Mapping[str, str]) -> Format | None:
     if "B" in cells:
         return formats.BF16_BATCHED if "dtype is bf16" in text else formats.BATCHED
     if "CKGEMM or asmGEMM" in text:
         return formats.A4W4
-    if "/aiter/configs/tuned_gemm.csv" in text:  # the default of 0.1.7
+    if "/aiter/configs/tuned_gemm.csv" in text:  # the bf16 table's name in AITER 0.1.7
         return formats.BF16
     table = re.search(r"\S+\.csv", text)
     return _format_of_table(table[0], cells) if table else None
@@ -105,30 +122,37 @@ def _format_of_table(path: str, cells: Mapping[str, str]) -> Format | None:
     return formats.format_for(path, cells) or renamed
 
 
-def _moe(text: str, _: Mapping[str, str]) -> Problem:
-    # int4 weights are packed eight to a word.
+def _parse_moe(text: str, _: Mapping[str, str]) -> Problem:
+    """Returns the problem of a MoE line's key, whose values come in the table's column order."""
+    # AITER logs int4 weights as uint32, because it packs eight of them into a word.
     key = [word.strip("' ").replace("torch.uint32", "torch.int4") for word in text.split(",")]
     return formats.MOE.problem(dict(zip(formats.MOE.shape_columns, key, strict=False)), PLACE)
 
 
-def _gemm_line(marker: bytes, table: bytes) -> LineFormat:
-    """Returns a GEMM line's format. Its lookahead lets a line that starts inside it match too."""
-    shape = rb"shape (?:is )?((?:B:\d+, )?M:)(\d{1,9})"
-    return LineFormat(marker, re.compile(shape + rb"(?=(, N:.{0,400}" + table + rb"))"), _gemm)
+def _gemm_line_format(marker: bytes, table: bytes) -> LineFormat:
+    """Returns the format of the GEMM lines that contain `marker` and end with the pattern `table`.
+
+    The pattern's three groups are the text before M, M itself, and the text after M.
+    """
+    before_m_and_m = rb"shape (?:is )?((?:B:\d+, )?M:)(\d{1,9})"
+    # A lookahead consumes no text, so another rank's line that starts in this text still matches.
+    after_m = rb"(?=(, N:.{0,400}" + table + rb"))"
+    return LineFormat(marker, re.compile(before_m_and_m + after_m), _parse_gemm)
 
 
 GEMM_LINES = (
-    _gemm_line(b".csv", rb"\.csv"),
-    _gemm_line(b"in CKGEMM", rb"in CKGEMM(?: or asmGEMM)?"),
-    _gemm_line(b"in ASMGEMM", rb"in ASMGEMM"),
+    _gemm_line_format(b".csv", rb"\.csv"),
+    _gemm_line_format(b"in CKGEMM", rb"in CKGEMM(?: or asmGEMM)?"),
+    _gemm_line_format(b"in ASMGEMM", rb"in ASMGEMM"),
 )
 MOE_LINE = LineFormat(
     b"[fused_moe] using",
     re.compile(
-        # The key starts with the GPU in later releases. Five sizes come before the activation.
+        # Later releases start the key with the GPU, which is skipped. The three groups are an empty
+        # text, the token count, and the rest of the key: four sizes, the activation and the types.
         rb"\[fused_moe\] using .{0,600} for \((?:'gfx\w+', )?(?:\d+, )?"
         rb"()(\d{1,9})((?:, \d+){4}, [^\d)][^)]{0,400})\)"
     ),
-    _moe,
+    _parse_moe,
 )
 LINE_FORMATS = (*GEMM_LINES, MOE_LINE)

@@ -1,13 +1,14 @@
-"""Defines records for AITER's own kernels, and the names under which our tables store them.
+"""Defines records for the kernels that AITER ships, and the names under which we store them.
 
-A candidate's `kernel` packs the columns of an AITER row that choose the kernel into one string:
+A row of AITER's chooses its kernel with several columns, but our `Candidate` has only one string,
+`kernel`. So we pack the columns into that string:
 
     asm:_ZN5aiter24bf16gemm_bf16_tn_256x256E    a GEMM kernel, as `libtype:name`
     m32:FIRST+SECOND                            two MoE stages, with a `block_m` of 32
     m32,nt:FIRST+SECOND                         the same, with `nt` = 1
     m16,xbf16,flat2:KERNEL                      one MoE kernel, with `xbf16` = 1 and `flat` = 2
 
-Only this module reads or writes that spelling. All other code works with the records.
+`parse_gemm` and `parse_moe` unpack the string into a record, and a record's `candidate` packs it.
 """
 
 import functools
@@ -31,13 +32,15 @@ _MOE_TEXT = re.compile(
     r":(?P<stages>\w{1,300}(?:\+\w{1,300})?)",
     re.ASCII,
 )
-# The first pattern that matches gives M, N and K. CK and opus spell the thread count before them.
+# The first pattern that matches a kernel's name gives the M, N and K of its tile. An empty group
+# is a side that the name omits.
 _TILE_PATTERNS = (
+    # CK and opus put the thread count first, as in `_256x32x64x128_`.
     r"^(?:moe_ck2stages_gemm\d|opus_gemm\w*?|a\dw\d\w*?(?:_1x128x128)?)_\d+x(\d+)x(\d+)x(\d+)_",
-    r"^flydsl_hgemm_\w+?_t(\d+)x(\d+)x(\d+)x\d+_",
-    r"_t?(\d\d+)x(\d+)x(\d+)(?:_|$)",
-    r"_t?(\d+)x(\d+)()(?:_|E$)",
-    r"_bm(\d+)()()$",
+    r"^flydsl_hgemm_\w+?_t(\d+)x(\d+)x(\d+)x\d+_",  # `_t32x64x128x2_`
+    r"_t?(\d\d+)x(\d+)x(\d+)(?:_|$)",  # `_t32x64x128`
+    r"_t?(\d+)x(\d+)()(?:_|E$)",  # `_256x256E`, as in the assembly kernels
+    r"_bm(\d+)()()$",  # `_bm32`
 )
 _MOE_GENERATOR = re.compile(
     r"flydsl_moe2_layout|opus_moe2_layout|(?:flydsl|opus)_moe\d|flydsl_mxmoe_g\d|moe_ck2stages"
@@ -49,7 +52,11 @@ class AiterKernel(NamedTuple):
     """One GEMM kernel or MoE stage of AITER's."""
 
     generator: str
-    """The `libtype` of a GEMM kernel, or the part of a MoE kernel's name that says who wrote it."""
+    """Where the kernel comes from.
+
+    For a GEMM, this is the row's `libtype`, such as `asm`. A MoE row has no `libtype`, so there it
+    is the part of the name that `_MOE_GENERATOR` finds, such as `moe_ck2stages` or `flydsl_moe1`.
+    """
     name: str
     """The kernel's name in AITER's tables."""
     tile: tuple[int, int, int]
@@ -57,7 +64,10 @@ class AiterKernel(NamedTuple):
 
     @property
     def block_m(self) -> int:
-        """The row count to which a MoE stage needs each expert's rows padded."""
+        """The multiple to which a MoE stage needs each expert's rows padded.
+
+        It is the tile's M, unless the name gives another "sort block M", as in `_sbm64`.
+        """
         sorted_by = re.search(r"_sbm(\d+)", self.name)
         return int(sorted_by[1]) if sorted_by else self.tile[0]
 
@@ -77,9 +87,9 @@ class MoeKernels(NamedTuple):
     block_m: int
     stages: tuple[AiterKernel, ...]
     xbf16: bool = False
-    """Whether the one kernel takes 16-bit activations and quantises them itself."""
+    """Whether a one-stage kernel takes 16-bit activations and quantises them itself."""
     flat: int = 0
-    """Non-zero if the one kernel routes the tokens itself, so that AITER does not sort them."""
+    """Non-zero if a one-stage kernel routes the tokens itself, so that AITER does not sort them."""
     nt: bool = False
     """Whether the CK stages load their weights past the cache, with non-temporal loads."""
 
@@ -101,32 +111,37 @@ class MoeKernels(NamedTuple):
 
 @functools.cache
 def gemm_kernel(libtype: str, name: str) -> AiterKernel:
-    return AiterKernel(libtype, name, _tile(name))
+    return AiterKernel(libtype, name, _tile_in_name(name))
 
 
 @functools.cache
 def moe_kernel(name: str) -> AiterKernel:
     generator = _MOE_GENERATOR.search(name)
-    return AiterKernel(generator[0] if generator else name, name, _tile(name))
+    return AiterKernel(generator[0] if generator else name, name, _tile_in_name(name))
 
 
 def parse_gemm(text: str) -> AiterKernel | None:
-    """Returns the record for a candidate's `kernel`, or None if that is no GEMM of AITER's."""
-    found = _GEMM_TEXT.fullmatch(text)
-    return gemm_kernel(found["libtype"], found["name"]) if found else None
+    """Parses a candidate's `kernel`, or returns None if it does not name an AITER GEMM kernel."""
+    match = _GEMM_TEXT.fullmatch(text)
+    return gemm_kernel(match["libtype"], match["name"]) if match else None
 
 
 def parse_moe(text: str) -> MoeKernels | None:
-    """Returns the record for a candidate's `kernel`, or None if that is no MoE of AITER's."""
-    if not (found := _MOE_TEXT.fullmatch(text)):
+    """Parses a candidate's `kernel`, or returns None if it does not name AITER's MoE kernels."""
+    match = _MOE_TEXT.fullmatch(text)
+    if not match:
         return None
-    stages = tuple(map(moe_kernel, found["stages"].split(STAGE_JOINER)))
-    options = bool(found["xbf16"]), int(found["flat"] or 0), bool(found["nt"])
-    return MoeKernels(int(found["block_m"]), stages, *options)
+    return MoeKernels(
+        block_m=int(match["block_m"]),
+        stages=tuple(moe_kernel(name) for name in match["stages"].split(STAGE_JOINER)),
+        xbf16=bool(match["xbf16"]),
+        flat=int(match["flat"] or 0),
+        nt=bool(match["nt"]),
+    )
 
 
 def kernels_of(candidate: Candidate) -> tuple[AiterKernel, ...]:
-    """Returns the kernels that a candidate launches. There are none if it is not AITER's own."""
+    """Returns the AITER kernels that a candidate launches, or () if it is from another backend."""
     if layer := parse_moe(candidate.kernel):
         return layer.stages
     kernel = parse_gemm(candidate.kernel)
@@ -136,28 +151,35 @@ def kernels_of(candidate: Candidate) -> tuple[AiterKernel, ...]:
 def candidate_of(row: Row) -> Candidate | None:
     """Returns the candidate for a row that was imported from one of AITER's tables.
 
-    It returns None for a classic CK GEMM, since our own families build those kernels.
+    Returns None for a GEMM row with the libtype `ck`, because our CK backend builds those kernels.
     """
     if not isinstance(row.problem, Moe):
         kernel = parse_gemm(f"{row['backend']}:{row['kernelName']}")
         return kernel.candidate(row.candidate.split_k) if kernel else None
-    if not (layer := parse_moe(f"m{row['block_m']}:{row['kernelName']}")):
+    layer = parse_moe(f"m{row['block_m']}:{row['kernelName']}")
+    if not layer:
         return None
     if row["run_1stage"] == "1":
         flat = int(row["flat"]) if row["flat"] in ("1", "2") else 0
-        layer = MoeKernels(layer.block_m, layer.stages[:1], row["xbf16"] == "1", flat)
+        layer = MoeKernels(layer.block_m, layer.stages[:1], xbf16=row["xbf16"] == "1", flat=flat)
     return layer.candidate(row.candidate.split_k)
 
 
 def interleaves_gate(p: Moe) -> bool:
     """Whether a server interleaves the rows of the gate and the up projection for such a layer."""
-    is_mixed = p.scheme.has_mxfp4_weights and not p.scheme.has_mxfp4_activations
-    is_16_bit_on_fp4 = is_mixed and p.activation != "situv2"
-    return p.is_microscaled and (p.dtype == "fp8" or is_16_bit_on_fp4)
+    if not p.is_microscaled:
+        return False
+    if p.dtype == "fp8":
+        return True
+    is_16_bit_on_mxfp4 = p.scheme.has_mxfp4_weights and not p.scheme.has_mxfp4_activations
+    return is_16_bit_on_mxfp4 and p.activation != "situv2"
 
 
 class KernelColumns:
-    """Many kernels at once, with a numpy array for each property that rules and ranking read."""
+    """Holds many kernels as numpy arrays, so that `limits.py` and `ranking.py` test all at once.
+
+    `generator` has a string for each kernel, and `tile` has a row of M, N and K for each kernel.
+    """
 
     def __init__(self, kernels: Sequence[AiterKernel]) -> None:
         self.kernels = list(kernels)
@@ -173,20 +195,20 @@ class KernelColumns:
     def _number(self, pattern: str) -> Any:
         """Returns the number that the pattern captures in each name, or 1 where it has none."""
         matches = (re.search(pattern, kernel.name) for kernel in self.kernels)
-        return np.array([_size(found[1]) if found else 1 for found in matches], np.int64)
+        return np.array([_clamped(match[1]) if match else 1 for match in matches], np.int64)
 
 
-def _tile(name: str) -> tuple[int, int, int]:
+def _tile_in_name(name: str) -> tuple[int, int, int]:
     for pattern in _TILE_PATTERNS:
-        if found := re.search(pattern, name):
-            m, n, k = map(_size, found.groups())
+        if match := re.search(pattern, name):
+            m, n, k = map(_clamped, match.groups())
             return m, n, k
     return 1, 1, 1
 
 
-def _size(digits: str) -> int:
+def _clamped(digits: str) -> int:
     """Parses a number from a name, and clamps it to 1..2**20 so that it is safe to divide by.
 
-    A hand-edited table may hold any number.
+    The name may come from a hand-edited table, which can hold any number.
     """
     return min(max(int(digits or 1), 1), 2**20)

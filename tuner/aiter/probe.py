@@ -1,7 +1,10 @@
-"""Asks AITER's own Python how it loads a table and names a module, without torch or a GPU.
+"""Runs single files of AITER's Python to learn two things, without torch or a GPU.
 
-One AITER source file is run at a time. The file's imports are mocks, except for the standard
-library and pandas. Neither the file nor the mocks enter `sys.modules`.
+`why_loader_fails` tests whether a release that we have not seen can load a table that we export.
+`moe_module` asks which compiled module holds the CK kernels of a MoE layer.
+
+A file's imports get mocks, except for the standard library and pandas. Neither the file nor the
+mocks enter `sys.modules`.
 """
 
 import builtins
@@ -26,19 +29,23 @@ from tuner.tables.row import TAG
 MOE_MODULES = "module_moe_ck2stages"
 """The prefix of every CK MoE module's name. It is also their key in `optCompilerConfig.json`."""
 _AITER_DTYPES = {"int8": "i8", "fp4": "fp4x2"}
-"""The types for which `aiter.dtypes` has another name than we have."""
+"""Maps our name for a type to its name in `aiter.dtypes`, where the two differ."""
 _ANY_SIZE = 16
 
 
 def why_loader_fails(
     root: Path, format: Format, columns: Sequence[str], key: Sequence[str]
 ) -> str | None:
-    """Returns why AITER's loader does not take a table with these columns and this key, or None."""
+    """Returns why AITER cannot load a table with these `columns` and this `key`, or None.
+
+    This writes a table of one row, calls AITER's loader on it, and watches which columns the loader
+    passes to pandas' `set_index`. Those columns must be `key`.
+    """
     import pandas
 
     if format.variable not in read_text(root / "aiter/jit/core.py"):
         return f"this AITER does not read {format.variable}"
-    indexed: list[set[str]] = []
+    index_columns: list[set[str]] = []
 
     class Frame(pandas.DataFrame):
         """A table that records the columns by which AITER indexes it."""
@@ -48,29 +55,35 @@ def why_loader_fails(
             return Frame
 
         def set_index(self, keys: Any, *arguments: Any, **options: Any) -> Any:
-            indexed.append(set(keys))
+            index_columns.append(set(keys))
             return super().set_index(keys, *arguments, **options)
 
     def read_csv(file: str, **_: Any) -> Frame:
         return Frame(pandas.read_csv(file))
 
-    spy = _mock(**vars(pandas) | {"read_csv": read_csv})
-    names = format.op.lookups or format.op.loaders
+    spying_pandas = _mock(**vars(pandas))
+    spying_pandas.read_csv = read_csv
+    loader_names = format.op.lookups or format.op.loaders
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, format.file_name)
         table.write_text(tables.render([dict.fromkeys(columns, "1")], columns))
+        # Old releases import the table's path as a constant. New ones get it from `AITER_CONFIGS`.
         settings = {f"{format.variable}_FILE": str(table)}
         settings |= {"AITER_CONFIGS": _mock(**settings)}
         try:
-            members = _run_file(root / format.op.file, settings, {"pandas": spy})
-            if not (loader := next((members[name] for name in names if name in members), None)):
-                return f"this AITER's {format.op.file} has no {names[0]}"
-            _call_with_any_shape(loader, table)
+            file_globals = _run_file(root / format.op.file, settings, {"pandas": spying_pandas})
+            loaders = [file_globals[name] for name in loader_names if name in file_globals]
+            if not loaders:
+                return f"this AITER's {format.op.file} has no {loader_names[0]}"
+            _call_with_any_shape(loaders[0], table)
         except Exception as error:
-            # After the table is loaded, the rest of the function may well trip over a mock.
-            if not indexed:
+            # An error after `set_index` is harmless: the loader's later code may fail on a mock.
+            if not index_columns:
                 return f"AITER's loader of {format.file_name} raises {error!r}"
-    if indexed and (different := indexed[0] ^ (set(key) - {TAG})):
+    if not index_columns:
+        return None
+    expected = set(key) - {TAG}
+    if different := expected.symmetric_difference(index_columns[0]):
         return (
             f"AITER's loader of {format.file_name} has another key than we know: {min(different)}"
         )
@@ -80,7 +93,7 @@ def why_loader_fails(
 def moe_module(root: Path, layer: Moe, *, splits: bool = False) -> ModuleSpec:
     """Returns the module in which AITER looks for the CK kernels of a layer's type.
 
-    A first stage that splits K has a module of its own, which `splits` asks for.
+    The first stages that split K are in a separate module, which `splits=True` returns.
 
     Raises:
         TuneError: If this AITER does not name its modules in a way that we know.
@@ -89,18 +102,25 @@ def moe_module(root: Path, layer: Moe, *, splits: bool = False) -> ModuleSpec:
     # Only `act_type` and `q_type` are used below, and they are the same on every GPU.
     cells = formats.MOE.cells(layer, DEFAULT_TARGET.gfx)
     try:
-        members = _moe_ops(file, file.stat().st_mtime_ns)
-        types = [
-            members["torch"].int4 if name == "int4" else getattr(members["dtypes"], name)
-            for ours in (layer.dtype, layer.weight_dtype, layer.out_dtype)
-            for name in [_AITER_DTYPES.get(ours, ours)]
-        ]
-        weighted_stage, is_shuffled = 1 if layer.weight_first else 2, True
+        moe_ops = _moe_ops(file, file.stat().st_mtime_ns)
+        our_types = (layer.dtype, layer.weight_dtype, layer.out_dtype)
+        types = [_aiter_dtype(moe_ops, dtype) for dtype in our_types]
+        weighted_stage = 1 if layer.weight_first else 2
+        is_shuffled = True
         arguments = [*types, cells["act_type"], cells["q_type"], weighted_stage, is_shuffled]
-        name, commands = members["get_moe_stage_module"](*arguments, *([True] if splits else []))
+        if splits:  # a release without split-K stages lacks this last parameter
+            arguments.append(True)
+        name, commands = moe_ops["get_moe_stage_module"](*arguments)
     except Exception as error:
         raise TuneError(f"{file} names no CK module for this layer ({error!r})") from None
     return ModuleSpec(name, MOE_MODULES, list(commands), libtype="", picks_by_name=True)
+
+
+def _aiter_dtype(moe_ops: Mapping[str, Any], dtype: str) -> Any:
+    """Returns the mock by which the file with the globals `moe_ops` knows one of our types."""
+    if dtype == "int4":
+        return moe_ops["torch"].int4
+    return getattr(moe_ops["dtypes"], _AITER_DTYPES.get(dtype, dtype))
 
 
 @functools.cache
@@ -109,39 +129,46 @@ def _moe_ops(file: Path, _changed_ns: int) -> dict[str, Any]:
     return _run_file(file, {"AITER_CSRC_DIR": CSRC_MARK}, {})
 
 
-def _run_file(file: Path, names: Mapping[str, Any], modules: Mapping[str, Any]) -> dict[str, Any]:
+def _run_file(
+    file: Path, attributes: Mapping[str, Any], modules: Mapping[str, Any]
+) -> dict[str, Any]:
     """Runs a file with mocked imports, and returns its globals.
 
-    Each mock has `names` as its attributes. A module in `modules` is imported in place of a mock.
+    Every mock module gets `attributes`. An import of a name in `modules` gets that value instead.
     """
 
-    def keep_function(*_: Any, **__: Any) -> Callable[[Any], Any]:
+    def no_op_decorator(*_: Any, **__: Any) -> Callable[[Any], Any]:
         return lambda function: function
 
-    def importer(name: str, _globals: Any, _locals: Any, wanted: Any, level: int) -> Any:
+    def importer(name: str, _globals: Any, _locals: Any, fromlist: Any, level: int) -> Any:
         if not level and name.partition(".")[0] in sys.stdlib_module_names:
-            return builtins.__import__(name, fromlist=wanted)
-        return modules.get(name) or _mock(**names, torch_compile_guard=keep_function)
+            return builtins.__import__(name, fromlist=fromlist)
+        return modules.get(name) or _mock(**attributes, torch_compile_guard=no_op_decorator)
 
-    members = {
+    file_globals = {
         "__name__": __name__,
         "__file__": str(file),
         "__builtins__": vars(builtins) | {"__import__": importer, "print": _mock()},
     }
-    exec(compile(read_text(file), file, "exec"), members)
-    return members
+    exec(compile(read_text(file), file, "exec"), file_globals)
+    return file_globals
 
 
 def _mock(**members: Any) -> Any:
+    """Returns a `MagicMock` with the public `members` as its attributes."""
     from unittest.mock import MagicMock
 
-    return MagicMock(**{name: value for name, value in members.items() if name[:1] != "_"})
+    public = {name: value for name, value in members.items() if not name.startswith("_")}
+    return MagicMock(**public)
 
 
 def _call_with_any_shape(loader: Callable[..., Any], table: Path) -> None:
+    """Calls `loader` with `_ANY_SIZE` for each required parameter, to make it load `table`."""
     parameters = inspect.signature(loader).parameters
     arguments: dict[str, object] = {
-        name: _ANY_SIZE for name, found in parameters.items() if found.default is found.empty
+        name: _ANY_SIZE
+        for name, parameter in parameters.items()
+        if parameter.default is parameter.empty
     }
     if "tuned_file" in parameters:
         arguments["tuned_file"] = str(table)

@@ -1,8 +1,11 @@
-"""Orders AITER's own kernels by the votes of the rows that AITER ships.
+"""Orders the kernels that AITER ships by how likely they are to win a shape, for the search.
 
-Each shipped row near the shape votes for its winner, and gives a smaller vote to kernels with a
-similar tile and name. Shipped winners therefore come first, and similar kernels next. A score is a
-share of the votes and says nothing about time, so a race simply times the highest-scoring kernels.
+We have no cost model for these kernels, so the tuned rows that AITER ships vote on them. Each row
+votes for its kernel (a "winner"), and its vote shrinks with the distance from the row's shape to
+the shape that we rank for. A winner then passes a smaller vote to each kernel with a similar tile
+and name. Shipped winners therefore come first, and similar kernels next.
+
+A score is a share of the votes and says nothing about time. The search times the highest scores.
 """
 
 import functools
@@ -35,16 +38,19 @@ from tuner.ops.problem import Problem
 Scored = list[tuple[float, Candidate]]
 """Candidates, each with its share of the votes."""
 
-# These words of a name spell types and other facts that all kernels for one layer share.
-_SHARED_WORD = re.compile(r"t?|[aw](fp|bf|int)\d+|silu|gelu|Quant\d|split|k\d+")
+# A word is a part of a kernel's name between underscores. These words do not count when names are
+# compared, because they give types and other facts that all kernels for one layer share.
+_IGNORED_WORD = re.compile(r"t?|[aw](fp|bf|int)\d+|silu|gelu|Quant\d|split|k\d+")
+
+# The result of `_log_sizes` ends with the two sizes of the weights.
+_WEIGHT_SIZES = slice(-2, None)
 
 
 @dataclass(frozen=True)
 class VotingRules:
-    """Says how votes spread.
+    """Holds the constants that say how votes shrink with distance and spread to similar kernels.
 
-    The values were chosen on AITER's shipped rows, hiding each layer's own rows while it was
-    ranked.
+    The values were fitted to AITER's shipped rows, by ranking each layer with its rows hidden.
     """
 
     voted: int = 64
@@ -54,7 +60,7 @@ class VotingRules:
     size_scale: float = 1.5
     """The log2 distance in the other sizes at which a row's vote has fallen to 1/e."""
     other_kind: float = 2.0
-    """The distance that a different type adds, and that a different GPU adds."""
+    """The distance that a row gains for another type or layout, or for another architecture."""
     tile_decay: float = 1.5
     """How much the log of a vote falls for each doubling of a side of the tile."""
     split_decay: float = 1.5
@@ -64,7 +70,7 @@ class VotingRules:
     other_generator: float = 0.0005
     """The share of a vote that goes to a kernel of another generator with the same tile."""
     stages: int = 40
-    """How many leaders of each MoE stage are paired with each other."""
+    """How many of the best kernels of each MoE stage are paired with each other."""
 
 
 FITTED = VotingRules()
@@ -75,12 +81,14 @@ class _Voters(NamedTuple):
 
     log_sizes: Any
     kinds: list[tuple[object, ...]]
+    """The distinct values of `Problem.kind`, which is a shape's op, types and layouts."""
     kind_numbers: Any
-    """The place of each row's `Problem.kind` in `kinds`."""
+    """The index in `kinds` of each row's kind."""
     gpu_distances: Any
     winners: list[Candidate]
+    """The distinct kernels of the rows."""
     winner_numbers: Any
-    """The place of each row's kernel in `winners`."""
+    """The index in `winners` of each row's kernel."""
 
 
 class _ScoredStage(NamedTuple):
@@ -101,9 +109,10 @@ class Ranker:
     def rank(
         self, problem: Problem, format: Format, *, as_new_layer: bool = False
     ) -> tuple[Scored, Counter[str]]:
-        """Returns the valid candidates, best first, and the count of the others by cause.
+        """Returns the valid candidates, best first, and counts the rejected candidates by cause.
 
-        With `as_new_layer`, the rows that have the problem's weight shape do not vote.
+        With `as_new_layer`, the rows that have the problem's weight shape do not vote. That shows
+        how well the ranking would do on a layer that AITER has never tuned.
         """
         votes = self._votes(problem, format, as_new_layer)
         if isinstance(problem, Moe):
@@ -114,32 +123,49 @@ class Ranker:
         return sorted(scored, key=lambda item: -item[0]), rejected
 
     def _votes(self, problem: Problem, format: Format, as_new_layer: bool) -> Scored:
-        """Returns the shipped winners with the most votes for this shape."""
+        """Returns the shipped winners with the most votes for this shape. The votes sum to 1."""
         if not self._inventory.winners(format):
             return []
-        rules, voters, own_sizes = self._rules, self._voters(format), _log_sizes(problem)
-        scales = np.array([rules.axis_scale] + [rules.size_scale] * (len(own_sizes) - 1))
-        distances = np.linalg.norm((voters.log_sizes - own_sizes) / scales, axis=1)
-        differences = [
-            sum(theirs != ours for theirs, ours in zip(kind, problem.kind, strict=True))
-            for kind in voters.kinds
-        ]
+        voters = self._voters(format)
+        distances = self._distances(voters, problem, as_new_layer)
+        # The nearest row has a vote of 1, so that the votes cannot all underflow to 0.
+        row_votes = np.exp(distances.min() - distances)
+        totals = np.bincount(voters.winner_numbers, weights=row_votes)
+        leaders = np.argsort(-totals, kind="stable")[: self._rules.voted]
+        leaders_total = totals[leaders].sum()
+        return [(totals[index] / leaders_total, voters.winners[index]) for index in leaders]
+
+    def _distances(self, voters: _Voters, problem: Problem, as_new_layer: bool) -> Any:
+        """Returns how far each shipped row is from `problem`, in sizes, types and GPU."""
+        rules, log_sizes = self._rules, _log_sizes(problem)
+        scales = np.full(len(log_sizes), rules.size_scale)
+        scales[0] = rules.axis_scale
+        distances = np.linalg.norm((voters.log_sizes - log_sizes) / scales, axis=1)
+
+        # Each differing type or layout counts as one step, up to two steps.
+        differences = [_count_differences(kind, problem.kind) for kind in voters.kinds]
         kind_distances = np.minimum(differences, 2)[voters.kind_numbers]
         distances += rules.other_kind * (kind_distances + voters.gpu_distances)
+
         if as_new_layer:
-            distances += 1000 * (voters.log_sizes[:, -2:] == own_sizes[-2:]).all(axis=1)
-        totals = np.bincount(voters.winner_numbers, np.exp(distances.min() - distances))
-        leaders = np.argsort(-totals, kind="stable")[: rules.voted]
-        return [(totals[at] / totals[leaders].sum(), voters.winners[at]) for at in leaders]
+            is_same_size = voters.log_sizes[:, _WEIGHT_SIZES] == log_sizes[_WEIGHT_SIZES]
+            distances[is_same_size.all(axis=1)] += 1000  # too far away to have any vote
+        return distances
 
     def _read_voters(self, format: Format) -> _Voters:
         rows, candidates = zip(*self._inventory.winners(format), strict=True)
+        kinds, kind_numbers = _numbered([row.problem.kind for row in rows])
+        winners, winner_numbers = _numbered(candidates)
         gfx, cu_num = self._device.key
+        gfx_distances = np.array([0.0 if row.gfx == gfx else 1.0 for row in rows])
+        cu_distances = np.array([0.0 if row.cu_num == cu_num else 0.5 for row in rows])
         return _Voters(
-            np.array([_log_sizes(row.problem) for row in rows]),
-            *_numbered([row.problem.kind for row in rows]),
-            np.array([(row.gfx != gfx) + (row.cu_num != cu_num) / 2 for row in rows]),
-            *_numbered(candidates),
+            log_sizes=np.array([_log_sizes(row.problem) for row in rows]),
+            kinds=kinds,
+            kind_numbers=kind_numbers,
+            gpu_distances=gfx_distances + cu_distances,
+            winners=winners,
+            winner_numbers=winner_numbers,
         )
 
     def _score_gemms(
@@ -150,11 +176,12 @@ class Ranker:
         The arrays here have a row for each split and a column for each kernel.
         """
         listed = self._inventory.gemm_kernels(problem, format)
-        k = _columns(tuple(listed))
+        k = _cached_columns(tuple(listed))
         splits = np.arange(1, MAX_SPLIT_K + 1)[:, None]
         is_listed = np.zeros((len(splits), len(listed)), bool)
-        for place, entry in enumerate(listed.values()):
-            is_listed[[count - 1 for count in entry.splits if count <= MAX_SPLIT_K], place] = True
+        for column, entry in enumerate(listed.values()):
+            rows = [split_k - 1 for split_k in entry.splits if split_k <= MAX_SPLIT_K]
+            is_listed[rows, column] = True
 
         def rules() -> Rules:
             yield "unlisted", is_listed
@@ -162,23 +189,36 @@ class Ranker:
             yield from limits.gemm_search_rules(k, splits, problem, self._device)
 
         is_valid, rejected = apply_rules(rules(), is_listed.shape)
-        del rejected["unlisted"]
-        split_distances = np.abs(np.log2(splits) - np.log2([c.split_k for _, c in votes]))
-        weights = np.exp(-self._rules.split_decay * split_distances) * [vote for vote, _ in votes]
-        voted = [parse_gemm(c.kernel) or gemm_kernel("ck", c.kernel) for _, c in votes]
-        scores = weights @ self._likeness(k, voted).T + 1e-9 / splits
-        # A generator may have no shipped row, so the best kernel of each one gets an early try.
-        early_score = (scores * is_valid).max(initial=0) / 8
+        del rejected["unlisted"]  # a split that a kernel does not have was never a candidate
+
+        scores = self._gemm_scores_from_votes(k, splits, votes)
+        # A generator may have no shipped row, and so almost no votes. Raise the best kernel of each
+        # generator to an eighth of the top score, so that the search tries that kernel early.
+        early_score = np.where(is_valid, scores, 0).max(initial=0) / 8
         for generator in set(k.generator):
-            own = scores * (is_valid & (k.generator == generator))
-            if own.any():
-                scores.flat[own.argmax()] = max(own.max(), early_score)
-        return [
-            (scores[row, column], k.kernels[column].candidate(int(row) + 1))
+            generator_scores = np.where(is_valid & (k.generator == generator), scores, 0)
+            if generator_scores.any():
+                scores.flat[generator_scores.argmax()] = max(generator_scores.max(), early_score)
+
+        scored = [
+            (scores[row, column], k.kernels[column].candidate(split_k=int(row) + 1))
             for row, column in zip(*np.nonzero(is_valid), strict=True)
-        ], rejected
+        ]
+        return scored, rejected
+
+    def _gemm_scores_from_votes(self, k: KernelColumns, splits: Any, votes: Scored) -> Any:
+        """Returns the votes that reach each split (down) of each kernel (across)."""
+        shares = [share for share, _ in votes]
+        winners = [winner for _, winner in votes]
+        split_doublings = np.abs(np.log2(splits) - np.log2([w.split_k for w in winners]))
+        votes_by_split = np.exp(-self._rules.split_decay * split_doublings) * shares
+        # `parse_gemm` does not parse a CK winner, but that winner's tile still counts.
+        winner_kernels = [parse_gemm(w.kernel) or gemm_kernel("ck", w.kernel) for w in winners]
+        prefer_fewer_splits = 1e-9 / splits  # this only breaks ties
+        return votes_by_split @ self._likeness(k, winner_kernels).T + prefer_fewer_splits
 
     def _score_layers(self, problem: Moe, votes: Scored) -> tuple[Scored, Counter[str]]:
+        """Scores the one-stage kernels and the pairs of stages, and counts the rejections."""
         listing = self._inventory.moe_kernels(problem)
         one_stage_votes: dict[AiterKernel, float] = defaultdict(float)
         pair_votes: dict[MoeKernels, float] = defaultdict(float)
@@ -190,19 +230,21 @@ class Ranker:
                 pair_votes[layer] += vote
 
         layers = list(listing.one_stage)
-        k = _columns(tuple(layer.stages[0] for layer in layers))
+        k = _cached_columns(tuple(layer.stages[0] for layer in layers))
         flat = np.array([layer.flat for layer in layers])
         is_valid, rejected = apply_rules(limits.one_stage_rules(k, flat, problem), (len(layers),))
-        scores = self._support(k, one_stage_votes)
-        scored = [(scores[at], layers[at].candidate()) for at in np.flatnonzero(is_valid)]
+        scores = self._scores_from_votes(k, one_stage_votes)
+        scored = [(scores[index], layers[index].candidate()) for index in np.flatnonzero(is_valid)]
 
         firsts, firsts_rejected = self._score_stage(problem, 1, listing, pair_votes)
         seconds, seconds_rejected = self._score_stage(problem, 2, listing, pair_votes)
-        two_stage_share = sum(pair_votes.values()) + 1e-3
+        two_stage_share = sum(pair_votes.values()) + 1e-3  # never 0, because it is a divisor
         for first, second in self._pairs(firsts, seconds, listing):
             layer = MoeKernels(first.block_m, (first.kernel, second.kernel))
-            # Half of a pair's score comes from its stages alone, and half from rows with both.
-            score = (first.score * second.score / two_stage_share + pair_votes.get(layer, 0)) / 2
+            # A pair's score is the mean of two estimates: its share if the two stages won
+            # independently of each other, and the votes of the rows that have this very pair.
+            if_independent = first.score * second.score / two_stage_share
+            score = (if_independent + pair_votes.get(layer, 0)) / 2
             for split_k in limits.stage_splits(first.kernel, problem):
                 scored.append((score / split_k, layer.candidate(split_k)))
         return scored, rejected + firsts_rejected + seconds_rejected
@@ -210,16 +252,20 @@ class Ranker:
     def _score_stage(
         self, problem: Moe, stage: int, listing: MoeListing, pair_votes: dict[MoeKernels, float]
     ) -> tuple[list[_ScoredStage], Counter[str]]:
-        """Returns the valid kernels of stage 1 or 2, best first, and the others' causes."""
+        """Returns the valid kernels of stage 1 or 2, best first, and counts the rejections."""
         votes: dict[AiterKernel, float] = defaultdict(float)
         for layer, vote in pair_votes.items():
             votes[layer.stages[stage - 1]] += vote
         listed = list(listing.stages[stage - 1])
-        k = _columns(tuple(kernel for kernel, _ in listed))
+        k = _cached_columns(tuple(kernel for kernel, _ in listed))
         is_valid, rejected = apply_rules(limits.stage_rules(k, stage, problem), (len(listed),))
-        scores = self._support(k, votes)
-        order = np.argsort(-scores, kind="stable")
-        return [_ScoredStage(scores[at], *listed[at]) for at in order if is_valid[at]], rejected
+        scores = self._scores_from_votes(k, votes)
+        best_first = []
+        for index in np.argsort(-scores, kind="stable"):
+            if is_valid[index]:
+                kernel, block_m = listed[index]
+                best_first.append(_ScoredStage(scores[index], kernel, block_m))
+        return best_first, rejected
 
     def _pairs(
         self, firsts: list[_ScoredStage], seconds: list[_ScoredStage], listing: MoeListing
@@ -227,82 +273,97 @@ class Ranker:
         """Returns the pairs of stages to score.
 
         Each of the best `rules.stages` first stages is paired with that many second stages of each
-        compatible generator. Any later first stage gets only the best one.
+        compatible generator. Each later first stage gets only the best of each generator.
         """
         partners: dict[tuple[str, int], list[_ScoredStage]] = defaultdict(list)
         for second in seconds:
             partners[second.kernel.generator, second.block_m].append(second)
         pairs = []
-        for place, first in enumerate(firsts):
-            count = self._rules.stages if place < self._rules.stages else 1
+        for rank, first in enumerate(firsts):
+            count = self._rules.stages if rank < self._rules.stages else 1
             for generator in sorted(listing.partners.get(first.kernel.generator, ())):
                 for second in partners[generator, first.block_m][:count]:
                     if limits.can_pair(first.kernel, second.kernel):
                         pairs.append((first, second))
         return pairs
 
-    def _support(self, k: KernelColumns, votes: dict[AiterKernel, float]) -> Any:
+    def _scores_from_votes(self, k: KernelColumns, votes: dict[AiterKernel, float]) -> Any:
         """Returns the share of the votes that reaches each kernel. It is never quite zero."""
         return self._likeness(k, list(votes)) @ list(votes.values()) + 1e-6
 
     def _likeness(self, k: KernelColumns, voted: Sequence[AiterKernel]) -> Any:
-        """Returns a number from 0 to 1 for each kernel (down) and each voted kernel (across)."""
-        rules, theirs = self._rules, KernelColumns(voted)
-        doublings = np.abs(np.log2(k.tile)[:, None] - np.log2(theirs.tile))
-        is_side_known = (k.tile[:, None] > 1) & (theirs.tile > 1)
-        by_tile = np.exp(-rules.tile_decay * (doublings * is_side_known).sum(2))
+        """Returns a likeness from 0 to 1 of each kernel of `k` (down) to each `voted` (across)."""
+        rules, winners = self._rules, KernelColumns(voted)
+        doublings = np.abs(np.log2(k.tile)[:, None] - np.log2(winners.tile))
+        # A side of 1 is a side that the kernel's name does not give, so it is not compared.
+        is_side_known = (k.tile[:, None] > 1) & (winners.tile > 1)
+        tile_distances = np.where(is_side_known, doublings, 0).sum(axis=2)
+        by_tile = np.exp(-rules.tile_decay * tile_distances)
 
-        vocabulary, our_words = _word_table(k)
-        their_words = _has_words(voted, vocabulary)
-        their_counts = [len(_words(kernel)) for kernel in voted]
-        differing = our_words.sum(1)[:, None] + their_counts - 2 * (our_words @ their_words.T)
-        by_name = np.exp(-rules.word_decay * differing)
-        is_same_generator = k.generator[:, None] == theirs.generator
+        # Two names with a and b words, of which s are shared, differ in a + b - 2s words.
+        vocabulary, kernel_words = _vocabulary_and_matrix(k)
+        kernel_word_counts = kernel_words.sum(axis=1)[:, None]
+        winner_word_counts = [len(_words(kernel)) for kernel in voted]
+        shared_words = kernel_words @ _word_matrix(voted, vocabulary).T
+        differing_words = kernel_word_counts + winner_word_counts - 2 * shared_words
+        by_name = np.exp(-rules.word_decay * differing_words)
+
+        is_same_generator = k.generator[:, None] == winners.generator
         return by_tile * np.where(is_same_generator, by_name, rules.other_generator)
 
 
-_columns = functools.lru_cache(maxsize=64)(KernelColumns)
+_cached_columns = functools.lru_cache(maxsize=64)(KernelColumns)
 
 
 @functools.cache
 def _words(kernel: AiterKernel) -> frozenset[str]:
     """Returns the parts of a name that set a kernel apart, other than its tile and its types."""
     tile = "x".join(str(side) for side in kernel.tile if side > 1)
-    name = re.sub(r"_ZN5aiter\d+|E$", "", kernel.name).replace(tile, "", 1)
+    demangled = re.sub(r"_ZN5aiter\d+|E$", "", kernel.name)
+    name = demangled.replace(tile, "", 1)
     words = set()
     for word in name.split("_"):
-        if re.fullmatch(r"\d(x\d){3,}", word):  # CK Tile and FlyDSL join options with "x"
-            words |= {f"{at}={option}" for at, option in enumerate(word.split("x"))}
-        elif not _SHARED_WORD.fullmatch(word):
+        # CK Tile and FlyDSL join options with "x", so `2x0x1x1` gives the words `0=2`, `1=0`, ...
+        if re.fullmatch(r"\d(x\d){3,}", word):
+            words |= {f"{index}={option}" for index, option in enumerate(word.split("x"))}
+        elif not _IGNORED_WORD.fullmatch(word):
             words.add(word)
     return frozenset(words)
 
 
 @functools.lru_cache(maxsize=64)
-def _word_table(k: KernelColumns) -> tuple[dict[str, int], Any]:
-    """Returns a number for each word in these kernels' names, and which kernel has which word."""
+def _vocabulary_and_matrix(k: KernelColumns) -> tuple[dict[str, int], Any]:
+    """Returns a number for each word in these kernels' names, and their `_word_matrix`."""
     words = sorted({word for kernel in k.kernels for word in _words(kernel)})
     vocabulary = {word: number for number, word in enumerate(words)}
-    return vocabulary, _has_words(k.kernels, vocabulary)
+    return vocabulary, _word_matrix(k.kernels, vocabulary)
 
 
-def _has_words(kernels: Sequence[AiterKernel], vocabulary: dict[str, int]) -> Any:
-    table = np.zeros((len(kernels), len(vocabulary)), np.float32)
-    for place, kernel in enumerate(kernels):
-        table[place, [vocabulary[word] for word in _words(kernel) if word in vocabulary]] = 1
-    return table
+def _word_matrix(kernels: Sequence[AiterKernel], vocabulary: dict[str, int]) -> Any:
+    """Returns a matrix that is 1 where a kernel's name (down) has a vocabulary word (across)."""
+    matrix = np.zeros((len(kernels), len(vocabulary)), np.float32)
+    for row, kernel in enumerate(kernels):
+        columns = [vocabulary[word] for word in _words(kernel) if word in vocabulary]
+        matrix[row, columns] = 1
+    return matrix
+
+
+def _count_differences(first: Sequence[object], second: Sequence[object]) -> int:
+    return sum(1 for a, b in zip(first, second, strict=True) if a != b)
 
 
 def _numbered(values: Sequence[Any]) -> tuple[list[Any], Any]:
-    """Returns the distinct values, and the place of each value among them."""
-    places: dict[Any, int] = {}
-    numbers = [places.setdefault(value, len(places)) for value in values]
-    return list(places), np.array(numbers)
+    """Returns the distinct values and each value's index: `a, b, a` gives `[a, b], [0, 1, 0]`."""
+    indexes: dict[Any, int] = {}
+    numbers = [indexes.setdefault(value, len(indexes)) for value in values]
+    return list(indexes), np.array(numbers)
 
 
 def _log_sizes(problem: Problem) -> Any:
-    """Returns log2 of the sizes, with the axis first and the two sizes of the weights last."""
+    """Returns log2 of the sizes, with M or the token count first and the weights' sizes last."""
     if isinstance(problem, Moe):
-        rows = problem.tokens * problem.topk / problem.experts
-        return np.log2([problem.tokens, max(rows, 1), problem.model_dim, problem.inter_dim])
+        rows_per_expert = problem.tokens * problem.topk / problem.experts
+        return np.log2(
+            [problem.tokens, max(rows_per_expert, 1), problem.model_dim, problem.inter_dim]
+        )
     return np.log2(problem.sizes())

@@ -1,4 +1,10 @@
-"""Converts the lines of AITER's tuned tables to our rows and back, and loses no value."""
+"""Converts the lines of AITER's tuned tables to our `Row`s and back, and loses no value.
+
+The two layouts differ in a few columns. AITER's `libtype` is our `backend`. Its `splitK`, which may
+be a log2, is our count `split_k`. The two MoE stages in `kernelName1` and `kernelName2` are our one
+`kernelName`, as `FIRST+SECOND`. A value that we could not write back from those columns is kept in
+an extra cell: `aiter_splitK` or `aiter_fp8`.
+"""
 
 import functools
 import logging
@@ -26,10 +32,10 @@ _OUR_NAMES = {"solidx": "kernelId", "err_ratio": "errRatio"}
 def read_table(path: Path, format: Format) -> list[Row]:
     """Returns the rows of a table that AITER ships. Skips unreadable rows, with one warning.
 
-    A newer AITER may have rows of types or activations that we do not know. No shape of ours has
-    such a type, so those rows cannot serve it.
+    A newer AITER may have rows of types or activations that we do not know. Skipping those rows is
+    safe, because no shape that we tune has such a type.
     """
-    sheet = read_sheet(path, formats.COLUMNS, lambda found: "cu_num" in found, "cu_num")
+    sheet = read_sheet(path, formats.COLUMNS, lambda header: "cu_num" in header, "cu_num")
     faults: list[TuneError] = []
     rows = read_rows(sheet, row_reader(sheet, format), faults.append)
     if faults:
@@ -60,20 +66,20 @@ def row_reader(sheet: Sheet, format: Format) -> RowReader:
         if encoding := _foreign_fp8(cells.get("q_dtype_w", ""), gfx):
             cells["aiter_fp8"] = encoding
         problem = shapes.take(cells, place)
-        if "solidx" in cells:  # `line_reader` has already renamed `err_ratio` to `errRatio`
+        if "solidx" in cells:  # `err_ratio` is already `errRatio` when the cells get here
             cells["kernelId"] = cells.pop("solidx")
         if format is MOE:
             cells["kernelName"] = cells.pop("kernelName1", "")
             if cells.get("kernelName2", "") not in ("", "Null"):
                 cells["kernelName"] += STAGE_JOINER + cells.pop("kernelName2")
         backend = cells.pop("libtype", "").lower() or backend_of(cells.get("kernelName", ""))
-        text = cells.pop(split_column, "")
+        split_text = cells.pop(split_column, "")
         try:
-            cells["split_k"], unusual = _split(format, backend, text)
+            cells["split_k"], original_number = _read_split(format, backend, split_text)
         except ValueError as error:
-            raise TuneError(f"{place}: {split_column} is '{text[:80]}'; {error}") from None
-        if unusual:
-            cells["aiter_splitK"] = unusual
+            raise TuneError(f"{place}: {split_column} is '{split_text[:80]}'; {error}") from None
+        if original_number:
+            cells["aiter_splitK"] = original_number
         cells["backend"], cells[ORIGIN] = backend, "aiter"
         return Row(gfx, cu_num, problem, cells, place)
 
@@ -82,34 +88,40 @@ def row_reader(sheet: Sheet, format: Format) -> RowReader:
 
 def record_of(row: Row, format: Format) -> dict[str, str]:
     """Returns the row's cells under AITER's columns. Its split must be expressible in `splitK`."""
-    split = format.split_of(row["backend"])
-    number = row["aiter_splitK"]
-    if not (re.fullmatch("[0-9]{1,3}", number) and split.read(int(number)) == int(row["split_k"])):
-        number = str(split.write(int(row["split_k"])))
+    split, split_k = format.split_of(row["backend"]), int(row["split_k"])
+    # Write back AITER's original number, unless the row's `split_k` has changed since the import.
+    original = row["aiter_splitK"]
+    if re.fullmatch("[0-9]{1,3}", original) and split.read(int(original)) == split_k:
+        split_text = original
+    else:
+        split_text = str(split.write(split_k))
     first, _, second = row["kernelName"].partition(STAGE_JOINER)
     shape = format.cells(row.problem, row.gfx)
     if row["aiter_fp8"]:
-        shape = {n: row["aiter_fp8"] if "float8" in text else text for n, text in shape.items()}
-    special = {
+        for name, text in shape.items():
+            if "float8" in text:
+                shape[name] = row["aiter_fp8"]
+    converted = {
         **shape,
         **{theirs: row[ours] for theirs, ours in _OUR_NAMES.items()},
         "gfx": row.gfx,
         "cu_num": str(row.cu_num),
         "libtype": row["backend"],
-        "splitK": number,
-        "ksplit": number,
+        "splitK": split_text,
+        "ksplit": split_text,
         "kernelName1": first,
         "kernelName2": second or row["kernelName2"],
     }
-    return {name: special.get(name, row[name]) for name in format.columns}
+    return {name: converted.get(name, row[name]) for name in format.columns}
 
 
 @functools.cache
 def backend_of(kernel: str) -> str:
     """Returns the backend that a kernel's name shows, for the tables that have no `libtype`."""
     if STAGE_JOINER in kernel:
-        return STAGE_JOINER.join(dict.fromkeys(map(backend_of, kernel.split(STAGE_JOINER))))
-    if kernel.startswith("_ZN"):
+        backends = [backend_of(stage) for stage in kernel.split(STAGE_JOINER)]
+        return STAGE_JOINER.join(dict.fromkeys(backends))  # `asm+ck`, but `ck` for two CK stages
+    if kernel.startswith("_ZN"):  # assembly kernels go by their mangled C++ names
         return "asm"
     if named := re.search("cktile|flydsl|opus|triton", kernel):
         return named[0]
@@ -119,15 +131,16 @@ def backend_of(kernel: str) -> str:
 @functools.lru_cache(maxsize=4096)
 def format_of_kernel(kernel: str) -> Format | None:
     """Returns the table whose CK kernels have names like this one, if there is such a table."""
-    return next(
-        (f for f in formats.FORMATS if f.ck_prefix and kernel.startswith(f.ck_prefix)), None
-    )
+    for format in formats.FORMATS:
+        if format.ck_prefix and kernel.startswith(format.ck_prefix):
+            return format
+    return None
 
 
 def device_of(gfx: str, cu_num: str, place: str) -> tuple[str, int]:
     """Returns a line's device. Without a `gfx`, the count of CUs tells the architecture."""
     if gfx in ("", "0"):  # AITER's own merge fills a missing column with 0
-        count = read_device("gfx942", cu_num, place)[1]
+        _, count = read_device("gfx942", cu_num, place)  # any `gfx` will do for parsing `cu_num`
         if count not in GFX_BY_CU_NUM:
             raise TuneError(
                 f"{place}: no known GPU has {count} CUs; add a gfx column, or name the "
@@ -139,21 +152,29 @@ def device_of(gfx: str, cu_num: str, place: str) -> tuple[str, int]:
 
 @functools.cache
 def _foreign_fp8(dtype: str, gfx: str) -> str:
-    """Returns `dtype` if it is an fp8 encoding that this GPU lacks. No call finds such a row."""
-    is_foreign = "float8" in dtype.lower() and not dtype.lower().endswith(
-        dtypes.torch_name("fp8", gfx)
-    )
-    return dtype if is_foreign else ""
+    """Returns `dtype` if it is an fp8 encoding that this GPU does not use, and otherwise "".
+
+    An example is `torch.float8_e4m3fn` on gfx942, which uses `fnuz`. No call finds such a row.
+    """
+    name = dtype.lower()
+    if "float8" in name and not name.endswith(dtypes.torch_name("fp8", gfx)):
+        return dtype
+    return ""
 
 
 @functools.cache
-def _split(format: Format, backend: str, text: str) -> tuple[str, str]:
-    """Returns the count of splits, and AITER's own number if we would write it differently."""
+def _read_split(format: Format, backend: str, text: str) -> tuple[str, str]:
+    """Parses a `splitK` cell, and returns our cells `split_k` and `aiter_splitK`.
+
+    `aiter_splitK` is AITER's number if writing `split_k` back would give another, and else "".
+    """
     split = format.split_of(backend)
-    unsplit = text in ("", "-1")  # some of AITER's tuners write -1
-    whole = re.fullmatch(r"(\d{1,10})([.,]0*)?", "0" if unsplit else text, re.ASCII)
-    if not whole or int(whole[1]) > MAX_SPLIT_NUMBER[split]:
+    if text in ("", "-1"):  # some of AITER's tuners write -1 for an unsplit kernel
+        text = "0"
+    match = re.fullmatch(r"(\d{1,10})([.,]0*)?", text, re.ASCII)  # also takes `2.0` and `2,0`
+    if not match or int(match[1]) > MAX_SPLIT_NUMBER[split]:
         raise ValueError(f"use a whole number from 0 to {MAX_SPLIT_NUMBER[split]}")
-    number = int(whole[1])
+    number = int(match[1])
     split_k = split.read(number)
-    return str(split_k), "" if split.write(split_k) == number else str(number)
+    original_number = "" if split.write(split_k) == number else str(number)
+    return str(split_k), original_number

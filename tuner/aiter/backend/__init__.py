@@ -1,1 +1,1 @@
-"""Races AITER's kernels: its own choice as the rival, and each kernel as a candidate."""
+"""Runs AITER's ops during tuning: with AITER's default kernel, or with a kernel that we choose."""

@@ -1,6 +1,9 @@
-"""Defines the base classes of the families that call AITER's public op.
+"""Defines the base classes of the kernel families that run through AITER's public ops.
 
-`Rival` lets AITER choose the kernel, and `OwnKernels` makes it run a candidate's kernel.
+A public op is the function that a server calls, such as `gemm_a8w8_blockscale`. It looks the shape
+up in a tuned CSV table, and runs the kernel that the row names. `Rival` leaves that lookup alone,
+so it gives the baseline time. `OwnKernels` patches the lookup to return a row that we make up, so
+that any kernel that AITER ships can be timed. `gemm.py` and `moe.py` hold the subclasses.
 """
 
 import contextlib
@@ -36,21 +39,22 @@ if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
 RIVAL = Candidate(BACKEND, "public_op")
-# AITER's kernel may split K and add the parts in the output's precision, so allow for that.
+# AITER's kernel may split K and add the parts in the output's precision. The correctness check
+# therefore allows for the error of this many roundings.
 MAX_ROUNDINGS = 16
 
 Patches = list[tuple[Any, str, Any]]
-"""Each patch is an object, an attribute's name, and the value that it has during a call."""
+"""Monkey patches, each as (object, attribute name, the attribute's value during a launch)."""
 
 
 class ThroughAiter(Family[P]):
-    """A family whose launch is the call that a server makes."""
+    """A family that launches its kernels by calling AITER's public op, as a server does."""
 
     backend = BACKEND
 
     @abstractmethod
     def call(self, problem: P, gfx: str) -> Launch:
-        """Imports AITER, and returns a function that calls its op as a server does."""
+        """Imports AITER, and returns a function that calls the public op for `problem`."""
 
     def serves(self, problem: P, device: Device) -> bool:
         return not why_not_exportable(problem, device)
@@ -59,11 +63,11 @@ class ThroughAiter(Family[P]):
         return None if installed() else "AITER is not installed; name a checkout with --aiter"
 
     def patches(self, problem: P, device: Device, candidate: Candidate) -> Patches:
-        """Returns the changes to AITER's Python that make it run the candidate."""
+        """Returns the monkey patches that make AITER run `candidate`."""
         return []
 
     @contextlib.contextmanager
-    def watching(self, problem: P, candidate: Candidate) -> Iterator[None]:
+    def requiring_kernel(self, problem: P, candidate: Candidate) -> Iterator[None]:
         """Wraps each launch, and raises if AITER ran a kernel other than the candidate."""
         yield
 
@@ -74,7 +78,7 @@ class ThroughAiter(Family[P]):
             patches = self.patches(problem, gpu.device, candidate)
 
         def launch(*arguments: Any) -> Any:
-            with _as_runtime_error(), patched(patches), self.watching(problem, candidate):
+            with _as_runtime_error(), patched(patches), self.requiring_kernel(problem, candidate):
                 return call(*arguments)
 
         return launch
@@ -84,7 +88,7 @@ class ThroughAiter(Family[P]):
 
 
 class Rival(ThroughAiter[P], LibraryFamily[P]):
-    """Runs whichever kernel the installed AITER chooses today, which an export has to beat."""
+    """Runs the kernel that the installed AITER chooses by itself, which our rows have to beat."""
 
     kernel = RIVAL.kernel
     role = Role.RIVAL
@@ -93,11 +97,13 @@ class Rival(ThroughAiter[P], LibraryFamily[P]):
         return why_not_exportable(problem, device, installed())
 
     def prepare(self, problem: P, gpu: "Gpu", inputs: Sequence[Any]) -> None:
-        self.load(problem, gpu, RIVAL, ())(inputs[0].new_empty, *inputs)
+        """Calls the op once, so that AITER's JIT compiles its module before anything is timed."""
+        launch = self.load(problem, gpu, RIVAL, ())
+        launch(inputs[0].new_empty, *inputs)
 
 
 class OwnKernels(ThroughAiter[P]):
-    """Runs any of AITER's own kernels, by making the public op's lookup return a row for it."""
+    """Runs any kernel that AITER ships, by making the op's lookup return a row that names it."""
 
     def __init__(self) -> None:
         self._prepared: set[object] = set()
@@ -116,8 +122,8 @@ class OwnKernels(ThroughAiter[P]):
             scored = [(score, c) for score, c in scored if _is_named(c, space.kernels)]
         if space.deterministic:
             return Ranking([], 0, Counter({"not deterministic": len(scored)}))
-        # The ranker's scores give an order but no times. Since the entries have no tile, a race
-        # simply times the first ones.
+        # The scores give an order but no times, so all entries get the same estimate. The entries
+        # also have no `tile` for a guided search to compare, so the search times them in order.
         estimate_us = library_estimate_us(problem, device)
         entries = [Ranked(candidate, estimate_us) for _, candidate in scored[:limit]]
         return Ranking(entries, len(scored), rejected)
@@ -131,17 +137,16 @@ class OwnKernels(ThroughAiter[P]):
     def patches(self, problem: P, device: Device, candidate: Candidate) -> Patches:
         import pandas
 
-        format = format_of(problem)
         cells = inventory(device).cells(problem, candidate)
         # The cells go through pandas, so that they get the same types as in AITER's own loader.
-        (row,) = pandas.read_csv(io.StringIO(csvfile.render(list(cells), [cells]))).to_dict(
-            "records"
-        )
-        module = importlib.import_module(format.op.module)
-        return self.override_lookup(module, problem, device, {str(k): v for k, v in row.items()})
+        csv_text = csvfile.render(list(cells), [cells])
+        (parsed,) = pandas.read_csv(io.StringIO(csv_text)).to_dict("records")
+        row = {str(column): value for column, value in parsed.items()}
+        module = importlib.import_module(format_of(problem).op.module)
+        return self.override_lookup(module, problem, device, row)
 
     @contextlib.contextmanager
-    def watching(self, problem: P, candidate: Candidate) -> Iterator[None]:
+    def requiring_kernel(self, problem: P, candidate: Candidate) -> Iterator[None]:
         with worker.refusing_fallbacks():
             yield
         for kernel in kernels_of(candidate):
@@ -149,12 +154,17 @@ class OwnKernels(ThroughAiter[P]):
                 worker.require_moe_kernel(problem, kernel.name)
 
     def prepare(self, problem: P, gpu: "Gpu", inputs: Sequence[Any]) -> None:
-        """Calls one kernel of each module, so that AITER compiles it before anything is timed."""
-        for _, candidate in _ranked(inventory(gpu.device), gpu.device, problem)[0]:
-            if (key := (problem.kind, modules_of(candidate))) not in self._prepared:
-                self._prepared.add(key)
-                with contextlib.suppress(RuntimeError, OSError):  # the check will report this error
-                    self.load(problem, gpu, candidate, ())(inputs[0].new_empty, *inputs)
+        """Calls one kernel of each JIT module, so that AITER compiles before anything is timed."""
+        scored, _ = _ranked(inventory(gpu.device), gpu.device, problem)
+        for _, candidate in scored:
+            modules_key = (problem.kind, modules_of(candidate))
+            if modules_key in self._prepared:
+                continue
+            self._prepared.add(modules_key)
+            # A kernel that fails here fails again in its correctness check, which reports it.
+            with contextlib.suppress(RuntimeError, OSError):
+                launch = self.load(problem, gpu, candidate, ())
+                launch(inputs[0].new_empty, *inputs)
 
 
 def modules_of(candidate: Candidate) -> tuple[object, ...]:
@@ -163,7 +173,7 @@ def modules_of(candidate: Candidate) -> tuple[object, ...]:
 
 
 def _is_named(candidate: Candidate, names: Collection[str]) -> bool:
-    """Returns whether `names` has the candidate, in our tables' spelling or in AITER's."""
+    """Returns whether `names` has the candidate, as our tables (`asm:X`) or AITER (`X`) name it."""
     aiters_name = STAGE_JOINER.join(kernel.name for kernel in kernels_of(candidate))
     return candidate.kernel in names or aiters_name in names
 
@@ -176,6 +186,7 @@ def inventory(device: Device) -> Inventory:
 
 
 def format_of(problem: Problem) -> Format:
+    """Returns the AITER table that the op reads for `problem`, which must have such a table."""
     format = formats.format_of(problem)
     assert format
     return format
@@ -183,6 +194,7 @@ def format_of(problem: Problem) -> Format:
 
 @contextlib.contextmanager
 def patched(patches: Patches) -> Iterator[None]:
+    """Applies the patches for the length of a `with` block."""
     with contextlib.ExitStack() as stack:
         for owner, name, value in patches:
             stack.callback(setattr, owner, name, getattr(owner, name))
@@ -190,10 +202,10 @@ def patched(patches: Patches) -> Iterator[None]:
         yield
 
 
-def remembered(tensor: Any, make: Callable[[], Any]) -> Any:
-    """Returns the result of `make`, which is cached on `tensor`.
+def cached_on(tensor: Any, make: Callable[[], Any]) -> Any:
+    """Calls `make` once for each `tensor`, and keeps the result in an attribute of the tensor.
 
-    A server prepares its weights only once, so that work must not be timed.
+    A server converts its weights only once, at load time, so the conversion must not be timed.
     """
     if not hasattr(tensor, "for_aiter"):
         tensor.for_aiter = make()
@@ -204,7 +216,7 @@ def remembered(tensor: Any, make: Callable[[], Any]) -> Any:
 def _as_runtime_error() -> Iterator[None]:
     """Turns AITER's exceptions into a `RuntimeError` that names AITER.
 
-    Faults of the machine pass through unchanged, so that no kernel is blamed for them.
+    Out-of-memory and OS errors pass through unchanged, because they are not the kernel's fault.
     """
     import torch
 
@@ -220,22 +232,27 @@ _ranker = functools.cache(Ranker)
 
 
 @functools.lru_cache(maxsize=32)
-def _ranked(found: Inventory, device: Device, problem: Problem) -> tuple[Scored, Counter[str]]:
-    if cause := why_not_exportable(problem, device, found.install):
+def _ranked(kernels: Inventory, device: Device, problem: Problem) -> tuple[Scored, Counter[str]]:
+    """Returns the valid candidates, best first, and counts the rejected candidates by cause."""
+    if cause := why_not_exportable(problem, device, kernels.install):
         return [], Counter([cause])
-    scored, rejected = _ranker(found, device).rank(problem, format_of(problem))
-    if "nt" in found.install.columns(format_of(problem)):
-        scored = [(score, twin) for score, c in scored for twin in _with_each_nt(problem, c)]
+    scored, rejected = _ranker(kernels, device).rank(problem, format_of(problem))
+    if "nt" in kernels.install.columns(format_of(problem)):
+        with_variants = []
+        for score, candidate in scored:
+            for variant in _with_non_temporal_variant(problem, candidate):
+                with_variants.append((score, variant))
+        scored = with_variants
     if not importlib.util.find_spec("flydsl"):  # AITER would silently ignore a FlyDSL row
-        usable = [item for item in scored if "flydsl" not in item[1].kernel]
+        usable = [(score, c) for score, c in scored if "flydsl" not in c.kernel]
         return usable, rejected + Counter({"FlyDSL is not installed": len(scored) - len(usable)})
     return scored, rejected
 
 
-def _with_each_nt(problem: Problem, candidate: Candidate) -> list[Candidate]:
-    """Returns the candidate, and its twin with `nt` = 1 if it has a stage that reads that column.
+def _with_non_temporal_variant(problem: Problem, candidate: Candidate) -> list[Candidate]:
+    """Returns the candidate, and also its variant with non-temporal loads if there is one.
 
-    Only CK's block-scale MoE stages have a variant with non-temporal loads.
+    A MoE row selects that variant with `nt` = 1. Only CK's block-scale stages read the column.
     """
     layer = parse_moe(candidate.kernel)
     if not (layer and isinstance(problem, Moe) and problem.scheme == schemes.FP8_BLOCK):

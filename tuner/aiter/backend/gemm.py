@@ -1,9 +1,12 @@
-"""Calls AITER's GEMM ops as a server does, with AITER's own choice or with one of its kernels."""
+"""Defines the two GEMM families that call AITER's public ops, as a server does.
+
+`RivalGemm` lets AITER choose the kernel, which gives the baseline time. `OwnGemm` forces one of the
+kernels that AITER ships, by patching the op's table lookup to return a row that names the kernel.
+"""
 
 import contextlib
 import functools
 import importlib
-import itertools
 import random
 import time
 from collections.abc import Sequence
@@ -16,9 +19,9 @@ from tuner.aiter.backend.base import (
     Patches,
     Rival,
     ThroughAiter,
+    cached_on,
     format_of,
     inventory,
-    remembered,
 )
 from tuner.aiter.deploy.sources import hipblaslt_version
 from tuner.aiter.install import installed
@@ -29,16 +32,17 @@ from tuner.kernels.candidate import Candidate
 from tuner.kernels.family import Launch
 from tuner.ops import schemes
 from tuner.ops.gemm import Gemm
+from tuner.values import round_up
 
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
 FP4_ROW_PADDING = 32
-"""An early release takes the fp4 result as an argument, with its rows padded to this multiple."""
+"""An early AITER takes the fp4 GEMM's output as an argument, with M padded to this multiple."""
 SOLUTIONS = 4
-"""hipBLASLt's solutions are timed briefly, and this many of the fastest join the race."""
+"""`discover` times hipBLASLt's solutions briefly, and this many of the fastest are candidates."""
 DISCOVERY_S = DISCOVERY_DEADLINE_S / 2
-"""The search among hipBLASLt's solutions stops after this time, well before its worker is ended."""
+"""`discover` stops after this time, well before the deadline at which its process is killed."""
 
 
 class _Gemm(ThroughAiter[Gemm]):
@@ -58,18 +62,18 @@ class _Gemm(ThroughAiter[Gemm]):
             if p.scale in ("none", "tensor"):
                 w.is_shuffled = p.preshuffle
                 return op(x, w, bias, dtype, x_scale, w_scale)
-            if p.preshuffle and p.dtype == "int8":  # its assembly always adds a bias, in fp32
-                added = remembered(
-                    w_scale, lambda: w_scale.new_zeros(1, p.N).add_(0 if bias is None else bias)
-                )
-                return module.gemm_a8w8_ASM(x, w, x_scale, w_scale, added, dtype=dtype)
+            if p.preshuffle and p.dtype == "int8":  # these assembly kernels always add an fp32 bias
+                fp32_bias = cached_on(w_scale, lambda: _fp32_bias(bias, w_scale, p.N))
+                return module.gemm_a8w8_ASM(x, w, x_scale, w_scale, fp32_bias, dtype=dtype)
             if p.scheme == schemes.MXFP4 and install and not install.can.fp4_allocates:
-                out = empty((p.M + -p.M % FP4_ROW_PADDING, p.N), dtype=dtype)
+                out = empty((round_up(p.M, FP4_ROW_PADDING), p.N), dtype=dtype)
                 op(x, w, x_scale, w_scale, out)
                 return out[: p.M]
             if p.preshuffle and p.scheme == schemes.FP8_BLOCK:
                 x_scale = x_scale.view(p.M, -1)  # the bytes stay transposed, as AITER expects
-            return op(x, w, x_scale, w_scale, dtype=dtype, **({"bias": bias} if p.bias else {}))
+            if p.bias:
+                return op(x, w, x_scale, w_scale, dtype=dtype, bias=bias)
+            return op(x, w, x_scale, w_scale, dtype=dtype)
 
         return launch
 
@@ -86,9 +90,9 @@ class OwnGemm(_Gemm, OwnKernels[Gemm]):
     title = "AITER's GEMM kernels"
 
     def serves(self, problem: Gemm, device: Device) -> bool:
-        """Requires a table with a lookup in Python.
+        """Returns true only if the op chooses its kernel in Python, where we can patch the lookup.
 
-        The other tables hold only CK kernels, which our own families build.
+        The ops that choose in C++ have only CK kernels, which our CK backend builds and times.
         """
         return super().serves(problem, device) and bool(format_of(problem).op.lookups)
 
@@ -99,51 +103,64 @@ class OwnGemm(_Gemm, OwnKernels[Gemm]):
         self, module: Any, problem: Gemm, device: Device, row: dict[str, Any]
     ) -> Patches:
         op = format_of(problem).op
-        patches: Patches = [
-            (module, name, lambda *_, **__: row) for name in op.lookups if hasattr(module, name)
-        ]
-        if not patches:
-            raise LookupError(f"{op.module} has no {op.lookups[0]}, so no row can be put in force")
+
+        def return_our_row(*_: Any, **__: Any) -> dict[str, Any]:
+            return row
+
+        lookups = [name for name in op.lookups if hasattr(module, name)]
+        if not lookups:
+            raise LookupError(f"{op.module} has no {op.lookups[0]}, so tune cannot choose a kernel")
+        patches: Patches = [(module, name, return_our_row) for name in lookups]
         if row.get("libtype") != "cktile":
             return patches
-        # The served module has only the table's kernels. AITER's module for tuning has them all.
-        tuning = getattr(module, f"{op.function}_cktile_tune")
+        # The CK Tile module that a server loads has only the kernels that AITER's table names. The
+        # module of AITER's own tuner has every kernel, and selects one by id, so call that instead.
+        tuning_op = getattr(module, f"{op.function}_cktile_tune")
 
-        def by_id(*arguments: Any, **_: Any) -> Any:
-            split = int(row["splitK"])
-            return tuning(*arguments[:5], int(row["kernelId"]), split)
+        def run_by_id(*arguments: Any, **_: Any) -> Any:
+            tensors = arguments[:5]  # x, w, their two scales, and the output
+            return tuning_op(*tensors, int(row["kernelId"]), int(row["splitK"]))
 
-        return [*patches, (module, f"{op.function}_cktile", by_id)]
+        return [*patches, (module, f"{op.function}_cktile", run_by_id)]
 
     def discover(self, problem: Gemm, gpu: "Gpu", inputs: Sequence[Any]) -> list[Candidate]:
         """Times hipBLASLt's solutions for the shape, and returns the fastest as candidates."""
-        if "solidx" not in format_of(problem).columns:
+        if "solidx" not in format_of(problem).columns:  # the table cannot name a solution's index
             return []
         worker.enter_overlay(inventory(gpu.device).install, gpu.device)
-        aiter, (x, w, x_scale, w_scale, bias, _) = importlib.import_module("aiter"), inputs
-        rest = (
-            bias,
-            dtypes.to_torch(problem.out_dtype, gpu.device.gfx),
-            x_scale,
-            w_scale,
-            None,
-            problem.preshuffle,
-        )
+        aiter = importlib.import_module("aiter")
+        x, w, x_scale, w_scale, bias, _ = inputs
+        out_dtype = dtypes.to_torch(problem.out_dtype, gpu.device.gfx)
+        out_scale = None
+        options = (bias, out_dtype, x_scale, w_scale, out_scale, problem.preshuffle)
         stop_at = time.monotonic() + DISCOVERY_S
         _start_hipblaslt(aiter)
-        # The row also serves smaller sizes, so keep only the solutions that support those too.
-        sizes = {problem.M, max(1, problem.M - 1), 1 if problem.M <= 16 else problem.M // 2 + 1}
-        supported = set.intersection(*({*aiter.hipb_findallsols(x[:m], w.T, *rest)} for m in sizes))
+        # AITER pads M for its lookup, so the row for M = 64 may also run M = 33 to 63. Keep only
+        # the solutions that support both ends of that range too.
+        smallest_m = 1 if problem.M <= 16 else problem.M // 2 + 1
+        sizes = {problem.M, max(1, problem.M - 1), smallest_m}
+        solutions_by_size = [set(aiter.hipb_findallsols(x[:m], w.T, *options)) for m in sizes]
+        supported = set.intersection(*solutions_by_size)
+        # Shuffle the solutions, so that the ones timed before the deadline are a fair sample.
+        shuffled = random.Random(0).sample(sorted(supported), len(supported))
         times_us = {}
-        # Shuffle the solutions, so that those timed before the deadline are a fair sample.
-        order = random.Random(0).sample(sorted(supported), len(supported))
-        for index in itertools.takewhile(lambda _: time.monotonic() < stop_at, order):
+        for index in shuffled:
+            if time.monotonic() >= stop_at:
+                break
+            multiply = functools.partial(aiter.hipb_mm, x, w.T, index, *options)
             with contextlib.suppress(RuntimeError):
-                aiter.hipb_mm(x, w.T, index, *rest)  # it loads its kernel at the first call
-                timer, _ = gpu.timer(functools.partial(aiter.hipb_mm, x, w.T, index, *rest))
+                multiply()  # the first call loads the kernel, so it is not timed
+                timer, _ = gpu.timer(multiply)
                 times_us[index] = min(timer(), timer())
-        version, fastest = hipblaslt_version(), sorted(times_us, key=times_us.__getitem__)
-        return [gemm_kernel("hipblaslt", f"{i}@{version}").candidate() for i in fastest[:SOLUTIONS]]
+        fastest = sorted(times_us, key=lambda index: times_us[index])[:SOLUTIONS]
+        version = hipblaslt_version()
+        return [gemm_kernel("hipblaslt", f"{index}@{version}").candidate() for index in fastest]
+
+
+def _fp32_bias(bias: Any, w_scale: Any, n: int) -> Any:
+    """Returns `bias`, or zeros if it is None, as a [1, n] tensor of `w_scale`'s type and device."""
+    zeros = w_scale.new_zeros(1, n)
+    return zeros if bias is None else zeros.add_(bias)
 
 
 @functools.cache

@@ -1,4 +1,9 @@
-"""Calls AITER's fused MoE layer, which does its own sorting and quantisation."""
+"""Defines the two MoE families that call AITER's `fused_moe`, as a server does.
+
+`fused_moe` runs the whole layer, including the sort and the quantisation. `RivalMoe` lets AITER
+choose the kernels, which gives the baseline time. `OwnMoe` forces the kernels of a candidate, by
+replacing AITER's loaded table with a fake table of one row.
+"""
 
 import functools
 import importlib
@@ -9,15 +14,15 @@ from unittest import mock
 
 from tuner.aiter import formats
 from tuner.aiter.backend import worker
-from tuner.aiter.backend.base import OwnKernels, Patches, Rival, ThroughAiter, patched, remembered
+from tuner.aiter.backend.base import OwnKernels, Patches, Rival, ThroughAiter, cached_on, patched
 from tuner.aiter.install import installed
 from tuner.aiter.own_kernels import interleaves_gate, parse_moe
 from tuner.devices import Device
 from tuner.kernels.family import Launch
 from tuner.ops.moe import SLOT_SHIFT, Moe
 
-# AITER switches the activations' type when the token count reaches a bound. These two bounds make
-# it switch at every size, or at none.
+# On MXFP4 weights, AITER keeps the activations in bf16 below some token count, and quantises them
+# from that count on. A bound of `_ALWAYS` quantises at every token count, and `_NEVER` at none.
 _ALWAYS, _NEVER = 0, 1 << SLOT_SHIFT
 
 
@@ -28,12 +33,15 @@ class _Moe(ThroughAiter[Moe]):
         from tuner.ops.moe_workload import SITU_GATE_LIMIT, SITU_UP_LIMIT
 
         p, install = problem, installed()
-        aiter, module = map(importlib.import_module, ("aiter", formats.MOE.op.module))
+        aiter = importlib.import_module("aiter")
+        module = importlib.import_module(formats.MOE.op.module)
         worker.link_moe_modules(p)
         cells = formats.MOE.cells(p, gfx)
+        activation = cells["act_type"].removeprefix("ActivationType.")
+        quant_type = cells["q_type"].removeprefix("QuantType.")
         options = {
-            "activation": getattr(aiter.ActivationType, cells["act_type"].partition(".")[2]),
-            "quant_type": getattr(aiter.QuantType, cells["q_type"].partition(".")[2]),
+            "activation": getattr(aiter.ActivationType, activation),
+            "quant_type": getattr(aiter.QuantType, quant_type),
             "doweight_stage1": p.weight_first,
         }
         if p.model_pad or p.inter_pad:
@@ -42,31 +50,32 @@ class _Moe(ThroughAiter[Moe]):
             options["gate_mode"] = module.GateMode.INTERLEAVE.value
         if p.activation == "situv2":
             options |= {"beta": SITU_GATE_LIMIT, "linear_beta": SITU_UP_LIMIT}
-        # On MXFP4 weights, a server's settings and the token count choose the activations' type.
-        settings = {
+        # On MXFP4 weights, AITER chooses the activations' type from these variables and the token
+        # count. Set the variables so that it chooses the problem's type at any token count.
+        variables = {
             "AITER_BF16_FP8_MOE_BOUND": str(_ALWAYS if p.dtype == "fp8" else _NEVER),
             "AITER_SITUV2_A8W4": str(int(p.dtype == "fp8")),
             "AITER_SITUV2_A4W4": str(int(p.scheme.has_mxfp4_activations)),
         }
         # Only some releases have this bound, so it is patched only where it exists.
-        bounds = [
-            (module, name, _ALWAYS)
-            for name in ["_SWIGLU_MXFP4_BF16_BOUND"]
-            if hasattr(module, name)
-        ]
+        bounds: Patches = []
+        if hasattr(module, "_SWIGLU_MXFP4_BF16_BOUND"):
+            bounds.append((module, "_SWIGLU_MXFP4_BF16_BOUND", _ALWAYS))
         has_masked_slot = bool(install and install.can.drops_masked_slot and not p.no_masked_slot)
 
         def launch(empty: Any, x: Any, w1: Any, w2: Any, weights: Any, ids: Any, *rest: Any) -> Any:
             w1_scale, w2_scale, expert_map, *biases = rest
-            w1, w1_scale = remembered(w1, lambda: _as_served(p, 1, w1, w1_scale))
-            w2, w2_scale = remembered(w2, lambda: _as_served(p, 2, w2, w2_scale))
-            routes = (weights, ids)
+            w1, w1_scale = cached_on(w1, lambda: _in_aiters_layout(p, 1, w1, w1_scale))
+            w2, w2_scale = cached_on(w2, lambda: _in_aiters_layout(p, 2, w2, w2_scale))
+            routing = (weights, ids)
             if expert_map is not None:
-                routes = remembered(ids, lambda: _masked(weights, ids, expert_map, has_masked_slot))
+                routing = cached_on(
+                    ids, lambda: _expert_parallel_routing(weights, ids, expert_map, has_masked_slot)
+                )
             tensors = {"w1_scale": w1_scale, "w2_scale": w2_scale}
             tensors |= zip(("bias1", "bias2"), biases, strict=False)
-            with mock.patch.dict(os.environ, settings), patched(bounds):
-                return module.fused_moe(x, w1, w2, *routes, **options, **tensors)
+            with mock.patch.dict(os.environ, variables), patched(bounds):
+                return module.fused_moe(x, w1, w2, *routing, **options, **tensors)
 
         return launch
 
@@ -88,36 +97,39 @@ class OwnMoe(_Moe, OwnKernels[Moe]):
     def override_lookup(
         self, module: Any, problem: Moe, device: Device, row: dict[str, Any]
     ) -> Patches:
-        (lookup,) = formats.MOE.op.lookups
-        uncached = functools.lru_cache(getattr(module, lookup).__wrapped__)
-        table = _OneRow(row, formats.MOE.cells(problem, device.gfx))
-        return [(module, "cfg_2stages", table), (module, lookup, uncached)]
+        (lookup_name,) = formats.MOE.op.lookups
+        # AITER caches its lookup, and would answer with the previous candidate's row. So each
+        # candidate gets the same function with an empty cache.
+        fresh_lookup = functools.lru_cache(getattr(module, lookup_name).__wrapped__)
+        table = _OneRowTable(row, formats.MOE.cells(problem, device.gfx))
+        return [(module, "cfg_2stages", table), (module, lookup_name, fresh_lookup)]
 
 
-class _OneRow:
-    """Stands in for AITER's loaded MoE table, and answers with the same row at every size.
+class _OneRowTable:
+    """Replaces `cfg_2stages`, AITER's loaded MoE table, and returns one row at every token count.
 
-    Where AITER expects a pair of tables, this object unpacks into itself twice.
+    Some releases keep a pair of tables in `cfg_2stages`, so this object unpacks into itself twice.
     """
 
-    def __init__(self, row: dict[str, Any], cells: dict[str, str]) -> None:
+    def __init__(self, row: dict[str, Any], key_cells: dict[str, str]) -> None:
         self._row = row
-        self._cells = cells
+        self._key_cells = key_cells
 
-    def __iter__(self) -> Iterator["_OneRow"]:
+    def __iter__(self) -> Iterator["_OneRowTable"]:
         return iter((self, self))
 
     def get(self, key: tuple[Any, ...], _: object = None) -> dict[str, Any]:
-        """Returns the row. It raises if `key` differs from the key that we would export."""
-        for (name, ours), asked in zip(self._cells.items(), key[-len(self._cells) :], strict=True):
-            text = str(int(asked) if isinstance(asked, bool) else asked)
-            if name not in ("token", "act_type") and text != ours:
-                raise LookupError(f"it asks for {name}={text}, and the row has {ours}")
+        """Returns the row, or raises if AITER's `key` would not find the row once exported."""
+        shape_key = key[-len(self._key_cells) :]  # newer releases put the GPU before the shape
+        for (name, exported), value in zip(self._key_cells.items(), shape_key, strict=True):
+            asked = str(int(value) if isinstance(value, bool) else value)
+            if name not in ("token", "act_type") and asked != exported:
+                raise LookupError(f"the lookup asks for {name}={asked}, and the row has {exported}")
         return self._row
 
 
-def _as_served(p: Moe, stage: int, w: Any, scales: Any) -> tuple[Any, Any]:
-    """Returns the weights and scales as a server gives them to AITER, using AITER's shuffles."""
+def _in_aiters_layout(p: Moe, stage: int, w: Any, scales: Any) -> tuple[Any, Any]:
+    """Returns one stage's weights and scales, packed and shuffled as a server does for AITER."""
     from tuner.ops.layouts import unshuffle_weight
 
     shuffle = importlib.import_module("aiter.ops.shuffle")
@@ -126,15 +138,14 @@ def _as_served(p: Moe, stage: int, w: Any, scales: Any) -> tuple[Any, Any]:
         w = packed.view(importlib.import_module("aiter").dtypes.i4x2)
         scales = shuffle.shuffle_scale_for_int4(scales.mT.contiguous().bfloat16()).view(-1)
     elif p.weight_dtype == "int4":
-        words = importlib.import_module("aiter.int4_utils")
+        int4_utils = importlib.import_module("aiter.int4_utils")
         shuffled = shuffle.shuffle_weight(unshuffle_weight(w), (16, 16), use_int4=True)
-        w = words.rearrange_4bit_elements(words.convert_int8_to_uint32_int4(shuffled))
+        w = int4_utils.rearrange_4bit_elements(int4_utils.convert_int8_to_uint32_int4(shuffled))
     elif p.has_shuffled_scales:
         scales = scales.flatten(0, 1)
     elif p.scheme.has_mxfp4_activations:
-        scales = importlib.import_module("aiter.utility.fp4_utils").e8m0_shuffle(
-            scales.flatten(0, 1)
-        )
+        fp4_utils = importlib.import_module("aiter.utility.fp4_utils")
+        scales = fp4_utils.e8m0_shuffle(scales.flatten(0, 1))
     elif interleaves_gate(p) and stage == 1:
         w = shuffle.shuffle_weight_a16w4(unshuffle_weight(w), 16, True)
         scales = shuffle.shuffle_scale_a16w4(scales.flatten(0, 1), len(w), True)
@@ -142,22 +153,27 @@ def _as_served(p: Moe, stage: int, w: Any, scales: Any) -> tuple[Any, Any]:
         scales = shuffle.shuffle_scale_a16w4(scales.flatten(0, 1), len(w), False)
     elif p.scale == "tensor":
         scales = scales.view(-1, 1)
-    # `remembered` stores the result on `w`, so return a separate tensor object.
+    # `cached_on` stores the result on the caller's `w`. If the result held that same object, it
+    # would form a reference cycle, so make a new tensor object over the same memory.
     w = w.detach()
     w.is_shuffled = True
     return w, scales
 
 
-def _masked(weights: Any, ids: Any, expert_map: Any, has_masked_slot: bool) -> tuple[Any, ...]:
-    """Returns the routing weights, ids and expert mask that AITER takes for expert parallelism."""
+def _expert_parallel_routing(
+    weights: Any, ids: Any, expert_map: Any, has_masked_slot: bool
+) -> tuple[Any, ...]:
+    """Returns the routing weights, ids and expert mask that AITER takes for expert parallelism.
+
+    With `has_masked_slot`, each token gets one more id, with weight 0. That id names an extra
+    expert which the mask switches off, because AITER assumes that a server appends such an id.
+    """
     from torch.nn.functional import pad
 
-    more = (0, int(has_masked_slot))
-    return (
-        pad(weights, more),
-        pad(ids, more, value=len(expert_map)),
-        pad((expert_map >= 0).int(), more),
-    )
+    padding = (0, 1) if has_masked_slot else (0, 0)
+    extra_expert = len(expert_map)
+    is_local = (expert_map >= 0).int()
+    return pad(weights, padding), pad(ids, padding, value=extra_expert), pad(is_local, padding)
 
 
 FAMILIES = [RivalMoe(), OwnMoe()]

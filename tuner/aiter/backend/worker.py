@@ -1,7 +1,8 @@
-"""Sets up AITER in a GPU worker, and detects when it would run another kernel than we asked for.
+"""Sets up AITER in the process that times kernels, and detects when AITER runs the wrong kernel.
 
-A race runs in the overlay that has none of our rows, so AITER's folder may be read-only, and no
-module comes from another AITER or another GPU.
+AITER compiles its C++ modules at first use. We point it at an overlay: a private folder for those
+modules, which during tuning has none of our rows. AITER's own folder may therefore be read-only,
+and no module comes from another AITER or another GPU.
 """
 
 import contextlib
@@ -28,7 +29,9 @@ from tuner.errors import TuneError
 from tuner.export.deploy import DeployError
 from tuner.ops.moe import Moe
 
-_FALLBACK = re.compile(r"using default heuristics|using .* fallback|falling back to (next|torch)")
+_FALLBACK_WARNING = re.compile(
+    r"using default heuristics|using .* fallback|falling back to (next|torch)"
+)
 """This matches the log lines in which AITER says that it will not run a row's kernel."""
 
 _overlaid: AiterSetup | None = None
@@ -36,10 +39,10 @@ _overlaid: AiterSetup | None = None
 
 
 def enter_overlay(install: Install, device: Device) -> None:
-    """Imports AITER inside the overlay without our rows.
+    """Imports AITER, with its environment variables pointing at the overlay without our rows.
 
-    AITER reads its variables once. A process that has imported it already therefore keeps what it
-    has, which is how `--verify` runs in the overlay of an export.
+    AITER reads those variables only once, so this does nothing if AITER is already imported.
+    `tune export --verify` relies on that: it imports AITER first, in the export's overlay.
 
     Raises:
         OSError: If the overlay cannot be written.
@@ -59,42 +62,44 @@ def enter_overlay(install: Install, device: Device) -> None:
 
 
 def link_moe_modules(layer: Moe) -> None:
-    """Links AITER's prebuilt CK modules of a layer's type, if they hold this GPU's kernels.
+    """Links AITER's prebuilt CK modules for the layer's types into the overlay, if they are usable.
 
-    An AITER that was built for `gfx942;gfx950` has only the kernels of gfx950's list. Such a module
-    is not linked, so AITER builds the right one in the overlay.
+    An AITER that was built for `gfx942;gfx950` has only the MoE kernels of gfx950's list. On gfx942
+    such a module is not linked, so AITER builds the right module in the overlay.
     """
     if not _overlaid:
         return
-    root, stock = _overlaid.root, _overlaid.stock_modules
+    root, prebuilt = _overlaid.root, _overlaid.stock_modules
     for splits in (False, True):
         try:
-            file = stock.get(probe.moe_module(root, layer, splits=splits).name)
+            file = prebuilt.get(probe.moe_module(root, layer, splits=splits).name)
         except TuneError:  # this AITER has no CK kernels for the type, or none that split K
             continue
         # The split-K module needs no check. It exists only for block scales, and their kernel list
         # is the same on every GPU.
-        if file and (splits or _holds_listed_kernels(_overlaid, layer, file)):
+        if file and (splits or _has_all_ck_stages(_overlaid, layer, file)):
             link_module(_jit_folder(), file)
 
 
-def _holds_listed_kernels(aiter: AiterSetup, layer: Moe, file: Path) -> bool:
-    first, second = inventory_of(Install(aiter.root), aiter.gpu.gfx).ck_stages(layer)
-    return not _missing(file, (*first, *second))
+def _has_all_ck_stages(aiter: AiterSetup, layer: Moe, file: Path) -> bool:
+    """Returns whether the module in `file` has each CK stage that AITER lists for this GPU."""
+    first_stages, second_stages = inventory_of(Install(aiter.root), aiter.gpu.gfx).ck_stages(layer)
+    return not _cached_missing_kernels(file, (*first_stages, *second_stages))
 
 
 def require_moe_kernel(layer: Moe, kernel: str) -> None:
-    """Raises unless the module that AITER has loaded holds this CK kernel.
+    """Raises unless the module that AITER has loaded contains this CK kernel.
 
-    For a name that it lacks, AITER's C++ only logs a line, and runs a kernel of its own choice.
+    Given an unknown kernel name, AITER's C++ only logs a line, and runs a default kernel.
     """
     install = installed()
     assert install
     name = probe.moe_module(install.root, layer, splits="Splitk" in kernel).name
-    library = install.package / "jit/aiter_.so"  # where it exists, it stands in for every module
+    # Some builds of AITER link all modules into this one library, and load no other file.
+    library = install.package / "jit/aiter_.so"
     file = library if library.exists() else _jit_folder() / f"{name}.so"
-    if _missing(file, (kernel,)):
-        raise LookupError(f"its {file.name} lacks the kernel, so it would run another")
+    if _cached_missing_kernels(file, (kernel,)):
+        raise LookupError(f"{file.name} lacks the kernel, so AITER would run another")
 
 
 @contextlib.contextmanager
@@ -102,8 +107,9 @@ def refusing_fallbacks() -> Iterator[None]:
     """Raises if AITER's Python logs that it is ignoring our row and running its default."""
 
     def refuse(record: logging.LogRecord) -> bool:
-        if _FALLBACK.search(message := record.getMessage()):
-            raise LookupError(f"it does not take the row: {message}")
+        message = record.getMessage()
+        if _FALLBACK_WARNING.search(message):
+            raise LookupError(f"the op ignores the row for this kernel: {message}")
         return True
 
     logger = logging.getLogger("aiter")
@@ -114,7 +120,7 @@ def refusing_fallbacks() -> Iterator[None]:
         logger.removeFilter(refuse)
 
 
-_missing = functools.cache(missing_kernels)
+_cached_missing_kernels = functools.cache(missing_kernels)
 
 
 def _jit_folder() -> Path:
@@ -122,16 +128,20 @@ def _jit_folder() -> Path:
 
 
 def _building_once(build_module: Callable[..., None], gfx: str) -> Callable[..., None]:
-    """Wraps AITER's builder, so that it builds for this GPU alone and repeats no failed build."""
+    """Wraps AITER's `build_module`, so that it builds only for `gfx` and repeats no failed build.
+
+    A failed build leaves a log file, which later workers of the same run find.
+    """
 
     @functools.wraps(build_module)
     def build(md_name: str, *arguments: Any, **options: Any) -> None:
         import psutil
 
         log = _jit_folder() / f"{md_name}.log"
-        # Our parent lives as long as the run, and starts a new worker after each crash.
+        # A worker is replaced after each crash, but its parent process lives as long as the run.
         run_start = psutil.Process(os.getppid()).create_time()
-        if not (log.exists() and log.stat().st_mtime >= run_start):
+        has_failed_in_this_run = log.exists() and log.stat().st_mtime >= run_start
+        if not has_failed_in_this_run:
             try:
                 with mock.patch.dict(os.environ, GPU_ARCHS=gfx):
                     return build_module(md_name, *arguments, **options)

@@ -1,8 +1,12 @@
-"""Applies AITER's part of an export, in the server's Python and with only the standard library.
+"""Makes a server's AITER use our exported rows. An export's `apply.sh` and `build.sh` call this.
 
-`build` compiles the modules that our rows need. `apply` never compiles: it merges our rows into the
-tables that AITER has now, and makes an overlay with those tables and modules. A table that does not
-fit the AITER at hand, or whose module is not built, is left out, and AITER serves it as before.
+This package is copied into the export and runs in the server's Python, so it imports only the
+standard library. `build` compiles the AITER modules (`.so` files) that our rows need. `apply` never
+compiles. It merges our rows into AITER's current tables, and puts those tables and modules into an
+overlay: a private folder that AITER's environment variables then point to.
+
+A table is left out if AITER has changed since the export, or if a module for the table is not
+built. AITER then runs that table's op as before.
 """
 
 import os
@@ -10,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tuner.aiter.deploy.additions import Addition, MergedTable
-from tuner.aiter.deploy.gpu import GpuModel, gpu_at_hand
+from tuner.aiter.deploy.gpu import GpuModel, detect_gpu
 from tuner.aiter.deploy.overlay import AiterSetup, Overlay, home_folder
 from tuner.aiter.deploy.sources import find_root
 from tuner.export.deploy import DeployError, HookContext
@@ -18,24 +22,25 @@ from tuner.export.deploy import DeployError, HookContext
 
 def apply(context: HookContext) -> dict[str, str]:
     """Returns the variables under which AITER runs our rows on this machine's GPU."""
-    gpu = gpu_at_hand(context.environment)
+    gpu = detect_gpu(context.environment)
     exported = [GpuModel(*model) for model in context.settings["gpus"]]
     if gpu not in exported:
         models = " and ".join(map(str, exported))
         raise DeployError(f"its rows are for {models}, and this GPU is {gpu}; tune on this GPU")
-    aiter, places = _aiter(context, gpu), [context.built, home_folder()]
+    aiter = _find_aiter(context, gpu)
+    places = [context.built, home_folder()]  # the second is for an export that is read-only
     tables: dict[str, tuple[str, str]] = {}
     modules: dict[str, Path] = {}
     for addition, merged in _merged_tables(context, aiter):
-        found = {build.spec.name: build.find(places) for build in merged.builds}
-        if unbuilt := [name for name, file in found.items() if not file]:
+        built_files = {build.spec.name: build.find(places) for build in merged.builds}
+        if unbuilt := [name for name, file in built_files.items() if not file]:
             context.note(
                 f"left out {addition.stem}.csv: {unbuilt[0]} is not built for this AITER; "
                 f"run {context.built.with_name('build.sh')}, and source apply.sh again"
             )
             continue
         tables[addition.variable] = (f"{addition.stem}.csv", merged.text)
-        modules |= {name: file for name, file in found.items() if file}
+        modules |= {name: file for name, file in built_files.items() if file}
     if not tables:
         return {}
     variables = Overlay(aiter, tables, modules).create(places)
@@ -48,25 +53,29 @@ def apply(context: HookContext) -> dict[str, str]:
 def build(context: HookContext) -> None:
     """Compiles the modules that our rows need and that are not built yet, for each GPU model."""
     places = [context.built, home_folder()]
-    is_writable = os.access(context.built if context.built.exists() else places[0].parent, os.W_OK)
+    existing_folder = context.built if context.built.exists() else context.built.parent
+    destination = context.built if os.access(existing_folder, os.W_OK) else home_folder()
     for model in context.settings["gpus"]:
-        aiter = _aiter(context, GpuModel(*model))
+        aiter = _find_aiter(context, GpuModel(*model))
         for _, merged in _merged_tables(context, aiter):
             for module in merged.builds:
                 if not module.find(places):
                     module.require_compiler()
                     context.note(f"building {module.spec.name} for {aiter.gpu}; this takes minutes")
-                    module.build(context.built if is_writable else home_folder())
+                    module.build(destination)
 
 
-def _aiter(context: HookContext, gpu: GpuModel) -> AiterSetup:
+def _find_aiter(context: HookContext, gpu: GpuModel) -> AiterSetup:
     return AiterSetup(find_root(Path(context.settings["aiter"])), gpu, context.environment)
 
 
 def _merged_tables(
     context: HookContext, aiter: AiterSetup
 ) -> Iterator[tuple[Addition, MergedTable]]:
-    """Yields the tables that have rows for this GPU and fit this AITER, and notes misfits."""
+    """Yields each exported table that has rows for this GPU, merged with AITER's current rows.
+
+    A table that cannot be used with this AITER is skipped, with a note to the user.
+    """
     for addition in map(Addition.from_json, context.settings["tables"]):
         try:
             merged = addition.merge(context.folder, aiter, context.note)

@@ -1,4 +1,10 @@
-"""Describes what an export adds to an AITER table, and checks that it fits the AITER at hand."""
+"""Merges an export's rows into one of AITER's tables on the server, for `apply.sh` and `build.sh`.
+
+The export's manifest has an `Addition` for each table, which records the AITER that our rows were
+timed against. If that AITER's sources have changed since, the whole table is left out. If only its
+rows for one series have changed, that series is left out. A series is the rows of one layer on one
+GPU, which differ only in M or the token count.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -20,7 +26,7 @@ class SeriesNeeds(NamedTuple):
     """What our rows for one layer on one GPU rely on."""
 
     raced_against: str
-    """The hash of AITER's rows for the layer, or empty if it had none."""
+    """The hash of AITER's rows for the layer at the time of the export. Empty if it had none."""
     hipblaslt: str
     """The hipBLASLt version for which the rows' solution indices are valid, if they have any."""
     kernels: dict[str, list[str]]
@@ -28,9 +34,11 @@ class SeriesNeeds(NamedTuple):
 
 
 class MergedTable(NamedTuple):
+    """The CSV text of AITER's rows merged with our rows, and the modules that the rows need."""
+
     text: str
     builds: list[ModuleBuild]
-    """The modules that must replace AITER's own."""
+    """The modules that we must build, because AITER's prebuilt ones cannot run our rows."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +46,13 @@ class Addition:
     """The manifest's description of one table."""
 
     stem: str
+    """The table's file name without `.csv`."""
     variable: str
+    """The environment variable that tells AITER which files to load for the table."""
     key: list[str]
+    """The columns that identify a row."""
     series: list[str]
-    """The key columns that identify a layer on a GPU, which leaves out the size."""
+    """The key columns that identify a layer on a GPU. M or the token count is not among them."""
     sources: dict[str, dict[str, str]]
     """For each gfx, the hash of each file or folder of AITER's that runs the table's rows."""
     needs: dict[str, SeriesNeeds]
@@ -57,33 +68,35 @@ class Addition:
         return replace(cls(**fields), needs=needs, modules=modules)
 
     def merge(self, export: Path, aiter: AiterSetup, note: Note) -> MergedTable | None:
-        """Returns the table that AITER loads today, with our rows for this GPU over it.
+        """Returns AITER's current table with our rows for this GPU. Our row wins a shared key.
 
-        Returns None if no row of ours is left. It calls `note` for each layer that it leaves out.
+        Calls `note` for each layer that is left out, and returns None if none of our rows remain.
 
         Raises:
-            DeployError: If the table does not fit this AITER.
+            DeployError: If the table cannot be used with this AITER.
         """
         file = export / ROWS / f"{self.stem}.csv"
-        ours = tables.read_records([file], self.key)
-        ours = {key: record for key, record in ours.items() if tables.is_for(record, aiter.gpu)}
-        if not ours or aiter.gpu.gfx not in self.sources:
+        exported = tables.read_records([file], self.key)
+        our_rows = {key: row for key, row in exported.items() if tables.is_for(row, aiter.gpu)}
+        if not our_rows or aiter.gpu.gfx not in self.sources:
             return None
         self._require_same_sources(aiter)
-        loaded = tables.loaded_files(aiter.root, self.stem, self.variable, aiter.environment)
-        records = tables.read_records(loaded, self.key)
-        names = {tables.series_name(record, self.series) for record in ours.values()}
-        fitting = self._fitting_series(sorted(names), list(records.values()), note)
-        if not fitting:
+        aiter_files = tables.loaded_files(aiter.root, self.stem, self.variable, aiter.environment)
+        records = tables.read_records(aiter_files, self.key)
+        our_series = {tables.series_name(record, self.series) for record in our_rows.values()}
+        usable_series = self._unchanged_series(sorted(our_series), list(records.values()), note)
+        if not usable_series:
             return None
-        for key, record in ours.items():
-            if tables.series_name(record, self.series) in fitting:
+        for key, record in our_rows.items():
+            if tables.series_name(record, self.series) in usable_series:
                 records[key] = record
         columns = tables.header_of(file)
-        if "gfx" in self.key:  # earlier releases refuse extra columns
-            columns += [name for path in loaded for name in tables.header_of(path)]
+        # Keep any other columns of AITER's files. Releases without `gfx` refuse extra columns.
+        if "gfx" in self.key:
+            for path in aiter_files:
+                columns += tables.header_of(path)
         columns = list(dict.fromkeys(columns))
-        builds = self._builds(aiter, fitting, list(records.values()), columns)
+        builds = self._builds(aiter, usable_series, list(records.values()), columns)
         return MergedTable(tables.render(records.values(), columns), builds)
 
     def _require_same_sources(self, aiter: AiterSetup) -> None:
@@ -93,28 +106,29 @@ class Addition:
         if self.variable not in (aiter.root / "aiter/jit/core.py").read_text(encoding="utf-8"):
             raise DeployError(f"this AITER does not read {self.variable}")
 
-    def _fitting_series(self, names: list[str], present: list[Record], note: Note) -> set[str]:
+    def _unchanged_series(self, names: list[str], aiter_rows: list[Record], note: Note) -> set[str]:
         """Returns the layers for which AITER's rows and hipBLASLt are as they were at the export.
 
         Each other layer gets a note, and is left out.
         """
-        hashes = tables.series_hashes(present, self.key, self.series)
-        fitting = set()
+        hashes = tables.series_hashes(aiter_rows, self.key, self.series)
+        unchanged = set()
         for name in names:
             needs = self.needs[name]
             if hashes.get(name, "") != needs.raced_against:
                 cause = f"AITER's rows for it, or your own, have changed; {_RETUNE}"
             elif needs.hipblaslt and needs.hipblaslt != sources.hipblaslt_version():
-                cause = f"another hipBLASLt numbered its solutions; {_RETUNE}"
+                cause = f"its solution indices are for another hipBLASLt version; {_RETUNE}"
             else:
-                fitting.add(name)
+                unchanged.add(name)
                 continue
             note(f"left out the layer {name} of {self.stem}.csv: {cause}")
-        return fitting
+        return unchanged
 
     def _builds(
         self, aiter: AiterSetup, series: set[str], records: list[Record], columns: list[str]
     ) -> list[ModuleBuild]:
+        """Returns the modules that must be built for our `series`, given the merged `records`."""
         kernels = defaultdict(set)
         for name in series:
             for module, names in self.needs[name].kernels.items():
@@ -124,17 +138,15 @@ class Addition:
             spec = self.modules[module]
             # AITER 0.1.7's code generators would treat assembly rows and other GPUs' rows as this
             # GPU's CK rows, so those are filtered out.
-            rows = [
-                record
-                for record in records
-                if spec.libtype and record["libtype"] == spec.libtype
-                if tables.is_for(record, aiter.gpu)
-            ]
-            deciding = ["kernelName"] if spec.picks_by_name else [*self.key, "kernelId"]
-            chosen = [tables.key_of(record, deciding) for record in rows]
-            inputs = digest(
-                sorted(set(chosen)) if spec.picks_by_name else chosen, self.sources[aiter.gpu.gfx]
-            )
+            rows = []
+            if spec.libtype:
+                same_libtype = [record for record in records if record["libtype"] == spec.libtype]
+                rows = [record for record in same_libtype if tables.is_for(record, aiter.gpu)]
+            if spec.picks_by_name:  # the module depends only on which kernels the rows name
+                compiled_in = sorted({tables.key_of(record, ["kernelName"]) for record in rows})
+            else:  # the module also has the map from each shape to its kernel
+                compiled_in = [tables.key_of(record, [*self.key, "kernelId"]) for record in rows]
+            inputs = digest(compiled_in, self.sources[aiter.gpu.gfx])
             table = {self.variable: tables.render(rows, columns)} if rows else {}
             builds.append(ModuleBuild(aiter, spec, sorted(wanted), self.lists, table, inputs))
         builds = [build for build in builds if build.is_needed]

@@ -1,6 +1,8 @@
-"""Compiles one module with AITER's own builder. `modules.py` runs this file as a process.
+"""Compiles one of AITER's C++ modules with AITER's own JIT builder, without a GPU.
 
-Usage: python builder.py REQUEST, where the request is JSON.
+Usage: python builder.py REQUEST
+
+`modules.py` runs this file as a subprocess. `REQUEST` is a JSON object, which `build` describes.
 """
 
 import importlib
@@ -18,26 +20,39 @@ NO_ROCM_TORCH = 3
 def build(request: dict[str, Any]) -> None:
     """Builds the module that `request` describes.
 
-    This script's folder is dropped from `sys.path`, so that its files cannot shadow an import.
+    The request has these keys:
+        root: The folder that holds the `aiter` package.
+        name: The module's name.
+        entry: The module's entry in AITER's `optCompilerConfig.json`.
+        commands: The commands that generate the module's C++. If empty, the entry's are used.
+        csrc: A copy of AITER's `csrc` folder, whose kernel lists include the kernels that we add.
+        csrc_mark: The placeholder for `csrc` in `commands`.
     """
-    # Importing the package `aiter` needs a GPU. Its own setup.py imports only `jit.core`, as here.
-    sys.path[:] = [*sys.path[1:], str(Path(request["root"], "aiter")), request["root"]]
+    # Drop this script's folder from the path, so that its files cannot shadow an import.
+    del sys.path[0]
+    # Importing the package `aiter` needs a GPU. Import only `jit.core`, as AITER's setup.py does.
+    sys.path += [str(Path(request["root"], "aiter")), request["root"]]
     core = importlib.import_module("jit.core")
     arguments = core.get_args_of_build(request["entry"])
-    commands = request["commands"] or arguments["blob_gen_cmd"]
     arguments["md_name"] = request["name"]
-    # The generators run from a copy of their folder, in which the kernel list may be longer.
-    arguments["blob_gen_cmd"] = [
-        command.replace(core.AITER_CSRC_DIR, request["csrc"]).replace(
-            request["csrc_mark"], request["csrc"]
-        )
-        for command in ([commands] if isinstance(commands, str) else commands)
-    ]
-    taken = inspect.signature(core.build_module).parameters
-    core.build_module(**{name: value for name, value in arguments.items() if name in taken})
+
+    commands = request["commands"] or arguments["blob_gen_cmd"]
+    if isinstance(commands, str):
+        commands = [commands]
+    # Run the generators from our copy of `csrc`, so that they see the added kernels.
+    arguments["blob_gen_cmd"] = []
+    for command in commands:
+        command = command.replace(core.AITER_CSRC_DIR, request["csrc"])
+        command = command.replace(request["csrc_mark"], request["csrc"])
+        arguments["blob_gen_cmd"].append(command)
+
+    # The entry has more fields than `build_module` has parameters.
+    accepted = inspect.signature(core.build_module).parameters
+    core.build_module(**{name: value for name, value in arguments.items() if name in accepted})
 
 
 if __name__ == "__main__":
-    if not (importlib.util.find_spec("torch") and importlib.import_module("torch").version.hip):
+    has_torch = importlib.util.find_spec("torch") is not None
+    if not (has_torch and importlib.import_module("torch").version.hip):
         sys.exit(NO_ROCM_TORCH)
     build(json.loads(sys.argv[1]))

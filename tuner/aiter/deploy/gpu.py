@@ -1,4 +1,4 @@
-"""Asks for this machine's GPU in the way that AITER does."""
+"""Detects this machine's GPU from `rocminfo`, as AITER does, so that `apply.sh` picks its rows."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from tuner.export.deploy import DeployError
 
 
 class GpuModel(NamedTuple):
-    """What AITER's tables and built modules are specific to."""
+    """An architecture and a CU count. AITER's rows and built modules are specific to this pair."""
 
     gfx: str
     cu_num: int
@@ -26,11 +26,13 @@ def find_rocm_tool(name: str, environment: Mapping[str, str]) -> str | None:
     return shutil.which(name, path=f"{environment.get('PATH', os.defpath)}:{rocm}/bin")
 
 
-def gpu_at_hand(environment: Mapping[str, str]) -> GpuModel:
-    """Returns the GPU that `rocminfo` lists. Without one, `GPU_ARCHS` and `CU_NUM` can name it.
+def detect_gpu(environment: Mapping[str, str]) -> GpuModel:
+    """Returns the GPU model that `rocminfo` lists.
+
+    `CU_NUM` overrides the CU count. If no GPU is listed, `GPU_ARCHS` and `CU_NUM` name the model.
 
     Raises:
-        DeployError: If neither names one model.
+        DeployError: If no model is found, or `rocminfo` lists several.
     """
     listing = ""
     if rocminfo := find_rocm_tool("rocminfo", environment):
@@ -38,11 +40,16 @@ def gpu_at_hand(environment: Mapping[str, str]) -> GpuModel:
             [rocminfo], env=environment, capture_output=True, text=True, errors="replace"
         ).stdout
     pattern = r"Name: *(gfx\w+).*?Device Type: *GPU.*?Compute Unit: *(\d+)"
-    agents = (re.search(pattern, text, re.DOTALL) for text in re.split(r"Agent *\d+", listing))
-    found = {agent.groups() for agent in agents if agent}
-    if len(found) > 1:
+    models = set()
+    for agent in re.split(r"Agent *\d+", listing):  # each CPU and each GPU is an agent
+        if match := re.search(pattern, agent, re.DOTALL):
+            models.add(match.groups())
+    if len(models) > 1:
         raise DeployError("rocminfo lists GPUs of several models, which AITER cannot serve")
-    gfx, cu_num = found.pop() if found else (environment.get("GPU_ARCHS", ""), "")
+    if models:
+        gfx, cu_num = models.pop()
+    else:
+        gfx, cu_num = environment.get("GPU_ARCHS", ""), ""
     cu_num = environment.get("CU_NUM") or cu_num
     if not (re.fullmatch(r"gfx\w+", gfx) and cu_num.isdecimal()):
         raise DeployError(

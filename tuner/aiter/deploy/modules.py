@@ -1,7 +1,8 @@
-"""Builds the modules that an export's rows need with AITER's own builder, and finds them again.
+"""Builds the AITER modules that an export's rows need (`build.sh`), and finds them (`apply.sh`).
 
-Each build is stored under a hash of all that went into it. A server therefore never gets a module
-that was made for other rows, other sources or another GPU.
+A module is one of AITER's JIT-compiled `.so` files. Its C++ is written by a generator script, which
+may read the tuned table, so new rows can need a new module. Each build is stored under a hash of
+its inputs. A server therefore never gets a module made for other rows, sources or another GPU.
 """
 
 import json
@@ -24,6 +25,7 @@ from tuner.export.deploy import DeployError, NoCompilerError, digest, make_whole
 CSRC_MARK = "{csrc}"
 """In a generator's command, this stands for AITER's `csrc` folder."""
 _COMMON_SOURCES = ("aiter/jit/core.py", "csrc/include", "csrc/pybind", sources.CK_HEADERS)
+# This file beside a built module has the module's size in bytes, which exposes a partial copy.
 _SIZE_FILE = "size"
 _SHOWN_ERRORS = 3
 # Matches a compiler's or a generator's error, but not the `RuntimeError` that AITER wraps it in.
@@ -35,9 +37,9 @@ class ModuleSpec(NamedTuple):
 
     name: str
     entry: str
-    """Its entry in `optCompilerConfig.json`. All the CK MoE modules share one."""
+    """The module's entry in `optCompilerConfig.json`. All the CK MoE modules share one entry."""
     commands: list[str]
-    """The generator's commands, where they are not those of the entry."""
+    """The commands that run the generator. If this is empty, the entry's commands are used."""
     libtype: str
     """The `libtype` of the rows that its generator reads. Empty if it reads no table."""
     picks_by_name: bool
@@ -57,20 +59,25 @@ class ModuleBuild:
     tables: Mapping[str, str]
     """The text of the table that its generator reads, by AITER's variable for it."""
     inputs: str
-    """A hash of the rows and of the table's own sources."""
+    """A hash of the rows that the generator reads, and of AITER's sources for the table's op."""
 
     @property
     def is_needed(self) -> bool:
-        """Whether AITER's own build of the module cannot serve our rows."""
-        stock = self.aiter.stock_modules.get(self.spec.name)
-        return not (self.spec.picks_by_name and stock and not missing_kernels(stock, self.kernels))
+        """Whether we must build the module, because no prebuilt copy can run our rows."""
+        prebuilt = self.aiter.stock_modules.get(self.spec.name)
+        if not prebuilt or not self.spec.picks_by_name:
+            return True
+        return bool(missing_kernels(prebuilt, self.kernels))
 
     def find(self, places: Sequence[Path]) -> Path | None:
         """Returns the built file, if one of the folders in `places` has a complete copy."""
-        name = self._folder_name()
-        for folder in (place / name for place in places):
-            file, size = folder / f"{self.spec.name}.so", folder / _SIZE_FILE
-            if file.is_file() and size.is_file() and size.read_text() == str(file.stat().st_size):
+        folder_name = self._folder_name()
+        for place in places:
+            file = place / folder_name / f"{self.spec.name}.so"
+            size_file = place / folder_name / _SIZE_FILE
+            if not (file.is_file() and size_file.is_file()):
+                continue
+            if size_file.read_text() == str(file.stat().st_size):
                 return None if self._lacks_kernels(file) else file
         return None
 
@@ -79,7 +86,7 @@ class ModuleBuild:
             raise NoCompilerError("AITER's compiler, hipcc, is not on this machine")
 
     def build(self, place: Path) -> None:
-        """Compiles the module into `place`, and proves that it holds our kernels. Needs no GPU.
+        """Compiles the module into `place`, and checks that it has our kernels. Needs no GPU.
 
         Raises:
             DeployError: If the build fails. The message has the compiler's first errors.
@@ -99,10 +106,10 @@ class ModuleBuild:
             # A module with its rows compiled in has no kernel names, so search the headers that its
             # generator wrote.
             headers = sorted((scratch / "jit/build" / name / "blob").glob("*lookup*.h"))
-            proofs = [file] if self.spec.picks_by_name else headers
+            files_with_names = [file] if self.spec.picks_by_name else headers
             missing = list(self.kernels)
-            for proof in proofs:
-                missing = missing_kernels(proof, missing)
+            for searched in files_with_names:
+                missing = missing_kernels(searched, missing)
             if missing:
                 raise DeployError(f"AITER built {name} without the kernel {missing[0]}; see {log}")
 
@@ -118,6 +125,7 @@ class ModuleBuild:
         return self.spec.picks_by_name and bool(missing_kernels(file, self.kernels))
 
     def _folder_name(self) -> str:
+        """Returns the build's relative folder, whose name has a hash of all the build's inputs."""
         root, environment = self.aiter.root, self.aiter.environment
         entries = json.loads((root / "aiter/jit/optCompilerConfig.json").read_bytes())
         inputs = digest(
@@ -128,6 +136,7 @@ class ModuleBuild:
         return f"modules/{self.spec.name}-{inputs}"
 
     def _run_builder(self, scratch: Path, log: Path) -> int:
+        """Runs `builder.py`, which builds into `scratch/jit`, and returns its exit status."""
         root, gpu = self.aiter.root, self.aiter.gpu
         environment = {
             **self.aiter.environment,
@@ -135,7 +144,7 @@ class ModuleBuild:
             "AITER_REBUILD": "0",
             "GPU_ARCHS": gpu.gfx,
             "CU_NUM": str(gpu.cu_num),
-            # The generators of 0.1.7 would keep only the rows of a GPU that they can see.
+            # Hide the GPUs. If the generators of AITER 0.1.7 see a GPU, they keep only its rows.
             "HIP_VISIBLE_DEVICES": "-1",
             "CUDA_VISIBLE_DEVICES": "-1",
             "PYTHONDONTWRITEBYTECODE": "1",
@@ -144,6 +153,7 @@ class ModuleBuild:
             table = scratch / f"{variable}.csv"
             table.write_text(text, encoding="utf-8")
             environment[variable] = str(table)
+        # AITER's folder must not change, so the longer kernel lists go into a linked copy of it.
         changes = {sources.in_aiter(root, file): text for file, text in self.lists.items()}
         for part in ("aiter", "aiter_meta", "csrc"):
             if (root / part).exists():
@@ -162,18 +172,26 @@ class ModuleBuild:
 
 
 def missing_kernels(file: Path, names: Iterable[str]) -> list[str]:
-    """Returns the names that a file does not hold. A module keeps them as plain strings."""
-    if not file.stat().st_size:
+    """Returns the kernel names that do not occur in a file. A `.so` has them as plain strings."""
+    if not file.stat().st_size:  # `mmap` refuses an empty file
         return list(names)
     with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return [name for name in names if not re.search(rb"%b\b" % re.escape(name.encode()), data)]
+        missing = []
+        for name in names:
+            whole_name = re.escape(name.encode()) + rb"\b"  # not the start of a longer name
+            if not re.search(whole_name, data):
+                missing.append(name)
+        return missing
 
 
 def compiler_errors(output: str) -> str:
     """Returns the first errors in the output of a build, or else its last line."""
-    lines = re.sub(r"\x1b\[\d+m", "", output).strip().splitlines()
-    errors = dict.fromkeys(filter(_ERROR.search, lines))
-    return "\n".join(line.strip()[:400] for line in list(errors)[:_SHOWN_ERRORS] or lines[-1:])
+    without_colours = re.sub(r"\x1b\[\d+m", "", output)
+    lines = without_colours.strip().splitlines()
+    errors = [line for line in lines if _ERROR.search(line)]
+    distinct_errors = list(dict.fromkeys(errors))
+    shown = distinct_errors[:_SHOWN_ERRORS] or lines[-1:]
+    return "\n".join(line.strip()[:400] for line in shown)
 
 
 def _mirror(source: Path, to: Path, changes: Mapping[Path, str]) -> None:
@@ -182,7 +200,8 @@ def _mirror(source: Path, to: Path, changes: Mapping[Path, str]) -> None:
     if source in changes:
         to.write_text(changes[source], encoding="utf-8")
     elif source.suffix == ".py" and any(path.parent == source.parent for path in changes):
-        shutil.copy(source, to)  # a generator imports its list from beside its real file
+        # Python resolves a script's link, so a linked generator would import the unchanged list.
+        shutil.copy(source, to)
     elif any(path.is_relative_to(source) for path in changes):
         for child in source.iterdir():
             if child.name != "__pycache__":

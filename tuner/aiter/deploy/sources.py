@@ -1,4 +1,8 @@
-"""Finds an AITER's files, and hashes them so that a change of comments alone does not count."""
+"""Finds an AITER's files, and hashes them and the versions of torch and hipBLASLt.
+
+An export records these hashes, and `apply.sh` compares them to see whether the server runs the code
+that our rows were timed with. Comments are stripped first, so a change of comments does not count.
+"""
 
 import functools
 import hashlib
@@ -14,19 +18,22 @@ from tuner.export.deploy import DeployError, digest
 CK_HEADERS = "3rdparty/composable_kernel/include"
 
 _STRING = r"\"(?:\\.|[^\"\\\n])*\"|'(?:\\.|[^'\\\n])*'"
-# Each pattern matches strings in its first group, so that a comment sign inside one is kept.
+# Each pattern matches a comment, or a string literal as group 1. Replacing each match by group 1
+# removes the comments, and keeps a `#` or `//` that is inside a string.
 _PYTHON_COMMENT = re.compile(rf"(\"\"\".*?\"\"\"|'''.*?'''|{_STRING})|#[^\n]*", re.DOTALL)
 _CPP_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _COMMENTS = {".py": _PYTHON_COMMENT} | dict.fromkeys((".cu", ".cuh", ".h", ".hpp"), _CPP_COMMENT)
 # AITER's own tuners and notes lie beside its kernels, and no server runs them.
-_NOT_SERVED = re.compile(r".*(_tune\.(py|cu)|\.md|\.pyc)")
+_UNUSED_BY_SERVERS = re.compile(r".*(_tune\.(py|cu)|\.md|\.pyc)")
 
 
 def find_root(exported_for: Path) -> Path:
-    """Returns the folder that holds this Python's `aiter`, or else `exported_for`.
+    """Returns the folder that holds this Python's `aiter` package.
+
+    If this Python has none, it returns `exported_for`, the AITER that the export was made for.
 
     Raises:
-        DeployError: If there is neither.
+        DeployError: If neither folder holds an AITER.
     """
     spec = importlib.util.find_spec("aiter")
     roots = [Path(spec.origin).resolve().parents[1]] if spec and spec.origin else []
@@ -37,7 +44,7 @@ def find_root(exported_for: Path) -> Path:
 
 
 def sources_of(root: Path) -> Path:
-    """Returns the folder with `csrc`, `hsa` and `3rdparty`. A wheel has a package for them."""
+    """Returns the folder with `csrc`, `hsa` and `3rdparty`, which in a wheel is `aiter_meta`."""
     return root / "aiter_meta" if (root / "aiter_meta").is_dir() else root
 
 
@@ -51,11 +58,12 @@ def source_hash(root: Path, name: str) -> str:
     top = in_aiter(root, name)
     files = []
     for path, status in walk(top):
-        if name == CK_HEADERS:  # reading these thousands of files would slow each server's start
-            files.append((path[len(str(top)) :], str(status.st_size)))
-        elif not _NOT_SERVED.fullmatch(path):
-            content = _content_hash(path, status.st_size, status.st_mtime_ns)
-            files.append((path[len(str(top)) :], content))
+        relative_path = path.removeprefix(str(top))
+        if name == CK_HEADERS:
+            # Hash only the sizes: reading thousands of headers would slow each server's start.
+            files.append((relative_path, str(status.st_size)))
+        elif not _UNUSED_BY_SERVERS.fullmatch(path):
+            files.append((relative_path, _content_hash(path, status.st_size, status.st_mtime_ns)))
     return digest(files)
 
 
@@ -83,13 +91,20 @@ def torch_version() -> str:
 
 
 def hipblaslt_version() -> str:
-    """Returns a hash of torch's version file and of the library's size. Neither is loaded."""
-    if not (torch := torch_folder()):
+    """Returns a hash that identifies the hipBLASLt that torch uses, without loading either.
+
+    A solution's index is valid for only one version of hipBLASLt. The hash covers torch's version
+    file and the size of the first `libhipblaslt.so` that is found.
+    """
+    torch = torch_folder()
+    if not torch:
         return "none"
     rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm"))
     folders = (torch / "lib", *sorted(torch.parent.glob("_rocm_sdk_libraries*/lib")), rocm / "lib")
-    files = [file for folder in folders for file in sorted(folder.glob("libhipblaslt.so*"))]
-    sizes = [file.stat().st_size for file in files[:1]]
+    libraries = []
+    for folder in folders:
+        libraries += sorted(folder.glob("libhipblaslt.so*"))
+    sizes = [libraries[0].stat().st_size] if libraries else []
     # Stored rows name their solutions with this hash, so its formula must never change.
     version = (torch / "version.py").read_bytes() + repr(sizes).encode()
     return hashlib.sha256(version).hexdigest()[:8]
@@ -97,8 +112,11 @@ def hipblaslt_version() -> str:
 
 @functools.cache
 def _content_hash(file: str, _size: int, _changed_ns: int) -> str:
+    """Hashes a file without its comments and blank lines. The other arguments key the cache."""
     path = Path(file)
-    if not (comment := _COMMENTS.get(path.suffix)):
+    comment_pattern = _COMMENTS.get(path.suffix)
+    if not comment_pattern:
         return digest(path.read_bytes())
-    code = comment.sub(r"\1", path.read_text(encoding="utf-8", errors="replace"))
-    return digest("\n".join(filter(None, map(str.rstrip, code.splitlines()))).encode())
+    code = comment_pattern.sub(r"\1", path.read_text(encoding="utf-8", errors="replace"))
+    lines = [line.rstrip() for line in code.splitlines()]
+    return digest("\n".join(line for line in lines if line).encode())

@@ -1,4 +1,9 @@
-"""Reads and writes AITER's tables as text, so that the rows which we do not replace stay intact."""
+"""Reads and writes AITER's tuned CSV tables, for `tune export` and for `apply.sh` on the server.
+
+A row is kept as a `Record`, a dict of its cells' text. Values are not converted, so the rows that
+we do not replace are written back intact. A `key` argument lists the columns that identify a row.
+A series is the rows of one layer on one GPU, which differ only in M or the token count.
+"""
 
 import csv
 import io
@@ -27,7 +32,7 @@ DECIDING = (
     "kernelName2",
     "nt",
 )
-"""The columns that say what a row runs."""
+"""The columns that decide which kernel a row runs, and how."""
 
 HIPBLASLT = "hipblaslt"
 """In our records, this cell holds the hipBLASLt version for which the solution index is valid."""
@@ -39,15 +44,18 @@ Key = tuple[str, ...]
 
 
 def shipped_files(root: Path, stem: str) -> list[Path]:
-    """Returns the files that AITER loads while the table's variable is unset, main file first."""
+    """Returns the files that AITER ships for the table `<stem>.csv`, with the main file first.
+
+    AITER loads them all, unless the table's `AITER_CONFIG_*` variable names other files.
+    """
     configs = root / "aiter/configs"
     models = sorted((configs / "model_configs").glob(f"*{stem}*.csv"))
     files = [configs / f"{stem}.csv", *(path for path in models if "untuned" not in path.name)]
     return [path for path in files if path.is_file()]
 
 
-def own_files(variable: str, environment: Mapping[str, str]) -> list[Path]:
-    """Returns the files that the user's variable names. AITER too skips one that is missing."""
+def _users_files(variable: str, environment: Mapping[str, str]) -> list[Path]:
+    """Returns the files that the user named in `variable`. Like AITER, it skips missing files."""
     named = map(Path, environment.get(variable, "").split(os.pathsep))
     return [path for path in named if path.is_file()]
 
@@ -57,7 +65,7 @@ def loaded_files(
 ) -> list[Path]:
     """Returns the files that AITER loads. The user's own files replace the shipped ones."""
     if environment.get(variable):
-        return own_files(variable, environment)
+        return _users_files(variable, environment)
     return shipped_files(root, stem)
 
 
@@ -67,6 +75,7 @@ def header_of(path: Path) -> list[str]:
 
 
 def key_of(record: Mapping[str, str], columns: Sequence[str]) -> Key:
+    """Returns the record's cells in `columns`, in lower case. A missing cell is ""."""
     return tuple([record.get(name, "").lower() for name in columns])
 
 
@@ -80,7 +89,7 @@ def is_for(record: Record, gpu: GpuModel) -> bool:
 
 
 def read_records(paths: Iterable[Path], key: Sequence[str]) -> dict[Key, Record]:
-    """Returns the rows in file order. If two share a key, the faster stays, as in AITER.
+    """Returns the rows by key, in file order. Like AITER, it keeps the faster of two duplicates.
 
     Raises:
         DeployError: If a line is not a row of such a table.
@@ -91,13 +100,15 @@ def read_records(paths: Iterable[Path], key: Sequence[str]) -> dict[Key, Record]
             lines = csv.reader(file)
             try:
                 header = [name.strip() for name in next(lines, [])]
-                for cells in filter(any, lines):
+                for cells in lines:
+                    if not any(cells):  # a blank line
+                        continue
                     record = dict(zip(header, map(str.strip, cells), strict=False))
                     record["place"] = f"{path}:{lines.line_num}"
-                    _complete(record)
-                    found = key_of(record, key)
-                    if found not in records or _time_us(record) < _time_us(records[found]):
-                        records[found] = record
+                    _add_missing_cells(record)
+                    row_key = key_of(record, key)
+                    if row_key not in records or _time_us(record) < _time_us(records[row_key]):
+                        records[row_key] = record
             except csv.Error as error:
                 raise DeployError(f"{path}:{lines.line_num}: {error}; repair the file") from None
     return records
@@ -116,17 +127,18 @@ def series_hashes(
 def render(records: Iterable[Record], columns: Sequence[str]) -> str:
     """Returns a table's CSV text.
 
-    A missing number is written as 0, because AITER reads an empty cell as true.
+    A missing number is written as 0. AITER would read an empty cell as NaN, which counts as true.
     """
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(columns)
     missing = {name: "" if name in _TEXT_COLUMNS else "0" for name in columns}
-    writer.writerows([record.get(name, missing[name]) for name in columns] for record in records)
+    for record in records:
+        writer.writerow([record.get(name, missing[name]) for name in columns])
     return text.getvalue()
 
 
-def _complete(record: Record) -> None:
+def _add_missing_cells(record: Record) -> None:
     """Adds the cells that only some of a table's files have."""
     if not record.get("cu_num", "").isdecimal():
         raise DeployError(
@@ -134,14 +146,16 @@ def _complete(record: Record) -> None:
         )
     if record.get("gfx", "") in ("", "0"):
         record["gfx"] = GFX_BY_CU_NUM.get(int(record["cu_num"]), "unknown")
-    if "token" in record:
+    if "token" in record:  # a row of the MoE table
         record["libtype"] = ""
         record |= {name: record.get(name) or "0" for name in ("run_1stage", "xbf16", "flat", "nt")}
     elif not record.get("libtype"):
+        # Assembly kernels go by their mangled C++ names.
         record["libtype"] = "asm" if record.get("kernelName", "").startswith("_ZN") else "ck"
 
 
 def _time_us(record: Record) -> float:
+    """Returns the row's time, or infinity if the row has no valid time."""
     try:
         time_us = float(record.get("us", ""))
     except ValueError:

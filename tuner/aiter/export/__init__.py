@@ -1,1 +1,1 @@
-"""Makes the tables, kernels and scripts with which a server's AITER runs our winners."""
+"""Makes the tables, kernel lists and patches with which AITER runs our tuned kernels."""

@@ -1,4 +1,10 @@
-"""Translates a row into the cells that one AITER needs, and adds its CK kernels to that AITER."""
+"""Fits one of our rows to one AITER: it finds the cells that make that AITER run the row's kernel.
+
+`plan.py` calls `Fitting.cells` for each row that it might export, and `Fitting.enlist` for each row
+that it does export. A kernel is either one that AITER ships, or a CK kernel that we tuned. AITER
+builds only the CK kernels in its kernel lists (Python dicts), so `enlist` adds a missing kernel.
+In the messages of `UnfitError`, "it" is the row.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -22,7 +28,14 @@ from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 from tuner.tables.row import Row
 
-_MOE_LISTS = {"bf16": "a16w16", "fp16": "a16w16", "fp8": "a8w8", "int8": "a8w8", "fp4": "a4w4"}
+# Maps the weights' type to the start of the name of AITER's list of CK MoE stages for that type.
+_MOE_LIST_PREFIXES = {
+    "bf16": "a16w16",
+    "fp16": "a16w16",
+    "fp8": "a8w8",
+    "int8": "a8w8",
+    "fp4": "a4w4",
+}
 
 
 class UnfitError(Exception):
@@ -36,12 +49,13 @@ class Fitting:
         self.install = install
         self.format = format
         self.file = read_lists(install, format) if format.ck_prefix else None
-        self._sound: set[object] = set()
+        """AITER's file with the table's lists of CK kernels, if there is one."""
+        self._valid_for_all_types: set[object] = set()
 
     def cells(self, row: Row) -> Record:
         """Returns the cells that name the row's kernel in AITER, apart from a CK kernel's id.
 
-        The answer holds for every smaller size of the row's series.
+        The same cells are valid for the same layer at every smaller M or token count.
 
         Raises:
             UnfitError: If this AITER cannot run the kernel, or a call to it could go wrong.
@@ -49,16 +63,20 @@ class Fitting:
         if row.gfx not in ARCHITECTURES:
             raise UnfitError(f"{row.gfx} is not a GPU that tune knows")
         problem, device = row.problem, describe(*row.device_key)
-        taken_for = GFX_BY_CU_NUM.get(row.cu_num, row.gfx)
-        if not self.install.can.keys_by_gfx and taken_for != row.gfx:
-            raise UnfitError(f"this AITER would take it for a {taken_for} row")
-        if self.format is formats.format_of(problem) and (
-            cause := why_not_exportable(problem, device, self.install)
-        ):
-            raise UnfitError(cause)
-        candidate = (row.is_imported and own_kernels.candidate_of(row)) or row.candidate
+        # A table without a `gfx` column tells GPUs apart only by their count of CUs.
+        inferred_gfx = GFX_BY_CU_NUM.get(row.cu_num, row.gfx)
+        if not self.install.can.keys_by_gfx and inferred_gfx != row.gfx:
+            raise UnfitError(f"this AITER would take it for a {inferred_gfx} row")
+        # The tables differ for an imported batched row with B = 1, whose problem is a plain GEMM.
+        if self.format is formats.format_of(problem):
+            cause = why_not_exportable(problem, device, self.install)
+            if cause:
+                raise UnfitError(cause)
+        candidate = row.candidate
+        if row.is_imported:
+            candidate = own_kernels.candidate_of(row) or row.candidate
         if candidate.backend == own_kernels.BACKEND:
-            return self._own_cells(problem, device, candidate)
+            return self._shipped_kernel_cells(problem, device, candidate)
         return self._ck_cells(problem, device, candidate, is_imported=row.is_imported)
 
     def enlist(self, row: Row, cells: Record) -> Record:
@@ -67,20 +85,21 @@ class Fitting:
             return cells
         if isinstance(row.problem, Moe):
             for stage, name in enumerate((cells["kernelName1"], cells["kernelName2"]), 1):
-                _enlisted(
-                    self._stage_list(row.problem, row.gfx, stage),
-                    kernel_names.moe_fields(name) or {},
-                )
-            return cells
+                stage_list = self._stage_list(row.problem, row.gfx, stage)
+                _find_or_add(stage_list, kernel_names.moe_fields(name) or {})
+            return cells  # a MoE row has no id, because it selects its stages by name
         fields = self._gemm_fields(row.problem, describe(*row.device_key), row.candidate)
-        return cells | {"kernelId": str(_enlisted(self.file.gemm_list, fields))}
+        return cells | {"kernelId": str(_find_or_add(self.file.gemm_list, fields))}
 
-    def _own_cells(self, problem: Problem, device: Device, candidate: Candidate) -> Record:
+    def _shipped_kernel_cells(
+        self, problem: Problem, device: Device, candidate: Candidate
+    ) -> Record:
+        """Returns the cells for a kernel that AITER ships, or for a solution of hipBLASLt."""
         libtype, _, name = candidate.kernel.partition(":")
         if libtype == "hipblaslt":
             index, _, version = name.partition("@")
             if not version:
-                raise UnfitError("nothing says which hipBLASLt its solution is numbered by")
+                raise UnfitError("it does not say which hipBLASLt version its solution is from")
             cells = {"libtype": libtype, "solidx": index, "splitK": "0", "kernelName": ""}
             return cells | {HIPBLASLT: version}
         if objection := registry.objection(problem, device, candidate):
@@ -95,25 +114,29 @@ class Fitting:
     def _ck_cells(
         self, problem: Problem, device: Device, candidate: Candidate, *, is_imported: bool
     ) -> Record:
+        """Returns the cells for a CK kernel, after checking that AITER can build and run it."""
         family = registry.find_family(problem, device, candidate)
+        # Check the kernel without its split first, so that AITER's limits on splits, below, are
+        # reported before our own.
         unsplit = candidate._replace(split_k=1)
-        if family and (objection := family.objection(problem, device, unsplit)):
+        objection = family.objection(problem, device, unsplit) if family else None
+        if objection:
             raise UnfitError(f"its kernel is not valid: {objection}")
         if not (family and (is_imported or can_build(family, problem, unsplit))):
             raise UnfitError("AITER cannot run its kernel; tune the shape with --for aiter")
         if not self.file:
-            raise UnfitError(f"this AITER has no csrc/{self.format.ck_folder}; name a whole one")
+            raise UnfitError(
+                f"this AITER has no csrc/{self.format.ck_folder}; "
+                "give --aiter a complete checkout or install"
+            )
         if cause := self.install.why_ignores_ck(problem, candidate.split_k):
             raise UnfitError(f"{cause}; tune the shape with --for aiter")
         split = self._split_cell(candidate.split_k)
         if objection := family.objection(problem, device, candidate):
             raise UnfitError(f"its kernel is not valid: {objection}")
         if isinstance(problem, Moe):
-            return {
-                "libtype": "ck",
-                "ksplit": split,
-                **self._stage_cells(problem, device, candidate),
-            }
+            stage_cells = self._stage_cells(problem, device, candidate)
+            return {"libtype": "ck", "ksplit": split, **stage_cells}
         assert isinstance(problem, Gemm)
         self._require_valid_for_all_types(problem, device, candidate)
         fields, listed = self._gemm_fields(problem, device, candidate), self.file.gemm_list
@@ -131,7 +154,8 @@ class Fitting:
         format = self.format
         if split_k > 1 and format.takes_bias and format.problem_type is Gemm:
             raise UnfitError("it splits K, and AITER would add a layer's bias once for each split")
-        if (number := format.split.write(split_k)) is None:
+        number = format.split.write(split_k)
+        if number is None:
             raise UnfitError("AITER splits K only by powers of two")
         return str(number)
 
@@ -139,55 +163,68 @@ class Fitting:
         self, problem: Gemm, device: Device, candidate: Candidate
     ) -> None:
         """Raises unless the kernel suits every type of the table, since AITER builds them all."""
-        if (key := (device.gfx, problem.kind, candidate.kernel)) not in self._sound:
-            for twin in self._dtype_variants(problem):
-                if objection := registry.objection(twin, device, candidate):
-                    types = f"{twin.dtype} with a {twin.out_dtype} result"
-                    raise UnfitError(
-                        f"AITER would also run its kernel on {types}, where {objection}"
-                    )
-            self._sound.add(key)
+        key = (device.gfx, problem.kind, candidate.kernel)
+        if key in self._valid_for_all_types:
+            return
+        for variant in self._dtype_variants(problem):
+            if objection := registry.objection(variant, device, candidate):
+                types = f"{variant.dtype} with a {variant.out_dtype} result"
+                raise UnfitError(f"AITER would also run its kernel on {types}, where {objection}")
+        self._valid_for_all_types.add(key)
 
     def _dtype_variants(self, problem: Gemm) -> Iterator[Gemm]:
-        inputs = ("int8", "fp8") if self.format.unmatched_column else (problem.dtype,)
-        results = (problem.out_dtype,) if problem.scale == "none" else ("bf16", "fp16")
-        return (replace(problem, dtype=i, out_dtype=o) for i in inputs for o in results)
+        """Yields the problem with each pair of input and result types that shares its row."""
+        # The rowwise lookup ignores the input type, and the quantised keys lack the result's type.
+        dtypes = ("int8", "fp8") if self.format.unmatched_column else (problem.dtype,)
+        out_dtypes = (problem.out_dtype,) if problem.scale == "none" else ("bf16", "fp16")
+        for dtype in dtypes:
+            for out_dtype in out_dtypes:
+                yield replace(problem, dtype=dtype, out_dtype=out_dtype)
 
     def _gemm_fields(self, problem: Problem, device: Device, candidate: Candidate) -> Fields:
-        """Returns a kernel's fields, with its XDL repeats per wave even if its name omits them."""
+        """Returns the fields of a GEMM kernel's entry in AITER's list.
+
+        An entry always has the `WAVES` (XDL repeats per wave), but some names omit them. They then
+        come from the kernel's family.
+        """
         fields = kernel_names.gemm_fields(self.format, candidate.kernel)
         family = registry.find_family(problem, device, candidate)
         if not fields or not isinstance(family, GeneratedFamily):
             raise UnfitError(f"its name is not one of AITER's {self.format.name} kernels")
         if WAVES[0] in fields:
             return fields
-        k = family.parameters(problem, candidate)
-        return fields | dict(zip(WAVES, (k.m_repeat, k.n_repeat), strict=True))
+        parameters = family.parameters(problem, candidate)
+        return fields | dict(zip(WAVES, (parameters.m_repeat, parameters.n_repeat), strict=True))
 
     def _stage_cells(self, problem: Moe, device: Device, candidate: Candidate) -> Record:
-        """Returns the stages' names as this AITER generates them, which differs between GPUs."""
+        """Returns the cells for two CK MoE stages.
+
+        AITER's name for a stage differs between GPUs. So each name is made by putting our tile
+        into a name that this AITER generates for the same layer and GPU.
+        """
         generated = inventory_of(self.install, device.gfx).ck_stages(problem)
         cells = dict.fromkeys(("run_1stage", "xbf16", "flat", "nt"), "0")
         for stage, name in enumerate(candidate.kernel.split(STAGE_JOINER), 1):
             fields = kernel_names.moe_fields(name)
-            if not (fields and generated[stage - 1]):
+            aiters_names = generated[stage - 1]
+            if not (fields and aiters_names):
                 raise UnfitError("this AITER generates no such MoE kernel")
             _require_known_fields(self._stage_list(problem, device.gfx, stage), fields)
-            cells[f"kernelName{stage}"] = kernel_names.moe_name(
-                fields, like=generated[stage - 1][0]
-            )
+            cells[f"kernelName{stage}"] = kernel_names.moe_name(fields, like=aiters_names[0])
             cells["block_m"] = str(fields["MPerBlock"])
         return cells
 
     def _stage_list(self, problem: Moe, gfx: str, stage: int) -> KernelList:
-        types = _MOE_LISTS[problem.weight_dtype]
+        """Returns AITER's list for one stage, such as `a8w8_gemm1_kernels_list_gfx950`."""
+        types = _MOE_LIST_PREFIXES[problem.weight_dtype]
         is_block = types == "a8w8" and problem.scale == "block"
         scaling = "_blockscale" if is_block else ""
         name = f"{types}_gemm{stage}{scaling}_kernels_list"
         lists = self.file.lists if self.file else {}
-        if not (found := lists.get(f"{name}_{gfx}") or lists.get(name)):
+        stage_list = lists.get(f"{name}_{gfx}") or lists.get(name)
+        if not stage_list:
             raise UnfitError(f"this AITER has no {name}")
-        return found
+        return stage_list
 
 
 def _require_known_fields(listed: KernelList, fields: Fields) -> None:
@@ -195,7 +232,7 @@ def _require_known_fields(listed: KernelList, fields: Fields) -> None:
         raise UnfitError(f"this AITER's list has a field that we do not know, {unknown[0]}")
 
 
-def _enlisted(listed: KernelList, fields: Fields) -> int:
+def _find_or_add(listed: KernelList, fields: Fields) -> int:
     """Returns a kernel's id in AITER's list, after adding the kernel if it is missing."""
-    number = listed.find(fields)
-    return listed.add(fields) if number is None else number
+    kernel_id = listed.find(fields)
+    return listed.add(fields) if kernel_id is None else kernel_id

@@ -1,8 +1,9 @@
-"""Turns an export into a patch for AITER's repository, with a summary for the pull request.
+"""Turns an export into a git patch for AITER's repository, for `tune export --patch`.
 
-Each row goes into one of the tables that AITER ships, in that file's columns. It replaces the row
-that it beat, or else goes where AITER's tuner would sort it. All other lines stay as they are, byte
-for byte, so that a reviewer sees only what changed.
+Each row goes into one of the CSV files that AITER ships, in that file's columns. It replaces the
+row with the same key, or else goes where AITER's tuner would sort it. All other lines stay as they
+are, byte for byte, so that a reviewer sees only what changed. A `Plan` holds the rows that were
+chosen for one table, and a series is the rows of one layer, which differ only in size.
 """
 
 import bisect
@@ -25,6 +26,7 @@ from tuner.export.deploy import without_export
 from tuner.files import unwritable, write_atomically
 
 PATCH, SUMMARY = "aiter.patch", "summary.md"
+# `write` recognises the files of an earlier export by how they start.
 _FIRST_WORDS = {PATCH: "diff --git ", SUMMARY: summary.TITLE}
 # AITER's loader infers `gfx` from these counts of CUs, for a file that has no such column.
 _INFERRED_DEVICES = {("gfx942", "80"), ("gfx942", "304"), ("gfx950", "256")}
@@ -46,13 +48,16 @@ def propose(plans: Sequence[Plan], install: Install) -> Proposal:
     """Returns the patch and the summary for the rows that the plans export. It writes nothing.
 
     Raises:
-        TuneError: If the user's own table stands in for one of AITER's.
+        TuneError: If an `AITER_CONFIG_*` variable replaces one of the tables that AITER ships.
     """
     rows: list[ProposedRow] = []
     diffs: list[str] = []
     new_kernels: dict[str, int] = {}
-    for plan in (plan for plan in plans if plan.records):
-        if without_export(os.environ).get(variable := plan.format.variable):
+    for plan in plans:
+        if not plan.records:
+            continue
+        variable = plan.format.variable
+        if without_export(os.environ).get(variable):
             raise TuneError(
                 f"{variable} names your own table, and a patch must beat the rows that AITER "
                 "ships; unset it, and tune again"
@@ -61,19 +66,23 @@ def propose(plans: Sequence[Plan], install: Install) -> Proposal:
         exported = (decision.row for decision in plan.decisions if decision.is_exported)
         for row, record in zip(exported, plan.records, strict=True):
             if not record.get(tables.HIPBLASLT):
-                file, replaced = _put(record, files, plan)
+                file, replaced = _add_to_best_file(record, files, plan)
                 rows.append(ProposedRow(row, record, file.name, replaced))
         diffs += [_diff(file.name, file.old_text, file.new_text()) for file in files]
-        if listed := plan.fitting.file:
-            diffs.append(_diff(listed.name, listed.text, listed.with_additions()))
-            if count := sum(len(kernels.added) for kernels in listed.lists.values()):
-                new_kernels[listed.name] = count
+        list_file = plan.fitting.file  # AITER's lists of CK kernels, which our rows may extend
+        if list_file:
+            diffs.append(_diff(list_file.name, list_file.text, list_file.with_additions()))
+            added_count = sum(len(kernel_list.added) for kernel_list in list_file.lists.values())
+            if added_count:
+                new_kernels[list_file.name] = added_count
     left_out = sum(len(plan.records) for plan in plans) - len(rows)
     return Proposal(rows, left_out, "".join(diffs), summary.render(rows, new_kernels, install))
 
 
 def write(proposal: Proposal, folder: Path) -> list[Path]:
-    """Writes the two files, or removes earlier ones if no row is left. Returns the written paths.
+    """Writes `PATCH` and `SUMMARY` into `folder`, and returns their paths.
+
+    If the proposal has no rows, it removes those files of an earlier export instead.
 
     Raises:
         TuneError: If it would overwrite a file that no export wrote.
@@ -112,7 +121,11 @@ class _TableFile:
             self._columns += [name for name in plan.columns if name not in self._columns]
             self._lines = [tables.render([], self._columns)]
         self.series = {key_of(record, plan.series) for record in self.records.values()}
-        self._order = sorted((self._sort_key(r), _line_of(r)) for r in self.records.values())
+        # This has the sort key and the line number of each row, in the order of AITER's tuner.
+        self._sorted_lines = sorted(
+            (self._sort_key(record), _line_of(record)) for record in self.records.values()
+        )
+        # The edits refer to line numbers in the old text, which start at 1.
         self._removed: set[int] = set()
         self._added_after: dict[int, list[Record]] = defaultdict(list)
 
@@ -135,15 +148,17 @@ class _TableFile:
 
     def add(self, record: Record) -> None:
         """Inserts the row in sorted order, after any row that has the same key."""
-        if (
-            self._plan.format is formats.MOE
-            and key_of(record, self._plan.series) not in self.series
-        ):
-            self._added_after[len(self._lines)].append(record)  # the MoE tuner appends new layers
-            return
-        place = bisect.bisect(self._order, self._sort_key(record), key=lambda entry: entry[0])
-        header_line = 1
-        self._added_after[self._order[place - 1][1] if place else header_line].append(record)
+        is_new_layer = key_of(record, self._plan.series) not in self.series
+        if self._plan.format is formats.MOE and is_new_layer:
+            after_line = len(self._lines)  # AITER's MoE tuner appends new layers
+        else:
+            sort_key = self._sort_key(record)
+            rows_before = bisect.bisect(self._sorted_lines, sort_key, key=lambda entry: entry[0])
+            if rows_before:
+                _, after_line = self._sorted_lines[rows_before - 1]
+            else:
+                after_line = 1  # the header
+        self._added_after[after_line].append(record)
 
     def new_text(self) -> str:
         if not (self._removed or self._added_after):
@@ -155,7 +170,8 @@ class _TableFile:
                 lines.append(line if line.endswith("\n") else line + ending)
             if added := self._added_after.get(number):
                 rendered = tables.render(sorted(added, key=self._sort_key), self._columns)
-                lines += [row + ending for row in rendered.splitlines()[1:]]
+                _header, *rows = rendered.splitlines()
+                lines += [row + ending for row in rows]
         return "".join(lines)
 
     def _sort_key(self, record: Record) -> _SortKey:
@@ -168,38 +184,56 @@ class _TableFile:
             m, n = columns.index("M"), columns.index("N")
             columns[m], columns[n] = "N", "M"
         cells = key_of(record, columns)
+        # Numbers sort by value, so that 64 comes before 128, and other cells sort as text.
         return tuple((int(cell), "") if cell.isdecimal() else (0, cell) for cell in cells)
 
 
-def _put(record: Record, files: list[_TableFile], plan: Plan) -> tuple[_TableFile, Record | None]:
-    """Adds a row to the file that suits it best. Returns that file, and the row that it replaces.
+def _add_to_best_file(
+    record: Record, files: list[_TableFile], plan: Plan
+) -> tuple[_TableFile, Record | None]:
+    """Adds a row to one of a table's files. Returns that file, and the row that it replaces.
 
-    AITER raises an error for a key that two of its files have, so the replaced row must go.
+    The best file is one that has the row's key, then one that has its series, then the main file.
+    If none of those has the columns that the row needs, a new file is appended to `files`. AITER
+    raises an error for a key that two of its files have, so the replaced row is always removed.
     """
     key, series = key_of(record, plan.key), key_of(record, plan.series)
-    owners = [file for file in files if key in file.records]
-    for owner in owners:
-        owner.remove(owner.records[key])
-    preferred = [*owners, *(file for file in files if series in file.series), *files[:1]]
-    file = next((file for file in preferred if file.can_hold(record)), None)
-    if file is None:
-        name = f"aiter/configs/model_configs/{plan.format.stem}_{record['gfx']}.csv"
-        file = next((file for file in files if file.name == name), None)
-        if file is None:
-            file = _TableFile(plan.install.root / name, plan)
-            files.append(file)
-    file.add(record)
-    return file, owners[0].records[key] if owners else None
+    with_key = [file for file in files if key in file.records]
+    with_series = [file for file in files if series in file.series]
+    main_file = files[:1]
+    for file in with_key:
+        file.remove(file.records[key])
+    replaced = with_key[0].records[key] if with_key else None
+
+    usable = [file for file in with_key + with_series + main_file if file.can_hold(record)]
+    best = usable[0] if usable else _file_for_architecture(record["gfx"], files, plan)
+    best.add(record)
+    return best, replaced
+
+
+def _file_for_architecture(gfx: str, files: list[_TableFile], plan: Plan) -> _TableFile:
+    """Returns the file `<table>_<gfx>.csv`, after appending it to `files` if it is new."""
+    name = f"aiter/configs/model_configs/{plan.format.stem}_{gfx}.csv"
+    for file in files:
+        if file.name == name:
+            return file
+    new_file = _TableFile(plan.install.root / name, plan)
+    files.append(new_file)
+    return new_file
 
 
 def _line_of(record: Record) -> int:
+    """Returns a row's line number, from its `place` cell, which reads `file:line`."""
     return int(record["place"].rpartition(":")[2])
 
 
 def _lines(text: str) -> list[str]:
     """Splits at line feeds only, as git does."""
-    *whole, last = text.split("\n")
-    return [f"{line}\n" for line in whole] + ([last] if last else [])
+    *complete_lines, rest = text.split("\n")
+    lines = [f"{line}\n" for line in complete_lines]
+    if rest:  # the text does not end in a line feed
+        lines.append(rest)
+    return lines
 
 
 def _diff(name: str, old: str, new: str) -> str:

@@ -1,4 +1,8 @@
-"""Writes the description of a pull request to AITER: each row's time before and after."""
+"""Writes the Markdown description of a pull request to AITER, for `tune export --patch`.
+
+It gives the mean speed-up on each GPU, and then a table for each changed file, with each row's time
+before and after. `patch.py` makes the patch itself, and calls `render`.
+"""
 
 import re
 import statistics
@@ -33,44 +37,49 @@ class ProposedRow(NamedTuple):
 
     @property
     def speed_up(self) -> float | None:
-        """The time before, divided by the time after. It is None if only one of them was taken."""
+        """The time before, divided by the time after. It is None if either time is missing."""
         before_us, after_us = self.row.baseline_us, self.row.time_us
         return before_us / after_us if before_us and after_us else None
 
 
 def render(rows: Sequence[ProposedRow], new_kernels: Mapping[str, int], install: Install) -> str:
     """Returns Markdown. `new_kernels` has the count of lines that each kernel list gains."""
-    replacing = sum(bool(row.replaced) for row in rows)
+    replacing = len([row for row in rows if row.replaced])
+    adding = len(rows) - replacing
     paragraphs = [
         TITLE,
-        f"This patch adds {_rows(len(rows) - replacing)} and replaces {_rows(replacing)}. "
-        f"It was made against AITER ({_text(install.version)}).",
-        *_speed_ups(rows),
+        f"This patch adds {_count_of_rows(adding)} and replaces {_count_of_rows(replacing)}. "
+        f"It was made against AITER ({_safe_text(install.version)}).",
+        *_speed_up_sentences(rows),
         _METHOD,
     ]
     for file, count in new_kernels.items():
         kernels = "one CK kernel" if count == 1 else f"{count:,} CK kernels"
         paragraphs.append(f"`{file}` gains {kernels}, so the module built from it must be rebuilt.")
     for file, members in grouped(rows, lambda row: row.file).items():
-        paragraphs += [f"## `{file}`", "\n".join(_table(members))]
+        paragraphs += [f"## `{file}`", "\n".join(_table_lines(members))]
     return "\n\n".join(paragraphs) + "\n"
 
 
-def _speed_ups(rows: Sequence[ProposedRow]) -> Iterator[str]:
+def _speed_up_sentences(rows: Sequence[ProposedRow]) -> Iterator[str]:
     """Yields a sentence for each GPU and driver."""
-    for (gpu, driver), members in grouped(rows, lambda r: (_gpu(r.row), r.row["driver"])).items():
-        where = f"{gpu} with {_text(driver)}" if driver else gpu
-        if speed_ups := [row.speed_up for row in members if row.speed_up]:
+    by_gpu = grouped(rows, lambda proposed: (_gpu_name(proposed.row), proposed.row["driver"]))
+    for (gpu, driver), members in by_gpu.items():
+        where = f"{gpu} with {_safe_text(driver)}" if driver else gpu
+        speed_ups = [row.speed_up for row in members if row.speed_up]
+        if speed_ups:
             yield (
-                f"On {where}, the speed-up of {_rows(len(speed_ups))} is "
+                f"On {where}, the speed-up of {_count_of_rows(len(speed_ups))} is "
                 f"{statistics.geometric_mean(speed_ups):.2f}x in the geometric mean, from "
                 f"{min(speed_ups):.2f}x to {max(speed_ups):.2f}x."
             )
-        if unraced := len(members) - len(speed_ups):
-            yield f"On {where}, AITER's op was not timed for {_rows(unraced)}."
+        without_baseline = len(members) - len(speed_ups)
+        if without_baseline:
+            yield f"On {where}, AITER's op was not timed for {_count_of_rows(without_baseline)}."
 
 
-def _table(rows: Sequence[ProposedRow]) -> Iterator[str]:
+def _table_lines(rows: Sequence[ProposedRow]) -> Iterator[str]:
+    """Yields the lines of a Markdown table of the rows that go into one file."""
     format = formats.format_for(rows[0].file)
     assert format
     shape_columns = [name for name in format.shape_columns if name in rows[0].record]
@@ -83,41 +92,43 @@ def _table(rows: Sequence[ProposedRow]) -> Iterator[str]:
         "Kernel",
         "Replaces",
     ]
-    yield _line(headings)
-    yield _line(["---"] * len(headings))
+    yield _table_line(headings)
+    yield _table_line(["---"] * len(headings))
     for proposed in rows:
         row, speed_up = proposed.row, proposed.speed_up
+        # Shorten cells such as `torch.bfloat16` and `QuantType.No` to the part after the dot.
+        shape = [proposed.record[name].rpartition(".")[2] for name in shape_columns]
         times = [f"{us:.2f}" if us else "not timed" for us in (row.baseline_us, row.time_us)]
-        yield _line(
+        yield _table_line(
             [
-                _gpu(row),
-                *(proposed.record[name].rpartition(".")[2] for name in shape_columns),
+                _gpu_name(row),
+                *shape,
                 *times,
                 f"{speed_up:.2f}x" if speed_up else "",
-                _kernels(proposed.record),
-                _kernels(proposed.replaced) if proposed.replaced else "no row",
+                _kernel_names(proposed.record),
+                _kernel_names(proposed.replaced) if proposed.replaced else "no row",
             ]
         )
 
 
-def _line(cells: Sequence[str]) -> str:
+def _table_line(cells: Sequence[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _kernels(record: Record) -> str:
+def _kernel_names(record: Record) -> str:
     names = (record.get(column, "") for column in ("kernelName", "kernelName1", "kernelName2"))
-    return " and ".join(f"`{_text(name)}`" for name in names if name not in ("", "Null"))
+    return " and ".join(f"`{_safe_text(name)}`" for name in names if name not in ("", "Null"))
 
 
-def _gpu(row: Row) -> str:
+def _gpu_name(row: Row) -> str:
     device = f"{row.gfx}, {row.cu_num} CUs"
-    return f"{_text(row['card'])} ({device})" if row["card"] else device
+    return f"{_safe_text(row['card'])} ({device})" if row["card"] else device
 
 
-def _rows(count: int) -> str:
+def _count_of_rows(count: int) -> str:
     return "1 row" if count == 1 else f"{count:,} rows"
 
 
-def _text(cell: str) -> str:
+def _safe_text(cell: str) -> str:
     """Keeps a cell of a user's table from adding links, HTML or columns to the Markdown."""
     return re.sub(r"[^\w .,:+/-]", " ", cell)

@@ -1,4 +1,9 @@
-"""Checks and times exported rows through AITER, with the export and without it."""
+"""Implements `tune export --verify`: it checks and times each exported row through AITER's op.
+
+Two worker processes share one GPU. The `before` worker runs AITER without the export. The `after`
+worker has the environment that `apply.sh` sets, as a server would. Both run the candidate `RIVAL`,
+which means "call AITER's public op, and let AITER choose the kernel from its tables".
+"""
 
 import contextlib
 import functools
@@ -34,11 +39,13 @@ SAMPLES_PER_ROUND = 3
 DEADLINE_S = 3600
 
 Opener = Callable[[int], object]
+"""A function that runs in a worker, and opens the GPU with this index for checking and timing."""
 
 
 class VerifyStatus(StrEnum):
     FASTER = "faster than before"
     RIGHT = "right; not raced before"
+    """The result is correct, but the row has no baseline time to be compared with."""
     NO_GAIN = "no gain"
     SLOWER = "slower than before"
     FAILED = "failed"
@@ -46,6 +53,7 @@ class VerifyStatus(StrEnum):
     """The machine was at fault, as when memory ran out, so the row's status is not changed."""
 
 
+# This is the status that our tables store for each outcome. Other outcomes store nothing.
 _ROW_STATUSES = {
     VerifyStatus.FASTER: RowStatus.VERIFIED,
     VerifyStatus.RIGHT: RowStatus.VERIFIED,
@@ -56,7 +64,7 @@ _ROW_STATUSES = {
 
 @dataclass(frozen=True)
 class Verified:
-    """What became of one exported row."""
+    """The outcome of verifying one exported row."""
 
     row: Row
     device: Device
@@ -79,7 +87,7 @@ def gpu_opener() -> Opener:
 
 
 def verify(export: Export, version: Version) -> list[Verified]:
-    """Verifies AITER's rows for this machine's GPU. `version` must be the published export."""
+    """Verifies the exported rows for this machine's GPU. `version` must be the export in use."""
     if not version.is_published:
         raise TuneError(f"{export.folder} is missing or out of date; export without --verify first")
     _require_importable(export)
@@ -87,7 +95,7 @@ def verify(export: Export, version: Version) -> list[Verified]:
 
 
 def verify_unpublished(export: Export, version: Version, note: deploy.Note) -> list[Verified]:
-    """Stages and builds the export, and verifies it before any server can see it."""
+    """Writes and builds the export, and verifies it before `apply.sh` points to it."""
     _require_importable(export)
     opener = gpu_opener()
     version.stage()
@@ -97,33 +105,31 @@ def verify_unpublished(export: Export, version: Version, note: deploy.Note) -> l
 
 
 def record(tables: Tables, verified: Sequence[Verified]) -> None:
-    """Stores the findings in our tables for AITER. A failure bars that kernel from its shape."""
-    found = [
-        Verification(each.row, _ROW_STATUSES[each.status], each.detail)
-        for each in verified
-        if each.status in _ROW_STATUSES
+    """Stores the outcomes in our result tables. A kernel that failed is barred from its shape."""
+    verifications = [
+        Verification(outcome.row, _ROW_STATUSES[outcome.status], outcome.detail)
+        for outcome in verified
+        if outcome.status in _ROW_STATUSES
     ]
-    if found:
-        record_verification(tables, PART, verified[0].device, found)
+    if verifications:
+        record_verification(tables, PART, verified[0].device, verifications)
 
 
 def _verify_rows(export: Export, folder: Path, opener: Opener) -> list[Verified]:
-    with_export = functools.partial(_open_with_export, opener, _applied(folder))
+    with_export = functools.partial(_open_with_export, opener, _variables_of_apply(folder))
     with (
         contextlib.closing(IsolatedBench(0, opener, DEADLINE_S)) as before,
         contextlib.closing(IsolatedBench(0, with_export, DEADLINE_S)) as after,
     ):
         try:
             device = after.card.device
-            rows = [
-                decision.row
-                for decision in export.decisions
-                if decision.is_exported and decision.row.device_key == device.key
-                if registry.find_family(decision.row.problem, device, RIVAL)
-            ]
+            exported = [decision.row for decision in export.decisions if decision.is_exported]
+            for_this_gpu = [row for row in exported if row.device_key == device.key]
+            # A row can be verified only if we know how to call AITER's op for its problem.
+            rows = [row for row in for_this_gpu if registry.find_family(row.problem, device, RIVAL)]
             if not rows:
                 raise TuneError(f"the export has no row that can be verified on {device.folder}")
-            return [_verify(before, after, row) for row in rows]
+            return [_verify_row(before, after, row) for row in rows]
         except GpuLostError as error:
             raise TuneError(f"cannot verify the export: {error}") from None
 
@@ -136,7 +142,7 @@ def _require_importable(export: Export) -> None:
         )
 
 
-def _applied(folder: Path) -> dict[str, str]:
+def _variables_of_apply(folder: Path) -> dict[str, str]:
     """Returns the variables that `apply.sh` sets, and raises if it would leave anything out."""
     notes: list[str] = []
     before = deploy.without_export(os.environ)
@@ -146,7 +152,7 @@ def _applied(folder: Path) -> dict[str, str]:
         raise TuneError(str(error)) from None
     if left_out := [note for note in notes if note.startswith("left out")]:
         raise TuneError(f"cannot verify the export, since apply.sh {left_out[0]}")
-    return dict(environment.items() - before.items())
+    return {name: value for name, value in environment.items() if before.get(name) != value}
 
 
 def _open_with_export(opener: Opener, variables: Mapping[str, str], index: int) -> object:
@@ -157,13 +163,14 @@ def _open_with_export(opener: Opener, variables: Mapping[str, str], index: int) 
     return bench
 
 
-def _verify(before: Bench, after: Bench, row: Row) -> Verified:
-    """Times the two workers in turn, so that a drift of the GPU's clock affects both alike."""
+def _verify_row(before: Bench, after: Bench, row: Row) -> Verified:
+    """Checks one row, and times the two workers in turn, so that clock drift affects both alike."""
     trial, device = Trial(row.problem, RIVAL, ()), after.card.device
     baseline = Trial(row.problem, _baseline_of(row), ())
     old_us: list[float] = []
     new_us: list[float] = []
-    verdict, has_baseline = after.check(trial), before.check(baseline).passed
+    verdict = after.check(trial)
+    has_baseline = before.check(baseline).passed
     for _ in range(ROUNDS):
         if verdict.passed:
             verdict = after.sample(trial, SAMPLES_PER_ROUND)
@@ -173,29 +180,39 @@ def _verify(before: Bench, after: Bench, row: Row) -> Verified:
     before.release(row.problem)
     after.release(row.problem)
     if not verdict.passed:
-        # If the call also fails without the export, the failure is not our row's fault.
-        is_ours = verdict.lasting and (has_baseline or verdict.status is Status.WRONG)
-        failure = VerifyStatus.FAILED if is_ours else VerifyStatus.NOT_RUN
+        # The row is at fault if its result is wrong, or if the call fails only with the export.
+        # A verdict that is not `lasting`, such as running out of memory, is the machine's fault.
+        is_rows_fault = verdict.lasting and (has_baseline or verdict.status is Status.WRONG)
+        failure = VerifyStatus.FAILED if is_rows_fault else VerifyStatus.NOT_RUN
         return Verified(row, device, failure, detail=f"{verdict.status}: {verdict.detail}")
     time_us = statistics.median(new_us)
     if not old_us:
         return Verified(row, device, VerifyStatus.RIGHT, time_us, "its baseline fails")
     before_us = statistics.median(old_us)
-    return Verified(
-        row, device, _status(row, before_us / time_us - 1), time_us, before_us=before_us
-    )
+    status = _speed_status(row, reached_gain=before_us / time_us - 1)
+    return Verified(row, device, status, time_us, before_us=before_us)
 
 
 def _baseline_of(row: Row) -> Candidate:
-    """Returns what runs without the row. That is torch for a layer that the row moves to AITER."""
+    """Returns what the server runs without the row.
+
+    That is usually AITER's op. But an export can switch a layer from torch to AITER, and the row of
+    such a layer names torch's kernel, from the backend `vendor`, as its baseline.
+    """
     backend, _, kernel = row["baseline"].partition(" ")
     return Candidate(backend, kernel) if backend == "vendor" else RIVAL
 
 
-def _status(row: Row, reached_gain: float) -> VerifyStatus:
-    if reached_gain < -margin(row):
+def _speed_status(row: Row, reached_gain: float) -> VerifyStatus:
+    """Compares the measured gain (0.1 is 10% faster) with the gain that the row had in tuning.
+
+    The row counts as faster if it beats the noise margin, or reaches half of its tuned gain.
+    """
+    noise_margin, tuned_gain = margin(row), gain(row)
+    if reached_gain < -noise_margin:
         return VerifyStatus.SLOWER
-    if (expected_gain := gain(row)) is None:
+    if tuned_gain is None:
         return VerifyStatus.RIGHT
-    is_missed = reached_gain < min(margin(row), expected_gain / 2)
-    return VerifyStatus.NO_GAIN if is_missed else VerifyStatus.FASTER
+    if reached_gain < min(noise_margin, tuned_gain / 2):
+        return VerifyStatus.NO_GAIN
+    return VerifyStatus.FASTER
