@@ -1,8 +1,10 @@
-"""Applies an export to a shell's environment. `apply.sh`, `undo.sh` and `build.sh` run this module.
+"""Works out the environment variables with which a server uses an export's tuned tables.
 
-Each export carries a copy of it, which runs in the server's Python. It may therefore import only
-the standard library. An export has a *part* for each consumer, and a part may have a *hook*: a
-module whose `apply` and `build` functions are called from here. Hooks have the same limit.
+An export is the folder that `tune export` writes. Its `apply.sh`, `undo.sh` and `build.sh` run a
+copy of this module in the server's Python, so the module may import only the standard library.
+
+An export has a *part* for each consumer of our tables, such as AITER. A part may have a *hook*: a
+module whose `apply` and `build` functions are called from here. Hooks have the same import limit.
 """
 
 import contextlib
@@ -26,7 +28,7 @@ BUILT = "built"
 FOLDER_MARK = "{export}"
 """In the value of a part's variable, this stands for the folder that holds the part's files."""
 BEFORE = "TUNE_BEFORE_EXPORT"
-"""The variable that records the earlier and the new value of each variable that we set."""
+"""The variable that lets `undo.sh` work. It holds `{name: [earlier value, our value]}` as JSON."""
 
 Environment = dict[str, str]
 Note = Callable[[str], None]
@@ -61,6 +63,7 @@ def digest(*parts: object) -> str:
     hasher = hashlib.sha256()
     for part in parts:
         data = part if isinstance(part, bytes) else repr(part).encode()
+        # The length keeps the parts apart, so that ("ab", "c") and ("a", "bc") hash differently.
         hasher.update(b"%d:" % len(data) + data)
     return hasher.hexdigest()[:16]
 
@@ -71,6 +74,7 @@ def make_whole(folder: Path, fill: Callable[[Path], None]) -> None:
     draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder.parent))
     try:
         fill(draft)
+        # `mkdtemp` makes a private folder. Copy the parent's permissions, but not world-write.
         draft.chmod(folder.parent.stat().st_mode & 0o2775)
         try:
             draft.rename(folder)
@@ -87,17 +91,25 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     Raises:
         DeployError: If a file is missing, cut short or edited.
     """
-    path = folder / MANIFEST
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+    path = folder / MANIFEST  # the file that is being checked, which an error then names
+    try:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
-        if manifest.pop("hash") == digest(manifest):
-            for name, expected in manifest["files"].items():
-                path = folder / name
-                if digest(path.read_bytes()) != expected:
-                    break
-            else:
-                return manifest
-    raise DeployError(f"{path} is damaged or missing; copy the whole export again, or export again")
+        stored_hash = manifest.pop("hash")
+        if digest(manifest) != stored_hash:
+            raise _damaged(path)
+        for name, file_hash in manifest["files"].items():
+            path = folder / name
+            if digest(path.read_bytes()) != file_hash:
+                raise _damaged(path)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        raise _damaged(path) from None
+    return manifest
+
+
+def _damaged(path: Path) -> DeployError:
+    return DeployError(
+        f"{path} is damaged or missing; copy the whole export again, or export again"
+    )
 
 
 def applied(
@@ -105,48 +117,53 @@ def applied(
 ) -> Environment:
     """Returns the environment in which a server uses this export, in place of any earlier one.
 
-    A part that does not fit this machine is left out, and the cause goes to `note`. With `builds`,
-    each part first compiles what it needs, and the notes from applying it are dropped.
+    A part that cannot be used on this machine is left out, and the cause goes to `note`. With
+    `builds`, each part first compiles what it needs, and only the notes of the builds are shown.
 
     Raises:
         DeployError: If the export is damaged, or a build fails.
     """
     before = without_export(environment)
-    ours: Environment = {}
-    # If the export was copied with its links resolved, its files are in the top folder.
+    new_variables: Environment = {}
+    # `folder` is usually `<top>/versions/<hash>`. In an export that was copied with its links
+    # resolved, `folder` is the top itself.
     top = folder.parents[1] if folder.parent.name == VERSIONS else folder
     for part in read_manifest(folder)["parts"]:
         hook = importlib.import_module(part["hook"]) if part["hook"] else None
-        context = HookContext(folder, top / BUILT, part["settings"], before | ours, note)
+        context = HookContext(folder, top / BUILT, part["settings"], before | new_variables, note)
         if builds:
             if hook and hasattr(hook, "build"):
                 hook.build(context)
             context = replace(context, note=lambda _: None)
         try:
             from_hook = hook.apply(context) if hook else {}
-        except Exception as error:  # whatever a hook meets, the server must still start
+        except Exception as error:  # the server must still start, whatever a hook raises
             cause = error if isinstance(error, DeployError | OSError) else repr(error)
             context.note(f"left out {part['name']}: {cause}")
             continue
         for name, value in part["variables"].items():
-            ours[name] = value.replace(FOLDER_MARK, str(folder))
-        ours |= from_hook
-    if not ours:
+            new_variables[name] = value.replace(FOLDER_MARK, str(folder))
+        new_variables |= from_hook
+    if not new_variables:
         return before
-    record = {name: (before.get(name), value) for name, value in ours.items()}
-    return before | ours | {BEFORE: json.dumps(record)}
+    undo_record = {name: (before.get(name), value) for name, value in new_variables.items()}
+    return before | new_variables | {BEFORE: json.dumps(undo_record)}
 
 
 def without_export(environment: Mapping[str, str]) -> Environment:
     """Returns the environment as it was before `apply.sh`. The user's later changes stay."""
     restored = dict(environment)
-    for name, (earlier, ours) in json.loads(restored.pop(BEFORE, "{}")).items():
-        # The user may have put more paths around ours, as in `ours:mine`.
-        head, found, tail = f":{restored.get(name, '')}:".partition(f":{ours}:")
-        if not found:
+    undo_record = json.loads(restored.pop(BEFORE, "{}"))
+    for name, (earlier_value, our_value) in undo_record.items():
+        # The user may have added paths since, as in `a:OURS:b`, which must become `a:EARLIER:b`.
+        # The outer colons let our value match at either end, and only as a whole entry.
+        padded = f":{restored.get(name, '')}:"
+        left, match, right = padded.partition(f":{our_value}:")
+        if not match:  # the user has replaced or unset our value
             continue
-        restored[name] = ":".join(filter(None, [head[1:], earlier, tail[:-1]]))
-        if earlier is None and not restored[name]:
+        entries = [left.removeprefix(":"), earlier_value, right.removesuffix(":")]
+        restored[name] = ":".join(entry for entry in entries if entry)
+        if earlier_value is None and not restored[name]:
             del restored[name]
     return restored
 
@@ -160,7 +177,7 @@ def _print_changes(wanted: Environment) -> None:
 
 
 def main(folder: str, action: str) -> None:
-    """Runs the action of one of the three scripts."""
+    """Runs `action`, which is "apply", "undo" or "build". The first two print shell commands."""
 
     def note(text: str) -> None:
         print(f"tune: {text}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Writes an export folder so that a server gets the old export or the new one, and never a mix.
+"""Writes the folder of `tune export`, so that a server never sees a mix of two exports.
 
     export/
         versions/1f0c.../     one whole export, which is never changed
@@ -6,8 +6,9 @@
         apply.sh, rows, ...   links to the entries of `current`
         built/                what the parts compile and generate
 
-Replacing the link `current` is the single step that replaces the export. Earlier versions stay,
-because a running server may still read their files.
+Each consumer of our tables, such as AITER, contributes a `Part`. `compose` joins the parts into a
+`Version`, which is then staged (written), built, and published. Publishing replaces the link
+`current` in one atomic step. Earlier versions stay, because a running server may still read them.
 """
 
 import contextlib
@@ -60,6 +61,7 @@ class Version:
     top: Path
     """The folder that the user named."""
     texts: Mapping[str, str]
+    """The text of each file, by its path in the version's folder."""
     has_parts: bool
 
     @property
@@ -74,7 +76,7 @@ class Version:
 
     def stage(self) -> None:
         """Writes the version's own folder, which no server sees until `publish`."""
-        _require_own_entries(self)
+        _refuse_to_overwrite_users_files(self)
         if _is_intact(self.folder):
             return
 
@@ -84,11 +86,11 @@ class Version:
             (draft / scripts.BUILD).chmod(0o755)
 
         with _as_tune_error(self.top):
-            shutil.rmtree(self.folder, ignore_errors=True)  # someone has edited it
+            shutil.rmtree(self.folder, ignore_errors=True)  # if it exists, it is damaged
             deploy.make_whole(self.folder, fill)
 
     def build(self, note: Note) -> str:
-        """Compiles what the staged parts need. Returns why this machine cannot, or else ""."""
+        """Compiles what the staged parts need. Returns "", or why this machine has no compiler."""
         with _as_tune_error(self.top):
             try:
                 deploy.applied(self.folder, os.environ, note, builds=True)
@@ -100,23 +102,26 @@ class Version:
         """Makes the staged version the one that `apply.sh` applies."""
         names = _top_names(self.texts)
         with _as_tune_error(self.top):
-            _link(self.top / CURRENT, self.folder.relative_to(self.top))
+            _link_atomically(self.top / CURRENT, self.folder.relative_to(self.top))
             for name in names:
-                _link(self.top / name, Path(CURRENT, name))
+                _link_atomically(self.top / name, Path(CURRENT, name))
+            # Remove the links to entries that only earlier versions had.
             for path in self.top.iterdir():
-                if path.name not in (CURRENT, *names) and _is_our_link(path):
+                if path.name not in (CURRENT, *names) and _is_export_link(path):
                     path.unlink()
 
 
 def compose(top: Path, parts: Sequence[Part], *, keeps_others: bool = False) -> Version:
     """Returns the version that holds the parts, which are applied in this order. Writes nothing.
 
-    With `keeps_others`, the present export's parts stay, unless a new part has the same name.
+    With `keeps_others`, the published export's parts stay, unless a new part has the same name.
     """
     top = top.resolve()
-    entries, texts = _present_parts(top) if keeps_others else ({}, {})
+    entries, texts = _published_parts(top) if keeps_others else ({}, {})
     for part in parts:
-        files = {**part.files, **(_code_of(part.hook) if part.hook else {})}
+        files = dict(part.files)
+        if part.hook:
+            files |= _code_of(part.hook)
         texts |= files
         entries[part.name] = {
             "name": part.name,
@@ -126,6 +131,7 @@ def compose(top: Path, parts: Sequence[Part], *, keeps_others: bool = False) -> 
             "settings": part.settings,
         }
     written = [entry for entry in entries.values() if entry["files"] or entry["variables"]]
+    # Drop the files that only a replaced part had.
     texts = {name: texts[name] for entry in written for name in entry["files"]}
     texts = scripts.TEXTS | texts | _code_of(deploy)
     hashes = {name: digest(text.encode()) for name, text in sorted(texts.items())}
@@ -144,7 +150,7 @@ def write(
     An export without content still replaces an earlier one, but it creates no new folder.
 
     Raises:
-        TuneError: If writing or building fails. The earlier export then stays in force.
+        TuneError: If writing or building fails. The earlier export then stays in use.
     """
     version = compose(top, parts, keeps_others=keeps_others)
     if not version.has_parts and not (version.top / scripts.APPLY).exists():
@@ -159,21 +165,21 @@ def write(
 
 def instructions(top: Path, why_unbuilt: str = "") -> str:
     """Returns the commands that put the export in `top` to use."""
-    apply, undo, build = (shlex.quote(str(top / name)) for name in scripts.TEXTS)
-    lines = [
-        f"In the shell that starts the server: source {apply}",
-        f"The way back:                        source {undo}",
-    ]
+
+    def quoted(script: str) -> str:
+        return shlex.quote(str(top / script))
+
+    lines = []
     if why_unbuilt:
-        lines[:0] = [
-            f"Nothing was compiled, because {why_unbuilt}.",
-            f"First, in the server's environment:  bash {build}",
-        ]
+        lines.append(f"Nothing was compiled, because {why_unbuilt}.")
+        lines.append(f"First, in the server's environment:  bash {quoted(scripts.BUILD)}")
+    lines.append(f"In the shell that starts the server: source {quoted(scripts.APPLY)}")
+    lines.append(f"The way back:                        source {quoted(scripts.UNDO)}")
     return "\n".join(lines)
 
 
-def _present_parts(top: Path) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
-    """Returns the present export's manifest entries by name, and the text of their files."""
+def _published_parts(top: Path) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
+    """Returns the published export's parts by name, and the text of their files by path."""
     folder = (top / CURRENT).resolve()
     try:
         parts = deploy.read_manifest(folder)["parts"]
@@ -185,16 +191,27 @@ def _present_parts(top: Path) -> tuple[dict[str, dict[str, Any]], dict[str, str]
 
 
 def _code_of(module: ModuleType) -> dict[str, str]:
-    """Returns the source files of a module or package, and an empty `__init__.py` per parent."""
+    """Returns the text, by path in the export, of the files that make `module` importable there.
+
+    For `tuner.export.deploy`, they are `deploy/tuner/export/deploy.py` and an empty `__init__.py`
+    in each of `deploy/tuner/export` and `deploy/tuner`. A package is copied with all its modules.
+    """
     file = Path(str(module.__file__))
-    is_package = file.name == "__init__.py"
-    names = module.__name__.split(".")
-    package = Path(scripts.CODE, *(names if is_package else names[:-1]))
-    parents = [package, *package.parents][:-2]
-    sources = sorted(file.parent.glob("*.py")) if is_package else [file]
-    return {str(parent / "__init__.py"): "" for parent in parents} | {
-        str(package / source.name): source.read_text(encoding="utf-8") for source in sources
-    }
+    if file.name == "__init__.py":
+        package, sources = module.__name__, sorted(file.parent.glob("*.py"))
+    else:
+        package, _, _ = module.__name__.rpartition(".")
+        sources = [file]
+    code_folder = Path(scripts.CODE)
+    package_folder = code_folder.joinpath(*package.split("."))
+    texts = {}
+    for folder in (package_folder, *package_folder.parents):
+        if folder == code_folder:
+            break
+        texts[str(folder / "__init__.py")] = ""
+    for source in sources:
+        texts[str(package_folder / source.name)] = source.read_text(encoding="utf-8")
+    return texts
 
 
 def _is_intact(folder: Path) -> bool:
@@ -210,27 +227,32 @@ def _top_names(texts: Mapping[str, str]) -> list[str]:
     return list(dict.fromkeys(Path(name).parts[0] for name in texts))
 
 
-def _is_our_link(path: Path) -> bool:
-    return path.is_symlink() and path.readlink().parts[:1] in ((CURRENT,), (VERSIONS,))
+def _is_export_link(path: Path) -> bool:
+    """Returns whether `path` is a link that `publish` made, into `current` or `versions`."""
+    if not path.is_symlink():
+        return False
+    target_parts = path.readlink().parts
+    return bool(target_parts) and target_parts[0] in (CURRENT, VERSIONS)
 
 
-def _require_own_entries(version: Version) -> None:
-    """Refuses to replace a file of the user's.
+def _refuse_to_overwrite_users_files(version: Version) -> None:
+    """Raises if publishing would replace a file or folder that no export wrote.
 
-    An export that was copied without its links has plain files. We recognise such a file by our
-    comment on its first line, and such a folder by the `undo.sh` beside it.
+    An export's entries are usually links. But if it was copied with its links resolved, they are
+    plain files and folders. A folder, script or manifest then counts as an export's if our
+    `undo.sh` lies beside it. Any other file must start with the same comment as its new text.
     """
-    is_export = _first_line(version.top / scripts.UNDO) == scripts.FIRST_LINE
+    has_our_undo_script = _first_line(version.top / scripts.UNDO) == scripts.FIRST_LINE
     for name in (CURRENT, *_top_names(version.texts)):
         path = version.top / name
-        if _is_our_link(path) or not os.path.lexists(path):
+        if _is_export_link(path) or not os.path.lexists(path):
             continue
         if path.is_dir() or name in (*scripts.TEXTS, MANIFEST):
-            is_ours = is_export
+            is_from_export = has_our_undo_script
         else:
             first_line = version.texts.get(name, "").partition("\n")[0]
-            is_ours = first_line.startswith("#") and _first_line(path) == first_line
-        if not is_ours:
+            is_from_export = first_line.startswith("#") and _first_line(path) == first_line
+        if not is_from_export:
             raise TuneError(
                 f"{path} is not from an export, and would be overwritten; give -o another folder"
             )
@@ -243,12 +265,12 @@ def _first_line(path: Path) -> str:
         return file.readline(1000).rstrip("\n")
 
 
-def _link(path: Path, target: Path) -> None:
+def _link_atomically(path: Path, target: Path) -> None:
     """Makes `path` a link in one step. A real folder at `path` is first moved into `versions/`."""
     if path.is_symlink() and path.readlink() == target:
         return
     aside = path.parent / VERSIONS / f"{path.name}-{uuid.uuid4().hex[:8]}"
-    if path.is_dir() and not path.is_symlink():
+    if path.is_dir() and not path.is_symlink():  # a rename cannot replace a folder with a link
         path.rename(aside)
     draft = aside.with_name(f".link-{aside.name}")
     draft.symlink_to(target)

@@ -1,8 +1,11 @@
-"""Writes the JSON files from which a server reads its Triton MoE configs.
+"""Writes the JSON files from which vLLM or SGLang reads its Triton MoE configs, for an export.
 
-A server takes the config of the nearest key, so a file decides every batch size. Each range of
-sizes with one config has a key at both of its ends. If we won only at 64 tokens, the keys 57 and
-80 hold our config, and 56 and 81 hold the configs that the server runs at those sizes today.
+A file maps token counts (its keys) to configs. The server takes the config of the nearest key, so a
+file decides every batch size, including the sizes at which we found nothing better.
+
+Say that we won only at 64 tokens, which is the nearest tuned size for batches of 57 to 80. Then the
+keys 57 and 80 get our config, and 56 and 81 get the configs that the server runs without our file.
+In general, each range of sizes with one config has a key at both of its ends.
 """
 
 import functools
@@ -21,21 +24,31 @@ from tuner.triton_moe.sizes import LAST_SERVED, nearest_tuned
 def layer_files(
     server: MoeServer, layer: Moe, device: Device, winners: Mapping[int, str]
 ) -> dict[str, str]:
-    """Returns the text of a layer's files by name. `winners` has the kernel of each size we won."""
+    """Returns the text of one layer's config files, by file name.
+
+    `winners` maps each token count at which we beat the server's config to our kernel's name.
+    """
 
     @functools.cache
     def configs_at(tokens: int) -> list[Config]:
+        """Returns the config that each GEMM stage should get at this batch size."""
         if kernel := winners.get(nearest_tuned(tokens)):
             return configs.configs_of(server, kernel)
         return server.todays_configs(layer.resized(tokens), device)
 
-    shipped_sizes = (server.shipped_configs(layer, device, stage) for stage in server.tuned_stages)
-    probes = sorted({1, *LAST_SERVED, *itertools.chain(*shipped_sizes)})
-    keys = sorted({1, *winners, *_range_ends(configs_at, probes)})
+    # Look for changes of config between these sizes: the last batch of each of our tuned sizes,
+    # and each key of the server's shipped files.
+    probes = {1, *LAST_SERVED}
+    for stage in server.tuned_stages:
+        probes.update(server.shipped_configs(layer, device, stage))
+    keys = sorted({1, *winners, *_range_ends(configs_at, sorted(probes))})
+
+    editions = server.card_editions if device.is_amd else ("",)
     files = {}
-    for place, stage in enumerate(server.tuned_stages):
-        text = json.dumps({str(key): configs_at(key)[place] for key in keys}, indent=4) + "\n"
-        for edition in server.card_editions if device.is_amd else ("",):
+    for index, stage in enumerate(server.tuned_stages):
+        config_by_key = {str(key): configs_at(key)[index] for key in keys}
+        text = json.dumps(config_by_key, indent=4) + "\n"
+        for edition in editions:
             files[server.file_name(layer, device, stage, edition)] = text
     return files
 
@@ -56,11 +69,17 @@ def export_part(name: str, server: MoeServer, files: Mapping[str, str]) -> Part:
 
 
 def _range_ends(configs_at: Callable[[int], object], probes: Iterable[int]) -> list[int]:
-    """Returns the two sizes at each change of config, which it finds by bisecting the probes."""
+    """Returns the sizes on both sides of each change of config, such as 56 and 57.
+
+    Wherever two neighbouring `probes` have different configs, it bisects the gap between them.
+    """
     ends = []
     for low, high in itertools.pairwise(probes):
         if configs_at(low) == configs_at(high):
             continue
-        middle = (low + high) // 2
-        ends += [low, high] if middle == low else _range_ends(configs_at, [low, middle, high])
+        if high == low + 1:
+            ends += [low, high]
+        else:
+            middle = (low + high) // 2
+            ends += _range_ends(configs_at, [low, middle, high])
     return ends

@@ -1,8 +1,10 @@
-"""Converts between a server's config and the name of a kernel in our tables.
+"""Converts between a config of a server's Triton MoE kernel and a kernel name in our tables.
 
-`vllm_16x64x128_g1_w4_s3` has the block sizes M, N and K, `GROUP_SIZE_M`, the warps and the stages.
-On AMD a name may end with the compiler's options, as in `_i16_e0_p2`. SGLang has a name for each
-GEMM, and a layer joins them: `sglang1_...+sglang2_...`.
+A config is a dict such as `{"BLOCK_SIZE_M": 16, ..., "num_warps": 4}`. The name
+`vllm_16x64x128_g1_w4_s3` has the block sizes M, N and K, `GROUP_SIZE_M`, the warps and the pipeline
+stages. On AMD a name may end with compiler options: `_i16_e0_p2` is `matrix_instr_nonkdim` = 16,
+`waves_per_eu` = 0 and `kpack` = 2. SGLang has a config for each of a layer's two GEMMs, so its name
+joins two: `sglang1_...+sglang2_...`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,9 +23,9 @@ KEYS = {
     "group_m": "GROUP_SIZE_M",
     **OPTIONS,
 }
-"""Each axis of the search, with its key in a config."""
+"""Maps our name for each searched parameter (an axis) to its key in a config."""
 KNOWN_KEYS = {*KEYS.values(), "SPLIT_K"}
-"""vLLM ignores the value of `SPLIT_K`."""
+"""The keys that we can reproduce. `SPLIT_K` needs no axis, because vLLM ignores its value."""
 _FIELDS = "{block_m}x{block_n}x{block_k}_g{group_m}_w{warps}_s{stages}"
 _NAMES = {
     prefix: amd.NamesWithOptions(f"{prefix}_{_FIELDS}", amd.COMPILER_OPTIONS)
@@ -32,6 +34,7 @@ _NAMES = {
 
 
 def name_format(server: MoeServer, stage: int) -> amd.NamesWithOptions:
+    """Returns the format of the names for a server's first or second GEMM (`stage` 1 or 2)."""
     has_one_config = len(server.tuned_stages) == 1
     return _NAMES[server.package if has_one_config else f"{server.package}{stage}"]
 
@@ -50,8 +53,11 @@ def to_config(parameters: Mapping[str, int | str]) -> Config:
 
 def configs_of(server: MoeServer, kernel: str) -> list[Config]:
     """Returns the config of each of the server's `tuned_stages`, from the name of its kernel."""
-    names = zip(server.tuned_stages, kernel.split(JOINT), strict=True)
-    return [to_config(name_format(server, stage).parse(name) or {}) for stage, name in names]
+    stage_configs = []
+    for stage, name in zip(server.tuned_stages, kernel.split(JOINT), strict=True):
+        parameters = name_format(server, stage).parse(name) or {}
+        stage_configs.append(to_config(parameters))
+    return stage_configs
 
 
 def kernel_name(server: MoeServer, layer: Moe, device: Device, configs: Sequence[Config]) -> str:
@@ -60,7 +66,8 @@ def kernel_name(server: MoeServer, layer: Moe, device: Device, configs: Sequence
     names = []
     for stage, config in zip(server.tuned_stages, configs, strict=True):
         given = {axis: config[key] for axis, key in KEYS.items() if key in config}
-        if isinstance(server, Vllm) and layer.scheme.block_k:  # vLLM caps it at the scale block
+        # With block scales, vLLM lowers `BLOCK_SIZE_K` to the scale block's K.
+        if isinstance(server, Vllm) and layer.scheme.block_k:
             given["block_k"] = min(given["block_k"], layer.scheme.block_k)
         names.append(name_format(server, stage).format(triton_defaults | given))
     return JOINT.join(names)

@@ -1,4 +1,9 @@
-"""Makes the Triton MoE kernels of vLLM and SGLang consumers of our tables."""
+"""Defines the consumers `vllm-moe` and `sglang-moe`: each server's own Triton MoE kernel.
+
+A consumer is a program that uses our tuned rows. Its class says which shapes it can use, what it
+runs without our rows (the baseline), and how rows are exported to it. Here a row's kernel is a
+config of the server's `fused_moe_kernel`, and an export is a folder of the server's JSON files.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -25,7 +30,7 @@ from tuner.triton_moe.backend.recipe import kernel_hash
 from tuner.triton_moe.servers import SGLANG, VLLM, MoeServer
 from tuner.triton_moe.sizes import nearest_tuned
 
-_AGAIN = "tune it again"
+_TUNE_AGAIN = "tune it again"
 
 
 @dataclass(frozen=True)
@@ -45,8 +50,12 @@ class TritonMoeConsumer(Consumer):
             )
         if self.server.why_not_installed():
             return None
-        shipped = (self.server.shipped_config(layer, device, stage) or {} for stage in (1, 2))
-        if unknown := {key for config in shipped for key in config} - configs.KNOWN_KEYS:
+        # The shipped config is the baseline, so we must be able to run it exactly.
+        shipped_keys: set[str] = set()
+        for stage in (1, 2):
+            shipped_keys.update(self.server.shipped_config(layer, device, stage) or {})
+        unknown = shipped_keys - configs.KNOWN_KEYS
+        if unknown:
             text = f"{self.server.title}'s own config sets {min(unknown)}, which tune cannot time"
             return Reason(NO_TABLE, text)
         return None
@@ -54,12 +63,13 @@ class TritonMoeConsumer(Consumer):
     def as_tuned(self, problem: Problem, device: Device) -> Problem:
         if not isinstance(problem, Moe):
             return problem
+        # An unset `preshuffle` would default to true on AMD, but these kernels take plain weights.
         plain = replace(problem, preshuffle=bool(problem.preshuffle))
         return plain.as_tuned(device).resized(nearest_tuned(problem.tokens))
 
     def families(self, problem: Problem, device: Device) -> Sequence[Family[Any]]:
-        serving = super().families(problem, device)
-        return [family for family in serving if family in OWN_FAMILIES[self.server]]
+        all_families = super().families(problem, device)
+        return [family for family in all_families if family in OWN_FAMILIES[self.server]]
 
     def why_refuses(
         self, family: Family[Any], problem: Problem, device: Device, candidate: Candidate
@@ -72,14 +82,16 @@ class TritonMoeConsumer(Consumer):
         self, problem: Problem, device: Device, *, deterministic: bool = False
     ) -> Iterator[Candidate]:
         if isinstance(problem, Moe) and not self.server.why_not_installed():
-            today = self.server.todays_configs(problem, device)
-            yield Candidate(BACKEND, configs.kernel_name(self.server, problem, device, today))
+            current_configs = self.server.todays_configs(problem, device)
+            yield Candidate(
+                BACKEND, configs.kernel_name(self.server, problem, device, current_configs)
+            )
 
     def baseline_version(self, problem: Problem, device: Device) -> str:
-        today = [candidate.kernel for candidate in self.defaults(problem, device)]
-        if not today:
+        default_kernels = [candidate.kernel for candidate in self.defaults(problem, device)]
+        if not default_kernels:
             return ""
-        return content_hash(today, kernel_hash(self.server), installed_version())[:12]
+        return content_hash(default_kernels, kernel_hash(self.server), installed_version())[:12]
 
     def lookup(self, tables: Tables, problem: Problem, device: Device) -> Iterator[Answer]:
         tuned = self.as_tuned(problem, device)
@@ -95,21 +107,29 @@ class TritonMoeConsumer(Consumer):
         return {size: nearest_tuned(size) for size in sizes}
 
     def export(self, offers: Offers) -> ConsumerExport:
-        """Returns the files of each layer that has a win. Two layers cannot share a file."""
+        """Returns the config files of each layer with a row that beats the server's config.
+
+        The result also reports, for each row, whether it was exported or why it was held back.
+        """
         files: dict[str, str] = {}
         report: list[Exported] = []
+        # `offers.shapes` has a list of rows for each shape, with the best row first.
+        best_rows = [rows[0] for rows in offers.shapes]
         for device in offers.devices:
             by_file: dict[str, list[Row]] = defaultdict(list)
-            for row in (shape[0] for shape in offers.shapes if shape[0].device_key == device.key):
+            for row in best_rows:
+                if row.device_key != device.key:
+                    continue
                 if reason := self.why_no_table(row.problem, device):
                     report.append(Exported(row, reason))
                 else:
-                    by_file[self.server.file_name(cast(Moe, row.problem), device, 1)].append(row)
+                    file_name = self.server.file_name(cast(Moe, row.problem), device, stage=1)
+                    by_file[file_name].append(row)
             for file_name, rows in by_file.items():
-                shared = _why_not_one_layer(file_name, rows)
+                file_conflict = _why_not_one_layer(file_name, rows)
                 winners = {}
                 for row in rows:
-                    held_back = shared or self._why_unusable(row, device) or _why_no_win(row)
+                    held_back = file_conflict or self._why_unusable(row, device) or _why_no_win(row)
                     report.append(Exported(row, held_back))
                     if not held_back:
                         winners[row.problem.size] = row.candidate.kernel
@@ -125,12 +145,15 @@ class TritonMoeConsumer(Consumer):
         if reason := self.why_cannot_run(problem, device, row.candidate):
             return replace(reason, remedy=f"tune with --for {self.name}")
         if error := row_error(row):
-            return Reason(error.code, error.code, _AGAIN)
+            return Reason(error.code, error.code, _TUNE_AGAIN)
         if row.status is RowStatus.SLOW or row.gain is None:
-            return Reason("unraced", f"it has not beaten {self.server.title}'s own config", _AGAIN)
-        if self.baseline_version(problem, device) not in ("", row["baseline_version"]):
+            return Reason(
+                "unraced", f"it has not beaten {self.server.title}'s own config", _TUNE_AGAIN
+            )
+        current_version = self.baseline_version(problem, device)  # "" without the server
+        if current_version and current_version != row["baseline_version"]:
             text = f"{self.server.title}'s kernel, its own config or Triton has changed since"
-            return Reason("stale", text, _AGAIN)
+            return Reason("stale", text, _TUNE_AGAIN)
         return None
 
 
@@ -149,7 +172,9 @@ class SglangTritonMoe(TritonMoeConsumer):
 
 
 def _why_no_win(row: Row) -> Reason | None:
-    if row["baseline"] != str(row.candidate) and (row.gain or 0) > 1:
+    is_servers_config = row["baseline"] == str(row.candidate)
+    is_faster = row.gain is not None and row.gain > 1  # the baseline's time over the row's time
+    if is_faster and not is_servers_config:
         return None
     return Reason("no gain", "the server's own config is as fast, and stays")
 
@@ -159,6 +184,7 @@ def _why_not_one_layer(file_name: str, rows: Sequence[Row]) -> Reason | None:
 
     A file's name omits `model_dim` and `topk`, so one layer's configs could slow another.
     """
+    # Describe each row's layer without its token count.
     layers = sorted({str(row.problem.resized(1)).replace(" tokens=1", "") for row in rows})
     if len(layers) == 1:
         return None

@@ -1,7 +1,8 @@
-"""Loads functions from the source files of an installed server.
+"""Loads single functions from the source files of an installed vLLM or SGLang.
 
-Importing vLLM or SGLang takes many seconds, a gigabyte of memory and a GPU, and every compiler
-process would pay for it. So only the definitions that we need are run, straight from their file.
+We need the server's Triton MoE kernel and its default-config function. Importing a server takes
+many seconds, a gigabyte of memory and a GPU, and every compiler process would pay that cost. So we
+parse the file, and run only the definitions that we need.
 """
 
 import __future__
@@ -34,10 +35,10 @@ def load_functions(file: Path, names: Collection[str], **imports: object) -> dic
         TuneError: The file does not define one of the names.
     """
     tree = ast.parse(source_text(file))
-    found = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
-    if missing := [name for name in names if name not in found]:
+    definitions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    if missing := [name for name in names if name not in definitions]:
         raise TuneError(f"{file} does not define {missing[0]}")
-    tree.body = [found[name] for name in names]
+    tree.body = [definitions[name] for name in names]
     namespace = {"__name__": file.stem, **imports}
     # The annotations name types that the file imports, so they must not be evaluated.
     exec(compile(tree, file, "exec", __future__.annotations.compiler_flag), namespace)

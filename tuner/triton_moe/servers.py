@@ -1,8 +1,9 @@
-"""Describes how vLLM and SGLang choose a config for their Triton MoE kernel, and launch it.
+"""Describes how vLLM and SGLang choose a config for their Triton MoE kernel, and how they call it.
 
 A config is a dict such as `{"BLOCK_SIZE_M": 16, ..., "num_warps": 4}`. A config file maps token
-counts to configs, and a server takes the config of the nearest count. This follows vLLM 0.36.0 and
-SGLang 1.0.1.
+counts to configs, and a server takes the config of the nearest count. Without a file for the layer,
+it uses a heuristic. A layer's stage 1 is the gate and up GEMM, and its stage 2 is the down GEMM.
+The tuner and the export use `VLLM` and `SGLANG`, which follow vLLM 0.36.0 and SGLang 1.0.1.
 """
 
 import functools
@@ -40,15 +41,17 @@ class MoeServer(ABC):
     package: ClassVar[str]
     title: ClassVar[str]
     checked_release: ClassVar[str]
+    """The release whose source this class was checked against."""
     variable: ClassVar[str]
     """The environment variable that names a folder of config files."""
     kernel_file: ClassVar[str]
+    """The file that defines `fused_moe_kernel`."""
     config_module: ClassVar[str]
     """The file that defines `get_default_config`. The shipped `configs` folder lies beside it."""
     tuned_stages: ClassVar[tuple[int, ...]]
-    """The GEMMs that have a config file of their own."""
+    """The stages that have a config file. If stage 2 has none, it runs with stage 1's config."""
     card_editions: ClassVar[tuple[str, ...]]
-    """The suffixes that an AMD card's name may have, such as `_VF`. Each needs its own file."""
+    """The suffixes that an AMD card's name may have, such as `_VF`. Each needs a config file."""
 
     @abstractmethod
     def file_name(self, layer: Moe, device: Device, stage: int, edition: str = "") -> str:
@@ -67,10 +70,14 @@ class MoeServer(ABC):
         """Returns the server's choice for a layer that has no config file."""
 
     @abstractmethod
-    def own_arguments(self, stage: MoeStage, device: Device, k: Any) -> dict[str, object]:
-        """Returns the arguments that only this server's kernel takes, for the parameters `k`."""
+    def specific_arguments(self, stage: MoeStage, device: Device, k: Any) -> dict[str, object]:
+        """Returns the kernel arguments that only this server has.
+
+        `k` is the config under our names, such as `k.block_n`.
+        """
 
     def weight_row_stride(self, stage: MoeStage, device: Device) -> int:
+        """Returns the distance in elements between two rows of the weights in the server."""
         return stage.K
 
     def why_not_installed(self) -> str | None:
@@ -87,6 +94,7 @@ class MoeServer(ABC):
         return f"use a release near {self.checked_release}"
 
     def path(self, file: str) -> Path:
+        """Returns the path of a file in the installed package, and raises if there is no server."""
         if reason := self.why_not_installed():
             raise TuneError(reason)
         return Path(find_package(self.package) or "", file)
@@ -97,13 +105,16 @@ class MoeServer(ABC):
         if len(self.tuned_stages) == 1:
             return [first]
         second = self.shipped_config(layer, device, 2) or first
-        # Both GEMMs read one sort, which is padded to the first one's block.
+        # Both stages read the same sorted tokens, which are padded to stage 1's `BLOCK_SIZE_M`.
         return [first, second | {"BLOCK_SIZE_M": first["BLOCK_SIZE_M"]}]
 
     def shipped_config(self, layer: Moe, device: Device, stage: int) -> Config | None:
+        """Returns the config that the server's own file gives the layer, or None without a file."""
         configs = self.shipped_configs(layer, device, stage)
-        nearest = min(configs, key=lambda tokens: abs(tokens - layer.tokens), default=None)
-        return None if nearest is None else configs[nearest]
+        if not configs:
+            return None
+        nearest = min(configs, key=lambda tokens: abs(tokens - layer.tokens))
+        return configs[nearest]
 
     def shipped_configs(self, layer: Moe, device: Device, stage: int) -> Mapping[int, Config]:
         file = self.shipped_files().get(self.file_name(layer, device, stage))
@@ -123,6 +134,7 @@ class Vllm(MoeServer):
     card_editions = ("", "_HF")
 
     def file_name(self, layer: Moe, device: Device, stage: int, edition: str = "") -> str:
+        # vLLM writes `block_shape=[128,128]`, where SGLang has a space after the comma.
         return _file_stem(layer, device, edition).replace(" ", "") + _file_ending(stage)
 
     def config_folder(self, files: Mapping[str, str]) -> dict[str, str]:
@@ -136,8 +148,9 @@ class Vllm(MoeServer):
         choose = _vllm_heuristic(self.path(self.config_module), device.is_amd)
         return choose(*_heuristic_arguments(layer), block_shape=_block_shape(layer))
 
-    def own_arguments(self, stage: MoeStage, device: Device, k: Any) -> dict[str, object]:
-        # When few experts have a token, vLLM skips the sort and gives each pair a block.
+    def specific_arguments(self, stage: MoeStage, device: Device, k: Any) -> dict[str, object]:
+        # If at most a quarter of the experts can get a token, vLLM skips the sort, and gives each
+        # (token, expert) pair a block of its own.
         is_sparse = stage.ep == 1 and 4 * stage.tokens * stage.topk <= stage.experts
         has_whole_tiles = stage.N % k.block_n == 0 and stage.K % k.block_k == 0
         return {
@@ -153,7 +166,7 @@ class Vllm(MoeServer):
         }
 
     def weight_row_stride(self, stage: MoeStage, device: Device) -> int:
-        """On ROCm, vLLM adds 256 bytes to 16-bit rows whose length is a multiple of 512 bytes."""
+        """On ROCm, vLLM pads a row of 16-bit weights by 128 elements if K is a multiple of 256."""
         is_padded = device.is_amd and not stage.scheme.is_scaled and stage.K % 256 == 0
         return stage.K + 128 if is_padded else stage.K
 
@@ -187,21 +200,29 @@ class Sglang(MoeServer):
         SGLang looks in the installed Triton's folder, and then in the others, newest first.
         """
         root = self.path(self.config_module).with_name("configs")
-        oldest_first = sorted(root.glob("triton_*"), key=lambda folder: _numbers(folder.name))
-        folders = [*oldest_first, root / self.triton_folder()]
-        return {name: file for folder in folders for name, file in _files_in(folder).items()}
+        oldest_first = sorted(
+            root.glob("triton_*"), key=lambda folder: _version_numbers(folder.name)
+        )
+        files: dict[str, Path] = {}
+        for folder in (*oldest_first, root / self.triton_folder()):
+            files.update(_files_in(folder))  # a later folder overrides an earlier one
+        return files
 
     def triton_folder(self) -> str:
-        return "triton_" + "_".join(map(str, _numbers(installed_version() or "")[:3]))
+        """Returns SGLang's folder name for the installed Triton, such as `triton_3_4_0`."""
+        major_minor_patch = _version_numbers(installed_version() or "")[:3]
+        return "triton_" + "_".join(map(str, major_minor_patch))
 
     def default_config(self, layer: Moe, device: Device) -> Config:
         choose = _sglang_heuristic(self.path(self.config_module), device.is_amd)
-        return choose(*_heuristic_arguments(layer), False, block_shape=_block_shape(layer))
+        is_marlin = False
+        return choose(*_heuristic_arguments(layer), is_marlin, block_shape=_block_shape(layer))
 
-    def own_arguments(self, stage: MoeStage, device: Device, k: Any) -> dict[str, object]:
+    def specific_arguments(self, stage: MoeStage, device: Device, k: Any) -> dict[str, object]:
         unused = ("c_sorted", "FUSE_ADD_TO_OUTPUT", "MASK_OUTPUT", "FUSE_SUM_ALL_REDUCE")
         rows = stage.tokens if stage.stage == 1 else stage.tokens * stage.topk
         return {
+            # GDC is grid dependency control, with which Hopper overlaps consecutive kernels.
             "GDC_EARLY": _is_hopper(device) and rows <= 512,
             "even_Ks": stage.K % k.block_k == 0,
             "swap_ab": _swaps_operands(stage, device, k),
@@ -219,13 +240,14 @@ VLLM, SGLANG = Vllm(), Sglang()
 
 
 def _file_stem(layer: Moe, device: Device, edition: str) -> str:
+    """Returns a name such as `E=8,N=1792,device_name=AMD_Instinct_MI300X,dtype=fp8_w8a8`."""
     card = _NVIDIA_NAMES.get(device.card) or card_name(device.card)
     parts = [
         f"E={layer.local_experts}",
         f"N={layer.inter_dim}",
         f"device_name={card.replace(' ', '_')}{edition}",
     ]
-    if dtype := _dtype_word(layer):
+    if dtype := _dtype_name(layer):
         parts.append(f"dtype={dtype}")
     if block_shape := _block_shape(layer):
         parts.append(f"block_shape={block_shape}")
@@ -236,7 +258,7 @@ def _file_ending(stage: int) -> str:
     return ".json" if stage == 1 else "_down.json"
 
 
-def _dtype_word(layer: Moe) -> str | None:
+def _dtype_name(layer: Moe) -> str | None:
     return "fp8_w8a8" if layer.dtype == "fp8" else None
 
 
@@ -245,12 +267,14 @@ def _block_shape(layer: Moe) -> list[int] | None:
 
 
 def _heuristic_arguments(layer: Moe) -> tuple[object, ...]:
+    """Returns M, E, N, K, topk and dtype, with which each `get_default_config` starts."""
     sizes = (layer.tokens, layer.local_experts, layer.inter_dim, layer.model_dim, layer.topk)
-    return *sizes, _dtype_word(layer)
+    return *sizes, _dtype_name(layer)
 
 
 @functools.cache
 def _vllm_heuristic(file: Path, is_amd: bool) -> Callable[..., Config]:
+    """Loads vLLM's `get_default_config`, with fakes of the globals that it reads."""
     functions = load_functions(
         file,
         ["get_default_config"],
@@ -263,6 +287,7 @@ def _vllm_heuristic(file: Path, is_amd: bool) -> Callable[..., Config]:
 
 @functools.cache
 def _sglang_heuristic(file: Path, is_amd: bool) -> Callable[..., Config]:
+    """Loads SGLang's `get_default_config`, with fakes of the globals that it reads."""
     flags = SimpleNamespace(deterministic=SimpleNamespace(enable_deterministic_inference=False))
     functions = load_functions(
         file,
@@ -287,7 +312,7 @@ def _read_configs(file: Path) -> Mapping[int, Config]:
     return {int(key): config for key, config in document.items() if key.isdigit()}
 
 
-def _numbers(text: str) -> list[int]:
+def _version_numbers(text: str) -> list[int]:
     return [int(digits) for digits in re.findall(r"\d+", text)]
 
 
@@ -296,4 +321,5 @@ def _is_hopper(device: Device) -> bool:
 
 
 def _swaps_operands(stage: MoeStage, device: Device, k: Any) -> bool:
+    """Whether a server swaps A and B in the product, as both do for short fp8 tiles on Hopper."""
     return bool(_is_hopper(device) and stage.dtype == "fp8" and k.block_m < 64 <= k.block_n)

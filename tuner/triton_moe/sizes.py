@@ -1,7 +1,7 @@
-"""Lists the token counts that we tune: 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on.
+"""Lists the token counts at which we tune a server's Triton MoE: 1, 2, 3, 4, 6, 8, 12, 16, 24, ...
 
-A server gives each batch the config of the nearest count in its file. Timing the count midway
-between two powers of two keeps every batch within a quarter of a size that was timed.
+A server gives each batch the config of the nearest token count in its config file. We time each
+power of two and the count midway to the next, so every batch is within 25% of a timed size.
 """
 
 import bisect
@@ -9,9 +9,14 @@ import itertools
 
 from tuner.ops.moe import SLOT_SHIFT
 
-TUNED_SIZES = sorted({factor << shift for shift in range(SLOT_SHIFT - 1) for factor in (1, 3)})
+# Our sort stores a token's index in `SLOT_SHIFT` bits, so every size stays below 2**SLOT_SHIFT.
+_POWERS_OF_TWO = [1 << exponent for exponent in range(SLOT_SHIFT - 1)]
+TUNED_SIZES = sorted(_POWERS_OF_TWO + [3 * power for power in _POWERS_OF_TWO])
 LAST_SERVED = [(size + above) // 2 for size, above in itertools.pairwise(TUNED_SIZES)]
-"""The largest batch that is nearest to each tuned size. A tie goes to the smaller size."""
+"""For each tuned size, the largest batch that gets its config. A tie goes to the smaller size.
+
+For example, 64 is followed by 96, so the entry for 64 is 80.
+"""
 
 
 def nearest_tuned(tokens: int) -> int:

@@ -1,1 +1,1 @@
-"""The servers' own Triton MoE kernels, as families that a race can search."""
+"""Compiles and times the Triton MoE kernels of vLLM and SGLang, with configs that we choose."""

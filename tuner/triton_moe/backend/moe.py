@@ -1,8 +1,11 @@
-"""The families that search a server's Triton MoE kernel.
+"""Defines the kernel families that search the configs of vLLM's and SGLang's Triton MoE kernel.
 
-A candidate runs as a whole layer, so that the usual checks apply. The two GEMMs are the server's.
-The sort, the activation, the quantisers and the sum are our own Triton kernels, which stand in for
-the server's compiled ops and cost every candidate about the same.
+A MoE layer has two GEMM stages, and each multiplies one row for each (token, expert) pair. vLLM
+runs both stages with one config, and SGLang has a config for each stage.
+
+A candidate config runs as a whole layer, so that it is checked like any other MoE kernel. The two
+GEMMs are the server's `fused_moe_kernel`. The sort, the activation, the quantisers and the sum are
+our own Triton kernels, which replace the server's compiled ops and cost each config about the same.
 """
 
 import functools
@@ -36,14 +39,19 @@ if TYPE_CHECKING:
 BACKEND = "triton_moe"
 ACTIVATE_ROWS, ACTIVATE_COLUMNS = 8, 128
 CACHE_LINE_BYTES = 128
-# So many of the best estimates are timed in a search's first batch.
+# A search's first batch times this many of the configs with the lowest estimated time.
 OPENING = 7
-# On Hopper the servers sum a whole row of fp8 products with few bits. This allows an error of 1.7%.
+# On Hopper, the servers sum a whole row of fp8 products in the tensor cores' short accumulator.
+# Allowing for this many roundings makes the correctness check accept an error of 1.7%.
 FAST_SUM_ROUNDINGS = 32
 
 
 class ServerSpace(tiles.MatrixFamily[P]):
-    """The configs of a server's kernel. Its main loop is like ours, and so is its cost."""
+    """The base class of the families here, with the rules that say which configs to search.
+
+    The server's kernel has the same main loop as our Triton GEMM, so it uses that GEMM's cost
+    model. A rule is a cause of rejection, and an array that is true where a config of `k` passes.
+    """
 
     backend = BACKEND
     space_file = "triton/server_moe.json"
@@ -60,7 +68,7 @@ class ServerSpace(tiles.MatrixFamily[P]):
         return moe.STAGES.serves(problem, device) and not problem.preshuffle
 
     def kernel_rules(self, k: Grid, problem: Any, device: Device) -> Rules:
-        """These rules admit every config that can run, since the baseline may be any of them."""
+        """Rejects only the configs that cannot run, since the server's default may be any other."""
         for name in ("block_m", "block_n", "block_k", "warps"):
             yield f"{name} is not a power of two", is_power_of_two(getattr(k, name))
         yield "group_m is 0", k.group_m > 0
@@ -71,19 +79,28 @@ class ServerSpace(tiles.MatrixFamily[P]):
         yield from ()
 
     def worth_trying(self, k: Grid, problem: Any, device: Device) -> Rules:
-        # The server's Triton chooses the kind of loads by itself.
+        # The shared rules read a `loads` column, which a server's config lacks. Triton chooses for
+        # the server's kernel, and on AMD it chooses buffer loads.
         loads = "buffer" if device.is_amd else amd.UNSET["loads"]
         k = Grid(k.columns | {"loads": np.array(loads)})
         yield from tiles.rules(k, problem.dtype, problem.scale, device)
         yield from tiles.worth_trying(k, problem.dtype, device, largest_bytes=0)
-        line = CACHE_LINE_BYTES // int(dtypes.BYTES[problem.dtype])
-        has_whole_lines = problem.model_dim % line == 0 and problem.inter_dim % line == 0
+        line_elements = CACHE_LINE_BYTES // int(dtypes.BYTES[problem.dtype])
+        has_whole_lines = (
+            problem.model_dim % line_elements == 0 and problem.inter_dim % line_elements == 0
+        )
         if has_whole_lines and not device.is_amd:
-            yield "a step loads less than a cache line of each row", k.block_k >= line
-        busiest = max(problem.expert_loads)
-        yield "over half of the tile is padding", k.block_m <= max(2 * busiest, tiles.WIDE_ROWS)
-        has_sharing = k.block_m < busiest
-        yield "no blocks share an expert, so groups gain nothing", has_sharing | (k.group_m == 1)
+            yield "a step loads less than a cache line of each row", k.block_k >= line_elements
+        most_expert_rows = max(problem.expert_loads)
+        yield (
+            "over half of the tile is padding",
+            k.block_m <= max(2 * most_expert_rows, tiles.WIDE_ROWS),
+        )
+        expert_spans_blocks = k.block_m < most_expert_rows
+        yield (
+            "no blocks share an expert, so groups gain nothing",
+            expert_spans_blocks | (k.group_m == 1),
+        )
 
 
 class ServerMoeStage(ServerSpace[MoeStage]):
@@ -102,15 +119,15 @@ class ServerMoeStage(ServerSpace[MoeStage]):
         return moe.STAGES.tiling(k, problem, device)
 
     def roundings(self, problem: MoeStage, candidate: Candidate) -> int:
-        """The gate and the up projection, or each expert's row, are rounded before their use."""
+        """Allows for the server's rounding of the GEMM's output before the activation or sum."""
         if problem.scheme == FP8_ROWWISE:
             return FAST_SUM_ROUNDINGS
         return 9 if problem.stage == 1 else 3
 
     def recipes(self, problem: MoeStage, device: Device, candidate: Candidate) -> list[Recipe]:
-        ending = _activate_recipe if problem.stage == 1 else moe.combine_recipe
+        epilogue_recipe = _activate_recipe if problem.stage == 1 else moe.combine_recipe
         gemm = self.gemm_recipe(problem, device, candidate)
-        return [gemm, _number_recipe(problem, device), ending(problem, device)]
+        return [gemm, _number_recipe(problem, device), epilogue_recipe(problem, device)]
 
     def gemm_recipe(self, problem: MoeStage, device: Device, candidate: Candidate) -> ServerRecipe:
         k = self.parameters(problem, candidate)
@@ -119,29 +136,37 @@ class ServerMoeStage(ServerSpace[MoeStage]):
     def load(
         self, problem: MoeStage, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
-        gemm_build, number_build, ending_build = builds
-        number = load_numbering(problem, gpu, number_build)
+        gemm_build, number_build, epilogue_build = builds
+        number_pairs = load_numbering(problem, gpu, number_build)
         gemm = self.load_gemm(problem, gpu, candidate, gemm_build)
 
         def product(empty: Any, *inputs: Any) -> Any:
-            operands, routed = inputs[:4], inputs[4:]
-            return gemm(empty, *operands, *number(empty, *routed))
+            a, a_scale, w, w_scale, *sorted_pairs = inputs
+            numbered_pairs = number_pairs(empty, *sorted_pairs)
+            return gemm(empty, a, a_scale, w, w_scale, *numbered_pairs)
 
-        finished = _activated if problem.stage == 1 else moe.combined
-        return finished(problem, gpu, product, ending_build)
+        if problem.stage == 1:
+            return _activated(problem, gpu, product, epilogue_build)
+        return moe.combined(problem, gpu, product, epilogue_build)
 
     def load_gemm(
         self, problem: MoeStage, gpu: "Gpu", candidate: Candidate, build: Build
     ) -> Launch:
-        """Returns the launch of the server's kernel alone. It takes the result of the numbering."""
+        """Returns the launch of the server's kernel alone.
+
+        The launch takes the operands and their scales, and then the result of `load_numbering`.
+        """
         p, pairs = problem, problem.tokens * problem.topk
         recipe = self.gemm_recipe(p, gpu.device, candidate)
         if recipe.digest != build.digest:
-            # A race also checks a build on one token fewer, which may have another variant.
+            # The correctness check also runs a build with one token fewer than it was made for. The
+            # server may specialise its kernel differently there, so use the build's own recipe.
             recipe = self.gemm_recipe(p.resized(p.tokens + 1), gpu.device, candidate)
+        # With very few tokens, vLLM skips the sort and gives each pair a block of its own.
         is_unsorted = recipe.arguments["sorted_token_ids_ptr"] is None
         blocks = pairs if is_unsorted else p.max_blocks
-        call = recipe.bind(build, blocks * ceil_div(p.N, recipe.arguments["BLOCK_SIZE_N"]))
+        blocks_along_n = ceil_div(p.N, recipe.arguments["BLOCK_SIZE_N"])
+        call = recipe.bind(build, blocks * blocks_along_n)
         dtype = dtypes.to_torch(p.out_dtype, gpu.device.gfx)
 
         def gemm(empty: Any, a: Any, a_scale: Any, w: Any, w_scale: Any, *numbered: Any) -> Any:
@@ -166,7 +191,7 @@ class ServerMoeStage(ServerSpace[MoeStage]):
 
 
 class SglangMoe(moe.TritonMoe):
-    """SGLang's layer, whose two GEMMs are searched apart."""
+    """SGLang's layer, whose two GEMMs have separate configs and so are searched separately."""
 
     backend = BACKEND
     title = "SGLang's Triton MoE"
@@ -190,7 +215,10 @@ class VllmMoe(ServerSpace[Moe]):
         return configs.name_format(VLLM, 1)
 
     def rank(self, problem: Moe, device: Device, space: Space, limit: int | None) -> Ranking:
-        """Opens a search with vLLM's heuristic too, which often beats the file that vLLM ships."""
+        """Adds the config from vLLM's heuristic to the search's first batch.
+
+        That config often beats the one in the config file that vLLM ships.
+        """
         ranking = super().rank(problem, device, space, limit)
         is_narrowed = space.axes or space.kernels is not None
         if is_narrowed or len(ranking.entries) <= OPENING or VLLM.why_not_installed():
@@ -198,15 +226,16 @@ class VllmMoe(ServerSpace[Moe]):
         kernel = configs.kernel_name(VLLM, problem, device, [VLLM.default_config(problem, device)])
         heuristic = self.describe(problem, device, [Candidate(BACKEND, kernel)])
         others = [entry for entry in ranking.entries if entry.candidate.kernel != kernel]
-        opening = [entry._replace(opens=True) for entry in others[:OPENING] + heuristic]
-        return replace(ranking, entries=[*opening, *others[OPENING:]][:limit])
+        first_batch = [entry._replace(opens=True) for entry in others[:OPENING] + heuristic]
+        entries = first_batch + others[OPENING:]
+        return replace(ranking, entries=entries[:limit])
 
     def tiling(self, k: Grid, problem: Moe, device: Device) -> cost.Tiling:
         """Describes the first GEMM, which does two thirds of the work."""
-        return self.stages.tiling(k, problem.stage_problem(1, 1), device)
+        return self.stages.tiling(k, problem.stage_problem(stage=1, block_m=1), device)
 
     def estimate_us(self, k: Grid, problem: Moe, device: Device) -> Any:
-        first, second = (problem.stage_problem(stage, 1) for stage in (1, 2))
+        first, second = (problem.stage_problem(stage, block_m=1) for stage in (1, 2))
         gemms_us = sum(self.stages.estimate_us(k, stage, device) for stage in (first, second))
         return gemms_us + self._layer.glue_us(problem, device)
 
@@ -226,7 +255,11 @@ class VllmMoe(ServerSpace[Moe]):
 
 
 def load_numbering(stage: MoeStage, gpu: "Gpu", build: Build) -> Launch:
-    """Returns a launch that turns the fields of `Sorted` into what a server's kernel reads."""
+    """Returns a launch that converts the result of our sort into what a server's kernel reads.
+
+    Our sort (`moe_workload.Sorted`) stores a pair as `slot << 24 | token`. A server numbers the
+    pair `token * topk + slot`, and indexes the routing weights by that number.
+    """
     import torch
 
     recipe = _number_recipe(stage, gpu.device)
@@ -234,11 +267,11 @@ def load_numbering(stage: MoeStage, gpu: "Gpu", build: Build) -> Launch:
     pairs = (stage.tokens * stage.topk,)
 
     def number(empty: Any, ids: Any, weights: Any, experts: Any, count: Any, _: Any) -> Any:
-        pair_ids, pair_weights = (
-            empty(ids.shape, dtype=ids.dtype),
-            empty(pairs, dtype=torch.float32),
-        )
-        pair_experts, pair_count = empty(pairs, dtype=ids.dtype), empty((1,), dtype=ids.dtype)
+        pair_ids = empty(ids.shape, dtype=ids.dtype)
+        pair_weights = empty(pairs, dtype=torch.float32)
+        # These two replace `experts` and `count` when vLLM skips the sort.
+        pair_experts = empty(pairs, dtype=ids.dtype)
+        pair_count = empty((1,), dtype=ids.dtype)
         call(ids, weights, experts, count, pair_ids, pair_weights, pair_experts, pair_count)
         return pair_ids, pair_weights, experts, count, pair_experts, pair_count
 
@@ -247,7 +280,8 @@ def load_numbering(stage: MoeStage, gpu: "Gpu", build: Build) -> Launch:
 
 def _number_recipe(stage: MoeStage, device: Device) -> TritonRecipe:
     sizes: dict[str, Any] = {"TOPK": stage.topk, "BLOCK_M": stage.block_m}
-    return TritonRecipe.of(device.gfx, "moe.number_pairs", moe.SORTED * 2, **sizes)
+    pointer_types = moe.SORTED + moe.SORTED  # the outputs have the same types as the inputs
+    return TritonRecipe.of(device.gfx, "moe.number_pairs", pointer_types, **sizes)
 
 
 def _activate_recipe(first: MoeStage, device: Device) -> TritonRecipe:
@@ -278,7 +312,7 @@ def _activated(first: MoeStage, gpu: "Gpu", product: Launch, build: Build) -> La
 
 
 def _with_row_stride(weights: Any, row_stride: int) -> Any:
-    """Returns the weights as the server stores them. All candidates share one padded copy."""
+    """Returns the weights with rows padded to `row_stride`. All candidates share one such copy."""
     import torch
 
     if row_stride == weights.shape[-1]:
@@ -291,12 +325,14 @@ def _with_row_stride(weights: Any, row_stride: int) -> Any:
 
 @functools.cache
 def _padded_copies() -> Any:
+    """Returns the cache of padded weights, which drops a copy when its original is freed."""
     from torch.utils.weak import WeakTensorKeyDictionary
 
     return WeakTensorKeyDictionary()
 
 
 def _in_both_stages(candidate: Candidate) -> Candidate:
+    """Turns vLLM's one config `X` into `X+X`, the name of a layer with a config for each stage."""
     return candidate._replace(kernel=JOINT.join([candidate.kernel] * 2))
 
 

@@ -1,7 +1,9 @@
-"""Compiles and launches an installed server's `fused_moe_kernel`.
+"""Compiles an installed server's `fused_moe_kernel` ahead of time, and launches the result.
 
-The kernel is specialised as Triton's JIT would do it in the server, except for the two arguments
-that count tokens. One build therefore serves many sizes.
+Triton's JIT specialises a kernel on its arguments: it makes an integer that is 1 a constant, and
+notes which integers and pointers are multiples of 16. `ServerRecipe` does the same without any
+tensors, so that we time the code that the server would run. Only the two arguments that count
+tokens are not specialised, so that one build can run many batch sizes.
 """
 
 import functools
@@ -28,12 +30,14 @@ _TOKEN_COUNTS = ("EM", "num_valid_tokens")
 
 
 class Pointer(NamedTuple):
+    """Describes a tensor argument at compile time, when there is no tensor."""
+
     dtype: str
     is_under_2_gib: bool = True
 
 
 class TileDescriptor(NamedTuple):
-    """Hopper's descriptor of the weights, which loads one tile at a time."""
+    """Describes a TMA descriptor, with which Hopper loads the weights one tile at a time."""
 
     dtype: str
     tile: tuple[int, ...]
@@ -41,24 +45,29 @@ class TileDescriptor(NamedTuple):
 
 @dataclass(frozen=True)
 class ServerRecipe(AheadOfTime):
+    """Says what to compile: one server's kernel, for one GEMM stage and one config."""
+
     server: MoeServer
     gfx: str
     arguments: dict[str, Any]
-    """The kernel's arguments by name, with the config. Those that it does not take are options."""
+    """The kernel's arguments and the config's entries, by name."""
     option_names: tuple[str, ...]
+    """The names in `arguments` that are options of Triton's compiler, such as `num_warps`."""
 
     @classmethod
     def of(
         cls, server: MoeServer, stage: MoeStage, device: Device, k: Any, config: Config
     ) -> "ServerRecipe":
-        arguments = _common_arguments(server, stage, device) | config
-        arguments |= server.own_arguments(stage, device, k)
-        if arguments.get("naive_block_assignment"):
+        """Returns the recipe for `config`. `k` is that config under our names, as `k.block_n`."""
+        arguments = _arguments_of_both_servers(server, stage, device) | config
+        arguments |= server.specific_arguments(stage, device, k)
+        if arguments.get("naive_block_assignment"):  # vLLM skips the sort
             arguments["sorted_token_ids_ptr"] = None
         if arguments.get("USE_TMA_B"):
             arguments["b_desc"] = TileDescriptor(stage.dtype, (1, k.block_n, k.block_k))
-        if arguments.get("USE_GDC"):
+        if arguments.get("USE_GDC"):  # SGLang uses programmatic dependent launch
             config = config | {"launch_pdl": True}
+        # A config's upper-case keys are kernel parameters, and its other keys are options.
         options = tuple(name for name in config if not name.isupper())
         return cls(server, device.gfx, arguments | config, options)
 
@@ -70,15 +79,17 @@ class ServerRecipe(AheadOfTime):
         return {name: self.arguments[name] for name in self.option_names}
 
     def source(self) -> Any:
+        """Returns the kernel, specialised as Triton's JIT would specialise it for `arguments`."""
         import triton
         from triton.compiler import ASTSource
 
         is_amd = ARCHITECTURES[self.gfx].vendor == "amd"
         has_buffer_loads = is_amd and triton.knobs.amd.use_buffer_ops
         kernel, values = jit_kernel(self.server), self.values()
-        signature, constants, facts = {}, {}, {}
+        signature, constants, attributes = {}, {}, {}
         for parameter in kernel.params:
-            name, place, value = parameter.name, (parameter.num,), values[parameter.name]
+            name, value = parameter.name, values[parameter.name]
+            position = (parameter.num,)  # Triton keys a parameter's attributes by this tuple
             if name in _TOKEN_COUNTS:
                 signature[name] = "i32"
             elif isinstance(value, TileDescriptor):
@@ -87,13 +98,13 @@ class ServerRecipe(AheadOfTime):
             elif isinstance(value, Pointer):
                 signature[name] = "*" + element_type(value.dtype, self.gfx)
                 is_buffer = has_buffer_loads and value.is_under_2_gib
-                facts[place] = [ALIGNED, UNDER_2_GIB] if is_buffer else [ALIGNED]
+                attributes[position] = [ALIGNED, UNDER_2_GIB] if is_buffer else [ALIGNED]
             elif parameter.is_constexpr or value in (None, 1):
                 signature[name], constants[name] = "constexpr", value
             else:
                 signature[name] = "i32" if value < 2**31 else "i64"
-                facts[place] = [] if value % 16 else [ALIGNED]
-        return ASTSource(kernel, signature, constants, facts)
+                attributes[position] = [ALIGNED] if value % 16 == 0 else []
+        return ASTSource(kernel, signature, constants, attributes)
 
     def values(self) -> dict[str, Any]:
         """Returns a value for each of the kernel's parameters, in order.
@@ -116,6 +127,7 @@ class ServerRecipe(AheadOfTime):
         return values
 
     def pack(self, kernel: Any) -> dict[str, object]:
+        """Returns the files from which `_launcher` loads the compiled kernel, by file name."""
         from triton.compiler import make_backend
 
         binary_name = f"kernel.{make_backend(kernel.metadata.target).binary_ext}"
@@ -126,16 +138,19 @@ class ServerRecipe(AheadOfTime):
         """Returns a function that launches the kernel. It takes tensors and counts by name."""
         from triton.tools.tensor_descriptor import TensorDescriptor
 
-        start, values = self._launcher(build, blocks), self.values()
+        launcher, values = self._launcher(build, blocks), self.values()
 
         def call(**given: Any) -> None:
-            if descriptor := values.get("b_desc"):
+            descriptor = values.get("b_desc")
+            if descriptor:
                 given["b_desc"] = TensorDescriptor.from_tensor(given["b_ptr"], [*descriptor.tile])
-            start(*(given.get(name, value) for name, value in values.items()))
+            arguments = [given.get(name, value) for name, value in values.items()]
+            launcher(*arguments)
 
         return call
 
     def _launcher(self, build: Build, blocks: int) -> Any:
+        """Loads the build as Triton loads a cached kernel, and binds it to a grid of `blocks`."""
         import msgpack
         from triton.compiler import CompiledKernel
 
@@ -149,6 +164,7 @@ class ServerRecipe(AheadOfTime):
 
 @functools.cache
 def jit_kernel(server: MoeServer) -> Any:
+    """Returns the server's `fused_moe_kernel`, without importing the server."""
     import triton
     import triton.language as tl
 
@@ -162,7 +178,9 @@ def kernel_hash(server: MoeServer) -> str:
     return content_hash(source_text(server.path(server.kernel_file)))
 
 
-def _common_arguments(server: MoeServer, stage: MoeStage, device: Device) -> dict[str, Any]:
+def _arguments_of_both_servers(
+    server: MoeServer, stage: MoeStage, device: Device
+) -> dict[str, Any]:
     """Returns the arguments that both servers' kernels take under the same names."""
     p, pairs = stage, stage.tokens * stage.topk
     row_stride = server.weight_row_stride(stage, device)
@@ -172,7 +190,10 @@ def _common_arguments(server: MoeServer, stage: MoeStage, device: Device) -> dic
         return Pointer(dtype, elements * dtypes.BYTES[dtype] < MAX_BUFFER_BYTES)
 
     is_scaled, block = p.scheme.is_scaled, p.scheme.block_k or 0
-    scale_rows, scale_columns = p.weight_shapes(p.stage)[1][1:] if is_scaled else (0, 0)
+    scale_rows = scale_columns = 0
+    if is_scaled:
+        _, scales_shape = p.weight_shapes(p.stage)
+        _experts, scale_rows, scale_columns = scales_shape
     return {
         "a_ptr": pointer(p.dtype, a_rows * p.K),
         "b_ptr": pointer(p.dtype, p.local_experts * p.N * row_stride),
