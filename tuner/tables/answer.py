@@ -1,4 +1,10 @@
-"""Defines `Answer`, in which every consumer's lookup says which kernel serves a shape."""
+"""Defines `Answer`, the result type of every table lookup.
+
+A consumer (a program that reads tables, such as dispatch or AITER) looks a shape up by yielding one
+`Answer` for each kernel that it would try, best first. An answer with a `reason` is skipped, and
+the first answer without a `reason` is the kernel that runs. Dispatch launches that kernel, and
+`tune lookup` also prints the skipped answers.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,11 +18,11 @@ from tuner.values import StrEnum
 REFUTED = "refuted"
 """This `Reason.code` means that the kernel gave a wrong result."""
 SLOWER_THAN_DEFAULT = "slower than the default"
-"""This `Reason.code` means that a borrowed row would work, but may not beat the default."""
+"""This `Reason.code` means that another size's kernel would work, but may not beat the default."""
 
 
 class Tier(StrEnum):
-    """How a kernel came to serve a shape."""
+    """Says where an answer's kernel comes from. `_MEANINGS` below describes each value."""
 
     EXACT = "exact"
     PADDED = "padded"
@@ -27,7 +33,10 @@ class Tier(StrEnum):
 
     @property
     def is_measured(self) -> bool:
-        """Whether a row was timed for this size or its bucket. Any other tier is a miss."""
+        """Whether a row was timed at this size, or at the size to which the consumer pads it.
+
+        Any other tier is a miss, which means that the shape still needs tuning.
+        """
         return self in (Tier.EXACT, Tier.PADDED, Tier.SHIPPED)
 
     @property
@@ -47,19 +56,19 @@ _MEANINGS = {
 
 @dataclass(frozen=True)
 class Answer:
-    """One kernel that a lookup considers. The first answer without a `reason` serves the call."""
+    """One kernel that a lookup considers, with the table row that names the kernel, if any."""
 
     tier: Tier
     candidate: Candidate
     row: Row | None = None
     reason: Reason | None = None
-    """Why the lookup passes over this kernel."""
+    """Why the lookup skips this kernel. It is None if the kernel is usable."""
     is_settled: bool = False
     """Whether the row is skipped, and tuning the shape again would not give a usable one."""
 
 
 def first_usable(answers: Iterable[Answer]) -> tuple[Answer | None, list[Answer]]:
-    """Returns the answer that serves the call, if any, and the answers that came before it."""
+    """Returns the first answer without a `reason`, or None, and the answers skipped before it."""
     passed_over: list[Answer] = []
     for answer in answers:
         if not answer.reason:
@@ -69,7 +78,7 @@ def first_usable(answers: Iterable[Answer]) -> tuple[Answer | None, list[Answer]
 
 
 def why_refuted(series: Series, row: Row, size: int) -> Reason | None:
-    """Returns the reason for passing over a row whose kernel was wrong at this size."""
-    if wrong := series.refutation(row, size):
-        return Reason(REFUTED, f"its kernel gave a wrong result, as {wrong.place} records")
+    """Returns the reason to skip `row` if its kernel is on record as wrong at this size."""
+    if refutation := series.refutation(row, size):
+        return Reason(REFUTED, f"its kernel gave a wrong result, as {refutation.place} records")
     return None

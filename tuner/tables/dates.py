@@ -1,4 +1,8 @@
-"""Reads and writes the `date` column, including the forms in which spreadsheets save it."""
+"""Reads and writes the `date` column of a table, which decides which of two results is newer.
+
+`tune` writes `2026-08-22T14:30:00Z`. A spreadsheet may save that as `22.08.2026 14:30` or as
+`8/22/2026 2:30 PM`, so those forms are read too. A date without a time zone is taken as UTC.
+"""
 
 import datetime
 import functools
@@ -7,6 +11,11 @@ from collections.abc import Iterable
 
 from tuner.errors import TuneError
 from tuner.tables.row import Row
+
+_DATE = re.compile(
+    r"(?P<first>\d+)(?P<separator>[-./])(?P<second>\d+)(?P=separator)(?P<third>\d+)"
+    r"(?:[T ]+(?P<hour>\d+)(?P<after_hour>:.*?)\s*(?P<am_pm>[AP]M)?)?"
+)
 
 
 def seconds(row: Row) -> float:
@@ -18,7 +27,7 @@ def seconds(row: Row) -> float:
 
 
 def require_readable(row: Row) -> None:
-    """Raises `TuneError` if the row's date cannot be read, or could be either of two days."""
+    """Raises `TuneError` if the row's date cannot be read, or is ambiguous, as `1/2/2027` is."""
     try:
         _timestamp(row["date"])
     except ValueError:
@@ -34,7 +43,7 @@ def date_after(rows: Iterable[Row]) -> str:
     """Returns the present time, or a second after the newest row if that is later.
 
     A merge keeps the newest record of each kernel. A new record must therefore be dated after the
-    old ones, even if they come from a node whose clock is ahead.
+    existing `rows`, even if a node whose clock is ahead wrote those rows.
     """
     utc = datetime.timezone.utc
     earliest = max(map(seconds, rows), default=0) + 1
@@ -47,19 +56,24 @@ def _timestamp(text: str) -> float:
     """Parses a date in ISO 8601, or in a spreadsheet's local format, into seconds since 1970."""
     if not text:
         return 0
-    match = re.fullmatch(r"(\d+)([-./])(\d+)\2(\d+)(?:[T ]+(\d+)(:.*?)\s*([AP]M)?)?", text.upper())
+    match = _DATE.fullmatch(text.upper())
     if not match:
         raise ValueError(text)
-    first, mark, second, last, hour, rest, half = match.groups()
-    if len(first) == 4:
-        year, month, day = first, second, last
-    elif mark == "." or int(first) > 12:
-        day, month, year = first, second, last
-    elif half or int(second) > 12 or int(first) == int(second):
-        month, day, year = first, second, last
-    else:
+    first, second, third, am_pm = match.group("first", "second", "third", "am_pm")
+    if len(first) == 4:  # 2026-08-22
+        year, month, day = first, second, third
+    elif match["separator"] == "." or int(first) > 12:  # 05.08.2026 or 22/08/2026
+        day, month, year = first, second, third
+    elif am_pm or int(second) > 12 or int(first) == int(second):  # 8/5/2026 2:30 PM or 8/22/2026
+        month, day, year = first, second, third
+    else:  # 8/5/2026 could be in August or in May
         raise ValueError(text)
-    hours = int(hour) % 12 + 12 * (half == "PM") if half else int(hour or 0)
-    clock = f"{hours:02}{rest or ':00'}".replace("Z", "+00:00")
+    hour = int(match["hour"] or 0)
+    if am_pm:
+        hour %= 12
+        if am_pm == "PM":
+            hour += 12
+    after_hour = match["after_hour"] or ":00"  # minutes, seconds and time zone
+    clock = f"{hour:02}{after_hour}".replace("Z", "+00:00")
     moment = datetime.datetime.fromisoformat(f"{year}-{month:0>2}-{day:0>2}T{clock}")
     return moment.replace(tzinfo=moment.tzinfo or datetime.timezone.utc).timestamp()

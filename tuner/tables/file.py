@@ -1,4 +1,9 @@
-"""Reads and replaces single rows of one of our CSV files, without parsing the others."""
+"""Reads and replaces single rows of a table's CSV file, without parsing the file's other lines.
+
+`store.Tables` keeps one `TableFile` for each table and each history. A problem's axis is the size
+that varies between calls, such as M, and a series is the set of problems that differ only along the
+axis. To find a series quickly, lines are indexed by their other required sizes, such as N and K.
+"""
 
 import bisect
 import contextlib
@@ -42,16 +47,21 @@ from tuner.tables.row import (
 )
 
 Sizes = tuple[int, ...]
+"""A problem's required sizes other than the axis, such as `(N, K)`."""
+_NO_SIZES: Sizes = ()
+"""The `Sizes` of a line whose size cells cannot be read: a blank, a comment or a bad line."""
 
 LINES_PER_WRITE = 10_000
+"""A save joins this many old lines at a time, so that it never copies the whole file in memory."""
+_AFTER_EVERY_ROW = Identity("~", 0, "", (), 0, "", "")  # `~` sorts after any `gfx`
 
 
 class TableFile:
     """Holds one file of a table or of its history. A file that does not exist has no rows.
 
-    Opening it only groups its lines by their sizes, and a line becomes a row when it is asked for.
-    One shape therefore costs little beside a large table, and a save leaves every other line as it
-    was written, comments included.
+    A line is parsed into a `Row` only when a caller asks for that row. Reading one shape from a
+    large table is therefore cheap, and a save leaves every other line as it was written, comments
+    included.
 
     Args:
         name: The table's name, which is needed to convert rows that earlier releases wrote.
@@ -64,12 +74,12 @@ class TableFile:
     def __init__(self, path: Path, op: str, name: str, on_fault: OnFault) -> None:
         self.path, self.op, self._name = path, op, name
         self._on_fault = on_fault
-        self._kind = OPS[op]
-        # The sizes that tell series apart, such as N and K.
+        self._problem_type = problem_type = OPS[op]
+        # The columns of `Sizes`.
         self._size_columns = [
             column.name
-            for column in self._kind.columns()
-            if column.required and column.parse is values.size and column.name != self._kind.axis
+            for column in problem_type.columns()
+            if column.required and column.parse is values.size and column.name != problem_type.axis
         ]
         self._hash: int | None = None
         self.reload()
@@ -80,9 +90,13 @@ class TableFile:
         text = read_text(self.path) if self.path.exists() else csvfile.render(columns, [])
         if hash(text) == self._hash:
             return
-        needed = (*DEVICE_COLUMNS, "kernelName")
+        required = (*DEVICE_COLUMNS, "kernelName")
         self._document = document = csvfile.Document(
-            self.path, text, (*columns, *OPTIONAL_COLUMNS), set(needed).issubset, ", ".join(needed)
+            self.path,
+            text,
+            known=(*columns, *OPTIONAL_COLUMNS),
+            is_header=set(required).issubset,
+            wanted=", ".join(required),
         )
         sheet = csvfile.Sheet(self.path, document.header, [], document.separator)
         self._read_line = line_reader(sheet, row_reader(sheet, self.op, self._name))
@@ -102,17 +116,23 @@ class TableFile:
         return self._series[sizes].get(series_of(problem), [])
 
     def shape(self, device: DeviceKey, problem: Problem) -> list[Row]:
-        """Returns every row of this one shape, and parses no other line."""
-        lines = self._grouped_lines().get(self.sizes_of(problem), [])
-        if not lines:
+        """Returns every row of one shape. Lines that have other sizes are not parsed."""
+        indexes = self._grouped_lines().get(self.sizes_of(problem), [])
+        if not indexes:
             return []
-        document, size = self._document, problem.size
-        place = self._place(problem.axis)
-        cells = ((i, document.split(document.lines[i])[place : place + 1]) for i in lines)
-        rows = self._parse(i for i, cell in cells if _sizes(*cell) in ((size,), ()))
+        document = self._document
+        axis_position = self._column_position(problem.axis)
+        # A line whose axis cannot be read is parsed too, so that its fault is reported.
+        wanted = ((problem.size,), _NO_SIZES)
+        matching = []
+        for index in indexes:
+            cells = document.split(document.lines[index])
+            axis_cell = cells[axis_position : axis_position + 1]  # empty if the line is too short
+            if _parse_sizes(*axis_cell) in wanted:
+                matching.append(index)
         return [
             row
-            for row in rows
+            for row in self._parse(matching)
             if row.device_key == device and series_of(row.problem) == series_of(problem)
         ]
 
@@ -128,32 +148,44 @@ class TableFile:
         return self._parse(self._grouped_lines().get(sizes, []))
 
     def save(self, removed: Iterable[Row], added: Iterable[Row]) -> None:
-        """Writes the file without the `removed` rows, and with the `added` ones in sorted order.
+        """Writes the file without the `removed` rows, and with the `added` rows in sorted order.
 
         A file that is left with only its header is deleted. The caller must hold the table's lock.
         """
         document = self._document
-        keyed = sorted(((row.identity, row) for row in added), key=operator.itemgetter(0))
-        gone = {int(row.place.rpartition(":")[2]) - 1 for row in removed}
-        header = self._header_for([row for _, row in keyed], gone)
         lines, separator = document.lines, document.separator
-        body = range(document.start, len(lines) - (not lines[-1]))
-        inserted: dict[int, list[str]] = defaultdict(list)
-        place = 0
-        for (identity, _), cells in zip(keyed, _cells(self._kind, keyed, header), strict=True):
-            place = bisect.bisect_left(body, identity, place, key=self._identity_from)
-            inserted[body.start + place].append(csvfile.render_line(cells, separator))
-        dropped, rearranged = gone | document.absorbed, self._rearranger(header)
-        if not keyed and body.start == 1 and dropped.issuperset(body):
+        keyed_rows = sorted(((row.identity, row) for row in added), key=operator.itemgetter(0))
+        removed_indexes = set(map(_line_index, removed))
+        header = self._header_for([row for _, row in keyed_rows], removed_indexes)
+
+        # `body` has the indexes of the lines below the header. A final newline leaves an empty last
+        # entry in `lines`, which is not a line.
+        body = range(document.start, len(lines) if lines[-1] else len(lines) - 1)
+        inserted_before: dict[int, list[str]] = defaultdict(list)
+        offset = 0
+        new_cells = _cells_to_write(self._problem_type, keyed_rows, header)
+        for (identity, _), cells in zip(keyed_rows, new_cells, strict=True):
+            offset = bisect.bisect_left(body, identity, offset, key=self._identity_from)
+            inserted_before[body.start + offset].append(csvfile.render_line(cells, separator))
+
+        # A row that spans several lines is held whole in its last line, so the others are dropped.
+        dropped = removed_indexes | document.absorbed
+        starts_with_header = body.start == 1
+        if not keyed_rows and starts_with_header and dropped.issuperset(body):
             self.path.unlink(missing_ok=True)
             return
+        rearranged = self._rearranger(header)
 
         def pieces() -> Iterator[str]:
-            yield "\n".join([*lines[: body.start - 1], csvfile.render_line(header, separator), ""])
+            above_header = lines[: body.start - 1]
+            yield "\n".join([*above_header, csvfile.render_line(header, separator), ""])
+            # Each piece is a run of old lines, followed by the new lines that belong after the run.
+            run_ends = {*inserted_before, *dropped, *body[::LINES_PER_WRITE], body.stop}
             start = body.start
-            for end in sorted({*inserted, *dropped, *body[::LINES_PER_WRITE], body.stop}):
-                yield "\n".join([*map(rearranged, range(start, end)), *inserted.get(end, ()), ""])
-                start = end + (end in dropped)
+            for end in sorted(run_ends):
+                old_lines = map(rearranged, range(start, end))
+                yield "\n".join([*old_lines, *inserted_before.get(end, ()), ""])
+                start = end + 1 if end in dropped else end
 
         write_atomically(self.path, pieces())
 
@@ -164,26 +196,35 @@ class TableFile:
 
     @bulk()
     def _group_lines(self) -> dict[Sizes, list[int]]:
-        document = self._document
-        places = list(map(self._place, self._size_columns))
-        # The first column is picked twice, so that `itemgetter` always returns a tuple.
-        pick, splits = operator.itemgetter(*places, places[0]), max(places) + 1
-        separator, as_written = document.separator, defaultdict(list)
+        """Returns the indexes of the lines for each `Sizes`, by reading only the size cells."""
+        document, separator = self._document, self._document.separator
+        positions = list(map(self._column_position, self._size_columns))
+        cells_needed = max(positions) + 1
+        # The first size cell is repeated at the end, so that `itemgetter` always returns a tuple.
+        pick_size_cells = operator.itemgetter(*positions, positions[0])
+        # Lines are first grouped by the cells' text, so that each distinct text is parsed once.
+        by_text = defaultdict(list)
         for index, line in enumerate(document.lines[document.start :], document.start):
-            cells = document.split(line) if '"' in line else line.split(separator, splits)
-            as_written[pick(cells) if len(cells) >= splits else ()].append(index)
-        groups: dict[Sizes, list[int]] = defaultdict(list)
-        for texts, indexes in as_written.items():
-            groups[_sizes(*texts[:-1])] += indexes
-        self._parse(groups.pop((), []))  # each is blank, a comment or a fault
-        return dict(groups)
+            cells = document.split(line) if '"' in line else line.split(separator, cells_needed)
+            size_cells = pick_size_cells(cells) if len(cells) >= cells_needed else ()
+            by_text[size_cells].append(index)
+        by_sizes: dict[Sizes, list[int]] = defaultdict(list)
+        for size_cells, indexes in by_text.items():
+            without_repeat = size_cells[:-1]
+            by_sizes[_parse_sizes(*without_repeat)] += indexes
+        self._parse(by_sizes.pop(_NO_SIZES, []))  # only to report the bad lines
+        return dict(by_sizes)
 
-    def _place(self, column: str) -> int:
-        """Returns a column's index. A missing column lies past every cell, so each line fails."""
+    def _column_position(self, column: str) -> int:
+        """Returns a column's index in the header.
+
+        A missing column gets an index past every cell, so that each line is reported as bad.
+        """
         header = self._document.header
         return header.index(column) if column in header else csvfile.MAX_COLUMNS
 
     def _parse(self, indexes: Iterable[int]) -> list[Row]:
+        """Returns the rows on the lines with these indexes, and reports each bad line once."""
         rows = []
         for index in indexes:
             try:
@@ -195,6 +236,7 @@ class TableFile:
         return rows
 
     def _row(self, index: int) -> Row | None:
+        """Parses and caches one line. A blank line or a comment gives None."""
         if index not in self._parsed:
             cells = self._document.cells(index)
             self._parsed[index] = self._read_line(index + 1, cells) if cells else None
@@ -206,78 +248,104 @@ class TableFile:
             with contextlib.suppress(TuneError):
                 if row := self._row(index):
                     return row.identity
-        # No row follows, so return an identity that sorts after all others.
-        return Identity("~", 0, "", (), 0, "", "")
+        return _AFTER_EVERY_ROW
 
-    def _header_for(self, added: list[Row], gone: set[int]) -> list[str]:
-        """Returns the header for a save.
+    def _header_for(self, added: list[Row], removed_indexes: set[int]) -> list[str]:
+        """Returns the header that the file needs once rows are added and lines are removed.
 
-        New columns are added in sorted order, or at the end if the user has reordered the columns.
-        An extra column is removed with the last row that filled it, unless it is the user's own and
-        they have reordered the columns.
+        A header normally has the op's standard columns, and then the extra columns sorted by name.
+        An extra column is dropped together with the last row that has a value in it. If the user
+        has reordered the columns, the order is kept: new columns go at the end, and only
+        `OPTIONAL_COLUMNS` are ever dropped.
         """
-        document, usual = self._document, table_columns(self.op)
-        held = column_names(document.header)
-        named = set().union(*(row.cells for row in added)).difference(usual)
-        new = {name for name in named if any(row.cells.get(name) for row in added)}
-        is_sorted = document.header == [*usual, *sorted(set(held).difference(usual))]
-        may_leave = set(held).difference(usual) if is_sorted else set(OPTIONAL_COLUMNS)
-        vacated: set[str] = set()
-        for index in gone:
-            vacated.update(itertools.compress(held, document.split(document.lines[index])))
-        vacated = (vacated & may_leave) - new
-        if "" in document.header:  # an unnamed column is known by its position
-            vacated.clear()
-        staying = (i for i in range(document.start, len(document.lines)) if i not in gone)
-        for index in itertools.takewhile(lambda _: vacated, staying):
-            cells = document.split(document.lines[index])
-            vacated.difference_update(itertools.compress(held, cells))
-        if is_sorted:
-            return [*usual, *sorted({*held, *new}.difference(usual, vacated))]
-        absent = (name for name in (*usual, *sorted(new)) if name not in held)
-        return [name for name in (*document.header, *absent) if name not in vacated]
+        header, standard = self._document.header, table_columns(self.op)
+        present = column_names(header)
+        present_extras = set(present).difference(standard)
+        added_extras = set().union(*(row.cells for row in added)).difference(standard)
+        needed_extras = {name for name in added_extras if any(row.cells.get(name) for row in added)}
+        has_normal_order = header == [*standard, *sorted(present_extras)]
+
+        droppable = present_extras if has_normal_order else set(OPTIONAL_COLUMNS)
+        emptied = self._emptied_columns(droppable - needed_extras, removed_indexes)
+        if has_normal_order:
+            return [*standard, *sorted((present_extras | needed_extras) - emptied)]
+        missing = [name for name in (*standard, *sorted(needed_extras)) if name not in present]
+        return [name for name in (*header, *missing) if name not in emptied]
+
+    def _emptied_columns(self, droppable: set[str], removed_indexes: set[int]) -> set[str]:
+        """Returns the `droppable` columns in which only the removed lines have values."""
+        document = self._document
+        if "" in document.header:  # an unnamed column is known by its position, so none may move
+            return set()
+
+        def filled_columns(index: int) -> Iterator[str]:
+            return itertools.compress(document.header, document.split(document.lines[index]))
+
+        emptied: set[str] = set()
+        for index in removed_indexes:
+            emptied.update(filled_columns(index))
+        emptied &= droppable
+        for index in range(document.start, len(document.lines)):
+            if not emptied:
+                break
+            if index not in removed_indexes:
+                emptied.difference_update(filled_columns(index))
+        return emptied
 
     def _rearranger(self, header: list[str]) -> Callable[[int], str]:
-        """Returns a function from a line's index to its text, rearranged to fit the header."""
+        """Returns a function from a line's index to its text under the new `header`."""
         document, separator = self._document, self._document.separator
         if header == document.header:
             return document.lines.__getitem__
-        held, wanted = column_names(document.header), column_names(header)
-        # Only the last few columns differ, so the unchanged start of a line is treated as one cell.
-        kept = max(1, len(list(itertools.takewhile(bool, map(operator.eq, held, wanted)))))
-        tail = held[kept:]
-        places = (1 + tail.index(name) if name in tail else -1 for name in wanted[kept:])
-        pick, width = operator.itemgetter(0, *places, -1), len(held) - 1
+        old_columns, new_columns = column_names(document.header), column_names(header)
+        separators_per_line = len(old_columns) - 1
+
+        # Usually only the last few columns differ, so only a line's tail is split into cells. When
+        # `a,b,c,e` becomes `a,b,c,d,e`, the line `1,2,3,5` gives the parts `1,2,3`, `5` and a spare
+        # empty cell. The new line is parts 0, 2 and 1, which is `1,2,3,,5`.
+        head_length = max(1, _common_prefix_length(old_columns, new_columns))
+        old_tail, new_tail = old_columns[head_length:], new_columns[head_length:]
+        head, empty = 0, len(old_tail) + 1
+        tail_parts = [1 + old_tail.index(name) if name in old_tail else empty for name in new_tail]
+        # A last part is picked and then cut off, so that `itemgetter` always returns a tuple.
+        pick_parts = operator.itemgetter(head, *tail_parts, empty)
 
         def rearranged(index: int) -> str:
             line = document.lines[index]
-            if line.count(separator) == width and '"' not in line and "#" not in line:
-                return separator.join(pick([*line.rsplit(separator, len(tail)), ""])[:-1])
-            with contextlib.suppress(TuneError):  # a line that is cut or too long stays as it is
-                cells = dict(zip(held, document.cells(index), strict=False))
-                if _last_result_column(held) in cells:
-                    return csvfile.render_line([cells.get(n, "") for n in wanted], separator)
+            if line.count(separator) == separators_per_line and '"' not in line and "#" not in line:
+                parts = [*line.rsplit(separator, len(old_tail)), ""]
+                return separator.join(pick_parts(parts)[:-1])
+            # Any other line is parsed in full. A comment, or a line that is cut short or too long,
+            # stays as it is.
+            with contextlib.suppress(TuneError):
+                cells = dict(zip(old_columns, document.cells(index), strict=False))
+                if _last_result_column(old_columns) in cells:
+                    new_cells = [cells.get(name, "") for name in new_columns]
+                    return csvfile.render_line(new_cells, separator)
             return line
 
         return rearranged
 
 
 def row_reader(sheet: csvfile.Sheet, op: str, name: str) -> RowReader:
-    """Returns the reader of the lines of one of our tables, whose name is `name`."""
-    kind = OPS[op]
-    shapes = ShapeReader(
-        [column.name for column in kind.columns()], kind.axis, sheet.columns, kind.from_cells
-    )
+    """Returns the function that makes a `Row` from a line of a table in `tune`'s own format.
+
+    `name` is the table's name, such as `dispatch` or `aiter`.
+    """
+    problem_type = OPS[op]
+    problem_columns = [column.name for column in problem_type.columns()]
+    shapes = ShapeReader(problem_columns, problem_type.axis, sheet.columns, problem_type.from_cells)
 
     is_history = sheet.path.parent.name == HISTORY_FOLDER
     has_status = is_history and "status" in sheet.columns
-    parse_status = values.one_of(*filter(None, RowStatus))
-    last = "status" if has_status else _last_result_column(sheet.columns)
+    parse_status = values.one_of(*(status for status in RowStatus if status.value))
+    last_required = "status" if has_status else _last_result_column(sheet.columns)
 
     def read(cells: dict[str, str], place: str) -> Row:
-        if last not in cells:
-            # Its last cell may be cut too, as when 10.012 us has become 1.
-            text, remedy = f"the line ends before `{last}`", "complete the line or delete it"
+        if last_required not in cells:
+            # A short line is refused because its last cell may be cut too: 10.012 us may read as 1.
+            text = f"the line ends before `{last_required}`"
+            remedy = "complete the line or delete it"
             raise TuneError(text, code="cut line", place=place, remedy=remedy)
         if has_status and cells["status"]:
             values.read(parse_status, cells["status"], f"{place}: status")
@@ -299,30 +367,57 @@ def row_reader(sheet: csvfile.Sheet, op: str, name: str) -> RowReader:
 def _last_result_column(columns: Sequence[str]) -> str:
     """Returns the last column that a complete line must have.
 
-    Only the user's own columns and optional ones may follow it.
+    Only optional columns, and columns that the user added, may come after that column.
     """
-    return next((name for name in reversed(columns) if name in RESULT_COLUMNS), "kernelName")
+    for name in reversed(columns):
+        if name in RESULT_COLUMNS:
+            return name
+    return "kernelName"
+
+
+def _line_index(row: Row) -> int:
+    """Returns 11 for a row whose `place` is `gemm.csv:12`."""
+    _, _, line_number = row.place.rpartition(":")
+    return int(line_number) - 1
+
+
+def _common_prefix_length(first: Sequence[str], second: Sequence[str]) -> int:
+    length = 0
+    while length < min(len(first), len(second)) and first[length] == second[length]:
+        length += 1
+    return length
 
 
 @functools.lru_cache(maxsize=2**16)
-def _sizes(*texts: str) -> Sizes:
-    """Parses cells as sizes. If any cell is not a size, the result is empty."""
+def _parse_sizes(*texts: str) -> Sizes:
+    """Parses cells as sizes. If any cell is not a size, the result is `_NO_SIZES`."""
     try:
         return tuple(map(values.size, texts))
     except ValueError:
-        return ()
+        return _NO_SIZES
 
 
-def _cells(
-    kind: type[Problem], keyed: list[tuple[Identity, Row]], header: list[str]
+def _cells_to_write(
+    problem_type: type[Problem], keyed_rows: list[tuple[Identity, Row]], header: list[str]
 ) -> Iterator[list[str]]:
-    """Yields each sorted row's cells in the header's order, formatting each series only once."""
+    """Yields the cells of each of the sorted rows, in the order of `header`.
+
+    The cells that a whole series shares are formatted only for its first row.
+    """
     names, blanks = column_names(header), [""] * len(header)
-    varying = [c.name for c in kind.columns() if c.name == kind.axis or not c.in_key]
-    for _, members in itertools.groupby(keyed, key=lambda item: item[0][:4]):
-        shape: dict[str, str] = {}
-        for _, row in members:
-            shape = shape or {"gfx": row.gfx, "cu_num": str(row.cu_num), **row.problem.cells()}
-            for name in varying:
-                shape[name] = cell(getattr(row.problem, name))
-            yield list(map({**shape, **row.cells}.get, names, blanks))
+    varying_columns = [
+        column.name
+        for column in problem_type.columns()
+        if column.name == problem_type.axis or not column.in_key
+    ]
+    series_key = operator.attrgetter("gfx", "cu_num", "op", "series")
+    previous_series = None
+    shape_cells: dict[str, str] = {}
+    for identity, row in keyed_rows:
+        if series_key(identity) != previous_series:
+            previous_series = series_key(identity)
+            shape_cells = {"gfx": row.gfx, "cu_num": str(row.cu_num), **row.problem.cells()}
+        for name in varying_columns:
+            shape_cells[name] = cell(getattr(row.problem, name))
+        cells = {**shape_cells, **row.cells}
+        yield list(map(cells.get, names, blanks))  # a missing cell is written empty

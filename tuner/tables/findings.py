@@ -1,4 +1,8 @@
-"""Defines the faults that `tune check` reports."""
+"""Defines the faults that `tune check` reports in tables.
+
+A `Fault` is a category, and a `Finding` is one fault on one line. `tabletools/check.py` and
+`aiter/checks.py` make the findings, and docs/guide/merge.md explains the errors.
+"""
 
 from dataclasses import dataclass
 
@@ -6,7 +10,7 @@ from tuner.values import StrEnum
 
 
 class Fault(StrEnum):
-    """The kinds of finding: errors first, then warnings."""
+    """The categories of finding. Members above `SLOW` are errors, and all others are warnings."""
 
     UNREADABLE = "unreadable"
     DUPLICATE = "duplicate"
@@ -33,7 +37,8 @@ class Fault(StrEnum):
         return self in _ERRORS
 
 
-_ERRORS = frozenset(list(Fault)[: list(Fault).index(Fault.SLOW)])
+_FIRST_WARNING = list(Fault).index(Fault.SLOW)
+_ERRORS = frozenset(list(Fault)[:_FIRST_WARNING])
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +46,7 @@ class Finding:
     """One fault that `tune check` found, with its file and line."""
 
     place: str
+    """The file and line, as in `gemm.csv:12`."""
     fault: Fault
     message: str
 

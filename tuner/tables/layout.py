@@ -1,9 +1,11 @@
-"""Says where each table lies in a results folder.
+"""Names the files of a results folder, and locks them for writers.
 
-results/gfx942_cu304/gemm.csv             the table of dispatch
-results/gfx942_cu304/gemm.NAME.csv        the table of another consumer, or the predictions
-results/gfx942_cu304/history/gemm.csv     the history of a table, under the table's own name
-results/.tune/                            locks and the journal, which git ignores
+A consumer is a program that reads tables, such as AITER or dispatch (`tuner.gemm`).
+
+results/gfx942_cu304/gemm.csv             dispatch's table
+results/gfx942_cu304/gemm.NAME.csv        another consumer's table, or the untimed predictions
+results/gfx942_cu304/history/gemm.csv     a table's history: its replaced and wrong kernels
+results/.tune/                            the locks and the journal of runs, which git ignores
 """
 
 import contextlib
@@ -22,8 +24,8 @@ PREDICTED = "predicted"
 HISTORY_FOLDER = "history"
 STATE_FOLDER = ".tune"
 
-_DEVICE_FOLDER = re.compile(r"(\w+)_cu(\d+)")
-_FILE_NAME = re.compile(r"(\w+)(?:\.([a-z][a-z0-9-]*))?\.csv")
+_DEVICE_FOLDER = re.compile(r"(?P<gfx>\w+)_cu(?P<cu_num>\d+)")
+_FILE_NAME = re.compile(r"(?P<op>\w+)(?:\.(?P<name>[a-z][a-z0-9-]*))?\.csv")
 
 
 class TableId(NamedTuple):
@@ -46,16 +48,16 @@ class TableId(NamedTuple):
 def device_of(folder: Path) -> DeviceKey | None:
     """Returns the device that a folder such as `gfx942_cu304` is named for."""
     match = _DEVICE_FOLDER.fullmatch(folder.name)
-    return (match[1], int(match[2])) if match else None
+    return (match["gfx"], int(match["cu_num"])) if match else None
 
 
 def table_at(path: Path) -> TableId | None:
     """Returns the table that a table file or a history file belongs to, or else None."""
     folder = path.parent.parent if path.parent.name == HISTORY_FOLDER else path.parent
     device, match = device_of(folder), _FILE_NAME.fullmatch(path.name)
-    if not (device and match and match[1] in OPS):
+    if not (device and match and match["op"] in OPS):
         return None
-    return TableId(device, match[1], match[2] or DISPATCH)
+    return TableId(device, match["op"], match["name"] or DISPATCH)
 
 
 def devices_in(results: Path) -> list[DeviceKey]:
@@ -79,7 +81,10 @@ def state_dir(results: Path) -> Path:
 
 @contextlib.contextmanager
 def locked(results: Path, table: TableId) -> Iterator[None]:
-    """Holds the lock on a table and its history. Take several locks in sorted order."""
+    """Holds the lock on a table and its history.
+
+    To avoid a deadlock, a caller that needs several tables must lock them in sorted order.
+    """
     import filelock
 
     path = table.path(results)
@@ -93,11 +98,13 @@ def locked(results: Path, table: TableId) -> Iterator[None]:
 def remove_temporary_files(results: Path) -> None:
     """Removes the temporary files that killed writers left behind.
 
-    A live writer holds the table's lock for as long as its temporary file exists.
+    A live writer holds the table's lock for as long as its temporary file exists. So a file that is
+    still there once this function has the lock belongs to no writer.
     """
-    pattern = f".*.csv.{'[0-9a-f]' * 32}.tmp"
-    for leftover in list(results.glob(f"*_cu*/**/{pattern}")):
-        file_name = leftover.name[1:].rsplit(".", 2)[0]
+    # `write_atomically` writes `gemm.csv` by way of `.gemm.csv.<32 hex digits>.tmp`.
+    hex_digits = "[0-9a-f]" * 32
+    for leftover in list(results.glob(f"*_cu*/**/.*.csv.{hex_digits}.tmp")):
+        file_name, _, _ = leftover.name.removeprefix(".").rsplit(".", 2)
         if table := table_at(leftover.with_name(file_name)):
             with locked(results, table):
                 leftover.unlink(missing_ok=True)

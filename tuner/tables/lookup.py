@@ -1,16 +1,19 @@
-"""Chooses which row of a series serves a size in dispatch, and says why. It opens no file.
+"""Chooses the table row that dispatch runs for a size, such as M = 40. It opens no file.
 
-A size's bucket reaches up to the next power of two, and a row in the bucket serves the size.
-Otherwise the nearest row on either side competes with the default. Each row's measured time is
-scaled to the size by its family's cost model, and the default's time is interpolated from the
-rows' baselines.
+The rows come from one series: the shapes that differ only in that size. The bucket of M = 40 is
+the sizes from 40 up to the next power of two, 64, and a row in the bucket is used as it is. If the
+bucket has no usable row, lookup borrows the kernel of the nearest row below or above, provided that
+this kernel should beat the default, which is the kernel that runs without a row. For that test, the
+row's time is scaled to M = 40 by the kernel's cost model, and the default's time is interpolated
+from the default's times that nearby rows record as their baselines.
 """
 
 import bisect
-import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 from tuner.devices import Device
 from tuner.errors import Reason
@@ -23,22 +26,31 @@ from tuner.tables.answer import SLOWER_THAN_DEFAULT, Answer, Tier, why_refuted
 from tuner.tables.row import Row
 from tuner.tables.series import Series
 from tuner.tables.trust import row_error
-from tuner.values import next_power_of_two
+from tuner.values import next_power_of_two, round_up
 
 # Lookup reads at most this many rows on each side, so a long run of unusable rows costs no more.
 MAX_ROWS = 8
-# Kernels are compared at this size for any larger one, since by then they scale alike.
+# For any larger size, kernels are compared at this size, since their times grow alike beyond it.
 MAX_COMPARED_SIZE = 2**15
-# If the model says that a kernel's time grows r times as much as a library's, with r over 1, its
-# scaled time is also multiplied by `r ** MISFIT_CAUTION`. Without this, replays of H100 timings
-# chose a decode tile where torch was 12% faster.
+# Penalises a kernel that suits the new size badly. Suppose that the cost model has the kernel's
+# time grow 8-fold, while a library's would only double. The misfit is then 4, and the scaled time
+# is also multiplied by `4 ** MISFIT_CAUTION`. Without this penalty, replays of H100 timings chose a
+# small decode tile where torch was 12% faster.
 MISFIT_CAUTION = 0.5
 # A borrowed kernel must be expected to beat a measured default by this factor, since both times are
-# scaled from other sizes. In replays of H100 timings, it costs 0.3% at untuned sizes.
+# scaled from other sizes. In replays of H100 timings, the margin costs 0.3% at untuned sizes.
 MIN_BORROWED_GAIN = 1.1
-# A row without a baseline is taken to gain this much over the default. On the H100, a search gains
-# about this much over a ranking's leader.
+# A row without a baseline is assumed to be this much faster than the default. On the H100, a search
+# gains about this much over the kernel that the cost model ranks first.
 ASSUMED_GAIN = 1.15
+
+
+class _NearbyRows(NamedTuple):
+    """The rows below a size, in its bucket, and above its bucket. Each list is nearest first."""
+
+    below: list[Row]
+    bucket: list[Row]
+    above: list[Row]
 
 
 def answers(
@@ -48,77 +60,81 @@ def answers(
     device: Device,
     why_unusable: Callable[[Row], Reason | None],
 ) -> Iterator[Answer]:
-    """Yields the rows that lookup considers for a size, in its order, up to the default.
+    """Yields the rows to try for a size, best first. The caller tries the default after them.
+
+    The order is: measured rows in the bucket, predicted rows in the bucket, and borrowed rows. A
+    predicted row is borrowed only if no measured neighbour is usable.
 
     Args:
         why_unusable: Says why the caller cannot run a row's kernel at this size.
     """
 
-    def judge(row: Row, tier: Tier) -> Answer:
+    def answer_for(row: Row, tier: Tier) -> Answer:
         reason = why_unusable(row) or why_refuted(measured, row, size)
         if tier is not Tier.PREDICTED:
             reason = reason or row_error(row)
         return Answer(tier, row.candidate, row, reason)
 
-    around_measured, around_predicted = _around(measured.rows, size), _around(predicted.rows, size)
-    for row in around_measured[1]:
-        yield judge(row, Tier.EXACT if row.problem.size == size else Tier.PADDED)
-    for row in around_predicted[1]:
-        yield judge(row, Tier.PREDICTED)
-    for tier, (below, bucket, above) in (
-        (Tier.BORROWED, around_measured),
-        (Tier.PREDICTED, around_predicted),
-    ):
-        # `neighbours` is the nearest usable row on each side of the bucket. `believed` gives the
-        # rows from whose baselines the default's time is estimated, even if they cannot run here.
-        usable = ((row for row in side if not judge(row, tier).reason) for side in (below, above))
-        if neighbours := _firsts(usable):
-            believed = (
-                (row for row in side if tier is Tier.PREDICTED or not row_error(row))
-                for side in (below, bucket + above)
-            )
-            yield from _borrowed(tier, neighbours, _firsts(believed), size, device)
+    def is_usable(tier: Tier, row: Row) -> bool:
+        return not answer_for(row, tier).reason
+
+    near_measured = _nearby_rows(measured.rows, size)
+    near_predicted = _nearby_rows(predicted.rows, size)
+    for row in near_measured.bucket:
+        yield answer_for(row, Tier.EXACT if row.problem.size == size else Tier.PADDED)
+    for row in near_predicted.bucket:
+        yield answer_for(row, Tier.PREDICTED)
+    for tier, nearby in ((Tier.BORROWED, near_measured), (Tier.PREDICTED, near_predicted)):
+        neighbours = _first_of_each([nearby.below, nearby.above], partial(is_usable, tier))
+        if neighbours:
+            # A row's baseline tells the default's time even if the row's kernel cannot run here.
+            sides = [nearby.below, nearby.bucket + nearby.above]
+            baseline_rows = _first_of_each(sides, partial(_is_trusted, tier))
+            yield from _borrowed(tier, neighbours, baseline_rows, size, device)
             return
 
 
 def compared_size(size: int) -> int:
-    """Rounds a size up to 1, 2, 4, 8 or 16, and from there to four steps for each doubling.
+    """Rounds a size up to 1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 112, 128, 160, 192 and so on.
 
-    Borrowed kernels are compared only at these steps. Between two steps, the choice therefore
-    changes only where there is a row.
+    From 64 on, there are four steps for each doubling. Borrowed kernels are compared only at these
+    steps, so between two steps lookup's choice changes only at a size that has a row.
     """
     bucket = next_power_of_two(size)
     step = max(bucket // 8, min(bucket, 16))
-    return -(-size // step) * step
+    return round_up(size, step)
 
 
-def _around(rows: Sequence[Row], size: int) -> tuple[list[Row], list[Row], list[Row]]:
-    """Returns the rows below the size's bucket, in it, and above it, each nearest first."""
-    top = next_power_of_two(size)
+def _nearby_rows(rows: Sequence[Row], size: int) -> _NearbyRows:
+    """Returns the rows around `size`, from `rows` that are sorted by size."""
+    power_of_two = next_power_of_two(size)
     start = bisect.bisect_left(rows, size, key=_size)
-    end = bisect.bisect_right(rows, top, start, key=_size)
-    # The power of two is what gets tuned, so its rows are always among those in the bucket.
-    top_start = bisect.bisect_left(rows, top, start, end, key=_size)
-    bucket = [*rows[start : min(start + MAX_ROWS, top_start)], *rows[top_start:end]]
+    end = bisect.bisect_right(rows, power_of_two, start, key=_size)
+    # Powers of two are the sizes that get tuned, so `MAX_ROWS` never cuts off their rows.
+    power_start = bisect.bisect_left(rows, power_of_two, start, end, key=_size)
+    bucket = [*rows[start : min(start + MAX_ROWS, power_start)], *rows[power_start:end]]
     below = sorted(rows[max(0, start - MAX_ROWS) : start], key=_size, reverse=True)
-    return below, bucket, list(rows[end : end + MAX_ROWS])
+    above = list(rows[end : end + MAX_ROWS])
+    return _NearbyRows(below, bucket, above)
 
 
 def _borrowed(
-    tier: Tier, neighbours: list[Row], nearest: list[Row], size: int, device: Device
+    tier: Tier, neighbours: list[Row], baseline_rows: list[Row], size: int, device: Device
 ) -> Iterator[Answer]:
-    """Yields the neighbouring rows, fastest first, and marks any that the default may beat.
+    """Yields the `neighbours`, fastest first, with a reason on each that the default may beat.
 
-    The default's time is estimated from the baselines of the rows in `nearest`.
+    The default's time is estimated from `baseline_rows`. A neighbour whose kernel is the default
+    is left out.
     """
-    size = min(compared_size(size), max(MAX_COMPARED_SIZE, *map(_size, neighbours)))
-    default_us = _default_us(nearest, size, device)
-    margin = MIN_BORROWED_GAIN if any(row.baseline_us for row in nearest) else 1
-    timed = []
+    size_limit = max(MAX_COMPARED_SIZE, *map(_size, neighbours))
+    size = min(compared_size(size), size_limit)
+    default_us = _default_us(baseline_rows, size, device)
+    margin = MIN_BORROWED_GAIN if any(row.baseline_us for row in baseline_rows) else 1
+    estimates = []
     for row in neighbours:
         if registry.family_of(row.problem, device, row.candidate).role is not Role.DEFAULT:
-            timed.append((_scaled_us(row, size, device), row))
-    for time_us, row in sorted(timed, key=lambda pair: pair[0]):
+            estimates.append((_scaled_us(row, size, device), row))
+    for time_us, row in sorted(estimates, key=lambda pair: pair[0]):
         answer = Answer(tier, row.candidate, row)
         if time_us * margin >= default_us:
             text = f"at this size it may take {time_us / default_us:.2f}x the default's time"
@@ -128,49 +144,83 @@ def _borrowed(
 
 def _scaled_us(row: Row, size: int, device: Device) -> float:
     """Returns the time that a row's kernel is expected to take at another size."""
-    problem, usual = row.problem, functools.partial(library_estimate_us, device=device)
-    estimate = functools.partial(_estimate_us, problem, device, row.candidate)
-    growth = estimate(size) / estimate(problem.size)
-    misfit = growth / (usual(problem.resized(size)) / usual(problem))
-    caution: float = max(1, misfit) ** MISFIT_CAUTION
-    return _time_us(row, device) * min(growth * caution, 1 if size < problem.size else math.inf)
+    problem = row.problem
+    kernel_us = partial(_estimate_us, problem, device, row.candidate)
+    library_us = partial(library_estimate_us, device=device)
+    kernel_growth = kernel_us(size) / kernel_us(problem.size)
+    library_growth = library_us(problem.resized(size)) / library_us(problem)
+    misfit = kernel_growth / library_growth
+    scale: float = kernel_growth * max(1, misfit) ** MISFIT_CAUTION
+    if size < problem.size:
+        scale = min(scale, 1)  # a smaller size never takes longer than the row's size
+    return _time_us(row, device) * scale
 
 
 def _default_us(rows: list[Row], size: int, device: Device) -> float:
-    """Estimates the default's time at `size`, from the baselines of one or two nearby rows."""
+    """Estimates the default's time at `size`, from the baselines of one or two nearby rows.
+
+    `library_estimate_us` gives a rough time for any size. Each baseline corrects that estimate: a
+    baseline of 30 us, where the estimate is 20 us, is a slowdown of 1.5.
+    """
     low, high = rows[0].problem, rows[-1].problem
-    usual_us = library_estimate_us(low.resized(size), device)
-    factors = [_baseline_us(row, device) / library_estimate_us(row.problem, device) for row in rows]
+    estimate_us = library_estimate_us(low.resized(size), device)
+    slowdowns = [
+        _baseline_us(row, device) / library_estimate_us(row.problem, device) for row in rows
+    ]
     if low.size < high.size:
-        share = min(1, math.log(size / low.size) / math.log(high.size / low.size))
-        return float(usual_us * factors[0] ** (1 - share) * factors[1] ** share)
-    # Where arithmetic is little of the time, a slow default is taken to have a fixed overhead.
-    own_us, factor = library_estimate_us(low, device), factors[0]
-    arithmetic = low.flops / device.flops_per_us(low.dtype) / ROOFLINE_SHARE / own_us
-    return float(factor * own_us + (usual_us - own_us) * min(factor, factor**arithmetic))
+        # Interpolate between the two slowdowns, with sizes and slowdowns on logarithmic scales.
+        high_weight = min(1, math.log(size / low.size) / math.log(high.size / low.size))
+        return float(estimate_us * slowdowns[0] ** (1 - high_weight) * slowdowns[1] ** high_weight)
+    # There is only one row: start from its baseline, and add the time for the change in size. If
+    # arithmetic is little of the row's time, a slow default probably has a fixed overhead, so less
+    # of the slowdown applies to the added time.
+    slowdown = slowdowns[0]
+    row_estimate_us = library_estimate_us(low, device)
+    arithmetic_us = low.flops / device.flops_per_us(low.dtype) / ROOFLINE_SHARE
+    arithmetic_share = arithmetic_us / row_estimate_us
+    added_slowdown = min(slowdown, slowdown**arithmetic_share)
+    return float(slowdown * row_estimate_us + (estimate_us - row_estimate_us) * added_slowdown)
 
 
 def _baseline_us(row: Row, device: Device) -> float:
+    """Returns the default's time at the row's size, or a guess if the row has no baseline."""
     if row.baseline_us:
         return row.baseline_us
-    return _time_us(row, device) * (1 if row["backend"] == "vendor" else ASSUMED_GAIN)
+    gain = 1 if row["backend"] == "vendor" else ASSUMED_GAIN  # the default is a vendor kernel too
+    return _time_us(row, device) * gain
 
 
 def _time_us(row: Row, device: Device) -> float:
-    """Returns the row's measured time, or else its predicted time."""
+    """Returns the row's measured time, or else its predicted time, or else a rough estimate."""
+    if measured_us := row.time_us:
+        return measured_us
     predicted_us = row.number("predicted_us") or 0
-    known_us = row.time_us or (predicted_us if 0 < predicted_us < math.inf else None)
-    return known_us or library_estimate_us(row.problem, device)
+    if 0 < predicted_us < math.inf:
+        return predicted_us
+    return library_estimate_us(row.problem, device)
 
 
-@functools.lru_cache(maxsize=4096)
+@lru_cache(maxsize=4096)
 def _estimate_us(problem: Problem, device: Device, candidate: Candidate, size: int) -> float:
+    """Returns the cost model's time for `candidate` on `problem` resized to `size`."""
     family = registry.family_of(problem, device, candidate)
     return family.expected_us(problem.resized(size), device, candidate)
 
 
-def _firsts(sides: Iterable[Iterator[Row]]) -> list[Row]:
-    return [row for side in sides if (row := next(side, None))]
+def _is_trusted(tier: Tier, row: Row) -> bool:
+    """Returns whether a row's figures are plausible. A prediction has no measurement to check."""
+    return tier is Tier.PREDICTED or not row_error(row)
+
+
+def _first_of_each(sides: Iterable[list[Row]], accepts: Callable[[Row], bool]) -> list[Row]:
+    """Returns the first accepted row of each side. A side without such a row is left out."""
+    firsts = []
+    for side in sides:
+        for row in side:
+            if accepts(row):
+                firsts.append(row)
+                break
+    return firsts
 
 
 def _size(row: Row) -> int:

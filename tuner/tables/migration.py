@@ -1,7 +1,8 @@
-"""Reads the tables and journals of earlier releases, and lists the columns of imported rows.
+"""Converts the tables and journals that releases 0.1.0 and 0.2.0 of `tune` wrote.
 
-A table's line is converted each time it is read, and stays on disk as it is until its shape is
-saved. A journal is converted in place when it is first written to.
+A table's line is converted in memory each time it is read, and changes on disk only when its shape
+is next saved. A journal (the SQLite file from which a run resumes) is converted in place before the
+first write. The module also lists the columns that only old or imported rows have.
 """
 
 import sqlite3
@@ -16,20 +17,29 @@ IMPORTED_COLUMNS = (
 )
 """The columns in which AITER's own tables describe an imported kernel."""
 RETIRED_COLUMNS = ("aiter_us", "aiter_version", "dispatch_baseline_us", "_replaces")
-"""Columns that only converted rows have. They leave a table with the last such row."""
+"""Columns that only converted rows fill. A table drops each column once no row fills it."""
 
 _AITER_TABLE = "aiter"
 _AITER_BASELINE = "aiter public_op"
 
 
 def upgrade_cells(cells: dict[str, str], table: str) -> None:
-    """Converts the cells of a row of release 0.1.0 or 0.2.0 in place. Newer rows stay the same."""
+    """Converts the cells of a row of release 0.1.0 or 0.2.0 in place. Newer rows stay the same.
+
+    `table` is the name of the row's table, such as `dispatch` or `aiter`.
+    """
     if cells.get("_tag") == "dispatch":
-        # This tag set our row apart from an imported row of the same shape. `card` now does that.
+        # Old releases used this tag to tell a tuned row from an imported row of the same shape. The
+        # `card` column makes that distinction, and lookups would ignore a tagged row.
         cells["_tag"] = ""
-    if table != _AITER_TABLE or cells.get("scope") or cells.get("baseline") == _AITER_BASELINE:
+    if table != _AITER_TABLE:
         return
-    # AITER's table used to hold dispatch's baseline, and its own baseline in `aiter_us`.
+    is_current = cells.get("scope") or cells.get("baseline") == _AITER_BASELINE
+    if is_current:
+        return
+    # A baseline is the time of the kernel that runs without the row. An old row of AITER's table
+    # has dispatch's baseline in `baseline_us`, and AITER's baseline in `aiter_us`. A current row
+    # has AITER's baseline in `baseline_us`.
     if cells.get("baseline_us"):
         cells["dispatch_baseline_us"] = cells.pop("baseline_us")
         cells.pop("baseline", None)
@@ -40,30 +50,40 @@ def upgrade_cells(cells: dict[str, str], table: str) -> None:
 
 def looks_imported(op: str, cells: Mapping[str, str]) -> bool:
     """Returns whether a row of release 0.1.0, which has no `_origin`, came from AITER's tables."""
-    aiters_mark = "block_m" if op == "moe" else "kernelId"
-    has_our_mark = cells.get("driver") or cells.get("predicted_us")
-    return bool(cells.get(aiters_mark)) and not has_our_mark
+    aiter_column = "block_m" if op == "moe" else "kernelId"
+    is_from_tune = cells.get("driver") or cells.get("predicted_us")
+    return bool(cells.get(aiter_column)) and not is_from_tune
 
 
 def has_replaced(cells: Mapping[str, str], candidate: Candidate) -> bool:
-    """Returns whether a row of release 0.2.0 lists the candidate among those that it replaced."""
-    hashes = cells.get("_replaces")
-    return hashes is not None and f"k{zlib.crc32(str(candidate).encode()):08x}" in hashes.split()
+    """Returns whether a row of release 0.2.0 says that its kernel replaced `candidate`.
+
+    That release listed a checksum of each replaced kernel in `_replaces`, as in `k1a2b3c4d`.
+    """
+    checksums = cells.get("_replaces")
+    if checksums is None:
+        return False
+    checksum = zlib.crc32(str(candidate).encode())
+    return f"k{checksum:08x}" in checksums.split()
 
 
 def upgrade_journal(database: sqlite3.Connection) -> None:
-    """Converts a journal of format 1, in which one entry of `shapes` stood for both tables.
+    """Converts a journal of format 1, so that `shapes` has one entry for each shape and consumer.
 
-    Release 0.2.0 kept the second table's row in `exports`. That row becomes an entry of its own.
+    In format 1, one entry of `shapes` covered both dispatch's table and AITER's. Release 0.2.0
+    kept the row for AITER in the SQL table `exports`, and that row becomes a separate entry.
     """
     database.execute("ALTER TABLE shapes ADD COLUMN consumer TEXT NOT NULL DEFAULT 'dispatch'")
     database.execute("ALTER TABLE shapes ADD COLUMN race INTEGER")
     if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'exports'").fetchone():
         return
+    # An entry whose row went into AITER's table belongs to the consumer `aiter`.
     database.execute(
         "UPDATE shapes SET consumer = 'aiter' "
         "WHERE id IN (SELECT shape FROM exports WHERE kind = '.aiter.csv')"
     )
+    # An entry of dispatch that also has an exportable kernel is copied for `aiter`. The last value
+    # fills `race`, which points the copy at the original entry.
     database.execute(
         "INSERT INTO shapes SELECT NULL, run, ended, gfx, cu_num, card, driver, op, problem, "
         "'kept', valid, exportable, NULL, NULL, '{}', 'aiter', id "

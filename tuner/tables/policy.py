@@ -1,8 +1,11 @@
-"""Decides which of a shape's records is its row, for tuning, verification and merging alike.
+"""Decides which of a shape's records is its table row, for tuning, verification and merging alike.
 
-`settle` keeps two kinds of record: the newest one of each kernel, and the newest refutation of each
-build. Each is a maximum under a fixed order, and the row is a function of the records that are
-kept. That is why merging gives the same result in any order and grouping, and when repeated.
+A record is one kernel's result for a shape and GPU model. One record becomes the row, and the
+others go to the table's history. A refutation is a record of a wrong result.
+
+`settle` keeps the newest record of each kernel and the newest refutation of each build, and chooses
+the row from only those. "Newest" is a total order (`_recency`), so merging tables gives the same
+result in any order and grouping, and when repeated.
 """
 
 import math
@@ -27,40 +30,47 @@ class Settled(NamedTuple):
 
 
 def settle(records: Sequence[Row]) -> Settled:
-    """Chooses the row among the records of one identity, and drops those that are outdated.
+    """Chooses the row among the records of one `Identity`, and drops the outdated records.
 
     An unchanged record is returned as the same object. Of equal records, the first is returned.
     """
     first = records[0]
     if len(records) == 1 or all(is_same(record, first) for record in records[1:]):
         return Settled(first) if can_stand(first) else Settled(None, [first])
-    newest: dict[Candidate, Row] = {}
-    refutations: dict[tuple[Candidate, str], Row] = {}
+
+    newest_by_kernel: dict[Candidate, Row] = {}
+    refutation_by_build: dict[tuple[Candidate, str], Row] = {}
     for record in sorted(records, key=_recency, reverse=True):
-        newest.setdefault(record.candidate, record)
+        newest_by_kernel.setdefault(record.candidate, record)
         if record.status is RowStatus.WRONG:
-            refutations.setdefault((record.candidate, record["build"]), record)
-    wrong = list(refutations.values())
-    others = [record for record in newest.values() if record.status is not RowStatus.WRONG]
-    sound = [record for record in others if not refutation_of(record, wrong)]
-    eligible = list(filter(can_stand, sound)) + (_reinstated(sound) if wrong else [])
+            refutation_by_build.setdefault((record.candidate, record["build"]), record)
+    refutations = list(refutation_by_build.values())
+    timings = [each for each in newest_by_kernel.values() if each.status is not RowStatus.WRONG]
+
+    unrefuted = [record for record in timings if not refutation_of(record, refutations)]
+    eligible = [record for record in unrefuted if can_stand(record)]
+    if refutations:
+        eligible += _reinstated(unrefuted)
     row = best_of(eligible) if eligible else None
-    history = sorted((r for r in others + wrong if r is not row), key=_recency, reverse=True)
+
+    history = [record for record in timings + refutations if record is not row]
+    history.sort(key=_recency, reverse=True)
     if row is None:
         return Settled(None, _with_notes(history, records))
     row, *history = _with_notes([row, *history], records)
     return Settled(row, history)
 
 
-def _reinstated(sound: Sequence[Row]) -> list[Row]:
-    """Returns the records that lost their row only to a kernel that has since been refuted.
+def _reinstated(unrefuted: Sequence[Row]) -> list[Row]:
+    """Returns the records that lost the row only to a kernel that has since been refuted.
 
-    A winner has the same date as the records that it replaced. So if the replaced records are newer
-    than every record that could be the row, the kernel that replaced them must have been refuted.
+    Suppose that kernel B replaces kernel A on Monday. Both records then carry Monday's date. If no
+    record from Monday or later can be the row, B must have been refuted, and A is eligible again.
     """
-    beaten = [r for r in sound if r.status is RowStatus.REPLACED and not r["cause"]]
+    # A replaced record with a `cause` lost the row by failing, and not by being slower.
+    beaten = [each for each in unrefuted if each.status is RowStatus.REPLACED and not each["cause"]]
     latest = max(map(dates.seconds, beaten), default=0)
-    if any(can_stand(record) and dates.seconds(record) >= latest for record in sound):
+    if any(can_stand(record) and dates.seconds(record) >= latest for record in unrefuted):
         return []
     return [record for record in beaten if dates.seconds(record) == latest]
 
@@ -75,66 +85,74 @@ def refutation_of(row: Row, refutations: Iterable[Row]) -> Row | None:
 
     A row that names no build, such as an imported one, is refuted by a wrong result of any build.
     """
-    for wrong in refutations:
-        builds = {wrong["build"], row["build"]} - {""}
-        if wrong.candidate == row.candidate and len(builds) < 2:
-            return wrong
+    for refutation in refutations:
+        builds_differ = refutation["build"] and row["build"] and refutation["build"] != row["build"]
+        if refutation.candidate == row.candidate and not builds_differ:
+            return refutation
     return None
 
 
 def best_of(rows: Sequence[Row]) -> Row:
-    """Returns the row that stands for a shape, whatever the order of the rows.
+    """Returns the best of one shape's rows, whatever their order.
 
-    A believable row comes before one that is not, and one with a date before one without. Then
-    the fastest wins, among the rows that no newer row has superseded.
+    An accurate row with a plausible time beats any other row, and then a dated row beats an undated
+    row. Among the rows that remain, the fastest wins, unless a newer row `supersedes` it.
     """
     if len(rows) == 1:
         return rows[0]
-    standing = min(map(_standing, rows))
-    peers = [row for row in rows if _standing(row) == standing]
-    current = (row for row in peers if not any(supersedes(other, row) for other in peers))
-    return min(current, key=_speed)
+    fewest_defects = min(map(_defects, rows))
+    peers = [row for row in rows if _defects(row) == fewest_defects]
+
+    def is_superseded(row: Row) -> bool:
+        return any(supersedes(other, row) for other in peers)
+
+    return min((row for row in peers if not is_superseded(row)), key=_speed)
 
 
 def best_rows(rows: Iterable[Row]) -> dict[Identity, Row]:
-    """Returns one row for each identity, for a table in which `cat` or git has repeated some."""
+    """Returns one row for each identity. After `cat` or a git merge, a table may have several."""
     by_identity = grouped(rows, operator.attrgetter("identity"))
-    return {identity: best_of(same) for identity, same in by_identity.items()}
+    return {identity: best_of(duplicates) for identity, duplicates in by_identity.items()}
 
 
 def supersedes(new: Row, old: Row) -> bool:
-    """Returns whether a later row makes an earlier row's time void, even if that time is lower.
+    """Returns whether `new` is later than `old` and voids its time, even if that time is lower.
 
-    That is so if it timed the same kernel again. Times under two drivers are not comparable, so a
-    later row under another driver also wins, if its search finished and was at least as wide.
+    `new` does so if it timed the same kernel again. Times under two GPU drivers are not comparable,
+    so `new` also wins if it ran under another driver, provided that its search finished and covered
+    every backend and space that the search of `old` did.
     """
     if dates.seconds(new) <= dates.seconds(old):
         return False
     if new.candidate == old.candidate or migration.has_replaced(new.cells, old.candidate):
         return True
-    is_as_wide = old.scope | {old["backend"]} <= new.scope | {new["backend"]}
-    return new["driver"] != old["driver"] and is_as_wide and not new["cut_short"]
+    old_searches = old.scope | {old["backend"]}
+    new_searches = new.scope | {new["backend"]}
+    return new["driver"] != old["driver"] and old_searches <= new_searches and not new["cut_short"]
 
 
 def is_same(first: Row, second: Row) -> bool:
-    """Returns whether two rows say the same. An empty cell equals a missing one."""
+    """Returns whether two rows have equal problems and cells. An empty cell equals no cell."""
     if first.problem != second.problem:
         return False
-    return first.cells == second.cells or _filled(first) == _filled(second)
+    return first.cells == second.cells or _filled_cells(first) == _filled_cells(second)
 
 
 def is_same_timing(first: Row, second: Row) -> bool:
-    """Returns whether two rows say the same, apart from the user's notes."""
+    """Returns whether two rows are equal, apart from the columns that the user added."""
     return is_same(first, second) or _tie_break(first) == _tie_break(second)
 
 
 def with_notes(row: Row, earlier: Sequence[Row]) -> Row:
-    """Returns the row with the cells that earlier rows of its shape have in the user's columns."""
+    """Returns `row` with the notes (cells in user-added columns) of the `earlier` rows."""
     return _with_notes([row], [row, *earlier])[0]
 
 
 def _recency(record: Row) -> tuple[Any, ...]:
-    """Returns a sort key for one kernel's records, under which the deciding record comes last."""
+    """Returns a sort key for one kernel's records, under which the record to keep is the largest.
+
+    A record that `trust` accepts beats a rejected record, even if the rejected record is newer.
+    """
     return (
         trust.row_error(record) is None,
         dates.seconds(record),
@@ -149,44 +167,49 @@ def _speed(row: Row) -> tuple[Any, ...]:
     return _stated_us(row), -dates.seconds(row), _tie_break(row)
 
 
-def _standing(row: Row) -> tuple[bool, bool, bool]:
-    """Returns a sort key that puts accurate, plausibly timed and dated rows first."""
+def _defects(row: Row) -> tuple[bool, bool, bool]:
+    """Returns a sort key: whether the row is inaccurate, is implausibly timed, and is undated."""
     return bool(trust.accuracy_error(row)), bool(trust.time_error(row)), not dates.seconds(row)
 
 
 def _stated_us(row: Row) -> float:
+    """Returns the row's measured time, or else its predicted time, or else infinity."""
     predicted_us = row.number("predicted_us") or 0
     return row.time_us or (predicted_us if predicted_us > 0 else math.inf)
 
 
 def _tie_break(row: Row) -> tuple[Any, ...]:
     """Returns a sort key from a row's cells, without the user's notes, which a merge may move."""
-    cells = sorted(cell for cell in _filled(row).items() if not is_note(cell[0]))
+    cells = sorted((name, text) for name, text in _filled_cells(row).items() if not is_note(name))
     return cells, repr(row.problem)
 
 
-def _filled(row: Row) -> dict[str, str]:
+def _filled_cells(row: Row) -> dict[str, str]:
     return {name: text for name, text in row.cells.items() if text}
 
 
 def _with_notes(kept: list[Row], records: Sequence[Row]) -> list[Row]:
-    """Returns the kept records with the cells that any record has in the user's own columns.
+    """Returns the `kept` records with the notes of all `records`, so that no note is lost.
 
-    A note such as `owner` is about the shape, so it goes to the first kept record, which is the
-    table's row. A note such as `prod_us` is a time of one kernel, so it stays with that kernel.
+    A note is a cell in a column that the user added. A note such as `owner` is about the shape, so
+    it moves to the first kept record, which is the table's row. A note whose column ends in `_us`,
+    such as `prod_us`, is a time of one kernel, so it stays with that kernel.
     """
-    columns = {name for record in records for name in record.cells if is_note(name)}
-    noted = []
-    for place, row in enumerate(kept):
+    note_columns = {name for record in records for name in record.cells if is_note(name)}
+    annotated = []
+    for position, row in enumerate(kept):
         notes = {}
-        for name in columns:
+        for name in note_columns:
             if name.endswith("_us"):
-                notes[name] = _joined(r[name] for r in records if r.candidate == row.candidate)
+                sources = [record for record in records if record.candidate == row.candidate]
+            elif position == 0:
+                sources = list(records)
             else:
-                notes[name] = _joined(r[name] for r in records) if place == 0 else ""
+                sources = []
+            notes[name] = _joined(record[name] for record in sources)
         is_unchanged = all(row[name] == text for name, text in notes.items())
-        noted.append(row if is_unchanged else row.with_cells(notes))
-    return noted
+        annotated.append(row if is_unchanged else row.with_cells(notes))
+    return annotated
 
 
 def _joined(notes: Iterable[str]) -> str:

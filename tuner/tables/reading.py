@@ -1,4 +1,9 @@
-"""Turns the lines of any table, ours or an imported one, into rows."""
+"""Turns CSV lines into `Row`s. These steps are shared by `tune`'s tables and AITER's.
+
+Each format supplies a `RowReader`, which interprets the columns. This module first undoes what a
+spreadsheet or pandas may have done to the cells, such as a decimal comma or an index column.
+A `Sheet` is a file's header and lines, already split into cells.
+"""
 
 import contextlib
 import functools
@@ -14,19 +19,19 @@ from tuner.ops.problem import MISSING_VALUE, Problem
 from tuner.tables.row import OPTIONAL_COLUMNS, Row, holds_fractions
 
 RowReader = Callable[[dict[str, str], str], Row]
-"""Makes a row from a line's cells and its `file:line`. The row may keep the dictionary itself."""
+"""Makes a row from a line's cells and its `file:line`. It may change or keep the dictionary."""
 OnFault = Callable[[TuneError], None]
 """Receives the error for a line or a file that cannot be read, which the reader then skips."""
 
-# pandas writes `34.0` in a column that has a gap, and an export must give `34` back.
-_WHOLE_NUMBERS = ("kernelId", "solidx", "block_m", "run_1stage")
-_devices: dict[tuple[str, str], tuple[str, int]] = {}
-_size = functools.lru_cache(maxsize=2**16)(values.size)
+# pandas saves `34` as `34.0` if the column has an empty cell, and an export must write `34` again.
+_INTEGER_COLUMNS = ("kernelId", "solidx", "block_m", "run_1stage")
+_device_cache: dict[tuple[str, str], tuple[str, int]] = {}
+_parse_size = functools.lru_cache(maxsize=2**16)(values.size)
 
 
 @contextlib.contextmanager
 def bulk() -> Iterator[None]:
-    """Pauses the garbage collector, which takes a third of the time to read many rows."""
+    """Pauses the garbage collector, which would take a third of the time of reading many rows."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -60,21 +65,23 @@ def bad_line(error: TuneError, place: str) -> TuneError:
 
 
 def line_reader(sheet: Sheet, read: RowReader) -> Callable[[int, list[str]], Row]:
-    """Returns a function from a line's number and cells to its row."""
-    header, path = column_names(sheet.respelled(OPTIONAL_COLUMNS).header), str(sheet.path)
-    fractions = list(filter(holds_fractions, header))
-    whole = [name for name in _WHOLE_NUMBERS if name in header]
-    unnamed = [name for name, given in zip(header, sheet.header, strict=True) if not given]
+    """Returns a function that makes a row from a line's number and cells, by way of `read`."""
+    header = column_names(sheet.respelled(OPTIONAL_COLUMNS).header)
+    path = str(sheet.path)
+    fraction_columns = list(filter(holds_fractions, header))
+    integer_columns = [name for name in _INTEGER_COLUMNS if name in header]
+    unnamed_columns = [name for name, given in zip(header, sheet.header, strict=True) if not given]
 
     def read_line(line: int, texts: list[str]) -> Row:
-        place, cells = f"{path}:{line}", dict(zip(header, texts, strict=False))
-        for name in fractions:
-            if "," in (text := cells.get(name, "")):
-                cells[name] = with_decimal_point(text, sheet.separator, f"{place}: {name}")
-        for name in whole:
+        place = f"{path}:{line}"
+        cells = dict(zip(header, texts, strict=False))
+        for name in fraction_columns:
+            if "," in cells.get(name, ""):
+                cells[name] = with_decimal_point(cells[name], sheet.separator, f"{place}: {name}")
+        for name in integer_columns:
             if cells.get(name, "").endswith((".0", ",0")):
                 cells[name] = cells[name][:-2]
-        for name in unnamed:
+        for name in unnamed_columns:
             is_pandas_index = name == header[0] and texts[0].isdecimal()
             if is_pandas_index or not cells.get(name):
                 cells.pop(name, None)
@@ -90,19 +97,29 @@ def column_names(header: Sequence[str]) -> list[str]:
 
 def read_device(gfx: str, cu_num: str, place: str) -> tuple[str, int]:
     """Parses and caches a line's `gfx` and `cu_num`."""
-    if (gfx, cu_num) not in _devices:
+    if (gfx, cu_num) not in _device_cache:
         if not re.fullmatch(r"[a-z]+\d\w{0,20}", gfx.lower(), re.ASCII):
             raise TuneError(
                 f"{place}: gfx is '{gfx[:80]}'; name the GPU, such as gfx942, or delete the line"
             )
-        _devices[gfx, cu_num] = gfx.lower(), values.read(values.size, cu_num, f"{place}: cu_num")
-    return _devices[gfx, cu_num]
+        _device_cache[gfx, cu_num] = (
+            gfx.lower(),
+            values.read(values.size, cu_num, f"{place}: cu_num"),
+        )
+    return _device_cache[gfx, cu_num]
 
 
 class ShapeReader:
     """Reads the problem in each line of a table, and parses each series only once.
 
-    A series is a set of shapes that differ only along the axis, such as M.
+    A series is a set of shapes that differ only along the axis, such as M. After the first line of
+    a series, only the axis of each further line is parsed.
+
+    Args:
+        columns: The columns that can describe a problem.
+        axis: The column of the axis.
+        present: The columns that the file has.
+        parse: Makes a problem from its cells and the line's `file:line`.
     """
 
     def __init__(
@@ -113,23 +130,24 @@ class ShapeReader:
         parse: Callable[[Mapping[str, str], str], Problem],
     ) -> None:
         self._axis = axis
-        self._others = [name for name in columns if name != axis and name in present]
+        self._series_columns = [name for name in columns if name != axis and name in present]
         self._parse = parse
+        # Maps a series' cells to the class and the constructor arguments of its problems.
         self._series: dict[tuple[str, ...], tuple[type[Problem], dict[str, Any]]] = {}
 
     def take(self, cells: dict[str, str], place: str) -> Problem:
         """Returns the problem that a line describes, and removes its cells from `cells`."""
         size = cells.pop(self._axis, "")
-        series = tuple([cells.pop(name, "") for name in self._others])
-        if known := self._series.get(series):
-            kind, fields = known
+        series = tuple([cells.pop(name, "") for name in self._series_columns])
+        if cached := self._series.get(series):
+            problem_type, fields = cached
             try:
-                fields[kind.axis] = _size(size)
-                return kind(**fields)
+                fields[problem_type.axis] = _parse_size(size)
+                return problem_type(**fields)
             except (ValueError, TuneError):
                 # `_parse` below raises the error with a full message
                 pass
-        shape = dict(zip(self._others, series, strict=True)) | {self._axis: size}
+        shape = dict(zip(self._series_columns, series, strict=True)) | {self._axis: size}
         problem = self._parse(shape, place)
         self._series[series] = type(problem), problem.fields()
         return problem

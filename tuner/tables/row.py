@@ -1,4 +1,10 @@
-"""Defines `Row`. Its cells stay text, so that unknown columns and foreign kernels survive."""
+"""Defines `Row`, one line of a table or of its history, and lists the columns of a table.
+
+A line names a device, a problem (one call's sizes and types), a kernel and the kernel's time. The
+problem's axis is the size that varies between calls, such as M, and a series is the set of problems
+that differ only along the axis. Result cells stay text, so that columns and kernels that `tune`
+does not know are written back unchanged.
+"""
 
 import functools
 import math
@@ -23,59 +29,64 @@ RESULT_COLUMNS = (
 RESOURCE_COLUMNS = ("registers", "spills", "lds_bytes", "occupancy")
 BASELINE_COLUMNS = ("baseline", "baseline_us", "baseline_version")
 TAG = "_tag"
-"""Part of the key of an imported row. No lookup of ours reads a row that has a tag."""
+"""AITER's column that tells apart imported rows of one shape. Lookups ignore tagged rows."""
 ORIGIN = "_origin"
-"""`tune` for a row that we timed or predicted, or else the product that it was imported from."""
+"""The column that names a row's source: `OWN`, or the product that the row was imported from."""
 OWN = "tune"
+"""The `ORIGIN` of a row that `tune` timed or predicted."""
 OPTIONAL_COLUMNS = (
     *("scope", "cut_short", "status", "cause", "baseline_version", "vendor_us"),
     *(TAG, ORIGIN, "libraries", "predicted_us", *RESOURCE_COLUMNS),
     *migration.IMPORTED_COLUMNS,
     *migration.RETIRED_COLUMNS,
 )
-"""A table has each of these columns only if one of its rows fills it."""
+"""A table has an optional column only while some row has a value in that column."""
 MAX_MESSAGE_LENGTH = 200
-_FRACTIONS = {"tflops", "bw", "error", "noise", "errRatio", "err_ratio", "err1", "err2"}
+_FRACTION_COLUMNS = {"tflops", "bw", "error", "noise", "errRatio", "err_ratio", "err1", "err2"}
 
 DeviceKey = tuple[str, int]
 """The `gfx` and `cu_num` that name a device's folder."""
 
 
 class RowStatus(StrEnum):
-    """Says what became of a record after it was timed.
+    """Says what became of a record (one kernel's result for a shape) after it was timed.
 
-    Of two records with the same date, the one whose status is listed later counts.
+    The order matters. If two records of one kernel have the same date, `policy.settle` keeps the
+    record whose status is listed later here.
     """
 
     TIMED = ""
     VERIFIED = "verified"
-    """The export ran this kernel, and it was right and no slower than the baseline."""
+    """Run through its consumer, the exported kernel was right and no slower than the baseline."""
     SLOW = "slow"
-    """The export was slower than the baseline. Exports skip the row until it is timed again."""
+    """The exported kernel lost to the baseline. Exports skip the row until it is timed again."""
     REPLACED = "replaced"
-    """Another kernel beat this one in a race, and became the row."""
+    """Another kernel was faster when the shape was tuned again, and became the row."""
     WRONG = "wrong"
-    """The kernel gave a wrong result, which refutes this build for the shape and card."""
+    """The kernel gave a wrong result, so this build must not run the shape on this card."""
 
 
 _STATUSES = {status.value: status for status in RowStatus}
 
 
 class Identity(NamedTuple):
-    """The key for which a table has at most one row. Tables are sorted by it."""
+    """The key of a row. A table has at most one row for each key, and is sorted by key."""
 
     gfx: str
     cu_num: int
     op: str
     series: tuple[Any, ...]
+    """The problem's key columns other than the axis, as `series_of` returns them."""
     size: int
+    """The problem's size along the axis."""
     tag: str
     card: str
+    """The GPU model, such as `MI300X`. It is empty for an imported or predicted row."""
 
 
 @functools.cache
 def is_note(column: str) -> bool:
-    """Returns whether a column is the user's own."""
+    """Returns whether a key of `Row.cells` is a column that the user added, such as `owner`."""
     return column not in (*RESULT_COLUMNS, *OPTIONAL_COLUMNS)
 
 
@@ -86,27 +97,39 @@ def as_cell(message: str) -> str:
 
 def holds_fractions(column: str) -> bool:
     """Returns whether a column holds numbers that a spreadsheet may give a decimal comma."""
-    return column in _FRACTIONS or column in ("us", "us1", "us2") or column.endswith("_us")
+    return column in _FRACTION_COLUMNS or column in ("us", "us1", "us2") or column.endswith("_us")
 
 
 @functools.cache
 def card_model(name: str) -> str:
     """Returns `MI300X` for `AMD Instinct MI300X`. An unknown name is only put in upper case."""
     name = name.strip().upper()
-    return next((device.card for device in CARDS.values() if device.card in name), name)
+    for device in CARDS.values():
+        if device.card in name:
+            return device.card
+    return name
 
 
 @functools.cache
-def _series_getter(kind: type[Problem]) -> Callable[[Problem], tuple[Any, ...]]:
-    get = operator.attrgetter(*(name for name in kind.key_columns() if name != kind.axis))
-    if all(column.default is not None for column in kind.columns()):
-        return get
-    # An empty cell sorts before any number.
-    return lambda problem: tuple([0 if value is None else value for value in get(problem)])
+def _series_getter(problem_type: type[Problem]) -> Callable[[Problem], tuple[Any, ...]]:
+    """Returns a function that gives a problem's key columns other than the axis, as a tuple."""
+    names = [name for name in problem_type.key_columns() if name != problem_type.axis]
+    get_values = operator.attrgetter(*names)
+    if all(column.default is not None for column in problem_type.columns()):
+        return get_values
+
+    def get_sortable_values(problem: Problem) -> tuple[Any, ...]:
+        # An empty cell is None, which cannot be compared with a number. As 0, it sorts first.
+        return tuple([0 if value is None else value for value in get_values(problem)])
+
+    return get_sortable_values
 
 
 def series_of(problem: Problem) -> tuple[Any, ...]:
-    """Returns `Problem.series` as values instead of text, which is quicker and sorts by number."""
+    """Returns the key of the problem's series, such as N, K and the types of a GEMM.
+
+    `Problem.series` gives the same columns as text. Values are quicker, and sort by number.
+    """
     return _series_getter(type(problem))(problem)
 
 
@@ -119,7 +142,8 @@ def table_columns(op: str) -> list[str]:
 class Row:
     """One line of a table or of its history.
 
-    The reader normalises the device, the problem and `split_k`. Other cells are as they were found.
+    The reader normalises the device, the problem and `split_k`. Other cells keep the file's text.
+    `row["us"]` returns a cell, or the empty string if the row lacks that column.
     """
 
     gfx: str
@@ -152,9 +176,11 @@ class Row:
     @property
     def identity(self) -> Identity:
         problem, cells = self.problem, self.cells
-        series, size = _series_getter(type(problem))(problem), getattr(problem, problem.axis)
-        tag, card = cells.get(TAG, ""), card_model(cells.get("card", ""))
-        # This runs for every row of a merge, and `Identity(...)` would take twice as long.
+        series = _series_getter(type(problem))(problem)
+        size = getattr(problem, problem.axis)
+        tag = cells.get(TAG, "")
+        card = card_model(cells.get("card", ""))
+        # A merge reads every row's identity, and `Identity(...)` takes twice as long as this call.
         return tuple.__new__(Identity, (self.gfx, self.cu_num, problem.op, series, size, tag, card))
 
     @property
@@ -167,7 +193,11 @@ class Row:
 
     @property
     def scope(self) -> set[str]:
-        """The searches that the row's kernel has won, such as `ck` or `ck:space-1a2b3c`."""
+        """The searches that the row's kernel has won.
+
+        `ck` is a search of that backend's default kernels, and `ck:space-1a2b3c` is a search of a
+        space that the user chose.
+        """
         return set(self["scope"].split())
 
     @property
@@ -199,6 +229,7 @@ class Row:
         return baseline_us / time_us if baseline_us and time_us else None
 
     def number(self, column: str) -> float | None:
+        """Returns a cell as a number, or None if the cell is empty or is not a number."""
         try:
             return float(self[column])
         except ValueError:

@@ -1,4 +1,10 @@
-"""Defines `Series`: a table's rows that differ only along the axis, as one card sees them."""
+"""Defines `Series`, the rows that a lookup on one GPU model chooses between.
+
+A series is the set of shapes that differ only along the axis, such as a GEMM's M, and a row's size
+is its value of that axis. A card is a GPU model. Sibling cards, such as MI300X and MI325X, have the
+same `gfx` and CU count, so they share a table and may use each other's rows. A refutation is the
+record of a kernel that gave a wrong result. `store.Tables.series` makes these objects.
+"""
 
 import bisect
 from collections.abc import Iterable, Sequence
@@ -11,7 +17,7 @@ from tuner.values import next_power_of_two
 
 @dataclass(frozen=True)
 class Series:
-    """Holds the rows of one series, and the wrong results that forbid some of their kernels."""
+    """Holds the rows of one series, and the refutations that forbid some of the rows' kernels."""
 
     rows: Sequence[Row] = ()
     """The rows by size. At each size, the card's own row comes first, then a sibling card's row,
@@ -21,29 +27,34 @@ class Series:
 
     @classmethod
     def of(cls, rows: Iterable[Row], history: Iterable[Row], card: str) -> "Series":
-        """Makes the series from a table's rows and its history's, for a card such as `MI300X`."""
+        """Makes the series from the rows of a table and its history, for a card like `MI300X`."""
         rows = list(rows)
-        wrong = (record for record in (*history, *rows) if record.status is RowStatus.WRONG)
-        standing = [row for row in rows if row.status is not RowStatus.WRONG]
-        if len(set(map(_size, standing))) < len(standing):
-            standing = list(policy.best_rows(standing).values())
+        refutations = [record for record in (*history, *rows) if record.status is RowStatus.WRONG]
+        usable = [row for row in rows if row.status is not RowStatus.WRONG]
+        has_repeated_size = len(set(map(_size, usable))) < len(usable)
+        if has_repeated_size:  # a card may then have two rows for a shape, as after `cat`
+            usable = list(policy.best_rows(usable).values())
         return cls(
-            sorted(standing, key=lambda row: (_size(row), *preference(row, card))),
-            [record for record in wrong if record.card in (card, "")],
+            sorted(usable, key=lambda row: (_size(row), *preference(row, card))),
+            [record for record in refutations if record.card in (card, "")],
         )
 
     def with_fallback(self, other: "Series", name: str) -> "Series":
-        """Returns this series, of the table `name`, with dispatch's rows `other` as fallbacks.
+        """Returns this series of the consumer `name`, with dispatch's series `other` added.
 
-        The fallbacks lose their baselines, which are dispatch's and not this consumer's.
+        At each size, the consumer's rows come before dispatch's. Dispatch's rows lose their
+        baseline cells, because those timed dispatch's default kernel and not the consumer's.
         """
-        borrowed = []
+        fallbacks = []
         for row in other.rows:
-            if not other.refutation(row, _size(row)):
-                cells = {n: text for n, text in row.cells.items() if n not in BASELINE_COLUMNS}
-                migration.upgrade_cells(cells, name)
-                borrowed.append(Row(row.gfx, row.cu_num, row.problem, cells, row.place))
-        return Series(sorted([*self.rows, *borrowed], key=_size), self.refutations)
+            if other.refutation(row, _size(row)):
+                continue
+            cells = {
+                column: text for column, text in row.cells.items() if column not in BASELINE_COLUMNS
+            }
+            migration.upgrade_cells(cells, name)  # an old row may have a baseline for `name` too
+            fallbacks.append(Row(row.gfx, row.cu_num, row.problem, cells, row.place))
+        return Series(sorted([*self.rows, *fallbacks], key=_size), self.refutations)
 
     def at(self, size: int) -> Sequence[Row]:
         """Returns the rows of exactly this size, with the preferred one first."""
@@ -51,11 +62,11 @@ class Series:
         return self.rows[start : bisect.bisect_right(self.rows, size, start, key=_size)]
 
     def refutation(self, row: Row, size: int) -> Row | None:
-        """Returns the record that forbids running the row's kernel at this size, if there is one.
+        """Returns the record that forbids running the row's kernel at `size`, or None.
 
-        A wrong result at one size also forbids the smaller sizes in its bucket: one at M = 64
-        forbids M = 40. The exception is a row that was itself checked at `size`, which only a wrong
-        result at that very size forbids.
+        A wrong result at M = 64 also forbids the kernel at M = 40: a refutation counts if its size
+        is between `size` and the next power of two. But if `row` is itself the row of M = 40, its
+        kernel passed a check there, and only a wrong result at exactly M = 40 forbids it.
         """
         if not self.refutations:
             return None
@@ -65,7 +76,7 @@ class Series:
 
 
 def preference(row: Row, card: str) -> tuple[bool, bool, str]:
-    """Returns a sort key that puts a card's own row first, then siblings', then cardless rows."""
+    """Returns a sort key: first the row of `card`, then siblings' rows, then rows with no card."""
     return row.card != card, not row.card, row.card
 
 

@@ -1,4 +1,11 @@
-"""Reads and writes the tables of a results folder. Reading never writes, and writing is atomic."""
+"""Defines `Tables`, which reads and writes a results folder. Reading never writes.
+
+A record is one kernel's result for a shape and card (a GPU model). The best record is the shape's
+row in the table, and the others are in the table's history file. Each consumer, such as dispatch or
+AITER, has its own tables. A series is the set of shapes that differ only in one size, such as M.
+
+To write, enter `Tables.locked` and call `Tables.add`. Each file is replaced atomically.
+"""
 
 import contextlib
 import functools
@@ -27,7 +34,7 @@ def log_fault(fault: TuneError) -> None:
 
 
 def noting(note: Callable[[str], None]) -> OnFault:
-    """Returns an `on_fault` that tells the user of each line or file that is passed over."""
+    """Returns an `on_fault` that gives `note` a warning about each skipped line or file."""
     return lambda fault: note(f"warning: passed over {fault}")
 
 
@@ -37,7 +44,8 @@ class Tables:
     Args:
         results: The folder.
         on_fault: Is called for each line or file that cannot be read, which is then skipped.
-        loose: Rows to use instead of the folder's files, for tables outside a results folder.
+        loose: Rows that were already read from CSV files outside any results folder. If given,
+            they are used instead of the folder's files.
     """
 
     def __init__(
@@ -58,7 +66,7 @@ class Tables:
 
     @functools.cached_property
     def ids(self) -> list[TableId]:
-        """The tables that existed when this was first asked."""
+        """The folder's tables. The list is made on first use, and is never refreshed."""
         return layout.tables_in(self.results) if self._loose is None else sorted(self._loose)
 
     @property
@@ -67,11 +75,14 @@ class Tables:
 
     def cards(self, device: DeviceKey) -> list[str]:
         """Returns the models of card that have a row in any table of the device."""
-        tables = (table for table in self.ids if table.device == device)
-        return sorted({row.card for table in tables for row in self.rows(table)} - {""})
+        cards: set[str] = set()
+        for table in self.ids:
+            if table.device == device:
+                cards.update(row.card for row in self.rows(table))
+        return sorted(cards - {""})
 
     def file(self, table: TableId, *, history: bool = False) -> TableFile | None:
-        """Returns the table's file or its history's. A file that cannot be read gives None."""
+        """Returns the file of the table or of its history, or None if the file cannot be read."""
         path = table.history_path(self.results) if history else table.path(self.results)
         if path not in self._files:
             try:
@@ -85,19 +96,22 @@ class Tables:
         """Returns every row of a table or of its history, for all cards."""
         if self._loose is not None:
             rows = self._loose.get(table, ())
-            return [row for row in rows if policy.can_stand(row) != history]
+            # Loose rows come as one list, in which replaced and wrong records make up the history.
+            if history:
+                return [row for row in rows if not policy.can_stand(row)]
+            return [row for row in rows if policy.can_stand(row)]
         file = self.file(table, history=history)
         return [row for row in file.rows() if row.device_key == table.device] if file else []
 
     def shape_rows(self, table: TableId, problem: Problem, *, history: bool = False) -> list[Row]:
-        """Returns one shape's rows in a table or in its history, for all cards."""
+        """Returns one shape's untagged rows in a table or in its history, for all cards."""
         file = self.file(table, history=history)
         return [row for row in file.shape(table.device, problem) if not row[TAG]] if file else []
 
     def series(self, problem: Problem, device: Device, name: str = DISPATCH) -> Series:
-        """Returns the rows that can serve the problem's series on a card.
+        """Returns the rows of the problem's series that the consumer `name` may use on a card.
 
-        A consumer other than dispatch also gets dispatch's rows, as a fallback after its own.
+        A consumer other than dispatch also gets dispatch's rows, as a fallback after its own rows.
         """
         table, card = TableId(device.key, problem.op, name), card_model(device.card)
         key = table, card, series_of(problem)
@@ -112,22 +126,24 @@ class Tables:
     def all_series(self, device: Device, name: str = DISPATCH) -> Iterator[Series]:
         """Yields each series that has rows for a consumer on a card, in the order of the tables."""
         for problem in self.examples(device.key, name):
-            if (series := self.series(problem, device, name)).rows:
+            series = self.series(problem, device, name)
+            if series.rows:
                 yield series
 
     def examples(self, device: DeviceKey, name: str = DISPATCH) -> list[Problem]:
-        """Returns one shape of each series that a consumer is offered, in the tables' order."""
+        """Returns one shape of each series in a consumer's or dispatch's tables, in table order."""
         if (device, name) not in self._examples:
             names = (name,) if name == PREDICTED else (name, DISPATCH)
-            found: dict[tuple[Any, ...], Problem] = {}
+            by_series: dict[tuple[Any, ...], Problem] = {}
             for table in self.ids:
                 if table.device == device and table.name in names:
-                    found |= {(table.op, series_of(r.problem)): r.problem for r in self.rows(table)}
-            self._examples[device, name] = [found[key] for key in sorted(found)]
+                    for row in self.rows(table):
+                        by_series[table.op, series_of(row.problem)] = row.problem
+            self._examples[device, name] = [by_series[key] for key in sorted(by_series)]
         return self._examples[device, name]
 
     def has_series(self, table: TableId, problem: Problem) -> bool:
-        """Returns whether the table, or dispatch's beside it, has a row of the problem's series."""
+        """Returns whether `table` or dispatch's table has a row of the problem's series."""
         tables = {table, table._replace(name=DISPATCH)}
         return any(self._series_rows(each, problem, history=False) for each in tables)
 
@@ -136,9 +152,10 @@ class Tables:
             file = self.file(table, history=history)
             rows = file.series(problem) if file else []
         else:
-            if (key := (table, history)) not in self._loose_series:
-                held = self.rows(table, history=history)
-                self._loose_series[key] = grouped(held, lambda row: series_of(row.problem))
+            key = table, history
+            if key not in self._loose_series:
+                all_rows = self.rows(table, history=history)
+                self._loose_series[key] = grouped(all_rows, lambda row: series_of(row.problem))
             rows = self._loose_series[key].get(series_of(problem), [])
         return [row for row in rows if row.device_key == table.device and not row[TAG]]
 
@@ -168,55 +185,60 @@ class Tables:
 
     def add(self, table: TableId, records: Sequence[Row]) -> None:
         """Adds records to a `locked` table. `policy.settle` decides which become rows."""
-        problems = {record.problem for record in records}
-        held = [
-            row
-            for problem in problems
-            for history in (False, True)
-            for row in self.shape_rows(table, problem, history=history)
-        ]
-        by_identity = grouped([*held, *records], _identity)
+        stored: list[Row] = []
+        for problem in {record.problem for record in records}:
+            stored += self.shape_rows(table, problem)
+            stored += self.shape_rows(table, problem, history=True)
+        by_identity = grouped([*stored, *records], _identity)
         identities = set(map(_identity, records))
-        self.save(table, {each: policy.settle(by_identity[each]) for each in identities}, held)
+        settled = {identity: policy.settle(by_identity[identity]) for identity in identities}
+        self.save(table, settled, stored)
 
     def save(
-        self, table: TableId, settled: Mapping[Identity, policy.Settled], held: Sequence[Row]
+        self, table: TableId, settled: Mapping[Identity, policy.Settled], stored: Sequence[Row]
     ) -> bool:
         """Writes settled records to a `locked` table and its history. Returns True on a change.
 
         Args:
-            settled: The new records of some identities. Other identities stay as they are.
-            held: The rows that the two files have now, at least for those identities.
+            settled: The new row and history of each identity (shape and card) to be written. Other
+                identities stay as they are.
+            stored: The records that the two files have now, at least for those identities.
         """
         file, history = self.file(table), self.file(table, history=True)
         assert file and history, "`locked` has read both"
-        is_in_history = f"{history.path}:"
-        held = [row for row in held if row.identity in settled]
-        old_history = [row for row in held if row.place.startswith(is_in_history)]
-        old_rows = [row for row in held if not row.place.startswith(is_in_history)]
+        history_prefix = f"{history.path}:"
+        stored = [row for row in stored if row.identity in settled]
+        old_history = [row for row in stored if row.place.startswith(history_prefix)]
+        old_rows = [row for row in stored if not row.place.startswith(history_prefix)]
         new_rows = [each.row for each in settled.values() if each.row]
         new_history = [record for each in settled.values() for record in each.history]
 
-        # The process may be killed between two writes. Records of wrong results are written first,
-        # so that none is ever lost. The rest of the history is written after the table, so that no
-        # row is marked as replaced before its replacement is saved.
+        # The process may be killed between two writes, so the order of the three steps matters.
+        # Step 1: write the new records of wrong results, so that no such record is ever lost.
         unsaved = _without(new_history, old_history)
-        if refutations := [record for record in unsaved if record.status is RowStatus.WRONG]:
+        refutations = [record for record in unsaved if record.status is RowStatus.WRONG]
+        if refutations:
             history.save([], refutations)
+            # The reload makes new `Row` objects, and step 3 compares objects.
             history.reload()
             old_history = [row for row in history.rows() if row.identity in settled]
-            new_history = [_twin_among(old_history, record) for record in new_history]
+            new_history = [_stored_copy(record, old_history) for record in new_history]
         has_changed = bool(refutations)
+
+        # Step 2: write the table.
         removed, added = _without(old_rows, new_rows), _without(new_rows, old_rows)
         if removed or added:
             file.save(removed, added)
             has_changed = True
-        # A shape's history is rewritten as a whole, so that its lines always have the same order.
+
+        # Step 3: write the remaining history, so that no row is marked as replaced before its
+        # replacement is saved. A shape's history is rewritten as a whole, so that its lines always
+        # have the same order.
         old_lines, new_lines = grouped(old_history, _identity), grouped(new_history, _identity)
         outdated = [
             identity
             for identity in {*old_lines, *new_lines}
-            if _ids(old_lines.get(identity, ())) != _ids(new_lines.get(identity, ()))
+            if _object_ids(old_lines.get(identity, ())) != _object_ids(new_lines.get(identity, ()))
         ]
         if outdated:
             history.save(
@@ -232,13 +254,18 @@ class Tables:
 
 
 def _without(rows: Iterable[Row], others: Iterable[Row]) -> list[Row]:
+    """Returns the `rows` that are not in `others`, comparing objects and not their contents."""
     left_out = set(map(id, others))
     return [row for row in rows if id(row) not in left_out]
 
 
-def _ids(rows: Iterable[Row]) -> list[int]:
+def _object_ids(rows: Iterable[Row]) -> list[int]:
     return list(map(id, rows))
 
 
-def _twin_among(rows: Sequence[Row], record: Row) -> Row:
-    return next((row for row in rows if policy.is_same(row, record)), record)
+def _stored_copy(record: Row, stored: Sequence[Row]) -> Row:
+    """Returns the row of `stored` that has the record's contents, or else the record itself."""
+    for row in stored:
+        if policy.is_same(row, record):
+            return row
+    return record

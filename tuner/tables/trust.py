@@ -1,4 +1,9 @@
-"""Decides whether the time and the error that a row states can be believed."""
+"""Decides whether a row's time is plausible and its numerical error is acceptable.
+
+Rows may be imported or edited, so a row can state a time of -1, or a time below the roofline (the
+least time that the GPU's peak arithmetic and bandwidth allow). Lookup skips such a row, a merge
+prefers any other row, and `tune check` reports it.
+"""
 
 import functools
 
@@ -8,16 +13,18 @@ from tuner.ops.moe import Moe
 from tuner.tables.findings import Fault
 from tuner.tables.row import Row
 
-# Imported rows are held to their own tuner's limits: 5% of a GEMM's elements may be off, and 10%
-# of a MoE stage's. Our `error` is a norm, which the checker keeps under 0.25 even for MXFP4.
+# The first three columns are AITER's, with the limits of AITER's tuner: 5% of a GEMM's elements may
+# be off, and 10% of each MoE stage's. `error` is the relative error that `tune` measures, which
+# its checker keeps under 0.25 even for MXFP4.
 ERROR_LIMITS = {"errRatio": 0.05, "err1": 0.1, "err2": 0.1, "error": 0.25}
 # A row may take as little as this share of its roofline, since a card can boost its clock.
 ROOFLINE_MARGIN = 0.85
+# An imported MoE row is assumed to have had its experts spread over at most this many GPUs.
 MAX_EXPERT_GPUS = 64
 
 
 def row_error(row: Row) -> Reason | None:
-    """Returns why a measured row cannot be believed. The reason's code is a `Fault`."""
+    """Returns why a measured row is implausible or inaccurate. The reason's code is a `Fault`."""
     return time_error(row) or accuracy_error(row)
 
 
@@ -25,8 +32,9 @@ def time_error(row: Row) -> Reason | None:
     """Returns why a row's time cannot be a measurement, or None if it can."""
     time_us = row.time_us
     if time_us is None:
-        return Reason(Fault.BAD_TIME, f"us is '{row['us'][:80]}', which is no measurement")
-    if time_us < ROOFLINE_MARGIN * (min_us := min_time_us(row)):
+        return Reason(Fault.BAD_TIME, f"us is '{row['us'][:80]}', which is not a measured time")
+    min_us = min_time_us(row)
+    if time_us < ROOFLINE_MARGIN * min_us:
         message = f"{time_us:g} us is under the {min_us:.1f} us that the roofline allows"
         return Reason(Fault.IMPOSSIBLE_TIME, message)
     return None
@@ -36,14 +44,14 @@ def accuracy_error(row: Row, limits: dict[str, float] = ERROR_LIMITS) -> Reason 
     """Returns the reason if one of a row's error columns is over its limit."""
     cells = row.cells
     for column, limit in limits.items():
-        if column in cells and not _share(cells[column]) <= limit:  # NaN fails too
+        if column in cells and not _parse_fraction(cells[column]) <= limit:  # `not <=` catches NaN
             message = f"{column} is {cells[column][:80]}, over the limit of {limit:.0%}"
             return Reason(Fault.LARGE_ERROR, message)
     return None
 
 
 def trusted_us(row: Row) -> float | None:
-    """Returns the row's time if the row can be believed."""
+    """Returns the row's time, or None if `row_error` rejects the row."""
     return None if row_error(row) else row.time_us
 
 
@@ -53,22 +61,26 @@ def min_time_us(row: Row) -> float:
     This is the roofline with a warm cache, because other tuners time their kernels that way.
     """
     problem = row.problem
-    rates = _rates(row.gfx, row.cu_num, row.cells.get("card", ""), problem.dtype)
+    rates = _peak_rates(row.gfx, row.cu_num, row.cells.get("card", ""), problem.dtype)
     if rates is None:
         return 0
     flops_per_us, bytes_per_us, cache_bytes = rates
     if type(problem) is Moe:
-        # Only arithmetic bounds a MoE layer, since routing may leave any expert unread. With expert
-        # parallelism there is no bound, since every token may go to another GPU.
-        pairs = problem.tokens * problem.topk if problem.ep == 1 else 0
-        # An imported row does not say whether it was timed under expert parallelism.
+        # Only arithmetic bounds a MoE layer, since routing may leave any expert's weights unread.
+        # With expert parallelism there is no bound, since every token may go to another GPU.
+        token_expert_pairs = problem.tokens * problem.topk if problem.ep == 1 else 0
+        # An imported row does not say whether it was timed under expert parallelism, so its GPU may
+        # have done only a share of the work.
         gpus = MAX_EXPERT_GPUS if row.is_imported else 1
-        return 2 * pairs / gpus * problem.expert_elements / flops_per_us
-    return max(problem.flops / flops_per_us, (problem.traffic_bytes - cache_bytes) / bytes_per_us)
+        flops = 2 * token_expert_pairs / gpus * problem.expert_elements
+        return flops / flops_per_us
+    uncached_bytes = problem.traffic_bytes - cache_bytes
+    return max(problem.flops / flops_per_us, uncached_bytes / bytes_per_us)
 
 
 @functools.cache
-def _rates(gfx: str, cu_num: int, card: str, dtype: str) -> tuple[float, float, int] | None:
+def _peak_rates(gfx: str, cu_num: int, card: str, dtype: str) -> tuple[float, float, int] | None:
+    """Returns peak FLOPs per us, bytes per us and cache bytes. None means unknown GPU or type."""
     if gfx not in ARCHITECTURES or dtype not in ARCHITECTURES[gfx].flops_per_clock:
         return None
     device = describe(gfx, cu_num, card)
@@ -76,7 +88,7 @@ def _rates(gfx: str, cu_num: int, card: str, dtype: str) -> tuple[float, float, 
 
 
 @functools.lru_cache(maxsize=4096)
-def _share(text: str) -> float:
+def _parse_fraction(text: str) -> float:
     """Parses `0.023` or `2.3%`. A cell without a number gives 0, so its row is not rejected."""
     try:
         return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)

@@ -1,4 +1,8 @@
-"""Stores the results of verifying an export, for later exports and nightly runs to act on."""
+"""Stores the results of verifying an export, for later exports and nightly runs to act on.
+
+To verify an export is to run each exported row through its consumer, such as AITER, and to check
+the result and the time. The outcome goes into the row's `status` column.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -18,6 +22,7 @@ class Verification(NamedTuple):
     status: RowStatus
     """`VERIFIED`, `SLOW` or `WRONG`."""
     cause: str = ""
+    """Why the row failed, for the table's `cause` column."""
 
 
 def record_verification(
@@ -25,22 +30,25 @@ def record_verification(
 ) -> None:
     """Sets the status of each verified row in the consumer's table.
 
-    An export may also use another card's row, or dispatch's. If such a row fails, this card gets
-    a record of its own that says so, and the row itself stays as it is.
+    An export for an MI325X may fall back on an MI300X's row, or on a row of dispatch's table. Such
+    a row is never changed. If it fails, a copy with the failed status is added to the consumer's
+    table under the card (the GPU model) that ran it. If it passes, nothing is stored.
     """
-    model = card_model(device.card)
-    for op, of_op in grouped(verifications, lambda each: each.row.problem.op).items():
+    card = card_model(device.card)
+    by_op = grouped(verifications, lambda verification: verification.row.problem.op)
+    for op, op_verifications in by_op.items():
         table = TableId(device.key, op, consumer)
         with tables.locked([table]):
             records = []
-            for row, status, cause in of_op:
-                held = tables.shape_rows(table, row.problem)
-                cells = {"status": status.value, "cause": as_cell(cause)}
-                if row.card == model and any(policy.is_same(row, other) for other in held):
-                    records.append(row.with_cells(cells))
+            for row, status, cause in op_verifications:
+                stored = tables.shape_rows(table, row.problem)
+                outcome = {"status": status.value, "cause": as_cell(cause)}
+                if row.card == card and any(policy.is_same(row, other) for other in stored):
+                    records.append(row.with_cells(outcome))
                 elif status is not RowStatus.VERIFIED:
-                    held += tables.shape_rows(table, row.problem, history=True)
-                    origin = {"card": device.card, "date": dates.date_after(held), "scope": ""}
-                    records.append(row.with_cells(cells | origin))
+                    stored += tables.shape_rows(table, row.problem, history=True)
+                    # The copy won no search on this card, so its `scope` is empty.
+                    origin = {"card": device.card, "date": dates.date_after(stored), "scope": ""}
+                    records.append(row.with_cells(outcome | origin))
             if records:
                 tables.add(table, records)
