@@ -90,7 +90,7 @@ def test_of_several_rows_for_a_shape_the_one_that_merge_keeps_counts(tune):
 
 def test_two_devices_of_one_folder_can_be_named(tune):
     write("r/t.csv", ours(), ours(cu_num=80))
-    assert "1 shapes on both" in tune("diff r r --target mi300x --against mi308x").stdout
+    assert "1 shape on both" in tune("diff r r --target mi300x --against mi308x").stdout
     result = tune("diff r r --target mi355x")
     assert "no rows for gfx950:256; its devices are: gfx942:80, gfx942:304" in result.stderr
 
@@ -141,7 +141,7 @@ def test_a_kernel_of_aiters_is_compared_across_cards_where_aiter_is_not_installe
     row = ours(dtype="bf16", backend="aiter", kernelName="asm:_ZN5aiter_32x64E")
     write("r/gfx942_cu304/gemm.aiter.csv", row)
     write("r/gfx942_cu80/gemm.aiter.csv", row | {"cu_num": 80})
-    assert "1 shapes on both" in tune("diff r r --target mi300x --against mi308x").stdout
+    assert "1 shape on both" in tune("diff r r --target mi300x --against mi308x").stdout
 
 
 def test_a_gate_for_one_card_does_not_pass_on_its_siblings_rows(tune):

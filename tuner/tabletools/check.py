@@ -1,4 +1,9 @@
-"""Finds what is wrong with tables, without a GPU."""
+"""Implements `tune check`, which finds faults in tables without a GPU.
+
+It checks each file's lines, AITER's own rules, and then each series: the rows of one GPU model that
+differ only in one size, such as M. A family is the set of kernels that one backend has for one kind
+of problem, such as CK's block-scale GEMM. The family's rules say which shapes a kernel can run.
+"""
 
 import itertools
 import math
@@ -31,17 +36,18 @@ from tuner.tables import dates, layout, policy, trust
 from tuner.tables.findings import Fault, Finding
 from tuner.tables.layout import DISPATCH, PREDICTED
 from tuner.tables.reading import bulk
-from tuner.tables.row import TAG, Row, RowStatus
+from tuner.tables.row import TAG, Identity, Row, RowStatus
 from tuner.tabletools.sources import SHAPE_LIST, Sources, TableSource, read_sources
 
+# A row gets a warning if it is this much slower than a row of a larger size.
 SLOW_MARGIN = 0.2
-# A MoE stage may have a larger error than this, but it gets a warning, because AITER would refuse
-# the same error in a GEMM.
+# `err1` and `err2` are the errors of the two MoE stages. AITER allows them 10%, but they get a
+# warning above the 5% that AITER allows a GEMM.
 DOUBTFUL_ERRORS = dict.fromkeys(("err1", "err2"), trust.ERROR_LIMITS["errRatio"])
 
 
 Pending = dict[Candidate, list[Row]]
-"""The rows of each kernel that are still to be judged, with the smallest size first."""
+"""The rows of each kernel that are still to be checked, with the smallest size first."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Check:
     findings: list[Finding]
     """The findings, in the order of their files and lines."""
     unchecked: int
-    """The count of rows whose kernels we cannot judge, such as imported assembly."""
+    """The count of rows whose kernels `tune` has no rules for, such as imported assembly."""
 
     @property
     def counts(self) -> Counter[Fault]:
@@ -67,18 +73,21 @@ class Check:
 def check(inputs: Iterable[Path], install: Install | None = None) -> Check:
     """Checks the inputs as one set of tables. Kernel ids are compared with `install`'s lists."""
     sources = read_sources(inputs, on_fault=lambda _: None)  # each fault becomes a finding
-    findings = [finding for table in sources.tables for finding in _in_file(table)]
-    findings += _in_aiter(sources, install)
+    findings = [finding for table in sources.tables for finding in _file_findings(table)]
+    findings += _aiter_findings(sources, install)
     validator = Validator()
     for name in (*CONSUMERS, PREDICTED):
         findings += _refuted(sources, name)
-        for series in _series(sources.rows(name), findings):
-            causes = [*validator.objections(series), *_oversized(series)]
-            findings += dict.fromkeys(itertools.starmap(_invalid, causes))
+        keyed_rows = _sorted_by_identity(sources.rows(name))
+        findings += _duplicates(keyed_rows)
+        for series in _split_into_series(keyed_rows):
+            invalid_rows = [*validator.invalid_rows(series), *_oversized(series)]
+            invalid = [_invalid_kernel_finding(row, cause) for row, cause in invalid_rows]
+            findings += dict.fromkeys(invalid)  # both checks may report the same large matrix
             findings += _unreachable(series, name)
-            findings += _errors(series)
+            findings += _accuracy_findings(series)
             if name != PREDICTED:
-                findings += _times(series)
+                findings += _time_findings(series)
     findings.sort(key=lambda finding: (finding.file, finding.line))
     return Check(sources, findings, validator.unchecked)
 
@@ -87,17 +96,19 @@ class Validator:
     """Finds the rows whose kernels cannot run their shapes.
 
     A kernel that can run one size can run every smaller size, and lookup relies on that. So a
-    kernel's rows are judged from the largest size down, until one of them is valid.
+    kernel's rows are checked from the largest size down, and only until a row is valid.
     """
 
     def __init__(self) -> None:
         self.unchecked = 0
-        """The count of rows whose kernels no family of ours can judge."""
-        self._owners: dict[object, Family[Any] | None] = {}
+        """The count of rows whose kernels belong to no family, and so have no rules to check."""
+        # Many series use the same kernels, so facts that do not depend on the sizes are cached. In
+        # the keys, `Problem.kind` is the op with its types and layouts.
+        self._families: dict[object, Family[Any] | None] = {}
         self._parameters: dict[object, dict[str, Any]] = {}
-        self._sound: set[object] = set()
+        self._passed_kernel_rules: set[object] = set()
 
-    def objections(self, series: Sequence[Row]) -> Iterator[tuple[Row, str]]:
+    def invalid_rows(self, series: Sequence[Row]) -> Iterator[tuple[Row, str]]:
         """Yields the invalid rows of one series with their causes. `series` is sorted by size."""
         first = series[0]
         if first.gfx not in ARCHITECTURES:
@@ -111,74 +122,90 @@ class Validator:
         by_family: dict[Family[Any], Pending] = defaultdict(dict)
         for rows in by_kernel.values():
             candidate = rows[0].candidate
-            if (key := (device.gfx, kind, *candidate[:2])) not in self._owners:
-                self._owners[key] = registry.find_family(first.problem, device, candidate)
-            if family := self._owners[key]:
+            key = device.gfx, kind, candidate.backend, candidate.kernel
+            if key not in self._families:
+                self._families[key] = registry.find_family(first.problem, device, candidate)
+            if family := self._families[key]:
                 by_family[family][candidate] = rows
-            elif cause := _why_unowned(rows[0], device):
+            elif cause := _why_invalid_without_family(rows[0], device):
                 yield from ((row, cause) for row in rows)
             else:
                 self.unchecked += len(rows)
         for family, pending in by_family.items():
+            # A generated family's rules are numpy expressions, which check many kernels at once.
             if isinstance(family, GeneratedFamily):
-                yield from self._together(family, device, pending)
+                yield from self._check_together(family, device, pending)
             else:
-                yield from _one_by_one(family, device, pending)
+                yield from _check_one_by_one(family, device, pending)
 
-    def _together(
+    def _check_together(
         self, family: GeneratedFamily[Any], device: Device, pending: Pending
     ) -> Iterator[tuple[Row, str]]:
-        """Checks all kernels at the largest size, and those that fail at each smaller size."""
+        """Checks all kernels at the largest size, and then only the failed kernels further down."""
         while pending:
-            problem = max((rows[-1].problem for rows in pending.values()), key=lambda p: p.size)
-            causes = self._causes(family, problem, device, pending)
+            largest_problems = [rows[-1].problem for rows in pending.values()]
+            problem = max(largest_problems, key=operator.attrgetter("size"))
+            causes = self._failure_causes(family, problem, device, pending)
             for candidate, cause in causes.items():
-                if pending[candidate][-1].problem.size == problem.size:
-                    yield pending[candidate].pop(), cause
+                rows = pending[candidate]
+                if rows[-1].problem.size == problem.size:
+                    yield rows.pop(), cause
             pending = {candidate: pending[candidate] for candidate in causes if pending[candidate]}
 
-    def _causes(
+    def _failure_causes(
         self, family: GeneratedFamily[Any], problem: Problem, device: Device, pending: Pending
     ) -> dict[Candidate, str]:
-        kind, kernels = problem.kind, []
+        """Returns the first broken rule of each pending kernel that cannot run `problem`."""
+        kind = problem.kind
+        kernels = []
         for candidate, rows in pending.items():
-            if (kind, candidate.kernel) not in self._parameters:
-                self._parameters[kind, candidate.kernel] = vars(
-                    family.parameters(problem, candidate)
-                )
-            # AITER's newer CK splits K in families where ours does not.
-            is_theirs = rows[0].is_imported and "split_k" not in family.axis_names()
-            split_k = 1 if is_theirs else candidate.split_k
-            kernels.append(self._parameters[kind, candidate.kernel] | {"split_k": split_k})
+            key = kind, candidate.kernel
+            if key not in self._parameters:
+                self._parameters[key] = vars(family.parameters(problem, candidate))
+            # AITER's newer CK splits K in families where `tune`'s CK does not, so an imported row
+            # of such a family is checked without its split.
+            ignores_split = rows[0].is_imported and "split_k" not in family.axis_names()
+            split_k = 1 if ignores_split else candidate.split_k
+            kernels.append(self._parameters[key] | {"split_k": split_k})
         grid, candidates = Grid.of(kernels), list(pending)
+
+        # `kernel_rules` do not depend on the sizes, so they are skipped once every kernel passed.
         keys = [(device.gfx, kind, candidate.kernel) for candidate in candidates]
-        causes = {}
-        if not self._sound.issuperset(keys):
-            causes = _first_causes(family.kernel_rules(grid, problem, device), candidates)
-            self._sound.update(k for k, c in zip(keys, candidates, strict=True) if c not in causes)
-        return _first_causes(family.size_rules(grid, problem, device), candidates) | causes
+        kernel_causes = {}
+        if not self._passed_kernel_rules.issuperset(keys):
+            kernel_causes = _first_causes(family.kernel_rules(grid, problem, device), candidates)
+            for kernel_key, candidate in zip(keys, candidates, strict=True):
+                if candidate not in kernel_causes:
+                    self._passed_kernel_rules.add(kernel_key)
+        size_causes = _first_causes(family.size_rules(grid, problem, device), candidates)
+        return size_causes | kernel_causes
 
 
-def _in_file(table: TableSource) -> Iterator[Finding]:
+def _file_findings(table: TableSource) -> Iterator[Finding]:
+    """Finds unreadable lines and dates, short lines, and rows in another device's folder."""
     for fault in table.faults:
         yield Finding(fault.place, Fault.UNREADABLE, str(fault.reason))
-    for row in (row for row in table.rows if "date" in row.cells):
+    for row in table.rows:
+        if "date" not in row.cells:
+            continue
         try:
             dates.require_readable(row)
         except TuneError as error:
             yield Finding(row.place, Fault.UNREADABLE, str(error.reason))
     for line in table.short_lines:
-        message = "it has fewer cells than the header, so some may stand under the wrong column"
+        message = "the line has fewer cells than the header, so some may be in the wrong column"
         yield Finding(f"{table.path}:{line}", Fault.SHORT_LINE, message)
-    if table.format is None and (held_in := layout.table_at(table.path)):
+    table_id = layout.table_at(table.path) if table.format is None else None
+    if table_id:
         for row in table.rows:
-            if row.device_key != held_in.device:
-                home = folder_name(*row.device_key)
-                message = f"lookup reads this device's rows in {home}; move the line there"
+            if row.device_key != table_id.device:
+                right_folder = folder_name(*row.device_key)
+                message = f"lookup reads this device's rows in {right_folder}; move the line there"
                 yield Finding(row.place, Fault.UNREACHABLE, message)
 
 
-def _in_aiter(sources: Sources, install: Install | None) -> Iterator[Finding]:
+def _aiter_findings(sources: Sources, install: Install | None) -> Iterator[Finding]:
+    """Finds the faults that matter only to AITER, in the files that have AITER's formats."""
     by_format: dict[Format, list[Row]] = defaultdict(list)
     for table in sources.tables:
         if table.format:
@@ -187,35 +214,51 @@ def _in_aiter(sources: Sources, install: Install | None) -> Iterator[Finding]:
             if table.separator != ",":
                 message = f"AITER cannot split lines at {table.separator!r}; save it with commas"
                 yield Finding(f"{table.path}:1", Fault.UNREADABLE, message)
-    for path in (path for path, reason in sources.skipped.items() if reason == SHAPE_LIST):
-        yield from aiter_checks.untidy(path)
+    for path, reason in sources.skipped.items():
+        if reason == SHAPE_LIST:
+            yield from aiter_checks.untidy(path)
     yield from aiter_checks.check(by_format, install)
 
 
-def _series(rows: list[Row], findings: list[Finding]) -> Iterator[list[Row]]:
-    """Yields each card's series, smallest size first, and adds any duplicates to `findings`."""
-    keyed = sorted(((row.identity, row) for row in rows), key=operator.itemgetter(0))
-    for (first, earlier), (second, row) in itertools.pairwise(keyed):
-        if first == second:
-            verdict = "repeats" if policy.is_same(row, earlier) else "contradicts"
-            findings.append(Finding(row.place, Fault.DUPLICATE, f"it {verdict} {earlier.place}"))
-    for _, members in itertools.groupby(keyed, key=lambda item: item[0][:4]):
-        yield from grouped((row for _, row in members), lambda row: row.card).values()
+def _sorted_by_identity(rows: list[Row]) -> list[tuple[Identity, Row]]:
+    return sorted(((row.identity, row) for row in rows), key=operator.itemgetter(0))
+
+
+def _duplicates(keyed_rows: list[tuple[Identity, Row]]) -> Iterator[Finding]:
+    for (earlier_identity, earlier), (identity, row) in itertools.pairwise(keyed_rows):
+        if identity == earlier_identity:
+            verb = "repeats" if policy.is_same(row, earlier) else "contradicts"
+            yield Finding(row.place, Fault.DUPLICATE, f"it {verb} {earlier.place}")
+
+
+def _split_into_series(keyed_rows: list[tuple[Identity, Row]]) -> Iterable[list[Row]]:
+    """Returns the rows of each series and GPU model, smallest size first."""
+    series_key = operator.attrgetter("gfx", "cu_num", "op", "series", "card")
+    by_series = defaultdict(list)
+    for identity, row in keyed_rows:
+        by_series[series_key(identity)].append(row)
+    return by_series.values()
 
 
 def _refuted(sources: Sources, name: str) -> Iterator[Finding]:
-    """Finds the rows that lookup passes over, because the history proves their kernels wrong."""
-    records = (row for table in sources.tables if table.name == name for row in table.rows)
-    wrong = grouped((r for r in records if r.status is RowStatus.WRONG), lambda r: r.identity)
-    for row in sources.rows(name) if wrong else ():
-        if record := policy.refutation_of(row, wrong.get(row.identity, ())):
-            yield Finding(row.place, Fault.REFUTED, f"it gave a wrong result at {record.place}")
+    """Finds the rows that lookup skips, because the history shows that their kernels are wrong."""
+    wrong_results: list[Row] = []
+    for table in sources.tables:
+        if table.name == name:
+            wrong_results += [row for row in table.rows if row.status is RowStatus.WRONG]
+    if not wrong_results:
+        return
+    by_identity = grouped(wrong_results, lambda record: record.identity)
+    for row in sources.rows(name):
+        if record := policy.refutation_of(row, by_identity.get(row.identity, ())):
+            message = f"its kernel gave a wrong result, as {record.place} records"
+            yield Finding(row.place, Fault.REFUTED, message)
 
 
 def _oversized(series: Sequence[Row]) -> Iterator[tuple[Row, str]]:
     """Finds imported CK rows with a matrix of 2 GiB or more.
 
-    Our launch cuts such a matrix into slabs, but AITER's does not.
+    `tune` launches such a GEMM in smaller pieces, so its own rows are safe. AITER does not.
     """
     for row in reversed(series):
         if not isinstance(row.problem, Gemm) or row.problem.largest_matrix_bytes < 2**31:
@@ -224,18 +267,25 @@ def _oversized(series: Sequence[Row]) -> Iterator[tuple[Row, str]]:
             yield row, Rule.TENSOR_OVER_2_GIB
 
 
-def _invalid(row: Row, cause: str) -> Finding:
-    if row.is_imported and cause is Rule.TENSOR_OVER_2_GIB:  # AITER has run it, at this one size
+def _invalid_kernel_finding(row: Row, cause: str) -> Finding:
+    """Returns the finding for a broken rule. For imported rows, two rules give only a warning."""
+    if row.is_imported and cause is Rule.TENSOR_OVER_2_GIB:
+        # AITER's tuner has run the kernel at this size, but other sizes may go wrong.
         message = f"{cause}, where CK can give wrong results unless M is a multiple of the tile"
         return Finding(row.place, Fault.LARGE_TENSOR, message)
     if row.is_imported and row.problem.op == "moe" and cause is Rule.OUTPUT_CLUSTER:
-        # A MoE kernel's name omits its output cluster, and newer AITERs have clusters that we do
-        # not build. The row may therefore be valid in AITER.
-        return Finding(row.place, Fault.NOT_DISPATCHED, f"dispatch passes over it: {cause}")
+        # A MoE kernel's name omits its output cluster, which is the layout of the threads that
+        # write the result. Newer AITERs have clusters that `tune` does not build, so the row may be
+        # valid in AITER.
+        return Finding(row.place, Fault.NOT_DISPATCHED, f"dispatch skips this row: {cause}")
     return Finding(row.place, Fault.INVALID_KERNEL, cause)
 
 
 def _unreachable(series: Sequence[Row], name: str) -> Iterator[Finding]:
+    """Finds the rows of sizes that no lookup asks for.
+
+    For example, MoE lookups round 24 tokens up to 32, so a row of 24 tokens is never read.
+    """
     first = series[0]
     if first.gfx not in ARCHITECTURES:
         return
@@ -243,66 +293,86 @@ def _unreachable(series: Sequence[Row], name: str) -> Iterator[Finding]:
     if not first.problem.has_buckets(device):
         return
     consumer = CONSUMERS[DISPATCH if name == PREDICTED else name]()
-    for row in (row for row in series if row.problem.as_tuned(device) != row.problem):
-        if (bucket := consumer.as_tuned(row.problem, device).size) != row.problem.size:
-            message = f"lookup asks for {row.problem.axis}={bucket}, never {row.problem.size}"
+    for row in series:
+        problem = row.problem
+        if problem.as_tuned(device) == problem:
+            continue
+        rounded_size = consumer.as_tuned(problem, device).size
+        if rounded_size != problem.size:
+            message = f"lookup asks for {problem.axis}={rounded_size}, never {problem.size}"
             yield Finding(row.place, Fault.UNREACHABLE, message)
 
 
-def _errors(series: Sequence[Row]) -> Iterator[Finding]:
+def _accuracy_findings(series: Sequence[Row]) -> Iterator[Finding]:
     for row in series:
-        if found := trust.accuracy_error(row):
-            yield Finding(row.place, Fault.LARGE_ERROR, found.text)
-        elif "err1" in row.cells and (found := trust.accuracy_error(row, DOUBTFUL_ERRORS)):
-            yield Finding(row.place, Fault.DOUBTFUL_ERROR, found.text)
+        if reason := trust.accuracy_error(row):
+            yield Finding(row.place, Fault.LARGE_ERROR, reason.text)
+        elif "err1" in row.cells:
+            reason = trust.accuracy_error(row, DOUBTFUL_ERRORS)
+            if reason:
+                yield Finding(row.place, Fault.DOUBTFUL_ERROR, reason.text)
 
 
-def _times(series: Sequence[Row]) -> Iterator[Finding]:
+def _time_findings(series: Sequence[Row]) -> Iterator[Finding]:
     """Finds impossible times, and rows that are much slower than a row of a larger size."""
+    # Going down the sizes, `best` is the fastest row so far that lookup reads: it has no tag.
     best, best_us = series[-1], math.inf
     for row in reversed(series):
-        if found := trust.time_error(row):
-            yield Finding(row.place, Fault(found.code), found.text)
+        if reason := trust.time_error(row):
+            yield Finding(row.place, Fault(reason.code), reason.text)
             continue
         time_us = row.time_us or 0
         if time_us > best_us * (1 + SLOW_MARGIN) and best.problem.size > row.problem.size:
             larger = f"{best.problem.axis}={best.problem.size}"
-            message = f"{time_us:g} us, and {larger} takes {best_us:g} us at {best.place}"
+            message = f"it takes {time_us:g} us, but {larger} takes {best_us:g} us at {best.place}"
             yield Finding(row.place, Fault.SLOW, message)
         elif time_us < best_us and not row[TAG]:
             best, best_us = row, time_us
 
 
 def _first_causes(rules: Rules, candidates: list[Candidate]) -> dict[Candidate, str]:
+    """Returns the first rule that each candidate breaks. Valid candidates are left out."""
     causes: dict[Candidate, str] = {}
     with np.errstate(divide="ignore", invalid="ignore"):
-        for cause, holds in rules:
-            if not np.all(holds):
-                for place in np.flatnonzero(~np.broadcast_to(holds, len(candidates))):
-                    causes.setdefault(candidates[place], cause)
+        # `is_met` has one boolean for each candidate, or a single boolean for all of them.
+        for cause, is_met in rules:
+            if not np.all(is_met):
+                is_broken = ~np.broadcast_to(is_met, len(candidates))
+                for index in np.flatnonzero(is_broken):
+                    causes.setdefault(candidates[index], cause)
     return causes
 
 
-def _one_by_one(family: Family[Any], device: Device, pending: Pending) -> Iterator[tuple[Row, str]]:
+def _check_one_by_one(
+    family: Family[Any], device: Device, pending: Pending
+) -> Iterator[tuple[Row, str]]:
     for candidate, rows in pending.items():
         for row in reversed(rows):
-            if not (cause := family.objection(row.problem, device, candidate)):
+            cause = family.objection(row.problem, device, candidate)
+            if not cause:
                 break
             yield row, cause
 
 
-def _why_unowned(row: Row, device: Device) -> str | None:
-    """Returns why a kernel that no family owns is invalid, or None if it may well be valid."""
+def _why_invalid_without_family(row: Row, device: Device) -> str | None:
+    """Returns why a kernel that is in no family is invalid, or None if it may be valid."""
     problem, kernel = row.problem, row["kernelName"]
     if problem.dtype not in device.architecture.flops_per_clock:
         return f"{device.gfx} has no {problem.dtype} matrix instructions"
     if not kernel and not row["kernelId"]:
         return "kernelName is empty"
-    named = format_of_kernel(kernel)
-    # A batch of one is in the batched table, and is the same problem as no batch.
-    is_lone_batch = named in (formats.BATCHED, formats.BF16_BATCHED) and row.is_imported
-    if named and named is not formats.format_of(problem) and not is_lone_batch:
-        return f"it is a kernel of {named.name}, and the row is for {problem}"
+    # The name of an AITER kernel tells which of AITER's tables the kernel belongs in.
+    kernel_format = format_of_kernel(kernel)
+    # AITER's batched tables may have a batch of one, which is read as a problem without a batch.
+    may_be_batch_of_one = (
+        kernel_format in (formats.BATCHED, formats.BF16_BATCHED) and row.is_imported
+    )
+    if (
+        kernel_format
+        and kernel_format is not formats.format_of(problem)
+        and not may_be_batch_of_one
+    ):
+        return f"the kernel belongs to {kernel_format.name}, but the row is for {problem}"
     if row["backend"] in registry.BACKENDS and not row.is_imported:
         return f"'{kernel[:200]}' is not a {row['backend']} kernel for this shape on {device.gfx}"
     return None

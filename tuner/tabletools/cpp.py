@@ -1,4 +1,10 @@
-"""Exports a device's winners as C++: sources, dispatch's choice for each size, and build files."""
+"""Exports a device's tuned kernels as C++, for programs that do not use Python.
+
+The export has a source file for each CK kernel, build files, and the header `tune_lookup.hpp`. The
+header must choose the same kernel as dispatch (the lookup behind `tuner.gemm`) does. So this module
+runs dispatch's lookup in advance over each series, which is a set of shapes that differ only in one
+size, such as M, and writes the answers as ranges: M = 1 to 16 runs kernel A, 17 to 64 kernel B.
+"""
 
 import bisect
 import functools
@@ -6,7 +12,7 @@ import itertools
 import json
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,8 +48,10 @@ MODULE = "module_tune_kernels"
 MAX_LAUNCHES = 4  # MoE has two stages, a sort and a quantiser
 # These flags are left out of AITER's module, because its build sets them itself.
 _SET_BY_AITER = ("-x", "hip", "-std=", "-O3", "--offload-arch")
-# Lookup compares borrowed kernels at these sizes, so its answer can change after each of them.
-_STEPS = {compared_size(n << shift) for shift in range(28) for n in range(1, 9)}
+# Every value that `compared_size` can return. For a size without a row, lookup compares the kernels
+# of nearby rows at the next of these sizes, so its answer can change after each of them.
+_COMPARED_SIZES = {compared_size(n * 2**power) for power in range(28) for n in range(1, 9)}
+_CPP_TYPES = {bool: "bool", float: "double", str: "std::string_view"}
 
 
 class Served(NamedTuple):
@@ -58,10 +66,13 @@ class SizeRange(NamedTuple):
     """Sizes of one series for which lookup makes the same choices."""
 
     series: Problem
+    """Any problem of the series."""
     first: int
     last: int
     usual: Served | None
+    """The choice for an ordinary call, or None if no row applies."""
     deterministic: Served | None
+    """The choice for a call that needs the same bits every time."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +81,9 @@ class CppExport:
 
     device: Device
     rows: list[Exported]
+    """What became of each table row."""
     recipes: list[CkRecipe]
+    """What to compile. Each recipe becomes one source file."""
     ranges: list[SizeRange]
     """The answers of lookup, sorted by op, series and size."""
 
@@ -79,7 +92,7 @@ class _KernelFacts(NamedTuple):
     """Holds the facts about a candidate that are the same for every size of a series."""
 
     sizes: range
-    """The sizes that it can run."""
+    """The sizes that the kernel can run."""
     recipes: Sequence[CkRecipe] = ()
     symbols: tuple[str, ...] = ()
     is_deterministic: bool = False
@@ -97,51 +110,54 @@ class _SeriesLookup:
         """Yields what becomes of each row, with the recipes of its C++ sources."""
         for row in self._rows:
             facts = self._kernel(row)
+            error = row_error(row) if row["us"] else None  # a prediction has no time to check
             reason = None
             if not facts.sizes:
                 reason = Dispatch().why_cannot_run(row.problem, self._device, row.candidate)
-            elif row["us"] and (error := row_error(row)):
+            elif error:
                 reason = Reason(error.code, error.code)
             elif self._measured.refutation(row, row.problem.size):
                 reason = Reason(REFUTED, "its kernel gave a wrong result")
             remark = "with CK sources" if facts.recipes else "named only: no CK kernel runs it all"
-            yield Exported(row, reason, remark), () if reason else facts.recipes
+            recipes = () if reason else facts.recipes
+            yield Exported(row, reason, remark), recipes
 
     def ranges(self) -> Iterator[SizeRange]:
-        """Yields the ranges of sizes that the same kernels serve.
-
-        Lookup is asked only at the sizes where its answer can change.
-        """
-        rows = self._rows
-        series, limits = rows[0].problem, {self._kernel(row).sizes for row in rows}
-        top = max(sizes.stop for sizes in limits)
-        ends = {end - 1 for sizes in limits for end in (sizes.start, sizes.stop)} | _STEPS
-        ends.update(
-            row.problem.size - less
-            for row in (*rows, *self._measured.refutations)
-            for less in (0, 1)
-        )
+        """Yields each range of sizes for which lookup chooses the same kernels."""
+        example = self._rows[0].problem
         first = 1
-        lasts = sorted(end for end in ends if 0 < end < top)
-        for served, same in itertools.groupby(lasts, lambda n: self._served(series.resized(n))):
-            *_, last = same
-            if any(served):
-                yield SizeRange(series, first, last, *served)
+        for choices, range_ends in itertools.groupby(
+            self._possible_range_ends(), key=lambda size: self._choices(example.resized(size))
+        ):
+            last = max(range_ends)
+            usual, deterministic = choices
+            if usual or deterministic:
+                yield SizeRange(example, first, last, usual, deterministic)
             first = last + 1
 
-    def _served(self, problem: Problem) -> tuple[Served | None, Served | None]:
-        served: list[Served | None] = []
-        for deterministic in (False, True):
-            why_unusable = functools.partial(self._why_unusable, problem, deterministic)
-            size = problem.as_tuned(self._device).size
-            found, _ = first_usable(
-                lookup.answers(self._measured, self._predicted, size, self._device, why_unusable)
-            )
-            if found and found.row:
-                served.append(Served(found.tier, found.candidate, self._kernel(found.row).symbols))
-            else:
-                served.append(None)
-        return served[0], served[1]
+    def _possible_range_ends(self) -> list[int]:
+        """Returns the sizes after which lookup's answer can change, so no other need be tried."""
+        kernel_ranges = {self._kernel(row).sizes for row in self._rows}
+        ends = set(_COMPARED_SIZES)
+        for sizes in kernel_ranges:
+            ends.update((sizes.start - 1, sizes.stop - 1))
+        for row in (*self._rows, *self._measured.refutations):
+            ends.update((row.problem.size - 1, row.problem.size))
+        largest_runnable = max(sizes.stop for sizes in kernel_ranges) - 1
+        return sorted(end for end in ends if 1 <= end <= largest_runnable)
+
+    def _choices(self, problem: Problem) -> tuple[Served | None, Served | None]:
+        """Returns lookup's choices for an ordinary call and for a deterministic call."""
+        return self._choice(problem, deterministic=False), self._choice(problem, deterministic=True)
+
+    def _choice(self, problem: Problem, *, deterministic: bool) -> Served | None:
+        why_unusable = functools.partial(self._why_unusable, problem, deterministic)
+        size = problem.as_tuned(self._device).size
+        answers = lookup.answers(self._measured, self._predicted, size, self._device, why_unusable)
+        answer, _ = first_usable(answers)
+        if answer and answer.row:
+            return Served(answer.tier, answer.candidate, self._kernel(answer.row).symbols)
+        return None
 
     def _why_unusable(self, problem: Problem, deterministic: bool, row: Row) -> Reason | None:
         facts = self._kernel(row)
@@ -150,14 +166,17 @@ class _SeriesLookup:
         return None
 
     def _kernel(self, row: Row) -> _KernelFacts:
-        if (candidate := row.candidate) not in self._kernels:
+        candidate = row.candidate
+        if candidate not in self._kernels:
             self._kernels[candidate] = _examine_kernel(row, self._device)
         return self._kernels[candidate]
 
 
 @bulk()
 def prepare(tables: Tables, device: Device, *, predicted: bool = False) -> CppExport:
-    """Chooses dispatch's rows, and works out which of them serves each size.
+    """Collects the kernels of dispatch's rows, and works out which kernel runs at each size.
+
+    With `predicted`, rows that were predicted and never timed are included.
 
     Raises:
         TuneError: If the device is not AMD's.
@@ -165,18 +184,21 @@ def prepare(tables: Tables, device: Device, *, predicted: bool = False) -> CppEx
     if not device.is_amd:
         raise TuneError(f"CK is not built for {device.gfx}; export the tables of an AMD GPU")
     names = (DISPATCH, PREDICTED) if predicted else (DISPATCH,)
-    every = (series for name in names for series in tables.all_series(device, name))
-    examples = {_series_key(series.rows[0].problem): series.rows[0].problem for series in every}
+    examples = {}  # one problem of each series
+    for name in names:
+        for series in tables.all_series(device, name):
+            problem = series.rows[0].problem
+            examples[problem.op, series_of(problem)] = problem
     rows = []
     recipes: dict[str, CkRecipe] = {}
     ranges: list[SizeRange] = []
     for _, example in sorted(examples.items()):
-        guesses = tables.series(example, device, PREDICTED) if predicted else Series()
-        in_series = _SeriesLookup(tables.series(example, device), guesses, device)
-        for exported, own_recipes in in_series.entries():
+        predictions = tables.series(example, device, PREDICTED) if predicted else Series()
+        series_lookup = _SeriesLookup(tables.series(example, device), predictions, device)
+        for exported, row_recipes in series_lookup.entries():
             rows.append(exported)
-            recipes |= {recipe.digest: recipe for recipe in own_recipes}
-        ranges += in_series.ranges()
+            recipes |= {recipe.digest: recipe for recipe in row_recipes}
+        ranges += series_lookup.ranges()
     return CppExport(device, rows, [recipes[digest] for digest in sorted(recipes)], ranges)
 
 
@@ -191,76 +213,85 @@ def write(export: CppExport, folder: Path) -> list[Path]:
     texts |= {name: CkRecipe.source([recipe]) for name, recipe in sources.items()}
     texts["tune_lookup.hpp"] = _render("lookup.hpp.j2", **_header_arguments(export))
     texts["optCompilerConfig.json"] = (
-        json.dumps({MODULE: _module(folder, sources)}, indent=4) + "\n"
+        json.dumps({MODULE: _aiter_module(folder, sources)}, indent=4) + "\n"
     )
+    # Refuse to overwrite the user's files, unless the Makefile shows that an export wrote them.
     require_own(
         (folder / name for name in texts), folder / "Makefile", "# Written by `tune export`"
     )
     for name, text in texts.items():
         write_atomically(folder / name, text, durable=False)
     try:
-        for stale in set(folder.glob("instances/tune_*.cu")) - {folder / name for name in sources}:
+        current = {folder / name for name in sources}
+        for stale in set(folder.glob("instances/tune_*.cu")) - current:
             stale.unlink()
     except OSError as error:
         raise unwritable(folder, error) from None
     return [folder / name for name in texts]
 
 
-def _series_key(problem: Problem) -> tuple[str, tuple[Any, ...]]:
-    return problem.op, series_of(problem)
-
-
 def _examine_kernel(row: Row, device: Device) -> _KernelFacts:
+    """Finds the sizes that a row's kernel can run, and its C++ sources if it has any."""
     problem, candidate = row.problem, row.candidate
 
-    def runs(size: int) -> bool:
+    def can_run(size: int) -> bool:
         try:
             return not Dispatch().why_cannot_run(problem.resized(size), device, candidate)
-        except TuneError:  # over the op's own limit
+        except TuneError:  # the size is over the op's own limit
             return False
 
-    if (known := next(filter(runs, (1, problem.size)), None)) is None:
+    if can_run(1):
+        valid_size = 1
+    elif can_run(problem.size):
+        valid_size = problem.size
+    else:
         return _KernelFacts(range(0))
-    # A kernel's valid sizes form one range around `known`, so bisection finds both ends.
-    every = range(values.MAX_SIZE + 1)
-    start = bisect.bisect_left(every, True, 1, known, key=runs)
-    stop = bisect.bisect_left(every, True, known, key=lambda size: not runs(size))
+    # A kernel's valid sizes form one range around `valid_size`, so bisection finds both ends.
+    all_sizes = range(values.MAX_SIZE + 1)
+    start = bisect.bisect_left(all_sizes, True, lo=1, hi=valid_size, key=can_run)
+    stop = bisect.bisect_left(all_sizes, True, lo=valid_size, key=lambda size: not can_run(size))
+
     family = registry.family_of(problem, device, candidate)
     recipes = family.recipes(problem, device, candidate)
-    own = [recipe for recipe in recipes if isinstance(recipe, CkRecipe)]
-    # The MXFP4 kernel leaves its bias to torch.
-    is_whole = not (isinstance(problem, Gemm) and problem.scheme == schemes.MXFP4 and problem.bias)
-    own = own if is_whole and len(own) <= MAX_LAUNCHES else []
-    symbols = tuple(symbol(recipe.digest) for recipe in own)
+    ck_recipes = [recipe for recipe in recipes if isinstance(recipe, CkRecipe)]
+    # The MXFP4 kernel leaves its bias to torch, so its C++ source alone would not do the whole op.
+    needs_torch = isinstance(problem, Gemm) and problem.scheme == schemes.MXFP4 and problem.bias
+    if needs_torch or len(ck_recipes) > MAX_LAUNCHES:
+        ck_recipes = []
+    symbols = tuple(symbol(recipe.digest) for recipe in ck_recipes)
     is_deterministic = family.is_deterministic(problem, candidate)
-    return _KernelFacts(range(start, stop), own, symbols, is_deterministic)
+    return _KernelFacts(range(start, stop), ck_recipes, symbols, is_deterministic)
 
 
 def _header_arguments(export: CppExport) -> dict[str, Any]:
+    """Returns the variables of the template `lookup.hpp.j2`."""
+    # Maps the C++ initialiser of each distinct kernel to its index in the header's `kKernels`.
     kernels: dict[str, int] = {}
 
     def choice(served: Served | None) -> str:
+        """Returns C++ such as `{Tier::kExact, kKernels + 3}`, and adds the kernel to `kernels`."""
         if not served:
-            return ""
-        launches = ", ".join(f"{name}_launch" for name in served.symbols)
-        kernel = ", ".join([*map(_literal, served.candidate), f"{{{launches}}}"])
-        place = kernels.setdefault(kernel, len(kernels))
-        return f"Tier::k{served.tier.title()}, kKernels + {place}"
+            return "{}"
+        launches = _braced(f"{name}_launch" for name in served.symbols)
+        kernel = ", ".join([*map(_literal, served.candidate), launches])
+        index = kernels.setdefault(kernel, len(kernels))
+        return _braced([f"Tier::k{served.tier.title()}", f"kKernels + {index}"])
 
     ops = []
-    for kind, ranges in grouped(export.ranges, lambda sizes: type(sizes.series)).items():
-        columns, lines = [column for column in kind.columns() if column.in_key], []
+    for problem_type, ranges in grouped(export.ranges, lambda sizes: type(sizes.series)).items():
+        columns = [column for column in problem_type.columns() if column.in_key]
+        lines = []
         for series, first, last, usual, deterministic in ranges:
-            cells = series.fields() | {kind.axis: first}
-            shape = ", ".join(_literal(cells[column.name]) for column in columns)
-            lines.append(f"{{{shape}}}, {last}, {{{choice(usual)}}}, {{{choice(deterministic)}}}")
+            cells = series.fields() | {problem_type.axis: first}
+            first_shape = _braced(_literal(cells[column.name]) for column in columns)
+            lines.append(f"{first_shape}, {last}, {choice(usual)}, {choice(deterministic)}")
         ops.append(
             {
-                "name": kind.op,
-                "struct": f"{kind.__name__}Shape",
-                "axis": kind.axis,
+                "name": problem_type.op,
+                "struct": f"{problem_type.__name__}Shape",
+                "axis": problem_type.axis,
                 "fields": [_field(column, ranges[0].series) for column in columns],
-                "series": [column.name for column in columns if column.name != kind.axis],
+                "series": [column.name for column in columns if column.name != problem_type.axis],
                 "ranges": lines,
             }
         )
@@ -274,25 +305,40 @@ def _header_arguments(export: CppExport) -> dict[str, Any]:
 
 
 def _field(column: Column, example: Problem) -> dict[str, str]:
-    """Describes a column as a C++ field. It has no default if that depends on other columns."""
-    value = getattr(example, column.name)
-    kind = {bool: "bool", float: "double", str: "std::string_view"}.get(type(value), "int64_t")
+    """Describes a column as a field of a C++ struct.
+
+    The field has no default value if the column is required, or if its default depends on other
+    columns, which `Column.default` shows by being empty.
+    """
+    cpp_type = _CPP_TYPES.get(type(getattr(example, column.name)), "int64_t")
     has_default = not column.required and column.default not in ("", None)
     default = _literal(column.default) if has_default else ""
-    return {"type": kind, "name": column.name, "default": default}
+    return {"type": cpp_type, "name": column.name, "default": default}
+
+
+def _braced(items: Iterable[str]) -> str:
+    return "{" + ", ".join(items) + "}"
 
 
 def _literal(value: object) -> str:
+    """Returns a value as a C++ literal, such as `true`, `128` or `"fp8"`. None becomes `0`."""
+    if value is None:
+        return "0"
     if not isinstance(value, str):
-        return "0" if value is None else str(value).lower()
-    plain = re.sub(rb"[^\w+]", lambda match: b"\\%03o" % match[0][0], value.encode())
-    return f'"{plain.decode()}"'
+        return str(value).lower()
+    # Every byte but a letter, a digit, `_` or `+` becomes an octal escape: `"` becomes `\042`.
+    escaped = re.sub(rb"[^\w+]", lambda match: b"\\%03o" % ord(match[0]), value.encode())
+    return f'"{escaped.decode()}"'
 
 
-def _module(folder: Path, sources: dict[str, CkRecipe]) -> dict[str, object]:
-    """Describes the sources as a module for AITER, which evaluates every string as Python."""
-    line = " ".join(flag for recipe in sources.values() for flag in recipe.flags)
-    flags = dict.fromkeys(re.findall(r"(?:-mllvm )?\S+", line))
+def _aiter_module(folder: Path, sources: dict[str, CkRecipe]) -> dict[str, object]:
+    """Describes the sources as a module for AITER's build, in `optCompilerConfig.json`.
+
+    AITER evaluates every string in that file as Python, so paths and flags are quoted by `repr`.
+    """
+    all_flags = " ".join(flag for recipe in sources.values() for flag in recipe.flags)
+    # Each flag is kept once. `-mllvm` and the option after it count as one flag.
+    flags = dict.fromkeys(re.findall(r"(?:-mllvm )?\S+", all_flags))
     return {
         "srcs": [repr(str(folder / name)) for name in sources],
         "extra_include": [repr(str(folder))],

@@ -1,10 +1,13 @@
-"""Compares two tables or folders, one consumer's table at a time.
+"""Implements `tune diff`, which compares the times in two tables or two results folders.
 
-Only rows of the same card can count as regressions. Two different cards are shown side by side
-without that verdict, since one card may simply be slower.
+The two inputs are the old side and the new side. Each side is split into `CardTable`s: the rows of
+one card (a GPU model, such as MI300X) for one consumer (a program that reads tables). If both sides
+have the same card, each shape gets a verdict, such as slower. Two different cards are only shown
+side by side and never count as a regression, since one card may simply be slower.
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,16 +45,21 @@ class CardTable(NamedTuple):
     card: str
     """The model of card. It is empty if no row of the device names one."""
     name: str
+    """The table's name: a consumer's, or `PREDICTED`."""
     rows: Sequence[Row]
 
     @property
     def device(self) -> Device | None:
-        """The card's rates, if we know its architecture."""
-        return describe(*self.key, self.card) if self.key[0] in ARCHITECTURES else None
+        """The card's datasheet figures, or None if its architecture is unknown."""
+        gfx, cu_num = self.key
+        return describe(gfx, cu_num, self.card) if gfx in ARCHITECTURES else None
 
     @property
     def card_title(self) -> str:
-        return self.device.card if self.device else self.card or self.key[0]
+        if self.device:
+            return self.device.card
+        gfx, _ = self.key
+        return self.card or gfx
 
     @property
     def suffix(self) -> str:
@@ -64,11 +72,12 @@ class Comparison:
     """The result of a diff."""
 
     sections: list[Section]
-    """Each section compares a card's table with itself, or with another card's."""
+    """Each section compares an old `CardTable` with a new one, of the same card or of another."""
     regressions: int = 0
 
     def document(self) -> dict[str, object]:
-        return {"regressions": self.regressions, "sections": [s.document() for s in self.sections]}
+        sections = [section.document() for section in self.sections]
+        return {"regressions": self.regressions, "sections": sections}
 
 
 class Difference(StrEnum):
@@ -76,7 +85,7 @@ class Difference(StrEnum):
 
     SLOWER = "slower"
     BROKEN = "broken"
-    """The old row could be believed, and the new one has a bad time or a large error."""
+    """The old row was valid, and the new row has an implausible time or a large error."""
     FASTER = "faster"
     REMOVED = "removed"
     ADDED = "added"
@@ -90,11 +99,13 @@ def card_tables(sources: Sources) -> list[CardTable]:
     by_name: dict[tuple[DeviceKey, str], list[Row]] = {}
     for table, rows in sources.by_table().items():
         by_name.setdefault((table.device, table.name), []).extend(rows)
-    return [
-        CardTable(key, card, name, timings.rows_of_card(rows, card))
-        for (key, name), rows in sorted(by_name.items(), key=lambda item: _order(*item[0]))
-        for card in sorted({row.card for row in rows} - {""}) or [""]
-    ]
+    tables = []
+    for key, name in sorted(by_name, key=lambda key_and_name: _order(*key_and_name)):
+        rows = by_name[key, name]
+        named_cards = sorted({row.card for row in rows if row.card})
+        for card in named_cards or [""]:
+            tables.append(CardTable(key, card, name, timings.rows_of_card(rows, card)))
+    return tables
 
 
 @bulk()
@@ -106,40 +117,53 @@ def compare(
     regression_share: float | None = None,
     on_fault: OnFault = log_fault,
 ) -> Comparison:
-    """Compares each card with itself or, if the sides have none in common, with the others.
+    """Compares each card's old rows with its new rows.
+
+    If the sides have no card in common, each old card is compared with each new card instead.
 
     Args:
-        old: A table or a folder of them, ours or AITER's.
-        new: The same.
-        targets: The only card to take from each side.
+        old: A table or a folder of tables, in `tune`'s format or AITER's.
+        new: The table or folder to compare with `old`.
+        targets: The only card to take from each side. None takes every card.
         regression_share: The slowdown that counts as a regression, such as 0.03.
 
     Raises:
         TuneError: If a side cannot be read, or lacks the card that is asked for.
     """
-    is_across = targets[0] != targets[1]
-    # A sibling is another card with the same gfx and CU count, as MI325X is to MI300X. Its rows
-    # must not stand in for the target's when comparing cards or looking for regressions.
-    is_exact = is_across or regression_share is not None
-    before, after = (
-        _side(path, target, on_fault, is_exact=is_exact)
-        for path, target in zip((old, new), targets, strict=True)
-    )
-    pairs = [(a, b) for a, b in itertools.product(before, after) if _are_same_table(a, b)]
-    same_card = [(a, b) for a, b in pairs if _are_same_card(a, b) and not is_across]
-    if pairs and not same_card:
-        across = list(itertools.starmap(_across, pairs))
-        return Comparison([each for each in across if each.summary["shared"]] or across)
-    paired = {id(table) for pair in same_card for table in pair}
-    same_card += [(a, a._replace(rows=[])) for a in before if id(a) not in paired]
-    same_card += [(b._replace(rows=[]), b) for b in after if id(b) not in paired]
-    cards = {(table.key, table.card) for table in before + after if table.card}
+    old_target, new_target = targets
+    targets_differ = old_target != new_target
+    # A sibling is another card with the same gfx and CU count, as MI325X is to MI300X. A sibling's
+    # rows must not replace the target's when comparing cards or looking for regressions.
+    allow_sibling = not targets_differ and regression_share is None
+    old_tables = _read_side(old, old_target, on_fault, allow_sibling=allow_sibling)
+    new_tables = _read_side(new, new_target, on_fault, allow_sibling=allow_sibling)
+
+    pairs = [pair for pair in itertools.product(old_tables, new_tables) if _are_same_table(*pair)]
+    same_card_pairs = [] if targets_differ else [pair for pair in pairs if _are_same_card(*pair)]
+    if pairs and not same_card_pairs:
+        sections = [_two_cards_section(*pair) for pair in pairs]
+        with_shared_shapes = [section for section in sections if section.summary["shared"]]
+        return Comparison(with_shared_shapes or sections)
+
+    # A table that only one side has is compared with an empty table.
+    paired = {id(table) for pair in same_card_pairs for table in pair}
+    for table in old_tables:
+        if id(table) not in paired:
+            same_card_pairs.append((table, table._replace(rows=[])))
+    for table in new_tables:
+        if id(table) not in paired:
+            same_card_pairs.append((table._replace(rows=[]), table))
+    same_card_pairs.sort(key=lambda pair: _order(pair[0].key, pair[0].name))
+
+    cards = {(table.key, table.card) for table in old_tables + new_tables if table.card}
+    cards_per_device = Counter(key for key, _ in cards)
     sections, regressions = [], 0
-    for a, b in sorted(same_card, key=lambda pair: _order(pair[0].key, pair[0].name)):
-        frame = diff(a.rows, b.rows, regression_share)
-        has_sibling = sum(key == a.key for key, _ in cards) > 1
-        card = f" {a.card or b.card}" if has_sibling else ""
-        sections.append(_changes(f"{_key_text(a.key)}{card}{b.suffix}", frame))
+    for before, after in same_card_pairs:
+        frame = diff(before.rows, after.rows, regression_share)
+        title = _key_text(before.key)
+        if cards_per_device[before.key] > 1:
+            title += f" {before.card or after.card}"
+        sections.append(_changes_section(title + after.suffix, frame))
         regressions += int(frame.regressed.sum())
     return Comparison(sections, regressions)
 
@@ -160,59 +184,73 @@ def diff(old: Sequence[Row], new: Sequence[Row], slowdown: float | None = None) 
     frame = joined(old, new)
     has_old, has_new = frame.old_problem.notna(), frame.new_problem.notna()
     speedup = frame.old_us / frame.new_us
-    change, loss = (np.maximum(speedup, 1 / speedup) - 1).round(9), (1 / speedup - 1).round(9)
-    old_noise, new_noise = (frame[f"{side}_noise"] for side in _SIDES)
-    noise = np.hypot(old_noise.where(old_noise < 1, 0), new_noise.where(new_noise < 1, 0))
-    is_broken = frame.old_us.notna() & frame.new_us.isna() & has_new & (frame.new_stated_us != "")
-    cases = {
+    # Rounding keeps a change of exactly 3% from exceeding a limit of 3% by a float's error.
+    change_either_way = (np.maximum(speedup, 1 / speedup) - 1).round(9)
+    time_increase = (1 / speedup - 1).round(9)
+    # A noise that is missing, or is 100% or more, counts as 0.
+    old_noise = frame.old_noise.where(frame.old_noise < 1, 0)
+    new_noise = frame.new_noise.where(frame.new_noise < 1, 0)
+    noise = np.hypot(old_noise, new_noise)
+    has_rejected_time = has_new & frame.new_us.isna() & (frame.new_stated_us != "")
+    is_broken = frame.old_us.notna() & has_rejected_time
+    # A shape gets the first verdict whose condition is true, and `SLOWER` if none is.
+    conditions = {
         Difference.REMOVED: ~has_new,
         Difference.ADDED: ~has_old,
         Difference.BROKEN: is_broken,
         Difference.NOT_COMPARED: speedup.isna(),
-        Difference.WITHIN_NOISE: change <= np.maximum(noise, MIN_NOISE),
+        Difference.WITHIN_NOISE: change_either_way <= np.maximum(noise, MIN_NOISE),
         Difference.FASTER: speedup > 1,
     }
-    order = list(Difference)
-    slower = order.index(Difference.SLOWER)
-    codes = np.select(list(cases.values()), [*map(order.index, cases)], slower)
+    verdicts = [verdict.value for verdict in Difference]
+    condition_codes = [verdicts.index(verdict) for verdict in conditions]
+    codes = np.select(list(conditions.values()), condition_codes, verdicts.index(Difference.SLOWER))
+    regressed = pd.Series(False, index=frame.index)
+    if slowdown is not None:
+        regressed = is_broken | (time_increase > np.maximum(noise, slowdown))
     differing = [frame[f"old_{name}"] != frame[f"new_{name}"] for name in KERNEL]
     return frame.assign(
-        verdict=pd.Categorical.from_codes(codes, pd.Index([v.value for v in order]), ordered=True),
+        verdict=pd.Categorical.from_codes(codes, pd.Index(verdicts), ordered=True),
         speedup=speedup,
-        regressed=slowdown is not None and is_broken | (loss > np.maximum(noise, slowdown)),
+        regressed=regressed,
         kernel_changed=np.any(differing, axis=0),
     )
 
 
-def _side(
-    path: Path, target: Device | None, on_fault: OnFault, *, is_exact: bool
+def _read_side(
+    path: Path, target: Device | None, on_fault: OnFault, *, allow_sibling: bool
 ) -> list[CardTable]:
     """Returns a side's measured tables, or its predictions if it has nothing else.
 
-    If the target has no rows and `is_exact` is false, a sibling card's rows are used.
+    With `allow_sibling`, a sibling card's rows are used if the target has no rows.
     """
     sources = read_sources([path], on_fault)
     if not sources.tables:
         raise TuneError(f"{path} holds no tuned table; name a results folder or a tuned CSV")
-    every = card_tables(sources)
-    tables = [table for table in every if table.name != PREDICTED] or every
+    all_tables = card_tables(sources)
+    tables = [table for table in all_tables if table.name != PREDICTED] or all_tables
     if target is None:
         return tables
-    of_key = [table for table in tables if table.key == target.key]
-    own = [table for table in of_key if table.card in ("", card_model(target.card))]
-    if chosen := own if is_exact else own or of_key:
-        return chosen
-    held = ", ".join(dict.fromkeys(f"{_key_text(t.key)} {t.card}".strip() for t in tables))
-    wanted = target.card if of_key else _key_text(target.key)
-    raise TuneError(f"{path} has no rows for {wanted}; its devices are: {held or 'none'}")
+    of_device = [table for table in tables if table.key == target.key]
+    of_card = [table for table in of_device if table.card in ("", card_model(target.card))]
+    if of_card:
+        return of_card
+    if of_device and allow_sibling:
+        return of_device
+    labels = [f"{_key_text(table.key)} {table.card}".strip() for table in tables]
+    available = ", ".join(dict.fromkeys(labels))
+    wanted = target.card if of_device else _key_text(target.key)
+    raise TuneError(f"{path} has no rows for {wanted}; its devices are: {available or 'none'}")
 
 
 def _order(key: DeviceKey, name: str) -> tuple[DeviceKey, bool, str]:
+    """Returns a sort key for tables: by device, then dispatch's table, then the others by name."""
     return key, name != DISPATCH, name
 
 
 def _key_text(key: DeviceKey) -> str:
-    return f"{key[0]}:{key[1]}"
+    gfx, cu_num = key
+    return f"{gfx}:{cu_num}"
 
 
 def _are_same_table(first: CardTable, second: CardTable) -> bool:
@@ -221,18 +259,22 @@ def _are_same_table(first: CardTable, second: CardTable) -> bool:
 
 
 def _are_same_card(first: CardTable, second: CardTable) -> bool:
-    return first.key == second.key and len({first.card, second.card} - {""}) < 2
+    """Returns whether the tables are of one card. A table that names no card matches any."""
+    cards_differ = first.card and second.card and first.card != second.card
+    return first.key == second.key and not cards_differ
 
 
-def _changes(title: str, frame: pd.DataFrame) -> Section:
+def _changes_section(title: str, frame: pd.DataFrame) -> Section:
     """Lists the result of `diff`. Rows within noise that keep their kernel are only counted."""
-    counts, mean = frame.verdict.value_counts(sort=False).to_dict(), geomean(frame.speedup)
+    counts = frame.verdict.value_counts(sort=False).to_dict()
+    mean = geomean(frame.speedup)
     sentence = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items() if count)
     sentence += f". Geomean speedup: {mean:.3f}." if mean else "."
     summary: Record = {Difference(verdict).name.lower(): count for verdict, count in counts.items()}
     is_retimed = frame.old_stated_us != frame.new_stated_us
-    has_moved = is_retimed & (frame.verdict != Difference.WITHIN_NOISE.value)
-    shown = frame[frame.regressed | frame.kernel_changed | has_moved]
+    time_changed = is_retimed & (frame.verdict != Difference.WITHIN_NOISE.value)
+    shown = frame[frame.regressed | frame.kernel_changed | time_changed]
+    # Within each verdict, the largest change comes first: 2x faster and 2x slower both give 0.5.
     closeness = shown.speedup.where(shown.speedup < 1, 1 / shown.speedup).fillna(1)
     shown = shown.assign(closeness=closeness).sort_values(["verdict", "closeness"])
     table = pd.DataFrame(
@@ -250,8 +292,8 @@ def _changes(title: str, frame: pd.DataFrame) -> Section:
     return Section(title, summary | {"geomean_speedup": mean}, sentence, records(table))
 
 
-def _across(old: CardTable, new: CardTable) -> Section:
-    """Sets two cards side by side. The shapes that both have come first."""
+def _two_cards_section(old: CardTable, new: CardTable) -> Section:
+    """Sets two cards side by side. The shapes that both cards have come first."""
     frame = joined(old.rows, new.rows)
     has_old, has_new = frame.old_problem.notna(), frame.new_problem.notna()
     table = pd.DataFrame(
@@ -270,8 +312,8 @@ def _across(old: CardTable, new: CardTable) -> Section:
         least_us = timings.roofline_us(lines[f"{side}_problem"], device)
         table[f"{side}_roofline_share"] = (least_us / lines[f"{side}_us"]).round(4)
     shared = table[has_old & has_new]
-    shares = [shared[f"{side}_roofline_share"].dropna() for side in _SIDES]
-    old_share, new_share = (float(each.median()) if len(each) else None for each in shares)
+    old_share = _median(shared.old_roofline_share)
+    new_share = _median(shared.new_roofline_share)
     summary: Record = {
         "shared": len(shared),
         "only_old": int((~has_new).sum()),
@@ -285,36 +327,53 @@ def _across(old: CardTable, new: CardTable) -> Section:
     title = f"{first} ({_key_text(old.key)}) and {second} ({_key_text(new.key)}){new.suffix}"
     if first == second:
         first, second = _key_text(old.key), _key_text(new.key)
+    shapes = "shape" if len(shared) == 1 else "shapes"
     sentence = (
-        f"{len(shared):,} shapes on both, {summary['same_tile']:,} of them with the same tile; "
+        f"{len(shared):,} {shapes} on both, {summary['same_tile']:,} of them with the same tile; "
         f"{summary['only_old']:,} only on {first}, {summary['only_new']:,} only on {second}."
     )
     if speedup := summary["geomean_speedup"]:
         sentence += f" {second} runs them at {speedup:.2f} times the speed (geomean)."
     if old_share and new_share:
         sentence += f" Median share of the roofline: {old_share:.0%} and {new_share:.0%}."
-    # The order is: shapes on both cards, then those only on the old one, then only on the new one.
-    ordered = table.iloc[np.argsort(2 * ~has_old + ~has_new, kind="stable")]
+    ordered = pd.concat([shared, table[~has_new], table[~has_old]])
     return Section(title, summary, sentence, records(ordered), {"old": first, "new": second})
 
 
+def _median(column: "pd.Series[float]") -> float | None:
+    present = column.dropna()
+    return float(present.median()) if len(present) else None
+
+
 def _tiles(lines: pd.DataFrame, side: str, device: Device | None) -> list[str]:
-    """Returns each line's tile, or else its backend. Each kernel is looked at only once."""
-    columns = [f"{side}_{name}" for name in ("problem", "backend", "kernelName")]
-    tiles = {
-        name: _tile(problem, device, Candidate(backend, name)) or backend
-        for problem, backend, name in lines[columns].drop_duplicates(columns[1:]).to_numpy()
-    }
-    return [tiles[name] for name in lines[columns[2]]]
+    """Returns the tile of each line's kernel, or the kernel's backend if the tile is unknown."""
+    problem_column, backend_column = f"{side}_problem", f"{side}_backend"
+    name_column = f"{side}_kernelName"
+    kernels = lines[[problem_column, backend_column, name_column]]
+    distinct_kernels = kernels.drop_duplicates([backend_column, name_column])
+    tile_by_name = {}
+    for problem, backend, name in distinct_kernels.to_numpy():
+        tile_by_name[name] = _tile(problem, device, Candidate(backend, name)) or backend
+    return [tile_by_name[name] for name in lines[name_column]]
 
 
 def _tile(problem: Problem, device: Device | None, candidate: Candidate) -> str:
-    """Returns M x N x K of each stage, if the kernel's family can say."""
-    if not (device and (family := registry.find_family(problem, device, candidate))):
+    """Returns a kernel's tile as `16x64x256`, or the empty string if the tile is unknown.
+
+    A MoE kernel has a tile for each of its two stages, and the two are joined by `+`.
+    """
+    if device is None:
         return ""
-    columns = family.tile_columns(problem, candidate)
-    stages = [[columns.get(name + stage) for name in _TILE] for stage in ("", "1", "2")]
-    if not columns and not family.objection(problem, device, candidate):
-        described = family.describe(problem, device, [candidate])
-        stages = [[round(2**size) for size in entry.tile[:-1]] for entry in described]
-    return "+".join("x".join(map(str, sizes)) for sizes in stages if all(sizes))
+    family = registry.find_family(problem, device, candidate)
+    if not family:
+        return ""
+    tiles: list[Sequence[int | None]] = []
+    if columns := family.tile_columns(problem, candidate):
+        for stage in ("", "1", "2"):  # `MPerBlock` in a GEMM; `MPerBlock1` and `MPerBlock2` in MoE
+            tiles.append([columns.get(name + stage) for name in _TILE])
+    elif not family.objection(problem, device, candidate):
+        for description in family.describe(problem, device, [candidate]):
+            *log2_sizes, _log2_split_k = description.tile
+            tiles.append([round(2**size) for size in log2_sizes])
+    complete_tiles = [tile for tile in tiles if all(tile)]
+    return "+".join("x".join(map(str, tile)) for tile in complete_tiles)

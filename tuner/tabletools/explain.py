@@ -1,4 +1,9 @@
-"""Explains a lookup: which row serves a shape, which were skipped, and what similar rows exist."""
+"""Implements `tune lookup`, which says which table row a consumer would use for a shape, and why.
+
+A consumer is a program that reads tables, such as dispatch or AITER. If no measured row covers the
+shape, the explanation lists the tuned sizes of the shape's series (the shapes that differ from it
+only in one size, such as M). If the series has no rows at all, it points to similar series.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,15 +28,19 @@ class Explanation:
     problem: Problem
     device: Device
     answer: Answer | None
+    """The kernel that the consumer would run, or None if no kernel can run the shape."""
     remark: str
     """Where the consumer looks, or why it reads no table for such a shape."""
     passed_over: list[Answer]
+    """The kernels that the lookup skipped before it reached `answer`."""
     tuned_sizes: list[int]
     elsewhere: list[str]
     """The other devices that have rows of this series. Lookup never uses those rows here."""
     near: list[str]
+    """How similar tuned series differ from this series, as in `N=2112`. See `near_series`."""
 
     def document(self) -> dict[str, Any]:
+        """Returns the explanation as a value for JSON."""
         return {
             "op": self.problem.op,
             "device": self.device.folder,
@@ -44,7 +53,8 @@ class Explanation:
         }
 
     def __str__(self) -> str:
-        lines, answer = [f"{self.problem} on {self.device.folder}"], self.answer
+        answer = self.answer
+        lines = [f"{self.problem} on {self.device.folder}"]
         if self.remark:
             lines.append(self.remark)
         for other in self.passed_over:
@@ -68,13 +78,13 @@ class Explanation:
 def explain(consumer: Consumer, tables: Tables, problem: Problem, device: Device) -> Explanation:
     """Looks one shape up as the consumer would. Nothing is built."""
     no_table = consumer.why_no_table(problem, device)
-    answer, passed_over = first_usable(
-        () if no_table else consumer.choices(tables, problem, device)
-    )
+    choices = () if no_table else consumer.choices(tables, problem, device)
+    answer, passed_over = first_usable(choices)
     rows = tables.series(consumer.as_tuned(problem, device), device, consumer.name).rows
     sizes = sorted({row.problem.size for row in rows})
     elsewhere, near = [], []
-    if not (sizes or (answer and answer.row)):
+    uses_a_row = answer and answer.row
+    if not sizes and not uses_a_row:
         elsewhere = consumer.other_devices(tables, problem, device)
         near = near_series(consumer, tables, problem, device)
     remark = str(no_table or consumer.describe_lookup(problem, device))
@@ -82,24 +92,35 @@ def explain(consumer: Consumer, tables: Tables, problem: Problem, device: Device
 
 
 def near_series(consumer: Consumer, tables: Tables, problem: Problem, device: Device) -> list[str]:
-    """Finds the tuned series that differ from the problem in one column, and returns that column.
+    """Returns the differing cell of each tuned series that differs from `problem` in one column.
 
-    An example is `N=2112`. A size must be within `NEAR_SHARE` of the problem's. Such a near miss
-    happens when a server fuses projections that the tuned list kept apart.
+    For a problem with N = 2176, the result may be `["N=2112"]`. A differing size counts only if it
+    is within `NEAR_SHARE` of the problem's size. Such a near miss happens when a server fuses
+    projections that were tuned separately.
     """
     problem = consumer.as_tuned(problem, device)
-    columns = [c for c in problem.columns() if c.in_key and c.name != problem.axis]
-    wanted, found = problem.series, []
+    series_columns = [
+        column for column in problem.columns() if column.in_key and column.name != problem.axis
+    ]
+    wanted_cells = problem.series
+    near = []
     for other in tables.examples(device.key, consumer.name):
         if other.op != problem.op:
             continue
-        changes = [c for c in zip(columns, wanted, other.series, strict=True) if c[1] != c[2]]
-        if len(changes) == 1:
-            column, ours, theirs = changes[0]
-            are_sizes = column.parse is values.size and ours and theirs
-            if not are_sizes or abs(int(theirs) / int(ours) - 1) < NEAR_SHARE:
-                found.append(f"{column.name}={theirs}")
-    return found
+        differences = [
+            (column, wanted, tuned)
+            for column, wanted, tuned in zip(
+                series_columns, wanted_cells, other.series, strict=True
+            )
+            if wanted != tuned
+        ]
+        if len(differences) != 1:
+            continue
+        column, wanted, tuned = differences[0]
+        are_sizes = column.parse is values.size and wanted and tuned
+        if not are_sizes or abs(int(tuned) / int(wanted) - 1) < NEAR_SHARE:
+            near.append(f"{column.name}={tuned}")
+    return near
 
 
 def hints(device: Device, elsewhere: Sequence[str], near: Sequence[str]) -> list[str]:

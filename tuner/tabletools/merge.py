@@ -1,7 +1,9 @@
-"""Merges tables into a results folder, with one row for each consumer, shape and card.
+"""Implements `tune merge`, which merges tables into a results folder.
 
-The policy in `tables/policy.py` decides everything. This module gathers the records for it, and
-accounts for each row that was read.
+A record is one kernel's result for a shape and card (a GPU model, such as MI300X). For each shape
+and card, `policy.settle` chooses the record that becomes the table's row, and keeps the others as
+history. This module gathers the records from the inputs and from the folder, applies
+`--on-conflict` to shapes that several cards have measured, and counts what became of each row.
 """
 
 import operator
@@ -26,7 +28,8 @@ from tuner.tabletools.sources import Sources, read_sources
 from tuner.values import StrEnum
 
 KEEP, STOP, NEWEST, FASTEST = "keep", "stop", "newest", "fastest"
-"""What to do where two cards have measured one shape. A card's name keeps only that card's row."""
+"""The values of `--on-conflict`, for a shape that several cards have measured: keep every card's
+row, write nothing, or keep only the newest or the fastest row. A card's name is also a value."""
 
 _identity = operator.attrgetter("identity")
 
@@ -41,7 +44,7 @@ class MergeAction(StrEnum):
 
 
 class Overlap(NamedTuple):
-    """A row that lost to another record of its shape and card."""
+    """A row (`dropped`) that lost to another record (`kept`) of the same shape and card."""
 
     kept: Row
     dropped: Row
@@ -50,11 +53,11 @@ class Overlap(NamedTuple):
 
 @dataclass
 class Merge:
-    """Holds the account of what a merge read and wrote."""
+    """Reports what a merge read and wrote."""
 
     sources: Sources
     faults: list[TuneError]
-    """The lines that cannot be read. They stay in their own files."""
+    """The lines that cannot be read. They are not merged, and their files keep them."""
     actions: Counter[MergeAction] = field(default_factory=Counter)
     tables: dict[Path, int] = field(default_factory=dict)
     """How many rows each table has afterwards."""
@@ -63,7 +66,7 @@ class Merge:
     conflicts: list[list[Row]] = field(default_factory=list)
     """The rows of each shape that several cards have measured, unless all cards are kept."""
     flawed: list[Row] = field(default_factory=list)
-    """The rows that cannot be believed, and stay because their shape has no other."""
+    """The rows with an implausible time or a large error, kept because no other row exists."""
     stopped: bool = False
     """Whether conflicts kept anything from being written."""
 
@@ -72,12 +75,12 @@ class Merge:
 def merge(
     inputs: Iterable[Path], output: Path, on_conflict: str = KEEP, device: DeviceKey | None = None
 ) -> Merge:
-    """Merges tables into a results folder, whose own rows compete like any other.
+    """Merges tables into a results folder, whose existing rows compete with the new rows.
 
     Args:
-        inputs: Files and folders, ours or AITER's.
+        inputs: Files and folders of tables, in `tune`'s format or AITER's.
         on_conflict: `KEEP`, `STOP`, `NEWEST`, `FASTEST` or a card, for a shape of several cards.
-        device: The device of the rows that do not name theirs.
+        device: The device to assume for rows that lack `gfx` or `cu_num`.
 
     Raises:
         TuneError: A file cannot be read at all. Nothing is written then.
@@ -93,40 +96,53 @@ def merge(
         table: _with_readable_dates(rows, faults)
         for table, rows in result.sources.by_table(with_history=True).items()
     }
-    # A measurement removes its shape's prediction, so these two tables are merged together.
-    pairs = (table._replace(name=name) for table in arriving for name in (DISPATCH, PREDICTED))
-    touched = sorted({*arriving, *pairs}, key=lambda table: (table.name == PREDICTED, table))
+    touched = _tables_to_merge(arriving)
     tables = Tables(output, faults.append)
     with tables.locked(touched):
         merged: dict[TableId, dict[Identity, Settled]] = {}
-        held = {}
+        stored = {}
         for table in touched:
-            rows = tables.rows(table)
-            held[table] = [*rows, *tables.rows(table, history=True)]
-            records = grouped([*held[table], *arriving.get(table, ())], _identity)
-            settled = merged[table] = {each: policy.settle(same) for each, same in records.items()}
+            old_rows = tables.rows(table)
+            stored[table] = [*old_rows, *tables.rows(table, history=True)]
+            records = grouped([*stored[table], *arriving.get(table, ())], _identity)
+            settled = {identity: policy.settle(group) for identity, group in records.items()}
+            merged[table] = settled
             if table.name == PREDICTED:
                 _drop_measured(settled, merged[table._replace(name=DISPATCH)])
             elif on_conflict != KEEP:
                 _choose_between_cards(settled, on_conflict, result)
-            _account(result, records, settled, rows, held[table])
-            standing = [each.row for each in settled.values() if each.row]
-            if standing or rows:
-                result.tables[table.path(output)] = len(standing)
+            _count_actions(result, records, settled, old_rows, stored[table])
+            new_rows = [each.row for each in settled.values() if each.row]
+            if new_rows or old_rows:
+                result.tables[table.path(output)] = len(new_rows)
             if table.name != PREDICTED:
-                result.flawed += filter(row_error, standing)
+                result.flawed += filter(row_error, new_rows)
         result.stopped = on_conflict == STOP and bool(result.conflicts)
-        for table in () if result.stopped else touched:
-            if tables.save(table, merged[table], held[table]):
-                result.changed.append(table.path(output))
+        if not result.stopped:
+            for table in touched:
+                if tables.save(table, merged[table], stored[table]):
+                    result.changed.append(table.path(output))
     return result
 
 
+def _tables_to_merge(arriving: Iterable[TableId]) -> list[TableId]:
+    """Returns the tables that get new rows, with the dispatch and prediction tables of their ops.
+
+    A measured row in dispatch's table removes its shape's prediction. The two tables are therefore
+    always merged together, and the predictions come last.
+    """
+    tables: set[TableId] = set()
+    for table in arriving:
+        tables |= {table, table._replace(name=DISPATCH), table._replace(name=PREDICTED)}
+    return sorted(tables, key=lambda table: (table.name == PREDICTED, table))
+
+
 def _with_readable_dates(rows: list[Row], faults: list[TuneError]) -> list[Row]:
+    """Returns the rows with readable dates, and adds an error to `faults` for each other row."""
     readable = []
     for row in rows:
         try:
-            if row.status is not RowStatus.WRONG:  # a refutation holds whatever its date
+            if row.status is not RowStatus.WRONG:  # a wrong result counts whatever its date
                 dates.require_readable(row)
             readable.append(row)
         except TuneError as error:
@@ -135,78 +151,103 @@ def _with_readable_dates(rows: list[Row], faults: list[TuneError]) -> list[Row]:
 
 
 def _drop_measured(predicted: dict[Identity, Settled], measured: dict[Identity, Settled]) -> None:
-    """Drops the predictions that lost to another, and those of shapes that have been measured."""
+    """Drops the predictions of shapes that any card has measured, and all predictions' history."""
     if not predicted:
         return
-    shapes = {
-        identity._replace(card="")
-        for identity, (row, history) in measured.items()
-        if any(record and not row_error(record) for record in (row, *history))
-    }
+    measured_shapes = set()
+    for identity, (row, history) in measured.items():
+        if any(record and not row_error(record) for record in (row, *history)):
+            measured_shapes.add(identity._replace(card=""))  # a prediction names no card
     for identity, (row, _) in predicted.items():
-        predicted[identity] = Settled(None if identity in shapes else row)
+        predicted[identity] = Settled(None if identity in measured_shapes else row)
 
 
 def _choose_between_cards(settled: dict[Identity, Settled], choice: str, result: Merge) -> None:
-    """Keeps one card's row for each shape, and the other cards' records of wrong results."""
+    """Keeps one card's row for each shape. The other cards keep only their wrong results."""
     rows = (row for row, _ in settled.values() if row and row.card and not row_error(row))
-    for same in grouped(rows, lambda row: row.identity._replace(card="")).values():
-        if len(same) < 2:
+    for rivals in grouped(rows, lambda row: row.identity._replace(card="")).values():
+        if len(rivals) < 2:
             continue
-        same.sort(key=lambda row: row.card)
-        result.conflicts.append(same)
-        if choice in (STOP, NEWEST):
-            chosen = max(same, key=dates.seconds)
-        elif choice == FASTEST:
-            chosen = min(same, key=lambda row: row.time_us or 0)
-        else:
-            named = [row for row in same if row.card == card_model(choice)]
-            if not named:
-                raise TuneError(
-                    f"--on-conflict is '{choice}', and {same[0].place} conflicts between "
-                    f"{' and '.join(row.card for row in same)}",
-                    code="bad policy",
-                    remedy=f"name one of those, or {NEWEST} or {FASTEST}",
-                )
-            chosen = named[0]
-        for row in same:
+        rivals.sort(key=lambda row: row.card)
+        result.conflicts.append(rivals)
+        chosen = _chosen_row(rivals, choice)
+        for row in rivals:
             if row is not chosen:
-                # A runner-up would become the row at the next merge, so it goes too.
+                # A slower kernel in the history would become this card's row at the next merge, so
+                # the history is dropped too.
                 history = settled[row.identity].history
                 settled[row.identity] = Settled(None, _refutations(history))
 
 
-def _account(
+def _chosen_row(rivals: list[Row], choice: str) -> Row:
+    """Returns the row that `--on-conflict` picks among several cards' rows of one shape."""
+    if choice in (STOP, NEWEST):  # with `STOP` nothing is written, so the pick is only reported
+        return max(rivals, key=dates.seconds)
+    if choice == FASTEST:
+        return min(rivals, key=lambda row: row.time_us or 0)
+    for row in rivals:
+        if row.card == card_model(choice):
+            return row
+    raise TuneError(
+        f"--on-conflict is '{choice}', and {rivals[0].place} conflicts between "
+        f"{' and '.join(row.card for row in rivals)}",
+        code="bad policy",
+        remedy=f"name one of those cards, or use {NEWEST} or {FASTEST}",
+    )
+
+
+def _count_actions(
     result: Merge,
     records: dict[Identity, list[Row]],
     settled: dict[Identity, Settled],
     old_rows: Sequence[Row],
-    held: Sequence[Row],
+    stored: Sequence[Row],
 ) -> None:
-    """Counts what became of each arriving row, and notes each row that lost."""
-    was_held, was_row = set(map(id, held)), set(map(id, old_rows))
-    for identity, same in records.items():
+    """Adds what became of each input row to `result.actions`, and the losers to `result.overlaps`.
+
+    Args:
+        records: All records of one table, from the inputs and from the results folder.
+        settled: The row and history that the merge chose from `records`.
+        old_rows: The rows that the table had before the merge.
+        stored: `old_rows` and the table's old history.
+    """
+    stored_ids, old_row_ids = set(map(id, stored)), set(map(id, old_rows))
+    for identity, group in records.items():
         row, history = settled[identity]
-        if len(same) == 1 and row:
-            result.actions[MergeAction.ADDED] += id(row) not in was_held
+        if len(group) == 1 and row:
+            result.actions[MergeAction.ADDED] += 0 if id(row) in stored_ids else 1
             continue
-        # Adding notes copies a record but keeps its file and line, so those identify the winner.
-        chosen = next((record for record in same if row and record.place == row.place), None)
-        for record in filter(policy.can_stand, same):
+        chosen = _source_of(row, group) if row else None
+        for record in filter(policy.can_stand, group):
+            is_from_input = id(record) not in stored_ids
             if record is chosen:
-                is_replacing = any(id(other) in was_row for other in same)
-                action = MergeAction.REPLACING if is_replacing else MergeAction.ADDED
+                had_row = any(id(other) in old_row_ids for other in group)
+                action = MergeAction.REPLACING if had_row else MergeAction.ADDED
             elif chosen and policy.is_same_timing(record, chosen):
                 action = MergeAction.REPEATED
             else:
                 action = MergeAction.SUPERSEDED
                 winner = policy.refutation_of(record, _refutations(history)) or chosen
-                if winner and (id(record) in was_row or id(record) not in was_held):
+                # A record that was already in the history lost earlier, and is not reported again.
+                if winner and (is_from_input or id(record) in old_row_ids):
                     result.overlaps.append(Overlap(winner, record, _reason(winner, record)))
-            result.actions[action] += id(record) not in was_held
+            result.actions[action] += 1 if is_from_input else 0
+
+
+def _source_of(row: Row, records: Sequence[Row]) -> Row | None:
+    """Returns the record that became `row`.
+
+    `policy.settle` copies a record when it adds the user's notes, but the copy keeps the record's
+    file and line.
+    """
+    for record in records:
+        if record.place == row.place:
+            return record
+    return None
 
 
 def _refutations(history: Sequence[Row]) -> list[Row]:
+    """Returns the records of kernels that gave a wrong result."""
     return [record for record in history if record.status is RowStatus.WRONG]
 
 
@@ -214,10 +255,12 @@ def _reason(kept: Row, dropped: Row) -> str:
     """Returns why the kept record counts, and the dropped row does not."""
     if kept.status is RowStatus.WRONG:
         return "the kernel gave a wrong result"
-    if (error := row_error(dropped)) and not row_error(kept):
+    error = row_error(dropped)
+    if error and not row_error(kept):
         return f"in the other, {error.text}"
     if kept["date"] and not dropped["date"]:
         return "dated"
+    # A slower row can only have won by being newer.
     if policy.supersedes(kept, dropped) or (kept.time_us or 0) > (dropped.time_us or 0):
         return "newer"
     return "faster" if kept.time_us != dropped.time_us else "as good"

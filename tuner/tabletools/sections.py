@@ -1,5 +1,10 @@
-"""Defines `Section`, a titled table that can be printed as text, Markdown, CSV or JSON."""
+"""Defines `Section`, a titled table that can be printed as text, Markdown, CSV or JSON.
 
+`tune diff`, the HTML report and the summaries of runs all present their results as sections. A
+`Record` here is one line of a section, as a mapping from column names to plain values.
+"""
+
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,16 +18,18 @@ if TYPE_CHECKING:
 Value = str | int | float | None
 Record = dict[str, Value]
 
-# How a number is shown, by the end of its column's name.
+# How a float is shown, by the end of its column's name.
 _NUMBER_FORMATS = {
     "change": "{:+.1%}",
     "saving": "{:.1%}",
     "_share": "{:.0%}",
     "speedup": "{:.2f}x",
     "_ms": "{:,.3f}",
-    "": "{:.2f}",
 }
-_NUMBER = re.compile(r"([-+]?[\d.,]+[%x]?)?")
+_DEFAULT_NUMBER_FORMAT = "{:.2f}"
+_NUMBER_OR_EMPTY = re.compile(r"([-+]?[\d.,]+[%x]?)?")
+# Matches Markdown's punctuation, and an underscore that lacks a letter or digit on either side.
+_MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 class TextGrid(NamedTuple):
@@ -38,7 +45,7 @@ class TextGrid(NamedTuple):
 
 @dataclass(frozen=True)
 class Section:
-    """Holds a titled table, with a summary as values and as a sentence."""
+    """Holds a titled table and its summary, which is both `summary` (for JSON) and `sentence`."""
 
     title: str
     summary: Record
@@ -46,29 +53,36 @@ class Section:
     records: list[Record]
     """The table's rows, with the most important first."""
     words: Mapping[str, str] = field(default_factory=dict)
-    """Replacements for words in the headings, such as a card's name for `old`."""
+    """Replacements for words in the headings, such as `MI300X` for `old`."""
 
     def grid(self, limit: int | None = None) -> TextGrid:
+        """Formats the first `limit` records, and leaves out the columns that are empty in them."""
         shown = self.records[:limit]
-        columns = [name for name in (shown[0] if shown else ()) if _is_filled(name, shown)]
+        all_columns = list(shown[0]) if shown else []
+        columns = [name for name in all_columns if _is_filled(name, shown)]
         headings = [self._heading(name) for name in columns]
         rows = [[self._cell(name, record[name]) for name in columns] for record in shown]
-        by_heading = zip(headings, zip(*rows, strict=True), strict=True)
-        numeric = {heading for heading, cells in by_heading if all(map(_NUMBER.fullmatch, cells))}
+        numeric = set()
+        for position, heading in enumerate(headings):
+            if all(_NUMBER_OR_EMPTY.fullmatch(row[position]) for row in rows):
+                numeric.add(heading)
         return TextGrid(columns, headings, rows, numeric)
 
     def markdown(self, limit: int | None = None) -> str:
         lines = [f"### {_escaped(self.title)}", "", _escaped(self.sentence), ""]
-        _, headings, rows, numeric = self.grid(limit)
-        if rows:
-            rule = ["--:" if heading in numeric else "---" for heading in headings]
-            header, *body = ([*map(_escaped, row)] for row in (headings, *rows))
-            lines += ["| " + " | ".join(row) + " |" for row in (header, rule, *body)] + [""]
-        if more := len(self.records) - len(rows):
-            lines += [f"{more:,} more rows.", ""]
+        grid = self.grid(limit)
+        if grid.rows:
+            alignments = ["--:" if heading in grid.numeric else "---" for heading in grid.headings]
+            lines.append(_markdown_line(map(_escaped, grid.headings)))
+            lines.append(_markdown_line(alignments))
+            lines += [_markdown_line(map(_escaped, row)) for row in grid.rows]
+            lines.append("")
+        if omitted := len(self.records) - len(grid.rows):
+            lines += [f"{omitted:,} more {'row' if omitted == 1 else 'rows'}.", ""]
         return "\n".join(lines)
 
     def document(self) -> dict[str, object]:
+        """Returns the section as a value for JSON."""
         return {"title": self.title, **self.summary, "rows": self.records}
 
     def _heading(self, column: str) -> str:
@@ -78,18 +92,23 @@ class Section:
         if isinstance(value, bool):
             return "yes" if value else "no"
         if isinstance(value, float):
-            form = next(form for end, form in _NUMBER_FORMATS.items() if column.endswith(end))
-            return form.format(value)
-        # A cell such as "only old" is reworded as the headings are, to give "only MI300X".
-        side = str(value).removeprefix("only ")
-        return f"only {self.words[side]}" if side != value and side in self.words else _plain(value)
+            return _number_format(column).format(value)
+        text = _plain(value)
+        if text.startswith("only "):
+            # A cell such as "only old" is reworded as the headings are, to give "only MI300X".
+            side = text.removeprefix("only ")
+            return f"only {self.words.get(side, side)}"
+        return text
 
 
 def records(frame: "pd.DataFrame") -> list[Record]:
     """Returns a frame's rows as dictionaries of Python values, with None for missing values."""
-    columns = (frame[name].astype(object).where(frame[name].notna(), None) for name in frame)
-    names = list(map(str, frame))
-    return [dict(zip(names, row, strict=True)) for row in zip(*map(list, columns), strict=True)]
+    names, columns = [], []
+    for name in frame:
+        names.append(str(name))
+        columns.append(list(frame[name].astype(object).where(frame[name].notna(), None)))
+    rows = zip(*columns, strict=True)
+    return [dict(zip(names, row, strict=True)) for row in rows]
 
 
 def markdown(sections: Iterable[Section], limit: int | None) -> str:
@@ -97,10 +116,25 @@ def markdown(sections: Iterable[Section], limit: int | None) -> str:
 
 
 def csv(sections: Sequence[Section]) -> str:
-    """Returns all sections as one CSV table, whose first column holds each section's title."""
-    rows = [{"device": s.title} | record for s in sections for record in s.records]
-    columns = list(dict.fromkeys(name for record in rows for name in record)) or ["device"]
-    return csvfile.render_lines(columns, ([_plain(r.get(name)) for name in columns] for r in rows))
+    """Returns all sections as one CSV table. The first column, `device`, has a section's title."""
+    rows: list[Record] = []
+    for section in sections:
+        rows += [{"device": section.title, **record} for record in section.records]
+    # A dictionary keeps each column once, in the order of first appearance.
+    columns = list(dict.fromkeys(itertools.chain(["device"], *rows)))
+    lines = [[_plain(row.get(name)) for name in columns] for row in rows]
+    return csvfile.render_lines(columns, lines)
+
+
+def _number_format(column: str) -> str:
+    for ending, number_format in _NUMBER_FORMATS.items():
+        if column.endswith(ending):
+            return number_format
+    return _DEFAULT_NUMBER_FORMAT
+
+
+def _markdown_line(cells: Iterable[str]) -> str:
+    return "| " + " | ".join(cells) + " |"
 
 
 def _is_filled(column: str, shown: Sequence[Record]) -> bool:
@@ -113,5 +147,5 @@ def _plain(value: Value) -> str:
 
 def _escaped(text: str) -> str:
     """Escapes Markdown. Underscores inside words are safe, so kernel names stay readable."""
-    special = r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])"
-    return re.sub(special, r"\\\g<0>", " ".join(text.split()))
+    one_line = " ".join(text.split())
+    return _MARKDOWN_SPECIAL.sub(r"\\\g<0>", one_line)  # puts a backslash before each match

@@ -1,5 +1,11 @@
-"""Turns rows into flat DataFrames of their times, which diff and the report join and group."""
+"""Turns table rows into pandas DataFrames of times, for `tune diff` and the HTML report.
 
+A frame has one line for each shape. A shape is identified by its series (the problem without the
+size that varies, such as M), by that size, and by AITER's tag. A side is one of the sets of rows
+that are compared, such as the old table or the new table.
+"""
+
+import operator
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -16,39 +22,47 @@ SHAPE = ["series", "size", "tag"]
 """The columns that identify a shape, and sort as a table does."""
 KERNEL = ["backend", "kernelName", "split_k"]
 
+# These pick fields of a row's `Identity`.
+_without_card = operator.attrgetter("gfx", "cu_num", "op", "series", "size", "tag")
+_series_key = operator.attrgetter("op", "series")
+
 
 def rows_of_card(rows: Sequence[Row], card: str) -> list[Row]:
-    """Returns one row for each shape: the card's own, or else the one that names no card."""
+    """Returns one row for each shape: the row of this GPU model, or else a row with no model."""
     eligible = (row for row in rows if row.card in (card, ""))
     chosen = []
-    for same in grouped(eligible, lambda row: row.identity[:-1]).values():
-        if len(same) > 1:
-            same = [row for row in same if row.card] or same
-        chosen.append(best_of(same))
+    for shape_rows in grouped(eligible, lambda row: _without_card(row.identity)).values():
+        if len(shape_rows) > 1:
+            shape_rows = [row for row in shape_rows if row.card] or shape_rows
+        chosen.append(best_of(shape_rows))
     return chosen
 
 
 def timings(*sides: Sequence[Row]) -> list[pd.DataFrame]:
     """Returns a frame for each list of rows. A list must hold distinct shapes of one device.
 
-    A series has the same number on every side. `us` is missing where a row cannot be believed,
-    while `stated_us` is the row's cell whatever it holds.
+    The column `series` numbers the series in table order, with the same numbers in every frame.
+    `us` is missing where the row's time is implausible or its error is too large. `stated_us` is
+    the text of the row's `us` cell, valid or not.
     """
-    identities = [[row.identity for row in rows] for rows in sides]
-    series = sorted({identity[2:4] for side in identities for identity in side})
-    numbers = {key: number for number, key in enumerate(series)}
+    identities_by_side = [[row.identity for row in rows] for rows in sides]
+    all_series: set[tuple[str, tuple[object, ...]]] = set()
+    for identities in identities_by_side:
+        all_series.update(map(_series_key, identities))
+    series_numbers = {key: number for number, key in enumerate(sorted(all_series))}
     frames = []
-    for rows, side in zip(sides, identities, strict=True):
+    for rows, identities in zip(sides, identities_by_side, strict=True):
+        series = [series_numbers[_series_key(identity)] for identity in identities]
         columns = {
-            "series": np.array([numbers[identity[2:4]] for identity in side], dtype=int),
-            "size": np.array([identity.size for identity in side], dtype=int),
-            "tag": _objects([identity.tag for identity in side]),
-            "problem": _objects([row.problem for row in rows]),
-            **{name: _cells(rows, name) for name in KERNEL},
-            "stated_us": _cells(rows, "us"),
+            "series": np.array(series, dtype=int),
+            "size": np.array([identity.size for identity in identities], dtype=int),
+            "tag": _object_column([identity.tag for identity in identities]),
+            "problem": _object_column([row.problem for row in rows]),
+            **{name: _text_column(rows, name) for name in KERNEL},
+            "stated_us": _text_column(rows, "us"),
             "us": np.array([*map(trusted_us, rows)], dtype=float),
-            "noise": positive(_cells(rows, "noise")),
-            "baseline_us": positive(_cells(rows, "baseline_us")),
+            "noise": positive(_text_column(rows, "noise")),
+            "baseline_us": positive(_text_column(rows, "baseline_us")),
         }
         frames.append(pd.DataFrame(columns))
     return frames
@@ -56,31 +70,36 @@ def timings(*sides: Sequence[Row]) -> list[pd.DataFrame]:
 
 def joined(old: Sequence[Row], new: Sequence[Row]) -> pd.DataFrame:
     """Returns a line for every shape of either side, with columns such as `old_us` and `new_us`."""
-    before, after = (
-        frame.set_index(SHAPE).add_prefix(f"{side}_").reset_index()
-        for side, frame in zip(("old", "new"), timings(old, new), strict=True)
-    )
+    old_frame, new_frame = timings(old, new)
+    # The `SHAPE` columns are made the index for a moment, so that they get no prefix.
+    before = old_frame.set_index(SHAPE).add_prefix("old_").reset_index()
+    after = new_frame.set_index(SHAPE).add_prefix("new_").reset_index()
     return before.merge(after, on=SHAPE, how="outer", sort=True)
 
 
 def kernel_names(frame: pd.DataFrame, prefix: str = "") -> "pd.Series[str]":
-    """Returns each line's kernel as a `Candidate` prints it, or a missing value."""
+    """Returns each line's kernel, as in `ck NAME split_k=2`, or a missing value if it has none."""
     backend, name, split_k = (frame[prefix + column].astype("string") for column in KERNEL)
-    return backend + " " + name + (" split_k=" + split_k).mask(split_k.isin(["", "1"]), "")
+    is_unsplit = split_k.isin(["", "1"])
+    split_suffix = (" split_k=" + split_k).mask(is_unsplit, "")
+    return backend + " " + name + split_suffix
 
 
 def positive(cells: "pd.Series[str]") -> "pd.Series[float]":
     """Returns the cells as numbers, with a missing value for any that is not positive."""
     if not cells.any():  # a column that the table lacks, which would be slow to parse
         return pd.Series(np.nan, index=cells.index)
-    found = pd.to_numeric(cells, errors="coerce").astype(float)
-    return found.where((found > 0) & np.isfinite(found))
+    numbers = pd.to_numeric(cells, errors="coerce").astype(float)
+    return numbers.where((numbers > 0) & np.isfinite(numbers))
 
 
 def roofline_us(problems: Iterable[Problem], device: Device | None) -> np.ndarray:
-    """Returns the least times at datasheet rates. An unknown GPU or type gives a missing value."""
-    types = device.architecture.flops_per_clock if device else ()
-    times = [p.roofline_us(device) if device and p.dtype in types else None for p in problems]
+    """Returns each problem's time at datasheet rates, or NaN for an unknown GPU or type."""
+    known_dtypes = device.architecture.flops_per_clock if device else ()
+    times = [
+        problem.roofline_us(device) if device and problem.dtype in known_dtypes else None
+        for problem in problems
+    ]
     return np.array(times, dtype=float)
 
 
@@ -90,23 +109,28 @@ def geomean(ratios: "pd.Series[float]") -> float | None:
 
 
 def shape_names(frame: pd.DataFrame, problems: Iterable[Problem]) -> list[str]:
-    """Returns each line's problem and tag in words. Each series is formatted only once."""
-    halves: dict[int, tuple[str, str]] = {}
+    """Returns each line's problem and tag in words.
+
+    Formatting a problem is slow, so only the first problem of a series is formatted. Its text is
+    cut around the size, such as ` M=16`, and the other problems reuse the two halves.
+    """
+    halves_by_series: dict[int, tuple[str, str]] = {}
     names = []
-    shapes = (frame[name].tolist() for name in SHAPE)
-    for series, size, tag, problem in zip(*shapes, problems, strict=True):
-        marker = f" {problem.axis}="
-        if series not in halves:
-            head, _, tail = str(problem).partition(f"{marker}{size}")
-            halves[series] = head, tail
-        head, tail = halves[series]
-        names.append(f"{head}{marker}{size}{tail} {tag}".rstrip())
+    shape_columns = [frame[name].tolist() for name in SHAPE]
+    for series, size, tag, problem in zip(*shape_columns, problems, strict=True):
+        size_text = f" {problem.axis}={size}"
+        if series not in halves_by_series:
+            head, _, tail = str(problem).partition(size_text)
+            halves_by_series[series] = head, tail
+        head, tail = halves_by_series[series]
+        names.append(f"{head}{size_text}{tail} {tag}".rstrip())
     return names
 
 
-def _cells(rows: Sequence[Row], column: str) -> "pd.Series[str]":
-    return _objects([row.cells.get(column, "") for row in rows])
+def _text_column(rows: Sequence[Row], column: str) -> "pd.Series[str]":
+    return _object_column([row.cells.get(column, "") for row in rows])
 
 
-def _objects(values: Sequence[object]) -> "pd.Series[str]":
+def _object_column(values: Sequence[object]) -> "pd.Series[str]":
+    """Returns the values as a column of Python objects, without pandas inferring a type."""
     return pd.Series(np.fromiter(values, dtype=object, count=len(values)), dtype=object)
