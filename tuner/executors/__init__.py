@@ -1,4 +1,10 @@
-"""Executors say where the work runs: a process for each compile slot, and a runner for each GPU."""
+"""Defines `Executor`, which decides where tuning runs: on this machine, or on a Ray cluster.
+
+The driver is the `tune` command's own process. It compiles through the executor's `compilers`, and
+talks to one runner for each GPU through a `Link`. A runner is a process that tunes the shapes that
+the driver sends. It runs every kernel in a child process, its worker, so that a crashing kernel
+costs only that worker. `local.py` and `ray_cluster.py` have the two executors.
+"""
 
 import functools
 import sys
@@ -15,15 +21,17 @@ from tuner.measure.trial import GpuLostError
 Receive = Callable[[], Any]
 Send = Callable[[Any], None]
 
-# A thread that has an answer from the GPU waits this long for the GIL while another thread ranks
-# candidates. Python's default of 5 ms is as long as a whole check.
+# A runner tunes several shapes in threads. A thread that has an answer from the GPU waits up to
+# this long for the GIL while another thread ranks kernels. Python's default of 5 ms is as long as
+# checking a kernel takes.
 THREAD_SWITCH_S = 0.0002
 
 
 class Link(ABC):
     """The driver's end of the connection to one GPU's runner.
 
-    Messages arrive in order. The first is the function that the runner is to call; see `host`.
+    Messages arrive in order. The runner's first message describes its GPU, and the driver's first
+    message is the function that the runner is to call. `host` is the runner's side of this.
     """
 
     shares_files = True
@@ -35,7 +43,7 @@ class Link(ABC):
 
     @abstractmethod
     def receive(self) -> Any:
-        """Waits for the runner's next message, and raises `GpuLostError` if it has ended."""
+        """Waits for the runner's next message. Raises `GpuLostError` if the runner has ended."""
 
     @abstractmethod
     def close(self) -> None:
@@ -49,16 +57,19 @@ class Link(ABC):
             GpuLostError: The worker does not start.
             TuneError: torch cannot use the GPU.
         """
-        if isinstance(greeting := self._greeting, Exception):
+        greeting = self._greeting
+        if isinstance(greeting, Exception):
             raise greeting
         return greeting
 
     @property
     def card(self) -> Card:
-        return self.description[0]
+        card, _ = self.description
+        return card
 
     @functools.cached_property
     def _greeting(self) -> tuple[Card, int] | Exception:
+        """The runner's first message. An error is cached too, as the message comes only once."""
         greeting: tuple[Card, int] | Exception = self.receive()
         return greeting
 
@@ -72,7 +83,7 @@ class Executor(Protocol):
 
     @property
     def memory_bytes(self) -> int:
-        """The memory that the compiles may use between them."""
+        """The memory that the compiles may use in total."""
 
     def open_gpus(self) -> Sequence[Link]:
         """Starts a runner process for each GPU, and returns the links to them, if any.
@@ -86,7 +97,10 @@ class Executor(Protocol):
 
 
 def host(bench: IsolatedBench, receive: Receive, send: Send) -> None:
-    """Sends the driver a description of the GPU, and calls the function that it sends back."""
+    """Runs in a runner: describes the GPU to the driver, and calls the function sent in reply.
+
+    `bench` checks and times kernels in the runner's worker process.
+    """
     sys.setswitchinterval(THREAD_SWITCH_S)
     try:
         send(bench.description)

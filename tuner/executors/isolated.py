@@ -1,6 +1,8 @@
 """Runs a bench or a compiler in a worker process, so that a crash costs only one candidate.
 
-A bench (`measure.trial.Bench`) checks and times kernels on one GPU.
+A bench (`measure.trial.Bench`) checks and times kernels on one GPU. A trial is one candidate kernel
+on one shape, and a verdict is the trial's result. Tuning a shape is a race: screening times each
+candidate briefly, and the run-off then times the few finalists in turn, for many rounds.
 """
 
 import contextlib
@@ -43,9 +45,10 @@ def open_bench(index: int) -> object:
 class IsolatedBench:
     """Runs one GPU's `Bench` in a worker process, which restarts after a crash or a hang.
 
-    Several threads may call it. The worker runs one call at a time, since overlapping kernels spoil
-    each other's times, while the next call already waits in its pipe. A candidate's screening and a
-    whole run-off each take one call: a call for each sample would leave the GPU idle.
+    Several threads may call it, one for each race. The worker runs one call at a time, since
+    overlapping kernels would spoil each other's times. The other threads' calls wait in the
+    worker's pipe, so the GPU never waits for a thread to wake. A candidate's screening and a whole
+    run-off each take one call, because a call for each sample would leave the GPU idle.
     """
 
     def __init__(
@@ -56,15 +59,15 @@ class IsolatedBench:
     ) -> None:
         self.worker = Worker(functools.partial(opener, index))
         self.disturbances = 0
-        """Counts the times that the GPU was shared or lost. A race is discarded if this grows."""
+        """How often another process used the GPU, or the GPU was lost. A race is discarded if this
+        count grows while the race runs."""
         self._deadline_s = deadline_s
-        self._losses = 0
+        self._losses_in_a_row = 0
         self._is_preparing = False
-        # Every race's next call waits in the pipe, so the GPU never waits for a thread to wake.
-        self._sending = threading.RLock()
-        self._answered = threading.Event()
-        """It is set once the last call that was sent has its answer. Answers are read in order."""
-        self._answered.set()
+        self._send_lock = threading.RLock()
+        self._last_answered = threading.Event()
+        """The event of the call that was sent last. It is set once that call has its answer."""
+        self._last_answered.set()
         self.worker.start()
 
     @functools.cached_property
@@ -74,13 +77,14 @@ class IsolatedBench:
 
     @property
     def card(self) -> Card:
-        return self.description[0]
+        card, _ = self.description
+        return card
 
     @contextlib.contextmanager
     def reserved(self) -> Iterator[None]:
         """Waits until the worker is idle, and keeps it for this thread."""
-        with self._sending:
-            self._answered.wait()
+        with self._send_lock:
+            self._last_answered.wait()
             yield
 
     def check(self, trial: Trial) -> Verdict:
@@ -97,10 +101,10 @@ class IsolatedBench:
         self, trials: Sequence[Trial], reported: Collection[Candidate]
     ) -> dict[Candidate, Verdict]:
         """Returns each finalist's interleaved samples, or its failure. See `runoff.run_off`."""
-        deadline_s = self._deadline_s + len(trials) * self._slowest_s(trials[0].problem)
+        deadline_s = self._deadline_s + len(trials) * self._time_allowance_s(trials[0].problem)
         with contextlib.suppress(WorkerLostError):
             verdicts = dict(self._call(_run_off, trials, reported, deadline_s=deadline_s))
-            if not _spoils_worker(verdicts):
+            if not _needs_restart(verdicts):
                 return verdicts
         # The run-off crashed the worker or left it unusable. Repeat it with one call for each
         # sample, to find the finalist that is to blame.
@@ -110,6 +114,7 @@ class IsolatedBench:
     def prepare(self, problem: Problem, backend: str, place: int) -> str | None:
         """Lets a library build its modules, and returns the error message if that fails.
 
+        `place` is the index of the kernel family among the backend's families for this problem.
         The build can take minutes, so the call has no deadline.
         """
         self._is_preparing = True
@@ -131,34 +136,37 @@ class IsolatedBench:
             return []
 
     def release(self, problem: Problem) -> None:
+        """Frees the tensors that the worker keeps for a problem."""
         if self.worker.is_running:
             try:
                 self._call("release", problem, deadline_s=self._deadline_s)
             except WorkerLostError:
-                self._losses += 1
+                self._losses_in_a_row += 1
 
     def close(self) -> None:
         """Ends the worker. A library that is building gets time to remove its lock file."""
-        self.worker.stop(for_good=True, grace_s=GRACE_S * self._is_preparing)
+        self.worker.stop(for_good=True, grace_s=GRACE_S if self._is_preparing else 0)
 
-    def _slowest_s(self, problem: Problem) -> float:
+    def _time_allowance_s(self, problem: Problem) -> float:
+        """Returns the part of a call's deadline that grows with the problem's size."""
         return ROOFLINES_PER_CALL * problem.roofline_us(self.card.device) / 1e6
 
     def _verdict(self, action: Action, trial: Trial, *arguments: object) -> Verdict:
         """Runs an action on the trial, and turns a crash or a hang into a failed verdict."""
-        deadline_s = self._deadline_s + self._slowest_s(trial.problem)
+        deadline_s = self._deadline_s + self._time_allowance_s(trial.problem)
         try:
             verdict: Verdict = self._call(action, trial, *arguments, deadline_s=deadline_s)
         except WorkerLostError as loss:
-            self._losses += 1
-            if self._losses >= LOSSES_IN_A_ROW:
+            self._losses_in_a_row += 1
+            if self._losses_in_a_row >= LOSSES_IN_A_ROW:
                 self.disturbances += 1
                 raise GpuLostError(
-                    f"{self._losses} kernels in a row failed; last: {loss}"
+                    f"{self._losses_in_a_row} kernels in a row failed; last: {loss}"
                 ) from None
             status = Status.HUNG if loss.hung else Status.CRASHED
+            # A kill from outside, as when memory runs out, is not the kernel's lasting fault.
             return Verdict(status, detail=str(loss), lasting=not loss.killed)
-        self._losses = 0
+        self._losses_in_a_row = 0
         return verdict
 
     def _call(self, action: Action, *arguments: object, deadline_s: float | None) -> Any:
@@ -167,27 +175,28 @@ class IsolatedBench:
         If an earlier call ends the worker, this call is sent again to the restarted worker.
         """
         while True:
-            with contextlib.suppress(CallDroppedError), contextlib.ExitStack() as turn:
-                with self._sending:
+            with contextlib.suppress(CallDroppedError), contextlib.ExitStack() as on_exit:
+                with self._send_lock:
                     if not self.worker.is_running:
                         self._restart()
                     await_answer = self.worker.submit(action, *arguments)
                     # Answers must be read in order. So each call waits for the previous call's
                     # event, and sets its own event when it ends.
-                    earlier, self._answered = self._answered, threading.Event()
-                    turn.callback(self._answered.set)
-                earlier.wait()
+                    previous_answered = self._last_answered
+                    self._last_answered = threading.Event()
+                    on_exit.callback(self._last_answered.set)
+                previous_answered.wait()
                 try:
                     answer = await_answer(deadline_s)
                 except (SharedGpuError, GpuLostError):
                     self.disturbances += 1
                     raise
-                if _spoils_worker(answer):
+                if _needs_restart(answer):
                     self.worker.stop()
                 return answer
 
     def _restart(self) -> None:
-        self._answered.wait()
+        self._last_answered.wait()
         try:
             self._await_start()
         except (TuneError, GpuLostError) as error:
@@ -202,20 +211,24 @@ class IsolatedBench:
         return card, count
 
 
-def _spoils_worker(answer: object) -> bool:
+def _needs_restart(answer: object) -> bool:
     """Returns whether the answer holds a verdict after which the worker must be restarted."""
     verdicts = answer.values() if isinstance(answer, dict) else [answer]
     return any(isinstance(each, Verdict) and each.status.spoils_worker for each in verdicts)
 
 
 def _screen(bench: Bench, trial: Trial, hopeless_us: float) -> Verdict:
-    if not (checked := bench.check(trial)).passed:
+    """Does the work of `IsolatedBench.screen`, inside the worker process."""
+    checked = bench.check(trial)
+    if not checked.passed:
         return checked
-    if not (first := bench.sample(trial, 1)).passed:
+    first = bench.sample(trial, 1)
+    if not first.passed:
         return first
     samples_us = first.samples_us
     if samples_us[0] < hopeless_us:
-        if not (more := bench.sample(trial, SCREENING_SAMPLES - 1)).passed:
+        more = bench.sample(trial, SCREENING_SAMPLES - 1)
+        if not more.passed:
             return more
         samples_us += more.samples_us
     return replace(checked, samples_us=samples_us)
@@ -224,20 +237,28 @@ def _screen(bench: Bench, trial: Trial, hopeless_us: float) -> Verdict:
 def _run_off(
     bench: Bench, trials: Sequence[Trial], reported: Collection[Candidate]
 ) -> dict[Candidate, Verdict]:
+    """Times the finalists on `bench`: the worker's own bench, or else an `IsolatedBench`."""
     by_candidate = {trial.candidate: trial for trial in trials}
     failures: dict[Candidate, Verdict] = {}
 
     def sample(candidate: Candidate) -> float | None:
-        if (verdict := bench.sample(by_candidate[candidate], 1)).passed:
+        verdict = bench.sample(by_candidate[candidate], 1)
+        if verdict.passed:
             return verdict.samples_us[0]
         failures[candidate] = verdict
         return None
 
     samples = runoff.run_off(list(by_candidate), sample, reported)
-    return failures | {c: Verdict(Status.PASSED, samples_us=tuple(s)) for c, s in samples.items()}
+    passed = {
+        candidate: Verdict(Status.PASSED, samples_us=tuple(samples_us))
+        for candidate, samples_us in samples.items()
+    }
+    return failures | passed
 
 
 class _Compiler:
+    """The object in a compiler's worker process. With `warm`, it prepares for compiles at once."""
+
     def __init__(self, warm: bool = False) -> None:
         if warm:
             from tuner.kernels.registry import warm_up
@@ -245,7 +266,8 @@ class _Compiler:
             warm_up()
 
     def compile(self, batch: Sequence[Recipe]) -> Compiled | Failure:
-        return type(batch[0]).compile(batch)
+        recipe_class = type(batch[0])  # all recipes of a batch are of one class
+        return recipe_class.compile(batch)
 
 
 class IsolatedCompiler:

@@ -1,7 +1,7 @@
-"""Finds how many cores and how much memory this job may use.
+"""Finds how many cores and how much memory this job may use, to size the pool of compilers.
 
-A container or a Slurm job is held to the limits of its cgroup, which the machine's own figures do
-not show. The limit may be set on any group between the process's own and the root.
+A container or a Slurm job is limited by its cgroup, and the machine's own figures do not show that.
+A limit may be set on the process's cgroup or on any ancestor, and the lowest limit applies.
 """
 
 import os
@@ -10,36 +10,42 @@ from pathlib import Path, PurePosixPath
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
-# The GPUs' workers share a job's memory with the compiles, and each worker imports torch.
+# The compiles get this share of a cgroup's memory. The remainder is for the GPUs' worker processes,
+# each of which imports torch.
 COMPILES_SHARE = 0.75
+_CGROUP_V2 = ""  # v1 has a named hierarchy for each controller, and v2 has one without a name
 
 
 def usable_cores() -> int:
     """Returns the number of cores that the CPU affinity and the cgroup's quota allow."""
-    quotas = [quota / period for quota, period in _limits("", "cpu.max")]
-    return max(1, round(min([len(os.sched_getaffinity(0)), *quotas])))
+    cores: float = len(os.sched_getaffinity(0))
+    for quota_us, period_us in _limits(_CGROUP_V2, "cpu.max"):  # `200000 100000` is two cores
+        cores = min(cores, quota_us / period_us)
+    return max(1, round(cores))
 
 
 def usable_memory_bytes() -> int:
-    """Returns the memory that the compiles may use between them."""
+    """Returns the memory that the compiles may use in total."""
     import psutil
 
-    limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
-    shares = [COMPILES_SHARE * limit for (limit,) in limits]
+    v2_limits = _limits(_CGROUP_V2, "memory.max")
+    v1_limits = _limits("memory", "memory.limit_in_bytes")
+    shares = [COMPILES_SHARE * limit for (limit,) in [*v2_limits, *v1_limits]]
     return int(min([psutil.virtual_memory().available, *shares]))
 
 
 def _limits(controller: str, name: str) -> Iterator[list[int]]:
     """Yields the numbers in the file `name` of this process's cgroup and of each group above it.
 
-    `controller` names a hierarchy of cgroup v1. The one hierarchy of v2 has the empty name.
+    `controller` is a v1 controller such as `memory`, or `_CGROUP_V2`. A group is skipped if its
+    file is missing or says `max`, which means no limit.
     """
     lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
     for line in lines:
-        _, controllers, path = line.split(":", 2)
+        _, controllers, path = line.split(":", 2)  # as in `4:memory:/slurm/job_7` or `0::/job_7`
         if controller in controllers.split(","):
-            own = PurePosixPath(path.lstrip("/"))
-            for group in (own, *own.parents):
+            innermost = PurePosixPath(path.lstrip("/"))
+            for group in (innermost, *innermost.parents):
                 file = CGROUP_ROOT / controller / group / name
                 words = file.read_text().split() if file.is_file() else ["max"]
                 if words[0] != "max":

@@ -1,4 +1,9 @@
-"""Runs compiles and GPU runners as processes of this machine."""
+"""Implements the executor that tunes on this machine, with a child process for each job.
+
+The driver is the `tune` command's own process. Each GPU gets a runner process, which tunes the
+shapes that the driver sends over a `Link`. The runner checks and times kernels through a bench
+(`IsolatedBench`), which runs them in yet another process, the worker.
+"""
 
 import contextlib
 import functools
@@ -15,7 +20,7 @@ from tuner.executors.process import GRACE_S, Child
 from tuner.measure.trial import GpuLostError
 
 OpenBench = Callable[[int], IsolatedBench]
-G = TypeVar("G", IsolatedBench, Link)
+OpenedGpu = TypeVar("OpenedGpu", IsolatedBench, Link)
 
 DEVICE_FILES = ("/dev/kfd", "/dev/nvidiactl")
 PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -30,10 +35,15 @@ def has_gpu() -> bool:
 
     It does not ask torch, which takes seconds to import and may not see the GPU.
     """
-    return any(Path(file).exists() for file in DEVICE_FILES) or any(
-        ((card / "vendor").read_text()[:6], (card / "class").read_text()[:6]) in COMPUTE_CARDS
-        for card in PCI_DEVICES.glob("*")
-    )
+    if any(Path(file).exists() for file in DEVICE_FILES):
+        return True
+    for pci_device in PCI_DEVICES.glob("*"):
+        # Each id is `0x` and four digits. The class file has two more digits, which do not matter.
+        vendor_id = (pci_device / "vendor").read_text()[:6]
+        class_id = (pci_device / "class").read_text()[:6]
+        if (vendor_id, class_id) in COMPUTE_CARDS:
+            return True
+    return False
 
 
 class LocalExecutor:
@@ -47,17 +57,21 @@ class LocalExecutor:
     def __init__(self, jobs: int | None = None, bench: OpenBench | None = None) -> None:
         self.compilers = [IsolatedCompiler() for _ in range(jobs or usable_cores())]
         self.memory_bytes = usable_memory_bytes()
-        self._bench = bench or (IsolatedBench if has_gpu() else None)
+        self._open_bench = bench  # stays None on a machine without a GPU
+        if bench is None and has_gpu():
+            self._open_bench = IsolatedBench
         self._benches: list[IsolatedBench] = []
         self._opened: list[IsolatedBench | Link] = []
 
     def open_gpus(self) -> Sequence[Link]:
-        return self._open_each(functools.partial(ProcessLink, self._bench)) if self._bench else []
+        if not self._open_bench:
+            return []
+        return self._open_each(functools.partial(ProcessLink, self._open_bench))
 
     def benches(self) -> Sequence[IsolatedBench]:
         """Returns a bench for each GPU, without a runner, for callers that do their own timing."""
-        if self._bench and not self._benches:
-            self._benches = self._open_each(self._bench)
+        if self._open_bench and not self._benches:
+            self._benches = self._open_each(self._open_bench)
         return self._benches
 
     def close(self) -> None:
@@ -66,38 +80,39 @@ class LocalExecutor:
         for gpu in self._opened:
             gpu.close()
 
-    def _open_each(self, open_gpu: Callable[[int], G]) -> list[G]:
+    def _open_each(self, open_gpu: Callable[[int], OpenedGpu]) -> list[OpenedGpu]:
         """Opens every GPU.
 
         The count of GPUs comes from the first GPU's worker, or from the second's if the first GPU
         is broken.
         """
-        gpus: list[G] = []
+        gpus: list[OpenedGpu] = []
 
-        def add() -> G:
+        def open_next() -> OpenedGpu:
             gpus.append(open_gpu(len(gpus)))
             self._opened.append(gpus[-1])
             return gpus[-1]
 
-        first = add()
+        first = open_next()
         # The compilers start while the first GPU's worker imports torch.
-        for compiler in self.compilers[:WARM_COMPILERS] if self._bench is IsolatedBench else ():
-            compiler.warm_up()
+        if self._open_bench is IsolatedBench:
+            for compiler in self.compilers[:WARM_COMPILERS]:
+                compiler.warm_up()
         try:
             try:
-                count = first.description[1]
+                _, count = first.description
             except GpuLostError as loss:
                 try:
-                    count = add().description[1]
+                    _, count = open_next().description
                 except (TuneError, GpuLostError):
-                    raise loss from None
+                    raise loss from None  # there may be no second GPU, so report the first error
         except (TuneError, GpuLostError) as error:
             raise TuneError(
                 f"this machine has a GPU, but it cannot be used: {error}. "
                 "To tune without timing, pass --mode predict"
             ) from None
         while len(gpus) < count:
-            add()
+            open_next()
         return gpus
 
 
@@ -121,9 +136,11 @@ class ProcessLink(Link):
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
-            self._child.end(grace_s=2 * GRACE_S)  # the runner's worker needs `GRACE_S` too
+            # The runner may itself wait `GRACE_S` for its worker to end.
+            self._child.end(grace_s=2 * GRACE_S)
 
 
 def _host_in_child(open_bench: OpenBench, index: int, connection: Connection) -> None:
+    """Runs in a new runner process: opens the GPU, and then does what the driver sends."""
     with contextlib.closing(open_bench(index)) as bench:
         host(bench, connection.recv, connection.send)

@@ -1,4 +1,9 @@
-"""Starts runners, GPU workers and compilers as child processes that end with their parent."""
+"""Starts child processes that always end with their parent, however the parent ends.
+
+`Child` is such a process, with a pipe to its parent. `Worker` builds on `Child`: it keeps an object
+in the child and calls the object's methods with a deadline. Compilers and GPU kernels run in
+workers, so that a crash or a hang loses only one call.
+"""
 
 import contextlib
 import functools
@@ -24,13 +29,16 @@ from tuner.export.deploy import without_export
 Action = str | Callable[..., Any]
 """The name of a method of a worker's object, or a function that takes the object first."""
 
-# Python puts the working folder first on its path, where a user's `tuner.py` or `aiter/` may lie.
+# The child's program, which calls `main` below. `python -c` puts the working folder on `sys.path`
+# as an empty entry. That entry is removed, since a user's `tuner.py` or `aiter/` may lie there.
 _START = f"import sys; sys.path[:] = filter(None, sys.path); import {__name__} as p; p.main()"
 # How long a child that is asked to end may take to release its locks.
 GRACE_S = 5
-# This shell script runs beside each child. It waits for standard input to close, which happens
-# however the parent ends, and then kills the child's whole process group. Being a separate process,
-# it works even if the child hangs in the GPU driver.
+# Each child starts this shell script. Its standard input is a pipe from the child's parent, so
+# `read` returns when that parent ends in any way. The script then sends SIGTERM to the child's
+# process group (`0`), gives the child (`$PPID`) `GRACE_S` to end, removes the scratch folder
+# (`$0`), and kills the group. Being a separate process, it works even if the child hangs in the GPU
+# driver.
 _WATCHDOG = f"""
 trap '' TERM; read -r _; kill -TERM 0
 for _ in $(seq {10 * GRACE_S}); do kill -0 $PPID && sleep 0.1; done
@@ -45,31 +53,39 @@ class WorkerLostError(Exception):
         super().__init__(cause)
         self.hung = hung
         self.killed = killed
-        """Whether it was killed from outside, as the system does when memory runs out."""
+        """Whether the worker got SIGKILL from outside, as the system does when memory runs out."""
 
 
 class CallDroppedError(Exception):
-    """A worker ended before a call's turn came, through no fault of that call."""
+    """A worker ended before it began a queued call, so the call may safely be sent again."""
 
 
 class Child:
-    """Runs `main(connection)` in a new Python process and process group, with our settings."""
+    """Runs `main(connection)` in a new Python process and process group.
+
+    The child gets this process's `tuner.settings`, and a scratch folder that holds its output and
+    its temporary files.
+    """
 
     def __init__(self, main: Callable[[Connection], None], niceness: int = 0) -> None:
-        self.connection, theirs = multiprocessing.Pipe()
+        self.connection, child_end = multiprocessing.Pipe()
         self.scratch = Path(tempfile.mkdtemp(prefix="tune-worker-"))
-        with theirs, (self.scratch / "output").open("wb") as output:
+        # The variables that an export's `apply.sh` sets are removed. With them, AITER or torch
+        # would run the exported kernels when the child times the library's default.
+        environment = without_export(os.environ) | {
+            "TMPDIR": str(self.scratch),
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "OPENBLAS_NUM_THREADS": "1",  # numpy's thread pool would only slow the start
+        }
+        with child_end, (self.scratch / "output").open("wb") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), self.scratch],
+                [sys.executable, "-c", _START, str(child_end.fileno()), self.scratch],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 start_new_session=True,
-                # A baseline must not run our own rows, even in a shell that sourced `apply.sh`.
-                env=without_export(os.environ)
-                | {"TMPDIR": str(self.scratch), "PYTHONPATH": os.pathsep.join(sys.path)}
-                | {"OPENBLAS_NUM_THREADS": "1"},  # numpy's pool would only slow the start
+                env=environment,
             )
         if niceness:
             os.setpriority(os.PRIO_PROCESS, self.process.pid, os.nice(0) + niceness)
@@ -77,7 +93,7 @@ class Child:
         self.connection.send(main)
 
     def end(self, grace_s: float = 0) -> None:
-        """Kills the process and its children. With `grace_s`, it is first asked to end."""
+        """Kills the process and its children. With `grace_s`, SIGTERM comes that long before."""
         if grace_s:
             with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 os.killpg(self.process.pid, signal.SIGTERM)
@@ -96,7 +112,9 @@ class Child:
             lines = (self.scratch / "output").read_text(errors="replace").strip().splitlines()
         except (subprocess.TimeoutExpired, OSError):
             return "the worker stopped answering"
-        ending = (signal.strsignal(-code) or "killed") if code < 0 else f"exit code {code}"
+        ending = f"exit code {code}"
+        if code < 0:  # ended by the signal `-code`
+            ending = signal.strsignal(-code) or "killed"
         return f"{ending}: {lines[-1][:300]}" if lines else ending
 
 
@@ -129,11 +147,12 @@ class Worker:
         """Runs an action, and waits for its result.
 
         Raises:
-            TuneError: The action raised it. Any other exception ends the worker.
+            TuneError: The action raised this error. Any other exception ends the worker.
             WorkerLostError: The worker ended, or gave no answer by the deadline.
             InterruptedError: The worker was stopped with `for_good`, and will not restart.
         """
-        return self._send(self.start(), action, arguments)(deadline_s)
+        await_answer = self._send(self.start(), action, arguments)
+        return await_answer(deadline_s)
 
     def submit(self, action: Action, *arguments: object) -> Callable[[float | None], Any]:
         """Queues a call, and returns the function that waits for its answer until a deadline.
@@ -142,7 +161,8 @@ class Worker:
         `CallDroppedError` if the worker is not running. The returned function can also raise the
         same errors as `call`.
         """
-        if (child := self._child) is None:
+        child = self._child
+        if child is None:
             raise CallDroppedError
         return self._send(child, action, arguments)
 
@@ -155,8 +175,9 @@ class Worker:
         return functools.partial(self._answer, child)
 
     def _answer(self, child: Child, deadline_s: float | None) -> Any:
+        """Waits for the next answer of `child`, and stops the worker if none comes."""
         if child is not self._child and not self._closed:
-            raise CallDroppedError
+            raise CallDroppedError  # an earlier call has ended the process that got this call
         try:
             if not child.connection.poll(deadline_s):
                 self.stop()
@@ -183,16 +204,23 @@ class Worker:
 
 
 def answer_calls(factory: Callable[[], object], connection: Connection) -> None:
-    """Creates the worker's object, and then runs each action that arrives on `connection`."""
-    target = functools.cache(factory)
-    with contextlib.suppress(TuneError):  # the first call raises this error again
-        target()
+    """Creates the worker's object, and then runs each action that arrives on `connection`.
+
+    Each answer is a pair of a result and an error, of which one is None.
+    """
+    get_object = functools.cache(factory)
+    # Create the object before the first call arrives. If that fails, each call tries again and
+    # answers with the error.
+    with contextlib.suppress(TuneError):
+        get_object()
     while True:
         action, arguments = connection.recv()
         try:
-            is_method = isinstance(action, str)
-            call = getattr(target(), action) if is_method else functools.partial(action, target())
-            connection.send((call(*arguments), None))
+            if isinstance(action, str):
+                result = getattr(get_object(), action)(*arguments)
+            else:
+                result = action(get_object(), *arguments)
+            connection.send((result, None))
         except TuneError as error:
             connection.send((None, error))
 
@@ -201,14 +229,16 @@ def main() -> None:
     """Runs in a new `Child`: applies the settings, and calls the function that the parent sends."""
     # After a fault, ROCm would dump the GPU's whole memory into the working folder.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # Unwinding lets a library that is building its modules remove its lock file.
-    signal.signal(signal.SIGTERM, _unwind)
-    subprocess.Popen(["sh", "-c", _WATCHDOG, sys.argv[2]])
-    connection = Connection(int(sys.argv[1]))
+    # A library such as AITER may be building a module, and must get to remove its lock file.
+    signal.signal(signal.SIGTERM, _raise_on_sigterm)
+    _, pipe_descriptor, scratch = sys.argv
+    subprocess.Popen(["sh", "-c", _WATCHDOG, scratch])
+    connection = Connection(int(pipe_descriptor))
     try:
         # The parent sends two messages: the settings, and then the function to run.
         settings.apply(connection.recv())
-        connection.recv()(connection)
+        child_main = connection.recv()
+        child_main(connection)
     except (EOFError, KeyboardInterrupt):
         pass
     except Exception as error:
@@ -219,7 +249,7 @@ def main() -> None:
     os._exit(0)
 
 
-def _unwind(*_: object) -> None:
+def _raise_on_sigterm(*_: object) -> None:
     """Turns SIGTERM into an exception, so that `finally` blocks run before the process ends."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second request must not cut it short
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second SIGTERM must not stop the clean-up
     raise KeyboardInterrupt

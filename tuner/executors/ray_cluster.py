@@ -1,4 +1,9 @@
-"""Runs on a Ray cluster, where each compile is a task and each GPU's runner is an actor."""
+"""Implements the executor for `--ray`, which tunes on the nodes of a Ray cluster.
+
+The driver is the `tune` command's own process. Each compile is a Ray task. Each GPU gets a Ray
+actor that hosts the GPU's runner, which tunes the shapes that the driver sends. The driver and a
+runner exchange ordered messages: `RayLink` is the driver's end, and `RunnerActor` is the other.
+"""
 
 import collections
 import contextlib
@@ -37,14 +42,14 @@ POLL_S = 0.5
 GET_DEADLINE_S = 5
 
 Answer = tuple[Any, Exception | None]
-"""A node returns a result or an error, because Ray would bury a raised error in a traceback."""
+"""A remote call's result and error. A raised error would reach the user inside Ray's traceback."""
 
 
 @dataclass(frozen=True)
 class NodeSettings:
     """Holds the settings that every node takes from the driver.
 
-    Paths, such as that of the kernel cache, are not among them: each node keeps its own.
+    The only path among them is that of `--aiter`. Each node keeps its own kernel cache.
     """
 
     chosen: settings.Settings
@@ -53,8 +58,11 @@ class NodeSettings:
 
     @classmethod
     def of_this_process(cls) -> "NodeSettings":
-        ours = (name for name in os.environ if name.startswith("TUNE_"))
-        flags = {name: os.environ[name] for name in ours if name.endswith("_FLAGS")}
+        flags = {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith("TUNE_") and name.endswith("_FLAGS")
+        }
         return cls(settings.Settings(settings.is_offline(), settings.current().aiter), flags)
 
     def apply(self) -> None:
@@ -74,26 +82,28 @@ class RayExecutor:
         self._open_bench = bench
         self._setup = NodeSettings.of_this_process()
         self._nodes = [node for node in ray.nodes() if node["Alive"]]
-        compiling = [n["Resources"] for n in self._nodes if n["Resources"].get("CPU", 0) >= 1]
-        if not compiling:
+        all_resources = [node["Resources"] for node in self._nodes]
+        cpu_nodes = [resources for resources in all_resources if resources.get("CPU", 0) >= 1]
+        if not cpu_nodes:
             self.close()
             raise TuneError(f"--ray {address}: no node has a CPU to compile on; add one")
         # The list has one entry for each compile that may run at once: by default, one per CPU.
-        self.compilers = [self._compile] * (jobs or sum(int(node["CPU"]) for node in compiling))
-        self.memory_bytes = sum(int(node["memory"]) for node in compiling)
-        self._smallest_memory_bytes = min(int(node["memory"]) for node in compiling)
-        self._task = ray.remote(num_cpus=1, max_retries=RETRIES)(compile_batch)
+        cpus = sum(int(node["CPU"]) for node in cpu_nodes)
+        self.compilers = [self._compile] * (jobs or cpus)
+        self.memory_bytes = sum(int(node["memory"]) for node in cpu_nodes)
+        self._smallest_memory_bytes = min(int(node["memory"]) for node in cpu_nodes)
+        self._compile_task = ray.remote(num_cpus=1, max_retries=RETRIES)(compile_batch)
 
     def open_gpus(self) -> Sequence[Link]:
         count = sum(int(node["Resources"].get("GPU", 0)) for node in self._nodes)
         if not count:
             self._require_no_hidden_gpu()
-        # An actor is never restarted, because it could get another GPU in the middle of a race. It
-        # has two threads: one waits for the runner's messages, and the other delivers the driver's.
+        # An actor is never restarted, because it could get another GPU while it tunes a shape. It
+        # has two threads, so that `deliver` can run while `collect` waits for the runner.
         options = {"num_gpus": 1, "num_cpus": 0, "max_restarts": 0, "max_concurrency": 2}
-        actor = ray.remote(**options)(RunnerActor)
-        actors = [actor.remote(self._open_bench, self._setup) for _ in range(count)]
-        return [RayLink(self._cluster, each) for each in actors]
+        actor_class = ray.remote(**options)(RunnerActor)
+        actors = [actor_class.remote(self._open_bench, self._setup) for _ in range(count)]
+        return [RayLink(self._cluster, actor) for actor in actors]
 
     def close(self) -> None:
         self._cluster.close()
@@ -103,12 +113,13 @@ class RayExecutor:
 
         Otherwise the run would fall back to predictions although it could time the kernels.
         """
-        look = ray.remote(num_cpus=0)(look_for_gpu)
+        gpu_probe = ray.remote(num_cpus=0)(look_for_gpu)
         deadline = time.monotonic() + PLACEMENT_DEADLINE_S
         for node in self._nodes:
-            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            on_this_node = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            task = gpu_probe.options(scheduling_strategy=on_this_node)
             with contextlib.suppress(ray.exceptions.RayError):  # the node has just left
-                if self._cluster.ask(look.options(scheduling_strategy=there), deadline=deadline):
+                if self._cluster.ask(task, deadline=deadline):
                     raise TuneError(
                         f"node {node['NodeManagerAddress']} has a GPU that Ray does not see; start "
                         "Ray there with --num-gpus=N, or install amdsmi first. To tune without "
@@ -116,8 +127,9 @@ class RayExecutor:
                     )
 
     def _compile(self, batch: Sequence[Recipe]) -> Compiled | Failure:
+        # The request is capped, so that every node can take the task.
         memory_bytes = min(batch[0].memory_bytes, self._smallest_memory_bytes)
-        task = self._task.options(memory=memory_bytes)
+        task = self._compile_task.options(memory=memory_bytes)
         deadline = time.monotonic() + (1 + RETRIES) * sum(recipe.deadline_s for recipe in batch)
         try:
             outcome: Compiled | Failure = self._cluster.ask(
@@ -135,18 +147,19 @@ class RayLink(Link):
 
     def __init__(self, cluster: "_Cluster", actor: Any) -> None:
         self._cluster, self._actor = cluster, actor
-        self._placed_by = time.monotonic() + PLACEMENT_DEADLINE_S
-        self._numbers = itertools.count()
+        self._placement_deadline = time.monotonic() + PLACEMENT_DEADLINE_S
+        self._message_numbers = itertools.count()
         self._arrived: collections.deque[object] = collections.deque()
 
     @functools.cached_property
     def card(self) -> Card:
-        label = self._ask(self._actor.label, self._placed_by)
-        return replace(self.description[0], label=label)
+        label = self._ask(self._actor.label, self._placement_deadline)
+        card, _ = self.description
+        return replace(card, label=label)
 
     def send(self, message: object) -> None:
         with contextlib.suppress(InterruptedError), self._cluster.calling():
-            self._actor.deliver.remote(next(self._numbers), message)
+            self._actor.deliver.remote(next(self._message_numbers), message)
 
     def receive(self) -> Any:
         if not self._arrived:
@@ -170,10 +183,10 @@ class _Cluster:
     """Holds the connection to Ray. Closing it waits for running calls, and refuses new ones."""
 
     def __init__(self, address: str) -> None:
-        self._calls = 0
+        self._running_calls = 0
         self._closed = False
         self._changed = threading.Condition()
-        on_terminate = signal.getsignal(signal.SIGTERM)
+        sigterm_handler = signal.getsignal(signal.SIGTERM)
         try:
             _require_listener(address)
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
@@ -182,18 +195,26 @@ class _Cluster:
                 f"cannot join the Ray cluster at '{address}': {_cause(error)}; start one with "
                 "`ray start --head`, and give its HOST:PORT or auto"
             ) from None
-        signal.signal(signal.SIGTERM, on_terminate)  # Ray puts its own handler there
+        signal.signal(signal.SIGTERM, sigterm_handler)  # `ray.init` has replaced the handler
         self._cleanup = contextlib.ExitStack()
         # Ray announces a lost node on standard output, where the results go.
         self._cleanup.enter_context(contextlib.redirect_stdout(sys.stderr))
         self._cleanup.callback(ray.shutdown)
 
     def ask(self, remote: Any, *arguments: object, deadline: float) -> Any:
-        """Calls a remote function that returns an `Answer`, and returns or raises that answer."""
+        """Calls a remote function that returns an `Answer`. Returns its result or raises its error.
+
+        `deadline` is a value of `time.monotonic()`.
+        """
         with self.calling():
             reference = remote.remote(*arguments)
-            while not ray.wait([reference], timeout=POLL_S)[0] and time.monotonic() < deadline:
+            # Wait in short steps, so that `close` can interrupt the wait.
+            while True:
+                ready, _ = ray.wait([reference], timeout=POLL_S)
+                if ready or time.monotonic() >= deadline:
+                    break
                 self._require_open()
+            # Past the deadline, this raises `GetTimeoutError`.
             result, error = ray.get(reference, timeout=GET_DEADLINE_S)
         if error:
             raise error
@@ -202,7 +223,7 @@ class _Cluster:
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            self._changed.wait_for(lambda: not self._calls)
+            self._changed.wait_for(lambda: not self._running_calls)
         self._cleanup.close()
 
     @contextlib.contextmanager
@@ -210,12 +231,12 @@ class _Cluster:
         """Keeps `close` waiting while the block calls Ray."""
         with self._changed:
             self._require_open()
-            self._calls += 1
+            self._running_calls += 1
         try:
             yield
         finally:
             with self._changed:
-                self._calls -= 1
+                self._running_calls -= 1
                 self._changed.notify_all()
 
     def _require_open(self) -> None:
@@ -227,11 +248,11 @@ def compile_batch(batch: Sequence[Recipe], toolchain: str, setup: NodeSettings) 
     """Compiles a batch on a node, provided that the node has the driver's toolchain."""
     try:
         setup.apply()
-        own = batch[0].toolchain()
-        if own != toolchain:
+        node_toolchain = batch[0].toolchain()
+        if node_toolchain != toolchain:
             raise TuneError(
-                f"its toolchain is '{own}', and the driver's is '{toolchain}'; give every node "
-                "the same one, for instance with TUNE_ROCM=pinned and TUNE_CK=pinned"
+                f"its toolchain is '{node_toolchain}', and the driver's is '{toolchain}'; give "
+                "every node the same one, for instance with TUNE_ROCM=pinned and TUNE_CK=pinned"
             )
         outcome: Compiled | Failure = _compiler()(batch)
     except TuneError as error:
@@ -249,8 +270,8 @@ class RunnerActor:
     def __init__(self, open_bench: OpenBench, setup: NodeSettings) -> None:
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._early: dict[int, object] = {}
-        self._delivered = 0
+        self._out_of_order: dict[int, object] = {}
+        self._next_number = 0
         self._lock = threading.Lock()
         self._granted = ray.get_gpu_ids()[0]
         threading.Thread(target=self._host, args=(open_bench, setup), daemon=True).start()
@@ -261,15 +282,17 @@ class RunnerActor:
     def deliver(self, number: int, message: object) -> None:
         """Queues messages in the order of their numbers, as Ray's calls may arrive in any order."""
         with self._lock:
-            self._early[number] = message
-            while self._delivered in self._early:
-                self._inbox.put(self._early.pop(self._delivered))
-                self._delivered += 1
+            self._out_of_order[number] = message
+            while self._next_number in self._out_of_order:
+                self._inbox.put(self._out_of_order.pop(self._next_number))
+                self._next_number += 1
 
     def collect(self) -> Answer:
-        """Waits for the runner's next messages."""
-        first = self._outbox.get()
-        return [first, *(self._outbox.get() for _ in range(self._outbox.qsize()))], None
+        """Waits for the runner's next message, and returns it with any others that are queued."""
+        messages = [self._outbox.get()]
+        for _ in range(self._outbox.qsize()):
+            messages.append(self._outbox.get())
+        return messages, None
 
     def _host(self, open_bench: OpenBench, setup: NodeSettings) -> None:
         try:
@@ -291,10 +314,12 @@ def _require_listener(address: str) -> None:
 
 
 def _cause(error: Exception) -> str:
+    """Returns the last line of an error's message, which in a Ray traceback names the cause."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return lines[-1].strip()[:300].rstrip(".")
 
 
 @functools.cache
 def _compiler() -> IsolatedCompiler:
+    """Returns this Ray worker's compiler process, which later compile tasks reuse."""
     return IsolatedCompiler()

@@ -4,24 +4,27 @@ from collections.abc import Mapping
 
 from tuner.errors import TuneError
 
-# HIP obeys the first of these that is set.
+# HIP obeys the first of these variables that is set.
 VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 
 def index_of_granted(granted: int | str, environment: Mapping[str, str]) -> int:
     """Returns torch's index for an id from `ray.get_gpu_ids()`.
 
-    Ray usually hides the other GPUs. It does not under RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES,
-    and without `amdsmi` it sets only CUDA_VISIBLE_DEVICES, which HIP_VISIBLE_DEVICES overrides.
+    Ray usually hides the other GPUs from an actor, and then the index is 0. They stay visible in
+    two cases: when RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES is set, and when Ray lacks `amdsmi`
+    and so sets only CUDA_VISIBLE_DEVICES, which HIP_VISIBLE_DEVICES overrides. With
+    HIP_VISIBLE_DEVICES=4,5,6, for example, the id "5" is index 1.
 
     Args:
         granted: An int is an index into the node's visible GPUs. A str is an entry of the list
             that Ray found in one of `VARIABLES` when it started.
         environment: The actor's variables.
     """
-    name = next((name for name in VARIABLES if environment.get(name)), None)
-    if name is None:
+    set_variables = [name for name in VARIABLES if environment.get(name)]
+    if not set_variables:
         return int(granted)
+    name = set_variables[0]
     visible = environment[name].split(",")
     if len(visible) == 1:
         return 0

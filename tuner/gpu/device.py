@@ -1,4 +1,9 @@
-"""Wraps one GPU as torch sees it. ROCm and CUDA builds of torch share this interface."""
+"""Defines `Gpu`, which wraps one GPU through torch. ROCm and CUDA builds share this interface.
+
+Tuning uses it in a worker process to time kernels, and `tuner.gemm` and the other ops use it in the
+caller's process to launch them. A `Device` describes a GPU model, and a `Card` describes one
+physical GPU with its driver.
+"""
 
 import functools
 import os
@@ -30,7 +35,7 @@ class Gpu:
     """Describes one GPU of this process, and times work on it by replaying graphs."""
 
     max_launches = 64
-    """The most launches in one timed graph. More take long to capture, and add little precision."""
+    """The limit on launches in a timed graph. More are slow to capture and add little precision."""
 
     def __init__(self, index: int) -> None:
         if not (torch.version.hip or torch.version.cuda):
@@ -43,7 +48,8 @@ class Gpu:
         self.index = index
         self.where = torch.device("cuda", index)
         self._read_timers: dict[int, Timer] = {}
-        # The public `current_stream()` builds an object, and is several times slower.
+        # `self.stream()` returns the handle of torch's current stream. The public
+        # `torch.cuda.current_stream()` builds an object, and is several times slower.
         self.stream: Callable[[], int] = functools.partial(
             torch._C._cuda_getCurrentRawStream, index
         )
@@ -55,18 +61,19 @@ class Gpu:
     @functools.cached_property
     def device(self) -> devices.Device:
         """Returns the GPU's architecture, CU count, model name and memory size."""
-        found = torch.cuda.get_device_properties(self.index)
+        properties = torch.cuda.get_device_properties(self.index)
         pci_id = None
         if torch.version.hip:
-            gfx = found.gcnArchName.split(":")[0]
+            gfx = properties.gcnArchName.split(":")[0]
+            # The PCI device id tells the model more reliably than the name that ROCm reports.
             id_file = PCI_DEVICES / f"{self._pci_slot}.0/device"
             if id_file.exists():
                 pci_id = int(id_file.read_text(), 16)
         else:
-            gfx = f"sm{found.major}{found.minor}"
-        name = devices.card_name(found.name, pci_id)
-        known = devices.describe(gfx, found.multi_processor_count, name)
-        return replace(known, memory_bytes=found.total_memory)
+            gfx = f"sm{properties.major}{properties.minor}"
+        name = devices.card_name(properties.name, pci_id)
+        described = devices.describe(gfx, properties.multi_processor_count, name)
+        return replace(described, memory_bytes=properties.total_memory)
 
     @property
     def card(self) -> Card:
@@ -88,13 +95,16 @@ class Gpu:
     @property
     def _pci_slot(self) -> str:
         """Returns the PCI address without the function number, so a card's partitions share it."""
-        found: Any = torch.cuda.get_device_properties(self.index)
-        return f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}"
+        gpu: Any = torch.cuda.get_device_properties(self.index)
+        return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}"
 
     def activate(self) -> None:
-        """Sends all of a worker's launches to a side stream, which a graph can capture."""
-        # A serving image sets these. They override TunableOp's switches, and would make torch's
-        # baseline tune itself in the middle of a race.
+        """Prepares a worker process for timing: later launches go to a side stream of this GPU.
+
+        A graph cannot be captured on the default stream.
+        """
+        # A server's container image may set these variables. They override the TunableOp settings
+        # made in code, and torch's GEMM would then start tuning itself while it is being timed.
         for name in [name for name in os.environ if name.startswith("PYTORCH_TUNABLEOP_")]:
             del os.environ[name]
         torch.cuda.set_device(self.index)
@@ -121,13 +131,14 @@ class Gpu:
         """Captures `work` in a graph, which leaves out the host's cost of launching it.
 
         Returns:
-            A timer of the graph's replay, and the result of `work`. Each replay overwrites it.
+            A timer of the graph's replay, and the result of `work`, which each replay overwrites.
 
         Raises:
             CaptureError: If `work` does what a graph cannot hold, such as a copy to the host.
         """
-        graph, results = _record(work, self._first_graph.pool())
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph, results = _capture(work, self._pool_owner.pool())
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
 
         def time_us() -> float:
             # This read flushes the cache, and keeps the stream busy while the replay is queued.
@@ -160,18 +171,19 @@ class Gpu:
 
     @functools.cached_property
     def _cache_filler(self) -> torch.Tensor:
-        return torch.zeros(self.rotation_bytes // 4, device=self.where)
+        return torch.zeros(self.rotation_bytes // 4, device=self.where)  # 4 bytes in a float32
 
     @functools.cached_property
-    def _first_graph(self) -> torch.cuda.CUDAGraph:
+    def _pool_owner(self) -> torch.cuda.CUDAGraph:
         """Returns a trivial graph that keeps a memory pool alive.
 
         All timed graphs share that pool, which is safe because they replay one at a time.
         """
-        return _record(lambda: torch.zeros(1, device=self.where), None)[0]
+        graph, _ = _capture(lambda: torch.zeros(1, device=self.where), pool=None)
+        return graph
 
 
-def _record(work: Callable[[], T], pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
+def _capture(work: Callable[[], T], pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
     """Captures `work` in a graph, and returns the graph and what `work` returned."""
     graph = torch.cuda.CUDAGraph()
     # `torch.cuda.graph` would collect garbage and empty the allocator at every capture.

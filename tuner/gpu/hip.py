@@ -1,4 +1,4 @@
-"""Finds the HIP runtime library that this process has loaded."""
+"""Finds the HIP runtime library that this process has loaded, for calls through `ctypes`."""
 
 import contextlib
 import ctypes
@@ -13,16 +13,19 @@ from tuner.errors import TuneError
 def hip_runtime() -> ctypes.CDLL:
     """Returns a handle to the functions of the HIP runtime that torch uses.
 
-    A process may have two runtimes mapped, and a stream works only with the one that made it. A
-    look-up through torch's own library ends in the right one. No symbol becomes global.
+    A process may have two copies of `libamdhip64` loaded, such as torch's and the system's, and a
+    stream works only with the copy that made it. So the handle is that of torch's `libc10_hip.so`:
+    a function that is looked up there resolves to the copy that torch is linked to. `RTLD_NOLOAD`
+    only opens a library that is already loaded, and makes none of its symbols global.
 
     Raises:
         TuneError: If no runtime is loaded.
     """
     with contextlib.suppress(OSError):
         return ctypes.CDLL("libc10_hip.so", mode=os.RTLD_NOLOAD)
-    maps = Path("/proc/self/maps").read_text().splitlines()
-    paths = [line.split(maxsplit=5)[5] for line in maps if "/libamdhip64" in line]
-    if not paths:
-        raise TuneError("no HIP runtime is loaded; CK kernels need a ROCm build of torch")
-    return ctypes.CDLL(paths[0], mode=os.RTLD_NOLOAD)
+    # torch's library is not loaded, so take the first runtime that is mapped into the process.
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if "/libamdhip64" in line:
+            path = line.split(maxsplit=5)[-1]  # the path follows five other fields
+            return ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
+    raise TuneError("no HIP runtime is loaded; CK kernels need a ROCm build of torch")

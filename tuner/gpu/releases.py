@@ -1,18 +1,24 @@
-"""Names the oldest torch and Triton that we support. Installing `tune` installs neither."""
+"""Names the oldest torch and Triton that `tune` supports, and checks the installed torch.
+
+Installing `tune` installs neither package, so pip cannot enforce these versions.
+"""
 
 import re
 
 from tuner.errors import TuneError
 
-# Older ROCm builds give attention's log-sum-exp in base 2, and still older ones lack fp4.
+# Older ROCm builds of torch give attention's log-sum-exp in base 2, and even older builds lack fp4.
 OLDEST_TORCH = "2.9"
-OLDEST_TRITON = "3.5"  # the one that torch 2.9 brings
+OLDEST_TRITON = "3.5"  # the Triton that is installed with torch 2.9
 
 
 def is_at_least(version: str, oldest: str) -> bool:
     """Compares the first two numbers, so that `2.9.0a0+git1c57644` counts as 2.9."""
-    found, wanted = ([int(n) for n in re.findall(r"\d+", text)[:2]] for text in (version, oldest))
-    return found >= wanted
+    return _major_and_minor(version) >= _major_and_minor(oldest)
+
+
+def _major_and_minor(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 def require_torch() -> None:

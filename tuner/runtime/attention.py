@@ -1,4 +1,10 @@
-"""Implements `tuner.attention` and `tuner.paged_attention`, and registers them as torch ops."""
+"""Implements `tuner.attention` and `tuner.paged_attention`, by the kernels that the tables name.
+
+Every path ends in `plans.run`, which caches a launch for each combination of shapes and options.
+Only the first call of each combination runs `_describe` or `_describe_paged`, which check the
+tensors and make the table's key. For training, the forward pass also returns the log-sum-exp (lse)
+of the scores, which the backward pass needs. Each pass is registered as a torch op.
+"""
 
 import os
 from typing import Any
@@ -33,7 +39,7 @@ def attention(
         causal: Whether to apply a causal mask, aligned so that the last query sees every key.
         scale: What the scores are multiplied by. Default: `head_dim ** -0.5`.
         deterministic: Use only kernels whose result is the same bit for bit on every call.
-        results: The tables' folder, in place of the one from `tuner.configure`.
+        results: The tables' folder, instead of the folder given to `tuner.configure`.
 
     Returns:
         A new tensor with the shape and type of `q`.
@@ -49,9 +55,11 @@ def attention(
             _require_operands(q, k, v)
             out = q.clone()
         elif torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-            out, _ = _training(q, k, v, *options)
+            out, _ = _forward_with_lse_op(q, k, v, *options)
+        elif torch.compiler.is_compiling():
+            out = _forward_op(q, k, v, *options)
         else:
-            out = (_traced if torch.compiler.is_compiling() else _forward)(q, k, v, *options)
+            out = _forward(q, k, v, *options)
     except plans.ARGUMENT_ERRORS:
         plans.require_argument_types(attention, locals())
         raise
@@ -81,14 +89,14 @@ def paged_attention(
         k_cache: Keys, [pages, kv_heads, head_dim], with one token on each page.
         v_cache: Values, with the shape of the keys.
         q_starts: int32 [batch + 1]: where each sequence starts in `q`, then where the last ends.
-        kv_starts: The same, for each sequence's entries in `kv_pages`.
+        kv_starts: int32 [batch + 1]: the same offsets into `kv_pages`.
         kv_pages: int32: the page of each key.
         max_seq: An upper bound on the queries in a sequence. If it is too small for a shape
             that has run before, an assertion fails on the GPU.
         max_kv_seq: An upper bound on the keys in a sequence.
         causal: Whether to apply a causal mask, in which a sequence's last query sees every key.
         scale: What the scores are multiplied by. Default: `head_dim ** -0.5`.
-        results: The tables' folder, in place of the one from `tuner.configure`.
+        results: The tables' folder, instead of the folder given to `tuner.configure`.
 
     Returns:
         A new tensor with the shape and type of `q`. Rows past the last sequence are undefined.
@@ -102,7 +110,7 @@ def paged_attention(
     try:
         if not q.numel():
             return torch.empty_like(q)
-        call = _traced_paged if plans.needs_op(q, k_cache, v_cache) else _paged
+        call = _paged_op if plans.needs_op(q, k_cache, v_cache) else _paged
         out: Tensor = call(*tensors, max_seq, max_kv_seq, causal, scale, folder)
     except plans.ARGUMENT_ERRORS:
         plans.require_argument_types(paged_attention, locals())
@@ -124,7 +132,7 @@ def _forward(
 
 
 @torch.library.custom_op("tuner::attention_with_lse", mutates_args=())
-def _training(
+def _forward_with_lse_op(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -138,13 +146,14 @@ def _training(
 
 
 @torch.library.custom_op("tuner::attention_backward", mutates_args=())
-def _backward(
+def _backward_op(
     tensors: list[Tensor],
     causal: bool,
     scale: float | None,
     deterministic: bool,
     results: str | None,
 ) -> list[Tensor]:
+    """Takes `[q, k, v, out, lse, out_grad]`, and returns the gradients of `q`, `k` and `v`."""
     return list(plans.run(_describe, tensors, (causal, scale, "backward"), deterministic, results))
 
 
@@ -166,13 +175,21 @@ def _paged(
     # Both lengths are only upper bounds, and a server changes them at every step. Rounding them up
     # lets many steps share one cached plan.
     seq, keys = next_power_of_two(int(max_seq)), next_power_of_two(int(max_kv_seq))
+    if causal:
+        keys = max(seq, keys)  # a causal problem has at least as many keys as queries
+    # `is_ragged` leaves every first dimension out of the plan's key. Only those of `q` and
+    # `kv_pages` may vary within a plan, so the other shapes are added to the key here.
     shapes = (k_cache.shape, v_cache.shape, q_starts.shape, kv_starts.shape)
-    # If `q` has more rows than `batch * seq`, they are padding or `max_seq` is too small. Such a
-    # call gets a separate plan, whose first call checks the real lengths.
-    is_overfull = q.ndim and q.shape[0] > (q_starts.numel() - 1) * seq
-    options = (seq, max(seq, keys) if causal else keys, causal, scale, (shapes, is_overfull))
+    # If `q` has more rows than `batch * seq`, either the extra rows are padding or `max_seq` is too
+    # small. Such a call gets a separate plan, whose first call checks the real lengths.
+    batch = q_starts.numel() - 1
+    has_extra_rows = q.ndim > 0 and q.shape[0] > batch * seq
+    extra_key = (shapes, has_extra_rows)
+    options = (seq, keys, causal, scale, extra_key)
     tensors = (q, k_cache, v_cache, q_starts, kv_starts, kv_pages)
-    out: Tensor = plans.run(_describe_paged, tensors, options, False, results, is_ragged=True)
+    out: Tensor = plans.run(
+        _describe_paged, tensors, options, deterministic=False, results=results, is_ragged=True
+    )
     # The kernels skip the queries past `seq`. Only a plan's first call reads the lengths on the
     # host, so every call also checks them on the device, which needs no synchronisation.
     torch._assert_async(q_starts.diff().max() <= seq, "a sequence is longer than max_seq")
@@ -182,17 +199,21 @@ def _paged(
 def _describe(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Attention:
     """Checks q, k and v, and returns the call's problem.
 
-    The backward pass's other tensors come from our own forward pass, so they are not checked.
+    `rest` ends with the options. `pass_column` is the table's column that marks the pass: `lse`,
+    `backward`, or empty for a plain forward pass. In a backward pass, `rest` starts with more
+    tensors, which come from the forward pass and autograd and so are not checked.
     """
-    causal, scale, flag = rest[-3:]
+    *_, causal, scale, pass_column = rest
     _require_operands(q, k, v)
-    cells = {"batch": len(q), "seq": q.shape[1], "kv_seq": k.shape[1], flag: True}
-    p = _problem("tuner.attention", q, k, causal, scale, cells)
-    wanted = ((p.batch, p.keys, p.kv_heads, p.head_dim), p.dtype)
-    if k.shape != wanted[0]:
-        raise TuneError(f"k is {list(k.shape)}; for this q it must be {list(wanted[0])}")
-    plans.require({"k": k, "v": v}, gfx, k=wanted, v=wanted)
-    return p
+    cells = {"batch": len(q), "seq": q.shape[1], "kv_seq": k.shape[1]}
+    if pass_column:
+        cells[pass_column] = True
+    problem = _problem("tuner.attention", q, k, causal, scale, cells)
+    kv_shape = (problem.batch, problem.keys, problem.kv_heads, problem.head_dim)
+    if k.shape != kv_shape:
+        raise TuneError(f"k is {list(k.shape)}; for this q it must be {list(kv_shape)}")
+    plans.require({"k": k, "v": v}, gfx, k=(kv_shape, problem.dtype), v=(kv_shape, problem.dtype))
+    return problem
 
 
 def _require_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -205,7 +226,7 @@ def _require_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 def _describe_paged(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Attention:
     """Checks the arguments of a paged call, and returns its problem."""
-    q_starts, kv_starts, kv_pages, seq, keys, causal, scale, _ = rest
+    q_starts, kv_starts, kv_pages, seq, keys, causal, scale, _extra_key = rest
     is_flat = q_starts.dim() == kv_starts.dim() == kv_pages.dim() == 1
     if q.dim() != 3 or k.dim() not in (3, 4) or k.shape != v.shape or not is_flat:
         raise TuneError(
@@ -214,52 +235,74 @@ def _describe_paged(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> At
         )
     cells = {"batch": len(q_starts) - 1, "seq": seq, "kv_seq": keys, "pages": len(k)}
     cells["page_size"] = k.shape[1] if k.dim() == 4 else 1
-    p = _problem("tuner.paged_attention", q, k, causal, scale, cells)
-    cache, starts = ((len(k), p.kv_heads, p.head_dim), p.dtype), ((p.batch + 1,), "int32")
+    problem = _problem("tuner.paged_attention", q, k, causal, scale, cells)
+    cache_shape = (len(k), problem.kv_heads, problem.head_dim)
+    starts_shape = (problem.batch + 1,)
     plans.require(
-        {"k_cache": k, "v_cache": v, "q_starts": q_starts}
-        | {"kv_starts": kv_starts, "kv_pages": kv_pages},
+        {
+            "k_cache": k,
+            "v_cache": v,
+            "q_starts": q_starts,
+            "kv_starts": kv_starts,
+            "kv_pages": kv_pages,
+        },
         gfx,
-        k_cache=cache,
-        v_cache=cache,
-        q_starts=starts,
-        kv_starts=starts,
+        k_cache=(cache_shape, problem.dtype),
+        v_cache=(cache_shape, problem.dtype),
+        q_starts=(starts_shape, "int32"),
+        kv_starts=(starts_shape, "int32"),
         kv_pages=(kv_pages.shape, "int32"),
     )
-    if plans.can_read(q_starts):  # only at a plan's first call, since it waits for the GPU
-        for name, bound, given in (("max_seq", seq, q_starts), ("max_kv_seq", keys, kv_starts)):
-            if (longest := int(given.diff().max())) > bound:
+    # Reading the lengths waits for the GPU, but only a plan's first call gets here.
+    if plans.can_read(q_starts):
+        for name, bound, starts in (("max_seq", seq, q_starts), ("max_kv_seq", keys, kv_starts)):
+            longest = int(starts.diff().max())
+            if longest > bound:
                 raise TuneError(f"a sequence has a length of {longest}; {name} must be no less")
-    return p
+    return problem
 
 
 def _problem(
     place: str, q: Tensor, k: Tensor, causal: bool, scale: float | None, cells: dict[str, Any]
 ) -> Attention:
+    """Makes the problem from `cells` and what `q` and `k` tell. `place` prefixes any error."""
     cells |= {"heads": q.shape[-2], "kv_heads": k.shape[-2], "head_dim": q.shape[-1]}
     cells |= {"dtype": q.dtype, "causal": causal, "softmax_scale": "" if scale is None else scale}
     return Attention.from_cells({name: str(value) for name, value in cells.items()}, place)
 
 
-def _like(tensor: Tensor, *_: Any) -> Tensor:
+def _fake_result(tensor: Tensor, *_: Any) -> Tensor:
+    """Returns an empty result like `tensor`, from which `torch.compile` learns shape and type."""
     return tensor.new_empty(tensor.shape)
 
 
-def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
-    ctx.options = inputs[3:]
-    ctx.save_for_backward(*inputs[:3], *output)
+def _fake_result_with_lse(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    batch, seq, heads = q.shape[:3]
+    return _fake_result(q), q.new_empty((batch, heads, seq), dtype=torch.float32)
 
 
-def _gradients(ctx: Any, out_grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    return *_backward([*ctx.saved_tensors, out_grad], *ctx.options), *[None] * len(ctx.options)
+def _fake_gradients(tensors: list[Tensor], *_: Any) -> list[Tensor]:
+    q, k, v = tensors[:3]
+    return [_fake_result(q), _fake_result(k), _fake_result(v)]
 
 
-_traced = torch.library.custom_op("tuner::attention", _forward, mutates_args=())
-_traced.register_fake(_like)
-_traced_paged = torch.library.custom_op("tuner::paged_attention", _paged, mutates_args=())
-_traced_paged.register_fake(_like)
-_training.register_fake(
-    lambda q, *_: (_like(q), q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32))
-)
-_training.register_autograd(_gradients, setup_context=_save)
-_backward.register_fake(lambda tensors, *_: [_like(tensor) for tensor in tensors[:3]])
+def _save_for_backward(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, *options = inputs
+    out, lse = output
+    ctx.options = options
+    ctx.save_for_backward(q, k, v, out, lse)
+
+
+def _gradients(ctx: Any, out_grad: Tensor, _lse_grad: Any) -> tuple[Tensor | None, ...]:
+    q_grad, k_grad, v_grad = _backward_op([*ctx.saved_tensors, out_grad], *ctx.options)
+    option_grads = [None] * len(ctx.options)
+    return q_grad, k_grad, v_grad, *option_grads
+
+
+_forward_op = torch.library.custom_op("tuner::attention", _forward, mutates_args=())
+_forward_op.register_fake(_fake_result)
+_paged_op = torch.library.custom_op("tuner::paged_attention", _paged, mutates_args=())
+_paged_op.register_fake(_fake_result)
+_forward_with_lse_op.register_fake(_fake_result_with_lse)
+_forward_with_lse_op.register_autograd(_gradients, setup_context=_save_for_backward)
+_backward_op.register_fake(_fake_gradients)

@@ -1,4 +1,10 @@
-"""Finds, loads and checks the kernel for a problem on one GPU."""
+"""Chooses, builds, checks and loads the kernel for a call of `tuner.gemm` or another dispatched op.
+
+`plans.py` comes here on the first call with new shapes, and caches the returned launch. The tables
+give a list of kernels to try, best first. A kernel that was not tuned with this very build, at a
+large enough size, is first checked against a reference result. A family is the set of kernels that
+one backend has for one kind of problem, and the default is the kernel that runs without a row.
+"""
 
 import contextlib
 import logging
@@ -31,8 +37,8 @@ from tuner.tables.store import Tables
 from tuner.tables.trust import row_error
 from tuner.values import next_power_of_two
 
-# Kernels are checked at no more than this size. It spans several tiles and ends in a partial one,
-# yet its reference needs far less memory than that of a long prompt.
+# A check cuts the problem down to this size, such as M = 259. That size spans several tiles and
+# ends in a partial tile, yet its reference result needs far less memory than a long prompt's.
 CHECKED_SIZE = 259
 
 logger = logging.getLogger("tuner")
@@ -47,45 +53,50 @@ class Dispatcher:
         self._miss_log = miss_log
         self._missed: set[Problem] = set()
         self._cache = KernelCache()
-        self._checking = threading.Lock()  # each check takes memory that a server is short of
+        self._check_lock = threading.Lock()  # one check at a time, as a server has little memory
         self._warned: set[str] = set()
-        if gpu.device.key not in (others := self._tables.devices):
-            held = f"; it has {', '.join(folder_names(others))}" if others else ""
+        tuned_devices = self._tables.devices
+        if gpu.device.key not in tuned_devices:
+            others = f"; it has {', '.join(folder_names(tuned_devices))}" if tuned_devices else ""
             self._warn(
-                f"{results} has no tables for {gpu.device.folder}{held}. Calls run untuned: "
+                f"{results} has no tables for {gpu.device.folder}{others}. Calls run untuned: "
                 "name the folder with TUNE_RESULTS or tuner.configure"
             )
 
     def launch_for(self, problem: Problem, deterministic: bool) -> tuple[Launch, bool]:
         """Returns the launch of the first usable kernel, and whether that choice may be cached.
 
-        It may not be cached if a better kernel was skipped only because its check cannot run during
-        a graph capture.
+        The choice must not be cached if a better kernel was skipped only because its check cannot
+        run during a graph capture.
         """
         problem = problem.as_run(self.gpu.device)
         problem.require_fit(self.gpu.device)
-        passed_over, is_final = [], True
+        passed_over = []
+        may_cache = True
         for choice in Dispatch(deterministic).choices(self._tables, problem, self.gpu.device):
             try:
                 if choice.reason:
                     raise _UnusableError(str(choice.reason))
                 launch = self._load(problem, choice)
             except _UnusableError as error:
-                is_final &= not isinstance(error, _CapturingError)
+                awaits_check = isinstance(error, _CapturingError)
+                if awaits_check:
+                    may_cache = False
                 passed_over.append(f"{choice.candidate}: {error}")
                 logger.info("%s: passed over %s", problem, passed_over[-1])
-                has_failed = not (choice.reason or isinstance(error, _CapturingError))
-                if choice.row and (has_failed or self._is_damaged(choice.row, choice)):
+                failed_to_load = not choice.reason and not awaits_check
+                if choice.row and (failed_to_load or self._is_damaged(choice.row, choice)):
                     self._warn(f"{choice.row.place} is not used: {passed_over[-1]}")
                 continue
             logger.debug("%s: %s (%s)", problem, choice.candidate, choice.tier)
             if not choice.tier.is_measured:
                 self._log_miss(problem)
-            return launch, is_final
+            return launch, may_cache
         reasons = "; ".join(passed_over) or self._why_no_candidate(problem, deterministic)
         raise NoKernelError(f"nothing can run {problem} on {self.gpu.device.card}: {reasons}")
 
     def _why_no_candidate(self, problem: Problem, deterministic: bool) -> str:
+        """Explains why the lookup had no kernel at all to try."""
         device, space = self.gpu.device, Space(deterministic=deterministic)
         families = Dispatch().families(problem, device)
         if not families:
@@ -94,42 +105,43 @@ class Dispatcher:
         return explain_rejections(merged(rankings).rejected)
 
     def _load(self, problem: Problem, choice: Answer) -> Launch:
-        """Builds and loads a kernel, and checks it first unless a race has already done so."""
+        """Builds and loads a kernel, and checks it first unless tuning has already checked it."""
         family = registry.family_of(problem, self.gpu.device, choice.candidate)
         recipes = family.recipes(problem, self.gpu.device, choice.candidate)
-        timed_with = choice.row["toolchain"] if choice.row else ""
-        builds = [self._build(recipe, timed_with) for recipe in recipes]
-        row = None if choice.tier is Tier.PREDICTED else choice.row
-        # A race at a small size tested too little of the tile, so a larger size is checked again.
-        was_timed = (
-            row
-            and row.problem.size >= min(problem.size, CHECKED_SIZE)
-            and (not builds or row["build"] == build_id(builds))
+        tuned_toolchain = choice.row["toolchain"] if choice.row else ""
+        builds = [self._build(recipe, tuned_toolchain) for recipe in recipes]
+        measured_row = None if choice.tier is Tier.PREDICTED else choice.row
+        # Tuning at M = 1 exercised too little of the tile to show that M = 64 is right. A library's
+        # kernel has no builds, so only its size is compared.
+        was_checked = (
+            measured_row
+            and measured_row.problem.size >= min(problem.size, CHECKED_SIZE)
+            and (not builds or measured_row["build"] == build_id(builds))
         )
         try:
             with self.gpu.selected():
-                if not was_timed:
+                if not was_checked:
                     self._require_check(problem, family, choice, builds)
                 return family.load(problem, self.gpu, choice.candidate, builds)
         except (RuntimeError, ValueError, OSError) as error:
             raise _UnusableError(str(error)) from None
 
-    def _build(self, recipe: Recipe, timed_with: str) -> Build:
-        """Returns the build that was timed if the cache has it, or else this toolchain's build."""
-        if recipe.runs_without_toolchain and isinstance(
-            carried := self._cache.get(recipe.digest, timed_with), Build
-        ):
-            return carried
+    def _build(self, recipe: Recipe, tuned_toolchain: str) -> Build:
+        """Returns the cached build that was tuned, or else a build by this machine's toolchain."""
+        if recipe.runs_without_toolchain:
+            tuned_build = self._cache.get(recipe.digest, tuned_toolchain)
+            if isinstance(tuned_build, Build):
+                return tuned_build
         try:
             toolchain = recipe.toolchain()
-            with _compiling.setdefault(recipe.digest, threading.Lock()):
+            with _compile_locks.setdefault(recipe.digest, threading.Lock()):
                 cached = self._cache.get(recipe.digest, toolchain)
-                found = cached or self._compile(recipe, toolchain)
+                outcome = cached or self._compile(recipe, toolchain)
         except TuneError as error:  # no compiler, or a cache that cannot be written
             raise _UnusableError(str(error)) from None
-        if isinstance(found, Failure):
-            raise _UnusableError(f"it does not compile: {found.message}")
-        return found
+        if isinstance(outcome, Failure):
+            raise _UnusableError(f"it does not compile: {outcome.message}")
+        return outcome
 
     def _compile(self, recipe: Recipe, toolchain: str) -> Build | Failure:
         logger.warning("compiling a kernel that is not in %s", self._cache.root)
@@ -146,22 +158,27 @@ class Dispatcher:
     def _require_check(
         self, problem: Problem, family: Family[Any], choice: Answer, builds: Sequence[Build]
     ) -> None:
-        """Checks a kernel unless this build has passed for this series, size and driver."""
+        """Checks a kernel against the reference, and raises `_UnusableError` if it is wrong.
+
+        A pass is remembered as an empty stamp file in the kernel cache, so that no process repeats
+        it for the same build, driver and shape. If no check is possible, because a graph is being
+        captured or memory is short, only the default kernel may run unchecked.
+        """
         card, candidate = self.gpu.card, choice.candidate
         series = problem.as_tuned(card.device).series
-        # Each size bucket is checked separately, because a pass at M = 1 exercises too little of a
-        # tile to vouch for larger sizes.
+        # A compiled kernel is checked once for each power of two, because a pass at M = 1 exercises
+        # too little of a tile to cover larger sizes. A library's kernel is checked only once.
         size = next_power_of_two(min(problem.size, CHECKED_SIZE)) if builds else None
         identity = (card.device.key, card.driver, problem.op, series, size, candidate)
         stamp = self._cache.root / "checked" / content_hash(identity, build_id(builds))
-        if stamp in _passed or stamp.exists():
+        if stamp in _passed_stamps or stamp.exists():
             return
         if self.gpu.is_capturing():
             if family.role is Role.DEFAULT:
                 return
             raise _CapturingError("it needs a check first; make the call once before capturing")
         try:
-            with self._checking:
+            with self._check_lock:
                 verdict = self._check(problem, family, candidate, builds)
         except torch.OutOfMemoryError:  # a server gives nearly all memory to its KV cache
             if family.role is Role.DEFAULT:
@@ -171,7 +188,7 @@ class Dispatcher:
         if not verdict.passed:
             logger.warning("%s fails its check for %s: %s", candidate, problem, verdict.detail)
             raise _UnusableError(f"{verdict.status}: {verdict.detail}")
-        _passed.add(stamp)
+        _passed_stamps.add(stamp)
         with contextlib.suppress(TuneError):  # a server's disk may be read-only, or full
             write_atomically(stamp, "", durable=False)
 
@@ -179,7 +196,8 @@ class Dispatcher:
         self, problem: Problem, family: Family[Any], candidate: Candidate, builds: Sequence[Build]
     ) -> Verdict:
         small = problem.shrunk(CHECKED_SIZE)
-        small = problem if family.objection(small, self.gpu.device, candidate) else small
+        if family.objection(small, self.gpu.device, candidate):
+            small = problem  # the kernel cannot run the smaller size
         workload = small.workload()
         checker = Checker(workload, workload.inputs(Random(self.gpu.device, self.gpu.where)))
         launch = family.load(small, self.gpu, candidate, builds)
@@ -189,8 +207,10 @@ class Dispatcher:
         """Returns whether a row is faulty, and not merely imported or unsuited to this call."""
         if choice.tier is not Tier.PREDICTED and row_error(row):
             return True
-        device = self.gpu.device
-        return not (row.is_imported or registry.find_family(row.problem, device, row.candidate))
+        if row.is_imported:
+            return False
+        # A row that `tune` wrote must name a kernel that `tune` knows.
+        return not registry.find_family(row.problem, self.gpu.device, row.candidate)
 
     def _warn_of_fault(self, fault: TuneError) -> None:
         self._warn(f"{fault}. Until then, calls run without the rows that cannot be read")
@@ -201,10 +221,11 @@ class Dispatcher:
             logger.warning(message)
 
     def _log_miss(self, problem: Problem) -> None:
-        """Logs a shape that has no measured row, once for each bucket."""
-        if (bucket := problem.as_tuned(self.gpu.device)) in self._missed:
+        """Logs a shape that has no measured row. Shapes that would share a row are logged once."""
+        shape_to_tune = problem.as_tuned(self.gpu.device)
+        if shape_to_tune in self._missed:
             return
-        self._missed.add(bucket)
+        self._missed.add(shape_to_tune)
         line = miss_line(problem)
         logger.info(line)
         if self._miss_log:
@@ -215,13 +236,14 @@ class Dispatcher:
                 logger.warning("cannot write to %s: %s", self._miss_log, error.strerror)
 
 
-_passed: set[Path] = set()
-_compiling: dict[str, threading.Lock] = {}
+_passed_stamps: set[Path] = set()
+"""The stamps of the checks that passed in this process, in case their files cannot be written."""
+_compile_locks: dict[str, threading.Lock] = {}
 """A lock for each kernel, so that only the threads that need it wait for its compile."""
 
 
 class _UnusableError(Exception):
-    """A kernel cannot serve the call, so dispatch goes on to the next one."""
+    """A kernel cannot run this call, so dispatch tries the next kernel."""
 
 
 class _CapturingError(_UnusableError):

@@ -1,4 +1,8 @@
-"""Implements `tuner.patch`, which sends a torch model's linear layers through dispatch."""
+"""Implements `tuner.patch`, which makes a torch model's linear layers run the tuned GEMM kernels.
+
+A patched layer calls `tuner.gemm`, which looks the kernel up in the tuning tables. That lookup and
+launch is called dispatch.
+"""
 
 from typing import TypeVar
 
@@ -35,7 +39,7 @@ def patch(model: Model) -> Model:
 
 
 class TunedLinear(nn.Linear):
-    """A linear layer that runs the tables' kernel for each call that dispatch can serve."""
+    """A linear layer that calls `tuner.gemm` where that is safe, and torch otherwise."""
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
@@ -50,8 +54,9 @@ def _suits_dispatch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     if dtype not in _DISPATCHED_DTYPES or weight.device.type != GPU_DEVICE_TYPE:
         return False
     needs_gradients = torch.is_grad_enabled()
-    for tensor in (x, weight) if bias is None else (x, weight, bias):
-        # A subclass, such as a quantised or a distributed tensor, has a product of its own.
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    for tensor in tensors:
+        # A subclass, such as a quantised or a distributed tensor, implements `linear` itself.
         is_plain = type(tensor) in _PLAIN_TENSORS and tensor.layout is torch.strided
         if not is_plain or tensor.dtype != dtype or (needs_gradients and tensor.requires_grad):
             return False

@@ -1,5 +1,12 @@
-"""Implements `tuner.moe`, checks its arguments, and registers it as a torch op."""
+"""Implements `tuner.moe`, which runs the fused MoE kernels that the tuning tables name.
 
+`moe` calls `_moe`, either directly or through the registered torch op. `_moe` reshapes the inputs
+and hands them to `plans.run`, which caches a launch for each combination of shapes. Only the first
+call of each combination runs `_describe`, which checks the tensors and makes the table's key. Under
+expert parallelism, the local experts are those whose weights are on this GPU.
+"""
+
+import math
 import os
 
 import torch
@@ -14,6 +21,7 @@ from tuner.runtime import plans
 MAX_SEEN_MAPS = 1024  # a model has one expert map for each layer
 
 _seen_maps: set[int] = set()
+"""The addresses of the expert maps that have passed `_refuse_mask`."""
 
 
 def moe(
@@ -36,7 +44,7 @@ def moe(
     It can be compiled and captured in a graph, and has no gradient. See docs/reference/ops.md.
 
     Args:
-        x: Activations, [..., model_dim], in bf16 or fp16. They are quantised as the weights are.
+        x: Activations, [..., model_dim], in bf16 or fp16. They are quantised to the weights' type.
         w1: [experts, 2 * inter_dim, model_dim]: each expert's gate, and then its up projection.
         w2: [experts, model_dim, inter_dim]: each expert's down projection.
         topk_weights: [..., topk]: what each chosen expert's result is multiplied by.
@@ -44,12 +52,12 @@ def moe(
         w1_scale: fp32 scales of 8-bit weights, for each row or each block of 128 x 128. For fp4,
             what `tuner.shuffle_scales` returns.
         w2_scale: The same for `w2`.
-        expert_map: For each expert of all GPUs, its place in `w1` and `w2`, or -1 if it is on
+        expert_map: For each expert of all GPUs, its index in `w1` and `w2`, or -1 if it is on
             another GPU.
         activation: `silu` or `gelu`.
         preshuffled: Whether `w1` and `w2` came from `tuner.shuffle_weight`.
         deterministic: Use only kernels whose result is the same bit for bit on every call.
-        results: The tables' folder, in place of the one from `tuner.configure`.
+        results: The tables' folder, instead of the folder given to `tuner.configure`.
 
     Returns:
         A new tensor with the shape and type of `x`.
@@ -63,7 +71,7 @@ def moe(
         if topk_ids.is_floating_point():
             raise TuneError(f"topk_ids is {topk_ids.dtype}; give the weights first, then the ids")
         tensors = (x, w1, w2, topk_weights.float(), topk_ids.int(), w1_scale, w2_scale, expert_map)
-        call = _traced if plans.needs_op(*tensors) else _moe
+        call = _moe_op if plans.needs_op(*tensors) else _moe
         out: Tensor = call(*tensors, activation, preshuffled, deterministic, folder)
     except plans.ARGUMENT_ERRORS:
         plans.require_argument_types(moe, locals())
@@ -96,23 +104,30 @@ def _moe(
     if expert_map is not None and w1.dim() == 3 and w1.numel():
         if expert_map.data_ptr() not in _seen_maps and expert_map.numel() > len(w1):
             _refuse_mask(expert_map)
-        expert_map = expert_map.int() if expert_map.dtype == torch.int64 else expert_map
-        expert_map = _as_even_shares(expert_map, w1.shape[0])
+        if expert_map.dtype == torch.int64:
+            expert_map = expert_map.int()
+        expert_map = _padded_expert_map(expert_map, w1.shape[0])
     tensors = (x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map)
     out: Tensor = plans.run(_describe, tensors, (activation, preshuffled), deterministic, results)
-    # Autograd forbids adding in place to a view that an op returns, so the view is detached.
-    return (out if len(shape) == 2 else out.view(shape)).detach()
+    if len(shape) != 2:
+        out = out.view(shape)
+    # `out` may be a view, and autograd forbids adding in place to a view that an op returns.
+    return out.detach()
 
 
 def _require_operands(x: Tensor, w1: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> None:
-    is_ranked = min(x.dim(), topk_weights.dim(), topk_ids.dim()) >= 2 and w1.dim() == 3
-    packed = 2 if w1.dtype == torch.float4_e2m1fn_x2 else 1
-    # If there are tokens, `_describe` later names a wrong width more exactly.
-    if not (is_ranked and w1.numel() and (x.numel() or x.shape[-1] == packed * w1.shape[-1])):
+    has_right_ranks = min(x.dim(), topk_weights.dim(), topk_ids.dim()) >= 2 and w1.dim() == 3
+    is_valid = has_right_ranks and w1.numel() > 0
+    # `model_dim` is compared here only for a call without tokens. Any other call reaches
+    # `_describe`, which gives a more exact error.
+    if is_valid and not x.numel():
+        values_per_element = 2 if w1.dtype == torch.float4_e2m1fn_x2 else 1
+        is_valid = x.shape[-1] == values_per_element * w1.shape[-1]
+    if not is_valid:
         raise TuneError(
             f"x is {list(x.shape)}, w1 {list(w1.shape)}, topk_weights {list(topk_weights.shape)} "
             f"and topk_ids {list(topk_ids.shape)}; give [..., model_dim], "
-            "[experts, 2 * inter_dim, model_dim] and twice [..., topk]"
+            "[experts, 2 * inter_dim, model_dim] and [..., topk] for the last two"
         )
 
 
@@ -131,16 +146,18 @@ def _refuse_mask(expert_map: Tensor) -> None:
     _seen_maps.add(expert_map.data_ptr())
 
 
-def _as_even_shares(expert_map: Tensor, local: int) -> Tensor:
-    """Pads `expert_map` with -1 until the experts divide evenly among the GPUs.
+def _padded_expert_map(expert_map: Tensor, local_experts: int) -> Tensor:
+    """Pads `expert_map` with -1 if `local_experts` is not what an even split would give this GPU.
 
-    For example, 42 local experts of 128 become 42 of 168.
+    A table's shape has only the counts of experts and of GPUs. With 42 local experts of 128, there
+    must be 4 GPUs, but an even split would give each 32. So 42 of 128 become 42 of 168.
     """
     experts = expert_map.numel()
-    gpus = -(-experts // local)
-    if gpus < 2 or -(-experts // gpus) == local:
+    gpus = math.ceil(experts / local_experts)
+    if gpus < 2 or math.ceil(experts / gpus) == local_experts:
         return expert_map
-    return torch.nn.functional.pad(expert_map.flatten(), (0, gpus * local - experts), value=-1)
+    padding = gpus * local_experts - experts
+    return torch.nn.functional.pad(expert_map.flatten(), (0, padding), value=-1)
 
 
 def _describe(
@@ -158,54 +175,75 @@ def _describe(
 ) -> Moe:
     """Checks the call's tensors against each other, and returns its problem."""
     _require_operands(x, w1, topk_weights, topk_ids)
-    (local, rows, _), topk = w1.shape, topk_ids.shape[-1]
-    experts = local if expert_map is None else expert_map.numel()
-    if expert_map is not None and experts <= local:
+    local_experts, w1_rows, _ = w1.shape
+    topk = topk_ids.shape[-1]
+    experts = local_experts if expert_map is None else expert_map.numel()
+    if expert_map is not None and experts <= local_experts:
         raise TuneError(
-            f"expert_map has {experts} entries, and w1 has {local} experts; "
-            "list the experts of all GPUs, or leave it out if this one holds them all"
+            f"expert_map has {experts} entries, and w1 has {local_experts} experts; "
+            "list the experts of all GPUs, or leave expert_map out if this GPU has every expert"
         )
     dtype = plans.dtype_name(w1.dtype, gfx, "w1")
     is_mxfp4 = dtype == schemes.MXFP4.dtype
-    is_rowwise = w1_scale is not None and w1_scale.shape[1:] in ((), (rows,), (rows, 1), (1, rows))
+    if w1_scale is None or is_mxfp4:
+        scale = ""  # the default for `dtype`
+    elif w1_scale.shape[1:] in ((), (w1_rows,), (w1_rows, 1), (1, w1_rows)):
+        scale = "rowwise"
+    else:
+        scale = "block"
     cells = {
-        **{"tokens": len(x), "model_dim": x.shape[1], "inter_dim": rows // 2},
-        **{"experts": experts, "topk": topk, "ep": routing.gpus(experts, topk, local)},
-        **{"dtype": dtype, "out_dtype": x.dtype, "activation": activation},
-        "scale": "" if w1_scale is None or is_mxfp4 else "rowwise" if is_rowwise else "block",
+        "tokens": len(x),
+        "model_dim": x.shape[1],
+        "inter_dim": w1_rows // 2,
+        "experts": experts,
+        "topk": topk,
+        "ep": routing.gpus(experts, topk, local_experts),
+        "dtype": dtype,
+        "out_dtype": x.dtype,
+        "activation": activation,
+        "scale": scale,
         "preshuffle": preshuffled,
     }
-    p = Moe.from_cells({name: str(value) for name, value in cells.items()}, "tuner.moe")
-    (w1_shape, w1_scales), (w2_shape, w2_scales) = p.weight_shapes(1), p.weight_shapes(2)
-    is_scaled = p.scheme.is_scaled and not is_mxfp4
+    problem = Moe.from_cells({name: str(value) for name, value in cells.items()}, "tuner.moe")
+    w1_shape, w1_scale_shape = problem.weight_shapes(1)
+    w2_shape, w2_scale_shape = problem.weight_shapes(2)
+    is_scaled = problem.scheme.is_scaled and not is_mxfp4
     if is_mxfp4:
-        _require_mx_scales("w1_scale", w1_scale, w1_scales)
-        _require_mx_scales("w2_scale", w2_scale, w2_scales)
-        w1_scale = w2_scale = None
+        _require_mx_scales("w1_scale", w1_scale, w1_scale_shape)
+        _require_mx_scales("w2_scale", w2_scale, w2_scale_shape)
+        w1_scale = w2_scale = None  # they are checked, so `plans.require` must not see them
     plans.require(
-        {"w1": w1, "w2": w2, "topk_weights": topk_weights, "topk_ids": topk_ids}
-        | {"w1_scale": w1_scale, "w2_scale": w2_scale, "expert_map": expert_map},
+        {
+            "w1": w1,
+            "w2": w2,
+            "topk_weights": topk_weights,
+            "topk_ids": topk_ids,
+            "w1_scale": w1_scale,
+            "w2_scale": w2_scale,
+            "expert_map": expert_map,
+        },
         gfx,
         w1=(w1_shape, dtype),
         w2=(w2_shape, dtype),
-        topk_weights=((p.tokens, p.topk), "fp32"),
-        topk_ids=((p.tokens, p.topk), "int32"),
-        w1_scale=(w1_scales, "fp32") if is_scaled else None,
-        w2_scale=(w2_scales, "fp32") if is_scaled else None,
-        expert_map=((experts,), "int32") if p.ep > 1 else None,
+        topk_weights=((problem.tokens, problem.topk), "fp32"),
+        topk_ids=((problem.tokens, problem.topk), "int32"),
+        w1_scale=(w1_scale_shape, "fp32") if is_scaled else None,
+        w2_scale=(w2_scale_shape, "fp32") if is_scaled else None,
+        expert_map=((experts,), "int32") if problem.ep > 1 else None,
     )
-    return p
+    return problem
 
 
 def _require_mx_scales(name: str, scales: Tensor | None, shape: tuple[int, ...]) -> None:
+    """Raises `TuneError` unless MXFP4 scales have `shape`, or that shape with experts stacked."""
     experts, rows, columns = shape
     flat = (experts * rows, columns)
     if scales is None or scales.dtype not in SCALE_BYTES or scales.shape not in (shape, flat):
-        found = "missing" if scales is None else f"{list(scales.shape)} of {scales.dtype}"
+        actual = "missing" if scales is None else f"{list(scales.shape)} of {scales.dtype}"
         raise TuneError(
-            f"{name} is {found}; it must be {list(flat)} of e8m0, from tuner.shuffle_scales"
+            f"{name} is {actual}; it must be {list(flat)} of e8m0, from tuner.shuffle_scales"
         )
 
 
-_traced = torch.library.custom_op("tuner::moe", _moe, mutates_args=())
-_traced.register_fake(lambda x, *rest: x.new_empty(x.shape))
+_moe_op = torch.library.custom_op("tuner::moe", _moe, mutates_args=())
+_moe_op.register_fake(lambda x, *rest: x.new_empty(x.shape))

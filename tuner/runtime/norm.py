@@ -1,4 +1,9 @@
-"""Implements `tuner.rms_norm` and `tuner.layer_norm`, and registers them as one torch op."""
+"""Implements `tuner.rms_norm` and `tuner.layer_norm`, by the kernels that the tuning tables name.
+
+Both end in `plans.run`, which caches a launch for each combination of shapes. Only the first call
+of each combination runs `_describe`, which checks the tensors and makes the table's key. Under
+autograd, `torch.compile` or the profiler, a call goes through the torch op `tuner::norm`.
+"""
 
 import os
 from typing import Any
@@ -28,7 +33,7 @@ def rms_norm(
         weight: [N], of the same type.
         eps: Added to the mean square before its root is taken.
         residual: Added to `x` first. It has the same shape and type.
-        results: The tables' folder, in place of the one from `tuner.configure`.
+        results: The tables' folder, instead of the folder given to `tuner.configure`.
 
     Returns:
         The normalised tensor. With a residual, a pair of that and `x + residual`.
@@ -63,7 +68,7 @@ def layer_norm(
         bias: [N], of the same type.
         eps: Added to the variance before its root is taken.
         residual: Added to `x` first. It has the same shape and type.
-        results: The tables' folder, in place of the one from `tuner.configure`.
+        results: The tables' folder, instead of the folder given to `tuner.configure`.
 
     Returns:
         The normalised tensor. With a residual, a pair of that and `x + residual`.
@@ -93,9 +98,10 @@ def _norm(
         return x.clone() if residual is None else (x.clone(), x + residual)
     folder = None if results is None else str(results)
     if plans.needs_op(x, weight, bias, residual):
-        out, *total = _traced(x, weight, bias, residual, norm, eps, folder)
-        return (out, *total) if total else out
-    return plans.run(_describe, (x, weight, bias, residual), (norm, eps), False, folder)
+        outputs = _norm_op(x, weight, bias, residual, norm, eps, folder)
+        return outputs[0] if residual is None else tuple(outputs)
+    tensors = (x, weight, bias, residual)
+    return plans.run(_describe, tensors, (norm, eps), deterministic=False, results=folder)
 
 
 def _describe(
@@ -112,15 +118,17 @@ def _describe(
     N = x.shape[-1]
     cells = {"M": x.numel() // N, "N": N, "dtype": x.dtype, "norm": norm, "eps": eps}
     cells |= {"residual": residual is not None, "bias": bias is not None}
-    p = Norm.from_cells({name: str(value) for name, value in cells.items()}, f"tuner.{norm}_norm")
+    problem = Norm.from_cells(
+        {name: str(value) for name, value in cells.items()}, f"tuner.{norm}_norm"
+    )
     plans.require(
         {"weight": weight, "bias": bias, "residual": residual},
         gfx,
-        weight=((N,), p.dtype),
-        bias=((N,), p.dtype) if p.bias else None,
-        residual=(x.shape, p.dtype) if p.residual else None,
+        weight=((N,), problem.dtype),
+        bias=((N,), problem.dtype) if problem.bias else None,
+        residual=(x.shape, problem.dtype) if problem.residual else None,
     )
-    return p
+    return problem
 
 
 def _require_operands(
@@ -136,7 +144,7 @@ def _require_operands(
 
 
 @torch.library.custom_op("tuner::norm", mutates_args=())
-def _traced(
+def _norm_op(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -145,42 +153,54 @@ def _traced(
     eps: float,
     results: str | None,
 ) -> list[Tensor]:
-    found = plans.run(_describe, (x, weight, bias, residual), (norm, eps), False, results)
-    return [found] if residual is None else list(found)
+    """Returns `[out]`, or `[out, x + residual]`: a torch op must always return the same type."""
+    tensors = (x, weight, bias, residual)
+    outputs = plans.run(_describe, tensors, (norm, eps), deterministic=False, results=results)
+    return [outputs] if residual is None else list(outputs)
 
 
-@_traced.register_fake
-def _(x: Tensor, weight: Tensor, bias: Any, residual: Any, *rest: Any) -> list[Tensor]:
+@_norm_op.register_fake
+def _fake_norm(x: Tensor, weight: Tensor, bias: Any, residual: Any, *rest: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for _ in range(1 if residual is None else 2)]
 
 
-def _save(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
-    x, weight, bias, residual, ctx.norm, ctx.eps, _ = inputs
-    ctx.has_bias = bias is not None
-    ctx.save_for_backward(x if residual is None else output[1], weight)
+def _save_for_backward(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
+    x, weight, bias, residual, norm, eps, _ = inputs
+    ctx.norm, ctx.eps, ctx.has_bias = norm, eps, bias is not None
+    norm_input = x if residual is None else output[1]  # `x + residual`
+    ctx.save_for_backward(norm_input, weight)
 
 
-def _gradients(ctx: Any, given: list[Tensor]) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, output_grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     """Computes the gradients in plain torch, because only the forward pass is tuned."""
-    total, weight = ctx.saved_tensors
+    norm_input, weight = ctx.saved_tensors
 
     def centred(rows: Tensor) -> Tensor:
+        """Subtracts each row's mean for LayerNorm. RMSNorm does not centre."""
         return rows - rows.mean(-1, keepdim=True) if ctx.norm == "layer" else rows
 
     def column_sums(rows: Tensor) -> Tensor:
         return rows.reshape(-1, len(weight)).sum(0).to(weight.dtype)
 
-    rows, out_grad = centred(total.float()), given[0].float()
-    factor = (rows.square().mean(-1, keepdim=True) + ctx.eps).rsqrt()
-    # From here, `rows` holds the normalised values. `slopes` starts as the gradient with respect to
-    # them, and the next line carries it back through the normalisation.
-    rows, slopes = rows * factor, out_grad * weight
-    slopes = factor * (centred(slopes) - rows * (slopes * rows).mean(-1, keepdim=True))
-    # With a residual, `given[1]` is the gradient of the second result, `x + residual`.
-    x_grad = sum(given[1:], slopes).to(total.dtype)
+    # Repeat the forward pass, up to the multiplication by `weight`.
+    normalised = centred(norm_input.float())
+    inverse_rms = (normalised.square().mean(-1, keepdim=True) + ctx.eps).rsqrt()
+    normalised = normalised * inverse_rms
+
+    out_grad = output_grads[0].float()
+    normalised_grad = out_grad * weight
+    projection = (normalised_grad * normalised).mean(-1, keepdim=True)
+    x_grad = inverse_rms * (centred(normalised_grad) - normalised * projection)
+    has_residual = len(output_grads) == 2
+    if has_residual:
+        x_grad = x_grad + output_grads[1]  # the gradient of the second result, `x + residual`
+    x_grad = x_grad.to(norm_input.dtype)
+
+    weight_grad = column_sums(out_grad * normalised)
     bias_grad = column_sums(out_grad) if ctx.has_bias else None
-    residual_grad = x_grad if given[1:] else None
-    return x_grad, column_sums(out_grad * rows), bias_grad, residual_grad, None, None, None
+    residual_grad = x_grad if has_residual else None
+    # The last three inputs, `norm`, `eps` and `results`, have no gradient.
+    return x_grad, weight_grad, bias_grad, residual_grad, None, None, None
 
 
-_traced.register_autograd(_gradients, setup_context=_save)
+_norm_op.register_autograd(_gradients, setup_context=_save_for_backward)

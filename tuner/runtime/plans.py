@@ -1,6 +1,9 @@
-"""Provides the fast path of every dispatched op: one dictionary look-up from tensors to a launch.
+"""Caches the kernel launch for each kind of call, and has the argument checks that all ops share.
 
-A plan is the launch that was chosen for one combination of shapes, types, device and options.
+`tuner.gemm`, `tuner.moe` and the other dispatched ops all end in `run`. A plan is the launch that
+was chosen for one combination of tensor shapes, types, device and options. The first such call
+checks its arguments and asks a `Dispatcher` for the kernel. Every later call costs only one
+dictionary look-up before the launch.
 """
 
 import numbers
@@ -26,6 +29,7 @@ MAX_PLANS = 2**16  # bounds the cache, as a server may see any number of distinc
 
 ARGUMENT_ERRORS = (AttributeError, RuntimeError, TypeError, ValueError)
 """The errors that an argument of the wrong type may cause, somewhere inside a call."""
+# For an argument that is declared as a key of this table, any instance of the value is accepted.
 _ALSO_ACCEPTED = {bool: numbers.Integral, int: numbers.Integral, float: numbers.Real}
 
 Describe = Callable[..., Problem]
@@ -38,7 +42,7 @@ _plans: dict[tuple[object, ...], _Plan] = {}
 _dispatchers: dict[tuple[torch.device, str | None], Dispatcher] = {}
 _settings: dict[str, Any] = {}
 _lock = threading.Lock()
-"""Guards the three dictionaries. It is never held while a kernel is compiled or checked."""
+"""Guards the three dictionaries above. It is never held while a kernel is compiled or checked."""
 
 
 def configure(
@@ -66,7 +70,8 @@ def configure(
 def needs_op(*tensors: torch.Tensor | None) -> bool:
     """Returns whether a call must go through its registered torch op, which is slower.
 
-    Without the op, a gradient would be lost silently, and a graph or a trace would lack the call.
+    The op is needed under `torch.compile` and the profiler, which would not see a direct launch. It
+    is also needed if a tensor requires a gradient, which a direct launch would lose silently.
     """
     if is_compiling() or _is_profiled():
         return True
@@ -87,29 +92,39 @@ def run(
 ) -> Any:
     """Launches the kernel for these tensors. The first call with a new key chooses and loads it.
 
-    With `is_ragged`, the tensors' first dimensions are left out of the plan's key. The lengths that
-    choose the kernel must then be in `options`.
+    Args:
+        describe: Checks the arguments and returns their problem. It runs only for a new key.
+        tensors: The kernel's inputs, with None for an absent input.
+        options: The call's other arguments, for `describe`. They are part of the key.
+        deterministic: Whether to use only kernels that give the same bits on every call.
+        results: The tables' folder, if the call names one.
+        is_ragged: Leaves the tensors' first dimensions out of the key, as for packed sequences. The
+            lengths that choose the kernel must then be in `options`.
     """
-    # Autocast would change the types in torch's kernels but not in ours, so it is turned off.
+    # Autocast would change the types in torch's kernels but not in the others, so it is turned off.
     if _autocast_is_on():
         with torch._C._DisableAutocast():
             return run(describe, tensors, options, deterministic, results, is_ragged)
     first = tensors[0]
     deterministic = deterministic or _determinism_is_on()
-    parts = [describe, options, deterministic, results]
+    key_parts = [describe, options, deterministic, results]
     is_packed = True
     for tensor in tensors:
         if tensor is None:
-            parts.append(None)
+            key_parts.append(None)
             continue
-        parts.append(tensor.shape[1:] if is_ragged else tensor.shape)
-        parts.append(tensor.dtype)
-        parts.append(tensor.get_device())
+        key_parts.append(tensor.shape[1:] if is_ragged else tensor.shape)
+        key_parts.append(tensor.dtype)
+        key_parts.append(tensor.get_device())
         is_packed = is_packed and tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT
-    key = tuple(parts)
-    launch, gpu = _plans.get(key) or _plan(key, describe, tensors, options, deterministic, results)
+    key = tuple(key_parts)
+    plan = _plans.get(key)
+    if plan is None:
+        plan = _make_plan(key, describe, tensors, options, deterministic, results)
+    launch, gpu = plan
     if not is_packed:
         tensors = [None if tensor is None else _packed(tensor) for tensor in tensors]
+    # A launch allocates its result by calling its first argument.
     if gpu.current_index() == gpu.index:
         return launch(first.new_empty, *tensors)
     with gpu.selected():
@@ -123,18 +138,30 @@ def require_argument_types(function: Callable[..., Any], given: Mapping[str, Any
     pay for the check.
     """
     for name, hint in typing.get_type_hints(function).items():
-        kinds = [typing.get_origin(kind) or kind for kind in typing.get_args(hint) or [hint]]
-        accepted = tuple(_ALSO_ACCEPTED.get(kind, kind) for kind in kinds)
-        if name in given and not isinstance(value := given[name], accepted):
-            kind = f"a {type(value).__module__}.{type(value).__name__}".replace("builtins.", "")
-            found = f"{value!r:.80}" if isinstance(value, numbers.Real | str | None) else kind
-            raise TuneError(
-                f"tuner.{function.__name__}: {name}: got {found} for a {kinds[0].__name__.lower()}"
-                + "; give a torch tensor on the GPU" * (kinds[0] is torch.Tensor)
-            ) from None
+        if name not in given:
+            continue
+        # The hint `str | os.PathLike[str]` has two members, whose classes are `str` and `PathLike`.
+        members = typing.get_args(hint) or [hint]
+        classes = [typing.get_origin(member) or member for member in members]
+        accepted = tuple(_ALSO_ACCEPTED.get(cls, cls) for cls in classes)
+        if isinstance(given[name], accepted):
+            continue
+        expected = classes[0]
+        message = f"got {_value_in_words(given[name])} for a {expected.__name__.lower()}"
+        if expected is torch.Tensor:
+            message += "; give a torch tensor on the GPU"
+        raise TuneError(f"tuner.{function.__name__}: {name}: {message}") from None
+
+
+def _value_in_words(value: object) -> str:
+    """Returns a simple value's repr, or else words such as `a numpy.ndarray` or `a list`."""
+    if isinstance(value, numbers.Real | str | None):
+        return f"{value!r:.80}"
+    return f"a {type(value).__module__}.{type(value).__name__}".replace("builtins.", "")
 
 
 def refuse_shuffled(name: str) -> NoReturn:
+    """Raises the error for shuffled weights that were passed without `preshuffled=True`."""
     raise TuneError(
         f"{name} was shuffled by shuffle_weight; pass preshuffled=True, "
         f"or {name}.clone() if it has since been overwritten with plain weights"
@@ -153,11 +180,17 @@ def open_gpu(where: torch.device) -> Gpu:
 
 
 def dtype_name(dtype: torch.dtype, gfx: str, what: str) -> str:
-    """Returns our name for a torch type, or raises `TuneError` if `gfx` does not compute in it."""
+    """Returns the tables' name for a torch type, such as `fp8`. `what` names the tensor in errors.
+
+    Raises:
+        TuneError: The type is unknown, or is not the variant that `gfx` computes in. For example,
+            gfx942 has `float8_e4m3fnuz` and not `float8_e4m3fn`.
+    """
     name = dtypes.SPELLINGS.get(str(dtype))
     if name is None:
         raise TuneError(f"{what} is {dtype}; use int8, fp8 (e4m3), fp4, bfloat16 or float16")
-    if str(dtype) != (native := f"torch.{dtypes.torch_name(name, gfx)}"):
+    native = f"torch.{dtypes.torch_name(name, gfx)}"
+    if str(dtype) != native:
         raise TuneError(f"{what} is {dtype}, and {gfx} computes in {native}; convert it")
     return name
 
@@ -167,14 +200,17 @@ def require(
 ) -> None:
     """Raises `TuneError` unless each tensor has the wanted shape and type.
 
-    Dimensions of 1 are ignored. If `wanted` has None for a name, that tensor must be None too.
+    For example, `bias=((N,), "bf16")` describes `tensors["bias"]`, and `bias=None` says that this
+    tensor must be None. Dimensions of 1 are ignored.
     """
     for name, specification in wanted.items():
         tensor = tensors[name]
-        if specification is None or tensor is None:
-            if (specification is None) != (tensor is None):
-                raise TuneError(f"{name} is {'missing' if tensor is None else 'not used here'}")
+        if specification is None:
+            if tensor is not None:
+                raise TuneError(f"{name} is not used here")
             continue
+        if tensor is None:
+            raise TuneError(f"{name} is missing")
         shape, dtype = specification
         torch_dtype = torch.int32 if dtype == "int32" else dtypes.to_torch(dtype, gfx)
         same_shape = [n for n in tensor.shape if n != 1] == [n for n in shape if n != 1]
@@ -185,7 +221,7 @@ def require(
             )
 
 
-def _plan(
+def _make_plan(
     key: tuple[object, ...],
     describe: Describe,
     tensors: Sequence[Any],
@@ -193,25 +229,26 @@ def _plan(
     deterministic: bool,
     results: str | None,
 ) -> _Plan:
-    """Chooses and loads the kernel for a call, and caches the plan under `key` if it is final."""
-    places = {tensor.device for tensor in tensors if tensor is not None}
-    if len(places) > 1:
-        raise TuneError(f"the tensors are on {sorted(map(str, places))}; move them to one GPU")
+    """Chooses and loads the kernel for a call, and caches the plan under `key` if allowed."""
+    devices = {tensor.device for tensor in tensors if tensor is not None}
+    if len(devices) > 1:
+        raise TuneError(f"the tensors are on {sorted(map(str, devices))}; move them to one GPU")
     with _lock:
-        dispatcher = _dispatcher(places.pop(), results)
+        dispatcher = _dispatcher(devices.pop(), results)
     problem = describe(dispatcher.gpu.device.gfx, *tensors, *options)
-    launch, is_final = dispatcher.launch_for(problem, deterministic)
+    launch, may_cache = dispatcher.launch_for(problem, deterministic)
     plan = launch, dispatcher.gpu
     with _lock:
         if len(_plans) >= MAX_PLANS:
             _plans.clear()
         # Do not cache the plan if `configure` has replaced the dispatcher in the meantime.
-        if is_final and dispatcher in _dispatchers.values():
+        if may_cache and dispatcher in _dispatchers.values():
             _plans[key] = plan
     return plan
 
 
 def _dispatcher(where: torch.device, results: str | None) -> Dispatcher:
+    """Returns the dispatcher for a device and a results folder. The caller must hold `_lock`."""
     if (where, results) not in _dispatchers:
         folder = paths.results_dir(results or _settings.get("results"), must_exist=True)
         log = _settings.get("miss_log") or os.environ.get("TUNE_MISS_LOG")
@@ -227,6 +264,7 @@ def _packed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+# `run` and `needs_op` call these on every launch, so they are looked up only once.
 _is_profiled = torch._C._autograd._profiler_enabled
 _autocast_is_on = torch._C._is_any_autocast_enabled
 _determinism_is_on = torch._C._get_deterministic_algorithms
