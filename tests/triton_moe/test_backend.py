@@ -27,6 +27,7 @@ SMALL_LAYERS = {
     "fp16 with gelu": {"dtype": "fp16", "activation": "gelu", "inter_dim": 48},
     "fp8 by rows, on one of two GPUs": {"dtype": "fp8", "experts": 7, "ep": 2},
     "fp8 by blocks": {"dtype": "fp8", "scale": "block", "model_dim": 256, "inter_dim": 256},
+    "fp8 by blocks of 64": {"dtype": "fp8", "scale": "block64", "inter_dim": 192},
 }
 
 
@@ -40,7 +41,10 @@ def layer(**fields):
 @pytest.mark.parametrize("name", SMALL_LAYERS)
 def test_servers_kernel_matches_the_reference_in_the_interpreter(server, name):
     problem = layer(**SMALL | SMALL_LAYERS[name])
-    verdict = triton_rig.check(problem, Candidate(BACKEND, KERNELS[server]))
+    kernel = KERNELS[server]
+    if problem.scale == "block64":
+        kernel = kernel.replace("x128_", "x64_")
+    verdict = triton_rig.check(problem, Candidate(BACKEND, kernel))
     assert verdict.status is Status.PASSED, verdict
 
 
@@ -58,6 +62,7 @@ def test_sglangs_stage_matches_its_own_reference(stage):
 def test_leaders_compile_without_a_gpu_and_do_not_spill(server, card):
     device, family = CARDS[card], LAYERS[server]
     problems = [layer(tokens=2), layer(dtype="fp8"), layer(dtype="fp8", scale="block", tokens=4096)]
+    problems.append(layer(dtype="fp8", scale="block64", inter_dim=192))
     cases = [(p, family.rank(p, device, Space(), 1).entries[0].candidate) for p in problems]
     for trial in rig.build_all(cases, device).values():
         assert isinstance(trial, Trial), trial

@@ -41,6 +41,8 @@ EXPORTED = [
     (judge.DEPLOYMENTS["qwen-fp8-tp4"], layer(4096, 384, 128, 8, "fp8", "block")),
     (judge.Deployment("qwen-rowwise", _QWEN_ROWWISE, tp=4), layer(4096, 384, 128, 8, "fp8")),
 ]
+# Only vLLM splits the scale blocks of these experts.
+SPLIT_BLOCKS = (judge.DEPLOYMENTS["qwen-fp8-tp8"], layer(4096, 192, 128, 8, "fp8", "block64"))
 # Both servers ship a file for this layer on MI300X.
 NOT_EXPORTED = (judge.DEPLOYMENTS["mixtral"], MIXTRAL)
 
@@ -67,8 +69,9 @@ def launches(server, deployments, sizes, top):
 @pytest.mark.slow
 @SERVERS
 def test_real_server_reads_our_files_and_launches_its_kernel_as_a_race_does(server, tmp_path):
-    export(server, tmp_path / "export", [problem for _, problem in EXPORTED])
-    deployments, problems = zip(*EXPORTED, NOT_EXPORTED, strict=True)
+    exported = [*EXPORTED, SPLIT_BLOCKS] if server is VLLM else EXPORTED
+    export(server, tmp_path / "export", [problem for _, problem in exported])
+    deployments, problems = zip(*exported, NOT_EXPORTED, strict=True)
     sizes = (1, 40, 48, 56, 64)
     found = launches(server, deployments, sizes, tmp_path)
     assert server.shipped_configs(MIXTRAL, MI300X, 1)

@@ -61,9 +61,9 @@ class Moe(Problem):
         default="",
     )
     scale: str = column(
-        scaling.parse_with_block32,
-        "rowwise (per token), tensor, block, or block32 (MXFP8, and int4 in groups of 32). "
-        "Default: rowwise for 8-bit weights.",
+        scaling.parse_for_moe,
+        "rowwise (per token), tensor, block, block64 (blocks of 64 x 64), or block32 (MXFP8, and "
+        "int4 in groups of 32). Default: rowwise for 8-bit weights.",
         default="",
     )
     preshuffle: bool | None = column(
@@ -151,15 +151,14 @@ class Moe(Problem):
             K = self.model_dim
         else:
             N, K = self.model_dim, self.inter_dim
-        match self.scheme.scaling:
-            case Scaling.BLOCK:
-                scale_shape = (N // scaling.BLOCK, K // scaling.BLOCK)
-            case Scaling.MICRO:
-                scale_shape = (N, K // scaling.MX_BLOCK)
-            case Scaling.TENSOR:
-                scale_shape = (1, 1)
-            case _:
-                scale_shape = (N, 1)
+        if block := self.scheme.weight_block:
+            scale_shape = (N // block, K // block)
+        elif self.is_microscaled:
+            scale_shape = (N, K // scaling.MX_BLOCK)
+        elif self.scheme.scaling is Scaling.TENSOR:
+            scale_shape = (1, 1)
+        else:
+            scale_shape = (N, 1)
         stored_k = K // dtypes.values_per_element(self.weight_dtype)
         return (self.local_experts, N, stored_k), (self.local_experts, *scale_shape)
 

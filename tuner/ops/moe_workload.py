@@ -224,7 +224,7 @@ def expert_weights(problem: Moe, w: Tensor, scales: Tensor | None, dtype: torch.
         return restore(w, None, dtype)
     if problem.has_shuffled_scales:
         scales = unshuffle_scales(scales.flatten(0, -2))
-    elif problem.scheme.scaling in (Scaling.BLOCK, Scaling.TENSOR):
+    elif problem.scheme.weight_block or problem.scheme.scaling is Scaling.TENSOR:
         scales = scales.repeat_interleave(w.shape[-2] // scales.shape[-2], -2)
     return restore(w, scales.reshape(*w.shape[:-1], -1), dtype)
 

@@ -11,6 +11,9 @@ from tuner.errors import TuneError
 
 BLOCK = 128
 """fp8 block scales cover 1 x 128 activations and 128 x 128 weights."""
+FINE_BLOCK = 64
+"""`block64` scales cover 1 x 64 activations and 64 x 64 weights. vLLM splits the blocks of 128 into
+these when tensor parallelism leaves a MoE expert a width such as 192."""
 MX_BLOCK = 32
 """MXFP4 has one power-of-two scale for each 32 elements along K."""
 
@@ -23,9 +26,10 @@ parse = values.one_of(
 )
 
 
-def parse_with_block32(text: str) -> str:
-    """Parses MoE's `scale`, which also allows `block32`: one scale for each 32 elements."""
-    return "block32" if text.strip().lower() == "block32" else parse(text)
+def parse_for_moe(text: str) -> str:
+    """Parses the `scale` of a MoE layer, which also allows `block32` and `block64`."""
+    word = text.strip().lower()
+    return word if word in ("block32", "block64") else parse(text)
 
 
 def refuse_block_int8(problem: object, remedy: str) -> NoReturn:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tuner import dtypes
 from tuner.errors import TuneError
-from tuner.ops.scaling import BLOCK, MX_BLOCK
+from tuner.ops.scaling import BLOCK, FINE_BLOCK, MX_BLOCK
 from tuner.values import round_up
 
 
@@ -23,6 +23,8 @@ class Scaling(enum.Enum):
     ROWWISE = "rowwise"
     BLOCK = "block"
     """Blocks of 1 x 128 activations and of 128 x 128 weights share a scale."""
+    FINE_BLOCK = "block64"
+    """Blocks of 1 x 64 activations and of 64 x 64 weights share a scale."""
     MICRO = "block32"
     """Each 32 values of a row share a scale, as in the MX formats."""
 
@@ -56,7 +58,13 @@ class Scheme:
     @property
     def block_k(self) -> int | None:
         """How many values along K share a scale, or None if a whole row shares it."""
-        return {Scaling.BLOCK: BLOCK, Scaling.MICRO: MX_BLOCK}.get(self.scaling)
+        sizes = {Scaling.BLOCK: BLOCK, Scaling.FINE_BLOCK: FINE_BLOCK, Scaling.MICRO: MX_BLOCK}
+        return sizes.get(self.scaling)
+
+    @property
+    def weight_block(self) -> int | None:
+        """The side of the square of weights that share a scale, if the scales are for squares."""
+        return self.block_k if self.scaling in (Scaling.BLOCK, Scaling.FINE_BLOCK) else None
 
     def require_valid(self) -> None:
         """Raises `TuneError` if the weights' type cannot have this kind of scale."""
@@ -90,6 +98,7 @@ INT8_TENSOR = Scheme("int8", "int8", "tensor")
 FP8_TENSOR = Scheme("fp8", "fp8", "tensor")
 INT8_BLOCK = Scheme("int8", "int8", "block")
 FP8_BLOCK = Scheme("fp8", "fp8", "block")
+FP8_FINE_BLOCK = Scheme("fp8", "fp8", "block64")
 MXFP4 = Scheme("fp4", "fp4", "block")
 
 UNSCALED = (BF16, FP16)

@@ -7,11 +7,11 @@ A *route* is the kernel that a server calls for a layer, and the table that this
 from dataclasses import replace
 
 from tuner.devices import Device
-from tuner.ops import schemes
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 from tuner.servers.route import Route, RoutedCall, to_aiter, unreachable
 from tuner.servers.serving import Serving
+from tuner.triton_moe.servers import SCHEMES as TRITON_MOE_SCHEMES
 from tuner.values import round_up
 
 MXFP4_TILE = 256
@@ -19,7 +19,6 @@ MXFP4_TILE = 256
 MIN_QUANTISED_TOKENS = 256
 
 _TRITON_MOE = "its own Triton MoE kernel"
-_TRITON_MOE_SCHEMES = (*schemes.UNSCALED, schemes.FP8_ROWWISE, schemes.FP8_BLOCK)
 
 
 def with_activations(moe: Moe, device: Device) -> Moe:
@@ -62,7 +61,7 @@ def to_triton_moe(moe: Moe, server: str) -> RoutedCall:
     """Routes a layer to the server's own Triton kernel, whose tiles come from a JSON file."""
     moe = replace(moe, preshuffle=False, no_masked_slot=False)
     is_usual = moe.gated and moe.activation in ("silu", "gelu") and not moe.bias
-    if not is_usual or moe.scheme not in _TRITON_MOE_SCHEMES:
+    if not is_usual or moe.scheme not in TRITON_MOE_SCHEMES:
         return unreachable(moe, _TRITON_MOE, "tune does not tune it for such experts")
     if moe.inter_dim % (moe.scheme.block_k or 1):
         cause = f"experts {moe.inter_dim} wide cut their blocks of scales; try --ep or a lower --tp"

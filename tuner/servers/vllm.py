@@ -9,7 +9,7 @@ import math
 from dataclasses import replace
 
 from tuner import dtypes
-from tuner.ops import schemes
+from tuner.ops import scaling, schemes
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 from tuner.servers import common
@@ -66,13 +66,28 @@ def route_moe(moe: Moe, serving: Serving) -> RoutedCall:
     """Returns vLLM's call for a MoE layer. It follows `model_executor/layers/fused_moe/oracle/`."""
     if moe.scheme.has_mxfp4_weights:
         return _mxfp4_experts(moe, serving)
+    moe = with_fitting_blocks(moe)
     cuts_scale_block = moe.inter_dim % (moe.scheme.block_k or 1) != 0
-    if not serving.uses_aiter or cuts_scale_block:
+    if not serving.uses_aiter or cuts_scale_block or moe.scheme == schemes.FP8_FINE_BLOCK:
         return common.to_triton_moe(moe, NAME)
     # vLLM appends a dummy expert to each token only when it fuses the shared experts.
     return common.to_aiter_moe(
         padded_experts(moe), serving, appends_masked_slot=serving.has_fused_shared
     )
+
+
+def with_fitting_blocks(moe: Moe) -> Moe:
+    """Follows `refine_fp8_moe_block_shape`, which splits scale blocks that do not fit the experts.
+
+    For example, Qwen3-235B's experts are 192 wide at TP8, so vLLM copies each scale of a 128 x 128
+    block to four blocks of 64 x 64. Only its Triton kernel can run such a layer.
+    """
+    if (
+        moe.scheme == schemes.FP8_BLOCK
+        and math.gcd(moe.inter_dim, scaling.BLOCK) == scaling.FINE_BLOCK
+    ):
+        return replace(moe, scale=schemes.FP8_FINE_BLOCK.scale)
+    return moe
 
 
 def padded_experts(moe: Moe) -> Moe:

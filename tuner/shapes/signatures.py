@@ -215,9 +215,16 @@ def _is_bias(added: Argument) -> bool:
 
 
 def _scale_kind(dtype: str, w_scale: Argument, matrices: int, n: int, k: int) -> str:
-    """Returns the kind of scale, which follows from how many scales each n x k matrix has."""
+    """Returns the kind of scale, which follows from the scales that each n x k matrix has."""
     if dtype not in dtypes.BYTES or not dtypes.is_quantised(dtype) or dtype == "fp4":
         return ""  # the type's default applies
+    # The count of scales cannot tell blocks from rows: at K = 16,384, a matrix has exactly as many
+    # blocks of 128 x 128 as it has rows. So a grid of blocks is recognised by its two sides.
+    sides = sorted(w_scale.dims[-2:])
+    for kind, block in (("block", scaling.BLOCK), ("block64", scaling.FINE_BLOCK)):
+        grid = sorted([math.ceil(n / block), math.ceil(k / block)])
+        if sides == grid and min(grid) > 1:
+            return kind
     scales_per_matrix = math.prod(w_scale.dims) / matrices
     if scales_per_matrix == n * k / scaling.MX_BLOCK:
         return "block32"

@@ -20,11 +20,12 @@ from tuner.devices import Device, MatrixUnit, card_name
 from tuner.errors import TuneError
 from tuner.files import read_json_object, read_text
 from tuner.ops.moe import Moe, MoeStage
-from tuner.ops.scaling import BLOCK
-from tuner.ops.schemes import FP8_BLOCK, FP8_ROWWISE
+from tuner.ops.schemes import FP8_BLOCK, FP8_FINE_BLOCK, FP8_ROWWISE, UNSCALED
 from tuner.triton_moe.installed import find_package, load_functions
 
 Config = dict[str, Any]
+SCHEMES = (*UNSCALED, FP8_ROWWISE, FP8_BLOCK, FP8_FINE_BLOCK)
+"""The quantisation schemes for which we tune the servers' kernel."""
 MAX_CONFIG_FILE_BYTES = 2**20
 # What the driver calls the cards that `--target` names.
 _NVIDIA_NAMES = {
@@ -155,7 +156,7 @@ class Vllm(MoeServer):
         has_whole_tiles = stage.N % k.block_n == 0 and stage.K % k.block_k == 0
         return {
             "naive_block_assignment": is_sparse,
-            "USE_TMA_B": _is_hopper(device) and stage.scheme == FP8_BLOCK and has_whole_tiles,
+            "USE_TMA_B": _is_hopper(device) and bool(_block_shape(stage)) and has_whole_tiles,
             "SWAP_AB": _swaps_operands(stage, device, k),
             "per_out_ch_quant": stage.scheme == FP8_ROWWISE,
             "SPLIT_K": 1,
@@ -263,7 +264,8 @@ def _dtype_name(layer: Moe) -> str | None:
 
 
 def _block_shape(layer: Moe) -> list[int] | None:
-    return [BLOCK, BLOCK] if layer.scheme == FP8_BLOCK else None
+    side = layer.scheme.weight_block
+    return [side, side] if side else None
 
 
 def _heuristic_arguments(layer: Moe) -> tuple[object, ...]:

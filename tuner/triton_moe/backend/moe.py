@@ -18,10 +18,10 @@ import numpy as np
 
 from tuner import dtypes
 from tuner.backends.triton import amd, moe, tiles
-from tuner.backends.triton.recipe import TritonRecipe, why_unavailable
+from tuner.backends.triton.recipe import TritonRecipe, is_supported, why_unavailable
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
-from tuner.kernels import cost
+from tuner.kernels import cost, two_stage
 from tuner.kernels.candidate import JOINT, Candidate
 from tuner.kernels.family import Family, Launch, P, Ranking
 from tuner.kernels.grid import Grid, Rules, ceil_div, is_power_of_two
@@ -31,7 +31,7 @@ from tuner.ops.moe import Moe, MoeStage
 from tuner.ops.schemes import FP8_ROWWISE
 from tuner.triton_moe import configs
 from tuner.triton_moe.backend.recipe import ServerRecipe
-from tuner.triton_moe.servers import SGLANG, VLLM, MoeServer
+from tuner.triton_moe.servers import SCHEMES, SGLANG, VLLM, MoeServer
 
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
@@ -65,7 +65,8 @@ class ServerSpace(tiles.MatrixFamily[P]):
         return self.server.why_not_installed() or why_unavailable()
 
     def serves(self, problem: Any, device: Device) -> bool:
-        return moe.STAGES.serves(problem, device) and not problem.preshuffle
+        is_known_layer = problem.scheme in SCHEMES and two_stage.is_standard(problem)
+        return is_known_layer and not problem.preshuffle and is_supported(device)
 
     def kernel_rules(self, k: Grid, problem: Any, device: Device) -> Rules:
         """Rejects only the configs that cannot run, since the server's default may be any other."""
@@ -86,6 +87,8 @@ class ServerSpace(tiles.MatrixFamily[P]):
         yield from tiles.rules(k, problem.dtype, problem.scale, device)
         yield from tiles.worth_trying(k, problem.dtype, device, largest_bytes=0)
         line_elements = CACHE_LINE_BYTES // int(dtypes.BYTES[problem.dtype])
+        # A step cannot span two blocks of scales, so a short block also shortens the loads.
+        line_elements = min(line_elements, problem.scheme.block_k or line_elements)
         has_whole_lines = (
             problem.model_dim % line_elements == 0 and problem.inter_dim % line_elements == 0
         )
