@@ -115,6 +115,10 @@ BLOCK_SCALE = "asm:" + ASSEMBLY("42fp8gemm_bf16_blockscale_BpreShuffle_64x128")
 INT8 = "asm:" + ASSEMBLY("41I8gemm_bf16_perTokenI8_BpreShuffle_32x128")
 SPLIT_BF16 = "asm:" + ASSEMBLY("39bf16gemm_fp32bf16_tn_64x64_splitk_clean")
 LATER_FLYDSL = "flydsl_hgemm_abf16_wbf16_bf16_t32x64x128x4_ks2_w1x2x1_bias0_ktail0_gm0_pft_gfx950"
+FOUR_STAGES = (
+    "flydsl:flydsl_gemm4_abf16_wbf16_bf16_t128x128x64_split_k1_block_m_warp2_block_n_warp1_"
+    "block_k_warp4_async_copyTrue_b_to_ldsTrue_b_preshuffleFalse_c_to_ldsFalse_gfx950"
+)
 LAYER = Moe(tokens=16, model_dim=4096, inter_dim=256, experts=128, topk=8, dtype="fp8")
 BLOCK_LAYER = replace(LAYER, scale="block")
 SHUFFLED = Gemm(M=16, N=2048, K=1024, dtype="fp8", scale="block", preshuffle=True)
@@ -135,6 +139,8 @@ BF16 = Gemm(M=64, N=1536, K=4096, dtype="bf16")
         (INT8, 1, SHUFFLED_INT8, {"N": 2112}, "not a multiple of its tile"),
         (f"flydsl:{LATER_FLYDSL}", 2, BF16, {"bias": True}, "another bias"),
         (f"flydsl:{LATER_FLYDSL}", 2, BF16, {"K": 1152}, "not a multiple of its step"),
+        (FOUR_STAGES, 1, replace(BF16, K=256), {"K": 192}, "too short for its pipeline"),
+        (FOUR_STAGES, 1, replace(BF16, M=4095, N=4096), {"M": 4096}, "only one tile"),
     ],
 )
 def test_a_kernel_is_refused_just_past_its_limit(kernel, split_k, accepted, change, cause):

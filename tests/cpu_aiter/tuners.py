@@ -7,6 +7,7 @@ the point where it would hand its tasks to the GPUs.
 import contextlib
 import functools
 import importlib.util
+import inspect
 import io
 import re
 import sys
@@ -56,7 +57,24 @@ def judge_ranking(problem, device):
     else:
         tried = _gemms_tried(problem, format, device)
         refused = [c for c in ranked if (kernels_of(c)[0].name, c.split_k) not in tried]
+        refused += [c for c in ranked if _is_refused_at_launch(problem, kernels_of(c)[0].name)]
     return len(ranked), [c for c in refused if not WITHOUT_TUNER.search(c.kernel)]
+
+
+def _is_refused_at_launch(problem, name):
+    """Asks the launcher of FlyDSL's 16-bit GEMM, which refuses some that the tuner lists."""
+    if not re.match(r"flydsl_gemm\d", name):
+        return False
+    from aiter.ops.flydsl import gemm_kernels
+
+    validate = gemm_kernels._validate_hgemm_tiling
+    config = gemm_kernels.get_flydsl_splitk_hgemm_kernel_params(name) | {"pack_n": 1}
+    arguments = {key: config[key] for key in config.keys() & inspect.signature(validate).parameters}
+    try:
+        validate(problem.M, problem.N, problem.K, **arguments)
+    except ValueError:
+        return True
+    return False
 
 
 def _stages_shipped(problem, inventory):

@@ -34,6 +34,12 @@ from tuner.ops.problem import Problem
 # A split bf16 kernel counts the finished blocks of each output tile in a buffer of this length.
 ASSEMBLY_COUNTERS = 1024
 FLYDSL_COUNTERS = 128
+# If M, N and K all reach this size, the launcher of FlyDSL's 16-bit GEMM raises for every kernel
+# whose name does not match this pattern.
+FLYDSL_LARGE_SIZE = 4096
+FLYDSL_LARGE_KERNEL = (
+    r"^flydsl_gemm2_\w+_t256x256x64_split_k1_block_m_warp2_block_n_warp4_(?!block_k_warp[2-9])"
+)
 # opus is one of AITER's kernel generators. These are the values of N for which its split-K kernels
 # can add up partial sums that they stored in bf16.
 OPUS_BF16_WORKSPACE_WIDTHS = (64, 128, 256, 512, 1024, 2048)
@@ -159,6 +165,13 @@ def _flydsl_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
     yield "N is not a multiple of its tile", p.N % np.where(has_8_waves, 16, tile_n) == 0
     yield "K is not a multiple of its step", p.K % (tile_k * split_k) == 0
     yield "K is too short for its pipeline", ~has_8_waves | (2 * tile_k <= p.K)
+    # A 16-bit kernel named `flydsl_gemm4_...` has four stages, and each needs a step of K.
+    is_16_bit = k.has(r"^flydsl_gemm\d")
+    pipeline_k = k.number(r"^flydsl_gemm(\d)") * tile_k * split_k
+    yield "a split is too short for its pipeline", ~is_16_bit | (pipeline_k <= p.K)
+    is_large = min(p.M, p.N, p.K) >= FLYDSL_LARGE_SIZE
+    is_accepted = k.has(FLYDSL_LARGE_KERNEL) | (not is_large)
+    yield "its launcher takes only one tile for so large a shape", ~is_16_bit | is_accepted
     # The eight-wave kernels have 1-byte inputs and a 2-byte output.
     largest_tensor_bytes = max(2 * p.M * p.N, p.M * p.K, p.N * p.K)
     is_addressable = largest_tensor_bytes < 2**31 - 1
