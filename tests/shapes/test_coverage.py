@@ -75,7 +75,7 @@ def test_five_moe_tokens_miss_the_bucket_of_eight(tune):
 def test_a_table_for_the_unfused_projection_covers_nothing(tune):
     add_row(int8(256, 2624))
     result = tune("coverage --target mi300x", log(256, n=2688))
-    for words in ("0 of 1 shapes (0%)", "N=2688", "missing: M=256", "rows exist with N=2624"):
+    for words in ("0 of 1 shape (0%)", "N=2688", "missing: M=256", "rows exist with N=2624"):
         assert words in result.stdout
 
 

@@ -20,6 +20,7 @@ from tuner.shapes.routed_lookups import lookup_for
 from tuner.shapes.shape import MAX_SEQUENCES, Shape, distinct, in_bucket, series_title
 from tuner.tables.reading import bulk
 from tuner.tabletools.explain import abridged, hints, near_series
+from tuner.values import counted
 
 MAX_REMARKS = 3
 
@@ -118,7 +119,7 @@ class Coverage:
             counts = self.frame.tier[self.frame.coverable].value_counts().items()
             tiers = ", ".join(f"{count:,} {tier}" for tier, count in counts)
             share = _percent(covered / total)
-            yield f"Tuned rows serve {covered:,} of {total:,} shapes ({share}): {tiers}."
+            yield f"Tuned rows serve {covered:,} of {counted(total, 'shape')} ({share}): {tiers}."
         uncoverable = len(self.frame) - total
         if uncoverable:
             yield f"Shapes that no row can serve, for the causes above: {uncoverable:,}."

@@ -21,6 +21,7 @@ from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.grouping import grouped
 from tuner.shapes.shape import Server
+from tuner.values import counted
 
 if TYPE_CHECKING:
     from tuner.consumers.base import Consumer
@@ -148,7 +149,7 @@ def _mention_predictions(tables: "Tables", cards: Sequence[Device]) -> None:
     ]
     count = sum(len(tables.rows(table)) for table in predictions)
     if count:
-        click.echo(f"Left out {count:,} predictions; see --predicted.", err=True)
+        click.echo(f"Left out {counted(count, 'prediction')}; see --predicted.", err=True)
 
 
 def _report_server(export: "ServerExport", advice: str, as_json: bool) -> bool:
@@ -182,8 +183,7 @@ def _report_aiter(whole: "ServerExport", advice: str, as_json: bool) -> bool:
     else:
         _print_groups(grouped(decisions, lambda decision: decision.summary))
         rows = sum(len(plan.records) for plan in export.plans)
-        count = "1 row" if rows == 1 else f"{rows:,} rows"
-        written = f"Wrote {count} to {export.folder}.\n{advice}"
+        written = f"Wrote {counted(rows, 'row')} to {export.folder}.\n{advice}"
         click.echo(written if files else "Nothing to export.")
     return any(decision.outcome is not RowOutcome.HELD for decision in decisions)
 
@@ -242,7 +242,8 @@ def _to_cpp(tables: "Tables", device: Device, predicted: bool, folder: Path, as_
 
     export = cpp.prepare(tables, device, predicted=predicted)
     files = cpp.write(export, folder) if any(not row.held_back for row in export.rows) else []
-    advice = f"Wrote {len(export.recipes):,} kernels, tune_lookup.hpp and a Makefile to {folder}."
+    kernels = counted(len(export.recipes), "kernel")
+    advice = f"Wrote {kernels}, tune_lookup.hpp and a Makefile to {folder}."
     return _report(export.rows, device, files, advice, as_json)
 
 
