@@ -67,6 +67,13 @@ def test_rows_of_another_device_are_named_and_never_used(tune):
     assert "tier: default" in result.stdout
 
 
+def test_a_row_of_a_sibling_card_is_used_and_named(tune):
+    add_row(int8(256), card="MI325X")
+    add_row(int8(512), card="MI300X")
+    found = coverage(tune, log(256, 512), exit_code=0)
+    assert [shape["remark"] for shape in found["shapes"]] == ["the row was timed on MI325X", ""]
+
+
 def test_five_moe_tokens_miss_the_bucket_of_eight(tune):
     found = coverage(tune, "mixtral", "--ops", "moe", "--tokens", "5")
     assert [shape["tokens"] for shape in found["missing"]] == [8]

@@ -35,6 +35,14 @@ def test_tuning_one_shape_keeps_other_rows_and_unknown_columns():
     assert found == [("16", SMALL, "ana"), ("32", "_ZN", "bo")]
 
 
+def test_a_table_with_decimal_commas_gets_its_new_row_with_decimal_commas():
+    write(TABLE, ours(us="12.5"))
+    TABLE.write_text(TABLE.read_text().replace(",", ";").replace("12.5", "12,5"))
+    put_rows(RESULTS, row(ours(M=32, us="10.012")))
+    assert ";10,012" in TABLE.read_text()
+    assert [each.time_us for each in read_file(TABLE).rows] == [12.5, 10.012]
+
+
 def test_a_new_kernel_takes_nothing_over_from_the_imported_row_that_it_replaces():
     merge([write("a8w8_tuned_gemm.csv", theirs(errRatio=0.3))], RESULTS)
     put_rows(RESULTS, row(ours(kernelName=SMALL)))

@@ -24,7 +24,7 @@ from tuner.search.families import has_candidate, why_no_kernel
 from tuner.shapes.shape import Shape, series_title
 from tuner.tables.answer import Tier, first_usable
 from tuner.tables.reading import OnFault
-from tuner.tables.row import Row
+from tuner.tables.row import Row, card_model
 from tuner.tables.series import Series
 from tuner.tables.store import Tables, log_fault
 from tuner.tabletools.sources import open_tables
@@ -108,7 +108,7 @@ class Lookup:
         return self.tables.series(tuned, self.device, self.consumer.name)
 
     def find(self, shape: Shape) -> ShapeAnswer:
-        """Returns the row that the consumer uses, with a remark on the first row that it skips."""
+        """Returns the row that the consumer uses, with a remark if it is not the obvious one."""
         answers = self.consumer.lookup(self.tables, shape.problem, self.device)
         answer, passed_over = first_usable(answers)
         remark = ""
@@ -117,6 +117,9 @@ class Lookup:
                 remark = f"passed over {skipped.row.place}: {skipped.reason}"
                 break
         if answer:
+            timed_on = answer.row.card if answer.row else ""
+            if not remark and timed_on not in ("", card_model(self.device.card)):
+                remark = f"the row was timed on {timed_on}"
             return ShapeAnswer(shape, answer.tier, answer.row, remark)
         is_settled = any(skipped.is_settled for skipped in passed_over)
         return ShapeAnswer(shape, Tier.DEFAULT, None, remark, is_settled)

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import itertools
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -42,6 +43,7 @@ from tuner.tables.row import (
     Identity,
     Row,
     RowStatus,
+    holds_fractions,
     series_of,
     table_columns,
 )
@@ -53,6 +55,7 @@ _NO_SIZES: Sizes = ()
 
 LINES_PER_WRITE = 10_000
 """A save joins this many old lines at a time, so that it never copies the whole file in memory."""
+_DECIMAL_COMMA_CELL = re.compile(r";\d+,\d+(;|$)")
 _AFTER_EVERY_ROW = Identity("~", 0, "", (), 0, "", "")  # `~` sorts after any `gfx`
 
 
@@ -164,6 +167,9 @@ class TableFile:
         inserted_before: dict[int, list[str]] = defaultdict(list)
         offset = 0
         new_cells = _cells_to_write(self._problem_type, keyed_rows, header)
+        # A spreadsheet that wrote decimal commas would read our `10.012` as ten thousand.
+        if separator == ";" and any(map(_DECIMAL_COMMA_CELL.search, lines)):
+            new_cells = (_with_decimal_commas(header, cells) for cells in new_cells)
         for (identity, _), cells in zip(keyed_rows, new_cells, strict=True):
             offset = bisect.bisect_left(body, identity, offset, key=self._identity_from)
             inserted_before[body.start + offset].append(csvfile.render_line(cells, separator))
@@ -373,6 +379,13 @@ def _last_result_column(columns: Sequence[str]) -> str:
         if name in RESULT_COLUMNS:
             return name
     return "kernelName"
+
+
+def _with_decimal_commas(header: Sequence[str], cells: Sequence[str]) -> list[str]:
+    return [
+        text.replace(".", ",") if holds_fractions(name) else text
+        for name, text in zip(header, cells, strict=True)
+    ]
 
 
 def _line_index(row: Row) -> int:
