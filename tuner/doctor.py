@@ -56,7 +56,7 @@ SHAPES: tuple[Problem, ...] = (
 every shape that they can run, and CK's families use `CkFamily.examples` instead."""
 TIMED_SHAPE = Gemm(M=4096, N=4096, K=4096, dtype="bf16")
 MAX_ROOFLINES = 5
-"""The timer check fails if `TIMED_SHAPE` takes over this many times its roofline time."""
+"""The timer check passes if `TIMED_SHAPE` takes from 1 to this many times its roofline time."""
 # A bug report lists the environment variables that match `_SETTING` and do not match `_SECRET`.
 _SETTING = re.compile(r"(TUNE|AITER|HIP|HSA|ROCM|ROCR|CUDA|GPU|PYTORCH|TRITON)_\w+|CU_NUM")
 _SECRET = re.compile("TOKEN|KEY|SECRET|PASS")
@@ -182,7 +182,7 @@ def _all_probes(device: Device) -> Generator[Diagnosis, None, list[Probe]]:
 
 
 def _best_ranked_probe(family: Family[Any], problem: Problem, device: Device) -> list[Probe]:
-    """Returns a probe of the family's best-ranked kernel, or none if no kernel is valid."""
+    """Returns a list with the family's best-ranked kernel. It is empty if no kernel is valid."""
     entries = family.rank(problem, device, Space(), 1).entries
     return [Probe(family, problem, entry.candidate) for entry in entries]
 
@@ -219,7 +219,8 @@ def _try_kernels(
 def _check_and_time(bench: Bench, family: Family[Any], trial: Trial) -> tuple[str, bool]:
     """Checks the kernel and times it in a graph. Returns the report's text, and True on success."""
     backend_families = registry.families_for(trial.problem, bench.card.device, [family.backend])
-    if fault := bench.prepare(trial.problem, family.backend, backend_families.index(family)):
+    family_index = backend_families.index(family)
+    if fault := bench.prepare(trial.problem, family.backend, family_index):
         return f"did not start: {fault}", False
     verdict = bench.check(trial)
     if verdict.passed:

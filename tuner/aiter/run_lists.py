@@ -1,6 +1,7 @@
 """Prints, as JSON, the kernel lists that AITER defines in Python files. `catalogues.py` runs this.
 
-Usage: python -I run_lists.py GFX LDS_BYTES, with `[[file, name, *arguments], ...]` on stdin.
+Usage: python -I run_lists.py GFX LDS_BYTES, with `[[file, name, *arguments], ...]` on stdin. `name`
+is a global of `file`: either a list of kernels, or a function that makes one from `arguments`.
 
 AITER's files compute the kernels' names, so the files have to be run. Their imports of `aiter`,
 torch and FlyDSL get mocks, because the real packages would initialise a GPU. This script runs in a

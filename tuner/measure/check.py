@@ -21,8 +21,8 @@ GUARD_BYTES = 2**16
 GUARD = 0x5A  # the byte that fills a guard band
 POISON = 0xFF  # as every byte of a value: NaN in each float type of a result, and -1 in an integer
 TILE = (16, 32)
-# A region with few or tiny values would have a large relative error by chance. So the error's
-# denominator also includes this many values of typical size.
+# A region (a row or a tile) with few or tiny values would have a large relative error by chance. So
+# the error's denominator also includes this many values of typical size.
 FLOOR_ELEMENTS = 8
 # The error allowed for one rounding of each result type: 1.5 times its worst relative error.
 ROUNDING = {name: 1.5 * unit for name, unit in UNIT_ROUNDOFF.items()} | {"fp32": 1e-6}
@@ -116,7 +116,7 @@ class _Reference:
         self._sums_of_squares = _region_sums(squares) + floor
 
     def error(self, result: torch.Tensor) -> float:
-        """Returns the largest relative error of any row or tile of `result`."""
+        """Returns the largest relative error, in the L2 norm, of any row or tile of `result`."""
         if result.shape != self._values.shape:
             return math.inf
         squares = (result - self._values).square_()

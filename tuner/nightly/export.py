@@ -68,10 +68,11 @@ class Delivery:
             for result in self.verified
             if not result.passed
         ]
-        not_listed = [decision for decision in held if decision.row.identity not in self.refuted]
-        for cause, decisions in grouped(not_listed, lambda decision: decision.summary).items():
+        # The refuted rows are already in `records`.
+        other_held = [decision for decision in held if decision.row.identity not in self.refuted]
+        for cause, decisions in grouped(other_held, lambda decision: decision.summary).items():
             example, *others = decisions
-            records.append(_record(example.row, cause, _how_many(others)))
+            records.append(_record(example.row, cause, _and_more(others)))
         listed = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())
         if self.fault:
             sentence = f"not updated: {self.fault}"
@@ -104,10 +105,16 @@ def require_exportable(config: Config, *, on_cluster: bool) -> None:
 def deliver(
     config: Config, card: Device, note: Note, *, verifies_unchanged: bool = False
 ) -> Delivery:
-    """Verifies and writes the export. If the tables have rows of two cards, it takes `card`'s.
+    """Verifies and writes the export.
 
     An error is returned in `Delivery.fault` and not raised, because the night's tuning is still
     valid.
+
+    Args:
+        config: The nightly config, whose `export` is the folder to write.
+        card: The GPU whose rows are exported if two models of GPU share one folder of tables.
+        note: Is called with each message for the user.
+        verifies_unchanged: Whether to verify even an export that equals the one in the folder.
     """
     assert config.export
     try:
@@ -117,8 +124,8 @@ def deliver(
         export = _prepare(config, tables, devices)
         aiter, verified = export.aiter, []
         # `is_published` means that the folder already holds this very export.
-        is_due = verifies_unchanged or not export.version().is_published
-        if config.verify and is_due and aiter and aiter.exported_rows:
+        needs_verifying = verifies_unchanged or not export.version().is_published
+        if config.verify and needs_verifying and aiter and aiter.exported_rows:
             note("Verifying the export through AITER, which first compiles what it changes.")
             verified = verify_unpublished(aiter, export.version(), note)
         record(tables, verified)  # This stores the results in the tables.
@@ -144,18 +151,18 @@ def _prepare(config: Config, tables: Tables, devices: Sequence[Device]) -> Serve
 
 
 def _decisions(export: ServerExport) -> list[Decision]:
-    """Returns what became of every consumer's rows, in the terms of AITER's export."""
+    """Returns a `Decision` for each row of AITER and of the other consumers, such as TunableOp."""
     decisions = export.aiter.decisions if export.aiter else []
     for rows in export.others.values():
         for row, held_back, _ in rows:
             if held_back:
                 decisions.append(Decision(row, RowOutcome.HELD, str(held_back)))
-            else:
+            else:  # `FASTER` is an outcome that counts as exported.
                 decisions.append(Decision(row, RowOutcome.FASTER))
     return decisions
 
 
-def _how_many(others: Sequence[Decision]) -> str:
+def _and_more(others: Sequence[Decision]) -> str:
     return f"and {len(others):,} more; `tune export --json` lists them" if others else ""
 
 

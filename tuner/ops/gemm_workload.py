@@ -22,7 +22,7 @@ from tuner.ops.scaling import BLOCK, MX_BLOCK
 from tuner.ops.schemes import Scaling
 from tuner.ops.workload import Inputs, Random, Workload, full_range_spread
 
-# To limit its memory, the reference converts this many weights to float64 at a time.
+# To limit its memory, the reference works on about this many float64 weights or results at a time.
 REFERENCE_ELEMENTS = 2**26
 E8M0_ONE = 127  # the e8m0 code of the scale 1.0
 FP4_SPREAD = 3  # about the standard deviation of uniformly drawn fp4 codes
@@ -58,7 +58,11 @@ class GemmWorkload(Workload):
         return x, w, x_scale, w_scale, bias, row_counts
 
     def _operands(self, random: Random) -> Inputs:
-        """Returns x, x_scale, w and w_scale. Results are near 1, so fp16 does not overflow."""
+        """Returns x, x_scale, w and w_scale.
+
+        After scaling, x has a spread of about 1 and w of about 1 / sqrt(K). A sum of K products is
+        then near 1, so an fp16 result does not overflow.
+        """
         p = self.problem
         batch = p.out_shape[:-2]
         x = random.operand((*batch, p.M, p.K), p.dtype)
@@ -95,6 +99,7 @@ class GemmWorkload(Workload):
             w_scale = w_scale.expand(*w.shape[:-1], 1)
         x = dequantise(unpack_fp4(x) if is_mxfp4 else x, x_scale)
         out = x.new_empty(p.out_shape, dtype=torch.float32)
+        # A step takes some rows of `w`. Each adds B x K weights and B x M results in float64.
         rows_per_step = max(1, REFERENCE_ELEMENTS // (p.B * max(p.K, p.M)))
         for start in range(0, p.N, rows_per_step):
             rows = slice(start, start + rows_per_step)

@@ -28,9 +28,10 @@ class Random:
         return torch.randn(shape, generator=self.generator, device=self.where, dtype=dtype)
 
     def operand(self, shape: tuple[int, ...], dtype: str, spread: float = 1) -> torch.Tensor:
-        """Returns normal values with a few outliers. `spread` multiplies `full_range_spread`.
+        """Returns normally distributed values with a few outliers.
 
-        The mean is zero, so that a kernel which drops a term of a sum has a visible error.
+        Their standard deviation is about `spread * full_range_spread(dtype)`. Their mean is zero,
+        so that a kernel which drops a term of a sum has a visible error.
         """
         result = torch.empty(shape, device=self.where, dtype=dtypes.to_torch(dtype, self.gfx))
         # Filling in parts limits the memory that the fp32 values take.

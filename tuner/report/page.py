@@ -1,9 +1,9 @@
 """Renders the report as one offline HTML page, which holds its data, its script and Plotly.
 
 Each chart of the page has a menu of `View`s, and this module builds most of them. A `Sku` is one
-card's rows for one consumer, and its `points` is a frame with a line for each timed row. A series
-is the shapes that differ only in one size, such as M. A trace is Plotly's word for one line, or one
-set of dots or bars.
+card's table for one consumer, such as AITER, and its `points` is a frame of the timed rows. A
+series is the shapes that differ only in one size, such as M. A trace is Plotly's word for one line,
+or one set of dots or bars. A row's roofline share is the roofline's time divided by the row's.
 """
 
 import importlib.resources
@@ -118,6 +118,7 @@ def _gain_views(skus: Sequence[Sku]) -> Iterator[View]:
     """Yields the speed-up over the default kernel against size, for each card, op and type."""
     for sku in skus:
         points = _with_series_labels(sku.points.dropna(subset="gain"))
+        # Each group is a pair of a kind and its rows. The kind with the most rows comes first.
         largest_first = sorted(points.groupby("kind"), key=lambda group: -len(group[1]))
         for kind, rows in largest_first:
             gain_axis = axis("the default's time / the winner's") | {"ticksuffix": "x"}
@@ -135,6 +136,7 @@ def _gpu_comparison_views(skus: Sequence[Sku]) -> Iterator[View]:
     if len(timed) < 2:
         return
     points = pd.concat(timed, ignore_index=True)
+    # The first view has a line for each GPU: its median roofline share in each bucket of sizes.
     medians = [
         _line_trace(gpu, gpu_rows.groupby("bucket").roofline_share.median())
         for gpu, gpu_rows in points.dropna(subset="roofline_share").groupby("gpu", sort=False)
@@ -144,6 +146,8 @@ def _gpu_comparison_views(skus: Sequence[Sku]) -> Iterator[View]:
         _share_axis("median share of the roofline"),
     )
     yield View("Each GPU's own shapes, against its roofline", medians, plotly.layout(*axes))
+    # Then each series that several GPUs have gets a view of its times. The series that the most
+    # GPUs have come first.
     by_series = points.groupby(["kind", "sizes"])
     gpu_counts = by_series.gpu.nunique()
     shared_series = gpu_counts[gpu_counts > 1].nlargest(MAX_SERIES).index

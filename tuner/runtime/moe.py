@@ -1,4 +1,4 @@
-"""Implements `tuner.moe`, which runs the fused MoE kernels that the tuning tables name.
+"""Implements `tuner.moe`, which runs a fused MoE layer with tuned kernels.
 
 `moe` calls `_moe`, either directly or through the registered torch op. `_moe` reshapes the inputs
 and hands them to `plans.run`, which caches a launch for each combination of shapes. Only the first
@@ -39,7 +39,7 @@ def moe(
     deterministic: bool = False,
     results: str | os.PathLike[str] | None = None,
 ) -> Tensor:
-    """Runs a fused MoE layer, by the kernels that the tables name.
+    """Runs a fused MoE layer with the kernels that the tuning tables choose for its shape.
 
     It can be compiled and captured in a graph, and has no gradient. See docs/reference/ops.md.
 
@@ -74,6 +74,7 @@ def moe(
         call = _moe_op if plans.needs_op(*tensors) else _moe
         out: Tensor = call(*tensors, activation, preshuffled, deterministic, folder)
     except plans.ARGUMENT_ERRORS:
+        # If an argument of the wrong type caused the error, this raises a clearer one.
         plans.require_argument_types(moe, locals())
         raise
     return out
@@ -101,6 +102,7 @@ def _moe(
         if not x.numel():
             return x.new_empty(shape)
         x, topk_weights, topk_ids = (t.flatten(0, -2) for t in (x, topk_weights, topk_ids))
+    # A malformed `w1` skips this step, and `_describe` reports it.
     if expert_map is not None and w1.dim() == 3 and w1.numel():
         if expert_map.data_ptr() not in _seen_maps and expert_map.numel() > len(w1):
             _refuse_mask(expert_map)
@@ -149,8 +151,9 @@ def _refuse_mask(expert_map: Tensor) -> None:
 def _padded_expert_map(expert_map: Tensor, local_experts: int) -> Tensor:
     """Pads `expert_map` with -1 if `local_experts` is not what an even split would give this GPU.
 
-    A table's shape has only the counts of experts and of GPUs. With 42 local experts of 128, there
-    must be 4 GPUs, but an even split would give each 32. So 42 of 128 become 42 of 168.
+    A table's key has the counts of experts and of GPUs, and assumes an even split. With 42 local
+    experts of 128, there must be 4 GPUs, but an even split would give each 32. So the map is padded
+    to 4 x 42 = 168 experts.
     """
     experts = expert_map.numel()
     gpus = math.ceil(experts / local_experts)
@@ -188,6 +191,7 @@ def _describe(
     if w1_scale is None or is_mxfp4:
         scale = ""  # the default for `dtype`
     elif w1_scale.shape[1:] in ((), (w1_rows,), (w1_rows, 1), (1, w1_rows)):
+        # Dimension 0 is the experts, and the other dimensions show no blocks.
         scale = "rowwise"
     else:
         scale = "block"

@@ -55,7 +55,10 @@ def why_stale(row: Row, consumer: Consumer, card: Card) -> Need | None:
 
 
 def why_environment_changed(row: Row, card: Card) -> Need | None:
-    """Returns which of the driver, the toolchain and the kernel's source differs from the row's."""
+    """Returns what has changed since the row was timed: driver, toolchain or kernel source.
+
+    A change of the GPU's libraries counts as a change of the driver. None means no change.
+    """
     has_other_libraries = row["libraries"] not in ("", card.libraries)
     if card.driver and (row["driver"] != card.driver or has_other_libraries):
         return Need.DRIVER

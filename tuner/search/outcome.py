@@ -26,6 +26,7 @@ class Change(StrEnum):
     REFRESHED = "refreshed"
     """The same kernel won, and the row has new figures."""
     KEPT = "kept"
+    """The row stays as it was."""
     UNTIMED = "not timed"
     """The row's kernel or its baseline could not be timed, so the row stays."""
     PREDICTED = "predicted"
@@ -33,16 +34,21 @@ class Change(StrEnum):
     """An earlier, interrupted run of the same command had already finished the shape."""
     FAILED = "failed"
     LEFT = "left"
-    """The budget ran out first."""
+    """The time budget ran out before the shape was tuned."""
 
 
 class TrialRecord(NamedTuple):
     """One trial of one candidate."""
 
     phase: str
-    """One of `discover` (a library's own search found the kernel), `screen` (the first brief
-    timing), `final` (the finalists' long timing), `unaligned` (the winner's check at an odd size),
-    or `stage` followed by a MoE stage's problem (the brief timing of that stage alone)."""
+    """The part of the race that made the trial.
+
+    - `discover`: a library's own search found the kernel.
+    - `screen`: the first, brief timing.
+    - `final`: the finalists' long timing.
+    - `unaligned`: the winner's check at an odd size.
+    - `stage`, followed by a MoE stage's problem: the brief timing of that stage alone.
+    """
     candidate: Candidate
     verdict: Verdict
 

@@ -38,6 +38,7 @@ class _FamilySearch(NamedTuple):
     surely_timed: int
     """How many of the opening's candidates are sure to be timed."""
     max_timed: int
+    """The most candidates that the search may time."""
 
 
 def queue_builds(builder: Builder, tasks: Sequence[Task], device: Device, request: Request) -> None:
@@ -53,11 +54,14 @@ def queue_builds(builder: Builder, tasks: Sequence[Task], device: Device, reques
 
 
 def expected_builds(task: Task, device: Device, request: Request) -> ExpectedBuilds:
-    """Returns what the task's race is expected to ask for, in the families with an opening."""
+    """Returns the builds that the race of a task, which is one shape, is expected to ask for.
+
+    A family whose ranking marks no candidate for the opening (`entry.opens`) is left out.
+    """
     expected = ExpectedBuilds([], [])
     for search in plan.searches_of(task, device, request):
         if search.consumer.name in task.retimed:
-            continue
+            continue  # only the existing row and the default are timed, so nothing is searched
         for family, problem, surely_timed, max_timed in _family_searches(search, device, request):
             entries = family.rank(problem, device, search.space, max_timed).entries
             if not any(entry.opens for entry in entries):
@@ -76,14 +80,16 @@ def expected_builds(task: Task, device: Device, request: Request) -> ExpectedBui
 def _family_searches(
     search: plan.Search, device: Device, request: Request
 ) -> Iterator[_FamilySearch]:
-    """Yields a search for each family that tune compiles, or for each stage of a staged family."""
+    """Yields a search for each family that tune compiles, or for each stage of a staged family.
+
+    A staged family searches a MoE layer's two GEMMs separately. A stage plan is one way to cut the
+    layer into stages, such as both GEMMs at one `block_m`. A race first times `timed_at_a_glance`
+    candidates for each stage of the best-ranked plans. Only the fastest plan gets more timings.
+    """
     settings = request.settings
     for family in search.families:
-        if (
-            family.role is not Role.TUNED
-            or isinstance(family, NeedsPreparing)
-            or family.why_unavailable()
-        ):
+        is_compiled_by_library = isinstance(family, NeedsPreparing)
+        if family.role is not Role.TUNED or is_compiled_by_library or family.why_unavailable():
             continue
         if not isinstance(family, Staged):
             yield _FamilySearch(family, search.problem, settings.max_timed, settings.max_timed)

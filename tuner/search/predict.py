@@ -44,6 +44,7 @@ def predict(
     for start in range(0, len(tasks), SHAPES_AT_A_TIME):
         chunk = tasks[start : start + SHAPES_AT_A_TIME]
         shapes = [_Prediction(task, device, request, first_choices) for task in chunk]
+        # Each round compiles the next candidates of the shapes that are still undecided.
         while shapes:
             wanted = []
             for shape in shapes:
@@ -67,10 +68,12 @@ def _save(outcomes: Sequence[Outcome], tables: Tables) -> None:
             replaced_rows, new_rows = [], {}
             for row in rows:
                 old_rows = tables.shape_rows(table, row.problem)
+                # A row is rewritten only if its kernel or its build has changed.
                 old_kernels = [(old.candidate, old["build"]) for old in old_rows]
                 if old_kernels != [(row.candidate, row["build"])]:
                     replaced_rows += old_rows
-                    new_rows[row.identity] = policy.Settled(policy.with_notes(row, old_rows))
+                    with_users_notes = policy.with_notes(row, old_rows)
+                    new_rows[row.identity] = policy.Settled(with_users_notes)
             tables.save(table, new_rows, replaced_rows)
 
 
@@ -102,6 +105,7 @@ class _Prediction:
             return entry.estimate_us
 
         self._waiting = sorted(self._ranking.entries, key=discounted_us)
+        """The candidates that have yet to be compiled, best first."""
         if self._waiting:
             first_choices.add(self._waiting[0].candidate.kernel)
         self._estimates = {entry.candidate: entry.estimate_us for entry in self._waiting}

@@ -2,7 +2,7 @@
 
 `apply.sh` calls `apply` last, when the variables that select the exported tables are already in
 `context.environment`. The server's machine may not have `tune`, so each export carries a copy of
-this module, and it imports only the standard library and `deploy`.
+this module. The module must therefore import only the standard library and `deploy`.
 """
 
 from collections.abc import Mapping
@@ -20,11 +20,11 @@ def is_on(value: str) -> bool:
 
 def apply(context: HookContext) -> dict[str, str]:
     """Returns the variable that turns AITER on or off and, for vLLM, those for caches and Ray."""
+    # The setting `switch` is the name of the server's variable that turns AITER on.
     variables = _switch(context) if context.settings["switch"] else {}
     if context.settings["server"] == "vllm":
-        variables |= _own_compile_cache(context.environment) | _copied_to_ray_workers(
-            context.environment
-        )
+        variables |= _own_compile_cache(context.environment)
+        variables |= _copied_to_ray_workers(context.environment)
     return variables
 
 
@@ -61,5 +61,5 @@ def _own_compile_cache(environment: Mapping[str, str]) -> dict[str, str]:
 def _copied_to_ray_workers(environment: Mapping[str, str]) -> dict[str, str]:
     """Makes vLLM copy our variables to the workers that it starts through Ray."""
     given = [prefix.strip() for prefix in environment.get(_RAY_PREFIXES, "").split(",")]
-    prefixes = dict.fromkeys([*filter(None, given), *_OUR_PREFIXES])
+    prefixes = dict.fromkeys([*filter(None, given), *_OUR_PREFIXES])  # each prefix once, in order
     return {_RAY_PREFIXES: ",".join(prefixes)}

@@ -1,4 +1,4 @@
-"""Defines a route: the kernel that a server calls for a layer, and the table that it reads.
+"""Defines a route: the kernel that a server calls for a layer, and the table that the call reads.
 
 A *consumer* is a library that reads one of our tables, such as AITER or torch's TunableOp. A call
 whose kernel reads none of them is *unreachable*, because no tuning can change it.

@@ -53,7 +53,10 @@ _CONTINUATION = re.compile(rb"\\\r?\n")
 
 
 class TunableOpCall(NamedTuple):
-    """Identifies a call as TunableOp does. A row serves only calls with the same strides."""
+    """Identifies a call as TunableOp does, whose rows apply only to calls with equal strides.
+
+    The stride of the weights is in `problem`, as its `row_pad`.
+    """
 
     problem: Problem
     input_stride: int
@@ -88,8 +91,9 @@ def _parse_tunable_op(text: str, _flags: Mapping[str, str]) -> Problem:
     layout, n, m, k, *option_words = sizes.split("_")
     # An option's value is the word after its name, so `ld_512_512_4096_rw_1` has ld=512 and rw=1.
     options = dict(itertools.pairwise(option_words))
-    # The operator's name lists one type, or else both operands' types and the result's. Its last
-    # word is the layout. A type such as `Float8_e4m3fnuz` has an underscore of its own.
+    # In `GemmTunableOp_BFloat16_TN`, the words are one type for all matrices, and then the layout.
+    # A scaled GEMM has three types instead: those of both operands and of the result. A type such
+    # as `Float8_e4m3fnuz` or `Float4_e2m1fn_x2` is one word, despite its underscores.
     words = re.findall(r"_((?:Float[48]_)?[a-zA-Z0-9]+(?:_x2)?)", operator)
     type_names = words[:-1] or [""]
     types = [_TORCH_TYPES.get(name.lower(), name) for name in type_names]
@@ -140,7 +144,8 @@ def _problem_of_settings(given: Mapping[str, str]) -> Problem:
         "preshuffle": settings.get("swizzlea", ""),
     }
     layout = settings.get("transa", "n") + settings.get("transb", "n")
-    scales = {_HIP_SCALES.get(settings.get(name, "0"), "block") for name in ("scalea", "scaleb")}
+    scale_modes = [settings.get("scalea", "0"), settings.get("scaleb", "0")]
+    scales = {_HIP_SCALES.get(mode, "block") for mode in scale_modes}
     if "block" in scales and type_of("a") != "fp4":
         raise TuneError(
             f"no GEMM kernel takes {type_of('a')} with hipBLASLt's block scales, as in MXFP8"
@@ -163,7 +168,8 @@ def _linear_problem(
     return with_row_stride(Gemm.from_cells(cells | types, PLACE), stride)
 
 
-# Each pattern captures the text before our M, then M itself, and then the text after M.
+# Each pattern captures the text before our M, then M itself, and then the text after M. The log
+# reader calls the parser with the three groups joined, and with our flags, which are unused here.
 TUNABLE_OP = LineFormat(
     b"TunableOp_",
     re.compile(
@@ -182,6 +188,7 @@ HIPBLASLT = LineFormat(
     ),
     _parse_bench_command,
 )
+# hipBLASLt's YAML has the same settings in one pair of braces: `{M: 4096, N: 16, transA: T, ...}`.
 HIPBLASLT_YAML = LineFormat(
     b"transA:",
     re.compile(rb"\{((?:[^{}]{0,1500}?[\s,])?N: *)(\d{1,9})([^{}]{0,2000})\}"),

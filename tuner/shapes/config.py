@@ -29,8 +29,8 @@ _FILE_ENDINGS = (".json", ".csv", ".tsv", ".log", ".txt", ".out", ".err", ".gz",
 class ModelConfig:
     """The fields of a config, or of a section within a config.
 
-    Models name the same field differently, so each method takes several names, and reads the first
-    name that the config has: `config.size("n_routed_experts", "num_experts")`.
+    One field can have different names in different models. So each method takes several names, and
+    reads the first that the config has: `config.size("n_routed_experts", "num_experts")`.
     """
 
     fields: Mapping[str, Any]
@@ -58,7 +58,8 @@ class ModelConfig:
     def get(self, *names: str) -> Any:
         """Returns a field's value or default, or None. An explicit null overrides the default."""
         name = self.name_of(*names)
-        if self.fields.keys().isdisjoint(names):
+        is_absent = self.fields.keys().isdisjoint(names)
+        if is_absent:
             return self.defaults.get(name)
         return self.fields.get(name)
 
@@ -148,8 +149,8 @@ def builtin_config(name: str) -> ModelConfig | None:
 def is_hub_id(name: str) -> bool:
     """Returns whether `name` is a Hugging Face id such as `owner/model`.
 
-    A mistyped path must not be sent to the Hub. So a name is no id if it ends like a file, or if
-    `owner` is a local folder.
+    A mistyped path must not be sent to the Hub. So a name is not taken for an id if it has a file's
+    suffix, such as `.json`, or if `owner` is a local folder.
     """
     if name.lower().endswith(_FILE_ENDINGS) or not _HUB_ID.fullmatch(name):
         return False

@@ -23,7 +23,8 @@ from tuner.shapes.sources import SourceKind, SourceShapes
 from tuner.tables.reading import bulk
 from tuner.tabletools.sections import Section, records
 
-# Each size of an MoE layer draws its own routing, which takes milliseconds.
+# The token counts are limited because each one needs a random MoE routing, which takes milliseconds
+# to draw.
 MAX_TOKEN_COUNTS = 2000
 MAX_BREAKDOWNS = 4
 MAX_LAYERS_NAMED = 4
@@ -55,7 +56,7 @@ class Estimate:
     workload: SourceShapes
     lookup: Lookup
     layers: pd.DataFrame
-    """A frame with a row for each shape in each pass, which has the time of all the shape's calls.
+    """A frame with a line for each shape in each pass. Its times are totals of the shape's calls.
 
     Within a pass, the shape whose time is furthest above its roofline comes first.
     """
@@ -72,12 +73,15 @@ class Estimate:
 
     @functools.cached_property
     def passes(self) -> pd.DataFrame:
-        """A frame with a row for each token count.
+        """A frame with a line for each token count, which has the pass's total times and saving.
 
-        Its `*_share` columns split the tuned time by `Basis`, such as measured or predicted.
+        The columns `measured_share`, `borrowed_share` and `predicted_share` say how much of the
+        tuned time was timed, scaled from another timing, or predicted (see `Basis`).
         """
         layers = self.layers
+        # With `min_count`, the total `profiled_ms` stays NaN if no shape was profiled.
         totals = layers.groupby("tokens")[[*_TIME_COLUMNS, "profiled_ms"]].sum(min_count=1)
+        # `by_basis` has the tuned time, with a line for each pass and a column for every `Basis`.
         by_basis = layers.groupby(["tokens", "basis"]).tuned_ms.sum().unstack(fill_value=0)
         by_basis = by_basis.reindex(columns=list(Basis), fill_value=0)
         shares = by_basis.div(totals.tuned_ms, axis=0)
@@ -101,7 +105,10 @@ class Estimate:
         return ", ".join([*unread, *lacking, *absent_ops, _NEVER_COUNTED])
 
     def where_tuned(self) -> "Estimate":
-        """Keeps only the passes that we tuned, or else the passes in which any shape has a row."""
+        """Keeps only the passes in which some shape runs our kernel or has a measured time.
+
+        If there is no such pass, it keeps the passes in which some shape has a row in the tables.
+        """
         layers = self.layers
         is_tuned = (layers.tuned_kernel == KernelOwner.OURS) | (layers.basis == Basis.MEASURED)
         selected = is_tuned if is_tuned.any() else layers.has_row
@@ -109,7 +116,7 @@ class Estimate:
         return replace(self, layers=layers[layers.tokens.isin(token_counts)])
 
     def mean_saving(self, *, is_decode: bool) -> float | None:
-        """Returns the mean saving over the token counts of decoding, or of prefills."""
+        """Returns the mean saving of the decode passes if `is_decode`, or else of the prefills."""
         decodes = self.passes.tokens <= MAX_SEQUENCES
         savings = self.passes.saving[decodes if is_decode else ~decodes]
         return float(savings.mean()) if len(savings) else None
@@ -143,6 +150,7 @@ class Estimate:
                 f"the time: {listed}."
             )
         unreachable = [shape for shape in self.workload.shapes if not _is_reachable(shape)]
+        # Each cause that keeps tuned rows from these calls gets one sentence.
         shapes_by_obstacle = sift(self.lookup, unreachable)
         yield from sentences(shapes_by_obstacle, self.device)
         yield f"Left out: {self.leaves_out}."
@@ -167,6 +175,7 @@ class Estimate:
         spans = {SourceKind.TRACE: "the whole trace", SourceKind.LOG: "one call of each shape"}
         span = spans.get(self.workload.source, "one forward pass")
         comparison = f" The saving is against {self.against}." if self.against else ""
+        # `step` prints as "exported" or "dispatched".
         step = Step.EXPORTED if self.workload.server else self.lookup.last_step
         return f"one GPU's time in {span}, today and with the tables {step}.{comparison}"
 
@@ -182,23 +191,24 @@ def estimate(workload: SourceShapes, lookup: Lookup) -> Estimate:
     Raises:
         TuneError: If the workload has too many sizes, or the device can run none of its shapes.
     """
-    device, rows = lookup.device, []
+    device, lines = lookup.device, []
     unsupported: dict[str, None] = {}  # an ordered set
     if len({shape.problem.size for shape in workload.shapes}) > MAX_TOKEN_COUNTS:
         raise TuneError(
             f"{workload.name} has over {MAX_TOKEN_COUNTS:,} token counts; choose some with --tokens"
         )
-    is_bucketed = workload.source is SourceKind.LIST
+    is_bucketed = workload.source is SourceKind.LIST  # a shape list's sizes are rounded up already
     for tokens, shapes in passes(workload.shapes, is_bucketed=is_bucketed).items():
         for shape in shapes:
             name = shape.layer or series_title(shape.problem)
             if layer_times := _layer_times(shape, lookup):
-                rows.append({"tokens": tokens, "layer": name, **layer_times})
+                lines.append({"tokens": tokens, "layer": name, **layer_times})
             else:
                 unsupported[name] = None
-    if not rows:
+    if not lines:
         raise TuneError(f"{device.card} runs no shape of {workload.name}; choose another --target")
-    layers = pd.DataFrame(rows)
+    layers = pd.DataFrame(lines)
+    # For each line, `pass_ms` is the total tuned time of the line's pass.
     pass_ms = layers.groupby("tokens").tuned_ms.transform("sum")
     layers["time_share"] = layers.tuned_ms / pass_ms
     # The room for gain is the share of the pass that a kernel at its roofline would save.

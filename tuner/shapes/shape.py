@@ -45,7 +45,7 @@ class Shape:
 
     problem: Problem
     calls: int = 1
-    """How often one GPU makes the call in a forward pass, or in a whole trace. A log says 1."""
+    """How often one GPU makes the call in a forward pass, or in a whole trace. For a log, 1."""
     layer: str = ""
     profiled_us: float | None = None
     """The GPU time of one call, where a trace has it."""
@@ -107,7 +107,10 @@ class Options:
     tokens: tuple[int, ...] = ()
     """The value of `--tokens`. If it is given, these sizes replace the sizes in every source."""
     with_graph_sizes: bool = False
-    """Whether a model gets the batch sizes of the server's graphs even with `Buckets.NONE`."""
+    """Whether a model also gets the batch sizes at which a server captures CUDA or HIP graphs.
+
+    This matters only with `Buckets.NONE`. Otherwise the model gets the buckets of those sizes.
+    """
     ops: tuple[str, ...] = ()
     """The ops to keep. Empty means `DEFAULT_OPS` for a model, and every op for a file."""
     dtype: str = ""
@@ -128,7 +131,10 @@ class Options:
         return {name: text for name, text in given.items() if text}
 
     def tunes(self, route: Route | None) -> bool:
-        """Returns whether `--for` names the route's server, or the route's own consumer."""
+        """Returns whether this run tunes the table that the route reads.
+
+        It does if `tuned_for` is the route's server or the route's consumer.
+        """
         if route is None or not route.consumer:
             return False
         return self.tuned_for in (self.server, route.consumer)
@@ -140,7 +146,11 @@ def series_title(problem: Problem) -> str:
 
 
 def series_words(problem: Problem, *, sizes: bool) -> str:
-    """Returns the part of the title that is sizes, such as `N=4096 K=512`, or else the rest."""
+    """Returns some of the words of `series_title`.
+
+    If `sizes` is true, they are the fixed sizes, such as `N=4096 K=512`. If it is false, they are
+    the other words, such as the op and the type.
+    """
     size_names = {column.name for column in problem.columns() if column.parse is values.size}
     size_words, other_words = [], []
     for word in series_title(problem).split():
@@ -153,11 +163,16 @@ def series_words(problem: Problem, *, sizes: bool) -> str:
 
 
 def in_bucket(problem: Problem) -> Problem:
-    """Returns the problem as it is tuned, but leaves device-dependent defaults unset."""
+    """Rounds a problem as a lookup does. For example, a MoE call of 48 tokens becomes one of 64.
+
+    Unlike `Problem.as_tuned`, it leaves unset the defaults that depend on the device, such as a
+    MoE's `preshuffle`.
+    """
+    # `as_run` fills in those defaults, and `as_tuned` also rounds. So the fields in which the two
+    # results differ are the rounded fields.
     run, tuned = problem.as_run(DEFAULT_TARGET), problem.as_tuned(DEFAULT_TARGET)
     if tuned == run:
         return problem
-    # Both versions have the device's defaults, so only the rounded fields differ between them.
     run_fields = run.fields()
     rounded = {name: value for name, value in tuned.fields().items() if value != run_fields[name]}
     return replace(problem, **rounded)

@@ -3,8 +3,8 @@
 A source is a model, a log, a profiler's trace, a file of `tune record`, a shape list or a folder of
 tables. Each source is read, given routes if a server is named, and rounded to buckets:
 
-- A route is the op that the server calls for a layer. `with_moves` adds a second call for a layer
-  that a tuned row would move from torch to AITER.
+- A route is the op that the server calls for a layer. vLLM runs some layers with torch, and moves
+  them to AITER once AITER's table has a row for them. `with_moves` adds the AITER call of each.
 - A series is one layer's shape at any size, and is stored as its `Shape` at size 1.
 - A bucket is a size that a lookup rounds other sizes up to, so only buckets need tuning.
 """
@@ -83,12 +83,12 @@ class SourceShapes:
     model: tuple[ModelConfig, Options] | None = None
     """What a model's shapes were derived from."""
     unread: tuple[str, ...] = ()
-    """The ops of a trace or a recording that are GEMMs or MoE layers, and gave no shape."""
+    """The GEMM and MoE ops of a trace or a recording from which no shape could be read."""
     server: Server | None = None
     """The server whose routes the shapes have."""
 
     def runs_on(self, device: Device) -> bool:
-        """Returns whether the device has the type of any of the shapes."""
+        """Returns whether the device supports the dtype of at least one of the shapes."""
         return any(s.problem.dtype in device.architecture.flops_per_clock for s in self.shapes)
 
     def on(self, device: Device, note: Note) -> "SourceShapes":
@@ -134,9 +134,10 @@ def load_workloads(
 ) -> list[SourceShapes]:
     """Loads sources as `load_shapes` does, and keeps each source's shapes apart."""
     kinds = {path: classify(path) for path in map(Path, sources)}
-    is_split = options.each_tp != (1,) or options.ep > 1 or options.dp > 1 or options.fuse_shared
+    is_split = options.each_tp != (1,) or options.ep > 1 or options.dp > 1
+    has_model_flags = is_split or options.fuse_shared
     has_model = any(kind in MODELS for kind in kinds.values())
-    if is_split and not has_model:
+    if has_model_flags and not has_model:
         note("--tp, --dp, --ep and --fuse-shared apply to models; these shapes are one GPU's.")
     # Notes are collected first, so that a note which several sources share is shown once.
     notes: list[str] = []
@@ -160,7 +161,8 @@ def load_workloads(
 def recorded_on(sources: Sources, usual: Device) -> Device:
     """Returns the GPU that the logs, traces and recordings were made on.
 
-    The result is `usual` if the files agree with `usual`, or if they agree with no known card.
+    A file may describe its GPU only in part, so several cards can match. `usual` is returned if it
+    matches every file, and also if no known card does.
     """
     readers = {
         SourceKind.LOG: logs.gpus_of,
@@ -207,6 +209,7 @@ def _classify_file(suffix: str, head: bytes) -> SourceKind:
     if suffix in (".log", ".gz") or logs.shows_a_shape(head):
         return SourceKind.LOG
     text = head.decode("utf-8-sig", errors="replace")
+    # A config under another suffix has `{` alone on its first line, and a `hidden_size` field.
     if suffix == ".json" or re.match(r'\s*\{\s*\n[^\0]*"hidden_size"', text):
         return SourceKind.CONFIG
     top_lines = text.splitlines()[: csvfile.MAX_LINES_ABOVE_HEADER]
@@ -240,6 +243,7 @@ def _load(
 def _load_list(
     path: Path, kind: SourceKind, options: Options, bucketing: Bucketing, note: Note
 ) -> SourceShapes:
+    """Loads a shape list or a folder of tables. The sizes of `--tokens` are not bucketed."""
     shapes = _read_list_or_tables(path, kind, options)
     shapes = _with_routes(shapes, Router(options).listed, options)
     if options.buckets is Buckets.LOGS_AND_LISTS or options.tokens:
@@ -251,9 +255,10 @@ def _load_list(
 
 
 def _load_log(path: Path, options: Options, bucketing: Bucketing, note: Note) -> SourceShapes:
+    """Loads a log's shapes, then gives them routes, and then rounds their sizes to buckets."""
     log = logs.read_log(path, options.family_cells, note)
     sizes_by_series = {Shape(problem): sizes for problem, sizes in log.observed.items()}
-    is_bucketed = options.buckets is not Buckets.NONE
+    is_bucketed = options.buckets is not Buckets.NONE and not options.tokens
     if log.logged_once and not options.tokens:
         cause = f"{path} has one size for each GEMM, since newer AITERs log only the first miss"
         if is_bucketed:
@@ -269,7 +274,6 @@ def _load_log(path: Path, options: Options, bucketing: Bucketing, note: Note) ->
         for series, sizes in sizes_by_series.items():
             routed += [router.observed(series.resized(size)) for size in sizes]
         sizes_by_series = _sizes_by_series(with_moves(routed, options))
-    is_bucketed = is_bucketed and not options.tokens
     shapes = _shapes_at_sizes(path, sizes_by_series, bucketing, note, is_bucketed=is_bucketed)
     return SourceShapes(str(path), SourceKind.LOG, shapes, log.gpus)
 
@@ -280,10 +284,11 @@ def _load_recording(path: Path, options: Options, bucketing: Bucketing, note: No
     is_bucketed = options.buckets is not Buckets.NONE and not options.tokens
     calls = recording.calls_to_tune() if is_bucketed else recording.calls
     for call in calls:
+        # A forward pass makes the call once in each layer that has this shape.
         layer_count = recording.layers[call.problem.resized(1)]
-        series = Shape(call.problem, calls=layer_count)
+        shape = Shape(call.problem, calls=layer_count)
         for size in options.tokens or [call.problem.size]:
-            shapes.append(router.recorded(series.resized(size), call.route, call.table))
+            shapes.append(router.recorded(shape.resized(size), call.route, call.table))
     sizes_by_series = _sizes_by_series(with_moves(shapes, options))
     shapes = _shapes_at_sizes(path, sizes_by_series, bucketing, note, is_bucketed=is_bucketed)
     return SourceShapes(
@@ -319,8 +324,9 @@ def _bucketed_model_shapes(
 ) -> list[Shape]:
     """Returns a model's shapes at the chosen token counts, and at the buckets between them.
 
-    With 32 and 64 chosen, a server also runs graphs of 40, 48 and 56 tokens. Any further buckets
-    that the lookup needs for those sizes are included.
+    The chosen counts are those of `--tokens`, or else `DEFAULT_TOKENS`. If 32 and 64 are chosen, a
+    server also runs captured graphs of 40, 48 and 56 tokens. Any further buckets that the lookup
+    needs for those sizes are included.
     """
     chosen = set(options.tokens or DEFAULT_TOKENS)
     between = served_between(chosen, options.server, config.text("model_type"))
@@ -335,7 +341,8 @@ def _bucketed_model_shapes(
     for series, sizes in _sizes_by_series(shapes).items():
         sizes_between = sizes - chosen_sizes[series]
         if sizes_between and bucketing.takes_nearest(series):
-            # Such a consumer's choice of row can change at any size, so every size is considered.
+            # This consumer uses the nearest row and does not round up. Its choice of row can change
+            # at any size, so every size is considered.
             sizes_between = set(range(min(sizes), max(sizes)))
         needed = chosen_sizes[series] | bucketing.covering(series, sizes_between)
         # Two sizes may round to the same shape, which `dict.fromkeys` keeps once.
@@ -354,6 +361,7 @@ def _bucketed_trace_shapes(
         if isinstance(problem, Moe) and problem.scheme.has_mxfp4_weights:
             # A trace does not show the type to which AITER quantises such a layer's activations.
             problem = with_activations(problem, options.device())
+        # One traced shape can give several calls: one at each of `--tokens`, and their moves.
         for call in _with_routes([Shape(problem)], router.observed, options):
             sizes = {call.problem.size}
             if options.buckets is not Buckets.NONE and not options.tokens:
@@ -373,7 +381,10 @@ def _bucketed_trace_shapes(
 def _with_routes(
     shapes: list[Shape], route: Callable[[Shape], Shape], options: Options
 ) -> list[Shape]:
-    """Returns the shapes with their routes, at the sizes of `--tokens` if it was given."""
+    """Returns the shapes with their routes, at the sizes of `--tokens` if it was given.
+
+    `route` is the method of `Router` that suits the kind of source.
+    """
     if options.tokens:
         all_series = _sizes_by_series(shapes)
         _require_within_limit(len(all_series) * len(options.tokens), "--tokens")

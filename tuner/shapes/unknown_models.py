@@ -1,4 +1,4 @@
-"""Checks the shapes of a model whose `model_type` we do not know against `transformers`.
+"""Uses `transformers` to check the shapes of a model whose `model_type` we do not know.
 
 Reading an unknown config as Llama's gives wrong shapes for most new models. So `transformers`
 builds the model on the meta device, as the reference. The shapes are then derived under each known
@@ -41,7 +41,8 @@ _FUSED_GROUPS = (
 )
 _GROUP_OF_MODULE = {module: group for group in _FUSED_GROUPS for module in group}
 _NOT_A_GEMM_WEIGHT = re.compile(r"conv1d|A_log|norm|bias$")
-# These fields would make `transformers` fetch or run code, or build more than the language model.
+# These config fields are not passed to `transformers`. They would make it fetch or run code, or
+# build more than the language model.
 _WITHHELD_FIELDS = re.compile(
     r"^_|_config$|_implementation$|^(auto_map|architectures|configuration_files)$"
 )
@@ -55,7 +56,7 @@ class Weight(NamedTuple):
     """The weights of one product, or of one projection of all experts."""
 
     dims: tuple[int, ...]
-    """N and K. For experts: their number, and then the two other sizes in rising order."""
+    """(N, K) for a GEMM. For a MoE, (experts, the smaller of N and K, the larger of N and K)."""
     has_bias: bool
 
 
@@ -90,6 +91,7 @@ def check_against_transformers(
         layer_count(config)  # validate it first: `transformers` makes lists of this length
     with _quietly_offline(config):
         reference = _reference_config(config)
+        # `attribute_map` has the other names by which a config's fields can be read.
         aliases = {alias: getattr(reference, alias, None) for alias in reference.attribute_map}
         config = replace(config, defaults=aliases | reference.to_dict())
     derived = _calls_by_architecture(config, derive)
@@ -136,7 +138,7 @@ def weights_of_model(model: Any) -> dict[str, Weight]:
         name for name, module in model.named_modules() if isinstance(module, torch.nn.Embedding)
     }
     weights: dict[str, Weight] = {}
-    first_modules: dict[object, str] = {}
+    first_modules: dict[object, str] = {}  # the first module of each set of fused modules
     for name, parameter in parameters.items():
         module = name.removesuffix(".weight")
         if parameter.dim() < 2 or module in embeddings or _NOT_A_GEMM_WEIGHT.search(name):
@@ -181,6 +183,7 @@ def _calls_by_architecture(
         try:
             derived[architecture] = list(derive(unquantised, architecture))
         except TuneError as error:
+            # The message has the form `place: fault; remedy`.
             fault, _, _remedy = str(error).removeprefix(f"{config.place}: ").partition(";")
             faults.append(fault)
     if not derived:
@@ -248,7 +251,7 @@ def _quietly_offline(config: ModelConfig) -> Iterator[None]:
 
 
 def _differences(reference: NamedWeights, derived: NamedWeights) -> Counter[Weight]:
-    """Returns how many more times one side has each weight than the other side."""
+    """Counts the weights that have no match in the other list. Names are not compared."""
     in_reference = Counter(weight for _, weight in reference)
     in_derived = Counter(weight for _, weight in derived)
     # Subtracting a `Counter` keeps only the positive counts.

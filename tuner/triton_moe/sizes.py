@@ -12,6 +12,7 @@ from tuner.ops.moe import SLOT_SHIFT
 # Our sort stores a token's index in `SLOT_SHIFT` bits, so every size stays below 2**SLOT_SHIFT.
 _POWERS_OF_TWO = [1 << exponent for exponent in range(SLOT_SHIFT - 1)]
 TUNED_SIZES = sorted(_POWERS_OF_TWO + [3 * power for power in _POWERS_OF_TWO])
+"""The midpoints are 3 times a power of two: 3 * 32 = 96 lies between 64 and 128."""
 LAST_SERVED = [(size + above) // 2 for size, above in itertools.pairwise(TUNED_SIZES)]
 """For each tuned size, the largest batch that gets its config. A tie goes to the smaller size.
 

@@ -100,12 +100,13 @@ def hipblaslt_version() -> str:
     if not torch:
         return "none"
     rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm"))
+    # The library is in torch's wheel, in a wheel of the ROCm SDK, or in the system's ROCm.
     folders = (torch / "lib", *sorted(torch.parent.glob("_rocm_sdk_libraries*/lib")), rocm / "lib")
     libraries = []
     for folder in folders:
         libraries += sorted(folder.glob("libhipblaslt.so*"))
     sizes = [libraries[0].stat().st_size] if libraries else []
-    # Stored rows name their solutions with this hash, so its formula must never change.
+    # This hash is part of the kernel names in stored rows, so its formula must never change.
     version = (torch / "version.py").read_bytes() + repr(sizes).encode()
     return hashlib.sha256(version).hexdigest()[:8]
 

@@ -117,7 +117,11 @@ def read_records(paths: Iterable[Path], key: Sequence[str]) -> dict[Key, Record]
 def series_hashes(
     records: Iterable[Record], key: Sequence[str], series: Sequence[str]
 ) -> dict[str, str]:
-    """Maps each `series_name` to a hash of its rows' keys and of the kernels that they run."""
+    """Maps each `series_name` to a hash of its rows' keys and of the kernels that they run.
+
+    `series` lists the columns that identify a series. An export stores these hashes, so that
+    `apply.sh` can tell whether the rows that ours were timed against have changed.
+    """
     members = defaultdict(list)
     for record in records:
         members[series_name(record, series)].append(key_of(record, (*key, *DECIDING)))
@@ -127,7 +131,7 @@ def series_hashes(
 def render(records: Iterable[Record], columns: Sequence[str]) -> str:
     """Returns a table's CSV text.
 
-    A missing number is written as 0. AITER would read an empty cell as NaN, which counts as true.
+    A missing number is written as 0. AITER would read an empty cell as NaN, which is truthy.
     """
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -139,7 +143,7 @@ def render(records: Iterable[Record], columns: Sequence[str]) -> str:
 
 
 def _add_missing_cells(record: Record) -> None:
-    """Adds the cells that only some of a table's files have."""
+    """Checks `cu_num`, and fills in the columns that some files lack, such as `gfx`."""
     if not record.get("cu_num", "").isdecimal():
         raise DeployError(
             f"{record['place']}: cu_num is '{record.get('cu_num', '')}'; give a count of CUs"
@@ -148,9 +152,10 @@ def _add_missing_cells(record: Record) -> None:
         record["gfx"] = GFX_BY_CU_NUM.get(int(record["cu_num"]), "unknown")
     if "token" in record:  # a row of the MoE table
         record["libtype"] = ""
-        record |= {name: record.get(name) or "0" for name in ("run_1stage", "xbf16", "flat", "nt")}
+        for switch in ("run_1stage", "xbf16", "flat", "nt"):  # a missing switch is off
+            record[switch] = record.get(switch) or "0"
     elif not record.get("libtype"):
-        # Assembly kernels go by their mangled C++ names.
+        # An assembly kernel has a mangled C++ name, which starts with `_ZN`.
         record["libtype"] = "asm" if record.get("kernelName", "").startswith("_ZN") else "ck"
 
 

@@ -59,13 +59,14 @@ class TileAttention(fmha.FmhaFamily):
         yield "the block is not 2, 4 or 8 waves", np.isin(k.waves, (2, 4, 8))
         yield "no such warp product", np.isin(k.xdl, (16, 32))
         yield "the waves do not cover the tile", divides(k.waves * k.xdl, k.block_m)
+        # `occupancy` is the waves on each of a CU's four SIMDs, and one block must fit in a CU.
         yield "the occupancy is under the block's own", 4 * k.occupancy >= k.waves
         yield "a step is not 32 or 64", np.isin(k.qk_step, (32, 64)) & np.isin(k.pv_step, (32, 64))
         yield "pv_step does not divide block_n", divides(k.pv_step, k.block_n)
         yield "async needs equal steps", (k.pipeline == "qr") | (k.qk_step == k.pv_step)
-        # Each thread copies an equal share of a step's keys. On gfx950, `async` loads 16 bytes
-        # (8 values) at a time, which raises the minimum. There is a maximum because a wave can
-        # wait for no more than 63 loads.
+        # Each thread copies an equal share of a step's keys, from 4 to 64 elements. On gfx950,
+        # `async` loads 16 bytes at a time, which raises the minimum to 8. There is a maximum
+        # because a wave can wait for no more than 63 loads.
         has_wide_loads = (k.pipeline == "async") & device.architecture.has_wide_lds_loads
         min_per_thread = np.where(has_wide_loads, 8, 4)
         keys_per_thread = k.block_n * k.qk_step // _threads(k)
@@ -89,8 +90,9 @@ class TileAttention(fmha.FmhaFamily):
         yield "the pipeline cannot take these steps", np.where(is_qr, qk_steps >= 2, is_safe)
         # At a `head_dim` of 256, `qr` schedules a wave's matrix instructions in groups of eight.
         # One instruction does `xdl` x 256 multiply-adds.
-        products = k.block_m * k.block_n * k.qk_step // (k.waves * k.xdl * 256)
-        yield "qr schedules products in eights", ~is_qr | (p.head_dim < 256) | (products % 8 == 0)
+        instructions = k.block_m * k.block_n * k.qk_step // (k.waves * k.xdl * 256)
+        needs_eights = is_qr & (p.head_dim >= 256)
+        yield "qr schedules products in eights", ~needs_eights | (instructions % 8 == 0)
         yield "the grid is too tall", ceil_div(p.seq, k.block_m) <= MAX_GRID_HEIGHT
         yield (
             "a sequence's queries are 2 GiB or more",
@@ -112,8 +114,8 @@ class TileAttention(fmha.FmhaFamily):
 
     def registers(self, k: Any, problem: Attention) -> Any:
         """Estimates a thread's registers: 40, plus its share of the block's tiles."""
-        # The output and the scores are in fp32, at one register a value. The queries and a second
-        # copy of the scores have 16 bits, at half a register a value.
+        # An element of the output or of the scores is in fp32, and takes one register. An element
+        # of the queries, or of a second copy of the scores, has 16 bits and takes half a register.
         resident = 1.5 * k.block_m * (problem.head_dim + k.block_n)
         loading_keys = np.where(k.pipeline == "qr", k.block_n * k.qk_step, 0)
         loading = problem.head_dim * k.pv_step + loading_keys
@@ -132,7 +134,7 @@ class TileAttention(fmha.FmhaFamily):
         )
 
     def estimate_us(self, k: Grid, problem: Attention, device: Device) -> Any:
-        """Returns the estimate, with penalties that rank first the tiles that CK itself ships.
+        """Returns the estimate, with penalties so that the tiles which CK itself ships rank first.
 
         The penalties are chosen by reasoning, and were not measured.
         """

@@ -65,7 +65,8 @@ class TileAttentionBackward(fmha.FmhaFamily):
         yield from super().shape_rules(k, problem, device)
         p = problem
         yield "a thread cannot transpose so many keys", k.block_n * p.head_dim <= 64 * THREADS
-        # q's gradient is summed in fp32. Those of k and v are written once for each query head.
+        # The gradient of the queries is summed in fp32. The gradients of the keys and the values
+        # are written once for each query head, so they too are sized with `p.heads`.
         q_grad_fits = fmha.fits_buffer(p.seq + k.block_m, p.heads, p, element_bytes=4)
         kv_grad_fits = fmha.fits_buffer(p.keys + k.block_n, p.heads, p)
         yield "a sequence's gradients are 2 GiB or more", q_grad_fits & kv_grad_fits
@@ -107,7 +108,7 @@ class TileAttentionBackward(fmha.FmhaFamily):
         )
 
     def estimate_us(self, k: Grid, problem: Attention, device: Device) -> Any:
-        """Adds the time to zero, write and read each slice of q's gradient."""
+        """Adds the time of three passes over the fp32 slices: zeroing, writing and reading."""
         p = problem
         slices_bytes = _slices(k, p) * (4.0 * p.batch * p.seq * p.heads * p.head_dim)
         return super().estimate_us(k, p, device) + 3 * slices_bytes / device.bytes_per_us

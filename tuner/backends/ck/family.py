@@ -58,10 +58,13 @@ class CkFamily(GeneratedFamily[P]):
     examples: ClassVar[tuple[Problem, ...]]
     """Small problems that cover each path of the template that a CK release may break."""
     flaws: ClassVar[tuple[CkChange, ...]] = ()
-    """The differences from the pinned CK that would make this family give wrong results."""
+    """The differences from the pinned CK that would make this family give wrong results.
+
+    A user's CK that has one of them is not used for the family.
+    """
 
     def flags(self, device: Device) -> tuple[str, ...]:
-        """Returns the flags that this family adds to the compiler's."""
+        """Returns the family's extra compiler flags: AITER's inlining flags, if AITER builds it."""
         return recipe.INLINE_FLAGS if self.aiter_module.name else ()
 
     def needs(self, k: Any, problem: P) -> Iterator[tuple[CkChange, Any]]:
@@ -85,6 +88,7 @@ class CkFamily(GeneratedFamily[P]):
         return {name: int(size[0]) for name, size in zip(TILE_AXES, sizes, strict=False)}
 
     def toolchain_rules(self, k: Grid, problem: P, device: Device) -> Rules:
+        """Rejects the kernels that need a feature which the CK in use lacks."""
         for change, is_needed in self.needs(k, problem):
             if np.any(is_needed) and not self._toolchain_has(change, device.gfx):
                 yield recipe.lacking(change), np.logical_not(is_needed)
@@ -118,7 +122,8 @@ class CkFamily(GeneratedFamily[P]):
     def smallest(self, problem: P, device: Device, min_repeats: int = 1) -> Candidate:
         """Returns the valid candidate with the smallest tile, which is quick to compile.
 
-        `min_repeats` is the least `MXdlPerWave` and `NXdlPerWave`, in a family that has them.
+        A wave repeats the matrix instruction `m_repeat` x `n_repeat` times, which CK calls
+        `MXdlPerWave` and `NXdlPerWave`. In a family that has them, both are at least `min_repeats`.
         """
         k, _ = self.kernels(problem, device, Space())
         k = k.assign(split_k=1)
@@ -130,7 +135,7 @@ class CkFamily(GeneratedFamily[P]):
             k = k[np.minimum(m_repeat, n_repeat) >= min_repeats]
         volumes = np.prod([k.columns[name] for name in self.tile_fields], axis=0)
         smallest_index = volumes.argmin()
-        (kernel,) = k[[smallest_index]].records()
+        (kernel,) = k[[smallest_index]].records()  # that kernel's parameters, as a dict
         return Candidate(self.backend, self.names(problem).format(kernel))
 
     @classmethod
@@ -179,8 +184,10 @@ def _elements_per_step(k: Any) -> int:
     Classic CK is the `ck/` headers, as opposed to CK Tile. Its compile time grows with this count.
     """
     loaded = (k.block_m + k.block_n) * k.block_k // k.threads
-    operands = k.m_repeat + k.n_repeat + 2 * k.m_repeat * k.n_repeat
-    return int(loaded + operands * k.block_k * k.xdl // 64)
+    # A wave reads a fragment of A or B for each repeat, and each of its products takes two.
+    fragments = k.m_repeat + k.n_repeat + 2 * k.m_repeat * k.n_repeat
+    # A fragment has `xdl` x `block_k` values, which a wave's 64 threads share.
+    return int(loaded + fragments * k.block_k * k.xdl // 64)
 
 
 @functools.cache

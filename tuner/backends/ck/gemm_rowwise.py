@@ -19,8 +19,9 @@ from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
 from tuner.ops.schemes import PER_TENSOR, ROWWISE, UNSCALED
 
-# Loads and operands share 256 registers with the addresses. In real builds of large tiles, a kernel
-# estimated at 216 registers did not spill, and a kernel estimated at 248 spilled 268 registers.
+# The limit on a thread's registers apart from its accumulators. Loads and operands share 256
+# registers with the addresses. In real builds of large tiles, a kernel estimated at 216 registers
+# did not spill, and a kernel estimated at 248 spilled 268 registers.
 MAX_OPERAND_REGISTERS = 240
 
 FIELDS = (xdl.TILE, xdl.WAVES, xdl.CLUSTERS, "{c_vector}x{c_vector}x1", xdl.SCHEDULE)

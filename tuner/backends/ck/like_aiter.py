@@ -42,7 +42,10 @@ _UNPADDED = re.compile(r"GemmSpecialization::(Default|KPadding)")
 
 @functools.cache
 def installed() -> Path | None:
-    """Returns the installed AITER's root, or None. Builds copy its flags with any CK they use."""
+    """Returns the installed AITER's root, or None.
+
+    Our builds copy that AITER's flags, even if they use another CK than AITER's.
+    """
     return aiter_root()
 
 

@@ -37,6 +37,7 @@ def probe(tools: Toolchain, batch: Sequence[CkRecipe]) -> ProbeResult:
         TuneError: If the machine stopped the compiler, which says nothing about the toolchain.
     """
     cache, first = KernelCache(), batch[0]
+    # A mode is one of the two builds: "plain" or "shortcuts".
     keys = {"plain": _cache_key(batch, with_shortcuts=False)}
     # The shortcuts edit only the `ck/` headers, so CK Tile's kernels need only the plain build.
     if first.uses_classic_ck:
@@ -46,7 +47,7 @@ def probe(tools: Toolchain, batch: Sequence[CkRecipe]) -> ProbeResult:
     def build(mode: str) -> Build | Failure:
         outcome = build_library(tools, batch, with_shortcuts=mode == "shortcuts")
         if isinstance(outcome, Compiled):
-            # The whole library is cached as one entry, and a probe has no use for the resources.
+            # The whole library is cached as one entry, and a probe needs no register counts.
             outcome = Compiled(outcome.blob, [Resources()])
         return cache.put([keys[mode]], tools.name, outcome)[0]
 

@@ -2,7 +2,7 @@
 
 Each difference is a `CkChange`. Some become macros, by which a template adapts its C++, and others
 decide which kernels may be built. C++ cannot ask whether a template has gained a parameter, so a
-change is detected by searching one of CK's headers for a text. The pinned CK has none of them.
+change is detected by searching one of CK's headers for a string. The pinned CK has no `CkChange`.
 """
 
 import functools
@@ -42,10 +42,9 @@ BLOCK_SPLIT_K = CkChange(
     "scale_a_k_split_offset",
     "splits K in block-scale GEMM",
 )
-# This pipeline needs a barrier at the step that the text below names, both in its main loop and in
-# its tail, so a fixed CK has the text twice. The pinned CK has the text only in the tail. Its main
-# loop has the barrier one step too early, so a wave that runs ahead can overwrite LDS that another
-# wave has yet to read.
+# In the pinned CK, this pipeline's main loop has its barrier one step too early. A wave that runs
+# ahead can then overwrite LDS that another wave has yet to read. The text below is the condition
+# for the right step. The pinned CK has it once, in the tail, and a fixed CK has it in the loop too.
 BLOCK_PRESHUFFLE_BARRIER = CkChange(
     "TUNE_CK_BLOCK_PRESHUFFLE_BARRIER",
     "ck/tensor_operation/gpu/block/blockwise_gemm_pipeline_xdlops_blockscale_b_preshuffle_v3.hpp",

@@ -30,8 +30,8 @@ COMPILER_OPTIONS = "_i{nonkdim}_e{waves_per_eu}_p{kpack}"
 MAX_BUFFER_BYTES = 2**31
 SIMD_REGISTERS = 512
 REGISTER_GRANULE = 8
-# On gfx942, Triton 3.8 uses this many times the registers that `worth_trying` counts, because it
-# also needs registers for addresses and operands.
+# `worth_trying` multiplies its count of registers by this factor, because Triton also needs
+# registers for addresses and operands. The value is that of Triton 3.8 on gfx942.
 REGISTER_OVERHEAD = 1.4
 # From Triton 3.8, gfx950 copies straight to LDS. Each stage's buffer is padded by this factor.
 ASYNC_PADDING = 1.125
@@ -118,6 +118,7 @@ def padded_registers(k: Grid, registers: Any) -> Any:
     With `waves_per_eu` = 2, a kernel that needs 68 registers gets 169, since a third wave would
     fit on the SIMD with 168.
     """
+    # In that example, each of three waves could have 512 // 3 = 170, or 168 in whole granules.
     share_with_extra_wave = SIMD_REGISTERS // (k.waves_per_eu + 1)
     most_with_extra_wave = share_with_extra_wave // REGISTER_GRANULE * REGISTER_GRANULE
     padded = np.maximum(registers, most_with_extra_wave + 1)

@@ -1,5 +1,8 @@
 """Defines the command `tune export`, and prints which rows it exported or held back.
 
+The destination is a server, one consumer (a program that reads a table, such as AITER), or C++. A
+row is held back if the export leaves it out. `Offers` are the rows that could be exported.
+
 Each `_to_*` and `_report*` function handles one kind of destination, and returns whether the
 command succeeded. Heavy modules are imported inside the functions, so that `tune --help` stays
 fast.
@@ -109,8 +112,8 @@ def command(
         if value and not reaches_aiter:
             raise TuneError(f"{flag} is for --to aiter, vllm or sglang; leave it out")
     tables = open_tables(paths.results_dir(results), warn_of)
-    named = devices.parse_target(target) if target else None
-    cards = devices_to_export(tables, named, lambda: default_device(None))
+    target_device = devices.parse_target(target) if target else None
+    cards = devices_to_export(tables, target_device, lambda: default_device(None))
     if not predicted:
         _mention_predictions(tables, cards)
     folder = output or Path("export")
@@ -122,10 +125,10 @@ def command(
         offers = offers_of(tables, to, cards, predicted=predicted)
         is_done = _to_consumer(CONSUMERS[to](), offers, folder, as_json)
     else:
-        release = RELEASES.get(to)
+        release = RELEASES.get(to)  # None for `--to aiter`, which names no server
         if release and (warning := release.version_warning()):
             note(warning)
-        take_server_tables(to)
+        take_server_tables(to)  # adds SGLang's own rows to AITER's tables
         export = prepare(release, tables, cards, folder, permissions, predicted=predicted)
         for text in export.aiter.install.notes() if export.aiter else ():
             note(text)
@@ -158,7 +161,7 @@ def _report_server(export: "ServerExport", advice: str, as_json: bool) -> bool:
     for decision in export.aiter.decisions if export.aiter else ():
         groups[f"for AITER, {decision.summary}"].append(decision.row.place)
     for consumer, rows in export.others.items():
-        for title, places in _grouped(rows).items():
+        for title, places in _places_by_outcome(rows).items():
             groups[f"for {consumer}, {title}"] = places
     if as_json:
         options.print_json({"files": export.files if advice else [], "rows": groups})
@@ -168,13 +171,13 @@ def _report_server(export: "ServerExport", advice: str, as_json: bool) -> bool:
     return export.has_rows
 
 
-def _report_aiter(whole: "ServerExport", advice: str, as_json: bool) -> bool:
+def _report_aiter(all_parts: "ServerExport", advice: str, as_json: bool) -> bool:
     """Prints what became of each row, and returns whether AITER now has any of them."""
     from tuner.aiter.export.plan import RowOutcome
 
-    assert whole.aiter
-    export = whole.aiter
-    files = whole.files if advice else []  # `advice` is empty if nothing was written.
+    assert all_parts.aiter
+    export = all_parts.aiter
+    files = all_parts.files if advice else []  # `advice` is empty if nothing was written.
     decisions = export.decisions
     if as_json:
         variables = {plan.format.variable: len(plan.records) for plan in export.plans}
@@ -188,11 +191,11 @@ def _report_aiter(whole: "ServerExport", advice: str, as_json: bool) -> bool:
     return any(decision.outcome is not RowOutcome.HELD for decision in decisions)
 
 
-def _to_patch(whole: "ServerExport", as_json: bool) -> bool:
+def _to_patch(all_parts: "ServerExport", as_json: bool) -> bool:
     from tuner.aiter.export import patch
 
-    assert whole.aiter
-    export = whole.aiter
+    assert all_parts.aiter
+    export = all_parts.aiter
     proposal = patch.propose(export.plans, export.install)
     files = patch.write(proposal, export.folder)
     if proposal.left_out:
@@ -260,7 +263,7 @@ def _report(
     rows: Sequence["Exported"], device: Device, files: list[Path], advice: str, as_json: bool
 ) -> bool:
     """Prints what became of each row, and returns whether anything was exported."""
-    groups = _grouped(rows)
+    groups = _places_by_outcome(rows)
     if as_json:
         options.print_json({"device": device.folder, "files": files, "rows": groups})
     else:
@@ -269,7 +272,7 @@ def _report(
     return bool(files)
 
 
-def _grouped(rows: Sequence["Exported"]) -> dict[str, list[str]]:
+def _places_by_outcome(rows: Sequence["Exported"]) -> dict[str, list[str]]:
     """Maps each outcome, such as "exported", to the `file:line` of the rows that had it."""
     groups = defaultdict(list)
     for row, held_back, remark in rows:

@@ -80,11 +80,12 @@ def command(
     config = read_config(config_file)
     config = replace(config, **{name: value for name, value in overrides.items() if value})
     aiter_root = config.aiter_root(config_file)
+    # `guarantees` has the config's `bf16_only` and `one_activation`, where they are on.
     context.with_resource(settings.changed(aiter=aiter_root, **config.guarantees))
     # The config can name a server as its consumer, or for a single source.
     source_servers = {source.options.server for source in config.sources}
     for server in {config.consumer} | source_servers:
-        take_server_tables(server)
+        take_server_tables(server)  # adds SGLang's own rows to AITER's tables
     if summary:
         require_writable(summary.parent)
     if config.export and dry_run and not paths.aiter_root():

@@ -1,7 +1,8 @@
 """Defines the kernel families that search the configs of vLLM's and SGLang's Triton MoE kernel.
 
 A MoE layer has two GEMM stages, and each multiplies one row for each (token, expert) pair. vLLM
-runs both stages with one config, and SGLang has a config for each stage.
+runs both stages with one config, and SGLang has a config for each stage. Before the GEMMs, a sort
+groups the pairs by expert, into blocks of `block_m` rows.
 
 A candidate config runs as a whole layer, so that it is checked like any other MoE kernel. The two
 GEMMs are the server's `fused_moe_kernel`. The sort, the activation, the quantisers and the sum are
@@ -41,8 +42,8 @@ ACTIVATE_ROWS, ACTIVATE_COLUMNS = 8, 128
 CACHE_LINE_BYTES = 128
 # A search's first batch times this many of the configs with the lowest estimated time.
 OPENING = 7
-# On Hopper, the servers sum a whole row of fp8 products in the tensor cores' short accumulator.
-# Allowing for this many roundings makes the correctness check accept an error of 1.7%.
+# On Hopper, the servers sum a whole row of fp8 products in the tensor cores, at less than fp32's
+# precision. With this many roundings, the correctness check accepts an error of 1.7%.
 FAST_SUM_ROUNDINGS = 32
 
 
@@ -50,7 +51,8 @@ class ServerSpace(tiles.MatrixFamily[P]):
     """The base class of the families here, with the rules that say which configs to search.
 
     The server's kernel has the same main loop as our Triton GEMM, so it uses that GEMM's cost
-    model. A rule is a cause of rejection, and an array that is true where a config of `k` passes.
+    model. `k` holds many configs as numpy columns. A rule is a pair: the reason for rejection, and
+    a mask of the configs that pass.
     """
 
     backend = BACKEND
@@ -69,7 +71,10 @@ class ServerSpace(tiles.MatrixFamily[P]):
         return is_known_layer and not problem.preshuffle and is_supported(device)
 
     def kernel_rules(self, k: Grid, problem: Any, device: Device) -> Rules:
-        """Rejects only the configs that cannot run, since the server's default may be any other."""
+        """Rejects only the configs that cannot run.
+
+        Any config that can run may be the server's default, and so it must pass these rules.
+        """
         for name in ("block_m", "block_n", "block_k", "warps"):
             yield f"{name} is not a power of two", is_power_of_two(getattr(k, name))
         yield "group_m is 0", k.group_m > 0
@@ -87,14 +92,15 @@ class ServerSpace(tiles.MatrixFamily[P]):
         yield from tiles.rules(k, problem.dtype, problem.scale, device)
         yield from tiles.worth_trying(k, problem.dtype, device, largest_bytes=0)
         line_elements = CACHE_LINE_BYTES // int(dtypes.BYTES[problem.dtype])
-        # A step cannot span two blocks of scales, so a short block also shortens the loads.
+        # A K step cannot span two blocks of scales. If such a block is shorter than a cache line,
+        # the rule below asks only for a whole block.
         line_elements = min(line_elements, problem.scheme.block_k or line_elements)
         has_whole_lines = (
             problem.model_dim % line_elements == 0 and problem.inter_dim % line_elements == 0
         )
         if has_whole_lines and not device.is_amd:
             yield "a step loads less than a cache line of each row", k.block_k >= line_elements
-        most_expert_rows = max(problem.expert_loads)
+        most_expert_rows = max(problem.expert_loads)  # the tokens of the busiest expert
         yield (
             "over half of the tile is padding",
             k.block_m <= max(2 * most_expert_rows, tiles.WIDE_ROWS),
@@ -122,7 +128,10 @@ class ServerMoeStage(ServerSpace[MoeStage]):
         return moe.STAGES.tiling(k, problem, device)
 
     def roundings(self, problem: MoeStage, candidate: Candidate) -> int:
-        """Allows for the server's rounding of the GEMM's output before the activation or sum."""
+        """Returns how many roundings' worth of error the correctness check allows.
+
+        It is more than 1, because the server rounds the GEMM's output before the activation or sum.
+        """
         if problem.scheme == FP8_ROWWISE:
             return FAST_SUM_ROUNDINGS
         return 9 if problem.stage == 1 else 3
@@ -162,8 +171,9 @@ class ServerMoeStage(ServerSpace[MoeStage]):
         p, pairs = problem, problem.tokens * problem.topk
         recipe = self.gemm_recipe(p, gpu.device, candidate)
         if recipe.digest != build.digest:
-            # The correctness check also runs a build with one token fewer than it was made for. The
-            # server may specialise its kernel differently there, so use the build's own recipe.
+            # The correctness check also runs a build on one token fewer than it was made for, and
+            # at that size the server may specialise its kernel differently. The arguments must
+            # match the build, so they come from the recipe for one token more.
             recipe = self.gemm_recipe(p.resized(p.tokens + 1), gpu.device, candidate)
         # With very few tokens, vLLM skips the sort and gives each pair a block of its own.
         is_unsorted = recipe.arguments["sorted_token_ids_ptr"] is None
@@ -260,28 +270,30 @@ class VllmMoe(ServerSpace[Moe]):
 def load_numbering(stage: MoeStage, gpu: "Gpu", build: Build) -> Launch:
     """Returns a launch that converts the result of our sort into what a server's kernel reads.
 
-    Our sort (`moe_workload.Sorted`) stores a pair as `slot << 24 | token`. A server numbers the
-    pair `token * topk + slot`, and indexes the routing weights by that number.
+    A pair's slot says which of the token's `topk` experts it is. Our sort (`moe_workload.Sorted`)
+    stores a pair as `slot << 24 | token`. A server gives the pair the number `token * topk + slot`,
+    and indexes the routing weights by that number.
     """
     import torch
 
     recipe = _number_recipe(stage, gpu.device)
     call = recipe.bind(build, gpu, (stage.max_blocks, 1, 1), stage.tokens)
-    pairs = (stage.tokens * stage.topk,)
+    per_pair_shape = (stage.tokens * stage.topk,)
 
-    def number(empty: Any, ids: Any, weights: Any, experts: Any, count: Any, _: Any) -> Any:
+    def number_pairs(empty: Any, ids: Any, weights: Any, experts: Any, count: Any, _: Any) -> Any:
         pair_ids = empty(ids.shape, dtype=ids.dtype)
-        pair_weights = empty(pairs, dtype=torch.float32)
+        pair_weights = empty(per_pair_shape, dtype=torch.float32)
         # These two replace `experts` and `count` when vLLM skips the sort.
-        pair_experts = empty(pairs, dtype=ids.dtype)
+        pair_experts = empty(per_pair_shape, dtype=ids.dtype)
         pair_count = empty((1,), dtype=ids.dtype)
         call(ids, weights, experts, count, pair_ids, pair_weights, pair_experts, pair_count)
         return pair_ids, pair_weights, experts, count, pair_experts, pair_count
 
-    return number
+    return number_pairs
 
 
 def _number_recipe(stage: MoeStage, device: Device) -> TritonRecipe:
+    """Returns the recipe of the kernel that `load_numbering` launches."""
     sizes: dict[str, Any] = {"TOPK": stage.topk, "BLOCK_M": stage.block_m}
     pointer_types = moe.SORTED + moe.SORTED  # the outputs have the same types as the inputs
     return TritonRecipe.of(device.gfx, "moe.number_pairs", pointer_types, **sizes)
