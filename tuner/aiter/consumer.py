@@ -42,6 +42,7 @@ class Aiter(Consumer):
     """The AITER to tune for. If it is None, only CK is searched and no row has a baseline."""
 
     def joins_by_default(self, backends: Collection[str] | None) -> bool:
+        """Returns whether a run without `--for` tunes AITER's tables. `backends` is `--backend`."""
         if backends is None:
             return self.install is not None
         return self.name in backends
@@ -76,8 +77,9 @@ class Aiter(Consumer):
     def as_tuned(self, problem: Problem, device: Device) -> Problem:
         """Returns the problem to tune.
 
-        If AITER never looks up the problem's size, it is replaced by the first size that AITER
-        tries.
+        AITER looks some calls up only under a padded size, such as 128 for 100 tokens. Such a
+        problem is tuned at the first size that AITER tries, because AITER would never read a row
+        of the exact size.
         """
         problem = problem.as_tuned(device)
         format = formats.format_of(problem)
@@ -102,7 +104,11 @@ class Aiter(Consumer):
         return None
 
     def extra_scope(self, problem: Problem) -> set[str]:
-        """Returns a word such as `aiter:bf16-only` if that flag admits more of AITER's kernels."""
+        """Returns the word for a row's `scope` column that records a flag such as `--bf16-only`.
+
+        With that flag the user guarantees something about the server, which lets the search try
+        more of AITER's kernels. The word is then `aiter:bf16-only`.
+        """
         guarantee = guarantees.guarantee_for(problem, self.install)
         if guarantee and guarantees.is_given(guarantee):
             return {f"{self.name}:{guarantee.code}"}
@@ -177,7 +183,8 @@ def can_build(family: Family[Any], problem: Problem, candidate: Candidate) -> bo
 class _CkRule:
     """A filter for a `Space`, which keeps only the CK kernels that AITER can build.
 
-    A space is hashed by its `repr`. That of a function has a memory address, so this is a class.
+    This is a class because a space is hashed by its `repr`, and a function's `repr` would contain
+    a memory address.
     """
 
     def __call__(self, family: Any, parameters: Any, problem: Problem) -> Any:

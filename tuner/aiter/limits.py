@@ -2,7 +2,8 @@
 
 The limits come from the launchers in `csrc/py_itfs_cu/asm_*.cu` and from AITER's tuners. Several
 launchers check nothing, so a kernel outside its limits reads out of bounds and raises no error.
-A kernel that passes at one M must pass at every smaller M, because AITER pads M to find a row.
+AITER pads M to find a row, so the row for M = 128 also runs M = 100. A kernel may therefore pass
+at one M only if it can run every smaller M too.
 
 Each `*_rules` function tests many kernels `k` at once on the problem `p`. It yields pairs of a
 cause of rejection, in which "it" is the kernel, and a numpy array that is true where a kernel
@@ -31,11 +32,12 @@ from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 
-# A split bf16 kernel counts the finished blocks of each output tile in a buffer of this length.
+# A bf16 kernel that splits K needs a counter of finished blocks for each output tile. The assembly
+# and FlyDSL launchers have this many counters.
 ASSEMBLY_COUNTERS = 1024
 FLYDSL_COUNTERS = 128
-# If M, N and K all reach this size, the launcher of FlyDSL's 16-bit GEMM raises for every kernel
-# whose name does not match this pattern.
+# If M, N and K all reach this size, the launcher of FlyDSL's 16-bit GEMM accepts only the kernels
+# that match the pattern: a 256x256x64 tile on 2 x 4 waves, with no split of K.
 FLYDSL_LARGE_SIZE = 4096
 FLYDSL_LARGE_KERNEL = (
     r"^flydsl_gemm2_\w+_t256x256x64_split_k1_block_m_warp2_block_n_warp4_(?!block_k_warp[2-9])"
@@ -96,9 +98,10 @@ def gemm_rules(
 
 
 def gemm_search_rules(k: KernelColumns, split_k: Any, p: Gemm, device: Device) -> Rules:
-    """Yields the extra rules by which AITER's own tuners prune their search, with their numbers.
+    """Yields the extra rules by which AITER's own tuners prune their search.
 
-    The rules only narrow our search. A row that breaks one of them still runs.
+    The thresholds are copied from those tuners. The rules only narrow our search, and a row that
+    breaks one of them still runs.
     """
     is_split_tried = (split_k == 1) | (split_k <= _most_splits_tried(k, split_k, p, device))
     yield "AITER's tuner tries no such split", is_split_tried
@@ -112,6 +115,7 @@ def _most_splits_tried(k: KernelColumns, split_k: Any, p: Gemm, device: Device) 
     cus_per_tile = device.cu_num // tiles
     for_16_bit_assembly = np.where(tiles < device.cu_num, cus_per_tile, 4)
     for_8_bit_assembly = 8
+    # A CK Tile split must get more than half a K step.
     for_cktile = np.minimum(cus_per_tile, (2 * p.K - 1) // tile_k)
     return np.select(
         [k.has("bf16gemm"), k.has("I8gemm|fp8gemm"), k.generator == "cktile"],
@@ -121,7 +125,7 @@ def _most_splits_tried(k: KernelColumns, split_k: Any, p: Gemm, device: Device) 
 
 
 def _is_tile_tried(k: KernelColumns, p: Gemm) -> Any:
-    """Returns whether AITER's tuner tries each kernel's tile. It prunes only FlyDSL's tiles."""
+    """Returns whether AITER's tuner tries each kernel's tile. Only FlyDSL's tiles are pruned."""
     tile_m, tile_n, _ = k.tile.T
     is_16_bit = k.has(r"^flydsl_gemm\d")
     suits_16_bit = tile_m <= max(p.M, 16)
@@ -186,6 +190,7 @@ def _flydsl_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
 def _opus_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
     """Yields limits that are safe for every opus pipeline, and stricter than some of them need."""
     tile_m, tile_n, tile_k = k.tile.T
+    # "nooob" stands for "no out-of-bounds checks".
     yield "it needs whole tiles, and a row also serves smaller M", ~k.has("nooob|mono|persistent")
     yield "it cannot give fp16", p.out_dtype != "fp16"
     yield "it would drop the bias", not p.bias
@@ -193,8 +198,8 @@ def _opus_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
     needs_whole_tiles = k.has("a8w8|bf16ws")
     yield "N is not a multiple of its tile", p.N % np.where(needs_whole_tiles, tile_n, 16) == 0
     yield "it cannot add up this N", ~k.has("bf16ws") | (p.N in OPUS_BF16_WORKSPACE_WIDTHS)
-    # The waves of a "wkc" kernel take turns along K.
-    threads = k.number(r"_(\d+)x\d+x\d+x\d+_")
+    # The waves of a "wkc" kernel take turns along K, so K must have a step for each wave.
+    threads = k.number(r"_(\d+)x\d+x\d+x\d+_")  # 256 in `_256x32x64x128_`
     waves_along_k = np.where(k.has("_wkc_"), threads // 64, 1)
     yield "K is not a multiple of its step", p.K % (tile_k * np.maximum(waves_along_k, 1)) == 0
     steps = p.K // tile_k
@@ -203,7 +208,7 @@ def _opus_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
     are_even = (steps_of_split % 2 == 0) & (steps_of_last % 2 == 0) & (steps_of_last >= 2)
     yield "a split would not get an even count of K steps", k.has("a8w8") | are_even
     # A split-K kernel prefetches as many K steps as fit its share of LDS, at 2 bytes an element.
-    blocks_per_cu = np.where(k.has("wgpcu1"), 1, 2)
+    blocks_per_cu = np.where(k.has("wgpcu1"), 1, 2)  # "wgpcu" is workgroups per CU
     step_bytes = 2 * (tile_m + tile_n) * tile_k
     prefetched = OPUS_LDS_BYTES // blocks_per_cu // step_bytes
     yield "K is too short for its pipeline", ~k.has("splitk") | (split_k * prefetched <= steps)
@@ -272,6 +277,7 @@ def stage_rules(k: KernelColumns, stage: int, p: Moe) -> Rules:
     yield "the layer is not a multiple of its step", ~needs_whole_steps | (gemm_k % tile_k == 0)
     yield "it is for another activation", _suits_activation(k, p)
     yield "it has no GELU", ~k.has("^(flydsl|opus)") | ("gelu" not in p.activation)
+    # Only these FlyDSL, opus and CK Tile stages add a bias, and only with MXFP4 weights.
     adds_bias = k.has("^(flydsl_moe[12]_a|opus_moe1)|cktile") & p.scheme.has_mxfp4_weights
     yield "it would drop the experts' bias", adds_bias | (not _needs_bias(p))
     yield "it cannot mask other GPUs' experts", ~k.has("mxmoe") | (p.ep == 1)
@@ -330,7 +336,7 @@ def stage_splits(first: AiterKernel, p: Moe) -> list[int]:
 
 
 def _suits_activation(k: KernelColumns, p: Moe) -> Any:
-    """Returns which kernels can run the activation. A kernel whose name has none can run any."""
+    """Returns which kernels can run the activation. A name with no activation suits them all."""
     return ~k.has("_(silu|gelu|swiglu)_") | k.has(f"_{p.activation}_")
 
 

@@ -5,10 +5,11 @@ A row of AITER's chooses its kernel with several columns, but our `Candidate` ha
 
     asm:_ZN5aiter24bf16gemm_bf16_tn_256x256E    a GEMM kernel, as `libtype:name`
     m32:FIRST+SECOND                            two MoE stages, with a `block_m` of 32
-    m32,nt:FIRST+SECOND                         the same, with `nt` = 1
+    m32,nt:FIRST+SECOND                         the same, with non-temporal loads (`nt` = 1)
     m16,xbf16,flat2:KERNEL                      one MoE kernel, with `xbf16` = 1 and `flat` = 2
 
-`parse_gemm` and `parse_moe` unpack the string into a record, and a record's `candidate` packs it.
+`parse_gemm` and `parse_moe` unpack the string into an `AiterKernel` or a `MoeKernels`, whose
+`candidate` method packs it again. `MoeKernels` explains `xbf16` and `flat`.
 """
 
 import functools

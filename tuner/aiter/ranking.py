@@ -5,7 +5,8 @@ votes for its kernel (a "winner"), and its vote shrinks with the distance from t
 the shape that we rank for. A winner then passes a smaller vote to each kernel with a similar tile
 and name. Shipped winners therefore come first, and similar kernels next.
 
-A score is a share of the votes and says nothing about time. The search times the highest scores.
+A score is a share of the votes and says nothing about time. The search measures the kernels
+with the highest scores.
 """
 
 import functools
@@ -60,7 +61,7 @@ class VotingRules:
     size_scale: float = 1.5
     """The log2 distance in the other sizes at which a row's vote has fallen to 1/e."""
     other_kind: float = 2.0
-    """The distance that a row gains for another type or layout, or for another architecture."""
+    """What is added to a row's distance for another type, another layout or another GPU."""
     tile_decay: float = 1.5
     """How much the log of a vote falls for each doubling of a side of the tile."""
     split_decay: float = 1.5
@@ -68,7 +69,8 @@ class VotingRules:
     word_decay: float = 1.0
     """How much the log of a vote falls for each word that only one of two names has."""
     other_generator: float = 0.0005
-    """The share of a vote that goes to a kernel of another generator with the same tile."""
+    """The share of a vote that goes to a kernel with the same tile but another generator. A
+    generator is the source of a kernel, such as `asm` or `flydsl`."""
     stages: int = 40
     """How many of the best kernels of each MoE stage are paired with each other."""
 
@@ -85,6 +87,7 @@ class _Voters(NamedTuple):
     kind_numbers: Any
     """The index in `kinds` of each row's kind."""
     gpu_distances: Any
+    """0 for a row of this device, plus 1 for another architecture and 0.5 for another CU count."""
     winners: list[Candidate]
     """The distinct kernels of the rows."""
     winner_numbers: Any
@@ -128,9 +131,10 @@ class Ranker:
             return []
         voters = self._voters(format)
         distances = self._distances(voters, problem, as_new_layer)
-        # The nearest row has a vote of 1, so that the votes cannot all underflow to 0.
+        # A row's vote is exp(-distance). It is scaled to give the nearest row 1, so that the votes
+        # cannot all underflow to 0.
         row_votes = np.exp(distances.min() - distances)
-        totals = np.bincount(voters.winner_numbers, weights=row_votes)
+        totals = np.bincount(voters.winner_numbers, weights=row_votes)  # a sum for each winner
         leaders = np.argsort(-totals, kind="stable")[: self._rules.voted]
         leaders_total = totals[leaders].sum()
         return [(totals[index] / leaders_total, voters.winners[index]) for index in leaders]
@@ -175,6 +179,7 @@ class Ranker:
 
         The arrays here have a row for each split and a column for each kernel.
         """
+        # AITER lists each kernel with the splits that it supports.
         listed = self._inventory.gemm_kernels(problem, format)
         k = _cached_columns(tuple(listed))
         splits = np.arange(1, MAX_SPLIT_K + 1)[:, None]
@@ -198,7 +203,8 @@ class Ranker:
         for generator in set(k.generator):
             generator_scores = np.where(is_valid & (k.generator == generator), scores, 0)
             if generator_scores.any():
-                scores.flat[generator_scores.argmax()] = max(generator_scores.max(), early_score)
+                best_index = generator_scores.argmax()
+                scores.flat[best_index] = max(generator_scores.max(), early_score)
 
         scored = [
             (scores[row, column], k.kernels[column].candidate(split_k=int(row) + 1))
@@ -207,15 +213,21 @@ class Ranker:
         return scored, rejected
 
     def _gemm_scores_from_votes(self, k: KernelColumns, splits: Any, votes: Scored) -> Any:
-        """Returns the votes that reach each split (down) of each kernel (across)."""
+        """Returns the scores as a matrix of [split, kernel].
+
+        Each winner passes its vote to every kernel and split. The vote shrinks as the split differs
+        from the winner's split, and as the kernel is less like the winner.
+        """
         shares = [share for share, _ in votes]
         winners = [winner for _, winner in votes]
+        # These two matrices are [split, winner]. Splits of 2 and 8 are two doublings apart.
         split_doublings = np.abs(np.log2(splits) - np.log2([w.split_k for w in winners]))
         votes_by_split = np.exp(-self._rules.split_decay * split_doublings) * shares
         # `parse_gemm` does not parse a CK winner, but that winner's tile still counts.
         winner_kernels = [parse_gemm(w.kernel) or gemm_kernel("ck", w.kernel) for w in winners]
         prefer_fewer_splits = 1e-9 / splits  # this only breaks ties
-        return votes_by_split @ self._likeness(k, winner_kernels).T + prefer_fewer_splits
+        likeness = self._likeness(k, winner_kernels)  # [kernel, winner]
+        return votes_by_split @ likeness.T + prefer_fewer_splits
 
     def _score_layers(self, problem: Moe, votes: Scored) -> tuple[Scored, Counter[str]]:
         """Scores the one-stage kernels and the pairs of stages, and counts the rejections."""
@@ -231,6 +243,7 @@ class Ranker:
 
         layers = list(listing.one_stage)
         k = _cached_columns(tuple(layer.stages[0] for layer in layers))
+        # `flat` is non-zero for a kernel that routes the tokens itself, without AITER's sort.
         flat = np.array([layer.flat for layer in layers])
         is_valid, rejected = apply_rules(limits.one_stage_rules(k, flat, problem), (len(layers),))
         scores = self._scores_from_votes(k, one_stage_votes)
@@ -272,8 +285,9 @@ class Ranker:
     ) -> list[tuple[_ScoredStage, _ScoredStage]]:
         """Returns the pairs of stages to score.
 
-        Each of the best `rules.stages` first stages is paired with that many second stages of each
-        compatible generator. Each later first stage gets only the best of each generator.
+        With `rules.stages` = 40, each of the 40 best first stages is paired with the 40 best second
+        stages of each compatible generator. Every other first stage is paired only with the best
+        second stage of each such generator. Both stages of a pair have the same `block_m`.
         """
         partners: dict[tuple[str, int], list[_ScoredStage]] = defaultdict(list)
         for second in seconds:
@@ -292,8 +306,12 @@ class Ranker:
         return self._likeness(k, list(votes)) @ list(votes.values()) + 1e-6
 
     def _likeness(self, k: KernelColumns, voted: Sequence[AiterKernel]) -> Any:
-        """Returns a likeness from 0 to 1 of each kernel of `k` (down) to each `voted` (across)."""
+        """Returns how alike each kernel of `k` is to each winner in `voted`, as [kernel, winner].
+
+        The same tile, name and generator give 1, and each difference lowers the value towards 0.
+        """
         rules, winners = self._rules, KernelColumns(voted)
+        # This is [kernel, winner, side]. Tile sides of 32 and 128 are two doublings apart.
         doublings = np.abs(np.log2(k.tile)[:, None] - np.log2(winners.tile))
         # A side of 1 is a side that the kernel's name does not give, so it is not compared.
         is_side_known = (k.tile[:, None] > 1) & (winners.tile > 1)
@@ -340,7 +358,7 @@ def _vocabulary_and_matrix(k: KernelColumns) -> tuple[dict[str, int], Any]:
 
 
 def _word_matrix(kernels: Sequence[AiterKernel], vocabulary: dict[str, int]) -> Any:
-    """Returns a matrix that is 1 where a kernel's name (down) has a vocabulary word (across)."""
+    """Returns a matrix of [kernel, word], which is 1 where the kernel's name has the word."""
     matrix = np.zeros((len(kernels), len(vocabulary)), np.float32)
     for row, kernel in enumerate(kernels):
         columns = [vocabulary[word] for word in _words(kernel) if word in vocabulary]

@@ -1,7 +1,9 @@
 """Prints a tuning run's errors and warnings, its `--json` output, and the rankings of `--list`.
 
 An `Outcome` is the result of tuning one shape for one consumer's table, so a shape that is tuned
-for both dispatch and AITER has two. Those outcomes share one list of trials.
+for both dispatch and AITER has two. Those outcomes share one list of trials, which are the
+checks and timings of the candidates. A race is the tuning of one shape, and a `Board` is its
+leaderboard.
 """
 
 import dataclasses
@@ -113,7 +115,7 @@ def _wrong_kernels(outcome: Outcome) -> list[Standing]:
 
 
 def _subject(outcome: Outcome) -> str:
-    """Names the shape in a message, with its consumer unless that is the default one."""
+    """Returns the shape's name for a message, with its consumer unless that is dispatch."""
     is_plain = outcome.table in (DISPATCH, PREDICTED)
     return str(outcome.problem) if is_plain else f"{outcome.problem}, for {outcome.table}"
 

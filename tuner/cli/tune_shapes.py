@@ -96,9 +96,11 @@ def tune_shapes(
         )
     if trials:
         _require_trials_file(trials, request.results)
-    has_boards = bool(top) or request.space.needs_every_kernel  # the latter means `--kernel`
+    is_kernel_named = request.space.needs_every_kernel  # true with `--kernel`
+    has_boards = bool(top) or is_kernel_named
     if has_boards:
-        # A prediction keeps only `max_compiled` estimates, so a longer board raises that limit.
+        # Without a GPU, a run predicts the winner and keeps only its `max_compiled` best
+        # candidates. Increase that limit if the board needs more.
         board_length = top or len(request.space.kernels or ())
         max_compiled = max(request.settings.max_compiled, board_length)
         request = replace(request, settings=replace(request.settings, max_compiled=max_compiled))
@@ -113,7 +115,8 @@ def tune_shapes(
         boards = _leaderboards(races, request, top, executor, progress) if has_boards else []
     saved_in = None if no_save else request.results
     if trials:
-        # The file lists every candidate. A board of `--kernel` has only each kernel's best split.
+        # The file lists every candidate. Only the boards of `--top` have them all, as a board of
+        # `--kernel` has only each kernel's best split. So without `--top`, make complete boards.
         full_boards = boards if top else [Board(race, standings(race), shown=0) for race in races]
         count = leaders.write_trials(trials, full_boards)
         click.echo(f"Wrote {counted(count, 'candidate')} to {trials}.", err=True)
@@ -178,7 +181,7 @@ def _leaderboards(
     executor: Executor,
     progress: Progress,
 ) -> list[Board]:
-    """Returns each race's leaderboard: the first `top`, or else each kernel of `--kernel`."""
+    """Returns each race's leaderboard, which shows the `top` best or the kernels of `--kernel`."""
     boards = []
     for race in races:
         ordered = standings(race) if top else best_splits(standings(race))

@@ -30,9 +30,9 @@ def print_winners(
     """Prints the winners for each table, or for each of a model's layers.
 
     Args:
-        outcomes: The run's outcomes. Any that has no row is skipped.
-        layers: The shapes that have a layer's name. A model has many rows, so a layer's rows
-            show the winner's tile instead of its long kernel name, and fit on one line each.
+        outcomes: The run's outcomes. An outcome without a row is skipped.
+        layers: The shapes that come from a model, each with its layer's name. A layer's block
+            shows each winner's tile instead of its long kernel name, so that a row fits on a line.
         results: The folder that the rows were saved to, or None if they were not saved.
     """
     with_winner = (outcome for outcome in outcomes if outcome.row)
@@ -69,8 +69,8 @@ def _blocks(
 ) -> dict[tuple[str, object], list[Outcome]]:
     """Groups one table's outcomes by their layers' names and their series.
 
-    One name may stand for several series, as it does at two values of `--tp`. The outcomes without
-    a name make one group.
+    The name alone is not enough, because one layer has two series at two values of `--tp`. Layers
+    of the same shape share a group, and so do all outcomes that belong to no layer.
     """
     device = outcomes[0].device
     layers_by_series = grouped(layers, lambda shape: _series(shape.problem.as_tuned(device)))
@@ -113,7 +113,8 @@ def _print_block(outcomes: Sequence[Outcome], layer: str, *, is_saved: bool) -> 
         records.append(record)
     columns = list(records[0])
     rows = [[record.get(name, "") for name in columns] for record in records]
-    print_table(f"{layer}: {title}" if layer else title, columns, rows, {*columns} - _TEXT_COLUMNS)
+    numeric_columns = set(columns) - _TEXT_COLUMNS
+    print_table(f"{layer}: {title}" if layer else title, columns, rows, numeric_columns)
 
 
 def _short_name(outcome: Outcome) -> str:

@@ -1,7 +1,8 @@
 """Implements the `Consumer` interface for dispatch.
 
-Dispatch is this package's own runtime: `tuner.gemm`, `tuner.moe` and the other torch functions,
-which look a call up in the results folder and launch the kernel that its row names.
+A consumer is a program that reads the tuned tables. Dispatch is this package's own consumer:
+`tuner.gemm`, `tuner.moe` and the other torch functions, which look a call up in the results folder
+and launch the kernel that its row names.
 """
 
 from collections.abc import Collection, Iterator
@@ -33,6 +34,7 @@ class Dispatch(Consumer):
     """Whether lookup takes only kernels that give the same bits at every call."""
 
     def joins_by_default(self, backends: Collection[str] | None) -> bool:
+        """Returns True, because every run without `--for` tunes dispatch's table."""
         return True
 
     def defaults(

@@ -1,8 +1,9 @@
 """Defines the input and the result of a consumer's export.
 
-`offers_of` collects the rows that could be exported. The consumer takes some of them and *holds
-back* the others, each with a reason. A *device* is an architecture with a CU count, and has one
-folder of tables. Two *cards*, such as MI300X and MI325X, can share a device.
+A consumer is a program that reads tuned rows, such as AITER. `offers_of` collects the rows that
+could be exported to it. The consumer takes some of them and *holds back* the others, each with a
+reason. A *device* is an architecture with a CU count, and has one folder of tables. Two *cards*,
+such as MI300X and MI325X, can share a device.
 """
 
 import itertools
@@ -54,6 +55,7 @@ class ConsumerExport:
     """One consumer's share of an export folder, and what became of each offered row."""
 
     part: Part
+    """The files and environment variables that this consumer adds to the folder."""
     rows: Sequence[Exported] = field(default_factory=list)
 
 

@@ -1,8 +1,8 @@
 """Forecasts how long `--mode exhaustive` will take, so that the run can say so before it starts.
 
-A candidate is a kernel with a count of K splits, and the run times every valid one. A build is one
-compile, which the shapes that differ only in M (a series) share. The forecast examines a few
-kernels of a few shapes, and scales their cost up.
+A candidate is a kernel with a count of K splits, and such a run measures every valid candidate. A
+build is one compile. The shapes that differ only in M form a series, and share their builds. The
+forecast examines a few kernels of a few shapes, and scales their cost up.
 """
 
 import math
@@ -94,7 +94,8 @@ def forecast(families: Mapping[Problem, Families], device: Device, space: Space)
 def _sample_kernels(family_space: FamilySpace, device: Device) -> _FamilyCost:
     """Estimates a family's cost from a seeded random sample of its valid kernels."""
     family, problem, pairs = family_space
-    # `is_valid` has a row for each kernel and a column for each split.
+    # `pairs` is the (kernel, split) candidates. Its `is_valid` has a row for each kernel and a
+    # column for each split, so `usable` indexes the kernels that are valid with some split.
     usable = np.flatnonzero(pairs.is_valid.any(axis=1))
     sample = np.random.default_rng(0).permutation(usable)[:SAMPLED_KERNELS]
     sampled_pairs = pairs._replace(kernels=pairs.kernels[sample], is_valid=pairs.is_valid[sample])

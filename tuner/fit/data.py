@@ -3,7 +3,8 @@
 A shape has either a *sweep*, which is the times of many kernels, or a *lone winner*, which is the
 one kernel in a table's row. Each `MeasuredShape` becomes a `RankingGroup` of kernels that the model
 must put in order, and a `Dataset` joins the groups into flat arrays. A `cost.Tiling` describes the
-kernels' work to the model, with one array element for each kernel.
+kernels' work to the model, with one array element for each kernel. The model's estimate is an
+*analytic* time from a formula, corrected by fitted weights on the kernel's *features*.
 """
 
 import dataclasses
@@ -28,7 +29,7 @@ from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 from tuner.tables.row import Row
 
-# Kernels this many times slower than a sweep's best are dropped: they say little about winners.
+# A sweep drops kernels that are slower than its best by this factor. They say little about winners.
 MAX_SLOWDOWN = 2
 # `challenged` compares a winner with this many of the kernels that the model ranks highest.
 CHALLENGERS = 8
@@ -48,7 +49,7 @@ class MeasuredShape:
     times_us: dict[Candidate, float]
     """A lone winner has one entry here, and a sweep has one for each kernel."""
     is_timed: bool = True
-    """False if it is only known which kernel a library picks. The time is then a placeholder."""
+    """False if we know which kernel a library picks, but not its time. `times_us` then has 1."""
 
     @property
     def winner(self) -> Candidate:
@@ -65,7 +66,10 @@ class RankingGroup(NamedTuple):
 
 
 def measured_shapes(rows: Iterable[Row]) -> list[MeasuredShape]:
-    """Groups the timed rows by shape, and skips kernels that no generated family knows."""
+    """Groups the timed rows by shape.
+
+    Only the kernels that `tune` generates itself have a cost model, so the others are skipped.
+    """
     by_shape: dict[tuple[GeneratedFamily[Any], Problem, Device], dict[Candidate, float]]
     by_shape = defaultdict(dict)
     for row in rows:
@@ -123,9 +127,11 @@ def read_choices(path: Path, device: Device) -> list[MeasuredShape]:
 def ranking_groups(shapes: Sequence[MeasuredShape], listed: Iterable[str]) -> list[RankingGroup]:
     """Returns a ranking group for each shape.
 
-    A lone winner is assumed to have beaten the `listed` kernels, and the winners of other shapes on
-    its device. A library's untimed pick was chosen from that library's own kernels, so it is
-    assumed to have beaten only the library's picks for other shapes.
+    A table does not say which kernels a lone winner beat, so its rivals are assumed:
+
+    - A timed winner beat the kernels named in `listed`, and the other shapes' winners on its GPU.
+    - An untimed winner, which a library picked from its own kernels, beat only that library's picks
+      for the other shapes.
     """
     groups = []
     by_source = grouped(shapes, lambda shape: (shape.device, shape.is_timed))
@@ -137,7 +143,7 @@ def ranking_groups(shapes: Sequence[MeasuredShape], listed: Iterable[str]) -> li
         for shape in source_shapes:
             is_sweep = len(shape.times_us) > 1
             groups.append(_sweep_group(shape) if is_sweep else _lone_winner_group(shape, rivals))
-    # A group has no time left if the family's rules reject all of its measured kernels.
+    # Drop a group without a finite time. The family's rules have rejected all its measured kernels.
     return [group for group in groups if np.isfinite(group.times_us).any()]
 
 
@@ -190,6 +196,7 @@ class Dataset:
     """Holds ranking groups as flat arrays, with one element for each kernel of each group."""
 
     def __init__(self, groups: Iterable[RankingGroup]) -> None:
+        # The cost model takes one device, type and family in each call, so batch by those three.
         alike = grouped(groups, lambda g: (g.shape.device, g.tiling.dtype, g.shape.family))
         self._tilings = [
             (device, _joined_tiling(members)) for (device, _, _), members in alike.items()

@@ -64,7 +64,7 @@ class Ranked(NamedTuple):
     details: tuple[object, ...] = ()
     """The other parameters, which the search compares only for equality."""
     opens: bool = False
-    """Whether the candidate is in the opening: a guided search's fixed first batch."""
+    """Whether the candidate is in the opening, the fixed batch that a guided search times first."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class Family(ABC, Generic[P]):
         return []
 
     def describe(self, problem: P, device: Device, candidates: Sequence[Candidate]) -> list[Ranked]:
-        """Returns the entries that `rank` gives these candidates, or none without a cost model."""
+        """Returns the `Ranked` entries of these candidates, or [] if there is no cost model."""
         return []
 
     def tile_columns(self, problem: P, candidate: Candidate) -> dict[str, int]:
@@ -142,7 +142,10 @@ class Family(ABC, Generic[P]):
         return True
 
     def roundings(self, problem: P, candidate: Candidate) -> int:
-        """Returns how many partial sums are added up in the output's own precision."""
+        """Returns how often the kernel rounds to the output's type, as at each atomic add.
+
+        The checker allows a larger error for more roundings.
+        """
         return 1
 
 
@@ -167,7 +170,10 @@ class Staged(Protocol):
     """A family whose kernels are made of stages, each of which can be tuned alone."""
 
     def stage_plans(self, problem: Any, device: Device, space: Space) -> list[tuple[Problem, ...]]:
-        """Returns each plan, or way to cut the problem into stages, most promising first."""
+        """Returns the plans, most promising first. A plan is one way to cut a problem into stages.
+
+        For example, a MoE layer has a plan of two GEMMs for each `block_m`.
+        """
 
     def join(
         self, problem: Any, plan: Sequence[Problem], winners: Sequence[Candidate]

@@ -1,6 +1,6 @@
 """Defines the fused MoE op: gate and up projections, an activation, and a down projection.
 
-`Moe` is a whole layer, and each of its columns is a flag of `tune moe` and a column of the table.
+`Moe` is a whole layer, and each of its fields is a flag of `tune moe` and a column of the table.
 `MoeStage` is one of the layer's two GEMMs: stage 1 is gate and up, and stage 2 is down.
 
 A pair is a token with one of its `topk` chosen experts, and its slot is the choice's index, from 0
@@ -169,7 +169,7 @@ class Moe(Problem):
 
     @property
     def has_shuffled_scales(self) -> bool:
-        """Whether the weights' scales are in the layout that `shuffle_scales` gives."""
+        """Whether the weights' scales are reordered by `shuffle_scales` for the MXFP4 kernels."""
         in_whole_tiles = self.model_dim % 256 == 0 and self.inter_dim % 256 == 0
         return self.scheme.has_mxfp4_activations and in_whole_tiles
 
@@ -197,7 +197,7 @@ class Moe(Problem):
 
     @functools.cached_property
     def expert_loads(self) -> list[float]:
-        """The tokens that `routing` sends to each local expert. Idle experts are left out."""
+        """How many tokens `routing` sends to each local expert. Idle experts are left out."""
         import numpy as np
 
         sampled_tokens = max(1, min(self.tokens, MAX_DRAWS // self.experts))
@@ -286,7 +286,7 @@ class MoeStage(Moe):
         """The largest number of blocks that any routing can need."""
         pairs = self.tokens * self.topk
         max_padding = self.local_experts * (self.block_m - 1)
-        # Every block has at least one pair.
+        # Every block has at least one pair, so there are never more blocks than pairs.
         return min(pairs, (pairs + max_padding) // self.block_m)
 
     def workload(self) -> "Workload":

@@ -45,9 +45,9 @@ class Sku:
     device: Device | None
     """None for an architecture whose rates we do not know."""
     points: pd.DataFrame
-    """The rows that have a usable time, with the columns of `timings` and four more: `shape`,
-    `kernel`, `gain` (the baseline's time over the row's) and `roofline_share` (the roofline's time
-    over the row's)."""
+    """The rows that have a usable time, with columns such as `problem`, `backend` and `us` from
+    `timings`. Four columns are added: `shape`, `kernel`, `gain` (the baseline's time over the
+    row's) and `roofline_share` (the roofline's time over the row's)."""
     flawed: int
     """How many rows are not in `points`, because of a bad time or a large error."""
     predicted: int
@@ -59,6 +59,7 @@ class Sku:
         That is a fairer yardstick than the roofline, which no kernel for a tiny shape gets near.
         """
         device = self.device
+        # A shape without a roofline, as on an unknown GPU, has no typical time either.
         problems = self.points.problem[self.points.roofline_share.notna()]
         return problems.map(lambda problem: device and typical_us(problem, device)).astype(float)
 
@@ -158,7 +159,7 @@ def gather(
     Args:
         folders: Folders of `tune`'s tables or of AITER's.
         since: Earlier tables to compare with. Without it, the last run's changes are shown.
-        estimates_on: Gives the models' times with one folder's tables on one of its cards.
+        estimates_on: Estimates each model's time, given a folder of tables and a card.
         on_fault: Is called with the error of each line or file that cannot be read.
 
     Raises:

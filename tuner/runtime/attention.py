@@ -1,8 +1,8 @@
 """Implements `tuner.attention` and `tuner.paged_attention`, by the kernels that the tables name.
 
-Every path ends in `plans.run`, which caches a launch for each combination of shapes and options.
-Only the first call of each combination runs `_describe` or `_describe_paged`, which check the
-tensors and make the table's key. For training, the forward pass also returns the log-sum-exp (lse)
+Every path ends in `plans.run`, which caches a launch (a *plan*) for each combination of shapes and
+options. Only a plan's first call runs `_describe` or `_describe_paged`, which check the tensors and
+return the problem to look up. For training, the forward pass also returns the log-sum-exp (lse)
 of the scores, which the backward pass needs. Each pass is registered as a torch op.
 """
 
@@ -177,8 +177,8 @@ def _paged(
     seq, keys = next_power_of_two(int(max_seq)), next_power_of_two(int(max_kv_seq))
     if causal:
         keys = max(seq, keys)  # a causal problem has at least as many keys as queries
-    # `is_ragged` leaves every first dimension out of the plan's key. Only those of `q` and
-    # `kv_pages` may vary within a plan, so the other shapes are added to the key here.
+    # `is_ragged` leaves every tensor's first dimension out of the plan's key. But only the lengths
+    # of `q` and `kv_pages` may vary within a plan, so add the other tensors' shapes back.
     shapes = (k_cache.shape, v_cache.shape, q_starts.shape, kv_starts.shape)
     # If `q` has more rows than `batch * seq`, either the extra rows are padding or `max_seq` is too
     # small. Such a call gets a separate plan, whose first call checks the real lengths.
@@ -190,8 +190,9 @@ def _paged(
     out: Tensor = plans.run(
         _describe_paged, tensors, options, deterministic=False, results=results, is_ragged=True
     )
-    # The kernels skip the queries past `seq`. Only a plan's first call reads the lengths on the
-    # host, so every call also checks them on the device, which needs no synchronisation.
+    # If `max_seq` is too small, the kernels silently skip the queries past `seq`. Only a plan's
+    # first call checks for that on the host, so assert it on the device too, which needs no
+    # synchronisation.
     torch._assert_async(q_starts.diff().max() <= seq, "a sequence is longer than max_seq")
     return out
 

@@ -29,7 +29,7 @@ MAX_PLANS = 2**16  # bounds the cache, as a server may see any number of distinc
 
 ARGUMENT_ERRORS = (AttributeError, RuntimeError, TypeError, ValueError)
 """The errors that an argument of the wrong type may cause, somewhere inside a call."""
-# For an argument that is declared as a key of this table, any instance of the value is accepted.
+# An argument that is declared as `float` may be any real number, such as an int, and so on.
 _ALSO_ACCEPTED = {bool: numbers.Integral, int: numbers.Integral, float: numbers.Real}
 
 Describe = Callable[..., Problem]
@@ -101,14 +101,14 @@ def run(
         is_ragged: Leaves the tensors' first dimensions out of the key, as for packed sequences. The
             lengths that choose the kernel must then be in `options`.
     """
-    # Autocast would change the types in torch's kernels but not in the others, so it is turned off.
+    # Turn autocast off, because it would change the types in torch's kernels but not in ours.
     if _autocast_is_on():
         with torch._C._DisableAutocast():
             return run(describe, tensors, options, deterministic, results, is_ragged)
     first = tensors[0]
     deterministic = deterministic or _determinism_is_on()
     key_parts = [describe, options, deterministic, results]
-    is_packed = True
+    is_dense = True  # whether every tensor is contiguous and aligned
     for tensor in tensors:
         if tensor is None:
             key_parts.append(None)
@@ -116,14 +116,14 @@ def run(
         key_parts.append(tensor.shape[1:] if is_ragged else tensor.shape)
         key_parts.append(tensor.dtype)
         key_parts.append(tensor.get_device())
-        is_packed = is_packed and tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT
+        is_dense = is_dense and tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT
     key = tuple(key_parts)
     plan = _plans.get(key)
     if plan is None:
         plan = _make_plan(key, describe, tensors, options, deterministic, results)
     launch, gpu = plan
-    if not is_packed:
-        tensors = [None if tensor is None else _packed(tensor) for tensor in tensors]
+    if not is_dense:
+        tensors = [None if tensor is None else _dense(tensor) for tensor in tensors]
     # A launch allocates its result by calling its first argument.
     if gpu.current_index() == gpu.index:
         return launch(first.new_empty, *tensors)
@@ -236,6 +236,7 @@ def _make_plan(
     with _lock:
         dispatcher = _dispatcher(devices.pop(), results)
     problem = describe(dispatcher.gpu.device.gfx, *tensors, *options)
+    # `may_cache` is false if a graph capture kept a better kernel from being checked.
     launch, may_cache = dispatcher.launch_for(problem, deterministic)
     plan = launch, dispatcher.gpu
     with _lock:
@@ -257,7 +258,7 @@ def _dispatcher(where: torch.device, results: str | None) -> Dispatcher:
     return _dispatchers[where, results]
 
 
-def _packed(tensor: torch.Tensor) -> torch.Tensor:
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
     """Returns the tensor if it is contiguous and aligned, or else a copy that is."""
     if tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT:
         return tensor

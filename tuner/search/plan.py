@@ -45,7 +45,7 @@ class Search(NamedTuple):
 def searches_for(
     given: Problem, device: Device, request: Request, action: Action = Action.TUNE
 ) -> list[Search]:
-    """Returns a search for each of the shape's consumers that has families for it.
+    """Returns a search for each consumer that has a kernel family for the shape `given`.
 
     Raises:
         TuneError: No consumer has a family for the shape, or a named backend cannot run here.
@@ -75,7 +75,8 @@ def search_for(
     problem.require_fit(device)
     families = searched_families(consumer, problem, device, request)
     if action in (Action.PREDICT, Action.LIST):
-        # A consumer's own kernels, such as AITER's, have no cost model to predict from.
+        # A consumer's own kernels, such as AITER's, have no cost model. `--list` shows them after
+        # our families, and a prediction leaves them out.
         consumer_families = [family for family in families if family.backend not in OWN_BACKENDS]
         families = estimating_families(families, problem, device, space)
         if action is Action.LIST:
@@ -125,9 +126,9 @@ def validate(
 
 
 def task_of(searches: Sequence[Search], retimed: Iterable[str] = ()) -> Task:
-    """Returns the task for one shape's searches. Of consumers with one name, the first is kept.
+    """Returns the task for one shape's searches, in which each consumer's name occurs once.
 
-    `retimed` names the consumers whose existing row is only timed again, without a search.
+    `retimed` lists the consumers whose existing row is only timed again, without a search.
     """
     consumers: dict[str, Consumer] = {}
     for search in searches:
@@ -174,8 +175,9 @@ def _distinct_families(searches: Iterable[Search]) -> list[Family[Any]]:
 
 
 def toolchains(tasks: Sequence[Task], device: Device, request: Request) -> set[str]:
-    """Returns the toolchain of every searched family. A missing toolchain is fetched here."""
-    # Shapes that differ only in size have the same families, so the first such task is enough.
+    """Returns the toolchain of each of our searched families, and fetches any that is missing."""
+    # Shapes of one `kind` (op, types and layouts) have the same families, so one task is enough for
+    # each kind. `reversed` makes the dictionary keep the first such task.
     example_tasks = {(task.problem.kind, task.consumers): task for task in reversed(tasks)}
     example_problems = {}
     for task in example_tasks.values():
@@ -183,6 +185,7 @@ def toolchains(tasks: Sequence[Task], device: Device, request: Request) -> set[s
             for family in search.families:
                 if family.backend in OWN_BACKENDS:
                     example_problems[family] = search.problem
+    # Only a build recipe knows its toolchain, so ask the recipes of each family's top candidate.
     names = set()
     for family, problem in example_problems.items():
         for entry in family.rank(problem, device, request.space, 1).entries:

@@ -1,9 +1,11 @@
 """Decides how the winner of a shape's tuning changes a table, and makes the records for that.
 
 A record is one kernel's result for a shape and a card (a GPU model). The row is the record that is
-in use, and the table's history keeps the other records. A row is replaced only if another kernel
-beat the row's kernel in the same timing rounds on the same card, or if the row's kernel is shown to
-be faulty. A row that could not be timed stays.
+in use, and the table's history keeps the other records.
+
+The search calls `rule` with the winner. The winner differs from the row's kernel only if it beat
+that kernel in the same timing rounds on the same card, or if that kernel proved faulty.
+A row that could not be timed stays.
 """
 
 import math
@@ -35,7 +37,8 @@ class Held:
     own: Row | None = None
     """The card's own row."""
     borrowed: Sequence[Row] = ()
-    """The rows of sibling cards and the imported row, in the order in which lookup tries them."""
+    """The rows that lookup falls back on, in its order: those of other cards with the same `gfx`
+    and CU count (MI325X for MI300X), and a row that was imported from another product."""
     records: Sequence[Row] = ()
     """Every record of this card, in the table and in its history."""
 
@@ -45,6 +48,7 @@ class Held:
         rows = tables.shape_rows(table, problem)
         history = tables.shape_rows(table, problem, history=True)
         series = Series.of(rows, history, card)
+        # A refutation is a record that the row's kernel gave a wrong result.
         usable = [row for row in series.rows if not series.refutation(row, problem.size)]
         return cls(
             own=next((row for row in usable if row.card == card), None),
@@ -76,7 +80,7 @@ def rule(held: Held, winner: Row) -> tuple[Change, list[Row]]:
     elif old.candidate != winner.candidate:
         change = Change.REPLACED
     elif _differs_enough(winner, old) or len(winner_records) > 1:
-        # A new record also supersedes the kernel's duplicate records.
+        # If the kernel has several records, write a new one that supersedes them all.
         change = Change.REFRESHED
     else:
         return Change.KEPT, []

@@ -23,9 +23,9 @@ Weights = frozenset[tuple[int, int]]
 
 # These are three of AITER's Triton GEMMs, as the names of their JSON config files spell them.
 BLOCK, PER_TENSOR, PER_TOKEN = "A8W8_BLOCKSCALE", "A8W8", "A8W8_PER_TOKEN_SCALE"
-# vLLM picks such a GEMM for a layer if AITER's config file for the layer has an entry for this M.
+# vLLM probes the layer's config file at one M, and picks the GEMM if the file has an entry there.
 _TRITON_PROBES = {BLOCK: 128, PER_TENSOR: 256, PER_TOKEN: 256}
-# AITER's commit e4048607 has such an entry for these weight shapes on gfx950.
+# The weight shapes that pass that probe on gfx950, in AITER's commit e4048607.
 _CHECKED_TRITON = {
     BLOCK: frozenset(
         {
@@ -45,7 +45,8 @@ class AiterFacts:
     """Holds the facts about AITER that a server relies on. The defaults are those of e4048607."""
 
     drops_masked_slot: bool = True
-    """Whether `fused_moe` looks a layer with expert parallelism up under topk - 1."""
+    """Whether, under expert parallelism, `fused_moe` looks for a layer's row under topk - 1. It
+    does so because it assumes that the last of each token's experts is a masked dummy."""
     triton_tiles: Mapping[str, Weights] = field(default_factory=lambda: _CHECKED_TRITON)
     """For each Triton GEMM, the weights that it has tuned tiles for on gfx950."""
     preshuffled_rows: Weights = frozenset()
@@ -77,7 +78,7 @@ class Serving:
         return self.device.gfx == "gfx950"
 
     def has_triton_tiles(self, kernel: str, gemm: Gemm) -> bool:
-        """Returns whether vLLM picks this one of AITER's Triton GEMMs for the layer."""
+        """Returns whether vLLM picks AITER's Triton GEMM `kernel`, such as `BLOCK`, for a layer."""
         considers_triton = self.uses_aiter and self.is_gfx950
         return considers_triton and (gemm.N, gemm.K) in self.aiter.triton_tiles[kernel]
 
@@ -90,13 +91,14 @@ def facts_of(install: Install | None, device: Device) -> AiterFacts:
     return AiterFacts(
         drops_masked_slot=install.can.drops_masked_slot,
         triton_tiles={kernel: _triton_tiles(install, kernel) for kernel in _TRITON_PROBES},
-        preshuffled_rows=_fp8_rows(install, formats.PRESHUFFLE, device),
-        plain_rows=_fp8_rows(install, formats.ROWWISE, device),
-        mxfp4_rows=_mxfp4_rows(install, device),
+        preshuffled_rows=_fp8_weights(install, formats.PRESHUFFLE, device),
+        plain_rows=_fp8_weights(install, formats.ROWWISE, device),
+        mxfp4_rows=_mxfp4_weights(install, device),
     )
 
 
-def _loaded(install: Install, format: formats.Format, device: Device) -> list[Record]:
+def _records_for(install: Install, format: formats.Format, device: Device) -> list[Record]:
+    """Returns the rows of one of AITER's tables that apply to this device."""
     gpu = GpuModel(*device.key)
     return [record for record in install.loaded_records(format).values() if is_for(record, gpu)]
 
@@ -106,14 +108,14 @@ def _weights(records: Iterable[Record]) -> Weights:
     return frozenset((int(n), int(k)) for n, k in sizes if n.isdecimal() and k.isdecimal())
 
 
-def _fp8_rows(install: Install, format: formats.Format, device: Device) -> Weights:
+def _fp8_weights(install: Install, format: formats.Format, device: Device) -> Weights:
     fp8 = f"torch.{dtypes.torch_name('fp8', device.gfx)}"
-    records = _loaded(install, format, device)
+    records = _records_for(install, format, device)
     return _weights(record for record in records if record.get("q_dtype_w") == fp8)
 
 
-def _mxfp4_rows(install: Install, device: Device) -> Weights:
-    records = _loaded(install, formats.A4W4, device)
+def _mxfp4_weights(install: Install, device: Device) -> Weights:
+    records = _records_for(install, formats.A4W4, device)
     at_1024 = _weights(record for record in records if record.get("M") == "1024")
     at_8192 = _weights(record for record in records if record.get("M") == "8192")
     return at_1024 & at_8192

@@ -1,9 +1,9 @@
 """Rebuilds the AITER tables that SGLang would load, so that an export does not lose SGLang's rows.
 
-SGLang ships tuned rows of its own, and merges them into AITER's tables as it starts. It skips that
-step for a table whose variable, such as `AITER_CONFIG_FMOE`, is set, and an export sets those
-variables. So this module repeats SGLang's merge. Tuning uses the result as its baseline, and an
-export adds our rows on top of it.
+SGLang ships tuned rows of its own, and merges them into AITER's tables as it starts. It skips the
+merge if an environment variable, such as `AITER_CONFIG_FMOE`, already selects the table. Our export
+sets those variables, so this module repeats SGLang's merge. Tuning uses the merged tables as its
+baseline, and an export adds our rows on top of them.
 
 `apply.sh` runs a copy of this module on the server, where `tune` may be missing. It therefore
 imports only the standard library and modules that the export also carries.
@@ -53,15 +53,14 @@ def merged_tables(
         additions = sorted(package.glob(f"{_SGLANG_ROWS}/{table['name']}/*.csv"))
         if additions and not environment.get(table["variable"]):
             text = _merged(tables.shipped_files(aiter, table["stem"]), additions, table["key"])
-            variables[table["variable"]] = str(_stored(folder, f"{table['stem']}.csv", text))
+            variables[table["variable"]] = str(_store(folder, f"{table['stem']}.csv", text))
     return variables
 
 
 def _merged(shipped: Sequence[Path], additions: Sequence[Path], key: Sequence[str]) -> str:
     """Returns AITER's table with SGLang's rows merged in, as CSV text.
 
-    SGLang's row may name the AITER row that it beat, in cells such as `base_kernelName`. It then
-    replaces only that very row. Any other row of SGLang's is added only if its key has no row yet.
+    `shipped` lists AITER's files of the table, and `additions` lists SGLang's.
     """
     records = tables.read_records(shipped, key)
     for row in filter(_can_run, _read(additions)):
@@ -76,7 +75,11 @@ def _merged(shipped: Sequence[Path], additions: Sequence[Path], key: Sequence[st
 
 
 def _takes_place_of(row: Record, present: Record) -> bool:
-    """Returns whether SGLang loads its `row`, given AITER's row for that key, if it has one."""
+    """Returns whether SGLang's `row` goes into the table, whose row for that key is `present`.
+
+    `row` may describe the AITER row that it beat, in cells such as `base_kernelName`. It then goes
+    in only if `present` is that very row. Any other `row` goes in only if `present` is empty.
+    """
     beaten = {
         name.removeprefix(_BASE_PREFIX): text
         for name, text in row.items()
@@ -96,9 +99,9 @@ def _read(paths: Sequence[Path]) -> Iterable[Record]:
 
 
 def _can_run(row: Record) -> bool:
-    """Returns whether SGLang would load the row.
+    """Returns whether this machine can run the row's kernel, by SGLang's test.
 
-    It skips FlyDSL's rows if FlyDSL is missing, and hipBLASLt's rows for another ROCm.
+    SGLang skips FlyDSL's rows if FlyDSL is missing, and hipBLASLt's rows for another ROCm version.
     """
     kernels = (
         row.get(name, "") for name in ("libtype", "kernelName", "kernelName1", "kernelName2")
@@ -121,15 +124,14 @@ def _package(name: str) -> Path | None:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
-def _stored(folder: Path, name: str, text: str) -> Path:
-    """Returns the path of a file with this text, whose folder is named by the text's hash."""
+def _store(folder: Path, name: str, text: str) -> Path:
+    """Writes `text` into a subfolder that is named by its hash, and returns the file's path."""
     subfolder = folder / f"sglang-{digest(text.encode())}"
 
     def fill(draft: Path) -> None:
         (draft / name).write_text(text, encoding="utf-8")
 
     if not subfolder.is_dir():
-        make_whole(
-            subfolder, fill
-        )  # The folder appears in one step, for servers that start at once.
+        # The folder appears atomically, because several servers may start at the same time.
+        make_whole(subfolder, fill)
     return subfolder / name

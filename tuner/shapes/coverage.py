@@ -3,6 +3,7 @@
 Each shape gets a *tier*, which says how the lookup answers it, such as `exact`, `padded` or
 `default`. The shapes are grouped into *series*, which are the sizes of one layer. For the shapes
 without a row, the result lists the *buckets*: the rounded sizes whose rows would cover them.
+A shape's *route*, if it has one, is the op that vLLM or SGLang calls for it, and that op's table.
 """
 
 import functools
@@ -77,7 +78,11 @@ class Coverage:
 
     @functools.cached_property
     def frame(self) -> pd.DataFrame:
-        """A frame with a row for each shape. `us` is the estimated time of all its calls."""
+        """A frame with a line for each shape.
+
+        A shape is `covered` if a tuned row runs it, and `coverable` if it is covered or tuning
+        could cover it. `us` is the estimated time of all the shape's calls.
+        """
         records = []
         for series in self.series:
             for finding in series.findings:
@@ -96,6 +101,7 @@ class Coverage:
         frame = self.frame
 
         def time_share(shapes: pd.DataFrame, column: str) -> float | None:
+            """Returns the share of the time that goes to the shapes whose `column` is true."""
             total_us = shapes.us.sum()
             return shapes.us[shapes[column]].sum() / total_us if total_us else None
 
@@ -154,7 +160,11 @@ class Coverage:
         return {"device": device, **self.totals(), "shapes": shapes, "missing": missing}
 
     def _time_us(self, finding: ShapeAnswer) -> float:
-        """Estimates the time of all calls of a shape, or returns 0 if it does not count."""
+        """Estimates the time of all calls of a shape.
+
+        The result is 0 if there is no estimate, or if the shape is an alternative to another shape,
+        so that its time would be counted twice.
+        """
         shape = finding.shape
         # Estimating a MoE size is slow, because its routing is simulated, and a log can hold
         # thousands of sizes. So the estimate is for the rounded size, which many shapes share.
@@ -190,13 +200,16 @@ def _cover(shapes: list[Shape], lookup: Lookup) -> SeriesCoverage:
     if not missed:
         return SeriesCoverage(findings)
     obstacle = lookup.obstacle(problem)
-    if obstacle and lookup.stops_at(obstacle):
+    if obstacle and lookup.stops_at(obstacle):  # some obstacles affect only another consumer
         return SeriesCoverage(findings, obstacle)
     buckets = lookup.buckets(problem, missed)
-    # A size that is larger than every bucket has None, and is tuned as it is.
+    # `buckets` maps each missed size to the size to tune, such as 100 to 128. A size that is larger
+    # than every bucket maps to None, and is tuned unrounded.
     by_bucket = {bucket or size: missed[size] for size, bucket in buckets.items()}
     missing = [shape.resized(bucket) for bucket, shape in sorted(by_bucket.items())]
-    if not shapes[0].route:  # Dispatch also rounds other sizes, such as attention's batch.
+    if not shapes[0].route:
+        # Without a route, apply the rounding of `tune`'s own runtime (dispatch), which also covers
+        # other sizes, such as attention's batch.
         missing = [replace(shape, problem=in_bucket(shape.problem)) for shape in missing]
     if lookup.series(problem).rows:
         return SeriesCoverage(findings, missing=missing)

@@ -1,9 +1,10 @@
 """Defines `Row`, one line of a table or of its history, and lists the columns of a table.
 
 A line names a device, a problem (one call's sizes and types), a kernel and the kernel's time. The
-problem's axis is the size that varies between calls, such as M, and a series is the set of problems
-that differ only along the axis. Result cells stay text, so that columns and kernels that `tune`
-does not know are written back unchanged.
+table has the chosen kernel for each problem, and its history keeps the other kernels' results.
+The problem's axis is the size that varies between calls, such as M, and a series is the set of
+problems that differ only along the axis. Result cells stay text, so that columns and kernels that
+`tune` does not know are written back unchanged.
 """
 
 import functools
@@ -57,7 +58,7 @@ class RowStatus(StrEnum):
 
     TIMED = ""
     VERIFIED = "verified"
-    """Run through its consumer, the exported kernel was right and no slower than the baseline."""
+    """The exported kernel ran in its consumer, and was right and no slower than the baseline."""
     SLOW = "slow"
     """The exported kernel lost to the baseline. Exports skip the row until it is timed again."""
     REPLACED = "replaced"
@@ -128,7 +129,8 @@ def _series_getter(problem_type: type[Problem]) -> Callable[[Problem], tuple[Any
 def series_of(problem: Problem) -> tuple[Any, ...]:
     """Returns the key of the problem's series, such as N, K and the types of a GEMM.
 
-    `Problem.series` gives the same columns as text. Values are quicker, and sort by number.
+    `Problem.series` gives the same columns as text. This key keeps the values themselves, so it is
+    quicker to make, and sorts 64 before 128.
     """
     return _series_getter(type(problem))(problem)
 
@@ -193,10 +195,10 @@ class Row:
 
     @property
     def scope(self) -> set[str]:
-        """The searches that the row's kernel has won.
+        """A word for each search that the row's kernel has won.
 
-        `ck` is a search of that backend's default kernels, and `ck:space-1a2b3c` is a search of a
-        space that the user chose.
+        For example, `ck` means a search of CK's default kernels, and `ck:space-1a2b3c` a search of
+        CK kernels that the user chose.
         """
         return set(self["scope"].split())
 

@@ -30,9 +30,10 @@ def record_verification(
 ) -> None:
     """Sets the status of each verified row in the consumer's table.
 
-    An export for an MI325X may fall back on an MI300X's row, or on a row of dispatch's table. Such
-    a row is never changed. If it fails, a copy with the failed status is added to the consumer's
-    table under the card (the GPU model) that ran it. If it passes, nothing is stored.
+    An export may borrow a row, as when an MI325X falls back on an MI300X's row, or on a row of
+    dispatch's table. A borrowed row is never changed. If it fails, a copy with the failed status is
+    added to the consumer's table under the card (the GPU model) that ran it. If it passes, nothing
+    is stored.
     """
     card = card_model(device.card)
     by_op = grouped(verifications, lambda verification: verification.row.problem.op)
@@ -43,11 +44,12 @@ def record_verification(
             for row, status, cause in op_verifications:
                 stored = tables.shape_rows(table, row.problem)
                 outcome = {"status": status.value, "cause": as_cell(cause)}
-                if row.card == card and any(policy.is_same(row, other) for other in stored):
+                is_own_row = row.card == card and any(policy.is_same(row, old) for old in stored)
+                if is_own_row:
                     records.append(row.with_cells(outcome))
                 elif status is not RowStatus.VERIFIED:
                     stored += tables.shape_rows(table, row.problem, history=True)
-                    # The copy won no search on this card, so its `scope` is empty.
+                    # `scope` lists the searches that a row has won. The copy won none on this card.
                     origin = {"card": device.card, "date": dates.date_after(stored), "scope": ""}
                     records.append(row.with_cells(outcome | origin))
             if records:

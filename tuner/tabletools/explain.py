@@ -92,11 +92,11 @@ def explain(consumer: Consumer, tables: Tables, problem: Problem, device: Device
 
 
 def near_series(consumer: Consumer, tables: Tables, problem: Problem, device: Device) -> list[str]:
-    """Returns the differing cell of each tuned series that differs from `problem` in one column.
+    """Finds the tuned series that differ from `problem` in just one column, and says how.
 
-    For a problem with N = 2176, the result may be `["N=2112"]`. A differing size counts only if it
-    is within `NEAR_SHARE` of the problem's size. Such a near miss happens when a server fuses
-    projections that were tuned separately.
+    If the problem has N = 2176 and the same layer was tuned with N = 2112, the result is
+    `["N=2112"]`. Such a near miss happens when a server fuses projections that were tuned
+    separately. A size counts as near only if it is within `NEAR_SHARE` of the problem's size.
     """
     problem = consumer.as_tuned(problem, device)
     series_columns = [
@@ -104,16 +104,13 @@ def near_series(consumer: Consumer, tables: Tables, problem: Problem, device: De
     ]
     wanted_cells = problem.series
     near = []
-    for other in tables.examples(device.key, consumer.name):
+    for other in tables.examples(device.key, consumer.name):  # one problem for each tuned series
         if other.op != problem.op:
             continue
-        differences = [
-            (column, wanted, tuned)
-            for column, wanted, tuned in zip(
-                series_columns, wanted_cells, other.series, strict=True
-            )
-            if wanted != tuned
-        ]
+        differences = []
+        for column, wanted, tuned in zip(series_columns, wanted_cells, other.series, strict=True):
+            if wanted != tuned:
+                differences.append((column, wanted, tuned))
         if len(differences) != 1:
             continue
         column, wanted, tuned = differences[0]

@@ -106,7 +106,7 @@ def merge(
             stored[table] = [*old_rows, *tables.rows(table, history=True)]
             records = grouped([*stored[table], *arriving.get(table, ())], _identity)
             settled = {identity: policy.settle(group) for identity, group in records.items()}
-            merged[table] = settled
+            merged[table] = settled  # the next step may still change `settled` in place
             if table.name == PREDICTED:
                 _drop_measured(settled, merged[table._replace(name=DISPATCH)])
             elif on_conflict != KEEP:
@@ -156,6 +156,7 @@ def _drop_measured(predicted: dict[Identity, Settled], measured: dict[Identity, 
         return
     measured_shapes = set()
     for identity, (row, history) in measured.items():
+        # A record with an implausible time or a large error does not count as a measurement.
         if any(record and not row_error(record) for record in (row, *history)):
             measured_shapes.add(identity._replace(card=""))  # a prediction names no card
     for identity, (row, _) in predicted.items():
@@ -163,7 +164,10 @@ def _drop_measured(predicted: dict[Identity, Settled], measured: dict[Identity, 
 
 
 def _choose_between_cards(settled: dict[Identity, Settled], choice: str, result: Merge) -> None:
-    """Keeps one card's row for each shape. The other cards keep only their wrong results."""
+    """Keeps one card's row for each shape, and notes each such choice in `result.conflicts`.
+
+    The other cards lose their row, and keep only their records of kernels that gave wrong results.
+    """
     rows = (row for row, _ in settled.values() if row and row.card and not row_error(row))
     for rivals in grouped(rows, lambda row: row.identity._replace(card="")).values():
         if len(rivals) < 2:
@@ -211,6 +215,7 @@ def _count_actions(
         old_rows: The rows that the table had before the merge.
         stored: `old_rows` and the table's old history.
     """
+    # An input may repeat a stored record exactly, so the two are told apart by `id`.
     stored_ids, old_row_ids = set(map(id, stored)), set(map(id, old_rows))
     for identity, group in records.items():
         row, history = settled[identity]
@@ -218,6 +223,7 @@ def _count_actions(
             result.actions[MergeAction.ADDED] += 0 if id(row) in stored_ids else 1
             continue
         chosen = _source_of(row, group) if row else None
+        # A record that is marked as wrong or replaced cannot become a row, and is not counted.
         for record in filter(policy.can_stand, group):
             is_from_input = id(record) not in stored_ids
             if record is chosen:
@@ -252,7 +258,7 @@ def _refutations(history: Sequence[Row]) -> list[Row]:
 
 
 def _reason(kept: Row, dropped: Row) -> str:
-    """Returns why the kept record counts, and the dropped row does not."""
+    """Returns why `kept` won over `dropped`, in a few words for the merge's report."""
     if kept.status is RowStatus.WRONG:
         return "the kernel gave a wrong result"
     error = row_error(dropped)

@@ -49,8 +49,9 @@ class TritonMoeConsumer(Consumer):
                 "and no bias, in bf16, fp16, or fp8 scaled by rows or blocks",
             )
         if self.server.why_not_installed():
-            return None
-        # The shipped config is the baseline, so we must be able to run it exactly.
+            return None  # there is no shipped config to check
+        # The config that the server ships is the baseline, so we must be able to run it exactly.
+        # Refuse the layer if that config has a key that we do not know.
         shipped_keys: set[str] = set()
         for stage in (1, 2):
             shipped_keys.update(self.server.shipped_config(layer, device, stage) or {})
@@ -81,6 +82,7 @@ class TritonMoeConsumer(Consumer):
     def defaults(
         self, problem: Problem, device: Device, *, deterministic: bool = False
     ) -> Iterator[Candidate]:
+        """Yields the config that the installed server uses without our rows."""
         if isinstance(problem, Moe) and not self.server.why_not_installed():
             current_configs = self.server.todays_configs(problem, device)
             yield Candidate(
@@ -88,6 +90,7 @@ class TritonMoeConsumer(Consumer):
             )
 
     def baseline_version(self, problem: Problem, device: Device) -> str:
+        """Returns a hash that changes with the server's config, its kernel or Triton's version."""
         default_kernels = [candidate.kernel for candidate in self.defaults(problem, device)]
         if not default_kernels:
             return ""
@@ -172,6 +175,7 @@ class SglangTritonMoe(TritonMoeConsumer):
 
 
 def _why_no_win(row: Row) -> Reason | None:
+    """Returns a reason to keep the server's own config, unless the row has a faster one."""
     is_servers_config = row["baseline"] == str(row.candidate)
     is_faster = row.gain is not None and row.gain > 1  # the baseline's time over the row's time
     if is_faster and not is_servers_config:

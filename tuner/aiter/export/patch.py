@@ -3,7 +3,9 @@
 Each row goes into one of the CSV files that AITER ships, in that file's columns. It replaces the
 row with the same key, or else goes where AITER's tuner would sort it. All other lines stay as they
 are, byte for byte, so that a reviewer sees only what changed. A `Plan` holds the rows that were
-chosen for one table, and a series is the rows of one layer, which differ only in size.
+chosen for one table, and a series is the rows of one layer, which differ only in size. A `Record`
+is a row in AITER's columns. A table may be spread over several files, of which the first is its
+main file.
 """
 
 import bisect
@@ -28,7 +30,7 @@ from tuner.files import unwritable, write_atomically
 PATCH, SUMMARY = "aiter.patch", "summary.md"
 # `write` recognises the files of an earlier export by how they start.
 _FIRST_WORDS = {PATCH: "diff --git ", SUMMARY: summary.TITLE}
-# AITER's loader infers `gfx` from these counts of CUs, for a file that has no such column.
+# In a file without a `gfx` column, AITER infers `gfx` from `cu_num`, but only for these devices.
 _INFERRED_DEVICES = {("gfx942", "80"), ("gfx942", "304"), ("gfx950", "256")}
 _SortKey = tuple[tuple[int, str], ...]
 
@@ -39,7 +41,8 @@ class Proposal:
 
     rows: list[ProposedRow]
     left_out: int
-    """The count of rows that name a hipBLASLt solution, whose numbers differ between releases."""
+    """How many rows were left out because they name a hipBLASLt kernel by its number. Those
+    numbers differ between releases."""
     patch: str
     summary: str
 
@@ -132,7 +135,7 @@ class _TableFile:
     def can_hold(self, record: Record) -> bool:
         """Returns whether this file has every column that the row needs.
 
-        AITER reads a missing column as 0.
+        AITER reads a missing column as 0, so the row needs no column where its cell is 0 or empty.
         """
         missing = {
             name
@@ -193,9 +196,12 @@ def _add_to_best_file(
 ) -> tuple[_TableFile, Record | None]:
     """Adds a row to one of a table's files. Returns that file, and the row that it replaces.
 
-    The best file is one that has the row's key, then one that has its series, then the main file.
-    If none of those has the columns that the row needs, a new file is appended to `files`. AITER
-    raises an error for a key that two of its files have, so the replaced row is always removed.
+    The first choice is a file that has the row's key, the second a file that has its series, and
+    the third the main file. If none of those has the columns that the row needs, a new file is
+    appended to `files`.
+
+    The old row with the same key is removed even if the new row goes into another file, because
+    AITER raises an error for a key that two files have.
     """
     key, series = key_of(record, plan.key), key_of(record, plan.series)
     with_key = [file for file in files if key in file.records]

@@ -43,7 +43,7 @@ class ProposedRow(NamedTuple):
 
 
 def render(rows: Sequence[ProposedRow], new_kernels: Mapping[str, int], install: Install) -> str:
-    """Returns Markdown. `new_kernels` has the count of lines that each kernel list gains."""
+    """Returns Markdown. `new_kernels` maps a file that lists CK kernels to the count added."""
     replacing = len([row for row in rows if row.replaced])
     adding = len(rows) - replacing
     paragraphs = [

@@ -60,7 +60,7 @@ class FmhaFamily(CkFamily[Attention]):
         allowed = xdl.MAX_REGISTERS / k.occupancy
         spill_penalty = np.maximum(0, wanted / allowed - 1)
         # A kernel of 160 registers fits three times in a SIMD's 512, so an `occupancy` of 1, 2 or 3
-        # gives the same code. The first two are duplicates, and get a penalty to rank them lower.
+        # gives the same code. The kernels with 1 and 2 are duplicates, and are ranked lower.
         is_duplicate = wanted * (k.occupancy + 1) <= xdl.MAX_REGISTERS
         penalty = spill_penalty + np.where(is_duplicate, 1 / 8, 0)
         return {
@@ -91,6 +91,7 @@ def fits_buffer(
 ) -> Any:
     """Returns whether a tensor of `rows` x `heads` x `head_dim` fits CK's 32-bit offsets.
 
-    `rows` must include the rows past the edge of the last tile, whose offsets must not wrap either.
+    The last tile may reach past the tensor's end, and those offsets must not wrap either. So `rows`
+    must include that overhang.
     """
     return rows * float(heads * problem.head_dim * element_bytes) < xdl.MAX_BUFFER_BYTES

@@ -26,7 +26,7 @@ class RowwiseMoeStage(CkMoeStage):
     schemes = (*UNSCALED, *ROWWISE)
 
     def operation(self, problem: MoeStage) -> tuple[str, int]:
-        """Returns the epilogue's functor and the number after `Quant` in AITER's kernel names."""
+        """Returns two parts of AITER's kernel name: the output functor and the `Quant` number."""
         weighted = "ExpertWeight" if problem.stage == 2 else ""
         if not problem.scheme.is_scaled:
             return f"TypeCast{weighted}", 0  # no scales

@@ -2,12 +2,14 @@
 
 A stage is one of a MoE layer's two GEMMs. The rows (A) are sorted by expert, and a block takes
 `block_m` rows of one expert. In stage 1, the block computes `block_n` columns of the gate and of
-the up projection, and writes their activated product. In stage 2, the block weights `block_n`
-columns of the down projection, and adds them atomically to the result for each row's token.
+the up projection, and writes their activated product. In stage 2, the block computes `block_n`
+columns of the down projection, multiplies each row by its routing weight, and adds the row
+atomically to its token's result. B is the expert's weights.
 
 `k` holds the kernels' tuning parameters as numpy columns, which `xdl.py` explains. A kernel's name
 has AITER's format and states only some parameters, from which `derived` computes the others. A rule
-is a pair: the reason for rejection, and a mask of the kernels that pass.
+is a pair: the reason for rejection, and a mask of the kernels that pass. A repeat is one 16 x 16
+piece of the tile, and each wave computes `m_repeat` x `n_repeat` of them.
 """
 
 import re
@@ -96,7 +98,10 @@ class CkMoeStage(CkFamily[MoeStage]):
 
     @abstractmethod
     def operation(self, problem: MoeStage) -> tuple[str, int]:
-        """Returns the epilogue's functor and the number after `Quant` in AITER's kernel names."""
+        """Returns two parts of AITER's kernel name: the output functor and the `Quant` number.
+
+        An example is `("TypeCast", 0)`, for stage 1 of a layer without scales.
+        """
 
     @abstractmethod
     def pipeline_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
@@ -140,11 +145,11 @@ class CkMoeStage(CkFamily[MoeStage]):
         k = k.cross(suffix=[SUFFIXES[str(name)] for name in axes["epilogue"]])
         # Drop a suffixed kernel whose epilogue equals AITER's, since it is a duplicate.
         derived = self.derived(k, problem)
-        own, aiters = _own_epilogue(derived, problem), self.aiters_epilogue(derived, problem)
+        ours, aiters = _own_epilogue(derived, problem), self.aiters_epilogue(derived, problem)
         differs = (
-            (own.m_shuffle != aiters.m_shuffle)
-            | (own.c_columns != aiters.c_columns)
-            | (own.c_vector != aiters.c_vector)
+            (ours.m_shuffle != aiters.m_shuffle)
+            | (ours.c_columns != aiters.c_columns)
+            | (ours.c_vector != aiters.c_vector)
         )
         return k[(k.suffix == "") | differs]
 
@@ -187,7 +192,8 @@ class CkMoeStage(CkFamily[MoeStage]):
             "KPerBlock is not a power of two that holds a matrix instruction",
             is_power_of_two(k.block_k) & (step_bytes >= max(64, _mfma_bytes(problem, device))),
         )
-        # A thread with no row to gather would leave before the barriers.
+        # Every thread must load (gather) rows of A, because a thread without a row would return
+        # before the block's barriers.
         cause = "not every thread gathers rows"
         yield cause, multiple_of("MPerBlock", k.block_m, "the rows of A's cluster", k.a_rows)
         yield cause, k.a_k0 * k.a_rows == k.threads
@@ -221,6 +227,7 @@ class CkMoeStage(CkFamily[MoeStage]):
         yield "the stages must share block_m", k.block_m == p.block_m
 
     def needs(self, k: Any, problem: MoeStage) -> Iterator[tuple[releases.CkChange, Any]]:
+        """Yields the fix in newer CK that large layers need, and whether this layer needs it."""
         if self.long_offsets:
             last_expert_offset = (problem.local_experts - 1) * problem.N * _stored_k(problem)
             yield self.long_offsets, last_expert_offset >= 2**31
@@ -237,10 +244,13 @@ class CkMoeStage(CkFamily[MoeStage]):
         accumulators = matrices(problem) * k.block_m * k.block_n / k.threads
         a_words = k.block_m * step_bytes / k.threads / 4
         b_words = 2 * matrices(problem) * k.block_n * step_bytes / k.threads / 4
-        # A thread holds its share of A's tile on the way to LDS. Each wave along N then reads the
-        # tile back. Pipeline v1 keeps one copy of it, v2 two copies, and v3 only two repeats.
-        a_copies = np.where(k.pipeline == 3, 2 / k.m_repeat, k.pipeline) * k.n_waves
-        # CK chooses the launch bound from a simpler count, which is the same for all pipelines.
+        # A's tile is in registers twice: once on its way to LDS, and again when each wave along N
+        # reads it back. Of the rows that a wave reads back, pipeline v1 keeps one copy and v2 keeps
+        # two. Pipeline v3 keeps only two of the wave's `m_repeat` repeats.
+        copies_per_wave = np.where(k.pipeline == 3, 2 / k.m_repeat, k.pipeline)
+        a_copies = copies_per_wave * k.n_waves
+        # CK chooses the launch bound, `minimum_occupancy`, from a simpler count of registers, which
+        # is the same for all pipelines.
         registers_by_ck = a_words * (1 + k.n_waves) + b_words + accumulators
         return xdl.Usage(
             lds_bytes=lds * np.where(k.pipeline == 1, 1, 2),
@@ -256,7 +266,7 @@ class CkMoeStage(CkFamily[MoeStage]):
         values_per_element = dtypes.values_per_element(p.dtype)  # 2 for fp4, and else 1
         tiling = xdl.tiling(
             k,
-            "int8" if p.scheme == MXFP4 else p.dtype,
+            "int8" if p.scheme == MXFP4 else p.dtype,  # a pair of fp4 values is loaded as one byte
             device,
             tiles=p.blocks * ceil_div(p.N, columns),
             rows=rows,
@@ -276,14 +286,15 @@ class CkMoeStage(CkFamily[MoeStage]):
         )
 
     def deterministic(self, k: Any, problem: MoeStage) -> Any:
-        # Stage 2 adds a token's `topk` rows in any order, which matters from three rows on.
+        # Stage 2 adds a token's `topk` rows in any order. With three or more rows, the order
+        # changes the rounding.
         return problem.stage == 1 or problem.topk <= 2
 
     def roundings(self, problem: MoeStage, candidate: Candidate) -> int:
         return 1 if problem.stage == 1 else problem.topk
 
     def suits_aiter(self, k: Any, problem: MoeStage) -> Any:
-        """Returns which kernels AITER can run. It has neither our epilogues nor pipeline v2."""
+        """Returns which kernels AITER can run. AITER lacks our epilogues and pipeline v2."""
         threads_fit = (problem.stage != self.aiters_fixed_stage) | (k.threads == 256)
         return (k.suffix == "") & (k.pipeline != 2) & threads_fit
 
@@ -296,11 +307,13 @@ class CkMoeStage(CkFamily[MoeStage]):
         grid = self.as_built(self.derived(self.grid_of(p, [candidate]), p), p)
         grid = grid.assign(minimum_occupancy=self.usage(grid, p).minimum_occupancy)
         k = SimpleNamespace(**grid.records()[0])
-        prefetched = 3 if k.pipeline == 2 else 2
+        prefetched_steps = 3 if k.pipeline == 2 else 2
+        steps = _stored_k(p) // k.block_k
         arguments = {
             "k": k,
             "p": p,
-            "loops": xdl.fewest_loops(_stored_k(p) // k.block_k, prefetched, period=2),
+            # The fewest K steps that give the same code, so that several K can share a build.
+            "loops": xdl.fewest_loops(steps, prefetched_steps, period=2),
         }
         batch_order = (p.dtype, p.stage, *xdl.batch_order(k))
         return self.render(problem, device, candidate, arguments, batch_order)

@@ -15,7 +15,9 @@ following parameters, for one kernel or as numpy columns for many (a `Grid`):
   shuffle, in vectors of `c_vector` elements.
 - `pipeline`, `scheduler`: the version of CK's main loop (1 to 5), and how that loop is scheduled.
 
-A rule is a pair: the reason for rejection, and a mask of the kernels that pass.
+`k.cross(axis=values)` repeats each kernel with each of the values, and `k[mask]` filters kernels.
+A rule is a pair: the reason for rejection, and a mask of the kernels that pass. Helpers such as
+`multiple_of` return such a mask together with a sentence that explains a failure.
 """
 
 from typing import Any, NamedTuple
@@ -78,12 +80,14 @@ def generate(axes: Axes, dtype: str, narrow_step_bytes: int = 0) -> Grid:
     has_repeats = np.isin(k.m_repeat, axes["m_repeat"]) & np.isin(k.n_repeat, axes["n_repeat"])
     k = k[has_enough_waves & has_repeats].cross(block_k=axes["block_k"])
     for side in "ab":
+        # `k1_bytes` is the size of a thread's load vector. Each side gets every size in turn.
         k = with_cluster(k.cross(k1_bytes=axes["k1_bytes"]), side, dtype)
         # A narrower vector pays only where the widest would leave threads idle.
         step_bytes = k.block_k * dtypes.BYTES[dtype]
         widest_loads = step_bytes // MAX_VECTOR_BYTES * _tile_rows(k, side)
+        widest_idles_threads = widest_loads < k.threads
         is_widest = k.k1_bytes == MAX_VECTOR_BYTES
-        k = k[is_widest | (widest_loads < k.threads) | (step_bytes <= narrow_step_bytes)]
+        k = k[is_widest | widest_idles_threads | (step_bytes <= narrow_step_bytes)]
     # If A's tile has few rows, A's cluster is smaller than B's. Then add a second kernel that
     # copies B with A's cluster too, which leaves the other waves free.
     k = k.cross(same_cluster=(0, 1))
@@ -96,7 +100,10 @@ def generate(axes: Axes, dtype: str, narrow_step_bytes: int = 0) -> Grid:
 
 
 def output_tiles(axes: Axes, max_shuffled: int = 2) -> Grid:
-    """Returns the tiles with their waves, and with shuffles of up to `max_shuffled` repeats."""
+    """Returns every tile, with each way to lay out its waves and to store its result.
+
+    A shuffle has at most `max_shuffled` repeats.
+    """
     tile_axes = ("threads", "block_m", "block_n", "xdl", "m_waves")
     k = Grid.product(**{name: axes[name] for name in tile_axes})
     k = k.assign(n_waves=k.threads // WAVE // k.m_waves)
@@ -127,9 +134,9 @@ def with_cluster(k: Grid, side: str, dtype: str) -> Grid:
 
 
 def byte_copies(k: Grid, axes: Axes) -> Grid:
-    """Adds the K steps, clusters and pipelines of the block-scale and preshuffled kernels.
+    """Adds the K steps, clusters and pipelines to the tiles of kernels that copy 1-byte elements.
 
-    Their elements have one byte, and B is always loaded in the widest vectors.
+    Those are the block-scale and preshuffled kernels, which always load B in the widest vectors.
     """
     k = with_cluster(k.cross(block_k=axes["block_k"], k1_bytes=[MAX_VECTOR_BYTES]), "b", "int8")
     k = with_cluster(k.cross(k1_bytes=axes["k1_bytes"]), "a", "int8")
@@ -276,7 +283,7 @@ def buffer_rule(largest_bytes: Any) -> tuple[str, Requirement]:
 
 
 def tile_bytes(k: Any, dtype: str) -> Any:
-    """Returns the whole bytes of A and B that a block loads in one K step."""
+    """Returns the bytes of A and B that a block loads in one K step, rounded down."""
     return ((k.block_m + k.block_n) * k.block_k * dtypes.BYTES[dtype]) // 1
 
 
@@ -295,7 +302,8 @@ def lds_bytes(k: Any, dtype: str, device: Device) -> Any:
 
 def prefetch_stages(k: Any, dtype: str) -> Any:
     """Returns how many K steps the pipeline loads before its main loop."""
-    # Pipeline v2 keeps 32 KB in flight on a CU, which a block of under 256 threads shares.
+    # Pipeline v2 prefetches enough steps to keep 32 KB in flight for each 256 threads, so 16 KB for
+    # a block of 128.
     steps_in_flight = ceil_div(32768 * k.threads // 256, tile_bytes(k, dtype))
     v2_stages = np.clip(steps_in_flight, 2, 8)
     # The list is indexed by the pipeline's version. Its entries 0 and 2 are placeholders.
@@ -312,15 +320,17 @@ def tiles_in_registers(k: Any, dtype: str) -> Any:
 def registers(k: Any, dtype: str) -> Any:
     """Estimates a thread's registers: accumulators, tiles going to LDS, and operands from LDS."""
     accumulators = k.block_m * k.block_n / k.threads
+    # The divisions by 4 turn bytes into registers.
     loading = tiles_in_registers(k, dtype) * tile_bytes(k, dtype) / k.threads / 4
     operands = (k.m_repeat + k.n_repeat) * k.xdl * k.block_k * dtypes.BYTES[dtype] / WAVE / 4
     # The list is indexed by the pipeline's version: v4 holds twice the operands, and v5 half.
     operand_copies = np.take([1, 1, 1, 1, 2, 0.5], k.pipeline, mode="clip")
-    return 24 + accumulators + loading + operands * operand_copies
+    fixed_overhead = 24
+    return fixed_overhead + accumulators + loading + operands * operand_copies
 
 
 def variant_loops(k: Any, dtype: str, loops: int) -> int:
-    """Returns `fewest_loops` with the stages and the period of one kernel's pipeline."""
+    """Returns the fewest K steps that give one kernel the same code as `loops` steps do."""
     stages = int(prefetch_stages(k, dtype))
     period_by_pipeline = {2: stages, 4: 2, 5: 2}
     return fewest_loops(loops, stages, period=period_by_pipeline.get(k.pipeline, 1))
@@ -384,9 +394,13 @@ def tiling(
         registers=used.registers,
         memory_bytes=memory_bytes,
         split_k=k.split_k,
+        # The cost model has a fitted weight for each feature.
         features={
+            # How many times the narrower side's load vector is halved from 16 bytes.
             "narrow_loads": np.log2(MAX_VECTOR_BYTES * np.maximum(k.a_k0, k.b_k0) / k_bytes),
+            # The halvings from stores of 8 elements, and a quarter of those from 16 threads a row.
             "narrow_stores": np.log2(8 / k.c_vector) + np.log2(16 / k.c_columns) / 4,
+            # The share by which the registers exceed what the launch bound allows.
             "over_registers": np.maximum(
                 0, used.registers * used.minimum_occupancy / MAX_REGISTERS - 1
             ),

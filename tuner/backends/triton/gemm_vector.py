@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 _NAMES = NameFormat("triton_gemv_{block_n}x{block_k}_w{warps}")
 MAX_SUMS_PER_THREAD = 64
-MAX_STEPS = 32  # the loop is unrolled
+MAX_STEPS = 32  # the loop over K is unrolled, so each step adds code
 MAX_LOADS = 64  # the compile time grows with the loads of a thread
 VECTOR_BYTES = 16
 
@@ -65,6 +65,7 @@ class TritonGemv(NeedsTriton, GeneratedFamily[Gemm]):
         yield "a tile spans 2**31 elements", k.block_n * float(problem.K) < 2**31
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields rules that prune kernels which would work, but run or compile slowly."""
         element_bytes, threads = dtypes.BYTES[problem.dtype], _threads(k, device)
         # With narrower loads, Triton spreads x and w over the threads differently, and x then has
         # to pass through LDS.

@@ -59,6 +59,7 @@ def command(
         on_device = replace(source_settings, device=lambda: device)
         lookup = open_lookup(results, device, aiter, prefers_aiter=True, on_fault=warn_of)
         workloads = load_workloads(sources, on_device, add_note)
+        # `workload.on` drops a trace's measured times if another GPU made the trace.
         return [estimate(workload.on(device, add_note), lookup) for workload in workloads]
 
     other_device = devices.parse_target(against) if against else None

@@ -80,12 +80,14 @@ def command(
     for output in outputs:
         if output.suffix.lower() not in ENDINGS:
             raise TuneError(f"-o is '{output}'; name a file that ends in .html or .md")
+    # A source is either the TOML config of `tune nightly`, or a model.
     configs = [read_config(Path(name)) for name in sources if name.lower().endswith(".toml")]
     models = [name for name in sources if not name.lower().endswith(".toml")]
     # `--results` comes first, then the configs' folders. None stands for the default folder.
     named_folders = results or dict.fromkeys(config.results for config in configs) or [None]
     folders = [paths.results_dir(named, must_exist=True) for named in named_folders]
     aiter = aiter or next((config.aiter for config in configs if config.aiter), None)
+    # A config can set `bf16_only` and `one_activation`. Apply them until the command ends.
     for config in configs:
         click.get_current_context().with_resource(settings.changed(**config.guarantees))
     source_settings = take_source_options(flags, buckets=Buckets.NONE)
@@ -97,8 +99,8 @@ def command(
         for config in configs:
             loaded = load_sources(config, device, note)
             workloads += [workload for source, workload in loaded if source.is_for(device)]
-        # Given no workload, `savings.estimates_on` takes the models that the folder was tuned for.
-        # That is wrong if the user named sources and none of them is for this GPU.
+        # If the user named sources and none is for this GPU, stop here. Given no workload,
+        # `savings.estimates_on` would fall back on the models that the folder was tuned for.
         if sources and not workloads:
             return []
         workloads = [workload.on(device, note) for workload in workloads]

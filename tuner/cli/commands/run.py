@@ -47,9 +47,10 @@ def command(sources: tuple[str, ...], **arguments: Any) -> None:
     source_settings = take_source_options(arguments, tuned_for=tuned_for)
     workloads = load_workloads(sources, source_settings, note)
     shapes = [shape for workload in workloads for shape in workload.shapes]
+    # An assignment says which problem to tune for a shape, and for which consumer.
     assignments = list(assign(shapes, tuned_for, arguments["backend"]))
     consumers_by_shape = consumers_by_problem(assignments)
-    if tuned_for and tuned_for != DISPATCH:
+    if tuned_for and tuned_for != DISPATCH:  # the table of `tuner.gemm` and the other torch ops
         _name_what_is_left_out(workloads, source_settings)
     if not consumers_by_shape:
         remedy = "the notes above give the causes, and --for dispatch tunes for `tuner.gemm`"
@@ -80,7 +81,10 @@ def command(sources: tuple[str, ...], **arguments: Any) -> None:
 
 
 def _name_what_is_left_out(workloads: Sequence["SourceShapes"], source_settings: Options) -> None:
-    """Names the layers that read no table, and those that read a table which `--for` omits."""
+    """Prints notes on the layers that this run will not tune.
+
+    Such a layer either reads no table, or reads another table than the one that `--for` names.
+    """
     from tuner.shapes.lookups import open_lookup, sentences
     from tuner.shapes.routed_lookups import sift
 
