@@ -21,7 +21,7 @@ class Capabilities:
     has_token_tiers: bool = True
     """MoE's lookup tries token counts up to 131,072. Older releases clamp them to 16..1,024."""
     ignores_activation: bool = True
-    """MoE's lookup ignores the `act_type` column, so the first row with the other columns wins."""
+    """MoE's lookup ignores `act_type`. Of rows that differ only in that column, the first wins."""
     drops_masked_slot: bool = True
     """With expert parallelism, MoE assumes that the last of the `topk` ids is a masked expert."""
     mixes_types: bool = True
@@ -48,8 +48,9 @@ class _Sign(NamedTuple):
     """The field's value if the file lacks the pattern. None means the value of `keys_by_gfx`."""
 
 
-# A later release may rename anything, so a missing name does not prove that a release is old. The
-# signs whose `if_absent` is None therefore fall back on `keys_by_gfx`, which new releases have.
+# For example, a `fused_moe.py` that contains `gate_mode` shows that `mixes_types` is true. A file
+# without that word may be old, or may be from a later release that renamed it. Such a sign has an
+# `if_absent` of None, so that `keys_by_gfx` decides: it is true for new releases only.
 _SIGNS = {
     "has_token_tiers": _Sign("fused_moe.py", r"padded_m = 1024\b", False, True),
     "sorts_by_16_for_assembly": _Sign("fused_moe.py", r"tmpList = \[32,", False, True),

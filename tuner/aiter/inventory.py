@@ -4,8 +4,9 @@ The kernels come from AITER's catalogues (CSV manifests for assembly, Python lis
 and from the tuned rows that AITER ships. `ranking.py` orders the kernels for a search, and
 `limits.py` says which of them can run a given shape.
 
-A GEMM kernel's `generator` is its `libtype` in AITER's tables, such as `asm` or `flydsl`. A MoE
-layer runs as one kernel, or as two stages: the gate and up GEMM, and then the down GEMM.
+A kernel's `generator` is the tool or library that it comes from. For a GEMM, that is the `libtype`
+in AITER's tables, such as `asm`, `flydsl` or `opus`. A `Format` describes one of those tables. A
+MoE layer runs as one kernel, or as two stages: the gate and up GEMM, and then the down GEMM.
 """
 
 import functools
@@ -89,11 +90,11 @@ class Inventory:
         self._layers: dict[object, MoeListing] = {}
 
     def gemm_kernels(self, problem: Gemm, format: Format) -> dict[AiterKernel, GemmEntry]:
-        """Returns the kernels for the problem's types. Only a GPU can list hipBLASLt's."""
+        """Returns the kernels for the problem's types. It omits hipBLASLt's, which a GPU lists."""
         key = (format, problem.kind)
         if key not in self._gemms:
             kernels = dict(self._listed_gemms(problem, format))
-            # Shipped rows supply the kernels of only those generators for which we read no list.
+            # A generator without a catalogue, such as opus, gets its kernels from the shipped rows.
             listed_generators = {"asm", *(kernel.generator for kernel in kernels)}
             for kernel, entry in self._shipped_gemms(problem, format):
                 if kernel.generator not in listed_generators:
@@ -198,18 +199,22 @@ class Inventory:
         libtypes = {name for name in own_kernels.LIBTYPES if name in op_source} - {"hipblaslt"}
         if "q_dtype_w" not in format.shape_columns:
             return libtypes
-        # The preshuffled int8 op runs only assembly, and the preshuffled fp8 op never does.
+        # The column `q_dtype_w` marks a table that int8 and fp8 share. The preshuffled int8 op runs
+        # only assembly, and the preshuffled fp8 op never does.
         return libtypes & {"asm"} if p.dtype == "int8" else libtypes - {"asm"}
 
     def _listed_gemms(self, p: Gemm, format: Format) -> Iterator[tuple[AiterKernel, GemmEntry]]:
-        """Yields the table's `plain_kernels`, and the kernels in its manifests and lists."""
+        """Yields the kernels in the table's catalogues, and the table's `plain_kernels`.
+
+        `plain_kernels` are the fixed choices that no catalogue lists, such as `torch` or `triton`.
+        """
         # If a table has both weight layouts, its `plain_kernels` take only unshuffled weights.
         if not p.preshuffle or "bpreshuffle" not in format.shape_columns:
             for libtype, name, kernel_id in format.plain_kernels:
                 if p.scale != "tensor" or libtype == "torch":
                     yield gemm_kernel(libtype, name), GemmEntry(kernel_id, (1,))
         if p.scale == "tensor" or p.dtype == "fp16":
-            return
+            return  # these types get no kernel from a catalogue
         for source, entry in self._catalogues.manifest(format.manifest):
             is_shuffled = "1" in (entry.get("bpreshuffle"), entry.get("bPreshuffle"))
             lacks_bias = p.bias and entry.get("bias") != "1"
@@ -231,8 +236,9 @@ class Inventory:
     def _shipped_gemms(self, p: Gemm, format: Format) -> Iterator[tuple[AiterKernel, GemmEntry]]:
         """Yields the kernels that AITER's shipped rows name for such a GEMM on this architecture.
 
-        Two generators have no catalogue that we can use. AITER builds only those opus kernels that
-        its rows name. And from September 2026, it needs a GPU to list FlyDSL's 16-bit kernels.
+        The rows are the only source for two generators. For opus, AITER builds only the kernels
+        that are in its rows. For FlyDSL's 16-bit kernels, AITER's releases from September 2026 on
+        need a GPU to make the list.
         """
         for row, candidate in self.winners(format):
             if row.gfx != self.gfx or _gemm_key(row.problem) != _gemm_key(p):
@@ -253,6 +259,7 @@ class Inventory:
             if not layer or layer.is_one_stage:
                 continue
             first, second = layer.stages
+            # A row that splits K counts only if its first stage reads that split from the row.
             if candidate.split_k == 1 or first.is_split_stage:
                 listing.add_pair(first.generator, second.generator)
                 for listed, kernel in zip(listing.stages, layer.stages, strict=True):
@@ -265,7 +272,7 @@ class Inventory:
         listing.add_pair("flydsl_moe1", "flydsl_moe2")
         listing.add_pair("flydsl_moe1", "flydsl_moe2_layout")
         listing.add_pair("moe_ck2stages", "moe_ck2stages")
-        if self.install.why_ignores_ck(p):
+        if self.install.why_ignores_ck(p):  # this AITER would run FlyDSL in place of two CK stages
             listing.partners["moe_ck2stages"].remove("moe_ck2stages")
         for stage, name, source in self._listed_stages(p):
             kernel = moe_kernel(name)
@@ -281,6 +288,7 @@ class Inventory:
         """Yields `(1 or 2, kernel name, file that lists it)` for CK, FlyDSL and assembly stages."""
         if not p.gated:
             return
+        # `has_one_type` means that weights and activations share a type, without microscaling.
         has_one_type = p.weight_dtype == p.dtype and p.scale != "block32"
         if has_one_type or (p.weight_dtype, p.scale) == ("int4", "rowwise"):
             for stage, names in enumerate(self.ck_stages(p), 1):
@@ -288,6 +296,7 @@ class Inventory:
         if p.is_microscaled and not p.weight_first:
             yield from ((stage, name, FLYDSL_MOE_LIST) for stage, name in self._flydsl_stages(p))
         if has_one_type and p.dtype in ("fp8", "int8") and p.activation in ("silu", "gelu"):
+            # Assembly has only first stages. `g1u1` in a file's name means a gated layer.
             weighted = "_doweight" if p.weight_first else ""
             blocked = "_blockscale" if p.scale == "block" else ""
             types = f"{p.out_dtype}_pertoken{p.dtype.title()}{weighted}{blocked}"
@@ -296,7 +305,10 @@ class Inventory:
                 yield 1, entry["knl_name"], source
 
     def _flydsl_stages(self, p: Moe) -> Iterator[tuple[int, str]]:
-        """Yields `(1 or 2, kernel name)` for FlyDSL's stages, and for their variants by suffix."""
+        """Yields `(1 or 2, kernel name)` for FlyDSL's stages.
+
+        Some stages also have a variant, which is selected by adding a suffix to the listed name.
+        """
         types: tuple[str, ...]
         block_ms: tuple[int, ...]
         if p.weight_dtype == "int4":
@@ -320,7 +332,8 @@ class Inventory:
             tile_m = moe_kernel(name).block_m
             if tile_m in block_ms:
                 yield 2, name
-            yield 2, f"{name}_sbm{2 * tile_m}"  # with this suffix, two tiles share a sorted block
+            # With `_sbm64`, a kernel whose tile has 32 rows runs in a layer whose `block_m` is 64.
+            yield 2, f"{name}_sbm{2 * tile_m}"
         if p.dtype in ("fp4", "fp8") and p.out_dtype == "bf16":
             function = "get_flydsl_stage2_v2_kernels"
             requests = [(FLYDSL_MOE_LIST, function, *types, block_m) for block_m in block_ms]
@@ -341,6 +354,8 @@ class Inventory:
                 name, flat = entry["knl_name"], int(entry.get("flat") or 0)
                 if entry["smf"] != "0" or re.search("_multix|int4", name, re.IGNORECASE):
                     continue  # it needs smoothing scales, or 4-bit weights
+                # A `flat` kernel routes the tokens itself. An `xbf16` kernel takes 16-bit
+                # activations, and quantises them itself.
                 xbf16 = bool(flat) or scaling == "blockscaleBf16"
                 if xbf16 and not flat and self.gfx != "gfx950":
                     continue  # AITER's tuner tries these kernels only on gfx950
@@ -354,7 +369,8 @@ inventory_of = functools.cache(Inventory)
 def _gemm_entry(format: Format, kernel: AiterKernel, kernel_id: int) -> GemmEntry:
     """Returns the entry of a kernel that is not from a manifest.
 
-    CK Tile and opus's split-K kernels read the split from the row. Others have it in their name.
+    All CK Tile kernels, and opus's split-K kernels, read their split of K from the table's row. Any
+    other kernel has one fixed split, which is in its name (`_split_k4` or `_ks4`) or else is 1.
     """
     libtype = kernel.generator
     if libtype == "cktile" or (libtype == "opus" and "splitk" in kernel.name):

@@ -66,7 +66,7 @@ def space_of(
     if kernels and space.kernels:
         raise TuneError(f"--kernel and {space_file} both name kernels; give only one of the two")
     if kernels:
-        # A MoE layer's name joins two kernels, and the space lists each of them once.
+        # Split a MoE layer's name, `FIRST+SECOND`, into its two kernels, and drop repeated names.
         names = tuple(dict.fromkeys(stage_names(kernels)))
         space = replace(space, kernels=names, needs_every_kernel=True)
     given = {axis: choices for axis, choices in axes.items() if choices}

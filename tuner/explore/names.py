@@ -2,7 +2,7 @@
 
 A generated kernel is one that `tune` compiles from a template, unlike a library's, and its name
 spells out its parameters. A MoE layer runs two such kernels, one for each GEMM (its stages). The
-layer's name is their two names, joined by `JOINT`.
+layer's name is their two names, joined by `JOINT`, as in `FIRST+SECOND`.
 """
 
 import difflib
@@ -123,8 +123,8 @@ def _generated_kernel(problem: Problem, device: Device, name: str) -> GeneratedK
 
 def _valid_names(problem: Problem, device: Device) -> Iterator[str]:
     """Yields the name of each generated kernel that runs the shape without splitting K."""
-    # The default space omits valid kernels that are unlikely to win. A space that sets any axis
-    # keeps them, so this one sets `split_k`.
+    # The default space omits valid kernels that are unlikely to win. Setting any axis turns that
+    # pruning off, so set `split_k`.
     unsplit = Space(axes={"split_k": (1,)})
     families = registry.families_for(problem, device)
     for family, kernel_problem, pairs in family_spaces(families, problem, device, unsplit):

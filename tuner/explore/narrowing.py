@@ -39,7 +39,8 @@ def check_space(
     searched = [family for of_shape in families.values() for family in of_shape]
     spaces.require_known_axes(searched, space)
     # `--backend vendor` leaves no tuned family. The user then wants the library's default, so the
-    # kernels in a `--space` file are not checked.
+    # kernels in a `--space` file are not checked. The kernels of `--kernel`, which sets
+    # `needs_every_kernel`, are always checked.
     has_tuned_family = any(family.role is Role.TUNED for family in searched)
     wants_search = space.needs_every_kernel or has_tuned_family
     if space.is_narrowed and wants_search:
@@ -116,6 +117,7 @@ def _searched_kernel(name: str, problem: Problem, families: Families, device: De
 
 def _why_unusable(name: str, families: Mapping[Problem, Families], device: Device) -> TuneError:
     """Returns the error for a name: it breaks a rule, its backend is left out, or it is unknown."""
+    # The error is about the first generated kernel that the name stands for.
     for problem in families:
         for kernel in names.generated_kernels(problem, device, name):
             if rule := broken_rule(kernel, device):

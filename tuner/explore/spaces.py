@@ -94,7 +94,8 @@ def space_size(families: Families, problem: Problem, device: Device, space: Spac
 def known_axes(families: Families) -> set[str]:
     """Returns the axes that narrow or widen the search of at least one of the families."""
     known = {axis for family in families for axis in family.axis_names()}
-    # A GEMM family takes every tile flag and `--splitK`, even if it derives or fixes those values.
+    # A `block_k` axis marks a GEMM family. Such a family takes every tile flag and `--splitK`, even
+    # if it derives or fixes those values.
     if "block_k" in known:
         known |= {*TILE_AXES.values(), CK_AXES["splitK"]}
     return known
@@ -164,6 +165,7 @@ def _nearest_candidate(families: Families, problem: Problem, device: Device, spa
             continue
         grid = pairs.as_grid()
         columns = grid.columns | family.tile_axes(grid, kernel_problem)
+        # `_distances` and `estimate_us` may return a single number that applies to every kernel.
         distances = np.broadcast_to(_distances(columns, space), len(grid))
         # Of the candidates that are equally near, take the one with the best estimated time.
         nearest = np.flatnonzero(distances == distances.min())
@@ -192,8 +194,9 @@ def _distances(columns: Mapping[str, Any], space: Space) -> Any:
                 total = total + np.inf
             continue
         column = columns[axis]
-        are_sizes = all(isinstance(value, int) and value != 0 for value in asked) and column.all()
-        if are_sizes:
+        # Only non-zero integers can be compared by their ratio.
+        asks_for_sizes = all(isinstance(value, int) and value != 0 for value in asked)
+        if asks_for_sizes and column.all():
             ratios = column[:, None] / np.array(asked)  # a row for each kernel
             total = total + np.abs(np.log2(ratios)).min(axis=1)
         else:

@@ -115,6 +115,7 @@ def compose(top: Path, parts: Sequence[Part], *, keeps_others: bool = False) -> 
     """Returns the version that holds the parts, which are applied in this order. Writes nothing.
 
     With `keeps_others`, the published export's parts stay, unless a new part has the same name.
+    The version also gets a manifest: a JSON file with an entry for each part and each file's hash.
     """
     top = top.resolve()
     entries, texts = _published_parts(top) if keeps_others else ({}, {})
@@ -238,9 +239,11 @@ def _is_export_link(path: Path) -> bool:
 def _refuse_to_overwrite_users_files(version: Version) -> None:
     """Raises if publishing would replace a file or folder that no export wrote.
 
-    An export's entries are usually links. But if it was copied with its links resolved, they are
-    plain files and folders. A folder, script or manifest then counts as an export's if our
-    `undo.sh` lies beside it. Any other file must start with the same comment as its new text.
+    The entries at the top of an export are usually links. But in an export that was copied with its
+    links resolved, they are plain files and folders. These may be replaced in two cases:
+
+    - A folder, a script or the manifest, if our `undo.sh` lies beside it.
+    - Any other file, if its first line is a comment that equals the first line of its replacement.
     """
     has_our_undo_script = _first_line(version.top / scripts.UNDO) == scripts.FIRST_LINE
     for name in (CURRENT, *_top_names(version.texts)):

@@ -28,7 +28,8 @@ _RUN_PYTHON = f"""\"${{PYTHON:-python3}}\" -B -c '{_PYTHON_PROGRAM}' \\
 # This is the text of both `apply.sh` and `undo.sh`, with `ACTION` in place of `apply` or `undo`.
 # It sets `tune_script` to its own path only if bash or zsh sources it, since a script that is
 # executed cannot change the caller's variables. If Python fails, the script evaluates `false`, so
-# that `source` fails too.
+# that `source` fails too. In zsh, `${(%):-%x}` is the path of the sourced file. It is wrapped in
+# `eval` so that other shells never parse it.
 _SOURCED = f"""{FIRST_LINE}
 tune_script=
 if [ -n "${{BASH_VERSION:-}}" ]; then

@@ -35,6 +35,9 @@ def tiling(
     and loops over the keys, `block_n` at a time. In the backward pass, the block keeps a fixed tile
     of keys and loops over the queries. `resources` gives the remaining fields of `Tiling`.
     """
+    # The forward pass has two matmuls, Q K^T and P V. It loads tiles of K and V, and stores the
+    # output. The backward pass recomputes Q K^T, adds four matmuls for gradients, and stores the
+    # gradients of K and V.
     rows, keys = p.seq * packed_heads, p.keys
     if p.backward:
         fixed_length, fixed_tile = keys, block_n
@@ -46,6 +49,7 @@ def tiling(
         matmuls, loaded_tensors, stored_tensors = 2, 2, 1
     # `p.pairs` counts the (query, key) pairs that the mask leaves visible.
     visible_share = p.pairs / (p.batch * p.seq * p.keys)
+    # `visited` is how many keys (backward: queries) an average block loops over.
     visited = visible_share * looped_length
     if p.causal:
         # A causal block also computes the masked half of its tiles on the diagonal.

@@ -1,8 +1,8 @@
 """Stores many kernels' parameters as numpy columns, so that a pruning rule is one array expression.
 
-A kernel family builds a `Grid` from axes, such as `block_m=(16, 32)`, and writes its rules as
-generators: `yield "the tile is too tall", k.block_m <= 256`. `apply_rules` runs the rules over all
-kernels at once, and counts the kernels that each rule rejects.
+A kernel family builds a `Grid` from axes, such as `block_m=(16, 32)`. It writes its rules as
+generators over a grid `k`: `yield "the tile is too tall", k.block_m <= 256`. `apply_rules` runs the
+rules over all kernels at once, and counts the kernels that each rule rejects.
 """
 
 import math
@@ -66,7 +66,7 @@ class Grid:
         A scalar applies to every kernel.
         """
         shape: tuple[int, ...] = (len(self),)
-        if not self.columns:
+        if not self.columns:  # an empty grid takes its length from the new columns
             first_new_column = next(iter(columns.values()))
             shape = np.shape(first_new_column)
         new_columns = {name: np.broadcast_to(value, shape) for name, value in columns.items()}
@@ -134,6 +134,7 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 
 def divides(divisor: Any, value: Any) -> Any:
+    """Returns where both numbers are positive, and `value` is a multiple of `divisor`."""
     return (divisor > 0) & (value > 0) & (value % np.maximum(divisor, 1) == 0)
 
 

@@ -85,7 +85,7 @@ class Pairs:
         """Orders the pairs by estimate, after an opening that consists mostly of proven kernels.
 
         `proven` has the indices of the proven kernels. If `unsplit`, each proven kernel is listed
-        with its fewest splits.
+        with its smallest valid count of splits.
 
         Returns:
             The pairs, their estimates, and the length of the opening.
@@ -100,6 +100,7 @@ class Pairs:
         proven_pairs = self._proven_pairs(is_valid, proven, estimate, unsplit=unsplit)
         proven_count = len(proven_pairs.kernel)
         pairs = proven_pairs.followed_by(by_estimate)
+        # A proven pair may also be in `by_estimate`, so keep only each pair's first occurrence.
         pair_ids = pairs.kernel * len(self.splits) + pairs.split
         pairs = pairs.take(np.sort(_first_occurrences(pair_ids)))
 
@@ -110,6 +111,7 @@ class Pairs:
         other_keys = run_length * np.arange(1, other_count + 1) - 0.5
         sort_keys = np.concatenate([np.arange(proven_count), other_keys])
         grid, estimates = self._first(pairs.take(np.argsort(sort_keys)), limit)
+        # The opening has the proven pairs, and the other pair that follows each full run of them.
         opening_size = max(MIN_OPENING, proven_count + proven_count // run_length)
         return grid, estimates, min(opening_size, MAX_OPENING)
 
@@ -134,7 +136,8 @@ class Pairs:
         else:
             kernel, split = np.nonzero(is_valid)
             pairs = self._estimated(kernel, split, estimate)
-        # Crowding only moves pairs down, so the leaders are among the few thousand best estimates.
+        # To save time, sort only the few thousand best estimates. Crowding never improves an
+        # estimate, so the first `limit` pairs are expected among those.
         sorted_count = max(4096, 32 * limit) if limit else None
         pairs = pairs.take(_indices_of_smallest(pairs.estimates, sorted_count))
         tile_and_split = tiles[pairs.kernel] * len(self.splits) + pairs.split
@@ -146,7 +149,10 @@ class Pairs:
     ) -> tuple[_PairList, _PairList]:
         """Returns one pair for each kernel, and separately all other pairs by estimate.
 
-        A kernel gets its best split if that is `min_speedup` times as fast as its fewest splits.
+        Take a kernel that is valid with 1, 2 or 4 splits, and has its best estimate with 4. Its
+        pair has 4 splits if that is at least `min_speedup` times as fast as 1 split, the fewest.
+        Otherwise its pair has 1 split.
+
         The kernels are ordered by their estimates at the fewest splits, because tables have
         measured that order, while the gain of a split is mostly the analytic model's guess.
         """
@@ -155,7 +161,8 @@ class Pairs:
         estimates = pairs.estimates
         by_estimate = np.argsort(estimates, kind="stable")
         by_split = np.argsort(self.splits[split], kind="stable")
-        # These arrays have one index into `pairs` for each kernel.
+        # For each kernel, `best` is the index in `pairs` of its pair with the lowest estimate, and
+        # `fewest` is the index of its pair with the fewest splits.
         best = by_estimate[_first_occurrences(kernel[by_estimate])]
         fewest = by_split[_first_occurrences(kernel[by_split])]
         chosen = np.where(estimates[fewest] >= min_speedup * estimates[best], best, fewest)
@@ -164,7 +171,11 @@ class Pairs:
         return pairs.take(chosen_in_order), pairs.take(others)
 
     def _shortlist(self, is_valid: Any, tiles: Any, estimate: Estimate) -> _PairList:
-        """Estimates each kernel at its first valid split, and each tile's best at every split."""
+        """Returns estimates for only some pairs, where estimating all would take too long.
+
+        Every kernel is estimated at its first valid split. The best `SHORTLIST_PER_TILE` kernels of
+        each tile are then estimated at their other splits too.
+        """
         kernel = np.flatnonzero(is_valid.any(axis=1))
         first_split = is_valid.argmax(axis=1)[kernel]
         at_first_split = self._estimated(kernel, first_split, estimate)
@@ -172,6 +183,7 @@ class Pairs:
         order = np.argsort(at_first_split.estimates)
         is_shortlisted = _ranks_in_group(tiles[kernel[order]]) < SHORTLIST_PER_TILE
         shortlist = at_first_split.take(order[is_shortlisted])
+        # This mask has a row for each shortlisted kernel, and a column for each split.
         is_other_split = np.arange(len(self.splits)) != shortlist.split[:, None]
         row, other_split = np.nonzero(is_valid[shortlist.kernel] & is_other_split)
         at_other_splits = self._estimated(shortlist.kernel[row], other_split, estimate)

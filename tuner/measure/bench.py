@@ -106,7 +106,9 @@ class Setup:
         for inputs in distinct_copies.values():
             launch(empty, *inputs)
         replay, results = self._gpu.timer(work)
-        for tensor in results:  # graphs share memory, so an earlier kernel's result may lie there
+        # Graphs share memory. Erase the results, so that a kernel which writes nothing cannot pass
+        # its check with an earlier kernel's result.
+        for tensor in results:
             tensor.fill_(math.nan)
         replay()  # the first replay uploads the graph, and is slower
         return _Graph(lambda: replay() / len(rotation), results)
@@ -124,6 +126,7 @@ class Setup:
         # A launch may read only part of its weights, as with experts that no token chose.
         weight_bytes = sum(self.inputs[i].nbytes for i in weight_indices)
         read_bytes = min(self._problem.traffic_bytes, weight_bytes)
+        # Copy until the copies add up to `rotation_bytes`, which is enough to flush the cache.
         extra_copies = min(launches - 1, int(self._gpu.rotation_bytes / read_bytes))
         copies = [self.inputs]
         for _ in range(extra_copies):
@@ -156,7 +159,7 @@ class GpuBench:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._gpu.activate()
-        self._sharing = SharingProbe(gpu)
+        self._sharing = SharingProbe(gpu)  # raises if another process uses the GPU during timing
         self._setups: dict[Problem, Setup] = {}
 
     def describe(self) -> tuple[Card, int]:
@@ -174,7 +177,10 @@ class GpuBench:
         return verdict
 
     def prepare(self, problem: Problem, backend: str, place: int) -> str | None:
-        """Lets the backend's family at index `place` build its modules, and returns any error."""
+        """Lets a library such as AITER build its modules before timing, and returns any error.
+
+        `place` is the index of the library's family among the backend's families for the problem.
+        """
         inputs = self._setup(problem).inputs
         family = registry.families_for(problem, self._gpu.device, [backend])[place]
 

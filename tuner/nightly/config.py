@@ -68,7 +68,7 @@ class Config:
     slowdown: float = DEFAULT_SLOWDOWN
     """A row that is slower than its recorded time by this share is reported."""
     aiter: Path | None = None
-    """The AITER to race and export for. None means the installed one."""
+    """The folder of the AITER to compare with and export for. None means the installed AITER."""
     export: Path | None = None
     """The folder to export to at the end, for the server that `for` names, or else for AITER."""
     verify: bool = True
@@ -175,8 +175,12 @@ def _entries(document: dict[str, Any], table: str, path: Path) -> list[dict[str,
 
 
 def _source(entry: dict[str, Any], key: str, path: Path, place: str) -> Source:
-    """Parses one `[[models]]` or `[[shapes]]` table. Its `key` holds the name or the path."""
-    # In TOML, a key that is written below a table's header belongs to that table.
+    """Parses one `[[models]]` or `[[shapes]]` table of the config at `path`.
+
+    `key` is the key that says where the shapes come from: `name` or `file`.
+    """
+    # Refuse a key of the whole run, such as `budget`. It lands here by mistake if it is written
+    # below a table's header, because TOML then makes it part of that table.
     for given in entry:
         if given in _run_parsers(path) and given not in _SOURCE_SETTINGS:
             raise TuneError(f"{place}: {given} is for the whole run; move it to the file's top")
@@ -186,9 +190,10 @@ def _source(entry: dict[str, Any], key: str, path: Path, place: str) -> Source:
         raise TuneError(f'{place} has no {key}; add {key} = "..."')
     # A built-in name or a Hugging Face id is kept as it is, unless a model's folder of that name
     # lies beside the config. Anything else is a path relative to the config.
-    beside = path.parent.absolute() / paths.expanded(name)
-    is_named = key == "name" and (builtin_config(name) or is_hub_id(name))
-    location = name if is_named and not (beside / "config.json").exists() else str(beside)
+    local_path = path.parent.absolute() / paths.expanded(name)
+    is_name_or_id = key == "name" and (builtin_config(name) or is_hub_id(name))
+    keeps_name = is_name_or_id and not (local_path / "config.json").exists()
+    location = name if keeps_name else str(local_path)
     settings = {setting: parsed.pop(setting) for setting in _SOURCE_SETTINGS if setting in parsed}
     return Source(location, Options(**parsed), place, **settings)
 

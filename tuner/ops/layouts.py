@@ -86,6 +86,8 @@ def shuffle_scales(scales: torch.Tensor) -> torch.Tensor:
 
 def unshuffle_scales(scales: torch.Tensor) -> torch.Tensor:
     """Undoes the reordering of `shuffle_scales`, but keeps its padding."""
+    # From [row tile, column tile, column, row, column half, row half]
+    # to   [row tile, row half, row, column tile, column half, column].
     words = scales.view(torch.uint8).view(-1, scales.shape[1] // MX_SCALE_COLUMNS, 4, ROWS, 2, 2)
     return words.permute(0, 5, 3, 1, 4, 2).reshape(scales.shape).view(scales.dtype)
 

@@ -23,6 +23,7 @@ DOT_SPACING = 0.09
 MAX_DOTS_IN_A_TILE = 20
 # Everything that is this much slower than the winner has the last colour.
 MAX_GAP_PERCENT = 50
+# Over these limits, the rank chart shows only every n-th dot or tick. `stride` gives that n.
 MAX_RANKED_DOTS = 150
 MAX_RANK_TICKS = 25
 
@@ -98,7 +99,8 @@ def _tile_view(label: str, dots: Sequence[_Dot], winner: Standing) -> View:
     x, y, shown = [], [], []
     by_tile = grouped(dots, lambda dot: (dot.m_per_block, dot.n_per_block))
     for (height, width), of_tile in by_tile.items():
-        # A cell's centre is at the indexes of its sizes. Its best candidate lies on the centre.
+        # The cell of the third width and the first height is centred on x = 2, y = 0. The tile's
+        # best candidate lies on that centre, and the slower ones spiral outwards.
         for place, dot in enumerate(of_tile[:MAX_DOTS_IN_A_TILE]):
             radius, angle = DOT_SPACING * math.sqrt(place), GOLDEN_ANGLE * place
             x.append(round(widths.index(width) + radius * math.cos(angle), 3))

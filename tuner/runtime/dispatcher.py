@@ -1,8 +1,8 @@
 """Chooses, builds, checks and loads the kernel for a call of `tuner.gemm` or another dispatched op.
 
 `plans.py` comes here on the first call with new shapes, and caches the returned launch. The tables
-give a list of kernels to try, best first. A kernel that was not tuned with this very build, at a
-large enough size, is first checked against a reference result. A family is the set of kernels that
+give a list of kernels to try, best first. A kernel is first checked against a reference result,
+unless tuning has checked the same build at a large enough size. A family is the set of kernels that
 one backend has for one kind of problem, and the default is the kernel that runs without a row.
 """
 
@@ -84,6 +84,7 @@ class Dispatcher:
                     may_cache = False
                 passed_over.append(f"{choice.candidate}: {error}")
                 logger.info("%s: passed over %s", problem, passed_over[-1])
+                # Warn only of a row that is faulty, and not of one that merely suits other calls.
                 failed_to_load = not choice.reason and not awaits_check
                 if choice.row and (failed_to_load or self._is_damaged(choice.row, choice)):
                     self._warn(f"{choice.row.place} is not used: {passed_over[-1]}")
@@ -111,8 +112,9 @@ class Dispatcher:
         tuned_toolchain = choice.row["toolchain"] if choice.row else ""
         builds = [self._build(recipe, tuned_toolchain) for recipe in recipes]
         measured_row = None if choice.tier is Tier.PREDICTED else choice.row
-        # Tuning at M = 1 exercised too little of the tile to show that M = 64 is right. A library's
-        # kernel has no builds, so only its size is compared.
+        # Tuning's check counts only if the row's size is large enough: a check at M = 1 exercises
+        # too little of the tile to show that M = 64 is right. The row must also name the same
+        # builds, except for a library's kernel, which has none.
         was_checked = (
             measured_row
             and measured_row.problem.size >= min(problem.size, CHECKED_SIZE)
@@ -160,9 +162,9 @@ class Dispatcher:
     ) -> None:
         """Checks a kernel against the reference, and raises `_UnusableError` if it is wrong.
 
-        A pass is remembered as an empty stamp file in the kernel cache, so that no process repeats
-        it for the same build, driver and shape. If no check is possible, because a graph is being
-        captured or memory is short, only the default kernel may run unchecked.
+        A passed check leaves an empty stamp file in the kernel cache, so that no process repeats
+        the check for the same build, driver and shape. If no check is possible, because a graph is
+        being captured or memory is short, only the default kernel may run unchecked.
         """
         card, candidate = self.gpu.card, choice.candidate
         series = problem.as_tuned(card.device).series

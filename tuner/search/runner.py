@@ -86,7 +86,10 @@ class Runner:
                     return
 
     def _start(self, job: Job) -> None:
-        """Starts the job's race in a thread, at least `stagger_s` after the previous race."""
+        """Starts the job's race in a thread, at least `stagger_s` after the previous race.
+
+        Races that start together also end together, which would leave the GPU idle in between.
+        """
         race = Race(self._gpu, job)
         self._races[job.task.problem] = race
         now = time.monotonic()

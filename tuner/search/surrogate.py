@@ -19,6 +19,7 @@ from tuner.kernels.family import Ranked
 from tuner.ops.problem import Problem
 
 # `_EXCESS` tabulates E[max(Z - z, 0)] for a standard normal Z, at each z of `_DEVIATIONS`.
+# `expected_improvement` interpolates in this table, because numpy has no normal CDF.
 _DEVIATIONS = np.linspace(0, 7, 701)
 _EXCESS = np.array([NormalDist().pdf(z) - z * NormalDist().cdf(-z) for z in _DEVIATIONS])
 
@@ -60,8 +61,8 @@ class Prior:
 class Surrogate:
     """The posterior over the times of the candidates in `pool`, which are of one family and shape.
 
-    Every array has one entry for each point. The points are the pool's candidates, followed by the
-    observations.
+    The private arrays have an entry (in `_basis`, a column) for each point. The points are the
+    pool's candidates, followed by the observations.
     """
 
     def __init__(
@@ -74,12 +75,13 @@ class Surrogate:
         self._prior = prior
         self._pool_size = len(pool)
         entries = [*pool, *(observation.entry for observation in observations)]
-        self._tiles = np.array([entry.tile for entry in entries])
+        self._tiles = np.array([entry.tile for entry in entries])  # log2 of each tile's sizes
         # Details are compared only for equality, so their hashes are enough.
         self._details = np.array([_hashes(entry.details) for entry in entries])
         self._log_estimates = np.log([entry.estimate_us for entry in entries])
 
-        # Consecutive points mostly have the same shape, so each run of them is converted once.
+        # Give each point the id and the log2 sizes of its shape. Consecutive points mostly share a
+        # shape, so these are computed once for each run of such points, and then repeated.
         shapes, run_lengths = [problem], [len(pool)]
         for shape, run in itertools.groupby(observation.problem for observation in observations):
             shapes.append(shape)
@@ -100,6 +102,7 @@ class Surrogate:
         noise = prior.noise**2 * np.eye(len(observed))
         cholesky = np.linalg.cholesky(covariance[:, observed] + noise)
         self._basis = np.linalg.solve(cholesky, covariance)
+        # The posterior mean of log(time) is the log estimate plus the predicted error.
         self._mean = self._log_estimates + np.linalg.solve(cholesky, errors) @ self._basis
 
     @property
@@ -112,6 +115,8 @@ class Surrogate:
         prior_variance = prior.level**2 + prior.tile**2 + prior.kernel**2 + prior.own**2
         variance = np.maximum(prior_variance - (self._basis**2).sum(0), 1e-8)
         deviation = np.sqrt(variance)[: self._pool_size]
+        # `z` is how many standard deviations the candidate is expected to beat `best_us` by. The
+        # result is the usual deviation * (z * cdf(z) + pdf(z)), in a form that can use `_EXCESS`.
         z = (math.log(best_us) - self._mean[: self._pool_size]) / deviation
         return deviation * (np.maximum(z, 0) + np.interp(np.abs(z), _DEVIATIONS, _EXCESS))
 
@@ -120,13 +125,19 @@ class Surrogate:
 
         The variance of similar candidates falls, so a batch does not fill up with near copies.
         """
+        # One more observation adds one row to `_basis`: the candidate's posterior covariance with
+        # every point, divided by the observation's standard deviation. The mean does not change.
         prior_row = self._covariance(np.array([index]))[0]
         posterior_row = prior_row - self._basis[:, index] @ self._basis
         scale = math.sqrt(max(posterior_row[index], 0) + self._prior.noise**2)
         self._basis = np.vstack([self._basis, posterior_row / scale])
 
     def _covariance(self, rows: Any) -> Any:
-        """Returns the prior covariance of the points at the indices `rows` with all points."""
+        """Returns the prior covariance of the points at the indices `rows` with all points.
+
+        It is the covariance of two points' kernels, multiplied by the correlation of their shapes.
+        Each `near_` array is largest where two points agree, and falls towards 0 as they differ.
+        """
         prior = self._prior
         tile_distance = _squared_distances(self._tiles[rows], self._tiles)
         near_tile = np.exp(-tile_distance / (2 * prior.tile_length_scale**2))
@@ -151,4 +162,5 @@ def _hashes(details: tuple[object, ...]) -> tuple[int, ...]:
 
 def _squared_distances(some: Any, others: Any) -> Any:
     """Returns the squared distance from each row of `some` to each row of `others`."""
+    # This expands |a - b|^2 to |a|^2 + |b|^2 - 2 a.b.
     return (some**2).sum(1)[:, None] + (others**2).sum(1) - 2 * some @ others.T

@@ -1,8 +1,8 @@
 """Estimates the time of one call, today and with our tuned tables, for `estimate` and `coverage`.
 
 "Today" is the kernel that runs without our tables: the kernel in a row that AITER ships, or else
-the library's default. A row that we tuned records both times, since tuning also times today's
-kernel as the row's baseline. An imported row comes from AITER's tables, and has only its own time.
+the library's default. A row that we tuned has two timings: our kernel's, and today's kernel's as
+the row's baseline. An imported row comes from AITER's tables, and has only its own kernel's time.
 A series is one layer's shape at any size. `passes` groups the calls into forward passes.
 """
 
@@ -103,6 +103,7 @@ def _cost_with_our_row(shape: Shape, row: Row, device: Device) -> Cost:
     tuned_us = (row.time_us or 0) * ratio
     if today := _todays_kernel(row):
         return Cost(today.time_us * ratio, today.owner, tuned_us, KernelOwner.OURS, basis)
+    # The row has no baseline. Take today's time from the user's trace, or else assume no gain.
     today_us = shape.profiled_us or tuned_us
     return Cost(today_us, KernelOwner.DEFAULT, tuned_us, KernelOwner.OURS, basis)
 
@@ -110,9 +111,13 @@ def _cost_with_our_row(shape: Shape, row: Row, device: Device) -> Cost:
 def _cost_without_our_row(shape: Shape, aiter_row: Row | None, lookup: Lookup) -> Cost:
     """Returns the cost of a shape that keeps today's kernel, so both of its times are equal.
 
-    The series' nearest row may have timed that kernel, even if an export leaves the row out. The
-    sources of the time are, best first: that row if it has the exact shape, the user's trace, the
-    AITER row that the shape uses, the nearest row at another size, and `typical_us`.
+    The time comes from the first of these sources that has one:
+
+    1. The baseline of a row that we tuned at this very shape, even if an export leaves the row out.
+    2. The user's trace.
+    3. `aiter_row`, the AITER row that the shape uses.
+    4. Today's time in the series' nearest row, scaled to this shape.
+    5. `typical_us`.
     """
     problem, device = shape.problem, lookup.device
     nearest = _nearest_row(lookup.series(problem), problem.size)
@@ -128,6 +133,7 @@ def _cost_without_our_row(shape: Shape, aiter_row: Row | None, lookup: Lookup) -
         return Cost(time_us, owner, time_us, owner, basis)
 
     nearest_us = None
+    # The nearest row is of no use if it timed the default, and this shape runs AITER's kernel.
     if nearest and timed and timed.owner is owner:
         nearest_us = timed.time_us * _time_ratio(nearest, problem, device)
         if _is_exact(nearest, problem, device):
@@ -190,8 +196,8 @@ def is_counted(shape: Shape) -> bool:
     Two kinds of shape are alternatives to other shapes, and would be counted twice:
 
     - The variant of a layer that only the first GPU runs, such as the variant that adds the bias.
-    - Latent attention's `kv_b`, which only a prefill runs, at up to `MAX_SEQUENCES` tokens. A batch
-      of that size is assumed to be decoding.
+    - Latent attention's `kv_b` in a batch of up to `MAX_SEQUENCES` tokens. Such a batch is assumed
+      to be decoding, and only a prefill runs `kv_b`.
     """
     is_short_prefill = shape.layer == EXPANDED and shape.tokens <= MAX_SEQUENCES
     return not (is_short_prefill or shape.layer.endswith(FIRST_GPU))
@@ -220,7 +226,11 @@ def passes(shapes: Sequence[Shape], *, is_bucketed: bool) -> dict[int, list[Shap
 
 
 def _series_at(series: list[Shape], tokens: int) -> Shape | None:
-    """Returns a sorted series' shape at `tokens`, if a listed size may be `tokens` rounded up."""
+    """Returns a layer's shape at `tokens`, given the layer's listed shapes, sorted by size.
+
+    For 48 tokens, a listed size from 48 to 64 may be 48 rounded up, so the layer runs at 48. If the
+    list has no such size, the result is None.
+    """
     index = bisect.bisect_left(series, tokens, key=_size)
     if index == len(series) or _size(series[index]) > next_power_of_two(tokens):
         return None

@@ -87,7 +87,10 @@ def complete(entries: Iterable[ListEntry], flags: Mapping[str, str]) -> list[Sha
 
 
 def read_entries(path: Path, expected: type[Problem] | None = None) -> list[ListEntry]:
-    """Reads a list or a table of tune or AITER. `expected` is the op if the columns do not say."""
+    """Reads a shape list, or a table of tune or AITER.
+
+    `expected` is the op to assume if the file's columns do not identify one.
+    """
     if purpose := formats.other_table(path):
         raise TuneError(f"{path} is AITER's list for {purpose}, which tune does not tune; omit it")
     kinds = [expected] if expected else list(OPS.values())
@@ -198,6 +201,8 @@ def _aiter_entry(format: Format, aiter_cells: Cells, tune_cells: Cells, place: s
     problem = format.problem(aiter_cells, place)
     stated = problem.cells()
     unstated = ["routing"] if format is formats.MOE else ["out_dtype", "bias"]
+    # Our `dtype` is settled by the line's `q_dtype_w` (the weights' type), or by the table itself
+    # if the table has no column for a type. In any other case it is a mere default too.
     has_dtype_column = "dtype" in format.shape_columns or "q_dtype_w" in format.shape_columns
     if has_dtype_column and not aiter_cells.get("q_dtype_w"):
         unstated.append("dtype")
@@ -252,6 +257,7 @@ def _kinds_in(columns: Collection[str], expected: type[Problem] | None) -> list[
     for kind, matched in matched_columns.items():
         # The axis, such as M, may be absent, because `--tokens` can supply it.
         has_sizes = set(_required_sizes(kind)) - {kind.axis} <= matched
+        # The header does not identify this op if another op also has all of the matched columns.
         other_kinds = [other for other in OPS.values() if other is not kind]
         is_ambiguous = any(matched <= matched_columns[other] for other in other_kinds)
         if has_sizes and not is_ambiguous:

@@ -113,8 +113,9 @@ def read_log(path: Path, flags: Mapping[str, str], note: Note) -> Log:
 def _remove_vllm_probes(observed: dict[Problem, set[int]]) -> list[Problem]:
     """Removes the sizes that vLLM only probed at load, and returns the series left with none.
 
-    A series that also ran keeps the probed sizes up to its largest real call. AITER logs each size
-    only once, so a probe hides any real call at the same size.
+    A probe is a lookup at one of the sizes in `VLLM_SEARCH`, so any other size is a real call. If
+    the largest real call has M = 300, the probed sizes above 300 are removed. The smaller ones
+    stay: AITER logs each size only once, so a probe hides any real call at the same size.
     """
     only_probed = []
     for series, sizes in list(observed.items()):
@@ -201,14 +202,15 @@ class _Scanner:
             chunk = self._without_repeats(chunk)
         if b"\r" in chunk:  # progress bars end their lines with it
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        if b"\xa0" in chunk:  # copied from a web page
+        if b"\xa0" in chunk:  # a log that was copied from a web page has no-break spaces
             chunk = chunk.replace("\N{NO-BREAK SPACE}".encode(), b" ")
         if b"\x1b" in chunk:
             chunk = _COLOUR.sub(b"", chunk)
         markers = {marker for marker in _MARKERS if _contains(chunk, marker)}
         if blas.HIPBLASLT.marker in markers:
             chunk = blas.tidied(chunk)
-        # Past the start, only chunks with AITER's MoE lines are searched, until a GPU is found.
+        # Look for the GPU in the first `START_BYTES`. If none was found there, keep looking, but
+        # only in the chunks that have one of AITER's MoE lines.
         is_first_moe_line = not self.gpus and aiter_logs.MOE_LINE.marker in markers
         if self._read_bytes < START_BYTES or is_first_moe_line:
             self.gpus.update(_gpus_in(chunk))
@@ -221,7 +223,7 @@ class _Scanner:
             for before, digits, after in format.pattern.findall(chunk):
                 try:
                     sizes_by_text[before, after].add(digits)
-                except KeyError:
+                except KeyError:  # this text is new, so parse it once to find its series
                     text_at_size_1 = before + b"1" + after
                     sizes_by_text[before, after] = self._size_set_for(format, text_at_size_1)
                     sizes_by_text[before, after].add(digits)

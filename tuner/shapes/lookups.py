@@ -68,7 +68,7 @@ class ShapeAnswer:
     row: Row | None = None
     remark: str = ""
     is_settled: bool = False
-    """Whether the shape was tuned, and tuning it again would not get it a row."""
+    """Whether the shape's tuned row is not used, and tuning again would not give a usable row."""
 
     @property
     def is_covered(self) -> bool:
@@ -139,6 +139,12 @@ class Lookup:
     def obstacle(self, problem: Problem) -> Obstacle | None:
         """Returns why the problem's series cannot be tuned, dispatched or exported, or None.
 
+        The failing step depends on who has a kernel for the problem:
+
+        - Neither dispatch nor AITER: the series cannot be tuned.
+        - Only dispatch: the series cannot be exported.
+        - Only AITER: the series cannot be dispatched.
+
         Pass the series' smallest size, because a larger one may not fit in memory.
         """
         device, problem = self.device, problem.as_tuned(self.device)
@@ -146,16 +152,16 @@ class Lookup:
             problem.require_fit(device)
         except TuneError as error:
             return Obstacle(Step.TUNED, str(error).removeprefix(f"{problem}: "))
-        # Each of these two causes is None if that side has a kernel for the problem.
+        # `dispatch_cause` is None if dispatch has a kernel, and `aiter_cause` likewise for AITER.
         dispatch_cause = self._why_no_dispatch_kernel(problem)
-        is_exported = self.last_step is Step.EXPORTED
-        if dispatch_cause is None and not device.is_amd and not is_exported:
-            return None
+        is_for_export = self.last_step is Step.EXPORTED
+        if dispatch_cause is None and not device.is_amd and not is_for_export:
+            return None  # AITER runs only on AMD GPUs, so its obstacles do not matter here
         no_table = self.exporter.why_no_table(problem, device)
         aiter_cause = no_table.text if no_table else None
         # Listing AITER's kernels is slow, and its GEMMs pad any size. So the kernels are listed
         # only if dispatch has no kernel, or for a MoE layer that is to be exported.
-        needs_aiter_kernels = dispatch_cause or (is_exported and problem.op == "moe")
+        needs_aiter_kernels = dispatch_cause or (is_for_export and problem.op == "moe")
         if not aiter_cause and needs_aiter_kernels:
             aiter_cause = self.exporter.why_no_kernel(problem, device)
 
@@ -165,7 +171,7 @@ class Lookup:
             cause = f"{dispatch_cause}; {aiter_cause}" if device.is_amd else dispatch_cause
             return Obstacle(Step.TUNED, cause)
         # Only AITER may have a kernel, which is no obstacle if the row is to be exported.
-        if is_exported:
+        if is_for_export:
             return None
         if self.exporter.install:
             remedy = "AITER's own kernels do, with --aiter"
@@ -195,8 +201,8 @@ def open_lookup(
 ) -> Lookup:
     """Returns AITER's lookup if `aiter` names the folder of an AITER, and otherwise dispatch's.
 
-    With `prefers_aiter`, the result is the lookup that a server would use. On an AMD GPU that is
-    the named or installed AITER's, if there is an AITER. On any other GPU it is always dispatch's.
+    With `prefers_aiter`, the GPU decides instead, as it would for a server. An AMD GPU gets AITER's
+    lookup if `aiter` is given or AITER is installed. Any other GPU always gets dispatch's lookup.
     """
     exporter = Aiter(Install.at(aiter) if aiter else installed())
     wants_aiter = device.is_amd if prefers_aiter else aiter

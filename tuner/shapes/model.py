@@ -82,6 +82,7 @@ def model_shapes(
 
     template = replace(_layer_template(config, architecture, options, tp), leave_out=leave_out)
     call_counts = Counter(_forward_pass(template))
+    # The shapes decide whether the shared experts are fused. If so, derive the calls again.
     if _fuses_by_default(config, options, call_counts):
         options = replace(options, fuse_shared=True)
         call_counts = Counter(_forward_pass(replace(template, options=options)))
@@ -130,7 +131,8 @@ def _layer_template(
 ) -> Layer:
     """Returns the `Layer` from which every layer is derived, with the server's parallelism."""
     dp = options.dp
-    # SGLang's --tp counts all GPUs, and vLLM's counts those of one rank.
+    # Make `tp` the GPUs of one DP rank. vLLM's --tp is that already. SGLang's counts all GPUs, so
+    # its `--tp 8 --dp 2` gives a `tp` of 4.
     if options.server is Server.SGLANG and tp > 1:
         if tp % dp:
             raise TuneError(

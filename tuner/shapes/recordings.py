@@ -1,9 +1,10 @@
 """Reads the file that `tune record` writes, and turns each recorded call of a server into a shape.
 
-`tuner.record.plugin` writes a line of JSON for each call, with the call's `route` (the name of the
-op), its `arguments`, and the `row` of a tuning table that it found. Other lines name the GPU or a
-row of TunableOp. A series is one layer's shape at any batch size, and is stored as its problem at
-size 1. docs/reference/sources.md describes the file.
+`tuner.record.plugin` writes a line of JSON for each call. The line has the call's `route` (the name
+of the op), its `arguments`, the address of its `weight`, and the `row` that the library found for
+the call in a tuning table. Other lines describe the GPU or a row of TunableOp. A series is one
+layer's shape at any batch size, and is stored as its problem at size 1. docs/reference/sources.md
+describes the file.
 """
 
 import json
@@ -30,6 +31,7 @@ MAX_CALLS = 1_000_000
 MAX_LINE_BYTES = 64 * 2**10
 TRITON_MOE = "triton::fused_moe_kernel"
 
+# Matches the names that Triton GEMMs give to the weights' scale, such as `Bs` or `w_scale_ptr`.
 _TRITON_WEIGHT_SCALE = re.compile("(b|w)_?(s|scales?)(_ptr)?", re.IGNORECASE)
 
 Line = Mapping[str, Any]
@@ -96,7 +98,8 @@ def read_recording(path: Path, note: Note) -> Recording:
         TuneError: If the file is damaged, or is over the limit of shapes.
     """
     # While it loads, a server also multiplies on the CPU and on meta tensors, which have no values.
-    # So each device's calls are kept apart, and only the first of these devices with calls counts.
+    # So each device's calls are kept apart. The GPU's calls are used if there are any, else the
+    # calls on meta tensors, and else the CPU's.
     readers = {device: _CallReader() for device in ("cuda", "meta", "cpu")}
     gpus: set[SourceGpu] = set()
     for line in _lines(path, note):
@@ -186,14 +189,14 @@ class _CallReader:
         recorded_row = line.get("row") or ""
         row = "a row" if recorded_row is True else str(recorded_row)
         table = ""
-        if route.startswith("aiter."):
+        if route.startswith("aiter."):  # a Python function of AITER that looked up a row
             route, problem = _aiter_call(line, arguments)
             table = "aiter"
         elif route == TRITON_MOE:
             problem, table = self._triton_moe(line), "triton-moe"
         elif route.startswith("triton::"):
             problem = _triton_gemm(arguments)
-        elif route in OPS:
+        elif route in OPS:  # an op that is registered with torch, such as `aten::mm`
             op = OPS[route]
             positional = Arguments(enumerate(arguments.values()))
             problem = problem_of(op, positional)
@@ -204,10 +207,11 @@ class _CallReader:
         return RecordedCall(problem, route, table, row) if problem else None
 
     def _tunable_op_answer(self, problem: Problem, x: Argument, out: Argument) -> tuple[str, str]:
-        """Returns the table and the row of one of torch's products.
+        """Returns `RecordedCall.table` and `RecordedCall.row` for a call of one of torch's GEMMs.
 
         TunableOp tells calls apart by their strides, and tune writes rows only for a contiguous `x`
-        and `out`. A strided `x` counts as reading the table only if TunableOp has a row for it.
+        and `out`. So a strided call gets no table, unless only `x` is strided and TunableOp already
+        has a row for the call.
         """
         if _has_gaps(out):
             return "", ""
@@ -221,6 +225,7 @@ class _CallReader:
 
         Both servers launch the kernel twice for a layer, once for each GEMM.
         """
+        # Try this launch as the second. If it completes no layer, keep it as the next first launch.
         second = dict(line["arguments"])
         first = self._first_moe_launch.pop(line["pid"], None)
         if first is None or not _is_one_layer(first, second):
@@ -303,7 +308,9 @@ def _aiter_moe(line: Line, arguments: Mapping[str, Argument]) -> Moe:
     from_key = aiter_logs.moe_of_line(line["logged"])
     tokens, topk = arguments["topk_ids"].dims
     mask, ep = arguments.get("expert_mask"), from_key.ep
-    if mask:  # the mask has an entry for each expert on any GPU
+    if mask:
+        # The mask has an entry for every expert of the model. So 256 entries, with 32 experts on
+        # this GPU, mean that the experts are spread over `ep` = 8 GPUs.
         ep = max(ep, round(math.prod(mask.dims) / from_key.local_experts))
     # Some AITER releases assume that each token's last id is a masked expert, and so put
     # `topk - 1` in the key.
@@ -324,7 +331,8 @@ def _aiter_moe(line: Line, arguments: Mapping[str, Argument]) -> Moe:
 def _triton_gemm(arguments: Mapping[str, Argument]) -> Problem | None:
     """Returns the problem of a kernel that takes `x`, then `w`, and has arguments N and K."""
     tensors = [argument for argument in arguments.values() if argument.dims]
-    x, w = [*tensors, Argument()][:2]  # `w` is empty if the kernel takes a single tensor
+    tensors.append(Argument())  # this empty argument is `w` if the kernel takes a single tensor
+    x, w = tensors[:2]
     n = int(arguments["N"].value) if "N" in arguments else 0
     k = int(arguments["K"].value) if "K" in arguments else 0
     # The weights may be passed as N x K or as K x N.

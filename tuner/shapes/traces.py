@@ -42,6 +42,7 @@ _LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver")
 _KERNEL_CATEGORIES = ("kernel", "gpu_memset")
 _ARGUMENT_LISTS = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 _MOE_NAME = re.compile("moe|expert", re.IGNORECASE)
+# A "product" is a GEMM or a MoE layer. `Cijk` starts the names of hipBLASLt's and rocBLAS's GEMMs.
 _PRODUCT_NAME = re.compile("moe|expert|gemm|matmul|Cijk", re.IGNORECASE)
 _DEVICE_LIST = re.compile(rb'"deviceProperties"\s*:\s*\[\s*(\{[^{}]*\})')
 
@@ -54,9 +55,10 @@ CREATE TABLE nested_wrappers (thread, start, finish, label);
 CREATE TABLE launches (correlation, thread, start, is_graph);
 CREATE TABLE kernels (correlation, us, product_name);
 """
-# Ops nest, as `aten::mm` does in `aten::linear`. Only the outermost op counts, which is an op that
-# starts after all earlier ops have finished. This copies such ops from `nested_calls` to `calls`,
-# or from `nested_wrappers` to `wrappers`.
+# Ops nest, as `aten::mm` does in `aten::linear`, and only the outermost op counts. This script
+# copies the outermost ops from `nested_calls` to `calls`, or from `nested_wrappers` to `wrappers`.
+# `covered` is the latest finish among the thread's earlier ops, so an op that starts before
+# `covered` is nested.
 _KEEP_OUTERMOST = """
 CREATE TABLE {table} AS SELECT thread, start, finish, label FROM (
     SELECT *, max(finish) OVER (
@@ -66,7 +68,8 @@ CREATE TABLE {table} AS SELECT thread, start, finish, label FROM (
 ) WHERE covered IS NULL OR start >= covered;
 CREATE INDEX {table}_by_time ON {table} (thread, start);
 """
-# Gives the label of the op that was running on a launch's thread, or NULL.
+# Gives the label of the op that was running on a launch's thread, or NULL. It takes the last op
+# that started before the launch, provided that this op had not finished.
 _OP_AROUND_LAUNCH = """(
     SELECT CASE WHEN launches.start <= finish THEN label END FROM {table}
     WHERE thread = launches.thread AND start <= launches.start ORDER BY start DESC LIMIT 1
@@ -165,7 +168,7 @@ def read_trace(path: Path, note: Note) -> Trace:
 
 
 def _join_events(path: Path, reader: "_EventReader") -> tuple[dict[int, int], list[_KernelTime]]:
-    """Returns the calls of each shape, by the shape's number, and the kernels' times by owner."""
+    """Returns the count of calls by shape number, and the total GPU time of each owner."""
     import ijson
 
     # With an empty name, SQLite uses a temporary file and deletes it when it closes.
@@ -195,7 +198,8 @@ def _join_events(path: Path, reader: "_EventReader") -> tuple[dict[int, int], li
 def _unread_shares(times: Sequence[_KernelTime], *, has_moe: bool) -> dict[str, float]:
     """Returns the share of GPU time of each GEMM or MoE whose shape is unknown, largest first.
 
-    If the trace has MoE shapes, other work with a MoE name is only their routing, and is skipped.
+    `has_moe` says that the trace has MoE shapes. Other work with a MoE name is then only the
+    routing of those layers, and is skipped.
     """
     total_us = sum(time.us for time in times) or 1
     shares = {}
@@ -246,7 +250,8 @@ class _DepthLimit:
         import numpy as np
 
         data: bytes = self._stream.read(size)
-        # Remove escaped quotes, which end no string. A final backslash is kept for the next read.
+        # Remove escaped quotes, which end no string. Escaped backslashes go first, since they
+        # escape nothing further. A final backslash is kept for the next read.
         text = self._open_escape + data
         if b"\\" in text:
             text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -308,7 +313,8 @@ class _EventReader:
         name, details = event["name"], event.get("args", {})
         # Four parallel lists give the arguments' dimensions, types, strides and values.
         lists = [details.get(key, ()) for key in _ARGUMENT_LISTS]
-        # Lists cannot be keys, and `marshal` turns them into bytes much faster than `repr`.
+        # Lists cannot be a dictionary's keys, so serialise them. `marshal` is far faster than
+        # `repr`, and in its format 2 the bytes do not depend on which objects are shared.
         signature = marshal.dumps((name, lists), 2)
         if signature not in self._number_by_signature:
             if len(self._number_by_signature) > logs.MAX_REMEMBERED_TEXTS:

@@ -1,11 +1,12 @@
 """Chooses the table row that dispatch runs for a size, such as M = 40. It opens no file.
 
 The rows come from one series: the shapes that differ only in that size. The bucket of M = 40 is
-the sizes from 40 up to the next power of two, 64, and a row in the bucket is used as it is. If the
-bucket has no usable row, lookup borrows the kernel of the nearest row below or above, provided that
-this kernel should beat the default, which is the kernel that runs without a row. For that test, the
-row's time is scaled to M = 40 by the kernel's cost model, and the default's time is interpolated
-from the default's times that nearby rows record as their baselines.
+the sizes from 40 up to the next power of two, 64, and a row in the bucket is used as it is.
+
+If the bucket has no usable row, lookup borrows the kernel of the nearest row below or above. That
+kernel must be expected to beat the default, which is the kernel that runs without a row. Neither
+was timed at M = 40, so both are estimated. The kernel's cost model scales the row's time. A row's
+baseline is the default's time at that row's size, so nearby baselines give the default's estimate.
 """
 
 import bisect
@@ -32,10 +33,10 @@ from tuner.values import next_power_of_two, round_up
 MAX_ROWS = 8
 # For any larger size, kernels are compared at this size, since their times grow alike beyond it.
 MAX_COMPARED_SIZE = 2**15
-# Penalises a kernel that suits the new size badly. Suppose that the cost model has the kernel's
-# time grow 8-fold, while a library's would only double. The misfit is then 4, and the scaled time
-# is also multiplied by `4 ** MISFIT_CAUTION`. Without this penalty, replays of H100 timings chose a
-# small decode tile where torch was 12% faster.
+# Penalises a borrowed kernel that suits the new size badly. Suppose that the kernel's estimate
+# grows 8-fold from the row's size to the new size, while a library's only doubles. The misfit is
+# then 8 / 2 = 4, and the scaled time is also multiplied by `4 ** MISFIT_CAUTION`. Without this
+# penalty, replays of H100 timings chose a small decode tile where torch was 12% faster.
 MISFIT_CAUTION = 0.5
 # A borrowed kernel must be expected to beat a measured default by this factor, since both times are
 # scaled from other sizes. In replays of H100 timings, the margin costs 0.3% at untuned sizes.
@@ -110,7 +111,8 @@ def _nearby_rows(rows: Sequence[Row], size: int) -> _NearbyRows:
     power_of_two = next_power_of_two(size)
     start = bisect.bisect_left(rows, size, key=_size)
     end = bisect.bisect_right(rows, power_of_two, start, key=_size)
-    # Powers of two are the sizes that get tuned, so `MAX_ROWS` never cuts off their rows.
+    # The bucket keeps at most `MAX_ROWS` rows below its power of two. It keeps every row at that
+    # power of two, because powers of two are the sizes that get tuned.
     power_start = bisect.bisect_left(rows, power_of_two, start, end, key=_size)
     bucket = [*rows[start : min(start + MAX_ROWS, power_start)], *rows[power_start:end]]
     below = sorted(rows[max(0, start - MAX_ROWS) : start], key=_size, reverse=True)
@@ -121,10 +123,11 @@ def _nearby_rows(rows: Sequence[Row], size: int) -> _NearbyRows:
 def _borrowed(
     tier: Tier, neighbours: list[Row], baseline_rows: list[Row], size: int, device: Device
 ) -> Iterator[Answer]:
-    """Yields the `neighbours`, fastest first, with a reason on each that the default may beat.
+    """Yields an answer for each of the `neighbours`, with the fastest first.
 
-    The default's time is estimated from `baseline_rows`. A neighbour whose kernel is the default
-    is left out.
+    If the default may be faster than a neighbour, the answer gets a `reason`, so that the caller
+    skips it. The default's time is estimated from `baseline_rows`. A neighbour whose kernel is the
+    default is left out.
     """
     size_limit = max(MAX_COMPARED_SIZE, *map(_size, neighbours))
     size = min(compared_size(size), size_limit)
@@ -173,7 +176,8 @@ def _default_us(rows: list[Row], size: int, device: Device) -> float:
         return float(estimate_us * slowdowns[0] ** (1 - high_weight) * slowdowns[1] ** high_weight)
     # There is only one row: start from its baseline, and add the time for the change in size. If
     # arithmetic is little of the row's time, a slow default probably has a fixed overhead, so less
-    # of the slowdown applies to the added time.
+    # of the slowdown applies to the added time. For example, a slowdown of 4 with half of the time
+    # in arithmetic slows the added time by 4 ** 0.5 = 2.
     slowdown = slowdowns[0]
     row_estimate_us = library_estimate_us(low, device)
     arithmetic_us = low.flops / device.flops_per_us(low.dtype) / ROOFLINE_SHARE
@@ -186,7 +190,8 @@ def _baseline_us(row: Row, device: Device) -> float:
     """Returns the default's time at the row's size, or a guess if the row has no baseline."""
     if row.baseline_us:
         return row.baseline_us
-    gain = 1 if row["backend"] == "vendor" else ASSUMED_GAIN  # the default is a vendor kernel too
+    # Assume no gain for a vendor library's kernel, since the default is such a kernel too.
+    gain = 1 if row["backend"] == "vendor" else ASSUMED_GAIN
     return _time_us(row, device) * gain
 
 

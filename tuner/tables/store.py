@@ -104,7 +104,10 @@ class Tables:
         return [row for row in file.rows() if row.device_key == table.device] if file else []
 
     def shape_rows(self, table: TableId, problem: Problem, *, history: bool = False) -> list[Row]:
-        """Returns one shape's untagged rows in a table or in its history, for all cards."""
+        """Returns one shape's rows in a table or in its history, for all cards.
+
+        Rows with a `TAG` are left out. They are imported alternatives that lookups ignore.
+        """
         file = self.file(table, history=history)
         return [row for row in file.shape(table.device, problem) if not row[TAG]] if file else []
 
@@ -206,6 +209,7 @@ class Tables:
         """
         file, history = self.file(table), self.file(table, history=True)
         assert file and history, "`locked` has read both"
+        # A record's `place` is `PATH:LINE`, which tells which of the two files holds the record.
         history_prefix = f"{history.path}:"
         stored = [row for row in stored if row.identity in settled]
         old_history = [row for row in stored if row.place.startswith(history_prefix)]
@@ -214,12 +218,14 @@ class Tables:
         new_history = [record for each in settled.values() for record in each.history]
 
         # The process may be killed between two writes, so the order of the three steps matters.
-        # Step 1: write the new records of wrong results, so that no such record is ever lost.
+        # Step 1: write the refutations, which are the new records of kernels that gave wrong
+        # results. They go first so that none is ever lost.
         unsaved = _without(new_history, old_history)
         refutations = [record for record in unsaved if record.status is RowStatus.WRONG]
         if refutations:
             history.save([], refutations)
-            # The reload makes new `Row` objects, and step 3 compares objects.
+            # Step 3 compares `Row` objects by `id`, and the reload makes new objects. So replace
+            # the records in both lists with the reloaded ones.
             history.reload()
             old_history = [row for row in history.rows() if row.identity in settled]
             new_history = [_stored_copy(record, old_history) for record in new_history]

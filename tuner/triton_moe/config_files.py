@@ -36,13 +36,15 @@ def layer_files(
             return configs.configs_of(server, kernel)
         return server.todays_configs(layer.resized(tokens), device)
 
-    # Look for changes of config between these sizes: the last batch of each of our tuned sizes,
-    # and each key of the server's shipped files.
+    # Compare the configs at these sizes, to find where the config changes. `LAST_SERVED` has the
+    # largest batch that is nearest to each tuned size, such as 80 for 64. The other sizes are the
+    # keys of the server's shipped files.
     probes = {1, *LAST_SERVED}
     for stage in server.tuned_stages:
         probes.update(server.shipped_configs(layer, device, stage))
     keys = sorted({1, *winners, *_range_ends(configs_at, sorted(probes))})
 
+    # An AMD card's name may have a suffix such as `_VF`, and each name needs a copy of the file.
     editions = server.card_editions if device.is_amd else ("",)
     files = {}
     for index, stage in enumerate(server.tuned_stages):

@@ -27,7 +27,7 @@ Config = dict[str, Any]
 SCHEMES = (*UNSCALED, FP8_ROWWISE, FP8_BLOCK, FP8_FINE_BLOCK)
 """The quantisation schemes for which we tune the servers' kernel."""
 MAX_CONFIG_FILE_BYTES = 2**20
-# What the driver calls the cards that `--target` names.
+# The GPU driver's name for each NVIDIA card of `--target`. Config files are named after it.
 _NVIDIA_NAMES = {
     "A100": "NVIDIA A100-SXM4-80GB",
     "H100": "NVIDIA H100 80GB HBM3",
@@ -269,7 +269,7 @@ def _block_shape(layer: Moe) -> list[int] | None:
 
 
 def _heuristic_arguments(layer: Moe) -> tuple[object, ...]:
-    """Returns M, E, N, K, topk and dtype, with which each `get_default_config` starts."""
+    """Returns the first arguments of both servers' `get_default_config`: M, E, N, K, topk, type."""
     sizes = (layer.tokens, layer.local_experts, layer.inter_dim, layer.model_dim, layer.topk)
     return *sizes, _dtype_name(layer)
 

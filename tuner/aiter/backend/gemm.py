@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 FP4_ROW_PADDING = 32
 """An early AITER takes the fp4 GEMM's output as an argument, with M padded to this multiple."""
 SOLUTIONS = 4
-"""`discover` times hipBLASLt's solutions briefly, and this many of the fastest are candidates."""
+"""`discover` briefly measures hipBLASLt's solutions (kernels), and keeps this many of the best."""
 DISCOVERY_S = DISCOVERY_DEADLINE_S / 2
 """`discover` stops after this time, well before the deadline at which its process is killed."""
 
@@ -49,6 +49,7 @@ class _Gemm(ThroughAiter[Gemm]):
     problem_type = Gemm
 
     def call(self, problem: Gemm, gfx: str) -> Launch:
+        """Returns a launch of the op that reads the problem's table. The ops' arguments differ."""
         p, format, install = problem, format_of(problem), installed()
         module = importlib.import_module(format.op.module)
         op, dtype = getattr(module, format.op.function), dtypes.to_torch(p.out_dtype, gfx)
@@ -60,7 +61,7 @@ class _Gemm(ThroughAiter[Gemm]):
                 scales = () if x_scale is None else (x_scale, w_scale.mT)
                 return op(x, w, *scales, dtype=dtype)
             if p.scale in ("none", "tensor"):
-                w.is_shuffled = p.preshuffle
+                w.is_shuffled = p.preshuffle  # this op reads the layout from an attribute
                 return op(x, w, bias, dtype, x_scale, w_scale)
             if p.preshuffle and p.dtype == "int8":  # these assembly kernels always add an fp32 bias
                 fp32_bias = cached_on(w_scale, lambda: _fp32_bias(bias, w_scale, p.N))
@@ -113,8 +114,8 @@ class OwnGemm(_Gemm, OwnKernels[Gemm]):
         patches: Patches = [(module, name, return_our_row) for name in lookups]
         if row.get("libtype") != "cktile":
             return patches
-        # The CK Tile module that a server loads has only the kernels that AITER's table names. The
-        # module of AITER's own tuner has every kernel, and selects one by id, so call that instead.
+        # The CK Tile module that a server loads has only the kernels in AITER's table. So call the
+        # module of AITER's own tuner instead, which has every kernel and selects one by id.
         tuning_op = getattr(module, f"{op.function}_cktile_tune")
 
         def run_by_id(*arguments: Any, **_: Any) -> Any:

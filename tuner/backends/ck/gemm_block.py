@@ -2,7 +2,8 @@
 
 One scale covers 1 x 128 activations or 128 x 128 weights. `k` holds the kernels' tuning parameters
 as numpy columns, which `xdl.py` explains. A rule is a pair: the reason for rejection, and a mask of
-the kernels that pass. "Sums" are the accumulators of the matrix instructions.
+the kernels that pass. "Sums" are the accumulators of the matrix instructions. The base class
+`XdlGemm` and its own bases document the methods that the two families override.
 """
 
 from collections.abc import Iterator
@@ -109,7 +110,8 @@ class BlockGemm(XdlGemm):
         yield "a split cuts across scale blocks", has_whole_blocks
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
-        # The smallest one-wave tile with KPerBlock >= 512 spilled 302 registers in a real build.
+        # Skip blocks of one wave with KPerBlock >= 512. Even the smallest such tile spilled 302
+        # registers in a real build.
         yield "registers would spill", (k.threads > xdl.WAVE) | (k.block_k < 4 * BLOCK)
 
     def needs(self, k: Any, problem: Gemm) -> Iterator[tuple[releases.CkChange, Any]]:
@@ -181,8 +183,9 @@ class PreshuffledBlockGemm(PreshuffledGemm):
         )
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
-        # A test of the results can miss a data race. So this rule also stops dispatch from running
-        # such a kernel from a table, even if the kernel gave correct results when it was tuned.
+        # Reject the kernels that have a data race, unless the user's CK has the barrier. Dispatch
+        # also applies the shape rules, so it refuses such a kernel even from a table. The kernel
+        # may have passed its check in tuning, but a check can miss a data race.
         has_barrier = releases.BLOCK_PRESHUFFLE_BARRIER in toolchain.own_changes()
         yield RACE, has_barrier | ~_can_have_data_race(k)
         yield from super().shape_rules(k, problem, device)

@@ -90,7 +90,10 @@ def own_changes() -> tuple[releases.CkChange, ...]:
 
 @functools.cache
 def _assemble(rocm: Path | None, ck: tuple[Path, ...]) -> Toolchain:
-    """Returns the toolchain of a ROCm and CK's include folders. A pinned part fills each gap."""
+    """Returns the toolchain of a ROCm installation and of CK's include folders.
+
+    A `rocm` of None selects the pinned compiler, and an empty `ck` selects the pinned CK.
+    """
     if rocm:
         clang, hip_flags = _clang_in(rocm), [f"--rocm-path={rocm}"]
         # ROCm from wheels keeps its device libraries where --rocm-path does not look.

@@ -66,10 +66,10 @@ def command(
     shapes_by_obstacle = sift(lookup, shapes)
     for sentence in lookups.sentences(shapes_by_obstacle, lookup.device):
         note(sentence)
-    # With no target named, the list may be meant for another GPU than the default one.
+    # With --aiter, any obstacle drops its shapes. With only --target or --server, a shape is
+    # dropped if it cannot be tuned or reached. With none of these flags, every shape stays, since
+    # the list may be meant for another GPU than the default one.
     is_targeted = flags["target"] or source_settings.server
-    # With --aiter, any obstacle drops its shapes. With only a target or a server, a shape is
-    # dropped only if it cannot be tuned or reached.
     dropped: set[Shape] = set()
     for obstacle, blocked in shapes_by_obstacle.items():
         if aiter or (is_targeted and obstacle.step in (Step.TUNED, Step.REACHED)):
@@ -87,10 +87,11 @@ def command(
 
 
 def _server_calls(shapes: list[Shape], *, only_aiter: bool) -> list[Shape]:
-    """Keeps the calls that the server makes today, or with `only_aiter` the calls to AITER.
+    """Keeps the calls that the server makes before any export, or with `only_aiter` AITER's calls.
 
     Some layers run in torch until AITER's table has a row for them (`Route.can_move`). `shapes` has
-    both calls of such a layer. Its AITER call is not made today, so only `only_aiter` keeps it.
+    both the torch call and the AITER call of such a layer. The server does not yet make the AITER
+    call, so that call is dropped unless `only_aiter` is set.
     """
     routed = [(shape, shape.route) for shape in shapes if shape.route]
     if only_aiter:
