@@ -1,7 +1,8 @@
 """Finds the faults in a table in AITER's format that come from the way in which AITER reads it.
 
 Examples are a row that AITER's lookup never reaches, and a `kernelId` that belongs to another
-kernel. `tabletools/check.py` calls this module for `tune check`, and finds the general faults.
+kernel. `tabletools/check.py` calls this module for `tune check`, and itself finds the faults that
+any table can have. A `Format` describes one of AITER's tables, such as that for rowwise GEMMs.
 """
 
 import re
@@ -111,8 +112,9 @@ def _wrong_kernel_ids(
 def _ignored_values(format: Format, rows: list[Row], install: Install | None) -> Iterator[Finding]:
     """Finds rows with the wrong fp8 encoding for their GPU, or a split of K that AITER ignores.
 
-    `rows.py` puts such an encoding into the cell `aiter_fp8`. It puts AITER's `splitK` into
-    `aiter_splitK` where our own `split_k` cannot reproduce that number.
+    Both show in cells that `rows.py` adds as it reads the table. `aiter_fp8` holds a wrong
+    encoding, such as `float8_e4m3fn` on gfx942. A split is either in our count `split_k`, or in
+    `aiter_splitK`, which keeps AITER's number if `split_k` cannot reproduce it.
     """
     applies_split = install.honours_split(format) if install else format.split is not Split.IGNORED
     for row in rows:
@@ -126,7 +128,10 @@ def _ignored_values(format: Format, rows: list[Row], install: Install | None) ->
 
 
 def _moe_faults(rows: list[Row], can: Capabilities) -> Iterator[Finding]:
-    """Finds the MoE rows that AITER's lookup never reaches, or whose CK stages it cannot run."""
+    """Finds the MoE rows that AITER's lookup never reaches, or whose CK stages it cannot run.
+
+    `can` describes how this release of AITER looks a row up.
+    """
     first_rows: dict[object, Row] = {}
     for row in rows:
         problem = row.problem
@@ -134,10 +139,14 @@ def _moe_faults(rows: list[Row], can: Capabilities) -> Iterator[Finding]:
         tried = formats.sizes_tried(
             formats.MOE.order, problem.tokens, has_token_tiers=can.has_token_tiers
         )
-        # `tabletools.check` already reports a size that is no power of two, in any table.
-        if problem.tokens == next_power_of_two(problem.tokens) and problem.tokens not in tried:
+        # A row is unreachable if even a call of its own size does not look that size up. Only
+        # powers of two are reported here, because `tabletools.check` reports the other sizes.
+        is_power_of_two = problem.tokens == next_power_of_two(problem.tokens)
+        if is_power_of_two and problem.tokens not in tried:
             message = f"AITER asks for token={tried[0]}, never {problem.tokens}"
             yield Finding(row.place, Fault.UNREACHABLE, message)
+        # If AITER ignores the activation, rows that differ only in that column share one key, and
+        # the first row wins. A row with a `_tag` is not looked up, so it hides no other row.
         if can.ignores_activation and not row[TAG]:
             key_without_activation = (row.device_key, replace(problem, activation=""))
             earlier = first_rows.setdefault(key_without_activation, row)
@@ -152,6 +161,7 @@ def _why_ck_stage_cannot_run(row: Row, problem: Moe) -> str | None:
     for stage in row["kernelName"].split(STAGE_JOINER):
         if not format_of_kernel(stage):  # the stage is not a CK kernel
             continue
+        # A `TypeCast` kernel applies no scales to its result.
         if "_TypeCast" in stage and problem.scale != "none" and row.gfx != "gfx950":
             return f"AITER generates no TypeCast kernel for {problem.weight_dtype}"
         fields = moe_fields(stage)

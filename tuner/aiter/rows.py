@@ -2,8 +2,9 @@
 
 The two layouts differ in a few columns. AITER's `libtype` is our `backend`. Its `splitK`, which may
 be a log2, is our count `split_k`. The two MoE stages in `kernelName1` and `kernelName2` are our one
-`kernelName`, as `FIRST+SECOND`. A value that we could not write back from those columns is kept in
-an extra cell: `aiter_splitK` or `aiter_fp8`.
+`kernelName`, as `FIRST+SECOND`. Two values that our columns cannot express get an extra cell:
+`aiter_fp8` keeps an fp8 encoding that the row's GPU does not use, and `aiter_splitK` keeps a
+`splitK` that `split_k` would not give back.
 """
 
 import functools
@@ -51,8 +52,9 @@ def row_reader(sheet: Sheet, format: Format) -> RowReader:
     """Returns a function that reads one line of `sheet`, which has AITER's column names."""
     shapes = ShapeReader(format.shape_columns, format.axis, sheet.columns, format.problem)
     split_column = "ksplit" if format is MOE else "splitK"
-    # Old tables lack some key columns, which is allowed. But if the key also has an unknown column,
-    # the missing one was probably renamed, so the rows are refused.
+    # The key is the columns that give a row's shape. Old tables lack some of them, which is fine.
+    # But if the key also has an unknown column, the missing column was probably renamed, so the
+    # rows are refused.
     missing = [name for name in format.shape_columns if name not in sheet.columns]
     unknown = format.unknown_key_columns([name for name in sheet.columns if name])
 
@@ -88,7 +90,8 @@ def row_reader(sheet: Sheet, format: Format) -> RowReader:
 
 def record_of(row: Row, format: Format) -> dict[str, str]:
     """Returns the row's cells under AITER's columns. Its split must be expressible in `splitK`."""
-    split, split_k = format.split_of(row["backend"]), int(row["split_k"])
+    split = format.split_of(row["backend"])  # converts between AITER's `splitK` and our count
+    split_k = int(row["split_k"])
     # Write back AITER's original number, unless the row's `split_k` has changed since the import.
     original = row["aiter_splitK"]
     if re.fullmatch("[0-9]{1,3}", original) and split.read(int(original)) == split_k:
@@ -166,7 +169,8 @@ def _foreign_fp8(dtype: str, gfx: str) -> str:
 def _read_split(format: Format, backend: str, text: str) -> tuple[str, str]:
     """Parses a `splitK` cell, and returns our cells `split_k` and `aiter_splitK`.
 
-    `aiter_splitK` is AITER's number if writing `split_k` back would give another, and else "".
+    `aiter_splitK` is usually "". It keeps AITER's number only if `split_k` would be written back as
+    a different number. For example, where `splitK` is a count, both 0 and 1 become `split_k` = 1.
     """
     split = format.split_of(backend)
     if text in ("", "-1"):  # some of AITER's tuners write -1 for an unsplit kernel

@@ -1,4 +1,4 @@
-"""Implements the executor that tunes on this machine, with a child process for each job.
+"""Implements the executor that compiles and times kernels in child processes on this machine.
 
 The driver is the `tune` command's own process. Each GPU gets a runner process, which tunes the
 shapes that the driver sends over a `Link`. The runner checks and times kernels through a bench
@@ -83,8 +83,8 @@ class LocalExecutor:
     def _open_each(self, open_gpu: Callable[[int], OpenedGpu]) -> list[OpenedGpu]:
         """Opens every GPU.
 
-        The count of GPUs comes from the first GPU's worker, or from the second's if the first GPU
-        is broken.
+        Only a worker imports torch, so only a worker can count the GPUs. The count comes from the
+        first GPU's worker, or from the second's if the first GPU is broken.
         """
         gpus: list[OpenedGpu] = []
 

@@ -25,7 +25,8 @@ _CATEGORY_PATTERNS = {
 }
 # A label is `<L3>:` in AMD's assembly, and `.L_x_3:` in NVIDIA's.
 _LABEL = re.compile(r"<(L\d+)>:|(\.L_x_\d+):")
-# NVIDIA's lines start with an address, and may have a predicate such as `@!P0`.
+# Captures an instruction's name and its operands. Before the name, NVIDIA's lines have an address
+# such as `/*01a0*/`, and may have a predicate such as `@!P0`. Both are skipped.
 _INSTRUCTION = re.compile(r"\s+(?:/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?)?([A-Za-z][\w.]*)(.*)")
 _BRANCH_TARGET = re.compile(r"\bL\d+\b|\.L_x_\d+")
 

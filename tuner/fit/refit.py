@@ -1,8 +1,9 @@
 """Fits a cost model for each kernel family in the measured shapes, and writes the model files.
 
-`tune fit` calls `refit`. A model is an analytic time, whose constants are called the physics, times
-a correction from a small neural network. The data is one `RankingGroup` of kernels for each shape.
-Most shapes have a lone winner: a table gives the time of the best kernel, and of no other.
+`tune fit` calls `refit`. A model has two parts. A formula, whose constants are called the physics,
+gives an analytic time. A small neural network then gives a correction, which multiplies that time.
+The data is one `RankingGroup` for each shape: the kernels that the model must put in order. Most
+shapes have a lone winner: a table gives the time of the best kernel, and of no other.
 """
 
 import dataclasses
@@ -23,17 +24,17 @@ from tuner.ops.moe import MoeStage
 from tuner.paths import INSTANCES
 
 HIDDEN_UNITS = 6
-# With fewer shapes, the correction has no hidden layer, which would overfit and rank new shapes
-# worse.
+# With fewer shapes than this, the correction is linear. A hidden layer would overfit them, and rank
+# the kernels of new shapes worse.
 MIN_SHAPES_FOR_UNITS = 200
 MIN_SHAPES = 10
 MAX_SHAPES = 6000
-# A table with thousands of sizes for one weight must not dominate the fit.
+# A table with thousands of sizes for one weight matrix (a series) must not dominate the fit.
 MAX_OF_A_SERIES = 80
 # The analytic model has only a dozen constants, and costly gradients, so a sample is used.
 PHYSICS_SHAPES = 250
 # A challenge compares a shape's winner with the kernels that the fitted model ranks highest among
-# all generated kernels. The fit is repeated this often, each time with this many more challenges.
+# all generated kernels. Each round adds challenges for `CHALLENGED_SHAPES` shapes, and fits again.
 CHALLENGE_ROUNDS = 2
 CHALLENGED_SHAPES = 40
 
@@ -81,7 +82,7 @@ def refit(shapes: Iterable[MeasuredShape], folder: Path, listed: Sequence[str]) 
 
 
 def sampled(shapes: Iterable[MeasuredShape]) -> list[MeasuredShape]:
-    """Returns at most `MAX_OF_A_SERIES` sizes of each weight, and `MAX_SHAPES` shapes in all."""
+    """Returns at most `MAX_OF_A_SERIES` sizes of each series, and `MAX_SHAPES` shapes in all."""
     series = grouped(shapes, lambda shape: (shape.device, shape.problem.series))
     kept = [
         shape for members in series.values() for shape in _random_sample(members, MAX_OF_A_SERIES)
@@ -90,14 +91,14 @@ def sampled(shapes: Iterable[MeasuredShape]) -> list[MeasuredShape]:
 
 
 def fit(groups: Sequence[RankingGroup]) -> cost.Coefficients:
-    """Returns one family's model. It lists the lone winners as `proven`, to be timed first."""
+    """Returns one family's model. Its `proven` lists the lone winners, which searches try first."""
     backend = groups[0].shape.family.model_file.parent
     lone_winner_shapes = [group.shape for group in groups if len(group.shape.times_us) == 1]
     if _are_moe_stages(groups):
         # A MoE stage keeps the backend's general model. The kernels in a stage's group all have one
-        # `block_m`, so a fit cannot learn to choose `block_m`. On new layers, the `block_m` of
-        # AITER's tuned row was ranked first or second in 11% of cases by a model fitted to AITER's
-        # rows, and in 74% by the general model.
+        # `block_m`, so a fit cannot learn to choose `block_m`. On new layers, the general model
+        # ranked the `block_m` of AITER's tuned row first or second in 74% of cases. A model that
+        # was fitted to AITER's rows did so in only 11%.
         model = cost.read_coefficients(INSTANCES / backend / "model.json")
     else:
         model = _fit_coefficients(groups, lone_winner_shapes, _prior(backend))

@@ -3,7 +3,8 @@
 Stage 1 is the gate and up GEMM with the activation, and stage 2 is the down GEMM. A backend
 subclasses `TwoStageMoe` and provides the stages, and the glue: the sort and quantise kernels. The
 sort pads each expert's tokens to a multiple of `block_m`, so both stages need the same `block_m`.
-A plan is the pair of stage problems for one `block_m`.
+A `MoeStage` is the problem of one stage at one `block_m`, and a plan is a pair of them: stage 1 and
+stage 2. `inter` is stage 1's result, and `empty` is the function that allocates a launch's tensors.
 """
 
 from abc import abstractmethod
@@ -52,10 +53,12 @@ class TwoStageMoe(Family[Moe]):
         self.stages = stages
 
     @abstractmethod
-    def glue_recipes(self, first: MoeStage, device: Device) -> Sequence[Recipe]: ...
+    def glue_recipes(self, first: MoeStage, device: Device) -> Sequence[Recipe]:
+        """Returns what to compile for the glue of the layer whose stage 1 is `first`."""
 
     @abstractmethod
-    def load_glue(self, first: MoeStage, gpu: "Gpu", builds: Sequence[Build]) -> Glue: ...
+    def load_glue(self, first: MoeStage, gpu: "Gpu", builds: Sequence[Build]) -> Glue:
+        """Returns the glue's launches, given the builds of `glue_recipes`."""
 
     def serves(self, problem: Moe, device: Device) -> bool:
         return self.stages.serves(_any_block_m(problem, stage=1), device)
@@ -81,27 +84,28 @@ class TwoStageMoe(Family[Moe]):
     def join(
         self, problem: Moe, plan: Sequence[Problem], winners: Sequence[Candidate]
     ) -> Candidate:
+        """Returns the layer's candidate that runs `winners`, which has a kernel for each stage."""
         return winners[0]._replace(kernel=JOINT.join(winner.kernel for winner in winners))
 
     def rank(self, problem: Moe, device: Device, space: Space, limit: int | None) -> Ranking:
-        entries, valid, rejected = [], 0, Counter[str]()
+        entries, valid_count, rejected = [], 0, Counter[str]()
         glue_us = self.glue_us(problem, device)
-        for plan, (first, second) in self._ranked_plans(problem, device, space, limit or 1):
-            valid += first.valid + second.valid
-            rejected += first.rejected + second.rejected
+        for plan, (ranking1, ranking2) in self._ranked_plans(problem, device, space, limit or 1):
+            valid_count += ranking1.valid + ranking2.valid
+            rejected += ranking1.rejected + ranking2.rejected
             # Pair the best kernels of both stages, then the second best, and so on.
-            for entry1, entry2 in zip(first.entries, second.entries, strict=False):
+            for entry1, entry2 in zip(ranking1.entries, ranking2.entries, strict=False):
                 candidate = self.join(problem, plan, [entry1.candidate, entry2.candidate])
                 entries.append(Ranked(candidate, glue_us + entry1.estimate_us + entry2.estimate_us))
         entries.sort(key=lambda entry: entry.estimate_us)
-        return Ranking(entries[:limit], valid, rejected)
+        return Ranking(entries[:limit], valid_count, rejected)
 
     def stage_plans(self, problem: Moe, device: Device, space: Space) -> list[tuple[Problem, ...]]:
         """Returns the plans that have a kernel for both stages, with the lowest estimate first."""
         plan_us: dict[tuple[Problem, ...], float] = {}
-        for plan, (first, second) in self._ranked_plans(problem, device, space, 1):
-            if first.entries and second.entries:
-                plan_us[plan] = first.entries[0].estimate_us + second.entries[0].estimate_us
+        for plan, (ranking1, ranking2) in self._ranked_plans(problem, device, space, 1):
+            if ranking1.entries and ranking2.entries:
+                plan_us[plan] = ranking1.entries[0].estimate_us + ranking2.entries[0].estimate_us
         return sorted(plan_us, key=lambda plan: plan_us[plan])
 
     def objection(self, problem: Moe, device: Device, candidate: Candidate) -> str | None:
@@ -142,7 +146,7 @@ class TwoStageMoe(Family[Moe]):
         return launch
 
     def tile_columns(self, problem: Moe, candidate: Candidate) -> dict[str, int]:
-        """Returns both stages' columns. Each name ends in the number of its stage."""
+        """Returns both stages' tile sizes by name. Each name ends in the number of its stage."""
         return {
             f"{name}{stage.stage}": size
             for stage, kernel in self.parts(problem, candidate)
@@ -171,10 +175,12 @@ class TwoStageMoe(Family[Moe]):
         model = self.stages.coefficients
         if not problem.scheme.is_scaled:
             return model.launch_us
+        # The quantisers handle each token's input, and its `topk` results of stage 1.
         values = problem.tokens * (problem.model_dim + problem.topk * problem.inter_dim)
         # Each value is read in `out_dtype`, and written in the quantised `dtype`.
         traffic_bytes = values * (dtypes.BYTES[problem.out_dtype] + dtypes.BYTES[problem.dtype])
-        return 3 * model.launch_us + traffic_bytes / (model.memory_share * device.bytes_per_us)
+        traffic_us = traffic_bytes / (model.memory_share * device.bytes_per_us)
+        return 3 * model.launch_us + traffic_us  # the sort and the two quantisers
 
     def _ranked_plans(
         self, problem: Moe, device: Device, space: Space, limit: int

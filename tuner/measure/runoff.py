@@ -36,8 +36,8 @@ def run_off(
     """Times the finalists in interleaved rounds, and returns each one's samples in microseconds.
 
     `sample` times one finalist once. If it returns None, that finalist has failed and is left out
-    of the result. A clear loser stops early, unless it is in `reported`, whose times are shown
-    beside the winner's.
+    of the result. A finalist stops early once it is clearly slower than the best or tied with it.
+    The finalists in `reported` keep running, because their times are shown beside the winner's.
     """
     samples: dict[Candidate, list[float]] = {candidate: [] for candidate in finalists}
     running = list(finalists)
@@ -65,8 +65,9 @@ def run_off(
 def fastest(samples: Samples) -> Candidate:
     """Returns the fastest finalist.
 
-    Each finalist is compared, round by round, with the one that has the most samples. A finalist
-    that stopped early therefore gains nothing from a clock that slowed down later.
+    Suppose that A stopped after 5 rounds, and the clock then slowed down while B ran on. A's median
+    time would look too good. So each finalist is compared with the one that has the most samples,
+    and only over the rounds in which both ran.
     """
     longest = max(samples.values(), key=len)
 
@@ -110,10 +111,11 @@ def _is_settled(best: Sequence[float], other: Sequence[float]) -> bool:
 
 def _lead(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
     """Returns the lead of `first` over `second` in their shared rounds, and its standard error."""
-    ratios = [math.log(b / a) for a, b in zip(first, second, strict=False)]
-    error = _MEDIAN_ERROR * _spread(ratios) / math.sqrt(len(ratios))
+    shared_rounds = zip(first, second, strict=False)
+    log_ratios = [math.log(second_us / first_us) for first_us, second_us in shared_rounds]
+    error = _MEDIAN_ERROR * _spread(log_ratios) / math.sqrt(len(log_ratios))
     # A small sample often understates the noise, so the error is widened when rounds are few.
-    return statistics.median(ratios), error * (1 + 4 / len(ratios))
+    return statistics.median(log_ratios), error * (1 + 4 / len(log_ratios))
 
 
 def _spread(values: Sequence[float]) -> float:

@@ -1,8 +1,10 @@
-"""Decides which shapes a nightly run times, and in what order.
+"""Decides which shapes are timed in a nightly run, and in what order.
 
-A shape is timed if its row is missing or stale, or came from a narrower or an interrupted search.
-A `Need` names that reason. A shape has a row in the table of each consumer (a program that reads
-the table, such as AITER), and a `Search` is the work on one shape for one consumer.
+A shape is timed if its row is missing, or is stale (as after a driver upgrade). It is also timed if
+the row's search was interrupted, or covered fewer kernels than tonight's would. A `Need` names the
+reason. A shape has a row in the table of each consumer (a program that reads the table, such as
+AITER). A `Search` is the work on one shape for one consumer, and `Held` has the rows that this
+consumer's table already has for the shape.
 """
 
 from collections import Counter
@@ -44,7 +46,7 @@ class NightPlan:
     refused: list[Outcome] = field(default_factory=list)
     """The shapes that this card cannot run."""
     left_out: Counter[str] = field(default_factory=Counter)
-    """How many shapes the night's consumer has no table for, by cause."""
+    """How many shapes are skipped because their consumer has no table for them, by cause."""
 
     @property
     def tasks(self) -> list[Task]:
@@ -120,8 +122,8 @@ def plan_night(
     # Several of the models' shapes can round to one tuned shape, which is then timed once.
     by_shape: dict[tuple[str, ...], dict[str, Search]] = {}
     call_counts: Counter[tuple[str, ...]] = Counter()
-    for given, count in calls.items():
-        for search in _searches_or_refusal(given, request, planned):
+    for model_shape, count in calls.items():
+        for search in _searches_or_refusal(model_shape, request, planned):
             key = search.problem.op, *search.problem.key
             by_consumer = by_shape.setdefault(key, {})
             by_consumer.setdefault(search.consumer.name, search)
@@ -140,8 +142,10 @@ def plan_night(
             _why_time(search, held, card, request)
             for search, held in zip(searches, stored, strict=True)
         ]
+        # With neither a row nor a need, no consumer has a kernel for the shape. The shape is still
+        # queued, so that the run reports why it cannot be tuned.
         if not any(needs) and not any(held.own for held in stored):
-            needs[0] = Need.MISSING  # no consumer has a kernel, and tuning will report why
+            needs[0] = Need.MISSING
         if retime_all:
             needs = [need or Need.ASKED for need in needs]
 
@@ -215,7 +219,9 @@ def _why_time(search: Search, held: Held, card: Card, request: Request) -> Need 
     if need and need.needs_search:
         return need
     # `row.scope` has a word for each search that the row's kernel won, such as `ck:exhaustive`.
-    # A deterministic kernel that won the whole search would also win the deterministic one.
+    # Winning `ck` implies winning `ck:deterministic`, which searches a subset of its kernels. If
+    # tonight's search is deterministic, the row's kernel was checked above to be in that subset.
     implied = {word.replace(":exhaustive", "") + ":deterministic" for word in row.scope}
-    wanted = scope_of(consumer, problem, families, request)
-    return need if wanted <= row.scope | implied else Need.NARROW
+    searches_won = row.scope | implied
+    searches_wanted = scope_of(consumer, problem, families, request)
+    return need if searches_wanted <= searches_won else Need.NARROW

@@ -27,7 +27,7 @@ SPARE_PAGES = 7
 class ForwardWorkload(Workload):
     """The forward pass takes q, k and v. It returns the output, and optionally the log-sum-exp."""
 
-    streamed = (0, 1, 2)
+    streamed = (0, 1, 2)  # the timer keeps q, k and v out of the cache
 
     def __init__(self, problem: Attention) -> None:
         self.problem = problem
@@ -86,7 +86,8 @@ class ForwardWorkload(Workload):
             rows = slice(start, start + step)
             scores = torch.einsum("qhgd,khd->hgqk", self._grouped(q[rows]), k).mul_(p.scale)
             if p.causal:
-                # The last query sees every key, and each earlier query sees one key fewer.
+                # The last query sees every key, and each earlier query sees one key fewer. `triu`
+                # selects the keys that each query of this chunk must not see.
                 keys_of_first_row = 1 + start + len(k) - len(q)
                 all_pairs = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device)
                 scores.masked_fill_(all_pairs.triu(keys_of_first_row), -torch.inf)
@@ -114,7 +115,10 @@ class BackwardWorkload(ForwardWorkload):
         return (self.problem.dtype,) * 3
 
     def inner_error(self) -> float:
-        """Allows for more roundings: the scores' gradients, and each head's part of a sum."""
+        """Allows for a kernel that also rounds the scores' gradients and each head's partial sum.
+
+        The gradients of k and v are sums over the query heads that share a key head.
+        """
         return 2 * super().inner_error()
 
     def _gradients(

@@ -1,8 +1,9 @@
 """Implements `tuner.gemm`, which runs the GEMM kernel that the tuning tables name for the shapes.
 
-`gemm` calls `_gemm`, either directly or through the registered torch op. `_gemm` reshapes the
-inputs and hands them to `plans.run`, which caches a launch for each combination of shapes. Only the
-first call of each combination runs `_describe`, which checks the tensors and makes the table's key.
+`gemm` calls `_gemm`, either directly or through a registered torch op, which is slower but which
+`torch.compile` and the profiler need. `_gemm` reshapes the inputs and hands them to `plans.run`,
+which caches a launch for each combination of shapes. Only the first call of each combination runs
+`_describe`, which checks the tensors and makes the `Gemm` that is looked up in the tables.
 """
 
 import os
@@ -65,6 +66,7 @@ def gemm(
             x, w, x_scale, w_scale, bias, row_counts, out_dtype, preshuffled, deterministic, folder
         )
     except plans.ARGUMENT_ERRORS:
+        # If an argument has the wrong type, this raises a clearer error that names the argument.
         plans.require_argument_types(gemm, locals())
         raise
 
@@ -91,7 +93,7 @@ def _gemm(
     if x_rank not in (0, 2) and w_rank == 2 and row_counts is None:
         leading_shape = x.shape[:-1]
         rows = x.flatten(0, -2) if x_rank > 1 else x[None]
-        # The byte scales of fp4 are already in the kernel's layout.
+        # fp4's one-byte scales are not reshaped, since they are already in the kernel's layout.
         if x_scale is not None and x_scale.dtype not in SCALE_BYTES:
             has_leading_shape = x_scale.shape[: x_rank - 1] == leading_shape
             if has_leading_shape:
@@ -152,7 +154,7 @@ def _describe(
             "tuner.shuffle_scales to both scales, and pass preshuffled=True"
         )
     K = columns * dtypes.values_per_element(dtype)  # fp4 packs two values in an element
-    # These are the shape's cells as a table has them. An empty cell takes its default.
+    # The `Gemm` is parsed as if from a line of a table. An empty cell takes its default.
     cells = {
         "M": M,
         "N": N,

@@ -1,8 +1,9 @@
 """Compiles candidates, either while a shape is tuned or ahead of time to fill the kernel cache.
 
 A recipe says what to compile, and a build is the compiled file. One candidate may need several,
-as a MoE layer does. The search uses `order_builds` and `as_built`. `tune cache` uses
-`leading_recipes`, `needs_of_tables` and `gather`.
+as a MoE layer does. An order (`PendingBuild`) is a candidate whose compiles are queued. The search
+uses `order_builds` and `as_built`. `tune cache` uses `leading_recipes`, `needs_of_tables` and
+`gather`.
 """
 
 import contextlib
@@ -99,11 +100,15 @@ def as_built(
 
 
 def build_cells(builds: Sequence[Build]) -> dict[str, str]:
-    """Returns the cells in which a row records its toolchain, build and resources."""
+    """Returns the cells in which a row records its toolchain, build and resources.
+
+    The resources are those of the build with the most spills, and then the most registers.
+    """
     if not builds:
         return {}
     cells = {"toolchain": builds[0].toolchain, "build": build_id(builds)}
-    heaviest = max((build.resources for build in builds), key=lambda r: (r.spills, r.registers))
+    resources = [build.resources for build in builds]
+    heaviest = max(resources, key=lambda used: (used.spills, used.registers))
     if heaviest.registers:  # zero means that the build's resources are unknown
         cells |= {name: str(value) for name, value in vars(heaviest).items()}
     return cells
@@ -148,10 +153,13 @@ def needs_of_tables(results: Path) -> Needs:
             continue
         device = describe(*table.device)
         for row in tables.rows(table):
-            if row["toolchain"] and not registry.objection(row.problem, device, row.candidate):
-                family = registry.family_of(row.problem, device, row.candidate)
-                for recipe in family.recipes(row.problem, device, row.candidate):
-                    needs[recipe.digest, row["toolchain"]] = recipe, row
+            if not row["toolchain"]:  # tune compiled nothing for the row, as for a library's kernel
+                continue
+            if registry.objection(row.problem, device, row.candidate):  # the kernel is not valid
+                continue
+            family = registry.family_of(row.problem, device, row.candidate)
+            for recipe in family.recipes(row.problem, device, row.candidate):
+                needs[recipe.digest, row["toolchain"]] = recipe, row
     return needs
 
 

@@ -2,7 +2,8 @@
 
 The driver runs in the command's own process. Each GPU has a runner process, to which the driver
 sends a `Job` for each shape. The runner tunes the shape (its race), asks the driver for compiles,
-and answers with a `RaceResult`. Only the driver writes the tables and the journal.
+and answers with a `RaceResult`. Only the driver writes the tables and the journal, which is the log
+of trials from which an interrupted run resumes.
 """
 
 import functools
@@ -50,8 +51,10 @@ class _Runner:
 
     link: Link
     state: GpuState
+    """The scheduler's record of this GPU."""
     jobs: dict[Problem, Job] = field(default_factory=dict)
     sent_files: set[Path] = field(default_factory=set)
+    """The compiled files whose bytes were sent to a runner that cannot read the driver's files."""
     has_ended: bool = False
 
 
@@ -111,6 +114,7 @@ class Driver:
         problems, settings = list(self._tasks), request.settings
         self._priorities = {problem: place for place, problem in enumerate(problems)}
         concurrent_races = settings.races_per_gpu * len(self._runners)
+        # A shape's search starts from the timings and the winners of similar shapes.
         past_timings = self._journal.past_timings(self._card)
         self._history = History(problems, concurrent_races, past_timings, settings)
         self._winners = NearbyWinners(self._tables, self._card.device, problems, settings)
@@ -123,11 +127,11 @@ class Driver:
             The monotonic time at which to call this method again.
         """
         now = time.monotonic()
-        is_late = now >= self._request.search_deadline
-        if now >= self._next_save or self._scheduler.is_done or is_late:
+        is_out_of_budget = now >= self._request.search_deadline
+        if now >= self._next_save or self._scheduler.is_done or is_out_of_budget:
             self.save()
         for state, problem in self._scheduler.deal():
-            if is_late:
+            if is_out_of_budget:
                 self._scheduler.finish(state, problem, has_winner=False)
                 self._give_up(problem, Change.LEFT)
             else:
@@ -138,7 +142,11 @@ class Driver:
         return min(wake_ups, default=float("inf"))
 
     def save(self) -> None:
-        """Saves the finished races, and requeues any shape whose rows changed during its race."""
+        """Saves the finished races.
+
+        A result is outdated if the shape's rows in the table changed during its race. That shape is
+        queued again, and its next race reuses the screening trials of this one.
+        """
         if not self._unsaved:
             return
         started = time.monotonic()
@@ -159,7 +167,7 @@ class Driver:
         """Asks the runners to send the trials of their unfinished races, and then to end.
 
         The caller should wait for `has_stopped`, and then call `save`. With `waits_for_library`, a
-        library that is building its modules may finish first.
+        runner first lets a library such as AITER finish compiling its own modules.
         """
         self._is_stopping = True
         for gpu_runner in self._runners.values():
@@ -170,6 +178,7 @@ class Driver:
         return all(self._runners[state].has_ended for state in self._scheduler.live)
 
     def _is_ready(self, problem: Problem) -> bool:
+        """Returns whether the shapes whose timings guide this shape's search have all finished."""
         return self._history.is_ready(problem)
 
     def _send_job(self, recipient: _Runner, problem: Problem) -> None:
@@ -186,7 +195,7 @@ class Driver:
         recipient.link.send(job)
 
     def _give_up(self, problem: Problem, change: Change, reason: str = "") -> None:
-        """Reports a shape without a row, and unblocks the shapes that wait for its timings."""
+        """Reports that a shape gets no row, and unblocks the shapes that wait for its timings."""
         self._history.learn(problem, {})
         table = self._tasks[problem].consumers[0].name
         self._loop.report([Outcome(problem, self._card.device, change, reason=reason, table=table)])
@@ -213,7 +222,8 @@ class Driver:
                 futures = self._builder.submit(message.recipes.values(), message.priority)
                 for key, future in zip(message.recipes, futures, strict=True):
                     self._forward_when_built(source, key, future)
-                if not all(future.done() for future in futures):
+                has_cache_miss = not all(future.done() for future in futures)
+                if has_cache_miss:
                     self._plan_builds()
             case Void():  # another process used the GPU, so the shape must be timed again
                 scheduler.put_back(state, message.problem)
@@ -235,8 +245,9 @@ class Driver:
     def _plan_builds(self) -> None:
         """Starts to queue the builds that later races will need.
 
-        Planning ranks every shape's candidates, which each race does again. So planning starts only
-        at the first cache miss, and a run with a warm cache does not rank its shapes twice.
+        To find those builds, a thread ranks every shape's candidates, and each race later repeats
+        that ranking. The thread therefore starts only at the first miss in the kernel cache, so
+        that a run with a warm cache does not rank its shapes twice.
         """
         if not self._has_planned:
             self._has_planned = True

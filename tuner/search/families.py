@@ -1,8 +1,10 @@
 """Chooses the kernel families to search for a shape, and explains why a shape has no kernel.
 
 A family is one backend's kernels for one kind of problem, such as CK's block-scale GEMM. A consumer
-is a reader of the tuned table, such as dispatch or AITER, and can run only some families. A row's
-`scope` column records which searches its kernel has won.
+is a reader of the tuned table, such as dispatch or AITER, and can run only some families. A family
+with `Role.TUNED` has kernels to search, while the others are a library's own choice of kernel. The
+`Space` is the set of kernels that the user's flags allow. A row's `scope` column records which
+searches its kernel has won.
 """
 
 import contextlib
@@ -45,11 +47,13 @@ def searched_families(
         if why := family.why_unavailable(named=user_named_backends):
             unavailable[family] = why
     working_backends = {family.backend for family in allowed if family not in unavailable}
+    # An unavailable family is skipped, unless no family works or the user would lose a backend.
     for family, why in unavailable.items():
-        if not working_backends or (user_named_backends and family.backend not in working_backends):
+        is_named_backend_lost = user_named_backends and family.backend not in working_backends
+        if not working_backends or is_named_backend_lost:
             message = f"the {family.backend} backend cannot run here: {why}"
             raise TuneError(message, code="backend unavailable")
-    if not working_backends:
+    if not allowed:
         others = sorted({family.backend for family in supported})
         if others:
             remedy = f"use --backend {','.join(others)}"
@@ -75,8 +79,11 @@ def estimating_families(
     # Each of the next filters is skipped if it would leave no family.
     tuned = [family for family in families if family.role is Role.TUNED]
     families = tuned or families
-    listed_kernels = space.kernels or ()
-    with_listed = [f for f in families if any(f.owns(problem, name) for name in listed_kernels)]
+    listed_kernels = space.kernels or ()  # the kernels that the user named
+    with_listed = []
+    for family in families:
+        if any(family.owns(problem, name) for name in listed_kernels):
+            with_listed.append(family)
     families = with_listed or families
     if space.deterministic:  # a family that always adds atomically has no deterministic kernel
         with_kernel = [f for f in families if f.rank(problem, device, space, 1).entries]
@@ -96,8 +103,10 @@ def scope_of(
     for family in searched:
         word = family.backend
         if family.role is Role.TUNED:
-            # If the user's axes narrow any family of a backend, the whole backend counts as narrow.
-            known = known_axes([other for other in searched if other.backend == family.backend])
+            # An axis is a kernel parameter, such as `block_m`, whose values the user can limit. If
+            # any family of a backend has such a limited axis, the whole backend counts as narrowed.
+            same_backend = [other for other in searched if other.backend == family.backend]
+            known = known_axes(same_backend)
             axes = sorted((name, choices) for name, choices in space.axes.items() if name in known)
             if axes or space.kernels is not None:
                 word += f":space-{content_hash(axes, sorted(space.kernels or ()))[:6]}"
@@ -127,7 +136,7 @@ def why_no_kernel(
 
     rejected = ranking(problem).rejected
     if rejected:
-        last_cause = list(rejected)[-1]
+        last_cause = list(rejected)[-1]  # the rule that rejected the last remaining kernels
         for multiple, name in itertools.product(PADDINGS, _paddable_sizes(problem)):
             size = getattr(problem, name)
             padded = values.round_up(size, multiple)
@@ -139,7 +148,7 @@ def why_no_kernel(
                         # Tensor parallelism divides `inter_dim`, and expert parallelism does not.
                         remedy += ", or use --ep"
                     return f"no kernel takes {name}={size} ({last_cause}); {remedy}"
-    if space.consumer_rule:
+    if space.consumer_rule:  # this rule keeps only the kernels that the consumer can run
         unrestricted = replace(space, consumer_rule=None)
         if has_candidate(families, problem, device, unrestricted):
             return "none of its kernels can be exported; tune it without --for"

@@ -1,7 +1,8 @@
-"""Chooses the GPUs that a run times kernels on, and the devices that it can only predict for.
+"""Chooses the GPUs on which a run measures kernels, and the devices that it can only predict for.
 
 A target is a GPU model that the user wants tuned, such as MI300X. If no such GPU is present, its
-kernels are predicted by the cost model. A `Link` is the connection to one GPU's process.
+kernels are predicted by the cost model. A `Link` is the connection to one GPU's process. Its `card`
+describes that one GPU, with its driver, while `Device.card` is only the name of the model.
 """
 
 import contextlib
@@ -55,10 +56,10 @@ def open_devices(
             chosen |= {model: gpus_by_model[model] for model in models}
             if not models and target not in absent:
                 absent.append(target)
-        # Predicting is not allowed if the user asked for timing. Nor is it allowed if a GPU did not
-        # start: that GPU may have been the target, and a prediction would hide the failure.
-        must_time = request.mode is not None or len(working) < len(gpus)
-        if absent and must_time:
+        asked_for_timing = request.mode is not None  # the predict mode has returned above
+        # A GPU that did not start may have been the target, and a prediction would hide its fault.
+        has_broken_gpu = len(working) < len(gpus)
+        if absent and (asked_for_timing or has_broken_gpu):
             wanted = absent[0].card if request.targets else "a GPU"
             cards = ", ".join(device.card for device in present) or "no working GPU"
             raise TuneError(
@@ -104,7 +105,11 @@ def _by_model(gpus: Sequence[Link], progress: Progress) -> dict[_GpuModel, GpuGr
 
 
 def _one_for_each_card(group: GpuGroup, progress: Progress) -> GpuGroup:
-    """Keeps one partition of each card. Partitions share memory and power, which skews times."""
+    """Keeps one GPU of each physical card.
+
+    A card can be partitioned into several GPUs, which all have the same `package`. They share
+    memory and power, so work on one partition would skew the times measured on another.
+    """
     cards = grouped(group, lambda gpu: gpu.card.package or gpu)
     if len(cards) < len(group):
         progress.note(f"Timing on {len(cards)} of {len(group)} partitions: one for each card.")

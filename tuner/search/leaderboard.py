@@ -2,7 +2,8 @@
 
 Each candidate gets a `Standing`. Its time comes from screening (the brief timing of every
 candidate), from the run-off (the long timing of the finalists), or from the cost model if there was
-no GPU. The two GEMM stages of a MoE layer are also timed alone, and each has its own ranking.
+no GPU. The two GEMM stages of a MoE layer are also timed alone, and each has its own ranking. An
+`Outcome` is the result of tuning one shape: its table row, and either its trials or its estimates.
 """
 
 import itertools
@@ -67,6 +68,7 @@ def standings(outcome: Outcome) -> list[Standing]:
             for candidate, time_us in outcome.estimates.items()
         ]
         return _by_estimate(estimated, outcome)
+    # A "discover" trial only notes that a library's own search found a kernel, and has no time.
     trials = (trial for trial in outcome.trials if trial.phase != "discover")
     by_stage = grouped(trials, lambda trial: _stage_of(trial.phase))
     ordered = []
@@ -85,7 +87,7 @@ def first_places(ordered: Sequence[Standing], count: int) -> list[Standing]:
 
 
 def best_splits(ordered: Sequence[Standing]) -> list[Standing]:
-    """Returns each kernel once, at its best split, and all the candidates that failed."""
+    """Returns each kernel once, at its best split of K, and all the candidates that failed."""
     passed = (standing for standing in ordered if standing.time_us)
     by_kernel = grouped(passed, lambda standing: standing.candidate.kernel)
     failed = [standing for standing in ordered if not standing.time_us]
@@ -102,7 +104,8 @@ def with_resources(
 ) -> list[Standing]:
     """Compiles each stage's first `count` candidates, and fills in their `Standing.resources`.
 
-    Estimated times are raised by a penalty for each spilled register, as in a predicted row.
+    The resources are what the compiler reports, such as registers and spills. Estimated times are
+    raised by a penalty for each spilled register, as in a predicted row.
     """
     recipes = {
         leader: _recipes(outcome, leader.candidate) for leader in first_places(ordered, count)
@@ -136,14 +139,15 @@ def _by_time(trials: Sequence[TrialRecord], stage: int, winner: Candidate | None
     timed = []
     for candidate in passed:
         assert winner is not None
-        met_in_run_off = candidate in run_off_us and winner in run_off_us
-        times = run_off_us if met_in_run_off else screening_us
+        # The gap to the winner must compare two times from the same phase.
+        both_in_run_off = candidate in run_off_us and winner in run_off_us
+        times = run_off_us if both_in_run_off else screening_us
         standing = Standing(
             candidate,
             stage,
             error=errors[candidate],
             time_us=times[candidate],
-            source=TimeSource.RUN_OFF if met_in_run_off else TimeSource.SCREENING,
+            source=TimeSource.RUN_OFF if both_in_run_off else TimeSource.SCREENING,
             gap=times[candidate] / times[winner] - 1,
             is_winner=candidate == winner,
         )

@@ -1,4 +1,4 @@
-"""Screens candidates: builds each one, checks its result, and times it a few times.
+"""Screens candidates: builds each one, checks its result, and takes a few samples of its time.
 
 Screening is the first phase of a race, which is the tuning of one shape; the fastest candidates
 then go to a longer run-off. Each consumer of the tables searches its own `Contest` of candidates.
@@ -41,9 +41,9 @@ class GpuContext:
     tell: Callable[[str], None]
     """Sends the driver a note for the user."""
     preparing: threading.Lock = field(default_factory=threading.Lock)
-    """A lock that is held while a library builds its modules."""
+    """A lock that is held while a library, such as AITER, compiles its own modules."""
     failed_builds: dict[object, str] = field(default_factory=dict)
-    """The errors of library builds that failed slowly, and are therefore not tried again."""
+    """The errors of such compiles that took long to fail, and are therefore not tried again."""
 
 
 @dataclass
@@ -94,7 +94,7 @@ class Screening:
         self._from_earlier_run = set(self._times)
 
     def of_stage(self, stage: Problem) -> "Screening":
-        """Returns a new screening for one of this shape's stages, with the same log."""
+        """Returns a new screening for one of a MoE layer's two GEMM stages, with the same log."""
         phase = f"stage {stage}"
         return Screening(self._gpu, stage, phase, self.entries, self._priority, self._lessons)
 
@@ -117,7 +117,8 @@ class Screening:
     def screen(self, candidates: Iterable[Candidate], *, again: bool = False) -> None:
         """Builds, checks and times the candidates that have no verdict yet, or all if `again`.
 
-        A candidate gets one retry if the machine was at fault, as when a worker is killed.
+        A verdict is not `lasting` if the machine was at fault, as when a worker is killed. Such a
+        candidate is screened once more, with `again`, and that second verdict is final.
 
         Raises:
             OutOfTimeError: The budget ended first.
@@ -126,6 +127,7 @@ class Screening:
         unscreened = [c for c in dict.fromkeys(candidates) if again or c not in self.verdicts]
         if not unscreened:
             return
+        # No new candidate starts after `search_deadline`, but a repeat may run until `deadline`.
         deadline = gpu.request.deadline if again else gpu.request.search_deadline
         if time.monotonic() >= deadline:
             raise OutOfTimeError
@@ -139,7 +141,7 @@ class Screening:
             else:
                 verdict = gpu.bench.screen(built, self._hopeless_us(order.candidate))
                 self.trials[order.candidate] = built
-            if not (verdict.lasting or again):
+            if not verdict.lasting and not again:
                 second_tries.append(order.candidate)
                 continue
             self.entries.append(TrialRecord(self._phase, order.candidate, verdict))
@@ -189,13 +191,16 @@ class Screening:
     def _hopeless_us(self, candidate: Candidate) -> float:
         """Returns the time above which the candidate is too slow to deserve a second sample.
 
-        The candidate need win only one of its contests, so the slowest leader sets the limit.
+        The limit is a multiple of the leader's time, which is the best time so far in a contest. A
+        candidate may be in several contests, with leaders of 10 and 14 us, say. Winning any one of
+        them is enough, so the slowest leader, 14 us, sets the limit.
         """
         leader_times_us = []
         for contenders in self._contenders_by_contest:
             if candidate in contenders:
                 times_us = (self._times.get(contender) for contender in contenders)
-                leader_times_us.append(min(filter(None, times_us), default=math.inf))
+                passed_us = (time_us for time_us in times_us if time_us)
+                leader_times_us.append(min(passed_us, default=math.inf))
         return self._gpu.request.settings.hopeless * max(leader_times_us, default=math.inf)
 
     def _store_verdict(self, candidate: Candidate, verdict: Verdict) -> None:

@@ -4,7 +4,7 @@ vLLM runs a rowwise fp8 layer with `torch._scaled_mm` until AITER's table has an
 K. Once there is one such row, vLLM calls AITER for that layer at every M, and we say that the layer
 *moves*. A row that is faster at M = 16 could thus slow the layer at M = 4096. So the layer's series
 (its shapes at all values of M) is timed against torch instead of AITER's default, and an export
-takes either all of the series' rows or none.
+takes either all of the series' rows or none. A row's gain is torch's time divided by the row's.
 """
 
 import statistics
@@ -82,22 +82,28 @@ def decide_moves(
         serving = Serving(device, aiter=facts_of(install, device))
         on_device = (rows for rows in offers.shapes if rows[0].device_key == device.key)
         gemms = (rows for rows in on_device if isinstance(rows[0].problem, Gemm))
-        for shapes in grouped(gemms, lambda rows: series_of(rows[0].problem)).values():
-            series = shapes[0][0].problem.resized(1)
+        for offered in grouped(gemms, lambda rows: series_of(rows[0].problem)).values():
+            any_row = offered[0][0]
+            series = any_row.problem.resized(1)
             if isinstance(series, Gemm) and _changes_route(series, serving.aiter):
                 judge = _MoveJudge(series, serving, tables, install)
-                moves.append(judge.decide(shapes, offers.refutations, permissions))
+                moves.append(judge.decide(offered, offers.refutations, permissions))
     return moves
 
 
 def _changes_route(gemm: Gemm, facts: AiterFacts) -> bool:
-    """Returns whether a row for this GEMM would be the first that vLLM finds for its N and K."""
+    """Returns whether exporting a row for this GEMM could change which op vLLM calls.
+
+    vLLM chooses the op by whether AITER's tables have rows for the layer's N and K. `facts` lists
+    the pairs of N and K for which each table already has rows, as AITER ships it.
+    """
     weights = gemm.N, gemm.K
     if gemm.scheme == schemes.MXFP4:
         return weights not in facts.mxfp4_rows
     if gemm.scheme != schemes.FP8_ROWWISE or gemm.batched or weights in facts.preshuffled_rows:
         return False
-    # vLLM prefers the preshuffled table, so a row there also moves a layer that has plain rows.
+    # AITER has one table for preshuffled weights and another for plain weights. vLLM prefers the
+    # preshuffled table, so a new row there changes the op even if the plain table has rows.
     return gemm.preshuffle or weights not in facts.plain_rows
 
 
@@ -112,34 +118,45 @@ class _MoveJudge:
     install: Install
 
     def decide(
-        self, shapes: list[Sequence[Row]], refutations: Sequence[Row], permissions: Permissions
+        self, offered: list[Sequence[Row]], refutations: Sequence[Row], permissions: Permissions
     ) -> Move:
-        today = vllm.route_gemm("", common.plain(self.series), self.serving).route
+        """Returns the layer's `Move`.
+
+        Args:
+            offered: For each size, the rows that could be exported, with the preferred row first.
+            refutations: The records of kernels that gave a wrong result.
+        """
+        current_route = vllm.route_gemm("", common.plain(self.series), self.serving).route
         raced = []  # For each size, this is the preferred row that was timed against torch.
-        for rows in shapes:
+        for rows in offered:
             row = next(filter(is_raced_against_torch, rows), None)
             if row and row.gain and trusted_us(row):
                 raced.append(row)
-        if not (self.series.preshuffle and today.can_move and raced):
+        if not (self.series.preshuffle and current_route.can_move and raced):
             text = "it would move vLLM's layer away from a kernel that it was not timed against"
-            return Move(shapes, {}, Reason("not raced", text, _TUNE_FOR_VLLM))
-        # `Plan` drops the rows that AITER cannot run safely. Their speed is judged here instead.
+            return Move(offered, {}, Reason("not raced", text, _TUNE_FOR_VLLM))
+        # `Plan` is used only to drop the rows that AITER cannot run safely. `judged` turns its own
+        # test of speed off for these shapes, because `_why_stays` compares them with torch.
         judged = frozenset(row.problem for row in raced)
         plan = Plan(self.install, formats.PRESHUFFLE, replace(permissions, judged=judged))
         plan.add([[row] for row in raced], refutations)
         safe_rows = (decision.row for decision in plan.decisions if decision.is_exported)
         exportable = {row.problem.size: row for row in safe_rows}
         reason = self._why_stays(raced, exportable)
-        return Move(shapes, {} if reason else exportable, reason)
+        return Move(offered, {} if reason else exportable, reason)
 
     def _why_stays(self, raced: Sequence[Row], exportable: Mapping[int, Row]) -> Reason | None:
         """Returns why the layer stays with torch, or None if it moves to AITER.
 
-        The layer moves if no row lost to torch, every size that vLLM runs has a row, and AITER's
-        rows gain more on average than TunableOp's rows for the same layer.
+        The layer moves only if all of these are true:
+
+        - No row lost to torch.
+        - Every size that vLLM runs has a row.
+        - On average, the rows beat both torch and torch tuned by TunableOp. A layer that stays with
+          torch can still use TunableOp's rows, so those are the alternative to moving.
         """
         stays = "so vLLM's layer stays with torch at every size"
-        # `row.gain` is torch's time over the row's. A ratio within this margin of 1 is a tie.
+        # A gain between 1 / `margin` and `margin` is a tie with torch.
         margin = 1 + REPLACEMENT_GAIN
         lost = [row for row in raced if (row.gain or 0) < 1 / margin]
         if lost:

@@ -4,6 +4,7 @@ A block is one part of a layer, such as attention or the MLP, and each kind has 
 `model.py` calls. The calls are those of one GPU, after a server has fused projections (q, k and v
 become `qkv`) and split them over `tp` GPUs. Every call has 1 token; the caller sets the real count.
 A module is a projection's name in the checkpoint, which decides how the projection is quantised.
+A product is a GEMM. `config.size("a", "b")` reads whichever of those fields the config has.
 """
 
 from collections.abc import Callable, Iterator
@@ -157,6 +158,7 @@ class Layer:
         size = size or self.config.size(field)
         gpus = gpus or self.tp
         block = None
+        # Mixed types, for which `weight_dtype` is set, are not checked for whole blocks.
         if precision and precision.scale == "block" and not precision.weight_dtype:
             block = schemes.scheme_of(precision.dtype, scale=precision.scale).block_k
         if size % (gpus * (block or 1)):
@@ -173,6 +175,7 @@ class Layer:
         return 1 if self.tp % count == 0 else self.shard(field, count)
 
     def _has_bias(self, bias: Bias) -> bool:
+        """Resolves `bias`, which is either the answer or the name of a config field that has it."""
         return self.config.flag(bias) if isinstance(bias, str) else bias
 
 
@@ -190,6 +193,7 @@ def attention(layer: Layer) -> Calls:
     width = (query_heads + kv_heads) * key_dim + kv_heads * value_dim
     module = layer.in_attention(layer.modules.qkv)
     yield from layer.linear("qkv", width, hidden, module, bias=traits.qkv_bias)
+    # With `gating`, a separate projection computes one gate for each head, or for each value.
     if gating := config.text("gating"):
         gates = heads if gating in ("true", "per-head") else heads * key_dim
         yield from layer.linear("attention_gate", gates, hidden, layer.in_attention("g_proj"))
@@ -267,6 +271,7 @@ def mamba(layer: Layer) -> Calls:
     inner = layer.shard("hidden_size") * config.size("mamba_expand")
     dt_rank = config.size("mamba_dt_rank")
     yield from layer.linear("mamba_in", 2 * inner, hidden, "mamba.in_proj", bias=bias)
+    # `x_proj` computes the time step (dt) at a low rank, and the state's vectors B and C.
     x_width = dt_rank + 2 * config.size("mamba_d_state")
     yield from layer.linear("mamba_x", x_width, inner, "mamba.x_proj")
     # `dt_proj` has a bias, but Mamba's scan kernel adds it.
@@ -281,7 +286,9 @@ def mamba_2(layer: Layer) -> Calls:
     inner = heads * config.size("mamba_d_head", "mamba_head_dim")
     field = config.name_of("mamba_n_groups", "n_groups")
     groups = layer.shard_or_copy(field, config.size(field))
+    # x and the gate z have `inner` values, B and C a state for each group, and dt one per head.
     width = 2 * inner + 2 * groups * config.size("mamba_d_state", "ssm_state_size") + heads
+    # These two are the names of the config's fields that say whether there is a bias.
     bias = config.name_of("use_bias", "mamba_proj_bias")
     out_bias = config.name_of("projectors_bias", bias)
     in_proj, out_proj = f"{layer.modules.mamba}.in_proj", f"{layer.modules.mamba}.out_proj"
@@ -308,7 +315,7 @@ def _has_own_indexer(layer: Layer) -> bool:
     config, index = layer.config, layer.index
     pattern = config.text("index_topk_pattern")
     indexer_types = config.items("indexer_types")
-    if not indexer_types:  # the pattern has a letter for each layer
+    if not indexer_types:  # the pattern has a letter for each layer, and `s` means shared
         indexer_types = ["shared" if letter == "s" else letter for letter in pattern]
     offset = config.size("index_skip_topk_offset", default=2)
     if index < len(indexer_types):
@@ -354,7 +361,7 @@ def experts(layer: Layer) -> Calls:
     yield from layer.linear("router", config.size(*EXPERT_COUNT), hidden, bias=traits.moe_bias)
     latent_width = config.size(*_LATENT_MODULES, default=0)
     if latent_width:
-        block = layer.modules.experts.partition(".")[0]
+        block = layer.modules.experts.partition(".")[0]  # `mlp`, of `mlp.experts`
         down_name, up_name = _LATENT_MODULES[config.name_of(*_LATENT_MODULES)]
         down, up = f"{block}.{down_name}", f"{block}.{up_name}"
         yield from layer.linear("latent_down", latent_width, hidden, down, bias=traits.mlp_bias)
@@ -367,7 +374,14 @@ def experts(layer: Layer) -> Calls:
 
 
 def _mlp(layer: Layer, prefix: str, field: str, width: int, block: str) -> Calls:
-    """Yields an MLP's two products. `width` is the intermediate size over all GPUs."""
+    """Yields an MLP's two products.
+
+    Args:
+        prefix: The start of both labels, such as `shared_`.
+        field: The config's field that an error about `width` names.
+        width: The intermediate size over all GPUs.
+        block: The MLP's name in the checkpoint, such as `mlp`.
+    """
     up, down = f"{block}.{layer.modules.up}", f"{block}.{layer.modules.down}"
     width = layer.shard(field, width, layer.precision(down))
     bias = layer.architecture.mlp_bias
@@ -400,7 +414,8 @@ def _routed_experts(layer: Layer, field: str, model_dim: int, fused_experts: int
         moe = Moe(
             tokens=1,
             model_dim=model_dim,
-            # This need not be whole blocks of scales, because the servers pad or rescale experts.
+            # With `tp` = 8 and `ep` = 2, each expert is split over 4 GPUs. A GPU's part need not be
+            # whole blocks of scales, because the servers pad or rescale experts.
             inter_dim=layer.shard(field, gpus=max(1, tp // ep)),
             experts=count + fused_experts * ep,  # each GPU holds its own copy of a shared expert
             topk=topk + fused_experts,

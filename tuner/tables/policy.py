@@ -1,7 +1,8 @@
 """Decides which of a shape's records is its table row, for tuning, verification and merging alike.
 
-A record is one kernel's result for a shape and GPU model. One record becomes the row, and the
-others go to the table's history. A refutation is a record of a wrong result.
+A record is one kernel's result for a shape and card (GPU model), which make up its `Identity`. One
+record becomes the row, and the others go to the table's history. Both are of the class `Row`. A
+refutation is a record of a wrong result, and a build is one compiled file of a kernel.
 
 `settle` keeps the newest record of each kernel and the newest refutation of each build, and chooses
 the row from only those. "Newest" is a total order (`_recency`), so merging tables gives the same
@@ -64,15 +65,16 @@ def settle(records: Sequence[Row]) -> Settled:
 def _reinstated(unrefuted: Sequence[Row]) -> list[Row]:
     """Returns the records that lost the row only to a kernel that has since been refuted.
 
-    Suppose that kernel B replaces kernel A on Monday. Both records then carry Monday's date. If no
-    record from Monday or later can be the row, B must have been refuted, and A is eligible again.
+    Suppose that kernel B replaces kernel A on Monday. A's record gets the status `REPLACED`, and
+    both records carry Monday's date. If `unrefuted` has no record from Monday or later that can be
+    the row, B must have been refuted since, and A is eligible again.
     """
     # A replaced record with a `cause` lost the row by failing, and not by being slower.
     beaten = [each for each in unrefuted if each.status is RowStatus.REPLACED and not each["cause"]]
-    latest = max(map(dates.seconds, beaten), default=0)
-    if any(can_stand(record) and dates.seconds(record) >= latest for record in unrefuted):
+    replaced_at = max(map(dates.seconds, beaten), default=0)  # the latest replacement
+    if any(can_stand(record) and dates.seconds(record) >= replaced_at for record in unrefuted):
         return []
-    return [record for record in beaten if dates.seconds(record) == latest]
+    return [record for record in beaten if dates.seconds(record) == replaced_at]
 
 
 def can_stand(record: Row) -> bool:
@@ -118,9 +120,12 @@ def best_rows(rows: Iterable[Row]) -> dict[Identity, Row]:
 def supersedes(new: Row, old: Row) -> bool:
     """Returns whether `new` is later than `old` and voids its time, even if that time is lower.
 
-    `new` does so if it timed the same kernel again. Times under two GPU drivers are not comparable,
-    so `new` also wins if it ran under another driver, provided that its search finished and covered
-    every backend and space that the search of `old` did.
+    That is so in any of these cases:
+
+    - `new` is a later timing of the same kernel.
+    - `new` was written by release 0.2.0, and lists the kernel of `old` as one that it replaced.
+    - `new` ran under another GPU driver, so the two times are not comparable. Its search must then
+      have finished, and have covered every backend and space that the search of `old` did.
     """
     if dates.seconds(new) <= dates.seconds(old):
         return False
@@ -132,7 +137,7 @@ def supersedes(new: Row, old: Row) -> bool:
 
 
 def is_same(first: Row, second: Row) -> bool:
-    """Returns whether two rows have equal problems and cells. An empty cell equals no cell."""
+    """Returns whether two rows have equal problems and cells. An empty cell counts as absent."""
     if first.problem != second.problem:
         return False
     return first.cells == second.cells or _filled_cells(first) == _filled_cells(second)
@@ -151,7 +156,8 @@ def with_notes(row: Row, earlier: Sequence[Row]) -> Row:
 def _recency(record: Row) -> tuple[Any, ...]:
     """Returns a sort key for one kernel's records, under which the record to keep is the largest.
 
-    A record that `trust` accepts beats a rejected record, even if the rejected record is newer.
+    An accurate record with a plausible time beats any other record, even a newer one. After that
+    come the later date, the status that `RowStatus` lists later, and the lower time.
     """
     return (
         trust.row_error(record) is None,
@@ -179,7 +185,10 @@ def _stated_us(row: Row) -> float:
 
 
 def _tie_break(row: Row) -> tuple[Any, ...]:
-    """Returns a sort key from a row's cells, without the user's notes, which a merge may move."""
+    """Returns a sort key from a row's cells.
+
+    The user's notes are left out, because `_with_notes` moves notes from one record to another.
+    """
     cells = sorted((name, text) for name, text in _filled_cells(row).items() if not is_note(name))
     return cells, repr(row.problem)
 

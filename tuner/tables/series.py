@@ -32,7 +32,9 @@ class Series:
         refutations = [record for record in (*history, *rows) if record.status is RowStatus.WRONG]
         usable = [row for row in rows if row.status is not RowStatus.WRONG]
         has_repeated_size = len(set(map(_size, usable))) < len(usable)
-        if has_repeated_size:  # a card may then have two rows for a shape, as after `cat`
+        # Tables that were joined with `cat` can have two rows for one shape and card. Only the
+        # better row of such a pair is kept.
+        if has_repeated_size:
             usable = list(policy.best_rows(usable).values())
         return cls(
             sorted(usable, key=lambda row: (_size(row), *preference(row, card))),
@@ -42,8 +44,9 @@ class Series:
     def with_fallback(self, other: "Series", name: str) -> "Series":
         """Returns this series of the consumer `name`, with dispatch's series `other` added.
 
-        At each size, the consumer's rows come before dispatch's. Dispatch's rows lose their
-        baseline cells, because those timed dispatch's default kernel and not the consumer's.
+        A consumer is a reader of tables, such as `aiter`, and dispatch is tune's own consumer. At
+        each size, the rows of `name` come before dispatch's. Dispatch's rows lose their baseline
+        cells, which describe dispatch's default kernel and not the default kernel of `name`.
         """
         fallbacks = []
         for row in other.rows:

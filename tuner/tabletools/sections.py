@@ -27,8 +27,10 @@ _NUMBER_FORMATS = {
     "_ms": "{:,.3f}",
 }
 _DEFAULT_NUMBER_FORMAT = "{:.2f}"
+# Matches a cell such as `1,024`, `+3.0%` or `1.25x`, and an empty cell.
 _NUMBER_OR_EMPTY = re.compile(r"([-+]?[\d.,]+[%x]?)?")
-# Matches Markdown's punctuation, and an underscore that lacks a letter or digit on either side.
+# Matches Markdown's punctuation, and an underscore unless it is between two letters or digits.
+# `[^\W_]` means a letter or a digit.
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
@@ -45,11 +47,13 @@ class TextGrid(NamedTuple):
 
 @dataclass(frozen=True)
 class Section:
-    """Holds a titled table and its summary, which is both `summary` (for JSON) and `sentence`."""
+    """Holds a titled table and its summary."""
 
     title: str
     summary: Record
+    """The summary as named values, for JSON."""
     sentence: str
+    """The summary in words, for people."""
     records: list[Record]
     """The table's rows, with the most important first."""
     words: Mapping[str, str] = field(default_factory=dict)
@@ -106,7 +110,8 @@ def records(frame: "pd.DataFrame") -> list[Record]:
     names, columns = [], []
     for name in frame:
         names.append(str(name))
-        columns.append(list(frame[name].astype(object).where(frame[name].notna(), None)))
+        values = frame[name].astype(object)  # a column of floats would turn None back into NaN
+        columns.append(list(values.where(frame[name].notna(), None)))
     rows = zip(*columns, strict=True)
     return [dict(zip(names, row, strict=True)) for row in rows]
 

@@ -1,9 +1,10 @@
-"""Fits one of our rows to one AITER: it finds the cells that make that AITER run the row's kernel.
+"""Translates one of our rows into the cells that make one install of AITER run the row's kernel.
 
-`plan.py` calls `Fitting.cells` for each row that it might export, and `Fitting.enlist` for each row
-that it does export. A kernel is either one that AITER ships, or a CK kernel that we tuned. AITER
-builds only the CK kernels in its kernel lists (Python dicts), so `enlist` adds a missing kernel.
-In the messages of `UnfitError`, "it" is the row.
+This is called fitting the row, and a row that cannot be translated is unfit. `plan.py` calls
+`Fitting.cells` for each row that it might export, and `Fitting.enlist` for each row that it does
+export. A kernel is either one that AITER ships, or a CK kernel that we tuned. AITER builds only the
+CK kernels in its kernel lists (Python dicts), so `enlist` adds a missing kernel. A list's entry has
+fields, such as `MPerBlock`. In the messages of `UnfitError`, "it" is the row.
 """
 
 import functools
@@ -67,7 +68,8 @@ class Fitting:
         inferred_gfx = GFX_BY_CU_NUM.get(row.cu_num, row.gfx)
         if not self.install.can.keys_by_gfx and inferred_gfx != row.gfx:
             raise UnfitError(f"this AITER would take it for a {inferred_gfx} row")
-        # The tables differ for an imported batched row with B = 1, whose problem is a plain GEMM.
+        # This check is skipped for a row with B = 1 that was imported from a batched table. Its
+        # problem is a plain GEMM, so the check would judge it by another table's limits.
         if self.format is formats.format_of(problem):
             cause = why_not_exportable(problem, device, self.install)
             if cause:
@@ -116,8 +118,8 @@ class Fitting:
     ) -> Record:
         """Returns the cells for a CK kernel, after checking that AITER can build and run it."""
         family = registry.find_family(problem, device, candidate)
-        # Check the kernel without its split first, so that AITER's limits on splits, below, are
-        # reported before our own.
+        # The kernel is checked twice: here without its split of K, and below with it. AITER's own
+        # limits on splits are checked in between, so that they are reported before ours.
         unsplit = candidate._replace(split_k=1)
         objection = family.objection(problem, device, unsplit) if family else None
         if objection:
@@ -151,6 +153,7 @@ class Fitting:
         return set(self.file.names(self.format).values()) if self.file else set()
 
     def _split_cell(self, split_k: int) -> str:
+        """Returns the count of K splits as this table writes it, which may be as a log2."""
         format = self.format
         if split_k > 1 and format.takes_bias and format.problem_type is Gemm:
             raise UnfitError("it splits K, and AITER would add a layer's bias once for each split")
@@ -174,8 +177,9 @@ class Fitting:
 
     def _dtype_variants(self, problem: Gemm) -> Iterator[Gemm]:
         """Yields the problem with each pair of input and result types that shares its row."""
-        # The rowwise lookup ignores the input type, and the quantised keys lack the result's type.
+        # AITER's lookup in the rowwise table ignores the input type, so int8 and fp8 share a row.
         dtypes = ("int8", "fp8") if self.format.unmatched_column else (problem.dtype,)
+        # A quantised table has no column for the result's type, so bf16 and fp16 share a row.
         out_dtypes = (problem.out_dtype,) if problem.scale == "none" else ("bf16", "fp16")
         for dtype in dtypes:
             for out_dtype in out_dtypes:
@@ -184,8 +188,9 @@ class Fitting:
     def _gemm_fields(self, problem: Problem, device: Device, candidate: Candidate) -> Fields:
         """Returns the fields of a GEMM kernel's entry in AITER's list.
 
-        An entry always has the `WAVES` (XDL repeats per wave), but some names omit them. They then
-        come from the kernel's family.
+        Most fields are parsed from the kernel's name. Some names omit the two `WAVES` fields, which
+        say how often a wave repeats the matrix instruction along M and N. An entry needs those two,
+        so they are then taken from the parameters that the kernel's family derives.
         """
         fields = kernel_names.gemm_fields(self.format, candidate.kernel)
         family = registry.find_family(problem, device, candidate)
@@ -203,6 +208,8 @@ class Fitting:
         into a name that this AITER generates for the same layer and GPU.
         """
         generated = inventory_of(self.install, device.gfx).ck_stages(problem)
+        # These options of a MoE row are all off: three for one-stage kernels, and `nt` for
+        # non-temporal loads.
         cells = dict.fromkeys(("run_1stage", "xbf16", "flat", "nt"), "0")
         for stage, name in enumerate(candidate.kernel.split(STAGE_JOINER), 1):
             fields = kernel_names.moe_fields(name)
@@ -228,6 +235,7 @@ class Fitting:
 
 
 def _require_known_fields(listed: KernelList, fields: Fields) -> None:
+    """Raises unless `fields` has a value for every field of an entry in AITER's list."""
     if unknown := [name for name in listed.parameters if name not in fields]:
         raise UnfitError(f"this AITER's list has a field that we do not know, {unknown[0]}")
 

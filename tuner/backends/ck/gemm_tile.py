@@ -79,15 +79,20 @@ class Tile:
 
     @property
     def lds_bytes(self) -> Any:
-        """Returns the LDS for two tiles of x. The result passes through the first tile's space."""
+        """Returns the size of the two LDS buffers, each of which holds a tile of x.
+
+        The epilogue reuses one buffer for the result, so that buffer may have to be larger.
+        """
         x_bytes = self.block_m * self.k_bytes
-        return x_bytes + np.maximum(x_bytes, 1024 * self.waves)
+        epilogue_bytes = 1024 * self.waves
+        return x_bytes + np.maximum(x_bytes, epilogue_bytes)
 
     @property
     def registers(self) -> Any:
         """Estimates a thread's registers: accumulators, two steps of weights, and one of x."""
-        loading = (2 * self.block_n + self.block_m) * self.k_bytes / 4
-        return 40 + (self.block_m * self.block_n + loading) / self.threads
+        accumulators = self.block_m * self.block_n
+        load_registers = (2 * self.block_n + self.block_m) * self.k_bytes / 4  # 4 bytes each
+        return 40 + (accumulators + load_registers) / self.threads  # 40 are for everything else
 
     @property
     def simd_registers(self) -> Any:
@@ -113,6 +118,7 @@ class FlatVariant:
     out_vector: int
     """How many elements of the result one store writes."""
     minimum_occupancy: int
+    """The kernel's `occupancy`, lowered to what its registers allow."""
 
 
 class FlatGemm(CkFamily[Gemm]):
@@ -126,9 +132,9 @@ class FlatGemm(CkFamily[Gemm]):
     examples = tuple(example(dtype, preshuffle=True) for dtype in ("int8", "fp8", "bf16"))
 
     def flags(self, device: Device) -> tuple[str, ...]:
-        """Selects the compiler's bf16 type on gfx950, where CK's atomic add needs it.
+        """On gfx950, makes CK use the compiler's built-in bf16 type, which its atomic add needs.
 
-        That type is CK's default only from HIP 6.5 on.
+        CK uses that type by default only from HIP 6.5 on.
         """
         return ("-DCK_TILE_USE_LLVM_BUILTIN_BF16=1",) if device.gfx == "gfx950" else ()
 
@@ -148,7 +154,9 @@ class FlatGemm(CkFamily[Gemm]):
 
     def tile_sizes(self, k: Grid, problem: Gemm) -> tuple[Any, ...]:
         t = self.tile(k, problem)
-        return t.block_m, t.block_n, t.block_k, t.block_m // 16, t.block_n // (16 * t.waves)
+        # A wave covers its part of the tile with `m_repeat` x `n_repeat` warp products.
+        m_repeat, n_repeat = t.block_m // 16, t.block_n // (16 * t.waves)
+        return t.block_m, t.block_n, t.block_k, m_repeat, n_repeat
 
     def named_parameters(self, problem: Gemm, candidate: Candidate) -> dict[str, Any]:
         t = self.tile(self.parameters(problem, candidate), problem)
@@ -164,8 +172,9 @@ class FlatGemm(CkFamily[Gemm]):
     def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         t = self.tile(k, problem)
         yield "the block is not 1, 2, 4 or 8 waves", one_of("waves", t.waves, (1, 2, 4, 8))
-        # A warp product takes 64 bytes along K. For fp8, gfx950 also has one of 128, but in a block
-        # of one wave that product overruns a table in CK's instruction scheduler.
+        # A warp product takes 64 bytes along K. For fp8, gfx950 also has a product of 128 bytes.
+        # That product needs a block of several waves: with one wave, CK's instruction scheduler
+        # overruns one of its tables.
         has_128_product = problem.dtype == "fp8" and device.architecture.has_double_k_mfma
         is_valid_128 = has_128_product & (t.waves > 1) & (t.warp_k == 128)
         yield "no such warp product", (t.warp_k * t.element_bytes == 64) | is_valid_128
@@ -242,13 +251,14 @@ class FlatGemm(CkFamily[Gemm]):
         )
 
     def mean_m_tiles(self, problem: Gemm, block_m: Any) -> Any:
+        """Returns the count of tiles along M. Only in `GroupedGemm` is that count a mean."""
         return ceil_div(problem.M, block_m)
 
     def deterministic(self, k: Any, problem: Gemm) -> Any:
         return k.split_k == 1  # splits add atomically
 
     def roundings(self, problem: Gemm, candidate: Candidate) -> int:
-        return candidate.split_k
+        return candidate.split_k  # each split's sum is rounded to the result's type, then added
 
     def recipes(self, problem: Gemm, device: Device, candidate: Candidate) -> list[Recipe]:
         t = self.tile(self.parameters(problem, candidate), problem)
@@ -265,6 +275,7 @@ class FlatGemm(CkFamily[Gemm]):
             minimum_occupancy=int(min(t.occupancy, t.possible_occupancy)),
         )
         arguments = {"t": t, "v": variant, "problem": problem}
+        # Kernels that are close in this order are similar, and are compiled together.
         batch_order = (problem.dtype, t.waves, t.block_k, t.block_m, t.block_n)
         return self.render(problem, device, candidate, arguments, batch_order)
 

@@ -22,8 +22,8 @@ from tuner.ops.gemm import Gemm
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
-# An entry point returns 0, a positive HIP error, or one of these codes from `glue.hpp`. A variant
-# is a kernel's main loop and tail, which are compiled for certain counts of K steps.
+# An entry point returns 0, a positive HIP error, or one of these codes from `glue.hpp`. CK has
+# several variants of a kernel, for different counts of K steps, and a build has only one of them.
 _REFUSALS = {-1: "CK rejects these sizes", -2: "K needs another variant than the one built"}
 
 
@@ -75,7 +75,7 @@ def _hip_error(status: int) -> str:
 
 @functools.cache
 def _library(file: Path) -> ctypes.CDLL:
-    """Loads a library, which links to no HIP runtime, and binds it to the one that torch uses."""
+    """Loads a library and hands it torch's HIP runtime, since it is not linked to any runtime."""
     library = ctypes.CDLL(str(file))
     library.tune_bind(ctypes.c_void_p(hip_runtime()._handle))
     return library

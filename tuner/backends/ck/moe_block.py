@@ -2,8 +2,9 @@
 
 One scale covers 1 x 128 values of a token or 128 x 128 weights. A stage is one of the layer's two
 GEMMs, and `CkMoe` joins two stages into a layer. `k` holds the kernels' tuning parameters as numpy
-columns, which `xdl.py` explains. A rule is a pair: the reason for rejection, and a mask of the
-kernels that pass.
+columns, which `xdl.py` explains. A wave repeats its matrix instruction `m_repeat` times along M.
+The epilogue stores the tile with `c_rows` x `c_columns` threads, and AITER's releases differ in
+that layout. A rule is a pair: the reason for rejection, and a mask of the kernels that pass.
 """
 
 from dataclasses import replace
@@ -21,7 +22,8 @@ from tuner.ops.moe import MoeStage
 from tuner.ops.scaling import BLOCK
 from tuner.ops.schemes import FP8_BLOCK
 
-# The accumulators can be scaled only in the 256 VGPRs, as only matrix instructions use the AGPRs.
+# These kernels multiply their accumulators by the scales. Only matrix instructions compute in the
+# AGPRs, so the accumulators have to be in the 256 VGPRs for that.
 VECTOR_REGISTERS = 256
 # AITER's releases of 2026 store a tile with this many threads along N, in stage 1 and in stage 2.
 NEWER_STORE_COLUMNS = (16, 64)
@@ -32,7 +34,7 @@ class BlockMoeStage(CkMoeStage):
     space_file = "ck/moe_block.json"
     template = "moe_block.hip.j2"
     examples = tuple(example(stage, "fp8", scale="block") for stage in (1, 2))
-    aiters_fixed_stage = 2
+    aiters_fixed_stage = 2  # AITER always builds this stage with 256 threads
     schemes = (FP8_BLOCK,)
 
     def operation(self, problem: MoeStage) -> tuple[str, int]:
@@ -40,6 +42,7 @@ class BlockMoeStage(CkMoeStage):
         return "MulABScaleExpertWeightA8W8blkscale", 4
 
     def aiters_epilogue(self, k: Grid, problem: MoeStage) -> Epilogue:
+        """Returns how AITER's older releases store a tile. `as_built` handles the newer ones."""
         return Epilogue(m_shuffle=k.m_repeat, c_columns=k.a_k0, c_vector=2)
 
     def pipeline_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
@@ -52,20 +55,21 @@ class BlockMoeStage(CkMoeStage):
         one_scale = (k.block_k == BLOCK) & (k.block_n <= BLOCK)
         yield "pipeline v3 takes one scale block at a time", is_v1 | one_scale
         yield "pipeline v3 needs four repeats along M", is_v1 | (k.m_repeat >= 4)
-        # Pipeline v3 needs at least one load for each repeat along M but two.
+        # In each K step of pipeline v3, a thread must load A or B at least `m_repeat` - 2 times.
         a_loads, b_loads = loads(k, problem)
         yield "the loads cannot be scheduled", is_v1 | (a_loads + b_loads >= k.m_repeat - 2)
 
     def suits_aiter(self, k: Any, problem: MoeStage) -> Any:
         """Returns which kernels both the older and the newer releases of AITER can run."""
-        # A newer release's threads must tile the block's result. Each thread stores 2 values.
+        # In a newer release, `store_rows` x `store_columns` threads store the tile, each with 2
+        # values along N. The tile must be a whole number of such passes.
         store_columns = NEWER_STORE_COLUMNS[problem.stage - 1]
         store_rows = k.threads // store_columns
         can_store = divides(2 * store_columns, k.block_n) & divides(store_rows, k.block_m)
         return super().suits_aiter(k, problem) & can_store
 
     def as_built(self, k: Grid, problem: MoeStage) -> Grid:
-        """Returns one kernel, changed to store its tile as the installed AITER would.
+        """Returns the one kernel in `k`, changed to store its tile as the installed AITER would.
 
         The kernel is unchanged if its name has a suffix, which marks an epilogue of our own, or if
         AITER's layout of the storing threads does not fit the tile.
@@ -81,8 +85,9 @@ class BlockMoeStage(CkMoeStage):
 
     def tiling(self, k: Grid, problem: MoeStage, device: Device) -> cost.Tiling:
         tiling = super().tiling(k, problem, device)
-        # Values that exceed the VGPRs are moved to AGPRs and back. That counts as a quarter of a
-        # spill in the cost model.
+        # Values that do not fit in the VGPRs are moved to AGPRs and back. The feature
+        # `over_registers` is the share by which a kernel exceeds its registers, and so spills.
+        # Exceeding only the VGPRs is charged at a quarter of that rate.
         move_penalty = np.maximum(0, tiling.registers / VECTOR_REGISTERS - 1) / 4
         penalty = np.maximum(tiling.features["over_registers"], move_penalty)
         return replace(tiling, features={**tiling.features, "over_registers": penalty})

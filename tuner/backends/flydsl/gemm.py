@@ -58,7 +58,9 @@ def registers(k: Any) -> Any:
     Each of the `m_waves` rows of waves loads its own copy of the weights.
     """
     step_bytes = (k.block_m + k.block_n * k.m_waves) * k.block_k
-    return 32 + (k.block_m * k.block_n + k.depth * step_bytes / 4) / threads(k)
+    accumulators = k.block_m * k.block_n
+    load_registers = k.depth * step_bytes / 4  # a register holds 4 bytes
+    return 32 + (accumulators + load_registers) / threads(k)  # 32 are for everything else
 
 
 class FlyGemm(GeneratedFamily[Gemm]):
@@ -118,7 +120,9 @@ class FlyGemm(GeneratedFamily[Gemm]):
         rows = problem.M / m_tiles  # the rows of a tile that are not padding
         loops = problem.K // (k.block_k * k.split_k)
         thread_registers = registers(k)
-        simd_registers = thread_registers * ceil_div(threads(k), 4 * xdl.WAVE)
+        waves_per_simd = ceil_div(threads(k), 4 * xdl.WAVE)  # a CU has four SIMDs
+        simd_registers = thread_registers * waves_per_simd
+        out_element_bytes = np.where(k.split_k > 1, 4, 2)  # a split writes fp32
         return cost.Tiling(
             dtype=problem.dtype,
             blocks=m_tiles * ceil_div(problem.N, k.block_n) * k.split_k,
@@ -127,7 +131,7 @@ class FlyGemm(GeneratedFamily[Gemm]):
             loop_bytes=(rows + k.block_n * k.m_waves) * k.block_k,
             loads_in_flight=np.minimum(k.depth - 0.5, loops),
             wave_reuse=k.block_n / k.n_waves,
-            store_bytes=np.where(k.split_k > 1, 4, 2) * rows * k.block_n,
+            store_bytes=out_element_bytes * rows * k.block_n,
             threads=threads(k),
             lds_bytes=lds_bytes(k),
             registers=thread_registers,
@@ -166,7 +170,7 @@ class FlyGemm(GeneratedFamily[Gemm]):
             )
 
         def launch(
-            empty: Any, x: Any, w: Any, x_scale: Any, w_scale: Any, bias: Any, _: Any
+            empty: Any, x: Any, w: Any, x_scale: Any, w_scale: Any, bias: Any, _row_counts: Any
         ) -> Any:
             out = empty((M, N), dtype=dtype)
             if splits == 1:

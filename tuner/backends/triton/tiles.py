@@ -1,9 +1,10 @@
 """Provides the base class, rules and cost that our Triton GEMM, MoE and attention kernels share.
 
 A block of `warps` warps computes a tile of `block_m` x `block_n`, in steps of `block_k` along K,
-with a software pipeline of `stages` stages. `k` holds these parameters and the options in `amd.py`,
-for one kernel or as numpy columns for many. A rule is a pair: the reason for rejection, and a mask
-of the kernels that pass.
+with a software pipeline of `stages` stages. "AMD's options" are Triton's compiler options that only
+AMD GPUs have, such as `waves_per_eu` (see `amd.py`). `k` holds all of these parameters, for one
+kernel or as numpy columns for many. A rule is a pair: the reason for rejection, and a mask of the
+kernels that pass.
 """
 
 from collections.abc import Sequence
@@ -52,8 +53,9 @@ class MatrixFamily(NeedsTriton, GeneratedFamily[P]):
     def _without_unused_options(self, entries: list[Ranked], device: Device) -> list[Ranked]:
         """On NVIDIA, removes AMD's options from each entry's `details`.
 
-        The search judges two kernels as similar if their `details` agree. On NVIDIA, all kernels
-        have the same values for AMD's options, which would make any two kernels look similar.
+        `details` has a kernel's parameters other than its tile, and the search judges two kernels
+        as similar if their `details` agree. On NVIDIA, all kernels have the same values for AMD's
+        options, which would make any two kernels look similar.
         """
         if device.is_amd:
             return entries
@@ -77,7 +79,10 @@ def constants(k: Any, scale: str, preshuffled: bool) -> dict[str, Any]:
 
 
 def lds_bytes(k: Any, dtype: str, device: Device) -> Any:
-    """Returns the least LDS that any release of Triton takes. AMD keeps one stage in registers."""
+    """Returns a lower bound on the kernel's LDS, which holds for every release of Triton.
+
+    Each stage has a buffer for both inputs' tiles. On AMD, one stage stays in registers instead.
+    """
     buffers = np.maximum(k.stages - 1, 1) if device.is_amd else k.stages
     return buffers * (k.block_m + k.block_n) * k.block_k * dtypes.BYTES[dtype]
 
@@ -125,6 +130,7 @@ def worth_trying(k: Grid, dtype: str, device: Device, largest_bytes: Any) -> Rul
 
 
 def layout_rules(preshuffled: bool, dtype: str, N: int, K: int) -> Rules:
+    """Yields the rule that preshuffled weights must be whole pieces of 16 rows by 32 bytes."""
     can_shuffle = N % 16 == 0 and K * dtypes.BYTES[dtype] % 32 == 0
     cause = "preshuffling needs N in multiples of 16 and K of 32 bytes"
     yield cause, can_shuffle or not preshuffled
@@ -140,13 +146,18 @@ def tiling(
     K: int,
     memory_bytes: float,
 ) -> cost.Tiling:
-    """Returns the cost model's input for `tiles` output tiles, of `rows` unpadded rows each."""
+    """Returns the cost model's input for a result that is cut into `tiles` tiles.
+
+    `rows` is how many of a tile's `block_m` rows hold data, and are not padding.
+    """
     k_bytes = k.block_k * dtypes.BYTES[dtype]
     is_nvidia = not device.is_amd
     # Hopper's fast matrix instruction needs four warps and `WIDE_ROWS` on one side of the tile.
     # A kernel that cannot use that instruction is modelled at half the speed.
-    long_side = np.where(k.block_m < WIDE_ROWS, k.block_n, k.block_m)
-    slow_matrix = is_nvidia & ((long_side < WIDE_ROWS) | (k.warps < 4))
+    # `wide_side` is the side that has to reach `WIDE_ROWS`: M, or N if M is too short.
+    wide_side = np.where(k.block_m < WIDE_ROWS, k.block_n, k.block_m)
+    slow_matrix = is_nvidia & ((wide_side < WIDE_ROWS) | (k.warps < 4))
+    out_element_bytes = np.where(k.split_k > 1, 4, 2)  # a split writes its partial result in fp32
     return cost.Tiling(
         dtype=dtype,
         blocks=tiles * k.split_k,
@@ -155,18 +166,19 @@ def tiling(
         loop_bytes=(rows + k.block_n) * k_bytes,
         loads_in_flight=np.maximum(k.stages - 1, 0.5),
         wave_reuse=k.block_m * k.block_n / (k.block_m + k.block_n),
-        store_bytes=np.where(k.split_k > 1, 4, 2) * rows * k.block_n,
+        store_bytes=out_element_bytes * rows * k.block_n,
         threads=k.warps * device.architecture.wave_size,
         lds_bytes=lds_bytes(k, dtype, device),
         registers=amd.padded_registers(k, registers(k, dtype, device)),
         memory_bytes=memory_bytes,
         split_k=k.split_k,
-        # These are the inputs of the correction that `tune fit` learns.
+        # `tune fit` learns a correction to the estimated time from these features. For example,
+        # `narrow_loads` is 0 if a K step covers 256 bytes or more, 1 for 128, and 2 for 64.
         features={
             "narrow_loads": np.maximum(0, np.log2(256 / k_bytes)),
             "slow_matrix": slow_matrix,
             "warps": np.log2(k.warps / 4),
-            "idle_warps": is_nvidia & (k.warps == 8) & (long_side < 2 * WIDE_ROWS),
+            "idle_warps": is_nvidia & (k.warps == 8) & (wide_side < 2 * WIDE_ROWS),
             "stages": k.stages - 4,
             "shallow": k.stages <= 2,
             "padding": np.log2(k.block_m / rows),

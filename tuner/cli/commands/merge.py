@@ -1,7 +1,8 @@
 """Defines `tune merge`, and prints what the merge did.
 
-Two cards, such as MI300X and MI325X, can share a table. A conflict is a shape that both measured,
-and `--on-conflict` decides it. An overlap is two rows of one shape and card, of which one is kept.
+Two cards (GPU models), such as MI300X and MI325X, can share a table. A conflict is a shape that has
+a row from each card, and `--on-conflict` decides which rows stay. An overlap is two different rows
+for the same shape and the same card, of which the merge keeps one.
 """
 
 from pathlib import Path
