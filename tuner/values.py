@@ -22,7 +22,8 @@ _WHOLE = re.compile(r"\+?(\d{1,20})([.,]0{1,2})?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,_' \u00a0\u202f]\d{3}){1,5}")
 # Text such as 7,168, which could be one number or a list of two.
 _ONE_COMMA = re.compile(r"([1-9]\d{0,2}),(\d{3})")
-# Scientific notation is accepted only if it shows every digit: 4.096E+03, but not 4.10E+03.
+# Scientific notation is accepted only if it shows every digit: 4.096E+03, but not 4.10E+03. The
+# three alternatives allow exponents up to 1, 2 and 3, as in 4e1, 1.28e2 and 4.096e3.
 _SCIENTIFIC = re.compile(r"\d(\.\d)?e\+?0?[01]|\d\.\d\de\+?0?[0-2]|\d\.\d{3,9}e\+?0?[0-3]", re.I)
 # Hours, minutes and seconds, each optional, such as 1h30m. A bare number is seconds.
 _DURATION = re.compile(r"(?:(\d+\.?\d*)h)?(?:(\d+\.?\d*)m(?:in)?)?(?:(\d+\.?\d*)s?)?")
@@ -74,10 +75,11 @@ def items(text: str) -> list[str]:
     """
     if pair := _ONE_COMMA.fullmatch(text.strip()):
         first, second = pair.groups()
-        if second.startswith("0"):
+        if second.startswith("0"):  # no size is written as 096, so "4,096" is one size
             return [first + second]
         # A single size is usually a multiple of 64, as 7168 is. A list usually ends in a power of
-        # two, as "1,128" does. The text is read as a list unless both signs point to one size.
+        # two, as "1,128" does. Text that looks like one size on both counts is refused, and any
+        # other text is read as a list.
         is_multiple_of_64 = int(first + second) % 64 == 0
         ends_in_power_of_two = int(second).bit_count() == 1
         if is_multiple_of_64 and not ends_in_power_of_two:

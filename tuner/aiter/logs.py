@@ -25,6 +25,7 @@ from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 
 _NAME_AND_VALUE = re.compile(r"(\w+)[:=]'?([\w.]+)")
+# Matches a MoE key's optional gfx and its CU count, as in `('gfx942', 304, `, before five sizes.
 _MOE_DEVICE = re.compile(rb" for \((?:'(gfx\w+)', )?(\d{1,4})(?:, \d+){5}, ")
 # The empty group stands for `gfx`, which GEMM lines lack, so that both patterns give pairs.
 _GEMM_DEVICE = re.compile(rb"cu_num = ()(\d{1,4}) ")
@@ -80,6 +81,7 @@ def _format_of_call(module: str, function: str, tuned_file: str) -> Format | Non
 def _parse_gemm(text: str, flags: Mapping[str, str]) -> Problem:
     """Returns a GEMM line's problem. The user's `flags` supply the types that a line omits."""
     # The server's ranks write to one stream, so another rank's line may begin inside this line.
+    # Keep only the text before such a line.
     text = re.split(r"shape (?:is )?[BM]:", text)[0]
     cells = dict(_NAME_AND_VALUE.findall(text))
     if "otype" in cells:
@@ -89,12 +91,14 @@ def _parse_gemm(text: str, flags: Mapping[str, str]) -> Problem:
     if table and (purpose := formats.other_table(table[0])):
         raise TuneError(f"{table[0]} is AITER's table for {purpose}, which tune does not tune")
     format = _format_of_line(text, cells)
+    # Old releases do not log the weights' type, `q_dtype_w`, so `--dtype` supplies it.
     if format in (formats.ROWWISE, formats.PRESHUFFLE) and flags.get("dtype") in ("int8", "fp8"):
-        cells.setdefault("q_dtype_w", flags["dtype"])  # old releases do not log it
+        cells.setdefault("q_dtype_w", flags["dtype"])
     if format:
         return format.problem(cells, PLACE)
     if not table:
         raise TuneError("a line of AITER's is cut short")
+    # The line names a table whose kind is unknown, so the types must come from the user's flags.
     if "dtype" not in flags:
         raise TuneError(
             f"'{table[0]}' does not tell which family AITER looked in; "
@@ -105,7 +109,8 @@ def _parse_gemm(text: str, flags: Mapping[str, str]) -> Problem:
 
 
 def _format_of_line(text: str, cells: Mapping[str, str]) -> Format | None:
-    if "B" in cells:
+    """Returns the table that a GEMM line is about, or None if the line does not tell."""
+    if "B" in cells:  # only the batched ops log a batch size
         return formats.BF16_BATCHED if "dtype is bf16" in text else formats.BATCHED
     if "CKGEMM or asmGEMM" in text:
         return formats.A4W4
@@ -116,7 +121,8 @@ def _format_of_line(text: str, cells: Mapping[str, str]) -> Format | None:
 
 
 def _format_of_table(path: str, cells: Mapping[str, str]) -> Format | None:
-    # SGLang adds its own rows to a table, and saves it as `a8w8_bpreshuffle.<hash>.csv`.
+    # SGLang adds its own rows to a table, and saves it as `a8w8_bpreshuffle.<hash>.csv`. Such a
+    # file is recognised by its name up to the first dot.
     short_name = PurePath(path).name.partition(".")[0]
     renamed = next((format for format in formats.FORMATS if format.name == short_name), None)
     return formats.format_for(path, cells) or renamed
@@ -148,8 +154,9 @@ GEMM_LINES = (
 MOE_LINE = LineFormat(
     b"[fused_moe] using",
     re.compile(
-        # Later releases start the key with the GPU, which is skipped. The three groups are an empty
-        # text, the token count, and the rest of the key: four sizes, the activation and the types.
+        # Later releases start the key with a gfx or a CU count, which are skipped. `LineFormat`
+        # needs three groups: the text before the token count (empty here), the token count, and the
+        # rest of the key, which is four sizes, the activation and the types.
         rb"\[fused_moe\] using .{0,600} for \((?:'gfx\w+', )?(?:\d+, )?"
         rb"()(\d{1,9})((?:, \d+){4}, [^\d)][^)]{0,400})\)"
     ),

@@ -3,8 +3,8 @@
 `why_loader_fails` tests whether a release that we have not seen can load a table that we export.
 `moe_module` asks which compiled module holds the CK kernels of a MoE layer.
 
-A file's imports get mocks, except for the standard library and pandas. Neither the file nor the
-mocks enter `sys.modules`.
+While such a file runs, each of its imports returns a mock, except those of the standard library and
+pandas. Neither the file nor the mocks enter `sys.modules`.
 """
 
 import builtins
@@ -31,6 +31,7 @@ MOE_MODULES = "module_moe_ck2stages"
 _AITER_DTYPES = {"int8": "i8", "fp4": "fp4x2"}
 """Maps our name for a type to its name in `aiter.dtypes`, where the two differ."""
 _ANY_SIZE = 16
+"""An arbitrary M, N or K, for a call that is made only to have AITER load its table."""
 
 
 def why_loader_fails(
@@ -52,7 +53,7 @@ def why_loader_fails(
 
         @property
         def _constructor(self) -> type["Frame"]:
-            return Frame
+            return Frame  # pandas builds derived frames with this, so they record too
 
         def set_index(self, keys: Any, *arguments: Any, **options: Any) -> Any:
             index_columns.append(set(keys))
@@ -63,6 +64,8 @@ def why_loader_fails(
 
     spying_pandas = _mock(**vars(pandas))
     spying_pandas.read_csv = read_csv
+    # The table is loaded by the op's lookup function, or by a separate loader if C++ looks rows up.
+    # Both have had several names.
     loader_names = format.op.lookups or format.op.loaders
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, format.file_name)
@@ -80,7 +83,7 @@ def why_loader_fails(
             # An error after `set_index` is harmless: the loader's later code may fail on a mock.
             if not index_columns:
                 return f"AITER's loader of {format.file_name} raises {error!r}"
-    if not index_columns:
+    if not index_columns:  # the loader ran without `set_index`, so there is no key to compare
         return None
     expected = set(key) - {TAG}
     if different := expected.symmetric_difference(index_columns[0]):
@@ -93,7 +96,7 @@ def why_loader_fails(
 def moe_module(root: Path, layer: Moe, *, splits: bool = False) -> ModuleSpec:
     """Returns the module in which AITER looks for the CK kernels of a layer's type.
 
-    The first stages that split K are in a separate module, which `splits=True` returns.
+    AITER keeps the stage 1 kernels that split K in a separate module. `splits=True` returns that.
 
     Raises:
         TuneError: If this AITER does not name its modules in a way that we know.
@@ -105,6 +108,7 @@ def moe_module(root: Path, layer: Moe, *, splits: bool = False) -> ModuleSpec:
         moe_ops = _moe_ops(file, file.stat().st_mtime_ns)
         our_types = (layer.dtype, layer.weight_dtype, layer.out_dtype)
         types = [_aiter_dtype(moe_ops, dtype) for dtype in our_types]
+        # This is the stage that multiplies by the router's weights.
         weighted_stage = 1 if layer.weight_first else 2
         is_shuffled = True
         arguments = [*types, cells["act_type"], cells["q_type"], weighted_stage, is_shuffled]
@@ -117,7 +121,7 @@ def moe_module(root: Path, layer: Moe, *, splits: bool = False) -> ModuleSpec:
 
 
 def _aiter_dtype(moe_ops: Mapping[str, Any], dtype: str) -> Any:
-    """Returns the mock by which the file with the globals `moe_ops` knows one of our types."""
+    """Returns the mock that stands for `dtype` in AITER's file, whose globals are `moe_ops`."""
     if dtype == "int4":
         return moe_ops["torch"].int4
     return getattr(moe_ops["dtypes"], _AITER_DTYPES.get(dtype, dtype))

@@ -45,7 +45,8 @@ def unpack(cache: KernelCache, archive: Path) -> Unpacked:
     """Adds an archive's entries to the cache, and skips those that are present or damaged."""
     try:
         with zipfile.ZipFile(archive) as packed:
-            # By name, `blobs/` comes before `entries/`. An entry is valid only once its blob is in.
+            # An entry is valid only once its blob is in the cache, so the blobs are unpacked first.
+            # Sorting by name does that, since `blobs/` sorts before `entries/`.
             members = sorted(packed.infolist(), key=lambda member: member.filename)
             for member in members:
                 if not _MEMBER.fullmatch(member.filename) or member.file_size > MAX_MEMBER_BYTES:

@@ -85,8 +85,8 @@ def blobs_of(entries: Iterable[Entry]) -> set[Path]:
 def prune(cache: KernelCache, unused_s: float | None, keep: Collection[Path] = ()) -> Pruned:
     """Removes damaged entries, entries unused for `unused_s`, and files that no entry needs.
 
-    If `unused_s` is None, no entry is removed for its age. Neither are the entries whose paths are
-    in `keep`. Precompiled headers are removed once they are unused for `HEADERS_UNUSED_S`.
+    An entry never expires if its path is in `keep`, or if `unused_s` is None. Precompiled headers
+    are removed once they are unused for `HEADERS_UNUSED_S`.
     """
     statistics, now = survey(cache), time.time()
 
@@ -103,6 +103,7 @@ def prune(cache: KernelCache, unused_s: float | None, keep: Collection[Path] = (
         blobs_of_expired = blobs_of(statistics.whole) - needed
         to_remove = expired | blobs_of_expired | set(statistics.damaged)
         # Blobs that no entry names, and temporary files, may belong to a compile that is running.
+        # So they are removed only once they are older than `GRACE_S`.
         for path in _cache_files(cache, "entries") + _cache_files(cache, "blobs"):
             if path not in needed and age_s(path) > GRACE_S:
                 to_remove.add(path)

@@ -101,8 +101,9 @@ def take_source_options(
 ) -> Options:
     """Removes the source flags from `arguments`, and returns them as `Options`.
 
-    `Options.device` is the GPU of `--target`, which stays in `arguments`. Without that flag, it is
-    the GPU that a log or a trace was recorded on, or else this machine's GPU.
+    `Options.device` is a function that returns the GPU of `--target`. Without that flag, it returns
+    the GPU that a log or a trace was recorded on, or else this machine's GPU. `--target` itself is
+    not removed from `arguments`.
 
     Args:
         arguments: The command's flags, as click passes them.

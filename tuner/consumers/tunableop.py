@@ -26,9 +26,9 @@ from tuner.tables.store import Tables
 from tuner.tables.trust import row_error
 
 FILE_STEM = "tunableop_results"
-# torch puts the GPU's number into the file's name before it opens it, so each GPU needs a copy.
+# GPU 3 reads `tunableop_results3.csv`, so the export has a copy for each of this many GPUs.
 GPUS = 8
-# This line marks the file as ours. torch ignores it, because it has no commas.
+# This line marks the file as ours. torch skips the line, because it has no commas.
 MARK = "# Written by `tune export`"
 _AGAIN = "tune it again"
 
@@ -73,16 +73,17 @@ class TunableOp(Consumer):
         A file is valid for only one set of versions, so rows with other versions are held back.
         """
         device = offers.only_device()
-        rows = [Exported(row, self._why_held_back(row, device)) for row, *_ in offers.shapes]
-        usable = [row for row, held_back, _ in rows if not held_back]
+        preferred_rows = [shape_rows[0] for shape_rows in offers.shapes]
+        rows = [Exported(row, self._why_held_back(row, device)) for row in preferred_rows]
+        usable = [exported.row for exported in rows if not exported.held_back]
         if not usable:
             return ConsumerExport(Part(self.name), rows)
         libraries = max(usable, key=lambda row: row["date"])["libraries"]
         outdated = Reason("versions", "the newest row has other versions of torch or ROCm", _AGAIN)
-        for place, (row, held_back, _) in enumerate(rows):
-            if not held_back and row["libraries"] != libraries:
-                rows[place] = Exported(row, outdated)
-        entries = (_entry(row) for row, held_back, _ in rows if not held_back)
+        for index, exported in enumerate(rows):
+            if not exported.held_back and exported.row["libraries"] != libraries:
+                rows[index] = Exported(exported.row, outdated)
+        entries = (_entry(exported.row) for exported in rows if not exported.held_back)
         text = f"{MARK}\n{solutions.results_file(libraries, entries)}"
         variables = {
             "PYTORCH_TUNABLEOP_ENABLED": "1",

@@ -22,8 +22,8 @@ Receive = Callable[[], Any]
 Send = Callable[[Any], None]
 
 # A runner tunes several shapes in threads. A thread that has an answer from the GPU waits up to
-# this long for the GIL while another thread ranks kernels. Python's default of 5 ms is as long as
-# checking a kernel takes.
+# this long for the GIL while another thread ranks kernels. Python's default of 5 ms is too slow,
+# because checking a whole kernel takes only about that long.
 THREAD_SWITCH_S = 0.0002
 
 

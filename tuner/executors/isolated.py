@@ -1,8 +1,8 @@
 """Runs a bench or a compiler in a worker process, so that a crash costs only one candidate.
 
 A bench (`measure.trial.Bench`) checks and times kernels on one GPU. A trial is one candidate kernel
-on one shape, and a verdict is the trial's result. Tuning a shape is a race: screening times each
-candidate briefly, and the run-off then times the few finalists in turn, for many rounds.
+on one shape, and a verdict is the trial's result. Tuning a shape is a race: each candidate is
+screened (timed briefly), and the few finalists are then timed in turn, in a run-off of many rounds.
 """
 
 import contextlib
@@ -25,11 +25,12 @@ from tuner.ops.problem import Problem
 SCREENING_SAMPLES = 3
 START_DEADLINE_S = 300
 DISCOVERY_DEADLINE_S = 120
-# A call gets time for a library's lazy start-up and for computing the reference result,
-# plus this many times the shortest time in which the GPU could solve the problem.
+# A call's deadline is `CALL_DEADLINE_S` plus `ROOFLINES_PER_CALL` times the problem's roofline
+# time. The fixed part covers a library's lazy start-up and the computing of the reference result.
 CALL_DEADLINE_S = 60
 ROOFLINES_PER_CALL = 1000
 # A few similar kernels may crash one after another, but this many in a row is the GPU's fault.
+# A loss is a call during which the worker crashed or hung.
 LOSSES_IN_A_ROW = 8
 
 
@@ -100,7 +101,10 @@ class IsolatedBench:
     def run_off(
         self, trials: Sequence[Trial], reported: Collection[Candidate]
     ) -> dict[Candidate, Verdict]:
-        """Returns each finalist's interleaved samples, or its failure. See `runoff.run_off`."""
+        """Returns each finalist's interleaved samples, or its failure. See `runoff.run_off`.
+
+        The candidates in `reported` are timed in every round, even if they are clearly losing.
+        """
         deadline_s = self._deadline_s + len(trials) * self._time_allowance_s(trials[0].problem)
         with contextlib.suppress(WorkerLostError):
             verdicts = dict(self._call(_run_off, trials, reported, deadline_s=deadline_s))
@@ -172,7 +176,9 @@ class IsolatedBench:
     def _call(self, action: Action, *arguments: object, deadline_s: float | None) -> Any:
         """Calls the worker.
 
-        If an earlier call ends the worker, this call is sent again to the restarted worker.
+        `action` is the name of a method of the worker's bench, or a function that takes that bench.
+        If an earlier call ends the worker, this call gets `CallDroppedError`, and the loop sends it
+        again to the restarted worker.
         """
         while True:
             with contextlib.suppress(CallDroppedError), contextlib.ExitStack() as on_exit:
@@ -257,7 +263,7 @@ def _run_off(
 
 
 class _Compiler:
-    """The object in a compiler's worker process. With `warm`, it prepares for compiles at once."""
+    """Runs compiles inside the worker process. With `warm`, the backends are set up in advance."""
 
     def __init__(self, warm: bool = False) -> None:
         if warm:

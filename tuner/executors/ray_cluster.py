@@ -42,14 +42,15 @@ POLL_S = 0.5
 GET_DEADLINE_S = 5
 
 Answer = tuple[Any, Exception | None]
-"""A remote call's result and error. A raised error would reach the user inside Ray's traceback."""
+"""A remote call's result and error. The error is returned and not raised, because Ray would wrap a
+raised error in its own traceback."""
 
 
 @dataclass(frozen=True)
 class NodeSettings:
     """Holds the settings that every node takes from the driver.
 
-    The only path among them is that of `--aiter`. Each node keeps its own kernel cache.
+    `--aiter` is the only path that is passed on, so each node keeps its own kernel cache.
     """
 
     chosen: settings.Settings
@@ -127,7 +128,7 @@ class RayExecutor:
                     )
 
     def _compile(self, batch: Sequence[Recipe]) -> Compiled | Failure:
-        # The request is capped, so that every node can take the task.
+        # Ask Ray for no more memory than the smallest node has, so that any node can take the task.
         memory_bytes = min(batch[0].memory_bytes, self._smallest_memory_bytes)
         task = self._compile_task.options(memory=memory_bytes)
         deadline = time.monotonic() + (1 + RETRIES) * sum(recipe.deadline_s for recipe in batch)
@@ -195,9 +196,10 @@ class _Cluster:
                 f"cannot join the Ray cluster at '{address}': {_cause(error)}; start one with "
                 "`ray start --head`, and give its HOST:PORT or auto"
             ) from None
-        signal.signal(signal.SIGTERM, sigterm_handler)  # `ray.init` has replaced the handler
+        signal.signal(signal.SIGTERM, sigterm_handler)  # undoes the handler of `ray.init`
         self._cleanup = contextlib.ExitStack()
-        # Ray announces a lost node on standard output, where the results go.
+        # Ray announces a lost node on standard output, where the results go. So standard output is
+        # redirected to standard error while the connection is open.
         self._cleanup.enter_context(contextlib.redirect_stdout(sys.stderr))
         self._cleanup.callback(ray.shutdown)
 
@@ -273,7 +275,7 @@ class RunnerActor:
         self._out_of_order: dict[int, object] = {}
         self._next_number = 0
         self._lock = threading.Lock()
-        self._granted = ray.get_gpu_ids()[0]
+        self._granted = ray.get_gpu_ids()[0]  # the id of the GPU that Ray gave this actor
         threading.Thread(target=self._host, args=(open_bench, setup), daemon=True).start()
 
     def label(self) -> Answer:

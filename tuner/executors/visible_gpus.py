@@ -11,10 +11,12 @@ VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 def index_of_granted(granted: int | str, environment: Mapping[str, str]) -> int:
     """Returns torch's index for an id from `ray.get_gpu_ids()`.
 
-    Ray usually hides the other GPUs from an actor, and then the index is 0. They stay visible in
-    two cases: when RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES is set, and when Ray lacks `amdsmi`
-    and so sets only CUDA_VISIBLE_DEVICES, which HIP_VISIBLE_DEVICES overrides. With
-    HIP_VISIBLE_DEVICES=4,5,6, for example, the id "5" is index 1.
+    Ray usually hides the other GPUs from an actor, and then the index is 0. If they stay visible,
+    the index is the id's position: with HIP_VISIBLE_DEVICES=4,5,6, the id "5" is index 1. They stay
+    visible in two cases:
+
+    - RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES is set.
+    - Ray lacks `amdsmi`, and so sets only CUDA_VISIBLE_DEVICES. HIP_VISIBLE_DEVICES overrides that.
 
     Args:
         granted: An int is an index into the node's visible GPUs. A str is an entry of the list

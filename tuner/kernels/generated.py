@@ -79,12 +79,12 @@ class GeneratedFamily(Family[P]):
         """Returns the format of the kernels' names. Its fields are the columns of every grid."""
 
     def generate(self, axes: Axes, problem: P, device: Device) -> Grid:
-        """Returns every kernel that the axes describe. The result must not depend on sizes."""
+        """Returns every kernel that the axes describe, whatever the problem's sizes are."""
         return Grid.product(**axes)
 
     @abstractmethod
     def kernel_rules(self, k: Grid, problem: P, device: Device) -> Rules:
-        """Yields the rules for compiling and fitting the device, which hold for any sizes."""
+        """Yields the rules that a kernel must pass to compile and fit the device, at any sizes."""
 
     @abstractmethod
     def shape_rules(self, k: Grid, problem: P, device: Device) -> Rules:
@@ -108,9 +108,10 @@ class GeneratedFamily(Family[P]):
         analytic_us, factor = cost.estimate(self.tiling(k, problem, device), device, model)
         if model.knows_splits or not np.any(k.split_k > 1):
             return analytic_us * factor
-        # The model was not fitted to split-K timings, so it must not overrate a split. A split
-        # never gets a lower correction than the unsplit kernel. If the unsplit kernel already fills
-        # the device, a split also takes at least the unsplit time plus the split's overhead.
+        # The model was not fitted to split-K timings, so two floors keep a split from looking too
+        # fast. First, a split's correction factor is at least that of the unsplit kernel. Second,
+        # if the unsplit kernel already fills the device (over two blocks for each CU), a split's
+        # analytic time is at least the unsplit time plus the split's overhead.
         unsplit = self.tiling(k.assign(split_k=1), problem, device)
         unsplit_us, unsplit_factor = cost.estimate(unsplit, device, model)
         is_needless_split = (k.split_k > 1) & (unsplit.blocks > 2 * device.cu_num)
@@ -119,7 +120,8 @@ class GeneratedFamily(Family[P]):
 
     def proven_kernels(self, problem: P) -> Iterator[dict[str, int | str]]:
         """Yields the parameters of the kernels that have won a measured shape."""
-        return filter(None, map(self.names(problem).parse, self.coefficients.proven))
+        parsed = map(self.names(problem).parse, self.coefficients.proven)
+        return filter(None, parsed)  # a name in another format parses to None
 
     def deterministic(self, k: Any, problem: P) -> Any:
         """Returns, for each kernel, whether it gives the same bits on every call."""
@@ -192,14 +194,15 @@ class GeneratedFamily(Family[P]):
 
         pairs = Pairs(kernels, valid.splits, self.tile_fields)
         estimate = functools.partial(self._estimates, problem=problem, device=device)
-        # The opening is the first batch that a guided search times. A user's list has none.
+        # The opening is the first batch of candidates in a guided search. If the user lists the
+        # kernels, there is no opening.
         if space.kernels:
             leaders, estimates = pairs.each_kernel_first(valid.is_valid, estimate, limit)
             opening_size = 0
         else:
             proven = np.flatnonzero(is_proven)
-            # A consumer may later refuse a split, which would drop a proven kernel that was listed
-            # only at that split. So with a consumer's rule, proven kernels are split the least.
+            # With a consumer's rule, each proven kernel is listed at its smallest split count. The
+            # consumer may later refuse a larger count, and the proven kernel would then be lost.
             leaders, estimates, opening_size = pairs.proven_first(
                 valid.is_valid, proven, estimate, limit, unsplit=bool(space.consumer_rule)
             )
@@ -229,7 +232,10 @@ class GeneratedFamily(Family[P]):
         return self.default_axes.keys()
 
     def expected_us(self, problem: P, device: Device, candidate: Candidate) -> float:
-        """Returns the analytic time, as the fitted correction compares kernels only at one size."""
+        """Returns the analytic time, with which lookup scales a row's time to another size.
+
+        The fitted correction is left out, because it only compares kernels at the same size.
+        """
         tiling = self.tiling(self.grid_of(problem, [candidate]), problem, device)
         # A tuned tile often fills the CUs exactly, so a slightly larger size needs another round of
         # blocks. `rounding=1` counts a partly filled round as a whole one.
@@ -276,8 +282,10 @@ class GeneratedFamily(Family[P]):
     def _splits(self, problem: P, space: Space) -> Sequence[int]:
         """Returns the split counts to try. `size_rules` rejects any that the family cannot do."""
         splits: Any = self._axes(space).get("split_k", (1,))
+        # The user's `split_k` axis applies even to a family that has no such axis by default.
         if problem.op in _OPS_WITH_GEMM_TILES and "split_k" in space.axes:
             return [split for split in space.axes["split_k"] if isinstance(split, int) and split]
+        # A user's list of kernels may give further split counts.
         listed = (split for name, split in space.kernel_splits if self.owns(problem, name))
         return list(dict.fromkeys([*splits, *listed]))
 
@@ -295,7 +303,7 @@ class GeneratedFamily(Family[P]):
         for axis in asked:
             if axis in tile:
                 is_asked &= np.isin(tile[axis], space.axes[axis])
-            else:
+            else:  # the family's kernels have no such tile size
                 is_asked[:] = False
         return k[is_asked]
 
@@ -305,7 +313,7 @@ class GeneratedFamily(Family[P]):
         A kernel that is listed without a split count keeps the family's default counts. `k` comes
         from `Grid.against`, so it has a row for each kernel and a column for each split count.
         """
-        if "split_k" in space.axes:
+        if "split_k" in space.axes:  # the user's axis overrides the list
             return
         names = self.names(problem)
         kernels = Grid({field: k.columns[field].ravel() for field in names.fields})
@@ -360,7 +368,7 @@ class GeneratedFamily(Family[P]):
         """Converts a grid of candidates and their estimates into the entries of a ranking."""
         names = self.names(problem)
         tile_columns = [k.columns[name] for name in (*self.tile_fields, "split_k")]
-        log_tiles = np.log2(tile_columns).T.tolist()
+        log_tiles = np.log2(tile_columns).T.tolist()  # one list of logarithms for each candidate
         detail_fields = [name for name in names.fields if name not in self.tile_fields]
         entries = []
         for kernel, estimate_us, tile in zip(

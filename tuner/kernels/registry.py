@@ -20,7 +20,7 @@ from tuner.ops.problem import Problem
 from tuner.values import next_power_of_two
 
 OWN_BACKENDS = ("ck", "flydsl", "triton", "vendor")
-"""The packages of `tuner/backends`. A process that only dispatches imports no other backend."""
+"""The packages of `tuner/backends`. Runtime dispatch imports only these backends."""
 # A consumer of the tables may bring its own kernels, in a folder such as `tuner/aiter/backend`.
 _CONSUMER_BACKENDS = [
     folder.parent.name for folder in sorted(Path(__file__).parents[1].glob("*/backend"))
@@ -118,7 +118,7 @@ def default_candidates(
 ) -> Iterator[Candidate]:
     """Yields the kernels for an untuned shape: the vendor's library, then the best by estimate.
 
-    Kernels are ranked at the next power of two, so that one compiled kernel serves many sizes.
+    M = 100 is ranked as M = 128, the next power of two, so that many sizes share one build.
     """
     bucket = problem.resized(next_power_of_two(problem.size))
     for role in (Role.DEFAULT, Role.TUNED):

@@ -45,10 +45,11 @@ class Space:
     kernels: tuple[str, ...] | None = None
     """The names of the only kernels to search, or None to search those that the axes describe."""
     kernel_splits: tuple[tuple[str, int], ...] = ()
-    """Pairs of a kernel's name and a split. A kernel listed here is tried only at its splits."""
+    """Pairs of a kernel's name and a `split_k`. Such a kernel is tried only at these counts."""
     needs_every_kernel: bool = False
     """Whether the user typed the names in `kernels`, so that each must be valid and timed."""
     deterministic: bool = False
+    """Whether to keep only the kernels that give the same bits on every call."""
     consumer_rule: ConsumerRule | None = None
     """A further rule, from a consumer that can run only some of the generated kernels."""
 
@@ -83,7 +84,7 @@ def read_space(path: Path) -> Space:
     for line, cells in sheet.records:
         listed = stage_names(cells[column] for column in name_columns if cells.get(column))
         kernels += listed
-        # Only `split_k` is read. In some imported tables, `splitK` is the logarithm of the count.
+        # The column `splitK` is ignored, because some imported tables store a logarithm in it.
         if listed and cells.get("split_k"):
             split_k = values.read(values.size, cells["split_k"], f"{path}:{line}: split_k")
             splits.append((listed[0], split_k))  # a MoE layer's split belongs to its first stage

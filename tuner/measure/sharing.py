@@ -1,7 +1,7 @@
 """Detects another process on the GPU, whose work would distort the timing of kernels.
 
-The probe times reads of a fixed buffer, which slow down when the GPU is shared. The GPU driver's
-list of processes is no help: inside a container the list is empty, or has the host's process ids.
+The probe measures how long a fixed buffer takes to read, which is longer on a shared GPU. The GPU
+driver's list of processes is no help: in a container it is empty, or has the host's process ids.
 `bench.GpuBench` runs the probe in the worker, the process that times kernels.
 """
 
@@ -15,9 +15,10 @@ INTERVAL_S = 0.5
 # A GPU alternates between processes in time slices. One read mostly fits in one slice, and so runs
 # at full speed. This many reads span several slices, and so slow down if the GPU is shared.
 READS = 64
-# A stall of the host slows one attempt, while another process on the GPU slows them all.
+# The GPU counts as shared only if this many attempts in a row are slow. A stall of the host slows
+# one attempt, while another process on the GPU slows them all.
 ATTEMPTS = 3
-# The GPU counts as shared if the mean of `READS` reads is this many times the best single read.
+# An attempt is slow if the mean of its `READS` reads is over this many times the best single read.
 MAX_SLOWDOWN = 1.35
 # A worker's own context takes less memory than this, so higher use means another process.
 FOREIGN_BYTES = 4 * 2**30
@@ -55,7 +56,7 @@ class SharingProbe:
         if not (self._has_unconfirmed_samples and self._gpu.rotation_bytes):
             return
         self._has_unconfirmed_samples = False
-        self._next_probe = 0
+        self._next_probe = 0  # if this probe fails, the next samples are probed at once
         for _ in range(ATTEMPTS):
             time_one_read = self._gpu.read_timer(1)
             self._best_read_us = min(self._best_read_us, time_one_read())

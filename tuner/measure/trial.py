@@ -48,7 +48,7 @@ class Verdict:
 
     status: Status
     error: float | None = None
-    """The worst relative error norm of any row or tile."""
+    """The result's relative error against the reference, in its worst row or tile."""
     detail: str = ""
     samples_us: tuple[float, ...] = ()
     lasting: bool = True
@@ -90,8 +90,8 @@ class Bench(Protocol):
     def prepare(self, problem: Problem, backend: str, place: int) -> str | None:
         """Lets a library compile its modules for the problem. Returns the error, or None.
 
-        `place` names the library's kernel family, as an index into the list that
-        `registry.families_for` gives for this problem and backend.
+        `place` says which of the backend's kernel families to prepare. It is an index into the list
+        that `registry.families_for` returns for this problem and backend.
         """
 
     def discover(self, problem: Problem, backend: str) -> list[Candidate]:

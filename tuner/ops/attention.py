@@ -28,8 +28,9 @@ PAGE_SIZE = 1  # CK's batch prefill supports no other page size
 def _page_size(text: str) -> int:
     """Parses a page size.
 
-    `Problem` treats every column whose parser is `values.size` as a size, like `seq`. Paged and
-    unpaged attention need different kernels, so this wrapper makes `page_size` count as a layout.
+    The wrapper exists only to differ from `values.size`. `Problem` treats a column with that parser
+    as a size, like `seq`, and any other column as a type or a layout. `page_size` must count as a
+    layout, because paged and unpaged attention need different kernels.
     """
     return values.size(text)
 
@@ -82,7 +83,7 @@ class Attention(Problem):
 
     def __post_init__(self) -> None:
         self._default("kv_heads", self.heads)
-        if self.kv_seq == self.seq:
+        if self.kv_seq == self.seq:  # stored as None, so that the shape has only one key in a table
             object.__setattr__(self, "kv_seq", None)
         limits = {"batch": MAX_BATCH, "heads": MAX_HEADS, "seq": MAX_SEQ, "kv_seq": MAX_SEQ}
         for name, limit in limits.items():
@@ -166,6 +167,7 @@ class Attention(Problem):
         """Returns the number of (query, key) pairs in one head that the mask leaves visible."""
         total = 0
         for queries, keys in self.lengths:
+            # A causal mask hides 0 keys from the last query, 1 from the query before, and so on.
             masked = queries * (queries - 1) // 2 if self.causal else 0
             total += queries * keys - masked
         return total
@@ -191,7 +193,7 @@ class Attention(Problem):
 
         In a paged call, `seq` and `kv_seq` are only upper bounds, so they may overstate the memory.
         """
-        if self.pages:
+        if self.pages:  # the cache holds k and v, and a page holds one token
             return 2 * self.pages * self.kv_heads * self.head_dim * dtypes.BYTES[self.dtype]
         return self.traffic_bytes
 

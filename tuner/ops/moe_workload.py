@@ -2,7 +2,7 @@
 
 The layer takes x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map, and then its two
 biases if it has any. A stage is one of the layer's two GEMMs, and takes a, a_scale, w, w_scale and
-then the fields of `Sorted`.
+then the fields of `Sorted`. `w1` holds the gate and up projections, and `w2` the down projection.
 
 A pair is a token with one of its `topk` experts, and its slot is the index of that choice. `places`
 gives each pair's expert as an index on this GPU, or as -1. A "spread" is a standard deviation.
@@ -30,7 +30,8 @@ from tuner.ops.scaling import MX_BLOCK
 from tuner.ops.schemes import Scaling
 from tuner.ops.workload import Inputs, Random, Workload, full_range_spread
 
-INT4_SPREAD = 3
+INT4_SPREAD = 3  # of the random int4 weights, which lie from -7 to 7
+# The constants of the activations `swiglu` and `situv2`.
 SWIGLU_SLOPE, SWIGLU_LIMIT = 1.702, 7.0
 SITU_GATE_LIMIT, SITU_UP_LIMIT = 4.0, 25.0
 
@@ -88,8 +89,8 @@ class MoeWorkload(Workload):
         # x holds values that quantise exactly, so the reference and a kernel start from the same x.
         x = restore(quantised_x, x_scale).to(dtypes.to_torch(p.out_dtype, random.gfx))
         if p.scheme.has_mxfp4_activations:
-            # Libraries round a block's scale in different ways. They agree if the block's largest
-            # value is 4 times a power of two, so fp4's largest value, 6, is clamped to 4.
+            # Clamp each block of x to 4 times its scale, although fp4 reaches 6. Libraries round a
+            # block's scale in different ways, but agree if its largest value is 4 * a power of two.
             limit = 4 * x_scale.to(x.dtype).repeat_interleave(MX_BLOCK, -1)
             x = x.clamp(-limit, limit)
         w1, w1_scale = _random_weights(p, random, stage=1)
@@ -225,6 +226,7 @@ def expert_weights(problem: Moe, w: Tensor, scales: Tensor | None, dtype: torch.
     if problem.has_shuffled_scales:
         scales = unshuffle_scales(scales.flatten(0, -2))
     elif problem.scheme.weight_block or problem.scheme.scaling is Scaling.TENSOR:
+        # Several rows of `w` share these scales, so repeat the scales to give each row its own.
         scales = scales.repeat_interleave(w.shape[-2] // scales.shape[-2], -2)
     return restore(w, scales.reshape(*w.shape[:-1], -1), dtype)
 
@@ -266,6 +268,7 @@ def _project(
     result = a.new_zeros((*places.shape, w.shape[1]), dtype=torch.float32)
     on_host = places.cpu()
     for expert in on_host[on_host >= 0].unique().tolist():
+        # These are the token and the slot of each pair that chose this expert.
         tokens, slots = torch.nonzero(on_host == expert).to(a.device).T
         expert_scales = None if scales is None else scales[expert]
         weights = expert_weights(problem, w[expert], expert_scales, a.dtype)
@@ -287,8 +290,9 @@ def _quantise_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
     """Quantises as AITER does: each block's scale brings its largest value between 3.5 and 7."""
     blocks = values.float().unflatten(-1, (-1, MX_BLOCK))
     largest_bits = blocks.abs().amax(-1).view(torch.int32)
-    # fp32 has 23 bits of mantissa, so adding 2**21 carries into the exponent from a mantissa of
-    # 1.75 up. Subtracting 2 from the exponent then puts the scaled value near 4.
+    # Take the exponent of the largest value, which lies above fp32's 23 bits of mantissa. Adding
+    # 2**21, a quarter, first rounds up: 1.75 * 2**e gives e + 1, and 1.74 * 2**e gives e. The scale
+    # is 2 ** (exponent - 2), so the largest value divided by the scale is near 4.
     rounded_exponents = (largest_bits + 2**21) >> 23
     scales = (rounded_exponents - 2).clamp_min(1).byte().view(torch.float8_e8m0fnu)
     scaled = (blocks / scales.float()[..., None]).flatten(-2)
@@ -300,7 +304,7 @@ def _quantise_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
     ties_up = torch.bucketize(scaled.abs(), midpoints, right=True)
     codes = torch.where(ties_up % 2 == 0, ties_up, ties_down)
     codes = torch.where(scaled.signbit(), codes + 8, codes)  # 8 is the sign bit
-    packed = codes[..., ::2] + 16 * codes[..., 1::2]
+    packed = codes[..., ::2] + 16 * codes[..., 1::2]  # two codes in each byte, low half first
     return packed.byte().view(torch.float4_e2m1fn_x2), scales
 
 
@@ -322,7 +326,9 @@ def _random_weights(problem: Moe, random: Random, stage: int) -> tuple[Tensor, T
         if p.has_shuffled_scales:
             scales = shuffle_scales(scales.flatten(0, 1)).view(scale_shape)
     elif p.weight_dtype == "int4":  # left unpacked, as each library packs int4 in its own way
+        # `operand` multiplies by int8's full-range spread, which the division cancels.
         w = random.operand(shape, "int8", INT4_SPREAD / full_range_spread("int8")).clamp_(-7, 7)
+        # The scales are rounded to values that bf16 holds exactly.
         scales = random.scales(scale_shape, spread / INT4_SPREAD).bfloat16().float()
     elif not p.scheme.is_scaled:
         w, scales = random.operand(shape, p.weight_dtype, spread), None

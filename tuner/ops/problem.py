@@ -59,8 +59,8 @@ def column(
 ) -> Any:
     """Declares a field of a `Problem`.
 
-    A tuning run resumes from its journal only if the `repr` of its problems is unchanged. So a
-    column that is added to an existing op sets `in_repr=False`, and old journals still match.
+    Pass `in_repr=False` when adding a column to an existing op. An interrupted run resumes only if
+    the `repr` of its problems is unchanged, so a new field in the `repr` would restart such runs.
     """
     details = {"parse": parse, "help": help, "flag": flag, "in_key": in_key}
     return dataclasses.field(default=default, metadata=details, repr=in_repr)
@@ -85,10 +85,11 @@ class Problem(ABC):
 
     op: ClassVar[str]
     axis: ClassVar[str]
-    """This names the size that varies from call to call, such as M. Lookup may round it up."""
+    """The name of the size that varies from call to call, such as M. Lookup may round it up."""
 
     if TYPE_CHECKING:
-        # Every op has a `dtype` column. A real field here would make it each table's first column.
+        # Every op declares its own `dtype` column, so this line is only for the type checker. As a
+        # real field of the base class, `dtype` would become each table's first column.
         dtype: str
 
     @property

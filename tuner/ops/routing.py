@@ -26,7 +26,7 @@ _COUNT_COLUMNS = ("count", "counts", "tokens")
 
 
 def parse(text: str) -> str:
-    """Parses `--routing`. A path becomes the file's counts, so that a table needs no file."""
+    """Parses `--routing`. A path is replaced by the file's counts, which a table can store."""
     text = text.strip()
     if text.lower() in NAMED or re.fullmatch(r"\d{1,15}(:\d{1,15})+", text):
         return text.lower()

@@ -1,4 +1,4 @@
-"""Implements `tuner.rms_norm` and `tuner.layer_norm`, by the kernels that the tuning tables name.
+"""Implements `tuner.rms_norm` and `tuner.layer_norm`, which run the tuned tables' kernels.
 
 Both end in `plans.run`, which caches a launch for each combination of shapes. Only the first call
 of each combination runs `_describe`, which checks the tensors and makes the table's key. Under
@@ -45,6 +45,7 @@ def rms_norm(
     try:
         return _norm(x, weight, None, residual, "rms", eps, results)
     except plans.ARGUMENT_ERRORS:
+        # Types are checked only after a failure, so that a successful call does not pay for it.
         plans.require_argument_types(rms_norm, locals())
         raise
 
@@ -187,6 +188,8 @@ def _gradients(ctx: Any, output_grads: list[Tensor]) -> tuple[Tensor | None, ...
     inverse_rms = (normalised.square().mean(-1, keepdim=True) + ctx.eps).rsqrt()
     normalised = normalised * inverse_rms
 
+    # With y = `normalised` and g = the gradient of y, the gradient of the input is
+    # inverse_rms * (centred(g) - y * mean(g * y)).
     out_grad = output_grads[0].float()
     normalised_grad = out_grad * weight
     projection = (normalised_grad * normalised).mean(-1, keepdim=True)

@@ -5,6 +5,9 @@ for each, screens (briefly times) their candidates, and times the finalists in a
 is compared with three kinds of reference kernel: the incumbent, which is the kernel of the table's
 current row; the default, which the consumer runs without a row and whose time is the row's
 baseline; and rivals, which are timed only for comparison and never become the row.
+
+A record is one kernel's stored result for the shape, and the row is the record that the table uses.
+A kernel is refuted if a record says that it gave a wrong result.
 """
 
 import itertools
@@ -65,7 +68,8 @@ class Entrant:
         self._baseline_fault = ""
         borrowed = (row for row in held.borrowed if lineup.runnable([row.candidate]))
         self._incumbent = held.own or next(borrowed, None)
-        """The row that the shape uses now: this card's row, else a runnable row from elsewhere."""
+        """The shape's current row. If this card (GPU model) has none, it is the first row of a
+        similar card, or an imported row, whose kernel can run here."""
         self.incumbents = lineup.runnable([self._incumbent.candidate] if self._incumbent else [])
         """The kernel of that row, or an empty list if there is no row or its kernel cannot run."""
         self.rivals = lineup.rivals()
@@ -102,7 +106,7 @@ class Entrant:
         pools = {}
         for family in lineup.families:
             pool = self._pool(family, self._problem)
-            if family.role is Role.DEFAULT:
+            if family.role is Role.DEFAULT:  # a library's own choice, so there is nothing to search
                 seeds += [entry.candidate for entry in pool]
             elif isinstance(family, Staged):
                 joined = stages.join(family, lineup.space, self._pool)
@@ -197,19 +201,21 @@ class Entrant:
         records = self._refutations(date) if samples else []
         flaw = self._flaw(incumbent) if incumbent and samples else None
         row, reason = None, ""
+        # A sound row may be replaced only if it was timed beside the winner.
         if winner and incumbent and not flaw:
             reason = self._why_untimed(incumbent, samples)
         if winner is None:
             change, reason = Change.FAILED, self._why_no_winner()
-            if flaw and self._held.own:
+            if flaw and self._held.own:  # a faulty row leaves the table even without a successor
                 records.append(ruling.replaced(self._held.own, date, as_cell(flaw)))
-        elif reason:
+        elif reason:  # a timing is missing, so the current row stays
             change, row = Change.UNTIMED, incumbent
         else:
             row = self._row(winner, samples, date, stages)
             change, new_records = ruling.rule(self._held, row)
             records += new_records
         entries = self._screening.entries
+        # The run-off (phase `final`) only repeats candidates, so it does not add to this count.
         timed = {
             (entry.phase, entry.candidate)
             for entry in entries
@@ -305,14 +311,16 @@ class Entrant:
         for rival in self.rivals:
             if rival in samples and rival != self.default:
                 cells[f"{rival.backend}_us"] = f"{times_us[rival]:.3f}"
-        # A row's scope lists the searches that its kernel has won, such as `ck triton`.
+        # A row's scope lists the searches that its kernel has won. `ck triton` means that it beat
+        # the best kernels that were found in CK and in Triton.
         searched = set()
         if not self._retime_only:
             families = self._lineup.requested_families
             searched = scope_of(self._consumer, problem, families, self._gpu.request)
         inherited = self._inherited_scope(samples)
         cells["scope"] = " ".join(sorted(searched | inherited))
-        # An interruption matters only if the old row had not already won the same searches.
+        # `cut_short` names the first fault of the machine that left this search incomplete. It is
+        # not set if the old row had already won all of the same searches.
         if not searched <= inherited:
             cells["cut_short"] = as_cell(next(self._interruptions(stages), ""))
         return self._record(winner, date, **cells)

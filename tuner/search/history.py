@@ -57,6 +57,7 @@ class NearestShapes:
         shapes = self._shapes.get(kind)
         if not shapes:
             return []
+        # `offsets` has a row for each known shape, and `einsum` sums the squares of each row.
         offsets = self._log_sizes[kind] - np.log2(problem.sizes())
         squared_distances = np.einsum("ij,ij->i", offsets, offsets)
         # A partition finds the distance of the `count`-th nearest shape without a full sort.
@@ -106,7 +107,7 @@ class History:
         for teacher in self._teachers_of(problem):
             if self._is_earlier(teacher, problem):
                 lessons |= self._lessons.get(teacher, {})
-            else:
+            else:  # the teacher is from an earlier run, whose timings are read on first use
                 if teacher not in self._past_lessons:
                     self._past_lessons[teacher] = {teacher: self._past[teacher]()}
                 lessons |= self._past_lessons[teacher]
@@ -117,7 +118,11 @@ class History:
         return self._places.get(teacher, math.inf) <= self._places[problem] - self._lag
 
     def _teachers_of(self, problem: Problem) -> list[Problem]:
-        """Returns the shape's teachers, after choosing those of every shape before it."""
+        """Returns the shape's teachers, after choosing those of every shape before it.
+
+        Teachers are chosen in the run's order, because each step makes one more shape eligible: the
+        shape that lies `lag` places back.
+        """
         while len(self._teachers) <= self._places[problem]:
             place = len(self._teachers)
             if place >= self._lag:
@@ -151,7 +156,10 @@ class NearbyWinners:
     def _rows_near(
         self, tables: Tables, device: Device, problems: Sequence[Problem]
     ) -> Iterable[Row]:
-        """Yields nearby dispatch rows of this architecture's GPUs, and this GPU's predictions."""
+        """Yields the rows near `problems`, from two kinds of table.
+
+        These are dispatch's tables for all GPUs with this gfx, and this GPU's predictions.
+        """
         same_architecture = [(gfx, cu_num) for gfx, cu_num in tables.devices if gfx == device.gfx]
         for op, op_problems in grouped(problems, lambda problem: problem.op).items():
             table_ids = [TableId(key, op) for key in same_architecture]

@@ -1,8 +1,10 @@
 """Stores every verdict and timing sample in the journal, a SQLite file in the results folder.
 
 An interrupted run resumes from the journal, later searches learn from its timings, and the HTML
-report shows it. `runs` has a line for each run. A race, which is the tuning of one shape, adds a
-line to `shapes` for each consumer's table, and a line to `trials` for each check or timing.
+report shows it. The journal has three SQL tables, whose rows are called lines here, because a row
+is a row of a tuned table. `runs` has a line for each run. A race, which is the tuning of one shape,
+adds a line to `trials` for each check or timing. It also adds a line to `shapes` for each consumer,
+which is a reader of the tuned tables, such as AITER.
 """
 
 import contextlib
@@ -29,8 +31,9 @@ from tuner.tables.layout import STATE_FOLDER, state_dir
 from tuner.tables.row import Row
 
 FORMAT = 2
-# `trials.shape` is the id of the race's first line in `shapes`. In that line `shapes.race` is NULL,
-# and in the lines of the race's other consumers it is the first line's id.
+# A race is identified by its first line in `shapes`. Suppose that a race for two consumers adds the
+# lines 7 and 8. Then `shapes.race` is NULL in line 7 and is 7 in line 8, and all of the race's
+# trials have `trials.shape` = 7. So `race IS NULL` selects one line for each race.
 _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS runs (
     id INTEGER PRIMARY KEY, signature TEXT NOT NULL, started REAL NOT NULL, ended REAL);
@@ -62,7 +65,8 @@ def journal_path(results: Path) -> Path:
 def reusable(entries: Iterable[TrialRecord]) -> list[TrialRecord]:
     """Returns the trials whose results a later race of the same shape can reuse.
 
-    The finalists' timings and the winner's last check are always repeated.
+    Two phases are always repeated: `final`, which times the finalists, and `unaligned`, which
+    checks the winner at an odd size.
     """
     early = (entry for entry in entries if entry.phase not in ("final", "unaligned"))
     return [entry for entry in early if entry.verdict.status not in _TRIED_AGAIN]
@@ -94,6 +98,7 @@ class Journal:
         self, card: Card
     ) -> tuple[dict[Problem, list[Outcome]], dict[Problem, list[TrialRecord]]]:
         """Returns this run's outcomes for finished shapes, and its trials for unfinished shapes."""
+        # A resumed shape has several lines for a consumer, and only the latest line counts.
         latest = (
             f"SELECT max(id) FROM shapes WHERE run = ? AND {_SAME_CARD} "
             "GROUP BY op, problem, consumer"
@@ -105,7 +110,7 @@ class Journal:
             for shape_id, *stored in lines:
                 trials = _read_trials(database, shape_id)
                 outcome = replace(_parse_outcome(*stored), device=card.device, trials=trials)
-                if outcome.change is Change.LEFT:
+                if outcome.change is Change.LEFT:  # the shape was left unfinished
                     unfinished[outcome.problem] = reusable(trials)
                 else:
                     finished[outcome.problem].append(outcome)
@@ -198,10 +203,12 @@ def read_run_log(results: Path, max_races: int) -> RunLog:
 
         select = f"SELECT id, {_OUTCOME_COLUMNS} FROM shapes"
         by_shape = "GROUP BY gfx, cu_num, card, op, problem"
+        # The last run's latest outcome for each shape and consumer.
         run_ids = f"SELECT max(id) FROM shapes WHERE run = ? {by_shape}, consumer"
         run_lines = database.execute(f"{select} WHERE id IN ({run_ids})", [run]).fetchall()
         last_run = [_parse_outcome(*stored) for _, *stored in run_lines]
 
+        # Each shape's latest race that ended in a row, from any run.
         race_ids = f"SELECT max(id) FROM shapes WHERE row IS NOT NULL AND race IS NULL {by_shape}"
         newest_races = f"{select} WHERE id IN ({race_ids}) ORDER BY id DESC LIMIT ?"
         races = [
@@ -284,7 +291,7 @@ def _parse_outcome(gfx: str, cu_num: int, card: str, op: str, *stored: Any) -> O
         Change(change),
         row=_parse_row((gfx, cu_num), problem, row, consumer),
         previous=_parse_row((gfx, cu_num), problem, previous, consumer),
-        previous_us=previous_us and float(previous_us),
+        previous_us=previous_us and float(previous_us),  # None stays None
         valid=int(valid),
         rejected=Counter(json.loads(rejected)),
         table=consumer,

@@ -1,8 +1,9 @@
 """Runs a race, which tunes one shape on one GPU for a list of consumers (readers of the tables).
 
 Each consumer has an `Entrant` that runs its search. The searches screen (check and briefly time)
-candidates, and share their timings. Then one run-off times, in interleaved rounds, every consumer's
-finalists, the kernel of its current row, and the default kernel that it runs without a row.
+candidates, and share their timings. Then a single run-off measures the best candidates, called
+finalists, in interleaved rounds. The run-off also includes each consumer's reference kernels: its
+incumbent (the kernel of its current row), and the default that it runs without a row.
 """
 
 from collections.abc import Mapping, Sequence
@@ -46,6 +47,7 @@ class RaceResult:
 
     outcomes: Sequence[Outcome]
     entries: Sequence[TrialRecord]
+    """Every trial of the race, for the journal."""
     lessons: Lessons = field(default_factory=dict)
     """The screening times of the shape and of its stages."""
 
@@ -143,7 +145,7 @@ class Race:
                 screening.screen(unbuilt, again=True)
                 continue
             samples = self._run_off(finalists, always_timed)
-            if len(samples) < len(finalists):
+            if len(samples) < len(finalists):  # a finalist failed during the run-off
                 continue
             choices = {entrant.choose(samples) for entrant in entrants}
             winners = sorted(choice for choice in choices if choice)
@@ -169,7 +171,7 @@ class Race:
         screening = self._screening
         verdicts = self._gpu.bench.run_off([screening.trials[c] for c in finalists], always_timed)
         for candidate, verdict in verdicts.items():
-            # A passing run-off verdict has no numerical error, so log the error from screening.
+            # The run-off does not measure numerical error, so a pass is logged with screening's.
             error = screening.verdicts[candidate].error if verdict.passed else verdict.error
             screening.record("final", candidate, replace(verdict, error=error))
         return {c: verdict.samples_us for c, verdict in verdicts.items() if verdict.passed}

@@ -75,7 +75,7 @@ class Request:
         return self.routes.get(problem, self.consumers)
 
     def _before_the_end(self, share: float, max_s: float) -> float:
-        """Returns the budget's end, less a margin of `share` of the budget or at most `max_s`."""
+        """Returns the budget's end less a margin: `share` of the budget, but at most `max_s`."""
         budget_s = self.budget_s or math.inf
         return self.started + budget_s - min(share * budget_s, max_s)
 

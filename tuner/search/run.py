@@ -1,8 +1,9 @@
 """Carries out a tuning run: chooses the devices, refuses bad input, and tunes within the budget.
 
-The commands call `tune`, `rank` or `execute`. Each GPU model that is present gets a `Driver`, which
-times kernels, and the rows of an absent model are predicted. One event loop in the main thread runs
-all drivers. The journal records each shape's trials, so that an interrupted run can resume.
+The commands call `tune`, `rank` or `execute`. A device is a GPU model. Each device that is present
+gets a `Driver`, which deals shapes to its GPUs and saves the results. For an absent device, the
+cost model predicts the rows. One event loop in the main thread runs all drivers. The journal
+records each shape's trials, so that an interrupted run can resume.
 """
 
 import contextlib
@@ -53,11 +54,13 @@ def tune(request: Request, executor: Executor, progress: Progress) -> list[Outco
     require_writable(request.results)
     with open_devices(request, executor, progress) as (groups, absent):
         actions = dict.fromkeys(absent, Action.PREDICT)
+        # A group holds the GPUs of one model, so its first GPU tells the group's device.
         actions |= {group[0].card.device: Action.TUNE for group in groups}
         work, refused = {}, []
         for device, action in actions.items():
             work[device], reasons = plan.validate(request, device, progress, action)
-            refused += [Outcome(p, device, Change.FAILED, reason=why) for p, why in reasons.items()]
+            for problem, reason in reasons.items():
+                refused.append(Outcome(problem, device, Change.FAILED, reason=reason))
         return execute(request, work, groups, executor, progress) + refused
 
 
@@ -114,6 +117,7 @@ def execute(
         loop.run(len(shapes), request.deadline)
         outcomes: list[Outcome] = []
         for device, task in shapes:
+            # A shape that was never reported is left for a later run.
             left = Outcome(task.problem, device, Change.LEFT, table=task.consumers[0].name)
             outcomes += loop.outcomes.get((device, task.problem), [left])
         ran_out_of_time = any(outcome.change is Change.LEFT for outcome in outcomes)
@@ -170,10 +174,14 @@ class _EventLoop:
         threading.Thread(target=post_outcomes, daemon=True).start()
 
     def run(self, count: int, deadline: float) -> None:
-        """Runs until `count` shapes are reported. No kernel or compile outlasts the deadline."""
+        """Runs until `count` shapes are reported, or until `deadline` on the monotonic clock.
+
+        The deadline is kept even if a kernel or a compile is still running.
+        """
         next_progress = 0.0
         try:
             while (now := time.monotonic()) < deadline:
+                # Each driver returns the time at which it next wants to be advanced.
                 wake_ups = [driver.advance() for driver in self.drivers]
                 if len(self.outcomes) == count:
                     return
@@ -189,7 +197,8 @@ class _EventLoop:
     def _stop(self, patience_s: float) -> None:
         """Stops the drivers, and saves the finished shapes and the trials of unfinished shapes.
 
-        The GPUs' processes get up to `patience_s` seconds to answer.
+        The GPUs' processes get up to `patience_s` seconds to answer. With infinite patience, a
+        library such as AITER may also finish building its modules.
         """
         for driver in self.drivers:
             driver.save()

@@ -1,8 +1,9 @@
 """Defines the parameters of the kernel search, each with its unit and its reason.
 
 The tuning of one shape is a race. A race screens (briefly times) candidates, and then times the
-finalists at length in a run-off. A consumer is a reader of the tuned table, such as AITER. The
-"replays" cited below are runs of the search against recorded timings.
+finalists at length in a run-off. A family is one backend's kernels for one kind of problem. A
+consumer is a reader of the tuned table, such as AITER. The "replays" cited below are runs of the
+search against recorded timings.
 """
 
 from dataclasses import dataclass
@@ -15,25 +16,25 @@ class SearchSettings:
     # Screening
 
     pool: int = 300
-    """Candidates of each family, by estimate, among which the guided search chooses."""
+    """The guided search chooses among this many of each family's best candidates by estimate."""
     max_timed: int = 16
     """The candidates that are timed for each family. In replays, timing more gained nothing."""
     max_timed_narrowed: int = 32
-    """The candidates that are timed over all families, for a consumer that can run only some
-    kernels. Such a consumer has few families, and its own kernels have no cost model."""
+    """Replaces `max_timed` for a consumer that can run only some kernels, and counts all families
+    together. Such a consumer has few families, and its own kernels have no cost model."""
     max_tried: int = 60
-    """Candidates after which a search gives up, counting those that failed."""
+    """A search stops once it has tried this many candidates, including those that failed."""
     first_batch: int = 7
     """The size of the first batch, for a family whose cost model lists no past winners."""
     later_batch: int = 4
-    """The size of each later batch. A batch compiles together, so a smaller one saves little."""
+    """The size of each later batch. Its kernels compile together, so fewer would save little."""
     exhaustive_batch: int = 256
     """Candidates that an exhaustive search compiles ahead of the GPU."""
     min_improvement: float = 0.002
-    """The expected gain, as a share of the best time, under which a candidate is not timed."""
+    """A candidate is timed only if its expected gain is at least this share of the best time."""
     built_bonus: float = 1.5
-    """The factor on the expected gain of a kernel that a neighbouring shape has built. In replays,
-    a factor of 30 saves up to a third of the builds, but the worst shape ends 2% slower."""
+    """Multiplies the expected gain of a kernel that a similar shape has compiled. In replays,
+    a factor of 30 saves up to a third of the builds, but the worst shape is 2% slower."""
     hopeless: float = 1.2
     """A candidate gets no more samples if its first sample is this many times the best time."""
 
@@ -62,7 +63,7 @@ class SearchSettings:
     samples_per_shape: int = 24
     """How many of each similar shape's fastest timings are used."""
     nearest_winners: int = 2
-    """Rows of nearby shapes whose kernels are always timed."""
+    """The kernels of this many of the nearest tuned rows are always timed."""
     max_winner_distance: float = 1.5
     """How far a nearby shape may be, in log2 of its sizes. Doubling one size is a distance of 1."""
     nearest_weight_shapes: int = 8
@@ -76,13 +77,13 @@ class SearchSettings:
     """Seconds between the starts of two races. Races that start together also end together, and
     the GPU then idles while the next ones rank their candidates."""
     max_gpu_faults: int = 3
-    """Shapes that crash on a GPU and then work on another, before that GPU is dropped."""
+    """A GPU is dropped once this many shapes have crashed on it and then worked on another GPU."""
     shared_pause_s: float = 5
     """Seconds for which a GPU is left alone after another process was found on it."""
     max_pauses: int = 24
     """Pauses of `shared_pause_s` in a row, after which the GPU is dropped."""
     slow_preparation_s: float = 15
-    """Seconds after which a library's first call is taken to be compiling, and is announced."""
+    """If a library's first call takes this many seconds, the user is told that it is compiling."""
     discovery_budget_share: float = 0.25
     """The share of a budget that a library's own search may take for one shape."""
 
@@ -96,7 +97,7 @@ class SearchSettings:
     # Predicting without a GPU
 
     max_compiled: int = 12
-    """Candidates that are compiled in the search for one that does not spill."""
+    """The most candidates that are compiled to find a kernel that spills no registers."""
     spill_penalty: float = 0.005
     """The share of the time that each spilled register is taken to cost. It is a guess."""
     shared_bonus: float = 0.97

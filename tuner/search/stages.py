@@ -44,18 +44,25 @@ class Stages:
         if not is_exhaustive:
             plans = plans[: settings.stage_plans]
 
+        # A plan's time is the sum of its stages' best times, and is infinite if a stage failed.
         plan_us = {}
         for plan in plans:
-            bests = [self._search(family, s, pool_of, settings.timed_at_a_glance) for s in plan]
-            plan_us[plan] = sum(time_us for time_us, _ in bests)
+            stage_times_us = []
+            for stage in plan:
+                time_us, _ = self._search(family, stage, pool_of, settings.timed_at_a_glance)
+                stage_times_us.append(time_us)
+            plan_us[plan] = sum(stage_times_us)
         working_plans = [plan for plan, time_us in plan_us.items() if time_us < math.inf]
         working_plans.sort(key=lambda plan: plan_us[plan])
         chosen_plans = working_plans if is_exhaustive else working_plans[:1]
 
         whole_candidates = []
         for plan in chosen_plans:
-            bests = [self._search(family, s, pool_of, settings.timed_in_a_stage) for s in plan]
-            stage_winners = [winner for _, winner in bests if winner]
+            stage_winners = []
+            for stage in plan:
+                _, winner = self._search(family, stage, pool_of, settings.timed_in_a_stage)
+                if winner:
+                    stage_winners.append(winner)
             whole_candidates.append(family.join(problem, plan, stage_winners))
         return whole_candidates
 
@@ -72,6 +79,8 @@ class Stages:
         stage_families = registry.families_for(stage, self._gpu.bench.card.device, [family.backend])
         pools = {f: pool_of(f, stage) for f in stage_families if f.role is family.role}
         eligible = {entry.candidate for pool in pools.values() for entry in pool}
+        # The screening is shared, so it may have results from an earlier call or another consumer.
+        # As seeds, those candidates take part in this search without being timed again.
         already_tried = [candidate for candidate in screening.verdicts if candidate in eligible]
         try:
             screening.search(Contest(pools, max_timed, seeds=already_tried))

@@ -3,7 +3,7 @@
 A server reads up to three kinds of table: AITER's, TunableOp's and that of its own Triton MoE. The
 export has one `Part` (files and environment variables) for each, and a last part that sets the
 server's own variables. A layer *moves* if an exported row makes vLLM run it with AITER instead of
-torch, as `moves.py` explains.
+torch, as `moves.py` explains. `Offers` are the rows of one consumer that could be exported.
 """
 
 import contextlib
@@ -86,13 +86,13 @@ def prepare(
     *,
     predicted: bool = False,
 ) -> ServerExport:
-    """Decides on the rows of all the server's consumers, and writes nothing.
+    """Decides which rows to export for each table that the server reads, and writes nothing.
 
     Call it inside `own_tables`, so that our rows are compared with the rows that the server loads.
     If `release` is None, as for `--to aiter`, the export has only AITER's rows.
 
     Raises:
-        TuneError: If there are rows for AITER, and no AITER to fit them to.
+        TuneError: If there are rows for AITER, but AITER is neither installed nor named.
     """
     install = chosen()
     if release is None:
@@ -103,7 +103,9 @@ def prepare(
         return _for_aiter_alone(tables, offers, install, folder, permissions)
     uses_aiter = release.uses_aiter()
     table_names = {table.name for table in tables.ids}
-    aiter, parts, others = None, [], {}
+    aiter = None
+    parts = []
+    others = {}
     if uses_aiter and (AITER in table_names or predicted):
         if not install:
             remedy = f"name it with --aiter, or set {release.switch}=0 for a server without it"
@@ -140,7 +142,8 @@ def _for_aiter_alone(
     aiter = _decide_aiter(release, tables, offers, install, folder, permissions)
     parts = [aiter.part()]
     exported = aiter.exported_rows
-    if exported and (release or any(map(is_raced_against_torch, exported))):
+    was_tuned_for_vllm = any(map(is_raced_against_torch, exported))
+    if exported and (release or was_tuned_for_vllm):
         parts.append(replace(_server_part(VLLM, uses_aiter=None), name=_PRECAUTIONS_PART))
     else:  # An empty part removes the variables that an earlier export set.
         parts.append(Part(_PRECAUTIONS_PART))
@@ -162,19 +165,22 @@ def _decide_aiter(
     moves = [] if release is SGLANG else decide_moves(tables, offers, install, permissions)
     if release is None:
         moves = [move for move in moves if move.was_raced]
-    # The shapes that `moves` has decided are replaced by the rows that it chose. Lists cannot be
-    # hashed, so those shapes are found by identity.
+    # `offers.shapes` has a list of rows for each shape. Drop the lists that a `Move` covers, and
+    # add only the rows that the `Move` chose. Lists cannot be hashed, so `id` identifies them.
     decided = {id(rows) for move in moves for rows in move.offered}
     moving_rows = [row for move in moves for row in move.serving.values()]
     shapes = [rows for rows in offers.shapes if id(rows) not in decided]
     shapes += [[row] for row in moving_rows]
+    # The chosen rows were compared with torch, so they need not beat AITER's default as well.
     permissions = replace(permissions, judged=frozenset(row.problem for row in moving_rows))
     export = aiter_folder.prepare(replace(offers, shapes=shapes), install, folder, permissions)
+    # Report the sizes that a `Move` left out as held back.
     for move in moves:
         cause = str(move.why_not or "the other rows of its series serve its size")
-        for row, *_ in move.offered:
-            if row.problem.size not in move.serving:
-                export.unplanned.append(Decision(row, RowOutcome.HELD, cause))
+        for rows in move.offered:
+            preferred_row = rows[0]
+            if preferred_row.problem.size not in move.serving:
+                export.unplanned.append(Decision(preferred_row, RowOutcome.HELD, cause))
     return export
 
 
@@ -214,6 +220,7 @@ def _sglang_part(export: Export) -> Part:
 
 
 def _described(install: Install, format: formats.Format) -> sglang_tables.Table:
+    """Describes one of AITER's tables as the plain dict that `sglang_tables` takes."""
     key = list(install.key(format))
     return {"name": format.name, "stem": format.stem, "variable": format.variable, "key": key}
 

@@ -26,8 +26,8 @@ NAME = "sglang"
 
 # SGLang gives AITER only experts whose `inter_dim` is a multiple of this.
 _MOE_TILE = 128
-# For a compressed-tensors checkpoint, SGLang pads `torch._scaled_mm`'s input to this many rows.
-_MIN_SCALED_ROWS = 17
+# For a compressed-tensors checkpoint, SGLang pads a smaller M of `torch._scaled_mm` up to this.
+_SCALED_MM_MIN_M = 17
 
 # On gfx950, block-scale layers with these values of (N, K) go to AITER's Triton kernel.
 _TRITON_BLOCK_WEIGHTS = (
@@ -37,11 +37,12 @@ _TRITON_BLOCK_WEIGHTS = (
 )
 # On gfx950, 16-bit layers with these values of (N, K) go to torch at medium sizes.
 _HIPBLASLT_BF16_WEIGHTS = ((6016, 7168), (6144, 7168), (7168, 1536), (7168, 3584))
-# These map (N, K) to the largest M at which SGLang runs a HIP kernel of its own.
-_OWN_BLOCK_ROWS = dict.fromkeys(
+# On gfx950, SGLang runs a HIP kernel of its own for small M. These two tables, for block scales and
+# for rowwise scales, map (N, K) to the largest such M.
+_OWN_BLOCK_MAX_M = dict.fromkeys(
     ((2560, 4096), (4096, 1024), (4096, 2048), (4608, 4096), (5120, 4096)), 32
 )
-_OWN_ROWWISE_ROWS = {
+_OWN_ROWWISE_MAX_M = {
     **{(4096, 2048): 36, (4096, 4096): 40, (4608, 4096): 28},
     **{(5184, 4096): 28, (8704, 4096): 16, (10304, 4096): 32},
 }
@@ -106,8 +107,8 @@ def _unquantised(layer: str, gemm: Gemm, serving: Serving) -> RoutedCall:
     if serving.is_gfx950:
         if 128 < gemm.M <= 512 and (gemm.N, gemm.K) in _HIPBLASLT_BF16_WEIGHTS:
             return to_torch(gemm, "linear")
-        max_rows = 512 if gemm.K <= 512 else 64
-        if gemm.dtype == "bf16" and gemm.K <= 2048 and max_rows >= gemm.M:
+        max_m = 512 if gemm.K <= 512 else 64
+        if gemm.dtype == "bf16" and gemm.K <= 2048 and max_m >= gemm.M:
             return to_aiters_triton(gemm)
     return to_aiter(gemm, "gemm_a16w16")
 
@@ -119,7 +120,7 @@ def _block_scaled(gemm: Gemm, serving: Serving) -> RoutedCall:
         return unreachable(gemm, "its own Triton GEMM", "tune does not write its JSON files")
     if serving.is_gfx950 and weights in _TRITON_BLOCK_WEIGHTS:
         return to_aiters_triton(gemm)
-    if serving.is_gfx950 and _OWN_BLOCK_ROWS.get(weights, 0) >= gemm.M:
+    if serving.is_gfx950 and _OWN_BLOCK_MAX_M.get(weights, 0) >= gemm.M:
         return to_own_kernel(common.preshuffled(gemm), "its own HIP GEMM")
     if serving.is_gfx950 or gemm.N % 64 == 0:
         return to_aiter(common.preshuffled(gemm), "gemm_a8w8_blockscale_bpreshuffle")
@@ -130,12 +131,12 @@ def _rowwise(gemm: Gemm, serving: Serving) -> RoutedCall:
     """Follows `apply_fp8_linear` in `srt/layers/quantization/fp8_utils.py`."""
     if not serving.uses_aiter or gemm.N % 64:
         return _scaled_mm(gemm, serving)
-    if serving.is_gfx950 and _OWN_ROWWISE_ROWS.get((gemm.N, gemm.K), 0) >= gemm.M:
+    if serving.is_gfx950 and _OWN_ROWWISE_MAX_M.get((gemm.N, gemm.K), 0) >= gemm.M:
         return to_own_kernel(common.preshuffled(gemm), "its own HIP GEMM")
     return to_aiter(common.preshuffled(gemm), "gemm_a8w8_bpreshuffle")
 
 
 def _scaled_mm(gemm: Gemm, serving: Serving) -> RoutedCall:
     if serving.quantiser == "compressed-tensors":
-        gemm = gemm.resized(max(gemm.M, _MIN_SCALED_ROWS))
+        gemm = gemm.resized(max(gemm.M, _SCALED_MM_MIN_M))
     return to_torch(gemm, "_scaled_mm")

@@ -17,7 +17,8 @@ from dataclasses import dataclass
 from tuner.errors import TuneError
 
 # A multimodal checkpoint nests its language model under a root that depends on the format's
-# version. If a config's entries contain the text on the left, the root is the name on the right.
+# version. The root is the module that holds `layers`. If a config's entries contain the text on the
+# left, the root is the name on the right.
 _NESTED_ROOTS = {
     "model.language_model": "model.language_model",
     "language_model": "language_model.model",
@@ -39,8 +40,8 @@ _SERVER_NAMES = {
 class ModuleNames:
     """The names of a layer's modules in a model's checkpoints. The defaults are DeepSeek's.
 
-    A server fuses `q_proj`, `k_proj` and `v_proj` into one product, whose parts must all have the
-    same type. So for each fused product, the name of one part is enough.
+    A server fuses `q_proj`, `k_proj` and `v_proj` into one GEMM, so all three must have the same
+    type. For each fused GEMM, the name of one of its modules is therefore enough.
     """
 
     root: str = "model"
@@ -68,8 +69,8 @@ class ModuleNames:
 class Matching(enum.Enum):
     """How a quantiser reads an entry of a list of modules.
 
-    An entry that starts with `re:` is always a regex. A name's parts lie between its dots, so the
-    entry `mlp.gate` is whole parts of `layers.0.mlp.gate`, but not of `layers.0.mlp.gate_proj`.
+    An entry that starts with `re:` is always a regex. A name's parts lie between its dots. Matched
+    by whole parts, `mlp.gate` picks `layers.0.mlp.gate`, but not `layers.0.mlp.gate_proj`.
     """
 
     EXACT = enum.auto()

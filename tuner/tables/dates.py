@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from tuner.errors import TuneError
 from tuner.tables.row import Row
 
+# Three numbers with the same separator, then an optional time such as `T14:30:00Z` or ` 2:30 PM`.
 _DATE = re.compile(
     r"(?P<first>\d+)(?P<separator>[-./])(?P<second>\d+)(?P=separator)(?P<third>\d+)"
     r"(?:[T ]+(?P<hour>\d+)(?P<after_hour>:.*?)\s*(?P<am_pm>[AP]M)?)?"

@@ -48,8 +48,9 @@ MODULE = "module_tune_kernels"
 MAX_LAUNCHES = 4  # MoE has two stages, a sort and a quantiser
 # These flags are left out of AITER's module, because its build sets them itself.
 _SET_BY_AITER = ("-x", "hip", "-std=", "-O3", "--offload-arch")
-# Every value that `compared_size` can return. For a size without a row, lookup compares the kernels
-# of nearby rows at the next of these sizes, so its answer can change after each of them.
+# For a size without a row, such as M = 70, lookup rounds up with `compared_size`, to 80, and there
+# compares the kernels of nearby rows. So lookup's answer can change after each rounded size. This
+# set has all the rounded sizes, each of which is a power of two times a number from 1 to 8.
 _COMPARED_SIZES = {compared_size(n * 2**power) for power in range(28) for n in range(1, 9)}
 _CPP_TYPES = {bool: "bool", float: "double", str: "std::string_view"}
 
@@ -126,6 +127,7 @@ class _SeriesLookup:
         """Yields each range of sizes for which lookup chooses the same kernels."""
         example = self._rows[0].problem
         first = 1
+        # Lookup runs once at each possible end, and neighbours with the same answer are joined.
         for choices, range_ends in itertools.groupby(
             self._possible_range_ends(), key=lambda size: self._choices(example.resized(size))
         ):
@@ -139,8 +141,10 @@ class _SeriesLookup:
         """Returns the sizes after which lookup's answer can change, so no other need be tried."""
         kernel_ranges = {self._kernel(row).sizes for row in self._rows}
         ends = set(_COMPARED_SIZES)
+        # The answer can also change where a kernel starts or stops being valid.
         for sizes in kernel_ranges:
             ends.update((sizes.start - 1, sizes.stop - 1))
+        # It can change on both sides of a row, and of a refutation (a record of a wrong result).
         for row in (*self._rows, *self._measured.refutations):
             ends.update((row.problem.size - 1, row.problem.size))
         largest_runnable = max(sizes.stop for sizes in kernel_ranges) - 1
@@ -246,7 +250,8 @@ def _examine_kernel(row: Row, device: Device) -> _KernelFacts:
         valid_size = problem.size
     else:
         return _KernelFacts(range(0))
-    # A kernel's valid sizes form one range around `valid_size`, so bisection finds both ends.
+    # A kernel's valid sizes form one range around `valid_size`, so bisection finds both ends:
+    # `start` is the first size that can run, and `stop` is the first larger size that cannot.
     all_sizes = range(values.MAX_SIZE + 1)
     start = bisect.bisect_left(all_sizes, True, lo=1, hi=valid_size, key=can_run)
     stop = bisect.bisect_left(all_sizes, True, lo=valid_size, key=lambda size: not can_run(size))
@@ -273,7 +278,8 @@ def _header_arguments(export: CppExport) -> dict[str, Any]:
         if not served:
             return "{}"
         launches = _braced(f"{name}_launch" for name in served.symbols)
-        kernel = ", ".join([*map(_literal, served.candidate), launches])
+        backend_name_and_split = [_literal(value) for value in served.candidate]
+        kernel = ", ".join([*backend_name_and_split, launches])
         index = kernels.setdefault(kernel, len(kernels))
         return _braced([f"Tier::k{served.tier.title()}", f"kKernels + {index}"])
 
@@ -307,8 +313,8 @@ def _header_arguments(export: CppExport) -> dict[str, Any]:
 def _field(column: Column, example: Problem) -> dict[str, str]:
     """Describes a column as a field of a C++ struct.
 
-    The field has no default value if the column is required, or if its default depends on other
-    columns, which `Column.default` shows by being empty.
+    The field has no default value if the column is required, or if `Column.default` is empty. An
+    empty default means that the real default depends on other columns.
     """
     cpp_type = _CPP_TYPES.get(type(getattr(example, column.name)), "int64_t")
     has_default = not column.required and column.default not in ("", None)

@@ -3,6 +3,7 @@
 A file may be in `tune`'s format, or in any of AITER's formats (AITER has one `Format` for each kind
 of GEMM or MoE table). The header and the file's name tell which. Other CSV files in a folder are
 skipped, each with a reason. A consumer is a program that reads tables, and each has its own table.
+A table's history is a file of the same name in `history/`, with its replaced and wrong kernels.
 """
 
 import os
@@ -33,7 +34,8 @@ OTHER_KIND = "another kind of file, with no tuned kernels"
 _HEADER = "cu_num, the shape's columns and kernelName"
 # If a table's first column is one of these, a line that starts with `#` is a commented-out row.
 _FIRST_COLUMNS = ("gfx", "cu_num", "B", "M", "token")
-# These columns mark a table as AITER's, unless it also has `tune`'s `backend` column.
+# These columns mark a table as AITER's, unless it also has `tune`'s `backend` column. They are
+# written as `csvfile.fold` normalises names, which turns `kernelId` into `kernelid`.
 _AITER_MARKS = {"kernelid", "solidx", "libtype", "kernelname1"}
 
 
@@ -108,7 +110,7 @@ def open_tables(named: Path | None, on_fault: OnFault = log_fault) -> Tables:
     is_file = bool(named and os.path.isfile(named))  # noqa: PTH113
     results = paths.results_dir(named, must_exist=not is_file)
     is_empty = not is_file and not any(results.rglob(_CSV_FILES))
-    if is_empty or layout.devices_in(results):
+    if is_empty or layout.devices_in(results):  # a results folder has a subfolder for each device
         return Tables(results, on_fault)
     sources = read_sources([results], on_fault)
     return Tables(results, on_fault, sources.by_table(with_history=True))
@@ -225,7 +227,7 @@ def _is_stray(path: Path, given: Path) -> bool:
     """
     if _has_table_name(path):
         return False
-    if layout.device_of(path.parent):
+    if layout.device_of(path.parent):  # it lies in a device's folder under another name
         return True
     is_named_for_op = path.name.partition(".")[0] in OPS
     if not is_named_for_op or path.parent == given:
@@ -250,6 +252,7 @@ def _is_header(columns: Collection[str]) -> bool:
 def _op_of(names: Collection[str]) -> str:
     """Returns the op whose shape columns best match a header, or the empty string.
 
+    Of the ops whose required columns are all present, the op with the most columns present wins.
     `names` are the header's columns, normalised by `csvfile.fold`.
     """
     match_counts = {}
@@ -272,7 +275,8 @@ def _has_table_name(path: Path) -> bool:
 def _table_name(path: Path) -> str:
     """Returns `aiter` for `gemm.aiter.csv`. A file with no such ending is dispatch's table."""
     ending = path.name.lower().removesuffix(".csv").rpartition(".")[2]
-    return ending if "." in path.stem and ending in (*CONSUMERS, PREDICTED) else DISPATCH
+    has_ending = "." in path.stem  # `aiter.csv` has none
+    return ending if has_ending and ending in (*CONSUMERS, PREDICTED) else DISPATCH
 
 
 def _format_of(sheet: csvfile.Sheet) -> Format:

@@ -1,8 +1,9 @@
 """Turns table rows into pandas DataFrames of times, for `tune diff` and the HTML report.
 
 A frame has one line for each shape. A shape is identified by its series (the problem without the
-size that varies, such as M), by that size, and by AITER's tag. A side is one of the sets of rows
-that are compared, such as the old table or the new table.
+size that varies, such as M), by that size, and by its tag, which is empty except in AITER's special
+rows, such as `flydsl_fallback`. A side is one of the sets of rows that are compared, such as the
+old table or the new table.
 """
 
 import operator
@@ -28,7 +29,7 @@ _series_key = operator.attrgetter("op", "series")
 
 
 def rows_of_card(rows: Sequence[Row], card: str) -> list[Row]:
-    """Returns one row for each shape: the row of this GPU model, or else a row with no model."""
+    """Returns each shape's row for `card`, such as MI300X, or else its row that names no card."""
     eligible = (row for row in rows if row.card in (card, ""))
     chosen = []
     for shape_rows in grouped(eligible, lambda row: _without_card(row.identity)).values():
@@ -87,7 +88,7 @@ def kernel_names(frame: pd.DataFrame, prefix: str = "") -> "pd.Series[str]":
 
 def positive(cells: "pd.Series[str]") -> "pd.Series[float]":
     """Returns the cells as numbers, with a missing value for any that is not positive."""
-    if not cells.any():  # a column that the table lacks, which would be slow to parse
+    if not cells.any():  # the table lacks this column, and parsing empty cells would be slow
         return pd.Series(np.nan, index=cells.index)
     numbers = pd.to_numeric(cells, errors="coerce").astype(float)
     return numbers.where((numbers > 0) & np.isfinite(numbers))

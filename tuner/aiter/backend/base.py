@@ -99,6 +99,7 @@ class Rival(ThroughAiter[P], LibraryFamily[P]):
     def prepare(self, problem: P, gpu: "Gpu", inputs: Sequence[Any]) -> None:
         """Calls the op once, so that AITER's JIT compiles its module before anything is timed."""
         launch = self.load(problem, gpu, RIVAL, ())
+        # A launch takes a function that allocates its outputs, and then the op's inputs.
         launch(inputs[0].new_empty, *inputs)
 
 
@@ -122,8 +123,8 @@ class OwnKernels(ThroughAiter[P]):
             scored = [(score, c) for score, c in scored if _is_named(c, space.kernels)]
         if space.deterministic:
             return Ranking([], 0, Counter({"not deterministic": len(scored)}))
-        # The scores give an order but no times, so all entries get the same estimate. The entries
-        # also have no `tile` for a guided search to compare, so the search times them in order.
+        # The scores only order the kernels, so all entries get the same estimated time. The entries
+        # also have no `tile` for a guided search to compare, so they are measured in that order.
         estimate_us = library_estimate_us(problem, device)
         entries = [Ranked(candidate, estimate_us) for _, candidate in scored[:limit]]
         return Ranking(entries, len(scored), rejected)
@@ -173,7 +174,7 @@ def modules_of(candidate: Candidate) -> tuple[object, ...]:
 
 
 def _is_named(candidate: Candidate, names: Collection[str]) -> bool:
-    """Returns whether `names` has the candidate, as our tables (`asm:X`) or AITER (`X`) name it."""
+    """Returns whether `names` has the candidate, in our spelling (`asm:X`) or AITER's (`X`)."""
     aiters_name = STAGE_JOINER.join(kernel.name for kernel in kernels_of(candidate))
     return candidate.kernel in names or aiters_name in names
 
@@ -237,6 +238,7 @@ def _ranked(kernels: Inventory, device: Device, problem: Problem) -> tuple[Score
     if cause := why_not_exportable(problem, device, kernels.install):
         return [], Counter([cause])
     scored, rejected = _ranker(kernels, device).rank(problem, format_of(problem))
+    # Only an AITER whose table has the column `nt` lets a row ask for non-temporal loads.
     if "nt" in kernels.install.columns(format_of(problem)):
         with_variants = []
         for score, candidate in scored:

@@ -1,9 +1,10 @@
 """Merges an export's rows into one of AITER's tables on the server, for `apply.sh` and `build.sh`.
 
 The export's manifest has an `Addition` for each table, which records the AITER that our rows were
-timed against. If that AITER's sources have changed since, the whole table is left out. If only its
-rows for one series have changed, that series is left out. A series is the rows of one layer on one
-GPU, which differ only in M or the token count.
+timed against. If AITER's sources have changed since, none of our rows for the table are added. If
+only AITER's rows for one series have changed, our rows for that series are left out. A series, also
+called a layer here, is the rows of one layer on one GPU, which differ only in M or the token count.
+A module is one of AITER's compiled libraries, which must contain the kernels that the rows name.
 """
 
 from collections import defaultdict
@@ -59,7 +60,7 @@ class Addition:
     """What each layer's rows rely on, keyed by `tables.series_name`."""
     modules: dict[str, ModuleSpec]
     lists: dict[str, str]
-    """The text of the table's kernel list, by its path, if our rows add kernels to it."""
+    """The new text of AITER's kernel list for the table, by path. Empty if no kernel is added."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Addition":
@@ -91,7 +92,8 @@ class Addition:
             if tables.series_name(record, self.series) in usable_series:
                 records[key] = record
         columns = tables.header_of(file)
-        # Keep any other columns of AITER's files. Releases without `gfx` refuse extra columns.
+        # Keep any other columns of AITER's files, but only for a release whose key has `gfx`. Older
+        # releases refuse extra columns.
         if "gfx" in self.key:
             for path in aiter_files:
                 columns += tables.header_of(path)
@@ -136,12 +138,13 @@ class Addition:
         builds = []
         for module, wanted in sorted(kernels.items()):
             spec = self.modules[module]
-            # AITER 0.1.7's code generators would treat assembly rows and other GPUs' rows as this
-            # GPU's CK rows, so those are filtered out.
+            # A module's code generator gets only this GPU's rows of the module's `libtype`. AITER
+            # 0.1.7 would otherwise treat assembly rows and other GPUs' rows as this GPU's CK rows.
             rows = []
-            if spec.libtype:
+            if spec.libtype:  # without a `libtype`, the generator reads no table
                 same_libtype = [record for record in records if record["libtype"] == spec.libtype]
                 rows = [record for record in same_libtype if tables.is_for(record, aiter.gpu)]
+            # `inputs` hashes what the module is built from, to tell whether a build can be reused.
             if spec.picks_by_name:  # the module depends only on which kernels the rows name
                 compiled_in = sorted({tables.key_of(record, ["kernelName"]) for record in rows})
             else:  # the module also has the map from each shape to its kernel

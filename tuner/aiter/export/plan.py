@@ -6,12 +6,15 @@ another type, because AITER's keys have fewer columns than ours. So a row is exp
 beat AITER at its own shape, is correct for those other calls, and was not measured to slow them.
 A row that fails one of these checks is "held back".
 
-This module uses two terms:
+This module uses these terms:
 
 - A *series* is the set of AITER's keys that differ only in size (M, or the token count). A row can
   affect only the calls of its own series, so each series is decided separately.
 - A *variant* is one of our own series. Several variants, such as the int8 and the fp8 version of a
   layer, can share one series in AITER.
+- A `Row` is a row of our tables. A `Record` is a row in AITER's columns, as a dict of cells, and
+  `present` has the records that AITER loads without an export.
+- An *offer* is one of our rows while it goes through the checks.
 """
 
 import functools
@@ -35,6 +38,7 @@ from tuner.tables import policy, trust
 from tuner.tables.row import TAG, Row, RowStatus
 from tuner.values import StrEnum
 
+# The measured figures that are copied into an exported row. 1 and 2 are the two stages of a MoE.
 _FIGURES = ("us", "tflops", "bw", "errRatio", "us1", "err1", "us2", "err2")
 # Two rows run the same kernel if they agree in these columns.
 _KERNEL_COLUMNS = tuple(name for name in tables.DECIDING if name != "libtype")
@@ -45,6 +49,7 @@ _MAX_SPLIT_EXPONENT = 30
 class RowOutcome(StrEnum):
     FASTER = "faster than AITER"
     UNRACED = "not raced against AITER, which has no row for the shape"
+    """The row is exported, although it was never timed against AITER's own kernel."""
     SHIPPED = "in AITER already"
     HELD = "held back"
 
@@ -104,11 +109,12 @@ class _Offer:
     row: Row
     size: int
     key_cells: Record
-    """The cells of AITER's key. All offers of a variant share this record, so do not read the size
-    from it, but from `size`."""
+    """The cells of AITER's key. All offers of a variant share this record, so its size cell may be
+    another offer's. Use `size` instead."""
     kernel_cells: Record
     """The cells that name the kernel. They are empty if AITER cannot run the row's kernel."""
     gain: float | None
+    """0.1 if AITER took 10% longer than the row, or None if AITER was not timed."""
     cause: str = ""
     """Why the row is held back. It is empty as long as the row has passed every check."""
     other: str = ""
@@ -196,9 +202,13 @@ class Plan:
     def _make_offer(
         self, rows: Sequence[Row], key_cells: Record, cells_by_kernel: dict[Key, Record]
     ) -> _Offer:
-        """Offers the first of a shape's rows that AITER can run, or else holds the first back."""
-        # If any row was timed against AITER, the rows that were not are no substitute for it.
-        rows = [row for row in rows if row.baseline_us] or rows
+        """Offers the first of a shape's rows that AITER can run, or else holds the first back.
+
+        `cells_by_kernel` caches AITER's cells for each kernel, over all sizes of the variant.
+        """
+        # If some of the rows were timed against AITER, only those rows are considered.
+        rows_with_baseline = [row for row in rows if row.baseline_us]
+        rows = rows_with_baseline or rows
         causes = []
         for row in rows:
             kernel = key_of(row.cells, ("backend", "kernelName", "split_k", "block_m"))
@@ -213,15 +223,17 @@ class Plan:
 
     def _decide_series(self, variants: list[Variant], present: RecordsBySize) -> None:
         """Runs every check on the offers of one series, and then records the decisions."""
-        n = getattr(variants[0][0].row.problem, "N", 0)
         offers = [offer for variant in variants for offer in variant]
+        n = getattr(offers[0].row.problem, "N", 0)  # AITER's rounding of M depends on a GEMM's N
         for offer in offers:
             self._check_alone(offer, n, present)
         self._protect_losses(offers, n, present)
         self._avoid_refuted(offers, n)
-        if self.format.order is Order.CPP:
+        if self.format.order is Order.CPP:  # AITER's C++ chooses this table's kernels
             self._avoid_foreign_splits(offers, present)
-        if len(variants) > 1 or (present and self.install.unmatched_column(self.format)):
+        # If AITER's lookup ignores a type column, AITER's rows in the series may be of other types.
+        aiter_may_have_other_types = present and self.install.unmatched_column(self.format)
+        if len(variants) > 1 or aiter_may_have_other_types:
             self._avoid_other_types(variants, n, present)
         for offer in offers:
             if shipped := self._row_with_same_kernel(offer, present):
@@ -244,8 +256,10 @@ class Plan:
         """Returns AITER's row for the offer's shape, if that row already runs the same kernel."""
         if offer.size not in present:
             return None
+        # Each spelling is a set of cells by which AITER's table could name our kernel.
         spellings = [offer.kernel_cells] if offer.kernel_cells else []
-        if offer.row.is_imported:  # Its own cells name the kernel even if we cannot export it.
+        # A row that was imported from AITER's table has such cells even if it cannot be exported.
+        if offer.row.is_imported:
             spellings.append(record_of(offer.row, self.format))
         columns = [name for name in offer.key_cells if name != self.format.axis]
         for record in present[offer.size]:
@@ -266,7 +280,7 @@ class Plan:
         elif offer.size not in sizes_tried:
             offer.hold(f"this AITER never asks for this {self.format.axis}")
         elif row.problem in self._permissions.judged:
-            return
+            return  # the remaining checks compare with AITER, which is not this row's baseline
         elif self._is_stale(row):
             offer.hold(
                 "it was raced against another AITER, or by an earlier release of tune; "
@@ -325,15 +339,16 @@ class Plan:
     def _avoid_foreign_splits(self, offers: list[_Offer], present: RecordsBySize) -> None:
         """Holds back a row whose kernel would be launched with a split-K that it cannot run.
 
-        AITER looks a call up twice. Its Python reads `splitK` from one row, and its C++ reads the
-        kernel from another row if it rounds M differently. So our kernel can get the split of one
-        of AITER's rows.
+        AITER looks a call up twice: its Python reads `splitK`, and its C++ reads the kernel. The
+        two round M differently. For M = 70, Python may find AITER's row for M = 80, while C++ finds
+        our row for M = 128. Our kernel then runs with the split of AITER's row.
         """
         offer_by_size = {offer.size: offer for offer in offers if not offer.cause}
         for size, records in present.items():
-            # These are the rows that C++ reads for the calls that Python sends to this row.
+            # Take the calls for which Python reads AITER's row of `size`. C++ rounds their M up to
+            # the last size that its lookup tries.
             sizes_in_cpp = {self._sizes_tried(size, 0)[-1]}
-            if size == 8192:  # Python sends every larger M of a wide layer to this row.
+            if size == 8192:  # If N is over 4096, Python also reads this row for any larger M.
                 sizes_in_cpp |= {16384, formats.LARGEST_IN_CPP}
             for size_in_cpp in sizes_in_cpp - {size}:
                 offer = offer_by_size.get(size_in_cpp)
@@ -363,7 +378,8 @@ class Plan:
         cause = (
             "it would change the kernel of another type or activation, for which it was not timed"
         )
-        # A kernel that was tuned with a bias is as good without one, so rows with a bias go first.
+        # Of two offers with the same key in AITER, the first is kept. Variants with a bias go
+        # first, because a kernel that was tuned with a bias is as good without one.
         variants = sorted(
             variants, key=lambda variant: not getattr(variant[0].row.problem, "bias", False)
         )
@@ -373,6 +389,7 @@ class Plan:
         ]
         first_offer_by_key: dict[tuple[int, str], _Offer] = {}
         for variant, own_passed in zip(variants, passed, strict=True):
+            # Step 1: collect the offers of the variants that have other types.
             own_types = _types(variant[0].row)
             others_passed = []
             # This maps each size that another type's call looks up to that type's offer.
@@ -383,6 +400,8 @@ class Plan:
                     for other_offer in other:
                         sizes_tried = self._sizes_tried(other_offer.size, n)
                         other_offer_by_size |= dict.fromkeys(sizes_tried, other_offer)
+            # Step 2: hold back an offer whose size another type's call looks up, or whose lookup
+            # reaches a row of AITER's with another type and another kernel.
             for offer in own_passed.values():
                 if _all_chose_same_kernel(offer, others_passed):
                     continue
@@ -393,6 +412,7 @@ class Plan:
                         is_other_type = record.get(type_column) != offer.key_cells.get(type_column)
                         if is_other_type and not _runs_same_kernel(record, offer.kernel_cells):
                             offer.hold(cause, record["place"])
+            # Step 3: keep only one offer for each of AITER's keys.
             for offer in own_passed.values():
                 if offer.cause:
                     continue
@@ -404,7 +424,8 @@ class Plan:
     def _export(self, offer: _Offer, present: RecordsBySize) -> Decision:
         """Appends the offer to `records`, and its kernel to AITER's kernel list if it is new."""
         row, kernel_cells = offer.row, offer.kernel_cells
-        # The offers of one kernel share `kernel_cells`, so this mark saves a search of the list.
+        # The offers of one kernel share the dict `kernel_cells`. The mark `is_listed` in that dict
+        # lets the later offers skip `enlist`, which searches the whole kernel list.
         if "is_listed" not in kernel_cells:
             kernel_cells |= self.fitting.enlist(row, kernel_cells) | {"is_listed": "1"}
         figures = {name: row.cells.get(name) or "0" for name in _FIGURES}
@@ -423,8 +444,11 @@ def table_of(row: Row) -> Format | None:
     """
     if not row.gfx.startswith("gfx"):
         return None
-    named = format_of_kernel(row["kernelName"]) if row.is_imported else None
-    return named if named and "B" in named.shape_columns else formats.format_of(row.problem)
+    if row.is_imported:
+        kernel_format = format_of_kernel(row["kernelName"])
+        if kernel_format and "B" in kernel_format.shape_columns:  # only batched tables have `B`
+            return kernel_format
+    return formats.format_of(row.problem)
 
 
 def gain(row: Row) -> float | None:
@@ -438,7 +462,7 @@ def margin(row: Row) -> float:
 
 
 def _types(row: Row) -> dict[str, object]:
-    """Returns the fields of the row's shape, apart from those that need no kernel of their own."""
+    """Returns the fields that tell two variants' types apart: all but size, bias and routing."""
     ignored = (row.problem.axis, "bias", "routing")
     return {name: value for name, value in row.problem.fields().items() if name not in ignored}
 

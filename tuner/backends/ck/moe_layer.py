@@ -1,7 +1,7 @@
 """Defines the family for a whole MoE layer on CK: sort, quantise, stage 1, quantise, stage 2.
 
-The stages are CK's two GEMMs (`moe_stage.py`). This file builds and launches the glue around them,
-which is our own HIP code. The sort groups the (token, expert) pairs by expert. The quantiser
+The stages are CK's two GEMMs (`moe_stage.py`). This file builds and launches the glue around them:
+two HIP kernels of ours. The sort groups the (token, expert) pairs by expert. The quantiser
 converts a stage's input to int8, fp8 or fp4 with scales, and is skipped for 16-bit layers.
 """
 
@@ -48,8 +48,8 @@ class CkMoe(two_stage.TwoStageMoe):
         if first_stage.scheme.is_scaled:
             types = {"source": first_stage.out_dtype, "target": first_stage.dtype}
             template_arguments.append(types)
-        # A table's row records one toolchain for all of its builds. A recipe's family chooses the
-        # toolchain, so these recipes get the family of the stages.
+        # The glue must use the same toolchain as the stages, because a table's row records only one
+        # toolchain. A recipe's family chooses its toolchain, so the glue gets the stages' family.
         family = type(self.stages)
         recipes = [
             CkRecipe.render(family, "moe_glue.hip.j2", device.gfx, arguments)

@@ -53,7 +53,8 @@ class Variant:
     b_vector: int
     c_vector: int
     loops: int
-    """The smallest count of K steps that needs the same main loop and tail as the shape."""
+    """A count of K steps that selects CK's main loop and tail. It is the smallest count that gives
+    the same code as the shape's own count, so that shapes with different K can share a build."""
     atomic: bool
     two_buffers: bool
     minimum_occupancy: int
@@ -154,7 +155,9 @@ class XdlGemm(CkFamily[Gemm]):
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         M, N, K = problem.M, problem.N, problem.K
-        # Rows past the edge of a tile are addressed too, and their offsets must not wrap.
+        # Each buffer must be small enough for CK's 32-bit offsets. The last tile also addresses
+        # rows past the matrix's edge, so a tile is added to M and to N. If x can be cut into slabs,
+        # only the smallest slab has to fit.
         can_use_slabs = _slab_scales(problem) is not None
         rows = SMALLEST_SLAB if can_use_slabs else M + k.block_m
         columns = N + k.block_n
@@ -170,6 +173,7 @@ class XdlGemm(CkFamily[Gemm]):
         )
 
         # CK rounds each split up to whole load vectors, which can leave nothing for the last split.
+        # With K = 48, 4 splits and vectors of 16, the first three splits already cover K.
         vector = _widest_load(k)
         split_length = ceil_div(K, k.split_k * vector) * vector
         last_split_start = split_length * (k.split_k - 1)
@@ -222,6 +226,7 @@ class XdlGemm(CkFamily[Gemm]):
         """Returns the template arguments that depend on the shape."""
         widest_store = int(xdl.MAX_VECTOR_BYTES // dtypes.BYTES[problem.out_dtype])
         _, stored_k = self.stored(problem)
+        # Each `gcd` narrows the kernel's vector until it divides the shape's K or N.
         return Variant(
             pad_k=stored_k % (k.block_k * k.split_k) != 0,
             a_vector=math.gcd(stored_k, k.block_k // k.a_k0),
@@ -245,6 +250,7 @@ class XdlGemm(CkFamily[Gemm]):
             "dtype": problem.dtype,
             "out_dtype": problem.out_dtype,
         }
+        # This sort key puts similar kernels next to each other, to be compiled in one batch.
         batch_order = (problem.dtype, *xdl.batch_order(k))
         return self.render(problem, device, candidate, arguments, batch_order)
 
@@ -303,7 +309,7 @@ def _kernel_features(k: Grid, element_bytes: float) -> dict[str, Any]:
         "short_step": step_bytes <= 64,
         "odd_height": ~is_power_of_two(k.block_m),
         "odd_width": ~is_power_of_two(k.block_n),
-        "sums": np.log2(area / k.threads / 32) / 1.5,
+        "sums": np.log2(area / k.threads / 32) / 1.5,  # the accumulators of each thread
         "xdl_32": k.xdl == 32,
         "m_waves": np.log2(m_waves),
         "m_repeat": np.log2(k.m_repeat) - 1,

@@ -50,15 +50,16 @@ class FlyRecipe(Recipe):
 
     @staticmethod
     def toolchain() -> str:
-        # The main process calls this before any compile, so the downloads happen here and not in a
-        # compile worker. CK's toolchain is needed for its linker.
+        # These two calls download FlyDSL, and CK's toolchain for its linker, if either is missing.
+        # The main process calls `toolchain` before any compile, so no compile worker downloads.
         pinned.folder()
         toolchain.locate()
         return f"flydsl-{pinned.VERSION}"
 
     @classmethod
     def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
-        # This runs in a compile worker, so other processes still import the FlyDSL that AITER uses.
+        # Put our pinned FlyDSL first on the import path. This affects only the compile worker, so
+        # other processes still import the installed FlyDSL, which AITER uses.
         flydsl_folder = str(pinned.folder())
         if flydsl_folder not in sys.path:
             sys.path.insert(0, flydsl_folder)
@@ -67,7 +68,7 @@ class FlyRecipe(Recipe):
         (recipe,) = batch
         make_launcher = runpy.run_path(str(KERNELS / recipe.file))["launcher"]
         with tempfile.TemporaryDirectory(prefix="tune-") as folder:
-            # FlyDSL expects the linker at `toolkit/llvm/bin/ld.lld`, and ours lies beside clang.
+            # FlyDSL expects the linker at `toolkit/llvm/bin/ld.lld`, so `llvm` links to our LLVM.
             toolkit = Path(folder)
             llvm_root = toolchain.locate().clang.parents[1]
             (toolkit / "llvm").symlink_to(llvm_root)

@@ -138,7 +138,7 @@ class AheadOfTime(Recipe):
             target = GPUTarget("hip", self.gfx, 64)
         else:
             target = GPUTarget("cuda", int(self.gfx.removeprefix("sm")), 32)
-        # `enable_fp_fusion` is on by default, but Triton 3.9 warns that the default will change.
+        # `enable_fp_fusion` is set explicitly, as Triton 3.9 warns that its default will change.
         options = {**self.options(), "enable_fp_fusion": True}
         with tempfile.TemporaryDirectory(prefix="tune-") as folder, triton.knobs.cache.scope():
             triton.knobs.cache.dir = folder
@@ -225,11 +225,12 @@ class TritonRecipe(AheadOfTime):
 
         function, constants = self.jit_function(), dict(self.constants)
         pointers = ["*" + element_type(dtype, self.gfx) for dtype in self.pointers]
+        # Every parameter that is neither a pointer nor a constant is a 32-bit integer.
         integers = ["i32"] * (len(function.arg_names) - len(pointers) - len(constants))
         types = pointers + integers + ["constexpr"] * len(constants)
         signature = dict(zip(function.arg_names, types, strict=True))
         assumptions = [ALIGNED, UNDER_2_GIB] if self._has_buffer_loads else [ALIGNED]
-        # Triton identifies an argument by a tuple of indices, and the pointers come first.
+        # The pointers are the first arguments. Triton's key for argument 0 is the tuple `(0,)`.
         attributes = {(index,): assumptions for index in range(len(pointers))}
         return ASTSource(function, signature, constants, attributes)
 

@@ -1,6 +1,6 @@
 """Defines `tune coverage`, which says how many of a workload's shapes have a tuned row.
 
-A bucket is the size that a lookup rounds a shape's M up to, so it is the size to tune.
+A lookup may round a shape's M up to a larger size, called its bucket, and use that size's row.
 """
 
 from pathlib import Path
@@ -53,8 +53,8 @@ def command(
     from tuner.shapes.lookups import open_lookup
     from tuner.shapes.sources import load_workloads
 
-    # Coverage is of the sizes that really run, so none is rounded to its bucket. A server also runs
-    # the batch sizes that it captures graphs for.
+    # Coverage counts the sizes that really run, so no size is rounded to its bucket. With --server,
+    # the batch sizes for which the server captures graphs are added, because those run too.
     source_settings = take_source_options(
         flags, sources, buckets=Buckets.NONE, with_graph_sizes=bool(flags["server"])
     )
