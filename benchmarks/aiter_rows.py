@@ -122,16 +122,21 @@ def main():
         print(f"AITER's rows: skipped, since it needs TUNE_TEST_AITER and {FITTED}")
         return
     install, causes, groups = Install.at(Path(named)), Counter(), {}
-    settings.apply(settings.Settings(aiter=install.root))
+    settings.apply(settings.Settings(aiter=install.root, bf16_only=True, one_activation=True))
     problems = (row.problem for row in read_sources([FITTED]).rows())
     fitted = {(problem.N, problem.K) for problem in problems if problem.op == "gemm"}
     print(f"{'':42} rows  reached  sampled  among the first {TOPS}")
+    reached_by_default = 0
     for format in formats.FORMATS:
         fitting, winners = Fitting(install, format), inventory_of(install, TARGETS[0]).winners
         shipped = (found for found in winners(format) if found[0].gfx in TARGETS)
         for key, rows in sorted(grouped(shipped, group_of).items()):
             missed = Counter(why_unreachable(fitting, *found) for found in rows)
             reached = missed.pop(None, 0)
+            own_winners = rows if "own" in key else []
+            with settings.changed(bf16_only=False, one_activation=False):
+                lost = sum(bool(why_unreachable(fitting, *found)) for found in own_winners)
+            reached_by_default += len(rows) - lost if own_winners else reached
             causes.update({f"{format.name}: {cause}": n for cause, n in missed.items()})
             hidden = [found for found in rows if can_be_hidden(*found, fitted)]
             sample = random.Random(0).sample(hidden, min(SAMPLED, len(hidden)))
@@ -140,6 +145,7 @@ def main():
             report(" ".join([format.name, *key]), [group])
     for title in ("all", *TARGETS, "CK GEMM", "own", formats.MOE.name):
         report(title, [group for key, group in groups.items() if title in ("all", *key)])
+    print(f"Reached without --bf16-only and --one-activation: {reached_by_default:,} rows")
     print(*(f"{count:6,} {cause}" for cause, count in causes.most_common(20)), sep="\n")
 
 

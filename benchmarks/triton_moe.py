@@ -1,7 +1,9 @@
 """Tunes vLLM's Triton MoE, and times the result and `tuner.moe` against vLLM's own configs.
 
 It needs an NVIDIA GPU and vLLM. The layers were not used to develop the search or our kernels.
-benchmarks/moe.md has the method.
+benchmarks/moe.md has the method. A whole run is long, so you can name the layers to measure:
+
+    python -m benchmarks.triton_moe Qwen3 GLM
 """
 
 import contextlib
@@ -228,17 +230,21 @@ def summarise(every_layer):
 
 
 def main():
-    folders = {name: Path(tempfile.mkdtemp(dir=common.RESULTS)) for name in LAYERS}
-    tuning_s = {name: tune_and_export(LAYERS[name], folders[name]) for name in LAYERS}
-    shapes = [layer.resized(size) for layer in LAYERS.values() for size in DISPATCHED]
+    prefixes = tuple(sys.argv[1:]) or ("",)
+    layers = {name: layer for name, layer in LAYERS.items() if name.startswith(prefixes)}
+    if not layers:
+        sys.exit(f"error: no such layer; name the start of one of these: {'; '.join(LAYERS)}")
+    folders = {name: Path(tempfile.mkdtemp(dir=common.RESULTS)) for name in layers}
+    tuning_s = {name: tune_and_export(layers[name], folders[name]) for name in layers}
+    shapes = [layer.resized(size) for layer in layers.values() for size in DISPATCHED]
     common.tune(shapes, common.RESULTS, "--backend", "triton")
     gpu = Gpu(0)
     gpu.activate()
     tuner.configure(common.RESULTS)
     with contextlib.closing(LocalExecutor()) as executor:
         kernels = Kernels(gpu, executor)
-        summarise([measure_layer(n, kernels, folders[n], tuning_s[n]) for n in LAYERS])
-    for name, layer in LAYERS.items():
+        summarise([measure_layer(n, kernels, folders[n], tuning_s[n]) for n in layers])
+    for name, layer in layers.items():
         check_in_vllm(layer, gpu, folders[name])
 
 
