@@ -22,8 +22,8 @@ SEPARATORS = ",;\t|"
 MAX_LINES_ABOVE_HEADER = 50
 MAX_COLUMNS = 1000
 # A spreadsheet runs a cell as a formula if it starts with = or @, or with a + or - that is not a
-# number's sign. An apostrophe in front prevents that. The pattern skips leading apostrophes, so
-# that `_escape` and `_unescape` also restore a cell that really starts with one.
+# number's sign. To prevent that, `=x` is written as `'=x`, and read back as `=x`. The pattern skips
+# leading apostrophes, so that a real `'=x` is written as `''=x` and survives too.
 _FORMULA = re.compile(r"'*(?:[=@]|[+-](?![\d.]+(?:e[+-]?\d+)?$))")
 # A joined line that contains one of these may have a cell that needs quotes or an apostrophe.
 _SPECIAL = ('"', "\n", "\r", "=", "@", "'", ",+", ",-")
@@ -68,7 +68,7 @@ class Sheet:
         return records
 
     def respelled(self, known: Iterable[str]) -> "Sheet":
-        """Returns the sheet with its columns spelled as in `known`, matched by `fold`."""
+        """Returns the sheet with its columns spelled as in `known`: `Model Dim` as `model_dim`."""
         spelling = {fold(name): name for name in known}
         header = [spelling.get(fold(name), name) for name in self.header]
         _require_distinct(header, str(self.path))
@@ -76,7 +76,7 @@ class Sheet:
 
 
 class Document:
-    """Holds a CSV file's lines as they were written, and the position of its header.
+    """Holds a CSV file's lines as they were written. `start` is the index of the first data line.
 
     A line is split into cells only on request, so that a few rows of a large table can be read or
     replaced without touching the others, or the comments between them.
@@ -127,7 +127,7 @@ class Document:
         return next(csv.reader([line], delimiter=self.separator, skipinitialspace=True))
 
     def cells(self, index: int) -> list[str]:
-        """Returns a line's trimmed cells, or none for a blank, a comment or a repeated header."""
+        """Returns a line's trimmed cells, or `[]` for a blank, a comment or a repeated header."""
         line, header = self.lines[index], self.header
         if index in self._unclosed:
             raise TuneError(
@@ -216,17 +216,19 @@ class Document:
         Two such lines are data: one that starts with a spreadsheet error such as `#N/A`, and a
         whole row with a value such as `#412` in a column that the user added.
         """
-        if re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", cells[0]):
+        if re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", cells[0]):  # also `#DIV/0!`, `#NAME?` and the like
             return False
         is_whole_row = len(cells) >= len(self.header) and any(cells[1:])
         looks_like_value = cells[0][1:2].isalnum()  # "#412", but not "# a note"
-        return not (self._first_column_is_unknown and is_whole_row and looks_like_value)
+        is_data = self._first_column_is_unknown and is_whole_row and looks_like_value
+        return not is_data
 
 
 def fold(name: str) -> str:
     """Normalises a column's name for comparison, so that `Model Dim` matches `model_dim`.
 
-    A leading underscore stays, so that a user's `tag` is not AITER's `_tag`.
+    The result is in lower case, without spaces, hyphens or underscores. Only a leading underscore
+    stays, so that a user's `tag` is not AITER's `_tag`.
     """
     return re.sub(r"[\s-]|(?<=.)_", "", name.strip()).lower()
 

@@ -24,7 +24,7 @@ def cache_dir() -> Path:
 
 
 def toolchain_dir() -> Path:
-    """Returns the folder into which the pinned toolchain is fetched."""
+    """Returns the folder for the compiler and the CK that `tune` downloads if the user has none."""
     return expanded(os.environ.get("TUNE_TOOLCHAIN") or _user_cache() / "toolchain").absolute()
 
 

@@ -52,7 +52,7 @@ class Catalogues:
                 yield source, entry
 
     def lists(self, *requests: ListRequest) -> list[dict[str, int]]:
-        """Returns the kernel ids by name for each request. A list that AITER lacks is empty."""
+        """Returns `{kernel name: id}` for each request. A list that AITER lacks gives `{}`."""
         key = repr(requests)
         if key not in self._lists_by_request:
             self._lists_by_request[key] = self._run(requests)
@@ -67,13 +67,14 @@ class Catalogues:
         sources = [path.read_bytes() for path in (_RUNNER, *files) if path.is_file()]
         cache_key = digest(self._gfx, requests, *sources)
         cache_file = toolchain_dir() / "aiter-lists" / f"{cache_key}.json"
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError):  # a missing or damaged file is remade below
             return list(json.loads(cache_file.read_text()))
 
         with_full_paths = []
         for file, (_, name, *arguments) in zip(files, requests, strict=True):
             with_full_paths.append([str(file), name, *arguments])
         lds_bytes = ARCHITECTURES[self._gfx].lds_bytes
+        # `-I` ignores the user's Python settings, and `-B` keeps `.pyc` files out of AITER.
         command = [sys.executable, "-IB", str(_RUNNER), self._gfx, str(lds_bytes)]
         process = subprocess.run(
             command, input=json.dumps(with_full_paths), capture_output=True, text=True

@@ -1,8 +1,8 @@
 """Reads a checkout or an install of AITER on disk, without importing or changing it.
 
-An `Install` tells the tuner and the export which tables that AITER loads, what its release can do,
-and whether a row of ours could change the kernel that it runs. A `Format` argument says which of
-AITER's tuned tables is meant. `chosen` and `installed` find the `Install` to use.
+An `Install` tells the tuner and the export about one AITER: the tables that it loads, what its
+release can do, and whether a row of ours could change its choice of kernel. A `Format` argument
+says which of AITER's tuned tables is meant. `chosen()` and `installed()` return an `Install`.
 """
 
 import functools
@@ -81,6 +81,7 @@ class Install:
 
     @property
     def version(self) -> str:
+        # The pattern matches `version = "0.1.7"` and `__version__ = "0.1.7"`.
         match = re.search(r"version_* = ['\"]([^'\"]+)", self.source("_version.py"))
         return match[1] if match else "a checkout"
 
@@ -90,7 +91,7 @@ class Install:
         headers = []
         for format in formats.FORMATS:
             headers += [header_of(path) for path in self.table_files(format)]
-        # An AITER without any table is assumed to be a new release.
+        # Only new releases have a `gfx` column. An AITER without any table is assumed to be new.
         keys_by_gfx = not headers or any("gfx" in header for header in headers)
         enums = _text_or_empty(self.csrc / "include/aiter_enum.h")
         return read_capabilities(self.source, enums, keys_by_gfx=keys_by_gfx)
@@ -106,7 +107,10 @@ class Install:
 
     @property
     def _needs_loader_probe(self) -> bool:
-        """Whether this is an untested release. A folder with only tables has no loader to try."""
+        """Whether to try each table on AITER's own loader first, as an untested release needs.
+
+        A folder with only tables has no loader to try.
+        """
         return not self.is_tested and bool(self.source("jit/core.py"))
 
     def notes(self) -> list[str]:
@@ -152,7 +156,7 @@ class Install:
         return [name for name in self.key(format) if name not in unmatched]
 
     def loaded_records(self, format: Format) -> dict[Key, Record]:
-        """Returns the rows that AITER loads in this environment, without any applied export."""
+        """Returns the rows that AITER would load in this environment if no export were applied."""
         files = loaded_files(self.root, format.stem, format.variable, without_export(os.environ))
         try:
             return read_records(files, self.key(format))
@@ -207,11 +211,12 @@ class Install:
         return list(dict.fromkeys(names))
 
     def honours_split(self, format: Format) -> bool:
-        """Returns whether AITER passes a row's split on to a CK kernel of this table."""
+        """Returns whether AITER passes a row's split-K count on to a CK kernel of this table."""
         if format.split is Split.IGNORED:
             return False
         sources = _entry_point_sources(self, format)
-        if not sources:  # assume that new releases pass the split on, and that old ones do not
+        if not sources:
+            # Assume that only new releases pass the count on. Their tables have a `gfx` column.
             return self.can.keys_by_gfx
         return any("splitk" in text for text in sources)
 
@@ -252,7 +257,8 @@ class _Baselines:
         self._install, self._format = install, format
         self._series = install.series(format)
         self._sources = digest(install.source_hashes(format, gfx))
-        # For each series and size, this has the cells that choose the kernel in each of its rows.
+        # Maps a series and a size, such as (GPU, N, K) and M, to the rows that AITER has for them.
+        # Only a row's `DECIDING` cells are kept, which are the cells that choose its kernel.
         self._kernels: dict[tuple[Key, str], list[Key]] = defaultdict(list)
         for record in install.loaded_records(format).values():
             series, size = key_of(record, self._series), record.get(format.axis, "")
@@ -302,7 +308,8 @@ def _why_moe_not_exportable(p: Moe, can: Capabilities | None) -> str | None:
         return "AITER adds the experts' biases only on MXFP4 weights"
     if can and p.activation not in can.activations:
         return f"this AITER has no {p.activation}; upgrade it"
-    # Without `mixes_types`, the only microscaled layer is MXFP4 on both sides, with no bias.
+    # An AITER without `mixes_types` runs only one kind of microscaled layer: MXFP4 activations on
+    # MXFP4 weights, with no bias.
     is_plain_mxfp4 = p.scheme.has_mxfp4_activations and not p.bias
     if can and p.is_microscaled and not is_plain_mxfp4 and not can.mixes_types:
         return f"this AITER has no table for {p.dtype} on {p.weight_dtype} weights; upgrade it"

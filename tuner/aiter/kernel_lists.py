@@ -82,7 +82,7 @@ class ListFile:
         return next(self.lists[name] for name in _GEMM_LISTS if name in self.lists)
 
     def names(self, format: Format) -> dict[int, str]:
-        """Returns the names of a GEMM family's kernels, by id."""
+        """Returns the name of each kernel in `gemm_list`, by the kernel's id."""
         gemm_list = self.gemm_list
         return {
             kernel_id: kernel_names.gemm_name(format, fields, with_waves=gemm_list.names_waves)
@@ -123,6 +123,7 @@ def _lists_in(module: ast.Module, lines: list[str]) -> dict[str, KernelList]:
     classes = {node.name: node for node in module.body if isinstance(node, ast.ClassDef)}
     lists = {}
     for node in module.body:
+        # The pattern tests only the dict's first value, which must call a plain name.
         match node:
             case ast.Assign(
                 targets=[ast.Name(name)],
@@ -137,6 +138,7 @@ def _lists_in(module: ast.Module, lines: list[str]) -> dict[str, KernelList]:
 
 def _kernel_list(definition: ast.ClassDef, entries: ast.Dict, lines: list[str]) -> KernelList:
     """Parses the dict `entries`, whose values are calls of the dataclass `definition`."""
+    # A field is declared as `name: type`, and has a `value` only if it has a default.
     declared = [node for node in definition.body if isinstance(node, ast.AnnAssign)]
     parameters = [ast.unparse(node.target) for node in declared if node.value is None]
     kernels = {}

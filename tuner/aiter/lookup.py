@@ -34,7 +34,9 @@ class AiterTables:
     def __init__(self, install: Install, ours: Tables, device: Device) -> None:
         self.install, self.device = install, device
         self._ours = ours
+        # Our rows that an export would leave out, by op, series and size. `_exported` fills this.
         self._held_back: dict[tuple[object, ...], Decision] = {}
+        # These three methods are cached for each instance.
         self._shipped_by_device = functools.cache(self._read_install)
         self._shipped = functools.cache(self._read_shipped)
         self._exported = functools.cache(self._plan_export)
@@ -42,12 +44,14 @@ class AiterTables:
     def answers(self, problem: Problem) -> Iterator[Answer]:
         """Yields the row that AITER would use for the call, if there is one.
 
-        First it yields each nearby row of ours that AITER would not use, with the reason.
+        Before that row, it yields our rows that AITER would miss, each with the reason. Such a row
+        is held back by the export, or is shadowed: AITER finds a shipped row at an earlier size.
         """
         format = formats.format_of(problem)
         if format is None:
             return
-        key, sizes = self._key(format, problem), self._tried(format, problem, problem.size)
+        key = self._key(format, problem)
+        sizes = self._sizes_tried(format, problem, problem.size)
         exported = self._exported(format).get(key, {})
         shipped = self._shipped(format, self.device.key).get(key, {})
 
@@ -74,7 +78,7 @@ class AiterTables:
     def buckets(self, problem: Problem, sizes: Iterable[int]) -> dict[int, int | None]:
         """Maps each size to the size to tune, so that AITER finds our row before any other.
 
-        The answer is None for a size beyond the largest bucket.
+        A size maps to None if it exceeds the largest M to which AITER's C++ lookup pads a call.
         """
         format = formats.format_of(problem)
         if format is None:
@@ -83,7 +87,7 @@ class AiterTables:
         sizes_with_row = set(self._exported(format).get(key, ()))
         sizes_with_row.update(self._shipped(format, self.device.key).get(key, ()))
         return {
-            size: _bucket(size, self._tried(format, problem, size), sizes_with_row, format)
+            size: _bucket(size, self._sizes_tried(format, problem, size), sizes_with_row, format)
             for size in sizes
         }
 
@@ -103,14 +107,14 @@ class AiterTables:
         version = self.install.baseline_version(row.problem, self.device)
         is_baseline_current = row["baseline_version"] in ("", version)
         has_valid_timings = bool(row.gain and trusted_us(row))
-        has_failed_verification = bool(row.status)
-        return is_baseline_current and has_valid_timings and not has_failed_verification
+        has_status = bool(row.status)  # `--verify` sets a status, such as `slow` or `verified`
+        return is_baseline_current and has_valid_timings and not has_status
 
     @functools.cached_property
     def _offers(self) -> Offers:
         return offers_of(self._ours, "aiter", [self.device])
 
-    def _tried(self, format: Format, problem: Problem, size: int) -> list[int]:
+    def _sizes_tried(self, format: Format, problem: Problem, size: int) -> list[int]:
         return self.install.sizes_tried(format, size, getattr(problem, "N", 0))
 
     def _key(self, format: Format, problem: Problem) -> Key:
@@ -146,12 +150,13 @@ class AiterTables:
         """
         index: dict[Key, dict[int, Row]] = defaultdict(dict)
         if format is formats.MOE:
-            rows = rows[::-1]
+            rows = rows[::-1]  # a later row overwrites an earlier one below
         for row in rows:
             # `aiter_fp8` marks a row that names another GPU's fp8 format. Only AITER's C++ lookup
             # matches such a row, because it does not compare types.
             has_wrong_type = row["aiter_fp8"] and format.order is not Order.CPP
-            if row[TAG] != FALLBACK_TAG and not has_wrong_type:
+            is_fallback = row[TAG] == FALLBACK_TAG  # AITER reads it only where FlyDSL is missing
+            if not is_fallback and not has_wrong_type:
                 index[self._key(format, row.problem)][row.problem.size] = row
         return dict(index)
 
@@ -159,8 +164,8 @@ class AiterTables:
 def _bucket(size: int, tried: list[int], sizes_with_row: set[int], format: Format) -> int | None:
     """Returns the size to tune for a call of `size`, for which AITER looks up the sizes `tried`.
 
-    That is the coarsest size, since one row there serves many calls. But if AITER would find an
-    existing row earlier, that row's size is tuned, so that our row replaces it.
+    For M = 70, AITER may try 70, 80 and 128. The coarsest size, 128, is tuned, since one row there
+    serves many calls. But if 80 already has a row, AITER would stop there, so 80 is tuned instead.
     """
     if size == next_power_of_two(size) and size in tried:
         return size

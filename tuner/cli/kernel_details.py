@@ -1,7 +1,7 @@
 """Prints the output of `tune show`: one kernel's details, its source or its assembly.
 
-The functions take a list of kernels, because the name of a MoE layer joins two kernels, one for
-each of its GEMMs (its stages). Any other name gives a list of one.
+The functions take a list of kernels. For a MoE layer, the name that the user gives stands for two
+kernels, one for each of the layer's GEMMs (its stages). For any other op, the list has one kernel.
 """
 
 import dataclasses
@@ -145,7 +145,11 @@ def _print_mix(mix: InstructionMix) -> None:
 
 
 def _print_breakdown(breakdown: TimeBreakdown, device: Device) -> None:
-    """Prints the cost model's estimate: the time of each limit, then the CUs' load and padding."""
+    """Prints the cost model's estimate, then how full the CUs are and what padding costs.
+
+    A limit is a resource that can bound the kernel's time, such as memory bandwidth. The binding
+    limit is the one that takes longest.
+    """
     times = {limit: f"{us:7.1f} us" for limit, us in breakdown.limits_us.items()}
     times[breakdown.binding_limit] += "  <- this limit binds; these four overlap"
     times["launch and epilogue"] = f"{breakdown.overhead_us:7.1f} us"

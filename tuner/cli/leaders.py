@@ -82,7 +82,7 @@ def _cells(outcome: Outcome, place: int, standing: Standing) -> dict[str, str]:
     tiles = tile_of(outcome.problem, outcome.device, standing.candidate.kernel)
     time_heading = "est. us" if standing.source is TimeSource.ESTIMATE else "us"
     mark = _SCREENED_MARK if standing.source is TimeSource.SCREENING else ""
-    gap = round(standing.gap or 0, 3)
+    gap = round(standing.gap or 0, 3)  # 0.05 means 5% slower than the winner
     if gap == 0:
         gap = 0  # a tiny negative gap rounds to -0.0, which would print with a minus sign
     resources = standing.resources
@@ -104,7 +104,7 @@ def _cells(outcome: Outcome, place: int, standing: Standing) -> dict[str, str]:
 
 
 def tile_text(tiles: Sequence[Mapping[str, int]], *names: str) -> str:
-    """Returns sizes such as `64x128x256`, with a `+` between those of a MoE layer's stages."""
+    """Joins a tile's values for `names`, as in `64x128x256`. A `+` joins two MoE stages' tiles."""
     texts = []
     for tile in tiles:
         if all(name in tile for name in names):
@@ -152,7 +152,8 @@ def write_trials(path: Path, boards: Sequence[Board]) -> int:
             trial = trial_record(race, standing)
             cells = {name: "" if value is None else str(value) for name, value in trial.items()}
             records.append(shape_cells | cells)
-    # A file with no candidate still gets a header.
-    columns = dict.fromkeys(name for record in records for name in record) or ["kernelName"]
-    write_atomically(path, csvfile.render(list(columns), records))
+    # The columns are in order of first use. A file with no candidate still gets a header.
+    all_names = (name for record in records for name in record)
+    columns = list(dict.fromkeys(all_names)) or ["kernelName"]
+    write_atomically(path, csvfile.render(columns, records))
     return len(records)

@@ -50,7 +50,7 @@ class Consumer(ABC):
     # Methods for tuning
 
     def joins_by_default(self, backends: Collection[str] | None) -> bool:
-        """Returns whether a run without `--for` tunes this table. `backends` is `--backend`."""
+        """Returns whether a run without `--for` tunes this table, given the run's `--backend`."""
         return False
 
     def why_no_table(self, problem: Problem, device: Device) -> Reason | None:
@@ -78,7 +78,8 @@ class Consumer(ABC):
     def extra_scope(self, problem: Problem) -> set[str]:
         """Returns words for a row's `scope` column, if a flag lets the consumer use more kernels.
 
-        `tune nightly` searches a shape again if its row lacks one of these words.
+        That column records how wide the row's search was. `tune nightly` searches a shape again if
+        its row lacks one of these words.
         """
         return set()
 
@@ -99,7 +100,7 @@ class Consumer(ABC):
     def release(self) -> str:
         """Returns the version of the consumer's own kernels.
 
-        A record that a kernel gave a wrong result applies only to this version.
+        A kernel that gives a wrong result is barred only as long as this version stays the same.
         """
         return ""
 
@@ -120,7 +121,7 @@ class Consumer(ABC):
         return {size: next_power_of_two(size) for size in sizes}
 
     def other_devices(self, tables: Tables, problem: Problem, device: Device) -> list[str]:
-        """Returns the folders of the other devices that have rows for this layer, at any size."""
+        """Returns the folder names of the other devices with rows for this shape, at any size."""
         tuned = self.as_tuned(problem, device)
         keys_with_rows = []
         for key in tables.devices:
@@ -151,8 +152,9 @@ class Consumer(ABC):
         tuned = self.as_tuned(problem, device)
         series = tables.series(tuned, device, self.name)
         for candidate in self.defaults(problem.as_run(device), device):
-            refuted = why_refuted(series, Row.of(device, tuned, candidate), tuned.size)
-            yield Answer(Tier.DEFAULT, candidate, reason=refuted)
+            # A default is skipped too if the tables record that it gave a wrong result.
+            why_wrong = why_refuted(series, Row.of(device, tuned, candidate), tuned.size)
+            yield Answer(Tier.DEFAULT, candidate, reason=why_wrong)
         yield from last_resorts
 
     def table(self, problem: Problem, device: Device) -> TableId:

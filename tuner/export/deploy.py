@@ -25,6 +25,7 @@ MANIFEST = "export.json"
 VERSIONS = "versions"
 """The folder that holds one subfolder for each export that was written."""
 BUILT = "built"
+"""The folder for what the hooks generate or compile, which all versions share."""
 FOLDER_MARK = "{export}"
 """In the value of a part's variable, this stands for the folder that holds the part's files."""
 BEFORE = "TUNE_BEFORE_EXPORT"
@@ -115,18 +116,20 @@ def _damaged(path: Path) -> DeployError:
 def applied(
     folder: Path, environment: Mapping[str, str], note: Note, *, builds: bool = False
 ) -> Environment:
-    """Returns the environment in which a server uses this export, in place of any earlier one.
+    """Returns the environment in which a server uses this export, in place of any earlier export.
 
-    A part that cannot be used on this machine is left out, and the cause goes to `note`. With
-    `builds`, each part first compiles what it needs, and only the notes of the builds are shown.
+    A part that cannot be used on this machine is left out, and the cause goes to `note`.
+
+    If `builds` is true, as for `build.sh`, each part first compiles what it needs. `note` then gets
+    only the messages of those compiles.
 
     Raises:
         DeployError: If the export is damaged, or a build fails.
     """
     before = without_export(environment)
     new_variables: Environment = {}
-    # `folder` is usually `<top>/versions/<hash>`. In an export that was copied with its links
-    # resolved, `folder` is the top itself.
+    # `top` is the export's outermost folder, and `folder` is usually `<top>/versions/<hash>`. If
+    # the export was copied with its symlinks resolved, as by `cp -rL`, `folder` is `top` itself.
     top = folder.parents[1] if folder.parent.name == VERSIONS else folder
     for part in read_manifest(folder)["parts"]:
         hook = importlib.import_module(part["hook"]) if part["hook"] else None

@@ -1,7 +1,7 @@
 """Defines `Gpu`, which wraps one GPU through torch. ROCm and CUDA builds share this interface.
 
 Tuning uses it in a worker process to time kernels, and `tuner.gemm` and the other ops use it in the
-caller's process to launch them. A `Device` describes a GPU model, and a `Card` describes one
+caller's process to launch kernels. A `Device` describes a GPU model, and a `Card` describes one
 physical GPU with its driver.
 """
 
@@ -103,8 +103,8 @@ class Gpu:
 
         A graph cannot be captured on the default stream.
         """
-        # A server's container image may set these variables. They override the TunableOp settings
-        # made in code, and torch's GEMM would then start tuning itself while it is being timed.
+        # Unset TunableOp's variables, which a server's container image may set. They override the
+        # settings made in code, so torch's GEMM could start tuning itself while it is being timed.
         for name in [name for name in os.environ if name.startswith("PYTORCH_TUNABLEOP_")]:
             del os.environ[name]
         torch.cuda.set_device(self.index)
@@ -152,7 +152,10 @@ class Gpu:
         return time_us, results
 
     def read_timer(self, reads: int) -> Timer:
-        """Returns a timer that reads a buffer of `rotation_bytes`, `reads` times in a row."""
+        """Returns a timer for `reads` consecutive reads of a buffer that is larger than the cache.
+
+        A slowdown of these reads shows that another process is using the GPU.
+        """
         if reads not in self._read_timers:
             filler = self._cache_filler
             self._read_timers[reads], _ = self.timer(lambda: [filler.sum() for _ in range(reads)])
@@ -186,7 +189,8 @@ class Gpu:
 def _capture(work: Callable[[], T], pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
     """Captures `work` in a graph, and returns the graph and what `work` returned."""
     graph = torch.cuda.CUDAGraph()
-    # `torch.cuda.graph` would collect garbage and empty the allocator at every capture.
+    # The capture is begun by hand, because the context manager `torch.cuda.graph` would collect
+    # garbage and empty the allocator's cache every time.
     graph.capture_begin(pool)
     try:
         return graph, work()

@@ -1,10 +1,10 @@
-"""Estimates a tiled kernel's time: an analytic model, times a correction fitted to timings.
+"""Estimates a tiled kernel's time as an analytic model multiplied by a fitted correction.
 
 A kernel family describes its kernels' work as a `Tiling`. `parts` turns the tiling into times for
 matrix math, loads, memory traffic and so on. `analyse` adds those up and derives features, which
 `estimate` feeds to a small network for the correction. `tune fit` fits the `Coefficients` of both
-steps. Values are numpy arrays with one element per kernel. A round is the set of blocks that run on
-a CU at the same time.
+steps to measured times. Values are numpy arrays with one element per kernel. A round is the set of
+blocks that run on a CU at the same time: a CU that gets 6 blocks and can hold 2 runs 3 rounds.
 """
 
 import json
@@ -83,7 +83,8 @@ class Coefficients:
     """The time of the extra kernel that zeroes the result or adds up the splits."""
     split_bytes_per_clock: float
     overlap: float
-    """The p of the p-norm of the overlapping `Parts`: 1 adds them, and infinity takes the max."""
+    """How well matrix math, loads, latency and memory traffic overlap. Their times combine as a
+    p-norm with this p, so 1 adds them up, and infinity takes only the longest."""
     rounding: float
     """How far the mean count of blocks per CU is rounded up. A mean of 2.2 counts as 2.2 if this is
     0, as 2.6 if it is 0.5, and as 3 if it is 1."""
@@ -140,7 +141,9 @@ def coefficients(model_file: Path) -> Coefficients:
             f"TUNE_MODEL is {user_folder}, which is not a folder; make it with `tune fit`"
         )
     files = (model_file, model_file.with_name("model.json"))
-    paths = (folder / file for file in files for folder in folders)
+    paths: list[Path] = []
+    for file in files:
+        paths += [folder / file for folder in folders]
     return read_coefficients(next(path for path in paths if path.exists()))
 
 
@@ -156,6 +159,7 @@ def estimate(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, Any]:
     """Returns the analytic time in microseconds, and the factor that corrects it."""
     analytic_us, features = analyse(t, device, c)
     names = [name for name in features if name in c.weights or name in c.hidden_weights]
+    # `values` has a row for each feature that the model knows, with a value for each kernel.
     values = np.empty((len(names), *np.shape(analytic_us)), np.float32)
     for row, name in enumerate(names):
         values[row] = features[name]
@@ -164,7 +168,8 @@ def estimate(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, Any]:
     zeros = [0.0] * units
     weights = [[c.weights.get(name, 0), *c.hidden_weights.get(name, zeros)] for name in names]
     matrix = np.array(weights, np.float32).reshape(len(names), 1 + units)
-    # Unlike a BLAS product, `einsum` starts no threads, and gives equal kernels equal estimates.
+    # The two `einsum` calls are `matrix.T @ values` and `output_weights @ hidden`. Unlike a BLAS
+    # product, `einsum` starts no threads, and gives equal kernels exactly equal estimates.
     layer = np.einsum("fu,f...->u...", matrix, values)
     linear, hidden = layer[0], np.tanh(layer[1:])
     log_correction = linear + np.einsum("u,u...->...", np.array(c.output_weights), hidden)
@@ -175,9 +180,9 @@ def analyse(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, dict[str, 
     """Returns the analytic time, and the correction's features, each scaled to lie near zero."""
     times = parts(t, device, c)
     total_us = times.total_us(c.overlap)
-    # Each term's share of the time is a feature. The shares leave out the split's overhead: without
-    # it, a split GEMM looks like an unsplit GEMM with more blocks and a shorter K, and unsplit
-    # GEMMs are what the tables have measured.
+    # Each term's share of the time is a feature, scaled so that a share of a third gives 0.
+    # The shares leave out the overhead of split-K, because the tables have measured unsplit GEMMs.
+    # Without that overhead, a split GEMM looks like an unsplit one with more blocks and a short K.
     unsplit_us = total_us - times.split
     share_features = {
         f"{name}_part": 3 * part_us / unsplit_us - 1
@@ -195,9 +200,10 @@ def analyse(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, dict[str, 
 def _device_features(t: Tiling, device: Device) -> dict[str, Any]:
     """Returns features of how the blocks fill the GPU, clipped to limit extrapolation."""
     per_cu = t.blocks / device.cu_num
-    fill = np.log2(per_cu)
+    fill = np.log2(per_cu)  # 0 for one block on each CU, and negative if some CUs have none
     resident = resident_blocks(device, t.threads, t.lds_bytes, t.registers)
     flops_us = t.blocks * t.loops * t.loop_flops / device.flops_per_us(t.dtype)
+    # The log of the peak math time over the peak memory time. It is positive if math takes longer.
     intensity = np.log2(flops_us * device.bytes_per_us / t.memory_bytes)
     return {
         "one": 1,  # the network's bias
@@ -260,6 +266,7 @@ def sensible(k: Any, t: Tiling, rows: int, device: Device) -> Rules:
 def parts(t: Tiling, device: Device, c: Coefficients) -> Parts:
     """Returns the terms of the analytic estimate for each kernel."""
     mean_per_cu = np.maximum(t.blocks / device.cu_num, 1)
+    # The busiest CU gets more blocks than the mean, so the mean is rounded part of the way up.
     per_cu = mean_per_cu + min(c.rounding, 1) * (np.ceil(mean_per_cu) - mean_per_cu)
     resident = np.minimum(resident_blocks(device, t.threads, t.lds_bytes, t.registers), per_cu)
     rounds = per_cu / resident
@@ -272,7 +279,7 @@ def parts(t: Tiling, device: Device, c: Coefficients) -> Parts:
     cu_flops_per_us = (
         device.flops_per_us(t.dtype) / device.cu_num * c.compute_share * busy_simd_share
     )
-    # Dividing this by a rate in bytes per clock gives microseconds.
+    # A MHz is one clock per microsecond. So this, divided by bytes per clock, is in microseconds.
     store_bytes_per_mhz = t.store_bytes / device.clock_mhz
     add_splits_us = t.blocks / device.cu_num * store_bytes_per_mhz / c.split_bytes_per_clock
     lds_slowdown = 1 + c.half_speed_reuse / t.wave_reuse

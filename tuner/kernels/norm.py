@@ -89,12 +89,16 @@ class NormFamily(GeneratedFamily[Norm]):
         tiling = self.tiling(k, problem, device)
         model = self.coefficients
         resident = cost.resident_blocks(device, tiling.threads, tiling.lds_bytes, tiling.registers)
-        in_flight = np.minimum(resident, tiling.blocks / device.cu_num) * tiling.loop_bytes
-        bandwidth_share = model.memory_share * np.minimum(1, in_flight / BYTES_IN_FLIGHT)
+        # A CU can hold `resident` blocks at a time, but a small grid gives it fewer. With too few
+        # bytes in flight, the bandwidth falls in proportion.
+        running_blocks = np.minimum(resident, tiling.blocks / device.cu_num)
+        bytes_in_flight = running_blocks * tiling.loop_bytes
+        bandwidth_share = model.memory_share * np.minimum(1, bytes_in_flight / BYTES_IN_FLIGHT)
         memory_us = tiling.memory_bytes / device.bytes_per_us / bandwidth_share
         time_us = model.launch_us + model.latency_us * tiling.loops + memory_us
 
-        # Each unit of these three penalties adds 5%. The widest load takes 8 values.
+        # Three penalties follow, and each point adds 5% to the time. A load gets a point for each
+        # halving from the widest, which takes 8 values.
         narrow_loads = np.log2(8 / block.vector)
         far_from_best_held = np.abs(np.log2(block.held / BEST_HELD))
         # A block that is alone on its CU leaves the memory bus idle while it sums.
@@ -106,7 +110,7 @@ def launcher(problem: Norm, device: Device, call: Callable[..., None]) -> Launch
     """Returns a launch that allocates results of `x`'s shape and runs `call`.
 
     `call` takes x, weight, bias, residual, out and total, with None for any unused tensor. `total`
-    receives x + residual.
+    receives x + residual. The launch's first argument, `empty`, allocates like `torch.empty`.
     """
     dtype = dtypes.to_torch(problem.dtype, device.gfx)
 

@@ -65,6 +65,7 @@ def worst_shapes(estimates: Sequence[Estimate]) -> Section:
         result.layers.assign(model=result.workload.name, GPU=result.device.card)
         for result in estimates
     )
+    # The `_ms` columns add up all of a shape's calls in a pass. The `_us` columns are for one call.
     layers = layers.assign(
         today_us=1000 * layers.today_ms / layers.calls,
         tuned_us=1000 * layers.tuned_ms / layers.calls,
@@ -84,6 +85,7 @@ def worst_shapes(estimates: Sequence[Estimate]) -> Section:
 
 
 def _saving_record(result: Estimate) -> Record:
+    """Returns one model's line. `against` says whose kernels our rows replace, such as AITER's."""
     return {
         "model": result.workload.name,
         "GPU": result.device.card,

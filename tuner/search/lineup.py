@@ -29,7 +29,8 @@ from tuner.tables.row import Row
 class Lineup:
     """The kernel families that one consumer searches for one shape.
 
-    The constructor prepares each family whose library compiles modules at its first call.
+    Some libraries, such as AITER, compile their modules at the first call. The constructor
+    *prepares* each such family: it has the library compile those modules before anything is timed.
 
     Args:
         refutations: The records of the kernels that gave a wrong result for this shape and card.
@@ -122,7 +123,8 @@ class Lineup:
             for candidate in [marker, *self._search_on_device(backend)]:
                 trial_log.append(TrialRecord("discover", candidate, Verdict(Status.PASSED)))
         logged = (entry.candidate for entry in trial_log if entry.phase == "discover")
-        return self.runnable(c for c in logged if c.kernel and c.backend in backends)
+        without_markers = (candidate for candidate in logged if candidate.kernel)
+        return self.runnable(c for c in without_markers if c.backend in backends)
 
     def _competes(self, candidate: Candidate) -> bool:
         if candidate.backend not in self.consumer.backends:
@@ -141,7 +143,7 @@ class Lineup:
         # The GPU's worker is another process, which finds the family by its index in this list.
         family_index = registry.families_for(problem, self._device, [family.backend]).index(family)
         note = f"{family.title} is building its modules, which can take many minutes."
-        note_timer = threading.Timer(slow_s, gpu.tell, [note])
+        note_timer = threading.Timer(slow_s, gpu.tell, [note])  # shows the note only after `slow_s`
         with gpu.bench.reserved(), gpu.preparing:
             if fault := gpu.failed_builds.get((family, problem.kind)):
                 return fault
@@ -162,7 +164,8 @@ class Lineup:
 
     def _should_discover(self, family: Family[Any]) -> bool:
         """Returns whether to ask the family's library to search for kernels on the GPU."""
-        if not isinstance(family, Discovering) or self.space.needs_every_kernel:
+        is_limited_to_named_kernels = self.space.needs_every_kernel
+        if not isinstance(family, Discovering) or is_limited_to_named_kernels:
             return False
         if family.role is not Role.DEFAULT:
             return True
@@ -183,7 +186,7 @@ class Lineup:
             candidates = self._gpu.bench.discover(self.problem, backend, timeout_s)
         has_timed_out = not candidates and time.monotonic() - started >= timeout_s
         if has_timed_out:
-            if budget_left_s < limit_s:
+            if budget_left_s < limit_s:  # the run's budget ended the search, and not `limit_s`
                 raise OutOfTimeError
             self._gpu.tell(f"Stopped the {backend} library's own search after {limit_s:.0f} s.")
         return candidates

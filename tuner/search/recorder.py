@@ -2,6 +2,7 @@
 
 Results go to the table of each consumer, such as dispatch or AITER, and to the journal, from which
 an interrupted run resumes. Only the driver, which is the command's main process, uses a `Recorder`.
+A record is one kernel's result for a shape, and the row is the record that the table has chosen.
 """
 
 from collections import defaultdict
@@ -37,8 +38,8 @@ class Recorder:
     def resumed(self, task: Task, finished: Sequence[Outcome]) -> list[Outcome]:
         """Returns `finished`, an interrupted run's outcomes for a shape, marked as resumed.
 
-        The list is empty if the shape must be tuned again: some outcome has no timed winner, or the
-        winner is not the table's row, or that row is stale.
+        There is one outcome for each consumer. The result is empty, so that the shape is tuned
+        again, unless every outcome has a timed winner that is still its table's row and not stale.
         """
         consumers = {consumer.name: consumer for consumer in task.consumers}
         held = self.held(task) if finished else {}
@@ -67,7 +68,8 @@ class Recorder:
             tuned_tables.update(c.table(job.task.problem, device) for c in job.task.consumers)
             for outcome in result.outcomes:
                 wrong_records += outcome.refutations
-        # A wrong result also rules the kernel out in the tables that this run does not tune.
+        # A kernel that gave a wrong result must also be ruled out in the tables that this run does
+        # not tune. In that case, all of the device's measured tables are locked and searched.
         device_tables = [
             table
             for table in self._tables.ids

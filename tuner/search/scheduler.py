@@ -26,7 +26,7 @@ class GpuState:
     faults: int = 0
     """How many shapes crashed on this GPU and then worked on another."""
     pauses_in_a_row: int = 0
-    """How often another process was found on this GPU since a race last finished."""
+    """How often the GPU was paused, because another process used it, since its last race ended."""
     paused_until: float = 0
 
 
@@ -125,8 +125,9 @@ class Scheduler:
     def _next_assignment(self) -> tuple[GpuState, Problem] | None:
         """Returns the least busy GPU that can start a shape, with that shape.
 
-        Once there are fewer waiting shapes than GPUs, a shape starts only on an idle GPU. A shape
-        does not return to a GPU on which it crashed, unless that is the only GPU.
+        Once there are fewer waiting shapes than GPUs, a shape starts only on an idle GPU, which
+        spreads the last shapes out. A shape does not return to a GPU on which it crashed, unless
+        that is the only GPU.
         """
         now = time.monotonic()
         is_only_gpu = len(self.live) == 1

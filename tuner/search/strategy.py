@@ -53,7 +53,14 @@ class Exhaustive:
 
 
 class Guided:
-    """Proposes the candidates with the largest expected improvement, until that is small."""
+    """Proposes the candidates with the largest expected improvement, until that is small.
+
+    A `Surrogate` is the model that predicts each candidate's time, with an uncertainty.
+
+    Args:
+        lessons: The times that were measured on other shapes.
+        max_timed: The budget of timings for each family. The families share the total.
+    """
 
     def __init__(
         self,
@@ -67,12 +74,14 @@ class Guided:
         self._problem, self._device = problem, device
         self._pools = {family: pool for family, pool in pools.items() if pool}
         self._settings, self._max_timed = settings, max_timed
-        # `lessons` holds other shapes' times. Only shapes with the same types and layouts count.
+        # Only the shapes with the same op, types and layouts (the same `kind`) are learnt from.
         similar = {p: timings for p, timings in lessons.items() if p.kind == problem.kind}
         self._from_other_shapes = {
             family: self._observations(family, similar) for family in self._pools
         }
-        self._built_kernels = {c.kernel for timings in similar.values() for c in timings}
+        self._built_kernels: set[str] = set()
+        for timings in similar.values():
+            self._built_kernels.update(candidate.kernel for candidate in timings)
 
     def propose(self, tried: Tried) -> list[Candidate]:
         settings = self._settings
@@ -96,14 +105,16 @@ class Guided:
                 count = settings.later_batch
                 proposals += self._most_promising(pool, surrogate, tried, min(times_us), count)
             else:
-                # Until a family has been timed on this shape, its estimates cannot be compared with
-                # another family's, so its first batch is always timed.
+                # The family has no time on this shape yet, so its estimates cannot be compared with
+                # another family's. Its first batch is therefore mandatory.
                 count = min(settings.first_batch, self._max_timed)
                 first_batch = self._most_promising(pool, surrogate, tried, None, count)
                 proposals += [_Proposal(np.inf, proposal.candidate) for proposal in first_batch]
         proposals.sort(key=lambda proposal: -proposal.gain)
         mandatory = [proposal for proposal in proposals if proposal.gain == np.inf]
-        batch_size = min(max(settings.later_batch, len(mandatory)), timings_left)
+        # A batch grows to hold every mandatory candidate, but never exceeds the budget.
+        wanted_size = max(settings.later_batch, len(mandatory))
+        batch_size = min(wanted_size, timings_left)
         batch = proposals[:batch_size]
         return [candidate for gain, candidate in batch if gain >= settings.min_improvement]
 
@@ -147,7 +158,7 @@ class Guided:
                 gain = gains[index]
             proposals.append(_Proposal(float(gain), pool[index].candidate))
             is_untried[index] = False
-            surrogate.assume_timed(index)
+            surrogate.assume_timed(index)  # so that the next pick is not a near copy of this one
         return proposals
 
 

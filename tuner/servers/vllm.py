@@ -2,7 +2,8 @@
 
 The answer is a `RoutedCall`: the kernel, the table that it reads, and the shape with vLLM's padding
 and layout. The conditions and numbers here mirror vLLM's, and each function names the vLLM file
-that it follows. The "skinny" kernels (`wvSplitK` and `LLMM1`) are vLLM's own for very few rows.
+that it follows. The "skinny" kernels (`wvSplitK` and `LLMM1`) are vLLM's own for a very small M.
+A route has `can_move` if exporting an AITER row may switch the layer from torch to AITER.
 """
 
 import math
@@ -41,7 +42,7 @@ _MAX_TRITON_FP8_ROWS = 256
 _MAX_SKINNY_BYTES = 256 * 2**20
 # For these values of (N, K), which are gpt-oss's, vLLM calls AITER's Triton GEMM on gfx950.
 _TRITON_BF16_WEIGHTS = ((5120, 2880), (2880, 4096), (128, 2880), (640, 2880), (2880, 512))
-# Up to this width AITER's 16-bit MoE kernels have tiles of 64, and above it of 128.
+# AITER's 16-bit MoE kernels have tiles of 64 up to this `inter_dim`, and tiles of 128 above it.
 _MAX_NARROW_WIDTH = 192
 
 
@@ -67,6 +68,7 @@ def route_moe(moe: Moe, serving: Serving) -> RoutedCall:
     if moe.scheme.has_mxfp4_weights:
         return _mxfp4_experts(moe, serving)
     moe = with_fitting_blocks(moe)
+    # AITER's kernels need the experts' width to be a whole number of scale blocks.
     cuts_scale_block = moe.inter_dim % (moe.scheme.block_k or 1) != 0
     if not serving.uses_aiter or cuts_scale_block or moe.scheme == schemes.FP8_FINE_BLOCK:
         return common.to_triton_moe(moe, NAME)
@@ -118,7 +120,7 @@ def _mxfp4_experts(moe: Moe, serving: Serving) -> RoutedCall:
 
 
 def _fp32_router(gemm: Gemm, serving: Serving) -> RoutedCall:
-    """Routes a router with fp32 weights. On gfx950, vLLM has three kernels for it."""
+    """Returns the call for a MoE router's GEMM with fp32 weights. On gfx950, M picks the kernel."""
     if serving.is_gfx950 and gemm.M <= 32:
         return common.to_fp32_kernel(gemm, "an fp32 Triton kernel")
     if serving.is_gfx950 and gemm.M >= 2048:
@@ -135,8 +137,8 @@ def _unquantised(gemm: Gemm, serving: Serving) -> RoutedCall:
         return to_own_kernel(gemm, "wvSplitKrc")
     if takes_aiter and (N, K) in _TRITON_BF16_WEIGHTS and (M <= 2048 or N <= 512):
         return to_aiters_triton(gemm)
-    is_cached = M == 1 or 2 * N * K <= _MAX_SKINNY_BYTES
-    if M <= _MAX_SKINNY_ROWS and K % 8 == 0 and (N == 1 or N > 8) and is_cached:
+    weights_suit_skinny = M == 1 or 2 * N * K <= _MAX_SKINNY_BYTES  # a weight has 2 bytes
+    if M <= _MAX_SKINNY_ROWS and K % 8 == 0 and (N == 1 or N > 8) and weights_suit_skinny:
         return to_own_kernel(gemm, "wvSplitK")
     if M == 1 and K % 8 == 0 and K <= 8192 and N % 4 == 0 and not gemm.bias:
         return to_own_kernel(gemm, "LLMM1")
@@ -152,7 +154,9 @@ def _fits_wvsplitkrc(gemm: Gemm, cu_num: int) -> bool:
     if not (10 <= gemm.M <= 128 and gemm.K % 8 == 0 and gemm.K > 512 and gemm.N % 16 == 0):
         return False
     rows = next_power_of_two(gemm.M)
-    needed_cus = math.ceil(gemm.N / 64) * math.ceil(gemm.K / 512) * min(rows // 16, 4)
+    row_groups = min(rows // 16, 4)
+    needed_cus = math.ceil(gemm.N / 64) * math.ceil(gemm.K / 512) * row_groups
+    # Shards of 256 need twice as many CUs, and vLLM uses them only if there are at most 11.
     has_half_shards = rows > 16 and 2 * needed_cus <= cu_num and gemm.K <= 11 * 256
     shards = math.ceil(gemm.K / (256 if has_half_shards else 512))
     partial_sums = rows * gemm.N * shards
@@ -191,17 +195,17 @@ def _rowwise(gemm: Gemm, serving: Serving) -> RoutedCall:
     vLLM chooses a layer's kernel once, as it loads the weights. It takes AITER's kernel if AITER's
     table has a row with the layer's N and K at any M, and `torch._scaled_mm` otherwise.
     """
-    weights, is_bf16 = (gemm.N, gemm.K), gemm.out_dtype == "bf16"
+    weight_shape, is_bf16 = (gemm.N, gemm.K), gemm.out_dtype == "bf16"
     can_preshuffle = serving.uses_aiter and is_bf16 and gemm.N % 16 == gemm.K % 16 == 0
-    if can_preshuffle and weights in serving.aiter.preshuffled_rows:
+    if can_preshuffle and weight_shape in serving.aiter.preshuffled_rows:
         return to_aiter(common.preshuffled(gemm), "gemm_a8w8_bpreshuffle")
-    if serving.uses_aiter and weights in serving.aiter.plain_rows:
+    if serving.uses_aiter and weight_shape in serving.aiter.plain_rows:
         return to_aiter(gemm, "gemm_a8w8_CK")
     if not is_bf16:
         return unchecked(gemm)
     if serving.has_triton_tiles(PER_TOKEN, gemm):
-        # An exported AITER row would replace AITER's Triton kernel. We never time that kernel, so
-        # the row could be slower, and this route leaves `can_move` off.
+        # These routes leave `can_move` off, so no AITER row is exported for the layer. Such a row
+        # would replace AITER's Triton kernel, which we never time, and so could be slower.
         is_small = gemm.M <= _MAX_TRITON_FP8_ROWS
         return to_aiters_triton(gemm) if is_small else to_torch(gemm, "_scaled_mm")
     # An exported row would move the layer from torch to AITER. vLLM would then add any bias in a

@@ -146,7 +146,8 @@ ARCHITECTURES = {
     model_type: replace(traits, modules=_NAMES_BY_TYPE.get(model_type, traits.modules))
     for model_type, traits in _by_model_type(_TRAITS).items()
 }
-# The servers run the type on the left, or its language model, with the code of the other type.
+# The servers run a model of each key's type with the code for the value's type. For a vision model,
+# such as `qwen2_vl`, that applies to its language model.
 _ALIASES = {
     "kimi_k2": "deepseek_v3",
     "mimo": "qwen2",
@@ -221,8 +222,8 @@ def architecture_of(config: ModelConfig) -> ModelArchitecture | None:
 def plain_architectures() -> list[ModelArchitecture]:
     """Returns the architectures to try on an unknown model, with the usual module names.
 
-    A guess is checked by comparing the weights' shapes. Those shapes cannot confirm
-    `expert_activation` or `weight_first`, so architectures with either trait are left out.
+    The caller checks each guess against the shapes of the model's weights. Those shapes cannot
+    confirm `expert_activation` or `weight_first`, so architectures with either trait are left out.
     """
     architectures = []
     for traits in _TRAITS.values():
@@ -285,6 +286,7 @@ def config_at(config: ModelConfig, architecture: ModelArchitecture, layer: int) 
         config = config.updated({name: config.get(f"swa_{name}") for name in _HEAD_FIELDS})
     elif layer_type == _FULL:
         overrides["head_dim"] = config.get("global_head_dim")
+        # This field is read even if it goes unused, so that `unknown_fields` does not report it.
         global_kv_heads = config.get("num_global_key_value_heads")
         # With `attention_k_eq_v`, the values use the keys' weights. Servers load those weights
         # twice, so the fused projection still has parts for q, k and v.
@@ -300,7 +302,7 @@ def _per_layer_section(config: ModelConfig, layer: int) -> ModelConfig:
         # A key is a layer's number, which may have leading zeros, as in "07".
         if key.lstrip("0") == str(layer).lstrip("0"):
             return sections.section(key)
-    return sections.section("")
+    return sections.section("")  # no key has this name, so the section is empty
 
 
 def blocks_at(config: ModelConfig, architecture: ModelArchitecture, layer: int) -> list[str]:
@@ -355,6 +357,8 @@ def _layer_type(config: ModelConfig, layer: int) -> str:
         return _usual_spelling(listed[layer])
     if config.text("model_type") == "bamba":
         return ATTENTION if layer in config.items("attn_layer_indices") else MAMBA
+    # Any one of three rules makes the layer linear: Jamba's period gives it no attention, or it is
+    # not the last of every `interval` layers, or `kda_layers` lists it. The last two count from 1.
     number_from_1 = layer + 1
     is_linear = (
         not _is_in_jamba_period(config, layer, "attn")
@@ -372,13 +376,14 @@ def _usual_spelling(layer_type: object) -> str:
 def _mixer(config: ModelConfig, layer: int) -> str:
     """Returns the layer's first block, which mixes its tokens: attention, Mamba or the like."""
     layer_type = _layer_type(config, layer)
-    if config.has("o_lora_rank"):
+    if config.has("o_lora_rank"):  # DeepSeek-V4's attention, whose shapes we cannot derive
         return "compressed attention"
     if layer_type in _USUAL_ATTENTION:
         return LATENT_ATTENTION if config.has("kv_lora_rank") else ATTENTION
     if layer_type not in (_LINEAR, MAMBA):
         return layer_type
-    # Configs use these two words loosely, so the size fields must tell which block is meant.
+    # Configs say `linear_attention` or `mamba` for several kinds of block. The size fields that the
+    # config has tell which kind is meant.
     if config.has(*MAMBA_2_HEADS):
         return MAMBA_2
     if config.has("mamba_dt_rank"):
@@ -409,6 +414,8 @@ def _has_experts(config: ModelConfig, layer: int) -> bool:
         return False
     if has_last_layer and layer > config.size("moe_layer_end_index"):
         return False
+    # Three fields can space the expert layers out. A `moe_layer_freq` of 2 selects layers 0, 2, 4,
+    # and a `step` of 2 selects layers 1, 3, 5. A field that is absent selects every layer.
     return (
         layer % config.size("moe_layer_freq", default=1) == 0
         and (layer + 1) % step == 0

@@ -3,6 +3,7 @@
 A route is the op that a server calls for a layer, and the consumer whose table that op reads. In
 one model, the experts may read AITER's table, `lm_head` may read TunableOp's, and a third layer may
 read no table. `lookup_for` turns the command's own lookup, called `usual` here, into the route's.
+A lookup's `exporter` is the consumer AITER, and `exporter.install` is None if no AITER was found.
 """
 
 import functools
@@ -38,7 +39,7 @@ def lookup_for(usual: Lookup, route: Route | None) -> Lookup:
         if not usual.exporter.install:
             return _LookupWithoutAiter(usual, usual.exporter)
         return _RoutedLookup(usual, usual.exporter)
-    if route.can_move and usual.exporter.install:
+    if route.can_move and usual.exporter.install:  # an export could switch the layer to AITER
         return _TunableOpOrAiterLookup(usual, CONSUMERS[TUNABLEOP]())
     return _RoutedLookup(usual, CONSUMERS[route.consumer]())
 
@@ -67,6 +68,7 @@ class _RoutedLookup(Lookup):
         return self._usual.tables
 
     def obstacle(self, problem: Problem) -> Obstacle | None:
+        """Returns why tuning cannot give the route's consumer a row for the shape, or None."""
         if self.consumer.name == AITER:
             return super().obstacle(problem)
         try:
@@ -126,7 +128,7 @@ class _TunableOpOrAiterLookup(_RoutedLookup):
         install = self.exporter.install
         assert install
         assert isinstance(shape.problem, Gemm)
-        call = common.preshuffled(shape.problem)
+        call = common.preshuffled(shape.problem)  # for AITER, vLLM preshuffles the weights
         move = self._moves.get(call.resized(1))
         row = serving_row(move.serving, install, call) if move else None
         if row:
@@ -139,7 +141,10 @@ class _TunableOpOrAiterLookup(_RoutedLookup):
 
     @functools.cached_property
     def _moves(self) -> dict[Problem, Move]:
-        """An export's decision on each layer that could move, by the layer's problem at size 1."""
+        """An export's decision on each layer that could move to AITER.
+
+        One decision covers all sizes of a layer, so the key is the layer's problem at M = 1.
+        """
         assert self.exporter.install
         rows_to_export = offers_of(self.tables, AITER, [self.device])
         move_by_layer = {}

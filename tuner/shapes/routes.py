@@ -2,7 +2,8 @@
 
 A *route* is the kernel that vLLM or SGLang calls for a layer, and the *consumer* (AITER, TunableOp
 or the server's Triton MoE) whose table that kernel reads. The server may also pad or preshuffle the
-weights, so routing can change the shape. The rules themselves are in `tuner.servers`.
+weights, so routing can change the shape. The rules themselves are in `tuner.servers`. *Dispatch*
+(`tuner.gemm` and its siblings) is our own consumer, which is on no server's route.
 """
 
 import functools
@@ -30,8 +31,9 @@ from tuner.shapes.shape import Options, Server, Shape
 def with_server(options: Options, *, is_model: bool) -> Options:
     """Returns the options with `server` and `uses_aiter` filled in.
 
-    `--for vllm` implies `--server vllm`. `--for aiter` implies a server too, because a model's
-    weight layout depends on one, unless `--preshuffle` or a shape list gives the layout.
+    `--for vllm` implies `--server vllm`. For a model, `--for aiter` implies a server too, because
+    the server decides whether the weights are preshuffled. No server is implied if `--preshuffle`
+    or a shape list already gives that layout.
     """
     server, tuned_for = options.server, options.tuned_for
     if tuned_for in set(Server):
@@ -88,14 +90,16 @@ class Router:
         """Adds the route to a shape from a log or a trace, and keeps its observed layout."""
         routed = self.listed(shape)
         if routed.route and _layout(routed.problem) != _layout(shape.problem):
-            # The server did not do what our routes predict, so trust what it logged.
+            # The observed layout is not the one that our rules predict. Trust the observation: keep
+            # the shape as it is, and tune it for AITER's table.
             return replace(shape, route=Route("AITER", AITER))
         return routed
 
     def recorded(self, shape: Shape, op: str, table: str) -> Shape:
         """Adds the route that `tune record` saw: the server called `op`, which reads `table`.
 
-        If our own prediction agrees, that route is used, since it also knows about `can_move`.
+        If our rules predict the same table and shape, the predicted route is used. Only that route
+        says whether an export can move the layer from torch to AITER (`can_move`).
         """
         if not self._release:
             return shape
@@ -107,7 +111,11 @@ class Router:
         return replace(shape, route=Route(op, consumer, cause))
 
     def _for_dispatch(self, moe: Moe) -> Moe:
-        """Pads the experts as vLLM does, because CK's kernels need the same tiles as AITER's."""
+        """Returns a MoE layer as it is tuned when there is no server.
+
+        Dispatch's CK kernels need whole tiles, as AITER's do, so the experts get vLLM's padding.
+        That applies to MXFP4 experts on any GPU, and to other experts only on AMD.
+        """
         padded = vllm.padded_experts(moe)
         if moe.scheme.has_mxfp4_weights:
             return common.with_activations(padded, self._options.device())
@@ -133,8 +141,8 @@ def with_moves(shapes: Iterable[Shape], options: Options) -> list[Shape]:
     """Returns the shapes, plus an AITER version of each layer that could move from torch to AITER.
 
     vLLM runs some layers with torch until AITER has a row for them (see `tuner.servers.moves`).
-    Both versions are tuned, and the export picks the faster. Nothing is added unless the run tunes
-    AITER's table.
+    Both versions are tuned, and the export picks the faster. Nothing is added unless `--for` names
+    the server or AITER.
     """
     shapes = list(shapes)
     if options.tuned_for not in (options.server, AITER):
@@ -200,6 +208,7 @@ def consumers_by_problem(assignments: Iterable[Assignment]) -> dict[Problem, lis
 
 
 def _consumer_of(route: Route) -> Consumer:
+    """Returns the route's consumer. A layer that `moved` gave to AITER is timed against torch."""
     is_moved = route.consumer == AITER and route.can_move
     return AiterAgainstTorch() if is_moved else CONSUMERS[route.consumer]()
 

@@ -1,8 +1,9 @@
 """Reads and replaces single rows of a table's CSV file, without parsing the file's other lines.
 
-`store.Tables` keeps one `TableFile` for each table and each history. A problem's axis is the size
-that varies between calls, such as M, and a series is the set of problems that differ only along the
-axis. To find a series quickly, lines are indexed by their other required sizes, such as N and K.
+`store.Tables` keeps one `TableFile` for each table, and one for the table's history, which has the
+results that were not chosen as rows. A problem's axis is the size that varies between calls, such
+as M, and a series is the set of problems that differ only along the axis. To find a series quickly,
+lines are indexed by their other required sizes, such as N and K. Rows are sorted by `identity`.
 """
 
 import bisect
@@ -55,7 +56,7 @@ _NO_SIZES: Sizes = ()
 
 LINES_PER_WRITE = 10_000
 """A save joins this many old lines at a time, so that it never copies the whole file in memory."""
-_DECIMAL_COMMA_CELL = re.compile(r";\d+,\d+(;|$)")
+_DECIMAL_COMMA_CELL = re.compile(r";\d+,\d+(;|$)")  # such as `;10,012;`
 _AFTER_EVERY_ROW = Identity("~", 0, "", (), 0, "", "")  # `~` sorts after any `gfx`
 
 
@@ -104,6 +105,7 @@ class TableFile:
         sheet = csvfile.Sheet(self.path, document.header, [], document.separator)
         self._read_line = line_reader(sheet, row_reader(sheet, self.op, self._name))
         self._hash = hash(text)
+        # These caches hold each line's row, the lines of each `Sizes`, and those rows by series.
         self._parsed: dict[int, Row | None] = {}
         self._groups: dict[Sizes, list[int]] | None = None
         self._series: dict[Sizes, dict[tuple[Any, ...], list[Row]]] = {}
@@ -126,12 +128,12 @@ class TableFile:
         document = self._document
         axis_position = self._column_position(problem.axis)
         # A line whose axis cannot be read is parsed too, so that its fault is reported.
-        wanted = ((problem.size,), _NO_SIZES)
+        wanted_axes = ((problem.size,), _NO_SIZES)
         matching = []
         for index in indexes:
             cells = document.split(document.lines[index])
             axis_cell = cells[axis_position : axis_position + 1]  # empty if the line is too short
-            if _parse_sizes(*axis_cell) in wanted:
+            if _parse_sizes(*axis_cell) in wanted_axes:
                 matching.append(index)
         return [
             row
@@ -163,13 +165,18 @@ class TableFile:
 
         # `body` has the indexes of the lines below the header. A final newline leaves an empty last
         # entry in `lines`, which is not a line.
-        body = range(document.start, len(lines) if lines[-1] else len(lines) - 1)
-        inserted_before: dict[int, list[str]] = defaultdict(list)
-        offset = 0
+        line_count = len(lines) if lines[-1] else len(lines) - 1
+        body = range(document.start, line_count)
         new_cells = _cells_to_write(self._problem_type, keyed_rows, header)
-        # A spreadsheet that wrote decimal commas would read our `10.012` as ten thousand.
+        # If the file has decimal commas, write them too. The spreadsheet that saved the file would
+        # read our `10.012` as ten thousand.
         if separator == ";" and any(map(_DECIMAL_COMMA_CELL.search, lines)):
             new_cells = (_with_decimal_commas(header, cells) for cells in new_cells)
+
+        # Find each new row's place by binary search, which parses only the lines that it visits.
+        # The new rows are sorted, so each search starts at `offset`, where the last one ended.
+        inserted_before: dict[int, list[str]] = defaultdict(list)  # new lines by old line's index
+        offset = 0
         for (identity, _), cells in zip(keyed_rows, new_cells, strict=True):
             offset = bisect.bisect_left(body, identity, offset, key=self._identity_from)
             inserted_before[body.start + offset].append(csvfile.render_line(cells, separator))
@@ -186,6 +193,8 @@ class TableFile:
             above_header = lines[: body.start - 1]
             yield "\n".join([*above_header, csvfile.render_line(header, separator), ""])
             # Each piece is a run of old lines, followed by the new lines that belong after the run.
+            # A run ends at an insertion, at a dropped line, every `LINES_PER_WRITE` lines, and at
+            # the end of the file.
             run_ends = {*inserted_before, *dropped, *body[::LINES_PER_WRITE], body.stop}
             start = body.start
             for end in sorted(run_ends):
@@ -206,7 +215,8 @@ class TableFile:
         document, separator = self._document, self._document.separator
         positions = list(map(self._column_position, self._size_columns))
         cells_needed = max(positions) + 1
-        # The first size cell is repeated at the end, so that `itemgetter` always returns a tuple.
+        # With a single position, `itemgetter` would not return a tuple. So the first size cell is
+        # picked again at the end, and is cut off below.
         pick_size_cells = operator.itemgetter(*positions, positions[0])
         # Lines are first grouped by the cells' text, so that each distinct text is parsed once.
         by_text = defaultdict(list)
@@ -249,7 +259,7 @@ class TableFile:
         return self._parsed[index]
 
     def _identity_from(self, first: int) -> Identity:
-        """Returns the identity of the first row on or below a line."""
+        """Returns the identity of the first readable row on the line `first` or below it."""
         for index in range(first, len(self._document.lines)):
             with contextlib.suppress(TuneError):
                 if row := self._row(index):
@@ -260,9 +270,10 @@ class TableFile:
         """Returns the header that the file needs once rows are added and lines are removed.
 
         A header normally has the op's standard columns, and then the extra columns sorted by name.
-        An extra column is dropped together with the last row that has a value in it. If the user
-        has reordered the columns, the order is kept: new columns go at the end, and only
-        `OPTIONAL_COLUMNS` are ever dropped.
+        An extra column is dropped together with the last row that has a value in it.
+
+        If the user has reordered the columns, that order is kept. New columns then go at the end,
+        and only `OPTIONAL_COLUMNS` are ever dropped.
         """
         header, standard = self._document.header, table_columns(self.op)
         present = column_names(header)
@@ -285,6 +296,7 @@ class TableFile:
             return set()
 
         def filled_columns(index: int) -> Iterator[str]:
+            """Yields the columns in which this line's cell is not empty."""
             return itertools.compress(document.header, document.split(document.lines[index]))
 
         emptied: set[str] = set()
@@ -306,15 +318,19 @@ class TableFile:
         old_columns, new_columns = column_names(document.header), column_names(header)
         separators_per_line = len(old_columns) - 1
 
-        # Usually only the last few columns differ, so only a line's tail is split into cells. When
-        # `a,b,c,e` becomes `a,b,c,d,e`, the line `1,2,3,5` gives the parts `1,2,3`, `5` and a spare
-        # empty cell. The new line is parts 0, 2 and 1, which is `1,2,3,,5`.
+        # Usually only the last few columns differ, so only a line's tail is split into cells.
+        # Suppose that the header `a,b,c,e` becomes `a,b,c,d,e`. The line `1,2,3,5` gives the parts
+        # ["1,2,3", "5", ""]: the unsplit head, the cells of the tail, and an empty cell for any new
+        # column. The new line joins parts 0, 2 and 1, which gives `1,2,3,,5`.
         head_length = max(1, _common_prefix_length(old_columns, new_columns))
         old_tail, new_tail = old_columns[head_length:], new_columns[head_length:]
-        head, empty = 0, len(old_tail) + 1
-        tail_parts = [1 + old_tail.index(name) if name in old_tail else empty for name in new_tail]
-        # A last part is picked and then cut off, so that `itemgetter` always returns a tuple.
-        pick_parts = operator.itemgetter(head, *tail_parts, empty)
+        head_part, empty_part = 0, len(old_tail) + 1
+        tail_parts = [
+            1 + old_tail.index(name) if name in old_tail else empty_part for name in new_tail
+        ]
+        # With a single index, `itemgetter` would not return a tuple. So one more part is picked at
+        # the end, and is cut off again below.
+        pick_parts = operator.itemgetter(head_part, *tail_parts, empty_part)
 
         def rearranged(index: int) -> str:
             line = document.lines[index]
@@ -415,7 +431,8 @@ def _cells_to_write(
 ) -> Iterator[list[str]]:
     """Yields the cells of each of the sorted rows, in the order of `header`.
 
-    The cells that a whole series shares are formatted only for its first row.
+    The cells that a whole series shares are formatted only for its first row. `varying_columns` are
+    the problem's other columns, which can differ within a series.
     """
     names, blanks = column_names(header), [""] * len(header)
     varying_columns = [

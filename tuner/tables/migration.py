@@ -29,11 +29,12 @@ def upgrade_cells(cells: dict[str, str], table: str) -> None:
     `table` is the name of the row's table, such as `dispatch` or `aiter`.
     """
     if cells.get("_tag") == "dispatch":
-        # Old releases used this tag to tell a tuned row from an imported row of the same shape. The
-        # `card` column makes that distinction, and lookups would ignore a tagged row.
+        # Clear the tag, because lookups would ignore a tagged row. Old releases used it to tell a
+        # tuned row from an imported row of the same shape, which the `card` column does as well.
         cells["_tag"] = ""
     if table != _AITER_TABLE:
         return
+    # Old releases wrote neither a `scope` cell nor this baseline.
     is_current = cells.get("scope") or cells.get("baseline") == _AITER_BASELINE
     if is_current:
         return
@@ -82,8 +83,9 @@ def upgrade_journal(database: sqlite3.Connection) -> None:
         "UPDATE shapes SET consumer = 'aiter' "
         "WHERE id IN (SELECT shape FROM exports WHERE kind = '.aiter.csv')"
     )
-    # An entry of dispatch that also has an exportable kernel is copied for `aiter`. The last value
-    # fills `race`, which points the copy at the original entry.
+    # A dispatch entry that also has a kernel for AITER (`exportable`) is copied for the consumer
+    # `aiter`, with that kernel as its winner. The values are in the order of the columns of
+    # `shapes`. The last fills the new column `race`, which points the copy at the original entry.
     database.execute(
         "INSERT INTO shapes SELECT NULL, run, ended, gfx, cu_num, card, driver, op, problem, "
         "'kept', valid, exportable, NULL, NULL, '{}', 'aiter', id "

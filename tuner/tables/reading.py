@@ -81,6 +81,7 @@ def line_reader(sheet: Sheet, read: RowReader) -> Callable[[int, list[str]], Row
         for name in integer_columns:
             if cells.get(name, "").endswith((".0", ",0")):
                 cells[name] = cells[name][:-2]
+        # pandas saves its row index as an unnamed first column. Drop that cell and any empty one.
         for name in unnamed_columns:
             is_pandas_index = name == header[0] and texts[0].isdecimal()
             if is_pandas_index or not cells.get(name):
@@ -98,7 +99,7 @@ def column_names(header: Sequence[str]) -> list[str]:
 def read_device(gfx: str, cu_num: str, place: str) -> tuple[str, int]:
     """Parses and caches a line's `gfx` and `cu_num`."""
     if (gfx, cu_num) not in _device_cache:
-        if not re.fullmatch(r"[a-z]+\d\w{0,20}", gfx.lower(), re.ASCII):
+        if not re.fullmatch(r"[a-z]+\d\w{0,20}", gfx.lower(), re.ASCII):  # such as gfx942 or sm90
             raise TuneError(
                 f"{place}: gfx is '{gfx[:80]}'; name the GPU, such as gfx942, or delete the line"
             )
@@ -112,8 +113,8 @@ def read_device(gfx: str, cu_num: str, place: str) -> tuple[str, int]:
 class ShapeReader:
     """Reads the problem in each line of a table, and parses each series only once.
 
-    A series is a set of shapes that differ only along the axis, such as M. After the first line of
-    a series, only the axis of each further line is parsed.
+    The axis is the size that varies between calls, such as M, and a series is a set of shapes that
+    differ only in that size. After a series' first line, only the axis of each line is parsed.
 
     Args:
         columns: The columns that can describe a problem.

@@ -39,7 +39,8 @@ def read_results(folder: str | os.PathLike[str] | None = None) -> pd.DataFrame:
     Raises:
         TuneError: If the folder does not exist. A line that cannot be read is only logged.
     """
-    # The default is resolved first, because `must_exist` applies only to a folder that is named.
+    # `must_exist` does not check the default `./results`. So resolve the folder first, and then
+    # pass it by name.
     results = results_dir(folder)
     tables = Tables(results_dir(results, must_exist=True))
     frames = []
@@ -54,8 +55,8 @@ def read_results(folder: str | os.PathLike[str] | None = None) -> pd.DataFrame:
 def _frame(rows: Sequence[Row], table: TableId) -> pd.DataFrame:
     """Returns one table as a frame.
 
-    Integer columns get nullable types, so that they do not turn into floats when `pd.concat` joins
-    this frame with a frame that lacks them.
+    Integer columns get nullable types, from `convert_dtypes` or `Int64`. Otherwise they would turn
+    into floats when `pd.concat` joins this frame with a frame that lacks them.
     """
     origins = pd.DataFrame([row.device_key for row in rows], columns=["gfx", "cu_num"])
     origins = origins.assign(

@@ -22,7 +22,8 @@ from tuner.kernels.family import Launch
 from tuner.ops.moe import SLOT_SHIFT, Moe
 
 # On MXFP4 weights, AITER keeps the activations in bf16 below some token count, and quantises them
-# from that count on. A bound of `_ALWAYS` quantises at every token count, and `_NEVER` at none.
+# from that count on. That count is the bound. A bound of `_ALWAYS` quantises at every token count.
+# `_NEVER` is 2**24, which is more tokens than the sort can number, so it quantises at none.
 _ALWAYS, _NEVER = 0, 1 << SLOT_SHIFT
 
 
@@ -36,7 +37,7 @@ class _Moe(ThroughAiter[Moe]):
         aiter = importlib.import_module("aiter")
         module = importlib.import_module(formats.MOE.op.module)
         worker.link_moe_modules(p)
-        cells = formats.MOE.cells(p, gfx)
+        cells = formats.MOE.cells(p, gfx)  # the problem as AITER's table spells it, by column
         activation = cells["act_type"].removeprefix("ActivationType.")
         quant_type = cells["q_type"].removeprefix("QuantType.")
         options = {
@@ -61,10 +62,12 @@ class _Moe(ThroughAiter[Moe]):
         bounds: Patches = []
         if hasattr(module, "_SWIGLU_MXFP4_BF16_BOUND"):
             bounds.append((module, "_SWIGLU_MXFP4_BF16_BOUND", _ALWAYS))
+        # `_expert_parallel_routing` explains the masked slot.
         has_masked_slot = bool(install and install.can.drops_masked_slot and not p.no_masked_slot)
 
         def launch(empty: Any, x: Any, w1: Any, w2: Any, weights: Any, ids: Any, *rest: Any) -> Any:
             w1_scale, w2_scale, expert_map, *biases = rest
+            # `cached_on` converts each tensor only at the first launch, so that this is not timed.
             w1, w1_scale = cached_on(w1, lambda: _in_aiters_layout(p, 1, w1, w1_scale))
             w2, w2_scale = cached_on(w2, lambda: _in_aiters_layout(p, 2, w2, w2_scale))
             routing = (weights, ids)
@@ -97,6 +100,7 @@ class OwnMoe(_Moe, OwnKernels[Moe]):
     def override_lookup(
         self, module: Any, problem: Moe, device: Device, row: dict[str, Any]
     ) -> Patches:
+        """Returns the patches to AITER's `module` that make its lookup find `row`."""
         (lookup_name,) = formats.MOE.op.lookups
         # AITER caches its lookup, and would answer with the previous candidate's row. So each
         # candidate gets the same function with an empty cache.
@@ -123,13 +127,17 @@ class _OneRowTable:
         shape_key = key[-len(self._key_cells) :]  # newer releases put the GPU before the shape
         for (name, exported), value in zip(self._key_cells.items(), shape_key, strict=True):
             asked = str(int(value) if isinstance(value, bool) else value)
+            # The one row serves every token count, and some releases ignore the activation.
             if name not in ("token", "act_type") and asked != exported:
                 raise LookupError(f"the lookup asks for {name}={asked}, and the row has {exported}")
         return self._row
 
 
 def _in_aiters_layout(p: Moe, stage: int, w: Any, scales: Any) -> tuple[Any, Any]:
-    """Returns one stage's weights and scales, packed and shuffled as a server does for AITER."""
+    """Returns one stage's weights and scales, packed and shuffled as a server does for AITER.
+
+    Where a format needs a shuffle of its own, `unshuffle_weight` first undoes our usual preshuffle.
+    """
     from tuner.ops.layouts import unshuffle_weight
 
     shuffle = importlib.import_module("aiter.ops.shuffle")
@@ -141,20 +149,21 @@ def _in_aiters_layout(p: Moe, stage: int, w: Any, scales: Any) -> tuple[Any, Any
         int4_utils = importlib.import_module("aiter.int4_utils")
         shuffled = shuffle.shuffle_weight(unshuffle_weight(w), (16, 16), use_int4=True)
         w = int4_utils.rearrange_4bit_elements(int4_utils.convert_int8_to_uint32_int4(shuffled))
-    elif p.has_shuffled_scales:
+    elif p.has_shuffled_scales:  # MXFP4 on both sides, with scales that are already in order
         scales = scales.flatten(0, 1)
-    elif p.scheme.has_mxfp4_activations:
+    elif p.scheme.has_mxfp4_activations:  # MXFP4 on both sides, with scales still to shuffle
         fp4_utils = importlib.import_module("aiter.utility.fp4_utils")
         scales = fp4_utils.e8m0_shuffle(scales.flatten(0, 1))
     elif interleaves_gate(p) and stage == 1:
+        # The last argument of both shuffles says whether to interleave the rows of gate and up.
         w = shuffle.shuffle_weight_a16w4(unshuffle_weight(w), 16, True)
         scales = shuffle.shuffle_scale_a16w4(scales.flatten(0, 1), len(w), True)
     elif p.is_microscaled:
         scales = shuffle.shuffle_scale_a16w4(scales.flatten(0, 1), len(w), False)
     elif p.scale == "tensor":
         scales = scales.view(-1, 1)
-    # `cached_on` stores the result on the caller's `w`. If the result held that same object, it
-    # would form a reference cycle, so make a new tensor object over the same memory.
+    # Make a new tensor object over the same memory. `cached_on` stores our result in an attribute
+    # of the caller's `w`, so returning that same `w` would form a reference cycle.
     w = w.detach()
     w.is_shuffled = True
     return w, scales

@@ -41,9 +41,10 @@ class ModuleSpec(NamedTuple):
     commands: list[str]
     """The commands that run the generator. If this is empty, the entry's commands are used."""
     libtype: str
-    """The `libtype` of the rows that its generator reads. Empty if it reads no table."""
+    """The `libtype` of the rows that the generator reads, or "" if the generator reads no table."""
     picks_by_name: bool
-    """Whether each call names its kernel. Otherwise the rows are compiled into the module."""
+    """Whether AITER's Python passes the kernel's name at each call. Otherwise the table's rows are
+    compiled into the module, and its C++ picks the kernel."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,9 @@ class ModuleBuild:
     kernels: Sequence[str]
     """The names of our rows' kernels, which the module must hold."""
     lists: Mapping[str, str]
-    """The text of each kernel list that has gained kernels, by its path in a checkout."""
+    """The new text of each of AITER's kernel lists that we add to, by its path in a checkout."""
     tables: Mapping[str, str]
-    """The text of the table that its generator reads, by AITER's variable for it."""
+    """The text of each table that the generator reads, by the variable that gives its path."""
     inputs: str
     """A hash of the rows that the generator reads, and of AITER's sources for the table's op."""
 
@@ -153,7 +154,8 @@ class ModuleBuild:
             table = scratch / f"{variable}.csv"
             table.write_text(text, encoding="utf-8")
             environment[variable] = str(table)
-        # AITER's folder must not change, so the longer kernel lists go into a linked copy of it.
+        # AITER's folder must not change. So build from a copy made of symlinks, in which the kernel
+        # lists that we add to are real files.
         changes = {sources.in_aiter(root, file): text for file, text in self.lists.items()}
         for part in ("aiter", "aiter_meta", "csrc"):
             if (root / part).exists():
@@ -200,7 +202,8 @@ def _mirror(source: Path, to: Path, changes: Mapping[Path, str]) -> None:
     if source in changes:
         to.write_text(changes[source], encoding="utf-8")
     elif source.suffix == ".py" and any(path.parent == source.parent for path in changes):
-        # Python resolves a script's link, so a linked generator would import the unchanged list.
+        # Copy the scripts beside a changed list. Python follows a script's symlink to find its
+        # imports, so a linked generator would import the original list.
         shutil.copy(source, to)
     elif any(path.is_relative_to(source) for path in changes):
         for child in source.iterdir():

@@ -81,8 +81,8 @@ def prepare(
     if any(folder.is_relative_to(path.resolve()) for path in aiter_folders):
         raise TuneError(f"{folder} is inside AITER; give -o a folder of your own")
     by_format: dict[Format | None, list[Sequence[Row]]] = defaultdict(list)
-    # Finding a table is slow, so it is done once for all sizes of a layer. An imported row is the
-    # exception, because its table also depends on its kernel's name.
+    # Finding a shape's table (its `Format`) is slow, so it is done once for all sizes of a layer.
+    # A row imported from AITER is the exception, as its table also depends on its kernel's name.
     format_by_layer: dict[object, Format | None] = {}
     for rows in offers.shapes:
         identity = rows[0].identity
@@ -101,9 +101,13 @@ def prepare(
 
 
 def _addition(plan: Plan) -> Addition:
-    """Returns what the rows of one table need from the AITER that is installed on the server."""
+    """Returns what the rows of one table need from the AITER that is installed on the server.
+
+    The needs are listed for each series, which is one layer's rows at all sizes.
+    """
     format, install, kernel_list = plan.format, plan.install, plan.fitting.file
-    # Our rows were timed against AITER's present rows, so `apply.sh` checks that those still hold.
+    # Our rows were timed against the rows that AITER has here. With these hashes, `apply.sh` checks
+    # that the server's AITER has the same rows.
     baseline_hashes = tables.series_hashes(plan.present.values(), plan.key, plan.series)
     needs: dict[str, SeriesNeeds] = {}
     modules: dict[str, ModuleSpec] = {}
@@ -111,19 +115,20 @@ def _addition(plan: Plan) -> Addition:
     architectures = {decision.row.gfx for decision in plan.decisions if decision.is_exported}
     for name, records in layers.items():
         kernels = defaultdict(set)
-        # The rows of a layer share a few kernels, and finding a kernel's module takes a while.
+        # Keep one row for each distinct kernel, because finding a kernel's module is slow.
         distinct = {tables.key_of(record, _KERNEL_NAME_COLUMNS): record for record in records}
         for record in distinct.values():
             for module, kernel in _compiled_kernels(install, format, record):
                 modules[module.name] = module
                 kernels[module.name].add(kernel)
-        # Only the rows that name a hipBLASLt solution have a version, and `max` skips the others.
+        # Only a row with a hipBLASLt kernel has a version. `max` prefers any version to "".
         hipblaslt_version = max(record.get(tables.HIPBLASLT, "") for record in records)
         needs[name] = SeriesNeeds(
             baseline_hashes.get(name, ""),
             hipblaslt_version,
             {module: sorted(names) for module, names in kernels.items()},
         )
+    # AITER builds only the CK kernels that its source lists, so ship any list that we added to.
     changed_lists = {}
     if kernel_list:
         text = kernel_list.with_additions()
@@ -152,5 +157,11 @@ def _compiled_kernels(
             if kernel.startswith(format.ck_prefix):
                 yield probe.moe_module(install.root, layer, splits="Splitk" in kernel), kernel
     elif name := format.modules.get(record["libtype"]):
-        spec = ModuleSpec(name, name, [], record["libtype"], install.picks_by_name(format))
+        spec = ModuleSpec(
+            name,
+            entry=name,
+            commands=[],
+            libtype=record["libtype"],
+            picks_by_name=install.picks_by_name(format),
+        )
         yield spec, record["kernelName"]

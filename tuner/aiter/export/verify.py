@@ -35,7 +35,7 @@ from tuner.values import StrEnum
 
 ROUNDS = 5
 SAMPLES_PER_ROUND = 3
-# An AITER that is not prebuilt compiles its other modules in the first call.
+# A worker's call gets this long, because an AITER that is not prebuilt compiles in its first call.
 DEADLINE_S = 3600
 
 Opener = Callable[[int], object]
@@ -164,7 +164,7 @@ def _open_with_export(opener: Opener, variables: Mapping[str, str], index: int) 
 
 
 def _verify_row(before: Bench, after: Bench, row: Row) -> Verified:
-    """Checks one row, and times the two workers in turn, so that clock drift affects both alike."""
+    """Checks and times one row. The workers take turns, so that clock drift affects both alike."""
     trial, device = Trial(row.problem, RIVAL, ()), after.card.device
     baseline = Trial(row.problem, _baseline_of(row), ())
     old_us: list[float] = []
@@ -206,7 +206,8 @@ def _baseline_of(row: Row) -> Candidate:
 def _speed_status(row: Row, reached_gain: float) -> VerifyStatus:
     """Compares the measured gain (0.1 is 10% faster) with the gain that the row had in tuning.
 
-    The row counts as faster if it beats the noise margin, or reaches half of its tuned gain.
+    The row counts as faster if it reaches the noise margin, or half of its tuned gain. With a
+    margin of 3% and a tuned gain of 4%, for example, a measured gain of 2% is enough.
     """
     noise_margin, tuned_gain = margin(row), gain(row)
     if reached_gain < -noise_margin:

@@ -40,13 +40,14 @@ class BatchedGemm(RowwiseGemm):
     def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
         if problem.scheme.is_scaled:
             return super().generate(axes, problem, device)
-        # For 16-bit types the shortest K step is 32 elements (64 bytes). At that step, AITER's list
-        # also has kernels that load under 16 bytes at a time, but only with four waves and pipeline
-        # v2 or v3. `a_k0` and `b_k0` are the loads that cover one step of a row of A and of B.
+        # For 16-bit types, the shortest K step is 32 elements (64 bytes). All kernels with a longer
+        # step are kept. At the shortest step, A and B must have loads of the same width. Narrow
+        # loads, under 16 bytes, are kept only where AITER's list has them: with four waves and
+        # pipeline v2 or v3. `a_k0` and `b_k0` count the loads in one step of a row of A and of B.
         k = xdl.generate(axes, problem.dtype, narrow_step_bytes=64)
         has_longer_step = k.block_k > 32
         has_equal_loads = k.a_k0 == k.b_k0
-        has_16_byte_loads = k.a_k0 == 4
+        has_16_byte_loads = k.a_k0 == 4  # four loads cover the 64 bytes
         may_be_narrow = (k.threads == 256) & np.isin(k.pipeline, (2, 3))
         return k[has_longer_step | (has_equal_loads & (has_16_byte_loads | may_be_narrow))]
 

@@ -1,8 +1,9 @@
 """Defines the kernel family for `DeviceGemmMX_Xdl_CShuffleV3`, gfx950's GEMM for MXFP4.
 
 The weights are preshuffled. `k` holds the kernels' tuning parameters as numpy columns, which
-`xdl.py` explains. Here `block_k` counts bytes, and a byte holds two fp4 elements. A rule is a pair:
-the reason for rejection, and a mask of the kernels that pass.
+`xdl.py` explains. Here `block_k` counts bytes, and a byte holds two fp4 elements. A wave computes
+`m_repeat` x `n_repeat` tiles of 16 x 16, its "repeats". A rule is a pair: the reason for rejection,
+and a mask of the kernels that pass.
 
 There is no split-K: CK would take one split's K as the weights' row length, and read wrong rows.
 """
@@ -30,8 +31,8 @@ from tuner.ops.schemes import MXFP4
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
-# CK packs four one-byte scales into a 32-bit word. The matrix instructions that share a word span
-# this many repeats along M or N, and this many instructions along K.
+# CK packs 2 x 2 one-byte scales into a 32-bit word. So a word serves two repeats along M or N, and
+# two consecutive matrix instructions along K.
 PACK = 2
 PACK_BYTES = 128  # the bytes along K that one word of scales covers
 MAX_PENDING_LOADS = 63  # the largest `vmcnt` that `s_waitcnt` can encode
@@ -81,7 +82,7 @@ class MxGemm(PreshuffledGemm):
         # two repeats along M load A, and the other repeats share the early loads. Each repeat needs
         # at least one load, and no more loads than it has instructions.
         early_repeats = np.maximum(k.m_repeat - 2, 1)
-        instructions_per_repeat = k.n_repeat * k.block_k // 64
+        instructions_per_repeat = k.n_repeat * k.block_k // 64  # an instruction takes 64 bytes of K
         fewest_loads = np.minimum(early_loads // early_repeats, a_loads // 2)
         most_loads = np.maximum(ceil_div(early_loads, early_repeats), a_loads // 2)
         can_interleave = (fewest_loads >= 1) & (most_loads <= instructions_per_repeat)
@@ -96,6 +97,7 @@ class MxGemm(PreshuffledGemm):
         yield from super().shape_rules(k, problem, device)
 
     def minimum_occupancy(self, k: Any) -> Any:
+        """Returns the launch bound: 2 waves on each SIMD for a small tile, and otherwise 1."""
         return np.where(k.block_m * k.block_n * k.block_k <= 128**3, 2, 1)
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:

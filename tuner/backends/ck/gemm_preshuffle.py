@@ -46,14 +46,15 @@ class PreshuffledNames(NameFormat):
 def with_implied_repeats(k: Grid) -> Grid:
     """Adds `m_repeat` and `n_repeat`, chosen so that as many waves as possible lie along N.
 
-    Four waves on a 64 x 128 tile, for example, lie 1 x 4 and get 4 x 2 repeats. Waves along M are
-    avoided, because each of them would load the same weights again. The repeats are 0 if no layout
-    of the waves suits both the tile and the way that the result is stored.
+    For example, four waves on a 64 x 128 tile all lie along N. Each wave then computes 64 x 32,
+    which is 4 x 2 repeats. Waves along M are avoided, because each would load the same weights
+    again. The repeats are 0 if no layout of the waves suits both the tile and the output's stores.
     """
     k = k.assign(m_repeat=0, n_repeat=0)
     with np.errstate(divide="ignore"):
         for n_waves in (1, 2, 4):  # a later layout that fits replaces an earlier one
             m_waves = k.threads // xdl.WAVE // n_waves
+            # One repeat of all the waves together covers `m_step` x `n_step` of the tile.
             m_step, n_step = m_waves * k.xdl, n_waves * k.xdl
             tried = k.assign(m_repeat=k.block_m // m_step, n_repeat=k.block_n // n_step)
             fits = divides(m_step, k.block_m) & divides(n_step, k.block_n)
@@ -101,7 +102,7 @@ class PreshuffledGemm(XdlGemm):
     def loads(k: Any) -> tuple[Any, Any]:
         """Returns a thread's loads of A and of B in one K step, as CK's schedulers count them."""
         # A thread copies its share of a tile in vectors of `a_k1` or `b_k1` elements.
-        share_of_row = k.block_k / k.threads
+        share_of_row = k.block_k / k.threads  # the elements that a thread copies for each tile row
         return k.block_m * share_of_row // k.a_k1, k.block_n * share_of_row // k.b_k1
 
     def minimum_occupancy(self, k: Any) -> Any:
@@ -109,16 +110,22 @@ class PreshuffledGemm(XdlGemm):
         return 2
 
     def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
+        """Estimates each kernel's LDS and registers. A word is 4 bytes, and fills one register."""
         a_bytes = k.block_m * k.block_k
         result_bytes = xdl.shuffle_bytes(k) * self.sum_bytes // 4  # `shuffle_bytes` assumes fp32
         lds_buffers = np.where(k.pipeline == 1, 1, 2)
         # A wave keeps two copies of its repeats of B in registers. Of A, pipeline v1 keeps one copy
         # of all repeats, v2 keeps two copies, and v3 keeps only two repeats.
         a_repeats = np.where(k.pipeline == 3, 2, k.pipeline * k.m_repeat)
-        operands = (2 * k.n_repeat + a_repeats) * XDL * k.block_k / xdl.WAVE / 4
+        # A repeat's operand has `XDL` x `block_k` bytes, which are spread over the wave's threads.
+        operand_registers = (2 * k.n_repeat + a_repeats) * XDL * k.block_k / xdl.WAVE / 4
+        # The block's threads share the accumulators, and the tiles of A on their way to LDS.
         accumulators = k.block_m * k.block_n
-        a_words_going_to_lds = np.where(k.pipeline == 2, 2, 1) * a_bytes / 4
-        registers = 24 + operands + (accumulators + a_words_going_to_lds) / k.threads
+        staged_a_words = np.where(k.pipeline == 2, 2, 1) * a_bytes / 4
+        other_registers = 24  # an allowance for addresses, counters and the like
+        registers = (
+            other_registers + operand_registers + (accumulators + staged_a_words) / k.threads
+        )
         return xdl.Usage(
             lds_bytes=np.maximum(a_bytes, result_bytes) * lds_buffers,
             registers=registers,
@@ -130,6 +137,7 @@ class PreshuffledGemm(XdlGemm):
         return np.where(k.pipeline == 2, 3, 2)
 
     def variant_loops(self, k: Any, problem: Gemm, loops: int) -> int:
+        """Returns the fewest K steps for which CK compiles the same code as for `loops` steps."""
         return xdl.fewest_loops(loops, int(self.prefetch_stages(k, problem)), period=2)
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
@@ -183,7 +191,10 @@ class PreshuffledRowwiseGemm(PreshuffledGemm):
             yield "fp8 on gfx950 needs 16-byte vectors of A", k.a_k1 == 16
 
     def minimum_occupancy(self, k: Any) -> Any:
-        """Returns CK's launch bound: 1 wave per SIMD from 256 registers up, and 2 below that."""
+        """Returns CK's launch bound, which follows from CK's own estimate of a thread's registers.
+
+        The bound is 1 wave on each SIMD for 256 registers or more, and otherwise 2 waves.
+        """
         _, n_waves = xdl.waves(k)
         a_registers = k.block_m * k.block_k // k.threads // 4 * (1 + n_waves)
         b_registers = k.block_n * k.block_k // k.threads // 4 * 2

@@ -27,9 +27,9 @@ _PASSES = ("device", "host")
 # comma, at which clang would split the `-Wp,` option that names them.
 _VIRTUAL_FOLDER = "/tune-precompiled"
 _CPU_LIMIT_S = 120
-# These options make clang emit a precompiled header. Clang allows a second frontend action, such as
-# one from TUNE_CK_FLAGS, only if `-main-file-name` stands between the two. Without timestamps, the
-# header stays valid after it is copied into an image.
+# `-emit-pch` makes clang emit a precompiled header. TUNE_CK_FLAGS may have named another frontend
+# action already, and clang accepts a second action only if `-main-file-name` separates the two.
+# `-fno-pch-timestamp` keeps the header valid after it is copied into a container image.
 _EMIT_HEADER = ("-main-file-name", "kernels.hip", "-emit-pch", "-fno-pch-timestamp")
 
 
@@ -59,6 +59,7 @@ def replace_body(headers: str, signature: str, body: str) -> Edit:
     # CK puts a member function's braces on lines of their own, indented by four spaces.
     opening = rf"({signature}\n    \{{\n)"
     before_closing = r"(?=\n    \}\n)"
+    # The match is the opening and the old body. `\1` puts the opening back before the new body.
     return Edit(headers, f"{opening}.*?{before_closing}", rf"\1{body}")
 
 

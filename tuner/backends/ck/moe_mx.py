@@ -5,8 +5,8 @@ A stage is one of the layer's two GEMMs, and `CkMoe` joins two stages into a lay
 take shuffled scales, with one byte for each scale and four scales packed in a word.
 
 `k` holds the kernels' tuning parameters as numpy columns, which `xdl.py` explains. Here `block_k`
-counts bytes, and a byte holds two fp4 elements. A rule is a pair: the reason for rejection, and a
-mask of the kernels that pass.
+counts bytes, and a byte holds two fp4 elements. A wave computes `m_repeat` x `n_repeat` tiles of
+16 x 16, its "repeats". A rule is a pair: the reason for rejection, and a mask of passing kernels.
 """
 
 import numpy as np
@@ -54,6 +54,7 @@ class MxMoeStage(CkMoeStage):
 
     def pipeline_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
         yield "no such pipeline", (k.pipeline == 3) | ((k.pipeline == 1) & (problem.stage == 2))
+        # One word of scales covers `PACK` repeats along M or N, and `PACK_BYTES` along K.
         has_whole_words = (k.m_shuffle % PACK == 0) & (k.n_repeat % PACK == 0)
         yield "the tile cuts across words of scales", has_whole_words & (k.block_k == PACK_BYTES)
         yield from self.load_rules(k, problem, device)
@@ -62,7 +63,8 @@ class MxMoeStage(CkMoeStage):
         """Yields the rules on the count of loads that a thread issues in one K step."""
         # A thread first loads the weights and the scales (the early loads), and then the tokens.
         a_loads, b_loads = loads(k, problem)
-        scale_loads = (k.m_repeat + matrices(problem) * k.n_repeat) // PACK
+        weight_matrices = matrices(problem)  # 2 in stage 1 (gate and up), and 1 in stage 2
+        scale_loads = (k.m_repeat + weight_matrices * k.n_repeat) // PACK
         early_loads = b_loads + scale_loads
         yield (
             "too many loads are pending",
@@ -81,6 +83,7 @@ class MxMoeStage(CkMoeStage):
         yield "the loads cannot be scheduled", ~interleaves | can_interleave
 
     def usage(self, k: Grid, problem: MoeStage) -> xdl.Usage:
+        # The launch bound asks for two waves on each SIMD if a v3 kernel's tile is small.
         is_small = (k.pipeline == 3) & (k.block_m * k.block_n * k.block_k <= 128**3)
         return super().usage(k, problem)._replace(minimum_occupancy=np.where(is_small, 2, 1))
 

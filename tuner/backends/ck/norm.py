@@ -69,19 +69,22 @@ class TileNorm(NormFamily, CkFamily[Norm]):
     def shape_rules(self, k: Grid, problem: Norm, device: Device) -> Rules:
         yield "the vector does not divide N", problem.N % k.vector == 0
         # A block also computes offsets for its padding, past the end of `x`. They must not wrap.
-        values = (problem.M + k.rows) * float(problem.N) + self.block(k, problem, device).columns
-        yield "x is 2 GiB or more", values * dtypes.BYTES[problem.dtype] < xdl.MAX_BUFFER_BYTES
+        columns = self.block(k, problem, device).columns
+        padded_values = (problem.M + k.rows) * float(problem.N) + columns
+        padded_bytes = padded_values * dtypes.BYTES[problem.dtype]
+        yield "x is 2 GiB or more", padded_bytes < xdl.MAX_BUFFER_BYTES
 
     def worth_trying(self, k: Grid, problem: Norm, device: Device) -> Rules:
         yield from super().worth_trying(k, problem, device)
         N, columns = problem.N, self.block(k, problem, device).columns
-        # `columns` is how much of a row a block holds at a time. Even the smallest block holds 64.
+        # `columns` is how much of a row a block holds at a time. Twice the row is too much, except
+        # for the smallest block, which holds one wave's 64 values.
         is_mostly_padding = columns > max(2 * N - 1, xdl.WAVE)
         last_repeat_is_padding = (k.repeats > 1) & (columns - k.lanes * k.vector >= N)
         yield "too much of a row is padding", ~(is_mostly_padding | last_repeat_is_padding)
         widest_vector = math.gcd(N, 8)
         yield "the loads could be wider", (k.vector == widest_vector) | (k.repeats == 1)
-        # Two passes are tried only if a block holds as much as the most threads load at once.
+        # Two passes are tried only with a block that holds `MAX_THREADS` vectors of a row or more.
         is_one_pass = columns >= N
         is_large = columns >= MAX_THREADS * k.vector
         yield "a row this short needs no second pass", is_one_pass | is_large

@@ -140,8 +140,8 @@ class CkRecipe(Recipe):
     def built_body(self) -> str:
         """Returns the source to compile, with CK's `MNKPadding` if the installed AITER uses it.
 
-        AITER pads whenever M is not a multiple of the tile, which is true of most M. Our one build
-        runs every M, so it is always padded.
+        AITER runs a padded variant whenever M is not a multiple of the tile, which is true of most
+        M. We compile one variant for every M, so we take the padded one.
         """
         if self.aiter_pads and like_aiter.installed():
             return like_aiter.padded(self.body)
@@ -177,7 +177,11 @@ class CkRecipe(Recipe):
 
     @classmethod
     def source(cls, batch: Sequence[Self], changes: Sequence[CkChange] | None = None) -> str:
-        """Returns the batch's source file for a CK with `changes`, by default the user's CK."""
+        """Returns the text of the batch's source file.
+
+        `changes` says how the CK to compile against differs from the pinned CK. The default is the
+        changes of the user's CK.
+        """
         changes = toolchain.own_changes() if changes is None else changes
         kernels = [(symbol(recipe.digest), recipe.built_body) for recipe in batch]
         first = batch[0]
@@ -193,8 +197,9 @@ class CkRecipe(Recipe):
             return Failure(lacking(missing[0]), lasting=False)
         with_shortcuts = choice.takes_shortcuts and first.uses_classic_ck
         outcome = build_library(tools, batch, with_shortcuts=with_shortcuts)
-        # A lasting failure is cached, so the checks below make sure that the kernel is at fault.
-        # A failed batch of several needs no checks, because the builder retries each kernel alone.
+        # A `lasting` failure is cached and never retried, so the checks below make sure that the
+        # kernel is at fault. A failed batch of several kernels needs no checks, because the builder
+        # retries each kernel alone.
         if len(batch) > 1 or not _is_lasting_failure(outcome):
             return outcome
         if with_shortcuts:  # the shortcuts may be at fault, so retry with CK's own headers
@@ -224,8 +229,8 @@ def build_library(
     source = CkRecipe.source(batch, tools.changes) + _read("bind.hpp")
     flags = [*first.flags, *tools.module_flags.get(first.aiter_module, ()), *LIBRARY_FLAGS]
     if with_shortcuts:
-        # The module's flags are left out here. They are LLVM options, which do not affect parsing,
-        # so all modules can share one set of precompiled headers.
+        # The AITER module's flags are left out here, so that all modules share one set of
+        # precompiled headers. Those flags are LLVM options, which do not affect parsing.
         header_flags = headers.prepare(tools, (*first.flags, *LIBRARY_FLAGS), shortcuts.EDITS)
         if isinstance(header_flags, Failure):
             return header_flags

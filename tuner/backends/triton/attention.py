@@ -2,8 +2,10 @@
 
 A block of `warps` warps holds `block_m` queries, and loops over the keys in steps of `block_n` with
 a pipeline of `stages` stages. The `group` query heads that share a KV head are packed into the same
-blocks. `k` is not the keys, but holds these parameters for one kernel or as numpy columns for many.
-A rule is a pair: the reason for rejection, and a mask of the kernels that pass.
+blocks.
+
+The argument `k` does not mean the keys. It holds the tuning parameters above, for one kernel or as
+numpy columns for many. A rule is a pair: the reason for rejection, and a mask of passing kernels.
 """
 
 import math
@@ -68,6 +70,7 @@ class TritonAttention(MatrixFamily[Attention]):
 
     def worth_trying(self, k: Grid, problem: Attention, device: Device) -> Rules:
         query_rows = problem.seq * problem.group
+        # A tile of up to `WIDE_ROWS` rows is always tried, as Hopper's fast instruction needs 64.
         yield "over half of the tile is padding", k.block_m <= max(2 * query_rows, WIDE_ROWS)
         yield "loads are not overlapped", (k.stages > 1) | device.is_amd
         yield from amd.worth_trying(
@@ -88,7 +91,8 @@ class TritonAttention(MatrixFamily[Attention]):
             block_m=k.block_m,
             block_n=k.block_n,
             packed_heads=problem.group,
-            # With Hopper's wide matrix instruction, a group of four warps shares a read of keys.
+            # `wave_reuse` is how many queries use each key that is read from LDS. With Hopper's
+            # wide matrix instruction, a group of four warps shares each read.
             wave_reuse=np.maximum(k.block_m / k.warps, 16) * np.where(uses_warp_groups, 4, 1),
             loads_in_flight=np.clip(k.stages - 1, 0.5, 2),
             threads=k.warps * device.architecture.wave_size,
@@ -160,13 +164,15 @@ def _lds_bytes(k: Any, problem: Attention, device: Device) -> Any:
 
 
 def _registers(k: Any, problem: Attention, device: Device) -> Any:
-    """Estimates a thread's registers: the output in fp32, and the scores in fp32 and in 16 bits."""
+    """Estimates a thread's registers: a fixed 48, plus its share of the output and the scores."""
     threads = k.warps * device.architecture.wave_size
-    return 48 + k.block_m * (problem.head_dim + 1.5 * k.block_n) / threads
+    # An output value takes one register. A score takes 1.5, as it is held in fp32 and in 16 bits.
+    registers_per_query = problem.head_dim + 1.5 * k.block_n
+    return 48 + k.block_m * registers_per_query / threads
 
 
 def _max_registers(k: Any, device: Device) -> Any:
-    """Returns the most registers that a thread can have."""
+    """Returns the most registers that a thread can have. On AMD, that is 512 up to four warps."""
     return np.where(device.is_amd & (k.warps <= 4), 512, 256)
 
 

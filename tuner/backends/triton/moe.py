@@ -41,8 +41,8 @@ COMBINE_BLOCK = 1024  # the columns of a token that one block adds up
 SORT_LANES = 128
 MAX_SORT_CHUNKS = 128
 QUANTISE_ELEMENTS = 2048  # the values that one block quantises
-# The weights of an expert over this size do not stay in the cache from one block of rows to the
-# next. So `GROUP_BLOCKS` blocks of rows are ordered to read each tile of weights at the same time.
+# If an expert's weights exceed this size, they leave the cache between one block of rows and the
+# next. The blocks then run in groups of `GROUP_BLOCKS`, which read each tile of weights together.
 # Smaller experts are not grouped, because that slows them by up to 10% on an H100.
 CACHED_EXPERT_BYTES = 16 * 2**20
 GROUP_BLOCKS = 8
@@ -62,9 +62,8 @@ class TritonMoeStage(tiles.MatrixFamily[MoeStage]):
     problem_type = MoeStage
     space_file = "triton/moe.json"
     schemes = (*UNSCALED, FP8_ROWWISE, FP8_BLOCK)
-    model_file = Path(
-        "triton/gemm.model.json"
-    )  # the GEMM's cost model, as the main loop is the same
+    # The GEMM's cost model is used, because the main loop is the same.
+    model_file = Path("triton/gemm.model.json")
 
     def serves(self, problem: MoeStage, device: Device) -> bool:
         is_known_layer = problem.scheme in self.schemes and two_stage.is_standard(problem)
@@ -90,6 +89,7 @@ class TritonMoeStage(tiles.MatrixFamily[MoeStage]):
         # `block_m`, so the blocks are counted once for each distinct value, and then looked up.
         distinct_block_m, index_of_kernel = np.unique(k.block_m, return_inverse=True)
         rows_per_expert = np.array(problem.expert_loads)
+        # `blocks_per_expert` has a row for each distinct `block_m`, and a column for each expert.
         blocks_per_expert = np.ceil(rows_per_expert / distinct_block_m[:, None])
         total_blocks = blocks_per_expert.sum(axis=1)
         blocks = total_blocks[index_of_kernel].reshape(np.shape(k.block_m))
@@ -104,13 +104,15 @@ class TritonMoeStage(tiles.MatrixFamily[MoeStage]):
         )
 
     def roundings(self, problem: MoeStage, candidate: Candidate) -> int:
-        return 1 if problem.stage == 1 else 3  # each expert's row is rounded before the sum
+        """Returns how many roundings to the output's type the check of the result allows for."""
+        return 1 if problem.stage == 1 else 3  # stage 2 rounds each expert's row before the sum
 
     def recipes(
         self, problem: MoeStage, device: Device, candidate: Candidate
     ) -> list[TritonRecipe]:
         p = problem
         expert_bytes = p.expert_elements * dtypes.BYTES[p.dtype]
+        # `project` is the stage's GEMM kernel.
         project = TritonRecipe.of(
             device.gfx,
             "moe.project",
@@ -192,7 +194,8 @@ class TritonMoe(NeedsTriton, two_stage.TwoStageMoe):
         self, first_stage: MoeStage, gpu: "Gpu", builds: Sequence[Build]
     ) -> two_stage.Glue:
         recipes = self.glue_recipes(first_stage, gpu.device)
-        count, sort, *quantisers = map(_Built, recipes, builds)
+        kernels = [_Built(recipe, build) for recipe, build in zip(recipes, builds, strict=False)]
+        count, sort, *quantisers = kernels
         sort_launch = _sorter(first_stage, gpu, count, sort)
         inputs = _inputs_to_quantise(first_stage)
         quantise_launches = [

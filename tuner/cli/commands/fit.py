@@ -1,7 +1,7 @@
 """Defines `tune fit`, which refits the cost model that ranks kernels before any is timed.
 
 A table gives only each shape's winner. `--space` lists the kernels that those winners beat, and
-`--choices` adds shapes for which a library's pick is known but no time is.
+`--choices` adds untimed shapes, for which we know only the kernel that a library picks.
 """
 
 from pathlib import Path
@@ -56,7 +56,7 @@ def command(
     from tuner.tabletools.sources import read_sources
 
     beaten_kernels = read_space(space).kernels if space else ()
-    if beaten_kernels is None:
+    if beaten_kernels is None:  # the file gives ranges of parameters, and no kernel names
         raise TuneError(f"--space {space} gives axes; name a CSV with a kernelName column")
     library_picks = read_choices(choices, parse_target(target)) if choices else []
     measured = measured_shapes(read_sources(inputs).rows())

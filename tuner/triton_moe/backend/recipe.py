@@ -26,6 +26,7 @@ from tuner.ops.schemes import FP8_ROWWISE
 from tuner.triton_moe.installed import load_functions, source_text
 from tuner.triton_moe.servers import Config, MoeServer
 
+# The kernel's two arguments that count tokens. They get their values only at the launch.
 _TOKEN_COUNTS = ("EM", "num_valid_tokens")
 
 
@@ -58,7 +59,10 @@ class ServerRecipe(AheadOfTime):
     def of(
         cls, server: MoeServer, stage: MoeStage, device: Device, k: Any, config: Config
     ) -> "ServerRecipe":
-        """Returns the recipe for `config`. `k` is that config under our names, as `k.block_n`."""
+        """Returns the recipe for `config`.
+
+        `k` has the same values under our names: `k.block_n` is the config's `BLOCK_SIZE_N`.
+        """
         arguments = _arguments_of_both_servers(server, stage, device) | config
         arguments |= server.specific_arguments(stage, device, k)
         if arguments.get("naive_block_assignment"):  # vLLM skips the sort
@@ -97,6 +101,7 @@ class ServerRecipe(AheadOfTime):
                 signature[name] = f"tensordesc<{element}{list(value.tile)}>"
             elif isinstance(value, Pointer):
                 signature[name] = "*" + element_type(value.dtype, self.gfx)
+                # On AMD, Triton reads a tensor under 2 GiB with buffer loads.
                 is_buffer = has_buffer_loads and value.is_under_2_gib
                 attributes[position] = [ALIGNED, UNDER_2_GIB] if is_buffer else [ALIGNED]
             elif parameter.is_constexpr or value in (None, 1):
@@ -114,7 +119,7 @@ class ServerRecipe(AheadOfTime):
         """
         import triton.language as tl
 
-        known = self.arguments | dict.fromkeys(_TOKEN_COUNTS)
+        known = self.arguments | dict.fromkeys(_TOKEN_COUNTS)  # the counts are None until a launch
         known["compute_type"] = tl.dtype(known["compute_type"])
         values = {}
         for parameter in inspect.signature(jit_kernel(self.server).fn).parameters.values():
@@ -184,12 +189,13 @@ def _arguments_of_both_servers(
     """Returns the arguments that both servers' kernels take under the same names."""
     p, pairs = stage, stage.tokens * stage.topk
     row_stride = server.weight_row_stride(stage, device)
+    # Stage 1 reads a row for each token, and stage 2 a row for each (token, expert) pair.
     a_rows = p.tokens if p.stage == 1 else pairs
 
     def pointer(dtype: str, elements: int) -> Pointer:
         return Pointer(dtype, elements * dtypes.BYTES[dtype] < MAX_BUFFER_BYTES)
 
-    is_scaled, block = p.scheme.is_scaled, p.scheme.block_k or 0
+    is_scaled, scale_block = p.scheme.is_scaled, p.scheme.block_k or 0
     scale_rows = scale_columns = 0
     if is_scaled:
         _, scales_shape = p.weight_shapes(p.stage)
@@ -208,6 +214,8 @@ def _arguments_of_both_servers(
         "num_tokens_post_padded_ptr": Pointer("int32"),
         "N": p.N,
         "K": p.K,
+        # A stride's name has its tensor (a, b, c, or the scales as and bs), and then its dimension
+        # (m, n, k, or e for the expert).
         "stride_am": p.K,
         "stride_ak": 1,
         "stride_be": p.N * row_stride,
@@ -220,8 +228,8 @@ def _arguments_of_both_servers(
         "stride_bse": scale_rows * scale_columns,
         "stride_bsn": scale_columns,
         "stride_bsk": int(is_scaled),
-        "group_n": block,
-        "group_k": block,
+        "group_n": scale_block,
+        "group_k": scale_block,
         "MUL_ROUTED_WEIGHT": p.stage == 2,
         "top_k": p.topk if p.stage == 1 else 1,
         "compute_type": p.out_dtype,
