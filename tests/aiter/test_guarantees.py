@@ -65,8 +65,12 @@ def outcome_of_export(tune, flags=""):
     return row["outcome"]
 
 
+def coverage(tune, flags=""):
+    return json.loads(tune(f"coverage list.csv --aiter site --json {flags}").stdout)
+
+
 def tier(tune, flags=""):
-    (shape,) = json.loads(tune(f"coverage list.csv --aiter site --json {flags}").stdout)["shapes"]
+    (shape,) = coverage(tune, flags)["shapes"]
     return shape["tier"]
 
 
@@ -92,6 +96,7 @@ def test_the_flag_admits_the_kernel_to_the_search_the_export_and_coverage(tune, 
     assert is_restricted(winner())
     assert outcome_of_export(tune) == "held"
     assert tier(tune) == "default"
+    assert len(coverage(tune)["missing"]) == 1
     assert outcome_of_export(tune, f"--{flag}") == "faster"
     assert tier(tune, f"--{flag}") in ("exact", "padded")
 

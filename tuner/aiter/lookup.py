@@ -9,7 +9,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from tuner.aiter import formats
+from tuner.aiter import formats, guarantees
 from tuner.aiter.export.plan import Decision, Plan, RowOutcome, table_of
 from tuner.aiter.formats import FALLBACK_TAG, Format, Order
 from tuner.aiter.install import Install
@@ -19,7 +19,7 @@ from tuner.errors import Reason
 from tuner.grouping import grouped
 from tuner.ops.problem import Problem
 from tuner.tables.answer import Answer, Tier
-from tuner.tables.row import TAG, DeviceKey, Row
+from tuner.tables.row import TAG, DeviceKey, Row, RowStatus
 from tuner.tables.store import Tables
 from tuner.tables.trust import trusted_us
 from tuner.values import next_power_of_two
@@ -107,8 +107,11 @@ class AiterTables:
         version = self.install.baseline_version(row.problem, self.device)
         is_baseline_current = row["baseline_version"] in ("", version)
         has_valid_timings = bool(row.gain and trusted_us(row))
-        has_status = bool(row.status)  # `--verify` sets a status, such as `slow` or `verified`
-        return is_baseline_current and has_valid_timings and not has_status
+        # A new search would skip a kernel that needs a flag such as `--bf16-only`, and pick
+        # another.
+        needs_flag = guarantees.why_unsafe(row.problem, row.candidate, self.install)
+        is_slow = row.status is RowStatus.SLOW
+        return is_baseline_current and has_valid_timings and not needs_flag and not is_slow
 
     @functools.cached_property
     def _offers(self) -> Offers:
