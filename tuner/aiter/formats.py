@@ -102,7 +102,7 @@ class Op(NamedTuple):
     lookups: tuple[str, ...] = ()
     """Each name that the lookup function has had. It is empty where C++ chooses the kernel."""
     loaders: tuple[str, ...] = ()
-    """For an op without `lookups`, each name that the function which loads the table has had."""
+    """The names of the table's loader in AITER's releases. Used only if `lookups` is empty."""
 
     @property
     def file(self) -> str:
@@ -155,7 +155,7 @@ class Format:
     plain_kernels: tuple[tuple[str, str, int], ...] = ()
     """Libtype, name and id of the kernels that are on no list."""
     other_sources: tuple[str, ...] = ()
-    """The files and folders that `sources` must return and that no field above names."""
+    """Further files and folders for `sources` to return."""
 
     @property
     def file_name(self) -> str:
@@ -492,6 +492,7 @@ def sizes_tried(order: Order, size: int, n: int = 0, *, has_token_tiers: bool = 
     """Returns the sizes under which AITER looks for a call's row, in the order that it tries them.
 
     `size` is the call's M or token count, and `n` is a GEMM's N. The numbers here are AITER's.
+    `has_token_tiers` is False for older releases, which clamp a MoE's token count to 16..1,024.
     """
     power_of_two = values.next_power_of_two(size)
     if order is Order.TOKENS:

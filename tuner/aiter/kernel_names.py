@@ -38,9 +38,10 @@ _MOE_NAME = re.compile(
 )
 
 Group = str | tuple[str, ...]
-"""The field or fields behind one group of a name, such as `256x16x64x512`.
+"""The field or fields that hold the numbers in one group of a name.
 
-A string is one field whose value is the list of numbers. A tuple has a field for each number.
+The single field `"ABLOCK_TRANSFER"` holds all of `32x8x1`, as a list. In the tuple
+`("WAVE_TILE_M", "WAVE_TILE_N")`, each field holds one number of `16x16`.
 """
 
 

@@ -120,7 +120,7 @@ def _request(config: Config, loaded: LoadedSources) -> Request:
         problems=[shape.problem for _, workload in loaded for shape in workload.shapes],
         results=paths.results_dir(config.results),
         targets=config.targets,
-        mode=config.mode,  # a named mode never falls back to prediction
+        mode=config.mode,  # always set, so a missing GPU gives an error and not a prediction
         backends=config.backends,
         space=replace(space, deterministic=config.deterministic),
         budget_s=config.budget,

@@ -17,7 +17,7 @@ class NormWorkload(Workload):
 
     # Timing rotates through copies of x and the residual. Otherwise their rows would stay in the
     # cache, and a norm would seem faster than memory allows.
-    streamed = (0, 3)
+    streamed = (0, 3)  # the positions of x and the residual among the inputs
 
     def __init__(self, problem: Norm) -> None:
         self.problem = problem
@@ -48,7 +48,8 @@ class NormWorkload(Workload):
         return (out, total) if self.problem.residual else (out,)
 
     def result_dtypes(self) -> tuple[str, ...]:
-        return (self.problem.dtype,) * self.problem.matrices
+        result_count = 2 if self.problem.residual else 1
+        return (self.problem.dtype,) * result_count
 
     def inner_error(self) -> float:
         """Allows for a kernel that rounds `x + residual` before normalising, as torch does."""

@@ -106,7 +106,10 @@ class CallRecorder:
 
     def __init__(self, path: Path) -> None:
         self.outer_code: set[CodeType] = {_redispatch.__code__}
-        """The functions whose calls are recorded. Calls nested inside them are not recorded."""
+        """The code of the functions that run a recorded op: `_redispatch`, and AITER's ops.
+
+        A call with one of these functions on its stack is part of that op, and is not recorded.
+        """
         self.thread = threading.local()
         """`thread.has_moe_file` says whether the last Triton MoE lookup found a tuned file."""
         self._path = path

@@ -15,7 +15,7 @@ from tuner.triton_moe.servers import SCHEMES as TRITON_MOE_SCHEMES
 from tuner.values import round_up
 
 MXFP4_TILE = 256
-# From this many tokens on, AITER quantises the activations of a layer with MXFP4 weights.
+# Where the batch size decides whether AITER quantises the activations, it does from this size on.
 MIN_QUANTISED_TOKENS = 256
 
 _TRITON_MOE = "its own Triton MoE kernel"
@@ -25,19 +25,22 @@ def with_activations(moe: Moe, device: Device) -> Moe:
     """Returns the layer with the type that AITER's `fused_moe` gives its activations.
 
     `moe.dtype` is the type that the checkpoint asks for. With MXFP4 weights, AITER may choose
-    another: it keeps small batches in 16 bits (`out_dtype`), and quantises large ones.
+    another, depending on the activation function, the GPU and the batch size.
     """
     if not moe.scheme.has_mxfp4_weights:
         return moe
     is_small = moe.tokens < MIN_QUANTISED_TOKENS
+    unquantised = moe.out_dtype  # bf16 or fp16
     if moe.activation == "situv2":
-        dtype = moe.out_dtype
+        dtype = unquantised  # at every batch size
     elif moe.scheme.has_mxfp4_activations:
-        dtype = moe.out_dtype if moe.activation == "swiglu" and is_small else moe.dtype
+        # The checkpoint asks for fp4, and gets it except in small batches with swiglu.
+        dtype = unquantised if moe.activation == "swiglu" and is_small else moe.dtype
     elif device.architecture.has_microscaling and (moe.dtype == "fp8" or not is_small):
+        # A GPU with MX instructions uses fp8 for large batches, or for all if the checkpoint asks.
         dtype = "fp8"
     else:
-        dtype = moe.out_dtype
+        dtype = unquantised
     return replace(moe, dtype=dtype)
 
 
@@ -52,8 +55,10 @@ def to_aiter_moe(moe: Moe, serving: Serving, *, appends_masked_slot: bool) -> Ro
     # With expert parallelism, some AITER releases expect the server to append a dummy expert (the
     # "masked slot") to each token, so they look the layer up under `topk - 1`. If the server does
     # not, a layer with `topk` = 8 is looked up under 7, and our row must be stored under 7 too.
-    is_key_short = moe.ep > 1 and serving.aiter.drops_masked_slot and not appends_masked_slot
-    moe = replace(moe, preshuffle=True, no_masked_slot=is_key_short)
+    # `no_masked_slot` marks such a layer: AITER expects the slot, and the server appends none.
+    expects_masked_slot = moe.ep > 1 and serving.aiter.drops_masked_slot
+    no_masked_slot = expects_masked_slot and not appends_masked_slot
+    moe = replace(moe, preshuffle=True, no_masked_slot=no_masked_slot)
     return to_aiter(with_activations(moe, serving.device), "fused_moe")
 
 
@@ -63,6 +68,8 @@ def to_triton_moe(moe: Moe, server: str) -> RoutedCall:
     is_usual = moe.gated and moe.activation in ("silu", "gelu") and not moe.bias
     if not is_usual or moe.scheme not in TRITON_MOE_SCHEMES:
         return unreachable(moe, _TRITON_MOE, "tune does not tune it for such experts")
+    # The experts' width must be a multiple of the scale block. A width of 192, for example, would
+    # end in the middle of a block of 128.
     if moe.inter_dim % (moe.scheme.block_k or 1):
         cause = f"experts {moe.inter_dim} wide cut their blocks of scales; try --ep or a lower --tp"
         return unreachable(moe, _TRITON_MOE, cause)

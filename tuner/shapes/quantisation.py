@@ -24,31 +24,44 @@ _EXCLUSION_FIELDS = (
     "exclude_modules",
 )
 _MATCHING_BY_METHOD = {"compressed-tensors": Matching.EXACT, "quark": Matching.GLOB}
-# compressed-tensors also targets classes of modules. Only these classes hold a layer's products.
-_PRODUCT_CLASS = re.compile(r"\w*(Linear|MoE|Experts)\w*")
+# compressed-tensors also targets classes of modules. Only these classes hold a layer's GEMMs.
+_GEMM_CLASS = re.compile(r"\w*(Linear|MoE|Experts)\w*")
 _TYPE_ALIASES = {"float8": "fp8", "fp8_e4m3": "fp8", "float4": "fp4"}
 
 
 @dataclass(frozen=True)
 class Precision:
-    """The types of one product. `dtype` is the type of the activations."""
+    """The types and the scaling of one module's GEMM."""
 
     dtype: str
+    """The type of the activations, and of the weights too unless `weight_dtype` is set."""
     scale: str = ""
+    """The kind of scale, such as "rowwise". It is empty for the type's usual scale."""
     weight_dtype: str = ""
-    """The weights' type if it differs from `dtype`. Only MoE kernels support such mixed types."""
+    """The weights' type if it differs from `dtype`, and otherwise empty."""
     unsupported: str = ""
     """If no kernel supports the config's types, this describes those types for a message."""
 
     @property
+    def is_mixed(self) -> bool:
+        """Whether the weights and the activations have different types."""
+        return bool(self.weight_dtype)
+
+    @property
     def suits_linear_layers(self) -> bool:
-        return not (self.unsupported or self.weight_dtype or self.scale == "block32")
+        """Whether a GEMM kernel supports the types. Mixed types and MXFP8 are only for experts."""
+        is_mxfp8 = not self.is_mixed and self.scale == "block32"
+        return not (self.unsupported or self.is_mixed or is_mxfp8)
 
     @property
     def refusal(self) -> str:
-        """The message that says why a layer of these types gets no shape."""
-        weights = self.weight_dtype or "mxfp8"
-        scheme = self.unsupported or f"{weights} weights outside experts"
+        """The message that says why a layer gets no shape, if not `suits_linear_layers`."""
+        if self.unsupported:
+            scheme = self.unsupported
+        elif self.is_mixed:
+            scheme = f"{self.weight_dtype} weights outside experts"
+        else:
+            scheme = "mxfp8 weights outside experts"
         return (
             f"tune has no kernels for {scheme}; if the server converts them as it loads, name the "
             "type that it computes in with --dtype and --scale"
@@ -80,8 +93,8 @@ class Quantisation:
         config_dtype = "fp16" if is_fp16 else "bf16"
         self.plain = Precision(options.dtype if options.dtype in ("bf16", "fp16") else config_dtype)
         self._options = options
-        self._has_mxfp4_experts = section.text("quant_method") == "mxfp4"
-        self._has_fp4_experts = config.text("expert_dtype") == "fp4"
+        self._method_is_mxfp4 = section.text("quant_method") == "mxfp4"
+        self._expert_dtype = config.text("expert_dtype")
 
         excluded: list[str] = []
         for field in _EXCLUSION_FIELDS:
@@ -99,19 +112,24 @@ class Quantisation:
             self._rules.append((ModuleList(names, matching, section.place), precision))
             all_names += names
         self._root = modules.root_in(all_names)
+        """The part of a module's full name before `.layers`, such as `model`."""
 
     def of(self, layer: int, module: str) -> Precision:
         """Returns the types of a linear module, given its name within its layer."""
         precision = self._precision_by_rules(layer, module)
-        # The method `mxfp4` quantises experts alone, whatever its list of exclusions says.
-        return self.plain if self._has_mxfp4_experts and precision.weight_dtype else precision
+        # The method `mxfp4` quantises only the experts, whatever its list of exclusions says. So a
+        # linear module stays plain where the rules would give it that method's mixed types.
+        if self._method_is_mxfp4 and precision.is_mixed:
+            return self.plain
+        return precision
 
     def of_experts(self, layer: int, module: str) -> Precision:
         """Returns the types of a layer's experts, given the name of one expert's module."""
         precision = self._precision_by_rules(layer, module)
         # In a block-scaled fp8 model, `expert_dtype` can say that the experts' weights are fp4.
-        is_mixed = self._has_fp4_experts and precision == Precision("fp8", "block")
-        return replace(precision, weight_dtype="fp4") if is_mixed else precision
+        if self._expert_dtype == "fp4" and precision == Precision("fp8", "block"):
+            return replace(precision, weight_dtype="fp4")
+        return precision
 
     def _precision_by_rules(self, layer: int, module: str) -> Precision:
         name = f"{self._root}.layers.{layer}.{module}"
@@ -123,9 +141,11 @@ class Quantisation:
     def _with_flags(self, stated: Precision) -> Precision:
         """Returns the config's types, overridden by `--dtype` and `--scale`."""
         dtype, scale = self._options.dtype, self._options.scale
-        # A flag that repeats the config's quantised type keeps the config's kind of scale.
-        repeats_config = dtype == stated.dtype and dtype != self.plain.dtype
-        if dtype and not repeats_config:
+        # `--dtype fp8` on an fp8 model changes nothing, so the config's kind of scale is kept. But
+        # `--dtype bf16` always means unquantised: a model with bf16 activations loses its fp4
+        # weights too.
+        repeats_quantised_type = dtype == stated.dtype and dtype != self.plain.dtype
+        if dtype and not repeats_quantised_type:
             stated = Precision(dtype)
         if scale and not stated.unsupported:
             schemes.scheme_of(stated.dtype, stated.weight_dtype, scale).require_valid()
@@ -185,7 +205,7 @@ def _read_config_groups(
         group = groups.section(group_name)
         targets = [str(target) for target in group.items("targets")]
         precision = _group_precision(group, plain)
-        if not targets or any(_PRODUCT_CLASS.fullmatch(target) for target in targets):
+        if not targets or any(_GEMM_CLASS.fullmatch(target) for target in targets):
             defaults.add(precision)
         by_name.append(([target for target in targets if not target.startswith("re:")], precision))
         by_regex += [([target], precision) for target in targets if target.startswith("re:")]
@@ -198,7 +218,10 @@ def _read_config_groups(
 
 
 def _group_precision(group: ModelConfig, plain: Precision) -> Precision:
-    """Returns a group's types. compressed-tensors and Quark differ only in the fields' names."""
+    """Returns the types that a config gives to one group of modules.
+
+    Where two fields are named below, the first is compressed-tensors' and the second is Quark's.
+    """
     # Quark may quantise in steps, such as fp8 and then int4. The last step is what is stored.
     steps = group.get("weight")
     if isinstance(steps, list) and steps:
@@ -211,6 +234,8 @@ def _group_precision(group: ModelConfig, plain: Precision) -> Precision:
     input_scale = inputs.text("strategy", "qscheme").removeprefix("per_")
     if scale == "group" and weights.size("group_size", default=0) == scaling.MX_BLOCK:
         scale = "block32"
+    # The arguments of `Precision` are the activations' type, the scale and the weights' type.
+    # For fp4, whose blocks always have 32 values, `tune` calls the scale "block".
     match input_dtype, dtype, scale:
         case ("fp8", "fp8", "tensor" | "channel") | ("int8", "int8", "tensor" | "channel"):
             return Precision(dtype, "tensor" if scale == input_scale == "tensor" else "rowwise")

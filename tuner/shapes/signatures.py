@@ -80,7 +80,7 @@ class GemmOp:
     """Whether the op takes the weights as K x N, which is the transposed view in `x @ w.T`."""
     preshuffle: bool = False
     """Whether the op's weights are always preshuffled."""
-    preshuffle_flag: int | None = None
+    preshuffle_position: int | None = None
     """The position of a boolean argument that says whether the weights are preshuffled."""
 
     def problem(self, arguments: Arguments) -> Problem:
@@ -96,6 +96,7 @@ class GemmOp:
         if w.dtype == "fp32":
             raise TuneError("no kernel multiplies fp32")
         batch_count = math.prod(batch)
+        # A problem is parsed from cells, which are the texts of a table's columns.
         cells = {
             "B": batch_count,
             "M": math.prod(x.dims[:-1]) // batch_count,
@@ -104,7 +105,7 @@ class GemmOp:
             "dtype": w.dtype,
             "out_dtype": out.dtype if out.dims else _SCALAR_TYPES.get(out.value, ""),
             "scale": _scale_kind(w.dtype, arguments[self.w_scale], batch_count, n, k),
-            "preshuffle": self.preshuffle or arguments[self.preshuffle_flag].value == "True",
+            "preshuffle": self.preshuffle or arguments[self.preshuffle_position].value == "True",
             "bias": _is_bias(arguments[self.bias]),
         }
         gemm = Gemm.from_cells({name: str(cell) for name, cell in cells.items()}, PLACE)
@@ -123,41 +124,34 @@ class MoeOp:
 
     is_aiters: bool
     """Whether the op has the arguments of AITER's `fused_moe`, whose weights are preshuffled."""
-    preshuffle_flag: int | None = None
+    preshuffle_position: int | None = None
     """The position of a boolean argument that says whether the weights are preshuffled."""
 
     def problem(self, arguments: Arguments) -> Problem:
         x, w1, w2, ids = arguments[0], arguments[1], arguments[2], arguments[4]
         later_arguments = list(arguments.values())[5:]
+        # w1 has `inter_dim` rows, or twice as many if it also holds a gate projection.
         local_experts, w1_rows, packed_model_dim = w1.dims
         _, model_dim, packed_inter_dim = w2.dims
-        # Narrow weights are packed along K, with several values in each element.
-        packing = model_dim // packed_model_dim
-        inter_dim = packed_inter_dim * packing
+        # 4-bit weights are packed along their last dimension. Comparing w1's packed `model_dim`
+        # with w2's unpacked one shows how many values an element holds.
+        values_per_element = model_dim // packed_model_dim
+        inter_dim = packed_inter_dim * values_per_element
 
-        # Scales and biases have an entry for each expert. The first such tensor is w1's scale.
-        per_expert = [
-            argument
-            for argument in later_arguments
-            if list(argument.dims[:1]) == [local_experts] and argument.type not in _INDEX_TYPES
-        ]
+        # The tensors with an entry for each expert are w1's scale, w2's scale, and then any biases.
+        per_expert = _per_expert_tensors(later_arguments, local_experts)
         w_scale = per_expert[0] if per_expert else Argument()
-        # A rowwise scale of w2 can have the shape of a bias, so a bias needs more than two tensors.
+        # w2's bias is [experts, model_dim], but a rowwise scale of w2 can be too. So that shape
+        # counts as a bias only if there are more tensors than the two scales.
         has_bias_shape = any(list(t.dims) == [local_experts, model_dim] for t in per_expert)
         has_bias = self.is_aiters and len(per_expert) > 2 and has_bias_shape
 
         # Packed weights are int4 if their scales are ordinary floats. MXFP4's scales are e8m0.
-        is_int4 = packing > 1 and w_scale.dtype in ("bf16", "fp16", "fp32")
+        is_int4 = values_per_element > 1 and w_scale.dtype in ("bf16", "fp16", "fp32")
         weight_dtype = "int4" if is_int4 else w1.dtype
         scale = _scale_kind(weight_dtype, w_scale, local_experts, w1_rows, model_dim)
         activation = self._activation(arguments)
-        # The op quantises `x` itself, so the type in the products must be inferred.
-        if is_int4 and scale == "rowwise":
-            dtype = "fp8"
-        elif is_int4 or (weight_dtype == "fp4" and activation != "silu"):
-            dtype = x.dtype
-        else:
-            dtype = w1.dtype
+        dtype = _quantised_dtype(x.dtype, w1.dtype, scale, activation, is_int4=is_int4)
 
         ep = _expert_parallel_size(later_arguments, local_experts)
         weight_first = self.is_aiters and arguments[_AITER_WEIGHT_FIRST_POSITION].value == "True"
@@ -177,7 +171,8 @@ class MoeOp:
             "weight_first": weight_first,
             "bias": has_bias,
             "ep": ep,
-            # AITER assumes that each token's last id is a masked expert. The servers append none.
+            # With expert parallelism, AITER assumes that each token's last id is a dummy expert
+            # (the "masked slot"). The servers append no such id.
             "no_masked_slot": self.is_aiters and ep > 1,
         }
         return Moe.from_cells({name: str(cell) for name, cell in cells.items()}, PLACE)
@@ -191,9 +186,37 @@ class MoeOp:
 
     def _preshuffle_cell(self, arguments: Arguments) -> str:
         """Returns "1" or "0", or "" for the device's default if the call does not say."""
-        if self.is_aiters or arguments[self.preshuffle_flag].value == "True":
+        if self.is_aiters or arguments[self.preshuffle_position].value == "True":
             return "1"
-        return "0" if self.preshuffle_flag else ""
+        op_has_flag = self.preshuffle_position is not None
+        return "0" if op_has_flag else ""
+
+
+def _per_expert_tensors(arguments: Sequence[Argument], local_experts: int) -> list[Argument]:
+    """Returns the tensors whose first dimension is the experts, apart from maps and masks."""
+    return [
+        argument
+        for argument in arguments
+        if list(argument.dims[:1]) == [local_experts] and argument.type not in _INDEX_TYPES
+    ]
+
+
+def _quantised_dtype(
+    x_dtype: str, w_dtype: str, scale: str, activation: str, *, is_int4: bool
+) -> str:
+    """Returns the type that `x` has in a MoE op's GEMMs.
+
+    The op quantises `x` itself, so the call does not show this type. It is inferred from the
+    schemes that are in use.
+    """
+    if is_int4:
+        # Rowwise scales mean W4A8, and scales for groups of values mean W4A16.
+        return "fp8" if scale == "rowwise" else x_dtype
+    if w_dtype == "fp4" and activation != "silu":
+        # With MXFP4 weights, the activation function tells the models apart. Those with silu
+        # quantise `x` to fp4 too. The others, such as gpt-oss with its swiglu, leave `x` as it is.
+        return x_dtype
+    return w_dtype
 
 
 def _expert_parallel_size(arguments: Sequence[Argument], local_experts: int) -> int:
@@ -214,8 +237,11 @@ def _is_bias(added: Argument) -> bool:
     return bool(added.dims[-2] == 1 or is_broadcast)
 
 
-def _scale_kind(dtype: str, w_scale: Argument, matrices: int, n: int, k: int) -> str:
-    """Returns the kind of scale, which follows from the scales that each n x k matrix has."""
+def _scale_kind(dtype: str, w_scale: Argument, matrix_count: int, n: int, k: int) -> str:
+    """Infers the problem's `scale`, such as "rowwise", from the dimensions of `w_scale`.
+
+    `w_scale` covers `matrix_count` weight matrices of n x k: one for each expert or batch entry.
+    """
     if dtype not in dtypes.BYTES or not dtypes.is_quantised(dtype) or dtype == "fp4":
         return ""  # the type's default applies
     # The count of scales cannot tell blocks from rows: at K = 16,384, a matrix has exactly as many
@@ -225,13 +251,13 @@ def _scale_kind(dtype: str, w_scale: Argument, matrices: int, n: int, k: int) ->
         grid = sorted([math.ceil(n / block), math.ceil(k / block)])
         if sides == grid and min(grid) > 1:
             return kind
-    scales_per_matrix = math.prod(w_scale.dims) / matrices
+    scales_per_matrix = math.prod(w_scale.dims) / matrix_count
     if scales_per_matrix == n * k / scaling.MX_BLOCK:
         return "block32"
     if scales_per_matrix == n:
         return "rowwise"
     # An expert's gate and up projections are one matrix, but may have a tensor scale each.
-    max_tensor_scales = 2 if matrices > 1 else 1
+    max_tensor_scales = 2 if matrix_count > 1 else 1
     return "tensor" if scales_per_matrix <= max_tensor_scales else "block"
 
 
@@ -249,18 +275,18 @@ OPS: dict[str, GemmOp | MoeOp] = {
     "aten::_addmm_activation": _ADDMM,
     "aten::_scaled_mm": GemmOp(w_scale=3, bias=4, out=6, k_by_n=True),
     "aten::_scaled_mm_v2": GemmOp(w_scale=5, bias=8, out=9, k_by_n=True),
-    "tuner::gemm": GemmOp(w_scale=3, bias=4, out=6, preshuffle_flag=7),
-    "tuner::moe": MoeOp(is_aiters=False, preshuffle_flag=9),
+    "tuner::gemm": GemmOp(w_scale=3, bias=4, out=6, preshuffle_position=7),
+    "tuner::moe": MoeOp(is_aiters=False, preshuffle_position=9),
     "aiter::gemm_a16w16": GemmOp(bias=2, out=3, w_scale=5),
     "aiter::gemm_a8w8": _SCALED,
     "aiter::gemm_a8w8_ck": GemmOp(w_scale=3, out=4, bias=5),
     "aiter::gemm_a8w8_bpreshuffle": _PRESHUFFLED,
-    "aiter::gemm_a8w8_blockscale": GemmOp(w_scale=3, out=4, preshuffle_flag=5),
+    "aiter::gemm_a8w8_blockscale": GemmOp(w_scale=3, out=4, preshuffle_position=5),
     "aiter::gemm_a8w8_blockscale_bpreshuffle": _BLOCK_PRESHUFFLED,
     "aiter::gemm_a4w4": _PRESHUFFLED,
     "aiter::batched_gemm_a8w8": GemmOp(w_scale=3, out=4, bias=5),
     "aiter::batched_gemm_bf16": GemmOp(out=2, bias=3),
-    "aiter::hipb_mm": GemmOp(bias=3, out=4, w_scale=6, preshuffle_flag=8, k_by_n=True),
+    "aiter::hipb_mm": GemmOp(bias=3, out=4, w_scale=6, preshuffle_position=8, k_by_n=True),
     "aiter::fused_moe_": MoeOp(is_aiters=True),
     "vllm::rocm_unquantized_gemm": GemmOp(bias=2),
     "vllm::rocm_aiter_w8a8_gemm": _SCALED,

@@ -31,7 +31,7 @@ def remember(results: Path, workloads: Iterable[SourceShapes]) -> None:
     """Stores the workloads. A model is stored as its config, since its shapes depend on the GPU.
 
     Any other source is stored as its shapes, but only if every shape names its layer and no server
-    was given. The file has no place for a server's routes.
+    was given. The file has no place for the ops that a server calls for those shapes.
     """
     for workload in workloads:
         record: dict[str, Any] = {"name": workload.name}
@@ -58,8 +58,8 @@ def recall(results: Path, device: Device) -> list[SourceShapes]:
         try:
             workloads.append(_read(path, device))
         except TuneError as error:
-            # A model of unknown type must be checked against `transformers`, and is skipped if that
-            # fails. This Python may lack the package, and earlier releases stored unchecked models.
+            # Skip a model of unknown type whose layers `transformers` cannot confirm. That happens
+            # if this Python lacks the package, or if an old `tune` stored the model unchecked.
             if error.reason.code != UNKNOWN_MODEL:
                 raise
     return sorted(workloads, key=lambda workload: workload.name)
@@ -74,8 +74,8 @@ def _read(path: Path, device: Device) -> SourceShapes:
                 for op, cells, calls, layer in record["shapes"]
             ]
             return SourceShapes(str(record["name"]), SourceKind.LIST, shapes)
-        # A file of an earlier release may have a server in "options". That server is overridden,
-        # because such a release did not tune for the server's routes.
+        # Only the top-level "server" counts. Old versions of `tune` wrote a server in "options",
+        # but did not tune the shapes that the server calls, so that value is overwritten.
         server = parse_server(record["server"]) if record.get("server") else None
         serving = record["options"] | {"server": server}
         options = Options(**serving, device=lambda: device)

@@ -18,7 +18,7 @@ from tuner.values import StrEnum
 REFUTED = "refuted"
 """This `Reason.code` means that the kernel gave a wrong result."""
 SLOWER_THAN_DEFAULT = "slower than the default"
-"""This `Reason.code` means that another size's kernel would work, but may not beat the default."""
+"""This `Reason.code` means that another size's kernel is not expected to beat the default."""
 
 
 class Tier(StrEnum):
@@ -64,7 +64,10 @@ class Answer:
     reason: Reason | None = None
     """Why the lookup skips this kernel. It is None if the kernel is usable."""
     is_settled: bool = False
-    """Whether the row is skipped, and tuning the shape again would not give a usable one."""
+    """True for a skipped row that tuning again cannot fix.
+
+    An example is a row that is not exported because it was timed and did not beat AITER's kernel.
+    """
 
 
 def first_usable(answers: Iterable[Answer]) -> tuple[Answer | None, list[Answer]]:

@@ -41,8 +41,8 @@ from tuner.tabletools.sources import SHAPE_LIST, Sources, TableSource, read_sour
 
 # A row gets a warning if it is this much slower than a row of a larger size.
 SLOW_MARGIN = 0.2
-# `err1` and `err2` are the errors of the two MoE stages. AITER allows them 10%, but they get a
-# warning above the 5% that AITER allows a GEMM.
+# `err1` and `err2` are the numerical errors of the two MoE stages. Over 10%, which is AITER's limit
+# for them, `check` rejects the row. Over 5%, which is AITER's limit for a GEMM, it warns.
 DOUBTFUL_ERRORS = dict.fromkeys(("err1", "err2"), trust.ERROR_LIMITS["errRatio"])
 
 
@@ -76,17 +76,18 @@ def check(inputs: Iterable[Path], install: Install | None = None) -> Check:
     findings = [finding for table in sources.tables for finding in _file_findings(table)]
     findings += _aiter_findings(sources, install)
     validator = Validator()
-    for name in (*CONSUMERS, PREDICTED):
-        findings += _refuted(sources, name)
-        keyed_rows = _sorted_by_identity(sources.rows(name))
+    # Each consumer, such as dispatch or AITER, has a table of its name. Predictions have another.
+    for table_name in (*CONSUMERS, PREDICTED):
+        findings += _refuted(sources, table_name)
+        keyed_rows = _sorted_by_identity(sources.rows(table_name))
         findings += _duplicates(keyed_rows)
         for series in _split_into_series(keyed_rows):
             invalid_rows = [*validator.invalid_rows(series), *_oversized(series)]
             invalid = [_invalid_kernel_finding(row, cause) for row, cause in invalid_rows]
             findings += dict.fromkeys(invalid)  # both checks may report the same large matrix
-            findings += _unreachable(series, name)
+            findings += _unreachable(series, table_name)
             findings += _accuracy_findings(series)
-            if name != PREDICTED:
+            if table_name != PREDICTED:
                 findings += _time_findings(series)
     findings.sort(key=lambda finding: (finding.file, finding.line))
     return Check(sources, findings, validator.unchecked)
@@ -103,9 +104,9 @@ class Validator:
         self.unchecked = 0
         """The count of rows whose kernels belong to no family, and so have no rules to check."""
         # Many series use the same kernels, so facts that do not depend on the sizes are cached. In
-        # the keys, `Problem.kind` is the op with its types and layouts.
-        self._families: dict[object, Family[Any] | None] = {}
-        self._parameters: dict[object, dict[str, Any]] = {}
+        # the keys, `Problem.kind` is the op with its types and layouts, but without its sizes.
+        self._family_cache: dict[object, Family[Any] | None] = {}
+        self._parameters_cache: dict[object, dict[str, Any]] = {}
         self._passed_kernel_rules: set[object] = set()
 
     def invalid_rows(self, series: Sequence[Row]) -> Iterator[tuple[Row, str]]:
@@ -114,18 +115,19 @@ class Validator:
         if first.gfx not in ARCHITECTURES:
             self.unchecked += len(series)
             return
-        device, kind = describe(first.gfx, first.cu_num), first.problem.kind
+        device = describe(first.gfx, first.cu_num)
         by_kernel = defaultdict(list)
         for row in series:
             cells = row.cells
             by_kernel[cells.get("backend"), cells.get("kernelName"), cells["split_k"]].append(row)
         by_family: dict[Family[Any], Pending] = defaultdict(dict)
+        kind = first.problem.kind
         for rows in by_kernel.values():
             candidate = rows[0].candidate
             key = device.gfx, kind, candidate.backend, candidate.kernel
-            if key not in self._families:
-                self._families[key] = registry.find_family(first.problem, device, candidate)
-            if family := self._families[key]:
+            if key not in self._family_cache:
+                self._family_cache[key] = registry.find_family(first.problem, device, candidate)
+            if family := self._family_cache[key]:
                 by_family[family][candidate] = rows
             elif cause := _why_invalid_without_family(rows[0], device):
                 yield from ((row, cause) for row in rows)
@@ -141,44 +143,71 @@ class Validator:
     def _check_together(
         self, family: GeneratedFamily[Any], device: Device, pending: Pending
     ) -> Iterator[tuple[Row, str]]:
-        """Checks all kernels at the largest size, and then only the failed kernels further down."""
+        """Yields the invalid rows. Each round checks all pending kernels at one size.
+
+        Say that kernel A has a row at M = 64, and kernel B has one at M = 16. The first round
+        checks both at 64. A kernel that passes is done, since it can run all smaller sizes too. If
+        A fails, its row is invalid. If B fails, that proves nothing yet, and B is checked at 16.
+        """
         while pending:
             largest_problems = [rows[-1].problem for rows in pending.values()]
             problem = max(largest_problems, key=operator.attrgetter("size"))
-            causes = self._failure_causes(family, problem, device, pending)
-            for candidate, cause in causes.items():
+            still_pending = {}
+            for candidate, cause in self._failure_causes(family, problem, device, pending).items():
                 rows = pending[candidate]
-                if rows[-1].problem.size == problem.size:
+                has_row_of_this_size = rows[-1].problem.size == problem.size
+                if has_row_of_this_size:
                     yield rows.pop(), cause
-            pending = {candidate: pending[candidate] for candidate in causes if pending[candidate]}
+                if rows:
+                    still_pending[candidate] = rows
+            pending = still_pending
 
     def _failure_causes(
         self, family: GeneratedFamily[Any], problem: Problem, device: Device, pending: Pending
     ) -> dict[Candidate, str]:
-        """Returns the first broken rule of each pending kernel that cannot run `problem`."""
+        """Returns the first broken rule of each pending kernel that cannot run `problem`.
+
+        A family has kernel rules, which do not depend on the problem's sizes, and size rules.
+        """
+        grid, candidates = self._grid_of(family, problem, pending), list(pending)
+        kernel_causes = self._kernel_rule_causes(family, problem, device, grid, candidates)
+        causes = _first_causes(family.size_rules(grid, problem, device), candidates)
+        causes.update(kernel_causes)  # if both kinds of rule are broken, report the kernel rule
+        return causes
+
+    def _grid_of(self, family: GeneratedFamily[Any], problem: Problem, pending: Pending) -> Grid:
+        """Returns the pending kernels' parameters as numpy columns, which is what rules take."""
         kind = problem.kind
         kernels = []
         for candidate, rows in pending.items():
             key = kind, candidate.kernel
-            if key not in self._parameters:
-                self._parameters[key] = vars(family.parameters(problem, candidate))
+            if key not in self._parameters_cache:
+                self._parameters_cache[key] = vars(family.parameters(problem, candidate))
             # AITER's newer CK splits K in families where `tune`'s CK does not, so an imported row
             # of such a family is checked without its split.
             ignores_split = rows[0].is_imported and "split_k" not in family.axis_names()
             split_k = 1 if ignores_split else candidate.split_k
-            kernels.append(self._parameters[key] | {"split_k": split_k})
-        grid, candidates = Grid.of(kernels), list(pending)
+            kernels.append(self._parameters_cache[key] | {"split_k": split_k})
+        return Grid.of(kernels)
 
-        # `kernel_rules` do not depend on the sizes, so they are skipped once every kernel passed.
+    def _kernel_rule_causes(
+        self,
+        family: GeneratedFamily[Any],
+        problem: Problem,
+        device: Device,
+        grid: Grid,
+        candidates: list[Candidate],
+    ) -> dict[Candidate, str]:
+        """Applies the kernel rules, unless every candidate has passed them before."""
+        kind = problem.kind
         keys = [(device.gfx, kind, candidate.kernel) for candidate in candidates]
-        kernel_causes = {}
-        if not self._passed_kernel_rules.issuperset(keys):
-            kernel_causes = _first_causes(family.kernel_rules(grid, problem, device), candidates)
-            for kernel_key, candidate in zip(keys, candidates, strict=True):
-                if candidate not in kernel_causes:
-                    self._passed_kernel_rules.add(kernel_key)
-        size_causes = _first_causes(family.size_rules(grid, problem, device), candidates)
-        return size_causes | kernel_causes
+        if self._passed_kernel_rules.issuperset(keys):
+            return {}
+        causes = _first_causes(family.kernel_rules(grid, problem, device), candidates)
+        for key, candidate in zip(keys, candidates, strict=True):
+            if candidate not in causes:
+                self._passed_kernel_rules.add(key)
+        return causes
 
 
 def _file_findings(table: TableSource) -> Iterator[Finding]:
@@ -195,6 +224,7 @@ def _file_findings(table: TableSource) -> Iterator[Finding]:
     for line in table.short_lines:
         message = "the line has fewer cells than the header, so some may be in the wrong column"
         yield Finding(f"{table.path}:{line}", Fault.SHORT_LINE, message)
+    # Only `tune`'s own tables lie in a folder for each device. `table.format` is set for AITER's.
     table_id = layout.table_at(table.path) if table.format is None else None
     if table_id:
         for row in table.rows:
@@ -221,6 +251,7 @@ def _aiter_findings(sources: Sources, install: Install | None) -> Iterator[Findi
 
 
 def _sorted_by_identity(rows: list[Row]) -> list[tuple[Identity, Row]]:
+    """Pairs each row with its identity (its GPU and shape), and sorts so that duplicates meet."""
     return sorted(((row.identity, row) for row in rows), key=operator.itemgetter(0))
 
 
@@ -240,16 +271,16 @@ def _split_into_series(keyed_rows: list[tuple[Identity, Row]]) -> Iterable[list[
     return by_series.values()
 
 
-def _refuted(sources: Sources, name: str) -> Iterator[Finding]:
+def _refuted(sources: Sources, table_name: str) -> Iterator[Finding]:
     """Finds the rows that lookup skips, because the history shows that their kernels are wrong."""
     wrong_results: list[Row] = []
     for table in sources.tables:
-        if table.name == name:
+        if table.name == table_name:
             wrong_results += [row for row in table.rows if row.status is RowStatus.WRONG]
     if not wrong_results:
         return
     by_identity = grouped(wrong_results, lambda record: record.identity)
-    for row in sources.rows(name):
+    for row in sources.rows(table_name):
         if record := policy.refutation_of(row, by_identity.get(row.identity, ())):
             message = f"its kernel gave a wrong result, as {record.place} records"
             yield Finding(row.place, Fault.REFUTED, message)
@@ -281,10 +312,10 @@ def _invalid_kernel_finding(row: Row, cause: str) -> Finding:
     return Finding(row.place, Fault.INVALID_KERNEL, cause)
 
 
-def _unreachable(series: Sequence[Row], name: str) -> Iterator[Finding]:
+def _unreachable(series: Sequence[Row], table_name: str) -> Iterator[Finding]:
     """Finds the rows of sizes that no lookup asks for.
 
-    For example, MoE lookups round 24 tokens up to 32, so a row of 24 tokens is never read.
+    For example, dispatch rounds a MoE call of 24 tokens up to 32, so it never reads a row of 24.
     """
     first = series[0]
     if first.gfx not in ARCHITECTURES:
@@ -292,11 +323,13 @@ def _unreachable(series: Sequence[Row], name: str) -> Iterator[Finding]:
     device = describe(first.gfx, first.cu_num)
     if not first.problem.has_buckets(device):
         return
-    consumer = CONSUMERS[DISPATCH if name == PREDICTED else name]()
+    consumer = CONSUMERS[DISPATCH if table_name == PREDICTED else table_name]()
     for row in series:
         problem = row.problem
+        # Skip a row that the op's usual rounding leaves alone, such as one of 32 tokens.
         if problem.as_tuned(device) == problem:
             continue
+        # A consumer may round in its own way: the servers' Triton MoE does look up 24 tokens.
         rounded_size = consumer.as_tuned(problem, device).size
         if rounded_size != problem.size:
             message = f"lookup asks for {problem.axis}={rounded_size}, never {problem.size}"
@@ -315,7 +348,8 @@ def _accuracy_findings(series: Sequence[Row]) -> Iterator[Finding]:
 
 def _time_findings(series: Sequence[Row]) -> Iterator[Finding]:
     """Finds impossible times, and rows that are much slower than a row of a larger size."""
-    # Going down the sizes, `best` is the fastest row so far that lookup reads: it has no tag.
+    # Going down the sizes, `best` is the fastest row so far. Lookups ignore a row with a `_tag`
+    # cell, such as one of AITER's fallback rows, so a tagged row never becomes `best`.
     best, best_us = series[-1], math.inf
     for row in reversed(series):
         if reason := trust.time_error(row):
@@ -346,6 +380,7 @@ def _first_causes(rules: Rules, candidates: list[Candidate]) -> dict[Candidate, 
 def _check_one_by_one(
     family: Family[Any], device: Device, pending: Pending
 ) -> Iterator[tuple[Row, str]]:
+    """Yields each kernel's invalid rows, from its largest size down to its first valid row."""
     for candidate, rows in pending.items():
         for row in reversed(rows):
             cause = family.objection(row.problem, device, candidate)

@@ -6,7 +6,6 @@ have the same card, each shape gets a verdict, such as slower. Two different car
 side by side and never count as a regression, since one card may simply be slower.
 """
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,6 +41,7 @@ class CardTable(NamedTuple):
     """The rows that one card has in one consumer's tables, with one row for each shape."""
 
     key: DeviceKey
+    """The device: a gfx name and a CU count, which several models of card may share."""
     card: str
     """The model of card. It is empty if no row of the device names one."""
     name: str
@@ -65,6 +65,11 @@ class CardTable(NamedTuple):
     def suffix(self) -> str:
         """The words that name the table in a title. They are empty for dispatch's table."""
         return "" if self.name == DISPATCH else f", {self.name} table"
+
+
+class TablePair(NamedTuple):
+    old: CardTable
+    new: CardTable
 
 
 @dataclass(frozen=True)
@@ -95,7 +100,7 @@ class Difference(StrEnum):
 
 
 def card_tables(sources: Sources) -> list[CardTable]:
-    """Returns the rows of each device, consumer and card."""
+    """Returns a `CardTable` for each combination of device, consumer and card that has rows."""
     by_name: dict[tuple[DeviceKey, str], list[Row]] = {}
     for table, rows in sources.by_table().items():
         by_name.setdefault((table.device, table.name), []).extend(rows)
@@ -132,38 +137,58 @@ def compare(
     """
     old_target, new_target = targets
     targets_differ = old_target != new_target
-    # A sibling is another card with the same gfx and CU count, as MI325X is to MI300X. A sibling's
-    # rows must not replace the target's when comparing cards or looking for regressions.
+    # If a side has no rows for its target, the rows of a sibling card are used instead. A sibling
+    # has the same gfx and CU count, as MI325X and MI300X do. That fallback would mislead when the
+    # user compares two named cards or looks for regressions, so it is off then.
     allow_sibling = not targets_differ and regression_share is None
     old_tables = _read_side(old, old_target, on_fault, allow_sibling=allow_sibling)
     new_tables = _read_side(new, new_target, on_fault, allow_sibling=allow_sibling)
 
-    pairs = [pair for pair in itertools.product(old_tables, new_tables) if _are_same_table(*pair)]
-    same_card_pairs = [] if targets_differ else [pair for pair in pairs if _are_same_card(*pair)]
-    if pairs and not same_card_pairs:
-        sections = [_two_cards_section(*pair) for pair in pairs]
-        with_shared_shapes = [section for section in sections if section.summary["shared"]]
-        return Comparison(with_shared_shapes or sections)
+    all_pairs = [TablePair(before, after) for before in old_tables for after in new_tables]
+    pairs = [pair for pair in all_pairs if _have_same_consumer(*pair)]
+    same_card_pairs = [pair for pair in pairs if _have_same_card(*pair)]
+    compares_two_cards = targets_differ or not same_card_pairs
+    if pairs and compares_two_cards:
+        return _compare_two_cards(pairs)
+    return _compare_each_card(same_card_pairs, old_tables, new_tables, regression_share)
 
-    # A table that only one side has is compared with an empty table.
-    paired = {id(table) for pair in same_card_pairs for table in pair}
+
+def _compare_two_cards(pairs: Sequence[TablePair]) -> Comparison:
+    """Sets each pair side by side. Pairs that share no shape are shown only if all are such."""
+    sections = [_two_cards_section(old, new) for old, new in pairs]
+    with_shared_shapes = [section for section in sections if section.summary["shared"]]
+    return Comparison(with_shared_shapes or sections)
+
+
+def _compare_each_card(
+    same_card_pairs: Sequence[TablePair],
+    old_tables: list[CardTable],
+    new_tables: list[CardTable],
+    regression_share: float | None,
+) -> Comparison:
+    """Gives each shape of each table a verdict, and counts the regressions."""
+    # A table that only one side has is paired with an empty table, so that all its rows count as
+    # removed or as added.
+    pairs = list(same_card_pairs)
+    paired_ids = {id(table) for pair in pairs for table in pair}
     for table in old_tables:
-        if id(table) not in paired:
-            same_card_pairs.append((table, table._replace(rows=[])))
+        if id(table) not in paired_ids:
+            pairs.append(TablePair(old=table, new=table._replace(rows=[])))
     for table in new_tables:
-        if id(table) not in paired:
-            same_card_pairs.append((table._replace(rows=[]), table))
-    same_card_pairs.sort(key=lambda pair: _order(pair[0].key, pair[0].name))
+        if id(table) not in paired_ids:
+            pairs.append(TablePair(old=table._replace(rows=[]), new=table))
+    pairs.sort(key=lambda pair: _order(pair.old.key, pair.old.name))
 
+    # A title names the card only if its device has rows of several cards.
     cards = {(table.key, table.card) for table in old_tables + new_tables if table.card}
     cards_per_device = Counter(key for key, _ in cards)
     sections, regressions = [], 0
-    for before, after in same_card_pairs:
-        frame = diff(before.rows, after.rows, regression_share)
-        title = _key_text(before.key)
-        if cards_per_device[before.key] > 1:
-            title += f" {before.card or after.card}"
-        sections.append(_changes_section(title + after.suffix, frame))
+    for old, new in pairs:
+        frame = diff(old.rows, new.rows, regression_share)
+        title = _key_text(old.key)
+        if cards_per_device[old.key] > 1:
+            title += f" {old.card or new.card}"
+        sections.append(_changes_section(title + new.suffix, frame))
         regressions += int(frame.regressed.sum())
     return Comparison(sections, regressions)
 
@@ -178,8 +203,9 @@ def diff(old: Sequence[Row], new: Sequence[Row], slowdown: float | None = None) 
             share (0.03 for 3%) and its own noise. If this is None, no row has regressed.
 
     Returns:
-        The frame of `timings.joined`, with `verdict`, `speedup` (old time over new time),
-        `regressed` and `kernel_changed`.
+        A frame with a line for each shape. It has the `old_*` and `new_*` columns of
+        `timings.joined`, and also `verdict`, `speedup` (old time over new time), `regressed` and
+        `kernel_changed`.
     """
     frame = joined(old, new)
     has_old, has_new = frame.old_problem.notna(), frame.new_problem.notna()
@@ -187,10 +213,13 @@ def diff(old: Sequence[Row], new: Sequence[Row], slowdown: float | None = None) 
     # Rounding keeps a change of exactly 3% from exceeding a limit of 3% by a float's error.
     change_either_way = (np.maximum(speedup, 1 / speedup) - 1).round(9)
     time_increase = (1 / speedup - 1).round(9)
-    # A noise that is missing, or is 100% or more, counts as 0.
+    # A row's noise is the relative standard deviation of its samples. A noise that is missing, or
+    # is 100% or more, counts as 0.
     old_noise = frame.old_noise.where(frame.old_noise < 1, 0)
     new_noise = frame.new_noise.where(frame.new_noise < 1, 0)
     noise = np.hypot(old_noise, new_noise)
+    # `stated_us` is the text of a row's `us` cell. The frame's `us` is that time as a number, or
+    # NaN if the time is implausible or the row's error is too large.
     has_rejected_time = has_new & frame.new_us.isna() & (frame.new_stated_us != "")
     is_broken = frame.old_us.notna() & has_rejected_time
     # A shape gets the first verdict whose condition is true, and `SLOWER` if none is.
@@ -202,18 +231,19 @@ def diff(old: Sequence[Row], new: Sequence[Row], slowdown: float | None = None) 
         Difference.WITHIN_NOISE: change_either_way <= np.maximum(noise, MIN_NOISE),
         Difference.FASTER: speedup > 1,
     }
+    # pandas stores a verdict as a code, which is the verdict's position in `verdicts`.
     verdicts = [verdict.value for verdict in Difference]
     condition_codes = [verdicts.index(verdict) for verdict in conditions]
     codes = np.select(list(conditions.values()), condition_codes, verdicts.index(Difference.SLOWER))
     regressed = pd.Series(False, index=frame.index)
     if slowdown is not None:
         regressed = is_broken | (time_increase > np.maximum(noise, slowdown))
-    differing = [frame[f"old_{name}"] != frame[f"new_{name}"] for name in KERNEL]
+    kernel_columns_differ = [frame[f"old_{name}"] != frame[f"new_{name}"] for name in KERNEL]
     return frame.assign(
         verdict=pd.Categorical.from_codes(codes, pd.Index(verdicts), ordered=True),
         speedup=speedup,
         regressed=regressed,
-        kernel_changed=np.any(differing, axis=0),
+        kernel_changed=np.any(kernel_columns_differ, axis=0),
     )
 
 
@@ -232,6 +262,7 @@ def _read_side(
     if target is None:
         return tables
     of_device = [table for table in tables if table.key == target.key]
+    # A table that names no card counts as the target's.
     of_card = [table for table in of_device if table.card in ("", card_model(target.card))]
     if of_card:
         return of_card
@@ -253,12 +284,12 @@ def _key_text(key: DeviceKey) -> str:
     return f"{gfx}:{cu_num}"
 
 
-def _are_same_table(first: CardTable, second: CardTable) -> bool:
-    """Returns whether two tables are compared. Predictions also pair with dispatch's table."""
+def _have_same_consumer(first: CardTable, second: CardTable) -> bool:
+    """Returns whether the tables are for one consumer. Predictions count as dispatch's."""
     return first.name == second.name or {first.name, second.name} == {DISPATCH, PREDICTED}
 
 
-def _are_same_card(first: CardTable, second: CardTable) -> bool:
+def _have_same_card(first: CardTable, second: CardTable) -> bool:
     """Returns whether the tables are of one card. A table that names no card matches any."""
     cards_differ = first.card and second.card and first.card != second.card
     return first.key == second.key and not cards_differ
@@ -305,12 +336,13 @@ def _two_cards_section(old: CardTable, new: CardTable) -> Section:
             "speedup": (frame.old_us / frame.new_us).round(4),
         }
     )
+    # Two loops, so that both tile columns come before both roofline columns.
     sides = {"old": (frame[has_old], old.device), "new": (frame[has_new], new.device)}
     for side, (lines, device) in sides.items():
         table[f"{side}_tile"] = pd.Series(_tiles(lines, side, device), index=lines.index)
     for side, (lines, device) in sides.items():
-        least_us = timings.roofline_us(lines[f"{side}_problem"], device)
-        table[f"{side}_roofline_share"] = (least_us / lines[f"{side}_us"]).round(4)
+        roofline_us = timings.roofline_us(lines[f"{side}_problem"], device)
+        table[f"{side}_roofline_share"] = (roofline_us / lines[f"{side}_us"]).round(4)
     shared = table[has_old & has_new]
     old_share = _median(shared.old_roofline_share)
     new_share = _median(shared.new_roofline_share)
@@ -368,6 +400,7 @@ def _tile(problem: Problem, device: Device | None, candidate: Candidate) -> str:
     if not family:
         return ""
     tiles: list[Sequence[int | None]] = []
+    # A family either names its tile sizes as CK does, or describes them by their log2.
     if columns := family.tile_columns(problem, candidate):
         for stage in ("", "1", "2"):  # `MPerBlock` in a GEMM; `MPerBlock1` and `MPerBlock2` in MoE
             tiles.append([columns.get(name + stage) for name in _TILE])
@@ -375,5 +408,5 @@ def _tile(problem: Problem, device: Device | None, candidate: Candidate) -> str:
         for description in family.describe(problem, device, [candidate]):
             *log2_sizes, _log2_split_k = description.tile
             tiles.append([round(2**size) for size in log2_sizes])
-    complete_tiles = [tile for tile in tiles if all(tile)]
+    complete_tiles = [tile for tile in tiles if all(tile)]  # drops the stages that the op lacks
     return "+".join("x".join(map(str, tile)) for tile in complete_tiles)

@@ -1,8 +1,8 @@
 """Sets up AITER in the process that times kernels, and detects when AITER runs the wrong kernel.
 
-AITER compiles its C++ modules at first use. We point it at an overlay: a private folder for those
-modules, which during tuning has none of our rows. AITER's own folder may therefore be read-only,
-and no module comes from another AITER or another GPU.
+AITER compiles its C++ modules at first use. We point it at an overlay, which is a private folder
+for modules and tables. So AITER's own folder may be read-only, and no module comes from another
+AITER or another GPU. During tuning, the overlay holds none of our tuned rows.
 """
 
 import contextlib
@@ -62,15 +62,15 @@ def enter_overlay(install: Install, device: Device) -> None:
 
 
 def link_moe_modules(layer: Moe) -> None:
-    """Links AITER's prebuilt CK modules for the layer's types into the overlay, if they are usable.
+    """Symlinks AITER's prebuilt CK modules for the layer's types into the overlay, if complete.
 
-    An AITER that was built for `gfx942;gfx950` has only the MoE kernels of gfx950's list. On gfx942
-    such a module is not linked, so AITER builds the right module in the overlay.
+    A module that was prebuilt for `gfx942;gfx950` has only the MoE kernels of gfx950's list. On
+    gfx942 we leave such a module out, so AITER builds a complete one in the overlay.
     """
     if not _overlaid:
         return
     root, prebuilt = _overlaid.root, _overlaid.stock_modules
-    for splits in (False, True):
+    for splits in (False, True):  # AITER has a separate module for split-K kernels
         try:
             file = prebuilt.get(probe.moe_module(root, layer, splits=splits).name)
         except TuneError:  # this AITER has no CK kernels for the type, or none that split K

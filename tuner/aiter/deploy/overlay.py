@@ -24,7 +24,10 @@ _PLAIN_PATH = re.compile(r"[\w@+=,./-]+")
 
 
 def home_folder() -> Path:
-    """Returns where overlays and modules go during tuning, or if an export is not writable."""
+    """Returns the user's folder for overlays and modules.
+
+    Tuning uses this folder, and so does an export whose own folder is not writable.
+    """
     return Path("~/.aiter/tune").expanduser()
 
 

@@ -29,6 +29,8 @@ _NAMES = amd.NamesWithOptions("triton_" + tiles.FIELDS)
 REDUCE_BLOCK = 512  # the results that one block of the second kernel adds up
 MAX_BATCH = 65535  # the limit of a grid's third dimension
 MAX_OFFSET = 2**31  # the kernels compute offsets in 32 bits
+# This limits split-K's scratch buffer to 512 MiB of fp32, which is well within `MAX_OFFSET` bytes.
+MAX_PARTIAL_SUMS = 2**27
 
 
 class TritonGemm(tiles.MatrixFamily[Gemm]):
@@ -57,7 +59,7 @@ class TritonGemm(tiles.MatrixFamily[Gemm]):
         loops = ceil_div(problem.K, k.block_k)
         yield "a split is empty", k.split_k <= loops
         partial_sums = k.split_k * math.prod(problem.out_shape)
-        yield "the partial sums are too many", (k.split_k == 1) | (partial_sums < MAX_OFFSET // 16)
+        yield "the partial sums are too many", (k.split_k == 1) | (partial_sums < MAX_PARTIAL_SUMS)
         yield from amd.shape_rules(k, _largest_bytes(problem))
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
@@ -134,9 +136,9 @@ class TritonGemm(tiles.MatrixFamily[Gemm]):
 
 
 def _largest_bytes(problem: Gemm) -> float:
-    """Returns the size of the largest input or output.
+    """Returns the size of the largest input or output, for the rules about tensors over 2 GiB.
 
-    Split-K's partial sums are not counted, because `shape_rules` keeps them under 2 GiB.
+    Split-K's partial sums are not counted, because `MAX_PARTIAL_SUMS` keeps them far smaller.
     """
     return problem.B * problem.largest_matrix_bytes
 
