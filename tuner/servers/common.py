@@ -71,7 +71,10 @@ def to_triton_moe(moe: Moe, server: str) -> RoutedCall:
     # The experts' width must be a multiple of the scale block. A width of 192, for example, would
     # end in the middle of a block of 128.
     if moe.inter_dim % (moe.scheme.block_k or 1):
-        cause = f"experts {moe.inter_dim} wide cut their blocks of scales; try --ep or a lower --tp"
+        cause = (
+            f"the experts' width, {moe.inter_dim}, is not a multiple of the scale block, "
+            f"{moe.scheme.block_k}; try --ep or a lower --tp"
+        )
         return unreachable(moe, _TRITON_MOE, cause)
     return RoutedCall(moe, Route(_TRITON_MOE, f"{server}-moe"))
 
