@@ -27,3 +27,10 @@ def test_product_without_a_loop_is_counted_whole():
     mix = instruction_mix(AMD.replace("\ts_cbranch_scc1 L0\n", ""))
     assert not mix.is_loop
     assert sum(mix.counts.values()) == 9
+
+
+def test_nvidias_commit_of_copies_is_a_wait_and_not_a_load():
+    names = ("LDGSTS.E.BYPASS.128", "LDGDEPBAR", "UTMASTG.2D", "HMMA.16816.F32")
+    assembly = "".join(f"        /*00{n}0*/ {name} R0 ;\n" for n, name in enumerate(names))
+    counts = instruction_mix(assembly).counts
+    assert counts == {"matrix": 1, "global loads": 1, "global stores": 1, "waits": 1}

@@ -23,7 +23,8 @@ class Capabilities:
     ignores_activation: bool = True
     """MoE's lookup ignores `act_type`. Of rows that differ only in that column, the first wins."""
     drops_masked_slot: bool = True
-    """With expert parallelism, MoE assumes that the last of the `topk` ids is a masked expert."""
+    """With expert parallelism, MoE's lookup uses `topk - 1`. It assumes that the server has added
+    a dummy expert, the masked slot, to each token."""
     mixes_types: bool = True
     """MoE takes 16-bit or fp8 activations with microscaled weights (one scale per 32 elements)."""
     weights_first_in_one_stage: bool = True
@@ -37,29 +38,33 @@ class Capabilities:
     activations: tuple[str, ...] = ("silu", "gelu", "swiglu", "situv2")
 
 
-class _Sign(NamedTuple):
+class _Marker(NamedTuple):
     """A pattern in one of AITER's files that decides one field of `Capabilities`."""
 
     file: str
     pattern: str
     if_found: bool
-    """The field's value if the file has the pattern."""
     if_absent: bool | None
-    """The field's value if the file lacks the pattern. None means the value of `keys_by_gfx`."""
+    """None means that the pattern's absence proves nothing, as a later release may rename it."""
 
 
-# For example, a `fused_moe.py` that contains `gate_mode` shows that `mixes_types` is true. A file
-# without that word may be old, or may be from a later release that renamed it. Such a sign has an
-# `if_absent` of None, so that `keys_by_gfx` decides: it is true for new releases only.
-_SIGNS = {
-    "has_token_tiers": _Sign("fused_moe.py", r"padded_m = 1024\b", False, True),
-    "sorts_by_16_for_assembly": _Sign("fused_moe.py", r"tmpList = \[32,", False, True),
-    "fp4_allocates": _Sign("ops/gemm_op_a4w4.py", r"def gemm_a4w4\([^>]*\bout:", False, True),
-    "ignores_activation": _Sign("fused_moe.py", "_ACT_TYPE_DISABLED_KEY", True, None),
-    "mixes_types": _Sign("fused_moe.py", "gate_mode", True, None),
-    "weights_first_in_one_stage": _Sign("fused_moe.py", "fmoe_g1u1_tkw1", True, None),
-    "drops_masked_slot": _Sign("fused_moe.py", r"topk -= ", True, False),
-    "overrides_ck_on_mx": _Sign("fused_moe.py", '"AITER_FLYDSL_FORCE", "1"', True, False),
+def _in_old_releases(file: str, pattern: str) -> _Marker:
+    """Returns a marker of old code, whose presence shows that the capability is missing."""
+    return _Marker(file, pattern, if_found=False, if_absent=True)
+
+
+_MOE = "fused_moe.py"
+_MARKERS = {
+    "has_token_tiers": _in_old_releases(_MOE, r"padded_m = 1024\b"),
+    "sorts_by_16_for_assembly": _in_old_releases(_MOE, r"tmpList = \[32,"),
+    "fp4_allocates": _in_old_releases("ops/gemm_op_a4w4.py", r"def gemm_a4w4\([^>]*\bout:"),
+    "ignores_activation": _Marker(_MOE, "_ACT_TYPE_DISABLED_KEY", if_found=True, if_absent=None),
+    "mixes_types": _Marker(_MOE, "gate_mode", if_found=True, if_absent=None),
+    "weights_first_in_one_stage": _Marker(_MOE, "fmoe_g1u1_tkw1", if_found=True, if_absent=None),
+    "drops_masked_slot": _Marker(_MOE, r"topk -= ", if_found=True, if_absent=False),
+    "overrides_ck_on_mx": _Marker(
+        _MOE, '"AITER_FLYDSL_FORCE", "1"', if_found=True, if_absent=False
+    ),
 }
 
 
@@ -71,18 +76,18 @@ def read_capabilities(
     Args:
         source: Returns the text of a file in the `aiter` package, or "" if the file is missing.
         enums: The text of `aiter_enum.h`, whose enum members include the activations.
-        keys_by_gfx: Whether AITER's tables have a `gfx` column, which marks a new release. A
-            capability takes this value when the file with its pattern is missing.
+        keys_by_gfx: Whether AITER's tables have a `gfx` column.
     """
+    is_new_release = keys_by_gfx  # only the old releases lack that column
     detected = {}
-    for name, sign in _SIGNS.items():
-        text = source(sign.file)
-        if re.search(sign.pattern, text):
-            detected[name] = sign.if_found
-        elif text and sign.if_absent is not None:
-            detected[name] = sign.if_absent
-        else:
-            detected[name] = keys_by_gfx
+    for name, marker in _MARKERS.items():
+        text = source(marker.file)
+        if re.search(marker.pattern, text):
+            detected[name] = marker.if_found
+        elif text and marker.if_absent is not None:
+            detected[name] = marker.if_absent
+        else:  # the sources do not tell, so assume that a new release has every capability
+            detected[name] = is_new_release
     members = set(re.findall(r"(\w+) *=", enums.lower()))
     # Our `gelu_tanh` is AITER's `GeluTanh`.
     activations = tuple(name for name in ACTIVATIONS if name.replace("_", "") in members)

@@ -59,8 +59,9 @@ def gemm_name(format: Format, fields: Mapping[str, Any], *, with_waves: bool) ->
 @functools.lru_cache(maxsize=4096)
 def gemm_fields(format: Format, name: str) -> Fields | None:
     """Returns the fields in a GEMM kernel's name, or None if AITER names no kernel that way."""
-    match = _GEMM_NAME.fullmatch(name.removeprefix(f"{_prefix(format)}_"))
-    if not match:
+    prefix = f"{_prefix(format)}_"
+    match = _GEMM_NAME.fullmatch(name.removeprefix(prefix))
+    if not match or not name.startswith(prefix):
         return None
     groups_text, scheduler, pipeline_version = match.groups()
     parts = []
@@ -105,9 +106,10 @@ def moe_name(fields: Mapping[str, Any], *, like: str) -> str:
 
 
 def _prefix(format: Format) -> str:
-    """Returns the words before a name's first group.
+    """Returns the words before a name's first group of numbers.
 
-    The block-scale `ck_prefix` is `a8w8_blockscale_1x`, whose `1x` already belongs to that group.
+    For `a8w8_blockscale_1x128x128_...` they are `a8w8_blockscale`. The table's `ck_prefix` is
+    longer there, because it ends in `1x`.
     """
     return format.ck_prefix.removesuffix("1x").rstrip("_")
 

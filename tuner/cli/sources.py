@@ -43,7 +43,7 @@ def _parse_ops(text: str) -> tuple[str, ...]:
     return tuple(parse_op(name) for name in text.split(","))
 
 
-_SOURCE_OPTIONS = (
+_SOURCE_FLAGS = (
     _parsed_option(
         "--tp", parse_tp, "N[,N...]", "GPUs that each of a model's layers is split over."
     ),
@@ -71,11 +71,15 @@ _SOURCE_OPTIONS = (
         "--dtype",
         dtypes.parse_operand,
         "TYPE",
-        "int8, fp8, fp4, bf16 or fp16. It overrides a model's type, and applies to a file's "
-        "shapes that have no type.",
+        "The data type: int8, fp8, fp4, bf16 or fp16. It overrides a model's data type, and "
+        "fills in the data type where a file gives none.",
     ),
     _parsed_option(
-        "--scale", scaling.parse, "KIND", "rowwise, block or tensor; applies as --dtype does."
+        "--scale",
+        scaling.parse,
+        "KIND",
+        "The scales: rowwise, block or tensor. It overrides a model's scales, and fills them in "
+        "where a file gives none.",
     ),
     click.option(
         "--preshuffle/--no-preshuffle", default=None, help="Quantised weights are preshuffled."
@@ -91,13 +95,13 @@ def source_options(function: Any) -> Any:
 
 def source_flags(function: Any) -> Any:
     """Adds the flags that `take_source_options` reads back."""
-    for option in reversed(_SOURCE_OPTIONS):
+    for option in reversed(_SOURCE_FLAGS):
         function = option(function)
     return function
 
 
 def take_source_options(
-    arguments: dict[str, Any], recordings: Sequence[str] = (), **settings: Any
+    arguments: dict[str, Any], sources: Sequence[str] = (), **settings: Any
 ) -> Options:
     """Removes the source flags from `arguments`, and returns them as `Options`.
 
@@ -105,26 +109,29 @@ def take_source_options(
     the GPU that a log or a trace was recorded on, or else this machine's GPU. `--target` itself is
     not removed from `arguments`.
 
+    If the server is SGLang, the rows that SGLang ships are also added to AITER's tables.
+
     Args:
         arguments: The command's flags, as click passes them.
-        recordings: The sources to search for the name of a GPU. Logs and traces have one.
+        sources: The command's sources. A log, a trace or a recording among them names a GPU.
         settings: Fields of `Options` that the command sets itself. They override the flags.
     """
     target, ray = arguments.get("target"), arguments.get("ray")
-    if not target and arguments.get("mode") == "predict":
-        target = DEFAULT_TARGET  # a prediction does not look for a GPU
+    is_prediction = arguments.get("mode") == "predict"
 
     def device() -> Device:
         from tuner.shapes.sources import recorded_on
 
-        default = default_device(target, ray)
-        recorded = default if target else recorded_on(recordings, default)
-        if recorded == default:
-            return default
-        note(
-            f"Answering for {recorded.card} ({recorded.folder}), as recorded; "
-            "--target names another."
-        )
+        if target:
+            return default_device(target, ray)
+        # A prediction needs no GPU, and so does not look for one.
+        usual = DEFAULT_TARGET if is_prediction else default_device(None, ray)
+        recorded = recorded_on(sources, usual)
+        if recorded != usual:
+            note(
+                f"Answering for {recorded.card} ({recorded.folder}), on which the sources were "
+                "recorded. Pass --target to choose another GPU."
+            )
         return recorded
 
     # Detecting a GPU takes seconds, so it is done at most once, and only if a shape needs it.

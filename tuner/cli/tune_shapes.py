@@ -1,7 +1,7 @@
 """The body of every tuning command, such as `tune gemm` and `tune run`.
 
-`tune_shapes` turns the flags into a `Request`, runs the search, and prints the result. A race is
-the tuning of one shape, and a `Board` is a race's leaderboard, which `--top` and `--kernel` print.
+`tune_shapes` turns the flags into a `Request`, runs the search, and prints the result. With
+`--top` or `--kernel`, it also prints a `Board` for each shape, which is the shape's leaderboard.
 """
 
 import contextlib
@@ -73,7 +73,7 @@ def tune_shapes(
     Args:
         lenient: Whether to go on past a shape that no kernel can run, instead of raising.
         routes: The consumers to tune each shape for, if they differ between shapes.
-        layers: The shapes that come from a model, whose layers' names title the printed tables.
+        layers: A model's shapes, which are used only to label the output with layer names.
         space_flags: The flags that `space_of` takes.
     """
     request = Request(
@@ -96,8 +96,7 @@ def tune_shapes(
         )
     if trials:
         _require_trials_file(trials, request.results)
-    is_kernel_named = request.space.needs_every_kernel  # true with `--kernel`
-    has_boards = bool(top) or is_kernel_named
+    has_boards = bool(top) or request.space.needs_every_kernel
     if has_boards:
         # Without a GPU, a run predicts the winner and keeps only its `max_compiled` best
         # candidates. Increase that limit if the board needs more.
@@ -110,16 +109,12 @@ def tune_shapes(
         tuning.working(jobs, ray) as (executor, progress),
     ):
         finished = run.tune(replace(request, results=folder), executor, progress)
-        # A race has an outcome for each consumer, and they all share its trials.
-        races = [of_shape[0] for of_shape in outcomes.by_shape(finished).values()]
-        boards = _leaderboards(races, request, top, executor, progress) if has_boards else []
+        # A shape has one outcome for each consumer. Each has all the trials, so the first will do.
+        per_shape = [of_shape[0] for of_shape in outcomes.by_shape(finished).values()]
+        boards = _leaderboards(per_shape, request, top, executor, progress) if has_boards else []
     saved_in = None if no_save else request.results
     if trials:
-        # The file lists every candidate. Only the boards of `--top` have them all, as a board of
-        # `--kernel` has only each kernel's best split. So without `--top`, make complete boards.
-        full_boards = boards if top else [Board(race, standings(race), shown=0) for race in races]
-        count = leaders.write_trials(trials, full_boards)
-        click.echo(f"Wrote {counted(count, 'candidate')} to {trials}.", err=True)
+        _write_trials(trials, per_shape, boards if top else None)
     if as_json:
         outcomes.print_documents(finished, saved_in, boards)
     else:
@@ -134,6 +129,17 @@ def tune_shapes(
     return FinishedRun(outcomes.print_faults(finished), finished, saved_in)
 
 
+def _write_trials(file: Path, per_shape: Sequence[Outcome], top_boards: list[Board] | None) -> None:
+    """Writes every candidate that was tried into the file of `--trials`.
+
+    A board of `--top` prints only its leaders, but holds all candidates, and the leaders' registers
+    and spills. So those boards are written where they exist.
+    """
+    boards = top_boards or [Board(outcome, standings(outcome), shown=0) for outcome in per_shape]
+    count = leaders.write_trials(file, boards)
+    click.echo(f"Wrote {counted(count, 'candidate')} to {file}.", err=True)
+
+
 def _list_candidates(request: Request, device: Device, count: int, as_json: bool) -> int:
     """Prints each shape's `count` best-ranked candidates, and returns the exit code."""
     rankings = run.rank(request, device, open_progress(), count)
@@ -143,9 +149,11 @@ def _list_candidates(request: Request, device: Device, count: int, as_json: bool
 
 
 def _print_space(request: Request, device: Device, action: plan.Action) -> None:
-    """Prints how many candidates the first shape has, on standard error with `--list`."""
+    """Prints the count of candidates for the first shape that some kernel can run.
+
+    With `--list`, standard output is a CSV file, so the count goes to standard error.
+    """
     for given in request.problems:
-        # `tune run` goes on past a shape that no kernel can run, so the next shape is tried.
         with contextlib.suppress(TuneError):
             _, problem, families, space = plan.searches_for(given, device, request, action)[0]
             size = space_size(families, problem, device, space)
@@ -159,6 +167,7 @@ def _require_trials_file(path: Path, results: Path) -> None:
     if path.suffix.lower() != ".csv" or path.is_dir():
         raise TuneError(f"--trials is '{path}'; name a file that ends in .csv")
     is_among_tables = path.resolve().is_relative_to(results.resolve())
+    # With `--results .`, every plain file name lies among the tables, and has to be allowed.
     if is_among_tables and results.resolve() != Path.cwd():
         raise TuneError(f"--trials is '{path}', among the tables; name a file outside {results}")
     require_writable(path.parent)
@@ -175,17 +184,17 @@ def _working_folder(results: Path, no_save: bool) -> Iterator[Path]:
 
 
 def _leaderboards(
-    races: Sequence[Outcome],
+    per_shape: Sequence[Outcome],
     request: Request,
     top: int | None,
     executor: Executor,
     progress: Progress,
 ) -> list[Board]:
-    """Returns each race's leaderboard, which shows the `top` best or the kernels of `--kernel`."""
+    """Returns each shape's leaderboard, which shows the `top` best or the kernels of `--kernel`."""
     boards = []
-    for race in races:
-        ordered = standings(race) if top else best_splits(standings(race))
+    for outcome in per_shape:
+        ordered = standings(outcome) if top else best_splits(standings(outcome))
         count = top or len(ordered)
-        ranked = with_resources(race, ordered, count, executor, progress, request.settings)
-        boards.append(Board(race, ranked, count))
+        ranked = with_resources(outcome, ordered, count, executor, progress, request.settings)
+        boards.append(Board(outcome, ranked, shown=count))
     return boards

@@ -21,9 +21,9 @@ from tuner.measure.trial import GpuLostError
 Receive = Callable[[], Any]
 Send = Callable[[Any], None]
 
-# A runner tunes several shapes in threads. A thread that has an answer from the GPU waits up to
-# this long for the GIL while another thread ranks kernels. Python's default of 5 ms is too slow,
-# because checking a whole kernel takes only about that long.
+# A runner tunes several shapes in threads. While one thread ranks kernels, a thread that has an
+# answer from the GPU waits for the GIL. By default it would wait 5 ms, which is as long as the
+# whole check of a kernel takes.
 THREAD_SWITCH_S = 0.0002
 
 
@@ -31,7 +31,7 @@ class Link(ABC):
     """The driver's end of the connection to one GPU's runner.
 
     Messages arrive in order. The runner's first message describes its GPU, and the driver's first
-    message is the function that the runner is to call. `host` is the runner's side of this.
+    message is the function that the runner is to call. The function `host` is the runner's end.
     """
 
     shares_files = True

@@ -34,15 +34,18 @@ Action = str | Callable[..., Any]
 _START = f"import sys; sys.path[:] = filter(None, sys.path); import {__name__} as p; p.main()"
 # How long a child that is asked to end may take to release its locks.
 GRACE_S = 5
-# Each child starts this shell script. Its standard input is a pipe from the child's parent, so
-# `read` returns when that parent ends in any way. The script then sends SIGTERM to the child's
-# process group (`0`), gives the child (`$PPID`) `GRACE_S` to end, removes the scratch folder
-# (`$0`), and kills the group. Being a separate process, it works even if the child hangs in the GPU
-# driver.
+# Each child starts this shell script, which ends the child when the child's parent ends. Being a
+# separate process, the script works even if the child hangs in the GPU driver.
 _WATCHDOG = f"""
-trap '' TERM; read -r _; kill -TERM 0
+trap '' TERM
+# Standard input is a pipe from the child's parent, so this returns when that parent has ended.
+read -r _
+# Ask the child's process group to end, and wait for the child, which is this script's parent.
+kill -TERM 0
 for _ in $(seq {10 * GRACE_S}); do kill -0 $PPID && sleep 0.1; done
-rm -rf -- "$0"; kill -KILL 0
+# The script's argument is the child's scratch folder.
+rm -rf -- "$0"
+kill -KILL 0
 """
 
 
@@ -93,7 +96,7 @@ class Child:
         self.connection.send(main)
 
     def end(self, grace_s: float = 0) -> None:
-        """Kills the process and its children. With `grace_s`, SIGTERM comes that long before."""
+        """Kills the process and its children. With `grace_s`, it first sends SIGTERM and waits."""
         if grace_s:
             with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 os.killpg(self.process.pid, signal.SIGTERM)
@@ -177,7 +180,7 @@ class Worker:
     def _answer(self, child: Child, deadline_s: float | None) -> Any:
         """Waits for the next answer of `child`, and stops the worker if none comes."""
         if child is not self._child and not self._closed:
-            raise CallDroppedError  # an earlier call has ended the process that got this call
+            raise CallDroppedError  # the worker died on an earlier call, before reaching this one
         try:
             if not child.connection.poll(deadline_s):
                 self.stop()

@@ -1,10 +1,11 @@
 """Turns table rows into the data from which `tune fit` fits the kernels' cost model.
 
-A shape has either a *sweep*, which is the times of many kernels, or a *lone winner*, which is the
-one kernel in a table's row. Each `MeasuredShape` becomes a `RankingGroup` of kernels that the model
-must put in order, and a `Dataset` joins the groups into flat arrays. A `cost.Tiling` describes the
-kernels' work to the model, with one array element for each kernel. The model's estimate is an
-*analytic* time from a formula, corrected by fitted weights on the kernel's *features*.
+The data passes through three forms:
+
+1. A `MeasuredShape` has the known times for one shape. Those are either a *sweep* of many kernels,
+   or only the time of a *lone winner*, which is the kernel in a table's row.
+2. A `RankingGroup` has the kernels that the model must put in order for that shape.
+3. A `Dataset` joins all groups into flat arrays for the solver.
 """
 
 import dataclasses
@@ -49,7 +50,7 @@ class MeasuredShape:
     times_us: dict[Candidate, float]
     """A lone winner has one entry here, and a sweep has one for each kernel."""
     is_timed: bool = True
-    """False if we know which kernel a library picks, but not its time. `times_us` then has 1."""
+    """False if we know which kernel a library picks, but not its time. Its time is then a dummy."""
 
     @property
     def winner(self) -> Candidate:
@@ -61,8 +62,10 @@ class RankingGroup(NamedTuple):
 
     shape: MeasuredShape
     tiling: cost.Tiling
+    """The cost model's input, such as each kernel's count of blocks and of K steps."""
     times_us: Any
-    """A time is infinite if the kernel is only known to have lost, and NaN if it never ran."""
+    """Each kernel's time. Infinity marks a rival that is assumed to have lost to the winner. NaN
+    marks an untried kernel, which may be faster than the winner, but not by much."""
 
 
 def measured_shapes(rows: Iterable[Row]) -> list[MeasuredShape]:
@@ -148,10 +151,10 @@ def ranking_groups(shapes: Sequence[MeasuredShape], listed: Iterable[str]) -> li
 
 
 def challenged(shape: MeasuredShape, coefficients: cost.Coefficients) -> RankingGroup:
-    """Returns a group of the winner and the untimed kernels that the model ranks highest.
+    """Returns a group of the winner and the untried kernels that the model ranks highest.
 
-    The untimed kernels come from all that the family can generate, so the fit learns not to rank
-    any untried kernel far above a winner.
+    The untried kernels come from all that the family can generate, so the fit learns not to rank
+    any of them far above a winner.
     """
     family = shape.family.with_model(coefficients)
     problem, winner = shape.problem, shape.winner
@@ -168,8 +171,8 @@ def _sweep_group(shape: MeasuredShape) -> RankingGroup:
     """Returns the group of a sweep's kernels, without those that are far behind."""
     limit_us = MAX_SLOWDOWN * shape.times_us[shape.winner]
     close = {kernel: time_us for kernel, time_us in shape.times_us.items() if time_us < limit_us}
-    k = shape.family.grid_of(shape.problem, list(close))
-    return _group_of_valid(shape, k, np.array(list(close.values())))
+    kernels = shape.family.grid_of(shape.problem, list(close))
+    return _group_of_valid(shape, kernels, np.array(list(close.values())))
 
 
 def _lone_winner_group(shape: MeasuredShape, rivals: Space) -> RankingGroup:
@@ -178,18 +181,18 @@ def _lone_winner_group(shape: MeasuredShape, rivals: Space) -> RankingGroup:
     The rivals take the winner's split count, because a table does not say which counts were tried.
     """
     family, problem, winner = shape.family, shape.problem, shape.winner
-    k, _ = family.kernels(problem, shape.device, rivals)
-    times_us = np.full(len(k), np.inf)
+    kernels, _ = family.kernels(problem, shape.device, rivals)
+    times_us = np.full(len(kernels), np.inf)
     winner_parameters = vars(family.parameters(problem, winner))
-    times_us[k.find(winner_parameters)] = shape.times_us[winner]
-    return _group_of_valid(shape, k.assign(split_k=winner.split_k), times_us)
+    times_us[kernels.find(winner_parameters)] = shape.times_us[winner]
+    return _group_of_valid(shape, kernels.assign(split_k=winner.split_k), times_us)
 
 
-def _group_of_valid(shape: MeasuredShape, k: Grid, times_us: Any) -> RankingGroup:
-    """Returns the group of those kernels in `k` that can run the shape."""
+def _group_of_valid(shape: MeasuredShape, kernels: Grid, times_us: Any) -> RankingGroup:
+    """Returns the group of the kernels that can run the shape. A `Grid` has a row for each."""
     family, problem, device = shape.family, shape.problem, shape.device
-    valid, _ = apply_rules(family.shape_rules(k, problem, device), (len(k),))
-    return RankingGroup(shape, family.tiling(k[valid], problem, device), times_us[valid])
+    valid, _ = apply_rules(family.shape_rules(kernels, problem, device), (len(kernels),))
+    return RankingGroup(shape, family.tiling(kernels[valid], problem, device), times_us[valid])
 
 
 class Dataset:
@@ -210,19 +213,21 @@ class Dataset:
         self._starts = np.cumsum(self.sizes) - self.sizes
 
     def log_analytic(self, c: cost.Coefficients) -> Any:
-        """Returns the logarithm of each kernel's analytic time under the coefficients `c`."""
+        """Returns the logarithm of each kernel's time by the model's formula, uncorrected."""
         times = [cost.parts(t, device, c).total_us(c.overlap) for device, t in self._tilings]
         return np.log(np.concatenate(times))
 
     def features(self, c: cost.Coefficients) -> dict[str, Any]:
-        """Returns an array for each feature. A kernel that lacks the feature has 0 there."""
-        analyses = [cost.analyse(tiling, device, c) for device, tiling in self._tilings]
-        names = dict.fromkeys(name for _, features in analyses for name in features)
-        columns = {}
-        for name in names:
-            pieces = [(features.get(name, 0), len(times_us)) for times_us, features in analyses]
-            columns[name] = _column(pieces)
-        return columns
+        """Returns an array for each input of the model's correction, with 0 where it is absent."""
+        batches = []  # each batch's features, and its count of kernels
+        for device, tiling in self._tilings:
+            analytic_us, of_batch = cost.analyse(tiling, device, c)
+            batches.append((of_batch, len(analytic_us)))
+        names = dict.fromkeys(name for of_batch, _ in batches for name in of_batch)
+        return {
+            name: _column((of_batch.get(name, 0), count) for of_batch, count in batches)
+            for name in names
+        }
 
     def each(self, reduction: np.ufunc, values: Any) -> Any:
         """Reduces `values` within each group, and repeats the result for each of its kernels.

@@ -1,7 +1,8 @@
 """Fits a cost model for each kernel family in the measured shapes, and writes the model files.
 
-`tune fit` calls `refit`. A model has two parts. A formula, whose constants are called the physics,
-gives an analytic time. A small neural network then gives a correction, which multiplies that time.
+`tune fit` calls `refit`. A model has two parts. A formula with a dozen constants gives an
+analytic time. A small neural network then gives a correction, which multiplies that time.
+
 The data is one `RankingGroup` for each shape: the kernels that the model must put in order. Most
 shapes have a lone winner: a table gives the time of the best kernel, and of no other.
 """
@@ -30,9 +31,11 @@ MIN_SHAPES_FOR_UNITS = 200
 MIN_SHAPES = 10
 MAX_SHAPES = 6000
 # A table with thousands of sizes for one weight matrix (a series) must not dominate the fit.
-MAX_OF_A_SERIES = 80
-# The analytic model has only a dozen constants, and costly gradients, so a sample is used.
-PHYSICS_SHAPES = 250
+MAX_SHAPES_PER_SERIES = 80
+# The formula has few constants and costly gradients, so it is fitted to a sample of the shapes.
+FORMULA_SHAPES = 250
+# Each family gives the general model this many shapes, so that a large table does not dominate it.
+POOLED_SHAPES = 125
 # A challenge compares a shape's winner with the kernels that the fitted model ranks highest among
 # all generated kernels. Each round adds challenges for `CHALLENGED_SHAPES` shapes, and fits again.
 CHALLENGE_ROUNDS = 2
@@ -52,8 +55,8 @@ class Fitted(NamedTuple):
 def refit(shapes: Iterable[MeasuredShape], folder: Path, listed: Sequence[str]) -> Iterator[Fitted]:
     """Writes a model file into `folder` for each family that has at least `MIN_SHAPES` shapes.
 
-    If a backend has several such GEMM families, their shapes are also pooled into the backend's
-    `model.json`, which is the model for the families that have no file of their own.
+    A backend also has a general model, `model.json`, for the families that have no file of their
+    own. It is written too if two or more of the backend's GEMM families are fitted.
 
     Args:
         listed: The names of kernels that each lone winner is assumed to have beaten.
@@ -67,39 +70,50 @@ def refit(shapes: Iterable[MeasuredShape], folder: Path, listed: Sequence[str]) 
         raise TuneError(f"no family has {MIN_SHAPES} measured shapes in these tables; add more")
 
     gemm_files = [file for file, groups in groups_by_file.items() if not _are_moe_stages(groups)]
+    # A model file's path, such as `ck/gemm.model.json`, starts with the name of its backend.
+    general_models = {}
     for backend, files in grouped(gemm_files, lambda file: file.parent).items():
         if len(files) > 1:
             pooled = []
             for file in files:
-                pooled += _random_sample(groups_by_file[file], PHYSICS_SHAPES // 2)
-            model = fit_physics(Dataset(pooled), _prior(backend), max_share=1)
-            _write(folder / backend / "model.json", model)
+                pooled += _random_sample(groups_by_file[file], POOLED_SHAPES)
+            # The general model serves unseen families, so it may not assume more than the
+            # datasheet's rates.
+            general_models[backend] = fit_physics(Dataset(pooled), _prior(backend), max_share=1)
+            _write(folder / backend / "model.json", general_models[backend])
             yield Fitted(f"other {backend} families", len(pooled), folder / backend / "model.json")
     for file, groups in groups_by_file.items():
-        _write(folder / file, fit(groups))
+        _write(folder / file, fit(groups, general_models.get(file.parent)))
         titles = sorted({group.shape.family.title for group in groups})
         yield Fitted(" and ".join(titles), len(groups), folder / file)
 
 
 def sampled(shapes: Iterable[MeasuredShape]) -> list[MeasuredShape]:
-    """Returns at most `MAX_OF_A_SERIES` sizes of each series, and `MAX_SHAPES` shapes in all."""
+    """Returns a random sample within the limits `MAX_SHAPES_PER_SERIES` and `MAX_SHAPES`."""
     series = grouped(shapes, lambda shape: (shape.device, shape.problem.series))
     kept = [
-        shape for members in series.values() for shape in _random_sample(members, MAX_OF_A_SERIES)
+        shape
+        for members in series.values()
+        for shape in _random_sample(members, MAX_SHAPES_PER_SERIES)
     ]
     return _random_sample(kept, MAX_SHAPES)
 
 
-def fit(groups: Sequence[RankingGroup]) -> cost.Coefficients:
-    """Returns one family's model. Its `proven` lists the lone winners, which searches try first."""
+def fit(
+    groups: Sequence[RankingGroup], general: cost.Coefficients | None = None
+) -> cost.Coefficients:
+    """Returns one family's model. Its `proven` lists the lone winners, which searches try first.
+
+    For a MoE stage only that list is new, and the coefficients are those of the backend's general
+    model. That model is `general`, or else the one that ships.
+    """
     backend = groups[0].shape.family.model_file.parent
     lone_winner_shapes = [group.shape for group in groups if len(group.shape.times_us) == 1]
     if _are_moe_stages(groups):
-        # A MoE stage keeps the backend's general model. The kernels in a stage's group all have one
-        # `block_m`, so a fit cannot learn to choose `block_m`. On new layers, the general model
-        # ranked the `block_m` of AITER's tuned row first or second in 74% of cases. A model that
-        # was fitted to AITER's rows did so in only 11%.
-        model = cost.read_coefficients(INSTANCES / backend / "model.json")
+        # The kernels in a stage's group all have one `block_m`, so a fit cannot learn to choose it.
+        # On new layers, the general model ranked AITER's `block_m` first or second in 74% of cases.
+        # A model that was fitted to AITER's rows did so in only 11%.
+        model = general or cost.read_coefficients(INSTANCES / backend / "model.json")
     else:
         model = _fit_coefficients(groups, lone_winner_shapes, _prior(backend))
     proven = sorted({shape.winner.kernel for shape in lone_winner_shapes})
@@ -115,15 +129,15 @@ def _fit_coefficients(
     lone_winner_shapes: Sequence[MeasuredShape],
     prior: cost.Coefficients,
 ) -> cost.Coefficients:
-    """Fits the analytic constants, and then the correction.
+    """Fits the formula's constants, and then the correction.
 
     A lone winner says nothing about kernels that were never tried, so a first fit may rank untried
     kernels far too high. Each further round adds challenges, which penalise the untried kernels
     that the model puts far ahead of a winner.
     """
     units = HIDDEN_UNITS if len(groups) >= MIN_SHAPES_FOR_UNITS else 0
-    physics = fit_physics(Dataset(_random_sample(groups, PHYSICS_SHAPES)), prior)
-    correction = Correction(physics, units)
+    formula = fit_physics(Dataset(_random_sample(groups, FORMULA_SHAPES)), prior)
+    correction = Correction(formula, units)
     model = correction.fit(Dataset(groups))
     if not lone_winner_shapes:
         return model
@@ -145,7 +159,8 @@ def _random_sample(items: Sequence[T], count: int, seed: int = 0) -> list[T]:
 def _prior(backend: Path) -> cost.Coefficients:
     """Returns the coefficients that a fit starts from.
 
-    A backend whose `model.json` is itself a fit has a `prior.json`. Others start from `model.json`.
+    Where a fit rewrites `model.json`, the start is kept in `prior.json`, so that a refit does not
+    start from its own output.
     """
     files = (INSTANCES / backend / name for name in ("prior.json", "model.json"))
     return cost.read_coefficients(next(file for file in files if file.exists()))

@@ -55,14 +55,14 @@ def bind(
 ) -> Callable[..., None]:
     """Loads the kernel, and returns a function that launches it on torch's current stream.
 
-    That function takes tensors, with None for a null pointer. The kernel receives their addresses,
-    followed by `integers`.
+    `grid` counts the blocks along x, y and z. The returned function takes tensors, with None for a
+    null pointer. The kernel receives their addresses, followed by `integers`.
     """
     is_amd = gpu.device.architecture.vendor == "amd"
     function = _load(kernel, gpu, is_amd)
-    dimensions = (*grid, kernel.threads, 1, 1, kernel.dynamic_lds_bytes)
+    launch_sizes = (*grid, kernel.threads, 1, 1, kernel.dynamic_lds_bytes)
     buffer = (ctypes.c_int64 * (_CONFIG_WORDS + _MAX_ARGUMENTS))()
-    struct.pack_into("7I", buffer, 0, *dimensions)
+    struct.pack_into("7I", buffer, 0, *launch_sizes)
     # The driver takes an array of pointers, one to each argument's word.
     first_argument = ctypes.addressof(buffer) + 8 * _CONFIG_WORDS
     pointers = [first_argument + 8 * index for index in range(_MAX_ARGUMENTS)]
@@ -75,7 +75,7 @@ def bind(
 
     def launch_on_amd() -> Any:
         queue = ctypes.c_void_p(buffer[_STREAM_WORD])
-        return hip_runtime().hipModuleLaunchKernel(function, *dimensions, queue, arguments, None)
+        return hip_runtime().hipModuleLaunchKernel(function, *launch_sizes, queue, arguments, None)
 
     start: Callable[[], Any]
     if is_amd:

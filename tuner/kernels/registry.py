@@ -108,7 +108,7 @@ def objection(problem: Problem, device: Device, candidate: Candidate) -> str | N
 
 
 def tile_columns(problem: Problem, device: Device, candidate: Candidate) -> dict[str, int]:
-    """Returns `Family.tile_columns`, or nothing for a kernel that has no family."""
+    """Returns the tile sizes that a table's row shows, or nothing for a kernel without a family."""
     family = find_family(problem, device, candidate)
     return family.tile_columns(problem, candidate) if family else {}
 
@@ -121,7 +121,7 @@ def default_candidates(
     M = 100 is ranked as M = 128, the next power of two, so that many sizes share one build.
     """
     bucket = problem.resized(next_power_of_two(problem.size))
-    for role in (Role.DEFAULT, Role.TUNED):
+    for role in (Role.DEFAULT, Role.TUNED):  # the vendor's library, and then our own kernels
         for family in families:
             if family.role is not role:
                 continue

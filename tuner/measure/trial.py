@@ -38,7 +38,7 @@ class Status(StrEnum):
 
     @property
     def spoils_worker(self) -> bool:
-        """Whether the worker must restart, because its inputs or its graphs may be damaged."""
+        """Whether a worker that survived must restart, as its inputs or graphs may be damaged."""
         return self in (Status.OUT_OF_BOUNDS, Status.NOT_CAPTURED)
 
 
@@ -87,11 +87,11 @@ class Bench(Protocol):
     def sample(self, trial: Trial, count: int) -> Verdict:
         """Times the trial `count` times, and returns the times in `Verdict.samples_us`."""
 
-    def prepare(self, problem: Problem, backend: str, place: int) -> str | None:
+    def prepare(self, problem: Problem, backend: str, family_index: int) -> str | None:
         """Lets a library compile its modules for the problem. Returns the error, or None.
 
-        `place` says which of the backend's kernel families to prepare. It is an index into the list
-        that `registry.families_for` returns for this problem and backend.
+        `family_index` points into the list that `registry.families_for` returns for this problem
+        and backend.
         """
 
     def discover(self, problem: Problem, backend: str) -> list[Candidate]:

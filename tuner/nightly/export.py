@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuner import paths
+from tuner.aiter import install as aiter_install
+from tuner.aiter.export import verify
 from tuner.aiter.export.plan import Decision, Permissions, RowOutcome
-from tuner.aiter.export.verify import Verified, VerifyStatus, record, verify_unpublished
-from tuner.aiter.install import installed
+from tuner.aiter.export.verify import Verified, VerifyStatus
 from tuner.consumers.export import devices_to_export
 from tuner.devices import Device
 from tuner.errors import TuneError
@@ -63,16 +64,16 @@ class Delivery:
             verified=sum(each.passed for each in self.verified),
             held_back=len(held),
         )
-        records = [
-            _record(result.row, result.status.value, result.detail, result.time_us)
+        lines = [
+            _summary_line(result.row, result.status.value, result.detail, result.time_us)
             for result in self.verified
             if not result.passed
         ]
-        # The refuted rows are already in `records`.
+        # The refuted rows are already in `lines`.
         other_held = [decision for decision in held if decision.row.identity not in self.refuted]
         for cause, decisions in grouped(other_held, lambda decision: decision.summary).items():
             example, *others = decisions
-            records.append(_record(example.row, cause, _and_more(others)))
+            lines.append(_summary_line(example.row, cause, _and_more(others)))
         listed = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())
         if self.fault:
             sentence = f"not updated: {self.fault}"
@@ -81,25 +82,30 @@ class Delivery:
         else:
             sentence = f"unchanged; {listed}."
         summary: Record = {**counts, "changed": self.is_changed, "fault": self.fault}
-        return Section(f"Export to {self.folder}", summary, sentence, records)
+        return Section(f"Export to {self.folder}", summary, sentence, lines)
 
 
 def require_exportable(config: Config, *, on_cluster: bool) -> None:
     """Raises `TuneError` for what would otherwise fail only at the end of the night."""
     assert config.export
-    release = RELEASES.get(config.consumer or "")
-    if not installed() and not release:
-        raise TuneError('export needs AITER; install it, or add aiter = "DIR" to the config')
-    if not release and "aiter" not in (config.backends or ["aiter"]):
-        raise TuneError('only rows that beat AITER are exported; add "aiter" to backends')
+    is_for_server = config.consumer in RELEASES
+    if not is_for_server:  # the export then holds only AITER's rows
+        if not aiter_install.installed():
+            raise TuneError('export needs AITER; install it, or add aiter = "DIR" to the config')
+        if config.backends and "aiter" not in config.backends:
+            raise TuneError(
+                "only rows that beat AITER are exported, so AITER's kernels must be timed too; "
+                'add "aiter" to backends'
+            )
     if config.verify and on_cluster and not has_gpu():
         raise TuneError(
             "verifying the export needs a GPU in this machine; run the night on a node that has "
             "one, or add verify = false to the config"
         )
     require_writable(config.export)
-    # Preparing an export of no rows raises the remaining errors, such as a folder inside AITER.
-    _prepare(config, Tables(Path(), loose={}), [])
+    # An export of no rows raises the remaining errors, as for a folder within AITER's install.
+    no_tables = Tables(Path(), loose={})
+    _prepare(config, no_tables, devices=[])
 
 
 def deliver(
@@ -112,7 +118,7 @@ def deliver(
 
     Args:
         config: The nightly config, whose `export` is the folder to write.
-        card: The GPU whose rows are exported if two models of GPU share one folder of tables.
+        card: The GPU to export for if a table has rows of two, such as MI300X and MI325X.
         note: Is called with each message for the user.
         verifies_unchanged: Whether to verify even an export that equals the one in the folder.
     """
@@ -123,24 +129,24 @@ def deliver(
         devices = devices_to_export(tables, None, lambda: card)
         export = _prepare(config, tables, devices)
         aiter, verified = export.aiter, []
-        # `is_published` means that the folder already holds this very export.
         needs_verifying = verifies_unchanged or not export.version().is_published
         if config.verify and needs_verifying and aiter and aiter.exported_rows:
             note("Verifying the export through AITER, which first compiles what it changes.")
-            verified = verify_unpublished(aiter, export.version(), note)
-        record(tables, verified)  # This stores the results in the tables.
+            verified = verify.verify_unpublished(aiter, export.version(), note)
+        verify.record(tables, verified)
         failures = (VerifyStatus.FAILED, VerifyStatus.SLOWER)
         refuted = {each.row.identity: each for each in verified if each.status in failures}
         if refuted:  # The tables now mark these rows, so a new export leaves them out.
             export = _prepare(config, Tables(results), devices)
-        was_published = export.version().is_published
+        is_unchanged = export.version().is_published
         # Unchanged rows are written too, because an upgrade of AITER can call for new modules.
-        advice = export.write(note)
+        instructions = export.write(note)
     except TuneError as error:
         return Delivery(config.export, fault=str(error))
-    is_changed = bool(advice) and not was_published  # `advice` is empty if nothing was written.
+    was_written = bool(instructions)  # an export without rows writes nothing
+    is_changed = was_written and not is_unchanged
     if is_changed:
-        note(advice)
+        note(instructions)
     return Delivery(config.export, _decisions(export), verified, is_changed, refuted=refuted)
 
 
@@ -153,12 +159,12 @@ def _prepare(config: Config, tables: Tables, devices: Sequence[Device]) -> Serve
 def _decisions(export: ServerExport) -> list[Decision]:
     """Returns a `Decision` for each row of AITER and of the other consumers, such as TunableOp."""
     decisions = export.aiter.decisions if export.aiter else []
-    for rows in export.others.values():
-        for row, held_back, _ in rows:
-            if held_back:
-                decisions.append(Decision(row, RowOutcome.HELD, str(held_back)))
-            else:  # `FASTER` is an outcome that counts as exported.
-                decisions.append(Decision(row, RowOutcome.FASTER))
+    for results in export.others.values():
+        for result in results:
+            if result.held_back:
+                decisions.append(Decision(result.row, RowOutcome.HELD, str(result.held_back)))
+            else:  # the summary only counts exported rows, so any exported outcome will do
+                decisions.append(Decision(result.row, RowOutcome.FASTER))
     return decisions
 
 
@@ -166,7 +172,9 @@ def _and_more(others: Sequence[Decision]) -> str:
     return f"and {len(others):,} more; `tune export --json` lists them" if others else ""
 
 
-def _record(row: Row, verdict: str, detail: str = "", verified_us: float | None = None) -> Record:
+def _summary_line(
+    row: Row, verdict: str, detail: str = "", verified_us: float | None = None
+) -> Record:
     return {
         "verdict": verdict,
         "shape": str(row.problem),

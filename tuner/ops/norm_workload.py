@@ -25,14 +25,14 @@ class NormWorkload(Workload):
     def inputs(self, random: Random) -> Inputs:
         p = self.problem
         # Each row has its own spread and mean, which exposes a kernel that mixes up rows.
-        spread = random.scales((p.M, 1), 1)
+        spread = random.scales((p.M, 1), typical=1)
         spread[1::5] *= 2**-10  # these rows are so small that eps matters
 
         def random_rows() -> torch.Tensor:
             return random.operand((p.M, p.N), p.dtype).add_(0.5).mul_(spread)
 
         x = random_rows()
-        weight = random.scales((p.N,), 1).to(x.dtype)
+        weight = random.scales((p.N,), typical=1).to(x.dtype)
         bias = random.operand((p.N,), p.dtype, spread=0.5) if p.bias else None
         residual = random_rows() if p.residual else None
         return x, weight, bias, residual
@@ -52,5 +52,5 @@ class NormWorkload(Workload):
         return (self.problem.dtype,) * result_count
 
     def inner_error(self) -> float:
-        """Allows for a kernel that rounds `x + residual` before normalising, as torch does."""
+        """Returns the extra tolerance for a kernel that rounds `x + residual`, as torch does."""
         return dtypes.UNIT_ROUNDOFF[self.problem.dtype]

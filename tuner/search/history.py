@@ -1,10 +1,12 @@
 """Gives each shape's search the timings and the winners of similar shapes.
 
-The shapes that a search learns from are its teachers, and their timings are its lessons. Shapes are
-tuned concurrently, and the order in which they finish must not change the result. So a shape's
-teachers are fixed in advance: the nearest shapes among those of earlier runs, and those at least
-`lag` places earlier in this run. With `lag` = 4, shape 10 may learn from shapes 0 to 6, and waits
-for its teachers. `lag` is the number of shapes that are tuned at once, so the wait is mostly short.
+The shapes that a search learns from are its teachers, and their timings are its lessons.
+
+Shapes are tuned concurrently, and the order in which they finish must not change the result. So a
+shape's teachers are fixed in advance. Say that four shapes are tuned at once (`lag` = 4). The
+eligible teachers of the run's shape 10 are then its shapes 0 to 6, and all shapes of past runs. The
+eligible shapes that are nearest in size become its teachers, and shape 10 waits until they are
+finished. They started at least `lag` places before it, so the wait is mostly short.
 """
 
 import math
@@ -27,7 +29,7 @@ from tuner.tables.store import Tables
 Timings = Mapping[Candidate, float]
 """Screening times in microseconds, with the fastest first."""
 Lessons = Mapping[Problem, Timings]
-"""The timings of some shapes and of their stages."""
+"""The timings of each shape. A MoE layer also has an entry for each of its two GEMM stages."""
 
 
 class NearestShapes:
@@ -99,21 +101,22 @@ class History:
     def is_ready(self, problem: Problem) -> bool:
         """Returns whether all of the shape's teachers in this run have finished."""
         teachers = self._teachers_of(problem)
-        return all(t in self._lessons for t in teachers if self._is_earlier(t, problem))
+        of_this_run = [t for t in teachers if self._precedes_in_this_run(t, problem)]
+        return all(teacher in self._lessons for teacher in of_this_run)
 
     def lessons(self, problem: Problem) -> Lessons:
         """Returns the timings of the shape's teachers. A shape is never its own teacher."""
         lessons: dict[Problem, Timings] = {}
         for teacher in self._teachers_of(problem):
-            if self._is_earlier(teacher, problem):
+            if self._precedes_in_this_run(teacher, problem):
                 lessons |= self._lessons.get(teacher, {})
-            else:  # the teacher is from an earlier run, whose timings are read on first use
+            else:  # the teacher is from a past run, whose timings are read on first use
                 if teacher not in self._past_lessons:
                     self._past_lessons[teacher] = {teacher: self._past[teacher]()}
                 lessons |= self._past_lessons[teacher]
         return lessons
 
-    def _is_earlier(self, teacher: Problem, problem: Problem) -> bool:
+    def _precedes_in_this_run(self, teacher: Problem, problem: Problem) -> bool:
         """Returns whether `teacher` is in this run, at least `lag` places before `problem`."""
         return self._places.get(teacher, math.inf) <= self._places[problem] - self._lag
 
@@ -138,7 +141,7 @@ class History:
 
 
 class NearbyWinners:
-    """The kernels of the rows that the tables had near each shape when the run began."""
+    """Suggests the kernels that won nearby shapes, from the tables as they were at the start."""
 
     def __init__(
         self, tables: Tables, device: Device, problems: Sequence[Problem], settings: SearchSettings
@@ -167,9 +170,9 @@ class NearbyWinners:
             for table in table_ids:
                 file = tables.file(table)
                 if file:
-                    yield from self._rows_with_near_weights(file, op_problems)
+                    yield from self._rows_of_near_weight_shapes(file, op_problems)
 
-    def _rows_with_near_weights(
+    def _rows_of_near_weight_shapes(
         self, file: TableFile, problems: Sequence[Problem]
     ) -> Iterable[Row]:
         """Yields the rows whose weight shape, such as (N, K), is near that of any problem."""

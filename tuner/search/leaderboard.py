@@ -51,7 +51,7 @@ class Standing:
     time_us: float | None = None
     source: TimeSource | None = None
     gap: float | None = None
-    """0.05 means 5% slower than the winner. Both of the compared times come from `source`."""
+    """0.05 means 5% slower than the winner, whose time from the same phase is compared."""
     is_winner: bool = False
     resources: Resources | None = None
 
@@ -119,7 +119,10 @@ def with_resources(
 
 
 def _stage_of(phase: str) -> int:
-    """Returns 2 for a phase such as `stage moe ... stage=2`, and 0 for a whole shape's phase."""
+    """Returns the MoE stage that a trial timed alone, or 0 if the trial ran the whole shape.
+
+    A stage's phase is the word `stage` and the stage's shape, as in `stage moe ... stage=2`.
+    """
     stage = re.match(r"stage .* stage=(\d)", phase)
     return int(stage[1]) if stage else 0
 
@@ -130,7 +133,8 @@ def _by_time(trials: Sequence[TrialRecord], stage: int, winner: Candidate | None
     run_off_us = _median_times(trials, from_run_off=True)
     # A candidate's last trial decides: one that passed its screening may have failed later.
     verdicts = {trial.candidate: trial.verdict for trial in trials}
-    # The "unaligned" trial checks the winner at another size, so its error is not this shape's.
+    # A row also serves smaller sizes, so the "unaligned" trial checks the winner at one of those.
+    # Its verdict counts, but its error is not this shape's.
     errors = {t.candidate: t.verdict.error for t in trials if t.phase != "unaligned"}
     passed = [c for c, verdict in verdicts.items() if verdict.passed and c in screening_us]
     if winner not in passed:

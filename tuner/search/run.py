@@ -1,9 +1,10 @@
 """Carries out a tuning run: chooses the devices, refuses bad input, and tunes within the budget.
 
-The commands call `tune`, `rank` or `execute`. A device is a GPU model. Each device that is present
-gets a `Driver`, which deals shapes to its GPUs and saves the results. For an absent device, the
-cost model predicts the rows. One event loop in the main thread runs all drivers. The journal
-records each shape's trials, so that an interrupted run can resume.
+The commands call `tune`, `rank` or `execute`. A `Device` describes a model of GPU, such as MI300X.
+Each model that the machine has gets a `Driver` object, which deals shapes to those GPUs and saves
+the results. One event loop in the main thread runs all of these objects. For a model that the
+machine lacks, the cost model predicts the rows. The journal records each shape's trials, so that
+an interrupted run can resume.
 """
 
 import contextlib
@@ -176,7 +177,8 @@ class _EventLoop:
     def run(self, count: int, deadline: float) -> None:
         """Runs until `count` shapes are reported, or until `deadline` on the monotonic clock.
 
-        The deadline is kept even if a kernel or a compile is still running.
+        A running kernel or compile does not delay the end. Only a library that is building its
+        modules, such as AITER, is allowed to finish after the deadline.
         """
         next_progress = 0.0
         try:

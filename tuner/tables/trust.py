@@ -17,7 +17,7 @@ from tuner.tables.row import Row
 # be off, and 10% of each MoE stage's. `error` is the relative error that `tune` measures, which
 # its checker keeps under 0.25 even for MXFP4.
 ERROR_LIMITS = {"errRatio": 0.05, "err1": 0.1, "err2": 0.1, "error": 0.25}
-# A row may take as little as this share of its roofline, since a card can boost its clock.
+# A time may be as low as this share of the roofline's time, since a card can boost its clock.
 ROOFLINE_MARGIN = 0.85
 # An imported MoE row is assumed to have had its experts spread over at most this many GPUs.
 MAX_EXPERT_GPUS = 64
@@ -66,13 +66,14 @@ def min_time_us(row: Row) -> float:
         return 0
     flops_per_us, bytes_per_us, cache_bytes = rates
     if type(problem) is Moe:
+        if problem.ep > 1:
+            return 0  # with expert parallelism, every token may go to another GPU
         # Only arithmetic bounds a MoE layer, since routing may leave any expert's weights unread.
-        # With expert parallelism there is no bound, since every token may go to another GPU.
-        token_expert_pairs = problem.tokens * problem.topk if problem.ep == 1 else 0
-        # An imported row does not say whether it was timed under expert parallelism, so its GPU may
-        # have done only a share of the work.
-        gpus = MAX_EXPERT_GPUS if row.is_imported else 1
-        flops = 2 * token_expert_pairs / gpus * problem.expert_elements
+        flops = 2.0 * problem.tokens * problem.topk * problem.expert_elements
+        if row.is_imported:
+            # AITER's tables have no column for expert parallelism, so this GPU may have done only
+            # a share of the work.
+            flops /= MAX_EXPERT_GPUS
         return flops / flops_per_us
     uncached_bytes = problem.traffic_bytes - cache_bytes
     return max(problem.flops / flops_per_us, uncached_bytes / bytes_per_us)

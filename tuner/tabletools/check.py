@@ -3,6 +3,7 @@
 It checks each file's lines, AITER's own rules, and then each series: the rows of one GPU model that
 differ only in one size, such as M. A family is the set of kernels that one backend has for one kind
 of problem, such as CK's block-scale GEMM. The family's rules say which shapes a kernel can run.
+An imported row is one that AITER's tuner wrote, and not `tune`.
 """
 
 import itertools
@@ -41,8 +42,8 @@ from tuner.tabletools.sources import SHAPE_LIST, Sources, TableSource, read_sour
 
 # A row gets a warning if it is this much slower than a row of a larger size.
 SLOW_MARGIN = 0.2
-# `err1` and `err2` are the numerical errors of the two MoE stages. Over 10%, which is AITER's limit
-# for them, `check` rejects the row. Over 5%, which is AITER's limit for a GEMM, it warns.
+# `err1` and `err2` are the numerical errors of the two MoE stages. AITER allows a stage more error
+# than a GEMM, and a stage that is over the GEMM's limit gets a warning.
 DOUBTFUL_ERRORS = dict.fromkeys(("err1", "err2"), trust.ERROR_LIMITS["errRatio"])
 
 
@@ -76,15 +77,13 @@ def check(inputs: Iterable[Path], install: Install | None = None) -> Check:
     findings = [finding for table in sources.tables for finding in _file_findings(table)]
     findings += _aiter_findings(sources, install)
     validator = Validator()
-    # Each consumer, such as dispatch or AITER, has a table of its name. Predictions have another.
+    # Each consumer, such as dispatch or AITER, has a table named after it, and so do predictions.
     for table_name in (*CONSUMERS, PREDICTED):
         findings += _refuted(sources, table_name)
         keyed_rows = _sorted_by_identity(sources.rows(table_name))
         findings += _duplicates(keyed_rows)
         for series in _split_into_series(keyed_rows):
-            invalid_rows = [*validator.invalid_rows(series), *_oversized(series)]
-            invalid = [_invalid_kernel_finding(row, cause) for row, cause in invalid_rows]
-            findings += dict.fromkeys(invalid)  # both checks may report the same large matrix
+            findings += _invalid_kernels(series, validator)
             findings += _unreachable(series, table_name)
             findings += _accuracy_findings(series)
             if table_name != PREDICTED:
@@ -183,8 +182,8 @@ class Validator:
             key = kind, candidate.kernel
             if key not in self._parameters_cache:
                 self._parameters_cache[key] = vars(family.parameters(problem, candidate))
-            # AITER's newer CK splits K in families where `tune`'s CK does not, so an imported row
-            # of such a family is checked without its split.
+            # AITER's tuner may have used a newer CK, which can split K in more families than ours.
+            # An imported row of a family that we cannot split is checked as if it were unsplit.
             ignores_split = rows[0].is_imported and "split_k" not in family.axis_names()
             split_k = 1 if ignores_split else candidate.split_k
             kernels.append(self._parameters_cache[key] | {"split_k": split_k})
@@ -272,18 +271,26 @@ def _split_into_series(keyed_rows: list[tuple[Identity, Row]]) -> Iterable[list[
 
 
 def _refuted(sources: Sources, table_name: str) -> Iterator[Finding]:
-    """Finds the rows that lookup skips, because the history shows that their kernels are wrong."""
+    """Finds the rows that lookup skips, because their kernels are known to give wrong results."""
+    # The wrong results are in the history files, which `sources.rows` leaves out.
     wrong_results: list[Row] = []
     for table in sources.tables:
         if table.name == table_name:
             wrong_results += [row for row in table.rows if row.status is RowStatus.WRONG]
     if not wrong_results:
         return
-    by_identity = grouped(wrong_results, lambda record: record.identity)
+    by_identity = grouped(wrong_results, lambda wrong: wrong.identity)
     for row in sources.rows(table_name):
-        if record := policy.refutation_of(row, by_identity.get(row.identity, ())):
-            message = f"its kernel gave a wrong result, as {record.place} records"
+        if wrong := policy.refutation_of(row, by_identity.get(row.identity, ())):
+            message = f"its kernel gave a wrong result, as {wrong.place} records"
             yield Finding(row.place, Fault.REFUTED, message)
+
+
+def _invalid_kernels(series: Sequence[Row], validator: Validator) -> list[Finding]:
+    """Finds the rows whose kernels cannot run their shapes."""
+    invalid_rows = [*validator.invalid_rows(series), *_oversized(series)]
+    findings = [_invalid_kernel_finding(row, cause) for row, cause in invalid_rows]
+    return list(dict.fromkeys(findings))  # both checks may find the same fault in a row
 
 
 def _oversized(series: Sequence[Row]) -> Iterator[tuple[Row, str]]:
@@ -298,10 +305,10 @@ def _oversized(series: Sequence[Row]) -> Iterator[tuple[Row, str]]:
             yield row, Rule.TENSOR_OVER_2_GIB
 
 
-def _invalid_kernel_finding(row: Row, cause: str) -> Finding:
+def _invalid_kernel_finding(row: Row, cause: Rule | str) -> Finding:
     """Returns the finding for a broken rule. For imported rows, two rules give only a warning."""
     if row.is_imported and cause is Rule.TENSOR_OVER_2_GIB:
-        # AITER's tuner has run the kernel at this size, but other sizes may go wrong.
+        # AITER's tuner has checked the kernel at the row's M, but the row serves other M too.
         message = f"{cause}, where CK can give wrong results unless M is a multiple of the tile"
         return Finding(row.place, Fault.LARGE_TENSOR, message)
     if row.is_imported and row.problem.op == "moe" and cause is Rule.OUTPUT_CLUSTER:

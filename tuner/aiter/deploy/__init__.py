@@ -5,8 +5,8 @@ standard library. `build` compiles the AITER modules (`.so` files) that our rows
 compiles. It merges our rows into AITER's current tables, and puts those tables and modules into an
 overlay: a private folder that AITER's environment variables then point to.
 
-A table is left out if AITER has changed since the export, or if a module for the table is not
-built. AITER then runs that table's op as before.
+A table is left out if AITER's source code for that table has changed since the export, or if a
+module for the table is not built. AITER then runs that table's op as before.
 """
 
 import os
@@ -28,11 +28,11 @@ def apply(context: HookContext) -> dict[str, str]:
         models = " and ".join(map(str, exported))
         raise DeployError(f"its rows are for {models}, and this GPU is {gpu}; tune on this GPU")
     aiter = _find_aiter(context, gpu)
-    places = [context.built, home_folder()]  # the second is for an export that is read-only
+    build_folders = _build_folders(context)
     tables: dict[str, tuple[str, str]] = {}
     modules: dict[str, Path] = {}
     for addition, merged in _merged_tables(context, aiter):
-        built_files = {build.spec.name: build.find(places) for build in merged.builds}
+        built_files = {build.spec.name: build.find(build_folders) for build in merged.builds}
         if unbuilt := [name for name, file in built_files.items() if not file]:
             context.note(
                 f"left out {addition.stem}.csv: {unbuilt[0]} is not built for this AITER; "
@@ -43,7 +43,7 @@ def apply(context: HookContext) -> dict[str, str]:
         modules |= {name: file for name, file in built_files.items() if file}
     if not tables:
         return {}
-    variables = Overlay(aiter, tables, modules).create(places)
+    variables = Overlay(aiter, tables, modules).create(build_folders)
     if modules and context.environment.get("AITER_REBUILD", "0") != "0":
         context.note("set AITER_REBUILD=0, because AITER's own build would lack our kernels")
         variables["AITER_REBUILD"] = "0"
@@ -52,17 +52,21 @@ def apply(context: HookContext) -> dict[str, str]:
 
 def build(context: HookContext) -> None:
     """Compiles the modules that our rows need and that are not built yet, for each GPU model."""
-    places = [context.built, home_folder()]
     existing_folder = context.built if context.built.exists() else context.built.parent
     destination = context.built if os.access(existing_folder, os.W_OK) else home_folder()
     for model in context.settings["gpus"]:
         aiter = _find_aiter(context, GpuModel(*model))
         for _, merged in _merged_tables(context, aiter):
             for module in merged.builds:
-                if not module.find(places):
+                if not module.find(_build_folders(context)):
                     module.require_compiler()
                     context.note(f"building {module.spec.name} for {aiter.gpu}; this takes minutes")
                     module.build(destination)
+
+
+def _build_folders(context: HookContext) -> list[Path]:
+    """Returns where modules and overlays go: into the export, or home if that is read-only."""
+    return [context.built, home_folder()]
 
 
 def _find_aiter(context: HookContext, gpu: GpuModel) -> AiterSetup:

@@ -2,10 +2,9 @@
 
 Each row goes into one of the CSV files that AITER ships, in that file's columns. It replaces the
 row with the same key, or else goes where AITER's tuner would sort it. All other lines stay as they
-are, byte for byte, so that a reviewer sees only what changed. A `Plan` holds the rows that were
-chosen for one table, and a series is the rows of one layer, which differ only in size. A `Record`
-is a row in AITER's columns. A table may be spread over several files, of which the first is its
-main file.
+are, byte for byte, so that a reviewer sees only what changed.
+
+The input is one `Plan` for each AITER table, whose `records` are our rows in AITER's columns.
 """
 
 import bisect
@@ -62,8 +61,8 @@ def propose(plans: Sequence[Plan], install: Install) -> Proposal:
         variable = plan.format.variable
         if without_export(os.environ).get(variable):
             raise TuneError(
-                f"{variable} names your own table, and a patch must beat the rows that AITER "
-                "ships; unset it, and tune again"
+                f"{variable} names your own table, so the rows were not timed against those that "
+                "AITER ships, which a patch must beat; unset the variable, and tune again"
             )
         files = [_TableFile(path, plan) for path in install.table_files(plan.format)]
         exported = (decision.row for decision in plan.decisions if decision.is_exported)
@@ -123,7 +122,8 @@ class _TableFile:
             self._columns = [name for name in plan.format.columns if name in plan.columns]
             self._columns += [name for name in plan.columns if name not in self._columns]
             self._lines = [tables.render([], self._columns)]
-        self.series = {key_of(record, plan.series) for record in self.records.values()}
+        self.layers = {key_of(record, plan.series) for record in self.records.values()}
+        """The layers that have rows in this file. A layer's key is a row's key without its size."""
         # This has the sort key and the line number of each row, in the order of AITER's tuner.
         self._sorted_lines = sorted(
             (self._sort_key(record), _line_of(record)) for record in self.records.values()
@@ -150,8 +150,8 @@ class _TableFile:
         self._removed.add(_line_of(record))
 
     def add(self, record: Record) -> None:
-        """Inserts the row in sorted order, after any row that has the same key."""
-        is_new_layer = key_of(record, self._plan.series) not in self.series
+        """Inserts the row in sorted order. The caller removes an old row with the same key."""
+        is_new_layer = key_of(record, self._plan.series) not in self.layers
         if self._plan.format is formats.MOE and is_new_layer:
             after_line = len(self._lines)  # AITER's MoE tuner appends new layers
         else:
@@ -196,22 +196,23 @@ def _add_to_best_file(
 ) -> tuple[_TableFile, Record | None]:
     """Adds a row to one of a table's files. Returns that file, and the row that it replaces.
 
-    The first choice is a file that has the row's key, the second a file that has its series, and
+    AITER spreads a table over a main file, which is `files[0]`, and files for single models. The
+    first choice is a file that has the row's key, the second a file that has the row's layer, and
     the third the main file. If none of those has the columns that the row needs, a new file is
     appended to `files`.
 
     The old row with the same key is removed even if the new row goes into another file, because
     AITER raises an error for a key that two files have.
     """
-    key, series = key_of(record, plan.key), key_of(record, plan.series)
+    key, layer = key_of(record, plan.key), key_of(record, plan.series)
     with_key = [file for file in files if key in file.records]
-    with_series = [file for file in files if series in file.series]
+    with_layer = [file for file in files if layer in file.layers]
     main_file = files[:1]
     for file in with_key:
         file.remove(file.records[key])
     replaced = with_key[0].records[key] if with_key else None
 
-    usable = [file for file in with_key + with_series + main_file if file.can_hold(record)]
+    usable = [file for file in with_key + with_layer + main_file if file.can_hold(record)]
     best = usable[0] if usable else _file_for_architecture(record["gfx"], files, plan)
     best.add(record)
     return best, replaced

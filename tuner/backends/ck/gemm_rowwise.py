@@ -1,8 +1,10 @@
 """Defines the kernel family for `DeviceGemmMultiD_Xdl_CShuffle_V3`, CK's GEMM for plain weights.
 
-The kernels take bf16, fp16, and 8-bit types with rowwise or per-tensor scales. `k` holds their
-tuning parameters as numpy columns, which `xdl.py` explains. A rule is a pair: the reason for
-rejection, and a mask of the kernels that pass.
+The kernels take bf16, fp16, and 8-bit types with rowwise or per-tensor scales.
+
+The methods' argument `k` is a table of kernels, with a numpy column for each tuning parameter. For
+example, `k.block_m` has each kernel's MPerBlock. A method that returns `Rules` yields pairs of a
+reason for rejection and a mask of the kernels that pass.
 """
 
 import re
@@ -19,9 +21,9 @@ from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
 from tuner.ops.schemes import PER_TENSOR, ROWWISE, UNSCALED
 
-# The limit on a thread's registers apart from its accumulators. Loads and operands share 256
-# registers with the addresses. In real builds of large tiles, a kernel estimated at 216 registers
-# did not spill, and a kernel estimated at 248 spilled 268 registers.
+# A thread has 256 registers beside its accumulators, and needs some of them for addresses. In real
+# builds of large tiles, a kernel whose operands were estimated at 216 registers did not spill,
+# and one at 248 spilled heavily.
 MAX_OPERAND_REGISTERS = 240
 
 FIELDS = (xdl.TILE, xdl.WAVES, xdl.CLUSTERS, "{c_vector}x{c_vector}x1", xdl.SCHEDULE)
@@ -41,8 +43,8 @@ class RowwiseGemm(XdlGemm):
     aiter_module = like_aiter.ROWWISE
     examples = tuple(map(example, ("int8", "fp8", "bf16")))
     schemes = (*UNSCALED, *ROWWISE, *PER_TENSOR)
-    feature = "rowwise"
-    two_buffer_pipelines = (4,)
+    feature = "rowwise"  # the cost model's input that marks this family
+    two_buffer_pipelines = (4,)  # pipeline v4 has a second LDS buffer
 
     def takes_layout(self, problem: Gemm) -> bool:
         return not (problem.preshuffle or problem.batched)
@@ -82,12 +84,14 @@ class RowwiseGemm(XdlGemm):
             yield "registers would spill", ~(is_256x256x128 & has_4x4_repeats_of_32)
 
     def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
+        """Estimates the LDS and the registers that each kernel takes."""
         return xdl.usage(k, problem.dtype, device)
 
     def prefetch_stages(self, k: Any, problem: Gemm) -> Any:
         return xdl.prefetch_stages(k, problem.dtype)
 
     def variant_loops(self, k: Any, problem: Gemm, loops: int) -> int:
+        """Returns the fewest K steps for which CK compiles the same code as for `loops` steps."""
         return xdl.variant_loops(k, problem.dtype, loops)
 
     def suits_aiter(self, k: Any, problem: Gemm) -> Any:
@@ -98,8 +102,8 @@ class RowwiseGemm(XdlGemm):
         """
         if problem.scheme not in ROWWISE:
             return False
-        has_16_byte_b_loads = k.block_k // k.b_k0 == 16
-        return has_16_byte_b_loads & self.has_full_vectors(k, problem) & (k.split_k == 1)
+        b_load_bytes = k.block_k // k.b_k0  # this is CK's BK1, and an element is one byte
+        return (b_load_bytes == 16) & self.has_full_vectors(k, problem) & (k.split_k == 1)
 
 
 FAMILIES = [RowwiseGemm()]

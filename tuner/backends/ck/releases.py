@@ -1,8 +1,8 @@
 """Detects how a user's CK differs from the pinned CK, the release that our templates target.
 
-Each difference is a `CkChange`. Some become macros, by which a template adapts its C++, and others
-decide which kernels may be built. C++ cannot ask whether a template has gained a parameter, so a
-change is detected by searching one of CK's headers for a string. The pinned CK has no `CkChange`.
+Each difference is a `CkChange`. Our kernel sources test for a change with `#ifdef`, and our rules
+test for one to decide which kernels may be built. C++ cannot ask whether one of CK's classes has
+gained a parameter, so a change is detected by searching one of CK's headers for a string.
 """
 
 import functools
@@ -32,7 +32,7 @@ def _long_expert_offsets(kernel: str) -> CkChange:
         f"TUNE_CK_LONG_OFFSETS_IN_{kernel.upper()}",
         _GRID.format(kernel),
         "long_index_t expert_stride",
-        "addresses 2 GiB or more of experts",
+        "can address expert weights of 2 GiB or more",
     )
 
 

@@ -78,7 +78,7 @@ def _print_summary(result: "Merge") -> None:
     if result.stopped:
         say("Nothing was written. Choose with --on-conflict keep, newest, fastest or a card.")
         return
-    _print_list("Passed over", result.sources.skipped_lines())
+    _print_list("Skipped files", result.sources.skipped_lines())
     overlaps = [
         f"{overlap.kept.place} over {overlap.dropped.place}: {overlap.reason}"
         for overlap in result.overlaps
@@ -86,8 +86,8 @@ def _print_summary(result: "Merge") -> None:
     _print_list("Shapes with different rows", overlaps)
     if result.flawed:
         say(
-            f"Rows with a bad time or a large error, kept since their shapes have no other: "
-            f"{len(result.flawed):,}. `tune check` lists them."
+            f"Kept {counted(len(result.flawed), 'row')} with a bad time or a large error, for "
+            "lack of a better row. `tune check` lists such rows."
         )
     for path, count in result.tables.items():
         remark = "" if path in result.changed else ", unchanged"
