@@ -7,8 +7,11 @@ at one M only if it can run every smaller M too.
 
 Each `*_rules` function tests many kernels `k` at once on the problem `p`. It yields pairs of a
 cause of rejection, in which "it" is the kernel, and a numpy array that is true where a kernel
-passes. So `~is_fp4 | condition` reads "an fp4 kernel needs `condition`". `k.has(pattern)` searches
-each kernel's name, and `k.generator` says where each kernel comes from, such as `asm` or `opus`.
+passes. So `~is_fp4 | condition` reads "an fp4 kernel needs `condition`".
+
+All that is known of a kernel is its name, its tile (M, N, K), and its generator, which is the part
+of AITER that it comes from, such as `asm`, `flydsl` or `opus`. `k.has(regex)` searches each name.
+`k.number(regex)` returns the number that the regex captures in each name, or 1 without a match.
 """
 
 from typing import Any
@@ -42,13 +45,17 @@ FLYDSL_LARGE_SIZE = 4096
 FLYDSL_LARGE_KERNEL = (
     r"^flydsl_gemm2_\w+_t256x256x64_split_k1_block_m_warp2_block_n_warp4_(?!block_k_warp[2-9])"
 )
-# opus is one of AITER's kernel generators. These are the values of N for which its split-K kernels
-# can add up partial sums that they stored in bf16.
+# The values of N for which opus's split-K kernels can add up partial sums that they stored in bf16.
 OPUS_BF16_WORKSPACE_WIDTHS = (64, 128, 256, 512, 1024, 2048)
-# opus takes its prefetch depth from gfx950's LDS, on every GPU.
+# On every GPU, opus chooses how many steps to prefetch as if it had gfx950's LDS, of this size.
 OPUS_LDS_BYTES = 160 * 1024
 # A split-K opus kernel may launch at most this many blocks.
 OPUS_SPLIT_BLOCKS = 511
+
+# These regexes match the names of GEMM kernels, by their generator and the width of their inputs.
+_ASSEMBLY_16_BIT = "bf16gemm"
+_ASSEMBLY_8_BIT = "I8gemm|fp8gemm"
+_FLYDSL_16_BIT = r"^flydsl_gemm\d"
 
 
 def why_refused(
@@ -56,13 +63,15 @@ def why_refused(
 ) -> str | None:
     """Returns the first limit that one of AITER's own kernels breaks on this shape, if any.
 
-    Without an `install`, a kernel that hangs in some releases is refused.
+    Some kernels hang only in some releases of AITER. If `install` is None, the release is unknown,
+    so those kernels are refused.
     """
-    layer, kernel = parse_moe(candidate.kernel), parse_gemm(candidate.kernel)
-    if isinstance(problem, Moe) and layer:
-        rules = layer_rules(layer, candidate.split_k, problem)
-    elif isinstance(problem, Gemm) and kernel:
-        rules = gemm_rules(KernelColumns([kernel]), candidate.split_k, problem, device, install)
+    moe_kernels, gemm_kernel = parse_moe(candidate.kernel), parse_gemm(candidate.kernel)
+    if isinstance(problem, Moe) and moe_kernels:
+        rules = layer_rules(moe_kernels, candidate.split_k, problem)
+    elif isinstance(problem, Gemm) and gemm_kernel:
+        k = KernelColumns([gemm_kernel])
+        rules = gemm_rules(k, candidate.split_k, problem, device, install)
     else:
         return "its name is not that of one of AITER's kernels"
     for cause, passes in rules:
@@ -74,7 +83,7 @@ def why_refused(
 def gemm_rules(
     k: KernelColumns, split_k: Any, p: Gemm, device: Device, install: Install | None
 ) -> Rules:
-    """Yields the limits of the GEMM kernels. `split_k` may be a column that broadcasts over `k`."""
+    """Yields the limits of the GEMM kernels. `split_k` is a number, or an array that broadcasts."""
     yield "a split would get too little of K", (split_k == 1) | (split_k * 64 <= p.K)
     yield from _only_for(k.generator == "asm", _assembly_rules(k, split_k, p))
     yield from _only_for(k.generator == "flydsl", _flydsl_rules(k, split_k, p))
@@ -84,13 +93,13 @@ def gemm_rules(
         "the shape is too large for the skinny kernel",
         ~is_skinny | _fits_skinny_kernel(p, device),
     )
-    is_plain_triton = (k.generator == "triton") & (p.scale == "none")
-    yield "it takes and gives only bf16", ~is_plain_triton | (p.dtype == p.out_dtype == "bf16")
+    is_unscaled_triton = (k.generator == "triton") & (p.scale == "none")
+    yield "it takes and gives only bf16", ~is_unscaled_triton | (p.dtype == p.out_dtype == "bf16")
 
     assembly_is_unfixed = _never_resets_counters(install, "ops/gemm_op_a16w16.py")
     flydsl_is_unfixed = _never_resets_counters(install, "ops/flydsl/gemm_kernels.py")
     assembly_hangs = k.has("bf16gemm.*_clean") & assembly_is_unfixed
-    flydsl_hangs = k.has(r"^flydsl_gemm\d") & flydsl_is_unfixed
+    flydsl_hangs = k.has(_FLYDSL_16_BIT) & flydsl_is_unfixed
     yield (
         "it splits K with counters that this AITER never resets, which can hang a graph's replay",
         (split_k == 1) | ~(assembly_hangs | flydsl_hangs),
@@ -118,7 +127,7 @@ def _most_splits_tried(k: KernelColumns, split_k: Any, p: Gemm, device: Device) 
     # A CK Tile split must get more than half a K step.
     for_cktile = np.minimum(cus_per_tile, (2 * p.K - 1) // tile_k)
     return np.select(
-        [k.has("bf16gemm"), k.has("I8gemm|fp8gemm"), k.generator == "cktile"],
+        [k.has(_ASSEMBLY_16_BIT), k.has(_ASSEMBLY_8_BIT), k.generator == "cktile"],
         [for_16_bit_assembly, for_8_bit_assembly, for_cktile],
         default=split_k,
     )
@@ -127,7 +136,7 @@ def _most_splits_tried(k: KernelColumns, split_k: Any, p: Gemm, device: Device) 
 def _is_tile_tried(k: KernelColumns, p: Gemm) -> Any:
     """Returns whether AITER's tuner tries each kernel's tile. Only FlyDSL's tiles are pruned."""
     tile_m, tile_n, _ = k.tile.T
-    is_16_bit = k.has(r"^flydsl_gemm\d")
+    is_16_bit = k.has(_FLYDSL_16_BIT)
     suits_16_bit = tile_m <= max(p.M, 16)
 
     is_preshuffled = k.has("^flydsl_bpreshuf(?!.*_8w_)")  # the eight-wave kernels are not pruned
@@ -137,7 +146,8 @@ def _is_tile_tried(k: KernelColumns, p: Gemm) -> Any:
         least_tile_m = 32
     else:
         least_tile_m = 16
-    suits_m = (fine_bucket(p.M) % tile_m == 0) & (tile_m >= least_tile_m)
+    padded_m = fine_bucket(p.M)  # M as AITER's lookup first pads it, such as 80 for 70
+    suits_m = (padded_m % tile_m == 0) & (tile_m >= least_tile_m)
     has_enough_tiles = _output_tiles(k, p) >= np.clip(p.N // 64, 4, 16)
     is_too_thin = (tile_m == 16) & ((tile_n == 512) | ((tile_n <= 128) & (p.M >= 2048)))
     suits_preshuffled = suits_m & has_enough_tiles & ~is_too_thin
@@ -146,14 +156,16 @@ def _is_tile_tried(k: KernelColumns, p: Gemm) -> Any:
 
 
 def _assembly_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
+    """Yields the limits of AITER's assembly GEMM kernels."""
     tile_m, tile_n, _ = k.tile.T
-    is_16_bit, is_8_bit, is_fp4 = k.has("bf16gemm"), k.has("I8gemm|fp8gemm"), k.has("f4gemm")
+    is_16_bit, is_8_bit, is_fp4 = k.has(_ASSEMBLY_16_BIT), k.has(_ASSEMBLY_8_BIT), k.has("f4gemm")
+    # A kernel writes bf16 unless its name has "outf32". A 16-bit kernel can also write fp32.
     gives_bf16 = ~k.has("outf32") & (p.out_dtype == "bf16")
-    gives_type = gives_bf16 | (is_16_bit & (p.out_dtype == "fp32"))
-    yield f"it cannot give {p.out_dtype}", gives_type
+    gives_out_dtype = gives_bf16 | (is_16_bit & (p.out_dtype == "fp32"))
+    yield f"it cannot give {p.out_dtype}", gives_out_dtype
     # The fp4 kernels can write a partial tile along N, except for the 128x512 kernel.
-    masks_columns = is_fp4 & ~((tile_m == 128) & (tile_n == 512))
-    yield "N is not a multiple of its tile", masks_columns | (p.N % tile_n == 0)
+    takes_partial_tile = is_fp4 & ~((tile_m == 128) & (tile_n == 512))
+    yield "N is not a multiple of its tile", takes_partial_tile | (p.N % tile_n == 0)
     yield "K is not a multiple of its step", p.K % np.where(is_8_bit, 128, 64) == 0
     # An 8-bit kernel rounds each split up to 128, so K = 512 in 3 splits gives 256, 256 and 0.
     k_per_split = ceil_div(ceil_div(p.K, split_k), 128) * 128
@@ -164,13 +176,14 @@ def _assembly_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
 
 
 def _flydsl_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
+    """Yields the limits of AITER's FlyDSL GEMM kernels."""
     _, tile_n, tile_k = k.tile.T
     has_8_waves = k.has("_8w_")
     yield "N is not a multiple of its tile", p.N % np.where(has_8_waves, 16, tile_n) == 0
     yield "K is not a multiple of its step", p.K % (tile_k * split_k) == 0
     yield "K is too short for its pipeline", ~has_8_waves | (2 * tile_k <= p.K)
     # A 16-bit kernel named `flydsl_gemm4_...` has four stages, and each needs a step of K.
-    is_16_bit = k.has(r"^flydsl_gemm\d")
+    is_16_bit = k.has(_FLYDSL_16_BIT)
     pipeline_k = k.number(r"^flydsl_gemm(\d)") * tile_k * split_k
     yield "a split is too short for its pipeline", ~is_16_bit | (pipeline_k <= p.K)
     is_large = min(p.M, p.N, p.K) >= FLYDSL_LARGE_SIZE
@@ -182,7 +195,8 @@ def _flydsl_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
     yield "a tensor is 2 GiB or more", ~has_8_waves | is_addressable
     has_counters = _output_tiles(k, p) <= FLYDSL_COUNTERS
     yield "it has too few counters to split so many tiles", (split_k == 1) | has_counters
-    # From September 2026, the name of a 16-bit kernel fixes its bias and the type of its result.
+    # AITER's releases from September 2026 name their 16-bit kernels `flydsl_hgemm_...`. Each is
+    # compiled for the result type and the bias in its name, as in `_bf16_t..._bias0_`.
     is_named_for_layer = k.has(rf"_{p.out_dtype}_t\w+_bias{int(p.bias)}_")
     yield "it is for another bias or result type", ~k.has("^flydsl_hgemm_") | is_named_for_layer
 
@@ -220,7 +234,10 @@ def _opus_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
 
 
 def _fits_skinny_kernel(p: Gemm, device: Device) -> bool:
-    """Whether AITER's kernel for M <= 16 takes the shape: x must fit in LDS, and N fit the CUs."""
+    """Returns whether AITER's "skinny" kernel, which is for M <= 16, takes the shape.
+
+    The activations must fit in LDS, which limits K, and the count of CUs limits N.
+    """
     if p.M <= 4:
         longest_k = 9216
     elif p.M <= 8:
@@ -243,15 +260,15 @@ def _never_resets_counters(install: Install | None, file: str) -> bool:
     return not install or "is_current_stream_capturing" not in install.source(file)
 
 
-def layer_rules(layer: MoeKernels, split_k: int, p: Moe) -> Rules:
-    """Yields the limits of one MoE candidate."""
-    if layer.is_one_stage:
-        yield from one_stage_rules(KernelColumns(layer.stages), np.array([layer.flat]), p)
+def layer_rules(kernels: MoeKernels, split_k: int, p: Moe) -> Rules:
+    """Yields the limits of one MoE candidate: a kernel for the whole layer, or two GEMM stages."""
+    if kernels.is_one_stage:
+        yield from one_stage_rules(KernelColumns(kernels.stages), np.array([kernels.flat]), p)
         return
-    for stage, kernel in enumerate(layer.stages, 1):
+    for stage, kernel in enumerate(kernels.stages, 1):
         yield from stage_rules(KernelColumns([kernel]), stage, p)
-    yield "its second stage cannot read what its first writes", can_pair(*layer.stages)
-    yield "its first stage cannot split this K", split_k in stage_splits(layer.stages[0], p)
+    yield "its second stage cannot read what its first writes", can_pair(*kernels.stages)
+    yield "its first stage cannot split this K", split_k in stage_splits(kernels.stages[0], p)
 
 
 def one_stage_rules(k: KernelColumns, flat: Any, p: Moe) -> Rules:
@@ -264,6 +281,7 @@ def one_stage_rules(k: KernelColumns, flat: Any, p: Moe) -> Rules:
     yield "it is for another activation", _suits_activation(k, p)
     yield "it would drop the experts' bias", not _needs_bias(p)
     yield "it cannot give fp16", ~k.has("blockscale") | (p.out_dtype == "bf16")
+    # With expert parallelism (`ep` > 1), some of a token's experts are on other GPUs.
     yield "it cannot mask other GPUs' experts", (flat == 0) | (p.ep == 1)
 
 
@@ -271,6 +289,7 @@ def stage_rules(k: KernelColumns, stage: int, p: Moe) -> Rules:
     """Yields the limits of the kernels for stage 1 or stage 2 of a layer."""
     _, tile_n, tile_k = k.tile.T
     gemm_n, gemm_k = (p.inter_dim, p.model_dim) if stage == 1 else (p.model_dim, p.inter_dim)
+    # These generators are CK's two stages, a FlyDSL stage 2, and the assembly stage 1.
     needs_whole_steps = np.isin(k.generator, ("moe_ck2stages", "flydsl_moe2_layout"))
     needs_whole_tiles = needs_whole_steps | (k.generator == "fmoe_stage1")
     yield "the layer is not a multiple of its tile", ~needs_whole_tiles | (gemm_n % tile_n == 0)
@@ -329,7 +348,10 @@ def can_pair(first: AiterKernel, second: AiterKernel) -> bool:
 
 
 def stage_splits(first: AiterKernel, p: Moe) -> list[int]:
-    """Returns the splits of K that a row may give to this first stage."""
+    """Returns the splits of K that a row may give to this first stage.
+
+    Only CK's `Splitk` kernels read a split from the row, and they must have at least two.
+    """
     if not first.is_split_stage:
         return [1]
     return [split_k for split_k in range(2, 9) if p.model_dim % (128 * split_k) == 0]
@@ -350,6 +372,7 @@ def _needs_bias(p: Moe) -> bool:
 
 
 def _output_tiles(k: KernelColumns, p: Gemm) -> Any:
+    """Returns how many of each kernel's tiles it takes to cover the M x N result."""
     tile_m, tile_n, _ = k.tile.T
     return ceil_div(p.M, tile_m) * ceil_div(p.N, tile_n)
 

@@ -1,10 +1,14 @@
-"""Converts the lines of AITER's tuned tables to our `Row`s and back, and loses no value.
+"""Converts the lines of AITER's tuned tables to our `Row`s and back, for imports and exports.
 
-The two layouts differ in a few columns. AITER's `libtype` is our `backend`. Its `splitK`, which may
-be a log2, is our count `split_k`. The two MoE stages in `kernelName1` and `kernelName2` are our one
-`kernelName`, as `FIRST+SECOND`. Two values that our columns cannot express get an extra cell:
-`aiter_fp8` keeps an fp8 encoding that the row's GPU does not use, and `aiter_splitK` keeps a
-`splitK` that `split_k` would not give back.
+A `Format` describes one of AITER's tables. Its columns differ from ours in a few places:
+
+    AITER                       ours
+    libtype                     backend
+    splitK (ksplit for MoE)     split_k, which is always a count, while `splitK` may be a log2
+    kernelName1, kernelName2    kernelName, as `FIRST+SECOND`
+
+An imported row should export as the same line. So where our columns cannot express one of AITER's
+values, the row keeps that value in an extra cell: `aiter_fp8` or `aiter_splitK`.
 """
 
 import functools
@@ -23,10 +27,11 @@ from tuner.tables.row import ORIGIN, Row
 
 logger = logging.getLogger("tuner")
 
+# The largest `splitK` that is read, for each thing that the column can mean.
 MAX_SPLIT_NUMBER = {Split.LOG2: 30, Split.COUNT: 2**30, Split.IGNORED: 2**30}
 STAGE_JOINER = "+"
 
-# The bf16 table has its own names for two columns.
+# Maps two columns that only the bf16 table has to our names for them.
 _OUR_NAMES = {"solidx": "kernelId", "err_ratio": "errRatio"}
 
 
@@ -36,7 +41,9 @@ def read_table(path: Path, format: Format) -> list[Row]:
     A newer AITER may have rows of types or activations that we do not know. Skipping those rows is
     safe, because no shape that we tune has such a type.
     """
-    sheet = read_sheet(path, formats.COLUMNS, lambda header: "cu_num" in header, "cu_num")
+    sheet = read_sheet(
+        path, formats.COLUMNS, is_header=lambda columns: "cu_num" in columns, wanted="cu_num"
+    )
     faults: list[TuneError] = []
     rows = read_rows(sheet, row_reader(sheet, format), faults.append)
     if faults:
@@ -52,9 +59,9 @@ def row_reader(sheet: Sheet, format: Format) -> RowReader:
     """Returns a function that reads one line of `sheet`, which has AITER's column names."""
     shapes = ShapeReader(format.shape_columns, format.axis, sheet.columns, format.problem)
     split_column = "ksplit" if format is MOE else "splitK"
-    # The key is the columns that give a row's shape. Old tables lack some of them, which is fine.
-    # But if the key also has an unknown column, the missing column was probably renamed, so the
-    # rows are refused.
+    # Old tables lack some shape columns, which then get defaults. But if the table's key also has
+    # an unknown column, AITER has probably renamed the missing one. The default could then give a
+    # wrong shape, so the rows are refused.
     missing = [name for name in format.shape_columns if name not in sheet.columns]
     unknown = format.unknown_key_columns([name for name in sheet.columns if name])
 
@@ -68,7 +75,8 @@ def row_reader(sheet: Sheet, format: Format) -> RowReader:
         if encoding := _foreign_fp8(cells.get("q_dtype_w", ""), gfx):
             cells["aiter_fp8"] = encoding
         problem = shapes.take(cells, place)
-        if "solidx" in cells:  # `err_ratio` is already `errRatio` when the cells get here
+        # `err_ratio` needs no such renaming, since `read_rows` respells it as `errRatio`.
+        if "solidx" in cells:
             cells["kernelId"] = cells.pop("solidx")
         if format is MOE:
             cells["kernelName"] = cells.pop("kernelName1", "")
@@ -82,14 +90,18 @@ def row_reader(sheet: Sheet, format: Format) -> RowReader:
             raise TuneError(f"{place}: {split_column} is '{split_text[:80]}'; {error}") from None
         if original_number:
             cells["aiter_splitK"] = original_number
-        cells["backend"], cells[ORIGIN] = backend, "aiter"
+        cells["backend"] = backend
+        cells[ORIGIN] = "aiter"  # marks the row as imported
         return Row(gfx, cu_num, problem, cells, place)
 
     return read
 
 
 def record_of(row: Row, format: Format) -> dict[str, str]:
-    """Returns the row's cells under AITER's columns. Its split must be expressible in `splitK`."""
+    """Returns the row as a line of AITER's table, by column.
+
+    The table's `splitK` must be able to express the row's split. A log2 cannot express 3 splits.
+    """
     split = format.split_of(row["backend"])  # converts between AITER's `splitK` and our count
     split_k = int(row["split_k"])
     # Write back AITER's original number, unless the row's `split_k` has changed since the import.
@@ -98,12 +110,13 @@ def record_of(row: Row, format: Format) -> dict[str, str]:
         split_text = original
     else:
         split_text = str(split.write(split_k))
-    first, _, second = row["kernelName"].partition(STAGE_JOINER)
+    first_stage, _, second_stage = row["kernelName"].partition(STAGE_JOINER)
     shape = format.cells(row.problem, row.gfx)
-    if row["aiter_fp8"]:
+    if row["aiter_fp8"]:  # the imported line had an fp8 encoding other than its GPU's
         for name, text in shape.items():
             if "float8" in text:
                 shape[name] = row["aiter_fp8"]
+    # This has the converted columns of every format. The last line picks those of `format`.
     converted = {
         **shape,
         **{theirs: row[ours] for theirs, ours in _OUR_NAMES.items()},
@@ -112,8 +125,8 @@ def record_of(row: Row, format: Format) -> dict[str, str]:
         "libtype": row["backend"],
         "splitK": split_text,
         "ksplit": split_text,
-        "kernelName1": first,
-        "kernelName2": second or row["kernelName2"],
+        "kernelName1": first_stage,
+        "kernelName2": second_stage or row["kernelName2"],
     }
     return {name: converted.get(name, row[name]) for name in format.columns}
 
@@ -141,7 +154,7 @@ def format_of_kernel(kernel: str) -> Format | None:
 
 
 def device_of(gfx: str, cu_num: str, place: str) -> tuple[str, int]:
-    """Returns a line's device. Without a `gfx`, the count of CUs tells the architecture."""
+    """Parses a line's `gfx` and `cu_num`. An empty `gfx` is inferred from the count of CUs."""
     if gfx in ("", "0"):  # AITER's own merge fills a missing column with 0
         _, count = read_device("gfx942", cu_num, place)  # any `gfx` will do for parsing `cu_num`
         if count not in GFX_BY_CU_NUM:

@@ -1,8 +1,7 @@
 """Prints the kernel that won each shape of a run, as tables on the terminal.
 
-An `Outcome` is the result of tuning one shape for one table, and its `row` has the winner.
-A series is the shapes that differ only in one size (the axis, such as M), as a model's layer does
-at several token counts. Each layer of a model is printed as a block of its own.
+An `Outcome` is the result of tuning one shape for one results table, and its `row` has the winner.
+Each layer of a model is printed as a block of its own, with a line for each token count.
 """
 
 from collections.abc import Sequence
@@ -61,6 +60,7 @@ def _print_baseline_faults(outcomes: Sequence[Outcome]) -> None:
 
 
 def _series(problem: Problem) -> tuple[str, ...]:
+    """Returns a key that is equal for shapes that differ only in their axis, such as M."""
     return problem.op, *problem.series
 
 
@@ -69,8 +69,8 @@ def _blocks(
 ) -> dict[tuple[str, object], list[Outcome]]:
     """Groups one table's outcomes by their layers' names and their series.
 
-    The name alone is not enough, because one layer has two series at two values of `--tp`. Layers
-    of the same shape share a group, and so do all outcomes that belong to no layer.
+    The name alone is not enough, because with `--tp 4,8` one layer has two weight shapes. Layers of
+    the same shape share a group, and so do all outcomes that belong to no layer.
     """
     device = outcomes[0].device
     layers_by_series = grouped(layers, lambda shape: _series(shape.problem.as_tuned(device)))
@@ -87,6 +87,7 @@ def _blocks(
 
 
 def _print_block(outcomes: Sequence[Outcome], layer: str, *, is_saved: bool) -> None:
+    """Prints a title and a line for each outcome. `layer` is "" for shapes of no layer."""
     first = outcomes[0]
     # The axis, and any field in which the shapes differ, become columns. The other fields go in the
     # title: `gemm M=16 N=4096 K=512` gets the column M, under the title `gemm N=4096 K=512`.

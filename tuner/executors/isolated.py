@@ -29,8 +29,8 @@ DISCOVERY_DEADLINE_S = 120
 # time. The fixed part covers a library's lazy start-up and the computing of the reference result.
 CALL_DEADLINE_S = 60
 ROOFLINES_PER_CALL = 1000
-# A few similar kernels may crash one after another, but this many in a row is the GPU's fault.
-# A loss is a call during which the worker crashed or hung.
+# A loss is a call during which the worker crashed or hung. A few similar kernels may crash one
+# after another, but this many losses in a row are the GPU's fault.
 LOSSES_IN_A_ROW = 8
 
 
@@ -115,15 +115,17 @@ class IsolatedBench:
         with self.reserved():
             return _run_off(self, trials, reported)
 
-    def prepare(self, problem: Problem, backend: str, place: int) -> str | None:
+    def prepare(self, problem: Problem, backend: str, family_index: int) -> str | None:
         """Lets a library build its modules, and returns the error message if that fails.
 
-        `place` is the index of the kernel family among the backend's families for this problem.
+        `family_index` picks the kernel family among the backend's families for this problem.
         The build can take minutes, so the call has no deadline.
         """
         self._is_preparing = True
         try:
-            fault: str | None = self._call("prepare", problem, backend, place, deadline_s=None)
+            fault: str | None = self._call(
+                "prepare", problem, backend, family_index, deadline_s=None
+            )
         except WorkerLostError as loss:
             return f"{Status.CRASHED}: {loss}"
         finally:
@@ -202,6 +204,7 @@ class IsolatedBench:
                 return answer
 
     def _restart(self) -> None:
+        """Starts a new worker, once every call to the old worker has ended."""
         self._last_answered.wait()
         try:
             self._await_start()
@@ -210,6 +213,7 @@ class IsolatedBench:
             raise GpuLostError(str(error)) from None
 
     def _await_start(self) -> tuple[Card, int]:
+        """Waits until the worker has opened its GPU, and returns the card and the GPU count."""
         try:
             card, count = self.worker.call("describe", deadline_s=START_DEADLINE_S)
         except WorkerLostError as loss:

@@ -13,8 +13,8 @@ import numpy as np
 
 from tuner.kernels.grid import Grid
 
-# A kernel's estimate is raised by this share for each better kernel with the same tile and split,
-# so that the leaders do not all share one tile.
+# For sorting, a kernel's estimate is raised by this share for each better kernel with the same tile
+# and split. Without this penalty, the first candidates would all be variants of one tile.
 CROWDING = 0.04
 # With more than `MAX_PAIRS` pairs, only the best `SHORTLIST_PER_TILE` kernels of each tile are
 # estimated at every split.
@@ -36,15 +36,17 @@ Estimate = Callable[[Grid], Any]
 
 
 class _PairList(NamedTuple):
-    """A list of pairs, as three arrays of the same length."""
+    """A list of (kernel, split) pairs, as three numpy arrays of the same length."""
 
     kernel: Any
     """Indices into `Pairs.kernels`."""
     split: Any
     """Indices into `Pairs.splits`."""
     estimates: Any
+    """The estimated time of each pair."""
 
     def take(self, selection: Any) -> "_PairList":
+        """Returns the pairs at these indices, in that order."""
         return _PairList(self.kernel[selection], self.split[selection], self.estimates[selection])
 
     def followed_by(self, other: "_PairList") -> "_PairList":
@@ -57,14 +59,19 @@ class _PairList(NamedTuple):
 
 @dataclass(frozen=True)
 class Pairs:
-    """Orders the pairs of `kernels` and `splits`.
+    """Orders the pairs of `kernels` and `splits`, in one of two ways.
 
-    The methods take `is_valid`, a boolean array with a row for each kernel and a column for each
+    A search normally uses `proven_first`. If the user names the kernels, it uses
+    `each_kernel_first`, so that no named kernel waits behind another kernel's other splits.
+
+    Both methods take `is_valid`, a boolean array with a row for each kernel and a column for each
     split. They return at most `limit` pairs, or all pairs if `limit` is None.
     """
 
     kernels: Grid
+    """The kernels' parameters, as a numpy column for each parameter."""
     splits: Any
+    """An array with the counts of K splits, such as [1, 2, 4]."""
     tile_fields: tuple[str, ...]
     """The columns of `kernels` that make up a tile, such as `block_m`, `block_n` and `block_k`."""
 
@@ -74,15 +81,18 @@ class Pairs:
         """Lists every kernel with its best split, and then the other pairs by estimate.
 
         Returns:
-            The pairs and their estimates.
+            The pairs, as a grid of kernels with a column `split_k`, and their estimates.
         """
         one_per_kernel, others = self._one_pair_per_kernel(is_valid, estimate)
-        return self._first(one_per_kernel.followed_by(others), limit)
+        return self._leading(one_per_kernel.followed_by(others), limit)
 
     def proven_first(
         self, is_valid: Any, proven: Any, estimate: Estimate, limit: int | None, *, unsplit: bool
     ) -> tuple[Grid, Any, int]:
         """Orders the pairs by estimate, after an opening that consists mostly of proven kernels.
+
+        With P for a proven pair and E for the next pair by estimate, the order is PPPPE PPPPE ...
+        until the proven pairs run out.
 
         `proven` has the indices of the proven kernels. If `unsplit`, each proven kernel is listed
         with its smallest valid count of splits.
@@ -94,7 +104,7 @@ class Pairs:
         extended_limit = limit + MAX_OPENING if limit else limit
         by_estimate = self._by_estimate(is_valid, estimate, extended_limit)
         if not is_valid[proven].any():
-            grid, estimates = self._first(by_estimate, limit)
+            grid, estimates = self._leading(by_estimate, limit)
             return grid, estimates, 0
 
         proven_pairs = self._proven_pairs(is_valid, proven, estimate, unsplit=unsplit)
@@ -104,13 +114,9 @@ class Pairs:
         pair_ids = pairs.kernel * len(self.splits) + pairs.split
         pairs = pairs.take(np.sort(_first_occurrences(pair_ids)))
 
-        # The proven pairs get the sort keys 0, 1, 2, ... The other pairs get 3.5, 7.5, ..., which
-        # puts one of them after each run of four proven pairs.
         run_length = EXPLORING_PERIOD - 1
-        other_count = len(pairs.kernel) - proven_count
-        other_keys = run_length * np.arange(1, other_count + 1) - 0.5
-        sort_keys = np.concatenate([np.arange(proven_count), other_keys])
-        grid, estimates = self._first(pairs.take(np.argsort(sort_keys)), limit)
+        order = _interleaved(proven_count, len(pairs.kernel) - proven_count, run_length)
+        grid, estimates = self._leading(pairs.take(order), limit)
         # The opening has the proven pairs, and the other pair that follows each full run of them.
         opening_size = max(MIN_OPENING, proven_count + proven_count // run_length)
         return grid, estimates, min(opening_size, MAX_OPENING)
@@ -136,8 +142,8 @@ class Pairs:
         else:
             kernel, split = np.nonzero(is_valid)
             pairs = self._estimated(kernel, split, estimate)
-        # To save time, sort only the few thousand best estimates. Crowding never improves an
-        # estimate, so the first `limit` pairs are expected among those.
+        # To save time, sort only the few thousand best estimates. The crowding penalty reorders
+        # pairs, but should not lift a pair from beyond that many into the first `limit`.
         sorted_count = max(4096, 32 * limit) if limit else None
         pairs = pairs.take(_indices_of_smallest(pairs.estimates, sorted_count))
         tile_and_split = tiles[pairs.kernel] * len(self.splits) + pairs.split
@@ -153,8 +159,8 @@ class Pairs:
         pair has 4 splits if that is at least `min_speedup` times as fast as 1 split, the fewest.
         Otherwise its pair has 1 split.
 
-        The kernels are ordered by their estimates at the fewest splits, because tables have
-        measured that order, while the gain of a split is mostly the analytic model's guess.
+        The kernels are ordered by their estimates at the fewest splits. Those estimates were fitted
+        to measured tables, while the gain of a split is mostly the analytic model's guess.
         """
         kernel, split = np.nonzero(is_valid)
         pairs = self._estimated(kernel, split, estimate)
@@ -199,12 +205,24 @@ class Pairs:
     def _estimated(self, kernel: Any, split: Any, estimate: Estimate) -> _PairList:
         return _PairList(kernel, split, estimate(self._grid(kernel, split)))
 
-    def _first(self, pairs: _PairList, limit: int | None) -> tuple[Grid, Any]:
+    def _leading(self, pairs: _PairList, limit: int | None) -> tuple[Grid, Any]:
         """Returns the first `limit` pairs as a grid, with their estimates."""
         return self._grid(pairs.kernel[:limit], pairs.split[:limit]), pairs.estimates[:limit]
 
     def _grid(self, kernel: Any, split: Any) -> Grid:
         return self.kernels[kernel].assign(split_k=self.splits[split])
+
+
+def _interleaved(proven_count: int, other_count: int, run_length: int) -> Any:
+    """Returns the indices that put one other item after each `run_length` proven items.
+
+    The indices are into a list that has the proven items first. With 5 proven items, 2 others and a
+    run of 4, they are [0, 1, 2, 3, 5, 4, 6].
+    """
+    # With a run of 4, the proven items get the keys 0, 1, 2, ... and the others get 3.5, 7.5, ...
+    proven_keys = np.arange(proven_count)
+    other_keys = run_length * np.arange(1, other_count + 1) - 0.5
+    return np.argsort(np.concatenate([proven_keys, other_keys]))
 
 
 def _first_occurrences(values: Any) -> Any:

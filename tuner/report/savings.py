@@ -1,7 +1,8 @@
 """Estimates how much time the tables save each model, for reports and the summaries of runs.
 
 A workload is the shapes of one model or log. Its `Estimate` adds up the kernels' times in a forward
-pass at each token count, both as they run without the tables ("today") and with the tables.
+pass at each token count, both as they run without the tables ("today") and with the tables. The
+results are `Section`s: titled tables, each with a sentence that explains its columns.
 """
 
 from collections.abc import Iterable, Sequence
@@ -25,7 +26,8 @@ def estimates_on(
     """Returns an estimate of each workload with the tables in `results`.
 
     Without `workloads`, it takes the models that the folder was tuned for. An estimate covers only
-    the token counts that have a tuned row, and a workload without any such row is left out.
+    the token counts that have a tuned row, and a workload without any such row is left out. On an
+    AMD GPU, rows are looked up as AITER would, if it is installed or `aiter` names its folder.
     """
     lookup = open_lookup(results, device, aiter, prefers_aiter=True, on_fault=lambda _: None)
     estimates = []
@@ -39,7 +41,10 @@ def estimates_on(
 
 
 def opening(results: Path | None, devices: Iterable[Device]) -> list[Section]:
-    """Returns the savings of a folder's models, if it has any, for the top of a summary."""
+    """Returns the section that opens a run's summary: the savings of the models in `results`.
+
+    The list is empty if no model has tuned rows there.
+    """
     folder = paths.results_dir(results)
     if not folder.is_dir():
         return []
@@ -56,11 +61,15 @@ def savings(estimates: Sequence[Estimate]) -> Section:
         f"over the tuned token counts up to {MAX_SEQUENCES:,} for decoding, and over the larger "
         "counts for prefill. It is added up from each kernel's time; no server was timed."
     )
-    return Section("Saving for each model", {}, sentence, list(map(_saving_record, estimates)))
+    lines = [_saving_record(result) for result in estimates]
+    return Section("Saving for each model", summary={}, sentence=sentence, records=lines)
 
 
 def worst_shapes(estimates: Sequence[Estimate]) -> Section:
-    """Returns the section that lists the models' shapes, the largest room for gain first."""
+    """Returns the section that lists the models' shapes, with the most room for gain first.
+
+    A shape's room is the share of its forward pass that would be saved if it ran at the roofline.
+    """
     layers = pd.concat(
         result.layers.assign(model=result.workload.name, GPU=result.device.card)
         for result in estimates
@@ -80,12 +89,21 @@ def worst_shapes(estimates: Sequence[Estimate]) -> Section:
         "that a shape reaches. The column room is the share of the forward pass that reaching the "
         "roofline would save."
     )
-    # The last argument drops the word "share" from the headings.
-    return Section("Shapes", {}, sentence, records(worst[columns]), {"share": ""})
+    return Section(
+        "Shapes",
+        summary={},
+        sentence=sentence,
+        records=records(worst[columns]),
+        words={"share": ""},  # drops this word from the headings
+    )
 
 
 def _saving_record(result: Estimate) -> Record:
-    """Returns one model's line. `against` says whose kernels our rows replace, such as AITER's."""
+    """Returns one model's line in the section of savings.
+
+    `against` says whose kernels our rows replace, such as AITER's. `measured_share` is the share of
+    the tuned time that was measured, and not scaled from another size or predicted.
+    """
     return {
         "model": result.workload.name,
         "GPU": result.device.card,

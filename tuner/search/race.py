@@ -49,7 +49,7 @@ class RaceResult:
     entries: Sequence[TrialRecord]
     """Every trial of the race, for the journal."""
     lessons: Lessons = field(default_factory=dict)
-    """The screening times of the shape and of its stages."""
+    """The screening times of the shape and, for a MoE layer, of each of its GEMM stages."""
 
     @property
     def problem(self) -> Problem:
@@ -83,7 +83,8 @@ class Race:
             entrants = self._entrants()
             self._screen(entrants)
             samples = self._finals(entrants)
-            # A consumer that has no kernel for the shape is dropped, unless that drops them all.
+            # A consumer that has no kernel for the shape gets no outcome. If none has a kernel, the
+            # first is kept, so that the shape still has an outcome.
             active = [entrant for entrant in entrants if entrant.has_taken_part] or entrants[:1]
             outcomes = [entrant.outcome(samples, self._stages) for entrant in active]
             screenings = (self._screening, *self._stages.screenings)
@@ -101,12 +102,14 @@ class Race:
         return RaceResult([self._without_row(Change.LEFT)], self._trial_log.copy())
 
     def _without_row(self, change: Change, reason: str = "") -> Outcome:
+        """Returns the outcome of a race that ended without a winner."""
         table, trials = self._job.task.consumers[0].name, self._trial_log.copy()
         return Outcome(
             self._problem, self._device, change, reason=reason, table=table, trials=trials
         )
 
     def _entrants(self) -> list[Entrant]:
+        """Returns an entrant for each consumer. Its `Lineup` says which kernels may compete."""
         gpu, task, entrants = self._gpu, self._job.task, []
         for search in plan.searches_of(task, self._device, gpu.request):
             name = search.consumer.name
@@ -118,14 +121,19 @@ class Race:
 
     def _screen(self, entrants: Sequence[Entrant]) -> None:
         """Runs every entrant's search, and times the kernels that a winner is compared with."""
+        # A contest is the candidates that one entrant wants searched or timed.
         contests = [entrant.contest(self._stages, self._job.nearby_winners) for entrant in entrants]
         self._screening.search(*contests)
         self._screening.screen(c for entrant in entrants for c in entrant.references)
         for entrant in entrants:
-            entrant.settle_default()
+            entrant.settle_default()  # if the default failed, take the consumer's next choice
 
     def _finals(self, entrants: Sequence[Entrant]) -> Samples:
-        """Returns the samples of the run-off. If a finalist fails, the run-off starts again."""
+        """Runs the run-off, and returns each finalist's samples.
+
+        If a finalist fails, or a winner fails its last check, that kernel is out of the race. The
+        loop then chooses the finalists again and repeats the run-off.
+        """
         screening = self._screening
         may_retry = {candidate for entrant in entrants for candidate in entrant.incumbents}
         while True:

@@ -1,11 +1,11 @@
 """Decides how the winner of a shape's tuning changes a table, and makes the records for that.
 
-A record is one kernel's result for a shape and a card (a GPU model). The row is the record that is
-in use, and the table's history keeps the other records.
+A record is one kernel's result for a shape and a card (a GPU model). The table has the record that
+is in use, called the row, and its history has the others. Both are of the class `Row`.
 
-The search calls `rule` with the winner. The winner differs from the row's kernel only if it beat
-that kernel in the same timing rounds on the same card, or if that kernel proved faulty.
-A row that could not be timed stays.
+The search calls `rule` after the run-off, in which the row's kernel took part. So a winner with
+another kernel has either beaten the row's kernel, or the row's kernel proved faulty. This module
+does not compare the two again. If the row's kernel could not be timed, the search keeps the row.
 """
 
 import math
@@ -32,22 +32,26 @@ _CONDITIONS = ("build", "driver", "card", "libraries", "baseline", "baseline_ver
 
 @dataclass(frozen=True)
 class Held:
-    """The existing rows and records of one shape in one table, from the view of one card."""
+    """What one table already has for one shape, as seen by the card that is being tuned."""
 
     own: Row | None = None
-    """The card's own row."""
+    """The row that was measured on this card."""
     borrowed: Sequence[Row] = ()
-    """The rows that lookup falls back on, in its order: those of other cards with the same `gfx`
-    and CU count (MI325X for MI300X), and a row that was imported from another product."""
+    """The rows that lookup uses if there is no `own` row, in its order of preference.
+
+    They were measured on another card with the same `gfx` and CU count (MI325X for MI300X), or
+    were imported from another program's table, such as AITER's.
+    """
     records: Sequence[Row] = ()
     """Every record of this card, in the table and in its history."""
 
     @classmethod
     def read(cls, tables: Tables, table: TableId, problem: Problem, device: Device) -> "Held":
+        """Reads a shape's rows and records. `own` and `borrowed` omit rows with a wrong result."""
         card = card_model(device.card)
         rows = tables.shape_rows(table, problem)
         history = tables.shape_rows(table, problem, history=True)
-        series = Series.of(rows, history, card)
+        series = Series.of(rows, history, card)  # its `rows` are in lookup's order of preference
         # A refutation is a record that the row's kernel gave a wrong result.
         usable = [row for row in series.rows if not series.refutation(row, problem.size)]
         return cls(
@@ -71,6 +75,9 @@ class Held:
 def rule(held: Held, winner: Row) -> tuple[Change, list[Row]]:
     """Returns how a winner changes the table, and the records to add for that change.
 
+    The winner always becomes the row. But if the row already has the winner's kernel, and the new
+    timing tells nothing new, the row is kept as it is and no record is added.
+
     The caller must have checked that the card's present row, if any, may be replaced.
     """
     old = held.own
@@ -84,8 +91,8 @@ def rule(held: Held, winner: Row) -> tuple[Change, list[Row]]:
         change = Change.REFRESHED
     else:
         return Change.KEPT, []
-    # Each loser is recorded as replaced. Otherwise a merge with an older copy of the table would
-    # bring a loser back if its old time looks faster.
+    # Mark every other kernel that could still become the row as replaced. Without that mark, a
+    # later merge with an old copy of the table would choose the kernel if its old time is lower.
     new_records = [winner]
     for record in held.records:
         if policy.can_stand(record) and record.candidate != winner.candidate:
@@ -94,16 +101,21 @@ def rule(held: Held, winner: Row) -> tuple[Change, list[Row]]:
 
 
 def replaced(row: Row, date: str, cause: str = "") -> Row:
-    """Returns the record that takes a kernel out of the table as of this date."""
+    """Returns the record that takes a kernel out of the table as of this date.
+
+    `cause` says how the kernel failed, and is empty if the kernel was only slower.
+    """
     return row.with_cells({"status": RowStatus.REPLACED.value, "date": date, "cause": cause})
 
 
 def _differs_enough(new: Row, old: Row) -> bool:
     """Returns whether a new timing of the same kernel differs enough to rewrite the row."""
-    if old.problem != new.problem or row_error(old):
+    if old.problem != new.problem:  # the two differ in a field that is not in the table's key
         return True
-    if old.status in (RowStatus.SLOW, RowStatus.REPLACED):
+    # The new timing clears a row that was implausible, inaccurate, or marked as slow or replaced.
+    if row_error(old) or old.status in (RowStatus.SLOW, RowStatus.REPLACED):
         return True
+    # A row's `scope` lists the searches that its kernel has won, such as `ck` and `triton`.
     if old.scope != new.scope or any(old[name] != new[name] for name in _CONDITIONS):
         return True
     if not math.isclose(old.time_us or 0, new.time_us or 0, rel_tol=TIME_DRIFT):

@@ -84,6 +84,11 @@ class Guided:
             self._built_kernels.update(candidate.kernel for candidate in timings)
 
     def propose(self, tried: Tried) -> list[Candidate]:
+        """Returns the next batch, which is empty once the budget or the expected gain runs out.
+
+        Each family proposes the rest of its opening, or else its most promising candidates. The
+        batch takes the best proposals of all families.
+        """
         settings = self._settings
         times_us = [time_us for time_us in tried.values() if time_us]
         timings_left = self._max_timed * len(self._pools) - len(times_us)
@@ -126,7 +131,7 @@ class Guided:
             of_family = [c for c in of_backend if family.owns(problem, c.kernel)]
             of_family.sort(key=timings.__getitem__)
             fastest = tuple(of_family[: self._settings.samples_per_shape])
-            for entry in _described(family, problem, self._device, fastest):
+            for entry in _with_features(family, problem, self._device, fastest):
                 observations.append(Observation(problem, entry, timings[entry.candidate]))
         return observations
 
@@ -163,8 +168,11 @@ class Guided:
 
 
 @functools.lru_cache(maxsize=256)
-def _described(
+def _with_features(
     family: Family[Any], problem: Problem, device: Device, candidates: tuple[Candidate, ...]
 ) -> list[Ranked]:
-    """Caches `family.describe` for a nearby shape's candidates, which many shapes ask for."""
+    """Returns the candidates with their estimates and features, which the surrogate compares.
+
+    The result is cached, because many shapes learn from the same neighbour.
+    """
     return family.describe(problem, device, candidates) if candidates else []

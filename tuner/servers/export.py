@@ -2,8 +2,11 @@
 
 A server reads up to three kinds of table: AITER's, TunableOp's and that of its own Triton MoE. The
 export has one `Part` (files and environment variables) for each, and a last part that sets the
-server's own variables. A layer *moves* if an exported row makes vLLM run it with AITER instead of
-torch, as `moves.py` explains. `Offers` are the rows of one consumer that could be exported.
+server's own variables. `prepare` chooses the rows, and `ServerExport.write` writes the folder.
+
+vLLM needs extra care. It runs a rowwise fp8 layer with torch until AITER's table has any row for
+the layer's N and K, and then calls AITER at every M. So one exported row *moves* the whole layer to
+AITER, and the layer's rows are exported only if they beat torch as a set.
 """
 
 import contextlib
@@ -48,9 +51,9 @@ class ServerExport:
     folder: Path
     parts: Sequence[Part]
     aiter: Export | None
-    """What became of AITER's rows, if the server has AITER on."""
+    """The decisions on our rows for AITER, or None if AITER is off or we have no rows for it."""
     others: Mapping[str, Sequence[Exported]] = dataclasses.field(default_factory=dict)
-    """What became of the other consumers' rows, by each consumer's title."""
+    """The decisions on our rows for TunableOp and the Triton MoE, by each consumer's title."""
     keeps_others: bool = False
     """Whether to keep the parts already in the folder that `parts` does not replace."""
 
@@ -64,6 +67,7 @@ class ServerExport:
         return [self.folder / name for name in (APPLY, *names)]
 
     def version(self) -> Version:
+        """Returns the export's content in memory, for comparing with the folder or staging."""
         return export_folder.compose(self.folder, self.parts, keeps_others=self.keeps_others)
 
     @bulk()
@@ -89,7 +93,11 @@ def prepare(
     """Decides which rows to export for each table that the server reads, and writes nothing.
 
     Call it inside `own_tables`, so that our rows are compared with the rows that the server loads.
-    If `release` is None, as for `--to aiter`, the export has only AITER's rows.
+
+    Args:
+        release: The server. If it is None, as for `--to aiter`, only AITER's rows are exported.
+        permissions: Which rows may be exported although they were not timed against AITER.
+        predicted: Whether to offer AITER the predicted row of a shape that has no measured row.
 
     Raises:
         TuneError: If there are rows for AITER, but AITER is neither installed nor named.
@@ -103,7 +111,7 @@ def prepare(
         return _for_aiter_alone(tables, offers, install, folder, permissions)
     uses_aiter = release.uses_aiter()
     table_names = {table.name for table in tables.ids}
-    aiter = None
+    aiter_export = None
     parts = []
     others = {}
     if uses_aiter and (AITER in table_names or predicted):
@@ -111,43 +119,43 @@ def prepare(
             remedy = f"name it with --aiter, or set {release.switch}=0 for a server without it"
             raise TuneError("AITER is not installed here", code="no AITER", remedy=remedy)
         offers = offers_of(tables, AITER, devices, predicted=predicted)
-        aiter = _decide_aiter(release, tables, offers, install, folder, permissions)
-        aiter_part = aiter.part()
+        aiter_export = _decide_aiter(release, tables, offers, install, folder, permissions)
+        aiter_part = aiter_export.part()
         if not aiter_part.is_empty:
-            if release is SGLANG:  # Our rows go on top of SGLang's, so those are applied first.
-                parts.append(_sglang_part(aiter))
+            if release is SGLANG:  # Our rows go on top of SGLang's, so SGLang's are applied first.
+                parts.append(_sglang_part(aiter_export))
             parts.append(aiter_part)
     for name in (TUNABLEOP, f"{release.name}-moe"):
         if name in table_names:
-            staying, moved = _without_moved(offers_of(tables, name, devices), aiter)
-            export = CONSUMERS[name]().export(staying)
-            others[CONSUMERS[name].title] = [*export.rows, *moved]
+            offers, held_back = _without_moved(offers_of(tables, name, devices), aiter_export)
+            export = CONSUMERS[name]().export(offers)
+            others[CONSUMERS[name].title] = [*export.rows, *held_back]
             if not export.part.is_empty:
                 parts.append(export.part)
     if parts:
         is_for_amd = any(device.is_amd for device in devices)
         parts.append(_server_part(release, uses_aiter if is_for_amd else None))
-    return ServerExport(folder.resolve(), parts, aiter, others)
+    return ServerExport(folder.resolve(), parts, aiter_export, others)
 
 
 def _for_aiter_alone(
     tables: Tables, offers: Offers, install: Install, folder: Path, permissions: Permissions
 ) -> ServerExport:
-    """Decides on AITER's rows alone, for a server that is not named.
+    """Returns the export of `--to aiter`, which has only AITER's rows and names no server.
 
-    If vLLM is installed, or a row was tuned for vLLM, the export also sets the variables that vLLM
-    needs, such as a separate compile cache (see `hook.py`).
+    The server may still be vLLM. So if vLLM is installed, or a row was tuned for vLLM, the export
+    also sets the variables that vLLM needs, such as a separate compile cache for these tables.
     """
     release = VLLM if VLLM.installed_version() else None
-    aiter = _decide_aiter(release, tables, offers, install, folder, permissions)
-    parts = [aiter.part()]
-    exported = aiter.exported_rows
+    aiter_export = _decide_aiter(release, tables, offers, install, folder, permissions)
+    parts = [aiter_export.part()]
+    exported = aiter_export.exported_rows
     was_tuned_for_vllm = any(map(is_raced_against_torch, exported))
     if exported and (release or was_tuned_for_vllm):
         parts.append(replace(_server_part(VLLM, uses_aiter=None), name=_PRECAUTIONS_PART))
     else:  # An empty part removes the variables that an earlier export set.
         parts.append(Part(_PRECAUTIONS_PART))
-    return ServerExport(aiter.folder, parts, aiter, keeps_others=True)
+    return ServerExport(aiter_export.folder, parts, aiter_export, keeps_others=True)
 
 
 def _decide_aiter(
@@ -158,18 +166,21 @@ def _decide_aiter(
     folder: Path,
     permissions: Permissions,
 ) -> Export:
-    """Decides on AITER's rows. For a layer that would move, it exports all the rows or none.
+    """Decides which of the offered rows go into AITER's tables.
 
-    If `release` is None, that rule applies only to the layers that were timed against torch.
+    Most rows are judged one by one, against AITER's default. A layer that would move is judged as a
+    whole, against torch. Its `Move` has the rows that were `offered` for each size, and the rows
+    that are chosen for `serving`, by size. None are chosen if the layer should stay with torch.
     """
     moves = [] if release is SGLANG else decide_moves(tables, offers, install, permissions)
     if release is None:
+        # The server may not be vLLM, so only the layers that were timed against torch can move.
         moves = [move for move in moves if move.was_raced]
     # `offers.shapes` has a list of rows for each shape. Drop the lists that a `Move` covers, and
     # add only the rows that the `Move` chose. Lists cannot be hashed, so `id` identifies them.
-    decided = {id(rows) for move in moves for rows in move.offered}
+    covered_ids = {id(rows) for move in moves for rows in move.offered}
     moving_rows = [row for move in moves for row in move.serving.values()]
-    shapes = [rows for rows in offers.shapes if id(rows) not in decided]
+    shapes = [rows for rows in offers.shapes if id(rows) not in covered_ids]
     shapes += [[row] for row in moving_rows]
     # The chosen rows were compared with torch, so they need not beat AITER's default as well.
     permissions = replace(permissions, judged=frozenset(row.problem for row in moving_rows))
@@ -187,22 +198,24 @@ def _decide_aiter(
 def _server_part(release: ServerRelease, uses_aiter: bool | None) -> Part:
     """Returns the part that sets the server's own variables.
 
-    If `uses_aiter` is None, the server's switch for AITER is left alone.
+    `release.switch` names the variable that turns AITER on, such as `VLLM_ROCM_USE_AITER`. If
+    `uses_aiter` is None, the part leaves that variable alone.
     """
     switch = "" if uses_aiter is None else release.switch
-    described = {"server": release.name, "switch": switch, "uses_aiter": uses_aiter}
-    return Part(_SERVER_PART, hook=hook, settings=described)
+    hook_settings = {"server": release.name, "switch": switch, "uses_aiter": uses_aiter}
+    return Part(_SERVER_PART, hook=hook, settings=hook_settings)
 
 
 @contextlib.contextmanager
 def own_tables(server: str | None, install: Install | None) -> Iterator[None]:
-    """Points AITER at the tables that the server loads without an export.
+    """Points AITER, within a `with` block, at the tables that the server loads without an export.
 
-    Those tables are the baseline for tuning. Only SGLang adds rows of its own to AITER's.
+    Tuning has to beat those tables. They differ from AITER's own only for SGLang, which merges rows
+    of its own into them. For any other server, this does nothing.
     """
     variables = {}
     if server == SGLANG.name and install:
-        wanted = [_described(install, format) for format in formats.FORMATS]
+        wanted = [_table_spec(install, format) for format in formats.FORMATS]
         environment, folder = without_export(os.environ), paths.cache_dir() / "servers"
         try:
             variables = sglang_tables.merged_tables(wanted, install.root, environment, folder)
@@ -214,28 +227,31 @@ def own_tables(server: str | None, install: Install | None) -> Iterator[None]:
 
 def _sglang_part(export: Export) -> Part:
     """Returns the part that keeps SGLang's own rows in the AITER tables that we replace."""
-    wanted = [_described(export.install, plan.format) for plan in export.plans if plan.records]
-    described = {"aiter": str(export.install.root), "tables": wanted}
-    return Part(_SGLANG_PART, hook=sglang_tables, settings=described)
+    wanted = [_table_spec(export.install, plan.format) for plan in export.plans if plan.records]
+    hook_settings = {"aiter": str(export.install.root), "tables": wanted}
+    return Part(_SGLANG_PART, hook=sglang_tables, settings=hook_settings)
 
 
-def _described(install: Install, format: formats.Format) -> sglang_tables.Table:
+def _table_spec(install: Install, format: formats.Format) -> sglang_tables.Table:
     """Describes one of AITER's tables as the plain dict that `sglang_tables` takes."""
     key = list(install.key(format))
     return {"name": format.name, "stem": format.stem, "variable": format.variable, "key": key}
 
 
 def _without_moved(offers: Offers, aiter: Export | None) -> tuple[Offers, list[Exported]]:
-    """Splits off the rows of the layers that move to AITER, since torch no longer runs those."""
+    """Returns the offers without the layers that move to AITER, and those layers' rows.
+
+    Torch does not run a layer that has moved, so its TunableOp rows would never be read.
+    """
     moved_layers = set()  # A layer is identified by its shape at M = 1, as torch would run it.
     for row in aiter.exported_rows if aiter else ():
         if is_raced_against_torch(row) and isinstance(row.problem, Gemm):
             moved_layers.add(common.plain(row.problem).resized(1))
     reason = Reason("moved", "its layer moves to AITER, which is faster")
-    staying, held = [], []
+    staying, held_back = [], []
     for rows in offers.shapes:
         if rows[0].problem.resized(1) in moved_layers:
-            held.append(Exported(rows[0], reason))
+            held_back.append(Exported(rows[0], reason))
         else:
             staying.append(rows)
-    return replace(offers, shapes=staying), held
+    return replace(offers, shapes=staying), held_back

@@ -1,7 +1,8 @@
 """Predicts which kernel SGLang 1.0.1 calls for each layer on gfx942 and gfx950.
 
 The answer is a `RoutedCall`: the kernel, the table that it reads, and the shape with SGLang's
-padding and layout. The conditions and numbers here mirror SGLang's, and each function names the
+padding and layout. A call is `unreachable` if none of our rows can affect it, and `unchecked` if we
+do not know its kernel. The conditions and numbers here mirror SGLang's, and each function names the
 SGLang file that it follows.
 """
 
@@ -64,7 +65,10 @@ def route_gemm(layer: str, gemm: Gemm, serving: Serving) -> RoutedCall:
 
 
 def route_moe(moe: Moe, serving: Serving) -> RoutedCall:
-    """Follows `unquant.py`, `fp8.py` and `mxfp4.py` in `srt/layers/quantization/`."""
+    """Returns the call that SGLang makes for a MoE layer.
+
+    It follows `unquant.py`, `fp8.py` and `mxfp4.py` in `srt/layers/quantization/`.
+    """
     if moe.scheme.has_mxfp4_weights:
         return _mxfp4_experts(moe, serving)
     # If the width does not suit AITER, SGLang pads fp8 experts, but runs 16-bit ones in Triton.
@@ -137,6 +141,7 @@ def _rowwise(gemm: Gemm, serving: Serving) -> RoutedCall:
 
 
 def _scaled_mm(gemm: Gemm, serving: Serving) -> RoutedCall:
+    """Routes an fp8 layer that SGLang runs with `torch._scaled_mm`."""
     if serving.quantiser == "compressed-tensors":
         gemm = gemm.resized(max(gemm.M, _SCALED_MM_MIN_M))
     return to_torch(gemm, "_scaled_mm")

@@ -243,7 +243,7 @@ def class_defaults(config: ModelConfig) -> dict[str, object]:
 
 
 def unknown_fields(config: ModelConfig) -> list[str]:
-    """Returns the fields that are set, were never read, and have names that suggest a size."""
+    """Returns the config's fields that tune never read, but whose names suggest a weight's size."""
     return [
         name
         for name, value in config.fields.items()
@@ -357,15 +357,15 @@ def _layer_type(config: ModelConfig, layer: int) -> str:
         return _usual_spelling(listed[layer])
     if config.text("model_type") == "bamba":
         return ATTENTION if layer in config.items("attn_layer_indices") else MAMBA
-    # Any one of three rules makes the layer linear: Jamba's period gives it no attention, or it is
-    # not the last of every `interval` layers, or `kda_layers` lists it. The last two count from 1.
+    # Hybrid models mark their layers without softmax attention in one of three ways.
+    if not _is_in_jamba_period(config, layer, "attn"):
+        return _LINEAR
     number_from_1 = layer + 1
-    is_linear = (
-        not _is_in_jamba_period(config, layer, "attn")
-        or number_from_1 % interval != 0
-        or number_from_1 in config.section("linear_attn_config").items("kda_layers")
-    )
-    return _LINEAR if is_linear else ATTENTION
+    if number_from_1 % interval != 0:  # only the last of every `interval` layers has attention
+        return _LINEAR
+    if number_from_1 in config.section("linear_attn_config").items("kda_layers"):
+        return _LINEAR
+    return ATTENTION
 
 
 def _usual_spelling(layer_type: object) -> str:

@@ -1,8 +1,8 @@
 """Reads and writes shape lists: CSV files with a shape on each line, such as `M,N,K,dtype`.
 
 A list uses either the shape columns of tune's tables, or the columns of one of AITER's files. A
-line may leave columns out, which flags such as `--dtype` then supply. So `read_entries` returns the
-lines as text, and `complete` turns them into shapes. A `kind` is an op's class, such as `Gemm`.
+line may leave columns out, which flags such as `--dtype` then supply. So reading takes two steps:
+`read_entries` returns each line's op and cells, and `complete` adds the flags and parses the cells.
 """
 
 import functools
@@ -27,7 +27,7 @@ from tuner.shapes.shape import MAX_SHAPES, Shape, distinct
 Cells = dict[str, str]
 """The text of each column of a line, by the column's name."""
 
-# A list in tune's columns may also use the names on the left, which come from a flag or from AITER.
+# Maps other names that a list may use, which come from a flag or from AITER, to tune's columns.
 _ALIASES = {
     "batch": "B",
     "q_dtype_w": "dtype",
@@ -42,6 +42,7 @@ class ListEntry:
     """One line of a list, in tune's columns. The line may lack values that flags will supply."""
 
     kind: type[Problem]
+    """The class of the line's op, such as `Gemm`."""
     cells: Cells
     place: str
     """The file and the line's number, for error messages."""
@@ -50,29 +51,32 @@ class ListEntry:
 
 
 def from_flags(
-    kind: type[Problem], flags: Mapping[str, str], path: Path | None = None
+    op_class: type[Problem], flags: Mapping[str, str], path: Path | None = None
 ) -> list[Problem]:
     """Returns one op's shapes, from flags and an optional list. `--M 1,16` gives two shapes."""
     # Parse the flags first, so that the error for a bad value names the flag and not a line.
-    for column in kind.columns():
-        for text in _flag_values(kind, flags).get(column.name, ()):
+    for column in op_class.columns():
+        for text in _flag_values(op_class, flags).get(column.name, ()):
             values.read(column.parse, text, column.flag)
-    entries = read_entries(path, kind) if path else [ListEntry(kind, {}, "the command line")]
-    entries = [entry for entry in entries if entry.kind is kind]
+    if path:
+        entries = [entry for entry in read_entries(path, op_class) if entry.kind is op_class]
+    else:  # the flags give every column of one empty line
+        entries = [ListEntry(op_class, cells={}, place="the command line")]
     if not entries:
-        raise TuneError(f"{path} lists no {kind.op} shape; `tune run` takes a list of any op")
+        raise TuneError(f"{path} lists no {op_class.op} shape; `tune run` takes a list of any op")
     return [shape.problem for shape in complete(entries, flags)]
 
 
 def complete(entries: Iterable[ListEntry], flags: Mapping[str, str]) -> list[Shape]:
     """Returns the entries' shapes. A flag fills in an empty cell, and must match a filled cell."""
     shapes: list[Shape] = []
-    flag_values = {kind: _flag_values(kind, flags) for kind in OPS.values()}
+    flag_values = {op_class: _flag_values(op_class, flags) for op_class in OPS.values()}
     for entry in entries:
-        kind, cells, place = entry.kind, entry.cells, entry.place
-        _require_agreement(entry, flag_values[kind])
+        op_class, cells, place = entry.kind, entry.cells, entry.place
+        given = flag_values[op_class]
+        _require_agreement(entry, given)
         # The line gives a shape for each combination of the values that the flags supply.
-        supplied = {name: texts for name, texts in flag_values[kind].items() if not cells.get(name)}
+        supplied = {name: texts for name, texts in given.items() if not cells.get(name)}
         combinations = math.prod(len(texts) for texts in supplied.values())
         if len(shapes) + combinations > MAX_SHAPES:
             raise TuneError(f"{place}: more than {MAX_SHAPES:,} shapes; tune them in several runs")
@@ -81,7 +85,7 @@ def complete(entries: Iterable[ListEntry], flags: Mapping[str, str]) -> list[Sha
         profiled_us = values.read(values.non_negative, profiled, f"{place}: profiled_us") or None
         for texts in itertools.product(*supplied.values()):
             filled = dict(zip(supplied, texts, strict=True))
-            problem = kind.from_cells(entry.defaults | cells | filled, place)
+            problem = op_class.from_cells(entry.defaults | cells | filled, place)
             shapes.append(Shape(problem, calls, cells.get("layer", ""), profiled_us))
     return distinct(shapes)
 
@@ -93,27 +97,28 @@ def read_entries(path: Path, expected: type[Problem] | None = None) -> list[List
     """
     if purpose := formats.other_table(path):
         raise TuneError(f"{path} is AITER's list for {purpose}, which tune does not tune; omit it")
-    kinds = [expected] if expected else list(OPS.values())
-    # The columns that an error suggests if the file has no header.
-    wanted = " or ".join(", ".join(_required_sizes(kind)) for kind in kinds)
-    sheet = csvfile.read_sheet(path, _known_columns(), is_header, wanted)
+    op_classes = [expected] if expected else list(OPS.values())
+    # An error suggests these columns if the file has no header.
+    suggested = " or ".join(", ".join(_required_sizes(op_class)) for op_class in op_classes)
+    sheet = csvfile.read_sheet(path, _known_columns(), is_header, suggested)
     if not sheet.lines:
         raise TuneError(f"{path} lists no shape; add a line under its header")
     if format := _aiter_format(sheet):
+        # Each line is read twice: with its header spelled as AITER does, and as tune does.
         aiter_records = sheet.respelled(format.shape_columns).records
         entries = []
         for (line, aiter_cells), (_, tune_cells) in zip(aiter_records, sheet.records, strict=True):
             entries.append(_aiter_entry(format, aiter_cells, tune_cells, f"{path}:{line}"))
         return entries
-    return list(_entries(sheet, _kinds_in(sheet.columns, expected)))
+    return list(_tune_entries(sheet, _ops_of_header(sheet.columns, expected)))
 
 
 def require_dimensions(entry: ListEntry) -> None:
     """Raises `TuneError` if the line lacks a size, for commands that have no flag to give it."""
     for name in _required_sizes(entry.kind):
         if not entry.cells.get(name):
-            other = ", or give --tokens" if name == entry.kind.axis else ""
-            raise TuneError(f"{entry.place}: {name} is missing; add it to the list{other}")
+            alternative = ", or give --tokens" if name == entry.kind.axis else ""
+            raise TuneError(f"{entry.place}: {name} is missing; add it to the list{alternative}")
 
 
 def is_header(columns: Collection[str]) -> bool:
@@ -124,8 +129,8 @@ def is_header(columns: Collection[str]) -> bool:
 
 def render(shapes: Sequence[Shape]) -> str:
     """Returns the shapes as the CSV text of a shape list."""
-    kinds = list(dict.fromkeys(type(shape.problem) for shape in shapes)) or [Gemm]
-    columns = dict.fromkeys(column.name for kind in kinds for column in kind.columns())
+    op_classes = list(dict.fromkeys(type(shape.problem) for shape in shapes)) or [Gemm]
+    columns = dict.fromkeys(column.name for op_class in op_classes for column in op_class.columns())
     profiled = ["profiled_us"] if any(shape.profiled_us for shape in shapes) else []
     records = (_cells_of(shape) for shape in shapes)
     return csvfile.render(["op", *columns, *profiled, "calls", "layer"], records)
@@ -148,8 +153,8 @@ def save(
 ) -> None:
     """Writes a shape list, but protects the files that the shapes were read from.
 
-    If `path` is one of `sources`, it is overwritten only if `may_be_a_source` is set and the file
-    is a list that `render` wrote.
+    `sources` are those files. If `path` is one of them, it is overwritten only if it is a list that
+    `render` wrote. With `may_be_a_source=False`, no source is ever overwritten.
     """
     if path.resolve() in map(Path.resolve, sources) and path.is_file():
         with path.open("rb") as file:
@@ -162,18 +167,20 @@ def save(
 
 @functools.cache
 def _folded_shape_columns() -> set[str]:
+    """Returns every op's column names in lower case, without spaces or underscores."""
     return {csvfile.fold(name) for name in _shape_columns()}
 
 
 def _shape_columns() -> list[str]:
     """Returns the names of every op's columns."""
     names: list[str] = []
-    for kind in OPS.values():
-        names += [column.name for column in kind.columns()]
+    for op_class in OPS.values():
+        names += [column.name for column in op_class.columns()]
     return names
 
 
 def _known_columns() -> list[str]:
+    """Returns the names that a header is respelled to, so that `Model Dim` is `model_dim`."""
     return [*formats.COLUMNS, *_ALIASES, *_shape_columns(), "op", "profiled_us", "calls", "layer"]
 
 
@@ -193,50 +200,52 @@ def _aiter_format(sheet: csvfile.Sheet) -> Format | None:
 
 
 def _aiter_entry(format: Format, aiter_cells: Cells, tune_cells: Cells, place: str) -> ListEntry:
-    """Reads a line of an AITER file, given with its columns under AITER's names and under tune's.
+    """Converts a line of an AITER file, given with its columns under AITER's names and tune's.
 
-    AITER's columns leave some fields unstated, such as a GEMM's bias. The parser's values for those
-    fields become mere defaults, which a column of tune's or a flag may override.
+    `format.problem` gives every field a value, even one that the line does not state, such as a
+    GEMM's bias. Such a value goes into the entry's `defaults` and not its `cells`, so that `--bias`
+    overrides the value instead of conflicting with it.
     """
     problem = format.problem(aiter_cells, place)
-    stated = problem.cells()
+    cells = problem.cells()
     unstated = ["routing"] if format is formats.MOE else ["out_dtype", "bias"]
-    # Our `dtype` is settled by the line's `q_dtype_w` (the weights' type), or by the table itself
-    # if the table has no column for a type. In any other case it is a mere default too.
+    # A table with no column for a type holds only one type, so the table states our `dtype`. In any
+    # other table, only a filled `q_dtype_w` (the weights' type) states it.
     has_dtype_column = "dtype" in format.shape_columns or "q_dtype_w" in format.shape_columns
     if has_dtype_column and not aiter_cells.get("q_dtype_w"):
         unstated.append("dtype")
-    defaults = {name: stated.pop(name) for name in unstated}
+    defaults = {name: cells.pop(name) for name in unstated}
     defaults.pop("out_dtype", None)  # its default depends on `dtype`, which a flag may change
+    # The file may also have a column under tune's name, such as `bias`, which does state the field.
     for name in (*unstated, "calls", "layer"):
         if tune_cells.get(name):
-            stated[name] = tune_cells[name]
-    return ListEntry(type(problem), stated, place, defaults)
+            cells[name] = tune_cells[name]
+    return ListEntry(type(problem), cells, place, defaults)
 
 
-def _entries(sheet: csvfile.Sheet, kinds: Sequence[type[Problem]]) -> Iterator[ListEntry]:
-    """Yields the lines of a list in tune's columns. `kinds` are the ops that its header allows."""
+def _tune_entries(sheet: csvfile.Sheet, op_classes: Sequence[type[Problem]]) -> Iterator[ListEntry]:
+    """Yields the lines of a list in tune's columns, whose header allows the ops `op_classes`."""
     aliases = [alias for alias in _ALIASES if alias in sheet.columns]
     for line, cells in sheet.records:
         place = f"{sheet.path}:{line}"
-        kind = _kind_of_line(cells, kinds, place)
+        op_class = _op_of_line(cells, op_classes, place)
         for alias in aliases:
             # `batch` is an alias of a GEMM's `B`, but is a real column of attention.
-            if alias not in kind.key_columns() and not cells.get(_ALIASES[alias]):
+            if alias not in op_class.key_columns() and not cells.get(_ALIASES[alias]):
                 cells[_ALIASES[alias]] = cells.get(alias, "")
-        yield ListEntry(kind, cells, place)
+        yield ListEntry(op_class, cells, place)
 
 
-def _kind_of_line(cells: Cells, kinds: Sequence[type[Problem]], place: str) -> type[Problem]:
-    """Returns the op that a line names, or else the only one of `kinds` whose sizes it fills in."""
+def _op_of_line(cells: Cells, op_classes: Sequence[type[Problem]], place: str) -> type[Problem]:
+    """Returns the op that a line names, or else the only op for which the line gives sizes."""
     if cells.get("op"):
         return OPS[values.read(values.one_of(*OPS), cells["op"], f"{place}: op")]
-    if len(kinds) == 1:
-        return kinds[0]
+    if len(op_classes) == 1:
+        return op_classes[0]
     filled_in = []
-    for kind in kinds:
-        if any(cells.get(name) for name in _required_sizes(kind)):
-            filled_in.append(kind)
+    for op_class in op_classes:
+        if any(cells.get(name) for name in _required_sizes(op_class)):
+            filled_in.append(op_class)
     if len(filled_in) != 1:
         raise TuneError(
             f"{place}: the columns fit no single op; add a column 'op' that says {' or '.join(OPS)}"
@@ -244,29 +253,31 @@ def _kind_of_line(cells: Cells, kinds: Sequence[type[Problem]], place: str) -> t
     return filled_in[0]
 
 
-def _kinds_in(columns: Collection[str], expected: type[Problem] | None) -> list[type[Problem]]:
+def _ops_of_header(columns: Collection[str], expected: type[Problem] | None) -> list[type[Problem]]:
     """Returns the ops that a header can describe.
 
-    For example, a header with M, N and K means a GEMM. M and N alone could be a GEMM or a norm.
+    For example, a header with M, N and K identifies a GEMM, while M and N alone could be a GEMM or
+    a norm. If no op is identified, the result is `expected`, or else every op that has one of the
+    header's sizes.
     """
     header = set(columns) | {_ALIASES.get(name, name) for name in columns}
     matched_columns = {}
-    for kind in OPS.values():
-        matched_columns[kind] = header & {column.name for column in kind.columns()}
+    for op_class in OPS.values():
+        matched_columns[op_class] = header & {column.name for column in op_class.columns()}
     identified = []
-    for kind, matched in matched_columns.items():
+    for op_class, matched in matched_columns.items():
         # The axis, such as M, may be absent, because `--tokens` can supply it.
-        has_sizes = set(_required_sizes(kind)) - {kind.axis} <= matched
+        has_sizes = set(_required_sizes(op_class)) - {op_class.axis} <= matched
         # The header does not identify this op if another op also has all of the matched columns.
-        other_kinds = [other for other in OPS.values() if other is not kind]
-        is_ambiguous = any(matched <= matched_columns[other] for other in other_kinds)
+        other_ops = [other for other in OPS.values() if other is not op_class]
+        is_ambiguous = any(matched <= matched_columns[other] for other in other_ops)
         if has_sizes and not is_ambiguous:
-            identified.append(kind)
+            identified.append(op_class)
     if identified:
         return identified
     if expected:
         return [expected]
-    return [kind for kind in OPS.values() if not header.isdisjoint(_required_sizes(kind))]
+    return [op for op in OPS.values() if not header.isdisjoint(_required_sizes(op))]
 
 
 def _op_and_types(problem: Problem) -> str:
@@ -278,16 +289,16 @@ def _op_and_types(problem: Problem) -> str:
 
 
 @functools.cache
-def _required_sizes(kind: type[Problem]) -> list[str]:
+def _required_sizes(op_class: type[Problem]) -> list[str]:
     """Returns the size columns that have no default, such as a GEMM's M, N and K."""
-    required = [column for column in kind.columns() if column.required]
+    required = [column for column in op_class.columns() if column.required]
     return [column.name for column in required if column.parse is values.size]
 
 
-def _flag_values(kind: type[Problem], flags: Mapping[str, str]) -> dict[str, list[str]]:
+def _flag_values(op_class: type[Problem], flags: Mapping[str, str]) -> dict[str, list[str]]:
     """Returns the values that the flags give for each column. A size flag may list several."""
     texts_by_column = {}
-    for column in kind.columns():
+    for column in op_class.columns():
         if column.name not in flags:
             continue
         text = flags[column.name]

@@ -31,11 +31,14 @@ KEEP, STOP, NEWEST, FASTEST = "keep", "stop", "newest", "fastest"
 """The values of `--on-conflict`, for a shape that several cards have measured: keep every card's
 row, write nothing, or keep only the newest or the fastest row. A card's name is also a value."""
 
+SettledTable = dict[Identity, Settled]
+"""The chosen row (or None) and the history, for each `Identity` (shape and card) of one table."""
+
 _identity = operator.attrgetter("identity")
 
 
 class MergeAction(StrEnum):
-    """What a merge does with a row. Each row that is read gets exactly one action."""
+    """What a merge does with an input row. A row gets at most one action."""
 
     ADDED = "added"
     REPLACING = "replacing a row"
@@ -56,19 +59,21 @@ class Merge:
     """Reports what a merge read and wrote."""
 
     sources: Sources
+    """The input files, with their rows."""
     faults: list[TuneError]
     """The lines that cannot be read. They are not merged, and their files keep them."""
     actions: Counter[MergeAction] = field(default_factory=Counter)
     tables: dict[Path, int] = field(default_factory=dict)
     """How many rows each table has afterwards."""
     changed: list[Path] = field(default_factory=list)
+    """The tables that were written."""
     overlaps: list[Overlap] = field(default_factory=list)
     conflicts: list[list[Row]] = field(default_factory=list)
-    """The rows of each shape that several cards have measured, unless all cards are kept."""
+    """For each shape that several cards have measured, those cards' rows. Empty with `KEEP`."""
     flawed: list[Row] = field(default_factory=list)
     """The rows with an implausible time or a large error, kept because no other row exists."""
     stopped: bool = False
-    """Whether conflicts kept anything from being written."""
+    """Whether nothing was written, because `--on-conflict stop` met a conflict."""
 
 
 @bulk()
@@ -79,7 +84,8 @@ def merge(
 
     Args:
         inputs: Files and folders of tables, in `tune`'s format or AITER's.
-        on_conflict: `KEEP`, `STOP`, `NEWEST`, `FASTEST` or a card, for a shape of several cards.
+        on_conflict: What to do if several cards have measured a shape: `KEEP`, `STOP`, `NEWEST`,
+            `FASTEST`, or the name of the card whose row is kept.
         device: The device to assume for rows that lack `gfx` or `cu_num`.
 
     Raises:
@@ -92,25 +98,25 @@ def merge(
     require_writable(output)
     faults: list[TuneError] = []
     result = Merge(read_sources(inputs, faults.append, device=device), faults)
-    arriving = {
+    input_records = {
         table: _with_readable_dates(rows, faults)
         for table, rows in result.sources.by_table(with_history=True).items()
     }
-    touched = _tables_to_merge(arriving)
+    touched = _tables_to_merge(input_records)
     tables = Tables(output, faults.append)
     with tables.locked(touched):
-        merged: dict[TableId, dict[Identity, Settled]] = {}
+        merged: dict[TableId, SettledTable] = {}
         stored = {}
         for table in touched:
             old_rows = tables.rows(table)
             stored[table] = [*old_rows, *tables.rows(table, history=True)]
-            records = grouped([*stored[table], *arriving.get(table, ())], _identity)
+            records = grouped([*stored[table], *input_records.get(table, ())], _identity)
             settled = {identity: policy.settle(group) for identity, group in records.items()}
-            merged[table] = settled  # the next step may still change `settled` in place
             if table.name == PREDICTED:
-                _drop_measured(settled, merged[table._replace(name=DISPATCH)])
+                _drop_predictions(settled, measured=merged[table._replace(name=DISPATCH)])
             elif on_conflict != KEEP:
                 _choose_between_cards(settled, on_conflict, result)
+            merged[table] = settled
             _count_actions(result, records, settled, old_rows, stored[table])
             new_rows = [each.row for each in settled.values() if each.row]
             if new_rows or old_rows:
@@ -125,14 +131,14 @@ def merge(
     return result
 
 
-def _tables_to_merge(arriving: Iterable[TableId]) -> list[TableId]:
+def _tables_to_merge(input_tables: Iterable[TableId]) -> list[TableId]:
     """Returns the tables that get new rows, with the dispatch and prediction tables of their ops.
 
     A measured row in dispatch's table removes its shape's prediction. The two tables are therefore
     always merged together, and the predictions come last.
     """
     tables: set[TableId] = set()
-    for table in arriving:
+    for table in input_tables:
         tables |= {table, table._replace(name=DISPATCH), table._replace(name=PREDICTED)}
     return sorted(tables, key=lambda table: (table.name == PREDICTED, table))
 
@@ -150,8 +156,8 @@ def _with_readable_dates(rows: list[Row], faults: list[TuneError]) -> list[Row]:
     return readable
 
 
-def _drop_measured(predicted: dict[Identity, Settled], measured: dict[Identity, Settled]) -> None:
-    """Drops the predictions of shapes that any card has measured, and all predictions' history."""
+def _drop_predictions(predicted: SettledTable, measured: SettledTable) -> None:
+    """Removes from `predicted` the shapes that any card has measured, and all history."""
     if not predicted:
         return
     measured_shapes = set()
@@ -163,10 +169,11 @@ def _drop_measured(predicted: dict[Identity, Settled], measured: dict[Identity, 
         predicted[identity] = Settled(None if identity in measured_shapes else row)
 
 
-def _choose_between_cards(settled: dict[Identity, Settled], choice: str, result: Merge) -> None:
+def _choose_between_cards(settled: SettledTable, choice: str, result: Merge) -> None:
     """Keeps one card's row for each shape, and notes each such choice in `result.conflicts`.
 
-    The other cards lose their row, and keep only their records of kernels that gave wrong results.
+    In `settled`, the other cards lose their row, and keep only their records of wrong results. An
+    imported row, which names no card, and an implausible or inaccurate row are left alone.
     """
     rows = (row for row, _ in settled.values() if row and row.card and not row_error(row))
     for rivals in grouped(rows, lambda row: row.identity._replace(card="")).values():
@@ -203,7 +210,7 @@ def _chosen_row(rivals: list[Row], choice: str) -> Row:
 def _count_actions(
     result: Merge,
     records: dict[Identity, list[Row]],
-    settled: dict[Identity, Settled],
+    settled: SettledTable,
     old_rows: Sequence[Row],
     stored: Sequence[Row],
 ) -> None:
@@ -220,9 +227,10 @@ def _count_actions(
     for identity, group in records.items():
         row, history = settled[identity]
         if len(group) == 1 and row:
+            # The usual case: the only record is the row, and is new unless it was already stored.
             result.actions[MergeAction.ADDED] += 0 if id(row) in stored_ids else 1
             continue
-        chosen = _source_of(row, group) if row else None
+        chosen = _original_record(row, group) if row else None
         # A record that is marked as wrong or replaced cannot become a row, and is not counted.
         for record in filter(policy.can_stand, group):
             is_from_input = id(record) not in stored_ids
@@ -233,6 +241,7 @@ def _count_actions(
                 action = MergeAction.REPEATED
             else:
                 action = MergeAction.SUPERSEDED
+                # The record lost to a report that its kernel is wrong, or else to the new row.
                 winner = policy.refutation_of(record, _refutations(history)) or chosen
                 # A record that was already in the history lost earlier, and is not reported again.
                 if winner and (is_from_input or id(record) in old_row_ids):
@@ -240,11 +249,11 @@ def _count_actions(
             result.actions[action] += 1 if is_from_input else 0
 
 
-def _source_of(row: Row, records: Sequence[Row]) -> Row | None:
+def _original_record(row: Row, records: Sequence[Row]) -> Row | None:
     """Returns the record that became `row`.
 
-    `policy.settle` copies a record when it adds the user's notes, but the copy keeps the record's
-    file and line.
+    `row` may be a copy, to which `policy.settle` has added cells of the user's own columns from
+    other records. The copy keeps the record's `place` (file and line), so that is compared.
     """
     for record in records:
         if record.place == row.place:

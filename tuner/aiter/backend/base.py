@@ -73,6 +73,7 @@ class ThroughAiter(Family[P]):
 
     def load(self, problem: P, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]) -> Launch:
         with _as_runtime_error():
+            # AITER compiles into an overlay, a private folder, so that its install stays unchanged.
             worker.enter_overlay(inventory(gpu.device).install, gpu.device)
             call = self.call(problem, gpu.device.gfx)
             patches = self.patches(problem, gpu.device, candidate)
@@ -123,8 +124,8 @@ class OwnKernels(ThroughAiter[P]):
             scored = [(score, c) for score, c in scored if _is_named(c, space.kernels)]
         if space.deterministic:
             return Ranking([], 0, Counter({"not deterministic": len(scored)}))
-        # The scores only order the kernels, so all entries get the same estimated time. The entries
-        # also have no `tile` for a guided search to compare, so they are measured in that order.
+        # A score is not a time, so all entries get the same estimate. They also have no features
+        # for a guided search to learn from, so the search times them in the order of their scores.
         estimate_us = library_estimate_us(problem, device)
         entries = [Ranked(candidate, estimate_us) for _, candidate in scored[:limit]]
         return Ranking(entries, len(scored), rejected)
@@ -136,6 +137,7 @@ class OwnKernels(ThroughAiter[P]):
         return False  # AITER does not say which of its kernels add atomically
 
     def patches(self, problem: P, device: Device, candidate: Candidate) -> Patches:
+        """Makes up a table row that names the candidate, and returns patches that serve the row."""
         import pandas
 
         cells = inventory(device).cells(problem, candidate)
@@ -148,6 +150,7 @@ class OwnKernels(ThroughAiter[P]):
 
     @contextlib.contextmanager
     def requiring_kernel(self, problem: P, candidate: Candidate) -> Iterator[None]:
+        """Raises if AITER fell back to another kernel, or its module lacks a CK MoE stage."""
         with worker.refusing_fallbacks():
             yield
         for kernel in kernels_of(candidate):

@@ -1,8 +1,10 @@
-"""Makes AITER's part of an export folder.
+"""Makes AITER's part of an export folder, for `tune export`.
 
-The part has one CSV file of our rows for each of AITER's tables. It also lists what those rows
-depend on, such as hashes of AITER's sources and the modules that must contain their kernels. On the
-server, `build.sh` and `apply.sh` compare that list with the installed AITER (see `aiter/deploy`).
+`prepare` sorts our rows by the AITER table that they belong in, and a `Plan` for each table decides
+which rows to export. `Export.part` then renders one CSV file for each table, and a manifest of what
+the rows depend on: AITER's sources, its own rows, and the modules (compiled `.so` files) that must
+contain our kernels. On the server, `build.sh` and `apply.sh` compare the manifest with the
+installed AITER.
 """
 
 import dataclasses
@@ -34,11 +36,12 @@ _KERNEL_NAME_COLUMNS = ("libtype", "act_type", "kernelName", "kernelName1", "ker
 
 @dataclass(frozen=True)
 class Export:
-    """Holds the decision on each of our rows for one AITER, with a `Plan` for each table."""
+    """Says, for each of our rows, whether it is exported to one AITER install or held back."""
 
     install: Install
     folder: Path
     plans: list[Plan]
+    """A plan for each of AITER's tables. Its `records` are the exported rows in AITER's columns."""
     unplanned: list[Decision]
     """The rows that were held back before any `Plan`, as when AITER has no table for their op."""
 
@@ -60,12 +63,12 @@ class Export:
             f"{ROWS}/{plan.format.file_name}": tables.render(plan.records, plan.columns)
             for plan in plans
         }
-        described = {
+        manifest = {
             "aiter": str(self.install.root),
             "gpus": sorted({row.device_key for row in self.exported_rows}),
-            "tables": [dataclasses.asdict(_addition(plan)) for plan in plans],
+            "tables": [dataclasses.asdict(_manifest_entry(plan)) for plan in plans],
         }
-        return Part(PART, files, hook=deploy, settings=described)
+        return Part(PART, files, hook=deploy, settings=manifest)
 
 
 @bulk()
@@ -75,92 +78,120 @@ def prepare(
     folder: Path,
     permissions: Permissions = NONE,
 ) -> Export:
-    """Decides which rows go into each of AITER's tables. It writes nothing."""
+    """Decides which rows go into each of AITER's tables. It writes nothing.
+
+    Args:
+        offers: Its `shapes` has a list for each shape, of the rows that could be exported. The
+            preferred row comes first.
+        permissions: Which rows may be exported although they were not timed against AITER.
+    """
     folder = folder.resolve()
     aiter_folders = (install.package, install.csrc, install.root / "aiter_meta")
     if any(folder.is_relative_to(path.resolve()) for path in aiter_folders):
         raise TuneError(f"{folder} is inside AITER; give -o a folder of your own")
-    by_format: dict[Format | None, list[Sequence[Row]]] = defaultdict(list)
-    # Finding a shape's table (its `Format`) is slow, so it is done once for all sizes of a layer.
-    # A row imported from AITER is the exception, as its table also depends on its kernel's name.
-    format_by_layer: dict[object, Format | None] = {}
-    for rows in offers.shapes:
-        identity = rows[0].identity
-        layer = identity.gfx, identity.cu_num, identity.op, identity.series
-        if layer not in format_by_layer or rows[0].is_imported:
-            format_by_layer[layer] = table_of(rows[0])
-        by_format[format_by_layer[layer]].append(rows)
+    by_format = _group_by_table(offers.shapes)
     plans = [
         Plan(install, format, permissions) for format in formats.FORMATS if format in by_format
     ]
     for plan in plans:
         plan.add(by_format[plan.format], offers.refutations)
     cause = "AITER has no table for this op, type or GPU"
-    without_table = [Decision(rows[0], RowOutcome.HELD, cause) for rows in by_format[None]]
-    return Export(install, folder, plans, without_table)
+    without_table = by_format.get(None, [])
+    held_back = [Decision(rows[0], RowOutcome.HELD, cause) for rows in without_table]
+    return Export(install, folder, plans, unplanned=held_back)
 
 
-def _addition(plan: Plan) -> Addition:
-    """Returns what the rows of one table need from the AITER that is installed on the server.
+def _group_by_table(shapes: Sequence[Sequence[Row]]) -> dict[Format | None, list[Sequence[Row]]]:
+    """Groups the shapes' rows by the `Format` of their AITER table, or None if there is none."""
+    by_format: dict[Format | None, list[Sequence[Row]]] = defaultdict(list)
+    # Finding a shape's table is slow, so it is done once for all sizes of a layer. A row imported
+    # from AITER is the exception, as its table also depends on its kernel's name.
+    format_by_layer: dict[object, Format | None] = {}
+    for rows in shapes:
+        identity = rows[0].identity
+        layer = identity.gfx, identity.cu_num, identity.op, identity.series
+        if layer not in format_by_layer or rows[0].is_imported:
+            format_by_layer[layer] = table_of(rows[0])
+        by_format[format_by_layer[layer]].append(rows)
+    return by_format
 
-    The needs are listed for each series, which is one layer's rows at all sizes.
+
+def _manifest_entry(plan: Plan) -> Addition:
+    """Returns what the exported rows of one table need from the AITER on the server.
+
+    The needs are listed for each series (one layer's rows at all sizes), so that `apply.sh` can
+    leave out one layer and still apply the others.
     """
-    format, install, kernel_list = plan.format, plan.install, plan.fitting.file
-    # Our rows were timed against the rows that AITER has here. With these hashes, `apply.sh` checks
-    # that the server's AITER has the same rows.
-    baseline_hashes = tables.series_hashes(plan.present.values(), plan.key, plan.series)
+    format, install = plan.format, plan.install
+    key_columns, series_columns = plan.key, plan.series
+    # Our rows were timed against the rows that AITER has here. With a hash of those rows for each
+    # series, `apply.sh` checks that the server's AITER has the same rows.
+    aiters_rows = plan.present.values()
+    baseline_hashes = tables.series_hashes(aiters_rows, key_columns, series_columns)
     needs: dict[str, SeriesNeeds] = {}
     modules: dict[str, ModuleSpec] = {}
-    layers = grouped(plan.records, lambda record: tables.series_name(record, plan.series))
-    architectures = {decision.row.gfx for decision in plan.decisions if decision.is_exported}
-    for name, records in layers.items():
-        kernels = defaultdict(set)
+    by_series = grouped(plan.records, lambda record: tables.series_name(record, series_columns))
+    for series_name, records in by_series.items():
+        kernels_by_module = defaultdict(set)
         # Keep one row for each distinct kernel, because finding a kernel's module is slow.
         distinct = {tables.key_of(record, _KERNEL_NAME_COLUMNS): record for record in records}
         for record in distinct.values():
             for module, kernel in _compiled_kernels(install, format, record):
                 modules[module.name] = module
-                kernels[module.name].add(kernel)
+                kernels_by_module[module.name].add(kernel)
         # Only a row with a hipBLASLt kernel has a version. `max` prefers any version to "".
         hipblaslt_version = max(record.get(tables.HIPBLASLT, "") for record in records)
-        needs[name] = SeriesNeeds(
-            baseline_hashes.get(name, ""),
-            hipblaslt_version,
-            {module: sorted(names) for module, names in kernels.items()},
+        needs[series_name] = SeriesNeeds(
+            raced_against=baseline_hashes.get(series_name, ""),
+            hipblaslt=hipblaslt_version,
+            kernels={module: sorted(names) for module, names in kernels_by_module.items()},
         )
-    # AITER builds only the CK kernels that its source lists, so ship any list that we added to.
-    changed_lists = {}
-    if kernel_list:
-        text = kernel_list.with_additions()
-        if text != kernel_list.text:
-            changed_lists[kernel_list.name] = text
+    architectures = {decision.row.gfx for decision in plan.decisions if decision.is_exported}
     return Addition(
         stem=format.stem,
         variable=format.variable,
-        key=plan.key,
-        series=plan.series,
+        key=key_columns,
+        series=series_columns,
         sources={gfx: install.source_hashes(format, gfx) for gfx in sorted(architectures)},
         needs=needs,
         modules=modules,
-        lists=changed_lists,
+        lists=_changed_kernel_lists(plan),
     )
+
+
+def _changed_kernel_lists(plan: Plan) -> dict[str, str]:
+    """Returns the new text of AITER's list of CK kernels, by path, if our rows add to that list.
+
+    AITER builds only the CK kernels that a file in its source lists. So if one of our rows names
+    another kernel, the export carries a copy of the file with that kernel added.
+    """
+    kernel_list = plan.fitting.file
+    if not kernel_list:
+        return {}
+    new_text = kernel_list.with_additions()
+    return {kernel_list.name: new_text} if new_text != kernel_list.text else {}
 
 
 def _compiled_kernels(
     install: Install, format: Format, record: Record
 ) -> Iterator[tuple[ModuleSpec, str]]:
-    """Yields each kernel of a row that AITER compiles into a module, with that module."""
+    """Yields the module and the name of each kernel of a row that AITER compiles into a module.
+
+    Other kernels, such as the prebuilt assembly kernels, need no module and yield nothing.
+    """
     if format is formats.MOE:
         layer = format.problem(record, "an exported row")
         assert isinstance(layer, Moe)
         for kernel in (record["kernelName1"], record["kernelName2"]):
             if kernel.startswith(format.ck_prefix):
-                yield probe.moe_module(install.root, layer, splits="Splitk" in kernel), kernel
-    elif name := format.modules.get(record["libtype"]):
+                splits_k = "Splitk" in kernel  # such kernels are in a module of their own
+                yield probe.moe_module(install.root, layer, splits=splits_k), kernel
+    elif module_name := format.modules.get(record["libtype"]):
+        # A GEMM table has at most one module for each `libtype`, such as `ck` or `cktile`.
         spec = ModuleSpec(
-            name,
-            entry=name,
-            commands=[],
+            module_name,
+            entry=module_name,
+            commands=[],  # AITER's build configuration has the commands, under `entry`
             libtype=record["libtype"],
             picks_by_name=install.picks_by_name(format),
         )

@@ -84,10 +84,12 @@ class TileAttention(fmha.FmhaFamily):
             (values_per_thread >= 8) & (values_per_thread <= 64),
         )
         qk_steps, pv_steps = p.head_dim // k.qk_step, k.block_n // k.pv_step
-        is_safe = False
+        is_safe_for_async = False
         for safe_qk_steps, safe_pv_steps in SAFE_STEPS:
-            is_safe = is_safe | ((qk_steps == safe_qk_steps) & (pv_steps == safe_pv_steps))
-        yield "the pipeline cannot take these steps", np.where(is_qr, qk_steps >= 2, is_safe)
+            matches = (qk_steps == safe_qk_steps) & (pv_steps == safe_pv_steps)
+            is_safe_for_async = is_safe_for_async | matches
+        takes_steps = np.where(is_qr, qk_steps >= 2, is_safe_for_async)
+        yield "the pipeline cannot take these steps", takes_steps
         # At a `head_dim` of 256, `qr` schedules a wave's matrix instructions in groups of eight.
         # One instruction does `xdl` x 256 multiply-adds.
         instructions = k.block_m * k.block_n * k.qk_step // (k.waves * k.xdl * 256)
@@ -117,6 +119,7 @@ class TileAttention(fmha.FmhaFamily):
         # An element of the output or of the scores is in fp32, and takes one register. An element
         # of the queries, or of a second copy of the scores, has 16 bits and takes half a register.
         resident = 1.5 * k.block_m * (problem.head_dim + k.block_n)
+        # A step of values is in registers on its way to LDS, and with `qr` so is a step of keys.
         loading_keys = np.where(k.pipeline == "qr", k.block_n * k.qk_step, 0)
         loading = problem.head_dim * k.pv_step + loading_keys
         return 40 + (resident + loading) / _threads(k)

@@ -1,15 +1,15 @@
 """Defines the base of the families for CK's MoE stages: their names, rules, cost and launch.
 
-A stage is one of a MoE layer's two GEMMs. The rows (A) are sorted by expert, and a block takes
-`block_m` rows of one expert. In stage 1, the block computes `block_n` columns of the gate and of
-the up projection, and writes their activated product. In stage 2, the block computes `block_n`
-columns of the down projection, multiplies each row by its routing weight, and adds the row
-atomically to its token's result. B is the expert's weights.
+A stage is one of a MoE layer's two GEMMs. It multiplies rows (A), which are sorted by expert, by
+the expert's weights (B). A block takes `block_m` rows of one expert, in steps of `block_k` along K.
+In stage 1, the block computes `block_n` columns of the gate and of the up projection, and writes
+their activated product. In stage 2, the block computes `block_n` columns of the down projection,
+multiplies each row by its routing weight, and adds the row atomically to its token's result.
 
-`k` holds the kernels' tuning parameters as numpy columns, which `xdl.py` explains. A kernel's name
-has AITER's format and states only some parameters, from which `derived` computes the others. A rule
-is a pair: the reason for rejection, and a mask of the kernels that pass. A repeat is one 16 x 16
-piece of the tile, and each wave computes `m_repeat` x `n_repeat` of them.
+`k` holds the kernels' parameters as numpy columns. A kernel's name, in AITER's format, states the
+tile, the block's `threads`, their layout as `m_waves` x `n_waves` waves, and the `pipeline`, which
+is the version of CK's main loop. `derived` computes the other parameters. A rule is a pair: the
+reason for rejection, and a mask of the kernels that pass.
 """
 
 import re
@@ -40,15 +40,17 @@ from tuner.ops.schemes import MXFP4, Scheme
 if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
-XDL = 16  # the side of the matrix instruction, as preshuffling stores 16 rows of weights together
+# The matrix instruction is always 16 x 16, because preshuffling stores 16 rows of weights together.
+# One 16 x 16 piece of a tile is a "repeat", and each wave computes `m_repeat` x `n_repeat` of them.
+XDL = 16
 MAX_GRID_ROWS = 65535
 MAX_LOCAL_EXPERTS = 4096  # the sort keeps three LDS counters for each expert
 
 SUFFIXES = {"aiter": "", "shuffle1": "_shuffle1", "shuffle2": "_shuffle2", "shuffle4": "_shuffle4"}
-"""Maps each value of the `epilogue` axis to the ending of the kernel's name.
+"""Maps each value of `epilogue` in a search space to the ending of the kernel's name.
 
 A kernel without a suffix stores its tile as AITER's template does. A kernel with a suffix uses
-`_own_epilogue`, and the suffix's digit is its `m_shuffle`.
+`_own_epilogue`, and the suffix's digit is its `Epilogue.m_shuffle`.
 """
 _AITER_TYPES = {"bf16": "B16", "fp16": "F16", "fp8": "F8", "int8": "I8", "fp4": "FP4X2"}
 _TILE_FIELDS = ("threads", "block_m", "block_n", "block_k", "m_waves", "n_waves", "pipeline")
@@ -92,15 +94,16 @@ class CkMoeStage(CkFamily[MoeStage]):
     preshuffle: ClassVar[bool] = True
     """Whether the family's kernels read preshuffled weights."""
     long_offsets: ClassVar[releases.CkChange | None] = None
-    """The fix in newer CK that this class needs to address experts past 2**31 elements, if any."""
+    """The fix in newer CK, if any, without which offsets into the weights overflow at 2**31."""
     aiters_fixed_stage: ClassVar[int] = 1
     """The stage that AITER always builds with 256 threads, whatever the kernel's name says."""
 
     @abstractmethod
     def operation(self, problem: MoeStage) -> tuple[str, int]:
-        """Returns two parts of AITER's kernel name: the output functor and the `Quant` number.
+        """Returns the two parts of AITER's kernel name that say how results are scaled.
 
-        An example is `("TypeCast", 0)`, for stage 1 of a layer without scales.
+        They are the C++ functor that is applied to each result, and the number after `Quant`. For
+        stage 1 of a layer without scales, they are `("TypeCast", 0)`.
         """
 
     @abstractmethod
@@ -112,6 +115,7 @@ class CkMoeStage(CkFamily[MoeStage]):
         return is_supported and two_stage.is_standard(problem) and device.architecture.has_xdl
 
     def names(self, problem: MoeStage) -> NameFormat:
+        """Returns the format of the kernels' names, which is AITER's with an optional suffix."""
         p = problem
         functor, quantisation = self.operation(p)
         parts = [f"moe_ck2stages_gemm{p.stage}", xdl.TILE, "{m_waves}x{n_waves}", functor]
@@ -124,9 +128,10 @@ class CkMoeStage(CkFamily[MoeStage]):
         return NameFormat("_".join(parts) + "{suffix}", suffix=tuple(SUFFIXES.values()))
 
     def proven_kernels(self, problem: MoeStage) -> Iterator[dict[str, int | str]]:
-        """Yields the kernels of this stage that were fastest on some measured shape.
+        """Yields the parameters of this stage's kernels that were fastest on some measured shape.
 
-        That shape may have had another activation, or another type of the same width.
+        That shape may have had another activation or type. But kernels for 16-bit types and for
+        narrower types are kept apart.
         """
         has_16_bits = _element_bytes(problem) == 2
         for name in self.coefficients.proven:
@@ -139,6 +144,7 @@ class CkMoeStage(CkFamily[MoeStage]):
             yield dict(zip(_TILE_FIELDS, numbers, strict=True), suffix=match["suffix"])
 
     def generate(self, axes: Axes, problem: MoeStage, device: Device) -> Grid:
+        """Returns a kernel for each combination of the space's values whose waves fit the tile."""
         k = Grid.product(**{name: axis for name, axis in axes.items() if name != "epilogue"})
         k = k.assign(n_waves=k.threads // xdl.WAVE // k.m_waves)
         k = k[divides(XDL * k.m_waves, k.block_m) & divides(XDL * k.n_waves, k.block_n)]
@@ -156,7 +162,7 @@ class CkMoeStage(CkFamily[MoeStage]):
     def derived(self, k: Grid, problem: MoeStage) -> Grid:
         """Adds the parameters that a kernel's name implies but does not state."""
         # A and B are both loaded in 16-byte vectors. `k0` threads share one K step of a row, so the
-        # block's threads copy `rows` rows at a time.
+        # block's threads copy `rows` rows at a time. CK calls this layout of threads a cluster.
         k0 = k.block_k * _element_bytes(problem) // xdl.MAX_VECTOR_BYTES
         rows = k.threads // np.maximum(k0, 1)
         k = _with_columns(
@@ -167,12 +173,15 @@ class CkMoeStage(CkFamily[MoeStage]):
         aiters = self.aiters_epilogue(k, problem)
         epilogue = aiters.where(k.suffix == "", otherwise=_own_epilogue(k, problem))
         k = _with_columns(k, **epilogue._asdict())
+        # The threads that store a shuffle form a cluster of `c_rows` x `c_columns`.
         return _with_columns(k, c_rows=k.threads // k.c_columns)
 
     def tile_sizes(self, k: Grid, problem: MoeStage) -> tuple[Any, ...]:
+        """Returns `block_m`, `block_n`, `block_k`, `m_repeat` and `n_repeat`."""
         return xdl.tile_sizes(self.derived(k, problem))
 
     def named_parameters(self, problem: MoeStage, candidate: Candidate) -> dict[str, Any]:
+        """Returns one kernel's parameters under CK's names, such as `MPerBlock`."""
         (kernel,) = self.derived(self.grid_of(problem, [candidate]), problem).records()
         return xdl.template_parameters(SimpleNamespace(**kernel))
 
@@ -183,11 +192,12 @@ class CkMoeStage(CkFamily[MoeStage]):
         return Epilogue(m_shuffle=2, c_columns=8 * k.n_waves, c_vector=2)
 
     def kernel_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
+        """Yields the rules that a kernel must pass to compile and fit the GPU, at any sizes."""
         k = self.derived(k, problem)
         step_bytes = k.block_k * _element_bytes(problem)
         yield from xdl.wave_rules(k)
-        has_named_waves = k.m_waves * k.n_waves * xdl.WAVE == k.threads
-        yield "the waves do not cover the tile", has_named_waves
+        waves_make_up_block = k.m_waves * k.n_waves * xdl.WAVE == k.threads
+        yield "the waves do not cover the tile", waves_make_up_block
         yield (
             "KPerBlock is not a power of two that holds a matrix instruction",
             is_power_of_two(k.block_k) & (step_bytes >= max(64, _mfma_bytes(problem, device))),
@@ -204,6 +214,7 @@ class CkMoeStage(CkFamily[MoeStage]):
         yield from xdl.resource_rules(used.lds_bytes, used.registers, device)
 
     def shape_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
+        """Yields the rules that relate a kernel to the stage's sizes."""
         p = problem
         if p.scheme == MXFP4:
             yield "pad model_dim and inter_dim to multiples of 256", p.has_shuffled_scales
@@ -224,10 +235,11 @@ class CkMoeStage(CkFamily[MoeStage]):
         yield "an expert's offsets overflow", p.N * p.K < 2**31
         yield f"the rows fill over {MAX_GRID_ROWS} blocks", p.max_blocks <= MAX_GRID_ROWS
         yield f"over {MAX_LOCAL_EXPERTS} experts on a GPU", p.local_experts <= MAX_LOCAL_EXPERTS
+        # One sort serves both stages, and pads each expert's rows to the problem's `block_m`.
         yield "the stages must share block_m", k.block_m == p.block_m
 
     def needs(self, k: Any, problem: MoeStage) -> Iterator[tuple[releases.CkChange, Any]]:
-        """Yields the fix in newer CK that large layers need, and whether this layer needs it."""
+        """Yields `long_offsets`, with whether this layer's weights are large enough to need it."""
         if self.long_offsets:
             last_expert_offset = (problem.local_experts - 1) * problem.N * _stored_k(problem)
             yield self.long_offsets, last_expert_offset >= 2**31
@@ -237,29 +249,35 @@ class CkMoeStage(CkFamily[MoeStage]):
         return 0
 
     def usage(self, k: Grid, problem: MoeStage) -> xdl.Usage:
-        """Estimates the resources. The A tile goes through LDS, and B has two register buffers."""
+        """Estimates each kernel's LDS and registers.
+
+        A's tile goes through LDS. B's tile goes straight into two buffers of registers.
+        """
         step_bytes = k.block_k * _element_bytes(problem)
-        lds = np.maximum(k.block_m * step_bytes, xdl.shuffle_bytes(k))
-        # A word is four bytes, which is one register of one thread.
+        # An LDS buffer holds A's tile during the main loop, and a shuffle of the result afterwards.
+        buffer_bytes = np.maximum(k.block_m * step_bytes, xdl.shuffle_bytes(k))
+        lds_buffers = np.where(k.pipeline == 1, 1, 2)
+        # The next three are counts of one thread's registers, which hold four bytes each.
         accumulators = matrices(problem) * k.block_m * k.block_n / k.threads
-        a_words = k.block_m * step_bytes / k.threads / 4
-        b_words = 2 * matrices(problem) * k.block_n * step_bytes / k.threads / 4
+        a_registers = k.block_m * step_bytes / k.threads / 4
+        b_registers = 2 * matrices(problem) * k.block_n * step_bytes / k.threads / 4
         # A's tile is in registers twice: once on its way to LDS, and again when each wave along N
         # reads it back. Of the rows that a wave reads back, pipeline v1 keeps one copy and v2 keeps
         # two. Pipeline v3 keeps only two of the wave's `m_repeat` repeats.
         copies_per_wave = np.where(k.pipeline == 3, 2 / k.m_repeat, k.pipeline)
         a_copies = copies_per_wave * k.n_waves
-        # CK chooses the launch bound, `minimum_occupancy`, from a simpler count of registers, which
-        # is the same for all pipelines.
-        registers_by_ck = a_words * (1 + k.n_waves) + b_words + accumulators
+        # `minimum_occupancy` is the launch bound: the waves that must fit on each SIMD. CK chooses
+        # it from a simpler count of registers, which is the same for all pipelines.
+        registers_by_ck = a_registers * (1 + k.n_waves) + b_registers + accumulators
         return xdl.Usage(
-            lds_bytes=lds * np.where(k.pipeline == 1, 1, 2),
-            registers=24 + accumulators + a_words * (1 + a_copies) + b_words * k.m_waves,
+            lds_bytes=buffer_bytes * lds_buffers,
+            registers=24 + accumulators + a_registers * (1 + a_copies) + b_registers * k.m_waves,
             loads_in_flight=np.where(k.pipeline == 2, 2, 1.5),
             minimum_occupancy=np.where(registers_by_ck < 256, 2, 1),
         )
 
     def tiling(self, k: Grid, problem: MoeStage, device: Device) -> cost.Tiling:
+        """Describes each kernel's work for the cost model, as a GEMM with a few corrections."""
         p, k = problem, self.derived(k, problem)
         rows = max(1, sum(p.expert_loads) / p.blocks)  # a block's mean rows, without the padding
         columns = matrices(p) * k.block_n
@@ -286,11 +304,15 @@ class CkMoeStage(CkFamily[MoeStage]):
         )
 
     def deterministic(self, k: Any, problem: MoeStage) -> Any:
-        # Stage 2 adds a token's `topk` rows in any order. With three or more rows, the order
-        # changes the rounding.
+        """Returns whether the kernels give the same bits on every call.
+
+        Stage 2 adds a token's `topk` rows in any order. With three or more rows, the order changes
+        the rounding.
+        """
         return problem.stage == 1 or problem.topk <= 2
 
     def roundings(self, problem: MoeStage, candidate: Candidate) -> int:
+        """Returns how often a result is rounded, which stage 2 does at each atomic add."""
         return 1 if problem.stage == 1 else problem.topk
 
     def suits_aiter(self, k: Any, problem: MoeStage) -> Any:
@@ -299,7 +321,10 @@ class CkMoeStage(CkFamily[MoeStage]):
         return (k.suffix == "") & (k.pipeline != 2) & threads_fit
 
     def as_built(self, k: Grid, problem: MoeStage) -> Grid:
-        """Lets a subclass change one `derived` kernel to match the installed AITER's template."""
+        """Returns the parameters to compile for one kernel, which `derived` has completed.
+
+        A subclass changes them where the installed AITER's template builds the name differently.
+        """
         return k
 
     def recipes(self, problem: MoeStage, device: Device, candidate: Candidate) -> list[Recipe]:
@@ -315,6 +340,7 @@ class CkMoeStage(CkFamily[MoeStage]):
             # The fewest K steps that give the same code, so that several K can share a build.
             "loops": xdl.fewest_loops(steps, prefetched_steps, period=2),
         }
+        # Kernels that sort together by this key are compiled together, and share C++ templates.
         batch_order = (p.dtype, p.stage, *xdl.batch_order(k))
         return self.render(problem, device, candidate, arguments, batch_order)
 
@@ -324,7 +350,8 @@ class CkMoeStage(CkFamily[MoeStage]):
         import torch
 
         p, scratch_bytes = problem, self.scratch_bytes(problem)
-        sizes = (p.tokens, p.topk, p.max_blocks * p.block_m, p.out_shape[-1], p.K)
+        max_sorted_rows = p.max_blocks * p.block_m
+        sizes = (p.tokens, p.topk, max_sorted_rows, p.out_shape[-1], p.K)
         call = entry_point(builds[0], gpu.stream, *sizes)
         shape, dtype = p.out_shape, dtypes.to_torch(p.out_dtype, gpu.device.gfx)
 
@@ -339,7 +366,7 @@ class CkMoeStage(CkFamily[MoeStage]):
 
 
 def example(stage: int, dtype: str, preshuffle: bool = True, **fields: Any) -> MoeStage:
-    """Returns one stage of a small layer, for a family's `examples`."""
+    """Returns one stage of a small layer, to list in a family's `examples` of what it serves."""
     layer = Moe(
         tokens=8,
         model_dim=768,
@@ -400,7 +427,11 @@ def _own_epilogue(k: Grid, problem: MoeStage) -> Epilogue:
 
 
 def _with_columns(k: Grid, **columns: Any) -> Grid:
-    """Adds columns as `Grid.assign` does, but also to the [n, 1] columns from `Grid.against`."""
+    """Returns the grid with these columns added, each in the shape of the existing columns.
+
+    That shape is [n, 1] while n kernels are tested against several splits at once. `Grid.assign`
+    would always make the shape [n].
+    """
     shape = np.shape(k.threads)
     added = {name: np.broadcast_to(value, shape) for name, value in columns.items()}
     return Grid(k.columns | added)

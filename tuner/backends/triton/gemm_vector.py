@@ -54,6 +54,7 @@ class TritonGemv(NeedsTriton, GeneratedFamily[Gemm]):
         return _NAMES
 
     def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields the rules that a kernel must pass to compile and fit the GPU, at any sizes."""
         for name in self.tile_fields:
             yield f"{name} is not a power of two", is_power_of_two(getattr(k, name))
         yield f"the block is over {MAX_THREADS} threads", _threads(k, device) <= MAX_THREADS
@@ -76,6 +77,7 @@ class TritonGemv(NeedsTriton, GeneratedFamily[Gemm]):
         yield "over half of the tile is padding", k.block_k < 2 * problem.K
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
+        """Describes each kernel's work and resources for the cost model."""
         steps = ceil_div(problem.K, k.block_k)
         return cost.Tiling(
             dtype=problem.dtype,
