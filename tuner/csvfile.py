@@ -71,12 +71,12 @@ class Sheet:
         """Returns the sheet with its columns spelled as in `known`: `Model Dim` as `model_dim`."""
         spelling = {fold(name): name for name in known}
         header = [spelling.get(fold(name), name) for name in self.header]
-        _require_distinct(header, str(self.path))
+        _require_valid_header(header, str(self.path))
         return replace(self, header=header)
 
 
 class Document:
-    """Holds a CSV file's lines as they were written. `start` is the index of the first data line.
+    """Holds a CSV file's lines as they were written. The data begin at `lines[start]`.
 
     A line is split into cells only on request, so that a few rows of a large table can be read or
     replaced without touching the others, or the comments between them.
@@ -178,7 +178,7 @@ class Document:
                 names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
                 columns = [spelling.get(fold(name), _unescape(name.strip())) for name in names]
                 if is_header(columns):
-                    _require_distinct(columns, f"{self.path}:{number}")
+                    _require_valid_header(columns, f"{self.path}:{number}")
                     # The header's line number counts from 1, so it is the next line's index.
                     return number, columns, separator
         raise NoHeaderError(
@@ -293,7 +293,7 @@ def _require_no_conflict(path: Path, text: str) -> None:
         )
 
 
-def _require_distinct(columns: list[str], place: str) -> None:
+def _require_valid_header(columns: list[str], place: str) -> None:
     """Raises `TuneError` if a header repeats a name, or has too many columns."""
     if len(columns) > MAX_COLUMNS:
         raise TuneError(f"{place} has {len(columns)} columns; the limit is {MAX_COLUMNS}")

@@ -39,7 +39,7 @@ def check(by_format: Mapping[Format, list[Row]], install: Install | None) -> Ite
     for format, rows in by_format.items():
         if format is formats.MOE:
             yield from _moe_faults(rows, install.can if install else Capabilities())
-        elif format.ck_prefix:
+        elif format.ck_prefix:  # the table has CK kernels
             yield from _wrong_kernel_ids(format, rows, install)
         if format is formats.ROWWISE:
             yield from shared_slots(rows)
@@ -112,9 +112,9 @@ def _wrong_kernel_ids(
 def _ignored_values(format: Format, rows: list[Row], install: Install | None) -> Iterator[Finding]:
     """Finds rows with the wrong fp8 encoding for their GPU, or a split of K that AITER ignores.
 
-    Both show in cells that `rows.py` adds as it reads the table. `aiter_fp8` holds a wrong
-    encoding, such as `float8_e4m3fn` on gfx942. A split is either in our count `split_k`, or in
-    `aiter_splitK`, which keeps AITER's number if `split_k` cannot reproduce it.
+    The table's reader has put a wrong encoding, such as `float8_e4m3fn` on gfx942, into the cell
+    `aiter_fp8`. It has turned AITER's `splitK` into our count `split_k`. If that lost the number,
+    as in a table whose kernels never split, the number is in `aiter_splitK`.
     """
     applies_split = install.honours_split(format) if install else format.split is not Split.IGNORED
     for row in rows:
@@ -158,13 +158,15 @@ def _moe_faults(rows: list[Row], can: Capabilities) -> Iterator[Finding]:
 
 
 def _why_ck_stage_cannot_run(row: Row, problem: Moe) -> str | None:
+    """Returns why AITER cannot run the CK kernel of one of the layer's two GEMMs, or None."""
     for stage in row["kernelName"].split(STAGE_JOINER):
         if not format_of_kernel(stage):  # the stage is not a CK kernel
             continue
-        # A `TypeCast` kernel applies no scales to its result.
+        # A `TypeCast` kernel applies no scales, so AITER generates it only for unscaled layers. On
+        # gfx950, however, AITER's list gives that name to its 8-bit kernels too.
         if "_TypeCast" in stage and problem.scale != "none" and row.gfx != "gfx950":
             return f"AITER generates no TypeCast kernel for {problem.weight_dtype}"
-        fields = moe_fields(stage)
-        if fields and row.number("block_m") not in (None, fields["MPerBlock"]):
-            return f"block_m is {row['block_m']}, and the tile has {fields['MPerBlock']} rows"
+        tile = moe_fields(stage)
+        if tile and row.number("block_m") not in (None, tile["MPerBlock"]):
+            return f"block_m is {row['block_m']}, and the tile has {tile['MPerBlock']} rows"
     return None

@@ -2,7 +2,7 @@
 
 An `Install` tells the tuner and the export about one AITER: the tables that it loads, what its
 release can do, and whether a row of ours could change its choice of kernel. A `Format` argument
-says which of AITER's tuned tables is meant. `chosen()` and `installed()` return an `Install`.
+says which of AITER's tuned tables is meant. `chosen()` and `installed()` find the user's AITER.
 """
 
 import functools
@@ -64,8 +64,8 @@ class Install:
         )
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Pickles only `root`. A process then unpickles one shared `Install`, with its caches."""
-        return _install_in, (self.root,)
+        """Pickles only `root`, so that a process unpickles one object and fills its caches once."""
+        return _shared_install, (self.root,)
 
     @property
     def package(self) -> Path:
@@ -73,10 +73,12 @@ class Install:
 
     @property
     def csrc(self) -> Path:
+        """The folder of AITER's C++ sources."""
         return aiter_sources(self.root) / "csrc"
 
     @property
     def hsa(self) -> Path:
+        """The folder of AITER's assembly kernels."""
         return aiter_sources(self.root) / "hsa"
 
     @property
@@ -98,7 +100,7 @@ class Install:
 
     @functools.cached_property
     def ops_hash(self) -> str:
-        """A hash of the Python that loads the tables and runs their rows."""
+        """A hash of AITER's Python modules that read the tables. It identifies a release."""
         return digest([source_hash(self.root, format.op.file) for format in formats.FORMATS])
 
     @property
@@ -107,9 +109,9 @@ class Install:
 
     @property
     def _needs_loader_probe(self) -> bool:
-        """Whether to try each table on AITER's own loader first, as an untested release needs.
+        """Whether to check that AITER's own loader can read our tables, before we rely on it.
 
-        A folder with only tables has no loader to try.
+        Only an untested release needs that check. A folder that holds only tables has no loader.
         """
         return not self.is_tested and bool(self.source("jit/core.py"))
 
@@ -130,6 +132,7 @@ class Install:
 
     @functools.cached_property
     def _table_faults(self) -> dict[Format, str | None]:
+        """The cache of `why_table_is_unusable`."""
         return {}
 
     def _find_table_fault(self, format: Format) -> str | None:
@@ -143,12 +146,12 @@ class Install:
         return probe.why_loader_fails(self.root, format, self.columns(format), self.key(format))
 
     def key(self, format: Format) -> list[str]:
-        """Returns the columns that tell one row of a table from another."""
+        """Returns the names of the columns that tell one row of a table from another."""
         columns = self.columns(format)
         return [name for name in ("gfx", "cu_num", *format.shape_columns, TAG) if name in columns]
 
     def series(self, format: Format) -> list[str]:
-        """Returns the key columns that must match a call exactly, such as the GPU, N and K.
+        """Returns the names of the columns that must match a call exactly, such as `N` and `K`.
 
         M or the token count is not among them, because the lookup also tries padded sizes.
         """
@@ -156,7 +159,10 @@ class Install:
         return [name for name in self.key(format) if name not in unmatched]
 
     def loaded_records(self, format: Format) -> dict[Key, Record]:
-        """Returns the rows that AITER would load in this environment if no export were applied."""
+        """Returns the rows that AITER would load here if none of our exports were applied.
+
+        The user's own `AITER_CONFIG_*` variables count. Each row is a dict of AITER's columns.
+        """
         files = loaded_files(self.root, format.stem, format.variable, without_export(os.environ))
         try:
             return read_records(files, self.key(format))
@@ -168,23 +174,24 @@ class Install:
         return {name: source_hash(self.root, name) for name in format.sources(gfx)}
 
     def baseline_version(self, problem: Problem, device: Device) -> str:
-        """Returns a hash that changes when this AITER may run something else for the shape.
+        """Returns a hash that changes whenever AITER's default kernel for the shape may change.
 
-        A row stores the hash, so that we can tell when its baseline time is out of date. The hash
-        covers the op's sources, without their comments, and the rows that the lookup finds for the
-        shape. A change to any other row or file does not affect it.
+        Our row stores the hash, so that we can tell when its baseline time is out of date. The hash
+        covers the op's sources, without their comments, and the rows that AITER's lookup finds for
+        the shape. A change to any other row or file does not affect it.
         """
         problem = problem.as_run(device)
         format = formats.format_of(problem)
         if not format:
             return ""
         key = (format, device.gfx)
-        if key not in self._baselines:
-            self._baselines[key] = _Baselines(self, format, device.gfx)
-        return self._baselines[key].version(problem, device)
+        if key not in self._baseline_hashers:
+            self._baseline_hashers[key] = _BaselineHasher(self, format, device.gfx)
+        return self._baseline_hashers[key].version(problem, device)
 
     @functools.cached_property
-    def _baselines(self) -> "dict[tuple[Format, str], _Baselines]":
+    def _baseline_hashers(self) -> "dict[tuple[Format, str], _BaselineHasher]":
+        """The cache of `baseline_version`, by table and `gfx`."""
         return {}
 
     def source(self, file: str) -> str:
@@ -192,10 +199,17 @@ class Install:
         return _text_or_empty(self.package / file)
 
     def sizes_tried(self, format: Format, size: int, n: int) -> list[int]:
+        """Returns the sizes at which AITER looks for a call's row, such as 70, 80 and 128.
+
+        `size` is the call's M or token count, and `n` is a GEMM's N.
+        """
         return formats.sizes_tried(format.order, size, n, has_token_tiers=self.can.has_token_tiers)
 
     def unmatched_column(self, format: Format) -> str:
-        """Returns the key column that this AITER's lookup ignores, or an empty string."""
+        """Returns the key column that this AITER's lookup ignores, or an empty string.
+
+        The rowwise GEMM's lookup ignores `q_dtype_w`. In some releases, MoE's ignores `act_type`.
+        """
         if format is formats.MOE and not self.can.ignores_activation:
             return ""
         return format.unmatched_column
@@ -203,7 +217,7 @@ class Install:
     def columns(self, format: Format) -> list[str]:
         """Returns a table's columns as this AITER has them.
 
-        They are read from the shipped files, because each table's layout changed at its own time.
+        They are read from the shipped files, because a table's columns differ between releases.
         """
         names = ["gfx"] if self.can.keys_by_gfx else []
         shipped = [name for path in self.table_files(format) for name in header_of(path)]
@@ -216,12 +230,13 @@ class Install:
             return False
         sources = _entry_point_sources(self, format)
         if not sources:
-            # Assume that only new releases pass the count on. Their tables have a `gfx` column.
-            return self.can.keys_by_gfx
+            # Without the C++ to read, assume that only new releases pass the count on.
+            is_new_release = self.can.keys_by_gfx
+            return is_new_release
         return any("splitk" in text for text in sources)
 
     def why_ignores_ck(self, problem: Problem, split_k: int = 1) -> str | None:
-        """Returns why a row that names CK's kernels would run something else, or None."""
+        """Returns why AITER would not run a row's CK kernels as the row says, or None."""
         if isinstance(problem, Moe):
             if problem.is_microscaled and not problem.weight_first and self.can.overrides_ck_on_mx:
                 return "this AITER runs FlyDSL in place of two CK stages on microscaled weights"
@@ -239,7 +254,7 @@ class Install:
         return any("kernelname" in text for text in _entry_point_sources(self, format))
 
     def table_files(self, format: Format) -> list[Path]:
-        """Returns the files that AITER loads while the table's variable is not set."""
+        """Returns the table's shipped files, which AITER loads unless a variable names others."""
         return shipped_files(self.root, format.stem)
 
     def shipped_rows(self, format: Format) -> list[Row]:
@@ -250,29 +265,32 @@ class Install:
         return rows
 
 
-class _Baselines:
+class _BaselineHasher:
     """Computes `baseline_version` for one table and architecture, and reads the table only once."""
 
     def __init__(self, install: Install, format: Format, gfx: str) -> None:
         self._install, self._format = install, format
-        self._series = install.series(format)
-        self._sources = digest(install.source_hashes(format, gfx))
+        self._series_columns = install.series(format)
+        self._sources_hash = digest(install.source_hashes(format, gfx))
         # Maps a series and a size, such as (GPU, N, K) and M, to the rows that AITER has for them.
         # Only a row's `DECIDING` cells are kept, which are the cells that choose its kernel.
-        self._kernels: dict[tuple[Key, str], list[Key]] = defaultdict(list)
+        self._rows: dict[tuple[Key, str], list[Key]] = defaultdict(list)
         for record in install.loaded_records(format).values():
-            series, size = key_of(record, self._series), record.get(format.axis, "")
-            self._kernels[series, size].append(key_of(record, DECIDING))
+            series, size = key_of(record, self._series_columns), record.get(format.axis, "")
+            self._rows[series, size].append(key_of(record, DECIDING))
 
     def version(self, problem: Problem, device: Device) -> str:
+        """Returns a hash of the op's sources and of the rows that AITER may use for the problem."""
         cells = self._format.cells(problem, device.gfx)
-        series = key_of(cells | {"gfx": device.gfx, "cu_num": str(device.cu_num)}, self._series)
+        device_cells = {"gfx": device.gfx, "cu_num": str(device.cu_num)}
+        series = key_of(cells | device_cells, self._series_columns)
         sizes = self._install.sizes_tried(self._format, problem.size, getattr(problem, "N", 0))
         keys = [(series, str(size)) for size in sizes]
-        hits = [self._kernels[key] for key in keys if key in self._kernels]
-        # A Python lookup stops at its first hit. A C++ lookup may take the kernel from a later hit.
+        hits = [self._rows[key] for key in keys if key in self._rows]
+        # AITER looks most tables up in Python, which stops at its first hit. The tables that are
+        # compiled into a module are looked up in C++, which may take the kernel from a later hit.
         used = hits if self._format.order is Order.CPP else hits[:1]
-        return digest(self._sources, used)[:12]
+        return digest(self._sources_hash, used)[:12]
 
 
 def why_not_exportable(
@@ -292,10 +310,12 @@ def why_not_exportable(
     if isinstance(problem, Moe):
         return _why_moe_not_exportable(problem, install.can if install else None)
     assert isinstance(problem, Gemm)
-    is_int8_assembly = problem.preshuffle and problem.dtype == "int8"  # it always adds a bias
+    # Preshuffled int8 runs AITER's assembly kernels, which always add a bias.
+    is_int8_assembly = problem.preshuffle and problem.dtype == "int8"
     if problem.bias and not (format.takes_bias or is_int8_assembly):
         return "AITER's op takes no bias, which a server adds afterwards; tune the shape without it"
-    if problem.out_dtype == "fp32" and "outdtype" not in format.shape_columns:
+    keys_by_result_type = "outdtype" in format.shape_columns
+    if problem.out_dtype == "fp32" and not keys_by_result_type:
         return "AITER's op gives bf16 or fp16"
     is_preshuffled_16_bit = problem.preshuffle and problem.scale == "none"
     if is_preshuffled_16_bit and install and "bpreshuffle" not in install.columns(format):
@@ -317,27 +337,27 @@ def _why_moe_not_exportable(p: Moe, can: Capabilities | None) -> str | None:
 
 
 @functools.cache
-def _install_in(root: Path) -> Install:
+def _shared_install(root: Path) -> Install:
     return Install(root)
 
 
 def chosen() -> Install | None:
-    """Returns a new `Install` for the AITER that `--aiter` names, or else for the installed AITER.
+    """Returns a new `Install` for reading tables: that of `--aiter`, or else the installed AITER.
 
-    The folder in `--aiter` may hold only AITER's tables, which is enough to look rows up.
+    Unlike `installed`, it accepts an `--aiter` folder that has AITER's tables but none of its code.
     """
     root = settings.current().aiter or aiter_root()
     return Install(root) if root else None
 
 
 def installed() -> Install | None:
-    """Returns the AITER that `import aiter` would load."""
+    """Returns the AITER that `import aiter` would load. `--aiter` redirects that import."""
     return _installed(settings.current().aiter, tuple(sys.path))
 
 
 @functools.cache
 def _installed(*_cache_key: object) -> Install | None:
-    """Finds the installed AITER. The result is cached, because tuning asks for it often."""
+    """Finds the installed AITER. Tuning asks often, so it searches only when the key changes."""
     root = aiter_root()
     return Install(root) if root else None
 

@@ -1,9 +1,8 @@
 """Compiles kernels in the background while a search runs, within the machine's cores and memory.
 
-A recipe says what to compile for one kernel, and each recipe is compiled only once. A batch is a
-few similar recipes that are compiled in one file, which saves CPU time. A slot is a thread that
-compiles one batch at a time. A guess is a recipe that is compiled in advance, in case the search
-asks for that kernel later.
+Each recipe is compiled only once. A few similar recipes are compiled in one file, as a batch, which
+saves CPU time. Spare capacity goes to guesses: recipes that the search has not asked for yet, but
+may need later.
 """
 
 import itertools
@@ -17,8 +16,8 @@ from tuner.build.recipe import Build, BuildKey, Compiled, Failure, Recipe
 
 Compile = Callable[[Sequence[Recipe]], Compiled | Failure]
 
-# A running compile cannot be interrupted, so guesses leave this share of the slots and memory free
-# for the builds that the search needs.
+# A running compile cannot be interrupted, so guesses leave this share of the slots (the compiling
+# threads) and of the memory free for the builds that the search needs.
 RESERVED_SHARE = 0.25
 # Guesses also leave this many slots free, because the search itself keeps a small machine busy.
 MIN_RESERVED_SLOTS = 2
@@ -90,6 +89,7 @@ class Builder:
         return sum(result.done() for result in needed), len(needed)
 
     def close(self) -> None:
+        """Cancels every unfinished future. Each slot stops after its running batch."""
         with self._changed:
             self.is_closed = True
             for entry in self._known.values():

@@ -42,7 +42,7 @@ def print_savings(
     from tuner.report.savings import estimates_on
 
     for device in devices:
-        for estimate in estimates_on(results, device, None, models):
+        for estimate in estimates_on(results, device, aiter=None, workloads=models):
             savings = []
             for phase, is_decode in (("decoding", True), ("prefill", False)):
                 saving = estimate.mean_saving(is_decode=is_decode)

@@ -1,8 +1,8 @@
 """Finds the kernel that a user means by a name, or the valid kernel nearest to a wrong name.
 
-A generated kernel is one that `tune` compiles from a template, unlike a library's, and its name
-spells out its parameters. A MoE layer runs two such kernels, one for each GEMM (its stages). The
-layer's name is their two names, joined by `JOINT`, as in `FIRST+SECOND`.
+It covers generated kernels: those that `tune` compiles from a template, whose names spell out their
+parameters. A MoE layer runs two such kernels, one for each of its GEMMs (stages). The layer's name
+is `FIRST+SECOND`, and `JOINT` is that plus sign.
 """
 
 import difflib
@@ -109,26 +109,36 @@ def _generated_kernel(problem: Problem, device: Device, name: str) -> GeneratedK
         if isinstance(family, GeneratedFamily) and family.owns(problem, name):
             return GeneratedKernel(family, problem, candidate)
         if isinstance(family, TwoStageMoe):
-            layer: Any = problem
-            for stage_number in (1, 2):
-                # A stage's problem includes `block_m`, which only the name can tell. So the name is
-                # first parsed against a placeholder whose `block_m` is 1.
-                placeholder = layer.stage_problem(stage_number, 1)
-                if family.stages.owns(placeholder, name):
-                    block_m = family.stages.parameters(placeholder, candidate).block_m
-                    stage = layer.stage_problem(stage_number, max(block_m, 1))
-                    return GeneratedKernel(family.stages, stage, candidate)
+            stage_kernel = _stage_kernel(family, problem, candidate)
+            if stage_kernel:
+                return stage_kernel
+    return None
+
+
+def _stage_kernel(family: TwoStageMoe, layer: Any, candidate: Candidate) -> GeneratedKernel | None:
+    """Returns the candidate as a kernel of the MoE layer's first or second stage, or else None."""
+    stage_family = family.stages
+    for stage_number in (1, 2):
+        # A stage's problem includes the kernel's `block_m`, which is in the name. But parsing the
+        # name takes a problem, so the name is first parsed with a placeholder `block_m` of 1.
+        placeholder = layer.stage_problem(stage_number, 1)
+        if stage_family.owns(placeholder, candidate.kernel):
+            block_m = stage_family.parameters(placeholder, candidate).block_m
+            stage = layer.stage_problem(stage_number, max(block_m, 1))
+            return GeneratedKernel(stage_family, stage, candidate)
     return None
 
 
 def _valid_names(problem: Problem, device: Device) -> Iterator[str]:
     """Yields the name of each generated kernel that runs the shape without splitting K."""
-    # The default space omits valid kernels that are unlikely to win. Setting any axis turns that
-    # pruning off, so set `split_k`.
+    # The default space omits valid kernels that are unlikely to win. A space that sets the values
+    # of any parameter, as this one does for `split_k`, keeps those kernels.
     unsplit = Space(axes={"split_k": (1,)})
     families = registry.families_for(problem, device)
-    for family, kernel_problem, pairs in family_spaces(families, problem, device, unsplit):
-        yield from map(family.names(kernel_problem).format, pairs.as_grid().records())
+    for family, kernel_problem, valid in family_spaces(families, problem, device, unsplit):
+        name_format = family.names(kernel_problem)
+        for parameters in valid.as_grid().records():
+            yield name_format.format(parameters)
 
 
 def _most_similar(name: str, names: list[str]) -> str:

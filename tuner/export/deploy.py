@@ -23,7 +23,7 @@ from typing import Any
 
 MANIFEST = "export.json"
 VERSIONS = "versions"
-"""The folder that holds one subfolder for each export that was written."""
+"""The folder that gets a subfolder each time `tune export` writes to the same place."""
 BUILT = "built"
 """The folder for what the hooks generate or compile, which all versions share."""
 FOLDER_MARK = "{export}"
@@ -52,9 +52,9 @@ class HookContext:
     built: Path
     """The folder for what the hook generates. It may be missing or read-only."""
     settings: Any
-    """The `settings` of the hook's part."""
+    """The JSON value that `tune export` stored for this hook in the manifest."""
     environment: Mapping[str, str]
-    """The environment without any earlier export, and with the parts before this one applied."""
+    """The user's own environment, plus the variables that this export's earlier parts have set."""
     note: Note
     """Shows the user one line."""
 
@@ -120,8 +120,8 @@ def applied(
 
     A part that cannot be used on this machine is left out, and the cause goes to `note`.
 
-    If `builds` is true, as for `build.sh`, each part first compiles what it needs. `note` then gets
-    only the messages of those compiles.
+    If `builds` is true, as for `build.sh`, each part first compiles what it needs. The parts are
+    still applied, since a later part's hook sees their variables, but only the builds call `note`.
 
     Raises:
         DeployError: If the export is damaged, or a build fails.
@@ -133,20 +133,26 @@ def applied(
     top = folder.parents[1] if folder.parent.name == VERSIONS else folder
     for part in read_manifest(folder)["parts"]:
         hook = importlib.import_module(part["hook"]) if part["hook"] else None
-        context = HookContext(folder, top / BUILT, part["settings"], before | new_variables, note)
+        context = HookContext(
+            folder=folder,
+            built=top / BUILT,
+            settings=part["settings"],
+            environment=before | new_variables,
+            note=note,
+        )
         if builds:
             if hook and hasattr(hook, "build"):
                 hook.build(context)
             context = replace(context, note=lambda _: None)
         try:
-            from_hook = hook.apply(context) if hook else {}
+            hook_variables = hook.apply(context) if hook else {}
         except Exception as error:  # the server must still start, whatever a hook raises
             cause = error if isinstance(error, DeployError | OSError) else repr(error)
             context.note(f"left out {part['name']}: {cause}")
             continue
         for name, value in part["variables"].items():
             new_variables[name] = value.replace(FOLDER_MARK, str(folder))
-        new_variables |= from_hook
+        new_variables |= hook_variables
     if not new_variables:
         return before
     undo_record = {name: (before.get(name), value) for name, value in new_variables.items()}

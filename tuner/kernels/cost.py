@@ -1,10 +1,12 @@
 """Estimates a tiled kernel's time as an analytic model multiplied by a fitted correction.
 
-A kernel family describes its kernels' work as a `Tiling`. `parts` turns the tiling into times for
-matrix math, loads, memory traffic and so on. `analyse` adds those up and derives features, which
-`estimate` feeds to a small network for the correction. `tune fit` fits the `Coefficients` of both
-steps to measured times. Values are numpy arrays with one element per kernel. A round is the set of
-blocks that run on a CU at the same time: a CU that gets 6 blocks and can hold 2 runs 3 rounds.
+1. A kernel family describes its kernels' work as a `Tiling`.
+2. `parts` turns the tiling into times for matrix math, loads, memory traffic and so on.
+3. `analyse` combines those times, and derives features such as how full the GPU is.
+4. `estimate` feeds the features to a small network, which gives the correction.
+
+`tune fit` fits the `Coefficients` of both the analytic model and the network to measured times.
+Times and features are numpy arrays with one element for each kernel.
 """
 
 import json
@@ -24,6 +26,7 @@ from tuner.paths import INSTANCES
 
 MAX_THREADS_PER_CU = 2048
 SHORTEST_TILE = 16
+"""The smallest `block_m`, which is allowed even if M is far smaller."""
 # Maps the keys of older model files to the fields of `Coefficients`.
 _OLDER_KEYS = {"traits": "weights", "units": "hidden_weights", "unit_weights": "output_weights"}
 
@@ -41,6 +44,7 @@ class Tiling:
     loops: Any
     """The count of iterations of a block's main loop."""
     loop_flops: Any
+    """The flops that a block does in one iteration."""
     loop_bytes: Any
     """The bytes that a block loads in one iteration."""
     loads_in_flight: Any
@@ -50,6 +54,7 @@ class Tiling:
     store_bytes: Any
     """The bytes that a block writes."""
     threads: Any
+    """The threads of one block."""
     lds_bytes: Any
     registers: Any
     """The registers of one thread."""
@@ -57,7 +62,7 @@ class Tiling:
     """The bytes that must cross the memory bus."""
     split_k: Any = 1
     features: Mapping[str, Any] = field(default_factory=dict)
-    """Properties that the analytic model has no term for. The correction weighs them."""
+    """The family's own inputs to the correction, for effects that the analytic model omits."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,8 @@ class Coefficients:
 
     launch_us: float
     wave_us: float
-    """The time to fill and drain the pipeline, for each round of blocks."""
+    """The time to fill and drain the pipeline, which is paid once for each round. A round is the
+    blocks that run on a CU together: a CU that gets 6 blocks and can hold 2 runs 3 rounds."""
     loop_us: float
     """The fixed cost of one iteration of the main loop."""
     latency_us: float
@@ -78,9 +84,10 @@ class Coefficients:
     half_speed_reuse: float
     """The `wave_reuse` at which LDS reads halve the matrix rate."""
     load_bytes_per_clock: float
+    """The rate at which one CU loads. The other rates per clock are also for one CU."""
     store_bytes_per_clock: float
     split_us: float
-    """The time of the extra kernel that zeroes the result or adds up the splits."""
+    """The fixed time of split-K's extra kernel, which zeroes the result or adds up the splits."""
     split_bytes_per_clock: float
     overlap: float
     """How well matrix math, loads, latency and memory traffic overlap. Their times combine as a
@@ -109,16 +116,21 @@ class Coefficients:
 
 
 class Parts(NamedTuple):
-    """Holds the terms of an estimate, in microseconds. See `total_us` for how they combine."""
+    """Holds the terms of the analytic estimate, in microseconds."""
 
     matrix: Any
     loads: Any
+    """The time that one CU needs to load its blocks' tiles."""
     latency: Any
+    """The main loop's fixed cost and its waits for loads."""
     memory: Any
+    """The time that the call's traffic needs on the memory bus, which all CUs share."""
     launch: Any
     rounds: Any
+    """The time to fill and drain the pipeline in all rounds."""
     stores: Any
     split: Any
+    """The time of split-K's extra kernel, or 0 without a split."""
 
     def total_us(self, overlap: float) -> Any:
         """Returns the p-norm of the four terms that overlap in time, plus the other four terms."""
@@ -128,7 +140,7 @@ class Parts(NamedTuple):
 
 
 def coefficients(model_file: Path) -> Coefficients:
-    """Returns the family's cost model, or else its backend's general `model.json`.
+    """Returns the family's cost model in `model_file`, or else the general `model.json` beside it.
 
     Each file is looked for in the folder `TUNE_MODEL` first, and then in the built-in `instances/`.
     """
@@ -159,18 +171,18 @@ def estimate(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, Any]:
     """Returns the analytic time in microseconds, and the factor that corrects it."""
     analytic_us, features = analyse(t, device, c)
     names = [name for name in features if name in c.weights or name in c.hidden_weights]
-    # `values` has a row for each feature that the model knows, with a value for each kernel.
-    values = np.empty((len(names), *np.shape(analytic_us)), np.float32)
+    # `inputs` has a row for each feature that the model knows, with a value for each kernel.
+    inputs = np.empty((len(names), *np.shape(analytic_us)), np.float32)
     for row, name in enumerate(names):
-        values[row] = features[name]
-    # `matrix` has a row for each feature: its linear weight, then its weight in each hidden unit.
-    units = len(c.output_weights)
-    zeros = [0.0] * units
-    weights = [[c.weights.get(name, 0), *c.hidden_weights.get(name, zeros)] for name in names]
-    matrix = np.array(weights, np.float32).reshape(len(names), 1 + units)
-    # The two `einsum` calls are `matrix.T @ values` and `output_weights @ hidden`. Unlike a BLAS
+        inputs[row] = features[name]
+    # `weights` has a row for each feature: its linear weight, then its weight in each hidden unit.
+    hidden_units = len(c.output_weights)
+    zeros = [0.0] * hidden_units
+    rows = [[c.weights.get(name, 0), *c.hidden_weights.get(name, zeros)] for name in names]
+    weights = np.array(rows, np.float32).reshape(len(names), 1 + hidden_units)
+    # The two `einsum` calls are `weights.T @ inputs` and `output_weights @ hidden`. Unlike a BLAS
     # product, `einsum` starts no threads, and gives equal kernels exactly equal estimates.
-    layer = np.einsum("fu,f...->u...", matrix, values)
+    layer = np.einsum("fu,f...->u...", weights, inputs)
     linear, hidden = layer[0], np.tanh(layer[1:])
     log_correction = linear + np.einsum("u,u...->...", np.array(c.output_weights), hidden)
     return analytic_us, np.exp(log_correction)
@@ -181,8 +193,9 @@ def analyse(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, dict[str, 
     times = parts(t, device, c)
     total_us = times.total_us(c.overlap)
     # Each term's share of the time is a feature, scaled so that a share of a third gives 0.
-    # The shares leave out the overhead of split-K, because the tables have measured unsplit GEMMs.
-    # Without that overhead, a split GEMM looks like an unsplit one with more blocks and a short K.
+    # The tables that the network is fitted to mostly hold unsplit GEMMs, so the shares leave out
+    # split-K's extra kernel. A split GEMM then looks like an unsplit one with more blocks and a
+    # shorter K.
     unsplit_us = total_us - times.split
     share_features = {
         f"{name}_part": 3 * part_us / unsplit_us - 1
@@ -199,8 +212,8 @@ def analyse(t: Tiling, device: Device, c: Coefficients) -> tuple[Any, dict[str, 
 
 def _device_features(t: Tiling, device: Device) -> dict[str, Any]:
     """Returns features of how the blocks fill the GPU, clipped to limit extrapolation."""
-    per_cu = t.blocks / device.cu_num
-    fill = np.log2(per_cu)  # 0 for one block on each CU, and negative if some CUs have none
+    blocks_per_cu = t.blocks / device.cu_num
+    fill = np.log2(blocks_per_cu)  # 0 for one block on each CU, and negative if some CUs have none
     resident = resident_blocks(device, t.threads, t.lds_bytes, t.registers)
     flops_us = t.blocks * t.loops * t.loop_flops / device.flops_per_us(t.dtype)
     # The log of the peak math time over the peak memory time. It is positive if math takes longer.
@@ -212,12 +225,12 @@ def _device_features(t: Tiling, device: Device) -> dict[str, Any]:
         "empty_cus": np.clip(-fill, 0, 3),
         "crowded": np.clip(fill, 0, 3),
         "very_crowded": np.clip(fill - 3, 0, 4) / 2,
-        "shared_cus": per_cu > 1,
-        "second_round": np.clip(np.log2(per_cu / resident), 0, 1),
-        "uneven_cus": _unevenness(per_cu),
-        "uneven_rounds": _unevenness(per_cu / resident),
+        "shared_cus": blocks_per_cu > 1,
+        "second_round": np.clip(np.log2(blocks_per_cu / resident), 0, 1),
+        "uneven_cus": _unevenness(blocks_per_cu),
+        "uneven_rounds": _unevenness(blocks_per_cu / resident),
         "resident": np.clip(np.log2(resident), 0, 3) - 1,
-        "alone": (resident == 1) | (per_cu <= 1),
+        "alone": (resident == 1) | (blocks_per_cu <= 1),
         "compute_bound": np.clip(intensity, -3, 3) / 2,
     }
 
@@ -240,7 +253,7 @@ def _block_features(t: Tiling) -> dict[str, Any]:
 
 
 def _unevenness(count: Any) -> Any:
-    """Returns the waste in rounding `count` up: 0 for a whole number, and nearly 2 for 1.01."""
+    """Scores the waste when a mean `count` is rounded up: 0 if it is whole, nearly 2 for 1.01."""
     return 2 * np.log2(np.ceil(count) / np.maximum(count, 1))
 
 
@@ -257,7 +270,8 @@ def resident_blocks(device: Device, threads: Any, lds_bytes: Any, registers: Any
 def sensible(k: Any, t: Tiling, rows: int, device: Device) -> Rules:
     """Yields pruning rules against kernels that cannot win, to keep an exhaustive search short.
 
-    `k` is the `Grid` of the kernels' parameters, and `rows` is the problem's M.
+    A rule is a pair: the reason for rejection, and a mask of the kernels that pass. `k` holds the
+    kernels' parameters as numpy columns, and `rows` is the problem's M.
     """
     yield "over half of the tile is padding", k.block_m <= max(2 * rows, SHORTEST_TILE)
     yield "the device is full without split-K", (t.split_k == 1) | (t.blocks <= 4 * device.cu_num)
@@ -265,21 +279,21 @@ def sensible(k: Any, t: Tiling, rows: int, device: Device) -> Rules:
 
 def parts(t: Tiling, device: Device, c: Coefficients) -> Parts:
     """Returns the terms of the analytic estimate for each kernel."""
-    mean_per_cu = np.maximum(t.blocks / device.cu_num, 1)
+    mean_blocks = np.maximum(t.blocks / device.cu_num, 1)
     # The busiest CU gets more blocks than the mean, so the mean is rounded part of the way up.
-    per_cu = mean_per_cu + min(c.rounding, 1) * (np.ceil(mean_per_cu) - mean_per_cu)
-    resident = np.minimum(resident_blocks(device, t.threads, t.lds_bytes, t.registers), per_cu)
-    rounds = per_cu / resident
-    loops_per_cu = per_cu * t.loops
+    blocks_per_cu = mean_blocks + min(c.rounding, 1) * (np.ceil(mean_blocks) - mean_blocks)
+    max_resident = resident_blocks(device, t.threads, t.lds_bytes, t.registers)
+    resident = np.minimum(max_resident, blocks_per_cu)
+    rounds = blocks_per_cu / resident
+    loops_per_cu = blocks_per_cu * t.loops
 
     # A CU has four SIMDs, so it needs four waves to reach its full matrix rate.
-    busy_simd_share = np.minimum(
-        1, resident * ceil_div(t.threads, device.architecture.wave_size) / 4
-    )
+    waves_per_block = ceil_div(t.threads, device.architecture.wave_size)
+    busy_simd_share = np.minimum(1, resident * waves_per_block / 4)
     cu_flops_per_us = (
         device.flops_per_us(t.dtype) / device.cu_num * c.compute_share * busy_simd_share
     )
-    # A MHz is one clock per microsecond. So this, divided by bytes per clock, is in microseconds.
+    # Bytes / MHz / (bytes per clock) gives microseconds, since a MHz is one clock per microsecond.
     store_bytes_per_mhz = t.store_bytes / device.clock_mhz
     add_splits_us = t.blocks / device.cu_num * store_bytes_per_mhz / c.split_bytes_per_clock
     lds_slowdown = 1 + c.half_speed_reuse / t.wave_reuse
@@ -290,6 +304,6 @@ def parts(t: Tiling, device: Device, c: Coefficients) -> Parts:
         memory=t.memory_bytes / (c.memory_share * device.bytes_per_us),
         launch=c.launch_us,
         rounds=rounds * c.wave_us,
-        stores=per_cu * store_bytes_per_mhz / c.store_bytes_per_clock,
+        stores=blocks_per_cu * store_bytes_per_mhz / c.store_bytes_per_clock,
         split=np.where(t.split_k > 1, c.split_us + add_splits_us, 0),
     )

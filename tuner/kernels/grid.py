@@ -42,6 +42,7 @@ class Grid:
 
     @classmethod
     def of(cls, kernels: Sequence[Mapping[str, int | str]]) -> "Grid":
+        """Returns a grid of these kernels, each given as a dictionary of its parameters."""
         return cls({name: np.array([kernel[name] for kernel in kernels]) for name in kernels[0]})
 
     def cross(self, **axes: Sequence[int | str]) -> "Grid":
@@ -73,6 +74,7 @@ class Grid:
         return Grid(self.columns | new_columns)
 
     def only(self, names: Iterable[str]) -> "Grid":
+        """Returns the grid with only the named columns."""
         return Grid({name: self.columns[name] for name in names})
 
     def against(self, **row: Sequence[int]) -> "Grid":

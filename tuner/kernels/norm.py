@@ -55,18 +55,21 @@ class NormFamily(GeneratedFamily[Norm]):
         """Returns the thread block of the kernels whose parameters are in `k`."""
 
     def worth_trying(self, k: Grid, problem: Norm, device: Device) -> Rules:
+        """Yields the reason to drop an unpromising kernel, with a mask of the kernels that stay."""
         yield (
             "over half of the rows are padding",
             self.block(k, problem, device).rows < 2 * problem.M,
         )
 
     def tiling(self, k: Grid, problem: Norm, device: Device) -> cost.Tiling:
+        """Describes the kernels' work: a loop iteration loads `columns` values of each row."""
         block = self.block(k, problem, device)
         steps = ceil_div(problem.N, block.columns)
         # A row that takes several steps is read once to sum it, and once more to normalise it.
         passes = np.minimum(steps, 2)
-        # `problem.matrices` is 2 with a residual, else 1. Each value is counted as 2 bytes.
-        block_bytes = np.minimum(block.rows, problem.M) * problem.matrices * problem.N * 2
+        inputs = problem.matrices  # x, and the residual if there is one
+        value_bytes = 2
+        block_bytes = np.minimum(block.rows, problem.M) * inputs * problem.N * value_bytes
         return cost.Tiling(
             dtype=problem.dtype,
             blocks=ceil_div(problem.M, block.rows),

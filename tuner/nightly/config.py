@@ -73,13 +73,13 @@ class Config:
     """The folder to export to at the end, for the server that `for` names, or else for AITER."""
     verify: bool = True
     bf16_only: bool = False
-    """The same as the flag `--bf16-only`, which `tuner.aiter.guarantees` explains."""
+    """The user's guarantee that no quantised layer asks for an fp16 result."""
     one_activation: bool = False
-    """The same as the flag `--one-activation`."""
+    """The user's guarantee that no two MoE layers differ only in their activation."""
 
     @property
     def guarantees(self) -> dict[str, bool]:
-        """The fields of `Settings` that the keys `bf16_only` and `one_activation` turn on."""
+        """The given guarantees, as fields of `Settings`. Each one allows more AITER kernels."""
         return {name: True for name in ("bf16_only", "one_activation") if getattr(self, name)}
 
     def aiter_root(self, path: Path) -> Path | None:
@@ -96,15 +96,15 @@ class Config:
 def read_config(path: Path) -> Config:
     """Reads and validates a nightly config. Raises `TuneError` for any faulty key."""
     try:
-        document = _folded(tomli.loads(read_text(path, MAX_CONFIG_BYTES)))
+        document = _with_normalised_keys(tomli.loads(read_text(path, MAX_CONFIG_BYTES)))
     except (tomli.TOMLDecodeError, RecursionError) as error:
         raise TuneError(f"{path} is not valid TOML ({error}); mend it") from None
     sources = []
-    for table, location_key in _SOURCE_KEYS.items():
+    for table, location_key in _LOCATION_KEYS.items():
         for number, entry in enumerate(_entries(document, table, path), 1):
             place = f"{path}: [[{table}]] number {number}"
-            sources.append(_source(entry, location_key, path, place))
-    settings = _parse(document, _run_parsers(path.parent), str(path), skipped=tuple(_SOURCE_KEYS))
+            sources.append(_parse_source(entry, location_key, path, place))
+    settings = _parse(document, _run_parsers(path.parent), str(path), skipped=tuple(_LOCATION_KEYS))
     if not sources:
         raise TuneError(
             f'{path} names no shapes; add [[models]] with name = "deepseek-v3", '
@@ -113,7 +113,7 @@ def read_config(path: Path) -> Config:
     return Config(sources=tuple(sources), consumer=settings.pop("for", None), **settings)
 
 
-def _each(parse: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
+def _list_of(parse: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
     """Turns a parser of one value into a parser of a comma-separated list."""
     return lambda text: tuple(map(parse, text.split(",")))
 
@@ -129,7 +129,7 @@ def _run_parsers(folder: Path) -> Parsers:
     return {
         "results": path,
         "budget": values.duration_s,
-        "targets": _each(parse_target),
+        "targets": _list_of(parse_target),
         "mode": lambda text: Mode(values.one_of(Mode.GUIDED, Mode.EXHAUSTIVE)(text)),
         "backends": parse_backends,
         "space": path,
@@ -145,8 +145,9 @@ def _run_parsers(folder: Path) -> Parsers:
 
 
 # This maps the name of each kind of table to the key that says where its shapes come from.
-_SOURCE_KEYS = {"models": "name", "shapes": "file"}
-_SOURCE_SETTINGS: Parsers = {"weight": values.size, "targets": _each(parse_target)}
+_LOCATION_KEYS = {"models": "name", "shapes": "file"}
+# A source's other keys become fields of `Source` itself, or of its `Options`.
+_SOURCE_SETTINGS: Parsers = {"weight": values.size, "targets": _list_of(parse_target)}
 _SHAPE_OPTIONS: Parsers = {
     "tp": parse_tp,
     "server": parse_server,
@@ -154,7 +155,7 @@ _SHAPE_OPTIONS: Parsers = {
     "ep": values.size,
     "fuse_shared": values.boolean,
     "tokens": parse_tokens,
-    "ops": _each(values.one_of(*OPS)),
+    "ops": _list_of(values.one_of(*OPS)),
     "dtype": dtypes.parse_operand,
     "scale": scaling.parse,
     "preshuffle": values.boolean,
@@ -170,11 +171,14 @@ def _entries(document: dict[str, Any], table: str, path: Path) -> list[dict[str,
     listed = given if isinstance(given, list) else [given]
     if not all(isinstance(entry, str | dict) for entry in listed):
         raise TuneError(f"{path}: {table} is {str(given)[:80]}; write each as a [[{table}]] table")
-    location_key = _SOURCE_KEYS[table]
-    return [{location_key: entry} if isinstance(entry, str) else _folded(entry) for entry in listed]
+    location_key = _LOCATION_KEYS[table]
+    return [
+        {location_key: entry} if isinstance(entry, str) else _with_normalised_keys(entry)
+        for entry in listed
+    ]
 
 
-def _source(entry: dict[str, Any], key: str, path: Path, place: str) -> Source:
+def _parse_source(entry: dict[str, Any], key: str, path: Path, place: str) -> Source:
     """Parses one `[[models]]` or `[[shapes]]` table of the config at `path`.
 
     `key` is the key that says where the shapes come from: `name` or `file`.
@@ -223,6 +227,6 @@ def _parse(
     return parsed
 
 
-def _folded(table: dict[str, Any]) -> dict[str, Any]:
+def _with_normalised_keys(table: dict[str, Any]) -> dict[str, Any]:
     """Returns the table with its keys in lower case, and with `_` in place of `-`."""
     return {name.lower().replace("-", "_"): value for name, value in table.items()}

@@ -112,7 +112,7 @@ class Problem(ABC):
         return self.traffic_bytes
 
     def as_run(self, device: Device) -> Self:
-        """Returns the problem with the defaults that depend on the device filled in."""
+        """Returns the problem with device-dependent defaults set, such as MoE's `preshuffle`."""
         return self
 
     def as_tuned(self, device: Device) -> Self:
@@ -192,7 +192,7 @@ class Problem(ABC):
         return self.resized(not_a_power_of_two).as_tuned(device).size != not_a_power_of_two
 
     def shrunk(self, size: int) -> Self:
-        """Returns the problem cut down to `size`, to check the same compiled kernels cheaply."""
+        """Returns the problem cut down to `size`, at which its kernels are cheaper to check."""
         return self.resized(min(self.size, size))
 
     @property
@@ -245,7 +245,7 @@ class Problem(ABC):
         return " ".join(words)
 
     def _default(self, name: str, value: object) -> None:
-        """Sets an empty field in `__post_init__`, for a default that depends on other fields."""
+        """Sets a field if it is empty. `__post_init__` uses this for a default that is computed."""
         if not getattr(self, name):
             object.__setattr__(self, name, value)
 

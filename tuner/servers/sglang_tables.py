@@ -44,8 +44,12 @@ def apply(context: HookContext) -> dict[str, str]:
 def merged_tables(
     wanted: Iterable[Table], aiter: Path, environment: Mapping[str, str], folder: Path
 ) -> dict[str, str]:
-    """Writes the tables that the installed SGLang would load, and returns their variables."""
-    package = _package("sglang")
+    """Writes the `wanted` tables into `folder` as the installed SGLang would merge them.
+
+    `aiter` is the root of the AITER that SGLang uses. The result maps each table's environment
+    variable to the written file.
+    """
+    package = _package_folder("sglang")
     if not package or not is_on(environment.get("SGLANG_AITER_INTREE_GEMM_TUNE", "1")):
         return {}
     variables = {}
@@ -65,7 +69,7 @@ def _merged(shipped: Sequence[Path], additions: Sequence[Path], key: Sequence[st
     records = tables.read_records(shipped, key)
     for row in filter(_can_run, _read(additions)):
         present = records.get(tables.key_of(row, key), {})
-        if _takes_place_of(row, present):
+        if _goes_into_table(row, present):
             records[tables.key_of(row, key)] = present | row
     # Older files lack the key's first column, `gfx`, so it is listed explicitly.
     columns = [key[0]]
@@ -74,7 +78,7 @@ def _merged(shipped: Sequence[Path], additions: Sequence[Path], key: Sequence[st
     return tables.render(records.values(), list(dict.fromkeys(columns)))
 
 
-def _takes_place_of(row: Record, present: Record) -> bool:
+def _goes_into_table(row: Record, present: Record) -> bool:
     """Returns whether SGLang's `row` goes into the table, whose row for that key is `present`.
 
     `row` may describe the AITER row that it beat, in cells such as `base_kernelName`. It then goes
@@ -106,20 +110,20 @@ def _can_run(row: Record) -> bool:
     kernels = (
         row.get(name, "") for name in ("libtype", "kernelName", "kernelName1", "kernelName2")
     )
-    if any(kernel.startswith("flydsl") for kernel in kernels) and not _package("flydsl"):
+    if any(kernel.startswith("flydsl") for kernel in kernels) and not _package_folder("flydsl"):
         return False
     return not row.get("rocm") or row["rocm"] == _rocm_of_torch()
 
 
 def _rocm_of_torch() -> str:
     """Returns a version such as `7.2`. It reads torch's file, as importing torch takes seconds."""
-    package = _package("torch")
+    package = _package_folder("torch")
     text = (package / "version.py").read_text(encoding="utf-8") if package else ""
     found = re.search(r"^hip\b.*= *['\"](\d+\.\d+)", text, re.MULTILINE)
     return found[1] if found else ""
 
 
-def _package(name: str) -> Path | None:
+def _package_folder(name: str) -> Path | None:
     spec = importlib.util.find_spec(name)
     return Path(spec.origin).parent if spec and spec.origin else None
 

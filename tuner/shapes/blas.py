@@ -53,9 +53,9 @@ _CONTINUATION = re.compile(rb"\\\r?\n")
 
 
 class TunableOpCall(NamedTuple):
-    """Identifies a call as TunableOp does, whose rows apply only to calls with equal strides.
+    """Identifies a call as TunableOp does: by its problem and its operands' row strides.
 
-    The stride of the weights is in `problem`, as its `row_pad`.
+    `problem` already holds the weights' stride, which is K plus its `row_pad`.
     """
 
     problem: Problem
@@ -87,6 +87,7 @@ def tidied(chunk: bytes) -> bytes:
 
 
 def _parse_tunable_op(text: str, _flags: Mapping[str, str]) -> Problem:
+    """Parses TunableOp's `operator,sizes`, as in the first example at the top of this file."""
     operator, sizes = re.split(r'[,;\t" ]+', text)
     layout, n, m, k, *option_words = sizes.split("_")
     # An option's value is the word after its name, so `ld_512_512_4096_rw_1` has ld=512 and rw=1.
@@ -157,7 +158,11 @@ def _problem_of_settings(given: Mapping[str, str]) -> Problem:
 def _linear_problem(
     cells: dict[str, str], layout: str, operands: list[str], out: str, scale: str
 ) -> Problem:
-    """Returns the problem of a linear layer. `scale` applies only to 8-bit operands."""
+    """Returns the GEMM whose sizes are in `cells`, or raises if the product is no linear layer.
+
+    `operands` and `out` are the types of the inputs and of the result. `scale` applies only to
+    8-bit operands.
+    """
     if layout.upper() != "TN":
         raise TuneError(f"{layout.upper()} products are not linear layers, which are TN")
     if len(set(operands)) > 1:

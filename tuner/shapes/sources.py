@@ -1,12 +1,14 @@
 """Turns the sources that a user names into the shapes to tune. Start at `load_shapes`.
 
 A source is a model, a log, a profiler's trace, a file of `tune record`, a shape list or a folder of
-tables. Each source is read, given routes if a server is named, and rounded to buckets:
+tables. `classify` tells which, and the loader for that kind then takes three steps:
 
-- A route is the op that the server calls for a layer. vLLM runs some layers with torch, and moves
-  them to AITER once AITER's table has a row for them. `with_moves` adds the AITER call of each.
-- A series is one layer's shape at any size, and is stored as its `Shape` at size 1.
-- A bucket is a size that a lookup rounds other sizes up to, so only buckets need tuning.
+1. It reads the shapes. `--tokens`, if given, replaces their sizes (M, or a MoE's token count).
+2. If a server is named, a `Router` gives each shape its route: the op that the server calls. vLLM
+   runs some layers in torch, and moves them to AITER once AITER's table has a row for them.
+   `with_moves` adds the AITER call of each such layer, so that both calls are tuned.
+3. `Bucketing` rounds the sizes. A lookup may use the row at M = 64 for calls at 33, 40 and 57, and
+   then only 64 needs tuning. Such a size is a bucket.
 """
 
 import enum
@@ -48,10 +50,13 @@ from tuner.shapes.shape import (
     served_between,
 )
 from tuner.tabletools.sources import read_sources
+from tuner.values import counted
 
 MAX_LOADED_SHAPES = 1_000_000
 
 Sources = Iterable[str | os.PathLike[str]]
+SizesBySeries = dict[Shape, set[int]]
+"""The sizes at which each layer is called. A key is the layer's shape at size 1."""
 
 
 class SourceKind(enum.Enum):
@@ -62,7 +67,9 @@ class SourceKind(enum.Enum):
     CONFIG = enum.auto()
     """A `config.json`, or a model's folder."""
     LIST = enum.auto()
+    """A CSV file with a shape on each line."""
     TABLES = enum.auto()
+    """A folder of tuned tables, whose rows give the shapes."""
     LOG = enum.auto()
     TRACE = enum.auto()
     RECORDING = enum.auto()
@@ -73,15 +80,15 @@ MODELS = (SourceKind.NAME, SourceKind.HUB, SourceKind.CONFIG)
 
 @dataclass(frozen=True)
 class SourceShapes:
-    """Holds a workload: the shapes of one source, or of a model at one value of `tp`."""
+    """Holds a workload: the shapes of one source. A model has one for each value of `--tp`."""
 
     name: str
     source: SourceKind
     shapes: list[Shape]
     gpus: frozenset[SourceGpu] = frozenset()
-    """The GPUs that a log, a trace or a recording was made on, where it says."""
+    """The GPUs that a log, a trace or a recording was made on, if the file names them."""
     model: tuple[ModelConfig, Options] | None = None
-    """What a model's shapes were derived from."""
+    """The config and the options that a model's shapes were derived from."""
     unread: tuple[str, ...] = ()
     """The GEMM and MoE ops of a trace or a recording from which no shape could be read."""
     server: Server | None = None
@@ -92,7 +99,10 @@ class SourceShapes:
         return any(s.problem.dtype in device.architecture.flops_per_clock for s in self.shapes)
 
     def on(self, device: Device, note: Note) -> "SourceShapes":
-        """Returns the workload, without a trace's times if another GPU made the trace."""
+        """Returns the workload for use on `device`.
+
+        If the source comes from another GPU, this drops its profiled times and notes a warning.
+        """
         other_gpus = [str(gpu) for gpu in self.gpus if not gpu.could_be(device)]
         if not other_gpus:
             return self
@@ -143,6 +153,7 @@ def load_workloads(
     notes: list[str] = []
     workloads = []
     for path, kind in kinds.items():
+        # `--for` may imply a server that `--server` does not name. `with_server` fills it in.
         source_options = with_server(options, is_model=kind in MODELS)
         notes += route_notes(source_options)
         bucketing = Bucketing(source_options, lookup)
@@ -243,23 +254,22 @@ def _load(
 def _load_list(
     path: Path, kind: SourceKind, options: Options, bucketing: Bucketing, note: Note
 ) -> SourceShapes:
-    """Loads a shape list or a folder of tables. The sizes of `--tokens` are not bucketed."""
+    """Loads a shape list or a folder of tables. Sizes are rounded only with `LOGS_AND_LISTS`."""
     shapes = _read_list_or_tables(path, kind, options)
     shapes = _with_routes(shapes, Router(options).listed, options)
     if options.buckets is Buckets.LOGS_AND_LISTS or options.tokens:
-        is_bucketed = not options.tokens
-        shapes = _shapes_at_sizes(
-            path, _sizes_by_series(shapes), bucketing, note, is_bucketed=is_bucketed
-        )
+        sizes_by_series, is_bucketed = _sizes_by_series(shapes), _rounds_to_buckets(options)
+        shapes = _shapes_at_sizes(path, sizes_by_series, bucketing, note, is_bucketed=is_bucketed)
     return SourceShapes(path.name or str(path), kind, shapes)
 
 
 def _load_log(path: Path, options: Options, bucketing: Bucketing, note: Note) -> SourceShapes:
     """Loads a log's shapes, then gives them routes, and then rounds their sizes to buckets."""
+    # `family_cells` has `--dtype`, `--scale` and `--preshuffle`, for the lines that omit them.
     log = logs.read_log(path, options.family_cells, note)
     sizes_by_series = {Shape(problem): sizes for problem, sizes in log.observed.items()}
-    is_bucketed = options.buckets is not Buckets.NONE and not options.tokens
-    if log.logged_once and not options.tokens:
+    is_bucketed = _rounds_to_buckets(options)
+    if log.logged_once and not options.tokens:  # the series for which the log lacks most sizes
         cause = f"{path} has one size for each GEMM, since newer AITERs log only the first miss"
         if is_bucketed:
             sizes_by_series |= {Shape(series): set(DEFAULT_TOKENS) for series in log.logged_once}
@@ -279,9 +289,11 @@ def _load_log(path: Path, options: Options, bucketing: Bucketing, note: Note) ->
 
 
 def _load_recording(path: Path, options: Options, bucketing: Bucketing, note: Note) -> SourceShapes:
+    """Loads the calls that `tune record` saw, with the routes that it saw."""
     recording = recordings.read_recording(path, note)
     router, shapes = Router(options), []
-    is_bucketed = options.buckets is not Buckets.NONE and not options.tokens
+    is_bucketed = _rounds_to_buckets(options)
+    # `calls_to_tune` adds the powers of two between the recorded sizes, which also run under load.
     calls = recording.calls_to_tune() if is_bucketed else recording.calls
     for call in calls:
         # A forward pass makes the call once in each layer that has this shape.
@@ -325,57 +337,69 @@ def _bucketed_model_shapes(
     """Returns a model's shapes at the chosen token counts, and at the buckets between them.
 
     The chosen counts are those of `--tokens`, or else `DEFAULT_TOKENS`. If 32 and 64 are chosen, a
-    server also runs captured graphs of 40, 48 and 56 tokens. Any further buckets that the lookup
-    needs for those sizes are included.
+    server also runs captured graphs of 40, 48 and 56 tokens. If the lookup would not round 40 up to
+    64, but to 48, then 48 is included too.
     """
-    chosen = set(options.tokens or DEFAULT_TOKENS)
-    between = served_between(chosen, options.server, config.text("model_type"))
+    chosen_tokens = set(options.tokens or DEFAULT_TOKENS)
+    graph_tokens = served_between(chosen_tokens, options.server, config.text("model_type"))
     if options.buckets is Buckets.NONE:
         wants_graph_sizes = options.with_graph_sizes and not options.tokens
-        token_counts = chosen | between if wants_graph_sizes else chosen
+        token_counts = chosen_tokens | graph_tokens if wants_graph_sizes else chosen_tokens
         return model_shapes(config, options, tp, sorted(token_counts), note)
-    shapes = model_shapes(config, options, tp, sorted(chosen | between), note)
+    shapes = model_shapes(config, options, tp, sorted(chosen_tokens | graph_tokens), note)
     shapes = with_moves(shapes, options)
-    chosen_sizes = _sizes_by_series(shape for shape in shapes if shape.tokens in chosen)
+    # A layer's size may differ from the batch's token count, as when the server pads the batch.
+    chosen_sizes = _sizes_by_series(shape for shape in shapes if shape.tokens in chosen_tokens)
     bucketed: list[Shape] = []
     for series, sizes in _sizes_by_series(shapes).items():
-        sizes_between = sizes - chosen_sizes[series]
-        if sizes_between and bucketing.takes_nearest(series):
-            # This consumer uses the nearest row and does not round up. Its choice of row can change
-            # at any size, so every size is considered.
-            sizes_between = set(range(min(sizes), max(sizes)))
-        needed = chosen_sizes[series] | bucketing.covering(series, sizes_between)
-        # Two sizes may round to the same shape, which `dict.fromkeys` keeps once.
-        bucketed += dict.fromkeys(bucketing.reachable(series, size) for size in sorted(needed))
+        graph_sizes = sizes - chosen_sizes[series]
+        sizes_to_cover = graph_sizes
+        if graph_sizes and bucketing.takes_nearest(series):
+            # A server's Triton MoE uses the nearest row and does not round up. Its choice of row
+            # can change at any size, so every size must be covered.
+            sizes_to_cover = set(range(min(sizes), max(sizes)))
+        buckets = bucketing.covering(series, sizes_to_cover)
+        sizes_to_tune = sorted(chosen_sizes[series] | buckets)
+        # `reachable` may round two sizes to the same shape, which `dict.fromkeys` keeps once.
+        bucketed += dict.fromkeys(bucketing.reachable(series, size) for size in sizes_to_tune)
     return bucketed
 
 
 def _bucketed_trace_shapes(
-    shapes: list[Shape], options: Options, bucketing: Bucketing
+    traced_shapes: list[Shape], options: Options, bucketing: Bucketing
 ) -> list[Shape]:
-    """Rounds a trace's shapes to buckets. A bucket gets its shapes' total calls and mean time."""
+    """Routes a trace's shapes, and returns one shape for each bucket that they fall into."""
     router = Router(options)
     traced_by_bucket: dict[Shape, list[Shape]] = defaultdict(list)
-    for shape in shapes:
-        problem = shape.problem
+    for traced in traced_shapes:
+        problem = traced.problem
         if isinstance(problem, Moe) and problem.scheme.has_mxfp4_weights:
             # A trace does not show the type to which AITER quantises such a layer's activations.
             problem = with_activations(problem, options.device())
-        # One traced shape can give several calls: one at each of `--tokens`, and their moves.
-        for call in _with_routes([Shape(problem)], router.observed, options):
-            sizes = {call.problem.size}
-            if options.buckets is not Buckets.NONE and not options.tokens:
-                sizes = bucketing.covering(call, sizes)
+        for routed in _with_routes([Shape(problem)], router.observed, options):
+            sizes = {routed.problem.size}
+            if _rounds_to_buckets(options):
+                sizes = bucketing.covering(routed, sizes)
             for size in sizes:
-                traced_by_bucket[bucketing.reachable(call, size)].append(shape)
-    summed = []
-    for bucket, traced in traced_by_bucket.items():
-        calls = sum(shape.calls for shape in traced)
-        total_us = sum(shape.calls * (shape.profiled_us or 0) for shape in traced)
-        # The trace's times do not apply to the sizes of `--tokens`.
-        mean_us = total_us / calls if total_us and not options.tokens else None
-        summed.append(replace(bucket, calls=calls, profiled_us=mean_us))
-    return sorted(summed, key=lambda s: (s.problem.op, s.problem.series, s.problem.size))
+                traced_by_bucket[bucketing.reachable(routed, size)].append(traced)
+    shapes = [
+        _with_totals(bucket, members, options) for bucket, members in traced_by_bucket.items()
+    ]
+    return sorted(shapes, key=lambda s: (s.problem.op, s.problem.series, s.problem.size))
+
+
+def _with_totals(bucket: Shape, traced: list[Shape], options: Options) -> Shape:
+    """Returns the bucket with the total calls and the mean time of the `traced` shapes in it."""
+    calls = sum(shape.calls for shape in traced)
+    total_us = sum(shape.calls * (shape.profiled_us or 0) for shape in traced)
+    # The trace's times do not apply to the sizes of `--tokens`.
+    mean_us = total_us / calls if total_us and not options.tokens else None
+    return replace(bucket, calls=calls, profiled_us=mean_us)
+
+
+def _rounds_to_buckets(options: Options) -> bool:
+    """Returns whether a file's sizes may be rounded. The sizes of `--tokens` are taken as given."""
+    return options.buckets is not Buckets.NONE and not options.tokens
 
 
 def _with_routes(
@@ -383,7 +407,8 @@ def _with_routes(
 ) -> list[Shape]:
     """Returns the shapes with their routes, at the sizes of `--tokens` if it was given.
 
-    `route` is the method of `Router` that suits the kind of source.
+    `route` is the method of `Router` that suits the kind of source. A layer that may move from
+    torch to AITER is returned twice, once with each route.
     """
     if options.tokens:
         all_series = _sizes_by_series(shapes)
@@ -395,19 +420,21 @@ def _with_routes(
 
 
 def _read_list_or_tables(path: Path, kind: SourceKind, options: Options) -> list[Shape]:
+    """Returns the shapes as the file or folder gives them, without routes or rounding."""
     if kind is SourceKind.TABLES:
         return [Shape(row.problem) for row in read_sources([path]).rows()]
     entries = lists.read_entries(path)
     for entry in entries:
         if options.tokens:
-            entry.cells[entry.kind.axis] = "1"  # a placeholder, which `_with_routes` replaces
+            # The list need not give M or a token count, since `_with_routes` replaces that size.
+            entry.cells[entry.kind.axis] = "1"
         lists.require_dimensions(entry)
     wanted = (entry for entry in entries if not options.ops or entry.kind.op in options.ops)
+    # `--dtype`, `--scale` and `--preshuffle` fill in the cells that the list leaves empty.
     return lists.complete(wanted, options.family_cells)
 
 
-def _sizes_by_series(shapes: Iterable[Shape]) -> dict[Shape, set[int]]:
-    """Returns each series, as its shape of size 1, with its sizes."""
+def _sizes_by_series(shapes: Iterable[Shape]) -> SizesBySeries:
     sizes_by_series = defaultdict(set)
     for shape in shapes:
         sizes_by_series[shape.resized(1)].add(shape.problem.size)
@@ -416,13 +443,17 @@ def _sizes_by_series(shapes: Iterable[Shape]) -> dict[Shape, set[int]]:
 
 def _shapes_at_sizes(
     path: Path,
-    sizes_by_series: dict[Shape, set[int]],
+    sizes_by_series: SizesBySeries,
     bucketing: Bucketing,
     note: Note,
     *,
     is_bucketed: bool,
 ) -> list[Shape]:
-    """Returns each series at its sizes, or at the sizes' buckets if `is_bucketed`."""
+    """Returns a shape for each size of each series, or for each bucket if `is_bucketed`.
+
+    Even an unbucketed size may be rounded by `bucketing.reachable`, if no lookup ever tries that
+    size: a MoE call of 48 tokens is looked up only at 64.
+    """
     final_sizes = sizes_by_series
     if is_bucketed:
         final_sizes = {
@@ -432,7 +463,7 @@ def _shapes_at_sizes(
     count_after = sum(len(sizes) for sizes in final_sizes.values())
     _require_within_limit(count_after, path)
     if final_sizes != sizes_by_series:
-        before, after = _counted(count_before, "shape"), _counted(count_after, "bucket")
+        before, after = counted(count_before, "shape"), counted(count_after, "bucket")
         note(f"{path}: {before} moved to {after} that lookup reaches.")
     if too_large := bucketing.take_unreachable():
         sizes_that_are = "1 size that is" if too_large == 1 else f"{too_large:,} sizes that are"
@@ -441,10 +472,6 @@ def _shapes_at_sizes(
     for series, sizes in final_sizes.items():
         shapes += [bucketing.reachable(series, size) for size in sorted(sizes)]
     return shapes
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _require_within_limit(count: int, source: object) -> None:

@@ -1,10 +1,8 @@
 """Defines `Row`, one line of a table or of its history, and lists the columns of a table.
 
-A line names a device, a problem (one call's sizes and types), a kernel and the kernel's time. The
-table has the chosen kernel for each problem, and its history keeps the other kernels' results.
-The problem's axis is the size that varies between calls, such as M, and a series is the set of
-problems that differ only along the axis. Result cells stay text, so that columns and kernels that
-`tune` does not know are written back unchanged.
+A line names a device, a problem, a kernel and the kernel's time. The table has the chosen kernel
+for each problem, and its history keeps the other kernels' results. Result cells stay text, so that
+columns and kernels that `tune` does not know are written back unchanged.
 """
 
 import functools
@@ -77,7 +75,7 @@ class Identity(NamedTuple):
     cu_num: int
     op: str
     series: tuple[Any, ...]
-    """The problem's key columns other than the axis, as `series_of` returns them."""
+    """The problem's key columns other than its axis (the size that varies, such as M)."""
     size: int
     """The problem's size along the axis."""
     tag: str
@@ -158,6 +156,7 @@ class Row:
 
     @classmethod
     def of(cls, device: Device, problem: Problem, candidate: Candidate, **cells: str) -> "Row":
+        """Returns a row of `tune`'s own that names the candidate, with any further `cells`."""
         kernel = {
             "backend": candidate.backend,
             "kernelName": candidate.kernel,
@@ -207,6 +206,7 @@ class Row:
         """Whether the row comes from another product's table."""
         if origin := self[ORIGIN]:
             return origin.lower() != OWN
+        # Release 0.1.0 wrote no `ORIGIN`, so such a row is judged by its other cells.
         return migration.looks_imported(self.problem.op, self.cells)
 
     @property

@@ -1,8 +1,8 @@
 """Defines `Tables`, which reads and writes a results folder. Reading never writes.
 
-A record is one kernel's result for a shape and card (a GPU model). The best record is the shape's
-row in the table, and the others are in the table's history file. Each consumer, such as dispatch or
-AITER, has its own tables. A series is the set of shapes that differ only in one size, such as M.
+The folder has a table for each device, op and consumer, which a `TableId` names. A device is a
+`gfx` with a CU count, so the cards MI300X and MI325X share their tables. Each table is two CSV
+files: one with the row of each shape and card, and a history with the other records.
 
 To write, enter `Tables.locked` and call `Tables.add`. Each file is replaced atomically.
 """
@@ -44,8 +44,8 @@ class Tables:
     Args:
         results: The folder.
         on_fault: Is called for each line or file that cannot be read, which is then skipped.
-        loose: Rows that were already read from CSV files outside any results folder. If given,
-            they are used instead of the folder's files.
+        loose: Rows to use in place of the folder's files, such as those of a lone CSV file that the
+            user named. Each table's list holds its history too. `{}` gives empty tables.
     """
 
     def __init__(
@@ -57,6 +57,7 @@ class Tables:
         self.results = results
         self._on_fault = on_fault
         self._loose = loose
+        # The rest are caches.
         self._files: dict[Path, TableFile | None] = {}
         self._series: dict[object, Series] = {}
         self._examples: dict[tuple[DeviceKey, str], list[Problem]] = {}
@@ -96,7 +97,7 @@ class Tables:
         """Returns every row of a table or of its history, for all cards."""
         if self._loose is not None:
             rows = self._loose.get(table, ())
-            # Loose rows come as one list, in which replaced and wrong records make up the history.
+            # `can_stand` is false for replaced and wrong records, which make up the history.
             if history:
                 return [row for row in rows if not policy.can_stand(row)]
             return [row for row in rows if policy.can_stand(row)]
@@ -106,21 +107,23 @@ class Tables:
     def shape_rows(self, table: TableId, problem: Problem, *, history: bool = False) -> list[Row]:
         """Returns one shape's rows in a table or in its history, for all cards.
 
-        Rows with a `TAG` are left out. They are imported alternatives that lookups ignore.
+        Rows with a value in AITER's `_tag` column are left out, because lookups ignore them.
         """
         file = self.file(table, history=history)
         return [row for row in file.shape(table.device, problem) if not row[TAG]] if file else []
 
     def series(self, problem: Problem, device: Device, name: str = DISPATCH) -> Series:
-        """Returns the rows of the problem's series that the consumer `name` may use on a card.
+        """Returns the rows for the problem at every size, such as every M, on the device's card.
 
-        A consumer other than dispatch also gets dispatch's rows, as a fallback after its own rows.
+        `name` is a consumer's name, or `PREDICTED` for the table of predictions. A consumer other
+        than dispatch also gets dispatch's rows, as a fallback after its own rows.
         """
         table, card = TableId(device.key, problem.op, name), card_model(device.card)
         key = table, card, series_of(problem)
         if key not in self._series:
             rows = self._series_rows(table, problem, history=False)
-            series = Series.of(rows, self._series_rows(table, problem, history=True), card)
+            history = self._series_rows(table, problem, history=True)
+            series = Series.of(rows, history, card)
             if name not in (DISPATCH, PREDICTED):
                 series = series.with_fallback(self.series(problem, device), name)
             self._series[key] = series
@@ -134,7 +137,10 @@ class Tables:
                 yield series
 
     def examples(self, device: DeviceKey, name: str = DISPATCH) -> list[Problem]:
-        """Returns one shape of each series in a consumer's or dispatch's tables, in table order."""
+        """Returns one shape from each series that has a row, sorted as the tables are.
+
+        As in `series`, a consumer's tables include dispatch's.
+        """
         if (device, name) not in self._examples:
             names = (name,) if name == PREDICTED else (name, DISPATCH)
             by_series: dict[tuple[Any, ...], Problem] = {}
@@ -151,6 +157,7 @@ class Tables:
         return any(self._series_rows(each, problem, history=False) for each in tables)
 
     def _series_rows(self, table: TableId, problem: Problem, *, history: bool) -> list[Row]:
+        """Returns the untagged rows of the problem's series in one file, for all cards."""
         if self._loose is None:
             file = self.file(table, history=history)
             rows = file.series(problem) if file else []
@@ -178,7 +185,7 @@ class Tables:
             yield
 
     def require_readable(self, table: TableId) -> None:
-        """Reads a table and its history as they are now. Raises `TuneError` if that fails."""
+        """Reloads a table and its history from disk. Raises `TuneError` if that fails."""
         for path in (table.path(self.results), table.history_path(self.results)):
             if file := self._files.get(path):
                 file.reload()
@@ -187,7 +194,11 @@ class Tables:
         self._series.clear()
 
     def add(self, table: TableId, records: Sequence[Row]) -> None:
-        """Adds records to a `locked` table. `policy.settle` decides which become rows."""
+        """Adds records to a `locked` table.
+
+        For each identity (shape and card), `policy.settle` picks the row from the stored and the
+        new records together, and says which of the others the history keeps.
+        """
         stored: list[Row] = []
         for problem in {record.problem for record in records}:
             stored += self.shape_rows(table, problem)
@@ -200,12 +211,12 @@ class Tables:
     def save(
         self, table: TableId, settled: Mapping[Identity, policy.Settled], stored: Sequence[Row]
     ) -> bool:
-        """Writes settled records to a `locked` table and its history. Returns True on a change.
+        """Writes new rows and histories to a `locked` table. Returns whether a file changed.
 
         Args:
-            settled: The new row and history of each identity (shape and card) to be written. Other
-                identities stay as they are.
-            stored: The records that the two files have now, at least for those identities.
+            settled: The new row and history of each identity to be written. A record that stays is
+                the same object as in `stored`. Other identities are left alone.
+            stored: The records that the two files hold, at least for the identities in `settled`.
         """
         file, history = self.file(table), self.file(table, history=True)
         assert file and history, "`locked` has read both"
@@ -219,11 +230,11 @@ class Tables:
 
         # The process may be killed between two writes, so the order of the three steps matters.
         # Step 1: write the refutations, which are the new records of kernels that gave wrong
-        # results. They go first so that none is ever lost.
+        # results. They go first, because a lost refutation would let a wrong kernel run.
         unsaved = _without(new_history, old_history)
         refutations = [record for record in unsaved if record.status is RowStatus.WRONG]
         if refutations:
-            history.save([], refutations)
+            history.save(removed=[], added=refutations)
             # Step 3 compares `Row` objects by `id`, and the reload makes new objects. So replace
             # the records in both lists with the reloaded ones.
             history.reload()
@@ -237,26 +248,35 @@ class Tables:
             file.save(removed, added)
             has_changed = True
 
-        # Step 3: write the remaining history, so that no row is marked as replaced before its
-        # replacement is saved. A shape's history is rewritten as a whole, so that its lines always
-        # have the same order.
-        old_lines, new_lines = grouped(old_history, _identity), grouped(new_history, _identity)
-        outdated = [
-            identity
-            for identity in {*old_lines, *new_lines}
-            if _object_ids(old_lines.get(identity, ())) != _object_ids(new_lines.get(identity, ()))
-        ]
-        if outdated:
-            history.save(
-                [record for identity in outdated for record in old_lines.get(identity, ())],
-                [record for identity in outdated for record in new_lines.get(identity, ())],
-            )
-            has_changed = True
+        # Step 3: write the remaining history. It goes last, so that no row is marked as replaced
+        # before its replacement is saved.
+        has_changed |= _rewrite_history(history, old_history, new_history)
+
         # Forget the files instead of reloading them, since a merge never reads them again.
         if has_changed:
             del self._files[file.path], self._files[history.path]
             self._series.clear()
         return has_changed
+
+
+def _rewrite_history(history: TableFile, old: Sequence[Row], new: Sequence[Row]) -> bool:
+    """Replaces the `old` records of a history file with `new`. Returns whether the file changed.
+
+    If any record of an identity differs, all of that identity's records are written again, so that
+    their lines always have the same order.
+    """
+    old_records, new_records = grouped(old, _identity), grouped(new, _identity)
+    removed: list[Row] = []
+    added: list[Row] = []
+    for identity in {*old_records, *new_records}:
+        before, after = old_records.get(identity, []), new_records.get(identity, [])
+        if _object_ids(before) != _object_ids(after):
+            removed += before
+            added += after
+    if not (removed or added):
+        return False
+    history.save(removed, added)
+    return True
 
 
 def _without(rows: Iterable[Row], others: Iterable[Row]) -> list[Row]:

@@ -17,7 +17,8 @@ from tuner.tables.answer import Answer, first_usable
 from tuner.tables.store import Tables
 
 MAX_SIZES_SHOWN = 18
-# Fusing a small projection into a large one changes a dimension by about this much at most.
+# A tuned N or K within this share of the wanted one is shown as a near miss. Fusing a small
+# projection into a large one changes a size by about this much at most.
 NEAR_SHARE = 0.1
 
 
@@ -34,6 +35,7 @@ class Explanation:
     passed_over: list[Answer]
     """The kernels that the lookup skipped before it reached `answer`."""
     tuned_sizes: list[int]
+    """The sizes, such as the values of M, at which the shape's series has a row."""
     elsewhere: list[str]
     """The other devices that have rows of this series. Lookup never uses those rows here."""
     near: list[str]
@@ -77,8 +79,8 @@ class Explanation:
 
 def explain(consumer: Consumer, tables: Tables, problem: Problem, device: Device) -> Explanation:
     """Looks one shape up as the consumer would. Nothing is built."""
-    no_table = consumer.why_no_table(problem, device)
-    choices = () if no_table else consumer.choices(tables, problem, device)
+    why_no_table = consumer.why_no_table(problem, device)
+    choices = () if why_no_table else consumer.choices(tables, problem, device)
     answer, passed_over = first_usable(choices)
     rows = tables.series(consumer.as_tuned(problem, device), device, consumer.name).rows
     sizes = sorted({row.problem.size for row in rows})
@@ -87,7 +89,7 @@ def explain(consumer: Consumer, tables: Tables, problem: Problem, device: Device
     if not sizes and not uses_a_row:
         elsewhere = consumer.other_devices(tables, problem, device)
         near = near_series(consumer, tables, problem, device)
-    remark = str(no_table or consumer.describe_lookup(problem, device))
+    remark = str(why_no_table or consumer.describe_lookup(problem, device))
     return Explanation(problem, device, answer, remark, passed_over, sizes, elsewhere, near)
 
 

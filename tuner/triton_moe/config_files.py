@@ -3,9 +3,10 @@
 A file maps token counts (its keys) to configs. The server takes the config of the nearest key, so a
 file decides every batch size, including the sizes at which we found nothing better.
 
-Say that we won only at 64 tokens, which is the nearest tuned size for batches of 57 to 80. Then the
-keys 57 and 80 get our config, and 56 and 81 get the configs that the server runs without our file.
-In general, each range of sizes with one config has a key at both of its ends.
+For example, we tune at 48, 64 and 96 tokens, so the result at 64 stands for batches of 57 to 80.
+Say that we beat the server only at 64. A file with just that key would give our config to every
+batch. So the keys 57 and 80 get our config too, and 56 and 81 get the configs that the server runs
+without our file. In general, each range of sizes with one config has a key at both of its ends.
 """
 
 import functools
@@ -26,19 +27,20 @@ def layer_files(
 ) -> dict[str, str]:
     """Returns the text of one layer's config files, by file name.
 
-    `winners` maps each token count at which we beat the server's config to our kernel's name.
+    `winners` maps each token count at which we beat the server's config to our kernel's name. A
+    layer's two GEMMs are its stages, and each stage in `server.tuned_stages` has its own file.
     """
 
     @functools.cache
     def configs_at(tokens: int) -> list[Config]:
-        """Returns the config that each GEMM stage should get at this batch size."""
+        """Returns each stage's config at this batch size: our winner's, or else the server's."""
         if kernel := winners.get(nearest_tuned(tokens)):
             return configs.configs_of(server, kernel)
         return server.todays_configs(layer.resized(tokens), device)
 
-    # Compare the configs at these sizes, to find where the config changes. `LAST_SERVED` has the
-    # largest batch that is nearest to each tuned size, such as 80 for 64. The other sizes are the
-    # keys of the server's shipped files.
+    # The keys go where the config changes. To find those places, probe one size in each range: the
+    # last batch that each tuned size stands for (`LAST_SERVED`, such as 80 for 64), and each key of
+    # the server's shipped files.
     probes = {1, *LAST_SERVED}
     for stage in server.tuned_stages:
         probes.update(server.shipped_configs(layer, device, stage))
@@ -56,17 +58,20 @@ def layer_files(
 
 
 def export_part(name: str, server: MoeServer, files: Mapping[str, str]) -> Part:
-    """Returns the part of an export that holds these files, and makes the server read them."""
+    """Returns the part of an export that holds these files, in a folder called `name`.
+
+    `apply.sh` passes the part's settings to `hook`, which points the server at that folder.
+    """
     if not files:
         return Part(name)
-    in_folder = server.config_folder(files)
+    text_by_path = server.config_folder(files)
     settings = {
         "package": server.package,
         "release": hook.installed_release(server.package),
         "variable": server.variable,
         "folder": name,
     }
-    texts = {f"{name}/{path}": text for path, text in in_folder.items()}
+    texts = {f"{name}/{path}": text for path, text in text_by_path.items()}
     return Part(name, texts, hook=hook, settings=settings)
 
 

@@ -54,6 +54,7 @@ class TileNorm(NormFamily, CkFamily[Norm]):
         return Block(rows=k.rows, columns=columns, threads=k.rows * k.lanes, vector=k.vector)
 
     def kernel_rules(self, k: Grid, problem: Norm, device: Device) -> Rules:
+        """Yields the rules that a kernel must pass for any shape."""
         yield (
             "lanes is not a power of two of 64 or more",
             is_power_of_two(k.lanes) & (k.lanes >= xdl.WAVE),
@@ -67,6 +68,7 @@ class TileNorm(NormFamily, CkFamily[Norm]):
         yield "vector is not 1, 2, 4 or 8", np.isin(k.vector, (1, 2, 4, 8))
 
     def shape_rules(self, k: Grid, problem: Norm, device: Device) -> Rules:
+        """Yields the rules that a kernel must pass to run this shape."""
         yield "the vector does not divide N", problem.N % k.vector == 0
         # A block also computes offsets for its padding, past the end of `x`. They must not wrap.
         columns = self.block(k, problem, device).columns
@@ -75,6 +77,7 @@ class TileNorm(NormFamily, CkFamily[Norm]):
         yield "x is 2 GiB or more", padded_bytes < xdl.MAX_BUFFER_BYTES
 
     def worth_trying(self, k: Grid, problem: Norm, device: Device) -> Rules:
+        """Yields the rules that drop valid but unpromising kernels."""
         yield from super().worth_trying(k, problem, device)
         N, columns = problem.N, self.block(k, problem, device).columns
         # `columns` is how much of a row a block holds at a time. Twice the row is too much, except
@@ -90,6 +93,7 @@ class TileNorm(NormFamily, CkFamily[Norm]):
         yield "a row this short needs no second pass", is_one_pass | is_large
 
     def recipes(self, problem: Norm, device: Device, candidate: Candidate) -> list[Recipe]:
+        """Returns what to compile: the C++ template, filled in for this kernel."""
         k = self.parameters(problem, candidate)
         columns = self.block(k, problem, device).columns
         arguments = {
@@ -101,14 +105,16 @@ class TileNorm(NormFamily, CkFamily[Norm]):
             "pad": problem.N % columns != 0,
             "two_pass": columns < problem.N,
         }
+        # Kernels that agree on more of these leading values are compiled together by preference.
         batch_order = (problem.norm, problem.dtype, k.vector, k.repeats, k.lanes)
         return self.render(problem, device, candidate, arguments, batch_order)
 
     def load(
         self, problem: Norm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
-        sizes = (problem.M, problem.N, dtypes.float_bits(problem.eps))
-        return launcher(problem, gpu.device, entry_point(builds[0], gpu.stream, *sizes))
+        """Loads the compiled kernel, and returns the function that launches it."""
+        integer_arguments = (problem.M, problem.N, dtypes.float_bits(problem.eps))
+        return launcher(problem, gpu.device, entry_point(builds[0], gpu.stream, *integer_arguments))
 
 
 FAMILIES = [TileNorm()]

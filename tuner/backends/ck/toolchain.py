@@ -47,7 +47,7 @@ class Toolchain:
 
     @functools.cached_property
     def name(self) -> str:
-        """A name that changes whenever the machine code might."""
+        """A name for the compiler, CK and flags, which changes whenever the machine code might."""
         compiler = _compiler_version(self.clang) if self.own_compiler else pinned.COMPILER
         ck = _headers_hash(self.includes) if self.own_ck else pinned.CK
         extras = (*self.extra_flags, *self.module_flags.items())

@@ -1,10 +1,9 @@
 """Provides the base class, rules and cost that our Triton GEMM, MoE and attention kernels share.
 
 A block of `warps` warps computes a tile of `block_m` x `block_n`, in steps of `block_k` along K,
-with a software pipeline of `stages` stages. "AMD's options" are Triton's compiler options that only
-AMD GPUs have, such as `waves_per_eu` (see `amd.py`). `k` holds all of these parameters, for one
-kernel or as numpy columns for many. A rule is a pair: the reason for rejection, and a mask of the
-kernels that pass.
+with a software pipeline of `stages` stages. On AMD, a kernel also has compiler options such as
+`waves_per_eu`, which the module `amd` handles. `k` holds all of these parameters, for one kernel or
+as numpy columns for many.
 """
 
 from collections.abc import Sequence
@@ -25,6 +24,7 @@ from tuner.kernels.grid import Grid, Rules, ceil_div, is_power_of_two
 from tuner.kernels.space import Axes, Space
 from tuner.ops.scaling import BLOCK
 
+# The part of a kernel's name that spells its parameters, as in `64x128x64_w4_s2`.
 FIELDS = "{block_m}x{block_n}x{block_k}_w{warps}_s{stages}"
 # The value of the kernels' constant `SCALE` for each kind of scaling.
 SCALES = {"none": 0, "rowwise": 1, "tensor": 2, "block": 3}
@@ -33,21 +33,25 @@ WIDE_ROWS = 64
 
 
 class MatrixFamily(NeedsTriton, GeneratedFamily[P]):
-    """A family whose kernels use the matrix instructions, and so take AMD's options."""
+    """A family whose kernels use the matrix instructions, and so have AMD's compiler options."""
 
     backend = "triton"
 
     def generate(self, axes: Axes, problem: P, device: Device) -> Grid:
+        """Returns every combination of the axes' values. On NVIDIA, AMD's options stay unset."""
         return amd.generate(axes, device)
 
     def estimate_us(self, k: Grid, problem: P, device: Device) -> Any:
+        """Returns the cost model's time. On AMD, unusual options add a small penalty."""
         return super().estimate_us(k, problem, device) * amd.handicap(k, device)
 
     def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
+        """Returns the `limit` candidates with the lowest estimated times."""
         ranking = super().rank(problem, device, space, limit)
         return replace(ranking, entries=self._without_unused_options(ranking.entries, device))
 
     def describe(self, problem: P, device: Device, candidates: Sequence[Candidate]) -> list[Ranked]:
+        """Returns the entries that `rank` would give for these candidates."""
         return self._without_unused_options(super().describe(problem, device, candidates), device)
 
     def _without_unused_options(self, entries: list[Ranked], device: Device) -> list[Ranked]:
@@ -65,7 +69,7 @@ class MatrixFamily(NeedsTriton, GeneratedFamily[P]):
 
 
 def constants(k: Any, scale: str, preshuffled: bool) -> dict[str, Any]:
-    """Returns a kernel's parameters as keyword arguments for `TritonRecipe.of`."""
+    """Returns one kernel's compile options and `constexpr` values, for `TritonRecipe.of`."""
     return {
         "warps": k.warps,
         "stages": k.stages,
@@ -100,7 +104,10 @@ def sums_per_thread(k: Any, dtype: str, device: Device) -> Any:
 
 
 def rules(k: Grid, dtype: str, scale: str, device: Device) -> Rules:
-    """Yields the rules for a tile that Triton can compile and that fits the device."""
+    """Yields the rules for a tile that Triton can compile and that fits the device.
+
+    A rule is a pair: the reason for rejection, and a mask of the kernels that pass.
+    """
     for size in (k.block_m, k.block_n, k.block_k):
         is_valid_size = is_power_of_two(size) & (size >= 16)
         yield "a block size is not a power of two of 16 or more", is_valid_size
@@ -119,7 +126,10 @@ def rules(k: Grid, dtype: str, scale: str, device: Device) -> Rules:
 
 
 def worth_trying(k: Grid, dtype: str, device: Device, largest_bytes: Any) -> Rules:
-    """Yields the rules that drop unpromising kernels, given the size of the largest tensor."""
+    """Yields the rules that drop valid but unpromising kernels, such as those that would spill.
+
+    `largest_bytes` is the size of the largest tensor, since buffer loads reach only 2 GiB.
+    """
     return amd.worth_trying(
         k,
         device,
@@ -146,15 +156,17 @@ def tiling(
     K: int,
     memory_bytes: float,
 ) -> cost.Tiling:
-    """Returns the cost model's input for a result that is cut into `tiles` tiles.
+    """Describes the kernels' work to the cost model.
 
-    `rows` is how many of a tile's `block_m` rows hold data, and are not padding.
+    Args:
+        tiles: The number of tiles in the result.
+        rows: How many of a tile's `block_m` rows hold data, and are not padding.
+        memory_bytes: The bytes that the whole call reads from and writes to memory.
     """
-    k_bytes = k.block_k * dtypes.BYTES[dtype]
+    block_k_bytes = k.block_k * dtypes.BYTES[dtype]
     is_nvidia = not device.is_amd
-    # Hopper's fast matrix instruction needs four warps and `WIDE_ROWS` on one side of the tile.
-    # A kernel that cannot use that instruction is modelled at half the speed.
-    # `wide_side` is the side that has to reach `WIDE_ROWS`: M, or N if M is too short.
+    # Hopper's fast matrix instruction needs four warps, and `WIDE_ROWS` along M or else along N.
+    # A kernel that cannot use that instruction is modelled with twice the flops.
     wide_side = np.where(k.block_m < WIDE_ROWS, k.block_n, k.block_m)
     slow_matrix = is_nvidia & ((wide_side < WIDE_ROWS) | (k.warps < 4))
     out_element_bytes = np.where(k.split_k > 1, 4, 2)  # a split writes its partial result in fp32
@@ -163,7 +175,7 @@ def tiling(
         blocks=tiles * k.split_k,
         loops=ceil_div(K, k.block_k * k.split_k),
         loop_flops=2 * k.block_m * k.block_n * k.block_k * np.where(slow_matrix, 2, 1),
-        loop_bytes=(rows + k.block_n) * k_bytes,
+        loop_bytes=(rows + k.block_n) * block_k_bytes,
         loads_in_flight=np.maximum(k.stages - 1, 0.5),
         wave_reuse=k.block_m * k.block_n / (k.block_m + k.block_n),
         store_bytes=out_element_bytes * rows * k.block_n,
@@ -175,7 +187,7 @@ def tiling(
         # `tune fit` learns a correction to the estimated time from these features. For example,
         # `narrow_loads` is 0 if a K step covers 256 bytes or more, 1 for 128, and 2 for 64.
         features={
-            "narrow_loads": np.maximum(0, np.log2(256 / k_bytes)),
+            "narrow_loads": np.maximum(0, np.log2(256 / block_k_bytes)),
             "slow_matrix": slow_matrix,
             "warps": np.log2(k.warps / 4),
             "idle_warps": is_nvidia & (k.warps == 8) & (wide_side < 2 * WIDE_ROWS),

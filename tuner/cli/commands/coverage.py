@@ -1,7 +1,4 @@
-"""Defines `tune coverage`, which says how many of a workload's shapes have a tuned row.
-
-A lookup may round a shape's M up to a larger size, called its bucket, and use that size's row.
-"""
+"""Defines `tune coverage`, which says how many of a workload's shapes have a tuned row."""
 
 from pathlib import Path
 from typing import Any
@@ -53,17 +50,16 @@ def command(
     from tuner.shapes.lookups import open_lookup
     from tuner.shapes.sources import load_workloads
 
-    # Coverage counts the sizes that really run, so no size is rounded to its bucket. With --server,
-    # the batch sizes for which the server captures graphs are added, because those run too.
+    # Coverage counts the sizes that really run, so M is not rounded up to a lookup's bucket. With
+    # --server, the batch sizes for which the server captures graphs are added, as those run too.
     source_settings = take_source_options(
         flags, sources, buckets=Buckets.NONE, with_graph_sizes=bool(flags["server"])
     )
     shapes: list[Shape] = []
     for workload in load_workloads(sources, source_settings, note):
         shapes += workload.on(source_settings.device(), note).shapes
-    result = coverage(
-        shapes, open_lookup(results, source_settings.device(), aiter, on_fault=warn_of)
-    )
+    lookup = open_lookup(results, source_settings.device(), aiter, on_fault=warn_of)
+    result = coverage(shapes, lookup)
     if output:
         lists.save(output, result.missing, map(Path, sources), may_be_a_source=False)
         note(f"Wrote {lists.describe(result.missing)} to {output}.")

@@ -1,8 +1,4 @@
-"""Defines `tune shapes`, which turns a model, a log or a trace into a list of shapes to tune.
-
-A bucket is the size that a lookup rounds a shape's M up to. An obstacle is a reason, known before
-any tuning, why a shape cannot be tuned, exported, or reached by the server's call.
-"""
+"""Defines `tune shapes`, which turns a model, a log or a trace into a list of shapes to tune."""
 
 from pathlib import Path
 from typing import Any
@@ -63,20 +59,22 @@ def command(
     )
     lookup = lookups.open_lookup(results, source_settings.device(), aiter, on_fault=warn_of)
     shapes = load_shapes(sources, source_settings, note, lookup)
+    # An obstacle is a reason why tuning cannot help a shape, with the `Step` that would fail.
     shapes_by_obstacle = sift(lookup, shapes)
     for sentence in lookups.sentences(shapes_by_obstacle, lookup.device):
         note(sentence)
-    # With --aiter, any obstacle drops its shapes. With only --target or --server, a shape is
-    # dropped if it cannot be tuned or reached. With none of these flags, every shape stays, since
-    # the list may be meant for another GPU than the default one.
+    # Without --aiter, --target or --server, every shape stays, since the list may be meant for
+    # another GPU than the default one.
     is_targeted = flags["target"] or source_settings.server
     dropped: set[Shape] = set()
     for obstacle, blocked in shapes_by_obstacle.items():
-        if aiter or (is_targeted and obstacle.step in (Step.TUNED, Step.REACHED)):
+        has_no_kernel = obstacle.step is Step.TUNED
+        reads_no_table = obstacle.step is Step.REACHED
+        if aiter or (is_targeted and (has_no_kernel or reads_no_table)):
             dropped.update(blocked)
     shapes = [shape for shape in shapes if shape not in dropped]
     if source_settings.server:
-        shapes = _server_calls(shapes, only_aiter=bool(aiter))
+        shapes = _calls_to_aiter(shapes) if aiter else _calls_before_export(shapes)
     if output:
         lists.save(output, shapes, map(Path, sources))
         note(f"Wrote {lists.describe(shapes)} to {output}.")
@@ -86,14 +84,19 @@ def command(
         click.echo(lists.render(shapes), nl=False)
 
 
-def _server_calls(shapes: list[Shape], *, only_aiter: bool) -> list[Shape]:
-    """Keeps the calls that the server makes before any export, or with `only_aiter` AITER's calls.
+def _calls_to_aiter(shapes: list[Shape]) -> list[Shape]:
+    """Keeps the server's calls that read AITER's tables, either already or after an export."""
+    return [shape for shape in shapes if shape.route and shape.route.consumer == AITER]
 
-    Some layers run in torch until AITER's table has a row for them (`Route.can_move`). `shapes` has
-    both the torch call and the AITER call of such a layer. The server does not yet make the AITER
-    call, so that call is dropped unless `only_aiter` is set.
+
+def _calls_before_export(shapes: list[Shape]) -> list[Shape]:
+    """Keeps the calls that the server makes without any export.
+
+    Some layers run in torch, and move to AITER once AITER's table has a row for them (`can_move`).
+    `shapes` has both calls of such a layer, and this drops the AITER call.
     """
-    routed = [(shape, shape.route) for shape in shapes if shape.route]
-    if only_aiter:
-        return [shape for shape, route in routed if route.consumer == AITER]
-    return [shape for shape, route in routed if not (route.can_move and route.consumer == AITER)]
+    return [
+        shape
+        for shape in shapes
+        if shape.route and not (shape.route.can_move and shape.route.consumer == AITER)
+    ]
