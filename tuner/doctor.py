@@ -183,13 +183,13 @@ def _all_probes(device: Device) -> Generator[Diagnosis, None, list[Probe]]:
 
 def _best_ranked_probe(family: Family[Any], problem: Problem, device: Device) -> list[Probe]:
     """Returns a list with the family's best-ranked kernel. It is empty if no kernel is valid."""
-    entries = family.rank(problem, device, Space(), 1).entries
+    entries = family.rank(problem, device, Space(), limit=1).entries
     return [Probe(family, problem, entry.candidate) for entry in entries]
 
 
 def _aiter_probes(family: Family[Any], problem: Problem, device: Device) -> list[Probe]:
     """Returns a probe of the best-ranked kernel in each of AITER's modules, such as CK Tile's."""
-    entries = family.rank(problem, device, Space(), None).entries
+    entries = family.rank(problem, device, Space(), limit=None).entries
     by_module = grouped((entry.candidate for entry in entries), modules_of)
     return [Probe(family, problem, candidates[0]) for candidates in by_module.values()]
 
@@ -198,11 +198,11 @@ def _try_kernels(
     executor: LocalExecutor, device: Device, bench: Bench | None, probes: Sequence[Probe]
 ) -> Iterator[Diagnosis]:
     """Compiles the probes, runs them if there is a `bench`, and yields a diagnosis of each."""
-    families = {(probe.problem, probe.candidate): probe.family for probe in probes}
+    family_of = {(probe.problem, probe.candidate): probe.family for probe in probes}
     with closing(Builder(KernelCache(), executor.compilers, executor.memory_bytes)) as builder:
-        orders = order_builds(builder, device, families, 0)
-        for order, built in as_built(orders, math.inf):
-            family = families[order.problem, order.candidate]
+        orders = order_builds(builder, device, family_of.keys(), priority=0)
+        for order, built in as_built(orders, deadline=math.inf):
+            family = family_of[order.problem, order.candidate]
             if isinstance(built, Failure):
                 text, ok = f"does not compile: {built.message}", False
             elif bench:
@@ -218,6 +218,7 @@ def _try_kernels(
 
 def _check_and_time(bench: Bench, family: Family[Any], trial: Trial) -> tuple[str, bool]:
     """Checks the kernel and times it in a graph. Returns the report's text, and True on success."""
+    # The GPU's worker is another process, which finds the family by its index in this list.
     backend_families = registry.families_for(trial.problem, bench.card.device, [family.backend])
     family_index = backend_families.index(family)
     if fault := bench.prepare(trial.problem, family.backend, family_index):

@@ -1,10 +1,10 @@
 """Runs single files of AITER's Python to learn two things, without torch or a GPU.
 
-`why_loader_fails` tests whether a release that we have not seen can load a table that we export.
-`moe_module` asks which compiled module holds the CK kernels of a MoE layer.
+`why_loader_fails` tests whether an unfamiliar release of AITER can load a table that we export.
+`moe_module` asks AITER which of its compiled modules holds the CK kernels of a MoE layer.
 
-While such a file runs, each of its imports returns a mock, except those of the standard library and
-pandas. Neither the file nor the mocks enter `sys.modules`.
+While one of AITER's files runs, each of its imports returns a mock, except that the standard
+library is real. Neither the file nor the mocks enter `sys.modules`.
 """
 
 import builtins
@@ -41,40 +41,30 @@ def why_loader_fails(
 
     This writes a table of one row, calls AITER's loader on it, and watches which columns the loader
     passes to pandas' `set_index`. Those columns must be `key`.
-    """
-    import pandas
 
+    Args:
+        root: The folder of the AITER to test.
+        format: Describes the table: the environment variable that names it, and the op it serves.
+    """
     if format.variable not in read_text(root / "aiter/jit/core.py"):
         return f"this AITER does not read {format.variable}"
     index_columns: list[set[str]] = []
-
-    class Frame(pandas.DataFrame):
-        """A table that records the columns by which AITER indexes it."""
-
-        @property
-        def _constructor(self) -> type["Frame"]:
-            return Frame  # pandas builds derived frames with this, so they record too
-
-        def set_index(self, keys: Any, *arguments: Any, **options: Any) -> Any:
-            index_columns.append(set(keys))
-            return super().set_index(keys, *arguments, **options)
-
-    def read_csv(file: str, **_: Any) -> Frame:
-        return Frame(pandas.read_csv(file))
-
-    spying_pandas = _mock(**vars(pandas))
-    spying_pandas.read_csv = read_csv
-    # The table is loaded by the op's lookup function, or by a separate loader if C++ looks rows up.
-    # Both have had several names.
+    spying_pandas = _spying_pandas(index_columns)
+    # An op's lookup function loads the table. An op that looks rows up in C++ has a separate loader
+    # instead. Either function has had several names in AITER's releases.
     loader_names = format.op.lookups or format.op.loaders
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, format.file_name)
-        table.write_text(tables.render([dict.fromkeys(columns, "1")], columns))
-        # Old releases import the table's path as a constant. New ones get it from `AITER_CONFIGS`.
-        settings = {f"{format.variable}_FILE": str(table)}
-        settings |= {"AITER_CONFIGS": _mock(**settings)}
+        dummy_row = dict.fromkeys(columns, "1")
+        table.write_text(tables.render([dummy_row], columns))
+        # Old releases import the table's path as a constant. New ones read the same name as an
+        # attribute of `AITER_CONFIGS`.
+        path_constant = {f"{format.variable}_FILE": str(table)}
+        importable = {**path_constant, "AITER_CONFIGS": _mock(**path_constant)}
         try:
-            file_globals = _run_file(root / format.op.file, settings, {"pandas": spying_pandas})
+            file_globals = _run_file(
+                root / format.op.file, attributes=importable, modules={"pandas": spying_pandas}
+            )
             loaders = [file_globals[name] for name in loader_names if name in file_globals]
             if not loaders:
                 return f"this AITER's {format.op.file} has no {loader_names[0]}"
@@ -85,7 +75,7 @@ def why_loader_fails(
                 return f"AITER's loader of {format.file_name} raises {error!r}"
     if not index_columns:  # the loader ran without `set_index`, so there is no key to compare
         return None
-    expected = set(key) - {TAG}
+    expected = set(key) - {TAG}  # AITER's lookups do not index by the column `_tag`
     if different := expected.symmetric_difference(index_columns[0]):
         return (
             f"AITER's loader of {format.file_name} has another key than we know: {min(different)}"
@@ -93,31 +83,58 @@ def why_loader_fails(
     return None
 
 
+def _spying_pandas(index_columns: list[set[str]]) -> Any:
+    """Returns a copy of the pandas module that appends each `set_index` call's columns to a list.
+
+    Only the frames that come from its `read_csv` are watched.
+    """
+    import pandas
+
+    class SpyingFrame(pandas.DataFrame):
+        @property
+        def _constructor(self) -> type["SpyingFrame"]:
+            return SpyingFrame  # pandas builds derived frames with this, so they are watched too
+
+        def set_index(self, keys: Any, *arguments: Any, **options: Any) -> Any:
+            index_columns.append(set(keys))
+            return super().set_index(keys, *arguments, **options)
+
+    def read_csv(file: str, **_: Any) -> SpyingFrame:
+        return SpyingFrame(pandas.read_csv(file))
+
+    module = _mock(**vars(pandas))
+    module.read_csv = read_csv
+    return module
+
+
 def moe_module(root: Path, layer: Moe, *, splits: bool = False) -> ModuleSpec:
     """Returns the module in which AITER looks for the CK kernels of a layer's type.
 
-    AITER keeps the stage 1 kernels that split K in a separate module. `splits=True` returns that.
+    The stage 1 kernels that split K have a module of their own, which `splits=True` returns.
 
     Raises:
         TuneError: If this AITER does not name its modules in a way that we know.
     """
     file = root / formats.MOE_OPS
-    # Only `act_type` and `q_type` are used below, and they are the same on every GPU.
+    # These are the layer's cells in AITER's MoE table. Any GPU will do, because only the activation
+    # (`act_type`) and the quantisation (`q_type`) are used.
     cells = formats.MOE.cells(layer, DEFAULT_TARGET.gfx)
     try:
-        moe_ops = _moe_ops(file, file.stat().st_mtime_ns)
+        moe_ops = _moe_ops_globals(file, file.stat().st_mtime_ns)
         our_types = (layer.dtype, layer.weight_dtype, layer.out_dtype)
         types = [_aiter_dtype(moe_ops, dtype) for dtype in our_types]
-        # This is the stage that multiplies by the router's weights.
-        weighted_stage = 1 if layer.weight_first else 2
-        is_shuffled = True
-        arguments = [*types, cells["act_type"], cells["q_type"], weighted_stage, is_shuffled]
-        if splits:  # a release without split-K stages lacks this last parameter
+        routing_weight_stage = 1 if layer.weight_first else 2
+        is_preshuffled = True
+        arguments = [*types, cells["act_type"], cells["q_type"]]
+        arguments += [routing_weight_stage, is_preshuffled]
+        if splits:  # False is left out, because a release without split-K lacks this parameter
             arguments.append(True)
-        name, commands = moe_ops["get_moe_stage_module"](*arguments)
+        name, generator_commands = moe_ops["get_moe_stage_module"](*arguments)
     except Exception as error:
         raise TuneError(f"{file} names no CK module for this layer ({error!r})") from None
-    return ModuleSpec(name, MOE_MODULES, list(commands), libtype="", picks_by_name=True)
+    return ModuleSpec(
+        name, entry=MOE_MODULES, commands=list(generator_commands), libtype="", picks_by_name=True
+    )
 
 
 def _aiter_dtype(moe_ops: Mapping[str, Any], dtype: str) -> Any:
@@ -128,9 +145,10 @@ def _aiter_dtype(moe_ops: Mapping[str, Any], dtype: str) -> Any:
 
 
 @functools.cache
-def _moe_ops(file: Path, _changed_ns: int) -> dict[str, Any]:
+def _moe_ops_globals(file: Path, _changed_ns: int) -> dict[str, Any]:
     """Returns the file's globals. `_changed_ns` keys the cache, so a changed file runs again."""
-    return _run_file(file, {"AITER_CSRC_DIR": CSRC_MARK}, {})
+    # The generator's commands get a placeholder for AITER's `csrc` folder, for a build to fill in.
+    return _run_file(file, attributes={"AITER_CSRC_DIR": CSRC_MARK}, modules={})
 
 
 def _run_file(
@@ -138,15 +156,19 @@ def _run_file(
 ) -> dict[str, Any]:
     """Runs a file with mocked imports, and returns its globals.
 
-    Every mock module gets `attributes`. An import of a name in `modules` gets that value instead.
+    Args:
+        attributes: The names that the file can import from any mock, with their real values.
+        modules: The modules to use in place of mocks, by name.
     """
 
     def no_op_decorator(*_: Any, **__: Any) -> Callable[[Any], Any]:
         return lambda function: function
 
     def importer(name: str, _globals: Any, _locals: Any, fromlist: Any, level: int) -> Any:
-        if not level and name.partition(".")[0] in sys.stdlib_module_names:
+        is_absolute = level == 0
+        if is_absolute and name.partition(".")[0] in sys.stdlib_module_names:
             return builtins.__import__(name, fromlist=fromlist)
+        # As a mock, AITER's decorator `torch_compile_guard` would replace its functions with mocks.
         return modules.get(name) or _mock(**attributes, torch_compile_guard=no_op_decorator)
 
     file_globals = {

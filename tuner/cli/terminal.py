@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 GAP = "  "
 # A word this long is a kernel's name, which needs no heading in front of it.
-SHORTEST_NAME = 20
+MIN_KERNEL_NAME_LENGTH = 20
 
 
 def output_width() -> int:
@@ -66,7 +66,7 @@ class _TableColumn:
     def labelled(self, row: int) -> str:
         """Returns `heading: cell`, or only a kernel's name, for printing outside the table."""
         cell = self.cells[row]
-        is_name = len(cell) >= SHORTEST_NAME and " " not in cell
+        is_name = len(cell) >= MIN_KERNEL_NAME_LENGTH and " " not in cell
         return cell if is_name else f"{self.heading}: {cell}"
 
 

@@ -40,11 +40,13 @@ class Dispatch(Consumer):
     def defaults(
         self, problem: Problem, device: Device, *, deterministic: bool = False
     ) -> Iterator[Candidate]:
+        """Yields the kernels that dispatch runs if no row is usable, in its order of preference."""
         families = self.families(problem, device)
         space = Space(deterministic=deterministic or self.deterministic)
         return registry.default_candidates(problem, device, families, space)
 
     def lookup(self, tables: Tables, problem: Problem, device: Device) -> Iterator[Answer]:
+        """Yields the measured and predicted rows that a call considers, in dispatch's order."""
         # Some shapes are tuned at a rounded size. The rows are stored under that rounded shape, but
         # a row's kernel must be valid for the call's exact shape.
         tuned, exact = problem.as_tuned(device), problem.as_run(device)

@@ -64,6 +64,7 @@ class LocalExecutor:
         self._opened: list[IsolatedBench | Link] = []
 
     def open_gpus(self) -> Sequence[Link]:
+        """Starts a runner for each GPU, and returns the links to them."""
         if not self._open_bench:
             return []
         return self._open_each(functools.partial(ProcessLink, self._open_bench))
@@ -100,10 +101,10 @@ class LocalExecutor:
                 compiler.warm_up()
         try:
             try:
-                _, count = first.description
+                _card, gpu_count = first.description
             except GpuLostError as loss:
                 try:
-                    _, count = open_next().description
+                    _card, gpu_count = open_next().description
                 except (TuneError, GpuLostError):
                     raise loss from None  # there may be no second GPU, so report the first error
         except (TuneError, GpuLostError) as error:
@@ -111,7 +112,7 @@ class LocalExecutor:
                 f"this machine has a GPU, but it cannot be used: {error}. "
                 "To tune without timing, pass --mode predict"
             ) from None
-        while len(gpus) < count:
+        while len(gpus) < gpu_count:
             open_next()
         return gpus
 
@@ -120,7 +121,7 @@ class ProcessLink(Link):
     """Connects the driver to a runner that is a child of this process."""
 
     def __init__(self, open_bench: OpenBench, index: int) -> None:
-        self._child = Child(functools.partial(_host_in_child, open_bench, index))
+        self._child = Child(functools.partial(_runner_main, open_bench, index))
         self._is_closed = False
 
     def send(self, message: object) -> None:
@@ -140,7 +141,7 @@ class ProcessLink(Link):
             self._child.end(grace_s=2 * GRACE_S)
 
 
-def _host_in_child(open_bench: OpenBench, index: int, connection: Connection) -> None:
+def _runner_main(open_bench: OpenBench, index: int, connection: Connection) -> None:
     """Runs in a new runner process: opens the GPU, and then does what the driver sends."""
     with contextlib.closing(open_bench(index)) as bench:
         host(bench, connection.recv, connection.send)

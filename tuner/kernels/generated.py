@@ -1,10 +1,15 @@
 """Defines the base class of kernel families that generate their kernels from a template.
 
-An axis is a template parameter with its values to try, such as `block_m` in (16, 32, 64). The
-combinations form a `Grid`, which has a numpy array for each parameter. A rule yields a cause and a
-boolean array that is true for the kernels that pass. `rank` pairs the surviving kernels with split
-counts for K, and orders the pairs by the cost model. A proven kernel is one that won a shape in the
-tables that the cost model was fitted to.
+A family gets from its template's parameters to a ranked list of candidates in three steps:
+
+1. `kernels` combines the values of every *axis*, such as `block_m` in (16, 32, 64), into a `Grid`,
+   which has a numpy array for each parameter. It drops the kernels that do not fit the device.
+2. `valid_pairs` pairs those kernels with counts of K splits, and drops the pairs that do not suit
+   the shape.
+3. `rank` orders the remaining pairs by the cost model's estimates.
+
+Kernels are dropped by *rules*. A rule is the reason for a rejection, with a boolean array that is
+true for the kernels that pass: `yield "the tile is too tall", k.block_m <= 256`.
 """
 
 import copy
@@ -34,8 +39,6 @@ from tuner.kernels.space import TILE_AXES, Axes, Space, ck_name, read_axes
 from tuner.paths import INSTANCES
 
 MAX_SPLIT_K = 64
-
-
 _OPS_WITH_GEMM_TILES = ("gemm", "moe")
 
 
@@ -54,6 +57,7 @@ class ValidPairs(NamedTuple):
         return int(np.count_nonzero(self.is_valid))
 
     def as_grid(self) -> Grid:
+        """Returns a grid with one entry for each valid pair, and with a `split_k` column."""
         kernel, split = np.nonzero(self.is_valid)
         return self.kernels[kernel].assign(split_k=self.splits[split])
 
@@ -61,12 +65,14 @@ class ValidPairs(NamedTuple):
 class GeneratedFamily(Family[P]):
     """Generates, prunes and ranks kernels. A subclass gives the axes, the rules and the cost.
 
-    In every method, `k` is a `Grid` of kernels.
+    In every method, `k` holds kernels' parameters, usually as a `Grid`. A `Space` has the user's
+    limits on the search: other values for some axes, or a list of kernels by name.
     """
 
     space_file: ClassVar[str]
     """The file of default axes, under `instances/`. An axis named `split_k` turns split-K on."""
     tile_fields: ClassVar[tuple[str, ...]] = ("block_m", "block_n", "block_k")
+    """The parameters that give the size of a block's tile."""
 
     def __init__(self) -> None:
         self._kernels_cache: dict[object, tuple[Grid, Counter[str]]] = {}
@@ -95,11 +101,11 @@ class GeneratedFamily(Family[P]):
         """Returns the work of each kernel, as the cost model sees it."""
 
     def worth_trying(self, k: Grid, problem: P, device: Device) -> Rules:
-        """Yields rules that only prune the default search. A table's kernel may break them."""
+        """Yields rules that drop valid but unpromising kernels, from the default search only."""
         yield from ()
 
     def toolchain_rules(self, k: Grid, problem: P, device: Device) -> Rules:
-        """Yields the limits of this machine's compiler. A table's kernel may break them."""
+        """Yields the limits of this machine's compiler, which apply to searches but not to rows."""
         yield from ()
 
     def estimate_us(self, k: Grid, problem: P, device: Device) -> Any:
@@ -108,18 +114,19 @@ class GeneratedFamily(Family[P]):
         analytic_us, factor = cost.estimate(self.tiling(k, problem, device), device, model)
         if model.knows_splits or not np.any(k.split_k > 1):
             return analytic_us * factor
-        # The model was not fitted to split-K timings, so two floors keep a split from looking too
-        # fast. First, a split's correction factor is at least that of the unsplit kernel. Second,
-        # if the unsplit kernel already fills the device (over two blocks for each CU), a split's
-        # analytic time is at least the unsplit time plus the split's overhead.
+        # The model was not fitted to split-K timings, so the unsplit kernel sets two floors that
+        # keep a split from looking too fast.
         unsplit = self.tiling(k.assign(split_k=1), problem, device)
         unsplit_us, unsplit_factor = cost.estimate(unsplit, device, model)
+        # If the unsplit kernel already fills the device, a split only adds its overhead.
         is_needless_split = (k.split_k > 1) & (unsplit.blocks > 2 * device.cu_num)
         min_us = np.where(is_needless_split, unsplit_us + model.split_us, 0)
-        return np.maximum(analytic_us, min_us) * np.maximum(factor, unsplit_factor)
+        floored_us = np.maximum(analytic_us, min_us)
+        floored_factor = np.maximum(factor, unsplit_factor)
+        return floored_us * floored_factor
 
     def proven_kernels(self, problem: P) -> Iterator[dict[str, int | str]]:
-        """Yields the parameters of the kernels that have won a measured shape."""
+        """Yields the parameters of the kernels that won shapes in the cost model's data."""
         parsed = map(self.names(problem).parse, self.coefficients.proven)
         return filter(None, parsed)  # a name in another format parses to None
 
@@ -172,7 +179,7 @@ class GeneratedFamily(Family[P]):
     def valid_pairs(self, kernels: Grid, problem: P, device: Device, space: Space) -> ValidPairs:
         """Applies the rules that depend on the shape to kernels that fit the device."""
         splits = self._splits(problem, space)
-        k = kernels.against(split_k=splits)
+        k = kernels.against(split_k=splits)  # its arrays broadcast to [kernels, splits]
         rules = self._search_rules(k, problem, device, space)
         is_valid, rejected = apply_rules(rules, (len(kernels), len(splits)))
         return ValidPairs(kernels, np.array(splits), is_valid, rejected)
@@ -180,8 +187,8 @@ class GeneratedFamily(Family[P]):
     def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
         kernels, rejected_for_device = self.kernels(problem, device, space)
         is_proven = self._is_proven(problem, kernels)
-        # A consumer of the tables, such as AITER, may be able to run only some kernels. Its rule
-        # rejects most families entirely, so applying that rule first saves time.
+        # A consumer such as AITER may be able to run only some kernels. `valid_pairs` applies its
+        # rule too, but the rule rejects most families entirely, so applying it first saves time.
         if space.consumer_rule:
             can_run = space.consumer_rule(self, kernels.assign(split_k=1), problem)
             kept = np.broadcast_to(can_run, len(kernels))
@@ -194,15 +201,16 @@ class GeneratedFamily(Family[P]):
 
         pairs = Pairs(kernels, valid.splits, self.tile_fields)
         estimate = functools.partial(self._estimates, problem=problem, device=device)
-        # The opening is the first batch of candidates in a guided search. If the user lists the
-        # kernels, there is no opening.
+        # `leaders` are the best `limit` pairs. The first `opening_size` of them are the opening,
+        # which a guided search times before it chooses any candidate itself.
         if space.kernels:
+            # Each of the user's kernels comes once before any kernel comes with a second split.
             leaders, estimates = pairs.each_kernel_first(valid.is_valid, estimate, limit)
             opening_size = 0
         else:
             proven = np.flatnonzero(is_proven)
-            # With a consumer's rule, each proven kernel is listed at its smallest split count. The
-            # consumer may later refuse a larger count, and the proven kernel would then be lost.
+            # The opening has each proven kernel at only one split count. A consumer with a rule may
+            # later refuse a large count, so for such a consumer the smallest count is listed.
             leaders, estimates, opening_size = pairs.proven_first(
                 valid.is_valid, proven, estimate, limit, unsplit=bool(space.consumer_rule)
             )
@@ -211,6 +219,7 @@ class GeneratedFamily(Family[P]):
         return Ranking(entries, valid_count, rejected)
 
     def describe(self, problem: P, device: Device, candidates: Sequence[Candidate]) -> list[Ranked]:
+        """Returns the entries that these candidates would have in a ranking."""
         k = self.grid_of(problem, candidates)
         return self._entries(problem, k, self.estimate_us(k, problem, device))
 
@@ -221,9 +230,10 @@ class GeneratedFamily(Family[P]):
         return self.names(problem).parse(kernel) is not None
 
     def objection(self, problem: P, device: Device, candidate: Candidate) -> str | None:
+        """Returns why the candidate cannot run the shape: the first rule that it fails, or None."""
         k = self.grid_of(problem, [candidate])
         for rules in (self.kernel_rules, self.size_rules):
-            _, rejected = apply_rules(rules(k, problem, device), (1,))
+            _, rejected = apply_rules(rules(k, problem, device), shape=(1,))
             if rejected:
                 return next(iter(rejected))
         return None
@@ -232,7 +242,7 @@ class GeneratedFamily(Family[P]):
         return self.default_axes.keys()
 
     def expected_us(self, problem: P, device: Device, candidate: Candidate) -> float:
-        """Returns the analytic time, with which lookup scales a row's time to another size.
+        """Returns the analytic time, which lookup uses to scale a row's time to another size.
 
         The fitted correction is left out, because it only compares kernels at the same size.
         """
@@ -290,9 +300,10 @@ class GeneratedFamily(Family[P]):
         return list(dict.fromkeys([*splits, *listed]))
 
     def _with_asked_tiles(self, k: Grid, problem: P, space: Space) -> Grid:
-        """Keeps the kernels that have the tile sizes that the space asks for.
+        """Keeps only the kernels with the tile sizes that the user asked for.
 
-        `generate` may return other tile sizes too, because it derives some of them from other axes.
+        A family may derive a size such as `m_repeat` from its other axes, and then `generate`
+        ignores the user's values for that size.
         """
         asked = [axis for axis in TILE_AXES.values() if axis in space.axes]
         if not asked or problem.op not in _OPS_WITH_GEMM_TILES:
@@ -310,12 +321,13 @@ class GeneratedFamily(Family[P]):
     def _listed_split_rules(self, k: Grid, problem: P, space: Space) -> Rules:
         """Yields the rule that limits each kernel to the split counts that the user's list gives.
 
-        A kernel that is listed without a split count keeps the family's default counts. `k` comes
-        from `Grid.against`, so it has a row for each kernel and a column for each split count.
+        A kernel that is listed without a split count keeps the family's default counts. The rule's
+        array has a row for each kernel and a column for each split count.
         """
         if "split_k" in space.axes:  # the user's axis overrides the list
             return
         names = self.names(problem)
+        # In `k`, each parameter has the shape [kernels, 1], and `split_k` has [1, splits].
         kernels = Grid({field: k.columns[field].ravel() for field in names.fields})
         is_allowed = np.ones((len(kernels), k.split_k.size), dtype=bool)
         is_allowed &= np.isin(k.split_k, self.default_axes.get("split_k", (1,)))
@@ -362,10 +374,14 @@ class GeneratedFamily(Family[P]):
             yield "the consumer cannot run it", space.consumer_rule(self, k, problem)
 
     def _estimates(self, k: Grid, problem: P, device: Device) -> Any:
+        """Returns `estimate_us` as an array with a value for each kernel, even if all are equal."""
         return np.broadcast_to(self.estimate_us(k, problem, device), len(k))
 
     def _entries(self, problem: P, k: Grid, estimates: Any) -> list[Ranked]:
-        """Converts a grid of candidates and their estimates into the entries of a ranking."""
+        """Converts a grid of candidates and their estimates into the entries of a ranking.
+
+        The search judges how alike two entries are by their log tile sizes and their other fields.
+        """
         names = self.names(problem)
         tile_columns = [k.columns[name] for name in (*self.tile_fields, "split_k")]
         log_tiles = np.log2(tile_columns).T.tolist()  # one list of logarithms for each candidate

@@ -2,10 +2,11 @@
 
 The server's Python may lack `tuner`, so this file imports nothing from that package. The plugin
 only describes calls, as lines of JSON, and `tuner.shapes.recordings` turns those lines into shapes.
-A call's "route" is the name of its op or kernel, and its "row" is its entry in a tuning table.
+A line has the call's `route`, which is the name of its op or kernel, and its arguments. If the op
+looked up a tuned kernel, the line's `row` says what it found.
 
-A call is observed where it leaves the server's code, because those places change least from one
-release to the next:
+A call is observed where it leaves the server's code, because the following three places change
+least from one release to the next:
 
 - torch's ops and the servers' compiled ops, in torch's dispatcher. Code that `torch.compile`
   generates also goes through the dispatcher.
@@ -45,6 +46,7 @@ _TORCH_OPS = (
     "_grouped_mm",
     "_scaled_grouped_mm",
 )
+# The ops that other libraries register with torch, by namespace. `_C` and `_rocm_C` are vLLM's.
 _OTHER_OPS = {
     "_rocm_C": ("wvSplitK", "wvSplitKrc", "wvSplitKQ", "LLMM1"),
     "_C": ("cutlass_scaled_mm",),
@@ -72,6 +74,7 @@ _MOE_FILE_READERS = (
 )
 # Matches names with gemm, matmul, fused_moe_kernel, or the word mm or bmm, but not with "reduce".
 _TRITON_GEMM_NAME = re.compile(r"(?!.*reduce).*(gemm|matmul|fused_moe_kernel|(^|_)b?mm(_|$))")
+# A Triton kernel's tensors are recorded, and also its arguments with these names.
 _TRITON_SIZES = ("M", "N", "K", "top_k", "num_valid_tokens")
 
 # A registration with torch's dispatcher lasts only as long as its library object.
@@ -105,10 +108,11 @@ class CallRecorder:
     """
 
     def __init__(self, path: Path) -> None:
-        self.outer_code: set[CodeType] = {_redispatch.__code__}
-        """The code of the functions that run a recorded op: `_redispatch`, and AITER's ops.
+        self.op_functions: set[CodeType] = {_redispatch.__code__}
+        """The code objects of the functions that run a recorded op: `_redispatch`, and AITER's ops.
 
-        A call with one of these functions on its stack is part of that op, and is not recorded.
+        An AITER op may call `aten::mm`, which must not be recorded as a second GEMM. So a call is
+        skipped if one of these functions is on its stack.
         """
         self.thread = threading.local()
         """`thread.has_moe_file` says whether the last Triton MoE lookup found a tuned file."""
@@ -124,24 +128,28 @@ class CallRecorder:
         caller: FrameType | None,
         **lookup_result: Any,
     ) -> None:
-        """Records a call, unless it is part of another call or of a compilation."""
+        """Records a call, unless it is part of another op or `torch.compile` is only tracing it.
+
+        Args:
+            caller: The frame from which to search the stack for an enclosing op.
+            lookup_result: Further fields for the line, such as the `row` that the op found.
+        """
         import torch
 
-        if torch._guards.TracingContext.try_get() is not None:
-            return
-        if any(frame.f_code in self.outer_code for frame in _frames(caller)):
+        is_tracing = torch._guards.TracingContext.try_get() is not None
+        if is_tracing or any(frame.f_code in self.op_functions for frame in _frames(caller)):
             return
         try:
             # A server's parameters are tensor subclasses. Without this, reading any attribute of a
             # parameter would run the subclass's `__torch_function__`.
             with torch._C.DisableTorchFunction():
-                self._add(route, arguments, lookup_result)
+                self._write_if_new(route, arguments, lookup_result)
         except Exception as error:  # A fault of the recorder must never stop the server.
             if self._is_new(("error", route)):
                 logging.getLogger(__name__).exception("tune could not record a call of %s", route)
                 self._write({"route": route, "error": repr(error)})
 
-    def _add(
+    def _write_if_new(
         self, route: str, arguments: Mapping[str, Any], lookup_result: Mapping[str, Any]
     ) -> None:
         import torch
@@ -149,19 +157,19 @@ class CallRecorder:
         matrices = [arg for arg in arguments.values() if torch.is_tensor(arg) and arg.dim() > 1]
         if not matrices:
             return
-        # The reader relies on the arguments' order, which the keys of a JSON object do not keep.
+        # The arguments are stored as a list of pairs, because their positions identify them later.
         described = [(name, _describe(value)) for name, value in arguments.items()]
         call = {"route": route, "arguments": described, **lookup_result}
-        # The number of distinct weights tells the reader how many layers have this shape.
-        weight = _weight_argument(route, arguments, matrices).data_ptr()
+        # Each layer has its own weights, so the addresses show how many layers have this shape.
+        weight_address = _weight_argument(route, arguments, matrices).data_ptr()
         is_new_call = self._is_new(repr(call))
-        is_new_weight = self._is_new((route, weight))
+        is_new_weight = self._is_new((route, weight_address))
         if is_new_call or is_new_weight:
-            self._describe_process()
-            self._write({**call, "weight": weight, "device": matrices[0].device.type})
+            self._write_gpu_and_tunableop_rows()
+            self._write({**call, "weight": weight_address, "device": matrices[0].device.type})
 
-    def _describe_process(self) -> None:
-        """Records the GPU, and the rows that TunableOp has loaded or tuned since the last line."""
+    def _write_gpu_and_tunableop_rows(self) -> None:
+        """Records the GPU once, and any rows that TunableOp has newly loaded or tuned."""
         import torch
 
         if not torch.cuda.is_available():
@@ -239,9 +247,10 @@ def _never_compiled(function: Callable[..., Any]) -> Any:
 
 
 def _watch_ops(recorder: CallRecorder) -> None:
-    """Hooks each op at `BackendSelect`, the last key that every call passes before its kernel.
+    """Hooks each op at `BackendSelect`, the last dispatch key that a call passes before its kernel.
 
-    The dispatcher accepts a kernel for an op that a library will only define later.
+    The server's libraries need not be loaded yet, because torch's dispatcher accepts a hook for an
+    op that is only defined later.
     """
     import torch
 
@@ -267,7 +276,8 @@ def _op_hook(recorder: CallRecorder, namespace: str, name: str) -> Any:
     def hook(keys: Any, *args: Any, **kwargs: Any) -> Any:
         overloads = getattr(getattr(torch.ops, namespace), op_name)
         op = getattr(overloads, overload or "default")
-        result = _redispatch(op, keys.remove(torch._C.DispatchKey.BackendSelect), args, kwargs)
+        later_keys = keys.remove(torch._C.DispatchKey.BackendSelect)
+        result = _redispatch(op, later_keys, args, kwargs)
         names = [argument.name for argument in op._schema.arguments]
         # Omitted arguments are recorded as None, so that every argument keeps its position.
         arguments: dict[str, Any] = dict.fromkeys(names)
@@ -317,10 +327,13 @@ class _MoeLogListener:
 def _lookup_hook(
     recorder: CallRecorder, module: ModuleType, lookup: Any, listener: _MoeLogListener | None
 ) -> Any:
-    """Returns a wrapper of AITER's `lookup` that records the calling op, its key and its row."""
+    """Returns a wrapper of AITER's `lookup` that records the calling op, its key and its row.
+
+    `listener` is given only for the MoE lookup, whose row has to be read from AITER's log.
+    """
     signature = inspect.signature(lookup)
-    # AITER caches the MoE lookup, and so logs each key only the first time.
-    moe_lines: dict[str, str] = {}
+    # AITER caches the MoE lookup and logs each key only the first time, so the lines are kept here.
+    log_line_by_key: dict[str, str] = {}
 
     def hook(*args: Any, **kwargs: Any) -> Any:
         config = lookup(*args, **kwargs)
@@ -328,19 +341,20 @@ def _lookup_hook(
         key = {name: _describe(value) for name, value in lookup_arguments.items()}
         lookup_result: dict[str, Any] = {"key": key}
         if listener:
-            line = moe_lines.setdefault(repr(key), listener.line)
+            line = log_line_by_key.setdefault(repr(key), listener.line)
             lookup_result |= {"logged": line, "row": _moe_row(line)}
         else:
             lookup_result["row"] = _gemm_row(config)
+        # The lookup is not given the call's tensors, so they are read from the frame of the op that
+        # called it. There is no such frame if vLLM itself searches for rows while it loads a model.
         op_frame = _innermost_frame_in(module)
-        # A lookup from outside AITER, such as vLLM's search for rows at load, is not a call.
         if op_frame:
-            recorder.outer_code.add(op_frame.f_code)
+            recorder.op_functions.add(op_frame.f_code)
             route = f"{module.__name__}.{op_frame.f_code.co_name}"
             recorder.add(route, _tensor_arguments(op_frame), op_frame.f_back, **lookup_result)
         return config
 
-    return _wrapping(lookup, _never_compiled(hook))
+    return _disguised_as(lookup, _never_compiled(hook))
 
 
 def _innermost_frame_in(module: ModuleType) -> FrameType | None:
@@ -365,10 +379,11 @@ def _tensor_arguments(frame: FrameType) -> dict[str, Any]:
 
 
 def _gemm_row(config: Mapping[str, Any] | None) -> str | bool:
-    """Returns the kernel of the row that a lookup found, True if unnamed, or False for no row.
+    """Returns the name of the kernel in the row that a GEMM lookup found.
 
-    The bf16 lookup makes up a default config, which we recognise by its missing time.
+    It returns True if the row names no kernel, and False if the lookup found no row.
     """
+    # Without a row, the bf16 lookup makes up a default config, which has no time (`us`).
     if not config or "us" not in config:
         return False
     for name in (config.get("kernelName"), config.get("libtype")):
@@ -396,11 +411,11 @@ def _watch_moe_files(recorder: CallRecorder, module: ModuleType) -> None:
             recorder.thread.has_moe_file = bool(configs)
         return configs
 
-    vars(module)["get_moe_configs"] = _wrapping(read_file, hook)
+    vars(module)["get_moe_configs"] = _disguised_as(read_file, hook)
 
 
-def _wrapping(original: Any, hook: Any) -> Any:
-    """Copies the name and the cache methods of `original` to the hook that replaces it."""
+def _disguised_as(original: Any, hook: Any) -> Any:
+    """Returns `hook` with the name and the cache methods of the function that it replaces."""
     for name in ("cache_clear", "cache_info"):
         if hasattr(original, name):
             setattr(hook, name, getattr(original, name))
@@ -423,7 +438,7 @@ def _watch_triton(recorder: CallRecorder, module: ModuleType) -> None:
                 if torch.is_tensor(value) or parameter in _TRITON_SIZES
             }
             lookup_result = {}
-            if name.startswith("fused_moe_kernel"):
+            if name.startswith("fused_moe_kernel"):  # `_watch_moe_files` has set `has_moe_file`
                 lookup_result["row"] = getattr(recorder.thread, "has_moe_file", None)
             recorder.add(f"triton::{name}", arguments, inspect.currentframe(), **lookup_result)
         return launch(kernel, *args, **kwargs)

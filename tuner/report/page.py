@@ -1,9 +1,11 @@
 """Renders the report as one offline HTML page, which holds its data, its script and Plotly.
 
-Each chart of the page has a menu of `View`s, and this module builds most of them. A `Sku` is one
-card's table for one consumer, such as AITER, and its `points` is a frame of the timed rows. A
-series is the shapes that differ only in one size, such as M. A trace is Plotly's word for one line,
-or one set of dots or bars. A row's roofline share is the roofline's time divided by the row's.
+Each chart of the page has a menu of `View`s, and this module builds most of them. A view is made of
+*traces*, Plotly's word for one line or one set of dots or bars.
+
+Most data comes from `Sku`s. A `Sku` is one card's table for one consumer, and its `points` is a
+frame of the timed rows. There, `gain` is the default kernel's time divided by the row's, and
+`roofline_share` is the roofline's time divided by the row's.
 """
 
 import importlib.resources
@@ -108,7 +110,7 @@ def _roofline_views(skus: Sequence[Sku]) -> Iterator[View]:
         data = []
         for kind, rows in points.groupby("kind"):
             sample = rows[:: stride(len(rows), MAX_POINTS)]
-            data.append(_rows_trace(kind, sample, "intensity", "tflops") | dots)
+            data.append(_rows_trace(kind, sample, x="intensity", y="tflops") | dots)
         data += _roof_traces(sku.device, points.intensity, {problem.dtype for problem in problems})
         axes = axis("FLOP for each byte", log=True), axis("TFLOP/s", log=True)
         yield View(sku.title, data, plotly.layout(*axes))
@@ -125,7 +127,7 @@ def _gain_views(skus: Sequence[Sku]) -> Iterator[View]:
             layout = plotly.layout(
                 _size_axis_of(rows), gain_axis, level=1, level_name="the default"
             )
-            yield View(f"{sku.title}: {kind}, over the default", _gain_lines(rows, "gain"), layout)
+            yield View(f"{sku.title}: {kind}, over the default", _gain_lines(rows), layout)
 
 
 def _gpu_comparison_views(skus: Sequence[Sku]) -> Iterator[View]:
@@ -154,7 +156,7 @@ def _gpu_comparison_views(skus: Sequence[Sku]) -> Iterator[View]:
     for kind_and_sizes in shared_series:
         rows = by_series.get_group(kind_and_sizes)
         by_gpu = rows.groupby("gpu", sort=False)
-        data = [_rows_trace(gpu, gpu_rows, "size", "us") for gpu, gpu_rows in by_gpu]
+        data = [_rows_trace(gpu, gpu_rows, x="size", y="us") for gpu, gpu_rows in by_gpu]
         layout = plotly.layout(_size_axis_of(rows), axis("µs", log=True))
         yield View(" ".join(kind_and_sizes), data, layout)
 
@@ -175,16 +177,16 @@ def _with_series_labels(points: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def _gain_lines(points: pd.DataFrame, column: str) -> list[Json]:
+def _gain_lines(points: pd.DataFrame) -> list[Json]:
     """Returns a line for each series, and one for their geometric mean if there are several."""
     series = list(points.groupby("sizes", sort=False))
     style: Json = {"line": {"width": 1.3}, "marker": {"size": 5}}
     if len(series) > MAX_COLOURS:
         style = {"line": {"width": 1, "color": GREY}, "opacity": 0.5, "showlegend": False}
     shown = series[:: stride(len(series), MAX_SERIES)]
-    lines = [_rows_trace(sizes, line, "size", column) | style for sizes, line in shown]
+    lines = [_rows_trace(sizes, line, x="size", y="gain") | style for sizes, line in shown]
     if len(series) > 1:
-        mean = _line_trace("geomean", points.groupby("bucket")[column].agg(geomean))
+        mean = _line_trace("geomean", points.groupby("bucket")["gain"].agg(geomean))
         lines.append(mean | {"line": {"width": 3, "color": INK}})
     return lines
 

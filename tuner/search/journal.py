@@ -1,10 +1,13 @@
 """Stores every verdict and timing sample in the journal, a SQLite file in the results folder.
 
 An interrupted run resumes from the journal, later searches learn from its timings, and the HTML
-report shows it. The journal has three SQL tables, whose rows are called lines here, because a row
-is a row of a tuned table. `runs` has a line for each run. A race, which is the tuning of one shape,
-adds a line to `trials` for each check or timing. It also adds a line to `shapes` for each consumer,
-which is a reader of the tuned tables, such as AITER.
+report shows it. The journal has three SQL tables:
+
+- `runs` has a line for each run of a command.
+- `shapes` has a line for each `Outcome`, which is what a race did for one consumer's table.
+- `trials` has a line for each check or timing of a candidate in a race.
+
+A SQL row is called a line here, because a row is a row of a tuned table.
 """
 
 import contextlib
@@ -31,9 +34,9 @@ from tuner.tables.layout import STATE_FOLDER, state_dir
 from tuner.tables.row import Row
 
 FORMAT = 2
-# A race is identified by its first line in `shapes`. Suppose that a race for two consumers adds the
-# lines 7 and 8. Then `shapes.race` is NULL in line 7 and is 7 in line 8, and all of the race's
-# trials have `trials.shape` = 7. So `race IS NULL` selects one line for each race.
+# A race's id is the id of its first line in `shapes`. Suppose that a race for two consumers adds
+# the lines 7 and 8. Then `shapes.race` is NULL in line 7 and is 7 in line 8, and all of the race's
+# trials have `trials.shape` = 7.
 _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS runs (
     id INTEGER PRIMARY KEY, signature TEXT NOT NULL, started REAL NOT NULL, ended REAL);
@@ -50,30 +53,36 @@ CREATE TABLE IF NOT EXISTS trials (
 CREATE INDEX IF NOT EXISTS trials_of_shape ON trials (shape);
 PRAGMA user_version = {FORMAT};
 """
+_IS_FIRST_OF_RACE = "race IS NULL"
+# The column `driver` has the versions of torch and the GPU runtime.
 _SAME_CARD = "gfx = ? AND cu_num = ? AND card = ? AND driver = ?"
+_CARD_AND_SHAPE = "gfx, cu_num, card, op, problem"
 _OUTCOME_COLUMNS = (
     "gfx, cu_num, card, op, problem, change, valid, row, previous, previous_us, rejected, consumer"
 )
 # Trials with these statuses are repeated: the machine may have been at fault, and a retry is quick.
-_TRIED_AGAIN = (Status.NOT_BUILT, Status.REFUSED, Status.CRASHED)
+_RETRIED_STATUSES = (Status.NOT_BUILT, Status.REFUSED, Status.CRASHED)
 
 
 def journal_path(results: Path) -> Path:
     return results / STATE_FOLDER / "journal.sqlite"
 
 
-def reusable(entries: Iterable[TrialRecord]) -> list[TrialRecord]:
+def reusable(trials: Iterable[TrialRecord]) -> list[TrialRecord]:
     """Returns the trials whose results a later race of the same shape can reuse.
 
     Two phases are always repeated: `final`, which times the finalists, and `unaligned`, which
     checks the winner at an odd size.
     """
-    early = (entry for entry in entries if entry.phase not in ("final", "unaligned"))
-    return [entry for entry in early if entry.verdict.status not in _TRIED_AGAIN]
+    early = (trial for trial in trials if trial.phase not in ("final", "unaligned"))
+    return [trial for trial in early if trial.verdict.status not in _RETRIED_STATUSES]
 
 
 class Journal:
-    """Opens the unfinished run that has this `signature`, a hash of the request, or starts a run.
+    """The journal of a results folder, opened for one run.
+
+    `signature` is a hash of the request and the software's versions. If an unfinished run has the
+    same signature, that run is continued. Otherwise a new run starts.
 
     Only one thread may use a `Journal`. The methods raise `TuneError` if the file is damaged or the
     disk is full.
@@ -97,13 +106,17 @@ class Journal:
     def so_far(
         self, card: Card
     ) -> tuple[dict[Problem, list[Outcome]], dict[Problem, list[TrialRecord]]]:
-        """Returns this run's outcomes for finished shapes, and its trials for unfinished shapes."""
+        """Returns what this run had done on a card before it was interrupted.
+
+        Returns:
+            The outcomes of each finished shape, and the reusable trials of each unfinished shape.
+        """
         # A resumed shape has several lines for a consumer, and only the latest line counts.
-        latest = (
+        latest_ids = (
             f"SELECT max(id) FROM shapes WHERE run = ? AND {_SAME_CARD} "
             "GROUP BY op, problem, consumer"
         )
-        query = f"SELECT id, {_OUTCOME_COLUMNS} FROM shapes WHERE id IN ({latest}) ORDER BY id"
+        query = f"SELECT id, {_OUTCOME_COLUMNS} FROM shapes WHERE id IN ({latest_ids}) ORDER BY id"
         finished, unfinished = defaultdict(list), {}
         with self._transaction() as database:
             lines = database.execute(query, [self._run_id, *_card_values(card)]).fetchall()
@@ -117,20 +130,23 @@ class Journal:
         return finished, unfinished
 
     def past_timings(self, card: Card) -> dict[Problem, Callable[[], dict[Candidate, float]]]:
-        """Maps each shape of this card to a function that reads its latest screening times."""
+        """Maps each shape that any run has raced on this card to a function that reads its times.
+
+        The function returns each candidate's screening time in the shape's latest race.
+        """
         query = (
-            f"SELECT max(id), op, problem FROM shapes WHERE race IS NULL AND {_SAME_CARD} "
+            f"SELECT max(id), op, problem FROM shapes WHERE {_IS_FIRST_OF_RACE} AND {_SAME_CARD} "
             "GROUP BY op, problem"
         )
 
-        def read(race: int) -> dict[Candidate, float]:
+        def read_times(race_id: int) -> dict[Candidate, float]:
             with self._transaction() as database:
-                return _screened_times(database, race)
+                return _screened_times(database, race_id)
 
         with self._transaction() as database:
-            races = database.execute(query, _card_values(card))
             return {
-                _parse_problem(op, text): functools.partial(read, race) for race, op, text in races
+                _parse_problem(op, problem_json): functools.partial(read_times, race_id)
+                for race_id, op, problem_json in database.execute(query, _card_values(card))
             }
 
     def record(
@@ -139,7 +155,7 @@ class Journal:
         """Stores each race's outcomes and trials."""
         with self._transaction() as database:
             for outcomes, trials in races:
-                race_id = None
+                race_id = None  # until the race's first line has been inserted
                 for outcome in outcomes:
                     values = (
                         self._run_id,
@@ -177,6 +193,7 @@ class RunLog:
     last_started: float = 0
     """The Unix time at which the last run started."""
     last_run: list[Outcome] = field(default_factory=list)
+    """The last run's outcome for each shape and consumer, without the trials."""
     races: list[Outcome] = field(default_factory=list)
     """The latest race of each shape with its trials, newest first."""
 
@@ -189,33 +206,42 @@ def read_run_log(results: Path, max_races: int) -> RunLog:
     address = f"{path.absolute().as_uri()}?mode=ro"
     with (
         _as_tune_errors(path),
-        contextlib.closing(sqlite3.connect(address, 60, uri=True)) as database,
+        contextlib.closing(sqlite3.connect(address, timeout=60, uri=True)) as database,
     ):
         if _format_version(database) != FORMAT:
             # Reading must not write, so an older journal is converted in a temporary copy.
             on_disk, database = database, sqlite3.connect("")
             on_disk.backup(database)
             _upgrade(database, path)
-        latest_run = (
+        last_run_query = (
             "SELECT run, started FROM shapes JOIN runs ON run = runs.id ORDER BY shapes.id DESC"
         )
-        run, started = database.execute(latest_run).fetchone() or (None, 0)
+        run_id, started = database.execute(last_run_query).fetchone() or (None, 0)
+        last_run = _outcomes_of_run(database, run_id)
+        return RunLog(float(started), last_run, _latest_races(database, max_races))
 
-        select = f"SELECT id, {_OUTCOME_COLUMNS} FROM shapes"
-        by_shape = "GROUP BY gfx, cu_num, card, op, problem"
-        # The last run's latest outcome for each shape and consumer.
-        run_ids = f"SELECT max(id) FROM shapes WHERE run = ? {by_shape}, consumer"
-        run_lines = database.execute(f"{select} WHERE id IN ({run_ids})", [run]).fetchall()
-        last_run = [_parse_outcome(*stored) for _, *stored in run_lines]
 
-        # Each shape's latest race that ended in a row, from any run.
-        race_ids = f"SELECT max(id) FROM shapes WHERE row IS NOT NULL AND race IS NULL {by_shape}"
-        newest_races = f"{select} WHERE id IN ({race_ids}) ORDER BY id DESC LIMIT ?"
-        races = [
-            replace(_parse_outcome(*stored), trials=_read_trials(database, shape_id))
-            for shape_id, *stored in database.execute(newest_races, [max_races]).fetchall()
-        ]
-        return RunLog(float(started), last_run, races)
+def _outcomes_of_run(database: sqlite3.Connection, run_id: int | None) -> list[Outcome]:
+    """Returns a run's latest outcome for each shape and consumer."""
+    latest_ids = f"SELECT max(id) FROM shapes WHERE run = ? GROUP BY {_CARD_AND_SHAPE}, consumer"
+    query = f"SELECT {_OUTCOME_COLUMNS} FROM shapes WHERE id IN ({latest_ids})"
+    return [_parse_outcome(*stored) for stored in database.execute(query, [run_id]).fetchall()]
+
+
+def _latest_races(database: sqlite3.Connection, max_races: int) -> list[Outcome]:
+    """Returns each shape's latest race that ended in a row, with its trials, newest first."""
+    race_ids = (
+        f"SELECT max(id) FROM shapes WHERE row IS NOT NULL AND {_IS_FIRST_OF_RACE} "
+        f"GROUP BY {_CARD_AND_SHAPE}"
+    )
+    query = (
+        f"SELECT id, {_OUTCOME_COLUMNS} FROM shapes WHERE id IN ({race_ids}) "
+        "ORDER BY id DESC LIMIT ?"
+    )
+    return [
+        replace(_parse_outcome(*stored), trials=_read_trials(database, race_id))
+        for race_id, *stored in database.execute(query, [max_races]).fetchall()
+    ]
 
 
 def _format_version(database: sqlite3.Connection) -> int:
@@ -250,9 +276,9 @@ def _as_tune_errors(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _read_trials(database: sqlite3.Connection, shape_id: int) -> list[TrialRecord]:
+def _read_trials(database: sqlite3.Connection, race_id: int) -> list[TrialRecord]:
     columns = "phase, backend, kernel, split_k, status, error, detail, samples_us"
-    lines = database.execute(f"SELECT {columns} FROM trials WHERE shape = ?", [shape_id])
+    lines = database.execute(f"SELECT {columns} FROM trials WHERE shape = ?", [race_id])
     trials = []
     for phase, backend, kernel, split_k, status, error, detail, samples in lines:
         verdict = Verdict(Status(status), error, detail, _parse_samples(samples))
@@ -260,11 +286,11 @@ def _read_trials(database: sqlite3.Connection, shape_id: int) -> list[TrialRecor
     return trials
 
 
-def _screened_times(database: sqlite3.Connection, shape_id: int) -> dict[Candidate, float]:
+def _screened_times(database: sqlite3.Connection, race_id: int) -> dict[Candidate, float]:
     """Returns the median time of each candidate that passed a race's first, brief timing."""
     return {
         trial.candidate: statistics.median(trial.verdict.samples_us)
-        for trial in _read_trials(database, shape_id)
+        for trial in _read_trials(database, race_id)
         if trial.phase == "screen" and trial.verdict.passed
     }
 
@@ -283,8 +309,8 @@ def _samples_json(samples_us: Sequence[float]) -> str:
 
 def _parse_outcome(gfx: str, cu_num: int, card: str, op: str, *stored: Any) -> Outcome:
     """Makes an outcome from the values of the columns `_OUTCOME_COLUMNS`."""
-    text, change, valid, row, previous, previous_us, rejected, consumer = stored
-    problem = _parse_problem(op, text)
+    problem_json, change, valid, row, previous, previous_us, rejected, consumer = stored
+    problem = _parse_problem(op, problem_json)
     return Outcome(
         problem,
         describe(gfx, cu_num, card),
@@ -351,5 +377,5 @@ def _card_values(card: Card) -> tuple[str, int, str, str]:
 def _parse_problem(op: str, text: str) -> Problem:
     try:
         return OPS[op].from_cells(json.loads(text), "a shape")
-    except TuneError as error:
+    except TuneError as error:  # `_as_tune_errors` reports a `ValueError` as a damaged journal
         raise ValueError(error.reason.text) from None

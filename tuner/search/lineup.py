@@ -1,8 +1,7 @@
 """Decides which kernel families and kernels are eligible for one consumer's table row.
 
-A consumer is a reader of the tuned table, such as dispatch or AITER. While a shape is tuned (its
-race), each consumer's `Entrant` asks a `Lineup` what may be timed. A kernel is refuted, and so
-never eligible, if the same build of the kernel has given a wrong result for the shape.
+During a race, each consumer has an `Entrant`, which asks its `Lineup` two things about a candidate:
+whether it can be timed (`runnable`), and whether it may become the consumer's row (`competes`).
 """
 
 import functools
@@ -33,7 +32,10 @@ class Lineup:
     *prepares* each such family: it has the library compile those modules before anything is timed.
 
     Args:
+        gpu: What all races on one GPU share. Its `bench` runs kernels in the worker process.
+        search: The consumer, the shape, and the families and the space that the user asked for.
         refutations: The records of the kernels that gave a wrong result for this shape and card.
+            These kernels are *refuted*, and are not eligible until their build changes.
 
     Raises:
         OutOfTimeError: The budget ended before the families were prepared.
@@ -47,9 +49,9 @@ class Lineup:
         self.owner = functools.cache(
             functools.partial(registry.find_family, self.problem, self._device)
         )
-        """Returns a candidate's family, or None if it has none on this machine."""
+        """`owner(candidate)` returns the candidate's family, or None if there is none here."""
         self.competes = functools.cache(self._competes)
-        """Returns whether a valid candidate may be written to the consumer's table if it wins."""
+        """`competes(candidate)` returns whether a valid candidate may become the row if it wins."""
         self.requested_families = search.families
         """The families that the request asks for."""
         self.families = [family for family in self.requested_families if not self.fault(family)]
@@ -62,20 +64,21 @@ class Lineup:
         return self._faults[family]
 
     def rivals(self) -> list[Candidate]:
-        """Returns the kernels that are timed only for comparison with the winner."""
+        """Returns the kernels that are timed only for comparison, and never become the row."""
         space = Space(deterministic=self.space.deterministic)
         backends = {family.backend for family in self.requested_families}
         rivals = []
         for family in registry.families_for(self.problem, self._device, sorted(backends)):
             if family.role is Role.RIVAL and not self.fault(family):
-                ranking = family.rank(self.problem, self._device, space, 1)
+                ranking = family.rank(self.problem, self._device, space, limit=1)
                 rivals += [entry.candidate for entry in ranking.entries]
         return rivals
 
     def runnable(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         """Returns the candidates that are not disqualified and whose family can run here.
 
-        `--backend` is not applied, so that the kernel of an existing row is always timed.
+        A candidate need not be of a requested family, so the kernel of an existing row is timed
+        even if `--backend` leaves its family out.
         """
         runnable = []
         for candidate in candidates:
@@ -99,6 +102,7 @@ class Lineup:
         """Returns whether this build of the kernel has given a wrong result for the shape."""
         if all(wrong.candidate != candidate for wrong in self._refutations):
             return False
+        # The kernel has been wrong, but perhaps only in an older build.
         build = current_build(self.consumer, self.problem, self._gpu.bench.card, candidate)
         row = Row.of(self._device, self.problem, candidate, build=build)
         return policy.refutation_of(row, self._refutations) is not None
@@ -106,8 +110,8 @@ class Lineup:
     def discover(self, trial_log: list[TrialRecord]) -> list[Candidate]:
         """Returns the kernels that libraries such as hipBLASLt find by searching on the GPU.
 
-        The kernels are also appended to `trial_log`. If the log already records a library's search,
-        that library is not asked again.
+        The kernels are also appended to `trial_log`, the race's list of trials. If the log already
+        records a library's search, as in a resumed race, that library is not asked again.
         """
         already_searched = {
             entry.candidate.backend for entry in trial_log if entry.phase == "discover"
@@ -124,7 +128,7 @@ class Lineup:
                 trial_log.append(TrialRecord("discover", candidate, Verdict(Status.PASSED)))
         logged = (entry.candidate for entry in trial_log if entry.phase == "discover")
         without_markers = (candidate for candidate in logged if candidate.kernel)
-        return self.runnable(c for c in without_markers if c.backend in backends)
+        return self.runnable(found for found in without_markers if found.backend in backends)
 
     def _competes(self, candidate: Candidate) -> bool:
         if candidate.backend not in self.consumer.backends:
@@ -143,8 +147,9 @@ class Lineup:
         # The GPU's worker is another process, which finds the family by its index in this list.
         family_index = registry.families_for(problem, self._device, [family.backend]).index(family)
         note = f"{family.title} is building its modules, which can take many minutes."
-        note_timer = threading.Timer(slow_s, gpu.tell, [note])  # shows the note only after `slow_s`
-        with gpu.bench.reserved(), gpu.preparing:
+        # The user sees the note only if preparing takes longer than `slow_s`.
+        note_timer = threading.Timer(slow_s, gpu.tell, [note])
+        with gpu.bench.reserved(), gpu.preparing:  # these locks make the GPU's other races wait
             if fault := gpu.failed_builds.get((family, problem.kind)):
                 return fault
             started = time.monotonic()
@@ -169,24 +174,25 @@ class Lineup:
             return False
         if family.role is not Role.DEFAULT:
             return True
-        # If the library's default kernel cannot run the shape, its other kernels are of no use.
-        return family.rank(self.problem, self._device, self.space, 1).valid > 0
+        # This family ranks only the library's default kernel. If that kernel cannot run the shape,
+        # the library's other kernels are of no use either.
+        return family.rank(self.problem, self._device, self.space, limit=1).valid > 0
 
     def _search_on_device(self, backend: str) -> list[Candidate]:
         """Runs a library's own search, within both its time limit and the run's budget."""
         request = self._gpu.request
         budget_share_s = request.settings.discovery_budget_share * (request.budget_s or math.inf)
-        limit_s = min(DISCOVERY_DEADLINE_S, budget_share_s)
+        own_limit_s = min(DISCOVERY_DEADLINE_S, budget_share_s)
         with self._gpu.bench.reserved():
             started = time.monotonic()
             budget_left_s = request.search_deadline - started
             if budget_left_s <= 0:
                 raise OutOfTimeError
-            timeout_s = min(limit_s, budget_left_s)
+            timeout_s = min(own_limit_s, budget_left_s)
             candidates = self._gpu.bench.discover(self.problem, backend, timeout_s)
         has_timed_out = not candidates and time.monotonic() - started >= timeout_s
         if has_timed_out:
-            if budget_left_s < limit_s:  # the run's budget ended the search, and not `limit_s`
+            if budget_left_s < own_limit_s:  # the timeout was the end of the run's budget
                 raise OutOfTimeError
-            self._gpu.tell(f"Stopped the {backend} library's own search after {limit_s:.0f} s.")
+            self._gpu.tell(f"Stopped the {backend} library's own search after {own_limit_s:.0f} s.")
         return candidates

@@ -72,8 +72,9 @@ def _save(outcomes: Sequence[Outcome], tables: Tables) -> None:
                 old_kernels = [(old.candidate, old["build"]) for old in old_rows]
                 if old_kernels != [(row.candidate, row["build"])]:
                     replaced_rows += old_rows
+                    # Notes are the cells in any columns that the user added to the table.
                     with_users_notes = policy.with_notes(row, old_rows)
-                    new_rows[row.identity] = policy.Settled(with_users_notes)
+                    new_rows[row.identity] = policy.Settled(with_users_notes, history=())
             tables.save(table, new_rows, replaced_rows)
 
 
@@ -88,6 +89,7 @@ class _Prediction:
     def __init__(
         self, task: Task, device: Device, request: Request, first_choices: set[str]
     ) -> None:
+        # A task has a search for each consumer. There is one predicted row, so the first decides.
         search = plan.searches_of(task, device, request, plan.Action.PREDICT)[0]
         self.problem, self._families, self._space = search.problem, search.families, search.space
         self._device, self._settings = device, request.settings
@@ -136,7 +138,7 @@ class _Prediction:
             self._best_us, self._best_trial = estimate_us, outcome
         if spills:
             self._waiting = [entry for entry in self._waiting if entry.estimate_us < self._best_us]
-        else:
+        else:  # a kernel without spills ends the search
             self._waiting = []
 
     @property

@@ -97,7 +97,7 @@ class SearchSettings:
     # Predicting without a GPU
 
     max_compiled: int = 12
-    """The most candidates that are compiled to find a kernel that spills no registers."""
+    """The most candidates of each family that are compiled to find one that does not spill."""
     spill_penalty: float = 0.005
     """The share of the time that each spilled register is taken to cost. It is a guess."""
     shared_bonus: float = 0.97

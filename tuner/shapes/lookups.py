@@ -1,9 +1,7 @@
 """Looks shapes up in the tables as a consumer would, for `tune shapes`, `coverage` and `estimate`.
 
-A consumer is a reader of the tuned tables: AITER, TunableOp, or dispatch, which is tune's own
-run-time lookup. `Lookup` says which row the consumer uses for a shape, and at which sizes to tune a
-shape that has no row. An `Obstacle` says why tuning would not help a series, which is one layer's
-shape at any size.
+`Lookup` says which row a consumer uses for a shape, and at which sizes to tune a shape that has no
+row. It also finds each `Obstacle`: a reason why tuning cannot help a layer at any size.
 """
 
 import functools
@@ -35,7 +33,11 @@ MAX_CAUSES_SHOWN = 10
 
 
 class Step(StrEnum):
-    """A step that must succeed before a tuned kernel runs a shape."""
+    """A step that must succeed before a tuned kernel runs a shape.
+
+    A shape must be reached, then tuned, and then either dispatched or exported. The values complete
+    the words "cannot be" in messages.
+    """
 
     REACHED = "reached"
     """The server's call reads a table that tune can write."""
@@ -67,8 +69,9 @@ class ShapeAnswer:
     """How the kernel was found: in a row of the exact size, in a larger row, as a default, etc."""
     row: Row | None = None
     remark: str = ""
+    """A note for the user, such as why a better row was skipped."""
     is_settled: bool = False
-    """Whether the shape's tuned row is not used, and tuning again would not give a usable row."""
+    """Whether tuning again is pointless, as when the shape's row did not beat AITER's kernel."""
 
     @property
     def is_covered(self) -> bool:
@@ -81,8 +84,9 @@ class Lookup:
 
     Args:
         results: The folder of tables.
-        exporter: AITER, whose obstacles are reported too, because the user may export to it later.
-        on_fault: Is called for a fault in a table's file.
+        exporter: The consumer AITER, even if `consumer` is another. Its obstacles are reported too,
+            because the user may export to it later. Its `install` is None if no AITER was found.
+        on_fault: Is called with the error for each faulty line or file of the tables.
     """
 
     def __init__(
@@ -108,7 +112,10 @@ class Lookup:
         return self.tables.series(tuned, self.device, self.consumer.name)
 
     def find(self, shape: Shape) -> ShapeAnswer:
-        """Returns the row that the consumer uses, with a remark if it is not the obvious one."""
+        """Returns the row that the consumer uses for a shape, or else the tier `DEFAULT`.
+
+        The answer has a remark if a row was skipped, or if its row was timed on another card.
+        """
         answers = self.consumer.lookup(self.tables, shape.problem, self.device)
         answer, passed_over = first_usable(answers)
         remark = ""
@@ -133,7 +140,10 @@ class Lookup:
         return self.consumer.other_devices(self.tables, problem, self.device)
 
     def stops_at(self, obstacle: Obstacle) -> bool:
-        """Returns whether the obstacle affects this consumer, and not only another consumer."""
+        """Returns whether the obstacle affects this consumer.
+
+        For example, a shape that cannot be exported is no obstacle to dispatch.
+        """
         return obstacle.step in (Step.REACHED, Step.TUNED, self.last_step)
 
     def obstacle(self, problem: Problem) -> Obstacle | None:
@@ -143,7 +153,7 @@ class Lookup:
 
         - Neither dispatch nor AITER: the series cannot be tuned.
         - Only dispatch: the series cannot be exported.
-        - Only AITER: the series cannot be dispatched.
+        - Only AITER: the series cannot be dispatched, which matters only if this is dispatch.
 
         Pass the series' smallest size, because a larger one may not fit in memory.
         """
@@ -152,23 +162,19 @@ class Lookup:
             problem.require_fit(device)
         except TuneError as error:
             return Obstacle(Step.TUNED, str(error).removeprefix(f"{problem}: "))
-        # `dispatch_cause` is None if dispatch has a kernel, and `aiter_cause` likewise for AITER.
-        dispatch_cause = self._why_no_dispatch_kernel(problem)
+        why_not_dispatch = self._why_no_dispatch_kernel(problem)
         is_for_export = self.last_step is Step.EXPORTED
-        if dispatch_cause is None and not device.is_amd and not is_for_export:
-            return None  # AITER runs only on AMD GPUs, so its obstacles do not matter here
-        no_table = self.exporter.why_no_table(problem, device)
-        aiter_cause = no_table.text if no_table else None
-        # Listing AITER's kernels is slow, and its GEMMs pad any size. So the kernels are listed
-        # only if dispatch has no kernel, or for a MoE layer that is to be exported.
-        needs_aiter_kernels = dispatch_cause or (is_for_export and problem.op == "moe")
-        if not aiter_cause and needs_aiter_kernels:
-            aiter_cause = self.exporter.why_no_kernel(problem, device)
+        if why_not_dispatch is None:
+            if not device.is_amd and not is_for_export:
+                return None  # AITER runs only on AMD GPUs, so its obstacles do not matter here
+            # Listing AITER's kernels is slow, and its GEMMs pad any size. So the kernels are listed
+            # only for a MoE layer that is to be exported.
+            is_exported_moe = is_for_export and problem.op == "moe"
+            why_not_aiter = self._why_not_aiter(problem, lists_kernels=is_exported_moe)
+            return Obstacle(Step.EXPORTED, why_not_aiter) if why_not_aiter else None
 
-        if dispatch_cause is None:
-            return Obstacle(Step.EXPORTED, aiter_cause) if aiter_cause else None
-        if aiter_cause:
-            cause = f"{dispatch_cause}; {aiter_cause}" if device.is_amd else dispatch_cause
+        if why_not_aiter := self._why_not_aiter(problem, lists_kernels=True):
+            cause = f"{why_not_dispatch}; {why_not_aiter}" if device.is_amd else why_not_dispatch
             return Obstacle(Step.TUNED, cause)
         # Only AITER may have a kernel, which is no obstacle if the row is to be exported.
         if is_for_export:
@@ -177,12 +183,18 @@ class Lookup:
             remedy = "AITER's own kernels do, with --aiter"
         else:
             remedy = "AITER's own kernels may: install it, or name it with --aiter"
-        return Obstacle(Step.DISPATCHED, f"{dispatch_cause}; {remedy}")
+        return Obstacle(Step.DISPATCHED, f"{why_not_dispatch}; {remedy}")
+
+    def _why_not_aiter(self, problem: Problem, *, lists_kernels: bool) -> str | None:
+        """Returns why AITER has no table for the problem or, with `lists_kernels`, no kernel."""
+        if no_table := self.exporter.why_no_table(problem, self.device):
+            return no_table.text
+        return self.exporter.why_no_kernel(problem, self.device) if lists_kernels else None
 
     def _why_no_dispatch_kernel(self, problem: Problem) -> str | None:
         families = Dispatch().families(problem, self.device)
-        # The default family is a library with no parameters to search. It is the quickest to check,
-        # so it is sorted first.
+        # A family with the role `DEFAULT` is a library with no parameters to search. It is the
+        # quickest to check, so it is sorted first.
         families = sorted(families, key=lambda family: family.role is not Role.DEFAULT)
         if has_candidate(families, problem, self.device, Space()):
             return None
@@ -205,7 +217,7 @@ def open_lookup(
     lookup if `aiter` is given or AITER is installed. Any other GPU always gets dispatch's lookup.
     """
     exporter = Aiter(Install.at(aiter) if aiter else installed())
-    wants_aiter = device.is_amd if prefers_aiter else aiter
+    wants_aiter = device.is_amd if prefers_aiter else aiter is not None
     consumer = exporter if exporter.install and wants_aiter else Dispatch()
     return Lookup(consumer, results, device, exporter, on_fault)
 
@@ -217,7 +229,7 @@ def sentences(stopped: dict[Obstacle, list[Shape]], device: Device) -> Iterator[
         subject = ", ".join(names[:MAX_NAMES_SHOWN])
         if len(names) > MAX_NAMES_SHOWN:
             subject += f" and {len(names) - MAX_NAMES_SHOWN:,} more"
-        if obstacle.step is Step.REACHED:
+        if obstacle.step is Step.REACHED:  # a server may reach the same layer at other sizes
             sizes = [shape.problem.size for shape in shapes]
             subject += f" at {shapes[0].problem.axis}={_span(min(sizes), max(sizes))}"
         yield f"On {device.card}, {subject} {obstacle}."

@@ -3,7 +3,6 @@
 Each quantiser (transformers' fp8, compressed-tensors, Quark, ModelOpt) writes a different
 `quantization_config`. All are reduced to one form: a default `Precision`, and rules that give other
 precisions to the modules that they name. `blocks.py` then asks for each module's precision.
-The plain precision is the model's 16-bit type, which the modules that a config excludes keep.
 """
 
 import re
@@ -92,6 +91,7 @@ class Quantisation:
         is_fp16 = dtypes.SPELLINGS.get(config.text("torch_dtype", "dtype")) == "fp16"
         config_dtype = "fp16" if is_fp16 else "bf16"
         self.plain = Precision(options.dtype if options.dtype in ("bf16", "fp16") else config_dtype)
+        """The model's 16-bit type. A module that the config excludes from quantisation keeps it."""
         self._options = options
         self._method_is_mxfp4 = section.text("quant_method") == "mxfp4"
         self._expert_dtype = config.text("expert_dtype")

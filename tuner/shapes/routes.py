@@ -1,9 +1,11 @@
 """Attaches a server's routes to shapes, and decides which table each shape is tuned for.
 
-A *route* is the kernel that vLLM or SGLang calls for a layer, and the *consumer* (AITER, TunableOp
-or the server's Triton MoE) whose table that kernel reads. The server may also pad or preshuffle the
-weights, so routing can change the shape. The rules themselves are in `tuner.servers`. *Dispatch*
-(`tuner.gemm` and its siblings) is our own consumer, which is on no server's route.
+A *route* is the kernel that vLLM or SGLang calls for a layer, and the consumer (AITER, TunableOp or
+the server's Triton MoE) whose table that kernel reads. The server may also pad or preshuffle the
+weights, so routing can change the shape.
+
+`Router` applies each server's routing rules, which are in `tuner.servers`. `assign` then pairs each
+shape with the consumers to tune it for. In `Options`, `tuned_for` is the value of `--for`.
 """
 
 import functools
@@ -31,9 +33,9 @@ from tuner.shapes.shape import Options, Server, Shape
 def with_server(options: Options, *, is_model: bool) -> Options:
     """Returns the options with `server` and `uses_aiter` filled in.
 
-    `--for vllm` implies `--server vllm`. For a model, `--for aiter` implies a server too, because
-    the server decides whether the weights are preshuffled. No server is implied if `--preshuffle`
-    or a shape list already gives that layout.
+    `--for vllm` implies `--server vllm`. A model's config does not say whether its weights will be
+    preshuffled, since the server decides that. So for a model, `--for aiter` implies a server too,
+    unless the user gives the layout with `--preshuffle`.
     """
     server, tuned_for = options.server, options.tuned_for
     if tuned_for in set(Server):
@@ -42,9 +44,10 @@ def with_server(options: Options, *, is_model: bool) -> Options:
         server = Server(tuned_for)
     elif tuned_for == AITER and is_model and options.preshuffle is None:
         server = server or Server(usual_server().name)
-    if not server or options.uses_aiter is not None:
-        return replace(options, server=server)
-    return replace(options, server=server, uses_aiter=RELEASES[server].uses_aiter())
+    uses_aiter = options.uses_aiter
+    if server and uses_aiter is None:
+        uses_aiter = RELEASES[server].uses_aiter()  # reads the server's environment variable
+    return replace(options, server=server, uses_aiter=uses_aiter)
 
 
 class Router:
@@ -55,13 +58,15 @@ class Router:
 
     def __init__(self, options: Options, model: ModelConfig | None = None) -> None:
         self._options = options
-        self._release = RELEASES[options.server] if options.server else None
-        if not self._release:
+        self._server = RELEASES[options.server] if options.server else None
+        if not self._server:
             return
         device = options.device()
         uses_aiter = bool(with_server(options, is_model=False).uses_aiter)
-        facts = facts_of(chosen(), device)
-        self._serving = Serving(device, uses_aiter, options.fuse_shared, aiter=facts)
+        aiter_install = chosen()  # the AITER of `--aiter`, or else the installed one
+        aiter_facts = facts_of(aiter_install, device)
+        self._serving = Serving(device, uses_aiter, options.fuse_shared, aiter=aiter_facts)
+        """Everything besides the layer itself that the server's routing rules depend on."""
         if model:
             quantisation = model.section("quantization_config", "compression_config")
             quantiser, model_type = quantisation.text("quant_method"), model.text("model_type")
@@ -69,44 +74,46 @@ class Router:
 
     def route(self, layer: str, problem: Problem) -> tuple[Problem, Route | None]:
         """Returns a model's layer as the server calls it. Without a server, it has no route."""
-        if self._release:
-            return self._release.route(layer, problem, self._serving)
+        if self._server:
+            return self._server.route(layer, problem, self._serving)
         if isinstance(problem, Moe):
             return self._for_dispatch(problem), None
         return problem, None
 
     def listed(self, shape: Shape) -> Shape:
         """Returns a shape from a shape list as the server calls it."""
-        if not self._release:
+        if not self._server:
             return shape
         problem, route = self.route(shape.layer, shape.problem)
-        # A MoE layer that already has the server's layout was listed for that server, so its
-        # padding and its types are kept as they are.
-        if isinstance(shape.problem, Moe) and _layout(shape.problem) == _layout(problem):
+        # If a MoE layer already has the server's layout, we assume that the list was written for
+        # that server, and keep the layer's padding and types.
+        if isinstance(shape.problem, Moe) and _have_same_layout(shape.problem, problem):
             return replace(shape, route=route)
         return replace(shape, problem=problem, route=route)
 
     def observed(self, shape: Shape) -> Shape:
         """Adds the route to a shape from a log or a trace, and keeps its observed layout."""
         routed = self.listed(shape)
-        if routed.route and _layout(routed.problem) != _layout(shape.problem):
+        if routed.route and not _have_same_layout(routed.problem, shape.problem):
             # The observed layout is not the one that our rules predict. Trust the observation: keep
             # the shape as it is, and tune it for AITER's table.
-            return replace(shape, route=Route("AITER", AITER))
+            return replace(shape, route=Route("AITER", consumer=AITER))
         return routed
 
     def recorded(self, shape: Shape, op: str, table: str) -> Shape:
         """Adds the route that `tune record` saw: the server called `op`, which reads `table`.
 
-        If our rules predict the same table and shape, the predicted route is used. Only that route
-        says whether an export can move the layer from torch to AITER (`can_move`).
+        `table` is a consumer's name, `triton-moe` for either server's Triton MoE, or empty if the
+        op reads no table of ours.
         """
-        if not self._release:
+        if not self._server:
             return shape
-        consumer = f"{self._release.name}-moe" if table == "triton-moe" else table
-        problem, expected = self.route("", shape.problem)
-        if consumer and expected and expected.consumer == consumer and problem == shape.problem:
-            return replace(shape, route=expected)
+        consumer = f"{self._server.name}-moe" if table == "triton-moe" else table
+        problem, predicted = self.route(layer="", problem=shape.problem)
+        # If our rules agree with the recording, their route is preferred, because it also says
+        # whether an export can move the layer from torch to AITER.
+        if consumer and predicted and predicted.consumer == consumer and problem == shape.problem:
+            return replace(shape, route=predicted)
         cause = "" if consumer else "it reads no table that tune writes"
         return replace(shape, route=Route(op, consumer, cause))
 
@@ -117,7 +124,7 @@ class Router:
         That applies to MXFP4 experts on any GPU, and to other experts only on AMD.
         """
         padded = vllm.padded_experts(moe)
-        if moe.scheme.has_mxfp4_weights:
+        if moe.scheme.has_mxfp4_weights:  # the activations get the type that AITER would give them
             return common.with_activations(padded, self._options.device())
         if padded == moe:  # Finding the device is slow, and this layer does not need it.
             return moe
@@ -140,7 +147,7 @@ def route_notes(options: Options) -> Iterator[str]:
 def with_moves(shapes: Iterable[Shape], options: Options) -> list[Shape]:
     """Returns the shapes, plus an AITER version of each layer that could move from torch to AITER.
 
-    vLLM runs some layers with torch until AITER has a row for them (see `tuner.servers.moves`).
+    vLLM runs some layers with torch until AITER has a row for them, and then they *move* to AITER.
     Both versions are tuned, and the export picks the faster. Nothing is added unless `--for` names
     the server or AITER.
     """
@@ -169,32 +176,35 @@ class Assignment(NamedTuple):
 def assign(
     shapes: Iterable[Shape], tuned_for: str | None, backends: Collection[str] | None
 ) -> Iterator[Assignment]:
-    """Yields what to tune. A routed shape goes only to its route's consumer and to dispatch.
+    """Yields each shape with each consumer to tune it for.
+
+    A shape without a route goes to every consumer that the command asks for. A shape with a route
+    goes to at most two: its route's consumer and dispatch, each only if the command allows it.
 
     Args:
         tuned_for: The word after `--for`, which names a consumer or a server.
         backends: The value of `--backend`, on which the default consumers depend.
     """
-    # `wanted` are the consumers of a shape without a route. A shape with a route goes to the
-    # route's consumer, provided that its name is in `allowed`.
     if tuned_for in set(Server):
-        wanted = []
-        allowed = {
+        # A server asks for no consumer by name. Its routes may lead to any consumer that can run
+        # one of the backends.
+        asked_for = []
+        allowed_on_routes = {
             name
             for name, consumer_class in CONSUMERS.items()
             if not backends or not set(backends).isdisjoint(consumer_class.backends)
         }
     else:
-        wanted = consumers_for(tuned_for, backends)
-        allowed = {consumer.name for consumer in wanted}
+        asked_for = consumers_for(tuned_for, backends)
+        allowed_on_routes = {consumer.name for consumer in asked_for}
     consumer_of = functools.cache(_consumer_of)
     for shape in shapes:
         if shape.route is None:
-            yield from (Assignment(shape, shape.problem, consumer) for consumer in wanted)
+            yield from (Assignment(shape, shape.problem, consumer) for consumer in asked_for)
             continue
-        if Dispatch() in wanted:
+        if Dispatch() in asked_for:
             yield Assignment(shape, _as_dispatched(shape.problem), Dispatch())
-        if shape.route.consumer in allowed:
+        if shape.route.consumer in allowed_on_routes:
             yield Assignment(shape, shape.problem, consumer_of(shape.route))
 
 
@@ -220,6 +230,6 @@ def _as_dispatched(problem: Problem) -> Problem:
     return replace(problem, row_pad=0) if isinstance(problem, Gemm) else problem
 
 
-def _layout(problem: Problem) -> bool | None:
-    """Returns whether the weights are preshuffled, or None for an op that has no weights."""
-    return getattr(problem, "preshuffle", None)
+def _have_same_layout(first: Problem, second: Problem) -> bool:
+    """Returns whether the problems agree on `preshuffle`, which an op without weights lacks."""
+    return getattr(first, "preshuffle", None) == getattr(second, "preshuffle", None)

@@ -40,7 +40,7 @@ _SCALAR_TYPES = {"5": "fp16", "6": "fp32", "15": "bf16", **dtypes.SPELLINGS}
 _INDEX_TYPES = ("int", "long int", "bool", "torch.int32", "torch.int64", "torch.bool")
 # The positions of two arguments of AITER's `fused_moe`.
 _AITER_ACTIVATION_POSITION = 6
-_AITER_WEIGHT_FIRST_POSITION = 8
+_AITER_WEIGHT_FIRST_POSITION = 8  # whether the routing weights are applied in the first GEMM
 # The values of AITER's enum of activations.
 _AITER_ACTIVATIONS = {"0": "silu", "1": "gelu", "2": "swiglu", "3": "situv2", "4": "gelu_tanh"}
 

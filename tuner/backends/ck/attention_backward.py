@@ -5,8 +5,8 @@ time. The block computes its part of q's gradient in steps of `dq_step` keys. If
 all blocks add their parts to one fp32 tensor. If `sums` is `ordered`, each block of keys writes its
 own fp32 *slice* of q's size, and the slices are then added in a fixed order.
 
-Outside a launch, `k` is not the keys but these parameters, for one kernel or as numpy columns for
-many. A rule is a pair: the reason for rejection, and a mask of the kernels that pass.
+The argument `k` holds these parameters, for one kernel or as numpy columns for many. The `_rules`
+methods yield each reason to reject a kernel, with a mask of the kernels that pass.
 """
 
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ class TileAttentionBackward(fmha.FmhaFamily):
     space_file = "ck/attention_backward.json"
     template = "attention_backward.hip.j2"
     examples = (fmha.example(backward=True),)
-    flaws = (releases.BACKWARD_WORKSPACE,)
+    flaws = (releases.BACKWARD_WORKSPACE,)  # a CK release with this change gives wrong results
 
     def serves(self, problem: Attention, device: Device) -> bool:
         return device.architecture.has_xdl and problem.backward
@@ -64,7 +64,8 @@ class TileAttentionBackward(fmha.FmhaFamily):
     def shape_rules(self, k: Grid, problem: Attention, device: Device) -> Rules:
         yield from super().shape_rules(k, problem, device)
         p = problem
-        yield "a thread cannot transpose so many keys", k.block_n * p.head_dim <= 64 * THREADS
+        key_tile_size = k.block_n * p.head_dim
+        yield "a thread cannot transpose so many keys", key_tile_size <= 64 * THREADS
         # The gradient of the queries is summed in fp32. The gradients of the keys and the values
         # are written once for each query head, so they too are sized with `p.heads`.
         q_grad_fits = fmha.fits_buffer(p.seq + k.block_m, p.heads, p, element_bytes=4)
@@ -73,9 +74,8 @@ class TileAttentionBackward(fmha.FmhaFamily):
         values_per_position = p.batch * p.heads * p.head_dim
         largest_gradient = values_per_position * max(p.seq, p.keys)
         yield "a gradient has over 2**30 values", largest_gradient <= MAX_VALUES
-        slices_bytes = _slices(k, p) * (4.0 * values_per_position * p.seq)
-        max_slices_bytes = SLICES_MEMORY_SHARE * device.memory_bytes
-        yield "the slices take over an eighth of the memory", slices_bytes <= max_slices_bytes
+        slices_fit = _slices_bytes(k, p) <= SLICES_MEMORY_SHARE * device.memory_bytes
+        yield "the slices take over an eighth of the memory", slices_fit
 
     def lds_bytes(self, k: Any, problem: Attention) -> Any:
         """Returns the LDS of one block, which is used once before the loop and again inside it.
@@ -89,13 +89,14 @@ class TileAttentionBackward(fmha.FmhaFamily):
 
     def registers(self, k: Any, problem: Attention) -> Any:
         """Estimates a thread's registers: 60, plus its share of the block's tiles."""
-        # The accumulators of k's and v's gradients, the keys and their transpose, and the values.
+        # The keys and their transpose, the values, and the accumulators of both their gradients.
         for_whole_loop = 4 * k.block_n * problem.head_dim
         # One iteration's queries and scores.
         for_one_iteration = k.block_m * (5 * problem.head_dim + 3 * k.block_n)
         return 60 + (for_whole_loop + for_one_iteration) / THREADS
 
     def tiling(self, k: Grid, problem: Attention, device: Device) -> cost.Tiling:
+        """Returns each kernel's work and resources, from which the cost model estimates a time."""
         return attention.tiling(
             problem,
             block_m=k.block_m,
@@ -109,9 +110,8 @@ class TileAttentionBackward(fmha.FmhaFamily):
 
     def estimate_us(self, k: Grid, problem: Attention, device: Device) -> Any:
         """Adds the time of three passes over the fp32 slices: zeroing, writing and reading."""
-        p = problem
-        slices_bytes = _slices(k, p) * (4.0 * p.batch * p.seq * p.heads * p.head_dim)
-        return super().estimate_us(k, p, device) + 3 * slices_bytes / device.bytes_per_us
+        slices_us = 3 * _slices_bytes(k, problem) / device.bytes_per_us
+        return super().estimate_us(k, problem, device) + slices_us
 
     def deterministic(self, k: Any, problem: Attention) -> Any:
         return k.sums == "ordered"
@@ -119,9 +119,13 @@ class TileAttentionBackward(fmha.FmhaFamily):
     def load(
         self, problem: Attention, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
+        """Returns a function that runs the kernel and returns the gradients of q, k and v.
+
+        That function allocates with `empty`, which works like `torch.empty`. Its `k` is the keys.
+        """
         p, fp32 = problem, dtypes.to_torch("fp32", gpu.device.gfx)
         call = entry_point(builds[0], gpu.stream, *fmha.sizes(p))
-        slices = int(_slices(self.parameters(p, candidate), p))
+        slices = int(_slice_count(self.parameters(p, candidate), p))
         per_head_shape = (p.batch, p.keys, p.heads, p.head_dim)
 
         def launch(empty: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, out_grad: Any) -> Any:
@@ -129,9 +133,9 @@ class TileAttentionBackward(fmha.FmhaFamily):
             row_dots = empty(lse.shape, dtype=fp32)  # each row's dot product of out and out_grad
             q_grad_slices = empty((slices, *q.shape), dtype=fp32)
             # CK writes k's and v's gradients once for each query head. If several query heads share
-            # a KV head, those gradients go to workspaces, and a last kernel adds up each group.
+            # a KV head, their gradients go to workspaces, and a last kernel adds them up.
             k_grad_per_head, v_grad_per_head = k_grad, v_grad
-            if p.group > 1:
+            if p.group > 1:  # the query heads for each KV head
                 k_grad_per_head = empty(per_head_shape, dtype=q.dtype)
                 v_grad_per_head = empty(per_head_shape, dtype=q.dtype)
             workspaces = (row_dots, q_grad_slices, k_grad_per_head, v_grad_per_head)
@@ -141,9 +145,14 @@ class TileAttentionBackward(fmha.FmhaFamily):
         return launch
 
 
-def _slices(k: Any, problem: Attention) -> Any:
+def _slice_count(k: Any, problem: Attention) -> Any:
     """Returns how many fp32 copies of q's gradient the kernel writes."""
     return np.where(k.sums == "ordered", ceil_div(problem.keys, k.block_n), 1)
+
+
+def _slices_bytes(k: Any, p: Attention) -> Any:
+    fp32_q_bytes = 4.0 * p.batch * p.seq * p.heads * p.head_dim
+    return _slice_count(k, p) * fp32_q_bytes
 
 
 FAMILIES = [TileAttentionBackward()]

@@ -1,11 +1,7 @@
-"""Defines the command `tune export`, and prints which rows it exported or held back.
+"""Defines the command `tune export`, and prints which rows it exported or held back (left out).
 
-The destination is a server, one consumer (a program that reads a table, such as AITER), or C++. A
-row is held back if the export leaves it out. `Offers` are the rows that could be exported.
-
-Each `_to_*` and `_report*` function handles one kind of destination, and returns whether the
-command succeeded. Heavy modules are imported inside the functions, so that `tune --help` stays
-fast.
+The destination is a server, one consumer such as AITER, or C++. Heavy modules are imported inside
+the functions, so that `tune --help` stays fast.
 """
 
 from collections import defaultdict
@@ -32,8 +28,7 @@ if TYPE_CHECKING:
     from tuner.servers.export import ServerExport
     from tuner.tables.store import Tables
 
-# For each outcome, this many rows are printed as examples.
-SHOWN_PLACES = 3
+EXAMPLES_SHOWN = 3
 _SERVERS = tuple(server.value for server in Server)
 # The consumers are spelt out, because importing `CONSUMERS` would slow `--help` down.
 _DESTINATIONS = (*_SERVERS, "aiter", "tunableop", "vllm-moe", "sglang-moe", "cpp")
@@ -95,55 +90,66 @@ def command(
     from tuner.tables.layout import DISPATCH
     from tuner.tabletools.sources import open_tables
 
-    flags_for_aiter = {
-        "--aiter": aiter,
-        "--verify": verify,
-        "--unraced": unraced,
-        "--bf16-only": settings.current().bf16_only,
-        "--one-activation": settings.current().one_activation,
-    }
     reaches_aiter = to == "aiter" or to in _SERVERS
     if patch and to != "aiter":
         raise TuneError("--patch is for --to aiter; leave it out")
     if patch and (verify or predicted):
         other = "--verify" if verify else "--predicted"
         raise TuneError(f"--patch cannot be combined with {other}; run them one at a time")
-    for flag, value in flags_for_aiter.items():
-        if value and not reaches_aiter:
-            raise TuneError(f"{flag} is for --to aiter, vllm or sglang; leave it out")
+    if not reaches_aiter:
+        _refuse_aiter_flags(aiter, verify=verify, unraced=unraced)
     tables = open_tables(paths.results_dir(results), warn_of)
     target_device = devices.parse_target(target) if target else None
-    cards = devices_to_export(tables, target_device, lambda: default_device(None))
+    cards = devices_to_export(tables, target_device, local_card=lambda: default_device(None))
     if not predicted:
         _mention_predictions(tables, cards)
     folder = output or Path("export")
+    # A prediction was never timed, so exporting it means allowing rows not timed against AITER.
     permissions = Permissions(unraced=unraced or predicted)
     if to == "cpp":
         device = offers_of(tables, DISPATCH, cards).only_device()
-        is_done = _to_cpp(tables, device, predicted, folder, as_json)
+        succeeded = _to_cpp(tables, device, predicted, folder, as_json)
     elif not reaches_aiter:
-        offers = offers_of(tables, to, cards, predicted=predicted)
-        is_done = _to_consumer(CONSUMERS[to](), offers, folder, as_json)
+        offers = offers_of(tables, to, cards, predicted=predicted)  # the rows it could be given
+        succeeded = _to_consumer(CONSUMERS[to](), offers, folder, as_json)
     else:
-        release = RELEASES.get(to)  # None for `--to aiter`, which names no server
-        if release and (warning := release.version_warning()):
+        server = RELEASES.get(to)  # None for `--to aiter`
+        if server and (warning := server.version_warning()):
             note(warning)
-        take_server_tables(to)  # adds SGLang's own rows to AITER's tables
-        export = prepare(release, tables, cards, folder, permissions, predicted=predicted)
-        for text in export.aiter.install.notes() if export.aiter else ():
-            note(text)
+        take_server_tables(to)  # for SGLang, this adds its own rows to AITER's tables
+        # `prepare` decides on each row, and writes nothing. The result has a part for AITER, if
+        # AITER is used, and a part for each of the server's other consumers.
+        export = prepare(server, tables, cards, folder, permissions, predicted=predicted)
+        if export.aiter:
+            for text in export.aiter.install.notes():
+                note(text)
         if patch:
-            is_done = _to_patch(export, as_json)
+            succeeded = _to_patch(export, as_json)
         elif verify:
-            is_done = _verify(export, tables, as_json)
+            succeeded = _verify(export, tables, as_json)
         else:
-            advice = export.write(note, builds=not no_build)
-            report = _report_server if release else _report_aiter
-            is_done = report(export, advice, as_json)
-    raise SystemExit(0 if is_done else 1)
+            instructions = export.write(note, builds=not no_build)
+            report = _report_server if server else _report_aiter
+            succeeded = report(export, instructions, as_json)
+    raise SystemExit(0 if succeeded else 1)
+
+
+def _refuse_aiter_flags(aiter: Path | None, *, verify: bool, unraced: bool) -> None:
+    """Raises `TuneError` if the user gave a flag that applies only to AITER's rows."""
+    flags = {
+        "--aiter": aiter,
+        "--verify": verify,
+        "--unraced": unraced,
+        "--bf16-only": settings.current().bf16_only,
+        "--one-activation": settings.current().one_activation,
+    }
+    for flag, value in flags.items():
+        if value:
+            raise TuneError(f"{flag} is for --to aiter, vllm or sglang; leave it out")
 
 
 def _mention_predictions(tables: "Tables", cards: Sequence[Device]) -> None:
+    """Tells the user how many predicted rows the export leaves out, if any."""
     from tuner.tables.layout import PREDICTED
 
     keys = {card.key for card in cards}
@@ -155,66 +161,74 @@ def _mention_predictions(tables: "Tables", cards: Sequence[Device]) -> None:
         click.echo(f"Left out {counted(count, 'prediction')}; see --predicted.", err=True)
 
 
-def _report_server(export: "ServerExport", advice: str, as_json: bool) -> bool:
-    """Prints what became of each consumer's rows, and returns whether any was exported."""
-    groups = defaultdict(list)
-    for decision in export.aiter.decisions if export.aiter else ():
-        groups[f"for AITER, {decision.summary}"].append(decision.row.place)
+def _report_server(export: "ServerExport", instructions: str, as_json: bool) -> bool:
+    """Prints what became of each consumer's rows, and returns whether any was exported.
+
+    `instructions` tell the user how to apply the export. They are empty if nothing was written.
+    """
+    groups = defaultdict(list)  # the `file:line` of each row, under a title for its outcome
+    if export.aiter:
+        for decision in export.aiter.decisions:
+            groups[f"for AITER, {decision.summary}"].append(decision.row.place)
     for consumer, rows in export.others.items():
         for title, places in _places_by_outcome(rows).items():
             groups[f"for {consumer}, {title}"] = places
     if as_json:
-        options.print_json({"files": export.files if advice else [], "rows": groups})
+        options.print_json({"files": export.files if instructions else [], "rows": groups})
     else:
         _print_groups(groups)
-        click.echo(advice if export.has_rows else "Nothing to export.")
+        click.echo(instructions if export.has_rows else "Nothing to export.")
     return export.has_rows
 
 
-def _report_aiter(all_parts: "ServerExport", advice: str, as_json: bool) -> bool:
-    """Prints what became of each row, and returns whether AITER now has any of them."""
+def _report_aiter(export: "ServerExport", instructions: str, as_json: bool) -> bool:
+    """Prints what became of each row for `--to aiter`. Returns False if all were held back."""
     from tuner.aiter.export.plan import RowOutcome
 
-    assert all_parts.aiter
-    export = all_parts.aiter
-    files = all_parts.files if advice else []  # `advice` is empty if nothing was written.
-    decisions = export.decisions
+    assert export.aiter
+    files = export.files if instructions else []
+    # There is a decision for each row, and a plan for each of AITER's tables. A plan's `records`
+    # are the rows to write, and AITER finds their file through the plan's environment variable.
+    decisions, plans = export.aiter.decisions, export.aiter.plans
     if as_json:
-        variables = {plan.format.variable: len(plan.records) for plan in export.plans}
+        rows_by_variable = {plan.format.variable: len(plan.records) for plan in plans}
         outcomes = [decision.document() for decision in decisions]
-        options.print_json({"files": files, "variables": variables, "rows": outcomes})
+        options.print_json({"files": files, "variables": rows_by_variable, "rows": outcomes})
     else:
         _print_groups(grouped(decisions, lambda decision: decision.summary))
-        rows = sum(len(plan.records) for plan in export.plans)
-        written = f"Wrote {counted(rows, 'row')} to {export.folder}.\n{advice}"
+        row_count = sum(len(plan.records) for plan in plans)
+        written = f"Wrote {counted(row_count, 'row')} to {export.aiter.folder}.\n{instructions}"
         click.echo(written if files else "Nothing to export.")
     return any(decision.outcome is not RowOutcome.HELD for decision in decisions)
 
 
-def _to_patch(all_parts: "ServerExport", as_json: bool) -> bool:
+def _to_patch(export: "ServerExport", as_json: bool) -> bool:
+    """Writes the rows as a patch to AITER's repository, and returns whether there is a patch."""
     from tuner.aiter.export import patch
 
-    assert all_parts.aiter
-    export = all_parts.aiter
-    proposal = patch.propose(export.plans, export.install)
-    files = patch.write(proposal, export.folder)
+    assert export.aiter
+    decisions = export.aiter.decisions
+    proposal = patch.propose(export.aiter.plans, export.aiter.install)
+    files = patch.write(proposal, export.aiter.folder)
     if proposal.left_out:
         note(f"The patch leaves out hipBLASLt's solutions ({proposal.left_out:,} of these rows).")
     if as_json:
-        options.print_json({"files": files, "rows": [row.document() for row in export.decisions]})
+        outcomes = [decision.document() for decision in decisions]
+        options.print_json({"files": files, "rows": outcomes})
     else:
-        _print_groups(grouped(export.decisions, lambda decision: decision.summary))
+        _print_groups(grouped(decisions, lambda decision: decision.summary))
         click.echo(f"Wrote {' and '.join(map(str, files))}." if files else "Nothing to export.")
     return bool(files)
 
 
 def _verify(export: "ServerExport", tables: "Tables", as_json: bool) -> bool:
+    """Runs each exported row through AITER, and returns whether all of them passed."""
     from tuner.aiter.export.verify import record, verify
 
     if not export.aiter:
         raise TuneError("--verify checks AITER's rows, and this export has none; leave it out")
     results = verify(export.aiter, export.version())
-    record(tables, results)
+    record(tables, results)  # stores each result in its row's `status` column
     columns = ("shape", "tuned_us", "aiter_before_us", "aiter_now_us", "status", "detail")
     rows = [
         (
@@ -232,7 +246,7 @@ def _verify(export: "ServerExport", tables: "Tables", as_json: bool) -> bool:
     else:
         cells = ([str(cell or "") for cell in row] for row in rows)
         time_columns = [name for name in columns if name.endswith("_us")]
-        print_table("Through AITER", columns, cells, time_columns)
+        print_table("Through AITER", columns, cells, numeric=time_columns)
     return all(result.passed for result in results)
 
 
@@ -241,26 +255,28 @@ def _rounded(time_us: float | None) -> float | None:
 
 
 def _to_cpp(tables: "Tables", device: Device, predicted: bool, folder: Path, as_json: bool) -> bool:
+    """Writes dispatch's kernels and their lookup as C++, and returns whether there were any."""
     from tuner.tabletools import cpp
 
     export = cpp.prepare(tables, device, predicted=predicted)
     files = cpp.write(export, folder) if any(not row.held_back for row in export.rows) else []
     kernels = counted(len(export.recipes), "kernel")
-    advice = f"Wrote {kernels}, tune_lookup.hpp and a Makefile to {folder}."
-    return _report(export.rows, device, files, advice, as_json)
+    instructions = f"Wrote {kernels}, tune_lookup.hpp and a Makefile to {folder}."
+    return _report(export.rows, device, files, instructions, as_json)
 
 
 def _to_consumer(consumer: "Consumer", offers: "Offers", folder: Path, as_json: bool) -> bool:
+    """Writes one consumer's part of the export folder, and returns whether it has any file."""
     from tuner.export.folder import write
 
     export = consumer.export(offers)
-    advice = write(folder, [export.part], note, keeps_others=True)
+    instructions = write(folder, [export.part], note, keeps_others=True)
     files = [folder / name for name in export.part.files]
-    return _report(export.rows, offers.devices[0], files, advice, as_json)
+    return _report(export.rows, offers.devices[0], files, instructions, as_json)
 
 
 def _report(
-    rows: Sequence["Exported"], device: Device, files: list[Path], advice: str, as_json: bool
+    rows: Sequence["Exported"], device: Device, files: list[Path], instructions: str, as_json: bool
 ) -> bool:
     """Prints what became of each row, and returns whether anything was exported."""
     groups = _places_by_outcome(rows)
@@ -268,22 +284,26 @@ def _report(
         options.print_json({"device": device.folder, "files": files, "rows": groups})
     else:
         _print_groups(groups)
-        click.echo(advice if files else "Nothing to export.")
+        click.echo(instructions if files else "Nothing to export.")
     return bool(files)
 
 
 def _places_by_outcome(rows: Sequence["Exported"]) -> dict[str, list[str]]:
     """Maps each outcome, such as "exported", to the `file:line` of the rows that had it."""
     groups = defaultdict(list)
-    for row, held_back, remark in rows:
-        exported = f"exported, {remark}" if remark else "exported"
-        groups[f"held back: {held_back}" if held_back else exported].append(row.place)
+    for row, why_held_back, remark in rows:
+        if why_held_back:
+            outcome = f"held back: {why_held_back}"
+        else:
+            outcome = f"exported, {remark}" if remark else "exported"
+        groups[outcome].append(row.place)
     return groups
 
 
 def _print_groups(groups: Mapping[str, Sequence[object]]) -> None:
+    """Prints each group's title with its count of rows, and its first rows as examples."""
     for title, rows in sorted(groups.items()):
-        shown = list(map(str, rows[:SHOWN_PLACES]))
-        if len(rows) > SHOWN_PLACES:
+        shown = list(map(str, rows[:EXAMPLES_SHOWN]))
+        if len(rows) > EXAMPLES_SHOWN:
             shown.append("and more; --json has all")
         say("\n    ".join([f"{len(rows):,} {title}", *shown]))

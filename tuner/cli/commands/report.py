@@ -84,12 +84,14 @@ def command(
     configs = [read_config(Path(name)) for name in sources if name.lower().endswith(".toml")]
     models = [name for name in sources if not name.lower().endswith(".toml")]
     # `--results` comes first, then the configs' folders. None stands for the default folder.
-    named_folders = results or dict.fromkeys(config.results for config in configs) or [None]
+    config_folders = dict.fromkeys(config.results for config in configs)  # without repeats
+    named_folders = results or config_folders or [None]
     folders = [paths.results_dir(named, must_exist=True) for named in named_folders]
     aiter = aiter or next((config.aiter for config in configs if config.aiter), None)
     # A config can set `bf16_only` and `one_activation`. Apply them until the command ends.
     for config in configs:
         click.get_current_context().with_resource(settings.changed(**config.guarantees))
+    # These are flags such as `--tp`. A report uses a model's exact sizes, and does not round them.
     source_settings = take_source_options(flags, buckets=Buckets.NONE)
 
     def estimates_on(folder: Path, device: Device) -> list[Estimate]:
@@ -103,6 +105,7 @@ def command(
         # `savings.estimates_on` would fall back on the models that the folder was tuned for.
         if sources and not workloads:
             return []
+        # `on` drops a trace's times if they come from another GPU.
         workloads = [workload.on(device, note) for workload in workloads]
         return savings.estimates_on(folder, device, aiter, workloads)
 
