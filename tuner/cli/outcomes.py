@@ -1,9 +1,7 @@
 """Prints a tuning run's errors and warnings, its `--json` output, and the rankings of `--list`.
 
 An `Outcome` is the result of tuning one shape for one consumer's table, so a shape that is tuned
-for both dispatch and AITER has two. Those outcomes share one list of trials, which are the
-checks and timings of the candidates. A race is the tuning of one shape, and a `Board` is its
-leaderboard.
+for both dispatch and AITER has two.
 """
 
 import dataclasses
@@ -33,7 +31,11 @@ SHOWN_FAILURES = 3
 def print_documents(
     outcomes: Sequence[Outcome], results: Path | None, boards: Sequence[Board]
 ) -> None:
-    """Prints the JSON of a run. `results` is None if nothing was saved."""
+    """Prints the JSON of a run, with one object for each shape.
+
+    `results` is None if nothing was saved. `boards` are the leaderboards that `--top` or `--kernel`
+    asked for, and each becomes the `top` list of its shape.
+    """
     documents = {
         shape: _shape_document(of_shape, results) for shape, of_shape in by_shape(outcomes).items()
     }
@@ -57,6 +59,7 @@ def print_faults(outcomes: Sequence[Outcome]) -> int:
     """
     shapes = by_shape(outcomes)
     for (_, problem), of_shape in shapes.items():
+        # A shape's outcomes share one list of trials, so the first has all the wrong kernels.
         for wrong in _wrong_kernels(of_shape[0]):
             verdict = f"{wrong.status}: {wrong.cause}".removesuffix(": ")
             say(f"warning: {problem}: {wrong.candidate} is refuted: {verdict}", err=True)

@@ -36,10 +36,10 @@ from tuner.executors.visible_gpus import index_of_granted
 from tuner.measure.trial import GpuLostError
 
 CONNECT_DEADLINE_S = 10
-PLACEMENT_DEADLINE_S = 120
-RETRIES = 3
+PLACEMENT_DEADLINE_S = 120  # how long Ray may take to start an actor or a probe on a node
+RETRIES = 3  # how often Ray repeats a compile whose process or node was lost
 POLL_S = 0.5
-GET_DEADLINE_S = 5
+GET_DEADLINE_S = 5  # how long it may take to fetch a result
 
 Answer = tuple[Any, Exception | None]
 """A remote call's result and error. The error is returned and not raised, because Ray would wrap a
@@ -54,6 +54,7 @@ class NodeSettings:
     """
 
     chosen: settings.Settings
+    """The values of `--offline` and `--aiter`."""
     flags: dict[str, str]
     """The user's TUNE_*_FLAGS variables, for compilers."""
 
@@ -74,28 +75,33 @@ class NodeSettings:
 
 
 class RayExecutor:
-    """Implements `Executor` on the nodes of a Ray cluster that are alive when it connects."""
+    """Implements `Executor` on the nodes of a Ray cluster that are alive when it connects.
+
+    `bench` is called on a node with a GPU's index. It returns the object that checks and times
+    kernels on that GPU, in a worker process.
+    """
 
     def __init__(
         self, address: str, jobs: int | None = None, bench: OpenBench = IsolatedBench
     ) -> None:
         self._cluster = _Cluster(address)
         self._open_bench = bench
-        self._setup = NodeSettings.of_this_process()
+        self._node_settings = NodeSettings.of_this_process()
         self._nodes = [node for node in ray.nodes() if node["Alive"]]
         all_resources = [node["Resources"] for node in self._nodes]
         cpu_nodes = [resources for resources in all_resources if resources.get("CPU", 0) >= 1]
         if not cpu_nodes:
             self.close()
             raise TuneError(f"--ray {address}: no node has a CPU to compile on; add one")
-        # The list has one entry for each compile that may run at once: by default, one per CPU.
         cpus = sum(int(node["CPU"]) for node in cpu_nodes)
+        # The driver runs one compile at a time on each entry. By default, each CPU gets an entry.
         self.compilers = [self._compile] * (jobs or cpus)
         self.memory_bytes = sum(int(node["memory"]) for node in cpu_nodes)
         self._smallest_memory_bytes = min(int(node["memory"]) for node in cpu_nodes)
         self._compile_task = ray.remote(num_cpus=1, max_retries=RETRIES)(compile_batch)
 
     def open_gpus(self) -> Sequence[Link]:
+        """Starts an actor for each of the cluster's GPUs, and returns the links to them."""
         count = sum(int(node["Resources"].get("GPU", 0)) for node in self._nodes)
         if not count:
             self._require_no_hidden_gpu()
@@ -103,7 +109,7 @@ class RayExecutor:
         # has two threads, so that `deliver` can run while `collect` waits for the runner.
         options = {"num_gpus": 1, "num_cpus": 0, "max_restarts": 0, "max_concurrency": 2}
         actor_class = ray.remote(**options)(RunnerActor)
-        actors = [actor_class.remote(self._open_bench, self._setup) for _ in range(count)]
+        actors = [actor_class.remote(self._open_bench, self._node_settings) for _ in range(count)]
         return [RayLink(self._cluster, actor) for actor in actors]
 
     def close(self) -> None:
@@ -128,15 +134,17 @@ class RayExecutor:
                     )
 
     def _compile(self, batch: Sequence[Recipe]) -> Compiled | Failure:
+        """Compiles a batch in a Ray task on any node, and waits for the result."""
         # Ask Ray for no more memory than the smallest node has, so that any node can take the task.
         memory_bytes = min(batch[0].memory_bytes, self._smallest_memory_bytes)
         task = self._compile_task.options(memory=memory_bytes)
         deadline = time.monotonic() + (1 + RETRIES) * sum(recipe.deadline_s for recipe in batch)
         try:
             outcome: Compiled | Failure = self._cluster.ask(
-                task, batch, batch[0].toolchain(), self._setup, deadline=deadline
+                task, batch, batch[0].toolchain(), self._node_settings, deadline=deadline
             )
         except ray.exceptions.RayError as loss:
+            # The kernels are not at fault, so the failure must not be cached.
             return Failure(f"the compile was lost: {_cause(loss)}", lasting=False)
         return outcome
 
@@ -144,7 +152,7 @@ class RayExecutor:
 class RayLink(Link):
     """Connects the driver to a runner that is a Ray actor."""
 
-    shares_files = False
+    shares_files = False  # so the driver sends each build's bytes, and not just its path
 
     def __init__(self, cluster: "_Cluster", actor: Any) -> None:
         self._cluster, self._actor = cluster, actor
@@ -154,8 +162,10 @@ class RayLink(Link):
 
     @functools.cached_property
     def card(self) -> Card:
+        """The GPU as the runner's first message describes it, labelled with its node's address."""
+        # Ask for the label first. That call has a deadline, in case Ray never starts the actor.
         label = self._ask(self._actor.label, self._placement_deadline)
-        card, _ = self.description
+        card, _gpu_count = self.description
         return replace(card, label=label)
 
     def send(self, message: object) -> None:
@@ -172,6 +182,7 @@ class RayLink(Link):
             ray.kill(self._actor)
 
     def _ask(self, method: Any, deadline: float = math.inf) -> Any:
+        """Calls a method of the actor. Any failure of Ray's becomes a `GpuLostError`."""
         try:
             return self._cluster.ask(method, deadline=deadline)
         except ray.exceptions.GetTimeoutError:
@@ -230,7 +241,7 @@ class _Cluster:
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
-        """Keeps `close` waiting while the block calls Ray."""
+        """Keeps `close` waiting while the block calls Ray. Raises `InterruptedError` if closed."""
         with self._changed:
             self._require_open()
             self._running_calls += 1
@@ -246,10 +257,10 @@ class _Cluster:
             raise InterruptedError("the run is over")
 
 
-def compile_batch(batch: Sequence[Recipe], toolchain: str, setup: NodeSettings) -> Answer:
+def compile_batch(batch: Sequence[Recipe], toolchain: str, node_settings: NodeSettings) -> Answer:
     """Compiles a batch on a node, provided that the node has the driver's toolchain."""
     try:
-        setup.apply()
+        node_settings.apply()
         node_toolchain = batch[0].toolchain()
         if node_toolchain != toolchain:
             raise TuneError(
@@ -269,17 +280,18 @@ def look_for_gpu() -> Answer:
 class RunnerActor:
     """Hosts one GPU's runner. Kernels run in a worker process, so a crash spares the actor."""
 
-    def __init__(self, open_bench: OpenBench, setup: NodeSettings) -> None:
+    def __init__(self, open_bench: OpenBench, node_settings: NodeSettings) -> None:
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._out_of_order: dict[int, object] = {}
         self._next_number = 0
         self._lock = threading.Lock()
-        self._granted = ray.get_gpu_ids()[0]  # the id of the GPU that Ray gave this actor
-        threading.Thread(target=self._host, args=(open_bench, setup), daemon=True).start()
+        self._gpu_id = ray.get_gpu_ids()[0]
+        arguments = open_bench, node_settings
+        threading.Thread(target=self._run_runner, args=arguments, daemon=True).start()
 
     def label(self) -> Answer:
-        return f"GPU {self._granted} of {ray.util.get_node_ip_address()}", None
+        return f"GPU {self._gpu_id} of {ray.util.get_node_ip_address()}", None
 
     def deliver(self, number: int, message: object) -> None:
         """Queues messages in the order of their numbers, as Ray's calls may arrive in any order."""
@@ -296,11 +308,12 @@ class RunnerActor:
             messages.append(self._outbox.get())
         return messages, None
 
-    def _host(self, open_bench: OpenBench, setup: NodeSettings) -> None:
+    def _run_runner(self, open_bench: OpenBench, node_settings: NodeSettings) -> None:
+        """Opens the GPU, and serves the driver's messages until the driver stops the runner."""
         try:
-            setup.apply()
-            bench = open_bench(index_of_granted(self._granted, os.environ))
-            host(bench, self._inbox.get, self._outbox.put)
+            node_settings.apply()
+            bench = open_bench(index_of_granted(self._gpu_id, os.environ))
+            host(bench, receive=self._inbox.get, send=self._outbox.put)
         except Exception as error:
             self._outbox.put(GpuLostError(f"node {socket.gethostname()}: {error}"))
 
@@ -309,10 +322,10 @@ def _require_listener(address: str) -> None:
     """Checks the address, since Ray retries a wrong one for minutes and ignores an empty one."""
     if address == "auto":
         return
-    host, _, port = address.rpartition(":")
-    if not (host and port.isdecimal()) or "/" in host:
+    hostname, _, port = address.rpartition(":")
+    if not (hostname and port.isdecimal()) or "/" in hostname:
         raise ValueError("that is not HOST:PORT")
-    socket.create_connection((host.strip("[]"), int(port)), CONNECT_DEADLINE_S).close()
+    socket.create_connection((hostname.strip("[]"), int(port)), CONNECT_DEADLINE_S).close()
 
 
 def _cause(error: Exception) -> str:

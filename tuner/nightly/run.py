@@ -1,7 +1,7 @@
 """Carries out a nightly run: plans for each GPU model, and tunes until done or out of time.
 
-A `Source` is one entry of the nightly config, such as a model or a log, and a workload is the
-shapes that it gives. `nightly/plan.py` decides which of those shapes need timing.
+`tune nightly` calls `run_night`, or `dry_run` to see only the plan. Both load the shapes of the
+config's sources, such as models and logs, and ask `plan_night` which of them need timing.
 """
 
 import time
@@ -20,6 +20,7 @@ from tuner.nightly.plan import NightPlan, plan_night
 from tuner.ops.problem import Problem
 from tuner.search import plan, run
 from tuner.search.gpus import open_devices
+from tuner.search.outcome import Outcome
 from tuner.search.request import Progress, Request
 from tuner.search.summary import Summary
 from tuner.shapes import tuned_models
@@ -29,6 +30,7 @@ from tuner.shapes.sources import SourceShapes, load_workloads
 from tuner.tables.store import Tables, noting
 
 LoadedSources = Sequence[tuple[Source, SourceShapes]]
+"""Pairs each entry of the config with a workload, which is a set of shapes that the entry gives."""
 
 
 def run_night(
@@ -41,48 +43,54 @@ def run_night(
     """
     started = time.monotonic()
     # The sources are loaded before any GPU is opened, so that a faulty one stops the run early.
-    # Some shapes depend on the GPU, so the sources are loaded again if another GPU is found.
+    # Some shapes depend on the GPU, so one is assumed. If it is wrong, they are loaded again below.
     assumed_device = config.targets[0] if config.targets else DEFAULT_TARGET
     loaded = load_sources(config, assumed_device, progress.note)
-    request = replace(_request(config, loaded), started=started)
+    request = replace(_request(config, loaded), started=started)  # the budget includes the loading
     require_writable(request.results)
-    with open_devices(request, executor, progress) as (groups, _):
-        # `tune report` reads this back, to show each model's saving.
+    with open_devices(request, executor, progress) as (gpus_by_model, _):
+        # Store each model's shapes beside the tables, so that `tune report` can show its saving.
         tuned_models.remember(request.results, (workload for _, workload in loaded))
-        tables = Tables(request.results, noting(progress.note))
-        plans = []
+        tables = Tables(request.results, on_fault=noting(progress.note))
+        night_plans = []
         tasks_by_device = {}
-        for group in groups:  # each group has the GPUs of one model
-            card = group[0].card
-            if card.device.key == assumed_device.key:
-                card_sources = loaded
-            else:
-                card_sources = load_sources(config, card.device, note=lambda _: None)
-            calls, card_request = _calls_and_request(config, card_sources, card.device, request)
-            planned = plan_night(calls, card, card_request, tables, retime_all=retime_all)
-            plans.append(planned)
-            progress.note(f"{card.device.card}: {planned.sentence}")
-            if planned.shapes:
-                plan.announce(planned.shapes, card.device, request, progress)
-                tasks_by_device[card.device] = planned.tasks
-        outcomes = run.execute(request, tasks_by_device, groups, executor, progress)
-    summaries = []
-    for planned in plans:
-        tuned = [outcome for outcome in outcomes if outcome.device == planned.device]
-        summary = Summary(
-            planned.device, planned.refused + tuned, config.slowdown, planned.current, planned.needs
-        )
-        summaries.append(summary)
-    return summaries
+        for gpus in gpus_by_model:
+            card = gpus[0].card
+            device = card.device
+            if device.key == assumed_device.key:
+                device_sources = loaded
+            else:  # The first loading has already printed the sources' notes.
+                device_sources = load_sources(config, device, note=lambda _: None)
+            calls, routed_request = _calls_and_request(config, device_sources, device, request)
+            night_plan = plan_night(calls, card, routed_request, tables, retime_all=retime_all)
+            night_plans.append(night_plan)
+            progress.note(f"{device.card}: {night_plan.sentence}")
+            if night_plan.shapes:
+                plan.announce(night_plan.shapes, device, request, progress)
+                tasks_by_device[device] = night_plan.tasks
+        outcomes = run.execute(request, tasks_by_device, gpus_by_model, executor, progress)
+    return [_summary(night_plan, outcomes, config) for night_plan in night_plans]
+
+
+def _summary(night_plan: NightPlan, outcomes: Sequence[Outcome], config: Config) -> Summary:
+    """Summarises one GPU model: the shapes that it cannot run, and its share of the `outcomes`."""
+    tuned = [outcome for outcome in outcomes if outcome.device == night_plan.device]
+    return Summary(
+        device=night_plan.device,
+        outcomes=night_plan.refused + tuned,
+        slowdown=config.slowdown,
+        current=night_plan.current,
+        needs=night_plan.needs,
+    )
 
 
 def dry_run(config: Config, note: Note, *, retime_all: bool = False) -> list[NightPlan]:
     """Returns the plan for each target, or else for each card that has rows. It opens no GPU."""
-    tables = Tables(paths.results_dir(config.results), noting(note))
+    tables = Tables(paths.results_dir(config.results), on_fault=noting(note))
     plans = []
     for device in config.targets or _devices_with_rows(tables) or [DEFAULT_TARGET]:
         loaded = load_sources(config, device, note)
-        card = Card(device, driver="", label="")
+        card = Card(device, driver="", label="")  # a stand-in, whose driver's version is unknown
         with settings.changed(offline=True):  # planning must not download a toolchain
             calls, request = _calls_and_request(config, loaded, device, _request(config, loaded))
             plans.append(plan_night(calls, card, request, tables, retime_all=retime_all))
@@ -130,9 +138,10 @@ def _request(config: Config, loaded: LoadedSources) -> Request:
 def _calls_and_request(
     config: Config, loaded: LoadedSources, device: Device, request: Request
 ) -> tuple[dict[Problem, int], Request]:
-    """Returns how often each shape is called, and the request with each shape's consumers.
+    """Returns how often each shape is called, and `request` with its `routes` filled in.
 
-    Each source's calls are multiplied by its `weight`.
+    The routes say whose tables each shape is tuned for, such as dispatch's and AITER's. The calls
+    decide which shapes are tuned first, and each source's calls are multiplied by its `weight`.
     """
     calls: dict[Problem, int] = defaultdict(int)
     assignments = []

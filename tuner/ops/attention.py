@@ -105,6 +105,7 @@ class Attention(Problem):
             raise TuneError("softmax_scale is 0; use a positive number")
 
     def as_tuned(self, device: Device) -> Self:
+        """Returns the shape whose row serves this call, with its batch and lengths rounded up."""
         return replace(
             self,
             batch=values.next_power_of_two(self.batch),

@@ -129,11 +129,13 @@ class Moe(Problem):
         return Scheme(self.dtype, self.weight_dtype, self.scale)
 
     def as_run(self, device: Device) -> Self:
+        """Returns the layer with the device's default for `preshuffle` filled in."""
         if self.preshuffle is None:
             return replace(self, preshuffle=device.architecture.vendor == "amd")
         return self
 
     def as_tuned(self, device: Device) -> Self:
+        """Returns the shape whose row serves this call: 48 tokens use the row of 64."""
         tokens = min(values.next_power_of_two(self.tokens), 2**30)
         # A lookup at run time sees how many experts are local, but not how many GPUs there are.
         # With 8 experts, `ep` of 4 to 7 all give 2 local experts, so all use the row of `ep=4`.
@@ -224,11 +226,12 @@ class Moe(Problem):
     @property
     def footprint_bytes(self) -> float:
         weights = self.local_experts * self.expert_elements * dtypes.BYTES[self.weight_dtype]
-        # A rough allowance for 16-bit activations: a row for each pair, and two more for a token.
+        # Allow roughly `topk + 2` rows of activations for each token, at 2 bytes for each value.
         activation_rows = self.tokens * (self.topk + 2)
         return weights + 2 * activation_rows * (self.model_dim + self.inter_dim)
 
     def require_fit(self, device: Device) -> None:
+        """Raises `TuneError` if the device or the kernels cannot take the types or the sizes."""
         super().require_fit(device)
         self.scheme.require_valid()
         if self.tokens >= 1 << SLOT_SHIFT or self.topk > MAX_TOPK:

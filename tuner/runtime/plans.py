@@ -236,7 +236,8 @@ def _make_plan(
     with _lock:
         dispatcher = _dispatcher(devices.pop(), results)
     problem = describe(dispatcher.gpu.device.gfx, *tensors, *options)
-    # `may_cache` is false if a graph capture kept a better kernel from being checked.
+    # A kernel cannot be checked during a graph capture. If a better kernel was skipped for that
+    # reason, `may_cache` is false, so that a later call can still choose it.
     launch, may_cache = dispatcher.launch_for(problem, deterministic)
     plan = launch, dispatcher.gpu
     with _lock:

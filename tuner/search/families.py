@@ -1,10 +1,8 @@
 """Chooses the kernel families to search for a shape, and explains why a shape has no kernel.
 
 A family is one backend's kernels for one kind of problem, such as CK's block-scale GEMM. A consumer
-is a reader of the tuned table, such as dispatch or AITER, and can run only some families. A family
-with `Role.TUNED` has kernels to search, while the others are a library's own choice of kernel. The
-`Space` is the set of kernels that the user's flags allow. A row's `scope` column records which
-searches its kernel has won.
+of the tables, such as dispatch or AITER, can run only some families, and `--backend` narrows them
+further. Within a family, the `Space` is the set of kernels that the user's other flags allow.
 """
 
 import contextlib
@@ -25,7 +23,7 @@ from tuner.kernels.space import Space
 from tuner.ops.problem import Problem
 from tuner.search.request import Mode, Request
 
-# A size without a kernel is tried again at these multiples, to suggest a padding.
+# If a shape has no kernel, its N or K is rounded up to each of these multiples, to find a padding.
 PADDINGS = (8, 16, 32, 64, 128, 256)
 
 
@@ -47,25 +45,31 @@ def searched_families(
         if why := family.why_unavailable(named=user_named_backends):
             unavailable[family] = why
     working_backends = {family.backend for family in allowed if family not in unavailable}
-    # An unavailable family is skipped, unless no family works or the user would lose a backend.
+    # An unavailable family is skipped silently. It is an error only if no family works at all, or
+    # if `--backend` names a backend of which no family works.
     for family, why in unavailable.items():
         is_named_backend_lost = user_named_backends and family.backend not in working_backends
         if not working_backends or is_named_backend_lost:
             message = f"the {family.backend} backend cannot run here: {why}"
             raise TuneError(message, code="backend unavailable")
     if not allowed:
-        others = sorted({family.backend for family in supported})
-        if others:
-            remedy = f"use --backend {','.join(others)}"
-        else:
-            remedy = "see the docs for the supported types, or try a library's kernels with --for"
-        chosen = f" in {','.join(request.backends)}" if request.backends else ""
-        raise TuneError(
-            f"no kernel family{chosen} runs {problem} on {device.gfx}",
-            code="no family",
-            remedy=remedy,
-        )
+        raise _no_family_error(supported, problem, device, request)
     return [family for family in allowed if family not in unavailable]
+
+
+def _no_family_error(
+    supported: Sequence[Family[Any]], problem: Problem, device: Device, request: Request
+) -> TuneError:
+    """Returns the error for a shape that no allowed family runs, with the backends that would."""
+    others = sorted({family.backend for family in supported})
+    if others:
+        remedy = f"use --backend {','.join(others)}"
+    else:
+        remedy = "see the docs for the supported types, or try a library's kernels with --for"
+    chosen = f" in {','.join(request.backends)}" if request.backends else ""
+    return TuneError(
+        f"no kernel family{chosen} runs {problem} on {device.gfx}", code="no family", remedy=remedy
+    )
 
 
 def estimating_families(
@@ -75,18 +79,22 @@ def estimating_families(
 
     Estimates of different backends are not comparable, so only the first backend is used.
     """
+    # Leave out the backends that a consumer brings with it, such as AITER's shipped kernels.
     families = [family for family in searched if family.backend in OWN_BACKENDS]
-    # Each of the next filters is skipped if it would leave no family.
+    # Three preferences follow, and each is ignored if it would leave no family. First, prefer the
+    # families with kernels to search (`Role.TUNED`) to a library's own choice of kernel.
     tuned = [family for family in families if family.role is Role.TUNED]
     families = tuned or families
-    listed_kernels = space.kernels or ()  # the kernels that the user named
-    with_listed = []
+    # Second, prefer the families of the kernels that the user named.
+    named_kernels = space.kernels or ()
+    with_named_kernel = []
     for family in families:
-        if any(family.owns(problem, name) for name in listed_kernels):
-            with_listed.append(family)
-    families = with_listed or families
-    if space.deterministic:  # a family that always adds atomically has no deterministic kernel
-        with_kernel = [f for f in families if f.rank(problem, device, space, 1).entries]
+        if any(family.owns(problem, name) for name in named_kernels):
+            with_named_kernel.append(family)
+    families = with_named_kernel or families
+    # Third, for a deterministic search, drop a family whose kernels all add atomically.
+    if space.deterministic:
+        with_kernel = [f for f in families if has_candidate([f], problem, device, space)]
         families = with_kernel or families
     return [family for family in families if family.backend == families[0].backend]
 
@@ -94,7 +102,10 @@ def estimating_families(
 def scope_of(
     consumer: Consumer, problem: Problem, searched: Sequence[Family[Any]], request: Request
 ) -> set[str]:
-    """Returns the words for this search in a row's `scope`, such as `ck` or `ck:space-1a2b3c`.
+    """Returns words that say how wide this search is, such as `ck` or `ck:space-1a2b3c`.
+
+    The winner's row stores them as its `scope`, so that `tune nightly` can tell whether a later
+    search would try more kernels.
 
     `ck` means a guided search of CK's default space. `:space-HASH` marks a space that the user
     narrowed, and `:deterministic` and `:exhaustive` mark those options.
@@ -103,13 +114,7 @@ def scope_of(
     for family in searched:
         word = family.backend
         if family.role is Role.TUNED:
-            # An axis is a kernel parameter, such as `block_m`, whose values the user can limit. If
-            # any family of a backend has such a limited axis, the whole backend counts as narrowed.
-            same_backend = [other for other in searched if other.backend == family.backend]
-            known = known_axes(same_backend)
-            axes = sorted((name, choices) for name, choices in space.axes.items() if name in known)
-            if axes or space.kernels is not None:
-                word += f":space-{content_hash(axes, sorted(space.kernels or ()))[:6]}"
+            word += _narrowed_suffix(family.backend, searched, space)
         if space.deterministic:
             word += ":deterministic"
         words.add(word)
@@ -118,11 +123,24 @@ def scope_of(
     return words
 
 
+def _narrowed_suffix(backend: str, searched: Sequence[Family[Any]], space: Space) -> str:
+    """Returns `:space-HASH` if the user narrowed the backend's search, and otherwise "".
+
+    The user narrows it by naming kernels, or by limiting an axis (a kernel parameter, such as
+    `block_m`) that any of the backend's families has.
+    """
+    known = known_axes([family for family in searched if family.backend == backend])
+    axes = sorted((name, choices) for name, choices in space.axes.items() if name in known)
+    if not axes and space.kernels is None:
+        return ""
+    return f":space-{content_hash(axes, sorted(space.kernels or ()))[:6]}"
+
+
 def has_candidate(
     families: Sequence[Family[Any]], problem: Problem, device: Device, space: Space
 ) -> bool:
     """Returns whether any of the families has a valid kernel for the shape."""
-    return any(family.rank(problem, device, space, 1).entries for family in families)
+    return any(family.rank(problem, device, space, limit=1).entries for family in families)
 
 
 def why_no_kernel(
@@ -132,9 +150,9 @@ def why_no_kernel(
 
     def ranking(shape: Problem) -> Ranking:
         applicable = (family for family in families if family.serves(shape, device))
-        return merged([family.rank(shape, device, space, 1) for family in applicable])
+        return merged([family.rank(shape, device, space, limit=1) for family in applicable])
 
-    rejected = ranking(problem).rejected
+    rejected = ranking(problem).rejected  # a count of kernels by cause, in the order of the rules
     if rejected:
         last_cause = list(rejected)[-1]  # the rule that rejected the last remaining kernels
         for multiple, name in itertools.product(PADDINGS, _paddable_sizes(problem)):
@@ -148,7 +166,8 @@ def why_no_kernel(
                         # Tensor parallelism divides `inter_dim`, and expert parallelism does not.
                         remedy += ", or use --ep"
                     return f"no kernel takes {name}={size} ({last_cause}); {remedy}"
-    if space.consumer_rule:  # this rule keeps only the kernels that the consumer can run
+    # The shape may have kernels that only this consumer cannot run, which `consumer_rule` removes.
+    if space.consumer_rule:
         unrestricted = replace(space, consumer_rule=None)
         if has_candidate(families, problem, device, unrestricted):
             return "none of its kernels can be exported; tune it without --for"
@@ -156,7 +175,7 @@ def why_no_kernel(
 
 
 def _paddable_sizes(problem: Problem) -> list[str]:
-    """Returns the names of the required sizes that are fixed by the model, such as N and K."""
+    """Returns the names of the sizes that the model fixes, such as N and K, but not M."""
     return [
         column.name
         for column in problem.columns()

@@ -54,7 +54,7 @@ class Stop(NamedTuple):
     """Asks a runner to end. The runner sends its unfinished races, then echoes this message."""
 
     waits_for_library: bool
-    """Whether a library that is building its modules may finish first."""
+    """Whether to wait for a library, such as AITER, that is still compiling its own modules."""
 
 
 def serve(
@@ -104,7 +104,8 @@ class Runner:
         answer: object
         try:
             answer = race.run()
-            # The count grows when any race on this GPU finds the GPU shared or lost.
+            # Any race that finds this GPU shared or lost counts a disturbance. That also casts
+            # doubt on the timings of the races that ran beside it.
             if self._gpu.bench.disturbances != disturbances_at_start:
                 answer = Void(problem)
         except SharedGpuError as sharing:

@@ -7,7 +7,7 @@ race that tunes a shape uses `Stages` to assemble whole-layer candidates from th
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
@@ -17,11 +17,22 @@ from tuner.ops.problem import Problem
 from tuner.search.screening import Contest, GpuContext, Screening
 
 PoolOf = Callable[[Family[Any], Problem], list[Ranked]]
-"""Returns the candidates of a family that one consumer may choose from for a stage."""
+"""Given a family and a stage, returns the pool: the ranked kernels that one consumer can run."""
+
+
+class _Fastest(NamedTuple):
+    """The fastest kernel of a stage. If none passed, it is None and the time is infinite."""
+
+    time_us: float
+    candidate: Candidate | None
 
 
 class Stages:
-    """Screens (briefly times) one shape's stages. All consumers of the shape share the timings."""
+    """Screens (briefly times) one shape's stages. All consumers of the shape share the timings.
+
+    A `Screening` builds, checks and times the candidates of one problem, and keeps the results.
+    `whole_shape` is the whole layer's screening, and each stage gets another with the same log.
+    """
 
     def __init__(self, gpu: GpuContext, whole_shape: Screening) -> None:
         self._gpu, self._whole_shape = gpu, whole_shape
@@ -34,8 +45,8 @@ class Stages:
     def join(self, family: Family[Any], space: Space, pool_of: PoolOf) -> list[Candidate]:
         """Returns whole candidates, each made of the fastest kernel for every stage of a plan.
 
-        A few kernels are timed for each of the best-ranked plans, and only the fastest plan is
-        searched further. An exhaustive run searches every plan.
+        The first pass times a few kernels for each of the best-ranked plans. The second pass times
+        more kernels, for the fastest plan only. An exhaustive run takes every plan through both.
         """
         assert isinstance(family, Staged)
         settings, problem = self._gpu.request.settings, self._whole_shape.problem
@@ -47,11 +58,11 @@ class Stages:
         # A plan's time is the sum of its stages' best times, and is infinite if a stage failed.
         plan_us = {}
         for plan in plans:
-            stage_times_us = []
-            for stage in plan:
-                time_us, _ = self._search(family, stage, pool_of, settings.timed_at_a_glance)
-                stage_times_us.append(time_us)
-            plan_us[plan] = sum(stage_times_us)
+            fastest_of_stages = [
+                self._search(family, stage, pool_of, max_timed=settings.timed_at_a_glance)
+                for stage in plan
+            ]
+            plan_us[plan] = sum(fastest.time_us for fastest in fastest_of_stages)
         working_plans = [plan for plan, time_us in plan_us.items() if time_us < math.inf]
         working_plans.sort(key=lambda plan: plan_us[plan])
         chosen_plans = working_plans if is_exhaustive else working_plans[:1]
@@ -60,24 +71,27 @@ class Stages:
         for plan in chosen_plans:
             stage_winners = []
             for stage in plan:
-                _, winner = self._search(family, stage, pool_of, settings.timed_in_a_stage)
-                if winner:
-                    stage_winners.append(winner)
+                fastest = self._search(family, stage, pool_of, max_timed=settings.timed_in_a_stage)
+                if fastest.candidate:
+                    stage_winners.append(fastest.candidate)
             whole_candidates.append(family.join(problem, plan, stage_winners))
         return whole_candidates
 
     def _search(
-        self, family: Family[Any], stage: Problem, pool_of: PoolOf, max_timed: int
-    ) -> tuple[float, Candidate | None]:
-        """Times up to `max_timed` kernels of a stage, and returns the best time with its kernel.
-
-        If no kernel passes, the time is infinite and the kernel is None.
-        """
+        self, layer_family: Family[Any], stage: Problem, pool_of: PoolOf, max_timed: int
+    ) -> _Fastest:
+        """Times up to `max_timed` kernels from each of a stage's pools, and returns the fastest."""
         if stage not in self._screenings:
             self._screenings[stage] = self._whole_shape.of_stage(stage)
         screening = self._screenings[stage]
-        stage_families = registry.families_for(stage, self._gpu.bench.card.device, [family.backend])
-        pools = {f: pool_of(f, stage) for f in stage_families if f.role is family.role}
+        # A stage has families of its own. Those that belong to the layer's family have its backend
+        # and its role (searched kernels, or a library's default).
+        device = self._gpu.bench.card.device
+        pools = {
+            family: pool_of(family, stage)
+            for family in registry.families_for(stage, device, [layer_family.backend])
+            if family.role is layer_family.role
+        }
         eligible = {entry.candidate for pool in pools.values() for entry in pool}
         # The screening is shared, so it may have results from an earlier call or another consumer.
         # As seeds, those candidates take part in this search without being timed again.
@@ -85,8 +99,8 @@ class Stages:
         try:
             screening.search(Contest(pools, max_timed, seeds=already_tried))
         finally:
-            screening.release()
+            screening.release()  # frees the stage's tensors on the GPU
         for candidate, time_us in screening.timings().items():  # fastest first
             if candidate in eligible:
-                return time_us, candidate
-        return math.inf, None
+                return _Fastest(time_us, candidate)
+        return _Fastest(math.inf, None)

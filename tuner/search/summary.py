@@ -1,7 +1,7 @@
 """Summarises what a tuning run did on one device, for `tune nightly` and the HTML report.
 
-The summary is a `Section`: counts of the shapes by result, and a record for each shape that a
-person should look at, such as one that failed or got slower.
+`Summary.section` gives a titled table for printing. It counts the shapes by result, and has a line
+for each shape that a person should look at, such as one that failed or got slower.
 """
 
 import functools
@@ -17,17 +17,19 @@ from tuner.search.outcome import Change, Outcome
 from tuner.tables.layout import DISPATCH
 from tuner.tabletools.sections import Record, Section
 
-# A row counts as slower above this share, which exceeds the usual noise between two runs.
+# A row counts as slower if its time grew by over 5%, which exceeds the noise between two runs.
 DEFAULT_SLOWDOWN = 0.05
 
 
 @dataclass(frozen=True)
 class Summary:
-    """One device's outcomes, beside the rows that the run left alone."""
+    """Holds what a run did on one device, and picks out the results that need attention."""
 
     device: Device
     outcomes: Sequence[Outcome]
+    """The result for each shape and table. `row` is the new winner, and `previous` the old row."""
     slowdown: float = DEFAULT_SLOWDOWN
+    """The share by which a row's time must grow to count as slower."""
     current: int = 0
     """How many shapes were not timed, because their rows were up to date."""
     needs: Mapping[tuple[Problem, str], Need] = field(default_factory=dict)
@@ -43,9 +45,11 @@ class Summary:
         for outcomes in grouped(comparable, lambda outcome: outcome.table).values():
             old_rows = [outcome.previous for outcome in outcomes if outcome.previous]
             new_rows = [outcome.row for outcome in outcomes if outcome.row]
-            frame = diff(old_rows, new_rows, self.slowdown)
-            regressed = set(frame.new_problem[frame.regressed])
-            slower += [o for o in outcomes if o.row and o.row.problem in regressed]
+            comparison = diff(old_rows, new_rows, self.slowdown)  # a DataFrame, by shape
+            slower_shapes = set(comparison.new_problem[comparison.regressed])
+            for outcome in outcomes:
+                if outcome.row and outcome.row.problem in slower_shapes:
+                    slower.append(outcome)
         return slower
 
     @property
@@ -54,33 +58,33 @@ class Summary:
 
     @property
     def _cut_short(self) -> list[Outcome]:
+        """The outcomes in which a fault, such as a broken compiler, left candidates untimed."""
         return [outcome for outcome in self.outcomes if outcome.is_cut_short]
 
     def section(self) -> Section:
-        """Counts the outcomes, and lists the slower, failed, replaced and unfinished shapes."""
+        """Counts the outcomes, and lists the shapes to look at, with the slower ones first."""
         slower = self.slower
         changes = Counter(outcome.change.value for outcome in self.outcomes)
         counts = {"current": self.current, **changes, "slower": len(slower)}
         if self._cut_short:
             counts["cut short"] = len(self._cut_short)
         sentence = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
-        records = [self._record("slower", outcome) for outcome in slower]
-        records += [self._record("cut short", outcome) for outcome in self._cut_short]
+        lines = [self._line("slower", outcome) for outcome in slower]
+        lines += [self._line("cut short", outcome) for outcome in self._cut_short]
         for outcome in self.outcomes:
-            for wrong in outcome.refutations:
+            for wrong in outcome.refutations:  # the kernels that gave a wrong result
                 wrong_kernel = {"kernel": str(wrong.candidate), "why": wrong["cause"]}
-                records.append(self._record("wrong", outcome) | wrong_kernel)
+                lines.append(self._line("wrong", outcome) | wrong_kernel)
+        # `UNTIMED` means that the old row could not be timed, and `LEFT` that the budget ran out.
         for change in (Change.FAILED, Change.UNTIMED, Change.REPLACED, Change.LEFT):
-            records += [
-                self._record(change.value, outcome) for outcome in self._outcomes_with(change)
-            ]
+            lines += [self._line(change.value, outcome) for outcome in self._outcomes_with(change)]
         title = f"{self.device.card} ({self.device.folder})"
-        return Section(title, dict(counts), f"{sentence or 'no shapes'}.", records)
+        return Section(title, dict(counts), f"{sentence or 'no shapes'}.", lines)
 
     def _outcomes_with(self, change: Change) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.change is change]
 
-    def _record(self, verdict: str, outcome: Outcome) -> Record:
+    def _line(self, verdict: str, outcome: Outcome) -> Record:
         """Returns one line of the section. `verdict` is its label, such as `slower`."""
         old, new = outcome.previous, outcome.row
         old_us = old.time_us if old else None
@@ -88,7 +92,7 @@ class Summary:
         if verdict == Change.REPLACED:
             # Prefer the old kernel's time from this run, which is the time that the winner beat.
             old_us = outcome.previous_us or old_us
-        cut_short = new["cut_short"] if new else ""
+        why_cut_short = new["cut_short"] if new else ""
         need = self.needs.get((outcome.problem, outcome.table))
         why_timed = need.value if need else ""
         return {
@@ -99,5 +103,5 @@ class Summary:
             "new_us": new_us,
             "change": round(new_us / old_us - 1, 4) if old_us and new_us else None,
             "kernel": str(new.candidate) if new else "",
-            "why": outcome.reason or cut_short or why_timed,
+            "why": outcome.reason or why_cut_short or why_timed,
         }

@@ -2,9 +2,10 @@
 
 vLLM runs a rowwise fp8 layer with `torch._scaled_mm` until AITER's table has any row for its N and
 K. Once there is one such row, vLLM calls AITER for that layer at every M, and we say that the layer
-*moves*. A row that is faster at M = 16 could thus slow the layer at M = 4096. So the layer's series
-(its shapes at all values of M) is timed against torch instead of AITER's default, and an export
-takes either all of the series' rows or none. A row's gain is torch's time divided by the row's.
+*moves*. A row that is faster at M = 16 could thus slow the layer at M = 4096.
+
+Such a layer's rows are therefore timed against torch, and not against AITER's default. The export
+then calls `decide_moves`, and takes either rows that cover all of the layer's sizes, or none.
 """
 
 import statistics
@@ -46,9 +47,11 @@ class AiterAgainstTorch(Aiter):
     def defaults(
         self, problem: Problem, device: Device, *, deterministic: bool = False
     ) -> Iterator[Candidate]:
+        """Yields the kernel that runs without our row, which the tuned kernels must beat."""
         yield TORCH
 
     def baseline_version(self, problem: Problem, device: Device) -> str:
+        """Returns the mark by which `is_raced_against_torch` knows this consumer's rows."""
         return TORCH.kernel
 
 
@@ -60,6 +63,7 @@ class Move(NamedTuple):
     serving: Mapping[int, Row]
     """The rows to export, by size. It is empty if the layer stays with torch."""
     why_not: Reason | None = None
+    """Why the layer stays with torch, or None if it moves."""
 
     @property
     def was_raced(self) -> bool:
@@ -79,14 +83,15 @@ def decide_moves(
     for device in offers.devices:
         if not device.is_amd:
             continue
-        serving = Serving(device, aiter=facts_of(install, device))
+        server = Serving(device, aiter=facts_of(install, device))
+        # `offers.shapes` has a list of rows for each shape. A series is one layer at all its sizes.
         on_device = (rows for rows in offers.shapes if rows[0].device_key == device.key)
         gemms = (rows for rows in on_device if isinstance(rows[0].problem, Gemm))
         for offered in grouped(gemms, lambda rows: series_of(rows[0].problem)).values():
             any_row = offered[0][0]
-            series = any_row.problem.resized(1)
-            if isinstance(series, Gemm) and _changes_route(series, serving.aiter):
-                judge = _MoveJudge(series, serving, tables, install)
+            layer = any_row.problem.resized(1)
+            if isinstance(layer, Gemm) and _changes_route(layer, server.aiter):
+                judge = _MoveJudge(layer, server, tables, install)
                 moves.append(judge.decide(offered, offers.refutations, permissions))
     return moves
 
@@ -98,7 +103,7 @@ def _changes_route(gemm: Gemm, facts: AiterFacts) -> bool:
     the pairs of N and K for which each table already has rows, as AITER ships it.
     """
     weights = gemm.N, gemm.K
-    if gemm.scheme == schemes.MXFP4:
+    if gemm.scheme == schemes.MXFP4:  # vLLM also picks an MXFP4 layer's op by AITER's rows
         return weights not in facts.mxfp4_rows
     if gemm.scheme != schemes.FP8_ROWWISE or gemm.batched or weights in facts.preshuffled_rows:
         return False
@@ -111,9 +116,9 @@ def _changes_route(gemm: Gemm, facts: AiterFacts) -> bool:
 class _MoveJudge:
     """Decides whether one layer moves."""
 
-    series: Gemm
+    layer: Gemm
     """The layer's shape at M = 1, which stands for all its sizes."""
-    serving: Serving
+    server: Serving
     tables: Tables
     install: Install
 
@@ -126,24 +131,28 @@ class _MoveJudge:
             offered: For each size, the rows that could be exported, with the preferred row first.
             refutations: The records of kernels that gave a wrong result.
         """
-        current_route = vllm.route_gemm("", common.plain(self.series), self.serving).route
+        # Find the op that vLLM calls today, when its weights are not preshuffled for AITER.
+        current_route = vllm.route_gemm("", common.plain(self.layer), self.server).route
         raced = []  # For each size, this is the preferred row that was timed against torch.
         for rows in offered:
             row = next(filter(is_raced_against_torch, rows), None)
-            if row and row.gain and trusted_us(row):
+            if row and row.gain and trusted_us(row):  # it has both times, and ours is plausible
                 raced.append(row)
-        if not (self.series.preshuffle and current_route.can_move and raced):
+        # We compare only one move: from torch to AITER's table for preshuffled weights. Any other
+        # change of op has no timings to justify it.
+        if not (self.layer.preshuffle and current_route.can_move and raced):
             text = "it would move vLLM's layer away from a kernel that it was not timed against"
-            return Move(offered, {}, Reason("not raced", text, _TUNE_FOR_VLLM))
-        # `Plan` is used only to drop the rows that AITER cannot run safely. `judged` turns its own
-        # test of speed off for these shapes, because `_why_stays` compares them with torch.
+            return Move(offered, serving={}, why_not=Reason("not raced", text, _TUNE_FOR_VLLM))
+        # `Plan` runs an export's usual checks, to drop the rows that AITER cannot run safely. Its
+        # check that a row beats AITER is skipped for `judged` shapes, since these must beat torch.
         judged = frozenset(row.problem for row in raced)
         plan = Plan(self.install, formats.PRESHUFFLE, replace(permissions, judged=judged))
         plan.add([[row] for row in raced], refutations)
         safe_rows = (decision.row for decision in plan.decisions if decision.is_exported)
         exportable = {row.problem.size: row for row in safe_rows}
-        reason = self._why_stays(raced, exportable)
-        return Move(offered, {} if reason else exportable, reason)
+        if reason := self._why_stays(raced, exportable):
+            return Move(offered, serving={}, why_not=reason)
+        return Move(offered, serving=exportable)
 
     def _why_stays(self, raced: Sequence[Row], exportable: Mapping[int, Row]) -> Reason | None:
         """Returns why the layer stays with torch, or None if it moves to AITER.
@@ -156,14 +165,16 @@ class _MoveJudge:
           torch can still use TunableOp's rows, so those are the alternative to moving.
         """
         stays = "so vLLM's layer stays with torch at every size"
-        # A gain between 1 / `margin` and `margin` is a tie with torch.
+        # A row's gain is torch's time divided by the row's. A gain between 1 / `margin` and
+        # `margin` is a tie.
         margin = 1 + REPLACEMENT_GAIN
         lost = [row for row in raced if (row.gain or 0) < 1 / margin]
         if lost:
             return Reason("lost", f"torch is faster at M={lost[0].problem.size}, {stays}")
-        sizes, gains = served_sizes(vllm.NAME), []
+        sizes = served_sizes(vllm.NAME)
+        gains = []
         for size in sizes:
-            row = serving_row(exportable, self.install, self.series.resized(size))
+            row = serving_row(exportable, self.install, self.layer.resized(size))
             if row is None:
                 text = f"no row can serve M={size}, {stays}"
                 return Reason("incomplete", text, f"{_TUNE_FOR_VLLM}, and without --tokens")
@@ -179,8 +190,8 @@ class _MoveJudge:
 
         Both tables' rows were timed against the same call of torch, so their gains are comparable.
         """
-        problem = common.plain(self.series).resized(size)
-        answer, _ = first_usable(TunableOp().lookup(self.tables, problem, self.serving.device))
+        problem = common.plain(self.layer).resized(size)
+        answer, _ = first_usable(TunableOp().lookup(self.tables, problem, self.server.device))
         if answer is None or answer.row is None:
             return 1
         return answer.row.gain or 1

@@ -24,9 +24,9 @@ Weights = frozenset[tuple[int, int]]
 # These are three of AITER's Triton GEMMs, as the names of their JSON config files spell them.
 BLOCK, PER_TENSOR, PER_TOKEN = "A8W8_BLOCKSCALE", "A8W8", "A8W8_PER_TOKEN_SCALE"
 # vLLM probes the layer's config file at one M, and picks the GEMM if the file has an entry there.
-_TRITON_PROBES = {BLOCK: 128, PER_TENSOR: 256, PER_TOKEN: 256}
+_PROBED_M = {BLOCK: 128, PER_TENSOR: 256, PER_TOKEN: 256}
 # The weight shapes that pass that probe on gfx950, in AITER's commit e4048607.
-_CHECKED_TRITON = {
+_DEFAULT_TRITON_WEIGHTS = {
     BLOCK: frozenset(
         {
             *((512, 7168), (1024, 8192), (2112, 7168), (3072, 1536), (4096, 7168), (4608, 7168)),
@@ -42,12 +42,15 @@ _CHECKED_TRITON = {
 
 @dataclass(frozen=True)
 class AiterFacts:
-    """Holds the facts about AITER that a server relies on. The defaults are those of e4048607."""
+    """Holds the facts about AITER that a server relies on.
+
+    The defaults describe AITER's commit e4048607, except that the three sets of rows are empty.
+    """
 
     drops_masked_slot: bool = True
     """Whether, under expert parallelism, `fused_moe` looks for a layer's row under topk - 1. It
     does so because it assumes that the last of each token's experts is a masked dummy."""
-    triton_tiles: Mapping[str, Weights] = field(default_factory=lambda: _CHECKED_TRITON)
+    triton_tiles: Mapping[str, Weights] = field(default_factory=lambda: _DEFAULT_TRITON_WEIGHTS)
     """For each Triton GEMM, the weights that it has tuned tiles for on gfx950."""
     preshuffled_rows: Weights = frozenset()
     """The rowwise fp8 weights that have a shipped row in the table for preshuffled weights."""
@@ -90,7 +93,7 @@ def facts_of(install: Install | None, device: Device) -> AiterFacts:
         return AiterFacts()
     return AiterFacts(
         drops_masked_slot=install.can.drops_masked_slot,
-        triton_tiles={kernel: _triton_tiles(install, kernel) for kernel in _TRITON_PROBES},
+        triton_tiles={kernel: _triton_weights(install, kernel) for kernel in _PROBED_M},
         preshuffled_rows=_fp8_weights(install, formats.PRESHUFFLE, device),
         plain_rows=_fp8_weights(install, formats.ROWWISE, device),
         mxfp4_rows=_mxfp4_weights(install, device),
@@ -121,7 +124,7 @@ def _mxfp4_weights(install: Install, device: Device) -> Weights:
     return at_1024 & at_8192
 
 
-def _triton_tiles(install: Install, kernel: str) -> Weights:
+def _triton_weights(install: Install, kernel: str) -> Weights:
     """Returns the N and K for which AITER has tuned this Triton GEMM on gfx950.
 
     AITER is moving these files from `gemm/` to a folder for each GPU, so both are read.
@@ -131,7 +134,7 @@ def _triton_tiles(install: Install, kernel: str) -> Weights:
     for path in (*configs.glob(f"gemm/gfx950-{name}"), *configs.glob(f"gfx950/*/gemm/*/{name}")):
         sizes = re.search(r"N=(\d+)-K=(\d+)\.json", path.name)
         ranges = json.loads(path.read_bytes())
-        if sizes and any(_covers(key, _TRITON_PROBES[kernel]) for key in ranges):
+        if sizes and any(_covers(key, _PROBED_M[kernel]) for key in ranges):
             weights.add((int(sizes[1]), int(sizes[2])))
     return frozenset(weights)
 

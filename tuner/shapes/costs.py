@@ -1,9 +1,10 @@
 """Estimates the time of one call, today and with our tuned tables, for `estimate` and `coverage`.
 
 "Today" is the kernel that runs without our tables: the kernel in a row that AITER ships, or else
-the library's default. A row that we tuned has two timings: our kernel's, and today's kernel's as
-the row's baseline. An imported row comes from AITER's tables, and has only its own kernel's time.
-A series is one layer's shape at any size. `passes` groups the calls into forward passes.
+the library's default. A row that we tuned has both times, since it records today's as its baseline.
+A row that was imported from AITER's tables has only today's time.
+
+`cost_of` gives the times of one call, and `passes` says which calls make up each forward pass.
 """
 
 import bisect
@@ -45,7 +46,10 @@ class KernelOwner(StrEnum):
 
 @dataclass(frozen=True)
 class Cost:
-    """Holds a call's time today and tuned. The two differ only if both come from timings."""
+    """Holds a call's time today and with our tables, and whose kernel runs in each case.
+
+    The two times differ only if both come from timings, so no gain is ever just a prediction.
+    """
 
     today_us: float
     today: KernelOwner
@@ -61,6 +65,7 @@ class _TimedKernel(NamedTuple):
 
 class _Efficiency(NamedTuple):
     fixed_us: float
+    """The time that every call takes, whatever its size."""
     compute: float
     """The share of the datasheet's matrix rate that is reached."""
     memory: float
@@ -91,6 +96,7 @@ def cost_of(answer: ShapeAnswer, lookup: Lookup) -> Cost | None:
     shape, device = answer.shape, lookup.device
     if shape.problem.dtype not in device.architecture.flops_per_clock:
         return None
+    # The row counts only if it was timed at this size, or at the size to which the call is padded.
     row = answer.row if answer.is_covered else None
     if row and not row.is_imported:
         return _cost_with_our_row(shape, row, device)
@@ -98,6 +104,7 @@ def cost_of(answer: ShapeAnswer, lookup: Lookup) -> Cost | None:
 
 
 def _cost_with_our_row(shape: Shape, row: Row, device: Device) -> Cost:
+    """Returns the cost of a shape that runs our row's kernel, from the row's two timings."""
     ratio = _time_ratio(row, shape.problem, device)
     basis = Basis.MEASURED if _is_exact(row, shape.problem, device) else Basis.BORROWED
     tuned_us = (row.time_us or 0) * ratio
@@ -116,16 +123,17 @@ def _cost_without_our_row(shape: Shape, aiter_row: Row | None, lookup: Lookup) -
     1. The baseline of a row that we tuned at this very shape, even if an export leaves the row out.
     2. The user's trace.
     3. `aiter_row`, the AITER row that the shape uses.
-    4. Today's time in the series' nearest row, scaled to this shape.
+    4. Today's time in the same layer's row of the nearest size, scaled to this shape.
     5. `typical_us`.
     """
     problem, device = shape.problem, lookup.device
     nearest = _nearest_row(lookup.series(problem), problem.size)
-    timed = _todays_kernel(nearest) if nearest else None
+    at_nearest = _todays_kernel(nearest) if nearest else None
+    # Without a row of AITER's, assume that the shape runs the same party's kernel as its neighbour.
     if aiter_row:
         owner = KernelOwner.AITER
-    elif timed:
-        owner = timed.owner
+    elif at_nearest:
+        owner = at_nearest.owner
     else:
         owner = KernelOwner.DEFAULT
 
@@ -134,8 +142,8 @@ def _cost_without_our_row(shape: Shape, aiter_row: Row | None, lookup: Lookup) -
 
     nearest_us = None
     # The nearest row is of no use if it timed the default, and this shape runs AITER's kernel.
-    if nearest and timed and timed.owner is owner:
-        nearest_us = timed.time_us * _time_ratio(nearest, problem, device)
+    if nearest and at_nearest and at_nearest.owner is owner:
+        nearest_us = at_nearest.time_us * _time_ratio(nearest, problem, device)
         if _is_exact(nearest, problem, device):
             return cost(nearest_us, Basis.MEASURED)
     if shape.profiled_us:
@@ -168,10 +176,11 @@ def _nearest_row(series: Series, size: int) -> Row | None:
     if not neighbours:
         return None
     nearest = min(neighbours, key=lambda row: abs(math.log(row.problem.size / size)))
-    return series.at(nearest.problem.size)[0]
+    return series.at(nearest.problem.size)[0]  # of several rows at one size, the preferred is first
 
 
 def _is_from_another_card(row: Row, device: Device) -> bool:
+    """Returns whether the row was timed on another GPU model that shares the device's tables."""
     return row.card not in ("", card_model(device.card))
 
 
@@ -193,14 +202,15 @@ def _time_ratio(row: Row, problem: Problem, device: Device) -> float:
 def is_counted(shape: Shape) -> bool:
     """Returns whether a shape's time counts towards its forward pass.
 
-    Two kinds of shape are alternatives to other shapes, and would be counted twice:
+    Two kinds of shape run instead of other shapes, so counting them would count a layer twice:
 
     - The variant of a layer that only the first GPU runs, such as the variant that adds the bias.
-    - Latent attention's `kv_b` in a batch of up to `MAX_SEQUENCES` tokens. Such a batch is assumed
-      to be decoding, and only a prefill runs `kv_b`.
+    - Latent attention's `kv_b` (`EXPANDED`) in a batch of up to `MAX_SEQUENCES` tokens. Such a
+      batch is assumed to be decoding, and only a prefill runs `kv_b`.
     """
-    is_short_prefill = shape.layer == EXPANDED and shape.tokens <= MAX_SEQUENCES
-    return not (is_short_prefill or shape.layer.endswith(FIRST_GPU))
+    is_first_gpu_variant = shape.layer.endswith(FIRST_GPU)
+    is_kv_b_in_decode = shape.layer == EXPANDED and shape.tokens <= MAX_SEQUENCES
+    return not (is_first_gpu_variant or is_kv_b_in_decode)
 
 
 def passes(shapes: Sequence[Shape], *, is_bucketed: bool) -> dict[int, list[Shape]]:
@@ -208,14 +218,15 @@ def passes(shapes: Sequence[Shape], *, is_bucketed: bool) -> dict[int, list[Shap
 
     Args:
         shapes: The shapes of one workload.
-        is_bucketed: Whether the shapes' sizes were rounded up, as in a shape list. The MoE layer at
-            64 tokens then also belongs in the pass with the GEMMs at 48 tokens.
+        is_bucketed: Whether the shapes' sizes were rounded up, as in a shape list. Such a list may
+            have GEMMs at 48 tokens, but its MoE layer only at 64, to which 48 was rounded. The
+            pass of 48 tokens then gets the MoE layer too.
     """
     by_tokens = grouped(sorted(shapes, key=_tokens), _tokens)
     if is_bucketed:
-        by_series = grouped(sorted(shapes, key=_size), lambda s: (s.problem.op, s.problem.series))
+        by_layer = grouped(sorted(shapes, key=_size), lambda s: (s.problem.op, s.problem.series))
         for tokens in by_tokens:
-            matches = [_series_at(series, tokens) for series in by_series.values()]
+            matches = [_layer_at(listed, tokens) for listed in by_layer.values()]
             by_tokens[tokens] = [shape for shape in matches if shape]
     counted_by_tokens = {}
     for tokens, pass_shapes in by_tokens.items():
@@ -225,16 +236,16 @@ def passes(shapes: Sequence[Shape], *, is_bucketed: bool) -> dict[int, list[Shap
     return counted_by_tokens
 
 
-def _series_at(series: list[Shape], tokens: int) -> Shape | None:
-    """Returns a layer's shape at `tokens`, given the layer's listed shapes, sorted by size.
+def _layer_at(listed: list[Shape], tokens: int) -> Shape | None:
+    """Returns a layer's shape at `tokens`, or None if the layer does not run at that count.
 
-    For 48 tokens, a listed size from 48 to 64 may be 48 rounded up, so the layer runs at 48. If the
-    list has no such size, the result is None.
+    `listed` has the layer's shapes, sorted by size. The layer is taken to run at 48 tokens if it is
+    listed at any size from 48 to 64, since that size may be 48 rounded up.
     """
-    index = bisect.bisect_left(series, tokens, key=_size)
-    if index == len(series) or _size(series[index]) > next_power_of_two(tokens):
+    index = bisect.bisect_left(listed, tokens, key=_size)
+    if index == len(listed) or _size(listed[index]) > next_power_of_two(tokens):
         return None
-    shape = series[index]
+    shape = listed[index]
     return shape if _size(shape) == tokens else shape.resized(tokens)
 
 

@@ -5,8 +5,10 @@ the sizes from 40 up to the next power of two, 64, and a row in the bucket is us
 
 If the bucket has no usable row, lookup borrows the kernel of the nearest row below or above. That
 kernel must be expected to beat the default, which is the kernel that runs without a row. Neither
-was timed at M = 40, so both are estimated. The kernel's cost model scales the row's time. A row's
-baseline is the default's time at that row's size, so nearby baselines give the default's estimate.
+was timed at M = 40, so both are estimated:
+
+- `_scaled_us` scales the row's time to M = 40, with the kernel's cost model.
+- `_default_us` starts from the baselines of nearby rows, which are the default's measured times.
 """
 
 import bisect
@@ -33,10 +35,8 @@ from tuner.values import next_power_of_two, round_up
 MAX_ROWS = 8
 # For any larger size, kernels are compared at this size, since their times grow alike beyond it.
 MAX_COMPARED_SIZE = 2**15
-# Penalises a borrowed kernel that suits the new size badly. Suppose that the kernel's estimate
-# grows 8-fold from the row's size to the new size, while a library's only doubles. The misfit is
-# then 8 / 2 = 4, and the scaled time is also multiplied by `4 ** MISFIT_CAUTION`. Without this
-# penalty, replays of H100 timings chose a small decode tile where torch was 12% faster.
+# The exponent of the penalty in `_scaled_us` for a borrowed kernel that suits the new size badly.
+# Without the penalty, replays of H100 timings chose a small decode tile where torch was 12% faster.
 MISFIT_CAUTION = 0.5
 # A borrowed kernel must be expected to beat a measured default by this factor, since both times are
 # scaled from other sizes. In replays of H100 timings, the margin costs 0.3% at untuned sizes.
@@ -64,9 +64,12 @@ def answers(
     """Yields the rows to try for a size, best first. The caller tries the default after them.
 
     The order is: measured rows in the bucket, predicted rows in the bucket, and borrowed rows. A
-    predicted row is borrowed only if no measured neighbour is usable.
+    predicted row is borrowed only if no measured neighbour is usable. An answer that the caller
+    should skip has a `reason`, such as a wrong result on record or an implausible time.
 
     Args:
+        measured: The series' rows that were timed on a GPU.
+        predicted: The series' rows that only the cost model chose.
         why_unusable: Says why the caller cannot run a row's kernel at this size.
     """
 
@@ -86,9 +89,11 @@ def answers(
     for row in near_predicted.bucket:
         yield answer_for(row, Tier.PREDICTED)
     for tier, nearby in ((Tier.BORROWED, near_measured), (Tier.PREDICTED, near_predicted)):
+        # Borrow from at most two rows: the nearest usable one below, and the nearest above.
         neighbours = _first_of_each([nearby.below, nearby.above], partial(is_usable, tier))
         if neighbours:
-            # A row's baseline tells the default's time even if the row's kernel cannot run here.
+            # A row's baseline tells the default's time even if the row's kernel cannot run here. So
+            # the baselines may come from nearer rows than the kernels do, even from the bucket.
             sides = [nearby.below, nearby.bucket + nearby.above]
             baseline_rows = _first_of_each(sides, partial(_is_trusted, tier))
             yield from _borrowed(tier, neighbours, baseline_rows, size, device)
@@ -101,19 +106,20 @@ def compared_size(size: int) -> int:
     From 64 on, there are four steps for each doubling. Borrowed kernels are compared only at these
     steps, so between two steps lookup's choice changes only at a size that has a row.
     """
-    bucket = next_power_of_two(size)
-    step = max(bucket // 8, min(bucket, 16))
+    power_of_two = next_power_of_two(size)
+    step = power_of_two if power_of_two <= 16 else max(16, power_of_two // 8)
     return round_up(size, step)
 
 
 def _nearby_rows(rows: Sequence[Row], size: int) -> _NearbyRows:
     """Returns the rows around `size`, from `rows` that are sorted by size."""
     power_of_two = next_power_of_two(size)
+    # `rows[start:end]` is the whole bucket, and `rows[power_start:end]` is at its power of two.
     start = bisect.bisect_left(rows, size, key=_size)
     end = bisect.bisect_right(rows, power_of_two, start, key=_size)
+    power_start = bisect.bisect_left(rows, power_of_two, start, end, key=_size)
     # The bucket keeps at most `MAX_ROWS` rows below its power of two. It keeps every row at that
     # power of two, because powers of two are the sizes that get tuned.
-    power_start = bisect.bisect_left(rows, power_of_two, start, end, key=_size)
     bucket = [*rows[start : min(start + MAX_ROWS, power_start)], *rows[power_start:end]]
     below = sorted(rows[max(0, start - MAX_ROWS) : start], key=_size, reverse=True)
     above = list(rows[end : end + MAX_ROWS])
@@ -127,12 +133,13 @@ def _borrowed(
 
     If the default may be faster than a neighbour, the answer gets a `reason`, so that the caller
     skips it. The default's time is estimated from `baseline_rows`. A neighbour whose kernel is the
-    default is left out.
+    default is left out, since the caller tries the default anyway.
     """
     size_limit = max(MAX_COMPARED_SIZE, *map(_size, neighbours))
     size = min(compared_size(size), size_limit)
     default_us = _default_us(baseline_rows, size, device)
-    margin = MIN_BORROWED_GAIN if any(row.baseline_us for row in baseline_rows) else 1
+    is_default_measured = any(row.baseline_us for row in baseline_rows)
+    margin = MIN_BORROWED_GAIN if is_default_measured else 1
     estimates = []
     for row in neighbours:
         if registry.family_of(row.problem, device, row.candidate).role is not Role.DEFAULT:
@@ -146,7 +153,13 @@ def _borrowed(
 
 
 def _scaled_us(row: Row, size: int, device: Device) -> float:
-    """Returns the time that a row's kernel is expected to take at another size."""
+    """Returns the time that a row's kernel is expected to take at another size.
+
+    Suppose that the cost model's time for the kernel grows 8-fold from the row's size to `size`,
+    while a rough estimate for a library's kernel only doubles. The row's time is then multiplied by
+    8. The kernel also suits `size` badly, by a misfit of 8 / 2 = 4, so the time is multiplied again
+    by the penalty `4 ** MISFIT_CAUTION`.
+    """
     problem = row.problem
     kernel_us = partial(_estimate_us, problem, device, row.candidate)
     library_us = partial(library_estimate_us, device=device)
@@ -174,16 +187,24 @@ def _default_us(rows: list[Row], size: int, device: Device) -> float:
         # Interpolate between the two slowdowns, with sizes and slowdowns on logarithmic scales.
         high_weight = min(1, math.log(size / low.size) / math.log(high.size / low.size))
         return float(estimate_us * slowdowns[0] ** (1 - high_weight) * slowdowns[1] ** high_weight)
-    # There is only one row: start from its baseline, and add the time for the change in size. If
-    # arithmetic is little of the row's time, a slow default probably has a fixed overhead, so less
-    # of the slowdown applies to the added time. For example, a slowdown of 4 with half of the time
-    # in arithmetic slows the added time by 4 ** 0.5 = 2.
-    slowdown = slowdowns[0]
-    row_estimate_us = library_estimate_us(low, device)
-    arithmetic_us = low.flops / device.flops_per_us(low.dtype) / ROOFLINE_SHARE
-    arithmetic_share = arithmetic_us / row_estimate_us
-    added_slowdown = min(slowdown, slowdown**arithmetic_share)
-    return float(slowdown * row_estimate_us + (estimate_us - row_estimate_us) * added_slowdown)
+    return _extrapolated_us(low, slowdowns[0], estimate_us, device)
+
+
+def _extrapolated_us(timed: Problem, slowdown: float, estimate_us: float, device: Device) -> float:
+    """Estimates the default's time at a new size, from its `slowdown` at one `timed` shape.
+
+    `estimate_us` is the rough time at the new size. The result is the measured time, plus the rough
+    time's change between the sizes. That change gets only part of the slowdown: if little of the
+    timed shape's time is arithmetic, a slow default probably has a fixed overhead, which does not
+    grow. With a slowdown of 4 and half of the time in arithmetic, the factor is 4 ** 0.5 = 2.
+    """
+    timed_estimate_us = library_estimate_us(timed, device)
+    measured_us = slowdown * timed_estimate_us
+    # The rough time assumes that a library reaches `ROOFLINE_SHARE` of the peak rate.
+    arithmetic_us = timed.flops / device.flops_per_us(timed.dtype) / ROOFLINE_SHARE
+    arithmetic_share = arithmetic_us / timed_estimate_us
+    slowdown_of_change = min(slowdown, slowdown**arithmetic_share)
+    return float(measured_us + (estimate_us - timed_estimate_us) * slowdown_of_change)
 
 
 def _baseline_us(row: Row, device: Device) -> float:

@@ -2,8 +2,9 @@
 
 The export has a source file for each CK kernel, build files, and the header `tune_lookup.hpp`. The
 header must choose the same kernel as dispatch (the lookup behind `tuner.gemm`) does. So this module
-runs dispatch's lookup in advance over each series, which is a set of shapes that differ only in one
-size, such as M, and writes the answers as ranges: M = 1 to 16 runs kernel A, 17 to 64 kernel B.
+runs that lookup in advance for each series (one layer at every M), and writes the answers as
+ranges: M = 1 to 16 runs kernel A, and 17 to 64 runs kernel B. `tune export` calls `prepare` to work
+out the ranges, and then `write`.
 """
 
 import bisect
@@ -45,20 +46,25 @@ from tuner.tables.store import Tables
 from tuner.tables.trust import row_error
 
 MODULE = "module_tune_kernels"
-MAX_LAUNCHES = 4  # MoE has two stages, a sort and a quantiser
+# The header has room for this many launches in one op. MoE needs a sort, a quantiser and two GEMMs.
+MAX_LAUNCHES = 4
 # These flags are left out of AITER's module, because its build sets them itself.
 _SET_BY_AITER = ("-x", "hip", "-std=", "-O3", "--offload-arch")
-# For a size without a row, such as M = 70, lookup rounds up with `compared_size`, to 80, and there
-# compares the kernels of nearby rows. So lookup's answer can change after each rounded size. This
-# set has all the rounded sizes, each of which is a power of two times a number from 1 to 8.
+# If M = 70 has no row, lookup rounds it up to 80, and compares the kernels of nearby rows at that
+# size. So 65 to 80 are compared alike, and the answer can change at 81. This set has every result
+# of the rounding, since each result is a power of two times a number from 1 to 8.
 _COMPARED_SIZES = {compared_size(n * 2**power) for power in range(28) for n in range(1, 9)}
 _CPP_TYPES = {bool: "bool", float: "double", str: "std::string_view"}
+
+_KernelIndices = dict[str, int]
+"""Maps the C++ initialiser of each distinct kernel to its index in the header's `kKernels`."""
 
 
 class Served(NamedTuple):
     """A kernel that lookup chooses, with the C++ symbols of its launches."""
 
     tier: Tier
+    """How lookup found the kernel, such as in an exact row or borrowed from another size."""
     candidate: Candidate
     symbols: tuple[str, ...]
 
@@ -82,7 +88,7 @@ class CppExport:
 
     device: Device
     rows: list[Exported]
-    """What became of each table row."""
+    """Each table row, with the reason if it is left out of the export."""
     recipes: list[CkRecipe]
     """What to compile. Each recipe becomes one source file."""
     ranges: list[SizeRange]
@@ -105,12 +111,15 @@ class _SeriesLookup:
     def __init__(self, measured: Series, predicted: Series, device: Device) -> None:
         self._measured, self._predicted, self._device = measured, predicted, device
         self._rows = [*measured.rows, *predicted.rows]
-        self._kernels: dict[Candidate, _KernelFacts] = {}
+        self._facts_by_candidate: dict[Candidate, _KernelFacts] = {}
 
-    def entries(self) -> Iterator[tuple[Exported, Sequence[CkRecipe]]]:
-        """Yields what becomes of each row, with the recipes of its C++ sources."""
+    def exported_rows(self) -> Iterator[tuple[Exported, Sequence[CkRecipe]]]:
+        """Yields each row with the recipes of its C++ sources.
+
+        A row that dispatch would not use has a reason why it is left out, and no recipes.
+        """
         for row in self._rows:
-            facts = self._kernel(row)
+            facts = self._facts_of(row)
             error = row_error(row) if row["us"] else None  # a prediction has no time to check
             reason = None
             if not facts.sizes:
@@ -128,18 +137,18 @@ class _SeriesLookup:
         example = self._rows[0].problem
         first = 1
         # Lookup runs once at each possible end, and neighbours with the same answer are joined.
-        for choices, range_ends in itertools.groupby(
+        ends_by_answer = itertools.groupby(
             self._possible_range_ends(), key=lambda size: self._choices(example.resized(size))
-        ):
+        )
+        for (usual, deterministic), range_ends in ends_by_answer:
             last = max(range_ends)
-            usual, deterministic = choices
             if usual or deterministic:
                 yield SizeRange(example, first, last, usual, deterministic)
             first = last + 1
 
     def _possible_range_ends(self) -> list[int]:
         """Returns the sizes after which lookup's answer can change, so no other need be tried."""
-        kernel_ranges = {self._kernel(row).sizes for row in self._rows}
+        kernel_ranges = {self._facts_of(row).sizes for row in self._rows}
         ends = set(_COMPARED_SIZES)
         # The answer can also change where a kernel starts or stops being valid.
         for sizes in kernel_ranges:
@@ -155,28 +164,29 @@ class _SeriesLookup:
         return self._choice(problem, deterministic=False), self._choice(problem, deterministic=True)
 
     def _choice(self, problem: Problem, *, deterministic: bool) -> Served | None:
+        """Returns the kernel that dispatch takes from the tables for a call, or None."""
         why_unusable = functools.partial(self._why_unusable, problem, deterministic)
         size = problem.as_tuned(self._device).size
         answers = lookup.answers(self._measured, self._predicted, size, self._device, why_unusable)
         answer, _ = first_usable(answers)
         if answer and answer.row:
-            return Served(answer.tier, answer.candidate, self._kernel(answer.row).symbols)
+            return Served(answer.tier, answer.candidate, self._facts_of(answer.row).symbols)
         return None
 
     def _why_unusable(self, problem: Problem, deterministic: bool, row: Row) -> Reason | None:
-        facts = self._kernel(row)
+        facts = self._facts_of(row)
         if problem.size not in facts.sizes or (deterministic and not facts.is_deterministic):
             return Reason(INVALID_KERNEL, "it cannot serve this call")
         return None
 
-    def _kernel(self, row: Row) -> _KernelFacts:
+    def _facts_of(self, row: Row) -> _KernelFacts:
         candidate = row.candidate
-        if candidate not in self._kernels:
-            self._kernels[candidate] = _examine_kernel(row, self._device)
-        return self._kernels[candidate]
+        if candidate not in self._facts_by_candidate:
+            self._facts_by_candidate[candidate] = _examine_kernel(row, self._device)
+        return self._facts_by_candidate[candidate]
 
 
-@bulk()
+@bulk()  # pauses the garbage collector, which would slow the reading of many rows
 def prepare(tables: Tables, device: Device, *, predicted: bool = False) -> CppExport:
     """Collects the kernels of dispatch's rows, and works out which kernel runs at each size.
 
@@ -187,9 +197,9 @@ def prepare(tables: Tables, device: Device, *, predicted: bool = False) -> CppEx
     """
     if not device.is_amd:
         raise TuneError(f"CK is not built for {device.gfx}; export the tables of an AMD GPU")
-    names = (DISPATCH, PREDICTED) if predicted else (DISPATCH,)
+    table_names = (DISPATCH, PREDICTED) if predicted else (DISPATCH,)
     examples = {}  # one problem of each series
-    for name in names:
+    for name in table_names:
         for series in tables.all_series(device, name):
             problem = series.rows[0].problem
             examples[problem.op, series_of(problem)] = problem
@@ -199,7 +209,7 @@ def prepare(tables: Tables, device: Device, *, predicted: bool = False) -> CppEx
     for _, example in sorted(examples.items()):
         predictions = tables.series(example, device, PREDICTED) if predicted else Series()
         series_lookup = _SeriesLookup(tables.series(example, device), predictions, device)
-        for exported, row_recipes in series_lookup.entries():
+        for exported, row_recipes in series_lookup.exported_rows():
             rows.append(exported)
             recipes |= {recipe.digest: recipe for recipe in row_recipes}
         ranges += series_lookup.ranges()
@@ -212,7 +222,8 @@ def write(export: CppExport, folder: Path) -> list[Path]:
     folder = folder.resolve()
     sources = {f"instances/{symbol(recipe.digest)}.cu": recipe for recipe in export.recipes}
     flags = {name: shlex.join(recipe.flags) for name, recipe in sources.items()}
-    # The Makefile comes first, since it marks the folder as an export's.
+    # The Makefile marks the folder as an export's. It is written first, so that an interrupted
+    # export can be run again.
     texts = {"Makefile": _render("Makefile.j2", flags=flags)}
     texts |= {name: CkRecipe.source([recipe]) for name, recipe in sources.items()}
     texts["tune_lookup.hpp"] = _render("lookup.hpp.j2", **_header_arguments(export))
@@ -220,18 +231,17 @@ def write(export: CppExport, folder: Path) -> list[Path]:
         json.dumps({MODULE: _aiter_module(folder, sources)}, indent=4) + "\n"
     )
     # Refuse to overwrite the user's files, unless the Makefile shows that an export wrote them.
-    require_own(
-        (folder / name for name in texts), folder / "Makefile", "# Written by `tune export`"
-    )
+    files = [folder / name for name in texts]
+    require_own(files, folder / "Makefile", "# Written by `tune export`")
     for name, text in texts.items():
         write_atomically(folder / name, text, durable=False)
-    try:
+    try:  # Remove the sources that only an earlier export had.
         current = {folder / name for name in sources}
         for stale in set(folder.glob("instances/tune_*.cu")) - current:
             stale.unlink()
     except OSError as error:
         raise unwritable(folder, error) from None
-    return [folder / name for name in texts]
+    return files
 
 
 def _examine_kernel(row: Row, device: Device) -> _KernelFacts:
@@ -249,7 +259,7 @@ def _examine_kernel(row: Row, device: Device) -> _KernelFacts:
     elif can_run(problem.size):
         valid_size = problem.size
     else:
-        return _KernelFacts(range(0))
+        return _KernelFacts(sizes=range(0))
     # A kernel's valid sizes form one range around `valid_size`, so bisection finds both ends:
     # `start` is the first size that can run, and `stop` is the first larger size that cannot.
     all_sizes = range(values.MAX_SIZE + 1)
@@ -270,37 +280,9 @@ def _examine_kernel(row: Row, device: Device) -> _KernelFacts:
 
 def _header_arguments(export: CppExport) -> dict[str, Any]:
     """Returns the variables of the template `lookup.hpp.j2`."""
-    # Maps the C++ initialiser of each distinct kernel to its index in the header's `kKernels`.
-    kernels: dict[str, int] = {}
-
-    def choice(served: Served | None) -> str:
-        """Returns C++ such as `{Tier::kExact, kKernels + 3}`, and adds the kernel to `kernels`."""
-        if not served:
-            return "{}"
-        launches = _braced(f"{name}_launch" for name in served.symbols)
-        backend_name_and_split = [_literal(value) for value in served.candidate]
-        kernel = ", ".join([*backend_name_and_split, launches])
-        index = kernels.setdefault(kernel, len(kernels))
-        return _braced([f"Tier::k{served.tier.title()}", f"kKernels + {index}"])
-
-    ops = []
-    for problem_type, ranges in grouped(export.ranges, lambda sizes: type(sizes.series)).items():
-        columns = [column for column in problem_type.columns() if column.in_key]
-        lines = []
-        for series, first, last, usual, deterministic in ranges:
-            cells = series.fields() | {problem_type.axis: first}
-            first_shape = _braced(_literal(cells[column.name]) for column in columns)
-            lines.append(f"{first_shape}, {last}, {choice(usual)}, {choice(deterministic)}")
-        ops.append(
-            {
-                "name": problem_type.op,
-                "struct": f"{problem_type.__name__}Shape",
-                "axis": problem_type.axis,
-                "fields": [_field(column, ranges[0].series) for column in columns],
-                "series": [column.name for column in columns if column.name != problem_type.axis],
-                "ranges": lines,
-            }
-        )
+    kernels: _KernelIndices = {}
+    ranges_by_op = grouped(export.ranges, lambda size_range: type(size_range.series))
+    ops = [_op_arguments(op, ranges, kernels) for op, ranges in ranges_by_op.items()]
     return {
         "device": export.device,
         "ops": ops,
@@ -310,11 +292,44 @@ def _header_arguments(export: CppExport) -> dict[str, Any]:
     }
 
 
+def _op_arguments(
+    problem_type: type[Problem], ranges: Sequence[SizeRange], kernels: _KernelIndices
+) -> dict[str, Any]:
+    """Returns the template's variables for one op: its shape struct, and its array of ranges."""
+    columns = [column for column in problem_type.columns() if column.in_key]
+    # A range's line has its first shape, its last size, and its two choices of kernel.
+    lines = []
+    for series, first, last, usual, deterministic in ranges:
+        cells = series.fields() | {problem_type.axis: first}
+        first_shape = _braced(_literal(cells[column.name]) for column in columns)
+        choices = f"{_choice_literal(usual, kernels)}, {_choice_literal(deterministic, kernels)}"
+        lines.append(f"{first_shape}, {last}, {choices}")
+    return {
+        "name": problem_type.op,
+        "struct": f"{problem_type.__name__}Shape",
+        "axis": problem_type.axis,
+        "fields": [_field(column, ranges[0].series) for column in columns],
+        "series": [column.name for column in columns if column.name != problem_type.axis],
+        "ranges": lines,
+    }
+
+
+def _choice_literal(served: Served | None, kernels: _KernelIndices) -> str:
+    """Returns C++ such as `{Tier::kExact, kKernels + 3}`, and adds a new kernel to `kernels`."""
+    if not served:
+        return "{}"
+    launches = _braced(f"{name}_launch" for name in served.symbols)
+    backend_name_and_split = [_literal(value) for value in served.candidate]
+    kernel = ", ".join([*backend_name_and_split, launches])
+    index = kernels.setdefault(kernel, len(kernels))
+    return _braced([f"Tier::k{served.tier.title()}", f"kKernels + {index}"])
+
+
 def _field(column: Column, example: Problem) -> dict[str, str]:
     """Describes a column as a field of a C++ struct.
 
-    The field has no default value if the column is required, or if `Column.default` is empty. An
-    empty default means that the real default depends on other columns.
+    The field has no default value if the column is required, or if its default depends on other
+    columns, as a MoE's `weight_dtype` does on `dtype`. Such a column declares "" or None.
     """
     cpp_type = _CPP_TYPES.get(type(getattr(example, column.name)), "int64_t")
     has_default = not column.required and column.default not in ("", None)

@@ -6,15 +6,9 @@ another type, because AITER's keys have fewer columns than ours. So a row is exp
 beat AITER at its own shape, is correct for those other calls, and was not measured to slow them.
 A row that fails one of these checks is "held back".
 
-This module uses these terms:
-
-- A *series* is the set of AITER's keys that differ only in size (M, or the token count). A row can
-  affect only the calls of its own series, so each series is decided separately.
-- A *variant* is one of our own series. Several variants, such as the int8 and the fp8 version of a
-  layer, can share one series in AITER.
-- A `Row` is a row of our tables. A `Record` is a row in AITER's columns, as a dict of cells, and
-  `present` has the records that AITER loads without an export.
-- An *offer* is one of our rows while it goes through the checks.
+A row can affect only the calls of its own *series*: AITER's keys that differ only in size (M, or
+the token count). So `Plan.add` groups our rows by series, and `Plan._decide_series` runs the checks
+on each group. Throughout, a `Row` is ours, and a `Record` is a dict of cells in AITER's columns.
 """
 
 import functools
@@ -76,6 +70,7 @@ class Decision(NamedTuple):
         return self.outcome in (RowOutcome.FASTER, RowOutcome.UNRACED)
 
     def document(self) -> dict[str, str]:
+        """Returns the decision as a value for JSON."""
         return {
             "place": self.row.place,
             "shape": str(self.row.problem),
@@ -96,44 +91,49 @@ class Permissions:
     unraced: bool = False
     """Whether the user has allowed all such rows with `--unraced`."""
     judged: frozenset[Problem] = frozenset()
-    """The shapes whose rows the caller has compared with another baseline, such as torch."""
+    """The shapes whose rows the caller compares with another baseline, such as torch. Those rows
+    need not beat AITER, but must still pass the other checks."""
 
 
 NONE = Permissions()
+"""The default, under which every row must have been timed against AITER."""
 
 
 @dataclass
 class _Offer:
-    """A row of ours that is offered for export, translated into AITER's columns."""
+    """A row of ours while it goes through the checks, translated into AITER's columns."""
 
     row: Row
     size: int
     key_cells: Record
-    """The cells of AITER's key. All offers of a variant share this record, so its size cell may be
-    another offer's. Use `size` instead."""
+    """The cells of AITER's key. All sizes of a layer share this dict, so the M or the token count
+    in it may be another offer's. Use `size` instead."""
     kernel_cells: Record
     """The cells that name the kernel. They are empty if AITER cannot run the row's kernel."""
     gain: float | None
     """0.1 if AITER took 10% longer than the row, or None if AITER was not timed."""
     cause: str = ""
     """Why the row is held back. It is empty as long as the row has passed every check."""
-    other: str = ""
+    cause_place: str = ""
     """The `file:line` of the row that causes this row to be held back."""
 
     @property
     def kernel(self) -> Key:
         return key_of(self.kernel_cells, _KERNEL_COLUMNS)
 
-    def hold(self, cause: str, other: str = "") -> None:
+    def hold(self, cause: str, place: str = "") -> None:
         """Holds the row back. If several checks fail, the first cause is kept."""
         if not self.cause:
-            self.cause, self.other = cause, other
+            self.cause, self.cause_place = cause, place
 
 
 Variant = list[_Offer]
-"""The offers of one variant, with the largest size first."""
+"""The offers for one layer at all its sizes, with the largest size first.
+
+One series of AITER's can have several variants, such as the int8 and the fp8 version of a layer.
+"""
 RecordsBySize = Mapping[int, list[Record]]
-"""The rows that AITER already has in one series."""
+"""The rows that AITER loads without an export, for one series."""
 
 
 class Plan:
@@ -142,6 +142,7 @@ class Plan:
     def __init__(self, install: Install, format: Format, permissions: Permissions = NONE) -> None:
         self.install, self.format = install, format
         self.fitting = Fitting(install, format)
+        """Translates our kernels into AITER's cells, and adds them to AITER's kernel lists."""
         self.columns = install.columns(format)
         self.key = install.key(format)
         """The names of the columns of AITER's key."""
@@ -153,15 +154,19 @@ class Plan:
         self.records: list[Record] = []
         """The exported rows in AITER's columns, in the order of their decisions."""
         self._permissions = permissions
-        self._refutations: dict[Key, list[Row]] = defaultdict(list)
-        self._present_by_series: dict[Key, dict[int, list[Record]]] = defaultdict(
+        self._type_column = install.unmatched_column(format)
+        """The key column that AITER's lookup ignores, if any, such as the weights' type."""
+        self._refutations_by_series: dict[Key, list[Row]] = defaultdict(list)
+        self._aiter_rows_by_series: dict[Key, dict[int, list[Record]]] = defaultdict(
             lambda: defaultdict(list)
         )
         for record in self.present.values():
             size = record.get(format.axis, "")
-            if record.get(TAG) != FALLBACK_TAG and size.isdecimal():
-                self._present_by_series[key_of(record, self.series)][int(size)].append(record)
-        # Given a call's size and N, this returns the sizes that AITER looks up, in its order.
+            is_fallback = record.get(TAG) == FALLBACK_TAG  # read only where FlyDSL is missing
+            if size.isdecimal() and not is_fallback:
+                self._aiter_rows_by_series[key_of(record, self.series)][int(size)].append(record)
+        # Given a call's size and N, this returns the sizes under which AITER looks for a row, in
+        # order. For M = 70, AITER's Python tries 70, 80 and 128.
         self._sizes_tried = functools.cache(functools.partial(install.sizes_tried, format))
 
     def add(self, shapes: Iterable[Sequence[Row]], refutations: Iterable[Row] = ()) -> None:
@@ -179,13 +184,13 @@ class Plan:
         for refutation in refutations:
             if table_of(refutation) is self.format:
                 series = key_of(record_of(refutation, self.format), self.series)
-                self._refutations[series].append(refutation)
+                self._refutations_by_series[series].append(refutation)
         variants_by_series: dict[Key, list[Variant]] = defaultdict(list)
         for rows_by_size in rows_by_variant.values():
             variant = self._make_offers(rows_by_size)
             variants_by_series[key_of(variant[0].key_cells, self.series)].append(variant)
         for series, variants in variants_by_series.items():
-            self._decide_series(variants, self._present_by_series.get(series, {}))
+            self._decide_series(variants, self._aiter_rows_by_series.get(series, {}))
 
     def _make_offers(self, rows_by_size: Mapping[int, Sequence[Row]]) -> Variant:
         """Returns an offer for each size of one variant.
@@ -202,8 +207,9 @@ class Plan:
     def _make_offer(
         self, rows: Sequence[Row], key_cells: Record, cells_by_kernel: dict[Key, Record]
     ) -> _Offer:
-        """Offers the first of a shape's rows that AITER can run, or else holds the first back.
+        """Returns the offer for the first of a shape's rows whose kernel AITER can run.
 
+        If there is no such row, the offer has the first row, and is already held back.
         `cells_by_kernel` caches AITER's cells for each kernel, over all sizes of the variant.
         """
         # If some of the rows were timed against AITER, only those rows are considered.
@@ -219,56 +225,63 @@ class Plan:
                 causes.append(str(error))
             else:
                 return _Offer(row, row.problem.size, key_cells, cells_by_kernel[kernel], gain(row))
-        return _Offer(rows[0], rows[0].problem.size, key_cells, {}, gain(rows[0]), causes[0])
+        first = rows[0]
+        return _Offer(
+            first, first.problem.size, key_cells, kernel_cells={}, gain=gain(first), cause=causes[0]
+        )
 
-    def _decide_series(self, variants: list[Variant], present: RecordsBySize) -> None:
+    def _decide_series(self, variants: list[Variant], aiter_rows: RecordsBySize) -> None:
         """Runs every check on the offers of one series, and then records the decisions."""
         offers = [offer for variant in variants for offer in variant]
         n = getattr(offers[0].row.problem, "N", 0)  # AITER's rounding of M depends on a GEMM's N
         for offer in offers:
-            self._check_alone(offer, n, present)
-        self._protect_losses(offers, n, present)
-        self._avoid_refuted(offers, n)
+            self._hold_for_own_faults(offer, n, aiter_rows)
+        self._hold_for_losses(offers, n, aiter_rows)
+        self._hold_for_wrong_results(offers, n)
         if self.format.order is Order.CPP:  # AITER's C++ chooses this table's kernels
-            self._avoid_foreign_splits(offers, present)
-        # If AITER's lookup ignores a type column, AITER's rows in the series may be of other types.
-        aiter_may_have_other_types = present and self.install.unmatched_column(self.format)
+            self._hold_for_foreign_splits(offers, aiter_rows)
+        # If AITER's lookup ignores a type column, its rows in this series may be of other types.
+        aiter_may_have_other_types = aiter_rows and self._type_column
         if len(variants) > 1 or aiter_may_have_other_types:
-            self._avoid_other_types(variants, n, present)
+            self._hold_for_other_types(variants, n, aiter_rows)
+            self._hold_for_duplicate_keys(variants)
         for offer in offers:
-            if shipped := self._row_with_same_kernel(offer, present):
+            if shipped := self._row_with_same_kernel(offer, aiter_rows):
                 decision = Decision(offer.row, RowOutcome.SHIPPED, other=shipped["place"])
             elif offer.cause:
-                decision = Decision(offer.row, RowOutcome.HELD, offer.cause, offer.other)
+                decision = Decision(offer.row, RowOutcome.HELD, offer.cause, offer.cause_place)
             else:
-                decision = self._export(offer, present)
+                decision = self._export(offer, aiter_rows)
             self.decisions.append(decision)
 
-    def _place_of_replaced_row(self, offer: _Offer, present: RecordsBySize) -> str:
+    def _place_of_replaced_row(self, offer: _Offer, aiter_rows: RecordsBySize) -> str:
         """Returns the `file:line` of AITER's row with the offer's whole key, or an empty string."""
-        for record in present.get(offer.size, ()):
-            type_column = self.install.unmatched_column(self.format)
-            if record.get(type_column) == offer.key_cells.get(type_column) and not record.get(TAG):
+        for record in aiter_rows.get(offer.size, ()):
+            if self._has_same_type(record, offer) and not record.get(TAG):  # our rows have no tag
                 return record["place"]
         return ""
 
-    def _row_with_same_kernel(self, offer: _Offer, present: RecordsBySize) -> Record | None:
+    def _has_same_type(self, record: Record, offer: _Offer) -> bool:
+        """Returns whether the two agree in the key column that AITER's lookup ignores, if any."""
+        return record.get(self._type_column) == offer.key_cells.get(self._type_column)
+
+    def _row_with_same_kernel(self, offer: _Offer, aiter_rows: RecordsBySize) -> Record | None:
         """Returns AITER's row for the offer's shape, if that row already runs the same kernel."""
-        if offer.size not in present:
+        if offer.size not in aiter_rows:
             return None
-        # Each spelling is a set of cells by which AITER's table could name our kernel.
+        # AITER's table could name our kernel in two ways: by the cells that we would export, or, if
+        # our row was imported from that table, by its original cells.
         spellings = [offer.kernel_cells] if offer.kernel_cells else []
-        # A row that was imported from AITER's table has such cells even if it cannot be exported.
         if offer.row.is_imported:
             spellings.append(record_of(offer.row, self.format))
         columns = [name for name in offer.key_cells if name != self.format.axis]
-        for record in present[offer.size]:
+        for record in aiter_rows[offer.size]:
             has_same_key = all(record.get(name) == offer.key_cells[name] for name in columns)
             if has_same_key and any(_runs_same_kernel(record, cells) for cells in spellings):
                 return record
         return None
 
-    def _check_alone(self, offer: _Offer, n: int, present: RecordsBySize) -> None:
+    def _hold_for_own_faults(self, offer: _Offer, n: int, aiter_rows: RecordsBySize) -> None:
         """Holds an offer back for any cause that does not depend on our other rows."""
         if offer.cause:
             return
@@ -287,9 +300,9 @@ class Plan:
                 "`tune nightly` times it again"
             )
         elif offer.gain is None:
-            sizes_with_row = [size for size in sizes_tried if size in present]
+            sizes_with_row = [size for size in sizes_tried if size in aiter_rows]
             if sizes_with_row:
-                place = present[sizes_with_row[0]][0]["place"]
+                place = aiter_rows[sizes_with_row[0]][0]["place"]
                 offer.hold("it was not raced against AITER, whose row stays", place)
             elif not self._permissions.unraced:
                 offer.hold(
@@ -298,7 +311,7 @@ class Plan:
         elif trust.time_error(row):
             offer.hold("its time cannot be believed")
         elif offer.gain <= margin(row):
-            place = self._place_of_replaced_row(offer, present)
+            place = self._place_of_replaced_row(offer, aiter_rows)
             offer.hold("it does not beat AITER by more than noise", place)
 
     def _is_stale(self, row: Row) -> bool:
@@ -309,7 +322,7 @@ class Plan:
         device = describe(*row.device_key)
         return timed_against != self.install.baseline_version(row.problem, device)
 
-    def _protect_losses(self, offers: list[_Offer], n: int, present: RecordsBySize) -> None:
+    def _hold_for_losses(self, offers: list[_Offer], n: int, aiter_rows: RecordsBySize) -> None:
         """Holds back a row that AITER would also use for a shape at which AITER was faster.
 
         Suppose that AITER beat all our kernels at M = 48, and has no row for that size. Its lookup
@@ -321,22 +334,23 @@ class Plan:
             if has_lost or offer.row.status is RowStatus.SLOW:
                 for size in self._sizes_tried(offer.size, n):
                     loser_by_size[size] = offer.row
-                    if size in present:  # AITER's lookup ends at its own row.
+                    if size in aiter_rows:  # AITER's lookup ends at its own row.
                         break
         for offer in offers:
             if loser := loser_by_size.get(offer.size):
                 offer.hold("it would also serve a shape at which AITER was faster", loser.place)
 
-    def _avoid_refuted(self, offers: list[_Offer], n: int) -> None:
+    def _hold_for_wrong_results(self, offers: list[_Offer], n: int) -> None:
         """Holds back a row that would run its kernel on a shape for which that kernel was wrong."""
-        for refutation in self._refutations.get(key_of(offers[0].key_cells, self.series), ()):
+        series = key_of(offers[0].key_cells, self.series)
+        for refutation in self._refutations_by_series.get(series, ()):
             sizes_tried = self._sizes_tried(refutation.problem.size, n)
             for offer in offers:
                 if offer.size in sizes_tried and policy.refutation_of(offer.row, [refutation]):
                     cause = "it would also serve a shape at which it was wrong"
                     offer.hold(cause, refutation.place)
 
-    def _avoid_foreign_splits(self, offers: list[_Offer], present: RecordsBySize) -> None:
+    def _hold_for_foreign_splits(self, offers: list[_Offer], aiter_rows: RecordsBySize) -> None:
         """Holds back a row whose kernel would be launched with a split-K that it cannot run.
 
         AITER looks a call up twice: its Python reads `splitK`, and its C++ reads the kernel. The
@@ -344,9 +358,9 @@ class Plan:
         our row for M = 128. Our kernel then runs with the split of AITER's row.
         """
         offer_by_size = {offer.size: offer for offer in offers if not offer.cause}
-        for size, records in present.items():
-            # Take the calls for which Python reads AITER's row of `size`. C++ rounds their M up to
-            # the last size that its lookup tries.
+        for size, records in aiter_rows.items():
+            # Find the sizes at which C++ looks, for the calls that take their split from this row.
+            # C++ tries its rounded M last, and does not round by N.
             sizes_in_cpp = {self._sizes_tried(size, 0)[-1]}
             if size == 8192:  # If N is over 4096, Python also reads this row for any larger M.
                 sizes_in_cpp |= {16384, formats.LARGEST_IN_CPP}
@@ -367,32 +381,27 @@ class Plan:
         candidate = row.candidate._replace(split_k=self.format.split.read(split_cell))
         return not registry.objection(row.problem, describe(*row.device_key), candidate)
 
-    def _avoid_other_types(self, variants: list[Variant], n: int, present: RecordsBySize) -> None:
+    def _hold_for_other_types(
+        self, variants: list[Variant], n: int, aiter_rows: RecordsBySize
+    ) -> None:
         """Holds back a row that would also change the kernel of another type or activation.
 
         For example, AITER's lookup may ignore whether a layer is int8 or fp8, so that an int8 row
         also answers fp8 calls. Such a row is exported only if the same kernel won at that size for
         each other type that we have rows for.
         """
-        type_column = self.install.unmatched_column(self.format)
         cause = (
             "it would change the kernel of another type or activation, for which it was not timed"
         )
-        # Of two offers with the same key in AITER, the first is kept. Variants with a bias go
-        # first, because a kernel that was tuned with a bias is as good without one.
-        variants = sorted(
-            variants, key=lambda variant: not getattr(variant[0].row.problem, "bias", False)
-        )
+        variants = _with_bias_first(variants)
         # For each variant, these are the offers that passed the earlier checks, by size.
         passed = [
             {offer.size: offer for offer in variant if not offer.cause} for variant in variants
         ]
-        first_offer_by_key: dict[tuple[int, str], _Offer] = {}
         for variant, own_passed in zip(variants, passed, strict=True):
-            # Step 1: collect the offers of the variants that have other types.
+            # Collect the offers of the other types, and the sizes that their calls look up.
             own_types = _types(variant[0].row)
             others_passed = []
-            # This maps each size that another type's call looks up to that type's offer.
             other_offer_by_size: dict[int, _Offer] = {}
             for other, other_passed in zip(variants, passed, strict=True):
                 if _types(other[0].row) != own_types:
@@ -400,32 +409,49 @@ class Plan:
                     for other_offer in other:
                         sizes_tried = self._sizes_tried(other_offer.size, n)
                         other_offer_by_size |= dict.fromkeys(sizes_tried, other_offer)
-            # Step 2: hold back an offer whose size another type's call looks up, or whose lookup
-            # reaches a row of AITER's with another type and another kernel.
             for offer in own_passed.values():
                 if _all_chose_same_kernel(offer, others_passed):
                     continue
                 if offer.size in other_offer_by_size:
                     offer.hold(cause, other_offer_by_size[offer.size].row.place)
-                for size in self._sizes_tried(offer.size, n):
-                    for record in present.get(size, ()):
-                        is_other_type = record.get(type_column) != offer.key_cells.get(type_column)
-                        if is_other_type and not _runs_same_kernel(record, offer.kernel_cells):
-                            offer.hold(cause, record["place"])
-            # Step 3: keep only one offer for each of AITER's keys.
-            for offer in own_passed.values():
+                elif shadowed := self._shadowed_row_of_other_type(offer, n, aiter_rows):
+                    offer.hold(cause, shadowed["place"])
+
+    def _shadowed_row_of_other_type(
+        self, offer: _Offer, n: int, aiter_rows: RecordsBySize
+    ) -> Record | None:
+        """Returns a row of AITER's, for another type, whose calls the offer would take over.
+
+        A row that runs the offer's kernel does not count, since its calls would not change.
+        """
+        for size in self._sizes_tried(offer.size, n):
+            for record in aiter_rows.get(size, ()):
+                is_other_type = not self._has_same_type(record, offer)
+                if is_other_type and not _runs_same_kernel(record, offer.kernel_cells):
+                    return record
+        return None
+
+    def _hold_for_duplicate_keys(self, variants: list[Variant]) -> None:
+        """Keeps one offer for each of AITER's keys, and holds back the others.
+
+        Two offers can have one key if they differ only in a bias, for example. The offer with the
+        bias is then kept, because its kernel is as good without one.
+        """
+        first_offer_by_key: dict[tuple[int, str], _Offer] = {}
+        for variant in _with_bias_first(variants):
+            for offer in variant:
                 if offer.cause:
                     continue
-                key = offer.size, offer.key_cells.get(type_column, "")
+                key = offer.size, offer.key_cells.get(self._type_column, "")
                 first = first_offer_by_key.setdefault(key, offer)
                 if first is not offer:
                     offer.hold("another of your rows has the same key in AITER", first.row.place)
 
-    def _export(self, offer: _Offer, present: RecordsBySize) -> Decision:
+    def _export(self, offer: _Offer, aiter_rows: RecordsBySize) -> Decision:
         """Appends the offer to `records`, and its kernel to AITER's kernel list if it is new."""
         row, kernel_cells = offer.row, offer.kernel_cells
-        # The offers of one kernel share the dict `kernel_cells`. The mark `is_listed` in that dict
-        # lets the later offers skip `enlist`, which searches the whole kernel list.
+        # `enlist` searches AITER's whole kernel list, so it is called only once for each kernel.
+        # The offers of one kernel share the dict `kernel_cells`, and so all see the mark.
         if "is_listed" not in kernel_cells:
             kernel_cells |= self.fitting.enlist(row, kernel_cells) | {"is_listed": "1"}
         figures = {name: row.cells.get(name) or "0" for name in _FIGURES}
@@ -433,16 +459,16 @@ class Plan:
         size_cell = {self.format.axis: str(offer.size)}
         self.records.append(offer.key_cells | figures | size_cell | kernel_cells)
         outcome = RowOutcome.UNRACED if offer.gain is None else RowOutcome.FASTER
-        return Decision(row, outcome, other=self._place_of_replaced_row(offer, present))
+        return Decision(row, outcome, other=self._place_of_replaced_row(offer, aiter_rows))
 
 
 def table_of(row: Row) -> Format | None:
-    """Returns the table that a row belongs in.
+    """Returns which of AITER's tables a row belongs in, or None if there is no such table.
 
-    A GEMM with a batch of one is the same `Problem` as an unbatched GEMM. So for an imported row,
-    the kernel's name tells whether it belongs in a batched table.
+    A GEMM with a batch of one is the same `Problem` as an unbatched GEMM. So for a row that was
+    imported from AITER, only the kernel's name tells whether it belongs in a batched table.
     """
-    if not row.gfx.startswith("gfx"):
+    if not row.gfx.startswith("gfx"):  # not an AMD GPU
         return None
     if row.is_imported:
         kernel_format = format_of_kernel(row["kernelName"])
@@ -459,6 +485,10 @@ def gain(row: Row) -> float | None:
 def margin(row: Row) -> float:
     """Returns the smallest gain that counts, given the noise of the row's timings."""
     return max(REPLACEMENT_GAIN, row.number("noise") or 0)
+
+
+def _with_bias_first(variants: list[Variant]) -> list[Variant]:
+    return sorted(variants, key=lambda variant: not getattr(variant[0].row.problem, "bias", False))
 
 
 def _types(row: Row) -> dict[str, object]:

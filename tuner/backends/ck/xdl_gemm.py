@@ -34,10 +34,11 @@ if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
 X_SCALE, W_SCALE, BIAS = 2, 3, 4  # indices into the launch's tensors
-# CK's offsets have 32 bits, so an x or a result of 2 GiB or more is cut into slabs of rows, which
-# are launched one by one. The smallest slab needs room for this many rows: its own 256, and those
-# that a tile addresses past the slab's edge (see `slab_rows` in `xdl_gemm.hip.j2`).
-SMALLEST_SLAB = 514
+# CK's offsets have 32 bits. So if the activations (x) or the result take 2 GiB or more, they are
+# cut into slabs of rows, with one launch for each slab. The offsets of even the smallest slab span
+# this many rows: 256 of its own, and a margin for a tile that reaches past the slab's edge. The
+# number must agree with `slab_rows` in `xdl_gemm.hip.j2`.
+SMALLEST_SLAB_ROWS = 514
 
 
 @dataclass(frozen=True)
@@ -48,16 +49,23 @@ class Variant:
     """
 
     pad_k: bool
+    """Whether K ends inside a step, so that the kernel must pad its last step."""
     a_vector: int
-    """The elements in one load of A. `b_vector` is for loads of B, and `c_vector` for stores."""
+    """The elements in one load of A (x). `b_vector` is for B (weights), `c_vector` for stores."""
     b_vector: int
     c_vector: int
     loops: int
-    """A count of K steps that selects CK's main loop and tail. It is the smallest count that gives
-    the same code as the shape's own count, so that shapes with different K can share a build."""
+    """A count of K steps, from which CK chooses the code of its main loop and its tail.
+
+    It is the smallest count that gives the same code as the shape's own count, so that shapes with
+    different K can share a build.
+    """
     atomic: bool
+    """Whether the kernel adds to the result atomically, as it must if K is split."""
     two_buffers: bool
+    """Whether to launch CK's kernel function with two LDS buffers."""
     minimum_occupancy: int
+    """The launch bound: how many waves must fit on each SIMD."""
     slab_scales: str | None
     """A C++ expression for the count of scales in a row of x, to find each slab's first scale.
 
@@ -95,11 +103,11 @@ class XdlGemm(CkFamily[Gemm]):
     problem_type = Gemm
     schemes: ClassVar[tuple[Scheme, ...]]
     feature: ClassVar[str]
-    """The name of the feature that stands for this family in the cost model."""
+    """The name of an input of the cost model that is 1 for this family's kernels."""
     two_buffer_pipelines: ClassVar[tuple[int, ...]] = ()
-    """The pipelines that have a kernel function of their own, with two LDS buffers."""
+    """The pipeline versions, such as 4, that have a kernel function with two LDS buffers."""
     short_pipelines: ClassVar[tuple[int, ...]] = (1,)
-    """The pipelines that CK can also run when K is too short for a main loop."""
+    """The pipeline versions that CK can also run when K is too short for a main loop."""
     takes_row_pad: ClassVar[bool] = False
     """Whether the family's template reads weights whose rows are more than K apart."""
 
@@ -141,12 +149,15 @@ class XdlGemm(CkFamily[Gemm]):
         return ceil_div(stored_k, k.block_k * k.split_k)
 
     def tile_sizes(self, k: Grid, problem: Gemm) -> tuple[Any, ...]:
+        """Returns `block_m`, `block_n`, `block_k`, `m_repeat` and `n_repeat`."""
         return xdl.tile_sizes(k)
 
     def named_parameters(self, problem: Gemm, candidate: Candidate) -> dict[str, Any]:
+        """Returns one kernel's parameters under CK's own names, such as `MPerBlock`."""
         return xdl.template_parameters(self.parameters(problem, candidate))
 
     def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields the rules that a kernel must pass whatever the shape's sizes."""
         stored_dtype, _ = self.stored(problem)
         yield from xdl.layout_rules(k, stored_dtype)
         yield from self.pipeline_rules(k, problem, device)
@@ -154,12 +165,13 @@ class XdlGemm(CkFamily[Gemm]):
         yield from xdl.resource_rules(used.lds_bytes, used.registers, device)
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields the rules that depend on M, N and K."""
         M, N, K = problem.M, problem.N, problem.K
         # Each buffer must be small enough for CK's 32-bit offsets. The last tile also addresses
         # rows past the matrix's edge, so a tile is added to M and to N. If x can be cut into slabs,
         # only the smallest slab has to fit.
         can_use_slabs = _slab_scales(problem) is not None
-        rows = SMALLEST_SLAB if can_use_slabs else M + k.block_m
+        rows = SMALLEST_SLAB_ROWS if can_use_slabs else M + k.block_m
         columns = N + k.block_n
         input_bytes = np.maximum(rows, columns) * float(K * dtypes.BYTES[problem.dtype])
         output_bytes = rows * float(N * dtypes.BYTES[problem.out_dtype])
@@ -185,6 +197,7 @@ class XdlGemm(CkFamily[Gemm]):
         )
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
+        """Describes each kernel's work on this shape, for the cost model."""
         m_tiles = ceil_div(problem.M, k.block_m)
         dtype, stored_k = self.stored(problem)
         tiling = xdl.tiling(
@@ -209,6 +222,7 @@ class XdlGemm(CkFamily[Gemm]):
         return k.split_k == 1  # splits add atomically
 
     def roundings(self, problem: Gemm, candidate: Candidate) -> int:
+        """Returns how often a result is rounded to its type: once for each split's atomic add."""
         return candidate.split_k
 
     def has_full_vectors(self, k: Any, problem: Gemm) -> Any:
@@ -220,7 +234,8 @@ class XdlGemm(CkFamily[Gemm]):
         _, stored_k = self.stored(problem)
         has_whole_vectors = (stored_k % _widest_load(k) == 0) & (problem.N % k.c_vector == 0)
         in_one_launch = problem.largest_matrix_bytes < xdl.MAX_BUFFER_BYTES
-        return has_whole_vectors & (problem.out_dtype != "fp32" and in_one_launch)
+        has_16_bit_result = problem.out_dtype != "fp32"  # fp32 would narrow the stores
+        return has_whole_vectors & (has_16_bit_result and in_one_launch)
 
     def variant(self, k: Any, problem: Gemm, device: Device) -> Variant:
         """Returns the template arguments that depend on the shape."""
@@ -241,6 +256,7 @@ class XdlGemm(CkFamily[Gemm]):
         )
 
     def recipes(self, problem: Gemm, device: Device, candidate: Candidate) -> list[Recipe]:
+        """Returns the candidate's one recipe: the family's Jinja template, filled in."""
         k = self.parameters(problem, candidate)
         variant = self.variant(k, problem, device)
         arguments = {
@@ -271,7 +287,7 @@ def _widest_load(k: Any) -> Any:
 
 
 def _slab_scales(problem: Gemm) -> str | None:
-    """Returns the value of `Variant.slab_scales` for the problem."""
+    """Returns C++ for the count of scales in a row of x, or None if x cannot be cut into slabs."""
     if problem.batched:
         return None  # a slab's rows would not be contiguous
     if problem.scheme.block_k and problem.preshuffle:
@@ -287,14 +303,15 @@ def _epilogue(problem: Gemm, vector: int) -> GemmEpilogue:
         scales = [Operand(W_SCALE, "fp32", "Row", vector), Operand(X_SCALE, "fp32", "Col", 1)]
     bias = [Operand(BIAS, problem.out_dtype, "Row", vector)] if problem.bias else []
     per_tensor = problem.scheme.scaling is Scaling.TENSOR
-    return GemmEpilogue(scales + bias, len(scales), per_tensor)
+    return GemmEpilogue(operands=scales + bias, scales=len(scales), per_tensor=per_tensor)
 
 
 def _kernel_features(k: Grid, element_bytes: float) -> dict[str, Any]:
     """Returns the cost model's features that depend only on the kernel.
 
-    The features are the inputs of the correction that `tune fit` learns, and their names are keys
-    in the `*.model.json` files. The constants only centre and scale each feature.
+    `tune fit` learns from measurements how each feature corrects the estimated time, and stores the
+    result under the feature's name in a `*.model.json` file. The constants here only centre and
+    scale each feature.
     """
     step_bytes, area = k.block_k * element_bytes, k.block_m * k.block_n
     m_waves, _ = xdl.waves(k)

@@ -1,7 +1,8 @@
 """Defines `tune run`, which tunes every shape of a model, a log or a shape list.
 
-A consumer is a program that reads a table, such as AITER. A shape's route says which op a server
-calls for it, and so which consumer's table to tune. Some ops read no table at all.
+The command loads the shapes, decides whose table each one is tuned for, and calls `tune_shapes`.
+With a server, the shape's route decides: it names the op that the server calls for that layer, and
+the consumer (such as AITER) whose table that op reads. Some ops read no table at all.
 """
 
 import time
@@ -43,19 +44,21 @@ def command(sources: tuple[str, ...], **arguments: Any) -> None:
     from tuner.shapes.sources import load_workloads
 
     started = time.monotonic()
-    tuned_for = arguments.pop("consumer")
+    tuned_for = arguments.pop("consumer")  # the value of `--for`: a consumer, a server or None
     source_settings = take_source_options(arguments, tuned_for=tuned_for)
     workloads = load_workloads(sources, source_settings, note)
     shapes = [shape for workload in workloads for shape in workload.shapes]
     # An assignment says which problem to tune for a shape, and for which consumer.
     assignments = list(assign(shapes, tuned_for, arguments["backend"]))
     consumers_by_shape = consumers_by_problem(assignments)
-    if tuned_for and tuned_for != DISPATCH:  # the table of `tuner.gemm` and the other torch ops
-        _name_what_is_left_out(workloads, source_settings)
+    # Dispatch (`tuner.gemm` and the like) takes every layer, whatever the layer's route.
+    if tuned_for and tuned_for != DISPATCH:
+        _note_untuned_layers(workloads, source_settings)
     if not consumers_by_shape:
         remedy = "the notes above give the causes, and --for dispatch tunes for `tuner.gemm`"
         raise TuneError(f"--for {tuned_for} leaves nothing to tune here; {remedy}")
-    # A layer may be tuned as another problem than the model gave, such as one without padding.
+    # The output labels each tuned problem with its layer's name. That problem can differ from the
+    # model's own, as when dispatch drops a server's padding, so the layer takes the tuned problem.
     layers = [
         replace(assignment.shape, problem=assignment.problem)
         for assignment in assignments
@@ -63,14 +66,14 @@ def command(sources: tuple[str, ...], **arguments: Any) -> None:
     ]
     finished = tune_shapes(
         list(consumers_by_shape),
-        consumer=None,
+        consumer=None,  # `routes` gives each shape its own consumers
         routes=consumers_by_shape,
         layers=layers,
-        lenient=True,
+        lenient=True,  # go on past a shape that no kernel can run
         **arguments,
     )
     if finished.saved_in:
-        # `tune report` reads this back, to show each model's saving.
+        # Store each model's shapes beside the tables, so that `tune report` can show its saving.
         tuned_models.remember(finished.saved_in, workloads)
     if finished.outcomes and not arguments["as_json"]:
         totals.print_totals(finished.outcomes, time.monotonic() - started)
@@ -80,7 +83,7 @@ def command(sources: tuple[str, ...], **arguments: Any) -> None:
     raise SystemExit(finished.exit_code)
 
 
-def _name_what_is_left_out(workloads: Sequence["SourceShapes"], source_settings: Options) -> None:
+def _note_untuned_layers(workloads: Sequence["SourceShapes"], source_settings: Options) -> None:
     """Prints notes on the layers that this run will not tune.
 
     Such a layer either reads no table, or reads another table than the one that `--for` names.
@@ -99,12 +102,14 @@ def _name_what_is_left_out(workloads: Sequence["SourceShapes"], source_settings:
             elif shape.route.consumer != source_settings.tuned_for:
                 with_other_table.append(shape)
     if without_table:
-        lookup = open_lookup(None, source_settings.device(), None)
+        # Group the layers by what keeps a table from serving them, and print a note for each group.
+        lookup = open_lookup(results=None, device=source_settings.device(), aiter=None)
         shapes_by_obstacle = sift(lookup, without_table)
         for sentence in sentences(shapes_by_obstacle, lookup.device):
             note(sentence)
-    # `--for vllm` and `--for sglang` tune every table that the server reads.
-    if with_other_table and source_settings.tuned_for not in set(Server):
+    # `--for vllm` and `--for sglang` tune every table that the server reads, so they need no note.
+    is_for_server = source_settings.tuned_for in set(Server)
+    if with_other_table and not is_for_server:
         server = next(workload.server for workload in workloads if workload.server)
         layers = dict.fromkeys(shape.layer or shape.problem.op for shape in with_other_table)
         names = ", ".join(layers)
