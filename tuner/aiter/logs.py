@@ -24,15 +24,15 @@ from tuner.ops.log_lines import PLACE, LineFormat
 from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 
-_NAME_AND_VALUE = re.compile(r"(\w+)[:=]'?([\w.]+)")
+_NAME_AND_VALUE = re.compile(r"(\w+)[:=]'?([\w.]+)")  # matches `M:7` and `dtype='torch.bfloat16'`
 # Matches a MoE key's optional gfx and its CU count, as in `('gfx942', 304, `, before five sizes.
 _MOE_DEVICE = re.compile(rb" for \((?:'(gfx\w+)', )?(\d{1,4})(?:, \d+){5}, ")
-# The empty group stands for `gfx`, which GEMM lines lack, so that both patterns give pairs.
+# Matches `cu_num = 304 `. GEMM lines have no gfx, so an empty group takes its place.
 _GEMM_DEVICE = re.compile(rb"cu_num = ()(\d{1,4}) ")
 
 
 def gpus_in(text: bytes) -> set[tuple[str, int]]:
-    """Returns each architecture and CU count that the lines name. Older lines give no `gfx`."""
+    """Returns each (gfx, CU count) that the lines name. The gfx is "" for a line without one."""
     matches = {*_MOE_DEVICE.findall(text), *_GEMM_DEVICE.findall(text)}
     return {(gfx.decode(), int(count)) for gfx, count in matches}
 
@@ -54,11 +54,13 @@ def gemm_of_key(module: str, function: str, key: Mapping[str, Any], out_dtype: s
         module: AITER's module that has the lookup.
         function: The function of that module that called the lookup.
         key: The lookup's arguments, by name.
-        out_dtype: torch's name for the result's type. Only the bf16 table's key has it.
+        out_dtype: torch's name for the result's type, as the caller passed it to the op. It is
+            ignored for the bf16 table, which is the only table whose key has that type.
     """
     format = _format_of_call(module, function, str(key.get("tuned_file", "")))
     if not format:
         raise TuneError("it reads a table of AITER's that tune does not know")
+    # The lookup's argument `otype` is the table's column `outdtype`.
     cells = {name.replace("otype", "outdtype"): str(value) for name, value in key.items()}
     gemm = format.problem(cells, PLACE)
     assert isinstance(gemm, Gemm)
@@ -68,12 +70,16 @@ def gemm_of_key(module: str, function: str, key: Mapping[str, Any], out_dtype: s
 
 
 def _format_of_call(module: str, function: str, tuned_file: str) -> Format | None:
-    """Returns the table that a lookup reads, going by its caller, its file, or else its module."""
+    """Returns the kind of table that a recorded lookup reads, or None if it is unknown.
+
+    The table is identified by the op `function` that made the lookup, or else by the name of
+    `tuned_file`. Failing both, it is the table of `module`, if that module has only one.
+    """
     module_formats = [format for format in formats.FORMATS if format.op.module == module]
     for format in module_formats:
         if function in (format.op.function, f"{format.op.function}_CK"):
             return format
-    if by_file := _format_of_table(tuned_file, {}):
+    if by_file := _format_of_table(tuned_file, cells={}):
         return by_file
     return module_formats[0] if len(module_formats) == 1 else None
 
@@ -84,7 +90,7 @@ def _parse_gemm(text: str, flags: Mapping[str, str]) -> Problem:
     # Keep only the text before such a line.
     text = re.split(r"shape (?:is )?[BM]:", text)[0]
     cells = dict(_NAME_AND_VALUE.findall(text))
-    if "otype" in cells:
+    if "otype" in cells:  # the table calls the result's type `outdtype`
         cells["outdtype"] = cells["otype"]
     # Old releases write only `CKGEMM` or `ASMGEMM` in place of the table's file name.
     table = re.search(r"[^\s/]+\.csv|CKGEMM|ASMGEMM", text)
@@ -109,10 +115,10 @@ def _parse_gemm(text: str, flags: Mapping[str, str]) -> Problem:
 
 
 def _format_of_line(text: str, cells: Mapping[str, str]) -> Format | None:
-    """Returns the table that a GEMM line is about, or None if the line does not tell."""
+    """Returns the kind of table that a GEMM line is about, or None if the line does not tell."""
     if "B" in cells:  # only the batched ops log a batch size
         return formats.BF16_BATCHED if "dtype is bf16" in text else formats.BATCHED
-    if "CKGEMM or asmGEMM" in text:
+    if "CKGEMM or asmGEMM" in text:  # only the fp4 GEMM uses these words
         return formats.A4W4
     if "/aiter/configs/tuned_gemm.csv" in text:  # the bf16 table's name in AITER 0.1.7
         return formats.BF16
@@ -121,14 +127,15 @@ def _format_of_line(text: str, cells: Mapping[str, str]) -> Format | None:
 
 
 def _format_of_table(path: str, cells: Mapping[str, str]) -> Format | None:
+    """Returns the kind of table at `path`, going by its file name or by the columns in `cells`."""
     # SGLang adds its own rows to a table, and saves it as `a8w8_bpreshuffle.<hash>.csv`. Such a
     # file is recognised by its name up to the first dot.
     short_name = PurePath(path).name.partition(".")[0]
-    renamed = next((format for format in formats.FORMATS if format.name == short_name), None)
-    return formats.format_for(path, cells) or renamed
+    by_short_name = next((format for format in formats.FORMATS if format.name == short_name), None)
+    return formats.format_for(path, cells) or by_short_name
 
 
-def _parse_moe(text: str, _: Mapping[str, str]) -> Problem:
+def _parse_moe(text: str, _flags: Mapping[str, str]) -> Problem:
     """Returns the problem of a MoE line's key, whose values come in the table's column order."""
     # AITER logs int4 weights as uint32, because it packs eight of them into a word.
     key = [word.strip("' ").replace("torch.uint32", "torch.int4") for word in text.split(",")]
@@ -136,12 +143,15 @@ def _parse_moe(text: str, _: Mapping[str, str]) -> Problem:
 
 
 def _gemm_line_format(marker: bytes, table: bytes) -> LineFormat:
-    """Returns the format of the GEMM lines that contain `marker` and end with the pattern `table`.
+    """Tells the log scanner how to find and parse one wording of GEMM line.
 
-    The pattern's three groups are the text before M, M itself, and the text after M.
+    The scanner skips the lines that lack the bytes `marker`. In the others, it matches from `shape`
+    up to the table's name, whose end is the regex `table`. It needs three groups: the text before
+    M, M itself, and the text after M. Lines that differ only in M are then parsed only once.
     """
     before_m_and_m = rb"shape (?:is )?((?:B:\d+, )?M:)(\d{1,9})"
-    # A lookahead consumes no text, so another rank's line that starts in this text still matches.
+    # Another rank's line may start inside the text after M. That text is matched by a lookahead,
+    # which does not consume it, so that the other line can be matched too.
     after_m = rb"(?=(, N:.{0,400}" + table + rb"))"
     return LineFormat(marker, re.compile(before_m_and_m + after_m), _parse_gemm)
 
@@ -154,11 +164,10 @@ GEMM_LINES = (
 MOE_LINE = LineFormat(
     b"[fused_moe] using",
     re.compile(
-        # Later releases start the key with a gfx or a CU count, which are skipped. `LineFormat`
-        # needs three groups: the text before the token count (empty here), the token count, and the
-        # rest of the key, which is four sizes, the activation and the types.
-        rb"\[fused_moe\] using .{0,600} for \((?:'gfx\w+', )?(?:\d+, )?"
-        rb"()(\d{1,9})((?:, \d+){4}, [^\d)][^)]{0,400})\)"
+        rb"\[fused_moe\] using .{0,600} for \("
+        rb"(?:'gfx\w+', )?(?:\d+, )?"  # later releases start the key with a gfx or a CU count
+        rb"()(\d{1,9})"  # the text before the token count, which is empty, and the token count
+        rb"((?:, \d+){4}, [^\d)][^)]{0,400})\)"  # four sizes, then the activation and the types
     ),
     _parse_moe,
 )

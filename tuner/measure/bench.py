@@ -43,6 +43,7 @@ class _Graph:
     timer: Timer
     results: tuple[torch.Tensor, ...]
     sample_calls: int = 0
+    """How often `Setup.sample` has timed this graph."""
 
 
 class Setup:
@@ -196,6 +197,7 @@ class GpuBench:
         return verdict.detail or verdict.status
 
     def discover(self, problem: Problem, backend: str) -> list[Candidate]:
+        """Returns the candidates that only a GPU can list, such as hipBLASLt's solutions."""
         inputs = self._setup(problem).inputs
         candidates = []
         for family in registry.families_for(problem, self._gpu.device, [backend]):
@@ -204,6 +206,7 @@ class GpuBench:
         return candidates
 
     def release(self, problem: Problem) -> None:
+        """Frees the problem's tensors, and checks that no other process disturbed the timing."""
         self._setups.pop(problem, None)
         self._sharing.confirm_samples()
 

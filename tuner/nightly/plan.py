@@ -1,10 +1,11 @@
 """Decides which shapes are timed in a nightly run, and in what order.
 
 A shape is timed if its row is missing, or is stale (as after a driver upgrade). It is also timed if
-the row's search was interrupted, or covered fewer kernels than tonight's would. A `Need` names the
-reason. A shape has a row in the table of each consumer (a program that reads the table, such as
-AITER). A `Search` is the work on one shape for one consumer, and `Held` has the rows that this
-consumer's table already has for the shape.
+the row's search was interrupted, or covered fewer kernels than tonight's would. The enum `Need`
+names these reasons.
+
+Each consumer, such as dispatch or AITER, has its own row for a shape, so the decision is made for
+each consumer separately. A `Search` is the work on one shape for one consumer.
 """
 
 from collections import Counter
@@ -24,6 +25,7 @@ from tuner.search.plan import Search
 from tuner.search.request import Request, Task
 from tuner.search.ruling import Held
 from tuner.tables.layout import DISPATCH
+from tuner.tables.row import Row
 from tuner.tables.store import Tables
 from tuner.tabletools.sections import Record, Section
 
@@ -50,9 +52,11 @@ class NightPlan:
 
     @property
     def tasks(self) -> list[Task]:
+        """The plan in the form that a tuning run takes, with one task for each shape."""
         tasks = []
         for searches in self.shapes:
-            # For these consumers, only the row's kernel and the default kernel are timed again.
+            # Some needs, such as a changed baseline, call for no new search. For those consumers,
+            # only the row's kernel and the default kernel are timed again.
             retimed = [
                 search.consumer.name for search in searches if not self._need(search).needs_search
             ]
@@ -73,6 +77,7 @@ class NightPlan:
         return bool(self.refused)
 
     def section(self) -> Section:
+        """Returns the plan as a table to print, with a line for each refusal and each search."""
         records: list[Record] = [
             {"step": "fails", "shape": str(outcome.problem), "table": "", "why": outcome.reason}
             for outcome in self.refused
@@ -119,33 +124,27 @@ def plan_night(
         retime_all: Whether to time the rows that are up to date too, after all the others.
     """
     device, planned = card.device, NightPlan(card.device)
-    # Several of the models' shapes can round to one tuned shape, which is then timed once.
-    by_shape: dict[tuple[str, ...], dict[str, Search]] = {}
+    # Several of the models' shapes can round to one tuned shape, which is then timed once. Both
+    # dicts are keyed by the tuned shape.
+    searches_by_shape: dict[tuple[str, ...], dict[str, Search]] = {}
     call_counts: Counter[tuple[str, ...]] = Counter()
     for model_shape, count in calls.items():
-        for search in _searches_or_refusal(model_shape, request, planned):
+        for search in _searches_or_note_why_not(model_shape, request, planned):
             key = search.problem.op, *search.problem.key
-            by_consumer = by_shape.setdefault(key, {})
+            by_consumer = searches_by_shape.setdefault(key, {})
             by_consumer.setdefault(search.consumer.name, search)
             call_counts[key] += count
 
     queue: list[tuple[_Urgency, list[Search]]] = []
-    for key, by_consumer in by_shape.items():
-        # `searches`, `stored` and `needs` each have one entry for each consumer.
+    for key, by_consumer in searches_by_shape.items():
+        # For each consumer, there is a search, the rows that its table holds, and a need or None.
         searches = list(by_consumer.values())
         problem = searches[0].problem
         stored = [
             Held.read(tables, search.consumer.table(problem, device), problem, device)
             for search in searches
         ]
-        needs = [
-            _why_time(search, held, card, request)
-            for search, held in zip(searches, stored, strict=True)
-        ]
-        # With neither a row nor a need, no consumer has a kernel for the shape. The shape is still
-        # queued, so that the run reports why it cannot be tuned.
-        if not any(needs) and not any(held.own for held in stored):
-            needs[0] = Need.MISSING
+        needs = _needs(searches, stored, card, request)
         if retime_all:
             needs = [need or Need.ASKED for need in needs]
 
@@ -169,7 +168,7 @@ def plan_night(
     return planned
 
 
-def _searches_or_refusal(given: Problem, request: Request, planned: NightPlan) -> list[Search]:
+def _searches_or_note_why_not(given: Problem, request: Request, planned: NightPlan) -> list[Search]:
     """Returns a shape's searches. If it has none, the cause is recorded in `planned`."""
     device = planned.device
     try:
@@ -184,7 +183,7 @@ def _searches_or_refusal(given: Problem, request: Request, planned: NightPlan) -
 
 
 def _expected_us(problem: Problem, stored: Sequence[Held], device: Device) -> float:
-    """Returns the time in the shape's first stored row, or else a guess from the roofline."""
+    """Returns the time of one call of the shape, from a stored row or else from the roofline."""
     rows = []
     for held in stored:
         if held.own:
@@ -193,6 +192,21 @@ def _expected_us(problem: Problem, stored: Sequence[Held], device: Device) -> fl
     if rows and rows[0].time_us:
         return rows[0].time_us
     return LAUNCH_US + problem.roofline_us(device)
+
+
+def _needs(
+    searches: Sequence[Search], stored: Sequence[Held], card: Card, request: Request
+) -> list[Need | None]:
+    """Returns why each consumer must time one shape, with None for a consumer that need not."""
+    needs = [
+        _why_time(search, held, card, request)
+        for search, held in zip(searches, stored, strict=True)
+    ]
+    # A consumer without a row has no need only if it has no kernel for the shape. If that is true
+    # of all consumers, the shape is queued anyway, so that the run reports why it cannot be tuned.
+    if not any(needs) and not any(held.own for held in stored):
+        needs[0] = Need.MISSING
+    return needs
 
 
 def _why_time(search: Search, held: Held, card: Card, request: Request) -> Need | None:
@@ -208,20 +222,28 @@ def _why_time(search: Search, held: Held, card: Card, request: Request) -> Need 
             if not consumer.why_cannot_run(problem, card.device, borrowed.candidate):
                 return Need.BORROWED
         return Need.MISSING if has_candidate(families, problem, card.device, space) else None
-    if space.deterministic and row["deterministic"] != "1":
+    if space.deterministic and row["deterministic"] != "1":  # tonight needs another kernel
         return Need.MISSING
     try:
         need = why_stale(row, consumer, card)
     except TuneError:
-        if card.driver:
+        is_dry_run = not card.driver
+        if not is_dry_run:
             raise
         need = None  # a dry run may have no toolchain to compare the row's with
     if need and need.needs_search:
         return need
-    # `row.scope` has a word for each search that the row's kernel won, such as `ck:exhaustive`.
-    # Winning `ck` implies winning `ck:deterministic`, which searches a subset of its kernels. If
-    # tonight's search is deterministic, the row's kernel was checked above to be in that subset.
-    implied = {word.replace(":exhaustive", "") + ":deterministic" for word in row.scope}
-    searches_won = row.scope | implied
+    # A narrow row needs a new search, which takes precedence over merely timing the row again.
     searches_wanted = scope_of(consumer, problem, families, request)
-    return need if searches_wanted <= searches_won else Need.NARROW
+    return need if searches_wanted <= _searches_won(row) else Need.NARROW
+
+
+def _searches_won(row: Row) -> set[str]:
+    """Returns a word for each search that the row's kernel has won, such as `ck:exhaustive`.
+
+    The row records these words in its `scope`. A deterministic kernel that won `ck` would also win
+    `ck:deterministic`, which searches fewer kernels, so that word is added. It matters only to a
+    deterministic run, for which the caller has already made sure that the kernel is deterministic.
+    """
+    implied = {word.replace(":exhaustive", "") + ":deterministic" for word in row.scope}
+    return row.scope | implied

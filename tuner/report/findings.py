@@ -1,8 +1,6 @@
 """Gathers the content of `tune report` from results folders, and writes it as Markdown or JSON.
 
-`page.py` draws the same `Findings` as HTML. A `Sku` is the rows that one card, such as MI300X, has
-for one consumer, such as AITER. A row's baseline is the kernel that the consumer runs without the
-row. A race is the tuning of one shape, whose timings are read back from the folder's journal.
+`gather` returns the content as `Findings`, which `page.py` also draws as HTML.
 """
 
 import datetime
@@ -31,15 +29,16 @@ from tuner.tabletools.sections import Record, Section
 from tuner.tabletools.sources import read_sources
 from tuner.tabletools.timings import geomean, kernel_names, roofline_us, shape_names, timings
 
-MAX_RACES = 400
+MAX_RACES = 400  # the most tuned shapes whose timings are read back from a folder's journal
+# The Markdown report shows at most this many lines of its tables of changes and of shapes.
 MARKDOWN_CHANGES = 40
 MARKDOWN_SHAPES = 10
-WINNERS_NAMED = 3
+WINNERS_NAMED = 3  # the overview names this many of the backends that won the most rows
 
 
 @dataclass(frozen=True)
 class Sku:
-    """One card's rows in one consumer's tables."""
+    """The rows that one card, such as MI300X, has for one consumer, such as AITER."""
 
     title: str
     device: Device | None
@@ -204,6 +203,7 @@ def _skus(tables: Sequence[CardTable]) -> list[Sku]:
 
 
 def _sku(table: CardTable, predicted: int) -> Sku:
+    """Returns the `Sku` of one measured table. `predicted` is its count of predicted rows."""
     (rows,) = timings(table.rows)
     points = rows.dropna(subset="us").sort_values(["series", "size"])
     points = points.assign(

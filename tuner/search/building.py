@@ -1,9 +1,10 @@
 """Compiles candidates, either while a shape is tuned or ahead of time to fill the kernel cache.
 
 A recipe says what to compile, and a build is the compiled file. One candidate may need several,
-as a MoE layer does. An order (`PendingBuild`) is a candidate whose compiles are queued. The search
-uses `order_builds` and `as_built`. `tune cache` uses `leading_recipes`, `needs_of_tables` and
-`gather`.
+as a MoE layer does. The search queues its compiles with `order_builds`, and takes each candidate
+from `as_built` once it is compiled. `tune cache` compiles ahead, either the most promising kernels
+of some shapes (`leading_recipes`, `build`) or the kernels that tables name (`needs_of_tables`,
+`gather`).
 """
 
 import contextlib
@@ -37,7 +38,7 @@ Needs = Mapping[BuildKey, tuple[Recipe, Row]]
 
 
 class BuildQueue(Protocol):
-    """A `Builder`, or a runner's connection to the driver's builder."""
+    """Accepts compiles. It is the `Builder`, or in a runner process a connection to it."""
 
     def submit(
         self, recipes: Iterable[Recipe], priority: float = 0
@@ -78,8 +79,9 @@ def order_builds(
 def as_built(
     orders: Sequence[PendingBuild], deadline: float
 ) -> Iterator[tuple[PendingBuild, Trial | Failure]]:
-    """Yields each order as its compiles end, with a runnable `Trial` or with its first `Failure`.
+    """Yields each of `orders` as soon as all its compiles have ended, along with the result.
 
+    The result is a `Trial`, which is the candidate ready to run, or else the first `Failure`.
     Orders that are unfinished at `deadline`, a time on the monotonic clock, are not yielded.
     """
     waiting = list(orders)
@@ -87,7 +89,8 @@ def as_built(
         unfinished = {future for order in waiting for future in order.builds if not future.done()}
         ready = next((order for order in waiting if unfinished.isdisjoint(order.builds)), None)
         if ready is None:
-            wait(unfinished, min(1, deadline - time.monotonic()), FIRST_COMPLETED)
+            timeout_s = min(1, deadline - time.monotonic())
+            wait(unfinished, timeout_s, return_when=FIRST_COMPLETED)
             continue
         waiting.remove(ready)
         results = [future.result() for future in ready.builds]
@@ -100,9 +103,10 @@ def as_built(
 
 
 def build_cells(builds: Sequence[Build]) -> dict[str, str]:
-    """Returns the cells in which a row records its toolchain, build and resources.
+    """Returns what a table's row records about a candidate's builds, by column.
 
-    The resources are those of the build with the most spills, and then the most registers.
+    That is the toolchain, an id of the builds, and resources such as registers and LDS. Of several
+    builds, the resources are those of the build with the most spills, and then the most registers.
     """
     if not builds:
         return {}
@@ -115,8 +119,8 @@ def build_cells(builds: Sequence[Build]) -> dict[str, str]:
 
 
 def leading_recipes(request: Request, device: Device, top: int, progress: Progress) -> list[Recipe]:
-    """Returns the recipes of each shape's `top` candidates by estimate, in each searched family."""
-    tasks, _ = plan.validate(request, device, progress, plan.Action.COMPILE)
+    """Returns the recipes of the `top` best-ranked candidates, for each shape and kernel family."""
+    tasks, _refusals = plan.validate(request, device, progress, plan.Action.COMPILE)
     recipes: list[Recipe] = []
     for task in tasks:
         for search in plan.searches_of(task, device, request):
@@ -135,20 +139,27 @@ def build(
         require_writable(builder.cache.root)
         distinct = {recipe.digest: recipe for recipe in recipes}
         futures = set(builder.submit(distinct.values()))
-        progress.start(0)
-        while wait(futures, PROGRESS_INTERVAL_S).not_done:
+        progress.start(0)  # there are no shapes to count, only compiles
+        while wait(futures, timeout=PROGRESS_INTERVAL_S).not_done:
             progress.compiled(*builder.counts())
         return [future.result() for future in futures]
 
 
 def needs_of_tables(results: Path) -> Needs:
-    """Returns the builds that tune's runtime dispatch loads for measured and predicted rows."""
+    """Returns the builds that functions such as `tuner.gemm` load to run the rows in `results`.
+
+    Those functions read only the dispatch tables and the predictions, so other tables are skipped.
+    """
     tables = Tables(results)
-    known = [table for table in tables.ids if table.device[0] in ARCHITECTURES]
-    if not known:
+    known_gpu_tables = []
+    for table in tables.ids:
+        gfx, _cu_num = table.device
+        if gfx in ARCHITECTURES:
+            known_gpu_tables.append(table)
+    if not known_gpu_tables:
         raise TuneError(f"{results} holds no table; name a folder that `tune` wrote to")
     needs = {}
-    for table in known:
+    for table in known_gpu_tables:
         if table.name not in (DISPATCH, PREDICTED):
             continue
         device = describe(*table.device)

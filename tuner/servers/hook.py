@@ -21,14 +21,14 @@ def is_on(value: str) -> bool:
 def apply(context: HookContext) -> dict[str, str]:
     """Returns the variable that turns AITER on or off and, for vLLM, those for caches and Ray."""
     # The setting `switch` is the name of the server's variable that turns AITER on.
-    variables = _switch(context) if context.settings["switch"] else {}
+    variables = _aiter_switch(context) if context.settings["switch"] else {}
     if context.settings["server"] == "vllm":
         variables |= _own_compile_cache(context.environment)
         variables |= _copied_to_ray_workers(context.environment)
     return variables
 
 
-def _switch(context: HookContext) -> dict[str, str]:
+def _aiter_switch(context: HookContext) -> dict[str, str]:
     """Turns AITER on or off as it was during tuning, unless the user has set the variable."""
     name, is_wanted = context.settings["switch"], context.settings["uses_aiter"]
     state = "on" if is_wanted else "off"

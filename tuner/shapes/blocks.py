@@ -3,8 +3,9 @@
 A block is one part of a layer, such as attention or the MLP, and each kind has a function here that
 `model.py` calls. The calls are those of one GPU, after a server has fused projections (q, k and v
 become `qkv`) and split them over `tp` GPUs. Every call has 1 token; the caller sets the real count.
-A module is a projection's name in the checkpoint, which decides how the projection is quantised.
-A product is a GEMM. `config.size("a", "b")` reads whichever of those fields the config has.
+
+Models differ in their names for one setting, so `config.size("a", "b")` reads whichever of the two
+fields the config has, and `config.name_of("a", "b")` returns that field's name.
 """
 
 from collections.abc import Callable, Iterator
@@ -99,20 +100,28 @@ class Layer:
 
     @property
     def modules(self) -> ModuleNames:
+        """The names that the layer's projections have in a checkpoint, such as `q_proj`."""
         return self.architecture.modules
 
-    def in_attention(self, module: str) -> str:
-        """Returns the name, within the layer, of one of the attention block's modules."""
+    def attention_module(self, module: str) -> str:
+        """Returns a module's name within the layer, such as `self_attn.o_proj` for `o_proj`."""
         return f"{self.modules.attention}.{module}"
 
     def precision(self, module: str) -> Precision:
-        """Returns a module's types, by its name within the layer. No name means unquantised."""
+        """Returns how a module such as `mlp.up_proj` is quantised. For "", it is not quantised."""
         return self.quantisation.of(self.index, module) if module else self.quantisation.plain
 
     def linear(self, name: str, n: int, k: int, module: str = "", *, bias: Bias = False) -> Calls:
-        """Yields a product with n x k weights on this GPU, unless no kernel has its types."""
+        """Yields a GEMM with n x k weights on this GPU, unless no kernel has its types.
+
+        Args:
+            name: The call's label, such as `qkv`.
+            module: The projection's name in the checkpoint, which decides how it is quantised.
+                Without one, the GEMM is not quantised.
+            bias: Whether there is a bias, or the name of the config's field that says so.
+        """
         precision = self.precision(module)
-        has_bias = self._has_bias(bias)
+        has_bias = self.config.flag(bias) if isinstance(bias, str) else bias
         if not precision.suits_linear_layers:
             self.leave_out(name, precision.refusal)
             return
@@ -129,13 +138,13 @@ class Layer:
         )
         yield name, gemm
 
-    def reduced_linear(
+    def row_parallel_linear(
         self, name: str, n: int, k: int, module: str, *, bias: Bias = False
     ) -> Calls:
-        """Yields a row-parallel product: K is split over the GPUs, and their results are summed.
+        """Yields a GEMM whose K is split over the GPUs, which then add up their results.
 
-        The bias must be added once, so only the first GPU adds it. That GPU's call is then yielded
-        as well, with `FIRST_GPU` after its label.
+        The bias must be added once, so only the first GPU adds it. A layer `o` with a bias thus
+        yields two calls: `o` without the bias, and `o_rank0` with it.
         """
         on_first_gpu = list(self.linear(name, n, k, module, bias=bias))
         on_other_gpus = on_first_gpu if self.tp == 1 else list(self.linear(name, n, k, module))
@@ -152,14 +161,14 @@ class Layer:
         Args:
             field: The config's field for the size, which an error names.
             size: The size to split. The default is the value of `field`.
-            precision: If these types have block scales, each part must be whole blocks.
+            precision: If the weights and activations have one type, with block scales, each part
+                must be whole blocks.
             gpus: The number of parts. The default is `tp`.
         """
         size = size or self.config.size(field)
         gpus = gpus or self.tp
         block = None
-        # Mixed types, for which `weight_dtype` is set, are not checked for whole blocks.
-        if precision and precision.scale == "block" and not precision.weight_dtype:
+        if precision and precision.scale == "block" and not precision.is_mixed:
             block = schemes.scheme_of(precision.dtype, scale=precision.scale).block_k
         if size % (gpus * (block or 1)):
             parts = f"whole scale blocks of {block}" if block else "equal parts"
@@ -171,12 +180,11 @@ class Layer:
         return size // gpus
 
     def shard_or_copy(self, field: str, count: int) -> int:
-        """Returns this GPU's count of heads or groups. With 2 heads on 8 GPUs, each GPU has 1."""
-        return 1 if self.tp % count == 0 else self.shard(field, count)
+        """Returns this GPU's share of `count` heads or groups, which are copied if they are few.
 
-    def _has_bias(self, bias: Bias) -> bool:
-        """Resolves `bias`, which is either the answer or the name of a config field that has it."""
-        return self.config.flag(bias) if isinstance(bias, str) else bias
+        With 2 heads on 8 GPUs, each GPU has a copy of one head.
+        """
+        return 1 if self.tp % count == 0 else self.shard(field, count)
 
 
 def attention(layer: Layer) -> Calls:
@@ -191,12 +199,12 @@ def attention(layer: Layer) -> Calls:
     # With `attn_output_gate`, the query projection also computes a gate for each head.
     query_heads = 2 * heads if config.flag("attn_output_gate") else heads
     width = (query_heads + kv_heads) * key_dim + kv_heads * value_dim
-    module = layer.in_attention(layer.modules.qkv)
+    module = layer.attention_module(layer.modules.qkv)
     yield from layer.linear("qkv", width, hidden, module, bias=traits.qkv_bias)
     # With `gating`, a separate projection computes one gate for each head, or for each value.
     if gating := config.text("gating"):
         gates = heads if gating in ("true", "per-head") else heads * key_dim
-        yield from layer.linear("attention_gate", gates, hidden, layer.in_attention("g_proj"))
+        yield from layer.linear("attention_gate", gates, hidden, layer.attention_module("g_proj"))
     # An indexer picks the tokens that sparse attention attends to.
     has_indexer_fields = config.has("sparse_attention_config", "index_n_heads")
     if has_indexer_fields or has_indexed_attention(config, layer.index):
@@ -213,7 +221,7 @@ def attention(layer: Layer) -> Calls:
         )
         yield "attention", prefill
     else:
-        _leave_out_attention(layer)
+        _leave_out_unequal_attention(layer)
     yield from _output_projection(layer, heads * value_dim)
 
 
@@ -226,13 +234,13 @@ def latent_attention(layer: Layer) -> Calls:
     value_dim = config.size("v_head_dim")
     rope_dim = config.size_or_zero("qk_rope_head_dim")
     q_rank, kv_rank = config.size("q_lora_rank", default=0), config.size("kv_lora_rank")
-    # Every GPU computes the whole of both low-rank projections, in one product.
-    kv_a = layer.in_attention("kv_a_proj_with_mqa")
+    # Every GPU computes the whole of the low-rank projections of q and kv, in one GEMM.
+    kv_a = layer.attention_module("kv_a_proj_with_mqa")
     yield from layer.linear("qkv_a", q_rank + kv_rank + rope_dim, hidden, kv_a, bias=bias)
-    q_b = layer.in_attention("q_b_proj" if q_rank else "q_proj")
+    q_b = layer.attention_module("q_b_proj" if q_rank else "q_proj")
     yield from layer.linear("q_b", heads * (nope_dim + rope_dim), q_rank or hidden, q_b)
-    # A prefill expands the compressed cache into keys and values with `kv_b`.
-    kv_b = layer.in_attention("kv_b_proj")
+    # A prefill expands the compressed cache into keys and values, in a GEMM labelled `kv_b`.
+    kv_b = layer.attention_module("kv_b_proj")
     yield from layer.linear(EXPANDED, heads * (nope_dim + value_dim), kv_rank, kv_b)
     # Decoding does not expand the cache. It multiplies each head's query and result by that head's
     # part of `kv_b` instead, in 16 bits.
@@ -245,9 +253,9 @@ def latent_attention(layer: Layer) -> Calls:
     elif has_indexed_attention(config, layer.index):
         layer.leave_out("its indexer", USE_TUNE_RECORD)
     if config.flag("mla_use_output_gate"):
-        gate = layer.in_attention("g_proj")
+        gate = layer.attention_module("g_proj")
         yield from layer.linear("attention_gate", heads * value_dim, hidden, gate)
-    _leave_out_attention(layer)
+    _leave_out_unequal_attention(layer)
     yield from _output_projection(layer, heads * value_dim)
 
 
@@ -258,7 +266,8 @@ def delta_net(layer: Layer) -> Calls:
     value_heads = layer.shard("linear_num_value_heads")
     value_width = value_heads * config.size("linear_value_head_dim")
     qkvz, ba = layer.modules.delta_net_inputs
-    # q and k have `key_width`, v and the gate z have `value_width`, and b and a are one per head.
+    # The first GEMM computes q and k (`key_width` each), and v and the gate z (`value_width` each).
+    # The second computes two scalars for each head, which the model calls b and a.
     qkvz_width = 2 * key_width + 2 * value_width
     yield from layer.linear("linear_qkvz", qkvz_width, hidden, f"linear_attn.{qkvz}")
     yield from layer.linear("linear_ba", 2 * value_heads, hidden, f"linear_attn.{ba}")
@@ -267,16 +276,18 @@ def delta_net(layer: Layer) -> Calls:
 
 def mamba(layer: Layer) -> Calls:
     """Yields the four projections of a Mamba block."""
-    config, hidden, bias = layer.config, layer.hidden, "mamba_proj_bias"
+    config, hidden = layer.config, layer.hidden
+    bias_field = "mamba_proj_bias"
     inner = layer.shard("hidden_size") * config.size("mamba_expand")
     dt_rank = config.size("mamba_dt_rank")
-    yield from layer.linear("mamba_in", 2 * inner, hidden, "mamba.in_proj", bias=bias)
+    yield from layer.linear("mamba_in", 2 * inner, hidden, "mamba.in_proj", bias=bias_field)
     # `x_proj` computes the time step (dt) at a low rank, and the state's vectors B and C.
     x_width = dt_rank + 2 * config.size("mamba_d_state")
     yield from layer.linear("mamba_x", x_width, inner, "mamba.x_proj")
     # `dt_proj` has a bias, but Mamba's scan kernel adds it.
     yield from layer.linear("mamba_dt", inner, dt_rank, "mamba.dt_proj")
-    yield from layer.reduced_linear("mamba_out", hidden, inner, "mamba.out_proj", bias=bias)
+    out_proj = "mamba.out_proj"
+    yield from layer.row_parallel_linear("mamba_out", hidden, inner, out_proj, bias=bias_field)
 
 
 def mamba_2(layer: Layer) -> Calls:
@@ -286,27 +297,28 @@ def mamba_2(layer: Layer) -> Calls:
     inner = heads * config.size("mamba_d_head", "mamba_head_dim")
     field = config.name_of("mamba_n_groups", "n_groups")
     groups = layer.shard_or_copy(field, config.size(field))
-    # x and the gate z have `inner` values, B and C a state for each group, and dt one per head.
+    # The input projection computes x and the gate z (`inner` each), the state's vectors B and C for
+    # each group, and a time step for each head.
     width = 2 * inner + 2 * groups * config.size("mamba_d_state", "ssm_state_size") + heads
-    # These two are the names of the config's fields that say whether there is a bias.
-    bias = config.name_of("use_bias", "mamba_proj_bias")
-    out_bias = config.name_of("projectors_bias", bias)
+    in_bias_field = config.name_of("use_bias", "mamba_proj_bias")
+    out_bias_field = config.name_of("projectors_bias", in_bias_field)
     in_proj, out_proj = f"{layer.modules.mamba}.in_proj", f"{layer.modules.mamba}.out_proj"
-    yield from layer.linear("mamba_in", width, hidden, in_proj, bias=bias)
-    yield from layer.reduced_linear("mamba_out", hidden, inner, out_proj, bias=out_bias)
+    yield from layer.linear("mamba_in", width, hidden, in_proj, bias=in_bias_field)
+    yield from layer.row_parallel_linear("mamba_out", hidden, inner, out_proj, bias=out_bias_field)
 
 
 def _indexer(layer: Layer, q_rank: int) -> Calls:
-    """Yields the products of sparse attention's indexer, which is not split over the GPUs."""
+    """Yields the GEMMs of sparse attention's indexer, which is not split over the GPUs."""
     heads, dim = layer.config.size("index_n_heads"), layer.config.size("index_head_dim")
-    yield from layer.linear("indexer_q", heads * dim, q_rank, layer.in_attention("indexer.wq_b"))
+    indexer = layer.attention_module("indexer")
+    yield from layer.linear("indexer_q", heads * dim, q_rank, f"{indexer}.wq_b")
     if layer.config.has("index_kpool"):
         layer.leave_out("its indexer's pooling", USE_TUNE_RECORD)
     # vLLM fuses the projections of the keys and of the heads' weights, and SGLang does not.
     if layer.options.server is not Server.SGLANG:
         yield from layer.linear("indexer_k_weights", dim + heads, layer.hidden)
     else:
-        yield from layer.linear("indexer_k", dim, layer.hidden, layer.in_attention("indexer.wk"))
+        yield from layer.linear("indexer_k", dim, layer.hidden, f"{indexer}.wk")
         yield from layer.linear("indexer_weights", heads, layer.hidden)
 
 
@@ -320,18 +332,23 @@ def _has_own_indexer(layer: Layer) -> bool:
     offset = config.size("index_skip_topk_offset", default=2)
     if index < len(indexer_types):
         return bool(indexer_types[index] != "shared")
-    # With an offset of 2 and a frequency of 4, layers 0, 1, 5, 9 and so on have an indexer.
+    # For a layer that the config does not list, a formula applies. With an offset of 2 and a
+    # frequency of 4, layers 0, 1, 5, 9 and so on have an indexer.
     layers_past_offset = max(index - offset + 1, 0)
     return layers_past_offset % config.size("index_topk_freq", default=1) == 0
 
 
 def _output_projection(layer: Layer, k: int) -> Calls:
-    module, bias = layer.in_attention(layer.modules.o), layer.architecture.o_bias
-    return layer.reduced_linear("o", layer.hidden, k, module, bias=bias)
+    """Yields attention's last GEMM, whose input has `k` values on this GPU."""
+    module, bias = layer.attention_module(layer.modules.o), layer.architecture.o_bias
+    return layer.row_parallel_linear("o", layer.hidden, k, module, bias=bias)
 
 
-def _leave_out_attention(layer: Layer) -> None:
-    """Reports that the attention call gets no shape, if the user asked for attention shapes."""
+def _leave_out_unequal_attention(layer: Layer) -> None:
+    """Reports that attention whose keys and values differ in size gets no shape.
+
+    The report is made only if the user asked for attention shapes.
+    """
     if "attention" in layer.options.ops:
         layer.leave_out("its attention", "the keys and values differ in size")
 
@@ -339,7 +356,7 @@ def _leave_out_attention(layer: Layer) -> None:
 def dense(layer: Layer) -> Calls:
     """Yields the projections of a dense MLP."""
     field = _width_field(layer, "intermediate_size_mlp", "dense_intermediate_size")
-    return _mlp(layer, "", field, layer.config.size(field), layer.modules.mlp)
+    return _mlp(layer, field, layer.config.size(field), layer.modules.mlp)
 
 
 def experts(layer: Layer) -> Calls:
@@ -349,7 +366,7 @@ def experts(layer: Layer) -> Calls:
     width = config.size(field)
     shared_count = config.size(*_SHARED_COUNT_FIELDS, default=0)
     shared_width = config.size(*_SHARED_WIDTH_FIELDS, default=width * shared_count)
-    # Fusing runs the shared MLP inside the MoE kernel, as extra experts that every token chooses.
+    # `--fuse-shared` runs the shared MLP in the MoE kernel, as extra experts that every token uses.
     fused_experts = shared_width // width if layer.options.fuse_shared else 0
     if layer.options.fuse_shared and shared_width % width:
         raise TuneError(
@@ -368,30 +385,36 @@ def experts(layer: Layer) -> Calls:
         yield from layer.linear("latent_up", hidden, latent_width, up, bias=traits.mlp_bias)
     yield from _routed_experts(layer, field, latent_width or hidden, fused_experts)
     if shared_width and not fused_experts:
-        yield from _mlp(layer, "shared_", field, shared_width, layer.modules.shared_experts)
+        yield from _mlp(layer, field, shared_width, layer.modules.shared_experts, prefix="shared_")
     if shared_width and traits.shared_expert_gate:
         yield from layer.linear("shared_gate", 1, hidden)
 
 
-def _mlp(layer: Layer, prefix: str, field: str, width: int, block: str) -> Calls:
-    """Yields an MLP's two products.
+def _mlp(layer: Layer, field: str, width: int, block: str, *, prefix: str = "") -> Calls:
+    """Yields an MLP's two GEMMs.
 
     Args:
-        prefix: The start of both labels, such as `shared_`.
         field: The config's field that an error about `width` names.
         width: The intermediate size over all GPUs.
         block: The MLP's name in the checkpoint, such as `mlp`.
+        prefix: The start of both labels, such as `shared_`.
     """
     up, down = f"{block}.{layer.modules.up}", f"{block}.{layer.modules.down}"
     width = layer.shard(field, width, layer.precision(down))
     bias = layer.architecture.mlp_bias
     name, n = ("gate_up", 2 * width) if layer.architecture.gated else ("up", width)
     yield from layer.linear(prefix + name, n, layer.hidden, up, bias=bias)
-    yield from layer.reduced_linear(prefix + "down", layer.hidden, width, down, bias=bias)
+    yield from layer.row_parallel_linear(prefix + "down", layer.hidden, width, down, bias=bias)
 
 
 def _routed_experts(layer: Layer, field: str, model_dim: int, fused_experts: int) -> Calls:
-    """Yields the MoE kernel's call. `field` is the config's field for an expert's width."""
+    """Yields the MoE kernel's call.
+
+    Args:
+        field: The config's field for an expert's width.
+        model_dim: The width of the experts' input and output.
+        fused_experts: How many shared experts run in the kernel beside the routed ones.
+    """
     config, traits, ep = layer.config, layer.architecture, layer.options.ep
     tp = layer.expert_gpus or layer.tp
     count, topk = config.size(*EXPERT_COUNT), config.size(*_TOPK_FIELDS)

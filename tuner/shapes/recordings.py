@@ -1,10 +1,13 @@
 """Reads the file that `tune record` writes, and turns each recorded call of a server into a shape.
 
-`tuner.record.plugin` writes a line of JSON for each call. The line has the call's `route` (the name
-of the op), its `arguments`, the address of its `weight`, and the `row` that the library found for
-the call in a tuning table. Other lines describe the GPU or a row of TunableOp. A series is one
-layer's shape at any batch size, and is stored as its problem at size 1. docs/reference/sources.md
-describes the file.
+Inside the server, `tuner.record.plugin` writes a line of JSON for each call, with these keys:
+
+- `route`: the name of the op, such as `aten::mm`.
+- `arguments`: each argument's name, with its value or with a tensor's sizes, type and strides.
+- `pid` and `weight`: the process and the address of the weights, which tell layers apart.
+- `row`: the kernel that the library found for the call in its tuning table.
+
+Other lines describe the GPU, or a row of TunableOp. docs/reference/sources.md has the full format.
 """
 
 import json
@@ -56,9 +59,9 @@ class Recording:
 
     calls: list[RecordedCall]
     layers: dict[Problem, int]
-    """How many layers of one GPU have each series."""
+    """How many layers on one GPU have each shape. The key is the series: the shape at size 1."""
     unread: tuple[str, ...]
-    """The routes of the calls that gave no shape."""
+    """The ops whose calls could not be turned into a shape."""
     gpus: frozenset[SourceGpu]
 
     def calls_to_tune(self) -> list[RecordedCall]:
@@ -68,10 +71,10 @@ class Recording:
         runs the sizes below, so a layer that was seen at 512 and 8192 gets 1024, 2048 and 4096.
         """
         calls = list(self.calls)
-        by_route = grouped(
+        by_series = grouped(
             self.calls, lambda call: (call.problem.resized(1), call.route, call.table)
         )
-        for (series, route, table), series_calls in by_route.items():
+        for (series, route, table), series_calls in by_series.items():
             sizes = {call.problem.size for call in series_calls}
             for size in powers_of_two_between(min(sizes), max(sizes)):
                 if size not in sizes:
@@ -80,13 +83,15 @@ class Recording:
 
 
 def is_recording(head: bytes) -> bool:
+    """Returns whether a file that starts with the bytes `head` was written by `tune record`."""
     return bool(re.match(rb'\W*\{\s*"tune_recording"', head))
 
 
 def gpus_of(path: Path) -> frozenset[SourceGpu]:
-    """Returns the GPU that a recording names before its first call."""
+    """Returns the GPU that the first line after the header names, without reading any further."""
     for line in _lines(path, note=lambda _: None):
-        if "pid" in line:  # every line after the header has this key
+        is_header = "pid" not in line
+        if not is_header:
             return frozenset(_gpus_in(line))
     return frozenset()
 
@@ -98,8 +103,8 @@ def read_recording(path: Path, note: Note) -> Recording:
         TuneError: If the file is damaged, or is over the limit of shapes.
     """
     # While it loads, a server also multiplies on the CPU and on meta tensors, which have no values.
-    # So each device's calls are kept apart. The GPU's calls are used if there are any, else the
-    # calls on meta tensors, and else the CPU's.
+    # Those calls must not be mixed with the GPU's, so each device gets a reader. Only the first
+    # reader that has seen a call is used.
     readers = {device: _CallReader() for device in ("cuda", "meta", "cpu")}
     gpus: set[SourceGpu] = set()
     for line in _lines(path, note):
@@ -138,6 +143,7 @@ def _lines(path: Path, note: Note) -> Iterator[Line]:
 
 
 def _gpus_in(line: Line) -> Iterator[SourceGpu]:
+    """Yields the GPU that a line describes, if it describes one."""
     gpu = line.get("gpu")
     if isinstance(gpu, dict) and isinstance(gpu.get("cu_num"), int):
         yield SourceGpu(str(gpu.get("name", "")), str(gpu.get("gfx", "")), gpu["cu_num"])
@@ -151,35 +157,37 @@ class _CallReader:
         """The distinct calls, as an ordered set."""
         self.unread: dict[tuple[str, str], None] = {}
         """The route of each call that gave no shape, with the cause, as an ordered set."""
-        # The addresses of the weights that were used, by series and process id.
+        # The addresses of the weights that were used, by shape (at size 1) and process id.
         self._weights: dict[tuple[Problem, int], set[int]] = defaultdict(set)
+        # The kernel (solution) of each TunableOp row that the server has loaded or tuned.
         self._tunable_op_rows: dict[blas.TunableOpCall, str] = {}
         # The arguments of a Triton MoE launch that waits for its second launch, by process id.
         self._first_moe_launch: dict[int, Line] = {}
 
     def layers(self) -> dict[Problem, int]:
-        """Returns each series' count of layers: the most distinct weights in any one process."""
+        """Counts each shape's layers, as the most distinct weights that one process used for it."""
         counts: dict[Problem, int] = {}
         for (series, _pid), weights in self._weights.items():
             counts[series] = max(counts.get(series, 0), len(weights))
         return counts
 
     def read(self, line: Line) -> None:
+        """Takes in one line: a row of TunableOp, a call that failed to record, or a call."""
         if "tunableop" in line:
             operator, sizes, solution = line["tunableop"]
-            if call := blas.tunable_op_call(f"{operator},{sizes}"):
-                self._tunable_op_rows[call] = solution
+            if row_key := blas.tunable_op_call(f"{operator},{sizes}"):
+                self._tunable_op_rows[row_key] = solution
         elif "error" in line:
             self.unread[line["route"], f"the recorder failed with {line['error']}"] = None
         elif "route" in line:
             try:
-                call_made = self._call(line)
+                call = self._call(line)
             except TuneError as error:
-                self.unread[line["route"], f"{error}{_weight_size_suffix(line)}"] = None
+                self.unread[line["route"], f"{error}{_weights_size_for_message(line)}"] = None
                 return
-            if call_made:
-                self.calls[call_made] = None
-                self._weights[call_made.problem.resized(1), line["pid"]].add(line["weight"])
+            if call:
+                self.calls[call] = None
+                self._weights[call.problem.resized(1), line["pid"]].add(line["weight"])
 
     def _call(self, line: Line) -> RecordedCall | None:
         """Returns a line's call, or None for a call without tokens or a MoE's first launch."""
@@ -197,26 +205,29 @@ class _CallReader:
         elif route.startswith("triton::"):
             problem = _triton_gemm(arguments)
         elif route in OPS:  # an op that is registered with torch, such as `aten::mm`
-            op = OPS[route]
+            op = OPS[route]  # says at which position the op takes `x`, `out` and so on
             positional = Arguments(enumerate(arguments.values()))
             problem = problem_of(op, positional)
             if problem and route.startswith("aten::") and isinstance(op, GemmOp):
-                table, row = self._tunable_op_answer(problem, positional[op.x], positional[op.out])
+                x, out = positional[op.x], positional[op.out]
+                table, row = self._tunable_op_table_and_row(problem, x, out)
         else:
             raise TuneError("no kernel of ours computes this op")
         return RecordedCall(problem, route, table, row) if problem else None
 
-    def _tunable_op_answer(self, problem: Problem, x: Argument, out: Argument) -> tuple[str, str]:
-        """Returns `RecordedCall.table` and `RecordedCall.row` for a call of one of torch's GEMMs.
+    def _tunable_op_table_and_row(
+        self, problem: Problem, x: Argument, out: Argument
+    ) -> tuple[str, str]:
+        """Returns the table that one of torch's GEMMs can read, and the kernel in the call's row.
 
-        TunableOp tells calls apart by their strides, and tune writes rows only for a contiguous `x`
-        and `out`. So a strided call gets no table, unless only `x` is strided and TunableOp already
-        has a row for the call.
+        A row of TunableOp applies only to calls with the same strides, and tune writes rows only
+        for a contiguous `x` and `out`. No row of ours could serve a strided call, so its table is
+        "". The exception is a strided `x` for which TunableOp already has a row.
         """
-        if _has_gaps(out):
+        if _is_strided(out):
             return "", ""
         row = self._tunable_op_rows.get(blas.TunableOpCall(problem, x.strides[-2]), "")
-        if _has_gaps(x) and not row:
+        if _is_strided(x) and not row:
             return "", ""
         return "tunableop", row
 
@@ -231,11 +242,12 @@ class _CallReader:
         if first is None or not _is_one_layer(first, second):
             self._first_moe_launch[line["pid"]] = second
             return None
+        # The kernel's `a_ptr`, `b_ptr` and `c_ptr` are its input, its weights and its output.
         experts, topk = first["b_ptr"]["dims"][0], first["top_k"]
         # The weights may be padded along K, so the launch's own N and K give their sizes.
         w1 = Argument((experts, first["N"], first["K"]), first["b_ptr"]["type"])
         w2 = Argument((experts, second["N"], second["K"]), second["b_ptr"]["type"])
-        tokens = first["num_valid_tokens"] // topk
+        tokens = first["num_valid_tokens"] // topk  # that argument counts (token, expert) pairs
         topk_ids = topk_weights = Argument((tokens, topk))
         # The input may already be quantised, so the hidden states' type is taken from the output.
         x = Argument(first["a_ptr"]["dims"], first["c_ptr"]["type"])
@@ -249,7 +261,7 @@ class _CallReader:
         return replace(problem, preshuffle=False, bias=has_bias)
 
 
-def _has_gaps(matrix: Argument) -> bool:
+def _is_strided(matrix: Argument) -> bool:
     """Returns whether a matrix's rows do not follow each other, as in a slice or a transpose."""
     if len(matrix.dims) < 2:
         return False
@@ -258,7 +270,7 @@ def _has_gaps(matrix: Argument) -> bool:
     return bool(stride > width or (rows > 1 and stride < width))
 
 
-def _weight_size_suffix(line: Line) -> str:
+def _weights_size_for_message(line: Line) -> str:
     """Returns a text such as ` (4096 x 512)` for a call's second matrix, usually its weights."""
     arguments = (_argument(described) for _, described in line["arguments"])
     matrices = [argument.dims for argument in arguments if len(argument.dims) > 1]
@@ -269,7 +281,10 @@ def _weight_size_suffix(line: Line) -> str:
 
 
 def _is_one_layer(first: Line, second: Line) -> bool:
-    """Returns whether two launches' sizes match an up (or gate and up) and a down projection."""
+    """Returns whether two MoE launches have the sizes of a layer's up and down projections.
+
+    The first launch's N is twice the second's K if the layer also has a gate projection.
+    """
     return bool(
         first["num_valid_tokens"] == second["num_valid_tokens"]
         and first["K"] == second["N"]
@@ -287,17 +302,23 @@ def _argument(described: Any) -> Argument:
 
 
 def _aiter_call(line: Line, arguments: Mapping[str, Argument]) -> tuple[str, Problem | None]:
-    """Returns the op's name, and the problem that AITER looked up."""
+    """Returns the op's name, and the problem that AITER looked up in its table.
+
+    The line's `route` is the Python function that made the lookup, and its `key` has the lookup's
+    arguments. `arguments` are those of the function, and start with the input and the weights.
+    """
     module, _, function = line["route"].rpartition(".")
     x = next(iter(arguments.values()))
     if 0 in x.dims:  # this rank has no tokens
         return function, None
-    if "logged" in line:  # only a MoE lookup is recorded with AITER's log line
+    is_moe = "logged" in line  # only a MoE lookup is recorded with the line that AITER logged
+    if is_moe:
         return "aiter::fused_moe", _aiter_moe(line, arguments)
     out_dtype = arguments["dtype"].value if "dtype" in arguments else ""
     gemm = aiter_logs.gemm_of_key(module, function, line["key"], out_dtype)
     weights = list(arguments.values())[1]
-    return f"aiter::{function}", blas.with_row_stride(gemm, weights.strides[-2])
+    row_stride = weights.strides[-2]  # the key does not show whether the weights' rows are padded
+    return f"aiter::{function}", blas.with_row_stride(gemm, row_stride)
 
 
 def _aiter_moe(line: Line, arguments: Mapping[str, Argument]) -> Moe:
@@ -312,8 +333,9 @@ def _aiter_moe(line: Line, arguments: Mapping[str, Argument]) -> Moe:
         # The mask has an entry for every expert of the model. So 256 entries, with 32 experts on
         # this GPU, mean that the experts are spread over `ep` = 8 GPUs.
         ep = max(ep, round(math.prod(mask.dims) / from_key.local_experts))
-    # Some AITER releases assume that each token's last id is a masked expert, and so put
-    # `topk - 1` in the key.
+    # With expert parallelism, some AITER releases assume that each token's last id is a dummy
+    # expert (the masked slot), and put `topk - 1` in the key. We then keep the call's own `topk`,
+    # and set `no_masked_slot` so that our row is stored under `topk - 1`.
     key_lacks_a_slot = ep > 1 and from_key.topk == topk - 1
     return replace(
         from_key,
@@ -329,7 +351,10 @@ def _aiter_moe(line: Line, arguments: Mapping[str, Argument]) -> Moe:
 
 
 def _triton_gemm(arguments: Mapping[str, Argument]) -> Problem | None:
-    """Returns the problem of a kernel that takes `x`, then `w`, and has arguments N and K."""
+    """Reads any other Triton kernel as a GEMM, and raises `TuneError` if it does not look like one.
+
+    A GEMM's first two tensors are the input and the weights, and it has arguments named N and K.
+    """
     tensors = [argument for argument in arguments.values() if argument.dims]
     tensors.append(Argument())  # this empty argument is `w` if the kernel takes a single tensor
     x, w = tensors[:2]

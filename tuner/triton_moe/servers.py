@@ -118,6 +118,7 @@ class MoeServer(ABC):
         return configs[nearest]
 
     def shipped_configs(self, layer: Moe, device: Device, stage: int) -> Mapping[int, Config]:
+        """Returns the configs by token count in the server's own file, or {} without a file."""
         file = self.shipped_files().get(self.file_name(layer, device, stage))
         return _read_configs(file) if file else {}
 

@@ -39,23 +39,29 @@ if TYPE_CHECKING:
 
 FP4_ROW_PADDING = 32
 """An early AITER takes the fp4 GEMM's output as an argument, with M padded to this multiple."""
-SOLUTIONS = 4
+KEPT_SOLUTIONS = 4
 """`discover` briefly measures hipBLASLt's solutions (kernels), and keeps this many of the best."""
 DISCOVERY_S = DISCOVERY_DEADLINE_S / 2
 """`discover` stops after this time, well before the deadline at which its process is killed."""
 
 
 class _Gemm(ThroughAiter[Gemm]):
+    """The base of both families, which passes our tensors to AITER's op."""
+
     problem_type = Gemm
 
     def call(self, problem: Gemm, gfx: str) -> Launch:
-        """Returns a launch of the op that reads the problem's table. The ops' arguments differ."""
-        p, format, install = problem, format_of(problem), installed()
-        module = importlib.import_module(format.op.module)
-        op, dtype = getattr(module, format.op.function), dtypes.to_torch(p.out_dtype, gfx)
+        """Returns a function that runs the problem through AITER's op for its types and layout.
+
+        Each of AITER's ops takes different arguments, so the function has a branch for each.
+        """
+        p, install = problem, installed()
+        op_names = format_of(problem).op
+        module = importlib.import_module(op_names.module)
+        op, dtype = getattr(module, op_names.function), dtypes.to_torch(p.out_dtype, gfx)
 
         def launch(
-            empty: Any, x: Any, w: Any, x_scale: Any, w_scale: Any, bias: Any, _: Any
+            empty: Any, x: Any, w: Any, x_scale: Any, w_scale: Any, bias: Any, _row_counts: Any
         ) -> Any:
             if p.batched:
                 scales = () if x_scale is None else (x_scale, w_scale.mT)
@@ -64,6 +70,7 @@ class _Gemm(ThroughAiter[Gemm]):
                 w.is_shuffled = p.preshuffle  # this op reads the layout from an attribute
                 return op(x, w, bias, dtype, x_scale, w_scale)
             if p.preshuffle and p.dtype == "int8":  # these assembly kernels always add an fp32 bias
+                # The bias is converted once and then cached, so that the conversion is not timed.
                 fp32_bias = cached_on(w_scale, lambda: _fp32_bias(bias, w_scale, p.N))
                 return module.gemm_a8w8_ASM(x, w, x_scale, w_scale, fp32_bias, dtype=dtype)
             if p.scheme == schemes.MXFP4 and install and not install.can.fp4_allocates:
@@ -71,7 +78,8 @@ class _Gemm(ThroughAiter[Gemm]):
                 op(x, w, x_scale, w_scale, out)
                 return out[: p.M]
             if p.preshuffle and p.scheme == schemes.FP8_BLOCK:
-                x_scale = x_scale.view(p.M, -1)  # the bytes stay transposed, as AITER expects
+                # AITER reads the scales transposed, as ours are, but wants a shape of M rows.
+                x_scale = x_scale.view(p.M, -1)
             if p.bias:
                 return op(x, w, x_scale, w_scale, dtype=dtype, bias=bias)
             return op(x, w, x_scale, w_scale, dtype=dtype)
@@ -98,16 +106,19 @@ class OwnGemm(_Gemm, OwnKernels[Gemm]):
         return super().serves(problem, device) and bool(format_of(problem).op.lookups)
 
     def owns(self, problem: Gemm, kernel: str) -> bool:
+        """Returns whether `kernel` names one of AITER's GEMM kernels, as in `asm:NAME`."""
         return parse_gemm(kernel) is not None
 
     def override_lookup(
         self, module: Any, problem: Gemm, device: Device, row: dict[str, Any]
     ) -> Patches:
+        """Returns the monkey patches to AITER's `module` that make the op run `row`'s kernel."""
         op = format_of(problem).op
 
         def return_our_row(*_: Any, **__: Any) -> dict[str, Any]:
             return row
 
+        # The lookup function's name differs between AITER's releases.
         lookups = [name for name in op.lookups if hasattr(module, name)]
         if not lookups:
             raise LookupError(f"{op.module} has no {op.lookups[0]}, so tune cannot choose a kernel")
@@ -126,18 +137,20 @@ class OwnGemm(_Gemm, OwnKernels[Gemm]):
 
     def discover(self, problem: Gemm, gpu: "Gpu", inputs: Sequence[Any]) -> list[Candidate]:
         """Times hipBLASLt's solutions for the shape, and returns the fastest as candidates."""
-        if "solidx" not in format_of(problem).columns:  # the table cannot name a solution's index
+        # A row selects a solution by its index in the column `solidx`, which most tables lack.
+        if "solidx" not in format_of(problem).columns:
             return []
+        # AITER must first be imported in the overlay, so that its install stays unchanged.
         worker.enter_overlay(inventory(gpu.device).install, gpu.device)
         aiter = importlib.import_module("aiter")
-        x, w, x_scale, w_scale, bias, _ = inputs
+        x, w, x_scale, w_scale, bias, _row_counts = inputs
         out_dtype = dtypes.to_torch(problem.out_dtype, gpu.device.gfx)
         out_scale = None
         options = (bias, out_dtype, x_scale, w_scale, out_scale, problem.preshuffle)
         stop_at = time.monotonic() + DISCOVERY_S
         _start_hipblaslt(aiter)
-        # AITER pads M for its lookup, so the row for M = 64 may also run M = 33 to 63. Keep only
-        # the solutions that support both ends of that range too.
+        # AITER pads M for its lookup, so the row for M = 64 may also run M = 33 to 63. A solution
+        # is therefore kept only if it supports M = 33, 63 and 64.
         smallest_m = 1 if problem.M <= 16 else problem.M // 2 + 1
         sizes = {problem.M, max(1, problem.M - 1), smallest_m}
         solutions_by_size = [set(aiter.hipb_findallsols(x[:m], w.T, *options)) for m in sizes]
@@ -153,7 +166,7 @@ class OwnGemm(_Gemm, OwnKernels[Gemm]):
                 multiply()  # the first call loads the kernel, so it is not timed
                 timer, _ = gpu.timer(multiply)
                 times_us[index] = min(timer(), timer())
-        fastest = sorted(times_us, key=lambda index: times_us[index])[:SOLUTIONS]
+        fastest = sorted(times_us, key=lambda index: times_us[index])[:KEPT_SOLUTIONS]
         version = hipblaslt_version()
         return [gemm_kernel("hipblaslt", f"{index}@{version}").candidate() for index in fastest]
 
@@ -166,6 +179,7 @@ def _fp32_bias(bias: Any, w_scale: Any, n: int) -> Any:
 
 @functools.cache
 def _start_hipblaslt(aiter: Any) -> None:
+    """Initialises AITER's hipBLASLt extension, once for each process."""
     aiter.hipb_create_extension()
 
 

@@ -21,49 +21,33 @@ from tuner.devices import Device
 from tuner.kernels.family import Launch
 from tuner.ops.moe import SLOT_SHIFT, Moe
 
-# On MXFP4 weights, AITER keeps the activations in bf16 below some token count, and quantises them
-# from that count on. That count is the bound. A bound of `_ALWAYS` quantises at every token count.
-# `_NEVER` is 2**24, which is more tokens than the sort can number, so it quantises at none.
-_ALWAYS, _NEVER = 0, 1 << SLOT_SHIFT
+# On MXFP4 weights, AITER keeps the activations in bf16 below a token count that it calls a bound,
+# and quantises them from that count on. These two bounds force one choice at every token count.
+_ALWAYS_QUANTISE = 0
+_NEVER_QUANTISE = 1 << SLOT_SHIFT  # 2**24, which is more tokens than the MoE sort can number
 
 
 class _Moe(ThroughAiter[Moe]):
+    """The base of both families, which passes our tensors to `fused_moe`."""
+
     problem_type = Moe
 
     def call(self, problem: Moe, gfx: str) -> Launch:
-        from tuner.ops.moe_workload import SITU_GATE_LIMIT, SITU_UP_LIMIT
-
+        """Returns a function that runs the layer through `fused_moe`."""
         p, install = problem, installed()
-        aiter = importlib.import_module("aiter")
         module = importlib.import_module(formats.MOE.op.module)
-        worker.link_moe_modules(p)
-        cells = formats.MOE.cells(p, gfx)  # the problem as AITER's table spells it, by column
-        activation = cells["act_type"].removeprefix("ActivationType.")
-        quant_type = cells["q_type"].removeprefix("QuantType.")
-        options = {
-            "activation": getattr(aiter.ActivationType, activation),
-            "quant_type": getattr(aiter.QuantType, quant_type),
-            "doweight_stage1": p.weight_first,
-        }
-        if p.model_pad or p.inter_pad:
-            options |= {"hidden_pad": p.model_pad, "intermediate_pad": p.inter_pad}
-        if interleaves_gate(p):
-            options["gate_mode"] = module.GateMode.INTERLEAVE.value
-        if p.activation == "situv2":
-            options |= {"beta": SITU_GATE_LIMIT, "linear_beta": SITU_UP_LIMIT}
-        # On MXFP4 weights, AITER chooses the activations' type from these variables and the token
-        # count. Set the variables so that it chooses the problem's type at any token count.
-        variables = {
-            "AITER_BF16_FP8_MOE_BOUND": str(_ALWAYS if p.dtype == "fp8" else _NEVER),
-            "AITER_SITUV2_A8W4": str(int(p.dtype == "fp8")),
-            "AITER_SITUV2_A4W4": str(int(p.scheme.has_mxfp4_activations)),
-        }
-        # Only some releases have this bound, so it is patched only where it exists.
+        worker.link_moe_modules(p)  # lets AITER use its prebuilt CK modules, and not compile them
+        options = _fused_moe_options(p, gfx, module)
+        variables = _activation_type_variables(p)
+        # Some releases quantise swiglu's activations to fp4 only from a bound that they read once,
+        # at import. That bound is therefore patched in the module.
         bounds: Patches = []
         if hasattr(module, "_SWIGLU_MXFP4_BF16_BOUND"):
-            bounds.append((module, "_SWIGLU_MXFP4_BF16_BOUND", _ALWAYS))
-        # `_expert_parallel_routing` explains the masked slot.
-        has_masked_slot = bool(install and install.can.drops_masked_slot and not p.no_masked_slot)
+            bounds.append((module, "_SWIGLU_MXFP4_BF16_BOUND", _ALWAYS_QUANTISE))
+        # With expert parallelism, some releases assume that the server appends a dummy expert (the
+        # masked slot) to each token's ids. `p.no_masked_slot` says that this server appends none.
+        expects_masked_slot = bool(install and install.can.drops_masked_slot)
+        has_masked_slot = expects_masked_slot and not p.no_masked_slot
 
         def launch(empty: Any, x: Any, w1: Any, w2: Any, weights: Any, ids: Any, *rest: Any) -> Any:
             w1_scale, w2_scale, expert_map, *biases = rest
@@ -95,6 +79,7 @@ class OwnMoe(_Moe, OwnKernels[Moe]):
     title = "AITER's MoE kernels"
 
     def owns(self, problem: Moe, kernel: str) -> bool:
+        """Returns whether `kernel` names AITER's MoE kernels, as in `m32:FIRST+SECOND`."""
         return parse_moe(kernel) is not None
 
     def override_lookup(
@@ -123,7 +108,10 @@ class _OneRowTable:
         return iter((self, self))
 
     def get(self, key: tuple[Any, ...], _: object = None) -> dict[str, Any]:
-        """Returns the row, or raises if AITER's `key` would not find the row once exported."""
+        """Returns the row, after checking AITER's `key` against the key that we would export.
+
+        If the keys differed, a server would never find the exported row, so this raises instead.
+        """
         shape_key = key[-len(self._key_cells) :]  # newer releases put the GPU before the shape
         for (name, exported), value in zip(self._key_cells.items(), shape_key, strict=True):
             asked = str(int(value) if isinstance(value, bool) else value)
@@ -133,19 +121,55 @@ class _OneRowTable:
         return self._row
 
 
+def _fused_moe_options(p: Moe, gfx: str, module: Any) -> dict[str, Any]:
+    """Returns the keyword arguments that describe the layer to `module.fused_moe`."""
+    from tuner.ops.moe_workload import SITU_GATE_LIMIT, SITU_UP_LIMIT
+
+    aiter = importlib.import_module("aiter")
+    cells = formats.MOE.cells(p, gfx)  # the problem as AITER's table spells it, by column
+    activation = cells["act_type"].removeprefix("ActivationType.")
+    quant_type = cells["q_type"].removeprefix("QuantType.")
+    options = {
+        "activation": getattr(aiter.ActivationType, activation),
+        "quant_type": getattr(aiter.QuantType, quant_type),
+        "doweight_stage1": p.weight_first,
+    }
+    if p.model_pad or p.inter_pad:
+        options |= {"hidden_pad": p.model_pad, "intermediate_pad": p.inter_pad}
+    if interleaves_gate(p):  # the weights interleave the rows of the gate and the up projection
+        options["gate_mode"] = module.GateMode.INTERLEAVE.value
+    if p.activation == "situv2":  # an activation that limits the gate and the up projection
+        options |= {"beta": SITU_GATE_LIMIT, "linear_beta": SITU_UP_LIMIT}
+    return options
+
+
+def _activation_type_variables(p: Moe) -> dict[str, str]:
+    """Returns the environment variables that make AITER give the activations the problem's type.
+
+    On MXFP4 weights, AITER would otherwise choose that type itself, partly by the token count.
+    """
+    is_fp8 = p.dtype == "fp8"
+    return {
+        "AITER_BF16_FP8_MOE_BOUND": str(_ALWAYS_QUANTISE if is_fp8 else _NEVER_QUANTISE),
+        "AITER_SITUV2_A8W4": str(int(is_fp8)),
+        "AITER_SITUV2_A4W4": str(int(p.scheme.has_mxfp4_activations)),
+    }
+
+
 def _in_aiters_layout(p: Moe, stage: int, w: Any, scales: Any) -> tuple[Any, Any]:
     """Returns one stage's weights and scales, packed and shuffled as a server does for AITER.
 
-    Where a format needs a shuffle of its own, `unshuffle_weight` first undoes our usual preshuffle.
+    `w` arrives in the usual preshuffled layout. For the types that AITER shuffles differently,
+    `unshuffle_weight` first restores the plain order.
     """
     from tuner.ops.layouts import unshuffle_weight
 
     shuffle = importlib.import_module("aiter.ops.shuffle")
-    if p.weight_dtype == "int4" and p.is_microscaled:
+    if p.weight_dtype == "int4" and p.is_microscaled:  # int4 with a scale for each 32 values
         packed = shuffle.pack_int8_to_packed_int4(w).view(*w.shape[:2], -1)
         w = packed.view(importlib.import_module("aiter").dtypes.i4x2)
         scales = shuffle.shuffle_scale_for_int4(scales.mT.contiguous().bfloat16()).view(-1)
-    elif p.weight_dtype == "int4":
+    elif p.weight_dtype == "int4":  # int4 with a scale for each row
         int4_utils = importlib.import_module("aiter.int4_utils")
         shuffled = shuffle.shuffle_weight(unshuffle_weight(w), (16, 16), use_int4=True)
         w = int4_utils.rearrange_4bit_elements(int4_utils.convert_int8_to_uint32_int4(shuffled))
@@ -154,12 +178,11 @@ def _in_aiters_layout(p: Moe, stage: int, w: Any, scales: Any) -> tuple[Any, Any
     elif p.scheme.has_mxfp4_activations:  # MXFP4 on both sides, with scales still to shuffle
         fp4_utils = importlib.import_module("aiter.utility.fp4_utils")
         scales = fp4_utils.e8m0_shuffle(scales.flatten(0, 1))
-    elif interleaves_gate(p) and stage == 1:
-        # The last argument of both shuffles says whether to interleave the rows of gate and up.
-        w = shuffle.shuffle_weight_a16w4(unshuffle_weight(w), 16, True)
-        scales = shuffle.shuffle_scale_a16w4(scales.flatten(0, 1), len(w), True)
-    elif p.is_microscaled:
-        scales = shuffle.shuffle_scale_a16w4(scales.flatten(0, 1), len(w), False)
+    elif p.is_microscaled:  # other types with a scale for each 32 values
+        interleave = interleaves_gate(p) and stage == 1  # only stage 1 has gate and up rows
+        if interleave:
+            w = shuffle.shuffle_weight_a16w4(unshuffle_weight(w), 16, interleave)
+        scales = shuffle.shuffle_scale_a16w4(scales.flatten(0, 1), len(w), interleave)
     elif p.scale == "tensor":
         scales = scales.view(-1, 1)
     # Make a new tensor object over the same memory. `cached_on` stores our result in an attribute

@@ -42,25 +42,32 @@ class FmhaFamily(CkFamily[Attention]):
         """Estimates the registers that one thread needs."""
 
     def template_arguments(self, k: Any, problem: Attention) -> dict[str, Any]:
+        """Returns the values with which the family's C++ template is rendered."""
         p = problem
         return {"k": k, "dtype": p.dtype, "head_dim": p.head_dim, "causal": p.causal}
 
     def kernel_rules(self, k: Grid, problem: Attention, device: Device) -> Rules:
+        """Yields the rules that a kernel must pass at any sizes."""
         yield "a block size is not a power of two", is_power_of_two(k.block_m * k.block_n)
         yield "the occupancy is not 1 to 8", (k.occupancy >= 1) & (k.occupancy <= 8)
 
     def shape_rules(self, k: Grid, problem: Attention, device: Device) -> Rules:
+        """Yields the rules that depend on `head_dim`, such as the limits of LDS and registers."""
         yield "head_dim is not 64, 128 or 256", problem.head_dim in HEAD_DIMS
         simd_registers = self.registers(k, problem) * k.occupancy
         yield from xdl.resource_rules(self.lds_bytes(k, problem), simd_registers, device)
 
     def resources(self, k: Any, problem: Attention) -> dict[str, Any]:
-        """Returns the fields of `cost.Tiling` that describe LDS, registers and spills."""
+        """Returns each kernel's LDS and registers, as keyword arguments of the cost model's input.
+
+        The feature `over_registers` is a penalty that ranks a kernel lower, if the kernel spills or
+        is a duplicate of another.
+        """
         wanted = self.registers(k, problem)
         allowed = xdl.MAX_REGISTERS / k.occupancy
         spill_penalty = np.maximum(0, wanted / allowed - 1)
         # A kernel of 160 registers fits three times in a SIMD's 512, so an `occupancy` of 1, 2 or 3
-        # gives the same code. The kernels with 1 and 2 are duplicates, and are ranked lower.
+        # gives the same code. The kernels with 1 and 2 count as duplicates of the one with 3.
         is_duplicate = wanted * (k.occupancy + 1) <= xdl.MAX_REGISTERS
         penalty = spill_penalty + np.where(is_duplicate, 1 / 8, 0)
         return {
@@ -70,20 +77,23 @@ class FmhaFamily(CkFamily[Attention]):
         }
 
     def recipes(self, problem: Attention, device: Device, candidate: Candidate) -> list[Recipe]:
+        """Returns the C++ source and flags to compile for the candidate, as a list of one."""
         k = self.parameters(problem, candidate)
         arguments = self.template_arguments(k, problem)
+        # This sort key puts similar kernels next to each other, to be compiled in one batch.
         batch_order = (problem.dtype, problem.head_dim, candidate.kernel)
         return self.render(problem, device, candidate, arguments, batch_order)
 
 
 def example(**fields: Any) -> Attention:
-    """Returns a small problem, for a family's `examples`."""
+    """Returns a small problem, with which a family tests whether a toolchain can build it."""
     return Attention(batch=1, heads=2, seq=64, head_dim=64, dtype="bf16", causal=True, **fields)
 
 
 def sizes(p: Attention) -> tuple[int, ...]:
     """Returns the launch's integers, in the order of the `Sizes` struct in the templates."""
-    return p.batch, p.heads, p.kv_heads, p.seq, p.keys, p.head_dim, dtypes.float_bits(p.scale)
+    softmax_scale_bits = dtypes.float_bits(p.scale)  # a launch passes only integers
+    return p.batch, p.heads, p.kv_heads, p.seq, p.keys, p.head_dim, softmax_scale_bits
 
 
 def fits_buffer(

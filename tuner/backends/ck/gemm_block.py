@@ -1,9 +1,11 @@
 """Defines the kernel families for CK's block-scale GEMMs, with plain and preshuffled weights.
 
-One scale covers 1 x 128 activations or 128 x 128 weights. `k` holds the kernels' tuning parameters
-as numpy columns, which `xdl.py` explains. A rule is a pair: the reason for rejection, and a mask of
-the kernels that pass. "Sums" are the accumulators of the matrix instructions. The base class
-`XdlGemm` and its own bases document the methods that the two families override.
+One scale covers 1 x 128 activations or 128 x 128 weights.
+
+`k` holds the kernels' tuning parameters as numpy columns. A block of `threads` threads computes a
+`block_m` x `block_n` tile in K steps of `block_k`, and `pipeline` is the version of CK's main loop.
+Each wave repeats an `xdl` x `xdl` matrix instruction `m_repeat` x `n_repeat` times. The `*_rules`
+functions yield pairs: the reason for rejection, and a mask of the kernels that pass.
 """
 
 from collections.abc import Iterator
@@ -26,8 +28,8 @@ from tuner.ops.scaling import BLOCK
 from tuner.ops.schemes import BLOCK_SCALED, FP8_BLOCK
 from tuner.paths import aiter_sources
 
-# The sums are scaled by vector instructions, which cannot reach the accumulation registers (AGPRs).
-# The sums therefore share the 256 VGPRs with the operands.
+# The accumulators (sums) are scaled by vector instructions, which cannot reach the accumulation
+# registers (AGPRs). The sums therefore share the 256 VGPRs with the operands.
 MAX_SUMS_PER_THREAD = 128
 PREFETCH_STAGES = 2
 RACE = "this CK's pipeline v3 has a race between waves, which can give wrong results"
@@ -66,10 +68,11 @@ def _scale_registers(k: Any) -> Any:
 
 
 def _can_have_data_race(k: Any) -> Any:
-    """Returns which preshuffled kernels have a data race in a CK that lacks a certain barrier.
+    """Returns which preshuffled kernels have a data race in older releases of CK.
 
-    Without `releases.BLOCK_PRESHUFFLE_BARRIER`, a wave of pipeline v3 can overwrite LDS that
-    another wave has yet to read. A block of one wave is safe.
+    In those releases, pipeline v3 has its barrier too early, so a wave can overwrite LDS that
+    another wave has yet to read. A block of one wave is safe. `releases.BLOCK_PRESHUFFLE_BARRIER`
+    stands for the fix.
     """
     return np.logical_and(k.pipeline == 3, k.threads > xdl.WAVE)
 
@@ -83,12 +86,12 @@ class BlockGemm(XdlGemm):
     title = "CK block-scale GEMM"
     space_file = "ck/gemm_block.json"
     template = "gemm_block.hip.j2"
-    aiter_module = like_aiter.BLOCK
+    aiter_module = like_aiter.BLOCK  # our builds copy this module's compiler flags
     examples = tuple(example(dtype, scale="block") for dtype in ("fp8", "int8"))
-    flaws = (releases.ONE_SCALE_A_TILE,)
+    flaws = (releases.ONE_SCALE_A_TILE,)  # a CK with this change is not used for the family
     schemes = BLOCK_SCALED
-    feature = "block"
-    takes_row_pad = True
+    feature = "block"  # this family's name in the cost model
+    takes_row_pad = True  # the weights' rows may be more than K apart
 
     def takes_layout(self, problem: Gemm) -> bool:
         return not (problem.preshuffle or problem.batched)
@@ -97,43 +100,57 @@ class BlockGemm(XdlGemm):
         return _NAMES
 
     def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
-        return xdl.byte_copies(xdl.output_tiles(axes), axes)
+        """Returns a kernel for each useful combination of the parameter values in `axes`."""
+        tiles = xdl.output_tiles(axes)
+        return xdl.byte_copies(tiles, axes)  # adds each K step, way to load a tile, and pipeline
 
     def pipeline_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields the rules that CK's main loop sets for a kernel, at any M, N and K."""
         yield from xdl.byte_copy_rules(k)
         yield from _scale_rules(k)
         yield "not every thread copies", xdl.every_thread_copies(k)
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields the rules that a kernel must pass to run the problem's sizes."""
         yield from super().shape_rules(k, problem, device)
         has_whole_blocks = multiple_of("K", problem.K, f"{BLOCK} x splitK", BLOCK * k.split_k)
         yield "a split cuts across scale blocks", has_whole_blocks
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields a rule that prunes only the default search. A table's kernel may break it."""
         # Skip blocks of one wave with KPerBlock >= 512. Even the smallest such tile spilled 302
         # registers in a real build.
         yield "registers would spill", (k.threads > xdl.WAVE) | (k.block_k < 4 * BLOCK)
 
     def needs(self, k: Any, problem: Gemm) -> Iterator[tuple[releases.CkChange, Any]]:
+        """Yields the change that only a newer CK has, with a mask of the kernels that need it."""
         yield releases.BLOCK_SPLIT_K, k.split_k > 1
 
     def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
+        """Estimates each kernel's LDS and registers, and how many K steps ahead it loads."""
         tile_bytes = xdl.tile_bytes(k, problem.dtype)
+        result_bytes = xdl.shuffle_bytes(k)  # after the main loop, the result reuses the tiles' LDS
         sums_per_thread = k.block_m * k.block_n // k.threads
         return xdl.Usage(
-            lds_bytes=np.maximum(tile_bytes, xdl.shuffle_bytes(k)),
+            lds_bytes=np.maximum(tile_bytes, result_bytes),
             registers=xdl.registers(k, problem.dtype) + _scale_registers(k),
             loads_in_flight=1.5,  # v1 and v3 both prefetch as the rowwise GEMM's pipeline v3 does
-            minimum_occupancy=np.where(sums_per_thread > 64, 1, 2),
+            minimum_occupancy=np.where(sums_per_thread > 64, 1, 2),  # CK's launch bound
         )
 
     def prefetch_stages(self, k: Any, problem: Gemm) -> Any:
+        """Returns how many K steps a kernel loads before its main loop."""
         return PREFETCH_STAGES
 
     def variant_loops(self, k: Any, problem: Gemm, loops: int) -> int:
+        """Returns the fewest K steps for which CK compiles the same code as for `loops` steps.
+
+        The main loop runs one step at a time, so all shapes with 3 or more steps can share a build.
+        """
         return xdl.fewest_loops(loops, PREFETCH_STAGES, period=1)
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
+        """Describes each kernel's work on the problem, for the cost model."""
         tiling = super().tiling(k, problem, device)
         if problem.dtype == "int8":
             # CK keeps the scales in the sums' type, which must be a float. So the template
@@ -160,7 +177,7 @@ class PreshuffledBlockGemm(PreshuffledGemm):
     examples = (example("fp8", scale="block", preshuffle=True),)
     schemes = (FP8_BLOCK,)
     feature = "block_preshuffle"
-    two_buffer_pipelines = (3,)
+    two_buffer_pipelines = (3,)  # pipeline v3 uses two LDS buffers
 
     def takes_layout(self, problem: Gemm) -> bool:
         return problem.preshuffle and not problem.batched
@@ -175,7 +192,7 @@ class PreshuffledBlockGemm(PreshuffledGemm):
             "pipeline v3 needs an even count of 4 or more repeats along M",
             (k.pipeline != 3) | ((k.m_repeat >= 4) & (k.m_repeat % 2 == 0)),
         )
-        a_loads, b_loads = self.loads(k)
+        a_loads, b_loads = self.loads(k)  # a thread's loads in one K step
         m_waves, _ = xdl.waves(k)  # each wave along M loads the weights for itself
         yield (
             "pipeline v3 has too few loads to schedule",
@@ -183,11 +200,10 @@ class PreshuffledBlockGemm(PreshuffledGemm):
         )
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
-        # Reject the kernels that have a data race, unless the user's CK has the barrier. Dispatch
-        # also applies the shape rules, so it refuses such a kernel even from a table. The kernel
-        # may have passed its check in tuning, but a check can miss a data race.
-        has_barrier = releases.BLOCK_PRESHUFFLE_BARRIER in toolchain.own_changes()
-        yield RACE, has_barrier | ~_can_have_data_race(k)
+        # Dispatch applies the shape rules too, so this rule refuses a kernel with the data race
+        # even from a table. That kernel may have passed its check in tuning by luck.
+        users_ck_has_fix = releases.BLOCK_PRESHUFFLE_BARRIER in toolchain.own_changes()
+        yield RACE, users_ck_has_fix | ~_can_have_data_race(k)
         yield from super().shape_rules(k, problem, device)
 
     def needs(self, k: Any, problem: Gemm) -> Iterator[tuple[releases.CkChange, Any]]:
@@ -195,14 +211,14 @@ class PreshuffledBlockGemm(PreshuffledGemm):
 
     def suits_aiter(self, k: Any, problem: Gemm) -> Any:
         """Returns which kernels AITER can run without a data race, given AITER's copy of CK."""
-        has_barrier = False
-        aiter = like_aiter.installed()
-        if aiter:
-            include = aiter_sources(aiter) / "3rdparty/composable_kernel/include"
-            has_barrier = releases.BLOCK_PRESHUFFLE_BARRIER in releases.changes_in(include)
-        return super().suits_aiter(k, problem) & (has_barrier | ~_can_have_data_race(k))
+        aiters_ck_has_fix = False
+        if aiter_root := like_aiter.installed():
+            include = aiter_sources(aiter_root) / "3rdparty/composable_kernel/include"
+            aiters_ck_has_fix = releases.BLOCK_PRESHUFFLE_BARRIER in releases.changes_in(include)
+        return super().suits_aiter(k, problem) & (aiters_ck_has_fix | ~_can_have_data_race(k))
 
     def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
+        """Adds the scales' registers to the base class's estimate of a kernel's resources."""
         used = super().usage(k, problem, device)
         return used._replace(registers=used.registers + _scale_registers(k))
 

@@ -3,9 +3,10 @@
 Preshuffled weights (B) are stored in the order in which the matrix instructions read them. Each
 wave loads its own weights straight into registers, so only the activations (A) pass through LDS.
 
-`k` holds the kernels' tuning parameters as numpy columns, which `xdl.py` explains. For example,
-each wave computes `m_repeat` x `n_repeat` tiles of 16 x 16, its "repeats". A rule is a pair: the
-reason for rejection, and a mask of the kernels that pass.
+`k` holds the kernels' tuning parameters as numpy columns. A block of `threads` threads computes a
+`block_m` x `block_n` tile in K steps of `block_k`, and `pipeline` is the version of CK's main loop.
+Each wave repeats a 16 x 16 matrix instruction `m_repeat` x `n_repeat` times. The `*_rules` methods
+yield pairs: the reason for rejection, and a mask of the kernels that pass.
 """
 
 from dataclasses import replace
@@ -28,10 +29,14 @@ XDL = 16  # the side of the matrix instruction, as preshuffling stores 16 rows o
 
 
 class PreshuffledNames(NameFormat):
-    """AITER's format for these kernels' names. It lacks the repeats, so `parse` derives them."""
+    """AITER's format for these kernels' names. It lacks the repeats, so `parse` derives them.
 
-    def __init__(self, prefix: str, c_vectors: str) -> None:
-        parts = (prefix, xdl.TILE, xdl.VECTORS, xdl.XDL, xdl.CLUSTERS, c_vectors, xdl.SCHEDULE)
+    `store_field` is the pattern for the width of the result's stores, which each family spells
+    differently.
+    """
+
+    def __init__(self, prefix: str, store_field: str) -> None:
+        parts = (prefix, xdl.TILE, xdl.VECTORS, xdl.XDL, xdl.CLUSTERS, store_field, xdl.SCHEDULE)
         super().__init__("_".join(parts), scheduler=xdl.SCHEDULERS)
         self.fields += ["m_repeat", "n_repeat"]
 
@@ -58,7 +63,7 @@ def with_implied_repeats(k: Grid) -> Grid:
             m_step, n_step = m_waves * k.xdl, n_waves * k.xdl
             tried = k.assign(m_repeat=k.block_m // m_step, n_repeat=k.block_n // n_step)
             fits = divides(m_step, k.block_m) & divides(n_step, k.block_n)
-            fits &= xdl.covers_shuffle(tried)
+            fits &= xdl.covers_shuffle(tried)  # the threads can store this layout's result
             k = k.assign(
                 m_repeat=np.where(fits, tried.m_repeat, k.m_repeat),
                 n_repeat=np.where(fits, tried.n_repeat, k.n_repeat),
@@ -75,19 +80,25 @@ class PreshuffledGemm(XdlGemm):
     """The size of one accumulator while the result passes through LDS."""
 
     def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
+        """Returns a kernel for each useful combination of the parameter values in `axes`."""
         k = xdl.output_tiles({**axes, "xdl": (XDL,)}, self.max_shuffled)
         # A name does not state the repeats, so only the layout that the name implies can be used.
         k = k[with_implied_repeats(k).n_repeat == k.n_repeat]
-        return xdl.byte_copies(k, axes)
+        return xdl.byte_copies(k, axes)  # adds each K step, way to load the tiles, and pipeline
 
     def pipeline_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields the rules that CK's main loop sets for a kernel, at any M, N and K."""
         yield from xdl.byte_copy_rules(k)
-        yield "the weights are stored for 16x16 instructions", (k.xdl == XDL) & (k.b_k1 == 16)
-        yield "not every thread copies A", (k.pipeline <= 2) | (k.a_k0 * k.a_rows == k.threads)
+        b_vector_bytes = k.b_k1
+        suits_weights = (k.xdl == XDL) & (b_vector_bytes == 16)
+        yield "the weights are stored for 16x16 instructions", suits_weights
+        threads_copying_a = k.a_k0 * k.a_rows
+        yield "not every thread copies A", (k.pipeline <= 2) | (threads_copying_a == k.threads)
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields the rules that a kernel must pass to run the problem's sizes."""
         _, n_waves = xdl.waves(k)
-        _, stored_k = self.stored(problem)
+        _, stored_k = self.stored(problem)  # K in bytes, which is K / 2 for fp4
         yield (
             "N is not a multiple of 16 for each wave along it",
             multiple_of("N", problem.N, "16 x the waves along N", XDL * n_waves),
@@ -110,21 +121,23 @@ class PreshuffledGemm(XdlGemm):
         return 2
 
     def usage(self, k: Any, problem: Gemm, device: Device) -> xdl.Usage:
-        """Estimates each kernel's LDS and registers. A word is 4 bytes, and fills one register."""
+        """Estimates each kernel's LDS and registers, and how many K steps ahead it loads."""
+        # The same LDS holds A's tile during the main loop, and then each piece of the result.
         a_bytes = k.block_m * k.block_k
         result_bytes = xdl.shuffle_bytes(k) * self.sum_bytes // 4  # `shuffle_bytes` assumes fp32
         lds_buffers = np.where(k.pipeline == 1, 1, 2)
-        # A wave keeps two copies of its repeats of B in registers. Of A, pipeline v1 keeps one copy
-        # of all repeats, v2 keeps two copies, and v3 keeps only two repeats.
-        a_repeats = np.where(k.pipeline == 3, 2, k.pipeline * k.m_repeat)
-        # A repeat's operand has `XDL` x `block_k` bytes, which are spread over the wave's threads.
-        operand_registers = (2 * k.n_repeat + a_repeats) * XDL * k.block_k / xdl.WAVE / 4
+        # A wave holds each of its `n_repeat` operands of B twice. It holds its `m_repeat` operands
+        # of A once in pipeline v1 and twice in v2, while v3 holds only two of them at a time.
+        a_operands = np.where(k.pipeline == 3, 2, k.pipeline * k.m_repeat)
+        b_operands = 2 * k.n_repeat
+        # An operand has `XDL` x `block_k` bytes, spread over the wave's registers of 4 bytes each.
+        operand_registers = (b_operands + a_operands) * XDL * k.block_k / xdl.WAVE / 4
         # The block's threads share the accumulators, and the tiles of A on their way to LDS.
         accumulators = k.block_m * k.block_n
-        staged_a_words = np.where(k.pipeline == 2, 2, 1) * a_bytes / 4
+        staging_registers = np.where(k.pipeline == 2, 2, 1) * a_bytes / 4
         other_registers = 24  # an allowance for addresses, counters and the like
         registers = (
-            other_registers + operand_registers + (accumulators + staged_a_words) / k.threads
+            other_registers + operand_registers + (accumulators + staging_registers) / k.threads
         )
         return xdl.Usage(
             lds_bytes=np.maximum(a_bytes, result_bytes) * lds_buffers,
@@ -134,19 +147,26 @@ class PreshuffledGemm(XdlGemm):
         )
 
     def prefetch_stages(self, k: Any, problem: Gemm) -> Any:
+        """Returns how many K steps each kernel loads before its main loop."""
         return np.where(k.pipeline == 2, 3, 2)
 
     def variant_loops(self, k: Any, problem: Gemm, loops: int) -> int:
-        """Returns the fewest K steps for which CK compiles the same code as for `loops` steps."""
+        """Returns the fewest K steps for which CK compiles the same code as for `loops` steps.
+
+        The main loop runs two steps at a time, so shapes with 5, 7 or 9 steps can share a build.
+        """
         return xdl.fewest_loops(loops, int(self.prefetch_stages(k, problem)), period=2)
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
+        """Describes each kernel's work on the problem, for the cost model."""
         tiling = super().tiling(k, problem, device)
         # Each further wave along M loads the block's weights again.
         m_waves, _ = xdl.waves(k)
         extra_b_bytes = (m_waves - 1) * k.block_n * k.block_k
+        # Only A is read from LDS, and a wave multiplies each element by all of its columns of B.
+        uses_per_lds_read = k.n_repeat * XDL
         return replace(
-            tiling, loop_bytes=tiling.loop_bytes + extra_b_bytes, wave_reuse=k.n_repeat * XDL
+            tiling, loop_bytes=tiling.loop_bytes + extra_b_bytes, wave_reuse=uses_per_lds_read
         )
 
     def suits_aiter(self, k: Any, problem: Gemm) -> Any:
@@ -164,12 +184,12 @@ class PreshuffledRowwiseGemm(PreshuffledGemm):
     title = "CK preshuffled GEMM"
     space_file = "ck/gemm_preshuffle.json"
     template = "gemm_preshuffle.hip.j2"
-    aiter_module = like_aiter.PRESHUFFLED
+    aiter_module = like_aiter.PRESHUFFLED  # our builds copy this module's compiler flags
     examples = tuple(example(dtype, preshuffle=True) for dtype in ("int8", "fp8"))
     schemes = (*ROWWISE, *PER_TENSOR)
-    feature = "preshuffle"
-    two_buffer_pipelines = (2, 3)
-    short_pipelines = ()
+    feature = "preshuffle"  # this family's name in the cost model
+    two_buffer_pipelines = (2, 3)  # pipelines v2 and v3 use two LDS buffers
+    short_pipelines = ()  # no pipeline can run a K that is too short for its main loop
 
     def takes_layout(self, problem: Gemm) -> bool:
         return problem.preshuffle and not problem.batched
@@ -186,8 +206,8 @@ class PreshuffledRowwiseGemm(PreshuffledGemm):
             at_least("MXdlPerWave", k.m_repeat, min_m_repeat),
         )
         if device.architecture.has_double_k_mfma and problem.dtype == "fp8":
-            # The pipelines assume that two vectors of A make up a thread's operand of one matrix
-            # instruction. That operand has 32 bytes for fp8 on gfx950.
+            # On gfx950, a thread's operand of one fp8 matrix instruction has 32 bytes. The
+            # pipelines fill it from exactly two vectors of A, so a vector (`a_k1`) must have 16.
             yield "fp8 on gfx950 needs 16-byte vectors of A", k.a_k1 == 16
 
     def minimum_occupancy(self, k: Any) -> Any:
@@ -202,6 +222,7 @@ class PreshuffledRowwiseGemm(PreshuffledGemm):
         return np.where(a_registers + b_registers + accumulators >= 256, 1, 2)
 
     def suits_aiter(self, k: Any, problem: Gemm) -> Any:
+        """Narrows the base class's choice to fp8 with rowwise scales, and a power-of-two split."""
         if problem.scheme != FP8_ROWWISE:
             return False
         return super().suits_aiter(k, problem) & is_power_of_two(k.split_k)

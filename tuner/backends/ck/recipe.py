@@ -2,8 +2,7 @@
 
 A `CkRecipe` is one kernel's C++ source and flags, which the builder compiles and caches. A batch is
 a few recipes that are compiled into one shared library, so that CK's headers are parsed only once.
-Shortcuts are our edits to those headers, which shorten a compile and leave the machine code the
-same (see `shortcuts.py`). The pinned CK is the release that is downloaded if the user has none.
+The pinned CK is the release that our templates target, which is downloaded if the user has no CK.
 """
 
 import functools
@@ -61,9 +60,9 @@ CPP_TYPES = {
     "fp16": "ck::half_t",
     "fp32": "float",
 }
-# A compile takes `KERNEL_S`, plus `ELEMENT_S` for each of `CkRecipe.elements`. Both are rounded
-# from the CPU seconds in benchmarks/compiling.md.
-KERNEL_S, ELEMENT_S = 4, 0.01
+# These two terms estimate a compile's CPU seconds. Both are rounded from benchmarks/compiling.md.
+COMPILE_BASE_S = 4
+COMPILE_S_PER_ELEMENT = 0.01
 CPU_LIMIT_S = 600
 """The most CPU time for compiling one kernel. Each further kernel of a batch adds half as much."""
 _EMPTY_KERNEL = """__global__ void empty() {}
@@ -90,7 +89,7 @@ class CkRecipe(Recipe):
     for each recipe. `kernel` goes into its own namespace and defines `int launch(tune::Call)`.
     """
 
-    runs_without_toolchain = True
+    runs_without_toolchain = True  # a machine with no compiler and no CK can load the build
 
     family: "type[CkFamily[Any]]"
     """The kernel's family, which chooses the toolchain."""
@@ -101,7 +100,7 @@ class CkRecipe(Recipe):
     """The kernel's own source."""
     flags: tuple[str, ...]
     order: tuple[object, ...] = ()
-    """The value of `batch_order`, by which similar kernels are compiled together."""
+    """A sort key that puts similar kernels next to each other, to be compiled in one batch."""
     gigabytes: int = 3
     """The memory to set aside for the compile."""
     needs: tuple[CkChange, ...] = ()
@@ -117,14 +116,18 @@ class CkRecipe(Recipe):
     def render(
         cls, family: "type[CkFamily[Any]]", template: str, gfx: str, arguments: dict[str, Any]
     ) -> Self:
+        """Returns the recipe of the kernel that `template` gives for `arguments`."""
         flags = (*BASE_FLAGS, f"--offload-arch={gfx}", *target_flags(gfx))
         body = _macros(template).kernel(**arguments)
         return cls(family, gfx, _prelude(template), body, flags)
 
     @functools.cached_property
     def digest(self) -> str:
-        # The header edits in `shortcuts.py` are not hashed, because they only speed up the compile
-        # and leave the machine code the same.
+        """A hash of the source and the flags, under which the build is cached.
+
+        The shortcuts are not hashed. They are our edits to CK's headers (`shortcuts.py`), which
+        only speed up the compile and leave the machine code the same.
+        """
         return content_hash(self.flags, _shared_source_hash(self.prelude), self.body, *self.needs)
 
     @property
@@ -138,10 +141,11 @@ class CkRecipe(Recipe):
 
     @property
     def built_body(self) -> str:
-        """Returns the source to compile, with CK's `MNKPadding` if the installed AITER uses it.
+        """The `body` to compile, with CK's `MNKPadding` if the installed AITER uses it.
 
-        AITER runs a padded variant whenever M is not a multiple of the tile, which is true of most
-        M. We compile one variant for every M, so we take the padded one.
+        AITER runs a padded variant of the kernel whenever M is not a multiple of the tile, which is
+        true of most M. One build of ours serves every M, so we build the padded variant, to time
+        the code that AITER usually runs.
         """
         if self.aiter_pads and like_aiter.installed():
             return like_aiter.padded(self.body)
@@ -149,6 +153,7 @@ class CkRecipe(Recipe):
 
     @property
     def batch_key(self) -> Hashable:
+        """Only recipes with the same key can be compiled in one batch."""
         return self.family, self.flags, self.prelude, self.needs
 
     @property
@@ -157,15 +162,16 @@ class CkRecipe(Recipe):
 
     @property
     def batch_limit(self) -> int:
-        # Past eight kernels the saving is small, while memory and the wait for a result grow.
+        """The most kernels in a batch. More would save little, and cost memory and waiting."""
         return 8
 
     @property
     def compile_s(self) -> float:
-        return KERNEL_S + self.elements * ELEMENT_S
+        return COMPILE_BASE_S + self.elements * COMPILE_S_PER_ELEMENT
 
     @property
     def deadline_s(self) -> float:
+        """The wall time after which the compile counts as hung."""
         return 4 * CPU_LIMIT_S
 
     @property
@@ -173,6 +179,7 @@ class CkRecipe(Recipe):
         return self.gigabytes * 2**30
 
     def toolchain(self) -> str:
+        """Returns the name of the compiler and the CK that build the family on this machine."""
         return self.family.choice(self.gfx).toolchain.name
 
     @classmethod
@@ -189,6 +196,11 @@ class CkRecipe(Recipe):
 
     @classmethod
     def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
+        """Compiles a batch with the family's toolchain.
+
+        A failure that is `lasting` is cached and never retried. So before a single kernel's failure
+        is returned as lasting, the shortcuts and the toolchain are ruled out as its cause.
+        """
         first = batch[0]
         choice = first.family.choice(first.gfx)
         tools = choice.toolchain
@@ -197,9 +209,7 @@ class CkRecipe(Recipe):
             return Failure(lacking(missing[0]), lasting=False)
         with_shortcuts = choice.takes_shortcuts and first.uses_classic_ck
         outcome = build_library(tools, batch, with_shortcuts=with_shortcuts)
-        # A `lasting` failure is cached and never retried, so the checks below make sure that the
-        # kernel is at fault. A failed batch of several kernels needs no checks, because the builder
-        # retries each kernel alone.
+        # If a batch of several kernels fails, the builder calls this again for each kernel alone.
         if len(batch) > 1 or not _is_lasting_failure(outcome):
             return outcome
         if with_shortcuts:  # the shortcuts may be at fault, so retry with CK's own headers
@@ -229,8 +239,8 @@ def build_library(
     source = CkRecipe.source(batch, tools.changes) + _read("bind.hpp")
     flags = [*first.flags, *tools.module_flags.get(first.aiter_module, ()), *LIBRARY_FLAGS]
     if with_shortcuts:
-        # The AITER module's flags are left out here, so that all modules share one set of
-        # precompiled headers. Those flags are LLVM options, which do not affect parsing.
+        # Precompile the edited headers. The AITER module's flags are LLVM options, which do not
+        # affect parsing, so they are left out to let all modules share the precompiled headers.
         header_flags = headers.prepare(tools, (*first.flags, *LIBRARY_FLAGS), shortcuts.EDITS)
         if isinstance(header_flags, Failure):
             return header_flags
