@@ -3,10 +3,11 @@
 AITER's table keys omit some properties of a layer. For example, the key of a block-scale GEMM has
 no result type, so a row that was tuned for bf16 is also used for an fp16 layer of the same sizes.
 AITER's assembly kernels raise an error for that layer. The flag `--bf16-only` is the user's
-guarantee that the server has no such layer.
+guarantee that the server has no such layer. `--one-activation` does the same for one-stage MoE
+kernels, in the releases of AITER whose lookup ignores a layer's activation.
 
-Without the flag, neither a search nor an export takes such a kernel. The search therefore picks a
-winner that the export will accept.
+Without the flag, an export refuses such a kernel. A search skips the kernel too, so that it picks a
+winner which the export will accept.
 """
 
 from tuner import settings
@@ -32,11 +33,10 @@ ONE_ACTIVATION = Reason(
 def guarantee_for(problem: Problem, install: Install | None) -> Reason | None:
     """Returns the guarantee that some of AITER's kernels for this shape need, if there is one."""
     format = formats.format_of(problem)
-    if format and format.bf16_only:
+    if format and format.bf16_only:  # the generators, such as `asm`, that fail for fp16
         return BF16_ONLY
-    if format and install and install.unmatched_column(format) == "act_type":
-        return ONE_ACTIVATION
-    return None
+    ignores_activation = format and install and install.unmatched_column(format) == "act_type"
+    return ONE_ACTIVATION if ignores_activation else None
 
 
 def is_given(guarantee: Reason) -> bool:

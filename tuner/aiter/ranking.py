@@ -6,7 +6,7 @@ the shape that we rank for. A winner then passes a smaller vote to each kernel w
 and name. Shipped winners therefore come first, and similar kernels next.
 
 A score is a share of the votes and says nothing about time. The search measures the kernels
-with the highest scores.
+with the highest scores. Below, `k` holds many kernels as numpy arrays, and is not the dimension K.
 """
 
 import functools
@@ -43,7 +43,7 @@ Scored = list[tuple[float, Candidate]]
 # compared, because they give types and other facts that all kernels for one layer share.
 _IGNORED_WORD = re.compile(r"t?|[aw](fp|bf|int)\d+|silu|gelu|Quant\d|split|k\d+")
 
-# The result of `_log_sizes` ends with the two sizes of the weights.
+# `as_new_layer` recognises a layer by these entries of `_log_sizes`.
 _WEIGHT_SIZES = slice(-2, None)
 
 
@@ -54,13 +54,13 @@ class VotingRules:
     The values were fitted to AITER's shipped rows, by ranking each layer with its rows hidden.
     """
 
-    voted: int = 64
+    max_winners: int = 64
     """How many of the winners with the most votes pass them on to similar kernels."""
-    axis_scale: float = 1.0
+    batch_size_scale: float = 1.0
     """The log2 distance in M or tokens at which a row's vote has fallen to 1/e."""
-    size_scale: float = 1.5
+    other_size_scale: float = 1.5
     """The log2 distance in the other sizes at which a row's vote has fallen to 1/e."""
-    other_kind: float = 2.0
+    mismatch_distance: float = 2.0
     """What is added to a row's distance for another type, another layout or another GPU."""
     tile_decay: float = 1.5
     """How much the log of a vote falls for each doubling of a side of the tile."""
@@ -68,10 +68,10 @@ class VotingRules:
     """How much the log of a vote falls for each doubling of the split."""
     word_decay: float = 1.0
     """How much the log of a vote falls for each word that only one of two names has."""
-    other_generator: float = 0.0005
+    other_generator_share: float = 0.0005
     """The share of a vote that goes to a kernel with the same tile but another generator. A
-    generator is the source of a kernel, such as `asm` or `flydsl`."""
-    stages: int = 40
+    generator is the tool that made a kernel, such as `asm` or `flydsl`."""
+    paired_stages: int = 40
     """How many of the best kernels of each MoE stage are paired with each other."""
 
 
@@ -82,6 +82,7 @@ class _Voters(NamedTuple):
     """The shipped rows of one table. Each array has an entry for each row."""
 
     log_sizes: Any
+    """The `_log_sizes` of each row's shape."""
     kinds: list[tuple[object, ...]]
     """The distinct values of `Problem.kind`, which is a shape's op, types and layouts."""
     kind_numbers: Any
@@ -114,12 +115,12 @@ class Ranker:
     ) -> tuple[Scored, Counter[str]]:
         """Returns the valid candidates, best first, and counts the rejected candidates by cause.
 
-        With `as_new_layer`, the rows that have the problem's weight shape do not vote. That shows
-        how well the ranking would do on a layer that AITER has never tuned.
+        `format` says which of AITER's tables votes. With `as_new_layer`, the rows of the problem's
+        own layer do not vote, which tests the ranking on a layer that AITER has never tuned.
         """
         votes = self._votes(problem, format, as_new_layer)
         if isinstance(problem, Moe):
-            scored, rejected = self._score_layers(problem, votes)
+            scored, rejected = self._score_moe(problem, votes)
         else:
             assert isinstance(problem, Gemm)
             scored, rejected = self._score_gemms(problem, format, votes)
@@ -135,21 +136,21 @@ class Ranker:
         # cannot all underflow to 0.
         row_votes = np.exp(distances.min() - distances)
         totals = np.bincount(voters.winner_numbers, weights=row_votes)  # a sum for each winner
-        leaders = np.argsort(-totals, kind="stable")[: self._rules.voted]
+        leaders = np.argsort(-totals, kind="stable")[: self._rules.max_winners]
         leaders_total = totals[leaders].sum()
         return [(totals[index] / leaders_total, voters.winners[index]) for index in leaders]
 
     def _distances(self, voters: _Voters, problem: Problem, as_new_layer: bool) -> Any:
         """Returns how far each shipped row is from `problem`, in sizes, types and GPU."""
         rules, log_sizes = self._rules, _log_sizes(problem)
-        scales = np.full(len(log_sizes), rules.size_scale)
-        scales[0] = rules.axis_scale
+        scales = np.full(len(log_sizes), rules.other_size_scale)
+        scales[0] = rules.batch_size_scale
         distances = np.linalg.norm((voters.log_sizes - log_sizes) / scales, axis=1)
 
         # Each differing type or layout counts as one step, up to two steps.
         differences = [_count_differences(kind, problem.kind) for kind in voters.kinds]
         kind_distances = np.minimum(differences, 2)[voters.kind_numbers]
-        distances += rules.other_kind * (kind_distances + voters.gpu_distances)
+        distances += rules.mismatch_distance * (kind_distances + voters.gpu_distances)
 
         if as_new_layer:
             is_same_size = voters.log_sizes[:, _WEIGHT_SIZES] == log_sizes[_WEIGHT_SIZES]
@@ -189,6 +190,7 @@ class Ranker:
             is_listed[rows, column] = True
 
         def rules() -> Rules:
+            """Yields each cause of rejection, with a mask of the candidates that pass."""
             yield "unlisted", is_listed
             yield from limits.gemm_rules(k, splits, problem, self._device, self._inventory.install)
             yield from limits.gemm_search_rules(k, splits, problem, self._device)
@@ -197,15 +199,7 @@ class Ranker:
         del rejected["unlisted"]  # a split that a kernel does not have was never a candidate
 
         scores = self._gemm_scores_from_votes(k, splits, votes)
-        # A generator may have no shipped row, and so almost no votes. Raise the best kernel of each
-        # generator to an eighth of the top score, so that the search tries that kernel early.
-        early_score = np.where(is_valid, scores, 0).max(initial=0) / 8
-        for generator in set(k.generator):
-            generator_scores = np.where(is_valid & (k.generator == generator), scores, 0)
-            if generator_scores.any():
-                best_index = generator_scores.argmax()
-                scores.flat[best_index] = max(generator_scores.max(), early_score)
-
+        _promote_best_of_each_generator(scores, k, is_valid)
         scored = [
             (scores[row, column], k.kernels[column].candidate(split_k=int(row) + 1))
             for row, column in zip(*np.nonzero(is_valid), strict=True)
@@ -223,14 +217,19 @@ class Ranker:
         # These two matrices are [split, winner]. Splits of 2 and 8 are two doublings apart.
         split_doublings = np.abs(np.log2(splits) - np.log2([w.split_k for w in winners]))
         votes_by_split = np.exp(-self._rules.split_decay * split_doublings) * shares
-        # `parse_gemm` does not parse a CK winner, but that winner's tile still counts.
+        # A CK winner is not among the kernels ranked here, so `parse_gemm` gives None for it. It
+        # still passes votes to the kernels with a similar tile.
         winner_kernels = [parse_gemm(w.kernel) or gemm_kernel("ck", w.kernel) for w in winners]
         prefer_fewer_splits = 1e-9 / splits  # this only breaks ties
         likeness = self._likeness(k, winner_kernels)  # [kernel, winner]
         return votes_by_split @ likeness.T + prefer_fewer_splits
 
-    def _score_layers(self, problem: Moe, votes: Scored) -> tuple[Scored, Counter[str]]:
-        """Scores the one-stage kernels and the pairs of stages, and counts the rejections."""
+    def _score_moe(self, problem: Moe, votes: Scored) -> tuple[Scored, Counter[str]]:
+        """Returns each valid MoE candidate with its score, and the rejections by cause.
+
+        AITER runs a layer either as one fused kernel (one stage), or as a pair of kernels, one for
+        each GEMM (two stages). A winner passes its vote only to candidates of the same form.
+        """
         listing = self._inventory.moe_kernels(problem)
         one_stage_votes: dict[AiterKernel, float] = defaultdict(float)
         pair_votes: dict[MoeKernels, float] = defaultdict(float)
@@ -240,27 +239,41 @@ class Ranker:
                 one_stage_votes[layer.stages[0]] += vote
             elif layer:
                 pair_votes[layer] += vote
+        one_stage, one_stage_rejected = self._score_one_stage(problem, listing, one_stage_votes)
+        pairs, pairs_rejected = self._score_pairs(problem, listing, pair_votes)
+        return one_stage + pairs, one_stage_rejected + pairs_rejected
 
+    def _score_one_stage(
+        self, problem: Moe, listing: MoeListing, votes: dict[AiterKernel, float]
+    ) -> tuple[Scored, Counter[str]]:
+        """Scores the valid one-stage kernels, and counts the rejections."""
         layers = list(listing.one_stage)
         k = _cached_columns(tuple(layer.stages[0] for layer in layers))
         # `flat` is non-zero for a kernel that routes the tokens itself, without AITER's sort.
         flat = np.array([layer.flat for layer in layers])
         is_valid, rejected = apply_rules(limits.one_stage_rules(k, flat, problem), (len(layers),))
-        scores = self._scores_from_votes(k, one_stage_votes)
+        scores = self._scores_from_votes(k, votes)
         scored = [(scores[index], layers[index].candidate()) for index in np.flatnonzero(is_valid)]
+        return scored, rejected
 
+    def _score_pairs(
+        self, problem: Moe, listing: MoeListing, pair_votes: dict[MoeKernels, float]
+    ) -> tuple[Scored, Counter[str]]:
+        """Scores the promising pairs of stages at each of their splits, and counts rejections."""
         firsts, firsts_rejected = self._score_stage(problem, 1, listing, pair_votes)
         seconds, seconds_rejected = self._score_stage(problem, 2, listing, pair_votes)
         two_stage_share = sum(pair_votes.values()) + 1e-3  # never 0, because it is a divisor
+        scored: Scored = []
         for first, second in self._pairs(firsts, seconds, listing):
             layer = MoeKernels(first.block_m, (first.kernel, second.kernel))
-            # A pair's score is the mean of two estimates: its share if the two stages won
-            # independently of each other, and the votes of the rows that have this very pair.
+            # A pair's score is the mean of two estimates of its share. One assumes that the stages
+            # win independently: if each has half of all pairs' votes, the pair gets a quarter. The
+            # other is the vote of the rows that have this very pair.
             if_independent = first.score * second.score / two_stage_share
             score = (if_independent + pair_votes.get(layer, 0)) / 2
             for split_k in limits.stage_splits(first.kernel, problem):
                 scored.append((score / split_k, layer.candidate(split_k)))
-        return scored, rejected + firsts_rejected + seconds_rejected
+        return scored, firsts_rejected + seconds_rejected
 
     def _score_stage(
         self, problem: Moe, stage: int, listing: MoeListing, pair_votes: dict[MoeKernels, float]
@@ -285,18 +298,19 @@ class Ranker:
     ) -> list[tuple[_ScoredStage, _ScoredStage]]:
         """Returns the pairs of stages to score.
 
-        With `rules.stages` = 40, each of the 40 best first stages is paired with the 40 best second
-        stages of each compatible generator. Every other first stage is paired only with the best
-        second stage of each such generator. Both stages of a pair have the same `block_m`.
+        With `paired_stages` = 40, each of the 40 best first stages is paired with the 40 best
+        second stages of each compatible generator. Every other first stage is paired only with the
+        best second stage of each such generator. Both stages of a pair have the same `block_m`.
         """
-        partners: dict[tuple[str, int], list[_ScoredStage]] = defaultdict(list)
+        grouped_seconds: dict[tuple[str, int], list[_ScoredStage]] = defaultdict(list)
         for second in seconds:
-            partners[second.kernel.generator, second.block_m].append(second)
+            grouped_seconds[second.kernel.generator, second.block_m].append(second)
         pairs = []
         for rank, first in enumerate(firsts):
-            count = self._rules.stages if rank < self._rules.stages else 1
-            for generator in sorted(listing.partners.get(first.kernel.generator, ())):
-                for second in partners[generator, first.block_m][:count]:
+            count = self._rules.paired_stages if rank < self._rules.paired_stages else 1
+            compatible_generators = listing.partners.get(first.kernel.generator, ())
+            for generator in sorted(compatible_generators):
+                for second in grouped_seconds[generator, first.block_m][:count]:
                     if limits.can_pair(first.kernel, second.kernel):
                         pairs.append((first, second))
         return pairs
@@ -327,16 +341,31 @@ class Ranker:
         by_name = np.exp(-rules.word_decay * differing_words)
 
         is_same_generator = k.generator[:, None] == winners.generator
-        return by_tile * np.where(is_same_generator, by_name, rules.other_generator)
+        return by_tile * np.where(is_same_generator, by_name, rules.other_generator_share)
 
 
 _cached_columns = functools.lru_cache(maxsize=64)(KernelColumns)
+
+
+def _promote_best_of_each_generator(scores: Any, k: KernelColumns, is_valid: Any) -> None:
+    """Raises the best score of each generator to at least an eighth of the top score, in place.
+
+    A generator may have no shipped row, and so almost no votes. The search should still try one of
+    its kernels early.
+    """
+    early_score = np.where(is_valid, scores, 0).max(initial=0) / 8
+    for generator in set(k.generator):
+        generator_scores = np.where(is_valid & (k.generator == generator), scores, 0)
+        if generator_scores.any():
+            best_index = generator_scores.argmax()
+            scores.flat[best_index] = max(generator_scores.max(), early_score)
 
 
 @functools.cache
 def _words(kernel: AiterKernel) -> frozenset[str]:
     """Returns the parts of a name that set a kernel apart, other than its tile and its types."""
     tile = "x".join(str(side) for side in kernel.tile if side > 1)
+    # An assembly kernel has a mangled C++ name, `_ZN5aiter<length>NAME` followed by `E`.
     demangled = re.sub(r"_ZN5aiter\d+|E$", "", kernel.name)
     name = demangled.replace(tile, "", 1)
     words = set()
@@ -378,7 +407,7 @@ def _numbered(values: Sequence[Any]) -> tuple[list[Any], Any]:
 
 
 def _log_sizes(problem: Problem) -> Any:
-    """Returns log2 of the sizes, with M or the token count first and the weights' sizes last."""
+    """Returns log2 of the sizes, starting with M or the token count. A GEMM has M, N, K and B."""
     if isinstance(problem, Moe):
         rows_per_expert = problem.tokens * problem.topk / problem.experts
         return np.log2(

@@ -30,7 +30,7 @@ FILE_STEM = "tunableop_results"
 GPUS = 8
 # This line marks the file as ours. torch skips the line, because it has no commas.
 MARK = "# Written by `tune export`"
-_AGAIN = "tune it again"
+_TUNE_AGAIN = "tune it again"
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class TunableOp(Consumer):
     def defaults(
         self, problem: Problem, device: Device, *, deterministic: bool = False
     ) -> Iterator[Candidate]:
+        """Yields the kernel that runs without our row, which is the library's own choice."""
         candidate = Candidate(LibraryFamily.backend, LibraryFamily.kernel)
         if not self.why_cannot_run(problem, device, candidate):
             yield candidate
@@ -65,6 +66,7 @@ class TunableOp(Consumer):
     def sizes_to_tune(
         self, tables: Tables, problem: Problem, device: Device, sizes: Collection[int]
     ) -> Mapping[int, int | None]:
+        """Maps each size to the size whose row would serve it, which is the same size."""
         return {size: size for size in sizes}
 
     def export(self, offers: Offers) -> ConsumerExport:
@@ -73,13 +75,15 @@ class TunableOp(Consumer):
         A file is valid for only one set of versions, so rows with other versions are held back.
         """
         device = offers.only_device()
+        # `offers.shapes` has a list of rows for each shape, with the preferred row first.
         preferred_rows = [shape_rows[0] for shape_rows in offers.shapes]
         rows = [Exported(row, self._why_held_back(row, device)) for row in preferred_rows]
         usable = [exported.row for exported in rows if not exported.held_back]
         if not usable:
             return ConsumerExport(Part(self.name), rows)
         libraries = max(usable, key=lambda row: row["date"])["libraries"]
-        outdated = Reason("versions", "the newest row has other versions of torch or ROCm", _AGAIN)
+        cause = "the newest row has other versions of torch or ROCm"
+        outdated = Reason("versions", cause, _TUNE_AGAIN)
         for index, exported in enumerate(rows):
             if not exported.held_back and exported.row["libraries"] != libraries:
                 rows[index] = Exported(exported.row, outdated)
@@ -103,16 +107,16 @@ class TunableOp(Consumer):
         if reason := self.why_cannot_run(row.problem, device, row.candidate):
             return reason
         if error := row_error(row):
-            return Reason(error.code, error.code, _AGAIN)
+            return Reason(error.code, error.code, _TUNE_AGAIN)
         if row.status is RowStatus.SLOW:
-            return Reason("slow", "verification found it slower than the default", _AGAIN)
+            return Reason("slow", "verification found it slower than the default", _TUNE_AGAIN)
         if not solutions.validators(row["libraries"]):
             text = "the row does not say which versions of torch and ROCm it holds for"
-            return Reason("versions", text, _AGAIN)
+            return Reason("versions", text, _TUNE_AGAIN)
         solution = solutions.Solution.parse(row["kernelName"])
         if solution and solution.libraries_hash != solutions.libraries_hash(row["libraries"]):
             text = "its solution was found with other versions than `libraries` names"
-            return Reason("versions", text, _AGAIN)
+            return Reason("versions", text, _TUNE_AGAIN)
         return None
 
 

@@ -1,11 +1,11 @@
 """Checks a search space that the user has narrowed, before anything is built.
 
-The space is the set of kernels that a search may try. A user narrows it by giving values for an
-axis (`--MPerBlock 64`), or by naming kernels with `--kernel` or in a `--space` file. A family is
-one backend's kernels for one kind of problem.
+The space is the set of kernels that a search may try. A user narrows it by giving values for a
+kernel parameter (an axis), as in `--MPerBlock 64`, or by naming kernels with `--kernel` or in a
+`--space` file. A named kernel may be one that `tune` generates from a template, or a library's.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tuner.devices import Device
@@ -23,54 +23,65 @@ def check_space(
 ) -> None:
     """Refuses a space with nothing to search, where the library's default would win unopposed.
 
-    Every kernel of `--kernel` must run one of the shapes. A `--space` file may be a whole table, so
-    its names that suit none of the shapes are only skipped, with a note.
+    Every kernel of `--kernel` must run one of the shapes. A `--space` file may be a whole table,
+    with kernels for other ops and types, so an unknown name in the file only causes a note.
 
     Args:
         families: For each shape of the run, the families that would search it.
         device: The GPU that the shapes are for.
         space: What the flags or the file ask for.
-        note: Tells the user of names in a file that are passed over.
+        note: Shows the user a message.
 
     Raises:
         TuneError: If an axis is unknown, a kernel that was named with `--kernel` can run none of
             the shapes, or the space has no candidate for any of them.
     """
-    searched = [family for of_shape in families.values() for family in of_shape]
+    searched = [family for shape_families in families.values() for family in shape_families]
     spaces.require_known_axes(searched, space)
-    # `--backend vendor` leaves no tuned family. The user then wants the library's default, so the
-    # kernels in a `--space` file are not checked. The kernels of `--kernel`, which sets
-    # `needs_every_kernel`, are always checked.
-    has_tuned_family = any(family.role is Role.TUNED for family in searched)
-    wants_search = space.needs_every_kernel or has_tuned_family
-    if space.is_narrowed and wants_search:
-        _check_named_kernels(families, device, space, note)
-        _require_a_candidate(families, device, space)
-
-
-def _check_named_kernels(
-    families: Mapping[Problem, Families], device: Device, space: Space, note: Callable[[str], None]
-) -> None:
-    """Raises if a kernel of `--kernel` is unusable, or if all those of a `--space` file are."""
-    listed = space.kernels or ()
-    if space.needs_every_kernel:  # the names come from `--kernel`
-        unusable = [name for name in listed if not _runs_any_shape(name, families, device)]
-    else:
-        unusable = [name for name in listed if not _is_known(name, families, device)]
-    if not unusable:
+    if not space.is_narrowed:
         return
-    first_error = _why_unusable(unusable[0], families, device)
-    if space.needs_every_kernel or len(unusable) == len(listed):
+    if space.needs_every_kernel:  # the user named kernels with `--kernel`
+        _require_each_kernel_to_run(space.kernels or (), families, device)
+    elif any(family.role is Role.TUNED for family in searched):
+        _check_names_in_file(space.kernels or (), families, device, note)
+    else:
+        # No family has kernels to search, as with `--backend vendor`. The user then wants the
+        # library's default, so an empty space is no fault.
+        return
+    _require_a_candidate(families, device, space)
+
+
+def _require_each_kernel_to_run(
+    listed: Sequence[str], families: Mapping[Problem, Families], device: Device
+) -> None:
+    """Raises if one of the `listed` kernels can run none of the shapes."""
+    for name in listed:
+        if not _runs_any_shape(name, families, device):
+            raise _why_unusable(name, families, device)
+
+
+def _check_names_in_file(
+    listed: Sequence[str],
+    families: Mapping[Problem, Families],
+    device: Device,
+    note: Callable[[str], None],
+) -> None:
+    """Raises if all the names in a `--space` file are unknown, and makes a note if some are."""
+    unknown = [name for name in listed if not _is_known(name, families, device)]
+    if not unknown:
+        return
+    first_error = _why_unusable(unknown[0], families, device)
+    if len(unknown) == len(listed):
         raise first_error
-    note(f"Passing over {len(unusable):,} of the {len(listed):,} listed kernels. {first_error}")
+    note(f"Passing over {len(unknown):,} of the {len(listed):,} listed kernels. {first_error}")
 
 
 def _require_a_candidate(
     families: Mapping[Problem, Families], device: Device, space: Space
 ) -> None:
     """Raises if no shape has a candidate, and the user's narrowing is the cause."""
-    for problem, of_shape in families.items():
-        if spaces.has_candidates(of_shape, problem, device, space):
+    for problem, shape_families in families.items():
+        if spaces.has_candidates(shape_families, problem, device, space):
             return
     first_problem, first_families = next(iter(families.items()))
     default_space = Space(deterministic=space.deterministic)
@@ -84,32 +95,32 @@ def _require_a_candidate(
 
 def _is_known(name: str, families: Mapping[Problem, Families], device: Device) -> bool:
     """Returns whether a searched family has a kernel of this name, valid for the sizes or not."""
-    # A name is matched by the op, types and layouts (`kind`), so one shape of each kind is enough.
+    # Which names exist depends only on a shape's `kind`, which is its op, types and layouts.
     one_of_each_kind = {problem.kind: problem for problem in families}.values()
     return any(
-        _any_family_owns(name, problem, families[problem])
-        or _searched_kernel(name, problem, families[problem], device)
+        _any_family_has_name(name, problem, families[problem])
+        or _generated_kernel(name, problem, families[problem], device)
         for problem in one_of_each_kind
     )
 
 
 def _runs_any_shape(name: str, families: Mapping[Problem, Families], device: Device) -> bool:
     """Returns whether the kernel is valid for at least one of the shapes."""
-    for problem, of_shape in families.items():
-        if kernel := _searched_kernel(name, problem, of_shape, device):
+    for problem, shape_families in families.items():
+        if kernel := _generated_kernel(name, problem, shape_families, device):
             if not broken_rule(kernel, device):
                 return True
-        elif _any_family_owns(name, problem, of_shape):  # a library's kernel has no rules to check
-            return True
+        elif _any_family_has_name(name, problem, shape_families):
+            return True  # a library's kernel has no rules to check
     return False
 
 
-def _any_family_owns(name: str, problem: Problem, families: Families) -> bool:
+def _any_family_has_name(name: str, problem: Problem, families: Families) -> bool:
     return any(family.owns(problem, name) for family in families)
 
 
-def _searched_kernel(name: str, problem: Problem, families: Families, device: Device) -> Any:
-    """Returns the generated kernel of this name, if its backend takes part in the search."""
+def _generated_kernel(name: str, problem: Problem, families: Families, device: Device) -> Any:
+    """Returns the generated kernel of this name, or None if no searched backend has one."""
     backends = {family.backend for family in families}
     kernels = names.generated_kernels(problem, device, name)
     return next((kernel for kernel in kernels if kernel.candidate.backend in backends), None)

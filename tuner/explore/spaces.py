@@ -1,9 +1,11 @@
 """Counts the candidates of a search space, and explains why a space is empty.
 
-A space is the set of kernels that a search may try, and an axis is one of their parameters, such as
-`block_m`. A candidate is a kernel with a count of K splits, so it is also called a pair. A family
-is one backend's kernels for one kind of problem. A generated family compiles its kernels from a
-template, and prunes the invalid ones by rules.
+A space is the set of kernels that a search may try. The user narrows it by giving values for an
+axis, which here means a kernel parameter such as `block_m` (`--MPerBlock`).
+
+Only a generated family, which compiles its kernels from a template, has a space to count. Its rules
+prune the space in two steps. First they drop the kernels that do not fit the device. Then each
+kernel is paired with each count of K splits, and they drop the pairs that cannot run the shape.
 """
 
 from collections import Counter
@@ -30,7 +32,8 @@ class FamilySpace(NamedTuple):
     family: GeneratedFamily[Any]
     problem: Problem
     pairs: ValidPairs
-    """`pairs.rejected` also counts the kernels that were pruned for not fitting the device."""
+    """The candidates, as pairs of a kernel and a split. `pairs.rejected` counts both steps of
+    pruning."""
 
 
 @dataclass
@@ -53,9 +56,9 @@ def family_spaces(
     """Yields the generated families' spaces. A MoE layer has one for each stage and `block_m`."""
     for family in families:
         if isinstance(family, GeneratedFamily):
-            kernels, unfit = family.kernels(problem, device, space)
+            kernels, device_rejections = family.kernels(problem, device, space)
             pairs = family.valid_pairs(kernels, problem, device, space)
-            yield FamilySpace(family, problem, _with_unfit(pairs, unfit))
+            yield FamilySpace(family, problem, _add_rejections(pairs, device_rejections))
         elif isinstance(family, TwoStageMoe):
             for stage_number in (1, 2):
                 yield from _stage_spaces(family.stages, problem, stage_number, device, space)
@@ -64,21 +67,27 @@ def family_spaces(
 def _stage_spaces(
     family: GeneratedFamily[Any], layer: Any, stage_number: int, device: Device, space: Space
 ) -> Iterator[FamilySpace]:
-    """Yields a space for each `block_m` of one MoE stage, because a stage's problem includes it."""
-    # Listing the kernels does not read the problem's `block_m`, so 1 is only a placeholder.
-    kernels, unfit = family.kernels(layer.stage_problem(stage_number, 1), device, space)
-    # A stage without kernels still yields one space, which carries the counts in `unfit`.
+    """Yields the spaces of one MoE stage, with a separate space for each `block_m`.
+
+    The tokens are sorted into blocks of `block_m` rows before the stage runs. So `block_m` is part
+    of a stage's problem, and each value needs a problem of its own.
+    """
+    # Listing the kernels does not read the problem's `block_m`, so any value will do.
+    placeholder = layer.stage_problem(stage_number, block_m=1)
+    kernels, device_rejections = family.kernels(placeholder, device, space)
+    # A stage without kernels still yields one space, so that its rejections are counted.
     for block_m in np.unique(kernels.block_m).tolist() or [1]:
         stage = layer.stage_problem(stage_number, block_m)
         pairs = family.valid_pairs(kernels[kernels.block_m == block_m], stage, device, space)
-        yield FamilySpace(family, stage, _with_unfit(pairs, unfit))
-        unfit = Counter()  # count the unfit kernels once, and not for each `block_m`
+        yield FamilySpace(family, stage, _add_rejections(pairs, device_rejections))
+        device_rejections = Counter()  # report these counts once, and not for each `block_m`
 
 
-def _with_unfit(pairs: ValidPairs, unfit: Counter[str]) -> ValidPairs:
-    """Adds `unfit`, each rule's count of kernels that do not fit the device, to `rejected`."""
+def _add_rejections(pairs: ValidPairs, device_rejections: Counter[str]) -> ValidPairs:
+    """Adds each rule's count of the kernels that do not fit the device to `pairs.rejected`."""
     # `rejected` counts pairs, so each kernel counts once for every split.
-    as_pairs = Counter({rule: count * len(pairs.splits) for rule, count in unfit.items()})
+    splits = len(pairs.splits)
+    as_pairs = Counter({rule: count * splits for rule, count in device_rejections.items()})
     return pairs._replace(rejected=as_pairs + pairs.rejected)
 
 
@@ -116,7 +125,7 @@ def require_known_axes(families: Families, space: Space) -> None:
 
 def has_candidates(families: Families, problem: Problem, device: Device, space: Space) -> bool:
     """Whether the space holds any kernel for the shape, apart from the library's default."""
-    tuned = [family for family in families if family.role is Role.TUNED]
+    tuned = [family for family in families if family.role is Role.TUNED]  # those that are searched
     if space.axes:  # a library's own kernels have no axes, and so are not what the user asked for
         tuned = [family for family in tuned if family.axis_names()]
     return any(family.rank(problem, device, space, 1).entries for family in tuned)
@@ -158,27 +167,33 @@ def _nearest_candidate(families: Families, problem: Problem, device: Device, spa
     The text is the kernel's name with its values on those axes, as in `NAME (MPerBlock 64)`. It is
     empty if the default space has no valid candidate either.
     """
-    suggestions = []
     without_axes = Space(kernels=space.kernels, deterministic=space.deterministic)
-    for family, kernel_problem, pairs in family_spaces(families, problem, device, without_axes):
-        if not pairs.count_valid:
-            continue
-        grid = pairs.as_grid()
-        columns = grid.columns | family.tile_axes(grid, kernel_problem)
-        # `_distances` and `estimate_us` may return a single number that applies to every kernel.
-        distances = np.broadcast_to(_distances(columns, space), len(grid))
-        # Of the candidates that are equally near, take the one with the best estimated time.
-        nearest = np.flatnonzero(distances == distances.min())
-        estimates_us = family.estimate_us(grid[nearest], kernel_problem, device)
-        best = nearest[np.broadcast_to(estimates_us, len(nearest)).argmin()]
-        (parameters,) = grid[[best]].records()
-        name = family.names(kernel_problem).format(parameters)
-        sizes = [f"{ck_name(axis)} {columns[axis][best]}" for axis in space.axes if axis in columns]
-        text = f"{name} ({', '.join(sizes)})" if sizes else name
-        suggestions.append(_Suggestion(distances[best], text))
+    suggestions = [
+        _nearest_in(family_space, device, space)
+        for family_space in family_spaces(families, problem, device, without_axes)
+        if family_space.pairs.count_valid
+    ]
     if not suggestions:
         return ""
     return min(suggestions, key=lambda suggestion: suggestion.distance).text
+
+
+def _nearest_in(family_space: FamilySpace, device: Device, asked: Space) -> _Suggestion:
+    """Returns the one family's candidate that is nearest to the axes of `asked`."""
+    family, problem, pairs = family_space
+    candidates = pairs.as_grid()  # this has a numpy column for each parameter
+    # `tile_axes` adds the tile sizes that the family derives from its other parameters.
+    columns = candidates.columns | family.tile_axes(candidates, problem)
+    # `_distances` and `estimate_us` may return a single number that applies to every candidate.
+    distances = np.broadcast_to(_distances(columns, asked), len(candidates))
+    # Of the candidates that are equally near, take the one with the best estimated time.
+    nearest = np.flatnonzero(distances == distances.min())
+    estimates_us = family.estimate_us(candidates[nearest], problem, device)
+    best = nearest[np.broadcast_to(estimates_us, len(nearest)).argmin()]
+    (parameters,) = candidates[[best]].records()
+    name = family.names(problem).format(parameters)
+    sizes = [f"{ck_name(axis)} {columns[axis][best]}" for axis in asked.axes if axis in columns]
+    return _Suggestion(distances[best], f"{name} ({', '.join(sizes)})" if sizes else name)
 
 
 def _distances(columns: Mapping[str, Any], space: Space) -> Any:

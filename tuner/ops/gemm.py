@@ -75,6 +75,7 @@ class Gemm(Problem):
 
     @property
     def scheme(self) -> Scheme:
+        """The quantisation scheme: the types of `x` and `w`, and the kind of their scales."""
         return Scheme(self.dtype, self.dtype, self.scale)
 
     @property
@@ -122,10 +123,12 @@ class Gemm(Problem):
 
     @property
     def traffic_bytes(self) -> float:
+        """The bytes that move if `x` and `w` are read once, and the result is written once."""
         operands = (self.mean_rows + self.N) * self.K * dtypes.BYTES[self.dtype]
         return self.B * (operands + self.mean_rows * self.N * dtypes.BYTES[self.out_dtype])
 
     def require_fit(self, device: Device) -> None:
+        """Raises `TuneError` if the device or the quantised layout cannot take these sizes."""
         super().require_fit(device)
         self.scheme.require_whole_blocks(self, K=self.K)
         if self.preshuffle:

@@ -1,9 +1,11 @@
-"""Implements `tuner.attention` and `tuner.paged_attention`, by the kernels that the tables name.
+"""Implements `tuner.attention` and `tuner.paged_attention`, with the kernels that the tables name.
 
-Every path ends in `plans.run`, which caches a launch (a *plan*) for each combination of shapes and
-options. Only a plan's first call runs `_describe` or `_describe_paged`, which check the tensors and
-return the problem to look up. For training, the forward pass also returns the log-sum-exp (lse)
-of the scores, which the backward pass needs. Each pass is registered as a torch op.
+Every call ends in `plans.run`, which caches a launch (a *plan*) for each combination of shapes and
+options. To make a plan, `plans.run` calls `_describe` or `_describe_paged` with the GPU's
+architecture, the tensors and the options. These check the tensors and return the shape to look up.
+
+Each pass is also registered as a torch op, for `torch.compile` and autograd. In training, the
+forward pass also returns the log-sum-exp (lse) of the scores, which the backward pass needs.
 """
 
 import os
@@ -61,6 +63,7 @@ def attention(
         else:
             out = _forward(q, k, v, *options)
     except plans.ARGUMENT_ERRORS:
+        # If an argument of the wrong type caused the error, this raises a clearer one.
         plans.require_argument_types(attention, locals())
         raise
     return out
@@ -127,6 +130,7 @@ def _forward(
     deterministic: bool,
     results: str | None,
 ) -> Tensor:
+    """Runs the forward pass without the log-sum-exp, for inference."""
     out: Tensor = plans.run(_describe, (q, k, v), (causal, scale, ""), deterministic, results)
     return out
 
@@ -170,6 +174,7 @@ def _paged(
     scale: float | None,
     results: str | None,
 ) -> Tensor:
+    """Runs `paged_attention`, with a plan that serves many different lengths of sequence."""
     if max_seq < 1 or max_kv_seq < 1:
         raise TuneError(f"max_seq is {max_seq} and max_kv_seq is {max_kv_seq}; give 1 or more")
     # Both lengths are only upper bounds, and a server changes them at every step. Rounding them up
@@ -177,14 +182,15 @@ def _paged(
     seq, keys = next_power_of_two(int(max_seq)), next_power_of_two(int(max_kv_seq))
     if causal:
         keys = max(seq, keys)  # a causal problem has at least as many keys as queries
-    # `is_ragged` leaves every tensor's first dimension out of the plan's key. But only the lengths
-    # of `q` and `kv_pages` may vary within a plan, so add the other tensors' shapes back.
-    shapes = (k_cache.shape, v_cache.shape, q_starts.shape, kv_starts.shape)
+    # The lengths of `q` and `kv_pages` change at every step too. So `is_ragged=True` below leaves
+    # each tensor's first dimension out of the key under which the plan is cached. The other
+    # tensors must keep their whole shapes, which therefore enter the key as an option.
+    fixed_shapes = (k_cache.shape, v_cache.shape, q_starts.shape, kv_starts.shape)
     # If `q` has more rows than `batch * seq`, either the extra rows are padding or `max_seq` is too
     # small. Such a call gets a separate plan, whose first call checks the real lengths.
     batch = q_starts.numel() - 1
     has_extra_rows = q.ndim > 0 and q.shape[0] > batch * seq
-    extra_key = (shapes, has_extra_rows)
+    extra_key = (fixed_shapes, has_extra_rows)
     options = (seq, keys, causal, scale, extra_key)
     tensors = (q, k_cache, v_cache, q_starts, kv_starts, kv_pages)
     out: Tensor = plans.run(
@@ -200,9 +206,9 @@ def _paged(
 def _describe(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Attention:
     """Checks q, k and v, and returns the call's problem.
 
-    `rest` ends with the options. `pass_column` is the table's column that marks the pass: `lse`,
-    `backward`, or empty for a plain forward pass. In a backward pass, `rest` starts with more
-    tensors, which come from the forward pass and autograd and so are not checked.
+    `rest` is `(causal, scale, pass_column)`. `pass_column` is the table's column that marks the
+    pass: `lse`, `backward`, or empty for a plain forward pass. In a backward pass, `out`, `lse` and
+    `out_grad` come before these three. They are not checked, since they do not come from the user.
     """
     *_, causal, scale, pass_column = rest
     _require_operands(q, k, v)
@@ -213,7 +219,8 @@ def _describe(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Attentio
     kv_shape = (problem.batch, problem.keys, problem.kv_heads, problem.head_dim)
     if k.shape != kv_shape:
         raise TuneError(f"k is {list(k.shape)}; for this q it must be {list(kv_shape)}")
-    plans.require({"k": k, "v": v}, gfx, k=(kv_shape, problem.dtype), v=(kv_shape, problem.dtype))
+    shape_and_type = (kv_shape, problem.dtype)
+    plans.require({"k": k, "v": v}, gfx, k=shape_and_type, v=shape_and_type)
     return problem
 
 
@@ -255,7 +262,7 @@ def _describe_paged(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> At
         kv_pages=(kv_pages.shape, "int32"),
     )
     # Reading the lengths waits for the GPU, but only a plan's first call gets here.
-    if plans.can_read(q_starts):
+    if plans.can_read(q_starts):  # false while a graph is being captured
         for name, bound, starts in (("max_seq", seq, q_starts), ("max_kv_seq", keys, kv_starts)):
             longest = int(starts.diff().max())
             if longest > bound:
@@ -264,12 +271,15 @@ def _describe_paged(gfx: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> At
 
 
 def _problem(
-    place: str, q: Tensor, k: Tensor, causal: bool, scale: float | None, cells: dict[str, Any]
+    caller: str, q: Tensor, k: Tensor, causal: bool, scale: float | None, cells: dict[str, Any]
 ) -> Attention:
-    """Makes the problem from `cells` and what `q` and `k` tell. `place` prefixes any error."""
+    """Returns the problem, given the values of some of its table's columns in `cells`.
+
+    The other columns are read from the arguments. An error starts with the name in `caller`.
+    """
     cells |= {"heads": q.shape[-2], "kv_heads": k.shape[-2], "head_dim": q.shape[-1]}
     cells |= {"dtype": q.dtype, "causal": causal, "softmax_scale": "" if scale is None else scale}
-    return Attention.from_cells({name: str(value) for name, value in cells.items()}, place)
+    return Attention.from_cells({name: str(value) for name, value in cells.items()}, caller)
 
 
 def _fake_result(tensor: Tensor, *_: Any) -> Tensor:

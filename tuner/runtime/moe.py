@@ -118,6 +118,7 @@ def _moe(
 
 
 def _require_operands(x: Tensor, w1: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> None:
+    """Raises `TuneError` if a tensor has the wrong number of dimensions, or `w1` is empty."""
     has_right_ranks = min(x.dim(), topk_weights.dim(), topk_ids.dim()) >= 2 and w1.dim() == 3
     is_valid = has_right_ranks and w1.numel() > 0
     # `model_dim` is compared here only for a call without tokens. Any other call reaches
@@ -191,7 +192,7 @@ def _describe(
     if w1_scale is None or is_mxfp4:
         scale = ""  # the default for `dtype`
     elif w1_scale.shape[1:] in ((), (w1_rows,), (w1_rows, 1), (1, w1_rows)):
-        # Dimension 0 is the experts, and the other dimensions show no blocks.
+        # Each expert has one scale for each row of its weights, or a single scale.
         scale = "rowwise"
     else:
         scale = "block"

@@ -66,9 +66,11 @@ def why_environment_changed(row: Row, card: Card) -> Need | None:
     if family.why_unavailable():  # this machine could not compile the kernel to time it again
         return None
     recipes = family.recipes(row.problem, card.device, row.candidate)
-    if recipes and row["toolchain"] != recipes[0].toolchain():
+    if not recipes:  # a library's kernel is not compiled here
+        return None
+    if row["toolchain"] != recipes[0].toolchain():
         return Need.TOOLCHAIN
-    return Need.SOURCE if recipes and row["build"] != recipes_id(recipes) else None
+    return Need.SOURCE if row["build"] != recipes_id(recipes) else None
 
 
 def current_build(consumer: Consumer, problem: Problem, card: Card, candidate: Candidate) -> str:

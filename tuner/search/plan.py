@@ -1,8 +1,8 @@
 """Checks a run's shapes before anything is built, and works out what to search for each shape.
 
-A consumer is a reader of the tuned table, such as dispatch or AITER. A `Search` is the kernel
-families and the space to search for one shape and one consumer. A `Task` is one shape with all its
-consumers, which are tuned together. Commands call `validate` to turn a request into tasks.
+Commands call `validate`, which turns their `Request` into a `Task` for each shape. A shape may be
+tuned for several consumers at once, such as dispatch and AITER. Each consumer can run different
+kernels, so a task has a `Search` for each of its consumers.
 """
 
 import itertools
@@ -45,7 +45,9 @@ class Search(NamedTuple):
 def searches_for(
     given: Problem, device: Device, request: Request, action: Action = Action.TUNE
 ) -> list[Search]:
-    """Returns a search for each consumer that has a kernel family for the shape `given`.
+    """Returns a search for each consumer that has a kernel family for the shape.
+
+    `given` is the shape as the user gave it, before any consumer rounds its sizes.
 
     Raises:
         TuneError: No consumer has a family for the shape, or a named backend cannot run here.
@@ -55,7 +57,7 @@ def searches_for(
         try:
             searches.append(search_for(consumer, given, device, request, action))
         except TuneError as error:
-            if error.reason.code == "backend unavailable" and request.backends:
+            if error.reason.code == "backend unavailable" and request.backends:  # from `--backend`
                 raise
             refusals.append(error)
     if not searches:
@@ -71,12 +73,14 @@ def search_for(
     consumer: Consumer, given: Problem, device: Device, request: Request, action: Action
 ) -> Search:
     """Returns what an action searches for one consumer. Raises `TuneError` if it has no family."""
-    problem, space = consumer.as_tuned(given, device), consumer.narrowed(request.space)
+    problem = consumer.as_tuned(given, device)  # rounded as the consumer's lookup rounds it
+    space = consumer.narrowed(request.space)  # without the kernels that the consumer cannot run
     problem.require_fit(device)
     families = searched_families(consumer, problem, device, request)
     if action in (Action.PREDICT, Action.LIST):
-        # A consumer's own kernels, such as AITER's, have no cost model. `--list` shows them after
-        # our families, and a prediction leaves them out.
+        # These actions time nothing, so they need a cost model, which only `tune`'s own backends
+        # have. `--list` shows a consumer's kernels, such as AITER's, after ours, and a prediction
+        # leaves them out.
         consumer_families = [family for family in families if family.backend not in OWN_BACKENDS]
         families = estimating_families(families, problem, device, space)
         if action is Action.LIST:
@@ -97,8 +101,8 @@ def validate(
     """Makes a task for each distinct shape, and tells the user what will be searched.
 
     Returns:
-        The tasks, and the reason for each shape that was refused. Only a `lenient` request has
-        refused shapes; any other request raises instead.
+        The tasks, and the reason for each shape that cannot be tuned. Such a shape raises instead,
+        unless `request.lenient` is set and another shape can be tuned.
 
     Raises:
         TuneError: A shape does not fit the device or has no family, or the space is faulty.
@@ -113,8 +117,10 @@ def validate(
                 raise
             refusals[given] = error
             continue
-        if searches[0].problem != given.as_run(device):
+        was_rounded = searches[0].problem != given.as_run(device)  # `as_run` only adds defaults
+        if was_rounded:
             progress.note(f"Moved {given} to its bucket, {searches[0].problem}.")
+        # Two given shapes may round to the same shape, and then share a task.
         for search in searches:
             shape_key = (search.problem.op, *search.problem.key)
             by_shape.setdefault(shape_key, []).append(search)
@@ -126,9 +132,9 @@ def validate(
 
 
 def task_of(searches: Sequence[Search], retimed: Iterable[str] = ()) -> Task:
-    """Returns the task for one shape's searches, in which each consumer's name occurs once.
+    """Returns the task for one shape's searches. A consumer that occurs twice is kept once.
 
-    `retimed` lists the consumers whose existing row is only timed again, without a search.
+    `retimed` names the consumers whose existing row is only timed again, without a search.
     """
     consumers: dict[str, Consumer] = {}
     for search in searches:
@@ -150,7 +156,13 @@ def announce(
     progress: Progress,
     action: Action = Action.TUNE,
 ) -> None:
-    """Tells the user what will be searched. Raises `TuneError` if the space is faulty."""
+    """Checks the space that the user asked for, and tells the user what will be searched.
+
+    `shapes` has the searches of each shape.
+
+    Raises:
+        TuneError: The space has an unknown axis or kernel, or has no candidate.
+    """
     check_space(_families_by_shape(shapes), device, request.space, progress.note)
     families = _distinct_families(itertools.chain.from_iterable(shapes))
     titles = ", ".join(dict.fromkeys(family.title for family in families))
@@ -175,7 +187,10 @@ def _distinct_families(searches: Iterable[Search]) -> list[Family[Any]]:
 
 
 def toolchains(tasks: Sequence[Task], device: Device, request: Request) -> set[str]:
-    """Returns the toolchain of each of our searched families, and fetches any that is missing."""
+    """Returns the names of the toolchains that will compile the tasks' kernels.
+
+    A missing toolchain is fetched. A consumer's own kernels, such as AITER's, are left out.
+    """
     # Shapes of one `kind` (op, types and layouts) have the same families, so one task is enough for
     # each kind. `reversed` makes the dictionary keep the first such task.
     example_tasks = {(task.problem.kind, task.consumers): task for task in reversed(tasks)}

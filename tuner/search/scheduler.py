@@ -84,11 +84,12 @@ class Scheduler:
                 self.drop(suspect, f"{suspect.faults} shapes crashed there and ran elsewhere")
 
     def put_back(self, gpu: GpuState, problem: Problem) -> None:
+        """Takes an unfinished shape from its GPU, and returns it to the head of the queue."""
         gpu.racing.remove(problem)
         self.add([problem])
 
     def add(self, problems: Sequence[Problem]) -> None:
-        """Puts shapes at the head of the queue."""
+        """Puts shapes at the head of the queue, or abandons them if no GPU is left."""
         self._waiting.extendleft(reversed(problems))
         while self._waiting and not self.live:
             self._abandon(self._waiting.popleft(), f"no GPU is left: {self._last_drop_cause}")

@@ -107,6 +107,7 @@ class Surrogate:
 
     @property
     def expected_us(self) -> Any:
+        """Each candidate's estimated time, corrected by the observations."""
         return np.exp(self._mean[: self._pool_size])
 
     def expected_improvement(self, best_us: float) -> Any:

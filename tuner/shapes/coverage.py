@@ -1,9 +1,9 @@
 """Computes and prints the result of `tune coverage`: which of a model's shapes have a tuned row.
 
-Each shape gets a *tier*, which says how the lookup answers it, such as `exact`, `padded` or
-`default`. The shapes are grouped into *series*, which are the sizes of one layer. For the shapes
-without a row, the result lists the *buckets*: the rounded sizes whose rows would cover them.
-A shape's *route*, if it has one, is the op that vLLM or SGLang calls for it, and that op's table.
+Each shape is looked up as its consumer would look it up. The answer has a *tier*: `exact` for a row
+of the same size, `padded` for the row of a larger size, `default` for no row, and so on. The
+answers are grouped by series, which is one layer at all its sizes. For the shapes without a row,
+the result lists the *buckets* to tune: the rounded sizes whose rows would cover them.
 """
 
 import functools
@@ -28,9 +28,13 @@ MAX_REMARKS = 3
 
 @dataclass(frozen=True)
 class SeriesCoverage:
-    """The coverage of the sizes of one layer that the server sends to the same kernel."""
+    """The coverage of one layer's sizes.
 
-    findings: list[ShapeAnswer]
+    If a server sends some sizes of the layer to another op (another route), those sizes have a
+    `SeriesCoverage` of their own.
+    """
+
+    answers: list[ShapeAnswer]
     """The lookup's answer for each size."""
     obstacle: Obstacle | None = None
     """Why tuning cannot help this series, for example because its kernel reads no table."""
@@ -39,19 +43,20 @@ class SeriesCoverage:
     other_devices: Sequence[str] = ()
     """The other devices that have rows for the series, if this device has none."""
     near: Sequence[str] = ()
-    """Similar series that do have rows, which hint at a wrong flag."""
+    """Series that do have rows and differ only slightly, which hints at a wrong flag."""
 
     def lines(self, device: Device) -> Iterator[str]:
-        first = self.findings[0].shape
+        """Yields the printed report: a title, the sizes in each tier, and what is missing."""
+        first = self.answers[0].shape
         axis = first.problem.axis
         title = series_title(first.problem)
         yield f"{title} ({first.layer})" if first.layer else title
         if first.route and first.route.consumer:
-            yield f"  route: {first.route.today}"
-        for tier, findings in grouped(self.findings, lambda finding: finding.tier).items():
-            sizes = [finding.shape.problem.size for finding in findings]
+            yield f"  route: {first.route.today}"  # the op that the server calls
+        for tier, answers in grouped(self.answers, lambda answer: answer.tier).items():
+            sizes = [answer.shape.problem.size for answer in answers]
             yield f"  {tier}: {axis}={abridged(sizes)}"
-            remarks = dict.fromkeys(finding.remark for finding in findings if finding.remark)
+            remarks = dict.fromkeys(answer.remark for answer in answers if answer.remark)
             yield from (f"    {remark}" for remark in list(remarks)[:MAX_REMARKS])
         if self.obstacle:
             yield f"  {self.obstacle}"
@@ -70,11 +75,13 @@ class Coverage:
 
     @property
     def missing(self) -> list[Shape]:
+        """The buckets to tune, for all series."""
         return distinct(shape for series in self.series for shape in series.missing)
 
     @property
     def is_routed(self) -> bool:
-        return any(series.findings[0].shape.route for series in self.series)
+        """Whether the shapes say which op vLLM or SGLang calls for them."""
+        return any(series.answers[0].shape.route for series in self.series)
 
     @functools.cached_property
     def frame(self) -> pd.DataFrame:
@@ -85,18 +92,18 @@ class Coverage:
         """
         records = []
         for series in self.series:
-            for finding in series.findings:
-                is_coverable = finding.is_covered or not series.obstacle
-                is_decode = finding.shape.tokens <= MAX_SEQUENCES
-                time_us = self._time_us(finding)
-                records.append((finding.tier, finding.is_covered, is_coverable, is_decode, time_us))
+            for answer in series.answers:
+                is_coverable = answer.is_covered or not series.obstacle
+                is_decode = answer.shape.tokens <= MAX_SEQUENCES  # a larger batch is a prefill
+                time_us = self._time_us(answer)
+                records.append((answer.tier, answer.is_covered, is_coverable, is_decode, time_us))
         return pd.DataFrame(records, columns=["tier", "covered", "coverable", "is_decode", "us"])
 
     def totals(self) -> dict[str, Any]:
-        """Returns the counts and the shares of time.
+        """Returns the counts of shapes, and the shares of their time that tuned rows serve.
 
-        `total` counts only the shapes that a row could serve. The shares are of the time of all
-        shapes, and are None if that time is unknown.
+        `total` counts only the coverable shapes, but a share is of the time of all shapes. It is
+        None if that time is unknown. `reachable_time_share` is the share after everything is tuned.
         """
         frame = self.frame
 
@@ -116,6 +123,7 @@ class Coverage:
         }
 
     def lines(self) -> Iterator[str]:
+        """Yields the printed report: each series, and then the totals."""
         yield f"On {self.lookup.device.folder}:"
         for series in self.series:
             yield from series.lines(self.lookup.device)
@@ -141,42 +149,44 @@ class Coverage:
             yield f"The calls that a row could serve take {share} of the estimated time."
 
     def document(self) -> dict[str, Any]:
+        """Returns the report for `--json`."""
         shapes = [
             {
-                **finding.shape.document(),
-                "tier": finding.tier,
-                "row_size": finding.row.problem.size if finding.row else None,
-                "place": finding.row.place if finding.row else None,
-                "remark": finding.remark,
+                **answer.shape.document(),
+                "tier": answer.tier,
+                "row_size": answer.row.problem.size if answer.row else None,
+                "place": answer.row.place if answer.row else None,
+                "remark": answer.remark,
                 "obstacle": str(series.obstacle or ""),
                 "other_devices": series.other_devices,
                 "near": series.near,
             }
             for series in self.series
-            for finding in series.findings
+            for answer in series.answers
         ]
         missing = [shape.document() for shape in self.missing]
         device = self.lookup.device.folder
         return {"device": device, **self.totals(), "shapes": shapes, "missing": missing}
 
-    def _time_us(self, finding: ShapeAnswer) -> float:
+    def _time_us(self, answer: ShapeAnswer) -> float:
         """Estimates the time of all calls of a shape.
 
-        The result is 0 if there is no estimate, or if the shape is an alternative to another shape,
-        so that its time would be counted twice.
+        The result is 0 if there is no estimate. It is also 0 for a shape that runs in place of
+        another, such as a layer that has a bias only on the first GPU, so that only one counts.
         """
-        shape = finding.shape
+        shape = answer.shape
         # Estimating a MoE size is slow, because its routing is simulated, and a log can hold
         # thousands of sizes. So the estimate is for the rounded size, which many shapes share.
-        bucket = replace(shape, problem=shape.problem.as_tuned(self.lookup.device))
-        cost = cost_of(replace(finding, shape=bucket), lookup_for(self.lookup, shape.route))
+        rounded = replace(shape, problem=shape.problem.as_tuned(self.lookup.device))
+        cost = cost_of(replace(answer, shape=rounded), lookup_for(self.lookup, shape.route))
         return cost.tuned_us * shape.calls if cost and is_counted(shape) else 0
 
 
-@bulk()
+@bulk()  # pauses the garbage collector while the tables are read
 def coverage(shapes: Iterable[Shape], lookup: Lookup) -> Coverage:
     """Looks up each shape, and returns what serves it or is missing. It builds nothing."""
     device = lookup.device
+    # `as_run` fills in the defaults that depend on the device, which can make two shapes equal.
     shapes = distinct(replace(shape, problem=shape.problem.as_run(device)) for shape in shapes)
     by_series = grouped(shapes, lambda shape: (shape.problem.op, shape.problem.series, shape.route))
     results = []
@@ -189,34 +199,41 @@ def _cover(shapes: list[Shape], lookup: Lookup) -> SeriesCoverage:
     """Looks up each size of one series, and finds the buckets that still have to be tuned."""
     shapes = sorted(shapes, key=lambda shape: shape.problem.size)
     problem = shapes[0].problem
-    findings = [lookup.find(shape) for shape in shapes]
-    # A "settled" shape was tuned, but its row is not used, and tuning it again would not change
-    # that.
+    answers = [lookup.find(shape) for shape in shapes]
+    # A settled shape is not missed: it was tuned, and tuning it again would give no usable row.
     missed = {
-        finding.shape.problem.size: finding.shape
-        for finding in findings
-        if not finding.is_covered and not finding.is_settled
+        answer.shape.problem.size: answer.shape
+        for answer in answers
+        if not answer.is_covered and not answer.is_settled
     }
     if not missed:
-        return SeriesCoverage(findings)
+        return SeriesCoverage(answers)
     obstacle = lookup.obstacle(problem)
-    if obstacle and lookup.stops_at(obstacle):  # some obstacles affect only another consumer
-        return SeriesCoverage(findings, obstacle)
-    buckets = lookup.buckets(problem, missed)
-    # `buckets` maps each missed size to the size to tune, such as 100 to 128. A size that is larger
-    # than every bucket maps to None, and is tuned unrounded.
-    by_bucket = {bucket or size: missed[size] for size, bucket in buckets.items()}
-    missing = [shape.resized(bucket) for bucket, shape in sorted(by_bucket.items())]
-    if not shapes[0].route:
-        # Without a route, apply the rounding of `tune`'s own runtime (dispatch), which also covers
-        # other sizes, such as attention's batch.
-        missing = [replace(shape, problem=in_bucket(shape.problem)) for shape in missing]
+    # An obstacle may concern only another consumer, as when dispatch can use a row that cannot be
+    # exported to AITER. The shapes are then still worth tuning.
+    if obstacle and lookup.stops_at(obstacle):
+        return SeriesCoverage(answers, obstacle)
+    missing = _buckets_to_tune(shapes[0], missed, lookup)
     if lookup.series(problem).rows:
-        return SeriesCoverage(findings, missing=missing)
+        return SeriesCoverage(answers, missing=missing)
     # The series has no row at any size, so look for signs of a wrong --target or a wrong flag.
     elsewhere = lookup.other_devices(problem)
     near = near_series(lookup.consumer, lookup.tables, problem, lookup.device)
-    return SeriesCoverage(findings, missing=missing, other_devices=elsewhere, near=near)
+    return SeriesCoverage(answers, missing=missing, other_devices=elsewhere, near=near)
+
+
+def _buckets_to_tune(example: Shape, missed: dict[int, Shape], lookup: Lookup) -> list[Shape]:
+    """Returns the shapes whose rows would serve the `missed` sizes of the series of `example`."""
+    # This maps each missed size to the size to tune, such as 100 to 128. A size that is larger than
+    # every bucket maps to None, and is tuned unrounded.
+    bucket_by_size = lookup.buckets(example.problem, missed)
+    by_bucket = {bucket or size: missed[size] for size, bucket in bucket_by_size.items()}
+    buckets = [shape.resized(bucket) for bucket, shape in sorted(by_bucket.items())]
+    if example.route:
+        return buckets
+    # The shapes are not a server's calls, so round them as `tune`'s own runtime does. That also
+    # rounds sizes other than the series' axis, such as attention's batch.
+    return [replace(shape, problem=in_bucket(shape.problem)) for shape in buckets]
 
 
 def _percent(share: float) -> str:

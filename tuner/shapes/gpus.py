@@ -1,7 +1,7 @@
 """Describes the GPU that a log, a trace or a recording was made on.
 
-Such a file names its GPU only in part. Commands compare that part with a `Device`, to choose a
-default target and to warn when a file comes from another GPU.
+A file may give only some facts about its GPU, such as the count of CUs. Commands compare the facts
+with a `Device`, to choose a default target and to warn when a file comes from another GPU.
 """
 
 from dataclasses import dataclass

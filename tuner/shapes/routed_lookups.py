@@ -1,9 +1,9 @@
-"""Picks the lookup for each call of a server, so that only the rows which the server reads count.
+"""Picks the `Lookup` for each call of a server, so that only the rows which the server reads count.
 
-A route is the op that a server calls for a layer, and the consumer whose table that op reads. In
-one model, the experts may read AITER's table, `lm_head` may read TunableOp's, and a third layer may
-read no table. `lookup_for` turns the command's own lookup, called `usual` here, into the route's.
-A lookup's `exporter` is the consumer AITER, and `exporter.install` is None if no AITER was found.
+A `Lookup` says which tuned row a consumer would use for a shape, and why tuning could not help if
+it has none. A command such as `tune coverage` opens one lookup, for one consumer. But a server's
+layers take different routes: the experts may read AITER's table, `lm_head` may read TunableOp's,
+and a third layer may read no table. `lookup_for` gives each route a lookup of its own.
 """
 
 import functools
@@ -29,48 +29,48 @@ from tuner.tables.store import Tables
 
 
 @functools.lru_cache(maxsize=64)
-def lookup_for(usual: Lookup, route: Route | None) -> Lookup:
-    """Returns the lookup that a call on this route makes. Without a route, it is the usual one."""
+def lookup_for(base: Lookup, route: Route | None) -> Lookup:
+    """Returns the lookup for a call on this route. `base` is the lookup that the command opened."""
     if route is None:
-        return usual
-    if not route.consumer:
-        return _NoLookup(usual, route)
+        return base
+    if not route.consumer:  # the call reads no table
+        return _NoLookup(base, route)
+    aiter = base.exporter  # the consumer AITER, whose `install` is None if no AITER was found
     if route.consumer == AITER:
-        if not usual.exporter.install:
-            return _LookupWithoutAiter(usual, usual.exporter)
-        return _RoutedLookup(usual, usual.exporter)
-    if route.can_move and usual.exporter.install:  # an export could switch the layer to AITER
-        return _TunableOpOrAiterLookup(usual, CONSUMERS[TUNABLEOP]())
-    return _RoutedLookup(usual, CONSUMERS[route.consumer]())
+        return _RoutedLookup(base, aiter) if aiter.install else _LookupWithoutAiter(base, aiter)
+    if route.can_move and aiter.install:  # an export could switch the layer from torch to AITER
+        return _TunableOpOrAiterLookup(base, CONSUMERS[TUNABLEOP]())
+    return _RoutedLookup(base, CONSUMERS[route.consumer]())
 
 
-def sift(usual: Lookup, shapes: Sequence[Shape]) -> dict[Obstacle, list[Shape]]:
+def sift(base: Lookup, shapes: Sequence[Shape]) -> dict[Obstacle, list[Shape]]:
     """Returns the shapes that tuning cannot help, grouped by the obstacle that stops them."""
     stopped: dict[Obstacle, list[Shape]] = {}
-    # An obstacle applies to a whole series, which is one layer's shape at any size.
+    # An obstacle applies to a whole series, which is one layer's shape at any size. The smallest
+    # size stands for the series, because a larger one may just not fit in memory.
     by_series = grouped(shapes, lambda shape: (shape.problem.op, shape.problem.series, shape.route))
     for series_shapes in by_series.values():
         smallest = min(series_shapes, key=lambda shape: shape.problem.size)
-        if obstacle := lookup_for(usual, smallest.route).obstacle(smallest.problem):
+        if obstacle := lookup_for(base, smallest.route).obstacle(smallest.problem):
             stopped.setdefault(obstacle, []).extend(series_shapes)
     return stopped
 
 
 class _RoutedLookup(Lookup):
-    """A lookup that shares the tables and the GPU of `usual`, but has the route's consumer."""
+    """A lookup that shares the tables and the GPU of `base`, but has the route's consumer."""
 
-    def __init__(self, usual: Lookup, consumer: Consumer) -> None:
-        super().__init__(consumer, None, usual.device, usual.exporter)
-        self._usual = usual
+    def __init__(self, base: Lookup, consumer: Consumer) -> None:
+        super().__init__(consumer, results=None, device=base.device, exporter=base.exporter)
+        self._base = base
 
     @functools.cached_property
     def tables(self) -> Tables:
-        return self._usual.tables
+        return self._base.tables
 
     def obstacle(self, problem: Problem) -> Obstacle | None:
         """Returns why tuning cannot give the route's consumer a row for the shape, or None."""
         if self.consumer.name == AITER:
-            return super().obstacle(problem)
+            return super().obstacle(problem)  # this also checks that the row could be exported
         try:
             problem.require_fit(self.device)
         except TuneError as error:
@@ -80,40 +80,49 @@ class _RoutedLookup(Lookup):
 
 
 class _LookupWithoutAiter(_RoutedLookup):
-    """Replaces AITER's lookup when no AITER is installed, and so finds no row."""
+    """Replaces AITER's lookup when no AITER is installed, and so finds no row.
+
+    Each method here answers without the facts that the real lookup reads from AITER's files.
+    """
 
     def find(self, shape: Shape) -> ShapeAnswer:
+        """Answers that the shape runs the library's default kernel."""
         return ShapeAnswer(
             shape, Tier.DEFAULT, remark="no AITER is installed; name one with --aiter"
         )
 
     def buckets(self, problem: Problem, sizes: Collection[int]) -> Mapping[int, int | None]:
+        """Maps each size to the size to tune for it, which is the next power of two."""
         return buckets_of(sizes)
 
     def series(self, problem: Problem) -> Series:
+        """Returns the problem's rows at all sizes, of which there are none."""
         return Series()
 
     def other_devices(self, problem: Problem) -> list[str]:
+        """Returns the other GPU models that have rows for the problem, of which none is known."""
         return []
 
 
 class _NoLookup(_RoutedLookup):
     """The lookup for a call that reads no table that tune writes. It finds no row."""
 
-    def __init__(self, usual: Lookup, route: Route) -> None:
-        super().__init__(usual, usual.consumer)
+    def __init__(self, base: Lookup, route: Route) -> None:
+        super().__init__(base, base.consumer)
         self._route = route
 
     def find(self, shape: Shape) -> ShapeAnswer:
+        """Answers that the shape runs the server's default kernel."""
         return ShapeAnswer(shape, Tier.DEFAULT)
 
     def series(self, problem: Problem) -> Series:
+        """Returns the problem's rows at all sizes, of which there are none."""
         return Series()
 
     def obstacle(self, problem: Problem) -> Obstacle | None:
-        return Obstacle(
-            Step.REACHED, f"the server runs {self._route.today}, and {self._route.cause}"
-        )
+        """Returns which kernel the server runs, and why no tuned row can reach that kernel."""
+        kernel, cause = self._route.today, self._route.cause
+        return Obstacle(Step.REACHED, f"the server runs {kernel}, and {cause}")
 
 
 class _TunableOpOrAiterLookup(_RoutedLookup):
@@ -125,11 +134,14 @@ class _TunableOpOrAiterLookup(_RoutedLookup):
     """
 
     def find(self, shape: Shape) -> ShapeAnswer:
+        """Returns our AITER row if an export would move the layer, or else TunableOp's answer."""
         install = self.exporter.install
         assert install
         assert isinstance(shape.problem, Gemm)
         call = common.preshuffled(shape.problem)  # for AITER, vLLM preshuffles the weights
         move = self._moves.get(call.resized(1))
+        # `move.serving` has the rows that the export would include, and is empty if the layer stays
+        # with torch. `serving_row` picks the row that AITER would use at this M.
         row = serving_row(move.serving, install, call) if move else None
         if row:
             tier = Tier.EXACT if row.problem.size == call.size else Tier.PADDED
@@ -148,7 +160,8 @@ class _TunableOpOrAiterLookup(_RoutedLookup):
         assert self.exporter.install
         rows_to_export = offers_of(self.tables, AITER, [self.device])
         move_by_layer = {}
-        for move in decide_moves(self.tables, rows_to_export, self.exporter.install, Permissions()):
+        no_flags = Permissions()  # decide as `tune export` does by default
+        for move in decide_moves(self.tables, rows_to_export, self.exporter.install, no_flags):
             any_row = move.offered[0][0]  # `offered` has a list of rows for each size of the layer
             move_by_layer[any_row.problem.resized(1)] = move
         return move_by_layer

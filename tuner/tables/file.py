@@ -1,9 +1,11 @@
 """Reads and replaces single rows of a table's CSV file, without parsing the file's other lines.
 
 `store.Tables` keeps one `TableFile` for each table, and one for the table's history, which has the
-results that were not chosen as rows. A problem's axis is the size that varies between calls, such
-as M, and a series is the set of problems that differ only along the axis. To find a series quickly,
-lines are indexed by their other required sizes, such as N and K. Rows are sorted by `identity`.
+results that were not chosen as rows.
+
+A lookup wants a series: the rows that differ only along the op's axis, such as M for a GEMM. To
+find a series quickly, the lines are indexed by their other sizes, such as N and K. A file is sorted
+by `Row.identity`, which is the device, then the series, and then the size along the axis.
 """
 
 import bisect
@@ -79,22 +81,24 @@ class TableFile:
         self.path, self.op, self._name = path, op, name
         self._on_fault = on_fault
         self._problem_type = problem_type = OPS[op]
-        # The columns of `Sizes`.
+        # These are the columns of `Sizes`. A column is a size if its parser is `values.size`.
         self._size_columns = [
             column.name
             for column in problem_type.columns()
             if column.required and column.parse is values.size and column.name != problem_type.axis
         ]
-        self._hash: int | None = None
+        self._text_hash: int | None = None
         self.reload()
 
     def reload(self) -> None:
         """Reads the file again, and drops the parsed rows if its text has changed."""
         columns = table_columns(self.op)
         text = read_text(self.path) if self.path.exists() else csvfile.render(columns, [])
-        if hash(text) == self._hash:
+        if hash(text) == self._text_hash:
             return
         required = (*DEVICE_COLUMNS, "kernelName")
+        # A `Document` holds the file's `lines` as text. Those from the index `start` on are below
+        # the header.
         self._document = document = csvfile.Document(
             self.path,
             text,
@@ -102,13 +106,13 @@ class TableFile:
             is_header=set(required).issubset,
             wanted=", ".join(required),
         )
-        sheet = csvfile.Sheet(self.path, document.header, [], document.separator)
-        self._read_line = line_reader(sheet, row_reader(sheet, self.op, self._name))
-        self._hash = hash(text)
-        # These caches hold each line's row, the lines of each `Sizes`, and those rows by series.
-        self._parsed: dict[int, Row | None] = {}
-        self._groups: dict[Sizes, list[int]] | None = None
-        self._series: dict[Sizes, dict[tuple[Any, ...], list[Row]]] = {}
+        header_only = csvfile.Sheet(self.path, document.header, [], document.separator)
+        self._read_line = line_reader(header_only, row_reader(header_only, self.op, self._name))
+        self._text_hash = hash(text)
+        # These three caches are filled on demand.
+        self._row_by_line: dict[int, Row | None] = {}
+        self._lines_by_sizes: dict[Sizes, list[int]] | None = None
+        self._series_by_sizes: dict[Sizes, dict[tuple[Any, ...], list[Row]]] = {}
 
     def rows(self) -> list[Row]:
         return self._parse(range(self._document.start, len(self._document.lines)))
@@ -116,24 +120,25 @@ class TableFile:
     def series(self, problem: Problem) -> list[Row]:
         """Returns the rows that differ from the problem only along its axis, in file order."""
         sizes = self.sizes_of(problem)
-        if sizes not in self._series:
-            self._series[sizes] = grouped(self.rows_with(sizes), lambda row: series_of(row.problem))
-        return self._series[sizes].get(series_of(problem), [])
+        if sizes not in self._series_by_sizes:
+            rows = self.rows_with(sizes)  # these may still differ in their types and layouts
+            self._series_by_sizes[sizes] = grouped(rows, lambda row: series_of(row.problem))
+        return self._series_by_sizes[sizes].get(series_of(problem), [])
 
     def shape(self, device: DeviceKey, problem: Problem) -> list[Row]:
         """Returns every row of one shape. Lines that have other sizes are not parsed."""
-        indexes = self._grouped_lines().get(self.sizes_of(problem), [])
+        indexes = self._size_index().get(self.sizes_of(problem), [])
         if not indexes:
             return []
         document = self._document
         axis_position = self._column_position(problem.axis)
         # A line whose axis cannot be read is parsed too, so that its fault is reported.
-        wanted_axes = ((problem.size,), _NO_SIZES)
+        wanted_sizes = ((problem.size,), _NO_SIZES)
         matching = []
         for index in indexes:
             cells = document.split(document.lines[index])
             axis_cell = cells[axis_position : axis_position + 1]  # empty if the line is too short
-            if _parse_sizes(*axis_cell) in wanted_axes:
+            if _parse_sizes(*axis_cell) in wanted_sizes:
                 matching.append(index)
         return [
             row
@@ -142,15 +147,15 @@ class TableFile:
         ]
 
     def sizes(self) -> list[Sizes]:
-        """Returns each distinct value of `sizes_of` among the rows."""
-        return list(self._grouped_lines())
+        """Returns the distinct `Sizes` of the file's rows, such as each pair of N and K."""
+        return list(self._size_index())
 
     def sizes_of(self, problem: Problem) -> Sizes:
         """Returns the problem's required sizes other than its axis, such as N and K."""
         return tuple([getattr(problem, name) for name in self._size_columns])
 
     def rows_with(self, sizes: Sizes) -> list[Row]:
-        return self._parse(self._grouped_lines().get(sizes, []))
+        return self._parse(self._size_index().get(sizes, []))
 
     def save(self, removed: Iterable[Row], added: Iterable[Row]) -> None:
         """Writes the file without the `removed` rows, and with the `added` rows in sorted order.
@@ -173,23 +178,20 @@ class TableFile:
         if separator == ";" and any(map(_DECIMAL_COMMA_CELL.search, lines)):
             new_cells = (_with_decimal_commas(header, cells) for cells in new_cells)
 
-        # Find each new row's place by binary search, which parses only the lines that it visits.
-        # The new rows are sorted, so each search starts at `offset`, where the last one ended.
-        inserted_before: dict[int, list[str]] = defaultdict(list)  # new lines by old line's index
-        offset = 0
-        for (identity, _), cells in zip(keyed_rows, new_cells, strict=True):
-            offset = bisect.bisect_left(body, identity, offset, key=self._identity_from)
-            inserted_before[body.start + offset].append(csvfile.render_line(cells, separator))
+        identities = [identity for identity, _ in keyed_rows]
+        inserted_before = self._insertions(identities, new_cells, body)
 
-        # A row that spans several lines is held whole in its last line, so the others are dropped.
+        # If a quoted cell spans several lines, `document` has moved the whole row into the last of
+        # them. The emptied lines are `absorbed`, and must not be written as blank lines.
         dropped = removed_indexes | document.absorbed
-        starts_with_header = body.start == 1
-        if not keyed_rows and starts_with_header and dropped.issuperset(body):
+        has_text_above_header = body.start != 1
+        if not keyed_rows and not has_text_above_header and dropped.issuperset(body):
             self.path.unlink(missing_ok=True)
             return
-        rearranged = self._rearranger(header)
+        line_under_new_header = self._rearranger(header)
 
         def pieces() -> Iterator[str]:
+            """Yields the new text of the file."""
             above_header = lines[: body.start - 1]
             yield "\n".join([*above_header, csvfile.render_line(header, separator), ""])
             # Each piece is a run of old lines, followed by the new lines that belong after the run.
@@ -198,19 +200,35 @@ class TableFile:
             run_ends = {*inserted_before, *dropped, *body[::LINES_PER_WRITE], body.stop}
             start = body.start
             for end in sorted(run_ends):
-                old_lines = map(rearranged, range(start, end))
+                old_lines = map(line_under_new_header, range(start, end))
                 yield "\n".join([*old_lines, *inserted_before.get(end, ()), ""])
                 start = end + 1 if end in dropped else end
 
         write_atomically(self.path, pieces())
 
-    def _grouped_lines(self) -> dict[Sizes, list[int]]:
-        if self._groups is None:
-            self._groups = self._group_lines()
-        return self._groups
+    def _insertions(
+        self, identities: list[Identity], new_cells: Iterable[list[str]], body: range
+    ) -> dict[int, list[str]]:
+        """Maps the index of an old line to the new lines that belong just above it.
 
-    @bulk()
-    def _group_lines(self) -> dict[Sizes, list[int]]:
+        `identities` and `new_cells` have an entry for each new row, in sorted order. Each place is
+        found by a binary search, which parses only the lines that it visits.
+        """
+        separator = self._document.separator
+        inserted_before: dict[int, list[str]] = defaultdict(list)
+        offset = 0  # each search starts where the last one ended
+        for identity, cells in zip(identities, new_cells, strict=True):
+            offset = bisect.bisect_left(body, identity, offset, key=self._identity_from)
+            inserted_before[body.start + offset].append(csvfile.render_line(cells, separator))
+        return inserted_before
+
+    def _size_index(self) -> dict[Sizes, list[int]]:
+        if self._lines_by_sizes is None:
+            self._lines_by_sizes = self._build_size_index()
+        return self._lines_by_sizes
+
+    @bulk()  # pauses the garbage collector
+    def _build_size_index(self) -> dict[Sizes, list[int]]:
         """Returns the indexes of the lines for each `Sizes`, by reading only the size cells."""
         document, separator = self._document, self._document.separator
         positions = list(map(self._column_position, self._size_columns))
@@ -247,16 +265,16 @@ class TableFile:
                 if row := self._row(index):
                     rows.append(row)
             except TuneError as error:
-                self._parsed[index] = None
+                self._row_by_line[index] = None
                 self._on_fault(bad_line(error, f"{self.path}:{index + 1}"))
         return rows
 
     def _row(self, index: int) -> Row | None:
         """Parses and caches one line. A blank line or a comment gives None."""
-        if index not in self._parsed:
+        if index not in self._row_by_line:
             cells = self._document.cells(index)
-            self._parsed[index] = self._read_line(index + 1, cells) if cells else None
-        return self._parsed[index]
+            self._row_by_line[index] = self._read_line(index + 1, cells) if cells else None
+        return self._row_by_line[index]
 
     def _identity_from(self, first: int) -> Identity:
         """Returns the identity of the first readable row on the line `first` or below it."""
@@ -292,13 +310,15 @@ class TableFile:
     def _emptied_columns(self, droppable: set[str], removed_indexes: set[int]) -> set[str]:
         """Returns the `droppable` columns in which only the removed lines have values."""
         document = self._document
-        if "" in document.header:  # an unnamed column is known by its position, so none may move
+        # An unnamed column is known only by its position, which dropping a column could change.
+        if "" in document.header:
             return set()
 
         def filled_columns(index: int) -> Iterator[str]:
             """Yields the columns in which this line's cell is not empty."""
             return itertools.compress(document.header, document.split(document.lines[index]))
 
+        # Start with the columns that the removed lines fill, and strike out those still in use.
         emptied: set[str] = set()
         for index in removed_indexes:
             emptied.update(filled_columns(index))
@@ -334,6 +354,7 @@ class TableFile:
 
         def rearranged(index: int) -> str:
             line = document.lines[index]
+            # A plain line has all its cells, and neither quotes nor a comment.
             if line.count(separator) == separators_per_line and '"' not in line and "#" not in line:
                 parts = [*line.rsplit(separator, len(old_tail)), ""]
                 return separator.join(pick_parts(parts)[:-1])
@@ -352,7 +373,8 @@ class TableFile:
 def row_reader(sheet: csvfile.Sheet, op: str, name: str) -> RowReader:
     """Returns the function that makes a `Row` from a line of a table in `tune`'s own format.
 
-    `name` is the table's name, such as `dispatch` or `aiter`.
+    The function takes the line's cells by column, and its `place`, such as `gemm.csv:12`. `name` is
+    the table's name, such as `dispatch` or `aiter`.
     """
     problem_type = OPS[op]
     problem_columns = [column.name for column in problem_type.columns()]
@@ -377,10 +399,10 @@ def row_reader(sheet: csvfile.Sheet, op: str, name: str) -> RowReader:
             cells["split_k"] = str(splits)
         if "backend" in cells:
             cells["backend"] = cells["backend"].lower()
-        problem = shapes.take(cells, place)
-        migration.upgrade_cells(cells, name)
+        problem = shapes.take(cells, place)  # removes the problem's cells from `cells`
+        migration.upgrade_cells(cells, name)  # converts the cells of earlier releases
         if gfx in ARCHITECTURES:
-            problem = problem.as_run(describe(gfx, cu_num))
+            problem = problem.as_run(describe(gfx, cu_num))  # fills in this device's defaults
         return Row(gfx, cu_num, problem, cells, place)
 
     return read
@@ -431,8 +453,8 @@ def _cells_to_write(
 ) -> Iterator[list[str]]:
     """Yields the cells of each of the sorted rows, in the order of `header`.
 
-    The cells that a whole series shares are formatted only for its first row. `varying_columns` are
-    the problem's other columns, which can differ within a series.
+    For speed, the cells that a whole series shares are formatted only for its first row. Each later
+    row formats only the `varying_columns`: the axis, and the columns that are not in a row's key.
     """
     names, blanks = column_names(header), [""] * len(header)
     varying_columns = [

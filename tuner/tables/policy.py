@@ -1,12 +1,11 @@
 """Decides which of a shape's records is its table row, for tuning, verification and merging alike.
 
-A record is one kernel's result for a shape and card (GPU model), which make up its `Identity`. One
-record becomes the row, and the others go to the table's history. Both are of the class `Row`. A
-refutation is a record of a wrong result, and a build is one compiled file of a kernel.
+A record is one kernel's result for a shape and a card (GPU model). One record becomes the row, and
+the others go to the table's history. The class `Row` holds any record, wherever it goes.
 
-`settle` keeps the newest record of each kernel and the newest refutation of each build, and chooses
-the row from only those. "Newest" is a total order (`_recency`), so merging tables gives the same
-result in any order and grouping, and when repeated.
+`settle` keeps only one timing of each kernel, normally the newest, and chooses the row among those.
+Every comparison is a total order, so merging tables gives the same result in any order and
+grouping, and when repeated.
 """
 
 import math
@@ -31,7 +30,10 @@ class Settled(NamedTuple):
 
 
 def settle(records: Sequence[Row]) -> Settled:
-    """Chooses the row among the records of one `Identity`, and drops the outdated records.
+    """Chooses the row among the records of one shape and card, and drops the outdated records.
+
+    A refutation is a record of a wrong result. It bars one build (compiled file) of its kernel from
+    being the row, so the history keeps a refutation for each such build.
 
     An unchanged record is returned as the same object. Of equal records, the first is returned.
     """
@@ -39,14 +41,14 @@ def settle(records: Sequence[Row]) -> Settled:
     if len(records) == 1 or all(is_same(record, first) for record in records[1:]):
         return Settled(first) if can_stand(first) else Settled(None, [first])
 
-    newest_by_kernel: dict[Candidate, Row] = {}
+    kept_by_kernel: dict[Candidate, Row] = {}
     refutation_by_build: dict[tuple[Candidate, str], Row] = {}
-    for record in sorted(records, key=_recency, reverse=True):
-        newest_by_kernel.setdefault(record.candidate, record)
+    for record in sorted(records, key=_keep_order, reverse=True):
+        kept_by_kernel.setdefault(record.candidate, record)
         if record.status is RowStatus.WRONG:
             refutation_by_build.setdefault((record.candidate, record["build"]), record)
     refutations = list(refutation_by_build.values())
-    timings = [each for each in newest_by_kernel.values() if each.status is not RowStatus.WRONG]
+    timings = [each for each in kept_by_kernel.values() if each.status is not RowStatus.WRONG]
 
     unrefuted = [record for record in timings if not refutation_of(record, refutations)]
     eligible = [record for record in unrefuted if can_stand(record)]
@@ -55,10 +57,10 @@ def settle(records: Sequence[Row]) -> Settled:
     row = best_of(eligible) if eligible else None
 
     history = [record for record in timings + refutations if record is not row]
-    history.sort(key=_recency, reverse=True)
+    history.sort(key=_keep_order, reverse=True)
     if row is None:
-        return Settled(None, _with_notes(history, records))
-    row, *history = _with_notes([row, *history], records)
+        return Settled(None, _carry_notes_over(history, records))
+    row, *history = _carry_notes_over([row, *history], records)
     return Settled(row, history)
 
 
@@ -66,15 +68,16 @@ def _reinstated(unrefuted: Sequence[Row]) -> list[Row]:
     """Returns the records that lost the row only to a kernel that has since been refuted.
 
     Suppose that kernel B replaces kernel A on Monday. A's record gets the status `REPLACED`, and
-    both records carry Monday's date. If `unrefuted` has no record from Monday or later that can be
-    the row, B must have been refuted since, and A is eligible again.
+    both records carry Monday's date. On Tuesday, B is refuted, so B is not in `unrefuted`. That
+    leaves no record from Monday or later that can be the row, which makes A eligible again.
     """
     # A replaced record with a `cause` lost the row by failing, and not by being slower.
     beaten = [each for each in unrefuted if each.status is RowStatus.REPLACED and not each["cause"]]
-    replaced_at = max(map(dates.seconds, beaten), default=0)  # the latest replacement
-    if any(can_stand(record) and dates.seconds(record) >= replaced_at for record in unrefuted):
+    last_replaced_at = max(map(dates.seconds, beaten), default=0)
+    possible_rows = filter(can_stand, unrefuted)
+    if any(dates.seconds(record) >= last_replaced_at for record in possible_rows):
         return []
-    return [record for record in beaten if dates.seconds(record) == replaced_at]
+    return [record for record in beaten if dates.seconds(record) == last_replaced_at]
 
 
 def can_stand(record: Row) -> bool:
@@ -85,7 +88,8 @@ def can_stand(record: Row) -> bool:
 def refutation_of(row: Row, refutations: Iterable[Row]) -> Row | None:
     """Returns the record that proved the row's kernel wrong, if there is one.
 
-    A row that names no build, such as an imported one, is refuted by a wrong result of any build.
+    A row that names no build, such as one from AITER's tables, is refuted by a wrong result of any
+    build of its kernel.
     """
     for refutation in refutations:
         builds_differ = refutation["build"] and row["build"] and refutation["build"] != row["build"]
@@ -108,19 +112,22 @@ def best_of(rows: Sequence[Row]) -> Row:
     def is_superseded(row: Row) -> bool:
         return any(supersedes(other, row) for other in peers)
 
-    return min((row for row in peers if not is_superseded(row)), key=_speed)
+    return min((row for row in peers if not is_superseded(row)), key=_speed_order)
 
 
 def best_rows(rows: Iterable[Row]) -> dict[Identity, Row]:
-    """Returns one row for each identity. After `cat` or a git merge, a table may have several."""
+    """Returns the best row of each shape and card.
+
+    A table may have several such rows after `cat` or a git merge.
+    """
     by_identity = grouped(rows, operator.attrgetter("identity"))
     return {identity: best_of(duplicates) for identity, duplicates in by_identity.items()}
 
 
 def supersedes(new: Row, old: Row) -> bool:
-    """Returns whether `new` is later than `old` and voids its time, even if that time is lower.
+    """Returns whether `new` takes the place of `old` even if `old` has the lower time.
 
-    That is so in any of these cases:
+    `new` must have the later date, and one of these must be true:
 
     - `new` is a later timing of the same kernel.
     - `new` was written by release 0.2.0, and lists the kernel of `old` as one that it replaced.
@@ -131,9 +138,11 @@ def supersedes(new: Row, old: Row) -> bool:
         return False
     if new.candidate == old.candidate or migration.has_replaced(new.cells, old.candidate):
         return True
+    # A row's `scope` has a word for each search that its kernel won, such as `ck` or `triton`.
     old_searches = old.scope | {old["backend"]}
     new_searches = new.scope | {new["backend"]}
-    return new["driver"] != old["driver"] and old_searches <= new_searches and not new["cut_short"]
+    has_searched_as_widely = old_searches <= new_searches and not new["cut_short"]
+    return new["driver"] != old["driver"] and has_searched_as_widely
 
 
 def is_same(first: Row, second: Row) -> bool:
@@ -145,15 +154,15 @@ def is_same(first: Row, second: Row) -> bool:
 
 def is_same_timing(first: Row, second: Row) -> bool:
     """Returns whether two rows are equal, apart from the columns that the user added."""
-    return is_same(first, second) or _tie_break(first) == _tie_break(second)
+    return is_same(first, second) or _content_key(first) == _content_key(second)
 
 
 def with_notes(row: Row, earlier: Sequence[Row]) -> Row:
     """Returns `row` with the notes (cells in user-added columns) of the `earlier` rows."""
-    return _with_notes([row], [row, *earlier])[0]
+    return _carry_notes_over([row], [row, *earlier])[0]
 
 
-def _recency(record: Row) -> tuple[Any, ...]:
+def _keep_order(record: Row) -> tuple[Any, ...]:
     """Returns a sort key for one kernel's records, under which the record to keep is the largest.
 
     An accurate record with a plausible time beats any other record, even a newer one. After that
@@ -164,13 +173,13 @@ def _recency(record: Row) -> tuple[Any, ...]:
         dates.seconds(record),
         _STATUS_ORDER[record.status],
         -_stated_us(record),
-        _tie_break(record),
+        _content_key(record),
     )
 
 
-def _speed(row: Row) -> tuple[Any, ...]:
+def _speed_order(row: Row) -> tuple[Any, ...]:
     """Orders rows with the fastest first, and then the newest."""
-    return _stated_us(row), -dates.seconds(row), _tie_break(row)
+    return _stated_us(row), -dates.seconds(row), _content_key(row)
 
 
 def _defects(row: Row) -> tuple[bool, bool, bool]:
@@ -184,10 +193,10 @@ def _stated_us(row: Row) -> float:
     return row.time_us or (predicted_us if predicted_us > 0 else math.inf)
 
 
-def _tie_break(row: Row) -> tuple[Any, ...]:
-    """Returns a sort key from a row's cells.
+def _content_key(row: Row) -> tuple[Any, ...]:
+    """Returns a row's problem and cells as a sort key, which breaks all remaining ties.
 
-    The user's notes are left out, because `_with_notes` moves notes from one record to another.
+    The user's notes are left out, because `_carry_notes_over` moves them between records.
     """
     cells = sorted((name, text) for name, text in _filled_cells(row).items() if not is_note(name))
     return cells, repr(row.problem)
@@ -197,7 +206,7 @@ def _filled_cells(row: Row) -> dict[str, str]:
     return {name: text for name, text in row.cells.items() if text}
 
 
-def _with_notes(kept: list[Row], records: Sequence[Row]) -> list[Row]:
+def _carry_notes_over(kept: list[Row], records: Sequence[Row]) -> list[Row]:
     """Returns the `kept` records with the notes of all `records`, so that no note is lost.
 
     A note is a cell in a column that the user added. A note such as `owner` is about the shape, so

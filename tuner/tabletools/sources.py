@@ -45,7 +45,8 @@ class TableSource:
 
     path: Path
     name: str
-    """The table that the rows belong in: a consumer's name, or `PREDICTED`."""
+    """The table that the rows belong in: a consumer's name, or `PREDICTED`. The rows of a file in
+    AITER's format belong in dispatch's table."""
     format: Format | None
     """AITER's kind of table, or None for a table in `tune`'s format."""
     rows: list[Row]
@@ -134,9 +135,9 @@ def read_sources(
     for path, given in _files(inputs):
         is_explicit = path is given  # the user named this file, and not just its folder
         is_shape_list = "untuned" in path.name
-        purpose = None if is_shape_list else formats.other_table(path)
-        if purpose:
-            skipped[path] = f"AITER's table for {purpose}, which tune does not handle"
+        unhandled_op = None if is_shape_list else formats.other_table(path)
+        if unhandled_op:
+            skipped[path] = f"AITER's table for {unhandled_op}, which tune does not handle"
             continue
         if not is_explicit and _is_stray(path, given):
             skipped[path] = "it lies in a results folder, and is not one of that folder's tables"

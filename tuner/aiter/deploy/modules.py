@@ -1,8 +1,10 @@
 """Builds the AITER modules that an export's rows need (`build.sh`), and finds them (`apply.sh`).
 
-A module is one of AITER's JIT-compiled `.so` files. Its C++ is written by a generator script, which
-may read the tuned table, so new rows can need a new module. Each build is stored under a hash of
-its inputs. A server therefore never gets a module made for other rows, sources or another GPU.
+A module is one of AITER's JIT-compiled `.so` files. A script of AITER's, the codegen, writes the
+module's C++ and may read the tuned table to do so. New rows can therefore need a new module.
+
+Each build is stored under a hash of its inputs, so a server never gets a module that was made for
+other rows, other sources or another GPU.
 """
 
 import json
@@ -23,12 +25,12 @@ from tuner.aiter.deploy.overlay import AiterSetup
 from tuner.export.deploy import DeployError, NoCompilerError, digest, make_whole
 
 CSRC_MARK = "{csrc}"
-"""In a generator's command, this stands for AITER's `csrc` folder."""
+"""In a codegen command, this stands for AITER's `csrc` folder."""
 _COMMON_SOURCES = ("aiter/jit/core.py", "csrc/include", "csrc/pybind", sources.CK_HEADERS)
 # This file beside a built module has the module's size in bytes, which exposes a partial copy.
 _SIZE_FILE = "size"
 _SHOWN_ERRORS = 3
-# Matches a compiler's or a generator's error, but not the `RuntimeError` that AITER wraps it in.
+# Matches an error of the compiler or the codegen, but not AITER's `RuntimeError` around it.
 _ERROR = re.compile(r"^(\S.*)?\berror: |^(?!RuntimeError)\w+Error: ")
 
 
@@ -37,11 +39,11 @@ class ModuleSpec(NamedTuple):
 
     name: str
     entry: str
-    """The module's entry in `optCompilerConfig.json`. All the CK MoE modules share one entry."""
+    """The module's key in AITER's `optCompilerConfig.json`. All CK MoE modules share one key."""
     commands: list[str]
-    """The commands that run the generator. If this is empty, the entry's commands are used."""
+    """The commands that run the codegen. If there are none, those in AITER's config are used."""
     libtype: str
-    """The `libtype` of the rows that the generator reads, or "" if the generator reads no table."""
+    """The `libtype` of the rows that the codegen reads, such as `ck`. Empty if it reads none."""
     picks_by_name: bool
     """Whether AITER's Python passes the kernel's name at each call. Otherwise the table's rows are
     compiled into the module, and its C++ picks the kernel."""
@@ -55,27 +57,30 @@ class ModuleBuild:
     spec: ModuleSpec
     kernels: Sequence[str]
     """The names of our rows' kernels, which the module must hold."""
-    lists: Mapping[str, str]
-    """The new text of each of AITER's kernel lists that we add to, by its path in a checkout."""
+    kernel_lists: Mapping[str, str]
+    """The codegen knows only the kernels in AITER's lists, which are Python files. This maps the
+    path of each list that we add kernels to, as in a checkout, to the list's new text."""
     tables: Mapping[str, str]
-    """The text of each table that the generator reads, by the variable that gives its path."""
-    inputs: str
-    """A hash of the rows that the generator reads, and of AITER's sources for the table's op."""
+    """Maps each environment variable that gives the codegen a table to that table's text."""
+    rows_and_sources_hash: str
+    """A hash of the rows that the codegen reads, and of AITER's sources for the table's op."""
 
     @property
     def is_needed(self) -> bool:
         """Whether we must build the module, because no prebuilt copy can run our rows."""
         prebuilt = self.aiter.stock_modules.get(self.spec.name)
-        if not prebuilt or not self.spec.picks_by_name:
+        if not prebuilt:
+            return True
+        if not self.spec.picks_by_name:  # the prebuilt module has AITER's rows compiled in
             return True
         return bool(missing_kernels(prebuilt, self.kernels))
 
-    def find(self, places: Sequence[Path]) -> Path | None:
-        """Returns the built file, if one of the folders in `places` has a complete copy."""
+    def find(self, build_roots: Sequence[Path]) -> Path | None:
+        """Returns the built `.so`, if one of the folders in `build_roots` has a complete copy."""
         folder_name = self._folder_name()
-        for place in places:
-            file = place / folder_name / f"{self.spec.name}.so"
-            size_file = place / folder_name / _SIZE_FILE
+        for build_root in build_roots:
+            file = build_root / folder_name / f"{self.spec.name}.so"
+            size_file = build_root / folder_name / _SIZE_FILE
             if not (file.is_file() and size_file.is_file()):
                 continue
             if size_file.read_text() == str(file.stat().st_size):
@@ -86,15 +91,17 @@ class ModuleBuild:
         if not find_rocm_tool("hipcc", self.aiter.environment):
             raise NoCompilerError("AITER's compiler, hipcc, is not on this machine")
 
-    def build(self, place: Path) -> None:
-        """Compiles the module into `place`, and checks that it has our kernels. Needs no GPU.
+    def build(self, build_root: Path) -> None:
+        """Compiles the module under `build_root`, and checks that it has our kernels.
+
+        The build needs no GPU.
 
         Raises:
             DeployError: If the build fails. The message has the compiler's first errors.
         """
-        name, folder = self.spec.name, place / self._folder_name()
-        log = place / f"{name}.log"
-        place.mkdir(parents=True, exist_ok=True)
+        name, folder = self.spec.name, build_root / self._folder_name()
+        log = build_root / f"{name}.log"
+        build_root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="tune-aiter-") as temporary:
             scratch = Path(temporary)
             status = self._run_builder(scratch, log)
@@ -104,14 +111,7 @@ class ModuleBuild:
             if status or not file.is_file():
                 errors = compiler_errors(log.read_text(errors="replace"))
                 raise DeployError(f"AITER failed to build {name}; see {log}\n{errors}")
-            # A module with its rows compiled in has no kernel names, so search the headers that its
-            # generator wrote.
-            headers = sorted((scratch / "jit/build" / name / "blob").glob("*lookup*.h"))
-            files_with_names = [file] if self.spec.picks_by_name else headers
-            missing = list(self.kernels)
-            for searched in files_with_names:
-                missing = missing_kernels(searched, missing)
-            if missing:
+            if missing := self._kernels_not_built(file, scratch):
                 raise DeployError(f"AITER built {name} without the kernel {missing[0]}; see {log}")
 
             def fill(draft: Path) -> None:
@@ -119,18 +119,31 @@ class ModuleBuild:
                 (draft / _SIZE_FILE).write_text(str(file.stat().st_size))
 
             shutil.rmtree(folder, ignore_errors=True)  # it may hold an incomplete copy
-            make_whole(folder, fill)
+            make_whole(folder, fill)  # fills a draft folder, and renames it to `folder`
         log.unlink(missing_ok=True)
 
+    def _kernels_not_built(self, file: Path, scratch: Path) -> list[str]:
+        """Returns those of our kernels that are not in `file`, the module built in `scratch`."""
+        if self.spec.picks_by_name:
+            return missing_kernels(file, self.kernels)
+        # A module with its rows compiled in holds no kernel names, so search the headers that the
+        # codegen wrote.
+        missing = list(self.kernels)
+        for header in sorted((scratch / "jit/build" / self.spec.name / "blob").glob("*lookup*.h")):
+            missing = missing_kernels(header, missing)
+        return missing
+
     def _lacks_kernels(self, file: Path) -> bool:
+        """Returns whether a stored module lacks one of our kernels, if its file has names."""
         return self.spec.picks_by_name and bool(missing_kernels(file, self.kernels))
 
     def _folder_name(self) -> str:
         """Returns the build's relative folder, whose name has a hash of all the build's inputs."""
         root, environment = self.aiter.root, self.aiter.environment
         entries = json.loads((root / "aiter/jit/optCompilerConfig.json").read_bytes())
+        config = entries.get(self.spec.entry)
         inputs = digest(
-            [self.spec, self.aiter.gpu, self.lists, self.inputs, entries.get(self.spec.entry)],
+            [self.spec, self.aiter.gpu, self.kernel_lists, self.rows_and_sources_hash, config],
             [sources.source_hash(root, name) for name in _COMMON_SOURCES],
             [sys.implementation.cache_tag, sources.torch_version(), environment.get("CK_DIR")],
         )
@@ -145,7 +158,7 @@ class ModuleBuild:
             "AITER_REBUILD": "0",
             "GPU_ARCHS": gpu.gfx,
             "CU_NUM": str(gpu.cu_num),
-            # Hide the GPUs. If the generators of AITER 0.1.7 see a GPU, they keep only its rows.
+            # Hide the GPUs: the codegen of AITER 0.1.7 would keep only a visible GPU's rows.
             "HIP_VISIBLE_DEVICES": "-1",
             "CUDA_VISIBLE_DEVICES": "-1",
             "PYTHONDONTWRITEBYTECODE": "1",
@@ -156,7 +169,7 @@ class ModuleBuild:
             environment[variable] = str(table)
         # AITER's folder must not change. So build from a copy made of symlinks, in which the kernel
         # lists that we add to are real files.
-        changes = {sources.in_aiter(root, file): text for file, text in self.lists.items()}
+        changes = {sources.in_aiter(root, file): text for file, text in self.kernel_lists.items()}
         for part in ("aiter", "aiter_meta", "csrc"):
             if (root / part).exists():
                 _mirror(root / part, scratch / "tree" / part, changes)
@@ -203,7 +216,7 @@ def _mirror(source: Path, to: Path, changes: Mapping[Path, str]) -> None:
         to.write_text(changes[source], encoding="utf-8")
     elif source.suffix == ".py" and any(path.parent == source.parent for path in changes):
         # Copy the scripts beside a changed list. Python follows a script's symlink to find its
-        # imports, so a linked generator would import the original list.
+        # imports, so a linked codegen script would import the original list.
         shutil.copy(source, to)
     elif any(path.is_relative_to(source) for path in changes):
         for child in source.iterdir():

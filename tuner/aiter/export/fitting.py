@@ -1,15 +1,17 @@
-"""Translates one of our rows into the cells that make one install of AITER run the row's kernel.
+"""Translates one of our rows into the CSV cells that make one install of AITER run its kernel.
 
-This is called fitting the row, and a row that cannot be translated is unfit. `plan.py` calls
-`Fitting.cells` for each row that it might export, and `Fitting.enlist` for each row that it does
-export. A kernel is either one that AITER ships, or a CK kernel that we tuned. AITER builds only the
-CK kernels in its kernel lists (Python dicts), so `enlist` adds a missing kernel. A list's entry has
-fields, such as `MPerBlock`. In the messages of `UnfitError`, "it" is the row.
+`plan.py` calls `Fitting.cells` for each row that it might export. That method returns the cells, or
+raises `UnfitError` to say why this AITER cannot safely run the row.
+
+A row's kernel is either one that AITER ships, or a CK kernel that we tuned. AITER builds only the
+CK kernels in its kernel lists, which are Python dicts whose entries have fields such as
+`MPerBlock`. So `plan.py` calls `Fitting.enlist` for each exported row, to add a missing kernel.
 """
 
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from tuner.aiter import formats, guarantees, kernel_names, own_kernels
 from tuner.aiter.consumer import can_build
@@ -23,6 +25,7 @@ from tuner.aiter.rows import STAGE_JOINER
 from tuner.devices import ARCHITECTURES, Device, describe
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
+from tuner.kernels.family import Family
 from tuner.kernels.generated import GeneratedFamily
 from tuner.ops.gemm import Gemm
 from tuner.ops.moe import Moe
@@ -40,18 +43,19 @@ _MOE_LIST_PREFIXES = {
 
 
 class UnfitError(Exception):
-    """A row cannot go into this AITER. The message is the cause."""
+    """A row cannot go into this AITER. The message gives the cause, and calls the row "it"."""
 
 
 class Fitting:
-    """Fits our rows to one table of one AITER, and tracks the kernels that its lists gain."""
+    """Translates our rows for one table of one AITER, and tracks the kernels added to its lists."""
 
     def __init__(self, install: Install, format: Format) -> None:
         self.install = install
         self.format = format
         self.file = read_lists(install, format) if format.ck_prefix else None
-        """AITER's file with the table's lists of CK kernels, if there is one."""
+        """AITER's file with the table's kernel lists, or None if there is no such file."""
         self._valid_for_all_types: set[object] = set()
+        """The kernels that have passed `_require_valid_for_all_types`."""
 
     def cells(self, row: Row) -> Record:
         """Returns the cells that name the row's kernel in AITER, apart from a CK kernel's id.
@@ -68,14 +72,15 @@ class Fitting:
         inferred_gfx = GFX_BY_CU_NUM.get(row.cu_num, row.gfx)
         if not self.install.can.keys_by_gfx and inferred_gfx != row.gfx:
             raise UnfitError(f"this AITER would take it for a {inferred_gfx} row")
-        # This check is skipped for a row with B = 1 that was imported from a batched table. Its
-        # problem is a plain GEMM, so the check would judge it by another table's limits.
+        # `why_not_exportable` applies the limits of the table that the problem belongs in. That is
+        # nearly always this table. The exception is a row with B = 1 from AITER's batched table.
+        # Its problem is a plain GEMM, and the plain table's limits do not apply to it.
         if self.format is formats.format_of(problem):
             cause = why_not_exportable(problem, device, self.install)
             if cause:
                 raise UnfitError(cause)
         candidate = row.candidate
-        if row.is_imported:
+        if row.is_imported:  # it comes from AITER's tables, and names its kernel in AITER's way
             candidate = own_kernels.candidate_of(row) or row.candidate
         if candidate.backend == own_kernels.BACKEND:
             return self._shipped_kernel_cells(problem, device, candidate)
@@ -98,16 +103,17 @@ class Fitting:
     ) -> Record:
         """Returns the cells for a kernel that AITER ships, or for a solution of hipBLASLt."""
         libtype, _, name = candidate.kernel.partition(":")
-        if libtype == "hipblaslt":
+        if libtype == "hipblaslt":  # the kernel is `hipblaslt:INDEX@VERSION`
             index, _, version = name.partition("@")
             if not version:
                 raise UnfitError("it does not say which hipBLASLt version its solution is from")
             cells = {"libtype": libtype, "solidx": index, "splitK": "0", "kernelName": ""}
             return cells | {HIPBLASLT: version}
-        if objection := registry.objection(problem, device, candidate):
-            raise UnfitError(objection)
+        if why_invalid := registry.objection(problem, device, candidate):
+            raise UnfitError(why_invalid)
         inventory = inventory_of(self.install, device.gfx)
-        if inventory.sources(problem, candidate) is None:
+        files_that_list_it = inventory.sources(problem, candidate)
+        if files_that_list_it is None:
             raise UnfitError("this AITER does not have its kernel")
         if unsafe := guarantees.why_unsafe(problem, candidate, self.install):
             raise UnfitError(str(unsafe))
@@ -118,12 +124,12 @@ class Fitting:
     ) -> Record:
         """Returns the cells for a CK kernel, after checking that AITER can build and run it."""
         family = registry.find_family(problem, device, candidate)
-        # The kernel is checked twice: here without its split of K, and below with it. AITER's own
-        # limits on splits are checked in between, so that they are reported before ours.
+        # A split of K may break both AITER's limits and the kernel's own rules, and AITER's limit
+        # is the cause to report. So check the kernel without its split first, and with it last.
         unsplit = candidate._replace(split_k=1)
-        objection = family.objection(problem, device, unsplit) if family else None
-        if objection:
-            raise UnfitError(f"its kernel is not valid: {objection}")
+        if family:
+            _require_valid(family, problem, device, unsplit)
+        # An imported row's kernel comes from AITER's own table, so AITER can build it.
         if not (family and (is_imported or can_build(family, problem, unsplit))):
             raise UnfitError("AITER cannot run its kernel; tune the shape with --for aiter")
         if not self.file:
@@ -134,18 +140,18 @@ class Fitting:
         if cause := self.install.why_ignores_ck(problem, candidate.split_k):
             raise UnfitError(f"{cause}; tune the shape with --for aiter")
         split = self._split_cell(candidate.split_k)
-        if objection := family.objection(problem, device, candidate):
-            raise UnfitError(f"its kernel is not valid: {objection}")
+        _require_valid(family, problem, device, candidate)
         if isinstance(problem, Moe):
             stage_cells = self._stage_cells(problem, device, candidate)
             return {"libtype": "ck", "ksplit": split, **stage_cells}
         assert isinstance(problem, Gemm)
         self._require_valid_for_all_types(problem, device, candidate)
-        fields, listed = self._gemm_fields(problem, device, candidate), self.file.gemm_list
-        name = kernel_names.gemm_name(self.format, fields, with_waves=listed.names_waves)
-        if listed.find(fields) is None and name in self._listed_names:
+        fields, gemm_list = self._gemm_fields(problem, device, candidate), self.file.gemm_list
+        name = kernel_names.gemm_name(self.format, fields, with_waves=gemm_list.names_waves)
+        # A name may omit some fields, so two different kernels can have the same name.
+        if gemm_list.find(fields) is None and name in self._listed_names:
             raise UnfitError("AITER's list has another kernel of the same name")
-        _require_known_fields(listed, fields)
+        _require_known_fields(gemm_list, fields)
         return {"libtype": "ck", "kernelName": name, "splitK": split}
 
     @functools.cached_property
@@ -165,20 +171,21 @@ class Fitting:
     def _require_valid_for_all_types(
         self, problem: Gemm, device: Device, candidate: Candidate
     ) -> None:
-        """Raises unless the kernel suits every type of the table, since AITER builds them all."""
+        """Raises unless the kernel is valid for every type that AITER would use its row for."""
         key = (device.gfx, problem.kind, candidate.kernel)
         if key in self._valid_for_all_types:
             return
         for variant in self._dtype_variants(problem):
-            if objection := registry.objection(variant, device, candidate):
+            if why_invalid := registry.objection(variant, device, candidate):
                 types = f"{variant.dtype} with a {variant.out_dtype} result"
-                raise UnfitError(f"AITER would also run its kernel on {types}, where {objection}")
+                raise UnfitError(f"AITER would also run its kernel on {types}, where {why_invalid}")
         self._valid_for_all_types.add(key)
 
     def _dtype_variants(self, problem: Gemm) -> Iterator[Gemm]:
         """Yields the problem with each pair of input and result types that shares its row."""
         # AITER's lookup in the rowwise table ignores the input type, so int8 and fp8 share a row.
-        dtypes = ("int8", "fp8") if self.format.unmatched_column else (problem.dtype,)
+        ignores_input_type = bool(self.format.unmatched_column)
+        dtypes = ("int8", "fp8") if ignores_input_type else (problem.dtype,)
         # A quantised table has no column for the result's type, so bf16 and fp16 share a row.
         out_dtypes = (problem.out_dtype,) if problem.scale == "none" else ("bf16", "fp16")
         for dtype in dtypes:
@@ -202,18 +209,18 @@ class Fitting:
         return fields | dict(zip(WAVES, (parameters.m_repeat, parameters.n_repeat), strict=True))
 
     def _stage_cells(self, problem: Moe, device: Device, candidate: Candidate) -> Record:
-        """Returns the cells for two CK MoE stages.
+        """Returns the cells for a MoE layer that runs a CK kernel for each of its two GEMMs.
 
         AITER's name for a stage differs between GPUs. So each name is made by putting our tile
         into a name that this AITER generates for the same layer and GPU.
         """
-        generated = inventory_of(self.install, device.gfx).ck_stages(problem)
+        names_by_stage = inventory_of(self.install, device.gfx).ck_stages(problem)
         # These options of a MoE row are all off: three for one-stage kernels, and `nt` for
         # non-temporal loads.
         cells = dict.fromkeys(("run_1stage", "xbf16", "flat", "nt"), "0")
         for stage, name in enumerate(candidate.kernel.split(STAGE_JOINER), 1):
             fields = kernel_names.moe_fields(name)
-            aiters_names = generated[stage - 1]
+            aiters_names = names_by_stage[stage - 1]
             if not (fields and aiters_names):
                 raise UnfitError("this AITER generates no such MoE kernel")
             _require_known_fields(self._stage_list(problem, device.gfx, stage), fields)
@@ -232,6 +239,14 @@ class Fitting:
         if not stage_list:
             raise UnfitError(f"this AITER has no {name}")
         return stage_list
+
+
+def _require_valid(
+    family: Family[Any], problem: Problem, device: Device, candidate: Candidate
+) -> None:
+    """Raises if the candidate breaks one of its family's rules for this shape."""
+    if why_invalid := family.objection(problem, device, candidate):
+        raise UnfitError(f"its kernel is not valid: {why_invalid}")
 
 
 def _require_known_fields(listed: KernelList, fields: Fields) -> None:

@@ -44,7 +44,7 @@ _UNPADDED = re.compile(r"GemmSpecialization::(Default|KPadding)")
 def installed() -> Path | None:
     """Returns the installed AITER's root, or None.
 
-    Our builds copy that AITER's flags, even if they use another CK than AITER's.
+    Our builds copy that AITER's flags, even when we compile with a different release of CK.
     """
     return aiter_root()
 
@@ -66,7 +66,7 @@ def block_moe_store_columns(aiter: Path) -> tuple[int, ...]:
 
 
 def general_flags(aiter: Path, clang: Path) -> tuple[str, ...]:
-    """Returns AITER's code-generation flags that `recipe.BASE_FLAGS` lacks."""
+    """Returns the LLVM flags that AITER gives all modules, and that our own base flags lack."""
     option_by_name = {}
     for option in _GENERAL_OPTION.findall(read_text(aiter / "aiter/jit/core.py")):
         name, _, _ = option.partition("=")

@@ -1,8 +1,9 @@
 """Defines the kernel families that search the configs of vLLM's and SGLang's Triton MoE kernel.
 
-A MoE layer has two GEMM stages, and each multiplies one row for each (token, expert) pair. vLLM
-runs both stages with one config, and SGLang has a config for each stage. Before the GEMMs, a sort
-groups the pairs by expert, into blocks of `block_m` rows.
+A MoE layer has two GEMM stages, and each multiplies one row for each (token, expert) pair. Before
+the GEMMs, a sort groups the pairs by expert, into blocks of `block_m` rows. A config gives a GEMM's
+tile sizes and Triton options. SGLang has a config for each stage, so `SglangMoe` searches each
+stage alone, as a `ServerMoeStage`. vLLM has one config for both, which `VllmMoe` searches.
 
 A candidate config runs as a whole layer, so that it is checked like any other MoE kernel. The two
 GEMMs are the server's `fused_moe_kernel`. The sort, the activation, the quantisers and the sum are
@@ -18,7 +19,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tuner import dtypes
-from tuner.backends.triton import amd, moe, tiles
+from tuner.backends.triton import amd, tiles
+from tuner.backends.triton import moe as our_moe
 from tuner.backends.triton.recipe import TritonRecipe, is_supported, why_unavailable
 from tuner.build.recipe import Build, Recipe
 from tuner.devices import Device
@@ -38,25 +40,26 @@ if TYPE_CHECKING:
     from tuner.gpu.device import Gpu
 
 BACKEND = "triton_moe"
-ACTIVATE_ROWS, ACTIVATE_COLUMNS = 8, 128
+ACTIVATE_ROWS, ACTIVATE_COLUMNS = 8, 128  # the tile of our activation kernel
 CACHE_LINE_BYTES = 128
 # A search's first batch times this many of the configs with the lowest estimated time.
-OPENING = 7
+FIRST_BATCH = 7
 # On Hopper, the servers sum a whole row of fp8 products in the tensor cores, at less than fp32's
-# precision. With this many roundings, the correctness check accepts an error of 1.7%.
+# precision. The correctness check sets its tolerance by how often a kernel rounds, and this count
+# makes it accept an error of 1.7%.
 FAST_SUM_ROUNDINGS = 32
 
 
-class ServerSpace(tiles.MatrixFamily[P]):
+class _ServerFamily(tiles.MatrixFamily[P]):
     """The base class of the families here, with the rules that say which configs to search.
 
     The server's kernel has the same main loop as our Triton GEMM, so it uses that GEMM's cost
-    model. `k` holds many configs as numpy columns. A rule is a pair: the reason for rejection, and
-    a mask of the configs that pass.
+    model. In each method, `k` holds many configs, with a numpy column for each parameter. A rule is
+    a pair: the reason for rejection, and a mask of the configs that pass.
     """
 
     backend = BACKEND
-    space_file = "triton/server_moe.json"
+    space_file = "triton/server_moe.json"  # the values to try for each parameter
     model_file = Path("triton/gemm.model.json")
 
     def __init__(self, server: MoeServer) -> None:
@@ -67,6 +70,7 @@ class ServerSpace(tiles.MatrixFamily[P]):
         return self.server.why_not_installed() or why_unavailable()
 
     def serves(self, problem: Any, device: Device) -> bool:
+        """Returns whether the layer's types and layout can be tuned here, whatever its sizes."""
         is_known_layer = problem.scheme in SCHEMES and two_stage.is_standard(problem)
         return is_known_layer and not problem.preshuffle and is_supported(device)
 
@@ -82,14 +86,17 @@ class ServerSpace(tiles.MatrixFamily[P]):
             yield "block_k is over the scale block", k.block_k <= problem.scheme.block_k
 
     def shape_rules(self, k: Grid, problem: Any, device: Device) -> Rules:
+        """Yields no rule, because a valid config can run a layer of any size."""
         yield from ()
 
     def worth_trying(self, k: Grid, problem: Any, device: Device) -> Rules:
-        # The shared rules read a `loads` column, which a server's config lacks. Triton chooses for
-        # the server's kernel, and on AMD it chooses buffer loads.
+        """Yields the rules that keep unpromising configs out of the default search."""
+        # First come the rules of our own Triton GEMM. They read a `loads` parameter, which a
+        # server's config lacks. Triton picks the kind of loads itself, and on AMD picks `buffer`.
         loads = "buffer" if device.is_amd else amd.UNSET["loads"]
         k = Grid(k.columns | {"loads": np.array(loads)})
         yield from tiles.rules(k, problem.dtype, problem.scale, device)
+        # `largest_bytes` only decides between the kinds of loads, so it does not matter here.
         yield from tiles.worth_trying(k, problem.dtype, device, largest_bytes=0)
         line_elements = CACHE_LINE_BYTES // int(dtypes.BYTES[problem.dtype])
         # A K step cannot span two blocks of scales. If such a block is shorter than a cache line,
@@ -101,10 +108,12 @@ class ServerSpace(tiles.MatrixFamily[P]):
         if has_whole_lines and not device.is_amd:
             yield "a step loads less than a cache line of each row", k.block_k >= line_elements
         most_expert_rows = max(problem.expert_loads)  # the tokens of the busiest expert
+        # A tile of `WIDE_ROWS` is always kept, as Hopper's fast matrix instruction needs 64 rows.
         yield (
             "over half of the tile is padding",
             k.block_m <= max(2 * most_expert_rows, tiles.WIDE_ROWS),
         )
+        # `group_m` blocks run together, so that they can share an expert's weights in the cache.
         expert_spans_blocks = k.block_m < most_expert_rows
         yield (
             "no blocks share an expert, so groups gain nothing",
@@ -112,23 +121,25 @@ class ServerSpace(tiles.MatrixFamily[P]):
         )
 
 
-class ServerMoeStage(ServerSpace[MoeStage]):
+class ServerMoeStage(_ServerFamily[MoeStage]):
     """One of the server's GEMMs, with the activation or the sum that follows it."""
 
     title = "A server's Triton MoE stage"
     problem_type = MoeStage
 
     def names(self, problem: MoeStage) -> NameFormat:
+        """Returns the format in which a kernel's name spells out its config."""
         return configs.name_format(self.server, problem.stage)
 
     def shape_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
         yield "the stages must share block_m", k.block_m == problem.block_m
 
     def tiling(self, k: Grid, problem: MoeStage, device: Device) -> cost.Tiling:
-        return moe.STAGES.tiling(k, problem, device)
+        """Describes each config's work to the cost model, as for our own Triton MoE stage."""
+        return our_moe.STAGES.tiling(k, problem, device)
 
     def roundings(self, problem: MoeStage, candidate: Candidate) -> int:
-        """Returns how many roundings' worth of error the correctness check allows.
+        """Returns the correctness check's tolerance, as a count of roundings to the result's type.
 
         It is more than 1, because the server rounds the GEMM's output before the activation or sum.
         """
@@ -137,29 +148,36 @@ class ServerMoeStage(ServerSpace[MoeStage]):
         return 9 if problem.stage == 1 else 3
 
     def recipes(self, problem: MoeStage, device: Device, candidate: Candidate) -> list[Recipe]:
-        epilogue_recipe = _activate_recipe if problem.stage == 1 else moe.combine_recipe
+        """Returns what to compile: the GEMM, the kernel of `load_numbering`, and the epilogue."""
+        epilogue_recipe = _activate_recipe if problem.stage == 1 else our_moe.combine_recipe
         gemm = self.gemm_recipe(problem, device, candidate)
         return [gemm, _number_recipe(problem, device), epilogue_recipe(problem, device)]
 
     def gemm_recipe(self, problem: MoeStage, device: Device, candidate: Candidate) -> ServerRecipe:
+        """Returns the recipe of the server's kernel, with the candidate's config."""
         k = self.parameters(problem, candidate)
         return ServerRecipe.of(self.server, problem, device, k, configs.to_config(vars(k)))
 
     def load(
         self, problem: MoeStage, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
+        """Returns the stage's launch, given the compiled `recipes`.
+
+        A launch is a function of `empty`, which allocates like `torch.empty`, and of the inputs.
+        """
         gemm_build, number_build, epilogue_build = builds
         number_pairs = load_numbering(problem, gpu, number_build)
         gemm = self.load_gemm(problem, gpu, candidate, gemm_build)
 
-        def product(empty: Any, *inputs: Any) -> Any:
+        def numbered_gemm(empty: Any, *inputs: Any) -> Any:
             a, a_scale, w, w_scale, *sorted_pairs = inputs
             numbered_pairs = number_pairs(empty, *sorted_pairs)
             return gemm(empty, a, a_scale, w, w_scale, *numbered_pairs)
 
         if problem.stage == 1:
-            return _activated(problem, gpu, product, epilogue_build)
-        return moe.combined(problem, gpu, product, epilogue_build)
+            return _then_activate(problem, gpu, numbered_gemm, epilogue_build)
+        # `combined` follows the GEMM with the sum of each token's `topk` rows.
+        return our_moe.combined(problem, gpu, numbered_gemm, epilogue_build)
 
     def load_gemm(
         self, problem: MoeStage, gpu: "Gpu", candidate: Candidate, build: Build
@@ -171,9 +189,9 @@ class ServerMoeStage(ServerSpace[MoeStage]):
         p, pairs = problem, problem.tokens * problem.topk
         recipe = self.gemm_recipe(p, gpu.device, candidate)
         if recipe.digest != build.digest:
-            # The correctness check also runs a build on one token fewer than it was made for, and
-            # at that size the server may specialise its kernel differently. The arguments must
-            # match the build, so they come from the recipe for one token more.
+            # The build is not this problem's. That happens when the correctness check runs a build
+            # for 64 tokens on 63, and the server would specialise its kernel differently for 63.
+            # The arguments must match the build, so take them from the recipe for 64.
             recipe = self.gemm_recipe(p.resized(p.tokens + 1), gpu.device, candidate)
         # With very few tokens, vLLM skips the sort and gives each pair a block of its own.
         is_unsorted = recipe.arguments["sorted_token_ids_ptr"] is None
@@ -203,8 +221,11 @@ class ServerMoeStage(ServerSpace[MoeStage]):
         return gemm
 
 
-class SglangMoe(moe.TritonMoe):
-    """SGLang's layer, whose two GEMMs have separate configs and so are searched separately."""
+class SglangMoe(our_moe.TritonMoe):
+    """SGLang's layer, whose two GEMMs have separate configs and so are searched separately.
+
+    It is our own Triton MoE layer, with the server's kernels as its `stages`.
+    """
 
     backend = BACKEND
     title = "SGLang's Triton MoE"
@@ -213,8 +234,12 @@ class SglangMoe(moe.TritonMoe):
         return self.stages.why_unavailable()
 
 
-class VllmMoe(ServerSpace[Moe]):
-    """vLLM's layer, whose two GEMMs share one config and so are searched together."""
+class VllmMoe(_ServerFamily[Moe]):
+    """vLLM's layer, whose two GEMMs share one config and so are searched together.
+
+    To compile, check and run a config, it puts that config into both stages of `_layer`, which is
+    our own Triton MoE layer with the server's kernels as its stages.
+    """
 
     title = "vLLM's Triton MoE"
     problem_type = Moe
@@ -222,37 +247,43 @@ class VllmMoe(ServerSpace[Moe]):
     def __init__(self) -> None:
         super().__init__(VLLM)
         self.stages = ServerMoeStage(VLLM)
-        self._layer = moe.TritonMoe(self.stages)
+        self._layer = our_moe.TritonMoe(self.stages)
 
     def names(self, problem: Moe) -> NameFormat:
+        """Returns the format of a config's name, which is that of stage 1."""
         return configs.name_format(VLLM, 1)
 
     def rank(self, problem: Moe, device: Device, space: Space, limit: int | None) -> Ranking:
-        """Adds the config from vLLM's heuristic to the search's first batch.
+        """Returns the configs from most to least promising, and marks the search's first batch.
 
-        That config often beats the one in the config file that vLLM ships.
+        The config that vLLM's heuristic picks joins this first batch, because it often beats the
+        config in the file that vLLM ships.
         """
         ranking = super().rank(problem, device, space, limit)
         is_narrowed = space.axes or space.kernels is not None
-        if is_narrowed or len(ranking.entries) <= OPENING or VLLM.why_not_installed():
+        if is_narrowed or len(ranking.entries) <= FIRST_BATCH or VLLM.why_not_installed():
             return ranking
-        kernel = configs.kernel_name(VLLM, problem, device, [VLLM.default_config(problem, device)])
-        heuristic = self.describe(problem, device, [Candidate(BACKEND, kernel)])
-        others = [entry for entry in ranking.entries if entry.candidate.kernel != kernel]
-        first_batch = [entry._replace(opens=True) for entry in others[:OPENING] + heuristic]
-        entries = first_batch + others[OPENING:]
+        heuristic_config = VLLM.default_config(problem, device)
+        heuristic_name = configs.kernel_name(VLLM, problem, device, [heuristic_config])
+        heuristic_entries = self.describe(problem, device, [Candidate(BACKEND, heuristic_name)])
+        others = [entry for entry in ranking.entries if entry.candidate.kernel != heuristic_name]
+        first_batch = others[:FIRST_BATCH] + heuristic_entries
+        entries = [entry._replace(opens=True) for entry in first_batch] + others[FIRST_BATCH:]
         return replace(ranking, entries=entries[:limit])
 
     def tiling(self, k: Grid, problem: Moe, device: Device) -> cost.Tiling:
-        """Describes the first GEMM, which does two thirds of the work."""
+        """Describes the first GEMM to the cost model. That GEMM does two thirds of the work."""
+        # The cost model reads `block_m` from `k`, so the stage's `block_m` is only a placeholder.
         return self.stages.tiling(k, problem.stage_problem(stage=1, block_m=1), device)
 
     def estimate_us(self, k: Grid, problem: Moe, device: Device) -> Any:
+        """Estimates each config's time for both GEMMs, plus the sort and the quantisers."""
         first, second = (problem.stage_problem(stage, block_m=1) for stage in (1, 2))
         gemms_us = sum(self.stages.estimate_us(k, stage, device) for stage in (first, second))
         return gemms_us + self._layer.glue_us(problem, device)
 
     def expected_us(self, problem: Moe, device: Device, candidate: Candidate) -> float:
+        """Returns one config's modelled time, by which a lookup scales a row to another size."""
         return self._layer.expected_us(problem, device, _in_both_stages(candidate))
 
     def roundings(self, problem: Moe, candidate: Candidate) -> int:
@@ -281,6 +312,7 @@ def load_numbering(stage: MoeStage, gpu: "Gpu", build: Build) -> Launch:
     per_pair_shape = (stage.tokens * stage.topk,)
 
     def number_pairs(empty: Any, ids: Any, weights: Any, experts: Any, count: Any, _: Any) -> Any:
+        """Takes the sorted pairs, their routing weights, each block's expert and the row count."""
         pair_ids = empty(ids.shape, dtype=ids.dtype)
         pair_weights = empty(per_pair_shape, dtype=torch.float32)
         # These two replace `experts` and `count` when vLLM skips the sort.
@@ -295,7 +327,7 @@ def load_numbering(stage: MoeStage, gpu: "Gpu", build: Build) -> Launch:
 def _number_recipe(stage: MoeStage, device: Device) -> TritonRecipe:
     """Returns the recipe of the kernel that `load_numbering` launches."""
     sizes: dict[str, Any] = {"TOPK": stage.topk, "BLOCK_M": stage.block_m}
-    pointer_types = moe.SORTED + moe.SORTED  # the outputs have the same types as the inputs
+    pointer_types = our_moe.SORTED + our_moe.SORTED  # the outputs have the same types as the inputs
     return TritonRecipe.of(device.gfx, "moe.number_pairs", pointer_types, **sizes)
 
 
@@ -311,14 +343,14 @@ def _activate_recipe(first: MoeStage, device: Device) -> TritonRecipe:
     )
 
 
-def _activated(first: MoeStage, gpu: "Gpu", product: Launch, build: Build) -> Launch:
-    """Returns a launch that runs the first stage's `product`, and then the activation."""
+def _then_activate(first: MoeStage, gpu: "Gpu", gemm: Launch, build: Build) -> Launch:
+    """Returns a launch that runs the first stage's `gemm`, and then the activation."""
     pairs = first.tokens * first.topk
     grid = (ceil_div(pairs, ACTIVATE_ROWS), ceil_div(first.inter_dim, ACTIVATE_COLUMNS), 1)
     activate = _activate_recipe(first, gpu.device).bind(build, gpu, grid, pairs)
 
     def launch(empty: Any, *inputs: Any) -> Any:
-        projected = product(empty, *inputs)
+        projected = gemm(empty, *inputs)
         out = empty(first.out_shape, dtype=projected.dtype)
         activate(projected, out)
         return out
@@ -353,6 +385,7 @@ def _in_both_stages(candidate: Candidate) -> Candidate:
 
 _SGLANG_STAGES = ServerMoeStage(SGLANG)
 LAYERS = {VLLM: VllmMoe(), SGLANG: SglangMoe(_SGLANG_STAGES)}
+"""Each server's family for a whole layer."""
 OWN_FAMILIES: dict[MoeServer, list[Family[Any]]] = {
     VLLM: [LAYERS[VLLM]],
     SGLANG: [LAYERS[SGLANG], _SGLANG_STAGES],
