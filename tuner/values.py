@@ -77,9 +77,9 @@ def items(text: str) -> list[str]:
         first, second = pair.groups()
         if second.startswith("0"):  # no size is written as 096, so "4,096" is one size
             return [first + second]
-        # A single size is usually a multiple of 64, as 7168 is. A list usually ends in a power of
-        # two, as "1,128" does. Text that looks like one size on both counts is refused, and any
-        # other text is read as a list.
+        # "7,168" is refused, because it was probably meant as one size: 7168 is a multiple of 64,
+        # and 168 is not a power of two, as the end of a list usually is. Unless both of those hold,
+        # the text is read as a list.
         is_multiple_of_64 = int(first + second) % 64 == 0
         ends_in_power_of_two = int(second).bit_count() == 1
         if is_multiple_of_64 and not ends_in_power_of_two:

@@ -47,7 +47,7 @@ class Exported(NamedTuple):
     row: Row
     held_back: Reason | None = None
     remark: str = ""
-    """More about the row, such as the place of the row that it replaces."""
+    """More about the row, such as the file and line of the row that it replaces."""
 
 
 @dataclass(frozen=True)
@@ -69,15 +69,15 @@ def offers_of(
     for device, table_name in itertools.product(devices, table_names):
         # A series holds the rows of one layer at all its sizes.
         for series in tables.all_series(device, table_name):
-            first = series.rows[0]
+            any_row = series.rows[0]
             # Wrong results are recorded in the consumer's table, and apply to predictions too.
-            measured = tables.series(first.problem, device, consumer)
+            measured = tables.series(any_row.problem, device, consumer)
             if table_name == consumer:
                 refutations += measured.refutations
             usable = (row for row in series.rows if not measured.refutation(row, row.problem.size))
-            layer = device.key, first.identity.op, first.identity.series
+            layer = device.key, any_row.identity.op, any_row.identity.series
             for size, rows in grouped(usable, lambda row: row.problem.size).items():
-                shapes.setdefault((layer, size), rows)  # A prediction never replaces a measurement.
+                shapes.setdefault((layer, size), rows)  # a prediction never replaces a measurement
     return Offers(devices, list(shapes.values()), refutations)
 
 
@@ -91,7 +91,7 @@ def devices_to_export(
     returns that card, and is called only in this case, because it is slow.
 
     Raises:
-        TuneError: There is no table for the target, or neither of two cards is in this machine.
+        TuneError: If the target has no table, or if neither of two cards is in this machine.
     """
     keys = [(gfx, cu_num) for gfx, cu_num in tables.devices if gfx in ARCHITECTURES]
     if not keys:

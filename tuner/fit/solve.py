@@ -4,7 +4,9 @@ The model estimates the log of a kernel's time as
 
     log(analytic time) + weights @ features + a small neural network of the features
 
-`fit_physics` first fits the analytic time, and `Correction` then fits the error that remains.
+The analytic time is a formula with constants such as the launch overhead. `fit_physics` first fits
+those constants, and `Correction` then fits the error that remains.
+
 The data has a group of kernels for each shape, which the model should put in the right order. A
 group is a *sweep* if several of its kernels have times. It has a *lone winner* if only the best
 kernel has a time, and the other kernels lost or were never tried.
@@ -20,8 +22,9 @@ from scipy.optimize import minimize
 from tuner.fit.data import Dataset
 from tuner.kernels.cost import Coefficients
 
-# These are softmax temperatures: kernels whose log times are this close are nearly as likely to
-# win. A lone winner is noisier evidence than a sweep, since tables come from many builds.
+# These are softmax temperatures: two kernels whose log times differ by less than this have similar
+# chances to win. A lone winner is weaker evidence than a sweep, because the tables that name lone
+# winners were measured with many different builds.
 LONE_TEMPERATURE = 0.1
 SWEEP_TEMPERATURE = 0.04
 SWEEP_IMPORTANCE = 16  # in the loss, one sweep counts as much as this many lone winners
@@ -34,8 +37,8 @@ DEVIATION_IMPORTANCE = 10
 MEAN_ERROR_IMPORTANCE = 0.5
 # If the model gives a winner less than this chance to win, the winner is taken for an outlier.
 OUTLIER_CHANCE = 1e-3
-# A kernel that was never tried may really beat the winner, so the loss tolerates an estimate that
-# puts it this far ahead in log time. It does so by adding this much to the kernel's estimate.
+# A kernel that was never tried may really beat the winner. The loss therefore adds this much to an
+# untried kernel's estimated log time, which lets the model put it about 10% ahead of the winner.
 UNTRIED_HANDICAP = 0.1
 
 # The strengths of the L2 terms, which keep the coefficients near their prior values. For scale, a
@@ -48,7 +51,9 @@ WEIGHT_UNIT = 0.1
 PHYSICS_ITERATIONS = 20
 CORRECTION_ITERATIONS = 100
 RESUMED_ITERATIONS = 30
+# These constants and features describe the cost of split-K.
 _SPLIT_TERMS = ("split_us", "split_bytes_per_clock", "splits", "is_split")
+# These constants are the shares of the datasheet's memory and compute rates that a kernel reaches.
 _SHARES = ("memory_share", "compute_share")
 _ANALYTIC_CONSTANTS = [
     field.name for field in dataclasses.fields(Coefficients) if field.type is float
@@ -64,7 +69,7 @@ class Loss:
 
     Arrays come in two lengths. Most have an element for every kernel, and those named `timed_*`
     have one only for each kernel that has a time. `data.each(np.add, x)` gives every kernel the sum
-    of `x` over the kernel's group.
+    of `x` over the kernel's group, and `data.sizes` has the number of kernels in each group.
     """
 
     def __init__(self, data: Dataset) -> None:
@@ -87,10 +92,10 @@ class Loss:
         self._timed_targets = (importance * win_chances)[has_time]
         # A kernel's relevance is its share of its group's time loss.
         self._timed_relevance = self._softmax(-gap_to_best / RELEVANCE_SCALE)[has_time]
-        # For some shapes we know only which kernel a library picks, and that winner's time is a
-        # placeholder. Such a group teaches the order, but is left out of the time loss.
-        is_placeholder = ~data.is_timed
-        self._timed_importance = np.where(is_placeholder, 0, importance)[has_time]
+        # For some shapes we know only which kernel a library picks, and the data gives that winner
+        # a made-up time. Such a group teaches the order, but is left out of the time loss.
+        has_made_up_time = ~data.is_timed
+        self._timed_importance = np.where(has_made_up_time, 0, importance)[has_time]
 
     def __call__(self, log_estimates: Any) -> tuple[float, Any]:
         """Returns the loss, and its gradient with respect to each estimate."""
@@ -108,7 +113,7 @@ class Loss:
         timed_floored_chances = timed_chances + OUTLIER_CHANCE
         value = -self._timed_targets @ np.log(timed_floored_chances)
 
-        # In the gradient, that addition acts as if an outlier had a smaller target.
+        # In the gradient, adding `OUTLIER_CHANCE` acts as if an outlier had a smaller target.
         timed_effective_targets = self._timed_targets * timed_chances / timed_floored_chances
         # The rest is the usual gradient of a softmax's cross-entropy:
         # (target - chance * the group's sum of targets) / temperature.
@@ -150,25 +155,24 @@ class Loss:
 
 
 def fit_physics(data: Dataset, prior: Coefficients, max_share: float = 2) -> Coefficients:
-    """Fits the constants of the analytic time, and the weights in `prior.weights`.
+    """Fits the constants of the analytic time and the features' weights, starting from `prior`.
 
-    Those weights belong to features that slow a kernel, such as `narrow_loads`, so none may go
-    negative. Two of the constants are the shares of the datasheet's memory and compute rates that
-    a kernel reaches, and neither may exceed `max_share`. A share over 1 makes up for effects that
-    the model leaves out, such as cache hits.
+    Only the features in `prior.weights` get a weight here. They all slow a kernel, as
+    `narrow_loads` does, so no weight may go negative. Neither of the `_SHARES` may exceed
+    `max_share`. A share over 1 makes up for effects that the model leaves out, such as cache hits.
     """
     features, loss = data.features(prior), Loss(data)
     fixed = _unfittable_terms(data, features)
     constants = {name: getattr(prior, name) for name in _ANALYTIC_CONSTANTS if name not in fixed}
-    zeros = np.zeros_like(features["one"])
+    zeros = np.zeros_like(features["one"])  # stands in for a feature that the data lacks
     feature_columns = np.column_stack([features.get(name, zeros) for name in prior.weights])
     prior_weights = np.array(list(prior.weights.values()))
 
     def unpack(point: Any) -> tuple[Any, Any]:
-        """Splits the solver's vector into log(fitted / prior) of each constant, and the weights.
+        """Splits the solver's vector into the constants' log ratios and the features' weights.
 
-        The vector stores a weight as its change from the prior, in units of `WEIGHT_UNIT`. So a
-        vector of zeros is the prior.
+        The vector stores a constant as log(fitted / prior), and a weight as its change from the
+        prior in units of `WEIGHT_UNIT`. A vector of zeros is therefore the prior.
         """
         log_ratios, weight_changes = point[: len(constants)], point[len(constants) :]
         return log_ratios, prior_weights + WEIGHT_UNIT * weight_changes
@@ -192,8 +196,8 @@ def fit_physics(data: Dataset, prior: Coefficients, max_share: float = 2) -> Coe
         weight_gradients = WEIGHT_UNIT * gradient @ feature_columns
         return value, np.concatenate([constant_gradients, weight_gradients])
 
-    # A constant stays within a factor of e^2 of its prior, but a share's upper limit is
-    # `max_share`. A weight may fall no further than to 0.
+    # Each constant stays within a factor of e^2 of its prior, except that a share may rise up to
+    # `max_share`. Each weight stays at or above 0.
     share_limits = {name: np.log(max_share / constants[name]) for name in _SHARES}
     bounds = [(-2.0, share_limits.get(name, 2.0)) for name in constants]
     bounds += [(-weight / WEIGHT_UNIT, np.inf) for weight in prior_weights]
@@ -209,7 +213,7 @@ def fit_physics(data: Dataset, prior: Coefficients, max_share: float = 2) -> Coe
 
 
 class Correction:
-    """Fits a small network to the error that `physics`, the result of `fit_physics`, leaves.
+    """Fits a small network to the error that remains after `fit_physics` has given `physics`.
 
     The network is a linear term in the features, plus one hidden layer of `units` tanh units.
     """
@@ -226,7 +230,8 @@ class Correction:
         fixed = _unfittable_terms(data, features)
         names = sorted(features)
         # `matrix` has a row for each feature, and a column for each kernel. A feature that never
-        # varies teaches nothing, so its row stays zero. The exception is "one", which is the bias.
+        # varies teaches nothing, so its row stays zero. The exception is the feature "one", which
+        # is always 1 and so provides the network's bias.
         matrix = np.zeros((len(names), len(data.log_times)), dtype=np.float32)
         fitted_rows = {}
         for row, name in enumerate(names):
@@ -236,8 +241,8 @@ class Correction:
                 fitted_rows[name] = row
         feature_terms = (w * features.get(name, 0) for name, w in self._physics.weights.items())
         uncorrected = data.log_analytic(self._physics) + sum(feature_terms)
-        # Remove the median error first. With little data, the L2 term would keep the solver from
-        # fitting that offset in full.
+        # Remove the median error before the solver runs. With little data, the L2 term would keep
+        # the solver from fitting that offset in full.
         has_real_time = np.isfinite(data.log_times) & data.is_timed
         errors = (data.log_times - uncorrected)[has_real_time]
         offset = float(np.median(errors)) if len(errors) else 0
@@ -260,7 +265,8 @@ class Correction:
         iterations = RESUMED_ITERATIONS
         if self._point is None:
             input_weight_count = (1 + self._units) * len(names)
-            self._point = np.random.default_rng(0).normal(0, 0.15, self._units + input_weight_count)
+            size = self._units + input_weight_count
+            self._point = np.random.default_rng(seed=0).normal(loc=0, scale=0.15, size=size)
             iterations = CORRECTION_ITERATIONS
         self._point = _minimise(objective, self._point, CORRECTION_L2, iterations)
         return self._coefficients(fitted_rows, offset)
@@ -276,7 +282,10 @@ class Correction:
         return input_weights, output_weights
 
     def _coefficients(self, feature_indices: dict[str, int], offset: float) -> Coefficients:
-        """Returns the solution, rounded, for the fitted features. `offset` is added to the bias."""
+        """Converts the solver's vector to rounded `Coefficients`, and adds `offset` to the bias.
+
+        `feature_indices` maps each fitted feature to its column of the input weights.
+        """
         input_weights, output_weights = self._unpack(self._point)
         linear_weights, unit_weights = input_weights[0], input_weights[1:]
         # The L2 term drives the units that the data do not need to zero, and those are dropped.
@@ -298,9 +307,10 @@ class Correction:
 
 
 def _unfittable_terms(data: Dataset, features: dict[str, Any]) -> tuple[str, ...]:
-    """Returns the terms that the data cannot teach, which keep their prior values.
+    """Returns the names of the constants and features that must keep their prior values.
 
-    These are the split-K terms, unless some group compares different split counts.
+    The cost of split-K can be learnt only from a group whose kernels have different split counts.
+    Without such a group, the result is the split-K terms, and otherwise it is empty.
     """
     splits = features["splits"]
     most_splits_in_group = data.each(np.maximum, splits)

@@ -1,10 +1,12 @@
 """Runs a MoE layer in five steps: sort tokens by expert, quantise, stage 1, quantise, stage 2.
 
 Stage 1 is the gate and up GEMM with the activation, and stage 2 is the down GEMM. A backend
-subclasses `TwoStageMoe` and provides the stages, and the glue: the sort and quantise kernels. The
-sort pads each expert's tokens to a multiple of `block_m`, so both stages need the same `block_m`.
-A `MoeStage` is the problem of one stage at one `block_m`, and a plan is a pair of them: stage 1 and
-stage 2. `inter` is stage 1's result, and `empty` is the function that allocates a launch's tensors.
+subclasses `TwoStageMoe`, and provides a kernel family for the stages and the glue, which is the
+sort and quantise kernels.
+
+The sort pads each expert's tokens to a multiple of `block_m`, so both stages need the same
+`block_m`. The search therefore tunes the stages in *plans*. The plan for `block_m` = 32, say, is a
+pair of `MoeStage` problems: stage 1 with that `block_m`, and stage 2 with that `block_m`.
 """
 
 from abc import abstractmethod
@@ -39,7 +41,8 @@ class Glue(NamedTuple):
 class TwoStageMoe(Family[Moe]):
     """Combines two stage kernels and their glue into one candidate for a whole MoE layer.
 
-    The candidate's name joins the names of its stages, and its `split_k` is the first stage's.
+    The candidate's name is `FIRST+SECOND`, where `+` is `JOINT`. Its `split_k` is stage 1's. Most
+    methods split the candidate with `parts`, and ask the stages' family about each half.
     """
 
     problem_type = Moe
@@ -47,8 +50,8 @@ class TwoStageMoe(Family[Moe]):
     def __init__(self, stages: GeneratedFamily[MoeStage]) -> None:
         """Takes the family of the two GEMM stages.
 
-        That family must have a `block_m` axis, and must reject any kernel whose `block_m` differs
-        from the `MoeStage`'s.
+        Its kernels must have a `block_m` parameter, and it must reject any kernel whose `block_m`
+        differs from the `MoeStage`'s.
         """
         self.stages = stages
 
@@ -64,6 +67,7 @@ class TwoStageMoe(Family[Moe]):
         return self.stages.serves(_any_block_m(problem, stage=1), device)
 
     def owns(self, problem: Moe, kernel: str) -> bool:
+        """Returns whether `kernel` is the joined names of two of this family's stage kernels."""
         names = kernel.split(JOINT)
         return len(names) == 2 and all(
             self.stages.owns(_any_block_m(problem, stage), name)
@@ -88,6 +92,7 @@ class TwoStageMoe(Family[Moe]):
         return winners[0]._replace(kernel=JOINT.join(winner.kernel for winner in winners))
 
     def rank(self, problem: Moe, device: Device, space: Space, limit: int | None) -> Ranking:
+        """Returns the `limit` candidates with the lowest estimated time for the whole layer."""
         entries, valid_count, rejected = [], 0, Counter[str]()
         glue_us = self.glue_us(problem, device)
         for plan, (ranking1, ranking2) in self._ranked_plans(problem, device, space, limit or 1):
@@ -103,12 +108,13 @@ class TwoStageMoe(Family[Moe]):
     def stage_plans(self, problem: Moe, device: Device, space: Space) -> list[tuple[Problem, ...]]:
         """Returns the plans that have a kernel for both stages, with the lowest estimate first."""
         plan_us: dict[tuple[Problem, ...], float] = {}
-        for plan, (ranking1, ranking2) in self._ranked_plans(problem, device, space, 1):
+        for plan, (ranking1, ranking2) in self._ranked_plans(problem, device, space, limit=1):
             if ranking1.entries and ranking2.entries:
                 plan_us[plan] = ranking1.entries[0].estimate_us + ranking2.entries[0].estimate_us
         return sorted(plan_us, key=lambda plan: plan_us[plan])
 
     def objection(self, problem: Moe, device: Device, candidate: Candidate) -> str | None:
+        """Returns why one of the stages' kernels cannot run the layer, or None if both can."""
         for stage, kernel in self.parts(problem, candidate):
             if objection := self.stages.objection(stage, device, kernel):
                 return objection
@@ -125,6 +131,7 @@ class TwoStageMoe(Family[Moe]):
     def load(
         self, problem: Moe, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
+        """Returns a function that runs the five steps, and allocates its tensors with `empty`."""
         # `builds` follows the order of `recipes`: stage 1, stage 2, and then the glue.
         parts = self.parts(problem, candidate)
         stage_launches = []
@@ -135,18 +142,19 @@ class TwoStageMoe(Family[Moe]):
         run_stage1, run_stage2 = stage_launches
         first_stage, _ = parts[0]
         sort, quantisers = self.load_glue(first_stage, gpu, builds)
-        quantise_x, quantise_inter = quantisers or (_no_quantise, _no_quantise)
+        quantise_x, quantise_hidden = quantisers or (_no_quantise, _no_quantise)
 
         def launch(empty: Any, x: Any, w1: Any, w2: Any, weights: Any, ids: Any, *rest: Any) -> Any:
+            # `ids` are each token's top-k experts, and `weights` are their routing weights.
             w1_scale, w2_scale, expert_map = rest
-            routed = sort(empty, ids, weights, expert_map)
-            inter = run_stage1(empty, *quantise_x(empty, x), w1, w1_scale, *routed)
-            return run_stage2(empty, *quantise_inter(empty, inter), w2, w2_scale, *routed)
+            routing = sort(empty, ids, weights, expert_map)
+            hidden = run_stage1(empty, *quantise_x(empty, x), w1, w1_scale, *routing)
+            return run_stage2(empty, *quantise_hidden(empty, hidden), w2, w2_scale, *routing)
 
         return launch
 
     def tile_columns(self, problem: Moe, candidate: Candidate) -> dict[str, int]:
-        """Returns both stages' tile sizes by name. Each name ends in the number of its stage."""
+        """Returns both stages' tile sizes, under names such as `MPerBlock1` and `MPerBlock2`."""
         return {
             f"{name}{stage.stage}": size
             for stage, kernel in self.parts(problem, candidate)
@@ -154,9 +162,11 @@ class TwoStageMoe(Family[Moe]):
         }
 
     def axis_names(self) -> Collection[str]:
+        """Returns the names of the kernel parameters that `--space` can set."""
         return self.stages.axis_names()
 
     def expected_us(self, problem: Moe, device: Device, candidate: Candidate) -> float:
+        """Returns the cost model's time for the glue and both stages."""
         parts = self.parts(problem, candidate)
         stages_us = sum(self.stages.expected_us(stage, device, kernel) for stage, kernel in parts)
         return self.glue_us(problem, device) + stages_us
@@ -166,28 +176,29 @@ class TwoStageMoe(Family[Moe]):
         return all(self.stages.is_deterministic(stage, kernel) for stage, kernel in parts)
 
     def roundings(self, problem: Moe, candidate: Candidate) -> int:
-        # Only stage 2 writes the layer's output.
+        """Returns how often the layer's output is rounded. Only stage 2 writes that output."""
         _, (second_stage, second_kernel) = self.parts(problem, candidate)
         return self.stages.roundings(second_stage, second_kernel)
 
     def glue_us(self, problem: Moe, device: Device) -> float:
         """Estimates the time of the sort's launch, and of each quantiser's launch and traffic."""
-        model = self.stages.coefficients
+        cost_model = self.stages.coefficients
         if not problem.scheme.is_scaled:
-            return model.launch_us
+            return cost_model.launch_us  # nothing is quantised, so only the sort runs
         # The quantisers handle each token's input, and its `topk` results of stage 1.
         values = problem.tokens * (problem.model_dim + problem.topk * problem.inter_dim)
         # Each value is read in `out_dtype`, and written in the quantised `dtype`.
         traffic_bytes = values * (dtypes.BYTES[problem.out_dtype] + dtypes.BYTES[problem.dtype])
-        traffic_us = traffic_bytes / (model.memory_share * device.bytes_per_us)
-        return 3 * model.launch_us + traffic_us  # the sort and the two quantisers
+        traffic_us = traffic_bytes / (cost_model.memory_share * device.bytes_per_us)
+        return 3 * cost_model.launch_us + traffic_us  # the sort and the two quantisers
 
     def _ranked_plans(
         self, problem: Moe, device: Device, space: Space, limit: int
     ) -> list[tuple[tuple[MoeStage, ...], list[Ranking]]]:
         """Returns the plan for each `block_m` of the space, with the rankings of its two stages."""
         kernels, _ = self.stages.kernels(_any_block_m(problem, stage=1), device, space)
-        # Without any kernel, one plan is still ranked, so that the rejections can be reported.
+        # If no kernel is valid, a placeholder `block_m` of 1 is ranked, only to collect the reasons
+        # why the kernels were rejected.
         block_ms = sorted(set(kernels.block_m.tolist())) or [1]
         ranked_plans: list[tuple[tuple[MoeStage, ...], list[Ranking]]] = []
         for block_m in block_ms:
@@ -214,7 +225,8 @@ def empty_sorted(empty: Any, first: MoeStage) -> tuple[Any, ...]:
 def is_standard(problem: Moe) -> bool:
     """Returns whether tune can generate kernels for the layer.
 
-    Tables that were imported from a library also describe other layers, such as those with a bias.
+    Tables that were imported from a library also describe other layers, such as those with a bias,
+    or those that apply the routing weights in stage 1 (`weight_first`).
     """
     return (
         problem.gated

@@ -31,7 +31,7 @@ FP4_SPREAD = 3  # about the standard deviation of uniformly drawn fp4 codes
 class GemmWorkload(Workload):
     """A GEMM takes x, w, x_scale, w_scale, bias and row_counts, and returns one tensor."""
 
-    streamed = (1,)  # `w` is timed with a cold cache
+    streamed = (1,)  # input 1, `w`, is timed with a cold cache
 
     def __init__(self, problem: Gemm) -> None:
         self.problem = problem
@@ -70,6 +70,7 @@ class GemmWorkload(Workload):
             return x, None, random.operand((*batch, p.N, p.K), p.dtype, spread=p.K**-0.5), None
         w = random.operand((*batch, p.N, p.K), p.dtype)
         x_shape, w_shape = p.scale_shapes
+        # Quantised values fill their type's range, so the scales divide that spread out again.
         x_scale = random.scales(x_shape, 1 / full_range_spread(p.dtype))
         if p.preshuffle and p.scheme.scaling is Scaling.BLOCK:
             x_scale = x_scale.mT.contiguous()  # the preshuffled kernels take `x_scale` transposed
@@ -78,8 +79,8 @@ class GemmWorkload(Workload):
     def _mx_operands(self, random: Random) -> Inputs:
         p = self.problem
         x_shape, w_shape = p.scale_shapes
-        x, x_scale = random_mxfp4(random, x_shape, 1)
-        w, w_scale = random_mxfp4(random, w_shape, p.K**-0.5)
+        x, x_scale = random_mxfp4(random, x_shape, spread=1)
+        w, w_scale = random_mxfp4(random, w_shape, spread=p.K**-0.5)
         return x, shuffle_scales(x_scale), w, shuffle_scales(w_scale)
 
     def reference(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
@@ -114,6 +115,7 @@ class GemmWorkload(Workload):
         return (self.problem.out_dtype,)
 
     def inner_error(self) -> float:
+        """Returns the relative error that a correct kernel may have before it rounds its result."""
         # Quantised types get a wider tolerance, as Hopper sums fp8 products with about 14 bits.
         return 1e-3 if dtypes.is_quantised(self.problem.dtype) else super().inner_error()
 

@@ -1,9 +1,9 @@
 """Chooses, builds, checks and loads the kernel for a call of `tuner.gemm` or another dispatched op.
 
-`plans.py` comes here on the first call with new shapes, and caches the returned launch. The tables
-give a list of kernels to try, best first. A kernel is first checked against a reference result,
-unless tuning has checked the same build at a large enough size. A family is the set of kernels that
-one backend has for one kind of problem, and the default is the kernel that runs without a row.
+`plans.py` comes here on the first call with new shapes, and caches the returned launch. The lookup
+gives a list of kernels to try: those of the tables' rows, best first, and then the default kernels.
+The first kernel that builds and is known to be right is used. Unless tuning has already checked
+the same build at a large enough size, the kernel is checked here against a reference result.
 """
 
 import contextlib
@@ -66,16 +66,16 @@ class Dispatcher:
     def launch_for(self, problem: Problem, deterministic: bool) -> tuple[Launch, bool]:
         """Returns the launch of the first usable kernel, and whether that choice may be cached.
 
-        The choice must not be cached if a better kernel was skipped only because its check cannot
-        run during a graph capture.
+        A check cannot run while a graph is being captured. If a better kernel was skipped only for
+        that reason, the choice must not be cached, so that a later call can try the kernel again.
         """
-        problem = problem.as_run(self.gpu.device)
+        problem = problem.as_run(self.gpu.device)  # fills in the device's defaults
         problem.require_fit(self.gpu.device)
         passed_over = []
         may_cache = True
         for choice in Dispatch(deterministic).choices(self._tables, problem, self.gpu.device):
             try:
-                if choice.reason:
+                if choice.reason:  # the lookup itself has ruled this kernel out
                     raise _UnusableError(str(choice.reason))
                 launch = self._load(problem, choice)
             except _UnusableError as error:
@@ -84,7 +84,7 @@ class Dispatcher:
                     may_cache = False
                 passed_over.append(f"{choice.candidate}: {error}")
                 logger.info("%s: passed over %s", problem, passed_over[-1])
-                # Warn only of a row that is faulty, and not of one that merely suits other calls.
+                # Warn about a faulty row, but not about one that is merely unfit for this call.
                 failed_to_load = not choice.reason and not awaits_check
                 if choice.row and (failed_to_load or self._is_damaged(choice.row, choice)):
                     self._warn(f"{choice.row.place} is not used: {passed_over[-1]}")
@@ -102,7 +102,7 @@ class Dispatcher:
         families = Dispatch().families(problem, device)
         if not families:
             return "no kernel family takes these types and layouts; the docs list those that do"
-        rankings = [family.rank(problem, device, space, 1) for family in families]
+        rankings = [family.rank(problem, device, space, limit=1) for family in families]
         return explain_rejections(merged(rankings).rejected)
 
     def _load(self, problem: Problem, choice: Answer) -> Launch:
@@ -111,15 +111,7 @@ class Dispatcher:
         recipes = family.recipes(problem, self.gpu.device, choice.candidate)
         tuned_toolchain = choice.row["toolchain"] if choice.row else ""
         builds = [self._build(recipe, tuned_toolchain) for recipe in recipes]
-        measured_row = None if choice.tier is Tier.PREDICTED else choice.row
-        # Tuning's check counts only if the row's size is large enough: a check at M = 1 exercises
-        # too little of the tile to show that M = 64 is right. The row must also name the same
-        # builds, except for a library's kernel, which has none.
-        was_checked = (
-            measured_row
-            and measured_row.problem.size >= min(problem.size, CHECKED_SIZE)
-            and (not builds or measured_row["build"] == build_id(builds))
-        )
+        was_checked = _was_checked_in_tuning(problem, choice, builds)
         try:
             with self.gpu.selected():
                 if not was_checked:
@@ -129,7 +121,10 @@ class Dispatcher:
             raise _UnusableError(str(error)) from None
 
     def _build(self, recipe: Recipe, tuned_toolchain: str) -> Build:
-        """Returns the cached build that was tuned, or else a build by this machine's toolchain."""
+        """Returns the very build that was tuned, or else a build by this machine's toolchain.
+
+        The tuned build must be in the cache, and be loadable without the toolchain that made it.
+        """
         if recipe.runs_without_toolchain:
             tuned_build = self._cache.get(recipe.digest, tuned_toolchain)
             if isinstance(tuned_build, Build):
@@ -163,15 +158,16 @@ class Dispatcher:
         """Checks a kernel against the reference, and raises `_UnusableError` if it is wrong.
 
         A passed check leaves an empty stamp file in the kernel cache, so that no process repeats
-        the check for the same build, driver and shape. If no check is possible, because a graph is
-        being captured or memory is short, only the default kernel may run unchecked.
+        the check for the same build, GPU driver and shape. If no check is possible, because a graph
+        is being captured or memory is short, only the default kernel may run unchecked.
         """
         card, candidate = self.gpu.card, choice.candidate
         series = problem.as_tuned(card.device).series
-        # A compiled kernel is checked once for each power of two, because a pass at M = 1 exercises
-        # too little of a tile to cover larger sizes. A library's kernel is checked only once.
-        size = next_power_of_two(min(problem.size, CHECKED_SIZE)) if builds else None
-        identity = (card.device.key, card.driver, problem.op, series, size, candidate)
+        # A kernel that we compile is checked once for each power of two of M, because a pass at
+        # M = 1 exercises too little of a tile to cover larger sizes. A library's kernel, which has
+        # no builds, is checked once for the whole series.
+        size_bucket = next_power_of_two(min(problem.size, CHECKED_SIZE)) if builds else None
+        identity = (card.device.key, card.driver, problem.op, series, size_bucket, candidate)
         stamp = self._cache.root / "checked" / content_hash(identity, build_id(builds))
         if stamp in _passed_stamps or stamp.exists():
             return
@@ -197,6 +193,7 @@ class Dispatcher:
     def _check(
         self, problem: Problem, family: Family[Any], candidate: Candidate, builds: Sequence[Build]
     ) -> Verdict:
+        """Runs the kernel on random inputs, and compares its result with the reference."""
         small = problem.shrunk(CHECKED_SIZE)
         if family.objection(small, self.gpu.device, candidate):
             small = problem  # the kernel cannot run the smaller size
@@ -206,12 +203,11 @@ class Dispatcher:
         return checker.check(launch, family.roundings(small, candidate))
 
     def _is_damaged(self, row: Row, choice: Answer) -> bool:
-        """Returns whether a row is faulty, and not merely imported or unsuited to this call."""
+        """Returns whether a row has an implausible time, a large error or an unknown kernel."""
         if choice.tier is not Tier.PREDICTED and row_error(row):
             return True
-        if row.is_imported:
+        if row.is_imported:  # another product's table may rightly name kernels that we lack
             return False
-        # A row that `tune` wrote must name a kernel that `tune` knows.
         return not registry.find_family(row.problem, self.gpu.device, row.candidate)
 
     def _warn_of_fault(self, fault: TuneError) -> None:
@@ -236,6 +232,17 @@ class Dispatcher:
                     log.write(line + "\n")
             except OSError as error:  # a full disk must not stop a server
                 logger.warning("cannot write to %s: %s", self._miss_log, error.strerror)
+
+
+def _was_checked_in_tuning(problem: Problem, choice: Answer, builds: Sequence[Build]) -> bool:
+    """Returns whether the check that tuning made for the chosen row also covers this call."""
+    if not choice.row or choice.tier is Tier.PREDICTED:
+        return False
+    # A check at M = 1 exercises too little of the tile to show that M = 64 is right.
+    if choice.row.problem.size < min(problem.size, CHECKED_SIZE):
+        return False
+    is_library_kernel = not builds  # we compile nothing for a kernel such as hipBLASLt's
+    return is_library_kernel or choice.row["build"] == build_id(builds)
 
 
 _passed_stamps: set[Path] = set()

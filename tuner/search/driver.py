@@ -53,6 +53,7 @@ class _Runner:
     state: GpuState
     """The scheduler's record of this GPU."""
     jobs: dict[Problem, Job] = field(default_factory=dict)
+    """The jobs that were sent to the runner, and have no result yet."""
     sent_files: set[Path] = field(default_factory=set)
     """The compiled files whose bytes were sent to a runner that cannot read the driver's files."""
     has_ended: bool = False
@@ -61,8 +62,9 @@ class _Runner:
 class Driver:
     """Assigns shapes to the runners, compiles kernels for them, and saves their results.
 
-    The methods run in the main thread. Each runner has a listening thread, which only posts the
-    runner's messages to the main thread.
+    The caller calls `start` once, then `advance` repeatedly, and finally `stop`. All methods run in
+    the main thread, except `_listen`: each runner has a thread that listens to it, and posts its
+    messages to the main thread.
     """
 
     def __init__(
@@ -92,18 +94,20 @@ class Driver:
         self._unsaved: list[tuple[Job, RaceResult]] = []
         self._next_save = 0.0
         self._is_stopping = False
-        self._has_planned = False
+        self._is_compiling_ahead = False
 
     def start(self, tasks: Sequence[Task]) -> None:
         """Starts the runners and queues the shapes, except any that an interrupted run finished."""
         request = self._request
-        # A runner's first message is the function that it runs. Its shapes arrive later as jobs.
+        # The first message to a runner is the function that it must run. Shapes follow as jobs.
         request_without_shapes = replace(request, problems=(), routes={})
         elapsed_s = time.monotonic() - request.started
         serve = functools.partial(runner.serve, request_without_shapes, elapsed_s)
         for gpu_runner in self._runners.values():
             gpu_runner.link.send(serve)
             threading.Thread(target=self._listen, args=[gpu_runner], daemon=True).start()
+
+        # An interrupted run left the outcomes of its finished shapes, and the trials of the rest.
         finished, self._earlier_trials = self._journal.so_far(self._card)
         self._tasks = {}
         for task in tasks:
@@ -111,13 +115,15 @@ class Driver:
                 self._loop.report(outcomes)
             else:
                 self._tasks[task.problem] = task
+
         problems, settings = list(self._tasks), request.settings
-        self._priorities = {problem: place for place, problem in enumerate(problems)}
+        # The kernels of earlier shapes are compiled first.
+        self._compile_priorities = {problem: index for index, problem in enumerate(problems)}
         concurrent_races = settings.races_per_gpu * len(self._runners)
         # A shape's search starts from the timings and the winners of similar shapes.
         past_timings = self._journal.past_timings(self._card)
-        self._history = History(problems, concurrent_races, past_timings, settings)
-        self._winners = NearbyWinners(self._tables, self._card.device, problems, settings)
+        self._similar_timings = History(problems, concurrent_races, past_timings, settings)
+        self._nearby_winners = NearbyWinners(self._tables, self._card.device, problems, settings)
         self._scheduler.add(problems)
 
     def advance(self) -> float:
@@ -130,12 +136,12 @@ class Driver:
         is_out_of_budget = now >= self._request.search_deadline
         if now >= self._next_save or self._scheduler.is_done or is_out_of_budget:
             self.save()
-        for state, problem in self._scheduler.deal():
+        for gpu, problem in self._scheduler.deal():
             if is_out_of_budget:
-                self._scheduler.finish(state, problem, has_winner=False)
-                self._give_up(problem, Change.LEFT)
+                self._scheduler.finish(gpu, problem, has_winner=False)
+                self._give_up(problem, Change.LEFT)  # reported as left for a later run
             else:
-                self._send_job(self._runners[state], problem)
+                self._send_job(self._runners[gpu], problem)
         wake_ups = [gpu.paused_until for gpu in self._scheduler.live if gpu.paused_until > now]
         if self._unsaved:
             wake_ups.append(self._next_save)
@@ -166,8 +172,8 @@ class Driver:
     def stop(self, *, waits_for_library: bool) -> None:
         """Asks the runners to send the trials of their unfinished races, and then to end.
 
-        The caller should wait for `has_stopped`, and then call `save`. With `waits_for_library`, a
-        runner first lets a library such as AITER finish compiling its own modules.
+        The caller should wait for `has_stopped`, and then call `save`. If a library such as AITER
+        is compiling one of its own modules, `waits_for_library` lets that compile finish first.
         """
         self._is_stopping = True
         for gpu_runner in self._runners.values():
@@ -179,16 +185,21 @@ class Driver:
 
     def _is_ready(self, problem: Problem) -> bool:
         """Returns whether the shapes whose timings guide this shape's search have all finished."""
-        return self._history.is_ready(problem)
+        return self._similar_timings.is_ready(problem)
 
     def _send_job(self, recipient: _Runner, problem: Problem) -> None:
+        """Sends a runner one shape, with everything that is already known about the shape.
+
+        That is its rows in the tables (`held`), the winners and the timings (`lessons`) of similar
+        shapes, and the trials of an earlier race for the same shape.
+        """
         task = self._tasks[problem]
         job = Job(
             task,
-            self._priorities[problem],
+            priority=self._compile_priorities[problem],
             held=self._recorder.held(task),
-            nearby_winners=self._winners.of(problem),
-            lessons=self._history.lessons(problem),
+            nearby_winners=self._nearby_winners.of(problem),
+            lessons=self._similar_timings.lessons(problem),
             earlier=self._earlier_trials.pop(problem, ()),
         )
         recipient.jobs[problem] = job
@@ -196,7 +207,7 @@ class Driver:
 
     def _give_up(self, problem: Problem, change: Change, reason: str = "") -> None:
         """Reports that a shape gets no row, and unblocks the shapes that wait for its timings."""
-        self._history.learn(problem, {})
+        self._similar_timings.learn(problem, {})  # marks the shape as finished, with no timings
         table = self._tasks[problem].consumers[0].name
         self._loop.report([Outcome(problem, self._card.device, change, reason=reason, table=table)])
 
@@ -224,33 +235,33 @@ class Driver:
                     self._forward_when_built(source, key, future)
                 has_cache_miss = not all(future.done() for future in futures)
                 if has_cache_miss:
-                    self._plan_builds()
+                    self._start_compiling_ahead()
             case Void():  # another process used the GPU, so the shape must be timed again
                 scheduler.put_back(state, message.problem)
                 if message.cause:
                     scheduler.pause(state, message.cause)
-            case Stop():
+            case Stop():  # a runner echoes the driver's `Stop` as its last message
                 source.has_ended = True
             case GpuLostError():
                 scheduler.drop(state, str(message))
             case BaseException():
                 raise message
-            case _:
+            case _:  # any other message is text for the user
                 self._loop.note(str(message))
         for gpu_runner in self._runners.values():
             if gpu_runner.state not in scheduler.live and not gpu_runner.has_ended:
                 gpu_runner.has_ended = True
                 gpu_runner.link.close()
 
-    def _plan_builds(self) -> None:
+    def _start_compiling_ahead(self) -> None:
         """Starts to queue the builds that later races will need.
 
         To find those builds, a thread ranks every shape's candidates, and each race later repeats
         that ranking. The thread therefore starts only at the first miss in the kernel cache, so
         that a run with a warm cache does not rank its shapes twice.
         """
-        if not self._has_planned:
-            self._has_planned = True
+        if not self._is_compiling_ahead:
+            self._is_compiling_ahead = True
             arguments = self._builder, list(self._tasks.values()), self._card.device, self._request
             threading.Thread(target=planning.queue_builds, args=arguments, daemon=True).start()
 
@@ -260,13 +271,14 @@ class Driver:
         job = source.jobs.pop(problem)
         statuses = {entry.verdict.status for entry in result.entries}
         has_crashed = bool(statuses & {Status.CRASHED, Status.HUNG})
-        # If kernels crashed and none won, the GPU may be at fault, so the shape may get a retry.
+        # If kernels crashed and none won, the GPU may be at fault. The scheduler then grants the
+        # shape one retry, provided that there is another GPU.
         is_gpu_suspect = has_crashed and not result.has_winner and not self._is_stopping
         if is_gpu_suspect and scheduler.grants_second_opinion(source.state, problem):
             scheduler.put_back(source.state, problem)
             return
         scheduler.finish(source.state, problem, has_winner=result.has_winner)
-        self._history.learn(problem, result.lessons)
+        self._similar_timings.learn(problem, result.lessons)
         self._unsaved.append((job, result))
 
     def _forward_when_built(

@@ -45,6 +45,7 @@ class Request:
     """None means guided where the target GPU is present, and a prediction elsewhere."""
     backends: tuple[str, ...] | None = None
     space: Space = field(default_factory=Space)
+    """The kernels that the search may try."""
     consumers: Sequence[Consumer] = (Dispatch(),)
     """The consumers to tune for. A consumer skips each shape for which it has no table."""
     routes: Mapping[Problem, Sequence[Consumer]] = field(default_factory=dict)
@@ -69,7 +70,8 @@ class Request:
     @property
     def is_exhaustive(self) -> bool:
         """Whether every candidate is timed. That is the default if `--kernel` names kernels."""
-        return self.mode is Mode.EXHAUSTIVE or (not self.mode and self.space.needs_every_kernel)
+        has_named_kernels = self.space.needs_every_kernel
+        return self.mode is Mode.EXHAUSTIVE or (not self.mode and has_named_kernels)
 
     def consumers_of(self, problem: Problem) -> Sequence[Consumer]:
         return self.routes.get(problem, self.consumers)

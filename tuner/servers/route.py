@@ -46,7 +46,7 @@ def to_torch(problem: Problem, function: str) -> RoutedCall:
 
 
 def to_own_kernel(problem: Problem, kernel: str) -> RoutedCall:
-    """Routes a call to a kernel that no table can change."""
+    """Routes a call to one of the server's own kernels, which no table can change."""
     return unreachable(problem, kernel, "it reads no table")
 
 

@@ -1,9 +1,11 @@
 """Predicts which kernel vLLM 0.36.0 calls for each layer on gfx942 and gfx950.
 
-The answer is a `RoutedCall`: the kernel, the table that it reads, and the shape with vLLM's padding
-and layout. The conditions and numbers here mirror vLLM's, and each function names the vLLM file
-that it follows. The "skinny" kernels (`wvSplitK` and `LLMM1`) are vLLM's own for a very small M.
-A route has `can_move` if exporting an AITER row may switch the layer from torch to AITER.
+`route_gemm` and `route_moe` return a `RoutedCall`: the kernel, the table that it reads, and the
+shape with vLLM's padding and layout. A call that goes `to_aiter` or `to_torch` reads a table that
+we can tune. One that goes `to_own_kernel` or `to_aiters_triton` does not, and `unchecked` means
+that we do not know what vLLM calls.
+
+The conditions and numbers here mirror vLLM's. A docstring that says "Follows" names vLLM's code.
 """
 
 import math
@@ -34,20 +36,24 @@ NAME = "vllm"
 _ROW_PAD = 256
 # Per-tensor weights get that padding if the checkpoint's `quant_method` is one of these. The empty
 # name stands for a 16-bit checkpoint that vLLM quantises as it loads.
-_PADDING_QUANTISERS = ("", "fp8", "compressed-tensors")
-_MAX_SKINNY_ROWS = 5
-_MAX_SKINNY_FP8_ROWS = 4
-_MAX_TRITON_FP8_ROWS = 256
+_QUANT_METHODS_WITH_ROW_PAD = ("", "fp8", "compressed-tensors")
+# The "skinny" kernels (`wvSplitK`, `wvSplitKQ` and `LLMM1`) are vLLM's own, for a very small M.
+_MAX_SKINNY_M = 5
+_MAX_SKINNY_FP8_M = 4
 # This is the size of the last-level cache. Larger weights use the skinny kernel only at M = 1.
 _MAX_SKINNY_BYTES = 256 * 2**20
+_MAX_TRITON_FP8_M = 256
 # For these values of (N, K), which are gpt-oss's, vLLM calls AITER's Triton GEMM on gfx950.
 _TRITON_BF16_WEIGHTS = ((5120, 2880), (2880, 4096), (128, 2880), (640, 2880), (2880, 512))
 # AITER's 16-bit MoE kernels have tiles of 64 up to this `inter_dim`, and tiles of 128 above it.
-_MAX_NARROW_WIDTH = 192
+_MAX_INTER_DIM_FOR_SMALL_TILES = 192
 
 
 def route_gemm(layer: str, gemm: Gemm, serving: Serving) -> RoutedCall:
-    """Returns the call that vLLM makes for a linear layer."""
+    """Returns the call that vLLM makes for a linear layer.
+
+    `common.plain` below marks the weights as neither preshuffled nor padded.
+    """
     if common.is_fp32_router(layer, serving):
         return _fp32_router(gemm, serving)
     if gemm.scheme in schemes.UNSCALED:
@@ -68,21 +74,23 @@ def route_moe(moe: Moe, serving: Serving) -> RoutedCall:
     if moe.scheme.has_mxfp4_weights:
         return _mxfp4_experts(moe, serving)
     moe = with_fitting_blocks(moe)
-    # AITER's kernels need the experts' width to be a whole number of scale blocks.
+    # AITER's kernels need `inter_dim`, the experts' width, to be a whole number of scale blocks.
     cuts_scale_block = moe.inter_dim % (moe.scheme.block_k or 1) != 0
     if not serving.uses_aiter or cuts_scale_block or moe.scheme == schemes.FP8_FINE_BLOCK:
         return common.to_triton_moe(moe, NAME)
-    # vLLM appends a dummy expert to each token only when it fuses the shared experts.
+    # The "masked slot" is a dummy expert after each token's top-k, and can change the key under
+    # which AITER looks the layer up. vLLM appends one only when it fuses the shared experts.
     return common.to_aiter_moe(
         padded_experts(moe), serving, appends_masked_slot=serving.has_fused_shared
     )
 
 
 def with_fitting_blocks(moe: Moe) -> Moe:
-    """Follows `refine_fp8_moe_block_shape`, which splits scale blocks that do not fit the experts.
+    """Returns the layer with scale blocks of 64 x 64, if they fit and blocks of 128 x 128 do not.
 
-    For example, Qwen3-235B's experts are 192 wide at TP8, so vLLM copies each scale of a 128 x 128
-    block to four blocks of 64 x 64. Only its Triton kernel can run such a layer.
+    For example, Qwen3-235B's experts are 192 wide at TP8, which is not a multiple of 128. vLLM's
+    `refine_fp8_moe_block_shape` then copies each block's scale to four blocks of 64 x 64. Only
+    vLLM's Triton kernel can run the result.
     """
     if (
         moe.scheme == schemes.FP8_BLOCK
@@ -93,24 +101,25 @@ def with_fitting_blocks(moe: Moe) -> Moe:
 
 
 def padded_experts(moe: Moe) -> Moe:
-    """Returns the layer with the zeros that vLLM adds to its weights for AITER's tiles."""
+    """Returns the layer with its sizes rounded up to AITER's tiles, as vLLM pads the weights."""
     if moe.scheme.has_mxfp4_weights:
         has_fine_tiles = moe.activation in ("silu", "situv2") or moe.scheme.has_mxfp4_activations
         inter_tile = 128 if has_fine_tiles else common.MXFP4_TILE
         return common.padded(moe, inter_tile, model_tile=common.MXFP4_TILE)
     if dtypes.is_quantised(moe.weight_dtype):
         return moe
-    return common.padded(moe, 64 if moe.inter_dim <= _MAX_NARROW_WIDTH else 128)
+    inter_tile = 64 if moe.inter_dim <= _MAX_INTER_DIM_FOR_SMALL_TILES else 128
+    return common.padded(moe, inter_tile)
 
 
 def _mxfp4_experts(moe: Moe, serving: Serving) -> RoutedCall:
     """Routes experts with MXFP4 weights, which reach AITER only on gfx950."""
     padded = padded_experts(moe)
     if not (serving.uses_aiter and serving.is_gfx950):
-        padded = common.with_activations(padded, serving.device)
+        padded = common.with_activations(padded, serving.device)  # sets the activations' type
         return to_own_kernel(padded, "a Triton MXFP4 kernel")
     if moe.activation == "silu" and not moe.scheme.has_mxfp4_activations:
-        padded = replace(padded, dtype="fp8")
+        padded = replace(padded, dtype="fp8")  # the activations are fp8 at every batch size
     # For experts with a bias (gpt-oss), vLLM tells AITER how much of the weights is padding, so
     # that AITER can skip it. The amounts are rounded down to whole tiles.
     if moe.bias:
@@ -137,8 +146,8 @@ def _unquantised(gemm: Gemm, serving: Serving) -> RoutedCall:
         return to_own_kernel(gemm, "wvSplitKrc")
     if takes_aiter and (N, K) in _TRITON_BF16_WEIGHTS and (M <= 2048 or N <= 512):
         return to_aiters_triton(gemm)
-    weights_suit_skinny = M == 1 or 2 * N * K <= _MAX_SKINNY_BYTES  # a weight has 2 bytes
-    if M <= _MAX_SKINNY_ROWS and K % 8 == 0 and (N == 1 or N > 8) and weights_suit_skinny:
+    weights_suit_skinny = M == 1 or 2 * N * K <= _MAX_SKINNY_BYTES  # 2 bytes per element
+    if M <= _MAX_SKINNY_M and K % 8 == 0 and (N == 1 or N > 8) and weights_suit_skinny:
         return to_own_kernel(gemm, "wvSplitK")
     if M == 1 and K % 8 == 0 and K <= 8192 and N % 4 == 0 and not gemm.bias:
         return to_own_kernel(gemm, "LLMM1")
@@ -153,13 +162,13 @@ def _fits_wvsplitkrc(gemm: Gemm, cu_num: int) -> bool:
     """
     if not (10 <= gemm.M <= 128 and gemm.K % 8 == 0 and gemm.K > 512 and gemm.N % 16 == 0):
         return False
-    rows = next_power_of_two(gemm.M)
-    row_groups = min(rows // 16, 4)
+    padded_m = next_power_of_two(gemm.M)
+    row_groups = min(padded_m // 16, 4)
     needed_cus = math.ceil(gemm.N / 64) * math.ceil(gemm.K / 512) * row_groups
-    # Shards of 256 need twice as many CUs, and vLLM uses them only if there are at most 11.
-    has_half_shards = rows > 16 and 2 * needed_cus <= cu_num and gemm.K <= 11 * 256
+    # Shards of 256 need twice as many CUs, and vLLM uses them only if K has at most 11 of them.
+    has_half_shards = padded_m > 16 and 2 * needed_cus <= cu_num and gemm.K <= 11 * 256
     shards = math.ceil(gemm.K / (256 if has_half_shards else 512))
-    partial_sums = rows * gemm.N * shards
+    partial_sums = padded_m * gemm.N * shards
     return needed_cus <= cu_num and partial_sums <= 12 * 128 * 1024
 
 
@@ -172,6 +181,7 @@ def _block_scaled(gemm: Gemm, serving: Serving) -> RoutedCall:
     """Follows `AiterFp8BlockLinearKernel` in `model_executor/kernels/linear/fp8/aiter.py`."""
     if not serving.uses_aiter:
         return unreachable(gemm, "its own Triton GEMM", "tune does not write its JSON files")
+    # vLLM prefers AITER's Triton GEMM wherever AITER ships tuned tiles for the layer's N and K.
     if serving.has_triton_tiles(BLOCK, gemm):
         return to_aiters_triton(gemm)
     return to_aiter(gemm, "gemm_a8w8_blockscale")
@@ -179,11 +189,11 @@ def _block_scaled(gemm: Gemm, serving: Serving) -> RoutedCall:
 
 def _per_tensor(gemm: Gemm, serving: Serving) -> RoutedCall:
     """Follows `model_executor/kernels/linear/fp8/rocm.py`, and its subclass for AITER."""
-    is_padded = serving.quantiser in _PADDING_QUANTISERS
+    is_padded = serving.quantiser in _QUANT_METHODS_WITH_ROW_PAD
     gemm = _with_row_pad(gemm) if is_padded else replace(gemm, preshuffle=False)
-    if gemm.M <= _MAX_SKINNY_FP8_ROWS and gemm.N % 16 == gemm.K % 16 == 0:
+    if gemm.M <= _MAX_SKINNY_FP8_M and gemm.N % 16 == gemm.K % 16 == 0:
         return to_own_kernel(gemm, "wvSplitKQ")
-    takes_triton = gemm.M <= _MAX_TRITON_FP8_ROWS and gemm.out_dtype == "bf16" and not gemm.bias
+    takes_triton = gemm.M <= _MAX_TRITON_FP8_M and gemm.out_dtype == "bf16" and not gemm.bias
     if takes_triton and serving.has_triton_tiles(PER_TENSOR, gemm):
         return to_aiters_triton(gemm)
     return to_torch(gemm, "_scaled_mm")
@@ -204,11 +214,12 @@ def _rowwise(gemm: Gemm, serving: Serving) -> RoutedCall:
     if not is_bf16:
         return unchecked(gemm)
     if serving.has_triton_tiles(PER_TOKEN, gemm):
-        # These routes leave `can_move` off, so no AITER row is exported for the layer. Such a row
-        # would replace AITER's Triton kernel, which we never time, and so could be slower.
-        is_small = gemm.M <= _MAX_TRITON_FP8_ROWS
+        # We export no AITER row for this layer. The row would move the layer off AITER's Triton
+        # kernel, which we never time, so we could not tell whether the move pays.
+        is_small = gemm.M <= _MAX_TRITON_FP8_M
         return to_aiters_triton(gemm) if is_small else to_torch(gemm, "_scaled_mm")
-    # An exported row would move the layer from torch to AITER. vLLM would then add any bias in a
-    # separate kernel, which we do not time, so a layer with a bias must not move.
+    # `can_move` allows the export of AITER rows, which move the layer from torch to AITER. vLLM
+    # would then add any bias in a separate kernel, which we do not time, so a layer with a bias
+    # must not move.
     can_move = can_preshuffle and not gemm.bias
     return RoutedCall(gemm, Route("torch._scaled_mm", TUNABLEOP, can_move=can_move))

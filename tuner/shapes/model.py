@@ -46,11 +46,13 @@ _CALLS_OF_BLOCK = {
     architectures.DENSE: blocks.dense,
     architectures.EXPERTS: blocks.experts,
 }
-# In these layers M counts sequences, and not tokens.
+# In these layers M counts sequences, and not tokens. `ABSORBED` are MLA's GEMMs for decoding.
 _PER_SEQUENCE = ("lm_head", *ABSORBED)
 
 
 class _LayerCall(NamedTuple):
+    """One call in a forward pass. `_shapes_at` later gives its problem a batch size."""
+
     name: str
     problem: Problem
     ranks: int = 1
@@ -67,7 +69,7 @@ def model_shapes(
         options: The server, the GPU, the ops to keep and the types.
         tp: The tensor-parallel size, as the server's own flag gives it.
         tokens: The batch sizes of one rank. Each shape is returned at each of them.
-        note: Is called with a message for each part that is left out, and each assumption.
+        note: Receives a message for each part of the model that is left out, and each assumption.
 
     Raises:
         TuneError: If a field is missing or faulty, or the model cannot be split in this way.
@@ -82,8 +84,9 @@ def model_shapes(
 
     template = replace(_layer_template(config, architecture, options, tp), leave_out=leave_out)
     call_counts = Counter(_forward_pass(template))
-    # The shapes decide whether the shared experts are fused. If so, derive the calls again.
-    if _fuses_by_default(config, options, call_counts):
+    # Whether the server fuses the shared experts into the MoE kernel depends on their shapes, so it
+    # is known only after a first pass. Fusing changes the calls, which are then derived again.
+    if _fuses_shared_experts(config, options, call_counts):
         options = replace(options, fuse_shared=True)
         call_counts = Counter(_forward_pass(replace(template, options=options)))
 
@@ -91,9 +94,9 @@ def model_shapes(
         f"{config.place}: left out {', '.join(parts)}: {reason}"
         for reason, parts in left_out.items()
     ]
-    # If every GEMM and MoE call of the layers was left out, there is nothing useful to tune.
-    tunable_names = {call.name for call in call_counts if call.problem.op in DEFAULT_OPS}
-    if omissions and tunable_names <= {"lm_head"}:
+    gemm_and_moe_names = {call.name for call in call_counts if call.problem.op in DEFAULT_OPS}
+    # With at most `lm_head` left, there is nothing useful to tune.
+    if omissions and gemm_and_moe_names <= {"lm_head"}:
         raise TuneError(omissions[-1])
     for text in (*omissions, *_unknown_field_notes(config)):
         note(f"{text}.")
@@ -111,8 +114,8 @@ def model_shapes(
 def _shapes_at(
     tokens: int, calls: list[_LayerCall], call_counts: Counter[_LayerCall], router: Router
 ) -> Iterator[Shape]:
-    """Yields the calls at one batch size. Calls with one problem and route become one shape."""
-    if tokens > MAX_SEQUENCES:  # no batch has this many sequences
+    """Yields the calls' shapes at a batch size. Calls with equal problems and routes are merged."""
+    if tokens > MAX_SEQUENCES:  # a layer whose M counts sequences never reaches this size
         calls = [call for call in calls if call.name not in _PER_SEQUENCE]
 
     def problem_and_route(call: _LayerCall) -> tuple[Problem, Route | None]:
@@ -129,10 +132,10 @@ def _shapes_at(
 def _layer_template(
     config: ModelConfig, architecture: ModelArchitecture, options: Options, tp: int
 ) -> Layer:
-    """Returns the `Layer` from which every layer is derived, with the server's parallelism."""
+    """Returns layer 0 with the server's parallelism. The other layers are altered copies of it."""
     dp = options.dp
-    # Make `tp` the GPUs of one DP rank. vLLM's --tp is that already. SGLang's counts all GPUs, so
-    # its `--tp 8 --dp 2` gives a `tp` of 4.
+    # A `Layer`'s `tp` counts the GPUs of one DP rank, as vLLM's --tp does. SGLang's --tp counts the
+    # GPUs of all ranks, so its `--tp 8 --dp 2` gives a `tp` of 4.
     if options.server is Server.SGLANG and tp > 1:
         if tp % dp:
             raise TuneError(
@@ -151,7 +154,9 @@ def _layer_template(
     )
 
 
-def _fuses_by_default(config: ModelConfig, options: Options, calls: Iterable[_LayerCall]) -> bool:
+def _fuses_shared_experts(
+    config: ModelConfig, options: Options, calls: Iterable[_LayerCall]
+) -> bool:
     """Returns whether the server runs this model's shared experts in the MoE kernel by default."""
     problems = {call.name: call.problem for call in calls}
     routed, shared = problems.get("experts"), problems.get("shared_down")
@@ -171,7 +176,7 @@ def _forward_pass(template: Layer) -> Iterator[_LayerCall]:
             # A norm precedes each block. Every norm but the model's first also adds the residual.
             yield _norm(layer, residual=index > 0 or position > 0)
             if block in (architectures.DENSE, architectures.EXPERTS):
-                yield from _outside_attention(layer, _CALLS_OF_BLOCK[block])
+                yield from _calls_outside_attention(layer, _CALLS_OF_BLOCK[block])
             elif block in _CALLS_OF_BLOCK:
                 for name, problem in _CALLS_OF_BLOCK[block](layer):
                     yield _LayerCall(name, problem)
@@ -179,13 +184,15 @@ def _forward_pass(template: Layer) -> Iterator[_LayerCall]:
                 template.leave_out(f"its {block.replace('_', ' ')}", USE_TUNE_RECORD)
     yield _norm(template, residual=True)
     if config.has("vocab_size"):
-        yield from _outside_attention(template, _lm_head)
+        yield from _calls_outside_attention(template, _lm_head)
     for encoder in ("vision", "audio"):
         if config.has(f"{encoder}_config"):
             template.leave_out(f"its {encoder} encoder", USE_TUNE_RECORD)
 
 
-def _outside_attention(layer: Layer, derive: Callable[[Layer], Calls]) -> Iterator[_LayerCall]:
+def _calls_outside_attention(
+    layer: Layer, derive: Callable[[Layer], Calls]
+) -> Iterator[_LayerCall]:
     """Yields the calls of an MLP or of `lm_head`, with how many ranks' tokens each call sees.
 
     Under DP attention, SGLang gathers all ranks' tokens for each of these calls, and splits the
@@ -193,7 +200,7 @@ def _outside_attention(layer: Layer, derive: Callable[[Layer], Calls]) -> Iterat
     """
     gathers_all = layer.options.server is Server.SGLANG
     if gathers_all:
-        layer = replace(layer, tp=layer.expert_gpus)
+        layer = replace(layer, tp=layer.expert_gpus)  # the GPUs of all ranks
     for name, problem in derive(layer):
         is_gathered = gathers_all or isinstance(problem, Moe)
         yield _LayerCall(name, problem, layer.options.dp if is_gathered else 1)
@@ -202,8 +209,8 @@ def _outside_attention(layer: Layer, derive: Callable[[Layer], Calls]) -> Iterat
 def _lm_head(layer: Layer) -> Calls:
     # Pad the vocabulary as the servers do, and divide it over the GPUs, rounding up.
     vocabulary = round_up(layer.config.size("vocab_size"), VOCABULARY_PADDING)
-    rows = -(-vocabulary // layer.tp)
-    return layer.linear("lm_head", rows, layer.hidden, bias=layer.architecture.lm_head_bias)
+    n_per_gpu = -(-vocabulary // layer.tp)
+    return layer.linear("lm_head", n_per_gpu, layer.hidden, bias=layer.architecture.lm_head_bias)
 
 
 def _norm(layer: Layer, *, residual: bool) -> _LayerCall:
@@ -215,7 +222,11 @@ def _norm(layer: Layer, *, residual: bool) -> _LayerCall:
 
 
 def _with_architecture(config: ModelConfig, note: Note) -> tuple[ModelConfig, ModelArchitecture]:
-    """Returns the config with the defaults of its class in `transformers`, and its architecture."""
+    """Returns the config with the defaults that `transformers` gives it, and its architecture.
+
+    An architecture is a set of traits, such as which projections have a bias. For an unknown
+    `model_type`, it is the known architecture whose weights match the model in `transformers`.
+    """
     if known := architecture_of(config):
         return replace(config, defaults=class_defaults(config)), known
     checked = check_against_transformers(config, _unsplit_calls)
@@ -234,7 +245,7 @@ def _unsplit_calls(config: ModelConfig, architecture: ModelArchitecture) -> Call
 
 def _unknown_field_notes(config: ModelConfig) -> Iterable[str]:
     """Yields a warning if the config has fields that were never read, but may change a shape."""
-    if not architecture_of(config):  # such a model was checked against `transformers` instead
+    if not architecture_of(config):  # an unknown model is checked against `transformers` instead
         return
     if fields := unknown_fields(config):
         names = ", ".join(fields)

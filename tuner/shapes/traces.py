@@ -2,7 +2,8 @@
 
 Three kinds of event are joined. An op, such as `aten::mm`, has the shape. A launch, such as
 `cudaLaunchKernel`, lies within the op's time on the same thread. A kernel has the GPU time, and
-shares a `correlation` id with its launch. The op that a kernel is traced back to is its "owner".
+shares a `correlation` id with its launch. So each kernel can be traced back through its launch to
+an op, which is called the kernel's "owner".
 
 The three events lie far apart in the file, so they are joined in a temporary database on disk, and
 memory grows only with the distinct shapes.
@@ -42,18 +43,19 @@ _LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver")
 _KERNEL_CATEGORIES = ("kernel", "gpu_memset")
 _ARGUMENT_LISTS = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 _MOE_NAME = re.compile("moe|expert", re.IGNORECASE)
-# A "product" is a GEMM or a MoE layer. `Cijk` starts the names of hipBLASLt's and rocBLAS's GEMMs.
-_PRODUCT_NAME = re.compile("moe|expert|gemm|matmul|Cijk", re.IGNORECASE)
+# `Cijk` starts the names of hipBLASLt's and rocBLAS's GEMMs.
+_GEMM_OR_MOE_NAME = re.compile("moe|expert|gemm|matmul|Cijk", re.IGNORECASE)
 _DEVICE_LIST = re.compile(rb'"deviceProperties"\s*:\s*\[\s*(\{[^{}]*\})')
 
-# A call is an op whose arguments give a shape, and its `label` is the number of that shape. A
-# wrapper is an op with a MoE-like name that gives no shape, and its `label` is that name.
+# The ops go into two tables. `nested_calls` has the ops whose arguments give a shape, and their
+# `label` is the number that `_EventReader` gives the shape. `nested_wrappers` has the ops that look
+# like a MoE layer by their name but give no shape, and their `label` is that name.
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE nested_calls (thread, start, finish, label);
 CREATE TABLE nested_wrappers (thread, start, finish, label);
 CREATE TABLE launches (correlation, thread, start, is_graph);
-CREATE TABLE kernels (correlation, us, product_name);
+CREATE TABLE kernels (correlation, us, gemm_or_moe_name);
 """
 # Ops nest, as `aten::mm` does in `aten::linear`, and only the outermost op counts. This script
 # copies the outermost ops from `nested_calls` to `calls`, or from `nested_wrappers` to `wrappers`.
@@ -74,12 +76,13 @@ _OP_AROUND_LAUNCH = """(
     SELECT CASE WHEN launches.start <= finish THEN label END FROM {table}
     WHERE thread = launches.thread AND start <= launches.start ORDER BY start DESC LIMIT 1
 )"""
-# Sums the kernels' times by owner: the enclosing call, else the wrapper, else the kernel's name.
+# Sums the kernels' times by owner. The owner is the call around the kernel's launch, or else the
+# wrapper around it. Without either, a kernel that looks like a GEMM or a MoE is its own owner.
 _TIME_BY_OWNER = f"""
 SELECT is_graph, coalesce(
     {_OP_AROUND_LAUNCH.format(table="calls")},
     {_OP_AROUND_LAUNCH.format(table="wrappers")},
-    product_name
+    gemm_or_moe_name
 ) AS owner, sum(us) FROM kernels JOIN launches USING (correlation) GROUP BY is_graph, owner
 """
 
@@ -105,13 +108,14 @@ class _KernelTime(NamedTuple):
 
 
 def is_trace(head: bytes) -> bool:
+    """Returns whether a file's first bytes look like a trace."""
     return bool(re.match(rb'(?s)\W*\{.*?"(traceEvents|deviceProperties|schemaVersion)"', head))
 
 
 def gpus_of(path: Path) -> frozenset[SourceGpu]:
     """Returns the GPU that a trace names. Some writers put it before the events, and some after."""
     with logs.opened(path) as stream:
-        tail = b""
+        tail = b""  # the end of the last chunk, in case a match spans two chunks
         while chunk := stream.read(logs.CHUNK_BYTES):
             if match := _DEVICE_LIST.search(tail + chunk):
                 return _gpus_in(match[1])
@@ -145,15 +149,15 @@ def read_trace(path: Path, note: Note) -> Trace:
         TuneError: If the trace is damaged, or records no shape.
     """
     reader = _EventReader()
-    calls, times = _join_events(path, reader)
+    call_counts, times = _join_events(path, reader)
     us_by_owner: dict[object, float] = defaultdict(float)
     for time in times:
         us_by_owner[time.owner] += time.us
     shapes = []
     for problem, number in reader.problems.items():
-        if number in calls:  # a problem that occurs only nested in other ops has no calls
-            mean_us = us_by_owner[number] / calls[number]
-            shapes.append(Shape(problem, calls[number], profiled_us=mean_us or None))
+        if number in call_counts:  # a problem that occurs only nested in other ops is not counted
+            mean_us = us_by_owner[number] / call_counts[number]
+            shapes.append(Shape(problem, call_counts[number], profiled_us=mean_us or None))
     if not shapes:
         cause = next(iter(reader.left_out), HOW_TO_RECORD)
         raise TuneError(f"found no shape in {path}: {cause}")
@@ -161,10 +165,11 @@ def read_trace(path: Path, note: Note) -> Trace:
         note(f"Left out calls in {path}: {cause}.")
     if reader.assumed_silu:
         note(f"{path} does not record its MoE layers' activation; took it for silu.")
-    unread = _unread_shares(times, has_moe=any(isinstance(s.problem, Moe) for s in shapes))
-    for sentence in _time_notes(times, unread):
+    has_moe = any(isinstance(shape.problem, Moe) for shape in shapes)
+    shapeless = _shares_without_shape(times, has_moe=has_moe)
+    for sentence in _time_notes(times, shapeless):
         note(f"{path}: {sentence}.")
-    return Trace(shapes, gpus_of(path), tuple(unread))
+    return Trace(shapes, gpus_of(path), unread=tuple(shapeless))
 
 
 def _join_events(path: Path, reader: "_EventReader") -> tuple[dict[int, int], list[_KernelTime]]:
@@ -195,11 +200,11 @@ def _join_events(path: Path, reader: "_EventReader") -> tuple[dict[int, int], li
             raise TuneError(f"cannot sort {path} ({error}); set TMPDIR to a larger disk") from None
 
 
-def _unread_shares(times: Sequence[_KernelTime], *, has_moe: bool) -> dict[str, float]:
+def _shares_without_shape(times: Sequence[_KernelTime], *, has_moe: bool) -> dict[str, float]:
     """Returns the share of GPU time of each GEMM or MoE whose shape is unknown, largest first.
 
-    `has_moe` says that the trace has MoE shapes. Other work with a MoE name is then only the
-    routing of those layers, and is skipped.
+    `has_moe` says that the trace does show the shapes of its MoE layers. Any other work with a MoE
+    name is then only the routing for those layers, and is skipped.
     """
     total_us = sum(time.us for time in times) or 1
     shares = {}
@@ -213,7 +218,7 @@ def _unread_shares(times: Sequence[_KernelTime], *, has_moe: bool) -> dict[str, 
     return shares
 
 
-def _time_notes(times: Sequence[_KernelTime], unread: Mapping[str, float]) -> Iterator[str]:
+def _time_notes(times: Sequence[_KernelTime], shapeless: Mapping[str, float]) -> Iterator[str]:
     """Yields sentences on how much of the GPU's time the shapes explain, and on what they miss."""
     total_us = sum(time.us for time in times)
     if not total_us:
@@ -224,7 +229,7 @@ def _time_notes(times: Sequence[_KernelTime], unread: Mapping[str, float]) -> It
         yield "it has no GPU time for these shapes, as happens while a graph is being captured"
     if graph_us := sum(time.us for time in times if time.is_graph):
         yield f"{graph_us / total_us:.0%} ran in graphs, without shapes; {HOW_TO_RECORD}"
-    for name, share in unread.items():
+    for name, share in shapeless.items():
         work = "MoE layers" if _MOE_NAME.search(name) else "products"
         yield (
             f"{name} takes {share:.0%} of the GPU's time, in {work} whose shapes the trace does "
@@ -233,7 +238,10 @@ def _time_notes(times: Sequence[_KernelTime], unread: Mapping[str, float]) -> It
 
 
 class _DepthLimit:
-    """A stream of JSON that refuses deep nesting before the parser reads it."""
+    """Passes a stream of JSON on to the parser, but raises first if it nests too deeply.
+
+    The depth is a running sum over the brackets, which numpy computes for a whole chunk at once.
+    """
 
     # With these two tables, `bytes.translate` turns each opening bracket into +1, each closing
     # bracket into -1 (0xff as int8) and each quote into 0, and deletes all other bytes.
@@ -244,18 +252,19 @@ class _DepthLimit:
         self._stream, self._path = stream, path
         self._depth = 0
         self._is_in_string = False
-        self._open_escape = b""
+        self._carried_backslash = b""
 
     def read(self, size: int) -> bytes:
         import numpy as np
 
         data: bytes = self._stream.read(size)
         # Remove escaped quotes, which end no string. Escaped backslashes go first, since they
-        # escape nothing further. A final backslash is kept for the next read.
-        text = self._open_escape + data
+        # escape nothing further. A final backslash escapes the next chunk's first byte, so it is
+        # carried over to the next read.
+        text = self._carried_backslash + data
         if b"\\" in text:
             text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-        self._open_escape = b"\\" if text.endswith(b"\\") else b""
+        self._carried_backslash = b"\\" if text.endswith(b"\\") else b""
         steps = np.frombuffer(text.translate(self._STEPS, self._ALL_BUT_STRUCTURE), np.int8)
         if steps.size:
             # Each quote toggles `in_string`, and brackets within a string do not count.
@@ -272,13 +281,14 @@ class _DepthLimit:
 
 
 class _EventReader:
-    """Sorts events into the database's tables, and gives each distinct problem a number."""
+    """Puts each event into its table of the database, and gives each distinct problem a number."""
 
     def __init__(self) -> None:
         self.problems: dict[Problem, int] = {}
         self.left_out: dict[str, None] = {}
         """The reasons why calls gave no shape, as an ordered set."""
         self.assumed_silu = False
+        """Whether a MoE op did not record its activation, which was then taken to be silu."""
         self._number_by_signature: dict[bytes, int | None] = {}
 
     def store(self, events: Iterable[Mapping[str, Any]], database: sqlite3.Connection) -> bool:
@@ -290,7 +300,8 @@ class _EventReader:
             category = event.get("cat")
             if category == "cpu_op":
                 name = event["name"]
-                number = self._problem_number(event) if name in OPS else None
+                is_known_op = name in OPS  # we know which of its arguments give the shape
+                number = self._problem_number(event) if is_known_op else None
                 if number is not None:
                     calls.append((*_span(event), number))
                 elif _is_moe_name(name):
@@ -301,7 +312,7 @@ class _EventReader:
                 launches.append((correlation, _thread(event), event["ts"], is_graph))
             elif category in _KERNEL_CATEGORIES:
                 correlation = event["args"].get("correlation")
-                kernels.append((correlation, event["dur"], _product_name(event["name"])))
+                kernels.append((correlation, event["dur"], _gemm_or_moe_name(event["name"])))
         database.executemany("INSERT INTO nested_calls VALUES (?, ?, ?, ?)", calls)
         database.executemany("INSERT INTO nested_wrappers VALUES (?, ?, ?, ?)", wrappers)
         database.executemany("INSERT INTO launches VALUES (?, ?, ?, ?)", launches)
@@ -312,19 +323,19 @@ class _EventReader:
         """Returns the number of the event's problem. Each distinct call is parsed only once."""
         name, details = event["name"], event.get("args", {})
         # Four parallel lists give the arguments' dimensions, types, strides and values.
-        lists = [details.get(key, ()) for key in _ARGUMENT_LISTS]
+        argument_lists = [details.get(key, ()) for key in _ARGUMENT_LISTS]
         # Lists cannot be a dictionary's keys, so serialise them. `marshal` is far faster than
-        # `repr`, and in its format 2 the bytes do not depend on which objects are shared.
-        signature = marshal.dumps((name, lists), 2)
+        # `repr`. Its format 2 gives equal lists equal bytes, which later formats do not.
+        signature = marshal.dumps((name, argument_lists), 2)
         if signature not in self._number_by_signature:
             if len(self._number_by_signature) > logs.MAX_REMEMBERED_TEXTS:
                 self._number_by_signature.clear()
-            self._number_by_signature[signature] = self._parse(name, lists)
+            self._number_by_signature[signature] = self._parse(name, argument_lists)
         return self._number_by_signature[signature]
 
-    def _parse(self, name: str, lists: list[Any]) -> int | None:
+    def _parse(self, name: str, argument_lists: list[Any]) -> int | None:
         """Returns the number of a call's problem, or None if the call gives no problem."""
-        dims, types, strides, values = lists
+        dims, types, strides, values = argument_lists
         if not dims:  # the trace was made without `record_shapes`
             return None
         by_argument = itertools.zip_longest(dims, types, strides, values, fillvalue="")
@@ -349,10 +360,10 @@ def _is_moe_name(op: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _product_name(kernel: str) -> str | None:
+def _gemm_or_moe_name(kernel: str) -> str | None:
     """Returns a kernel's name without its parameters, if the name suggests a GEMM or a MoE."""
     name = re.split("[<(]", kernel.removeprefix("void "))[0][:60]
-    return name if _PRODUCT_NAME.search(name) else None
+    return name if _GEMM_OR_MOE_NAME.search(name) else None
 
 
 def _thread(event: Mapping[str, Any]) -> str:

@@ -1,9 +1,10 @@
 """Uses `transformers` to check the shapes of a model whose `model_type` we do not know.
 
-Reading an unknown config as Llama's gives wrong shapes for most new models. So `transformers`
-builds the model on the meta device, as the reference. The shapes are then derived under each known
-architecture (a set of traits, such as which projections have a bias). An architecture is accepted
-only if its GEMMs and MoE layers use exactly the reference's weights. `model.py` calls this check.
+Reading an unknown config as if it were Llama's gives wrong shapes for most new models. So
+`transformers` builds the real model on torch's meta device, and that model is the reference. We
+then derive the model's GEMMs and MoE layers under each architecture that we know, and accept an
+architecture only if the sizes of its weights are exactly the reference's. An architecture is a set
+of traits, such as which projections have a bias. `model.py` calls this check.
 """
 
 import contextlib
@@ -28,9 +29,9 @@ from tuner.shapes.config import CONFIG_FILE, ModelConfig
 from tuner.shapes.shape import ABSORBED
 
 UNKNOWN_MODEL = "unknown-model"
-MAX_NAMED_WEIGHTS = 3
+MAX_NAMED_WEIGHTS = 3  # an error lists this many of the weights that differ
 
-# vLLM runs the modules in each group as one product.
+# vLLM runs the modules in each group as one GEMM.
 _FUSED_GROUPS = (
     ("q_proj", "k_proj", "v_proj"),
     ("gate_proj", "up_proj"),
@@ -50,13 +51,15 @@ _WITHHELD_FIELDS = re.compile(
 _NEVER_WITHHELD = ("linear_attn_config", "per_layer_config", "sparse_attention_config")
 
 LayerCalls = Iterable[tuple[str, Problem]]
+"""The calls of a forward pass, each with the name of its layer, such as `lm_head`."""
 
 
 class Weight(NamedTuple):
-    """The weights of one product, or of one projection of all experts."""
+    """Describes the weight of one GEMM, or the weights of one projection of all experts."""
 
     dims: tuple[int, ...]
-    """(N, K) for a GEMM. For a MoE, (experts, the smaller of N and K, the larger of N and K)."""
+    """(N, K) for a GEMM. For a MoE, the number of experts and then N and K in ascending order,
+    because some models store their experts transposed."""
     has_bias: bool
 
 
@@ -70,13 +73,13 @@ def check_against_transformers(
 
     Args:
         config: A config whose `model_type` we do not know.
-        derive: Gives the unpadded calls of a whole forward pass on one GPU.
+        derive: Returns the calls of a forward pass under an architecture, for the whole model on
+            one GPU and without a server's padding.
 
     Raises:
         TuneError: If `transformers` cannot build the model, or no architecture matches.
     """
-    name = config.text("model_type")
-    if not name:
+    if not config.text("model_type"):
         raise TuneError(
             "model_type is missing",
             code=UNKNOWN_MODEL,
@@ -88,13 +91,14 @@ def check_against_transformers(
             config, "`transformers`, which could check its shapes, is not installed"
         )
     if config.has("num_hidden_layers"):
-        layer_count(config)  # validate it first: `transformers` makes lists of this length
+        # This raises if the count is absurd, before `transformers` makes lists of that length.
+        layer_count(config)
     with _quietly_offline(config):
         reference = _reference_config(config)
         # `attribute_map` has the other names by which a config's fields can be read.
         aliases = {alias: getattr(reference, alias, None) for alias in reference.attribute_map}
         config = replace(config, defaults=aliases | reference.to_dict())
-    derived = _calls_by_architecture(config, derive)
+    calls_by_architecture = _calls_by_architecture(config, derive)
     with _quietly_offline(config):
         model = build_model(reference)
     # Servers pad the vocabulary, and some classes build no `lm_head`, so it is not compared.
@@ -103,33 +107,47 @@ def check_against_transformers(
     reference_weights = [
         (name, weight) for name, weight in weights_of_model(model).items() if name not in head_names
     ]
-    derived_weights, differences = {}, {}
-    for architecture, calls in derived.items():
-        weights = weights_of_calls((name, call) for name, call in calls if name != "lm_head")
-        derived_weights[architecture] = weights
-        differences[architecture] = _differences(reference_weights, weights)
-    closest = min(differences, key=lambda architecture: differences[architecture].total())
-    if differences[closest]:
-        both_sides = reference_weights + derived_weights[closest]
-        examples = list(differences[closest])[:MAX_NAMED_WEIGHTS]
-        listed = ", ".join(_describe(weight, both_sides) for weight in examples)
-        cause = f"its layers in `transformers` differ from ours in {listed}"
-        raise _unknown_model_error(config, cause)
+    architecture = _matching_architecture(config, reference_weights, calls_by_architecture)
     if getattr(head, "bias", None) is not None:
-        closest = replace(closest, lm_head_bias=True)
-    # A quantisation config picks modules by name, and we can only assume the usual names.
+        architecture = replace(architecture, lm_head_bias=True)
+    # A quantisation config selects modules by name. We assume the usual names, such as `self_attn`,
+    # so with other names we could not tell which layers are quantised.
     module_names = [name for name, _ in reference_weights]
     if config.has("quantization_config") and not _has_usual_names(module_names):
         cause = "its modules have names that we cannot match to its quantisation"
         raise _unknown_model_error(config, cause)
-    return config, closest
+    return config, architecture
+
+
+def _matching_architecture(
+    config: ModelConfig,
+    reference_weights: NamedWeights,
+    calls_by_architecture: dict[ModelArchitecture, LayerCalls],
+) -> ModelArchitecture:
+    """Returns the first architecture whose calls use exactly the reference's weights.
+
+    Raises:
+        TuneError: If none does. The message says where the closest architecture differs.
+    """
+    derived_weights, differences = {}, {}
+    for architecture, calls in calls_by_architecture.items():
+        weights = weights_of_calls((name, call) for name, call in calls if name != "lm_head")
+        derived_weights[architecture] = weights
+        differences[architecture] = _differences(reference_weights, weights)
+    closest = min(differences, key=lambda architecture: differences[architecture].total())
+    if not differences[closest]:
+        return closest
+    both_sides = reference_weights + derived_weights[closest]
+    examples = list(differences[closest])[:MAX_NAMED_WEIGHTS]
+    listed = ", ".join(_describe(weight, both_sides) for weight in examples)
+    raise _unknown_model_error(config, f"its layers in `transformers` differ from ours in {listed}")
 
 
 def weights_of_model(model: Any) -> dict[str, Weight]:
-    """Returns the weights of each product of a torch model, by the name of its module.
+    """Returns the weights of a torch model's GEMMs and experts, by the name of their module.
 
-    Modules that a server fuses become one product. The rows of `k_proj` and `v_proj`, for example,
-    are added to those of `q_proj`, which comes first.
+    Modules that a server fuses become one weight, under the first module's name. For example, the
+    N of `k_proj` and of `v_proj` is added to the N of `q_proj`.
     """
     import torch
 
@@ -143,13 +161,13 @@ def weights_of_model(model: Any) -> dict[str, Weight]:
         module = name.removesuffix(".weight")
         if parameter.dim() < 2 or module in embeddings or _NOT_A_GEMM_WEIGHT.search(name):
             continue
-        parent, _, part = module.rpartition(".")
+        parent, _, short_name = module.rpartition(".")
         has_bias = f"{module}.bias" in parameters or f"{module}_bias" in parameters
-        if part == "dt_proj":  # Mamba's scan adds this bias, and so the product has none
+        if short_name == "dt_proj":  # Mamba's scan adds this bias, so the GEMM has none
             has_bias = False
         rows, *other_dims = parameter.shape
         # Modules are fused if they share a parent, a group, and every size but the rows.
-        fusion_key = (parent, _GROUP_OF_MODULE.get(part, part), *other_dims)
+        fusion_key = (parent, _GROUP_OF_MODULE.get(short_name, short_name), *other_dims)
         first = first_modules.setdefault(fusion_key, module)
         if first != module:
             rows += weights[first].dims[0]
@@ -166,7 +184,7 @@ def weights_of_calls(calls: LayerCalls) -> NamedWeights:
                 (_experts, n, k), _scale_shape = problem.weight_shapes(stage)
                 sizes = sorted((n, k))
                 weights.append((name, Weight((problem.experts, *sizes), problem.bias)))
-        # Latent attention's `ABSORBED` products have no weights of their own: they reuse `kv_b`'s.
+        # The `ABSORBED` GEMMs of MLA's decoding reuse the weight of `kv_b`, so they add none.
         elif isinstance(problem, Gemm) and name not in ABSORBED:
             weights.append((name, Weight((problem.N, problem.K), problem.bias)))
     return weights
@@ -175,7 +193,7 @@ def weights_of_calls(calls: LayerCalls) -> NamedWeights:
 def _calls_by_architecture(
     config: ModelConfig, derive: Callable[[ModelConfig, ModelArchitecture], LayerCalls]
 ) -> dict[ModelArchitecture, LayerCalls]:
-    """Returns the calls under each architecture that can read the config."""
+    """Returns the calls under each known architecture, except those that reject the config."""
     unquantised = config.updated({"quantization_config": {}, "compression_config": {}})
     derived: dict[ModelArchitecture, LayerCalls] = {}
     faults = []
@@ -194,7 +212,7 @@ def _calls_by_architecture(
 
 
 def _reference_config(config: ModelConfig) -> Any:
-    """Returns the config as an object of `transformers`."""
+    """Converts our config to a `transformers.PretrainedConfig`."""
     import transformers
 
     name = config.fields["model_type"]
@@ -215,7 +233,7 @@ def _reference_config(config: ModelConfig) -> Any:
 
 
 def build_model(reference: Any) -> Any:
-    """Builds the model of a config of `transformers`, with weights that hold no values."""
+    """Builds the model for a `transformers` config, with weights that have sizes but no memory."""
     import torch
     import transformers
 

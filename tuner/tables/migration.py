@@ -20,7 +20,7 @@ RETIRED_COLUMNS = ("aiter_us", "aiter_version", "dispatch_baseline_us", "_replac
 """Columns that only converted rows fill. A table drops each column once no row fills it."""
 
 _AITER_TABLE = "aiter"
-_AITER_BASELINE = "aiter public_op"
+_AITER_BASELINE = "aiter public_op"  # AITER's own op, run without our rows
 
 
 def upgrade_cells(cells: dict[str, str], table: str) -> None:
@@ -29,18 +29,20 @@ def upgrade_cells(cells: dict[str, str], table: str) -> None:
     `table` is the name of the row's table, such as `dispatch` or `aiter`.
     """
     if cells.get("_tag") == "dispatch":
-        # Clear the tag, because lookups would ignore a tagged row. Old releases used it to tell a
-        # tuned row from an imported row of the same shape, which the `card` column does as well.
+        # Old releases set this tag to tell a tuned row from an imported row of the same shape. The
+        # `card` column tells them apart too, and lookups skip tagged rows, so the tag is cleared.
         cells["_tag"] = ""
     if table != _AITER_TABLE:
         return
-    # Old releases wrote neither a `scope` cell nor this baseline.
+    # Old releases had no `scope` column, and never named `_AITER_BASELINE` as the baseline.
     is_current = cells.get("scope") or cells.get("baseline") == _AITER_BASELINE
     if is_current:
         return
-    # A baseline is the time of the kernel that runs without the row. An old row of AITER's table
-    # has dispatch's baseline in `baseline_us`, and AITER's baseline in `aiter_us`. A current row
-    # has AITER's baseline in `baseline_us`.
+    # A baseline is the kernel that runs without the row. These columns hold the baselines' times:
+    #
+    #                           old row        current row
+    #     dispatch's baseline   baseline_us    dispatch_baseline_us
+    #     AITER's baseline      aiter_us       baseline_us
     if cells.get("baseline_us"):
         cells["dispatch_baseline_us"] = cells.pop("baseline_us")
         cells.pop("baseline", None)
@@ -50,7 +52,10 @@ def upgrade_cells(cells: dict[str, str], table: str) -> None:
 
 
 def looks_imported(op: str, cells: Mapping[str, str]) -> bool:
-    """Returns whether a row of release 0.1.0, which has no `_origin`, came from AITER's tables."""
+    """Guesses whether a row came from AITER's tables, as release 0.1.0 had no `_origin` column.
+
+    The row is taken to be imported if it fills a column of AITER's, and none that `tune` fills.
+    """
     aiter_column = "block_m" if op == "moe" else "kernelId"
     is_from_tune = cells.get("driver") or cells.get("predicted_us")
     return bool(cells.get(aiter_column)) and not is_from_tune
@@ -69,23 +74,24 @@ def has_replaced(cells: Mapping[str, str], candidate: Candidate) -> bool:
 
 
 def upgrade_journal(database: sqlite3.Connection) -> None:
-    """Converts a journal of format 1, so that `shapes` has one entry for each shape and consumer.
+    """Converts a journal of format 1, so that it has one entry for each shape and consumer.
 
-    In format 1, one entry of `shapes` covered both dispatch's table and AITER's. Release 0.2.0
-    kept the row for AITER in the SQL table `exports`, and that row becomes a separate entry.
+    The entries are in the SQL table `shapes`. In format 1, a shape had one entry for dispatch and
+    AITER together, and release 0.2.0 put the result for AITER in a second SQL table, `exports`.
     """
     database.execute("ALTER TABLE shapes ADD COLUMN consumer TEXT NOT NULL DEFAULT 'dispatch'")
     database.execute("ALTER TABLE shapes ADD COLUMN race INTEGER")
     if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'exports'").fetchone():
         return
-    # An entry whose row went into AITER's table belongs to the consumer `aiter`.
+    # An entry whose winner was saved in an `.aiter.csv` file belongs to the consumer `aiter`.
     database.execute(
         "UPDATE shapes SET consumer = 'aiter' "
         "WHERE id IN (SELECT shape FROM exports WHERE kind = '.aiter.csv')"
     )
-    # A dispatch entry that also has a kernel for AITER (`exportable`) is copied for the consumer
-    # `aiter`, with that kernel as its winner. The values are in the order of the columns of
-    # `shapes`. The last fills the new column `race`, which points the copy at the original entry.
+    # Any other entry belongs to dispatch, but may name a second winner for AITER in `exportable`.
+    # Such an entry is copied for the consumer `aiter`, with `exportable` as the copy's winner. The
+    # values follow the order of the columns of `shapes`. The last value fills the new column `race`
+    # with the id of the original entry, which has the trials.
     database.execute(
         "INSERT INTO shapes SELECT NULL, run, ended, gfx, cu_num, card, driver, op, problem, "
         "'kept', valid, exportable, NULL, NULL, '{}', 'aiter', id "

@@ -1,9 +1,8 @@
-"""Defines `Series`, the rows that a lookup on one GPU model chooses between.
+"""Defines `Series`, the rows that a lookup on one card chooses between.
 
-A series is the set of shapes that differ only along the axis, such as a GEMM's M, and a row's size
-is its value of that axis. A card is a GPU model. Sibling cards, such as MI300X and MI325X, have the
-same `gfx` and CU count, so they share a table and may use each other's rows. A refutation is the
-record of a kernel that gave a wrong result. `store.Tables.series` makes these objects.
+A series is the shapes that differ only along the axis, such as one GEMM at every M. A row's size is
+its value on that axis. Sibling cards, such as MI300X and MI325X, have the same `gfx` and CU count,
+so they share a table and may use each other's rows. `Tables.series` makes these objects.
 """
 
 import bisect
@@ -17,7 +16,7 @@ from tuner.values import next_power_of_two
 
 @dataclass(frozen=True)
 class Series:
-    """Holds the rows of one series, and the refutations that forbid some of the rows' kernels."""
+    """Holds the rows of one series, and the wrong results that forbid some kernels."""
 
     rows: Sequence[Row] = ()
     """The rows by size. At each size, the card's own row comes first, then a sibling card's row,
@@ -27,13 +26,16 @@ class Series:
 
     @classmethod
     def of(cls, rows: Iterable[Row], history: Iterable[Row], card: str) -> "Series":
-        """Makes the series from the rows of a table and its history, for a card like `MI300X`."""
+        """Makes the series for a card such as `MI300X`.
+
+        `rows` come from the table, and `history` from its file of replaced and wrong kernels.
+        """
         rows = list(rows)
         refutations = [record for record in (*history, *rows) if record.status is RowStatus.WRONG]
         usable = [row for row in rows if row.status is not RowStatus.WRONG]
-        has_repeated_size = len(set(map(_size, usable))) < len(usable)
         # Tables that were joined with `cat` can have two rows for one shape and card. Only the
         # better row of such a pair is kept.
+        has_repeated_size = len(set(map(_size, usable))) < len(usable)
         if has_repeated_size:
             usable = list(policy.best_rows(usable).values())
         return cls(
@@ -41,21 +43,22 @@ class Series:
             [record for record in refutations if record.card in (card, "")],
         )
 
-    def with_fallback(self, other: "Series", name: str) -> "Series":
-        """Returns this series of the consumer `name`, with dispatch's series `other` added.
+    def with_fallback(self, dispatch_series: "Series", consumer: str) -> "Series":
+        """Returns this series with the rows of dispatch's table added as a fallback.
 
-        A consumer is a reader of tables, such as `aiter`, and dispatch is tune's own consumer. At
-        each size, the rows of `name` come before dispatch's. Dispatch's rows lose their baseline
-        cells, which describe dispatch's default kernel and not the default kernel of `name`.
+        This series belongs to another `consumer`, such as `aiter`, whose own rows stay first at
+        each size. The added rows lose their baseline cells, because those cells compare a row with
+        dispatch's default kernel, and the consumer has a different default.
         """
         fallbacks = []
-        for row in other.rows:
-            if other.refutation(row, _size(row)):
+        for row in dispatch_series.rows:
+            if dispatch_series.refutation(row, _size(row)):
                 continue
             cells = {
                 column: text for column, text in row.cells.items() if column not in BASELINE_COLUMNS
             }
-            migration.upgrade_cells(cells, name)  # an old row may have a baseline for `name` too
+            # A row from an old release may also hold AITER's time, which becomes AITER's baseline.
+            migration.upgrade_cells(cells, consumer)
             fallbacks.append(Row(row.gfx, row.cu_num, row.problem, cells, row.place))
         return Series(sorted([*self.rows, *fallbacks], key=_size), self.refutations)
 
@@ -67,9 +70,9 @@ class Series:
     def refutation(self, row: Row, size: int) -> Row | None:
         """Returns the record that forbids running the row's kernel at `size`, or None.
 
-        A wrong result at M = 64 also forbids the kernel at M = 40: a refutation counts if its size
-        is between `size` and the next power of two. But if `row` is itself the row of M = 40, its
-        kernel passed a check there, and only a wrong result at exactly M = 40 forbids it.
+        Suppose that a call has M = 40. If `row` was tuned at another M, its kernel is forbidden by
+        a wrong result at any M from 40 to 64, the next power of two. If `row` was tuned at M = 40,
+        its kernel passed a check there, so only a wrong result at exactly M = 40 forbids it.
         """
         if not self.refutations:
             return None

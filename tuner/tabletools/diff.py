@@ -1,9 +1,9 @@
 """Implements `tune diff`, which compares the times in two tables or two results folders.
 
-The two inputs are the old side and the new side. Each side is split into `CardTable`s: the rows of
-one card (a GPU model, such as MI300X) for one consumer (a program that reads tables). If both sides
-have the same card, each shape gets a verdict, such as slower. Two different cards are only shown
-side by side and never count as a regression, since one card may simply be slower.
+The two inputs are the old side and the new side, and `compare` is the entry point. If both sides
+have rows for the same card, each shape gets a verdict, such as slower. Two different cards, such as
+MI300X and MI325X, are only shown side by side. Their differences never count as regressions, since
+one card may simply be slower.
 """
 
 from collections import Counter
@@ -31,7 +31,7 @@ from tuner.tabletools.timings import KERNEL, geomean, joined, kernel_names, shap
 from tuner.values import StrEnum
 
 MIN_NOISE = 0.02
-"""Two runs of one kernel differ by about this much, however steady each was."""
+"""Two runs of one kernel differ by about 2%, even if the samples within each run agree."""
 
 _SIDES = ("old", "new")
 _TILE = ("MPerBlock", "NPerBlock", "KPerBlock")
@@ -45,7 +45,7 @@ class CardTable(NamedTuple):
     card: str
     """The model of card. It is empty if no row of the device names one."""
     name: str
-    """The table's name: a consumer's, or `PREDICTED`."""
+    """The consumer's name, such as `dispatch` or `aiter`, or `PREDICTED` for predicted rows."""
     rows: Sequence[Row]
 
     @property
@@ -77,10 +77,11 @@ class Comparison:
     """The result of a diff."""
 
     sections: list[Section]
-    """Each section compares an old `CardTable` with a new one, of the same card or of another."""
+    """The titled tables to print. Each compares one old `CardTable` with one new one."""
     regressions: int = 0
 
     def document(self) -> dict[str, object]:
+        """Returns the comparison as a value for JSON."""
         sections = [section.document() for section in self.sections]
         return {"regressions": self.regressions, "sections": sections}
 
@@ -101,12 +102,13 @@ class Difference(StrEnum):
 
 def card_tables(sources: Sources) -> list[CardTable]:
     """Returns a `CardTable` for each combination of device, consumer and card that has rows."""
-    by_name: dict[tuple[DeviceKey, str], list[Row]] = {}
+    # Each op has a table of its own. Join the ops' rows for each device and consumer.
+    rows_of: dict[tuple[DeviceKey, str], list[Row]] = {}
     for table, rows in sources.by_table().items():
-        by_name.setdefault((table.device, table.name), []).extend(rows)
+        rows_of.setdefault((table.device, table.name), []).extend(rows)
     tables = []
-    for key, name in sorted(by_name, key=lambda key_and_name: _order(*key_and_name)):
-        rows = by_name[key, name]
+    for key, name in sorted(rows_of, key=lambda key_and_name: _order(*key_and_name)):
+        rows = rows_of[key, name]
         named_cards = sorted({row.card for row in rows if row.card})
         for card in named_cards or [""]:
             tables.append(CardTable(key, card, name, timings.rows_of_card(rows, card)))
@@ -129,8 +131,9 @@ def compare(
     Args:
         old: A table or a folder of tables, in `tune`'s format or AITER's.
         new: The table or folder to compare with `old`.
-        targets: The only card to take from each side. None takes every card.
-        regression_share: The slowdown that counts as a regression, such as 0.03.
+        targets: The card to take from `old`, and the card to take from `new`. None takes them all.
+        regression_share: The slowdown that counts as a regression, such as 0.03 for 3%.
+        on_fault: Is called with the error for each row or file that cannot be read.
 
     Raises:
         TuneError: If a side cannot be read, or lacks the card that is asked for.
@@ -138,8 +141,8 @@ def compare(
     old_target, new_target = targets
     targets_differ = old_target != new_target
     # If a side has no rows for its target, the rows of a sibling card are used instead. A sibling
-    # has the same gfx and CU count, as MI325X and MI300X do. That fallback would mislead when the
-    # user compares two named cards or looks for regressions, so it is off then.
+    # has the same gfx and CU count, as MI325X and MI300X do. A sibling's times would mislead a user
+    # who compares two named cards or looks for regressions, so they are not used in those cases.
     allow_sibling = not targets_differ and regression_share is None
     old_tables = _read_side(old, old_target, on_fault, allow_sibling=allow_sibling)
     new_tables = _read_side(new, new_target, on_fault, allow_sibling=allow_sibling)
@@ -154,7 +157,10 @@ def compare(
 
 
 def _compare_two_cards(pairs: Sequence[TablePair]) -> Comparison:
-    """Sets each pair side by side. Pairs that share no shape are shown only if all are such."""
+    """Sets each pair side by side.
+
+    A pair of tables with no shape in common is left out, unless that would leave no pair.
+    """
     sections = [_two_cards_section(old, new) for old, new in pairs]
     with_shared_shapes = [section for section in sections if section.summary["shared"]]
     return Comparison(with_shared_shapes or sections)
@@ -203,9 +209,14 @@ def diff(old: Sequence[Row], new: Sequence[Row], slowdown: float | None = None) 
             share (0.03 for 3%) and its own noise. If this is None, no row has regressed.
 
     Returns:
-        A frame with a line for each shape. It has the `old_*` and `new_*` columns of
-        `timings.joined`, and also `verdict`, `speedup` (old time over new time), `regressed` and
-        `kernel_changed`.
+        A frame with a line for each shape, and the columns `verdict`, `speedup` (old time over new
+        time), `regressed` and `kernel_changed`. It also has each side's kernel and these columns,
+        prefixed with `old_` or `new_`:
+
+        - `problem`: the shape, which is missing if the side has no row for it.
+        - `stated_us`: the text of the row's `us` cell.
+        - `us`: that time as a number, or NaN if it is implausible or the row's error is too large.
+        - `noise`: the relative standard deviation of the row's samples.
     """
     frame = joined(old, new)
     has_old, has_new = frame.old_problem.notna(), frame.new_problem.notna()
@@ -213,13 +224,10 @@ def diff(old: Sequence[Row], new: Sequence[Row], slowdown: float | None = None) 
     # Rounding keeps a change of exactly 3% from exceeding a limit of 3% by a float's error.
     change_either_way = (np.maximum(speedup, 1 / speedup) - 1).round(9)
     time_increase = (1 / speedup - 1).round(9)
-    # A row's noise is the relative standard deviation of its samples. A noise that is missing, or
-    # is 100% or more, counts as 0.
+    # A noise that is missing, or is 100% or more, counts as 0.
     old_noise = frame.old_noise.where(frame.old_noise < 1, 0)
     new_noise = frame.new_noise.where(frame.new_noise < 1, 0)
     noise = np.hypot(old_noise, new_noise)
-    # `stated_us` is the text of a row's `us` cell. The frame's `us` is that time as a number, or
-    # NaN if the time is implausible or the row's error is too large.
     has_rejected_time = has_new & frame.new_us.isna() & (frame.new_stated_us != "")
     is_broken = frame.old_us.notna() & has_rejected_time
     # A shape gets the first verdict whose condition is true, and `SLOWER` if none is.
@@ -234,7 +242,8 @@ def diff(old: Sequence[Row], new: Sequence[Row], slowdown: float | None = None) 
     # pandas stores a verdict as a code, which is the verdict's position in `verdicts`.
     verdicts = [verdict.value for verdict in Difference]
     condition_codes = [verdicts.index(verdict) for verdict in conditions]
-    codes = np.select(list(conditions.values()), condition_codes, verdicts.index(Difference.SLOWER))
+    slower_code = verdicts.index(Difference.SLOWER)
+    codes = np.select(list(conditions.values()), condition_codes, default=slower_code)
     regressed = pd.Series(False, index=frame.index)
     if slowdown is not None:
         regressed = is_broken | (time_increase > np.maximum(noise, slowdown))
@@ -296,7 +305,11 @@ def _have_same_card(first: CardTable, second: CardTable) -> bool:
 
 
 def _changes_section(title: str, frame: pd.DataFrame) -> Section:
-    """Lists the result of `diff`. Rows within noise that keep their kernel are only counted."""
+    """Turns a frame from `diff` into a section to print.
+
+    The summary counts every shape. The table lists only the shapes that regressed, changed their
+    kernel, or changed their time by more than the noise.
+    """
     counts = frame.verdict.value_counts(sort=False).to_dict()
     mean = geomean(frame.speedup)
     sentence = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items() if count)
@@ -305,9 +318,10 @@ def _changes_section(title: str, frame: pd.DataFrame) -> Section:
     is_retimed = frame.old_stated_us != frame.new_stated_us
     time_changed = is_retimed & (frame.verdict != Difference.WITHIN_NOISE.value)
     shown = frame[frame.regressed | frame.kernel_changed | time_changed]
-    # Within each verdict, the largest change comes first: 2x faster and 2x slower both give 0.5.
-    closeness = shown.speedup.where(shown.speedup < 1, 1 / shown.speedup).fillna(1)
-    shown = shown.assign(closeness=closeness).sort_values(["verdict", "closeness"])
+    # Within each verdict, the largest change comes first. `time_ratio` is the shorter time divided
+    # by the longer, so 2x faster and 2x slower both give 0.5.
+    time_ratio = shown.speedup.where(shown.speedup < 1, 1 / shown.speedup).fillna(1)
+    shown = shown.assign(time_ratio=time_ratio).sort_values(["verdict", "time_ratio"])
     table = pd.DataFrame(
         {
             "verdict": shown.verdict,
@@ -324,7 +338,7 @@ def _changes_section(title: str, frame: pd.DataFrame) -> Section:
 
 
 def _two_cards_section(old: CardTable, new: CardTable) -> Section:
-    """Sets two cards side by side. The shapes that both cards have come first."""
+    """Lists each shape's time, tile and share of the roofline on two cards, shared shapes first."""
     frame = joined(old.rows, new.rows)
     has_old, has_new = frame.old_problem.notna(), frame.new_problem.notna()
     table = pd.DataFrame(
@@ -357,7 +371,7 @@ def _two_cards_section(old: CardTable, new: CardTable) -> Section:
     }
     first, second = old.card_title, new.card_title
     title = f"{first} ({_key_text(old.key)}) and {second} ({_key_text(new.key)}){new.suffix}"
-    if first == second:
+    if first == second:  # the cards' names do not tell them apart, so use their gfx and CU count
         first, second = _key_text(old.key), _key_text(new.key)
     shapes = "shape" if len(shared) == 1 else "shapes"
     sentence = (
@@ -369,7 +383,8 @@ def _two_cards_section(old: CardTable, new: CardTable) -> Section:
     if old_share and new_share:
         sentence += f" Median share of the roofline: {old_share:.0%} and {new_share:.0%}."
     ordered = pd.concat([shared, table[~has_new], table[~has_old]])
-    return Section(title, summary, sentence, records(ordered), {"old": first, "new": second})
+    # The headings name the cards in place of the words "old" and "new".
+    return Section(title, summary, sentence, records(ordered), words={"old": first, "new": second})
 
 
 def _median(column: "pd.Series[float]") -> float | None:
@@ -400,11 +415,12 @@ def _tile(problem: Problem, device: Device | None, candidate: Candidate) -> str:
     if not family:
         return ""
     tiles: list[Sequence[int | None]] = []
-    # A family either names its tile sizes as CK does, or describes them by their log2.
-    if columns := family.tile_columns(problem, candidate):
-        for stage in ("", "1", "2"):  # `MPerBlock` in a GEMM; `MPerBlock1` and `MPerBlock2` in MoE
-            tiles.append([columns.get(name + stage) for name in _TILE])
+    if size_by_name := family.tile_columns(problem, candidate):
+        # The family has CK's names: `MPerBlock` in a GEMM, or `MPerBlock1` and `MPerBlock2` in MoE.
+        for stage in ("", "1", "2"):
+            tiles.append([size_by_name.get(name + stage) for name in _TILE])
     elif not family.objection(problem, device, candidate):
+        # Other families give the tile of a valid kernel only as the search sees it, in logarithms.
         for description in family.describe(problem, device, [candidate]):
             *log2_sizes, _log2_split_k = description.tile
             tiles.append([round(2**size) for size in log2_sizes])

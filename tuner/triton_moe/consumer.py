@@ -1,8 +1,9 @@
 """Defines the consumers `vllm-moe` and `sglang-moe`: each server's own Triton MoE kernel.
 
-A consumer is a program that uses our tuned rows. Its class says which shapes it can use, what it
-runs without our rows (the baseline), and how rows are exported to it. Here a row's kernel is a
-config of the server's `fused_moe_kernel`, and an export is a folder of the server's JSON files.
+Both servers read the tile sizes of their `fused_moe_kernel` from JSON files, which have a config
+for each of several token counts. A row's "kernel" here is one such config, and an export is a
+folder of such files. A row is exported only if it beat the baseline, which is the config that the
+server uses without our files.
 """
 
 from collections import defaultdict
@@ -41,8 +42,9 @@ class TritonMoeConsumer(Consumer):
     server: ClassVar[MoeServer]
 
     def why_no_table(self, problem: Problem, device: Device) -> Reason | None:
-        layer = self.as_tuned(problem, device)
-        if not (isinstance(layer, Moe) and LAYERS[self.server].serves(layer, device)):
+        """Returns why we cannot tune the server's kernel for this layer, or None if we can."""
+        layer, family = self.as_tuned(problem, device), LAYERS[self.server]
+        if not (isinstance(layer, Moe) and family.serves(layer, device)):
             return Reason(
                 NO_TABLE,
                 f"{self.title} is tuned only for gated silu or gelu experts with plain weights "
@@ -62,19 +64,23 @@ class TritonMoeConsumer(Consumer):
         return None
 
     def as_tuned(self, problem: Problem, device: Device) -> Problem:
+        """Returns the shape whose row serves this call: the layer at the nearest tuned size."""
         if not isinstance(problem, Moe):
             return problem
-        # An unset `preshuffle` would default to true on AMD, but these kernels take plain weights.
+        # A `preshuffle` of None would default to true on AMD. These kernels take plain weights, so
+        # None becomes false here.
         plain = replace(problem, preshuffle=bool(problem.preshuffle))
         return plain.as_tuned(device).resized(nearest_tuned(problem.tokens))
 
     def families(self, problem: Problem, device: Device) -> Sequence[Family[Any]]:
+        """Returns the kernel families of this server, without those of the other server."""
         all_families = super().families(problem, device)
         return [family for family in all_families if family in OWN_FAMILIES[self.server]]
 
     def why_refuses(
         self, family: Family[Any], problem: Problem, device: Device, candidate: Candidate
     ) -> Reason | None:
+        """Refuses any kernel whose name does not start with the server's, `vllm` or `sglang`."""
         if candidate.kernel.startswith(self.server.package):
             return None
         return Reason(FOREIGN_KERNEL, f"it is not a config of {self.title}")
@@ -97,6 +103,7 @@ class TritonMoeConsumer(Consumer):
         return content_hash(default_kernels, kernel_hash(self.server), installed_version())[:12]
 
     def lookup(self, tables: Tables, problem: Problem, device: Device) -> Iterator[Answer]:
+        """Yields the rows at the nearest tuned size. An unusable row comes with the reason."""
         tuned = self.as_tuned(problem, device)
         series = tables.series(tuned, device, self.name)
         tier = Tier.EXACT if tuned.size == problem.size else Tier.PADDED
@@ -107,6 +114,7 @@ class TritonMoeConsumer(Consumer):
     def sizes_to_tune(
         self, tables: Tables, problem: Problem, device: Device, sizes: Collection[int]
     ) -> Mapping[int, int | None]:
+        """Maps each batch size to the token count whose row would serve it."""
         return {size: nearest_tuned(size) for size in sizes}
 
     def export(self, offers: Offers) -> ConsumerExport:
@@ -129,27 +137,30 @@ class TritonMoeConsumer(Consumer):
                     file_name = self.server.file_name(cast(Moe, row.problem), device, stage=1)
                     by_file[file_name].append(row)
             for file_name, rows in by_file.items():
-                file_conflict = _why_not_one_layer(file_name, rows)
-                winners = {}
+                file_conflict = _why_cannot_share_file(file_name, rows)
+                kernel_by_tokens = {}
                 for row in rows:
                     held_back = file_conflict or self._why_unusable(row, device) or _why_no_win(row)
                     report.append(Exported(row, held_back))
                     if not held_back:
-                        winners[row.problem.size] = row.candidate.kernel
-                if winners:
+                        kernel_by_tokens[row.problem.size] = row.candidate.kernel
+                if kernel_by_tokens:
                     layer = cast(Moe, rows[0].problem)
-                    files |= config_files.layer_files(self.server, layer, device, winners)
+                    files |= config_files.layer_files(self.server, layer, device, kernel_by_tokens)
         return ConsumerExport(config_files.export_part(self.name, self.server, files), report)
 
     def _why_unusable(self, row: Row, device: Device) -> Reason | None:
+        """Returns why the server cannot run the row, or why the row's timing cannot be trusted."""
         problem = row.problem
         if reason := self.why_no_table(problem, device):
             return reason
         if reason := self.why_cannot_run(problem, device, row.candidate):
             return replace(reason, remedy=f"tune with --for {self.name}")
-        if error := row_error(row):
+        if error := row_error(row):  # an implausible time, or an inaccurate result
             return Reason(error.code, error.code, _TUNE_AGAIN)
-        if row.status is RowStatus.SLOW or row.gain is None:
+        lost_on_verification = row.status is RowStatus.SLOW
+        has_baseline_time = row.gain is not None
+        if lost_on_verification or not has_baseline_time:
             return Reason(
                 "unraced", f"it has not beaten {self.server.title}'s own config", _TUNE_AGAIN
             )
@@ -183,10 +194,11 @@ def _why_no_win(row: Row) -> Reason | None:
     return Reason("no gain", "the server's own config is as fast, and stays")
 
 
-def _why_not_one_layer(file_name: str, rows: Sequence[Row]) -> Reason | None:
+def _why_cannot_share_file(file_name: str, rows: Sequence[Row]) -> Reason | None:
     """Returns why the rows cannot share this file, or None if they are all for one layer.
 
-    A file's name omits `model_dim` and `topk`, so one layer's configs could slow another.
+    A file's name omits `model_dim` and `topk`, so two different layers can map to the same file.
+    The server would then run both with the configs that were tuned for one.
     """
     # Describe each row's layer without its token count.
     layers = sorted({str(row.problem.resized(1)).replace(" tokens=1", "") for row in rows})

@@ -4,8 +4,9 @@
         jit/                  AITER_JIT_DIR: links to the built modules
         tuned_fmoe.csv, ...   AITER_CONFIG_*: AITER's tables with our rows merged in
 
-The server and `tune export --verify` run in an export's overlay. Tuning and baseline timing run in
-an overlay without our rows. No file of AITER's is changed, so its folder may be read-only.
+A module is one of the `.so` files that AITER compiles. The server and `tune export --verify` run in
+an export's overlay, while tuning runs in an overlay without our rows. No file of AITER's is
+changed, so its folder may be read-only.
 """
 
 import contextlib
@@ -33,7 +34,7 @@ def home_folder() -> Path:
 
 @dataclass(frozen=True)
 class AiterSetup:
-    """One AITER, as a process with this environment sees it on this GPU."""
+    """Describes an installed AITER, with the GPU and the environment that it runs with."""
 
     root: Path
     """The folder that holds the `aiter` package."""
@@ -42,7 +43,10 @@ class AiterSetup:
 
     @property
     def stock_modules(self) -> dict[str, Path]:
-        """The modules that AITER has already built, by name. A file in `AITER_JIT_DIR` wins."""
+        """The modules that AITER has already built outside any overlay, by name.
+
+        A module in the user's `AITER_JIT_DIR` takes precedence over one in AITER's own folder.
+        """
         folders = [self.root / "aiter/jit"]
         if users_folder := self.environment.get("AITER_JIT_DIR"):
             folders.append(Path(users_folder))
@@ -64,62 +68,73 @@ class Overlay:
     modules: Mapping[str, Path] = field(default_factory=dict)
     """The files of the modules that we built to replace AITER's, by module name."""
     withheld: tuple[str, ...] = ()
-    """The name prefixes of prebuilt modules that `create` skips. The caller may link them later."""
+    """Stock modules whose names have one of these prefixes are not linked into the overlay. The
+    caller can first check that such a module is complete, and then use `link_module`."""
 
-    def create(self, places: Sequence[Path]) -> dict[str, str]:
-        """Makes the overlay in the first writable place, and returns the variables that select it.
+    def create(self, base_folders: Sequence[Path]) -> dict[str, str]:
+        """Makes the overlay, and returns the environment variables that make AITER use it.
 
         Raises:
-            DeployError: If no place is writable.
+            DeployError: If none of `base_folders` can hold the overlay. They are tried in order.
         """
-        build_hash = _build_hash(self.aiter)
+        sources_hash = _sources_hash(self.aiter)
         tables_hash = _tables_hash(self.aiter)[:8]
         additions_hash = digest(
             sorted(self.tables.items()), sorted(self.modules.items()), self.withheld
         )
-        folder = self._make_folder(places, f"overlays/{build_hash}-{tables_hash}-{additions_hash}")
-
-        # Reuse the modules that AITER compiled from the same sources in other overlays. A module
-        # that is generated from a table is reused only if AITER's tables were the same too.
-        generated = _generated_from_tables(self.aiter.root)
-        reused = {}
-        for file in _compiled_in_overlays(places, build_hash):
-            other_overlay = file.parent.parent
-            has_same_tables = f"-{tables_hash}-" in other_overlay.name
-            if file.stem not in generated or has_same_tables:
-                reused[file.stem] = file
-        for name, file in self.aiter.stock_modules.items():
-            if not name.startswith(self.withheld):
-                reused[name] = file
-        # Our own modules are linked already, and `link_module` does not replace a link.
-        for file in reused.values():
+        overlay_name = f"overlays/{sources_hash}-{tables_hash}-{additions_hash}"
+        folder = self._make_folder(base_folders, overlay_name)
+        # `_make_folder` has linked our own modules. They stay, as `link_module` replaces no link.
+        for file in self._reusable_modules(base_folders, sources_hash, tables_hash):
             link_module(folder / "jit", file)
 
         variables = {variable: str(folder / name) for variable, (name, _) in self.tables.items()}
         return variables | {"AITER_JIT_DIR": str(folder / "jit")}
 
-    def _make_folder(self, places: Sequence[Path], name: str) -> Path:
-        """Returns the overlay `name` in the first usable place, with our tables and modules."""
+    def _reusable_modules(
+        self, base_folders: Sequence[Path], sources_hash: str, tables_hash: str
+    ) -> list[Path]:
+        """Returns the modules that AITER need not compile again in this overlay.
+
+        They are the stock modules, and those that AITER compiled from the same sources in other
+        overlays. Some modules are generated from a table, and another overlay's copy of one of
+        those is reused only if AITER's tables were the same too.
+        """
+        generated = _generated_from_tables(self.aiter.root)
+        file_by_module = {}
+        for file in _compiled_in_overlays(base_folders, sources_hash):
+            other_overlay = file.parent.parent
+            has_same_tables = f"-{tables_hash}-" in other_overlay.name
+            if file.stem not in generated or has_same_tables:
+                file_by_module[file.stem] = file
+        for module, file in self.aiter.stock_modules.items():
+            if not module.startswith(self.withheld):
+                file_by_module[module] = file
+        return list(file_by_module.values())
+
+    def _make_folder(self, base_folders: Sequence[Path], name: str) -> Path:
+        """Returns the folder `name` under the first usable base, with our tables and modules."""
 
         def fill(draft: Path) -> None:
             (draft / "jit/build").mkdir(parents=True)
             for file_name, text in self.tables.values():
                 (draft / file_name).write_text(text, encoding="utf-8")
 
-        for place in places:
-            if not _PLAIN_PATH.fullmatch(str(place)):  # AITER gives the path to a shell unquoted
+        for base in base_folders:
+            if not _PLAIN_PATH.fullmatch(str(base)):  # AITER gives the path to a shell unquoted
                 continue
-            folder = place / name
+            folder = base / name
             with contextlib.suppress(OSError):
                 if not folder.is_dir():
-                    make_whole(folder, fill)
+                    make_whole(folder, fill)  # fills a draft, and then renames it
                 if os.access(folder / "jit", os.W_OK) and self._has_intact_tables(folder):
                     _remove_dead_links(folder / "jit")
                     for file in self.modules.values():
                         link_module(folder / "jit", file)
                     return folder
+        tried = " or ".join(map(str, base_folders))
         raise DeployError(
-            f"cannot make AITER's overlay in {' or '.join(map(str, places))}; one of them must be "
+            f"cannot make AITER's overlay in {tried}; one of them must be "
             "writable, have free space, and have no space or quote in its path"
         )
 
@@ -145,14 +160,14 @@ def _remove_dead_links(jit: Path) -> None:
             link.unlink(missing_ok=True)
 
 
-def _compiled_in_overlays(places: Sequence[Path], build_hash: str) -> Iterator[Path]:
-    """Yields the modules that AITER compiled while it ran in any overlay with this build hash."""
-    for place in places:
-        files = sorted(place.glob(f"overlays/{build_hash}-*/jit/*.so"))
+def _compiled_in_overlays(base_folders: Sequence[Path], sources_hash: str) -> Iterator[Path]:
+    """Yields the modules that AITER compiled while it ran in any overlay with these sources."""
+    for base in base_folders:
+        files = sorted(base.glob(f"overlays/{sources_hash}-*/jit/*.so"))
         yield from (file for file in files if not file.is_symlink())
 
 
-def _build_hash(aiter: AiterSetup) -> str:
+def _sources_hash(aiter: AiterSetup) -> str:
     """Returns a hash of what AITER compiles a module from, apart from its tables."""
     parts = ("csrc", "aiter/jit/core.py", "aiter/jit/optCompilerConfig.json", sources.CK_HEADERS)
     files = []
@@ -175,6 +190,6 @@ def _tables_hash(aiter: AiterSetup) -> str:
 
 
 def _generated_from_tables(root: Path) -> set[str]:
-    """Returns the names of the modules whose generators read a table."""
+    """Returns the names of the modules whose C++ is written by a script that reads a table."""
     modules = json.loads((root / "aiter/jit/optCompilerConfig.json").read_bytes())
     return {name for name, entry in modules.items() if "AITER_CONFIG" in str(entry)}

@@ -6,6 +6,7 @@ following parameters, for one kernel or as numpy columns for many (a `Grid`):
 
 - `threads`, `block_m`, `block_n`, `block_k`: a block of `threads` threads computes a tile of
   `block_m` x `block_n`, in steps of `block_k` along K.
+- `m_waves`, `n_waves`: the block's waves are laid out over the tile as `m_waves` x `n_waves`.
 - `xdl`, `m_repeat`, `n_repeat`: each wave *repeats* an `xdl` x `xdl` matrix instruction over
   `m_repeat` x `n_repeat` places in the tile.
 - `a_k0`, `a_rows`, `a_k1`: a *cluster* of `a_k0` x `a_rows` threads copies A's tile, and each
@@ -37,14 +38,13 @@ MAX_VECTOR_BYTES = 16
 MAX_REGISTERS = 512
 MAX_BUFFER_BYTES = 2**31  # buffer loads take a signed 32-bit offset
 
-# The fields of AITER's kernel names.
+# These are the pieces of AITER's kernel names, which each family joins with `name_format`.
 TILE = "{threads}x{block_m}x{block_n}x{block_k}"
 WAVES = "{xdl}x{xdl}_{m_repeat}x{n_repeat}"
 VECTORS = "{a_k1}x{b_k1}"
 XDL = "{xdl}x{xdl}"
 CLUSTERS = "{a_k0}x{a_rows}x1_{b_k0}x{b_rows}x1_1x{c_rows}x1x{c_columns}"
 SCHEDULE = "{m_shuffle}x{n_shuffle}_{scheduler}_v{pipeline}"
-
 
 SCHEDULERS = ("intrawave", "interwave")
 
@@ -67,7 +67,8 @@ def name_format(*parts: str) -> NameFormat:
 def generate(axes: Axes, dtype: str, narrow_step_bytes: int = 0) -> Grid:
     """Returns a kernel for each useful combination of the values in `axes`.
 
-    The repeats and the clusters are derived from the tile, the waves and the load width.
+    `axes` maps each free parameter to its values to try. The repeats and the clusters are then
+    derived from the tile, the waves and the load width.
 
     Load vectors under 16 bytes are generated only where 16-byte vectors would leave threads idle,
     or where the K step is at most `narrow_step_bytes` long.
@@ -77,26 +78,26 @@ def generate(axes: Axes, dtype: str, narrow_step_bytes: int = 0) -> Grid:
     k = k[(k.m_shuffle * k.n_shuffle <= 2) | (k.m_repeat * k.n_repeat >= 12)]
     # A large tile on few waves is slow to run and to compile.
     has_enough_waves = (k.threads == 4 * WAVE) | (k.block_m * k.block_n <= 64 * k.threads)
-    has_repeats = np.isin(k.m_repeat, axes["m_repeat"]) & np.isin(k.n_repeat, axes["n_repeat"])
-    k = k[has_enough_waves & has_repeats].cross(block_k=axes["block_k"])
+    k = k[has_enough_waves]
+    k = k[np.isin(k.m_repeat, axes["m_repeat"]) & np.isin(k.n_repeat, axes["n_repeat"])]
+    k = k.cross(block_k=axes["block_k"])
     for side in "ab":
         # `k1_bytes` is the size of a thread's load vector. Each side gets every size in turn.
         k = with_cluster(k.cross(k1_bytes=axes["k1_bytes"]), side, dtype)
-        # A narrower vector pays only where the widest would leave threads idle.
         step_bytes = k.block_k * dtypes.BYTES[dtype]
-        widest_loads = step_bytes // MAX_VECTOR_BYTES * _tile_rows(k, side)
-        widest_idles_threads = widest_loads < k.threads
+        widest_vectors_in_tile = step_bytes // MAX_VECTOR_BYTES * _tile_rows(k, side)
+        widest_idles_threads = widest_vectors_in_tile < k.threads
         is_widest = k.k1_bytes == MAX_VECTOR_BYTES
         k = k[is_widest | widest_idles_threads | (step_bytes <= narrow_step_bytes)]
-    # If A's tile has few rows, A's cluster is smaller than B's. Then add a second kernel that
-    # copies B with A's cluster too, which leaves the other waves free.
+    # If A's tile has few rows, A's cluster has fewer threads than B's. Each such kernel gets a twin
+    # in which B's cluster is as small as A's, so that the other waves do no copying.
     k = k.cross(same_cluster=(0, 1))
     a_cluster_is_smaller = (k.a_k0 == k.b_k0) & (k.a_rows < k.b_rows)
     k = k[(k.same_cluster == 0) | a_cluster_is_smaller]
     k = k.assign(b_rows=np.where(k.same_cluster, k.a_rows, k.b_rows))
 
     k = k.cross(scheduler=axes["scheduler"], pipeline=axes["pipeline"])
-    return k[(k.scheduler == "intrawave") | (k.pipeline <= 2)]
+    return k[(k.scheduler == "intrawave") | (k.pipeline <= 2)]  # only v1 and v2 can be interwave
 
 
 def output_tiles(axes: Axes, max_shuffled: int = 2) -> Grid:
@@ -134,9 +135,10 @@ def with_cluster(k: Grid, side: str, dtype: str) -> Grid:
 
 
 def byte_copies(k: Grid, axes: Axes) -> Grid:
-    """Adds the K steps, clusters and pipelines to the tiles of kernels that copy 1-byte elements.
+    """Completes the tiles from `output_tiles` with K steps, clusters and pipelines.
 
-    Those are the block-scale and preshuffled kernels, which always load B in the widest vectors.
+    This is the counterpart of `generate` for the block-scale and preshuffled kernels. Their
+    elements have one byte, and they always load B in 16-byte vectors.
     """
     k = with_cluster(k.cross(block_k=axes["block_k"], k1_bytes=[MAX_VECTOR_BYTES]), "b", "int8")
     k = with_cluster(k.cross(k1_bytes=axes["k1_bytes"]), "a", "int8")
@@ -157,6 +159,7 @@ def waves(k: Any) -> tuple[Any, Any]:
 
 
 def tile_sizes(k: Any) -> tuple[Any, ...]:
+    """Returns MPerBlock, NPerBlock, KPerBlock, MXdlPerWave and NXdlPerWave."""
     return k.block_m, k.block_n, k.block_k, k.m_repeat, k.n_repeat
 
 
@@ -216,7 +219,7 @@ def layout_rules(k: Grid, dtype: str) -> Rules:
 
 
 def output_cluster_requirement(k: Grid, holds: Any) -> Requirement:
-    """Pairs the mask `holds` with a sentence that tells `tune show` how the result is stored."""
+    """Pairs a rule's mask with an explanation, for `tune show`, of how the result is stored."""
     m_waves, n_waves = waves(k)
     repeats = (k.m_shuffle, k.n_shuffle, k.m_repeat, k.n_repeat)
     shuffle_size = (k.m_shuffle * m_waves * k.xdl, k.n_shuffle * n_waves * k.xdl)
@@ -252,6 +255,7 @@ def covers_shuffle(k: Any) -> Any:
 
 
 def all_threads_copy(k: Any) -> Any:
+    """Returns whether A's cluster and B's cluster each use all of the block's threads."""
     return (k.a_k0 * k.a_rows == k.threads) & (k.b_k0 * k.b_rows == k.threads)
 
 
@@ -263,12 +267,14 @@ def every_thread_copies(k: Grid, is_exempt: Any = False) -> Requirement:
 
 
 def pipeline_rules(k: Grid) -> Rules:
+    """Yields the rules for which schedulers and clusters each version of the pipeline accepts."""
     yield "no such pipeline", one_of("the pipeline's version", k.pipeline, (1, 2, 3, 4, 5))
     yield "only pipelines v1 and v2 are interwave", (k.scheduler == "intrawave") | (k.pipeline <= 2)
     yield "pipelines v3 to v5 need every thread to copy", every_thread_copies(k, k.pipeline <= 2)
 
 
 def resource_rules(lds: Any, registers: Any, device: Device) -> Rules:
+    """Yields the rules that a kernel's LDS bytes and a thread's registers must fit the device."""
     limit = device.architecture.lds_bytes
     yield "LDS is over the device's limit", at_most("LDS in bytes", lds, limit)
     # The estimate is rough, and a few spills only slow a kernel, so 10% over the limit is allowed.
@@ -294,10 +300,11 @@ def shuffle_bytes(k: Any) -> Any:
 
 
 def lds_bytes(k: Any, dtype: str, device: Device) -> Any:
+    """Returns a block's LDS, which holds the tiles of A and B, and later the result's shuffles."""
     padded_rows = 2 if device.gfx == "gfx950" else 0  # CK pads against bank conflicts there
     tiles = tile_bytes(k, dtype) + padded_rows * k.block_k * dtypes.BYTES[dtype]
-    buffers = np.where(k.pipeline == 4, 2, 1)
-    return np.maximum(tiles, shuffle_bytes(k)) * buffers  # the result reuses the tiles' LDS
+    buffers = np.where(k.pipeline == 4, 2, 1)  # pipeline v4 double-buffers
+    return np.maximum(tiles, shuffle_bytes(k)) * buffers
 
 
 def prefetch_stages(k: Any, dtype: str) -> Any:
@@ -306,15 +313,16 @@ def prefetch_stages(k: Any, dtype: str) -> Any:
     # a block of 128.
     steps_in_flight = ceil_div(32768 * k.threads // 256, tile_bytes(k, dtype))
     v2_stages = np.clip(steps_in_flight, 2, 8)
-    # The list is indexed by the pipeline's version. Its entries 0 and 2 are placeholders.
+    # v1 prefetches 1 step, v3 prefetches 2, and v4 and v5 prefetch 3. The list is indexed by the
+    # version, so its entries 0 and 2 are placeholders.
     other_stages = np.take([1, 1, 0, 2, 3, 3], k.pipeline, mode="clip")
     return np.where(k.pipeline == 2, v2_stages, other_stages).astype(int)
 
 
 def tiles_in_registers(k: Any, dtype: str) -> Any:
     """Returns how many K steps of A and B wait in registers on their way to LDS."""
-    unless_v2 = np.where(k.pipeline == 5, 2, 1)
-    return np.where(k.pipeline == 2, prefetch_stages(k, dtype), unless_v2)
+    in_other_pipelines = np.where(k.pipeline == 5, 2, 1)
+    return np.where(k.pipeline == 2, prefetch_stages(k, dtype), in_other_pipelines)
 
 
 def registers(k: Any, dtype: str) -> Any:
@@ -330,9 +338,12 @@ def registers(k: Any, dtype: str) -> Any:
 
 
 def variant_loops(k: Any, dtype: str, loops: int) -> int:
-    """Returns the fewest K steps that give one kernel the same code as `loops` steps do."""
+    """Returns the fewest K steps for which this kernel compiles to the same code as for `loops`.
+
+    Shapes for which the result is equal can share one build. `fewest_loops` has an example.
+    """
     stages = int(prefetch_stages(k, dtype))
-    period_by_pipeline = {2: stages, 4: 2, 5: 2}
+    period_by_pipeline = {2: stages, 4: 2, 5: 2}  # the K steps in one pass of the main loop
     return fewest_loops(loops, stages, period=period_by_pipeline.get(k.pipeline, 1))
 
 
@@ -356,13 +367,14 @@ def minimum_occupancy(k: Any) -> Any:
 
 
 def usage(k: Any, dtype: str, device: Device) -> Usage:
+    """Estimates each kernel's LDS, registers and depth of prefetching."""
     # The cost model credits pipelines v3 to v5 with loading half a K step further ahead.
     in_flight = tiles_in_registers(k, dtype) + np.where(k.pipeline >= 3, 0.5, 0)
     return Usage(lds_bytes(k, dtype, device), registers(k, dtype), in_flight, minimum_occupancy(k))
 
 
 def batch_order(k: Any) -> tuple[object, ...]:
-    """Returns a sort key that groups the kernels that instantiate the same templates."""
+    """Returns a sort key under which kernels that share C++ templates are compiled together."""
     return k.block_k, k.threads, k.xdl, k.block_n, k.block_m, k.m_repeat, k.pipeline
 
 
@@ -377,7 +389,10 @@ def tiling(
     memory_bytes: float,
     used: Usage,
 ) -> cost.Tiling:
-    """Returns the cost model's input for `tiles` output tiles, of `rows` unpadded rows each."""
+    """Returns each kernel's work and resources, from which the cost model estimates a time.
+
+    The GEMM's output has `tiles` tiles. `rows` is how many of a tile's rows are not padding.
+    """
     wave_m, wave_n = k.m_repeat * k.xdl, k.n_repeat * k.xdl
     k_bytes = k.block_k * dtypes.BYTES[dtype]
     return cost.Tiling(
@@ -396,9 +411,10 @@ def tiling(
         split_k=k.split_k,
         # The cost model has a fitted weight for each feature.
         features={
-            # How many times the narrower side's load vector is halved from 16 bytes.
+            # This is 0 if the narrower of A's and B's vectors has 16 bytes, 1 for 8, and 2 for 4.
             "narrow_loads": np.log2(MAX_VECTOR_BYTES * np.maximum(k.a_k0, k.b_k0) / k_bytes),
-            # The halvings from stores of 8 elements, and a quarter of those from 16 threads a row.
+            # This is 0 if 16 threads store each row, in vectors of 8 elements. Halving the vector
+            # adds 1, and halving the threads adds a quarter.
             "narrow_stores": np.log2(8 / k.c_vector) + np.log2(16 / k.c_columns) / 4,
             # The share by which the registers exceed what the launch bound allows.
             "over_registers": np.maximum(

@@ -2,7 +2,7 @@
 
 A block of `warps` warps holds `block_m` queries, and loops over the keys in steps of `block_n` with
 a pipeline of `stages` stages. The `group` query heads that share a KV head are packed into the same
-blocks.
+blocks. On AMD, a kernel also has compiler options such as `waves_per_eu`, whose rules are in `amd`.
 
 The argument `k` does not mean the keys. It holds the tuning parameters above, for one kernel or as
 numpy columns for many. A rule is a pair: the reason for rejection, and a mask of passing kernels.
@@ -36,6 +36,8 @@ MAX_INDEX = 2**31
 
 
 class TritonAttention(MatrixFamily[Attention]):
+    """Gives the rules, the cost, the recipe and the launch of the attention kernel."""
+
     title = "Triton attention"
     problem_type = Attention
     space_file = "triton/attention.json"
@@ -48,6 +50,7 @@ class TritonAttention(MatrixFamily[Attention]):
         return _NAMES
 
     def kernel_rules(self, k: Grid, problem: Attention, device: Device) -> Rules:
+        """Yields the rules that a kernel must pass whatever the problem's sizes are."""
         for name, size in (("block_m", k.block_m), ("block_n", k.block_n)):
             is_usual = is_power_of_two(size) & (size >= 16) & (size <= 256)
             yield f"{name} is not a power of two from 16 to 256", is_usual
@@ -57,6 +60,7 @@ class TritonAttention(MatrixFamily[Attention]):
         yield from amd.kernel_rules(k, device)
 
     def shape_rules(self, k: Grid, problem: Attention, device: Device) -> Rules:
+        """Yields the rules that a kernel must pass to run this problem's sizes."""
         p, architecture = problem, device.architecture
         yield "head_dim is not a power of two from 16 to 256", p.head_dim in HEAD_DIMS
         yield "LDS is over the device's limit", _lds_bytes(k, p, device) <= architecture.lds_bytes
@@ -69,6 +73,7 @@ class TritonAttention(MatrixFamily[Attention]):
         yield from amd.shape_rules(k, _largest_bytes(p))
 
     def worth_trying(self, k: Grid, problem: Attention, device: Device) -> Rules:
+        """Yields the rules that drop valid but unpromising kernels from the default search."""
         query_rows = problem.seq * problem.group
         # A tile of up to `WIDE_ROWS` rows is always tried, as Hopper's fast instruction needs 64.
         yield "over half of the tile is padding", k.block_m <= max(2 * query_rows, WIDE_ROWS)
@@ -78,11 +83,12 @@ class TritonAttention(MatrixFamily[Attention]):
             device,
             largest_bytes=_largest_bytes(problem),
             step_bytes=2 * k.block_n * problem.head_dim * dtypes.BYTES[problem.dtype],
-            # `_registers` omits the queries, which on AMD stay in registers too.
+            # The factor allows for the queries, which on AMD stay in registers too.
             registers=1.4 * _registers(k, problem, device),
         )
 
     def tiling(self, k: Grid, problem: Attention, device: Device) -> cost.Tiling:
+        """Returns each kernel's work and resources, from which the cost model estimates a time."""
         registers = _registers(k, problem, device)
         is_nvidia = not device.is_amd
         uses_warp_groups = is_nvidia & (k.block_m >= WIDE_ROWS)
@@ -127,6 +133,7 @@ class TritonAttention(MatrixFamily[Attention]):
     def load(
         self, problem: Attention, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
+        """Returns a function that allocates the results and launches the compiled kernel."""
         p, k = problem, self.parameters(problem, candidate)
         (recipe,) = self.recipes(p, gpu.device, candidate)
         # Each KV head of each sequence has its own blocks of queries.
@@ -137,8 +144,9 @@ class TritonAttention(MatrixFamily[Attention]):
         kv_head_bytes = 2 * p.keys * p.head_dim * dtypes.BYTES[p.dtype]
         kv_heads_in_cache = gpu.device.last_cache_bytes / 3 // kv_head_bytes
         band = int(np.clip(kv_heads_in_cache, 1, total_kv_heads))
-        sizes = (p.seq, p.keys, band, dtypes.float_bits(p.scale))
-        call = recipe.bind(builds[0], gpu, grid, *sizes)
+        # Scalar arguments are 32-bit integers, so the softmax scale is passed as its bits.
+        scalars = (p.seq, p.keys, band, dtypes.float_bits(p.scale))
+        call = recipe.bind(builds[0], gpu, grid, *scalars)
         return attention.forward_launcher(p, gpu.device, call)
 
 

@@ -1,8 +1,12 @@
 """Defines the kernel family for our Triton GEMM, whose source is `instances/triton/gemm.py`.
 
-`k` holds the tuning parameters that `tiles.py` explains, for one kernel or as numpy columns for
-many. A rule is a pair: the reason for rejection, and a mask of the kernels that pass. With split-K,
-each split writes fp32 partial sums, and a second kernel adds them in a fixed order.
+A block of `warps` warps computes a tile of `block_m` x `block_n`, in steps of `block_k` along K,
+with a pipeline of `stages` stages. With `split_k` over 1, each split of K writes fp32 partial sums,
+and a second kernel adds them in a fixed order.
+
+`k` holds these parameters, for one kernel or as numpy columns for many. A rule is a pair: the
+reason for rejection, and a mask of the kernels that pass. The module `tiles` has the rules and the
+cost that this GEMM shares with our Triton MoE, and `amd` has the rules for AMD's compiler options.
 """
 
 import math
@@ -34,24 +38,30 @@ MAX_PARTIAL_SUMS = 2**27
 
 
 class TritonGemm(tiles.MatrixFamily[Gemm]):
+    """Gives the rules, the cost, the recipes and the launch of the GEMM kernel."""
+
     title = "Triton GEMM"
     problem_type = Gemm
-    space_file = "triton/gemm.json"
+    space_file = "triton/gemm.json"  # the values to try for each parameter, in `instances/`
     schemes = (*UNSCALED, *ROWWISE, *PER_TENSOR, *BLOCK_SCALED)
 
     def serves(self, problem: Gemm, device: Device) -> bool:
+        """Returns whether the kernel takes the problem's types, scales and weight layout."""
         # With preshuffled weights, block scales come transposed, which this kernel cannot read.
         transposed_scales = problem.preshuffle and problem.scheme in BLOCK_SCALED
         takes_layout = not (transposed_scales or problem.row_pad)
         return problem.scheme in self.schemes and takes_layout and is_supported(device)
 
     def names(self, problem: Gemm) -> NameFormat:
+        """Returns the format of the kernels' names, such as `triton_64x128x64_w4_s3`."""
         return _NAMES
 
     def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields the rules that hold for any M, N and K, such as that the tile must fit in LDS."""
         return tiles.rules(k, problem.dtype, problem.scale, device)
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields the rules that a kernel must pass to run this problem's sizes."""
         yield f"the batch is over {MAX_BATCH}", problem.B <= MAX_BATCH
         yield from tiles.layout_rules(problem.preshuffle, problem.dtype, problem.N, problem.K)
         longest = max(problem.N, problem.K)
@@ -63,22 +73,29 @@ class TritonGemm(tiles.MatrixFamily[Gemm]):
         yield from amd.shape_rules(k, _largest_bytes(problem))
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields the rules that drop valid but unpromising kernels from the default search.
+
+        Examples are a kernel that would spill registers, and a tile that is mostly padding.
+        """
         yield from tiles.worth_trying(k, problem.dtype, device, _largest_bytes(problem))
         yield from cost.sensible(k, self.tiling(k, problem, device), problem.M, device)
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
+        """Returns each kernel's work and resources, from which the cost model estimates a time."""
+        # `mean_rows` is M, except in a grouped GEMM, where each group has its own row count.
         m_tiles = ceil_div(problem.mean_rows, k.block_m)
         return tiles.tiling(
             k,
             problem.dtype,
             device,
             tiles=problem.B * m_tiles * ceil_div(problem.N, k.block_n),
-            rows=problem.mean_rows / m_tiles,
+            rows=problem.mean_rows / m_tiles,  # a tile's rows that are not padding
             K=problem.K,
             memory_bytes=problem.traffic_bytes,
         )
 
     def recipes(self, problem: Gemm, device: Device, candidate: Candidate) -> list[TritonRecipe]:
+        """Returns what to compile: the GEMM and, with split-K, the kernel that adds the splits."""
         p, splits = problem, candidate.split_k
         product_dtype = "fp32" if splits > 1 else p.out_dtype
         product = TritonRecipe.of(
@@ -108,10 +125,13 @@ class TritonGemm(tiles.MatrixFamily[Gemm]):
     def load(
         self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
+        """Returns a function that allocates the result with `empty`, and launches the kernels."""
         k, splits = self.parameters(problem, candidate), candidate.split_k
         recipes = self.recipes(problem, gpu.device, candidate)
         blocks = ceil_div(problem.M, k.block_m) * ceil_div(problem.N, k.block_n)
-        product = recipes[0].bind(builds[0], gpu, (blocks, splits, problem.B), problem.M)
+        # `bind` fixes a kernel's grid and integer arguments, so that a call passes only tensors.
+        product_grid = (blocks, splits, problem.B)
+        product = recipes[0].bind(builds[0], gpu, product_grid, problem.M)
         shape, dtype = problem.out_shape, dtypes.to_torch(problem.out_dtype, gpu.device.gfx)
 
         def launch_unsplit(empty: Any, *inputs: Any) -> Any:
@@ -122,8 +142,8 @@ class TritonGemm(tiles.MatrixFamily[Gemm]):
         if splits == 1:
             return launch_unsplit
         out_elements, fp32 = math.prod(shape), dtypes.to_torch("fp32", gpu.device.gfx)
-        grid = (ceil_div(out_elements, REDUCE_BLOCK), 1, 1)
-        reduce = recipes[1].bind(builds[1], gpu, grid, out_elements)
+        reduce_grid = (ceil_div(out_elements, REDUCE_BLOCK), 1, 1)
+        reduce = recipes[1].bind(builds[1], gpu, reduce_grid, out_elements)
 
         def launch_split(empty: Any, *inputs: Any) -> Any:
             partial_sums = empty((splits * out_elements,), dtype=fp32)

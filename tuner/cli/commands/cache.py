@@ -38,16 +38,16 @@ def command(context: click.Context, as_json: bool) -> None:
 
     cache = KernelCache()
     contents = survey(cache)
-    usage, damaged = contents.usage(), len(contents.damaged)
+    usage_by_toolchain, damaged = contents.usage(), len(contents.damaged)
     intact = counted(len(contents.whole), "entry", "entries")
     title = f"{cache.root}: {intact}, {damaged:,} damaged."
-    if as_json or not usage:
-        toolchains = [asdict(used) for used in usage]
+    if as_json or not usage_by_toolchain:
+        toolchains = [asdict(used) for used in usage_by_toolchain]
         _print_result(as_json, title, folder=cache.root, damaged=damaged, toolchains=toolchains)
         return
     columns = ("toolchain", "kernels", "failed compiles", "MiB")
     rows = []
-    for used in usage:
+    for used in usage_by_toolchain:
         size_mib = f"{used.size_bytes / MIB:,.1f}"
         rows.append((used.toolchain, f"{used.kernels:,}", f"{used.failures:,}", size_mib))
     print_table(title, columns, rows, numeric=columns[1:])
@@ -132,24 +132,23 @@ def pack(file: Path, results: Path | None, jobs: int | None, as_json: bool) -> N
 
     require_writable(file.parent)
     cache = KernelCache()
-    # `lacking` gets the rows whose kernels are not cached and could not be compiled here.
     if results:
         with tuning.working(jobs) as (executor, progress):
             needed = building.needs_of_tables(results)
-            entries, lacking = building.gather(needed, executor, progress)
+            entries, rows_without_build = building.gather(needed, executor, progress)
     else:
-        entries, lacking = survey(cache).whole, []
+        entries, rows_without_build = survey(cache).whole, []
     archive.pack(cache, entries, file)
-    for row in lacking:
+    for row in rows_without_build:
         note(
             f"error: {row.place}: no build of {row['kernelName']} with {row['toolchain']}; "
             "pack where it was tuned, or tune it again"
         )
     size_bytes = file.stat().st_size
     sentence = f"Wrote {file}, {size_bytes / MIB:,.1f} MiB. Entries: {len(entries):,}."
-    places = [row.place for row in lacking]
+    places = [row.place for row in rows_without_build]
     _print_result(as_json, sentence, entries=len(entries), size_bytes=size_bytes, lacking=places)
-    raise SystemExit(1 if lacking else 0)
+    raise SystemExit(1 if rows_without_build else 0)
 
 
 @command.command()
