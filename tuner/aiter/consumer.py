@@ -1,7 +1,9 @@
 """Implements the `Consumer` interface for AITER, which is AMD's kernel library for inference.
 
 AITER's public ops, such as `gemm_a8w8_blockscale`, look each call up in a CSV table. This class
-tells the search which kernels may go into those tables, and what they have to beat.
+tells the search which kernels may go into those tables, and what they have to beat. It also answers
+`tune lookup` for AITER, and starts `tune export`. `formats.format_of` gives the table that AITER
+consults for a problem, or None if AITER has no such table.
 """
 
 import functools
@@ -39,7 +41,10 @@ class Aiter(Consumer):
     backends = ("aiter", "ck")
 
     install: Install | None = field(default_factory=chosen)
-    """The AITER to tune for. If it is None, only CK is searched and no row has a baseline."""
+    """The AITER to tune for, which by default is the one in `--aiter`, or else the installed one.
+
+    If there is no AITER, only CK is searched and no row has a baseline.
+    """
 
     def joins_by_default(self, backends: Collection[str] | None) -> bool:
         """Returns whether a run without `--for` tunes AITER's tables. `backends` is `--backend`."""
@@ -48,6 +53,7 @@ class Aiter(Consumer):
         return self.name in backends
 
     def why_no_table(self, problem: Problem, device: Device) -> Reason | None:
+        """Returns why a row in AITER's tables would have no effect on the shape, or None."""
         cause = why_not_exportable(problem, device, self.install)
         return Reason(NO_TABLE, cause) if cause else None
 
@@ -60,26 +66,26 @@ class Aiter(Consumer):
         from tuner.aiter.ranking import Ranker
 
         ck_families = registry.families_for(problem, device, ["ck"])
-        space = self.narrowed(Space())
-        if any(family.rank(problem, device, space, limit=1).entries for family in ck_families):
+        buildable = self.narrowed(Space())
+        if any(family.rank(problem, device, buildable, limit=1).entries for family in ck_families):
             return None
         format = formats.format_of(problem)
         if not self.install or not format:
-            return None
+            return None  # AITER's own kernels cannot be listed, so the answer is not known
         ranker = Ranker(inventory_of(self.install, device.gfx), device)
-        kernels, rejected = ranker.rank(problem, format)
-        if kernels:
+        valid_kernels, rejected = ranker.rank(problem, format)
+        if valid_kernels:
             return None
-        # The last rule is the one that rejected the kernels which came closest.
+        # `rejected` has the causes in the order of the rules. The last cause is the most telling,
+        # because the kernels that it rejected had passed all earlier rules.
         last_rule = f" ({next(reversed(rejected))})" if rejected else ""
         return f"none of AITER's kernels takes it{last_rule}"
 
     def as_tuned(self, problem: Problem, device: Device) -> Problem:
-        """Returns the problem to tune.
+        """Returns the problem at the size under which it is tuned and looked up.
 
-        AITER looks some calls up only under a padded size, such as 128 for 100 tokens. Such a
-        problem is tuned at the first size that AITER tries, because AITER would never read a row
-        of the exact size.
+        AITER looks a MoE call of 100 tokens up under 128, and would never read a row for 100. So if
+        AITER does not try the problem's own size, the problem gets the first size that AITER tries.
         """
         problem = problem.as_tuned(device)
         format = formats.format_of(problem)
@@ -89,13 +95,17 @@ class Aiter(Consumer):
         return problem if problem.size in tried else problem.resized(tried[0])
 
     def narrowed(self, space: Space) -> Space:
+        """Returns the search space without the CK kernels that AITER cannot build."""
         return replace(space, consumer_rule=_CkRule())
 
     def why_refuses(
         self, family: Family[Any], problem: Problem, device: Device, candidate: Candidate
     ) -> Reason | None:
+        """Returns why AITER cannot use a kernel that is otherwise valid for the shape, or None."""
         if family.backend == self.name:
+            # Some of AITER's own kernels are safe only with a flag such as `--bf16-only`.
             return guarantees.why_unsafe(problem, candidate, self.install)
+        # The kernel is CK's. AITER may read its row and yet run something else, such as no split-K.
         cause = self.install.why_ignores_ck(problem, candidate.split_k) if self.install else None
         if cause:
             return Reason("ignored", cause)
@@ -104,10 +114,10 @@ class Aiter(Consumer):
         return None
 
     def extra_scope(self, problem: Problem) -> set[str]:
-        """Returns the word for a row's `scope` column that records a flag such as `--bf16-only`.
+        """Returns words for a row's `scope` column, which records how wide the search was.
 
-        With that flag the user guarantees something about the server, which lets the search try
-        more of AITER's kernels. The word is then `aiter:bf16-only`.
+        With `--bf16-only`, for example, the user guarantees that the server has no fp16 layer. The
+        search may then try more of AITER's kernels, and the row's scope gains `aiter:bf16-only`.
         """
         guarantee = guarantees.guarantee_for(problem, self.install)
         if guarantee and guarantees.is_given(guarantee):
@@ -117,22 +127,27 @@ class Aiter(Consumer):
     def defaults(
         self, problem: Problem, device: Device, *, deterministic: bool = False
     ) -> Iterator[Candidate]:
-        """Yields the public op, which runs whatever AITER's present tables choose."""
+        """Yields the baseline: a call of AITER's public op, with the tables that AITER has."""
         for family in registry.families_for(problem, device, [self.name]):
-            if family.role is Role.RIVAL:  # This is the family that calls the public op.
+            # The family that calls the public op is a `RIVAL`: it is timed, but is never the row.
+            if family.role is Role.RIVAL:
                 ranking = family.rank(problem, device, Space(), limit=1)
                 yield from (entry.candidate for entry in ranking.entries)
 
     def baseline_version(self, problem: Problem, device: Device) -> str:
+        """Returns a hash that changes when AITER may run another kernel for the shape."""
         return self.install.baseline_version(problem, device) if self.install else ""
 
     def release(self) -> str:
+        """Returns AITER's version, or an empty string if there is no AITER."""
         return self.install.version if self.install else ""
 
     def lookup(self, tables: Tables, problem: Problem, device: Device) -> Iterator[Answer]:
-        return self._tables(tables, device).answers(problem)
+        """Yields our rows that AITER would miss after an export, then the row that it would use."""
+        return self._after_export(tables, device).answers(problem)
 
     def describe_lookup(self, problem: Problem, device: Device) -> str:
+        """Returns a line for `tune lookup` with the sizes that AITER tries, and in which table."""
         format = formats.format_of(problem)
         if format is None:
             return ""
@@ -142,13 +157,19 @@ class Aiter(Consumer):
     def sizes_to_tune(
         self, tables: Tables, problem: Problem, device: Device, sizes: Collection[int]
     ) -> Mapping[int, int | None]:
-        return self._tables(tables, device).buckets(problem, sizes)
+        """Maps each size to the size whose row would serve it in AITER, or to None if none can."""
+        return self._after_export(tables, device).buckets(problem, sizes)
 
     def other_devices(self, tables: Tables, problem: Problem, device: Device) -> list[str]:
-        shipped = self._tables(tables, device).shipped_elsewhere(problem)
+        """Returns the other GPUs for which we or AITER have a row of this shape, at any size."""
+        shipped = self._after_export(tables, device).shipped_elsewhere(problem)
         return sorted({*shipped, *super().other_devices(tables, problem, device)})
 
     def export(self, offers: Offers) -> ConsumerExport:
+        """Returns the files and variables that give AITER our rows, and each row's outcome.
+
+        `offers` holds the rows that could be exported. Nothing is written here.
+        """
         from tuner.aiter.export import folder
 
         export = folder.prepare(offers, self._require_install(), Path("export"))
@@ -156,7 +177,7 @@ class Aiter(Consumer):
         for decision in export.decisions:
             why_not = Reason(decision.outcome.name, decision.summary)
             held_back = None if decision.is_exported else why_not
-            rows.append(Exported(decision.row, held_back, decision.other))
+            rows.append(Exported(decision.row, held_back, remark=decision.other))
         return ConsumerExport(export.part(), rows)
 
     def _require_install(self) -> Install:
@@ -165,8 +186,9 @@ class Aiter(Consumer):
             raise TuneError("AITER is not installed here", code="no AITER", remedy=remedy)
         return self.install
 
-    def _tables(self, tables: Tables, device: Device) -> "AiterTables":
-        return _tables_of(self._require_install(), tables, device)
+    def _after_export(self, tables: Tables, device: Device) -> "AiterTables":
+        """Returns the tables that AITER would load after an export of our `tables`."""
+        return _cached_aiter_tables(self._require_install(), tables, device)
 
 
 def can_build(family: Family[Any], problem: Problem, candidate: Candidate) -> bool:
@@ -175,8 +197,9 @@ def can_build(family: Family[Any], problem: Problem, candidate: Candidate) -> bo
         stages = family.parts(problem, candidate)  # type: ignore[arg-type]
         return all(can_build(family.stages, stage, kernel) for stage, kernel in stages)
     if not isinstance(family, GeneratedFamily):
-        return False
-    return bool(_CkRule()(family, family.parameters(problem, candidate), problem))
+        return False  # only a generated family has a template
+    suits_aiter = _CkRule()
+    return bool(suits_aiter(family, family.parameters(problem, candidate), problem))
 
 
 @dataclass(frozen=True)
@@ -188,11 +211,12 @@ class _CkRule:
     """
 
     def __call__(self, family: Any, parameters: Any, problem: Problem) -> Any:
+        # A family that AITER has no template for has no `suits_aiter`.
         return hasattr(family, "suits_aiter") and family.suits_aiter(parameters, problem)
 
 
 @functools.lru_cache(maxsize=8)
-def _tables_of(install: Install, tables: Tables, device: Device) -> "AiterTables":
+def _cached_aiter_tables(install: Install, tables: Tables, device: Device) -> "AiterTables":
     from tuner.aiter.lookup import AiterTables
 
     return AiterTables(install, tables, device)

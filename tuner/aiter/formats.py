@@ -25,9 +25,9 @@ LARGEST_IN_CPP = 20480
 FALLBACK_TAG = "flydsl_fallback"
 """The `_tag` of a MoE row that AITER reads only where FlyDSL is missing."""
 MOE_OPS = "aiter/ops/moe_op.py"
-"""The file that names and builds the CK module of each type of MoE layer."""
+"""AITER's file that names and builds the CK module of each type of MoE layer."""
 _MNK = ("M", "N", "K")
-_RESULT = ("kernelId", "splitK", "us", "kernelName", "tflops", "bw", "errRatio")
+_RESULT_COLUMNS = ("kernelId", "splitK", "us", "kernelName", "tflops", "bw", "errRatio")
 _PACKED_INT4 = "torch.uint32"  # int4 weights with a scale for each row come eight to a word
 # Maps each member of AITER's `QuantType` to our `scale`.
 _QUANT_TYPES = {
@@ -75,12 +75,12 @@ class Split(enum.Enum):
         return max(number, 1) if self is Split.COUNT else 1
 
     def write(self, split_k: int) -> int | None:
-        """Returns the column's number for a count of splits, or None if it cannot express it."""
+        """Returns the column's number for a count of splits, or None if no number means it."""
         if self is Split.COUNT and split_k > 1:
             return split_k
-        # Write log2, which also gives the 0 that means one split in every kind of column.
-        number = split_k.bit_length() - 1
-        return number if self.read(number) == split_k else None
+        # The log2 of one split is 0, and 0 means one split in all three kinds of column.
+        log2 = split_k.bit_length() - 1
+        return log2 if self.read(log2) == split_k else None
 
 
 class Order(enum.Enum):
@@ -89,20 +89,23 @@ class Order(enum.Enum):
     PYTHON = enum.auto()
     """AITER tries the exact M, then M padded a little, then a power of two: 70, 80, 128."""
     CPP = enum.auto()
-    """AITER tries the exact M, and then a power of two. The rows are compiled into the module."""
+    """AITER tries the exact M, and then a power of two. The rows are compiled into its C++."""
     TOKENS = enum.auto()
-    """AITER tries only the next power of two."""
+    """AITER rounds a MoE's token count up to a power of two, and never tries the exact count."""
 
 
 class Op(NamedTuple):
-    """Names the function that a server calls, and the functions with which it looks up its row."""
+    """Names the AITER function that a server calls, and the helpers that read its table."""
 
     module: str
     function: str
     lookups: tuple[str, ...] = ()
-    """Each name that the lookup function has had. It is empty where C++ chooses the kernel."""
+    """The Python function that finds a call's row, under each name that AITER's releases give it.
+
+    The tuple is empty for an op that chooses its kernel in C++.
+    """
     loaders: tuple[str, ...] = ()
-    """The names of the table's loader in AITER's releases. Used only if `lookups` is empty."""
+    """For an op without `lookups`, the names of the Python function that loads the table."""
 
     @property
     def file(self) -> str:
@@ -112,7 +115,10 @@ class Op(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Format:
-    """One kind of AITER table, in its current layout."""
+    """Describes one of AITER's tables: its file, its columns, its lookup and its kernels.
+
+    The columns are those of current AITER. Older releases lack some of them.
+    """
 
     name: str
     stem: str
@@ -125,12 +131,13 @@ class Format:
     problem_type: type[Problem] = Gemm
     shape_columns: tuple[str, ...] = _MNK
     axis: str = "M"
-    result_columns: tuple[str, ...] = ("libtype", *_RESULT)
+    """The shape column that holds the size which varies from call to call."""
+    result_columns: tuple[str, ...] = ("libtype", *_RESULT_COLUMNS)
     implied: Mapping[str, str] = field(default_factory=dict)
-    """The values of our columns that AITER's table omits, because all its rows share them."""
+    """The fields of our `Gemm` to assume if a row has no cell for them, such as `preshuffle`."""
     order: Order = Order.PYTHON
     unmatched_column: str = ""
-    """A column of the key that AITER ignores when it chooses the kernel."""
+    """A shape column that AITER's lookup may ignore when it matches a call to a row."""
     takes_bias: bool = False
     """Whether the op has a bias argument."""
     split: Split = Split.LOG2
@@ -138,24 +145,27 @@ class Format:
     asm_split: Split = Split.COUNT
     """What `splitK` means in the rows of assembly kernels. For other libtypes it is a count."""
     bf16_only: tuple[str, ...] = ()
-    """The libtypes that fail for an fp16 result. The key does not include the result's type."""
+    """The libtypes whose kernels fail for an fp16 result.
+
+    The table's key has no result type, so a row tuned for bf16 would also run in an fp16 layer.
+    """
     ck_prefix: str = ""
     """How the names of the table's CK kernels start. Empty if the table has no CK kernels."""
     ck_folder: str = ""
-    """The folder under `csrc` that has the list and the sources of those kernels."""
+    """The folder under AITER's `csrc` that has the list and the sources of the CK kernels."""
     modules: Mapping[str, str] = field(default_factory=dict)
-    """For each libtype, the module that AITER builds from this table's rows."""
+    """For each libtype, the C++ module into which AITER compiles the kernels of the rows."""
     manifest: str = ""
     """A pattern for the files under `hsa/<gfx>` that list the table's assembly kernels."""
     lists: Mapping[str, tuple[tuple[Any, ...], ...]] = field(default_factory=dict)
     """Where AITER's Python lists the kernels of each libtype other than `ck` and `asm`.
 
-    Each list is given as `(file, name of a variable or function in it, *arguments)`.
+    A libtype can have several lists. Each is `(file, variable)`, or `(file, function, *arguments)`.
     """
     plain_kernels: tuple[tuple[str, str, int], ...] = ()
-    """Libtype, name and id of the kernels that are on no list."""
+    """The `(libtype, kernelName, id)` of each fixed choice that no list has, such as torch."""
     other_sources: tuple[str, ...] = ()
-    """Further files and folders for `sources` to return."""
+    """Further files and folders of AITER's that affect how a row runs. `sources` adds them."""
 
     @property
     def file_name(self) -> str:
@@ -191,6 +201,7 @@ class Format:
         return unknown
 
     def split_of(self, libtype: str) -> Split:
+        """Returns what `splitK` means in a row of this libtype."""
         if libtype in ("ck", "cktile"):
             return self.split
         return self.asm_split if libtype == "asm" else Split.COUNT
@@ -206,14 +217,14 @@ class Format:
                 raise TuneError(f"{place}: {name} is missing; {self.file_name} needs it")
         if self is MOE:
             return _moe_problem(given, place)
-        shape = dict(self.implied)
+        gemm_cells = dict(self.implied)
         for name, text in given.items():
             if text:
-                shape[_GEMM_FIELDS.get(name, name)] = text
+                gemm_cells[_GEMM_FIELDS.get(name, name)] = text
         # Despite its name, the bf16 table also has the 8-bit GEMMs with one scale for each tensor.
-        if self is BF16 and re.search("float8|int8|fp8", shape["dtype"].lower()):
-            shape["scale"] = "tensor"
-        return Gemm.from_cells(shape, place)
+        if self is BF16 and re.search("float8|int8|fp8", gemm_cells["dtype"].lower()):
+            gemm_cells["scale"] = "tensor"
+        return Gemm.from_cells(gemm_cells, place)
 
     def cells(self, problem: Problem, gfx: str) -> dict[str, str]:
         """Returns a problem's shape cells, as AITER writes them on this GPU."""
@@ -243,25 +254,30 @@ def _batched(dtype: str, scale: str) -> Callable[[Gemm], bool]:
     return matches
 
 
-_A8W8 = "aiter.ops.gemm_op_a8w8"
-_TYPED_LOOKUPS = ("get_GEMM_config_with_quant_type", "get_bpreshuffle_GEMM_config")
+_is_unscaled = _unbatched(scale="none")
+_is_per_tensor_fp8 = _unbatched(dtype="fp8", scale="tensor")
+
+_A8W8_MODULE = "aiter.ops.gemm_op_a8w8"
+_PRESHUFFLE_LOOKUPS = ("get_GEMM_config_with_quant_type", "get_bpreshuffle_GEMM_config")
 _BATCHED_LOADERS = ("get_CKBatchedGEMM_config",)
-_BLOCKSCALE_TILES = (
+_BLOCKSCALE_CKTILE_LISTS = (
     (
         "csrc/ck_gemm_a8w8_blockscale/gemm_a8w8_blockscale_cktile_instance.py",
         "candidate_kernels_cktile_dict",
     ),
 )
-_FLYDSL_A8W8 = "aiter/ops/flydsl/gemm_tune/flydsl_gemm_a8w8_bpreshuffle_common.py"
+_FLYDSL_A8W8_FILE = "aiter/ops/flydsl/gemm_tune/flydsl_gemm_a8w8_bpreshuffle_common.py"
 
 ROWWISE = Format(
     name="a8w8",
     stem="a8w8_tuned_gemm",
     variable="AITER_CONFIG_GEMM_A8W8",
-    op=Op(_A8W8, "gemm_a8w8", loaders=("get_GEMM_config_with_quant_type", "get_CKGEMM_config")),
+    op=Op(
+        _A8W8_MODULE, "gemm_a8w8", loaders=("get_GEMM_config_with_quant_type", "get_CKGEMM_config")
+    ),
     is_for=_unbatched(scale="rowwise", preshuffle=False),
     shape_columns=(*_MNK, "q_dtype_w"),
-    result_columns=_RESULT,
+    result_columns=_RESULT_COLUMNS,
     implied={"dtype": "int8"},
     order=Order.CPP,
     unmatched_column="q_dtype_w",
@@ -274,7 +290,7 @@ PRESHUFFLE = Format(
     name="a8w8_bpreshuffle",
     stem="a8w8_bpreshuffle_tuned_gemm",
     variable="AITER_CONFIG_GEMM_A8W8_BPRESHUFFLE",
-    op=Op(_A8W8, "gemm_a8w8_bpreshuffle", _TYPED_LOOKUPS),
+    op=Op(_A8W8_MODULE, "gemm_a8w8_bpreshuffle", lookups=_PRESHUFFLE_LOOKUPS),
     is_for=_unbatched(scale="rowwise", preshuffle=True),
     shape_columns=(*_MNK, "q_dtype_w"),
     implied={"dtype": "fp8", "preshuffle": "1"},
@@ -290,26 +306,26 @@ PRESHUFFLE = Format(
                 "kernels_list",
             ),
         ),
-        "flydsl": ((_FLYDSL_A8W8, "kernels_list"), (_FLYDSL_A8W8, "kernels_list_8wave")),
+        "flydsl": ((_FLYDSL_A8W8_FILE, "kernels_list"), (_FLYDSL_A8W8_FILE, "kernels_list_8wave")),
     },
 )
 BLOCKSCALE = Format(
     name="a8w8_blockscale",
     stem="a8w8_blockscale_tuned_gemm",
     variable="AITER_CONFIG_GEMM_A8W8_BLOCKSCALE",
-    op=Op(_A8W8, "gemm_a8w8_blockscale", ("get_CKGEMM_config",)),
+    op=Op(_A8W8_MODULE, "gemm_a8w8_blockscale", lookups=("get_CKGEMM_config",)),
     is_for=_unbatched(dtype="fp8", scale="block", preshuffle=False),
     implied={"dtype": "fp8", "scale": "block"},
     ck_prefix="a8w8_blockscale_1x",
     ck_folder="ck_gemm_a8w8_blockscale",
     modules={"ck": "module_gemm_a8w8_blockscale", "cktile": "module_gemm_a8w8_blockscale_cktile"},
-    lists={"cktile": _BLOCKSCALE_TILES},
+    lists={"cktile": _BLOCKSCALE_CKTILE_LISTS},
 )
 BLOCKSCALE_PRESHUFFLE = Format(
     name="a8w8_blockscale_bpreshuffle",
     stem="a8w8_blockscale_bpreshuffle_tuned_gemm",
     variable="AITER_CONFIG_GEMM_A8W8_BLOCKSCALE_BPRESHUFFLE",
-    op=Op(_A8W8, "gemm_a8w8_blockscale_bpreshuffle", ("get_CKGEMM_config",)),
+    op=Op(_A8W8_MODULE, "gemm_a8w8_blockscale_bpreshuffle", lookups=("get_CKGEMM_config",)),
     is_for=_unbatched(dtype="fp8", scale="block", preshuffle=True),
     implied={"dtype": "fp8", "scale": "block", "preshuffle": "1"},
     split=Split.IGNORED,
@@ -322,16 +338,16 @@ BLOCKSCALE_PRESHUFFLE = Format(
     },
     manifest="fp8gemm_blockscale/*.csv",
     other_sources=("csrc/opus_gemm", "csrc/py_itfs_cu/asm_a8w8_blockscale_bpreshuffle.cu"),
-    lists={"cktile": _BLOCKSCALE_TILES},
+    lists={"cktile": _BLOCKSCALE_CKTILE_LISTS},
     plain_kernels=(("triton", "triton", 0),),
 )
 A4W4 = Format(
     name="a4w4_blockscale",
     stem="a4w4_blockscale_tuned_gemm",
     variable="AITER_CONFIG_GEMM_A4W4",
-    op=Op("aiter.ops.gemm_op_a4w4", "gemm_a4w4", ("get_GEMM_config",)),
+    op=Op("aiter.ops.gemm_op_a4w4", "gemm_a4w4", lookups=("get_GEMM_config",)),
     is_for=_unbatched(dtype="fp4", scale="block", preshuffle=True),
-    result_columns=_RESULT,
+    result_columns=_RESULT_COLUMNS,
     implied={"dtype": "fp4", "preshuffle": "1"},
     asm_split=Split.LOG2,
     ck_prefix="a4w4_blockscale_",
@@ -347,7 +363,7 @@ BATCHED = Format(
     op=Op("aiter.ops.batched_gemm_op_a8w8", "batched_gemm_a8w8_CK", loaders=_BATCHED_LOADERS),
     is_for=_batched("int8", "rowwise"),
     shape_columns=("B", *_MNK),
-    result_columns=_RESULT,
+    result_columns=_RESULT_COLUMNS,
     implied={"dtype": "int8"},
     order=Order.CPP,
     split=Split.IGNORED,
@@ -371,8 +387,8 @@ BF16 = Format(
     name="bf16",
     stem="bf16_tuned_gemm",
     variable="AITER_CONFIG_GEMM_BF16",
-    op=Op("aiter.tuned_gemm", "gemm_a16w16", ("get_GEMM_A16W16_config",)),
-    is_for=lambda g: _unbatched(scale="none")(g) or _unbatched(dtype="fp8", scale="tensor")(g),
+    op=Op("aiter.tuned_gemm", "gemm_a16w16", lookups=("get_GEMM_A16W16_config",)),
+    is_for=lambda gemm: _is_unscaled(gemm) or _is_per_tensor_fp8(gemm),
     shape_columns=(*_MNK, "bias", "dtype", "outdtype", "scaleAB", "bpreshuffle"),
     result_columns=("libtype", "solidx", "splitK", "us", "kernelName", "err_ratio", "tflops", "bw"),
     implied={"dtype": "bf16"},
@@ -391,7 +407,8 @@ MOE = Format(
     name="fmoe",
     stem="tuned_fmoe",
     variable="AITER_CONFIG_FMOE",
-    op=Op("aiter.fused_moe", "fused_moe", ("get_2stage_cfgs",)),
+    op=Op("aiter.fused_moe", "fused_moe", lookups=("get_2stage_cfgs",)),
+    # AITER's MoE weights are preshuffled. A `preshuffle` of None leaves the choice to the device.
     is_for=lambda moe: moe.preshuffle is not False and moe.scale in _QUANT_TYPES.values(),
     problem_type=Moe,
     shape_columns=tuple(_MOE_COLUMNS),
@@ -480,7 +497,7 @@ def format_for(file_name: str | PurePath, columns: Collection[str] = ()) -> Form
 def format_of(problem: Problem) -> Format | None:
     """Returns the table that AITER consults for a problem, or None if there is none.
 
-    Most tables ignore the bias and the result's type.
+    The problem's bias and result type play no part in the choice of table.
     """
     for format in FORMATS:
         if isinstance(problem, format.problem_type) and format.is_for(problem):
@@ -491,26 +508,40 @@ def format_of(problem: Problem) -> Format | None:
 def sizes_tried(order: Order, size: int, n: int = 0, *, has_token_tiers: bool = True) -> list[int]:
     """Returns the sizes under which AITER looks for a call's row, in the order that it tries them.
 
-    `size` is the call's M or token count, and `n` is a GEMM's N. The numbers here are AITER's.
-    `has_token_tiers` is False for older releases, which clamp a MoE's token count to 16..1,024.
+    `size` is the call's M or token count, and `n` is a GEMM's N. The limits in this function and
+    in its helpers are copied from AITER's source.
     """
-    power_of_two = values.next_power_of_two(size)
     if order is Order.TOKENS:
-        if not has_token_tiers:
-            return [min(max(power_of_two, 16), 1024)]
-        if size >= 131072:
-            return [131072, 32768]
-        return [min(power_of_two, 32768)]
+        return _token_counts_tried(size, has_token_tiers=has_token_tiers)
     if order is Order.PYTHON:
-        coarse = 8192 if size > 8192 and n > 4096 else power_of_two
-        padded = [fine_bucket(size), coarse]
-    elif 1 < size <= 16:
-        padded = [16]
-    elif size <= 16384:
-        padded = [power_of_two]
+        coarse = 8192 if size > 8192 and n > 4096 else values.next_power_of_two(size)
+        tried = [size, fine_bucket(size), coarse]
     else:
-        padded = [max(size, LARGEST_IN_CPP)]
-    return list(dict.fromkeys([size, *padded]))
+        tried = [size, _padded_in_cpp(size)]
+    return list(dict.fromkeys(tried))  # without repeats
+
+
+def _token_counts_tried(tokens: int, *, has_token_tiers: bool) -> list[int]:
+    """Returns the token counts under which AITER looks for a MoE call's row.
+
+    In current releases, a very large call uses the row of a "tier", 32,768 or 131,072 tokens. Older
+    releases have no tiers, and clamp the count to 16..1,024.
+    """
+    power_of_two = values.next_power_of_two(tokens)
+    if not has_token_tiers:
+        return [min(max(power_of_two, 16), 1024)]
+    if tokens >= 131072:
+        return [131072, 32768]
+    return [min(power_of_two, 32768)]
+
+
+def _padded_in_cpp(m: int) -> int:
+    """Returns the M that AITER's C++ lookup tries if the exact M has no row."""
+    if 1 < m <= 16:
+        return 16
+    if m <= 16384:
+        return values.next_power_of_two(m)
+    return max(m, LARGEST_IN_CPP)
 
 
 def fine_bucket(m: int) -> int:
@@ -525,24 +556,26 @@ def fine_bucket(m: int) -> int:
 
 
 def _moe_problem(given: dict[str, str], place: str) -> Problem:
+    """Returns the `Moe` in the shape cells of one of AITER's MoE rows."""
     shape = {_MOE_COLUMNS[name]: text for name, text in given.items()}
     shape["weight_dtype"] = shape["weight_dtype"].replace(_PACKED_INT4, "torch.int4")
     shape["activation"] = _enum_member(shape["activation"])
-    scales = {name.lower(): scale for name, scale in _QUANT_TYPES.items()}
-    scales["per_128x128"] = "block"
+    scale_by_quant_type = {name.lower(): scale for name, scale in _QUANT_TYPES.items()}
+    scale_by_quant_type["per_128x128"] = "block"
     # MXFP4 has a scale for each 32 elements by definition, so our name for its scaling is `block`.
     if dtypes.SPELLINGS.get(shape["weight_dtype"].lower()) == "fp4":
-        scales["per_1x32"] = "block"
+        scale_by_quant_type["per_1x32"] = "block"
     quant_type = values.read(
-        values.one_of(*scales), _enum_member(shape["scale"]), f"{place}: q_type"
+        values.one_of(*scale_by_quant_type), _enum_member(shape["scale"]), f"{place}: q_type"
     )
-    # AITER counts one GPU's experts, and `Moe` counts all GPUs' experts, which must be at least
-    # `topk`. So take the fewest GPUs that reach it: expert=4 with topk=8 is 8 experts on 2 GPUs.
+    # AITER's `expert` counts one GPU's experts, and the row does not say how many GPUs (`ep`) there
+    # are. `Moe` counts all GPUs' experts, and needs at least `topk` of them. So assume the fewest
+    # GPUs that have enough experts: expert=4 with topk=8 becomes 8 experts on 2 GPUs.
     local_experts = values.read(values.size, shape["experts"], f"{place}: expert")
     topk = values.read(values.size, shape["topk"], f"{place}: topk")
     experts = values.round_up(topk, local_experts)
     ep = experts // local_experts
-    shape |= {"scale": scales[quant_type], "experts": str(experts), "ep": str(ep)}
+    shape |= {"scale": scale_by_quant_type[quant_type], "experts": str(experts), "ep": str(ep)}
     return Moe.from_cells(shape | {"preshuffle": "1"}, place)
 
 
@@ -556,14 +589,16 @@ def _torch_type(dtype: str, gfx: str) -> str:
 
 
 def _moe_cells(problem: Moe, gfx: str) -> dict[str, str]:
+    """Returns a MoE layer's shape cells in AITER's spelling. It undoes `_moe_problem`."""
     our_cells = problem.cells()
     cells = {column: our_cells[name] for column, name in _MOE_COLUMNS.items()}
     is_mxfp4 = problem.scheme.has_mxfp4_weights and problem.scale == "block"
     is_packed = problem.weight_dtype == "int4" and problem.scale == "rowwise"
     quant_type_by_scale = {scale: name for name, scale in _QUANT_TYPES.items()}
     quant_type = quant_type_by_scale["block32" if is_mxfp4 else problem.scale]
-    # With expert parallelism, AITER takes the last id for a masked expert and looks up `topk - 1`,
-    # even if the caller appended no such id.
+    # With expert parallelism, AITER assumes that the caller has appended a dummy expert to each
+    # token's ids, and looks the row up under the count of ids minus one. If the caller appends no
+    # dummy (`no_masked_slot`), that count is one less than the real `topk`.
     topk = problem.topk - 1 if problem.no_masked_slot else problem.topk
     return cells | {
         "expert": str(problem.local_experts),
@@ -577,6 +612,7 @@ def _moe_cells(problem: Moe, gfx: str) -> dict[str, str]:
 
 
 def _gemm_cells(problem: Problem, gfx: str) -> dict[str, str]:
+    """Returns a GEMM's cells for the shape columns of all of AITER's GEMM tables."""
     assert isinstance(problem, Gemm)
     return {
         **{name: str(getattr(problem, name)) for name in ("B", *_MNK, "bias")},

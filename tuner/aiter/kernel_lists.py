@@ -153,7 +153,8 @@ def _kernel_list(definition: ast.ClassDef, entries: ast.Dict, lines: list[str]) 
     # The class builds a kernel's name from its fields, so see whether it reads `self.WAVE_MAP_M`.
     attributes = {node.attr for node in ast.walk(definition) if isinstance(node, ast.Attribute)}
     names_waves = "WAVE_MAP_M" in attributes
-    # New entries go after the last entry if a comma follows it, and otherwise after the `{`.
+    # New entries go after the last entry. If that entry has no trailing comma, a line after it
+    # would be a syntax error, so they go after the `{` instead.
     last_entry_line = entries.values[-1].end_lineno or entries.lineno
     ends_in_comma = re.search(r"\)\s*,\s*(#.*)?$", lines[last_entry_line - 1])
     insert_after = last_entry_line if ends_in_comma else entries.lineno

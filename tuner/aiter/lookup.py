@@ -1,8 +1,9 @@
 """Predicts which row AITER would use for a call after an export, without importing AITER.
 
 `tune lookup`, `coverage` and `estimate` use this module. AITER tries a few sizes in turn, such as
-M = 50, then 64, and takes the first row that it finds. The rows are those that AITER ships, plus
-those of ours that an export would add. A *series* is the set of keys that differ only in size.
+M = 50, then 64, and takes the first row that it finds. It would have two kinds of row: the shipped
+rows, which come with AITER, and the exported rows, which are ours. An export holds some of our rows
+back, for example if they did not beat AITER's kernel.
 """
 
 import functools
@@ -25,27 +26,33 @@ from tuner.tables.trust import trusted_us
 from tuner.values import next_power_of_two
 
 Key = tuple[str, ...]
-"""The cells of AITER's key for a series."""
+"""The cells of AITER's key without the size. They identify a series: one layer at any size."""
+RowIndex = dict[Key, dict[int, Row]]
+"""A table's rows, by series and then by size."""
 
 
 class AiterTables:
-    """The tables that AITER would load on one card after an export."""
+    """The tables that AITER would load on one card after an export.
+
+    AITER has a table for each op, and a `Format` stands for one of those tables.
+    """
 
     def __init__(self, install: Install, ours: Tables, device: Device) -> None:
         self.install, self.device = install, device
         self._ours = ours
-        # Our rows that an export would leave out, by op, series and size. `_exported` fills this.
+        # Our rows that an export would hold back, by op, series and size. `_plan_export` adds them.
         self._held_back: dict[tuple[object, ...], Decision] = {}
-        # These three methods are cached for each instance.
-        self._shipped_by_device = functools.cache(self._read_install)
-        self._shipped = functools.cache(self._read_shipped)
+        # Each table is read and planned only once, at its first use.
+        self._shipped_by_device = functools.cache(self._read_shipped_by_device)
+        self._shipped = functools.cache(self._index_shipped)
         self._exported = functools.cache(self._plan_export)
 
     def answers(self, problem: Problem) -> Iterator[Answer]:
         """Yields the row that AITER would use for the call, if there is one.
 
-        Before that row, it yields our rows that AITER would miss, each with the reason. Such a row
-        is held back by the export, or is shadowed: AITER finds a shipped row at an earlier size.
+        Before that row, it yields our rows that AITER would miss, each with the reason. AITER
+        misses a row that the export holds back. It also misses a shadowed row: for M = 50, a
+        shipped row for 50 shadows our row for 64.
         """
         format = formats.format_of(problem)
         if format is None:
@@ -55,7 +62,7 @@ class AiterTables:
         exported = self._exported(format).get(key, {})
         shipped = self._shipped(format, self.device.key).get(key, {})
 
-        def answer(row: Row, reason: Reason | None = None, is_settled: bool = False) -> Answer:
+        def our_answer(row: Row, reason: Reason | None = None, is_settled: bool = False) -> Answer:
             tier = Tier.EXACT if row.problem.size == problem.size else Tier.PADDED
             return Answer(tier, row.candidate, row, reason, is_settled)
 
@@ -63,22 +70,22 @@ class AiterTables:
         for size in sizes:
             if held := self._held_back.get((problem.op, series, size)):
                 reason = Reason("held back", f"an export holds it back: {held.cause}")
-                yield answer(held.row, reason, is_settled=self._is_settled(held))
+                yield our_answer(held.row, reason, is_settled=self._is_retuning_futile(held))
             if size in exported:
-                yield answer(exported[size])
+                yield our_answer(exported[size])
                 return
-            if row := shipped.get(size):
-                reason = Reason("shadowed", f"{row.place} comes before it")
+            if shipped_row := shipped.get(size):
+                reason = Reason("shadowed", f"{shipped_row.place} comes before it")
                 for later_size in sizes:
                     if later_size in exported:
-                        yield answer(exported[later_size], reason)
-                yield Answer(Tier.SHIPPED, row.candidate, row)
+                        yield our_answer(exported[later_size], reason)
+                yield Answer(Tier.SHIPPED, shipped_row.candidate, shipped_row)
                 return
 
     def buckets(self, problem: Problem, sizes: Iterable[int]) -> dict[int, int | None]:
-        """Maps each size to the size to tune, so that AITER finds our row before any other.
+        """Maps each call size to the size to tune, so that AITER finds our row before any other.
 
-        A size maps to None if it exceeds the largest M to which AITER's C++ lookup pads a call.
+        A size can map to None if it exceeds the largest M to which AITER's C++ lookup pads a call.
         """
         format = formats.format_of(problem)
         if format is None:
@@ -92,7 +99,7 @@ class AiterTables:
         }
 
     def shipped_elsewhere(self, problem: Problem) -> list[str]:
-        """Returns the devices for which AITER ships this series, unless `device` is among them."""
+        """Returns the GPUs for which AITER ships rows of this series, or [] if ours is one."""
         format = formats.format_of(problem)
         if format is None:
             return []
@@ -101,20 +108,21 @@ class AiterTables:
         devices = [device for device in all_devices if key in self._shipped(format, device)]
         return [] if self.device.key in devices else folder_names(devices)
 
-    def _is_settled(self, held: Decision) -> bool:
+    def _is_retuning_futile(self, held: Decision) -> bool:
         """Returns whether tuning the shape again would only repeat the row that is held back."""
         row = held.row
         version = self.install.baseline_version(row.problem, self.device)
         is_baseline_current = row["baseline_version"] in ("", version)
-        has_valid_timings = bool(row.gain and trusted_us(row))
-        # A new search would skip a kernel that needs a flag such as `--bf16-only`, and pick
-        # another.
+        has_valid_timings = bool(row.gain and trusted_us(row))  # for the row and for its baseline
+        # If the row's kernel is safe only with a flag such as `--bf16-only`, and the user has not
+        # passed the flag, a new search would pick another kernel.
         needs_flag = guarantees.why_unsafe(row.problem, row.candidate, self.install)
-        is_slow = row.status is RowStatus.SLOW
+        is_slow = row.status is RowStatus.SLOW  # it lost in verification, and must be timed again
         return is_baseline_current and has_valid_timings and not needs_flag and not is_slow
 
     @functools.cached_property
     def _offers(self) -> Offers:
+        """Our rows that could be exported to AITER, and the records of wrong results."""
         return offers_of(self._ours, "aiter", [self.device])
 
     def _sizes_tried(self, format: Format, problem: Problem, size: int) -> list[int]:
@@ -126,19 +134,19 @@ class AiterTables:
         cells = format.cells(problem, self.device.gfx)
         return tuple(text for name, text in cells.items() if name not in ignored)
 
-    def _read_install(self, format: Format) -> dict[DeviceKey, list[Row]]:
+    def _read_shipped_by_device(self, format: Format) -> dict[DeviceKey, list[Row]]:
         return grouped(self.install.shipped_rows(format), lambda row: row.device_key)
 
-    def _read_shipped(self, format: Format, device: DeviceKey) -> dict[Key, dict[int, Row]]:
+    def _index_shipped(self, format: Format, device: DeviceKey) -> RowIndex:
         return self._index(format, self._shipped_by_device(format).get(device, []))
 
-    def _plan_export(self, format: Format) -> dict[Key, dict[int, Row]]:
+    def _plan_export(self, format: Format) -> RowIndex:
         """Returns our rows that an export would take, and stores the others in `_held_back`."""
-        shapes = [rows for rows in self._offers.shapes if table_of(rows[0]) is format]
-        if not shapes:
+        rows_by_shape = [rows for rows in self._offers.shapes if table_of(rows[0]) is format]
+        if not rows_by_shape:
             return {}
         plan = Plan(self.install, format)
-        plan.add(shapes, self._offers.refutations)
+        plan.add(rows_by_shape, self._offers.refutations)  # decides on each row as an export does
         for decision in plan.decisions:
             if decision.outcome is RowOutcome.HELD:
                 problem = decision.row.problem
@@ -146,17 +154,17 @@ class AiterTables:
         exported = [decision.row for decision in plan.decisions if decision.is_exported]
         return self._index(format, exported)
 
-    def _index(self, format: Format, rows: Sequence[Row]) -> dict[Key, dict[int, Row]]:
+    def _index(self, format: Format, rows: Sequence[Row]) -> RowIndex:
         """Returns the rows by series and size.
 
         Among duplicates, the first row wins in the MoE table, and the last in all others.
         """
-        index: dict[Key, dict[int, Row]] = defaultdict(dict)
+        index: RowIndex = defaultdict(dict)
         if format is formats.MOE:
             rows = rows[::-1]  # a later row overwrites an earlier one below
         for row in rows:
-            # `aiter_fp8` marks a row that names another GPU's fp8 format. Only AITER's C++ lookup
-            # matches such a row, because it does not compare types.
+            # The cell `aiter_fp8` is set if the row names an fp8 encoding that its GPU does not
+            # use. No call then matches the row, except in AITER's C++ lookup, which ignores types.
             has_wrong_type = row["aiter_fp8"] and format.order is not Order.CPP
             is_fallback = row[TAG] == FALLBACK_TAG  # AITER reads it only where FlyDSL is missing
             if not is_fallback and not has_wrong_type:
@@ -171,9 +179,9 @@ def _bucket(size: int, tried: list[int], sizes_with_row: set[int], format: Forma
     serves many calls. But if 80 already has a row, AITER would stop there, so 80 is tuned instead.
     """
     if size == next_power_of_two(size) and size in tried:
-        return size
+        return size  # a power of two, such as 64, gets a row of its own
     if format.order is Order.CPP and size > formats.LARGEST_IN_CPP and size not in sizes_with_row:
         return None
     # For M <= 16, AITER tries the M = 16 row before the next power of two.
     coarsest = 16 if 16 in tried else tried[-1]
-    return next(each for each in tried if each in sizes_with_row or each == coarsest)
+    return next(padded for padded in tried if padded in sizes_with_row or padded == coarsest)

@@ -1,11 +1,12 @@
 """Makes the random inputs and the expected results with which MoE kernels are checked and timed.
 
-The layer takes x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map, and then its two
-biases if it has any. A stage is one of the layer's two GEMMs, and takes a, a_scale, w, w_scale and
-then the fields of `Sorted`. `w1` holds the gate and up projections, and `w2` the down projection.
+A layer is two GEMMs, its stages. Stage 1 multiplies by `w1`, the gate and up projections, and stage
+2 by `w2`, the down projection. `MoeWorkload` is for a whole layer, and `MoeStageWorkload` for one
+stage alone.
 
-A pair is a token with one of its `topk` experts, and its slot is the index of that choice. `places`
-gives each pair's expert as an index on this GPU, or as -1. A "spread" is a standard deviation.
+Each token chooses `topk` experts. A pair is a token with one of those experts, and the pair's slot
+is the index of that choice, from 0 to `topk - 1`. With expert parallelism a GPU has only some of
+the experts, so `pair_experts`, a [tokens, topk] tensor, has -1 for each expert on another GPU.
 """
 
 import functools
@@ -30,7 +31,8 @@ from tuner.ops.scaling import MX_BLOCK
 from tuner.ops.schemes import Scaling
 from tuner.ops.workload import Inputs, Random, Workload, full_range_spread
 
-INT4_SPREAD = 3  # of the random int4 weights, which lie from -7 to 7
+# A "spread" is a standard deviation. This one is for the int4 weights, which lie from -7 to 7.
+INT4_SPREAD = 3
 # The constants of the activations `swiglu` and `situv2`.
 SWIGLU_SLOPE, SWIGLU_LIMIT = 1.702, 7.0
 SITU_GATE_LIMIT, SITU_UP_LIMIT = 4.0, 25.0
@@ -66,6 +68,7 @@ class Sorted(NamedTuple):
     ids: Tensor
     """Each pair as `slot << 24 | token`. Padding is out of range: `topk << 24 | tokens`."""
     weights: Tensor
+    """The routing weight of each entry of `ids`."""
     experts: Tensor
     """The expert of each block of `block_m` rows."""
     lengths: Tensor
@@ -77,20 +80,22 @@ class Sorted(NamedTuple):
 class MoeWorkload(Workload):
     """Makes the inputs and the reference for a whole MoE layer."""
 
-    streamed = (1, 2)  # `w1` and `w2` are timed with a cold cache
+    streamed = (1, 2)  # the inputs at these indices, `w1` and `w2`, are timed with a cold cache
 
     def __init__(self, problem: Moe) -> None:
         self.problem = problem
 
     def inputs(self, random: Random) -> Inputs:
+        """Returns the layer's inputs. The two biases come last, and only if the layer has any."""
         p = self.problem
-        self._product_dtype = dtypes.to_torch(p.dtype, random.gfx)
+        self._quantised_dtype = dtypes.to_torch(p.dtype, random.gfx)
         quantised_x, x_scale = _random_activations(p, random, (p.tokens, p.model_dim))
         # x holds values that quantise exactly, so the reference and a kernel start from the same x.
         x = restore(quantised_x, x_scale).to(dtypes.to_torch(p.out_dtype, random.gfx))
         if p.scheme.has_mxfp4_activations:
-            # Clamp each block of x to 4 times its scale, although fp4 reaches 6. Libraries round a
-            # block's scale in different ways, but agree if its largest value is 4 * a power of two.
+            # A kernel quantises x again, and libraries round a block's scale in different ways.
+            # They agree if the block's largest value is 4 times a power of two. So clamp each block
+            # to 4 times its scale, although fp4 reaches 6.
             limit = 4 * x_scale.to(x.dtype).repeat_interleave(MX_BLOCK, -1)
             x = x.clamp(-limit, limit)
         w1, w1_scale = _random_weights(p, random, stage=1)
@@ -106,23 +111,24 @@ class MoeWorkload(Workload):
         return x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map, *biases
 
     def reference(self, *inputs: Any) -> tuple[Tensor, ...]:
+        """Returns the layer's expected result: each token's weighted sum over its experts."""
         p = self.problem
         x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map, *biases = inputs
         bias1, bias2 = biases or (None, None)
-        places = local_ids(topk_ids, expert_map)
+        pair_experts = local_ids(topk_ids, expert_map)
         routing_weights = topk_weights[..., None]
 
         def rounded(values: Tensor) -> Tensor:
             """Rounds the input of a GEMM as a kernel does, by quantising and dequantising it."""
-            quantised, scales = quantise(p, values.to(x.dtype), self._product_dtype)
+            quantised, scales = quantise(p, values.to(x.dtype), self._quantised_dtype)
             return restore(quantised, scales)
 
-        gate_up = _project(p, 1, rounded(x), w1, w1_scale, places)
-        if p.weight_first:
+        gate_up = _project(p, 1, rounded(x), w1, w1_scale, pair_experts)
+        if p.weight_first:  # the routing weights apply in stage 1, instead of in stage 2
             gate_up = routing_weights * gate_up
-        activated = activate(p, gate_up + _bias_of_pairs(bias1, places))
-        down = _project(p, 2, rounded(activated), w2, w2_scale, places)
-        down = down + _bias_of_pairs(bias2, places)
+        activated = activate(p, gate_up + _bias_of_pairs(bias1, pair_experts))
+        down = _project(p, 2, rounded(activated), w2, w2_scale, pair_experts)
+        down = down + _bias_of_pairs(bias2, pair_experts)
         if not p.weight_first:
             down = down * routing_weights
         return (down.sum(1),)
@@ -131,10 +137,11 @@ class MoeWorkload(Workload):
         return (self.problem.out_dtype,)
 
     def inner_error(self) -> float:
+        """Returns the relative error that a correct kernel may have before its last rounding."""
         return LAYER_ERROR[self.problem.dtype]
 
     def defined(self, result: Tensor, inputs: Inputs) -> Tensor:
-        """Zeroes the last `model_pad` columns, which a kernel need not write."""
+        """Returns `result` with zeros in the padding columns, which a kernel need not write."""
         width = self.problem.model_dim
         columns = torch.arange(width, device=result.device)
         return result.where(columns < width - self.problem.model_pad, 0)
@@ -143,25 +150,27 @@ class MoeWorkload(Workload):
 class MoeStageWorkload(Workload):
     """Makes the inputs and the reference for one GEMM stage, whose tokens are already sorted."""
 
-    streamed = (2,)  # `w` is timed with a cold cache
+    streamed = (2,)  # the input at this index, `w`, is timed with a cold cache
 
     def __init__(self, problem: MoeStage) -> None:
         self.problem = problem
 
     def inputs(self, random: Random) -> Inputs:
+        """Returns the activations `a`, the weights, their scales and the tensors of `Sorted`."""
         p = self.problem
         rows = (p.tokens,) if p.stage == 1 else (p.tokens, p.topk)
         self._topk_weights, topk_ids, expert_map = _random_routing(p, random)
-        self._places = local_ids(topk_ids, expert_map)
-        sorted_pairs = sort_pairs(p, self._places, self._topk_weights)
+        self._pair_experts = local_ids(topk_ids, expert_map)
+        sorted_pairs = sort_pairs(p, self._pair_experts, self._topk_weights)
         a, a_scale = _random_activations(p, random, (*rows, p.K))
         w, w_scale = _random_weights(p, random, p.stage)
         return a, a_scale, w, w_scale, *sorted_pairs
 
     def reference(self, *inputs: Any) -> tuple[Tensor, ...]:
+        """Returns each pair's activation for stage 1, or each token's weighted sum for stage 2."""
         a, a_scale, w, w_scale, *_ = inputs
         p = self.problem
-        result = _project(p, p.stage, restore(a, a_scale), w, w_scale, self._places)
+        result = _project(p, p.stage, restore(a, a_scale), w, w_scale, self._pair_experts)
         if p.stage == 1:
             return (activate(p, result),)
         return ((result * self._topk_weights[..., None]).sum(1),)
@@ -170,17 +179,18 @@ class MoeStageWorkload(Workload):
         return (self.problem.out_dtype,)
 
     def inner_error(self) -> float:
+        """Returns the relative error that a correct kernel may have before its last rounding."""
         return 1.5e-3 if dtypes.is_quantised(self.problem.dtype) else 3e-4
 
     def defined(self, result: Tensor, inputs: Inputs) -> Tensor:
-        """Zeroes stage 1's rows for pairs on other GPUs, which a kernel need not write."""
+        """Returns `result` with zeros for pairs on other GPUs, which stage 1 need not write."""
         if self.problem.stage != 1:
             return result
-        return result.where(self._places[..., None] >= 0, 0)
+        return result.where(self._pair_experts[..., None] >= 0, 0)
 
 
 def activate(problem: Moe, projected: Tensor) -> Tensor:
-    """Applies the activation to the first product, in which the gate's columns come first."""
+    """Applies the activation to stage 1's product, in which the gate's columns come first."""
     if not problem.gated:
         return ACTIVATIONS[problem.activation](projected)
     gate, up = projected.chunk(2, -1)
@@ -190,7 +200,10 @@ def activate(problem: Moe, projected: Tensor) -> Tensor:
 
 
 def quantise(problem: Moe, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """Quantises each row or block, scaled so that its largest value is the type's maximum."""
+    """Returns activations in `dtype`, and their scales, which are None for a 16-bit layer.
+
+    Each row or block is scaled so that its largest value is the type's maximum.
+    """
     if not dtypes.is_quantised(problem.dtype):
         return values.to(dtype), None
     if problem.scheme.has_mxfp4_activations:
@@ -231,24 +244,24 @@ def expert_weights(problem: Moe, w: Tensor, scales: Tensor | None, dtype: torch.
     return restore(w, scales.reshape(*w.shape[:-1], -1), dtype)
 
 
-def sort_pairs(problem: MoeStage, places: Tensor, topk_weights: Tensor) -> Sorted:
+def sort_pairs(problem: MoeStage, pair_experts: Tensor, topk_weights: Tensor) -> Sorted:
     """Sorts the (token, slot) pairs by expert, and pads each expert's pairs to `block_m`."""
     p = problem
     # A pair's number is `token * topk + slot`.
-    expert_of_pair = places.flatten().long()
+    expert_of_pair = pair_experts.flatten().long()
     pairs = torch.nonzero(expert_of_pair >= 0).flatten()
     pairs = pairs[expert_of_pair[pairs].argsort(stable=True)]
-    pair_experts = expert_of_pair[pairs]
+    sorted_experts = expert_of_pair[pairs]
 
     # A pair's row is its sorted position, plus the padding of all the experts before its expert.
-    pairs_per_expert = torch.bincount(pair_experts, minlength=p.local_experts)
+    pairs_per_expert = torch.bincount(sorted_experts, minlength=p.local_experts)
     blocks_per_expert = -(-pairs_per_expert // p.block_m)  # rounded up
     padding = blocks_per_expert * p.block_m - pairs_per_expert
     padding_before = padding.cumsum(0) - padding
-    rows = torch.arange(len(pairs), device=places.device) + padding_before[pair_experts]
+    rows = torch.arange(len(pairs), device=pair_experts.device) + padding_before[sorted_experts]
 
     padding_id = (p.topk << SLOT_SHIFT) | p.tokens
-    ids = places.new_full((p.max_blocks * p.block_m,), padding_id)
+    ids = pair_experts.new_full((p.max_blocks * p.block_m,), padding_id)
     tokens, slots = pairs // p.topk, pairs % p.topk
     ids[rows] = ((slots << SLOT_SHIFT) | tokens).int()
     weights = topk_weights.new_zeros(ids.shape)
@@ -257,16 +270,19 @@ def sort_pairs(problem: MoeStage, places: Tensor, topk_weights: Tensor) -> Sorte
     block_experts = torch.repeat_interleave(blocks_per_expert).int()
     used_blocks = len(block_experts)
     experts = torch.cat([block_experts, block_experts.new_zeros(p.max_blocks - used_blocks)])
-    lengths = places.new_tensor([used_blocks * p.block_m, p.tokens])
-    return Sorted(ids, weights, experts, lengths, is_routed=(places >= 0).int())
+    lengths = pair_experts.new_tensor([used_blocks * p.block_m, p.tokens])
+    return Sorted(ids, weights, experts, lengths, is_routed=(pair_experts >= 0).int())
 
 
 def _project(
-    problem: Moe, stage: int, a: Tensor, w: Tensor, scales: Tensor | None, places: Tensor
+    problem: Moe, stage: int, a: Tensor, w: Tensor, scales: Tensor | None, pair_experts: Tensor
 ) -> Tensor:
-    """Returns each pair's product with its expert, or zeros for an expert on another GPU."""
-    result = a.new_zeros((*places.shape, w.shape[1]), dtype=torch.float32)
-    on_host = places.cpu()
+    """Returns each pair's row of `a` times its expert's weights, as [tokens, topk, N].
+
+    The row is zero for an expert on another GPU.
+    """
+    result = a.new_zeros((*pair_experts.shape, w.shape[1]), dtype=torch.float32)
+    on_host = pair_experts.cpu()
     for expert in on_host[on_host >= 0].unique().tolist():
         # These are the token and the slot of each pair that chose this expert.
         tokens, slots = torch.nonzero(on_host == expert).to(a.device).T
@@ -278,21 +294,21 @@ def _project(
     return result
 
 
-def _bias_of_pairs(bias: Tensor | None, places: Tensor) -> Tensor | int:
+def _bias_of_pairs(bias: Tensor | None, pair_experts: Tensor) -> Tensor | int:
     """Returns the bias of each pair's expert, or zeros for an expert on another GPU."""
     if bias is None:
         return 0
-    is_local = (places >= 0)[..., None]
-    return bias[places.clamp_min(0)].where(is_local, 0)
+    is_local = (pair_experts >= 0)[..., None]
+    return bias[pair_experts.clamp_min(0)].where(is_local, 0)
 
 
 def _quantise_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
     """Quantises as AITER does: each block's scale brings its largest value between 3.5 and 7."""
     blocks = values.float().unflatten(-1, (-1, MX_BLOCK))
     largest_bits = blocks.abs().amax(-1).view(torch.int32)
-    # Take the exponent of the largest value, which lies above fp32's 23 bits of mantissa. Adding
-    # 2**21, a quarter, first rounds up: 1.75 * 2**e gives e + 1, and 1.74 * 2**e gives e. The scale
-    # is 2 ** (exponent - 2), so the largest value divided by the scale is near 4.
+    # The exponent is the bits above fp32's 23 bits of mantissa. Adding 2**21 adds 0.25 to the
+    # mantissa, which carries into the exponent from 1.75 up: 1.75 * 2**e gives e + 1, and
+    # 1.74 * 2**e gives e. The scale is 2 ** (exponent - 2), which brings the largest value near 4.
     rounded_exponents = (largest_bits + 2**21) >> 23
     scales = (rounded_exponents - 2).clamp_min(1).byte().view(torch.float8_e8m0fnu)
     scaled = (blocks / scales.float()[..., None]).flatten(-2)
@@ -310,7 +326,7 @@ def _quantise_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
 
 def _random_activations(problem: Moe, random: Random, shape: tuple[int, ...]) -> tuple[Tensor, Any]:
     """Returns quantised activations and their scales. Each row has a different magnitude."""
-    uneven = random.operand(shape, "fp32") * random.scales((*shape[:-1], 1), 1)
+    uneven = random.operand(shape, "fp32") * random.scales((*shape[:-1], 1), typical=1)
     return quantise(problem, uneven, dtypes.to_torch(problem.dtype, random.gfx))
 
 
@@ -321,12 +337,12 @@ def _random_weights(problem: Moe, random: Random, stage: int) -> tuple[Tensor, T
     scales: Tensor | None
     spread = shape[-1] ** -0.5  # 1 / sqrt(K) keeps the results near 1
     if p.scheme.has_mxfp4_weights:
-        unpacked_k = 2 * shape[-1]
+        unpacked_k = 2 * shape[-1]  # each byte holds two fp4 values
         w, scales = random_mxfp4(random, scale_shape, unpacked_k**-0.5)
         if p.has_shuffled_scales:
             scales = shuffle_scales(scales.flatten(0, 1)).view(scale_shape)
     elif p.weight_dtype == "int4":  # left unpacked, as each library packs int4 in its own way
-        # `operand` multiplies by int8's full-range spread, which the division cancels.
+        # `operand` widens the spread to fill int8's range, so divide by the same factor.
         w = random.operand(shape, "int8", INT4_SPREAD / full_range_spread("int8")).clamp_(-7, 7)
         # The scales are rounded to values that bf16 holds exactly.
         scales = random.scales(scale_shape, spread / INT4_SPREAD).bfloat16().float()
@@ -357,9 +373,12 @@ def _zero_padded_rows(problem: Moe, stage: int, tensor: Tensor) -> None:
 
 
 def _random_routing(problem: Moe, random: Random) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Returns `topk_weights`, `topk_ids` and `expert_map`."""
+    """Returns `topk_weights`, `topk_ids` and `expert_map`.
+
+    `expert_map` has each expert's index on this GPU, or -1. It is None without expert parallelism.
+    """
     p = problem
     ids = torch.tensor(p.choices(p.tokens), device=random.where)
-    weights = random.scales(ids.shape, 1 / p.topk)
+    weights = random.scales(ids.shape, typical=1 / p.topk)
     expert_map = ids.new_tensor(p.local_places) if p.ep > 1 else None
     return weights, ids, expert_map

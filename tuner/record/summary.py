@@ -12,6 +12,7 @@ from tuner.shapes.recordings import RecordedCall, Recording
 from tuner.shapes.shape import series_title
 from tuner.tabletools.sections import Record, Section
 
+# The key is the kind of table that a route reads, and is empty for a route that reads none.
 _CAPTION_BY_TABLE = {
     "aiter": "these calls read AITER's tables.",
     "tunableop": "these calls can read TunableOp's file.",

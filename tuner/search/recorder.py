@@ -8,6 +8,7 @@ A record is one kernel's result for a shape, and the row is the record that the 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tuner.devices import Card
 from tuner.search.freshness import why_stale
@@ -21,6 +22,15 @@ from tuner.tables.row import Row
 from tuner.tables.store import Tables
 
 
+class SaveResult(NamedTuple):
+    """Says which races' results were saved."""
+
+    saved: list[RaceResult]
+    outdated: list[RaceResult]
+    """The results that were not saved, because another process changed the shape's rows during the
+    race. These shapes have to race again, against the new rows."""
+
+
 class Recorder:
     """Writes one GPU model's results to the tables and the journal."""
 
@@ -28,7 +38,10 @@ class Recorder:
         self._tables, self._card, self._journal = tables, card, journal
 
     def held(self, task: Task) -> dict[str, Held]:
-        """Returns the shape's rows and records in each consumer's table, by consumer name."""
+        """Returns what each consumer's table already holds for the task's shape, by consumer name.
+
+        A task is one shape with the consumers that it is tuned for.
+        """
         problem, device = task.problem, self._card.device
         return {
             consumer.name: Held.read(self._tables, consumer.table(problem, device), problem, device)
@@ -36,49 +49,50 @@ class Recorder:
         }
 
     def resumed(self, task: Task, finished: Sequence[Outcome]) -> list[Outcome]:
-        """Returns `finished`, an interrupted run's outcomes for a shape, marked as resumed.
+        """Returns an interrupted run's outcomes for a shape, or [] if it must be tuned again.
 
-        There is one outcome for each consumer. The result is empty, so that the shape is tuned
-        again, unless every outcome has a timed winner that is still its table's row and not stale.
+        `finished` comes from the journal, and has an outcome for each consumer. The outcomes are
+        reused only if each one's winner is still the row in its consumer's table, and is current.
         """
+        if not finished:
+            return []
         consumers = {consumer.name: consumer for consumer in task.consumers}
-        held = self.held(task) if finished else {}
+        card_rows = {name: held.own for name, held in self.held(task).items()}
         for outcome in finished:
-            table_row = held[outcome.table].own if outcome.table in held else None
-            if not table_row or not outcome.row or outcome.change is Change.UNTIMED:
+            consumer_name, winner = outcome.table, outcome.row
+            if not winner or outcome.change is Change.UNTIMED:
                 return []
-            if table_row.candidate != outcome.row.candidate:
+            table_row = card_rows.get(consumer_name)
+            if not table_row or table_row.candidate != winner.candidate:
                 return []
-            if why_stale(table_row, consumers[outcome.table], self._card):
-                return []
+            if why_stale(table_row, consumers[consumer_name], self._card):
+                return []  # the row is out of date, as after an upgrade of AITER
         return [replace(outcome, change=Change.RESUMED) for outcome in finished]
 
-    def save(
-        self, races: Sequence[tuple[Job, RaceResult]]
-    ) -> tuple[list[RaceResult], list[RaceResult]]:
-        """Saves the results, and returns a list of the saved results and a list of outdated ones.
+    def save(self, races: Sequence[tuple[Job, RaceResult]]) -> SaveResult:
+        """Adds the races' records to the tables and the journal.
 
-        A result is outdated, and is not saved, if another writer changed the shape's rows during
-        the race. That shape has to race again, against the new rows.
+        Each race comes with its `Job`, which has the rows that the shape had when the race began.
         """
         device = self._card.device
         tuned_tables: set[TableId] = set()
-        wrong_records: list[Row] = []
+        wrong_result_records: list[Row] = []
         for job, result in races:
-            tuned_tables.update(c.table(job.task.problem, device) for c in job.task.consumers)
+            for consumer in job.task.consumers:
+                tuned_tables.add(consumer.table(job.task.problem, device))
             for outcome in result.outcomes:
-                wrong_records += outcome.refutations
-        # A kernel that gave a wrong result must also be ruled out in the tables that this run does
-        # not tune. In that case, all of the device's measured tables are locked and searched.
+                wrong_result_records += outcome.refutations
+        # A kernel that gave a wrong result may also be the row of a consumer that this run does not
+        # tune. So its record goes to each of the device's measured tables that has the kernel.
         device_tables = [
             table
             for table in self._tables.ids
             if table.device == device.key and table.name != PREDICTED
         ]
-        to_lock = [*tuned_tables, *device_tables] if wrong_records else tuned_tables
+        to_lock = [*tuned_tables, *device_tables] if wrong_result_records else tuned_tables
 
         saved, outdated = [], []
-        records: dict[TableId, list[Row]] = defaultdict(list)
+        records_by_table: dict[TableId, list[Row]] = defaultdict(list)
         with self._tables.locked(to_lock):
             for job, result in races:
                 if self._have_rows_changed(job) and result.has_winner:
@@ -86,16 +100,17 @@ class Recorder:
                     continue
                 saved.append(result)
                 for outcome in result.outcomes:
-                    records[outcome.table_id] += outcome.records
-            for wrong in wrong_records:
+                    records_by_table[outcome.table_id] += outcome.records
+            for record in wrong_result_records:
                 for table in device_tables:
-                    if self._has_same_kernel(table, wrong):
-                        records[table].append(wrong)
-            for table, new_records in records.items():
+                    if self._has_same_kernel(table, record):
+                        records_by_table[table].append(record)
+            for table, new_records in records_by_table.items():
                 if new_records:
                     self._tables.add(table, new_records)
-        self._journal.record(self._card, [(result.outcomes, result.entries) for result in saved])
-        return saved, outdated
+        outcomes_and_trials = [(result.outcomes, result.entries) for result in saved]
+        self._journal.record(self._card, outcomes_and_trials)
+        return SaveResult(saved, outdated)
 
     def _have_rows_changed(self, job: Job) -> bool:
         """Returns whether the shape's rows differ from those that the job started with."""

@@ -1,8 +1,9 @@
 """Screens candidates: builds each one, checks its result, and takes a few samples of its time.
 
 Screening is the first phase of a race, which is the tuning of one shape; the fastest candidates
-then go to a longer run-off. Each consumer of the tables searches its own `Contest` of candidates.
-One `Screening` runs all of a shape's contests, so that no kernel is timed twice.
+then go to a longer run-off. A shape can need several winners, such as one for dispatch and one for
+AITER, which can run fewer kernels. The search for one winner is a `Contest`. One `Screening` runs
+all of a shape's contests, so that no kernel is timed twice.
 """
 
 import math
@@ -36,22 +37,27 @@ class GpuContext:
     """
 
     bench: IsolatedBench
+    """Checks and times kernels in the GPU's worker process."""
     builds: BuildQueue
     request: Request
+    """The run's options, search settings and deadlines."""
     tell: Callable[[str], None]
     """Sends the driver a note for the user."""
     preparing: threading.Lock = field(default_factory=threading.Lock)
     """A lock that is held while a library, such as AITER, compiles its own modules."""
     failed_builds: dict[object, str] = field(default_factory=dict)
-    """The errors of such compiles that took long to fail, and are therefore not tried again."""
+    """The error of each library compile that failed slowly, so that no shape waits for it again."""
 
 
 @dataclass
 class Contest:
-    """Candidates that are searched for one winner."""
+    """The candidates from which one winner is chosen.
+
+    A strategy proposes batches of them to time, and learns from the times of its earlier batches.
+    """
 
     pools: strategy.Pools
-    """For each family, the candidates that a strategy chooses from."""
+    """Maps each family to its pool: the candidates to choose from, best estimate first."""
     max_timed: int
     """How many candidates may be timed for each pool."""
     seeds: list[Candidate] = field(default_factory=list)
@@ -62,9 +68,10 @@ class Screening:
     """Screens the candidates of one shape or stage, and keeps their verdicts.
 
     Args:
-        phase: What the journal calls these trials.
-        entries: The race's log of trials, to which the screening appends. Existing entries of
-            `phase` come from an interrupted run, and their candidates are not screened again.
+        phase: The label of this screening's trials in the log, such as `screen`. A trial is one
+            check and timing of one candidate, and its verdict holds the status and the samples.
+        entries: The race's log of trials, to which the screening appends. Any entries that already
+            have this `phase` come from an interrupted run, and are not screened again.
         priority: The priority of the compiles. The lowest number is compiled first.
         lessons: The timings of the other shapes that the search learns from.
     """
@@ -82,12 +89,12 @@ class Screening:
         self.verdicts: dict[Candidate, Verdict] = {}
         """Each candidate's verdict from screening, or its failure in a later phase."""
         self.trials: dict[Candidate, Trial] = {}
-        """The trials of the candidates that were built in this process."""
+        """The runnable form of each candidate that was built, apart from an interrupted run's."""
         self.entries = entries
         self._gpu, self._phase, self._priority = gpu, phase, priority
         self._times: dict[Candidate, float | None] = {}
         """Each screened candidate's median time in microseconds, or None if it failed."""
-        self._contenders_by_contest: list[set[Candidate]] = []
+        self._running: list[_RunningContest] = []
         for entry in entries:
             if entry.phase == phase:
                 self._store_verdict(entry.candidate, entry.verdict)
@@ -103,11 +110,10 @@ class Screening:
 
         The contests advance together, so that their compiles overlap.
         """
-        running = [self._start(contest) for contest in contests]
-        self._contenders_by_contest = [contest.contenders for contest in running]
+        self._running = [self._start(contest) for contest in contests]
         batch = [seed for contest in contests for seed in contest.seeds]
         while True:
-            for running_contest in running:
+            for running_contest in self._running:
                 batch += running_contest.propose(self._times)
             if not batch:
                 return
@@ -117,8 +123,8 @@ class Screening:
     def screen(self, candidates: Iterable[Candidate], *, again: bool = False) -> None:
         """Builds, checks and times the candidates that have no verdict yet, or all if `again`.
 
-        A verdict is not `lasting` if the machine was at fault, as when a worker is killed. Such a
-        candidate is screened once more, with `again`, and that second verdict is final.
+        If a candidate fails through the machine's fault, as when a worker is killed, its verdict is
+        not `lasting`. This method then calls itself with `again`, and the second verdict is final.
 
         Raises:
             OutOfTimeError: The budget ended first.
@@ -127,31 +133,33 @@ class Screening:
         unscreened = [c for c in dict.fromkeys(candidates) if again or c not in self.verdicts]
         if not unscreened:
             return
-        # No new candidate starts after `search_deadline`, but a repeat may run until `deadline`.
+        # No new candidate starts after `search_deadline`. A repeat may use the later `deadline`.
         deadline = gpu.request.deadline if again else gpu.request.search_deadline
         if time.monotonic() >= deadline:
             raise OutOfTimeError
         pairs = [(self.problem, candidate) for candidate in unscreened]
         pending = order_builds(gpu.builds, gpu.bench.card.device, pairs, self._priority)
         second_tries = []
+        # `as_built` yields each candidate as soon as its compiles end, and stops at the deadline.
         for order, built in as_built(pending, deadline):
-            unscreened.remove(order.candidate)
+            candidate = order.candidate
+            unscreened.remove(candidate)
             if isinstance(built, Failure):
                 verdict = Verdict(Status.NOT_BUILT, detail=built.message, lasting=built.lasting)
             else:
-                verdict = gpu.bench.screen(built, self._hopeless_us(order.candidate))
-                self.trials[order.candidate] = built
+                verdict = gpu.bench.screen(built, self._hopeless_us(candidate))
+                self.trials[candidate] = built
             if not verdict.lasting and not again:
-                second_tries.append(order.candidate)
+                second_tries.append(candidate)
                 continue
-            self.entries.append(TrialRecord(self._phase, order.candidate, verdict))
-            self._store_verdict(order.candidate, verdict)
+            self.entries.append(TrialRecord(self._phase, candidate, verdict))
+            self._store_verdict(candidate, verdict)
         if unscreened:
             raise OutOfTimeError
         self.screen(second_tries, again=True)
 
     def record(self, phase: str, candidate: Candidate, verdict: Verdict) -> None:
-        """Logs a later trial. A failure takes the candidate out of the race."""
+        """Logs a trial of another phase, such as the run-off. A failure rules the candidate out."""
         self.entries.append(TrialRecord(phase, candidate, verdict))
         if not verdict.passed:
             self._store_verdict(candidate, verdict)
@@ -169,12 +177,14 @@ class Screening:
         self._gpu.bench.release(self.problem)
 
     def _start(self, contest: Contest) -> "_RunningContest":
-        """Pairs the contest with its strategy, which is exhaustive or guided."""
-        pooled = (entry.candidate for pool in contest.pools.values() for entry in pool)
-        contenders = {*contest.seeds, *self._from_earlier_run.intersection(pooled)}
+        """Gives the contest a strategy: exhaustive, or guided by estimates and earlier times."""
+        in_pools = (entry.candidate for pool in contest.pools.values() for entry in pool)
+        already_screened = self._from_earlier_run.intersection(in_pools)
+        contenders = {*contest.seeds, *already_screened}
         device, settings = self._gpu.bench.card.device, self._gpu.request.settings
         if self._gpu.request.is_exhaustive:
-            return _RunningContest(strategy.Exhaustive(contest.pools, settings), [], contenders)
+            exhaustive = strategy.Exhaustive(contest.pools, settings)
+            return _RunningContest(exhaustive, unguided=[], contenders=contenders)
         # The guided strategy compares kernels by their tile sizes. If a family reports no tiles,
         # its best-ranked kernels are simply timed in order.
         guided_pools, unguided = {}, []
@@ -196,9 +206,9 @@ class Screening:
         them is enough, so the slowest leader, 14 us, sets the limit.
         """
         leader_times_us = []
-        for contenders in self._contenders_by_contest:
-            if candidate in contenders:
-                times_us = (self._times.get(contender) for contender in contenders)
+        for contest in self._running:
+            if candidate in contest.contenders:
+                times_us = (self._times.get(contender) for contender in contest.contenders)
                 passed_us = (time_us for time_us in times_us if time_us)
                 leader_times_us.append(min(passed_us, default=math.inf))
         return self._gpu.request.settings.hopeless * max(leader_times_us, default=math.inf)
@@ -219,6 +229,7 @@ class _RunningContest:
     """The seeds, the candidates that an earlier run screened, and all proposals so far."""
 
     def propose(self, times: strategy.Tried) -> list[Candidate]:
+        """Returns the next batch to screen, given the times so far in all of the contests."""
         tried = {c: time_us for c, time_us in times.items() if c in self.contenders}
         proposed = self.unguided + self.proposer.propose(tried)
         self.unguided = []

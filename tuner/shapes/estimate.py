@@ -1,9 +1,9 @@
 """Estimates a forward pass's time in the ops that we tune, for `tune estimate` and the report.
 
 A workload is the shapes of one model, log or trace, and a pass is the workload's calls at one token
-count. Each call has three times: `today_ms` without our tables, `tuned_ms` with them, and
-`roofline_ms`, the limit that the GPU's datasheet sets. A call is unreachable if the server runs it
-with a kernel that reads no tuning table.
+count. `estimate` gives each call three times: `today_ms` without our tables, `tuned_ms` with them,
+and `roofline_ms`, the limit that the GPU's datasheet sets. `Estimate` sums the times for each pass,
+and turns them into printed tables, advice and JSON.
 """
 
 import functools
@@ -23,11 +23,13 @@ from tuner.shapes.sources import SourceKind, SourceShapes
 from tuner.tables.reading import bulk
 from tuner.tabletools.sections import Section, records
 
-# The token counts are limited because each one needs a random MoE routing, which takes milliseconds
-# to draw.
+# A MoE layer's time depends on a random routing, which takes milliseconds to draw for each token
+# count. So the number of token counts is limited.
 MAX_TOKEN_COUNTS = 2000
+# A breakdown is the table of one pass's layers. With more passes than this, only the first, the
+# middle and the last pass get a breakdown.
 MAX_BREAKDOWNS = 4
-MAX_LAYERS_NAMED = 4
+MAX_LAYERS_NAMED = 4  # in the advice on where tuning would pay
 
 _TIME_COLUMNS = ["today_ms", "tuned_ms", "roofline_ms"]
 _BREAKDOWN_COLUMNS = [
@@ -42,6 +44,7 @@ _BREAKDOWN_COLUMNS = [
 _BREAKDOWN_CAPTION = (
     "largest room for gain first, as the share of the pass that the roofline would save."
 )
+# These ops are counted only if the workload has their shapes. Each maps to its name in a sentence.
 _OPTIONAL_OPS = {"attention": "attention", "norm": "norms"}
 _SHORT_HEADINGS = {"share": ""}  # drops this word from the columns' headings
 _NEVER_COUNTED = (
@@ -58,10 +61,11 @@ class Estimate:
     layers: pd.DataFrame
     """A frame with a line for each shape in each pass. Its times are totals of the shape's calls.
 
-    Within a pass, the shape whose time is furthest above its roofline comes first.
+    The functions `estimate` and `_layer_columns` below define the columns. Within a pass, the shape
+    whose time is furthest above its roofline comes first.
     """
     unsupported: list[str]
-    """The layers whose type the device lacks."""
+    """The layers that are left out because the device lacks their data type."""
 
     @property
     def device(self) -> Device:
@@ -79,18 +83,22 @@ class Estimate:
         tuned time was timed, scaled from another timing, or predicted (see `Basis`).
         """
         layers = self.layers
-        # With `min_count`, the total `profiled_ms` stays NaN if no shape was profiled.
+        # `profiled_ms` is the time in the user's trace. Without a trace, `min_count` keeps it NaN.
         totals = layers.groupby("tokens")[[*_TIME_COLUMNS, "profiled_ms"]].sum(min_count=1)
         # `by_basis` has the tuned time, with a line for each pass and a column for every `Basis`.
         by_basis = layers.groupby(["tokens", "basis"]).tuned_ms.sum().unstack(fill_value=0)
         by_basis = by_basis.reindex(columns=list(Basis), fill_value=0)
         shares = by_basis.div(totals.tuned_ms, axis=0)
-        totals.insert(2, "saving", 1 - totals.tuned_ms / totals.today_ms)
+        saving = 1 - totals.tuned_ms / totals.today_ms
+        totals.insert(2, "saving", saving)  # the column after `today_ms` and `tuned_ms`
         return totals.join(shares.add_suffix("_share")).reset_index()
 
     @property
     def against(self) -> str:
-        """Whose kernels our rows replace: `AITER`, `the default`, both, or an empty string."""
+        """The words for whose kernels our rows replace, such as `AITER and the default`.
+
+        The text is empty if no layer runs our kernel.
+        """
         tuned_layers = self.layers[self.layers.tuned_kernel == KernelOwner.OURS]
         owners = " and ".join(sorted(set(tuned_layers.today_kernel)))
         return owners.replace(KernelOwner.DEFAULT, "the default")
@@ -105,9 +113,9 @@ class Estimate:
         return ", ".join([*unread, *lacking, *absent_ops, _NEVER_COUNTED])
 
     def where_tuned(self) -> "Estimate":
-        """Keeps only the passes in which some shape runs our kernel or has a measured time.
+        """Returns a copy with only the passes in which a shape runs our kernel or was measured.
 
-        If there is no such pass, it keeps the passes in which some shape has a row in the tables.
+        If there is no such pass, the copy has the passes in which a shape has a row in the tables.
         """
         layers = self.layers
         is_tuned = (layers.tuned_kernel == KernelOwner.OURS) | (layers.basis == Basis.MEASURED)
@@ -117,27 +125,27 @@ class Estimate:
 
     def mean_saving(self, *, is_decode: bool) -> float | None:
         """Returns the mean saving of the decode passes if `is_decode`, or else of the prefills."""
-        decodes = self.passes.tokens <= MAX_SEQUENCES
+        decodes = self.passes.tokens <= MAX_SEQUENCES  # a decode has one token for each sequence
         savings = self.passes.saving[decodes if is_decode else ~decodes]
         return float(savings.mean()) if len(savings) else None
 
     def sections(self) -> Iterator[Section]:
-        """Yields the totals, and then the layers at a few token counts."""
-        yield Section(self.title, {}, self._totals_caption(), records(self.passes), _SHORT_HEADINGS)
+        """Yields the tables to print: the totals, and then the layers at a few token counts."""
+        yield _section(self.title, self._totals_caption(), self.passes, _SHORT_HEADINGS)
         counts = self.passes.tokens.tolist()
         if len(counts) > MAX_BREAKDOWNS:
             counts = [counts[0], counts[len(counts) // 2], counts[-1]]
         for tokens in counts:
             shown = self.layers.loc[self.layers.tokens == tokens, _BREAKDOWN_COLUMNS]
             title = "At 1 token" if tokens == 1 else f"At {tokens:,} tokens"
-            yield Section(title, {}, _BREAKDOWN_CAPTION, records(shown), _SHORT_HEADINGS)
+            yield _section(title, _BREAKDOWN_CAPTION, shown, _SHORT_HEADINGS)
 
     def advice(self) -> Iterator[str]:
-        """Yields sentences on where tuning would pay, and on what is unreachable or left out."""
+        """Yields sentences on where tuning would pay, where it cannot, and what is left out."""
         untuned = self.layers[~self.layers.has_row & self.layers.is_reachable]
         by_layer = untuned.groupby("layer")
-        # A trace shows how often each token count runs, so its times are summed. For any other
-        # source, a layer's share of the time is averaged over the passes.
+        # `shares` is each untuned layer's share of the time. A trace shows how often each token
+        # count runs, so its times are summed. For any other source, all passes count equally.
         if self.workload.source is SourceKind.TRACE:
             shares = by_layer.tuned_ms.sum().div(self.layers.tuned_ms.sum())
         else:
@@ -150,7 +158,7 @@ class Estimate:
                 f"the time: {listed}."
             )
         unreachable = [shape for shape in self.workload.shapes if not _is_reachable(shape)]
-        # Each cause that keeps tuned rows from these calls gets one sentence.
+        # Group these calls by the reason why no tuned row reaches them, and word each reason once.
         shapes_by_obstacle = sift(self.lookup, unreachable)
         yield from sentences(shapes_by_obstacle, self.device)
         yield f"Left out: {self.leaves_out}."
@@ -175,14 +183,14 @@ class Estimate:
         spans = {SourceKind.TRACE: "the whole trace", SourceKind.LOG: "one call of each shape"}
         span = spans.get(self.workload.source, "one forward pass")
         comparison = f" The saving is against {self.against}." if self.against else ""
-        # `step` prints as "exported" or "dispatched".
+        # A server reads the tables once they are "exported". Our own calls are "dispatched".
         step = Step.EXPORTED if self.workload.server else self.lookup.last_step
         return f"one GPU's time in {span}, today and with the tables {step}.{comparison}"
 
 
-@bulk()
+@bulk()  # pauses the garbage collector, which would slow the reading of many rows
 def estimate(workload: SourceShapes, lookup: Lookup) -> Estimate:
-    """Adds up the times of a workload's shapes.
+    """Returns the estimated times of a workload's shapes, in each of its passes.
 
     Args:
         workload: The shapes at the sizes that really run, not rounded to buckets.
@@ -197,12 +205,13 @@ def estimate(workload: SourceShapes, lookup: Lookup) -> Estimate:
         raise TuneError(
             f"{workload.name} has over {MAX_TOKEN_COUNTS:,} token counts; choose some with --tokens"
         )
-    is_bucketed = workload.source is SourceKind.LIST  # a shape list's sizes are rounded up already
+    # A shape list's sizes are rounded up, so its MoE at 64 tokens also belongs in the pass at 48.
+    is_bucketed = workload.source is SourceKind.LIST
     for tokens, shapes in passes(workload.shapes, is_bucketed=is_bucketed).items():
         for shape in shapes:
             name = shape.layer or series_title(shape.problem)
-            if layer_times := _layer_times(shape, lookup):
-                lines.append({"tokens": tokens, "layer": name, **layer_times})
+            if columns := _layer_columns(shape, lookup):
+                lines.append({"tokens": tokens, "layer": name, **columns})
             else:
                 unsupported[name] = None
     if not lines:
@@ -217,10 +226,10 @@ def estimate(workload: SourceShapes, lookup: Lookup) -> Estimate:
     return Estimate(workload, lookup, layers, list(unsupported))
 
 
-def _layer_times(shape: Shape, lookup: Lookup) -> dict[str, Any] | None:
+def _layer_columns(shape: Shape, lookup: Lookup) -> dict[str, Any] | None:
     """Returns a shape's columns in `Estimate.layers`, or None if the device lacks its type."""
     problem = shape.problem.as_run(lookup.device)
-    route_lookup = lookup_for(lookup, shape.route)
+    route_lookup = lookup_for(lookup, shape.route)  # searches the table that this call reads
     answer = route_lookup.find(replace(shape, problem=problem))
     cost = cost_of(answer, route_lookup)
     if cost is None:
@@ -246,7 +255,11 @@ def _layer_times(shape: Shape, lookup: Lookup) -> dict[str, Any] | None:
 
 
 def _is_reachable(shape: Shape) -> bool:
-    """Returns whether a tuned row can affect the call. Without a server's route, any row can."""
+    """Returns whether a tuned row can affect the call.
+
+    A row cannot if the server runs the call with a kernel that reads no table. If no server was
+    named, the shape has no route, and counts as reachable.
+    """
     return shape.route is None or bool(shape.route.consumer)
 
 
@@ -263,4 +276,11 @@ def side_by_side(first: Estimate, second: Estimate) -> Section:
         sentence += " They leave out different layers."
     title = f"{first.workload.name} on {first_card} and {second_card}"
     heading_words = {"first": first_card, "second": second_card}
-    return Section(title, {}, sentence, records(both.reset_index()), heading_words)
+    return _section(title, sentence, both.reset_index(), heading_words)
+
+
+def _section(
+    title: str, caption: str, frame: pd.DataFrame, heading_words: dict[str, str]
+) -> Section:
+    """Returns a frame as a table to print. `heading_words` replaces words in its headings."""
+    return Section(title, summary={}, sentence=caption, records=records(frame), words=heading_words)

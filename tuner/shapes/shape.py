@@ -1,8 +1,8 @@
-"""Defines `Shape`, a problem with its place in a model, and the `Options` for reading a source.
+"""Defines `Shape`, a problem with its place in a model, and the `Options` for reading shapes.
 
-A problem is one call's sizes and types. A source is a model, a log, a trace, a recording or a list.
-A problem's size is its token count (M for a GEMM), and its series is the same problem at any size.
-A bucket is a size that a lookup rounds other sizes up to, such as 64 for 48.
+Shapes are read from a source: a model, a log, a trace, a recording or a list. The functions at the
+end of this file name shapes, parse the flags, and choose their sizes. A problem's size is its token
+count, which is M for a GEMM.
 """
 
 import enum
@@ -24,11 +24,11 @@ DEFAULT_OPS = ("gemm", "moe")
 MAX_SEQUENCES = 1024
 
 EXPANDED = "kv_b"
-"""The layer that latent attention runs only in a prefill."""
+"""The name of the GEMM layer that multi-head latent attention (MLA) runs only in a prefill."""
 ABSORBED = ("absorb_k", "absorb_v")
-"""The layers that latent attention runs only when it decodes."""
+"""The names of the layers that MLA runs instead of `kv_b` when it decodes."""
 FIRST_GPU = "_rank0"
-"""This suffix marks a variant of a layer that only the first GPU runs, such as one with a bias."""
+"""Ends the name of a layer's variant that only the first GPU runs, such as one with a bias."""
 
 Note = Callable[[str], None]
 """A callback that shows the user a remark, such as what a reader had to leave out."""
@@ -45,8 +45,9 @@ class Shape:
 
     problem: Problem
     calls: int = 1
-    """How often one GPU makes the call in a forward pass, or in a whole trace. For a log, 1."""
+    """How often one GPU makes the call in a forward pass, or in a whole trace. A log gives 1."""
     layer: str = ""
+    """The layer's name, such as `qkv`, if the source gives one."""
     profiled_us: float | None = None
     """The GPU time of one call, where a trace has it."""
     route: Route | None = None
@@ -78,7 +79,10 @@ class Shape:
 
 
 class Buckets(enum.Enum):
-    """Says which sources have their sizes rounded up to the sizes that a lookup tries."""
+    """Says which sources have their sizes rounded up to buckets.
+
+    A bucket is a size that a table's lookup rounds other sizes up to, such as 64 for 48.
+    """
 
     NONE = enum.auto()
     LOGS = enum.auto()
@@ -93,7 +97,7 @@ class Options:
     tp: int | tuple[int, ...] = 1
     """GPUs that a model's layers are split over. Several values give the shapes of each."""
     dp: int = 1
-    """The ranks of DP attention, each of which has its own batch."""
+    """The ranks of data-parallel (DP) attention, each of which has its own batch."""
     ep: int = 1
     """GPUs that the experts are spread over."""
     fuse_shared: bool = False
@@ -101,7 +105,7 @@ class Options:
     server: Server | None = None
     """The server whose routes the shapes follow."""
     uses_aiter: bool | None = None
-    """Whether the server has AITER on. None reads its switch from the environment."""
+    """Whether the server has AITER on. If None, the server's environment variable decides."""
     tuned_for: str | None = None
     """The value of `--for`: a server, or a consumer (a reader of tables) such as `aiter`."""
     tokens: tuple[int, ...] = ()
@@ -109,19 +113,22 @@ class Options:
     with_graph_sizes: bool = False
     """Whether a model also gets the batch sizes at which a server captures CUDA or HIP graphs.
 
-    This matters only with `Buckets.NONE`. Otherwise the model gets the buckets of those sizes.
+    This matters only with `Buckets.NONE`. With any other value of `buckets`, a model always gets
+    the buckets that the graph sizes fall into.
     """
     ops: tuple[str, ...] = ()
     """The ops to keep. Empty means `DEFAULT_OPS` for a model, and every op for a file."""
     dtype: str = ""
+    """`--dtype`. It overrides a model's data type, and applies to a file's shapes that lack one."""
     scale: str = ""
     preshuffle: bool | None = None
     buckets: Buckets = Buckets.LOGS
     device: Callable[[], Device] = lambda: DEFAULT_TARGET
-    """Returns the target. It is lazy, as few shapes need it and detecting a GPU takes seconds."""
+    """Returns the target GPU. It is lazy, as few shapes need it and detection takes seconds."""
 
     @property
     def each_tp(self) -> tuple[int, ...]:
+        """`tp` as a tuple, even if it is a single value."""
         return self.tp if isinstance(self.tp, tuple) else (self.tp,)
 
     @property
@@ -133,7 +140,8 @@ class Options:
     def tunes(self, route: Route | None) -> bool:
         """Returns whether this run tunes the table that the route reads.
 
-        It does if `tuned_for` is the route's server or the route's consumer.
+        With `--for vllm`, the run tunes every table that vLLM reads. With `--for aiter`, it tunes
+        only the routes that read AITER's tables. A route without a consumer reads no table.
         """
         if route is None or not route.consumer:
             return False
@@ -146,11 +154,12 @@ def series_title(problem: Problem) -> str:
 
 
 def series_words(problem: Problem, *, sizes: bool) -> str:
-    """Returns some of the words of `series_title`.
+    """Splits `series_title` in two, and returns one part.
 
-    If `sizes` is true, they are the fixed sizes, such as `N=4096 K=512`. If it is false, they are
-    the other words, such as the op and the type.
+    If `sizes` is true, the part is the fixed sizes, such as `N=4096 K=512`. If it is false, the
+    part is all the other words, such as the op and the type.
     """
+    # A column is a field of the problem, and the sizes are the columns that are parsed as sizes.
     size_names = {column.name for column in problem.columns() if column.parse is values.size}
     size_words, other_words = [], []
     for word in series_title(problem).split():
@@ -165,17 +174,17 @@ def series_words(problem: Problem, *, sizes: bool) -> str:
 def in_bucket(problem: Problem) -> Problem:
     """Rounds a problem as a lookup does. For example, a MoE call of 48 tokens becomes one of 64.
 
-    Unlike `Problem.as_tuned`, it leaves unset the defaults that depend on the device, such as a
-    MoE's `preshuffle`.
+    The result suits any GPU, because the fields whose defaults depend on the GPU, such as a MoE's
+    `preshuffle`, stay unset.
     """
-    # `as_run` fills in those defaults, and `as_tuned` also rounds. So the fields in which the two
-    # results differ are the rounded fields.
-    run, tuned = problem.as_run(DEFAULT_TARGET), problem.as_tuned(DEFAULT_TARGET)
-    if tuned == run:
+    # `as_tuned` both fills in a GPU's defaults and rounds, while `as_run` only fills in. So the
+    # fields in which their results differ are the ones that were rounded.
+    unrounded, rounded = problem.as_run(DEFAULT_TARGET), problem.as_tuned(DEFAULT_TARGET)
+    if rounded == unrounded:
         return problem
-    run_fields = run.fields()
-    rounded = {name: value for name, value in tuned.fields().items() if value != run_fields[name]}
-    return replace(problem, **rounded)
+    before = unrounded.fields()
+    changes = {name: value for name, value in rounded.fields().items() if value != before[name]}
+    return replace(problem, **changes)
 
 
 def distinct(shapes: Iterable[Shape]) -> list[Shape]:
@@ -204,8 +213,8 @@ def parse_server(text: str) -> Server:
 def parse_tokens(text: str) -> tuple[int, ...]:
     """Reads a list such as `1,48,256..2048,vllm`.
 
-    A range stands for its ends and the powers of two between them. A server stands for the sizes of
-    its graphs and its prefills.
+    A range stands for its ends and the powers of two between them. A server's name stands for the
+    batch sizes of that server's captured graphs and of its prefills.
     """
     sizes: set[int] = set()
     for part in values.items(text.lower()):

@@ -1,8 +1,8 @@
 """Remembers the models that a results folder was tuned for, so that a report can show savings.
 
-A workload is the shapes of one source, such as `llama-70b tp8`. A tuning run calls `remember`,
-which writes a JSON file for each workload into the results' state folder. The report calls `recall`
-to estimate the time of each workload's forward pass.
+A workload is the shapes that come from one model, log or list, such as `llama-70b tp8`. A tuning
+run calls `remember`, which writes a JSON file for each workload into the results' state folder. The
+report calls `recall` to get the shapes back, and estimates the time of a forward pass from them.
 """
 
 import json
@@ -23,31 +23,17 @@ from tuner.shapes.unknown_models import UNKNOWN_MODEL
 from tuner.tables.layout import STATE_FOLDER, state_dir
 
 _FOLDER = "models"
+# The fields of `Options` that are stored with a model, because they decide its shapes.
 _SERVING_OPTIONS = ("tp", "dp", "ep", "fuse_shared", "uses_aiter", "dtype", "scale", "preshuffle")
 _REMEDY = "delete the file, which only the report reads"
 
 
 def remember(results: Path, workloads: Iterable[SourceShapes]) -> None:
-    """Stores the workloads. A model is stored as its config, since its shapes depend on the GPU.
-
-    Any other source is stored as its shapes, but only if every shape names its layer and no server
-    was given. The file has no place for the ops that a server calls for those shapes.
-    """
+    """Writes a file for each workload that can be stored, replacing any of the same name."""
     for workload in workloads:
-        record: dict[str, Any] = {"name": workload.name}
-        if workload.model:
-            config, options = workload.model
-            serving = {name: getattr(options, name) for name in _SERVING_OPTIONS}
-            record |= {"config": config.fields, "options": serving, "server": options.server}
-        elif not workload.server and all(shape.layer for shape in workload.shapes):
-            record["shapes"] = [
-                [shape.problem.op, shape.problem.cells(), shape.calls, shape.layer]
-                for shape in workload.shapes
-            ]
-        else:
-            continue
-        path = state_dir(results) / _FOLDER / f"{content_hash(workload.name)[:16]}.json"
-        write_atomically(path, json.dumps(record), durable=False)
+        if document := _as_document(workload):
+            path = state_dir(results) / _FOLDER / f"{content_hash(workload.name)[:16]}.json"
+            write_atomically(path, json.dumps(document), durable=False)
 
 
 def recall(results: Path, device: Device) -> list[SourceShapes]:
@@ -58,29 +44,53 @@ def recall(results: Path, device: Device) -> list[SourceShapes]:
         try:
             workloads.append(_read(path, device))
         except TuneError as error:
-            # Skip a model of unknown type whose layers `transformers` cannot confirm. That happens
-            # if this Python lacks the package, or if an old `tune` stored the model unchecked.
+            # If `tune` does not know a config's `model_type`, it checks its guess at the layers
+            # against `transformers`. The check fails here if this Python lacks that package, or if
+            # an old `tune` stored the model without checking. The model is then skipped.
             if error.reason.code != UNKNOWN_MODEL:
                 raise
     return sorted(workloads, key=lambda workload: workload.name)
 
 
+def _as_document(workload: SourceShapes) -> dict[str, Any] | None:
+    """Returns the content of a workload's file, or None if the workload cannot be stored."""
+    if workload.model:
+        # A model's shapes depend on the GPU, so its config is stored instead of its shapes.
+        config, options = workload.model
+        return {
+            "name": workload.name,
+            "config": config.fields,
+            "options": {name: getattr(options, name) for name in _SERVING_OPTIONS},
+            "server": options.server,
+        }
+    if workload.server:
+        return None  # these shapes have the server's routes, which the file has no place for
+    if not all(shape.layer for shape in workload.shapes):
+        return None  # shapes without layer names need not be a model's forward pass
+    shapes = [
+        [shape.problem.op, shape.problem.cells(), shape.calls, shape.layer]
+        for shape in workload.shapes
+    ]
+    return {"name": workload.name, "shapes": shapes}
+
+
 def _read(path: Path, device: Device) -> SourceShapes:
-    record = read_json_object(path, 2 * MAX_CONFIG_BYTES, _REMEDY)
+    """Returns the workload in one file. A model's shapes are derived anew for `device`."""
+    document = read_json_object(path, 2 * MAX_CONFIG_BYTES, _REMEDY)
     try:
-        if "shapes" in record:
+        if "shapes" in document:
             shapes = [
                 Shape(OPS[op].from_cells(cells, str(path)), int(calls), str(layer))
-                for op, cells, calls, layer in record["shapes"]
+                for op, cells, calls, layer in document["shapes"]
             ]
-            return SourceShapes(str(record["name"]), SourceKind.LIST, shapes)
-        # Only the top-level "server" counts. Old versions of `tune` wrote a server in "options",
-        # but did not tune the shapes that the server calls, so that value is overwritten.
-        server = parse_server(record["server"]) if record.get("server") else None
-        serving = record["options"] | {"server": server}
+            return SourceShapes(str(document["name"]), SourceKind.LIST, shapes)
+        # A file from an old `tune` may name a server inside "options", although that run did not
+        # tune the server's shapes. So the top-level "server" overrides it, even with None.
+        server = parse_server(document["server"]) if document.get("server") else None
+        serving = document["options"] | {"server": server}
         options = Options(**serving, device=lambda: device)
-        config = ModelConfig(record["config"], str(path))
+        config = ModelConfig(document["config"], str(path))
         shapes = model_shapes(config, options, serving["tp"], DEFAULT_TOKENS, note=lambda _: None)
-        return SourceShapes(str(record["name"]), SourceKind.CONFIG, shapes, server=server)
+        return SourceShapes(str(document["name"]), SourceKind.CONFIG, shapes, server=server)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise TuneError(f"{path} is damaged ({error}); {_REMEDY}") from None

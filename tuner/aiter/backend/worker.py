@@ -1,8 +1,9 @@
 """Sets up AITER in the process that times kernels, and detects when AITER runs the wrong kernel.
 
 AITER compiles its C++ modules at first use. We point it at an overlay, which is a private folder
-for modules and tables. So AITER's own folder may be read-only, and no module comes from another
-AITER or another GPU. During tuning, the overlay holds none of our tuned rows.
+for modules and tables. That lets AITER's own folder be read-only, and keeps out modules that were
+compiled for another AITER or another GPU. During tuning, the overlay holds none of our tuned rows,
+so the baseline is AITER as the user has it.
 """
 
 import contextlib
@@ -34,24 +35,26 @@ _FALLBACK_WARNING = re.compile(
 )
 """This matches the log lines in which AITER says that it will not run a row's kernel."""
 
-_overlaid: AiterSetup | None = None
-"""The AITER that `enter_overlay` has put into an overlay in this process."""
+_aiter_in_overlay: AiterSetup | None = None
+"""The AITER that `enter_overlay` has imported. It is None if something else imported AITER."""
 
 
 def enter_overlay(install: Install, device: Device) -> None:
-    """Imports AITER, with its environment variables pointing at the overlay without our rows.
+    """Creates the overlay, points AITER's environment variables at it, and imports AITER.
 
-    AITER reads those variables only once, so this does nothing if AITER is already imported.
-    `tune export --verify` relies on that: it imports AITER first, in the export's overlay.
+    AITER reads those variables only once, so this does nothing if AITER is already imported. That
+    is how `tune export --verify` keeps the export's own overlay: it imports AITER before this call.
 
     Raises:
         OSError: If the overlay cannot be written.
     """
-    global _overlaid
+    global _aiter_in_overlay
     if "aiter" in sys.modules:
         return
-    _overlaid = AiterSetup(install.root, GpuModel(*device.key), dict(os.environ))
-    overlay = Overlay(_overlaid, withheld=(probe.MOE_MODULES,))  # see `link_moe_modules`
+    _aiter_in_overlay = AiterSetup(install.root, GpuModel(*device.key), dict(os.environ))
+    # The overlay links to AITER's prebuilt modules. The MoE modules are withheld, because they may
+    # lack kernels. `link_moe_modules` adds them later, after checking each one.
+    overlay = Overlay(_aiter_in_overlay, withheld=(probe.MOE_MODULES,))
     try:
         os.environ.update(overlay.create([home_folder()]))
     except DeployError as error:
@@ -62,27 +65,29 @@ def enter_overlay(install: Install, device: Device) -> None:
 
 
 def link_moe_modules(layer: Moe) -> None:
-    """Symlinks AITER's prebuilt CK modules for the layer's types into the overlay, if complete.
+    """Symlinks the layer's prebuilt CK modules into the overlay, unless they lack kernels.
 
-    A module that was prebuilt for `gfx942;gfx950` has only the MoE kernels of gfx950's list. On
-    gfx942 we leave such a module out, so AITER builds a complete one in the overlay.
+    AITER has a list of MoE kernels for each GPU, but a module that was prebuilt for both gfx942 and
+    gfx950 has only the kernels of gfx950's list. On gfx942 that module is not linked, so AITER
+    compiles a complete one in the overlay.
     """
-    if not _overlaid:
+    if not _aiter_in_overlay:
         return
-    root, prebuilt = _overlaid.root, _overlaid.stock_modules
+    root, prebuilt = _aiter_in_overlay.root, _aiter_in_overlay.stock_modules
     for splits in (False, True):  # AITER has a separate module for split-K kernels
         try:
-            file = prebuilt.get(probe.moe_module(root, layer, splits=splits).name)
+            module_name = probe.moe_module(root, layer, splits=splits).name
         except TuneError:  # this AITER has no CK kernels for the type, or none that split K
             continue
+        file = prebuilt.get(module_name)
         # The split-K module needs no check. It exists only for block scales, and their kernel list
         # is the same on every GPU.
-        if file and (splits or _has_all_ck_stages(_overlaid, layer, file)):
+        if file and (splits or _has_all_ck_kernels(_aiter_in_overlay, layer, file)):
             link_module(_jit_folder(), file)
 
 
-def _has_all_ck_stages(aiter: AiterSetup, layer: Moe, file: Path) -> bool:
-    """Returns whether the module in `file` has each CK stage that AITER lists for this GPU."""
+def _has_all_ck_kernels(aiter: AiterSetup, layer: Moe, file: Path) -> bool:
+    """Returns whether `file` has every CK kernel that AITER lists for the layer's two GEMMs."""
     first_stages, second_stages = inventory_of(Install(aiter.root), aiter.gpu.gfx).ck_stages(layer)
     return not _cached_missing_kernels(file, (*first_stages, *second_stages))
 
@@ -104,7 +109,11 @@ def require_moe_kernel(layer: Moe, kernel: str) -> None:
 
 @contextlib.contextmanager
 def refusing_fallbacks() -> Iterator[None]:
-    """Raises if AITER's Python logs that it is ignoring our row and running its default."""
+    """Makes a call of AITER raise `LookupError` if AITER ignores our row and runs its default.
+
+    AITER only logs a warning in that case, and we would time the wrong kernel. So a filter on
+    AITER's logger turns the warning into an exception.
+    """
 
     def refuse(record: logging.LogRecord) -> bool:
         message = record.getMessage()
@@ -120,10 +129,12 @@ def refusing_fallbacks() -> Iterator[None]:
         logger.removeFilter(refuse)
 
 
+# Given a compiled module and kernel names, this returns the kernels that the module lacks.
 _cached_missing_kernels = functools.cache(missing_kernels)
 
 
 def _jit_folder() -> Path:
+    """Returns the folder in which AITER keeps its compiled modules, inside the overlay."""
     return Path(importlib.import_module("aiter.jit.core").get_user_jit_dir())
 
 

@@ -1,9 +1,12 @@
 """Defines `CkFamily`, the base class of every family of CK kernels.
 
 A family is the kernels that one Jinja template gives, such as CK's block-scale GEMM. The base class
-renders a kernel's template into a recipe (its source and flags), and chooses the toolchain (the
-compiler and the CK) for the family. The user's own toolchain is preferred, if it passes a probe,
-which is a trial compile. The fallback is the pinned toolchain, which `pinned.py` downloads.
+has two jobs:
+
+- It renders a kernel's template into a recipe, which is the kernel's source and compiler flags.
+- It chooses the family's toolchain, which is a compiler and a CK. The user's own toolchain is
+  preferred if it passes a probe, a trial compile of a few small kernels. The fallback is the pinned
+  toolchain, which `tune` downloads.
 
 `k` holds a kernel's tuning parameters, or numpy columns of them for many kernels (a `Grid`).
 """
@@ -54,9 +57,12 @@ class CkFamily(GeneratedFamily[P]):
     backend = "ck"
     template: ClassVar[str]
     aiter_module: ClassVar[like_aiter.Module] = like_aiter.Module()
-    """The module in which AITER builds such kernels. Our builds copy its flags and its padding."""
+    """The C++ module in which AITER builds this family's kernels. Its name is empty if none does.
+
+    Our builds copy that module's flags and padding, so that we time the code that AITER will run.
+    """
     examples: ClassVar[tuple[Problem, ...]]
-    """Small problems that cover each path of the template that a CK release may break."""
+    """The probe's problems. They are small, and cover each part of the template that may break."""
     flaws: ClassVar[tuple[CkChange, ...]] = ()
     """The differences from the pinned CK that would make this family give wrong results.
 
@@ -68,27 +74,34 @@ class CkFamily(GeneratedFamily[P]):
         return recipe.INLINE_FLAGS if self.aiter_module.name else ()
 
     def needs(self, k: Any, problem: P) -> Iterator[tuple[CkChange, Any]]:
-        """Yields each feature of newer CK that some kernels need, with a mask of those kernels."""
+        """Yields each feature that some kernels need but the pinned CK lacks, with their mask.
+
+        An example is split-K in the block-scale GEMM, which only a newer CK has.
+        """
         yield from ()
 
     def tile_sizes(self, k: Grid, problem: P) -> tuple[Any, ...]:
-        """Returns `block_m`, `block_n`, `block_k`, `m_repeat` and `n_repeat`, as in `TILE_AXES`.
+        """Returns each kernel's `block_m`, `block_n`, `block_k`, `m_repeat` and `n_repeat`.
 
-        A family without a GEMM's tile, such as the norms, returns an empty tuple.
+        A wave repeats the matrix instruction `m_repeat` x `n_repeat` times. `TILE_AXES` maps CK's
+        names for the five sizes, such as `MPerBlock`, to ours. A family without a GEMM's tile, such
+        as the norms, returns an empty tuple.
         """
         return ()
 
     def tile_axes(self, k: Grid, problem: P) -> dict[str, Any]:
+        """Returns the kernels' tile sizes under our names, by which `--space` filters them."""
         sizes = zip(TILE_AXES.values(), self.tile_sizes(k, problem), strict=False)
         return super().tile_axes(k, problem) | dict(sizes)
 
     def tile_columns(self, problem: P, candidate: Candidate) -> dict[str, int]:
+        """Returns one kernel's tile sizes under CK's names, such as `{"MPerBlock": 64, ...}`."""
         with np.errstate(divide="ignore"):  # a kernel name from a table may have a size of 0
             sizes = self.tile_sizes(self.grid_of(problem, [candidate]), problem)
         return {name: int(size[0]) for name, size in zip(TILE_AXES, sizes, strict=False)}
 
     def toolchain_rules(self, k: Grid, problem: P, device: Device) -> Rules:
-        """Rejects the kernels that need a feature which the CK in use lacks."""
+        """Yields a reason and a mask of the passing kernels for each feature that CK lacks."""
         for change, is_needed in self.needs(k, problem):
             if np.any(is_needed) and not self._toolchain_has(change, device.gfx):
                 yield recipe.lacking(change), np.logical_not(is_needed)
@@ -103,7 +116,7 @@ class CkFamily(GeneratedFamily[P]):
     ) -> list[Recipe]:
         """Returns the recipe that the template's `kernel` macro gives for `arguments`.
 
-        `order` becomes `Recipe.batch_order`, by which similar kernels are compiled together.
+        `order` is a sort key. Kernels that are close in that order are compiled in one batch.
         """
         needs = self.needs(self.parameters(problem, candidate), problem)
         rendered = CkRecipe.render(type(self), self.template, device.gfx, arguments)
@@ -122,10 +135,10 @@ class CkFamily(GeneratedFamily[P]):
     def smallest(self, problem: P, device: Device, min_repeats: int = 1) -> Candidate:
         """Returns the valid candidate with the smallest tile, which is quick to compile.
 
-        A wave repeats the matrix instruction `m_repeat` x `n_repeat` times, which CK calls
-        `MXdlPerWave` and `NXdlPerWave`. In a family that has them, both are at least `min_repeats`.
+        If the family has `m_repeat` and `n_repeat`, which CK calls `MXdlPerWave` and `NXdlPerWave`,
+        the candidate has at least `min_repeats` of each.
         """
-        k, _ = self.kernels(problem, device, Space())
+        k, _ = self.kernels(problem, device, Space())  # the default kernels that fit the device
         k = k.assign(split_k=1)
         is_valid, _ = apply_rules(self.size_rules(k, problem, device), (len(k),))
         k = k[is_valid]
@@ -153,7 +166,8 @@ class CkFamily(GeneratedFamily[P]):
             return _choose(cls, gfx)
 
     def _toolchain_has(self, change: CkChange, gfx: str) -> bool:
-        # Test the user's CK first, because `choice` may download a toolchain and compile a probe.
+        """Returns whether the user's CK has the feature, and is the CK that builds this family."""
+        # The cheap test comes first, because `choice` may download a toolchain and compile a probe.
         return change in toolchain.own_changes() and self.choice(gfx).toolchain.own_ck
 
     def try_toolchain(self, tried: Toolchain, gfx: str) -> ProbeResult:
@@ -167,7 +181,7 @@ class CkFamily(GeneratedFamily[P]):
 
     def probe_recipes(self, gfx: str) -> list[CkRecipe]:
         """Returns the recipe of a small kernel for each of the family's `examples`."""
-        device = describe(gfx, 1)
+        device = describe(gfx, cu_num=1)
         examples: Any = self.examples
         recipes = []
         for index, problem in enumerate(examples):
@@ -184,9 +198,11 @@ def _elements_per_step(k: Any) -> int:
     Classic CK is the `ck/` headers, as opposed to CK Tile. Its compile time grows with this count.
     """
     loaded = (k.block_m + k.block_n) * k.block_k // k.threads
-    # A wave reads a fragment of A or B for each repeat, and each of its products takes two.
+    # A wave reads a fragment of A for each `m_repeat`, and a fragment of B for each `n_repeat`. It
+    # then multiplies every A fragment by every B fragment, and each product counts as two more.
     fragments = k.m_repeat + k.n_repeat + 2 * k.m_repeat * k.n_repeat
-    # A fragment has `xdl` x `block_k` values, which a wave's 64 threads share.
+    # `xdl` is the side of the matrix instruction. A fragment has `xdl` x `block_k` values, which a
+    # wave's 64 threads share.
     return int(loaded + fragments * k.block_k * k.xdl // 64)
 
 

@@ -1,9 +1,11 @@
 """Defines the kernel families for CK Tile's flatmm, a GEMM for preshuffled weights.
 
-The activations `x` pass through LDS, and the weights go straight to registers. `Tile` explains a
-kernel's tuning parameters. `k` holds those parameters and `split_k`, for one kernel or as numpy
-columns for many. A rule is a pair: the reason for rejection, and a mask of the kernels that pass.
-A "warp product" is CK Tile's 16 x 16 x `warp_k` unit of work for one wave.
+The activations `x` pass through LDS, and the weights go straight to registers. `FlatGemm` prunes,
+ranks, compiles and launches the kernels, and `GroupedGemm` adapts it to grouped GEMMs.
+
+`k` holds the parameters in a kernel's name, and `split_k`, for one kernel or as numpy columns for
+many. The methods convert `k` to a `Tile`, called `t`, which explains each parameter. A rule is a
+pair: the reason for rejection, and a mask of the kernels that pass.
 """
 
 import math
@@ -42,10 +44,11 @@ _NAMES_BY_ELEMENT_BYTES = {
     1: NameFormat(f"a8w8_bpreshuffle_cktile_{_FIELDS}"),
     2: NameFormat(f"a16w16_bpreshuffle_cktile_{_FIELDS}"),
 }
-USUAL_BAND = 4
-# The most warp products that a wave may unroll in one K step. AITER's largest kernel has this many.
+USUAL_BAND = 4  # see `Tile.band`
+# A "warp product" is CK Tile's unit of work for one wave, of 16 x 16 x `warp_k`. A wave may unroll
+# this many of them in one K step, which is as many as AITER's largest kernel has.
 MAX_WARP_PRODUCTS = 128
-MAX_GROUPS = 65535  # the limit on a launch grid's height
+MAX_GROUPS = 65535  # each GEMM of a batch takes a row of the launch grid, whose height is limited
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class Tile:
     block_k: Any
     waves: Any
     warp_k: Any
+    """The elements along K in one warp product."""
     occupancy: Any = 1
     """The compiler is asked to leave registers for this many waves on a SIMD."""
     dies: Any = 8
@@ -75,7 +79,13 @@ class Tile:
 
     @property
     def k_bytes(self) -> Any:
+        """Returns `block_k` in bytes."""
         return self.block_k * self.element_bytes
+
+    @property
+    def repeats(self) -> tuple[Any, Any]:
+        """Returns how many warp products cover a wave's part of the tile, along M and along N."""
+        return self.block_m // 16, self.block_n // (16 * self.waves)
 
     @property
     def lds_bytes(self) -> Any:
@@ -101,7 +111,7 @@ class Tile:
 
     @property
     def possible_occupancy(self) -> Any:
-        """Returns the most waves that a SIMD can hold. To ask for more would cause spills."""
+        """Returns the most waves whose registers fit on a SIMD. More waves would cause spills."""
         return np.maximum(1, xdl.MAX_REGISTERS // self.registers)
 
 
@@ -139,6 +149,7 @@ class FlatGemm(CkFamily[Gemm]):
         return ("-DCK_TILE_USE_LLVM_BUILTIN_BF16=1",) if device.gfx == "gfx950" else ()
 
     def serves(self, problem: Gemm, device: Device) -> bool:
+        """Returns whether the family handles the problem's types and layout, at any sizes."""
         is_supported = problem.scheme in self.schemes and self.takes_layout(problem)
         return is_supported and device.architecture.has_xdl
 
@@ -149,16 +160,18 @@ class FlatGemm(CkFamily[Gemm]):
         return _NAMES_BY_ELEMENT_BYTES[element_bytes(problem)]
 
     def tile(self, k: Any, problem: Gemm) -> Tile:
+        """Returns the kernel or kernels in `k` as a `Tile`."""
         fields = {name: getattr(k, name) for name in self.names(problem).fields}
         return Tile(element_bytes(problem), **fields)
 
     def tile_sizes(self, k: Grid, problem: Gemm) -> tuple[Any, ...]:
+        """Returns the five sizes by which `--space` and the tables describe any CK tile."""
         t = self.tile(k, problem)
-        # A wave covers its part of the tile with `m_repeat` x `n_repeat` warp products.
-        m_repeat, n_repeat = t.block_m // 16, t.block_n // (16 * t.waves)
+        m_repeat, n_repeat = t.repeats
         return t.block_m, t.block_n, t.block_k, m_repeat, n_repeat
 
     def named_parameters(self, problem: Gemm, candidate: Candidate) -> dict[str, Any]:
+        """Returns one kernel's parameters under CK Tile's own names, for people to read."""
         t = self.tile(self.parameters(problem, candidate), problem)
         return {
             "BlockTile": f"sequence<{t.block_m}, {t.block_n}, {t.block_k}>",
@@ -170,6 +183,7 @@ class FlatGemm(CkFamily[Gemm]):
         }
 
     def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields the rules that a kernel must pass to compile and fit the GPU, at any shape."""
         t = self.tile(k, problem)
         yield "the block is not 1, 2, 4 or 8 waves", one_of("waves", t.waves, (1, 2, 4, 8))
         # A warp product takes 64 bytes along K. For fp8, gfx950 also has a product of 128 bytes.
@@ -192,7 +206,7 @@ class FlatGemm(CkFamily[Gemm]):
         yield "the occupancy is not 1 to 8", (t.occupancy >= 1) & (t.occupancy <= 8)
         yield "the order of tiles has no dies or no band", (t.dies >= 1) & (t.band >= 1)
         yield from xdl.resource_rules(t.lds_bytes, t.simd_registers, device)
-        m_repeat, n_repeat = t.block_m // 16, t.block_n // 16 // t.waves
+        m_repeat, n_repeat = t.repeats
         products = m_repeat * n_repeat * (t.block_k // t.warp_k)
         yield (
             "a step unrolls too far",
@@ -200,21 +214,24 @@ class FlatGemm(CkFamily[Gemm]):
         )
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields the rules that relate a kernel and its `split_k` to the problem's sizes."""
         t = self.tile(k, problem)
         M, N, K = problem.M, problem.N, problem.K
         yield "K is not a multiple of 16 bytes", K * t.element_bytes % xdl.MAX_VECTOR_BYTES == 0
         yield "N is not a multiple of 4", N % 4 == 0
         yield f"the batch is over {MAX_GROUPS}", problem.B <= MAX_GROUPS
-        # Rows past the edge of a tile are addressed too, and their offsets must not wrap.
+        # The last tile also addresses rows past the matrix's edge, and no 32-bit offset may wrap.
         input_rows = np.maximum(M + t.block_m, N + t.block_n) + 16
         input_bytes = input_rows * float(K * t.element_bytes)
         output_bytes = (M + t.block_m + 1) * float(N * dtypes.BYTES[problem.out_dtype])
         yield xdl.buffer_rule(np.maximum(input_bytes, output_bytes))
+        # Each split is rounded up to whole K steps, which can leave nothing for the last split.
         loops = ceil_div(K, t.block_k * k.split_k)
         last_split_start = loops * t.block_k * (k.split_k - 1)
         yield "the last split is empty", at_most("its first column", last_split_start, K - 1)
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields the rules that drop valid but unpromising kernels from the default search."""
         t = self.tile(k, problem)
         yield from cost.sensible(k, self.tiling(k, problem, device), problem.M, device)
         yield "the registers rule out this occupancy", t.occupancy <= t.possible_occupancy
@@ -224,11 +241,13 @@ class FlatGemm(CkFamily[Gemm]):
         yield "the band changes nothing", (t.band == USUAL_BAND) | differs_from_usual
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
+        """Returns each kernel's work and resources, which are the cost model's input."""
         t = self.tile(k, problem)
         m_tiles = self.mean_m_tiles(problem, t.block_m)
         rows = problem.mean_rows / m_tiles  # the rows of a tile that are not padding
-        # Stores get narrower with fewer than four waves, and are halved again if `block_m` is not a
-        # multiple of 32 (see `recipes`). The feature counts the halvings.
+        # Stores are half as wide with two waves as with four, and a quarter as wide with one. They
+        # are halved again if `block_m` is not a multiple of 32 (see `recipes`). `narrow_stores`
+        # counts the halvings, for the fitted part of the cost model.
         narrow_stores = np.log2(4 / np.minimum(t.waves, 4)) + np.where(t.block_m % 32 != 0, 1, 0)
         return cost.Tiling(
             dtype=problem.dtype,
@@ -255,12 +274,15 @@ class FlatGemm(CkFamily[Gemm]):
         return ceil_div(problem.M, block_m)
 
     def deterministic(self, k: Any, problem: Gemm) -> Any:
+        """Returns a mask of the kernels that give the same bits on every call."""
         return k.split_k == 1  # splits add atomically
 
     def roundings(self, problem: Gemm, candidate: Candidate) -> int:
-        return candidate.split_k  # each split's sum is rounded to the result's type, then added
+        """Returns how often the result is rounded to its type, which is once for each split."""
+        return candidate.split_k
 
     def recipes(self, problem: Gemm, device: Device, candidate: Candidate) -> list[Recipe]:
+        """Returns what to compile: the template, rendered for this kernel and this shape."""
         t = self.tile(self.parameters(problem, candidate), problem)
         step_of_all_splits = t.block_k * candidate.split_k
         # With stores of 8 elements, CK's epilogue handles 32 rows at a time, and gives a wrong
@@ -282,6 +304,7 @@ class FlatGemm(CkFamily[Gemm]):
     def load(
         self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
+        """Returns the function that launches the compiled candidate."""
         return gemm_launcher(problem, gpu, candidate.split_k, builds[0], has_groups=True)
 
 
@@ -313,12 +336,13 @@ class GroupedGemm(FlatGemm):
         return _GROUPED_NAMES
 
     def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
+        """Returns every combination of the axes, with the two further fields of a kernel's name."""
         k = Grid.product(**axes)
         return k.assign(threads=k.waves * xdl.WAVE, k_bytes=k.block_k * element_bytes(problem))
 
     def tile(self, k: Any, problem: Gemm) -> Tile:
-        size = element_bytes(problem)
-        return Tile(size, k.block_m, k.block_n, k.k_bytes // size, k.waves, k.warp_k)
+        block_k = k.k_bytes // element_bytes(problem)
+        return Tile(element_bytes(problem), k.block_m, k.block_n, block_k, k.waves, k.warp_k)
 
     def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         yield "the threads are not 64 for each wave", k.threads == k.waves * xdl.WAVE
@@ -330,6 +354,7 @@ class GroupedGemm(FlatGemm):
         With M = 128 and `block_m` = 32, a group has 1, 2, 3 or 4 tiles, and the mean is 2.5.
         """
         max_tiles = ceil_div(problem.M, block_m)
+        # Tile i is unused with probability i * block_m / M, for i from 0 to `max_tiles - 1`.
         mean_unused_share = (max_tiles - 1) * block_m / (2 * problem.M)
         return max_tiles * (1 - mean_unused_share)
 

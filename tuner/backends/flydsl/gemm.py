@@ -38,8 +38,8 @@ _NAMES = NameFormat("fly_a8w8_{block_m}x{block_n}x{block_k}_{m_waves}x{n_waves}_
 # The kernel that adds up the splits has this many threads in a block, and results for each thread.
 SUM_THREADS = 256
 SUMS_PER_THREAD = 4
-MAX_GRID_HEIGHT = 65535
-# The most 16 x 16 x 64 products that one iteration of a wave's loop may unroll.
+MAX_GRID_HEIGHT = 65535  # the limit on a launch grid's second dimension, which counts M's tiles
+# A wave works in products of 16 x 16 x 64. One iteration of its loop may unroll this many of them.
 MAX_UNROLLED_PRODUCTS = 256
 
 
@@ -73,16 +73,22 @@ class FlyGemm(GeneratedFamily[Gemm]):
     schemes = ROWWISE
 
     def serves(self, problem: Gemm, device: Device) -> bool:
+        """Returns whether the GEMM is rowwise and preshuffled, and the GPU has MFMA."""
         has_layout = problem.preshuffle and not problem.batched
         return problem.scheme in self.schemes and has_layout and device.architecture.has_xdl
 
     def why_unavailable(self, *, named: bool = False) -> str | None:
+        """Returns why FlyDSL cannot compile here, or None if it can.
+
+        `named` is true if the user asked for this backend, which allows FlyDSL to be downloaded.
+        """
         return pinned.why_unavailable(may_fetch=named)
 
     def names(self, problem: Gemm) -> NameFormat:
         return _NAMES
 
     def kernel_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields the rules that a kernel must pass to compile and fit the GPU, at any shape."""
         waves = k.m_waves * k.n_waves
         yield "the block is not 1, 2, 4 or 8 waves", np.isin(waves, (1, 2, 4, 8))
         yield (
@@ -100,11 +106,12 @@ class FlyGemm(GeneratedFamily[Gemm]):
         yield "the loop unrolls too far", k.depth * products_per_step <= MAX_UNROLLED_PRODUCTS
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields the rules that relate a kernel and its `split_k` to the problem's sizes."""
         M, N, K = problem.M, problem.N, problem.K
         yield "N is not a multiple of 16", N % 16 == 0
         yield "K is not whole steps in every split", divides(k.block_k * k.split_k, K)
         yield f"M is over {MAX_GRID_HEIGHT} tiles", ceil_div(M, k.block_m) <= MAX_GRID_HEIGHT
-        # Rows past the edge of a tile are addressed too, and their offsets must not wrap.
+        # The last tile also addresses rows past the matrix's edge, and no 32-bit offset may wrap.
         rows, columns = M + k.block_m, N + k.block_n
         input_bytes = np.maximum(rows, columns) * float(K)
         # A split writes its partial result in fp32.
@@ -113,9 +120,11 @@ class FlyGemm(GeneratedFamily[Gemm]):
         yield "a matrix is 2 GiB or more", largest_bytes < xdl.MAX_BUFFER_BYTES
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
+        """Yields the rules that drop hopeless kernels, such as tiles that are mostly padding."""
         yield from cost.sensible(k, self.tiling(k, problem, device), problem.M, device)
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
+        """Returns each kernel's work and resources, which are the cost model's input."""
         m_tiles = ceil_div(problem.M, k.block_m)
         rows = problem.M / m_tiles  # the rows of a tile that are not padding
         loops = problem.K // (k.block_k * k.split_k)
@@ -141,6 +150,7 @@ class FlyGemm(GeneratedFamily[Gemm]):
         )
 
     def recipes(self, problem: Gemm, device: Device, candidate: Candidate) -> list[Recipe]:
+        """Returns what to compile: the kernel `product`, with its compile-time constants."""
         constants = {
             **vars(self.parameters(problem, candidate)),
             "sum_threads": SUM_THREADS,
@@ -155,6 +165,7 @@ class FlyGemm(GeneratedFamily[Gemm]):
     def load(
         self, problem: Gemm, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
+        """Returns the function that launches the GEMM, and with split-K also adds the splits."""
         k = self.parameters(problem, candidate)
         (build,) = builds  # one code object holds both kernels
         M, N, splits = problem.M, problem.N, candidate.split_k

@@ -2,11 +2,12 @@
 
 A pair is one token with one of its `topk` experts. A layer sorts the pairs by expert, and then runs
 two GEMM stages: stage 1 is gate and up, and stage 2 is down. The glue is the kernels that sort the
-pairs and quantise each stage's input. A last kernel adds up each token's rows without atomics, so
-the layer is deterministic.
+pairs and quantise each stage's input. A last kernel, `combine`, adds up each token's rows without
+atomics, so the layer is deterministic.
 
-`k` holds a stage's tuning parameters (see `tiles.py`), for one kernel or as numpy columns for many.
-Each rule yields the reason for rejection, and a mask of the kernels that pass.
+`k` holds a stage's tuning parameters, such as its tile of `block_m` x `block_n`, for one kernel or
+as numpy columns for many. A rule is a pair: the reason for rejection, and a mask of the kernels
+that pass. The rules and costs that all of our Triton kernels share come from `tiles.py`.
 """
 
 import math
@@ -37,13 +38,15 @@ _NAMES = {stage: amd.NamesWithOptions(f"triton_moe{stage}_{tiles.FIELDS}") for s
 # The types of the sort's results: the pairs' ids and weights, each block's expert, and the lengths.
 SORTED = ("int32", "fp32", "int32", "int32")
 COMBINE_BLOCK = 1024  # the columns of a token that one block adds up
-# The sort cuts the pairs into chunks, one for each block. A block reads `SORT_LANES` at a time.
+# The sort cuts the pairs into chunks, one for each thread block. A block reads this many pairs of
+# its chunk at a time.
 SORT_LANES = 128
 MAX_SORT_CHUNKS = 128
 QUANTISE_ELEMENTS = 2048  # the values that one block quantises
-# If an expert's weights exceed this size, they leave the cache between one block of rows and the
-# next. The blocks then run in groups of `GROUP_BLOCKS`, which read each tile of weights together.
-# Smaller experts are not grouped, because that slows them by up to 10% on an H100.
+# Each block of an expert's rows reads all of that expert's weights. Weights over this size have
+# left the cache by the time that the next block wants them. So for such an expert, `GROUP_BLOCKS`
+# blocks run together and share each tile of weights. Smaller experts are not grouped, because
+# grouping slows them by up to 10% on an H100.
 CACHED_EXPERT_BYTES = 16 * 2**20
 GROUP_BLOCKS = 8
 
@@ -66,6 +69,7 @@ class TritonMoeStage(tiles.MatrixFamily[MoeStage]):
     model_file = Path("triton/gemm.model.json")
 
     def serves(self, problem: MoeStage, device: Device) -> bool:
+        """Returns whether the family handles the layer's types and activation on this GPU."""
         is_known_layer = problem.scheme in self.schemes and two_stage.is_standard(problem)
         return is_known_layer and is_supported(device)
 
@@ -73,18 +77,23 @@ class TritonMoeStage(tiles.MatrixFamily[MoeStage]):
         return _NAMES[problem.stage]
 
     def kernel_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
+        """Yields the rules that a kernel must pass to compile and fit the GPU, at any shape."""
         return tiles.rules(k, problem.dtype, problem.scale, device)
 
     def shape_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
+        """Yields the rules that relate a kernel to the stage's sizes."""
+        # The sort pads each expert's rows to one `block_m`, and both stages read the sort's result.
         yield "the stages must share block_m", k.block_m == problem.block_m
         yield from tiles.layout_rules(bool(problem.preshuffle), problem.dtype, problem.N, problem.K)
         yield "an expert has 2**31 weights or more", problem.N * problem.K < 2**31
         yield from amd.shape_rules(k, _largest_bytes(problem))
 
     def worth_trying(self, k: Grid, problem: MoeStage, device: Device) -> Rules:
+        """Yields the rules that drop valid but unpromising kernels from the default search."""
         return tiles.worth_trying(k, problem.dtype, device, _largest_bytes(problem))
 
     def tiling(self, k: Grid, problem: MoeStage, device: Device) -> cost.Tiling:
+        """Returns each kernel's work and resources, which are the cost model's input."""
         # Each expert's rows are padded to whole blocks of `block_m`. Many kernels share a
         # `block_m`, so the blocks are counted once for each distinct value, and then looked up.
         distinct_block_m, index_of_kernel = np.unique(k.block_m, return_inverse=True)
@@ -110,14 +119,16 @@ class TritonMoeStage(tiles.MatrixFamily[MoeStage]):
     def recipes(
         self, problem: MoeStage, device: Device, candidate: Candidate
     ) -> list[TritonRecipe]:
+        """Returns what to compile: the stage's GEMM, and for stage 2 also `combine`."""
         p = problem
         expert_bytes = p.expert_elements * dtypes.BYTES[p.dtype]
-        # `project` is the stage's GEMM kernel.
-        project = TritonRecipe.of(
+        # The GEMM's pointers are the activations, the weights, the sort's results and the output.
+        values_and_scales = (p.dtype, "fp32")
+        pointer_types = (*values_and_scales, *values_and_scales, *SORTED, p.out_dtype)
+        gemm = TritonRecipe.of(
             device.gfx,
             "moe.project",
-            # The types of the rows, their scales, the weights, their scales, the sort, the result.
-            (p.dtype, "fp32", p.dtype, "fp32", *SORTED, p.out_dtype),
+            pointer_types,
             STAGE=p.stage,
             N=p.N,
             K=p.K,
@@ -126,11 +137,12 @@ class TritonMoeStage(tiles.MatrixFamily[MoeStage]):
             GROUP=GROUP_BLOCKS if expert_bytes > CACHED_EXPERT_BYTES else 1,
             **tiles.constants(self.parameters(p, candidate), p.scale, bool(p.preshuffle)),
         )
-        return [project] if p.stage == 1 else [project, combine_recipe(p, device)]
+        return [gemm] if p.stage == 1 else [gemm, combine_recipe(p, device)]
 
     def load(
         self, problem: MoeStage, gpu: "Gpu", candidate: Candidate, builds: Sequence[Build]
     ) -> Launch:
+        """Returns the function that launches the stage. `builds` are its compiled `recipes`."""
         product = self.load_product(problem, gpu, candidate, builds[0])
         return product if problem.stage == 1 else combined(problem, gpu, product, builds[1])
 
@@ -140,14 +152,14 @@ class TritonMoeStage(tiles.MatrixFamily[MoeStage]):
         """Returns the launch of the GEMM alone, which gives one row for each pair."""
         p, recipe = problem, self.recipes(problem, gpu.device, candidate)[0]
         blocks = p.max_blocks * ceil_div(p.N, self.parameters(p, candidate).block_n)
-        project = recipe.bind(build, gpu, (blocks, 1, 1), p.tokens)
+        gemm = recipe.bind(build, gpu, (blocks, 1, 1), p.tokens)
         shape = (p.tokens, p.topk, p.out_shape[-1])
         dtype = dtypes.to_torch(p.out_dtype, gpu.device.gfx)
 
         def product(empty: Any, *inputs: Any) -> Any:
             out = empty(shape, dtype=dtype)
-            gemm_inputs = inputs[:-1]  # only `combine` takes the last input, the mask `is_routed`
-            project(*gemm_inputs, out)
+            gemm_inputs = inputs[:-1]  # the last input, `is_routed`, is only for `combine`
+            gemm(*gemm_inputs, out)
             return out
 
         return product
@@ -160,7 +172,10 @@ class TritonMoe(NeedsTriton, two_stage.TwoStageMoe):
     title = "Triton MoE"
 
     def glue_recipes(self, first_stage: MoeStage, device: Device) -> list[TritonRecipe]:
-        """Returns the recipes that count the pairs, sort them, and quantise each stage's input."""
+        """Returns the recipes that count the pairs, sort them, and quantise each stage's input.
+
+        `first_stage` stands for the whole layer, because it has the layer's sizes and `block_m`.
+        """
         sizes: dict[str, Any] = {
             "EXPERTS": first_stage.experts,
             "LOCAL": first_stage.local_experts,
@@ -170,12 +185,14 @@ class TritonMoe(NeedsTriton, two_stage.TwoStageMoe):
         }
         # `count` takes topk_ids, expert_map and counts.
         count = TritonRecipe.of(device.gfx, "moe.count", ("int32",) * 3, **sizes)
-        # `sort` takes topk_ids, topk_weights, expert_map, counts, its results, and is_routed.
+        # `sort` takes topk_ids, topk_weights, expert_map, counts, its results, and is_routed, which
+        # is a mask of the pairs whose expert is on this GPU.
         pointers = ("int32", "fp32", "int32", "int32", *SORTED, "int32")
         sort = TritonRecipe.of(
             device.gfx, "moe.sort", pointers, **sizes, BLOCK_M=first_stage.block_m
         )
         largest_fp8 = 240.0 if device.architecture.has_fnuz_fp8 else 448.0
+        # `quantise` takes the values, and writes the quantised values and their scales.
         quantisers = [
             TritonRecipe.of(
                 device.gfx,
@@ -193,6 +210,7 @@ class TritonMoe(NeedsTriton, two_stage.TwoStageMoe):
     def load_glue(
         self, first_stage: MoeStage, gpu: "Gpu", builds: Sequence[Build]
     ) -> two_stage.Glue:
+        """Returns the launches of the sort and the quantisers, given their compiled recipes."""
         recipes = self.glue_recipes(first_stage, gpu.device)
         kernels = [_Built(recipe, build) for recipe, build in zip(recipes, builds, strict=False)]
         count, sort, *quantisers = kernels
@@ -294,6 +312,7 @@ def _inputs_to_quantise(first_stage: MoeStage) -> list[tuple[tuple[int, ...], in
 
 
 def _groups_per_block(width: int) -> int:
+    """Returns how many groups one block quantises. A group is `width` values with one scale."""
     return max(1, QUANTISE_ELEMENTS // next_power_of_two(width))
 
 

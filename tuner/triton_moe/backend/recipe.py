@@ -214,8 +214,8 @@ def _arguments_of_both_servers(
         "num_tokens_post_padded_ptr": Pointer("int32"),
         "N": p.N,
         "K": p.K,
-        # A stride's name has its tensor (a, b, c, or the scales as and bs), and then its dimension
-        # (m, n, k, or e for the expert).
+        # A stride's name has its tensor and then its dimension, so `stride_bse` steps through b's
+        # scales (`bs`) by expert (`e`). `a` is the activations, `b` the weights and `c` the result.
         "stride_am": p.K,
         "stride_ak": 1,
         "stride_be": p.N * row_stride,
