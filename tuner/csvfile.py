@@ -285,8 +285,9 @@ def with_decimal_point(cell: str, separator: str, subject: str) -> str:
 
 
 def _require_no_conflict(path: Path, text: str) -> None:
-    if text.startswith(_CONFLICT) or f"\n{_CONFLICT}" in text:
-        line = text.count("\n", 0, text.index(_CONFLICT)) + 1
+    start = f"\n{text}".find(f"\n{_CONFLICT}")  # only a marker at the start of a line counts
+    if start >= 0:
+        line = text.count("\n", 0, start) + 1
         raise TuneError(
             f"{path}:{line} is a conflict marker of git's; delete the lines with <<<<<<<, ======= "
             "and >>>>>>>, and keep the rows of both sides"

@@ -51,6 +51,13 @@ def test_the_tightest_quota_above_the_process_limits_its_cores(cgroups):
     assert limits.usable_cores() == 8
 
 
+def test_a_quota_under_cgroup_v1_limits_the_cores_too(cgroups):
+    files = {"cpu/cpu.cfs_quota_us": -1, "cpu/docker/cpu.cfs_quota_us": 200000}
+    files |= {"cpu/cpu.cfs_period_us": 100000, "cpu/docker/cpu.cfs_period_us": 100000}
+    cgroups("7:cpu,cpuacct:/docker\n", files)
+    assert limits.usable_cores() == 2
+
+
 def test_another_jobs_limit_does_not_count(cgroups):
     cgroups(f"0::/{STEP}\n", {"slurm/job_8/cpu.max": "100000 100000"})
     assert limits.usable_cores() == 64

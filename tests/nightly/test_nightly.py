@@ -223,6 +223,7 @@ def test_short_and_long_spellings_of_a_config_agree():
         ('targets = ["mi300"]\n' + CONFIG, "nightly.toml: unknown target 'mi300'"),
         (CONFIG + 'budget = "4h"', "move it to the file's top"),
         (CONFIG + "tp = 0", "[[shapes]] number 1: tp is '0'"),
+        (CONFIG + "tp = 4\nTP = 8", "'TP' sets tp a second time"),
         ("[[models]]\ntp = 8", "has no name"),
         ("models = [1]", "write each as a [[models]] table"),
         ('models = ["lama"]', "[[models]] number 1: cannot read"),

@@ -122,10 +122,12 @@ class Inventory:
         """Returns the kernels that AITER has for the layer, whatever its token count."""
         key = (_layer_key(problem), problem.activation)
         if key not in self._layers:
-            listing = self._layers[key] = MoeListing()
+            listing = MoeListing()
             self._add_shipped_stages(listing, problem)
             self._add_listed_stages(listing, problem)
             listing.one_stage.update(self._one_stage_kernels(problem))
+            # The listing is stored last, because races in other threads ask for the same layer.
+            self._layers[key] = listing
         return self._layers[key]
 
     def cells(self, problem: Problem, candidate: Candidate) -> dict[str, str]:

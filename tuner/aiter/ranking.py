@@ -43,15 +43,13 @@ Scored = list[tuple[float, Candidate]]
 # compared, because they give types and other facts that all kernels for one layer share.
 _IGNORED_WORD = re.compile(r"t?|[aw](fp|bf|int)\d+|silu|gelu|Quant\d|split|k\d+")
 
-# `as_new_layer` recognises a layer by these entries of `_log_sizes`.
-_WEIGHT_SIZES = slice(-2, None)
-
 
 @dataclass(frozen=True)
 class VotingRules:
     """Holds the constants that say how votes shrink with distance and spread to similar kernels.
 
-    The values were fitted to AITER's shipped rows, by ranking each layer with its rows hidden.
+    The values were chosen on the tables that the cost model is fitted to, by ranking each layer
+    with its own rows hidden.
     """
 
     max_winners: int = 64
@@ -153,7 +151,9 @@ class Ranker:
         distances += rules.mismatch_distance * (kind_distances + voters.gpu_distances)
 
         if as_new_layer:
-            is_same_size = voters.log_sizes[:, _WEIGHT_SIZES] == log_sizes[_WEIGHT_SIZES]
+            # A layer is recognised by N and K, or by `model_dim` and `inter_dim`.
+            weight_sizes = slice(2, 4) if isinstance(problem, Moe) else slice(1, 3)
+            is_same_size = voters.log_sizes[:, weight_sizes] == log_sizes[weight_sizes]
             distances[is_same_size.all(axis=1)] += 1000  # too far away to have any vote
         return distances
 

@@ -22,6 +22,7 @@ from tuner.errors import TuneError
 from tuner.files import unwritable
 from tuner.paths import toolchain_dir
 
+_OWN_TOOLCHAIN = "For CK's kernels, you can name your own toolchain in TUNE_ROCM and TUNE_CK"
 DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 
 
@@ -53,10 +54,10 @@ def part(name: str, pins: object, megabytes: int, fill: Callable[[Path], None]) 
     if settings.is_offline():
         raise TuneError(
             f"the toolchain's {name} is not in {folder.parent}, and --offline forbids fetching "
-            "it; run `tune setup` first, or set TUNE_ROCM and TUNE_CK to your own"
+            f"it; run `tune setup` first. {_OWN_TOOLCHAIN}"
         )
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        raise TuneError(f"the pinned {name} is for Linux on x86-64; set TUNE_ROCM and TUNE_CK")
+        raise TuneError(f"the pinned {name} is for Linux on x86-64. {_OWN_TOOLCHAIN}")
     import filelock
 
     try:
@@ -161,6 +162,6 @@ def failed(what: str, cause: object) -> TuneError:
             "free 3 GB there, or set TUNE_TOOLCHAIN to a folder on another disk"
         )
     return TuneError(
-        f"could not fetch {what}: {cause}; check the network and run `tune setup` again, "
-        "or set TUNE_ROCM and TUNE_CK to your own"
+        f"could not fetch {what}: {cause}; check the network and run `tune setup` again. "
+        f"{_OWN_TOOLCHAIN}"
     )

@@ -21,6 +21,12 @@ def usable_cores() -> int:
     cores: float = len(os.sched_getaffinity(0))
     for quota_us, period_us in _limits(_CGROUP_V2, "cpu.max"):  # `200000 100000` is two cores
         cores = min(cores, quota_us / period_us)
+    v1_limits = zip(
+        _limits("cpu", "cpu.cfs_quota_us"), _limits("cpu", "cpu.cfs_period_us"), strict=True
+    )
+    for (quota_us,), (period_us,) in v1_limits:
+        if quota_us > 0:  # -1 means no limit
+            cores = min(cores, quota_us / period_us)
     return max(1, round(cores))
 
 

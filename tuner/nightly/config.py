@@ -96,7 +96,7 @@ class Config:
 def read_config(path: Path) -> Config:
     """Reads and validates a nightly config. Raises `TuneError` for any faulty key."""
     try:
-        document = _with_normalised_keys(tomli.loads(read_text(path, MAX_CONFIG_BYTES)))
+        document = _with_normalised_keys(tomli.loads(read_text(path, MAX_CONFIG_BYTES)), path)
     except (tomli.TOMLDecodeError, RecursionError) as error:
         raise TuneError(f"{path} is not valid TOML ({error}); mend it") from None
     sources = []
@@ -173,7 +173,7 @@ def _entries(document: dict[str, Any], table: str, path: Path) -> list[dict[str,
         raise TuneError(f"{path}: {table} is {str(given)[:80]}; write each as a [[{table}]] table")
     location_key = _LOCATION_KEYS[table]
     return [
-        {location_key: entry} if isinstance(entry, str) else _with_normalised_keys(entry)
+        {location_key: entry} if isinstance(entry, str) else _with_normalised_keys(entry, path)
         for entry in listed
     ]
 
@@ -227,6 +227,12 @@ def _parse(
     return parsed
 
 
-def _with_normalised_keys(table: dict[str, Any]) -> dict[str, Any]:
+def _with_normalised_keys(table: dict[str, Any], path: Path) -> dict[str, Any]:
     """Returns the table with its keys in lower case, and with `_` in place of `-`."""
-    return {name.lower().replace("-", "_"): value for name, value in table.items()}
+    normalised = {}
+    for name, value in table.items():
+        key = name.lower().replace("-", "_")
+        if key in normalised:
+            raise TuneError(f"{path}: '{name}' sets {key} a second time; keep only one of the two")
+        normalised[key] = value
+    return normalised

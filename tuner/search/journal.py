@@ -132,10 +132,12 @@ class Journal:
     def past_timings(self, card: Card) -> dict[Problem, Callable[[], dict[Candidate, float]]]:
         """Maps each shape that any run has raced on this card to a function that reads its times.
 
-        The function returns each candidate's screening time in the shape's latest race.
+        The function returns each candidate's screening time in the shape's latest race. A race that
+        the budget ended before its first trial does not count.
         """
         query = (
             f"SELECT max(id), op, problem FROM shapes WHERE {_IS_FIRST_OF_RACE} AND {_SAME_CARD} "
+            "AND EXISTS (SELECT 1 FROM trials WHERE shape = shapes.id) "
             "GROUP BY op, problem"
         )
 

@@ -142,7 +142,8 @@ class _MoveJudge:
         # change of op has no timings to justify it.
         if not (self.layer.preshuffle and current_route.can_move and raced):
             text = "it would move vLLM's layer away from a kernel that it was not timed against"
-            return Move(offered, serving={}, why_not=Reason("not raced", text, _TUNE_FOR_VLLM))
+            remedy = _TUNE_FOR_VLLM if current_route.can_move else ""
+            return Move(offered, serving={}, why_not=Reason("not raced", text, remedy))
         # `Plan` runs an export's usual checks, to drop the rows that AITER cannot run safely. Its
         # check that a row beats AITER is skipped for `judged` shapes, since these must beat torch.
         judged = frozenset(row.problem for row in raced)

@@ -46,7 +46,7 @@ class Tier(StrEnum):
 
 _MEANINGS = {
     Tier.EXACT: "a measured row for this size",
-    Tier.PADDED: "the measured row of the next tuned size",
+    Tier.PADDED: "the measured row that this size rounds to",
     Tier.SHIPPED: "a row that the library ships",
     Tier.BORROWED: "a neighbouring row that should beat the default; this size is still a miss",
     Tier.PREDICTED: "a row that was never timed; dispatch checks it before use",

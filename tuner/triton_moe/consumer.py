@@ -124,13 +124,14 @@ class TritonMoeConsumer(Consumer):
         """
         files: dict[str, str] = {}
         report: list[Exported] = []
-        # `offers.shapes` has a list of rows for each shape, with the best row first.
-        best_rows = [rows[0] for rows in offers.shapes]
         for device in offers.devices:
             by_file: dict[str, list[Row]] = defaultdict(list)
-            for row in best_rows:
-                if row.device_key != device.key:
+            for offered in offers.shapes:
+                if offered[0].device_key != device.key:
                     continue
+                # Like `lookup`, take the shape's first usable row, which may be a sibling card's.
+                usable = (row for row in offered if not self._why_unusable(row, device))
+                row = next(usable, offered[0])
                 if reason := self.why_no_table(row.problem, device):
                     report.append(Exported(row, reason))
                 else:

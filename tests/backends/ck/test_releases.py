@@ -97,7 +97,9 @@ def test_2_gib_of_experts_are_valid_but_share_no_build_with_fewer(fresh):
     layers, kernel = moe.family_of(many), moe.smallest(many)
     assert registry.objection(many, DEFAULT_TARGET, kernel) is None
     ranking = layers.rank(many, DEFAULT_TARGET, Space(), 1)
-    assert not ranking.entries and any("expert weights of 2 GiB or more" in c for c in ranking.rejected)
+    assert not ranking.entries and any(
+        "expert weights of 2 GiB or more" in c for c in ranking.rejected
+    )
     large, small = (
         layers.recipes(p, DEFAULT_TARGET, kernel)[0] for p in (many, replace(many, experts=8))
     )
