@@ -17,7 +17,7 @@ from tests.tables.access import FOR_AITER
 from tuner import settings
 from tuner.aiter import formats, limits
 from tuner.aiter.consumer import Aiter
-from tuner.aiter.export.fitting import Fitting, UnfitError
+from tuner.aiter.export.translator import RowTranslator, UnfitError
 from tuner.aiter.install import Install, why_not_exportable
 from tuner.aiter.inventory import inventory_of
 from tuner.aiter.own_kernels import BACKEND, KernelColumns, kernels_of
@@ -49,19 +49,19 @@ class Group(NamedTuple):
 ranker = functools.cache(Ranker)
 
 
-def why_unreachable(fitting, row, winner):
+def why_unreachable(translator, row, winner):
     """Returns None if the winner is a candidate for its shape, and an export would take it."""
     problem, device = row.problem, describe(*row.device_key)
-    if cause := why_not_exportable(problem, device, fitting.install):
+    if cause := why_not_exportable(problem, device, translator.install):
         return cause
     if is_hipblaslt(winner):
         return None  # the library lists its solutions on the GPU
     try:
-        fitting.cells(Row.of(device, problem, winner))
+        translator.cells(Row.of(device, problem, winner))
     except UnfitError as error:
         return str(error).partition(";")[0]
     if winner.backend == BACKEND:
-        return why_not_ranked(fitting.install, problem, device, winner)
+        return why_not_ranked(translator.install, problem, device, winner)
     family = registry.family_of(problem, device, winner)
     if winner.split_k not in family.default_axes.get("split_k", (1,)):
         return "its split is outside our space"
@@ -128,14 +128,17 @@ def main():
     print(f"{'':42} rows  reached  sampled  among the first {TOPS}")
     reached_by_default = 0
     for format in formats.FORMATS:
-        fitting, winners = Fitting(install, format), inventory_of(install, TARGETS[0]).winners
+        translator, winners = (
+            RowTranslator(install, format),
+            inventory_of(install, TARGETS[0]).winners,
+        )
         shipped = (found for found in winners(format) if found[0].gfx in TARGETS)
         for key, rows in sorted(grouped(shipped, group_of).items()):
-            missed = Counter(why_unreachable(fitting, *found) for found in rows)
+            missed = Counter(why_unreachable(translator, *found) for found in rows)
             reached = missed.pop(None, 0)
             own_winners = rows if "own" in key else []
             with settings.changed(bf16_only=False, one_activation=False):
-                lost = sum(bool(why_unreachable(fitting, *found)) for found in own_winners)
+                lost = sum(bool(why_unreachable(translator, *found)) for found in own_winners)
             reached_by_default += len(rows) - lost if own_winners else reached
             causes.update({f"{format.name}: {cause}": n for cause, n in missed.items()})
             hidden = [found for found in rows if can_be_hidden(*found, fitted)]

@@ -58,7 +58,7 @@ def ensure_tuned(problems, device):
     from tuner.tables.store import Tables
 
     tables = Tables(RESULTS)
-    tuned = (problem.as_tuned(device) for problem in problems)
+    tuned = (problem.lookup_shape(device) for problem in problems)
     if missing := [p for p in tuned if not tables.series(p, device).at(p.size)]:
         tune(missing, RESULTS)
 

@@ -51,7 +51,7 @@ def main():
     print(gpu.device.card)
     for label, problems in GROUPS.items():
         ratios, shares = [], []
-        for problem in (problem.as_run(gpu.device) for problem in problems):
+        for problem in (problem.with_device_defaults(gpu.device) for problem in problems):
             peer = common.load(problem, gpu, Candidate("vendor", "torch"))
             ours_us, peer_us = common.head_to_head(Setup(problem, gpu), [dispatched(problem), peer])
             ratios.append(peer_us / ours_us)

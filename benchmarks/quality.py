@@ -29,7 +29,7 @@ def main():
     gpu.activate()
     scores = {"gemm": [], "moe": []}
     for problem, *outcomes in zip(SHAPES, found["guided"], found["exhaustive"], strict=True):
-        problem = problem.as_tuned(gpu.device)
+        problem = problem.lookup_shape(gpu.device)
         winners = [
             Candidate("triton", o["row"]["kernelName"], int(o["row"]["split_k"])) for o in outcomes
         ]

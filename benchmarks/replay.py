@@ -68,7 +68,7 @@ class RecordedStages(ScriptedBench):
         self.sweeps = defaultdict(dict)
         with gzip.open(MOE_STAGES, "rt") as file:
             for row in csv.DictReader(file):
-                layer = Moe.from_cells(row, str(MOE_STAGES)).as_tuned(DEVICE)
+                layer = Moe.from_cells(row, str(MOE_STAGES)).lookup_shape(DEVICE)
                 self.sweeps[layer.series, layer.tokens][row["kernelName"]] = layer, float(row["us"])
 
     def check(self, trial):

@@ -94,7 +94,7 @@ def contenders(layer, device, folder):
     exported = json.loads(file.read_text())
     return {
         "default": VLLM.default_config(layer, device),
-        "shipped": VLLM.todays_configs(layer, device)[0],
+        "shipped": VLLM.existing_configs(layer, device)[0],
         "tuned": exported[min(exported, key=lambda key: abs(int(key) - layer.tokens))],
     }
 

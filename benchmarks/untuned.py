@@ -44,7 +44,7 @@ def main(record=None):
     for row in (row for row in rows if row.problem.M in UNTUNED):
         problem = row.problem
         others = [other.candidate for other in rows if other.problem.series == problem.series]
-        usable = [c for c in others if record and not registry.objection(problem, gpu.device, c)]
+        usable = [c for c in others if record and not registry.why_invalid(problem, gpu.device, c)]
         candidates = list(dict.fromkeys([row.candidate, TORCH, *usable]))
         launches = [served_from(folder / label) for label in TABLES]
         launches += [common.load(problem, gpu, candidate) for candidate in candidates]

@@ -46,7 +46,7 @@ class CpuGpu(Gpu):
     """CPU tensors, and the stand-in HIP runtime. Its times mean nothing."""
 
     max_launches = 1
-    rotation_bytes = 0
+    cache_flush_bytes = 0
     libraries = f"PT_VERSION={torch.__version__}"
 
     def __init__(self, index, target="mi300x", count=1, with_hip=True):
@@ -133,5 +133,5 @@ def check(built, device=DEFAULT_TARGET):
     """Returns the product's own verdict on a trial, which it runs in this process."""
     if isinstance(built, Failure):
         return Verdict(Status.NOT_BUILT, detail=built.message)
-    assert registry.objection(built.problem, device, built.candidate) is None
+    assert registry.why_invalid(built.problem, device, built.candidate) is None
     return Setup(built.problem, open_gpu(device=device)).check(built)

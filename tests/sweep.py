@@ -24,7 +24,7 @@ def draw(family, problems, device, generator):
         (kernel,) = kernels[[generator.randrange(len(kernels))]].records()
         splits = generator.choice([1, *family.default_axes.get("split_k", ())[:4]])
         candidate = Candidate(family.backend, family.names(problem).format(kernel), splits)
-        if not family.objection(problem, device, candidate):
+        if not family.why_invalid(problem, device, candidate):
             return problem, candidate
 
 
@@ -44,7 +44,7 @@ def sweep(op, shapes, count, backend, title, target, seed, jobs):
     served = collections.defaultdict(list)
     for shape in shapes:
         cells = dict(pair.split("=") for pair in shape.split(","))
-        whole = OPS[op].from_cells(cells, shape).as_tuned(device)
+        whole = OPS[op].from_cells(cells, shape).lookup_shape(device)
         for owner in registry.families_for(whole, device, [backend]):
             stages = [stage for plan in owner.stage_plans(whole, device, Space()) for stage in plan]
             for problem in stages or [whole]:

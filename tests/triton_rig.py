@@ -28,7 +28,7 @@ DEVICE = CARDS["mi355x"]  # its fp8 is the one that the interpreter knows
 
 def check(problem, candidate, **moe_limits):
     """Returns the product's verdict. `moe_limits` lower constants that only large layers reach."""
-    assert registry.objection(problem, DEVICE, candidate) is None
+    assert registry.why_invalid(problem, DEVICE, candidate) is None
     return _worker(tuple(sys.path)).call("check", problem, candidate, moe_limits, deadline_s=600)
 
 

@@ -168,7 +168,7 @@ def _all_probes(device: Device) -> Generator[Diagnosis, None, list[Probe]]:
     for ck_family in families_on(device):
         example = ck_family.examples[0]
         by_family[ck_family] = [Probe(ck_family, example, ck_family.smallest(example, device))]
-    for problem in (shape.as_run(device) for shape in SHAPES):
+    for problem in (shape.with_device_defaults(device) for shape in SHAPES):
         for family in registry.families_for(problem, device):
             if cause := family.why_unavailable():
                 if family not in by_family:  # give the cause once, and not for each shape

@@ -106,7 +106,7 @@ def unwritable(path: Path, error: OSError) -> TuneError:
     )
 
 
-def require_own(paths: Iterable[Path], landmark: Path, start: str) -> None:
+def require_exported_folder(paths: Iterable[Path], landmark: Path, start: str) -> None:
     """Raises `TuneError` if an export to `paths` would overwrite a file that the user wrote.
 
     An export may overwrite files only in a folder that an earlier export wrote. Such a folder is

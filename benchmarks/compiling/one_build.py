@@ -24,8 +24,15 @@ from tuner.ops.moe import Moe
 
 DEVICE = CARDS["mi300x"]
 EXPERTS = Moe(
-    tokens=64, model_dim=7168, inter_dim=256, experts=256, topk=8, dtype="fp8", scale="block"
-).as_tuned(DEVICE)
+    tokens=64,
+    model_dim=7168,
+    inter_dim=256,
+    experts=256,
+    topk=8,
+    dtype="fp8",
+    scale="block",
+    preshuffle=True,
+)
 
 
 def gemm(M, **types):

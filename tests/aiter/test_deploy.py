@@ -176,7 +176,7 @@ def test_after_an_upgrade_only_what_it_touches_is_left_out(tune):
     write(site / "aiter/configs" / BF16, theirs, theirs | {"N": 2048})
     said = notes(shell(site)).splitlines()
     assert "left out a8w8_tuned_gemm.csv: AITER's csrc/ck_gemm_a8w8 has changed" in said[0]
-    assert "AITER's rows for it, or your own, have changed" in said[1]
+    assert "the rows that AITER loads for this layer have changed" in said[1]
     rows = read(source(APPLY, shell(site))[formats.BF16.variable])
     assert {row["N"]: row["solidx"] for row in rows} == {"512": "7", "1024": "9", "2048": "9"}
 
@@ -284,13 +284,13 @@ def test_aiters_moe_lookup_overlooks_the_activation_where_we_say_that_it_does():
     gelu = their_moe(act_type="ActivationType.Gelu", kernelName1=STAGE_1.replace("silu", "gelu"))
     site = cpu_aiter.copy("site", {MOE: [gelu, their_moe()]})
     (names,) = served(shell(site), LAYER)
-    assert ("_gelu_" in names) == cpu_aiter.install().can.ignores_activation
+    assert ("_gelu_" in names) == cpu_aiter.install().capabilities.ignores_activation
 
 
 @pytest.mark.parametrize("kind", GEMMS["mi300x"][1:4], ids=str)
 def test_a_row_of_ck_tile_gets_its_own_module(tune, kind):
     install, problem = cpu_aiter.install(), Gemm(M=64, N=4352, K=4096, **kind)
-    cpu_aiter.needs(install.can.keys_by_gfx, "CK Tile GEMMs")
+    cpu_aiter.needs(install.capabilities.keys_by_gfx, "CK Tile GEMMs")
     with settings.changed(aiter=install.root):
         _, own = registry.families_for(problem, DEFAULT_TARGET, ["aiter"])
         ranked = (e.candidate for e in own.rank(problem, DEFAULT_TARGET, Space(), None).entries)
@@ -303,8 +303,8 @@ def test_a_row_of_ck_tile_gets_its_own_module(tune, kind):
 
 def test_a_split_first_stage_gets_the_module_for_splits(tune):
     site, layer = cpu_aiter.copy("site"), Moe(**LAYER.fields() | {"scale": "block"})
-    cpu_aiter.needs(cpu_aiter.install().can.keys_by_gfx, "split MoE stages")
-    layer = layer.as_run(DEFAULT_TARGET)
+    cpu_aiter.needs(cpu_aiter.install().capabilities.keys_by_gfx, "split MoE stages")
+    layer = layer.with_device_defaults(DEFAULT_TARGET)
     with settings.changed(aiter=site):
         first, second = inventory(DEFAULT_TARGET).ck_stages(layer)
     split = first[0].replace("blkscale", "blkscaleSplitk")

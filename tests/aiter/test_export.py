@@ -109,7 +109,7 @@ def test_predictions_go_only_on_request(tune):
         (ours(split_k=4), "it splits K, and AITER would add a layer's bias once for each split"),
         (ours(split_k=2, bias=1), "it splits K"),
         (ours(K=512), "its kernel is not valid"),
-        (ours(M=65536, us=1), "its time cannot be believed"),
+        (ours(M=65536, us=1), "its time is implausible"),
         (ours(error=0.5), "its error is over the limit"),
         (ours(dtype="int8", B=2, preshuffle=1), "AITER has no table"),
         (ours(backend="triton", kernelName="triton_32x64x128_w4_s2", block_m=32), "AITER cannot"),
@@ -132,7 +132,7 @@ def test_types_that_share_a_key_go_only_if_they_agree_on_the_kernel(tune, twin):
 
 
 def test_a_row_leaves_the_shipped_kernel_of_another_type_alone(tune):
-    cpu_aiter.needs(cpu_aiter.install().can.keys_by_gfx, "types in its rowwise table")
+    cpu_aiter.needs(cpu_aiter.install().capabilities.keys_by_gfx, "types in its rowwise table")
     row = ours(dtype="fp8", kernelName=SMALL, aiter_us=20)
     assert export(tune, site({ROWWISE: [theirs()]}), row) == [OTHER_TYPE]
 

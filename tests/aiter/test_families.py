@@ -76,7 +76,7 @@ def server_for(tmp_path_factory):
             if cause := why_not_exportable(problem, parse_target(target), cpu_aiter.install()):
                 pytest.skip(cause)
             if getattr(problem, "no_masked_slot", False):
-                cpu_aiter.needs(cpu_aiter.install().can.drops_masked_slot, "masked slot")
+                cpu_aiter.needs(cpu_aiter.install().capabilities.expects_masked_slot, "masked slot")
             return start(target)
 
         yield for_problem
@@ -98,7 +98,7 @@ def test_each_generators_leader_runs_with_its_row_in_force(server_for, target, p
 
 
 def test_aiter_sorts_by_the_block_m_of_every_assembly_stage_that_we_offer(server_for):
-    problem = moe(dtype="fp8", scale="block").as_run(DEFAULT_TARGET)
+    problem = moe(dtype="fp8", scale="block").with_device_defaults(DEFAULT_TARGET)
     with settings.changed(aiter=cpu_aiter.install().root):
         _, own = registry.families_for(problem, DEFAULT_TARGET, ["aiter"])
         entries = own.rank(problem, DEFAULT_TARGET, Space(), None).entries

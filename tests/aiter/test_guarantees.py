@@ -37,7 +37,9 @@ class RestrictedKernelsWin(stand_in.ScriptedBench):
 
 @pytest.fixture(params=SHAPES)
 def flag(request):
-    cpu_aiter.needs(cpu_aiter.install().can.ignores_activation, "kernels that need a guarantee")
+    cpu_aiter.needs(
+        cpu_aiter.install().capabilities.ignores_activation, "kernels that need a guarantee"
+    )
     cpu_aiter.copy("site")
     Path("list.csv").write_text(SHAPES[request.param])
     return request.param

@@ -66,17 +66,17 @@ def test_a_row_for_another_gpu_makes_nothing_stale():
 @pytest.mark.parametrize("format", formats.FORMATS, ids=lambda format: format.name)
 def test_the_probe_passes_each_table_of_a_tested_release_and_notices_another_key(format):
     install = cpu_aiter.install()
-    columns, key = install.columns(format), install.key(format)
+    columns, key = install.columns(format), install.key_columns(format)
     assert probe.why_loader_fails(install.root, format, columns, key) is None
     assert "another key" in probe.why_loader_fails(install.root, format, columns, key[1:])
 
 
 def test_a_renamed_constant_does_not_make_a_release_old():
     site = cpu_aiter.copy("site")
-    cpu_aiter.needs(cpu_aiter.install().can.keys_by_gfx, "such constants")
+    cpu_aiter.needs(cpu_aiter.install().capabilities.keys_by_gfx, "such constants")
     for name in ("_PADDED_M_TIERS", "_ACT_TYPE_DISABLED_KEY", "tmpList"):
         cpu_aiter.edit(site, formats.MOE.op.file, lambda text, n=name: text.replace(n, n[:-1]))
-    assert Install(site).can == cpu_aiter.install().can
+    assert Install(site).capabilities == cpu_aiter.install().capabilities
 
 
 def test_a_renamed_type_column_is_not_imported_as_int8(tune):

@@ -23,10 +23,10 @@ def test_every_name_of_the_current_lists_parses_and_spells_the_same_again():
     for name in (row["kernelName"] for row in read(SHARED / "aiter-kernel-lists.csv")):
         format = next(f for f in GEMMS if name.startswith(f.ck_prefix))
         fields = kernel_names.gemm_fields(format, name)
-        assert kernel_names.gemm_name(format, fields, with_waves="WAVE_MAP_M" in fields) == name
+        assert kernel_names.gemm_name(format, fields, with_repeats="WAVE_MAP_M" in fields) == name
 
 
 def test_the_release_splits_k_in_two_families():
     install = Install.at(pinned.aiter_release())
     splitting = [f for f in (*GEMMS, formats.MOE) if install.honours_split(f)]
-    assert (install.can.keys_by_gfx, splitting) == (False, [formats.ROWWISE, formats.A4W4])
+    assert (install.capabilities.keys_by_gfx, splitting) == (False, [formats.ROWWISE, formats.A4W4])

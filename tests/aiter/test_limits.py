@@ -83,9 +83,13 @@ def problems(target, types_per_layer):
             typed = [Gemm(M=1, **sizes, **types) for types in GEMM_TYPES[target]]
         else:
             typed = [Moe(tokens=1, **sizes, **types) for types in MOE_TYPES[target]]
-        typed = [p.as_run(device) for p in typed if is_tunable(p.as_run(device), device)]
+        typed = [
+            p.with_device_defaults(device)
+            for p in typed
+            if is_tunable(p.with_device_defaults(device), device)
+        ]
         for problem in generator.sample(typed, min(types_per_layer, len(typed))):
-            yield problem.resized(generator.choice(SIZES)).as_tuned(device)
+            yield problem.resized(generator.choice(SIZES)).lookup_shape(device)
 
 
 def is_tunable(problem, device):
@@ -99,7 +103,7 @@ def is_tunable(problem, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", GEMM_TYPES)
 def test_aiters_tuners_would_try_every_candidate_for_the_built_in_models(target, tmp_path):
-    cpu_aiter.needs(cpu_aiter.install().can.keys_by_gfx, "tuners that list their tasks")
+    cpu_aiter.needs(cpu_aiter.install().capabilities.keys_by_gfx, "tuners that list their tasks")
     environment = cpu_aiter.environment(cpu_aiter.install().root, tmp_path, target)
     with cpu_aiter.server(environment) as call:
         judged = {problem: call("judge_ranking", problem) for problem in problems(target, 1)}

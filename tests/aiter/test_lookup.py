@@ -63,7 +63,10 @@ def is_ours(problem, tables=None):
     ],
 )
 def test_sizes_are_tried_in_aiters_order(format, size, n, is_current, expected):
-    assert formats.sizes_tried(format.order, size, n, has_token_tiers=is_current) == expected
+    assert (
+        formats.sizes_tried(format.order, size, n, looks_up_large_token_counts=is_current)
+        == expected
+    )
 
 
 def test_a_huge_size_lands_on_the_row_of_8192(tune):

@@ -10,7 +10,7 @@ from tuner.aiter import formats
 from tuner.aiter.install import Install
 from tuner.aiter.inventory import Inventory
 from tuner.aiter.ranking import Ranker
-from tuner.backends.ck.gemm_block import RACE
+from tuner.backends.ck.gemm_block import DATA_RACE
 from tuner.devices import DEFAULT_TARGET
 from tuner.kernels import registry
 from tuner.kernels.space import Space
@@ -23,7 +23,7 @@ RACED = {"baseline": "aiter public_op", "baseline_us": 60}
 
 def ranked(site):
     ranker = Ranker(Inventory(Install.at(site), DEFAULT_TARGET.gfx), DEFAULT_TARGET)
-    scored, _ = ranker.rank(LAYER.as_run(DEFAULT_TARGET), formats.MOE)
+    scored, _ = ranker.rank(LAYER.with_device_defaults(DEFAULT_TARGET), formats.MOE)
     return [candidate for _, candidate in scored]
 
 
@@ -37,7 +37,9 @@ def test_shipped_rows_of_unknown_types_are_skipped_and_counted(tune, caplog):
 
 
 def test_a_one_stage_row_that_another_activation_would_reach_goes_only_on_request(tune):
-    cpu_aiter.needs(cpu_aiter.install().can.ignores_activation, "lookup that ignores activations")
+    cpu_aiter.needs(
+        cpu_aiter.install().capabilities.ignores_activation, "lookup that ignores activations"
+    )
     site = cpu_aiter.copy("site")
     whole = next(candidate for candidate in ranked(site) if "+" not in candidate.kernel)
     row = our_moe(backend="aiter", kernelName=whole.kernel, **RACED)
@@ -47,7 +49,7 @@ def test_a_one_stage_row_that_another_activation_would_reach_goes_only_on_reques
 
 
 def test_split_bf16_assembly_is_held_back_and_named_by_check(tune):
-    cpu_aiter.needs(cpu_aiter.install().can.keys_by_gfx, "split bf16 assembly")
+    cpu_aiter.needs(cpu_aiter.install().capabilities.keys_by_gfx, "split bf16 assembly")
     kernel = "asm:_ZN5aiter39bf16gemm_fp32bf16_tn_64x64_splitk_cleanE"
     row = {"gfx": "gfx942", "cu_num": 304, "M": 64, "N": 1536, "K": 4096, "dtype": "bf16"}
     row |= {"backend": "aiter", "kernelName": kernel, "split_k": 4, "us": 11} | RACED
@@ -66,11 +68,14 @@ def test_a_row_with_cks_race_is_held_back(tune):
     )
     safe, racing = export(tune, cpu_aiter.copy("site"), *rows, name="gemm.aiter.csv")
     assert safe == "faster"
-    assert RACE in racing
+    assert DATA_RACE in racing
 
 
 def test_votes_reach_the_search_as_an_order_and_never_as_times_or_tiles():
-    site, layer = cpu_aiter.copy("site", {MOE: [their_moe()]}), LAYER.as_run(DEFAULT_TARGET)
+    site, layer = (
+        cpu_aiter.copy("site", {MOE: [their_moe()]}),
+        LAYER.with_device_defaults(DEFAULT_TARGET),
+    )
     with settings.changed(aiter=site):
         _, own = registry.families_for(layer, DEFAULT_TARGET, ["aiter"])
         entries = own.rank(layer, DEFAULT_TARGET, Space(), 16).entries

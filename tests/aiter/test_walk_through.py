@@ -64,7 +64,7 @@ def test_aiter_serves_our_row_at_every_size_of_a_model(tune, monkeypatch, model,
 
 def expected(problem, device, install, ours):
     """From our row at the first size that AITER tries."""
-    problem = problem.as_run(device)
+    problem = problem.with_device_defaults(device)
     format = formats.format_of(problem)
     wanted = format.cells(problem, device.gfx)
     del wanted[format.axis]

@@ -50,7 +50,9 @@ def test_a_module_with_another_gpus_kernels_is_built_anew_outside_aiter():
 def test_a_whole_module_is_used_and_a_kernel_that_it_lacks_is_refused():
     site = cpu_aiter.copy("site")
     with settings.changed(aiter=site):
-        first, second = inventory(DEFAULT_TARGET).ck_stages(LAYER.as_run(DEFAULT_TARGET))
+        first, second = inventory(DEFAULT_TARGET).ck_stages(
+            LAYER.with_device_defaults(DEFAULT_TARGET)
+        )
     prebuild(site, first + second)
     unlisted = TWO_STAGES._replace(kernel=TWO_STAGES.kernel.replace("x64x128", "x256x128", 1))
     with worker(shell(site)) as call:
@@ -111,7 +113,7 @@ def test_non_temporal_loads_are_raced_where_aiters_table_has_the_column(has_colu
     table = Path(site, "aiter/configs", formats.MOE.file_name)
     if has_column:
         table.write_text(f"{table.read_text().strip()},nt\n")
-    layer = Moe(**LAYER.fields() | {"scale": "block"}).as_run(DEFAULT_TARGET)
+    layer = Moe(**LAYER.fields() | {"scale": "block"}).with_device_defaults(DEFAULT_TARGET)
     with settings.changed(aiter=site):
         _, own = registry.families_for(layer, DEFAULT_TARGET, ["aiter"])
         ranked = [e.candidate for e in own.rank(layer, DEFAULT_TARGET, Space(), None).entries]

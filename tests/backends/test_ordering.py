@@ -71,14 +71,14 @@ def test_tiles_that_spill_hundreds_of_registers_are_searched_only_on_request(pro
 def test_proven_kernels_neither_add_nor_lose_a_candidate():
     space = Space(axes={"block_m": (16,), "block_n": (32, 64), "split_k": (1, 2)})
     ours, plain = (f.rank(DECODE, DEFAULT_TARGET, space, None) for f in (ROWWISE, UNPROVEN))
-    assert ours.entries[0].opens and not plain.entries[0].opens
+    assert ours.entries[0].is_in_opening and not plain.entries[0].is_in_opening
     assert sorted(e.candidate for e in ours.entries) == sorted(e.candidate for e in plain.entries)
 
 
 @pytest.mark.parametrize("tokens", [1, 64, 4096])
 def test_deepseeks_moe_leaders_for_aiter_can_all_be_exported(tokens):
     sizes = {"model_dim": 7168, "inter_dim": 256, "experts": 256, "topk": 8}
-    layer = Moe(tokens=tokens, **sizes, dtype="fp8", scale="block").as_tuned(DEFAULT_TARGET)
+    layer = Moe(tokens=tokens, **sizes, dtype="fp8", scale="block").lookup_shape(DEFAULT_TARGET)
     (family,) = registry.families_for(layer, DEFAULT_TARGET, ["ck"])
     entries = family.rank(layer, DEFAULT_TARGET, FOR_AITER, 16).entries
     assert entries and all(can_build(family, layer, entry.candidate) for entry in entries)
@@ -94,7 +94,7 @@ def test_a_moe_stage_opens_with_the_winners_of_its_twin_type(measured, twin):
         return entry, entry.candidate.kernel in family.coefficients.proven
 
     (known, is_named), (other, _) = leader(measured), leader(twin)
-    assert is_named and other.opens
+    assert is_named and other.is_in_opening
     assert (other.tile, other.details) == (known.tile, known.details)
 
 

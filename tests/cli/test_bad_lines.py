@@ -37,7 +37,7 @@ def test_a_bad_line_is_named_and_stays_and_the_command_goes_on(tune, command, li
     with installed(in_threads(Script(times_us={ours()["kernelName"]: 10}))):
         done = tune(command)
     assert done.exit_code == 0, done.output
-    assert f"passed over {TABLE}:3: " in done.stderr
+    assert f"skipped {TABLE}:3: " in done.stderr
     assert "give it with" not in done.stderr
     assert line in TABLE.read_text()
 

@@ -17,7 +17,7 @@ from tuner.measure.check import Checker
 from tuner.ops.gemm import Gemm
 from tuner.ops.workload import Random
 from tuner.runtime.dispatcher import Dispatcher
-from tuner.search.building import build_cells, needs_of_tables
+from tuner.search.building import build_cells, builds_for_tables
 from tuner.tables.row import Row
 
 TILE = "a8w8_rowwise_64x16x16x64_16x16_1x1_4x16x1_4x16x1_1x16x1x4_4x4x1_1x1"
@@ -33,7 +33,7 @@ def tuned(tune, own_cache):
         for count in (1, 2):
             Path("space.csv").write_text("\n".join(["kernelName", *KERNELS[:count]]))
             tune("gemm --M 1 --N 64 --K 16 --dtype int8 --backend ck --space space.csv")
-        (key,) = needs_of_tables(Path("results"))
+        (key,) = builds_for_tables(Path("results"))
         yield key
 
 

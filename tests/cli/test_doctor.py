@@ -45,7 +45,7 @@ def test_aiter_is_tried_on_block_scales_and_with_each_of_its_generators(tune, ow
     texts = [found["text"] for found in findings if found["subject"].startswith("AITER")]
     assert any(text.startswith("public_op on gemm") and "scale=block" in text for text in texts)
     assert any("moe_ck2stages" in text and "scale=block" in text for text in texts)
-    assert any(text.startswith("cktile:") for text in texts) == install.can.keys_by_gfx
+    assert any(text.startswith("cktile:") for text in texts) == install.capabilities.keys_by_gfx
 
 
 def test_a_wrong_kernel_and_a_clock_that_cannot_be_right_fail(tune, own_cache):

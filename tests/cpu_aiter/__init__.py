@@ -34,7 +34,7 @@ def needs(is_there, what):
 
 def as_shipped(record, release=None):
     """In this AITER's layout."""
-    return record if (release or install()).can.keys_by_gfx else old(record)
+    return record if (release or install()).capabilities.keys_by_gfx else old(record)
 
 
 def releases():

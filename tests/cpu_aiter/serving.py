@@ -60,7 +60,7 @@ class TimedBench(GpuBench):
 
 def check(problem, candidate=RIVAL):
     """The product's verdict, and the names of the ops that ran with the text of their arguments."""
-    problem = problem.as_run(gpu().device)
+    problem = problem.with_device_defaults(gpu().device)
     kernels.CALLS.clear()
     verdict = GpuBench(gpu()).check(Trial(problem, candidate, ()))
     return verdict, [(name, _plain(given)) for name, given in kernels.CALLS]
@@ -68,7 +68,7 @@ def check(problem, candidate=RIVAL):
 
 def was_run(problem, candidate):
     """Whether the ops of the last check got the candidate's kernel, by its name, id or tile."""
-    problem = problem.as_run(gpu().device)
+    problem = problem.with_device_defaults(gpu().device)
     cells = inventory(gpu().device).cells(problem, candidate)
     ops = {name for name, _ in kernels.CALLS}
     given = {str(value) for _, op in kernels.CALLS for value in _plain(op).values()}
@@ -103,7 +103,7 @@ def check_with_failing_build(problem):
 def leaders(problem):
     """For each generator of AITER's own kernels, or pair of them, the best-ranked candidate."""
     device, found = gpu().device, {}
-    problem = problem.as_run(device)
+    problem = problem.with_device_defaults(device)
     for family in registry.families_for(problem, device, ["aiter"])[1:]:
         listed = [entry.candidate for entry in family.rank(problem, device, Space(), None).entries]
         inputs = problem.workload().inputs(Random(device, gpu().where))
@@ -119,13 +119,13 @@ def judge_ranking(problem):
 
 
 def served(problem):
-    problem = problem.as_run(gpu().device)
+    problem = problem.with_device_defaults(gpu().device)
     return (lookups.layer if problem.op == "moe" else lookups.gemm)(problem, gpu())
 
 
 def prepare(problem):
     """What a race does first. The fault of each of AITER's families, or None."""
-    problem = problem.as_run(gpu().device)
+    problem = problem.with_device_defaults(gpu().device)
     places = range(len(registry.families_for(problem, gpu().device, ["aiter"])))
     return [GpuBench(gpu()).prepare(problem, "aiter", place) for place in places]
 

@@ -11,7 +11,7 @@ from tuner.backends.ck.gemm_block import BlockGemm
 from tuner.devices import DEFAULT_TARGET
 from tuner.errors import TuneError
 from tuner.fit import refit, solve
-from tuner.fit.data import Dataset, MeasuredShape, challenged, measured_shapes, ranking_groups
+from tuner.fit.data import Dataset, MeasuredShape, challenge_group, measured_shapes, ranking_groups
 from tuner.kernels import cost
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.space import Space
@@ -66,7 +66,7 @@ def leader(family, problem):
 
 @pytest.mark.parametrize("units", [0, 2])
 def test_a_fit_ranks_and_times_new_shapes_like_its_table(units, tune, files, tmp_path, monkeypatch):
-    monkeypatch.setattr(refit, "MIN_SHAPES_FOR_UNITS", 0)
+    monkeypatch.setattr(refit, "MIN_SHAPES_FOR_HIDDEN_LAYER", 0)
     monkeypatch.setattr(refit, "HIDDEN_UNITS", units)
     monkeypatch.setattr(solve, "CORRECTION_L2", 0.1 if units else solve.CORRECTION_L2)
     table, listed = files
@@ -181,7 +181,7 @@ def test_the_gradient_of_the_loss_is_right_for_winners_sweeps_and_untried_kernel
         [lone, MeasuredShape(FAMILY, gemm(256), DEFAULT_TARGET, sweep)], KERNELS
     )
     chosen = ranking_groups([dataclasses.replace(lone, is_timed=False)], ())
-    data = Dataset([*groups, *chosen, challenged(lone, PRIOR)])
+    data = Dataset([*groups, *chosen, challenge_group(lone, PRIOR)])
     loss, point = solve.Loss(data), np.random.default_rng(0).normal(2.8, 0.1, len(data.log_times))
     steps = 1e-6 * np.eye(len(point))
     gradients = [(loss(point + step)[0] - loss(point - step)[0]) / 2e-6 for step in steps]

@@ -69,7 +69,7 @@ def test_tuned_winner_is_right_eagerly_and_in_a_graph(tune, tmp_path, problem):
 def test_torchs_flash_kernels_match_the_reference(which, kv_seq):
     problem = attention(**which, kv_seq=kv_seq)
     gpu, candidate = Gpu(0), Candidate("vendor", "torch")
-    if objection := registry.objection(problem, gpu.device, candidate):
+    if objection := registry.why_invalid(problem, gpu.device, candidate):
         pytest.skip(objection)
     verdict = Setup(problem, gpu).check(Trial(problem, candidate, ()))
     assert verdict.passed, verdict

@@ -49,7 +49,7 @@ CASES = [
 @pytest.mark.parametrize(("call", "problem"), CASES, ids=[str(problem) for _, problem in CASES])
 def test_tuned_winner_is_dispatched_eagerly_compiled_and_in_a_graph(tune, tmp_path, call, problem):
     gpu = Gpu(0)
-    problem = problem.as_run(gpu.device)
+    problem = problem.with_device_defaults(gpu.device)
     cells = problem.cells()
     (tmp_path / "shapes.csv").write_text(f"{','.join(cells)}\n{','.join(cells.values())}\n")
     done = tune(f"{problem.op} --shapes shapes.csv --json")

@@ -68,7 +68,9 @@ def environment(server, target, folder, *, aiter=False):
     folder = Path(folder).resolve()
     roots = [releases.server(server), releases.dependencies()]
     if aiter:
-        cpu_aiter.needs(cpu_aiter.install().can.keys_by_gfx, "the interfaces that the servers use")
+        cpu_aiter.needs(
+            cpu_aiter.install().capabilities.keys_by_gfx, "the interfaces that the servers use"
+        )
         roots.append(cpu_aiter.install().root)
     rocm = cpu_aiter.environment(os.pathsep.join(map(str, roots)), folder, target)
     del rocm["PYTHONDONTWRITEBYTECODE"]

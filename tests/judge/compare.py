@@ -55,7 +55,7 @@ def _of_call(call, size):
 
 def of_shape(shape, gfx):
     """Returns what the judge should see for one of our routed shapes."""
-    p, op = shape.problem, shape.route.today
+    p, op = shape.problem, shape.route.server_op
     if "Triton" in op and op not in (TRITON_MOE, _BATCHED):
         op = "Triton"
     if isinstance(p, Moe):

@@ -8,7 +8,7 @@ from tuner.measure.trial import SharedGpuError
 class ReadingGpu:
     """Reads at a share of the datasheet's rate, but for the given slowdowns."""
 
-    rotation_bytes = 2**29
+    cache_flush_bytes = 2**29
 
     def __init__(self, long_reads, single_read=1, used_gib=1, card="mi300x", share=0.6):
         self.long_reads, self.single_read, self.used_gib = list(long_reads), single_read, used_gib
@@ -18,7 +18,7 @@ class ReadingGpu:
         return self.used_gib * 2**30
 
     def read_timer(self, reads):
-        alone_us = reads * self.rotation_bytes / (self.share * self.device.bytes_per_us)
+        alone_us = reads * self.cache_flush_bytes / (self.share * self.device.bytes_per_us)
         return lambda: alone_us * (self.long_reads.pop(0) if reads == READS else self.single_read)
 
 

@@ -89,7 +89,7 @@ def test_a_night_redoes_the_rows_of_a_narrower_search_and_no_others(night):
 
 def test_a_night_for_another_consumer_leaves_dispatchs_rows_missing(night):
     night(config='for = "aiter"\n' + CK_CONFIG)
-    assert "2: no usable row" in night(config=CK_CONFIG).stderr
+    assert "no usable row: 2" in night(config=CK_CONFIG).stderr
 
 
 def test_a_night_that_was_cut_short_fails_and_the_next_redoes_its_rows(night):

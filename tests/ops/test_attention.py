@@ -55,7 +55,7 @@ def test_torch_aligns_queries_after_a_prefix_with_the_last_key(seq, head_dim):
 def test_rocms_flash_kernels_never_get_queries_after_a_prefix(card, has_flash, monkeypatch):
     def serves(**which):
         problem = attention(**which, kv_seq=30, causal=True)
-        return not registry.objection(problem, CARDS[card], Candidate("vendor", "torch"))
+        return not registry.why_invalid(problem, CARDS[card], Candidate("vendor", "torch"))
 
     assert (serves(), serves(lse=True), serves(backward=True)) == (True, has_flash, has_flash)
     flash_users = []
@@ -92,7 +92,7 @@ def test_table_with_and_without_optional_sizes_is_read_by_every_command(tune, tm
 @given(st.integers(1, 10**5), st.integers(0, 10**5), st.integers(1, 10**5), st.booleans())
 def test_every_derived_shape_is_valid_and_reads_back(seq, prefix, size, causal):
     problem = attention(seq=seq, kv_seq=seq + prefix, causal=causal)
-    tuned = problem.as_tuned(DEFAULT_TARGET)
+    tuned = problem.lookup_shape(DEFAULT_TARGET)
     assert problem.keys <= tuned.keys < 2 * problem.keys
     for derived in (tuned, problem.resized(size), problem.shrunk(size)):
         assert Attention.from_cells(derived.cells(), "") == derived
@@ -110,7 +110,7 @@ def test_tuned_kernels_are_the_same_builds_for_every_length_and_scale(card, whic
     served = attention(**which, batch=5, seq=77, kv_seq=999, causal=True, softmax_scale=0.5)
     for family in registry.families_for(tuned, device, ["ck", "triton"]):
         (best,) = (entry.candidate for entry in family.rank(tuned, device, Space(), 1).entries)
-        assert family.objection(served, device, best) is None
+        assert family.why_invalid(served, device, best) is None
         assert family.recipes(tuned, device, best) == family.recipes(served, device, best)
 
 

@@ -27,9 +27,9 @@ def test_one_token_on_many_gpus_still_gives_the_measured_gpu_work(experts, topk,
 
 @given(st.integers(4, 40), st.integers(1, 3), st.integers(1, 4))
 def test_dispatch_looks_a_layer_up_where_it_was_tuned(experts, topk, ep):
-    tuned = Moe(**SIZES, experts=experts, topk=topk, ep=ep).as_tuned(DEFAULT_TARGET)
+    tuned = Moe(**SIZES, experts=experts, topk=topk, ep=ep).lookup_shape(DEFAULT_TARGET)
     called = runtime._describe("gfx942", *inputs(tuned.workload()), "silu", False)
-    assert called.as_tuned(DEFAULT_TARGET) == tuned
+    assert called.lookup_shape(DEFAULT_TARGET) == tuned
     assert tuned.local_experts == -(-experts // ep)
 
 
@@ -48,4 +48,4 @@ def test_kernel_that_skips_a_servers_padding_computes_the_same_layer():
     inputs(trimmed)
     parts = x[:, :24], w1[:, rows, :24], w2[:, :24, :16], *routes, bias1[:, rows], bias2[:, :24]
     skipping = torch.nn.functional.pad(trimmed.reference(*parts)[0], (0, 8), value=float("nan"))
-    torch.testing.assert_close(padded.defined(skipping, given), padded.reference(*given)[0])
+    torch.testing.assert_close(padded.mask_undefined(skipping, given), padded.reference(*given)[0])

@@ -39,5 +39,5 @@ def test_tuned_kernels_are_the_same_builds_for_every_height_and_eps(card, N):
     served = replace(tuned, M=33, eps=1e-5)
     for family in registry.families_for(tuned, device):
         (best,) = (entry.candidate for entry in family.rank(tuned, device, Space(), 1).entries)
-        assert family.objection(served, device, best) is None
+        assert family.why_invalid(served, device, best) is None
         assert family.recipes(tuned, device, best) == family.recipes(served, device, best)

@@ -25,7 +25,7 @@ PROBLEMS = [
 @pytest.mark.parametrize("problem", PROBLEMS, ids=str)
 def test_check_inside_a_server_does_not_depend_on_its_default_dtype_or_random_state(problem):
     def tensors():
-        workload = problem.as_run(DEVICE).workload()
+        workload = problem.with_device_defaults(DEVICE).workload()
         inputs = workload.inputs(Random(DEVICE, torch.device("cpu")))
         references = workload.reference(*inputs)
         assert Checker(workload, inputs).judge(references, 1).passed

@@ -45,7 +45,7 @@ def assert_is_the_layer(out, places, x, w1, w2, weights, ids):
 def test_cks_row_serves_any_gpu_of_an_expert_parallel_layer(name, tmp_path, monkeypatch, caplog):
     (sizes, places), gpu = SHARES[name], rig.open_gpu()
     monkeypatch.setattr(plans, "open_gpu", lambda _: gpu)
-    tuned = test_moe.layer("bf16", tokens=12, **sizes).as_tuned(gpu.device)
+    tuned = test_moe.layer("bf16", tokens=12, **sizes).lookup_shape(gpu.device)
     put_rows(tmp_path, Row.of(gpu.device, tuned, test_moe.smallest(tuned), us="50"))
     x, w1, w2, weights, ids = tensors = layer(places, tuned.topk, gpu.where)
     with caplog.at_level("DEBUG", "tuner"):

@@ -143,7 +143,7 @@ def test_run_whose_default_did_not_run_says_to_mend_that_first(tune):
     script = Script(faults={"torch": "no memory"})
     with installed(in_threads(script)):
         result = tune("run llama-8b --tp 8 --tokens 1")
-    assert "Next: mend what kept the default from running" in result.stdout
+    assert "Next: fix the error that kept the default kernel from running" in result.stdout
 
 
 def test_predicted_run_claims_no_saving(run):

@@ -55,7 +55,7 @@ def test_each_shape_is_settled_once_whatever_befalls_the_gpus(count, shapes, cha
         fate = chance.choice(["won", "won", "won", "crashed", "crashed", "lost"])
         if fate == "lost":
             scheduler.drop(gpu, "lost")
-        elif fate == "crashed" and scheduler.grants_second_opinion(gpu, shape):
+        elif fate == "crashed" and scheduler.should_retry_elsewhere(gpu, shape):
             scheduler.put_back(gpu, shape)
         else:
             scheduler.finish(gpu, shape, has_winner=fate == "won")

@@ -26,7 +26,7 @@ from tuner.ops.gemm import Gemm
 from tuner.search import run
 from tuner.search.journal import Journal
 from tuner.search.request import Request
-from tuner.search.ruling import Held
+from tuner.search.ruling import ExistingRows
 from tuner.tables.file import TableFile
 from tuner.tables.layout import DISPATCH, TableId, tables_in
 from tuner.tables.row import RowStatus
@@ -192,7 +192,9 @@ class Rows(RuleBasedStateMachine):
         self.imported.add(shape)
 
     def own_row(self, shape, name=DISPATCH, device=DEFAULT_TARGET):
-        return Held.read(Tables(self.results), TableId(device.key, "gemm", name), shape, device).own
+        return ExistingRows.read(
+            Tables(self.results), TableId(device.key, "gemm", name), shape, device
+        ).own
 
     def offered(self, shape):
         offers = offers_of(Tables(self.results), AITER.name, [DEFAULT_TARGET])

@@ -93,7 +93,7 @@ def test_shapes_are_the_calls_that_the_server_makes_now_with_aiter_off(server, t
 
 def test_dated_facts_are_those_of_the_aiter_that_the_routes_were_recorded_with():
     install = cpu_aiter.install()
-    cpu_aiter.needs(install.can.keys_by_gfx, "the tables that the servers read")
+    cpu_aiter.needs(install.capabilities.keys_by_gfx, "the tables that the servers read")
     facts = facts_of(install, parse_target("mi355x"))
     assert facts.triton_tiles == AiterFacts().triton_tiles
     assert (1280, 8192) in facts.preshuffled_rows

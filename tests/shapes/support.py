@@ -40,7 +40,10 @@ def block(m, n=512, k=7168):
 def add_row(problem, kernel=KERNEL, device=DEFAULT_TARGET, backend="ck", kind=DISPATCH, **cells):
     time = "" if kind is PREDICTED else "5000"
     row = Row.of(
-        device, problem.as_run(device), Candidate(backend, kernel, 1), **{"us": time} | cells
+        device,
+        problem.with_device_defaults(device),
+        Candidate(backend, kernel, 1),
+        **{"us": time} | cells,
     )
     put_rows("results", row, name=kind)
 

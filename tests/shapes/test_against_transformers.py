@@ -19,7 +19,7 @@ from tuner.shapes.architectures import ARCHITECTURES
 from tuner.shapes.config import ModelConfig
 from tuner.shapes.model import model_shapes
 from tuner.shapes.quantisation import Quantisation
-from tuner.shapes.shape import ABSORBED, Buckets, Options, Server
+from tuner.shapes.shape import MLA_DECODE_LAYERS, Buckets, Options, Server
 from tuner.shapes.sources import load_shapes
 from tuner.shapes.unknown_models import (
     UNKNOWN_MODEL,
@@ -95,7 +95,7 @@ def built(name, *, flips_biases):
 
 def weights_in(shapes):
     # Layers with the same shape share a line. The absorbed products are views of kv_b.
-    own = [shape for shape in shapes if not {*shape.layer.split("+")} <= {*ABSORBED}]
+    own = [shape for shape in shapes if not {*shape.layer.split("+")} <= {*MLA_DECODE_LAYERS}]
     calls = [(shape.layer, shape.problem) for shape in own for _ in range(shape.calls)]
     return Counter(weight for _, weight in weights_of_calls(calls))
 

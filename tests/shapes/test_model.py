@@ -8,7 +8,7 @@ from tuner import dtypes
 from tuner.ops.attention import Attention
 from tuner.ops.norm import Norm
 from tuner.shapes.config import builtin_names
-from tuner.shapes.shape import ABSORBED, Options
+from tuner.shapes.shape import MLA_DECODE_LAYERS, Options
 from tuner.shapes.sources import load_shapes
 
 DENSE = {
@@ -115,7 +115,7 @@ def test_a_built_in_model_adds_up_to_its_published_size(name, billions):
     weights = 0
     for layer, shape in layers(name).items():
         p = shape.problem
-        if layer in ABSORBED:
+        if layer in MLA_DECODE_LAYERS:
             continue
         padding = (3072 / 2880) ** 2 if name.startswith("gpt-oss") else 1
         each = 3 * p.experts * p.model_dim * p.inter_dim / padding if p.op == "moe" else p.N * p.K

@@ -33,7 +33,7 @@ def sizes_of(layer, found):
 @pytest.mark.parametrize("name", ["deepseek-dp8-ep8", "qwen-bf16", "mixtral"])
 def test_list_with_aiter_has_exactly_the_series_that_the_server_looked_up(tune, server, name):
     install, deployment = cpu_aiter.install(), judge.DEPLOYMENTS[name]
-    cpu_aiter.needs(install.can.keys_by_gfx, "the tables that the servers read")
+    cpu_aiter.needs(install.capabilities.keys_by_gfx, "the tables that the servers read")
     flags = [
         deployment.write(Path("model")),
         *deployment.tune_flags(server),

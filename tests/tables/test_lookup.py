@@ -197,7 +197,7 @@ def test_row_does_not_serve_a_size_that_its_kernel_would_overflow():
 def test_the_default_is_valid_for_narrow_and_odd_shapes(M, N, K):
     problem = shape(M, N=N, K=K)
     choice = choose(problem)
-    assert registry.objection(problem, DEFAULT_TARGET, choice.candidate) is None
+    assert registry.why_invalid(problem, DEFAULT_TARGET, choice.candidate) is None
 
 
 @given(st.sets(st.integers(1, 300), max_size=8), st.integers(1, 400))

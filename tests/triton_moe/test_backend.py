@@ -90,20 +90,22 @@ def test_every_config_that_the_server_ships_can_be_a_baseline(server):
             kernels |= {configs.kernel_name(server, layer(), MI300X, [c] * stages) for c in shipped}
     assert len(kernels) > 100
     for kernel in kernels:
-        assert LAYERS[server].objection(layer(), MI300X, Candidate(BACKEND, kernel)) is None, kernel
+        assert LAYERS[server].why_invalid(layer(), MI300X, Candidate(BACKEND, kernel)) is None, (
+            kernel
+        )
 
 
 def test_search_opens_with_vllms_heuristic():
     problem = layer(dtype="fp8", scale="block", tokens=4096)
     entries = LAYERS[VLLM].rank(problem, MI300X, Space(), 300).entries
-    opening = [entry.candidate.kernel for entry in entries if entry.opens]
+    opening = [entry.candidate.kernel for entry in entries if entry.is_in_opening]
     assert "vllm_64x128x128_g32_w4_s2" in opening
     assert len({entry.candidate for entry in entries}) == len(entries)
 
 
 def test_step_over_two_scale_blocks_is_refused():
     candidate = Candidate(BACKEND, "sglang1_16x64x256_g1_w4_s2+sglang2_16x64x128_g1_w4_s2")
-    cause = LAYERS[SGLANG].objection(layer(dtype="fp8", scale="block"), MI300X, candidate)
+    cause = LAYERS[SGLANG].why_invalid(layer(dtype="fp8", scale="block"), MI300X, candidate)
     assert cause == "block_k is over the scale block"
 
 

@@ -79,7 +79,7 @@ def test_real_server_reads_our_files_and_launches_its_kernel_as_a_race_does(serv
         for tokens in (*sizes, PREFILL_TOKENS):
             shape = problem.resized(tokens)
             kernel = configs.kernel_name(
-                server, shape, MI300X, server.todays_configs(shape, MI300X)
+                server, shape, MI300X, server.existing_configs(shape, MI300X)
             )
             if tokens in (48, 56) and problem != MIXTRAL:
                 kernel = WINNERS[server]
@@ -118,7 +118,7 @@ def test_nearest_key_gives_our_config_near_a_win_and_todays_elsewhere(server, pr
     for place, stage in enumerate(server.tuned_stages):
         document = json.loads(files[server.file_name(problem, MI300X, stage)])
         for tokens in sizes:
-            expected = server.todays_configs(problem.resized(tokens), MI300X)
+            expected = server.existing_configs(problem.resized(tokens), MI300X)
             if nearest_tuned(tokens) in won:
                 expected = configs.configs_of(server, WINNERS[server])
             nearest = min(document, key=lambda key: abs(int(key) - tokens))

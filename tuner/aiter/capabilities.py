@@ -1,7 +1,7 @@
 """Lists the ways in which AITER's releases differ, and detects them by searching AITER's sources.
 
-`Install.can` holds the result for one AITER on disk. The lookup, the search and the export read it
-instead of comparing version numbers.
+`Install.capabilities` holds the result for one AITER on disk. The lookup, the search and the export
+read it instead of comparing version numbers.
 """
 
 import re
@@ -18,22 +18,22 @@ class Capabilities:
 
     keys_by_gfx: bool = True
     """Tables are keyed by gfx as well as cu_num."""
-    has_token_tiers: bool = True
+    looks_up_large_token_counts: bool = True
     """MoE's lookup tries token counts up to 131,072. Older releases clamp them to 16..1,024."""
     ignores_activation: bool = True
     """MoE's lookup ignores `act_type`. Of rows that differ only in that column, the first wins."""
-    drops_masked_slot: bool = True
+    expects_masked_slot: bool = True
     """With expert parallelism, MoE's lookup uses `topk - 1`. It assumes that the server has added
     a dummy expert, the masked slot, to each token."""
-    mixes_types: bool = True
+    takes_mixed_mx_types: bool = True
     """MoE takes 16-bit or fp8 activations with microscaled weights (one scale per 32 elements)."""
-    weights_first_in_one_stage: bool = True
+    one_stage_takes_weight_first: bool = True
     """The kernels that run a whole MoE layer can apply routing weights before the activation."""
-    sorts_by_16_for_assembly: bool = True
+    asm_takes_block_m_16: bool = True
     """MoE accepts a `block_m` of 16 with an assembly first stage. Older releases make it 32."""
     overrides_ck_on_mx: bool = True
     """On microscaled weights, MoE ignores a row with two CK stages and runs FlyDSL's default."""
-    fp4_allocates: bool = True
+    fp4_allocates_result: bool = True
     """The fp4 GEMM allocates its result, and does not take it as an argument."""
     activations: tuple[str, ...] = ("silu", "gelu", "swiglu", "situv2")
 
@@ -55,13 +55,13 @@ def _in_old_releases(file: str, pattern: str) -> _Marker:
 
 _MOE = "fused_moe.py"
 _MARKERS = {
-    "has_token_tiers": _in_old_releases(_MOE, r"padded_m = 1024\b"),
-    "sorts_by_16_for_assembly": _in_old_releases(_MOE, r"tmpList = \[32,"),
-    "fp4_allocates": _in_old_releases("ops/gemm_op_a4w4.py", r"def gemm_a4w4\([^>]*\bout:"),
+    "looks_up_large_token_counts": _in_old_releases(_MOE, r"padded_m = 1024\b"),
+    "asm_takes_block_m_16": _in_old_releases(_MOE, r"tmpList = \[32,"),
+    "fp4_allocates_result": _in_old_releases("ops/gemm_op_a4w4.py", r"def gemm_a4w4\([^>]*\bout:"),
     "ignores_activation": _Marker(_MOE, "_ACT_TYPE_DISABLED_KEY", if_found=True, if_absent=None),
-    "mixes_types": _Marker(_MOE, "gate_mode", if_found=True, if_absent=None),
-    "weights_first_in_one_stage": _Marker(_MOE, "fmoe_g1u1_tkw1", if_found=True, if_absent=None),
-    "drops_masked_slot": _Marker(_MOE, r"topk -= ", if_found=True, if_absent=False),
+    "takes_mixed_mx_types": _Marker(_MOE, "gate_mode", if_found=True, if_absent=None),
+    "one_stage_takes_weight_first": _Marker(_MOE, "fmoe_g1u1_tkw1", if_found=True, if_absent=None),
+    "expects_masked_slot": _Marker(_MOE, r"topk -= ", if_found=True, if_absent=False),
     "overrides_ck_on_mx": _Marker(
         _MOE, '"AITER_FLYDSL_FORCE", "1"', if_found=True, if_absent=False
     ),

@@ -90,7 +90,7 @@ class Catalogues:
                 errors[file] = answer
         for file, error in errors.items():
             logger.warning(
-                "The kernels in %s do not race, because listing them raised %s.", file, error
+                "The kernels in %s are not timed, because listing them raised %s.", file, error
             )
         if not errors:
             with contextlib.suppress(TuneError):  # the folder is read-only in some container images

@@ -38,7 +38,7 @@ def check(by_format: Mapping[Format, list[Row]], install: Install | None) -> Ite
     """
     for format, rows in by_format.items():
         if format is formats.MOE:
-            yield from _moe_faults(rows, install.can if install else Capabilities())
+            yield from _moe_faults(rows, install.capabilities if install else Capabilities())
         elif format.ck_prefix:  # the table has CK kernels
             yield from _wrong_kernel_ids(format, rows, install)
         if format is formats.ROWWISE:
@@ -79,7 +79,11 @@ def untidy(path: Path) -> Iterator[Finding]:
         yield Finding(f"{path}:{line}", Fault.UNTIDY, f"{message} ({count:,} in this file)")
     if text and not text.endswith("\n"):
         line = text.count("\n") + 1
-        yield Finding(f"{path}:{line}", Fault.UNTIDY, "no final newline; an appended row joins it")
+        yield Finding(
+            f"{path}:{line}",
+            Fault.UNTIDY,
+            "no final newline, so an appended row would join the last line",
+        )
 
 
 def _wrong_kernel_ids(
@@ -130,14 +134,16 @@ def _ignored_values(format: Format, rows: list[Row], install: Install | None) ->
 def _moe_faults(rows: list[Row], can: Capabilities) -> Iterator[Finding]:
     """Finds the MoE rows that AITER's lookup never reaches, or whose CK stages it cannot run.
 
-    `can` describes how this release of AITER looks a row up.
+    `capabilities` describes how this release of AITER looks a row up.
     """
     first_rows: dict[object, Row] = {}
     for row in rows:
         problem = row.problem
         assert isinstance(problem, Moe)
         tried = formats.sizes_tried(
-            formats.MOE.order, problem.tokens, has_token_tiers=can.has_token_tiers
+            formats.MOE.order,
+            problem.tokens,
+            looks_up_large_token_counts=can.looks_up_large_token_counts,
         )
         # A row is unreachable if even a call of its own size does not look that size up. Only
         # powers of two are reported here, because `tabletools.check` reports the other sizes.

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from tuner.aiter import formats, guarantees
 from tuner.aiter.install import Install, chosen, why_not_exportable
 from tuner.consumers.base import FOREIGN_KERNEL, NO_TABLE, Consumer
-from tuner.consumers.export import ConsumerExport, Exported, Offers
+from tuner.consumers.export import ConsumerExport, ExportOutcome, Offers
 from tuner.devices import Device
 from tuner.errors import Reason, TuneError
 from tuner.kernels import registry
@@ -79,15 +79,15 @@ class Aiter(Consumer):
         # `rejected` has the causes in the order of the rules. The last cause is the most telling,
         # because the kernels that it rejected had passed all earlier rules.
         last_rule = f" ({next(reversed(rejected))})" if rejected else ""
-        return f"none of AITER's kernels takes it{last_rule}"
+        return f"none of AITER's kernels supports the shape{last_rule}"
 
-    def as_tuned(self, problem: Problem, device: Device) -> Problem:
+    def lookup_shape(self, problem: Problem, device: Device) -> Problem:
         """Returns the problem at the size under which it is tuned and looked up.
 
         AITER looks a MoE call of 100 tokens up under 128, and would never read a row for 100. So if
         AITER does not try the problem's own size, the problem gets the first size that AITER tries.
         """
-        problem = problem.as_tuned(device)
+        problem = problem.lookup_shape(device)
         format = formats.format_of(problem)
         if not self.install or not format:
             return problem
@@ -177,7 +177,7 @@ class Aiter(Consumer):
         for decision in export.decisions:
             why_not = Reason(decision.outcome.name, decision.summary)
             held_back = None if decision.is_exported else why_not
-            rows.append(Exported(decision.row, held_back, remark=decision.other))
+            rows.append(ExportOutcome(decision.row, held_back, remark=decision.other))
         return ConsumerExport(export.part(), rows)
 
     def _require_install(self) -> Install:

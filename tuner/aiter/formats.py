@@ -505,14 +505,16 @@ def format_of(problem: Problem) -> Format | None:
     return None
 
 
-def sizes_tried(order: Order, size: int, n: int = 0, *, has_token_tiers: bool = True) -> list[int]:
+def sizes_tried(
+    order: Order, size: int, n: int = 0, *, looks_up_large_token_counts: bool = True
+) -> list[int]:
     """Returns the sizes under which AITER looks for a call's row, in the order that it tries them.
 
     `size` is the call's M or token count, and `n` is a GEMM's N. The limits in this function and
     in its helpers are copied from AITER's source.
     """
     if order is Order.TOKENS:
-        return _token_counts_tried(size, has_token_tiers=has_token_tiers)
+        return _token_counts_tried(size, looks_up_large_token_counts=looks_up_large_token_counts)
     if order is Order.PYTHON:
         coarse = 8192 if size > 8192 and n > 4096 else values.next_power_of_two(size)
         tried = [size, fine_bucket(size), coarse]
@@ -521,14 +523,14 @@ def sizes_tried(order: Order, size: int, n: int = 0, *, has_token_tiers: bool = 
     return list(dict.fromkeys(tried))  # without repeats
 
 
-def _token_counts_tried(tokens: int, *, has_token_tiers: bool) -> list[int]:
+def _token_counts_tried(tokens: int, *, looks_up_large_token_counts: bool) -> list[int]:
     """Returns the token counts under which AITER looks for a MoE call's row.
 
     In current releases, a very large call uses the row of a "tier", 32,768 or 131,072 tokens. Older
     releases have no tiers, and clamp the count to 16..1,024.
     """
     power_of_two = values.next_power_of_two(tokens)
-    if not has_token_tiers:
+    if not looks_up_large_token_counts:
         return [min(max(power_of_two, 16), 1024)]
     if tokens >= 131072:
         return [131072, 32768]

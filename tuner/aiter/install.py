@@ -18,7 +18,7 @@ from tuner.aiter import formats, probe
 from tuner.aiter.capabilities import Capabilities, read_capabilities
 from tuner.aiter.deploy.sources import source_hash
 from tuner.aiter.deploy.tables import (
-    DECIDING,
+    KERNEL_CHOICE_COLUMNS,
     Key,
     Record,
     header_of,
@@ -88,7 +88,7 @@ class Install:
         return match[1] if match else "a checkout"
 
     @functools.cached_property
-    def can(self) -> Capabilities:
+    def capabilities(self) -> Capabilities:
         """What this AITER supports, as its sources and the headers of its tables show."""
         headers = []
         for format in formats.FORMATS:
@@ -143,20 +143,22 @@ class Install:
                 )
         if not self._needs_loader_probe:
             return None
-        return probe.why_loader_fails(self.root, format, self.columns(format), self.key(format))
+        return probe.why_loader_fails(
+            self.root, format, self.columns(format), self.key_columns(format)
+        )
 
-    def key(self, format: Format) -> list[str]:
+    def key_columns(self, format: Format) -> list[str]:
         """Returns the names of the columns that tell one row of a table from another."""
         columns = self.columns(format)
         return [name for name in ("gfx", "cu_num", *format.shape_columns, TAG) if name in columns]
 
-    def series(self, format: Format) -> list[str]:
+    def series_columns(self, format: Format) -> list[str]:
         """Returns the names of the columns that must match a call exactly, such as `N` and `K`.
 
         M or the token count is not among them, because the lookup also tries padded sizes.
         """
         unmatched = (format.axis, self.unmatched_column(format), TAG)
-        return [name for name in self.key(format) if name not in unmatched]
+        return [name for name in self.key_columns(format) if name not in unmatched]
 
     def loaded_records(self, format: Format) -> dict[Key, Record]:
         """Returns the rows that AITER would load here if none of our exports were applied.
@@ -165,7 +167,7 @@ class Install:
         """
         files = loaded_files(self.root, format.stem, format.variable, without_export(os.environ))
         try:
-            return read_records(files, self.key(format))
+            return read_records(files, self.key_columns(format))
         except DeployError as error:
             raise TuneError(str(error)) from None
 
@@ -180,7 +182,7 @@ class Install:
         covers the op's sources, without their comments, and the rows that AITER's lookup finds for
         the shape. A change to any other row or file does not affect it.
         """
-        problem = problem.as_run(device)
+        problem = problem.with_device_defaults(device)
         format = formats.format_of(problem)
         if not format:
             return ""
@@ -203,14 +205,19 @@ class Install:
 
         `size` is the call's M or token count, and `n` is a GEMM's N.
         """
-        return formats.sizes_tried(format.order, size, n, has_token_tiers=self.can.has_token_tiers)
+        return formats.sizes_tried(
+            format.order,
+            size,
+            n,
+            looks_up_large_token_counts=self.capabilities.looks_up_large_token_counts,
+        )
 
     def unmatched_column(self, format: Format) -> str:
         """Returns the key column that this AITER's lookup ignores, or an empty string.
 
         The rowwise GEMM's lookup ignores `q_dtype_w`. In some releases, MoE's ignores `act_type`.
         """
-        if format is formats.MOE and not self.can.ignores_activation:
+        if format is formats.MOE and not self.capabilities.ignores_activation:
             return ""
         return format.unmatched_column
 
@@ -219,7 +226,7 @@ class Install:
 
         They are read from the shipped files, because a table's columns differ between releases.
         """
-        names = ["gfx"] if self.can.keys_by_gfx else []
+        names = ["gfx"] if self.capabilities.keys_by_gfx else []
         shipped = [name for path in self.table_files(format) for name in header_of(path)]
         names += shipped or [name for name in format.columns if name != "gfx"]
         return list(dict.fromkeys(names))
@@ -231,14 +238,18 @@ class Install:
         sources = _entry_point_sources(self, format)
         if not sources:
             # Without the C++ to read, assume that only new releases pass the count on.
-            is_new_release = self.can.keys_by_gfx
+            is_new_release = self.capabilities.keys_by_gfx
             return is_new_release
         return any("splitk" in text for text in sources)
 
     def why_ignores_ck(self, problem: Problem, split_k: int = 1) -> str | None:
         """Returns why AITER would not run a row's CK kernels as the row says, or None."""
         if isinstance(problem, Moe):
-            if problem.is_microscaled and not problem.weight_first and self.can.overrides_ck_on_mx:
+            if (
+                problem.is_microscaled
+                and not problem.weight_first
+                and self.capabilities.overrides_ck_on_mx
+            ):
                 return "this AITER runs FlyDSL in place of two CK stages on microscaled weights"
         elif split_k > 1:
             format = formats.format_of(problem)
@@ -270,14 +281,15 @@ class _BaselineHasher:
 
     def __init__(self, install: Install, format: Format, gfx: str) -> None:
         self._install, self._format = install, format
-        self._series_columns = install.series(format)
+        self._series_columns = install.series_columns(format)
         self._sources_hash = digest(install.source_hashes(format, gfx))
         # Maps a series and a size, such as (GPU, N, K) and M, to the rows that AITER has for them.
-        # Only a row's `DECIDING` cells are kept, which are the cells that choose its kernel.
+        # Only a row's `KERNEL_CHOICE_COLUMNS` cells are kept, which are the cells that choose its
+        # kernel.
         self._rows: dict[tuple[Key, str], list[Key]] = defaultdict(list)
         for record in install.loaded_records(format).values():
             series, size = key_of(record, self._series_columns), record.get(format.axis, "")
-            self._rows[series, size].append(key_of(record, DECIDING))
+            self._rows[series, size].append(key_of(record, KERNEL_CHOICE_COLUMNS))
 
     def version(self, problem: Problem, device: Device) -> str:
         """Returns a hash of the op's sources and of the rows that AITER may use for the problem."""
@@ -300,7 +312,7 @@ def why_not_exportable(
 
     Without `install`, only the causes that apply to every release are checked.
     """
-    format = formats.format_of(problem.as_run(device))
+    format = formats.format_of(problem.with_device_defaults(device))
     if device.architecture.vendor != "amd":
         return "AITER runs on AMD GPUs only"
     if format is None:
@@ -308,7 +320,7 @@ def why_not_exportable(
     if install and (cause := install.why_table_is_unusable(format)):
         return f"{cause}; upgrade tune"
     if isinstance(problem, Moe):
-        return _why_moe_not_exportable(problem, install.can if install else None)
+        return _why_moe_not_exportable(problem, install.capabilities if install else None)
     assert isinstance(problem, Gemm)
     # Preshuffled int8 runs AITER's assembly kernels, which always add a bias.
     is_int8_assembly = problem.preshuffle and problem.dtype == "int8"
@@ -328,10 +340,10 @@ def _why_moe_not_exportable(p: Moe, can: Capabilities | None) -> str | None:
         return "AITER adds the experts' biases only on MXFP4 weights"
     if can and p.activation not in can.activations:
         return f"this AITER has no {p.activation}; upgrade it"
-    # An AITER without `mixes_types` runs only one kind of microscaled layer: MXFP4 activations on
-    # MXFP4 weights, with no bias.
+    # An AITER without `takes_mixed_mx_types` runs only one kind of microscaled layer: MXFP4
+    # activations on MXFP4 weights, with no bias.
     is_plain_mxfp4 = p.scheme.has_mxfp4_activations and not p.bias
-    if can and p.is_microscaled and not is_plain_mxfp4 and not can.mixes_types:
+    if can and p.is_microscaled and not is_plain_mxfp4 and not can.takes_mixed_mx_types:
         return f"this AITER has no table for {p.dtype} on {p.weight_dtype} weights; upgrade it"
     return None
 

@@ -292,7 +292,7 @@ class Inventory:
             kernel = moe_kernel(name)
             if kernel.block_m in _BLOCK_MS:
                 listing.stages[stage - 1][kernel, kernel.block_m] = source
-        if not self.install.can.sorts_by_16_for_assembly:
+        if not self.install.capabilities.asm_takes_block_m_16:
             # This AITER would run an assembly stage at a `block_m` of 32 if the row asked for 16.
             first_stages, _ = listing.stages
             for kernel, block_m in list(first_stages):
@@ -362,7 +362,9 @@ class Inventory:
 
         A layer without a gate gets no kernel, because AITER's launchers for it take no kernel name.
         """
-        if not p.gated or (p.weight_first and not self.install.can.weights_first_in_one_stage):
+        if not p.gated or (
+            p.weight_first and not self.install.capabilities.one_stage_takes_weight_first
+        ):
             return
         # `tkw1` marks the kernels that apply the routing weights before the activation.
         ending = f"g1u1_{p.activation}_tkw1" if p.weight_first else f"g1u1_{p.activation}"

@@ -28,7 +28,7 @@ class KernelList:
     constructor: str
     parameters: list[str]
     """The constructor's parameters that have no default."""
-    names_waves: bool
+    name_has_repeats: bool
     """Whether the kernels' names include MXdlPerWave and NXdlPerWave (`WAVE_MAP_*`)."""
     kernels: dict[int, Fields]
     """Each kernel's arguments, by its id."""
@@ -85,7 +85,9 @@ class ListFile:
         """Returns the name of each kernel in `gemm_list`, by the kernel's id."""
         gemm_list = self.gemm_list
         return {
-            kernel_id: kernel_names.gemm_name(format, fields, with_waves=gemm_list.names_waves)
+            kernel_id: kernel_names.gemm_name(
+                format, fields, with_repeats=gemm_list.name_has_repeats
+            )
             for kernel_id, fields in gemm_list.kernels.items()
         }
 
@@ -152,10 +154,10 @@ def _kernel_list(definition: ast.ClassDef, entries: ast.Dict, lines: list[str]) 
             kernels[ast.literal_eval(key)] = fields
     # The class builds a kernel's name from its fields, so see whether it reads `self.WAVE_MAP_M`.
     attributes = {node.attr for node in ast.walk(definition) if isinstance(node, ast.Attribute)}
-    names_waves = "WAVE_MAP_M" in attributes
+    name_has_repeats = "WAVE_MAP_M" in attributes
     # New entries go after the last entry. If that entry has no trailing comma, a line after it
     # would be a syntax error, so they go after the `{` instead.
     last_entry_line = entries.values[-1].end_lineno or entries.lineno
     ends_in_comma = re.search(r"\)\s*,\s*(#.*)?$", lines[last_entry_line - 1])
     insert_after = last_entry_line if ends_in_comma else entries.lineno
-    return KernelList(definition.name, parameters, names_waves, kernels, insert_after)
+    return KernelList(definition.name, parameters, name_has_repeats, kernels, insert_after)

@@ -19,7 +19,7 @@ from tuner.aiter.formats import Format
 Fields = dict[str, Any]
 """A kernel's parameters, under the names that AITER's lists give them."""
 
-WAVES = ("WAVE_MAP_M", "WAVE_MAP_N")
+REPEATS = ("WAVE_MAP_M", "WAVE_MAP_N")
 """The fields for CK's MXdlPerWave and NXdlPerWave. Only some lists put them in a kernel's name."""
 _SCALE = ("ScaleBlockM", "ScaleBlockN", "ScaleBlockK")
 _TILE = ("BLOCK_SIZE", "MPerBLOCK", "NPerBLOCK", "KPerBLOCK")
@@ -45,10 +45,10 @@ The single field `"ABLOCK_TRANSFER"` holds all of `32x8x1`, as a list. In the tu
 """
 
 
-def gemm_name(format: Format, fields: Mapping[str, Any], *, with_waves: bool) -> str:
-    """Returns the name that AITER gives a GEMM kernel. `with_waves` includes the `WAVES` group."""
+def gemm_name(format: Format, fields: Mapping[str, Any], *, with_repeats: bool) -> str:
+    """Returns the name that AITER gives a GEMM kernel, with or without the `REPEATS` group."""
     parts = []
-    for group in _groups(format, with_waves):
+    for group in _groups(format, with_repeats):
         value = fields[group] if isinstance(group, str) else [fields[name] for name in group]
         numbers = value if isinstance(value, list) else [value]
         parts.append("x".join(map(str, numbers)))
@@ -67,8 +67,8 @@ def gemm_fields(format: Format, name: str) -> Fields | None:
     parts = []
     for part in groups_text.strip("_x").split("_"):
         parts.append([int(number) for number in part.split("x")])
-    has_waves = len(parts) > len(_groups(format, with_waves=False))
-    groups = _groups(format, with_waves=has_waves)
+    has_repeats = len(parts) > len(_groups(format, with_repeats=False))
+    groups = _groups(format, with_repeats=has_repeats)
     if len(parts) != len(groups):
         return None
     # AITER's lists have two names for the scheduler's field.
@@ -114,9 +114,9 @@ def _prefix(format: Format) -> str:
     return format.ck_prefix.removesuffix("1x").rstrip("_")
 
 
-def _groups(format: Format, with_waves: bool) -> list[Group]:
+def _groups(format: Format, with_repeats: bool) -> list[Group]:
     """Returns the groups in the names of a table's CK kernels, in order."""
-    waves = [WAVES] if with_waves else []
+    waves = [REPEATS] if with_repeats else []
     if format in (formats.ROWWISE, formats.BATCHED, formats.BF16_BATCHED):
         return [_TILE, ("WAVE_TILE_M", "WAVE_TILE_N"), *waves, *_TAIL]
     scale = [_SCALE] if format in (formats.BLOCKSCALE, formats.BLOCKSCALE_PRESHUFFLE) else []

@@ -327,7 +327,7 @@ def _flydsl_second_stage_rules(k: KernelColumns, p: Moe) -> Rules:
     _, tile_n, tile_k = k.tile.T
     if p.dtype == "bf16":
         # `_sbm64` marks a kernel that takes rows sorted in blocks of 64, taller than its tile.
-        yield "it cannot take 16-bit rows in a taller sort", ~k.has("_sbm")
+        yield "with 16-bit inputs, block_m must equal its tile's M", ~k.has("_sbm")
         yield "the layer is not a multiple of its step", p.inter_dim % tile_k == 0
     if p.weight_dtype == "int4":
         yield "it must add its result atomically", k.has("_atomic") & ~k.has("_persist")

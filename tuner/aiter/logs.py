@@ -103,7 +103,7 @@ def _parse_gemm(text: str, flags: Mapping[str, str]) -> Problem:
     if format:
         return format.problem(cells, PLACE)
     if not table:
-        raise TuneError("a line of AITER's is cut short")
+        raise TuneError("a line of AITER's log is cut short")
     # The line names a table whose kind is unknown, so the types must come from the user's flags.
     if "dtype" not in flags:
         raise TuneError(

@@ -66,7 +66,7 @@ class AiterTables:
             tier = Tier.EXACT if row.problem.size == problem.size else Tier.PADDED
             return Answer(tier, row.candidate, row, reason, is_settled)
 
-        series = problem.as_run(self.device).series
+        series = problem.with_device_defaults(self.device).series
         for size in sizes:
             if held := self._held_back.get((problem.op, series, size)):
                 reason = Reason("held back", f"an export holds it back: {held.cause}")

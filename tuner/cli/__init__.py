@@ -61,7 +61,9 @@ class _Commands(click.Group):
             )
             ctx.exit(TuneError.exit_code)
         except KeyboardInterrupt:
-            click.echo("Interrupted. Finished work is saved; the same command goes on.", err=True)
+            click.echo(
+                "Interrupted. Finished work is saved; run the same command to continue.", err=True
+            )
             ctx.exit(INTERRUPTED)
 
 

@@ -157,7 +157,7 @@ def _print_breakdown(breakdown: TimeBreakdown, device: Device) -> None:
     limit is the one that takes longest.
     """
     times = {limit: f"{us:7.1f} us" for limit, us in breakdown.limits_us.items()}
-    times[breakdown.binding_limit] += "  <- this limit binds; these four overlap"
+    times[breakdown.binding_limit] += "  <- the longest of these four, which overlap"
     times["launch and epilogue"] = f"{breakdown.overhead_us:7.1f} us"
     times["together"] = f"{breakdown.analytic_us:7.1f} us  before the fitted correction"
     _print_pairs(f"Estimate, not measured: {breakdown.estimate_us:,.1f} us", times)

@@ -65,7 +65,10 @@ def print_faults(outcomes: Sequence[Outcome]) -> int:
             say(f"warning: {problem}: {wrong.candidate} is refuted: {verdict}", err=True)
     for outcome in outcomes:
         if outcome.change is Change.UNTIMED:
-            say(f"{_subject(outcome)}: its row stays, untimed: {outcome.reason}", err=True)
+            say(
+                f"{_subject(outcome)}: its row could not be timed, and is kept: {outcome.reason}",
+                err=True,
+            )
     faults = grouped((outcome for outcome in outcomes if _fault(outcome)), _fault)
     for fault, affected in faults.items():
         for outcome in affected[:SHOWN_FAILURES]:
@@ -76,7 +79,7 @@ def print_faults(outcomes: Sequence[Outcome]) -> int:
     left = [outcome for outcome in outcomes if outcome.change is Change.LEFT]
     if left:
         unfinished = f"{len(left):,} of {len(shapes):,}"
-        say(f"The budget ended with {unfinished} left; the same command goes on.", err=True)
+        say(f"The budget ended with {unfinished} left; run the same command to continue.", err=True)
     return 1 if faults or left else 0
 
 

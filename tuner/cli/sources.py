@@ -1,7 +1,7 @@
 """Defines the SOURCE argument and its flags, such as `--tp`, for commands that load shapes.
 
 A source is anything that gives shapes: a model, a server's log, a profiler trace or a shape list.
-A command adds the flags with `@source_options`, and reads them back with `take_source_options`.
+A command adds the flags with `@with_sources`, and reads them back with `take_source_options`.
 """
 
 import dataclasses
@@ -87,13 +87,13 @@ _SOURCE_FLAGS = (
 )
 
 
-def source_options(function: Any) -> Any:
-    """Adds the argument `sources`, and the flags of `source_flags`."""
+def with_sources(function: Any) -> Any:
+    """Adds the argument `sources`, and the flags of `with_source_flags`."""
     argument = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-    return argument(source_flags(function))
+    return argument(with_source_flags(function))
 
 
-def source_flags(function: Any) -> Any:
+def with_source_flags(function: Any) -> Any:
     """Adds the flags that `take_source_options` reads back."""
     for option in reversed(_SOURCE_FLAGS):
         function = option(function)
@@ -142,17 +142,17 @@ def take_source_options(
         if value is not None:
             given[field.name] = value
     chosen = Options(**(given | settings))
-    take_server_tables(chosen.server or chosen.tuned_for)
+    add_server_rows(chosen.server or chosen.tuned_for)
     return chosen
 
 
-def take_server_tables(server: str | None) -> None:
+def add_server_rows(server: str | None) -> None:
     """Adds SGLang's own rows to AITER's tables for this command, if the server is SGLang."""
     if server == Server.SGLANG:
         from tuner.aiter.install import installed
-        from tuner.servers.export import own_tables
+        from tuner.servers.export import server_default_tables
 
-        click.get_current_context().with_resource(own_tables(server, installed()))
+        click.get_current_context().with_resource(server_default_tables(server, installed()))
 
 
 def note(text: str) -> None:
@@ -162,4 +162,4 @@ def note(text: str) -> None:
 
 def warn_of(fault: TuneError) -> None:
     """Warns that a faulty line or file of the tables is skipped."""
-    note(f"warning: passed over {fault}")
+    note(f"warning: skipped {fault}")

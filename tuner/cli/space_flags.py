@@ -23,7 +23,7 @@ _AXIS_HELP = {
     "KPerBlock": "Depths of the tile, which is its step along K.",
     "MXdlPerWave": "A wave's repeats of the matrix instruction along M. Only CK has this.",
     "NXdlPerWave": "A wave's repeats of the matrix instruction along N. Only CK has this.",
-    "splitK": "Counts of splits of K. 1 is no split.",
+    "splitK": "Split-K factors to try. A factor of 1 does not split K.",
 }
 
 
@@ -68,6 +68,6 @@ def space_of(
     if kernels:
         # Split a MoE layer's name, `FIRST+SECOND`, into its two kernels, and drop repeated names.
         names = tuple(dict.fromkeys(stage_names(kernels)))
-        space = replace(space, kernels=names, needs_every_kernel=True)
+        space = replace(space, kernels=names, has_named_kernels=True)
     given = {axis: choices for axis, choices in axes.items() if choices}
     return replace(space, axes={**space.axes, **given}, deterministic=deterministic)

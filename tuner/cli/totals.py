@@ -68,7 +68,10 @@ def print_next_step(
         card = next(outcome.device.card for outcome in outcomes if outcome.table == PREDICTED)
         say(f"Next: the same command on a machine with an {card}, which times the kernels.")
     elif any(outcome.row and outcome.baseline_fault for outcome in outcomes):
-        say("Next: mend what kept the default from running, and then run the same command.")
+        say(
+            "Next: fix the error that kept the default kernel from running, "
+            "and then run the same command."
+        )
     elif exportable:
         click.echo(f"Next: tune export --to {consumer or exportable[0]}{results_flag}")
     elif tables:

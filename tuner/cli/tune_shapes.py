@@ -96,7 +96,7 @@ def tune_shapes(
         )
     if trials:
         _require_trials_file(trials, request.results)
-    has_boards = bool(top) or request.space.needs_every_kernel
+    has_boards = bool(top) or request.space.has_named_kernels
     if has_boards:
         # Without a GPU, a run predicts the winner and keeps only its `max_compiled` best
         # candidates. Increase that limit if the board needs more.

@@ -73,7 +73,7 @@ def _blocks(
     the same shape share a group, and so do all outcomes that belong to no layer.
     """
     device = outcomes[0].device
-    layers_by_series = grouped(layers, lambda shape: _series(shape.problem.as_tuned(device)))
+    layers_by_series = grouped(layers, lambda shape: _series(shape.problem.lookup_shape(device)))
 
     def block_of(outcome: Outcome) -> tuple[str, object]:
         """Returns the layers' names and the series, or `("", None)` for a shape with no layer."""

@@ -57,9 +57,9 @@ class Consumer(ABC):
         """Returns why a row would have no effect on this shape, or None if it would have one."""
         return None
 
-    def as_tuned(self, problem: Problem, device: Device) -> Problem:
+    def lookup_shape(self, problem: Problem, device: Device) -> Problem:
         """Returns the shape that the consumer looks up when it is called with `problem`."""
-        return problem.as_tuned(device)
+        return problem.lookup_shape(device)
 
     def narrowed(self, space: Space) -> Space:
         """Returns the search space without the tile configurations that the consumer cannot run."""
@@ -122,7 +122,7 @@ class Consumer(ABC):
 
     def other_devices(self, tables: Tables, problem: Problem, device: Device) -> list[str]:
         """Returns the folder names of the other devices with rows for this shape, at any size."""
-        tuned = self.as_tuned(problem, device)
+        tuned = self.lookup_shape(problem, device)
         keys_with_rows = []
         for key in tables.devices:
             table = TableId(key, problem.op, self.name)
@@ -149,9 +149,9 @@ class Consumer(ABC):
             yield answer
             if answer.reason and answer.reason.code == SLOWER_THAN_DEFAULT:
                 last_resorts.append(replace(answer, reason=None))
-        tuned = self.as_tuned(problem, device)
+        tuned = self.lookup_shape(problem, device)
         series = tables.series(tuned, device, self.name)
-        for candidate in self.defaults(problem.as_run(device), device):
+        for candidate in self.defaults(problem.with_device_defaults(device), device):
             # A default is skipped too if the tables record that it gave a wrong result.
             why_wrong = why_refuted(series, Row.of(device, tuned, candidate), tuned.size)
             yield Answer(Tier.DEFAULT, candidate, reason=why_wrong)
@@ -175,6 +175,6 @@ class Consumer(ABC):
             family = registry.find_family(problem, device, candidate)
         if family is None or family.role is Role.RIVAL:
             return Reason(FOREIGN_KERNEL, f"{self.title} has no such kernel for {device.gfx}")
-        if cause := family.objection(problem, device, candidate):
+        if cause := family.why_invalid(problem, device, candidate):
             return Reason(INVALID_KERNEL, cause)
         return self.why_refuses(family, problem, device, candidate)

@@ -49,7 +49,7 @@ class Dispatch(Consumer):
         """Yields the measured and predicted rows that a call considers, in dispatch's order."""
         # Some shapes are tuned at a rounded size. The rows are stored under that rounded shape, but
         # a row's kernel must be valid for the call's exact shape.
-        tuned, exact = problem.as_tuned(device), problem.as_run(device)
+        tuned, exact = problem.lookup_shape(device), problem.with_device_defaults(device)
         return lookup.answers(
             tables.series(tuned, device),
             tables.series(tuned, device, layout.PREDICTED),

@@ -16,7 +16,7 @@ from tuner.errors import Reason, TuneError
 from tuner.export.folder import Part
 from tuner.grouping import grouped
 from tuner.tables.layout import PREDICTED
-from tuner.tables.reading import bulk
+from tuner.tables.reading import gc_paused
 from tuner.tables.row import Row, card_model
 from tuner.tables.store import Tables
 
@@ -41,7 +41,7 @@ class Offers:
         return self.devices[0]
 
 
-class Exported(NamedTuple):
+class ExportOutcome(NamedTuple):
     """Says whether an export took one row, or why it held the row back."""
 
     row: Row
@@ -56,7 +56,7 @@ class ConsumerExport:
 
     part: Part
     """The files and environment variables that this consumer adds to the folder."""
-    rows: Sequence[Exported] = field(default_factory=list)
+    rows: Sequence[ExportOutcome] = field(default_factory=list)
 
 
 def offers_of(
@@ -81,7 +81,7 @@ def offers_of(
     return Offers(devices, list(shapes.values()), refutations)
 
 
-@bulk()
+@gc_paused()
 def devices_to_export(
     tables: Tables, target: Device | None, local_card: Callable[[], Device]
 ) -> list[Device]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tuner.backends.vendor import solutions
 from tuner.consumers.base import NO_TABLE, Consumer
-from tuner.consumers.export import ConsumerExport, Exported, Offers
+from tuner.consumers.export import ConsumerExport, ExportOutcome, Offers
 from tuner.devices import Device
 from tuner.errors import Reason
 from tuner.export.folder import Part
@@ -77,7 +77,7 @@ class TunableOp(Consumer):
         device = offers.only_device()
         # `offers.shapes` has a list of rows for each shape, with the preferred row first.
         preferred_rows = [shape_rows[0] for shape_rows in offers.shapes]
-        rows = [Exported(row, self._why_held_back(row, device)) for row in preferred_rows]
+        rows = [ExportOutcome(row, self._why_held_back(row, device)) for row in preferred_rows]
         usable = [exported.row for exported in rows if not exported.held_back]
         if not usable:
             return ConsumerExport(Part(self.name), rows)
@@ -86,7 +86,7 @@ class TunableOp(Consumer):
         outdated = Reason("versions", cause, _TUNE_AGAIN)
         for index, exported in enumerate(rows):
             if not exported.held_back and exported.row["libraries"] != libraries:
-                rows[index] = Exported(exported.row, outdated)
+                rows[index] = ExportOutcome(exported.row, outdated)
         entries = (_entry(exported.row) for exported in rows if not exported.held_back)
         text = f"{MARK}\n{solutions.results_file(libraries, entries)}"
         variables = {
@@ -111,7 +111,7 @@ class TunableOp(Consumer):
         if row.status is RowStatus.SLOW:
             return Reason("slow", "verification found it slower than the default", _TUNE_AGAIN)
         if not solutions.validators(row["libraries"]):
-            text = "the row does not say which versions of torch and ROCm it holds for"
+            text = "the row does not say which versions of torch and ROCm it is valid for"
             return Reason("versions", text, _TUNE_AGAIN)
         solution = solutions.Solution.parse(row["kernelName"])
         if solution and solution.libraries_hash != solutions.libraries_hash(row["libraries"]):

@@ -40,7 +40,7 @@ def check_space(
     spaces.require_known_axes(searched, space)
     if not space.is_narrowed:
         return
-    if space.needs_every_kernel:  # the user named kernels with `--kernel`
+    if space.has_named_kernels:  # the user named kernels with `--kernel`
         _require_each_kernel_to_run(space.kernels or (), families, device)
     elif any(family.role is Role.TUNED for family in searched):
         _check_names_in_file(space.kernels or (), families, device, note)

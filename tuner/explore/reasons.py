@@ -39,7 +39,7 @@ def broken_rule(kernel: GeneratedKernel, device: Device) -> BrokenRule | None:
     family, problem, candidate = kernel
     grid = family.grid_of(problem, [candidate])
     with np.errstate(divide="ignore", invalid="ignore"):  # a mistyped name may have a size of 0
-        for rules in (family.kernel_rules, family.size_rules):
+        for rules in (family.kernel_rules, family.shape_and_split_rules):
             for rule, is_met in rules(grid, problem, device):
                 if not np.all(np.asarray(is_met)):
                     detail = is_met.explain() if isinstance(is_met, Requirement) else ""

@@ -69,7 +69,7 @@ def digest(*parts: object) -> str:
     return hasher.hexdigest()[:16]
 
 
-def make_whole(folder: Path, fill: Callable[[Path], None]) -> None:
+def create_atomically(folder: Path, fill: Callable[[Path], None]) -> None:
     """Creates `folder` by filling a draft and renaming it, so that nobody sees it half made."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder.parent))

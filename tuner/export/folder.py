@@ -87,7 +87,7 @@ class Version:
 
         with _as_tune_error(self.top):
             shutil.rmtree(self.folder, ignore_errors=True)  # if it exists, it is damaged
-            deploy.make_whole(self.folder, fill)
+            deploy.create_atomically(self.folder, fill)
 
     def build(self, note: Note) -> str:
         """Compiles what the staged parts need. Returns "", or why this machine has no compiler."""
@@ -175,7 +175,7 @@ def instructions(top: Path, why_unbuilt: str = "") -> str:
         lines.append(f"Nothing was compiled, because {why_unbuilt}.")
         lines.append(f"First, in the server's environment:  bash {quoted(scripts.BUILD)}")
     lines.append(f"In the shell that starts the server: source {quoted(scripts.APPLY)}")
-    lines.append(f"The way back:                        source {quoted(scripts.UNDO)}")
+    lines.append(f"To undo it:                          source {quoted(scripts.UNDO)}")
     return "\n".join(lines)
 
 

@@ -32,7 +32,7 @@ from tuner.tables.row import Row
 
 # A sweep drops kernels that are slower than its best by this factor. They say little about winners.
 MAX_SLOWDOWN = 2
-# `challenged` compares a winner with this many of the kernels that the model ranks highest.
+# `challenge_group` compares a winner with this many of the kernels that the model ranks highest.
 CHALLENGERS = 8
 
 _TILING_ARRAYS = [
@@ -150,7 +150,7 @@ def ranking_groups(shapes: Sequence[MeasuredShape], listed: Iterable[str]) -> li
     return [group for group in groups if np.isfinite(group.times_us).any()]
 
 
-def challenged(shape: MeasuredShape, coefficients: cost.Coefficients) -> RankingGroup:
+def challenge_group(shape: MeasuredShape, coefficients: cost.Coefficients) -> RankingGroup:
     """Returns a group of the winner and the untried kernels that the model ranks highest.
 
     The untried kernels come from all that the family can generate, so the fit learns not to rank

@@ -17,8 +17,8 @@ from typing import NamedTuple, TypeVar
 
 from tuner.errors import TuneError
 from tuner.files import write_atomically
-from tuner.fit.data import Dataset, MeasuredShape, RankingGroup, challenged, ranking_groups
-from tuner.fit.solve import Correction, fit_physics
+from tuner.fit.data import Dataset, MeasuredShape, RankingGroup, challenge_group, ranking_groups
+from tuner.fit.solve import Correction, fit_formula
 from tuner.grouping import grouped
 from tuner.kernels import cost
 from tuner.ops.moe import MoeStage
@@ -27,7 +27,7 @@ from tuner.paths import INSTANCES
 HIDDEN_UNITS = 6
 # With fewer shapes than this, the correction is linear. A hidden layer would overfit them, and rank
 # the kernels of new shapes worse.
-MIN_SHAPES_FOR_UNITS = 200
+MIN_SHAPES_FOR_HIDDEN_LAYER = 200
 MIN_SHAPES = 10
 MAX_SHAPES = 6000
 # A table with thousands of sizes for one weight matrix (a series) must not dominate the fit.
@@ -79,7 +79,7 @@ def refit(shapes: Iterable[MeasuredShape], folder: Path, listed: Sequence[str]) 
                 pooled += _random_sample(groups_by_file[file], POOLED_SHAPES)
             # The general model serves unseen families, so it may not assume more than the
             # datasheet's rates.
-            general_models[backend] = fit_physics(Dataset(pooled), _prior(backend), max_share=1)
+            general_models[backend] = fit_formula(Dataset(pooled), _prior(backend), max_share=1)
             _write(folder / backend / "model.json", general_models[backend])
             yield Fitted(f"other {backend} families", len(pooled), folder / backend / "model.json")
     for file, groups in groups_by_file.items():
@@ -135,15 +135,15 @@ def _fit_coefficients(
     kernels far too high. Each further round adds challenges, which penalise the untried kernels
     that the model puts far ahead of a winner.
     """
-    units = HIDDEN_UNITS if len(groups) >= MIN_SHAPES_FOR_UNITS else 0
-    formula = fit_physics(Dataset(_random_sample(groups, FORMULA_SHAPES)), prior)
+    units = HIDDEN_UNITS if len(groups) >= MIN_SHAPES_FOR_HIDDEN_LAYER else 0
+    formula = fit_formula(Dataset(_random_sample(groups, FORMULA_SHAPES)), prior)
     correction = Correction(formula, units)
     model = correction.fit(Dataset(groups))
     if not lone_winner_shapes:
         return model
     for seed in range(CHALLENGE_ROUNDS):
         challenges = [
-            challenged(shape, model)
+            challenge_group(shape, model)
             for shape in _random_sample(lone_winner_shapes, CHALLENGED_SHAPES, seed)
         ]
         groups = [*groups, *challenges]

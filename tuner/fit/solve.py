@@ -4,7 +4,7 @@ The model estimates the log of a kernel's time as
 
     log(analytic time) + weights @ features + a small neural network of the features
 
-The analytic time is a formula with constants such as the launch overhead. `fit_physics` first fits
+The analytic time is a formula with constants such as the launch overhead. `fit_formula` first fits
 those constants, and `Correction` then fits the error that remains.
 
 The data has a group of kernels for each shape, which the model should put in the right order. A
@@ -154,7 +154,7 @@ class Loss:
         return odds / self._data.each(np.add, odds)
 
 
-def fit_physics(data: Dataset, prior: Coefficients, max_share: float = 2) -> Coefficients:
+def fit_formula(data: Dataset, prior: Coefficients, max_share: float = 2) -> Coefficients:
     """Fits the constants of the analytic time and the features' weights, starting from `prior`.
 
     Only the features in `prior.weights` get a weight here. They all slow a kernel, as
@@ -213,7 +213,7 @@ def fit_physics(data: Dataset, prior: Coefficients, max_share: float = 2) -> Coe
 
 
 class Correction:
-    """Fits a small network to the error that remains after `fit_physics` has given `physics`.
+    """Fits a small network to the error that remains after `fit_formula` has given `physics`.
 
     The network is a linear term in the features, plus one hidden layer of `units` tanh units.
     """

@@ -168,13 +168,13 @@ class Gpu:
         return total - free
 
     @property
-    def rotation_bytes(self) -> int:
+    def cache_flush_bytes(self) -> int:
         """Returns how many bytes must be read to flush the last-level cache."""
         return max(2**28, 2 * self.device.last_cache_bytes)
 
     @functools.cached_property
     def _cache_filler(self) -> torch.Tensor:
-        return torch.zeros(self.rotation_bytes // 4, device=self.where)  # 4 bytes in a float32
+        return torch.zeros(self.cache_flush_bytes // 4, device=self.where)  # 4 bytes in a float32
 
     @functools.cached_property
     def _pool_owner(self) -> torch.cuda.CUDAGraph:

@@ -267,7 +267,7 @@ def resident_blocks(device: Device, threads: Any, lds_bytes: Any, registers: Any
     return np.maximum(1, fewest)
 
 
-def sensible(k: Any, t: Tiling, rows: int, device: Device) -> Rules:
+def pruning_rules(k: Any, t: Tiling, rows: int, device: Device) -> Rules:
     """Yields pruning rules against kernels that cannot win, to keep an exhaustive search short.
 
     A rule is a pair: the reason for rejection, and a mask of the kernels that pass. `k` holds the

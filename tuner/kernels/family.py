@@ -63,7 +63,7 @@ class Ranked(NamedTuple):
     """The logarithms of the tile's sizes. Kernels with similar tiles take similar times."""
     details: tuple[object, ...] = ()
     """The other parameters, which the search compares only for equality."""
-    opens: bool = False
+    is_in_opening: bool = False
     """Whether the candidate is in the opening, the fixed batch that a guided search times first."""
 
 
@@ -99,7 +99,7 @@ class Family(ABC, Generic[P]):
         """Returns the `limit` most promising valid candidates, without compiling anything."""
 
     @abstractmethod
-    def objection(self, problem: P, device: Device, candidate: Candidate) -> str | None:
+    def why_invalid(self, problem: P, device: Device, candidate: Candidate) -> str | None:
         """Returns why the candidate cannot run this shape, or None if it can."""
 
     @abstractmethod

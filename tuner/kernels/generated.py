@@ -215,7 +215,9 @@ class GeneratedFamily(Family[P]):
                 valid.is_valid, proven, estimate, limit, unsplit=bool(space.consumer_rule)
             )
         entries = self._entries(problem, leaders, estimates)
-        entries[:opening_size] = [entry._replace(opens=True) for entry in entries[:opening_size]]
+        entries[:opening_size] = [
+            entry._replace(is_in_opening=True) for entry in entries[:opening_size]
+        ]
         return Ranking(entries, valid_count, rejected)
 
     def describe(self, problem: P, device: Device, candidates: Sequence[Candidate]) -> list[Ranked]:
@@ -229,10 +231,10 @@ class GeneratedFamily(Family[P]):
     def owns(self, problem: P, kernel: str) -> bool:
         return self.names(problem).parse(kernel) is not None
 
-    def objection(self, problem: P, device: Device, candidate: Candidate) -> str | None:
+    def why_invalid(self, problem: P, device: Device, candidate: Candidate) -> str | None:
         """Returns why the candidate cannot run the shape: the first rule that it fails, or None."""
         k = self.grid_of(problem, [candidate])
-        for rules in (self.kernel_rules, self.size_rules):
+        for rules in (self.kernel_rules, self.shape_and_split_rules):
             _, rejected = apply_rules(rules(k, problem, device), shape=(1,))
             if rejected:
                 return next(iter(rejected))
@@ -290,7 +292,7 @@ class GeneratedFamily(Family[P]):
         return axes
 
     def _splits(self, problem: P, space: Space) -> Sequence[int]:
-        """Returns the split counts to try. `size_rules` rejects any that the family cannot do."""
+        """Returns the split counts to try. The rules reject any that the family cannot do."""
         splits: Any = self._axes(space).get("split_k", (1,))
         # The user's `split_k` axis applies even to a family that has no such axis by default.
         if problem.op in _OPS_WITH_GEMM_TILES and "split_k" in space.axes:
@@ -335,7 +337,7 @@ class GeneratedFamily(Family[P]):
             if parameters := names.parse(name):
                 listed_splits = [split for _, split in pairs]
                 is_allowed[kernels.find(parameters)] = np.isin(k.split_k, listed_splits)
-        yield "the list gives it another split_k", is_allowed
+        yield "the --space file lists this kernel with another split_k", is_allowed
 
     def _unpruned(self, problem: P, device: Device, space: Space) -> Grid:
         """Returns the space's kernels before any rule: generated from axes, or listed by name."""
@@ -352,7 +354,7 @@ class GeneratedFamily(Family[P]):
             empty_columns[field] = np.array([], dtype=str if field in names.words else int)
         return Grid(empty_columns)
 
-    def size_rules(self, k: Grid, problem: P, device: Device) -> Rules:
+    def shape_and_split_rules(self, k: Grid, problem: P, device: Device) -> Rules:
         """Yields the limit on `split_k`, followed by the family's `shape_rules`."""
         if "split_k" in self.default_axes:
             yield f"split_k is over {MAX_SPLIT_K}", at_most("it", k.split_k, MAX_SPLIT_K)
@@ -364,7 +366,7 @@ class GeneratedFamily(Family[P]):
         """Yields every rule that a search applies to pairs of a kernel and a split count."""
         if space.kernel_splits:
             yield from self._listed_split_rules(k, problem, space)
-        yield from self.size_rules(k, problem, device)
+        yield from self.shape_and_split_rules(k, problem, device)
         yield from self.toolchain_rules(k, problem, device)
         if not space.is_narrowed:
             yield from self.worth_trying(k, problem, device)

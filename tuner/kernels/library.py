@@ -29,18 +29,18 @@ class LibraryFamily(Family[P]):
         """Returns whether `kernel` is the name of this family's one kernel."""
         return kernel == self.kernel
 
-    def objection(self, problem: P, device: Device, candidate: Candidate) -> str | None:
+    def why_invalid(self, problem: P, device: Device, candidate: Candidate) -> str | None:
         """Returns why the library cannot run the shape, or None. Subclasses add the limits."""
         return None
 
     def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
         """Returns a ranking of the one candidate, or an empty ranking with the reason."""
         candidate = Candidate(self.backend, self.kernel)
-        objection = self.objection(problem, device, candidate)
+        reason = self.why_invalid(problem, device, candidate)
         if space.deterministic and not self.is_deterministic(problem, candidate):
-            objection = "not deterministic"
-        if objection:
-            return Ranking(entries=[], valid=0, rejected=Counter([objection]))
+            reason = "not deterministic"
+        if reason:
+            return Ranking(entries=[], valid=0, rejected=Counter([reason]))
         return Ranking(entries=[Ranked(candidate, library_estimate_us(problem, device))], valid=1)
 
 

@@ -99,12 +99,12 @@ def family_of(problem: Problem, device: Device, candidate: Candidate) -> Family[
     return family
 
 
-def objection(problem: Problem, device: Device, candidate: Candidate) -> str | None:
+def why_invalid(problem: Problem, device: Device, candidate: Candidate) -> str | None:
     """Returns why a table's kernel cannot run this shape on the device, or None if it can."""
     family = find_family(problem, device, candidate)
     if family is None:
         return f"it is not a kernel that tune can build for {device.gfx}"
-    return family.objection(problem, device, candidate)
+    return family.why_invalid(problem, device, candidate)
 
 
 def tile_columns(problem: Problem, device: Device, candidate: Candidate) -> dict[str, int]:
@@ -129,5 +129,5 @@ def default_candidates(
             if not entries:  # no kernel can run the rounded size
                 entries = family.rank(problem, device, space, ALTERNATIVES).entries
             for entry in entries:
-                if not family.objection(problem, device, entry.candidate):
+                if not family.why_invalid(problem, device, entry.candidate):
                     yield entry.candidate

@@ -113,11 +113,11 @@ class TwoStageMoe(Family[Moe]):
                 plan_us[plan] = ranking1.entries[0].estimate_us + ranking2.entries[0].estimate_us
         return sorted(plan_us, key=lambda plan: plan_us[plan])
 
-    def objection(self, problem: Moe, device: Device, candidate: Candidate) -> str | None:
+    def why_invalid(self, problem: Moe, device: Device, candidate: Candidate) -> str | None:
         """Returns why one of the stages' kernels cannot run the layer, or None if both can."""
         for stage, kernel in self.parts(problem, candidate):
-            if objection := self.stages.objection(stage, device, kernel):
-                return objection
+            if reason := self.stages.why_invalid(stage, device, kernel):
+                return reason
         return None
 
     def recipes(self, problem: Moe, device: Device, candidate: Candidate) -> Sequence[Recipe]:
@@ -222,7 +222,7 @@ def empty_sorted(empty: Any, first: MoeStage) -> tuple[Any, ...]:
     )
 
 
-def is_standard(problem: Moe) -> bool:
+def can_generate_for(problem: Moe) -> bool:
     """Returns whether tune can generate kernels for the layer.
 
     Tables that were imported from a library also describe other layers, such as those with a bias,

@@ -123,12 +123,12 @@ class Setup:
         min_us = SHORTEST_KERNEL_US + self._problem.roofline_us(self._gpu.device)
         launches = min(self._gpu.max_launches, math.ceil(SAMPLE_US / min_us))
         # "Weights" are the inputs that a server never finds in cache, such as attention's KV.
-        weight_indices = [i for i in self._workload.streamed if self.inputs[i] is not None]
+        weight_indices = [i for i in self._workload.cold_inputs if self.inputs[i] is not None]
         # A launch may read only part of its weights, as with experts that no token chose.
         weight_bytes = sum(self.inputs[i].nbytes for i in weight_indices)
         read_bytes = min(self._problem.traffic_bytes, weight_bytes)
-        # Copy until the copies add up to `rotation_bytes`, which is enough to flush the cache.
-        extra_copies = min(launches - 1, int(self._gpu.rotation_bytes / read_bytes))
+        # Copy until the copies add up to `cache_flush_bytes`, which is enough to flush the cache.
+        extra_copies = min(launches - 1, int(self._gpu.cache_flush_bytes / read_bytes))
         copies = [self.inputs]
         for _ in range(extra_copies):
             copy = list(self.inputs)

@@ -94,8 +94,8 @@ class Checker:
         worst = 0.0
         expected = zip(self._references, self._workload.result_dtypes(), strict=True)
         for result, (reference, dtype) in zip(results, expected, strict=True):
-            # `defined` zeroes the parts of the result that a kernel need not write.
-            error = reference.error(self._workload.defined(result, self._inputs))
+            # `mask_undefined` zeroes the parts of the result that a kernel need not write.
+            error = reference.error(self._workload.mask_undefined(result, self._inputs))
             bound = error_bound(dtype, roundings, self._workload.inner_error())
             if math.isnan(error):
                 return Verdict(Status.WRONG, math.inf, "the result holds NaN, or was not written")

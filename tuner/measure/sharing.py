@@ -39,11 +39,11 @@ class SharingProbe:
         self._best_read_us = math.inf
         self._next_probe = 0.0
         self._has_unconfirmed_samples = False
-        # `gpu.rotation_bytes` is the size of the buffer that is read, which exceeds the caches.
-        if gpu.rotation_bytes and gpu.used_bytes() > FOREIGN_BYTES:
+        # `gpu.cache_flush_bytes` is the size of the buffer that is read, which exceeds the caches.
+        if gpu.cache_flush_bytes and gpu.used_bytes() > FOREIGN_BYTES:
             # The other process may slow even a single read, so compare with the datasheet.
             share = REACHABLE_BANDWIDTH_SHARE[gpu.device.architecture.vendor]
-            self._best_read_us = gpu.rotation_bytes / (share * gpu.device.bytes_per_us)
+            self._best_read_us = gpu.cache_flush_bytes / (share * gpu.device.bytes_per_us)
 
     def note_samples(self) -> None:
         """Records that samples were taken, and probes the GPU if `INTERVAL_S` has passed."""
@@ -53,7 +53,7 @@ class SharingProbe:
 
     def confirm_samples(self) -> None:
         """Raises `SharedGpuError` if the samples since the last probe cannot be trusted."""
-        if not (self._has_unconfirmed_samples and self._gpu.rotation_bytes):
+        if not (self._has_unconfirmed_samples and self._gpu.cache_flush_bytes):
             return
         self._has_unconfirmed_samples = False
         self._next_probe = 0  # if this probe fails, the next samples are probed at once

@@ -133,7 +133,7 @@ def deliver(
         if config.verify and needs_verifying and aiter and aiter.exported_rows:
             note("Verifying the export through AITER, which first compiles what it changes.")
             verified = verify.verify_unpublished(aiter, export.version(), note)
-        verify.record(tables, verified)
+        verify.store_results(tables, verified)
         failures = (VerifyStatus.FAILED, VerifyStatus.SLOWER)
         refuted = {each.row.identity: each for each in verified if each.status in failures}
         if refuted:  # The tables now mark these rows, so a new export leaves them out.

@@ -23,7 +23,7 @@ from tuner.search.freshness import Need, why_stale
 from tuner.search.outcome import Change, Outcome
 from tuner.search.plan import Search
 from tuner.search.request import Request, Task
-from tuner.search.ruling import Held
+from tuner.search.ruling import ExistingRows
 from tuner.tables.layout import DISPATCH
 from tuner.tables.row import Row
 from tuner.tables.store import Tables
@@ -65,9 +65,9 @@ class NightPlan:
 
     @property
     def sentence(self) -> str:
-        """A summary such as `40 current, 3 to time (2: no usable row; 1: the driver changed).`"""
+        """A summary such as `40 current, 3 to time (no usable row: 2; the driver changed: 1).`"""
         needs = Counter(self._need(searches[0]) for searches in self.shapes)
-        causes = "; ".join(f"{count:,}: {need}" for need, count in needs.items())
+        causes = "; ".join(f"{need}: {count:,}" for need, count in needs.items())
         to_time = f"{len(self.shapes):,} to time ({causes})" if needs else "nothing to time"
         left_out = (f" Left out {count:,}: {why}." for why, count in self.left_out.items())
         return f"{self.current:,} current, {to_time}.{''.join(left_out)}"
@@ -141,7 +141,7 @@ def plan_night(
         searches = list(by_consumer.values())
         problem = searches[0].problem
         stored = [
-            Held.read(tables, search.consumer.table(problem, device), problem, device)
+            ExistingRows.read(tables, search.consumer.table(problem, device), problem, device)
             for search in searches
         ]
         needs = _needs(searches, stored, card, request)
@@ -182,7 +182,7 @@ def _searches_or_note_why_not(given: Problem, request: Request, planned: NightPl
         return []
 
 
-def _expected_us(problem: Problem, stored: Sequence[Held], device: Device) -> float:
+def _expected_us(problem: Problem, stored: Sequence[ExistingRows], device: Device) -> float:
     """Returns the time of one call of the shape, from a stored row or else from the roofline."""
     rows = []
     for held in stored:
@@ -195,7 +195,7 @@ def _expected_us(problem: Problem, stored: Sequence[Held], device: Device) -> fl
 
 
 def _needs(
-    searches: Sequence[Search], stored: Sequence[Held], card: Card, request: Request
+    searches: Sequence[Search], stored: Sequence[ExistingRows], card: Card, request: Request
 ) -> list[Need | None]:
     """Returns why each consumer must time one shape, with None for a consumer that need not."""
     needs = [
@@ -209,7 +209,7 @@ def _needs(
     return needs
 
 
-def _why_time(search: Search, held: Held, card: Card, request: Request) -> Need | None:
+def _why_time(search: Search, held: ExistingRows, card: Card, request: Request) -> Need | None:
     """Returns why one consumer's row has to be timed, or None if it need not be.
 
     `held.own` is the row that was tuned on this card. `held.borrowed` has the rows that were

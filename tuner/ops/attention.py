@@ -104,7 +104,7 @@ class Attention(Problem):
         if self.softmax_scale == 0:
             raise TuneError("softmax_scale is 0; use a positive number")
 
-    def as_tuned(self, device: Device) -> Self:
+    def lookup_shape(self, device: Device) -> Self:
         """Returns the shape whose row serves this call, with its batch and lengths rounded up."""
         return replace(
             self,

@@ -27,7 +27,7 @@ SPARE_PAGES = 7
 class ForwardWorkload(Workload):
     """The forward pass takes q, k and v. It returns the output, and optionally the log-sum-exp."""
 
-    streamed = (0, 1, 2)  # the timer keeps q, k and v out of the cache
+    cold_inputs = (0, 1, 2)  # the timer keeps q, k and v out of the cache
 
     def __init__(self, problem: Attention) -> None:
         self.problem = problem

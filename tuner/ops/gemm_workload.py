@@ -31,7 +31,7 @@ FP4_SPREAD = 3  # about the standard deviation of uniformly drawn fp4 codes
 class GemmWorkload(Workload):
     """A GEMM takes x, w, x_scale, w_scale, bias and row_counts, and returns one tensor."""
 
-    streamed = (1,)  # input 1, `w`, is timed with a cold cache
+    cold_inputs = (1,)  # input 1, `w`, is timed with a cold cache
 
     def __init__(self, problem: Gemm) -> None:
         self.problem = problem
@@ -109,7 +109,7 @@ class GemmWorkload(Workload):
             out[..., rows] = x @ dequantise(w_rows, scale_rows).mT
         if bias is not None:
             out = out + bias.unsqueeze(-2)
-        return (self.defined(out, inputs),)
+        return (self.mask_undefined(out, inputs),)
 
     def result_dtypes(self) -> tuple[str, ...]:
         return (self.problem.out_dtype,)
@@ -119,7 +119,7 @@ class GemmWorkload(Workload):
         # Quantised types get a wider tolerance, as Hopper sums fp8 products with about 14 bits.
         return 1e-3 if dtypes.is_quantised(self.problem.dtype) else super().inner_error()
 
-    def defined(self, result: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+    def mask_undefined(self, result: torch.Tensor, inputs: Inputs) -> torch.Tensor:
         """Zeroes the rows past each group's row count, which a kernel need not write."""
         if not self.problem.grouped:
             return result

@@ -128,19 +128,19 @@ class Moe(Problem):
     def scheme(self) -> Scheme:
         return Scheme(self.dtype, self.weight_dtype, self.scale)
 
-    def as_run(self, device: Device) -> Self:
+    def with_device_defaults(self, device: Device) -> Self:
         """Returns the layer with the device's default for `preshuffle` filled in."""
         if self.preshuffle is None:
             return replace(self, preshuffle=device.architecture.vendor == "amd")
         return self
 
-    def as_tuned(self, device: Device) -> Self:
+    def lookup_shape(self, device: Device) -> Self:
         """Returns the shape whose row serves this call: 48 tokens use the row of 64."""
         tokens = min(values.next_power_of_two(self.tokens), 2**30)
         # A lookup at run time sees how many experts are local, but not how many GPUs there are.
         # With 8 experts, `ep` of 4 to 7 all give 2 local experts, so all use the row of `ep=4`.
         ep = routing.gpus(self.experts, self.topk, self.local_experts)
-        return replace(self.as_run(device), tokens=tokens, ep=ep)
+        return replace(self.with_device_defaults(device), tokens=tokens, ep=ep)
 
     @property
     def local_experts(self) -> int:
@@ -176,9 +176,9 @@ class Moe(Problem):
         return self.scheme.has_mxfp4_activations and in_whole_tiles
 
     @property
-    def local_places(self) -> list[int]:
+    def local_indices(self) -> list[int]:
         """Each expert's index on this GPU, or -1 for an expert on another GPU."""
-        return routing.local_places(self.experts, self.topk, self.local_experts)
+        return routing.local_indices(self.experts, self.topk, self.local_experts)
 
     def choices(self, tokens: int) -> Any:
         """Returns the experts that each token chooses, as [tokens, topk].
@@ -190,10 +190,10 @@ class Moe(Problem):
 
         ids = routing.choices(self.routing, tokens, self.experts, self.topk)
         if self.ep > 1:
-            is_local = np.array(self.local_places) >= 0
+            is_local = np.array(self.local_indices) >= 0
             if not is_local[ids].any():
                 ids = ids.copy()  # `routing.choices` caches its array
-                first_local_expert = self.local_places.index(0)
+                first_local_expert = self.local_indices.index(0)
                 ids[0, 0] = first_local_expert
         return ids
 
@@ -205,7 +205,7 @@ class Moe(Problem):
         sampled_tokens = max(1, min(self.tokens, MAX_DRAWS // self.experts))
         ids = self.choices(sampled_tokens)
         counts = np.bincount(ids.ravel(), minlength=self.experts) * (self.tokens / sampled_tokens)
-        is_local = np.array(self.local_places) >= 0
+        is_local = np.array(self.local_indices) >= 0
         return list(counts[is_local & (counts > 0)].tolist())
 
     @property

@@ -80,7 +80,7 @@ class Sorted(NamedTuple):
 class MoeWorkload(Workload):
     """Makes the inputs and the reference for a whole MoE layer."""
 
-    streamed = (1, 2)  # the inputs at these indices, `w1` and `w2`, are timed with a cold cache
+    cold_inputs = (1, 2)  # the inputs at these indices, `w1` and `w2`, are timed with a cold cache
 
     def __init__(self, problem: Moe) -> None:
         self.problem = problem
@@ -140,7 +140,7 @@ class MoeWorkload(Workload):
         """Returns the relative error that a correct kernel may have before its last rounding."""
         return LAYER_ERROR[self.problem.dtype]
 
-    def defined(self, result: Tensor, inputs: Inputs) -> Tensor:
+    def mask_undefined(self, result: Tensor, inputs: Inputs) -> Tensor:
         """Returns `result` with zeros in the padding columns, which a kernel need not write."""
         width = self.problem.model_dim
         columns = torch.arange(width, device=result.device)
@@ -150,7 +150,7 @@ class MoeWorkload(Workload):
 class MoeStageWorkload(Workload):
     """Makes the inputs and the reference for one GEMM stage, whose tokens are already sorted."""
 
-    streamed = (2,)  # the input at this index, `w`, is timed with a cold cache
+    cold_inputs = (2,)  # the input at this index, `w`, is timed with a cold cache
 
     def __init__(self, problem: MoeStage) -> None:
         self.problem = problem
@@ -182,7 +182,7 @@ class MoeStageWorkload(Workload):
         """Returns the relative error that a correct kernel may have before its last rounding."""
         return 1.5e-3 if dtypes.is_quantised(self.problem.dtype) else 3e-4
 
-    def defined(self, result: Tensor, inputs: Inputs) -> Tensor:
+    def mask_undefined(self, result: Tensor, inputs: Inputs) -> Tensor:
         """Returns `result` with zeros for pairs on other GPUs, which stage 1 need not write."""
         if self.problem.stage != 1:
             return result
@@ -380,5 +380,5 @@ def _random_routing(problem: Moe, random: Random) -> tuple[Tensor, Tensor, Tenso
     p = problem
     ids = torch.tensor(p.choices(p.tokens), device=random.where)
     weights = random.scales(ids.shape, typical=1 / p.topk)
-    expert_map = ids.new_tensor(p.local_places) if p.ep > 1 else None
+    expert_map = ids.new_tensor(p.local_indices) if p.ep > 1 else None
     return weights, ids, expert_map

@@ -17,7 +17,7 @@ class NormWorkload(Workload):
 
     # Timing rotates through copies of x and the residual. Otherwise their rows would stay in the
     # cache, and a norm would seem faster than memory allows.
-    streamed = (0, 3)  # the positions of x and the residual among the inputs
+    cold_inputs = (0, 3)  # the positions of x and the residual among the inputs
 
     def __init__(self, problem: Norm) -> None:
         self.problem = problem

@@ -111,16 +111,16 @@ class Problem(ABC):
         """Returns the device memory that the operands and results take."""
         return self.traffic_bytes
 
-    def as_run(self, device: Device) -> Self:
+    def with_device_defaults(self, device: Device) -> Self:
         """Returns the problem with device-dependent defaults set, such as MoE's `preshuffle`."""
         return self
 
-    def as_tuned(self, device: Device) -> Self:
+    def lookup_shape(self, device: Device) -> Self:
         """Returns the problem under which this call is tuned and looked up.
 
         For example, a MoE call of 48 tokens uses the row that was tuned at 64 tokens.
         """
-        return self.as_run(device)
+        return self.with_device_defaults(device)
 
     @classmethod
     @functools.cache
@@ -187,9 +187,9 @@ class Problem(ABC):
         return dataclasses.replace(self, **change)
 
     def has_buckets(self, device: Device) -> bool:
-        """Returns whether `as_tuned` rounds sizes along the axis up to a power of two."""
+        """Returns whether `lookup_shape` rounds sizes along the axis up to a power of two."""
         not_a_power_of_two = 3
-        return self.resized(not_a_power_of_two).as_tuned(device).size != not_a_power_of_two
+        return self.resized(not_a_power_of_two).lookup_shape(device).size != not_a_power_of_two
 
     def shrunk(self, size: int) -> Self:
         """Returns the problem cut down to `size`, at which its kernels are cheaper to check."""

@@ -79,7 +79,7 @@ def choices(routing: str, tokens: int, experts: int, topk: int) -> Any:
     return np.argpartition(waits, topk - 1, axis=1)[:, :topk].astype(np.int32)
 
 
-def local_places(experts: int, topk: int, local_experts: int) -> list[int]:
+def local_indices(experts: int, topk: int, local_experts: int) -> list[int]:
     """Returns each expert's index on the first GPU, or -1 for an expert on another GPU.
 
     Every GPU has the shared expert. With 4 routed experts, a shared expert and 3 local experts, the

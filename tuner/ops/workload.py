@@ -59,7 +59,7 @@ def full_range_spread(dtype: str) -> float:
 class Workload(ABC):
     """Makes the inputs on which a problem's kernels are checked and timed, and the reference."""
 
-    streamed: ClassVar[tuple[int, ...]]
+    cold_inputs: ClassVar[tuple[int, ...]]
     """The indexes of the inputs that a server never finds in cache, such as weights.
 
     The timer rotates through copies of these inputs, so that a timed kernel reads them from memory.
@@ -81,6 +81,6 @@ class Workload(ABC):
         """Returns the relative error that a correct kernel may have before it rounds its result."""
         return 1e-4
 
-    def defined(self, result: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+    def mask_undefined(self, result: torch.Tensor, inputs: Inputs) -> torch.Tensor:
         """Returns `result` with zeros in the places that a kernel need not write."""
         return result

@@ -17,7 +17,7 @@ _CAPTION_BY_TABLE = {
     "aiter": "these calls read AITER's tables.",
     "tunableop": "these calls can read TunableOp's file.",
     "triton-moe": "these calls read the server's MoE files.",
-    "": "no row that tune writes can answer these calls.",
+    "": "these calls read no table that tune writes.",
 }
 
 

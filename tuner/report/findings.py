@@ -1,6 +1,6 @@
 """Gathers the content of `tune report` from results folders, and writes it as Markdown or JSON.
 
-`gather` returns the content as `Findings`, which `page.py` also draws as HTML.
+`gather` returns the content as `ReportContent`, which `page.py` also draws as HTML.
 """
 
 import datetime
@@ -21,7 +21,7 @@ from tuner.search.summary import Summary
 from tuner.shapes.costs import typical_us
 from tuner.shapes.estimate import Estimate
 from tuner.tables.layout import DISPATCH, PREDICTED
-from tuner.tables.reading import OnFault, bulk
+from tuner.tables.reading import OnFault, gc_paused
 from tuner.tables.store import log_fault
 from tuner.tabletools import sections
 from tuner.tabletools.diff import CardTable, card_tables, compare
@@ -37,7 +37,7 @@ WINNERS_NAMED = 3  # the overview names this many of the backends that won the m
 
 
 @dataclass(frozen=True)
-class Sku:
+class CardRows:
     """The rows that one card, such as MI300X, has for one consumer, such as AITER."""
 
     title: str
@@ -83,12 +83,12 @@ class Sku:
 
 
 @dataclass(frozen=True)
-class Findings:
+class ReportContent:
     """Holds the content of a report, from which its HTML, Markdown and JSON are made."""
 
     estimates: list[Estimate]
     """Each model's time with and without the tables, on each GPU that has rows for the model."""
-    skus: list[Sku]
+    skus: list[CardRows]
     changes_title: str
     changes: list[Section]
     """How the tables differ from those of `--since`, or else what the last run changed."""
@@ -146,13 +146,13 @@ class Findings:
         }
 
 
-@bulk()
+@gc_paused()
 def gather(
     folders: Sequence[Path],
     since: Path | None,
     estimates_on: Callable[[Path, Device], Sequence[Estimate]],
     on_fault: OnFault = log_fault,
-) -> Findings:
+) -> ReportContent:
     """Reads the tables and the journals of some folders.
 
     Args:
@@ -164,7 +164,7 @@ def gather(
     Raises:
         TuneError: If a folder has no row, or cannot be read.
     """
-    skus: list[Sku] = []
+    skus: list[CardRows] = []
     estimates: list[Estimate] = []
     for folder in folders:
         folder_skus = _skus(card_tables(read_sources([folder], on_fault)))
@@ -181,13 +181,14 @@ def gather(
     else:
         title, changes = _last_run(max(logs, key=lambda log: log.last_started))
     races = [race for log in logs for race in log.races]
-    return Findings(estimates, skus, title, changes, races)
+    return ReportContent(estimates, skus, title, changes, races)
 
 
-def _skus(tables: Sequence[CardTable]) -> list[Sku]:
-    """Returns a `Sku` for each measured table, the largest first.
+def _skus(tables: Sequence[CardTable]) -> list[CardRows]:
+    """Returns a `CardRows` for each measured table, the largest first.
 
-    A device's predicted rows get no `Sku`. They are counted in the `Sku` of its dispatch table.
+    A device's predicted rows get no `CardRows`. They are counted in the `CardRows` of its dispatch
+    table.
     """
     predicted = {table.key: table for table in tables if table.name == PREDICTED}
     measured = [table for table in tables if table.name != PREDICTED]
@@ -202,8 +203,8 @@ def _skus(tables: Sequence[CardTable]) -> list[Sku]:
     return sorted(skus, key=lambda sku: -len(sku.points))
 
 
-def _sku(table: CardTable, predicted: int) -> Sku:
-    """Returns the `Sku` of one measured table. `predicted` is its count of predicted rows."""
+def _sku(table: CardTable, predicted: int) -> CardRows:
+    """Returns the `CardRows` of one measured table. `predicted` is its count of predicted rows."""
     (rows,) = timings(table.rows)
     points = rows.dropna(subset="us").sort_values(["series", "size"])
     points = points.assign(
@@ -213,7 +214,7 @@ def _sku(table: CardTable, predicted: int) -> Sku:
         roofline_share=roofline_us(points.problem, table.device) / points.us,
     )
     title = f"{table.card_title} ({folder_name(*table.key)}){table.suffix}"
-    return Sku(title, table.device, points, len(rows) - len(points), predicted)
+    return CardRows(title, table.device, points, len(rows) - len(points), predicted)
 
 
 def _last_run(log: RunLog) -> tuple[str, list[Section]]:

@@ -3,9 +3,9 @@
 Each chart of the page has a menu of `View`s, and this module builds most of them. A view is made of
 *traces*, Plotly's word for one line or one set of dots or bars.
 
-Most data comes from `Sku`s. A `Sku` is one card's table for one consumer, and its `points` is a
-frame of the timed rows. There, `gain` is the default kernel's time divided by the row's, and
-`roofline_share` is the roofline's time divided by the row's.
+Most data comes from `CardRows`s. A `CardRows` is one card's table for one consumer, and its
+`points` is a frame of the timed rows. There, `gain` is the default kernel's time divided by the
+row's, and `roofline_share` is the roofline's time divided by the row's.
 """
 
 import importlib.resources
@@ -20,7 +20,7 @@ from tuner.devices import Device
 from tuner.grouping import grouped
 from tuner.paths import INSTANCES
 from tuner.report import plotly, races
-from tuner.report.findings import Findings, Sku
+from tuner.report.findings import CardRows, ReportContent
 from tuner.report.plotly import GREY, INK, Json, View, axis, escaped, stride
 from tuner.shapes.estimate import Estimate
 from tuner.shapes.shape import series_words
@@ -35,7 +35,7 @@ MAX_SERIES = 200
 MAX_COLOURS = 10
 
 
-def render_page(findings: Findings) -> str:
+def render_page(findings: ReportContent) -> str:
     """Returns the HTML of the report."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(INSTANCES / "report"),
@@ -93,7 +93,7 @@ def _time_by_layer_view(estimate: Estimate) -> View:
     return View(f"Time by layer: {estimate.title}", bars, layout | {"barmode": "stack"})
 
 
-def _roofline_views(skus: Sequence[Sku]) -> Iterator[View]:
+def _roofline_views(skus: Sequence[CardRows]) -> Iterator[View]:
     """Yields a roofline chart for each card, with a dot for each row, coloured by op and type."""
     for sku in skus:
         points = sku.points.dropna(subset="roofline_share")
@@ -116,7 +116,7 @@ def _roofline_views(skus: Sequence[Sku]) -> Iterator[View]:
         yield View(sku.title, data, plotly.layout(*axes))
 
 
-def _gain_views(skus: Sequence[Sku]) -> Iterator[View]:
+def _gain_views(skus: Sequence[CardRows]) -> Iterator[View]:
     """Yields the speed-up over the default kernel against size, for each card, op and type."""
     for sku in skus:
         points = _with_series_labels(sku.points.dropna(subset="gain"))
@@ -130,7 +130,7 @@ def _gain_views(skus: Sequence[Sku]) -> Iterator[View]:
             yield View(f"{sku.title}: {kind}, over the default", _gain_lines(rows), layout)
 
 
-def _gpu_comparison_views(skus: Sequence[Sku]) -> Iterator[View]:
+def _gpu_comparison_views(skus: Sequence[CardRows]) -> Iterator[View]:
     """Yields views that compare GPUs: their roofline shares, then each series that they share."""
     timed = [
         _with_series_labels(sku.points).assign(gpu=sku.title) for sku in skus if len(sku.points)

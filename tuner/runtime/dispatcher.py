@@ -69,7 +69,7 @@ class Dispatcher:
         A check cannot run while a graph is being captured. If a better kernel was skipped only for
         that reason, the choice must not be cached, so that a later call can try the kernel again.
         """
-        problem = problem.as_run(self.gpu.device)  # fills in the device's defaults
+        problem = problem.with_device_defaults(self.gpu.device)  # fills in the device's defaults
         problem.require_fit(self.gpu.device)
         passed_over = []
         may_cache = True
@@ -83,7 +83,7 @@ class Dispatcher:
                 if awaits_check:
                     may_cache = False
                 passed_over.append(f"{choice.candidate}: {error}")
-                logger.info("%s: passed over %s", problem, passed_over[-1])
+                logger.info("%s: skipped %s", problem, passed_over[-1])
                 # Warn about a faulty row, but not about one that is merely unfit for this call.
                 failed_to_load = not choice.reason and not awaits_check
                 if choice.row and (failed_to_load or self._is_damaged(choice.row, choice)):
@@ -162,7 +162,7 @@ class Dispatcher:
         is being captured or memory is short, only the default kernel may run unchecked.
         """
         card, candidate = self.gpu.card, choice.candidate
-        series = problem.as_tuned(card.device).series
+        series = problem.lookup_shape(card.device).series
         # A kernel that we compile is checked once for each power of two of M, because a pass at
         # M = 1 exercises too little of a tile to cover larger sizes. A library's kernel, which has
         # no builds, is checked once for the whole series.
@@ -195,7 +195,7 @@ class Dispatcher:
     ) -> Verdict:
         """Runs the kernel on random inputs, and compares its result with the reference."""
         small = problem.shrunk(CHECKED_SIZE)
-        if family.objection(small, self.gpu.device, candidate):
+        if family.why_invalid(small, self.gpu.device, candidate):
             small = problem  # the kernel cannot run the smaller size
         workload = small.workload()
         checker = Checker(workload, workload.inputs(Random(self.gpu.device, self.gpu.where)))
@@ -211,7 +211,7 @@ class Dispatcher:
         return not registry.find_family(row.problem, self.gpu.device, row.candidate)
 
     def _warn_of_fault(self, fault: TuneError) -> None:
-        self._warn(f"{fault}. Until then, calls run without the rows that cannot be read")
+        self._warn(f"{fault}. Until that is fixed, calls run without the rows that cannot be read")
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:
@@ -220,7 +220,7 @@ class Dispatcher:
 
     def _log_miss(self, problem: Problem) -> None:
         """Logs a shape that has no measured row. Shapes that would share a row are logged once."""
-        shape_to_tune = problem.as_tuned(self.gpu.device)
+        shape_to_tune = problem.lookup_shape(self.gpu.device)
         if shape_to_tune in self._missed:
             return
         self._missed.add(shape_to_tune)

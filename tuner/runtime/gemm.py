@@ -124,9 +124,9 @@ def _transposed_block_scales(x_scale: Tensor) -> Tensor:
     # row-major strides. A contiguous tensor is therefore ambiguous.
     if x_scale.is_contiguous():
         raise TuneError(
-            f"x_scale is a contiguous [{rows}, {columns}], which may or may not be transposed "
-            "already, and preshuffled weights need it column-major; pass x_scale.T.contiguous().T, "
-            f"or x_scale.view({columns}, {rows}).T if it is"
+            "preshuffled weights need a column-major x_scale, but it is a contiguous "
+            f"[{rows}, {columns}]; pass x_scale.T.contiguous().T, or x_scale.view({columns}, "
+            f"{rows}).T if its data is already transposed"
         )
     return x_scale.T
 

@@ -3,7 +3,7 @@
 A recipe says what to compile, and a build is the compiled file. One candidate may need several,
 as a MoE layer does. The search queues its compiles with `order_builds`, and takes each candidate
 from `as_built` once it is compiled. `tune cache` compiles ahead, either the most promising kernels
-of some shapes (`leading_recipes`, `build`) or the kernels that tables name (`needs_of_tables`,
+of some shapes (`leading_recipes`, `build`) or the kernels that tables name (`builds_for_tables`,
 `gather`).
 """
 
@@ -33,7 +33,7 @@ from tuner.tables.layout import DISPATCH, PREDICTED
 from tuner.tables.row import Row
 from tuner.tables.store import Tables
 
-Needs = Mapping[BuildKey, tuple[Recipe, Row]]
+BuildsNeeded = Mapping[BuildKey, tuple[Recipe, Row]]
 """Maps each build that the tables need to its recipe, and to one row that uses it."""
 
 
@@ -145,7 +145,7 @@ def build(
         return [future.result() for future in futures]
 
 
-def needs_of_tables(results: Path) -> Needs:
+def builds_for_tables(results: Path) -> BuildsNeeded:
     """Returns the builds that functions such as `tuner.gemm` load to run the rows in `results`.
 
     Those functions read only the dispatch tables and the predictions, so other tables are skipped.
@@ -166,7 +166,7 @@ def needs_of_tables(results: Path) -> Needs:
         for row in tables.rows(table):
             if not row["toolchain"]:  # tune compiled nothing for the row, as for a library's kernel
                 continue
-            if registry.objection(row.problem, device, row.candidate):  # the kernel is not valid
+            if registry.why_invalid(row.problem, device, row.candidate):  # the kernel is not valid
                 continue
             family = registry.family_of(row.problem, device, row.candidate)
             for recipe in family.recipes(row.problem, device, row.candidate):
@@ -174,7 +174,9 @@ def needs_of_tables(results: Path) -> Needs:
     return needs
 
 
-def gather(needs: Needs, executor: Executor, progress: Progress) -> tuple[list[Entry], list[Row]]:
+def gather(
+    needs: BuildsNeeded, executor: Executor, progress: Progress
+) -> tuple[list[Entry], list[Row]]:
     """Compiles the needed builds that the cache lacks, if this machine has their toolchain.
 
     Returns:

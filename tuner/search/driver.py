@@ -27,7 +27,7 @@ from tuner.search.outcome import Change, Outcome
 from tuner.search.race import Job, RaceResult
 from tuner.search.recorder import Recorder
 from tuner.search.request import Request, Task
-from tuner.search.runner import Built, Stop, Void, WantBuilds
+from tuner.search.runner import Built, RaceDiscarded, Stop, WantBuilds
 from tuner.search.scheduler import GpuState, Scheduler
 from tuner.tables.store import Tables
 
@@ -108,7 +108,7 @@ class Driver:
             threading.Thread(target=self._listen, args=[gpu_runner], daemon=True).start()
 
         # An interrupted run left the outcomes of its finished shapes, and the trials of the rest.
-        finished, self._earlier_trials = self._journal.so_far(self._card)
+        finished, self._earlier_trials = self._journal.resume_state(self._card)
         self._tasks = {}
         for task in tasks:
             if outcomes := self._recorder.resumed(task, finished.get(task.problem, ())):
@@ -190,14 +190,14 @@ class Driver:
     def _send_job(self, recipient: _Runner, problem: Problem) -> None:
         """Sends a runner one shape, with everything that is already known about the shape.
 
-        That is its rows in the tables (`held`), the winners and the timings (`lessons`) of similar
-        shapes, and the trials of an earlier race for the same shape.
+        That is its rows in the tables (`existing_rows`), the winners and the timings (`lessons`) of
+        similar shapes, and the trials of an earlier race for the same shape.
         """
         task = self._tasks[problem]
         job = Job(
             task,
             priority=self._compile_priorities[problem],
-            held=self._recorder.held(task),
+            existing_rows=self._recorder.existing_rows(task),
             nearby_winners=self._nearby_winners.of(problem),
             lessons=self._similar_timings.lessons(problem),
             earlier=self._earlier_trials.pop(problem, ()),
@@ -236,7 +236,7 @@ class Driver:
                 has_cache_miss = not all(future.done() for future in futures)
                 if has_cache_miss:
                     self._start_compiling_ahead()
-            case Void():  # another process used the GPU, so the shape must be timed again
+            case RaceDiscarded():  # another process used the GPU, so the shape must be timed again
                 scheduler.put_back(state, message.problem)
                 if message.cause:
                     scheduler.pause(state, message.cause)
@@ -274,7 +274,7 @@ class Driver:
         # If kernels crashed and none won, the GPU may be at fault. The scheduler then grants the
         # shape one retry, provided that there is another GPU.
         is_gpu_suspect = has_crashed and not result.has_winner and not self._is_stopping
-        if is_gpu_suspect and scheduler.grants_second_opinion(source.state, problem):
+        if is_gpu_suspect and scheduler.should_retry_elsewhere(source.state, problem):
             scheduler.put_back(source.state, problem)
             return
         scheduler.finish(source.state, problem, has_winner=result.has_winner)

@@ -26,7 +26,7 @@ from tuner.search.families import scope_of, why_no_kernel
 from tuner.search.freshness import current_build, why_environment_changed
 from tuner.search.lineup import Lineup
 from tuner.search.outcome import Change, Outcome, TrialRecord
-from tuner.search.ruling import Held
+from tuner.search.ruling import ExistingRows
 from tuner.search.screening import Contest, GpuContext, Screening
 from tuner.search.stages import Stages
 from tuner.tables import dates
@@ -46,9 +46,10 @@ class Entrant:
     Args:
         gpu: The GPU that times the kernels, and the user's request.
         lineup: The kernel families that the consumer searches. `lineup.competes(c)` says whether
-            a candidate may become the row, and `lineup.fault(family)` why a family cannot run here.
-        held: What the consumer's table already holds for the shape. `held.own` is the row of this
-            card, and `held.borrowed` has the rows of similar cards and any imported row.
+            a candidate may become the row, and `lineup.why_unusable(family)` why a family cannot
+            run here.
+        existing_rows: What the consumer's table already holds for the shape. Its `own` is the row
+            of this card, and its `borrowed` has the rows of similar cards and any imported row.
         screening: The verdict (pass or failure) and the brief time of each kernel tried so far. All
             entrants of a shape share one `Screening`, so that no kernel is timed twice.
         retime_only: True to skip the search, and only time the row against the default again.
@@ -58,20 +59,25 @@ class Entrant:
         self,
         gpu: GpuContext,
         lineup: Lineup,
-        held: Held,
+        existing_rows: ExistingRows,
         screening: Screening,
         *,
         retime_only: bool,
     ) -> None:
-        self._gpu, self._lineup, self._held, self._screening = gpu, lineup, held, screening
+        self._gpu, self._lineup, self._existing_rows, self._screening = (
+            gpu,
+            lineup,
+            existing_rows,
+            screening,
+        )
         self._problem, self._card = lineup.problem, gpu.bench.card
         self._consumer, self._device = lineup.consumer, gpu.bench.card.device
         self._retime_only = retime_only
         self._valid_count = 0
         self._pruned: Counter[str] = Counter()
         self._default_fault = ""
-        borrowed = (row for row in held.borrowed if lineup.runnable([row.candidate]))
-        self._current_row = held.own or next(borrowed, None)
+        borrowed = (row for row in existing_rows.borrowed if lineup.runnable([row.candidate]))
+        self._current_row = existing_rows.own or next(borrowed, None)
         """The card's own row, or else the first borrowed row whose kernel can run here."""
         row_kernels = [self._current_row.candidate] if self._current_row else []
         self.incumbents = lineup.runnable(row_kernels)
@@ -107,7 +113,9 @@ class Entrant:
         seeds += self._library_search_winners()
         # Other shapes' winners may lie outside the tiles or kernels that the user has asked for.
         if not lineup.space.is_narrowed:
-            in_searched_families = [c for c in nearby_winners if lineup.owner(c) in lineup.families]
+            in_searched_families = [
+                c for c in nearby_winners if lineup.family_of(c) in lineup.families
+            ]
             seeds += lineup.runnable(in_searched_families)
         pools = {}
         for family in lineup.families:
@@ -142,7 +150,7 @@ class Entrant:
 
     def _library_search_winners(self) -> list[Candidate]:
         """Has libraries such as hipBLASLt run their own search, and returns what they find."""
-        incumbent_families = map(self._lineup.owner, self.incumbents)
+        incumbent_families = map(self._lineup.family_of, self.incumbents)
         if any(isinstance(family, Discovering) for family in incumbent_families):
             # The incumbent was itself found by a library's search. PyTorch's TunableOp keeps the
             # first kernel that it sees for a call, so the incumbent must run before a new search.
@@ -157,7 +165,7 @@ class Entrant:
         )
         for candidate in defaults:
             family = registry.family_of(self._problem, self._device, candidate)
-            if fault := lineup.fault(family):
+            if fault := lineup.why_unusable(family):
                 self._default_fault = self._default_fault or fault
             elif not lineup.is_refuted(candidate):
                 yield candidate
@@ -215,7 +223,7 @@ class Entrant:
         """Whether the consumer had a row, a family that could not run, or a kernel to try."""
         lineup = self._lineup
         has_failed_family = len(lineup.families) < len(lineup.requested_families)
-        if self._held.own or has_failed_family:
+        if self._existing_rows.own or has_failed_family:
             return True
         return any(lineup.competes(candidate) for candidate in self._screening.verdicts)
 
@@ -226,7 +234,7 @@ class Entrant:
         or the winner gets a row.
         """
         current_row, winner = self._current_row, self.choose(samples)
-        date = dates.date_after(self._held.records)
+        date = dates.date_after(self._existing_rows.records)
         # If no kernel works at all, suspect the machine, and record nothing against any kernel.
         records = self._wrong_result_records(date) if samples else []
         row_fault = self._why_faulty(current_row) if current_row and samples else None
@@ -235,14 +243,17 @@ class Entrant:
             reason = self._why_row_must_stay(current_row, samples)
         if winner is None:
             change, reason = Change.FAILED, self._why_no_winner()
-            if row_fault and self._held.own:  # a faulty row leaves even without a successor
-                records.append(ruling.replaced(self._held.own, date, as_cell(row_fault)))
+            if (
+                row_fault and self._existing_rows.own
+            ):  # a faulty row leaves even without a successor
+                records.append(ruling.replaced(self._existing_rows.own, date, as_cell(row_fault)))
         elif reason:
             change, row = Change.UNTIMED, current_row
         else:
             row = self._winning_row(winner, samples, date, stages)
-            # `ruling.rule` compares the new row with the old: added, replaced, refreshed or kept.
-            change, new_records = ruling.rule(self._held, row)
+            # `ruling.records_for_winner` compares the new row with the old: added, replaced,
+            # refreshed or kept.
+            change, new_records = ruling.records_for_winner(self._existing_rows, row)
             records += new_records
         trials = self._screening.entries
         failures = Counter(t.verdict.status.value for t in trials if not t.verdict.passed)
@@ -252,7 +263,7 @@ class Entrant:
             self._device,
             change,
             row,
-            previous=self._held.own,
+            previous=self._existing_rows.own,
             previous_us=statistics.median(current_samples) if current_samples else None,
             valid=self._valid_count,
             timed=_count_timed(trials),
@@ -363,7 +374,7 @@ class Entrant:
 
         The old row's searches count for the new winner too, because the two were timed together.
         """
-        old = self._held.own
+        old = self._existing_rows.own
         if old is None or old.candidate not in samples or old["cut_short"] or row_error(old):
             return set()
         return set() if why_environment_changed(old, self._card) else old.scope
@@ -376,7 +387,7 @@ class Entrant:
         """
         lineup = self._lineup
         for family in lineup.requested_families:
-            if fault := lineup.fault(family):
+            if fault := lineup.why_unusable(family):
                 yield f"{family.title} did not run: {fault}"
         tried = _sorted_verdicts(self._screening)
         for stage_screening in stages.screenings:
@@ -393,7 +404,7 @@ class Entrant:
         if verdict := self._screening.verdicts.get(candidate):
             return _failure_text(verdict)
         family = registry.family_of(self._problem, self._device, candidate)
-        return self._lineup.fault(family) or "it was not timed"
+        return self._lineup.why_unusable(family) or "it was not timed"
 
     def _why_no_baseline(self) -> str:
         """Returns why the consumer's default has no time."""
@@ -408,9 +419,9 @@ class Entrant:
                 first = f"{candidate}: {_failure_text(verdict)}"
                 return f"every candidate failed; the first was {first}"
         for family in lineup.requested_families:
-            if fault := lineup.fault(family):
+            if fault := lineup.why_unusable(family):
                 return f"{family.title} did not run: {fault}"
-        if refuted := self._held.refutations:
+        if refuted := self._existing_rows.refutations:
             return f"its kernels gave wrong results before, as {refuted[0].place} records"
         return why_no_kernel(lineup.families, self._problem, self._device, lineup.space)
 

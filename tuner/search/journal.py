@@ -103,7 +103,7 @@ class Journal:
                 insert = "INSERT INTO runs VALUES (NULL, ?, ?, NULL)"
                 self._run_id = database.execute(insert, [signature, time.time()]).lastrowid
 
-    def so_far(
+    def resume_state(
         self, card: Card
     ) -> tuple[dict[Problem, list[Outcome]], dict[Problem, list[TrialRecord]]]:
         """Returns what this run had done on a card before it was interrupted.

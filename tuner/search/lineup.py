@@ -46,18 +46,20 @@ class Lineup:
         self._gpu, self._device = gpu, gpu.bench.card.device
         self._refutations = list(refutations)
         self._faults: dict[Family[Any], str | None] = {}
-        self.owner = functools.cache(
+        self.family_of = functools.cache(
             functools.partial(registry.find_family, self.problem, self._device)
         )
-        """`owner(candidate)` returns the candidate's family, or None if there is none here."""
+        """`family_of(candidate)` returns the candidate's family, or None if there is none here."""
         self.competes = functools.cache(self._competes)
         """`competes(candidate)` returns whether a valid candidate may become the row if it wins."""
         self.requested_families = search.families
         """The families that the request asks for."""
-        self.families = [family for family in self.requested_families if not self.fault(family)]
+        self.families = [
+            family for family in self.requested_families if not self.why_unusable(family)
+        ]
         """The families of `requested_families` that can run on this machine."""
 
-    def fault(self, family: Family[Any]) -> str | None:
+    def why_unusable(self, family: Family[Any]) -> str | None:
         """Returns why a family cannot run here, or None. The first call prepares the family."""
         if family not in self._faults:
             self._faults[family] = family.why_unavailable() or self._prepare(family)
@@ -69,7 +71,7 @@ class Lineup:
         backends = {family.backend for family in self.requested_families}
         rivals = []
         for family in registry.families_for(self.problem, self._device, sorted(backends)):
-            if family.role is Role.RIVAL and not self.fault(family):
+            if family.role is Role.RIVAL and not self.why_unusable(family):
                 ranking = family.rank(self.problem, self._device, space, limit=1)
                 rivals += [entry.candidate for entry in ranking.entries]
         return rivals
@@ -84,8 +86,8 @@ class Lineup:
         for candidate in candidates:
             if self.why_disqualified(candidate):
                 continue
-            family = self.owner(candidate)
-            if family and not self.fault(family):
+            family = self.family_of(candidate)
+            if family and not self.why_unusable(family):
                 runnable.append(candidate)
         return runnable
 
@@ -133,7 +135,7 @@ class Lineup:
     def _competes(self, candidate: Candidate) -> bool:
         if candidate.backend not in self.consumer.backends:
             return False
-        family = self.owner(candidate)
+        family = self.family_of(candidate)
         if family is None or family.role is Role.RIVAL or self.is_refuted(candidate):
             return False
         return not self.consumer.why_refuses(family, self.problem, self._device, candidate)
@@ -169,7 +171,7 @@ class Lineup:
 
     def _should_discover(self, family: Family[Any]) -> bool:
         """Returns whether to ask the family's library to search for kernels on the GPU."""
-        is_limited_to_named_kernels = self.space.needs_every_kernel
+        is_limited_to_named_kernels = self.space.has_named_kernels
         if not isinstance(family, Discovering) or is_limited_to_named_kernels:
             return False
         if family.role is not Role.DEFAULT:

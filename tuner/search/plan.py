@@ -29,7 +29,7 @@ class Action(StrEnum):
     TUNE = "Tuning"
     PREDICT = "Predicting"
     LIST = "Ranking"
-    COMPILE = "Compiling the leaders of"
+    COMPILE = "Compiling the top candidates of"
 
 
 class Search(NamedTuple):
@@ -73,7 +73,7 @@ def search_for(
     consumer: Consumer, given: Problem, device: Device, request: Request, action: Action
 ) -> Search:
     """Returns what an action searches for one consumer. Raises `TuneError` if it has no family."""
-    problem = consumer.as_tuned(given, device)  # rounded as the consumer's lookup rounds it
+    problem = consumer.lookup_shape(given, device)  # rounded as the consumer's lookup rounds it
     space = consumer.narrowed(request.space)  # without the kernels that the consumer cannot run
     problem.require_fit(device)
     families = searched_families(consumer, problem, device, request)
@@ -117,7 +117,9 @@ def validate(
                 raise
             refusals[given] = error
             continue
-        was_rounded = searches[0].problem != given.as_run(device)  # `as_run` only adds defaults
+        was_rounded = searches[0].problem != given.with_device_defaults(
+            device
+        )  # `with_device_defaults` only adds defaults
         if was_rounded:
             progress.note(f"Moved {given} to its bucket, {searches[0].problem}.")
         # Two given shapes may round to the same shape, and then share a task.

@@ -56,7 +56,7 @@ def queue_builds(builder: Builder, tasks: Sequence[Task], device: Device, reques
 def expected_builds(task: Task, device: Device, request: Request) -> ExpectedBuilds:
     """Returns the builds that the race of a task, which is one shape, is expected to ask for.
 
-    A family whose ranking marks no candidate for the opening (`entry.opens`) is left out.
+    A family whose ranking marks no candidate for the opening (`entry.is_in_opening`) is left out.
     """
     expected = ExpectedBuilds([], [])
     for search in plan.searches_of(task, device, request):
@@ -64,13 +64,13 @@ def expected_builds(task: Task, device: Device, request: Request) -> ExpectedBui
             continue  # only the existing row and the default are timed, so nothing is searched
         for family, problem, surely_timed, max_timed in _family_searches(search, device, request):
             entries = family.rank(problem, device, search.space, max_timed).entries
-            if not any(entry.opens for entry in entries):
+            if not any(entry.is_in_opening for entry in entries):
                 continue
             for place, entry in enumerate(entries):
                 if search.consumer.why_refuses(family, problem, device, entry.candidate):
                     continue
                 recipes = family.recipes(problem, device, entry.candidate)
-                if entry.opens and place < surely_timed:
+                if entry.is_in_opening and place < surely_timed:
                     expected.opening.extend(recipes)
                 else:
                     expected.guesses.extend(recipes)

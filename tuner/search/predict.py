@@ -103,7 +103,7 @@ class _Prediction:
         def discounted_us(entry: Ranked) -> float:
             """Favours a kernel that an earlier shape chose, because its build may be reused."""
             if entry.candidate.kernel in first_choices:
-                return entry.estimate_us * self._settings.shared_bonus
+                return entry.estimate_us * self._settings.reuse_discount
             return entry.estimate_us
 
         self._waiting = sorted(self._ranking.entries, key=discounted_us)

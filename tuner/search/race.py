@@ -19,7 +19,7 @@ from tuner.search.history import Lessons
 from tuner.search.lineup import Lineup
 from tuner.search.outcome import Change, Outcome, TrialRecord
 from tuner.search.request import Task
-from tuner.search.ruling import Held
+from tuner.search.ruling import ExistingRows
 from tuner.search.screening import GpuContext, OutOfTimeError, Screening
 from tuner.search.stages import Stages
 
@@ -31,7 +31,7 @@ class Job:
     task: Task
     priority: int
     """The priority of this shape's compiles. The lowest number is compiled first."""
-    held: Mapping[str, Held]
+    existing_rows: Mapping[str, ExistingRows]
     """The shape's existing rows and records in each consumer's table, by the consumer's name."""
     nearby_winners: Sequence[Candidate] = ()
     """The kernels that the tables have for similar shapes."""
@@ -113,10 +113,12 @@ class Race:
         gpu, task, entrants = self._gpu, self._job.task, []
         for search in plan.searches_of(task, self._device, gpu.request):
             name = search.consumer.name
-            held = self._job.held[name]
-            lineup = Lineup(gpu, search._replace(problem=self._problem), held.refutations)
+            existing_rows = self._job.existing_rows[name]
+            lineup = Lineup(gpu, search._replace(problem=self._problem), existing_rows.refutations)
             retime_only = name in task.retimed
-            entrants.append(Entrant(gpu, lineup, held, self._screening, retime_only=retime_only))
+            entrants.append(
+                Entrant(gpu, lineup, existing_rows, self._screening, retime_only=retime_only)
+            )
         return entrants
 
     def _screen(self, entrants: Sequence[Entrant]) -> None:
@@ -194,7 +196,7 @@ class Race:
         if size <= 2 or size % 2 == 1:
             return True
         unaligned = self._problem.resized(size - 1)
-        if registry.objection(unaligned, self._device, candidate):
+        if registry.why_invalid(unaligned, self._device, candidate):
             return True  # the kernel's rules exclude that size, so it never runs there
         trial = replace(self._screening.trials[candidate], problem=unaligned)
         verdict = self._gpu.bench.check(trial)

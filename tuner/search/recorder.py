@@ -16,7 +16,7 @@ from tuner.search.journal import Journal
 from tuner.search.outcome import Change, Outcome
 from tuner.search.race import Job, RaceResult
 from tuner.search.request import Task
-from tuner.search.ruling import Held
+from tuner.search.ruling import ExistingRows
 from tuner.tables.layout import PREDICTED, TableId
 from tuner.tables.row import Row
 from tuner.tables.store import Tables
@@ -37,14 +37,16 @@ class Recorder:
     def __init__(self, tables: Tables, card: Card, journal: Journal) -> None:
         self._tables, self._card, self._journal = tables, card, journal
 
-    def held(self, task: Task) -> dict[str, Held]:
+    def existing_rows(self, task: Task) -> dict[str, ExistingRows]:
         """Returns what each consumer's table already holds for the task's shape, by consumer name.
 
         A task is one shape with the consumers that it is tuned for.
         """
         problem, device = task.problem, self._card.device
         return {
-            consumer.name: Held.read(self._tables, consumer.table(problem, device), problem, device)
+            consumer.name: ExistingRows.read(
+                self._tables, consumer.table(problem, device), problem, device
+            )
             for consumer in task.consumers
         }
 
@@ -57,7 +59,9 @@ class Recorder:
         if not finished:
             return []
         consumers = {consumer.name: consumer for consumer in task.consumers}
-        card_rows = {name: held.own for name, held in self.held(task).items()}
+        card_rows = {
+            name: existing_rows.own for name, existing_rows in self.existing_rows(task).items()
+        }
         for outcome in finished:
             consumer_name, winner = outcome.table, outcome.row
             if not winner or outcome.change is Change.UNTIMED:
@@ -114,8 +118,10 @@ class Recorder:
 
     def _have_rows_changed(self, job: Job) -> bool:
         """Returns whether the shape's rows differ from those that the job started with."""
-        current = self.held(job.task)
-        return not all(job.held[name].equals(held) for name, held in current.items())
+        current = self.existing_rows(job.task)
+        return not all(
+            job.existing_rows[name].equals(existing_rows) for name, existing_rows in current.items()
+        )
 
     def _has_same_kernel(self, table: TableId, record: Row) -> bool:
         """Returns whether the table has a row with the record's shape and kernel."""

@@ -70,7 +70,7 @@ class Request:
     @property
     def is_exhaustive(self) -> bool:
         """Whether every candidate is timed. That is the default if `--kernel` names kernels."""
-        has_named_kernels = self.space.needs_every_kernel
+        has_named_kernels = self.space.has_named_kernels
         return self.mode is Mode.EXHAUSTIVE or (not self.mode and has_named_kernels)
 
     def consumers_of(self, problem: Problem) -> Sequence[Consumer]:

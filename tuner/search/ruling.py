@@ -3,9 +3,10 @@
 A record is one kernel's result for a shape and a card (a GPU model). The table has the record that
 is in use, called the row, and its history has the others. Both are of the class `Row`.
 
-The search calls `rule` after the run-off, in which the row's kernel took part. So a winner with
-another kernel has either beaten the row's kernel, or the row's kernel proved faulty. This module
-does not compare the two again. If the row's kernel could not be timed, the search keeps the row.
+The search calls `records_for_winner` after the run-off, in which the row's kernel took part. So a
+winner with another kernel has either beaten the row's kernel, or the row's kernel proved faulty.
+This module does not compare the two again. If the row's kernel could not be timed, the search keeps
+the row.
 """
 
 import math
@@ -31,7 +32,7 @@ _CONDITIONS = ("build", "driver", "card", "libraries", "baseline", "baseline_ver
 
 
 @dataclass(frozen=True)
-class Held:
+class ExistingRows:
     """What one table already has for one shape, as seen by the card that is being tuned."""
 
     own: Row | None = None
@@ -46,7 +47,9 @@ class Held:
     """Every record of this card, in the table and in its history."""
 
     @classmethod
-    def read(cls, tables: Tables, table: TableId, problem: Problem, device: Device) -> "Held":
+    def read(
+        cls, tables: Tables, table: TableId, problem: Problem, device: Device
+    ) -> "ExistingRows":
         """Reads a shape's rows and records. `own` and `borrowed` omit rows with a wrong result."""
         card = card_model(device.card)
         rows = tables.shape_rows(table, problem)
@@ -65,14 +68,14 @@ class Held:
         """The records of the kernels that gave a wrong result."""
         return [record for record in self.records if record.status is RowStatus.WRONG]
 
-    def equals(self, other: "Held") -> bool:
+    def equals(self, other: "ExistingRows") -> bool:
         """Returns whether both hold the same rows and records, ignoring their line numbers."""
         rows = [*self.records, *self.borrowed]
         other_rows = [*other.records, *other.borrowed]
         return len(rows) == len(other_rows) and all(map(policy.is_same, rows, other_rows))
 
 
-def rule(held: Held, winner: Row) -> tuple[Change, list[Row]]:
+def records_for_winner(existing_rows: ExistingRows, winner: Row) -> tuple[Change, list[Row]]:
     """Returns how a winner changes the table, and the records to add for that change.
 
     The winner always becomes the row. But if the row already has the winner's kernel, and the new
@@ -80,8 +83,10 @@ def rule(held: Held, winner: Row) -> tuple[Change, list[Row]]:
 
     The caller must have checked that the card's present row, if any, may be replaced.
     """
-    old = held.own
-    winner_records = [record for record in held.records if record.candidate == winner.candidate]
+    old = existing_rows.own
+    winner_records = [
+        record for record in existing_rows.records if record.candidate == winner.candidate
+    ]
     if old is None:
         change = Change.ADDED
     elif old.candidate != winner.candidate:
@@ -94,8 +99,8 @@ def rule(held: Held, winner: Row) -> tuple[Change, list[Row]]:
     # Mark every other kernel that could still become the row as replaced. Without that mark, a
     # later merge with an old copy of the table would choose the kernel if its old time is lower.
     new_records = [winner]
-    for record in held.records:
-        if policy.can_stand(record) and record.candidate != winner.candidate:
+    for record in existing_rows.records:
+        if policy.may_be_row(record) and record.candidate != winner.candidate:
             new_records.append(replaced(record, winner["date"], record["cause"]))
     return change, new_records
 

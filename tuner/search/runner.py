@@ -1,8 +1,9 @@
 """Defines the runner, the process that tunes shapes on one GPU, and the messages that it exchanges.
 
 The driver, which is the command's main process, sends each shape as a `Job`. The runner tunes the
-shape in a thread (a `Race`), and answers with a `RaceResult` or a `Void`. In between, the runner
-asks the driver for the builds that its cache lacks. The runner writes no table and no journal.
+shape in a thread (a `Race`), and answers with a `RaceResult` or a `RaceDiscarded`. In between, the
+runner asks the driver for the builds that its cache lacks. The runner writes no table and no
+journal.
 """
 
 import contextlib
@@ -42,7 +43,7 @@ class Built(NamedTuple):
     """The build's file, the first time that a runner on another machine needs it."""
 
 
-class Void(NamedTuple):
+class RaceDiscarded(NamedTuple):
     """Says that a race's timings were discarded, because another process used the GPU."""
 
     problem: Problem
@@ -107,9 +108,9 @@ class Runner:
             # Any race that finds this GPU shared or lost counts a disturbance. That also casts
             # doubt on the timings of the races that ran beside it.
             if self._gpu.bench.disturbances != disturbances_at_start:
-                answer = Void(problem)
+                answer = RaceDiscarded(problem)
         except SharedGpuError as sharing:
-            answer = Void(problem, str(sharing))
+            answer = RaceDiscarded(problem, str(sharing))
         except (GpuLostError, TuneError) as error:
             answer = error
         except Exception:
@@ -125,7 +126,9 @@ class Runner:
                 _, race = self._races.popitem()
                 self._send_unlocked(race.unfinished())
         if stop.waits_for_library and self._gpu.preparing.locked():
-            self._send("The budget has ended; a library's build goes on until it is complete.")
+            self._send(
+                "The budget has ended; waiting for a library to finish compiling its modules."
+            )
             self._gpu.preparing.acquire()  # blocks until the library's build ends
         self._send(stop)
 

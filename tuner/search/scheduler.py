@@ -94,7 +94,7 @@ class Scheduler:
         while self._waiting and not self.live:
             self._abandon(self._waiting.popleft(), f"no GPU is left: {self._last_drop_cause}")
 
-    def grants_second_opinion(self, gpu: GpuState, problem: Problem) -> bool:
+    def should_retry_elsewhere(self, gpu: GpuState, problem: Problem) -> bool:
         """Records that a shape's kernels crashed on `gpu`, and returns whether to retry elsewhere.
 
         A shape gets one retry, if another GPU is left.

@@ -100,7 +100,7 @@ class SearchSettings:
     """The most candidates of each family that are compiled to find one that does not spill."""
     spill_penalty: float = 0.005
     """The share of the time that each spilled register is taken to cost. It is a guess."""
-    shared_bonus: float = 0.97
+    reuse_discount: float = 0.97
     """The factor on the estimate of a kernel that another shape has chosen.
 
     The discount favours reusing a build, and is smaller than the cost model's error.

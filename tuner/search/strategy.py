@@ -102,7 +102,7 @@ class Guided:
                     from_this_shape.append(Observation(self._problem, entry, time_us))
             observations = self._from_other_shapes[family] + from_this_shape
             surrogate = Surrogate(self._problem, pool, observations)
-            opening = [entry.candidate for entry in pool[: self._max_timed] if entry.opens]
+            opening = [entry.candidate for entry in pool[: self._max_timed] if entry.is_in_opening]
             untried_opening = [candidate for candidate in opening if candidate not in tried]
             if untried_opening:
                 proposals += [_Proposal(np.inf, candidate) for candidate in untried_opening]

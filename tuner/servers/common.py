@@ -21,7 +21,7 @@ MIN_QUANTISED_TOKENS = 256
 _TRITON_MOE = "its own Triton MoE kernel"
 
 
-def with_activations(moe: Moe, device: Device) -> Moe:
+def with_aiter_activation_type(moe: Moe, device: Device) -> Moe:
     """Returns the layer with the type that AITER's `fused_moe` gives its activations.
 
     `moe.dtype` is the type that the checkpoint asks for. With MXFP4 weights, AITER may choose
@@ -56,10 +56,10 @@ def to_aiter_moe(moe: Moe, serving: Serving, *, appends_masked_slot: bool) -> Ro
     # "masked slot") to each token, so they look the layer up under `topk - 1`. If the server does
     # not, a layer with `topk` = 8 is looked up under 7, and our row must be stored under 7 too.
     # `no_masked_slot` marks such a layer: AITER expects the slot, and the server appends none.
-    expects_masked_slot = moe.ep > 1 and serving.aiter.drops_masked_slot
+    expects_masked_slot = moe.ep > 1 and serving.aiter.expects_masked_slot
     no_masked_slot = expects_masked_slot and not appends_masked_slot
     moe = replace(moe, preshuffle=True, no_masked_slot=no_masked_slot)
-    return to_aiter(with_activations(moe, serving.device), "fused_moe")
+    return to_aiter(with_aiter_activation_type(moe, serving.device), "fused_moe")
 
 
 def to_triton_moe(moe: Moe, server: str) -> RoutedCall:

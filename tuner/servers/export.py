@@ -24,7 +24,7 @@ from tuner.aiter.export.folder import Export
 from tuner.aiter.export.plan import Decision, Permissions, RowOutcome
 from tuner.aiter.install import Install, chosen
 from tuner.all_consumers import CONSUMERS
-from tuner.consumers.export import Exported, Offers, offers_of
+from tuner.consumers.export import ExportOutcome, Offers, offers_of
 from tuner.devices import Device
 from tuner.errors import Reason, TuneError
 from tuner.export import folder as export_folder
@@ -36,7 +36,7 @@ from tuner.servers import common, hook, sglang_tables
 from tuner.servers.moves import decide_moves, is_raced_against_torch
 from tuner.servers.releases import SGLANG, VLLM, ServerRelease
 from tuner.servers.route import AITER, TUNABLEOP
-from tuner.tables.reading import bulk
+from tuner.tables.reading import gc_paused
 from tuner.tables.store import Tables
 
 _SERVER_PART = "server"
@@ -52,7 +52,7 @@ class ServerExport:
     parts: Sequence[Part]
     aiter: Export | None
     """The decisions on our rows for AITER, or None if AITER is off or we have no rows for it."""
-    others: Mapping[str, Sequence[Exported]] = dataclasses.field(default_factory=dict)
+    others: Mapping[str, Sequence[ExportOutcome]] = dataclasses.field(default_factory=dict)
     """The decisions on our rows for TunableOp and the Triton MoE, by each consumer's title."""
     keeps_others: bool = False
     """Whether to keep the parts already in the folder that `parts` does not replace."""
@@ -70,7 +70,7 @@ class ServerExport:
         """Returns the export's content in memory, for comparing with the folder or staging."""
         return export_folder.compose(self.folder, self.parts, keeps_others=self.keeps_others)
 
-    @bulk()
+    @gc_paused()
     def write(self, note: Note, *, builds: bool = True) -> str:
         """Replaces the export in the folder, and returns instructions for the user."""
         aiter_root = self.aiter.install.root if self.aiter else settings.current().aiter
@@ -80,7 +80,7 @@ class ServerExport:
             )
 
 
-@bulk()
+@gc_paused()
 def prepare(
     release: ServerRelease | None,
     tables: Tables,
@@ -92,7 +92,8 @@ def prepare(
 ) -> ServerExport:
     """Decides which rows to export for each table that the server reads, and writes nothing.
 
-    Call it inside `own_tables`, so that our rows are compared with the rows that the server loads.
+    Call it inside `server_default_tables`, so that our rows are compared with the rows that the
+    server loads.
 
     Args:
         release: The server. If it is None, as for `--to aiter`, only AITER's rows are exported.
@@ -179,7 +180,7 @@ def _decide_aiter(
     # `offers.shapes` has a list of rows for each shape. Drop the lists that a `Move` covers, and
     # add only the rows that the `Move` chose. Lists cannot be hashed, so `id` identifies them.
     covered_ids = {id(rows) for move in moves for rows in move.offered}
-    moving_rows = [row for move in moves for row in move.serving.values()]
+    moving_rows = [row for move in moves for row in move.exported_rows.values()]
     shapes = [rows for rows in offers.shapes if id(rows) not in covered_ids]
     shapes += [[row] for row in moving_rows]
     # The chosen rows were compared with torch, so they need not beat AITER's default as well.
@@ -187,10 +188,10 @@ def _decide_aiter(
     export = aiter_folder.prepare(replace(offers, shapes=shapes), install, folder, permissions)
     # Report the sizes that a `Move` left out as held back.
     for move in moves:
-        cause = str(move.why_not or "the other rows of its series serve its size")
+        cause = str(move.why_not or "another exported row of this layer covers this size")
         for rows in move.offered:
             preferred_row = rows[0]
-            if preferred_row.problem.size not in move.serving:
+            if preferred_row.problem.size not in move.exported_rows:
                 export.unplanned.append(Decision(preferred_row, RowOutcome.HELD, cause))
     return export
 
@@ -207,7 +208,7 @@ def _server_part(release: ServerRelease, uses_aiter: bool | None) -> Part:
 
 
 @contextlib.contextmanager
-def own_tables(server: str | None, install: Install | None) -> Iterator[None]:
+def server_default_tables(server: str | None, install: Install | None) -> Iterator[None]:
     """Points AITER, within a `with` block, at the tables that the server loads without an export.
 
     Tuning has to beat those tables. They differ from AITER's own only for SGLang, which merges rows
@@ -234,11 +235,11 @@ def _sglang_part(export: Export) -> Part:
 
 def _table_spec(install: Install, format: formats.Format) -> sglang_tables.Table:
     """Describes one of AITER's tables as the plain dict that `sglang_tables` takes."""
-    key = list(install.key(format))
+    key = list(install.key_columns(format))
     return {"name": format.name, "stem": format.stem, "variable": format.variable, "key": key}
 
 
-def _without_moved(offers: Offers, aiter: Export | None) -> tuple[Offers, list[Exported]]:
+def _without_moved(offers: Offers, aiter: Export | None) -> tuple[Offers, list[ExportOutcome]]:
     """Returns the offers without the layers that move to AITER, and those layers' rows.
 
     Torch does not run a layer that has moved, so its TunableOp rows would never be read.
@@ -251,7 +252,7 @@ def _without_moved(offers: Offers, aiter: Export | None) -> tuple[Offers, list[E
     staying, held_back = [], []
     for rows in offers.shapes:
         if rows[0].problem.resized(1) in moved_layers:
-            held_back.append(Exported(rows[0], reason))
+            held_back.append(ExportOutcome(rows[0], reason))
         else:
             staying.append(rows)
     return replace(offers, shapes=staying), held_back

@@ -60,7 +60,7 @@ class Move(NamedTuple):
 
     offered: Sequence[Sequence[Row]]
     """For each size of the layer, the rows that could be exported."""
-    serving: Mapping[int, Row]
+    exported_rows: Mapping[int, Row]
     """The rows to export, by size. It is empty if the layer stays with torch."""
     why_not: Reason | None = None
     """Why the layer stays with torch, or None if it moves."""
@@ -143,7 +143,7 @@ class _MoveJudge:
         if not (self.layer.preshuffle and current_route.can_move and raced):
             text = "it would move vLLM's layer away from a kernel that it was not timed against"
             remedy = _TUNE_FOR_VLLM if current_route.can_move else ""
-            return Move(offered, serving={}, why_not=Reason("not raced", text, remedy))
+            return Move(offered, exported_rows={}, why_not=Reason("not raced", text, remedy))
         # `Plan` runs an export's usual checks, to drop the rows that AITER cannot run safely. Its
         # check that a row beats AITER is skipped for `judged` shapes, since these must beat torch.
         judged = frozenset(row.problem for row in raced)
@@ -152,8 +152,8 @@ class _MoveJudge:
         safe_rows = (decision.row for decision in plan.decisions if decision.is_exported)
         exportable = {row.problem.size: row for row in safe_rows}
         if reason := self._why_stays(raced, exportable):
-            return Move(offered, serving={}, why_not=reason)
-        return Move(offered, serving=exportable)
+            return Move(offered, exported_rows={}, why_not=reason)
+        return Move(offered, exported_rows=exportable)
 
     def _why_stays(self, raced: Sequence[Row], exportable: Mapping[int, Row]) -> Reason | None:
         """Returns why the layer stays with torch, or None if it moves to AITER.

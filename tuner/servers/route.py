@@ -17,7 +17,7 @@ TUNABLEOP = "tunableop"
 class Route:
     """Says what a server runs for one call, and which consumer's table can change that."""
 
-    today: str
+    server_op: str
     """What the server calls without an export, such as `AITER's fused_moe` or `wvSplitK`."""
     consumer: str = ""
     """The name of the consumer whose table the call reads. It is empty if no row can reach it."""
@@ -55,9 +55,9 @@ def to_aiters_triton(problem: Problem) -> RoutedCall:
     return unreachable(problem, "AITER's Triton kernel", cause)
 
 
-def unreachable(problem: Problem, today: str, cause: str) -> RoutedCall:
-    """Routes a call that none of our rows can affect. `today` names the kernel that runs."""
-    return RoutedCall(problem, Route(today, cause=cause))
+def unreachable(problem: Problem, server_op: str, cause: str) -> RoutedCall:
+    """Routes a call that none of our rows can affect. `server_op` names the kernel that runs."""
+    return RoutedCall(problem, Route(server_op, cause=cause))
 
 
 def unchecked(problem: Problem) -> RoutedCall:

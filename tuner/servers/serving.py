@@ -47,7 +47,7 @@ class AiterFacts:
     The defaults describe AITER's commit e4048607, except that the three sets of rows are empty.
     """
 
-    drops_masked_slot: bool = True
+    expects_masked_slot: bool = True
     """Whether, under expert parallelism, `fused_moe` looks for a layer's row under topk - 1. It
     does so because it assumes that the last of each token's experts is a masked dummy."""
     triton_tiles: Mapping[str, Weights] = field(default_factory=lambda: _DEFAULT_TRITON_WEIGHTS)
@@ -89,10 +89,10 @@ class Serving:
 def facts_of(install: Install | None, device: Device) -> AiterFacts:
     """Reads the facts from an AITER. An AITER too old for the servers gives the defaults."""
     # Neither server works with an AITER whose tables lack the `gfx` column.
-    if install is None or not install.can.keys_by_gfx or not device.is_amd:
+    if install is None or not install.capabilities.keys_by_gfx or not device.is_amd:
         return AiterFacts()
     return AiterFacts(
-        drops_masked_slot=install.can.drops_masked_slot,
+        expects_masked_slot=install.capabilities.expects_masked_slot,
         triton_tiles={kernel: _triton_weights(install, kernel) for kernel in _PROBED_M},
         preshuffled_rows=_fp8_weights(install, formats.PRESHUFFLE, device),
         plain_rows=_fp8_weights(install, formats.ROWWISE, device),

@@ -96,7 +96,7 @@ def _mxfp4_experts(moe: Moe, serving: Serving) -> RoutedCall:
     inter_tile = _MOE_TILE if moe.activation == "situv2" else common.MXFP4_TILE
     padded = common.padded(moe, inter_tile, model_tile=common.MXFP4_TILE)
     if not (serving.uses_aiter and serving.is_gfx950):
-        return unchecked(common.with_activations(padded, serving.device))
+        return unchecked(common.with_aiter_activation_type(padded, serving.device))
     # For experts with a bias (gpt-oss), SGLang tells AITER how much of the weights is padding.
     if moe.bias:
         model_pad, inter_pad = padded.model_dim - moe.model_dim, padded.inter_dim - moe.inter_dim

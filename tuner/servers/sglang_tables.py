@@ -20,7 +20,7 @@ from typing import Any
 from tuner.aiter.deploy import tables
 from tuner.aiter.deploy.sources import find_root
 from tuner.aiter.deploy.tables import Record
-from tuner.export.deploy import HookContext, digest, make_whole
+from tuner.export.deploy import HookContext, create_atomically, digest
 from tuner.servers.hook import is_on
 
 _SGLANG_ROWS = "srt/utils/aiter_tuned_configs"
@@ -137,5 +137,5 @@ def _store(folder: Path, name: str, text: str) -> Path:
 
     if not subfolder.is_dir():
         # The folder appears atomically, because several servers may start at the same time.
-        make_whole(subfolder, fill)
+        create_atomically(subfolder, fill)
     return subfolder / name

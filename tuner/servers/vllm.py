@@ -116,7 +116,9 @@ def _mxfp4_experts(moe: Moe, serving: Serving) -> RoutedCall:
     """Routes experts with MXFP4 weights, which reach AITER only on gfx950."""
     padded = padded_experts(moe)
     if not (serving.uses_aiter and serving.is_gfx950):
-        padded = common.with_activations(padded, serving.device)  # sets the activations' type
+        padded = common.with_aiter_activation_type(
+            padded, serving.device
+        )  # sets the activations' type
         return to_own_kernel(padded, "a Triton MXFP4 kernel")
     if moe.activation == "silu" and not moe.scheme.has_mxfp4_activations:
         padded = replace(padded, dtype="fp8")  # the activations are fp8 at every batch size

@@ -28,7 +28,7 @@ from tuner.shapes.architectures import (
 from tuner.shapes.config import ModelConfig
 from tuner.shapes.modules import ModuleNames
 from tuner.shapes.quantisation import Precision, Quantisation
-from tuner.shapes.shape import ABSORBED, EXPANDED, FIRST_GPU, Options, Server
+from tuner.shapes.shape import FIRST_GPU, MLA_DECODE_LAYERS, MLA_PREFILL_LAYER, Options, Server
 
 Calls = Iterator[tuple[str, Problem]]
 """A pair for each kernel call: a label such as `qkv`, and the call's problem at 1 token."""
@@ -241,10 +241,10 @@ def latent_attention(layer: Layer) -> Calls:
     yield from layer.linear("q_b", heads * (nope_dim + rope_dim), q_rank or hidden, q_b)
     # A prefill expands the compressed cache into keys and values, in a GEMM labelled `kv_b`.
     kv_b = layer.attention_module("kv_b_proj")
-    yield from layer.linear(EXPANDED, heads * (nope_dim + value_dim), kv_rank, kv_b)
+    yield from layer.linear(MLA_PREFILL_LAYER, heads * (nope_dim + value_dim), kv_rank, kv_b)
     # Decoding does not expand the cache. It multiplies each head's query and result by that head's
     # part of `kv_b` instead, in 16 bits.
-    absorb_k, absorb_v = ABSORBED
+    absorb_k, absorb_v = MLA_DECODE_LAYERS
     yield absorb_k, Gemm(B=heads, M=1, N=kv_rank, K=nope_dim, dtype=layer.plain_dtype)
     yield absorb_v, Gemm(B=heads, M=1, N=value_dim, K=kv_rank, dtype=layer.plain_dtype)
     if config.has("index_n_heads"):

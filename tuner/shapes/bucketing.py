@@ -67,7 +67,7 @@ class Bucketing:
             return False
         return route.consumer not in (AITER, TUNABLEOP)  # the only other is a server's Triton MoE
 
-    def reachable(self, series: Shape, size: int) -> Shape:
+    def shape_looked_up(self, series: Shape, size: int) -> Shape:
         """Returns the series' shape at `size`, rounded if no lookup would read a row there.
 
         For example, dispatch looks for a GEMM's row at M = 48, so that size stays. It looks up a
@@ -77,11 +77,11 @@ class Bucketing:
         if self._options.buckets is Buckets.NONE:  # the command wants the exact sizes
             return shape
         if lookup := self._deciding_lookup(series):
-            looked_up = lookup.consumer.as_tuned(shape.problem, lookup.device)
+            looked_up = lookup.consumer.lookup_shape(shape.problem, lookup.device)
             return shape.resized(looked_up.size)
         return replace(shape, problem=in_bucket(shape.problem))  # rounded as dispatch does
 
-    def take_unreachable(self) -> int:
+    def take_oversized_count(self) -> int:
         """Returns how many sizes `covering` found no bucket for, and resets that count."""
         count, self._sizes_without_bucket = self._sizes_without_bucket, 0
         return count
@@ -98,7 +98,9 @@ class Bucketing:
 
     @property
     def _is_aiter_installed(self) -> bool:
-        return bool(self._untuned_lookup.exporter.install)  # a lookup's `exporter` is AITER
+        return bool(
+            self._untuned_lookup.aiter_consumer.install
+        )  # a lookup's `aiter_consumer` is AITER
 
     @functools.cached_property
     def _untuned_lookup(self) -> Lookup:
@@ -108,6 +110,6 @@ class Bucketing:
         # Detecting this machine's GPU is slow, and only AITER's and a server's buckets need it.
         needs_device = aiter.install or self._options.server
         device = self._options.device() if needs_device else DEFAULT_TARGET
-        lookup = Lookup(consumer, results=None, device=device, exporter=aiter)
+        lookup = Lookup(consumer, results=None, device=device, aiter_consumer=aiter)
         lookup.tables = Tables(Path(), loose={})  # empty tables, in place of the results folder's
         return lookup

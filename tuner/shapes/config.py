@@ -200,7 +200,7 @@ def _fetch(model_id: str, name: str) -> Path | None:
 def _hub_error(model_id: str, name: str, cause: str) -> TuneError:
     if name == CONFIG_FILE:
         return TuneError(
-            f"{model_id} is no file, and Hugging Face gave no config for it: {cause}",
+            f"{model_id} is not a file, and Hugging Face gave no config for it: {cause}",
             remedy=f"check the name and the connection, or give the path of its {CONFIG_FILE}",
         )
     return TuneError(

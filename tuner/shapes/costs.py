@@ -18,7 +18,7 @@ from tuner.devices import Device, describe
 from tuner.grouping import grouped
 from tuner.ops.problem import Problem
 from tuner.shapes.lookups import Lookup, ShapeAnswer
-from tuner.shapes.shape import EXPANDED, FIRST_GPU, MAX_SEQUENCES, Shape
+from tuner.shapes.shape import FIRST_GPU, MAX_SEQUENCES, MLA_PREFILL_LAYER, Shape
 from tuner.tables.row import Row, card_model
 from tuner.tables.series import Series
 from tuner.tables.trust import trusted_us
@@ -205,11 +205,11 @@ def is_counted(shape: Shape) -> bool:
     Two kinds of shape run instead of other shapes, so counting them would count a layer twice:
 
     - The variant of a layer that only the first GPU runs, such as the variant that adds the bias.
-    - Latent attention's `kv_b` (`EXPANDED`) in a batch of up to `MAX_SEQUENCES` tokens. Such a
-      batch is assumed to be decoding, and only a prefill runs `kv_b`.
+    - Latent attention's `kv_b` (`MLA_PREFILL_LAYER`) in a batch of up to `MAX_SEQUENCES` tokens.
+      Such a batch is assumed to be decoding, and only a prefill runs `kv_b`.
     """
     is_first_gpu_variant = shape.layer.endswith(FIRST_GPU)
-    is_kv_b_in_decode = shape.layer == EXPANDED and shape.tokens <= MAX_SEQUENCES
+    is_kv_b_in_decode = shape.layer == MLA_PREFILL_LAYER and shape.tokens <= MAX_SEQUENCES
     return not (is_first_gpu_variant or is_kv_b_in_decode)
 
 

@@ -19,7 +19,7 @@ from tuner.shapes.costs import cost_of, is_counted
 from tuner.shapes.lookups import Lookup, Obstacle, ShapeAnswer
 from tuner.shapes.routed_lookups import lookup_for
 from tuner.shapes.shape import MAX_SEQUENCES, Shape, distinct, in_bucket, series_title
-from tuner.tables.reading import bulk
+from tuner.tables.reading import gc_paused
 from tuner.tabletools.explain import abridged, hints, near_series
 from tuner.values import counted
 
@@ -52,7 +52,7 @@ class SeriesCoverage:
         title = series_title(first.problem)
         yield f"{title} ({first.layer})" if first.layer else title
         if first.route and first.route.consumer:
-            yield f"  route: {first.route.today}"  # the op that the server calls
+            yield f"  route: {first.route.server_op}"
         for tier, answers in grouped(self.answers, lambda answer: answer.tier).items():
             sizes = [answer.shape.problem.size for answer in answers]
             yield f"  {tier}: {axis}={abridged(sizes)}"
@@ -177,17 +177,20 @@ class Coverage:
         shape = answer.shape
         # Estimating a MoE size is slow, because its routing is simulated, and a log can hold
         # thousands of sizes. So the estimate is for the rounded size, which many shapes share.
-        rounded = replace(shape, problem=shape.problem.as_tuned(self.lookup.device))
+        rounded = replace(shape, problem=shape.problem.lookup_shape(self.lookup.device))
         cost = cost_of(replace(answer, shape=rounded), lookup_for(self.lookup, shape.route))
         return cost.tuned_us * shape.calls if cost and is_counted(shape) else 0
 
 
-@bulk()  # pauses the garbage collector while the tables are read
+@gc_paused()  # pauses the garbage collector while the tables are read
 def coverage(shapes: Iterable[Shape], lookup: Lookup) -> Coverage:
     """Looks up each shape, and returns what serves it or is missing. It builds nothing."""
     device = lookup.device
-    # `as_run` fills in the defaults that depend on the device, which can make two shapes equal.
-    shapes = distinct(replace(shape, problem=shape.problem.as_run(device)) for shape in shapes)
+    # `with_device_defaults` fills in the defaults that depend on the device, which can make two
+    # shapes equal.
+    shapes = distinct(
+        replace(shape, problem=shape.problem.with_device_defaults(device)) for shape in shapes
+    )
     by_series = grouped(shapes, lambda shape: (shape.problem.op, shape.problem.series, shape.route))
     results = []
     for (_, _, route), members in by_series.items():

@@ -17,10 +17,10 @@ from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.shapes.costs import Basis, KernelOwner, cost_of, passes
 from tuner.shapes.lookups import Lookup, Step, sentences
-from tuner.shapes.routed_lookups import lookup_for, sift
+from tuner.shapes.routed_lookups import group_by_obstacle, lookup_for
 from tuner.shapes.shape import MAX_SEQUENCES, Shape, series_title, series_words
 from tuner.shapes.sources import SourceKind, SourceShapes
-from tuner.tables.reading import bulk
+from tuner.tables.reading import gc_paused
 from tuner.tabletools.sections import Section, records
 
 # A MoE layer's time depends on a random routing, which takes milliseconds to draw for each token
@@ -42,7 +42,7 @@ _BREAKDOWN_COLUMNS = [
     "basis",
 ]
 _BREAKDOWN_CAPTION = (
-    "largest room for gain first, as the share of the pass that the roofline would save."
+    "layers by room for gain, which is the share of the pass that a perfect kernel would save."
 )
 # These ops are counted only if the workload has their shapes. Each maps to its name in a sentence.
 _OPTIONAL_OPS = {"attention": "attention", "norm": "norms"}
@@ -109,7 +109,7 @@ class Estimate:
         ops = {shape.problem.op for shape in self.workload.shapes}
         absent_ops = [name for op, name in _OPTIONAL_OPS.items() if op not in ops]
         lacking = [f"{name} (whose type {self.device.gfx} lacks)" for name in self.unsupported]
-        unread = [f"{name} (whose calls gave no shape)" for name in self.workload.unread]
+        unread = [f"{name} (whose calls gave no shape)" for name in self.workload.shapeless_ops]
         return ", ".join([*unread, *lacking, *absent_ops, _NEVER_COUNTED])
 
     def where_tuned(self) -> "Estimate":
@@ -159,7 +159,7 @@ class Estimate:
             )
         unreachable = [shape for shape in self.workload.shapes if not _is_reachable(shape)]
         # Group these calls by the reason why no tuned row reaches them, and word each reason once.
-        shapes_by_obstacle = sift(self.lookup, unreachable)
+        shapes_by_obstacle = group_by_obstacle(self.lookup, unreachable)
         yield from sentences(shapes_by_obstacle, self.device)
         yield f"Left out: {self.leaves_out}."
 
@@ -188,7 +188,7 @@ class Estimate:
         return f"one GPU's time in {span}, today and with the tables {step}.{comparison}"
 
 
-@bulk()  # pauses the garbage collector, which would slow the reading of many rows
+@gc_paused()  # pauses the garbage collector, which would slow the reading of many rows
 def estimate(workload: SourceShapes, lookup: Lookup) -> Estimate:
     """Returns the estimated times of a workload's shapes, in each of its passes.
 
@@ -228,7 +228,7 @@ def estimate(workload: SourceShapes, lookup: Lookup) -> Estimate:
 
 def _layer_columns(shape: Shape, lookup: Lookup) -> dict[str, Any] | None:
     """Returns a shape's columns in `Estimate.layers`, or None if the device lacks its type."""
-    problem = shape.problem.as_run(lookup.device)
+    problem = shape.problem.with_device_defaults(lookup.device)
     route_lookup = lookup_for(lookup, shape.route)  # searches the table that this call reads
     answer = route_lookup.find(replace(shape, problem=problem))
     cost = cost_of(answer, route_lookup)
@@ -249,7 +249,7 @@ def _layer_columns(shape: Shape, lookup: Lookup) -> dict[str, Any] | None:
         "kernel": str(answer.row.candidate) if answer.row else "",
         "has_row": answer.is_covered,
         "basis": cost.basis,
-        "route": shape.route.today if shape.route else None,
+        "route": shape.route.server_op if shape.route else None,
         "is_reachable": _is_reachable(shape),
     }
 

@@ -161,7 +161,9 @@ def save(
             header = file.readline().strip()
         is_rendered_list = header.startswith(b"op,") and header.endswith(b",calls,layer")
         if not (may_be_a_source and is_rendered_list):
-            raise TuneError(f"{path} is a source, and would be overwritten; choose another -o")
+            raise TuneError(
+                f"{path} is one of the inputs, and would be overwritten; choose another -o"
+            )
     write_atomically(path, render(shapes))
 
 

@@ -94,12 +94,12 @@ class Lookup:
         consumer: Consumer,
         results: Path | None,
         device: Device,
-        exporter: Aiter,
+        aiter_consumer: Aiter,
         on_fault: OnFault = log_fault,
     ) -> None:
         self.consumer, self.device = consumer, device
         self.last_step = Step.DISPATCHED if isinstance(consumer, Dispatch) else Step.EXPORTED
-        self._results, self.exporter, self._on_fault = results, exporter, on_fault
+        self._results, self.aiter_consumer, self._on_fault = results, aiter_consumer, on_fault
 
     @functools.cached_property
     def tables(self) -> Tables:
@@ -108,7 +108,7 @@ class Lookup:
 
     def series(self, problem: Problem) -> Series:
         """Returns the consumer's rows for the problem, at all sizes."""
-        tuned = self.consumer.as_tuned(problem, self.device)
+        tuned = self.consumer.lookup_shape(problem, self.device)
         return self.tables.series(tuned, self.device, self.consumer.name)
 
     def find(self, shape: Shape) -> ShapeAnswer:
@@ -121,7 +121,7 @@ class Lookup:
         remark = ""
         for skipped in passed_over:
             if skipped.row:
-                remark = f"passed over {skipped.row.place}: {skipped.reason}"
+                remark = f"skipped {skipped.row.place}: {skipped.reason}"
                 break
         if answer:
             timed_on = answer.row.card if answer.row else ""
@@ -157,7 +157,7 @@ class Lookup:
 
         Pass the series' smallest size, because a larger one may not fit in memory.
         """
-        device, problem = self.device, problem.as_tuned(self.device)
+        device, problem = self.device, problem.lookup_shape(self.device)
         try:
             problem.require_fit(device)
         except TuneError as error:
@@ -179,17 +179,17 @@ class Lookup:
         # Only AITER may have a kernel, which is no obstacle if the row is to be exported.
         if is_for_export:
             return None
-        if self.exporter.install:
-            remedy = "AITER's own kernels do, with --aiter"
+        if self.aiter_consumer.install:
+            remedy = "AITER has a kernel for it, so pass --aiter"
         else:
-            remedy = "AITER's own kernels may: install it, or name it with --aiter"
+            remedy = "AITER may have a kernel for it, so install AITER or pass --aiter"
         return Obstacle(Step.DISPATCHED, f"{why_not_dispatch}; {remedy}")
 
     def _why_not_aiter(self, problem: Problem, *, lists_kernels: bool) -> str | None:
         """Returns why AITER has no table for the problem or, with `lists_kernels`, no kernel."""
-        if no_table := self.exporter.why_no_table(problem, self.device):
+        if no_table := self.aiter_consumer.why_no_table(problem, self.device):
             return no_table.text
-        return self.exporter.why_no_kernel(problem, self.device) if lists_kernels else None
+        return self.aiter_consumer.why_no_kernel(problem, self.device) if lists_kernels else None
 
     def _why_no_dispatch_kernel(self, problem: Problem) -> str | None:
         families = Dispatch().families(problem, self.device)
@@ -216,10 +216,10 @@ def open_lookup(
     With `prefers_aiter`, the GPU decides instead, as it would for a server. An AMD GPU gets AITER's
     lookup if `aiter` is given or AITER is installed. Any other GPU always gets dispatch's lookup.
     """
-    exporter = Aiter(Install.at(aiter) if aiter else installed())
+    aiter_consumer = Aiter(Install.at(aiter) if aiter else installed())
     wants_aiter = device.is_amd if prefers_aiter else aiter is not None
-    consumer = exporter if exporter.install and wants_aiter else Dispatch()
-    return Lookup(consumer, results, device, exporter, on_fault)
+    consumer = aiter_consumer if aiter_consumer.install and wants_aiter else Dispatch()
+    return Lookup(consumer, results, device, aiter_consumer, on_fault)
 
 
 def sentences(stopped: dict[Obstacle, list[Shape]], device: Device) -> Iterator[str]:

@@ -31,7 +31,15 @@ from tuner.shapes.blocks import USE_TUNE_RECORD, Calls, Layer
 from tuner.shapes.config import ModelConfig
 from tuner.shapes.quantisation import Quantisation
 from tuner.shapes.routes import Router
-from tuner.shapes.shape import ABSORBED, DEFAULT_OPS, MAX_SEQUENCES, Note, Options, Server, Shape
+from tuner.shapes.shape import (
+    DEFAULT_OPS,
+    MAX_SEQUENCES,
+    MLA_DECODE_LAYERS,
+    Note,
+    Options,
+    Server,
+    Shape,
+)
 from tuner.shapes.unknown_models import check_against_transformers
 from tuner.values import round_up
 
@@ -46,8 +54,9 @@ _CALLS_OF_BLOCK = {
     architectures.DENSE: blocks.dense,
     architectures.EXPERTS: blocks.experts,
 }
-# In these layers M counts sequences, and not tokens. `ABSORBED` are MLA's GEMMs for decoding.
-_PER_SEQUENCE = ("lm_head", *ABSORBED)
+# In these layers M counts sequences, and not tokens. `MLA_DECODE_LAYERS` are MLA's GEMMs for
+# decoding.
+_PER_SEQUENCE = ("lm_head", *MLA_DECODE_LAYERS)
 
 
 class _LayerCall(NamedTuple):

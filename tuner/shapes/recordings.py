@@ -60,7 +60,7 @@ class Recording:
     calls: list[RecordedCall]
     layers: dict[Problem, int]
     """How many layers on one GPU have each shape. The key is the series: the shape at size 1."""
-    unread: tuple[str, ...]
+    shapeless_ops: tuple[str, ...]
     """The ops whose calls could not be turned into a shape."""
     gpus: frozenset[SourceGpu]
 

@@ -35,7 +35,7 @@ def lookup_for(base: Lookup, route: Route | None) -> Lookup:
         return base
     if not route.consumer:  # the call reads no table
         return _NoLookup(base, route)
-    aiter = base.exporter  # the consumer AITER, whose `install` is None if no AITER was found
+    aiter = base.aiter_consumer  # the consumer AITER, whose `install` is None if no AITER was found
     if route.consumer == AITER:
         return _RoutedLookup(base, aiter) if aiter.install else _LookupWithoutAiter(base, aiter)
     if route.can_move and aiter.install:  # an export could switch the layer from torch to AITER
@@ -43,7 +43,7 @@ def lookup_for(base: Lookup, route: Route | None) -> Lookup:
     return _RoutedLookup(base, CONSUMERS[route.consumer]())
 
 
-def sift(base: Lookup, shapes: Sequence[Shape]) -> dict[Obstacle, list[Shape]]:
+def group_by_obstacle(base: Lookup, shapes: Sequence[Shape]) -> dict[Obstacle, list[Shape]]:
     """Returns the shapes that tuning cannot help, grouped by the obstacle that stops them."""
     stopped: dict[Obstacle, list[Shape]] = {}
     # An obstacle applies to a whole series, which is one layer's shape at any size. The smallest
@@ -60,7 +60,9 @@ class _RoutedLookup(Lookup):
     """A lookup that shares the tables and the GPU of `base`, but has the route's consumer."""
 
     def __init__(self, base: Lookup, consumer: Consumer) -> None:
-        super().__init__(consumer, results=None, device=base.device, exporter=base.exporter)
+        super().__init__(
+            consumer, results=None, device=base.device, aiter_consumer=base.aiter_consumer
+        )
         self._base = base
 
     @functools.cached_property
@@ -121,7 +123,7 @@ class _NoLookup(_RoutedLookup):
 
     def obstacle(self, problem: Problem) -> Obstacle | None:
         """Returns which kernel the server runs, and why no tuned row can reach that kernel."""
-        kernel, cause = self._route.today, self._route.cause
+        kernel, cause = self._route.server_op, self._route.cause
         return Obstacle(Step.REACHED, f"the server runs {kernel}, and {cause}")
 
 
@@ -135,14 +137,14 @@ class _TunableOpOrAiterLookup(_RoutedLookup):
 
     def find(self, shape: Shape) -> ShapeAnswer:
         """Returns our AITER row if an export would move the layer, or else TunableOp's answer."""
-        install = self.exporter.install
+        install = self.aiter_consumer.install
         assert install
         assert isinstance(shape.problem, Gemm)
         call = common.preshuffled(shape.problem)  # for AITER, vLLM preshuffles the weights
         move = self._moves.get(call.resized(1))
-        # `move.serving` has the rows that the export would include, and is empty if the layer stays
-        # with torch. `serving_row` picks the row that AITER would use at this M.
-        row = serving_row(move.serving, install, call) if move else None
+        # `move.exported_rows` has the rows that the export would include, and is empty if the layer
+        # stays with torch. `serving_row` picks the row that AITER would use at this M.
+        row = serving_row(move.exported_rows, install, call) if move else None
         if row:
             tier = Tier.EXACT if row.problem.size == call.size else Tier.PADDED
             return ShapeAnswer(shape, tier, row, "an export moves this layer to AITER")
@@ -157,11 +159,13 @@ class _TunableOpOrAiterLookup(_RoutedLookup):
 
         One decision covers all sizes of a layer, so the key is the layer's problem at M = 1.
         """
-        assert self.exporter.install
+        assert self.aiter_consumer.install
         rows_to_export = offers_of(self.tables, AITER, [self.device])
         move_by_layer = {}
         no_flags = Permissions()  # decide as `tune export` does by default
-        for move in decide_moves(self.tables, rows_to_export, self.exporter.install, no_flags):
+        for move in decide_moves(
+            self.tables, rows_to_export, self.aiter_consumer.install, no_flags
+        ):
             any_row = move.offered[0][0]  # `offered` has a list of rows for each size of the layer
             move_by_layer[any_row.problem.resized(1)] = move
         return move_by_layer

@@ -125,7 +125,7 @@ class Router:
         """
         padded = vllm.padded_experts(moe)
         if moe.scheme.has_mxfp4_weights:  # the activations get the type that AITER would give them
-            return common.with_activations(padded, self._options.device())
+            return common.with_aiter_activation_type(padded, self._options.device())
         if padded == moe:  # Finding the device is slow, and this layer does not need it.
             return moe
         return padded if self._options.device().is_amd else moe
@@ -139,12 +139,12 @@ def route_notes(options: Options) -> Iterator[str]:
     if options.device().is_amd and not options.uses_aiter:
         yield f"Following {release.title}'s routes without AITER, since {release.switch} is off."
     if options.preshuffle is not None:
-        yield f"{release.title}'s routes decide which weights are preshuffled, and not the flag."
+        yield f"{release.title}'s routes decide the weights' layout, so --preshuffle is ignored."
     if warning := release.version_warning():
         yield warning
 
 
-def with_moves(shapes: Iterable[Shape], options: Options) -> list[Shape]:
+def with_aiter_calls(shapes: Iterable[Shape], options: Options) -> list[Shape]:
     """Returns the shapes, plus an AITER version of each layer that could move from torch to AITER.
 
     vLLM runs some layers with torch until AITER has a row for them, and then they *move* to AITER.

@@ -23,9 +23,9 @@ DEFAULT_OPS = ("gemm", "moe")
 # Servers batch no more sequences than this, so a larger batch of tokens is a prefill.
 MAX_SEQUENCES = 1024
 
-EXPANDED = "kv_b"
+MLA_PREFILL_LAYER = "kv_b"
 """The name of the GEMM layer that multi-head latent attention (MLA) runs only in a prefill."""
-ABSORBED = ("absorb_k", "absorb_v")
+MLA_DECODE_LAYERS = ("absorb_k", "absorb_v")
 """The names of the layers that MLA runs instead of `kv_b` when it decodes."""
 FIRST_GPU = "_rank0"
 """Ends the name of a layer's variant that only the first GPU runs, such as one with a bias."""
@@ -74,7 +74,7 @@ class Shape:
             fields["profiled_us"] = round(self.profiled_us, 3)
         fields |= {"calls": self.calls, "layer": self.layer}
         if self.route:
-            fields |= {"route": self.route.today, "consumer": self.route.consumer or None}
+            fields |= {"route": self.route.server_op, "consumer": self.route.consumer or None}
         return fields
 
 
@@ -132,7 +132,7 @@ class Options:
         return self.tp if isinstance(self.tp, tuple) else (self.tp,)
 
     @property
-    def family_cells(self) -> dict[str, str]:
+    def dtype_cells(self) -> dict[str, str]:
         """`--dtype`, `--scale` and `--preshuffle` as text, for lists and logs that lack them."""
         given = {"dtype": self.dtype, "scale": self.scale, "preshuffle": cell(self.preshuffle)}
         return {name: text for name, text in given.items() if text}
@@ -177,9 +177,12 @@ def in_bucket(problem: Problem) -> Problem:
     The result suits any GPU, because the fields whose defaults depend on the GPU, such as a MoE's
     `preshuffle`, stay unset.
     """
-    # `as_tuned` both fills in a GPU's defaults and rounds, while `as_run` only fills in. So the
-    # fields in which their results differ are the ones that were rounded.
-    unrounded, rounded = problem.as_run(DEFAULT_TARGET), problem.as_tuned(DEFAULT_TARGET)
+    # `lookup_shape` both fills in a GPU's defaults and rounds, while `with_device_defaults` only
+    # fills in. So the fields in which their results differ are the ones that were rounded.
+    unrounded, rounded = (
+        problem.with_device_defaults(DEFAULT_TARGET),
+        problem.lookup_shape(DEFAULT_TARGET),
+    )
     if rounded == unrounded:
         return problem
     before = unrounded.fields()

@@ -6,7 +6,7 @@ tables. `classify` tells which, and the loader for that kind then takes three st
 1. It reads the shapes. `--tokens`, if given, replaces their sizes (M, or a MoE's token count).
 2. If a server is named, a `Router` gives each shape its route: the op that the server calls. vLLM
    runs some layers in torch, and moves them to AITER once AITER's table has a row for them.
-   `with_moves` adds the AITER call of each such layer, so that both calls are tuned.
+   `with_aiter_calls` adds the AITER call of each such layer, so that both calls are tuned.
 3. `Bucketing` rounds the sizes. A lookup may use the row at M = 64 for calls at 33, 40 and 57, and
    then only 64 needs tuning. Such a size is a bucket.
 """
@@ -23,7 +23,7 @@ from tuner import csvfile
 from tuner.devices import CARDS, Device
 from tuner.errors import TuneError
 from tuner.ops.moe import Moe
-from tuner.servers.common import with_activations
+from tuner.servers.common import with_aiter_activation_type
 from tuner.shapes import lists, logs, recordings, traces
 from tuner.shapes.bucketing import Bucketing
 from tuner.shapes.config import (
@@ -38,7 +38,7 @@ from tuner.shapes.config import (
 from tuner.shapes.gpus import SourceGpu
 from tuner.shapes.lookups import Lookup
 from tuner.shapes.model import model_shapes
-from tuner.shapes.routes import Router, route_notes, with_moves, with_server
+from tuner.shapes.routes import Router, route_notes, with_aiter_calls, with_server
 from tuner.shapes.shape import (
     DEFAULT_TOKENS,
     Buckets,
@@ -89,7 +89,7 @@ class SourceShapes:
     """The GPUs that a log, a trace or a recording was made on, if the file names them."""
     model: tuple[ModelConfig, Options] | None = None
     """The config and the options that a model's shapes were derived from."""
-    unread: tuple[str, ...] = ()
+    shapeless_ops: tuple[str, ...] = ()
     """The GEMM and MoE ops of a trace or a recording from which no shape could be read."""
     server: Server | None = None
     """The server whose routes the shapes have."""
@@ -148,7 +148,10 @@ def load_workloads(
     has_model_flags = is_split or options.fuse_shared
     has_model = any(kind in MODELS for kind in kinds.values())
     if has_model_flags and not has_model:
-        note("--tp, --dp, --ep and --fuse-shared apply to models; these shapes are one GPU's.")
+        note(
+            "--tp, --dp, --ep and --fuse-shared apply to models; "
+            "these sources already hold one GPU's shapes."
+        )
     # Notes are collected first, so that a note which several sources share is shown once.
     notes: list[str] = []
     workloads = []
@@ -242,7 +245,7 @@ def _load(
     elif kind is SourceKind.TRACE:
         trace = traces.read_trace(path, note)
         shapes = _bucketed_trace_shapes(trace.shapes, options, bucketing)
-        yield SourceShapes(str(path), kind, shapes, trace.gpus, unread=trace.unread)
+        yield SourceShapes(str(path), kind, shapes, trace.gpus, shapeless_ops=trace.shapeless_ops)
     elif kind is SourceKind.RECORDING:
         yield _load_recording(path, options, bucketing, note)
     elif kind is SourceKind.LOG:
@@ -265,15 +268,15 @@ def _load_list(
 
 def _load_log(path: Path, options: Options, bucketing: Bucketing, note: Note) -> SourceShapes:
     """Loads a log's shapes, then gives them routes, and then rounds their sizes to buckets."""
-    # `family_cells` has `--dtype`, `--scale` and `--preshuffle`, for the lines that omit them.
-    log = logs.read_log(path, options.family_cells, note)
+    # `dtype_cells` has `--dtype`, `--scale` and `--preshuffle`, for the lines that omit them.
+    log = logs.read_log(path, options.dtype_cells, note)
     sizes_by_series = {Shape(problem): sizes for problem, sizes in log.observed.items()}
     is_bucketed = _rounds_to_buckets(options)
     if log.logged_once and not options.tokens:  # the series for which the log lacks most sizes
         cause = f"{path} has one size for each GEMM, since newer AITERs log only the first miss"
         if is_bucketed:
             sizes_by_series |= {Shape(series): set(DEFAULT_TOKENS) for series in log.logged_once}
-            note(f"{cause}; took a model's sizes for them, which --tokens changes.")
+            note(f"{cause}; using the default sizes for them, which --tokens changes.")
         else:
             note(f"{cause}; --tokens gives the others.")
     if options.tokens:
@@ -283,7 +286,7 @@ def _load_log(path: Path, options: Options, bucketing: Bucketing, note: Note) ->
         routed: list[Shape] = []
         for series, sizes in sizes_by_series.items():
             routed += [router.observed(series.resized(size)) for size in sizes]
-        sizes_by_series = _sizes_by_series(with_moves(routed, options))
+        sizes_by_series = _sizes_by_series(with_aiter_calls(routed, options))
     shapes = _shapes_at_sizes(path, sizes_by_series, bucketing, note, is_bucketed=is_bucketed)
     return SourceShapes(str(path), SourceKind.LOG, shapes, log.gpus)
 
@@ -301,10 +304,14 @@ def _load_recording(path: Path, options: Options, bucketing: Bucketing, note: No
         shape = Shape(call.problem, calls=layer_count)
         for size in options.tokens or [call.problem.size]:
             shapes.append(router.recorded(shape.resized(size), call.route, call.table))
-    sizes_by_series = _sizes_by_series(with_moves(shapes, options))
+    sizes_by_series = _sizes_by_series(with_aiter_calls(shapes, options))
     shapes = _shapes_at_sizes(path, sizes_by_series, bucketing, note, is_bucketed=is_bucketed)
     return SourceShapes(
-        str(path), SourceKind.RECORDING, shapes, recording.gpus, unread=recording.unread
+        str(path),
+        SourceKind.RECORDING,
+        shapes,
+        recording.gpus,
+        shapeless_ops=recording.shapeless_ops,
     )
 
 
@@ -347,7 +354,7 @@ def _bucketed_model_shapes(
         token_counts = chosen_tokens | graph_tokens if wants_graph_sizes else chosen_tokens
         return model_shapes(config, options, tp, sorted(token_counts), note)
     shapes = model_shapes(config, options, tp, sorted(chosen_tokens | graph_tokens), note)
-    shapes = with_moves(shapes, options)
+    shapes = with_aiter_calls(shapes, options)
     # A layer's size may differ from the batch's token count, as when the server pads the batch.
     chosen_sizes = _sizes_by_series(shape for shape in shapes if shape.tokens in chosen_tokens)
     bucketed: list[Shape] = []
@@ -361,7 +368,7 @@ def _bucketed_model_shapes(
         buckets = bucketing.covering(series, sizes_to_cover)
         sizes_to_tune = sorted(chosen_sizes[series] | buckets)
         # `reachable` may round two sizes to the same shape, which `dict.fromkeys` keeps once.
-        bucketed += dict.fromkeys(bucketing.reachable(series, size) for size in sizes_to_tune)
+        bucketed += dict.fromkeys(bucketing.shape_looked_up(series, size) for size in sizes_to_tune)
     return bucketed
 
 
@@ -375,13 +382,13 @@ def _bucketed_trace_shapes(
         problem = traced.problem
         if isinstance(problem, Moe) and problem.scheme.has_mxfp4_weights:
             # A trace does not show the type to which AITER quantises such a layer's activations.
-            problem = with_activations(problem, options.device())
+            problem = with_aiter_activation_type(problem, options.device())
         for routed in _with_routes([Shape(problem)], router.observed, options):
             sizes = {routed.problem.size}
             if _rounds_to_buckets(options):
                 sizes = bucketing.covering(routed, sizes)
             for size in sizes:
-                traced_by_bucket[bucketing.reachable(routed, size)].append(traced)
+                traced_by_bucket[bucketing.shape_looked_up(routed, size)].append(traced)
     shapes = [
         _with_totals(bucket, members, options) for bucket, members in traced_by_bucket.items()
     ]
@@ -416,7 +423,7 @@ def _with_routes(
         shapes = []
         for series in all_series:
             shapes += [series.resized(size) for size in options.tokens]
-    return with_moves(map(route, shapes), options)
+    return with_aiter_calls(map(route, shapes), options)
 
 
 def _read_list_or_tables(path: Path, kind: SourceKind, options: Options) -> list[Shape]:
@@ -431,7 +438,7 @@ def _read_list_or_tables(path: Path, kind: SourceKind, options: Options) -> list
         lists.require_dimensions(entry)
     wanted = (entry for entry in entries if not options.ops or entry.kind.op in options.ops)
     # `--dtype`, `--scale` and `--preshuffle` fill in the cells that the list leaves empty.
-    return lists.complete(wanted, options.family_cells)
+    return lists.complete(wanted, options.dtype_cells)
 
 
 def _sizes_by_series(shapes: Iterable[Shape]) -> SizesBySeries:
@@ -465,12 +472,12 @@ def _shapes_at_sizes(
     if final_sizes != sizes_by_series:
         before, after = counted(count_before, "shape"), counted(count_after, "bucket")
         note(f"{path}: {before} moved to {after} that lookup reaches.")
-    if too_large := bucketing.take_unreachable():
+    if too_large := bucketing.take_oversized_count():
         sizes_that_are = "1 size that is" if too_large == 1 else f"{too_large:,} sizes that are"
         note(f"{path}: left out {sizes_that_are} beyond the lookup's largest bucket.")
     shapes = []
     for series, sizes in final_sizes.items():
-        shapes += [bucketing.reachable(series, size) for size in sorted(sizes)]
+        shapes += [bucketing.shape_looked_up(series, size) for size in sorted(sizes)]
     return shapes
 
 

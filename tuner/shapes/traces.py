@@ -93,7 +93,7 @@ class Trace:
 
     shapes: list[Shape]
     gpus: frozenset[SourceGpu]
-    unread: tuple[str, ...]
+    shapeless_ops: tuple[str, ...]
     """The names of the ops and kernels that seem to be GEMMs or MoE layers, and show no shape."""
 
 
@@ -164,12 +164,12 @@ def read_trace(path: Path, note: Note) -> Trace:
     for cause in reader.left_out:
         note(f"Left out calls in {path}: {cause}.")
     if reader.assumed_silu:
-        note(f"{path} does not record its MoE layers' activation; took it for silu.")
+        note(f"{path} does not record its MoE layers' activation; assuming silu.")
     has_moe = any(isinstance(shape.problem, Moe) for shape in shapes)
     shapeless = _shares_without_shape(times, has_moe=has_moe)
     for sentence in _time_notes(times, shapeless):
         note(f"{path}: {sentence}.")
-    return Trace(shapes, gpus_of(path), unread=tuple(shapeless))
+    return Trace(shapes, gpus_of(path), shapeless_ops=tuple(shapeless))
 
 
 def _join_events(path: Path, reader: "_EventReader") -> tuple[dict[int, int], list[_KernelTime]]:

@@ -26,7 +26,7 @@ from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 from tuner.shapes.architectures import ModelArchitecture, layer_count, plain_architectures
 from tuner.shapes.config import CONFIG_FILE, ModelConfig
-from tuner.shapes.shape import ABSORBED
+from tuner.shapes.shape import MLA_DECODE_LAYERS
 
 UNKNOWN_MODEL = "unknown-model"
 MAX_NAMED_WEIGHTS = 3  # an error lists this many of the weights that differ
@@ -184,8 +184,9 @@ def weights_of_calls(calls: LayerCalls) -> NamedWeights:
                 (_experts, n, k), _scale_shape = problem.weight_shapes(stage)
                 sizes = sorted((n, k))
                 weights.append((name, Weight((problem.experts, *sizes), problem.bias)))
-        # The `ABSORBED` GEMMs of MLA's decoding reuse the weight of `kv_b`, so they add none.
-        elif isinstance(problem, Gemm) and name not in ABSORBED:
+        # The `MLA_DECODE_LAYERS` GEMMs of MLA's decoding reuse the weight of `kv_b`, so they add
+        # none.
+        elif isinstance(problem, Gemm) and name not in MLA_DECODE_LAYERS:
             weights.append((name, Weight((problem.N, problem.K), problem.bias)))
     return weights
 

@@ -33,8 +33,8 @@ from tuner.tables.reading import (
     RowReader,
     ShapeReader,
     bad_line,
-    bulk,
     column_names,
+    gc_paused,
     line_reader,
     read_device,
 )
@@ -227,7 +227,7 @@ class TableFile:
             self._lines_by_sizes = self._build_size_index()
         return self._lines_by_sizes
 
-    @bulk()  # pauses the garbage collector
+    @gc_paused()  # pauses the garbage collector
     def _build_size_index(self) -> dict[Sizes, list[int]]:
         """Returns the indexes of the lines for each `Sizes`, by reading only the size cells."""
         document, separator = self._document, self._document.separator
@@ -402,7 +402,9 @@ def row_reader(sheet: csvfile.Sheet, op: str, name: str) -> RowReader:
         problem = shapes.take(cells, place)  # removes the problem's cells from `cells`
         migration.upgrade_cells(cells, name)  # converts the cells of earlier releases
         if gfx in ARCHITECTURES:
-            problem = problem.as_run(describe(gfx, cu_num))  # fills in this device's defaults
+            problem = problem.with_device_defaults(
+                describe(gfx, cu_num)
+            )  # fills in this device's defaults
         return Row(gfx, cu_num, problem, cells, place)
 
     return read

@@ -39,7 +39,7 @@ def settle(records: Sequence[Row]) -> Settled:
     """
     first = records[0]
     if len(records) == 1 or all(is_same(record, first) for record in records[1:]):
-        return Settled(first) if can_stand(first) else Settled(None, [first])
+        return Settled(first) if may_be_row(first) else Settled(None, [first])
 
     kept_by_kernel: dict[Candidate, Row] = {}
     refutation_by_build: dict[tuple[Candidate, str], Row] = {}
@@ -51,7 +51,7 @@ def settle(records: Sequence[Row]) -> Settled:
     timings = [each for each in kept_by_kernel.values() if each.status is not RowStatus.WRONG]
 
     unrefuted = [record for record in timings if not refutation_of(record, refutations)]
-    eligible = [record for record in unrefuted if can_stand(record)]
+    eligible = [record for record in unrefuted if may_be_row(record)]
     if refutations:
         eligible += _reinstated(unrefuted)
     row = best_of(eligible) if eligible else None
@@ -74,13 +74,13 @@ def _reinstated(unrefuted: Sequence[Row]) -> list[Row]:
     # A replaced record with a `cause` lost the row by failing, and not by being slower.
     beaten = [each for each in unrefuted if each.status is RowStatus.REPLACED and not each["cause"]]
     last_replaced_at = max(map(dates.seconds, beaten), default=0)
-    possible_rows = filter(can_stand, unrefuted)
+    possible_rows = filter(may_be_row, unrefuted)
     if any(dates.seconds(record) >= last_replaced_at for record in possible_rows):
         return []
     return [record for record in beaten if dates.seconds(record) == last_replaced_at]
 
 
-def can_stand(record: Row) -> bool:
+def may_be_row(record: Row) -> bool:
     """Returns whether a record's own status allows it to be a table's row."""
     return record.status not in (RowStatus.REPLACED, RowStatus.WRONG)
 

@@ -30,7 +30,7 @@ _parse_size = functools.lru_cache(maxsize=2**16)(values.size)
 
 
 @contextlib.contextmanager
-def bulk() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Pauses the garbage collector, which would take a third of the time of reading many rows."""
     was_enabled = gc.isenabled()
     gc.disable()

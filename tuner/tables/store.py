@@ -30,12 +30,12 @@ _identity = operator.attrgetter("identity")
 
 
 def log_fault(fault: TuneError) -> None:
-    logging.getLogger("tuner").warning("passed over %s", fault)
+    logging.getLogger("tuner").warning("skipped %s", fault)
 
 
 def noting(note: Callable[[str], None]) -> OnFault:
     """Returns an `on_fault` that gives `note` a warning about each skipped line or file."""
-    return lambda fault: note(f"warning: passed over {fault}")
+    return lambda fault: note(f"warning: skipped {fault}")
 
 
 class Tables:
@@ -97,10 +97,10 @@ class Tables:
         """Returns every row of a table or of its history, for all cards."""
         if self._loose is not None:
             rows = self._loose.get(table, ())
-            # `can_stand` is false for replaced and wrong records, which make up the history.
+            # `may_be_row` is false for replaced and wrong records, which make up the history.
             if history:
-                return [row for row in rows if not policy.can_stand(row)]
-            return [row for row in rows if policy.can_stand(row)]
+                return [row for row in rows if not policy.may_be_row(row)]
+            return [row for row in rows if policy.may_be_row(row)]
         file = self.file(table, history=history)
         return [row for row in file.rows() if row.device_key == table.device] if file else []
 

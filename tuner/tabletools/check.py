@@ -36,7 +36,7 @@ from tuner.ops.problem import Problem
 from tuner.tables import dates, layout, policy, trust
 from tuner.tables.findings import Fault, Finding
 from tuner.tables.layout import DISPATCH, PREDICTED
-from tuner.tables.reading import bulk
+from tuner.tables.reading import gc_paused
 from tuner.tables.row import TAG, Identity, Row, RowStatus
 from tuner.tabletools.sources import SHAPE_LIST, Sources, TableSource, read_sources
 
@@ -70,7 +70,7 @@ class Check:
         return sum(count for fault, count in self.counts.items() if fault.is_error)
 
 
-@bulk()
+@gc_paused()
 def check(inputs: Iterable[Path], install: Install | None = None) -> Check:
     """Checks the inputs as one set of tables. Kernel ids are compared with `install`'s lists."""
     sources = read_sources(inputs, on_fault=lambda _: None)  # each fault becomes a finding
@@ -170,7 +170,7 @@ class Validator:
         """
         grid, candidates = self._grid_of(family, problem, pending), list(pending)
         kernel_causes = self._kernel_rule_causes(family, problem, device, grid, candidates)
-        causes = _first_causes(family.size_rules(grid, problem, device), candidates)
+        causes = _first_causes(family.shape_and_split_rules(grid, problem, device), candidates)
         causes.update(kernel_causes)  # if both kinds of rule are broken, report the kernel rule
         return causes
 
@@ -334,10 +334,10 @@ def _unreachable(series: Sequence[Row], table_name: str) -> Iterator[Finding]:
     for row in series:
         problem = row.problem
         # Skip a row that the op's usual rounding leaves alone, such as one of 32 tokens.
-        if problem.as_tuned(device) == problem:
+        if problem.lookup_shape(device) == problem:
             continue
         # A consumer may round in its own way: the servers' Triton MoE does look up 24 tokens.
-        rounded_size = consumer.as_tuned(problem, device).size
+        rounded_size = consumer.lookup_shape(problem, device).size
         if rounded_size != problem.size:
             message = f"lookup asks for {problem.axis}={rounded_size}, never {problem.size}"
             yield Finding(row.place, Fault.UNREACHABLE, message)
@@ -390,7 +390,7 @@ def _check_one_by_one(
     """Yields each kernel's invalid rows, from its largest size down to its first valid row."""
     for candidate, rows in pending.items():
         for row in reversed(rows):
-            cause = family.objection(row.problem, device, candidate)
+            cause = family.why_invalid(row.problem, device, candidate)
             if not cause:
                 break
             yield row, cause

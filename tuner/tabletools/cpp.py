@@ -24,10 +24,10 @@ from tuner import values
 from tuner.backends.ck.recipe import CkRecipe, symbol
 from tuner.consumers.base import INVALID_KERNEL
 from tuner.consumers.dispatch import Dispatch
-from tuner.consumers.export import Exported
+from tuner.consumers.export import ExportOutcome
 from tuner.devices import Device
 from tuner.errors import Reason, TuneError
-from tuner.files import require_own, require_writable, unwritable, write_atomically
+from tuner.files import require_exported_folder, require_writable, unwritable, write_atomically
 from tuner.grouping import grouped
 from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
@@ -39,7 +39,7 @@ from tuner.tables import lookup
 from tuner.tables.answer import REFUTED, Tier, first_usable
 from tuner.tables.layout import DISPATCH, PREDICTED
 from tuner.tables.lookup import compared_size
-from tuner.tables.reading import bulk
+from tuner.tables.reading import gc_paused
 from tuner.tables.row import Row, series_of
 from tuner.tables.series import Series
 from tuner.tables.store import Tables
@@ -87,7 +87,7 @@ class CppExport:
     """Everything that the C++ export of one device consists of."""
 
     device: Device
-    rows: list[Exported]
+    rows: list[ExportOutcome]
     """Each table row, with the reason if it is left out of the export."""
     recipes: list[CkRecipe]
     """What to compile. Each recipe becomes one source file."""
@@ -113,7 +113,7 @@ class _SeriesLookup:
         self._rows = [*measured.rows, *predicted.rows]
         self._facts_by_candidate: dict[Candidate, _KernelFacts] = {}
 
-    def exported_rows(self) -> Iterator[tuple[Exported, Sequence[CkRecipe]]]:
+    def exported_rows(self) -> Iterator[tuple[ExportOutcome, Sequence[CkRecipe]]]:
         """Yields each row with the recipes of its C++ sources.
 
         A row that dispatch would not use has a reason why it is left out, and no recipes.
@@ -130,7 +130,7 @@ class _SeriesLookup:
                 reason = Reason(REFUTED, "its kernel gave a wrong result")
             remark = "with CK sources" if facts.recipes else "named only: no CK kernel runs it all"
             recipes = () if reason else facts.recipes
-            yield Exported(row, reason, remark), recipes
+            yield ExportOutcome(row, reason, remark), recipes
 
     def ranges(self) -> Iterator[SizeRange]:
         """Yields each range of sizes for which lookup chooses the same kernels."""
@@ -166,7 +166,7 @@ class _SeriesLookup:
     def _choice(self, problem: Problem, *, deterministic: bool) -> Served | None:
         """Returns the kernel that dispatch takes from the tables for a call, or None."""
         why_unusable = functools.partial(self._why_unusable, problem, deterministic)
-        size = problem.as_tuned(self._device).size
+        size = problem.lookup_shape(self._device).size
         answers = lookup.answers(self._measured, self._predicted, size, self._device, why_unusable)
         answer, _ = first_usable(answers)
         if answer and answer.row:
@@ -186,7 +186,7 @@ class _SeriesLookup:
         return self._facts_by_candidate[candidate]
 
 
-@bulk()  # pauses the garbage collector, which would slow the reading of many rows
+@gc_paused()  # pauses the garbage collector, which would slow the reading of many rows
 def prepare(tables: Tables, device: Device, *, predicted: bool = False) -> CppExport:
     """Collects the kernels of dispatch's rows, and works out which kernel runs at each size.
 
@@ -232,7 +232,7 @@ def write(export: CppExport, folder: Path) -> list[Path]:
     )
     # Refuse to overwrite the user's files, unless the Makefile shows that an export wrote them.
     files = [folder / name for name in texts]
-    require_own(files, folder / "Makefile", "# Written by `tune export`")
+    require_exported_folder(files, folder / "Makefile", "# Written by `tune export`")
     for name, text in texts.items():
         write_atomically(folder / name, text, durable=False)
     try:  # Remove the sources that only an earlier export had.

@@ -21,7 +21,7 @@ from tuner.kernels import registry
 from tuner.kernels.candidate import Candidate
 from tuner.ops.problem import Problem
 from tuner.tables.layout import DISPATCH, PREDICTED
-from tuner.tables.reading import OnFault, bulk
+from tuner.tables.reading import OnFault, gc_paused
 from tuner.tables.row import DeviceKey, Row, card_model
 from tuner.tables.store import log_fault
 from tuner.tabletools import timings
@@ -115,7 +115,7 @@ def card_tables(sources: Sources) -> list[CardTable]:
     return tables
 
 
-@bulk()
+@gc_paused()
 def compare(
     old: Path,
     new: Path,
@@ -419,7 +419,7 @@ def _tile(problem: Problem, device: Device | None, candidate: Candidate) -> str:
         # The family has CK's names: `MPerBlock` in a GEMM, or `MPerBlock1` and `MPerBlock2` in MoE.
         for stage in ("", "1", "2"):
             tiles.append([size_by_name.get(name + stage) for name in _TILE])
-    elif not family.objection(problem, device, candidate):
+    elif not family.why_invalid(problem, device, candidate):
         # Other families give the tile of a valid kernel only as the search sees it, in logarithms.
         for description in family.describe(problem, device, [candidate]):
             *log2_sizes, _log2_split_k = description.tile

@@ -61,7 +61,7 @@ class Explanation:
             lines.append(self.remark)
         for other in self.passed_over:
             place = other.row.place if other.row else other.candidate
-            lines.append(f"passed over {place}: {other.reason}")
+            lines.append(f"skipped {place}: {other.reason}")
         if not answer:
             lines.append("no row or default can run this shape")
         else:
@@ -82,7 +82,7 @@ def explain(consumer: Consumer, tables: Tables, problem: Problem, device: Device
     why_no_table = consumer.why_no_table(problem, device)
     choices = () if why_no_table else consumer.choices(tables, problem, device)
     answer, passed_over = first_usable(choices)
-    rows = tables.series(consumer.as_tuned(problem, device), device, consumer.name).rows
+    rows = tables.series(consumer.lookup_shape(problem, device), device, consumer.name).rows
     sizes = sorted({row.problem.size for row in rows})
     elsewhere, near = [], []
     uses_a_row = answer and answer.row
@@ -100,7 +100,7 @@ def near_series(consumer: Consumer, tables: Tables, problem: Problem, device: De
     `["N=2112"]`. Such a near miss happens when a server fuses projections that were tuned
     separately. A size counts as near only if it is within `NEAR_SHARE` of the problem's size.
     """
-    problem = consumer.as_tuned(problem, device)
+    problem = consumer.lookup_shape(problem, device)
     series_columns = [
         column for column in problem.columns() if column.in_key and column.name != problem.axis
     ]

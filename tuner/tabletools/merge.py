@@ -20,7 +20,7 @@ from tuner.grouping import grouped
 from tuner.tables import dates, policy
 from tuner.tables.layout import DISPATCH, PREDICTED, TableId
 from tuner.tables.policy import Settled
-from tuner.tables.reading import bulk
+from tuner.tables.reading import gc_paused
 from tuner.tables.row import DeviceKey, Identity, Row, RowStatus, card_model
 from tuner.tables.store import Tables
 from tuner.tables.trust import row_error
@@ -76,7 +76,7 @@ class Merge:
     """Whether nothing was written, because `--on-conflict stop` met a conflict."""
 
 
-@bulk()
+@gc_paused()
 def merge(
     inputs: Iterable[Path], output: Path, on_conflict: str = KEEP, device: DeviceKey | None = None
 ) -> Merge:
@@ -232,7 +232,7 @@ def _count_actions(
             continue
         chosen = _original_record(row, group) if row else None
         # A record that is marked as wrong or replaced cannot become a row, and is not counted.
-        for record in filter(policy.can_stand, group):
+        for record in filter(policy.may_be_row, group):
             is_from_input = id(record) not in stored_ids
             if record is chosen:
                 had_row = any(id(other) in old_row_ids for other in group)

@@ -23,7 +23,7 @@ from tuner.ops import OPS
 from tuner.tables import layout
 from tuner.tables.file import row_reader
 from tuner.tables.layout import DISPATCH, PREDICTED, TableId
-from tuner.tables.reading import OnFault, RowReader, bulk, read_rows
+from tuner.tables.reading import OnFault, RowReader, gc_paused, read_rows
 from tuner.tables.row import DeviceKey, Row, table_columns
 from tuner.tables.store import Tables, log_fault
 
@@ -117,7 +117,7 @@ def open_tables(named: Path | None, on_fault: OnFault = log_fault) -> Tables:
     return Tables(results, on_fault, sources.by_table(with_history=True))
 
 
-@bulk()
+@gc_paused()
 def read_sources(
     inputs: Iterable[Path], on_fault: OnFault = log_fault, *, device: DeviceKey | None = None
 ) -> Sources:

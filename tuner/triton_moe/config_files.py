@@ -36,7 +36,7 @@ def layer_files(
         """Returns each stage's config at this batch size: our winner's, or else the server's."""
         if kernel := winners.get(nearest_tuned(tokens)):
             return configs.configs_of(server, kernel)
-        return server.todays_configs(layer.resized(tokens), device)
+        return server.existing_configs(layer.resized(tokens), device)
 
     # The keys go where the config changes. To find those places, probe one size in each range: the
     # last batch that each tuned size stands for (`LAST_SERVED`, such as 80 for 64), and each key of

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, cast
 from tuner.backends.triton.recipe import installed_version
 from tuner.build.recipe import content_hash
 from tuner.consumers.base import FOREIGN_KERNEL, NO_TABLE, Consumer
-from tuner.consumers.export import ConsumerExport, Exported, Offers
+from tuner.consumers.export import ConsumerExport, ExportOutcome, Offers
 from tuner.devices import Device
 from tuner.errors import Reason
 from tuner.kernels.candidate import Candidate
@@ -43,7 +43,7 @@ class TritonMoeConsumer(Consumer):
 
     def why_no_table(self, problem: Problem, device: Device) -> Reason | None:
         """Returns why we cannot tune the server's kernel for this layer, or None if we can."""
-        layer, family = self.as_tuned(problem, device), LAYERS[self.server]
+        layer, family = self.lookup_shape(problem, device), LAYERS[self.server]
         if not (isinstance(layer, Moe) and family.serves(layer, device)):
             return Reason(
                 NO_TABLE,
@@ -63,14 +63,14 @@ class TritonMoeConsumer(Consumer):
             return Reason(NO_TABLE, text)
         return None
 
-    def as_tuned(self, problem: Problem, device: Device) -> Problem:
+    def lookup_shape(self, problem: Problem, device: Device) -> Problem:
         """Returns the shape whose row serves this call: the layer at the nearest tuned size."""
         if not isinstance(problem, Moe):
             return problem
         # A `preshuffle` of None would default to true on AMD. These kernels take plain weights, so
         # None becomes false here.
         plain = replace(problem, preshuffle=bool(problem.preshuffle))
-        return plain.as_tuned(device).resized(nearest_tuned(problem.tokens))
+        return plain.lookup_shape(device).resized(nearest_tuned(problem.tokens))
 
     def families(self, problem: Problem, device: Device) -> Sequence[Family[Any]]:
         """Returns the kernel families of this server, without those of the other server."""
@@ -90,7 +90,7 @@ class TritonMoeConsumer(Consumer):
     ) -> Iterator[Candidate]:
         """Yields the config that the installed server uses without our rows."""
         if isinstance(problem, Moe) and not self.server.why_not_installed():
-            current_configs = self.server.todays_configs(problem, device)
+            current_configs = self.server.existing_configs(problem, device)
             yield Candidate(
                 BACKEND, configs.kernel_name(self.server, problem, device, current_configs)
             )
@@ -104,7 +104,7 @@ class TritonMoeConsumer(Consumer):
 
     def lookup(self, tables: Tables, problem: Problem, device: Device) -> Iterator[Answer]:
         """Yields the rows at the nearest tuned size. An unusable row comes with the reason."""
-        tuned = self.as_tuned(problem, device)
+        tuned = self.lookup_shape(problem, device)
         series = tables.series(tuned, device, self.name)
         tier = Tier.EXACT if tuned.size == problem.size else Tier.PADDED
         for row in series.at(tuned.size):
@@ -123,7 +123,7 @@ class TritonMoeConsumer(Consumer):
         The result also reports, for each row, whether it was exported or why it was held back.
         """
         files: dict[str, str] = {}
-        report: list[Exported] = []
+        report: list[ExportOutcome] = []
         for device in offers.devices:
             by_file: dict[str, list[Row]] = defaultdict(list)
             for offered in offers.shapes:
@@ -133,7 +133,7 @@ class TritonMoeConsumer(Consumer):
                 usable = (row for row in offered if not self._why_unusable(row, device))
                 row = next(usable, offered[0])
                 if reason := self.why_no_table(row.problem, device):
-                    report.append(Exported(row, reason))
+                    report.append(ExportOutcome(row, reason))
                 else:
                     file_name = self.server.file_name(cast(Moe, row.problem), device, stage=1)
                     by_file[file_name].append(row)
@@ -142,7 +142,7 @@ class TritonMoeConsumer(Consumer):
                 kernel_by_tokens = {}
                 for row in rows:
                     held_back = file_conflict or self._why_unusable(row, device) or _why_no_win(row)
-                    report.append(Exported(row, held_back))
+                    report.append(ExportOutcome(row, held_back))
                     if not held_back:
                         kernel_by_tokens[row.problem.size] = row.candidate.kernel
                 if kernel_by_tokens:

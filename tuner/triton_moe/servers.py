@@ -100,7 +100,7 @@ class MoeServer(ABC):
             raise TuneError(reason)
         return Path(find_package(self.package) or "", file)
 
-    def todays_configs(self, layer: Moe, device: Device) -> list[Config]:
+    def existing_configs(self, layer: Moe, device: Device) -> list[Config]:
         """Returns what the server runs without an export: one config for each of `tuned_stages`."""
         first = self.shipped_config(layer, device, 1) or self.default_config(layer, device)
         if len(self.tuned_stages) == 1:

@@ -100,4 +100,4 @@ def test_deterministic_backward_never_adds_atomically():
 )
 def test_kernel_is_refused_where_it_would_go_wrong(name, change, cause):
     problem, candidate = CASES[name]
-    assert cause in registry.objection(replace(problem, **change), DEFAULT_TARGET, candidate)
+    assert cause in registry.why_invalid(replace(problem, **change), DEFAULT_TARGET, candidate)

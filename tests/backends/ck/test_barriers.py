@@ -11,7 +11,7 @@ import pytest
 
 from tests import cpu_hip, rig
 from tuner.backends.ck.family import families_on
-from tuner.backends.ck.gemm_block import RACE, PreshuffledBlockGemm
+from tuner.backends.ck.gemm_block import DATA_RACE, PreshuffledBlockGemm
 from tuner.devices import CARDS, DEFAULT_TARGET
 from tuner.kernels.candidate import Candidate
 from tuner.kernels.grid import apply_rules
@@ -58,7 +58,9 @@ def has_four_waves(kernels):
 def smallest_first(family, problem, device):
     """Yields the valid four-wave kernels with their pipelines, the quickest to compile first."""
     kernels = family.kernels(problem, device, Space())[0].assign(split_k=1)
-    is_valid, _ = apply_rules(family.size_rules(kernels, problem, device), (len(kernels),))
+    is_valid, _ = apply_rules(
+        family.shape_and_split_rules(kernels, problem, device), (len(kernels),)
+    )
     kernels = kernels[is_valid & has_four_waves(kernels)]
     volumes = np.prod([kernels.columns[name] for name in family.tile_fields], axis=0)
     for kernel in kernels[np.argsort(volumes, kind="stable")].records():
@@ -107,7 +109,7 @@ def test_the_reverse_order_exposes_the_race_that_the_preshuffled_block_family_re
     problem = replace(family.examples[0], M=128, N=128)
     tile = "256x64x64x128_16x16_16x16_8x32x1_8x32x1_1x16x1x16_4_1x1"
     candidate = Candidate("ck", f"a8w8_blockscale_bpreshuffle_1x128x128_{tile}_intrawave_v3")
-    assert family.objection(problem, DEFAULT_TARGET, candidate) == RACE
+    assert family.why_invalid(problem, DEFAULT_TARGET, candidate) == DATA_RACE
 
     monkeypatch.setattr(PreshuffledBlockGemm, "needs", lambda *_: ())
     (trial,) = rig.build_all([(problem, candidate)]).values()

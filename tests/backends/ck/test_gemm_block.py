@@ -5,7 +5,7 @@ from tests.tables.access import FOR_AITER
 from tests.tables.samples import write
 from tuner.aiter.consumer import can_build
 from tuner.backends.ck import releases, toolchain
-from tuner.backends.ck.gemm_block import RACE, BlockGemm, PreshuffledBlockGemm
+from tuner.backends.ck.gemm_block import DATA_RACE, BlockGemm, PreshuffledBlockGemm
 from tuner.devices import DEFAULT_TARGET
 from tuner.errors import TuneError
 from tuner.kernels import registry
@@ -48,12 +48,12 @@ def test_spaces_hold_all_of_aiters_kernels_and_ten_times_more():
 
 
 def test_a_split_is_valid_in_whole_scale_blocks_and_without_preshuffled_weights():
-    def objection(problem, candidate, split_k):
-        return registry.objection(problem, DEFAULT_TARGET, candidate._replace(split_k=split_k))
+    def why_invalid(problem, candidate, split_k):
+        return registry.why_invalid(problem, DEFAULT_TARGET, candidate._replace(split_k=split_k))
 
-    assert objection(*case(SMALL, 1, K=1024), 2) is None
-    assert "scale blocks" in objection(*case(SMALL, 1, K=1024), 3)
-    assert "split_k" in objection(*case(SHUFFLED.format(16), 1, K=1024, preshuffle=True), 2)
+    assert why_invalid(*case(SMALL, 1, K=1024), 2) is None
+    assert "scale blocks" in why_invalid(*case(SMALL, 1, K=1024), 3)
+    assert "split_k" in why_invalid(*case(SHUFFLED.format(16), 1, K=1024, preshuffle=True), 2)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_no_kernel_with_the_race_is_offered_or_dispatched():
     offered = PRESHUFFLED.rank(problem, DEFAULT_TARGET, Space(), None).entries
     kernels = [PRESHUFFLED.parameters(problem, entry.candidate) for entry in offered]
     assert {k.threads for k in kernels if k.pipeline == 3} == {64}
-    assert registry.objection(problem, DEFAULT_TARGET, Candidate("ck", RACING)) == RACE
+    assert registry.why_invalid(problem, DEFAULT_TARGET, Candidate("ck", RACING)) == DATA_RACE
 
 
 def test_check_names_a_row_of_aiters_with_the_race(tune):
@@ -107,10 +107,10 @@ def test_check_names_a_row_of_aiters_with_the_race(tune):
     result = tune("check", path)
     assert result.exit_code == 1
     assert f"{path}:2" in result.stdout
-    assert RACE in result.stdout
+    assert DATA_RACE in result.stdout
 
 
-@pytest.mark.parametrize(("barriers", "objection"), [(1, RACE), (2, None)])
+@pytest.mark.parametrize(("barriers", "objection"), [(1, DATA_RACE), (2, None)])
 def test_only_a_ck_with_both_barriers_in_place_may_run_pipeline_v3(
     tmp_path, monkeypatch, barriers, objection
 ):
@@ -119,5 +119,5 @@ def test_only_a_ck_with_both_barriers_in_place_may_run_pipeline_v3(
     (tmp_path / change.header).write_text(f"if constexpr({change.text} sync();\n" * barriers)
     monkeypatch.setattr(toolchain, "find_ck", lambda: (tmp_path,))
     candidate = Candidate("ck", RACING)
-    assert registry.objection(problem, DEFAULT_TARGET, candidate) == objection
+    assert registry.why_invalid(problem, DEFAULT_TARGET, candidate) == objection
     assert not can_build(PRESHUFFLED, problem, candidate), "AITER's own CK is not mended"

@@ -73,4 +73,4 @@ def test_any_name_of_the_grammar_is_judged_without_an_exception(numbers, split_k
     names = FAMILY.names(gemm())
     parameters = dict(zip(names.fields, numbers, strict=False)) | {"scheduler": "intrawave"}
     candidate = Candidate("ck", names.format(parameters), split_k)
-    assert FAMILY.objection(gemm(), DEFAULT_TARGET, candidate)
+    assert FAMILY.why_invalid(gemm(), DEFAULT_TARGET, candidate)

@@ -147,7 +147,7 @@ def test_any_name_of_the_grammar_is_judged_without_an_exception(numbers, split_k
     names = FAMILY.names(problem)
     parameters = dict(zip(names.fields, numbers, strict=False)) | {"scheduler": "intrawave"}
     candidate = Candidate("ck", names.format(parameters), split_k)
-    assert FAMILY.objection(problem, DEFAULT_TARGET, candidate)
+    assert FAMILY.why_invalid(problem, DEFAULT_TARGET, candidate)
 
 
 @pytest.mark.parametrize(("card", "is_searched"), [("mi300x", False), ("mi355x", True)])
@@ -157,4 +157,4 @@ def test_a_tile_that_spills_in_its_loop_is_valid_but_searched_only_where_it_wins
     problem = Gemm(M=8192, N=8192, K=8192, dtype="fp8")
     entries = FAMILY.rank(problem, CARDS[card], Space(), 16).entries
     assert (candidate in [entry.candidate for entry in entries]) == is_searched
-    assert FAMILY.objection(problem, CARDS[card], candidate) is None
+    assert FAMILY.why_invalid(problem, CARDS[card], candidate) is None

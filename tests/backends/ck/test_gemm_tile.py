@@ -135,4 +135,4 @@ def test_any_name_of_the_grammar_is_judged_without_an_exception(numbers, is_grou
     family, problem = (GROUPED, GROUPS) if is_grouped else (FLAT, PRESHUFFLED)
     parameters = dict(zip(family.names(problem).fields, numbers, strict=False))
     kernel = family.names(problem).format(parameters | {"block_m": numbers[0] | 1})
-    assert family.objection(problem, DEFAULT_TARGET, Candidate("ck", kernel, 1))
+    assert family.why_invalid(problem, DEFAULT_TARGET, Candidate("ck", kernel, 1))

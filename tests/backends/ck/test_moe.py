@@ -321,7 +321,7 @@ def test_only_what_aiters_templates_can_build_is_exportable(
     family = family_of(problem)
     tile = dict(zip(TILE, (threads, 32, 64, 128, 1, threads // 64, pipeline), strict=True))
     candidate = Candidate("ck", family.names(problem).format(tile | {"suffix": suffix}))
-    assert family.objection(problem, DEFAULT_TARGET, candidate) is None
+    assert family.why_invalid(problem, DEFAULT_TARGET, candidate) is None
     assert can_build(family, problem, candidate) is expected
 
 
@@ -370,7 +370,7 @@ def test_atomic_sums_of_more_than_two_experts_are_not_deterministic():
 )
 def test_sizes_whose_offsets_would_overflow_are_refused(kind, sizes, cause):
     problem = layer(kind, **sizes)
-    assert cause in registry.objection(problem, DEFAULT_TARGET, smallest(problem))
+    assert cause in registry.why_invalid(problem, DEFAULT_TARGET, smallest(problem))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -387,4 +387,4 @@ def test_any_name_of_the_grammar_is_judged_without_an_exception(numbers, kind):
     problem = layer(kind).stage_problem(1, numbers[1])
     family = family_of(problem)
     name = family.names(problem).format(dict(zip(TILE, numbers, strict=True), suffix=""))
-    assert family.objection(problem, device_of(problem), Candidate("ck", name))
+    assert family.why_invalid(problem, device_of(problem), Candidate("ck", name))

@@ -47,4 +47,4 @@ def test_leader_reads_a_models_rows_once_with_the_widest_loads(N):
 )
 def test_kernel_is_refused_where_it_would_go_wrong(shape, cause):
     problem, candidate = case("1x256_4x8", **shape)
-    assert cause in FAMILY.objection(problem, DEFAULT_TARGET, candidate)
+    assert cause in FAMILY.why_invalid(problem, DEFAULT_TARGET, candidate)

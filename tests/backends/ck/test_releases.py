@@ -86,7 +86,7 @@ def test_a_valid_split_is_neither_searched_nor_built_with_a_ck_that_would_ignore
     fresh.setenv("TUNE_CK", "pinned")
     assert {candidate.split_k for candidate in best(block.PLAIN, DECODE)} == {1}
     split = best(block.PLAIN, DECODE)[0]._replace(split_k=2)
-    assert registry.objection(DECODE, DEFAULT_TARGET, split) is None
+    assert registry.why_invalid(DECODE, DEFAULT_TARGET, split) is None
     failure = CkRecipe.compile(block.PLAIN.recipes(DECODE, DEFAULT_TARGET, split))
     assert "needs a CK that splits K" in failure.message and not failure.lasting
 
@@ -95,7 +95,7 @@ def test_2_gib_of_experts_are_valid_but_share_no_build_with_fewer(fresh):
     fresh.setenv("TUNE_CK", "pinned")
     many = moe.layer("int8", experts=256, model_dim=7168, inter_dim=2048)
     layers, kernel = moe.family_of(many), moe.smallest(many)
-    assert registry.objection(many, DEFAULT_TARGET, kernel) is None
+    assert registry.why_invalid(many, DEFAULT_TARGET, kernel) is None
     ranking = layers.rank(many, DEFAULT_TARGET, Space(), 1)
     assert not ranking.entries and any(
         "expert weights of 2 GiB or more" in c for c in ranking.rejected

@@ -154,7 +154,7 @@ def test_one_build_serves_every_m():
 
 def test_split_that_leaves_part_of_a_step_is_refused():
     problem, candidate = case("16x32x64_1x2_d2", 2, K=192)
-    assert FAMILY.objection(problem, DEFAULT_TARGET, candidate) == (
+    assert FAMILY.why_invalid(problem, DEFAULT_TARGET, candidate) == (
         "K is not whole steps in every split"
     )
 
@@ -163,4 +163,4 @@ def test_split_that_leaves_part_of_a_step_is_refused():
 def test_any_name_of_the_grammar_is_judged_without_an_exception(numbers, split_k):
     parameters = dict(zip(FAMILY.names(DECODE).fields, numbers, strict=True))
     kernel = FAMILY.names(DECODE).format(parameters | {"block_m": numbers[0] | 1})
-    assert FAMILY.objection(DECODE, DEFAULT_TARGET, Candidate("flydsl", kernel, split_k))
+    assert FAMILY.why_invalid(DECODE, DEFAULT_TARGET, Candidate("flydsl", kernel, split_k))

@@ -23,8 +23,8 @@ def kernels(problem, device):
     return {entry.candidate.kernel for entry in family.rank(problem, device, Space(), None).entries}
 
 
-def objection(ending, problem=DECODE, device=MI300X):
-    return registry.objection(
+def why_invalid(ending, problem=DECODE, device=MI300X):
+    return registry.why_invalid(
         problem, device, Candidate("triton", f"triton_16x64x128_w4_s2{ending}")
     )
 
@@ -34,7 +34,7 @@ def test_amds_space_has_its_options_and_nvidias_has_none():
     assert all(any(part in name for name in amd) for part in ("_w1_", "_w2_", "_e4_", "_p2_"))
     assert not any("_p2_" in name for name in kernels(DECODE, CARDS["mi355x"]))
     assert all(name.count("_") == 3 and "_w2_" not in name for name in kernels(DECODE, H100))
-    assert objection("_i16_e2_p1_buffer", device=H100) == "only AMD has nonkdim"
+    assert why_invalid("_i16_e2_p1_buffer", device=H100) == "only AMD has nonkdim"
 
 
 def test_leaders_on_amd_do_not_cap_their_occupancy_at_two_waves():
@@ -47,14 +47,14 @@ def test_leaders_on_amd_do_not_cap_their_occupancy_at_two_waves():
 
 
 def test_name_without_options_is_valid_on_both_makes():
-    assert objection("") is None
-    assert objection("", device=H100) is None
+    assert why_invalid("") is None
+    assert why_invalid("", device=H100) is None
 
 
 def test_buffer_loads_stop_at_2_gib():
     large = DECODE.resized(2**17)
-    assert objection("_i16_e2_p1_buffer", DECODE.resized(2**17 - 1)) is None
-    assert "2 GiB" in objection("_i16_e2_p1_buffer", large)
+    assert why_invalid("_i16_e2_p1_buffer", DECODE.resized(2**17 - 1)) is None
+    assert "2 GiB" in why_invalid("_i16_e2_p1_buffer", large)
     assert all(name.endswith("_global") for name in kernels(large, MI300X))
 
 
@@ -72,7 +72,7 @@ def test_without_a_recent_triton_it_does_not_race_and_its_rows_stay_valid(
     assert refused.exit_code == 2
     assert cause in refused.output
     assert "install Triton 3.5 or newer" in refused.output
-    assert objection("") is None
+    assert why_invalid("") is None
 
 
 @pytest.mark.parametrize("op", ["gemm", "moe", "attention", "norm"])

@@ -94,7 +94,7 @@ class Rival(ThroughAiter[P], LibraryFamily[P]):
     kernel = RIVAL.kernel
     role = Role.RIVAL
 
-    def objection(self, problem: P, device: Device, candidate: Candidate) -> str | None:
+    def why_invalid(self, problem: P, device: Device, candidate: Candidate) -> str | None:
         return why_not_exportable(problem, device, installed())
 
     def prepare(self, problem: P, gpu: "Gpu", inputs: Sequence[Any]) -> None:
@@ -130,7 +130,7 @@ class OwnKernels(ThroughAiter[P]):
         entries = [Ranked(candidate, estimate_us) for _, candidate in scored[:limit]]
         return Ranking(entries, len(scored), rejected)
 
-    def objection(self, problem: P, device: Device, candidate: Candidate) -> str | None:
+    def why_invalid(self, problem: P, device: Device, candidate: Candidate) -> str | None:
         return limits.why_refused(problem, device, candidate, installed())
 
     def is_deterministic(self, problem: P, candidate: Candidate) -> bool:

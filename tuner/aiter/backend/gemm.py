@@ -73,7 +73,11 @@ class _Gemm(ThroughAiter[Gemm]):
                 # The bias is converted once and then cached, so that the conversion is not timed.
                 fp32_bias = cached_on(w_scale, lambda: _fp32_bias(bias, w_scale, p.N))
                 return module.gemm_a8w8_ASM(x, w, x_scale, w_scale, fp32_bias, dtype=dtype)
-            if p.scheme == schemes.MXFP4 and install and not install.can.fp4_allocates:
+            if (
+                p.scheme == schemes.MXFP4
+                and install
+                and not install.capabilities.fp4_allocates_result
+            ):
                 out = empty((round_up(p.M, FP4_ROW_PADDING), p.N), dtype=dtype)
                 op(x, w, x_scale, w_scale, out)
                 return out[: p.M]

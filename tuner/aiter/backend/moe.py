@@ -46,7 +46,7 @@ class _Moe(ThroughAiter[Moe]):
             bounds.append((module, "_SWIGLU_MXFP4_BF16_BOUND", _ALWAYS_QUANTISE))
         # With expert parallelism, some releases assume that the server appends a dummy expert (the
         # masked slot) to each token's ids. `p.no_masked_slot` says that this server appends none.
-        expects_masked_slot = bool(install and install.can.drops_masked_slot)
+        expects_masked_slot = bool(install and install.capabilities.expects_masked_slot)
         has_masked_slot = expects_masked_slot and not p.no_masked_slot
 
         def launch(empty: Any, x: Any, w1: Any, w2: Any, weights: Any, ids: Any, *rest: Any) -> Any:

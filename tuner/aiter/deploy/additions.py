@@ -124,7 +124,7 @@ class Addition:
         for name in names:
             needs = self.needs[name]
             if hashes.get(name, "") != needs.raced_against:
-                cause = f"AITER's rows for it, or your own, have changed; {_RETUNE}"
+                cause = f"the rows that AITER loads for this layer have changed; {_RETUNE}"
             elif needs.hipblaslt and needs.hipblaslt != sources.hipblaslt_version():
                 cause = f"its solution indices are for another hipBLASLt version; {_RETUNE}"
             else:

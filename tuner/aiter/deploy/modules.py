@@ -22,7 +22,7 @@ from typing import NamedTuple
 from tuner.aiter.deploy import builder, sources
 from tuner.aiter.deploy.gpu import find_rocm_tool
 from tuner.aiter.deploy.overlay import AiterSetup
-from tuner.export.deploy import DeployError, NoCompilerError, digest, make_whole
+from tuner.export.deploy import DeployError, NoCompilerError, create_atomically, digest
 
 CSRC_MARK = "{csrc}"
 """In a codegen command, this stands for AITER's `csrc` folder."""
@@ -119,7 +119,7 @@ class ModuleBuild:
                 (draft / _SIZE_FILE).write_text(str(file.stat().st_size))
 
             shutil.rmtree(folder, ignore_errors=True)  # it may hold an incomplete copy
-            make_whole(folder, fill)  # fills a draft folder, and renames it to `folder`
+            create_atomically(folder, fill)  # fills a draft folder, and renames it to `folder`
         log.unlink(missing_ok=True)
 
     def _kernels_not_built(self, file: Path, scratch: Path) -> list[str]:

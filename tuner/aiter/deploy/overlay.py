@@ -19,7 +19,7 @@ from pathlib import Path
 
 from tuner.aiter.deploy import sources
 from tuner.aiter.deploy.gpu import GpuModel
-from tuner.export.deploy import DeployError, digest, make_whole
+from tuner.export.deploy import DeployError, create_atomically, digest
 
 _PLAIN_PATH = re.compile(r"[\w@+=,./-]+")
 
@@ -126,7 +126,7 @@ class Overlay:
             folder = base / name
             with contextlib.suppress(OSError):
                 if not folder.is_dir():
-                    make_whole(folder, fill)  # fills a draft, and then renames it
+                    create_atomically(folder, fill)  # fills a draft, and then renames it
                 if os.access(folder / "jit", os.W_OK) and self._has_intact_tables(folder):
                     _remove_dead_links(folder / "jit")
                     for file in self.modules.values():

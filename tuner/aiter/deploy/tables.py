@@ -21,7 +21,7 @@ GFX_BY_CU_NUM = {
     **dict.fromkeys((304, 228, 152, 80, 76, 40, 38, 20), "gfx942"),
     **dict.fromkeys((256, 128, 32), "gfx950"),
 }
-DECIDING = (
+KERNEL_CHOICE_COLUMNS = (
     "libtype",
     "solidx",
     "splitK",
@@ -124,7 +124,7 @@ def series_hashes(
     """
     members = defaultdict(list)
     for record in records:
-        members[series_name(record, series)].append(key_of(record, (*key, *DECIDING)))
+        members[series_name(record, series)].append(key_of(record, (*key, *KERNEL_CHOICE_COLUMNS)))
     return {name: digest(sorted(rows)) for name, rows in members.items()}
 
 

@@ -18,7 +18,14 @@ from tuner.aiter.deploy import tables
 from tuner.aiter.deploy.additions import ROWS, Addition, SeriesNeeds
 from tuner.aiter.deploy.modules import ModuleSpec
 from tuner.aiter.deploy.tables import Record
-from tuner.aiter.export.plan import NONE, Decision, Permissions, Plan, RowOutcome, table_of
+from tuner.aiter.export.plan import (
+    NO_PERMISSIONS,
+    Decision,
+    Permissions,
+    Plan,
+    RowOutcome,
+    table_of,
+)
 from tuner.aiter.formats import Format
 from tuner.aiter.install import Install
 from tuner.consumers.export import Offers
@@ -26,7 +33,7 @@ from tuner.errors import TuneError
 from tuner.export.folder import Part
 from tuner.grouping import grouped
 from tuner.ops.moe import Moe
-from tuner.tables.reading import bulk
+from tuner.tables.reading import gc_paused
 from tuner.tables.row import Row
 
 PART = "aiter"
@@ -71,12 +78,12 @@ class Export:
         return Part(PART, files, hook=deploy, settings=manifest)
 
 
-@bulk()
+@gc_paused()
 def prepare(
     offers: Offers,
     install: Install,
     folder: Path,
-    permissions: Permissions = NONE,
+    permissions: Permissions = NO_PERMISSIONS,
 ) -> Export:
     """Decides which rows go into each of AITER's tables. It writes nothing.
 
@@ -123,10 +130,10 @@ def _manifest_entry(plan: Plan) -> Addition:
     leave out one layer and still apply the others.
     """
     format, install = plan.format, plan.install
-    key_columns, series_columns = plan.key, plan.series
+    key_columns, series_columns = plan.key_columns, plan.series_columns
     # Our rows were timed against the rows that AITER has here. With a hash of those rows for each
     # series, `apply.sh` checks that the server's AITER has the same rows.
-    aiters_rows = plan.present.values()
+    aiters_rows = plan.aiter_records.values()
     baseline_hashes = tables.series_hashes(aiters_rows, key_columns, series_columns)
     needs: dict[str, SeriesNeeds] = {}
     modules: dict[str, ModuleSpec] = {}
@@ -165,7 +172,7 @@ def _changed_kernel_lists(plan: Plan) -> dict[str, str]:
     AITER builds only the CK kernels that a file in its source lists. So if one of our rows names
     another kernel, the export carries a copy of the file with that kernel added.
     """
-    kernel_list = plan.fitting.file
+    kernel_list = plan.translator.file
     if not kernel_list:
         return {}
     new_text = kernel_list.with_additions()

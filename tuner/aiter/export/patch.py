@@ -71,7 +71,7 @@ def propose(plans: Sequence[Plan], install: Install) -> Proposal:
                 file, replaced = _add_to_best_file(record, files, plan)
                 rows.append(ProposedRow(row, record, file.name, replaced))
         diffs += [_diff(file.name, file.old_text, file.new_text()) for file in files]
-        list_file = plan.fitting.file  # AITER's lists of CK kernels, which our rows may extend
+        list_file = plan.translator.file  # AITER's lists of CK kernels, which our rows may extend
         if list_file:
             diffs.append(_diff(list_file.name, list_file.text, list_file.with_additions()))
             added_count = sum(len(kernel_list.added) for kernel_list in list_file.lists.values())
@@ -116,13 +116,13 @@ class _TableFile:
             self.old_text = path.read_bytes().decode(errors="surrogateescape")
             self._lines = _lines(self.old_text)
             self._columns = tables.header_of(path)
-            self.records = tables.read_records([path], plan.key)
+            self.records = tables.read_records([path], plan.key_columns)
         else:
             self.old_text, self.records = "", {}
             self._columns = [name for name in plan.format.columns if name in plan.columns]
             self._columns += [name for name in plan.columns if name not in self._columns]
             self._lines = [tables.render([], self._columns)]
-        self.layers = {key_of(record, plan.series) for record in self.records.values()}
+        self.layers = {key_of(record, plan.series_columns) for record in self.records.values()}
         """The layers that have rows in this file. A layer's key is a row's key without its size."""
         # This has the sort key and the line number of each row, in the order of AITER's tuner.
         self._sorted_lines = sorted(
@@ -151,7 +151,7 @@ class _TableFile:
 
     def add(self, record: Record) -> None:
         """Inserts the row in sorted order. The caller removes an old row with the same key."""
-        is_new_layer = key_of(record, self._plan.series) not in self.layers
+        is_new_layer = key_of(record, self._plan.series_columns) not in self.layers
         if self._plan.format is formats.MOE and is_new_layer:
             after_line = len(self._lines)  # AITER's MoE tuner appends new layers
         else:
@@ -179,7 +179,7 @@ class _TableFile:
 
     def _sort_key(self, record: Record) -> _SortKey:
         """Orders GEMMs as AITER's tuner does, with N before M, and keeps a MoE layer together."""
-        columns = list(self._plan.key)
+        columns = list(self._plan.key_columns)
         if self._plan.format is formats.MOE:
             columns.remove("token")
             columns.append("token")
@@ -204,7 +204,7 @@ def _add_to_best_file(
     The old row with the same key is removed even if the new row goes into another file, because
     AITER raises an error for a key that two files have.
     """
-    key, layer = key_of(record, plan.key), key_of(record, plan.series)
+    key, layer = key_of(record, plan.key_columns), key_of(record, plan.series_columns)
     with_key = [file for file in files if key in file.records]
     with_layer = [file for file in files if layer in file.layers]
     main_file = files[:1]

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from tuner.aiter import formats
 from tuner.aiter.deploy import tables
 from tuner.aiter.deploy.tables import Key, Record, key_of
-from tuner.aiter.export.fitting import Fitting, UnfitError
+from tuner.aiter.export.translator import RowTranslator, UnfitError
 from tuner.aiter.formats import FALLBACK_TAG, Format, Order
 from tuner.aiter.install import Install
 from tuner.aiter.rows import format_of_kernel, record_of
@@ -35,14 +35,14 @@ from tuner.values import StrEnum
 # The measured figures that are copied into an exported row. 1 and 2 are the two stages of a MoE.
 _FIGURES = ("us", "tflops", "bw", "errRatio", "us1", "err1", "us2", "err2")
 # Two rows run the same kernel if they agree in these columns.
-_KERNEL_COLUMNS = tuple(name for name in tables.DECIDING if name != "libtype")
+_KERNEL_COLUMNS = tuple(name for name in tables.KERNEL_CHOICE_COLUMNS if name != "libtype")
 # `splitK` can be an exponent, and this limit keeps a mistyped cell from making a huge number.
 _MAX_SPLIT_EXPONENT = 30
 
 
 class RowOutcome(StrEnum):
     FASTER = "faster than AITER"
-    UNRACED = "not raced against AITER, which has no row for the shape"
+    UNRACED = "not timed against AITER, which has no row for the shape"
     """The row is exported, although it was never timed against AITER's own kernel."""
     SHIPPED = "in AITER already"
     HELD = "held back"
@@ -95,7 +95,7 @@ class Permissions:
     need not beat AITER, but must still pass the other checks."""
 
 
-NONE = Permissions()
+NO_PERMISSIONS = Permissions()
 """The default, under which every row must have been timed against AITER."""
 
 
@@ -139,16 +139,18 @@ RecordsBySize = Mapping[int, list[Record]]
 class Plan:
     """Collects the decisions for one table of one AITER installation."""
 
-    def __init__(self, install: Install, format: Format, permissions: Permissions = NONE) -> None:
+    def __init__(
+        self, install: Install, format: Format, permissions: Permissions = NO_PERMISSIONS
+    ) -> None:
         self.install, self.format = install, format
-        self.fitting = Fitting(install, format)
+        self.translator = RowTranslator(install, format)
         """Translates our kernels into AITER's cells, and adds them to AITER's kernel lists."""
         self.columns = install.columns(format)
-        self.key = install.key(format)
+        self.key_columns = install.key_columns(format)
         """The names of the columns of AITER's key."""
-        self.series = install.series(format)
+        self.series_columns = install.series_columns(format)
         """The names of the columns that identify a series."""
-        self.present = install.loaded_records(format)
+        self.aiter_records = install.loaded_records(format)
         """The rows that AITER loads without an export."""
         self.decisions: list[Decision] = []
         self.records: list[Record] = []
@@ -160,11 +162,13 @@ class Plan:
         self._aiter_rows_by_series: dict[Key, dict[int, list[Record]]] = defaultdict(
             lambda: defaultdict(list)
         )
-        for record in self.present.values():
+        for record in self.aiter_records.values():
             size = record.get(format.axis, "")
             is_fallback = record.get(TAG) == FALLBACK_TAG  # read only where FlyDSL is missing
             if size.isdecimal() and not is_fallback:
-                self._aiter_rows_by_series[key_of(record, self.series)][int(size)].append(record)
+                self._aiter_rows_by_series[key_of(record, self.series_columns)][int(size)].append(
+                    record
+                )
         # Given a call's size and N, this returns the sizes under which AITER looks for a row, in
         # order. For M = 70, AITER's Python tries 70, 80 and 128.
         self._sizes_tried = functools.cache(functools.partial(install.sizes_tried, format))
@@ -183,12 +187,12 @@ class Plan:
             rows_by_variant[variant_key].setdefault(identity.size, []).extend(rows)
         for refutation in refutations:
             if table_of(refutation) is self.format:
-                series = key_of(record_of(refutation, self.format), self.series)
+                series = key_of(record_of(refutation, self.format), self.series_columns)
                 self._refutations_by_series[series].append(refutation)
         variants_by_series: dict[Key, list[Variant]] = defaultdict(list)
         for rows_by_size in rows_by_variant.values():
             variant = self._make_offers(rows_by_size)
-            variants_by_series[key_of(variant[0].key_cells, self.series)].append(variant)
+            variants_by_series[key_of(variant[0].key_cells, self.series_columns)].append(variant)
         for series, variants in variants_by_series.items():
             self._decide_series(variants, self._aiter_rows_by_series.get(series, {}))
 
@@ -200,7 +204,9 @@ class Plan:
         """
         sizes = sorted(rows_by_size, reverse=True)
         cells = record_of(rows_by_size[sizes[0]][0], self.format)
-        key_cells = {name: cells[name] for name in cells if name in self.key and name != TAG}
+        key_cells = {
+            name: cells[name] for name in cells if name in self.key_columns and name != TAG
+        }
         cells_by_kernel: dict[Key, Record] = {}
         return [self._make_offer(rows_by_size[size], key_cells, cells_by_kernel) for size in sizes]
 
@@ -220,7 +226,7 @@ class Plan:
             kernel = key_of(row.cells, ("backend", "kernelName", "split_k", "block_m"))
             try:
                 if kernel not in cells_by_kernel:
-                    cells_by_kernel[kernel] = self.fitting.cells(row)
+                    cells_by_kernel[kernel] = self.translator.cells(row)
             except UnfitError as error:
                 causes.append(str(error))
             else:
@@ -309,7 +315,7 @@ class Plan:
                     "it was not raced against AITER; tune it beside AITER, or pass --unraced"
                 )
         elif trust.time_error(row):
-            offer.hold("its time cannot be believed")
+            offer.hold("its time is implausible")
         elif offer.gain <= margin(row):
             place = self._place_of_replaced_row(offer, aiter_rows)
             offer.hold("it does not beat AITER by more than noise", place)
@@ -342,7 +348,7 @@ class Plan:
 
     def _hold_for_wrong_results(self, offers: list[_Offer], n: int) -> None:
         """Holds back a row that would run its kernel on a shape for which that kernel was wrong."""
-        series = key_of(offers[0].key_cells, self.series)
+        series = key_of(offers[0].key_cells, self.series_columns)
         for refutation in self._refutations_by_series.get(series, ()):
             sizes_tried = self._sizes_tried(refutation.problem.size, n)
             for offer in offers:
@@ -379,7 +385,7 @@ class Plan:
             return True
         split_cell = min(int(float(record["splitK"])), _MAX_SPLIT_EXPONENT)
         candidate = row.candidate._replace(split_k=self.format.split.read(split_cell))
-        return not registry.objection(row.problem, describe(*row.device_key), candidate)
+        return not registry.why_invalid(row.problem, describe(*row.device_key), candidate)
 
     def _hold_for_other_types(
         self, variants: list[Variant], n: int, aiter_rows: RecordsBySize
@@ -450,10 +456,13 @@ class Plan:
     def _export(self, offer: _Offer, aiter_rows: RecordsBySize) -> Decision:
         """Appends the offer to `records`, and its kernel to AITER's kernel list if it is new."""
         row, kernel_cells = offer.row, offer.kernel_cells
-        # `enlist` searches AITER's whole kernel list, so it is called only once for each kernel.
-        # The offers of one kernel share the dict `kernel_cells`, and so all see the mark.
+        # `add_missing_kernel` searches AITER's whole kernel list, so it is called only once for
+        # each kernel. The offers of one kernel share the dict `kernel_cells`, and so all see the
+        # mark.
         if "is_listed" not in kernel_cells:
-            kernel_cells |= self.fitting.enlist(row, kernel_cells) | {"is_listed": "1"}
+            kernel_cells |= self.translator.add_missing_kernel(row, kernel_cells) | {
+                "is_listed": "1"
+            }
         figures = {name: row.cells.get(name) or "0" for name in _FIGURES}
         figures["err_ratio"] = figures["errRatio"]  # AITER's tables use both spellings.
         size_cell = {self.format.axis: str(offer.size)}

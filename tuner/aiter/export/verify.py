@@ -44,7 +44,7 @@ Opener = Callable[[int], object]
 
 class VerifyStatus(StrEnum):
     FASTER = "faster than before"
-    RIGHT = "right; not raced before"
+    RIGHT = "correct, with no baseline to compare"
     """The result is correct, but the row has no baseline time to be compared with."""
     NO_GAIN = "no gain"
     SLOWER = "slower than before"
@@ -104,7 +104,7 @@ def verify_unpublished(export: Export, version: Version, note: deploy.Note) -> l
     return _verify_rows(export, version.folder, opener)
 
 
-def record(tables: Tables, verified: Sequence[Verified]) -> None:
+def store_results(tables: Tables, verified: Sequence[Verified]) -> None:
     """Stores the outcomes in our result tables. A kernel that failed is barred from its shape."""
     verifications = [
         Verification(outcome.row, _ROW_STATUSES[outcome.status], outcome.detail)

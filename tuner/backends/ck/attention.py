@@ -57,10 +57,10 @@ class TileAttention(fmha.FmhaFamily):
     def kernel_rules(self, k: Grid, problem: Attention, device: Device) -> Rules:
         yield from super().kernel_rules(k, problem, device)
         yield "the block is not 2, 4 or 8 waves", np.isin(k.waves, (2, 4, 8))
-        yield "no such warp product", np.isin(k.xdl, (16, 32))
+        yield "the matrix instruction is not 16 x 16 or 32 x 32", np.isin(k.xdl, (16, 32))
         yield "the waves do not cover the tile", divides(k.waves * k.xdl, k.block_m)
         # `occupancy` is the waves on each of a CU's four SIMDs, and one block must fit in a CU.
-        yield "the occupancy is under the block's own", 4 * k.occupancy >= k.waves
+        yield "the occupancy is too low for one block's waves", 4 * k.occupancy >= k.waves
         yield "a step is not 32 or 64", np.isin(k.qk_step, (32, 64)) & np.isin(k.pv_step, (32, 64))
         yield "pv_step does not divide block_n", divides(k.pv_step, k.block_n)
         yield "async needs equal steps", (k.pipeline == "qr") | (k.qk_step == k.pv_step)
@@ -94,7 +94,10 @@ class TileAttention(fmha.FmhaFamily):
         # One instruction does `xdl` x 256 multiply-adds.
         instructions = k.block_m * k.block_n * k.qk_step // (k.waves * k.xdl * 256)
         needs_eights = is_qr & (p.head_dim >= 256)
-        yield "qr schedules products in eights", ~needs_eights | (instructions % 8 == 0)
+        yield (
+            "qr needs a multiple of 8 matrix instructions in a step",
+            ~needs_eights | (instructions % 8 == 0),
+        )
         yield "the grid is too tall", ceil_div(p.seq, k.block_m) <= MAX_GRID_HEIGHT
         yield (
             "a sequence's queries are 2 GiB or more",

@@ -140,7 +140,7 @@ class CkFamily(GeneratedFamily[P]):
         """
         k, _ = self.kernels(problem, device, Space())  # the default kernels that fit the device
         k = k.assign(split_k=1)
-        is_valid, _ = apply_rules(self.size_rules(k, problem, device), (len(k),))
+        is_valid, _ = apply_rules(self.shape_and_split_rules(k, problem, device), (len(k),))
         k = k[is_valid]
         tile_sizes = self.tile_sizes(k, problem)
         if tile_sizes:

@@ -32,9 +32,9 @@ from tuner.paths import aiter_sources
 # registers (AGPRs). The sums therefore share the 256 VGPRs with the operands.
 MAX_SUMS_PER_THREAD = 128
 PREFETCH_STAGES = 2
-RACE = "this CK's pipeline v3 has a race between waves, which can give wrong results"
+DATA_RACE = "this CK's pipeline v3 has a race between waves, which can give wrong results"
 
-_FIELDS = (xdl.TILE, xdl.VECTORS, xdl.WAVES, xdl.CLUSTERS, "{c_vector}", xdl.SCHEDULE)
+_FIELDS = (xdl.TILE, xdl.VECTORS, xdl.XDL_AND_REPEATS, xdl.CLUSTERS, "{c_vector}", xdl.SCHEDULE)
 _NAMES = xdl.name_format("a8w8_blockscale_1x128x128", *_FIELDS)
 _PRESHUFFLED_NAMES = PreshuffledNames("a8w8_blockscale_bpreshuffle_1x128x128", "{c_vector}")
 
@@ -88,7 +88,7 @@ class BlockGemm(XdlGemm):
     template = "gemm_block.hip.j2"
     aiter_module = like_aiter.BLOCK  # our builds copy this module's compiler flags
     examples = tuple(example(dtype, scale="block") for dtype in ("fp8", "int8"))
-    flaws = (releases.ONE_SCALE_A_TILE,)  # a CK with this change is not used for the family
+    flaws = (releases.ONE_SCALE_PER_TILE,)  # a CK with this change is not used for the family
     schemes = BLOCK_SCALED
     feature = "block"  # this family's name in the cost model
     takes_row_pad = True  # the weights' rows may be more than K apart
@@ -102,11 +102,13 @@ class BlockGemm(XdlGemm):
     def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
         """Returns a kernel for each useful combination of the parameter values in `axes`."""
         tiles = xdl.output_tiles(axes)
-        return xdl.byte_copies(tiles, axes)  # adds each K step, way to load a tile, and pipeline
+        return xdl.generate_one_byte(
+            tiles, axes
+        )  # adds each K step, way to load a tile, and pipeline
 
     def pipeline_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         """Yields the rules that CK's main loop sets for a kernel, at any M, N and K."""
-        yield from xdl.byte_copy_rules(k)
+        yield from xdl.one_byte_rules(k)
         yield from _scale_rules(k)
         yield "not every thread copies", xdl.every_thread_copies(k)
 
@@ -203,7 +205,7 @@ class PreshuffledBlockGemm(PreshuffledGemm):
         # Dispatch applies the shape rules too, so this rule refuses a kernel with the data race
         # even from a table. That kernel may have passed its check in tuning by luck.
         users_ck_has_fix = releases.BLOCK_PRESHUFFLE_BARRIER in toolchain.own_changes()
-        yield RACE, users_ck_has_fix | ~_can_have_data_race(k)
+        yield DATA_RACE, users_ck_has_fix | ~_can_have_data_race(k)
         yield from super().shape_rules(k, problem, device)
 
     def needs(self, k: Any, problem: Gemm) -> Iterator[tuple[releases.CkChange, Any]]:

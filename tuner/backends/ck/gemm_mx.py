@@ -54,8 +54,8 @@ class MxGemm(PreshuffledGemm):
     feature = "mx"  # the family's name among the cost model's inputs
     # The result passes through LDS on its way to memory, which CK calls the shuffle. Up to 16
     # repeats pass at a time, as 2-byte values.
-    max_shuffled = 16
-    sum_bytes = 2
+    max_shuffled_repeats = 16
+    accumulator_bytes = 2
 
     def takes_layout(self, problem: Gemm) -> bool:
         """Returns whether the problem is a single GEMM with a 16-bit result."""
@@ -77,7 +77,10 @@ class MxGemm(PreshuffledGemm):
         # `m_shuffle` x `n_shuffle` repeats of the result pass through LDS at a time.
         shuffles_whole_words = (k.m_shuffle % PACK == 0) & (k.n_shuffle % PACK == 0)
         steps_whole_words = k.block_k % PACK_BYTES == 0
-        yield "the tile cuts across words of scales", shuffles_whole_words & steps_whole_words
+        yield (
+            "the tile does not cover whole words of packed scales",
+            shuffles_whole_words & steps_whole_words,
+        )
 
         # In each K step, a thread first loads the weights (B) and the scales, which are the early
         # loads, and then the activations (A).

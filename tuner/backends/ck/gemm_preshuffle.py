@@ -74,21 +74,23 @@ def with_implied_repeats(k: Grid) -> Grid:
 class PreshuffledGemm(XdlGemm):
     """The base of the families for preshuffled weights: rowwise, block-scale and MXFP4."""
 
-    max_shuffled = 2
+    max_shuffled_repeats = 2
     """The most repeats of the result that pass through LDS at a time on their way to memory."""
-    sum_bytes = 4
+    accumulator_bytes = 4
     """The size of one accumulator while the result passes through LDS."""
 
     def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
         """Returns a kernel for each useful combination of the parameter values in `axes`."""
-        k = xdl.output_tiles({**axes, "xdl": (XDL,)}, self.max_shuffled)
+        k = xdl.output_tiles({**axes, "xdl": (XDL,)}, self.max_shuffled_repeats)
         # A name does not state the repeats, so only the layout that the name implies can be used.
         k = k[with_implied_repeats(k).n_repeat == k.n_repeat]
-        return xdl.byte_copies(k, axes)  # adds each K step, way to load the tiles, and pipeline
+        return xdl.generate_one_byte(
+            k, axes
+        )  # adds each K step, way to load the tiles, and pipeline
 
     def pipeline_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         """Yields the rules that CK's main loop sets for a kernel, at any M, N and K."""
-        yield from xdl.byte_copy_rules(k)
+        yield from xdl.one_byte_rules(k)
         b_vector_bytes = k.b_k1
         suits_weights = (k.xdl == XDL) & (b_vector_bytes == 16)
         yield "the weights are stored for 16x16 instructions", suits_weights
@@ -124,7 +126,9 @@ class PreshuffledGemm(XdlGemm):
         """Estimates each kernel's LDS and registers, and how many K steps ahead it loads."""
         # The same LDS holds A's tile during the main loop, and then each piece of the result.
         a_bytes = k.block_m * k.block_k
-        result_bytes = xdl.shuffle_bytes(k) * self.sum_bytes // 4  # `shuffle_bytes` assumes fp32
+        result_bytes = (
+            xdl.shuffle_bytes(k) * self.accumulator_bytes // 4
+        )  # `shuffle_bytes` assumes fp32
         lds_buffers = np.where(k.pipeline == 1, 1, 2)
         # A wave holds each of its `n_repeat` operands of B twice. It holds its `m_repeat` operands
         # of A once in pipeline v1 and twice in v2, while v3 holds only two of them at a time.

@@ -26,7 +26,7 @@ from tuner.ops.schemes import PER_TENSOR, ROWWISE, UNSCALED
 # and one at 248 spilled heavily.
 MAX_OPERAND_REGISTERS = 240
 
-FIELDS = (xdl.TILE, xdl.WAVES, xdl.CLUSTERS, "{c_vector}x{c_vector}x1", xdl.SCHEDULE)
+FIELDS = (xdl.TILE, xdl.XDL_AND_REPEATS, xdl.CLUSTERS, "{c_vector}x{c_vector}x1", xdl.SCHEDULE)
 _NAMES_BY_ELEMENT_BYTES = {
     1: xdl.name_format("a8w8_rowwise", *FIELDS),
     2: xdl.name_format("a16w16", *FIELDS),

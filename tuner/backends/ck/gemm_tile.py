@@ -191,7 +191,10 @@ class FlatGemm(CkFamily[Gemm]):
         # overruns one of its tables.
         has_128_product = problem.dtype == "fp8" and device.architecture.has_double_k_mfma
         is_valid_128 = has_128_product & (t.waves > 1) & (t.warp_k == 128)
-        yield "no such warp product", (t.warp_k * t.element_bytes == 64) | is_valid_128
+        yield (
+            "the matrix instruction is not 16 x 16 or 32 x 32",
+            (t.warp_k * t.element_bytes == 64) | is_valid_128,
+        )
         yield (
             "block_k is not a power of two from warp_k to 1024 bytes",
             is_power_of_two(t.block_k) & (t.block_k >= t.warp_k) & (t.k_bytes <= 1024),
@@ -204,7 +207,7 @@ class FlatGemm(CkFamily[Gemm]):
             multiple_of("x's tile in bytes", t.block_m * t.k_bytes, "16 x threads", 16 * t.threads),
         )
         yield "the occupancy is not 1 to 8", (t.occupancy >= 1) & (t.occupancy <= 8)
-        yield "the order of tiles has no dies or no band", (t.dies >= 1) & (t.band >= 1)
+        yield "GroupNum and M01 must be at least 1", (t.dies >= 1) & (t.band >= 1)
         yield from xdl.resource_rules(t.lds_bytes, t.simd_registers, device)
         m_repeat, n_repeat = t.repeats
         products = m_repeat * n_repeat * (t.block_k // t.warp_k)
@@ -233,7 +236,7 @@ class FlatGemm(CkFamily[Gemm]):
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         """Yields the rules that drop valid but unpromising kernels from the default search."""
         t = self.tile(k, problem)
-        yield from cost.sensible(k, self.tiling(k, problem, device), problem.M, device)
+        yield from cost.pruning_rules(k, self.tiling(k, problem, device), problem.M, device)
         yield "the registers rule out this occupancy", t.occupancy <= t.possible_occupancy
         # A band is clipped to the count of tiles along M. With 3 tiles, bands of 4 and 8 act alike.
         m_tiles = ceil_div(problem.M, t.block_m)

@@ -60,7 +60,7 @@ class RowwiseMoeStage(CkMoeStage):
         `k.pipeline` is the version of CK's main loop.
         """
         yield "no such pipeline", (k.pipeline >= 1) & (k.pipeline <= 3)
-        yield "pipeline v2 has no gate", (k.pipeline != 2) | (problem.stage == 2)
+        yield "pipeline v2 cannot run stage 1", (k.pipeline != 2) | (problem.stage == 2)
         yield "pipeline v3 needs four repeats along M", (k.pipeline != 3) | (k.m_repeat >= 4)
         if problem.stage == 1:
             # Pipeline v3 spreads a thread's loads for one K step over all but two of the repeats.

@@ -63,7 +63,10 @@ class MxMoeStage(CkMoeStage):
         # One word has 2 x 2 scales. It covers two (`PACK`) repeats along M or N, and 128 bytes
         # (`PACK_BYTES`) along K. `m_shuffle` is how many repeats along M are stored together.
         has_whole_words = (k.m_shuffle % PACK == 0) & (k.n_repeat % PACK == 0)
-        yield "the tile cuts across words of scales", has_whole_words & (k.block_k == PACK_BYTES)
+        yield (
+            "the tile does not cover whole words of packed scales",
+            has_whole_words & (k.block_k == PACK_BYTES),
+        )
         yield from self.load_rules(k, problem, device)
 
     def load_rules(self, k: Grid, problem: MoeStage, device: Device) -> Rules:

@@ -112,7 +112,7 @@ class CkMoeStage(CkFamily[MoeStage]):
 
     def serves(self, problem: MoeStage, device: Device) -> bool:
         is_supported = problem.scheme in self.schemes and problem.preshuffle == self.preshuffle
-        return is_supported and two_stage.is_standard(problem) and device.architecture.has_xdl
+        return is_supported and two_stage.can_generate_for(problem) and device.architecture.has_xdl
 
     def names(self, problem: MoeStage) -> NameFormat:
         """Returns the format of the kernels' names, which is AITER's with an optional suffix."""

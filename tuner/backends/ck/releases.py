@@ -58,7 +58,7 @@ LONG_PLAIN_MX_OFFSETS = _long_expert_offsets("moe_mx_gemm_bns")
 
 # With either of the next two changes, our kernels might compile and yet give wrong numbers. A
 # family that lists such a change in its `flaws` is built with the pinned CK instead.
-ONE_SCALE_A_TILE = CkChange(
+ONE_SCALE_PER_TILE = CkChange(
     "TUNE_CK_ONE_SCALE_A_TILE",
     _DEVICE.format("gemm_multiple_d_xdl_cshuffle_v3_ab_scale"),
     "  if(ScaleBlockM % MPerBlock != 0",
@@ -77,7 +77,7 @@ CHANGES = (
     LONG_MX_OFFSETS,
     LONG_PLAIN_MX_OFFSETS,
     BLOCK_PRESHUFFLE_BARRIER,
-    ONE_SCALE_A_TILE,
+    ONE_SCALE_PER_TILE,
     BACKWARD_WORKSPACE,
     # The remaining changes have no Python name, because only the templates use them.
     CkChange(

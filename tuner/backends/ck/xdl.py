@@ -40,7 +40,7 @@ MAX_BUFFER_BYTES = 2**31  # buffer loads take a signed 32-bit offset
 
 # These are the pieces of AITER's kernel names, which each family joins with `name_format`.
 TILE = "{threads}x{block_m}x{block_n}x{block_k}"
-WAVES = "{xdl}x{xdl}_{m_repeat}x{n_repeat}"
+XDL_AND_REPEATS = "{xdl}x{xdl}_{m_repeat}x{n_repeat}"
 VECTORS = "{a_k1}x{b_k1}"
 XDL = "{xdl}x{xdl}"
 CLUSTERS = "{a_k0}x{a_rows}x1_{b_k0}x{b_rows}x1_1x{c_rows}x1x{c_columns}"
@@ -73,7 +73,7 @@ def generate(axes: Axes, dtype: str, narrow_step_bytes: int = 0) -> Grid:
     Load vectors under 16 bytes are generated only where 16-byte vectors would leave threads idle,
     or where the K step is at most `narrow_step_bytes` long.
     """
-    k = output_tiles(axes, max_shuffled=4)
+    k = output_tiles(axes, max_shuffled_repeats=4)
     # Shuffles of 2 x 2 repeats pay only where there are many repeats to shuffle.
     k = k[(k.m_shuffle * k.n_shuffle <= 2) | (k.m_repeat * k.n_repeat >= 12)]
     # A large tile on few waves is slow to run and to compile.
@@ -100,10 +100,10 @@ def generate(axes: Axes, dtype: str, narrow_step_bytes: int = 0) -> Grid:
     return k[(k.scheduler == "intrawave") | (k.pipeline <= 2)]  # only v1 and v2 can be interwave
 
 
-def output_tiles(axes: Axes, max_shuffled: int = 2) -> Grid:
+def output_tiles(axes: Axes, max_shuffled_repeats: int = 2) -> Grid:
     """Returns every tile, with each way to lay out its waves and to store its result.
 
-    A shuffle has at most `max_shuffled` repeats.
+    A shuffle has at most `max_shuffled_repeats` repeats.
     """
     tile_axes = ("threads", "block_m", "block_n", "xdl", "m_waves")
     k = Grid.product(**{name: axes[name] for name in tile_axes})
@@ -116,7 +116,7 @@ def output_tiles(axes: Axes, max_shuffled: int = 2) -> Grid:
     shuffle_rows = k.m_shuffle * k.m_waves * k.xdl
     shuffle_columns = k.n_shuffle * k.n_waves * k.xdl
     k = k.assign(c_vector=np.minimum(8, shuffle_columns // k.c_columns))
-    is_small_enough = k.m_shuffle * k.n_shuffle <= max_shuffled
+    is_small_enough = k.m_shuffle * k.n_shuffle <= max_shuffled_repeats
     k = k[is_small_enough & divides(k.c_rows, shuffle_rows) & (k.c_vector > 1)]
     return k[divides(k.m_shuffle, k.m_repeat) & divides(k.n_shuffle, k.n_repeat)]
 
@@ -134,7 +134,7 @@ def with_cluster(k: Grid, side: str, dtype: str) -> Grid:
     return k[divides(rows, _tile_rows(k, side)) & (k0 >= 4)]
 
 
-def byte_copies(k: Grid, axes: Axes) -> Grid:
+def generate_one_byte(k: Grid, axes: Axes) -> Grid:
     """Completes the tiles from `output_tiles` with K steps, clusters and pipelines.
 
     This is the counterpart of `generate` for the block-scale and preshuffled kernels. Their
@@ -231,8 +231,8 @@ def output_cluster_requirement(k: Grid, holds: Any) -> Requirement:
     return requires(holds, sentence, *repeats, *shuffle_size, *cluster)
 
 
-def byte_copy_rules(k: Grid) -> Rules:
-    """Yields the rules for the kernels that `byte_copies` generates."""
+def one_byte_rules(k: Grid) -> Rules:
+    """Yields the rules for the kernels that `generate_one_byte` generates."""
     yield "these pipelines are all intrawave", k.scheduler == "intrawave"
     yield (
         "a cluster and its vector do not make up KPerBlock",

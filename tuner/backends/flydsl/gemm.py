@@ -121,7 +121,7 @@ class FlyGemm(GeneratedFamily[Gemm]):
 
     def worth_trying(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         """Yields the rules that drop hopeless kernels, such as tiles that are mostly padding."""
-        yield from cost.sensible(k, self.tiling(k, problem, device), problem.M, device)
+        yield from cost.pruning_rules(k, self.tiling(k, problem, device), problem.M, device)
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
         """Returns each kernel's work and resources, which are the cost model's input."""

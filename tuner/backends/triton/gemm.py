@@ -78,7 +78,7 @@ class TritonGemm(tiles.MatrixFamily[Gemm]):
         Examples are a kernel that would spill registers, and a tile that is mostly padding.
         """
         yield from tiles.worth_trying(k, problem.dtype, device, _largest_bytes(problem))
-        yield from cost.sensible(k, self.tiling(k, problem, device), problem.M, device)
+        yield from cost.pruning_rules(k, self.tiling(k, problem, device), problem.M, device)
 
     def tiling(self, k: Grid, problem: Gemm, device: Device) -> cost.Tiling:
         """Returns each kernel's work and resources, from which the cost model estimates a time."""

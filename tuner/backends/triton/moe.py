@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 _NAMES = {stage: amd.NamesWithOptions(f"triton_moe{stage}_{tiles.FIELDS}") for stage in (1, 2)}
 # The types of the sort's results: the pairs' ids and weights, each block's expert, and the lengths.
-SORTED = ("int32", "fp32", "int32", "int32")
+SORTED_TYPES = ("int32", "fp32", "int32", "int32")
 COMBINE_BLOCK = 1024  # the columns of a token that one block adds up
 # The sort cuts the pairs into chunks, one for each thread block. A block reads this many pairs of
 # its chunk at a time.
@@ -70,7 +70,7 @@ class TritonMoeStage(tiles.MatrixFamily[MoeStage]):
 
     def serves(self, problem: MoeStage, device: Device) -> bool:
         """Returns whether the family handles the layer's types and activation on this GPU."""
-        is_known_layer = problem.scheme in self.schemes and two_stage.is_standard(problem)
+        is_known_layer = problem.scheme in self.schemes and two_stage.can_generate_for(problem)
         return is_known_layer and is_supported(device)
 
     def names(self, problem: MoeStage) -> NameFormat:
@@ -124,7 +124,7 @@ class TritonMoeStage(tiles.MatrixFamily[MoeStage]):
         expert_bytes = p.expert_elements * dtypes.BYTES[p.dtype]
         # The GEMM's pointers are the activations, the weights, the sort's results and the output.
         values_and_scales = (p.dtype, "fp32")
-        pointer_types = (*values_and_scales, *values_and_scales, *SORTED, p.out_dtype)
+        pointer_types = (*values_and_scales, *values_and_scales, *SORTED_TYPES, p.out_dtype)
         gemm = TritonRecipe.of(
             device.gfx,
             "moe.project",
@@ -187,7 +187,7 @@ class TritonMoe(NeedsTriton, two_stage.TwoStageMoe):
         count = TritonRecipe.of(device.gfx, "moe.count", ("int32",) * 3, **sizes)
         # `sort` takes topk_ids, topk_weights, expert_map, counts, its results, and is_routed, which
         # is a mask of the pairs whose expert is on this GPU.
-        pointers = ("int32", "fp32", "int32", "int32", *SORTED, "int32")
+        pointers = ("int32", "fp32", "int32", "int32", *SORTED_TYPES, "int32")
         sort = TritonRecipe.of(
             device.gfx, "moe.sort", pointers, **sizes, BLOCK_M=first_stage.block_m
         )

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from tuner.cli import options, tuning
-from tuner.cli.sources import note, source_options, take_source_options
+from tuner.cli.sources import note, take_source_options, with_sources
 from tuner.cli.terminal import print_table
 from tuner.devices import MIB, Device
 from tuner.values import counted
@@ -54,8 +54,15 @@ def command(context: click.Context, as_json: bool) -> None:
 
 
 @command.command()
-@source_options
-@click.option("--top", type=click.IntRange(1), default=16, metavar="N", show_default=True)
+@with_sources
+@click.option(
+    "--top",
+    type=click.IntRange(1),
+    default=16,
+    metavar="N",
+    show_default=True,
+    help="How many of each shape's best-ranked candidates to compile.",
+)
 @options.target
 @tuning.backend
 @tuning.for_consumer
@@ -134,7 +141,7 @@ def pack(file: Path, results: Path | None, jobs: int | None, as_json: bool) -> N
     cache = KernelCache()
     if results:
         with tuning.working(jobs) as (executor, progress):
-            needed = building.needs_of_tables(results)
+            needed = building.builds_for_tables(results)
             entries, rows_without_build = building.gather(needed, executor, progress)
     else:
         entries, rows_without_build = survey(cache).whole, []
@@ -195,7 +202,7 @@ def prune(days: int | None, keep: Path | None, as_json: bool) -> None:
     from tuner import paths
     from tuner.build import cleaning
     from tuner.build.cache import KernelCache
-    from tuner.search.building import needs_of_tables
+    from tuner.search.building import builds_for_tables
     from tuner.tables.layout import devices_in
 
     cache, default_results = KernelCache(), paths.results_dir()
@@ -205,7 +212,7 @@ def prune(days: int | None, keep: Path | None, as_json: bool) -> None:
         table_folders.append(default_results)
     spared = set()
     for folder in table_folders:
-        for digest, toolchain in needs_of_tables(folder):
+        for digest, toolchain in builds_for_tables(folder):
             spared.add(cache.entry_path(digest, toolchain))
     unused_s = None if days is None else days * DAY_S
     pruned = cleaning.prune(cache, unused_s, spared)

@@ -66,7 +66,7 @@ def command(
             hint = " (--all lists each)" if is_cut else ""
             click.echo(f"{count:7,} {fault}{hint}")
         for line in result.sources.skipped_lines():
-            click.echo(f"Passed over {line}")
+            click.echo(f"Skipped {line}")
         click.echo(
             ", ".join(f"{name.replace('_', ' ')}: {total:,}" for name, total in summary.items())
         )

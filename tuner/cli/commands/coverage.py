@@ -6,13 +6,13 @@ from typing import Any
 import click
 
 from tuner.cli import options
-from tuner.cli.sources import aiter, note, source_options, take_source_options, warn_of
+from tuner.cli.sources import aiter, note, take_source_options, warn_of, with_sources
 from tuner.cli.terminal import say
 from tuner.shapes.shape import Buckets, Shape
 
 
 @click.command("coverage")
-@source_options
+@with_sources
 @options.target
 @options.results
 @aiter

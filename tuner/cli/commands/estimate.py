@@ -12,13 +12,13 @@ import click
 
 from tuner import devices
 from tuner.cli import options
-from tuner.cli.sources import aiter, note, source_options, take_source_options, warn_of
+from tuner.cli.sources import aiter, note, take_source_options, warn_of, with_sources
 from tuner.cli.terminal import print_section, say
 from tuner.shapes.shape import Buckets
 
 
 @click.command("estimate")
-@source_options
+@with_sources
 @options.target
 @click.option("--against", metavar="GPU", help="A second GPU to compare with, such as mi355x.")
 @options.results

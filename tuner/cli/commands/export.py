@@ -13,7 +13,7 @@ import click
 
 from tuner import devices, paths, settings
 from tuner.cli import options
-from tuner.cli.sources import note, take_server_tables, warn_of
+from tuner.cli.sources import add_server_rows, note, warn_of
 from tuner.cli.terminal import print_table, say
 from tuner.cli.tuning import default_device
 from tuner.devices import Device
@@ -24,7 +24,7 @@ from tuner.values import counted
 
 if TYPE_CHECKING:
     from tuner.consumers.base import Consumer
-    from tuner.consumers.export import Exported, Offers
+    from tuner.consumers.export import ExportOutcome, Offers
     from tuner.servers.export import ServerExport
     from tuner.tables.store import Tables
 
@@ -116,7 +116,7 @@ def command(
         server = RELEASES.get(to)  # None for `--to aiter`
         if server and (warning := server.version_warning()):
             note(warning)
-        take_server_tables(to)  # for SGLang, this adds its own rows to AITER's tables
+        add_server_rows(to)  # for SGLang, this adds its own rows to AITER's tables
         # `prepare` decides on each row, and writes nothing. The result has a part for AITER, if
         # AITER is used, and a part for each of the server's other consumers.
         export = prepare(server, tables, cards, folder, permissions, predicted=predicted)
@@ -223,12 +223,12 @@ def _to_patch(export: "ServerExport", as_json: bool) -> bool:
 
 def _verify(export: "ServerExport", tables: "Tables", as_json: bool) -> bool:
     """Runs each exported row through AITER, and returns whether all of them passed."""
-    from tuner.aiter.export.verify import record, verify
+    from tuner.aiter.export.verify import store_results, verify
 
     if not export.aiter:
         raise TuneError("--verify checks AITER's rows, and this export has none; leave it out")
     results = verify(export.aiter, export.version())
-    record(tables, results)  # stores each result in its row's `status` column
+    store_results(tables, results)
     columns = ("shape", "tuned_us", "aiter_before_us", "aiter_now_us", "status", "detail")
     rows = [
         (
@@ -276,7 +276,11 @@ def _to_consumer(consumer: "Consumer", offers: "Offers", folder: Path, as_json: 
 
 
 def _report(
-    rows: Sequence["Exported"], device: Device, files: list[Path], instructions: str, as_json: bool
+    rows: Sequence["ExportOutcome"],
+    device: Device,
+    files: list[Path],
+    instructions: str,
+    as_json: bool,
 ) -> bool:
     """Prints what became of each row, and returns whether anything was exported."""
     groups = _places_by_outcome(rows)
@@ -288,7 +292,7 @@ def _report(
     return bool(files)
 
 
-def _places_by_outcome(rows: Sequence["Exported"]) -> dict[str, list[str]]:
+def _places_by_outcome(rows: Sequence["ExportOutcome"]) -> dict[str, list[str]]:
     """Maps each outcome, such as "exported", to the `file:line` of the rows that had it."""
     groups = defaultdict(list)
     for row, why_held_back, remark in rows:

@@ -13,7 +13,7 @@ import click
 
 from tuner import paths, settings
 from tuner.cli import options, tuning
-from tuner.cli.sources import note, take_server_tables
+from tuner.cli.sources import add_server_rows, note
 from tuner.cli.terminal import print_section
 from tuner.devices import Device
 
@@ -125,7 +125,7 @@ def _read_with_overrides(
     """
     from tuner.nightly.config import read_config
 
-    flags = overrides | {
+    flags: dict[str, Any] = overrides | {
         "targets": (target,) if target else None,
         "aiter": settings.current().aiter,  # click does not pass `--aiter` to the command
     }
@@ -141,4 +141,4 @@ def _apply_to_command(context: click.Context, config: "Config", config_file: Pat
     # The config can name a server for the whole run, or for one source of shapes.
     source_servers = {source.options.server for source in config.sources}
     for server in {config.consumer} | source_servers:
-        take_server_tables(server)  # for SGLang, this adds the server's own rows to AITER's tables
+        add_server_rows(server)  # for SGLang, this adds the server's own rows to AITER's tables

@@ -11,7 +11,7 @@ import click
 
 from tuner import paths, settings
 from tuner.cli import options
-from tuner.cli.sources import aiter, note, source_flags, take_source_options, warn_of
+from tuner.cli.sources import aiter, note, take_source_options, warn_of, with_source_flags
 from tuner.devices import Device
 from tuner.errors import TuneError
 from tuner.shapes.shape import Buckets
@@ -46,7 +46,7 @@ ENDINGS = (".html", ".htm", ".md")
 @aiter
 @options.bf16_only
 @options.one_activation
-@source_flags
+@with_source_flags
 @options.offline
 @options.as_json
 def command(

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tuner.cli.help import TuningCommand
-from tuner.cli.sources import note, source_options, take_source_options
+from tuner.cli.sources import note, take_source_options, with_sources
 from tuner.cli.tuning import search_options
 from tuner.errors import TuneError
 from tuner.shapes.shape import Options, Server
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 @click.command("run", cls=TuningCommand)
-@source_options
+@with_sources
 @search_options
 def command(sources: tuple[str, ...], **arguments: Any) -> None:
     """Tune every shape of a list, a model, a log or a recording.
@@ -89,7 +89,7 @@ def _note_untuned_layers(workloads: Sequence["SourceShapes"], source_settings: O
     Such a layer either reads no table, or reads another table than the one that `--for` names.
     """
     from tuner.shapes.lookups import open_lookup, sentences
-    from tuner.shapes.routed_lookups import sift
+    from tuner.shapes.routed_lookups import group_by_obstacle
 
     without_table = []
     with_other_table = []
@@ -104,7 +104,7 @@ def _note_untuned_layers(workloads: Sequence["SourceShapes"], source_settings: O
     if without_table:
         # Group the layers by what keeps a table from serving them, and print a note for each group.
         lookup = open_lookup(results=None, device=source_settings.device(), aiter=None)
-        shapes_by_obstacle = sift(lookup, without_table)
+        shapes_by_obstacle = group_by_obstacle(lookup, without_table)
         for sentence in sentences(shapes_by_obstacle, lookup.device):
             note(sentence)
     # `--for vllm` and `--for sglang` tune every table that the server reads, so they need no note.

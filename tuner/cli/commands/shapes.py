@@ -6,13 +6,13 @@ from typing import Any
 import click
 
 from tuner.cli import options
-from tuner.cli.sources import aiter, note, source_options, take_source_options, warn_of
+from tuner.cli.sources import aiter, note, take_source_options, warn_of, with_sources
 from tuner.servers.route import AITER
 from tuner.shapes.shape import Buckets, Shape
 
 
 @click.command("shapes")
-@source_options
+@with_sources
 @click.option(
     "--exact",
     is_flag=True,
@@ -50,7 +50,7 @@ def command(
     """
     from tuner.shapes import lists, lookups
     from tuner.shapes.lookups import Step
-    from tuner.shapes.routed_lookups import sift
+    from tuner.shapes.routed_lookups import group_by_obstacle
     from tuner.shapes.sources import load_shapes
 
     buckets = Buckets.NONE if exact else Buckets.LOGS_AND_LISTS
@@ -60,7 +60,7 @@ def command(
     lookup = lookups.open_lookup(results, source_settings.device(), aiter, on_fault=warn_of)
     shapes = load_shapes(sources, source_settings, note, lookup)
     # An obstacle is a reason why tuning cannot help a shape, with the `Step` that would fail.
-    shapes_by_obstacle = sift(lookup, shapes)
+    shapes_by_obstacle = group_by_obstacle(lookup, shapes)
     for sentence in lookups.sentences(shapes_by_obstacle, lookup.device):
         note(sentence)
     # Without --aiter, --target or --server, every shape stays, since the list may be meant for

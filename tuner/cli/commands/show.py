@@ -78,7 +78,7 @@ def command(
     if [source, isa, as_json].count(True) > 1:
         raise TuneError("--source, --isa and --json each replace the output; give only one")
     device = default_device(target)
-    problem = _read_shape(kernel, flags).as_tuned(device)
+    problem = _read_shape(kernel, flags).lookup_shape(device)
     kernels = kernel_details.find_valid(problem, device, kernel.strip(), split_k)
     if source:
         kernel_details.print_source(kernels, device)

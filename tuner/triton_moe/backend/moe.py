@@ -71,7 +71,7 @@ class _ServerFamily(tiles.MatrixFamily[P]):
 
     def serves(self, problem: Any, device: Device) -> bool:
         """Returns whether the layer's types and layout can be tuned here, whatever its sizes."""
-        is_known_layer = problem.scheme in SCHEMES and two_stage.is_standard(problem)
+        is_known_layer = problem.scheme in SCHEMES and two_stage.can_generate_for(problem)
         return is_known_layer and not problem.preshuffle and is_supported(device)
 
     def kernel_rules(self, k: Grid, problem: Any, device: Device) -> Rules:
@@ -268,7 +268,9 @@ class VllmMoe(_ServerFamily[Moe]):
         heuristic_entries = self.describe(problem, device, [Candidate(BACKEND, heuristic_name)])
         others = [entry for entry in ranking.entries if entry.candidate.kernel != heuristic_name]
         first_batch = others[:FIRST_BATCH] + heuristic_entries
-        entries = [entry._replace(opens=True) for entry in first_batch] + others[FIRST_BATCH:]
+        entries = [entry._replace(is_in_opening=True) for entry in first_batch] + others[
+            FIRST_BATCH:
+        ]
         return replace(ranking, entries=entries[:limit])
 
     def tiling(self, k: Grid, problem: Moe, device: Device) -> cost.Tiling:
@@ -327,7 +329,9 @@ def load_numbering(stage: MoeStage, gpu: "Gpu", build: Build) -> Launch:
 def _number_recipe(stage: MoeStage, device: Device) -> TritonRecipe:
     """Returns the recipe of the kernel that `load_numbering` launches."""
     sizes: dict[str, Any] = {"TOPK": stage.topk, "BLOCK_M": stage.block_m}
-    pointer_types = our_moe.SORTED + our_moe.SORTED  # the outputs have the same types as the inputs
+    pointer_types = (
+        our_moe.SORTED_TYPES + our_moe.SORTED_TYPES
+    )  # the outputs have the same types as the inputs
     return TritonRecipe.of(device.gfx, "moe.number_pairs", pointer_types, **sizes)
 
 

@@ -56,7 +56,7 @@ class Planted(Family):
         entries = [Ranked(Candidate(self.backend, name), 1) for name in FAULTS]
         return Ranking(entries[:limit], len(entries))
 
-    def objection(self, problem, device, candidate):
+    def why_invalid(self, problem, device, candidate):
         return None
 
     def recipes(self, problem, device, candidate):

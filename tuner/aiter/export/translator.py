@@ -1,11 +1,12 @@
 """Translates one of our rows into the CSV cells that make one install of AITER run its kernel.
 
-`plan.py` calls `Fitting.cells` for each row that it might export. That method returns the cells, or
-raises `UnfitError` to say why this AITER cannot safely run the row.
+`plan.py` calls `RowTranslator.cells` for each row that it might export. That method returns the
+cells, or raises `UnfitError` to say why this AITER cannot safely run the row.
 
 A row's kernel is either one that AITER ships, or a CK kernel that we tuned. AITER builds only the
 CK kernels in its kernel lists, which are Python dicts whose entries have fields such as
-`MPerBlock`. So `plan.py` calls `Fitting.enlist` for each exported row, to add a missing kernel.
+`MPerBlock`. So `plan.py` calls `RowTranslator.add_missing_kernel` for each exported row, to add a
+missing kernel.
 """
 
 import functools
@@ -20,7 +21,7 @@ from tuner.aiter.formats import Format
 from tuner.aiter.install import Install, why_not_exportable
 from tuner.aiter.inventory import inventory_of
 from tuner.aiter.kernel_lists import KernelList, read_lists
-from tuner.aiter.kernel_names import WAVES, Fields
+from tuner.aiter.kernel_names import REPEATS, Fields
 from tuner.aiter.rows import STAGE_JOINER
 from tuner.devices import ARCHITECTURES, Device, describe
 from tuner.kernels import registry
@@ -46,7 +47,7 @@ class UnfitError(Exception):
     """A row cannot go into this AITER. The message gives the cause, and calls the row "it"."""
 
 
-class Fitting:
+class RowTranslator:
     """Translates our rows for one table of one AITER, and tracks the kernels added to its lists."""
 
     def __init__(self, install: Install, format: Format) -> None:
@@ -70,7 +71,7 @@ class Fitting:
         problem, device = row.problem, describe(*row.device_key)
         # A table without a `gfx` column tells GPUs apart only by their count of CUs.
         inferred_gfx = GFX_BY_CU_NUM.get(row.cu_num, row.gfx)
-        if not self.install.can.keys_by_gfx and inferred_gfx != row.gfx:
+        if not self.install.capabilities.keys_by_gfx and inferred_gfx != row.gfx:
             raise UnfitError(f"this AITER would take it for a {inferred_gfx} row")
         # `why_not_exportable` applies the limits of the table that the problem belongs in. That is
         # nearly always this table. The exception is a row with B = 1 from AITER's batched table.
@@ -86,7 +87,7 @@ class Fitting:
             return self._shipped_kernel_cells(problem, device, candidate)
         return self._ck_cells(problem, device, candidate, is_imported=row.is_imported)
 
-    def enlist(self, row: Row, cells: Record) -> Record:
+    def add_missing_kernel(self, row: Row, cells: Record) -> Record:
         """Adds a CK kernel to AITER's list if it is missing, and returns the cells with its id."""
         if cells.get("libtype") != "ck" or not self.file:
             return cells
@@ -109,7 +110,7 @@ class Fitting:
                 raise UnfitError("it does not say which hipBLASLt version its solution is from")
             cells = {"libtype": libtype, "solidx": index, "splitK": "0", "kernelName": ""}
             return cells | {HIPBLASLT: version}
-        if why_invalid := registry.objection(problem, device, candidate):
+        if why_invalid := registry.why_invalid(problem, device, candidate):
             raise UnfitError(why_invalid)
         inventory = inventory_of(self.install, device.gfx)
         files_that_list_it = inventory.sources(problem, candidate)
@@ -147,7 +148,7 @@ class Fitting:
         assert isinstance(problem, Gemm)
         self._require_valid_for_all_types(problem, device, candidate)
         fields, gemm_list = self._gemm_fields(problem, device, candidate), self.file.gemm_list
-        name = kernel_names.gemm_name(self.format, fields, with_waves=gemm_list.names_waves)
+        name = kernel_names.gemm_name(self.format, fields, with_repeats=gemm_list.name_has_repeats)
         # A name may omit some fields, so two different kernels can have the same name.
         if gemm_list.find(fields) is None and name in self._listed_names:
             raise UnfitError("AITER's list has another kernel of the same name")
@@ -176,7 +177,7 @@ class Fitting:
         if key in self._valid_for_all_types:
             return
         for variant in self._dtype_variants(problem):
-            if why_invalid := registry.objection(variant, device, candidate):
+            if why_invalid := registry.why_invalid(variant, device, candidate):
                 types = f"{variant.dtype} with a {variant.out_dtype} result"
                 raise UnfitError(f"AITER would also run its kernel on {types}, where {why_invalid}")
         self._valid_for_all_types.add(key)
@@ -195,18 +196,18 @@ class Fitting:
     def _gemm_fields(self, problem: Problem, device: Device, candidate: Candidate) -> Fields:
         """Returns the fields of a GEMM kernel's entry in AITER's list.
 
-        Most fields are parsed from the kernel's name. Some names omit the two `WAVES` fields, which
-        say how often a wave repeats the matrix instruction along M and N. An entry needs those two,
-        so they are then taken from the parameters that the kernel's family derives.
+        Most fields are parsed from the kernel's name. Some names omit the two `REPEATS` fields,
+        which say how often a wave repeats the matrix instruction along M and N. An entry needs
+        those two, so they are then taken from the parameters that the kernel's family derives.
         """
         fields = kernel_names.gemm_fields(self.format, candidate.kernel)
         family = registry.find_family(problem, device, candidate)
         if not fields or not isinstance(family, GeneratedFamily):
             raise UnfitError(f"its name is not one of AITER's {self.format.name} kernels")
-        if WAVES[0] in fields:
+        if REPEATS[0] in fields:
             return fields
         parameters = family.parameters(problem, candidate)
-        return fields | dict(zip(WAVES, (parameters.m_repeat, parameters.n_repeat), strict=True))
+        return fields | dict(zip(REPEATS, (parameters.m_repeat, parameters.n_repeat), strict=True))
 
     def _stage_cells(self, problem: Moe, device: Device, candidate: Candidate) -> Record:
         """Returns the cells for a MoE layer that runs a CK kernel for each of its two GEMMs.
@@ -245,7 +246,7 @@ def _require_valid(
     family: Family[Any], problem: Problem, device: Device, candidate: Candidate
 ) -> None:
     """Raises if the candidate breaks one of its family's rules for this shape."""
-    if why_invalid := family.objection(problem, device, candidate):
+    if why_invalid := family.why_invalid(problem, device, candidate):
         raise UnfitError(f"its kernel is not valid: {why_invalid}")
 
 
