@@ -78,4 +78,4 @@ def assert_has_every_gemm(recording):
     expected = {series.resized(m) for series in LAYERS_OF_EACH_SERIES for m in SIZES}
     assert {call.problem for call in recording.calls} == expected
     assert recording.layers == LAYERS_OF_EACH_SERIES
-    assert not recording.unread
+    assert not recording.shapeless_ops

@@ -67,7 +67,7 @@ def test_each_route_is_named_and_a_call_inside_another_is_not_counted_twice():
         (layer.resized(4), "triton::_gemm_a16_w16_kernel", "", ""),
     }
     assert recording.layers == {layer: 1}
-    assert recording.unread == ("aten::baddbmm",)
+    assert recording.shapeless_ops == ("aten::baddbmm",)
 
 
 THROUGH_AITER = """
