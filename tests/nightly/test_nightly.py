@@ -68,7 +68,7 @@ def test_a_new_compiler_has_its_rows_timed_again(night, monkeypatch):
     assert "2 current" in night(config=CK_CONFIG).stdout
     monkeypatch.setattr("tuner.backends.ck.recipe.CkRecipe.toolchain", lambda *_: "newer")
     done = night(config=CK_CONFIG)
-    assert "2: the compiler or CK changed" in done.stderr
+    assert "the compiler or CK changed: 2" in done.stderr
     assert {row["toolchain"] for row in read_table(TABLE, "gemm")} == {"newer"}
 
 
@@ -81,7 +81,7 @@ def test_a_row_is_replaced_only_for_a_gain_above_noise(night, second_us, winner)
 
 def test_a_night_redoes_the_rows_of_a_narrower_search_and_no_others(night):
     night()
-    assert "2: its search was narrower" in night(config=CK_CONFIG).stderr
+    assert "its search was narrower: 2" in night(config=CK_CONFIG).stderr
     assert {row["backend"] for row in read_table(TABLE, "gemm")} == {"ck"}
     assert "2 current" in night(config=CK_CONFIG).stdout
     assert "2 current" in night().stdout
@@ -96,7 +96,7 @@ def test_a_night_that_was_cut_short_fails_and_the_next_redoes_its_rows(night):
     assert night(config=CK_CONFIG, faults={FIRST: "no memory"}).exit_code == 1
     done = night(config=CK_CONFIG)
     assert done.exit_code == 0
-    assert "2: a fault cut its search short" in done.stderr
+    assert "a fault cut its search short: 2" in done.stderr
 
 
 def test_a_row_that_verification_found_slow_meets_its_baseline_again_without_a_search(night):
@@ -113,7 +113,7 @@ def test_two_cards_share_a_folder_and_each_night_times_its_own_rows(night):
     night()
     done = night(cards=("mi325x",))
     assert done.exit_code == 0
-    assert "2: never timed on this card" in done.stderr
+    assert "never timed on this card: 2" in done.stderr
     plans = json.loads(night("--dry-run", "--json").stdout)
     assert [(plan["title"].split()[0], plan["current"]) for plan in plans] == [
         ("MI300X", 2),

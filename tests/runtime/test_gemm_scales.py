@@ -85,7 +85,7 @@ def test_mxfp4_is_served_with_the_public_helpers(serve):
 @pytest.mark.parametrize(
     ("x_shape", "x_scale", "w_scale", "preshuffled", "message"),
     [
-        ((6, 512), (6, 4), (2, 4), True, "may or may not be transposed"),
+        ((6, 512), (6, 4), (2, 4), True, "need a column-major x_scale"),
         ((6, 512), (1, 6, 4), (2, 4), True, r"must be \[6, 4\]"),
         ((6, 512), (4, 6), (2, 4), False, r"must be \[6, 4\]"),
         ((2, 3, 512), (4, 6), (2, 4), False, r"must be \[6, 4\]"),

@@ -115,7 +115,10 @@ def test_a_config_that_names_its_quantisation_needs_no_second_file(hub):
 
 def test_an_unknown_id_is_named(hub):
     done = shapes(hub, "acme/absent")
-    assert (done.returncode, done.stderr.startswith("error: acme/absent is no file")) == (2, True)
+    assert (done.returncode, done.stderr.startswith("error: acme/absent is not a file")) == (
+        2,
+        True,
+    )
 
 
 @pytest.mark.parametrize("path", ["logs/server.log", "here/model", "a/b/c"])
