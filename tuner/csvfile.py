@@ -285,8 +285,8 @@ def with_decimal_point(cell: str, separator: str, subject: str) -> str:
 
 
 def _require_no_conflict(path: Path, text: str) -> None:
-    start = f"\n{text}".find(f"\n{_CONFLICT}")  # only a marker at the start of a line counts
-    if start >= 0:
+    if text.startswith(_CONFLICT) or f"\n{_CONFLICT}" in text:
+        start = f"\n{text}".index(f"\n{_CONFLICT}")  # only a marker at the start of a line counts
         line = text.count("\n", 0, start) + 1
         raise TuneError(
             f"{path}:{line} is a conflict marker of git's; delete the lines with <<<<<<<, ======= "

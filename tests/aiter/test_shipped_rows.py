@@ -7,6 +7,7 @@ from tests.aiter.support import MOE, RESULTS, export
 from tests.tables.samples import STAGE_1, STAGE_2, our_moe, ours, their_moe
 from tuner import settings
 from tuner.aiter import formats
+from tuner.aiter.catalogues import Catalogues
 from tuner.aiter.install import Install
 from tuner.aiter.inventory import Inventory
 from tuner.aiter.ranking import Ranker
@@ -25,6 +26,23 @@ def ranked(site):
     ranker = Ranker(Inventory(Install.at(site), DEFAULT_TARGET.gfx), DEFAULT_TARGET)
     scored, _ = ranker.rank(LAYER.with_device_defaults(DEFAULT_TARGET), formats.MOE)
     return [candidate for _, candidate in scored]
+
+
+def test_a_race_that_asks_while_another_lists_the_layer_gets_all_kernels(monkeypatch):
+    inventory = Inventory(cpu_aiter.install(), DEFAULT_TARGET.gfx)
+    layer, list_kernels, meanwhile = (
+        LAYER.with_device_defaults(DEFAULT_TARGET),
+        Catalogues.lists,
+        [],
+    )
+
+    def after_another_race_has_asked(catalogues, *requests):
+        monkeypatch.setattr(Catalogues, "lists", list_kernels)
+        meanwhile.extend(map(len, inventory.moe_kernels(layer.resized(32)).stages))
+        return list_kernels(catalogues, *requests)
+
+    monkeypatch.setattr(Catalogues, "lists", after_another_race_has_asked)
+    assert list(map(len, inventory.moe_kernels(layer).stages)) == meanwhile
 
 
 def test_shipped_rows_of_unknown_types_are_skipped_and_counted(tune, caplog):

@@ -93,6 +93,26 @@ def test_estimate_counts_blocks_and_padding():
     assert breakdown.binding_limit == "latency of loads"
 
 
+@pytest.mark.parametrize("command", ["show", "moe --list 1 --kernel"])
+def test_moe_stages_of_different_heights_are_refused(tune, command):
+    layer = "--tokens 8 --model-dim 768 --inter-dim 256 --experts 4 --topk 2 --dtype fp8"
+    family = registry.families_for(MOE, DEFAULT_TARGET, ["ck"])[0]
+    by_height = {}
+    for entry in family.rank(MOE, DEFAULT_TARGET, Space(), 20).entries:
+        name = entry.candidate.kernel
+        by_height[names.tile_of(MOE, DEFAULT_TARGET, name)[0]["MPerBlock"]] = name.split("+")
+    (first, _), (_, second), *_ = by_height.values()
+    result = tune(f"{command} {first}+{second} {layer} --target mi300x")
+    assert result.exit_code == 2
+    assert "the same MPerBlock" in result.stderr
+
+
+def test_source_of_a_norm_is_shown(tune):
+    result = tune("show norm_cktile_1x64_2x8 --M 16 --N 1024 --dtype bf16 --target mi300x --source")
+    assert result.exit_code == 0
+    assert "ck_tile" in result.stdout
+
+
 def test_invalid_kernel_gets_the_rule_the_need_the_limit_and_a_valid_neighbour(tune):
     result = tune(f"show {HUGE} {SHAPE}")
     assert result.exit_code == 2

@@ -140,6 +140,13 @@ def test_an_empty_part_removes_its_files_and_other_parts_stay_if_asked():
     assert served() == ""
 
 
+def test_a_kept_hook_that_no_longer_imports_costs_only_its_own_part(hook):
+    Path(hook.__file__).write_text("from tuner.export.deploy import a_name_of_an_old_release")
+    write(Part("machine", hook=hook, settings={}), builds=False)
+    write(tiles(), keeps_others=True, builds=False)
+    assert served() == "oldold"
+
+
 @pytest.mark.parametrize("keeps_links", [True, False])
 def test_a_copy_works_and_takes_a_new_export(keeps_links):
     write(tiles())

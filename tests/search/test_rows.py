@@ -84,7 +84,7 @@ def test_a_row_whose_kernel_could_not_be_timed_stays(run, monkeypatch, fault):
     monkeypatch.setenv("TUNE_CACHE", "empty")
     done = run(**fault())
     assert (done.outcome["change"], TABLE.read_bytes()) == ("not timed", before)
-    assert f"its row could not be timed, and is kept: ck {WIDE}" in done.stderr
+    assert f"its row is kept, since a time is missing: ck {WIDE}" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ def _ignored_values(format: Format, rows: list[Row], install: Install | None) ->
             yield Finding(row.place, Fault.IGNORED_SPLIT, f"{format.name} never splits K")
 
 
-def _moe_faults(rows: list[Row], can: Capabilities) -> Iterator[Finding]:
+def _moe_faults(rows: list[Row], capabilities: Capabilities) -> Iterator[Finding]:
     """Finds the MoE rows that AITER's lookup never reaches, or whose CK stages it cannot run.
 
     `capabilities` describes how this release of AITER looks a row up.
@@ -143,7 +143,7 @@ def _moe_faults(rows: list[Row], can: Capabilities) -> Iterator[Finding]:
         tried = formats.sizes_tried(
             formats.MOE.order,
             problem.tokens,
-            looks_up_large_token_counts=can.looks_up_large_token_counts,
+            looks_up_large_token_counts=capabilities.looks_up_large_token_counts,
         )
         # A row is unreachable if even a call of its own size does not look that size up. Only
         # powers of two are reported here, because `tabletools.check` reports the other sizes.
@@ -153,7 +153,7 @@ def _moe_faults(rows: list[Row], can: Capabilities) -> Iterator[Finding]:
             yield Finding(row.place, Fault.UNREACHABLE, message)
         # If AITER ignores the activation, rows that differ only in that column share one key, and
         # the first row wins. A row with a `_tag` is not looked up, so it hides no other row.
-        if can.ignores_activation and not row[TAG]:
+        if capabilities.ignores_activation and not row[TAG]:
             key_without_activation = (row.device_key, replace(problem, activation=""))
             earlier = first_rows.setdefault(key_without_activation, row)
             if earlier.problem != problem:

@@ -21,7 +21,7 @@ from tuner.ops.moe import Moe
 from tuner.ops.problem import Problem
 
 LARGEST_IN_CPP = 20480
-"""The largest M to which AITER's C++ lookup pads a call."""
+"""AITER's C++ lookup pads an M over 16,384 up to this size, and leaves a larger M as it is."""
 FALLBACK_TAG = "flydsl_fallback"
 """The `_tag` of a MoE row that AITER reads only where FlyDSL is missing."""
 MOE_OPS = "aiter/ops/moe_op.py"
@@ -162,7 +162,7 @@ class Format:
 
     A libtype can have several lists. Each is `(file, variable)`, or `(file, function, *arguments)`.
     """
-    plain_kernels: tuple[tuple[str, str, int], ...] = ()
+    unlisted_kernels: tuple[tuple[str, str, int], ...] = ()
     """The `(libtype, kernelName, id)` of each fixed choice that no list has, such as torch."""
     other_sources: tuple[str, ...] = ()
     """Further files and folders of AITER's that affect how a row runs. `sources` adds them."""
@@ -339,7 +339,7 @@ BLOCKSCALE_PRESHUFFLE = Format(
     manifest="fp8gemm_blockscale/*.csv",
     other_sources=("csrc/opus_gemm", "csrc/py_itfs_cu/asm_a8w8_blockscale_bpreshuffle.cu"),
     lists={"cktile": _BLOCKSCALE_CKTILE_LISTS},
-    plain_kernels=(("triton", "triton", 0),),
+    unlisted_kernels=(("triton", "triton", 0),),
 )
 A4W4 = Format(
     name="a4w4_blockscale",
@@ -401,7 +401,7 @@ BF16 = Format(
             ("aiter/ops/flydsl/gemm_kernels.py", "get_flydsl_splitk_hgemm_kernels", "bf16", "bf16"),
         )
     },
-    plain_kernels=(("torch", "native", 0), ("triton", "auto", 0), ("skinny", "sol2", 2)),
+    unlisted_kernels=(("torch", "native", 0), ("triton", "auto", 0), ("skinny", "sol2", 2)),
 )
 MOE = Format(
     name="fmoe",

@@ -60,7 +60,7 @@ class GemmEntry(NamedTuple):
     """What AITER's catalogues say about one GEMM kernel."""
 
     id: int
-    """The number by which a table's row selects the kernel. It is 0 for an assembly kernel."""
+    """The number for a row's `kernelId` or `solidx`. It is 0 for an assembly kernel."""
     splits: tuple[int, ...]
     """The counts of K splits with which the kernel can run."""
     source: str = ""
@@ -405,7 +405,7 @@ def _uncatalogued_gemms(p: Gemm, format: Format) -> Iterator[tuple[AiterKernel, 
     table_has_both_layouts = "bpreshuffle" in format.shape_columns
     if p.preshuffle and table_has_both_layouts:
         return  # in such a table, these kernels take only unshuffled weights
-    for libtype, name, kernel_id in format.plain_kernels:
+    for libtype, name, kernel_id in format.unlisted_kernels:
         if p.scale != "tensor" or libtype == "torch":  # only torch takes per-tensor scales
             yield gemm_kernel(libtype, name), GemmEntry(kernel_id, (1,))
 

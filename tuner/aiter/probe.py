@@ -4,7 +4,8 @@
 `moe_module` asks AITER which of its compiled modules holds the CK kernels of a MoE layer.
 
 While one of AITER's files runs, each of its imports returns a mock, except that the standard
-library is real. Neither the file nor the mocks enter `sys.modules`.
+library is real. `why_loader_fails` also supplies a working pandas. Neither the file nor the
+    mocks enter `sys.modules`.
 """
 
 import builtins
@@ -96,7 +97,7 @@ def _spying_pandas(index_columns: list[set[str]]) -> Any:
             return SpyingFrame  # pandas builds derived frames with this, so they are watched too
 
         def set_index(self, keys: Any, *arguments: Any, **options: Any) -> Any:
-            index_columns.append(set(keys))
+            index_columns.append({keys} if isinstance(keys, str) else set(keys))
             return super().set_index(keys, *arguments, **options)
 
     def read_csv(file: str, **_: Any) -> SpyingFrame:

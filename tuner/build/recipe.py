@@ -74,7 +74,7 @@ class Recipe(ABC):
     @classmethod
     @abstractmethod
     def compile(cls, batch: Sequence[Self]) -> Compiled | Failure:
-        """Compiles a batch. This method runs in a worker process, which is killed if it hangs."""
+        """Compiles a batch. This method runs in a child process, which is killed if it hangs."""
 
     @property
     def batch_key(self) -> Hashable:

@@ -51,12 +51,6 @@ def find_valid(problem: Problem, device: Device, name: str, split_k: int) -> lis
     for kernel in kernels:
         if rule := broken_rule(kernel, device):
             raise names.invalid_kernel(problem, device, kernel.candidate, str(rule))
-    heights = [tile["MPerBlock"] for tile in names.tile_of(problem, device, name)]
-    if len(set(heights)) > 1:
-        raise TuneError(
-            f"the stages have an MPerBlock of {heights[0]} and {heights[1]}, but one sort of the "
-            "tokens serves both; name two stages with the same MPerBlock"
-        )
     return kernels
 
 

@@ -66,7 +66,7 @@ def print_faults(outcomes: Sequence[Outcome]) -> int:
     for outcome in outcomes:
         if outcome.change is Change.UNTIMED:
             say(
-                f"{_subject(outcome)}: its row could not be timed, and is kept: {outcome.reason}",
+                f"{_subject(outcome)}: its row is kept, since a time is missing: {outcome.reason}",
                 err=True,
             )
     faults = grouped((outcome for outcome in outcomes if _fault(outcome)), _fault)

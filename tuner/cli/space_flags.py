@@ -68,6 +68,6 @@ def space_of(
     if kernels:
         # Split a MoE layer's name, `FIRST+SECOND`, into its two kernels, and drop repeated names.
         names = tuple(dict.fromkeys(stage_names(kernels)))
-        space = replace(space, kernels=names, has_named_kernels=True)
+        space = replace(space, kernels=names, has_kernels_from_flag=True)
     given = {axis: choices for axis, choices in axes.items() if choices}
     return replace(space, axes={**space.axes, **given}, deterministic=deterministic)

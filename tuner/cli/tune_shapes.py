@@ -96,7 +96,7 @@ def tune_shapes(
         )
     if trials:
         _require_trials_file(trials, request.results)
-    has_boards = bool(top) or request.space.has_named_kernels
+    has_boards = bool(top) or request.space.has_kernels_from_flag
     if has_boards:
         # Without a GPU, a run predicts the winner and keeps only its `max_compiled` best
         # candidates. Increase that limit if the board needs more.

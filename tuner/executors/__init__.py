@@ -22,8 +22,8 @@ Receive = Callable[[], Any]
 Send = Callable[[Any], None]
 
 # A runner tunes several shapes in threads. While one thread ranks kernels, a thread that has an
-# answer from the GPU waits for the GIL. By default it would wait 5 ms, which is as long as the
-# whole check of a kernel takes.
+# answer from the GPU waits up to `THREAD_SWITCH_S` for the GIL. Python's default is 5 ms, which is
+# about as long as the whole check of a kernel takes.
 THREAD_SWITCH_S = 0.0002
 
 

@@ -5,6 +5,7 @@ parameters. A MoE layer runs two such kernels, one for each of its GEMMs (stages
 is `FIRST+SECOND`, and `JOINT` is that plus sign.
 """
 
+import dataclasses
 import difflib
 import heapq
 import operator
@@ -23,6 +24,7 @@ from tuner.kernels.candidate import JOINT, Candidate
 from tuner.kernels.generated import GeneratedFamily
 from tuner.kernels.space import Space, ck_name
 from tuner.kernels.two_stage import TwoStageMoe
+from tuner.ops.moe import MoeStage
 from tuner.ops.problem import Problem
 
 MAX_NAME_LENGTH = 500
@@ -56,6 +58,10 @@ def generated_kernels(
         if kernel is None:
             return []
         kernels.append(kernel)
+    first, last = kernels[0].problem, kernels[-1].problem
+    if isinstance(first, MoeStage) and isinstance(last, MoeStage):
+        # One sort serves both stages, so stage 2 must run at the `block_m` of stage 1.
+        kernels[-1] = kernels[-1]._replace(problem=dataclasses.replace(last, block_m=first.block_m))
     # In a MoE layer, `split_k` applies only to the first stage.
     split_candidate = kernels[0].candidate._replace(split_k=split_k)
     kernels[0] = kernels[0]._replace(candidate=split_candidate)
@@ -75,7 +81,9 @@ def tile_of(problem: Problem, device: Device, name: str) -> list[dict[str, int]]
 def unknown_kernel(problem: Problem, device: Device, name: str) -> TuneError:
     """Returns the error for a name that no family has. It suggests the nearest valid name."""
     nearest = nearest_valid_name(problem, device, name)
-    remedy = f"the nearest valid one is {nearest}" if nearest else "--list names those that run it"
+    remedy = (
+        f"the nearest valid one is {nearest}" if nearest else "--list shows this shape's kernels"
+    )
     message = f"'{name[:MAX_NAME_LENGTH]}' is not a kernel for {problem}"
     return TuneError(message, code="unknown kernel", remedy=remedy)
 
@@ -84,11 +92,13 @@ def invalid_kernel(problem: Problem, device: Device, candidate: Candidate, why: 
     """Returns the error for a kernel that breaks a rule. It suggests the nearest valid name."""
     nearest = nearest_valid_name(problem, device, candidate.kernel)
     if not nearest:
-        remedy = "no generated kernel can"
-    elif nearest == candidate.kernel:  # the kernel itself is valid, so its split is at fault
-        remedy = "it can with --splitK 1"
-    else:
+        remedy = "no generated kernel can run this shape"
+    elif nearest != candidate.kernel:
         remedy = f"the nearest valid one is {nearest}"
+    elif candidate.split_k > 1:  # the kernel itself is valid, so its split is at fault
+        remedy = "it can with --splitK 1"
+    else:  # a MoE stage that is valid alone does not fit the other stage
+        remedy = "name two stages with the same MPerBlock"
     message = f"{candidate.kernel} cannot run {problem}, because {why}"
     return TuneError(message, code="invalid kernel", remedy=remedy)
 

@@ -23,7 +23,7 @@ from typing import Any
 
 MANIFEST = "export.json"
 VERSIONS = "versions"
-"""The folder that gets a subfolder each time `tune export` writes to the same place."""
+"""The folder that holds a subfolder for each distinct export, named by its content's hash."""
 BUILT = "built"
 """The folder for what the hooks generate or compile, which all versions share."""
 FOLDER_MARK = "{export}"
@@ -132,7 +132,6 @@ def applied(
     # the export was copied with its symlinks resolved, as by `cp -rL`, `folder` is `top` itself.
     top = folder.parents[1] if folder.parent.name == VERSIONS else folder
     for part in read_manifest(folder)["parts"]:
-        hook = importlib.import_module(part["hook"]) if part["hook"] else None
         context = HookContext(
             folder=folder,
             built=top / BUILT,
@@ -141,10 +140,11 @@ def applied(
             note=note,
         )
         if builds:
-            if hook and hasattr(hook, "build"):
+            if hasattr(hook := _hook_of(part), "build"):
                 hook.build(context)
             context = replace(context, note=lambda _: None)
         try:
+            hook = _hook_of(part)  # an earlier release's hook may no longer import
             hook_variables = hook.apply(context) if hook else {}
         except Exception as error:  # the server must still start, whatever a hook raises
             cause = error if isinstance(error, DeployError | OSError) else repr(error)
@@ -157,6 +157,11 @@ def applied(
         return before
     undo_record = {name: (before.get(name), value) for name, value in new_variables.items()}
     return before | new_variables | {BEFORE: json.dumps(undo_record)}
+
+
+def _hook_of(part: Mapping[str, Any]) -> Any:
+    """Imports the module that a part of the manifest names as its hook, or returns None."""
+    return importlib.import_module(part["hook"]) if part["hook"] else None
 
 
 def without_export(environment: Mapping[str, str]) -> Environment:

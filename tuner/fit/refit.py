@@ -159,8 +159,8 @@ def _random_sample(items: Sequence[T], count: int, seed: int = 0) -> list[T]:
 def _prior(backend: Path) -> cost.Coefficients:
     """Returns the coefficients that a fit starts from.
 
-    Where a fit rewrites `model.json`, the start is kept in `prior.json`, so that a refit does not
-    start from its own output.
+    A backend whose shipped `model.json` came from a fit also has a `prior.json`, so that a refit
+    does not start from an earlier fit's output. The other backends start from `model.json`.
     """
     files = (INSTANCES / backend / name for name in ("prior.json", "model.json"))
     return cost.read_coefficients(next(file for file in files if file.exists()))

@@ -46,7 +46,7 @@ class Space:
     """The names of the only kernels to search, or None to search those that the axes describe."""
     kernel_splits: tuple[tuple[str, int], ...] = ()
     """Pairs of a kernel's name and a `split_k`. Such a kernel is tried only at these counts."""
-    has_named_kernels: bool = False
+    has_kernels_from_flag: bool = False
     """Whether the user typed the names in `kernels`, so that each must be valid and timed."""
     deterministic: bool = False
     """Whether to keep only the kernels that give the same bits on every call."""

@@ -143,7 +143,7 @@ def deliver(
         instructions = export.write(note)
     except TuneError as error:
         return Delivery(config.export, fault=str(error))
-    was_written = bool(instructions)  # an export without rows writes nothing
+    was_written = bool(instructions)  # `write` returns "" if it wrote nothing
     is_changed = was_written and not is_unchanged
     if is_changed:
         note(instructions)

@@ -86,7 +86,10 @@ class MoeWorkload(Workload):
         self.problem = problem
 
     def inputs(self, random: Random) -> Inputs:
-        """Returns the layer's inputs. The two biases come last, and only if the layer has any."""
+        """Returns x, w1, w2, topk_weights, topk_ids, w1_scale, w2_scale and expert_map.
+
+        The two biases follow, if the layer has any.
+        """
         p = self.problem
         self._quantised_dtype = dtypes.to_torch(p.dtype, random.gfx)
         quantised_x, x_scale = _random_activations(p, random, (p.tokens, p.model_dim))
@@ -156,7 +159,7 @@ class MoeStageWorkload(Workload):
         self.problem = problem
 
     def inputs(self, random: Random) -> Inputs:
-        """Returns the activations `a`, the weights, their scales and the tensors of `Sorted`."""
+        """Returns `a`, `a_scale`, `w`, `w_scale` and then the tensors of `Sorted`."""
         p = self.problem
         rows = (p.tokens,) if p.stage == 1 else (p.tokens, p.topk)
         self._topk_weights, topk_ids, expert_map = _random_routing(p, random)

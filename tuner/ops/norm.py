@@ -35,7 +35,9 @@ class Norm(Problem):
         values.boolean, "A residual is added first, and the sum is returned too.", default=False
     )
     bias: bool | None = column(
-        values.boolean, "A bias of N values is added. Default: for LayerNorm.", default=None
+        values.boolean,
+        "A bias of N values is added. Default: on for LayerNorm, and off for RMSNorm.",
+        default=None,
     )
     eps: float = column(
         values.non_negative,

@@ -192,7 +192,7 @@ class Problem(ABC):
         return self.resized(not_a_power_of_two).lookup_shape(device).size != not_a_power_of_two
 
     def shrunk(self, size: int) -> Self:
-        """Returns the problem cut down to `size`, at which its kernels are cheaper to check."""
+        """Returns the problem cut down to `size`, to check the same compiled kernels cheaply."""
         return self.resized(min(self.size, size))
 
     @property

@@ -52,8 +52,8 @@ def open_devices(
         present = [group[0].card.device for group in gpus_by_model.values()]
         targets = request.targets or present or [DEFAULT_TARGET]
         chosen, absent = _match_targets(targets, gpus_by_model)
-        # An absent target is predicted only if the user gave no `--mode`. It is not predicted if a
-        # GPU failed to start: that GPU may be the target, and a prediction would hide its fault.
+        # `--mode predict` has returned above, so any `--mode` here asks for timing. Nor is a target
+        # predicted if a GPU failed to start: that GPU may be the target, and its fault must show.
         may_predict = request.mode is None and len(working) == len(gpus)
         if absent and not may_predict:
             wanted = absent[0].card if request.targets else "a GPU"

@@ -54,6 +54,7 @@ CREATE INDEX IF NOT EXISTS trials_of_shape ON trials (shape);
 PRAGMA user_version = {FORMAT};
 """
 _IS_FIRST_OF_RACE = "race IS NULL"
+_RACE_ID = "coalesce(race, id)"
 # The column `driver` has the versions of torch and the GPU runtime.
 _SAME_CARD = "gfx = ? AND cu_num = ? AND card = ? AND driver = ?"
 _CARD_AND_SHAPE = "gfx, cu_num, card, op, problem"
@@ -116,12 +117,15 @@ class Journal:
             f"SELECT max(id) FROM shapes WHERE run = ? AND {_SAME_CARD} "
             "GROUP BY op, problem, consumer"
         )
-        query = f"SELECT id, {_OUTCOME_COLUMNS} FROM shapes WHERE id IN ({latest_ids}) ORDER BY id"
+        query = (
+            f"SELECT {_RACE_ID}, {_OUTCOME_COLUMNS} FROM shapes WHERE id IN ({latest_ids}) "
+            "ORDER BY id"
+        )
         finished, unfinished = defaultdict(list), {}
         with self._transaction() as database:
             lines = database.execute(query, [self._run_id, *_card_values(card)]).fetchall()
-            for shape_id, *stored in lines:
-                trials = _read_trials(database, shape_id)
+            for race_id, *stored in lines:
+                trials = _read_trials(database, race_id)
                 outcome = replace(_parse_outcome(*stored), device=card.device, trials=trials)
                 if outcome.change is Change.LEFT:  # the shape was left unfinished
                     unfinished[outcome.problem] = reusable(trials)
@@ -232,12 +236,11 @@ def _outcomes_of_run(database: sqlite3.Connection, run_id: int | None) -> list[O
 
 def _latest_races(database: sqlite3.Connection, max_races: int) -> list[Outcome]:
     """Returns each shape's latest race that ended in a row, with its trials, newest first."""
-    race_ids = (
-        f"SELECT max(id) FROM shapes WHERE row IS NOT NULL AND {_IS_FIRST_OF_RACE} "
-        f"GROUP BY {_CARD_AND_SHAPE}"
-    )
+    # A race is represented by the first of its consumers that got a row.
+    first_with_row = f"SELECT min(id) FROM shapes WHERE row IS NOT NULL GROUP BY {_RACE_ID}"
+    latest = f"SELECT max(id) FROM shapes WHERE id IN ({first_with_row}) GROUP BY {_CARD_AND_SHAPE}"
     query = (
-        f"SELECT id, {_OUTCOME_COLUMNS} FROM shapes WHERE id IN ({race_ids}) "
+        f"SELECT {_RACE_ID}, {_OUTCOME_COLUMNS} FROM shapes WHERE id IN ({latest}) "
         "ORDER BY id DESC LIMIT ?"
     )
     return [

@@ -171,7 +171,7 @@ class Lineup:
 
     def _should_discover(self, family: Family[Any]) -> bool:
         """Returns whether to ask the family's library to search for kernels on the GPU."""
-        is_limited_to_named_kernels = self.space.has_named_kernels
+        is_limited_to_named_kernels = self.space.has_kernels_from_flag
         if not isinstance(family, Discovering) or is_limited_to_named_kernels:
             return False
         if family.role is not Role.DEFAULT:

@@ -1,9 +1,11 @@
 """Runs a race, which tunes one shape on one GPU for a list of consumers (readers of the tables).
 
-Each consumer has an `Entrant` that runs its search. The searches screen (check and briefly time)
-candidates, and share their timings. Then a single run-off measures the best candidates, called
-finalists, in interleaved rounds. The run-off also includes each consumer's reference kernels: its
-incumbent (the kernel of its current row), and the default that it runs without a row.
+Each consumer has an `Entrant`, which runs that consumer's search. A race has three steps:
+
+1. Screening checks each candidate and times it briefly. The searches share these timings.
+2. One run-off times the finalists in interleaved rounds. The finalists are the fastest candidates,
+   and what they must beat: each consumer's default, and the kernel of its current row.
+3. Each entrant chooses its winner from the run-off's samples.
 """
 
 from collections.abc import Mapping, Sequence
@@ -114,7 +116,8 @@ class Race:
         for search in plan.searches_of(task, self._device, gpu.request):
             name = search.consumer.name
             existing_rows = self._job.existing_rows[name]
-            lineup = Lineup(gpu, search._replace(problem=self._problem), existing_rows.refutations)
+            known_wrong = existing_rows.refutations
+            lineup = Lineup(gpu, search._replace(problem=self._problem), known_wrong)
             retime_only = name in task.retimed
             entrants.append(
                 Entrant(gpu, lineup, existing_rows, self._screening, retime_only=retime_only)
@@ -123,7 +126,7 @@ class Race:
 
     def _screen(self, entrants: Sequence[Entrant]) -> None:
         """Runs every entrant's search, and times the kernels that a winner is compared with."""
-        # A contest is the candidates that one entrant wants searched or timed.
+        # An entrant's contest lists its candidates. `_stages` searches a MoE layer's two GEMMs.
         contests = [entrant.contest(self._stages, self._job.nearby_winners) for entrant in entrants]
         self._screening.search(*contests)
         self._screening.screen(c for entrant in entrants for c in entrant.references)
@@ -133,19 +136,13 @@ class Race:
     def _finals(self, entrants: Sequence[Entrant]) -> Samples:
         """Runs the run-off, and returns each finalist's samples.
 
-        If a finalist fails, or a winner fails its last check, that kernel is out of the race. The
-        loop then chooses the finalists again and repeats the run-off.
+        If a finalist fails, or a winner fails its last check, the loop chooses the finalists again
+        and repeats the run-off.
         """
         screening = self._screening
-        may_retry = {candidate for entrant in entrants for candidate in entrant.incumbents}
+        not_yet_retried = {candidate for entrant in entrants for candidate in entrant.incumbents}
         while True:
-            # If the current row's kernel failed, the table could lose that row. So the kernel gets
-            # one retry, unless it gave a wrong result.
-            failed = sorted(c for c in may_retry if not screening.has_passed(c))
-            retried = [c for c in failed if screening.verdicts[c].status not in WRONG]
-            may_retry.difference_update(retried)
-            screening.screen(retried, again=True)
-
+            not_yet_retried -= self._retry_failed(not_yet_retried)
             finalists, always_timed = self._finalists(entrants)
             if not finalists:
                 return {}
@@ -162,10 +159,21 @@ class Race:
             if all(self._is_correct_unaligned(winner) for winner in winners):
                 return samples
 
+    def _retry_failed(self, incumbents: set[Candidate]) -> set[Candidate]:
+        """Screens the failed kernels of current rows once more, and returns those kernels.
+
+        The retry keeps a passing fault from costing the table its row. A wrong result is final.
+        """
+        screening = self._screening
+        failed = sorted(c for c in incumbents if not screening.has_passed(c))
+        retried = [c for c in failed if screening.verdicts[c].status not in WRONG]
+        screening.screen(retried, again=True)
+        return set(retried)
+
     def _finalists(self, entrants: Sequence[Entrant]) -> tuple[list[Candidate], list[Candidate]]:
         """Returns all finalists, and the finalists that are timed in every round even if slow.
 
-        The second list has each entrant's reference kernels and its fastest kernel in screening.
+        The second list has each entrant's default, its row's kernel and its fastest candidate.
         """
         leaders, fastest, references = [], [], []
         for entrant in entrants:
@@ -181,7 +189,7 @@ class Race:
         screening = self._screening
         verdicts = self._gpu.bench.run_off([screening.trials[c] for c in finalists], always_timed)
         for candidate, verdict in verdicts.items():
-            # The run-off does not measure numerical error, so a pass is logged with screening's.
+            # The run-off does not measure numerical error, so the error from screening is logged.
             error = screening.verdicts[candidate].error if verdict.passed else verdict.error
             screening.record("final", candidate, replace(verdict, error=error))
         return {c: verdict.samples_us for c, verdict in verdicts.items() if verdict.passed}

@@ -89,7 +89,7 @@ class Screening:
         self.verdicts: dict[Candidate, Verdict] = {}
         """Each candidate's verdict from screening, or its failure in a later phase."""
         self.trials: dict[Candidate, Trial] = {}
-        """The runnable form of each candidate that was built, apart from an interrupted run's."""
+        """The runnable form of each candidate that was built in this process."""
         self.entries = entries
         self._gpu, self._phase, self._priority = gpu, phase, priority
         self._times: dict[Candidate, float | None] = {}

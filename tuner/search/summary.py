@@ -75,7 +75,7 @@ class Summary:
             for wrong in outcome.refutations:  # the kernels that gave a wrong result
                 wrong_kernel = {"kernel": str(wrong.candidate), "why": wrong["cause"]}
                 lines.append(self._line("wrong", outcome) | wrong_kernel)
-        # `UNTIMED` means that the old row could not be timed, and `LEFT` that the budget ran out.
+        # With `UNTIMED`, the old row or its baseline was not timed. With `LEFT`, time ran out.
         for change in (Change.FAILED, Change.UNTIMED, Change.REPLACED, Change.LEFT):
             lines += [self._line(change.value, outcome) for outcome in self._outcomes_with(change)]
         title = f"{self.device.card} ({self.device.folder})"

@@ -171,11 +171,12 @@ def _decide_aiter(
 
     Most rows are judged one by one, against AITER's default. A layer that would move is judged as a
     whole, against torch. Its `Move` has the rows that were `offered` for each size, and the rows
-    that are chosen for `serving`, by size. None are chosen if the layer should stay with torch.
+    that are chosen, in `exported_rows`. None are chosen if the layer should stay with torch.
     """
     moves = [] if release is SGLANG else decide_moves(tables, offers, install, permissions)
     if release is None:
-        # The server may not be vLLM, so only the layers that were timed against torch can move.
+        # The server may not be vLLM, so only a layer that was timed against torch is judged as a
+        # whole. The rows of the other layers are judged one by one.
         moves = [move for move in moves if move.was_raced]
     # `offers.shapes` has a list of rows for each shape. Drop the lists that a `Move` covers, and
     # add only the rows that the `Move` chose. Lists cannot be hashed, so `id` identifies them.

@@ -183,7 +183,7 @@ def _block_scaled(gemm: Gemm, serving: Serving) -> RoutedCall:
     """Follows `AiterFp8BlockLinearKernel` in `model_executor/kernels/linear/fp8/aiter.py`."""
     if not serving.uses_aiter:
         return unreachable(gemm, "its own Triton GEMM", "tune does not write its JSON files")
-    # vLLM prefers AITER's Triton GEMM wherever AITER ships tuned tiles for the layer's N and K.
+    # On gfx950, vLLM prefers AITER's Triton GEMM if AITER ships tuned tiles for this N and K.
     if serving.has_triton_tiles(BLOCK, gemm):
         return to_aiters_triton(gemm)
     return to_aiter(gemm, "gemm_a8w8_blockscale")

@@ -100,7 +100,7 @@ def cost_of(answer: ShapeAnswer, lookup: Lookup) -> Cost | None:
     row = answer.row if answer.is_covered else None
     if row and not row.is_imported:
         return _cost_with_our_row(shape, row, device)
-    return _cost_without_our_row(shape, row, lookup)
+    return _cost_if_todays_kernel_stays(shape, row, lookup)
 
 
 def _cost_with_our_row(shape: Shape, row: Row, device: Device) -> Cost:
@@ -115,7 +115,7 @@ def _cost_with_our_row(shape: Shape, row: Row, device: Device) -> Cost:
     return Cost(today_us, KernelOwner.DEFAULT, tuned_us, KernelOwner.OURS, basis)
 
 
-def _cost_without_our_row(shape: Shape, aiter_row: Row | None, lookup: Lookup) -> Cost:
+def _cost_if_todays_kernel_stays(shape: Shape, aiter_row: Row | None, lookup: Lookup) -> Cost:
     """Returns the cost of a shape that keeps today's kernel, so both of its times are equal.
 
     The time comes from the first of these sources that has one:
@@ -123,36 +123,36 @@ def _cost_without_our_row(shape: Shape, aiter_row: Row | None, lookup: Lookup) -
     1. The baseline of a row that we tuned at this very shape, even if an export leaves the row out.
     2. The user's trace.
     3. `aiter_row`, the AITER row that the shape uses.
-    4. Today's time in the same layer's row of the nearest size, scaled to this shape.
+    4. The baseline of the layer's nearest-sized row, scaled to this shape.
     5. `typical_us`.
     """
     problem, device = shape.problem, lookup.device
-    nearest = _nearest_row(lookup.series(problem), problem.size)
-    at_nearest = _todays_kernel(nearest) if nearest else None
+    neighbour = _nearest_row(lookup.series(problem), problem.size)
+    neighbours_kernel = _todays_kernel(neighbour) if neighbour else None
     # Without a row of AITER's, assume that the shape runs the same party's kernel as its neighbour.
     if aiter_row:
         owner = KernelOwner.AITER
-    elif at_nearest:
-        owner = at_nearest.owner
+    elif neighbours_kernel:
+        owner = neighbours_kernel.owner
     else:
         owner = KernelOwner.DEFAULT
 
     def cost(time_us: float, basis: Basis) -> Cost:
         return Cost(time_us, owner, time_us, owner, basis)
 
-    nearest_us = None
-    # The nearest row is of no use if it timed the default, and this shape runs AITER's kernel.
-    if nearest and at_nearest and at_nearest.owner is owner:
-        nearest_us = at_nearest.time_us * _time_ratio(nearest, problem, device)
-        if _is_exact(nearest, problem, device):
-            return cost(nearest_us, Basis.MEASURED)
+    scaled_us = None
+    # The neighbour helps only if both shapes run the default, or both run a kernel of AITER's.
+    if neighbour and neighbours_kernel and neighbours_kernel.owner is owner:
+        scaled_us = neighbours_kernel.time_us * _time_ratio(neighbour, problem, device)
+        if _is_exact(neighbour, problem, device):  # the row is for this very shape
+            return cost(scaled_us, Basis.MEASURED)
     if shape.profiled_us:
         return cost(shape.profiled_us, Basis.MEASURED)
     aiter_us = trusted_us(aiter_row) if aiter_row else None
     if aiter_row and aiter_us:
         return cost(aiter_us * _time_ratio(aiter_row, problem, device), Basis.BORROWED)
-    if nearest_us is not None:
-        return cost(nearest_us, Basis.BORROWED)
+    if scaled_us is not None:
+        return cost(scaled_us, Basis.BORROWED)
     return cost(typical_us(problem, device), Basis.PREDICTED)
 
 
@@ -225,6 +225,7 @@ def passes(shapes: Sequence[Shape], *, is_bucketed: bool) -> dict[int, list[Shap
     by_tokens = grouped(sorted(shapes, key=_tokens), _tokens)
     if is_bucketed:
         by_layer = grouped(sorted(shapes, key=_size), lambda s: (s.problem.op, s.problem.series))
+        # Each pass is put together again, from the shape that each layer has for its tokens.
         for tokens in by_tokens:
             matches = [_layer_at(listed, tokens) for listed in by_layer.values()]
             by_tokens[tokens] = [shape for shape in matches if shape]

@@ -84,7 +84,7 @@ class Lookup:
 
     Args:
         results: The folder of tables.
-        exporter: The consumer AITER, even if `consumer` is another. Its obstacles are reported too,
+        aiter_consumer: AITER, even if `consumer` is another. Its obstacles are reported too,
             because the user may export to it later. Its `install` is None if no AITER was found.
         on_fault: Is called with the error for each faulty line or file of the tables.
     """

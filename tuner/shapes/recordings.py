@@ -103,8 +103,8 @@ def read_recording(path: Path, note: Note) -> Recording:
         TuneError: If the file is damaged, or is over the limit of shapes.
     """
     # While it loads, a server also multiplies on the CPU and on meta tensors, which have no values.
-    # Those calls must not be mixed with the GPU's, so each device gets a reader. Only the first
-    # reader that has seen a call is used.
+    # Those calls must not be mixed with the GPU's, so each device gets a reader. The GPU's calls
+    # are used if there are any, else the calls on meta tensors, and else the CPU's.
     readers = {device: _CallReader() for device in ("cuda", "meta", "cpu")}
     gpus: set[SourceGpu] = set()
     for line in _lines(path, note):

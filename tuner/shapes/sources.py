@@ -257,7 +257,10 @@ def _load(
 def _load_list(
     path: Path, kind: SourceKind, options: Options, bucketing: Bucketing, note: Note
 ) -> SourceShapes:
-    """Loads a shape list or a folder of tables. Sizes are rounded only with `LOGS_AND_LISTS`."""
+    """Loads a shape list or a folder of tables.
+
+    Its own sizes are bucketed only with `LOGS_AND_LISTS`. The sizes of `--tokens` are not bucketed.
+    """
     shapes = _read_list_or_tables(path, kind, options)
     shapes = _with_routes(shapes, Router(options).listed, options)
     if options.buckets is Buckets.LOGS_AND_LISTS or options.tokens:
@@ -367,7 +370,7 @@ def _bucketed_model_shapes(
             sizes_to_cover = set(range(min(sizes), max(sizes)))
         buckets = bucketing.covering(series, sizes_to_cover)
         sizes_to_tune = sorted(chosen_sizes[series] | buckets)
-        # `reachable` may round two sizes to the same shape, which `dict.fromkeys` keeps once.
+        # `shape_looked_up` may round two sizes to the same shape, which `dict.fromkeys` keeps once.
         bucketed += dict.fromkeys(bucketing.shape_looked_up(series, size) for size in sizes_to_tune)
     return bucketed
 
@@ -405,7 +408,7 @@ def _with_totals(bucket: Shape, traced: list[Shape], options: Options) -> Shape:
 
 
 def _rounds_to_buckets(options: Options) -> bool:
-    """Returns whether a file's sizes may be rounded. The sizes of `--tokens` are taken as given."""
+    """Returns whether a file's sizes go to buckets. The sizes of `--tokens` are not bucketed."""
     return options.buckets is not Buckets.NONE and not options.tokens
 
 
@@ -458,8 +461,8 @@ def _shapes_at_sizes(
 ) -> list[Shape]:
     """Returns a shape for each size of each series, or for each bucket if `is_bucketed`.
 
-    Even an unbucketed size may be rounded by `bucketing.reachable`, if no lookup ever tries that
-    size: a MoE call of 48 tokens is looked up only at 64.
+    Even an unbucketed size may be rounded by `bucketing.shape_looked_up`, if no lookup ever tries
+    that size: a MoE call of 48 tokens is looked up only at 64.
     """
     final_sizes = sizes_by_series
     if is_bucketed:

@@ -19,7 +19,7 @@ from tuner.ops.problem import MISSING_VALUE, Problem
 from tuner.tables.row import OPTIONAL_COLUMNS, Row, holds_fractions
 
 RowReader = Callable[[dict[str, str], str], Row]
-"""Makes a row from a line's cells and its `file:line`. It may change or keep the dictionary."""
+"""Makes a row from a line's cells and its `file:line`. The dictionary is then its own."""
 OnFault = Callable[[TuneError], None]
 """Receives the error for a line or a file that cannot be read, which the reader then skips."""
 

@@ -307,8 +307,8 @@ def _have_same_card(first: CardTable, second: CardTable) -> bool:
 def _changes_section(title: str, frame: pd.DataFrame) -> Section:
     """Turns a frame from `diff` into a section to print.
 
-    The summary counts every shape. The table lists only the shapes that regressed, changed their
-    kernel, or changed their time by more than the noise.
+    The summary counts every shape. The table leaves out a shape that keeps its kernel and has not
+    regressed, if its time is the same or within the noise.
     """
     counts = frame.verdict.value_counts(sort=False).to_dict()
     mean = geomean(frame.speedup)

@@ -101,7 +101,7 @@ def test_dispatch_compiles_a_rows_kernel_beside_the_servers_own_flydsl(
     expected = (x * x_scale) @ (w * w_scale).T
     assert (out.cpu() - expected).norm() < 0.004 * expected.norm()
     assert candidate.kernel in caplog.text
-    assert "passed over" not in caplog.text
+    assert ": skipped " not in caplog.text
     assert os.environ == environment
     assert "flydsl" not in sys.modules
 

@@ -35,7 +35,7 @@ _FALLBACK_WARNING = re.compile(
 )
 """This matches the log lines in which AITER says that it will not run a row's kernel."""
 
-_aiter_in_overlay: AiterSetup | None = None
+_overlay_setup: AiterSetup | None = None
 """The AITER that `enter_overlay` has imported. It is None if something else imported AITER."""
 
 
@@ -48,13 +48,13 @@ def enter_overlay(install: Install, device: Device) -> None:
     Raises:
         OSError: If the overlay cannot be written.
     """
-    global _aiter_in_overlay
+    global _overlay_setup
     if "aiter" in sys.modules:
         return
-    _aiter_in_overlay = AiterSetup(install.root, GpuModel(*device.key), dict(os.environ))
+    _overlay_setup = AiterSetup(install.root, GpuModel(*device.key), dict(os.environ))
     # The overlay links to AITER's prebuilt modules. The MoE modules are withheld, because they may
     # lack kernels. `link_moe_modules` adds them later, after checking each one.
-    overlay = Overlay(_aiter_in_overlay, withheld=(probe.MOE_MODULES,))
+    overlay = Overlay(_overlay_setup, withheld=(probe.MOE_MODULES,))
     try:
         os.environ.update(overlay.create([home_folder()]))
     except DeployError as error:
@@ -71,9 +71,9 @@ def link_moe_modules(layer: Moe) -> None:
     gfx950 has only the kernels of gfx950's list. On gfx942 that module is not linked, so AITER
     compiles a complete one in the overlay.
     """
-    if not _aiter_in_overlay:
+    if not _overlay_setup:
         return
-    root, prebuilt = _aiter_in_overlay.root, _aiter_in_overlay.stock_modules
+    root, prebuilt = _overlay_setup.root, _overlay_setup.stock_modules
     for splits in (False, True):  # AITER has a separate module for split-K kernels
         try:
             module_name = probe.moe_module(root, layer, splits=splits).name
@@ -82,7 +82,7 @@ def link_moe_modules(layer: Moe) -> None:
         file = prebuilt.get(module_name)
         # The split-K module needs no check. It exists only for block scales, and their kernel list
         # is the same on every GPU.
-        if file and (splits or _has_all_ck_kernels(_aiter_in_overlay, layer, file)):
+        if file and (splits or _has_all_ck_kernels(_overlay_setup, layer, file)):
             link_module(_jit_folder(), file)
 
 

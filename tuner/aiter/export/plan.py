@@ -276,7 +276,8 @@ class Plan:
         if offer.size not in aiter_rows:
             return None
         # AITER's table could name our kernel in two ways: by the cells that we would export, or, if
-        # our row was imported from that table, by its original cells.
+        # our row was imported from that table, by its original cells. An imported row has those
+        # even if it cannot be exported.
         spellings = [offer.kernel_cells] if offer.kernel_cells else []
         if offer.row.is_imported:
             spellings.append(record_of(offer.row, self.format))

@@ -172,7 +172,10 @@ class RowTranslator:
     def _require_valid_for_all_types(
         self, problem: Gemm, device: Device, candidate: Candidate
     ) -> None:
-        """Raises unless the kernel is valid for every type that AITER would use its row for."""
+        """Raises unless the kernel is valid for every type that AITER would use its row for.
+
+        AITER compiles the kernel for all of those types, even if the server calls only one.
+        """
         key = (device.gfx, problem.kind, candidate.kernel)
         if key in self._valid_for_all_types:
             return

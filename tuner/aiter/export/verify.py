@@ -44,7 +44,7 @@ Opener = Callable[[int], object]
 
 class VerifyStatus(StrEnum):
     FASTER = "faster than before"
-    RIGHT = "correct, with no baseline to compare"
+    RIGHT = "right; not raced before"
     """The result is correct, but the row has no baseline time to be compared with."""
     NO_GAIN = "no gain"
     SLOWER = "slower than before"

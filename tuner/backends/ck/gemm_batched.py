@@ -1,7 +1,7 @@
 """Defines the kernel family for CK's batched GEMM, `DeviceBatchedGemmMultiD_Xdl_CShuffle_V3`.
 
 The kernels are those of the plain GEMM, `RowwiseGemm`, run on `B` pairs of matrices in one launch.
-This file changes only which kernels are generated, and which of them can run a shape. In each
+This file gives them their own template and names, and its own choice of kernels and rules. In each
 method, `k` is not the dimension K: it holds many kernels, with a numpy column for each parameter.
 """
 

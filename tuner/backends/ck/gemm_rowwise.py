@@ -21,9 +21,9 @@ from tuner.kernels.space import Axes
 from tuner.ops.gemm import Gemm
 from tuner.ops.schemes import PER_TENSOR, ROWWISE, UNSCALED
 
-# A thread has 256 registers beside its accumulators, and needs some of them for addresses. In real
-# builds of large tiles, a kernel whose operands were estimated at 216 registers did not spill,
-# and one at 248 spilled heavily.
+# This limits a thread's estimated registers apart from its accumulators. It lies between two real
+# builds of large tiles: a kernel estimated at 216 did not spill, and one estimated at 248 spilled
+# 268 registers. The hardware's limit is 256, which includes the registers for addresses.
 MAX_OPERAND_REGISTERS = 240
 
 FIELDS = (xdl.TILE, xdl.XDL_AND_REPEATS, xdl.CLUSTERS, "{c_vector}x{c_vector}x1", xdl.SCHEDULE)

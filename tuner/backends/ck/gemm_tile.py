@@ -192,7 +192,7 @@ class FlatGemm(CkFamily[Gemm]):
         has_128_product = problem.dtype == "fp8" and device.architecture.has_double_k_mfma
         is_valid_128 = has_128_product & (t.waves > 1) & (t.warp_k == 128)
         yield (
-            "the matrix instruction is not 16 x 16 or 32 x 32",
+            "warp_k is not 64 bytes, or 128 for fp8 on gfx950 with several waves",
             (t.warp_k * t.element_bytes == 64) | is_valid_128,
         )
         yield (

@@ -6,7 +6,8 @@ following parameters, for one kernel or as numpy columns for many (a `Grid`):
 
 - `threads`, `block_m`, `block_n`, `block_k`: a block of `threads` threads computes a tile of
   `block_m` x `block_n`, in steps of `block_k` along K.
-- `m_waves`, `n_waves`: the block's waves are laid out over the tile as `m_waves` x `n_waves`.
+- `m_waves`, `n_waves`: the block's waves are laid out over the tile as `m_waves` x `n_waves`. A
+  GEMM's `k` has these two only while it is generated. After that, `waves(k)` computes them.
 - `xdl`, `m_repeat`, `n_repeat`: each wave *repeats* an `xdl` x `xdl` matrix instruction over
   `m_repeat` x `n_repeat` places in the tile.
 - `a_k0`, `a_rows`, `a_k1`: a *cluster* of `a_k0` x `a_rows` threads copies A's tile, and each

@@ -49,7 +49,7 @@ class Variant:
     """
 
     pad_k: bool
-    """Whether K ends inside a step, so that the kernel must pad its last step."""
+    """Whether K is not a multiple of `block_k` x `split_k`, so that the kernel must pad K."""
     a_vector: int
     """The elements in one load of A (x). `b_vector` is for B (weights), `c_vector` for stores."""
     b_vector: int

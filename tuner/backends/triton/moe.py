@@ -7,7 +7,7 @@ atomics, so the layer is deterministic.
 
 `k` holds a stage's tuning parameters, such as its tile of `block_m` x `block_n`, for one kernel or
 as numpy columns for many. A rule is a pair: the reason for rejection, and a mask of the kernels
-that pass. The rules and costs that all of our Triton kernels share come from `tiles.py`.
+that pass. The rules and costs that the stages share with our Triton GEMM come from `tiles.py`.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Defines the kernel family for our Triton RMSNorm and LayerNorm, in `instances/triton/norm.py`.
 
 A kernel has three parameters. A block of `warps` warps holds `rows` whole rows in registers, and
-`loads` is `cached` or `cold_inputs`. Streamed loads ask the cache to evict their data first. `k`
+`loads` is `cached` or `streamed`. Streamed loads ask the cache to evict their data first. `k`
 holds these parameters, for one kernel or as numpy columns for many.
 """
 

@@ -46,7 +46,7 @@ class MatrixFamily(NeedsTriton, GeneratedFamily[P]):
         return super().estimate_us(k, problem, device) * amd.handicap(k, device)
 
     def rank(self, problem: P, device: Device, space: Space, limit: int | None) -> Ranking:
-        """Returns the `limit` candidates with the lowest estimated times."""
+        """Returns the `limit` most promising candidates, without AMD's options on NVIDIA."""
         ranking = super().rank(problem, device, space, limit)
         return replace(ranking, entries=self._without_unused_options(ranking.entries, device))
 

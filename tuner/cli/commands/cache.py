@@ -61,7 +61,7 @@ def command(context: click.Context, as_json: bool) -> None:
     default=16,
     metavar="N",
     show_default=True,
-    help="How many of each shape's best-ranked candidates to compile.",
+    help="How many best-ranked candidates to compile, for each shape and kernel family.",
 )
 @options.target
 @tuning.backend

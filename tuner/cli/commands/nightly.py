@@ -1,8 +1,8 @@
 """Defines `tune nightly`, an unattended run that keeps the tables of a config's models up to date.
 
-The command reads the config, tunes the shapes on each model of GPU, and exports the rows. Each of
-those steps returns a report, which is printed as one section of the summary. With `--dry-run`, the
-reports only say what would be tuned.
+The command reads the config, tunes the shapes on each model of GPU, and exports the rows. There is
+a report for each model of GPU and one for the export, and each is printed as one section of the
+summary. With `--dry-run`, the reports only say what would be tuned.
 """
 
 from dataclasses import replace
