@@ -45,6 +45,8 @@ SAMPLES = {
     "large": (gemm(2048), [3]),
     "four small": (gemm(16), [1, 3, 6, 7]),
     "two variants": (gemm(256), [0, 0]),
+    "two small variants": (gemm(16), [1, 1]),
+    "two large variants": (gemm(2048), [3, 3]),
     "block scale": (gemm(256, scale="block"), [0]),
     "moe stage 1": (0, [0]),
 }
