@@ -147,12 +147,23 @@ def test_a_long_compile_is_not_batched_while_other_slots_could_take_the_rest(hel
 
 
 def test_guesses_leave_slots_for_a_build_that_is_needed(held):
-    builder, compiler = held(5)
-    builder.submit(map(Text, "abcdef"), is_guess=True)
-    assert sorted(compiler.next_batches(3)) == [["a"], ["b"], ["c"]]
-    builder.submit([Text("f")])
-    assert compiler.next_batches(1) == [["f"]]
+    builder, compiler = held(32)
+    guesses = [f"guess {number:02}" for number in range(30)]
+    builder.submit(map(Text, guesses), is_guess=True)
+    assert sorted(compiler.next_batches(24)) == [[guess] for guess in guesses[:24]]
+    builder.submit([Text(guesses[-1])])
+    assert compiler.next_batches(1) == [[guesses[-1]]]
     assert builder.counts() == (0, 1)
+
+
+def test_a_small_machine_compiles_only_what_is_needed(held):
+    builder, compiler = held(16)
+    (guess,) = builder.submit([Text("guess")], is_guess=True)
+    (needed,) = builder.submit([Text("needed")])
+    assert compiler.next_batches(1) == [["needed"]]
+    compiler.release.set()
+    needed.result()
+    assert not guess.done()
 
 
 @pytest.mark.slow

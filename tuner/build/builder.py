@@ -19,8 +19,9 @@ Compile = Callable[[Sequence[Recipe]], Compiled | Failure]
 # A running compile cannot be interrupted, so guesses leave this share of the slots (the compiling
 # threads) and of the memory free for the builds that the search needs.
 RESERVED_SHARE = 0.25
-# Guesses also leave this many slots free, because the search itself keeps a small machine busy.
-MIN_RESERVED_SLOTS = 2
+# A smaller machine compiles no guesses, because the search itself keeps it busy. In simulated runs,
+# guesses cost a fifth more CPU. They saved no time on 16 cores, 10% on 32, and 20% on 128.
+MIN_SLOTS_TO_GUESS = 32
 # A kernel cannot be timed until its whole batch has compiled, and longer batches save little CPU.
 MAX_BATCH_S = 80
 
@@ -150,7 +151,7 @@ class Builder:
         free_bytes = self._free_bytes - self._memory_of(entry)
         if not entry.is_guess:
             return free_bytes >= 0
-        has_slot = free_slots >= max(MIN_RESERVED_SLOTS, RESERVED_SHARE * self._slots)
+        has_slot = self._slots >= MIN_SLOTS_TO_GUESS and free_slots >= RESERVED_SHARE * self._slots
         return has_slot and free_bytes >= RESERVED_SHARE * self._memory_bytes
 
     def _batch_around(self, first: _QueuedRecipe) -> list[_QueuedRecipe]:
