@@ -111,7 +111,7 @@ class ScriptedBench:
         samples = (time_us * noise.gauss(1, 0.002) for _ in range(count))
         return Verdict(Status.PASSED, samples_us=tuple(samples))
 
-    def prepare(self, problem, backend, place):
+    def prepare(self, problem, backend, family_index):
         return None
 
     def discover(self, problem, backend):

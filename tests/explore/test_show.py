@@ -100,7 +100,7 @@ def test_moe_stages_of_different_heights_are_refused(tune, command):
     by_height = {}
     for entry in family.rank(MOE, DEFAULT_TARGET, Space(), 20).entries:
         name = entry.candidate.kernel
-        by_height[names.tile_of(MOE, DEFAULT_TARGET, name)[0]["MPerBlock"]] = name.split("+")
+        by_height[names.tiles_of(MOE, DEFAULT_TARGET, name)[0]["MPerBlock"]] = name.split("+")
     (first, _), (_, second), *_ = by_height.values()
     result = tune(f"{command} {first}+{second} {layer} --target mi300x")
     assert result.exit_code == 2

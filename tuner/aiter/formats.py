@@ -144,7 +144,7 @@ class Format:
     """What `splitK` means in the rows of CK and CK Tile kernels."""
     asm_split: Split = Split.COUNT
     """What `splitK` means in the rows of assembly kernels. For other libtypes it is a count."""
-    bf16_only: tuple[str, ...] = ()
+    bf16_only_generators: tuple[str, ...] = ()
     """The libtypes whose kernels fail for an fp16 result.
 
     The table's key has no result type, so a row tuned for bf16 would also run in an fp16 layer.
@@ -329,7 +329,7 @@ BLOCKSCALE_PRESHUFFLE = Format(
     is_for=_unbatched(dtype="fp8", scale="block", preshuffle=True),
     implied={"dtype": "fp8", "scale": "block", "preshuffle": "1"},
     split=Split.IGNORED,
-    bf16_only=("asm", "opus"),
+    bf16_only_generators=("asm", "opus"),
     ck_prefix="a8w8_blockscale_bpreshuffle_",
     ck_folder="ck_gemm_a8w8_blockscale_bpreshuffle",
     modules={

@@ -20,12 +20,12 @@ from tuner.ops.problem import Problem
 
 BF16_ONLY = Reason(
     "bf16-only",
-    "its kernel raises for an fp16 result, which AITER's key does not tell from bf16",
+    "its kernel fails on fp16 output, and AITER's lookup cannot tell fp16 from bf16",
     "pass --bf16-only if your server has no such layer",
 )
 ONE_ACTIVATION = Reason(
     "one-activation",
-    "its kernel raises for another activation, which this AITER's lookup ignores",
+    "its kernel runs only this activation, and this AITER's lookup ignores the activation",
     "pass --one-activation if no model of yours has such a layer of the same sizes",
 )
 
@@ -33,7 +33,7 @@ ONE_ACTIVATION = Reason(
 def guarantee_for(problem: Problem, install: Install | None) -> Reason | None:
     """Returns the guarantee that some of AITER's kernels for this shape need, if there is one."""
     format = formats.format_of(problem)
-    if format and format.bf16_only:  # the generators, such as `asm`, that fail for fp16
+    if format and format.bf16_only_generators:
         return BF16_ONLY
     ignores_activation = format and install and install.unmatched_column(format) == "act_type"
     return ONE_ACTIVATION if ignores_activation else None
@@ -52,7 +52,7 @@ def why_unsafe(problem: Problem, candidate: Candidate, install: Install | None) 
         return None
     if guarantee is BF16_ONLY:
         format, kernel = formats.format_of(problem), parse_gemm(candidate.kernel)
-        needs_guarantee = format and kernel and kernel.generator in format.bf16_only
+        needs_guarantee = format and kernel and kernel.generator in format.bf16_only_generators
     else:
         layer = parse_moe(candidate.kernel)
         needs_guarantee = layer and layer.is_one_stage

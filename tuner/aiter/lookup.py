@@ -42,7 +42,7 @@ class AiterTables:
         self._ours = ours
         # Our rows that an export would hold back, by op, series and size. `_plan_export` adds them.
         self._held_back: dict[tuple[object, ...], Decision] = {}
-        # Each table is read and planned only once, at its first use.
+        # These are the three methods below, with caches, so that each table is read only once.
         self._shipped_by_device = functools.cache(self._read_shipped_by_device)
         self._shipped = functools.cache(self._index_shipped)
         self._exported = functools.cache(self._plan_export)
@@ -59,7 +59,7 @@ class AiterTables:
             return
         key = self._key(format, problem)
         sizes = self._sizes_tried(format, problem, problem.size)
-        exported = self._exported(format).get(key, {})
+        exported = self._exported(format).get(key, {})  # this also fills `_held_back`
         shipped = self._shipped(format, self.device.key).get(key, {})
 
         def our_answer(row: Row, reason: Reason | None = None, is_settled: bool = False) -> Answer:
@@ -85,7 +85,8 @@ class AiterTables:
     def buckets(self, problem: Problem, sizes: Iterable[int]) -> dict[int, int | None]:
         """Maps each call size to the size to tune, so that AITER finds our row before any other.
 
-        A size can map to None if it exceeds the largest M to which AITER's C++ lookup pads a call.
+        None means that only a row of that very size would serve the call. This happens to a large M
+        in the tables that AITER looks up in C++, where such an M is not rounded up.
         """
         format = formats.format_of(problem)
         if format is None:
@@ -99,7 +100,7 @@ class AiterTables:
         }
 
     def shipped_elsewhere(self, problem: Problem) -> list[str]:
-        """Returns the GPUs for which AITER ships rows of this series, or [] if ours is one."""
+        """Returns the GPUs for which AITER ships rows of this series, or [] if this GPU is one."""
         format = formats.format_of(problem)
         if format is None:
             return []
@@ -182,6 +183,6 @@ def _bucket(size: int, tried: list[int], sizes_with_row: set[int], format: Forma
         return size  # a power of two, such as 64, gets a row of its own
     if format.order is Order.CPP and size > formats.LARGEST_IN_CPP and size not in sizes_with_row:
         return None
-    # For M <= 16, AITER tries the M = 16 row before the next power of two.
+    # `tried` does not always ascend: for M = 3, AITER tries 3, 16 and then 4.
     coarsest = 16 if 16 in tried else tried[-1]
     return next(padded for padded in tried if padded in sizes_with_row or padded == coarsest)

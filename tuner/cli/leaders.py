@@ -14,7 +14,7 @@ import click
 
 from tuner import csvfile
 from tuner.cli.terminal import print_table, say
-from tuner.explore.names import tile_of
+from tuner.explore.names import tiles_of
 from tuner.explore.spaces import SpaceSize
 from tuner.files import write_atomically
 from tuner.grouping import grouped
@@ -79,7 +79,7 @@ def print_leaderboard(board: Board) -> None:
 
 def _cells(outcome: Outcome, place: int, standing: Standing) -> dict[str, str]:
     """Returns one line of the leaderboard, as a cell for each heading."""
-    tiles = tile_of(outcome.problem, outcome.device, standing.candidate.kernel)
+    tiles = tiles_of(outcome.problem, outcome.device, standing.candidate.kernel)
     time_heading = "est. us" if standing.source is TimeSource.ESTIMATE else "us"
     mark = _SCREENED_MARK if standing.source is TimeSource.SCREENING else ""
     gap = round(standing.gap or 0, 3)  # 0.05 means 5% slower than the winner
@@ -122,7 +122,7 @@ def trial_record(outcome: Outcome, standing: Standing) -> dict[str, Any]:
         verdict = "estimated"
     else:
         verdict = "winner" if standing.is_winner else "lost"
-    tiles = tile_of(outcome.problem, outcome.device, standing.candidate.kernel)
+    tiles = tiles_of(outcome.problem, outcome.device, standing.candidate.kernel)
     record: dict[str, Any] = {
         "stage": standing.stage or None,
         "backend": standing.candidate.backend,

@@ -11,7 +11,7 @@ import click
 
 from tuner.cli.leaders import tile_text
 from tuner.cli.terminal import print_table, say
-from tuner.explore.names import tile_of
+from tuner.explore.names import tiles_of
 from tuner.grouping import grouped
 from tuner.ops.problem import Problem
 from tuner.search.outcome import Outcome
@@ -122,7 +122,7 @@ def _short_name(outcome: Outcome) -> str:
     """Returns the winner's backend and tile, such as `ck 64x64x256`, or else its full name."""
     assert outcome.row is not None
     backend, kernel, _ = outcome.row.candidate
-    tiles = tile_of(outcome.problem, outcome.device, kernel)
+    tiles = tiles_of(outcome.problem, outcome.device, kernel)
     tile = tile_text(tiles, "MPerBlock", "NPerBlock", "KPerBlock")
     return f"{backend} {tile}" if tile else kernel
 

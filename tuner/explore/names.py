@@ -68,7 +68,7 @@ def generated_kernels(
     return kernels
 
 
-def tile_of(problem: Problem, device: Device, name: str) -> list[dict[str, int]]:
+def tiles_of(problem: Problem, device: Device, name: str) -> list[dict[str, int]]:
     """Returns the tile of each kernel in `name`, keyed by CK's names such as `MPerBlock`."""
     tiles = []
     for family, kernel_problem, candidate in generated_kernels(problem, device, name):

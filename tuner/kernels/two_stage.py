@@ -92,7 +92,11 @@ class TwoStageMoe(Family[Moe]):
         return winners[0]._replace(kernel=JOINT.join(winner.kernel for winner in winners))
 
     def rank(self, problem: Moe, device: Device, space: Space, limit: int | None) -> Ranking:
-        """Returns `limit` promising pairs of stage kernels, sorted by the layer's estimate."""
+        """Returns `limit` promising pairs of stage kernels, sorted by the layer's estimate.
+
+        Without a limit, it returns the best pair for each `block_m`. A race searches the stages
+        one by one, and so never needs all pairs.
+        """
         entries, valid_count, rejected = [], 0, Counter[str]()
         glue_us = self.glue_us(problem, device)
         for plan, (ranking1, ranking2) in self._ranked_plans(problem, device, space, limit or 1):

@@ -177,13 +177,13 @@ class GpuBench:
         self._sharing.note_samples()
         return verdict
 
-    def prepare(self, problem: Problem, backend: str, place: int) -> str | None:
+    def prepare(self, problem: Problem, backend: str, family_index: int) -> str | None:
         """Lets a library such as AITER build its modules before timing, and returns any error.
 
-        `place` is the index of the library's family among the backend's families for the problem.
+        `family_index` points into the list of the backend's families for the problem.
         """
         inputs = self._setup(problem).inputs
-        family = registry.families_for(problem, self._gpu.device, [backend])[place]
+        family = registry.families_for(problem, self._gpu.device, [backend])[family_index]
 
         def attempt() -> Verdict:
             if isinstance(family, NeedsPreparing):

@@ -22,8 +22,8 @@ ATTEMPTS = 3
 MAX_SLOWDOWN = 1.35
 # A worker's own context takes less memory than this, so higher use means another process.
 FOREIGN_BYTES = 4 * 2**30
-# The share of the datasheet's bandwidth that `torch.sum` surely reaches on an idle card. The best
-# figure published for an MI300X is 60%.
+# The probe reads with `torch.sum`, which surely reaches this share of the datasheet's bandwidth on
+# an idle card. The share for AMD leaves a margin below the best published figure, 60% on an MI300X.
 REACHABLE_BANDWIDTH_SHARE = {"amd": 0.5, "nvidia": 0.75}
 
 
@@ -41,7 +41,7 @@ class SharingProbe:
         self._has_unconfirmed_samples = False
         # `gpu.cache_flush_bytes` is the size of the buffer that is read, which exceeds the caches.
         if gpu.cache_flush_bytes and gpu.used_bytes() > FOREIGN_BYTES:
-            # The other process may slow even a single read, so compare with the datasheet.
+            # The other process may slow even the first read, so start from the datasheet's time.
             share = REACHABLE_BANDWIDTH_SHARE[gpu.device.architecture.vendor]
             self._best_read_us = gpu.cache_flush_bytes / (share * gpu.device.bytes_per_us)
 

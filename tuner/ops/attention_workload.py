@@ -88,9 +88,9 @@ class ForwardWorkload(Workload):
             if p.causal:
                 # The last query sees every key, and each earlier query sees one key fewer. `triu`
                 # selects the keys that each query of this chunk must not see.
-                keys_of_first_row = 1 + start + len(k) - len(q)
+                visible_key_count = 1 + start + len(k) - len(q)
                 all_pairs = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device)
-                scores.masked_fill_(all_pairs.triu(keys_of_first_row), -torch.inf)
+                scores.masked_fill_(all_pairs.triu(visible_key_count), -torch.inf)
             yield rows, scores
 
     def _grouped(self, rows: Tensor) -> Tensor:

@@ -136,10 +136,10 @@ class CallRecorder:
         """
         import torch
 
-        is_tracing = torch._guards.TracingContext.try_get() is not None
-        if is_tracing or any(frame.f_code in self.op_functions for frame in _frames(caller)):
-            return
         try:
+            is_tracing = torch._guards.TracingContext.try_get() is not None
+            if is_tracing or any(frame.f_code in self.op_functions for frame in _frames(caller)):
+                return
             # A server's parameters are tensor subclasses. Without this, reading any attribute of a
             # parameter would run the subclass's `__torch_function__`.
             with torch._C.DisableTorchFunction():

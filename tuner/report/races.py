@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tuner.explore.names import tile_of
+from tuner.explore.names import tiles_of
 from tuner.grouping import grouped
 from tuner.kernels.candidate import JOINT
 from tuner.report.plotly import INK, Json, View, axis, escaped, layout, stride
@@ -88,7 +88,7 @@ def _dots(race: Outcome, timed: Sequence[Standing]) -> Iterator[_Dot]:
         name = standing.candidate.kernel
         if JOINT in name:  # a whole MoE layer, whose name joins those of its two stages
             continue
-        for tile in tile_of(race.problem, race.device, name):
+        for tile in tiles_of(race.problem, race.device, name):
             if "MPerBlock" in tile and "NPerBlock" in tile:
                 yield _Dot(standing, tile["MPerBlock"], tile["NPerBlock"])
 

@@ -3,10 +3,9 @@
 A record is one kernel's result for a shape and a card (a GPU model). The table has the record that
 is in use, called the row, and its history has the others. Both are of the class `Row`.
 
-The search calls `records_for_winner` after the run-off, in which the row's kernel took part. So a
-winner with another kernel has either beaten the row's kernel, or the row's kernel proved faulty.
-This module does not compare the two again. If the row's kernel could not be timed, the search keeps
-the row.
+The search calls `records_for_winner` after the run-off. The kernel of the present row took part in
+that run-off, so if another kernel won, the present one was slower or faulty. This module therefore
+does not compare the two again.
 """
 
 import math
@@ -78,10 +77,10 @@ class ExistingRows:
 def records_for_winner(existing_rows: ExistingRows, winner: Row) -> tuple[Change, list[Row]]:
     """Returns how a winner changes the table, and the records to add for that change.
 
-    The winner always becomes the row. But if the row already has the winner's kernel, and the new
-    timing tells nothing new, the row is kept as it is and no record is added.
+    Afterwards the row names the winner's kernel. If it did so before, and the new timing tells
+    nothing new, no record is added.
 
-    The caller must have checked that the card's present row, if any, may be replaced.
+    Do not call this if the present row's kernel could not be timed, since that row must stay.
     """
     old = existing_rows.own
     winner_records = [
@@ -92,7 +91,7 @@ def records_for_winner(existing_rows: ExistingRows, winner: Row) -> tuple[Change
     elif old.candidate != winner.candidate:
         change = Change.REPLACED
     elif _differs_enough(winner, old) or len(winner_records) > 1:
-        # If the kernel has several records, write a new one that supersedes them all.
+        # A merge can leave several records of one kernel. The new one supersedes them all.
         change = Change.REFRESHED
     else:
         return Change.KEPT, []
@@ -117,7 +116,7 @@ def _differs_enough(new: Row, old: Row) -> bool:
     """Returns whether a new timing of the same kernel differs enough to rewrite the row."""
     if old.problem != new.problem:  # the two differ in a field that is not in the table's key
         return True
-    # The new timing clears a row that was implausible, inaccurate, or marked as slow or replaced.
+    # A good timing repairs a row that was implausible, inaccurate, or marked as slow or replaced.
     if row_error(old) or old.status in (RowStatus.SLOW, RowStatus.REPLACED):
         return True
     # A row's `scope` lists the searches that its kernel has won, such as `ck` and `triton`.

@@ -22,7 +22,19 @@ QUANTISATION_FILE = "hf_quant_config.json"
 MAX_CONFIG_BYTES = 32 * 2**20
 _TEXT_SECTIONS = ("thinker_config", "text_config", "language_config", "llm_config")
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
-_FILE_ENDINGS = (".json", ".csv", ".tsv", ".log", ".txt", ".out", ".err", ".gz", ".yaml", ".yml")
+_FILE_ENDINGS = (
+    ".json",
+    ".jsonl",
+    ".csv",
+    ".tsv",
+    ".log",
+    ".txt",
+    ".out",
+    ".err",
+    ".gz",
+    ".yaml",
+    ".yml",
+)
 
 
 @dataclass(frozen=True)

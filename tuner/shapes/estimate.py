@@ -41,9 +41,7 @@ _BREAKDOWN_COLUMNS = [
     "tuned_kernel",
     "basis",
 ]
-_BREAKDOWN_CAPTION = (
-    "layers by room for gain, which is the share of the pass that a perfect kernel would save."
-)
+_BREAKDOWN_CAPTION = "the room for gain is the share of the pass that a perfect kernel would save."
 # These ops are counted only if the workload has their shapes. Each maps to its name in a sentence.
 _OPTIONAL_OPS = {"attention": "attention", "norm": "norms"}
 _SHORT_HEADINGS = {"share": ""}  # drops this word from the columns' headings

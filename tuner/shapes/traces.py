@@ -31,7 +31,7 @@ from tuner.shapes.shape import MAX_SHAPES, Note, Shape
 from tuner.shapes.signatures import OPS, Argument, Arguments, MoeOp, problem_of
 
 EVENTS_AT_A_TIME = 10_000
-# The profiler nests seven deep. The parser's memory grows with the square of the depth.
+# A trace's JSON nests seven deep. The parser's memory grows with the square of the depth.
 MAX_NESTING = 32
 # Below this share of the GPU's time, work without a shape is not worth a note.
 MIN_NOTED_SHARE = 0.02

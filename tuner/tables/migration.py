@@ -17,7 +17,7 @@ IMPORTED_COLUMNS = (
 )
 """The columns in which AITER's own tables describe an imported kernel."""
 RETIRED_COLUMNS = ("aiter_us", "aiter_version", "dispatch_baseline_us", "_replaces")
-"""Columns that only converted rows fill. A table drops each column once no row fills it."""
+"""The columns that are used only by rows from old releases. An unused one is dropped."""
 
 _AITER_TABLE = "aiter"
 _AITER_BASELINE = "aiter public_op"  # AITER's own op, run without our rows
@@ -29,8 +29,8 @@ def upgrade_cells(cells: dict[str, str], table: str) -> None:
     `table` is the name of the row's table, such as `dispatch` or `aiter`.
     """
     if cells.get("_tag") == "dispatch":
-        # Old releases set this tag to tell a tuned row from an imported row of the same shape. The
-        # `card` column tells them apart too, and lookups skip tagged rows, so the tag is cleared.
+        # Old releases set this tag to tell a tuned row from an imported row of the same shape. It
+        # must be cleared, because lookups skip tagged rows. `card` still tells the two apart.
         cells["_tag"] = ""
     if table != _AITER_TABLE:
         return
@@ -88,13 +88,13 @@ def upgrade_journal(database: sqlite3.Connection) -> None:
         "UPDATE shapes SET consumer = 'aiter' "
         "WHERE id IN (SELECT shape FROM exports WHERE kind = '.aiter.csv')"
     )
-    # Any other entry belongs to dispatch, but may name a second winner for AITER in `exportable`.
-    # Such an entry is copied for the consumer `aiter`, with `exportable` as the copy's winner. The
-    # values follow the order of the columns of `shapes`. The last value fills the new column `race`
-    # with the id of the original entry, which has the trials.
+    # Any other entry belongs to dispatch, but `exports.exportable` may name a second winner for
+    # AITER. That winner gets an entry of its own. Its `race` points to the original entry, under
+    # which the trials of both are stored.
+    unchanged = "run, ended, gfx, cu_num, card, driver, op, problem, valid"
     database.execute(
-        "INSERT INTO shapes SELECT NULL, run, ended, gfx, cu_num, card, driver, op, problem, "
-        "'kept', valid, exportable, NULL, NULL, '{}', 'aiter', id "
+        f"INSERT INTO shapes ({unchanged}, change, row, rejected, consumer, race) "
+        f"SELECT {unchanged}, 'kept', exportable, '{{}}', 'aiter', id "
         "FROM shapes JOIN exports ON shape = id "
         "WHERE exportable IS NOT NULL AND consumer = 'dispatch'"
     )

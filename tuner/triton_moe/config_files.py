@@ -47,7 +47,7 @@ def layer_files(
     keys = sorted({1, *winners, *_range_ends(configs_at, sorted(probes))})
 
     # An AMD card's name may have a suffix such as `_VF`, and each name needs a copy of the file.
-    editions = server.card_editions if device.is_amd else ("",)
+    editions = server.card_name_suffixes if device.is_amd else ("",)
     files = {}
     for index, stage in enumerate(server.tuned_stages):
         config_by_key = {str(key): configs_at(key)[index] for key in keys}

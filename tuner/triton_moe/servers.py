@@ -51,7 +51,7 @@ class MoeServer(ABC):
     """The file that defines `get_default_config`. The shipped `configs` folder lies beside it."""
     tuned_stages: ClassVar[tuple[int, ...]]
     """The stages that have a config file. If stage 2 has none, it runs with stage 1's config."""
-    card_editions: ClassVar[tuple[str, ...]]
+    card_name_suffixes: ClassVar[tuple[str, ...]]
     """The suffixes that an AMD card's name may have, such as `_VF`. Each needs a config file."""
 
     @abstractmethod
@@ -133,7 +133,7 @@ class Vllm(MoeServer):
     variable = "VLLM_TUNED_CONFIG_FOLDER"
     kernel_file = config_module = "model_executor/layers/fused_moe/fused_moe.py"
     tuned_stages = (1,)
-    card_editions = ("", "_HF")
+    card_name_suffixes = ("", "_HF")
 
     def file_name(self, layer: Moe, device: Device, stage: int, edition: str = "") -> str:
         # vLLM writes `block_shape=[128,128]`, where SGLang has a space after the comma.
@@ -184,7 +184,7 @@ class Sglang(MoeServer):
     kernel_file = "kernels/ops/moe/fused_moe_triton_kernels.py"
     config_module = "srt/layers/moe/moe_runner/triton_utils/fused_moe_triton_config.py"
     tuned_stages = (1, 2)
-    card_editions = ("", "_VF")
+    card_name_suffixes = ("", "_VF")
 
     def file_name(self, layer: Moe, device: Device, stage: int, edition: str = "") -> str:
         rowwise = ",per_channel_quant=True" if layer.scheme == FP8_ROWWISE else ""

@@ -328,7 +328,7 @@ def test_only_what_aiters_templates_can_build_is_exportable(
 @pytest.mark.slow
 def test_block_scale_stages_store_as_a_newer_aiter_does(fresh):
     root = cpu_aiter.install().root
-    cpu_aiter.needs(like_aiter.block_moe_store_columns(root), "fixed store cluster")
+    cpu_aiter.needs(like_aiter.block_moe_store_threads(root), "fixed store cluster")
     fresh.setattr(like_aiter, "aiter_root", lambda: root)
     tile = dict(zip(TILE, (256, 16, 128, 256, 1, 4, 1), strict=True), suffix="")
     stages = [layer("block").stage_problem(stage, 16) for stage in (1, 2)]

@@ -88,8 +88,7 @@ def prepare(
     """Decides which rows go into each of AITER's tables. It writes nothing.
 
     Args:
-        offers: Its `shapes` has a list for each shape, of the rows that could be exported. The
-            preferred row comes first.
+        offers: The rows that could be exported, and the kernels that are known to be wrong.
         permissions: Which rows may be exported although they were not timed against AITER.
     """
     folder = folder.resolve()
@@ -111,13 +110,14 @@ def prepare(
 def _group_by_table(shapes: Sequence[Sequence[Row]]) -> dict[Format | None, list[Sequence[Row]]]:
     """Groups the shapes' rows by the `Format` of their AITER table, or None if there is none."""
     by_format: dict[Format | None, list[Sequence[Row]]] = defaultdict(list)
-    # Finding a shape's table is slow, so it is done once for all sizes of a layer. A row imported
-    # from AITER is the exception, as its table also depends on its kernel's name.
+    # Finding a shape's table is slow, so it is done once for all sizes of a layer. The table of a
+    # row that was imported from AITER also depends on the name of the row's kernel.
     format_by_layer: dict[object, Format | None] = {}
     for rows in shapes:
         identity = rows[0].identity
-        layer = identity.gfx, identity.cu_num, identity.op, identity.series
-        if layer not in format_by_layer or rows[0].is_imported:
+        imported_kernel = rows[0]["kernelName"] if rows[0].is_imported else None
+        layer = identity.gfx, identity.cu_num, identity.op, identity.series, imported_kernel
+        if layer not in format_by_layer:
             format_by_layer[layer] = table_of(rows[0])
         by_format[format_by_layer[layer]].append(rows)
     return by_format
@@ -172,7 +172,7 @@ def _changed_kernel_lists(plan: Plan) -> dict[str, str]:
     AITER builds only the CK kernels that a file in its source lists. So if one of our rows names
     another kernel, the export carries a copy of the file with that kernel added.
     """
-    kernel_list = plan.translator.file
+    kernel_list = plan.translator.lists_file
     if not kernel_list:
         return {}
     new_text = kernel_list.with_additions()
@@ -198,8 +198,8 @@ def _compiled_kernels(
         spec = ModuleSpec(
             module_name,
             entry=module_name,
-            commands=[],  # AITER's build configuration has the commands, under `entry`
+            commands=[],  # AITER's own build configuration says how to generate the sources
             libtype=record["libtype"],
-            picks_by_name=install.picks_by_name(format),
+            picks_by_name=install.picks_by_name(format),  # whether by `kernelName` or by an id
         )
         yield spec, record["kernelName"]

@@ -71,7 +71,7 @@ def propose(plans: Sequence[Plan], install: Install) -> Proposal:
                 file, replaced = _add_to_best_file(record, files, plan)
                 rows.append(ProposedRow(row, record, file.name, replaced))
         diffs += [_diff(file.name, file.old_text, file.new_text()) for file in files]
-        list_file = plan.translator.file  # AITER's lists of CK kernels, which our rows may extend
+        list_file = plan.translator.lists_file  # our rows may extend AITER's lists of CK kernels
         if list_file:
             diffs.append(_diff(list_file.name, list_file.text, list_file.with_additions()))
             added_count = sum(len(kernel_list.added) for kernel_list in list_file.lists.values())

@@ -53,7 +53,7 @@ class RowTranslator:
     def __init__(self, install: Install, format: Format) -> None:
         self.install = install
         self.format = format
-        self.file = read_lists(install, format) if format.ck_prefix else None
+        self.lists_file = read_lists(install, format) if format.ck_prefix else None
         """AITER's file with the table's kernel lists, or None if there is no such file."""
         self._valid_for_all_types: set[object] = set()
         """The kernels that have passed `_require_valid_for_all_types`."""
@@ -89,7 +89,7 @@ class RowTranslator:
 
     def add_missing_kernel(self, row: Row, cells: Record) -> Record:
         """Adds a CK kernel to AITER's list if it is missing, and returns the cells with its id."""
-        if cells.get("libtype") != "ck" or not self.file:
+        if cells.get("libtype") != "ck" or not self.lists_file:
             return cells
         if isinstance(row.problem, Moe):
             for stage, name in enumerate((cells["kernelName1"], cells["kernelName2"]), 1):
@@ -97,7 +97,7 @@ class RowTranslator:
                 _find_or_add(stage_list, kernel_names.moe_fields(name) or {})
             return cells  # a MoE row has no id, because it selects its stages by name
         fields = self._gemm_fields(row.problem, describe(*row.device_key), row.candidate)
-        return cells | {"kernelId": str(_find_or_add(self.file.gemm_list, fields))}
+        return cells | {"kernelId": str(_find_or_add(self.lists_file.gemm_list, fields))}
 
     def _shipped_kernel_cells(
         self, problem: Problem, device: Device, candidate: Candidate
@@ -133,7 +133,7 @@ class RowTranslator:
         # An imported row's kernel comes from AITER's own table, so AITER can build it.
         if not (family and (is_imported or can_build(family, problem, unsplit))):
             raise UnfitError("AITER cannot run its kernel; tune the shape with --for aiter")
-        if not self.file:
+        if not self.lists_file:
             raise UnfitError(
                 f"this AITER has no csrc/{self.format.ck_folder}; "
                 "give --aiter a complete checkout or install"
@@ -147,7 +147,7 @@ class RowTranslator:
             return {"libtype": "ck", "ksplit": split, **stage_cells}
         assert isinstance(problem, Gemm)
         self._require_valid_for_all_types(problem, device, candidate)
-        fields, gemm_list = self._gemm_fields(problem, device, candidate), self.file.gemm_list
+        fields, gemm_list = self._gemm_fields(problem, device, candidate), self.lists_file.gemm_list
         name = kernel_names.gemm_name(self.format, fields, with_repeats=gemm_list.name_has_repeats)
         # A name may omit some fields, so two different kernels can have the same name.
         if gemm_list.find(fields) is None and name in self._listed_names:
@@ -157,7 +157,7 @@ class RowTranslator:
 
     @functools.cached_property
     def _listed_names(self) -> set[str]:
-        return set(self.file.names(self.format).values()) if self.file else set()
+        return set(self.lists_file.names(self.format).values()) if self.lists_file else set()
 
     def _split_cell(self, split_k: int) -> str:
         """Returns the count of K splits as this table writes it, which may be as a log2."""
@@ -238,7 +238,7 @@ class RowTranslator:
         is_block = types == "a8w8" and problem.scale == "block"
         scaling = "_blockscale" if is_block else ""
         name = f"{types}_gemm{stage}{scaling}_kernels_list"
-        lists = self.file.lists if self.file else {}
+        lists = self.lists_file.lists if self.lists_file else {}
         stage_list = lists.get(f"{name}_{gfx}") or lists.get(name)
         if not stage_list:
             raise UnfitError(f"this AITER has no {name}")

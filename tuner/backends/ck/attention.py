@@ -34,8 +34,8 @@ _FIELDS = "{pipeline}_{block_m}x{block_n}x{qk_step}x{pv_step}_w{waves}_{xdl}x{xd
 _NAMES = NameFormat(f"fmha_fwd_{_FIELDS}", pipeline=("async", "qr"))
 _PAGED_NAMES = NameFormat(f"fmha_batch_prefill_{_FIELDS}", pipeline=("async", "qr"))
 # Each pair is the number of steps in q @ k.T and in the product with v. With these pairs, `async`
-# never refills an LDS buffer that is being read. The CPU emulation that the tests use cannot show
-# whether `async` also waits long enough for its loads.
+# never refills an LDS buffer that is being read. That it also waits long enough for its loads is
+# unverified until it has run on a GPU, because loads take no time in the tests' CPU emulation.
 SAFE_STEPS = ((2, 2), (2, 4), (4, 2), (4, 4), (8, 4))
 MAX_GRID_HEIGHT = 65535
 
@@ -69,10 +69,10 @@ class TileAttention(fmha.FmhaFamily):
         # because a wave can wait for no more than 63 loads.
         has_wide_loads = (k.pipeline == "async") & device.architecture.has_wide_lds_loads
         min_per_thread = np.where(has_wide_loads, 8, 4)
-        keys_per_thread = k.block_n * k.qk_step // _threads(k)
+        key_elements_per_thread = k.block_n * k.qk_step // _threads(k)
         yield (
             "the threads cannot share the copy of the keys",
-            (keys_per_thread >= min_per_thread) & (keys_per_thread <= 64),
+            (key_elements_per_thread >= min_per_thread) & (key_elements_per_thread <= 64),
         )
 
     def shape_rules(self, k: Grid, problem: Attention, device: Device) -> Rules:
@@ -91,8 +91,8 @@ class TileAttention(fmha.FmhaFamily):
         takes_steps = np.where(is_qr, qk_steps >= 2, is_safe_for_async)
         yield "the pipeline cannot take these steps", takes_steps
         # At a `head_dim` of 256, `qr` schedules a wave's matrix instructions in groups of eight.
-        # One instruction does `xdl` x 256 multiply-adds.
-        instructions = k.block_m * k.block_n * k.qk_step // (k.waves * k.xdl * 256)
+        products_per_instruction = k.xdl * 256  # which is 32 x 32 x 8, or 16 x 16 x 16
+        instructions = k.block_m * k.block_n * k.qk_step // (k.waves * products_per_instruction)
         needs_eights = is_qr & (p.head_dim >= 256)
         yield (
             "qr needs a multiple of 8 matrix instructions in a step",
@@ -119,22 +119,25 @@ class TileAttention(fmha.FmhaFamily):
 
     def registers(self, k: Any, problem: Attention) -> Any:
         """Estimates a thread's registers: 40, plus its share of the block's tiles."""
-        # An element of the output or of the scores is in fp32, and takes one register. An element
-        # of the queries, or of a second copy of the scores, has 16 bits and takes half a register.
-        resident = 1.5 * k.block_m * (problem.head_dim + k.block_n)
+        # An fp32 element takes one register, and a 16-bit element takes half of one.
+        output, scores = k.block_m * problem.head_dim, k.block_m * k.block_n
+        queries, probabilities = output / 2, scores / 2
+        resident = output + scores + queries + probabilities
         # A step of values is in registers on its way to LDS, and with `qr` so is a step of keys.
+        # The estimate allows a whole register for each of those elements.
         loading_keys = np.where(k.pipeline == "qr", k.block_n * k.qk_step, 0)
         loading = problem.head_dim * k.pv_step + loading_keys
         return 40 + (resident + loading) / _threads(k)
 
     def tiling(self, k: Grid, problem: Attention, device: Device) -> cost.Tiling:
+        """Describes each kernel's work to the cost model."""
         return attention.tiling(
             problem,
             block_m=k.block_m,
             block_n=k.block_n,
-            packed_heads=1,
-            wave_reuse=k.block_m / k.waves,
-            loads_in_flight=np.where(k.pipeline == "async", 1, 0.5),
+            packed_heads=1,  # a block works on one head
+            wave_reuse=k.block_m / k.waves,  # a wave uses each key for this many queries
+            loads_in_flight=np.where(k.pipeline == "async", 1, 0.5),  # in steps ahead
             threads=_threads(k),
             **self.resources(k, problem),
         )

@@ -6,7 +6,6 @@ produce, or a host library with a code object inside, as a CK build is.
 """
 
 import io
-from collections.abc import Sequence
 from typing import Any
 
 from tuner.build.recipe import Resources
@@ -19,19 +18,17 @@ MAX_WAVES_PER_SIMD = 8
 SIMDS_PER_CU = 4
 
 
-def kernel_resources(library: bytes, gfx: str, symbols: Sequence[str]) -> list[Resources]:
-    """Returns the resources of one kernel for each of `symbols`.
+def kernel_resources(library: bytes, gfx: str, symbol: str, threads: int = 0) -> Resources:
+    """Returns the resources of the kernel whose name contains `symbol`.
 
     A symbol may be part of several kernels' names, such as a GEMM and the kernel that zeroes its
     result. The kernel with the most spills, and then the most registers, is reported.
+
+    `threads` is the size of a block, if it can be smaller than the kernel's launch bound.
     """
-    kernels = _kernel_notes(library)
-    resources = []
-    for symbol in symbols:
-        matching = [_resources(kernel, gfx) for kernel in kernels if symbol in kernel[".name"]]
-        heaviest = max(matching, key=lambda use: (use.spills, use.registers), default=Resources())
-        resources.append(heaviest)
-    return resources
+    kernels = [kernel for kernel in _kernel_notes(library) if symbol in kernel[".name"]]
+    matching = [_resources(kernel, gfx, threads) for kernel in kernels]
+    return max(matching, key=lambda use: (use.spills, use.registers), default=Resources())
 
 
 def kernel_addresses(library: bytes, symbol: str) -> tuple[int, int]:
@@ -72,12 +69,12 @@ def _kernel_notes(library: bytes) -> list[dict[str, Any]]:
     return kernels
 
 
-def _resources(kernel: dict[str, Any], gfx: str) -> Resources:
+def _resources(kernel: dict[str, Any], gfx: str, threads: int) -> Resources:
     """Reads one kernel's notes, and derives how many waves fit on a SIMD (the occupancy)."""
     registers, lds_bytes = kernel[".vgpr_count"], kernel[".group_segment_fixed_size"]
     allocated_registers = round_up(max(registers, 1), REGISTER_GRANULE)
     waves_by_registers = REGISTERS_PER_SIMD_LANE // allocated_registers
-    waves_per_block = kernel[".max_flat_workgroup_size"] // kernel[".wavefront_size"]
+    waves_per_block = (threads or kernel[".max_flat_workgroup_size"]) // kernel[".wavefront_size"]
     blocks_by_lds = ARCHITECTURES[gfx].lds_bytes // max(lds_bytes, 1)
     waves_by_lds = blocks_by_lds * waves_per_block // SIMDS_PER_CU
     occupancy = max(1, min(MAX_WAVES_PER_SIMD, waves_by_registers, waves_by_lds))

@@ -128,6 +128,7 @@ class CkFamily(GeneratedFamily[P]):
                 needs=tuple(change for change, is_needed in needs if is_needed),
                 aiter_module=self.aiter_module.name,
                 aiter_pads=problem.dtype in self.aiter_module.padded,
+                threads=int(arguments["k"].threads) if rendered.uses_classic_ck else 0,
                 elements=_elements_per_step(arguments["k"]) if rendered.uses_classic_ck else 0,
             )
         ]

@@ -55,7 +55,7 @@ class MxGemm(PreshuffledGemm):
     # The result passes through LDS on its way to memory, which CK calls the shuffle. Up to 16
     # repeats pass at a time, as 2-byte values.
     max_shuffled_repeats = 16
-    accumulator_bytes = 2
+    shuffled_element_bytes = 2
 
     def takes_layout(self, problem: Gemm) -> bool:
         """Returns whether the problem is a single GEMM with a 16-bit result."""
@@ -73,7 +73,7 @@ class MxGemm(PreshuffledGemm):
         """Yields the rules that a kernel must pass for CK's main loop to compile, at any shape."""
         yield from super().pipeline_rules(k, problem, device)
         yield "no such pipeline", k.pipeline == 3  # we use only CK's pipeline v3
-        yield "loads straight to LDS take 16 bytes", k.a_k1 == 16  # the bytes in a load of A
+        yield "a direct load into LDS is not 16 bytes", k.a_k1 == 16  # the bytes in a load of A
         # `m_shuffle` x `n_shuffle` repeats of the result pass through LDS at a time.
         shuffles_whole_words = (k.m_shuffle % PACK == 0) & (k.n_shuffle % PACK == 0)
         steps_whole_words = k.block_k % PACK_BYTES == 0
@@ -91,14 +91,15 @@ class MxGemm(PreshuffledGemm):
             "too many loads are pending",
             at_most("the count of pending loads", early_loads, MAX_PENDING_LOADS),
         )
-        # If `m_repeat` is over 2, CK interleaves the loads with the matrix instructions. The last
-        # two repeats along M load A, and the other repeats share the early loads. Each repeat needs
-        # at least one load, and no more loads than it has instructions.
-        early_repeats = np.maximum(k.m_repeat - 2, 1)
-        instructions_per_repeat = k.n_repeat * k.block_k // 64  # an instruction takes 64 bytes of K
-        fewest_loads = np.minimum(early_loads // early_repeats, a_loads // 2)
-        most_loads = np.maximum(ceil_div(early_loads, early_repeats), a_loads // 2)
-        can_interleave = (fewest_loads >= 1) & (most_loads <= instructions_per_repeat)
+        # If `m_repeat` is over 2, CK splits a K step into one slot for each repeat along M, and
+        # spreads the loads over the slots. The last two slots share the loads of A, and the others
+        # the early loads. A slot needs at least one load, and at most one for each instruction.
+        early_slots = np.maximum(k.m_repeat - 2, 1)  # the 1 only avoids a division by zero
+        loads_per_late_slot = a_loads // 2
+        instructions_per_slot = k.n_repeat * k.block_k // 64  # an instruction takes 64 bytes of K
+        fewest_loads = np.minimum(early_loads // early_slots, loads_per_late_slot)
+        most_loads = np.maximum(ceil_div(early_loads, early_slots), loads_per_late_slot)
+        can_interleave = (fewest_loads >= 1) & (most_loads <= instructions_per_slot)
         yield "the loads cannot be scheduled", (k.m_repeat == 2) | can_interleave
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
@@ -106,7 +107,7 @@ class MxGemm(PreshuffledGemm):
         _, n_waves = xdl.waves(k)
         # Each wave needs whole words of scales along N, and a word covers 2 repeats of 16 columns.
         yield (
-            "N is not a multiple of 32 for each wave along it",
+            "N is not a multiple of 32 x the waves along N",
             multiple_of("N", problem.N, "32 x the waves along N", PACK * XDL * n_waves),
         )
         yield from super().shape_rules(k, problem, device)

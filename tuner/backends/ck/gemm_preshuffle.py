@@ -76,7 +76,7 @@ class PreshuffledGemm(XdlGemm):
 
     max_shuffled_repeats = 2
     """The most repeats of the result that pass through LDS at a time on their way to memory."""
-    accumulator_bytes = 4
+    shuffled_element_bytes = 4
     """The size of one accumulator while the result passes through LDS."""
 
     def generate(self, axes: Axes, problem: Gemm, device: Device) -> Grid:
@@ -127,7 +127,7 @@ class PreshuffledGemm(XdlGemm):
         # The same LDS holds A's tile during the main loop, and then each piece of the result.
         a_bytes = k.block_m * k.block_k
         result_bytes = (
-            xdl.shuffle_bytes(k) * self.accumulator_bytes // 4
+            xdl.shuffle_bytes(k) * self.shuffled_element_bytes // 4
         )  # `shuffle_bytes` assumes fp32
         lds_buffers = np.where(k.pipeline == 1, 1, 2)
         # A wave holds each of its `n_repeat` operands of B twice. It holds its `m_repeat` operands

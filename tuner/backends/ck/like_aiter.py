@@ -55,7 +55,7 @@ def padded(source: str) -> str:
 
 
 @functools.cache
-def block_moe_store_columns(aiter: Path) -> tuple[int, ...]:
+def block_moe_store_threads(aiter: Path) -> tuple[int, ...]:
     """Returns how many threads along N store a tile, in stages 1 and 2 of the block-scale MoE.
 
     The tuple is empty for an older AITER, whose template has no constant `CSHUFFLE_N_THREADS`.

@@ -87,7 +87,7 @@ class BlockMoeStage(CkMoeStage):
         AITER's arrangement of the storing threads does not fit the tile.
         """
         aiter = like_aiter.installed()
-        columns_by_stage = like_aiter.block_moe_store_columns(aiter) if aiter else ()
+        columns_by_stage = like_aiter.block_moe_store_threads(aiter) if aiter else ()
         if len(columns_by_stage) != 2:
             return k  # no AITER, or an older release that stores as `aiters_epilogue` says
         columns = columns_by_stage[problem.stage - 1]

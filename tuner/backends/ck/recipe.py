@@ -109,6 +109,8 @@ class CkRecipe(Recipe):
     """The module in which AITER builds such kernels. The compile copies that module's flags."""
     aiter_pads: bool = False
     """Whether AITER builds this kernel with padding for sizes that are not whole tiles."""
+    threads: int = 0
+    """The threads in a block of classic CK, whose launch bound is always 256. Otherwise 0."""
     elements: int = 0
     """How many values a thread handles in one K step. Each value adds to the compile time."""
 
@@ -249,8 +251,11 @@ def build_library(
     library = run_clang(tools, source, flags, cpu_limit_s)
     if isinstance(library, Failure):
         return library
-    names = [symbol(recipe.digest) for recipe in batch]
-    return Compiled(library, kernel_resources(library, first.gfx, names))
+    resources = [
+        kernel_resources(library, first.gfx, symbol(recipe.digest), recipe.threads)
+        for recipe in batch
+    ]
+    return Compiled(library, resources)
 
 
 def _is_lasting_failure(outcome: Compiled | Failure) -> bool:

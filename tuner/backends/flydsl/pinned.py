@@ -47,7 +47,7 @@ def why_unavailable(*, may_fetch: bool) -> str | None:
     if not importlib.util.find_spec("torch"):
         return "FlyDSL's compiler imports torch, which is not installed; install any torch build"
     if not (may_fetch or fetch.is_fetched("flydsl", _wheel())):
-        return "FlyDSL has not been fetched; run `tune setup`, or name it with --backend"
+        return "FlyDSL has not been fetched; run `tune setup`, or pass --backend flydsl"
     return None
 
 

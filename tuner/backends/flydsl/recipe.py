@@ -80,7 +80,7 @@ class FlyRecipe(Recipe):
                 # full disk and a retry is cheap.
                 message = " ".join(str(error).split()) or type(error).__name__
                 return Failure(message[:500], lasting=False)
-        return Compiled(code, kernel_resources(code, recipe.gfx, [recipe.kernel]))
+        return Compiled(code, [kernel_resources(code, recipe.gfx, recipe.kernel)])
 
 
 @functools.cache

@@ -122,7 +122,7 @@ class AheadOfTime(Recipe):
         if lds_bytes > architecture.lds_bytes:
             return Failure(f"it needs {lds_bytes} bytes of LDS, over {architecture.lds_bytes}")
         if architecture.vendor == "amd":
-            (in_binary,) = kernel_resources(binary, recipe.gfx, [kernel.metadata.name])
+            in_binary = kernel_resources(binary, recipe.gfx, kernel.metadata.name)
         else:
             in_binary = _cubin_resources(binary)
         # Triton allocates LDS at the launch, so the binary itself does not state the size.

@@ -31,7 +31,7 @@ SUMMARY_ROWS = 40
     "--all",
     "retime_all",
     is_flag=True,
-    help="Afterwards, also re-time the rows that are up to date.",
+    help="Afterwards, also tune the rows that are up to date.",
 )
 @click.option(
     "--summary", type=options.PATH, metavar="FILE", help="Also write the summary as Markdown."
@@ -62,7 +62,7 @@ def command(
     as_json: bool,
     **overrides: Any,
 ) -> None:
-    """Tune what a config's models lack, re-time rows that are out of date, and export them.
+    """Tune what a config's models lack, retune rows that are out of date, and export them.
 
     Flags override the config. Exits 1 if a shape failed, a row got slower, or the export did not
     pass verification.
