@@ -37,7 +37,8 @@ def error_bound(dtype: str, roundings: int, inner_error: float) -> float:
     `roundings` is how often the kernel rounds to `dtype`, as it does once for each atomic add.
     `inner_error` is the error that the op allows before that rounding.
     """
-    # Independent errors grow as a square root. The factor is 1 for one rounding, and 2 for 13.
+    # Independent errors add as squares. The last rounding counts in full, and each other one counts
+    # a quarter, so the factor is 1 for one rounding, and 2 for 13.
     growth = math.sqrt((roundings + 3) / 4)
     rounding = min(CAP[dtype], ROUNDING[dtype] * growth)
     return math.hypot(rounding, inner_error)

@@ -40,7 +40,7 @@ def estimates_on(
     return estimates
 
 
-def opening(results: Path | None, devices: Iterable[Device]) -> list[Section]:
+def summary_sections(results: Path | None, devices: Iterable[Device]) -> list[Section]:
     """Returns the section that opens a run's summary: the savings of the models in `results`.
 
     The list is empty if no model has tuned rows there.

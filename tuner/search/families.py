@@ -48,8 +48,8 @@ def searched_families(
     # An unavailable family is skipped silently. It is an error only if no family works at all, or
     # if `--backend` names a backend of which no family works.
     for family, why in unavailable.items():
-        is_named_backend_lost = user_named_backends and family.backend not in working_backends
-        if not working_backends or is_named_backend_lost:
+        named_backend_has_no_family = user_named_backends and family.backend not in working_backends
+        if not working_backends or named_backend_has_no_family:
             message = f"the {family.backend} backend cannot run here: {why}"
             raise TuneError(message, code="backend unavailable")
     if not allowed:

@@ -48,7 +48,7 @@ class Prior:
     kernel: float = 0.07
     """The deviation of the error that is due to a kernel's details."""
     details_length_scale: float = 0.5
-    """The share of the details that may differ before kernels stop being alike."""
+    """The share of differing details at which two kernels' correlation falls to 1/e."""
     own: float = 0.025
     """The deviation of the error that one kernel shares with no other."""
     noise: float = 0.015

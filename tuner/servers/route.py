@@ -41,7 +41,7 @@ def to_aiter(problem: Problem, function: str) -> RoutedCall:
 
 
 def to_torch(problem: Problem, function: str) -> RoutedCall:
-    """Routes a call of hipBLASLt or rocBLAS, whose solution TunableOp's file can choose."""
+    """Routes a call of hipBLASLt or rocBLAS. TunableOp's file chooses the library's solution."""
     return RoutedCall(problem, Route(f"torch.{function}", TUNABLEOP))
 
 

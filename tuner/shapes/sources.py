@@ -4,11 +4,14 @@ A source is a model, a log, a profiler's trace, a file of `tune record`, a shape
 tables. `classify` tells which, and the loader for that kind then takes three steps:
 
 1. It reads the shapes. `--tokens`, if given, replaces their sizes (M, or a MoE's token count).
-2. If a server is named, a `Router` gives each shape its route: the op that the server calls. vLLM
-   runs some layers in torch, and moves them to AITER once AITER's table has a row for them.
-   `with_aiter_calls` adds the AITER call of each such layer, so that both calls are tuned.
-3. `Bucketing` rounds the sizes. A lookup may use the row at M = 64 for calls at 33, 40 and 57, and
-   then only 64 needs tuning. Such a size is a bucket.
+2. If a server is named, a `Router` gives each shape its route: the op that the server calls.
+3. `Bucketing` reduces the sizes to those worth tuning. If a lookup uses the row at M = 64 for calls
+   at 33, 40 and 57, those calls are one bucket, and only 64 is kept. `Options.buckets` says which
+   kinds of source are bucketed.
+
+A size that no lookup ever tries is rounded even without bucketing: a MoE call of 48 tokens becomes
+64. In step 2, `with_aiter_calls` gives a second shape to each layer that vLLM would move from torch
+to AITER if AITER had a row for it, so that both calls are tuned.
 """
 
 import enum
@@ -362,17 +365,22 @@ def _bucketed_model_shapes(
     chosen_sizes = _sizes_by_series(shape for shape in shapes if shape.tokens in chosen_tokens)
     bucketed: list[Shape] = []
     for series, sizes in _sizes_by_series(shapes).items():
-        graph_sizes = sizes - chosen_sizes[series]
-        sizes_to_cover = graph_sizes
-        if graph_sizes and bucketing.takes_nearest(series):
-            # A server's Triton MoE uses the nearest row and does not round up. Its choice of row
-            # can change at any size, so every size must be covered.
-            sizes_to_cover = set(range(min(sizes), max(sizes)))
-        buckets = bucketing.covering(series, sizes_to_cover)
-        sizes_to_tune = sorted(chosen_sizes[series] | buckets)
+        sizes_to_tune = _chosen_and_buckets(series, chosen_sizes[series], sizes, bucketing)
         # `shape_looked_up` may round two sizes to the same shape, which `dict.fromkeys` keeps once.
         bucketed += dict.fromkeys(bucketing.shape_looked_up(series, size) for size in sizes_to_tune)
     return bucketed
+
+
+def _chosen_and_buckets(
+    series: Shape, chosen: set[int], served: set[int], bucketing: Bucketing
+) -> list[int]:
+    """Returns the `chosen` sizes, and the sizes whose rows the other `served` sizes would use."""
+    between = served - chosen
+    if between and bucketing.takes_nearest(series):
+        # A server's Triton MoE takes the nearest row, so a batch of any size may use another row.
+        # This finds all of those rows, which lie at 1, 2, 3, 4, 6, 8, 12 tokens and so on.
+        between = set(range(min(served), max(served)))
+    return sorted(chosen | bucketing.covering(series, between))
 
 
 def _bucketed_trace_shapes(
@@ -459,11 +467,7 @@ def _shapes_at_sizes(
     *,
     is_bucketed: bool,
 ) -> list[Shape]:
-    """Returns a shape for each size of each series, or for each bucket if `is_bucketed`.
-
-    Even an unbucketed size may be rounded by `bucketing.shape_looked_up`, if no lookup ever tries
-    that size: a MoE call of 48 tokens is looked up only at 64.
-    """
+    """Returns a shape for each size of each series, or for each bucket if `is_bucketed`."""
     final_sizes = sizes_by_series
     if is_bucketed:
         final_sizes = {
@@ -487,5 +491,6 @@ def _shapes_at_sizes(
 def _require_within_limit(count: int, source: object) -> None:
     if count > MAX_LOADED_SHAPES:
         raise TuneError(
-            f"{source} gives over {MAX_LOADED_SHAPES:,} shapes; let `tune shapes` bucket them first"
+            f"{source} gives over {MAX_LOADED_SHAPES:,} shapes; give fewer sizes, or let `tune "
+            "shapes` round a file's sizes first"
         )

@@ -66,7 +66,7 @@ def _as_document(workload: SourceShapes) -> dict[str, Any] | None:
     if workload.server:
         return None  # these shapes have the server's routes, which the file has no place for
     if not all(shape.layer for shape in workload.shapes):
-        return None  # shapes without layer names need not be a model's forward pass
+        return None  # shapes without layer names might not be a model's forward pass
     shapes = [
         [shape.problem.op, shape.problem.cells(), shape.calls, shape.layer]
         for shape in workload.shapes

@@ -39,10 +39,11 @@ MAX_COMPARED_SIZE = 2**15
 # Without the penalty, replays of H100 timings chose a small decode tile where torch was 12% faster.
 MISFIT_CAUTION = 0.5
 # A borrowed kernel must be expected to beat a measured default by this factor, since both times are
-# scaled from other sizes. In replays of H100 timings, the margin costs 0.3% at untuned sizes.
+# scaled from other sizes. The margin keeps slower kernels out. In replays of H100 timings, it
+# cost 0.3% of the mean speed at untuned sizes.
 MIN_BORROWED_GAIN = 1.1
-# A row without a baseline is assumed to be this much faster than the default. On the H100, a search
-# gains about this much over the kernel that the cost model ranks first.
+# A row without a baseline is assumed to be this much faster than the default. The figure is a
+# search's usual gain on the H100 over the best-ranked kernel, which stands in for the default.
 ASSUMED_GAIN = 1.15
 
 
@@ -92,8 +93,8 @@ def answers(
         # Borrow from at most two rows: the nearest usable one below, and the nearest above.
         neighbours = _first_of_each([nearby.below, nearby.above], partial(is_usable, tier))
         if neighbours:
-            # A row's baseline tells the default's time even if the row's kernel cannot run here. So
-            # the baselines may come from nearer rows than the kernels do, even from the bucket.
+            # The default's time is estimated from the nearest trusted row on each side. Those rows
+            # may differ from `neighbours`, because their own kernels need not run here.
             sides = [nearby.below, nearby.bucket + nearby.above]
             baseline_rows = _first_of_each(sides, partial(_is_trusted, tier))
             yield from _borrowed(tier, neighbours, baseline_rows, size, device)
@@ -104,7 +105,8 @@ def compared_size(size: int) -> int:
     """Rounds a size up to 1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 112, 128, 160, 192 and so on.
 
     From 64 on, there are four steps for each doubling. Borrowed kernels are compared only at these
-    steps, so between two steps lookup's choice changes only at a size that has a row.
+    steps, so between two steps the choice changes only at a size that has a row. That lets the C++
+    export list the few ranges of sizes that share a choice.
     """
     power_of_two = next_power_of_two(size)
     step = power_of_two if power_of_two <= 16 else max(16, power_of_two // 8)
@@ -136,14 +138,14 @@ def _borrowed(
     default is left out, since the caller tries the default anyway.
     """
     size_limit = max(MAX_COMPARED_SIZE, *map(_size, neighbours))
-    size = min(compared_size(size), size_limit)
-    default_us = _default_us(baseline_rows, size, device)
+    rounded_size = min(compared_size(size), size_limit)
+    default_us = _default_us(baseline_rows, rounded_size, device)
     is_default_measured = any(row.baseline_us for row in baseline_rows)
     margin = MIN_BORROWED_GAIN if is_default_measured else 1
     estimates = []
     for row in neighbours:
         if registry.family_of(row.problem, device, row.candidate).role is not Role.DEFAULT:
-            estimates.append((_scaled_us(row, size, device), row))
+            estimates.append((_scaled_us(row, rounded_size, device), row))
     for time_us, row in sorted(estimates, key=lambda pair: pair[0]):
         answer = Answer(tier, row.candidate, row)
         if time_us * margin >= default_us:
@@ -193,16 +195,18 @@ def _default_us(rows: list[Row], size: int, device: Device) -> float:
 def _extrapolated_us(timed: Problem, slowdown: float, estimate_us: float, device: Device) -> float:
     """Estimates the default's time at a new size, from its `slowdown` at one `timed` shape.
 
-    `estimate_us` is the rough time at the new size. The result is the measured time, plus the rough
-    time's change between the sizes. That change gets only part of the slowdown: if little of the
-    timed shape's time is arithmetic, a slow default probably has a fixed overhead, which does not
-    grow. With a slowdown of 4 and half of the time in arithmetic, the factor is 4 ** 0.5 = 2.
+    Say that the default took 40 us where the rough estimate was 10 us, so `slowdown` is 4. At the
+    new size the rough estimate, `estimate_us`, is 20 us more. The result is 40 us + 20 us x factor.
+
+    The factor is 4 if the timed shape is all arithmetic, 2 if half of it is, and 1 if none is. A
+    default that is slow with little arithmetic probably has a fixed overhead, which does not grow.
     """
     timed_estimate_us = library_estimate_us(timed, device)
     measured_us = slowdown * timed_estimate_us
     # The rough time assumes that a library reaches `ROOFLINE_SHARE` of the peak rate.
     arithmetic_us = timed.flops / device.flops_per_us(timed.dtype) / ROOFLINE_SHARE
     arithmetic_share = arithmetic_us / timed_estimate_us
+    # A default that was faster than its estimate keeps its whole advantage.
     slowdown_of_change = min(slowdown, slowdown**arithmetic_share)
     return float(measured_us + (estimate_us - timed_estimate_us) * slowdown_of_change)
 

@@ -110,7 +110,7 @@ class BlockGemm(XdlGemm):
         """Yields the rules that CK's main loop sets for a kernel, at any M, N and K."""
         yield from xdl.one_byte_rules(k)
         yield from _scale_rules(k)
-        yield "not every thread copies", xdl.every_thread_copies(k)
+        yield "not every thread copies", xdl.require_all_threads_copy(k)
 
     def shape_rules(self, k: Grid, problem: Gemm, device: Device) -> Rules:
         """Yields the rules that a kernel must pass to run the problem's sizes."""

@@ -1,4 +1,4 @@
-"""Lists the shortcuts: edits to CK's `ck/` headers that shorten a compile and keep its output.
+"""Lists the shortcuts: edits to CK's `ck/` headers that shorten a compile and change no code.
 
 The edits replace recursive templates, which compute types and constants, with the constexpr loops
 in `instances/ck/shortcuts.hpp`. `headers.py` applies the edits to copies of the headers.

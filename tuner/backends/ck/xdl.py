@@ -78,27 +78,34 @@ def generate(axes: Axes, dtype: str, narrow_step_bytes: int = 0) -> Grid:
     # Shuffles of 2 x 2 repeats pay only where there are many repeats to shuffle.
     k = k[(k.m_shuffle * k.n_shuffle <= 2) | (k.m_repeat * k.n_repeat >= 12)]
     # A large tile on few waves is slow to run and to compile.
-    has_enough_waves = (k.threads == 4 * WAVE) | (k.block_m * k.block_n <= 64 * k.threads)
-    k = k[has_enough_waves]
+    sums_per_thread = k.block_m * k.block_n / k.threads
+    k = k[(k.threads == 4 * WAVE) | (sums_per_thread <= 64)]
     k = k[np.isin(k.m_repeat, axes["m_repeat"]) & np.isin(k.n_repeat, axes["n_repeat"])]
     k = k.cross(block_k=axes["block_k"])
     for side in "ab":
-        # `k1_bytes` is the size of a thread's load vector. Each side gets every size in turn.
+        # `k1_bytes` is the size of a thread's load vector. B's `cross` overwrites A's column,
+        # which `with_cluster` has by then turned into A's parameters.
         k = with_cluster(k.cross(k1_bytes=axes["k1_bytes"]), side, dtype)
         step_bytes = k.block_k * dtypes.BYTES[dtype]
-        widest_vectors_in_tile = step_bytes // MAX_VECTOR_BYTES * _tile_rows(k, side)
-        widest_idles_threads = widest_vectors_in_tile < k.threads
-        is_widest = k.k1_bytes == MAX_VECTOR_BYTES
-        k = k[is_widest | widest_idles_threads | (step_bytes <= narrow_step_bytes)]
-    # If A's tile has few rows, A's cluster has fewer threads than B's. Each such kernel gets a twin
-    # in which B's cluster is as small as A's, so that the other waves do no copying.
-    k = k.cross(same_cluster=(0, 1))
-    a_cluster_is_smaller = (k.a_k0 == k.b_k0) & (k.a_rows < k.b_rows)
-    k = k[(k.same_cluster == 0) | a_cluster_is_smaller]
-    k = k.assign(b_rows=np.where(k.same_cluster, k.a_rows, k.b_rows))
-
+        full_loads_per_step = step_bytes // MAX_VECTOR_BYTES * _tile_rows(k, side)
+        narrow_loads_may_help = (full_loads_per_step < k.threads) | (
+            step_bytes <= narrow_step_bytes
+        )
+        k = k[(k.k1_bytes == MAX_VECTOR_BYTES) | narrow_loads_may_help]
+    k = _with_equal_cluster_twins(k)
     k = k.cross(scheduler=axes["scheduler"], pipeline=axes["pipeline"])
     return k[(k.scheduler == "intrawave") | (k.pipeline <= 2)]  # only v1 and v2 can be interwave
+
+
+def _with_equal_cluster_twins(k: Grid) -> Grid:
+    """Adds a twin of each kernel in which fewer threads copy A than B, as if A has few rows.
+
+    In the twin, B's cluster is as small as A's, so that the other waves do no copying.
+    """
+    k = k.cross(same_cluster=(0, 1))  # 0 is the kernel itself, and 1 is its twin
+    a_cluster_is_smaller = (k.a_k0 == k.b_k0) & (k.a_rows < k.b_rows)
+    k = k[(k.same_cluster == 0) | a_cluster_is_smaller]
+    return k.assign(b_rows=np.where(k.same_cluster, k.a_rows, k.b_rows))
 
 
 def output_tiles(axes: Axes, max_shuffled_repeats: int = 2) -> Grid:
@@ -260,7 +267,7 @@ def all_threads_copy(k: Any) -> Any:
     return (k.a_k0 * k.a_rows == k.threads) & (k.b_k0 * k.b_rows == k.threads)
 
 
-def every_thread_copies(k: Grid, is_exempt: Any = False) -> Requirement:
+def require_all_threads_copy(k: Grid, is_exempt: Any = False) -> Requirement:
     """Returns `all_threads_copy` with an explanation. Kernels that are `is_exempt` always pass."""
     sentence = "A's cluster has {} threads and B's has {}, and BlockSize is {}"
     sizes = k.a_k0 * k.a_rows, k.b_k0 * k.b_rows, k.threads
@@ -271,7 +278,10 @@ def pipeline_rules(k: Grid) -> Rules:
     """Yields the rules for which schedulers and clusters each version of the pipeline accepts."""
     yield "no such pipeline", one_of("the pipeline's version", k.pipeline, (1, 2, 3, 4, 5))
     yield "only pipelines v1 and v2 are interwave", (k.scheduler == "intrawave") | (k.pipeline <= 2)
-    yield "pipelines v3 to v5 need every thread to copy", every_thread_copies(k, k.pipeline <= 2)
+    yield (
+        "pipelines v3 to v5 need every thread to copy",
+        require_all_threads_copy(k, k.pipeline <= 2),
+    )
 
 
 def resource_rules(lds: Any, registers: Any, device: Device) -> Rules:

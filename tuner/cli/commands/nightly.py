@@ -109,7 +109,7 @@ def command(
     if summary:
         # The Markdown summary opens with the time that the tables save in each tuned model.
         devices = [report.device for report in reports if isinstance(report, Summary)]
-        savings_sections = savings.opening(config.results, devices)
+        savings_sections = savings.summary_sections(config.results, devices)
         write_atomically(
             summary, sections.markdown([*savings_sections, *report_sections], SUMMARY_ROWS)
         )
