@@ -30,11 +30,7 @@ from tuner.ops.gemm import Gemm
 HERE = Path(__file__).parent
 COSTS_FILE = HERE / "data/compile-costs.csv"
 COLUMNS = ("sample", "tree", "way", "kind", "kernels", "elements", "repeated", "cpu_s", "code")
-SAMPLES = (
-    *("small", "medium", "large", "four small"),
-    *("two variants", "two small variants", "two large variants"),
-    *("block scale", "moe stage 1"),
-)
+SAMPLES = ("small", "medium", "large", "four small", "two variants", "block scale", "moe stage 1")
 WAYS = {"ours": ("real",), "4501a1b": ("real", "draft")}
 AITER_SAMPLES = 6
 # AITER's tuner launches each kernel 5 times to warm up, and 101 times to time it.

@@ -39,18 +39,18 @@ def gemm(M, **types):
     return Gemm(M=M, N=7168, K=8192, **{"dtype": "fp8"} | types)
 
 
+# The large tile is named, because its rank differs between the checkouts.
+LARGE = "a8w8_rowwise_256x256x224x128_16x16_8x7_8x32x1_8x32x1_1x64x1x4_8x8x1_2x1_intrawave_v3"
 SAMPLES = {
     "small": (gemm(16), [1]),
     "medium": (gemm(256), [0]),
-    "large": (gemm(2048), [3]),
+    "large": (gemm(2048), [LARGE]),
     "four small": (gemm(16), [1, 3, 6, 7]),
     "two variants": (gemm(256), [0, 0]),
-    "two small variants": (gemm(16), [1, 1]),
-    "two large variants": (gemm(2048), [3, 3]),
     "block scale": (gemm(256, scale="block"), [0]),
     "moe stage 1": (0, [0]),
 }
-"""Each has a problem or a stage of `EXPERTS`, and the ranks of the kernels that share the file."""
+"""Each has a problem or a stage of `EXPERTS`, and the ranks or names of the file's kernels."""
 
 AITER_PRELUDE = """
 struct Scales {
@@ -96,7 +96,10 @@ def recipes_of(sample):
         problem = layer.stage_plans(EXPERTS, DEVICE, Space())[0][problem]
     family = registry.families_for(problem, DEVICE, ["ck"])[0]
     entries = family.rank(problem, DEVICE, Space(), 8).entries
-    candidates = [entries[rank].candidate for rank in ranks]
+    candidates = [
+        Candidate("ck", rank) if isinstance(rank, str) else entries[rank].candidate
+        for rank in ranks
+    ]
     if len(set(ranks)) < len(ranks):  # the same kernel comes again, with an atomic epilogue
         candidates[-1] = candidates[-1]._replace(split_k=2)
     return [family.recipes(problem, DEVICE, candidate)[0] for candidate in candidates]
