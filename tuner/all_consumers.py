@@ -32,4 +32,4 @@ def consumers_for(name: str | None, backends: Collection[str] | None) -> list[Co
     if name:
         return [CONSUMERS[name]()]
     consumers = (consumer_class() for consumer_class in CONSUMERS.values())
-    return [consumer for consumer in consumers if consumer.joins_by_default(backends)]
+    return [consumer for consumer in consumers if consumer.is_tuned_by_default(backends)]

@@ -1,10 +1,14 @@
-"""out = x @ w.T for int8 and fp8, with rowwise scales and preshuffled weights.
+"""Computes out = x @ w.T for int8 and fp8, with rowwise scales and preshuffled weights.
 
-A preshuffled 16 rows x 64 bytes are one 16-byte load for each lane of a wave, so the weights go
-straight to registers. x goes through two buffers in LDS. The weights are the matrix instruction's
-first operand, which leaves each lane four neighbours in a row of the result, to store at once.
+Preshuffling stores each fragment of 16 rows x 64 bytes so that each lane of a wave loads 16
+contiguous bytes of it. The weights therefore go straight to registers, while x goes through two
+buffers in LDS. The weights are the matrix instruction's first operand, so each lane ends up with
+four adjacent columns of one row of the result, and stores them at once.
 
-Python runs while the kernel is traced: every loop but the one in `product` is unrolled.
+This code runs while FlyDSL traces the kernel, so every loop but the one in `product` is unrolled.
+
+`c` holds the compile-time constants: N, K, the types, the tile (`block_m`, `block_n`, `block_k`),
+the waves along M and N, `split_k`, and `depth`, which is how many K steps the loads run ahead.
 """
 
 import flydsl.compiler as flyc
@@ -25,7 +29,7 @@ class Buffer:
         self.resource = rocdl.get_buffer_rsrc(rocdl.make_buffer_ptr(pointer, size_bytes))
 
     def load(self, dtype, count, offset, uniform_offset=0):
-        """`uniform_offset` is the same for all lanes, and is not checked."""
+        """Loads `count` values. `uniform_offset` is the same for all lanes, and is not checked."""
         vector = fx.Vector.make_type(count, dtype)
         return fx.Vector(rocdl.raw_ptr_buffer_load(vector, self.resource, offset, uniform_offset))
 
@@ -36,8 +40,12 @@ class Buffer:
         rocdl.raw_ptr_buffer_store(values, self.resource, offset.ir_value(), fx.Int32(0).ir_value())
 
 
-class Block:
-    """One thread's share of a tile. Its state is the sums and the loads that are in flight."""
+class ThreadTile:
+    """Computes one thread's share of a tile.
+
+    The methods pass a `state` from one K step to the next. It has the sums, the loads of x that are
+    in flight, and the loads of w that are in flight.
+    """
 
     def __init__(self, c, x, w, M):
         self.c = c
@@ -57,7 +65,7 @@ class Block:
         self.n0 = fx.Int32(fx.block_idx.x) * c.block_n + wave % c.n_waves * (16 * self.n_repeat)
 
     def x_pieces(self):
-        """The rows, and the vectors within them, that this thread copies."""
+        """Yields the row and the vector of each piece of x that this thread copies to LDS."""
         c = self.c
         per_row = c.block_k // VECTOR_BYTES
         pieces = c.block_m * per_row
@@ -65,14 +73,18 @@ class Block:
             piece = (self.thread + first) % pieces  # spare threads repeat a copy
             yield piece // per_row, piece % per_row
 
-    def in_lds(self, step, row, vector):
-        """Vectors are permuted within their row, so that a column spreads over all banks."""
+    def lds_address(self, step, row, vector):
+        """Returns where a vector of x lies in the LDS buffer of this step.
+
+        The vectors are swizzled within their row, so that a column spreads over all banks.
+        """
         c = self.c
         per_row = c.block_k // VECTOR_BYTES
         place = vector ^ (row // max(1, 8 // per_row) % min(per_row, 16))
         return self.lds + (((step & 1) * c.block_m + row) * c.block_k + place * VECTOR_BYTES)
 
     def fetch_x(self, step):
+        """Starts to load this thread's pieces of x for one step."""
         k = self.k0 + step * self.c.block_k
         return [
             self.x.load(fx.Int32, 4, (self.m0 + row) * self.c.K + vector * VECTOR_BYTES, k)
@@ -80,6 +92,7 @@ class Block:
         ]
 
     def fetch_w(self, step):
+        """Starts to load the wave's fragments of w for one step. A fragment has 16 rows."""
         k = self.k0 + step * self.c.block_k
         first = self.n0 * self.c.K + self.lane * VECTOR_BYTES
         return [
@@ -89,17 +102,19 @@ class Block:
         ]
 
     def stash_x(self, step, values):
+        """Writes the pieces that `fetch_x` loaded into LDS."""
         for (row, vector), value in zip(self.x_pieces(), values, strict=True):
-            self.in_lds(step, row, vector).store(value.bitcast(fx.Uint8))
+            self.lds_address(step, row, vector).store(value.bitcast(fx.Uint8))
 
     def multiply(self, step, sums, w):
+        """Adds one step's products to the sums. Each 16-byte vector feeds two instructions."""
         int8 = self.c.dtype == "int8"
         mfma = rocdl.mfma_i32_16x16x32_i8 if int8 else rocdl.mfma_f32_16x16x32_fp8_fp8
         sums = list(sums)
         for i in range(self.k_repeat):
             for m in range(self.m_repeat):
                 row, vector = self.wave_m + 16 * m + (self.lane & 15), 4 * i + (self.lane >> 4)
-                x = self.in_lds(step, row, vector).load(fx.Vector[fx.Uint8, VECTOR_BYTES])
+                x = self.lds_address(step, row, vector).load(fx.Vector[fx.Uint8, VECTOR_BYTES])
                 for half in range(2):
                     for n in range(self.n_repeat):
                         at = m * self.n_repeat + n
@@ -108,7 +123,11 @@ class Block:
         return sums
 
     def start(self):
-        """Before step s, x is in LDS, and x from s + 1 and w from s are on their way."""
+        """Issues the first loads, and returns the state before step 0.
+
+        Before any step s, that step's x is in LDS. The loads of x from step s + 1 on are in flight,
+        and so are the loads of w from step s on.
+        """
         first = self.fetch_x(0)
         xs, ws = [], []
         for step in range(min(self.c.depth, self.steps)):
@@ -121,6 +140,10 @@ class Block:
         return [zero] * (self.m_repeat * self.n_repeat), xs, ws
 
     def advance(self, step, state, steps_after):
+        """Runs one K step, which `steps_after` more steps follow, and returns the new state.
+
+        x has to pass through LDS, so it is fetched one step further ahead than w.
+        """
         sums, xs, ws = state
         depth = self.c.depth
         if steps_after:
@@ -130,28 +153,36 @@ class Block:
         ws = ws[1:] + ([self.fetch_w(step + depth)] if steps_after >= depth else [])
         if steps_after:
             fx.barrier()
-        # Or the compiler moves each load down to its use, to save registers.
+        # Without this barrier, the compiler moves each load down to its use, to save registers.
         rocdl.sched_barrier(0)
         return sums, xs, ws
 
     @property
     def looped_steps(self):
-        """Whole turns of `depth` steps, each of which has something left to fetch."""
+        """How many K steps run in the real loop. The last steps fetch less, and are unrolled."""
         return max(0, self.steps - self.c.depth - 1) // self.c.depth * self.c.depth
 
     def turn(self, first, state):
-        """After `depth` steps each load is back in the registers that it started in."""
+        """Runs one iteration of the real loop, which is `depth` steps from the step `first` on.
+
+        After that many steps, each load is back in the registers that it started in.
+        """
+        enough_to_fetch = self.c.depth + 1
         for step in range(self.c.depth if self.looped_steps else 0):
-            state = self.advance(first + step, state, self.c.depth + 1)
+            state = self.advance(first + step, state, steps_after=enough_to_fetch)
         return state
 
     def finish(self, state):
+        """Runs the steps after the loop, and returns the sums."""
         for step in range(self.looped_steps, self.steps):
             state = self.advance(step, state, self.steps - 1 - step)
         return state[0]
 
     def write(self, sums, x_scale, w_scale, bias, out, M):
-        """A split writes its own fp32 matrix, and leaves the bias to `add_splits`."""
+        """Scales the sums and stores them.
+
+        With split-K, each split writes an fp32 matrix of its own, and `add_splits` adds the bias.
+        """
         c = self.c
         x_scale, w_scale = Buffer(x_scale, 4 * M), Buffer(w_scale, 4 * c.N)
         out_type = TYPES[c.out_dtype if c.split_k == 1 else "fp32"]
@@ -179,7 +210,7 @@ def load_bias(c, bias, column):
 
 
 def sum_of_splits(c, partial, bias, out, M):
-    """In a fixed order, so that the result has the same bits in every run."""
+    """Adds the splits' results in a fixed order, so that every run gives the same bits."""
     first = 4 * (fx.Int32(fx.block_idx.x) * c.sum_threads + fx.Int32(fx.thread_idx.x))
     parts = [
         Buffer(partial + fx.Int64(M * c.N) * (4 * split), 4 * M * c.N).load(
@@ -210,15 +241,20 @@ def unflatten(values, like):
 
 
 def launcher(c):
-    """Tracing it emits the kernels for the constants `c`. It is never run, so grids are of one."""
+    """Returns a launch function with sample arguments, from which FlyDSL traces the kernels.
+
+    `tune` launches the compiled kernels itself, so the function never runs and its grids are
+    dummies.
+    """
 
     @flyc.kernel(name="product")
     def product(x, w, x_scale, w_scale, bias, out, M):
-        block = Block(c, x, w, M)
-        state = block.start()
-        for step, values in range(0, block.looped_steps, c.depth, init=flatten(state)):
-            last = yield flatten(block.turn(fx.Int32(step), unflatten(values, state)))
-        block.write(block.finish(unflatten(last, state)), x_scale, w_scale, bias, out, M)
+        tile = ThreadTile(c, x, w, M)
+        state = tile.start()
+        # FlyDSL turns this into a real loop. `init` and `yield` carry the state through it.
+        for step, values in range(0, tile.looped_steps, c.depth, init=flatten(state)):
+            last = yield flatten(tile.turn(fx.Int32(step), unflatten(values, state)))
+        tile.write(tile.finish(unflatten(last, state)), x_scale, w_scale, bias, out, M)
 
     @flyc.kernel(name="add_splits")
     def add_splits(partial, bias, out, M):

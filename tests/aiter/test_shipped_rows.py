@@ -62,7 +62,7 @@ def test_a_one_stage_row_that_another_activation_would_reach_goes_only_on_reques
     whole = next(candidate for candidate in ranked(site) if "+" not in candidate.kernel)
     row = our_moe(backend="aiter", kernelName=whole.kernel, **RACED)
     (cause,) = export(tune, site, row, name="moe.aiter.csv")
-    assert cause.startswith("its kernel raises for another activation")
+    assert cause.startswith("its kernel runs only this activation")
     assert export(tune, site, row, name="moe.aiter.csv", flags="--one-activation") == ["faster"]
 
 

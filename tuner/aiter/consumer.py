@@ -46,7 +46,7 @@ class Aiter(Consumer):
     If there is no AITER, only CK is searched and no row has a baseline.
     """
 
-    def joins_by_default(self, backends: Collection[str] | None) -> bool:
+    def is_tuned_by_default(self, backends: Collection[str] | None) -> bool:
         """Returns whether a run without `--for` tunes AITER's tables. `backends` is `--backend`."""
         if backends is None:
             return self.install is not None

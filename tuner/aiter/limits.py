@@ -211,7 +211,10 @@ def _opus_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
     # "bf16ws" marks a kernel that stores its partial sums in a bf16 workspace.
     needs_whole_tiles = k.has("a8w8|bf16ws")
     yield "N is not a multiple of its tile", p.N % np.where(needs_whole_tiles, tile_n, 16) == 0
-    yield "it cannot add up this N", ~k.has("bf16ws") | (p.N in OPUS_BF16_WORKSPACE_WIDTHS)
+    yield (
+        "its split-K reduction does not support this N",
+        ~k.has("bf16ws") | (p.N in OPUS_BF16_WORKSPACE_WIDTHS),
+    )
     # The waves of a "wkc" kernel take turns along K, so K must have a step for each wave.
     threads = k.number(r"_(\d+)x\d+x\d+x\d+_")  # 256 in `_256x32x64x128_`
     waves_along_k = np.where(k.has("_wkc_"), threads // 64, 1)
@@ -236,7 +239,7 @@ def _opus_rules(k: KernelColumns, split_k: Any, p: Gemm) -> Rules:
 def _fits_skinny_kernel(p: Gemm, device: Device) -> bool:
     """Returns whether AITER's "skinny" kernel, which is for M <= 16, takes the shape.
 
-    The activations must fit in LDS, which limits K, and the count of CUs limits N.
+    The limits on K are those of AITER's own check, and the count of CUs limits N.
     """
     if p.M <= 4:
         longest_k = 9216

@@ -1,6 +1,6 @@
 """Prints the size of a shape's search space and its leaderboard, and writes the `--trials` file.
 
-A race is the tuning of one shape: it times every candidate briefly (screening), and then times the
+A race is the tuning of one shape: it times the candidates briefly (screening), and then times the
 finalists at length (the run-off). A `Standing` is one candidate's result in a race. The two GEMMs
 of a MoE layer are also timed alone, as stages 1 and 2. Stage 0 means the whole shape.
 """

@@ -49,7 +49,7 @@ class Consumer(ABC):
 
     # Methods for tuning
 
-    def joins_by_default(self, backends: Collection[str] | None) -> bool:
+    def is_tuned_by_default(self, backends: Collection[str] | None) -> bool:
         """Returns whether a run without `--for` tunes this table, given the run's `--backend`."""
         return False
 

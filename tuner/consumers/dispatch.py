@@ -33,7 +33,7 @@ class Dispatch(Consumer):
     deterministic: bool = False
     """Whether lookup takes only kernels that give the same bits at every call."""
 
-    def joins_by_default(self, backends: Collection[str] | None) -> bool:
+    def is_tuned_by_default(self, backends: Collection[str] | None) -> bool:
         """Returns True, because every run without `--for` tunes dispatch's table."""
         return True
 

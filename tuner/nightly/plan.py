@@ -129,7 +129,7 @@ def plan_night(
     searches_by_shape: dict[tuple[str, ...], dict[str, Search]] = {}
     call_counts: Counter[tuple[str, ...]] = Counter()
     for model_shape, count in calls.items():
-        for search in _searches_or_note_why_not(model_shape, request, planned):
+        for search in _searches_for(model_shape, request, planned):
             key = search.problem.op, *search.problem.key
             by_consumer = searches_by_shape.setdefault(key, {})
             by_consumer.setdefault(search.consumer.name, search)
@@ -168,7 +168,7 @@ def plan_night(
     return planned
 
 
-def _searches_or_note_why_not(given: Problem, request: Request, planned: NightPlan) -> list[Search]:
+def _searches_for(given: Problem, request: Request, planned: NightPlan) -> list[Search]:
     """Returns a shape's searches. If it has none, the cause is recorded in `planned`."""
     device = planned.device
     try:
@@ -185,10 +185,10 @@ def _searches_or_note_why_not(given: Problem, request: Request, planned: NightPl
 def _expected_us(problem: Problem, stored: Sequence[ExistingRows], device: Device) -> float:
     """Returns the time of one call of the shape, from a stored row or else from the roofline."""
     rows = []
-    for held in stored:
-        if held.own:
-            rows.append(held.own)
-        rows += held.borrowed
+    for existing in stored:
+        if existing.own:
+            rows.append(existing.own)
+        rows += existing.borrowed
     if rows and rows[0].time_us:
         return rows[0].time_us
     return LAUNCH_US + problem.roofline_us(device)
@@ -197,28 +197,28 @@ def _expected_us(problem: Problem, stored: Sequence[ExistingRows], device: Devic
 def _needs(
     searches: Sequence[Search], stored: Sequence[ExistingRows], card: Card, request: Request
 ) -> list[Need | None]:
-    """Returns why each consumer must time one shape, with None for a consumer that need not."""
+    """Returns why each consumer's row of one shape must be timed, or None where it is current."""
     needs = [
-        _why_time(search, held, card, request)
-        for search, held in zip(searches, stored, strict=True)
+        _why_time(search, existing, card, request)
+        for search, existing in zip(searches, stored, strict=True)
     ]
-    # A consumer without a row has no need only if it has no kernel for the shape. If that is true
-    # of all consumers, the shape is queued anyway, so that the run reports why it cannot be tuned.
-    if not any(needs) and not any(held.own for held in stored):
+    # If no consumer has a row or a kernel for the shape, queue it anyway, so that the run reports
+    # why it cannot be tuned.
+    if not any(needs) and not any(existing.own for existing in stored):
         needs[0] = Need.MISSING
     return needs
 
 
-def _why_time(search: Search, held: ExistingRows, card: Card, request: Request) -> Need | None:
+def _why_time(search: Search, existing: ExistingRows, card: Card, request: Request) -> Need | None:
     """Returns why one consumer's row has to be timed, or None if it need not be.
 
-    `held.own` is the row that was tuned on this card. `held.borrowed` has the rows that were
-    imported, or tuned on another card that shares the table.
+    `existing.own` is the row that was tuned on this card. `existing.borrowed` has the rows that
+    were imported, or tuned on another card that shares the table.
     """
     consumer, problem, families, space = search
-    row = held.own
+    row = existing.own
     if row is None:
-        for borrowed in held.borrowed:
+        for borrowed in existing.borrowed:
             if not consumer.why_cannot_run(problem, card.device, borrowed.candidate):
                 return Need.BORROWED
         return Need.MISSING if has_candidate(families, problem, card.device, space) else None
@@ -233,15 +233,17 @@ def _why_time(search: Search, held: ExistingRows, card: Card, request: Request) 
         need = None  # a dry run may have no toolchain to compare the row's with
     if need and need.needs_search:
         return need
-    # A narrow row needs a new search, which takes precedence over merely timing the row again.
-    searches_wanted = scope_of(consumer, problem, families, request)
-    return need if searches_wanted <= _searches_won(row) else Need.NARROW
+    # If tonight's search is wider than the row's was, timing the row again is not enough.
+    wanted_scope = scope_of(consumer, problem, families, request)
+    return need if wanted_scope <= _scope_won(row) else Need.NARROW
 
 
-def _searches_won(row: Row) -> set[str]:
-    """Returns a word for each search that the row's kernel has won, such as `ck:exhaustive`.
+def _scope_won(row: Row) -> set[str]:
+    """Returns the searches that the row's kernel has won, in the words of the column `scope`.
 
-    The row records these words in its `scope`. A deterministic kernel that won `ck` would also win
+    A word is a backend with optional suffixes, such as `ck` or `ck:exhaustive`.
+
+    A deterministic kernel that won `ck` would also win
     `ck:deterministic`, which searches fewer kernels, so that word is added. It matters only to a
     deterministic run, for which the caller has already made sure that the kernel is deterministic.
     """

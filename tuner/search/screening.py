@@ -211,7 +211,7 @@ class Screening:
                 times_us = (self._times.get(contender) for contender in contest.contenders)
                 passed_us = (time_us for time_us in times_us if time_us)
                 leader_times_us.append(min(passed_us, default=math.inf))
-        return self._gpu.request.settings.hopeless * max(leader_times_us, default=math.inf)
+        return self._gpu.request.settings.hopeless_ratio * max(leader_times_us, default=math.inf)
 
     def _store_verdict(self, candidate: Candidate, verdict: Verdict) -> None:
         self.verdicts[candidate] = verdict

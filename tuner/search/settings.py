@@ -35,7 +35,7 @@ class SearchSettings:
     built_bonus: float = 1.5
     """Multiplies the expected gain of a kernel that a similar shape has compiled. In replays,
     a factor of 30 saves up to a third of the builds, but the worst shape is 2% slower."""
-    hopeless: float = 1.2
+    hopeless_ratio: float = 1.2
     """A candidate gets no more samples if its first sample is this many times the best time."""
 
     # Stages. A plan is one way to cut a problem into stages, such as a MoE layer's two GEMMs at one

@@ -214,7 +214,7 @@ def _cover(shapes: list[Shape], lookup: Lookup) -> SeriesCoverage:
     obstacle = lookup.obstacle(problem)
     # An obstacle may concern only another consumer, as when dispatch can use a row that cannot be
     # exported to AITER. The shapes are then still worth tuning.
-    if obstacle and lookup.stops_at(obstacle):
+    if obstacle and lookup.is_blocked_by(obstacle):
         return SeriesCoverage(answers, obstacle)
     missing = _buckets_to_tune(shapes[0], missed, lookup)
     if lookup.series(problem).rows:

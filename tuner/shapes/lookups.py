@@ -84,7 +84,7 @@ class Lookup:
 
     Args:
         results: The folder of tables.
-        aiter_consumer: AITER, even if `consumer` is another. Its obstacles are reported too,
+        aiter_consumer: AITER's consumer. Its obstacles are reported whatever `consumer` is,
             because the user may export to it later. Its `install` is None if no AITER was found.
         on_fault: Is called with the error for each faulty line or file of the tables.
     """
@@ -139,7 +139,7 @@ class Lookup:
         """Returns the folders of the other devices that have rows of the problem's series."""
         return self.consumer.other_devices(self.tables, problem, self.device)
 
-    def stops_at(self, obstacle: Obstacle) -> bool:
+    def is_blocked_by(self, obstacle: Obstacle) -> bool:
         """Returns whether the obstacle affects this consumer.
 
         For example, a shape that cannot be exported is no obstacle to dispatch.
@@ -164,7 +164,7 @@ class Lookup:
             return Obstacle(Step.TUNED, str(error).removeprefix(f"{problem}: "))
         why_not_dispatch = self._why_no_dispatch_kernel(problem)
         is_for_export = self.last_step is Step.EXPORTED
-        if why_not_dispatch is None:
+        if why_not_dispatch is None:  # the shape can be tuned, so only its export can fail
             if not device.is_amd and not is_for_export:
                 return None  # AITER runs only on AMD GPUs, so its obstacles do not matter here
             # Listing AITER's kernels is slow, and its GEMMs pad any size. So the kernels are listed

@@ -234,7 +234,8 @@ def _group_precision(group: ModelConfig, plain: Precision) -> Precision:
     input_scale = inputs.text("strategy", "qscheme").removeprefix("per_")
     if scale == "group" and weights.size("group_size", default=0) == scaling.MX_BLOCK:
         scale = "block32"
-    # The arguments of `Precision` are the activations' type, the scale and the weights' type.
+    # `dtype` is the weights' type. `Precision` takes the activations' type first, then the scale,
+    # and last the weights' type if that differs.
     # For fp4, whose blocks always have 32 values, `tune` calls the scale "block".
     match input_dtype, dtype, scale:
         case ("fp8", "fp8", "tensor" | "channel") | ("int8", "int8", "tensor" | "channel"):

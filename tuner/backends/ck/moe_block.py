@@ -42,7 +42,7 @@ class BlockMoeStage(CkMoeStage):
     space_file = "ck/moe_block.json"
     template = "moe_block.hip.j2"
     examples = tuple(example(stage, "fp8", scale="block") for stage in (1, 2))
-    aiters_fixed_stage = 2  # AITER always builds this stage with 256 threads
+    stage_with_256_threads = 2  # AITER always builds this stage with 256 threads
     schemes = (FP8_BLOCK,)
 
     def operation(self, problem: MoeStage) -> tuple[str, int]:

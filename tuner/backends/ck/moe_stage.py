@@ -95,7 +95,7 @@ class CkMoeStage(CkFamily[MoeStage]):
     """Whether the family's kernels read preshuffled weights."""
     long_offsets: ClassVar[releases.CkChange | None] = None
     """The fix in newer CK, if any, without which offsets into the weights overflow at 2**31."""
-    aiters_fixed_stage: ClassVar[int] = 1
+    stage_with_256_threads: ClassVar[int] = 1
     """The stage that AITER always builds with 256 threads, whatever the kernel's name says."""
 
     @abstractmethod
@@ -317,7 +317,7 @@ class CkMoeStage(CkFamily[MoeStage]):
 
     def suits_aiter(self, k: Any, problem: MoeStage) -> Any:
         """Returns which kernels AITER can run. AITER lacks our epilogues and pipeline v2."""
-        threads_fit = (problem.stage != self.aiters_fixed_stage) | (k.threads == 256)
+        threads_fit = (problem.stage != self.stage_with_256_threads) | (k.threads == 256)
         return (k.suffix == "") & (k.pipeline != 2) & threads_fit
 
     def as_built(self, k: Grid, problem: MoeStage) -> Grid:

@@ -38,7 +38,10 @@ def _child(module: Any, name: str) -> Any:
 
 
 def _keep_ir(kernels: Any) -> None:
-    """In a section that is not loaded, so that the file that ships can also be run on a CPU."""
+    """Stores the kernels' LLVM IR in the code object, so that the tests can run it on a CPU.
+
+    The IR goes into a section that the GPU does not load.
+    """
     text = llvm.translate_module_to_llvmir(kernels.operation).encode()
     with ir.InsertionPoint(kernels.regions[0].blocks[0]):
         llvm.GlobalOp(

@@ -36,13 +36,14 @@ def command(
     """Make the shape list of a model, a server's log or a profiler trace.
 
     SOURCE is a model's name (deepseek-v3, llama-70b, gpt-oss, kimi-k2, glm...), a Hugging Face id
-    or config.json, a trace of torch's profiler, a log of AITER, TunableOp, hipBLASLt or tune's
-    dispatch (- for standard input), a shape list or a table.
+    or config.json, a file of `tune record`, a trace of torch's profiler, a log of AITER, TunableOp,
+    hipBLASLt or tune's dispatch (- for standard input), a shape list or a table.
 
-    Shapes that cannot be tuned or exported are named. --target leaves out those that cannot be
-    tuned, and --aiter also leaves out those that cannot be exported. With --server the list has the
-    server's calls that read a table. With --server and --aiter it has only the calls that read
-    AITER's tables.
+    A note names the shapes that cannot be tuned or exported. --target leaves out the shapes that
+    cannot be tuned on that GPU, and --aiter also those that cannot be exported to AITER.
+
+    With --server, the list has only the server's calls that read a table. Add --aiter to keep only
+    the calls that read AITER's tables.
 
     \b
     Example:
