@@ -203,9 +203,11 @@ def compiler_errors(output: str) -> str:
     """Returns the first errors in the output of a build, or else its last line."""
     without_colours = re.sub(r"\x1b\[\d+m", "", output)
     lines = without_colours.strip().splitlines()
-    errors = [line for line in lines if _ERROR.search(line)]
-    distinct_errors = list(dict.fromkeys(errors))
-    shown = distinct_errors[:_SHOWN_ERRORS] or lines[-1:]
+    # AITER repeats an error with different prefixes, so only the first line of each message counts.
+    line_by_message: dict[str, str] = {}
+    for line in filter(_ERROR.search, lines):
+        line_by_message.setdefault(line.rpartition("error: ")[2], line)
+    shown = list(line_by_message.values())[:_SHOWN_ERRORS] or lines[-1:]
     return "\n".join(line.strip()[:400] for line in shown)
 
 
