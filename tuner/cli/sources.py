@@ -116,14 +116,15 @@ def take_source_options(
         sources: The command's sources. A log, a trace or a recording among them names a GPU.
         settings: Fields of `Options` that the command sets itself. They override the flags.
     """
-    target, ray = arguments.get("target"), arguments.get("ray")
+    target: Device | None = arguments.get("target")
+    ray = arguments.get("ray")
     is_prediction = arguments.get("mode") == "predict"
 
     def device() -> Device:
         from tuner.shapes.sources import recorded_on
 
         if target:
-            return default_device(target, ray)
+            return target
         # A prediction needs no GPU, and so does not look for one.
         usual = DEFAULT_TARGET if is_prediction else default_device(None, ray)
         recorded = recorded_on(sources, usual)

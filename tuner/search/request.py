@@ -70,8 +70,7 @@ class Request:
     @property
     def is_exhaustive(self) -> bool:
         """Whether every candidate is timed. That is the default if `--kernel` names kernels."""
-        has_kernels_from_flag = self.space.has_kernels_from_flag
-        return self.mode is Mode.EXHAUSTIVE or (not self.mode and has_kernels_from_flag)
+        return self.mode is Mode.EXHAUSTIVE or (not self.mode and self.space.has_kernels_from_flag)
 
     def consumers_of(self, problem: Problem) -> Sequence[Consumer]:
         return self.routes.get(problem, self.consumers)

@@ -155,7 +155,7 @@ class CkRecipe(Recipe):
 
     @property
     def batch_key(self) -> Hashable:
-        """Only recipes with the same key can be compiled in one batch."""
+        """Returns what the recipes of one batch must have in common."""
         return self.family, self.flags, self.prelude, self.needs
 
     @property
